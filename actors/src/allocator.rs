@@ -1,0 +1,218 @@
+//! The allocator: plans a round with the shards, and proposes its grants as one log entry.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use berth_net::{Fault, ServerId};
+use berth_sched::graph::ShardId;
+use berth_sched::job::{JobId, State};
+use berth_sched::ledger::{self, Command};
+use berth_sched::queue::{Allocator, Plan, Round, Wait};
+use futures_util::future::join_all;
+use ractor::ActorRef;
+
+use crate::envelope::{self, Batch, Done, Envelope, Epoch, Reply, Schedule, Work, misdelivered};
+use crate::shell::{Mail, Worker};
+use crate::spread::Spread;
+use crate::{Context, lock};
+
+/// A host that takes longer loses its shards for a while, so that it never stalls the queue.
+const HOST_TIMEOUT: Duration = Duration::from_millis(400);
+const SHUN: Duration = Duration::from_secs(2);
+
+/// Outlives any one allocator, so that a restarted one is not taken for stale.
+static PASSES: AtomicU64 = AtomicU64::new(0);
+
+pub(crate) struct AllocatorActor {
+    context: Arc<Context>,
+    term: u64,
+    /// `None` until this leader has applied everything that its predecessors committed.
+    allocator: Option<Allocator>,
+    shunned: BTreeMap<ServerId, Instant>,
+    /// The index and spread that every host was last brought to.
+    warm: Option<(u64, Spread)>,
+}
+
+/// What all the batches of one pass have in common.
+struct Sitting {
+    epoch: Epoch,
+    index: u64,
+    spread: Spread,
+}
+
+impl AllocatorActor {
+    fn sit(&mut self, index: u64) -> Sitting {
+        let replica = &self.context.replica;
+        self.shunned.retain(|_, since| since.elapsed() < SHUN);
+        let mut spread = Spread { members: replica.members(), live: replica.live_members() };
+        spread.live.retain(|id| !self.shunned.contains_key(id));
+        lock(&self.context.spread).clone_from(&spread);
+        Sitting {
+            epoch: Epoch {
+                term: self.term,
+                leader: replica.id(),
+                pass: PASSES.fetch_add(1, Ordering::Relaxed),
+            },
+            index,
+            spread,
+        }
+    }
+
+    /// Sends each host its shards' work in one message.
+    async fn exchange(
+        &mut self,
+        sitting: &Sitting,
+        work: Vec<(ShardId, Work)>,
+    ) -> Result<Vec<(ShardId, Done)>, Fault> {
+        let mut batches = BTreeMap::<ServerId, Vec<_>>::new();
+        for (shard, work) in work {
+            batches
+                .entry(sitting.spread.host(shard).ok_or(Fault::NotLeader)?)
+                .or_default()
+                .push((shard, work));
+        }
+        self.send(sitting, batches).await
+    }
+
+    async fn send(
+        &mut self,
+        sitting: &Sitting,
+        batches: BTreeMap<ServerId, Vec<(ShardId, Work)>>,
+    ) -> Result<Vec<(ShardId, Done)>, Fault> {
+        let (context, here) = (&self.context, self.context.replica.id());
+        let calls = batches.into_iter().map(|(host, work)| async move {
+            let batch =
+                Batch { epoch: sitting.epoch, index: sitting.index, spread: sitting.spread.clone(), work };
+            (
+                host,
+                context.send(host, batch, if host == here { envelope::TIMEOUT } else { HOST_TIMEOUT }).await,
+            )
+        });
+        let (mut done, mut failure) = (Vec::new(), None);
+        for (host, reply) in join_all(calls).await {
+            match reply {
+                Ok(Some(part)) => done.extend(part),
+                Ok(None) => {
+                    failure =
+                        Some(Fault::unavailable(format!("server {host} has only just built its shards")))
+                }
+                Err(fault) => {
+                    if host != here {
+                        tracing::info!(server = host, %fault, "moving a server's shards elsewhere");
+                        self.shunned.insert(host, Instant::now());
+                    }
+                    failure = Some(Fault::unavailable(fault));
+                }
+            }
+        }
+        failure.map_or(Ok(done), Err)
+    }
+
+    async fn schedule(&mut self, mut round: Round) -> Result<Vec<(JobId, Wait)>, Fault> {
+        let replica = self.context.replica.clone();
+        let mut allocator = match self.allocator.take() {
+            Some(allocator) => allocator,
+            None => {
+                replica.catch_up().await?;
+                Allocator::new(replica.read(|ledger| ledger.graph().cloned())?)
+            }
+        };
+        let (index, mut plan) = replica.read(|ledger| {
+            round.jobs.retain(|candidate| {
+                ledger
+                    .job(candidate.attempt.job)
+                    .is_ok_and(|job| job.state == State::Pending && job.attempt() == candidate.attempt)
+            });
+            let now = berth_net::now().max(ledger.now());
+            ledger.machine().map(|machine| (ledger.index(), allocator.plan(machine, round, now)))
+        })?;
+        let sitting = self.sit(index);
+        let planned = self.carry_out(&sitting, &mut plan).await;
+
+        // Decisions made before a host failed still stand.
+        let verdicts = plan.take_verdicts();
+        if !verdicts.grants.is_empty() {
+            // If the outcome is unknown, the next pass starts from the ledger with nothing remembered.
+            let reply = replica.propose(None, Command::Grant(verdicts.grants)).await?;
+            if let ledger::Reply::Granted { refused } = reply
+                && let Some((attempt, why)) = refused.first()
+            {
+                return Err(Fault::unavailable(format!("the ledger refused job {}: {why}", attempt.job)));
+            }
+        }
+        allocator.learn(plan);
+        self.allocator = Some(allocator);
+        planned.map(|()| verdicts.waits)
+    }
+
+    async fn carry_out(&mut self, sitting: &Sitting, plan: &mut Plan) -> Result<(), Fault> {
+        loop {
+            let work: Vec<_> =
+                plan.advance().into_iter().map(|(shard, script)| (shard, Work::Run(script))).collect();
+            if work.is_empty() {
+                return Ok(());
+            }
+            for (shard, done) in self.exchange(sitting, work).await? {
+                let Done::Ran(answers) = done else { return Err(misdelivered()) };
+                plan.absorb(shard, answers).map_err(Fault::unavailable)?;
+            }
+        }
+    }
+
+    async fn audit(&mut self) -> Result<Vec<String>, Fault> {
+        let (index, machine) = self
+            .context
+            .replica
+            .read(|ledger| ledger.machine().map(|machine| (ledger.index(), machine.clone())))?;
+        let (sitting, graph) = (self.sit(index), machine.graph());
+        let mut shown = BTreeMap::from_iter(
+            self.exchange(&sitting, graph.shards().map(|shard| (shard, Work::Show)).collect()).await?,
+        );
+        let mut found = Vec::new();
+        for shard in graph.shards() {
+            let Some(Done::Shown(contents)) = shown.remove(&shard) else { return Err(misdelivered()) };
+            let differences = machine.shard(shard).contents().differences(&contents, graph);
+            found.extend(
+                differences.into_iter().map(|what| format!("shard {}: {what}", graph.shard_name(shard))),
+            );
+        }
+        Ok(found)
+    }
+}
+
+impl Worker for AllocatorActor {
+    const PERIOD: Duration = Duration::from_millis(250);
+
+    fn new(context: Arc<Context>, _: ActorRef<Mail>) -> Self {
+        Self {
+            term: context.replica.standing().term,
+            context,
+            allocator: None,
+            shunned: BTreeMap::new(),
+            warm: None,
+        }
+    }
+
+    /// Keeps the shards where they belong and up to date, so that the next pass finds them ready.
+    async fn tick(&mut self) {
+        let Ok(index) = self.context.replica.read(|ledger| ledger.graph().map(|_| ledger.index())) else {
+            return;
+        };
+        let sitting = self.sit(index);
+        let wanted = Some((index, sitting.spread.clone()));
+        if self.warm != wanted {
+            let batches = sitting.spread.live.iter().map(|&host| (host, Vec::new())).collect();
+            self.warm = self.send(&sitting, batches).await.ok().and(wanted);
+        }
+    }
+
+    async fn answer(&mut self, envelope: Envelope) -> Result<Reply, Fault> {
+        match envelope {
+            Envelope::Schedule(Schedule(round)) => self.schedule(round).await.map(Reply::Schedule),
+            Envelope::AuditShards(_) => self.audit().await.map(Reply::AuditShards),
+            _ => Err(misdelivered()),
+        }
+    }
+}

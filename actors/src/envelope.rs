@@ -1,0 +1,153 @@
+//! The one envelope that actors exchange: by mailbox within a server, and over QUIC between two.
+
+use std::time::Duration;
+
+use berth_net::Role::Server;
+use berth_net::{Fault, ServerId, call};
+use berth_sched::graph::{ShardId, VertexId};
+use berth_sched::job::JobId;
+use berth_sched::queue::{Answers, Round, Script, Wait};
+use berth_sched::shard::Contents;
+use ractor::rpc::CallResult;
+use serde::{Deserialize, Serialize};
+
+use crate::shell::{Mail, Office};
+use crate::spread::Spread;
+use crate::{Context, lock};
+
+/// The longest that any actor may take over a message.
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(60);
+
+/// A message, with the type of its reply.
+pub(crate) trait Letter: Into<Envelope> {
+    type Reply;
+
+    fn unwrap(reply: Reply) -> Option<Self::Reply>;
+}
+
+macro_rules! letters {
+    ($($letter:ident to $office:ident -> $reply:ty;)*) => {
+        #[derive(Debug, Serialize, Deserialize)]
+        pub(crate) enum Envelope {
+            $($letter($letter),)*
+        }
+
+        #[derive(Debug, Serialize, Deserialize)]
+        pub(crate) enum Reply {
+            $($letter($reply),)*
+        }
+
+        impl Envelope {
+            fn office(&self) -> Office {
+                match self {
+                    $(Self::$letter(_) => Office::$office,)*
+                }
+            }
+        }
+
+        $(impl From<$letter> for Envelope {
+            fn from(letter: $letter) -> Self {
+                Self::$letter(letter)
+            }
+        }
+
+        impl Letter for $letter {
+            type Reply = $reply;
+
+            fn unwrap(reply: Reply) -> Option<$reply> {
+                if let Reply::$letter(reply) = reply { Some(reply) } else { None }
+            }
+        })*
+    };
+}
+
+letters! {
+    Schedule to Allocator -> Vec<(JobId, Wait)>;
+    AuditShards to Allocator -> Vec<String>;
+    Batch to ShardHost -> Option<Vec<(ShardId, Done)>>;
+    Reasons to QueueManager -> Vec<Option<Wait>>;
+    Heard to Liveness -> ();
+    Suspects to Liveness -> Vec<VertexId>;
+}
+
+call!(Envelope, "actors" -> Reply, by Server(_));
+
+/// Plan these jobs, commit the grants, and say why the rest wait.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Schedule(pub(crate) Round);
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct AuditShards;
+
+/// Work for all the shards on one server. The reply is `None` if some are past `index` already.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Batch {
+    pub(crate) epoch: Epoch,
+    /// The shards answer as of exactly this log index, so that a replica's lag changes nothing.
+    pub(crate) index: u64,
+    pub(crate) spread: Spread,
+    pub(crate) work: Vec<(ShardId, Work)>,
+}
+
+/// Names a pass. A batch from an earlier one is dropped.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct Epoch {
+    pub(crate) term: u64,
+    /// openraft lets a higher id take over within a term.
+    pub(crate) leader: ServerId,
+    pub(crate) pass: u64,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Work {
+    Run(Script),
+    Show,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Done {
+    Ran(Answers),
+    Shown(Contents),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Reasons(pub(crate) Vec<JobId>);
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Heard(pub(crate) Vec<VertexId>);
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Suspects;
+
+impl Context {
+    pub(crate) async fn send<L: Letter>(
+        &self,
+        to: ServerId,
+        letter: L,
+        timeout: Duration,
+    ) -> Result<L::Reply, Fault> {
+        let envelope = letter.into();
+        let reply = match to == self.replica.id() && !self.always_quic {
+            true => self.deliver(envelope).await?,
+            false => self.replica.peer(to)?.call(&envelope, timeout).await?,
+        };
+        L::unwrap(reply).ok_or_else(misdelivered)
+    }
+
+    pub(crate) async fn send_here<L: Letter>(&self, letter: L) -> Result<L::Reply, Fault> {
+        self.send(self.replica.id(), letter, TIMEOUT).await
+    }
+
+    pub(crate) async fn deliver(&self, envelope: Envelope) -> Result<Reply, Fault> {
+        let office = envelope.office();
+        let actor = lock(&self.mailboxes).get(&office).cloned().ok_or(Fault::NotLeader)?;
+        match actor.call(|reply| Mail::Letter(envelope, reply), Some(TIMEOUT)).await {
+            Ok(CallResult::Success(reply)) => reply,
+            _ => Err(Fault::unavailable(format!("the {office:?} actor did not answer"))),
+        }
+    }
+}
+
+pub(crate) fn misdelivered() -> Fault {
+    Fault::unavailable("a message reached the wrong actor")
+}

@@ -1,0 +1,57 @@
+//! Gathers the heartbeats of the agents attached to this server, and passes them to the leader in one message.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use berth_net::Fault;
+use berth_sched::graph::VertexId;
+
+use crate::envelope::Heard;
+use crate::{Context, lock};
+
+const PERIOD: Duration = Duration::from_millis(100);
+const TIMEOUT: Duration = Duration::from_millis(300);
+/// Longer than an election, so that one does not send every agent to another server.
+const MAX_CUT_OFF: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub(crate) struct Heartbeats {
+    heard: BTreeSet<VertexId>,
+    failing_since: Option<Instant>,
+}
+
+impl Heartbeats {
+    pub(crate) fn heard(&mut self, node: VertexId) -> Result<(), Fault> {
+        self.heard.insert(node);
+        match self.failing_since {
+            Some(since) if since.elapsed() > MAX_CUT_OFF => {
+                Err(Fault::unavailable("this server cannot reach a leader"))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+pub(crate) async fn relay(context: &Context) {
+    loop {
+        tokio::time::sleep(PERIOD).await;
+        let heard = std::mem::take(&mut lock(&context.heartbeats).heard);
+        if heard.is_empty() {
+            lock(&context.heartbeats).failing_since = None;
+            continue;
+        }
+        let sent = match context.replica.standing().leader {
+            Some(leader) => context.send(leader, Heard(heard.iter().copied().collect()), TIMEOUT).await,
+            None => Err(Fault::NotLeader),
+        };
+        let mut heartbeats = lock(&context.heartbeats);
+        // A leader without a quorum hears agents, but is of no use to them.
+        let standing = context.replica.standing();
+        if sent.is_ok() && (standing.leads || standing.leader != Some(context.replica.id())) {
+            heartbeats.failing_since = None;
+        } else {
+            heartbeats.heard.extend(heard);
+            heartbeats.failing_since.get_or_insert_with(Instant::now);
+        }
+    }
+}

@@ -1,0 +1,125 @@
+//! The actors of one server: thin, supervised shells around `berth_sched`.
+//!
+//! Every server hosts rack shards. The leader also runs the queue manager, the allocator, node
+//! liveness and a steward. None holds anything that a restart cannot rebuild from the ledger.
+
+mod allocator;
+mod envelope;
+mod heartbeats;
+mod host;
+mod liveness;
+mod queue;
+mod rack;
+mod shell;
+mod spread;
+mod steward;
+mod supervisor;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use berth_net::config::Config;
+use berth_net::{Call, Fault, Incoming, Responded, ServerId};
+use berth_raft::Replica;
+use berth_sched::graph::{Inventory, VertexId};
+use berth_sched::job::JobId;
+use berth_sched::queue::Wait;
+use ractor::{Actor, ActorRef};
+
+use self::envelope::{AuditShards, Envelope, Reasons, Suspects};
+use self::heartbeats::Heartbeats;
+use self::shell::{Mail, Office};
+use self::spread::Spread;
+
+/// A handle on a server's actors.
+#[derive(Clone)]
+pub struct Actors(Arc<Context>);
+
+/// What the actors of one server share.
+struct Context {
+    replica: Replica,
+    config: Config,
+    /// The machine to install, if the ledger has none yet.
+    inventory: Option<Inventory>,
+    mailboxes: Mutex<BTreeMap<Office, ActorRef<Mail>>>,
+    /// Sends even local messages over the network, to show that all of them can travel.
+    always_quic: bool,
+    spread: Mutex<Spread>,
+    heartbeats: Mutex<Heartbeats>,
+}
+
+impl Actors {
+    /// The name of the call that carries their messages.
+    pub const METHOD: &str = Envelope::METHOD;
+
+    /// Starts them on the current runtime. Matching can occupy a thread for long, so give them one apart from Raft's.
+    pub async fn start(
+        replica: Replica,
+        config: Config,
+        inventory: Option<Inventory>,
+    ) -> Result<Self, ractor::SpawnErr> {
+        Self::start_with(replica, config, inventory, false).await
+    }
+
+    async fn start_with(
+        replica: Replica,
+        config: Config,
+        inventory: Option<Inventory>,
+        always_quic: bool,
+    ) -> Result<Self, ractor::SpawnErr> {
+        let (mailboxes, spread, heartbeats) = Default::default();
+        let context =
+            Arc::new(Context { replica, config, inventory, mailboxes, always_quic, spread, heartbeats });
+        Actor::spawn(None, supervisor::Supervisor(context.clone()), ()).await?;
+        Ok(Self(context))
+    }
+
+    /// Delivers a message from another server's actor.
+    pub async fn answer(&self, incoming: Incoming) -> Responded {
+        incoming.answer(|envelope| self.0.deliver(envelope)).await
+    }
+
+    /// Notes that an agent is alive. Fails if this server cannot pass that on to a leader.
+    pub fn heard(&self, node: VertexId) -> Result<(), Fault> {
+        lock(&self.0.heartbeats).heard(node)
+    }
+
+    /// Keeps passing heartbeats on to the leader. Run it where matching cannot delay it.
+    pub async fn relay_heartbeats(self) {
+        heartbeats::relay(&self.0).await;
+    }
+
+    /// On the leader: why each of these jobs waits, if the last pass got that far.
+    pub async fn reasons(&self, jobs: Vec<JobId>) -> Result<Vec<Option<Wait>>, Fault> {
+        self.0.send_here(Reasons(jobs)).await
+    }
+
+    /// On the leader: the nodes that are silent but not yet lost.
+    pub async fn suspects(&self) -> Result<Vec<VertexId>, Fault> {
+        self.0.send_here(Suspects).await
+    }
+
+    /// On the leader: how each shard differs from the ledger.
+    pub async fn audit_shards(&self) -> Result<Vec<String>, Fault> {
+        self.0.send_here(AuditShards).await
+    }
+
+    /// On the leader: the names of the shards that each server hosts.
+    pub fn shards(&self) -> BTreeMap<ServerId, Vec<String>> {
+        let spread = lock(&self.0.spread).clone();
+        let mut hosted = BTreeMap::<_, Vec<_>>::new();
+        if let Ok(graph) = self.0.replica.read(|ledger| ledger.graph().cloned()) {
+            for (host, shard) in graph.shards().filter_map(|shard| Some((spread.host(shard)?, shard))) {
+                hosted.entry(host).or_default().push(graph.shard_name(shard).to_owned());
+            }
+        }
+        hosted
+    }
+}
+
+/// An actor that panicked with the lock must not take the others with it.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

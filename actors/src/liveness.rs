@@ -1,0 +1,80 @@
+//! Declares a node lost once it has been silent for the whole grace period.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use berth_net::Fault;
+use berth_sched::graph::VertexId;
+use berth_sched::ledger::Command;
+use ractor::ActorRef;
+
+use crate::Context;
+use crate::envelope::{Envelope, Heard, Reply, misdelivered};
+use crate::shell::{Mail, Worker};
+
+/// Ticks further apart than this mean that this process, not the nodes, was out of action.
+const STALL: Duration = Duration::from_secs(1);
+
+pub(crate) struct Liveness {
+    context: Arc<Context>,
+    /// When each node that is up was last heard, or first seen up by this leader.
+    heard: BTreeMap<VertexId, Instant>,
+    last_tick: Instant,
+}
+
+impl Liveness {
+    fn silent_for(&self, span: Duration) -> Vec<VertexId> {
+        let now = Instant::now();
+        self.heard.iter().filter(|(_, at)| now - **at > span).map(|(&node, _)| node).collect()
+    }
+}
+
+impl Worker for Liveness {
+    const PERIOD: Duration = Duration::from_millis(200);
+
+    fn new(context: Arc<Context>, _: ActorRef<Mail>) -> Self {
+        Self { context, heard: BTreeMap::new(), last_tick: Instant::now() }
+    }
+
+    async fn tick(&mut self) {
+        let (replica, now) = (&self.context.replica, Instant::now());
+        if now - std::mem::replace(&mut self.last_tick, now) > STALL || !replica.standing().leads {
+            self.heard.clear();
+        }
+        let Ok(graph) = replica.read(|ledger| {
+            for (&id, node) in ledger.nodes() {
+                match node.is_up() {
+                    true => _ = self.heard.entry(id).or_insert(now),
+                    false => _ = self.heard.remove(&id),
+                }
+            }
+            ledger.graph().cloned()
+        }) else {
+            return;
+        };
+        let lost = self.silent_for(self.context.config.nodes.grace);
+        let names: Vec<String> = lost.iter().map(|&node| graph[node].name()).collect();
+        if !lost.is_empty() && replica.propose(None, Command::NodesLost(names.clone())).await.is_ok() {
+            tracing::warn!(
+                nodes = berth_sched::text::hostlist::compress(&names),
+                "lost: silent for the whole grace period"
+            );
+            lost.iter().for_each(|node| _ = self.heard.remove(node));
+        }
+    }
+
+    async fn answer(&mut self, envelope: Envelope) -> Result<Reply, Fault> {
+        match envelope {
+            Envelope::Heard(Heard(nodes)) => {
+                let now = Instant::now();
+                nodes.into_iter().for_each(|node| _ = self.heard.entry(node).and_modify(|at| *at = now));
+                Ok(Reply::Heard(()))
+            }
+            Envelope::Suspects(_) => {
+                Ok(Reply::Suspects(self.silent_for(self.context.config.nodes.grace / 2)))
+            }
+            _ => Err(misdelivered()),
+        }
+    }
+}

@@ -1,0 +1,59 @@
+//! The leader's chores: installing the inventory, and expiring history through the log.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use berth_sched::ledger::Command;
+use ractor::ActorRef;
+
+use crate::Context;
+use crate::shell::{Mail, Worker};
+
+/// How long a retry with the same request id gets the first answer.
+const REQUEST_WINDOW: Duration = Duration::from_secs(24 * 3600);
+const EXPIRY_PERIOD: Duration = Duration::from_secs(10);
+
+pub(crate) struct Steward {
+    context: Arc<Context>,
+    last_expiry: Instant,
+}
+
+impl Steward {
+    fn chore(&mut self) -> Option<Command> {
+        let Context { replica, config, inventory, .. } = &*self.context;
+        if replica.read(|ledger| ledger.graph().is_err()) {
+            return inventory.clone().map(Command::Install);
+        }
+        if self.last_expiry.elapsed() < EXPIRY_PERIOD {
+            return None;
+        }
+        self.last_expiry = Instant::now();
+        let now = berth_net::now();
+        let (requests_before, jobs_before) = (now.before(REQUEST_WINDOW), now.before(config.jobs.keep_for));
+        let due = replica.read(|ledger| ledger.has_expired(requests_before, jobs_before, config.jobs.keep));
+        due.then_some(Command::Expire { requests_before, jobs_before, keep_jobs: config.jobs.keep })
+    }
+}
+
+impl Worker for Steward {
+    const PERIOD: Duration = Duration::from_secs(1);
+    const EAGER: bool = true;
+
+    fn new(context: Arc<Context>, _: ActorRef<Mail>) -> Self {
+        Self { context, last_expiry: Instant::now() }
+    }
+
+    async fn tick(&mut self) {
+        // Until it has caught up, a new leader cannot tell whether there is an inventory.
+        if self.context.replica.read(|ledger| ledger.graph().is_err())
+            && self.context.replica.catch_up().await.is_err()
+        {
+            return;
+        }
+        if let Some(command) = self.chore()
+            && let Err(fault) = self.context.replica.propose(None, command).await
+        {
+            tracing::warn!(%fault, "a chore failed, and will be tried again");
+        }
+    }
+}

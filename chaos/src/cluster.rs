@@ -1,0 +1,201 @@
+//! Real server and agent processes on loopback.
+
+use std::fs::{self, File};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+use std::{fmt, thread};
+
+use anyhow::{Context, Result, bail};
+use berth_net::api::ListNodes;
+use berth_net::config::Config;
+use berth_net::view::{NodeState, ServerRole};
+use berth_net::{Client, ServerId};
+use berth_sched::graph::Graph;
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::layout::{self, Blueprint, CLIENT_CONFIG};
+
+const START_TIMEOUT: Duration = Duration::from_secs(60);
+const STOP_TIMEOUT: Duration = Duration::from_secs(10);
+const POLL: Duration = Duration::from_millis(10);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Daemon {
+    Server(ServerId),
+    Agent(String),
+}
+
+impl fmt::Display for Daemon {
+    /// The name of its files.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Server(id) => write!(f, "server-{id}"),
+            Self::Agent(node) => f.write_str(node),
+        }
+    }
+}
+
+impl Daemon {
+    pub(crate) fn all(config: &Config, graph: &Graph) -> Vec<Self> {
+        let servers = config.servers.iter().map(|server| Self::Server(server.id));
+        servers.chain(graph.nodes().map(|node| Self::Agent(graph[node].name()))).collect()
+    }
+
+    pub(crate) fn file(&self, dir: &Path, extension: &str) -> PathBuf {
+        dir.join(format!("{self}.{extension}"))
+    }
+}
+
+/// Dropping it stops every process that its pid files name.
+pub struct LocalCluster {
+    dir: PathBuf,
+    program: PathBuf,
+    config: Config,
+    daemons: Vec<Daemon>,
+    /// Keeps a second cluster out of the directory.
+    _lock: File,
+    _scratch: Option<tempfile::TempDir>,
+}
+
+impl LocalCluster {
+    /// Starts `program`'s daemons in `dir`, resuming what is there, or else in a temporary directory.
+    /// They end with the calling thread, however that ends.
+    pub fn start(program: &Path, dir: Option<&Path>, blueprint: &Blueprint) -> Result<Self> {
+        let scratch =
+            dir.is_none().then(|| tempfile::Builder::new().prefix("berth-").tempdir()).transpose()?;
+        let dir = std::path::absolute(
+            dir.or(scratch.as_ref().map(|scratch| scratch.path())).unwrap_or(Path::new(".")),
+        )?;
+        fs::create_dir_all(&dir).with_context(|| format!("cannot create {}", dir.display()))?;
+        let lock = File::open(&dir)?;
+        if lock.try_lock().is_err() {
+            bail!("a cluster is already running in {}; stop it or choose another --dir", dir.display());
+        }
+        let (config, graph) = layout::prepare(&dir, blueprint)?;
+        let daemons = Daemon::all(&config, &graph);
+        let cluster =
+            Self { dir, program: program.to_owned(), config, daemons, _lock: lock, _scratch: scratch };
+        cluster.daemons.iter().try_for_each(|daemon| cluster.spawn(daemon))?;
+        Ok(cluster)
+    }
+
+    pub fn dir(&self) -> &Path {
+        &self.dir
+    }
+
+    /// The config that makes its holder admin.
+    pub fn config_path(&self) -> PathBuf {
+        self.dir.join(CLIENT_CONFIG)
+    }
+
+    pub fn daemons(&self) -> &[Daemon] {
+        &self.daemons
+    }
+
+    pub fn client(&self) -> Result<Client> {
+        Ok(Client::new(&self.config)?)
+    }
+
+    /// Starts one daemon, and returns once it has written its pid file.
+    pub fn spawn(&self, daemon: &Daemon) -> Result<()> {
+        let log = File::options().create(true).append(true).open(daemon.file(&self.dir, "log"))?;
+        let mut child = Command::new(&self.program)
+            .arg(if matches!(daemon, Daemon::Server(_)) { "server" } else { "agent" })
+            .arg("--config")
+            .arg(daemon.file(&self.dir, "toml"))
+            .arg("--end-with-parent")
+            .stdin(Stdio::null())
+            .stdout(log.try_clone()?)
+            .stderr(log)
+            // Ctrl-C is for the user's command.
+            .process_group(0)
+            .spawn()
+            .with_context(|| format!("cannot start {}", self.program.display()))?;
+        let deadline = Instant::now() + START_TIMEOUT;
+        while self.pid(daemon) != Some(Pid::from_child(&child)) {
+            if child.try_wait()?.is_some() || Instant::now() > deadline {
+                let _ = (child.kill(), child.wait());
+                return Err(self.failure(daemon));
+            }
+            thread::sleep(Duration::from_millis(1));
+        }
+        // Reaped at once, a killed daemon is gone for `kill -0` too.
+        thread::Builder::new().stack_size(64 << 10).spawn(move || child.wait())?;
+        Ok(())
+    }
+
+    fn failure(&self, daemon: &Daemon) -> anyhow::Error {
+        let log = fs::read_to_string(daemon.file(&self.dir, "log")).unwrap_or_default();
+        anyhow::anyhow!("{daemon} did not start: {}", log.lines().last().unwrap_or("it left no message"))
+    }
+
+    /// A daemon locks its pid file, so a stale one never names some other process.
+    pub fn pid(&self, daemon: &Daemon) -> Option<Pid> {
+        let path = daemon.file(&self.dir, "pid");
+        let pid = Pid::from_raw(fs::read_to_string(&path).ok()?.trim().parse::<i32>().ok()?.max(0))?;
+        File::open(&path).ok()?.try_lock_shared().is_err().then_some(pid)
+    }
+
+    /// Sends SIGKILL, and returns once the process is gone.
+    pub fn kill(&self, daemon: &Daemon) -> Result<()> {
+        kill_process(self.pid(daemon).with_context(|| format!("{daemon} is not running"))?, Signal::KILL)?;
+        self.await_exit(&[daemon]);
+        Ok(())
+    }
+
+    fn await_exit(&self, daemons: &[&Daemon]) {
+        let deadline = Instant::now() + STOP_TIMEOUT;
+        while daemons.iter().any(|daemon| self.pid(daemon).is_some()) && Instant::now() < deadline {
+            thread::sleep(Duration::from_millis(1));
+        }
+    }
+
+    /// Waits for a leader, every server and every node.
+    pub async fn ready(&self) -> Result<()> {
+        let (client, deadline) = (self.client()?, Instant::now() + START_TIMEOUT);
+        loop {
+            if let Some(dead) = self.daemons.iter().find(|daemon| self.pid(daemon).is_none()) {
+                return Err(self.failure(dead));
+            }
+            let status = client.status().await?;
+            if status.leader.is_some()
+                && status.servers.iter().all(|server| server.role != ServerRole::Unreachable)
+            {
+                let nodes = client.call(&ListNodes).await?;
+                let placed =
+                    status.servers.iter().any(|server| !server.shards.is_empty()) || nodes.len() <= 1;
+                if placed && nodes.iter().all(|node| node.state != NodeState::Down) {
+                    return Ok(());
+                }
+            }
+            if Instant::now() > deadline {
+                bail!("the cluster did not come up within {} seconds", START_TIMEOUT.as_secs());
+            }
+            tokio::time::sleep(POLL).await;
+        }
+    }
+}
+
+impl Drop for LocalCluster {
+    fn drop(&mut self) {
+        let all: Vec<&Daemon> = self.daemons.iter().collect();
+        for signal in [Signal::TERM, Signal::KILL] {
+            for pid in all.iter().filter_map(|daemon| self.pid(daemon)) {
+                let _ = (kill_process(pid, signal), kill_process(pid, Signal::CONT));
+            }
+            self.await_exit(&all);
+        }
+        // A killed agent leaves its jobs' processes behind, and only its records name them.
+        for agent in all.iter().filter(|daemon| matches!(daemon, Daemon::Agent(_))) {
+            if fs::read_dir(self.dir.join(format!("{agent}/attempts")))
+                .is_ok_and(|mut records| records.next().is_some())
+            {
+                let mut reap = Command::new(&self.program);
+                let _ =
+                    reap.args(["agent", "--reap", "--config"]).arg(agent.file(&self.dir, "toml")).output();
+            }
+        }
+    }
+}

@@ -1,0 +1,135 @@
+//! A call is one QUIC stream: the method's name and arguments one way, the reply the other.
+
+use berth_sched::ledger::Refusal;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::Role;
+use crate::codec::{CodecError, Format, MAX_FRAME};
+
+pub(crate) const WIRE: Format = Format { name: "message", version: 1 };
+
+pub trait Call: Serialize + DeserializeOwned + Send + Sync {
+    const METHOD: &'static str;
+    type Reply: Serialize + DeserializeOwned + Send;
+
+    /// Whether the holder of a certificate may make this call.
+    fn permits(&self, caller: &Role) -> bool;
+}
+
+/// Declares a [`Call`]: its method name, its reply, and a pattern for the roles that may make it.
+#[macro_export]
+macro_rules! call {
+    ($call:ty, $method:literal -> $reply:ty, by $role:pat $(if $this:ident => $guard:expr)?) => {
+        impl $crate::Call for $call {
+            const METHOD: &'static str = $method;
+            type Reply = $reply;
+
+            fn permits(&self, caller: &$crate::Role) -> bool {
+                $(let $this = self;)?
+                matches!(caller, $role $(if $guard)?)
+            }
+        }
+    };
+}
+
+/// Why a call has no result.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+pub enum Fault {
+    /// Final: asking again gets the same answer.
+    #[error("{0}")]
+    Refused(String),
+    #[error("this server is not the leader")]
+    NotLeader,
+    /// Worth a retry. A write may or may not have happened.
+    #[error("{0}")]
+    Unavailable(String),
+}
+
+impl Fault {
+    pub fn unavailable(why: impl ToString) -> Self {
+        Self::Unavailable(why.to_string())
+    }
+}
+
+impl From<Refusal> for Fault {
+    fn from(refusal: Refusal) -> Self {
+        match refusal {
+            // A new cluster's first leader installs it within moments.
+            Refusal::NoInventory => Self::Unavailable(refusal.to_string()),
+            _ => Self::Refused(refusal.to_string()),
+        }
+    }
+}
+
+impl From<CodecError> for Fault {
+    fn from(error: CodecError) -> Self {
+        Self::Refused(error.to_string())
+    }
+}
+
+pub(crate) fn encode_call<C: Call>(call: &C) -> Result<Vec<u8>, Fault> {
+    within_limit(WIRE.encode(&(C::METHOD, call))?)
+}
+
+fn within_limit(frame: Vec<u8>) -> Result<Vec<u8>, Fault> {
+    if frame.len() <= MAX_FRAME { Ok(frame) } else { Err(too_large()) }
+}
+
+pub(crate) fn too_large() -> Fault {
+    Fault::Refused(format!("the message is larger than the limit of {} MiB", MAX_FRAME >> 20))
+}
+
+/// A call that has arrived, with its arguments still encoded.
+#[derive(Debug)]
+pub struct Incoming {
+    caller: Role,
+    method: String,
+    arguments: Vec<u8>,
+}
+
+/// An encoded reply.
+#[derive(Debug)]
+pub struct Responded(pub(crate) Vec<u8>);
+
+impl From<Fault> for Responded {
+    fn from(fault: Fault) -> Self {
+        Self(WIRE.encode(&Err::<(), _>(fault)).unwrap_or_default())
+    }
+}
+
+impl Incoming {
+    pub(crate) fn parse(caller: Role, mut frame: Vec<u8>) -> Result<Self, Fault> {
+        let mut rest = WIRE.open(&frame)?;
+        let method = WIRE.next(&mut rest)?;
+        frame.drain(..frame.len() - rest.len());
+        Ok(Self { caller, method, arguments: frame })
+    }
+
+    pub fn method(&self) -> &str {
+        &self.method
+    }
+
+    /// Runs the handler, but only for a caller whose role permits the call.
+    pub async fn answer<C: Call, F>(self, handler: impl FnOnce(C) -> F) -> Responded
+    where
+        F: Future<Output = Result<C::Reply, Fault>>,
+    {
+        let reply = async {
+            let call: C = WIRE.last(&self.arguments)?;
+            if !call.permits(&self.caller) {
+                return Err(Fault::Refused(format!(
+                    "the certificate of {} does not permit `{}`",
+                    self.caller,
+                    C::METHOD
+                )));
+            }
+            within_limit(WIRE.encode(&Ok::<_, Fault>(handler(call).await?))?)
+        };
+        reply.await.map_or_else(Responded::from, Responded)
+    }
+
+    pub fn unknown(self) -> Responded {
+        Fault::Refused(format!("unknown method {:?}; run the same release everywhere", self.method)).into()
+    }
+}

@@ -1,0 +1,198 @@
+//! The config file. Servers, agents and clients share one format, and each reads the keys it needs.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use berth_sched::text::{self, ParseError, units};
+use berth_sched::{matcher, queue};
+use serde::Deserialize;
+
+use crate::ServerId;
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Config {
+    /// The certificate in this file also says who the process is: which server, or which node's agent.
+    pub credentials: PathBuf,
+    pub servers: Vec<Member>,
+    /// A server's log and snapshots, or an agent's records and output.
+    pub data_dir: Option<PathBuf>,
+    pub pid_file: Option<PathBuf>,
+    /// By default a server listens on its address in `servers`, and an agent on a free loopback port.
+    pub listen: Option<String>,
+    /// The graph file, which the first leader puts in the ledger.
+    pub resources: Option<PathBuf>,
+    /// Where an agent's rack-local storage is mounted.
+    pub ssd_dir: Option<PathBuf>,
+    #[serde(default)]
+    pub queue: Queue,
+    #[serde(default, rename = "match")]
+    pub matching: Matching,
+    #[serde(default)]
+    pub nodes: Nodes,
+    #[serde(default)]
+    pub jobs: Jobs,
+    #[serde(default)]
+    pub hooks: Hooks,
+    #[serde(default)]
+    pub raft: Raft,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Member {
+    #[serde(deserialize_with = "units::whole")]
+    pub id: ServerId,
+    pub address: String,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Queue {
+    pub policy: queue::Policy,
+    /// How many pending jobs one pass looks at.
+    #[serde(deserialize_with = "units::whole")]
+    pub depth: usize,
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Matching {
+    pub policy: matcher::Policy,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Nodes {
+    /// How long a node may be silent before it is lost.
+    #[serde(deserialize_with = "units::duration")]
+    pub grace: Duration,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Jobs {
+    /// The time between SIGTERM and SIGKILL.
+    #[serde(deserialize_with = "units::duration")]
+    pub kill_wait: Duration,
+    /// How long a finished job and its output are kept, and how many such jobs at most.
+    #[serde(deserialize_with = "units::duration")]
+    pub keep_for: Duration,
+    #[serde(deserialize_with = "units::whole")]
+    pub keep: u64,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Hooks {
+    pub prolog: Option<PathBuf>,
+    pub epilog: Option<PathBuf>,
+    pub ssd_setup: Option<PathBuf>,
+    pub ssd_teardown: Option<PathBuf>,
+    /// Whether a successful `ssd_teardown` means that even a lost node can no longer write to the share.
+    pub ssd_teardown_revokes: bool,
+    #[serde(deserialize_with = "units::duration")]
+    pub timeout: Duration,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Raft {
+    /// Elections start after three to five of these pass in silence, once the leader's lease is over.
+    #[serde(deserialize_with = "units::duration")]
+    pub heartbeat: Duration,
+    /// Log entries between snapshots.
+    #[serde(deserialize_with = "units::whole")]
+    pub snapshot_every: u64,
+}
+
+impl Default for Queue {
+    fn default() -> Self {
+        Self { policy: queue::Policy::default(), depth: 1000 }
+    }
+}
+
+impl Default for Nodes {
+    fn default() -> Self {
+        Self { grace: Duration::from_secs(30) }
+    }
+}
+
+impl Default for Jobs {
+    fn default() -> Self {
+        Self { kill_wait: Duration::from_secs(5), keep_for: Duration::from_secs(7 * 86_400), keep: 100_000 }
+    }
+}
+
+impl Default for Hooks {
+    fn default() -> Self {
+        let (prolog, epilog, ssd_setup, ssd_teardown) = Default::default();
+        Self {
+            prolog,
+            epilog,
+            ssd_setup,
+            ssd_teardown,
+            ssd_teardown_revokes: false,
+            timeout: Duration::from_secs(600),
+        }
+    }
+}
+
+impl Default for Raft {
+    fn default() -> Self {
+        Self { heartbeat: Duration::from_millis(50), snapshot_every: 20_000 }
+    }
+}
+
+impl Config {
+    pub fn load(path: &Path) -> io::Result<Self> {
+        let problem = |why: &dyn std::fmt::Display| io::Error::other(format!("{}: {why}", path.display()));
+        let bytes = std::fs::read(path).map_err(|error| problem(&error))?;
+        let file = std::path::absolute(path)?;
+        let parse = |text: std::borrow::Cow<'_, str>| Self::parse(&text, file.parent().unwrap_or(&file));
+        text::decode(&bytes).and_then(parse).map_err(|error| problem(&error))
+    }
+
+    /// Relative paths are taken from `base`.
+    pub fn parse(text: &str, base: &Path) -> Result<Self, ParseError> {
+        let mut config: Self = text::from_toml(text)?;
+        config.check().map_err(str::to_owned)?;
+        let Hooks { prolog, epilog, ssd_setup, ssd_teardown, .. } = &mut config.hooks;
+        let own = [&mut config.data_dir, &mut config.pid_file, &mut config.resources, &mut config.ssd_dir];
+        for path in own
+            .into_iter()
+            .chain([prolog, epilog, ssd_setup, ssd_teardown])
+            .flatten()
+            .chain([&mut config.credentials])
+        {
+            *path = base.join(&path);
+        }
+        Ok(config)
+    }
+
+    fn check(&self) -> Result<(), &'static str> {
+        let ids: std::collections::BTreeSet<_> = self.servers.iter().map(|server| server.id).collect();
+        let has_port = |server: &Member| {
+            server.address.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok())
+        };
+        let heartbeats = Duration::from_millis(10)..=Duration::from_secs(10);
+        let rules = [
+            (
+                !ids.is_empty() && ids.len() == self.servers.len(),
+                "`servers` needs at least one entry, each with its own `id`",
+            ),
+            (self.servers.iter().all(has_port), "a server's `address` must be HOST:PORT"),
+            ((1..=100_000).contains(&self.queue.depth), "`queue.depth` must be between 1 and 100000"),
+            (self.nodes.grace >= Duration::from_millis(500), "`nodes.grace` must be at least 500ms"),
+            (!self.hooks.timeout.is_zero(), "`hooks.timeout` must be more than zero"),
+            (
+                !self.hooks.ssd_teardown_revokes || self.hooks.ssd_teardown.is_some(),
+                "`hooks.ssd_teardown_revokes` needs `hooks.ssd_teardown`",
+            ),
+            (heartbeats.contains(&self.raft.heartbeat), "`raft.heartbeat` must be between 10ms and 10s"),
+            (self.raft.snapshot_every > 0, "`raft.snapshot_every` must be at least 1"),
+        ];
+        rules.into_iter().find(|(holds, _)| !holds).map_or(Ok(()), |(_, rule)| Err(rule))
+    }
+}

@@ -1,0 +1,201 @@
+//! A QUIC socket, set up for a cluster's network, that makes calls and may serve them.
+
+use std::io;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::sync::Arc;
+use std::time::Duration;
+
+use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
+use quinn::{Connection, ReadToEndError, RecvStream, SendStream};
+use rustls::client::WantsClientCert;
+use rustls::pki_types::CertificateDer;
+use rustls::server::WebPkiClientVerifier;
+
+use crate::call::too_large;
+use crate::codec::{self, MAX_FRAME};
+use crate::identity::{AGENT_NAME, SERVER_NAME};
+use crate::{Credentials, Incoming, Peer, Responded, Role};
+
+const PROTOCOL: &[u8] = b"berth";
+/// Calls in flight on one connection. More wait their turn, which bounds the mailboxes behind them.
+const MAX_CALLS: u32 = 1024;
+
+#[derive(Clone, Debug)]
+pub struct Endpoint(pub(crate) quinn::Endpoint);
+
+impl Endpoint {
+    /// An endpoint that also accepts connections.
+    pub fn listen(credentials: &Credentials, address: SocketAddr) -> io::Result<Self> {
+        let socket = UdpSocket::bind(address)
+            .map_err(|error| io::Error::new(error.kind(), format!("cannot listen on {address}: {error}")))?;
+        Self::new(credentials, socket, Some(server_config(credentials).map_err(io::Error::other)?))
+    }
+
+    /// An endpoint that only makes calls, over IPv6 and IPv4 where the host has both.
+    pub fn outgoing(credentials: &Credentials) -> io::Result<Self> {
+        let socket = UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0))
+            .or_else(|_| UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0)))?;
+        Self::new(credentials, socket, None)
+    }
+
+    fn new(
+        credentials: &Credentials,
+        socket: UdpSocket,
+        server: Option<quinn::ServerConfig>,
+    ) -> io::Result<Self> {
+        // A restarted process can reset its old connections at once only if both of these keys persist.
+        let secret = codec::digest(credentials.key.secret_der());
+        let mut config =
+            quinn::EndpointConfig::new(Arc::new(ring::hmac::Key::new(ring::hmac::HMAC_SHA256, &secret)));
+        let id_key = codec::digest(&secret).iter().fold(0, |key, &byte| key << 8 | u64::from(byte));
+        config.cid_generator(move || Box::new(quinn_proto::HashedConnectionIdGenerator::from_key(id_key)));
+        let mut endpoint = quinn::Endpoint::new(config, server, socket, Arc::new(quinn::TokioRuntime))?;
+        endpoint.set_default_client_config(client_config(credentials).map_err(io::Error::other)?);
+        Ok(Self(endpoint))
+    }
+
+    pub fn address(&self) -> io::Result<SocketAddr> {
+        self.0.local_addr()
+    }
+
+    pub fn server(&self, address: &str) -> Peer {
+        Peer::new(self.0.clone(), address, SERVER_NAME)
+    }
+
+    pub fn agent(&self, address: &str) -> Peer {
+        Peer::new(self.0.clone(), address, AGENT_NAME)
+    }
+
+    /// Answers calls until the endpoint is closed.
+    pub async fn serve<H, F>(self, handler: H)
+    where
+        H: Fn(Incoming) -> F + Clone + Send + 'static,
+        F: Future<Output = Responded> + Send + 'static,
+    {
+        while let Some(incoming) = self.0.accept().await {
+            let handler = handler.clone();
+            tokio::spawn(async move {
+                let from = incoming.remote_address();
+                match incoming.await {
+                    Ok(connection) => serve_connection(connection, handler).await,
+                    Err(error) if crate::peer::is_distrust(&error) => {
+                        tracing::warn!(%from, %error, "refused a peer")
+                    }
+                    Err(error) => tracing::debug!(%from, %error, "a handshake failed"),
+                }
+            });
+        }
+    }
+
+    /// Tells every peer that this end is gone, so that none waits for a timeout.
+    pub fn close(&self) {
+        self.0.close(0u32.into(), b"");
+    }
+}
+
+async fn serve_connection<H, F>(connection: Connection, handler: H)
+where
+    H: Fn(Incoming) -> F + Clone + Send + 'static,
+    F: Future<Output = Responded> + Send + 'static,
+{
+    let chain =
+        connection.peer_identity().and_then(|identity| identity.downcast::<Vec<CertificateDer>>().ok());
+    let Some(caller) = chain.and_then(|chain| Role::of(chain.first()?)) else {
+        return connection.close(1u32.into(), b"the certificate names no berth role");
+    };
+    while let Ok((send, receive)) = connection.accept_bi().await {
+        tokio::spawn(serve_call(caller.clone(), send, receive, handler.clone()));
+    }
+}
+
+async fn serve_call<F>(
+    caller: Role,
+    mut send: SendStream,
+    mut receive: RecvStream,
+    handler: impl FnOnce(Incoming) -> F,
+) where
+    F: Future<Output = Responded>,
+{
+    let incoming = match receive.read_to_end(MAX_FRAME).await {
+        Ok(frame) => Incoming::parse(caller, frame),
+        Err(ReadToEndError::TooLong) => Err(too_large()),
+        Err(ReadToEndError::Read(_)) => return,
+    };
+    drop(receive);
+    let reply = match incoming {
+        Ok(incoming) => handler(incoming).await,
+        Err(fault) => fault.into(),
+    };
+    // A caller that has gone will ask again.
+    let _ = send.write_all(&reply.0).await;
+}
+
+/// quinn's defaults suit the internet; these suit one machine room.
+fn transport() -> Arc<quinn::TransportConfig> {
+    let mut config = quinn::TransportConfig::default();
+    config
+        .max_concurrent_bidi_streams(MAX_CALLS.into())
+        .max_concurrent_uni_streams(0u32.into())
+        .max_idle_timeout(Some(quinn::VarInt::from_u32(10_000).into()))
+        .keep_alive_interval(Some(Duration::from_secs(3)))
+        .initial_rtt(Duration::from_millis(10));
+    Arc::new(config)
+}
+
+type TlsError = Box<dyn std::error::Error + Send + Sync>;
+
+#[expect(deprecated, reason = "ring lacks post-quantum key exchange, but builds with only a C compiler")]
+fn crypto() -> Arc<rustls::crypto::CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
+}
+
+fn trusting(
+    credentials: &Credentials,
+) -> Result<rustls::ConfigBuilder<rustls::ClientConfig, WantsClientCert>, TlsError> {
+    let tls = rustls::ClientConfig::builder_with_provider(crypto()).with_safe_default_protocol_versions()?;
+    Ok(tls.with_root_certificates(roots(credentials)?))
+}
+
+fn roots(credentials: &Credentials) -> Result<Arc<rustls::RootCertStore>, TlsError> {
+    let mut roots = rustls::RootCertStore::empty();
+    roots.add(credentials.authority.clone())?;
+    Ok(Arc::new(roots))
+}
+
+fn server_config(credentials: &Credentials) -> Result<quinn::ServerConfig, TlsError> {
+    let mut tls = rustls::ServerConfig::builder_with_provider(crypto())
+        .with_safe_default_protocol_versions()?
+        .with_client_cert_verifier(
+            WebPkiClientVerifier::builder_with_provider(roots(credentials)?, crypto()).build()?,
+        )
+        .with_single_cert(vec![credentials.certificate.clone()], credentials.key.clone_key())?;
+    tls.alpn_protocols = vec![PROTOCOL.to_vec()];
+    let mut config = quinn::ServerConfig::with_crypto(Arc::new(QuicServerConfig::try_from(tls)?));
+    config.transport_config(transport());
+    Ok(config)
+}
+
+fn client_config(credentials: &Credentials) -> Result<quinn::ClientConfig, TlsError> {
+    quic_client(
+        trusting(credentials)?
+            .with_client_auth_cert(vec![credentials.certificate.clone()], credentials.key.clone_key())?,
+    )
+}
+
+fn quic_client(mut tls: rustls::ClientConfig) -> Result<quinn::ClientConfig, TlsError> {
+    tls.alpn_protocols = vec![PROTOCOL.to_vec()];
+    let mut config = quinn::ClientConfig::new(Arc::new(QuicClientConfig::try_from(tls)?));
+    config.transport_config(transport());
+    Ok(config)
+}
+
+#[cfg(test)]
+impl Endpoint {
+    /// Trusts the cluster, but shows no certificate of its own.
+    pub(crate) fn anonymous(credentials: &Credentials) -> Self {
+        let mut endpoint = Self::outgoing(credentials).unwrap();
+        let tls = trusting(credentials).unwrap();
+        endpoint.0.set_default_client_config(quic_client(tls.with_no_client_auth()).unwrap());
+        endpoint
+    }
+}

@@ -1,0 +1,154 @@
+//! The agent daemon: carries out what `berth_sched::agent` decides, on one node.
+
+mod attempt;
+mod hooks;
+mod link;
+mod process;
+mod spool;
+mod ssd;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use berth_net::api::{Inspect, ReadOutput};
+use berth_net::config::Config;
+use berth_net::{Call, Endpoint, Fault, Incoming, Responded, Role};
+use berth_sched::agent::{Agent, Effect, Input, Inspection};
+use berth_sched::job::Attempt;
+use tokio::sync::{mpsc, watch};
+
+use self::attempt::Worker;
+use self::link::Link;
+use self::spool::Spool;
+use crate::daemon::{Daemon, StopSignals};
+
+const TEARDOWN_RETRY: Duration = Duration::from_secs(10);
+const OUTPUT_SWEEP: Duration = Duration::from_secs(3600);
+
+/// What the agent's tasks share.
+struct Node {
+    name: String,
+    config: Config,
+    spool: Spool,
+    /// Bounded by the work in hand: each effect sends at most two inputs.
+    inputs: mpsc::UnboundedSender<Input>,
+    attempts: watch::Sender<Vec<Attempt>>,
+}
+
+pub(crate) fn run(daemon: &Daemon) -> Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = runtime.block_on(async {
+        let mut signals = StopSignals::listen()?;
+        tokio::select! {
+            result = serve(daemon) => result,
+            _ = signals.next() => Ok(()),
+        }
+    });
+    // Dropping the tasks kills their processes; a stuck disk must not hold up the exit.
+    runtime.shutdown_timeout(Duration::from_secs(1));
+    result
+}
+
+/// Kills what a dead agent left running.
+pub(crate) async fn reap(daemon: &Daemon) -> Result<()> {
+    Ok(Spool::open(&daemon.dir)?.recover().await.map(drop)?)
+}
+
+async fn serve(daemon: &Daemon) -> Result<()> {
+    let config = daemon.config.clone();
+    let Role::Agent(name) = daemon.credentials.role().clone() else {
+        bail!(
+            "{} belongs to {}; an agent needs its node's",
+            config.credentials.display(),
+            daemon.credentials.role()
+        );
+    };
+    let spool = Spool::open(&daemon.dir).with_context(|| format!("cannot use {}", daemon.dir.display()))?;
+    let recovered = spool.recover().await?;
+    let endpoint = Endpoint::listen(&daemon.credentials, daemon.listen_address("127.0.0.1:0")?)?;
+    let address = match endpoint.address()? {
+        any if any.ip().is_unspecified() => format!("{name}:{}", any.port()),
+        address => address.to_string(),
+    };
+    let (inputs, mut received) = mpsc::unbounded_channel();
+    let node = Arc::new(Node { name, config, spool, inputs, attempts: watch::Sender::default() });
+    let link = Arc::new(Link::new(&endpoint, node.clone()));
+    let floor = link.hello().await?;
+    tracing::info!(node = node.name, address, "agent started");
+
+    let mut agent = Agent::new(address, node.config.hooks.ssd_teardown_revokes, floor);
+    let mut workers = BTreeMap::new();
+    for (attempt, record) in recovered {
+        agent.recover(attempt, record.progress.clone());
+        workers.insert(attempt, Worker::spawn(node.clone(), attempt, record));
+    }
+    let reports = watch::Sender::new(None);
+    let answering = node.clone();
+    tokio::spawn(endpoint.serve(move |incoming| answering.clone().answer(incoming)));
+    tokio::spawn(link.clone().watch(floor));
+    tokio::spawn(link.report(reports.subscribe()));
+    let (mut retry, mut sweep) = (tokio::time::interval(TEARDOWN_RETRY), tokio::time::interval(OUTPUT_SWEEP));
+    loop {
+        let input = tokio::select! {
+            Some(input) = received.recv() => input,
+            _ = retry.tick() => Input::Retry,
+            _ = sweep.tick() => {
+                let node = node.clone();
+                tokio::task::spawn_blocking(move || node.spool.sweep_output(node.config.jobs.keep_for));
+                continue;
+            }
+        };
+        for effect in agent.handle(input) {
+            dispatch(&node, &mut workers, effect);
+        }
+        node.attempts.send_replace(agent.attempts());
+        reports.send_replace(agent.report());
+    }
+}
+
+fn dispatch(node: &Arc<Node>, workers: &mut BTreeMap<Attempt, Worker>, effect: Effect) {
+    match effect {
+        Effect::TearDown(order) => {
+            let node = node.clone();
+            tokio::spawn(async move {
+                node.tell(Input::TornDown(order.attempt, ssd::tear_down(&node, &order).await))
+            });
+        }
+        Effect::Forget(attempt) => _ = workers.remove(&attempt),
+        Effect::Prepare(attempt, _)
+        | Effect::Start(attempt)
+        | Effect::Stop(attempt)
+        | Effect::Clean(attempt, _)
+        | Effect::Record(attempt, _) => {
+            workers
+                .entry(attempt)
+                .or_insert_with(|| Worker::spawn(node.clone(), attempt, Default::default()))
+                .push(effect);
+        }
+    }
+}
+
+impl Node {
+    fn tell(&self, input: Input) {
+        // It fails only while the agent exits.
+        let _ = self.inputs.send(input);
+    }
+
+    async fn answer(self: Arc<Self>, incoming: Incoming) -> Responded {
+        match incoming.method() {
+            ReadOutput::METHOD => {
+                incoming.answer(async |call| self.spool.read_output(&call).map_err(Fault::unavailable)).await
+            }
+            Inspect::METHOD => incoming.answer(async |Inspect| self.inspect()).await,
+            _ => incoming.unknown(),
+        }
+    }
+
+    fn inspect(&self) -> Result<Inspection, Fault> {
+        let shares =
+            self.config.ssd_dir.as_deref().map(spool::attempts_in).transpose().map_err(Fault::unavailable)?;
+        Ok(Inspection { attempts: self.attempts.borrow().clone(), shares })
+    }
+}

@@ -1,0 +1,122 @@
+//! Process groups: every task and hook gets one, so that its children end with it.
+
+use std::io;
+use std::time::Duration;
+
+use rustix::process::{Pid, Signal, kill_process_group, test_kill_process_group};
+use serde::{Deserialize, Serialize};
+use tokio::process::{Child, Command};
+
+use crate::daemon::shell_code;
+
+const POLL: Duration = Duration::from_millis(10);
+
+/// Dropping it kills the group, unless it has been let go.
+pub(super) struct Group {
+    child: Child,
+    id: Option<Pid>,
+}
+
+/// Names a group for a later agent, which must not mistake another process for it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Mark {
+    group: i32,
+    /// In clock ticks since boot.
+    started: u64,
+    boot: String,
+}
+
+impl Group {
+    pub(super) fn spawn(command: &mut Command) -> io::Result<Self> {
+        let child = command.process_group(0).spawn()?;
+        Ok(Self { id: child.id().and_then(|id| Pid::from_raw(id as i32)), child })
+    }
+
+    pub(super) fn mark(&self) -> Option<Mark> {
+        let group = self.id?.as_raw_pid();
+        Some(Mark { group, started: Stat::of(group)?.started, boot: boot_id() })
+    }
+
+    /// The exit code of the first process. Its children may live on.
+    pub(super) async fn wait(&mut self) -> i32 {
+        self.child.wait().await.map_or(1, shell_code)
+    }
+
+    /// Asks the group to end, and waits a while for it to.
+    pub(super) async fn terminate(&mut self, patience: Duration) {
+        let Some(id) = self.id else { return };
+        // A stopped process acts on nothing until it is continued.
+        let _ = (kill_process_group(id, Signal::TERM), kill_process_group(id, Signal::CONT));
+        let _ = tokio::time::timeout(patience, async { (self.wait().await, emptied(id).await) }).await;
+    }
+
+    /// Kills what is left of the group, and returns the exit code once all of it is gone.
+    pub(super) async fn finish(mut self) -> i32 {
+        let Some(id) = self.id.take() else { return self.wait().await };
+        let _ = kill_process_group(id, Signal::KILL);
+        let code = self.wait().await;
+        emptied(id).await;
+        code
+    }
+
+    /// Leaves any background children running.
+    pub(super) fn let_go(mut self) {
+        self.id = None;
+    }
+}
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        if let Some(id) = self.id {
+            let _ = kill_process_group(id, Signal::KILL);
+        }
+    }
+}
+
+impl Mark {
+    pub(super) async fn kill(&self) {
+        // A number is not reused while a group still has it, so a missing leader is no cause for doubt.
+        let same = self.boot == boot_id()
+            && Stat::of(self.group).is_none_or(|leader| leader.started == self.started);
+        if let Some(id) = Pid::from_raw(self.group.max(0)).filter(|id| same && !id.is_init()) {
+            let _ = kill_process_group(id, Signal::KILL);
+            emptied(id).await;
+        }
+    }
+}
+
+async fn emptied(group: Pid) {
+    // Zombies keep a group in being, and in a container nothing may ever reap them.
+    let has_live_member = || {
+        let pids = std::fs::read_dir("/proc").into_iter().flatten().flatten();
+        let mut stats = pids.filter_map(|entry| Stat::of(entry.file_name().to_str()?.parse().ok()?));
+        stats.any(|stat| stat.group == group.as_raw_pid() && !stat.zombie)
+    };
+    while test_kill_process_group(group).is_ok() && has_live_member() {
+        tokio::time::sleep(POLL).await;
+    }
+}
+
+fn boot_id() -> String {
+    std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default()
+}
+
+struct Stat {
+    zombie: bool,
+    group: i32,
+    started: u64,
+}
+
+impl Stat {
+    fn of(pid: i32) -> Option<Self> {
+        let bytes = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
+        // The command's name may hold anything, so the fields are counted from its end.
+        let rest = str::from_utf8(bytes.rsplit(|&byte| byte == b')').next()?).ok()?;
+        let fields: Vec<&str> = rest.split_whitespace().collect();
+        Some(Self {
+            zombie: *fields.first()? == "Z",
+            group: fields.get(2)?.parse().ok()?,
+            started: fields.get(19)?.parse().ok()?,
+        })
+    }
+}

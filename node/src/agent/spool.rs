@@ -1,0 +1,115 @@
+//! The agent's directory: a record of each attempt that it has taken on, and jobs' output.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Read, Seek};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use berth_net::api::{ReadOutput, Stream};
+use berth_net::codec::{CodecError, Format};
+use berth_sched::agent::Progress;
+use berth_sched::job::Attempt;
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+
+use super::hooks::Variables;
+use super::process::Mark;
+
+const RECORD: Format = Format { name: "attempt record", version: 1 };
+const OUTPUT_CHUNK: u64 = 256 << 10;
+
+pub(super) struct Spool {
+    attempts: PathBuf,
+    output: PathBuf,
+}
+
+/// Its existence alone keeps an attempt from starting twice, so only that is synced.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub(super) struct Record {
+    pub(super) variables: Variables,
+    pub(super) progress: Progress,
+    pub(super) groups: Vec<Mark>,
+}
+
+/// The entries of a directory that are named for an attempt.
+pub(super) fn attempts_in(dir: &Path) -> io::Result<Vec<Attempt>> {
+    Ok(fs::read_dir(dir)?.flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect())
+}
+
+impl Spool {
+    pub(super) fn open(dir: &Path) -> io::Result<Self> {
+        let spool = Self { attempts: dir.join("attempts"), output: dir.join("output") };
+        fs::create_dir_all(&spool.attempts)?;
+        fs::create_dir_all(&spool.output)?;
+        File::open(dir)?.sync_all()?;
+        Ok(spool)
+    }
+
+    /// The records of an earlier agent, once every process that they name is dead.
+    pub(super) async fn recover(&self) -> io::Result<Vec<(Attempt, Record)>> {
+        let mut records = Vec::new();
+        for attempt in attempts_in(&self.attempts)? {
+            let mut record: Record = match RECORD.decode(&fs::read(self.record_path(attempt))?) {
+                Err(CodecError::Version { found: 0, .. } | CodecError::Malformed { .. }) => Record::default(),
+                decoded => decoded?,
+            };
+            for group in record.groups.drain(..) {
+                group.kill().await;
+            }
+            records.push((attempt, record));
+        }
+        Ok(records)
+    }
+
+    fn record_path(&self, attempt: Attempt) -> PathBuf {
+        self.attempts.join(attempt.to_string())
+    }
+
+    pub(super) fn save(&self, attempt: Attempt, record: &Record) -> io::Result<()> {
+        let temporary = self.attempts.join(format!("{attempt}.new"));
+        fs::write(&temporary, RECORD.encode(record)?)?;
+        fs::rename(temporary, self.record_path(attempt))
+    }
+
+    /// Makes the records saved so far outlast a power cut.
+    pub(super) async fn sync(&self) -> io::Result<()> {
+        tokio::fs::File::open(&self.attempts).await?.sync_all().await
+    }
+
+    pub(super) fn forget(&self, attempt: Attempt) -> io::Result<()> {
+        fs::remove_file(self.record_path(attempt))
+    }
+
+    pub(super) fn output_path(&self, attempt: Attempt, stream: Stream) -> PathBuf {
+        self.output.join(format!("{attempt}.{}", if stream == Stream::Out { "out" } else { "err" }))
+    }
+
+    /// A file without a name, for a hook's output.
+    pub(super) fn scratch(&self) -> io::Result<File> {
+        tempfile::tempfile_in(&self.output)
+    }
+
+    pub(super) fn read_output(&self, call: &ReadOutput) -> io::Result<ByteBuf> {
+        let mut bytes = Vec::new();
+        match File::open(self.output_path(call.attempt, call.stream)) {
+            Ok(mut file) => {
+                file.seek(io::SeekFrom::Start(call.offset))?;
+                file.take(OUTPUT_CHUNK).read_to_end(&mut bytes)?;
+            }
+            Err(error) if error.kind() == ErrorKind::NotFound => {}
+            Err(error) => return Err(error),
+        }
+        Ok(bytes.into())
+    }
+
+    /// Removes the output of jobs that the cluster has forgotten.
+    pub(super) fn sweep_output(&self, keep_for: Duration) {
+        for entry in fs::read_dir(&self.output).into_iter().flatten().flatten() {
+            let age = entry.metadata().and_then(|file| file.modified()).ok().and_then(|at| at.elapsed().ok());
+            let active = entry.path().file_stem().is_some_and(|attempt| self.attempts.join(attempt).exists());
+            if age > Some(keep_for) && !active {
+                let _ = fs::remove_file(entry.path());
+            }
+        }
+    }
+}

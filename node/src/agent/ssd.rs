@@ -1,0 +1,105 @@
+//! A job's directory on the rack's storage. Any agent of the rack may repeat either step.
+
+use std::fs;
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use berth_sched::agent::{Teardown, TornDown};
+use berth_sched::job::Attempt;
+use berth_sched::text::hostlist;
+
+use super::Node;
+use super::hooks::{self, Hook};
+
+pub(super) struct Share(PathBuf);
+
+impl Share {
+    pub(super) fn of(node: &Node, attempt: Attempt) -> Result<Self, String> {
+        let storage = node.config.ssd_dir.as_ref().ok_or("the agent's config has no `ssd_dir`")?;
+        Ok(Self(storage.join(attempt.to_string())))
+    }
+
+    pub(super) fn variables(&self, bytes: u64) -> [(&'static str, String); 2] {
+        [("SSD", self.0.display().to_string()), ("SSD_BYTES", bytes.to_string())]
+    }
+
+    /// Left by a teardown that did not wait for a lost node, whose setup may still come.
+    fn tombstone(&self) -> PathBuf {
+        self.0.with_added_extension("gone")
+    }
+
+    pub(super) fn check_not_gone(&self) -> Result<(), String> {
+        match self.tombstone().exists() {
+            true => Err(format!("{} has been torn down already", self.0.display())),
+            false => Ok(()),
+        }
+    }
+
+    /// Makes the directory, unless a hook has.
+    pub(super) fn create(&self) -> Result<(), String> {
+        match fs::DirBuilder::new().mode(0o700).create(&self.0) {
+            Err(error) if !self.0.is_dir() => Err(format!("cannot create {}: {error}", self.0.display())),
+            _ => Ok(()),
+        }
+    }
+}
+
+pub(super) async fn tear_down(node: &Node, order: &Teardown) -> TornDown {
+    let remove = async {
+        let share = Share::of(node, order.attempt)?;
+        let failed = |error: io::Error| format!("cannot remove {}: {error}", share.0.display());
+        // A share that an admin freed has no bytes left, and may have had lost nodes too.
+        if !order.suspects.is_empty() || order.bytes == 0 {
+            fs::write(share.tombstone(), "").map_err(failed)?;
+        }
+        if let Some(program) = &node.config.hooks.ssd_teardown {
+            let more = share
+                .variables(order.bytes)
+                .into_iter()
+                .chain([("LOST_NODES", hostlist::compress(&order.suspects))]);
+            let variables = hooks::variables(node, order.attempt, more);
+            Hook::start(node, "ssd_teardown", program, &variables)?.finish(std::future::pending()).await?;
+        }
+        let path = share.0.clone();
+        tokio::task::spawn_blocking(move || remove(&path))
+            .await
+            .map_err(io::Error::other)
+            .flatten()
+            .map_err(failed)
+    };
+    match remove.await {
+        Ok(()) if node.config.hooks.ssd_teardown_revokes => TornDown::Revoked,
+        Ok(()) => TornDown::Removed,
+        Err(why) => {
+            tracing::warn!(job = %order.attempt.job, why, "SSD teardown failed");
+            TornDown::Failed(why)
+        }
+    }
+}
+
+/// `remove_dir_all` follows no symlink.
+fn remove(path: &Path) -> io::Result<()> {
+    match fs::remove_dir_all(path).map_err(|error| (error.kind(), error)) {
+        Err((ErrorKind::NotFound, _)) => Ok(()),
+        Err((ErrorKind::NotADirectory, _)) => fs::remove_file(path),
+        // Root is never denied, so only a directory's own user gets here.
+        Err((ErrorKind::PermissionDenied, _)) if !rustix::process::geteuid().is_root() => {
+            unlock(path)?;
+            fs::remove_dir_all(path)
+        }
+        result => result.map_err(|(_, error)| error),
+    }
+}
+
+/// Jobs leave read-only directories behind, as Go's module cache does.
+fn unlock(root: &Path) -> io::Result<()> {
+    let mut pending = vec![root.to_owned()];
+    while let Some(path) = pending.pop() {
+        if path.symlink_metadata()?.is_dir() {
+            fs::set_permissions(&path, fs::Permissions::from_mode(0o700))?;
+            pending.extend(fs::read_dir(&path)?.flatten().map(|entry| entry.path()));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,158 @@
+//! The admin's commands: `status`, `resources`, `node`, `quarantine` and `audit`.
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use berth_net::Client;
+use berth_net::api::{Action, Audit, ListNodes, ListQuarantine, ListResources};
+use berth_net::view::{Pool, ServerRole};
+use berth_sched::job::JobId;
+use berth_sched::text::hostlist::{self, compress};
+use clap::Subcommand;
+
+use super::print::{self, number, or_blank, word};
+use super::{Format, control, say, success_if};
+
+#[derive(Subcommand)]
+pub(super) enum NodeCommand {
+    /// Show each node's state and jobs
+    List(Format),
+    /// Give nodes no new work; their jobs run on
+    Drain {
+        #[arg(value_name = "HOSTLIST", required = true)]
+        nodes: Vec<Hosts>,
+        /// Shown in `berth node list`
+        #[arg(long, default_value = "drained by an admin")]
+        reason: String,
+    },
+    /// Let drained nodes take work again
+    Undrain {
+        #[arg(value_name = "HOSTLIST", required = true)]
+        nodes: Vec<Hosts>,
+    },
+}
+
+#[derive(Subcommand)]
+pub(super) enum QuarantineCommand {
+    /// Show each quarantined share and why it is there
+    List(Format),
+    /// Free a job's quarantined shares; first make sure that nothing writes to them
+    Free { job: JobId },
+}
+
+#[derive(Clone)]
+pub(super) struct Hosts(Vec<String>);
+
+impl std::str::FromStr for Hosts {
+    type Err = String;
+
+    fn from_str(list: &str) -> Result<Self, String> {
+        hostlist::expand(list).map(Self)
+    }
+}
+
+impl NodeCommand {
+    pub(super) async fn run(self, client: &Client) -> Result<()> {
+        let names = |lists: Vec<Hosts>| lists.into_iter().flat_map(|list| list.0).collect();
+        let format = match self {
+            Self::Drain { nodes, reason } => {
+                return control(client, Action::Drain { nodes: names(nodes), reason }).await;
+            }
+            Self::Undrain { nodes } => return control(client, Action::Undrain(names(nodes))).await,
+            Self::List(format) => format,
+        };
+        let nodes = client.call(&ListNodes).await?;
+        if format.json {
+            return Ok(print::json(&nodes)?);
+        }
+        let rows = nodes.into_iter().map(|node| {
+            let jobs: Vec<String> = node.jobs.iter().map(JobId::to_string).collect();
+            [node.name, or_blank(node.rack), word(node.state), jobs.join(","), or_blank(node.reason)]
+        });
+        Ok(print::table(["NODE", "RACK", "STATE", "JOBS", "REASON"], rows)?)
+    }
+}
+
+impl QuarantineCommand {
+    pub(super) async fn run(self, client: &Client) -> Result<()> {
+        let format = match self {
+            Self::Free { job } => return control(client, Action::FreeQuarantined(job)).await,
+            Self::List(format) => format,
+        };
+        let shares = client.call(&ListQuarantine).await?;
+        if format.json {
+            return Ok(print::json(&shares)?);
+        }
+        let rows = shares
+            .into_iter()
+            .map(|share| [share.job.to_string(), share.rack, number(share.ssd), share.reason]);
+        Ok(print::table(["JOB", "RACK", "SSD (GiB)", "REASON"], rows)?)
+    }
+}
+
+/// Succeeds as long as some server answers.
+pub(super) async fn status(client: &Client, format: Format) -> Result<ExitCode> {
+    let status = client.status().await?;
+    if format.json {
+        print::json(&status)?;
+    } else {
+        let rows = status.servers.iter().map(|server| {
+            [
+                server.id.to_string(),
+                word(server.role),
+                server.address.clone(),
+                or_blank(server.applied),
+                compress(&server.shards),
+            ]
+        });
+        print::table(["SERVER", "ROLE", "ADDRESS", "APPLIED", "SHARDS"], rows)?;
+    }
+    let (total, quorum) = (status.servers.len(), status.servers.len() / 2 + 1);
+    let answering = status.servers.iter().filter(|server| server.role != ServerRole::Unreachable).count();
+    match status.leader {
+        Some(_) => {}
+        None if answering >= quorum => say("no leader just now; an election is under way"),
+        None => say(format_args!(
+            "no quorum: {answering} of {total} servers answer, and {quorum} are needed; start the others"
+        )),
+    }
+    Ok(success_if(answering > 0))
+}
+
+pub(super) async fn resources(client: &Client, format: Format) -> Result<()> {
+    let resources = client.call(&ListResources).await?;
+    if format.json {
+        return Ok(print::json(&resources)?);
+    }
+    let row = |place: &str, kind: &str, pool: &Pool| {
+        let kind = pool.unit.as_ref().map_or_else(|| kind.to_owned(), |unit| format!("{kind} ({unit})"));
+        let [total, free, allocated, unavailable] =
+            [pool.total, pool.free, pool.allocated, pool.unavailable].map(number);
+        [place.to_owned(), kind, total, free, allocated, unavailable]
+    };
+    let places = [("all", &resources.totals)]
+        .into_iter()
+        .chain(resources.racks.iter().map(|rack| (&*rack.name, &rack.totals)));
+    let rows = places.flat_map(|(place, pools)| pools.iter().map(move |(kind, pool)| row(place, kind, pool)));
+    Ok(print::table(["RACK", "TYPE", "TOTAL", "FREE", "ALLOCATED", "UNAVAILABLE"], rows)?)
+}
+
+pub(super) async fn audit(client: &Client, format: Format) -> Result<ExitCode> {
+    let audit = client.call(&Audit).await?;
+    if format.json {
+        print::json(&audit)?;
+    } else {
+        audit.skipped.iter().for_each(|skipped| say(format_args!("not checked: {skipped}")));
+        audit.mismatches.iter().try_for_each(print::line)?;
+        let verdict = match audit.mismatches.len() {
+            0 => "clean".to_owned(),
+            1 => "1 mismatch".to_owned(),
+            count => format!("{count} mismatches"),
+        };
+        print::line(format_args!(
+            "{verdict}: compared {} servers, {} shards and {} agents",
+            audit.servers, audit.shards, audit.agents
+        ))?;
+    }
+    Ok(success_if(audit.mismatches.is_empty()))
+}

@@ -1,0 +1,185 @@
+//! A job's output, fetched from the agents that keep it. It never passes through the log.
+
+use std::fs::File;
+use std::io::{self, ErrorKind, Write};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use berth_net::api::{ReadOutput, ShowJob, Stream};
+use berth_net::view::{Job, JobDetail};
+use berth_net::{Client, Fault, Peer};
+use berth_sched::job::{Attempt, JobId, State};
+use berth_sched::text::hostlist;
+use clap::Args;
+use futures_util::future::join_all;
+
+use super::say;
+
+const POLL: Duration = Duration::from_millis(50);
+const AGENT_TIMEOUT: Duration = Duration::from_secs(2);
+/// Several nodes' output is merged by line, unless a line is longer than this.
+const MAX_LINE: usize = 64 << 10;
+
+#[derive(Args)]
+pub(super) struct Logs {
+    /// Keep printing until the job has finished
+    #[arg(short, long)]
+    follow: bool,
+    id: JobId,
+}
+
+impl Logs {
+    pub(super) async fn run(self, client: &Client) -> Result<()> {
+        if self.follow {
+            return follow(client, self.id).await.map(drop);
+        }
+        let detail = client.call(&ShowJob { id: self.id, awaiting: None }).await?;
+        let mut reader = Reader::default();
+        reader.drain(client, &detail).await?;
+        match reader.finish()? {
+            Some(missing) => bail!(missing),
+            None => Ok(()),
+        }
+    }
+}
+
+/// Prints a job's output until it has finished. Output keeps coming while there is no leader.
+pub(super) async fn follow(client: &Client, id: JobId) -> Result<Job> {
+    let (mut reader, mut awaiting) = (Reader::default(), State::Running);
+    let mut detail: Option<JobDetail> = None;
+    loop {
+        let call = ShowJob { id, awaiting: Some(awaiting) };
+        let news = client.call_patiently(&call);
+        tokio::pin!(news);
+        let latest = loop {
+            tokio::select! {
+                latest = &mut news => break latest?,
+                () = tokio::time::sleep(POLL), if detail.is_some() => {}
+            }
+            if let Some(detail) = &detail {
+                reader.drain(client, detail).await?;
+            }
+        };
+        reader.drain(client, &latest).await?;
+        awaiting = match latest.job.state {
+            State::Pending => State::Running,
+            State::Running | State::Completing => State::Finished,
+            State::Finished => {
+                reader.finish()?.into_iter().for_each(say);
+                return Ok(latest.job);
+            }
+        };
+        detail = Some(latest);
+    }
+}
+
+#[derive(Default)]
+struct Reader {
+    /// The attempt that `sources` belong to.
+    attempt: Option<Attempt>,
+    sources: Vec<Source>,
+    /// The file that `--output` named, once it exists.
+    file: Option<File>,
+}
+
+/// One stream on one node.
+struct Source {
+    node: String,
+    agent: Option<Peer>,
+    call: ReadOutput,
+    /// The start of a line whose end has not come.
+    partial: Vec<u8>,
+    reachable: bool,
+}
+
+impl Reader {
+    /// Prints all that there is so far.
+    async fn drain(&mut self, client: &Client, JobDetail { job, agents, .. }: &JobDetail) -> Result<()> {
+        if job.nodes.is_empty() {
+            return Ok(());
+        }
+        if let Some(path) = &job.output {
+            return self.drain_file(path, job.state);
+        }
+        let attempt = Attempt { job: job.id, number: job.attempt };
+        if self.attempt.replace(attempt) != Some(attempt) {
+            self.finish()?;
+            let streams = job
+                .nodes
+                .iter()
+                .flat_map(|node| [Stream::Out, Stream::Err].map(|stream| (node.clone(), stream)));
+            let source = |(node, stream)| Source {
+                node,
+                agent: None,
+                call: ReadOutput { attempt, stream, offset: 0 },
+                partial: Vec::new(),
+                reachable: true,
+            };
+            self.sources = streams.map(source).collect();
+        }
+        for (pair, address) in self.sources.chunks_mut(2).zip(agents) {
+            if pair[0].agent.as_ref().map(Peer::address) != address.as_deref() {
+                let agent = address.as_deref().map(|address| client.endpoint().agent(address));
+                pair.iter_mut().for_each(|source| source.agent.clone_from(&agent));
+            }
+        }
+        let by_line = job.nodes.len() > 1;
+        let mut open: Vec<&mut Source> = self.sources.iter_mut().collect();
+        while !open.is_empty() {
+            let chunks = join_all(open.iter().map(|source| source.fetch())).await;
+            for (source, chunk) in std::mem::take(&mut open).into_iter().zip(chunks) {
+                source.reachable = chunk.is_ok();
+                if let Some(chunk) = chunk.ok().filter(|chunk| !chunk.is_empty()) {
+                    source.print(&chunk, by_line)?;
+                    open.push(source);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn drain_file(&mut self, path: &str, state: State) -> Result<()> {
+        let file = match &mut self.file {
+            Some(file) => file,
+            empty => match File::open(path) {
+                Err(error) if error.kind() == ErrorKind::NotFound && state != State::Finished => {
+                    return Ok(());
+                }
+                opened => {
+                    empty.insert(opened.with_context(|| format!("cannot read the job's output, {path}"))?)
+                }
+            },
+        };
+        io::copy(file, &mut io::stdout())?;
+        Ok(io::stdout().flush()?)
+    }
+
+    /// Prints unfinished lines, and says what is missing, if anything is.
+    fn finish(&mut self) -> io::Result<Option<String>> {
+        self.sources.iter_mut().try_for_each(|source| source.print(&[], false))?;
+        let mut silent: Vec<&str> =
+            self.sources.iter().filter(|source| !source.reachable).map(|source| &*source.node).collect();
+        silent.dedup();
+        Ok((!silent.is_empty()).then(|| {
+            format!("output from {} is missing: no agent answers there", hostlist::compress(&silent))
+        }))
+    }
+}
+
+impl Source {
+    async fn fetch(&self) -> Result<Vec<u8>, Fault> {
+        let agent = self.agent.as_ref().ok_or_else(|| Fault::unavailable("the node is down"))?;
+        Ok(agent.call(&self.call, AGENT_TIMEOUT).await?.into_vec())
+    }
+
+    fn print(&mut self, chunk: &[u8], by_line: bool) -> io::Result<()> {
+        self.call.offset += chunk.len() as u64;
+        self.partial.extend(chunk);
+        let lines = self.partial.iter().rposition(|&byte| byte == b'\n').map_or(0, |last| last + 1);
+        let end = if by_line && self.partial.len() - lines < MAX_LINE { lines } else { self.partial.len() };
+        let mut out: Box<dyn Write> =
+            if self.call.stream == Stream::Out { Box::new(io::stdout()) } else { Box::new(io::stderr()) };
+        out.write_all(self.partial.drain(..end).as_slice())?;
+        out.flush()
+    }
+}

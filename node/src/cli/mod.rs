@@ -1,0 +1,226 @@
+//! The command line.
+
+mod cluster;
+mod jobs;
+mod logs;
+mod print;
+mod query;
+mod start;
+mod submit;
+
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use berth_net::Client;
+use berth_net::api::{Action, Control};
+use berth_net::config::Config;
+use berth_sched::graph::{Graph, Inventory};
+use berth_sched::job::Uid;
+use clap::{Args, Parser, Subcommand};
+use rustix::process::Signal;
+use uuid::Uuid;
+
+pub(crate) use self::print::say;
+use crate::daemon::Daemon;
+use crate::{agent, server};
+
+const DEFAULT_CONFIG: &str = "/etc/berth/berth.toml";
+
+/// A highly available batch scheduler for HPC and AI clusters
+#[derive(Parser)]
+#[command(
+    name = "berth",
+    version,
+    after_help = "Try it on this machine:\n  berth start -- berth run -N2 hostname\n  berth drill"
+)]
+pub(crate) struct Cli {
+    /// The config file [default: /etc/berth/berth.toml]
+    #[arg(long, global = true, env = "BERTH_CONFIG", value_name = "FILE", hide_env_values = true)]
+    config: Option<PathBuf>,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Start a cluster on this machine, and run a command or a shell in it
+    Start(start::Start),
+    #[command(flatten)]
+    Client(ClientCommand),
+    /// Kill a local cluster's leader under running jobs, and check that nothing was lost
+    Drill,
+    /// Match jobspecs against a graph without a cluster, as Fluxion's resource-query does
+    Query(query::Query),
+    /// Run a server
+    Server(DaemonOptions),
+    /// Run a node's agent
+    Agent {
+        #[command(flatten)]
+        options: DaemonOptions,
+        /// Only kill what a dead agent left running
+        #[arg(long, hide = true)]
+        reap: bool,
+    },
+}
+
+#[derive(Subcommand)]
+enum ClientCommand {
+    /// Queue a job and print its id
+    Submit(submit::JobOptions),
+    /// Run a job, show its output and exit with its status
+    Run(submit::JobOptions),
+    /// List the active jobs
+    Jobs(jobs::List),
+    /// Show one job, with its resources and events
+    Show(jobs::Show),
+    /// Print a job's output
+    Logs(logs::Logs),
+    /// Wait until jobs have finished and their resources are free
+    Wait(jobs::Which),
+    /// Cancel jobs
+    Cancel(jobs::Which),
+    /// Show the servers, the leader and the shards
+    Status(Format),
+    /// Show what is free, allocated and unavailable
+    Resources(Format),
+    /// List, drain and undrain nodes
+    #[command(subcommand)]
+    Node(cluster::NodeCommand),
+    /// List and free SSD shares that could not be torn down
+    #[command(subcommand)]
+    Quarantine(cluster::QuarantineCommand),
+    /// Compare every server's ledger, every shard and what the agents really run
+    Audit(Format),
+}
+
+#[derive(Args, Clone, Copy)]
+struct Format {
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Args)]
+struct DaemonOptions {
+    /// Stop when the parent process ends
+    #[arg(long, hide = true)]
+    end_with_parent: bool,
+}
+
+impl DaemonOptions {
+    fn start(&self, config: &Path) -> Result<Daemon> {
+        rustix::process::set_parent_process_death_signal(self.end_with_parent.then_some(Signal::TERM))?;
+        Daemon::start(config)
+    }
+}
+
+impl Cli {
+    pub(crate) fn run(self) -> Result<ExitCode> {
+        let config = || {
+            let default = Path::new(DEFAULT_CONFIG);
+            let missing = "no cluster is configured; run inside `berth start`, or name a config with --config or BERTH_CONFIG";
+            self.config.as_deref().or(default.exists().then_some(default)).context(missing)
+        };
+        match self.command {
+            Command::Start(start) => return block_on(start.run()),
+            Command::Client(command) => return block_on(command.run(&Config::load(config()?)?)),
+            Command::Drill => return block_on(drill()),
+            Command::Query(query) => query.run()?,
+            Command::Server(options) => server::run(&options.start(config()?)?)?,
+            Command::Agent { options, reap: false } => agent::run(&options.start(config()?)?)?,
+            Command::Agent { options, reap: true } => block_on(agent::reap(&options.start(config()?)?))?,
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+impl ClientCommand {
+    async fn run(self, config: &Config) -> Result<ExitCode> {
+        let client = Client::new(config)?;
+        let result = self.run_with(&client).await;
+        client.endpoint().close();
+        // Lets the goodbye leave, so that the servers drop these connections now.
+        tokio::task::yield_now().await;
+        result
+    }
+
+    async fn run_with(self, client: &Client) -> Result<ExitCode> {
+        match self {
+            Self::Run(options) => return options.run(client).await,
+            Self::Wait(which) => return which.wait(client).await,
+            Self::Audit(format) => return cluster::audit(client, format).await,
+            Self::Status(format) => return cluster::status(client, format).await,
+            Self::Submit(options) => options.submit(client).await?,
+            Self::Jobs(list) => list.run(client).await?,
+            Self::Show(show) => show.run(client).await?,
+            Self::Logs(logs) => logs.run(client).await?,
+            Self::Cancel(which) => which.cancel(client).await?,
+            Self::Resources(format) => cluster::resources(client, format).await?,
+            Self::Node(command) => command.run(client).await?,
+            Self::Quarantine(command) => command.run(client).await?,
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = runtime.block_on(work);
+    runtime.shutdown_background();
+    result
+}
+
+async fn drill() -> Result<ExitCode> {
+    let (program, mut out, mut signals) =
+        (std::env::current_exe()?, std::io::stdout(), crate::daemon::StopSignals::listen()?);
+    tokio::select! {
+        held = berth_chaos::leader_kill(&program, &mut out) => Ok(success_if(held?)),
+        signal = signals.next() => Ok(exit_code(128 + signal.as_raw())),
+    }
+}
+
+fn success_if(success: bool) -> ExitCode {
+    if success { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+fn exit_code(code: i32) -> ExitCode {
+    u8::try_from(code).map_or(ExitCode::FAILURE, ExitCode::from)
+}
+
+fn user() -> Uid {
+    Uid(rustix::process::getuid().as_raw())
+}
+
+async fn control(client: &Client, action: Action) -> Result<()> {
+    Ok(client.call(&Control { id: Uuid::new_v4(), user: user(), action }).await?)
+}
+
+/// Reads a file that a user named, and refuses one too large to be what they meant.
+fn read_file(path: &Path, max_mib: u64) -> Result<Vec<u8>> {
+    use std::io::Read;
+    let mut bytes = Vec::new();
+    let read = std::fs::File::open(path).and_then(|file| {
+        bytes.reserve(file.metadata()?.len().min(max_mib << 20) as usize + 1);
+        file.take((max_mib << 20) + 1).read_to_end(&mut bytes)
+    });
+    read.with_context(|| format!("cannot read {}", path.display()))?;
+    anyhow::ensure!(
+        bytes.len() as u64 <= max_mib << 20,
+        "{} is larger than the limit of {max_mib} MiB",
+        path.display()
+    );
+    Ok(bytes)
+}
+
+const MAX_GRAPH_MIB: u64 = 2048;
+const MAX_JOBSPEC_MIB: u64 = 16;
+
+fn parse_graph(path: &Path, bytes: &[u8]) -> Result<Graph> {
+    let graph = Inventory::parse(bytes).and_then(|inventory| Ok(Graph::new(inventory)?));
+    graph.with_context(|| path.display().to_string())
+}
+
+pub(crate) fn read_graph(path: &Path) -> Result<Graph> {
+    parse_graph(path, &read_file(path, MAX_GRAPH_MIB)?)
+}

@@ -1,0 +1,60 @@
+//! Tables, JSON and messages.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+
+use berth_net::view::Number;
+use comfy_table::{Table, presets};
+use serde::Serialize;
+
+/// A line on standard error. If that is closed, there is nobody to tell.
+pub(crate) fn say(message: impl Display) {
+    let _ = writeln!(io::stderr(), "berth: {}", plain(message));
+}
+
+pub(super) fn line(text: impl Display) -> io::Result<()> {
+    writeln!(io::stdout(), "{text}")
+}
+
+pub(super) fn json(value: &impl Serialize) -> io::Result<()> {
+    line(serde_json::to_string_pretty(value)?)
+}
+
+/// An empty header is left out.
+pub(super) fn table<const N: usize>(
+    header: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> io::Result<()> {
+    let mut table = Table::new();
+    table.load_preset(presets::NOTHING);
+    if header != [""; N] {
+        table.set_header(header);
+    }
+    table.add_rows(rows.into_iter().map(|row| row.map(plain)));
+    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    line(table.trim_fmt())
+}
+
+/// Names and reasons come from users, and must not drive the reader's terminal.
+fn plain(text: impl Display) -> String {
+    let escape = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.to_string() };
+    text.to_string().chars().map(escape).collect()
+}
+
+pub(super) fn or_blank(value: Option<impl Display>) -> String {
+    value.map(|value| value.to_string()).unwrap_or_default()
+}
+
+/// The name that JSON gives a value.
+pub(super) fn word(value: impl Serialize) -> String {
+    or_blank(serde_json::to_value(value).ok().as_ref().and_then(|value| value.as_str()))
+}
+
+pub(super) fn number(Number(value): Number) -> String {
+    ((value * 100.0).round() / 100.0).to_string()
+}
+
+pub(super) fn local_time(Number(seconds): Number) -> String {
+    let time = jiff::Timestamp::from_millisecond((seconds * 1000.0).round() as i64).unwrap_or_default();
+    time.to_zoned(jiff::tz::TimeZone::system()).strftime("%F %T%.3f").to_string()
+}

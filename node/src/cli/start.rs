@@ -1,0 +1,191 @@
+//! `berth start`: a real cluster on this machine, for the length of one command.
+
+use std::ffi::OsString;
+use std::io::IsTerminal;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use berth_chaos::{Blueprint, LocalCluster, Setting};
+use berth_net::Client;
+use berth_net::api::Action;
+use berth_net::view::Job;
+use berth_sched::graph::Uniform;
+use berth_sched::job::State;
+use berth_sched::ledger::Selection;
+use berth_sched::queue::Wait;
+use berth_sched::text::units::parse_size;
+use clap::{Args, value_parser};
+use rustix::process::{Pid, kill_process};
+use tokio::process::{Child, Command};
+use tokio::time::{sleep, timeout};
+
+use super::{MAX_GRAPH_MIB, control, exit_code, jobs, parse_graph, read_file, say};
+use crate::daemon::{StopSignals, shell_code};
+
+const QUORUM_PATIENCE: Duration = Duration::from_secs(30);
+/// How long canceled jobs, and an interrupted command, get to clean up.
+const WIND_DOWN: Duration = Duration::from_secs(8);
+const POLL: Duration = Duration::from_millis(25);
+
+#[derive(Args)]
+pub(super) struct Start {
+    /// Number of servers
+    #[arg(long, default_value_t = 3, value_parser = value_parser!(u64).range(1..=9))]
+    servers: u64,
+    #[command(flatten)]
+    machine: Machine,
+    /// Take the machine from a graph file, JGF or TOML, and start an agent for each node
+    #[arg(long, value_name = "FILE", conflicts_with = "Machine")]
+    resources: Option<PathBuf>,
+    /// Override a config key, as in queue.policy=fcfs
+    #[arg(long = "set", value_name = "KEY=VALUE")]
+    settings: Vec<Setting>,
+    /// Keep the state here, and resume it if it is there
+    #[arg(long)]
+    dir: Option<PathBuf>,
+    /// What to run, with BERTH_CONFIG and BERTH_DIR set [default: your shell]
+    #[arg(trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+#[derive(Args)]
+struct Machine {
+    /// Number of nodes, each with an agent
+    #[arg(long, default_value_t = 4, value_parser = value_parser!(u32).range(..=1024))]
+    agents: u32,
+    /// Number of racks
+    #[arg(long, default_value_t = 2, value_parser = value_parser!(u32).range(..=1024))]
+    racks: u32,
+    /// Cores per node
+    #[arg(long, default_value_t = 4, value_parser = value_parser!(u32).range(1..=4096))]
+    cores: u32,
+    /// GPUs per node
+    #[arg(long, default_value_t = 0, value_parser = value_parser!(u32).range(..=4096))]
+    gpus: u32,
+    /// Memory per node
+    #[arg(long, value_name = "SIZE", default_value = "16G", value_parser = parse_size)]
+    mem: u64,
+    /// SSD per rack
+    #[arg(long, value_name = "SIZE", default_value = "100G", value_parser = parse_size)]
+    ssd: u64,
+}
+
+impl Start {
+    pub(super) async fn run(self) -> Result<ExitCode> {
+        let Machine { agents: nodes, racks, cores, gpus, mem: memory, ssd } = self.machine;
+        let resources = match &self.resources {
+            Some(path) => {
+                read_file(path, MAX_GRAPH_MIB).and_then(|bytes| parse_graph(path, &bytes).map(|_| bytes))?
+            }
+            None => Uniform { racks, nodes, cores, gpus, memory, ssd }.to_toml().into_bytes(),
+        };
+        let blueprint = Blueprint { servers: self.servers, resources, settings: self.settings };
+        let mut signals = StopSignals::listen()?;
+        let cluster = LocalCluster::start(&std::env::current_exe()?, self.dir.as_deref(), &blueprint)?;
+        tokio::select! {
+            ready = cluster.ready() => ready?,
+            signal = signals.next() => return Ok(exit_code(128 + signal.as_raw())),
+        }
+        let (client, mut child) = (cluster.client()?, launch(&cluster, &self.command)?);
+        let work = async {
+            let code = shell_code(child.wait().await?);
+            if code == 0 {
+                let left = settle(&client).await?;
+                left.iter().for_each(|job| {
+                    say(format_args!(
+                        "job {} is left pending: {}",
+                        job.id,
+                        job.reason.as_deref().unwrap_or("queued")
+                    ))
+                });
+            }
+            anyhow::Ok(code)
+        };
+        let code = tokio::select! {
+            code = work => code?,
+            signal = signals.next() => {
+                if let Some(pid) = child.id().and_then(|id| Pid::from_raw(id as i32)) {
+                    // A terminal signals the command itself, but `kill` reaches only this process.
+                    if timeout(4 * POLL, child.wait()).await.is_err() {
+                        let _ = kill_process(pid, signal);
+                        let _ = timeout(WIND_DOWN, child.wait()).await;
+                    }
+                }
+                128 + signal.as_raw()
+            }
+        };
+        if code != 0 {
+            tokio::select! {
+                _ = timeout(WIND_DOWN, cancel_all(&client)) => {}
+                _ = signals.next() => {}
+            }
+        }
+        Ok(exit_code(code))
+    }
+}
+
+fn launch(cluster: &LocalCluster, command: &[OsString]) -> Result<Child> {
+    let bin = cluster.dir().join("bin");
+    std::fs::create_dir_all(&bin)?;
+    let _ = std::fs::remove_file(bin.join("berth"));
+    std::os::unix::fs::symlink(std::env::current_exe()?, bin.join("berth"))?;
+    let inherited = std::env::var_os("PATH").unwrap_or_else(|| "/usr/bin:/bin".into());
+    let path = std::env::join_paths([bin].into_iter().chain(std::env::split_paths(&inherited)))?;
+
+    let shell = std::env::var_os("SHELL").unwrap_or_else(|| "/bin/sh".into());
+    let (program, arguments) = command.split_first().unwrap_or((&shell, &[]));
+    if command.is_empty() && std::io::stdin().is_terminal() {
+        say(format_args!(
+            "the cluster is up in {}; try `berth run -N2 hostname`, and `exit` to stop it",
+            cluster.dir().display()
+        ));
+    }
+    Command::new(program)
+        .args(arguments)
+        .env("PATH", path)
+        .env("BERTH_CONFIG", cluster.config_path())
+        .env("BERTH_DIR", cluster.dir())
+        .kill_on_drop(true)
+        .spawn()
+        .with_context(|| format!("cannot run {}", program.display()))
+}
+
+async fn active_jobs(client: &Client) -> Result<Vec<Job>> {
+    match timeout(QUORUM_PATIENCE, jobs::list(false, async |page| client.call_patiently(page).await)).await {
+        Ok(jobs) => Ok(jobs?),
+        Err(_) => bail!("no quorum for {} seconds; giving up on the jobs", QUORUM_PATIENCE.as_secs()),
+    }
+}
+
+/// Waits until nothing runs and nothing more will start, and returns the jobs that are left.
+async fn settle(client: &Client) -> Result<Vec<Job>> {
+    let (stuck, mut last_activity) = (Wait::Unavailable.to_string(), Instant::now());
+    loop {
+        let jobs = active_jobs(client).await?;
+        if jobs.iter().any(|job| job.state != State::Pending) {
+            last_activity = Instant::now();
+        }
+        // A reason can be one pass out of date, and a job beyond the queue's depth has none.
+        let explained = jobs.iter().all(|job| job.reason.as_ref() == Some(&stuck));
+        if jobs.is_empty() || last_activity.elapsed() > if explained { 20 * POLL } else { WIND_DOWN } {
+            return Ok(jobs);
+        }
+        sleep(POLL).await;
+    }
+}
+
+async fn cancel_all(client: &Client) -> Result<()> {
+    loop {
+        let jobs = active_jobs(client).await?;
+        if jobs.is_empty() {
+            return Ok(());
+        }
+        let live: Vec<_> = jobs.iter().filter(|job| job.outcome.is_none()).map(|job| job.id).collect();
+        if !live.is_empty() {
+            control(client, Action::Cancel(Selection::These(live))).await?;
+        }
+        sleep(POLL).await;
+    }
+}

@@ -1,0 +1,202 @@
+//! `berth submit` and `berth run`.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use berth_net::api::{Action, Resources, Submission, Submit};
+use berth_net::{Client, Fault};
+use berth_sched::job::{Environment, JobId, Output};
+use berth_sched::ledger::Selection;
+use berth_sched::request::{Constraint, Flags, Jobspec};
+use berth_sched::text::units::{parse_duration, parse_size};
+use clap::{Args, value_parser};
+use uuid::Uuid;
+
+use super::{MAX_JOBSPEC_MIB, control, exit_code, jobs, logs, print, read_file, say, user};
+use crate::daemon::StopSignals;
+
+#[derive(Args)]
+pub(super) struct JobOptions {
+    #[command(flatten)]
+    resources: ResourceOptions,
+    /// Take the resources and tasks from a Flux jobspec, in YAML or JSON
+    #[arg(long, value_name = "FILE", conflicts_with = "ResourceOptions")]
+    jobspec: Option<PathBuf>,
+    /// Time limit, such as 90s, 2h or 1:30:00; a bare number is minutes [default: none]
+    #[arg(short, long, visible_alias = "time-limit", value_name = "DURATION", value_parser = parse_duration)]
+    time: Option<Duration>,
+    /// A more urgent job goes first
+    #[arg(long, value_name = "0-31", default_value_t = 16, value_parser = value_parser!(u8).range(0..=31))]
+    urgency: u8,
+    /// Run the job again if one of its nodes is lost
+    #[arg(long)]
+    requeue: bool,
+    /// The job's name [default: the command's]
+    #[arg(long)]
+    name: Option<String>,
+    /// Write the output to this file, with %j for the job's id [default: kept for `berth logs`]
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<String>,
+    /// Makes a retry safe: for a day, the same id gets the same job
+    #[arg(long, value_name = "UUID")]
+    request_id: Option<Uuid>,
+    /// The program and its arguments; with --jobspec, they replace its commands
+    #[arg(trailing_var_arg = true, required_unless_present = "jobspec")]
+    command: Vec<String>,
+}
+
+#[derive(Args)]
+struct ResourceOptions {
+    /// Number of nodes
+    #[arg(short = 'N', long, value_parser = value_parser!(u32).range(1..))]
+    nodes: Option<u32>,
+    /// Number of tasks [default: one per node]
+    #[arg(short = 'n', long, visible_alias = "ntasks", value_parser = value_parser!(u32).range(1..))]
+    tasks: Option<u32>,
+    /// Cores per task [default: 1]
+    #[arg(short, long, visible_alias = "cores-per-task", value_parser = value_parser!(u32).range(1..))]
+    cores: Option<u32>,
+    /// GPUs per task
+    #[arg(short, long, visible_alias = "gpus-per-task")]
+    gpus: Option<u32>,
+    /// Memory per node, such as 512M or 10G
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    mem: Option<u64>,
+    /// SSD per node, from that node's rack; the job finds it in $BERTH_SSD
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    ssd: Option<u64>,
+    /// Take whole nodes
+    #[arg(long)]
+    exclusive: bool,
+    /// Keep the job within one rack
+    #[arg(long)]
+    same_rack: bool,
+    /// Use only such nodes, as in `host:node[0-3]` or `fast and not rank:7`
+    #[arg(long, value_name = "CONSTRAINT", allow_hyphen_values = true)]
+    requires: Option<Constraint>,
+}
+
+impl ResourceOptions {
+    fn jobspec(self, command: Vec<String>) -> (Resources, Jobspec) {
+        let flags = Flags {
+            nodes: self.nodes,
+            tasks: self.tasks,
+            cores: self.cores.unwrap_or(1),
+            gpus: self.gpus.unwrap_or(0),
+            memory: self.mem.unwrap_or(0),
+            ssd: self.ssd.unwrap_or(0),
+            exclusive: self.exclusive,
+            same_rack: self.same_rack,
+            requires: self.requires.unwrap_or_default(),
+        };
+        let rest = Jobspec { tasks: vec![flags.task(command)], ..Jobspec::default() };
+        (Resources::Flags(flags), rest)
+    }
+}
+
+fn read_jobspec(path: &Path, command: &[String]) -> Result<(Resources, Jobspec)> {
+    let mut jobspec =
+        Jobspec::parse(&read_file(path, MAX_JOBSPEC_MIB)?).with_context(|| path.display().to_string())?;
+    if !command.is_empty() {
+        jobspec.tasks.iter_mut().for_each(|task| task.command = command.to_vec());
+    }
+    Ok((Resources::Request(std::mem::take(&mut jobspec.request)), jobspec))
+}
+
+/// This process's environment, with a jobspec's changes.
+fn environment(changes: &BTreeMap<String, Option<String>>) -> Result<Environment> {
+    let mut environment = Environment::default();
+    for (name, value) in
+        std::env::vars_os().filter(|(name, _)| !name.to_str().is_some_and(|name| changes.contains_key(name)))
+    {
+        environment.push(name.as_encoded_bytes(), value.as_encoded_bytes());
+    }
+    for (name, value) in changes.iter().filter_map(|(name, value)| Some((name, value.as_ref()?))) {
+        ensure!(
+            !name.is_empty() && !name.contains(['=', '\0']) && !value.contains('\0'),
+            "the jobspec's variable {name:?} is not valid"
+        );
+        environment.push(name.as_bytes(), value.as_bytes());
+    }
+    Ok(environment)
+}
+
+impl JobOptions {
+    async fn send(self, client: &Client, kept: Output) -> Result<JobId> {
+        let (resources, jobspec) = match &self.jobspec {
+            Some(path) => read_jobspec(path, &self.command)?,
+            None => self.resources.jobspec(self.command),
+        };
+        let here = std::env::current_dir().context("the current directory is gone")?;
+        let absolute = |path: &str| {
+            let path = if path.is_empty() { here.clone() } else { here.join(path) };
+            path.into_os_string()
+                .into_string()
+                .map_err(|path| anyhow!("{path:?} is not UTF-8; submit from another directory"))
+        };
+        let program = jobspec.tasks.first().and_then(|task| task.command.first()?.rsplit('/').next());
+        let job = Submission {
+            name: self
+                .name
+                .or(jobspec.name)
+                .unwrap_or_else(|| program.unwrap_or_default().chars().take(64).collect()),
+            resources,
+            tasks: jobspec.tasks,
+            limit: self.time.or(jobspec.limit).filter(|limit| !limit.is_zero()),
+            urgency: self.urgency,
+            requeue: self.requeue,
+            cwd: absolute(jobspec.cwd.as_deref().unwrap_or_default())?,
+            output: self.output.as_deref().map(absolute).transpose()?.map_or(kept, Output::File),
+        };
+        let id = self.request_id.unwrap_or_else(Uuid::new_v4);
+        match client
+            .call(&Submit { id, user: user(), job, environment: environment(&jobspec.environment)? })
+            .await
+        {
+            Err(Fault::Unavailable(why)) => {
+                Err(anyhow!("{why}. To try again without risking a second job, add --request-id {id}"))
+            }
+            reply => Ok(reply?),
+        }
+    }
+
+    pub(super) async fn submit(self, client: &Client) -> Result<()> {
+        Ok(print::line(self.send(client, Output::Merged).await?)?)
+    }
+
+    pub(super) async fn run(self, client: &Client) -> Result<ExitCode> {
+        let (mut signals, to_file) = (StopSignals::listen()?, self.output.is_some());
+        // A signal during submission waits for the id, so that the job does not run unseen.
+        let id = self.send(client, Output::Split).await?;
+        let cancel = || control(client, Action::Cancel(Selection::These(vec![id])));
+        let attached = async {
+            let job =
+                if to_file { jobs::finished(client, id).await? } else { logs::follow(client, id).await? };
+            anyhow::Ok(exit_code(jobs::status(&job)))
+        };
+        let interrupted = async {
+            signals.next().await;
+            say(format_args!("canceling job {id}; signal again to leave without waiting"));
+            let canceled = async { cancel().await.map_err(say) };
+            let second = async { exit_code(128 + signals.next().await.as_raw()) };
+            tokio::pin!(second);
+            tokio::select! {
+                code = &mut second => code,
+                _ = canceled => second.await,
+            }
+        };
+        tokio::select! {
+            code = interrupted => Ok(code),
+            result = attached => {
+                if result.is_err() {
+                    // Nobody reads its output any more.
+                    let _ = cancel().await;
+                }
+                result
+            }
+        }
+    }
+}

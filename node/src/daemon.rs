@@ -1,0 +1,109 @@
+//! What the server and the agent share: start-up, logging and signals.
+
+use std::fs::{DirBuilder, File};
+use std::io::{self, IsTerminal, Write};
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use berth_net::Credentials;
+use berth_net::config::Config;
+use rustix::process::Signal;
+use tokio::signal::unix::{self, SignalKind};
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+/// A process that was just killed, or one that is only looking, lets go of a lock within this time.
+const LOCK_PATIENCE: Duration = Duration::from_secs(1);
+
+pub(crate) struct Daemon {
+    pub(crate) config: Config,
+    pub(crate) credentials: Credentials,
+    pub(crate) dir: PathBuf,
+    _locks: Vec<File>,
+}
+
+impl Daemon {
+    /// Takes the data directory for this process alone, and writes the pid file.
+    pub(crate) fn start(path: &Path) -> Result<Self> {
+        let config = Config::load(path)?;
+        let credentials = Credentials::load(&config.credentials)?;
+        let dir = config
+            .data_dir
+            .clone()
+            .with_context(|| format!("{}: a daemon needs a `data_dir`", path.display()))?;
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(&dir)
+            .with_context(|| format!("cannot create {}", dir.display()))?;
+        let mut locks = vec![lock(File::open(&dir), &dir)?];
+        if let Some(path) = &config.pid_file {
+            let mut file = lock(File::options().create(true).append(true).open(path), path)?;
+            file.set_len(0)?;
+            file.write_all(format!("{}\n", std::process::id()).as_bytes())?;
+            locks.push(file);
+        }
+        start_logging()?;
+        Ok(Self { config, credentials, dir, _locks: locks })
+    }
+
+    /// Where to listen: as configured, or else at `default`.
+    pub(crate) fn listen_address(&self, default: &str) -> Result<SocketAddr> {
+        let address = self.config.listen.as_deref().unwrap_or(default);
+        let found = address.to_socket_addrs().with_context(|| format!("cannot listen on `{address}`"))?;
+        found.min_by_key(SocketAddr::is_ipv6).with_context(|| format!("`{address}` has no address"))
+    }
+}
+
+fn lock(file: io::Result<File>, path: &Path) -> Result<File> {
+    let file = file.with_context(|| format!("cannot open {}", path.display()))?;
+    let deadline = Instant::now() + LOCK_PATIENCE;
+    while file.try_lock().is_err() {
+        if Instant::now() > deadline {
+            bail!("another berth process is using {}; stop it first", path.display());
+        }
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    Ok(file)
+}
+
+fn start_logging() -> Result<()> {
+    // openraft reports each missed heartbeat as an error; berth says what matters once.
+    let levels = std::env::var("BERTH_LOG").unwrap_or_else(|_| "warn,berth=info,openraft=off".into());
+    let targets: Targets = levels.parse().context("BERTH_LOG should look like `warn,berth=debug`")?;
+    let lines =
+        tracing_subscriber::fmt::layer().with_writer(io::stderr).with_target(!io::stderr().is_terminal());
+    Ok(tracing_subscriber::registry().with(lines.log_internal_errors(false)).with(targets).try_init()?)
+}
+
+/// The signals that ask a process to stop.
+pub(crate) struct StopSignals([unix::Signal; 3]);
+
+impl StopSignals {
+    pub(crate) fn listen() -> io::Result<Self> {
+        let listen = unix::signal;
+        Ok(Self([
+            listen(SignalKind::interrupt())?,
+            listen(SignalKind::terminate())?,
+            listen(SignalKind::hangup())?,
+        ]))
+    }
+
+    pub(crate) async fn next(&mut self) -> Signal {
+        let [interrupt, terminate, hangup] = &mut self.0;
+        tokio::select! {
+            _ = interrupt.recv() => Signal::INT,
+            _ = terminate.recv() => Signal::TERM,
+            _ = hangup.recv() => Signal::HUP,
+        }
+    }
+}
+
+/// An exit status as a shell gives it: 128 + N for signal N.
+pub(crate) fn shell_code(status: std::process::ExitStatus) -> i32 {
+    use std::os::unix::process::ExitStatusExt;
+    status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1)
+}

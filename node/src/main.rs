@@ -1,0 +1,22 @@
+//! The `berth` binary: the server, the agent and the command line.
+
+mod agent;
+mod cli;
+mod daemon;
+mod server;
+
+use std::io::ErrorKind;
+use std::process::ExitCode;
+
+use clap::Parser;
+
+fn main() -> ExitCode {
+    cli::Cli::parse().run().unwrap_or_else(|error| {
+        // A reader such as `head` has seen enough.
+        if error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) {
+            return ExitCode::SUCCESS;
+        }
+        cli::say(format_args!("{error:#}"));
+        ExitCode::FAILURE
+    })
+}

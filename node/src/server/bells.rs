@@ -1,0 +1,69 @@
+//! Wakes the calls that wait for news of one job or one node.
+
+use std::time::Duration;
+
+use berth_raft::Replica;
+use berth_sched::graph::VertexId;
+use berth_sched::job::JobId;
+use berth_sched::ledger::Event;
+use tokio::sync::Notify;
+
+/// Jobs and nodes share bells, so that nothing needs cleaning up. A needless ring costs one check.
+const BELLS: usize = 4099;
+
+pub(super) struct Bells(Vec<Notify>);
+
+#[derive(Clone, Copy)]
+pub(super) enum Topic {
+    Job(JobId),
+    Node(VertexId),
+}
+
+impl Default for Bells {
+    fn default() -> Self {
+        Self(std::iter::repeat_with(Notify::new).take(BELLS).collect())
+    }
+}
+
+impl Bells {
+    fn bell(&self, topic: Topic) -> &Notify {
+        let number = match topic {
+            Topic::Job(job) => job.0 as usize,
+            Topic::Node(node) => node.index(),
+        };
+        &self.0[number % BELLS]
+    }
+
+    /// Waits for a condition that only news of the topic can make true, and tells whether it came in time.
+    pub(super) async fn wait(&self, topic: Topic, patience: Duration, condition: impl Fn() -> bool) -> bool {
+        let wait = async {
+            loop {
+                let rung = self.bell(topic).notified();
+                if condition() {
+                    return;
+                }
+                rung.await;
+            }
+        };
+        tokio::time::timeout(patience, wait).await.is_ok()
+    }
+
+    /// Follows the ledger for as long as it runs.
+    pub(super) async fn ring_for(&self, replica: &Replica) {
+        let (mut applied, ((), mut feed)) = (replica.applied(), replica.follow(|_| ()));
+        while applied.changed().await.is_ok() {
+            let Some(updates) = feed.drain(u64::MAX) else {
+                ((), feed) = replica.follow(|_| ());
+                self.0.iter().for_each(Notify::notify_waiters);
+                continue;
+            };
+            for event in updates.iter().flat_map(|update| &update.events) {
+                match *event {
+                    Event::Job(job) => self.bell(Topic::Job(job)).notify_waiters(),
+                    Event::Orders(node) => self.bell(Topic::Node(node)).notify_waiters(),
+                    _ => {}
+                }
+            }
+        }
+    }
+}

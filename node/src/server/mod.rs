@@ -1,0 +1,99 @@
+//! A server: one replica of the ledger, its actors, and the calls that it answers.
+
+mod agents;
+mod audit;
+mod bells;
+mod clients;
+mod views;
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow, bail};
+use berth_actors::Actors;
+use berth_net::api::*;
+use berth_net::config::Config;
+use berth_net::{Call, Endpoint, Incoming, Responded, Role};
+use berth_raft::Replica;
+use tokio::runtime::{Builder, Handle};
+
+use self::agents::Forward;
+use self::audit::ShowCheckpoint;
+use self::bells::Bells;
+use crate::cli::read_graph;
+use crate::daemon::{Daemon, StopSignals};
+
+struct Server {
+    replica: Replica,
+    actors: Actors,
+    endpoint: Endpoint,
+    config: Config,
+    bells: Bells,
+}
+
+pub(crate) fn run(daemon: &Daemon) -> Result<()> {
+    // Matching can keep a thread busy for long enough to cause an election, so Raft never shares one with it.
+    let runtime = |name| Builder::new_multi_thread().thread_name(name).enable_all().build();
+    let (network, matching) = (runtime("network")?, runtime("actors")?);
+    let result = network.block_on(serve(daemon, matching.handle()));
+    matching.shutdown_background();
+    network.shutdown_background();
+    result
+}
+
+async fn serve(daemon: &Daemon, matching: &Handle) -> Result<()> {
+    let (config, mut signals) = (daemon.config.clone(), StopSignals::listen()?);
+    let &Role::Server(id) = daemon.credentials.role() else {
+        bail!(
+            "{} belongs to {}; a server needs a server's",
+            config.credentials.display(),
+            daemon.credentials.role()
+        );
+    };
+    let own = config.servers.iter().find(|server| server.id == id);
+    let own =
+        own.with_context(|| format!("the certificate is for server {id}, which `servers` does not list"))?;
+    let graph = config.resources.as_deref().map(read_graph).transpose()?;
+    graph.iter().try_for_each(|graph| graph.check_node_names()).map_err(anyhow::Error::msg)?;
+    let endpoint = Endpoint::listen(&daemon.credentials, daemon.listen_address(&own.address)?)?;
+    let opened = Replica::open(id, &daemon.dir, &config, endpoint.clone()).await;
+    let replica = opened.with_context(|| format!("cannot open {}", daemon.dir.display()))?;
+    let inventory = graph.map(|graph| graph.inventory().clone());
+    let actors = matching.spawn(Actors::start(replica.clone(), config.clone(), inventory)).await??;
+    tracing::info!(id, address = own.address, "server started");
+
+    let server = Arc::new(Server { replica, actors, endpoint, config, bells: Bells::default() });
+    let answering = server.clone();
+    tokio::spawn(server.endpoint.clone().serve(move |incoming| answering.clone().answer(incoming)));
+    tokio::spawn(server.actors.clone().relay_heartbeats());
+    let result = tokio::select! {
+        () = server.bells.ring_for(&server.replica) => Ok(()),
+        why = server.replica.stopped() => Err(anyhow!("Raft has stopped: {why}")),
+        _ = signals.next() => Ok(()),
+    };
+    server.endpoint.close();
+    server.replica.shut_down().await;
+    result
+}
+
+impl Server {
+    async fn answer(self: Arc<Self>, incoming: Incoming) -> Responded {
+        match incoming.method() {
+            Actors::METHOD => self.actors.answer(incoming).await,
+            Watch::METHOD => incoming.answer(|call| self.watch(call)).await,
+            Tell::METHOD => incoming.answer(|call| self.tell(call)).await,
+            Hello::METHOD => incoming.answer(|call| self.hello(call)).await,
+            Forward::METHOD => incoming.answer(|call| self.forwarded(call)).await,
+            Probe::METHOD => incoming.answer(|call| self.probe(call)).await,
+            Submit::METHOD => incoming.answer(|call| self.submit(call)).await,
+            Control::METHOD => incoming.answer(|call| self.control(call)).await,
+            ListJobs::METHOD => incoming.answer(|call| self.list_jobs(call)).await,
+            ShowJob::METHOD => incoming.answer(|call| self.show_job(call)).await,
+            ListNodes::METHOD => incoming.answer(|ListNodes| self.list_nodes()).await,
+            ListResources::METHOD => incoming.answer(|ListResources| self.read(views::resources)).await,
+            ListQuarantine::METHOD => incoming.answer(|ListQuarantine| self.read(views::quarantine)).await,
+            Audit::METHOD => incoming.answer(|Audit| self.audit()).await,
+            ShowCheckpoint::METHOD => incoming.answer(|call| self.show_checkpoint(call)).await,
+            _ => self.replica.answer(incoming).await,
+        }
+    }
+}

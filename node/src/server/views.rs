@@ -1,0 +1,129 @@
+//! Turns the ledger's records into what clients are shown.
+
+use std::collections::BTreeMap;
+
+use berth_net::view::{self, NodeState, Number};
+use berth_sched::graph::{Graph, Kind, VertexId};
+use berth_sched::ledger::{Job, Ledger, Refusal, ShareState, Usage};
+use berth_sched::text::units::GIB;
+use berth_sched::time::Timestamp;
+
+fn seconds(time: Timestamp) -> Number {
+    Number(time.0 as f64 / 1000.0)
+}
+
+/// Anything measured in bytes is shown in GiB.
+fn amount(graph: &Graph, kind: Kind, steps: u64) -> Number {
+    Number(steps as f64 * graph.step_bytes(kind).map_or(1.0, |bytes| bytes as f64 / GIB as f64))
+}
+
+pub(super) fn job(ledger: &Ledger, job: &Job) -> Result<view::Job, Refusal> {
+    let (graph, spec) = (ledger.graph()?, &job.spec);
+    let holdings = ledger.holdings(job).into_iter();
+    Ok(view::Job {
+        id: job.id,
+        name: spec.name.clone(),
+        user: job.user.0,
+        state: job.state,
+        outcome: job.outcome,
+        exit_code: job.exit_code,
+        attempt: job.attempt().number,
+        nodes: job.nodes.iter().map(|&node| graph[node].name()).collect(),
+        reason: job.reason.clone(),
+        urgency: spec.urgency,
+        time_limit: spec.limit.map(|limit| Number(limit.as_secs_f64())),
+        submitted: seconds(job.submitted),
+        started: job.started.map(seconds),
+        ended: job.ended.map(seconds),
+        resources: holdings
+            .map(|(kind, steps)| (graph.kind_name(kind).to_owned(), amount(graph, kind, steps)))
+            .collect(),
+        held_nodes: job.held_nodes().map(|node| graph[node].name()).collect(),
+        command: spec.tasks.first().map(|task| task.command.clone()).unwrap_or_default(),
+        cwd: spec.cwd.clone(),
+        output: spec.output.file(job.id),
+    })
+}
+
+pub(super) fn job_detail(ledger: &Ledger, record: &Job) -> Result<view::JobDetail, Refusal> {
+    let submitted = [(record.submitted, "submitted".to_owned())];
+    let finished = record.ended.map(|at| (at, "finished".to_owned()));
+    let mut events: Vec<_> = submitted.iter().chain(&record.events).chain(&finished).collect();
+    events.sort_by_key(|(at, _)| *at);
+    Ok(view::JobDetail {
+        job: job(ledger, record)?,
+        events: events
+            .into_iter()
+            .map(|(at, event)| view::JobEvent { time: seconds(*at), event: event.clone() })
+            .collect(),
+        agents: record.nodes.iter().map(|node| ledger.nodes().get(node)?.address.clone()).collect(),
+    })
+}
+
+pub(super) fn resources(ledger: &Ledger) -> Result<view::Resources, Refusal> {
+    let graph = ledger.graph()?;
+    let pool = |kind: Kind, usage: Usage| {
+        let [total, free, allocated, unavailable] =
+            [usage.total, usage.free(), usage.allocated, usage.unavailable]
+                .map(|steps| amount(graph, kind, steps));
+        let unit = graph.step_bytes(kind).map(|_| "GiB".to_owned());
+        (
+            graph.kind_name(kind).to_owned(),
+            view::Pool { total, free, allocated, foreign: Number(0.0), unavailable, unit },
+        )
+    };
+    let (mut totals, mut racks) =
+        (BTreeMap::<Kind, Usage>::new(), BTreeMap::<VertexId, BTreeMap<_, _>>::new());
+    for ((rack, kind), usage) in ledger.usage()? {
+        *totals.entry(kind).or_default() += usage;
+        if let Some(rack) = rack {
+            racks.entry(rack).or_default().extend([pool(kind, usage)]);
+        }
+    }
+    Ok(view::Resources {
+        totals: totals.into_iter().map(|(kind, usage)| pool(kind, usage)).collect(),
+        racks: racks
+            .into_iter()
+            .map(|(rack, totals)| view::Rack { name: graph[rack].name(), totals })
+            .collect(),
+    })
+}
+
+/// `suspects` is sorted.
+pub(super) fn nodes(ledger: &Ledger, suspects: &[VertexId]) -> Result<Vec<view::Node>, Refusal> {
+    let graph = ledger.graph()?;
+    let nodes = ledger.nodes().iter().map(|(&id, node)| {
+        let (state, why) = match node.lost_at {
+            None if !node.is_up() => (NodeState::Down, Some("its agent has not reported yet")),
+            Some(_) if !node.is_up() => (NodeState::Down, Some("its agent stopped answering")),
+            _ if suspects.binary_search(&id).is_ok() => (NodeState::Suspect, Some("its agent is silent")),
+            _ if node.drained.is_some() => (NodeState::Drained, None),
+            _ => (NodeState::Up, None),
+        };
+        view::Node {
+            name: graph[id].name(),
+            rack: graph.rack_of(id).map(|rack| graph[rack].name()),
+            state,
+            drained: node.drained.is_some(),
+            reason: node.drained.clone().or(why.map(str::to_owned)),
+            jobs: node.attempts().iter().map(|attempt| attempt.job).collect(),
+        }
+    });
+    Ok(nodes.collect())
+}
+
+pub(super) fn quarantine(ledger: &Ledger) -> Result<Vec<view::Quarantined>, Refusal> {
+    let graph = ledger.graph()?;
+    let shares = ledger.shares().iter().filter_map(|(id, share)| {
+        let ShareState::Quarantined(reason) = &share.state else { return None };
+        let (rack, ssd) = (graph[id.rack].name(), Number(ledger.bytes(share) as f64 / GIB as f64));
+        Some(view::Quarantined {
+            job: id.attempt.job,
+            attempt: id.attempt.number,
+            rack,
+            ssd,
+            reason: reason.clone(),
+        })
+    });
+    Ok(shares.collect())
+}

@@ -1,0 +1,111 @@
+//! What passes between the ledger and an agent. Reports are stored in the log.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::job::{Attempt, Environment, Outcome, Ranks, Spec, Uid};
+
+/// Everything that a node should be doing, as of one log index.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Orders {
+    pub index: u64,
+    /// Where the ledger thinks the agent listens; `None` if it thinks the node is down.
+    pub(crate) address: Option<String>,
+    pub(crate) attempts: Vec<Order>,
+    pub(crate) teardowns: Vec<Teardown>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Order {
+    pub(crate) attempt: Attempt,
+    pub(crate) goal: Goal,
+    pub(crate) launch: Option<Launch>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) enum Goal {
+    Prepare,
+    Run,
+    Stop,
+}
+
+/// One node's part of an attempt.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Launch {
+    pub user: Uid,
+    pub spec: Arc<Spec>,
+    pub environment: Arc<Environment>,
+    pub nodelist: String,
+    /// With no other node to wait for, it cleans up as soon as its tasks end.
+    pub(crate) alone: bool,
+    pub ranks: Vec<Ranks>,
+    pub ssd: Option<Ssd>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ssd {
+    /// The job's whole share in this rack.
+    pub bytes: u64,
+    /// Whether this is the node that sets it up.
+    pub keeper: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Teardown {
+    pub attempt: Attempt,
+    pub bytes: u64,
+    /// Lost nodes that may still be writing to the share.
+    pub suspects: Vec<String>,
+}
+
+/// An agent's news. Each item states where things stand, so repeating it is harmless.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Report {
+    pub(crate) attempts: Vec<(Attempt, Progress)>,
+    pub(crate) teardowns: Vec<(Attempt, TornDown)>,
+    pub(crate) join: Option<Join>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Progress {
+    pub(crate) stage: Stage,
+    pub(crate) exit_code: Option<i32>,
+    /// Why the whole job must end.
+    pub(crate) abort: Option<(Outcome, String)>,
+    /// Why this node should take no more work.
+    pub(crate) fault: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) enum Stage {
+    #[default]
+    Assigned,
+    Prepared,
+    /// Its processes are gone.
+    Ended,
+    Cleaned,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum TornDown {
+    Removed,
+    /// Removed, and the site's hook has cut off even lost nodes.
+    Revoked,
+    Failed(String),
+}
+
+/// The agent runs nothing but what the ledger listed at index `seen`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Join {
+    pub(crate) seen: u64,
+    pub(crate) address: String,
+}
+
+/// What an agent really has, for an audit.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Inspection {
+    pub attempts: Vec<Attempt>,
+    /// The directories on its rack's storage; `None` if it has none.
+    pub shares: Option<Vec<Attempt>>,
+}

@@ -1,0 +1,283 @@
+//! An agent's decisions. The daemon feeds it orders and results, and carries out its effects.
+
+mod messages;
+
+use std::collections::BTreeMap;
+
+pub(crate) use self::messages::{Goal, Join, Order, Stage};
+pub use self::messages::{Inspection, Launch, Orders, Progress, Report, Ssd, Teardown, TornDown};
+use crate::job::{Attempt, Outcome};
+
+#[derive(Debug)]
+pub struct Agent {
+    address: String,
+    /// Whether the site's teardown hook cuts lost nodes off from a share.
+    revokes: bool,
+    /// Orders from before this log index are stale.
+    index: u64,
+    joined: Option<bool>,
+    attempts: BTreeMap<Attempt, Local>,
+    teardowns: BTreeMap<Attempt, Chore>,
+}
+
+#[derive(Debug)]
+struct Local {
+    goal: Goal,
+    alone: bool,
+    /// Whether the ledger still lists it.
+    listed: bool,
+    /// Whether an effect is under way, and whether it has been told to stop.
+    busy: bool,
+    stopping: bool,
+    progress: Progress,
+    acknowledged: Progress,
+}
+
+#[derive(Debug)]
+struct Chore {
+    order: Teardown,
+    /// `None` while it runs.
+    result: Option<TornDown>,
+    acknowledged: bool,
+}
+
+/// Work for the daemon. `Prepare`, `Start`, `Clean` and `TearDown` each end in one [`Input`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Effect {
+    /// Record the attempt on disk, then set up its share and run the prolog.
+    Prepare(Attempt, Launch),
+    Start(Attempt),
+    /// Cut short the `Prepare` or `Start` that is under way.
+    Stop(Attempt),
+    /// Record this progress, which a restart must not lose, then run the epilog.
+    Clean(Attempt, Progress),
+    Record(Attempt, Progress),
+    Forget(Attempt),
+    TearDown(Teardown),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Input {
+    Orders(Orders),
+    Prepared(Attempt, Result<(), Failure>),
+    /// The job must end, for a cause found here. Its tasks may still be running.
+    Abort(Attempt, Outcome, String),
+    /// Every task is gone. This is their highest exit code, if there were any.
+    Ended(Attempt, Option<i32>),
+    Cleaned(Attempt, Result<(), String>),
+    TornDown(Attempt, TornDown),
+    /// This report is committed.
+    Acknowledged(Report),
+    /// Time to try failed teardowns again.
+    Retry,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Failure {
+    Stopped,
+    Job(String),
+    /// The next job would fail here too.
+    Node(String),
+}
+
+impl Agent {
+    /// `index` must be a fresh one from the leader: it keeps a lagging server from reviving finished work.
+    pub fn new(address: String, revokes: bool, index: u64) -> Self {
+        Self { address, revokes, index, joined: None, attempts: BTreeMap::new(), teardowns: BTreeMap::new() }
+    }
+
+    /// Takes over an attempt that an earlier agent recorded, and whose processes are now dead.
+    pub fn recover(&mut self, attempt: Attempt, mut progress: Progress) {
+        if progress.stage < Stage::Ended {
+            progress.stage = Stage::Ended;
+            progress.abort.get_or_insert((Outcome::NodeLost, "its agent restarted".into()));
+        }
+        self.attempts.insert(attempt, Local { progress, ..Local::new(Goal::Run, false) });
+    }
+
+    pub fn attempts(&self) -> Vec<Attempt> {
+        self.attempts.keys().copied().collect()
+    }
+
+    pub fn handle(&mut self, input: Input) -> Vec<Effect> {
+        let mut effects = Vec::new();
+        match input {
+            Input::Orders(orders) if orders.index < self.index => {}
+            Input::Orders(orders) => self.obey(orders, &mut effects),
+            Input::Prepared(attempt, result) => self.finish(attempt, |progress| progress.prepared(result)),
+            Input::Abort(attempt, outcome, reason) => {
+                if let Some(local) = self.attempts.get_mut(&attempt) {
+                    local.progress.abort.get_or_insert((outcome, reason));
+                }
+            }
+            Input::Ended(attempt, code) => {
+                self.finish(attempt, |progress| (progress.stage, progress.exit_code) = (Stage::Ended, code));
+                let waiting = self.attempts.get(&attempt).filter(|local| !local.may_clean());
+                effects.extend(waiting.map(|local| Effect::Record(attempt, local.progress.clone())));
+            }
+            Input::Cleaned(attempt, result) => {
+                self.finish(attempt, |progress| {
+                    progress.stage = Stage::Cleaned;
+                    progress.fault = progress.fault.take().or(result.err());
+                });
+                effects.extend(
+                    self.attempts.get(&attempt).map(|local| Effect::Record(attempt, local.progress.clone())),
+                );
+            }
+            Input::TornDown(attempt, result) => {
+                _ = self.teardowns.entry(attempt).and_modify(|chore| chore.result = Some(result))
+            }
+            Input::Acknowledged(report) => self.acknowledge(report),
+            Input::Retry => {
+                for chore in self.teardowns.values_mut().filter(|chore| chore.has_failed()) {
+                    effects.push(chore.restart());
+                }
+            }
+        }
+        self.attempts.retain(|&attempt, local| {
+            let effect = local.next(attempt);
+            let keep = !matches!(effect, Some(Effect::Forget(_)));
+            effects.extend(effect);
+            keep
+        });
+        effects
+    }
+
+    fn finish(&mut self, attempt: Attempt, edit: impl FnOnce(&mut Progress)) {
+        if let Some(local) = self.attempts.get_mut(&attempt) {
+            local.busy = false;
+            edit(&mut local.progress);
+        }
+    }
+
+    fn obey(&mut self, orders: Orders, effects: &mut Vec<Effect>) {
+        self.index = orders.index;
+        self.joined = Some(orders.address.as_ref() == Some(&self.address));
+        self.attempts.values_mut().for_each(|local| local.listed = false);
+        for Order { attempt, goal, launch } in orders.attempts {
+            match (self.attempts.get_mut(&attempt), launch) {
+                (Some(local), _) => (local.listed, local.goal) = (true, local.goal.max(goal)),
+                // It ended before it began here, so there is nothing to clean up.
+                (None, _) if goal == Goal::Stop => {
+                    let progress = Progress { stage: Stage::Cleaned, ..Progress::default() };
+                    self.attempts.insert(attempt, Local { progress, ..Local::new(goal, false) });
+                }
+                (None, Some(launch)) => {
+                    self.attempts.insert(attempt, Local { busy: true, ..Local::new(goal, launch.alone) });
+                    effects.push(Effect::Prepare(attempt, launch));
+                }
+                (None, None) => {}
+            }
+        }
+        let ordered = |attempt: &Attempt| orders.teardowns.iter().any(|order| order.attempt == *attempt);
+        self.teardowns.retain(|attempt, chore| ordered(attempt) || chore.result.is_none());
+        for order in orders.teardowns.into_iter().filter(|order| order.suspects.is_empty() || self.revokes) {
+            match self.teardowns.get_mut(&order.attempt) {
+                Some(chore) => {
+                    // A change, such as a lost node's return, is worth another try at once.
+                    if std::mem::replace(&mut chore.order, order) != chore.order && chore.has_failed() {
+                        effects.push(chore.restart());
+                    }
+                }
+                None => {
+                    effects.push(Effect::TearDown(order.clone()));
+                    self.teardowns.insert(order.attempt, Chore { order, result: None, acknowledged: false });
+                }
+            }
+        }
+    }
+
+    /// What the ledger has yet to hear, if anything. Send it until it is acknowledged.
+    pub fn report(&self) -> Option<Report> {
+        let news = self.attempts.iter().filter(|(_, local)| local.listed && local.has_news());
+        let chores = self.teardowns.iter().filter(|(_, chore)| !chore.acknowledged);
+        let clean = self.attempts.values().all(|local| local.listed);
+        let report = Report {
+            attempts: news.map(|(&attempt, local)| (attempt, local.progress.clone())).collect(),
+            teardowns: chores
+                .filter_map(|(&attempt, chore)| Some((attempt, chore.result.clone()?)))
+                .collect(),
+            join: (self.joined == Some(false) && clean)
+                .then(|| Join { seen: self.index, address: self.address.clone() }),
+        };
+        (report != Report::default()).then_some(report)
+    }
+
+    fn acknowledge(&mut self, report: Report) {
+        for (attempt, progress) in report.attempts {
+            self.attempts.entry(attempt).and_modify(|local| local.acknowledged = progress);
+        }
+        for (attempt, result) in report.teardowns {
+            self.teardowns
+                .entry(attempt)
+                .and_modify(|chore| chore.acknowledged = chore.result == Some(result));
+        }
+        // Whether the join was accepted shows in the next orders.
+        if report.join.is_some_and(|join| join.seen == self.index) {
+            self.joined = None;
+        }
+    }
+}
+
+impl Progress {
+    fn prepared(&mut self, result: Result<(), Failure>) {
+        self.stage = if result.is_ok() { Stage::Prepared } else { Stage::Ended };
+        if let Err(Failure::Job(why) | Failure::Node(why)) = &result {
+            self.abort.get_or_insert((Outcome::Failed, why.clone()));
+        }
+        if let Err(Failure::Node(why)) = result {
+            self.fault = Some(why);
+        }
+    }
+}
+
+impl Local {
+    fn new(goal: Goal, alone: bool) -> Self {
+        let (progress, acknowledged) = Default::default();
+        Self { goal, alone, listed: true, busy: false, stopping: false, progress, acknowledged }
+    }
+
+    fn must_stop(&self) -> bool {
+        self.goal == Goal::Stop || !self.listed || self.progress.abort.is_some()
+    }
+
+    fn may_clean(&self) -> bool {
+        self.must_stop() || self.alone
+    }
+
+    fn has_news(&self) -> bool {
+        // Nobody waits to hear that a lone node has prepared.
+        let quiet = self.alone && self.progress.stage == Stage::Prepared && self.progress.abort.is_none();
+        self.progress != self.acknowledged && !quiet
+    }
+
+    fn next(&mut self, attempt: Attempt) -> Option<Effect> {
+        if self.busy {
+            let stop = self.progress.stage < Stage::Ended && self.must_stop() && !self.stopping;
+            self.stopping |= stop;
+            return stop.then_some(Effect::Stop(attempt));
+        }
+        if self.progress.stage < Stage::Ended && self.must_stop() {
+            self.progress.stage = Stage::Ended;
+        }
+        let effect = match self.progress.stage {
+            Stage::Prepared if self.goal == Goal::Run => Effect::Start(attempt),
+            Stage::Ended if self.may_clean() => Effect::Clean(attempt, self.progress.clone()),
+            Stage::Cleaned if !self.listed => Effect::Forget(attempt),
+            _ => return None,
+        };
+        self.busy = true;
+        Some(effect)
+    }
+}
+
+impl Chore {
+    fn has_failed(&self) -> bool {
+        matches!(self.result, Some(TornDown::Failed(_)))
+    }
+
+    fn restart(&mut self) -> Effect {
+        (self.result, self.acknowledged) = (None, false);
+        Effect::TearDown(self.order.clone())
+    }
+}

@@ -1,0 +1,196 @@
+//! The stored description of a machine, and how readers assemble one.
+
+use std::borrow::Cow;
+
+use serde::{Deserialize, Serialize};
+
+use super::{HOST_KINDS, Kind, MAX_KINDS, RACK_KINDS, VertexId};
+
+/// A machine's resources, with parents before their children. This is what the log stores.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Inventory {
+    pub(super) kinds: Vec<KindInfo>,
+    pub(super) vertices: Vec<Vertex>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct KindInfo {
+    pub(super) name: String,
+    /// What a request without a unit counts in.
+    pub(super) unit: String,
+    /// How many steps of `Vertex::size` make one unit.
+    pub(super) steps: u64,
+}
+
+/// One resource, or a run of sibling leaves that differ only in their ids.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Vertex {
+    pub kind: Kind,
+    pub parent: Option<VertexId>,
+    pub form: Form,
+    /// The name, less the id if `numbered`.
+    pub(super) stem: Box<str>,
+    pub(super) numbered: bool,
+    /// The last part of the path, where a file makes it differ from the name.
+    pub(super) segment: Option<Box<str>>,
+    /// The id of the first member.
+    pub id: i64,
+    /// The Flux broker rank; -1 for none.
+    pub rank: i64,
+    /// The size of each member.
+    pub size: u64,
+    /// The members that the file marks as down.
+    pub(crate) down: u64,
+    pub properties: Box<[(String, String)]>,
+}
+
+/// How a vertex is shared out, and so what the `u64` of a hold on it means.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Form {
+    /// It may have children. Holding it (bit 0) keeps every other job out of its subtree.
+    Branch,
+    /// Up to 64 leaves, each granted whole: a bitmap.
+    Run(u8),
+    /// A divisible leaf: a counter.
+    Pool,
+}
+
+impl Vertex {
+    /// The share that stands for all of it.
+    pub fn everything(&self) -> u64 {
+        match self.form {
+            Form::Branch => 1,
+            Form::Run(members) => u64::MAX >> (64 - members),
+            Form::Pool => self.size,
+        }
+    }
+
+    /// How much a share of it is worth.
+    pub fn amount(&self, share: u64) -> u64 {
+        match self.form {
+            Form::Pool => share,
+            _ => u64::from(share.count_ones()) * self.size,
+        }
+    }
+
+    /// What is left of `share` without `other`.
+    pub(crate) fn without(&self, share: u64, other: u64) -> u64 {
+        match self.form {
+            Form::Pool => share.saturating_sub(other),
+            _ => share & !other,
+        }
+    }
+
+    /// Two shares together.
+    pub(crate) fn with(&self, share: u64, other: u64) -> u64 {
+        match self.form {
+            Form::Pool => share.saturating_add(other),
+            _ => share | other,
+        }
+    }
+
+    /// The positions of the members in a share.
+    pub fn members(&self, share: u64) -> impl Iterator<Item = u32> + use<> {
+        let mut rest = if self.form == Form::Pool { share.min(1) } else { share };
+        std::iter::from_fn(move || {
+            let member = (rest != 0).then(|| rest.trailing_zeros());
+            rest &= rest.wrapping_sub(1);
+            member
+        })
+    }
+
+    pub fn name(&self) -> String {
+        self.member_name(0)
+    }
+
+    pub fn member_name(&self, member: u32) -> String {
+        match self.name_parts(member) {
+            (stem, Some(id)) => format!("{stem}{id}"),
+            (stem, None) => stem.to_owned(),
+        }
+    }
+
+    /// A member's name as a stem and the number that follows it, for printing without allocating.
+    pub fn name_parts(&self, member: u32) -> (&str, Option<i64>) {
+        (&self.stem, self.numbered.then(|| self.id.saturating_add(member.into())))
+    }
+}
+
+/// One resource as a reader finds it.
+#[derive(Debug, Default)]
+pub(super) struct Draft<'a> {
+    pub(super) kind: Cow<'a, str>,
+    /// `None` for the kind followed by the id.
+    pub(super) name: Option<Cow<'a, str>>,
+    pub(super) segment: Option<Cow<'a, str>>,
+    pub(super) id: i64,
+    pub(super) rank: i64,
+    pub(super) size: u64,
+    pub(super) unit: Cow<'a, str>,
+    /// For a divisible pool, how many steps of `size` make one unit.
+    pub(super) divisible: Option<u64>,
+    pub(super) has_children: bool,
+    pub(super) down: bool,
+    pub(super) properties: Vec<(String, String)>,
+}
+
+impl Inventory {
+    /// Adds a resource, as one more bit of the last vertex if it continues that run.
+    pub(super) fn push(&mut self, parent: Option<VertexId>, draft: Draft<'_>) -> Result<VertexId, String> {
+        let kind = self.intern(&draft)?;
+        let (stem, numbered) = match &draft.name {
+            None => (&*draft.kind, true),
+            Some(name) => {
+                name.strip_suffix(&draft.id.to_string()).map_or((&**name, false), |stem| (stem, true))
+            }
+        };
+        let structural =
+            parent.is_none() || HOST_KINDS.iter().chain(&RACK_KINDS).any(|name| *name == draft.kind);
+        let form = match draft.divisible {
+            _ if draft.has_children || structural => Form::Branch,
+            Some(_) => Form::Pool,
+            None => Form::Run(1),
+        };
+        let plain = form == Form::Run(1) && numbered && draft.segment.is_none();
+        if let Some(last) = self.vertices.last_mut()
+            && let Form::Run(members @ ..64) = last.form
+            && plain
+            && (last.parent, last.kind, last.rank, last.size) == (parent, kind, draft.rank, draft.size)
+            && (&*last.stem, last.numbered, &last.segment) == (stem, true, &None)
+            && last.id.checked_add(members.into()) == Some(draft.id)
+            && *last.properties == *draft.properties
+        {
+            last.form = Form::Run(members + 1);
+            last.down |= u64::from(draft.down) << members;
+        } else {
+            let mut vertex = Vertex {
+                kind,
+                parent,
+                form,
+                stem: stem.into(),
+                numbered,
+                segment: draft.segment.as_deref().map(Into::into),
+                id: draft.id,
+                rank: draft.rank,
+                size: draft.size,
+                down: 0,
+                properties: draft.properties.into(),
+            };
+            vertex.down = if draft.down { vertex.everything() } else { 0 };
+            self.vertices.push(vertex);
+        }
+        Ok(VertexId(self.vertices.len() as u32 - 1))
+    }
+
+    fn intern(&mut self, draft: &Draft<'_>) -> Result<Kind, String> {
+        if let Some(known) = self.kinds.iter().position(|kind| kind.name == draft.kind) {
+            return Ok(Kind(known as u8));
+        }
+        if self.kinds.len() == MAX_KINDS {
+            return Err(format!("a graph may have {MAX_KINDS} resource types; `{}` is one more", draft.kind));
+        }
+        let (name, unit) = (draft.kind.to_string(), draft.unit.to_string());
+        self.kinds.push(KindInfo { name, unit, steps: draft.divisible.unwrap_or(1) });
+        Ok(Kind(self.kinds.len() as u8 - 1))
+    }
+}

@@ -1,0 +1,340 @@
+//! The machine as a tree of resources. A graph never changes; who holds what is kept in shards.
+
+mod index;
+mod inventory;
+mod jgf;
+mod racks;
+
+use std::collections::BTreeMap;
+use std::ops::{Index, Range};
+
+use serde::{Deserialize, Serialize};
+
+pub use self::inventory::{Form, Inventory, Vertex};
+pub use self::racks::Uniform;
+use crate::text::{self, ParseError, units};
+
+/// Vertices that Flux gives a broker rank, and that constraints apply to.
+const HOST_KINDS: [&str; 2] = ["node", "storage_node"];
+const RACK_KINDS: [&str; 2] = ["rack", "chassis"];
+/// So that a set of kinds fits one `u128`.
+const MAX_KINDS: usize = 128;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct VertexId(pub(crate) u32);
+
+/// An interned resource type.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Kind(pub(crate) u8);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct ShardId(pub(crate) u32);
+
+impl VertexId {
+    pub const ROOT: Self = Self(0);
+
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+impl Kind {
+    pub(crate) fn index(self) -> usize {
+        self.0.into()
+    }
+
+    pub(crate) fn bit(self) -> u128 {
+        1 << self.0
+    }
+}
+
+impl ShardId {
+    /// Everything above the racks. The allocator keeps it itself.
+    pub(crate) const TRUNK: Self = Self(0);
+
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+/// A share of one vertex: a bitmap or an amount, according to its [`Form`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Hold {
+    pub vertex: VertexId,
+    pub share: u64,
+}
+
+impl Inventory {
+    /// Reads JGF (bare, or inside an R document) or berth's TOML, telling which from the content.
+    pub fn parse(bytes: &[u8]) -> Result<Self, ParseError> {
+        let text = text::decode(bytes)?;
+        match text.trim_start().chars().next() {
+            Some('{') => jgf::parse(&text),
+            Some('<') => Err("this is XML; berth reads JGF and its own TOML inventory".to_owned().into()),
+            _ => racks::parse(&text),
+        }
+    }
+}
+
+/// An inventory with the indexes that matching needs.
+#[derive(Debug)]
+pub struct Graph {
+    inventory: Inventory,
+    links: Vec<Link>,
+    children: Vec<VertexId>,
+    /// For each branch, a row with the amount of every kind beneath it.
+    totals: Vec<u64>,
+    kinds: Vec<KindFacts>,
+    regions: Vec<Region>,
+    hosts: Vec<VertexId>,
+    by_name: BTreeMap<String, Vec<VertexId>>,
+    by_rank: BTreeMap<u64, Vec<VertexId>>,
+}
+
+/// Where a vertex stands in the graph.
+#[derive(Clone, Debug)]
+pub(crate) struct Link {
+    children: Range<u32>,
+    row: u32,
+    pub(crate) shard: ShardId,
+    /// Its position among its shard's vertices.
+    pub(crate) cell: u32,
+    /// The node and the rack that it is, or is inside.
+    pub(crate) host: Option<VertexId>,
+    pub(crate) rack: Option<VertexId>,
+    /// The lowest id of a node that it is in or that is in it.
+    pub(crate) lowest_host: u32,
+    pub(crate) child_kinds: u128,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct KindFacts {
+    pub(crate) only_in_hosts: bool,
+    /// The most that rounding up to a whole member can add.
+    pub(crate) waste: u64,
+    pub(crate) total: u64,
+}
+
+/// The vertices of one shard: the subtrees of `roots`, which are siblings.
+#[derive(Debug, Default)]
+pub(crate) struct Region {
+    name: String,
+    pub(crate) roots: Vec<VertexId>,
+    pub(crate) vertices: Vec<VertexId>,
+    pub(crate) totals: Vec<u64>,
+}
+
+impl Index<VertexId> for Graph {
+    type Output = Vertex;
+
+    fn index(&self, vertex: VertexId) -> &Vertex {
+        &self.inventory.vertices[vertex.index()]
+    }
+}
+
+impl Graph {
+    pub fn inventory(&self) -> &Inventory {
+        &self.inventory
+    }
+
+    pub(crate) fn contains(&self, vertex: VertexId) -> bool {
+        vertex.index() < self.links.len()
+    }
+
+    /// Parents before children.
+    pub fn vertices(&self) -> impl DoubleEndedIterator<Item = VertexId> + ExactSizeIterator + use<> {
+        (0..self.links.len() as u32).map(VertexId)
+    }
+
+    pub(crate) fn link(&self, vertex: VertexId) -> &Link {
+        &self.links[vertex.index()]
+    }
+
+    /// In matching order: by the lowest node they hold, then by id.
+    pub(crate) fn children(&self, vertex: VertexId) -> &[VertexId] {
+        let range = &self.link(vertex).children;
+        &self.children[range.start as usize..range.end as usize]
+    }
+
+    /// The vertex, then its ancestors.
+    pub fn lineage(&self, vertex: VertexId) -> impl Iterator<Item = VertexId> {
+        std::iter::successors(Some(vertex), |&vertex| self[vertex].parent)
+    }
+
+    /// The amount of every kind beneath a branch.
+    pub(crate) fn totals(&self, branch: VertexId) -> &[u64] {
+        let width = self.kinds.len();
+        &self.totals[self.link(branch).row as usize * width..][..width]
+    }
+
+    pub fn kinds(&self) -> impl ExactSizeIterator<Item = Kind> + use<> {
+        (0..self.kinds.len() as u8).map(Kind)
+    }
+
+    pub(crate) fn kind(&self, name: &str) -> Option<Kind> {
+        self.kinds().find(|&kind| self.kind_name(kind) == name)
+    }
+
+    pub fn kind_name(&self, kind: Kind) -> &str {
+        &self.inventory.kinds[kind.index()].name
+    }
+
+    pub(crate) fn facts(&self, kind: Kind) -> KindFacts {
+        self.kinds[kind.index()]
+    }
+
+    /// How many steps of an amount make one of the kind's own units.
+    pub fn steps_per_unit(&self, kind: Kind) -> u64 {
+        self.inventory.kinds[kind.index()].steps
+    }
+
+    /// The bytes in one step of an amount, if the kind is measured in bytes.
+    pub fn step_bytes(&self, kind: Kind) -> Option<u64> {
+        let info = &self.inventory.kinds[kind.index()];
+        // Flux graphs often leave the unit off, and mean GiB.
+        let assumed = matches!(&*info.name, "memory" | "ssd").then_some(units::GIB);
+        Some((units::unit_bytes(&info.unit).or(assumed)? / info.steps).max(1))
+    }
+
+    /// An amount for people: `4 core`, `10 GiB of ssd`.
+    pub fn describe(&self, kind: Kind, amount: u64) -> String {
+        let name = self.kind_name(kind);
+        match self.step_bytes(kind) {
+            Some(bytes) => format!("{} of {name}", units::format_size(amount.saturating_mul(bytes))),
+            None => format!("{amount} {name}{}", if amount == 1 { "" } else { "s" }),
+        }
+    }
+
+    /// The kind of the outermost racks.
+    pub(crate) fn rack_kind(&self) -> Option<Kind> {
+        self.links.iter().find_map(|link| link.rack).map(|rack| self[rack].kind)
+    }
+
+    /// Nodes and storage nodes.
+    pub(crate) fn hosts(&self) -> &[VertexId] {
+        &self.hosts
+    }
+
+    /// The vertices that have an agent.
+    pub fn nodes(&self) -> impl Iterator<Item = VertexId> {
+        self.hosts.iter().copied().filter(|&host| self.is_node(host))
+    }
+
+    pub(crate) fn is_node(&self, vertex: VertexId) -> bool {
+        self.kind_name(self[vertex].kind) == HOST_KINDS[0]
+    }
+
+    pub fn node(&self, name: &str) -> Option<VertexId> {
+        self.hosts_named(name).iter().copied().find(|&host| self.is_node(host))
+    }
+
+    pub(crate) fn hosts_named(&self, name: &str) -> &[VertexId] {
+        self.by_name.get(name).map_or(&[], Vec::as_slice)
+    }
+
+    pub(crate) fn hosts_ranked(
+        &self,
+        ranks: std::ops::RangeInclusive<u64>,
+    ) -> impl Iterator<Item = VertexId> {
+        self.by_rank.range(ranks).flat_map(|(_, hosts)| hosts.iter().copied())
+    }
+
+    /// The node whose agent answers for a vertex; `None` if the vertex is brokerless.
+    pub(crate) fn node_of(&self, vertex: VertexId) -> Option<VertexId> {
+        self.link(vertex).host.filter(|&host| self.is_node(host))
+    }
+
+    /// The rank that a vertex is released with: its own, or else its node's.
+    pub(crate) fn rank_of(&self, vertex: VertexId) -> Option<u64> {
+        let rank = |vertex: VertexId| u64::try_from(self[vertex].rank).ok();
+        rank(vertex).or_else(|| rank(self.link(vertex).host?))
+    }
+
+    pub fn rack_of(&self, vertex: VertexId) -> Option<VertexId> {
+        self.link(vertex).rack
+    }
+
+    /// Every shard but the trunk.
+    pub fn shards(&self) -> impl ExactSizeIterator<Item = ShardId> + use<> {
+        (1..self.regions.len() as u32).map(ShardId)
+    }
+
+    pub fn shard_of(&self, vertex: VertexId) -> ShardId {
+        self.link(vertex).shard
+    }
+
+    pub fn shard_name(&self, shard: ShardId) -> &str {
+        &self.region(shard).name
+    }
+
+    pub(crate) fn region(&self, shard: ShardId) -> &Region {
+        &self.regions[shard.index()]
+    }
+
+    /// Sorts holds by shard and then by vertex, and joins those on one vertex.
+    pub(crate) fn tidy(&self, holds: &mut Vec<Hold>) {
+        holds.sort_unstable_by_key(|hold| (self.shard_of(hold.vertex), hold.vertex));
+        holds.dedup_by(|next, kept| {
+            let same = next.vertex == kept.vertex;
+            if same {
+                kept.share = self[kept.vertex].with(kept.share, next.share);
+            }
+            same
+        });
+    }
+
+    /// Tidy holds, a shard at a time.
+    pub fn by_shard<'a>(&'a self, holds: &'a [Hold]) -> impl Iterator<Item = (ShardId, &'a [Hold])> {
+        holds
+            .chunk_by(|a, b| self.shard_of(a.vertex) == self.shard_of(b.vertex))
+            .map(|chunk| (self.shard_of(chunk[0].vertex), chunk))
+    }
+
+    /// Those of some tidy holds that lie in one shard.
+    pub(crate) fn in_shard<'a>(&self, holds: &'a [Hold], shard: ShardId) -> &'a [Hold] {
+        let rest = &holds[holds.partition_point(|hold| self.shard_of(hold.vertex) < shard)..];
+        &rest[..rest.partition_point(|hold| self.shard_of(hold.vertex) == shard)]
+    }
+
+    pub fn path(&self, vertex: VertexId) -> String {
+        let parent = self[vertex].parent.map(|parent| self.path(parent)).unwrap_or_default();
+        format!("{parent}/{}", self.segment(vertex, 0))
+    }
+
+    fn segment(&self, vertex: VertexId, member: u32) -> String {
+        self[vertex].segment.as_deref().map_or_else(|| self[vertex].member_name(member), str::to_owned)
+    }
+
+    /// All of the resource at a path such as `/cluster0/rack0/node1/core3`.
+    pub fn lookup(&self, path: &str) -> Option<Hold> {
+        let mut found = None;
+        let mut among = &[VertexId::ROOT][..];
+        for segment in path.strip_prefix('/')?.trim_end_matches('/').split('/') {
+            let hold = among.iter().find_map(|&vertex| {
+                let all = self[vertex].everything();
+                let member =
+                    self[vertex].members(all).find(|&member| self.segment(vertex, member) == segment)?;
+                Some(Hold { vertex, share: if self[vertex].form == Form::Pool { all } else { 1 << member } })
+            })?;
+            among = self.children(hold.vertex);
+            found = Some(hold);
+        }
+        found
+    }
+
+    /// Checks what a cluster needs beyond a valid graph: an agent is found by its node's name.
+    pub fn check_node_names(&self) -> Result<(), String> {
+        for node in self.nodes() {
+            let name = self[node].name();
+            let plain = name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
+            if !plain || !name.starts_with(|c: char| c.is_ascii_alphanumeric()) {
+                return Err(format!("{name:?} cannot name a node; use letters, digits, `-`, `_` and `.`"));
+            }
+            if let Some(first) = self.node(&name).filter(|&first| first != node) {
+                let (first, second) = (self.path(first), self.path(node));
+                return Err(format!("{first} and {second} have the same name; give every node its own"));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,219 @@
+//! Jobs: what was submitted, and what became of it.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::graph::VertexId;
+use crate::matcher::Seat;
+use crate::request::Request;
+
+const MAX_TASKS: u64 = 1 << 24;
+const MAX_TASKS_PER_NODE: u64 = 1 << 14;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct JobId(pub u64);
+
+/// A Unix user id.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Uid(pub u32);
+
+/// One run of a job, counted from 1. A requeued job gets a new one, so stale news cannot touch it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Attempt {
+    pub job: JobId,
+    pub number: u32,
+}
+
+impl fmt::Display for JobId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl std::str::FromStr for JobId {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        text.parse().map(Self).map_err(|_| "a job id is a number; `berth jobs -a` lists them".into())
+    }
+}
+
+impl fmt::Display for Attempt {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}", self.job, self.number)
+    }
+}
+
+impl std::str::FromStr for Attempt {
+    type Err = ();
+
+    fn from_str(text: &str) -> Result<Self, ()> {
+        let (job, number) = text.split_once('.').ok_or(())?;
+        Ok(Self { job: job.parse().map_err(drop)?, number: number.parse().map_err(drop)? })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum State {
+    Pending,
+    Running,
+    /// Its processes are gone or being killed, but it still holds resources.
+    Completing,
+    /// It holds nothing.
+    Finished,
+}
+
+/// Why a job ended. The first cause wins.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Outcome {
+    Completed,
+    Failed,
+    Canceled,
+    Timeout,
+    NodeLost,
+}
+
+impl fmt::Display for State {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+impl fmt::Display for Outcome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Spec {
+    pub name: String,
+    pub request: Arc<Request>,
+    pub limit: Option<Duration>,
+    pub urgency: u8,
+    /// Whether to run it again if one of its nodes is lost.
+    pub requeue: bool,
+    pub tasks: Vec<Task>,
+    pub cwd: String,
+    pub output: Output,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Task {
+    pub command: Vec<String>,
+    /// The part of the request that it runs on.
+    pub(crate) seat: String,
+    pub(crate) count: TaskCount,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum TaskCount {
+    PerSeat(u32),
+    Total(u32),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Output {
+    /// Each node's agent keeps it, as one stream.
+    Merged,
+    /// The same, with standard error apart, for an attached client.
+    Split,
+    /// Every task appends to this file. `%j` stands for the job's id.
+    File(String),
+}
+
+impl Output {
+    pub fn file(&self, job: JobId) -> Option<String> {
+        match self {
+            Self::File(pattern) => Some(pattern.replace("%j", &job.to_string())),
+            Self::Merged | Self::Split => None,
+        }
+    }
+}
+
+/// `NAME=value` entries, each ended by a zero byte. Neither part need be UTF-8.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Environment(#[serde(with = "serde_bytes")] Vec<u8>);
+
+impl Environment {
+    pub fn push(&mut self, name: &[u8], value: &[u8]) {
+        self.0.extend([name, b"=", value, b"\0"].into_iter().flatten());
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&[u8], &[u8])> {
+        self.0.split(|&byte| byte == 0).filter_map(|entry| {
+            let (name, rest) = entry.split_at(entry.iter().position(|&byte| byte == b'=')?);
+            Some((name, &rest[1..]))
+        })
+    }
+}
+
+/// Consecutive ranks of one task on one node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ranks {
+    /// An index into [`Spec::tasks`].
+    pub task: u32,
+    pub first: u32,
+    pub count: u32,
+}
+
+impl Spec {
+    /// Numbers the tasks and deals them out over the seats that a match found.
+    pub(crate) fn lay_out(&self, seats: &[Seat]) -> Result<Vec<(VertexId, Ranks)>, String> {
+        let mut layout = Vec::new();
+        let mut next = 0;
+        for (index, task) in (0..).zip(&self.tasks) {
+            let label = |seat: &Seat| self.request.parts.get(usize::from(seat.part))?.seat.as_ref();
+            let own: Vec<&Seat> =
+                seats.iter().filter(|seat| seat.count > 0 && label(seat) == Some(&task.seat)).collect();
+            if own.is_empty() {
+                return Err(format!(
+                    "tasks have nowhere to run: the job needs a slot `{}` on a node",
+                    task.seat
+                ));
+            }
+            for (seat, count) in own.iter().zip(task.count.spread(&own)).filter(|(_, count)| *count > 0) {
+                if count > MAX_TASKS_PER_NODE || next + count > MAX_TASKS {
+                    return Err(format!(
+                        "a job may have {MAX_TASKS} tasks, and {MAX_TASKS_PER_NODE} on one node"
+                    ));
+                }
+                layout.push((seat.node, Ranks { task: index, first: next as u32, count: count as u32 }));
+                next += count;
+            }
+        }
+        match layout.is_empty() {
+            true => Err("the job has no tasks; give each a count of at least 1".into()),
+            false => Ok(layout),
+        }
+    }
+}
+
+impl TaskCount {
+    /// How many tasks each node gets. A total is dealt in turn, so that no node is left without.
+    fn spread(self, seats: &[&Seat]) -> Vec<u64> {
+        let capacity: u64 = seats.iter().map(|seat| u64::from(seat.count)).sum();
+        let (each, mut rest) = match self {
+            Self::PerSeat(each) => (u64::from(each), 0),
+            Self::Total(total) => (u64::from(total) / capacity, u64::from(total) % capacity),
+        };
+        let mut counts: Vec<u64> = seats.iter().map(|seat| u64::from(seat.count) * each).collect();
+        for turn in 0..MAX_TASKS_PER_NODE as u32 + 1 {
+            for (count, _) in
+                counts.iter_mut().zip(seats).filter(|(_, seat)| seat.count > turn).take(rest as usize)
+            {
+                *count += 1;
+                rest -= 1;
+            }
+            if rest == 0 {
+                break;
+            }
+        }
+        counts
+    }
+}

@@ -1,0 +1,180 @@
+//! Checks the promises against the records, apart from the code that keeps them.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::{Job, Ledger, ShareState};
+use crate::agent::{Inspection, Stage};
+use crate::graph::{Form, Graph, Hold, VertexId};
+use crate::job::{Attempt, JobId, State};
+use crate::machine::Machine;
+use crate::shard::{Change, Contents};
+
+impl Ledger {
+    /// Every broken promise within this ledger.
+    pub fn audit(&self) -> Vec<String> {
+        let Ok(machine) = self.machine() else { return Vec::new() };
+        let mut found = self.double_bookings(machine.graph());
+        found.extend(self.loose_ends());
+        let mut rebuilt = Machine::new(machine.graph().clone());
+        for (&vertex, _) in self.nodes.iter().filter(|(_, node)| !node.is_up() || node.drained.is_some()) {
+            rebuilt.apply(&Change::Marked { what: Hold { vertex, share: 1 }, down: true });
+        }
+        self.bookings().for_each(|(_, holds, term)| rebuilt.apply(&Change::Booked(holds.to_vec(), term)));
+        for (expected, actual) in rebuilt.shards.iter().zip(&machine.shards) {
+            found.extend(expected.contents().differences(&actual.contents(), machine.graph()));
+        }
+        found
+    }
+
+    fn double_bookings(&self, graph: &Graph) -> Vec<String> {
+        let name = |job: Option<JobId>| job.map_or("quarantine".into(), |job| format!("job {job}"));
+        let mut holders = BTreeMap::<VertexId, Vec<(Option<JobId>, u64)>>::new();
+        for (job, holds, _) in self.bookings() {
+            for hold in holds {
+                holders.entry(hold.vertex).or_default().push((job.map(|job| job.id), hold.share));
+            }
+        }
+        let mut found = Vec::new();
+        for (&vertex, shares) in &holders {
+            let sum = shares.iter().map(|(_, share)| u128::from(graph[vertex].amount(*share))).sum::<u128>();
+            let union = shares.iter().fold(0, |union, (_, share)| union | share);
+            let room = graph[vertex].amount(if graph[vertex].form == Form::Pool {
+                graph[vertex].size
+            } else {
+                union
+            });
+            if sum > room.into() {
+                let names: Vec<_> = shares.iter().map(|(job, _)| name(*job)).collect();
+                found.push(format!("{} is held twice, by {}", graph.path(vertex), names.join(" and ")));
+            }
+            let owners =
+                graph.lineage(vertex).skip(1).flat_map(|above| holders.get(&above).into_iter().flatten());
+            for (owner, _) in owners {
+                // A job's own share may be quarantined while it still holds the rack around it.
+                for (job, _) in shares.iter().filter(|(job, _)| job.is_some() && job != owner) {
+                    found.push(format!(
+                        "{} holds {} inside what {} has to itself",
+                        name(*job),
+                        graph.path(vertex),
+                        name(*owner)
+                    ));
+                }
+            }
+        }
+        found
+    }
+
+    fn loose_ends(&self) -> Vec<String> {
+        let mut found = Vec::new();
+        let mut expected = BTreeSet::new();
+        for job in self.active.values().chain(self.finished_jobs(None)) {
+            let holding = matches!(job.state, State::Running | State::Completing);
+            if holding != job.run.is_some() || job.outcome.is_some() != (job.state >= State::Completing) {
+                found.push(format!(
+                    "job {} is {}, which its holdings or its outcome contradict",
+                    job.id, job.state
+                ));
+            }
+            if holding
+                && job.held_nodes().next().is_none()
+                && !self.shares_of(job.attempt()).any(|(_, share)| share.is_the_jobs())
+            {
+                found.push(format!("job {} is {} but waits for nothing", job.id, job.state));
+            }
+            expected.extend(job.held_nodes().map(|node| (node, job.attempt())));
+        }
+        let listed =
+            self.nodes.iter().flat_map(|(&id, node)| node.attempts.iter().map(move |&attempt| (id, attempt)));
+        for (node, attempt) in expected.symmetric_difference(&listed.collect()) {
+            found.push(format!(
+                "job {} and {} disagree on whether it is there",
+                attempt.job,
+                self.name(*node)
+            ));
+        }
+        for (id, share) in &self.shares {
+            let live = self
+                .active
+                .get(&id.attempt.job)
+                .is_some_and(|job| job.attempt() == id.attempt && job.run.is_some());
+            let keeper = share.keeper.and_then(|keeper| self.nodes.get(&keeper));
+            let tended = keeper.is_some_and(|node| node.is_up() && node.chores.contains(&id.attempt));
+            if (share.is_the_jobs() && !live) || (share.state == ShareState::TearingDown && !tended) {
+                found.push(format!(
+                    "the SSD share of job {} on {} has leaked",
+                    id.attempt.job,
+                    self.name(id.rack)
+                ));
+            }
+        }
+        found
+    }
+
+    /// Where what an agent really runs differs from this ledger. Work in flight differs for a moment.
+    pub fn audit_node(&self, id: VertexId, seen: &Inspection) -> Vec<String> {
+        let Some(node) = self.nodes.get(&id) else { return Vec::new() };
+        let name = self.name(id);
+        let job = |attempt: Attempt| self.active.get(&attempt.job);
+        let stage = |job: &Job| Some(job.run.as_deref()?.members.get(&id)?.stage);
+        let mut found = Vec::new();
+        for attempt in seen.attempts.iter().filter(|attempt| !node.attempts.contains(attempt)) {
+            found.push(format!(
+                "{name} runs job {} (attempt {}), which the ledger does not list there",
+                attempt.job, attempt.number
+            ));
+        }
+        for &attempt in &node.attempts {
+            if !seen.attempts.contains(&attempt) {
+                found.push(format!(
+                    "the ledger has job {} on {name}, whose agent does not know it",
+                    attempt.job
+                ));
+            }
+            let in_use = job(attempt)
+                .is_some_and(|job| job.state == State::Running && stage(job) >= Some(Stage::Prepared));
+            let keeps = self
+                .share_id(attempt, id)
+                .and_then(|share| self.shares.get(&share))
+                .is_some_and(|share| share.keeper == Some(id));
+            if in_use && keeps && seen.shares.as_ref().is_some_and(|shares| !shares.contains(&attempt)) {
+                found.push(format!("the SSD directory of job {} is missing on {name}", attempt.job));
+            }
+        }
+        for &attempt in seen.shares.iter().flatten() {
+            if let Some(share) = self.share_id(attempt, id).filter(|share| !self.shares.contains_key(share)) {
+                found.push(format!(
+                    "{} has an SSD directory `{attempt}` that no job holds",
+                    self.name(share.rack)
+                ));
+            }
+        }
+        found
+    }
+}
+
+impl Contents {
+    /// How `actual` differs from this, which is taken to be right.
+    pub fn differences(&self, actual: &Self, graph: &Graph) -> Vec<String> {
+        let path =
+            |vertex| if graph.contains(vertex) { graph.path(vertex) } else { "an unknown resource".into() };
+        let only_in = |one: &Self, other: &Self| -> Vec<String> {
+            let extra = one.bookings.iter().filter(|booking| other.bookings.binary_search(booking).is_err());
+            extra.map(|(hold, _)| path(hold.vertex)).collect()
+        };
+        let leaked =
+            only_in(actual, self).into_iter().map(|path| format!("{path} is booked, but no job holds it"));
+        let lost =
+            only_in(self, actual).into_iter().map(|path| format!("{path} is held by a job, but not booked"));
+        let mut found: Vec<String> = leaked.chain(lost).collect();
+        let marks = self
+            .down
+            .iter()
+            .chain(&actual.down)
+            .filter(|hold| self.down.contains(hold) != actual.down.contains(hold));
+        found.extend(marks.map(|hold| format!("{} is marked up or down wrongly", path(hold.vertex))));
+        if found.is_empty() && self != actual {
+            found.push("the free counts do not add up".into());
+        }
+        found
+    }
+}

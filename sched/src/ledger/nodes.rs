@@ -1,0 +1,70 @@
+//! Nodes coming, going and being drained.
+
+use super::{Event, Ledger, Node};
+use crate::agent::{Join, Report};
+use crate::graph::{Hold, VertexId};
+use crate::job::Outcome;
+use crate::shard::Change;
+
+impl Ledger {
+    /// Edits a node, and tells its agent if the edit says that it changed something.
+    pub(super) fn touch(&mut self, id: VertexId, edit: impl FnOnce(&mut Node) -> bool) {
+        let Some(node) = self.nodes.get_mut(&id) else { return };
+        if edit(node) && std::mem::replace(&mut node.version, self.index) != self.index {
+            self.events.push(Event::Orders(id));
+        }
+    }
+
+    /// Makes the machine agree with a node's record on whether it takes work.
+    pub(super) fn mark(&mut self, id: VertexId) {
+        let (Some(machine), Some(node)) = (&self.machine, self.nodes.get(&id)) else { return };
+        let down = !node.is_up() || node.drained.is_some() || machine.graph()[id].down != 0;
+        if down != (machine.down(id) != 0) {
+            self.change(Change::Marked { what: Hold { vertex: id, share: 1 }, down });
+        }
+    }
+
+    pub(super) fn set_drained(&mut self, id: VertexId, reason: Option<String>) {
+        self.nodes.entry(id).and_modify(|node| node.drained = reason);
+        self.mark(id);
+    }
+
+    pub(super) fn report(&mut self, node: VertexId, report: &Report) {
+        for (attempt, progress) in &report.attempts {
+            self.progress(node, *attempt, progress);
+        }
+        for (attempt, result) in &report.teardowns {
+            self.torn_down(node, *attempt, result);
+        }
+        if let Some(join) = &report.join {
+            self.join(node, join);
+        }
+    }
+
+    fn join(&mut self, id: VertexId, join: &Join) {
+        let Some(node) = self.nodes.get(&id) else { return };
+        // An agent that has not yet heard of its own loss may still be running what the ledger dropped.
+        if node.lost_at.is_some_and(|lost_at| join.seen < lost_at) {
+            return;
+        }
+        self.touch(id, |node| node.address.replace(join.address.clone()).as_ref() != Some(&join.address));
+        self.mark(id);
+        self.clear_suspect(id);
+    }
+
+    pub(super) fn lose(&mut self, id: VertexId) {
+        let Some(node) = self.nodes.get(&id).filter(|node| node.is_up()) else { return };
+        let (attempts, index) = (node.attempts.clone(), self.index);
+        self.touch(id, |node| {
+            (node.address, node.lost_at) = (None, Some(index));
+            true
+        });
+        self.mark(id);
+        for attempt in attempts {
+            self.conclude(attempt, Outcome::NodeLost, Some(format!("{} stopped answering", self.name(id))));
+            self.add_suspect(attempt, id);
+            self.release_member(attempt, id);
+        }
+        self.review_shares_near(id);
+    }
+}

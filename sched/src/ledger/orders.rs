@@ -1,0 +1,58 @@
+//! What the ledger wants of one node.
+
+use super::{Job, Ledger, Share};
+use crate::agent::{Goal, Launch, Order, Orders, Ssd, Teardown};
+use crate::graph::VertexId;
+use crate::job::{Attempt, State};
+use crate::text::hostlist;
+
+impl Ledger {
+    /// The whole desired state of a node, less the launch details of attempts that it knows.
+    pub fn orders(&self, id: VertexId, known: &[Attempt]) -> Option<Orders> {
+        let node = self.nodes.get(&id)?;
+        let order = |&attempt: &Attempt| {
+            let job = self.active.get(&attempt.job)?;
+            let goal = match job.run.as_deref()? {
+                _ if job.state != State::Running => Goal::Stop,
+                run if run.launched => Goal::Run,
+                _ => Goal::Prepare,
+            };
+            let wanted = goal != Goal::Stop && !known.contains(&attempt);
+            Some(Order { attempt, goal, launch: if wanted { self.launch(job, id) } else { None } })
+        };
+        let teardown = |&attempt: &Attempt| {
+            let share = self.shares.get(&self.share_id(attempt, id)?)?;
+            Some(Teardown { attempt, bytes: self.bytes(share), suspects: self.suspects(share) })
+        };
+        Some(Orders {
+            index: self.index,
+            address: node.address.clone(),
+            attempts: node.attempts.iter().filter_map(order).collect(),
+            teardowns: node.chores.iter().filter_map(teardown).collect(),
+        })
+    }
+
+    fn launch(&self, job: &Job, node: VertexId) -> Option<Launch> {
+        let share = self.share_id(job.attempt(), node).and_then(|id| self.shares.get(&id));
+        Some(Launch {
+            user: job.user,
+            spec: job.spec.clone(),
+            environment: self.environments.get(job.environment)?.clone(),
+            nodelist: hostlist::compress(&job.nodes.iter().map(|&node| self.name(node)).collect::<Vec<_>>()),
+            alone: job.nodes.len() == 1,
+            ranks: job.run.as_deref()?.members.get(&node)?.ranks.clone(),
+            ssd: share.map(|share| Ssd { bytes: self.bytes(share), keeper: share.keeper == Some(node) }),
+        })
+    }
+
+    /// The size of a share.
+    pub fn bytes(&self, share: &Share) -> u64 {
+        let Ok(graph) = self.graph() else { return 0 };
+        share.holds.iter().fold(0, |sum, hold| {
+            let vertex = &graph[hold.vertex];
+            sum.saturating_add(
+                vertex.amount(hold.share).saturating_mul(graph.step_bytes(vertex.kind).unwrap_or(0)),
+            )
+        })
+    }
+}

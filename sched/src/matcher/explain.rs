@@ -1,0 +1,96 @@
+//! Says why a request can never fit.
+
+use std::sync::Arc;
+
+use super::search::Search;
+use super::{Placement, Policy};
+use crate::graph::{Form, Graph, VertexId};
+use crate::machine::Machine;
+use crate::request::{Group, PartId, Shape, Target};
+use crate::time::When;
+
+impl Machine {
+    /// Places a shape on this machine as if it were empty and healthy, or names the level that falls short.
+    pub fn satisfy(&self, shape: &Arc<Shape>) -> Result<Placement, String> {
+        self.place(shape, Policy::First, When::Ever).ok_or_else(|| self.shortfall(shape))
+    }
+
+    fn shortfall(&self, shape: &Arc<Shape>) -> String {
+        let graph = &**self.graph();
+        if !graph.hosts().is_empty() && !graph.hosts().iter().any(|&host| shape.allows(host)) {
+            return "no node meets the job's constraints; check them against `berth node list`".into();
+        }
+        let (racks, policy, when) = (&mut &self.shards[..], Policy::First, When::Ever);
+        // Children come after their parents, so this meets the deepest cause first.
+        for part in (0..shape.levels.len() as PartId).rev() {
+            let need = shape.level(part).count.min;
+            let mut most_under = |under: Option<VertexId>| {
+                let shard = self.shard(graph.shard_of(under.unwrap_or(VertexId::ROOT)));
+                let mut search =
+                    Search { graph, shard, racks, shape, policy, when, avoid: &[], taken: Vec::new() };
+                search.supply(under, part, need).amount()
+            };
+            let Some(parent) = shape.request.parts[usize::from(part)].parent else {
+                match most_under(None) {
+                    most if most < need => return too_few(graph, shape, part, most),
+                    _ => continue,
+                }
+            };
+            let places = graph.vertices().filter(|&vertex| may_be(graph, shape, parent, vertex));
+            let roomiest =
+                places.rev().map(|vertex| (most_under(Some(vertex)), vertex)).max_by_key(|(most, _)| *most);
+            if let Some((most, vertex)) = roomiest.filter(|(most, _)| *most < need) {
+                let (kind, name) = (graph.kind_name(graph[vertex].kind), graph[vertex].name());
+                let (need, most) = (amount(graph, shape, part, need), amount(graph, shape, part, most));
+                return format!(
+                    "the job needs {need} in one {kind}, but the largest, {name}, has {most}; ask for less per {kind}"
+                );
+            }
+        }
+        "each part of the request fits alone, but not all together; ask for less".into()
+    }
+}
+
+/// Whether a part's children could be looked for beneath this vertex.
+fn may_be(graph: &Graph, shape: &Shape, part: PartId, vertex: VertexId) -> bool {
+    let level = shape.level(part);
+    graph[vertex].form == Form::Branch
+        && graph.link(vertex).host.is_none_or(|host| shape.allows(host))
+        && (level.target == Target::Kind(graph[vertex].kind) || level.is_hosted_by(graph, vertex))
+}
+
+fn too_few(graph: &Graph, shape: &Shape, part: PartId, most: u64) -> String {
+    let need = amount(graph, shape, part, shape.level(part).count.min);
+    let advice = match shape.level(part).target {
+        Target::Group(Group::Slot) if most == 0 => {
+            "a slot's resources must all be direct children of one vertex"
+        }
+        Target::Group(Group::InRack) => "ask for fewer nodes, or for less SSD per node",
+        _ => "ask for less",
+    };
+    let most = match shape.level(part).target {
+        Target::Kind(kind) if graph.step_bytes(kind).is_some() => graph.describe(kind, most),
+        _ => most.to_string(),
+    };
+    format!("the job needs {need}, but the whole machine has room for {most}; {advice}")
+}
+
+fn amount(graph: &Graph, shape: &Shape, part: PartId, count: u64) -> String {
+    let level = shape.level(part);
+    let members =
+        || level.children.iter().map(|&child| amount(graph, shape, child, shape.level(child).count.min));
+    let members = || members().collect::<Vec<_>>().join(" and ");
+    let plural = if count == 1 { "" } else { "s" };
+    match level.target {
+        Target::Kind(kind) => graph.describe(kind, count),
+        Target::Group(Group::Slot) => format!("{count} slot{plural} of {}", members()),
+        Target::Group(Group::OnNode) => format!("{count} task{plural} of {}", members()),
+        Target::Group(Group::InRack) => {
+            let storage = level
+                .children
+                .first()
+                .map(|&child| amount(graph, shape, child, shape.level(child).count.min));
+            format!("{count} node{plural}, each with {} from its own rack", storage.unwrap_or_default())
+        }
+    }
+}

@@ -1,0 +1,165 @@
+//! Candidates for one part of a request, and how the best are kept and dealt out.
+
+use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
+
+use super::{Policy, Seat};
+use crate::graph::{Graph, Hold, ShardId};
+
+/// Lower is better. Compared by node first, so that jobs pack.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct Score {
+    /// Zero outside nodes; for a slot, the mean over its members that are in one.
+    pub(crate) host: u64,
+    /// A vertex's own id; for a slot, the sum over its members.
+    pub(crate) ids: u64,
+}
+
+impl Policy {
+    /// The score of a vertex with this id, in the node with that one.
+    pub(crate) fn score(self, host: Option<u32>, id: i64) -> Score {
+        match self {
+            Self::First => Score::default(),
+            // Scaled, so that a mean keeps its fraction.
+            Self::Lonode => Score {
+                host: host.map_or(0, |host| (u64::from(host) + 1) << 16),
+                ids: id.clamp(0, u32::MAX.into()) as u64,
+            },
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Pick {
+    Hold(Hold),
+    Seat(Seat),
+    /// Stands for part of an answer that a shard has yet to give.
+    Guess {
+        ticket: u32,
+        amount: u64,
+    },
+}
+
+/// One instance of a part, with all that it would take.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Offer {
+    pub(crate) score: Score,
+    /// What it adds to the part's count.
+    pub(crate) amount: u64,
+    /// Whether less can be taken. If so, its one pick counts the amount.
+    pub(crate) divisible: bool,
+    pub(crate) picks: SmallVec<[Pick; 3]>,
+}
+
+impl Offer {
+    pub(crate) fn new(score: Score, amount: u64) -> Self {
+        Self { score, amount, ..Self::default() }
+    }
+
+    pub(crate) fn divisible(score: Score, amount: u64, pick: Pick) -> Self {
+        Self { score, amount, divisible: true, picks: smallvec::smallvec![pick] }
+    }
+
+    fn resize(&mut self, to: u64) {
+        self.amount = to;
+        if let Some(Pick::Hold(Hold { share: amount, .. }) | Pick::Guess { amount, .. }) =
+            self.picks.first_mut()
+        {
+            *amount = to;
+        }
+    }
+
+    pub(crate) fn add(&mut self, graph: &Graph, pick: Pick) {
+        match (self.picks.last_mut(), pick) {
+            (Some(Pick::Hold(last)), Pick::Hold(hold)) if last.vertex == hold.vertex => {
+                last.share = graph[hold.vertex].with(last.share, hold.share);
+            }
+            _ => self.picks.push(pick),
+        }
+    }
+
+    /// Whether an offer that came over the network is one that this shard could have made.
+    pub(crate) fn is_from(&self, graph: &Graph, shard: ShardId) -> bool {
+        let inside = |vertex| graph.contains(vertex) && graph.shard_of(vertex) == shard;
+        self.amount <= graph.region(shard).totals.iter().sum()
+            && self.picks.iter().all(|pick| match pick {
+                Pick::Hold(Hold { vertex, .. }) | Pick::Seat(Seat { node: vertex, .. }) => inside(*vertex),
+                Pick::Guess { .. } => false,
+            })
+    }
+
+    pub(crate) fn holds(&self) -> impl Iterator<Item = Hold> {
+        self.picks.iter().filter_map(|pick| match pick {
+            Pick::Hold(hold) => Some(*hold),
+            _ => None,
+        })
+    }
+}
+
+/// The best offers seen so far, best first, and no more than it takes to reach `want`.
+#[derive(Debug)]
+pub(crate) struct Best {
+    want: u64,
+    amount: u64,
+    offers: Vec<Offer>,
+    dealt: usize,
+}
+
+impl Best {
+    pub(crate) fn new(want: u64) -> Self {
+        Self { want, amount: 0, offers: Vec::new(), dealt: 0 }
+    }
+
+    pub(crate) fn want(&self) -> u64 {
+        self.want
+    }
+
+    /// The amount on offer that is not dealt yet.
+    pub(crate) fn amount(&self) -> u64 {
+        self.amount
+    }
+
+    /// How much of something that scores `bound` or worse could still be of use.
+    pub(crate) fn room_for(&self, bound: Score) -> u64 {
+        let worse = self.offers.iter().rev().take_while(|offer| offer.score > bound);
+        self.want.saturating_sub(self.amount - worse.map(|offer| offer.amount).sum::<u64>())
+    }
+
+    /// Among equal scores, the earlier offer wins.
+    pub(crate) fn push(&mut self, offer: Offer) {
+        self.amount += offer.amount;
+        let worse = self.offers.iter().rev().take_while(|kept| kept.score > offer.score).count();
+        self.offers.insert(self.offers.len() - worse, offer);
+        while let Some(spare) = self.offers.pop_if(|last| self.amount - last.amount >= self.want) {
+            self.amount -= spare.amount;
+        }
+    }
+
+    /// Moves the best offers that make up `amount` into `into`, and tells their scores.
+    pub(crate) fn deal(
+        &mut self,
+        graph: &Graph,
+        mut amount: u64,
+        into: &mut Offer,
+        mut scored: impl FnMut(Score),
+    ) {
+        while let Some(offer) = self.offers.get_mut(self.dealt).filter(|_| amount > 0) {
+            let spare = if offer.divisible { offer.amount.saturating_sub(amount) } else { 0 };
+            if spare > 0 {
+                offer.resize(amount);
+            }
+            offer.picks.iter().for_each(|&pick| into.add(graph, pick));
+            scored(offer.score);
+            amount = amount.saturating_sub(offer.amount);
+            self.amount -= offer.amount;
+            match spare {
+                0 => self.dealt += 1,
+                _ => offer.resize(spare),
+            }
+        }
+    }
+
+    pub(crate) fn into_offers(self) -> Vec<Offer> {
+        self.offers
+    }
+}

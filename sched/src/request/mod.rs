@@ -1,0 +1,74 @@
+//! What a job asks for: as stored ([`Request`]), and as compiled for one graph ([`Shape`]).
+
+mod constraint;
+mod count;
+mod flags;
+mod jobspec;
+mod shape;
+
+use serde::{Deserialize, Serialize};
+
+pub use self::constraint::Constraint;
+pub(crate) use self::count::Count;
+pub use self::flags::Flags;
+pub use self::jobspec::Jobspec;
+pub(crate) use self::shape::{Level, Target};
+pub use self::shape::{Shape, Shapes};
+
+/// A tree of wanted resources, flattened because bincode cannot bound recursion.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Request {
+    /// Parents come before their children.
+    pub(crate) parts: Vec<Part>,
+    pub(crate) constraint: Constraint,
+}
+
+/// The position of a part in its request.
+pub(crate) type PartId = u16;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct Part {
+    pub(crate) parent: Option<PartId>,
+    pub(crate) what: What,
+    pub(crate) count: Count,
+    pub(crate) unit: Option<String>,
+    /// `None` inherits: exclusive under a slot, shared elsewhere.
+    pub(crate) exclusive: Option<bool>,
+    /// Whether levels may lie between it and its parent.
+    pub(crate) deep: bool,
+    /// Set if tasks run here; they refer to the part by this name.
+    pub(crate) seat: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) enum What {
+    Resource(String),
+    Group(Group),
+}
+
+/// A bundle of resources that is not itself a vertex. Its members all come from beneath one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) enum Group {
+    /// RFC 14's slot: its members are direct children of one vertex.
+    Slot,
+    /// One task's worth, from anywhere in one node.
+    OnNode,
+    /// A node, which may be shared, with storage from its own rack.
+    InRack,
+}
+
+impl Part {
+    pub(crate) fn new(parent: Option<PartId>, what: What, count: Count) -> Self {
+        Self { parent, what, count, unit: None, exclusive: None, deep: false, seat: None }
+    }
+}
+
+impl Request {
+    fn push(&mut self, part: Part) -> Result<PartId, String> {
+        if self.parts.len() == shape::MAX_PARTS {
+            return Err(format!("a request may have {} resource entries", shape::MAX_PARTS));
+        }
+        self.parts.push(part);
+        Ok(self.parts.len() as PartId - 1)
+    }
+}
