@@ -1,1 +1,10 @@
+//! End-to-end tests of the `berth` binary, with real processes on loopback.
 
+mod bad_input;
+mod failover;
+mod harness;
+mod hooks;
+mod jobs;
+mod nodes;
+mod query;
+mod start;

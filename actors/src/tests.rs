@@ -1,1 +1,186 @@
+//! Three servers in one process, with every message, local ones too, sent over QUIC.
 
+use std::sync::Arc;
+use std::time::Duration;
+
+use berth_net::{Authority, Credentials, Endpoint, Role};
+use berth_sched::agent::{Agent, Input};
+use berth_sched::graph::Uniform;
+use berth_sched::job::{Output, Spec, State, Uid};
+use berth_sched::ledger::{Command, Reply};
+use berth_sched::request::Flags;
+use tempfile::TempDir;
+
+use super::*;
+use crate::envelope::{Batch, Epoch, Heard, TIMEOUT};
+use crate::rack::RackMail;
+
+struct Cluster {
+    servers: Vec<(Actors, Endpoint)>,
+    _dir: TempDir,
+}
+
+/// Waits for a check to give a value.
+async fn until<T>(check: impl AsyncFn() -> Option<T>) -> T {
+    let wait = async {
+        loop {
+            match check().await {
+                Some(value) => return value,
+                None => tokio::time::sleep(Duration::from_millis(5)).await,
+            }
+        }
+    };
+    tokio::time::timeout(TIMEOUT, wait).await.expect("the condition never came")
+}
+
+impl Cluster {
+    /// One node of one core in each of six racks, all up.
+    async fn start() -> Self {
+        let (dir, authority) = (TempDir::new().unwrap(), Authority::generate().unwrap());
+        let (mut text, mut endpoints) = ("credentials = ''\nnodes.grace = '1h'\n".to_owned(), Vec::new());
+        for id in 1..=3 {
+            let path = dir.path().join("issued.pem");
+            authority.issue(&Role::Server(id), &path).unwrap();
+            let endpoint =
+                Endpoint::listen(&Credentials::load(&path).unwrap(), "127.0.0.1:0".parse().unwrap()).unwrap();
+            text += &format!("[[servers]]\nid = {id}\naddress = '{}'\n", endpoint.address().unwrap());
+            endpoints.push((id, endpoint));
+        }
+        let config = Config::parse(&text, dir.path()).unwrap();
+        let machine = Uniform { racks: 6, nodes: 6, cores: 1, gpus: 0, memory: 0, ssd: 0 }.to_toml();
+        let mut servers = Vec::new();
+        for (id, endpoint) in endpoints {
+            let replica =
+                Replica::open(id, &dir.path().join(id.to_string()), &config, endpoint.clone()).await.unwrap();
+            let actors =
+                Actors::start_with(replica, config.clone(), Inventory::parse(machine.as_bytes()).ok(), true)
+                    .await
+                    .unwrap();
+            servers.push((actors.clone(), endpoint.clone()));
+            tokio::spawn(endpoint.serve(move |incoming: Incoming| {
+                let actors = actors.clone();
+                async move {
+                    match incoming.method() {
+                        Actors::METHOD => actors.answer(incoming).await,
+                        _ => actors.0.replica.answer(incoming).await,
+                    }
+                }
+            }));
+        }
+        let cluster = Self { servers, _dir: dir };
+        for node in (0..6).map(|id| format!("node{id}")) {
+            let mut agent = Agent::new("nowhere".into(), false, 0);
+            agent.handle(Input::Orders(Default::default()));
+            cluster.commit(Command::Report { node, report: agent.report().unwrap() }).await;
+        }
+        cluster
+    }
+
+    async fn leader(&self) -> Actors {
+        until(async || {
+            self.servers
+                .iter()
+                .map(|(actors, _)| actors.clone())
+                .find(|actors| actors.0.replica.standing().leads)
+        })
+        .await
+    }
+
+    async fn commit(&self, command: Command) -> Reply {
+        let key = berth_sched::ledger::RequestKey { user: Uid(1), id: uuid::Uuid::new_v4(), digest: [0; 16] };
+        until(async || self.leader().await.0.replica.propose(Some(key), command.clone()).await.ok()).await
+    }
+
+    async fn submit(&self, nodes: u32) -> JobId {
+        let flags = Flags { nodes: Some(nodes), ..Flags::default() };
+        let graph =
+            until(async || self.leader().await.0.replica.read(|ledger| ledger.graph().cloned().ok())).await;
+        let (request, tasks) =
+            (Arc::new(flags.request(&graph).unwrap()), vec![flags.task(vec!["true".into()])]);
+        let (name, cwd, limit, requeue) = Default::default();
+        let spec =
+            Arc::new(Spec { name, request, limit, urgency: 16, requeue, tasks, cwd, output: Output::Merged });
+        let Reply::Submitted(job) =
+            self.commit(Command::Submit { user: Uid(1), spec, environment: Arc::default() }).await
+        else {
+            panic!("not submitted")
+        };
+        job
+    }
+
+    /// Runs a job, and returns its nodes once the shards agree with the ledger.
+    async fn run(&self, nodes: u32) -> Vec<String> {
+        let id = self.submit(nodes).await;
+        let running = |ledger: &berth_sched::ledger::Ledger| {
+            let job = ledger.job(id).ok().filter(|job| job.state == State::Running)?;
+            Some(job.nodes.iter().map(|&node| ledger.graph().unwrap()[node].name()).collect())
+        };
+        let nodes = until(async || self.leader().await.0.replica.read(running)).await;
+        assert_eq!(until(async || self.leader().await.audit_shards().await.ok()).await, [""; 0]);
+        nodes
+    }
+
+    async fn hosts(&self, expected: &[usize]) {
+        until(async || {
+            self.leader().await.shards().values().map(Vec::len).eq(expected.iter().copied()).then_some(())
+        })
+        .await;
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn every_message_travels_over_quic() {
+    let cluster = Cluster::start().await;
+    cluster.hosts(&[2, 2, 2]).await;
+    assert_eq!(cluster.run(5).await, ["node0", "node1", "node2", "node3", "node4"]);
+    let waiting = cluster.submit(2).await;
+    assert_eq!(
+        until(async || cluster.leader().await.reasons(vec![waiting]).await.ok()?[0]).await,
+        Wait::Resources
+    );
+    until(async || cluster.leader().await.0.send_here(Heard(vec![VertexId::ROOT])).await.ok()).await;
+    assert_eq!(until(async || cluster.leader().await.suspects().await.ok()).await, []);
+
+    let stale = Batch { epoch: Epoch::default(), index: 0, spread: Spread::default(), work: Vec::new() };
+    let refusal = cluster.leader().await.0.send_here(stale).await.unwrap_err();
+    assert_eq!(refusal.to_string(), "the batch belongs to an earlier pass");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_dead_hosts_shards_are_rebuilt_on_the_others() {
+    let mut cluster = Cluster::start().await;
+    cluster.hosts(&[2, 2, 2]).await;
+    assert_eq!(cluster.run(3).await, ["node0", "node1", "node2"]);
+    let leader = cluster.leader().await.0.replica.id();
+    let (follower, endpoint) = cluster.servers.remove(if leader == 1 { 1 } else { 0 });
+    endpoint.close();
+    follower.0.replica.shut_down().await;
+    assert_eq!(cluster.run(3).await, ["node3", "node4", "node5"]);
+    cluster.hosts(&[3, 3]).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_panicked_actor_restarts_from_the_ledger() {
+    let cluster = Cluster::start().await;
+    let offices =
+        [Office::QueueManager, Office::Allocator, Office::ShardHost, Office::Liveness, Office::Steward];
+    for (number, office) in offices.into_iter().enumerate() {
+        let holder = async || lock(&cluster.leader().await.0.mailboxes).get(&office).cloned();
+        let old = until(holder).await;
+        old.cast(Mail::Panic).unwrap();
+        until(async || holder().await.filter(|new| new.get_id() != old.get_id())).await;
+        assert_eq!(cluster.run(1).await, [format!("node{number}")]);
+    }
+
+    let hosts = cluster
+        .servers
+        .iter()
+        .filter_map(|(actors, _)| lock(&actors.0.mailboxes).get(&Office::ShardHost).cloned());
+    let shards: Vec<_> = hosts.flat_map(|host| host.get_children()).collect();
+    assert!(shards.len() >= 6);
+    for shard in shards {
+        let _ = shard.send_message(RackMail::Panic);
+        shard.wait(Some(TIMEOUT)).await.unwrap();
+    }
+    assert_eq!(cluster.run(1).await, ["node5"]);
+}

@@ -1,1 +1,140 @@
+use std::path::Path;
+use std::time::Duration;
 
+use berth_sched::agent::Report;
+use serde::{Deserialize, Serialize};
+use tempfile::TempDir;
+
+use crate::api::{ListResources, Tell};
+use crate::call::WIRE;
+use crate::codec::{CodecError, MAX_FRAME};
+use crate::config::Config;
+use crate::*;
+
+const TIMEOUT: Duration = Duration::from_secs(30);
+
+#[derive(Serialize, Deserialize)]
+struct Echo(String);
+
+call!(Echo, "echo" -> String, by Role::Server(_));
+
+struct Site(Authority, TempDir);
+
+impl Site {
+    fn new() -> Self {
+        Self(Authority::generate().unwrap(), TempDir::new().unwrap())
+    }
+
+    fn credentials(&self, role: Role) -> Credentials {
+        let path = self.1.path().join("issued.pem");
+        self.0.issue(&role, &path).unwrap();
+        Credentials::load(&path).unwrap()
+    }
+
+    /// Returns the address.
+    fn serve(&self, role: Role) -> String {
+        let endpoint = Endpoint::listen(&self.credentials(role), "127.0.0.1:0".parse().unwrap()).unwrap();
+        let address = endpoint.address().unwrap().to_string();
+        tokio::spawn(endpoint.serve(|incoming: Incoming| async move {
+            match incoming.method() {
+                Echo::METHOD => incoming.answer(async |Echo(text)| Ok(text)).await,
+                Tell::METHOD => incoming.answer(async |_: Tell| Ok(())).await,
+                _ => incoming.unknown(),
+            }
+        }));
+        address
+    }
+
+    fn caller(&self, role: Role, address: &str) -> Peer {
+        Endpoint::outgoing(&self.credentials(role)).unwrap().server(address)
+    }
+}
+
+async fn refusal<C: Call>(peer: &Peer, call: C) -> String {
+    match peer.call(&call, TIMEOUT).await.err() {
+        Some(Fault::Refused(why)) => why,
+        other => panic!("expected a refusal, got {other:?}"),
+    }
+}
+
+#[tokio::test]
+async fn a_role_may_make_only_its_own_calls() {
+    let site = Site::new();
+    let address = site.serve(Role::Server(1));
+    assert_eq!(
+        site.caller(Role::Server(2), &address).call(&Echo("hi".into()), TIMEOUT).await,
+        Ok("hi".into())
+    );
+    let admin = site.caller(Role::Admin, &address);
+    assert_eq!(
+        refusal(&admin, Echo(String::new())).await,
+        "the certificate of an admin does not permit `echo`"
+    );
+
+    let agent = site.caller(Role::Agent("node0".into()), &address);
+    let report_for = |node: &str| Tell { node: node.into(), report: Report::default() };
+    assert_eq!(agent.call(&report_for("node0"), TIMEOUT).await, Ok(()));
+    assert_eq!(
+        refusal(&agent, report_for("node1")).await,
+        "the certificate of agent node0 does not permit `tell`"
+    );
+}
+
+#[tokio::test]
+async fn a_peer_without_this_clusters_certificate_is_refused() {
+    let site = Site::new();
+    let address = site.serve(Role::Server(1));
+    let anonymous = Endpoint::anonymous(&site.credentials(Role::Admin)).server(&address);
+    let stranger = Site::new().caller(Role::Server(1), &address);
+    let duped = site.caller(Role::Server(1), &site.serve(Role::Agent("node0".into())));
+    for peer in [anonymous, stranger, duped] {
+        let why = refusal(&peer, Echo(String::new())).await;
+        assert!(why.contains("use `credentials` that this cluster issued"), "{why}");
+    }
+}
+
+#[tokio::test]
+async fn bad_frames_are_refused_and_the_server_carries_on() {
+    let site = Site::new();
+    let peer = site.caller(Role::Server(2), &site.serve(Role::Server(1)));
+    let good = WIRE.encode(&("echo", "hi")).unwrap();
+    let frames = [
+        (vec![], "it is empty"),
+        (vec![9, 0], "format version 9"),
+        ([&good[..], &[0]].concat(), "trailing bytes"),
+        (vec![1, 253, 255, 255, 255, 255, 255, 255, 255, 127], "malformed"),
+        (vec![1; MAX_FRAME + 1], "larger than the limit"),
+    ];
+    for (frame, expected) in frames {
+        let reply: Result<String, Fault> = WIRE.decode(&peer.exchange(&frame).await.unwrap()).unwrap();
+        assert!(matches!(&reply, Err(Fault::Refused(why)) if why.contains(expected)), "{reply:?}");
+    }
+    assert!(refusal(&peer, ListResources).await.contains("unknown method"));
+    assert!(refusal(&peer, Echo("x".repeat(MAX_FRAME))).await.contains("larger than the limit"));
+    assert_eq!(peer.call(&Echo("hi".into()), TIMEOUT).await, Ok("hi".into()));
+}
+
+#[test]
+fn an_unknown_version_is_refused_by_name() {
+    assert_eq!(WIRE.decode::<u8>(&[2, 0]), Err(CodecError::Version { name: "message", found: 2, known: 1 }));
+}
+
+#[test]
+fn a_config_resolves_its_paths_and_names_its_mistakes() {
+    let parse = |more: &str| {
+        let text = format!("credentials = 'a.pem'\nservers = [{{ id = 1, address = 'head:7000' }}]\n{more}");
+        Config::parse(&text, Path::new("/etc/berth"))
+    };
+    let config = parse("queue.depth = '5'\nnodes.grace = 2\nhooks.epilog = '/bin/true'").unwrap();
+    assert_eq!((config.queue.depth, config.nodes.grace), (5, Duration::from_secs(120)));
+    assert_eq!(
+        (config.credentials, config.hooks.epilog),
+        ("/etc/berth/a.pem".into(), Some("/bin/true".into()))
+    );
+    let typo = parse("[queue]\npolcy = 'easy'").unwrap_err().to_string();
+    assert_eq!(typo, "line 4, column 1: unknown field `polcy`, expected `policy` or `depth`");
+    assert_eq!(
+        parse("queue.depth = 0").unwrap_err().to_string(),
+        "`queue.depth` must be between 1 and 100000"
+    );
+}

@@ -1,1 +1,221 @@
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
 
+use berth_net::config::Config;
+use berth_net::{Authority, Credentials, Endpoint, Fault, Role, ServerId};
+use berth_sched::graph::{Inventory, Uniform};
+use berth_sched::job::{Environment, JobId, Output, Spec, Uid};
+use berth_sched::ledger::{Command, Entry, Ledger, Reply, RequestKey};
+use berth_sched::request::Flags;
+use berth_sched::time::Timestamp;
+use openraft::storage::{RaftLogStorage, RaftLogStorageExt};
+use openraft::testing::log::{StoreBuilder, Suite};
+use openraft::vote::RaftLeaderId;
+use openraft::{EntryPayload, RaftLogReader, StorageError};
+use tempfile::TempDir;
+
+use crate::log::Log;
+use crate::machine::StateMachine;
+use crate::*;
+
+const PATIENCE: Duration = Duration::from_secs(60);
+
+struct Fresh;
+
+impl StoreBuilder<Types, Log, StateMachine, TempDir> for Fresh {
+    async fn build(&self) -> Result<(TempDir, Log, StateMachine), StorageError<Types>> {
+        let dir = TempDir::new().unwrap();
+        let (log, machine) =
+            (Log::open(&dir.path().join("log")).unwrap(), StateMachine::open(dir.path()).unwrap());
+        Ok((dir, log, machine))
+    }
+}
+
+#[tokio::test]
+async fn the_store_passes_openrafts_suite() {
+    Suite::test_all(Fresh).await.unwrap();
+}
+
+fn install() -> Command {
+    let machine = Uniform { racks: 1, nodes: 1, cores: 2, gpus: 0, memory: 0, ssd: 1 << 30 };
+    Command::Install(Inventory::parse(machine.to_toml().as_bytes()).unwrap())
+}
+
+fn submit(environment_bytes: usize) -> Command {
+    let Command::Install(inventory) = install() else { unreachable!() };
+    let (flags, graph) = (Flags::default(), berth_sched::graph::Graph::new(inventory).unwrap());
+    let spec = Spec {
+        name: "a".into(),
+        request: Arc::new(flags.request(&graph).unwrap()),
+        limit: Some(Duration::from_secs(60)),
+        urgency: 16,
+        requeue: false,
+        tasks: vec![flags.task(vec!["true".into()])],
+        cwd: "/".into(),
+        output: Output::Merged,
+    };
+    let mut environment = Environment::default();
+    environment.push(b"A", &vec![b'x'; environment_bytes]);
+    Command::Submit { user: Uid(1), spec: Arc::new(spec), environment: Arc::new(environment) }
+}
+
+fn entry(index: u64, command: Command) -> LogEntry {
+    let proposal = Proposal(Arc::new(Entry { at: Timestamp(index), request: None, command }));
+    LogEntry { log_id: LogId::new(RaftLeaderId::new(1, 1), index), payload: EntryPayload::Normal(proposal) }
+}
+
+/// The last owner's threads let go of sled's lock a moment after it is dropped.
+fn reopen(dir: &Path) -> Log {
+    let deadline = std::time::Instant::now() + PATIENCE;
+    loop {
+        match Log::open(dir) {
+            Err(_) if std::time::Instant::now() < deadline => std::thread::yield_now(),
+            opened => return opened.unwrap(),
+        }
+    }
+}
+
+#[tokio::test]
+async fn large_entries_come_back_whole_and_leave_no_unsynced_blobs() {
+    let dir = TempDir::new().unwrap();
+    let mut log = Log::open(dir.path()).unwrap();
+    let entries: Vec<_> =
+        (0..300).map(|index| entry(index, submit([10, 4000, 20_000, 300_000][index as usize % 4]))).collect();
+    for batch in entries.chunks(7) {
+        log.blocking_append(batch.to_vec()).await.unwrap();
+    }
+    log.purge(entries[99].log_id).await.unwrap();
+    assert_eq!(std::fs::read_dir(dir.path().join("blobs")).unwrap().count(), 0);
+    drop(log);
+
+    let mut log = reopen(dir.path());
+    let bytes = |entries: &[LogEntry]| {
+        entries.iter().map(|entry| stored::encode_entry(entry).unwrap()).collect::<Vec<_>>()
+    };
+    assert!(bytes(&log.try_get_log_entries(..).await.unwrap()) == bytes(&entries[100..]));
+    assert_eq!(log.get_log_state().await.unwrap().last_purged_log_id, Some(entries[99].log_id));
+    assert!(log.limited_get_log_entries(100, 300).await.unwrap().len() < 20, "a message is capped by bytes");
+}
+
+fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// If this fails, a stored type has changed: give the format a new version, and keep reading the old one.
+#[test]
+fn stored_bytes_do_not_change() {
+    let (mut ledger, mut records) = (Ledger::default(), Vec::new());
+    for entry in [entry(1, install()), entry(2, submit(1))] {
+        records.push(hex(&stored::encode_entry(&entry).unwrap()));
+        let EntryPayload::Normal(Proposal(proposal)) = entry.payload else { unreachable!() };
+        ledger.apply(entry.log_id.index, &proposal).0.unwrap();
+    }
+    records.push(hex(&snapshot::encode(&SnapshotMeta::default(), ledger.records()).unwrap()));
+    assert_eq!(records.join("\n"), include_str!("golden.hex").trim_end());
+}
+
+#[test]
+fn a_damaged_or_newer_snapshot_is_refused_by_name() {
+    let mut bytes = snapshot::encode(&SnapshotMeta::default(), Ledger::default().records()).unwrap();
+    bytes[3] ^= 1;
+    assert_eq!(
+        snapshot::decode(&bytes).unwrap_err().to_string(),
+        "the snapshot is malformed: its checksum is wrong"
+    );
+    bytes[0] = 7;
+    assert!(
+        snapshot::decode(&bytes).unwrap_err().to_string().starts_with("the snapshot has format version 7")
+    );
+}
+
+/// Servers in this process, each of which starts only when asked.
+struct Group {
+    dir: TempDir,
+    config: Config,
+    endpoints: Vec<Endpoint>,
+}
+
+impl Group {
+    fn new(servers: ServerId) -> Self {
+        let (dir, authority) = (TempDir::new().unwrap(), Authority::generate().unwrap());
+        let mut text = "credentials = ''\nraft.snapshot_every = 20\n".to_owned();
+        let listen = |id| {
+            let path = dir.path().join("issued.pem");
+            authority.issue(&Role::Server(id), &path).unwrap();
+            let endpoint =
+                Endpoint::listen(&Credentials::load(&path).unwrap(), "127.0.0.1:0".parse().unwrap()).unwrap();
+            text += &format!("[[servers]]\nid = {id}\naddress = '{}'\n", endpoint.address().unwrap());
+            endpoint
+        };
+        let endpoints = (1..=servers).map(listen).collect();
+        Self { config: Config::parse(&text, dir.path()).unwrap(), dir, endpoints }
+    }
+
+    async fn start(&self, id: ServerId) -> Replica {
+        let endpoint = self.endpoints[id as usize - 1].clone();
+        let replica =
+            Replica::open(id, &self.dir.path().join(id.to_string()), &self.config, endpoint.clone())
+                .await
+                .unwrap();
+        let answering = replica.clone();
+        tokio::spawn(endpoint.serve(move |incoming| {
+            let replica = answering.clone();
+            async move { replica.answer(incoming).await }
+        }));
+        replica
+    }
+}
+
+/// Retries on each server in turn, as a client would.
+async fn commit(replicas: &[Replica], id: u128, command: Command) -> (u64, Reply) {
+    let key = RequestKey { user: Uid(1), id: uuid::Uuid::from_u128(id), digest: [0; 16] };
+    let retry = async {
+        for replica in replicas.iter().cycle() {
+            match replica.propose_at(Some(key), command.clone()).await {
+                Err(Fault::NotLeader | Fault::Unavailable(_)) => {
+                    tokio::time::sleep(Duration::from_millis(1)).await
+                }
+                result => return result.unwrap(),
+            }
+        }
+        unreachable!()
+    };
+    tokio::time::timeout(PATIENCE, retry).await.unwrap()
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_late_server_catches_up_by_snapshot_and_answers_old_retries() {
+    let group = Group::new(3);
+    let mut replicas = vec![group.start(1).await, group.start(2).await];
+    commit(&replicas, 0, install()).await;
+    let mut last = 0;
+    for id in 1..=100 {
+        // Distinct environments make the snapshot several chunks long.
+        (last, _) = commit(&replicas, id, submit(30_000 + id as usize)).await;
+    }
+    replicas.push(group.start(3).await);
+    for replica in &replicas {
+        replica.reach(last, PATIENCE).await.unwrap();
+        assert_eq!(replica.read(|ledger| ledger.active_jobs(None).count()), 100);
+    }
+    let (_, installed) =
+        snapshot::decode(&std::fs::read(group.dir.path().join("3/snapshot")).unwrap()).unwrap();
+    assert!(installed.index() >= 20);
+
+    replicas.remove(0).shut_down().await;
+    assert_eq!(commit(&replicas, 1, submit(1)).await.1, Reply::Submitted(JobId(1)));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_leader_without_a_quorum_neither_writes_nor_reads() {
+    let group = Group::new(2);
+    let replicas = [group.start(1).await, group.start(2).await];
+    commit(&replicas, 0, install()).await;
+    let leader =
+        replicas.iter().position(|replica| replica.standing().leader == Some(replica.id())).unwrap_or(0);
+    replicas[1 - leader].shut_down().await;
+    assert!(replicas[leader].catch_up().await.is_err());
+    assert!(replicas[leader].propose(None, submit(1)).await.is_err());
+    assert_eq!(replicas[leader].read(|ledger| ledger.active_jobs(None).count()), 0);
+}

@@ -13,7 +13,7 @@ mod records;
 mod shares;
 mod snapshot;
 #[cfg(test)]
-pub(crate) mod tests;
+mod tests;
 mod usage;
 
 use std::collections::{BTreeMap, BTreeSet};

@@ -1,1 +1,415 @@
+use std::sync::Arc;
 
+use proptest::prelude::*;
+use proptest::sample::Index;
+use uuid::Uuid;
+
+use super::*;
+use crate::agent::{Agent, Effect, Input, Inspection, Orders};
+use crate::job::{Attempt, Environment, Outcome, Spec, State};
+use crate::request::Flags;
+use crate::testing::*;
+use crate::text::units::GIB;
+
+fn all_ssd() -> Flags {
+    Flags { ssd: 50 * GIB, ..nodes(4) }
+}
+
+fn cancel(job: JobId) -> Command {
+    Command::Cancel { user: Uid(1), jobs: Selection::These(vec![job]) }
+}
+
+fn lose(world: &mut World, node: &str) {
+    world.cut_off.insert(node.into());
+    world.commit(Command::NodesLost(vec![node.into()])).unwrap();
+}
+
+fn ending(world: &World, job: JobId) -> (State, Option<Outcome>) {
+    (world.job(job).state, world.job(job).outcome)
+}
+
+#[test]
+fn nodes_return_one_by_one_and_ssd_only_after_the_last_a_hundred_times() {
+    let mut world = World::new(uniform(2, 4));
+    let idle = world.ledger.usage();
+    for round in 0..100 {
+        let job = world.submit(&all_ssd(), None);
+        world.run(|_, effect| !matches!(effect, Effect::Clean(..)));
+        for left in (0..4).rev() {
+            assert_eq!(
+                (ending(&world, job), world.usage("ssd").allocated),
+                ((State::Completing, Some(Outcome::Completed)), 200)
+            );
+            world.complete(round % world.busy.len(), true);
+            world.talk_all();
+            assert_eq!(world.usage("core").allocated, left);
+            world.fail_over();
+        }
+        assert_eq!(world.usage("ssd").allocated, 200, "held until teardown is confirmed");
+        world.run_all();
+        assert_eq!((world.job(job).state, world.ledger.usage()), (State::Finished, idle.clone()));
+    }
+}
+
+#[test]
+fn no_task_starts_until_every_node_has_prepared() {
+    let mut world = World::new(uniform(2, 4));
+    world.submit(&nodes(4), None);
+    world.run(|node, effect| node != "node3" && matches!(effect, Effect::Prepare(..)));
+    assert!(world.started.is_empty());
+    world.launch();
+    assert_eq!(world.started.len(), 4);
+}
+
+#[test]
+fn cleanup_never_overwrites_the_outcome() {
+    let mut world = World::new(uniform(2, 4));
+    let job = world.submit(&all_ssd(), None);
+    world.launch();
+    world.tell("node2", Input::Abort(world.job(job).attempt(), Outcome::Timeout, "too long".into()));
+    world.talk_all();
+    world.commit(cancel(job)).unwrap();
+    lose(&mut world, "node0");
+    while !world.busy.is_empty() {
+        world.complete(0, false);
+        world.talk_all();
+    }
+    assert_eq!(ending(&world, job), (State::Finished, Some(Outcome::Timeout)));
+    assert_eq!(world.job(job).reason.as_deref(), Some("node2: too long"));
+}
+
+#[test]
+fn a_lost_nodes_share_is_quarantined_until_it_returns_clean() {
+    let mut world = World::new(uniform(2, 4));
+    let job = world.submit(&all_ssd(), None);
+    world.launch();
+    lose(&mut world, "node0");
+    world.launch();
+    world.fail_over();
+    assert_eq!(ending(&world, job), (State::Finished, Some(Outcome::NodeLost)));
+    assert_eq!(world.usage("ssd"), Usage { total: 200, allocated: 0, unavailable: 100 });
+
+    world.cut_off.clear();
+    world.talk_all();
+    assert_eq!(world.usage("core").unavailable, 4, "its old task still runs");
+    world.run_all();
+    assert_eq!((world.usage("core").free(), world.usage("ssd").free()), (16, 200));
+}
+
+#[test]
+fn a_revoking_hook_or_an_admin_frees_a_share_while_its_node_is_still_lost() {
+    for by_hook in [true, false] {
+        let mut world = World::new(uniform(1, 2));
+        world.agents.insert("node1".into(), Agent::new("node1".into(), by_hook, 0));
+        let job = world.submit(&Flags { ssd: 50 * GIB, ..nodes(1) }, None);
+        world.launch();
+        lose(&mut world, "node0");
+        world.talk_all();
+        assert_eq!(world.usage("ssd").unavailable, 50);
+        if by_hook {
+            world.tell("node1", Input::TornDown(world.job(job).attempt(), crate::agent::TornDown::Revoked));
+        } else {
+            world.commit(Command::FreeQuarantined { user: Uid(0), job }).unwrap();
+        }
+        world.talk_all();
+        assert_eq!(world.usage("ssd").free(), 100);
+        assert_eq!(
+            world.commit(Command::FreeQuarantined { user: Uid(0), job }),
+            Err(Refusal::NotQuarantined(job))
+        );
+    }
+}
+
+#[test]
+fn a_failed_teardown_quarantines_the_share_until_a_retry_succeeds() {
+    let mut world = World::new(uniform(1, 1));
+    let job = world.submit(&Flags { ssd: 30 * GIB, ..nodes(1) }, None);
+    world.run(|_, effect| !matches!(effect, Effect::TearDown(_)));
+    world.complete(0, false);
+    world.run_all();
+    assert_eq!(
+        (ending(&world, job), world.usage("ssd").unavailable),
+        ((State::Finished, Some(Outcome::Completed)), 30)
+    );
+    world.tell("node0", Input::Retry);
+    world.run_all();
+    assert_eq!(world.usage("ssd").free(), 100);
+}
+
+#[test]
+fn a_requeued_job_is_untouched_by_news_of_its_old_attempt() {
+    let mut world = World::new(uniform(1, 2));
+    let job = world.submit_spec(Spec { requeue: true, ..spec(&world.graph, &nodes(1), None) }).unwrap();
+    world.launch();
+    lose(&mut world, "node0");
+    world.launch();
+    // The cut-off node finishes, and speaks before it listens.
+    world.settle(|node, _| node == "node0");
+    let report = world.agents["node0"].report().unwrap();
+    world.commit(Command::Report { node: "node0".into(), report }).unwrap();
+    assert_eq!((ending(&world, job), world.job(job).attempt().number), ((State::Running, None), 2));
+}
+
+#[test]
+fn an_agent_ignores_orders_from_a_lagging_server() {
+    let mut world = World::new(uniform(1, 1));
+    world.submit(&nodes(1), None);
+    world.schedule();
+    let old: Orders = world.ledger.orders(world.graph.node("node0").unwrap(), &[]).unwrap();
+    world.run_all();
+    world.tell("node0", Input::Orders(old.clone()));
+    assert!(world.busy.is_empty());
+    assert_eq!(Agent::new("restarted".into(), false, world.ledger.index()).handle(Input::Orders(old)), []);
+}
+
+#[test]
+fn a_node_is_down_until_its_agent_reports() {
+    let mut ledger = Ledger::default();
+    ledger
+        .apply(1, &Entry { at: Timestamp(0), request: None, command: Command::Install(uniform(0, 2)) })
+        .0
+        .unwrap();
+    assert!(ledger.usage().unwrap().values().all(|usage| usage.unavailable == usage.total));
+}
+
+#[test]
+fn draining_a_busy_node_survives_a_snapshot_and_keeps_the_counts_right() {
+    let mut world = World::new(uniform(1, 1));
+    let (busy, next) =
+        (world.submit(&Flags { cores: 3, ..nodes(1) }, None), world.submit(&whole_nodes(1), None));
+    world.launch();
+    world.commit(Command::Drain { nodes: vec!["node0".into()], reason: "fan".into() }).unwrap();
+    world.fail_over();
+    assert_eq!(world.usage("core"), Usage { total: 4, allocated: 3, unavailable: 1 });
+    world.commit(Command::Undrain(vec!["node0".into()])).unwrap();
+    world.end(busy);
+    assert_eq!(world.job(next).state, State::Running);
+}
+
+#[test]
+fn the_ledger_refuses_overlapping_unavailable_stale_and_malformed_grants() {
+    let mut world = World::new(uniform(1, 2));
+    let jobs = [(); 2].map(|()| world.submit(&nodes(1), None));
+    let grant = world.plan().grants.remove(0);
+    let second = Grant { attempt: world.job(jobs[1]).attempt(), ..grant.clone() };
+    let refusal = |world: &mut World, grant: &Grant| match world.commit(Command::Grant(vec![grant.clone()])) {
+        Ok(Reply::Granted { mut refused }) => refused.pop().map(|(_, why)| why).unwrap_or_default(),
+        other => panic!("{other:?}"),
+    };
+    world.commit(Command::Drain { nodes: vec!["node0".into()], reason: String::new() }).unwrap();
+    assert_eq!(refusal(&mut world, &grant), "/cluster0/rack0/node0/core0 is held or unavailable");
+    world.commit(Command::Undrain(vec!["node0".into()])).unwrap();
+    assert_eq!(refusal(&mut world, &grant), "");
+    assert_eq!(refusal(&mut world, &grant), "it is not pending");
+    assert_eq!(refusal(&mut world, &second), "/cluster0/rack0/node0/core0 is held or unavailable");
+    let node = world.graph.lookup("/cluster0/rack0/node0").unwrap();
+    assert_eq!(
+        refusal(&mut world, &Grant { holds: vec![node], ..second.clone() }),
+        "/cluster0/rack0/node0 is held or unavailable"
+    );
+    for hold in [Hold { vertex: VertexId(999), share: 1 }, Hold { share: 1 << 9, ..grant.holds[0] }] {
+        assert_eq!(
+            refusal(&mut world, &Grant { holds: vec![hold], ..second.clone() }),
+            "its list of resources is malformed"
+        );
+    }
+    assert_eq!(world.usage("core").allocated, 1);
+}
+
+#[test]
+fn a_retry_gets_the_first_answer_until_its_id_expires() {
+    let mut world = World::new(uniform(1, 1));
+    let command = Command::Submit {
+        user: Uid(1),
+        spec: Arc::new(spec(&world.graph, &nodes(1), None)),
+        environment: Arc::default(),
+    };
+    let key = RequestKey { user: Uid(1), id: Uuid::from_u128(7), digest: [1; 16] };
+    let send = |world: &mut World, key| {
+        world.commit_entry(Entry { at: world.now, request: Some(key), command: command.clone() })
+    };
+    assert_eq!(send(&mut world, key), Ok(Reply::Submitted(JobId(1))));
+    world.fail_over();
+    assert_eq!(send(&mut world, key), Ok(Reply::Submitted(JobId(1))));
+    assert_eq!(send(&mut world, RequestKey { digest: [2; 16], ..key }), Err(Refusal::RequestReused(key.id)));
+    assert_eq!(send(&mut world, RequestKey { user: Uid(2), ..key }), Ok(Reply::Submitted(JobId(2))));
+    world.run_all();
+    world
+        .commit(Command::Expire { requests_before: Timestamp(1), jobs_before: Timestamp(0), keep_jobs: 1 })
+        .unwrap();
+    assert_eq!(send(&mut world, key), Ok(Reply::Submitted(JobId(3))));
+    assert_eq!(world.ledger.finished_jobs(None).map(|job| job.id).collect::<Vec<_>>(), [JobId(2)]);
+}
+
+#[test]
+fn a_command_that_names_nothing_or_something_unknown_changes_nothing() {
+    let mut world = World::new(uniform(1, 1));
+    let job = world.submit(&nodes(1), None);
+    let before: Vec<_> = world.ledger.records().skip(1).collect();
+    let cancel = |ids| Command::Cancel { user: Uid(1), jobs: Selection::These(ids) };
+    let drain = |nodes| Command::Drain { nodes, reason: String::new() };
+    for command in [
+        cancel(vec![]),
+        cancel(vec![job, JobId(9)]),
+        drain(vec![]),
+        drain(vec!["node0".into(), "nope".into()]),
+    ] {
+        assert!(world.commit(command).is_err());
+    }
+    assert!(world.ledger.records().skip(1).eq(before));
+}
+
+#[test]
+fn an_environment_is_stored_once_and_only_while_a_job_needs_it() {
+    let mut world = World::new(uniform(1, 1));
+    let mut environment = Environment::default();
+    environment.push(b"A", b"b=c");
+    assert_eq!(environment.iter().collect::<Vec<_>>(), [(&b"A"[..], &b"b=c"[..])]);
+    for _ in 0..3 {
+        let spec = Arc::new(spec(&world.graph, &nodes(1), None));
+        world
+            .commit(Command::Submit { user: Uid(1), spec, environment: Arc::new(environment.clone()) })
+            .unwrap();
+    }
+    world.fail_over();
+    assert_eq!(world.ledger.environments.iter().count(), 1);
+    world.run_all();
+    assert_eq!((world.started.len(), world.ledger.environments.iter().count()), (3, 0));
+}
+
+#[test]
+fn the_audit_names_each_way_that_a_state_can_be_broken() {
+    let broken = |damage: fn(&mut Ledger)| {
+        let mut world = World::new(uniform(1, 2));
+        [1, 2].into_iter().for_each(|size| _ = world.submit(&Flags { ssd: size * GIB, ..nodes(1) }, None));
+        world.launch();
+        damage(&mut world.ledger);
+        world.ledger.audit()
+    };
+    assert_eq!(
+        broken(|ledger| _ = ledger.shares.pop_first()),
+        ["/cluster0/rack0/ssd0 is booked, but no job holds it"]
+    );
+    let twice =
+        broken(|ledger| ledger.active.get_mut(&JobId(2)).unwrap().run = ledger.active[&JobId(1)].run.clone());
+    assert_eq!(twice[0], "/cluster0/rack0/node0/core0 is held twice, by job 1 and job 2");
+    let leaked = broken(|ledger| _ = ledger.active.remove(&JobId(1)));
+    assert!(leaked.contains(&"the SSD share of job 1 on rack0 has leaked".into()), "{leaked:?}");
+    assert!(
+        leaked.contains(&"/cluster0/rack0/node0/core0 is booked, but no job holds it".into()),
+        "{leaked:?}"
+    );
+    let marks = broken(|ledger| ledger.nodes.values_mut().next_back().unwrap().drained = Some(String::new()));
+    assert_eq!(marks, ["/cluster0/rack0/node1 is marked up or down wrongly"]);
+}
+
+#[test]
+fn the_audit_compares_an_agent_with_the_ledger() {
+    let mut world = World::new(uniform(1, 2));
+    let job = world.submit(&Flags { ssd: GIB, ..nodes(2) }, None);
+    world.launch();
+    let (node, real, stray) =
+        (world.graph.node("node0").unwrap(), world.job(job).attempt(), Attempt { job: JobId(9), number: 1 });
+    let audit = |attempt| {
+        world.ledger.audit_node(node, &Inspection { attempts: vec![attempt], shares: Some(vec![attempt]) })
+    };
+    assert_eq!(audit(real), [""; 0]);
+    let expected = [
+        "node0 runs job 9 (attempt 1), which the ledger does not list there",
+        "the ledger has job 1 on node0, whose agent does not know it",
+        "the SSD directory of job 1 is missing on node0",
+        "rack0 has an SSD directory `9.1` that no job holds",
+    ];
+    assert_eq!(audit(stray), expected);
+}
+
+#[derive(Clone, Debug)]
+enum Step {
+    Submit(Wish, bool),
+    Schedule,
+    /// Commits a plan only after other commands have got in first.
+    PlanLate,
+    Talk(Index),
+    Complete(Index, bool),
+    Cancel(Index),
+    Lose(Index),
+    Reconnect,
+    Drain(Index),
+    Free(Index),
+    Repeat(Index),
+    FailOver,
+}
+
+fn any_step() -> impl Strategy<Value = Step> {
+    let index = any::<Index>;
+    prop_oneof![
+        4 => (any_wish(), any::<bool>()).prop_map(|(wish, requeue)| Step::Submit(wish, requeue)),
+        4 => Just(Step::Schedule),
+        1 => Just(Step::PlanLate),
+        14 => index().prop_map(Step::Talk),
+        12 => (index(), prop::bool::weighted(0.85)).prop_map(|(which, well)| Step::Complete(which, well)),
+        1 => index().prop_map(Step::Cancel),
+        1 => index().prop_map(Step::Lose),
+        1 => Just(Step::Reconnect),
+        1 => index().prop_map(Step::Drain),
+        1 => index().prop_map(Step::Free),
+        3 => index().prop_map(Step::Repeat),
+        1 => Just(Step::FailOver),
+    ]
+}
+
+fn take_step(world: &mut World, late: &mut Vec<Grant>, step: Step) {
+    let nodes: Vec<String> = world.agents.keys().take(8).cloned().collect();
+    let job = |which: Index| JobId(1 + which.index(world.ledger.last_job as usize + 1) as u64);
+    match step {
+        Step::Submit(wish, requeue) => {
+            _ = wish.spec(&world.graph, None).map(|spec| world.submit_spec(Spec { requeue, ..spec }))
+        }
+        Step::Schedule => world.schedule(),
+        Step::PlanLate => {
+            let stale = std::mem::replace(late, world.plan().grants);
+            world.commit(Command::Grant(stale)).unwrap();
+            world.fail_over();
+        }
+        Step::Talk(which) => _ = world.talk(which.get::<String>(&nodes)),
+        Step::Complete(_, _) if world.busy.is_empty() => {}
+        Step::Complete(which, well) => world.complete(which.index(world.busy.len()), well),
+        Step::Cancel(which) => _ = world.commit(cancel(job(which))),
+        Step::Lose(which) => lose(world, which.get::<String>(&nodes)),
+        Step::Reconnect => world.cut_off.clear(),
+        Step::Drain(which) => {
+            _ = world.commit(Command::Drain { nodes: vec![which.get(&nodes).clone()], reason: String::new() })
+        }
+        Step::Free(which) => _ = world.commit(Command::FreeQuarantined { user: Uid(0), job: job(which) }),
+        Step::Repeat(which) => _ = world.commit_entry(which.get(&world.log).clone()),
+        Step::FailOver => world.fail_over(),
+    }
+}
+
+proptest! {
+    #![proptest_config(seeded(200))]
+
+    /// `World` audits the ledger after every entry, and refuses to start an attempt twice.
+    #[test]
+    fn no_history_double_books_or_leaks(inventory in any_inventory(), steps in prop::collection::vec(any_step(), 0..250)) {
+        prop_assume!(Graph::new(inventory.clone()).unwrap().nodes().count() < 30);
+        let (mut world, mut late) = (World::new(inventory), Vec::new());
+        let idle = world.ledger.usage();
+        steps.into_iter().for_each(|step| take_step(&mut world, &mut late, step));
+
+        // Once the faults stop, every job must finish and every count return.
+        let nodes: Vec<String> = world.agents.keys().cloned().collect();
+        world.cut_off.clear();
+        world.settle(|_, _| true);
+        world.commit(Command::Undrain(nodes.clone())).unwrap();
+        nodes.iter().for_each(|node| world.tell(node, Input::Retry));
+        world.run_all();
+        prop_assert_eq!(world.ledger.active_jobs(None).map(|job| job.id).collect::<Vec<_>>(), []);
+        prop_assert_eq!((world.ledger.usage(), world.ledger.shares().len()), (idle, 0));
+        prop_assert!(world.agents.values().all(|agent| agent.attempts().is_empty()));
+
+        let mut replica = Ledger::default();
+        (1..).zip(&world.log).for_each(|(index, entry)| _ = replica.apply(index, entry));
+        prop_assert!(replica.records().eq(world.ledger.records()), "a replay from the start differs");
+    }
+}

@@ -1,0 +1,235 @@
+//! A local cluster, driven through the command line.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+pub(crate) use berth_chaos::Daemon;
+use berth_chaos::{Blueprint, LocalCluster};
+use berth_sched::graph::Uniform;
+use berth_sched::text::units::GIB;
+pub(crate) use serde_json::{Value, json};
+pub(crate) use tempfile::TempDir;
+
+const PROGRAM: &str = env!("CARGO_BIN_EXE_berth");
+/// Only a hung test gets this far.
+const PATIENCE: Duration = Duration::from_secs(90);
+
+pub(crate) const FOUR_NODES: Uniform =
+    Uniform { racks: 2, nodes: 4, cores: 4, gpus: 1, memory: 8 * GIB, ssd: 100 * GIB };
+
+#[track_caller]
+pub(crate) fn until(what: &str, mut condition: impl FnMut() -> bool) {
+    let deadline = Instant::now() + PATIENCE;
+    while !condition() {
+        assert!(Instant::now() < deadline, "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Ran {
+    pub(crate) code: i32,
+    pub(crate) out: String,
+    pub(crate) err: String,
+}
+
+impl Ran {
+    /// The output of a command that must have succeeded.
+    #[track_caller]
+    pub(crate) fn ok(self) -> String {
+        assert_eq!(self.code, 0, "{self:?}");
+        self.out
+    }
+
+    #[track_caller]
+    pub(crate) fn failed(&self, code: i32, message: &str) {
+        assert!(self.code == code && self.err.contains(message), "expected {code} and {message:?}: {self:?}");
+    }
+}
+
+/// A directory to work in. Shell lines run there, with `berth` on the path.
+pub(crate) struct Shell {
+    dir: TempDir,
+    config: Option<PathBuf>,
+}
+
+impl Shell {
+    pub(crate) fn new() -> Self {
+        Self { dir: TempDir::new().unwrap(), config: None }
+    }
+
+    pub(crate) fn command(&self, line: &str) -> Command {
+        let path =
+            format!("{}:{}", Path::new(PROGRAM).parent().unwrap().display(), std::env::var("PATH").unwrap());
+        let mut command = Command::new("sh");
+        command
+            .args(["-c", line])
+            .current_dir(&self.dir)
+            .env("PATH", path)
+            .env_remove("BERTH_CONFIG")
+            .stdin(Stdio::null());
+        command
+            .envs(self.config.iter().map(|config| ("BERTH_CONFIG", config)))
+            .env("REPO", concat!(env!("CARGO_MANIFEST_DIR"), "/.."));
+        command
+    }
+
+    pub(crate) fn sh(&self, line: &str) -> Ran {
+        let [out, err] = [(); 2].map(|()| tempfile::NamedTempFile::new().unwrap());
+        let mut child =
+            self.command(line).stdout(out.reopen().unwrap()).stderr(err.reopen().unwrap()).spawn().unwrap();
+        until(&format!("`{line}` ends"), || child.try_wait().unwrap().is_some());
+        let [out, err] =
+            [out, err].map(|file| String::from_utf8_lossy(&fs::read(file).unwrap()).into_owned());
+        Ran { code: child.wait().unwrap().code().unwrap_or(-1), out, err }
+    }
+
+    pub(crate) fn path(&self, name: &str) -> PathBuf {
+        self.dir.path().join(name)
+    }
+
+    pub(crate) fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
+        fs::write(self.path(name), contents).unwrap();
+    }
+
+    /// A file's lines; none if it is not there yet.
+    pub(crate) fn lines(&self, name: &str) -> Vec<String> {
+        fs::read_to_string(self.path(name)).unwrap_or_default().lines().map(str::to_owned).collect()
+    }
+
+    /// Writes a script that runs in this directory, and returns its path. `await FILE` waits for a file.
+    pub(crate) fn script(&self, name: &str, body: &str) -> String {
+        let dir = self.dir.path().display();
+        let wait = format!("await() {{ while [ ! -e \"$1\" ] && [ -d '{dir}' ]; do sleep 0.02; done; }}");
+        self.write("new-script", format!("#!/bin/sh\ncd '{dir}'\n{wait}\n{body}\n"));
+        fs::set_permissions(self.path("new-script"), fs::Permissions::from_mode(0o755)).unwrap();
+        // Another thread's fork could keep this process's own handle open, and so the file busy.
+        self.sh(&format!("cp new-script {name}")).ok();
+        self.path(name).display().to_string()
+    }
+}
+
+pub(crate) struct Cluster {
+    // Declared first, so that it stops before its scripts' directory goes.
+    pub(crate) local: LocalCluster,
+    shell: Shell,
+}
+
+impl std::ops::Deref for Cluster {
+    type Target = Shell;
+
+    fn deref(&self) -> &Shell {
+        &self.shell
+    }
+}
+
+impl Cluster {
+    /// Three servers and four nodes. A setting `hooks.NAME=BODY` gets a script with that body.
+    pub(crate) fn start(settings: &[&str]) -> Self {
+        Self::start_with(3, FOUR_NODES.to_toml(), settings)
+    }
+
+    pub(crate) fn start_with(servers: u64, resources: String, settings: &[&str]) -> Self {
+        let mut shell = Shell::new();
+        let setting = |text: &&str| match text.split_once('=') {
+            Some((
+                key @ ("hooks.prolog" | "hooks.epilog" | "hooks.ssd_setup" | "hooks.ssd_teardown"),
+                body,
+            )) => format!("{key}={}", shell.script(key, body)).parse().unwrap(),
+            _ => text.parse().unwrap(),
+        };
+        let blueprint = Blueprint {
+            servers,
+            resources: resources.into_bytes(),
+            settings: settings.iter().map(setting).collect(),
+        };
+        let local = LocalCluster::start(Path::new(PROGRAM), None, &blueprint).unwrap();
+        tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()
+            .unwrap()
+            .block_on(local.ready())
+            .unwrap();
+        shell.config = Some(local.config_path());
+        Self { local, shell }
+    }
+
+    #[track_caller]
+    pub(crate) fn json(&self, command: &str) -> Value {
+        serde_json::from_str(&self.sh(&format!("berth {command} --json")).ok()).unwrap()
+    }
+
+    /// Returns the job's id.
+    #[track_caller]
+    pub(crate) fn submit(&self, arguments: &str) -> u64 {
+        self.sh(&format!("berth submit {arguments}")).ok().strip_suffix('\n').unwrap().parse().unwrap()
+    }
+
+    pub(crate) fn job(&self, id: u64) -> Value {
+        self.json(&format!("show {id}"))
+    }
+
+    /// The state, outcome and exit code.
+    pub(crate) fn ending(&self, id: u64) -> Value {
+        let job = self.job(id);
+        json!([job["state"], job["outcome"], job["exit_code"]])
+    }
+
+    #[track_caller]
+    pub(crate) fn await_state(&self, id: u64, state: &str) {
+        until(&format!("job {id} is {state}"), || self.job(id)["state"] == state);
+    }
+
+    /// Free, allocated and unavailable.
+    pub(crate) fn pool(&self, kind: &str) -> [u64; 3] {
+        let totals = self.json("resources");
+        ["free", "allocated", "unavailable"].map(|key| totals["totals"][kind][key].as_u64().unwrap())
+    }
+
+    pub(crate) fn node(&self, index: usize) -> Value {
+        self.json("node list")[index].clone()
+    }
+
+    pub(crate) fn kill_leader(&self) -> Daemon {
+        let mut leader = None;
+        until("there is a leader", || {
+            leader = self.json("status")["leader"].as_u64();
+            leader.is_some()
+        });
+        let leader = Daemon::Server(leader.unwrap());
+        self.local.kill(&leader).unwrap();
+        leader
+    }
+
+    pub(crate) fn servers(&self) -> impl Iterator<Item = &Daemon> {
+        self.local.daemons().iter().filter(|daemon| matches!(daemon, Daemon::Server(_)))
+    }
+
+    /// The share directories on every rack's storage.
+    pub(crate) fn shares(&self) -> Vec<PathBuf> {
+        let entries = |dir: PathBuf| fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path());
+        entries(self.local.dir().join("ssd")).flat_map(entries).filter(|path| path.is_dir()).collect()
+    }
+
+    /// Nothing is held or unavailable, on paper or on disk, and the audit agrees.
+    #[track_caller]
+    pub(crate) fn assert_idle(&self) {
+        for (kind, pool) in self.json("resources")["totals"].as_object().unwrap() {
+            assert_eq!(pool["free"], pool["total"], "{kind}");
+        }
+        assert_eq!(self.shares(), Vec::<PathBuf>::new());
+        assert!(self.sh("berth audit").ok().starts_with("clean"));
+    }
+}
+
+pub(crate) fn sorted(mut lines: Vec<String>) -> Vec<String> {
+    lines.sort();
+    lines
+}
+
+pub(crate) fn is_alive(pid: &str) -> bool {
+    fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| !stat.contains(") Z "))
+}

@@ -1,0 +1,119 @@
+use crate::harness::*;
+
+#[test]
+fn tasks_get_their_ranks_directory_environment_and_storage() {
+    let cluster = Cluster::start(&[]);
+    let report = r#"echo $BERTH_TASK_RANK $BERTH_NODE $BERTH_NODELIST $BERTH_JOB_ID.$BERTH_ATTEMPT $WORD $(cat here) ${BERTH_SSD#*/ssd/}"#;
+    cluster.write("here", "found");
+    let out = cluster.sh(&format!("WORD=inherited berth run -N3 -n4 --ssd 1G sh -c '{report}'")).ok();
+    let expected = [(0, 0), (0, 0), (1, 0), (2, 1)].into_iter().enumerate();
+    let expected = expected.map(|(rank, (node, rack))| {
+        format!("{rank} node{node} node[0-2] 1.1 inherited found rack{rack}/1.1")
+    });
+    assert_eq!(sorted(out.lines().map(str::to_owned).collect()), expected.collect::<Vec<_>>());
+    cluster.assert_idle();
+}
+
+#[test]
+fn output_reaches_run_logs_and_files_on_a_single_server() {
+    let cluster = Cluster::start_with(1, FOUR_NODES.to_toml(), &[]);
+    cluster.script("task", "echo out; echo err >&2; printf unfinished; exit 3");
+    let ran = cluster.sh("berth run ./task");
+    assert_eq!((ran.code, &*ran.out, &*ran.err), (3, "out\nunfinished", "err\n"));
+    let merged = "out\nerr\nunfinished";
+    assert_eq!(cluster.sh("berth logs -f $(berth submit ./task)").ok(), merged);
+    cluster.write("job-3.txt", "from an earlier run");
+    assert_eq!(
+        cluster.sh("id=$(berth submit --output job-%j.txt ./task); berth wait $id; berth logs $id").ok(),
+        merged
+    );
+    assert_eq!(cluster.lines("job-3.txt").join("\n"), merged);
+    assert_eq!(cluster.sh("berth run -N2 seq 100000 | sort -n | uniq -c | grep -c '^ *2 '").ok(), "100000\n");
+
+    // A reader that has seen enough ends the job, and is no error.
+    let closed = cluster.sh(
+        "{ berth run sh -c 'while echo y; do sleep 0.01; done'; echo $? >&2; } | head -n1; berth wait --all",
+    );
+    assert!(closed.out == "y\n" && closed.err.starts_with("0\n"), "{closed:?}");
+    assert_eq!(cluster.job(5)["outcome"], "canceled");
+}
+
+#[test]
+fn every_ending_has_its_outcome_code_and_reason() {
+    let cluster = Cluster::start(&["jobs.kill_wait=200ms"]);
+    cluster.script("deaf", "trap '' TERM; sleep 1000 & echo $! > child; await never");
+    let cases = [
+        ("-N2 sh -c 'exit $((BERTH_TASK_RANK * 5))'", json!(["finished", "failed", 5]), None),
+        ("sh -c 'kill -USR1 $$'", json!(["finished", "failed", 138]), None),
+        (
+            "-t 0.2s sleep 1000",
+            json!(["finished", "timeout", 143]),
+            Some("node0: the time limit of 0.2s has passed"),
+        ),
+        (
+            "no-such-program",
+            json!(["finished", "failed", 127]),
+            Some("node0: command not found: no-such-program"),
+        ),
+    ];
+    for (arguments, ending, reason) in cases {
+        let job = cluster.submit(arguments);
+        assert_eq!(ending[2], cluster.sh(&format!("berth wait {job}")).code);
+        assert_eq!((cluster.ending(job), cluster.job(job)["reason"].as_str()), (ending, reason));
+    }
+    cluster.sh("berth run --output missing/file true").failed(1, "cannot open");
+
+    let (running, queued) = (cluster.submit("--exclusive ./deaf"), cluster.submit("-N4 true"));
+    until("the task has a child", || !cluster.lines("child").is_empty());
+    until("the reason shows", || cluster.job(queued)["reason"] == "waiting for resources");
+    cluster.sh("berth cancel --all").ok();
+    assert_eq!(cluster.sh(&format!("berth wait {running}")).code, 137);
+    assert_eq!(
+        [cluster.ending(running), cluster.ending(queued)],
+        [json!(["finished", "canceled", 137]), json!(["finished", "canceled", null])]
+    );
+    assert!(!is_alive(&cluster.lines("child")[0]));
+    cluster.assert_idle();
+}
+
+#[test]
+fn interrupting_run_cancels_the_job() {
+    let cluster = Cluster::start_with(1, FOUR_NODES.to_toml(), &[]);
+    let mut run = cluster
+        .command("exec berth run sh -c 'echo up; exec sleep 1000' > out 2> /dev/null")
+        .spawn()
+        .unwrap();
+    until("the job runs", || cluster.lines("out") == ["up"]);
+    cluster.sh(&format!("kill -INT {}", run.id())).ok();
+    assert_eq!(
+        (run.wait().unwrap().code(), cluster.ending(1)),
+        (Some(143), json!(["finished", "canceled", 143]))
+    );
+}
+
+#[test]
+fn flags_take_what_they_say() {
+    let cluster = Cluster::start_with(1, FOUR_NODES.to_toml(), &[]);
+    cluster.script("idle", "await never");
+    let cases = [
+        (
+            "-c2 -g1 --mem 512M --ssd 1.5G",
+            json!(["node0"]),
+            json!({ "core": 2, "gpu": 1, "memory": 0.5, "ssd": 1.5 }),
+        ),
+        ("-N2 --same-rack -c3", json!(["node2", "node3"]), json!({ "core": 6 })),
+        ("--exclusive", json!(["node1"]), json!({ "core": 4, "gpu": 1, "memory": 8 })),
+        ("--requires host:node3", json!(["node3"]), json!({ "core": 1 })),
+        ("-n3", json!(["node0", "node2"]), json!({ "core": 3 })),
+    ];
+    for (flags, nodes, resources) in cases {
+        let id = cluster.submit(&format!("{flags} ./idle"));
+        cluster.await_state(id, "running");
+        let job = cluster.job(id);
+        assert_eq!((&job["nodes"], &job["resources"]), (&nodes, &resources), "{flags}");
+    }
+    let mut shown = cluster.job(1);
+    shown.as_object_mut().unwrap().remove("events").unwrap();
+    assert_eq!(cluster.json("jobs")[0], shown);
+    assert_eq!(cluster.json("resources")["racks"][0]["totals"]["ssd"]["free"], 98.5);
+}

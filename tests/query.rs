@@ -1,0 +1,45 @@
+use crate::harness::*;
+
+fn query(shell: &Shell, commands: &str) -> Ran {
+    shell.write("commands", commands);
+    let ran = shell.sh("cp $REPO/tests/data/* .; berth query -d -L chassis.json -f jgf -P lonode < commands");
+    Ran {
+        out: ran
+            .out
+            .lines()
+            .filter(|line| !line.contains("==="))
+            .map(|line| format!("{}\n", line.trim()))
+            .collect(),
+        ..ran
+    }
+}
+
+#[test]
+fn ssd_stays_with_a_job_until_its_final_cancel() {
+    let shell = Shell::new();
+    shell.write("rank.json", r#"{"execution": {"R_lite": [{"rank": "1", "children": {"core": "0-1"}}]}}"#);
+    let commands = "set-status /lab0/chassis1 down\nget-status /lab0/chassis1\nmatch allocate node-and-ssd.yaml\n\
+                    partial-cancel 1 rv1exec rank.json\nmatch allocate node-and-ssd.yaml\nmatch allocate_orelse_reserve node-and-ssd.yaml\n\
+                    cancel 1\ncancel 3\nmatch allocate node-and-ssd.yaml\n";
+    let tree = "---------core0[1:x]\n---------core1[1:x]\n".replace("---------", "------------")
+        + "---------n1[1:x]\n---------ssd0[500:x]\n---------ssd1[500:x]\n------chassis0[1:s]\n---lab0[1:s]\n";
+    let found = |job, state, at| {
+        format!("{tree}INFO: JOBID={job}\nINFO: RESOURCES={state}\nINFO: SCHEDULED AT={at}\n")
+    };
+    let missed = "INFO: No matching resources found\nINFO: JOBID=2\n".to_owned();
+    let answers =
+        [found(1, "ALLOCATED", "Now"), missed, found(3, "RESERVED", "600"), found(4, "ALLOCATED", "Now")];
+    assert_eq!(query(&shell, commands).ok(), format!("/lab0/chassis1 is down\n{}", answers.concat()));
+}
+
+#[test]
+fn a_bad_command_is_reported_and_uses_no_job_id() {
+    let shell = Shell::new();
+    shell.sh("sed s/ssd/tape/ $REPO/tests/data/node-and-ssd.yaml > tape.yaml").ok();
+    let ran = query(
+        &shell,
+        "match allocate tape.yaml\ncancel 1\nfrobnicate\r\nmatch allocate node-and-ssd.yaml\r\n",
+    );
+    assert_eq!(ran.err.lines().filter(|line| line.starts_with("ERROR")).count(), 3, "{ran:?}");
+    assert!(ran.ok().contains("JOBID=1\n"));
+}
