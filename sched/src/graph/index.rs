@@ -166,7 +166,7 @@ impl Graph {
 
 /// An inventory also arrives from peers and from disk, so nothing in it is taken on trust.
 fn check(inventory: &Inventory) -> Result<(), String> {
-    let Inventory { kinds, vertices } = inventory;
+    let Inventory { kinds, vertices, .. } = inventory;
     if vertices.is_empty() {
         return Err("the graph has no resources".into());
     }

@@ -11,6 +11,8 @@ use super::{HOST_KINDS, Kind, MAX_KINDS, RACK_KINDS, VertexId};
 pub struct Inventory {
     pub(super) kinds: Vec<KindInfo>,
     pub(super) vertices: Vec<Vertex>,
+    /// In a tree of another subsystem, the containment path of each vertex that has one, in order.
+    pub(super) aliases: Vec<(VertexId, String)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

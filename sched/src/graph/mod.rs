@@ -2,8 +2,7 @@
 
 mod index;
 mod inventory;
-mod jgf;
-mod racks;
+mod read;
 
 use std::collections::BTreeMap;
 use std::ops::{Index, Range};
@@ -11,8 +10,8 @@ use std::ops::{Index, Range};
 use serde::{Deserialize, Serialize};
 
 pub use self::inventory::{Form, Inventory, Vertex};
-pub use self::racks::Uniform;
-use crate::text::{self, ParseError, units};
+pub use self::read::{Format, Reading, Uniform};
+use crate::text::units;
 
 /// Vertices that Flux gives a broker rank, and that constraints apply to.
 const HOST_KINDS: [&str; 2] = ["node", "storage_node"];
@@ -62,18 +61,6 @@ impl ShardId {
 pub struct Hold {
     pub vertex: VertexId,
     pub share: u64,
-}
-
-impl Inventory {
-    /// Reads JGF (bare, or inside an R document) or berth's TOML, telling which from the content.
-    pub fn parse(bytes: &[u8]) -> Result<Self, ParseError> {
-        let text = text::decode(bytes)?;
-        match text.trim_start().chars().next() {
-            Some('{') => jgf::parse(&text),
-            Some('<') => Err("this is XML; berth reads JGF and its own TOML inventory".to_owned().into()),
-            _ => racks::parse(&text),
-        }
-    }
 }
 
 /// An inventory with the indexes that matching needs.

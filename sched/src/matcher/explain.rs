@@ -83,7 +83,7 @@ fn amount(graph: &Graph, shape: &Shape, part: PartId, count: u64) -> String {
     let plural = if count == 1 { "" } else { "s" };
     match level.target {
         Target::Kind(kind) => graph.describe(kind, count),
-        Target::Group(Group::Slot) => format!("{count} slot{plural} of {}", members()),
+        Target::Group(Group::Slot | Group::Either) => format!("{count} slot{plural} of {}", members()),
         Target::Group(Group::OnNode) => format!("{count} task{plural} of {}", members()),
         Target::Group(Group::InRack) => {
             let storage = level

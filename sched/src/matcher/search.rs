@@ -30,7 +30,7 @@ impl<'a, R: Racks> Search<'a, R> {
     pub(super) fn fill(&mut self, under: Option<VertexId>, parts: &[PartId], into: &mut Offer) -> bool {
         let mark = self.taken.len();
         let filled = parts.iter().all(|&part| {
-            let count = self.level(part).count;
+            let count = &self.level(part).count;
             let mut best = self.supply(under, part, count.max);
             let Some(amount) = count.largest_within(best.amount()) else { return false };
             best.deal(self.graph, amount, into, |_| {});
@@ -254,7 +254,7 @@ impl<'a, R: Racks> Search<'a, R> {
         let mut slots: Vec<(Offer, u64)> = Vec::new();
         let mark = self.taken.len();
         for &member in &self.level(part).children {
-            let Level { count, target, .. } = *self.level(member);
+            let Level { ref count, target, .. } = *self.level(member);
             let waste = match target {
                 Target::Kind(kind) => self.graph.facts(kind).waste,
                 Target::Group(_) => 0,

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct Count {
     pub(crate) min: u64,
     pub(crate) max: u64,
@@ -22,7 +22,7 @@ impl Count {
         Self { min: count, max: count, step: Step::Add(1) }
     }
 
-    pub(crate) fn is_fixed(self) -> bool {
+    pub(crate) fn is_fixed(&self) -> bool {
         self.min == self.max
     }
 
@@ -39,8 +39,17 @@ impl Count {
         }
     }
 
+    /// The same count in another unit.
+    pub(crate) fn converted(&self, convert: impl Fn(u64) -> u64) -> Self {
+        let step = match self.step {
+            Step::Add(operand) => Step::Add(convert(operand)),
+            step => step,
+        };
+        Self { min: convert(self.min), max: convert(self.max), step }
+    }
+
     /// The largest acceptable count that `available` covers.
-    pub(crate) fn largest_within(self, available: u64) -> Option<u64> {
+    pub(crate) fn largest_within(&self, available: u64) -> Option<u64> {
         let limit = available.min(self.max);
         let spare = limit.checked_sub(self.min)?;
         let climb = |next: &dyn Fn(u64) -> Option<u64>| {

@@ -55,6 +55,8 @@ pub(crate) enum Group {
     OnNode,
     /// A node, which may be shared, with storage from its own rack.
     InRack,
+    /// An `xor_slot`: of such siblings, a job gets exactly one.
+    Either,
 }
 
 impl Part {

@@ -6,7 +6,6 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::constraint::HostSet;
-use super::count::Step;
 use super::{Count, Group, Part, PartId, Request, What};
 use crate::graph::{Graph, Kind, ShardId, VertexId};
 use crate::text::units;
@@ -146,7 +145,7 @@ impl Allowed {
 
 impl Level {
     fn new(graph: &Graph, part: &Part, inherited: bool) -> Result<Self, String> {
-        let mut count = part.count.check()?;
+        let mut count = part.count.clone().check()?;
         let target = match &part.what {
             What::Group(group) => Target::Group(*group),
             What::Resource(name) => {
@@ -159,7 +158,7 @@ impl Level {
                         "`{name}` cannot be shared inside something exclusive; drop `exclusive: false`"
                     ));
                 }
-                count = in_steps(graph, kind, count, part.unit.as_deref());
+                count = in_steps(graph, kind, &count, part.unit.as_deref());
                 Target::Kind(kind)
             }
         };
@@ -233,7 +232,7 @@ impl Level {
         let has_members = link.child_kinds & self.host_kinds == self.host_kinds;
         match self.target {
             Target::Kind(_) => false,
-            Target::Group(Group::Slot) => has_members,
+            Target::Group(Group::Slot | Group::Either) => has_members,
             Target::Group(Group::OnNode) => link.host == Some(vertex) && graph.is_node(vertex),
             Target::Group(Group::InRack) => has_members && link.rack.is_some() && link.host.is_none(),
         }
@@ -245,18 +244,14 @@ impl Level {
 }
 
 /// Converts a count from the request's unit, or else the graph's, to the steps that sizes are in.
-fn in_steps(graph: &Graph, kind: Kind, count: Count, unit: Option<&str>) -> Count {
+fn in_steps(graph: &Graph, kind: Kind, count: &Count, unit: Option<&str>) -> Count {
     let (times, over) = match (unit.and_then(units::unit_bytes), graph.step_bytes(kind)) {
         (Some(unit), Some(step)) => (unit, step),
         _ => (graph.steps_per_unit(kind), 1),
     };
     let convert =
         |n: u64| (u128::from(n) * u128::from(times)).div_ceil(over.into()).try_into().unwrap_or(u64::MAX);
-    let step = match count.step {
-        Step::Add(operand) => Step::Add(convert(operand)),
-        step => step,
-    };
-    Count { min: convert(count.min), max: convert(count.max), step }
+    count.converted(convert)
 }
 
 /// Compiles each distinct request once. Equal requests get the same `Arc`.

@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Deserialize;
 use toml::Spanned;
 
-use super::inventory::Draft;
-use super::{Inventory, VertexId};
+use crate::graph::inventory::Draft;
+use crate::graph::{Inventory, VertexId};
 use crate::text::units::{self, GIB, MIB};
 use crate::text::{self, ParseError, hostlist};
 

@@ -6,8 +6,8 @@ use std::collections::{BTreeMap, HashMap};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-use super::inventory::Draft;
-use super::{Inventory, VertexId};
+use crate::graph::inventory::Draft;
+use crate::graph::{Inventory, VertexId};
 use crate::text::ParseError;
 
 const CONTAINMENT: &str = "containment";
