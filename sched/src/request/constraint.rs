@@ -2,8 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::tree::{Mistake, Node};
 use crate::graph::{Graph, VertexId};
-use crate::text::{hostlist, idset};
+use crate::text::hostlist::{Hostlist, MAX_NAMES};
+use crate::text::idset;
 
 const MAX_TERMS: usize = 1024;
 
@@ -12,7 +14,7 @@ const MAX_TERMS: usize = 1024;
 pub struct Constraint(Vec<Term>);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-enum Term {
+pub(super) enum Term {
     Property(String),
     Hosts(String),
     Ranks(String),
@@ -22,56 +24,98 @@ enum Term {
     Any(u32),
 }
 
-/// The RFC's JSON form. Several operators in one object must all hold.
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub(super) struct Expression {
-    properties: Option<Vec<String>>,
-    hostlist: Option<Vec<String>>,
-    ranks: Option<Vec<String>>,
-    and: Option<Vec<Expression>>,
-    or: Option<Vec<Expression>>,
-    not: Option<Vec<Expression>>,
+/// Checks terms as they are read, so that a mistake is found where it was written.
+#[derive(Default)]
+pub(super) struct Builder {
+    terms: Vec<Term>,
+    names: u64,
 }
 
-impl Expression {
-    pub(super) fn flatten(self) -> Result<Constraint, String> {
-        let mut terms = Vec::new();
-        self.emit(&mut terms)?;
-        Ok(Constraint(terms))
+impl Builder {
+    pub(super) fn push(&mut self, term: Term) -> Result<(), String> {
+        if !matches!(term, Term::All(1) | Term::Any(1)) {
+            self.terms.push(term);
+        }
+        within_limits(self.terms.len(), self.names)
     }
 
-    fn emit(self, terms: &mut Vec<Term>) -> Result<(), String> {
-        let mut operands = 0;
-        for property in self.properties.into_iter().flatten() {
-            let name = property.strip_prefix('^').unwrap_or(&property);
-            if name.is_empty() || name.contains(|c| "!&'\"^`|()".contains(c)) {
-                return Err(format!("`{property}` is not a valid property name"));
-            }
-            terms.push(Term::Property(name.to_owned()));
-            terms.extend((name != property).then_some(Term::Not));
-            operands += 1;
+    /// A leading `^` asks for nodes without it.
+    pub(super) fn property(&mut self, property: &str) -> Result<(), String> {
+        let name = property.strip_prefix('^').unwrap_or(property);
+        if name.is_empty() {
+            return Err("a property needs a name".into());
         }
-        let hosts = self.hostlist.map(|lists| lists.into_iter().map(Term::Hosts).collect::<Vec<_>>());
-        let ranks = self.ranks.map(|sets| sets.into_iter().map(Term::Ranks).collect());
-        for sets in [hosts, ranks].into_iter().flatten() {
-            let count = sets.len() as u32;
-            terms.extend(sets.into_iter().chain([Term::Any(count)]));
-            operands += 1;
+        if let Some(c) = name.chars().find(|&c| "!&'\"^`|()".contains(c)) {
+            return Err(format!("`{property}` is not a valid property name: it may not contain {c:?}"));
         }
-        // The RFC makes an empty `or` true, like an empty `and`.
-        let or = self.or.filter(|operands| !operands.is_empty());
-        for (list, any, negated) in [(self.and, false, false), (or, true, false), (self.not, false, true)] {
-            let Some(list) = list else { continue };
-            let count = list.len() as u32;
-            list.into_iter().try_for_each(|operand| operand.emit(terms))?;
-            terms.push(if any { Term::Any(count) } else { Term::All(count) });
-            terms.extend(negated.then_some(Term::Not));
-            operands += 1;
-        }
-        terms.push(Term::All(operands));
-        Ok(())
+        self.push(Term::Property(name.to_owned()))?;
+        if name == property { Ok(()) } else { self.push(Term::Not) }
     }
+
+    pub(super) fn count_hosts(&mut self, list: &str) -> Result<(), String> {
+        self.names += Hostlist::parse(list)?.names;
+        within_limits(self.terms.len(), self.names)
+    }
+
+    pub(super) fn finish(self) -> Constraint {
+        // `{}` allows everything, and need not cost a set of hosts.
+        Constraint(if self.terms == [Term::All(0)] { Vec::new() } else { self.terms })
+    }
+
+    /// Reads the RFC's JSON form. Several operators in one object must all hold.
+    fn object(&mut self, node: &Node<'_>) -> Result<(), Mistake> {
+        let operators = ["properties", "hostlist", "ranks", "and", "or", "not"];
+        let mut operands = 0;
+        for field in node.fields("a constraint", operators)? {
+            if let Some(values) = field.node {
+                self.operator(field.name, values)?;
+                operands += 1;
+            }
+        }
+        node.locate(self.push(Term::All(operands)))
+    }
+
+    fn operator(&mut self, name: &str, node: &Node<'_>) -> Result<(), Mistake> {
+        let values = node.list(name)?;
+        let count = values.len() as u32;
+        let term = match name {
+            "properties" => {
+                values.iter().try_for_each(|value| value.locate(self.property(value.text(name)?)))?;
+                Term::All(count)
+            }
+            // However many lists or sets there are, they make one term.
+            "hostlist" => {
+                values.iter().try_for_each(|value| value.locate(self.count_hosts(value.text(name)?)))?;
+                let lists: Vec<_> = values.iter().map(|value| value.text(name)).collect::<Result<_, _>>()?;
+                Term::Hosts(lists.join(","))
+            }
+            "ranks" => {
+                let mut ranges = Vec::new();
+                for value in values {
+                    ranges.append(&mut value.locate(idset::ranges(value.text(name)?))?);
+                }
+                ranges.sort_unstable_by_key(|range| *range.start());
+                Term::Ranks(idset::compress_ranges(ranges))
+            }
+            _ => {
+                values.iter().try_for_each(|value| self.object(value))?;
+                // The RFC makes an empty `or` true, like an empty `and`.
+                if name == "or" && count > 0 { Term::Any(count) } else { Term::All(count) }
+            }
+        };
+        node.locate(self.push(term))?;
+        if name == "not" { node.locate(self.push(Term::Not)) } else { Ok(()) }
+    }
+}
+
+fn within_limits(terms: usize, names: u64) -> Result<(), String> {
+    if terms > MAX_TERMS {
+        return Err(format!("a constraint may have {MAX_TERMS} terms"));
+    }
+    if names > MAX_NAMES {
+        return Err(format!("a constraint may name {MAX_NAMES} hosts"));
+    }
+    Ok(())
 }
 
 /// One bit per vertex. Only the bits of hosts mean anything.
@@ -85,10 +129,12 @@ impl HostSet {
 
     fn of(graph: &Graph, hosts: impl IntoIterator<Item = VertexId>) -> Self {
         let mut set = Self::new(graph, false);
-        for host in hosts {
-            set.0[host.index() / 64] |= 1 << (host.index() % 64);
-        }
+        hosts.into_iter().for_each(|host| set.insert(host));
         set
+    }
+
+    fn insert(&mut self, host: VertexId) {
+        self.0[host.index() / 64] |= 1 << (host.index() % 64);
     }
 
     pub(super) fn remove(&mut self, host: VertexId) {
@@ -101,26 +147,34 @@ impl HostSet {
 }
 
 impl Constraint {
+    pub(super) fn read(node: &Node<'_>) -> Result<Self, Mistake> {
+        let mut builder = Builder::default();
+        builder.object(node)?;
+        Ok(builder.finish())
+    }
+
     pub(super) fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
+    /// Checks everything again, because a constraint also arrives over the network.
     pub(super) fn hosts(&self, graph: &Graph) -> Result<HostSet, String> {
-        if self.0.len() > MAX_TERMS {
-            return Err(format!("a constraint may have {MAX_TERMS} terms"));
-        }
+        within_limits(self.0.len(), 0)?;
         let malformed = || "the constraint is malformed".to_owned();
-        let mut stack: Vec<HostSet> = Vec::new();
+        let (mut stack, mut names) = (Vec::<HostSet>::new(), 0);
         for term in &self.0 {
             let set = match term {
                 Term::Property(name) => {
                     let has = |host: &VertexId| graph[*host].properties.iter().any(|(key, _)| key == name);
                     HostSet::of(graph, graph.hosts().iter().copied().filter(has))
                 }
-                Term::Hosts(list) => HostSet::of(
-                    graph,
-                    hostlist::expand(list)?.iter().flat_map(|name| graph.hosts_named(name)).copied(),
-                ),
+                Term::Hosts(list) => {
+                    let (list, mut set) = (Hostlist::parse(list)?, HostSet::new(graph, false));
+                    names += list.names;
+                    within_limits(0, names)?;
+                    list.for_each(|name| graph.hosts_named(name).iter().for_each(|&host| set.insert(host)));
+                    set
+                }
                 Term::Ranks(set) => HostSet::of(
                     graph,
                     idset::ranges(set)?.into_iter().flat_map(|ranks| graph.hosts_ranked(ranks)),
@@ -128,104 +182,20 @@ impl Constraint {
                 Term::Not => {
                     HostSet(stack.pop().ok_or_else(malformed)?.0.into_iter().map(|word| !word).collect())
                 }
-                Term::All(1) | Term::Any(1) => continue,
                 Term::All(count) | Term::Any(count) => {
                     let all = matches!(term, Term::All(_));
-                    let mut joined = HostSet::new(graph, all);
-                    for operand in
-                        stack.split_off(stack.len().checked_sub(*count as usize).ok_or_else(malformed)?)
-                    {
+                    let first = stack.len().checked_sub(*count as usize).ok_or_else(malformed)?;
+                    let join = |mut joined: HostSet, operand: HostSet| {
                         for (word, other) in joined.0.iter_mut().zip(operand.0) {
                             *word = if all { *word & other } else { *word | other };
                         }
-                    }
-                    joined
+                        joined
+                    };
+                    stack.drain(first..).reduce(join).unwrap_or_else(|| HostSet::new(graph, all))
                 }
             };
             stack.push(set);
         }
         Ok(stack.pop().unwrap_or_else(|| HostSet::new(graph, true)))
-    }
-}
-
-impl std::str::FromStr for Constraint {
-    type Err = String;
-
-    /// Reads RFC 35's text form: `host:node[0-3] and not (gpu or rank:7)`.
-    fn from_str(text: &str) -> Result<Self, String> {
-        let spaced = ["(", ")", "|", "&"]
-            .iter()
-            .fold(text.to_owned(), |text, sign| text.replace(sign, &format!(" {sign} ")));
-        let mut tokens: Vec<&str> = spaced.split_whitespace().collect();
-        tokens.dedup_by(|a, b| a == b && matches!(*a, "|" | "&"));
-        if tokens.len() > Parser::MAX_TOKENS {
-            return Err(format!("a constraint may have {} words", Parser::MAX_TOKENS));
-        }
-        let mut parser = Parser { tokens: &tokens, terms: Vec::new() };
-        parser.any()?;
-        match parser.tokens.first() {
-            Some(token) => Err(format!("unexpected `{token}`")),
-            None => Ok(Self(parser.terms)),
-        }
-    }
-}
-
-struct Parser<'a> {
-    tokens: &'a [&'a str],
-    terms: Vec<Term>,
-}
-
-impl Parser<'_> {
-    /// Also bounds the recursion.
-    const MAX_TOKENS: usize = 256;
-
-    fn eat(&mut self, spellings: &[&str]) -> bool {
-        let found = self.tokens.first().is_some_and(|token| spellings.contains(token));
-        self.tokens = &self.tokens[found.into()..];
-        found
-    }
-
-    fn any(&mut self) -> Result<(), String> {
-        self.all()?;
-        while self.eat(&["|", "or"]) {
-            self.all()?;
-            self.terms.push(Term::Any(2));
-        }
-        Ok(())
-    }
-
-    fn all(&mut self) -> Result<(), String> {
-        self.one()?;
-        while self.eat(&["&", "and"]) || !matches!(self.tokens.first(), None | Some(&(")" | "|" | "or"))) {
-            self.one()?;
-            self.terms.push(Term::All(2));
-        }
-        Ok(())
-    }
-
-    fn one(&mut self) -> Result<(), String> {
-        if self.eat(&["not"]) {
-            self.one()?;
-            self.terms.push(Term::Not);
-            return Ok(());
-        }
-        if self.eat(&["("]) {
-            self.any()?;
-            return if self.eat(&[")"]) { Ok(()) } else { Err("`(` is never closed".into()) };
-        }
-        let token =
-            self.tokens.split_off_first().filter(|token| !matches!(**token, ")" | "|" | "&" | "or" | "and"));
-        let token = token.ok_or("expected a property, `host:LIST` or `rank:IDS`")?;
-        let word = token.strip_prefix(['-', '^']).unwrap_or(token);
-        let (operator, operand) = word.split_once(':').unwrap_or(("properties", word));
-        let operand = operand.trim_matches(['"', '\'']).to_owned();
-        self.terms.push(match operator {
-            "properties" => Term::Property(operand),
-            "host" | "hosts" | "hostlist" => hostlist::expand(&operand).map(|_| Term::Hosts(operand))?,
-            "rank" | "ranks" => idset::ranges(&operand).map(|_| Term::Ranks(operand))?,
-            _ => return Err(format!("unknown operator `{operator}`; use host, rank or properties")),
-        });
-        self.terms.extend((word != *token).then_some(Term::Not));
-        Ok(())
     }
 }

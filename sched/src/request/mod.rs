@@ -1,10 +1,17 @@
 //! What a job asks for: as stored ([`Request`]), and as compiled for one graph ([`Shape`]).
 
+mod attributes;
 mod constraint;
 mod count;
 mod flags;
 mod jobspec;
+mod json;
+mod requires;
+mod resources;
 mod shape;
+mod spelling;
+mod tree;
+mod yaml;
 
 use serde::{Deserialize, Serialize};
 

@@ -1,56 +1,99 @@
 //! Lists of names written as `node[0-3,7]` (Flux RFC 29).
 
 use std::fmt::Write;
+use std::ops::RangeInclusive;
 
 use super::idset;
 
-const MAX_NAMES: usize = 1 << 20;
-const MAX_AFFIX: usize = 255;
+pub(crate) const MAX_NAMES: u64 = 1 << 20;
+const MAX_NAME: usize = 255;
 
 pub fn expand(list: &str) -> Result<Vec<String>, String> {
     let mut names = Vec::new();
-    let mut in_brackets = false;
-    let separates = |c: char| {
-        in_brackets = c == '[' || (in_brackets && c != ']');
-        c == ',' && !in_brackets
-    };
-    for expression in list.split(separates).map(str::trim).filter(|text| !text.is_empty()) {
-        expand_one(expression, &mut names).map_err(|why| format!("bad hostlist `{expression}`: {why}"))?;
-    }
+    Hostlist::parse(list)?.for_each(|name| names.push(name.to_owned()));
     Ok(names)
 }
 
-fn expand_one(expression: &str, names: &mut Vec<String>) -> Result<(), String> {
-    let (prefix, ids, suffix) = match expression.split_once('[') {
-        None => (expression, None, ""),
-        Some((prefix, rest)) => {
+/// A list that is checked and counted, but not yet expanded.
+pub(crate) struct Hostlist<'a> {
+    patterns: Vec<Pattern<'a>>,
+    pub(crate) names: u64,
+}
+
+struct Pattern<'a> {
+    prefix: &'a str,
+    /// Empty for a plain name.
+    ids: Vec<RangeInclusive<u64>>,
+    width: usize,
+    suffix: &'a str,
+}
+
+impl<'a> Hostlist<'a> {
+    pub(crate) fn parse(list: &'a str) -> Result<Self, String> {
+        let mut hostlist = Self { patterns: Vec::new(), names: 0 };
+        let mut in_brackets = false;
+        let separates = |c: char| {
+            in_brackets = c == '[' || (in_brackets && c != ']');
+            c == ',' && !in_brackets
+        };
+        for expression in list.split(separates).map(str::trim).filter(|text| !text.is_empty()) {
+            let bad = |why| format!("bad hostlist `{expression}`: {why}");
+            let pattern = Pattern::parse(expression).map_err(bad)?;
+            hostlist.names = hostlist.names.saturating_add(pattern.names());
+            if hostlist.names > MAX_NAMES {
+                return Err(bad(format!("a list may have {MAX_NAMES} names")));
+            }
+            hostlist.patterns.push(pattern);
+        }
+        Ok(hostlist)
+    }
+
+    pub(crate) fn for_each(&self, mut visit: impl FnMut(&str)) {
+        let mut name = String::new();
+        for Pattern { prefix, ids, width, suffix } in &self.patterns {
+            if ids.is_empty() {
+                visit(prefix);
+            }
+            for id in ids.iter().cloned().flatten() {
+                name.clear();
+                let _ = write!(name, "{prefix}{id:0width$}{suffix}");
+                visit(&name);
+            }
+        }
+    }
+}
+
+impl<'a> Pattern<'a> {
+    fn parse(expression: &'a str) -> Result<Self, String> {
+        let mut pattern = Self { prefix: expression, ids: Vec::new(), width: 0, suffix: "" };
+        if let Some((prefix, rest)) = expression.split_once('[') {
             let (ids, suffix) = rest.split_once(']').ok_or("`[` is never closed")?;
-            (prefix, Some(ids), suffix)
+            // Unlike an idset's, these ids may be padded, repeated and in any order.
+            let padded = |id: &str| id.starts_with(|c: char| c.is_ascii_digit()).then(|| id.parse().ok())?;
+            let range = |item: &str| {
+                idset::range(item.trim(), padded)
+                    .ok_or_else(|| format!("`{item}` is neither a number nor a rising range such as 0-3"))
+            };
+            let first = ids.split([',', '-']).next().unwrap_or_default().trim();
+            let width = if first.starts_with('0') { first.len() } else { 0 };
+            pattern =
+                Self { prefix, ids: ids.split(',').map(range).collect::<Result<_, _>>()?, width, suffix };
         }
-    };
-    if let Some(c) = prefix.chars().chain(suffix.chars()).find(|c| !c.is_ascii_graphic() || "[]".contains(*c))
-    {
-        return Err(format!("unexpected {c:?}; write names like node[0-3,7]"));
-    }
-    let first = ids.and_then(|ids| ids.trim().split([',', '-']).next()).unwrap_or_default();
-    if prefix.len() + first.len() + suffix.len() > MAX_AFFIX {
-        return Err(format!("a name may have {MAX_AFFIX} characters"));
-    }
-    let Some(ids) = ids else {
-        names.push(expression.to_owned());
-        return Ok(());
-    };
-    if first.is_empty() {
-        return Err("the brackets must start with a number".into());
-    }
-    let width = if first.starts_with('0') { first.len() } else { 0 };
-    for range in idset::ranges(ids)? {
-        if range.end() - range.start() >= MAX_NAMES.saturating_sub(names.len()) as u64 {
-            return Err(format!("a list may have {MAX_NAMES} names"));
+        let mut affixes = pattern.prefix.chars().chain(pattern.suffix.chars());
+        if let Some(c) = affixes.find(|&c| !c.is_ascii_graphic() || matches!(c, '[' | ']')) {
+            return Err(format!("unexpected {c:?}; write names like node[0-3,7]"));
         }
-        names.extend(range.map(|id| format!("{prefix}{id:0width$}{suffix}")));
+        let digits = pattern.ids.iter().map(|ids| ids.end().checked_ilog10().unwrap_or(0) as usize + 1).max();
+        if pattern.prefix.len() + digits.unwrap_or(0).max(pattern.width) + pattern.suffix.len() > MAX_NAME {
+            return Err(format!("a name may have {MAX_NAME} characters"));
+        }
+        Ok(pattern)
     }
-    Ok(())
+
+    fn names(&self) -> u64 {
+        let sizes = self.ids.iter().map(|ids| (ids.end() - ids.start()).saturating_add(1));
+        sizes.fold(0, u64::saturating_add).max(1)
+    }
 }
 
 /// The shortest list, among those that keep the order, that expands to these names.
@@ -120,12 +163,24 @@ mod tests {
             ["a1", "a2", "a7", "b", "c08-ib", "c09-ib", "c10-ib"]
         );
         assert_eq!(expand("n[005,4]").unwrap(), ["n005", "n004"]);
+        assert_eq!(expand("[08-9,3,3]x").unwrap(), ["08x", "09x", "03x", "03x"]);
         assert!(expand("").unwrap().is_empty());
     }
 
     #[test]
     fn malformed_and_huge_lists_are_refused() {
-        for list in ["n[1", "n]", "n[]", "n[3-1]", "n[a]", "n[1][2]", "a b", "n[0-18446744073709551615]"] {
+        for list in [
+            "n[1",
+            "n]",
+            "n[]",
+            "n[3-1]",
+            "n[a]",
+            "n[+1]",
+            "n[1,]",
+            "n[1][2]",
+            "a b",
+            "n[0-18446744073709551615]",
+        ] {
             assert!(expand(list).is_err(), "{list}");
         }
     }
@@ -141,6 +196,15 @@ mod tests {
         #[test]
         fn compressing_loses_nothing(names in prop::collection::vec("[ab][019]{0,3}", 0..12)) {
             prop_assert_eq!(expand(&compress(&names)).unwrap(), names);
+        }
+
+        #[test]
+        fn fuzzed_text_is_refused_or_counted(text in r"([ab]{0,2}(\[([0-9]{1,2}[,-]){0,2}[0-9]{1,2}\])?[,,,x é\[\]]){0,3}") {
+            if let Ok(list) = Hostlist::parse(&text) {
+                let names = expand(&text).unwrap();
+                prop_assert_eq!(names.len() as u64, list.names);
+                prop_assert_eq!(expand(&compress(&names)).unwrap(), names);
+            }
         }
     }
 }
