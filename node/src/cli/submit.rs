@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow};
 use berth_net::api::{Action, Resources, Submission, Submit};
 use berth_net::{Client, Fault};
 use berth_sched::job::{Environment, JobId, Output};
@@ -25,6 +25,9 @@ pub(super) struct JobOptions {
     /// Take the resources and tasks from a Flux jobspec, in YAML or JSON
     #[arg(long, value_name = "FILE", conflicts_with = "ResourceOptions")]
     jobspec: Option<PathBuf>,
+    /// Take the resources from a Flux shape, such as `node=2/slot=4/core=8`; each slot runs one task
+    #[arg(long, value_name = "SHAPE", conflicts_with_all = ["ResourceOptions", "jobspec"])]
+    shape: Option<String>,
     /// Time limit, such as 90s, 2h or 1:30:00; a bare number is minutes [default: none]
     #[arg(short, long, visible_alias = "time-limit", value_name = "DURATION", value_parser = parse_duration)]
     time: Option<Duration>,
@@ -97,17 +100,21 @@ impl ResourceOptions {
     }
 }
 
-fn read_jobspec(path: &Path, command: &[String]) -> Result<(Resources, Jobspec)> {
-    let mut jobspec =
-        Jobspec::parse(&read_file(path, MAX_JOBSPEC_MIB)?).with_context(|| path.display().to_string())?;
-    if !command.is_empty() {
-        jobspec.tasks.iter_mut().for_each(|task| task.command = command.to_vec());
+fn read_jobspec(path: &Path, command: &[String]) -> Result<Jobspec> {
+    let (jobspec, warnings) = Jobspec::parse_to_run(&read_file(path, MAX_JOBSPEC_MIB)?, command)
+        .with_context(|| path.display().to_string())?;
+    for warning in warnings {
+        say(format_args!("{}: {warning}", path.display()));
     }
-    Ok((Resources::Request(std::mem::take(&mut jobspec.request)), jobspec))
+    Ok(jobspec)
+}
+
+fn split_request(mut jobspec: Jobspec) -> (Resources, Jobspec) {
+    (Resources::Request(std::mem::take(&mut jobspec.request)), jobspec)
 }
 
 /// This process's environment, with a jobspec's changes.
-fn environment(changes: &BTreeMap<String, Option<String>>) -> Result<Environment> {
+fn environment(changes: &BTreeMap<String, Option<String>>) -> Environment {
     let mut environment = Environment::default();
     for (name, value) in
         std::env::vars_os().filter(|(name, _)| !name.to_str().is_some_and(|name| changes.contains_key(name)))
@@ -115,20 +122,19 @@ fn environment(changes: &BTreeMap<String, Option<String>>) -> Result<Environment
         environment.push(name.as_encoded_bytes(), value.as_encoded_bytes());
     }
     for (name, value) in changes.iter().filter_map(|(name, value)| Some((name, value.as_ref()?))) {
-        ensure!(
-            !name.is_empty() && !name.contains(['=', '\0']) && !value.contains('\0'),
-            "the jobspec's variable {name:?} is not valid"
-        );
         environment.push(name.as_bytes(), value.as_bytes());
     }
-    Ok(environment)
+    environment
 }
 
 impl JobOptions {
     async fn send(self, client: &Client, kept: Output) -> Result<JobId> {
-        let (resources, jobspec) = match &self.jobspec {
-            Some(path) => read_jobspec(path, &self.command)?,
-            None => self.resources.jobspec(self.command),
+        let (resources, jobspec) = match (&self.jobspec, &self.shape) {
+            (Some(path), _) => split_request(read_jobspec(path, &self.command)?),
+            (None, Some(shape)) => {
+                split_request(Jobspec::from_shape(shape, self.command).context("--shape")?)
+            }
+            (None, None) => self.resources.jobspec(self.command),
         };
         let here = std::env::current_dir().context("the current directory is gone")?;
         let absolute = |path: &str| {
@@ -153,7 +159,7 @@ impl JobOptions {
         };
         let id = self.request_id.unwrap_or_else(Uuid::new_v4);
         match client
-            .call(&Submit { id, user: user(), job, environment: environment(&jobspec.environment)? })
+            .call(&Submit { id, user: user(), job, environment: environment(&jobspec.environment) })
             .await
         {
             Err(Fault::Unavailable(why)) => {

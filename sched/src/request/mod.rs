@@ -4,12 +4,17 @@ mod attributes;
 mod constraint;
 mod count;
 mod flags;
+#[cfg(test)]
+mod fuzz;
 mod jobspec;
 mod json;
 mod requires;
 mod resources;
 mod shape;
+mod shorthand;
 mod spelling;
+#[cfg(test)]
+mod tests;
 mod tree;
 mod yaml;
 

@@ -8,6 +8,7 @@ use super::{Count, Group, Part, PartId, Request, What};
 
 /// For the least counts along a path, multiplied. An exbibyte counted in bytes fits.
 const MAX_PRODUCT: u64 = 1 << 60;
+const MAX_LABEL: usize = 255;
 
 #[derive(Default)]
 pub(super) struct Resources<'t> {
@@ -54,6 +55,9 @@ impl<'t> Resources<'t> {
         let (what, label) = match (slot_group(kind), label.text()?) {
             (None, _) => (What::Resource(kind.to_owned()), None),
             (Some(_), None) => return Err(node.mistake("a slot needs a `label`, for tasks to refer to")),
+            (Some(_), Some(label)) if label.len() > MAX_LABEL => {
+                return Err(node.mistake(format!("a slot's label may have {MAX_LABEL} bytes")));
+            }
             (Some(_), Some(label)) if children.is_empty() => {
                 return Err(node.mistake(format!("slot `{label}` needs resources under `with`")));
             }
@@ -95,6 +99,7 @@ impl<'t> Resources<'t> {
 fn read_count(node: &Node<'_>) -> Result<Count, Mistake> {
     match (&node.value, node.as_whole()) {
         (_, Some(count)) => node.locate(Count::exactly(count).check()),
+        _ if node.is_null() => Err(node.expected("count", "a number or a range")),
         (Value::Map(_), _) => read_range(node),
         (Value::Plain(text) | Value::Quoted(text), _) => node.locate(Count::parse(text)),
         (Value::List(_), _) => Err(node.mistake("`count` cannot be a list; quote it, as in \"[4,9,16]\"")),

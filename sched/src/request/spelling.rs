@@ -2,18 +2,15 @@
 
 /// The closest known word, if it is close enough that a slip is likelier than another word.
 pub(super) fn meant<'a>(word: &str, known: &[&'a str]) -> Option<&'a str> {
-    let close = known.iter().filter(|known| known.len().abs_diff(word.len()) <= 2).filter_map(|&known| {
-        let word = word.to_ascii_lowercase();
-        let slips = slips(word.as_bytes(), known.as_bytes());
-        let allowed = match known.len() {
-            // `cmd` is no slip for `cwd`, but `cdw` is.
-            ..4 => usize::from(word.bytes().all(|byte| known.as_bytes().contains(&byte))),
-            4..8 => 1,
-            _ => 2,
-        };
-        (slips <= allowed).then_some((slips, known))
-    });
-    close.min().map(|(_, known)| known)
+    let allowed = |known: &str| match known.len() {
+        // `cmd` is no slip for `cwd`, but `cdw` is.
+        ..4 => usize::from(word.chars().all(|c| known.contains(c.to_ascii_lowercase()))),
+        4..8 => 1,
+        _ => 2,
+    };
+    let close =
+        |edits, known: &str| edits <= allowed(known) && within(edits, word.as_bytes(), known.as_bytes());
+    (0..=2).find_map(|edits| known.iter().copied().find(|known| close(edits, known)))
 }
 
 /// Says that a word is not known, and what to write instead.
@@ -24,17 +21,14 @@ pub(super) fn unknown(what: &str, word: &str, known: &[&str]) -> String {
     }
 }
 
-/// Edit distance, with a swap of neighbours as one edit.
-fn slips(a: &[u8], b: &[u8]) -> usize {
-    let mut table: Vec<Vec<usize>> = (0..=a.len()).map(|i| (i..=i + b.len()).collect()).collect();
-    for i in 1..=a.len() {
-        for j in 1..=b.len() {
-            let replace = table[i - 1][j - 1] + usize::from(a[i - 1] != b[j - 1]);
-            table[i][j] = replace.min(table[i - 1][j] + 1).min(table[i][j - 1] + 1);
-            if i > 1 && j > 1 && (a[i - 1], a[i - 2]) == (b[j - 2], b[j - 1]) {
-                table[i][j] = table[i][j].min(table[i - 2][j - 2] + 1);
-            }
-        }
+/// Whether `edits` turn one word into the other. A swap of neighbours is one edit, and case is free.
+fn within(edits: usize, a: &[u8], b: &[u8]) -> bool {
+    let same = a.iter().zip(b).take_while(|(a, b)| a.eq_ignore_ascii_case(b)).count();
+    let (a, b) = (&a[same..], &b[same..]);
+    if a.is_empty() || b.is_empty() || edits == 0 || a.len().abs_diff(b.len()) > edits {
+        return a.len().max(b.len()) <= edits;
     }
-    table[a.len()][b.len()]
+    let swapped = matches!((a, b), ([p, q, ..], [r, s, ..]) if [*p, *q].eq_ignore_ascii_case(&[*s, *r]));
+    let skipping = |(i, j)| within(edits - 1, &a[i..], &b[j..]);
+    [(1, 1), (1, 0), (0, 1)].into_iter().any(skipping) || (swapped && skipping((2, 2)))
 }
