@@ -196,6 +196,7 @@ fn limits_refuse_before_the_work_is_done() {
     let constraint = |text: &str| YAML.replace("properties: [fast]", text);
     let cases = [
         (format!("{{\"a\": {}", "[".repeat(100_000)), "nesting may be 128"),
+        ("[".repeat(100_000), "nesting may be 128"),
         ("- ".repeat(200), "nesting may be 128"),
         (format!("- &a0 x\n{deepening}"), "nesting may be 128"),
         (format!("- &a0 x\n{doubling}"), "may expand to 16 MiB"),

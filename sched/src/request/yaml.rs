@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use serde_saphyr::granit_parser::{Event, Marker, Parser, ScalarStyle, StrInput};
+use serde_saphyr::granit_parser::{ErrorKind, Event, Marker, Parser, ScalarStyle, StrInput};
 
 use super::tree::{Budget, Entry, MAX_DEPTH, Mistake, Node, Value};
 
@@ -50,8 +50,11 @@ impl<'a> Reader<'a> {
     fn node(&mut self, depth: usize) -> Result<Option<Node<'a>>, Mistake> {
         loop {
             let Some(next) = self.events.next_event() else { return Ok(None) };
-            let (event, span) =
-                next.map_err(|error| Mistake::new(self.offset(error.marker()), error.info()))?;
+            let (event, span) = next.map_err(|error| match error.kind() {
+                // The scanner looks ahead, so it can reach its own limit first.
+                ErrorKind::RecursionLimitExceeded => Mistake::too_deep(self.offset(error.marker())),
+                _ => Mistake::new(self.offset(error.marker()), error.info()),
+            })?;
             let at = self.offset(&span.start);
             let (value, anchor) = match event {
                 Event::SequenceEnd { .. } | Event::MappingEnd { .. } | Event::StreamEnd { .. } => {
