@@ -6,6 +6,15 @@ pub mod units;
 
 use std::borrow::Cow;
 use std::fmt;
+use std::io::Read;
+
+use flate2::read::MultiGzDecoder;
+
+pub(crate) const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
+pub(crate) const BAD_UTF8: &str = "this is not UTF-8 text; save it as UTF-8";
+pub(crate) const BAD_UTF16: &str = "the UTF-16 text is damaged";
+/// The most that [`decode`] unpacks from gzip.
+const MAX_UNPACKED: usize = 64 << 20;
 
 /// A mistake in a file. The caller knows the file's name and adds it.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -48,28 +57,102 @@ impl From<serde_json::Error> for ParseError {
     }
 }
 
-/// Reads UTF-8 or, as Windows saves it, UTF-16, and drops a byte order mark.
-pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, ParseError> {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<u16> = bytes.as_chunks().0.iter().copied().map(unit).collect();
-        String::from_utf16(&units).map(Cow::Owned).map_err(|_| "the UTF-16 text is damaged".to_owned().into())
-    };
-    match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => str::from_utf8(rest).map(Cow::Borrowed).map_err(|error| {
-            let text = String::from_utf8_lossy(rest);
-            ParseError::at_offset(&text, error.valid_up_to(), "this is not UTF-8 text; save it as UTF-8")
-        }),
+/// How the characters of a file are stored.
+#[derive(Clone, Copy)]
+pub(crate) enum Encoding {
+    Utf8,
+    Utf16(fn([u8; 2]) -> u16),
+}
+
+impl Encoding {
+    /// Tells the encoding from a file's first bytes, and returns them less any byte order mark.
+    pub(crate) fn of(bytes: &[u8]) -> (Self, &[u8]) {
+        match bytes {
+            [0xff, 0xfe, rest @ ..] | rest @ [1..0x80, 0, ..] => (Self::Utf16(u16::from_le_bytes), rest),
+            [0xfe, 0xff, rest @ ..] | rest @ [0, 1..0x80, ..] => (Self::Utf16(u16::from_be_bytes), rest),
+            [0xef, 0xbb, 0xbf, rest @ ..] | rest => (Self::Utf8, rest),
+        }
     }
+}
+
+/// Reads UTF-8 or, as Windows saves it, UTF-16, gzipped or not, and drops a byte order mark.
+pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, ParseError> {
+    if !bytes.starts_with(&GZIP_MAGIC) {
+        return characters(bytes);
+    }
+    let mut plain = Vec::new();
+    let unpacked = MultiGzDecoder::new(bytes).take(MAX_UNPACKED as u64 + 1).read_to_end(&mut plain);
+    if unpacked.map_err(|error| format!("cannot unpack the gzip data: {error}"))? > MAX_UNPACKED {
+        return Err(
+            format!("the gzip data unpacks to more than the limit of {} MiB", MAX_UNPACKED >> 20).into()
+        );
+    }
+    Ok(characters(&plain)?.into_owned().into())
+}
+
+fn characters(bytes: &[u8]) -> Result<Cow<'_, str>, ParseError> {
+    match Encoding::of(bytes) {
+        (Encoding::Utf8, rest) => utf8(rest).map(Cow::Borrowed),
+        (Encoding::Utf16(unit), rest) => {
+            let mut text = String::new();
+            for c in char::decode_utf16(rest.as_chunks().0.iter().copied().map(unit)) {
+                text.push(c.map_err(|_| ParseError::at_offset(&text, text.len(), BAD_UTF16))?);
+            }
+            Ok(text.into())
+        }
+    }
+}
+
+pub(crate) fn utf8(bytes: &[u8]) -> Result<&str, ParseError> {
+    str::from_utf8(bytes).map_err(|error| {
+        ParseError::at_offset(&String::from_utf8_lossy(bytes), error.valid_up_to(), BAD_UTF8)
+    })
 }
 
 /// Reads a TOML document, keeping the position of a mistake.
 pub fn from_toml<T: serde::de::DeserializeOwned>(text: &str) -> Result<T, ParseError> {
-    toml::from_str(text).map_err(|error| match error.span() {
-        Some(span) => ParseError::at_offset(text, span.start, error.message()),
-        None => error.message().to_owned().into(),
+    toml::from_str(text).map_err(|error| {
+        let message = suggestion(error.message()).unwrap_or_else(|| error.message().to_owned());
+        match error.span() {
+            Some(span) => ParseError::at_offset(text, span.start, message),
+            None => message.into(),
+        }
     })
+}
+
+/// Narrows serde's list of the keys or values it expected to the one that was meant.
+fn suggestion(message: &str) -> Option<String> {
+    let (unknown, expected) = message.strip_prefix("unknown ")?.rsplit_once("`, expected ")?;
+    let meant = nearest(unknown.split_once('`')?.1, expected.split('`').skip(1).step_by(2))?;
+    Some(format!("unknown {unknown}`; did you mean `{meant}`?"))
+}
+
+/// The candidate that `word` is most likely a slip for, if any is close.
+pub(crate) fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let allowed = (word.len() / 3).clamp(1, 3);
+    candidates
+        .into_iter()
+        .filter(|candidate| candidate.len().abs_diff(word.len()) <= allowed)
+        .map(|candidate| (edits(word.as_bytes(), candidate.as_bytes()), candidate))
+        .filter(|(edits, _)| *edits <= allowed)
+        .min_by_key(|(edits, _)| *edits)
+        .map(|(_, candidate)| candidate)
+}
+
+/// Edit distance, blind to case, with a swap of neighbours as one edit.
+fn edits(a: &[u8], b: &[u8]) -> usize {
+    let same = |i: usize, j: usize| a[i].eq_ignore_ascii_case(&b[j]);
+    let (mut older, mut above) = (Vec::new(), (0..=b.len()).collect::<Vec<_>>());
+    for i in 0..a.len() {
+        let mut row = vec![i + 1];
+        for j in 0..b.len() {
+            let plain = (above[j] + usize::from(!same(i, j))).min(above[j + 1] + 1).min(row[j] + 1);
+            let swapped = i > 0 && j > 0 && same(i, j - 1) && same(i - 1, j);
+            row.push(if swapped { plain.min(older[j - 1] + 1) } else { plain });
+        }
+        older = std::mem::replace(&mut above, row);
+    }
+    above[b.len()]
 }
 
 #[cfg(test)]
