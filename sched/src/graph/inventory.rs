@@ -6,6 +6,11 @@ use serde::{Deserialize, Serialize};
 
 use super::{HOST_KINDS, Kind, MAX_KINDS, RACK_KINDS, VertexId};
 
+/// A run counts as one.
+pub(super) const MAX_VERTICES: usize = 1 << 23;
+/// For a type, a name or a unit: a short file can ask for millions of copies of each.
+pub(super) const MAX_NAME: usize = 255;
+
 /// A machine's resources, with parents before their children. This is what the log stores.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Inventory {
@@ -13,6 +18,9 @@ pub struct Inventory {
     pub(super) vertices: Vec<Vertex>,
     /// In a tree of another subsystem, the containment path of each vertex that has one, in order.
     pub(super) aliases: Vec<(VertexId, String)>,
+    /// Edges beyond the tree, as parent and child, in order: the child is also reached from this
+    /// branch. It is never part of a longer run, and no way down loops or passes the depth limit.
+    pub(super) cross_edges: Vec<(VertexId, VertexId)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -136,16 +144,42 @@ pub(super) struct Draft<'a> {
     pub(super) properties: Vec<(String, String)>,
 }
 
+/// A name as a stem, and whether the id follows it.
+pub(super) fn split_name(name: &str, id: i64) -> (&str, bool) {
+    let (mut stem, mut rest) = (name, id.unsigned_abs());
+    loop {
+        let Some(shorter) = stem.strip_suffix(char::from(b'0' + (rest % 10) as u8)) else {
+            return (name, false);
+        };
+        (stem, rest) = (shorter, rest / 10);
+        if rest == 0 {
+            let stem = if id < 0 { stem.strip_suffix('-') } else { Some(stem) };
+            return stem.map_or((name, false), |stem| (stem, true));
+        }
+    }
+}
+
 impl Inventory {
     /// Adds a resource, as one more bit of the last vertex if it continues that run.
     pub(super) fn push(&mut self, parent: Option<VertexId>, draft: Draft<'_>) -> Result<VertexId, String> {
-        let kind = self.intern(&draft)?;
-        let (stem, numbered) = match &draft.name {
-            None => (&*draft.kind, true),
-            Some(name) => {
-                name.strip_suffix(&draft.id.to_string()).map_or((&**name, false), |stem| (stem, true))
-            }
-        };
+        let name = draft.name.as_deref().map_or((&*draft.kind, true), |name| split_name(name, draft.id));
+        self.push_many(parent, &draft, name, 1, true)
+    }
+
+    /// Adds `count` resources with rising ids, named by a stem as in [`split_name`], and returns the
+    /// last vertex. They continue the run before them only if they `may_join` it.
+    pub(super) fn push_many(
+        &mut self,
+        parent: Option<VertexId>,
+        draft: &Draft<'_>,
+        (stem, numbered): (&str, bool),
+        count: u32,
+        may_join: bool,
+    ) -> Result<VertexId, String> {
+        if [stem, &draft.kind, &draft.unit].iter().any(|text| text.len() > MAX_NAME) {
+            return Err(format!("a type, a name or a unit may have {MAX_NAME} characters"));
+        }
+        let kind = self.intern(draft)?;
         let structural =
             parent.is_none() || HOST_KINDS.iter().chain(&RACK_KINDS).any(|name| *name == draft.kind);
         let form = match draft.divisible {
@@ -154,17 +188,29 @@ impl Inventory {
             None => Form::Run(1),
         };
         let plain = form == Form::Run(1) && numbered && draft.segment.is_none();
-        if let Some(last) = self.vertices.last_mut()
-            && let Form::Run(members @ ..64) = last.form
-            && plain
-            && (last.parent, last.kind, last.rank, last.size) == (parent, kind, draft.rank, draft.size)
-            && (&*last.stem, last.numbered, &last.segment) == (stem, true, &None)
-            && last.id.checked_add(members.into()) == Some(draft.id)
-            && *last.properties == *draft.properties
-        {
-            last.form = Form::Run(members + 1);
-            last.down |= u64::from(draft.down) << members;
-        } else {
+        let mut done = 0;
+        while done < count {
+            let id = draft.id.saturating_add(done.into());
+            if let Some(last) = self.vertices.last_mut()
+                && let Form::Run(members @ ..64) = last.form
+                && plain
+                && (may_join || done > 0)
+                && (last.parent, last.kind, last.rank, last.size) == (parent, kind, draft.rank, draft.size)
+                && (&*last.stem, last.numbered, &last.segment) == (stem, true, &None)
+                && last.id.checked_add(members.into()) == Some(id)
+                && *last.properties == *draft.properties
+            {
+                let more = (count - done).min(64 - u32::from(members));
+                last.form = Form::Run(members + more as u8);
+                last.down |= if draft.down { (u64::MAX >> (64 - more)) << members } else { 0 };
+                done += more;
+                continue;
+            }
+            if self.vertices.len() == MAX_VERTICES {
+                return Err(format!(
+                    "a graph may have {MAX_VERTICES} vertices, counting a run of leaves as one"
+                ));
+            }
             let mut vertex = Vertex {
                 kind,
                 parent,
@@ -172,16 +218,17 @@ impl Inventory {
                 stem: stem.into(),
                 numbered,
                 segment: draft.segment.as_deref().map(Into::into),
-                id: draft.id,
+                id,
                 rank: draft.rank,
                 size: draft.size,
                 down: 0,
-                properties: draft.properties.into(),
+                properties: draft.properties.as_slice().into(),
             };
             vertex.down = if draft.down { vertex.everything() } else { 0 };
             self.vertices.push(vertex);
+            done += 1;
         }
-        Ok(VertexId(self.vertices.len() as u32 - 1))
+        Ok(VertexId(self.vertices.len().saturating_sub(1) as u32))
     }
 
     fn intern(&mut self, draft: &Draft<'_>) -> Result<Kind, String> {
