@@ -165,5 +165,32 @@ mod tests {
             assert_eq!(decode(bytes).unwrap(), "a\n");
         }
         assert_eq!(decode(b"a\nbc\xe9").unwrap_err().at, Some((2, 3)));
+        assert_eq!(decode(b"a\0\n\0").unwrap(), "a\n");
+        assert_eq!(decode(b"\xff\xfea\0\0\xdc").unwrap_err().at, Some((1, 2)));
+    }
+
+    #[test]
+    fn gzip_is_unpacked_up_to_a_limit() {
+        let gzip = |bytes: &[u8]| {
+            let mut packed = Vec::new();
+            flate2::read::GzEncoder::new(bytes, flate2::Compression::fast())
+                .read_to_end(&mut packed)
+                .unwrap();
+            packed
+        };
+        let packed = gzip(b"\xff\xfea\0\n\0");
+        assert_eq!(decode(&packed).unwrap(), "a\n");
+        assert!(decode(&packed[..packed.len() - 4]).unwrap_err().message.contains("gzip"));
+        assert!(decode(&gzip(&[b' '; 1 << 20]).repeat(65)).unwrap_err().message.contains("limit of 64 MiB"));
+    }
+
+    #[test]
+    fn only_close_words_are_suggested() {
+        let meant = |word| nearest(word, ["cores", "count", "memory", "id"]);
+        assert_eq!(
+            ["cuont", "core", "MEMORY", "ids"].map(meant),
+            ["count", "cores", "memory", "id"].map(Some)
+        );
+        assert_eq!(["colour", "", "x"].map(meant), [None; 3]);
     }
 }

@@ -13,11 +13,13 @@ pub(super) fn read(source: Source<'_>, reading: &Reading) -> Result<Inventory, P
     let mut document = json.object()?;
     while json.key()? {
         match json.token() {
-            b"graph" if wants(Format::Jgf) => graph = Some(jgf::read(json, reading.tree())?),
+            b"graph" if wants(Format::Jgf) && graph.is_none() => {
+                graph = Some(jgf::read(json, reading.tree())?)
+            }
             b"scheduling" if wants(Format::Jgf) => inner = Some(scheduling(json, reading, &mut graph)?),
             b"execution" if wants(Format::Rv1) => execution = Some(rv1::Execution::read(json)?),
             b"version" => version = Some((json.at()?, json.string()?.to_owned())),
-            b"graph" | b"scheduling" | b"execution" => json.skip()?,
+            b"graph" | b"scheduling" | b"execution" => json.skip_large()?,
             _ => document.skip(json)?,
         }
     }
@@ -57,7 +59,8 @@ fn scheduling(
     let mut object = json.object()?;
     while json.key()? {
         match json.token() {
-            b"graph" => *graph = Some(jgf::read(json, reading.tree())?),
+            b"graph" if graph.is_none() => *graph = Some(jgf::read(json, reading.tree())?),
+            b"graph" => json.skip_large()?,
             _ => object.skip(json)?,
         }
     }

@@ -22,7 +22,8 @@ pub(super) struct Traits {
     pub(super) numbered: bool,
     pub(super) segment: Option<String>,
     pub(super) size: u64,
-    pub(super) unit: String,
+    /// Not an empty string for none: comparing those is slow, as `memcmp` probes their dangling pointers.
+    pub(super) unit: Option<String>,
     pub(super) down: bool,
     pub(super) properties: Vec<(String, String)>,
     /// Its containment path, when the tree is another subsystem's.
@@ -96,8 +97,8 @@ impl Forest {
             return Ok(known.clone());
         }
         let properties = traits.properties.iter().flat_map(|(key, value)| [key, value]);
-        let texts = [&traits.kind, &traits.stem, &traits.unit].into_iter().chain(properties);
-        let texts = texts.chain(&traits.segment).chain(&traits.alias);
+        let texts = [&traits.kind, &traits.stem].into_iter().chain(properties);
+        let texts = texts.chain(&traits.unit).chain(&traits.segment).chain(&traits.alias);
         self.text += texts.map(|text| size_of::<String>() + text.len()).sum::<usize>();
         if self.text > MAX_TEXT {
             return Err(format!("a graph's names and properties may take {} MiB", MAX_TEXT >> 20));
@@ -240,7 +241,7 @@ impl Forest {
             id: self.id(piece),
             rank: *rank,
             size: traits.size,
-            unit: (&traits.unit).into(),
+            unit: traits.unit.as_deref().unwrap_or_default().into(),
             has_children: role.has_children,
             down: traits.down,
             properties: traits.properties.clone(),

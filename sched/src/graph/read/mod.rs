@@ -12,6 +12,9 @@ mod rv1;
 mod source;
 mod xml;
 
+#[cfg(test)]
+mod tests;
+
 use std::io::Read;
 
 pub use self::racks::Uniform;

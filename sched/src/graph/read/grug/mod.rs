@@ -47,7 +47,7 @@ fn add(forest: &mut Forest, plan: &Plan<'_>, batch: &Batch<'_>, subsystem: &str)
         kind: mould.kind.into(),
         stem: mould.basename.into(),
         size: mould.size,
-        unit: mould.unit.into(),
+        unit: (!mould.unit.is_empty()).then(|| mould.unit.into()),
         required: batch.sources.is_none() && mould.subsystem == subsystem,
         ..Traits::default()
     };

@@ -61,27 +61,33 @@ pub(super) enum Method<'a> {
     AssociateByPath { subsystem: &'a str, source_up: i64, target_up: i64 },
 }
 
-/// The `<data>` or `<default>` element that gives each setting its value.
+/// The value of each setting, and the `<data>` or `<default>` element that gives it.
 #[derive(Clone, Default)]
-struct Settings<'a>(BTreeMap<&'a str, Node<'a, 'a>>);
+struct Settings<'a>(BTreeMap<&'a str, (&'a str, Node<'a, 'a>)>);
 
 impl<'a> Settings<'a> {
-    fn text(&self, name: &str) -> Option<&'a str> {
-        Some(self.0.get(name)?.text()?.trim()).filter(|text| !text.is_empty())
+    fn set(&mut self, name: &'a str, element: Node<'a, 'a>) -> Result<(), ParseError> {
+        let text = element.text().unwrap_or_default().trim();
+        if text.len() > MAX_NAME {
+            return Err(mistake(element, format!("`{name}` may have {MAX_NAME} characters")));
+        }
+        self.0.insert(name, (text, element));
+        Ok(())
     }
 
-    fn name(&self, name: &str, default: &'a str) -> Result<&'a str, ParseError> {
-        match self.text(name).unwrap_or(default) {
-            text if text.len() <= MAX_NAME => Ok(text),
-            _ => Err(mistake(self.0[name], format!("`{name}` may have {MAX_NAME} characters"))),
-        }
+    fn text(&self, name: &str) -> Option<&'a str> {
+        Some(self.0.get(name)?.0).filter(|text| !text.is_empty())
+    }
+
+    fn name(&self, name: &str, default: &'a str) -> &'a str {
+        self.text(name).unwrap_or(default)
     }
 
     fn number(&self, name: &str, default: i64, least: i32, most: i64) -> Result<i64, ParseError> {
         let Some(text) = self.text(name) else { return Ok(default) };
         whole_number(text).filter(|number| (least.into()..=most).contains(number)).ok_or_else(|| {
             mistake(
-                self.0[name],
+                self.0[name].1,
                 format!("`{name}` must be a whole number from {least} to {most}, not `{text:.40}`"),
             )
         })
@@ -111,7 +117,9 @@ impl<'a> Keys<'a> {
                 return Err(mistake(key, format!("unknown setting `{name}`{hint}")));
             }
             keys.names.insert(id, known.then_some(name));
-            keys.defaults.0.extend(elements(key, "default").filter(|_| known).map(|value| (name, value)));
+            for default in elements(key, "default").filter(|_| known) {
+                keys.defaults.set(name, default)?;
+            }
         }
         Ok(keys)
     }
@@ -121,7 +129,9 @@ impl<'a> Keys<'a> {
         for data in elements(element, "data") {
             let id = required(data, "key")?;
             let unknown = || mistake(data, format!("unknown key `{id}`{}", hint(id, SETTINGS)));
-            settings.0.extend(self.names.get(id).ok_or_else(unknown)?.map(|name| (name, data)));
+            if let Some(name) = self.names.get(id).ok_or_else(unknown)? {
+                settings.set(name, data)?;
+            }
         }
         Ok(settings)
     }
@@ -154,14 +164,14 @@ pub(super) fn read<'a>(graphml: Node<'a, 'a>) -> Result<Vec<Mould<'a>>, ParseErr
             })
         };
         let (source, target, settings) = (end("source")?, end("target")?, keys.settings(element)?);
-        let subsystem = settings.name("e_subsystem", CONTAINMENT)?;
+        let subsystem = settings.name("e_subsystem", CONTAINMENT);
         moulds[source].steps.push(Step { element, target, subsystem, method: method(&settings)? });
     }
     Ok(moulds)
 }
 
 fn mould<'a>(element: Node<'a, 'a>, settings: &Settings<'a>) -> Result<Mould<'a>, ParseError> {
-    let kind = settings.name("type", "")?;
+    let kind = settings.name("type", "");
     if kind.is_empty() {
         return Err(mistake(element, "this <node> has no `type`"));
     }
@@ -173,16 +183,16 @@ fn mould<'a>(element: Node<'a, 'a>, settings: &Settings<'a>) -> Result<Mould<'a>
         element,
         root,
         kind,
-        basename: settings.name("basename", kind)?,
+        basename: settings.name("basename", kind),
         size: settings.number("size", 1, 1, i64::MAX)? as u64,
-        unit: settings.name("unit", "")?,
-        subsystem: settings.name("subsystem", CONTAINMENT)?,
+        unit: settings.name("unit", ""),
+        subsystem: settings.name("subsystem", CONTAINMENT),
         steps: Vec::new(),
     })
 }
 
 fn method<'a>(settings: &Settings<'a>) -> Result<Method<'a>, ParseError> {
-    match settings.name("gen_method", "MULTIPLY")? {
+    match settings.name("gen_method", "MULTIPLY") {
         "MULTIPLY" => Ok(Method::Multiply {
             scale: settings.int("multi_scale", 1, 0)? as u32,
             scope: settings.int("id_scope", 0, i32::MIN)?,
@@ -191,13 +201,13 @@ fn method<'a>(settings: &Settings<'a>) -> Result<Method<'a>, ParseError> {
         }),
         "ASSOCIATE_IN" => Ok(Method::Associate),
         "ASSOCIATE_BY_PATH_IN" => Ok(Method::AssociateByPath {
-            subsystem: settings.name("as_tgt_subsystem", CONTAINMENT)?,
+            subsystem: settings.name("as_tgt_subsystem", CONTAINMENT),
             source_up: settings.int("as_src_uplvl", 1, 0)?,
             target_up: settings.int("as_tgt_uplvl", 1, 0)?,
         }),
         other => {
             let hint = hint(other, ["MULTIPLY", "ASSOCIATE_IN", "ASSOCIATE_BY_PATH_IN"]);
-            Err(mistake(settings.0["gen_method"], format!("unknown `gen_method` `{other}`{hint}")))
+            Err(mistake(settings.0["gen_method"].1, format!("unknown `gen_method` `{other}`{hint}")))
         }
     }
 }

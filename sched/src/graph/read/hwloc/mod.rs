@@ -1,12 +1,13 @@
 //! hwloc's XML, versions 1 and 2: one machine, as Fluxion models it.
 
+mod bitmap;
 mod topology;
 
 use roxmltree::Node;
 
-use self::topology::{Object, Topology, Type, number};
+use self::topology::{Object, Topology, Type, info, number};
 use super::forest::{Flaw, Forest, Traits};
-use super::xml::{elements, mistake};
+use super::xml::mistake;
 use super::{CONTAINMENT, host_number, whole_number};
 use crate::graph::Inventory;
 use crate::graph::inventory::split_name;
@@ -95,8 +96,4 @@ fn device(object: &Object<'_>) -> Option<(Traits, i64)> {
         }
         _ => None,
     }
-}
-
-fn info<'a>(element: Node<'a, 'a>, name: &str) -> Option<&'a str> {
-    elements(element, "info").find(|info| info.attribute("name") == Some(name))?.attribute("value")
 }

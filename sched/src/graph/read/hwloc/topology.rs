@@ -2,8 +2,9 @@
 
 use roxmltree::Node;
 
-use crate::graph::read::whole_number;
+use super::bitmap::{Bitmap, bitmap};
 use crate::graph::read::xml::{elements, mistake, required};
+use crate::graph::read::{hint, whole_number};
 use crate::text::ParseError;
 
 const MAX_LEVELS: usize = 64;
@@ -158,6 +159,9 @@ impl<'a> Topology<'a> {
         Ok(match required(element, "type")? {
             "Package" | "Socket" => Type::Package,
             "Die" => Type::Die,
+            "Group" if element.attribute("subtype").or_else(|| info(element, "Type")) == Some("Die") => {
+                Type::Die
+            }
             "Group" if self.version_1 => Type::Group(0, 0),
             "Group" | "Machine" => Type::Group(attribute("kind"), attribute("subkind")),
             "Core" => Type::Core,
@@ -174,7 +178,7 @@ impl<'a> Topology<'a> {
             other => {
                 let known =
                     ["Machine", "Package", "Group", "Core", "PU", "NUMANode", "OSDev", "PCIDev", "Bridge"];
-                let hint = crate::graph::read::hint(other, known);
+                let hint = hint(other, known);
                 return Err(mistake(element, format!("unknown object type `{other}`{hint}")));
             }
         })
@@ -284,37 +288,11 @@ pub(super) fn number(element: Node<'_, '_>, attribute: &str) -> Option<i64> {
     whole_number(element.attribute(attribute)?)
 }
 
+pub(super) fn info<'a>(element: Node<'a, 'a>, name: &str) -> Option<&'a str> {
+    elements(element, "info").find(|info| info.attribute("name") == Some(name))?.attribute("value")
+}
+
 /// All the processors of an object, allowed or not.
 fn cpus(element: Node<'_, '_>) -> Option<Bitmap> {
     bitmap(element, "complete_cpuset").or_else(|| bitmap(element, "cpuset"))
-}
-
-/// Reads `0x0000000f,,0x00000001`: words of 32 bits, highest first. `None` for an endless set too.
-fn bitmap(element: Node<'_, '_>, attribute: &str) -> Option<Bitmap> {
-    let word = |word: &str| match word.trim().trim_start_matches("0x") {
-        "" => Some(0),
-        digits => u32::from_str_radix(digits, 16).ok(),
-    };
-    let mut words: Vec<u32> = element.attribute(attribute)?.rsplit(',').map(word).collect::<Option<_>>()?;
-    words.truncate(words.iter().rposition(|&word| word != 0).map_or(0, |last| last + 1));
-    Some(Bitmap(words))
-}
-
-#[derive(PartialEq)]
-struct Bitmap(Vec<u32>);
-
-impl Bitmap {
-    fn has(&self, bit: i64) -> bool {
-        usize::try_from(bit)
-            .is_ok_and(|bit| self.0.get(bit / 32).is_some_and(|word| word >> (bit % 32) & 1 == 1))
-    }
-
-    fn meets(&self, other: &Self) -> bool {
-        self.0.iter().zip(&other.0).any(|(a, b)| a & b != 0)
-    }
-
-    fn first(&self) -> Option<usize> {
-        let word = self.0.iter().position(|&word| word != 0)?;
-        Some(word * 32 + self.0[word].trailing_zeros() as usize)
-    }
 }

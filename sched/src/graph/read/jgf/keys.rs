@@ -8,6 +8,7 @@ use crate::text::ParseError;
 
 /// Keys from here up stand for interned text.
 const FIRST_NAME: u32 = 1 << 31;
+const MAX_NAME_BYTES: usize = 2 << 30;
 const UNDEFINED: u32 = u32::MAX;
 /// How far a number may run ahead of the count of vertices and still get a place in the table.
 const SLACK: usize = 1 << 20;
@@ -24,6 +25,7 @@ impl Key {
 #[derive(Default)]
 pub(super) struct Keys {
     names: HashMap<Box<[u8]>, Key>,
+    name_bytes: usize,
     /// Positions by number, by interned name, and for the numbers too large for a table.
     numbered: Vec<u32>,
     named: Vec<u32>,
@@ -49,6 +51,10 @@ impl Keys {
         }
         if self.named.len() == MAX_RESOURCES as usize {
             return Err(too_many_resources());
+        }
+        self.name_bytes += text.len();
+        if self.name_bytes > MAX_NAME_BYTES {
+            return Err(format!("a graph's vertex ids may take {} GiB", MAX_NAME_BYTES >> 30));
         }
         let key = Key(FIRST_NAME + self.named.len() as u32);
         self.names.insert(text.into(), key);

@@ -64,6 +64,7 @@ pub(super) fn read(json: &mut Json<'_>, subsystem: &str) -> Result<Inventory, Pa
 
 impl Reader<'_> {
     fn node(&mut self, json: &mut Json<'_>) -> Result<(), ParseError> {
+        json.progress();
         let (mut key, mut described) = (None, false);
         let mut object = json.object()?;
         while json.key()? {
@@ -90,6 +91,7 @@ impl Reader<'_> {
     }
 
     fn edge(&mut self, json: &mut Json<'_>) -> Result<(), ParseError> {
+        json.progress();
         let (mut source, mut target, mut wanted) = (None, None, self.subsystem == CONTAINMENT);
         let mut object = json.object()?;
         while json.key()? {

@@ -30,13 +30,14 @@ impl Node {
         (traits.size, traits.down, traits.alias, traits.required) =
             (1, false, None, subsystem == CONTAINMENT);
         traits.properties.clear();
-        let (mut typed, mut has_unit) = (false, false);
+        traits.unit = None;
+        let mut typed = false;
 
         let mut object = json.object()?;
         while json.key()? {
             match json.token() {
                 b"type" => typed = set(&mut self.traits.kind, json)?,
-                b"unit" => has_unit = set(&mut self.traits.unit, json)?,
+                b"unit" => self.traits.unit = Some(json.string()?.to_owned()).filter(|unit| !unit.is_empty()),
                 b"name" => _ = set(&mut self.name, json)?,
                 b"basename" => _ = set(&mut self.basename, json)?,
                 b"id" => self.id = Some(json.integer()?),
@@ -49,9 +50,6 @@ impl Node {
                 b"exclusive" => json.skip()?,
                 _ => object.skip(json)?,
             }
-        }
-        if !has_unit {
-            self.traits.unit.clear();
         }
         if typed { Ok(()) } else { Err(object.lacks("this vertex", "type")) }
     }

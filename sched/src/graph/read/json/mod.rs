@@ -59,8 +59,12 @@ impl Json<'_> {
     }
 
     /// Makes the next key the token, or leaves the object. A key set to `null` counts as absent.
-    #[inline]
+    #[inline(always)]
     pub(super) fn key(&mut self) -> Result<bool, ParseError> {
+        self.usual_key().map_or_else(|| self.any_key(), Ok)
+    }
+
+    fn any_key(&mut self) -> Result<bool, ParseError> {
         while self.more(b'}')? {
             self.name()?;
             if self.peek()? != b'n' {
@@ -102,6 +106,12 @@ impl Json<'_> {
 
     pub(super) fn skip(&mut self) -> Result<(), ParseError> {
         self.skip_within(MAX_NESTING)
+    }
+
+    /// Skips a value that may be as long as a whole graph.
+    pub(super) fn skip_large(&mut self) -> Result<(), ParseError> {
+        self.stretch = u64::MAX;
+        self.skip().map(|()| self.progress())
     }
 
     fn skip_within(&mut self, levels: u32) -> Result<(), ParseError> {

@@ -10,6 +10,8 @@ use crate::text::{BAD_UTF8, ParseError};
 const BLOCK: usize = 1 << 16;
 /// A token together with the blanks and comments that follow it.
 const MAX_TOKEN: usize = 16 << 20;
+/// Of text without a vertex or an edge, so that a small gzip file cannot fill memory with anything else.
+const MAX_STRETCH: u64 = 64 << 20;
 const MAX_BYTES: u64 = 16 << 30;
 
 pub(in crate::graph::read) struct Json<'a> {
@@ -18,6 +20,8 @@ pub(in crate::graph::read) struct Json<'a> {
     buffer: Vec<u8>,
     /// The bytes that have left the buffer.
     dropped: u64,
+    /// Where the current stretch began.
+    pub(super) stretch: u64,
     next: usize,
     /// The current token, without quotes or escapes.
     start: usize,
@@ -36,6 +40,7 @@ impl<'a> Json<'a> {
             input,
             buffer: Vec::new(),
             dropped: 0,
+            stretch: 0,
             next: 0,
             start: 0,
             length: 0,
@@ -63,13 +68,23 @@ impl<'a> Json<'a> {
         Ok(self.here())
     }
 
+    /// Notes that the file is getting somewhere.
+    pub(in crate::graph::read) fn progress(&mut self) {
+        self.stretch = self.dropped;
+    }
+
     pub(super) fn key_at(&self) -> At {
         self.key_at
     }
 
     #[inline]
     fn here(&self) -> At {
-        let column = self.dropped + self.next as u64 - self.line_start + 1;
+        self.place(self.next)
+    }
+
+    #[inline]
+    fn place(&self, index: usize) -> At {
+        let column = self.dropped + index as u64 - self.line_start + 1;
         At(self.line, column.try_into().unwrap_or(u32::MAX))
     }
 
@@ -141,6 +156,37 @@ impl<'a> Json<'a> {
         Ok(byte != close)
     }
 
+    /// Steps over `}` or `, "key": ` as programs write them; `None` leaves anything else unread.
+    #[inline(always)]
+    pub(super) fn usual_key(&mut self) -> Option<bool> {
+        let window: &[u8; 32] = self.buffer.get(self.next..)?.first_chunk()?;
+        let quote = match (self.opened, window) {
+            (_, [b'}', ..]) => {
+                (self.next, self.opened) = (self.next + 1, false);
+                return Some(false);
+            }
+            (true, [b'"', ..]) => 0,
+            (false, [b',', b'"', ..]) => 1,
+            (false, [b',', b' ', b'"', ..]) => 2,
+            _ => return None,
+        };
+        let plain = |from: usize| Some(plain_bytes(u64::from_le_bytes(*window[from..].first_chunk()?)));
+        let length = match plain(quote + 1)? {
+            8 => 8 + plain(quote + 9)?,
+            short => short,
+        };
+        let end = quote + 1 + length;
+        let value = match window[end..] {
+            [b'"', b':', b' ', b'"' | b'{' | b'-' | b'0'..=b'9', ..] => end + 3,
+            [b'"', b':', b'"' | b'{' | b'-' | b'0'..=b'9', ..] => end + 2,
+            _ => return None,
+        };
+        self.key_at = self.place(self.next + quote);
+        (self.start, self.length, self.opened) = (self.next + quote + 1, length, false);
+        self.next += value;
+        Some(true)
+    }
+
     /// Reads a key and its colon.
     #[inline(always)]
     pub(super) fn name(&mut self) -> Result<(), ParseError> {
@@ -174,6 +220,7 @@ impl<'a> Json<'a> {
     fn bare(&mut self) -> Result<(), ParseError> {
         let at = self.here();
         (self.start, self.length) = (self.next, 0);
+        self.next += self.buffer[self.next..].iter().take_while(|byte| byte.is_ascii_digit()).count();
         let mut plain = true;
         while let Some(byte @ (b'0'..=b'9' | b'a'..=b'z' | b'A'..=b'Z' | b'+' | b'-' | b'.')) = self.byte()? {
             plain &= byte.is_ascii_digit();
@@ -301,6 +348,10 @@ impl<'a> Json<'a> {
         if self.next > MAX_TOKEN {
             let limit = MAX_TOKEN >> 20;
             return Err(self.here().mistake(format!("a string, a comment or a gap may be {limit} MiB long")));
+        }
+        if self.dropped.saturating_sub(self.stretch) > MAX_STRETCH {
+            let message = format!("a file may run for {} MiB without a vertex or an edge", MAX_STRETCH >> 20);
+            return Err(self.here().mistake(message));
         }
         if self.dropped > MAX_BYTES {
             return Err(format!("the file is larger than the limit of {} GiB", MAX_BYTES >> 30).into());
