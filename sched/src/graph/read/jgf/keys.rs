@@ -33,8 +33,12 @@ pub(super) struct Keys {
 }
 
 impl Keys {
-    #[inline]
+    #[inline(always)]
     pub(super) fn read(&mut self, json: &mut Json<'_>) -> Result<Key, ParseError> {
+        json.usual_number().map_or_else(|| self.read_any(json), |number| Ok(Key(number)))
+    }
+
+    fn read_any(&mut self, json: &mut Json<'_>) -> Result<Key, ParseError> {
         let text = json.scalar()?;
         match json::digits(text) {
             // "07" and "7" are different ids.

@@ -94,8 +94,12 @@ impl Json<'_> {
     }
 
     /// A whole number, quoted or not.
-    #[inline]
+    #[inline(always)]
     pub(super) fn integer(&mut self) -> Result<i64, ParseError> {
+        self.usual_number().map_or_else(|| self.any_integer(), |number| Ok(number.into()))
+    }
+
+    fn any_integer(&mut self) -> Result<i64, ParseError> {
         let at = self.at()?;
         if let Some(number) = digits(self.scalar()?) {
             return Ok(number);

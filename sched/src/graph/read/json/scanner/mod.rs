@@ -1,8 +1,11 @@
 //! Cuts a stream of JSON into tokens. Each step has a quick way for plain, buffered text and a slow
 //! way for everything else.
 
+mod quick;
+
 use std::io::{ErrorKind, Read};
 
+use self::quick::plain_bytes;
 use super::At;
 use crate::graph::read::source::Source;
 use crate::text::{BAD_UTF8, ParseError};
@@ -94,6 +97,7 @@ impl<'a> Json<'a> {
         loop {
             match self.buffer.get(self.next) {
                 Some(b' ') => self.next += 1,
+                Some(b'\n') => self.advance(),
                 Some(&byte @ (b'"' | b','..=b'.' | b'0'..)) => return Ok(byte),
                 _ => return self.peek_slowly(),
             }
@@ -156,37 +160,6 @@ impl<'a> Json<'a> {
         Ok(byte != close)
     }
 
-    /// Steps over `}` or `, "key": ` as programs write them; `None` leaves anything else unread.
-    #[inline(always)]
-    pub(super) fn usual_key(&mut self) -> Option<bool> {
-        let window: &[u8; 32] = self.buffer.get(self.next..)?.first_chunk()?;
-        let quote = match (self.opened, window) {
-            (_, [b'}', ..]) => {
-                (self.next, self.opened) = (self.next + 1, false);
-                return Some(false);
-            }
-            (true, [b'"', ..]) => 0,
-            (false, [b',', b'"', ..]) => 1,
-            (false, [b',', b' ', b'"', ..]) => 2,
-            _ => return None,
-        };
-        let plain = |from: usize| Some(plain_bytes(u64::from_le_bytes(*window[from..].first_chunk()?)));
-        let length = match plain(quote + 1)? {
-            8 => 8 + plain(quote + 9)?,
-            short => short,
-        };
-        let end = quote + 1 + length;
-        let value = match window[end..] {
-            [b'"', b':', b' ', b'"' | b'{' | b'-' | b'0'..=b'9', ..] => end + 3,
-            [b'"', b':', b'"' | b'{' | b'-' | b'0'..=b'9', ..] => end + 2,
-            _ => return None,
-        };
-        self.key_at = self.place(self.next + quote);
-        (self.start, self.length, self.opened) = (self.next + quote + 1, length, false);
-        self.next += value;
-        Some(true)
-    }
-
     /// Reads a key and its colon.
     #[inline(always)]
     pub(super) fn name(&mut self) -> Result<(), ParseError> {
@@ -220,7 +193,6 @@ impl<'a> Json<'a> {
     fn bare(&mut self) -> Result<(), ParseError> {
         let at = self.here();
         (self.start, self.length) = (self.next, 0);
-        self.next += self.buffer[self.next..].iter().take_while(|byte| byte.is_ascii_digit()).count();
         let mut plain = true;
         while let Some(byte @ (b'0'..=b'9' | b'a'..=b'z' | b'A'..=b'Z' | b'+' | b'-' | b'.')) = self.byte()? {
             plain &= byte.is_ascii_digit();
@@ -329,6 +301,7 @@ impl<'a> Json<'a> {
     }
 
     /// Steps over a buffered byte, keeping count of lines and columns.
+    #[inline]
     fn advance(&mut self) {
         self.next += 1;
         match self.buffer[self.next - 1] {
@@ -368,14 +341,4 @@ impl<'a> Json<'a> {
             }
         }
     }
-}
-
-/// How many of eight bytes come before a quote, a backslash, a control character or non-ASCII.
-#[inline(always)]
-fn plain_bytes(word: u64) -> usize {
-    const ONES: u64 = u64::MAX / 255;
-    // A subtraction that borrows sets a byte's top bit. It can spoil only later bytes.
-    let is = |byte: u8| (word ^ (ONES * u64::from(byte))).wrapping_sub(ONES);
-    let special = (word | is(b'"') | is(b'\\') | word.wrapping_sub(ONES * 0x20)) & (ONES * 0x80);
-    special.trailing_zeros() as usize / 8
 }
