@@ -75,7 +75,7 @@ fn start_refuses_bad_files_and_settings() {
     shell.write("loose.json", r#"{"graph": {"nodes": [{"id": "0", "metadata": {"type": "cluster"}}], "edges": [{"source": "0", "target": "7"}]}}"#);
     let cases = [
         ("--resources twice.toml", 1, "twice.toml: line 2, column 9: `a2` is listed twice"),
-        ("--resources loose.json", 1, "loose.json: line 1, column 106: this edge names vertex `7`"),
+        ("--resources loose.json", 1, "loose.json: line 1, column 79: this edge names vertex `7`"),
         ("--set queue.policy=lifo", 2, "expected `fcfs` or `easy`"),
         ("--set queue.dpeth=1", 2, "unknown field `dpeth`"),
         ("--set hooks.prolog=absent", 2, "is not an executable file"),

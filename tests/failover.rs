@@ -50,10 +50,10 @@ fn a_hung_epilog_holds_its_node_and_the_ssd_through_failover_and_restart() {
     still_completing();
     cluster
         .servers()
-        .filter(|server| **server != dead)
-        .for_each(|server| cluster.local.kill(server).unwrap());
+        .filter(|server| *server != dead)
+        .for_each(|server| cluster.local.kill(&server).unwrap());
     assert!(cluster.local.dir().join("server-1/snapshot").exists());
-    cluster.servers().for_each(|server| cluster.local.spawn(server).unwrap());
+    cluster.servers().for_each(|server| cluster.local.spawn(&server).unwrap());
     still_completing();
 
     cluster.write("go", "");
@@ -68,7 +68,7 @@ fn a_job_ends_with_every_server_down_and_its_exit_code_arrives_later() {
     cluster.script("task", HOLD_SSD);
     let job = cluster.submit("-N2 --ssd 1G ./task");
     until("both tasks run", || cluster.lines("journal").len() == 2);
-    cluster.servers().for_each(|server| cluster.local.kill(server).unwrap());
+    cluster.servers().for_each(|server| cluster.local.kill(&server).unwrap());
     let mut waiting = cluster.command(&format!("berth wait {job}")).spawn().unwrap();
     cluster.write("go", "");
     until("both tasks end", || cluster.lines("journal").len() == 4);
@@ -132,4 +132,16 @@ fn twenty_jobs_on_a_fluxion_graph_leak_nothing_across_a_leader_kill() {
 fn the_drill_passes_and_reports_a_takeover() {
     let report = Shell::new().sh("berth drill").ok();
     assert!(report.contains("PASS: takeover took") && !report.contains("BROKEN"), "{report}");
+}
+
+#[test]
+fn a_server_whose_data_is_gone_says_so_and_stops() {
+    let cluster = Cluster::start(&["raft.heartbeat=500ms"]);
+    cluster.sh("berth run true; berth audit").ok();
+    let id = cluster.json("status")["leader"].as_u64().unwrap() % 3 + 1;
+    cluster.local.kill(&Daemon::Server(id)).unwrap();
+    let files = cluster.local.dir().join(format!("server-{id}")).display().to_string();
+    cluster
+        .sh(&format!("rm -r {files}; berth server --config {files}.toml"))
+        .failed(1, "has held the log before");
 }

@@ -204,8 +204,8 @@ impl Cluster {
         leader
     }
 
-    pub(crate) fn servers(&self) -> impl Iterator<Item = &Daemon> {
-        self.local.daemons().iter().filter(|daemon| matches!(daemon, Daemon::Server(_)))
+    pub(crate) fn servers(&self) -> impl Iterator<Item = Daemon> {
+        self.local.daemons().into_iter().filter(|daemon| matches!(daemon, Daemon::Server(_)))
     }
 
     /// The share directories on every rack's storage.

@@ -117,3 +117,21 @@ fn flags_take_what_they_say() {
     assert_eq!(cluster.json("jobs")[0], shown);
     assert_eq!(cluster.json("resources")["racks"][0]["totals"]["ssd"]["free"], 98.5);
 }
+
+#[test]
+fn a_process_that_leaves_its_group_still_ends_with_its_job() {
+    let cluster = Cluster::start_with(1, FOUR_NODES.to_toml(), &[]);
+    cluster.script(
+        "task",
+        "setsid sh -c 'echo $$ > stray.new; mv stray.new stray; exec sleep 1000' & await stray",
+    );
+    cluster.sh("berth run ./task").ok();
+    assert!(!is_alive(&cluster.lines("stray")[0]));
+}
+
+#[test]
+fn following_a_file_skips_an_earlier_runs_output() {
+    let cluster = Cluster::start_with(1, FOUR_NODES.to_toml(), &["hooks.prolog=sleep 0.3"]);
+    cluster.sh("echo much older output > out; touch -d yesterday out").ok();
+    assert_eq!(cluster.sh("berth logs -f $(berth submit -o out echo new)").ok(), "new\n");
+}

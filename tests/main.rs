@@ -7,4 +7,5 @@ mod hooks;
 mod jobs;
 mod nodes;
 mod query;
+mod resources;
 mod start;

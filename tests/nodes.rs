@@ -53,10 +53,7 @@ fn a_restarted_agent_reports_its_job_lost_and_never_starts_it_again() {
     let cluster = Cluster::start(&[]);
     cluster.script("task", TASK);
     let job = cluster.submit("--ssd 1G ./task");
-    until("the task is on record", || {
-        let record = std::fs::read(cluster.local.dir().join("node0/attempts/1.1")).unwrap_or_default();
-        !cluster.lines("pids.node0").is_empty() && record.ends_with(b"\n")
-    });
+    until("the task runs", || !cluster.lines("pids.node0").is_empty());
     cluster.local.kill(&agent("node0")).unwrap();
     cluster.local.spawn(&agent("node0")).unwrap();
     cluster.sh(&format!("berth wait {job}")).failed(1, "node-lost: node0: its agent restarted");

@@ -51,3 +51,11 @@ fn the_example_inventory_starts_and_servers_start_alone() {
     );
     assert_eq!(shell.sh("berth start --agents 0 -- berth node list --json").ok(), "[]\n");
 }
+
+#[test]
+fn start_overwrites_nothing_in_its_directory() {
+    let shell = Shell::new();
+    shell.write("resources", "mine");
+    shell.sh("berth start --dir . -- true").failed(1, "resources is in the way");
+    assert_eq!(shell.lines("resources"), ["mine"]);
+}

@@ -55,11 +55,15 @@ impl Drop for Hosted {
 }
 
 impl Tenancy {
-    /// Hands the shards every change up to an index. `None` if the feed has broken.
+    /// Hands the shards every change up to an index. `None` if the feed has broken, or the graph changed.
     fn advance(&mut self, index: u64) -> Option<()> {
         for update in self.feed.drain(index)? {
             for (position, event) in update.events.iter().enumerate() {
-                let Event::Resources(change) = event else { continue };
+                let change = match event {
+                    Event::Resources(change) => change,
+                    Event::Installed => return None,
+                    _ => continue,
+                };
                 let racks = change.shards(&self.graph).into_iter().filter_map(|shard| self.racks.get(&shard));
                 for rack in racks.filter(|rack| rack.since < update.index) {
                     // One that has failed is rebuilt from the ledger, change and all.
@@ -80,14 +84,12 @@ impl ShardHost {
         self.epoch = batch.epoch;
         self.context.replica.reach(batch.index, CATCH_UP).await?;
         self.tenancy.take_if(|tenancy| tenancy.advance(batch.index).is_none());
-        let tenancy = self.settle(batch.spread).await?;
+        let Some(tenancy) = self.settle(batch.spread).await? else { return Ok(None) };
 
         let mut calls = Vec::new();
         for (shard, work) in batch.work {
-            let rack = tenancy.racks.get(&shard).ok_or_else(misdelivered)?;
-            if rack.since.max(tenancy.index) > batch.index {
-                return Ok(None);
-            }
+            let current = |rack: &&Hosted| rack.since.max(tenancy.index) <= batch.index;
+            let Some(rack) = tenancy.racks.get(&shard).filter(current) else { return Ok(None) };
             let requests = if let Work::Run(script) = &work { script.requests() } else { &[] };
             let shapes = requests.iter().map(|request| tenancy.shapes.get(request)).collect::<Result<_, _>>();
             let (shapes, actor) = (shapes.map_err(Fault::unavailable)?, rack.actor.clone());
@@ -104,7 +106,8 @@ impl ShardHost {
     }
 
     /// Starts and stops shards until this server has exactly those that the spread gives it.
-    async fn settle(&mut self, spread: Spread) -> Result<&mut Tenancy, Fault> {
+    /// `None` if the ledger has moved on to another graph.
+    async fn settle(&mut self, spread: Spread) -> Result<Option<&mut Tenancy>, Fault> {
         let replica = &self.context.replica;
         let tenancy = match &mut self.tenancy {
             Some(tenancy) => tenancy,
@@ -122,24 +125,25 @@ impl ShardHost {
             }
         };
         if tenancy.spread.as_ref() == Some(&spread) {
-            return Ok(tenancy);
+            return Ok(Some(tenancy));
         }
         let is_ours = |shard: &ShardId| spread.host(*shard) == Some(replica.id());
         tenancy.racks.retain(|shard, _| is_ours(shard));
         let missing =
             tenancy.graph.shards().filter(|shard| is_ours(shard) && !tenancy.racks.contains_key(shard));
-        let (since, copies) = replica.read(|ledger| {
-            ledger.machine().map(|machine| {
-                (ledger.index(), missing.map(|shard| machine.shard(shard).clone()).collect::<Vec<_>>())
-            })
-        })?;
+        let copies = replica.read(|ledger| {
+            let machine =
+                ledger.machine().ok().filter(|machine| Arc::ptr_eq(machine.graph(), &tenancy.graph))?;
+            Some((ledger.index(), missing.map(|shard| machine.shard(shard).clone()).collect::<Vec<_>>()))
+        });
+        let Some((since, copies)) = copies else { return Ok(None) };
         for copy in copies {
             let shard = copy.id();
             let started = Actor::spawn_linked(None, RackShard, Rack::new(copy), self.myself.get_cell()).await;
             tenancy.racks.insert(shard, Hosted { actor: started.map_err(Fault::unavailable)?.0, since });
         }
         tenancy.spread = Some(spread);
-        Ok(tenancy)
+        Ok(Some(tenancy))
     }
 }
 

@@ -43,6 +43,7 @@ impl Worker for Liveness {
             self.heard.clear();
         }
         let Ok(graph) = replica.read(|ledger| {
+            self.heard.retain(|id, _| ledger.nodes().contains_key(id));
             for (&id, node) in ledger.nodes() {
                 match node.is_up() {
                     true => _ = self.heard.entry(id).or_insert(now),

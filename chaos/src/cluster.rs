@@ -1,5 +1,7 @@
 //! Real server and agent processes on loopback.
 
+use std::collections::BTreeSet;
+use std::convert::Infallible;
 use std::fs::{self, File};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -10,18 +12,18 @@ use std::{fmt, thread};
 use anyhow::{Context, Result, bail};
 use berth_net::api::ListNodes;
 use berth_net::config::Config;
-use berth_net::view::{NodeState, ServerRole};
+use berth_net::view::{Node, NodeState, ServerRole};
 use berth_net::{Client, ServerId};
-use berth_sched::graph::Graph;
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::layout::{self, Blueprint, CLIENT_CONFIG};
 
 const START_TIMEOUT: Duration = Duration::from_secs(60);
 const STOP_TIMEOUT: Duration = Duration::from_secs(10);
+const NODE_POLL: Duration = Duration::from_millis(250);
 const POLL: Duration = Duration::from_millis(10);
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Daemon {
     Server(ServerId),
     Agent(String),
@@ -38,11 +40,6 @@ impl fmt::Display for Daemon {
 }
 
 impl Daemon {
-    pub(crate) fn all(config: &Config, graph: &Graph) -> Vec<Self> {
-        let servers = config.servers.iter().map(|server| Self::Server(server.id));
-        servers.chain(graph.nodes().map(|node| Self::Agent(graph[node].name()))).collect()
-    }
-
     pub(crate) fn file(&self, dir: &Path, extension: &str) -> PathBuf {
         dir.join(format!("{self}.{extension}"))
     }
@@ -53,7 +50,6 @@ pub struct LocalCluster {
     dir: PathBuf,
     program: PathBuf,
     config: Config,
-    daemons: Vec<Daemon>,
     /// Keeps a second cluster out of the directory.
     _lock: File,
     _scratch: Option<tempfile::TempDir>,
@@ -73,11 +69,9 @@ impl LocalCluster {
         if lock.try_lock().is_err() {
             bail!("a cluster is already running in {}; stop it or choose another --dir", dir.display());
         }
-        let (config, graph) = layout::prepare(&dir, blueprint)?;
-        let daemons = Daemon::all(&config, &graph);
-        let cluster =
-            Self { dir, program: program.to_owned(), config, daemons, _lock: lock, _scratch: scratch };
-        cluster.daemons.iter().try_for_each(|daemon| cluster.spawn(daemon))?;
+        let config = layout::prepare(&dir, blueprint)?;
+        let cluster = Self { dir, program: program.to_owned(), config, _lock: lock, _scratch: scratch };
+        cluster.daemons().iter().try_for_each(|daemon| cluster.spawn(daemon))?;
         Ok(cluster)
     }
 
@@ -90,8 +84,8 @@ impl LocalCluster {
         self.dir.join(CLIENT_CONFIG)
     }
 
-    pub fn daemons(&self) -> &[Daemon] {
-        &self.daemons
+    pub fn daemons(&self) -> Vec<Daemon> {
+        layout::daemons(&self.dir)
     }
 
     pub fn client(&self) -> Result<Client> {
@@ -141,11 +135,11 @@ impl LocalCluster {
     /// Sends SIGKILL, and returns once the process is gone.
     pub fn kill(&self, daemon: &Daemon) -> Result<()> {
         kill_process(self.pid(daemon).with_context(|| format!("{daemon} is not running"))?, Signal::KILL)?;
-        self.await_exit(&[daemon]);
+        self.await_exit(std::slice::from_ref(daemon));
         Ok(())
     }
 
-    fn await_exit(&self, daemons: &[&Daemon]) {
+    fn await_exit(&self, daemons: &[Daemon]) {
         let deadline = Instant::now() + STOP_TIMEOUT;
         while daemons.iter().any(|daemon| self.pid(daemon).is_some()) && Instant::now() < deadline {
             thread::sleep(Duration::from_millis(1));
@@ -156,19 +150,24 @@ impl LocalCluster {
     pub async fn ready(&self) -> Result<()> {
         let (client, deadline) = (self.client()?, Instant::now() + START_TIMEOUT);
         loop {
-            if let Some(dead) = self.daemons.iter().find(|daemon| self.pid(daemon).is_none()) {
-                return Err(self.failure(dead));
-            }
             let status = client.status().await?;
-            if status.leader.is_some()
-                && status.servers.iter().all(|server| server.role != ServerRole::Unreachable)
-            {
-                let nodes = client.call(&ListNodes).await?;
-                let placed =
-                    status.servers.iter().any(|server| !server.shards.is_empty()) || nodes.len() <= 1;
-                if placed && nodes.iter().all(|node| node.state != NodeState::Down) {
-                    return Ok(());
-                }
+            let led = status.leader.is_some()
+                && status.servers.iter().all(|server| server.role != ServerRole::Unreachable);
+            let nodes = if led { client.call(&ListNodes).await? } else { Vec::new() };
+            self.start_agents(
+                nodes
+                    .iter()
+                    .filter(|node| !Daemon::Agent(node.name.clone()).file(&self.dir, "toml").exists()),
+            )?;
+            // The agent of a node that has been removed is refused, and rightly exits.
+            let agents = nodes.iter().map(|node| Daemon::Agent(node.name.clone()));
+            let mut needed = status.servers.iter().map(|server| Daemon::Server(server.id)).chain(agents);
+            if let Some(dead) = needed.find(|daemon| self.pid(daemon).is_none()) {
+                return Err(self.failure(&dead));
+            }
+            let placed = status.servers.iter().any(|server| !server.shards.is_empty()) || nodes.len() <= 1;
+            if led && placed && nodes.iter().all(|node| node.state != NodeState::Down) {
+                return Ok(());
             }
             if Instant::now() > deadline {
                 bail!("the cluster did not come up within {} seconds", START_TIMEOUT.as_secs());
@@ -176,11 +175,40 @@ impl LocalCluster {
             tokio::time::sleep(POLL).await;
         }
     }
+
+    /// Starts an agent for each node that is added to the machine. Returns only if it cannot.
+    pub async fn start_added_nodes(&self) -> anyhow::Error {
+        let watch = async {
+            let client = self.client()?;
+            let mut known: BTreeSet<Daemon> =
+                self.daemons().into_iter().filter(|daemon| self.pid(daemon).is_some()).collect();
+            loop {
+                tokio::time::sleep(NODE_POLL).await;
+                let nodes = client.call_patiently(&ListNodes).await?;
+                self.start_agents(
+                    nodes.iter().filter(|node| known.insert(Daemon::Agent(node.name.clone()))),
+                )?;
+            }
+        };
+        let Err(error): Result<Infallible> = watch.await;
+        error
+    }
+
+    fn start_agents<'a>(&self, nodes: impl Iterator<Item = &'a Node>) -> Result<()> {
+        for node in nodes {
+            let agent = Daemon::Agent(node.name.clone());
+            if !agent.file(&self.dir, "toml").exists() {
+                layout::add_node(&self.dir, &node.name, node.rack.as_deref())?;
+            }
+            self.spawn(&agent)?;
+        }
+        Ok(())
+    }
 }
 
 impl Drop for LocalCluster {
     fn drop(&mut self) {
-        let all: Vec<&Daemon> = self.daemons.iter().collect();
+        let all = self.daemons();
         for signal in [Signal::TERM, Signal::KILL] {
             for pid in all.iter().filter_map(|daemon| self.pid(daemon)) {
                 let _ = (kill_process(pid, signal), kill_process(pid, Signal::CONT));
@@ -189,9 +217,11 @@ impl Drop for LocalCluster {
         }
         // A killed agent leaves its jobs' processes behind, and only its records name them.
         for agent in all.iter().filter(|daemon| matches!(daemon, Daemon::Agent(_))) {
-            if fs::read_dir(self.dir.join(format!("{agent}/attempts")))
-                .is_ok_and(|mut records| records.next().is_some())
-            {
+            let has_records = |kind| {
+                fs::read_dir(self.dir.join(format!("{agent}/{kind}")))
+                    .is_ok_and(|mut records| records.next().is_some())
+            };
+            if has_records("attempts") || has_records("teardowns") {
                 let mut reap = Command::new(&self.program);
                 let _ =
                     reap.args(["agent", "--reap", "--config"]).arg(agent.file(&self.dir, "toml")).output();

@@ -3,7 +3,7 @@
 use std::fs;
 use std::net::{Ipv4Addr, UdpSocket};
 use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use berth_net::config::Config;
@@ -15,6 +15,8 @@ use crate::Daemon;
 
 pub(crate) const CLIENT_CONFIG: &str = "berth.toml";
 const INVENTORY: &str = "resources";
+const AUTHORITY: &str = "tls/authority.key";
+const OWN_FILES: [&str; 3] = [INVENTORY, "ssd", "tls"];
 /// Each agent is a process.
 const MAX_AGENTS: usize = 1024;
 /// Below the ports that the kernel hands out, so that none is taken while its server is down.
@@ -79,83 +81,120 @@ impl Setting {
 }
 
 /// Creates the cluster in `dir`, or applies the settings to the one that is there.
-pub(crate) fn prepare(dir: &Path, blueprint: &Blueprint) -> Result<(Config, Graph)> {
-    let resuming = dir.join(CLIENT_CONFIG).exists();
-    let graph = match resuming {
-        true => read_graph(
-            &fs::read(dir.join(INVENTORY)).with_context(|| format!("cannot resume {}", dir.display()))?,
-        )?,
-        false => read_graph(&blueprint.resources)?,
-    };
-    if !resuming {
-        create(dir, blueprint, &graph)
-            .with_context(|| format!("cannot set up a cluster in {}", dir.display()))?;
+pub(crate) fn prepare(dir: &Path, blueprint: &Blueprint) -> Result<Config> {
+    if !dir.join(CLIENT_CONFIG).exists() {
+        create(dir, blueprint).with_context(|| format!("cannot set up a cluster in {}", dir.display()))?;
     }
     let config = Config::load(&dir.join(CLIENT_CONFIG))?;
-    for daemon in Daemon::all(&config, &graph).iter().filter(|_| !blueprint.settings.is_empty()) {
+    for daemon in daemons(dir).iter().filter(|_| !blueprint.settings.is_empty()) {
         let path = daemon.file(dir, "toml");
-        let mut table: Table =
-            fs::read_to_string(&path)?.parse().with_context(|| path.display().to_string())?;
+        let mut table = read_table(&path)?;
         blueprint.settings.iter().for_each(|setting| setting.apply(&mut table));
         Config::parse(&table.to_string(), dir).map_err(|error| anyhow!(error.message))?;
         fs::write(path, table.to_string())?;
     }
-    Ok((config, graph))
+    Ok(config)
 }
 
-fn read_graph(bytes: &[u8]) -> Result<Graph> {
-    let graph = Graph::new(Inventory::parse(bytes)?).map_err(anyhow::Error::msg)?;
+fn read_table(path: &Path) -> Result<Table> {
+    fs::read_to_string(path)?.parse().with_context(|| path.display().to_string())
+}
+
+/// Every daemon that has a certificate, servers first.
+pub(crate) fn daemons(dir: &Path) -> Vec<Daemon> {
+    let files = fs::read_dir(dir.join("tls")).into_iter().flatten().flatten();
+    let names = files.filter_map(|file| Some(file.file_name().to_str()?.strip_suffix(".pem")?.to_owned()));
+    let daemon = |name: String| {
+        name.strip_prefix("server-")
+            .and_then(|id| id.parse().ok())
+            .map_or(Daemon::Agent(name), Daemon::Server)
+    };
+    let mut daemons: Vec<Daemon> = names.filter(|name| name != "berth").map(daemon).collect();
+    daemons.sort();
+    daemons
+}
+
+fn create(dir: &Path, blueprint: &Blueprint) -> Result<()> {
+    let graph = Graph::new(Inventory::parse(&blueprint.resources)?).map_err(anyhow::Error::msg)?;
     graph.check_node_names().map_err(anyhow::Error::msg)?;
-    let nodes = graph.nodes().count();
+    let nodes: Vec<_> = graph
+        .nodes()
+        .map(|node| (graph[node].name(), graph.rack_of(node).map(|rack| graph[rack].name())))
+        .collect();
     ensure!(
-        nodes <= MAX_AGENTS,
-        "{nodes} nodes would need as many agent processes; a local cluster may have {MAX_AGENTS}"
+        nodes.len() <= MAX_AGENTS,
+        "{} nodes would need as many agent processes; the limit is {MAX_AGENTS}",
+        nodes.len()
     );
-    for name in graph.nodes().map(|node| graph[node].name()) {
-        let taken =
-            ["berth", INVENTORY, "bin", "ssd", "tls"].contains(&&*name) || name.starts_with("server-");
-        ensure!(!taken, "a local cluster uses the name `{name}` for its own files; rename that node");
-    }
-    Ok(graph)
-}
+    let daemons = (1..=blueprint.servers)
+        .map(Daemon::Server)
+        .chain(nodes.iter().map(|(name, _)| Daemon::Agent(name.clone())));
+    daemons.into_iter().try_for_each(|daemon| check_room(dir, &daemon))?;
+    OWN_FILES.iter().try_for_each(|name| check_absent(&dir.join(name)))?;
 
-fn create(dir: &Path, blueprint: &Blueprint, graph: &Graph) -> Result<()> {
-    fs::create_dir_all(dir.join("tls"))?;
+    fs::create_dir(dir.join("tls"))?;
     fs::write(dir.join(INVENTORY), &blueprint.resources)?;
     let authority = Authority::generate()?;
+    authority.save(&dir.join(AUTHORITY))?;
     let sockets = (1..=blueprint.servers).map(|id| Ok((id, free_port()?))).collect::<Result<Vec<_>>>()?;
     let mut servers = String::new();
     for (id, socket) in &sockets {
-        servers += &format!("\n[[servers]]\nid = {id}\naddress = \"{}\"\n", socket.local_addr()?);
+        servers += &format!("[[servers]]\nid = {id}\naddress = \"{}\"\n", socket.local_addr()?);
     }
-    let write = |name: &str, role: Role, keys: String| -> Result<()> {
-        authority.issue(&role, &dir.join(format!("tls/{name}.pem")))?;
-        Ok(fs::write(
-            dir.join(format!("{name}.toml")),
-            format!("credentials = \"tls/{name}.pem\"\n{keys}{servers}"),
-        )?)
-    };
-    let daemon_keys = |name: &str| format!("data_dir = \"{name}\"\npid_file = \"{name}.pid\"\n");
+    let common: Table = servers.parse()?;
     for &(id, _) in &sockets {
-        let name = Daemon::Server(id).to_string();
-        write(&name, Role::Server(id), format!("{}resources = \"{INVENTORY}\"\n", daemon_keys(&name)))?;
+        let mut config = common.clone();
+        config.insert("resources".into(), INVENTORY.into());
+        write_config(dir, &authority, Role::Server(id), config)?;
     }
-    for node in graph.nodes() {
-        let name = graph[node].name();
-        let mut keys = daemon_keys(&name);
-        if let Some(rack) = graph.rack_of(node) {
-            let plain = |c: char| if c.is_ascii_alphanumeric() || "-_".contains(c) { c } else { '_' };
-            let mut storage: String = graph.shard_name(graph.shard_of(rack)).chars().map(plain).collect();
-            // A rack that is the root of its graph is not a shard, and so has no such name.
-            storage.extend(storage.is_empty().then_some('_'));
-            let storage = PathBuf::from("ssd").join(storage);
-            fs::create_dir_all(dir.join(&storage))?;
-            keys += &format!("ssd_dir = \"{}\"\n", storage.display());
-        }
-        write(&name, Role::Agent(name.clone()), keys)?;
-    }
+    nodes.iter().try_for_each(|(name, rack)| add_node(dir, name, rack.as_deref()))?;
     // Last, because its presence marks a complete cluster.
-    write("berth", Role::Admin, String::new())
+    write_config(dir, &authority, Role::Admin, common)
+}
+
+/// Writes a node's certificate and config, with the settings that the servers have.
+pub(crate) fn add_node(dir: &Path, name: &str, rack: Option<&str>) -> Result<()> {
+    check_room(dir, &Daemon::Agent(name.to_owned()))?;
+    let mut config = read_table(&Daemon::Server(1).file(dir, "toml"))?;
+    config.remove("resources");
+    if let Some(rack) = rack {
+        let plain = |c: char| if c.is_ascii_alphanumeric() || c == '-' { c } else { '_' };
+        let storage = format!("ssd/{}", rack.chars().map(plain).collect::<String>());
+        fs::create_dir_all(dir.join(&storage))?;
+        config.insert("ssd_dir".into(), storage.into());
+    }
+    write_config(dir, &Authority::load(&dir.join(AUTHORITY))?, Role::Agent(name.to_owned()), config)
+}
+
+fn write_config(dir: &Path, authority: &Authority, role: Role, mut config: Table) -> Result<()> {
+    let name = match &role {
+        Role::Server(id) => Daemon::Server(*id).to_string(),
+        Role::Agent(node) => node.clone(),
+        Role::Admin => "berth".into(),
+    };
+    config.insert("credentials".into(), format!("tls/{name}.pem").into());
+    if role != Role::Admin {
+        config.extend([
+            ("data_dir".into(), name.clone().into()),
+            ("pid_file".into(), format!("{name}.pid").into()),
+        ]);
+    }
+    authority.issue(&role, &dir.join(format!("tls/{name}.pem")))?;
+    Ok(fs::write(dir.join(format!("{name}.toml")), config.to_string())?)
+}
+
+fn check_room(dir: &Path, daemon: &Daemon) -> Result<()> {
+    if let Daemon::Agent(name) = daemon {
+        let taken = OWN_FILES.contains(&&**name) || name == "berth" || name.starts_with("server-");
+        ensure!(!taken, "a local cluster uses the name `{name}` for its own files; rename that node");
+    }
+    let files = ["toml", "pid", "log"].map(|extension| daemon.file(dir, extension));
+    files.iter().chain([&dir.join(daemon.to_string())]).try_for_each(|path| check_absent(path))
+}
+
+fn check_absent(path: &Path) -> Result<()> {
+    ensure!(path.symlink_metadata().is_err(), "{} is in the way; choose an empty directory", path.display());
+    Ok(())
 }
 
 fn free_port() -> Result<UdpSocket> {

@@ -4,9 +4,11 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use berth_sched::agent::{Inspection, Orders, Report};
+use berth_sched::graph::Inventory;
 use berth_sched::job::{Attempt, Environment, JobId, Output, State, Task, Uid};
 use berth_sched::ledger::Selection;
 use berth_sched::request::{Flags, Request};
+use berth_sched::write::{Drawing, Format};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -78,9 +80,15 @@ pub struct Control {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Action {
     Cancel(Selection),
-    Drain { nodes: Vec<String>, reason: String },
+    Drain {
+        nodes: Vec<String>,
+        reason: String,
+    },
     Undrain(Vec<String>),
     FreeQuarantined(JobId),
+    Attach(Inventory),
+    /// Paths and node names.
+    Remove(Vec<String>),
 }
 
 call!(Control, "control" -> (), by Admin);
@@ -102,6 +110,17 @@ pub struct ShowJob {
 }
 
 call!(ShowJob, "job" -> view::JobDetail, by Admin);
+
+/// What a job was last granted, in one of Fluxion's formats.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ShowGrant(pub JobId, pub Format);
+
+call!(ShowGrant, "grant" -> String, by Admin);
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Draw(pub Drawing);
+
+call!(Draw, "draw" -> String, by Admin);
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ListResources;

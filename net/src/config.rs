@@ -59,6 +59,7 @@ pub struct Queue {
 #[derive(Clone, Copy, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Matching {
+    #[serde(deserialize_with = "named")]
     pub policy: matcher::Policy,
 }
 
@@ -105,6 +106,10 @@ pub struct Raft {
     /// Log entries between snapshots.
     #[serde(deserialize_with = "units::whole")]
     pub snapshot_every: u64,
+}
+
+fn named<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<matcher::Policy, D::Error> {
+    String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
 }
 
 impl Default for Queue {

@@ -6,13 +6,12 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use rcgen::{
-    BasicConstraints, CertificateParams, CertifiedIssuer, DnType, ExtendedKeyUsagePurpose, IsCa, KeyPair,
-    SanType,
+    BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair, SanType,
 };
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
-use crate::ServerId;
+use crate::{ServerId, codec};
 
 /// The TLS names that callers expect. Only certificates of that role carry them.
 pub(crate) const SERVER_NAME: &str = "server.berth";
@@ -57,29 +56,47 @@ impl Role {
 }
 
 /// A cluster's certificate authority.
-pub struct Authority(CertifiedIssuer<'static, KeyPair>);
+pub struct Authority {
+    issuer: Issuer<'static, KeyPair>,
+    /// In PEM.
+    certificate: String,
+}
 
 impl Authority {
     pub fn generate() -> io::Result<Self> {
+        let generate = || {
+            let key = KeyPair::generate()?;
+            Ok(Self::new(Self::params(&key).self_signed(&key)?.pem(), key))
+        };
+        generate().map_err(|error: rcgen::Error| io::Error::other(error))
+    }
+
+    fn new(certificate: String, key: KeyPair) -> Self {
+        Self { issuer: Issuer::new(Self::params(&key), key), certificate }
+    }
+
+    /// Its name follows from its key, so loading it needs no certificate parser.
+    fn params(key: &KeyPair) -> CertificateParams {
         let mut params = CertificateParams::default();
-        params.distinguished_name.push(DnType::CommonName, format!("berth cluster {}", uuid::Uuid::new_v4()));
+        let name = uuid::Uuid::from_bytes(codec::digest(key.public_key_raw()));
+        params.distinguished_name.push(DnType::CommonName, format!("berth cluster {name}"));
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
-        KeyPair::generate()
-            .and_then(|key| CertifiedIssuer::self_signed(params, key))
-            .map(Self)
-            .map_err(io::Error::other)
+        params
+    }
+
+    pub fn save(&self, path: &Path) -> io::Result<()> {
+        write_private(path, &(self.issuer.key().serialize_pem() + &self.certificate))
+    }
+
+    pub fn load(path: &Path) -> io::Result<Self> {
+        let pem = std::fs::read_to_string(path)?;
+        let (key, certificate) = pem.split_at(pem.find("-----BEGIN CERTIFICATE").unwrap_or(0));
+        Ok(Self::new(certificate.to_owned(), KeyPair::from_pem(key).map_err(io::Error::other)?))
     }
 
     /// Writes a private file with a new key, its certificate and the authority's certificate.
     pub fn issue(&self, role: &Role, path: &Path) -> io::Result<()> {
-        let pem = self.sign(role).map_err(io::Error::other)?;
-        std::fs::OpenOptions::new()
-            .write(true)
-            .create(true)
-            .truncate(true)
-            .mode(0o600)
-            .open(path)?
-            .write_all(pem.as_bytes())
+        write_private(path, &self.sign(role).map_err(io::Error::other)?)
     }
 
     fn sign(&self, role: &Role) -> Result<String, rcgen::Error> {
@@ -94,8 +111,18 @@ impl Authority {
         params.extended_key_usages =
             vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
         let key = KeyPair::generate()?;
-        Ok(key.serialize_pem() + &params.signed_by(&key, &self.0)?.pem() + &self.0.pem())
+        Ok(key.serialize_pem() + &params.signed_by(&key, &self.issuer)?.pem() + &self.certificate)
     }
+}
+
+fn write_private(path: &Path, pem: &str) -> io::Result<()> {
+    std::fs::OpenOptions::new()
+        .write(true)
+        .create(true)
+        .truncate(true)
+        .mode(0o600)
+        .open(path)?
+        .write_all(pem.as_bytes())
 }
 
 /// A key, its certificate, and the authority to trust.

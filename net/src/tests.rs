@@ -132,7 +132,7 @@ fn a_config_resolves_its_paths_and_names_its_mistakes() {
         ("/etc/berth/a.pem".into(), Some("/bin/true".into()))
     );
     let typo = parse("[queue]\npolcy = 'easy'").unwrap_err().to_string();
-    assert_eq!(typo, "line 4, column 1: unknown field `polcy`, expected `policy` or `depth`");
+    assert_eq!(typo, "line 4, column 1: unknown field `polcy`; did you mean `policy`?");
     assert_eq!(
         parse("queue.depth = 0").unwrap_err().to_string(),
         "`queue.depth` must be between 1 and 100000"

@@ -80,26 +80,31 @@ fn start_logging() -> Result<()> {
 }
 
 /// The signals that ask a process to stop.
-pub(crate) struct StopSignals([unix::Signal; 3]);
+pub(crate) struct StopSignals([unix::Signal; 2], Option<unix::Signal>);
 
 impl StopSignals {
     pub(crate) fn listen() -> io::Result<Self> {
         let listen = unix::signal;
-        Ok(Self([
-            listen(SignalKind::interrupt())?,
-            listen(SignalKind::terminate())?,
-            listen(SignalKind::hangup())?,
-        ]))
+        let hangup = (!started_under_nohup()).then(|| listen(SignalKind::hangup())).transpose()?;
+        Ok(Self([listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?], hangup))
     }
 
     pub(crate) async fn next(&mut self) -> Signal {
-        let [interrupt, terminate, hangup] = &mut self.0;
+        let Self([interrupt, terminate], hangup) = self;
         tokio::select! {
             _ = interrupt.recv() => Signal::INT,
             _ = terminate.recv() => Signal::TERM,
-            _ = hangup.recv() => Signal::HUP,
+            Some(()) = async { hangup.as_mut()?.recv().await } => Signal::HUP,
         }
     }
+}
+
+/// SIGHUP is the lowest bit of the mask of ignored signals.
+fn started_under_nohup() -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask =
+        status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    mask.is_some_and(|mask| mask & 1 == 1)
 }
 
 /// An exit status as a shell gives it: 128 + N for signal N.

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use berth_net::Role::Server;
 use berth_net::{Call, Endpoint, Fault, Incoming, Peer, Responded, ServerId, call};
+use openraft::async_runtime::WatchReceiver;
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
 use openraft::network::RPCOption;
 use openraft::raft::{
@@ -44,6 +45,11 @@ struct Chunk {
     last: bool,
 }
 
+/// Asks the leader for the last index that a server has confirmed to it.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Confirmed(pub(crate) ServerId);
+
+call!(Confirmed, "raft.confirmed" -> Option<u64>, by Server(_));
 call!(Append, "raft.append" -> AppendEntriesResponse<Types>, by Server(_));
 call!(Canvass, "raft.vote" -> VoteResponse<Types>, by Server(_));
 call!(Transfer, "raft.transfer" -> TransferLeaderResponse<Types>, by Server(_));
@@ -168,9 +174,14 @@ impl Inbox {
                     })
                     .await
             }
+            Confirmed::METHOD => incoming.answer(async |Confirmed(id)| Ok(self.confirmed(id))).await,
             Chunk::METHOD => incoming.answer(|chunk| self.receive(chunk)).await,
             _ => incoming.unknown(),
         }
+    }
+
+    fn confirmed(&self, id: ServerId) -> Option<u64> {
+        Some(self.raft.metrics().borrow_watched().replication.as_ref()?.get(&id)?.as_ref()?.index)
     }
 
     async fn vote(&self, Canvass { request, binding }: Canvass) -> Result<VoteResponse<Types>, Fault> {

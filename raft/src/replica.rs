@@ -10,6 +10,8 @@ use berth_net::codec::MAX_FRAME;
 use berth_net::config::Config;
 use berth_net::{Endpoint, Fault, Incoming, Peer, Responded, ServerId};
 use berth_sched::ledger::{Command, Entry, Ledger, Reply, RequestKey};
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
 use openraft::async_runtime::WatchReceiver;
 use openraft::errors::{InitializeError, RaftError};
 use openraft::impls::ProgressResponder;
@@ -19,7 +21,7 @@ use tokio::time::timeout;
 
 use crate::log::Log;
 use crate::machine::{Shared, StateMachine};
-use crate::network::{Inbox, Peers};
+use crate::network::{Confirmed, Inbox, Peers};
 use crate::{Checkpoint, Feed, Proposal, Raft, Types, stored};
 
 /// A leader that has lost its quorum leaves writes and reads hanging.
@@ -219,6 +221,24 @@ impl Replica {
     pub fn peer(&self, id: ServerId) -> Result<Peer, Fault> {
         let address = self.metrics(|metrics| Some(metrics.membership_config.get_node(&id)?.addr.clone()));
         Ok(self.peers.get(&address.ok_or_else(|| Fault::unavailable(format!("there is no server {id}")))?))
+    }
+
+    /// Whether this server's log is empty although it has confirmed entries before. openraft would leave it so, silently.
+    pub async fn has_lost_its_log(&self) -> bool {
+        let is_empty = || self.metrics(|metrics| metrics.last_log_index <= Some(0));
+        if !is_empty() {
+            return false;
+        }
+        // The members are known once Raft has published its first state.
+        self.wait_for(|standing| standing.votes).await;
+        let ask = async |id| self.peer(id).ok()?.call(&Confirmed(self.id), QUORUM_TIMEOUT).await.ok()?;
+        let mut answers: FuturesUnordered<_> = self.members().into_iter().map(ask).collect();
+        while let Some(confirmed) = answers.next().await {
+            if confirmed > Some(0) {
+                return is_empty();
+            }
+        }
+        false
     }
 
     /// Returns only if Raft has stopped, as it does after a storage error, and says why.

@@ -16,6 +16,7 @@ pub mod request;
 pub mod shard;
 pub mod text;
 pub mod time;
+pub mod write;
 
 #[cfg(test)]
 mod testing;

@@ -1,8 +1,8 @@
 //! Every shard of a graph in one place, as the ledger and `berth query` keep them.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::sync::Arc;
-use std::time::Duration;
 
 use crate::graph::{Form, Graph, Hold, ShardId, VertexId};
 use crate::matcher::{self, Placement, Policy};
@@ -18,13 +18,28 @@ pub struct Machine {
     pub(crate) gains: Vec<u64>,
     /// The times at which bookings end, with the number of holds that end then.
     pub(crate) ends: BTreeMap<Timestamp, usize>,
+    /// For each kind, a bit for each shard that has some free now. A search skips full racks 64 at a time.
+    pub(crate) stocked: Vec<Vec<u64>>,
 }
 
 impl Machine {
     pub fn new(graph: Arc<Graph>) -> Self {
         let ids = std::iter::once(ShardId::TRUNK).chain(graph.shards());
         let shards: Vec<Shard> = ids.map(|id| Shard::new(&graph, id)).collect();
-        Self { graph, gains: vec![0; shards.len()], shards, ends: BTreeMap::new() }
+        let stocked = vec![vec![0; shards.len().div_ceil(64)]; graph.kinds().len()];
+        let mut machine =
+            Self { graph, gains: vec![0; shards.len()], shards, ends: BTreeMap::new(), stocked };
+        (0..machine.shards.len()).for_each(|shard| machine.edit(ShardId(shard as u32), false, |_| {}));
+        machine
+    }
+
+    fn edit(&mut self, id: ShardId, gains: bool, edit: impl FnOnce(&mut Shard)) {
+        let (shard, word, bit) = (&mut self.shards[id.index()], id.index() / 64, id.index() % 64);
+        edit(shard);
+        self.gains[id.index()] += u64::from(gains);
+        for (stocked, &free) in self.stocked.iter_mut().zip(shard.summary()) {
+            stocked[word] = stocked[word] & !(1 << bit) | u64::from(free > 0) << bit;
+        }
     }
 
     pub fn graph(&self) -> &Arc<Graph> {
@@ -35,26 +50,42 @@ impl Machine {
         &self.shards[id.index()]
     }
 
-    fn shard_of(&self, vertex: VertexId) -> &Shard {
+    pub(crate) fn shard_of(&self, vertex: VertexId) -> &Shard {
         self.shard(self.graph.shard_of(vertex))
     }
 
-    pub fn apply(&mut self, change: &Change) {
-        let gains = matches!(change, Change::Released(..) | Change::Marked { down: false, .. });
-        for shard in change.shards(&self.graph) {
-            self.shards[shard.index()].apply(change);
-            self.gains[shard.index()] += u64::from(gains);
-        }
+    pub(crate) fn apply(&mut self, change: &Change) {
         match change {
-            Change::Booked(holds, term) if !holds.is_empty() => {
-                *self.ends.entry(term.end).or_default() += holds.len()
-            }
-            Change::Released(holds, term) => {
-                let left = self.ends.remove(&term.end).unwrap_or(0).saturating_sub(holds.len());
-                self.ends.extend((left > 0).then_some((term.end, left)));
-            }
-            _ => {}
+            Change::Booked(holds, term) => self.book(holds, *term),
+            Change::Released(holds, term) => self.release(holds, *term),
+            Change::Marked { what, down } => self.mark(*what, *down),
         }
+    }
+
+    /// The holds must be tidy.
+    pub fn book(&mut self, holds: &[Hold], term: Term) {
+        for (shard, holds) in self.graph.clone().by_shard(holds) {
+            self.edit(shard, false, |shard| shard.book(holds, term));
+        }
+        if !holds.is_empty() {
+            *self.ends.entry(term.end).or_default() += holds.len();
+        }
+    }
+
+    pub fn release(&mut self, holds: &[Hold], term: Term) {
+        for (shard, holds) in self.graph.clone().by_shard(holds) {
+            self.edit(shard, true, |shard| shard.release(holds, term));
+        }
+        if let Entry::Occupied(mut count) = self.ends.entry(term.end) {
+            match count.get().saturating_sub(holds.len()) {
+                0 => _ = count.remove(),
+                left => *count.get_mut() = left,
+            }
+        }
+    }
+
+    pub(crate) fn mark(&mut self, what: Hold, down: bool) {
+        self.edit(self.graph.shard_of(what.vertex), !down, |shard| shard.mark(what, down));
     }
 
     /// The members of a vertex that are themselves marked down.
@@ -63,27 +94,12 @@ impl Machine {
     }
 
     pub fn place(&self, shape: &Arc<Shape>, policy: Policy, when: When) -> Option<Placement> {
-        matcher::place(&self.shards[0], &mut &self.shards[..], shape, policy, when, &[])
+        matcher::place(&self.shards[0], &mut &*self, shape, policy, when, &[])
     }
 
-    /// The first time after `now` at which a shape fits for its whole duration, around every reservation.
-    pub fn earliest(
-        &self,
-        shape: &Arc<Shape>,
-        policy: Policy,
-        now: Timestamp,
-        limit: Option<Duration>,
-    ) -> Option<(Placement, Term)> {
-        let mut starts = self.ends.keys().filter(|&&end| now < end && end < Timestamp::SOME_DAY);
-        starts.find_map(|&start| {
-            let placement = self.place(shape, policy, When::later(start, limit))?;
-            Some((placement, Term { start: Some(start), end: start.after(limit) }))
-        })
-    }
-
-    /// Checks, without trusting the matcher, that holds are well formed and can all be granted now.
-    pub(crate) fn check(&self, holds: &[Hold], until: Timestamp) -> Result<(), String> {
-        let (graph, now) = (&self.graph, When::Now { until });
+    /// Checks, without trusting the matcher, that holds are well formed and can all be granted for a period.
+    pub(crate) fn check(&self, holds: &[Hold], when: When) -> Result<(), String> {
+        let graph = &self.graph;
         let known = |hold: &Hold| graph.contains(hold.vertex) && self.shard_of(hold.vertex).owns(*hold);
         let key = |hold: &Hold| (graph.shard_of(hold.vertex), hold.vertex);
         if !holds.iter().all(known) || !holds.is_sorted_by(|a, b| key(a) < key(b)) {
@@ -91,9 +107,9 @@ impl Machine {
         }
         for &hold in holds {
             let mut above = graph.lineage(hold.vertex).skip(1);
-            let free = self.shard_of(hold.vertex).has_room(hold, now)
-                && above.all(|vertex| self.shard_of(vertex).available(vertex, now) != 0)
-                && (graph[hold.vertex].form != Form::Branch || self.is_idle(hold.vertex, now));
+            let free = self.shard_of(hold.vertex).has_room(hold, when)
+                && above.all(|vertex| self.shard_of(vertex).available(vertex, when) != 0)
+                && (graph[hold.vertex].form != Form::Branch || self.is_idle(hold.vertex, when));
             if !free {
                 return Err(format!("{} is held or unavailable", graph.path(hold.vertex)));
             }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-use crate::graph::{Form, Graph, Hold, ShardId, VertexId};
+use crate::graph::{Form, Graph, Hold, ShardId, Vertex, VertexId};
 use crate::time::{Term, Timestamp, When};
 
 /// An amount of every kind.
@@ -29,8 +29,25 @@ struct Cell {
     reserved: u32,
     /// Where its row starts in `free`, if it is a branch.
     row: u32,
-    /// Its timeline. Empty, and so without an allocation, where nothing is planned.
+    /// Its timeline, in order of start. Empty, and so without an allocation, where nothing is planned.
     spans: Vec<(Term, u64)>,
+}
+
+/// What changes beneath a vertex mean for it.
+#[derive(Default)]
+struct Effect {
+    busy: i32,
+    reserved: i32,
+    /// The kinds whose free amounts change, each with a difference that wraps around if negative.
+    amounts: SmallVec<[(usize, u64); 16]>,
+}
+
+impl Cell {
+    /// Whether any of the vertex is free, and the amount of it that counts as free: a branch must be idle.
+    fn openness(&self, vertex: &Vertex) -> (bool, u64) {
+        let open = vertex.without(vertex.without(vertex.everything(), self.held), self.down);
+        (open != 0, if vertex.form == Form::Branch && self.busy > 0 { 0 } else { vertex.amount(open) })
+    }
 }
 
 /// One step that keeps a copy of a shard equal to the ledger's.
@@ -64,9 +81,15 @@ impl Shard {
                 shard.free.extend(std::iter::repeat_n(0, width));
             }
         }
-        for &vertex in region.vertices.iter().rev() {
-            let (open, row) = (shard.open_amounts(vertex), shard.row_above(vertex));
-            shard.free[row..].iter_mut().zip(open).for_each(|(sum, amount)| *sum += amount);
+        for &id in region.vertices.iter().rev() {
+            let (vertex, cell) = (&graph[id], shard.cell(id));
+            let ((is_open, own), row) = (cell.openness(vertex), cell.row as usize);
+            let parent = vertex.parent.filter(|&parent| graph.shard_of(parent) == shard.id);
+            let above = parent.map_or(0, |parent| shard.cell(parent).row as usize);
+            shard.free[above + vertex.kind.index()] += own;
+            if is_open && vertex.form == Form::Branch {
+                (0..width).for_each(|kind| shard.free[above + kind] += shard.free[row + kind]);
+            }
         }
         shard
     }
@@ -83,18 +106,6 @@ impl Shard {
         &self.cells[self.graph.link(vertex).cell as usize]
     }
 
-    fn cell_mut(&mut self, vertex: VertexId) -> &mut Cell {
-        &mut self.cells[self.graph.link(vertex).cell as usize]
-    }
-
-    fn parent(&self, vertex: VertexId) -> Option<VertexId> {
-        self.graph[vertex].parent.filter(|&parent| self.graph.shard_of(parent) == self.id)
-    }
-
-    fn row_above(&self, vertex: VertexId) -> usize {
-        self.parent(vertex).map_or(0, |parent| self.cell(parent).row as usize)
-    }
-
     /// What is free now in the whole shard. A branch counts only if nothing in it is held.
     pub(crate) fn summary(&self) -> &[u64] {
         &self.free[..self.graph.kinds().len()]
@@ -104,68 +115,105 @@ impl Shard {
         &self.free[self.cell(branch).row as usize..][..self.graph.kinds().len()]
     }
 
-    /// What a vertex and its subtree add to the free amounts above it.
-    fn open_amounts(&self, id: VertexId) -> Row {
-        let (vertex, cell) = (&self.graph[id], self.cell(id));
-        let open = vertex.without(vertex.without(vertex.everything(), cell.held), cell.down);
-        let is_branch = vertex.form == Form::Branch;
-        let mut amounts = match is_branch && open != 0 {
-            true => Row::from_slice(self.free_beneath(id)),
-            false => Row::from_elem(0, self.graph.kinds().len()),
-        };
-        if !is_branch || cell.busy == 0 {
-            amounts[vertex.kind.index()] += vertex.amount(open);
+    /// Edits the cell of each hold, and where that says so, adds `step` to its count of holds or else of
+    /// reservations. Siblings' changes go up through the counts above them together.
+    fn update_each(
+        &mut self,
+        holds: &[Hold],
+        held: bool,
+        step: i32,
+        mut edit: impl FnMut(&Vertex, &mut Cell, u64) -> bool,
+    ) {
+        let (mut effect, mut rest) = (Effect::default(), holds);
+        // Children come last, and so are met first: a whole node then takes one walk up.
+        let mut pending: Option<VertexId> = None;
+        while let Some(&Hold { vertex: id, share }) = rest.split_off_last() {
+            let parent = self.parent(id);
+            let absorbs = pending == Some(id);
+            if !absorbs && pending != parent {
+                self.carry_up(pending, &mut effect);
+            }
+            let mut own = |vertex: &Vertex, cell: &mut Cell| {
+                let step = if edit(vertex, cell, share) { step } else { 0 };
+                if held { (step, 0) } else { (0, step) }
+            };
+            self.pass(id, absorbs, &mut effect, &mut own);
+            pending = parent;
         }
-        amounts
+        self.carry_up(pending, &mut effect);
     }
 
-    /// Edits a cell, and carries the difference up through the free counts.
-    fn update(&mut self, mut vertex: VertexId, busy: i32, reserved: i32, edit: impl FnOnce(&mut Cell)) {
-        let mut before = self.open_amounts(vertex);
-        edit(self.cell_mut(vertex));
-        loop {
-            let cell = self.cell_mut(vertex);
-            cell.busy = cell.busy.wrapping_add_signed(busy);
-            cell.reserved = cell.reserved.wrapping_add_signed(reserved);
-            let (after, row) = (self.open_amounts(vertex), self.row_above(vertex));
-            let above = self.parent(vertex).map(|parent| (parent, self.open_amounts(parent)));
-            for ((sum, before), after) in self.free[row..].iter_mut().zip(before).zip(after) {
-                *sum = *sum - before + after;
+    fn parent(&self, vertex: VertexId) -> Option<VertexId> {
+        self.graph[vertex].parent.filter(|&parent| self.graph.shard_of(parent) == self.id)
+    }
+
+    /// Applies an effect to a vertex, to all above it and to the summary, which uses it up.
+    fn carry_up(&mut self, mut next: Option<VertexId>, effect: &mut Effect) {
+        while let Some(id) = next {
+            self.pass(id, true, effect, &mut |_, _| (0, 0));
+            next = self.parent(id);
+        }
+        effect
+            .amounts
+            .drain(..)
+            .for_each(|(kind, delta)| self.free[kind] = self.free[kind].wrapping_add(delta));
+        (effect.busy, effect.reserved) = (0, 0);
+    }
+
+    /// Edits one cell, and leaves in `effect` what its parent must take in. If it `absorbs` the effect so far,
+    /// that came from its children; otherwise from its siblings.
+    fn pass(
+        &mut self,
+        id: VertexId,
+        absorbs: bool,
+        effect: &mut Effect,
+        edit: &mut impl FnMut(&Vertex, &mut Cell) -> (i32, i32),
+    ) {
+        let (vertex, cell) = (&self.graph[id], &mut self.cells[self.graph.link(id).cell as usize]);
+        let (was_open, had) = cell.openness(vertex);
+        let (busy, reserved) = edit(vertex, cell);
+        (effect.busy, effect.reserved) = (effect.busy + busy, effect.reserved + reserved);
+        cell.busy = cell.busy.wrapping_add_signed(if absorbs { effect.busy } else { busy });
+        cell.reserved = cell.reserved.wrapping_add_signed(if absorbs { effect.reserved } else { reserved });
+        let (is_open, has) = cell.openness(vertex);
+        if vertex.form == Form::Branch {
+            let row = &mut self.free[cell.row as usize..][..self.graph.kinds().len()];
+            if absorbs {
+                effect.amounts.iter().for_each(|&(kind, delta)| row[kind] = row[kind].wrapping_add(delta));
+                effect.amounts.truncate(if was_open { usize::MAX } else { 0 });
             }
-            let Some(above) = above else { return };
-            (vertex, before) = above;
+            if was_open != is_open {
+                let signed = |amount: u64| if is_open { amount } else { amount.wrapping_neg() };
+                row.iter()
+                    .enumerate()
+                    .filter(|(_, amount)| **amount > 0)
+                    .for_each(|(kind, &amount)| effect.amounts.push((kind, signed(amount))));
+            }
+        }
+        if had != has {
+            effect.amounts.push((vertex.kind.index(), has.wrapping_sub(had)));
         }
     }
 
     pub(crate) fn book(&mut self, holds: &[Hold], term: Term) {
-        let graph = self.graph.clone();
         let held = term.start.is_none();
-        for hold in holds {
-            self.update(hold.vertex, held.into(), (!held).into(), |cell| {
-                cell.spans.push((term, hold.share));
-                if held {
-                    cell.held = graph[hold.vertex].with(cell.held, hold.share);
-                }
-            });
-        }
+        self.update_each(holds, held, 1, |vertex, cell, share| {
+            let later = cell.spans.iter().rev().take_while(|(other, _)| other.start > term.start).count();
+            cell.spans.insert(cell.spans.len() - later, (term, share));
+            cell.held = vertex.with(cell.held, if held { share } else { 0 });
+            true
+        });
     }
 
     /// Undoes [`Self::book`]. A hold that is not booked is ignored, so counts never go wrong.
     pub(crate) fn release(&mut self, holds: &[Hold], term: Term) {
-        let graph = self.graph.clone();
         let held = term.start.is_none();
-        for hold in holds {
-            let Some(span) = self.cell(hold.vertex).spans.iter().position(|span| *span == (term, hold.share))
-            else {
-                continue;
-            };
-            self.update(hold.vertex, -i32::from(held), -i32::from(!held), |cell| {
-                cell.spans.swap_remove(span);
-                if held {
-                    cell.held = graph[hold.vertex].without(cell.held, hold.share);
-                }
-            });
-        }
+        self.update_each(holds, held, -1, |vertex, cell, share| {
+            let Some(span) = cell.spans.iter().position(|span| *span == (term, share)) else { return false };
+            cell.spans.remove(span);
+            cell.held = vertex.without(cell.held, if held { share } else { 0 });
+            true
+        });
     }
 
     /// Carries out the part of a change that falls in this shard.
@@ -173,10 +221,19 @@ impl Shard {
         match change {
             Change::Booked(holds, term) => self.book(self.graph.in_shard(holds, self.id), *term),
             Change::Released(holds, term) => self.release(self.graph.in_shard(holds, self.id), *term),
-            Change::Marked { what, down } => self.update(what.vertex, 0, 0, |cell| {
-                cell.down = if *down { cell.down | what.share } else { cell.down & !what.share };
-            }),
+            Change::Marked { what, down } => self.mark(*what, *down),
         }
+    }
+
+    pub(crate) fn mark(&mut self, what: Hold, down: bool) {
+        self.update_each(&[what], true, 0, |_, cell, share| {
+            cell.down = if down { cell.down | share } else { cell.down & !share };
+            true
+        });
+    }
+
+    pub(crate) fn spans(&self, vertex: VertexId) -> &[(Term, u64)] {
+        &self.cell(vertex).spans
     }
 
     pub(crate) fn down(&self, vertex: VertexId) -> u64 {
@@ -200,8 +257,12 @@ impl Shard {
             When::Now { until } => (None, until),
             When::Later { from, until } => (Some(from), until),
         };
-        let overlapping =
-            || cell.spans.iter().filter(move |(term, _)| Some(term.end) > from && term.start < Some(until));
+        // A branch's spans follow one another, so those that are over can be skipped at once.
+        let is_sequence = vertex.form == Form::Branch;
+        let over =
+            if is_sequence { cell.spans.partition_point(|(term, _)| Some(term.end) <= from) } else { 0 };
+        let begun = cell.spans[over..].iter().take_while(move |(term, _)| term.start < Some(until));
+        let overlapping = || begun.clone().filter(move |(term, _)| Some(term.end) > from);
         if vertex.form != Form::Pool || cell.reserved == 0 {
             return overlapping().fold(0, |used, (_, share)| vertex.with(used, *share));
         }
@@ -234,12 +295,17 @@ impl Shard {
         }
     }
 
+    pub(crate) fn has(&self, vertex: VertexId) -> bool {
+        self.graph.contains(vertex)
+            && self.graph.shard_of(vertex) == self.id
+            && self.graph[vertex].everything() != 0
+    }
+
     /// Whether the shard has this vertex and the share is a part of it.
-    pub(crate) fn owns(&self, hold: Hold) -> bool {
-        self.graph.contains(hold.vertex) && self.graph.shard_of(hold.vertex) == self.id && {
-            let vertex = &self.graph[hold.vertex];
-            hold.share != 0 && vertex.without(hold.share, vertex.everything()) == 0
-        }
+    pub(crate) fn owns(&self, Hold { vertex, share }: Hold) -> bool {
+        self.has(vertex)
+            && share != 0
+            && self.graph[vertex].without(share, self.graph[vertex].everything()) == 0
     }
 
     /// Whether the share itself is there to be had, whatever the state of its ancestors and children.

@@ -15,11 +15,12 @@ use berth_sched::text::units::format_duration;
 use futures_util::future::join_all;
 use tokio::process::Command;
 use tokio::sync::{mpsc, watch};
+use uuid::Uuid;
 
 use super::Node;
 use super::hooks::{self, Hook};
 use super::process::Group;
-use super::spool::Record;
+use super::spool::{Record, TAG};
 use super::ssd::Share;
 
 /// A job that submits a job must not pass these on.
@@ -134,6 +135,7 @@ impl Running {
         let own = [("NODELIST", launch.nodelist.clone()), ("UID", launch.user.0.to_string())];
         let storage = share.iter().flatten().flat_map(|(ssd, share)| share.variables(ssd.bytes));
         self.record.variables = hooks::variables(&node, attempt, own.into_iter().chain(storage));
+        self.record.tag = Some(Uuid::new_v4());
         let recorded = async { node.spool.save(attempt, &self.record).and(node.spool.sync().await) };
         recorded.await.map_err(|error| Failure::Node(format!("cannot record the job: {error}")))?;
 
@@ -207,6 +209,7 @@ impl Running {
             never = enforce_limit => never,
         };
         self.record.groups.clear();
+        self.record.kill().await;
         unstarted.or(codes.into_iter().max())
     }
 
@@ -225,6 +228,7 @@ impl Running {
                 .env_clear()
                 .envs(inherited.map(|(name, value)| (OsStr::from_bytes(name), OsStr::from_bytes(value))))
                 .envs(self.record.variables.iter().cloned())
+                .envs(self.record.tag.map(|tag| (TAG, tag.to_string())))
                 .env("BERTH_TASK_RANK", rank.to_string())
                 .stdin(Stdio::null())
                 .stdout(stdout.try_clone()?)

@@ -62,7 +62,7 @@ impl Link {
             known: Vec::new(),
             hold: Duration::ZERO,
         };
-        let (mut failures, mut pause) = (0, FIRST_PAUSE);
+        let (mut failures, mut pause, mut taken_in) = (0, FIRST_PAUSE, self.node.attempts.subscribe());
         loop {
             call.known.clone_from(&self.node.attempts.borrow());
             // Large orders on a busy network need longer, so patience grows with each round of failures.
@@ -74,8 +74,10 @@ impl Link {
                     }
                     (failures, pause, call.hold) = (0, FIRST_PAUSE, watched.hold);
                     if let Some(orders) = watched.orders {
-                        (call.floor, call.current) = (call.floor.max(orders.index), true);
+                        (call.floor, call.current) = (call.floor.max(orders.index), !orders.partial);
+                        taken_in.mark_unchanged();
                         self.node.tell(Input::Orders(orders));
+                        let _ = taken_in.changed().await;
                     }
                 }
                 Err(fault) => {

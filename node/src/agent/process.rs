@@ -3,7 +3,7 @@
 use std::io;
 use std::time::Duration;
 
-use rustix::process::{Pid, Signal, kill_process_group, test_kill_process_group};
+use rustix::process::{Pid, Signal, kill_process, kill_process_group, test_kill_process_group};
 use serde::{Deserialize, Serialize};
 use tokio::process::{Child, Command};
 
@@ -85,13 +85,30 @@ impl Mark {
     }
 }
 
+/// Kills every process with this `NAME=value` in its environment. It finds those that have left their groups.
+pub(super) async fn kill_tagged(tag: String) {
+    let kill_all = move || {
+        let has_tag = |pid: &Pid| {
+            let environment =
+                std::fs::read(format!("/proc/{}/environ", pid.as_raw_pid())).unwrap_or_default();
+            environment.split(|&byte| byte == 0).any(|entry| entry == tag.as_bytes())
+        };
+        while pids().filter(has_tag).filter(|&pid| kill_process(pid, Signal::KILL).is_ok()).count() > 0 {
+            std::thread::sleep(POLL);
+        }
+    };
+    let _ = tokio::task::spawn_blocking(kill_all).await;
+}
+
+fn pids() -> impl Iterator<Item = Pid> {
+    let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
+    entries.filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?))
+}
+
 async fn emptied(group: Pid) {
     // Zombies keep a group in being, and in a container nothing may ever reap them.
-    let has_live_member = || {
-        let pids = std::fs::read_dir("/proc").into_iter().flatten().flatten();
-        let mut stats = pids.filter_map(|entry| Stat::of(entry.file_name().to_str()?.parse().ok()?));
-        stats.any(|stat| stat.group == group.as_raw_pid() && !stat.zombie)
-    };
+    let is_live_member = |stat: Stat| stat.group == group.as_raw_pid() && !stat.zombie;
+    let has_live_member = || pids().filter_map(|pid| Stat::of(pid.as_raw_pid())).any(is_live_member);
     while test_kill_process_group(group).is_ok() && has_live_member() {
         tokio::time::sleep(POLL).await;
     }

@@ -11,15 +11,17 @@ use berth_sched::agent::Progress;
 use berth_sched::job::Attempt;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
+use uuid::Uuid;
 
 use super::hooks::Variables;
-use super::process::Mark;
+use super::process::{Mark, kill_tagged};
 
 const RECORD: Format = Format { name: "attempt record", version: 1 };
 const OUTPUT_CHUNK: u64 = 256 << 10;
 
 pub(super) struct Spool {
     attempts: PathBuf,
+    teardowns: PathBuf,
     output: PathBuf,
 }
 
@@ -29,6 +31,30 @@ pub(super) struct Record {
     pub(super) variables: Variables,
     pub(super) progress: Progress,
     pub(super) groups: Vec<Mark>,
+    /// In the environment of its tasks, and of no other process.
+    pub(super) tag: Option<Uuid>,
+}
+
+pub(super) const TAG: &str = "BERTH_TAG";
+
+impl Record {
+    /// Kills every process that it names.
+    pub(super) async fn kill(&mut self) {
+        for group in self.groups.drain(..) {
+            group.kill().await;
+        }
+        if let Some(tag) = self.tag.take() {
+            kill_tagged(format!("{TAG}={tag}")).await;
+        }
+    }
+
+    fn load(path: &Path) -> io::Result<Self> {
+        match RECORD.decode(&fs::read(path)?) {
+            // A power cut may leave anything in it, and has ended its processes.
+            Err(CodecError::Version { found: 0, .. } | CodecError::Malformed { .. }) => Ok(Self::default()),
+            decoded => Ok(decoded?),
+        }
+    }
 }
 
 /// The entries of a directory that are named for an attempt.
@@ -38,9 +64,12 @@ pub(super) fn attempts_in(dir: &Path) -> io::Result<Vec<Attempt>> {
 
 impl Spool {
     pub(super) fn open(dir: &Path) -> io::Result<Self> {
-        let spool = Self { attempts: dir.join("attempts"), output: dir.join("output") };
-        fs::create_dir_all(&spool.attempts)?;
-        fs::create_dir_all(&spool.output)?;
+        let spool = Self {
+            attempts: dir.join("attempts"),
+            teardowns: dir.join("teardowns"),
+            output: dir.join("output"),
+        };
+        [&spool.attempts, &spool.teardowns, &spool.output].into_iter().try_for_each(fs::create_dir_all)?;
         File::open(dir)?.sync_all()?;
         Ok(spool)
     }
@@ -49,16 +78,26 @@ impl Spool {
     pub(super) async fn recover(&self) -> io::Result<Vec<(Attempt, Record)>> {
         let mut records = Vec::new();
         for attempt in attempts_in(&self.attempts)? {
-            let mut record: Record = match RECORD.decode(&fs::read(self.record_path(attempt))?) {
-                Err(CodecError::Version { found: 0, .. } | CodecError::Malformed { .. }) => Record::default(),
-                decoded => decoded?,
-            };
-            for group in record.groups.drain(..) {
-                group.kill().await;
-            }
+            let mut record = Record::load(&self.record_path(attempt))?;
+            record.kill().await;
             records.push((attempt, record));
         }
+        for attempt in attempts_in(&self.teardowns)? {
+            Record::load(&self.teardowns.join(attempt.to_string()))?.kill().await;
+            self.note_teardown(attempt, None)?;
+        }
         Ok(records)
+    }
+
+    /// Records the hook that is tearing a share down, or that there is none any more.
+    pub(super) fn note_teardown(&self, attempt: Attempt, hook: Option<Mark>) -> io::Result<()> {
+        let path = self.teardowns.join(attempt.to_string());
+        match hook {
+            Some(mark) => {
+                fs::write(path, RECORD.encode(&Record { groups: vec![mark], ..Record::default() })?)
+            }
+            None => fs::remove_file(path),
+        }
     }
 
     fn record_path(&self, attempt: Attempt) -> PathBuf {

@@ -59,7 +59,12 @@ pub(super) async fn tear_down(node: &Node, order: &Teardown) -> TornDown {
                 .into_iter()
                 .chain([("LOST_NODES", hostlist::compress(&order.suspects))]);
             let variables = hooks::variables(node, order.attempt, more);
-            Hook::start(node, "ssd_teardown", program, &variables)?.finish(std::future::pending()).await?;
+            let hook = Hook::start(node, "ssd_teardown", program, &variables)?;
+            // The note only lets a restarted agent stop this run before it starts another.
+            let _ = node.spool.note_teardown(order.attempt, hook.mark());
+            let result = hook.finish(std::future::pending()).await;
+            let _ = node.spool.note_teardown(order.attempt, None);
+            result?;
         }
         let path = share.0.clone();
         tokio::task::spawn_blocking(move || remove(&path))

@@ -1,11 +1,11 @@
-//! The admin's commands: `status`, `resources`, `node`, `quarantine` and `audit`.
+//! The admin's commands: `status`, `node`, `quarantine` and `audit`.
 
 use std::process::ExitCode;
 
 use anyhow::Result;
 use berth_net::Client;
-use berth_net::api::{Action, Audit, ListNodes, ListQuarantine, ListResources};
-use berth_net::view::{Pool, ServerRole};
+use berth_net::api::{Action, Audit, ListNodes, ListQuarantine};
+use berth_net::view::ServerRole;
 use berth_sched::job::JobId;
 use berth_sched::text::hostlist::{self, compress};
 use clap::Subcommand;
@@ -25,6 +25,11 @@ pub(super) enum NodeCommand {
         #[arg(long, default_value = "drained by an admin")]
         reason: String,
     },
+    /// Take idle nodes out of the machine
+    Remove {
+        #[arg(value_name = "HOSTLIST", required = true)]
+        nodes: Vec<Hosts>,
+    },
     /// Let drained nodes take work again
     Undrain {
         #[arg(value_name = "HOSTLIST", required = true)]
@@ -41,7 +46,7 @@ pub(super) enum QuarantineCommand {
 }
 
 #[derive(Clone)]
-pub(super) struct Hosts(Vec<String>);
+pub(super) struct Hosts(pub(super) Vec<String>);
 
 impl std::str::FromStr for Hosts {
     type Err = String;
@@ -59,6 +64,7 @@ impl NodeCommand {
                 return control(client, Action::Drain { nodes: names(nodes), reason }).await;
             }
             Self::Undrain { nodes } => return control(client, Action::Undrain(names(nodes))).await,
+            Self::Remove { nodes } => return control(client, Action::Remove(names(nodes))).await,
             Self::List(format) => format,
         };
         let nodes = client.call(&ListNodes).await?;
@@ -117,24 +123,6 @@ pub(super) async fn status(client: &Client, format: Format) -> Result<ExitCode> 
         )),
     }
     Ok(success_if(answering > 0))
-}
-
-pub(super) async fn resources(client: &Client, format: Format) -> Result<()> {
-    let resources = client.call(&ListResources).await?;
-    if format.json {
-        return Ok(print::json(&resources)?);
-    }
-    let row = |place: &str, kind: &str, pool: &Pool| {
-        let kind = pool.unit.as_ref().map_or_else(|| kind.to_owned(), |unit| format!("{kind} ({unit})"));
-        let [total, free, allocated, unavailable] =
-            [pool.total, pool.free, pool.allocated, pool.unavailable].map(number);
-        [place.to_owned(), kind, total, free, allocated, unavailable]
-    };
-    let places = [("all", &resources.totals)]
-        .into_iter()
-        .chain(resources.racks.iter().map(|rack| (&*rack.name, &rack.totals)));
-    let rows = places.flat_map(|(place, pools)| pools.iter().map(move |(kind, pool)| row(place, kind, pool)));
-    Ok(print::table(["RACK", "TYPE", "TOTAL", "FREE", "ALLOCATED", "UNAVAILABLE"], rows)?)
 }
 
 pub(super) async fn audit(client: &Client, format: Format) -> Result<ExitCode> {

@@ -4,17 +4,19 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
-use berth_net::api::{Action, ListJobs, ShowJob};
+use berth_net::api::{Action, ListJobs, ShowGrant, ShowJob};
 use berth_net::view::{Job, JobDetail, JobEvent, Number};
 use berth_net::{Client, Fault};
 use berth_sched::job::{JobId, Outcome, State};
 use berth_sched::ledger::Selection;
 use berth_sched::text::hostlist::compress;
 use berth_sched::text::units::format_duration;
+use berth_sched::write;
 use clap::Args;
 use serde::Serialize;
 
 use super::print::{self, or_blank};
+use super::query::named;
 use super::{Format, control, exit_code, say, success_if};
 
 #[derive(Args)]
@@ -29,6 +31,9 @@ pub(super) struct List {
 #[derive(Args)]
 pub(super) struct Show {
     id: JobId,
+    /// Print only the resources that it was granted, in one of Fluxion's formats
+    #[arg(long = "format", value_name = "FORMAT", conflicts_with = "json", value_parser = named(&write::Format::NAMES))]
+    grant: Option<write::Format>,
     #[command(flatten)]
     format: Format,
 }
@@ -98,6 +103,9 @@ impl Show {
             #[serde(flatten)]
             job: Job,
             events: Vec<JobEvent>,
+        }
+        if let Some(format) = self.grant {
+            return Ok(print::line(client.call(&ShowGrant(self.id, format)).await?.trim_end())?);
         }
         let JobDetail { job, events, .. } = client.call(&ShowJob { id: self.id, awaiting: None }).await?;
         if self.format.json {

@@ -1,8 +1,8 @@
 //! A job's output, fetched from the agents that keep it. It never passes through the log.
 
 use std::fs::File;
-use std::io::{self, ErrorKind, Write};
-use std::time::Duration;
+use std::io::{self, Read, Write};
+use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, Result, bail};
 use berth_net::api::{ReadOutput, ShowJob, Stream};
@@ -36,7 +36,7 @@ impl Logs {
         let detail = client.call(&ShowJob { id: self.id, awaiting: None }).await?;
         let mut reader = Reader::default();
         reader.drain(client, &detail).await?;
-        match reader.finish()? {
+        match reader.finish().await? {
             Some(missing) => bail!(missing),
             None => Ok(()),
         }
@@ -65,7 +65,7 @@ pub(super) async fn follow(client: &Client, id: JobId) -> Result<Job> {
             State::Pending => State::Running,
             State::Running | State::Completing => State::Finished,
             State::Finished => {
-                reader.finish()?.into_iter().for_each(say);
+                reader.finish().await?.into_iter().for_each(say);
                 return Ok(latest.job);
             }
         };
@@ -99,11 +99,11 @@ impl Reader {
             return Ok(());
         }
         if let Some(path) = &job.output {
-            return self.drain_file(path, job.state);
+            return self.drain_file(path, job).await;
         }
         let attempt = Attempt { job: job.id, number: job.attempt };
         if self.attempt.replace(attempt) != Some(attempt) {
-            self.finish()?;
+            self.finish().await?;
             let streams = job
                 .nodes
                 .iter()
@@ -130,7 +130,7 @@ impl Reader {
             for (source, chunk) in std::mem::take(&mut open).into_iter().zip(chunks) {
                 source.reachable = chunk.is_ok();
                 if let Some(chunk) = chunk.ok().filter(|chunk| !chunk.is_empty()) {
-                    source.print(&chunk, by_line)?;
+                    source.print(&chunk, by_line).await?;
                     open.push(source);
                 }
             }
@@ -138,25 +138,32 @@ impl Reader {
         Ok(())
     }
 
-    fn drain_file(&mut self, path: &str, state: State) -> Result<()> {
+    async fn drain_file(&mut self, path: &str, job: &Job) -> Result<()> {
         let file = match &mut self.file {
             Some(file) => file,
-            empty => match File::open(path) {
-                Err(error) if error.kind() == ErrorKind::NotFound && state != State::Finished => {
+            empty => {
+                // Until the job's agents have emptied it, the file is some earlier run's.
+                let modified = std::fs::metadata(path)
+                    .ok()
+                    .and_then(|file| file.modified().ok()?.duration_since(UNIX_EPOCH).ok());
+                if job.state != State::Finished
+                    && modified.is_none_or(|at| at.as_secs_f64() < job.submitted.0)
+                {
                     return Ok(());
                 }
-                opened => {
-                    empty.insert(opened.with_context(|| format!("cannot read the job's output, {path}"))?)
-                }
-            },
+                empty.insert(
+                    File::open(path).with_context(|| format!("cannot read the job's output, {path}"))?,
+                )
+            }
         };
-        io::copy(file, &mut io::stdout())?;
-        Ok(io::stdout().flush()?)
+        Ok(copy(file.try_clone()?, io::stdout()).await?)
     }
 
     /// Prints unfinished lines, and says what is missing, if anything is.
-    fn finish(&mut self) -> io::Result<Option<String>> {
-        self.sources.iter_mut().try_for_each(|source| source.print(&[], false))?;
+    async fn finish(&mut self) -> io::Result<Option<String>> {
+        for source in &mut self.sources {
+            source.print(&[], false).await?;
+        }
         let mut silent: Vec<&str> =
             self.sources.iter().filter(|source| !source.reachable).map(|source| &*source.node).collect();
         silent.dedup();
@@ -172,14 +179,21 @@ impl Source {
         Ok(agent.call(&self.call, AGENT_TIMEOUT).await?.into_vec())
     }
 
-    fn print(&mut self, chunk: &[u8], by_line: bool) -> io::Result<()> {
+    async fn print(&mut self, chunk: &[u8], by_line: bool) -> io::Result<()> {
         self.call.offset += chunk.len() as u64;
         self.partial.extend(chunk);
         let lines = self.partial.iter().rposition(|&byte| byte == b'\n').map_or(0, |last| last + 1);
         let end = if by_line && self.partial.len() - lines < MAX_LINE { lines } else { self.partial.len() };
-        let mut out: Box<dyn Write> =
-            if self.call.stream == Stream::Out { Box::new(io::stdout()) } else { Box::new(io::stderr()) };
-        out.write_all(self.partial.drain(..end).as_slice())?;
-        out.flush()
+        let text: Vec<u8> = self.partial.drain(..end).collect();
+        match self.call.stream {
+            _ if text.is_empty() => Ok(()),
+            Stream::Out => copy(io::Cursor::new(text), io::stdout()).await,
+            Stream::Err => copy(io::Cursor::new(text), io::stderr()).await,
+        }
     }
+}
+
+/// On another thread, so that a full pipe does not keep signals from being handled.
+async fn copy(mut from: impl Read + Send + 'static, mut to: impl Write + Send + 'static) -> io::Result<()> {
+    tokio::task::spawn_blocking(move || io::copy(&mut from, &mut to).and_then(|_| to.flush())).await?
 }

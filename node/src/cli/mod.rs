@@ -5,6 +5,7 @@ mod jobs;
 mod logs;
 mod print;
 mod query;
+mod resources;
 mod start;
 mod submit;
 
@@ -15,7 +16,7 @@ use anyhow::{Context, Result};
 use berth_net::Client;
 use berth_net::api::{Action, Control};
 use berth_net::config::Config;
-use berth_sched::graph::{Graph, Inventory};
+use berth_sched::graph::{Graph, Inventory, Reading};
 use berth_sched::job::Uid;
 use clap::{Args, Parser, Subcommand};
 use rustix::process::Signal;
@@ -82,8 +83,8 @@ enum ClientCommand {
     Cancel(jobs::Which),
     /// Show the servers, the leader and the shards
     Status(Format),
-    /// Show what is free, allocated and unavailable
-    Resources(Format),
+    /// Show what is free, allocated and unavailable; add and remove resources
+    Resources(resources::Resources),
     /// List, drain and undrain nodes
     #[command(subcommand)]
     Node(cluster::NodeCommand),
@@ -156,7 +157,7 @@ impl ClientCommand {
             Self::Show(show) => show.run(client).await?,
             Self::Logs(logs) => logs.run(client).await?,
             Self::Cancel(which) => which.cancel(client).await?,
-            Self::Resources(format) => cluster::resources(client, format).await?,
+            Self::Resources(resources) => resources.run(client).await?,
             Self::Node(command) => command.run(client).await?,
             Self::Quarantine(command) => command.run(client).await?,
         }
@@ -216,11 +217,13 @@ fn read_file(path: &Path, max_mib: u64) -> Result<Vec<u8>> {
 const MAX_GRAPH_MIB: u64 = 2048;
 const MAX_JOBSPEC_MIB: u64 = 16;
 
-fn parse_graph(path: &Path, bytes: &[u8]) -> Result<Graph> {
-    let graph = Inventory::parse(bytes).and_then(|inventory| Ok(Graph::new(inventory)?));
-    graph.with_context(|| path.display().to_string())
+fn read_inventory(path: &Path, reading: &Reading) -> Result<Inventory> {
+    let file = std::fs::File::open(path).with_context(|| format!("cannot read {}", path.display()))?;
+    Inventory::read(file, reading).with_context(|| path.display().to_string())
 }
 
-pub(crate) fn read_graph(path: &Path) -> Result<Graph> {
-    parse_graph(path, &read_file(path, MAX_GRAPH_MIB)?)
+pub(crate) fn read_graph(path: &Path, reading: &Reading) -> Result<Graph> {
+    Graph::new(read_inventory(path, reading)?)
+        .map_err(anyhow::Error::msg)
+        .with_context(|| path.display().to_string())
 }

@@ -11,7 +11,7 @@ use berth_chaos::{Blueprint, LocalCluster, Setting};
 use berth_net::Client;
 use berth_net::api::Action;
 use berth_net::view::Job;
-use berth_sched::graph::Uniform;
+use berth_sched::graph::{Inventory, Uniform};
 use berth_sched::job::State;
 use berth_sched::ledger::Selection;
 use berth_sched::queue::Wait;
@@ -21,7 +21,7 @@ use rustix::process::{Pid, kill_process};
 use tokio::process::{Child, Command};
 use tokio::time::{sleep, timeout};
 
-use super::{MAX_GRAPH_MIB, control, exit_code, jobs, parse_graph, read_file, say};
+use super::{MAX_GRAPH_MIB, control, exit_code, jobs, read_file, say};
 use crate::daemon::{StopSignals, shell_code};
 
 const QUORUM_PATIENCE: Duration = Duration::from_secs(30);
@@ -36,7 +36,7 @@ pub(super) struct Start {
     servers: u64,
     #[command(flatten)]
     machine: Machine,
-    /// Take the machine from a graph file, JGF or TOML, and start an agent for each node
+    /// Take the machine from a graph file (JGF, GRUG, R, hwloc or TOML) and start an agent for each node
     #[arg(long, value_name = "FILE", conflicts_with = "Machine")]
     resources: Option<PathBuf>,
     /// Override a config key, as in queue.policy=fcfs
@@ -77,7 +77,9 @@ impl Start {
         let Machine { agents: nodes, racks, cores, gpus, mem: memory, ssd } = self.machine;
         let resources = match &self.resources {
             Some(path) => {
-                read_file(path, MAX_GRAPH_MIB).and_then(|bytes| parse_graph(path, &bytes).map(|_| bytes))?
+                let bytes = read_file(path, MAX_GRAPH_MIB)?;
+                Inventory::parse(&bytes).with_context(|| path.display().to_string())?;
+                bytes
             }
             None => Uniform { racks, nodes, cores, gpus, memory, ssd }.to_toml().into_bytes(),
         };
@@ -105,6 +107,7 @@ impl Start {
         };
         let code = tokio::select! {
             code = work => code?,
+            error = cluster.start_added_nodes() => return Err(error),
             signal = signals.next() => {
                 if let Some(pid) = child.id().and_then(|id| Pid::from_raw(id as i32)) {
                     // A terminal signals the command itself, but `kill` reaches only this process.
@@ -127,10 +130,14 @@ impl Start {
 }
 
 fn launch(cluster: &LocalCluster, command: &[OsString]) -> Result<Child> {
-    let bin = cluster.dir().join("bin");
+    let bin = cluster.dir().join(".bin");
     std::fs::create_dir_all(&bin)?;
-    let _ = std::fs::remove_file(bin.join("berth"));
-    std::os::unix::fs::symlink(std::env::current_exe()?, bin.join("berth"))?;
+    let link = bin.join("berth");
+    if link.is_symlink() {
+        std::fs::remove_file(&link)?;
+    }
+    std::os::unix::fs::symlink(std::env::current_exe()?, &link)
+        .with_context(|| format!("cannot create {}", link.display()))?;
     let inherited = std::env::var_os("PATH").unwrap_or_else(|| "/usr/bin:/bin".into());
     let path = std::env::join_paths([bin].into_iter().chain(std::env::split_paths(&inherited)))?;
 

@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use berth_net::api::{Action, Resources, Submission, Submit};
 use berth_net::{Client, Fault};
-use berth_sched::job::{Environment, JobId, Output};
+use berth_sched::job::{Environment, Output};
 use berth_sched::ledger::Selection;
 use berth_sched::request::{Constraint, Flags, Jobspec};
 use berth_sched::text::units::{parse_duration, parse_size};
@@ -17,6 +17,8 @@ use uuid::Uuid;
 
 use super::{MAX_JOBSPEC_MIB, control, exit_code, jobs, logs, print, read_file, say, user};
 use crate::daemon::StopSignals;
+
+const LAST_CHANCE: Duration = Duration::from_secs(1);
 
 #[derive(Args)]
 pub(super) struct JobOptions {
@@ -127,8 +129,19 @@ fn environment(changes: &BTreeMap<String, Option<String>>) -> Environment {
     environment
 }
 
+fn retry_advice(call: &Submit) -> String {
+    format!("To try again without risking a second job, add --request-id {}", call.id)
+}
+
 impl JobOptions {
-    async fn send(self, client: &Client, kept: Output) -> Result<JobId> {
+    fn into_call(self, kept: Output) -> Result<Submit> {
+        let own_stream = |path: &String| {
+            ["/dev/std", "/dev/fd/", "/proc/self/"].iter().any(|prefix| path.starts_with(prefix))
+        };
+        ensure!(
+            !self.output.iter().any(own_stream),
+            "that --output would be the agent's own; leave it out to see the output here"
+        );
         let (resources, jobspec) = match (&self.jobspec, &self.shape) {
             (Some(path), _) => split_request(read_jobspec(path, &self.command)?),
             (None, Some(shape)) => {
@@ -158,25 +171,30 @@ impl JobOptions {
             output: self.output.as_deref().map(absolute).transpose()?.map_or(kept, Output::File),
         };
         let id = self.request_id.unwrap_or_else(Uuid::new_v4);
-        match client
-            .call(&Submit { id, user: user(), job, environment: environment(&jobspec.environment) })
-            .await
-        {
-            Err(Fault::Unavailable(why)) => {
-                Err(anyhow!("{why}. To try again without risking a second job, add --request-id {id}"))
-            }
-            reply => Ok(reply?),
-        }
+        Ok(Submit { id, user: user(), job, environment: environment(&jobspec.environment) })
     }
 
     pub(super) async fn submit(self, client: &Client) -> Result<()> {
-        Ok(print::line(self.send(client, Output::Merged).await?)?)
+        let call = self.into_call(Output::Merged)?;
+        match client.call(&call).await {
+            Err(Fault::Unavailable(why)) => Err(anyhow!("{why}. {}", retry_advice(&call))),
+            reply => Ok(print::line(reply?)?),
+        }
     }
 
     pub(super) async fn run(self, client: &Client) -> Result<ExitCode> {
         let (mut signals, to_file) = (StopSignals::listen()?, self.output.is_some());
-        // A signal during submission waits for the id, so that the job does not run unseen.
-        let id = self.send(client, Output::Split).await?;
+        let call = self.into_call(Output::Split)?;
+        let (accepted, mut early) = (client.call_patiently(&call), None);
+        // After a signal the id is still worth a short wait, so that the job does not run unseen.
+        let given_up = async {
+            early = Some(signals.next().await);
+            tokio::time::sleep(LAST_CHANCE).await;
+        };
+        let id = tokio::select! {
+            id = accepted => id?,
+            () = given_up => return Err(anyhow!("interrupted with no leader. {}", retry_advice(&call))),
+        };
         let cancel = || control(client, Action::Cancel(Selection::These(vec![id])));
         let attached = async {
             let job =
@@ -184,7 +202,9 @@ impl JobOptions {
             anyhow::Ok(exit_code(jobs::status(&job)))
         };
         let interrupted = async {
-            signals.next().await;
+            if early.is_none() {
+                signals.next().await;
+            }
             say(format_args!("canceling job {id}; signal again to leave without waiting"));
             let canceled = async { cancel().await.map_err(say) };
             let second = async { exit_code(128 + signals.next().await.as_raw()) };

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Server;
 
-const CATCH_UP: Duration = Duration::from_secs(2);
+const CATCH_UP: Duration = Duration::from_secs(5);
 const AGENT_TIMEOUT: Duration = Duration::from_secs(1);
 const AGENTS_AT_ONCE: usize = 256;
 /// An agent is a moment behind or ahead of the ledger, so a mismatch counts only if it lasts this many looks.
@@ -40,7 +40,8 @@ impl Server {
         &self,
         ShowCheckpoint(index): ShowCheckpoint,
     ) -> Result<Checkpoint, Fault> {
-        self.replica.reach(index, CATCH_UP).await?;
+        let behind = |_| Fault::Refused("it answers, but has not kept up with the log".into());
+        self.replica.reach(index, CATCH_UP).await.map_err(behind)?;
         self.replica.checkpoint(index).ok_or_else(|| Fault::unavailable("it passed that point by snapshot"))
     }
 
@@ -56,6 +57,7 @@ impl Server {
         let members = self.replica.members();
         for (id, checkpoint) in members.iter().zip(join_all(members.iter().copied().map(ask)).await) {
             match checkpoint {
+                Err(Fault::Refused(why)) => audit.mismatches.push(format!("server {id}: {why}")),
                 Err(fault) => audit.skipped.push(format!("server {id}: {fault}")),
                 Ok(checkpoint) => {
                     audit.servers += 1;

@@ -98,6 +98,8 @@ impl Server {
                 Command::Drain { nodes, reason }
             }
             Action::Undrain(nodes) => Command::Undrain(nodes),
+            Action::Attach(inventory) => Command::Attach(inventory),
+            Action::Remove(names) => Command::Remove(names),
             Action::FreeQuarantined(job) => Command::FreeQuarantined { user, job },
         };
         self.replica.propose(Some(key), command).await.map(drop)

@@ -52,7 +52,7 @@ async fn serve(daemon: &Daemon, matching: &Handle) -> Result<()> {
     let own = config.servers.iter().find(|server| server.id == id);
     let own =
         own.with_context(|| format!("the certificate is for server {id}, which `servers` does not list"))?;
-    let graph = config.resources.as_deref().map(read_graph).transpose()?;
+    let graph = config.resources.as_deref().map(|path| read_graph(path, &Default::default())).transpose()?;
     graph.iter().try_for_each(|graph| graph.check_node_names()).map_err(anyhow::Error::msg)?;
     let endpoint = Endpoint::listen(&daemon.credentials, daemon.listen_address(&own.address)?)?;
     let opened = Replica::open(id, &daemon.dir, &config, endpoint.clone()).await;
@@ -68,6 +68,9 @@ async fn serve(daemon: &Daemon, matching: &Handle) -> Result<()> {
     let result = tokio::select! {
         () = server.bells.ring_for(&server.replica) => Ok(()),
         why = server.replica.stopped() => Err(anyhow!("Raft has stopped: {why}")),
+        true = server.replica.has_lost_its_log() => Err(anyhow!(
+            "{} is empty, but server {id} has held the log before; put its data back", daemon.dir.display()
+        )),
         _ = signals.next() => Ok(()),
     };
     server.endpoint.close();
@@ -91,6 +94,14 @@ impl Server {
             ListNodes::METHOD => incoming.answer(|ListNodes| self.list_nodes()).await,
             ListResources::METHOD => incoming.answer(|ListResources| self.read(views::resources)).await,
             ListQuarantine::METHOD => incoming.answer(|ListQuarantine| self.read(views::quarantine)).await,
+            Draw::METHOD => {
+                incoming.answer(|Draw(drawing)| self.read(move |ledger| ledger.draw(drawing))).await
+            }
+            ShowGrant::METHOD => {
+                incoming
+                    .answer(|ShowGrant(job, format)| self.read(move |ledger| ledger.write_grant(job, format)))
+                    .await
+            }
             Audit::METHOD => incoming.answer(|Audit| self.audit()).await,
             ShowCheckpoint::METHOD => incoming.answer(|call| self.show_checkpoint(call)).await,
             _ => self.replica.answer(incoming).await,

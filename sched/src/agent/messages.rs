@@ -13,6 +13,8 @@ pub struct Orders {
     /// Where the ledger thinks the agent listens; `None` if it thinks the node is down.
     pub(crate) address: Option<String>,
     pub(crate) attempts: Vec<Order>,
+    /// Whether some launches were left for the agent to ask for next.
+    pub partial: bool,
     pub(crate) teardowns: Vec<Teardown>,
 }
 
@@ -41,6 +43,16 @@ pub struct Launch {
     pub(crate) alone: bool,
     pub ranks: Vec<Ranks>,
     pub ssd: Option<Ssd>,
+}
+
+impl Launch {
+    /// Roughly its size in a message.
+    pub(crate) fn weight(&self) -> usize {
+        let words =
+            self.spec.tasks.iter().flat_map(|task| &task.command).chain([&self.spec.cwd, &self.nodelist]);
+        let variables = self.environment.iter().map(|(name, value)| name.len() + value.len());
+        words.map(String::len).chain(variables).map(|bytes| bytes + 2).sum::<usize>() + 1024
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -100,6 +112,8 @@ pub enum TornDown {
 pub(crate) struct Join {
     pub(crate) seen: u64,
     pub(crate) address: String,
+    /// Why cleaning up after the rest failed, if it did.
+    pub(crate) fault: Option<String>,
 }
 
 /// What an agent really has, for an audit.

@@ -16,6 +16,8 @@ pub struct Agent {
     /// Orders from before this log index are stale.
     index: u64,
     joined: Option<bool>,
+    /// A failed cleanup of something that the ledger had dropped, to report on joining.
+    fault: Option<String>,
     attempts: BTreeMap<Attempt, Local>,
     teardowns: BTreeMap<Attempt, Chore>,
 }
@@ -83,7 +85,15 @@ pub enum Failure {
 impl Agent {
     /// `index` must be a fresh one from the leader: it keeps a lagging server from reviving finished work.
     pub fn new(address: String, revokes: bool, index: u64) -> Self {
-        Self { address, revokes, index, joined: None, attempts: BTreeMap::new(), teardowns: BTreeMap::new() }
+        Self {
+            address,
+            revokes,
+            index,
+            joined: None,
+            fault: None,
+            attempts: BTreeMap::new(),
+            teardowns: BTreeMap::new(),
+        }
     }
 
     /// Takes over an attempt that an earlier agent recorded, and whose processes are now dead.
@@ -137,6 +147,9 @@ impl Agent {
         self.attempts.retain(|&attempt, local| {
             let effect = local.next(attempt);
             let keep = !matches!(effect, Some(Effect::Forget(_)));
+            if !keep && local.progress.fault != local.acknowledged.fault && self.joined != Some(true) {
+                self.fault = local.progress.fault.take().map(|fault| format!("job {}: {fault}", attempt.job));
+            }
             effects.extend(effect);
             keep
         });
@@ -153,6 +166,7 @@ impl Agent {
     fn obey(&mut self, orders: Orders, effects: &mut Vec<Effect>) {
         self.index = orders.index;
         self.joined = Some(orders.address.as_ref() == Some(&self.address));
+        self.fault.take_if(|_| self.joined == Some(true));
         self.attempts.values_mut().for_each(|local| local.listed = false);
         for Order { attempt, goal, launch } in orders.attempts {
             match (self.attempts.get_mut(&attempt), launch) {
@@ -197,8 +211,11 @@ impl Agent {
             teardowns: chores
                 .filter_map(|(&attempt, chore)| Some((attempt, chore.result.clone()?)))
                 .collect(),
-            join: (self.joined == Some(false) && clean)
-                .then(|| Join { seen: self.index, address: self.address.clone() }),
+            join: (self.joined == Some(false) && clean).then(|| Join {
+                seen: self.index,
+                address: self.address.clone(),
+                fault: self.fault.clone(),
+            }),
         };
         (report != Report::default()).then_some(report)
     }

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use super::{
-    Form, Graph, HOST_KINDS, Inventory, KindFacts, Link, MAX_KINDS, RACK_KINDS, Region, ShardId, VertexId,
+    Form, Graph, HOST_KINDS, Inventory, Kind, KindFacts, Link, MAX_KINDS, RACK_KINDS, Region, ShardId,
+    Vertex, VertexId, id_key,
 };
 use crate::text::hostlist;
 
@@ -32,10 +33,19 @@ impl Graph {
             totals: Vec::new(),
             kinds: Vec::new(),
             regions: vec![Region::default()],
+            node_kind: None,
+            stepchildren: BTreeMap::new(),
+            branches: Vec::new(),
             hosts: Vec::new(),
             by_name: BTreeMap::new(),
             by_rank: BTreeMap::new(),
         };
+        graph.node_kind = graph
+            .inventory
+            .kinds
+            .iter()
+            .position(|kind| kind.name == HOST_KINDS[0])
+            .map(|kind| Kind(kind as u8));
         graph.link_downwards();
         graph.sum_upwards();
         graph.order_children();
@@ -43,19 +53,46 @@ impl Graph {
             graph.cut(VertexId::ROOT);
         }
         graph.fill_regions();
+        graph.adopt_stepchildren()?;
         Ok(graph)
     }
 
     fn link_downwards(&mut self) {
-        self.kinds = vec![KindFacts { only_in_hosts: true, waste: 0, total: 0 }; self.inventory.kinds.len()];
+        let named = |names: [&str; 2]| -> Vec<bool> {
+            self.inventory.kinds.iter().map(|kind| names.contains(&&*kind.name)).collect()
+        };
+        let (is_host, is_rack) = (named(HOST_KINDS), named(RACK_KINDS));
+        self.kinds = is_host.iter().map(|&is_host| KindFacts::new(is_host)).collect();
+        self.branches = vec![Vec::new(); self.kinds.len()];
         let mut rows = 0;
-        for (index, vertex) in self.inventory.vertices.iter().enumerate() {
-            let id = VertexId(index as u32);
-            let parent = vertex.parent.map(|parent| &self.links[parent.index()]);
-            let is = |names: [&str; 2]| names.contains(&self.kind_name(vertex.kind)).then_some(id);
-            let host = parent.and_then(|parent| parent.host).or(is(HOST_KINDS));
-            let rack = parent.and_then(|parent| parent.rack).or(is(RACK_KINDS).filter(|_| host.is_none()));
-            let lowest_host = host.map_or(u32::MAX, |host| self[host].id.clamp(0, i32::MAX.into()) as u32);
+        for (id, vertex) in (0..).map(VertexId).zip(&self.inventory.vertices) {
+            let (parent, kind) =
+                (vertex.parent.map(|parent| &self.links[parent.index()]), vertex.kind.index());
+            let host = parent.and_then(|parent| parent.host).or(is_host[kind].then_some(id));
+            let rack =
+                parent.and_then(|parent| parent.rack).or((is_rack[kind] && host.is_none()).then_some(id));
+            let key = host.map(|host| id_key(self[host].id));
+            self.links.push(Link {
+                children: 0..0,
+                row: rows,
+                shard: ShardId::TRUNK,
+                cell: 0,
+                host,
+                rack,
+                lowest_host: key.unwrap_or(u32::MAX),
+                highest_host: key.unwrap_or(0),
+                position: 0,
+                postorder: 0,
+                child_kinds: 0,
+                crosses: false,
+            });
+            rows += u32::from(vertex.form == Form::Branch);
+            if vertex.everything() == 0 {
+                continue;
+            }
+            self.branches[kind].extend((vertex.form == Form::Branch).then_some(id));
+            self.kinds[kind].include(vertex, host.is_some());
+            self.kinds[kind].hosts_nest |= is_host[kind] && host != Some(id);
             if host == Some(id) {
                 self.hosts.push(id);
                 self.by_name.entry(vertex.name()).or_default().push(id);
@@ -63,24 +100,6 @@ impl Graph {
                     self.by_rank.entry(rank).or_default().push(id);
                 }
             }
-            let facts = &mut self.kinds[vertex.kind.index()];
-            facts.only_in_hosts &= host.is_some();
-            facts.total += vertex.amount(vertex.everything());
-            if vertex.form != Form::Pool {
-                facts.waste = facts.waste.max(vertex.size - 1);
-            }
-            let shard = ShardId::TRUNK;
-            self.links.push(Link {
-                children: 0..0,
-                row: rows,
-                shard,
-                cell: 0,
-                host,
-                rack,
-                lowest_host,
-                child_kinds: 0,
-            });
-            rows += u32::from(vertex.form == Form::Branch);
         }
         self.totals = vec![0; rows as usize * self.kinds.len()];
     }
@@ -89,10 +108,11 @@ impl Graph {
         let width = self.kinds.len();
         for id in self.vertices().rev() {
             let vertex = &self.inventory.vertices[id.index()];
-            let Some(parent) = vertex.parent else { continue };
-            let Link { row, lowest_host, .. } = self.links[id.index()];
+            let Some(parent) = vertex.parent.filter(|_| vertex.everything() != 0) else { continue };
+            let Link { row, lowest_host, highest_host, .. } = self.links[id.index()];
             let above = &mut self.links[parent.index()];
             above.lowest_host = above.lowest_host.min(lowest_host);
+            above.highest_host = above.highest_host.max(highest_host);
             above.child_kinds |= vertex.kind.bit();
             let sums = above.row as usize * width;
             self.totals[sums + vertex.kind.index()] += vertex.amount(vertex.everything());
@@ -105,14 +125,30 @@ impl Graph {
     }
 
     fn order_children(&mut self) {
-        let mut children: Vec<VertexId> = self.vertices().skip(1).collect();
-        children.sort_by_key(|&child| (self[child].parent, self.link(child).lowest_host, self[child].id));
-        for (position, &child) in (0..).zip(&children) {
-            let Some(parent) = self[child].parent else { continue };
-            let range = &mut self.links[parent.index()].children;
-            *range = if range.end == 0 { position } else { range.start }..position + 1;
+        let mut children: Vec<VertexId> = self.present().skip(1).collect();
+        children
+            .sort_by_cached_key(|&child| (self[child].parent, self.link(child).lowest_host, self[child].id));
+        let (vertices, mut start) = (&self.inventory.vertices, 0);
+        for siblings in children.chunk_by(|a, b| vertices[a.index()].parent == vertices[b.index()].parent) {
+            let mut highest = 0;
+            for (position, child) in (0..).zip(siblings) {
+                let link = &mut self.links[child.index()];
+                highest = link.highest_host.max(highest);
+                (link.position, link.highest_host) = (position, highest);
+            }
+            let (parent, end) = (
+                vertices[siblings[0].index()].parent.unwrap_or(VertexId::ROOT),
+                start + siblings.len() as u32,
+            );
+            self.links[parent.index()].children = std::mem::replace(&mut start, end)..end;
         }
         self.children = children;
+        let (mut stack, mut next) = (vec![VertexId::ROOT], self.links.len() as u32);
+        while let Some(vertex) = stack.pop() {
+            next -= 1;
+            self.links[vertex.index()].postorder = next;
+            stack.extend(self.children(vertex));
+        }
     }
 
     /// Makes a shard of each rack, and of each run of other nodes, beneath a trunk vertex.
@@ -137,11 +173,59 @@ impl Graph {
         }
     }
 
+    /// A second parent offers another way to a resource. Its totals, and its ancestors', become upper bounds.
+    fn adopt_stepchildren(&mut self) -> Result<(), String> {
+        let (own_totals, width, mut kinds_above) = (
+            if self.inventory.cross_edges.is_empty() { Vec::new() } else { self.totals.clone() },
+            self.kinds.len(),
+            BTreeMap::new(),
+        );
+        for (parent, child) in self.inventory.cross_edges.clone() {
+            if !self.contains(parent) || !self.contains(child) || self[parent].form != Form::Branch {
+                return Err("the graph's list of edges is damaged".into());
+            }
+            let Some(first) = self[child]
+                .parent
+                .filter(|_| self[parent].everything() != 0 && self[child].everything() != 0)
+            else {
+                continue;
+            };
+            let above = kinds_above.entry(child).or_insert(self[first].kind.bit());
+            let twice = *above & self[parent].kind.bit() != 0;
+            *above |= self[parent].kind.bit();
+            if twice
+                || self.link(parent).rack.or(self.link(parent).host).is_some()
+                || self.lineage(parent).any(|above| above == child)
+            {
+                let (parent, child) = (self.path(parent), self.path(child));
+                return Err(format!(
+                    "{parent} cannot be a second parent of {child}: it must lie outside racks and nodes, and differ in type from the others"
+                ));
+            }
+            let mut amounts = vec![0; width];
+            if self[child].form == Form::Branch {
+                amounts.copy_from_slice(&own_totals[self.link(child).row as usize * width..][..width]);
+            }
+            amounts[self[child].kind.index()] += self[child].amount(self[child].everything());
+            for above in self.lineage(parent).collect::<Vec<_>>() {
+                let link = &mut self.links[above.index()];
+                link.crosses = true;
+                self.totals[link.row as usize * width..]
+                    .iter_mut()
+                    .zip(&amounts)
+                    .for_each(|(total, amount)| *total = total.saturating_add(*amount));
+            }
+            self.links[parent.index()].child_kinds |= self[child].kind.bit();
+            self.stepchildren.entry(parent).or_default().push(child);
+        }
+        Ok(())
+    }
+
     fn fill_regions(&mut self) {
         for region in &mut self.regions {
             region.totals = vec![0; self.kinds.len()];
         }
-        for id in self.vertices() {
+        for id in self.present().collect::<Vec<_>>() {
             let vertex = &self.inventory.vertices[id.index()];
             let inherited = vertex.parent.map_or(ShardId::TRUNK, |parent| self.links[parent.index()].shard);
             let link = &mut self.links[id.index()];
@@ -152,6 +236,19 @@ impl Graph {
             region.totals[vertex.kind.index()] += vertex.amount(vertex.everything());
         }
         self.regions[0].roots = vec![VertexId::ROOT];
+        let follows = |&a: &ShardId, &b: &ShardId| {
+            let (first, next) = (self.region(a).roots[0], self.region(b).roots[0]);
+            let end = self.link(first).position as usize + self.region(a).roots.len();
+            self[first].parent == self[next].parent && end == self.link(next).position as usize
+        };
+        let shards: Vec<ShardId> = self.shards().collect();
+        for stretch in shards
+            .chunk_by(follows)
+            .map(|chunk| chunk[0].0..chunk[0].0 + chunk.len() as u32)
+            .collect::<Vec<_>>()
+        {
+            stretch.clone().for_each(|shard| self.regions[shard as usize].stretch = stretch.clone());
+        }
         let mut uses = BTreeMap::<String, u32>::new();
         for region in &self.regions {
             *uses.entry(region.name.clone()).or_default() += 1;
@@ -161,6 +258,37 @@ impl Graph {
                 self.regions[shard.index()].name = self.path(self.region(shard).roots[0]);
             }
         }
+    }
+}
+
+impl KindFacts {
+    fn new(is_host: bool) -> Self {
+        let (smallest, lowest_id) = (u64::MAX, u32::MAX);
+        Self {
+            only_in_hosts: true,
+            any_in_hosts: false,
+            is_host,
+            hosts_nest: false,
+            only_branches: true,
+            waste: 0,
+            largest: 1,
+            smallest,
+            lowest_id,
+            highest_id: 0,
+        }
+    }
+
+    fn include(&mut self, vertex: &Vertex, in_host: bool) {
+        let granule = if vertex.form == Form::Pool { 1 } else { vertex.size };
+        let last = vertex.members(vertex.everything()).last().unwrap_or(0);
+        self.only_in_hosts &= in_host;
+        self.any_in_hosts |= in_host;
+        self.only_branches &= vertex.form == Form::Branch;
+        self.waste = self.waste.max(granule - 1);
+        self.largest = self.largest.max(vertex.size);
+        self.smallest = self.smallest.min(granule);
+        self.lowest_id = self.lowest_id.min(id_key(vertex.id));
+        self.highest_id = self.highest_id.max(id_key(vertex.id.saturating_add(last.into())));
     }
 }
 
@@ -184,7 +312,13 @@ fn check(inventory: &Inventory) -> Result<(), String> {
                 .filter(|_| vertices[parent.index()].form == Form::Branch)
                 .map(|d| d + 1),
         };
-        let sound = vertex.kind.index() < kinds.len() && !matches!(vertex.form, Form::Run(0 | 65..));
+        let sound = vertex.kind.index() < kinds.len()
+            && !matches!(vertex.form, Form::Run(0 | 65..))
+            && depth.is_some()
+            && match vertex.parent {
+                Some(parent) => vertex.everything() == 0 || vertices[parent.index()].everything() != 0,
+                None => vertex.everything() != 0,
+            };
         match depth.filter(|_| sound) {
             None => return Err(format!("{} is not a valid member of the tree", vertex.name())),
             Some(MAX_DEPTH..) => {

@@ -51,6 +51,8 @@ pub struct Vertex {
     pub size: u64,
     /// The members that the file marks as down.
     pub(crate) down: u64,
+    /// The share that has been removed. A vertex keeps its place, so that ids never change.
+    pub(crate) gone: u64,
     pub properties: Box<[(String, String)]>,
 }
 
@@ -68,11 +70,12 @@ pub enum Form {
 impl Vertex {
     /// The share that stands for all of it.
     pub fn everything(&self) -> u64 {
-        match self.form {
+        let all = match self.form {
             Form::Branch => 1,
             Form::Run(members) => u64::MAX >> (64 - members),
             Form::Pool => self.size,
-        }
+        };
+        all & !self.gone
     }
 
     /// How much a share of it is worth.
@@ -222,6 +225,7 @@ impl Inventory {
                 rank: draft.rank,
                 size: draft.size,
                 down: 0,
+                gone: 0,
                 properties: draft.properties.as_slice().into(),
             };
             vertex.down = if draft.down { vertex.everything() } else { 0 };

@@ -1,5 +1,6 @@
 //! The machine as a tree of resources. A graph never changes; who holds what is kept in shards.
 
+mod edit;
 mod index;
 mod inventory;
 mod read;
@@ -73,6 +74,11 @@ pub struct Graph {
     totals: Vec<u64>,
     kinds: Vec<KindFacts>,
     regions: Vec<Region>,
+    node_kind: Option<Kind>,
+    /// The children that each second parent has elsewhere in the tree.
+    stepchildren: BTreeMap<VertexId, Vec<VertexId>>,
+    /// By kind.
+    branches: Vec<Vec<VertexId>>,
     hosts: Vec<VertexId>,
     by_name: BTreeMap<String, Vec<VertexId>>,
     by_rank: BTreeMap<u64, Vec<VertexId>>,
@@ -91,7 +97,14 @@ pub(crate) struct Link {
     pub(crate) rack: Option<VertexId>,
     /// The lowest id of a node that it is in or that is in it.
     pub(crate) lowest_host: u32,
+    /// The highest such id, over it and its earlier siblings.
+    pub(crate) highest_host: u32,
+    /// Its position among its siblings, and in a walk that visits children first.
+    pub(crate) position: u32,
+    pub(crate) postorder: u32,
     pub(crate) child_kinds: u128,
+    /// Whether it, or something beneath it, is a second parent.
+    pub(crate) crosses: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -99,7 +112,17 @@ pub(crate) struct KindFacts {
     pub(crate) only_in_hosts: bool,
     /// The most that rounding up to a whole member can add.
     pub(crate) waste: u64,
-    pub(crate) total: u64,
+    pub(crate) any_in_hosts: bool,
+    pub(crate) is_host: bool,
+    /// Whether some host of this kind lies inside another host.
+    pub(crate) hosts_nest: bool,
+    pub(crate) only_branches: bool,
+    /// The size of the smallest part that can be granted.
+    pub(crate) smallest: u64,
+    pub(crate) largest: u64,
+    /// The range of its members' ids, as [`id_key`] gives them.
+    pub(crate) lowest_id: u32,
+    pub(crate) highest_id: u32,
 }
 
 /// The vertices of one shard: the subtrees of `roots`, which are siblings.
@@ -109,6 +132,13 @@ pub(crate) struct Region {
     pub(crate) roots: Vec<VertexId>,
     pub(crate) vertices: Vec<VertexId>,
     pub(crate) totals: Vec<u64>,
+    /// The shards around it whose roots are siblings with nothing else between them.
+    pub(crate) stretch: Range<u32>,
+}
+
+/// An id as policies rank it. The bound keeps sums of them from overflowing.
+pub(crate) fn id_key(id: i64) -> u32 {
+    id.clamp(0, i32::MAX.into()) as u32
 }
 
 impl Index<VertexId> for Graph {
@@ -128,9 +158,45 @@ impl Graph {
         vertex.index() < self.links.len()
     }
 
-    /// Parents before children.
+    /// Every id, those of removed vertices too, with parents before children.
     pub fn vertices(&self) -> impl DoubleEndedIterator<Item = VertexId> + ExactSizeIterator + use<> {
         (0..self.links.len() as u32).map(VertexId)
+    }
+
+    /// The vertices that have not been removed.
+    pub(crate) fn present(&self) -> impl DoubleEndedIterator<Item = VertexId> {
+        self.vertices().filter(|&vertex| self[vertex].everything() != 0)
+    }
+
+    /// A vertex and all beneath it, parents first.
+    pub(crate) fn subtree(&self, root: VertexId) -> impl Iterator<Item = VertexId> {
+        let mut stack = vec![root];
+        std::iter::from_fn(move || {
+            stack.pop().inspect(|&vertex| stack.extend(self.children(vertex).iter().rev()))
+        })
+    }
+
+    pub(crate) fn stepchildren(&self, vertex: VertexId) -> &[VertexId] {
+        self.stepchildren.get(&vertex).map_or(&[], Vec::as_slice)
+    }
+
+    pub(crate) fn branches(&self, kind: Kind) -> &[VertexId] {
+        &self.branches[kind.index()]
+    }
+
+    /// A hold on all of a vertex.
+    pub(crate) fn all_of(&self, vertex: VertexId) -> Hold {
+        Hold { vertex, share: self[vertex].everything() }
+    }
+
+    /// The path of a vertex in the containment subsystem, if this tree is of another and it has one.
+    pub(crate) fn alias(&self, vertex: VertexId) -> Option<&str> {
+        let aliases = &self.inventory.aliases;
+        aliases.binary_search_by_key(&vertex, |(vertex, _)| *vertex).ok().map(|found| &*aliases[found].1)
+    }
+
+    pub(crate) fn unit(&self, kind: Kind) -> &str {
+        &self.inventory.kinds[kind.index()].unit
     }
 
     pub(crate) fn link(&self, vertex: VertexId) -> &Link {
@@ -162,6 +228,12 @@ impl Graph {
         self.kinds().find(|&kind| self.kind_name(kind) == name)
     }
 
+    /// Says that there is no kind of this name.
+    pub(crate) fn lacks(&self, name: &str) -> String {
+        let known: Vec<_> = self.kinds().map(|kind| self.kind_name(kind)).collect();
+        format!("the machine has no `{name}`; ask only for what it has: {}", known.join(", "))
+    }
+
     pub fn kind_name(&self, kind: Kind) -> &str {
         &self.inventory.kinds[kind.index()].name
     }
@@ -186,15 +258,23 @@ impl Graph {
     /// An amount for people: `4 core`, `10 GiB of ssd`.
     pub fn describe(&self, kind: Kind, amount: u64) -> String {
         let name = self.kind_name(kind);
+        match self.step_bytes(kind).is_some() || !self.unit(kind).is_empty() {
+            true => format!("{} of {name}", self.quantity(kind, amount)),
+            false => format!("{amount} {name}{}", if amount == 1 { "" } else { "s" }),
+        }
+    }
+
+    /// The same without the kind: `4`, `10 GiB`.
+    pub(crate) fn quantity(&self, kind: Kind, amount: u64) -> String {
         match self.step_bytes(kind) {
-            Some(bytes) => format!("{} of {name}", units::format_size(amount.saturating_mul(bytes))),
-            None => format!("{amount} {name}{}", if amount == 1 { "" } else { "s" }),
+            Some(bytes) => units::format_size(amount.saturating_mul(bytes)),
+            None => format!("{amount} {}", self.unit(kind)).trim_end().to_owned(),
         }
     }
 
     /// The kind of the outermost racks.
     pub(crate) fn rack_kind(&self) -> Option<Kind> {
-        self.links.iter().find_map(|link| link.rack).map(|rack| self[rack].kind)
+        self.present().find_map(|vertex| self.link(vertex).rack).map(|rack| self[rack].kind)
     }
 
     /// Nodes and storage nodes.
@@ -208,7 +288,7 @@ impl Graph {
     }
 
     pub(crate) fn is_node(&self, vertex: VertexId) -> bool {
-        self.kind_name(self[vertex].kind) == HOST_KINDS[0]
+        Some(self[vertex].kind) == self.node_kind
     }
 
     pub fn node(&self, name: &str) -> Option<VertexId> {
@@ -264,7 +344,8 @@ impl Graph {
         holds.dedup_by(|next, kept| {
             let same = next.vertex == kept.vertex;
             if same {
-                kept.share = self[kept.vertex].with(kept.share, next.share);
+                kept.share =
+                    self[kept.vertex].with(kept.share, next.share).min(self[kept.vertex].everything());
             }
             same
         });
@@ -284,29 +365,62 @@ impl Graph {
     }
 
     pub fn path(&self, vertex: VertexId) -> String {
+        self.member_path(vertex, self[vertex].members(self[vertex].everything()).next().unwrap_or(0))
+    }
+
+    pub(crate) fn member_path(&self, vertex: VertexId, member: u32) -> String {
         let parent = self[vertex].parent.map(|parent| self.path(parent)).unwrap_or_default();
-        format!("{parent}/{}", self.segment(vertex, 0))
+        format!("{parent}/{}", self.segment(vertex, member))
     }
 
     fn segment(&self, vertex: VertexId, member: u32) -> String {
         self[vertex].segment.as_deref().map_or_else(|| self[vertex].member_name(member), str::to_owned)
     }
 
+    /// All of each child, or else of the root, that this part of a path names.
+    fn children_at(&self, parent: Option<VertexId>, segment: &str) -> impl Iterator<Item = Hold> {
+        // Looking a node up by name spares a scan of what may be thousands of siblings.
+        let named = self.hosts_named(segment);
+        let among = parent.map_or(&[VertexId::ROOT][..], |parent| self.children(parent));
+        let among = if named.iter().any(|&host| self[host].parent == parent && self[host].segment.is_none()) {
+            named
+        } else {
+            among
+        };
+        among.iter().filter(move |&&id| self[id].parent == parent).filter_map(move |&id| {
+            let vertex = &self[id];
+            let member = match &vertex.segment {
+                Some(own) => (**own == *segment).then_some(0)?,
+                None if !vertex.numbered => (*vertex.stem == *segment).then_some(0)?,
+                None => {
+                    let number: i64 = segment.strip_prefix(&*vertex.stem)?.parse().ok()?;
+                    u32::try_from(number.checked_sub(vertex.id)?)
+                        .ok()
+                        .filter(|&member| vertex.member_name(member) == segment)?
+                }
+            };
+            let share =
+                if vertex.form == Form::Pool && member == 0 { u64::MAX } else { 1u64.checked_shl(member)? };
+            Some(Hold { vertex: id, share: share & vertex.everything() })
+                .filter(|hold| hold.share != 0 && (member == 0 || vertex.form != Form::Pool))
+        })
+    }
+
     /// All of the resource at a path such as `/cluster0/rack0/node1/core3`.
     pub fn lookup(&self, path: &str) -> Option<Hold> {
-        let mut found = None;
-        let mut among = &[VertexId::ROOT][..];
-        for segment in path.strip_prefix('/')?.trim_end_matches('/').split('/') {
-            let hold = among.iter().find_map(|&vertex| {
-                let all = self[vertex].everything();
-                let member =
-                    self[vertex].members(all).find(|&member| self.segment(vertex, member) == segment)?;
-                Some(Hold { vertex, share: if self[vertex].form == Form::Pool { all } else { 1 << member } })
-            })?;
-            among = self.children(hold.vertex);
-            found = Some(hold);
-        }
-        found
+        self.lookup_all(path).first().copied()
+    }
+
+    /// Several ranks may share a host name, and so a path.
+    pub(crate) fn lookup_all(&self, path: &str) -> Vec<Hold> {
+        let Some(mut segments) = path.strip_prefix('/').map(|rest| rest.trim_end_matches('/').split('/'))
+        else {
+            return Vec::new();
+        };
+        let root = self.children_at(None, segments.next().unwrap_or_default()).collect();
+        segments.fold(root, |found: Vec<Hold>, segment| {
+            found.iter().flat_map(|above| self.children_at(Some(above.vertex), segment)).collect()
+        })
     }
 
     /// Checks what a cluster needs beyond a valid graph: an agent is found by its node's name.

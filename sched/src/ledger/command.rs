@@ -66,6 +66,10 @@ pub enum Command {
     },
     /// Changes nothing. It names a point at which replicas compare their states.
     Checkpoint,
+    /// Adds whatever this has that the machine lacks.
+    Attach(Inventory),
+    /// Removes idle resources, by path or node name.
+    Remove(Vec<String>),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -11,7 +11,7 @@ use crate::job::{Attempt, Environment, JobId, Outcome, Spec, State, Uid};
 use crate::request::Shape;
 use crate::shard::Change;
 use crate::text::hostlist;
-use crate::time::Term;
+use crate::time::{Term, When};
 
 const MAX_ACTIVE_JOBS: usize = 2_000_000;
 /// A job that keeps losing nodes is probably what kills them.
@@ -53,6 +53,7 @@ impl Ledger {
             attempt: 1,
             may_requeue: spec.requeue,
             nodes: Vec::new(),
+            granted: Vec::new(),
             submitted: self.now,
             started: None,
             ended: None,
@@ -93,7 +94,7 @@ impl Ledger {
         let machine = self.machine().map_err(|refusal| refusal.to_string())?;
         let graph = machine.graph().clone();
         // The allocator's view may have gone stale while this waited in the log.
-        machine.check(&grant.holds, term.end)?;
+        machine.check(&grant.holds, When::Now { until: term.end })?;
         let (mut members, brokerless) = by_node(&graph, &grant.holds);
         for (node, ranks) in spec.lay_out(&grant.seats)? {
             members.get_mut(&node).ok_or("it has tasks on a node that it does not hold")?.ranks.push(ranks);
@@ -111,6 +112,7 @@ impl Ledger {
             // A lone node waits for nobody.
             let launched = nodes.len() == 1;
             job.run = Some(Box::new(Run { term, members, brokerless, launched }));
+            job.granted.clone_from(&grant.holds);
             (job.state, job.nodes, job.started) = (State::Running, nodes, Some(self.now));
         }
         self.events.extend([Event::Dequeued(attempt.job), Event::Job(attempt.job)]);

@@ -10,6 +10,7 @@ mod jobs;
 mod nodes;
 mod orders;
 mod records;
+mod resize;
 mod shares;
 mod snapshot;
 #[cfg(test)]
@@ -27,7 +28,7 @@ use self::environments::Environments;
 pub use self::records::{Job, Node, Share, ShareId, ShareState};
 pub use self::snapshot::Record;
 pub use self::usage::Usage;
-use crate::graph::{Graph, Hold, Inventory, VertexId};
+use crate::graph::{Graph, Hold, VertexId};
 use crate::job::{JobId, Uid};
 use crate::machine::Machine;
 use crate::queue::Candidate;
@@ -55,6 +56,7 @@ pub struct Ledger {
 /// What an entry changed, for those who keep state derived from the ledger.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Event {
+    /// The machine has a new graph.
     Installed,
     Queued {
         job: Candidate,
@@ -119,22 +121,10 @@ impl Ledger {
                 self.expire(*requests_before, *jobs_before, *keep_jobs);
             }
             Command::Checkpoint => {}
+            Command::Attach(inventory) => self.attach(inventory)?,
+            Command::Remove(names) => self.remove(names)?,
         }
         Ok(Reply::Done)
-    }
-
-    fn install(&mut self, inventory: &Inventory) -> Result<(), Refusal> {
-        if self.machine.is_some() {
-            return Err(Refusal::Invalid("the cluster already has an inventory".into()));
-        }
-        let graph = Graph::new(inventory.clone()).map_err(Refusal::Invalid)?;
-        graph.check_node_names().map_err(Refusal::Invalid)?;
-        self.nodes = graph.nodes().map(|node| (node, Node::default())).collect();
-        self.machine = Some(Machine::new(Arc::new(graph)));
-        self.nodes.keys().copied().collect::<Vec<_>>().into_iter().for_each(|node| self.mark(node));
-        // Listeners start afresh from the new machine, so the marks are no news to them.
-        self.events = vec![Event::Installed];
-        Ok(())
     }
 
     fn expire(&mut self, requests_before: Timestamp, jobs_before: Timestamp, keep_jobs: u64) {

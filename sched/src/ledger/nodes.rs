@@ -48,7 +48,10 @@ impl Ledger {
             return;
         }
         self.touch(id, |node| node.address.replace(join.address.clone()).as_ref() != Some(&join.address));
-        self.mark(id);
+        match &join.fault {
+            Some(fault) => self.set_drained(id, Some(fault.clone())),
+            None => self.mark(id),
+        }
         self.clear_suspect(id);
     }
 

@@ -6,10 +6,14 @@ use crate::graph::VertexId;
 use crate::job::{Attempt, State};
 use crate::text::hostlist;
 
+/// One set of orders stops carrying launch details past this size, so that it always fits a frame.
+const LAUNCH_BYTES: usize = 1 << 20;
+
 impl Ledger {
     /// The whole desired state of a node, less the launch details of attempts that it knows.
     pub fn orders(&self, id: VertexId, known: &[Attempt]) -> Option<Orders> {
         let node = self.nodes.get(&id)?;
+        let (mut bytes, mut partial) = (0, false);
         let order = |&attempt: &Attempt| {
             let job = self.active.get(&attempt.job)?;
             let goal = match job.run.as_deref()? {
@@ -18,7 +22,10 @@ impl Ledger {
                 _ => Goal::Prepare,
             };
             let wanted = goal != Goal::Stop && !known.contains(&attempt);
-            Some(Order { attempt, goal, launch: if wanted { self.launch(job, id) } else { None } })
+            partial |= wanted && bytes > LAUNCH_BYTES;
+            let launch = if wanted && !partial { self.launch(job, id) } else { None };
+            bytes += launch.as_ref().map_or(0, Launch::weight);
+            Some(Order { attempt, goal, launch })
         };
         let teardown = |&attempt: &Attempt| {
             let share = self.shares.get(&self.share_id(attempt, id)?)?;
@@ -28,6 +35,7 @@ impl Ledger {
             index: self.index,
             address: node.address.clone(),
             attempts: node.attempts.iter().filter_map(order).collect(),
+            partial,
             teardowns: node.chores.iter().filter_map(teardown).collect(),
         })
     }

@@ -26,6 +26,8 @@ pub struct Job {
     pub(super) may_requeue: bool,
     /// The nodes of its latest attempt, released ones too.
     pub nodes: Vec<VertexId>,
+    /// All that its latest attempt was granted.
+    pub(super) granted: Vec<Hold>,
     pub submitted: Timestamp,
     pub started: Option<Timestamp>,
     pub ended: Option<Timestamp>,

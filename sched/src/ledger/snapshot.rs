@@ -123,6 +123,7 @@ impl Item {
             Self::Job(job) => job
                 .own_holds()
                 .flat_map(|(holds, _)| of(holds))
+                .chain(of(&job.granted))
                 .chain(job.held_nodes())
                 .chain(job.nodes.clone())
                 .collect(),

@@ -323,6 +323,92 @@ fn the_audit_compares_an_agent_with_the_ledger() {
     assert_eq!(audit(stray), expected);
 }
 
+fn attach(toml: &str) -> Command {
+    Command::Attach(crate::graph::Inventory::parse(toml.as_bytes()).unwrap())
+}
+
+#[test]
+fn the_machine_grows_and_shrinks_around_a_running_job() {
+    let mut world = World::new(uniform(2, 2));
+    let (first, second) =
+        (world.submit(&Flags { ssd: GIB, ..whole_nodes(2) }, None), world.submit(&nodes(1), None));
+    world.launch();
+    world.commit(attach("[[rack]]\nname = 'rack1'\n[[rack.nodes]]\nnames = 'extra'\ncores = 8")).unwrap();
+    world.launch();
+    world.fail_over();
+    let extra = world.graph.node("extra").unwrap();
+    assert_eq!(
+        (&world.job(second).nodes, world.graph[extra].rank, world.usage("core").total),
+        (&vec![extra], 2, 16)
+    );
+
+    let remove = |world: &mut World, name: &str| {
+        world.commit(Command::Remove(vec![name.into()])).map_err(|why| why.to_string())
+    };
+    assert!(remove(&mut world, "/cluster0/rack0").unwrap_err().contains("job 1 holds it"));
+    assert_eq!(remove(&mut world, "/cluster0"), Err("the root cannot be removed".into()));
+    remove(&mut world, "/cluster0/rack1/extra/core7").unwrap();
+    world.end(first);
+    remove(&mut world, "/cluster0/rack0").unwrap();
+    world.fail_over();
+    assert_eq!(
+        (world.usage("core"), world.usage("ssd").total),
+        (Usage { total: 11, allocated: 1, unavailable: 0 }, 100)
+    );
+    assert!(
+        world
+            .ledger
+            .write_grant(first, crate::write::Format::Rv1Nosched)
+            .unwrap()
+            .contains(r#""nodelist":["node[0-1]"]"#)
+    );
+}
+
+#[test]
+fn a_pool_above_the_racks_is_held_until_the_last_node_is_released() {
+    let mut world = World::new(uniform(2, 4));
+    world.commit(attach("resources.licence = 3")).unwrap();
+    let wish =
+        Wish::Jobspec(jobspec(&[want("slot", 2, &[want("node", 1, &[])]), want("licence", 2, &[])], 0));
+    let jobs = [(); 2].map(|()| world.submit_spec(wish.spec(&world.graph, None).unwrap()).unwrap());
+    world.run(|node, effect| node == "node0" || !matches!(effect, Effect::Clean(..)));
+    assert_eq!((world.usage("licence").allocated, world.job(jobs[1]).state), (2, State::Pending));
+    world.run_all();
+    assert_eq!((world.usage("licence").free(), world.job(jobs[1]).state), (3, State::Finished));
+}
+
+#[test]
+fn a_failed_epilog_drains_a_returning_node() {
+    let mut world = World::new(uniform(1, 1));
+    world.submit(&nodes(1), None);
+    world.launch();
+    lose(&mut world, "node0");
+    world.cut_off.clear();
+    world.settle(|_, effect| !matches!(effect, Effect::Clean(..)));
+    world.complete(0, false);
+    world.talk_all();
+    let node = world.ledger.nodes().values().next().unwrap();
+    assert_eq!((node.is_up(), node.drained.as_deref()), (true, Some("job 1: it broke")));
+}
+
+#[test]
+fn large_launches_are_handed_out_a_few_at_a_time() {
+    let mut world = World::new(uniform(1, 1));
+    let mut environment = Environment::default();
+    environment.push(b"A", &vec![b'x'; 2 << 20]);
+    for _ in 0..4 {
+        let spec = Arc::new(spec(&world.graph, &nodes(1), None));
+        world
+            .commit(Command::Submit { user: Uid(1), spec, environment: Arc::new(environment.clone()) })
+            .unwrap();
+    }
+    world.schedule();
+    for known in 1..=4 {
+        world.fetch_orders("node0");
+        assert_eq!(world.agents["node0"].attempts().len(), known);
+    }
+}
+
 #[derive(Clone, Debug)]
 enum Step {
     Submit(Wish, bool),
@@ -338,6 +424,8 @@ enum Step {
     Free(Index),
     Repeat(Index),
     FailOver,
+    /// Removes something, if it can, and puts it back.
+    Replace(Index),
 }
 
 fn any_step() -> impl Strategy<Value = Step> {
@@ -355,6 +443,7 @@ fn any_step() -> impl Strategy<Value = Step> {
         1 => index().prop_map(Step::Free),
         3 => index().prop_map(Step::Repeat),
         1 => Just(Step::FailOver),
+        1 => index().prop_map(Step::Replace),
     ]
 }
 
@@ -381,8 +470,19 @@ fn take_step(world: &mut World, late: &mut Vec<Grant>, step: Step) {
             _ = world.commit(Command::Drain { nodes: vec![which.get(&nodes).clone()], reason: String::new() })
         }
         Step::Free(which) => _ = world.commit(Command::FreeQuarantined { user: Uid(0), job: job(which) }),
+        Step::Repeat(which) if matches!(which.get(&world.log).command, Command::Remove(_)) => {}
         Step::Repeat(which) => _ = world.commit_entry(which.get(&world.log).clone()),
         Step::FailOver => world.fail_over(),
+        Step::Replace(which) => {
+            let (graph, busy) = (world.graph.clone(), world.busy.clone());
+            let vertex = *which.get(&graph.present().collect::<Vec<_>>());
+            let is_quiet = |node: VertexId| busy.iter().all(|(name, _)| *name != graph[node].name());
+            if graph.subtree(vertex).all(is_quiet)
+                && world.commit(Command::Remove(vec![graph.path(vertex)])).is_ok()
+            {
+                world.commit(Command::Attach(graph.inventory().clone())).unwrap();
+            }
+        }
     }
 }
 
@@ -391,10 +491,10 @@ proptest! {
 
     /// `World` audits the ledger after every entry, and refuses to start an attempt twice.
     #[test]
-    fn no_history_double_books_or_leaks(inventory in any_inventory(), steps in prop::collection::vec(any_step(), 0..250)) {
-        prop_assume!(Graph::new(inventory.clone()).unwrap().nodes().count() < 30);
+    fn no_history_double_books_or_leaks(inventory in any_small_inventory(), steps in prop::collection::vec(any_step(), 0..250)) {
         let (mut world, mut late) = (World::new(inventory), Vec::new());
-        let idle = world.ledger.usage();
+        let totals = |world: &World| world.graph.kinds().map(|kind| world.usage(world.graph.kind_name(kind))).collect::<Vec<_>>();
+        let idle = totals(&world);
         steps.into_iter().for_each(|step| take_step(&mut world, &mut late, step));
 
         // Once the faults stop, every job must finish and every count return.
@@ -405,7 +505,7 @@ proptest! {
         nodes.iter().for_each(|node| world.tell(node, Input::Retry));
         world.run_all();
         prop_assert_eq!(world.ledger.active_jobs(None).map(|job| job.id).collect::<Vec<_>>(), []);
-        prop_assert_eq!((world.ledger.usage(), world.ledger.shares().len()), (idle, 0));
+        prop_assert_eq!((totals(&world), world.ledger.shares().len()), (idle, 0));
         prop_assert!(world.agents.values().all(|agent| agent.attempts().is_empty()));
 
         let mut replica = Ledger::default();

@@ -4,6 +4,9 @@ use std::collections::BTreeMap;
 
 use super::{Job, Ledger, Refusal};
 use crate::graph::{Form, Hold, Kind, VertexId};
+use crate::job::JobId;
+use crate::time::Term;
+use crate::write::{Drawing, Format, Writer};
 
 /// Amounts of one kind, in the graph's steps.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -29,21 +32,46 @@ impl std::ops::AddAssign for Usage {
 }
 
 impl Ledger {
-    /// The use of each kind in each rack, and under `None` outside the racks. It covers leaves and
-    /// nodes; a node counts as allocated while any job is on it.
+    /// The use of each kind of leaf, and of nodes, in each rack, and under `None` outside the racks.
     pub fn usage(&self) -> Result<BTreeMap<(Option<VertexId>, Kind), Usage>, Refusal> {
+        let (graph, by_vertex) = (self.graph()?, self.usage_by_vertex()?);
+        let mut usage = BTreeMap::<_, Usage>::new();
+        for id in graph.present().filter(|id| graph[*id].form != Form::Branch || self.nodes.contains_key(id))
+        {
+            *usage.entry((graph.rack_of(id), graph[id].kind)).or_default() += by_vertex[id.index()];
+        }
+        Ok(usage)
+    }
+
+    pub fn draw(&self, drawing: Drawing) -> Result<String, Refusal> {
+        Ok(drawing.draw(self.graph()?, &self.usage_by_vertex()?))
+    }
+
+    /// What a job was last granted, whether or not it still holds it.
+    pub fn write_grant(&self, id: JobId, format: Format) -> Result<String, Refusal> {
+        let (job, graph, mut text) = (self.job(id)?, self.graph()?, Vec::new());
+        let started = job
+            .started
+            .ok_or_else(|| Refusal::Invalid(format!("job {id} has not been granted any resources")))?;
+        let term = Term { start: Some(started), end: started.after(job.spec.limit) };
+        Writer::new(format, None).write(graph, &job.granted, Some(term), &mut text);
+        Ok(String::from_utf8_lossy(&text).into_owned())
+    }
+
+    /// A node counts as allocated while any job is on it.
+    fn usage_by_vertex(&self) -> Result<Vec<Usage>, Refusal> {
         let machine = self.machine()?;
         let graph = machine.graph();
-        let (mut held, mut barred): (Vec<u64>, Vec<u64>) =
-            graph.vertices().map(|id| (0, machine.down(id))).unzip();
+        let (mut held, mut barred) = (vec![0; graph.vertices().len()], vec![0; graph.vertices().len()]);
+        graph.present().for_each(|id| barred[id.index()] = machine.down(id));
         for (job, holds, _) in self.bookings() {
             let shares = if job.is_some() { &mut held } else { &mut barred };
             for &Hold { vertex, share } in holds {
                 shares[vertex.index()] = graph[vertex].with(shares[vertex.index()], share);
             }
         }
-        let mut usage = BTreeMap::<_, Usage>::new();
-        for id in graph.vertices() {
+        let mut usage = vec![Usage::default(); held.len()];
+        for id in graph.present() {
             let (vertex, at) = (&graph[id], id.index());
             // Nobody else can use what lies beneath an exclusive or unavailable vertex.
             for shares in [&mut held, &mut barred] {
@@ -52,9 +80,6 @@ impl Ledger {
                 }
             }
             let node = self.nodes.get(&id);
-            if vertex.form == Form::Branch && node.is_none() {
-                continue;
-            }
             let used = if node.is_some_and(|node| !node.attempts.is_empty()) { 1 } else { held[at] };
             let total = vertex.amount(vertex.everything());
             let allocated = vertex.amount(used).min(total);
@@ -62,8 +87,7 @@ impl Ledger {
                 Form::Pool => barred[at].min(total - allocated),
                 _ => vertex.amount(barred[at] & !used & vertex.everything()),
             };
-            *usage.entry((graph.rack_of(id), vertex.kind)).or_default() +=
-                Usage { total, allocated, unavailable };
+            usage[at] = Usage { total, allocated, unavailable };
         }
         Ok(usage)
     }

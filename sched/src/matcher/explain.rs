@@ -12,31 +12,47 @@ use crate::time::When;
 impl Machine {
     /// Places a shape on this machine as if it were empty and healthy, or names the level that falls short.
     pub fn satisfy(&self, shape: &Arc<Shape>) -> Result<Placement, String> {
-        self.place(shape, Policy::First, When::Ever).ok_or_else(|| self.shortfall(shape))
+        self.place(shape, Policy::FIRST, When::Ever).ok_or_else(|| self.shortfall(shape))
     }
 
     fn shortfall(&self, shape: &Arc<Shape>) -> String {
         let graph = &**self.graph();
+        let Some(roots) = shape.variants.first() else { return shape.obstacle.clone().unwrap_or_default() };
         if !graph.hosts().is_empty() && !graph.hosts().iter().any(|&host| shape.allows(host)) {
             return "no node meets the job's constraints; check them against `berth node list`".into();
         }
-        let (racks, policy, when) = (&mut &self.shards[..], Policy::First, When::Ever);
-        // Children come after their parents, so this meets the deepest cause first.
-        for part in (0..shape.levels.len() as PartId).rev() {
+        let (racks, policy, when) = (&mut &*self, Policy::FIRST, When::Ever);
+        // Of several alternatives, the first stands for all. The deepest cause is the most telling.
+        let mut parts = roots.clone();
+        for next in 0.. {
+            let Some(&part) = parts.get(next) else { break };
+            let level = shape.level(part);
+            parts.extend(level.children.iter().filter(|_| level.target != Target::Group(Group::Either)));
+        }
+        for part in parts.into_iter().rev() {
             let need = shape.level(part).count.min;
             let mut most_under = |under: Option<VertexId>| {
                 let shard = self.shard(graph.shard_of(under.unwrap_or(VertexId::ROOT)));
-                let mut search =
-                    Search { graph, shard, racks, shape, policy, when, avoid: &[], taken: Vec::new() };
+                let mut search = Search {
+                    twin: None,
+                    graph,
+                    shard,
+                    racks,
+                    shape,
+                    policy,
+                    when,
+                    avoid: &[],
+                    taken: Vec::new(),
+                };
                 search.supply(under, part, need).amount()
             };
-            let Some(parent) = shape.request.parts[usize::from(part)].parent else {
+            let Some(parent) = shape.level(part).parent else {
                 match most_under(None) {
                     most if most < need => return too_few(graph, shape, part, most),
                     _ => continue,
                 }
             };
-            let places = graph.vertices().filter(|&vertex| may_be(graph, shape, parent, vertex));
+            let places = graph.present().filter(|&vertex| may_be(graph, shape, parent, vertex));
             let roomiest =
                 places.rev().map(|vertex| (most_under(Some(vertex)), vertex)).max_by_key(|(most, _)| *most);
             if let Some((most, vertex)) = roomiest.filter(|(most, _)| *most < need) {
@@ -69,7 +85,7 @@ fn too_few(graph: &Graph, shape: &Shape, part: PartId, most: u64) -> String {
         _ => "ask for less",
     };
     let most = match shape.level(part).target {
-        Target::Kind(kind) if graph.step_bytes(kind).is_some() => graph.describe(kind, most),
+        Target::Kind(kind) => graph.quantity(kind, most),
         _ => most.to_string(),
     };
     format!("the job needs {need}, but the whole machine has room for {most}; {advice}")
@@ -83,7 +99,10 @@ fn amount(graph: &Graph, shape: &Shape, part: PartId, count: u64) -> String {
     let plural = if count == 1 { "" } else { "s" };
     match level.target {
         Target::Kind(kind) => graph.describe(kind, count),
-        Target::Group(Group::Slot | Group::Either) => format!("{count} slot{plural} of {}", members()),
+        Target::Group(Group::Slot) => format!("{count} slot{plural} of {}", members()),
+        Target::Group(Group::Either) => {
+            format!("{count} slot{plural} of any of its {} shapes", level.children.len())
+        }
         Target::Group(Group::OnNode) => format!("{count} task{plural} of {}", members()),
         Target::Group(Group::InRack) => {
             let storage = level

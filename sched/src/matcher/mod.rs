@@ -1,29 +1,28 @@
 //! Finds resources for a shape. The search starts in the trunk and asks each rack in turn.
 
+mod earliest;
 mod explain;
 mod offer;
+mod policy;
+#[cfg(test)]
+mod reference;
 mod search;
+mod slots;
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::offer::{Best, Offer, Pick, Score};
+pub(crate) use self::offer::{Best, Offer, Pick};
+pub use self::policy::Policy;
+pub(crate) use self::policy::{Score, Weights};
 use self::search::Search;
 use crate::graph::{Graph, Hold, ShardId, VertexId};
-use crate::request::{PartId, Shape};
+use crate::machine::Machine;
+use crate::request::{Level, PartId, Shape};
 use crate::shard::Shard;
 use crate::time::When;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Policy {
-    /// The first fit found.
-    First,
-    /// The lowest-numbered nodes, and the lowest ids in them.
-    #[default]
-    Lonode,
-}
 
 /// How many instances of a part that runs tasks lie on one node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -33,12 +32,22 @@ pub struct Seat {
     pub(crate) count: u32,
 }
 
+/// Something that shows when a match is printed, and holds nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Note {
+    /// This member was matched by a part that has a label.
+    Label { vertex: VertexId, member: u8, part: PartId },
+    /// This vertex was reached through its second parent.
+    Via { vertex: VertexId, parent: VertexId },
+}
+
 /// The resources chosen for a request.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Placement {
     /// Sorted by shard and vertex, with one hold per vertex.
     pub holds: Vec<Hold>,
     pub(crate) seats: Vec<Seat>,
+    pub(crate) notes: Vec<Note>,
     /// Tickets and amounts. A placement with any is only a forecast.
     pub(crate) guesses: Vec<(u32, u64)>,
 }
@@ -57,6 +66,8 @@ pub(crate) struct Question {
 pub(crate) enum Goal {
     /// The best instances of a part, up to an amount.
     Instances { part: PartId, want: u64 },
+    /// The same at one vertex, which a second parent in the trunk leads to.
+    At { vertex: VertexId, part: PartId, want: u64 },
     /// One offer of the whole shard, if it is idle.
     Everything,
 }
@@ -67,26 +78,65 @@ pub(crate) trait Racks {
     fn may_offer(&self, shard: ShardId, shape: &Arc<Shape>, part: PartId, when: When) -> bool;
 
     fn offers(&mut self, shard: ShardId, shape: &Arc<Shape>, question: Question) -> Vec<Offer>;
+
+    /// The first shard of a range, or else the last, that is not plainly full for a part.
+    fn next_stocked(&self, shards: Range<u32>, backwards: bool, _: &Level, _: When) -> Option<ShardId> {
+        if backwards { shards.last() } else { shards.min() }.map(ShardId)
+    }
 }
 
-impl Racks for &[Shard] {
+impl Racks for &Machine {
     fn may_offer(&self, shard: ShardId, shape: &Arc<Shape>, part: PartId, when: When) -> bool {
-        !matches!(when, When::Now { .. }) || shape.level(part).may_fit(self[shard.index()].summary())
+        !matches!(when, When::Now { .. }) || shape.level(part).may_fit(self.shard(shard).summary())
     }
 
     fn offers(&mut self, shard: ShardId, shape: &Arc<Shape>, question: Question) -> Vec<Offer> {
-        answer(&self[shard.index()], shape, question)
+        answer(self.shard(shard), shape, question)
+    }
+
+    fn next_stocked(
+        &self,
+        shards: Range<u32>,
+        backwards: bool,
+        level: &Level,
+        when: When,
+    ) -> Option<ShardId> {
+        let needs = if matches!(when, When::Now { .. }) { &level.needs[..] } else { &[] };
+        let bits = |word: u32| {
+            let from_start = u64::MAX << shards.start.saturating_sub(64 * word);
+            let to_end = u64::MAX >> (64 * word + 64).saturating_sub(shards.end);
+            let bits = needs.iter().fold(from_start & to_end, |bits, (kind, _)| {
+                bits & self.stocked[kind.index()][word as usize]
+            });
+            (bits != 0)
+                .then(|| ShardId(64 * word + if backwards { bits.ilog2() } else { bits.trailing_zeros() }))
+        };
+        let mut words = shards.start / 64..shards.end.div_ceil(64);
+        if backwards { words.rev().find_map(bits) } else { words.find_map(bits) }
+    }
+}
+
+/// What a rack has beneath it.
+struct NoRacks;
+
+impl Racks for NoRacks {
+    fn may_offer(&self, _: ShardId, _: &Arc<Shape>, _: PartId, _: When) -> bool {
+        false
+    }
+
+    fn offers(&mut self, _: ShardId, _: &Arc<Shape>, _: Question) -> Vec<Offer> {
+        Vec::new()
     }
 }
 
 /// A rack's side of a match.
 pub(crate) fn answer(rack: &Shard, shape: &Arc<Shape>, question: Question) -> Vec<Offer> {
     let Question { goal, policy, when, avoid } = question;
-    let no_racks: &mut &[Shard] = &mut &[][..];
     let mut search = Search {
+        twin: None,
         graph: rack.graph(),
         shard: rack,
-        racks: no_racks,
+        racks: &mut NoRacks,
         shape,
         policy,
         when,
@@ -95,10 +145,15 @@ pub(crate) fn answer(rack: &Shard, shape: &Arc<Shape>, question: Question) -> Ve
     };
     let roots = &rack.graph().region(rack.id()).roots;
     match goal {
-        Goal::Instances { part, want } => {
+        Goal::Instances { part, want } | Goal::At { part, want, .. } => {
             let mut best = Best::new(want);
-            search.gather(roots, part, &mut best);
-            best.into_offers()
+            match goal {
+                Goal::At { vertex, .. } => search.visit_from_aside(vertex, part, &mut best),
+                _ => search.gather(roots, part, &mut best),
+            }
+            let mut offers = best.into_offers();
+            offers.iter_mut().for_each(|offer| search.widen(offer));
+            offers
         }
         Goal::Everything => {
             let mut offer = Offer::new(Score::default(), 1);
@@ -120,9 +175,14 @@ pub(crate) fn place(
 ) -> Option<Placement> {
     let graph = trunk.graph();
     let taken = graph.in_shard(avoid, ShardId::TRUNK).to_vec();
-    let mut search = Search { graph, shard: trunk, racks, shape, policy, when, avoid, taken };
-    let mut chosen = Offer::default();
-    search.fill(None, &shape.roots, &mut chosen).then(|| Placement::new(graph, chosen))
+    let mut search = Search { twin: None, graph, shard: trunk, racks, shape, policy, when, avoid, taken };
+    shape.variants.iter().find_map(|roots| {
+        let mut chosen = Offer::default();
+        search.fill(None, roots, &mut chosen).then(|| {
+            search.widen(&mut chosen);
+            Placement::new(graph, chosen)
+        })
+    })
 }
 
 impl Placement {
@@ -132,6 +192,7 @@ impl Placement {
             match pick {
                 Pick::Hold(hold) => placement.holds.push(hold),
                 Pick::Seat(seat) => placement.seats.push(seat),
+                Pick::Note(note) => placement.notes.push(note),
                 Pick::Guess { ticket, amount } => placement.guesses.push((ticket, amount)),
             }
         }

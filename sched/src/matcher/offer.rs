@@ -3,36 +3,14 @@
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-use super::{Policy, Seat};
+use super::{Note, Score, Seat};
 use crate::graph::{Graph, Hold, ShardId};
-
-/// Lower is better. Compared by node first, so that jobs pack.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) struct Score {
-    /// Zero outside nodes; for a slot, the mean over its members that are in one.
-    pub(crate) host: u64,
-    /// A vertex's own id; for a slot, the sum over its members.
-    pub(crate) ids: u64,
-}
-
-impl Policy {
-    /// The score of a vertex with this id, in the node with that one.
-    pub(crate) fn score(self, host: Option<u32>, id: i64) -> Score {
-        match self {
-            Self::First => Score::default(),
-            // Scaled, so that a mean keeps its fraction.
-            Self::Lonode => Score {
-                host: host.map_or(0, |host| (u64::from(host) + 1) << 16),
-                ids: id.clamp(0, u32::MAX.into()) as u64,
-            },
-        }
-    }
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Pick {
     Hold(Hold),
     Seat(Seat),
+    Note(Note),
     /// Stands for part of an answer that a shard has yet to give.
     Guess {
         ticket: u32,
@@ -48,7 +26,7 @@ pub(crate) struct Offer {
     pub(crate) amount: u64,
     /// Whether less can be taken. If so, its one pick counts the amount.
     pub(crate) divisible: bool,
-    pub(crate) picks: SmallVec<[Pick; 3]>,
+    pub(crate) picks: SmallVec<[Pick; 2]>,
 }
 
 impl Offer {
@@ -84,6 +62,7 @@ impl Offer {
         self.amount <= graph.region(shard).totals.iter().sum()
             && self.picks.iter().all(|pick| match pick {
                 Pick::Hold(Hold { vertex, .. }) | Pick::Seat(Seat { node: vertex, .. }) => inside(*vertex),
+                Pick::Note(note) => matches!(note, Note::Label { vertex, .. } if inside(*vertex)),
                 Pick::Guess { .. } => false,
             })
     }
@@ -125,31 +104,48 @@ impl Best {
         self.want.saturating_sub(self.amount - worse.map(|offer| offer.amount).sum::<u64>())
     }
 
+    pub(crate) fn is_full(&self) -> bool {
+        self.amount >= self.want
+    }
+
+    /// Takes in another list of the best, made for the same amount.
+    pub(crate) fn extend(&mut self, offers: Vec<Offer>) {
+        if self.offers.is_empty() {
+            (self.amount, self.offers) = (offers.iter().map(|offer| offer.amount).sum(), offers);
+        } else {
+            offers.into_iter().for_each(|offer| self.push(offer));
+        }
+    }
+
+    /// Whether something that scores `bound` or worse is of no use any more.
+    pub(crate) fn excludes(&self, bound: Score) -> bool {
+        self.is_full() && self.offers.last().is_none_or(|worst| worst.score <= bound)
+    }
+
     /// Among equal scores, the earlier offer wins.
     pub(crate) fn push(&mut self, offer: Offer) {
         self.amount += offer.amount;
-        let worse = self.offers.iter().rev().take_while(|kept| kept.score > offer.score).count();
-        self.offers.insert(self.offers.len() - worse, offer);
+        match self.offers.last() {
+            Some(last) if last.score > offer.score => {
+                self.offers.insert(self.offers.partition_point(|kept| kept.score <= offer.score), offer);
+            }
+            _ => self.offers.push(offer),
+        }
         while let Some(spare) = self.offers.pop_if(|last| self.amount - last.amount >= self.want) {
             self.amount -= spare.amount;
         }
     }
 
-    /// Moves the best offers that make up `amount` into `into`, and tells their scores.
-    pub(crate) fn deal(
-        &mut self,
-        graph: &Graph,
-        mut amount: u64,
-        into: &mut Offer,
-        mut scored: impl FnMut(Score),
-    ) {
+    /// Moves the best offers that make up `amount` into `into`, and returns the sum of their scores.
+    pub(crate) fn deal(&mut self, graph: &Graph, mut amount: u64, into: &mut Offer) -> Score {
+        let mut sum: Score = 0;
         while let Some(offer) = self.offers.get_mut(self.dealt).filter(|_| amount > 0) {
             let spare = if offer.divisible { offer.amount.saturating_sub(amount) } else { 0 };
             if spare > 0 {
                 offer.resize(amount);
             }
             offer.picks.iter().for_each(|&pick| into.add(graph, pick));
-            scored(offer.score);
+            sum = sum.saturating_add(offer.score);
             amount = amount.saturating_sub(offer.amount);
             self.amount -= offer.amount;
             match spare {
@@ -157,6 +153,7 @@ impl Best {
                 _ => offer.resize(spare),
             }
         }
+        sum
     }
 
     pub(crate) fn into_offers(self) -> Vec<Offer> {

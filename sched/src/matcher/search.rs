@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Best, Goal, Offer, Pick, Policy, Question, Racks, Score, Seat};
+use super::{Best, Goal, Note, Offer, Pick, Policy, Question, Racks, Score, Seat};
 use crate::graph::{Form, Graph, Hold, ShardId, VertexId};
 use crate::request::{Group, Level, PartId, Shape, Target};
 use crate::shard::Shard;
@@ -19,10 +19,12 @@ pub(super) struct Search<'a, R> {
     pub(super) avoid: &'a [Hold],
     /// What this shard must keep clear of, followed by the match's own picks if its parts overlap.
     pub(super) taken: Vec<Hold>,
+    /// The last node that a part took whole, and its offer.
+    pub(super) twin: Option<(PartId, VertexId, Offer)>,
 }
 
 impl<'a, R: Racks> Search<'a, R> {
-    fn level(&self, part: PartId) -> &'a Level {
+    pub(super) fn level(&self, part: PartId) -> &'a Level {
         self.shape.level(part)
     }
 
@@ -33,7 +35,7 @@ impl<'a, R: Racks> Search<'a, R> {
             let count = &self.level(part).count;
             let mut best = self.supply(under, part, count.max);
             let Some(amount) = count.largest_within(best.amount()) else { return false };
-            best.deal(self.graph, amount, into, |_| {});
+            best.deal(self.graph, amount, into);
             self.remember(mark, into);
             true
         });
@@ -41,7 +43,7 @@ impl<'a, R: Racks> Search<'a, R> {
         filled
     }
 
-    fn remember(&mut self, mark: usize, picked: &Offer) {
+    pub(super) fn remember(&mut self, mark: usize, picked: &Offer) {
         if self.shape.overlapping {
             self.taken.truncate(mark);
             self.taken.extend(picked.holds());
@@ -62,42 +64,87 @@ impl<'a, R: Racks> Search<'a, R> {
         if level.is_hosted_by(self.graph, vertex) {
             self.bundle(vertex, part, best);
             // A cluster with a stray node of its own must not hide the nodes in its racks.
-            if !level.deep || level.target != Target::Group(Group::Slot) {
+            if !level.deep || matches!(level.target, Target::Group(Group::OnNode | Group::InRack)) {
                 return;
             }
         }
         self.gather(self.graph.children(vertex), part, best);
+        // A search at any depth meets them beneath their first parents.
+        if self.graph.link(vertex).crosses && !level.deep {
+            self.graph.stepchildren(vertex).iter().for_each(|&child| self.cross(vertex, child, part, best));
+        }
+    }
+
+    /// Offers what lies at a child of a second parent.
+    fn cross(&mut self, parent: VertexId, vertex: VertexId, part: PartId, best: &mut Best) {
+        let mut found = Best::new(best.want());
+        match self.graph.shard_of(vertex) {
+            shard if shard == self.shard.id() => self.visit_from_aside(vertex, part, &mut found),
+            shard if self.is_reachable(vertex) => {
+                found.extend(self.offers(shard, Goal::At { vertex, part, want: best.want() }))
+            }
+            _ => {}
+        }
+        for mut offer in found.into_offers() {
+            offer.picks.push(Pick::Note(Note::Via { vertex, parent }));
+            best.push(offer);
+        }
+    }
+
+    pub(super) fn visit_from_aside(&mut self, vertex: VertexId, part: PartId, best: &mut Best) {
+        if self.is_reachable(vertex) {
+            self.visit(vertex, part, best);
+        }
+    }
+
+    /// Whether its ancestors in this shard would let a search through.
+    fn is_reachable(&self, vertex: VertexId) -> bool {
+        self.graph
+            .lineage(vertex)
+            .skip(1)
+            .filter(|&above| self.graph.shard_of(above) == self.shard.id())
+            .all(|above| self.is_open(above))
     }
 
     /// Collects instances of a part at or beneath some siblings.
     pub(super) fn gather(&mut self, siblings: &[VertexId], part: PartId, best: &mut Best) {
-        let level = self.level(part);
-        for &vertex in siblings {
-            if best.amount() >= best.want() && best.room_for(self.bound(vertex, level)) == 0 {
-                // Siblings are sorted by their lowest node, so no later one can do better.
-                if self.policy == Policy::First
-                    || (level.in_hosts && best.room_for(self.host_bound(vertex)) == 0)
-                {
+        let (level, backwards) = (self.level(part), self.policy.prefers_high());
+        let mut rest = siblings;
+        while let Some(&vertex) = if backwards { rest.split_off_last() } else { rest.split_off_first() } {
+            let mut shard = self.graph.shard_of(vertex);
+            if shard == self.shard.id() {
+                if best.is_full() && best.excludes(self.bound(vertex, level)) {
                     return;
                 }
+                self.visit(vertex, part, best);
                 continue;
             }
-            match self.graph.shard_of(vertex) {
-                shard if shard == self.shard.id() => self.visit(vertex, part, best),
-                shard if self.graph.region(shard).roots[0] == vertex => self.ask(shard, part, best),
-                _ => {}
+            // A shard answers for all of its roots at once, and full ones are passed over.
+            let stretch = &self.graph.region(shard).stretch;
+            let ahead = if backwards { stretch.start..shard.0 + 1 } else { shard.0..stretch.end };
+            let stocked = self.racks.next_stocked(ahead, backwards, level, self.when);
+            shard = stocked.unwrap_or(ShardId(if backwards { stretch.start } else { stretch.end - 1 }));
+            let roots = &self.graph.region(shard).roots;
+            let position = self.graph.link(roots[0]).position as usize;
+            rest = if backwards { &siblings[..position] } else { &siblings[position + roots.len()..] };
+            if best.is_full()
+                && best.excludes(self.bound(roots[if backwards { roots.len() - 1 } else { 0 }], level))
+            {
+                return;
+            }
+            if stocked.is_some() {
+                self.ask(shard, part, best);
             }
         }
     }
 
     fn ask(&mut self, shard: ShardId, part: PartId, best: &mut Best) {
-        if self.racks.may_offer(shard, self.shape, part, self.when)
-            && self.shape.allows_shard(part, shard)
+        if self.shape.allows_shard(part, shard)
+            && self.racks.may_offer(shard, self.shape, part, self.when)
             && self.level(part).may_fit(&self.graph.region(shard).totals)
         {
             // Asking for the full amount keeps the question independent of other racks' answers.
-            let offers = self.offers(shard, Goal::Instances { part, want: best.want() });
-            offers.into_iter().for_each(|offer| best.push(offer));
+            best.extend(self.offers(shard, Goal::Instances { part, want: best.want() }));
         }
     }
 
@@ -146,8 +193,11 @@ impl<'a, R: Racks> Search<'a, R> {
     }
 
     fn is_open(&self, branch: VertexId) -> bool {
-        (self.graph.link(branch).host != Some(branch) || self.shape.allows(branch))
-            && self.available(branch) != 0
+        let usable = || {
+            self.shape.allows(branch)
+                && (!self.policy.whole_nodes || !self.graph.is_node(branch) || self.is_idle(branch))
+        };
+        self.available(branch) != 0 && (self.graph.link(branch).host != Some(branch) || usable())
     }
 
     /// Whether nobody else uses anything in a subtree, as far as it lies in this shard.
@@ -158,9 +208,12 @@ impl<'a, R: Racks> Search<'a, R> {
 
     fn offer_leaves(&mut self, id: VertexId, part: PartId, best: &mut Best) {
         let (vertex, level, free) = (&self.graph[id], self.level(part), self.available(id));
-        for member in vertex.members(free) {
-            let score = self.score(id, member);
-            if best.room_for(score) == 0 {
+        let mut rest = if vertex.form == Form::Pool { free.min(1) } else { free };
+        while rest != 0 {
+            let member = if self.policy.prefers_high() { rest.ilog2() } else { rest.trailing_zeros() };
+            rest ^= 1 << member;
+            let score = self.policy.score(self.graph, id, member);
+            if best.excludes(score) {
                 return;
             }
             if vertex.form == Form::Pool {
@@ -175,21 +228,30 @@ impl<'a, R: Racks> Search<'a, R> {
                 .picks
                 .extend(level.exclusive.then_some(Pick::Hold(Hold { vertex: id, share: 1 << member })));
             self.seat(id, part, &mut offer);
+            self.label(id, member, level, &mut offer);
             best.push(offer);
         }
     }
 
     fn offer_branch(&mut self, id: VertexId, part: PartId, best: &mut Best) {
         let level = self.level(part);
-        if !self.is_open(id) || (level.exclusive && !self.is_idle(id)) || !self.may_hold(id, level) {
+        if (level.exclusive && !self.is_idle(id)) || !self.may_hold(id, level) || !self.is_open(id) {
             return;
         }
-        let mut offer = Offer::new(self.score(id, 0), self.graph[id].size);
+        let mut offer = Offer::new(self.policy.score(self.graph, id, 0), self.graph[id].size);
+        if best.excludes(offer.score) {
+            return;
+        }
+        if self.take_twin(id, part, &mut offer) {
+            return best.push(offer);
+        }
         if !self.fill(Some(id), &level.children, &mut offer) {
             return;
         }
         if level.whole {
-            offer.picks.retain(|pick| matches!(pick, Pick::Seat(_)));
+            // What it has through a second parent is not in its own subtree.
+            let crosses = self.graph.link(id).crosses;
+            offer.picks.retain(|pick| matches!(pick, Pick::Seat(_) | Pick::Note(_)) || matches!(pick, Pick::Hold(hold) if crosses && !self.graph.lineage(hold.vertex).any(|above| above == id)));
             if !self.take_everything(id, &mut offer) {
                 return;
             }
@@ -201,7 +263,50 @@ impl<'a, R: Racks> Search<'a, R> {
             offer.picks.push(Pick::Hold(Hold { vertex: id, share: 1 }));
         }
         self.seat(id, part, &mut offer);
+        self.label(id, 0, level, &mut offer);
+        let is_complete = |pick: &Pick| match pick {
+            Pick::Hold(hold) => hold.share == self.graph[hold.vertex].everything(),
+            Pick::Seat(_) => true,
+            Pick::Note(_) | Pick::Guess { .. } => false,
+        };
+        if level.whole && self.graph.link(id).host == Some(id) && offer.picks.iter().all(is_complete) {
+            self.twin = Some((part, id, offer.clone()))
+                .filter(|_| self.graph.subtree(id).count() == offer.holds().count());
+        }
         best.push(offer);
+    }
+
+    /// Takes an idle node whole without a search inside it, if it is built like the last one that fitted.
+    fn take_twin(&self, node: VertexId, part: PartId, offer: &mut Offer) -> bool {
+        let Some((_, twin, model)) = self.twin.as_ref().filter(|(of, ..)| *of == part) else { return false };
+        let (graph, shift) = (self.graph, node.0.wrapping_sub(twin.0));
+        let shifted = |id: VertexId| VertexId(id.0.wrapping_add(shift));
+        let is_alike = |Hold { vertex, share }: Hold| {
+            let (old, id) = (&graph[vertex], shifted(vertex));
+            graph.contains(id)
+                && (graph[id].kind, graph[id].form, graph[id].size, graph[id].everything())
+                    == (old.kind, old.form, old.size, share)
+                && (id == node || graph[id].parent == old.parent.map(shifted))
+                && graph.children(id).len() == graph.children(vertex).len()
+                && self.shard.down(id) == 0
+        };
+        if graph.link(node).host != Some(node) || !model.holds().all(is_alike) {
+            return false;
+        }
+        offer.picks.extend(model.picks.iter().map(|&pick| match pick {
+            Pick::Hold(hold) => Pick::Hold(Hold { vertex: shifted(hold.vertex), ..hold }),
+            Pick::Seat(seat) => Pick::Seat(Seat { node, ..seat }),
+            other => other,
+        }));
+        true
+    }
+
+    fn label(&self, vertex: VertexId, member: u32, level: &Level, offer: &mut Offer) {
+        offer.picks.extend(level.labelled.then_some(Pick::Note(Note::Label {
+            vertex,
+            member: member as u8,
+            part: level.part,
+        })));
     }
 
     /// Takes all that is up in an idle subtree. Fails if a rack beneath it turns out to be busy.
@@ -228,103 +333,29 @@ impl<'a, R: Racks> Search<'a, R> {
         self.graph.children(id).iter().all(|&child| self.take_everything(child, into))
     }
 
-    /// Makes as many instances of a group on its host as are still of use.
-    fn bundle(&mut self, host: VertexId, part: PartId, best: &mut Best) {
-        let mut wanted = best.room_for(self.bound(host, self.level(part)));
-        let mark = self.taken.len();
-        // Members that compete for the same resources must take turns, a slot at a time.
-        let at_once = if self.shape.overlapping { 1 } else { wanted };
-        while wanted > 0 {
-            let slots = self.deal_slots(host, part, at_once);
-            let made = slots.len() as u64;
-            // A slot that holds nothing yet would be found again for ever.
-            let holds_something = slots.iter().any(|slot| slot.holds().next().is_some());
-            for mut slot in slots {
-                self.remember(self.taken.len(), &slot);
-                self.seat(host, part, &mut slot);
-                best.push(slot);
-            }
-            wanted = if made < at_once || !holds_something { 0 } else { wanted - made };
-        }
-        self.taken.truncate(mark);
-    }
-
-    fn deal_slots(&mut self, host: VertexId, part: PartId, mut most: u64) -> Vec<Offer> {
-        // With each slot, how many of its members are in nodes.
-        let mut slots: Vec<(Offer, u64)> = Vec::new();
-        let mark = self.taken.len();
-        for &member in &self.level(part).children {
-            let Level { ref count, target, .. } = *self.level(member);
-            let waste = match target {
-                Target::Kind(kind) => self.graph.facts(kind).waste,
-                Target::Group(_) => 0,
-            };
-            // The last slot's waste is beyond what is asked for anyway.
-            let want = most.saturating_mul(count.max.saturating_add(waste)) - waste;
-            let mut supply = self.supply(Some(host), member, if count.is_fixed() { want } else { u64::MAX });
-            let each = count.largest_within(supply.amount()).unwrap_or(u64::MAX);
-            let mut dealt = 0;
-            while (dealt as u64) < most && supply.amount() >= each {
-                if dealt == slots.len() {
-                    slots.push((Offer::new(Score::default(), 1), 0));
-                }
-                let (slot, in_hosts) = &mut slots[dealt];
-                let mut sum = slot.score;
-                supply.deal(self.graph, each, slot, |score| {
-                    sum = Score {
-                        host: sum.host.saturating_add(score.host),
-                        ids: sum.ids.saturating_add(score.ids),
-                    };
-                    *in_hosts += u64::from(score.host > 0);
-                });
-                slot.score = sum;
-                dealt += 1;
-            }
-            slots.truncate(dealt);
-            most = dealt as u64;
-            let Some((first, _)) = slots.first() else { break };
-            self.remember(mark, first);
-        }
-        self.taken.truncate(mark);
-        let finish = |(mut slot, in_hosts): (Offer, u64)| {
-            slot.score.host /= in_hosts.max(1);
-            slot
-        };
-        slots.into_iter().map(finish).collect()
-    }
-
     /// Notes that tasks run on an instance: on the node it lies in, or else on the first that it holds.
-    fn seat(&self, at: VertexId, part: PartId, offer: &mut Offer) {
+    pub(super) fn seat(&self, at: VertexId, part: PartId, offer: &mut Offer) {
         if self.level(part).seat {
             let held = || offer.holds().filter_map(|hold| self.graph.node_of(hold.vertex)).min();
             let node = self.graph.node_of(at).or_else(held);
-            offer.picks.extend(node.map(|node| Pick::Seat(Seat { node, part, count: 1 })));
+            offer
+                .picks
+                .extend(node.map(|node| Pick::Seat(Seat { node, part: self.level(part).part, count: 1 })));
         }
     }
 
-    fn score(&self, vertex: VertexId, member: u32) -> Score {
-        let link = self.graph.link(vertex);
-        self.policy
-            .score(link.host.map(|_| link.lowest_host), self.graph[vertex].id.saturating_add(member.into()))
-    }
-
-    fn host_bound(&self, vertex: VertexId) -> Score {
-        self.policy.score(Some(self.graph.link(vertex).lowest_host), 0)
-    }
-
-    /// A score that no instance at or beneath a vertex, or in the shard that it opens, can beat.
-    fn bound(&self, vertex: VertexId, level: &Level) -> Score {
-        if level.target == Target::Kind(self.graph[vertex].kind) && !self.opens_run(vertex) {
-            self.score(vertex, 0)
-        } else if level.in_hosts {
-            self.host_bound(vertex)
-        } else {
-            Score::default()
+    /// Under a policy of whole nodes, adds the rest of each of this shard's nodes that an offer touches.
+    pub(super) fn widen(&mut self, offer: &mut Offer) {
+        if self.policy.whole_nodes {
+            let own = offer.holds().filter(|hold| self.graph.shard_of(hold.vertex) == self.shard.id());
+            let mut nodes: Vec<VertexId> = own.filter_map(|hold| self.graph.node_of(hold.vertex)).collect();
+            nodes.dedup();
+            nodes.into_iter().for_each(|node| _ = self.take_everything(node, offer));
         }
     }
 
-    fn opens_run(&self, vertex: VertexId) -> bool {
-        let shard = self.graph.shard_of(vertex);
-        shard != self.shard.id() && self.graph.region(shard).roots.len() > 1
+    /// A score that no instance can beat at or beneath a vertex, or any sibling that is visited after it.
+    pub(super) fn bound(&self, vertex: VertexId, level: &Level) -> Score {
+        self.policy.bound(&level.weights, self.graph.link(vertex))
     }
 }

@@ -20,6 +20,7 @@ const MAX_HOLDS: usize = 1 << 16;
 /// What the allocator remembers from one pass to the next. All of it is a cache.
 #[derive(Debug)]
 pub struct Allocator {
+    graph: Arc<Graph>,
     shapes: Shapes,
     dry: Dry,
 }
@@ -39,11 +40,14 @@ pub struct Plan {
 
 impl Allocator {
     pub fn new(graph: Arc<Graph>) -> Self {
-        Self { shapes: Shapes::new(graph), dry: Dry::default() }
+        Self { shapes: Shapes::new(graph.clone()), graph, dry: Dry::default() }
     }
 
     /// Starts a pass. Of the racks it reads only the summaries.
     pub fn plan(&mut self, machine: &Machine, round: Round, now: Timestamp) -> Plan {
+        if !Arc::ptr_eq(&self.graph, machine.graph()) {
+            *self = Self::new(machine.graph().clone());
+        }
         let (mut jobs, mut verdicts) = (Vec::new(), Verdicts::default());
         for job in round.jobs {
             let id = job.attempt.job;

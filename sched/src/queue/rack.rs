@@ -111,8 +111,13 @@ impl Rack {
 
     fn offers(&self, ask: Ask, shapes: &[Arc<Shape>]) -> Option<Vec<Offer>> {
         let shape = shapes.get(ask.request)?;
-        let known_part = !matches!(ask.question.goal, Goal::Instances { part, .. } if usize::from(part) >= shape.levels.len());
-        let sound = known_part && ask.question.avoid.iter().all(|&hold| self.shard.owns(hold));
+        let is_known = |part: u16| usize::from(part) < shape.levels.len();
+        let sound = ask.question.avoid.iter().all(|&hold| self.shard.owns(hold))
+            && match ask.question.goal {
+                Goal::Instances { part, .. } => is_known(part),
+                Goal::At { vertex, part, .. } => is_known(part) && self.shard.has(vertex),
+                Goal::Everything => true,
+            };
         sound.then(|| matcher::answer(&self.shard, shape, ask.question))
     }
 
@@ -128,7 +133,7 @@ impl Rack {
         for (ask, amount) in takes {
             let mut best = Best::new(amount);
             self.offers(ask, shapes)?.into_iter().for_each(|offer| best.push(offer));
-            best.deal(&graph, amount, &mut taken, |_| {});
+            best.deal(&graph, amount, &mut taken);
         }
         holds.extend(Placement::new(&graph, taken).holds);
         if !holds.iter().all(|&hold| self.shard.owns(hold)) {

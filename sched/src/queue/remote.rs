@@ -174,20 +174,16 @@ impl Remote {
 
     fn guess(&self, shard: ShardId, ask: &Ask) -> Option<Offer> {
         let region = self.graph.region(shard);
-        let first = self.graph.link(region.roots[0]);
-        let (amount, in_hosts) = match ask.question.goal {
-            Goal::Everything => (1, false),
+        let Question { goal, policy, when, .. } = ask.question;
+        let (amount, score) = match goal {
+            Goal::Everything | Goal::At { .. } => (1, 0),
             Goal::Instances { part, want } => {
-                let free = if matches!(ask.question.when, When::Now { .. }) {
-                    self.free(shard)
-                } else {
-                    &region.totals
-                };
-                let most = ask.shape.most_instances(part, free, &region.totals);
-                (want.min(most), ask.shape.level(part).in_hosts)
+                let free = if matches!(when, When::Now { .. }) { self.free(shard) } else { &region.totals };
+                let first = region.roots[if policy.prefers_high() { region.roots.len() - 1 } else { 0 }];
+                let score = policy.bound(&ask.shape.level(part).weights, self.graph.link(first));
+                (want.min(ask.shape.most_instances(part, free, &region.totals)), score)
             }
         };
-        let score = ask.question.policy.score(in_hosts.then_some(first.lowest_host), 0);
         let pick = Pick::Guess { ticket: self.tickets.len() as u32, amount };
         (amount > 0 && !self.survey).then(|| Offer::divisible(score, amount, pick))
     }

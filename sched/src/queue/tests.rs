@@ -7,13 +7,12 @@ use crate::graph::{Graph, Hold};
 use crate::job::{Attempt, JobId, State};
 use crate::ledger::{Command, Selection};
 use crate::machine::Machine;
-use crate::matcher;
 use crate::request::Flags;
 use crate::shard::Change;
 use crate::testing::*;
 use crate::text::hostlist;
 use crate::text::units::GIB;
-use crate::time::{Term, Timestamp};
+use crate::time::{Term, Timestamp, When};
 
 /// Where each job runs, or why it waits.
 fn standings(world: &World, jobs: &[JobId]) -> Vec<String> {
@@ -203,7 +202,7 @@ proptest! {
         inventory in any_inventory(),
         steps in prop::collection::vec(any_step(), 1..60),
         policy in prop::sample::select(vec![Policy::Fcfs, Policy::Easy, Policy::Easy]),
-        matching in prop::sample::select(vec![matcher::Policy::First, matcher::Policy::Lonode]),
+        matching in any_policy(),
     ) {
         let mut sides = [Graph::new(inventory.clone()), Graph::unsharded(inventory)].map(|graph| Side::new(graph.unwrap()));
         let graph = sides[0].0.graph().clone();
@@ -232,7 +231,7 @@ proptest! {
                     for grant in sharded.grants {
                         let job = pending.remove(pending.iter().position(|job| job.attempt == grant.attempt).unwrap());
                         let term = Term::held_until(now.after(job.limit));
-                        prop_assert_eq!(sides[0].0.check(&grant.holds, term.end), Ok(()));
+                        prop_assert_eq!(sides[0].0.check(&grant.holds, When::Now { until: term.end }), Ok(()));
                         sides.iter_mut().for_each(|side| side.apply(Change::Booked(grant.holds.clone(), term)));
                         running.push((grant.holds, term));
                     }

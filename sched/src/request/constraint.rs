@@ -141,6 +141,15 @@ impl HostSet {
         self.0[host.index() / 64] &= !(1 << (host.index() % 64));
     }
 
+    pub(super) fn iter(&self, graph: &Graph) -> impl Iterator<Item = VertexId> {
+        let bits = |(word, &bits): (u32, &u64)| {
+            let rest = std::iter::successors(Some(bits), |bits| Some(bits & bits.wrapping_sub(1)))
+                .take_while(|&bits| bits != 0);
+            rest.map(move |bits| VertexId(64 * word + bits.trailing_zeros()))
+        };
+        (0..).zip(&self.0).flat_map(bits).filter(|&id| graph.contains(id) && graph.link(id).host == Some(id))
+    }
+
     pub(crate) fn contains(&self, host: VertexId) -> bool {
         self.0[host.index() / 64] >> (host.index() % 64) & 1 == 1
     }

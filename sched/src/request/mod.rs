@@ -12,7 +12,6 @@ mod requires;
 mod resources;
 mod shape;
 mod shorthand;
-mod spelling;
 #[cfg(test)]
 mod tests;
 mod tree;
@@ -50,6 +49,7 @@ pub(crate) struct Part {
     pub(crate) deep: bool,
     /// Set if tasks run here; they refer to the part by this name.
     pub(crate) seat: Option<String>,
+    pub(crate) label: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -73,7 +73,7 @@ pub(crate) enum Group {
 
 impl Part {
     pub(crate) fn new(parent: Option<PartId>, what: What, count: Count) -> Self {
-        Self { parent, what, count, unit: None, exclusive: None, deep: false, seat: None }
+        Self { parent, what, count, unit: None, exclusive: None, deep: false, seat: None, label: None }
     }
 }
 

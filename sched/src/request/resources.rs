@@ -52,6 +52,7 @@ impl<'t> Resources<'t> {
             );
         }
         let children = with.given().map_or(Ok(&[][..]), |with| with.list("with"))?;
+        let written = label.text()?.map(str::to_owned);
         let (what, label) = match (slot_group(kind), label.text()?) {
             (None, _) => (What::Resource(kind.to_owned()), None),
             (Some(_), None) => return Err(node.mistake("a slot needs a `label`, for tasks to refer to")),
@@ -64,6 +65,7 @@ impl<'t> Resources<'t> {
             (Some(group), label) => (What::Group(group), label),
         };
         let part = node.locate(self.request.push(Part {
+            label: written,
             unit: unit.text()?.map(str::to_owned),
             exclusive: exclusive.given().map(|node| node.boolean("exclusive")).transpose()?,
             ..Part::new(parent, what, count)

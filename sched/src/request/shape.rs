@@ -1,14 +1,17 @@
 //! A request compiled against one graph, so that matching does no string work.
 
+mod build;
+
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use self::build::Builder;
 use super::constraint::HostSet;
-use super::{Count, Group, Part, PartId, Request, What};
+use super::{Count, Group, PartId, Request, What};
 use crate::graph::{Graph, Kind, ShardId, VertexId};
-use crate::text::units;
+use crate::matcher::Weights;
 
 pub(super) const MAX_PARTS: usize = 128;
 
@@ -16,7 +19,10 @@ pub(super) const MAX_PARTS: usize = 128;
 pub struct Shape {
     pub(crate) request: Arc<Request>,
     pub(crate) levels: Vec<Level>,
-    pub(crate) roots: Vec<PartId>,
+    /// The top levels of each way to choose among xor-slots, in order of preference.
+    pub(crate) variants: Vec<Vec<PartId>>,
+    /// Why there are no variants, if there are none.
+    pub(crate) obstacle: Option<String>,
     /// Whether two parts could want the same vertex, so that a match must remember its own picks.
     pub(crate) overlapping: bool,
     allowed: Option<Allowed>,
@@ -32,33 +38,55 @@ struct Allowed {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Target {
     Kind(Kind),
+    /// Here `Either` stands for or-slots: each instance is any one of its children.
     Group(Group),
+}
+
+/// How to read a request.
+#[derive(Clone, Copy, Debug, Default)]
+struct Reading {
+    /// Whether all sibling slots are or-slots. Otherwise only those with one label are.
+    flexible: bool,
+    /// Whether to answer as Fluxion does: note labels, and match no siblings that could want the same vertex.
+    as_fluxion: bool,
+    only_nodes: bool,
 }
 
 /// One compiled part.
 #[derive(Debug)]
 pub(crate) struct Level {
+    /// The part that it was made from. A part beneath xor-slots makes several levels.
+    pub(crate) part: PartId,
+    pub(crate) parent: Option<PartId>,
     pub(crate) target: Target,
     /// In the graph's own steps.
     pub(crate) count: Count,
     pub(crate) children: Vec<PartId>,
     pub(crate) deep: bool,
     pub(crate) exclusive: bool,
+    /// Whether a match notes which resources it took, to print its label on them.
+    pub(crate) labelled: bool,
     /// Whether it also takes everything beneath it.
     pub(crate) whole: bool,
     pub(crate) seat: bool,
     /// The kinds that a group's host must have as direct children.
     pub(crate) host_kinds: u128,
+    /// The same for each of its or-slots.
+    options: Vec<u128>,
     /// The least that one instance takes for itself alone.
     pub(crate) needs: SmallVec<[(Kind, u64); 4]>,
     /// Whether every instance uses a node.
     pub(crate) in_hosts: bool,
+    /// Every kind at or beneath it, and whether two of its children share one.
+    kinds: u128,
+    pub(crate) members_overlap: bool,
+    pub(crate) weights: Weights,
 }
 
 impl Shape {
-    /// Compiles a request as Fluxion reads it.
-    pub fn new(graph: &Graph, request: Arc<Request>) -> Result<Self, String> {
-        Self::compile(graph, request, false)
+    /// Compiles a request as Fluxion reads it, with its simple traverser or its flexible one.
+    pub fn new(graph: &Graph, request: Arc<Request>, flexible: bool) -> Result<Self, String> {
+        Self::compile(graph, request, Reading { flexible, as_fluxion: true, only_nodes: false })
     }
 
     /// Compiles a request whose tasks will run: storage nodes have no agent, so it gets none unasked.
@@ -67,36 +95,39 @@ impl Shape {
             .parts
             .iter()
             .any(|part| matches!(&part.what, What::Resource(kind) if kind == "storage_node"));
-        Self::compile(graph, request, !named && graph.kind("storage_node").is_some())
+        Self::compile(
+            graph,
+            request,
+            Reading {
+                flexible: false,
+                as_fluxion: false,
+                only_nodes: !named && graph.kind("storage_node").is_some(),
+            },
+        )
     }
 
-    fn compile(graph: &Graph, request: Arc<Request>, only_nodes: bool) -> Result<Self, String> {
-        if !(1..=MAX_PARTS).contains(&request.parts.len()) {
-            return Err(format!("a request needs between 1 and {MAX_PARTS} resource entries"));
+    fn compile(graph: &Graph, request: Arc<Request>, reading: Reading) -> Result<Self, String> {
+        let in_order = (0..).zip(&request.parts).all(|(id, part)| part.parent < Some(id));
+        if !(1..=MAX_PARTS).contains(&request.parts.len()) || !in_order {
+            return Err(format!("a request must be a tree of between 1 and {MAX_PARTS} resource entries"));
         }
-        let (mut levels, mut roots) = (Vec::<Level>::new(), Vec::new());
-        for (id, part) in (0..).zip(&request.parts) {
-            let inherited = match part.parent {
-                None => {
-                    roots.push(id);
-                    false
-                }
-                Some(parent) => {
-                    let parent = levels.get_mut(usize::from(parent)).ok_or("the request is not a tree")?;
-                    parent.children.push(id);
-                    parent.exclusive
-                }
-            };
-            levels.push(Level::new(graph, part, inherited)?);
-        }
-        for id in (0..levels.len()).rev() {
-            let (above, below) = levels.split_at_mut(id + 1);
-            above[id].gather(graph, |child| &below[usize::from(child) - id - 1])?;
-        }
-        let allowed =
-            (only_nodes || !request.constraint.is_empty()).then(|| Allowed::new(graph, &request, only_nodes));
-        let overlapping = roots.len() > 1 || levels.iter().any(|level| level.children_overlap(&levels));
-        Ok(Self { allowed: allowed.transpose()?, request, levels, roots, overlapping })
+        let mut builder = Builder {
+            graph,
+            request: &request,
+            reading,
+            levels: Vec::with_capacity(request.parts.len()),
+            obstacle: None,
+        };
+        let variants = builder.children(None, false)?;
+        let Builder { levels, obstacle, .. } = builder;
+        // One top level may lie inside what another takes whole, whatever their kinds.
+        let overlapping = variants.iter().any(|roots| roots.len() > 1)
+            || levels
+                .iter()
+                .any(|level| level.members_overlap || level.target == Target::Group(Group::Either));
+        let constrained = reading.only_nodes || !request.constraint.is_empty();
+        let allowed = constrained.then(|| Allowed::new(graph, &request, reading.only_nodes)).transpose()?;
+        Ok(Self { request, levels, variants, obstacle, overlapping, allowed })
     }
 
     pub(crate) fn level(&self, part: PartId) -> &Level {
@@ -132,107 +163,25 @@ impl Allowed {
     fn new(graph: &Graph, request: &Request, only_nodes: bool) -> Result<Self, String> {
         let mut hosts = request.constraint.hosts(graph)?;
         let mut shards = vec![false; graph.shards().len() + 1];
-        for &host in graph.hosts() {
-            if only_nodes && !graph.is_node(host) {
-                hosts.remove(host);
-            } else if hosts.contains(host) {
-                shards[graph.shard_of(host).index()] = true;
-            }
+        if only_nodes {
+            graph.hosts().iter().filter(|&&host| !graph.is_node(host)).for_each(|&host| hosts.remove(host));
         }
+        hosts.iter(graph).for_each(|host| shards[graph.shard_of(host).index()] = true);
         Ok(Self { hosts, shards })
     }
 }
 
 impl Level {
-    fn new(graph: &Graph, part: &Part, inherited: bool) -> Result<Self, String> {
-        let mut count = part.count.clone().check()?;
-        let target = match &part.what {
-            What::Group(group) => Target::Group(*group),
-            What::Resource(name) => {
-                let kind = graph.kind(name).ok_or_else(|| {
-                    let known: Vec<_> = graph.kinds().map(|kind| graph.kind_name(kind)).collect();
-                    format!("the machine has no `{name}`; ask only for what it has: {}", known.join(", "))
-                })?;
-                if inherited && part.exclusive == Some(false) {
-                    return Err(format!(
-                        "`{name}` cannot be shared inside something exclusive; drop `exclusive: false`"
-                    ));
-                }
-                count = in_steps(graph, kind, &count, part.unit.as_deref());
-                Target::Kind(kind)
-            }
-        };
-        let is_slot = matches!(target, Target::Group(Group::Slot | Group::OnNode));
-        Ok(Self {
-            target,
-            count,
-            children: Vec::new(),
-            deep: part.deep || part.parent.is_none(),
-            exclusive: inherited || is_slot || part.exclusive == Some(true),
-            whole: part.exclusive == Some(true),
-            seat: part.seat.is_some(),
-            host_kinds: 0,
-            needs: SmallVec::new(),
-            in_hosts: false,
-        })
-    }
-
-    /// Fills in what follows from the children, which are complete.
-    fn gather<'a>(&mut self, graph: &Graph, child: impl Fn(PartId) -> &'a Level) -> Result<(), String> {
-        match self.target {
-            Target::Kind(kind) => {
-                self.in_hosts = graph.facts(kind).only_in_hosts;
-                self.needs.extend(self.exclusive.then_some((kind, 1)));
-            }
-            Target::Group(_) if self.children.is_empty() => return Err("a slot needs resources in it".into()),
-            Target::Group(_) => self.in_hosts = self.children.iter().any(|&id| child(id).in_hosts),
-        }
-        for child in self.children.iter().map(|&id| child(id)) {
-            // One large member may stand for many units of a count, and holds its children only once.
-            let (own, instances) = match child.target {
-                Target::Kind(kind) => (Some(kind), child.count.min.div_ceil(graph.facts(kind).waste + 1)),
-                Target::Group(_) => (None, child.count.min),
-            };
-            if !child.deep {
-                self.host_kinds |= own.map_or(child.host_kinds, Kind::bit);
-            }
-            for &(kind, amount) in &child.needs {
-                let amount =
-                    if own == Some(kind) { child.count.min } else { amount.saturating_mul(instances) };
-                match self.needs.iter_mut().find(|(known, _)| *known == kind) {
-                    Some((_, total)) => *total = total.saturating_add(amount),
-                    None => self.needs.push((kind, amount)),
-                }
-            }
-        }
-        Ok(())
-    }
-
-    fn children_overlap(&self, levels: &[Level]) -> bool {
-        let mut seen = 0;
-        self.children.iter().any(|&child| {
-            let kinds = levels[usize::from(child)].kinds(levels);
-            let again = seen & kinds != 0;
-            seen |= kinds;
-            again
-        })
-    }
-
-    fn kinds(&self, levels: &[Level]) -> u128 {
-        let own = match self.target {
-            Target::Kind(kind) => kind.bit(),
-            Target::Group(_) => 0,
-        };
-        self.children.iter().fold(own, |kinds, &child| kinds | levels[usize::from(child)].kinds(levels))
-    }
-
     /// Whether this is a group whose members can be looked for beneath a vertex.
     pub(crate) fn is_hosted_by(&self, graph: &Graph, vertex: VertexId) -> bool {
         let link = graph.link(vertex);
         let has_members = link.child_kinds & self.host_kinds == self.host_kinds;
         match self.target {
             Target::Kind(_) => false,
-            Target::Group(Group::Slot | Group::Either) => has_members,
+            Target::Group(Group::Slot) => has_members,
+            Target::Group(Group::Either) => {
+                self.options.iter().any(|&kinds| link.child_kinds & kinds == kinds)
+            }
             Target::Group(Group::OnNode) => link.host == Some(vertex) && graph.is_node(vertex),
             Target::Group(Group::InRack) => has_members && link.rack.is_some() && link.host.is_none(),
         }
@@ -241,17 +190,6 @@ impl Level {
     pub(crate) fn may_fit(&self, free: &[u64]) -> bool {
         self.needs.iter().all(|(kind, need)| free[kind.index()] >= *need)
     }
-}
-
-/// Converts a count from the request's unit, or else the graph's, to the steps that sizes are in.
-fn in_steps(graph: &Graph, kind: Kind, count: &Count, unit: Option<&str>) -> Count {
-    let (times, over) = match (unit.and_then(units::unit_bytes), graph.step_bytes(kind)) {
-        (Some(unit), Some(step)) => (unit, step),
-        _ => (graph.steps_per_unit(kind), 1),
-    };
-    let convert =
-        |n: u64| (u128::from(n) * u128::from(times)).div_ceil(over.into()).try_into().unwrap_or(u64::MAX);
-    count.converted(convert)
 }
 
 /// Compiles each distinct request once. Equal requests get the same `Arc`.

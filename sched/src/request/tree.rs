@@ -4,8 +4,8 @@
 
 use std::borrow::Cow;
 
-use super::spelling;
 use crate::text::ParseError;
+use crate::text::spelling;
 
 /// Also bounds the recursion of everything that builds, walks or drops a tree.
 pub(super) const MAX_DEPTH: usize = 128;

@@ -101,10 +101,10 @@ impl Jgf {
     }
 }
 
-/// berth's own machines, and uneven Fluxion ones with rows, sockets, stray nodes and shuffled ids.
-pub(crate) fn any_inventory() -> impl Strategy<Value = Inventory> {
+/// Uneven machines with rows, sockets, stray nodes and shuffled ids.
+pub(crate) fn any_fluxion_inventory() -> impl Strategy<Value = Inventory> {
     let rack = (0..3usize, 0..4usize, any::<bool>());
-    let fluxion = (prop::collection::vec(rack, 1..5), 0..3usize, any::<bool>(), 1..12usize).prop_map(
+    (prop::collection::vec(rack, 1..5), 0..3usize, any::<bool>(), 1..12usize).prop_map(
         |(racks, strays, rows, stride)| {
             let (mut jgf, mut count) = (Jgf::default(), 0);
             let mut node = |jgf: &mut Jgf, parent, sockets: bool| {
@@ -129,13 +129,16 @@ pub(crate) fn any_inventory() -> impl Strategy<Value = Inventory> {
             (0..strays).for_each(|_| node(&mut jgf, cluster, false));
             jgf.inventory()
         },
-    );
-    prop_oneof![
-        (1..4u32, 1..9u32).prop_map(|(racks, nodes)| uniform(racks, nodes)),
-        Just(uniform(0, 70)),
-        fluxion.clone(),
-        fluxion
-    ]
+    )
+}
+
+pub(crate) fn any_small_inventory() -> impl Strategy<Value = Inventory> {
+    prop_oneof![1 => (1..4u32, 1..9u32).prop_map(|(racks, nodes)| uniform(racks, nodes)), 2 => any_fluxion_inventory()]
+}
+
+/// Also machines whose nodes, or racks, are too many for one shard, or one word of a bitmap.
+pub(crate) fn any_inventory() -> impl Strategy<Value = Inventory> {
+    prop_oneof![6 => any_small_inventory(), 1 => Just(uniform(0, 70)), 1 => Just(uniform(70, 70))]
 }
 
 pub(crate) fn any_flags() -> impl Strategy<Value = Flags> {
@@ -162,7 +165,7 @@ pub(crate) fn any_flags() -> impl Strategy<Value = Flags> {
 
 /// Requests that only a jobspec can make. Each has a slot for tasks.
 pub(crate) fn any_jobspec() -> impl Strategy<Value = Jobspec> {
-    (0..10, 1..4u64, 1..4u64).prop_map(|(kind, a, b)| {
+    (0..12, 1..4u64, 1..4u64).prop_map(|(kind, a, b)| {
         let cores = |count: Value| want("slot", 1, &[want("core", count, &[])]);
         let node = |kind, count| want(kind, count, &[cores(b.into())]);
         let resources = match kind {
@@ -174,6 +177,12 @@ pub(crate) fn any_jobspec() -> impl Strategy<Value = Jobspec> {
             5 => vec![node("node", a), want("!licence", b, &[])],
             6 => vec![want("!row", 1, &[want("rack", 1, &[node("node", 1)])])],
             7 => vec![want("node", a, &[cores(1.into()), cores(b.into())])],
+            10 => vec![want(
+                "node",
+                a,
+                &[want("xor_slot", 1, &[want("gpu", 1, &[])]), want("xor_slot", b, &[want("core", 1, &[])])],
+            )],
+            11 => vec![want("node", a, &[cores(1.into()), want("!core", b, &[])])],
             8 => vec![want("slot", a, &[want("node", b, &[])])],
             _ => vec![node("!node", 1), node("node", a)],
         };
@@ -200,4 +209,9 @@ impl Wish {
 
 pub(crate) fn any_wish() -> impl Strategy<Value = Wish> {
     prop_oneof![any_flags().prop_map(Wish::Flags), any_jobspec().prop_map(Wish::Jobspec)]
+}
+
+pub(crate) fn any_policy() -> impl Strategy<Value = crate::matcher::Policy> {
+    let names = ["first", "firstnodex", "low", "high", "lonode", "hinode", "lonodex", "hinodex", "variation"];
+    prop::sample::select(names.to_vec()).prop_map(|name| name.parse().unwrap())
 }

@@ -119,6 +119,16 @@ impl World {
                 self.sharded.apply(&self.graph, change);
             }
         }
+        if events.contains(&Event::Installed) {
+            self.graph = self.ledger.graph().unwrap().clone();
+            self.sharded = Sharded::new(self.ledger.machine().unwrap());
+            self.agents.retain(|name, _| self.graph.node(name).is_some());
+            for name in self.graph.nodes().map(|node| self.graph[node].name()) {
+                self.agents
+                    .entry(name.clone())
+                    .or_insert_with(|| Agent::new(name, false, self.ledger.index()));
+            }
+        }
         assert_eq!(self.ledger.audit(), [""; 0]);
         response
     }
@@ -153,7 +163,7 @@ impl World {
 
     pub(crate) fn plan(&mut self) -> Verdicts {
         let round =
-            Round { policy: self.policy, matching: matcher::Policy::Lonode, jobs: self.queue.front(1000) };
+            Round { policy: self.policy, matching: matcher::Policy::default(), jobs: self.queue.front(1000) };
         self.sharded.pass(self.ledger.machine().unwrap(), round, self.now)
     }
 

@@ -2,6 +2,7 @@
 
 pub mod hostlist;
 pub mod idset;
+pub(crate) mod spelling;
 pub mod units;
 
 use std::borrow::Cow;
@@ -123,36 +124,9 @@ pub fn from_toml<T: serde::de::DeserializeOwned>(text: &str) -> Result<T, ParseE
 /// Narrows serde's list of the keys or values it expected to the one that was meant.
 fn suggestion(message: &str) -> Option<String> {
     let (unknown, expected) = message.strip_prefix("unknown ")?.rsplit_once("`, expected ")?;
-    let meant = nearest(unknown.split_once('`')?.1, expected.split('`').skip(1).step_by(2))?;
+    let meant =
+        spelling::meant(unknown.split_once('`')?.1, &Vec::from_iter(expected.split('`').skip(1).step_by(2)))?;
     Some(format!("unknown {unknown}`; did you mean `{meant}`?"))
-}
-
-/// The candidate that `word` is most likely a slip for, if any is close.
-pub(crate) fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
-    let allowed = (word.len() / 3).clamp(1, 3);
-    candidates
-        .into_iter()
-        .filter(|candidate| candidate.len().abs_diff(word.len()) <= allowed)
-        .map(|candidate| (edits(word.as_bytes(), candidate.as_bytes()), candidate))
-        .filter(|(edits, _)| *edits <= allowed)
-        .min_by_key(|(edits, _)| *edits)
-        .map(|(_, candidate)| candidate)
-}
-
-/// Edit distance, blind to case, with a swap of neighbours as one edit.
-fn edits(a: &[u8], b: &[u8]) -> usize {
-    let same = |i: usize, j: usize| a[i].eq_ignore_ascii_case(&b[j]);
-    let (mut older, mut above) = (Vec::new(), (0..=b.len()).collect::<Vec<_>>());
-    for i in 0..a.len() {
-        let mut row = vec![i + 1];
-        for j in 0..b.len() {
-            let plain = (above[j] + usize::from(!same(i, j))).min(above[j + 1] + 1).min(row[j] + 1);
-            let swapped = i > 0 && j > 0 && same(i, j - 1) && same(i - 1, j);
-            row.push(if swapped { plain.min(older[j - 1] + 1) } else { plain });
-        }
-        older = std::mem::replace(&mut above, row);
-    }
-    above[b.len()]
 }
 
 #[cfg(test)]
@@ -186,7 +160,7 @@ mod tests {
 
     #[test]
     fn only_close_words_are_suggested() {
-        let meant = |word| nearest(word, ["cores", "count", "memory", "id"]);
+        let meant = |word| spelling::meant(word, &["cores", "count", "memory", "id"]);
         assert_eq!(
             ["cuont", "core", "MEMORY", "ids"].map(meant),
             ["count", "cores", "memory", "id"].map(Some)

@@ -6,7 +6,6 @@ mod grug;
 mod hwloc;
 mod jgf;
 mod json;
-mod paths;
 mod racks;
 mod rv1;
 mod source;
@@ -119,5 +118,7 @@ fn too_many_resources() -> String {
 
 /// The end of a message about an unknown word.
 fn hint<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> String {
-    text::nearest(word, known).map(|meant| format!("; did you mean `{meant}`?")).unwrap_or_default()
+    text::spelling::meant(word, &Vec::from_iter(known))
+        .map(|meant| format!("; did you mean `{meant}`?"))
+        .unwrap_or_default()
 }

@@ -7,10 +7,12 @@ use toml::Spanned;
 
 use crate::graph::inventory::Draft;
 use crate::graph::{Inventory, VertexId};
-use crate::text::units::{self, GIB, MIB};
+use crate::text::units::{self, GIB, MIB, Scalar};
 use crate::text::{self, ParseError, hostlist};
 
 const MAX_NODES: usize = 1 << 20;
+const RESERVED: [&str; 10] =
+    ["cluster", "rack", "chassis", "node", "storage_node", "slot", "core", "gpu", "memory", "ssd"];
 const MAX_UNITS: u64 = 1 << 26;
 
 #[derive(Deserialize)]
@@ -22,7 +24,12 @@ struct File {
     /// Nodes outside any rack.
     #[serde(default)]
     nodes: Vec<Nodes>,
+    #[serde(default)]
+    resources: Pools,
 }
+
+/// Divisible resources that belong to no node: a count such as `licence = 10`, or a size such as `scratch = "2P"`.
+type Pools = BTreeMap<String, Spanned<Scalar>>;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -31,6 +38,8 @@ struct Rack {
     name: Spanned<String>,
     #[serde(default, deserialize_with = "units::size")]
     ssd: u64,
+    #[serde(default)]
+    resources: Pools,
     #[serde(default)]
     nodes: Vec<Nodes>,
 }
@@ -83,12 +92,13 @@ impl Uniform {
 
 pub(super) fn parse(text: &str) -> Result<Inventory, ParseError> {
     let file: File = text::from_toml(text)?;
-    if file.rack.is_empty() && file.nodes.is_empty() {
+    if file.rack.is_empty() && file.nodes.is_empty() && file.resources.is_empty() {
         return Err("the inventory is empty; add a [[rack]] with [[rack.nodes]]".to_owned().into());
     }
     let mut builder = Builder { text, ..Builder::default() };
     let cluster = branch("cluster", file.name.unwrap_or_else(|| "cluster0".into()), 0);
     let root = builder.inventory.push(None, cluster)?;
+    builder.add_pools(root, &file.resources)?;
     for rack in &file.rack {
         builder.add_racks(root, rack)?;
     }
@@ -139,6 +149,7 @@ impl Builder<'_> {
             let vertex = self.inventory.push(Some(root), branch("rack", name.clone(), self.racks))?;
             self.racks += 1;
             self.add_pool(vertex, "ssd", rack.ssd, -1)?;
+            self.add_pools(vertex, &rack.resources)?;
             for (group, nodes) in rack.nodes.iter().zip(&groups) {
                 let edge = |position: usize| (position * nodes.len()).div_ceil(names.len());
                 for name in &nodes[edge(position)..edge(position + 1)] {
@@ -155,9 +166,7 @@ impl Builder<'_> {
         let properties = group.properties.iter().map(|property| (property.clone(), String::new())).collect();
         let node =
             self.inventory.push(Some(parent), Draft { rank, properties, ..branch("node", name, rank) })?;
-        let reserved =
-            ["cluster", "rack", "chassis", "node", "storage_node", "slot", "core", "gpu", "memory", "ssd"];
-        if let Some(kind) = reserved.iter().find(|kind| group.resources.contains_key(**kind)) {
+        if let Some(kind) = RESERVED.iter().find(|kind| group.resources.contains_key(**kind)) {
             return Err(self.mistake(&group.names, format!("`{kind}` cannot be listed under `resources`")));
         }
         let others = group.resources.iter().map(|(kind, count)| (kind.as_str(), *count));
@@ -173,6 +182,32 @@ impl Builder<'_> {
             }
         }
         self.add_pool(node, "memory", group.memory, rank)
+    }
+
+    fn add_pools(&mut self, parent: VertexId, pools: &Pools) -> Result<(), ParseError> {
+        for (kind, amount) in pools {
+            let mistake = |why: String| ParseError::at_offset(self.text, amount.span().start, why);
+            if RESERVED.contains(&&**kind) {
+                return Err(mistake(format!("`{kind}` cannot be listed under `resources`")));
+            }
+            match amount.get_ref().0.parse::<u32>() {
+                Ok(0) => {}
+                Ok(size) => {
+                    let pool = Draft {
+                        kind: kind.into(),
+                        rank: -1,
+                        size: size.into(),
+                        divisible: Some(1),
+                        ..Draft::default()
+                    };
+                    self.inventory.push(Some(parent), pool)?;
+                }
+                Err(_) => {
+                    self.add_pool(parent, kind, units::parse_size(&amount.get_ref().0).map_err(mistake)?, -1)?
+                }
+            }
+        }
+        Ok(())
     }
 
     fn add_pool(&mut self, parent: VertexId, kind: &str, bytes: u64, rank: i64) -> Result<(), ParseError> {

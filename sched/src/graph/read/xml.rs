@@ -101,7 +101,10 @@ pub(super) fn elements<'a>(parent: Node<'a, 'a>, tag: &'a str) -> impl Iterator<
 
 pub(super) fn required<'a>(node: Node<'a, 'a>, name: &str) -> Result<&'a str, ParseError> {
     node.attribute(name).ok_or_else(|| {
-        match node.attributes().map(|other| other.name()).find(|other| text::nearest(other, [name]).is_some())
+        match node
+            .attributes()
+            .map(|other| other.name())
+            .find(|other| text::spelling::meant(other, &[name]).is_some())
         {
             Some(slip) => mistake(node, format!("unknown attribute `{slip}`; did you mean `{name}`?")),
             None => mistake(node, format!("this <{}> has no `{name}`", node.tag_name().name())),

@@ -42,7 +42,8 @@ impl Object {
 
     /// The mistake of writing something close to `key` instead of it.
     pub(super) fn slip(&self, key: &str) -> Option<ParseError> {
-        let (at, stray) = self.strays.iter().find(|(_, stray)| text::nearest(stray, [key]).is_some())?;
+        let (at, stray) =
+            self.strays.iter().find(|(_, stray)| text::spelling::meant(stray, &[key]).is_some())?;
         Some(at.mistake(format!("unknown key `{stray}`; did you mean `{key}`?")))
     }
 

@@ -1,10 +1,12 @@
 //! Guesses which word a misspelt one was meant to be.
 
 /// The closest known word, if it is close enough that a slip is likelier than another word.
-pub(super) fn meant<'a>(word: &str, known: &[&'a str]) -> Option<&'a str> {
+pub(crate) fn meant<'a>(word: &str, known: &[&'a str]) -> Option<&'a str> {
     let allowed = |known: &str| match known.len() {
-        // `cmd` is no slip for `cwd`, but `cdw` is.
-        ..4 => usize::from(word.chars().all(|c| known.contains(c.to_ascii_lowercase()))),
+        // `cmd` is no slip for `cwd`, but `cdw` and `cwds` are.
+        ..4 => {
+            usize::from(word.trim_end_matches('s').chars().all(|c| known.contains(c.to_ascii_lowercase())))
+        }
         4..8 => 1,
         _ => 2,
     };
@@ -14,7 +16,7 @@ pub(super) fn meant<'a>(word: &str, known: &[&'a str]) -> Option<&'a str> {
 }
 
 /// Says that a word is not known, and what to write instead.
-pub(super) fn unknown(what: &str, word: &str, known: &[&str]) -> String {
+pub(crate) fn unknown(what: &str, word: &str, known: &[&str]) -> String {
     match meant(word, known) {
         Some(meant) => format!("unknown {what} `{word}`; did you mean `{meant}`?"),
         None => format!("unknown {what} `{word}`; expected one of `{}`", known.join("`, `")),

@@ -1,0 +1,82 @@
+//! The engine alone, with no reading or printing: `cargo bench -p berth-sched`.
+
+use std::hint::black_box;
+use std::sync::Arc;
+use std::time::Duration;
+
+use berth_sched::graph::{Graph, Inventory, Uniform};
+use berth_sched::machine::Machine;
+use berth_sched::matcher::Policy;
+use berth_sched::request::{Flags, Shape};
+use berth_sched::text::units::GIB;
+use berth_sched::time::{Term, Timestamp, When};
+use criterion::{BenchmarkId, Criterion, criterion_group, criterion_main};
+
+const SIZES: [u32; 2] = [1000, 100_000];
+const HOUR: Timestamp = Timestamp(3_600_000);
+
+/// About 16 nodes to a rack.
+fn machine(nodes: u32) -> Machine {
+    let machine =
+        Uniform { racks: nodes / 16, nodes, cores: 64, gpus: 4, memory: 512 * GIB, ssd: 16_384 * GIB };
+    Machine::new(Arc::new(Graph::new(Inventory::parse(machine.to_toml().as_bytes()).unwrap()).unwrap()))
+}
+
+fn shape(machine: &Machine, flags: &Flags) -> Arc<Shape> {
+    Arc::new(Shape::runnable(machine.graph(), Arc::new(flags.request(machine.graph()).unwrap())).unwrap())
+}
+
+fn whole(nodes: u32) -> Flags {
+    Flags { nodes: Some(nodes), exclusive: true, ..Flags::default() }
+}
+
+/// Matches, books and releases one job, on a machine whose preferred half is taken.
+fn life_cycle(criterion: &mut Criterion, name: &str, flags: &Flags) {
+    let (mut group, when, term) =
+        (criterion.benchmark_group(name), When::Now { until: HOUR }, Term::held_until(HOUR));
+    for nodes in SIZES {
+        let empty = machine(nodes);
+        for name in ["first", "lonode", "high"] {
+            let (mut machine, policy): (_, Policy) = (empty.clone(), name.parse().unwrap());
+            let half = machine.place(&shape(&machine, &whole(nodes / 2)), policy, when).unwrap();
+            machine.book(&half.holds, term);
+            let shape = shape(&machine, flags);
+            group.bench_function(BenchmarkId::new(name, nodes), |bencher| {
+                bencher.iter(|| {
+                    let found = machine.place(black_box(&shape), policy, when).unwrap();
+                    machine.book(&found.holds, term);
+                    machine.release(&found.holds, term);
+                });
+            });
+        }
+    }
+}
+
+fn small_match(criterion: &mut Criterion) {
+    life_cycle(criterion, "small match", &Flags { cores: 4, gpus: 1, ..Flags::default() });
+}
+
+fn wide_match(criterion: &mut Criterion) {
+    life_cycle(criterion, "128 nodes with SSD", &Flags { ssd: 512 * GIB, ..whole(128) });
+}
+
+/// The earliest start for a quarter of the machine, behind a hundred reservations.
+fn reservation(criterion: &mut Criterion) {
+    let (mut machine, policy) = (machine(SIZES[0]), Policy::default());
+    let all = machine.place(&shape(&machine, &whole(SIZES[0])), policy, When::Now { until: HOUR }).unwrap();
+    machine.book(&all.holds, Term::held_until(HOUR));
+    let minutes = |minutes: u32| Some(Duration::from_secs(60 * u64::from(minutes)));
+    for job in 0..100 {
+        let shape = shape(&machine, &whole(SIZES[0] >> (1 + job % 7)));
+        let (found, term) =
+            machine.earliest(&shape, policy, Timestamp(0), minutes(10 + job * 37 % 200)).unwrap();
+        machine.book(&found.holds, term);
+    }
+    let quarter = shape(&machine, &whole(SIZES[0] / 4));
+    criterion.bench_function("reservation", |bencher| {
+        bencher.iter(|| machine.earliest(&quarter, policy, Timestamp(0), minutes(240)))
+    });
+}
+
+criterion_group!(benches, small_match, wide_match, reservation);
+criterion_main!(benches);

@@ -1,0 +1,132 @@
+//! Growing and shrinking a machine. Vertices keep their ids, so every hold stays valid.
+
+use super::{Form, Graph, Hold, Inventory, Kind, MAX_KINDS, Vertex, VertexId};
+
+impl Graph {
+    /// This machine with whatever `addition` has that it lacks. Resources are the same if their paths are.
+    pub(crate) fn attach(&self, addition: &Graph) -> Result<Self, String> {
+        let mut inventory = self.inventory.clone();
+        // Where each of the addition's branches is in the result.
+        let mut places: Vec<Option<VertexId>> = vec![None; addition.vertices().len()];
+        let mut last_rank = [self, addition]
+            .iter()
+            .flat_map(|graph| graph.hosts().iter().map(|&host| graph[host].rank))
+            .max()
+            .unwrap_or(0);
+        for id in addition.present() {
+            let vertex = &addition[id];
+            let kind = inventory.adopt_kind(addition, vertex.kind)?;
+            let parent = vertex.parent.and_then(|parent| places[parent.index()]);
+            let mut gone = vertex.gone;
+            for member in vertex
+                .members(vertex.everything())
+                .filter(|_| parent.is_none_or(|parent| self.contains(parent)))
+            {
+                let Some(known) = self.children_at(parent, &addition.segment(id, member)).next() else {
+                    continue;
+                };
+                let has_children = !addition.children(id).is_empty();
+                if (self[known.vertex].kind, self[known.vertex].size) != (kind, vertex.size)
+                    || (has_children && self[known.vertex].form != Form::Branch)
+                {
+                    return Err(format!(
+                        "{} is there already, with another type or size; remove it first",
+                        addition.member_path(id, member)
+                    ));
+                }
+                places[id.index()] = Some(known.vertex);
+                gone |= if vertex.form == Form::Pool { u64::MAX } else { 1 << member };
+            }
+            let mut new = Vertex { kind, parent, gone, ..vertex.clone() };
+            // A file that lists only the new nodes counts their ranks from zero again.
+            if let Ok(rank) = u64::try_from(new.rank)
+                && addition.link(id).host == Some(id)
+                && new.everything() != 0
+                && self.hosts_ranked(rank..=rank).next().is_some()
+            {
+                last_rank = last_rank.saturating_add(1);
+                new.id = if new.numbered || new.id != new.rank { new.id } else { last_rank };
+                new.rank = last_rank;
+            } else if let Some(host) =
+                addition.link(id).host.filter(|&host| host != id && addition[host].rank == new.rank)
+            {
+                new.rank =
+                    places[host.index()].map_or(new.rank, |host| inventory.vertices[host.index()].rank);
+            }
+            if new.everything() == 0 {
+                continue;
+            }
+            if parent.is_none() {
+                let (theirs, ours) = (addition.path(id), self.path(VertexId::ROOT));
+                return Err(format!(
+                    "its root is {theirs}, but this machine's is {ours}; give the paths from the same root"
+                ));
+            }
+            places[id.index()] = Some(inventory.append(new));
+        }
+        for &(parent, child) in &addition.inventory.cross_edges {
+            let edge = places[parent.index()].zip(places[child.index()]);
+            inventory.cross_edges.extend(edge.filter(|edge| !self.inventory.cross_edges.contains(edge)));
+        }
+        Self::new(inventory)
+    }
+
+    /// This machine without some resources and all beneath them.
+    pub(crate) fn remove(&self, what: &[Hold]) -> Result<Self, String> {
+        let mut inventory = self.inventory.clone();
+        for hold in what {
+            if hold.vertex == VertexId::ROOT {
+                return Err("the root cannot be removed".into());
+            }
+            inventory.vertices[hold.vertex.index()].gone |= hold.share;
+            self.subtree(hold.vertex)
+                .skip(1)
+                .for_each(|below| inventory.vertices[below.index()].gone = u64::MAX);
+        }
+        Self::new(inventory)
+    }
+}
+
+impl Inventory {
+    fn append(&mut self, vertex: Vertex) -> VertexId {
+        self.vertices.push(vertex);
+        VertexId(self.vertices.len() as u32 - 1)
+    }
+
+    fn adopt_kind(&mut self, other: &Graph, kind: Kind) -> Result<Kind, String> {
+        let info = &other.inventory.kinds[kind.index()];
+        let position = self.kinds.iter().position(|own| own.name == info.name).unwrap_or(self.kinds.len());
+        match self.kinds.get(position) {
+            Some(own) if own.steps != info.steps => {
+                return Err(format!(
+                    "`{}` is divisible in one graph and whole in the other; use the same format",
+                    info.name
+                ));
+            }
+            None if position == MAX_KINDS => {
+                return Err(format!("a graph may have {MAX_KINDS} resource types"));
+            }
+            None => self.kinds.push(info.clone()),
+            Some(_) => {}
+        }
+        Ok(Kind(position as u8))
+    }
+
+    /// Sets a property on one resource. A member of a run moves to a vertex of its own, which is returned.
+    pub(crate) fn set_property(&mut self, what: Hold, name: &str, value: &str) -> VertexId {
+        let mut id = what.vertex;
+        let vertex = &mut self.vertices[id.index()];
+        if matches!(vertex.form, Form::Run(2..)) {
+            let member = what.share.trailing_zeros();
+            let (id_in_run, down) = (vertex.id.saturating_add(member.into()), vertex.down >> member & 1);
+            let alone = Vertex { form: Form::Run(1), id: id_in_run, down, gone: 0, ..vertex.clone() };
+            vertex.gone |= what.share;
+            id = self.append(alone);
+        }
+        let properties = &mut self.vertices[id.index()].properties;
+        let mut all: std::collections::BTreeMap<_, _> = std::mem::take(properties).into_iter().collect();
+        all.insert(name.to_owned(), value.to_owned());
+        *properties = all.into_iter().collect();
+        id
+    }
+}

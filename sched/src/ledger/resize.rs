@@ -1,0 +1,82 @@
+//! Growing and shrinking the machine while jobs run on it.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use super::{Event, Ledger, Node, Refusal};
+use crate::graph::{Graph, Hold, Inventory};
+use crate::machine::Machine;
+
+impl Ledger {
+    pub(super) fn install(&mut self, inventory: &Inventory) -> Result<(), Refusal> {
+        if self.machine.is_some() {
+            return Err(Refusal::Invalid("the cluster already has an inventory".into()));
+        }
+        self.replace_graph(Graph::new(inventory.clone()))
+    }
+
+    pub(super) fn attach(&mut self, addition: &Inventory) -> Result<(), Refusal> {
+        let graph = self.graph()?;
+        self.replace_graph(Graph::new(addition.clone()).and_then(|addition| graph.attach(&addition)))
+    }
+
+    /// Removes resources by path or by node name, but none that anything still holds.
+    pub(super) fn remove(&mut self, names: &[String]) -> Result<(), Refusal> {
+        let graph = self.graph()?;
+        let find = |name: &String| match name.starts_with('/') {
+            true => graph
+                .lookup(name)
+                .ok_or_else(|| Refusal::Invalid(format!("there is no {name}; see `berth resources --tree`"))),
+            false => self.node_id(name).map(|node| graph.all_of(node)),
+        };
+        let what: Vec<Hold> = names.iter().map(find).collect::<Result<_, _>>()?;
+        let smaller = graph.remove(&what).map_err(Refusal::Invalid)?;
+        let lost =
+            |hold: &&Hold| smaller[hold.vertex].without(hold.share, smaller[hold.vertex].everything()) != 0;
+        if let Some((job, hold)) =
+            self.bookings().find_map(|(job, holds, _)| Some((job, holds.iter().find(lost)?)))
+        {
+            let advice = match job {
+                Some(job) => format!("job {} holds it; drain its nodes and wait, or cancel the job", job.id),
+                None => "it is quarantined; see `berth quarantine list`".into(),
+            };
+            return Err(Refusal::Invalid(format!("cannot remove {}: {advice}", graph.path(hold.vertex))));
+        }
+        for (id, share) in &self.shares {
+            if let Some(&node) = share.suspects.iter().find(|&&node| smaller[node].everything() == 0) {
+                let (node, job) = (graph[node].name(), id.attempt.job);
+                return Err(Refusal::Invalid(format!(
+                    "cannot remove {node}: it may still be writing to the SSD of job {job}; \
+                     once it is off, run `berth quarantine free {job}`"
+                )));
+            }
+        }
+        self.replace_graph(Ok(smaller))
+    }
+
+    fn replace_graph(&mut self, graph: Result<Graph, String>) -> Result<(), Refusal> {
+        let graph = Arc::new(
+            graph.and_then(|graph| graph.check_node_names().map(|()| graph)).map_err(Refusal::Invalid)?,
+        );
+        let nodes: BTreeSet<_> = graph.nodes().collect();
+        let removed: Vec<_> =
+            self.nodes.extract_if(.., |id, _| !nodes.contains(id)).map(|(id, _)| id).collect();
+        for &id in &nodes {
+            // The version makes an agent that was removed notice that it is back.
+            self.nodes.entry(id).or_insert(Node { version: self.index, ..Node::default() });
+        }
+        // Shards may have been renumbered, and holds are kept in their order.
+        for run in self.active.values_mut().filter_map(|job| job.run.as_deref_mut()) {
+            graph.tidy(&mut run.brokerless);
+        }
+        self.shares.retain(|id, _| graph[id.rack].everything() != 0);
+        let mut machine = Machine::new(graph);
+        self.bookings().for_each(|(_, holds, term)| machine.book(holds, term));
+        self.machine = Some(machine);
+        nodes.into_iter().for_each(|node| self.mark(node));
+        // Listeners start afresh from the new machine, so the marks are no news to them.
+        self.events = vec![Event::Installed];
+        removed.into_iter().for_each(|node| self.review_shares_near(node));
+        Ok(())
+    }
+}

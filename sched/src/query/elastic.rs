@@ -1,0 +1,92 @@
+//! Changes to a session's graph. Jobs keep what is left of their resources, and wishes must be compiled again.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::Session;
+use crate::graph::{Graph, Hold, Inventory, VertexId};
+use crate::machine::Machine;
+use crate::text::idset;
+
+/// For members that have left their runs: the vertex that each has become.
+type Moves = BTreeMap<Hold, VertexId>;
+
+impl Session {
+    pub fn attach(&mut self, addition: Inventory) -> Result<(), String> {
+        self.settle()?;
+        self.replace(self.machine.graph().attach(&Graph::new(addition)?)?, &Moves::new());
+        Ok(())
+    }
+
+    pub fn remove_path(&mut self, path: &str) -> Result<(), String> {
+        let what = self.lookup(path)?;
+        if what.is_empty() {
+            return Err(format!("the graph has no {path}"));
+        }
+        self.replace(self.machine.graph().remove(&what)?, &Moves::new());
+        Ok(())
+    }
+
+    pub fn remove_ranks(&mut self, ranks: &str) -> Result<(), String> {
+        self.settle()?;
+        let (graph, ranges) = (self.machine.graph(), idset::ranges(ranks)?);
+        let named = |rank: u64| ranges.iter().any(|range| range.contains(&rank));
+        let what: Vec<Hold> = graph
+            .present()
+            .filter(|&id| graph.rank_of(id).is_some_and(named))
+            .map(|id| graph.all_of(id))
+            .collect();
+        if what.is_empty() {
+            return Err(format!("the graph has none of the ranks {ranks}"));
+        }
+        self.replace(graph.remove(&what)?, &Moves::new());
+        Ok(())
+    }
+
+    /// Tells whether there is anything at the path.
+    pub fn set_property(&mut self, path: &str, name: &str, value: &str) -> bool {
+        let found = self.machine.graph().lookup_all(path);
+        self.unset.extend(found.iter().map(|&what| (what, name.to_owned(), value.to_owned())));
+        !found.is_empty()
+    }
+
+    /// Puts the properties that were set into the graph.
+    pub(super) fn settle(&mut self) -> Result<(), String> {
+        if self.unset.is_empty() {
+            return Ok(());
+        }
+        let (mut inventory, mut moves) = (self.machine.graph().inventory().clone(), Moves::new());
+        for (what, name, value) in std::mem::take(&mut self.unset) {
+            let moved = moves.get(&what).map(|&vertex| Hold { vertex, share: 1 });
+            let vertex = inventory.set_property(moved.unwrap_or(what), &name, &value);
+            moves.extend((vertex != what.vertex).then_some((what, vertex)));
+        }
+        self.replace(Graph::new(inventory)?, &moves);
+        Ok(())
+    }
+
+    fn replace(&mut self, graph: Graph, moves: &Moves) {
+        let old = std::mem::replace(&mut self.machine, Machine::new(Arc::new(graph)));
+        let graph = self.machine.graph().clone();
+        let carry = |hold: Hold| {
+            let of_vertex = moves.range(Hold { share: 0, ..hold }..=Hold { share: u64::MAX, ..hold });
+            let moved = of_vertex
+                .filter(move |(member, _)| member.share & hold.share != 0)
+                .map(|(_, &vertex)| Hold { vertex, share: 1 });
+            let stays = Hold { share: hold.share & !graph[hold.vertex].gone, ..hold };
+            moved.chain([stays]).filter(|hold| hold.share != 0 && graph[hold.vertex].everything() != 0)
+        };
+        for vertex in old.graph().present() {
+            let (down, all) = (old.down(vertex), old.graph()[vertex].everything());
+            if down != old.graph()[vertex].down {
+                carry(Hold { vertex, share: all & !down }).for_each(|up| self.machine.mark(up, false));
+                carry(Hold { vertex, share: down }).for_each(|down| self.machine.mark(down, true));
+            }
+        }
+        for (holds, term) in self.jobs.values_mut().filter_map(|job| Some((job.holds.as_mut()?, job.term))) {
+            *holds = holds.iter().flat_map(|&hold| carry(hold)).collect();
+            graph.tidy(holds);
+            self.machine.book(holds, term);
+        }
+    }
+}
