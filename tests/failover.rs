@@ -26,7 +26,9 @@ fn a_job_holding_all_the_ssd_outlives_the_leader_and_runs_once() {
     let journal = cluster.lines("journal");
     let each_node = |what: &str| (0..4).map(|node| format!("{what} {holder} node{node}")).collect::<Vec<_>>();
     assert_eq!(sorted(journal[..8].to_vec()), [each_node("end"), each_node("start")].concat());
-    assert_eq!(journal[8..], [format!("start {waiter} node0"), format!("end {waiter} node0")]);
+    // It goes to whichever rack is torn down first.
+    let node = cluster.job(waiter)["nodes"][0].as_str().unwrap().to_owned();
+    assert_eq!(journal[8..], [format!("start {waiter} {node}"), format!("end {waiter} {node}")]);
     cluster.assert_idle();
 }
 

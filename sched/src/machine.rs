@@ -5,6 +5,7 @@ use std::collections::btree_map::Entry;
 use std::sync::Arc;
 
 use crate::graph::{Form, Graph, Hold, ShardId, VertexId};
+use crate::job::Spec;
 use crate::matcher::{self, Placement, Policy};
 use crate::request::Shape;
 use crate::shard::{Change, Shard};
@@ -122,5 +123,19 @@ impl Machine {
         shard.is_idle(vertex, when)
             && (shard.id() != ShardId::TRUNK
                 || self.graph.children(vertex).iter().all(|&child| self.is_idle(child, when)))
+    }
+
+    /// Refuses a job that could never run here, whatever is booked. The leader asks this before it proposes one.
+    pub fn admit(&self, spec: &Spec) -> Result<(), String> {
+        let check = || {
+            let shape = Shape::runnable(&self.graph, spec.request.clone())?;
+            spec.lay_out(&self.satisfy(&Arc::new(shape))?.seats)?;
+            if spec.tasks.iter().any(|task| task.command.is_empty()) {
+                Err("a task has no command".into())
+            } else {
+                Ok(())
+            }
+        };
+        check().map_err(|why: String| format!("this job can never run: {why}"))
     }
 }

@@ -1,13 +1,15 @@
 //! The calls that users and admins make.
 
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError};
 use std::time::Duration;
 
-use berth_net::api::{Action, Control, ListJobs, Probe, Resources, ShowJob, Standing, Submit};
+use berth_net::api::{Action, Control, ListJobs, Probe, Resources, ShowJob, Standing, Submission, Submit};
 use berth_net::codec::{self, Format};
 use berth_net::{Fault, view};
+use berth_sched::graph::Graph;
 use berth_sched::job::{JobId, Spec, State, Uid};
 use berth_sched::ledger::{Command, Ledger, Refusal, Reply, RequestKey};
+use berth_sched::machine::Machine;
 use serde::Serialize;
 use tokio::task::block_in_place;
 use uuid::Uuid;
@@ -66,19 +68,11 @@ impl Server {
             return Err(Fault::Refused(format!("urgency goes from 0 to {MAX_URGENCY}")));
         }
         let key = request_key(user, id, &job)?;
-        let admit = |ledger: &Ledger| {
-            // A reused id is the first thing to know, even if this job could never run.
-            ledger.recall(key).transpose()?;
-            let request = match job.resources {
-                Resources::Flags(flags) => flags.request(ledger.graph()?).map_err(Refusal::Invalid)?,
-                Resources::Request(request) => request,
-            };
-            let berth_net::api::Submission { name, tasks, limit, urgency, requeue, cwd, output, .. } = job;
-            let spec = Spec { name, request: Arc::new(request), limit, urgency, requeue, tasks, cwd, output };
-            ledger.admit(&spec).map(|()| Arc::new(spec))
-        };
-        // Admission is a match, and must not hold up Raft's tasks on this thread.
-        let spec = block_in_place(|| self.replica.read(admit))?;
+        // A reused id is the first thing to know, even if this job could never run.
+        let graph =
+            self.replica.read(|ledger| ledger.recall(key).transpose().and(ledger.graph().cloned()))?;
+        // Admission is a match. However long it takes, it holds up neither the ledger nor Raft's threads.
+        let spec = block_in_place(|| self.admit(graph, job)).map_err(Fault::Refused)?;
         match self
             .replica
             .propose(Some(key), Command::Submit { user, spec, environment: Arc::new(environment) })
@@ -87,6 +81,21 @@ impl Server {
             Reply::Submitted(job) => Ok(job),
             _ => Err(Refusal::RequestReused(id).into()),
         }
+    }
+
+    fn admit(&self, graph: Arc<Graph>, job: Submission) -> Result<Arc<Spec>, String> {
+        let Submission { name, resources, tasks, limit, urgency, requeue, cwd, output } = job;
+        let request = match resources {
+            Resources::Flags(flags) => flags.request(&graph)?,
+            Resources::Request(request) => request,
+        };
+        let machine = {
+            let mut empty = self.empty_machine.lock().unwrap_or_else(PoisonError::into_inner);
+            empty.take_if(|machine| !Arc::ptr_eq(machine.graph(), &graph));
+            empty.get_or_insert_with(|| Arc::new(Machine::new(graph))).clone()
+        };
+        let spec = Spec { name, request: Arc::new(request), limit, urgency, requeue, tasks, cwd, output };
+        machine.admit(&spec).map(|()| Arc::new(spec))
     }
 
     pub(super) async fn control(&self, Control { id, user, action }: Control) -> Result<(), Fault> {

@@ -6,7 +6,7 @@ mod bells;
 mod clients;
 mod views;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, anyhow, bail};
 use berth_actors::Actors;
@@ -14,6 +14,7 @@ use berth_net::api::*;
 use berth_net::config::Config;
 use berth_net::{Call, Endpoint, Incoming, Responded, Role};
 use berth_raft::Replica;
+use berth_sched::machine::Machine;
 use tokio::runtime::{Builder, Handle};
 
 use self::agents::Forward;
@@ -28,6 +29,8 @@ struct Server {
     endpoint: Endpoint,
     config: Config,
     bells: Bells,
+    /// For telling whether a job could ever run.
+    empty_machine: Mutex<Option<Arc<Machine>>>,
 }
 
 pub(crate) fn run(daemon: &Daemon) -> Result<()> {
@@ -61,7 +64,14 @@ async fn serve(daemon: &Daemon, matching: &Handle) -> Result<()> {
     let actors = matching.spawn(Actors::start(replica.clone(), config.clone(), inventory)).await??;
     tracing::info!(id, address = own.address, "server started");
 
-    let server = Arc::new(Server { replica, actors, endpoint, config, bells: Bells::default() });
+    let server = Arc::new(Server {
+        replica,
+        actors,
+        endpoint,
+        config,
+        bells: Bells::default(),
+        empty_machine: Mutex::default(),
+    });
     let answering = server.clone();
     tokio::spawn(server.endpoint.clone().serve(move |incoming| answering.clone().answer(incoming)));
     tokio::spawn(server.actors.clone().relay_heartbeats());

@@ -326,6 +326,9 @@ fn check(inventory: &Inventory) -> Result<(), String> {
             }
             Some(depth) => depths.push(depth),
         }
+        if vertex.stem.is_empty() && !vertex.numbered {
+            return Err(format!("a {} has an empty name", kinds[vertex.kind.index()].name));
+        }
         // Bounding the sum here lets every later sum of amounts be plain addition.
         total = total.saturating_add(vertex.size.saturating_mul(64));
         if vertex.size == 0 || total == u64::MAX {

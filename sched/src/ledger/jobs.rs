@@ -8,7 +8,6 @@ use super::{Event, Grant, Job, Ledger, Refusal, Reply, Response, Selection};
 use crate::agent::{Progress, Stage};
 use crate::graph::{Graph, Hold, VertexId};
 use crate::job::{Attempt, Environment, JobId, Outcome, Spec, State, Uid};
-use crate::request::Shape;
 use crate::shard::Change;
 use crate::text::hostlist;
 use crate::time::{Term, When};
@@ -19,19 +18,6 @@ const MAX_ATTEMPTS: u32 = 10;
 const MAX_EVENTS: usize = 100;
 
 impl Ledger {
-    /// Refuses a job that could never run here. The leader asks this before it proposes one.
-    pub fn admit(&self, spec: &Spec) -> Result<(), Refusal> {
-        let machine = self.machine()?;
-        let never = |why: String| Refusal::Invalid(format!("this job can never run: {why}"));
-        let shape = Shape::runnable(machine.graph(), spec.request.clone()).map_err(never)?;
-        let placement = machine.satisfy(&Arc::new(shape)).map_err(never)?;
-        spec.lay_out(&placement.seats).map_err(never)?;
-        if spec.tasks.iter().any(|task| task.command.is_empty()) {
-            return Err(never("a task has no command".into()));
-        }
-        Ok(())
-    }
-
     pub(super) fn submit(&mut self, user: Uid, spec: &Arc<Spec>, environment: &Arc<Environment>) -> Response {
         self.machine()?;
         if self.active.len() >= MAX_ACTIVE_JOBS {

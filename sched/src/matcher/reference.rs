@@ -187,11 +187,18 @@ impl Trial<'_> {
         if self.hosts(at, part) {
             return self.slots(at, part);
         }
-        let of_child = |child| match self.hosts(child, part) && self.is_open(child) {
-            true => self.slots(child, part),
-            false => self.is(child, part).then(|| self.instance(child, part)).flatten().into_iter().collect(),
-        };
-        self.children(at).into_iter().flat_map(of_child).collect()
+        let parent = self.parts[part].parent.map(|parent| &self.parts[usize::from(parent)]);
+        let is_whole =
+            self.of.policy.ends_with('x') || parent.is_some_and(|parent| parent.exclusive == Some(true));
+        if is_whole && self.of.resources[at].kind == "node" && matches!(self.parts[part].what, What::Group(_))
+        {
+            return self.anywhere(at, part);
+        }
+        self.children(at)
+            .into_iter()
+            .filter(|&child| self.is(child, part))
+            .filter_map(|child| self.instance(child, part))
+            .collect()
     }
 
     fn instance(&self, at: usize, part: usize) -> Option<Candidate> {
@@ -325,7 +332,7 @@ proptest! {
                 Step::Match(resource, seconds, reserve) => {
                     let request = jobspec(&[resource], seconds).request;
                     let expected = reference.earliest(&request, seconds, reserve);
-                    let shape = Arc::new(Shape::new(&graph, Arc::new(request), false).unwrap());
+                    let shape = Arc::new(Shape::new(&graph, Arc::new(request), policy.parse().unwrap(), false).unwrap());
                     let (limit, policy) = (Some(Duration::from_secs(seconds)), policy.parse().unwrap());
                     let until = Timestamp(0).after(limit);
                     let now = machine.place(&shape, policy, When::Now { until }).map(|found| (found, Term::held_until(until)));

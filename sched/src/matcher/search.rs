@@ -8,6 +8,9 @@ use crate::request::{Group, Level, PartId, Shape, Target};
 use crate::shard::Shard;
 use crate::time::When;
 
+/// A divisible pool could otherwise be cut into more slots than memory holds.
+const MAX_SLOTS: u64 = 1 << 22;
+
 pub(super) struct Search<'a, R> {
     pub(super) graph: &'a Graph,
     pub(super) shard: &'a Shard,
@@ -51,7 +54,8 @@ impl<'a, R: Racks> Search<'a, R> {
     }
 
     pub(super) fn supply(&mut self, under: Option<VertexId>, part: PartId, want: u64) -> Best {
-        let mut best = Best::new(want);
+        let is_group = matches!(self.level(part).target, Target::Group(_));
+        let mut best = Best::new(if is_group { want.min(MAX_SLOTS) } else { want });
         match under {
             Some(vertex) => self.beneath(vertex, part, &mut best),
             None => self.gather(&[VertexId::ROOT], part, &mut best),
@@ -163,16 +167,13 @@ impl<'a, R: Racks> Search<'a, R> {
                 _ => {}
             },
             _ if vertex.form != Form::Branch => {}
-            Target::Kind(_) if !level.deep => {}
+            _ if !level.deep => {}
             // Its parent has bundled it into slots already.
             Target::Group(_)
                 if level.host_kinds & vertex.kind.bit() != 0
                     && vertex.parent.is_some_and(|parent| level.is_hosted_by(self.graph, parent)) => {}
             _ if !self.may_hold(id, level) || !self.is_open(id) => {}
-            _ if level.deep => self.beneath(id, part, best),
-            // As in Fluxion, a slot may lie one level below the resource that it was written under.
-            _ if level.is_hosted_by(self.graph, id) => self.bundle(id, part, best),
-            _ => {}
+            _ => self.beneath(id, part, best),
         }
     }
 

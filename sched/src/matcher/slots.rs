@@ -8,8 +8,10 @@ use crate::graph::{Kind, VertexId};
 use crate::request::{Group, Level, PartId, Target};
 
 /// Beyond this many sets of leftovers, a mix of or-slots is no longer the best but the first found.
-const MAX_MIXES: usize = 1 << 14;
-const MAX_MIX_LENGTH: usize = 256;
+const MAX_MIXES: usize = 1 << 11;
+const LOOKAHEAD: usize = 256;
+/// The most slots that are made one at a time on one host. Each must keep clear of all before it.
+const MAX_TURNS: usize = 1 << 12;
 
 impl<R: Racks> Search<'_, R> {
     /// Makes as many instances of a group on its host as are still of use.
@@ -18,6 +20,9 @@ impl<R: Racks> Search<'_, R> {
         let mut wanted = best.room_for(self.bound(host, level));
         if level.target == Target::Group(Group::Either) {
             for option in self.best_mix(host, level) {
+                if best.excludes(self.bound(host, level)) {
+                    break;
+                }
                 if let Some(mut slot) = self.deal_slots(host, option, 1).pop() {
                     self.remember(self.taken.len(), &slot);
                     self.seat(host, option, &mut slot);
@@ -28,6 +33,7 @@ impl<R: Racks> Search<'_, R> {
         }
         // Members that compete for the same resources must take turns, a slot at a time.
         let at_once = if level.members_overlap { 1 } else { wanted };
+        wanted = wanted.min(at_once.saturating_mul(MAX_TURNS as u64));
         while wanted > 0 {
             let slots = self.deal_slots(host, part, at_once);
             let made = slots.len() as u64;
@@ -102,8 +108,8 @@ impl<R: Racks> Search<'_, R> {
         };
         let mut known = BTreeMap::new();
         let mut mix = Vec::new();
-        while let (_, Some((option, left))) =
-            most_slots(&amounts, &next, &mut known, MAX_MIX_LENGTH - mix.len())
+        while mix.len() < MAX_TURNS
+            && let (_, Some((option, left))) = most_slots(&amounts, &next, &mut known, LOOKAHEAD)
         {
             mix.push(option);
             amounts = left;

@@ -37,7 +37,7 @@ impl Session {
             }
         }
         holds.reverse();
-        self.writer.write(graph, &holds, None, out);
+        self.writer.write_found(graph, &holds, out);
         Ok(())
     }
 

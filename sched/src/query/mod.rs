@@ -3,6 +3,8 @@
 mod documents;
 mod elastic;
 mod find;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -54,7 +56,7 @@ impl Job {
         }
     }
 
-    pub fn is_active(&self) -> bool {
+    fn is_active(&self) -> bool {
         self.holds.is_some()
     }
 
@@ -137,7 +139,7 @@ impl Session {
                 return Err(self.machine.graph().lacks(name));
             }
         }
-        let shape = Shape::new(self.machine.graph(), Arc::new(jobspec.request), self.flexible)?;
+        let shape = Shape::new(self.machine.graph(), Arc::new(jobspec.request), self.policy, self.flexible)?;
         Ok(Wish { shape: Arc::new(shape), limit: jobspec.limit, source: source.into() })
     }
 
@@ -148,6 +150,10 @@ impl Session {
 
     /// Matches, and writes out what was found.
     pub fn place(&mut self, wish: &Wish, mode: Mode, out: &mut Vec<u8>) -> Answer {
+        // An `update` may have set the ids back.
+        while self.jobs.get(&self.next_job).is_some_and(Job::is_active) {
+            self.next_job = self.next_job.wrapping_add(1);
+        }
         let (machine, until, job) = (&self.machine, NOW.after(wish.limit), self.next_job);
         let now = machine
             .place(&wish.shape, self.policy, When::Now { until })
@@ -172,12 +178,7 @@ impl Session {
 
     fn admit(&mut self, id: u64, holds: Vec<Hold>, term: Term, source: Arc<str>) {
         self.machine.book(&holds, term);
-        // An `update` may have set the ids back.
-        if let Some(Job { holds: Some(holds), term, .. }) =
-            self.jobs.insert(id, Job { holds: Some(holds), term, source })
-        {
-            self.machine.release(&holds, term);
-        }
+        self.jobs.insert(id, Job { holds: Some(holds), term, source });
     }
 
     /// Books resources that were chosen elsewhere, unless they are taken. Later ids follow this one.
@@ -229,6 +230,9 @@ impl Session {
         let Some(Job { holds: Some(holds), term, .. }) = self.jobs.get_mut(&id) else {
             return Err(unknown(id));
         };
+        if term.start.is_some() {
+            return Err(format!("job {id} is only reserved; cancel it whole"));
+        }
         let (mut released, mut remainders) = (Vec::new(), Vec::new());
         holds.retain_mut(|hold| {
             let left = graph[hold.vertex].without(hold.share, leaving(hold.vertex));
@@ -239,6 +243,9 @@ impl Session {
             }
             left != 0
         });
+        if released.is_empty() {
+            return Err(format!("job {id} holds none of it"));
+        }
         self.machine.release(&released, *term);
         self.machine.book(&remainders, *term);
         if holds.is_empty() {

@@ -11,7 +11,7 @@ use self::build::Builder;
 use super::constraint::HostSet;
 use super::{Count, Group, PartId, Request, What};
 use crate::graph::{Graph, Kind, ShardId, VertexId};
-use crate::matcher::Weights;
+use crate::matcher::{Policy, Weights};
 
 pub(super) const MAX_PARTS: usize = 128;
 
@@ -49,6 +49,7 @@ struct Reading {
     flexible: bool,
     /// Whether to answer as Fluxion does: note labels, and match no siblings that could want the same vertex.
     as_fluxion: bool,
+    whole_nodes: bool,
     only_nodes: bool,
 }
 
@@ -80,13 +81,19 @@ pub(crate) struct Level {
     /// Every kind at or beneath it, and whether two of its children share one.
     kinds: u128,
     pub(crate) members_overlap: bool,
+    /// Whether it, or something in it, makes its slots one at a time.
+    takes_turns: bool,
     pub(crate) weights: Weights,
 }
 
 impl Shape {
     /// Compiles a request as Fluxion reads it, with its simple traverser or its flexible one.
-    pub fn new(graph: &Graph, request: Arc<Request>, flexible: bool) -> Result<Self, String> {
-        Self::compile(graph, request, Reading { flexible, as_fluxion: true, only_nodes: false })
+    pub fn new(graph: &Graph, request: Arc<Request>, policy: Policy, flexible: bool) -> Result<Self, String> {
+        Self::compile(
+            graph,
+            request,
+            Reading { flexible, as_fluxion: true, whole_nodes: policy.whole_nodes, only_nodes: false },
+        )
     }
 
     /// Compiles a request whose tasks will run: storage nodes have no agent, so it gets none unasked.
@@ -101,6 +108,7 @@ impl Shape {
             Reading {
                 flexible: false,
                 as_fluxion: false,
+                whole_nodes: false,
                 only_nodes: !named && graph.kind("storage_node").is_some(),
             },
         )
@@ -179,9 +187,7 @@ impl Level {
         match self.target {
             Target::Kind(_) => false,
             Target::Group(Group::Slot) => has_members,
-            Target::Group(Group::Either) => {
-                self.options.iter().any(|&kinds| link.child_kinds & kinds == kinds)
-            }
+            Target::Group(Group::Either) => self.options.iter().any(|kinds| kinds & !link.child_kinds == 0),
             Target::Group(Group::OnNode) => link.host == Some(vertex) && graph.is_node(vertex),
             Target::Group(Group::InRack) => has_members && link.rack.is_some() && link.host.is_none(),
         }

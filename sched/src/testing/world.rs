@@ -151,7 +151,7 @@ impl World {
     }
 
     pub(crate) fn submit_spec(&mut self, spec: Spec) -> Option<JobId> {
-        self.ledger.admit(&spec).ok()?;
+        self.ledger.machine().unwrap().admit(&spec).ok()?;
         let submit = Command::Submit { user: Uid(1), spec: Arc::new(spec), environment: Arc::default() };
         let Ok(Reply::Submitted(id)) = self.commit(submit) else { panic!("an admitted job was refused") };
         Some(id)

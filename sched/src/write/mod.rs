@@ -85,6 +85,16 @@ impl Writer {
         self.write_seen(&View { graph, parents: BTreeMap::new(), labels: BTreeMap::new() }, holds, term, out);
     }
 
+    /// The same for what `find` found. There an exclusive vertex does not stand for its contents, so none are left out.
+    pub(crate) fn write_found(&mut self, graph: &Graph, found: &[Hold], out: &mut Vec<u8>) {
+        let format = match self.format {
+            Format::JgfShorthand => Format::Jgf,
+            Format::Rv1Shorthand => Format::Rv1,
+            format => format,
+        };
+        Self::new(format, self.subsystem.clone()).write(graph, found, None, out);
+    }
+
     /// The same, with the labels of a request and the second parents that its match went through.
     pub(crate) fn write_match(
         &mut self,

@@ -115,7 +115,7 @@ impl Shell {
             ["cancel" | "c", job] => session.cancel(number(job)?).map_err(Error::msg)?,
             ["partial-cancel" | "pc", job, format, file] => {
                 let (job, listing) = (number(job)?, listing(format, file)?);
-                let is_active = session.job(job).is_ok_and(|job| job.is_active());
+                let is_active = session.job(job).is_ok_and(|job| job.state() == "ALLOCATED");
                 if let Err(why) = session.release(job, &listing) {
                     out.extend(b"remove: partial_cancel returned error.\n".iter().filter(|_| is_active));
                     bail!("{file}: {why}");

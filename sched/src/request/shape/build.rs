@@ -147,13 +147,22 @@ impl Builder<'_> {
             return Err("a slot needs resources in it".into());
         }
         let part = &self.request.parts[usize::from(id)];
+        // Fluxion finds a slot beneath sockets only in a node that is taken whole; a cluster does so in any node.
+        let parent = part.parent.map(|parent| &self.request.parts[usize::from(parent)]);
+        let skips = matches!(target, Target::Group(_))
+            && parent.is_some_and(|parent| match &parent.what {
+                What::Resource(kind) if kind == "node" => {
+                    !self.reading.as_fluxion || self.reading.whole_nodes || parent.exclusive == Some(true)
+                }
+                _ => false,
+            });
         Ok(Level {
             part: id,
             parent: None,
             target,
             count,
             children,
-            deep: part.deep || part.parent.is_none(),
+            deep: part.deep || skips || part.parent.is_none(),
             exclusive: true,
             labelled: self.reading.as_fluxion && part.label.is_some(),
             whole: part.exclusive == Some(true),
@@ -164,6 +173,7 @@ impl Builder<'_> {
             in_hosts: false,
             kinds: 0,
             members_overlap: false,
+            takes_turns: false,
             weights: Weights::default(),
         })
     }
@@ -201,6 +211,14 @@ impl Builder<'_> {
             level.members_overlap = overlap(children.iter().copied());
             children.iter().for_each(|child| level.include(graph, child));
         }
+        // Each such slot searches its host again, so nesting them would multiply the work at every level.
+        let own_turns = level.target == Target::Group(Group::Either)
+            || (level.members_overlap && matches!(level.target, Target::Group(_)));
+        level.takes_turns = children.iter().any(|child| child.takes_turns);
+        if own_turns && level.takes_turns {
+            return Err("or-slots, and slots that name a type twice, cannot be nested in one another; use xor_slot, or merge the entries".into());
+        }
+        level.takes_turns |= own_turns;
         drop(children);
         self.levels.push(level);
         Ok(id)

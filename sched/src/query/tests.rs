@@ -1,0 +1,125 @@
+use std::time::Duration;
+
+use serde_json::{Value, json};
+
+use super::{Listing, Mode, Session};
+use crate::graph::{Graph, Inventory};
+use crate::machine::Machine;
+use crate::request::Shape;
+use crate::testing::*;
+use crate::time::Timestamp;
+use crate::write::{Format, Writer};
+
+fn session(inventory: Inventory, policy: &str, format: Format) -> Session {
+    Session::new(Graph::new(inventory).unwrap(), policy.parse().unwrap(), true, Writer::new(format, None))
+}
+
+/// Nodes with this many cores each, directly or in two sockets.
+fn cores(nodes: usize, count: usize, sockets: bool) -> Inventory {
+    let mut jgf = Jgf::default();
+    let cluster = jgf.add(None, "cluster", 0, 1);
+    for id in 0..nodes {
+        let node = jgf.add(Some(cluster), "node", id, 1);
+        let parents =
+            if sockets { [0, 1].map(|id| jgf.add(Some(node), "socket", id, 1)).to_vec() } else { vec![node] };
+        parents.iter().for_each(|&parent| jgf.add_many(parent, "core", count / parents.len(), 1));
+    }
+    jgf.inventory()
+}
+
+/// The job's id and what was printed.
+fn allocate(session: &mut Session, resources: &[Value]) -> (u64, String) {
+    let (wish, mut out) = (session.compile(jobspec(resources, 60), "test").unwrap(), Vec::new());
+    (
+        session.place(&wish, Mode { later_too: false, keep: true }, &mut out).job,
+        String::from_utf8(out).unwrap(),
+    )
+}
+
+fn slot(count: u64, cores: u64) -> Value {
+    want("slot", count, &[want("core", cores, &[])])
+}
+
+#[test]
+fn or_slots_mix_so_that_the_most_fit_however_many() {
+    let mut small = session(cores(1, 7, false), "low", Format::Simple);
+    assert_eq!(allocate(&mut small, &[slot(3, 3), slot(3, 2)]).1.matches("core").count(), 7);
+    let mut wide = session(cores(1, 300, false), "first", Format::Simple);
+    assert_eq!(allocate(&mut wide, &[slot(300, 2), slot(300, 1)]).1.matches("core").count(), 300);
+}
+
+#[test]
+fn nested_or_slots_are_refused_at_once() {
+    let nested =
+        (0..4).fold(vec![slot(1, 1), slot(1, 1)], |inner, _| vec![want("slot", 1, &inner), slot(1, 1)]);
+    let refusal =
+        session(cores(1, 64, false), "low", Format::Simple).compile(jobspec(&nested, 0), "test").unwrap_err();
+    assert!(refusal.contains("cannot be nested"), "{refusal}");
+}
+
+#[test]
+fn an_xor_slot_that_cannot_match_leaves_the_next() {
+    let options = [want("xor_slot", 1, &[want("gpu", 1, &[])]), want("xor_slot", 1, &[want("core", 2, &[])])];
+    assert_eq!(
+        allocate(&mut session(cores(1, 4, false), "high", Format::Rlite), &options).1,
+        "[{\"children\":{\"core\":\"2-3\"},\"rank\":\"0\"}]\n"
+    );
+}
+
+#[test]
+fn only_a_cluster_looks_for_a_nodes_slots_beneath_its_sockets() {
+    let resources = [want("node", 1, &[slot(2, 2)])];
+    assert_eq!(allocate(&mut session(cores(1, 4, true), "low", Format::Simple), &resources).1, "");
+    let machine = Machine::new(Graph::new(cores(1, 4, true)).unwrap().into());
+    let shape = Shape::runnable(machine.graph(), jobspec(&resources, 0).request.into()).unwrap();
+    assert_eq!(machine.satisfy(&shape.into()).unwrap().holds.len(), 2);
+}
+
+#[test]
+fn a_second_parent_leads_to_resources_in_the_racks() {
+    let mut jgf = Jgf::default();
+    let cluster = jgf.add(None, "cluster", 0, 1);
+    let rack = jgf.add(Some(cluster), "rack", 0, 1);
+    let (ssd, pool) = (jgf.add(Some(rack), "ssd", 0, 8), jgf.add(Some(cluster), "pool", 0, 1));
+    let mut document: Value = serde_json::from_str(&jgf.text()).unwrap();
+    document["graph"]["edges"]
+        .as_array_mut()
+        .unwrap()
+        .push(json!({ "source": pool.to_string(), "target": ssd.to_string() }));
+    let mut session =
+        session(Inventory::parse(document.to_string().as_bytes()).unwrap(), "low", Format::Simple);
+    let through_pool = allocate(&mut session, &[want("pool", 1, &[want("!ssd", 1, &[])])]).1;
+    assert_eq!(
+        through_pool.split_whitespace().collect::<Vec<_>>(),
+        ["---------ssd0[8:x]", "------pool0[1:s]", "---cluster0[1:s]"]
+    );
+    assert_eq!(allocate(&mut session, &[want("!ssd", 1, &[])]).1, "");
+}
+
+#[test]
+fn an_update_never_lets_a_later_match_replace_a_live_job() {
+    let mut session = session(cores(3, 1, false), "low", Format::Simple);
+    let [first, second] = [(); 2].map(|()| allocate(&mut session, &[slot(1, 1)]).0);
+    session.cancel(first).unwrap();
+    let rank = |rank: &str| {
+        Listing::from_rv1(
+            json!({ "execution": { "R_lite": [{ "rank": rank, "children": { "core": "0" } }] } })
+                .to_string()
+                .as_bytes(),
+        )
+        .unwrap()
+    };
+    session.update(first, &rank("0"), "test", Timestamp(0), Duration::from_secs(5), &mut Vec::new()).unwrap();
+    assert_eq!(
+        (allocate(&mut session, &[slot(1, 1)]).0, session.job(second).unwrap().state()),
+        (3, "ALLOCATED")
+    );
+    assert_eq!(session.release(second, &rank("0")), Err("job 2 holds none of it".into()));
+}
+
+#[test]
+fn find_is_never_shortened() {
+    let mut out = Vec::new();
+    session(cores(2, 1, false), "low", Format::JgfShorthand).find("names=node1", &mut out).unwrap();
+    assert!(String::from_utf8(out).unwrap().contains("/cluster0/node1"));
+}
