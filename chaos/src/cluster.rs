@@ -146,8 +146,8 @@ impl LocalCluster {
         }
     }
 
-    /// Waits for a leader, every server and every node.
-    pub async fn ready(&self) -> Result<()> {
+    /// Waits for a leader, every server and every node, and returns the nodes.
+    pub async fn ready(&self) -> Result<Vec<Node>> {
         let (client, deadline) = (self.client()?, Instant::now() + START_TIMEOUT);
         loop {
             let status = client.status().await?;
@@ -167,7 +167,7 @@ impl LocalCluster {
             }
             let placed = status.servers.iter().any(|server| !server.shards.is_empty()) || nodes.len() <= 1;
             if led && placed && nodes.iter().all(|node| node.state != NodeState::Down) {
-                return Ok(());
+                return Ok(nodes);
             }
             if Instant::now() > deadline {
                 bail!("the cluster did not come up within {} seconds", START_TIMEOUT.as_secs());
@@ -176,22 +176,17 @@ impl LocalCluster {
         }
     }
 
-    /// Starts an agent for each node that is added to the machine. Returns only if it cannot.
-    pub async fn start_added_nodes(&self) -> anyhow::Error {
-        let watch = async {
-            let client = self.client()?;
-            let mut known: BTreeSet<Daemon> =
-                self.daemons().into_iter().filter(|daemon| self.pid(daemon).is_some()).collect();
-            loop {
-                tokio::time::sleep(NODE_POLL).await;
-                let nodes = client.call_patiently(&ListNodes).await?;
-                self.start_agents(
-                    nodes.iter().filter(|node| known.insert(Daemon::Agent(node.name.clone()))),
-                )?;
-            }
-        };
-        let Err(error): Result<Infallible> = watch.await;
-        error
+    /// Starts an agent for each node that the machine gains over `known`. Returns only if it cannot.
+    pub async fn start_added_nodes(&self, mut known: Vec<Node>) -> Result<Infallible> {
+        let client = self.client()?;
+        loop {
+            tokio::time::sleep(NODE_POLL).await;
+            let nodes = client.call_patiently(&ListNodes).await?;
+            let old: BTreeSet<&str> = known.iter().map(|node| &*node.name).collect();
+            let lacks_agent = |node: &&Node| self.pid(&Daemon::Agent(node.name.clone())).is_none();
+            self.start_agents(nodes.iter().filter(|node| !old.contains(&*node.name)).filter(lacks_agent))?;
+            known = nodes;
+        }
     }
 
     fn start_agents<'a>(&self, nodes: impl Iterator<Item = &'a Node>) -> Result<()> {

@@ -86,10 +86,15 @@ impl Start {
         let blueprint = Blueprint { servers: self.servers, resources, settings: self.settings };
         let mut signals = StopSignals::listen()?;
         let cluster = LocalCluster::start(&std::env::current_exe()?, self.dir.as_deref(), &blueprint)?;
-        tokio::select! {
+        let nodes = tokio::select! {
             ready = cluster.ready() => ready?,
             signal = signals.next() => return Ok(exit_code(128 + signal.as_raw())),
-        }
+        };
+        let grow = async {
+            let Err(error) = cluster.start_added_nodes(nodes).await;
+            say(format_args!("added nodes get no agents any more: {error:#}"));
+            std::future::pending().await
+        };
         let (client, mut child) = (cluster.client()?, launch(&cluster, &self.command)?);
         let work = async {
             let code = shell_code(child.wait().await?);
@@ -107,7 +112,7 @@ impl Start {
         };
         let code = tokio::select! {
             code = work => code?,
-            error = cluster.start_added_nodes() => return Err(error),
+            never = grow => never,
             signal = signals.next() => {
                 if let Some(pid) = child.id().and_then(|id| Pid::from_raw(id as i32)) {
                     // A terminal signals the command itself, but `kill` reaches only this process.

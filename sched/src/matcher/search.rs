@@ -252,7 +252,11 @@ impl<'a, R: Racks> Search<'a, R> {
         if level.whole {
             // What it has through a second parent is not in its own subtree.
             let crosses = self.graph.link(id).crosses;
-            offer.picks.retain(|pick| matches!(pick, Pick::Seat(_) | Pick::Note(_)) || matches!(pick, Pick::Hold(hold) if crosses && !self.graph.lineage(hold.vertex).any(|above| above == id)));
+            let outside = |vertex| crosses && !self.graph.lineage(vertex).any(|above| above == id);
+            offer.picks.retain(|pick| match pick {
+                Pick::Hold(hold) => outside(hold.vertex),
+                other => matches!(other, Pick::Seat(_) | Pick::Note(_)),
+            });
             if !self.take_everything(id, &mut offer) {
                 return;
             }
