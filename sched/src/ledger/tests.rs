@@ -28,6 +28,15 @@ fn ending(world: &World, job: JobId) -> (State, Option<Outcome>) {
     (world.job(job).state, world.job(job).outcome)
 }
 
+/// Each job brings its own copy of the environment, as it would over the wire.
+fn submit_sharing(world: &mut World, jobs: usize, environment: &Environment) {
+    for _ in 0..jobs {
+        let spec = Arc::new(spec(&world.graph, &nodes(1), None));
+        let environment = Arc::new(environment.clone());
+        world.commit(Command::Submit { user: Uid(1), spec, environment }).unwrap();
+    }
+}
+
 #[test]
 fn nodes_return_one_by_one_and_ssd_only_after_the_last_a_hundred_times() {
     let mut world = World::new(uniform(2, 4));
@@ -265,12 +274,7 @@ fn an_environment_is_stored_once_and_only_while_a_job_needs_it() {
     let mut environment = Environment::default();
     environment.push(b"A", b"b=c");
     assert_eq!(environment.iter().collect::<Vec<_>>(), [(&b"A"[..], &b"b=c"[..])]);
-    for _ in 0..3 {
-        let spec = Arc::new(spec(&world.graph, &nodes(1), None));
-        world
-            .commit(Command::Submit { user: Uid(1), spec, environment: Arc::new(environment.clone()) })
-            .unwrap();
-    }
+    submit_sharing(&mut world, 3, &environment);
     world.fail_over();
     assert_eq!(world.ledger.environments.iter().count(), 1);
     world.run_all();
@@ -396,12 +400,7 @@ fn large_launches_are_handed_out_a_few_at_a_time() {
     let mut world = World::new(uniform(1, 1));
     let mut environment = Environment::default();
     environment.push(b"A", &vec![b'x'; 2 << 20]);
-    for _ in 0..4 {
-        let spec = Arc::new(spec(&world.graph, &nodes(1), None));
-        world
-            .commit(Command::Submit { user: Uid(1), spec, environment: Arc::new(environment.clone()) })
-            .unwrap();
-    }
+    submit_sharing(&mut world, 4, &environment);
     world.schedule();
     for known in 1..=4 {
         world.fetch_orders("node0");
