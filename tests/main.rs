@@ -7,5 +7,6 @@ mod hooks;
 mod jobs;
 mod nodes;
 mod query;
+mod queue;
 mod resources;
 mod start;

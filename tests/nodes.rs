@@ -71,7 +71,7 @@ fn drained_nodes_take_no_work_until_undrained() {
     let wide = cluster.submit("-N2 true");
     assert_eq!(cluster.sh("berth run printenv BERTH_NODE").ok(), "node2\n");
     until("the reason shows", || {
-        cluster.job(wide)["reason"] == "needs resources that are down, drained or quarantined"
+        cluster.job(wide)["reason"] == "needs resources that are down, drained, quarantined or in foreign use"
     });
     cluster.sh(&format!("berth node undrain 'node[0-3]'; berth wait {wide}")).ok();
     cluster.assert_idle();

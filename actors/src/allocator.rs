@@ -1,4 +1,4 @@
-//! The allocator: plans a round with the shards, and proposes its grants as one log entry.
+//! The allocator: plans a round with the shards, and proposes its grants as one log entry and any preemption as another.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -7,13 +7,13 @@ use std::time::{Duration, Instant};
 
 use berth_net::{Fault, ServerId};
 use berth_sched::graph::ShardId;
-use berth_sched::job::{JobId, State};
+use berth_sched::job::Attempt;
 use berth_sched::ledger::{self, Command};
-use berth_sched::queue::{Allocator, Plan, Round, Wait};
+use berth_sched::queue::{Allocator, Plan, Round, Waits};
 use futures_util::future::join_all;
 use ractor::ActorRef;
 
-use crate::envelope::{self, Batch, Done, Envelope, Epoch, Reply, Schedule, Work, misdelivered};
+use crate::envelope::{self, Batch, Done, Envelope, Epoch, Foresee, Reply, Schedule, Work, misdelivered};
 use crate::shell::{Mail, Worker};
 use crate::spread::Spread;
 use crate::{Context, lock};
@@ -28,8 +28,9 @@ static PASSES: AtomicU64 = AtomicU64::new(0);
 pub(crate) struct AllocatorActor {
     context: Arc<Context>,
     term: u64,
-    /// `None` until this leader has applied everything that its predecessors committed.
-    allocator: Option<Allocator>,
+    allocator: Allocator,
+    /// Whether this leader has applied everything that may have been committed.
+    caught_up: bool,
     shunned: BTreeMap<ServerId, Instant>,
     /// The index and spread that every host was last brought to.
     warm: Option<(u64, Spread)>,
@@ -110,41 +111,36 @@ impl AllocatorActor {
         failure.map_or(Ok(done), Err)
     }
 
-    async fn schedule(&mut self, mut round: Round) -> Result<Vec<(JobId, Wait)>, Fault> {
+    async fn schedule(&mut self, round: Round) -> Result<Waits, Fault> {
         let replica = self.context.replica.clone();
-        let mut allocator = match self.allocator.take() {
-            Some(allocator) => allocator,
-            None => {
-                replica.catch_up().await?;
-                Allocator::new(replica.read(|ledger| ledger.graph().cloned())?)
-            }
-        };
+        if !self.caught_up {
+            replica.catch_up().await?;
+            self.allocator.doubt();
+        }
         let (index, mut plan) = replica.read(|ledger| {
-            round.jobs.retain(|candidate| {
-                ledger
-                    .job(candidate.attempt.job)
-                    .is_ok_and(|job| job.state == State::Pending && job.attempt() == candidate.attempt)
-            });
-            let now = berth_net::now().max(ledger.now());
-            ledger.machine().map(|machine| (ledger.index(), allocator.plan(machine, round, now)))
+            self.allocator.plan(ledger, &round, berth_net::now()).map(|plan| (ledger.index(), plan))
         })?;
         let sitting = self.sit(index);
         let planned = self.carry_out(&sitting, &mut plan).await;
 
         // Decisions made before a host failed still stand.
-        let verdicts = plan.take_verdicts();
-        if !verdicts.grants.is_empty() {
-            // If the outcome is unknown, the next pass starts from the ledger with nothing remembered.
-            let reply = replica.propose(None, Command::Grant(verdicts.grants)).await?;
-            if let ledger::Reply::Granted { refused } = reply
-                && let Some((attempt, why)) = refused.first()
-            {
-                return Err(Fault::unavailable(format!("the ledger refused job {}: {why}", attempt.job)));
-            }
+        let mut verdicts = plan.take_verdicts();
+        self.allocator.learn(plan);
+        self.caught_up = false;
+        for command in verdicts.take_commands() {
+            self.commit(command).await?;
         }
-        allocator.learn(plan);
-        self.allocator = Some(allocator);
+        self.caught_up = true;
         planned.map(|()| verdicts.waits)
+    }
+
+    async fn commit(&self, command: Command) -> Result<(), Fault> {
+        let ledger::Reply::Granted { refused } = self.context.replica.propose(None, command).await? else {
+            return Ok(());
+        };
+        let refusal =
+            |(attempt, why): &(Attempt, String)| format!("the ledger refused job {}: {why}", attempt.job);
+        refused.first().map(refusal).map_or(Ok(()), |why| Err(Fault::unavailable(why)))
     }
 
     async fn carry_out(&mut self, sitting: &Sitting, plan: &mut Plan) -> Result<(), Fault> {
@@ -189,7 +185,8 @@ impl Worker for AllocatorActor {
         Self {
             term: context.replica.standing().term,
             context,
-            allocator: None,
+            allocator: Allocator::default(),
+            caught_up: false,
             shunned: BTreeMap::new(),
             warm: None,
         }
@@ -211,6 +208,12 @@ impl Worker for AllocatorActor {
     async fn answer(&mut self, envelope: Envelope) -> Result<Reply, Fault> {
         match envelope {
             Envelope::Schedule(Schedule(round)) => self.schedule(round).await.map(Reply::Schedule),
+            Envelope::Foresee(Foresee { ahead, job, begin }) => {
+                let (id, now) = (job.attempt.job, berth_net::now());
+                let plan =
+                    self.context.replica.read(|ledger| self.allocator.rehearse(ledger, &ahead, job, now))?;
+                Ok(Reply::Foresee(plan.forecast(id, begin)))
+            }
             Envelope::AuditShards(_) => self.audit().await.map(Reply::AuditShards),
             _ => Err(misdelivered()),
         }

@@ -6,8 +6,9 @@ use berth_net::Role::Server;
 use berth_net::{Fault, ServerId, call};
 use berth_sched::graph::{ShardId, VertexId};
 use berth_sched::job::JobId;
-use berth_sched::queue::{Answers, Round, Script, Wait};
+use berth_sched::queue::{Answers, Forecast, Round, Script, Ticket, Wait, Waits};
 use berth_sched::shard::Contents;
+use berth_sched::time::Timestamp;
 use ractor::rpc::CallResult;
 use serde::{Deserialize, Serialize};
 
@@ -62,10 +63,12 @@ macro_rules! letters {
 }
 
 letters! {
-    Schedule to Allocator -> Vec<(JobId, Wait)>;
+    Schedule to Allocator -> Waits;
+    Foresee to Allocator -> Forecast;
     AuditShards to Allocator -> Vec<String>;
     Batch to ShardHost -> Option<Vec<(ShardId, Done)>>;
     Reasons to QueueManager -> Vec<Option<Wait>>;
+    Ahead to QueueManager -> Round;
     Heard to Liveness -> ();
     Suspects to Liveness -> Vec<VertexId>;
 }
@@ -75,6 +78,17 @@ call!(Envelope, "actors" -> Reply, by Server(_));
 /// Plan these jobs, commit the grants, and say why the rest wait.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Schedule(pub(crate) Round);
+
+/// The jobs that a pass would look at before this one.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Ahead(pub(crate) Ticket);
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Foresee {
+    pub(crate) ahead: Round,
+    pub(crate) job: Ticket,
+    pub(crate) begin: Timestamp,
+}
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct AuditShards;

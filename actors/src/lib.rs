@@ -25,10 +25,11 @@ use berth_net::{Call, Fault, Incoming, Responded, ServerId};
 use berth_raft::Replica;
 use berth_sched::graph::{Inventory, VertexId};
 use berth_sched::job::JobId;
-use berth_sched::queue::Wait;
+use berth_sched::queue::{Forecast, Ticket, Wait};
+use berth_sched::time::Timestamp;
 use ractor::{Actor, ActorRef};
 
-use self::envelope::{AuditShards, Envelope, Reasons, Suspects};
+use self::envelope::{Ahead, AuditShards, Envelope, Foresee, Reasons, Suspects};
 use self::heartbeats::Heartbeats;
 use self::shell::{Mail, Office};
 use self::spread::Spread;
@@ -94,6 +95,12 @@ impl Actors {
     /// On the leader: why each of these jobs waits, if the last pass got that far.
     pub async fn reasons(&self, jobs: Vec<JobId>) -> Result<Vec<Option<Wait>>, Fault> {
         self.0.send_here(Reasons(jobs)).await
+    }
+
+    /// On the leader: when and where a job would start, which need not have been submitted.
+    pub async fn forecast(&self, job: Ticket, begin: Timestamp) -> Result<Forecast, Fault> {
+        let ahead = self.0.send_here(Ahead(job.clone())).await?;
+        self.0.send_here(Foresee { ahead, job, begin }).await
     }
 
     /// On the leader: the nodes that are silent but not yet lost.

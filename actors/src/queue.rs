@@ -5,12 +5,12 @@ use std::time::Duration;
 
 use berth_net::Fault;
 use berth_raft::Feed;
-use berth_sched::job::JobId;
-use berth_sched::queue::{Queue, Round, Wait};
+use berth_sched::queue::{Queue, Waits};
+use berth_sched::time::Timestamp;
 use ractor::ActorRef;
 
 use crate::Context;
-use crate::envelope::{Envelope, Reasons, Reply, Schedule, misdelivered};
+use crate::envelope::{Ahead, Envelope, Reasons, Reply, Schedule, misdelivered};
 use crate::shell::{Mail, Worker};
 
 const RETRY_DELAY: Duration = Duration::from_millis(10);
@@ -22,6 +22,8 @@ pub(crate) struct QueueManager {
     feed: Feed,
     /// Whether anything has changed since the last pass began.
     stale: bool,
+    /// When a promise falls due.
+    wake: Option<Timestamp>,
     /// One pass at a time, so a burst of events costs one more.
     passing: bool,
 }
@@ -40,15 +42,15 @@ impl QueueManager {
 
     fn schedule(&mut self) {
         self.follow();
+        let now = berth_net::now();
+        self.stale |= self.wake.take_if(|wake| *wake <= now).is_some();
         if self.passing || !std::mem::take(&mut self.stale) {
             return;
         }
-        let config = &self.context.config;
-        let jobs = self.queue.front(config.queue.depth);
-        if jobs.is_empty() {
+        let round = self.context.replica.read(|ledger| self.queue.round(ledger, now));
+        if round.is_empty() {
             return;
         }
-        let round = Round { policy: config.queue.policy, matching: config.matching.policy, jobs };
         let (context, myself) = (self.context.clone(), self.myself.clone());
         self.passing = true;
         tokio::spawn(async move {
@@ -63,12 +65,12 @@ impl QueueManager {
 }
 
 impl Worker for QueueManager {
-    const PERIOD: Duration = Duration::from_secs(1);
+    const PERIOD: Duration = Duration::from_millis(100);
     const EAGER: bool = true;
 
     fn new(context: Arc<Context>, myself: ActorRef<Mail>) -> Self {
         let (queue, feed) = context.replica.follow(Queue::new);
-        Self { context, myself, queue, feed, stale: true, passing: false }
+        Self { context, myself, queue, feed, stale: true, wake: None, passing: false }
     }
 
     async fn tick(&mut self) {
@@ -76,13 +78,24 @@ impl Worker for QueueManager {
     }
 
     async fn answer(&mut self, envelope: Envelope) -> Result<Reply, Fault> {
-        let Envelope::Reasons(Reasons(jobs)) = envelope else { return Err(misdelivered()) };
-        Ok(Reply::Reasons(jobs.into_iter().map(|job| self.queue.reason(job)).collect()))
+        self.follow();
+        self.context.replica.read(|ledger| match envelope {
+            Envelope::Reasons(Reasons(jobs)) => Ok(Reply::Reasons(
+                jobs.into_iter().map(|job| self.queue.reason(ledger, job).cloned()).collect(),
+            )),
+            Envelope::Ahead(Ahead(job)) => {
+                Ok(Reply::Ahead(self.queue.ahead_of(ledger, &job, berth_net::now())))
+            }
+            _ => Err(misdelivered()),
+        })
     }
 
-    fn decided(&mut self, waits: Result<Vec<(JobId, Wait)>, Fault>) {
+    fn decided(&mut self, waits: Result<Waits, Fault>) {
         match waits {
-            Ok(waits) => self.queue.note(&waits),
+            Ok(waits) => {
+                self.wake = waits.wake;
+                self.stale |= self.context.replica.read(|ledger| self.queue.note(ledger, waits));
+            }
             Err(_) => self.stale = true,
         }
         self.passing = false;

@@ -5,8 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use berth_net::Fault;
-use berth_sched::job::JobId;
-use berth_sched::queue::Wait;
+use berth_sched::queue::Waits;
 use ractor::rpc::CallResult;
 use ractor::{
     Actor, ActorCell, ActorId, ActorProcessingErr, ActorRef, RpcReplyPort, SpawnErr, SupervisionEvent,
@@ -30,7 +29,7 @@ pub(crate) enum Mail {
     Letter(Envelope, RpcReplyPort<Result<Reply, Fault>>),
     Tick(RpcReplyPort<()>),
     /// The allocator's reply, which the queue manager must not block on.
-    Decided(Result<Vec<(JobId, Wait)>, Fault>),
+    Decided(Result<Waits, Fault>),
     #[cfg(test)]
     Panic,
 }
@@ -49,7 +48,7 @@ pub(crate) trait Worker: Send + Sized + 'static {
         async { Err(misdelivered()) }
     }
 
-    fn decided(&mut self, _: Result<Vec<(JobId, Wait)>, Fault>) {}
+    fn decided(&mut self, _: Result<Waits, Fault>) {}
 
     fn child_stopped(&mut self, _: ActorId) {}
 }

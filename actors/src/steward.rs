@@ -1,9 +1,9 @@
-//! The leader's chores: installing the inventory, and expiring history through the log.
+//! The leader's chores: setting a new cluster up, and letting time pass in the ledger through the log.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use berth_sched::ledger::Command;
+use berth_sched::ledger::{Command, Ledger};
 use ractor::ActorRef;
 
 use crate::Context;
@@ -19,11 +19,19 @@ pub(crate) struct Steward {
 }
 
 impl Steward {
-    fn chore(&mut self) -> Option<Command> {
+    fn chores(&mut self) -> Vec<Command> {
         let Context { replica, config, inventory, .. } = &*self.context;
         if replica.read(|ledger| ledger.graph().is_err()) {
-            return inventory.clone().map(Command::Install);
+            // The settings come first, so that no job meets the defaults.
+            let set_up = |inventory| [Command::Configure(config.settings()), Command::Install(inventory)];
+            return inventory.clone().into_iter().flat_map(set_up).collect();
         }
+        let is_due = replica.read(Ledger::next_due).is_some_and(|due| due <= berth_net::now());
+        is_due.then_some(Command::Tick).into_iter().chain(self.expiry()).collect()
+    }
+
+    fn expiry(&mut self) -> Option<Command> {
+        let Context { replica, config, .. } = &*self.context;
         if self.last_expiry.elapsed() < EXPIRY_PERIOD {
             return None;
         }
@@ -36,7 +44,7 @@ impl Steward {
 }
 
 impl Worker for Steward {
-    const PERIOD: Duration = Duration::from_secs(1);
+    const PERIOD: Duration = Duration::from_millis(100);
     const EAGER: bool = true;
 
     fn new(context: Arc<Context>, _: ActorRef<Mail>) -> Self {
@@ -50,10 +58,10 @@ impl Worker for Steward {
         {
             return;
         }
-        if let Some(command) = self.chore()
-            && let Err(fault) = self.context.replica.propose(None, command).await
-        {
-            tracing::warn!(%fault, "a chore failed, and will be tried again");
+        for command in self.chores() {
+            if let Err(fault) = self.context.replica.propose(None, command).await {
+                return tracing::warn!(%fault, "a chore failed, and will be tried again");
+            }
         }
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use berth_net::{Authority, Credentials, Endpoint, Role};
 use berth_sched::agent::{Agent, Input};
 use berth_sched::graph::Uniform;
-use berth_sched::job::{Output, Spec, State, Uid};
+use berth_sched::job::{Spec, State, Uid};
 use berth_sched::ledger::{Command, Reply};
 use berth_sched::request::Flags;
 use tempfile::TempDir;
@@ -97,11 +97,10 @@ impl Cluster {
             until(async || self.leader().await.0.replica.read(|ledger| ledger.graph().cloned().ok())).await;
         let (request, tasks) =
             (Arc::new(flags.request(&graph).unwrap()), vec![flags.task(vec!["true".into()])]);
-        let (name, cwd, limit, requeue) = Default::default();
-        let spec =
-            Arc::new(Spec { name, request, limit, urgency: 16, requeue, tasks, cwd, output: Output::Merged });
+        let spec = Arc::new(Spec { request, tasks, queue: "default".into(), ..Spec::default() });
+        let (conditions, environment) = Default::default();
         let Reply::Submitted(job) =
-            self.commit(Command::Submit { user: Uid(1), spec, environment: Arc::default() }).await
+            self.commit(Command::Submit { user: Uid(1), spec, conditions, environment }).await
         else {
             panic!("not submitted")
         };
@@ -135,9 +134,13 @@ async fn every_message_travels_over_quic() {
     assert_eq!(cluster.run(5).await, ["node0", "node1", "node2", "node3", "node4"]);
     let waiting = cluster.submit(2).await;
     assert_eq!(
-        until(async || cluster.leader().await.reasons(vec![waiting]).await.ok()?[0]).await,
+        until(async || cluster.leader().await.reasons(vec![waiting]).await.ok()?.remove(0)).await,
         Wait::Resources
     );
+    let ticket = cluster.leader().await.0.replica.read(|ledger| ledger.job(waiting).unwrap().ticket());
+    let forecast =
+        until(async || cluster.leader().await.forecast(ticket.clone(), Timestamp(0)).await.ok()).await;
+    assert_eq!((forecast.start, forecast.holders), (None, vec![JobId(1)]));
     until(async || cluster.leader().await.0.send_here(Heard(vec![VertexId::ROOT])).await.ok()).await;
     assert_eq!(until(async || cluster.leader().await.suspects().await.ok()).await, []);
 

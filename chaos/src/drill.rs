@@ -10,7 +10,7 @@ use berth_net::Client;
 use berth_net::api::{Audit, ListResources, Resources, ShowJob, Submission, Submit};
 use berth_net::view::Job;
 use berth_sched::graph::Uniform;
-use berth_sched::job::{Environment, JobId, Outcome, Output, State, Uid};
+use berth_sched::job::{Environment, JobId, Outcome, State, Uid};
 use berth_sched::request::Flags;
 use berth_sched::text::hostlist;
 use berth_sched::text::units::GIB;
@@ -148,11 +148,8 @@ impl Drill<'_> {
             name: "drill".into(),
             resources: Resources::Flags(flags.clone()),
             tasks: vec![flags.task(command.iter().map(ToString::to_string).collect())],
-            limit: None,
-            urgency: 16,
-            requeue: false,
             cwd: self.work.to_str().context("the temporary directory's name is not UTF-8")?.to_owned(),
-            output: Output::Merged,
+            ..Submission::default()
         };
         let mut environment = Environment::default();
         environment.push(
@@ -170,7 +167,7 @@ impl Drill<'_> {
     /// The job, once it is in this state or a later one.
     async fn job(&self, id: JobId, state: State) -> Result<Job> {
         loop {
-            let job = self.client.call(&ShowJob { id, awaiting: Some(state) }).await?.job;
+            let job = self.client.call(&ShowJob { id: id.into(), awaiting: Some(state) }).await?.job;
             if job.state >= state {
                 return Ok(job);
             }

@@ -70,6 +70,14 @@ impl std::str::FromStr for Setting {
 }
 
 impl Setting {
+    /// Its key and value, if the ledger keeps it.
+    pub fn for_ledger(&self) -> Option<(String, String)> {
+        let value = self.value.as_str().map_or_else(|| self.value.to_string(), str::to_owned);
+        ["queue", "match"]
+            .contains(&&*self.section)
+            .then(|| (format!("{}.{}", self.section, self.key), value))
+    }
+
     fn apply(&self, config: &mut Table) {
         let mut section = config
             .remove(&self.section)

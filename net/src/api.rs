@@ -5,9 +5,11 @@ use std::time::Duration;
 
 use berth_sched::agent::{Inspection, Orders, Report};
 use berth_sched::graph::Inventory;
-use berth_sched::job::{Attempt, Environment, JobId, Output, State, Task, Uid};
-use berth_sched::ledger::Selection;
+use berth_sched::job::{Attempt, Dependencies, Environment, JobId, JobRef, Output, State, Task, Uid, Wishes};
+use berth_sched::ledger::{Selection, Verb};
+use berth_sched::queue::QueueEdit;
 use berth_sched::request::{Flags, Request};
+use berth_sched::time::Timestamp;
 use berth_sched::write::{Drawing, Format};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
@@ -48,16 +50,41 @@ pub struct Submit {
     pub environment: Environment,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+/// Its queue fills in what it leaves open.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Submission {
     pub name: String,
     pub resources: Resources,
     pub tasks: Vec<Task>,
     pub limit: Option<Duration>,
-    pub urgency: u8,
+    pub urgency: Option<u8>,
     pub requeue: bool,
     pub cwd: String,
     pub output: Output,
+    pub queue: Option<String>,
+    pub wishes: Wishes,
+    pub hold: bool,
+    pub dependencies: Dependencies,
+    pub begin: Option<Moment>,
+    pub array: Option<String>,
+    /// Keeps it to a reservation's nodes, from that one's start.
+    pub reservation: Option<String>,
+}
+
+/// A time that the server works out, so that a retry is the same request.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Moment {
+    In(Duration),
+    At(Timestamp),
+}
+
+impl Moment {
+    pub fn resolve(self, now: Timestamp) -> Timestamp {
+        match self {
+            Self::In(span) => now.after(Some(span)),
+            Self::At(time) => time.min(Timestamp::SOME_DAY),
+        }
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -67,7 +94,27 @@ pub enum Resources {
     Request(Request),
 }
 
+impl Default for Resources {
+    fn default() -> Self {
+        Self::Flags(Flags::default())
+    }
+}
+
 call!(Submit, "submit" -> JobId, by Admin);
+
+/// What would become of a job. It changes nothing.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct DryRun {
+    pub user: Uid,
+    pub job: Submission,
+}
+
+call!(DryRun, "dry-run" -> view::Forecast, by Admin);
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Why(pub JobRef);
+
+call!(Why, "why" -> view::Forecast, by Admin);
 
 /// Any other write that a user makes.
 #[derive(Debug, Serialize, Deserialize)]
@@ -79,7 +126,7 @@ pub struct Control {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Action {
-    Cancel(Selection),
+    Jobs(Selection, Verb),
     Drain {
         nodes: Vec<String>,
         reason: String,
@@ -89,14 +136,40 @@ pub enum Action {
     Attach(Inventory),
     /// Paths and node names.
     Remove(Vec<String>),
+    Configure(Vec<(String, String)>),
+    EditQueue(String, QueueEdit),
+    Reserve(Reserve),
+    Unreserve(String),
+    /// `amounts` is like `core=2,memory=4G`.
+    AddForeign {
+        key: String,
+        node: String,
+        is_static: bool,
+        amounts: String,
+    },
+    RemoveForeign(String),
+}
+
+/// With neither a duration nor an end, it lasts until it is removed.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Reserve {
+    pub name: String,
+    pub nodes: Vec<String>,
+    pub start: Moment,
+    pub duration: Option<Duration>,
+    pub end: Option<Moment>,
+    pub users: Vec<Uid>,
+    pub reason: String,
 }
 
 call!(Control, "control" -> (), by Admin);
 
 /// One page of jobs in order of id. An empty page is the last.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct ListJobs {
     pub finished_too: bool,
+    /// Whether one element stands for all those of its array that never started, and has its `array`.
+    pub folded: bool,
     pub after: Option<JobId>,
 }
 
@@ -104,7 +177,7 @@ call!(ListJobs, "jobs" -> Vec<view::Job>, by Admin);
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ShowJob {
-    pub id: JobId,
+    pub id: JobRef,
     /// If set, the server waits a while for the job to reach this state before it answers.
     pub awaiting: Option<State>,
 }
@@ -113,7 +186,7 @@ call!(ShowJob, "job" -> view::JobDetail, by Admin);
 
 /// What a job was last granted, in one of Fluxion's formats.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct ShowGrant(pub JobId, pub Format);
+pub struct ShowGrant(pub JobRef, pub Format);
 
 call!(ShowGrant, "grant" -> String, by Admin);
 
@@ -136,6 +209,34 @@ call!(ListNodes, "nodes" -> Vec<view::Node>, by Admin);
 pub struct ListQuarantine;
 
 call!(ListQuarantine, "quarantine" -> Vec<view::Quarantined>, by Admin);
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ListQueues;
+
+call!(ListQueues, "queues" -> Vec<view::Queue>, by Admin);
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ShowSettings;
+
+call!(ShowSettings, "settings" -> Vec<(String, String)>, by Admin);
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ListAccounts;
+
+call!(ListAccounts, "accounts" -> Vec<view::Account>, by Admin);
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ListReservations;
+
+call!(ListReservations, "reservations" -> Vec<view::Reservation>, by Admin);
+
+/// One page in order of key. An empty page is the last.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ListForeign {
+    pub after: Option<String>,
+}
+
+call!(ListForeign, "foreign" -> Vec<view::Foreign>, by Admin);
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Audit;

@@ -4,8 +4,8 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use berth_sched::queue::Settings;
 use berth_sched::text::{self, ParseError, units};
-use berth_sched::{matcher, queue};
 use serde::Deserialize;
 
 use crate::ServerId;
@@ -25,10 +25,10 @@ pub struct Config {
     pub resources: Option<PathBuf>,
     /// Where an agent's rack-local storage is mounted.
     pub ssd_dir: Option<PathBuf>,
-    #[serde(default)]
-    pub queue: Queue,
-    #[serde(default, rename = "match")]
-    pub matching: Matching,
+    #[serde(default, deserialize_with = "Settings::queue_table")]
+    queue: Vec<(String, String)>,
+    #[serde(default, rename = "match", deserialize_with = "Settings::match_table")]
+    matching: Vec<(String, String)>,
     #[serde(default)]
     pub nodes: Nodes,
     #[serde(default)]
@@ -45,22 +45,6 @@ pub struct Member {
     #[serde(deserialize_with = "units::whole")]
     pub id: ServerId,
     pub address: String,
-}
-
-#[derive(Clone, Copy, Debug, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Queue {
-    pub policy: queue::Policy,
-    /// How many pending jobs one pass looks at.
-    #[serde(deserialize_with = "units::whole")]
-    pub depth: usize,
-}
-
-#[derive(Clone, Copy, Debug, Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Matching {
-    #[serde(deserialize_with = "named")]
-    pub policy: matcher::Policy,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize)]
@@ -106,16 +90,6 @@ pub struct Raft {
     /// Log entries between snapshots.
     #[serde(deserialize_with = "units::whole")]
     pub snapshot_every: u64,
-}
-
-fn named<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<matcher::Policy, D::Error> {
-    String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
-}
-
-impl Default for Queue {
-    fn default() -> Self {
-        Self { policy: queue::Policy::default(), depth: 1000 }
-    }
 }
 
 impl Default for Nodes {
@@ -176,6 +150,11 @@ impl Config {
         Ok(config)
     }
 
+    /// The `queue` and `match` keys, which the first leader puts in the ledger.
+    pub fn settings(&self) -> Vec<(String, String)> {
+        [&*self.queue, &self.matching].concat()
+    }
+
     fn check(&self) -> Result<(), &'static str> {
         let ids: std::collections::BTreeSet<_> = self.servers.iter().map(|server| server.id).collect();
         let has_port = |server: &Member| {
@@ -188,7 +167,6 @@ impl Config {
                 "`servers` needs at least one entry, each with its own `id`",
             ),
             (self.servers.iter().all(has_port), "a server's `address` must be HOST:PORT"),
-            ((1..=100_000).contains(&self.queue.depth), "`queue.depth` must be between 1 and 100000"),
             (self.nodes.grace >= Duration::from_millis(500), "`nodes.grace` must be at least 500ms"),
             (!self.hooks.timeout.is_zero(), "`hooks.timeout` must be more than zero"),
             (

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use berth_sched::job::{JobId, Outcome, State};
+use berth_sched::job::{JobId, JobRef, Outcome, State};
 use serde::{Deserialize, Serialize, Serializer};
 
 use crate::ServerId;
@@ -19,6 +19,9 @@ impl Serialize for Number {
         }
     }
 }
+
+/// By type of resource; memory and SSD in GiB.
+pub type Amounts = BTreeMap<String, Number>;
 
 /// Times are in Unix seconds.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -39,14 +42,138 @@ pub struct Job {
     pub submitted: Number,
     pub started: Option<Number>,
     pub ended: Option<Number>,
-    /// What it holds now, by type; memory and SSD in GiB.
-    pub resources: BTreeMap<String, Number>,
+    /// What it holds now.
+    pub resources: Amounts,
     /// The nodes that it has yet to release.
     pub held_nodes: Vec<String>,
     pub command: Vec<String>,
     pub cwd: String,
     /// The file that `--output` named.
     pub output: Option<String>,
+    pub queue: String,
+    pub labels: Vec<String>,
+    /// What it was granted, or else is expected to need.
+    pub size: Amounts,
+    /// A begin time that has not come, and the start that `hybrid` or `conservative` has promised it.
+    pub begin: Option<Number>,
+    pub promised_start: Option<Number>,
+    /// For an element, its array and its index there.
+    pub array_id: Option<JobId>,
+    pub array_index: Option<u32>,
+    /// For a whole array.
+    pub array: Option<Array>,
+}
+
+impl Job {
+    /// How people name it.
+    pub fn name_in_commands(&self) -> JobRef {
+        JobRef { id: self.array_id.unwrap_or(self.id), index: self.array_index }
+    }
+}
+
+/// Counts of elements. Their ids follow the array's own.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Array {
+    pub size: u64,
+    pub throttle: Option<u32>,
+    /// Those that never had a record of their own: they wait together, or were canceled together.
+    pub unstarted: u64,
+    pub running: u64,
+    pub finished: u64,
+}
+
+/// What holds a job back, and when and where it should start.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Forecast {
+    pub state: State,
+    /// `None` if nothing holds it back.
+    pub reason: Option<String>,
+    pub shortages: Vec<Shortage>,
+    /// The running jobs in its way, and the waiting jobs that will have its resources first.
+    pub blocked_by: Vec<JobId>,
+    pub ahead: Vec<JobId>,
+    pub victims: Vec<JobId>,
+    /// If every job runs to its limit.
+    pub start: Option<Number>,
+    /// Whether so many jobs are ahead that some were left out of that estimate.
+    pub start_is_earliest: bool,
+    pub nodes: Vec<String>,
+    pub resources: Amounts,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Shortage {
+    #[serde(rename = "type")]
+    pub kind: String,
+    pub needed: Number,
+    pub free: Number,
+}
+
+/// Its counts include the queues in it. Times are in seconds.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Queue {
+    pub name: String,
+    pub default: bool,
+    pub enabled: bool,
+    pub started: bool,
+    pub running: u64,
+    pub waiting: u64,
+    pub used: Amounts,
+    pub guaranteed: Amounts,
+    pub max: Amounts,
+    pub max_jobs: Option<u64>,
+    pub max_per_user: Amounts,
+    pub max_jobs_per_user: Option<u64>,
+    pub max_per_job: Amounts,
+    pub max_time: Option<Number>,
+    pub default_time: Option<Number>,
+    pub default_urgency: Option<u8>,
+    pub weight: u32,
+    pub requires: Option<String>,
+    pub users: Option<Vec<u32>>,
+}
+
+/// One user's use of one queue.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Account {
+    pub user: u32,
+    pub queue: String,
+    /// Attempts that have started.
+    pub runs: u64,
+    pub hours: Amounts,
+    pub held: Amounts,
+    /// The decaying average that fair shares go by, as a fraction of the machine.
+    pub recent: Number,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Reservation {
+    pub name: String,
+    pub nodes: Vec<String>,
+    pub start: Number,
+    pub end: Option<Number>,
+    /// None for maintenance.
+    pub users: Vec<u32>,
+    pub reason: String,
+    /// Others' jobs that were there first, and whose limits reach into it.
+    pub overlapping_jobs: Vec<JobId>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Foreign {
+    pub key: String,
+    pub node: String,
+    pub kind: ForeignKind,
+    pub resources: Amounts,
+    /// Of its whole node.
+    pub overcommit: Amounts,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ForeignKind {
+    Default,
+    Static,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -75,7 +202,7 @@ pub struct Rack {
     pub totals: BTreeMap<String, Pool>,
 }
 
-/// `total` is the sum of the other amounts.
+/// `total` is the sum of the next four amounts.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Pool {
     pub total: Number,
@@ -84,6 +211,8 @@ pub struct Pool {
     pub foreign: Number,
     pub unavailable: Number,
     pub unit: Option<String>,
+    /// Foreign use that there is no room for.
+    pub overcommit: Number,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -94,6 +223,8 @@ pub struct Node {
     pub drained: bool,
     pub reason: Option<String>,
     pub jobs: Vec<JobId>,
+    pub foreign: Amounts,
+    pub overcommit: Amounts,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -5,7 +5,7 @@ use std::time::Duration;
 use berth_net::config::Config;
 use berth_net::{Authority, Credentials, Endpoint, Fault, Role, ServerId};
 use berth_sched::graph::{Inventory, Uniform};
-use berth_sched::job::{Environment, JobId, Output, Spec, Uid};
+use berth_sched::job::{Environment, JobId, Spec, Uid};
 use berth_sched::ledger::{Command, Entry, Ledger, Reply, RequestKey};
 use berth_sched::request::Flags;
 use berth_sched::time::Timestamp;
@@ -50,14 +50,19 @@ fn submit(environment_bytes: usize) -> Command {
         request: Arc::new(flags.request(&graph).unwrap()),
         limit: Some(Duration::from_secs(60)),
         urgency: 16,
-        requeue: false,
+        queue: "default".into(),
         tasks: vec![flags.task(vec!["true".into()])],
         cwd: "/".into(),
-        output: Output::Merged,
+        ..Spec::default()
     };
     let mut environment = Environment::default();
     environment.push(b"A", &vec![b'x'; environment_bytes]);
-    Command::Submit { user: Uid(1), spec: Arc::new(spec), environment: Arc::new(environment) }
+    Command::Submit {
+        user: Uid(1),
+        spec: Arc::new(spec),
+        conditions: Default::default(),
+        environment: Arc::new(environment),
+    }
 }
 
 fn entry(index: u64, command: Command) -> LogEntry {

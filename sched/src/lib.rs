@@ -5,15 +5,18 @@
 //! result. [`agent`] is what a node does about it.
 
 pub mod agent;
+pub mod amounts;
 pub mod graph;
 pub mod job;
 pub mod ledger;
 pub mod machine;
 pub mod matcher;
+pub mod plugin;
 pub mod query;
 pub mod queue;
 pub mod request;
 pub mod shard;
+pub mod sim;
 pub mod text;
 pub mod time;
 pub mod write;

@@ -4,9 +4,11 @@ use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::sync::Arc;
 
+use crate::amounts::Amounts;
 use crate::graph::{Form, Graph, Hold, ShardId, VertexId};
 use crate::job::Spec;
 use crate::matcher::{self, Placement, Policy};
+use crate::queue::Queues;
 use crate::request::Shape;
 use crate::shard::{Change, Shard};
 use crate::time::{Term, Timestamp, When};
@@ -14,9 +16,12 @@ use crate::time::{Term, Timestamp, When};
 #[derive(Clone, Debug)]
 pub struct Machine {
     graph: Arc<Graph>,
-    pub(crate) shards: Vec<Shard>,
+    /// Copied on write, so that a copy of the machine costs only the racks that it changes.
+    pub(crate) shards: Vec<Arc<Shard>>,
     /// How often each shard has gained room. What did not fit there cannot fit until this moves.
     pub(crate) gains: Vec<u64>,
+    /// How often it has lost room that no job's end will bring back.
+    pub(crate) losses: u64,
     /// The times at which bookings end, with the number of holds that end then.
     pub(crate) ends: BTreeMap<Timestamp, usize>,
     /// For each kind, a bit for each shard that has some free now. A search skips full racks 64 at a time.
@@ -26,16 +31,17 @@ pub struct Machine {
 impl Machine {
     pub fn new(graph: Arc<Graph>) -> Self {
         let ids = std::iter::once(ShardId::TRUNK).chain(graph.shards());
-        let shards: Vec<Shard> = ids.map(|id| Shard::new(&graph, id)).collect();
+        let shards: Vec<_> = ids.map(|id| Arc::new(Shard::new(&graph, id))).collect();
         let stocked = vec![vec![0; shards.len().div_ceil(64)]; graph.kinds().len()];
         let mut machine =
-            Self { graph, gains: vec![0; shards.len()], shards, ends: BTreeMap::new(), stocked };
+            Self { graph, gains: vec![0; shards.len()], losses: 0, shards, ends: BTreeMap::new(), stocked };
         (0..machine.shards.len()).for_each(|shard| machine.edit(ShardId(shard as u32), false, |_| {}));
         machine
     }
 
     fn edit(&mut self, id: ShardId, gains: bool, edit: impl FnOnce(&mut Shard)) {
-        let (shard, word, bit) = (&mut self.shards[id.index()], id.index() / 64, id.index() % 64);
+        let (shard, word, bit) =
+            (Arc::make_mut(&mut self.shards[id.index()]), id.index() / 64, id.index() % 64);
         edit(shard);
         self.gains[id.index()] += u64::from(gains);
         for (stocked, &free) in self.stocked.iter_mut().zip(shard.summary()) {
@@ -68,6 +74,7 @@ impl Machine {
         for (shard, holds) in self.graph.clone().by_shard(holds) {
             self.edit(shard, false, |shard| shard.book(holds, term));
         }
+        self.losses += u64::from(term.end == Timestamp::NEVER);
         if !holds.is_empty() {
             *self.ends.entry(term.end).or_default() += holds.len();
         }
@@ -86,6 +93,7 @@ impl Machine {
     }
 
     pub(crate) fn mark(&mut self, what: Hold, down: bool) {
+        self.losses += u64::from(down);
         self.edit(self.graph.shard_of(what.vertex), !down, |shard| shard.mark(what, down));
     }
 
@@ -95,7 +103,17 @@ impl Machine {
     }
 
     pub fn place(&self, shape: &Arc<Shape>, policy: Policy, when: When) -> Option<Placement> {
-        matcher::place(&self.shards[0], &mut &*self, shape, policy, when, &[])
+        self.place_avoiding(shape, policy, when, &[])
+    }
+
+    pub(crate) fn place_avoiding(
+        &self,
+        shape: &Arc<Shape>,
+        policy: Policy,
+        when: When,
+        avoid: &[Hold],
+    ) -> Option<Placement> {
+        matcher::place(&self.shards[0], &mut &*self, shape, policy, when, avoid)
     }
 
     /// Checks, without trusting the matcher, that holds are well formed and can all be granted for a period.
@@ -106,16 +124,19 @@ impl Machine {
         if !holds.iter().all(known) || !holds.is_sorted_by(|a, b| key(a) < key(b)) {
             return Err("its list of resources is malformed".into());
         }
-        for &hold in holds {
-            let mut above = graph.lineage(hold.vertex).skip(1);
-            let free = self.shard_of(hold.vertex).has_room(hold, when)
+        let obstacle = self.obstacle(holds, when);
+        obstacle.map_or(Ok(()), |vertex| Err(format!("{} is held or unavailable", graph.path(vertex))))
+    }
+
+    /// The first of some well-formed holds that cannot be granted for a period.
+    pub(crate) fn obstacle(&self, holds: &[Hold], when: When) -> Option<VertexId> {
+        let is_free = |hold: &Hold| {
+            let mut above = self.graph.lineage(hold.vertex).skip(1);
+            self.shard_of(hold.vertex).has_room(*hold, when)
                 && above.all(|vertex| self.shard_of(vertex).available(vertex, when) != 0)
-                && (graph[hold.vertex].form != Form::Branch || self.is_idle(hold.vertex, when));
-            if !free {
-                return Err(format!("{} is held or unavailable", graph.path(hold.vertex)));
-            }
-        }
-        Ok(())
+                && (self.graph[hold.vertex].form != Form::Branch || self.is_idle(hold.vertex, when))
+        };
+        holds.iter().find(|hold| !is_free(hold)).map(|hold| hold.vertex)
     }
 
     fn is_idle(&self, vertex: VertexId, when: When) -> bool {
@@ -125,17 +146,23 @@ impl Machine {
                 || self.graph.children(vertex).iter().all(|&child| self.is_idle(child, when)))
     }
 
-    /// Refuses a job that could never run here, whatever is booked. The leader asks this before it proposes one.
-    pub fn admit(&self, spec: &Spec) -> Result<(), String> {
-        let check = || {
-            let shape = Shape::runnable(&self.graph, spec.request.clone())?;
-            spec.lay_out(&self.satisfy(&Arc::new(shape))?.seats)?;
-            if spec.tasks.iter().any(|task| task.command.is_empty()) {
-                Err("a task has no command".into())
-            } else {
-                Ok(())
+    /// Completes a job with its queue's defaults and its size, or refuses it if it could never run here,
+    /// whatever is booked. The leader asks this before it proposes one.
+    pub fn admit(&self, mut spec: Spec, queues: &Queues) -> Result<Spec, String> {
+        queues.fill_in(&mut spec)?;
+        let size = || {
+            let placement = self.satisfy(&Arc::new(Shape::runnable(&self.graph, queues.request(&spec))?))?;
+            spec.lay_out(&placement.seats)?;
+            match spec.tasks.iter().any(|task| task.command.is_empty()) {
+                true => Err("a task has no command".to_owned()),
+                false => Ok(Amounts::of(&self.graph, &placement.holds)),
             }
         };
-        check().map_err(|why: String| format!("this job can never run: {why}"))
+        let confining =
+            queues.over(&spec.queue).find_map(|(name, rules)| Some((name, &rules.requires.as_ref()?.0)));
+        let place = confining.map(|(name, nodes)| format!(" in queue `{name}`, which requires `{nodes}`"));
+        let size =
+            size().map_err(|why| format!("this job can never run{}: {why}", place.unwrap_or_default()))?;
+        Ok(Spec { size, ..spec })
     }
 }

@@ -7,6 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use berth_net::api::Stream;
 use berth_sched::agent::{Effect, Failure, Input, Launch};
@@ -24,39 +25,61 @@ use super::spool::{Record, TAG};
 use super::ssd::Share;
 
 /// A job that submits a job must not pass these on.
-const NOT_INHERITED: [&[u8]; 2] = [b"BERTH_SSD", b"BERTH_SSD_BYTES"];
+const NOT_INHERITED: [&[u8]; 4] = [b"BERTH_SSD", b"BERTH_SSD_BYTES", b"BERTH_ARRAY_ID", b"BERTH_ARRAY_INDEX"];
 
 /// Dropping it makes the node forget the attempt.
 pub(super) struct Worker {
     effects: mpsc::UnboundedSender<Effect>,
-    stop: watch::Sender<bool>,
+    stop: watch::Sender<Option<Grace>>,
+    limit: watch::Sender<Option<Duration>>,
 }
 
 impl Worker {
     pub(super) fn spawn(node: Arc<Node>, attempt: Attempt, record: Record) -> Self {
-        let ((effects, queue), (stop, stopped)) = (mpsc::unbounded_channel(), watch::channel(false));
-        tokio::spawn(Running { node, attempt, record, stop: Stop(stopped), prepared: None }.work(queue));
-        Self { effects, stop }
+        let ((effects, queue), stop, limit) =
+            (mpsc::unbounded_channel(), watch::Sender::new(None), watch::Sender::new(None));
+        let running = Running {
+            node,
+            attempt,
+            record,
+            stop: Stop(stop.subscribe()),
+            limit: limit.subscribe(),
+            prepared: None,
+        };
+        tokio::spawn(running.work(queue));
+        Self { effects, stop, limit }
     }
 
     pub(super) fn push(&self, effect: Effect) {
+        if let Effect::Prepare(_, launch) = &effect {
+            self.limit.send_replace(launch.spec.limit);
+        }
         match effect {
-            Effect::Stop(_) => _ = self.stop.send_replace(true),
+            Effect::Stop(_, grace) => _ = self.stop.send_replace(Some(Grace(grace))),
+            Effect::Limit(_, limit) => _ = self.limit.send_replace(limit),
             effect => _ = self.effects.send(effect),
         }
     }
 }
 
+/// From SIGTERM to SIGKILL, if not the usual time.
+#[derive(Clone, Copy)]
+struct Grace(Option<Duration>);
+
 #[derive(Clone)]
-struct Stop(watch::Receiver<bool>);
+struct Stop(watch::Receiver<Option<Grace>>);
 
 impl Stop {
     fn is_set(&self) -> bool {
-        *self.0.borrow()
+        self.0.borrow().is_some()
+    }
+
+    fn grace(&self) -> Option<Duration> {
+        self.0.borrow().and_then(|Grace(grace)| grace)
     }
 
     async fn wait(mut self) {
-        let _ = self.0.wait_for(|&stop| stop).await;
+        let _ = self.0.wait_for(Option::is_some).await;
     }
 }
 
@@ -65,6 +88,7 @@ struct Running {
     attempt: Attempt,
     record: Record,
     stop: Stop,
+    limit: watch::Receiver<Option<Duration>>,
     prepared: Option<Prepared>,
 }
 
@@ -98,7 +122,7 @@ impl Running {
                     self.save();
                     continue;
                 }
-                Effect::Stop(_) | Effect::Forget(_) | Effect::TearDown(_) => continue,
+                Effect::Stop(..) | Effect::Limit(..) | Effect::Forget(_) | Effect::TearDown(_) => continue,
             };
             self.node.tell(input);
         }
@@ -134,7 +158,11 @@ impl Running {
         let share = launch.ssd.map(|ssd| Share::of(&node, attempt).map(|share| (ssd, share))).transpose();
         let own = [("NODELIST", launch.nodelist.clone()), ("UID", launch.user.0.to_string())];
         let storage = share.iter().flatten().flat_map(|(ssd, share)| share.variables(ssd.bytes));
-        self.record.variables = hooks::variables(&node, attempt, own.into_iter().chain(storage));
+        let array = launch
+            .element
+            .iter()
+            .flat_map(|own| [("ARRAY_ID", own.array.to_string()), ("ARRAY_INDEX", own.index.to_string())]);
+        self.record.variables = hooks::variables(&node, attempt, own.into_iter().chain(storage).chain(array));
         self.record.tag = Some(Uuid::new_v4());
         let recorded = async { node.spool.save(attempt, &self.record).and(node.spool.sync().await) };
         recorded.await.map_err(|error| Failure::Node(format!("cannot record the job: {error}")))?;
@@ -192,13 +220,12 @@ impl Running {
         let ended = join_all(groups.into_iter().map(|mut group| async move {
             tokio::select! {
                 _ = group.wait() => {}
-                () = stop.clone().wait() => group.terminate(kill_wait).await,
+                () = stop.clone().wait() => group.terminate(stop.grace().unwrap_or(kill_wait)).await,
             }
             group.finish().await
         }));
         let enforce_limit = async {
-            if let Some(limit) = prepared.launch.spec.limit {
-                tokio::time::sleep(limit).await;
+            if let Some(limit) = passing_of(self.limit.clone()).await {
                 let why = format!("the time limit of {} has passed", format_duration(limit));
                 self.node.tell(Input::Abort(self.attempt, Outcome::Timeout, why));
             }
@@ -237,6 +264,18 @@ impl Running {
     }
 }
 
+/// Waits for a time limit to pass, counted from now, however it changes meanwhile.
+async fn passing_of(mut limits: watch::Receiver<Option<Duration>>) -> Option<Duration> {
+    let started = Instant::now();
+    loop {
+        let limit = *limits.borrow_and_update();
+        tokio::select! {
+            () = tokio::time::sleep(limit.unwrap_or_default().saturating_sub(started.elapsed())), if limit.is_some() => return limit,
+            changed = limits.changed() => changed.ok()?,
+        }
+    }
+}
+
 /// The exit code that a shell would give, and the reason.
 fn launch_failure(program: &str, error: &io::Error) -> (i32, String) {
     let program: String = program.chars().take(200).collect();
@@ -259,12 +298,13 @@ fn open_output(node: &Node, attempt: Attempt, launch: Launch) -> Result<Prepared
             .map_err(|error| format!("cannot open {}: {error}", path.display()))
     };
     let kept = |stream| open(&node.spool.output_path(attempt, stream)).map_err(Failure::Node);
-    let stdout = match spec.output.file(attempt.job) {
+    let stdout = match spec.output.file(attempt.job, launch.element) {
         Some(file) => open(&cwd.join(file)).map_err(Failure::Job)?,
         None => kept(Stream::Out)?,
     };
     // No task starts before every node is past this point. A device cannot be truncated, and need not be.
-    if attempt.number == 1 {
+    // The elements of an array that share a file must not empty it for one another.
+    if attempt.number == 1 && (launch.element.is_none() || spec.output.is_per_element()) {
         let _ = stdout.set_len(0);
     }
     let stderr = match spec.output {

@@ -119,7 +119,8 @@ fn dispatch(node: &Arc<Node>, workers: &mut BTreeMap<Attempt, Worker>, effect: E
         Effect::Forget(attempt) => _ = workers.remove(&attempt),
         Effect::Prepare(attempt, _)
         | Effect::Start(attempt)
-        | Effect::Stop(attempt)
+        | Effect::Stop(attempt, _)
+        | Effect::Limit(attempt, _)
         | Effect::Clean(attempt, _)
         | Effect::Record(attempt, _) => {
             workers

@@ -10,7 +10,7 @@ use berth_sched::job::JobId;
 use berth_sched::text::hostlist::{self, compress};
 use clap::Subcommand;
 
-use super::print::{self, number, or_blank, word};
+use super::print::{self, amounts, joined, number, or_blank, word};
 use super::{Format, control, say, success_if};
 
 #[derive(Subcommand)]
@@ -72,8 +72,15 @@ impl NodeCommand {
             return Ok(print::json(&nodes)?);
         }
         let rows = nodes.into_iter().map(|node| {
-            let jobs: Vec<String> = node.jobs.iter().map(JobId::to_string).collect();
-            [node.name, or_blank(node.rack), word(node.state), jobs.join(","), or_blank(node.reason)]
+            let excess = (!node.overcommit.is_empty())
+                .then(|| format!("overcommitted by {}", amounts(&node.overcommit)));
+            [
+                node.name,
+                or_blank(node.rack),
+                word(node.state),
+                joined(&node.jobs),
+                or_blank(node.reason.or(excess)),
+            ]
         });
         Ok(print::table(["NODE", "RACK", "STATE", "JOBS", "REASON"], rows)?)
     }

@@ -1,14 +1,15 @@
 //! A job's output, fetched from the agents that keep it. It never passes through the log.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, Result, bail};
-use berth_net::api::{ReadOutput, ShowJob, Stream};
+use berth_net::api::{ListJobs, ReadOutput, ShowJob, Stream};
 use berth_net::view::{Job, JobDetail};
 use berth_net::{Client, Fault, Peer};
-use berth_sched::job::{Attempt, JobId, State};
+use berth_sched::job::{Attempt, JobId, JobRef, State};
 use berth_sched::text::hostlist;
 use clap::Args;
 use futures_util::future::join_all;
@@ -25,26 +26,50 @@ pub(super) struct Logs {
     /// Keep printing until the job has finished
     #[arg(short, long)]
     follow: bool,
-    id: JobId,
+    /// A job or an element; for a whole array, each element in turn
+    id: JobRef,
 }
 
 impl Logs {
     pub(super) async fn run(self, client: &Client) -> Result<()> {
-        if self.follow {
-            return follow(client, self.id).await.map(drop);
+        let ask = ShowJob { id: self.id, awaiting: None };
+        let job = if self.follow { client.call_patiently(&ask).await } else { client.call(&ask).await }?.job;
+        if job.array.is_none() {
+            return if self.follow {
+                follow(client, self.id).await.map(drop)
+            } else {
+                print(client, self.id).await
+            };
         }
-        let detail = client.call(&ShowJob { id: self.id, awaiting: None }).await?;
-        let mut reader = Reader::default();
-        reader.drain(client, &detail).await?;
-        match reader.finish().await? {
-            Some(missing) => bail!(missing),
-            None => Ok(()),
+        let (last, mut files) = (job.id.0 + job.array.map_or(0, |array| array.size), BTreeSet::new());
+        let mut page = ListJobs { finished_too: true, folded: !self.follow, after: Some(job.id) };
+        while page.after < Some(JobId(last)) {
+            let elements = client.call_patiently(&page).await?;
+            page.after = Some(elements.last().map_or(JobId(last), |element| element.id));
+            for element in elements.into_iter().take_while(|element| element.id.0 <= last) {
+                match element.output.is_none_or(|file| files.insert(file)) {
+                    true if self.follow => follow(client, element.id.into()).await.map(drop)?,
+                    true => print(client, element.id.into()).await?,
+                    // Its output is in a file that it shares with an earlier one.
+                    false => {}
+                }
+            }
         }
+        Ok(())
+    }
+}
+
+async fn print(client: &Client, id: JobRef) -> Result<()> {
+    let mut reader = Reader::default();
+    reader.drain(client, &client.call(&ShowJob { id, awaiting: None }).await?).await?;
+    match reader.finish().await? {
+        Some(missing) => bail!(missing),
+        None => Ok(()),
     }
 }
 
 /// Prints a job's output until it has finished. Output keeps coming while there is no leader.
-pub(super) async fn follow(client: &Client, id: JobId) -> Result<Job> {
+pub(super) async fn follow(client: &Client, id: JobRef) -> Result<Job> {
     let (mut reader, mut awaiting) = (Reader::default(), State::Running);
     let mut detail: Option<JobDetail> = None;
     loop {
@@ -62,7 +87,7 @@ pub(super) async fn follow(client: &Client, id: JobId) -> Result<Job> {
         };
         reader.drain(client, &latest).await?;
         awaiting = match latest.job.state {
-            State::Pending => State::Running,
+            State::Held | State::Waiting | State::Pending => State::Running,
             State::Running | State::Completing => State::Finished,
             State::Finished => {
                 reader.finish().await?.into_iter().for_each(say);

@@ -1,13 +1,21 @@
 //! The command line.
 
 mod cluster;
+mod control;
+mod foreign;
 mod jobs;
 mod logs;
 mod print;
 mod query;
+mod queue;
+mod reservation;
 mod resources;
+mod sim;
 mod start;
 mod submit;
+mod usage;
+mod why;
+mod words;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -18,6 +26,7 @@ use berth_net::api::{Action, Control};
 use berth_net::config::Config;
 use berth_sched::graph::{Graph, Inventory, Reading};
 use berth_sched::job::Uid;
+use berth_sched::ledger::Verb;
 use clap::{Args, Parser, Subcommand};
 use rustix::process::Signal;
 use uuid::Uuid;
@@ -53,6 +62,8 @@ enum Command {
     Drill,
     /// Match jobspecs against a graph without a cluster, as Fluxion's resource-query does
     Query(query::Query),
+    /// Replay a job log under one queue policy or several, without a cluster
+    Sim(sim::Sim),
     /// Run a server
     Server(DaemonOptions),
     /// Run a node's agent
@@ -68,9 +79,9 @@ enum Command {
 #[derive(Subcommand)]
 enum ClientCommand {
     /// Queue a job and print its id
-    Submit(submit::JobOptions),
+    Submit(Box<submit::JobOptions>),
     /// Run a job, show its output and exit with its status
-    Run(submit::JobOptions),
+    Run(Box<submit::JobOptions>),
     /// List the active jobs
     Jobs(jobs::List),
     /// Show one job, with its resources and events
@@ -78,12 +89,33 @@ enum ClientCommand {
     /// Print a job's output
     Logs(logs::Logs),
     /// Wait until jobs have finished and their resources are free
-    Wait(jobs::Which),
+    Wait(control::Which),
     /// Cancel jobs
-    Cancel(jobs::Which),
+    Cancel(control::Which),
+    /// Keep jobs from starting
+    Hold(control::Which),
+    /// Let held jobs start
+    Release(control::Which),
+    /// Stop running jobs, and queue them again
+    Requeue(control::Which),
+    /// Change jobs' time limit, urgency or queue
+    Update(control::Update),
+    /// Say what holds a job back, and when it should start
+    Why(why::Why),
+    /// Show what each user has used in each queue
+    Usage(usage::Usage),
+    /// List and change queues, their limits, and the scheduling policy
+    #[command(subcommand)]
+    Queue(queue::QueueCommand),
+    /// Set nodes aside for maintenance or for some users
+    #[command(subcommand)]
+    Reservation(reservation::ReservationCommand),
+    /// Record use of nodes that berth did not place
+    #[command(subcommand)]
+    Foreign(foreign::ForeignCommand),
     /// Show the servers, the leader and the shards
     Status(Format),
-    /// Show what is free, allocated and unavailable; add and remove resources
+    /// Show what is free and what is in use; add and remove resources
     Resources(resources::Resources),
     /// List, drain and undrain nodes
     #[command(subcommand)]
@@ -128,6 +160,7 @@ impl Cli {
             Command::Client(command) => return block_on(command.run(&Config::load(config()?)?)),
             Command::Drill => return block_on(drill()),
             Command::Query(query) => query.run()?,
+            Command::Sim(sim) => sim.run()?,
             Command::Server(options) => server::run(&options.start(config()?)?)?,
             Command::Agent { options, reap: false } => agent::run(&options.start(config()?)?)?,
             Command::Agent { options, reap: true } => block_on(agent::reap(&options.start(config()?)?))?,
@@ -149,14 +182,23 @@ impl ClientCommand {
     async fn run_with(self, client: &Client) -> Result<ExitCode> {
         match self {
             Self::Run(options) => return options.run(client).await,
-            Self::Wait(which) => return which.wait(client).await,
+            Self::Wait(which) => return jobs::wait(client, which).await,
             Self::Audit(format) => return cluster::audit(client, format).await,
             Self::Status(format) => return cluster::status(client, format).await,
             Self::Submit(options) => options.submit(client).await?,
             Self::Jobs(list) => list.run(client).await?,
             Self::Show(show) => show.run(client).await?,
             Self::Logs(logs) => logs.run(client).await?,
-            Self::Cancel(which) => which.cancel(client).await?,
+            Self::Cancel(which) => which.run(client, Verb::Cancel).await?,
+            Self::Hold(which) => which.run(client, Verb::Hold).await?,
+            Self::Release(which) => which.run(client, Verb::Release).await?,
+            Self::Requeue(which) => which.run(client, Verb::Requeue).await?,
+            Self::Update(update) => update.run(client).await?,
+            Self::Why(why) => why.run(client).await?,
+            Self::Usage(usage) => usage.run(client).await?,
+            Self::Queue(command) => command.run(client).await?,
+            Self::Reservation(command) => command.run(client).await?,
+            Self::Foreign(command) => command.run(client).await?,
             Self::Resources(resources) => resources.run(client).await?,
             Self::Node(command) => command.run(client).await?,
             Self::Quarantine(command) => command.run(client).await?,

@@ -2,8 +2,10 @@
 
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::time::Duration;
 
-use berth_net::view::Number;
+use berth_net::view::{Amounts, Number};
+use berth_sched::text::units::format_duration;
 use comfy_table::{Table, presets};
 use serde::Serialize;
 
@@ -35,6 +37,12 @@ pub(super) fn table<const N: usize>(
     line(table.trim_fmt())
 }
 
+/// Names with their values, less those that have none.
+pub(super) fn facts<'a>(facts: impl IntoIterator<Item = (&'a str, String)>) -> io::Result<()> {
+    let known = facts.into_iter().filter(|(_, value)| !value.is_empty());
+    table(["", ""], known.map(|(name, value)| [name.to_owned(), value]))
+}
+
 /// Names and reasons come from users, and must not drive the reader's terminal.
 fn plain(text: impl Display) -> String {
     let escape = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.to_string() };
@@ -54,7 +62,32 @@ pub(super) fn number(Number(value): Number) -> String {
     ((value * 100.0).round() / 100.0).to_string()
 }
 
-pub(super) fn local_time(Number(seconds): Number) -> String {
-    let time = jiff::Timestamp::from_millisecond((seconds * 1000.0).round() as i64).unwrap_or_default();
-    time.to_zoned(jiff::tz::TimeZone::system()).strftime("%F %T%.3f").to_string()
+pub(super) fn joined(items: &[impl ToString]) -> String {
+    items.iter().map(ToString::to_string).collect::<Vec<_>>().join(",")
+}
+
+pub(super) fn amount(kind: &str, amount: Number) -> String {
+    format!("{kind} {}{}", number(amount), if ["memory", "ssd"].contains(&kind) { " GiB" } else { "" })
+}
+
+pub(super) fn amounts(amounts: &Amounts) -> String {
+    amounts.iter().map(|(kind, number)| amount(kind, *number)).collect::<Vec<_>>().join(", ")
+}
+
+pub(super) fn duration(Number(seconds): Number) -> String {
+    format_duration(Duration::try_from_secs_f64(seconds).unwrap_or_default())
+}
+
+pub(super) fn local_time(time: Number) -> String {
+    local(time, "%F %T%.3f")
+}
+
+pub(super) fn local_second(time: Number) -> String {
+    local(time, "%F %T")
+}
+
+fn local(Number(seconds): Number, format: &str) -> String {
+    let time =
+        jiff::Timestamp::from_millisecond((seconds * 1000.0).round() as i64).unwrap_or(jiff::Timestamp::MAX);
+    time.to_zoned(jiff::tz::TimeZone::system()).strftime(format).to_string()
 }

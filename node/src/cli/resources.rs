@@ -70,13 +70,15 @@ async fn list(client: &Client, format: Format) -> Result<()> {
     }
     let row = |place: &str, kind: &str, pool: &Pool| {
         let kind = pool.unit.as_ref().map_or_else(|| kind.to_owned(), |unit| format!("{kind} ({unit})"));
-        let [total, free, allocated, unavailable] =
-            [pool.total, pool.free, pool.allocated, pool.unavailable].map(number);
-        [place.to_owned(), kind, total, free, allocated, unavailable]
+        let [total, free, allocated, foreign, unavailable, excess] =
+            [pool.total, pool.free, pool.allocated, pool.foreign, pool.unavailable, pool.overcommit]
+                .map(number);
+        let note = if pool.overcommit.0 > 0.0 { format!("overcommitted by {excess}") } else { String::new() };
+        [place.to_owned(), kind, total, free, allocated, foreign, unavailable, note]
     };
     let places = [("all", &resources.totals)]
         .into_iter()
         .chain(resources.racks.iter().map(|rack| (&*rack.name, &rack.totals)));
     let rows = places.flat_map(|(place, pools)| pools.iter().map(move |(kind, pool)| row(place, kind, pool)));
-    Ok(print::table(["RACK", "TYPE", "TOTAL", "FREE", "ALLOCATED", "UNAVAILABLE"], rows)?)
+    Ok(print::table(["RACK", "TYPE", "TOTAL", "FREE", "ALLOCATED", "FOREIGN", "UNAVAILABLE", ""], rows)?)
 }

@@ -13,7 +13,7 @@ use berth_net::api::Action;
 use berth_net::view::Job;
 use berth_sched::graph::{Inventory, Uniform};
 use berth_sched::job::State;
-use berth_sched::ledger::Selection;
+use berth_sched::ledger::{Selection, Verb};
 use berth_sched::queue::Wait;
 use berth_sched::text::units::parse_size;
 use clap::{Args, value_parser};
@@ -83,6 +83,8 @@ impl Start {
             }
             None => Uniform { racks, nodes, cores, gpus, memory, ssd }.to_toml().into_bytes(),
         };
+        // A cluster that resumes has its settings in the ledger, where its config no longer reaches.
+        let changes: Vec<_> = self.settings.iter().filter_map(Setting::for_ledger).collect();
         let blueprint = Blueprint { servers: self.servers, resources, settings: self.settings };
         let mut signals = StopSignals::listen()?;
         let cluster = LocalCluster::start(&std::env::current_exe()?, self.dir.as_deref(), &blueprint)?;
@@ -95,15 +97,20 @@ impl Start {
             say(format_args!("added nodes get no agents any more: {error:#}"));
             std::future::pending().await
         };
-        let (client, mut child) = (cluster.client()?, launch(&cluster, &self.command)?);
+        let client = cluster.client()?;
+        if !changes.is_empty() && self.dir.is_some() {
+            control(&client, Action::Configure(changes)).await?;
+        }
+        let mut child = launch(&cluster, &self.command)?;
         let work = async {
             let code = shell_code(child.wait().await?);
             if code == 0 {
                 let left = settle(&client).await?;
                 left.iter().for_each(|job| {
                     say(format_args!(
-                        "job {} is left pending: {}",
-                        job.id,
+                        "job {} is left {}: {}",
+                        jobs::whole(job),
+                        job.state,
                         job.reason.as_deref().unwrap_or("queued")
                     ))
                 });
@@ -165,7 +172,9 @@ fn launch(cluster: &LocalCluster, command: &[OsString]) -> Result<Child> {
 }
 
 async fn active_jobs(client: &Client) -> Result<Vec<Job>> {
-    match timeout(QUORUM_PATIENCE, jobs::list(false, async |page| client.call_patiently(page).await)).await {
+    match timeout(QUORUM_PATIENCE, jobs::list(jobs::ACTIVE, async |page| client.call_patiently(page).await))
+        .await
+    {
         Ok(jobs) => Ok(jobs?),
         Err(_) => bail!("no quorum for {} seconds; giving up on the jobs", QUORUM_PATIENCE.as_secs()),
     }
@@ -173,14 +182,15 @@ async fn active_jobs(client: &Client) -> Result<Vec<Job>> {
 
 /// Waits until nothing runs and nothing more will start, and returns the jobs that are left.
 async fn settle(client: &Client) -> Result<Vec<Job>> {
-    let (stuck, mut last_activity) = (Wait::Unavailable.to_string(), Instant::now());
+    let (about_to, mut last_activity) = (Wait::Resources.to_string(), Instant::now());
     loop {
         let jobs = active_jobs(client).await?;
-        if jobs.iter().any(|job| job.state != State::Pending) {
+        if jobs.iter().any(|job| job.state > State::Pending) {
             last_activity = Instant::now();
         }
         // A reason can be one pass out of date, and a job beyond the queue's depth has none.
-        let explained = jobs.iter().all(|job| job.reason.as_ref() == Some(&stuck));
+        let explained =
+            jobs.iter().all(|job| job.reason.as_deref().is_some_and(|reason| !reason.starts_with(&about_to)));
         if jobs.is_empty() || last_activity.elapsed() > if explained { 20 * POLL } else { WIND_DOWN } {
             return Ok(jobs);
         }
@@ -194,9 +204,9 @@ async fn cancel_all(client: &Client) -> Result<()> {
         if jobs.is_empty() {
             return Ok(());
         }
-        let live: Vec<_> = jobs.iter().filter(|job| job.outcome.is_none()).map(|job| job.id).collect();
+        let live: Vec<_> = jobs.iter().filter(|job| job.outcome.is_none()).map(jobs::whole).collect();
         if !live.is_empty() {
-            control(client, Action::Cancel(Selection::These(live))).await?;
+            control(client, Action::Jobs(Selection::These(live), Verb::Cancel)).await?;
         }
         sleep(POLL).await;
     }

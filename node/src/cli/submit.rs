@@ -6,16 +6,18 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use berth_net::api::{Action, Resources, Submission, Submit};
+use berth_net::api::{Action, DryRun, Moment, Resources, Submission, Submit};
 use berth_net::{Client, Fault};
-use berth_sched::job::{Environment, Output};
-use berth_sched::ledger::Selection;
+use berth_sched::job::{Company, Dependencies, Environment, Indices, JobRef, Output, Wishes, parse_label};
+use berth_sched::ledger::{Selection, Verb};
 use berth_sched::request::{Constraint, Flags, Jobspec};
 use berth_sched::text::units::{parse_duration, parse_size};
 use clap::{Args, value_parser};
 use uuid::Uuid;
 
-use super::{MAX_JOBSPEC_MIB, control, exit_code, jobs, logs, print, read_file, say, user};
+use super::{
+    Format, MAX_JOBSPEC_MIB, control, exit_code, jobs, logs, print, read_file, say, user, why, words,
+};
 use crate::daemon::StopSignals;
 
 const LAST_CHANCE: Duration = Duration::from_secs(1);
@@ -33,24 +35,72 @@ pub(super) struct JobOptions {
     /// Time limit, such as 90s, 2h or 1:30:00; a bare number is minutes [default: none]
     #[arg(short, long, visible_alias = "time-limit", value_name = "DURATION", value_parser = parse_duration)]
     time: Option<Duration>,
-    /// A more urgent job goes first
-    #[arg(long, value_name = "0-31", default_value_t = 16, value_parser = value_parser!(u8).range(0..=31))]
-    urgency: u8,
-    /// Run the job again if one of its nodes is lost
+    #[command(flatten)]
+    turn: TurnOptions,
+    #[command(flatten)]
+    wishes: WishOptions,
+    /// Run the job again if it is preempted, or one of its nodes is lost
     #[arg(long)]
     requeue: bool,
     /// The job's name [default: the command's]
     #[arg(long)]
     name: Option<String>,
-    /// Write the output to this file, with %j for the job's id [default: kept for `berth logs`]
+    /// Write the output to this file, with %j for the job's id, %A for its array's and %a for its index [default: kept for `berth logs`]
     #[arg(short, long, value_name = "FILE")]
     output: Option<String>,
     /// Makes a retry safe: for a day, the same id gets the same job
     #[arg(long, value_name = "UUID")]
     request_id: Option<Uuid>,
+    /// Only show where and when the job would start, and whom it would preempt
+    #[arg(long)]
+    dry_run: bool,
+    /// With --dry-run, print JSON
+    #[arg(long, requires = "dry_run")]
+    json: bool,
     /// The program and its arguments; with --jobspec, they replace its commands
     #[arg(trailing_var_arg = true, required_unless_present = "jobspec")]
     command: Vec<String>,
+}
+
+#[derive(Args)]
+struct TurnOptions {
+    /// The queue [default: the cluster's default one]
+    #[arg(short, long, value_name = "NAME")]
+    queue: Option<String>,
+    /// A more urgent job goes first [default: the queue's, or 16]
+    #[arg(long, value_name = "0-31", value_parser = value_parser!(u8).range(0..=31))]
+    urgency: Option<u8>,
+    /// Keep it from starting until `berth release`
+    #[arg(long)]
+    hold: bool,
+    /// Wait for other jobs: after, afterok, afternotok or afterany, as in afterok:7:8
+    #[arg(short, long, value_name = "KIND:ID")]
+    dependency: Vec<Dependencies>,
+    /// Start no sooner than this, such as +2h, 18:00 or 2030-01-31T18:00
+    #[arg(long, visible_alias = "begin-time", value_name = "TIME", value_parser = words::moment)]
+    begin: Option<Moment>,
+    /// Run once for each index, as in 0-99, 1,5,7 or 0-99:2; %10 lets ten run at once
+    #[arg(short, long, value_name = "INDICES", value_parser = |text: &str| text.parse::<Indices>().map(|_| text.to_owned()))]
+    array: Option<String>,
+    /// Run on the nodes of a reservation that names you, once it starts
+    #[arg(long, value_name = "NAME")]
+    reservation: Option<String>,
+}
+
+#[derive(Args)]
+struct WishOptions {
+    /// A name for other jobs' --near, --avoid and --spread to go by
+    #[arg(long = "label", value_name = "LABEL", value_delimiter = ',', value_parser = parse_label)]
+    labels: Vec<String>,
+    /// Spread over racks, apart from the job's array and from jobs that share a label with it
+    #[arg(long, conflicts_with = "same_rack")]
+    spread: bool,
+    /// Run only in a rack where a job with this label runs; node:LABEL for its node
+    #[arg(long, value_name = "LABEL", value_delimiter = ',')]
+    near: Vec<Company>,
+    /// Share no node with a job that has this label; rack:LABEL for no rack
+    #[arg(long, value_name = "LABEL", value_delimiter = ',')]
+    avoid: Vec<Company>,
 }
 
 #[derive(Args)]
@@ -157,6 +207,8 @@ impl JobOptions {
                 .map_err(|path| anyhow!("{path:?} is not UTF-8; submit from another directory"))
         };
         let program = jobspec.tasks.first().and_then(|task| task.command.first()?.rsplit('/').next());
+        let TurnOptions { queue, urgency, hold, dependency, begin, array, reservation } = self.turn;
+        let WishOptions { labels, spread, near, avoid } = self.wishes;
         let job = Submission {
             name: self
                 .name
@@ -165,17 +217,28 @@ impl JobOptions {
             resources,
             tasks: jobspec.tasks,
             limit: self.time.or(jobspec.limit).filter(|limit| !limit.is_zero()),
-            urgency: self.urgency,
             requeue: self.requeue,
             cwd: absolute(jobspec.cwd.as_deref().unwrap_or_default())?,
             output: self.output.as_deref().map(absolute).transpose()?.map_or(kept, Output::File),
+            queue,
+            urgency,
+            wishes: Wishes { labels, spread, near, avoid },
+            hold,
+            dependencies: Dependencies(dependency.into_iter().flat_map(|given| given.0).collect()),
+            begin,
+            array,
+            reservation,
         };
         let id = self.request_id.unwrap_or_else(Uuid::new_v4);
         Ok(Submit { id, user: user(), job, environment: environment(&jobspec.environment) })
     }
 
     pub(super) async fn submit(self, client: &Client) -> Result<()> {
-        let call = self.into_call(Output::Merged)?;
+        let (dry_run, json, call) = (self.dry_run, self.json, self.into_call(Output::Merged)?);
+        if dry_run {
+            let forecast = client.call(&DryRun { user: call.user, job: call.job }).await?;
+            return Ok(why::show("", forecast, Format { json })?);
+        }
         match client.call(&call).await {
             Err(Fault::Unavailable(why)) => Err(anyhow!("{why}. {}", retry_advice(&call))),
             reply => Ok(print::line(reply?)?),
@@ -183,6 +246,13 @@ impl JobOptions {
     }
 
     pub(super) async fn run(self, client: &Client) -> Result<ExitCode> {
+        if self.dry_run {
+            return self.submit(client).await.map(|()| ExitCode::SUCCESS);
+        }
+        ensure!(
+            self.turn.array.is_none(),
+            "an array cannot run attached; submit it, then use `berth logs -f`"
+        );
         let (mut signals, to_file) = (StopSignals::listen()?, self.output.is_some());
         let call = self.into_call(Output::Split)?;
         let (accepted, mut early) = (client.call_patiently(&call), None);
@@ -192,10 +262,10 @@ impl JobOptions {
             tokio::time::sleep(LAST_CHANCE).await;
         };
         let id = tokio::select! {
-            id = accepted => id?,
+            id = accepted => JobRef::from(id?),
             () = given_up => return Err(anyhow!("interrupted with no leader. {}", retry_advice(&call))),
         };
-        let cancel = || control(client, Action::Cancel(Selection::These(vec![id])));
+        let cancel = || control(client, Action::Jobs(Selection::These(vec![id]), Verb::Cancel));
         let attached = async {
             let job =
                 if to_file { jobs::finished(client, id).await? } else { logs::follow(client, id).await? };

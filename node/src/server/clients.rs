@@ -1,38 +1,34 @@
 //! The calls that users and admins make.
 
-use std::sync::{Arc, PoisonError};
+use std::borrow::Cow;
+use std::sync::Arc;
 use std::time::Duration;
 
-use berth_net::api::{Action, Control, ListJobs, Probe, Resources, ShowJob, Standing, Submission, Submit};
+use berth_net::api::{Action, Control, ListJobs, Probe, Reserve, ShowJob, Standing};
 use berth_net::codec::{self, Format};
 use berth_net::{Fault, view};
-use berth_sched::graph::Graph;
-use berth_sched::job::{JobId, Spec, State, Uid};
-use berth_sched::ledger::{Command, Ledger, Refusal, Reply, RequestKey};
-use berth_sched::machine::Machine;
+use berth_sched::job::{Spec, State, Uid};
+use berth_sched::ledger::{Command, Ledger, Refusal, RequestKey, Reservation, Selection, Update, Verb};
+use berth_sched::queue::Wait;
+use berth_sched::time::Timestamp;
 use serde::Serialize;
-use tokio::task::block_in_place;
 use uuid::Uuid;
 
 use super::bells::Topic;
 use super::{Server, views};
 
-const PAYLOAD: Format = Format { name: "request", version: 1 };
-/// Bounds what one job adds to every listing and snapshot.
-const MAX_JOB_BYTES: usize = 1 << 20;
-const MAX_ENVIRONMENT_BYTES: usize = 4 << 20;
-const MAX_TEXT: usize = 1024;
-const MAX_URGENCY: u8 = 31;
-/// A page ends at this many jobs, or once they name about this many bytes.
-const PAGE_JOBS: usize = 1000;
+pub(super) const PAYLOAD: Format = Format { name: "request", version: 1 };
+pub(super) const MAX_TEXT: usize = 1024;
+/// A page ends at this many items, or once they name about this many bytes.
+pub(super) const PAGE: usize = 1000;
 const PAGE_BYTES: usize = 4 << 20;
 const JOB_HOLD: Duration = Duration::from_secs(2);
 
-fn request_key(user: Uid, id: Uuid, payload: &impl Serialize) -> Result<RequestKey, Fault> {
+pub(super) fn request_key(user: Uid, id: Uuid, payload: &impl Serialize) -> Result<RequestKey, Fault> {
     Ok(RequestKey { user, id, digest: codec::digest(&PAYLOAD.encode(payload)?) })
 }
 
-fn at_most(what: &str, size: usize, limit: usize) -> Result<(), Fault> {
+pub(super) fn at_most(what: &str, size: usize, limit: usize) -> Result<(), Fault> {
     match size <= limit {
         true => Ok(()),
         false => {
@@ -60,48 +56,15 @@ impl Server {
         Ok(Standing { term, leads, votes, applied: self.replica.read(Ledger::index), shards })
     }
 
-    pub(super) async fn submit(&self, Submit { id, user, job, environment }: Submit) -> Result<JobId, Fault> {
-        at_most("the job's name", job.name.len(), MAX_TEXT)?;
-        at_most("the job's description", PAYLOAD.encode(&job)?.len(), MAX_JOB_BYTES)?;
-        at_most("the job's environment", PAYLOAD.encode(&environment)?.len(), MAX_ENVIRONMENT_BYTES)?;
-        if job.urgency > MAX_URGENCY {
-            return Err(Fault::Refused(format!("urgency goes from 0 to {MAX_URGENCY}")));
-        }
-        let key = request_key(user, id, &job)?;
-        // A reused id is the first thing to know, even if this job could never run.
-        let graph =
-            self.replica.read(|ledger| ledger.recall(key).transpose().and(ledger.graph().cloned()))?;
-        // Admission is a match. However long it takes, it holds up neither the ledger nor Raft's threads.
-        let spec = block_in_place(|| self.admit(graph, job)).map_err(Fault::Refused)?;
-        match self
-            .replica
-            .propose(Some(key), Command::Submit { user, spec, environment: Arc::new(environment) })
-            .await?
-        {
-            Reply::Submitted(job) => Ok(job),
-            _ => Err(Refusal::RequestReused(id).into()),
-        }
-    }
-
-    fn admit(&self, graph: Arc<Graph>, job: Submission) -> Result<Arc<Spec>, String> {
-        let Submission { name, resources, tasks, limit, urgency, requeue, cwd, output } = job;
-        let request = match resources {
-            Resources::Flags(flags) => flags.request(&graph)?,
-            Resources::Request(request) => request,
-        };
-        let machine = {
-            let mut empty = self.empty_machine.lock().unwrap_or_else(PoisonError::into_inner);
-            empty.take_if(|machine| !Arc::ptr_eq(machine.graph(), &graph));
-            empty.get_or_insert_with(|| Arc::new(Machine::new(graph))).clone()
-        };
-        let spec = Spec { name, request: Arc::new(request), limit, urgency, requeue, tasks, cwd, output };
-        machine.admit(&spec).map(|()| Arc::new(spec))
-    }
-
     pub(super) async fn control(&self, Control { id, user, action }: Control) -> Result<(), Fault> {
         let key = request_key(user, id, &action)?;
         let command = match action {
-            Action::Cancel(jobs) => Command::Cancel { user, jobs },
+            Action::Jobs(jobs, verb) => {
+                if self.replica.read(|ledger| ledger.recall(key)).is_none() {
+                    self.check_move(user, &jobs, &verb).await?;
+                }
+                Command::Control { user, jobs, verb }
+            }
             Action::Drain { nodes, reason } => {
                 at_most("the reason", reason.len(), MAX_TEXT)?;
                 Command::Drain { nodes, reason }
@@ -110,21 +73,58 @@ impl Server {
             Action::Attach(inventory) => Command::Attach(inventory),
             Action::Remove(names) => Command::Remove(names),
             Action::FreeQuarantined(job) => Command::FreeQuarantined { user, job },
+            Action::Configure(changes) => Command::Configure(changes),
+            Action::EditQueue(name, edit) => Command::EditQueue { name, edit },
+            Action::Reserve(Reserve { name, nodes, start, duration, end, users, reason }) => {
+                at_most("the reason", reason.len(), MAX_TEXT)?;
+                let (now, users) = (berth_net::now(), users.into_iter().collect());
+                let from = start.resolve(now);
+                let until = end.map(|end| end.resolve(now)).or(duration.map(|span| from.after(Some(span))));
+                Command::Reserve(Reservation {
+                    name,
+                    nodes,
+                    from,
+                    until: until.unwrap_or(Timestamp::NEVER),
+                    users,
+                    reason,
+                })
+            }
+            Action::Unreserve(name) => Command::Unreserve(name),
+            Action::AddForeign { key, node, is_static, amounts } => {
+                Command::AddForeign { key, node, is_static, amounts }
+            }
+            Action::RemoveForeign(key) => Command::RemoveForeign(key),
         };
         self.replica.propose(Some(key), command).await.map(drop)
     }
 
+    /// Refuses to move jobs to a queue whose nodes could never run them. The ledger does not match, so it cannot tell.
+    async fn check_move(&self, user: Uid, jobs: &Selection, verb: &Verb) -> Result<(), Fault> {
+        let Verb::Update(update @ Update { queue: Some(_), .. }) = verb else { return Ok(()) };
+        let gather = |ledger: &Ledger| {
+            let specs = ledger
+                .select(user, jobs, verb)?
+                .into_iter()
+                .map(|id| ledger.find(id).map(|job| job.spec.clone()));
+            Ok((ledger.graph()?.clone(), ledger.queues().clone(), specs.collect::<Result<Vec<_>, _>>()?))
+        };
+        let (graph, queues, mut specs) = self.read(gather).await?;
+        specs.dedup_by(|a, b| a.request == b.request);
+        let admit = |spec: Arc<Spec>| self.admit(graph.clone(), &queues, update.apply(&spec)).map(drop);
+        specs.into_iter().try_for_each(admit).map_err(Fault::Refused)
+    }
+
     pub(super) async fn list_jobs(
         &self,
-        ListJobs { finished_too, after }: ListJobs,
+        ListJobs { finished_too, folded, after }: ListJobs,
     ) -> Result<Vec<view::Job>, Fault> {
         let page = |ledger: &Ledger| {
-            let finished = ledger.finished_jobs(after).take(if finished_too { PAGE_JOBS } else { 0 });
-            let mut jobs: Vec<_> = ledger.active_jobs(after).take(PAGE_JOBS).chain(finished).collect();
-            jobs.sort_unstable_by_key(|job| job.id);
             let (mut page, mut bytes) = (Vec::new(), 0);
-            for job in jobs.into_iter().take(PAGE_JOBS) {
-                let job = views::job(ledger, job)?;
+            for record in ledger.page(after, PAGE, finished_too, folded) {
+                let mut job = views::job(ledger, &record)?;
+                if folded && matches!(record, Cow::Owned(_)) {
+                    job.array = job.array_id.and_then(|id| views::array(ledger.job(id).ok()?));
+                }
                 bytes +=
                     job.command.iter().chain(&job.nodes).chain([&job.cwd]).map(String::len).sum::<usize>();
                 page.push(job);
@@ -140,24 +140,28 @@ impl Server {
     }
 
     pub(super) async fn show_job(&self, ShowJob { id, awaiting }: ShowJob) -> Result<view::JobDetail, Fault> {
-        if let Some(state) = awaiting {
-            let arrived =
-                || self.replica.read(|ledger| ledger.job(id).map_or(true, |job| job.state >= state));
+        if let (Some(state), Ok(id)) = (awaiting, self.replica.read(|ledger| ledger.resolve(id))) {
+            let arrived = || {
+                self.replica.read(|ledger| ledger.find(id).map_or(true, |job| views::state(&job) >= state))
+            };
             self.bells.wait(Topic::Job(id), JOB_HOLD, arrived).await;
         }
-        let mut detail = self.read(|ledger| views::job_detail(ledger, ledger.job(id)?)).await?;
+        let mut detail =
+            self.read(|ledger| views::job_detail(ledger, &*ledger.find(ledger.resolve(id)?)?)).await?;
         self.explain_waits(std::slice::from_mut(&mut detail.job)).await;
         Ok(detail)
     }
 
-    /// Reasons stay out of the log, so they come from the queue manager. A listing is worth having without them.
+    /// A pass's reasons stay out of the log, so they come from the queue manager. A listing is worth having without them.
     async fn explain_waits(&self, jobs: &mut [view::Job]) {
-        let pending: Vec<_> = jobs.iter_mut().filter(|job| job.state == State::Pending).collect();
+        let pending: Vec<_> =
+            jobs.iter_mut().filter(|job| job.state == State::Pending && job.reason.is_none()).collect();
         if pending.is_empty() {
             return;
         }
         let reasons = self.actors.reasons(pending.iter().map(|job| job.id).collect()).await;
         for (job, wait) in pending.into_iter().zip(reasons.unwrap_or_default()) {
+            job.promised_start = wait.as_ref().and_then(Wait::start).map(views::seconds);
             job.reason = wait.map(|wait| wait.to_string());
         }
     }

@@ -4,6 +4,8 @@ mod agents;
 mod audit;
 mod bells;
 mod clients;
+mod queue_views;
+mod submit;
 mod views;
 
 use std::sync::{Arc, Mutex};
@@ -20,6 +22,7 @@ use tokio::runtime::{Builder, Handle};
 use self::agents::Forward;
 use self::audit::ShowCheckpoint;
 use self::bells::Bells;
+use self::clients::PAGE;
 use crate::cli::read_graph;
 use crate::daemon::{Daemon, StopSignals};
 
@@ -98,18 +101,34 @@ impl Server {
             Forward::METHOD => incoming.answer(|call| self.forwarded(call)).await,
             Probe::METHOD => incoming.answer(|call| self.probe(call)).await,
             Submit::METHOD => incoming.answer(|call| self.submit(call)).await,
+            DryRun::METHOD => incoming.answer(|call| self.dry_run(call)).await,
+            Why::METHOD => incoming.answer(|call| self.why(call)).await,
             Control::METHOD => incoming.answer(|call| self.control(call)).await,
             ListJobs::METHOD => incoming.answer(|call| self.list_jobs(call)).await,
             ShowJob::METHOD => incoming.answer(|call| self.show_job(call)).await,
             ListNodes::METHOD => incoming.answer(|ListNodes| self.list_nodes()).await,
             ListResources::METHOD => incoming.answer(|ListResources| self.read(views::resources)).await,
             ListQuarantine::METHOD => incoming.answer(|ListQuarantine| self.read(views::quarantine)).await,
+            ListQueues::METHOD => incoming.answer(|ListQueues| self.read(queue_views::queues)).await,
+            ShowSettings::METHOD => incoming.answer(|ShowSettings| self.read(queue_views::settings)).await,
+            ListAccounts::METHOD => incoming.answer(|ListAccounts| self.read(queue_views::accounts)).await,
+            ListReservations::METHOD => {
+                incoming.answer(|ListReservations| self.read(queue_views::reservations)).await
+            }
+            ListForeign::METHOD => {
+                let page = |after: Option<String>| {
+                    move |ledger: &_| queue_views::foreign(ledger, after.as_deref(), PAGE)
+                };
+                incoming.answer(|ListForeign { after }| self.read(page(after))).await
+            }
             Draw::METHOD => {
                 incoming.answer(|Draw(drawing)| self.read(move |ledger| ledger.draw(drawing))).await
             }
             ShowGrant::METHOD => {
                 incoming
-                    .answer(|ShowGrant(job, format)| self.read(move |ledger| ledger.write_grant(job, format)))
+                    .answer(|ShowGrant(job, format)| {
+                        self.read(move |ledger| ledger.write_grant(ledger.resolve(job)?, format))
+                    })
                     .await
             }
             Audit::METHOD => incoming.answer(|Audit| self.audit()).await,

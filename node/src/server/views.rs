@@ -3,45 +3,116 @@
 use std::collections::BTreeMap;
 
 use berth_net::view::{self, NodeState, Number};
+use berth_sched::amounts::Amounts;
 use berth_sched::graph::{Graph, Kind, VertexId};
+use berth_sched::job::State;
 use berth_sched::ledger::{Job, Ledger, Refusal, ShareState, Usage};
+use berth_sched::queue::{Forecast, Shortage};
 use berth_sched::text::units::GIB;
 use berth_sched::time::Timestamp;
 
-fn seconds(time: Timestamp) -> Number {
+pub(super) fn seconds(time: Timestamp) -> Number {
     Number(time.0 as f64 / 1000.0)
 }
 
 /// Anything measured in bytes is shown in GiB.
-fn amount(graph: &Graph, kind: Kind, steps: u64) -> Number {
+pub(super) fn amount(graph: &Graph, kind: Kind, steps: u64) -> Number {
     Number(steps as f64 * graph.step_bytes(kind).map_or(1.0, |bytes| bytes as f64 / GIB as f64))
+}
+
+pub(super) fn amounts(graph: &Graph, amounts: &Amounts) -> view::Amounts {
+    amounts
+        .iter()
+        .map(|(kind, steps)| (graph.kind_name(kind).to_owned(), amount(graph, kind, steps)))
+        .collect()
+}
+
+pub(super) fn names(graph: &Graph, nodes: impl IntoIterator<Item = VertexId>) -> Vec<String> {
+    nodes.into_iter().map(|node| graph[node].name()).collect()
+}
+
+/// An array runs while any of its elements does.
+pub(super) fn state(job: &Job) -> State {
+    match &job.array {
+        Some(array) if array.running > 0 => State::Running,
+        Some(_) if job.state == State::Completing => State::Pending,
+        _ => job.state,
+    }
+}
+
+pub(super) fn array(job: &Job) -> Option<view::Array> {
+    let array = job.array.as_ref()?;
+    let (size, unstarted, running) = (array.size(), array.unborn_count(), array.running);
+    let finished = size - array.active - if job.state < State::Completing { unstarted } else { 0 };
+    Some(view::Array { size, throttle: array.throttle(), unstarted, running, finished })
 }
 
 pub(super) fn job(ledger: &Ledger, job: &Job) -> Result<view::Job, Refusal> {
     let (graph, spec) = (ledger.graph()?, &job.spec);
-    let holdings = ledger.holdings(job).into_iter();
+    let has_ended = job.array.is_none() || job.state == State::Finished;
     Ok(view::Job {
         id: job.id,
         name: spec.name.clone(),
         user: job.user.0,
-        state: job.state,
-        outcome: job.outcome,
-        exit_code: job.exit_code,
+        state: state(job),
+        outcome: job.outcome.filter(|_| has_ended),
+        exit_code: job.exit_code.filter(|_| has_ended),
         attempt: job.attempt().number,
-        nodes: job.nodes.iter().map(|&node| graph[node].name()).collect(),
-        reason: job.reason.clone(),
+        nodes: names(graph, job.nodes.iter().copied()),
+        reason: job.reason.clone().or_else(|| ledger.obstacle(job)),
         urgency: spec.urgency,
         time_limit: spec.limit.map(|limit| Number(limit.as_secs_f64())),
         submitted: seconds(job.submitted),
         started: job.started.map(seconds),
         ended: job.ended.map(seconds),
-        resources: holdings
-            .map(|(kind, steps)| (graph.kind_name(kind).to_owned(), amount(graph, kind, steps)))
-            .collect(),
-        held_nodes: job.held_nodes().map(|node| graph[node].name()).collect(),
+        resources: amounts(graph, &ledger.holdings(job)),
+        held_nodes: names(graph, job.held_nodes()),
         command: spec.tasks.first().map(|task| task.command.clone()).unwrap_or_default(),
         cwd: spec.cwd.clone(),
-        output: spec.output.file(job.id),
+        output: spec.output.file(job.id, job.element).filter(|_| job.array.is_none()),
+        queue: spec.queue.clone(),
+        labels: spec.wishes.labels.clone(),
+        size: amounts(graph, &job.size(graph)),
+        begin: job.begin.map(seconds),
+        promised_start: None,
+        array_id: job.element.map(|element| element.array),
+        array_index: job.element.map(|element| element.index),
+        array: array(job),
+    })
+}
+
+/// Without the allocator's forecast, it tells what the ledger knows.
+pub(super) fn forecast(
+    ledger: &Ledger,
+    job: &Job,
+    planned: Option<Forecast>,
+) -> Result<view::Forecast, Refusal> {
+    let graph = ledger.graph()?;
+    let Forecast { wait, start, is_earliest, nodes, size, victims, shortages, holders, ahead } = planned
+        .unwrap_or_else(|| {
+            let (nodes, victims) = job.claimed(graph).unwrap_or_else(|| (job.nodes.clone(), Vec::new()));
+            let (start, holders) = if job.state > State::Pending {
+                (job.started, Vec::new())
+            } else {
+                (None, ledger.rivals(job))
+            };
+            Forecast { start, nodes, size: job.size(graph), victims, holders, ..Forecast::default() }
+        });
+    let shortage = |Shortage { kind, needed, free }| {
+        let [needed, free] = [needed, free].map(|steps| amount(graph, kind, steps));
+        view::Shortage { kind: graph.kind_name(kind).to_owned(), needed, free }
+    };
+    Ok(view::Forecast {
+        state: if job.state > State::Pending { state(job) } else { job.state },
+        reason: job.reason.clone().or_else(|| ledger.obstacle(job)).or(wait.map(|wait| wait.to_string())),
+        shortages: shortages.into_iter().map(shortage).collect(),
+        blocked_by: holders,
+        ahead,
+        victims,
+        start: start.map(seconds),
+        start_is_earliest: is_earliest,
+        nodes: names(graph, nodes),
+        resources: amounts(graph, &size),
     })
 }
 
@@ -63,13 +134,13 @@ pub(super) fn job_detail(ledger: &Ledger, record: &Job) -> Result<view::JobDetai
 pub(super) fn resources(ledger: &Ledger) -> Result<view::Resources, Refusal> {
     let graph = ledger.graph()?;
     let pool = |kind: Kind, usage: Usage| {
-        let [total, free, allocated, unavailable] =
-            [usage.total, usage.free(), usage.allocated, usage.unavailable]
+        let [total, free, allocated, foreign, unavailable, overcommit] =
+            [usage.total, usage.free(), usage.allocated, usage.foreign, usage.unavailable, usage.overcommit]
                 .map(|steps| amount(graph, kind, steps));
         let unit = graph.step_bytes(kind).map(|_| "GiB".to_owned());
         (
             graph.kind_name(kind).to_owned(),
-            view::Pool { total, free, allocated, foreign: Number(0.0), unavailable, unit },
+            view::Pool { total, free, allocated, foreign, unavailable, unit, overcommit },
         )
     };
     let (mut totals, mut racks) =
@@ -107,6 +178,8 @@ pub(super) fn nodes(ledger: &Ledger, suspects: &[VertexId]) -> Result<Vec<view::
             drained: node.drained.is_some(),
             reason: node.drained.clone().or(why.map(str::to_owned)),
             jobs: node.attempts().iter().map(|attempt| attempt.job).collect(),
+            foreign: amounts(graph, &node.foreign),
+            overcommit: amounts(graph, &ledger.overcommit(id)),
         }
     });
     Ok(nodes.collect())

@@ -1,10 +1,11 @@
 //! What passes between the ledger and an agent. Reports are stored in the log.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::job::{Attempt, Environment, Outcome, Ranks, Spec, Uid};
+use crate::job::{Attempt, Element, Environment, Outcome, Ranks, Spec, Uid};
 
 /// Everything that a node should be doing, as of one log index.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -22,6 +23,9 @@ pub struct Orders {
 pub(crate) struct Order {
     pub(crate) attempt: Attempt,
     pub(crate) goal: Goal,
+    pub(crate) limit: Option<Duration>,
+    /// From SIGTERM to SIGKILL, if not the agent's usual time.
+    pub(crate) grace: Option<Duration>,
     pub(crate) launch: Option<Launch>,
 }
 
@@ -36,6 +40,7 @@ pub(crate) enum Goal {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Launch {
     pub user: Uid,
+    pub element: Option<Element>,
     pub spec: Arc<Spec>,
     pub environment: Arc<Environment>,
     pub nodelist: String,

@@ -3,6 +3,7 @@
 mod messages;
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 pub(crate) use self::messages::{Goal, Join, Order, Stage};
 pub use self::messages::{Inspection, Launch, Orders, Progress, Report, Ssd, Teardown, TornDown};
@@ -26,6 +27,8 @@ pub struct Agent {
 struct Local {
     goal: Goal,
     alone: bool,
+    limit: Option<Duration>,
+    grace: Option<Duration>,
     /// Whether the ledger still lists it.
     listed: bool,
     /// Whether an effect is under way, and whether it has been told to stop.
@@ -49,8 +52,10 @@ pub enum Effect {
     /// Record the attempt on disk, then set up its share and run the prolog.
     Prepare(Attempt, Launch),
     Start(Attempt),
-    /// Cut short the `Prepare` or `Start` that is under way.
-    Stop(Attempt),
+    /// Cut short the `Prepare` or `Start` that is under way, with this long after SIGTERM if not the usual.
+    Stop(Attempt, Option<Duration>),
+    /// Its time limit has changed.
+    Limit(Attempt, Option<Duration>),
     /// Record this progress, which a restart must not lose, then run the epilog.
     Clean(Attempt, Progress),
     Record(Attempt, Progress),
@@ -168,16 +173,24 @@ impl Agent {
         self.joined = Some(orders.address.as_ref() == Some(&self.address));
         self.fault.take_if(|_| self.joined == Some(true));
         self.attempts.values_mut().for_each(|local| local.listed = false);
-        for Order { attempt, goal, launch } in orders.attempts {
+        for Order { attempt, goal, limit, grace, launch } in orders.attempts {
             match (self.attempts.get_mut(&attempt), launch) {
-                (Some(local), _) => (local.listed, local.goal) = (true, local.goal.max(goal)),
+                (Some(local), _) => {
+                    (local.listed, local.goal, local.grace) = (true, local.goal.max(goal), grace);
+                    if std::mem::replace(&mut local.limit, limit) != limit
+                        && local.progress.stage < Stage::Ended
+                    {
+                        effects.push(Effect::Limit(attempt, limit));
+                    }
+                }
                 // It ended before it began here, so there is nothing to clean up.
                 (None, _) if goal == Goal::Stop => {
                     let progress = Progress { stage: Stage::Cleaned, ..Progress::default() };
                     self.attempts.insert(attempt, Local { progress, ..Local::new(goal, false) });
                 }
                 (None, Some(launch)) => {
-                    self.attempts.insert(attempt, Local { busy: true, ..Local::new(goal, launch.alone) });
+                    self.attempts
+                        .insert(attempt, Local { busy: true, limit, ..Local::new(goal, launch.alone) });
                     effects.push(Effect::Prepare(attempt, launch));
                 }
                 (None, None) => {}
@@ -250,8 +263,8 @@ impl Progress {
 
 impl Local {
     fn new(goal: Goal, alone: bool) -> Self {
-        let (progress, acknowledged) = Default::default();
-        Self { goal, alone, listed: true, busy: false, stopping: false, progress, acknowledged }
+        let (limit, grace, progress, acknowledged) = Default::default();
+        Self { goal, alone, limit, grace, listed: true, busy: false, stopping: false, progress, acknowledged }
     }
 
     fn must_stop(&self) -> bool {
@@ -272,7 +285,7 @@ impl Local {
         if self.busy {
             let stop = self.progress.stage < Stage::Ended && self.must_stop() && !self.stopping;
             self.stopping |= stop;
-            return stop.then_some(Effect::Stop(attempt));
+            return stop.then_some(Effect::Stop(attempt, self.grace));
         }
         if self.progress.stage < Stage::Ended && self.must_stop() {
             self.progress.stage = Stage::Ended;

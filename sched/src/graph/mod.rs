@@ -311,6 +311,14 @@ impl Graph {
         self.link(vertex).host.filter(|&host| self.is_node(host))
     }
 
+    /// The nodes that some holds lie on, in order.
+    pub(crate) fn nodes_of(&self, holds: impl Iterator<Item = Hold>) -> Vec<VertexId> {
+        let mut nodes: Vec<VertexId> = holds.filter_map(|hold| self.node_of(hold.vertex)).collect();
+        nodes.sort_unstable();
+        nodes.dedup();
+        nodes
+    }
+
     /// The rank that a vertex is released with: its own, or else its node's.
     pub(crate) fn rank_of(&self, vertex: VertexId) -> Option<u64> {
         let rank = |vertex: VertexId| u64::try_from(self[vertex].rank).ok();

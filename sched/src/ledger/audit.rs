@@ -2,11 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::snapshot::Owner;
 use super::{Job, Ledger, ShareState};
 use crate::agent::{Inspection, Stage};
 use crate::graph::{Form, Graph, Hold, VertexId};
 use crate::job::{Attempt, JobId, State};
 use crate::machine::Machine;
+use crate::queue::Load;
 use crate::shard::{Change, Contents};
 
 impl Ledger {
@@ -15,6 +17,7 @@ impl Ledger {
         let Ok(machine) = self.machine() else { return Vec::new() };
         let mut found = self.double_bookings(machine.graph());
         found.extend(self.loose_ends());
+        found.extend(self.miscounts());
         let mut rebuilt = Machine::new(machine.graph().clone());
         for (&vertex, _) in self.nodes.iter().filter(|(_, node)| !node.is_up() || node.drained.is_some()) {
             rebuilt.apply(&Change::Marked { what: Hold { vertex, share: 1 }, down: true });
@@ -27,11 +30,15 @@ impl Ledger {
     }
 
     fn double_bookings(&self, graph: &Graph) -> Vec<String> {
-        let name = |job: Option<JobId>| job.map_or("quarantine".into(), |job| format!("job {job}"));
-        let mut holders = BTreeMap::<VertexId, Vec<(Option<JobId>, u64)>>::new();
-        for (job, holds, _) in self.bookings() {
+        let name = |owner: Owner| match owner {
+            Owner::Job(job) | Owner::Claim(job) => format!("job {job}"),
+            Owner::Quarantine => "quarantine".into(),
+            Owner::Foreign => "foreign use".into(),
+        };
+        let mut holders = BTreeMap::<VertexId, Vec<(Owner, u64)>>::new();
+        for (owner, holds, _) in self.bookings().filter(|(owner, ..)| !matches!(owner, Owner::Claim(_))) {
             for hold in holds {
-                holders.entry(hold.vertex).or_default().push((job.map(|job| job.id), hold.share));
+                holders.entry(hold.vertex).or_default().push((owner, hold.share));
             }
         }
         let mut found = Vec::new();
@@ -51,7 +58,7 @@ impl Ledger {
                 graph.lineage(vertex).skip(1).flat_map(|above| holders.get(&above).into_iter().flatten());
             for (owner, _) in owners {
                 // A job's own share may be quarantined while it still holds the rack around it.
-                for (job, _) in shares.iter().filter(|(job, _)| job.is_some() && job != owner) {
+                for (job, _) in shares.iter().filter(|(job, _)| *job != Owner::Quarantine && job != owner) {
                     found.push(format!(
                         "{} holds {} inside what {} has to itself",
                         name(*job),
@@ -64,11 +71,33 @@ impl Ledger {
         found
     }
 
+    /// Limits and throttles are only as good as the counts that they are checked against.
+    fn miscounts(&self) -> Vec<String> {
+        let (mut load, mut arrays) = (Load::default(), BTreeMap::<JobId, (u64, u64)>::new());
+        for job in self.active.values() {
+            job.counted().into_iter().for_each(|size| load.add(&job.spec.queue, job.user, size));
+            if let Some(element) = job.element {
+                let (active, running) = arrays.entry(element.array).or_default();
+                (*active, *running) = (*active + 1, *running + u64::from(job.counted().is_some()));
+            }
+        }
+        let is_wrong = |job: &&Job| {
+            let counted = arrays.get(&job.id).copied().unwrap_or_default();
+            job.array.as_ref().is_some_and(|array| (array.active, array.running) != counted)
+        };
+        let wrong = self
+            .active
+            .values()
+            .filter(is_wrong)
+            .map(|job| format!("array {} miscounts its elements", job.id));
+        wrong.chain((load != self.load).then(|| "the queues' use is not that of their jobs".into())).collect()
+    }
+
     fn loose_ends(&self) -> Vec<String> {
         let mut found = Vec::new();
         let mut expected = BTreeSet::new();
         for job in self.active.values().chain(self.finished_jobs(None)) {
-            let holding = matches!(job.state, State::Running | State::Completing);
+            let holding = matches!(job.state, State::Running | State::Completing) && job.array.is_none();
             if holding != job.run.is_some() || job.outcome.is_some() != (job.state >= State::Completing) {
                 found.push(format!(
                     "job {} is {}, which its holdings or its outcome contradict",

@@ -1,14 +1,17 @@
 //! What the log holds. These types are stored: add enum variants at the end, and change no field.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
+use super::Reservation;
 use crate::agent::Report;
 use crate::graph::{Hold, Inventory};
-use crate::job::{Attempt, Environment, JobId, Spec, Uid};
+use crate::job::{Attempt, Conditions, Environment, JobId, JobRef, Spec, Uid};
 use crate::matcher::Seat;
+use crate::queue::QueueEdit;
 use crate::time::Timestamp;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -34,14 +37,17 @@ pub enum Command {
     Install(Inventory),
     Submit {
         user: Uid,
+        /// As [`Machine::admit`](crate::machine::Machine::admit) completed it.
         spec: Arc<Spec>,
+        conditions: Conditions,
         environment: Arc<Environment>,
     },
     /// Each grant is taken or refused whole.
     Grant(Vec<Grant>),
-    Cancel {
+    Control {
         user: Uid,
         jobs: Selection,
+        verb: Verb,
     },
     Report {
         node: String,
@@ -70,6 +76,49 @@ pub enum Command {
     Attach(Inventory),
     /// Removes idle resources, by path or node name.
     Remove(Vec<String>),
+    Preempt(Preemption),
+    /// Lets whatever is due by the entry's time happen.
+    Tick,
+    /// Keys and values, as in a config.
+    Configure(Vec<(String, String)>),
+    EditQueue {
+        name: String,
+        edit: QueueEdit,
+    },
+    Reserve(Reservation<String>),
+    Unreserve(String),
+    /// `amounts` is like `core=2,memory=4G`.
+    AddForeign {
+        key: String,
+        node: String,
+        is_static: bool,
+        amounts: String,
+    },
+    RemoveForeign(String),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Verb {
+    Cancel,
+    Hold,
+    Release,
+    Requeue,
+    Update(Update),
+}
+
+/// What is `None` stays as it is.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Update {
+    pub limit: Option<Option<Duration>>,
+    pub urgency: Option<u8>,
+    pub queue: Option<String>,
+}
+
+/// A grant, and the attempts that must stop to make room for it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Preemption {
+    pub(crate) grant: Grant,
+    pub(crate) victims: Vec<Attempt>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -83,7 +132,7 @@ pub struct Grant {
 pub enum Selection {
     /// The user's own active jobs.
     All,
-    These(Vec<JobId>),
+    These(Vec<JobRef>),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -113,6 +162,12 @@ pub enum Refusal {
     QueueFull(u64),
     #[error("{0}")]
     Invalid(String),
+}
+
+impl From<String> for Refusal {
+    fn from(why: String) -> Self {
+        Self::Invalid(why)
+    }
 }
 
 pub type Response = Result<Reply, Refusal>;

@@ -1,60 +1,24 @@
-//! A job's life: submitted, granted, concluded, released node by node, finished.
+//! An attempt's life: granted, concluded, released node by node, finished.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::records::{Member, Run};
-use super::{Event, Grant, Job, Ledger, Refusal, Reply, Response, Selection};
+use super::records::{Again, Member, Run};
+use super::{Event, Grant, Job, Ledger, ShareId};
 use crate::agent::{Progress, Stage};
+use crate::amounts::Amounts;
 use crate::graph::{Graph, Hold, VertexId};
-use crate::job::{Attempt, Environment, JobId, Outcome, Spec, State, Uid};
+use crate::job::{Attempt, JobId, Outcome, State};
+use crate::machine::Machine;
 use crate::shard::Change;
 use crate::text::hostlist;
-use crate::time::{Term, When};
+use crate::time::{Term, Timestamp, When};
 
-const MAX_ACTIVE_JOBS: usize = 2_000_000;
 /// A job that keeps losing nodes is probably what kills them.
-const MAX_ATTEMPTS: u32 = 10;
+const MAX_LOSSES: u8 = 10;
 const MAX_EVENTS: usize = 100;
 
 impl Ledger {
-    pub(super) fn submit(&mut self, user: Uid, spec: &Arc<Spec>, environment: &Arc<Environment>) -> Response {
-        self.machine()?;
-        if self.active.len() >= MAX_ACTIVE_JOBS {
-            return Err(Refusal::QueueFull(self.active.len() as u64));
-        }
-        self.last_job += 1;
-        let id = JobId(self.last_job);
-        let environment = self.environments.intern(environment, id.0);
-        self.environments.hold(environment);
-        let job = Job {
-            id,
-            user,
-            spec: spec.clone(),
-            environment,
-            state: State::Pending,
-            outcome: None,
-            exit_code: None,
-            reason: None,
-            attempt: 1,
-            may_requeue: spec.requeue,
-            nodes: Vec::new(),
-            granted: Vec::new(),
-            submitted: self.now,
-            started: None,
-            ended: None,
-            events: Vec::new(),
-            run: None,
-        };
-        self.enqueue(job);
-        Ok(Reply::Submitted(id))
-    }
-
-    fn enqueue(&mut self, job: Job) {
-        self.events.push(Event::Queued { job: job.candidate(), urgency: job.spec.urgency });
-        self.active.insert(job.id, job);
-    }
-
     pub(super) fn note(&mut self, id: JobId, text: String) {
         let job = self.active.get_mut(&id).or_else(|| self.finished.get_mut(&id).map(Arc::make_mut));
         if let Some(job) = job.filter(|job| job.events.len() < MAX_EVENTS) {
@@ -71,66 +35,69 @@ impl Ledger {
         self.current(attempt)?.run.as_deref_mut()
     }
 
-    pub(super) fn grant(&mut self, grant: &Grant) -> Result<(), String> {
-        let attempt = grant.attempt;
-        let job =
-            self.current(attempt).filter(|job| job.state == State::Pending).ok_or("it is not pending")?;
-        let spec = job.spec.clone();
-        let term = Term::held_until(self.now.after(spec.limit));
-        let machine = self.machine().map_err(|refusal| refusal.to_string())?;
-        let graph = machine.graph().clone();
-        // The allocator's view may have gone stale while this waited in the log.
+    /// What a grant would start, if it can be had on a machine. The allocator's view may have gone stale.
+    pub(super) fn vet(&self, grant: &Grant, machine: &Machine) -> Result<Run, String> {
+        let job = self.find(grant.attempt.job).ok();
+        let job = job.filter(|job| job.is_in_line() && job.attempt() == grant.attempt && job.array.is_none());
+        let (job, graph) = (job.ok_or("it is not pending")?, machine.graph());
+        let term = Term::held_until(self.now.after(job.spec.limit));
         machine.check(&grant.holds, When::Now { until: term.end })?;
-        let (mut members, brokerless) = by_node(&graph, &grant.holds);
-        for (node, ranks) in spec.lay_out(&grant.seats)? {
+        let ((mut members, brokerless), size) =
+            (by_node(graph, &grant.holds), Amounts::of(graph, &grant.holds));
+        self.check_reservations(job.user, members.keys().copied(), When::Now { until: term.end })?;
+        self.limit(&job, &size).map_or(Ok(()), Err)?;
+        for (node, ranks) in job.spec.lay_out(&grant.seats)? {
             members.get_mut(&node).ok_or("it has tasks on a node that it does not hold")?.ranks.push(ranks);
         }
+        // A lone node waits for nobody.
+        Ok(Run { term, launched: members.len() == 1, members, brokerless, size, stopped: None, grace: None })
+    }
 
-        self.change(Change::Booked(grant.holds.clone(), term));
-        let nodes: Vec<VertexId> = members.keys().copied().collect();
-        let brokerless = self.open_shares(&graph, attempt, &nodes, brokerless, term);
+    pub(super) fn grant(&mut self, grant: &Grant) -> Result<(), String> {
+        let machine = self.machine().map_err(|refusal| refusal.to_string())?;
+        let (mut run, graph) = (self.vet(grant, machine)?, machine.graph().clone());
+        let attempt @ Attempt { job: id, number } = grant.attempt;
+        self.bear(id);
+        self.change(Change::Booked(grant.holds.clone(), run.term));
+        let nodes: Vec<VertexId> = run.members.keys().copied().collect();
+        run.brokerless = self.open_shares(&graph, attempt, &nodes, run.brokerless, run.term);
         for &node in &nodes {
             self.touch(node, |node| node.attempts.insert(attempt));
         }
         let names = hostlist::compress(&nodes.iter().map(|&node| graph[node].name()).collect::<Vec<_>>());
-        self.note(attempt.job, format!("attempt {} granted {names}", attempt.number));
-        if let Some(job) = self.active.get_mut(&attempt.job) {
-            // A lone node waits for nobody.
-            let launched = nodes.len() == 1;
-            job.run = Some(Box::new(Run { term, members, brokerless, launched }));
-            job.granted.clone_from(&grant.holds);
-            (job.state, job.nodes, job.started) = (State::Running, nodes, Some(self.now));
+        self.note(id, format!("attempt {number} granted {names}"));
+        self.count(id, &run.size, true);
+        self.charge(id, &run.size, true);
+        let Some(job) = self.active.get_mut(&id) else { return Ok(()) };
+        job.granted.clone_from(&grant.holds);
+        (job.state, job.nodes, job.started, job.run) =
+            (State::Running, nodes, Some(self.now), Some(Box::new(run)));
+        self.holding.insert((job.spec.urgency, id));
+        self.events.extend([Event::Dequeued(id), Event::Job(id)]);
+        self.news.push(id..=id);
+        if let Some(element) = job.element.filter(|_| number == 1) {
+            self.element_started(element);
         }
-        self.events.extend([Event::Dequeued(attempt.job), Event::Job(attempt.job)]);
         Ok(())
     }
 
-    pub(super) fn cancel(&mut self, user: Uid, jobs: &Selection) -> Result<(), Refusal> {
-        let attempts: Vec<Attempt> = match jobs {
-            Selection::All => self.active.values().filter(|job| job.user == user).map(Job::attempt).collect(),
-            Selection::These(ids) if ids.is_empty() => {
-                return Err(Refusal::Invalid("no job was named".into()));
-            }
-            Selection::These(ids) => {
-                ids.iter().map(|&id| self.job(id).map(Job::attempt)).collect::<Result<_, _>>()?
-            }
-        };
-        for attempt in attempts {
-            let Some(job) = self.current(attempt) else { continue };
-            job.may_requeue = false;
-            let pending = job.state == State::Pending;
-            self.conclude(attempt, Outcome::Canceled, Some(format!("canceled by user {}", user.0)));
-            if pending {
-                self.events.push(Event::Dequeued(attempt.job));
-                self.finish(attempt.job);
-            }
-        }
-        Ok(())
+    /// Books what an attempt holds until another time.
+    pub(super) fn move_end(&mut self, attempt: Attempt, end: Timestamp) {
+        let Some(holder) = self.active.get(&attempt.job).and_then(|job| self.holder(job)) else { return };
+        let term = Term::held_until(end);
+        self.release(holder.holds.clone(), holder.term);
+        self.change(Change::Booked(holder.holds, term));
+        self.run(attempt).into_iter().for_each(|run| run.term = term);
+        let shares = self.shares.range_mut(ShareId { attempt, rack: VertexId::ROOT }..);
+        let own = shares.take_while(|(id, _)| id.attempt == attempt).filter(|(_, share)| share.is_the_jobs());
+        own.for_each(|(_, share)| share.term = term);
     }
 
     /// Records why an attempt ends, unless it has a cause already, and tells its nodes to stop.
     pub(super) fn conclude(&mut self, attempt: Attempt, outcome: Outcome, reason: Option<String>) {
+        let now = self.now;
         let Some(job) = self.current(attempt).filter(|job| job.outcome.is_none()) else { return };
+        job.run.iter_mut().for_each(|run| run.stopped = Some(now));
         let text =
             reason.as_ref().map_or_else(|| outcome.to_string(), |reason| format!("{outcome}: {reason}"));
         (job.state, job.outcome, job.reason) = (State::Completing, Some(outcome), reason);
@@ -139,7 +106,7 @@ impl Ledger {
         self.events.push(Event::Job(attempt.job));
     }
 
-    fn touch_members(&mut self, attempt: Attempt) {
+    pub(super) fn touch_members(&mut self, attempt: Attempt) {
         let nodes: Vec<VertexId> = self.current(attempt).iter().flat_map(|job| job.held_nodes()).collect();
         nodes.into_iter().for_each(|node| self.touch(node, |_| true));
     }
@@ -199,31 +166,40 @@ impl Ledger {
             return;
         };
         self.release(run.brokerless, run.term);
+        self.count(attempt.job, &run.size, false);
+        self.charge(attempt.job, &run.size, false);
         self.finish(attempt.job);
     }
 
-    fn finish(&mut self, id: JobId) {
+    /// Requeues a job that holds nothing any more, or makes it history.
+    pub(super) fn finish(&mut self, id: JobId) {
         let Some(mut job) = self.active.remove(&id) else { return };
+        self.holding.remove(&(job.spec.urgency, id));
         self.events.push(Event::Job(id));
-        if job.may_requeue && job.outcome == Some(Outcome::NodeLost) && job.attempt < MAX_ATTEMPTS {
-            let (attempt, nodes) = (job.attempt + 1, Vec::new());
-            let (outcome, exit_code, reason, started) = (None, None, None, None);
-            self.enqueue(Job {
-                state: State::Pending,
-                attempt,
-                nodes,
-                outcome,
-                exit_code,
-                reason,
-                started,
-                ..job
-            });
-            return self.note(id, format!("requeued as attempt {attempt}"));
+        job.losses += u8::from(job.outcome == Some(Outcome::NodeLost) && job.losses < MAX_LOSSES);
+        let was_cut_off = matches!(job.outcome, Some(Outcome::NodeLost | Outcome::Preempted));
+        let runs_again = match job.again {
+            Again::AsAsked => {
+                job.spec.requeue && was_cut_off && job.losses < MAX_LOSSES && job.array.is_none()
+            }
+            again => again == Again::Once,
+        };
+        if runs_again {
+            let Job { attempt, losses, element, events, .. } = job;
+            let fresh = Job::new(id, job.user, job.spec, job.environment, job.submitted);
+            self.active.insert(id, Job { attempt: attempt + 1, losses, element, events, ..fresh });
+            self.line_up(id);
+            return self.note(id, format!("requeued as attempt {}", attempt + 1));
         }
         (job.state, job.ended) = (State::Finished, Some(self.now));
+        job.awaits.drain(..).for_each(|(_, other)| _ = self.dependents.remove(&(other, id)));
+        job.begin.take().into_iter().for_each(|begin| _ = self.begins.remove(&(begin, id)));
         self.environments.release(job.environment);
         self.history.insert((job.ended, id));
+        self.news.push(id..=id);
+        let (element, outcome, exit_code) = (job.element, job.outcome, job.exit_code);
         self.finished.insert(id, Arc::new(job));
+        element.into_iter().for_each(|element| self.element_finished(element, outcome, exit_code));
     }
 }
 

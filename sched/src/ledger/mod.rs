@@ -3,13 +3,20 @@
 //! Every replica runs this on the same log, so it reads no clock and iterates no hash map. Bad
 //! input gets a refusal: a panic here would recur on every replica and every replay.
 
+mod accounts;
+mod arrays;
 mod audit;
+mod claims;
 mod command;
+mod control;
 mod environments;
+mod foreign;
 mod jobs;
+mod line;
 mod nodes;
 mod orders;
 mod records;
+mod reservations;
 mod resize;
 mod shares;
 mod snapshot;
@@ -18,20 +25,27 @@ mod tests;
 mod usage;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::Bound;
+use std::ops::{Bound, RangeInclusive};
 use std::sync::Arc;
 
 use uuid::Uuid;
 
-pub use self::command::{Command, Entry, Grant, Refusal, Reply, RequestKey, Response, Selection};
+pub use self::accounts::Account;
+pub use self::arrays::Array;
+pub(crate) use self::claims::{Holder, Standing};
+pub use self::command::{
+    Command, Entry, Grant, Preemption, Refusal, Reply, RequestKey, Response, Selection, Update, Verb,
+};
 use self::environments::Environments;
+pub use self::foreign::Foreign;
 pub use self::records::{Job, Node, Share, ShareId, ShareState};
+pub use self::reservations::Reservation;
 pub use self::snapshot::Record;
 pub use self::usage::Usage;
 use crate::graph::{Graph, Hold, VertexId};
 use crate::job::{JobId, Uid};
 use crate::machine::Machine;
-use crate::queue::Candidate;
+use crate::queue::{Load, QueueEdit, Queues, Settings, Ticket};
 use crate::shard::Change;
 use crate::time::{Term, Timestamp};
 
@@ -44,12 +58,30 @@ pub struct Ledger {
     machine: Option<Machine>,
     active: BTreeMap<JobId, Job>,
     finished: BTreeMap<JobId, Arc<Job>>,
-    /// The finished jobs, oldest first.
-    history: BTreeSet<(Option<Timestamp>, JobId)>,
     environments: Environments,
     nodes: BTreeMap<VertexId, Node>,
     shares: BTreeMap<ShareId, Share>,
     requests: BTreeMap<(Uid, Uuid), (RequestKey, Timestamp, Response)>,
+    settings: Settings,
+    queues: Arc<Queues>,
+    accounts: BTreeMap<String, BTreeMap<Uid, Account>>,
+    reservations: BTreeMap<String, Arc<Reservation>>,
+    foreign: BTreeMap<String, Foreign>,
+
+    // The rest is derived, and left out of snapshots.
+    /// The finished jobs, oldest first.
+    history: BTreeSet<(Option<Timestamp>, JobId)>,
+    arrays: BTreeSet<JobId>,
+    /// Each awaited job with each job that awaits it.
+    dependents: BTreeSet<(JobId, JobId)>,
+    begins: BTreeSet<(Timestamp, JobId)>,
+    /// The running and completing jobs by urgency, and the preemptors that wait for their victims.
+    holding: BTreeSet<(u8, JobId)>,
+    claims: BTreeSet<JobId>,
+    load: Load,
+    overcommitted: BTreeSet<VertexId>,
+    /// The jobs that have started or finished in this entry.
+    news: Vec<RangeInclusive<JobId>>,
     events: Vec<Event>,
 }
 
@@ -58,10 +90,10 @@ pub struct Ledger {
 pub enum Event {
     /// The machine has a new graph.
     Installed,
-    Queued {
-        job: Candidate,
-        urgency: u8,
-    },
+    /// Settings, queues or reservations have changed.
+    Rules,
+    /// It replaces any ticket that the job has.
+    Queued(Ticket),
     Dequeued(JobId),
     Resources(Change),
     /// The job's state moved.
@@ -71,6 +103,13 @@ pub enum Event {
 }
 
 impl Ledger {
+    /// For a replay: with no fair shares, and a depth that no cluster may have.
+    pub(crate) fn simulated(depth: usize) -> Self {
+        let mut ledger = Self::default();
+        (ledger.settings.depth, ledger.settings.fair_share) = (depth, Default::default());
+        ledger
+    }
+
     pub fn apply(&mut self, index: u64, entry: &Entry) -> (Response, Vec<Event>) {
         self.advance(index);
         self.now = self.now.max(entry.at);
@@ -78,6 +117,9 @@ impl Ledger {
             return (first, Vec::new());
         }
         let response = self.execute(&entry.command);
+        if response.is_ok() {
+            self.settle();
+        }
         // A refusal changed nothing, so its retry may as well be judged afresh.
         if let (Some(key), Ok(_)) = (entry.request, &response) {
             self.requests.insert((key.user, key.id), (key, self.now, response.clone()));
@@ -99,13 +141,15 @@ impl Ledger {
     fn execute(&mut self, command: &Command) -> Response {
         match command {
             Command::Install(inventory) => self.install(inventory)?,
-            Command::Submit { user, spec, environment } => return self.submit(*user, spec, environment),
+            Command::Submit { user, spec, conditions, environment } => {
+                return self.submit(self.draft(*user, spec, conditions)?, environment);
+            }
             Command::Grant(grants) => {
                 let refused =
                     grants.iter().filter_map(|grant| Some((grant.attempt, self.grant(grant).err()?)));
                 return Ok(Reply::Granted { refused: refused.collect() });
             }
-            Command::Cancel { user, jobs } => self.cancel(*user, jobs)?,
+            Command::Control { user, jobs, verb } => self.control(*user, jobs, verb)?,
             Command::Report { node, report } => self.report(self.node_id(node)?, report),
             Command::NodesLost(names) => self.node_ids(names)?.into_iter().for_each(|node| self.lose(node)),
             Command::Drain { nodes, reason } => {
@@ -123,8 +167,67 @@ impl Ledger {
             Command::Checkpoint => {}
             Command::Attach(inventory) => self.attach(inventory)?,
             Command::Remove(names) => self.remove(names)?,
+            Command::Preempt(preemption) => {
+                let refused = self.preempt(preemption).err().map(|why| (preemption.grant.attempt, why));
+                return Ok(Reply::Granted { refused: refused.into_iter().collect() });
+            }
+            Command::Tick => self.tick(),
+            Command::Configure(changes) => {
+                self.settings = self.settings.clone().with(changes)?;
+                self.events.push(Event::Rules);
+            }
+            Command::EditQueue { name, edit } => self.edit_queue(name, edit)?,
+            Command::Reserve(reservation) => self.reserve(reservation)?,
+            Command::Unreserve(name) => {
+                self.reservation(name)?;
+                self.drop_reservations(|own| own.name == *name);
+            }
+            Command::AddForeign { key, node, is_static, amounts } => {
+                self.add_foreign(key, node, *is_static, amounts)?;
+            }
+            Command::RemoveForeign(key) => self.remove_foreign(key),
         }
         Ok(Reply::Done)
+    }
+
+    /// What follows from any command: foreign use, and then preemptors, take what came free, and dependents hear.
+    fn settle(&mut self) {
+        if self.events.iter().any(|event| matches!(event, Event::Resources(_) | Event::Installed)) {
+            self.overcommitted.clone().into_iter().for_each(|node| self.fit_foreign(node));
+            self.review_claims();
+        }
+        self.spread_news();
+    }
+
+    fn tick(&mut self) {
+        let now = self.now;
+        self.drop_reservations(|own| own.until <= now);
+        self.let_begin();
+        self.review_claims();
+    }
+
+    /// The next time at which a `Tick` would change something.
+    pub fn next_due(&self) -> Option<Timestamp> {
+        let claims = self.claims.iter().filter_map(|id| Some(self.active.get(id)?.claim.as_ref()?.deadline));
+        let reservations = self.reservations().map(|own| own.until);
+        self.begins.first().map(|(begin, _)| *begin).into_iter().chain(claims).chain(reservations).min()
+    }
+
+    fn edit_queue(&mut self, name: &str, edit: &QueueEdit) -> Result<(), Refusal> {
+        let mut queues = Queues::clone(&self.queues);
+        queues.edit(self.graph()?, name, edit)?;
+        if *edit == QueueEdit::Remove
+            && let Some(job) = self.active.values().find(|job| job.spec.queue == name)
+        {
+            return Err(format!(
+                "job {} is still in queue `{name}`; disable it and wait, or move its jobs",
+                job.id
+            )
+            .into());
+        }
+        self.queues = Arc::new(queues);
+        self.events.push(Event::Rules);
+        Ok(())
     }
 
     fn expire(&mut self, requests_before: Timestamp, jobs_before: Timestamp, keep_jobs: u64) {
@@ -134,6 +237,7 @@ impl Ledger {
         {
             self.history.pop_first();
             self.finished.remove(&id);
+            self.arrays.remove(&id);
         }
     }
 
@@ -163,6 +267,18 @@ impl Ledger {
 
     pub fn now(&self) -> Timestamp {
         self.now
+    }
+
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    pub fn queues(&self) -> &Arc<Queues> {
+        &self.queues
+    }
+
+    pub fn load(&self) -> &Load {
+        &self.load
     }
 
     pub fn machine(&self) -> Result<&Machine, Refusal> {

@@ -16,16 +16,17 @@ impl Ledger {
         let (mut bytes, mut partial) = (0, false);
         let order = |&attempt: &Attempt| {
             let job = self.active.get(&attempt.job)?;
-            let goal = match job.run.as_deref()? {
-                _ if job.state != State::Running => Goal::Stop,
-                run if run.launched => Goal::Run,
-                _ => Goal::Prepare,
+            let run = job.run.as_deref()?;
+            let goal = match job.state {
+                State::Running if run.launched => Goal::Run,
+                State::Running => Goal::Prepare,
+                _ => Goal::Stop,
             };
             let wanted = goal != Goal::Stop && !known.contains(&attempt);
             partial |= wanted && bytes > LAUNCH_BYTES;
             let launch = if wanted && !partial { self.launch(job, id) } else { None };
             bytes += launch.as_ref().map_or(0, Launch::weight);
-            Some(Order { attempt, goal, launch })
+            Some(Order { attempt, goal, limit: job.spec.limit, grace: run.grace, launch })
         };
         let teardown = |&attempt: &Attempt| {
             let share = self.shares.get(&self.share_id(attempt, id)?)?;
@@ -44,6 +45,7 @@ impl Ledger {
         let share = self.share_id(job.attempt(), node).and_then(|id| self.shares.get(&id));
         Some(Launch {
             user: job.user,
+            element: job.element,
             spec: job.spec.clone(),
             environment: self.environments.get(job.environment)?.clone(),
             nodelist: hostlist::compress(&job.nodes.iter().map(|&node| self.name(node)).collect::<Vec<_>>()),

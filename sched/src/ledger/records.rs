@@ -2,18 +2,24 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::Array;
+use super::claims::Claim;
 use crate::agent::Stage;
-use crate::graph::{Hold, VertexId};
-use crate::job::{Attempt, JobId, Outcome, Ranks, Spec, State, Uid};
+use crate::amounts::Amounts;
+use crate::graph::{Graph, Hold, VertexId};
+use crate::job::{After, Attempt, Element, JobId, Outcome, Ranks, Spec, State, Uid};
 use crate::time::{Term, Timestamp};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Job {
     pub id: JobId,
     pub user: Uid,
+    /// A snapshot stores it apart, once for each run of jobs that share it.
+    #[serde(skip)]
     pub spec: Arc<Spec>,
     pub(super) environment: EnvironmentId,
     pub state: State,
@@ -22,8 +28,16 @@ pub struct Job {
     pub exit_code: Option<i32>,
     pub reason: Option<String>,
     pub(super) attempt: u32,
-    /// Cleared by a cancel, which must also stop a requeue.
-    pub(super) may_requeue: bool,
+    pub(super) again: Again,
+    /// How many of its attempts have lost a node.
+    pub(super) losses: u8,
+    /// The dependencies that are still open, and a begin time that has not come.
+    pub(super) awaits: Vec<(After, JobId)>,
+    pub begin: Option<Timestamp>,
+    /// Set on an array's own record, whose state is that of its unborn elements.
+    pub array: Option<Box<Array>>,
+    pub element: Option<Element>,
+    pub(super) claim: Option<Box<Claim>>,
     /// The nodes of its latest attempt, released ones too.
     pub nodes: Vec<VertexId>,
     /// All that its latest attempt was granted.
@@ -33,6 +47,15 @@ pub struct Job {
     pub ended: Option<Timestamp>,
     pub events: Vec<(Timestamp, String)>,
     pub(super) run: Option<Box<Run>>,
+}
+
+/// Whether a job runs again once this attempt has ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) enum Again {
+    /// If it asked to, and was preempted or lost a node.
+    AsAsked,
+    Once,
+    Never,
 }
 
 pub(super) type EnvironmentId = u64;
@@ -47,6 +70,11 @@ pub(super) struct Run {
     pub(super) brokerless: Vec<Hold>,
     /// Whether every node has prepared, so that tasks may start.
     pub(super) launched: bool,
+    /// All that it was granted, which counts against its limits until it has finished.
+    pub(super) size: Amounts,
+    /// When it began to complete, and how long its tasks have after SIGTERM if not the agent's usual time.
+    pub(super) stopped: Option<Timestamp>,
+    pub(super) grace: Option<Duration>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -68,6 +96,9 @@ pub struct Node {
     pub(super) attempts: BTreeSet<Attempt>,
     /// The shares that it is to tear down.
     pub(super) chores: BTreeSet<Attempt>,
+    /// Its foreign use in all, and what is booked for as much of that as there is room for.
+    pub foreign: Amounts,
+    pub(super) taken: Vec<Hold>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -99,8 +130,62 @@ pub enum ShareState {
 }
 
 impl Job {
+    pub(super) fn new(
+        id: JobId,
+        user: Uid,
+        spec: Arc<Spec>,
+        environment: EnvironmentId,
+        submitted: Timestamp,
+    ) -> Self {
+        Self {
+            id,
+            user,
+            spec,
+            environment,
+            state: State::Pending,
+            outcome: None,
+            exit_code: None,
+            reason: None,
+            attempt: 1,
+            again: Again::AsAsked,
+            losses: 0,
+            awaits: Vec::new(),
+            begin: None,
+            array: None,
+            element: None,
+            claim: None,
+            nodes: Vec::new(),
+            granted: Vec::new(),
+            submitted,
+            started: None,
+            ended: None,
+            events: Vec::new(),
+            run: None,
+        }
+    }
+
     pub fn attempt(&self) -> Attempt {
         Attempt { job: self.id, number: self.attempt }
+    }
+
+    /// The nodes that are kept for it while its victims stop, and those victims.
+    pub fn claimed(&self, graph: &Graph) -> Option<(Vec<VertexId>, Vec<JobId>)> {
+        let Claim { grant, victims, .. } = self.claim.as_deref()?;
+        Some((graph.nodes_of(grant.holds.iter().copied()), victims.iter().map(|victim| victim.job).collect()))
+    }
+
+    /// What counts against its limits.
+    pub(super) fn counted(&self) -> Option<&Amounts> {
+        self.run.as_ref().map(|run| &run.size).or(self.claim.as_ref().map(|claim| &claim.size))
+    }
+
+    /// What its latest attempt was granted, or else what it is expected to need.
+    pub fn size(&self, graph: &Graph) -> Amounts {
+        match self.counted() {
+            Some(size) => size.clone(),
+            None if self.granted.is_empty() => self.spec.size.clone(),
+            None => Amounts::of(graph, &self.granted),
+        }
     }
 
     /// The nodes that it has yet to release.

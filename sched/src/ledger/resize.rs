@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use super::snapshot::Owner;
 use super::{Event, Ledger, Node, Refusal};
 use crate::graph::{Graph, Hold, Inventory};
 use crate::machine::Machine;
@@ -12,12 +13,11 @@ impl Ledger {
         if self.machine.is_some() {
             return Err(Refusal::Invalid("the cluster already has an inventory".into()));
         }
-        self.replace_graph(Graph::new(inventory.clone()))
+        self.replace_graph(Graph::new(inventory.clone())?)
     }
 
     pub(super) fn attach(&mut self, addition: &Inventory) -> Result<(), Refusal> {
-        let graph = self.graph()?;
-        self.replace_graph(Graph::new(addition.clone()).and_then(|addition| graph.attach(&addition)))
+        self.replace_graph(self.graph()?.attach(&Graph::new(addition.clone())?)?)
     }
 
     /// Removes resources by path or by node name, but none that anything still holds.
@@ -30,15 +30,18 @@ impl Ledger {
             false => self.node_id(name).map(|node| graph.all_of(node)),
         };
         let what: Vec<Hold> = names.iter().map(find).collect::<Result<_, _>>()?;
-        let smaller = graph.remove(&what).map_err(Refusal::Invalid)?;
+        let smaller = graph.remove(&what)?;
         let lost =
             |hold: &&Hold| smaller[hold.vertex].without(hold.share, smaller[hold.vertex].everything()) != 0;
-        if let Some((job, hold)) =
-            self.bookings().find_map(|(job, holds, _)| Some((job, holds.iter().find(lost)?)))
+        for (owner, hold) in
+            self.bookings().filter_map(|(owner, holds, _)| Some((owner, holds.iter().find(lost)?)))
         {
-            let advice = match job {
-                Some(job) => format!("job {} holds it; drain its nodes and wait, or cancel the job", job.id),
-                None => "it is quarantined; see `berth quarantine list`".into(),
+            let advice = match owner {
+                Owner::Job(job) | Owner::Claim(job) => {
+                    format!("job {job} holds it; drain its nodes and wait, or cancel the job")
+                }
+                Owner::Quarantine => "it is quarantined; see `berth quarantine list`".into(),
+                Owner::Foreign => continue,
             };
             return Err(Refusal::Invalid(format!("cannot remove {}: {advice}", graph.path(hold.vertex))));
         }
@@ -51,13 +54,12 @@ impl Ledger {
                 )));
             }
         }
-        self.replace_graph(Ok(smaller))
+        self.replace_graph(smaller)
     }
 
-    fn replace_graph(&mut self, graph: Result<Graph, String>) -> Result<(), Refusal> {
-        let graph = Arc::new(
-            graph.and_then(|graph| graph.check_node_names().map(|()| graph)).map_err(Refusal::Invalid)?,
-        );
+    fn replace_graph(&mut self, graph: Graph) -> Result<(), Refusal> {
+        graph.check_node_names()?;
+        let graph = Arc::new(graph);
         let nodes: BTreeSet<_> = graph.nodes().collect();
         let removed: Vec<_> =
             self.nodes.extract_if(.., |id, _| !nodes.contains(id)).map(|(id, _)| id).collect();
@@ -66,14 +68,25 @@ impl Ledger {
             self.nodes.entry(id).or_insert(Node { version: self.index, ..Node::default() });
         }
         // Shards may have been renumbered, and holds are kept in their order.
-        for run in self.active.values_mut().filter_map(|job| job.run.as_deref_mut()) {
-            graph.tidy(&mut run.brokerless);
+        for job in self.active.values_mut() {
+            job.run.iter_mut().for_each(|run| graph.tidy(&mut run.brokerless));
+            job.claim.iter_mut().for_each(|claim| graph.tidy(&mut claim.grant.holds));
         }
+        for reservation in self.reservations.values_mut().map(Arc::make_mut) {
+            reservation.nodes.retain(|hold| nodes.contains(&hold.vertex));
+            graph.tidy(&mut reservation.nodes);
+        }
+        self.foreign.retain(|_, foreign| nodes.contains(&foreign.node));
+        self.overcommitted.clear();
+        self.nodes.values_mut().for_each(|node| node.taken.clear());
         self.shares.retain(|id, _| graph[id.rack].everything() != 0);
         let mut machine = Machine::new(graph);
         self.bookings().for_each(|(_, holds, term)| machine.book(holds, term));
         self.machine = Some(machine);
-        nodes.into_iter().for_each(|node| self.mark(node));
+        for node in nodes {
+            self.mark(node);
+            self.fit_foreign(node);
+        }
         // Listeners start afresh from the new machine, so the marks are no news to them.
         self.events = vec![Event::Installed];
         removed.into_iter().for_each(|node| self.review_shares_near(node));

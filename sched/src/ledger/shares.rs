@@ -2,13 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::foreign::FOR_GOOD;
 use super::{Ledger, Refusal, Share, ShareId, ShareState};
 use crate::agent::TornDown;
 use crate::graph::{Graph, Hold, VertexId};
 use crate::job::{Attempt, JobId, Uid};
 use crate::shard::Change;
 use crate::text::hostlist;
-use crate::time::{Term, Timestamp};
+use crate::time::Term;
 
 impl Ledger {
     pub(super) fn shares_of(&self, attempt: Attempt) -> impl Iterator<Item = (&ShareId, &Share)> {
@@ -117,10 +118,9 @@ impl Ledger {
         if std::mem::replace(&mut share.state, ShareState::Quarantined(reason.clone()))
             == ShareState::TearingDown
         {
-            let for_good = Term::held_until(Timestamp::NEVER);
-            let (holds, term) = (share.holds.clone(), std::mem::replace(&mut share.term, for_good));
+            let (holds, term) = (share.holds.clone(), std::mem::replace(&mut share.term, FOR_GOOD));
             self.release(holds.clone(), term);
-            self.change(Change::Booked(holds, for_good));
+            self.change(Change::Booked(holds, FOR_GOOD));
             self.note(id.attempt.job, format!("SSD share on {} quarantined: {reason}", self.name(id.rack)));
         }
     }

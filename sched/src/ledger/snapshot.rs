@@ -4,10 +4,12 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::foreign::FOR_GOOD;
 use super::records::EnvironmentId;
-use super::{Job, Ledger, Node, RequestKey, Response, Share, ShareId};
+use super::{Account, Foreign, Job, Ledger, Node, RequestKey, Reservation, Response, Share, ShareId};
 use crate::graph::{Hold, Inventory, VertexId};
-use crate::job::{Environment, State};
+use crate::job::{Environment, JobId, Spec, State, Uid};
+use crate::queue::{Queues, Settings};
 use crate::shard::Change;
 use crate::time::{Term, Timestamp};
 
@@ -18,25 +20,57 @@ pub struct Record(Item);
 /// Stored: add variants at the end.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 enum Item {
-    Counters { index: u64, now: Timestamp, last_job: u64 },
+    Counters {
+        index: u64,
+        now: Timestamp,
+        last_job: u64,
+    },
     Inventory(Inventory),
     Node(VertexId, Node),
     Environment(EnvironmentId, Arc<Environment>),
     Job(Arc<Job>),
     Share(ShareId, Share),
     Request(RequestKey, Timestamp, Response),
+    /// Of the jobs that follow.
+    Spec(Arc<Spec>),
+    Rules(Settings, Arc<Queues>),
+    Account(String, Uid, Account),
+    Reservation(Arc<Reservation>),
+    Foreign(String, Foreign),
+}
+
+/// Whom something is booked for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Owner {
+    Job(JobId),
+    /// A preemptor, which does not hold it yet.
+    Claim(JobId),
+    Quarantine,
+    Foreign,
 }
 
 impl Ledger {
     pub fn records(&self) -> impl Iterator<Item = Record> {
+        let mut last: Option<Arc<Spec>> = None;
+        let with_spec = move |job: Arc<Job>| {
+            let is_new = last.replace(job.spec.clone()).is_none_or(|last| last != job.spec);
+            is_new.then(|| Item::Spec(job.spec.clone())).into_iter().chain([Item::Job(job)])
+        };
+        let jobs = self.active.values().cloned().map(Arc::new).chain(self.finished.values().cloned());
+        let accounts = self.accounts.iter().flat_map(|(queue, users)| {
+            users.iter().map(|(&user, account)| Item::Account(queue.clone(), user, account.clone()))
+        });
         std::iter::once(Item::Counters { index: self.index, now: self.now, last_job: self.last_job })
+            .chain([Item::Rules(self.settings.clone(), self.queues.clone())])
             .chain(self.graph().map(|graph| Item::Inventory(graph.inventory().clone())))
             .chain(self.nodes.iter().map(|(&id, node)| Item::Node(id, node.clone())))
             .chain(
                 self.environments.iter().map(|(id, environment)| Item::Environment(id, environment.clone())),
             )
-            .chain(self.active.values().map(|job| Item::Job(Arc::new(job.clone()))))
-            .chain(self.finished.values().cloned().map(Item::Job))
+            .chain(jobs.flat_map(with_spec))
+            .chain(accounts)
+            .chain(self.reservations().cloned().map(Item::Reservation))
+            .chain(self.foreign.iter().map(|(key, foreign)| Item::Foreign(key.clone(), foreign.clone())))
             .chain(self.shares.iter().map(|(&id, share)| Item::Share(id, share.clone())))
             .chain(
                 self.requests.values().map(|(key, at, response)| Item::Request(*key, *at, response.clone())),
@@ -45,7 +79,7 @@ impl Ledger {
     }
 
     pub fn restore(records: impl IntoIterator<Item = Record>) -> Result<Self, String> {
-        let mut ledger = Self::default();
+        let (mut ledger, mut spec) = (Self::default(), Arc::default());
         for Record(item) in records {
             if !item
                 .vertices()
@@ -54,16 +88,18 @@ impl Ledger {
             {
                 return Err("a record names a resource that the inventory lacks".into());
             }
-            ledger.restore_item(item)?;
+            ledger.restore_item(item, &mut spec)?;
         }
         let bookings: Vec<_> =
             ledger.bookings().map(|(_, holds, term)| Change::Booked(holds.to_vec(), term)).collect();
         bookings.into_iter().for_each(|booking| ledger.change(booking));
+        ledger.overcommitted =
+            ledger.nodes.keys().copied().filter(|&node| !ledger.overcommit(node).is_empty()).collect();
         ledger.events.clear();
         Ok(ledger)
     }
 
-    fn restore_item(&mut self, item: Item) -> Result<(), String> {
+    fn restore_item(&mut self, item: Item, spec: &mut Arc<Spec>) -> Result<(), String> {
         match item {
             Item::Counters { index, now, last_job } => {
                 (self.index, self.now, self.last_job) = (index, now, last_job)
@@ -74,14 +110,14 @@ impl Ledger {
                 self.mark(id);
             }
             Item::Environment(id, environment) => _ = self.environments.intern(&environment, id),
-            Item::Job(job) if job.state == State::Finished => {
-                self.history.insert((job.ended, job.id));
-                self.finished.insert(job.id, job);
+            Item::Spec(next) => *spec = next,
+            Item::Job(job) => self.restore_job(Job { spec: spec.clone(), ..Arc::unwrap_or_clone(job) }),
+            Item::Rules(settings, queues) => (self.settings, self.queues) = (settings, queues),
+            Item::Account(queue, user, account) => {
+                _ = self.accounts.entry(queue).or_default().insert(user, account)
             }
-            Item::Job(job) => {
-                self.environments.hold(job.environment);
-                self.active.insert(job.id, Arc::unwrap_or_clone(job));
-            }
+            Item::Reservation(own) => _ = self.reservations.insert(own.name.clone(), own),
+            Item::Foreign(key, foreign) => _ = self.foreign.insert(key, foreign),
             Item::Share(id, share) => _ = self.shares.insert(id, share),
             Item::Request(key, at, response) => {
                 _ = self.requests.insert((key.user, key.id), (key, at, response))
@@ -90,15 +126,31 @@ impl Ledger {
         Ok(())
     }
 
-    /// Everything that is held, by the records alone. The holder is `None` for quarantine.
-    pub(super) fn bookings(&self) -> impl Iterator<Item = (Option<&Job>, &[Hold], Term)> {
-        let runs = self
-            .active
-            .values()
-            .flat_map(|job| job.own_holds().map(move |(holds, term)| (Some(job), holds, term)));
-        runs.chain(self.shares.iter().map(|(id, share)| {
-            (self.active.get(&id.attempt.job).filter(|_| share.is_the_jobs()), &*share.holds, share.term)
-        }))
+    fn restore_job(&mut self, job: Job) {
+        if job.state == State::Finished {
+            self.history.insert((job.ended, job.id));
+            self.arrays.extend(job.array.is_some().then_some(job.id));
+            self.finished.insert(job.id, Arc::new(job));
+            return;
+        }
+        self.holding.extend(job.run.is_some().then_some((job.spec.urgency, job.id)));
+        self.claims.extend(job.claim.is_some().then_some(job.id));
+        job.counted().into_iter().for_each(|size| self.load.add(&job.spec.queue, job.user, size));
+        self.enrol(job);
+    }
+
+    /// Everything that is booked, by the records alone.
+    pub(super) fn bookings(&self) -> impl Iterator<Item = (Owner, &[Hold], Term)> {
+        let jobs = self.active.values().flat_map(|job| {
+            let claim = job.claim.iter().map(|claim| (Owner::Claim(job.id), &*claim.grant.holds, claim.term));
+            job.own_holds().map(|(holds, term)| (Owner::Job(job.id), holds, term)).chain(claim)
+        });
+        let shares = self.shares.iter().map(|(id, share)| {
+            let is_held = share.is_the_jobs() && self.active.contains_key(&id.attempt.job);
+            (if is_held { Owner::Job(id.attempt.job) } else { Owner::Quarantine }, &*share.holds, share.term)
+        });
+        let taken = self.nodes.values().filter(|node| !node.taken.is_empty());
+        jobs.chain(shares).chain(taken.map(|node| (Owner::Foreign, &*node.taken, FOR_GOOD)))
     }
 }
 
@@ -119,11 +171,14 @@ impl Item {
     fn vertices(&self) -> Vec<VertexId> {
         let of = |holds: &[Hold]| holds.iter().map(|hold| hold.vertex).collect::<Vec<_>>();
         match self {
-            Self::Node(id, _) => vec![*id],
+            Self::Node(id, node) => [of(&node.taken), vec![*id]].concat(),
+            Self::Reservation(reservation) => of(&reservation.nodes),
+            Self::Foreign(_, foreign) => vec![foreign.node],
             Self::Job(job) => job
                 .own_holds()
                 .flat_map(|(holds, _)| of(holds))
                 .chain(of(&job.granted))
+                .chain(job.claim.iter().flat_map(|claim| of(&claim.grant.holds)))
                 .chain(job.held_nodes())
                 .chain(job.nodes.clone())
                 .collect(),
@@ -133,9 +188,13 @@ impl Item {
                 .chain(share.keeper)
                 .chain(share.suspects.clone())
                 .collect(),
-            Self::Counters { .. } | Self::Inventory(_) | Self::Environment(..) | Self::Request(..) => {
-                Vec::new()
-            }
+            Self::Counters { .. }
+            | Self::Inventory(_)
+            | Self::Environment(..)
+            | Self::Request(..)
+            | Self::Spec(_)
+            | Self::Rules(..)
+            | Self::Account(..) => Vec::new(),
         }
     }
 }

@@ -1,8 +1,10 @@
-//! Accounts for every resource: capacity = free + allocated + unavailable.
+//! Accounts for every resource: capacity = free + allocated + foreign + unavailable.
 
 use std::collections::BTreeMap;
 
+use super::snapshot::Owner;
 use super::{Job, Ledger, Refusal};
+use crate::amounts::Amounts;
 use crate::graph::{Form, Hold, Kind, VertexId};
 use crate::job::JobId;
 use crate::time::Term;
@@ -13,13 +15,16 @@ use crate::write::{Drawing, Format, Writer};
 pub struct Usage {
     pub total: u64,
     pub allocated: u64,
-    /// Idle, but drained, down or quarantined.
+    pub foreign: u64,
+    /// Idle, but drained, down, quarantined or kept for a preemptor.
     pub unavailable: u64,
+    /// Foreign use that there is no room for. It is no part of the total.
+    pub overcommit: u64,
 }
 
 impl Usage {
     pub fn free(self) -> u64 {
-        self.total - self.allocated - self.unavailable
+        self.total - self.allocated - self.foreign - self.unavailable
     }
 }
 
@@ -27,7 +32,9 @@ impl std::ops::AddAssign for Usage {
     fn add_assign(&mut self, other: Self) {
         self.total += other.total;
         self.allocated += other.allocated;
+        self.foreign += other.foreign;
         self.unavailable += other.unavailable;
+        self.overcommit = self.overcommit.saturating_add(other.overcommit);
     }
 }
 
@@ -40,6 +47,12 @@ impl Ledger {
         {
             *usage.entry((graph.rack_of(id), graph[id].kind)).or_default() += by_vertex[id.index()];
         }
+        for node in self.overcommitted() {
+            for (kind, excess) in self.overcommit(node).iter() {
+                let usage = usage.entry((graph.rack_of(node), kind)).or_default();
+                usage.overcommit = usage.overcommit.saturating_add(excess);
+            }
+        }
         Ok(usage)
     }
 
@@ -49,23 +62,27 @@ impl Ledger {
 
     /// What a job was last granted, whether or not it still holds it.
     pub fn write_grant(&self, id: JobId, format: Format) -> Result<String, Refusal> {
-        let (job, graph, mut text) = (self.job(id)?, self.graph()?, Vec::new());
-        let started = job
-            .started
-            .ok_or_else(|| Refusal::Invalid(format!("job {id} has not been granted any resources")))?;
+        let (job, graph, mut text) = (self.find(id)?, self.graph()?, Vec::new());
+        let started = job.started.filter(|_| job.array.is_none()).ok_or_else(|| {
+            Refusal::Invalid(format!("job {id} has not been granted any resources of its own"))
+        })?;
         let term = Term { start: Some(started), end: started.after(job.spec.limit) };
         Writer::new(format, None).write(graph, &job.granted, Some(term), &mut text);
         Ok(String::from_utf8_lossy(&text).into_owned())
     }
 
-    /// A node counts as allocated while any job is on it.
+    /// A node counts as allocated while any job is on it, and otherwise as foreign while anything else is.
     fn usage_by_vertex(&self) -> Result<Vec<Usage>, Refusal> {
         let machine = self.machine()?;
         let graph = machine.graph();
-        let (mut held, mut barred) = (vec![0; graph.vertices().len()], vec![0; graph.vertices().len()]);
+        let [mut held, mut taken, mut barred] = [(); 3].map(|()| vec![0; graph.vertices().len()]);
         graph.present().for_each(|id| barred[id.index()] = machine.down(id));
-        for (job, holds, _) in self.bookings() {
-            let shares = if job.is_some() { &mut held } else { &mut barred };
+        for (owner, holds, _) in self.bookings() {
+            let shares = match owner {
+                Owner::Job(_) => &mut held,
+                Owner::Foreign => &mut taken,
+                Owner::Claim(_) | Owner::Quarantine => &mut barred,
+            };
             for &Hold { vertex, share } in holds {
                 shares[vertex.index()] = graph[vertex].with(shares[vertex.index()], share);
             }
@@ -83,24 +100,31 @@ impl Ledger {
             let used = if node.is_some_and(|node| !node.attempts.is_empty()) { 1 } else { held[at] };
             let total = vertex.amount(vertex.everything());
             let allocated = vertex.amount(used).min(total);
+            let taken = if node.is_some_and(|node| !node.taken.is_empty()) { 1 & !used } else { taken[at] };
+            let foreign = vertex.amount(taken).min(total - allocated);
             let unavailable = match vertex.form {
-                Form::Pool => barred[at].min(total - allocated),
-                _ => vertex.amount(barred[at] & !used & vertex.everything()),
+                Form::Pool => barred[at].min(total - allocated - foreign),
+                _ => vertex.amount(barred[at] & !used & !taken & vertex.everything()),
             };
-            usage[at] = Usage { total, allocated, unavailable };
+            usage[at] = Usage { total, allocated, foreign, unavailable, overcommit: 0 };
         }
         Ok(usage)
     }
 
-    /// The amount of each kind of leaf that a job holds now.
-    pub fn holdings(&self, job: &Job) -> BTreeMap<Kind, u64> {
-        let Ok(graph) = self.graph() else { return BTreeMap::new() };
+    /// All that a job holds now, in no order.
+    pub(super) fn holds_of<'a>(&'a self, job: &'a Job) -> impl Iterator<Item = Hold> {
         let shares = self.shares_of(job.attempt()).filter(|(_, share)| share.is_the_jobs());
-        let holds =
-            job.own_holds().flat_map(|(holds, _)| holds).chain(shares.flat_map(|(_, share)| &share.holds));
-        let mut amounts = BTreeMap::new();
-        for hold in holds.filter(|hold| graph[hold.vertex].form != Form::Branch) {
-            *amounts.entry(graph[hold.vertex].kind).or_default() += graph[hold.vertex].amount(hold.share);
+        job.own_holds()
+            .flat_map(|(holds, _)| holds)
+            .chain(shares.flat_map(|(_, share)| &share.holds))
+            .copied()
+    }
+
+    /// The amount of each kind of leaf that a job holds now.
+    pub fn holdings(&self, job: &Job) -> Amounts {
+        let (Ok(graph), mut amounts) = (self.graph(), Amounts::default()) else { return Amounts::default() };
+        for hold in self.holds_of(job).filter(|hold| graph[hold.vertex].form != Form::Branch) {
+            amounts.put(graph[hold.vertex].kind, graph[hold.vertex].amount(hold.share));
         }
         amounts
     }

@@ -19,8 +19,20 @@ impl Machine {
         limit: Option<Duration>,
     ) -> Option<(Placement, Term)> {
         // Room appears only when something ends.
-        let mut starts: Vec<Timestamp> =
-            self.ends.keys().copied().filter(|&end| now < end && end < Timestamp::SOME_DAY).collect();
+        let starts = self.ends.keys().copied().filter(|&end| now < end && end < Timestamp::SOME_DAY);
+        self.possible_starts(shape, starts.collect(), limit).into_iter().find_map(|start| {
+            let placement = self.place(shape, policy, When::later(start, limit))?;
+            Some((placement, Term { start: Some(start), end: start.after(limit) }))
+        })
+    }
+
+    /// Some starts, which are in order, less those at which too few nodes or racks are unheld for a shape.
+    pub(crate) fn possible_starts(
+        &self,
+        shape: &Shape,
+        mut starts: Vec<Timestamp>,
+        limit: Option<Duration>,
+    ) -> Vec<Timestamp> {
         if let [roots] = &shape.variants[..] {
             for level in roots.iter().map(|&root| shape.level(root)) {
                 for &(kind, need) in
@@ -32,10 +44,7 @@ impl Machine {
                 }
             }
         }
-        starts.into_iter().find_map(|start| {
-            let placement = self.place(shape, policy, When::later(start, limit))?;
-            Some((placement, Term { start: Some(start), end: start.after(limit) }))
-        })
+        starts
     }
 
     /// For each start, how much of a kind of branch nobody holds for the duration. One sweep spares a search at each.

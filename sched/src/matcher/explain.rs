@@ -19,7 +19,11 @@ impl Machine {
         let graph = &**self.graph();
         let Some(roots) = shape.variants.first() else { return shape.obstacle.clone().unwrap_or_default() };
         if !graph.hosts().is_empty() && !graph.hosts().iter().any(|&host| shape.allows(host)) {
-            return "no node meets the job's constraints; check them against `berth node list`".into();
+            let unknown = shape.request.constraint.unknown_property(graph);
+            let advice = unknown.map_or("check them against `berth node list`".into(), |name| {
+                format!("none has the property `{name}`")
+            });
+            return format!("no node meets the job's constraints; {advice}");
         }
         let (racks, policy, when) = (&mut &*self, Policy::FIRST, When::Ever);
         // Of several alternatives, the first stands for all. The deepest cause is the most telling.

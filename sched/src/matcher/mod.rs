@@ -8,6 +8,7 @@ mod policy;
 mod reference;
 mod search;
 mod slots;
+mod taste;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -18,6 +19,7 @@ pub(crate) use self::offer::{Best, Offer, Pick};
 pub use self::policy::Policy;
 pub(crate) use self::policy::{Score, Weights};
 use self::search::Search;
+pub(crate) use self::taste::Taste;
 use crate::graph::{Graph, Hold, ShardId, VertexId};
 use crate::machine::Machine;
 use crate::request::{Level, PartId, Shape};

@@ -3,78 +3,119 @@
 //! The queue manager keeps a [`Queue`] and hands a [`Round`] to the [`Allocator`], which plans it
 //! by sending [`Script`]s to each [`Rack`].
 
+mod allocator;
+mod backfill;
+mod fair;
+mod forecast;
+mod load;
+mod local;
 mod order;
-mod pass;
 mod plan;
+mod preempt;
+mod promises;
 mod rack;
 mod remote;
+mod rules;
+mod scene;
+mod settings;
 #[cfg(test)]
 mod tests;
+mod windows;
 
 use std::fmt;
-use std::sync::Arc;
-use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::order::Queue;
-pub use self::plan::{Allocator, Plan};
+pub use self::allocator::Allocator;
+pub use self::forecast::{Forecast, Shortage};
+pub use self::load::{Load, Tally};
+pub use self::local::Local;
+pub use self::order::{Queue, Ticket};
+pub use self::plan::Plan;
 pub use self::rack::{Answers, Rack, Script};
+pub(crate) use self::rules::lineage;
+pub use self::rules::{Cap, QueueEdit, Queues, Rules};
+pub use self::settings::{Policy, Settings};
 use crate::job::{Attempt, JobId};
-use crate::ledger::Grant;
-use crate::matcher;
-use crate::request::Request;
+use crate::ledger::{Command, Grant, Preemption};
+use crate::time::Timestamp;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Policy {
-    /// Nothing passes a job that is waiting for room.
-    Fcfs,
-    /// A later job may start if the first waiting job can still start as early, on any resources.
-    #[default]
-    Easy,
-}
+/// The jobs of one pass, in order.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Round(Vec<Attempt>);
 
-/// A pending job, as far as scheduling cares.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Candidate {
-    pub attempt: Attempt,
-    pub(crate) request: Arc<Request>,
-    pub(crate) limit: Option<Duration>,
-}
-
-/// The input of one pass.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Round {
-    pub policy: Policy,
-    pub matching: matcher::Policy,
-    pub jobs: Vec<Candidate>,
+impl Round {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
 }
 
 /// The output of one pass.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Verdicts {
-    pub grants: Vec<Grant>,
-    pub waits: Vec<(JobId, Wait)>,
+    pub(crate) grants: Vec<Grant>,
+    /// It ends the pass, because later jobs must plan around it.
+    pub(crate) preemption: Option<Preemption>,
+    pub waits: Waits,
+}
+
+impl Verdicts {
+    /// What to commit, in order.
+    pub fn take_commands(&mut self) -> impl Iterator<Item = Command> + use<> {
+        let grants = Some(std::mem::take(&mut self.grants)).filter(|grants| !grants.is_empty());
+        grants.map(Command::Grant).into_iter().chain(self.preemption.take().map(Command::Preempt))
+    }
+}
+
+/// What a pass tells the queue manager.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Waits {
+    pub(crate) reasons: Vec<(JobId, Wait)>,
+    /// When promises need another pass, even if nothing happens until then.
+    pub wake: Option<Timestamp>,
+}
+
+impl Waits {
+    pub(crate) fn promises(&self) -> impl Iterator<Item = (JobId, Timestamp)> {
+        self.reasons.iter().filter_map(|(job, wait)| Some((*job, wait.start()?)))
+    }
 }
 
 /// Why a job did not start.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Wait {
     Resources,
-    /// It would not fit even with every job gone, so it holds nobody up.
-    Unavailable,
+    /// The same, with a start that later jobs will not delay.
+    Promised(Timestamp),
     Behind(JobId),
     WouldDelay(JobId),
+    /// This and the rest are the job's own reasons, with which it holds nobody up.
+    Unavailable,
+    Limit(String),
+    /// By name.
+    Reserved(String),
+    /// With the rule.
+    Plugin(String),
+}
+
+impl Wait {
+    pub fn start(&self) -> Option<Timestamp> {
+        if let Self::Promised(start) = self { Some(*start) } else { None }
+    }
 }
 
 impl fmt::Display for Wait {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Resources => write!(f, "waiting for resources"),
-            Self::Unavailable => write!(f, "needs resources that are down, drained or quarantined"),
+            Self::Resources | Self::Promised(_) => write!(f, "waiting for resources"),
             Self::Behind(job) => write!(f, "waiting behind job {job}"),
             Self::WouldDelay(job) => write!(f, "would delay job {job}"),
+            Self::Unavailable => {
+                write!(f, "needs resources that are down, drained, quarantined or in foreign use")
+            }
+            Self::Limit(limit) => f.write_str(limit),
+            Self::Reserved(name) => write!(f, "would run into reservation `{name}`"),
+            Self::Plugin(rule) => write!(f, "too few nodes suit {rule}"),
         }
     }
 }

@@ -1,113 +1,203 @@
-//! The allocator's side of a pass: a state machine that is told the racks' answers.
+//! One pass in progress: a state machine that is told the racks' answers.
+//!
+//! The shards place jobs until one has to wait. What needs the whole machine at every step (backfill,
+//! promises, plugins and preemption) is worked out on the scene's copy of it.
 
 use std::sync::Arc;
 
-use super::pass::{Decision, Pass, Wanted};
-use super::remote::{Dry, Remote};
-use super::{Answers, Round, Script, Verdicts, Wait};
-use crate::graph::{Graph, ShardId};
-use crate::job::Attempt;
-use crate::ledger::Grant;
-use crate::machine::Machine;
-use crate::request::Shapes;
-use crate::time::Timestamp;
+use super::allocator::{Memory, Viable};
+use super::backfill::Backfill;
+use super::promises::Promises;
+use super::remote::Remote;
+use super::scene::{Scene, Wanted};
+use super::{Answers, Policy, Script, Ticket, Verdicts, Wait, preempt};
+use crate::amounts::Amounts;
+use crate::graph::ShardId;
+use crate::ledger::{Grant, Preemption};
+use crate::matcher::{self, Placement};
+use crate::shard::Shard;
 
 /// How many jobs to run ahead on guesses. More wastes work whenever a guess is wrong.
 const LOOKAHEAD: usize = 64;
 /// A pass stops once its grants have this many holds, which bounds the size of their log entry.
 const MAX_HOLDS: usize = 1 << 16;
+/// How many kinds of job may look for victims in vain in one pass.
+const MAX_TRIALS: usize = 16;
 
-/// What the allocator remembers from one pass to the next. All of it is a cache.
-#[derive(Debug)]
-pub struct Allocator {
-    graph: Arc<Graph>,
-    shapes: Shapes,
-    dry: Dry,
-}
-
-/// One pass in progress.
-#[derive(Debug)]
 pub struct Plan {
-    pass: Pass,
+    pub(super) scene: Scene,
+    pub(super) promises: Promises,
+    pub(super) jobs: Vec<Wanted>,
+    pub(super) verdicts: Verdicts,
+    /// Set for a forecast, which asks no shard, and in which only the last job may preempt.
+    pub(super) is_rehearsal: bool,
+    viable: Viable,
+    backfill: Backfill,
+    /// What lies above the racks, with this pass's grants.
+    trunk: Arc<Shard>,
     racks: Remote,
-    jobs: Vec<(Attempt, Wanted)>,
-    /// The first job without a final decision, and how many exchanges it has taken.
-    next: usize,
+    /// The first job without a final decision, once the pass has begun, and how many exchanges it has taken.
+    next: Option<usize>,
     exchanges: u32,
     holds: usize,
-    verdicts: Verdicts,
-}
-
-impl Allocator {
-    pub fn new(graph: Arc<Graph>) -> Self {
-        Self { shapes: Shapes::new(graph.clone()), graph, dry: Dry::default() }
-    }
-
-    /// Starts a pass. Of the racks it reads only the summaries.
-    pub fn plan(&mut self, machine: &Machine, round: Round, now: Timestamp) -> Plan {
-        if !Arc::ptr_eq(&self.graph, machine.graph()) {
-            *self = Self::new(machine.graph().clone());
-        }
-        let (mut jobs, mut verdicts) = (Vec::new(), Verdicts::default());
-        for job in round.jobs {
-            let id = job.attempt.job;
-            match self.shapes.get(&job.request) {
-                Ok(shape) => jobs.push((job.attempt, Wanted { id, shape, limit: job.limit })),
-                Err(_) => verdicts.waits.push((id, Wait::Unavailable)),
-            }
-        }
-        let pass = Pass::new(machine, round.policy, round.matching, now);
-        let racks = Remote::new(machine, std::mem::take(&mut self.dry));
-        Plan { pass, racks, jobs, next: 0, exchanges: 0, holds: 0, verdicts }
-    }
-
-    /// Keeps what a plan learned. Only for a plan whose grants were all committed.
-    pub fn learn(&mut self, plan: Plan) {
-        self.dry = plan.racks.into_dry();
-    }
+    /// The jobs whose trials found no victims.
+    tried: Vec<Wanted>,
 }
 
 impl Plan {
+    pub(super) fn new(scene: Scene, compiled: Vec<Result<Wanted, Ticket>>, memory: Memory) -> Self {
+        let (Memory { dry, viable, promises }, mut verdicts) = (memory, Verdicts::default());
+        let mut unfit = |ticket: Ticket| verdicts.waits.reasons.push((ticket.attempt.job, Wait::Unavailable));
+        let jobs = compiled.into_iter().filter_map(|job| job.map_err(&mut unfit).ok());
+        let (jobs, trunk, racks) =
+            (jobs.collect(), scene.machine.shards[0].clone(), Remote::new(&scene.machine, dry));
+        let (is_rehearsal, backfill, next, exchanges, holds, tried) = Default::default();
+        Self {
+            scene,
+            promises,
+            jobs,
+            verdicts,
+            is_rehearsal,
+            viable,
+            backfill,
+            trunk,
+            racks,
+            next,
+            exchanges,
+            holds,
+            tried,
+        }
+    }
+
+    pub(super) fn into_memory(self) -> Memory {
+        Memory { dry: self.racks.into_dry(), viable: self.viable, promises: self.promises }
+    }
+
+    fn begin(&mut self) -> usize {
+        self.viable.refresh(&self.scene);
+        self.jobs.retain(|job| match self.viable.reason(&self.scene, job) {
+            Some(wait) => {
+                self.verdicts.waits.reasons.push((job.id(), wait));
+                false
+            }
+            None => true,
+        });
+        self.promises.resume(&mut self.scene, &self.jobs);
+        0
+    }
+
     /// Decides all that the answers so far allow, and returns what to ask next: nothing, once done.
     pub fn advance(&mut self) -> Vec<(ShardId, Script)> {
+        let mut next = self.next.unwrap_or_else(|| self.begin());
         // Guesses that keep missing would find the racks one by one. Expecting nothing asks them all.
-        let survey = self.exchanges >= 2;
-        self.racks.rewind(survey);
-        while let Some((attempt, job)) = self.jobs.get(self.next).filter(|_| self.holds < MAX_HOLDS) {
-            let decision = self.pass.decide(&mut self.racks, job);
-            if self.racks.has_guessed() {
-                if self.exchanges < 2 {
-                    self.run_ahead(decision);
-                }
-                self.exchanges += 1;
+        self.racks.rewind(self.exchanges >= 2);
+        while next < self.jobs.len() && self.holds < MAX_HOLDS && self.verdicts.preemption.is_none() {
+            let Some(verdict) = self.decide(next) else {
+                (self.next, self.exchanges) = (Some(next), self.exchanges + 1);
                 return self.racks.scripts();
-            }
-            carry_out(&mut self.pass, &mut self.racks, job, &decision);
-            self.racks.settle();
-            match decision.verdict {
-                Ok(placement) => {
-                    self.holds += placement.holds.len();
-                    self.verdicts.grants.push(Grant {
-                        attempt: *attempt,
-                        holds: placement.holds,
-                        seats: placement.seats,
-                    });
-                }
-                Err(wait) => self.verdicts.waits.push((job.id, wait)),
-            }
-            (self.next, self.exchanges) = (self.next + 1, 0);
+            };
+            self.carry_out(next, verdict);
+            (next, self.exchanges) = (next + 1, 0);
         }
+        (self.next, self.verdicts.waits.wake) = (Some(next), self.promises.wake(self.scene.now));
         Vec::new()
     }
 
-    /// Plays the next jobs on guesses, only to find out which questions they will raise.
-    fn run_ahead(&mut self, first: Decision) {
-        let mut pass = self.pass.clone();
-        let mut first = Some(first);
-        for (_, job) in self.jobs[self.next..].iter().take(LOOKAHEAD) {
-            let decision = first.take().unwrap_or_else(|| pass.decide(&mut self.racks, job));
-            carry_out(&mut pass, &mut self.racks, job, &decision);
+    fn is_for_shards(&self, job: &Wanted) -> bool {
+        let is_first_in_line = !self.backfill.has_head() && self.promises.is_empty();
+        is_first_in_line && !self.is_rehearsal && !self.scene.plugins.concern(&job.ticket.spec)
+    }
+
+    /// `None` if it rests on guesses.
+    fn decide(&mut self, position: usize) -> Option<Result<Placement, Wait>> {
+        let job = &self.jobs[position];
+        if let Some(limit) = self.scene.limit(&job.ticket, &job.ticket.spec.size) {
+            return Some(Err(limit));
         }
+        if self.is_for_shards(job) {
+            match ask(&self.scene, &self.trunk, &mut self.racks, job) {
+                guess if self.racks.has_guessed() => {
+                    self.run_ahead(position, guess);
+                    return None;
+                }
+                Some(placement) => return Some(Ok(placement)),
+                None => {}
+            }
+        }
+        Some(self.decide_here(position))
+    }
+
+    fn decide_here(&mut self, position: usize) -> Result<Placement, Wait> {
+        let (job, scene) = (&mut self.jobs[position], &mut self.scene);
+        scene.catch_up();
+        if scene.plugins.concern(&job.ticket.spec) {
+            job.barred = scene.judge(job).barred().into();
+            self.viable.reason(scene, job).map_or(Ok(()), Err)?;
+        }
+        match scene.settings.policy {
+            Policy::Fcfs | Policy::Easy => self.backfill.decide(scene, job),
+            Policy::Hybrid | Policy::Conservative => self.promises.decide(scene, job),
+        }
+    }
+
+    /// Plays the next jobs on guesses, only to find out which questions they will raise.
+    fn run_ahead(&mut self, position: usize, mut guess: Option<Placement>) {
+        let (mut trunk, most) = (self.trunk.clone(), if self.exchanges < 2 { LOOKAHEAD } else { 0 });
+        for [job, next] in self.jobs[position..].array_windows().take(most) {
+            let Some(placement) = guess.filter(|_| self.is_for_shards(next)) else { return };
+            book(&self.scene, &mut trunk, &mut self.racks, job, &placement);
+            guess = ask(&self.scene, &trunk, &mut self.racks, next);
+        }
+    }
+
+    fn carry_out(&mut self, position: usize, verdict: Result<Placement, Wait>) {
+        let job = &self.jobs[position];
+        // On an uneven machine, a job can get more than it was expected to.
+        let sized = verdict.and_then(|placement| {
+            let size = Amounts::of(self.scene.graph(), &placement.holds);
+            self.scene.limit(&job.ticket, &size).map_or(Ok((placement, size)), Err)
+        });
+        match sized {
+            Ok((placement, size)) => {
+                book(&self.scene, &mut self.trunk, &mut self.racks, job, &placement);
+                self.scene.grant(&job.ticket, &placement.holds, &size);
+                self.holds += placement.holds.len();
+                let (attempt, holds, seats) = (job.ticket.attempt, placement.holds, placement.seats);
+                self.verdicts.grants.push(Grant { attempt, holds, seats });
+            }
+            Err(wait) => {
+                self.verdicts.waits.reasons.push((job.id(), wait.clone()));
+                let may_try = !self.is_rehearsal || position + 1 == self.jobs.len();
+                if may_try && self.scene.settings.preempt && !matches!(wait, Wait::Behind(_) | Wait::Limit(_))
+                {
+                    self.look_for_victims(position);
+                }
+            }
+        }
+        self.racks.settle();
+    }
+
+    fn look_for_victims(&mut self, position: usize) {
+        let (job, scene) = (&self.jobs[position], &mut self.scene);
+        let is_alike = |other: &Wanted| {
+            let [ours, theirs] = [job, other].map(|job| {
+                let Ticket { user, spec, .. } = &job.ticket;
+                (Arc::as_ptr(&job.shape), user, spec.urgency, &spec.queue, spec.limit, &spec.wishes)
+            });
+            ours == theirs
+        };
+        if scene.holders.is_empty() || self.tried.len() == MAX_TRIALS || self.tried.iter().any(is_alike) {
+            return;
+        }
+        scene.catch_up();
+        let promise = self.promises.withdraw(scene, job.id());
+        let spoken_for = self.backfill.spoken_for(scene, job, preempt::latest_end(scene, job));
+        let is_within_limits = |found: &Preemption| {
+            scene.limit(&job.ticket, &Amounts::of(scene.graph(), &found.grant.holds)).is_none()
+        };
+        self.verdicts.preemption = preempt::choose(scene, job, spoken_for).filter(is_within_limits);
+        self.tried.push(job.clone());
+        promise.into_iter().for_each(|promise| self.promises.make(scene, job.id(), promise));
     }
 
     /// Takes in a rack's answers to the script that [`Self::advance`] gave it.
@@ -121,9 +211,22 @@ impl Plan {
     }
 }
 
-fn carry_out(pass: &mut Pass, racks: &mut Remote, job: &Wanted, decision: &Decision) {
-    if let Ok(placement) = &decision.verdict {
-        racks.book(placement, pass.term(job));
+fn ask(scene: &Scene, trunk: &Shard, racks: &mut Remote, job: &Wanted) -> Option<Placement> {
+    let when = job.starting(scene.now);
+    matcher::place(
+        trunk,
+        racks,
+        &job.shape,
+        scene.settings.matching,
+        when,
+        &scene.windows.fence(job, when, &[]),
+    )
+}
+
+fn book(scene: &Scene, trunk: &mut Arc<Shard>, racks: &mut Remote, job: &Wanted, placement: &Placement) {
+    let (own, term) = (scene.graph().in_shard(&placement.holds, ShardId::TRUNK), scene.term(&job.ticket));
+    if !own.is_empty() {
+        Arc::make_mut(trunk).book(own, term);
     }
-    pass.commit(job, decision);
+    racks.book(placement, term);
 }

@@ -1,4 +1,4 @@
-//! Racks behind the network, made to look local.
+//! Racks behind the network, made to look local for jobs that would start now.
 //!
 //! A question that has no answer yet is noted and answered with a guess from the rack's summary, so
 //! one exchange carries the questions of many jobs. The pass then runs again on the real answers.
@@ -174,14 +174,13 @@ impl Remote {
 
     fn guess(&self, shard: ShardId, ask: &Ask) -> Option<Offer> {
         let region = self.graph.region(shard);
-        let Question { goal, policy, when, .. } = ask.question;
+        let Question { goal, policy, .. } = ask.question;
         let (amount, score) = match goal {
             Goal::Everything | Goal::At { .. } => (1, 0),
             Goal::Instances { part, want } => {
-                let free = if matches!(when, When::Now { .. }) { self.free(shard) } else { &region.totals };
                 let first = region.roots[if policy.prefers_high() { region.roots.len() - 1 } else { 0 }];
                 let score = policy.bound(&ask.shape.level(part).weights, self.graph.link(first));
-                (want.min(ask.shape.most_instances(part, free, &region.totals)), score)
+                (want.min(ask.shape.most_instances(part, self.free(shard), &region.totals)), score)
             }
         };
         let pick = Pick::Guess { ticket: self.tickets.len() as u32, amount };
@@ -269,10 +268,9 @@ impl Booking {
 }
 
 impl Racks for Remote {
-    fn may_offer(&self, shard: ShardId, shape: &Arc<Shape>, part: PartId, when: When) -> bool {
+    fn may_offer(&self, shard: ShardId, shape: &Arc<Shape>, part: PartId, _: When) -> bool {
         let was_dry = || self.dry.0.get(&Dry::key(shape, part))?.gains.get(&shard);
-        !matches!(when, When::Now { .. })
-            || (shape.level(part).may_fit(self.free(shard)) && was_dry() != Some(&self.gains[shard.index()]))
+        shape.level(part).may_fit(self.free(shard)) && was_dry() != Some(&self.gains[shard.index()])
     }
 
     fn offers(&mut self, shard: ShardId, shape: &Arc<Shape>, question: Question) -> Vec<Offer> {
@@ -283,8 +281,7 @@ impl Racks for Remote {
             Some((_, Some(offers))) => {
                 let offers = offers.clone();
                 // Greedy choices among overlapping parts can succeed with less where they failed with more.
-                if let Question { goal: Goal::Instances { part, .. }, when: When::Now { .. }, avoid, .. } =
-                    &ask.question
+                if let Question { goal: Goal::Instances { part, .. }, avoid, .. } = &ask.question
                     && (offers.is_empty() && avoid.is_empty() && !shape.overlapping && !self.has_guessed())
                 {
                     self.dry.insert(shape, *part, shard, self.gains[shard.index()]);

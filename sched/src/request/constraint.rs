@@ -166,6 +166,20 @@ impl Constraint {
         self.0.is_empty()
     }
 
+    pub(super) fn and(&mut self, other: &Self) {
+        let both = (!self.is_empty() && !other.is_empty()).then_some(Term::All(2));
+        self.0.extend(other.0.iter().cloned().chain(both));
+    }
+
+    /// A property that it names and no node has.
+    pub(crate) fn unknown_property(&self, graph: &Graph) -> Option<&str> {
+        let has = |host: VertexId, name: &str| graph[host].properties.iter().any(|(key, _)| key == name);
+        self.0.iter().find_map(|term| match term {
+            Term::Property(name) if !graph.hosts().iter().any(|&host| has(host, name)) => Some(&**name),
+            _ => None,
+        })
+    }
+
     /// Checks everything again, because a constraint also arrives over the network.
     pub(super) fn hosts(&self, graph: &Graph) -> Result<HostSet, String> {
         within_limits(self.0.len(), 0)?;

@@ -78,6 +78,11 @@ impl Part {
 }
 
 impl Request {
+    /// Keeps it to the nodes that also meet another constraint.
+    pub fn confine(&mut self, to: &Constraint) {
+        self.constraint.and(to);
+    }
+
     fn push(&mut self, part: Part) -> Result<PartId, String> {
         if self.parts.len() == shape::MAX_PARTS {
             return Err(format!("a request may have {} resource entries", shape::MAX_PARTS));

@@ -9,11 +9,14 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use serde_json::{Value, json};
 
-pub(crate) use self::world::{Sharded, World};
+pub(crate) use self::world::{World, pairs};
 use crate::graph::{Graph, Inventory, Uniform};
-use crate::job::{Output, Spec};
+use crate::job::{Spec, Wishes};
+use crate::ledger::{Command, Reservation};
 use crate::request::{Flags, Jobspec, Request};
+use crate::text::hostlist;
 use crate::text::units::GIB;
+use crate::time::Timestamp;
 
 /// The same cases on every run. `PROPTEST_RNG_SEED` and `PROPTEST_CASES` choose others.
 pub(crate) fn seeded(cases: u32) -> Config {
@@ -46,10 +49,9 @@ pub(crate) fn spec(graph: &Graph, flags: &Flags, minutes: Option<u64>) -> Spec {
         request: Arc::new(flags.request(graph).unwrap()),
         limit: minutes.map(|minutes| Duration::from_secs(60 * minutes)),
         urgency: 16,
-        requeue: false,
         tasks: vec![flags.task(vec!["true".into()])],
         cwd: "/".into(),
-        output: Output::Merged,
+        ..Spec::default()
     }
 }
 
@@ -214,4 +216,46 @@ pub(crate) fn any_wish() -> impl Strategy<Value = Wish> {
 pub(crate) fn any_policy() -> impl Strategy<Value = crate::matcher::Policy> {
     let names = ["first", "firstnodex", "low", "high", "lonode", "hinode", "lonodex", "hinodex", "variation"];
     prop::sample::select(names.to_vec()).prop_map(|name| name.parse().unwrap())
+}
+
+pub(crate) fn any_queue_policy() -> impl Strategy<Value = crate::queue::Policy> {
+    prop::sample::select(crate::queue::Policy::ALL.to_vec())
+}
+
+/// Such as `label=db avoid=rack:db spread=`.
+pub(crate) fn wishes(text: &str) -> Wishes {
+    let mut wishes = Wishes::default();
+    for (key, value) in pairs(text) {
+        match &*key {
+            "label" => wishes.labels.push(value),
+            "near" => wishes.near.push(value.parse().unwrap()),
+            "avoid" => wishes.avoid.push(value.parse().unwrap()),
+            _ => wishes.spread = true,
+        }
+    }
+    wishes
+}
+
+/// None of them can keep a job waiting on an empty machine.
+pub(crate) fn any_wishes() -> impl Strategy<Value = Wishes> {
+    let texts =
+        ["", "", "", "label=a", "label=b spread=", "avoid=a", "label=a avoid=rack:b", "label=b near=b"];
+    prop::sample::select(texts.to_vec()).prop_map(wishes)
+}
+
+pub(crate) fn minute(minute: u64) -> Timestamp {
+    Timestamp(60_000 * minute)
+}
+
+/// A reservation for nobody, from one minute and for some more.
+pub(crate) fn maintenance(name: &str, nodes: &str, from: u64, minutes: u64) -> Command {
+    let (nodes, (users, reason)) = (hostlist::expand(nodes).unwrap(), Default::default());
+    Command::Reserve(Reservation {
+        name: name.into(),
+        nodes,
+        from: minute(from),
+        until: minute(from + minutes),
+        users,
+        reason,
+    })
 }

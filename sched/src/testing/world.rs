@@ -5,72 +5,26 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::agent::{Agent, Effect, Input, TornDown};
-use crate::graph::{Graph, Inventory, ShardId};
-use crate::job::{Attempt, JobId, Spec, Uid};
-use crate::ledger::{Command, Entry, Event, Job, Ledger, Reply, Response, Usage};
-use crate::matcher;
-use crate::queue::{Allocator, Policy, Queue, Rack, Round, Verdicts};
-use crate::request::{Flags, Shapes};
+use crate::graph::{Graph, Inventory};
+use crate::job::{Attempt, Conditions, JobId, JobRef, Spec, Uid};
+use crate::ledger::{Command, Entry, Event, Job, Ledger, Reply, Response, Selection, Usage, Verb};
+use crate::plugin::Plugins;
+use crate::queue::{Forecast, Local, QueueEdit, Verdicts};
+use crate::request::Flags;
+use crate::text::hostlist;
 use crate::time::Timestamp;
 
-/// Copies of the shards, with an allocator that reaches them only through scripts.
-pub(crate) struct Sharded {
-    allocator: Allocator,
-    racks: BTreeMap<ShardId, Rack>,
-    shapes: Shapes,
-    pub(crate) exchanges: usize,
-}
-
-impl Sharded {
-    pub(crate) fn new(machine: &crate::machine::Machine) -> Self {
-        let graph = machine.graph();
-        let racks = graph.shards().map(|shard| (shard, Rack::new(machine.shard(shard).clone()))).collect();
-        Self {
-            allocator: Allocator::new(graph.clone()),
-            racks,
-            shapes: Shapes::new(graph.clone()),
-            exchanges: 0,
-        }
-    }
-
-    pub(crate) fn apply(&mut self, graph: &Graph, change: &crate::shard::Change) {
-        for shard in change.shards(graph) {
-            self.racks.entry(shard).and_modify(|rack| rack.apply(change));
-        }
-    }
-
-    /// The caller must book the grants.
-    pub(crate) fn pass(
-        &mut self,
-        machine: &crate::machine::Machine,
-        round: Round,
-        now: Timestamp,
-    ) -> Verdicts {
-        let mut plan = self.allocator.plan(machine, round, now);
-        while let scripts = plan.advance()
-            && !scripts.is_empty()
-        {
-            self.exchanges += 1;
-            for (shard, script) in scripts {
-                let shapes: Vec<_> =
-                    script.requests().iter().map(|request| self.shapes.get(request).unwrap()).collect();
-                plan.absorb(shard, self.racks.get_mut(&shard).unwrap().run(script, &shapes).unwrap())
-                    .unwrap();
-            }
-        }
-        let verdicts = plan.take_verdicts();
-        self.allocator.learn(plan);
-        verdicts
-    }
+/// Keys and values, from `key=value key=value`.
+pub(crate) fn pairs(text: &str) -> Vec<(String, String)> {
+    let pairs = text.split_whitespace().map(|pair| pair.split_once('=').unwrap());
+    pairs.map(|(key, value)| (key.into(), value.into())).collect()
 }
 
 pub(crate) struct World {
     pub(crate) ledger: Ledger,
     pub(crate) graph: Arc<Graph>,
-    pub(crate) policy: Policy,
     pub(crate) now: Timestamp,
-    pub(crate) queue: Queue,
-    pub(crate) sharded: Sharded,
+    pub(crate) local: Local,
     pub(crate) agents: BTreeMap<String, Agent>,
     /// Effects that have begun, and end when the test says.
     pub(crate) busy: Vec<(String, Effect)>,
@@ -90,21 +44,10 @@ impl World {
             .nodes()
             .map(|node| (graph[node].name(), Agent::new(graph[node].name(), false, 0)))
             .collect();
-        let (queue, sharded) = (Queue::default(), Sharded::new(ledger.machine().unwrap()));
-        let (policy, now, busy, cut_off, started) = Default::default();
-        let mut world = Self {
-            ledger,
-            graph,
-            policy,
-            now,
-            queue,
-            sharded,
-            agents,
-            busy,
-            cut_off,
-            started,
-            log: vec![install],
-        };
+        let local = Local::new(&ledger, Plugins::default()).unwrap();
+        let (now, busy, cut_off, started) = Default::default();
+        let mut world =
+            Self { ledger, graph, now, local, agents, busy, cut_off, started, log: vec![install] };
         world.talk_all();
         world
     }
@@ -113,15 +56,9 @@ impl World {
     pub(crate) fn commit_entry(&mut self, entry: Entry) -> Response {
         let (response, events) = self.ledger.apply(self.ledger.index() + 1, &entry);
         self.log.push(entry);
-        for event in &events {
-            self.queue.apply(event);
-            if let Event::Resources(change) = event {
-                self.sharded.apply(&self.graph, change);
-            }
-        }
+        self.local.follow(&self.ledger, &events);
         if events.contains(&Event::Installed) {
             self.graph = self.ledger.graph().unwrap().clone();
-            self.sharded = Sharded::new(self.ledger.machine().unwrap());
             self.agents.retain(|name, _| self.graph.node(name).is_some());
             for name in self.graph.nodes().map(|node| self.graph[node].name()) {
                 self.agents
@@ -142,35 +79,80 @@ impl World {
         let restored = Ledger::restore(self.ledger.records()).unwrap();
         assert!(restored.records().eq(self.ledger.records()));
         assert_eq!(restored.usage(), self.ledger.usage());
-        (self.queue, self.sharded) = (Queue::new(&restored), Sharded::new(restored.machine().unwrap()));
+        self.local = Local::new(&restored, Plugins::default()).unwrap();
         self.ledger = restored;
     }
 
     pub(crate) fn pass_minutes(&mut self, minutes: u64) {
         self.now = self.now.after(Some(Duration::from_secs(60 * minutes)));
+        if self.ledger.next_due().is_some_and(|due| due <= self.now) {
+            self.commit(Command::Tick).unwrap();
+        }
+    }
+
+    pub(crate) fn configure(&mut self, changes: &str) {
+        self.commit(Command::Configure(pairs(changes))).unwrap();
+    }
+
+    /// Creates the queue if need be.
+    pub(crate) fn edit_queue(&mut self, name: &str, rules: &str) -> Result<(), String> {
+        let edit =
+            if self.ledger.queues().rules.contains_key(name) { QueueEdit::Set } else { QueueEdit::Create };
+        let command = Command::EditQueue { name: name.into(), edit: edit(pairs(rules)) };
+        self.commit(command).map(drop).map_err(|why| why.to_string())
+    }
+
+    pub(crate) fn control(&mut self, job: impl Into<JobRef>, verb: Verb) -> Result<(), String> {
+        let command = Command::Control { user: Uid(1), jobs: Selection::These(vec![job.into()]), verb };
+        self.commit(command).map(drop).map_err(|why| why.to_string())
+    }
+
+    pub(crate) fn submit_as(
+        &mut self,
+        user: u32,
+        spec: Spec,
+        conditions: Conditions,
+    ) -> Result<JobId, String> {
+        let spec = Arc::new(self.ledger.machine().unwrap().admit(spec, self.ledger.queues())?);
+        match self.commit(Command::Submit { user: Uid(user), spec, conditions, environment: Arc::default() })
+        {
+            Ok(Reply::Submitted(id)) => Ok(id),
+            other => Err(other.unwrap_err().to_string()),
+        }
     }
 
     pub(crate) fn submit_spec(&mut self, spec: Spec) -> Option<JobId> {
-        self.ledger.machine().unwrap().admit(&spec).ok()?;
-        let submit = Command::Submit { user: Uid(1), spec: Arc::new(spec), environment: Arc::default() };
-        let Ok(Reply::Submitted(id)) = self.commit(submit) else { panic!("an admitted job was refused") };
-        Some(id)
+        self.submit_as(1, spec, Conditions::default()).ok()
     }
 
     pub(crate) fn submit(&mut self, flags: &Flags, minutes: Option<u64>) -> JobId {
         self.submit_spec(super::spec(&self.graph, flags, minutes)).unwrap()
     }
 
-    pub(crate) fn plan(&mut self) -> Verdicts {
-        let round =
-            Round { policy: self.policy, matching: matcher::Policy::default(), jobs: self.queue.front(1000) };
-        self.sharded.pass(self.ledger.machine().unwrap(), round, self.now)
+    /// Submits a job whose spec has been edited.
+    pub(crate) fn submit_with(
+        &mut self,
+        flags: &Flags,
+        minutes: Option<u64>,
+        edit: impl FnOnce(&mut Spec),
+    ) -> JobId {
+        let mut spec = super::spec(&self.graph, flags, minutes);
+        edit(&mut spec);
+        self.submit_as(1, spec, Conditions::default()).unwrap()
     }
 
-    pub(crate) fn schedule(&mut self) {
-        let verdicts = self.plan();
-        self.queue.note(&verdicts.waits);
-        assert_eq!(self.commit(Command::Grant(verdicts.grants)), Ok(Reply::Granted { refused: Vec::new() }));
+    pub(crate) fn plan(&mut self) -> Verdicts {
+        self.local.pass(&self.ledger, self.now).unwrap()
+    }
+
+    /// One pass. Tells whether another could decide something new.
+    pub(crate) fn schedule(&mut self) -> bool {
+        let (mut verdicts, index) = (self.plan(), self.ledger.index());
+        for command in verdicts.take_commands() {
+            assert_eq!(self.commit(command), Ok(Reply::Granted { refused: Vec::new() }));
+        }
+        let is_due = verdicts.waits.wake == Some(self.now);
+        self.local.queue.note(&self.ledger, verdicts.waits) || is_due || self.ledger.index() > index
     }
 
     pub(crate) fn tell(&mut self, node: &str, input: Input) {
@@ -179,8 +161,8 @@ impl World {
                 Effect::Start(attempt) => {
                     assert!(self.started.insert((node.into(), attempt)), "{attempt} started twice")
                 }
-                Effect::Prepare(..) | Effect::Clean(..) | Effect::TearDown(_) | Effect::Stop(_) => {}
-                Effect::Record(..) | Effect::Forget(_) => continue,
+                Effect::Prepare(..) | Effect::Clean(..) | Effect::TearDown(_) | Effect::Stop(..) => {}
+                Effect::Limit(..) | Effect::Record(..) | Effect::Forget(_) => continue,
             }
             self.busy.push((node.into(), effect));
         }
@@ -222,12 +204,12 @@ impl World {
             Effect::TearDown(order) => {
                 Input::TornDown(order.attempt, result.map_or_else(TornDown::Failed, |()| TornDown::Removed))
             }
-            Effect::Stop(attempt) => {
+            Effect::Stop(attempt, _) => {
                 let running =
                     self.busy.iter().position(|busy| *busy == (node.clone(), Effect::Start(attempt)));
                 return running.into_iter().for_each(|position| self.complete(position, false));
             }
-            Effect::Record(..) | Effect::Forget(_) => unreachable!(),
+            Effect::Limit(..) | Effect::Record(..) | Effect::Forget(_) => unreachable!(),
         };
         self.tell(&node, input);
     }
@@ -245,9 +227,7 @@ impl World {
     pub(crate) fn run(&mut self, ends: impl Fn(&str, &Effect) -> bool) {
         loop {
             self.settle(&ends);
-            let waiting = self.queue.front(usize::MAX).len();
-            self.schedule();
-            if waiting == self.queue.front(usize::MAX).len() {
+            if !self.schedule() {
                 return;
             }
         }
@@ -271,6 +251,27 @@ impl World {
         self.ledger.job(id).unwrap()
     }
 
+    /// Where each job runs, or why it waits, or how it ended.
+    pub(crate) fn standings(&self, jobs: &[JobId]) -> Vec<String> {
+        let standing = |&id: &JobId| {
+            let job = self.ledger.find(id).unwrap();
+            let waits = || self.local.queue.reason(&self.ledger, id).map(ToString::to_string);
+            let nodes = || {
+                hostlist::compress(&job.nodes.iter().map(|&node| self.graph[node].name()).collect::<Vec<_>>())
+            };
+            let ended = job.outcome.map(|outcome| outcome.to_string());
+            ended.or(self.ledger.obstacle(&job)).or_else(waits).unwrap_or_else(nodes)
+        };
+        jobs.iter().map(standing).collect()
+    }
+
+    pub(crate) fn forecast(&mut self, job: &Job) -> Forecast {
+        let Local { queue, allocator, .. } = &mut self.local;
+        let ahead = queue.ahead_of(&self.ledger, &job.ticket(), self.now);
+        let plan = allocator.rehearse(&self.ledger, &ahead, job.ticket(), self.now).unwrap();
+        plan.forecast(job.id, self.ledger.eligible_from(job).unwrap())
+    }
+
     /// The use of a kind over the whole machine, in its own units.
     pub(crate) fn usage(&self, name: &str) -> Usage {
         let (kind, mut sum) = (self.graph.kind(name).unwrap(), Usage::default());
@@ -284,7 +285,9 @@ impl World {
         Usage {
             total: sum.total / steps,
             allocated: sum.allocated / steps,
+            foreign: sum.foreign / steps,
             unavailable: sum.unavailable / steps,
+            overcommit: sum.overcommit / steps,
         }
     }
 }

@@ -78,15 +78,17 @@ impl Encoding {
 
 /// Reads UTF-8 or, as Windows saves it, UTF-16, gzipped or not, and drops a byte order mark.
 pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, ParseError> {
+    decode_up_to(bytes, MAX_UNPACKED)
+}
+
+pub(crate) fn decode_up_to(bytes: &[u8], most: usize) -> Result<Cow<'_, str>, ParseError> {
     if !bytes.starts_with(&GZIP_MAGIC) {
         return characters(bytes);
     }
     let mut plain = Vec::new();
-    let unpacked = MultiGzDecoder::new(bytes).take(MAX_UNPACKED as u64 + 1).read_to_end(&mut plain);
-    if unpacked.map_err(|error| format!("cannot unpack the gzip data: {error}"))? > MAX_UNPACKED {
-        return Err(
-            format!("the gzip data unpacks to more than the limit of {} MiB", MAX_UNPACKED >> 20).into()
-        );
+    let unpacked = MultiGzDecoder::new(bytes).take(most as u64 + 1).read_to_end(&mut plain);
+    if unpacked.map_err(|error| format!("cannot unpack the gzip data: {error}"))? > most {
+        return Err(format!("the gzip data unpacks to more than the limit of {} MiB", most >> 20).into());
     }
     Ok(characters(&plain)?.into_owned().into())
 }

@@ -123,6 +123,10 @@ impl de::Visitor<'_> for ScalarVisitor {
         Ok(Scalar(value.to_owned()))
     }
 
+    fn visit_bool<E>(self, value: bool) -> Result<Scalar, E> {
+        Ok(Scalar(value.to_string()))
+    }
+
     fn visit_i64<E>(self, value: i64) -> Result<Scalar, E> {
         Ok(Scalar(value.to_string()))
     }

@@ -1,12 +1,14 @@
+mod control;
+mod foreign;
+mod histories;
+
 use std::sync::Arc;
 
-use proptest::prelude::*;
-use proptest::sample::Index;
 use uuid::Uuid;
 
 use super::*;
 use crate::agent::{Agent, Effect, Input, Inspection, Orders};
-use crate::job::{Attempt, Environment, Outcome, Spec, State};
+use crate::job::{Attempt, Conditions, Environment, Outcome, Spec, State};
 use crate::request::Flags;
 use crate::testing::*;
 use crate::text::units::GIB;
@@ -16,7 +18,7 @@ fn all_ssd() -> Flags {
 }
 
 fn cancel(job: JobId) -> Command {
-    Command::Cancel { user: Uid(1), jobs: Selection::These(vec![job]) }
+    Command::Control { user: Uid(1), jobs: Selection::These(vec![job.into()]), verb: Verb::Cancel }
 }
 
 fn lose(world: &mut World, node: &str) {
@@ -28,12 +30,17 @@ fn ending(world: &World, job: JobId) -> (State, Option<Outcome>) {
     (world.job(job).state, world.job(job).outcome)
 }
 
+fn admitted(world: &World) -> Arc<Spec> {
+    let spec = spec(&world.graph, &nodes(1), None);
+    Arc::new(world.ledger.machine().unwrap().admit(spec, world.ledger.queues()).unwrap())
+}
+
 /// Each job brings its own copy of the environment, as it would over the wire.
 fn submit_sharing(world: &mut World, jobs: usize, environment: &Environment) {
     for _ in 0..jobs {
-        let spec = Arc::new(spec(&world.graph, &nodes(1), None));
+        let (spec, conditions) = (admitted(world), Conditions::default());
         let environment = Arc::new(environment.clone());
-        world.commit(Command::Submit { user: Uid(1), spec, environment }).unwrap();
+        world.commit(Command::Submit { user: Uid(1), spec, conditions, environment }).unwrap();
     }
 }
 
@@ -96,7 +103,7 @@ fn a_lost_nodes_share_is_quarantined_until_it_returns_clean() {
     world.launch();
     world.fail_over();
     assert_eq!(ending(&world, job), (State::Finished, Some(Outcome::NodeLost)));
-    assert_eq!(world.usage("ssd"), Usage { total: 200, allocated: 0, unavailable: 100 });
+    assert_eq!(world.usage("ssd"), Usage { total: 200, allocated: 0, unavailable: 100, ..Usage::default() });
 
     world.cut_off.clear();
     world.talk_all();
@@ -189,7 +196,7 @@ fn draining_a_busy_node_survives_a_snapshot_and_keeps_the_counts_right() {
     world.launch();
     world.commit(Command::Drain { nodes: vec!["node0".into()], reason: "fan".into() }).unwrap();
     world.fail_over();
-    assert_eq!(world.usage("core"), Usage { total: 4, allocated: 3, unavailable: 1 });
+    assert_eq!(world.usage("core"), Usage { total: 4, allocated: 3, unavailable: 1, ..Usage::default() });
     world.commit(Command::Undrain(vec!["node0".into()])).unwrap();
     world.end(busy);
     assert_eq!(world.job(next).state, State::Running);
@@ -230,7 +237,8 @@ fn a_retry_gets_the_first_answer_until_its_id_expires() {
     let mut world = World::new(uniform(1, 1));
     let command = Command::Submit {
         user: Uid(1),
-        spec: Arc::new(spec(&world.graph, &nodes(1), None)),
+        spec: admitted(&world),
+        conditions: Conditions::default(),
         environment: Arc::default(),
     };
     let key = RequestKey { user: Uid(1), id: Uuid::from_u128(7), digest: [1; 16] };
@@ -255,11 +263,11 @@ fn a_command_that_names_nothing_or_something_unknown_changes_nothing() {
     let mut world = World::new(uniform(1, 1));
     let job = world.submit(&nodes(1), None);
     let before: Vec<_> = world.ledger.records().skip(1).collect();
-    let cancel = |ids| Command::Cancel { user: Uid(1), jobs: Selection::These(ids) };
+    let cancel = |ids| Command::Control { user: Uid(1), jobs: Selection::These(ids), verb: Verb::Cancel };
     let drain = |nodes| Command::Drain { nodes, reason: String::new() };
     for command in [
         cancel(vec![]),
-        cancel(vec![job, JobId(9)]),
+        cancel(vec![job.into(), JobId(9).into()]),
         drain(vec![]),
         drain(vec!["node0".into(), "nope".into()]),
     ] {
@@ -357,7 +365,7 @@ fn the_machine_grows_and_shrinks_around_a_running_job() {
     world.fail_over();
     assert_eq!(
         (world.usage("core"), world.usage("ssd").total),
-        (Usage { total: 11, allocated: 1, unavailable: 0 }, 100)
+        (Usage { total: 11, allocated: 1, unavailable: 0, ..Usage::default() }, 100)
     );
     assert!(
         world
@@ -405,110 +413,5 @@ fn large_launches_are_handed_out_a_few_at_a_time() {
     for known in 1..=4 {
         world.fetch_orders("node0");
         assert_eq!(world.agents["node0"].attempts().len(), known);
-    }
-}
-
-#[derive(Clone, Debug)]
-enum Step {
-    Submit(Wish, bool),
-    Schedule,
-    /// Commits a plan only after other commands have got in first.
-    PlanLate,
-    Talk(Index),
-    Complete(Index, bool),
-    Cancel(Index),
-    Lose(Index),
-    Reconnect,
-    Drain(Index),
-    Free(Index),
-    Repeat(Index),
-    FailOver,
-    /// Removes something, if it can, and puts it back.
-    Replace(Index),
-}
-
-fn any_step() -> impl Strategy<Value = Step> {
-    let index = any::<Index>;
-    prop_oneof![
-        4 => (any_wish(), any::<bool>()).prop_map(|(wish, requeue)| Step::Submit(wish, requeue)),
-        4 => Just(Step::Schedule),
-        1 => Just(Step::PlanLate),
-        14 => index().prop_map(Step::Talk),
-        12 => (index(), prop::bool::weighted(0.85)).prop_map(|(which, well)| Step::Complete(which, well)),
-        1 => index().prop_map(Step::Cancel),
-        1 => index().prop_map(Step::Lose),
-        1 => Just(Step::Reconnect),
-        1 => index().prop_map(Step::Drain),
-        1 => index().prop_map(Step::Free),
-        3 => index().prop_map(Step::Repeat),
-        1 => Just(Step::FailOver),
-        1 => index().prop_map(Step::Replace),
-    ]
-}
-
-fn take_step(world: &mut World, late: &mut Vec<Grant>, step: Step) {
-    let nodes: Vec<String> = world.agents.keys().take(8).cloned().collect();
-    let job = |which: Index| JobId(1 + which.index(world.ledger.last_job as usize + 1) as u64);
-    match step {
-        Step::Submit(wish, requeue) => {
-            _ = wish.spec(&world.graph, None).map(|spec| world.submit_spec(Spec { requeue, ..spec }))
-        }
-        Step::Schedule => world.schedule(),
-        Step::PlanLate => {
-            let stale = std::mem::replace(late, world.plan().grants);
-            world.commit(Command::Grant(stale)).unwrap();
-            world.fail_over();
-        }
-        Step::Talk(which) => _ = world.talk(which.get::<String>(&nodes)),
-        Step::Complete(_, _) if world.busy.is_empty() => {}
-        Step::Complete(which, well) => world.complete(which.index(world.busy.len()), well),
-        Step::Cancel(which) => _ = world.commit(cancel(job(which))),
-        Step::Lose(which) => lose(world, which.get::<String>(&nodes)),
-        Step::Reconnect => world.cut_off.clear(),
-        Step::Drain(which) => {
-            _ = world.commit(Command::Drain { nodes: vec![which.get(&nodes).clone()], reason: String::new() })
-        }
-        Step::Free(which) => _ = world.commit(Command::FreeQuarantined { user: Uid(0), job: job(which) }),
-        Step::Repeat(which) if matches!(which.get(&world.log).command, Command::Remove(_)) => {}
-        Step::Repeat(which) => _ = world.commit_entry(which.get(&world.log).clone()),
-        Step::FailOver => world.fail_over(),
-        Step::Replace(which) => {
-            let (graph, busy) = (world.graph.clone(), world.busy.clone());
-            let vertex = *which.get(&graph.present().collect::<Vec<_>>());
-            let is_quiet = |node: VertexId| busy.iter().all(|(name, _)| *name != graph[node].name());
-            if graph.subtree(vertex).all(is_quiet)
-                && world.commit(Command::Remove(vec![graph.path(vertex)])).is_ok()
-            {
-                world.commit(Command::Attach(graph.inventory().clone())).unwrap();
-            }
-        }
-    }
-}
-
-proptest! {
-    #![proptest_config(seeded(200))]
-
-    /// `World` audits the ledger after every entry, and refuses to start an attempt twice.
-    #[test]
-    fn no_history_double_books_or_leaks(inventory in any_small_inventory(), steps in prop::collection::vec(any_step(), 0..250)) {
-        let (mut world, mut late) = (World::new(inventory), Vec::new());
-        let totals = |world: &World| world.graph.kinds().map(|kind| world.usage(world.graph.kind_name(kind))).collect::<Vec<_>>();
-        let idle = totals(&world);
-        steps.into_iter().for_each(|step| take_step(&mut world, &mut late, step));
-
-        // Once the faults stop, every job must finish and every count return.
-        let nodes: Vec<String> = world.agents.keys().cloned().collect();
-        world.cut_off.clear();
-        world.settle(|_, _| true);
-        world.commit(Command::Undrain(nodes.clone())).unwrap();
-        nodes.iter().for_each(|node| world.tell(node, Input::Retry));
-        world.run_all();
-        prop_assert_eq!(world.ledger.active_jobs(None).map(|job| job.id).collect::<Vec<_>>(), []);
-        prop_assert_eq!((totals(&world), world.ledger.shares().len()), (idle, 0));
-        prop_assert!(world.agents.values().all(|agent| agent.attempts().is_empty()));
-
-        let mut replica = Ledger::default();
-        (1..).zip(&world.log).for_each(|(index, entry)| _ = replica.apply(index, entry));
-        prop_assert!(replica.records().eq(world.ledger.records()), "a replay from the start differs");
     }
 }

@@ -1,11 +1,20 @@
 //! Jobs: what was submitted, and what became of it.
 
+mod array;
+mod conditions;
+mod wishes;
+
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::array::Indices;
+pub use self::conditions::{After, Conditions, Dependencies, JobRef};
+pub(crate) use self::wishes::Scope;
+pub use self::wishes::{Company, Wishes, parse_label};
+use crate::amounts::Amounts;
 use crate::graph::VertexId;
 use crate::matcher::Seat;
 use crate::request::Request;
@@ -25,6 +34,13 @@ pub struct Uid(pub u32);
 pub struct Attempt {
     pub job: JobId,
     pub number: u32,
+}
+
+/// Where a job stands in its array. It has an id of its own too.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Element {
+    pub array: JobId,
+    pub index: u32,
 }
 
 impl fmt::Display for JobId {
@@ -59,6 +75,9 @@ impl std::str::FromStr for Attempt {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum State {
+    Held,
+    /// For other jobs, or for its begin time.
+    Waiting,
     Pending,
     Running,
     /// Its processes are gone or being killed, but it still holds resources.
@@ -76,6 +95,7 @@ pub enum Outcome {
     Canceled,
     Timeout,
     NodeLost,
+    Preempted,
 }
 
 impl fmt::Display for State {
@@ -90,13 +110,18 @@ impl fmt::Display for Outcome {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Spec {
     pub name: String,
     pub request: Arc<Request>,
     pub limit: Option<Duration>,
     pub urgency: u8,
-    /// Whether to run it again if one of its nodes is lost.
+    /// Empty for the default one, until the job is admitted.
+    pub queue: String,
+    /// What it would hold on the empty machine. Limits and shares judge it by this until it starts.
+    pub size: Amounts,
+    pub wishes: Wishes,
+    /// Whether to run it again if it is preempted, or one of its nodes is lost.
     pub requeue: bool,
     pub tasks: Vec<Task>,
     pub cwd: String,
@@ -117,22 +142,31 @@ pub(crate) enum TaskCount {
     Total(u32),
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Output {
     /// Each node's agent keeps it, as one stream.
+    #[default]
     Merged,
     /// The same, with standard error apart, for an attached client.
     Split,
-    /// Every task appends to this file. `%j` stands for the job's id.
+    /// Every task appends to this file. `%j` stands for the job's id, `%A` for its array's and `%a` for its index.
     File(String),
 }
 
 impl Output {
-    pub fn file(&self, job: JobId) -> Option<String> {
-        match self {
-            Self::File(pattern) => Some(pattern.replace("%j", &job.to_string())),
-            Self::Merged | Self::Split => None,
-        }
+    pub fn is_per_element(&self) -> bool {
+        matches!(self, Self::File(pattern) if pattern.contains("%j") || pattern.contains("%a"))
+    }
+
+    pub fn file(&self, job: JobId, element: Option<Element>) -> Option<String> {
+        let Self::File(pattern) = self else { return None };
+        let Element { array, index } = element.unwrap_or(Element { array: job, index: 0 });
+        let fields = [("%j", job.0), ("%A", array.0), ("%a", index.into())];
+        Some(
+            fields
+                .into_iter()
+                .fold(pattern.clone(), |path, (field, value)| path.replace(field, &value.to_string())),
+        )
     }
 }
 
@@ -163,6 +197,16 @@ pub struct Ranks {
 }
 
 impl Spec {
+    pub(crate) const URGENCY: u8 = 16;
+    pub(crate) const MAX_URGENCY: u8 = 31;
+
+    pub(crate) fn check(&self) -> Result<(), String> {
+        match self.urgency {
+            ..=Self::MAX_URGENCY => self.wishes.check(),
+            _ => Err(format!("urgency goes from 0 to {}", Self::MAX_URGENCY)),
+        }
+    }
+
     /// Numbers the tasks and deals them out over the seats that a match found.
     pub(crate) fn lay_out(&self, seats: &[Seat]) -> Result<Vec<(VertexId, Ranks)>, String> {
         let mut layout = Vec::new();

@@ -1,0 +1,64 @@
+//! `berth cancel`, `hold`, `release`, `requeue` and `update`.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use berth_net::Client;
+use berth_net::api::Action;
+use berth_sched::job::JobRef;
+use berth_sched::ledger::{self, Selection, Verb};
+use berth_sched::text::units::parse_duration;
+use clap::{Args, value_parser};
+
+use super::control;
+
+#[derive(Args)]
+#[group(required = true, multiple = false)]
+pub(super) struct Which {
+    /// Jobs, whole arrays, or elements such as 7_3
+    #[arg(value_name = "ID")]
+    pub(super) ids: Vec<JobRef>,
+    /// Every job that is active now
+    #[arg(long)]
+    pub(super) all: bool,
+}
+
+#[derive(Args)]
+pub(super) struct Update {
+    #[command(flatten)]
+    which: Which,
+    #[command(flatten)]
+    changes: Changes,
+}
+
+#[derive(Args)]
+#[group(required = true)]
+struct Changes {
+    /// The new time limit, counted from the job's start; 0 for none
+    #[arg(short, long, visible_alias = "time-limit", value_name = "DURATION", value_parser = parse_duration)]
+    time: Option<Duration>,
+    /// The new urgency
+    #[arg(long, value_name = "0-31", value_parser = value_parser!(u8).range(0..=31))]
+    urgency: Option<u8>,
+    /// Move a job that has not started to this queue
+    #[arg(short, long, value_name = "NAME")]
+    queue: Option<String>,
+}
+
+impl Which {
+    pub(super) async fn run(self, client: &Client, verb: Verb) -> Result<()> {
+        control(
+            client,
+            Action::Jobs(if self.all { Selection::All } else { Selection::These(self.ids) }, verb),
+        )
+        .await
+    }
+}
+
+impl Update {
+    pub(super) async fn run(self, client: &Client) -> Result<()> {
+        let Changes { time, urgency, queue } = self.changes;
+        let limit = time.map(|time| Some(time).filter(|time| !time.is_zero()));
+        self.which.run(client, Verb::Update(ledger::Update { limit, urgency, queue })).await
+    }
+}

@@ -1,0 +1,98 @@
+//! `berth usage`: who has used what, and the history as a trace.
+
+use std::collections::BTreeMap;
+use std::io::Write;
+
+use anyhow::Result;
+use berth_net::Client;
+use berth_net::api::{ListAccounts, ListJobs, ListResources};
+use berth_net::view::{Account, Job, Number};
+use berth_sched::job::{Outcome, Uid};
+use berth_sched::sim::swf::{self, Past, Row};
+use clap::Args;
+
+use super::print::{self, amounts, number};
+use super::{Format, jobs, words};
+
+#[derive(Args)]
+pub(super) struct Usage {
+    /// Only this user's
+    #[arg(long, value_parser = words::user)]
+    user: Option<Uid>,
+    /// Only this queue's, and those in it
+    #[arg(short, long, value_name = "NAME")]
+    queue: Option<String>,
+    /// `swf` prints the finished jobs in Standard Workload Format, for `berth sim`
+    #[arg(long = "format", value_name = "FORMAT", conflicts_with = "json", value_parser = ["swf"])]
+    export: Option<String>,
+    #[command(flatten)]
+    format: Format,
+}
+
+impl Usage {
+    fn covers(&self, user: u32, queue: &str) -> bool {
+        let lies_in = |outer: &String| {
+            queue.strip_prefix(outer).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+        };
+        self.user.is_none_or(|only| only.0 == user) && self.queue.as_ref().is_none_or(lies_in)
+    }
+
+    pub(super) async fn run(self, client: &Client) -> Result<()> {
+        if self.export.is_some() {
+            return self.export(client).await;
+        }
+        let mut accounts = client.call(&ListAccounts).await?;
+        accounts.retain(|account| self.covers(account.user, &account.queue));
+        if self.format.json {
+            return Ok(print::json(&accounts)?);
+        }
+        let mut names = BTreeMap::new();
+        let row = |Account { user, queue, runs, hours, held, recent }| {
+            let [cores, gpus, nodes] =
+                ["core", "gpu", "node"].map(|kind| number(hours.get(kind).copied().unwrap_or_default()));
+            let name = names.entry(user).or_insert_with(|| words::user_name(user)).clone();
+            [
+                name,
+                queue,
+                runs.to_string(),
+                cores,
+                gpus,
+                nodes,
+                format!("{:.2}%", 100.0 * recent.0),
+                amounts(&held),
+            ]
+        };
+        let header = ["USER", "QUEUE", "RUNS", "CORE HOURS", "GPU HOURS", "NODE HOURS", "RECENT", "HOLDS"];
+        Ok(print::table(header, accounts.into_iter().map(row))?)
+    }
+
+    async fn export(&self, client: &Client) -> Result<()> {
+        let all = ListJobs { finished_too: true, folded: true, after: None };
+        let jobs = jobs::list(all, async |page| client.call(page).await).await?;
+        let history: Vec<_> =
+            jobs.iter().filter(|job| self.covers(job.user, &job.queue)).filter_map(past).collect();
+        let cores = client.call(&ListResources).await?.totals.get("core").map_or(0.0, |pool| pool.total.0);
+        Ok(std::io::stdout().write_all(swf::write(&history, cores as u64).as_bytes())?)
+    }
+}
+
+/// A job that ran. One without a limit counts as having asked for the time that it took.
+fn past(job: &Job) -> Option<Past<'_>> {
+    let millis = |Number(seconds): Number| (seconds * 1000.0).round() as u64;
+    let [submit, start, end] = [job.submitted, job.started?, job.ended?].map(millis);
+    let (run, size) = (end.saturating_sub(start), job.size.get("core").map_or(0, |cores| cores.0 as u32));
+    let row = Row {
+        job: job.id.0 as i64,
+        user: Uid(job.user),
+        submit,
+        run,
+        limit: job.time_limit.map_or(run, millis),
+        size,
+    };
+    let status = match job.outcome? {
+        Outcome::Completed => 1,
+        Outcome::Canceled | Outcome::Preempted => 5,
+        _ => 0,
+    };
+    Some(Past { row, wait: start.saturating_sub(submit), status, queue: &job.queue })
+}

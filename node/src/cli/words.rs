@@ -1,0 +1,65 @@
+//! Times and users, as people type them.
+
+use std::process::Command;
+
+use berth_net::api::Moment;
+use berth_sched::job::Uid;
+use berth_sched::text::units::parse_duration;
+use berth_sched::time::Timestamp;
+use jiff::civil::{DateTime, Time};
+use jiff::{ToSpan, Zoned};
+
+/// `now`, `+2h`, `now+2h`, `18:00` (the next one), or `2030-01-31 18:00` with or without an offset.
+pub(super) fn moment(text: &str) -> Result<Moment, String> {
+    let text = text.trim();
+    match text.strip_prefix("now").unwrap_or(text) {
+        "" if !text.is_empty() => return Ok(Moment::In(Default::default())),
+        rest if rest.starts_with('+') => return parse_duration(&rest[1..]).map(Moment::In),
+        _ => {}
+    }
+    let now = Zoned::now();
+    let dated = || text.parse::<DateTime>().ok()?.to_zoned(now.time_zone().clone()).ok();
+    let next = || {
+        // jiff would also take 1800 and 18 for times, which people may mean as durations.
+        let today =
+            now.with().time(text.parse::<Time>().ok().filter(|_| text.contains(':'))?).build().ok()?;
+        if today > now { Some(today) } else { today.checked_add(1.day()).ok() }
+    };
+    let time = text.parse::<jiff::Timestamp>().ok().or_else(|| Some(dated().or_else(next)?.timestamp()));
+    let time = time.ok_or_else(|| {
+        format!("`{text}` is not a time; write it like now, +2h, 18:00 or 2030-01-31T18:00")
+    })?;
+    Ok(Moment::At(Timestamp(time.as_millisecond().max(0) as u64)))
+}
+
+/// A name or a number. `id` knows every source of users that the system does.
+pub(super) fn user(text: &str) -> Result<Uid, String> {
+    let looked_up = || {
+        let answer = Command::new("id").args(["-u", "--", text.trim()]).output().ok()?;
+        String::from_utf8(answer.stdout).ok()?.trim().parse().ok()
+    };
+    text.trim()
+        .parse()
+        .ok()
+        .or_else(looked_up)
+        .map(Uid)
+        .ok_or_else(|| format!("there is no user `{text}` here; give a uid"))
+}
+
+pub(super) fn user_name(uid: u32) -> String {
+    let answer = Command::new("id").args(["-nu", &uid.to_string()]).output().ok();
+    let name = answer
+        .filter(|answer| answer.status.success())
+        .and_then(|answer| String::from_utf8(answer.stdout).ok());
+    name.map_or_else(|| uid.to_string(), |name| name.trim().to_owned())
+}
+
+pub(super) fn user_names(uids: &[u32]) -> String {
+    uids.iter().map(|&uid| user_name(uid)).collect::<Vec<_>>().join(",")
+}
+
+/// `key=value`.
+pub(super) fn pair(text: &str) -> Result<(String, String), String> {
+    let (key, value) = text.split_once('=').ok_or("write it as KEY=VALUE")?;
+    Ok((key.to_owned(), value.to_owned()))
+}

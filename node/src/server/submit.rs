@@ -1,0 +1,128 @@
+//! Submitting a job, trying one out, and asking why one waits.
+
+use std::sync::{Arc, PoisonError};
+
+use berth_net::api::{DryRun, Resources, Submission, Submit, Why};
+use berth_net::{Fault, view};
+use berth_sched::graph::Graph;
+use berth_sched::job::{Conditions, JobId, Spec, Uid};
+use berth_sched::ledger::{Command, Job, Ledger, Refusal, Reply};
+use berth_sched::machine::Machine;
+use berth_sched::queue::Queues;
+use berth_sched::text::hostlist;
+use berth_sched::time::Timestamp;
+use tokio::task::block_in_place;
+
+use super::clients::{MAX_TEXT, PAYLOAD, at_most, request_key};
+use super::{Server, views};
+
+/// Bounds what one job adds to every listing and snapshot.
+const MAX_JOB_BYTES: usize = 1 << 20;
+const MAX_ENVIRONMENT_BYTES: usize = 4 << 20;
+
+impl Server {
+    pub(super) async fn submit(&self, Submit { id, user, job, environment }: Submit) -> Result<JobId, Fault> {
+        at_most("the job's environment", PAYLOAD.encode(&environment)?.len(), MAX_ENVIRONMENT_BYTES)?;
+        let key = request_key(user, id, &job)?;
+        // A retry gets the first answer, even if the job would not be admitted any more.
+        let reply = match self.replica.read(|ledger| ledger.recall(key)) {
+            Some(first) => first?,
+            None => {
+                let (spec, conditions) = self.prepare(user, job).await?;
+                let environment = Arc::new(environment);
+                self.replica
+                    .propose(Some(key), Command::Submit { user, spec, conditions, environment })
+                    .await?
+            }
+        };
+        if let Reply::Submitted(job) = reply { Ok(job) } else { Err(Refusal::RequestReused(id).into()) }
+    }
+
+    /// A refusal may come from a ledger that is behind, so it counts only after catching up.
+    async fn prepare(&self, user: Uid, job: Submission) -> Result<(Arc<Spec>, Conditions), Fault> {
+        at_most("the job's name", job.name.len(), MAX_TEXT)?;
+        at_most("the job's description", PAYLOAD.encode(&job)?.len(), MAX_JOB_BYTES)?;
+        if let Ok(prepared) = self.compile(user, job.clone()) {
+            return Ok(prepared);
+        }
+        self.replica.catch_up().await?;
+        Ok(self.compile(user, job)?)
+    }
+
+    fn compile(&self, user: Uid, job: Submission) -> Result<(Arc<Spec>, Conditions), Refusal> {
+        let Submission { name, resources, tasks, limit, requeue, cwd, output, queue, wishes, .. } = job;
+        let (graph, queues, reserved) = self.replica.read(|ledger| {
+            let reserved = job.reservation.as_deref().map(|name| reserved(ledger, name, user)).transpose()?;
+            Ok::<_, Refusal>((ledger.graph()?.clone(), ledger.queues().clone(), reserved))
+        })?;
+        let mut request = match resources {
+            Resources::Flags(flags) => flags.request(&graph)?,
+            Resources::Request(request) => request,
+        };
+        if let Some((nodes, _)) = &reserved {
+            request.confine(&format!("host:{nodes}").parse()?);
+        }
+        let (request, queue) = (Arc::new(request), queue.unwrap_or_default());
+        let urgency = job.urgency.unwrap_or_else(|| queues.default_urgency(&queue));
+        let spec = Spec {
+            name,
+            request,
+            limit,
+            urgency,
+            queue,
+            wishes,
+            requeue,
+            tasks,
+            cwd,
+            output,
+            ..Spec::default()
+        };
+        let begin =
+            job.begin.map(|begin| begin.resolve(berth_net::now())).max(reserved.map(|(_, from)| from));
+        let conditions =
+            Conditions { hold: job.hold, dependencies: job.dependencies, begin, array: job.array };
+        Ok((Arc::new(self.admit(graph, &queues, spec)?), conditions))
+    }
+
+    /// Admission is a match. However long it takes, it holds up neither the ledger nor Raft's threads.
+    pub(super) fn admit(&self, graph: Arc<Graph>, queues: &Queues, spec: Spec) -> Result<Spec, String> {
+        block_in_place(|| {
+            let machine = {
+                let mut empty = self.empty_machine.lock().unwrap_or_else(PoisonError::into_inner);
+                empty.take_if(|machine| !Arc::ptr_eq(machine.graph(), &graph));
+                empty.get_or_insert_with(|| Arc::new(Machine::new(graph))).clone()
+            };
+            machine.admit(spec, queues)
+        })
+    }
+
+    pub(super) async fn dry_run(&self, DryRun { user, job }: DryRun) -> Result<view::Forecast, Fault> {
+        let (spec, conditions) = self.prepare(user, job).await?;
+        self.forecast(self.read(|ledger| ledger.draft(user, &spec, &conditions)).await?).await
+    }
+
+    pub(super) async fn why(&self, Why(job): Why) -> Result<view::Forecast, Fault> {
+        self.forecast(
+            self.read(|ledger| ledger.find(ledger.resolve(job)?).map(|job| job.into_owned())).await?,
+        )
+        .await
+    }
+
+    async fn forecast(&self, job: Job) -> Result<view::Forecast, Fault> {
+        let forecast = match self.replica.read(|ledger| ledger.eligible_from(&job)) {
+            Some(begin) => Some(self.actors.forecast(job.ticket(), begin).await?),
+            None => None,
+        };
+        Ok(self.replica.read(|ledger| views::forecast(ledger, &job, forecast))?)
+    }
+}
+
+/// The nodes and the start of a reservation that a user may use.
+fn reserved(ledger: &Ledger, name: &str, user: Uid) -> Result<(String, Timestamp), Refusal> {
+    let reservation = ledger.reservation(name)?;
+    if !reservation.users.contains(&user) || reservation.nodes.is_empty() {
+        return Err(format!("reservation `{name}` has no nodes for user {}", user.0).into());
+    }
+    let nodes = reservation.nodes.iter().map(|hold| hold.vertex);
+    Ok((hostlist::compress(&views::names(ledger.graph()?, nodes)), reservation.from))
+}

@@ -1,0 +1,130 @@
+//! Preemption trials, and the replay of the job log that `BERTH_TRACE` names: `cargo bench --bench queue`.
+
+use std::sync::Arc;
+
+use berth_sched::agent::{Agent, Input};
+use berth_sched::graph::{Graph, Inventory, Uniform};
+use berth_sched::job::{Spec, Uid, Wishes};
+use berth_sched::ledger::{Command, Entry, Ledger};
+use berth_sched::plugin::{Affinity, Allocation, Plugin, Plugins, Site};
+use berth_sched::queue::{Local, Policy};
+use berth_sched::request::Flags;
+use berth_sched::sim::swf::Trace;
+use berth_sched::sim::{Bench, replay};
+use berth_sched::time::Timestamp;
+use criterion::{BenchmarkId, Criterion, SamplingMode, criterion_group, criterion_main};
+
+const NODES: u32 = 1024;
+const RUNNING: u32 = 10_000;
+
+/// The same plugin, less its updater.
+struct Recomputed<P>(P);
+
+impl<P: Plugin> Plugin for Recomputed<P> {
+    type State = P::State;
+
+    fn concerns(&self, job: &Spec) -> bool {
+        self.0.concerns(job)
+    }
+
+    fn rule(&self, job: &Spec) -> String {
+        self.0.rule(job)
+    }
+
+    fn precompute<'a>(
+        &self,
+        graph: &Graph,
+        job: &Allocation,
+        running: impl Iterator<Item = &'a Allocation>,
+    ) -> P::State {
+        self.0.precompute(graph, job, running)
+    }
+
+    fn filter(&self, state: &P::State, site: Site) -> bool {
+        self.0.filter(state, site)
+    }
+
+    fn score(&self, state: &P::State, site: Site) -> i64 {
+        self.0.score(state, site)
+    }
+}
+
+fn commit(ledger: &mut Ledger, command: Command) {
+    ledger.apply(ledger.index() + 1, &Entry { at: Timestamp(0), request: None, command }).0.unwrap();
+}
+
+fn submit(ledger: &mut Ledger, flags: &Flags, urgency: u8, wishes: Wishes) {
+    let (request, tasks) =
+        (Arc::new(flags.request(ledger.graph().unwrap()).unwrap()), vec![flags.task(vec!["job".into()])]);
+    let spec = Spec { request, tasks, urgency, wishes, ..Spec::default() };
+    let spec = Arc::new(ledger.machine().unwrap().admit(spec, ledger.queues()).unwrap());
+    commit(
+        ledger,
+        Command::Submit { user: Uid(1), spec, conditions: Default::default(), environment: Arc::default() },
+    );
+}
+
+/// Nodes of ten cores, nearly all taken by one-core jobs. One in ten is labelled `noisy`.
+fn busy_cluster() -> Ledger {
+    let (mut ledger, machine) = (
+        Ledger::default(),
+        Uniform { racks: NODES / 16, nodes: NODES, cores: 10, gpus: 0, memory: 0, ssd: 0 },
+    );
+    commit(&mut ledger, Command::Install(Inventory::parse(machine.to_toml().as_bytes()).unwrap()));
+    for node in (0..NODES).map(|node| format!("node{node}")) {
+        let mut agent = Agent::new("nowhere".into(), false, 0);
+        agent.handle(Input::Orders(Default::default()));
+        commit(&mut ledger, Command::Report { node, report: agent.report().unwrap() });
+    }
+    commit(
+        &mut ledger,
+        Command::Configure(vec![("depth".into(), RUNNING.to_string()), ("preempt".into(), "true".into())]),
+    );
+    for job in 0..RUNNING {
+        let labels = vec![if job % 10 == 0 { "noisy" } else { "quiet" }.to_owned()];
+        submit(&mut ledger, &Flags::default(), (job % 7) as u8, Wishes { labels, ..Wishes::default() });
+    }
+    let mut verdicts = Local::new(&ledger, Plugins::none()).unwrap().pass(&ledger, Timestamp(0)).unwrap();
+    verdicts.take_commands().for_each(|command| commit(&mut ledger, command));
+    assert_eq!(ledger.load().tally("default", None).jobs, u64::from(RUNNING));
+    ledger
+}
+
+/// One whole pass that ends in a choice of victims, for a job that needs cores and wants no noisy neighbour.
+fn preemption(criterion: &mut Criterion) {
+    let mut group = criterion.benchmark_group("preemption");
+    group.sample_size(10).sampling_mode(SamplingMode::Flat);
+    for (nodes, scope) in [(1, "rack:"), (64, "")] {
+        let (mut ledger, avoid) = (busy_cluster(), vec![format!("{scope}noisy").parse().unwrap()]);
+        let pinned = "not host:node[1000-1023]".parse().unwrap();
+        let flags = Flags { nodes: Some(nodes), cores: 4, requires: pinned, ..Flags::default() };
+        submit(&mut ledger, &flags, 20, Wishes { avoid, ..Wishes::default() });
+        let variants = [
+            ("updater", Plugins::none().with(Affinity)),
+            ("recomputed", Plugins::none().with(Recomputed(Affinity))),
+        ];
+        let choices = variants.map(|(name, plugins)| {
+            let mut local = Local::new(&ledger, plugins).unwrap();
+            let mut pass = || Vec::from_iter(local.pass(&ledger, Timestamp(0)).unwrap().take_commands());
+            group.bench_function(BenchmarkId::new(name, nodes), |bencher| bencher.iter(&mut pass));
+            pass()
+        });
+        assert!(matches!(choices[0][..], [Command::Preempt(_)]) && choices[0] == choices[1]);
+    }
+}
+
+fn trace(criterion: &mut Criterion) {
+    let Some(path) = std::env::var_os("BERTH_TRACE") else { return };
+    let trace = Trace::parse(&std::fs::read(path).unwrap()).unwrap();
+    let bench = Bench::flat(trace.processors.unwrap()).unwrap();
+    let ((rows, _), mut group) = (trace.rows(bench.cores, false), criterion.benchmark_group("replay"));
+    group.sample_size(10).sampling_mode(SamplingMode::Flat);
+    for policy in Policy::ALL {
+        group.bench_function(policy.to_string(), |bencher| {
+            bencher.iter(|| replay(&rows, &bench, policy, &[], drop).unwrap())
+        });
+    }
+}
+
+criterion_group!(benches, preemption, trace);
+criterion_main!(benches);

@@ -1,0 +1,191 @@
+//! What users do to their jobs: cancel, hold, release, requeue and update.
+
+use std::sync::Arc;
+
+use super::records::Again;
+use super::{Event, Job, Ledger, Refusal, Selection, Update, Verb};
+use crate::job::{JobId, Outcome, Spec, State, Uid};
+use crate::text::units::format_duration;
+use crate::time::When;
+
+impl Ledger {
+    /// It changes every job or none. Of an array, or of all jobs, it passes over those that are past it.
+    pub(super) fn control(&mut self, user: Uid, jobs: &Selection, verb: &Verb) -> Result<(), Refusal> {
+        let ids = self.select(user, jobs, verb)?;
+        let specs = match verb {
+            Verb::Update(update) => self.updated(&ids, update)?,
+            _ => Vec::new(),
+        };
+        let (by, mut specs) = (format!("by user {}", user.0), specs.into_iter());
+        for id in ids {
+            self.bear(id);
+            match verb {
+                Verb::Cancel => self.cancel(id, format!("canceled {by}")),
+                Verb::Hold => self.set_held(id, true, format!("held {by}")),
+                Verb::Release => self.set_held(id, false, format!("released {by}")),
+                Verb::Requeue => self.requeue(id, format!("requeued {by}")),
+                Verb::Update(update) => {
+                    specs.next().into_iter().for_each(|spec| self.replace_spec(id, spec));
+                    self.note(id, format!("updated {by}: {}", update.describe()));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The jobs that a command is for, each array before its elements.
+    pub fn select(&self, user: Uid, jobs: &Selection, verb: &Verb) -> Result<Vec<JobId>, Refusal> {
+        let applies = |job: &&Job| verb.objection(job).is_none();
+        let names = match jobs {
+            Selection::All => {
+                return Ok(self
+                    .active
+                    .values()
+                    .filter(|job| job.user == user)
+                    .filter(applies)
+                    .map(|job| job.id)
+                    .collect());
+            }
+            Selection::These(names) if names.is_empty() => {
+                return Err(Refusal::Invalid("no job was named".into()));
+            }
+            Selection::These(names) => names,
+        };
+        let mut ids = Vec::new();
+        for &name in names {
+            let job = self.find(self.resolve(name)?)?;
+            match verb.objection(&job) {
+                _ if job.array.is_some() && job.state != State::Finished => {
+                    ids.extend(
+                        self.active.range(job.ids()).map(|(_, job)| job).filter(applies).map(|job| job.id),
+                    );
+                }
+                Some(why) => return Err(Refusal::Invalid(format!("job {name} is {}; {why}", job.state))),
+                None => ids.push(job.id),
+            }
+        }
+        ids.sort_unstable();
+        ids.dedup();
+        Ok(ids)
+    }
+
+    pub(super) fn cancel(&mut self, id: JobId, reason: String) {
+        self.drop_claim(id);
+        let Some(job) = self.active.get_mut(&id) else { return };
+        if job.array.is_some() {
+            return self.close_array(id, Outcome::Canceled, Some(reason));
+        }
+        job.again = Again::Never;
+        let (attempt, unstarted) = (job.attempt(), job.run.is_none());
+        self.conclude(attempt, Outcome::Canceled, Some(reason));
+        if unstarted {
+            self.events.push(Event::Dequeued(id));
+            self.finish(id);
+        }
+    }
+
+    fn set_held(&mut self, id: JobId, held: bool, text: String) {
+        let changes = |job: &&mut Job| job.state <= State::Pending && (job.state == State::Held) != held;
+        if let Some(job) = self.active.get_mut(&id).filter(changes) {
+            job.state = if held { State::Held } else { State::Pending };
+            self.line_up(id);
+            self.note(id, text);
+        }
+    }
+
+    fn requeue(&mut self, id: JobId, reason: String) {
+        if let Some(job) = self.active.get_mut(&id).filter(|job| job.run.is_some()) {
+            job.again = Again::Once;
+            let attempt = job.attempt();
+            self.conclude(attempt, Outcome::Canceled, Some(reason));
+        }
+    }
+
+    /// Each job's spec after an update, if all of them may have it.
+    fn updated(&self, ids: &[JobId], update: &Update) -> Result<Vec<Arc<Spec>>, Refusal> {
+        let mut specs: Vec<Arc<Spec>> = Vec::new();
+        for &id in ids {
+            let job = self.find(id)?;
+            let spec = update.apply(&job.spec);
+            let spec = self
+                .vet_update(&job, spec, update)
+                .map_err(|why| format!("job {}: {why}", self.name_of(id)))?;
+            // An array's elements go on sharing theirs.
+            specs
+                .push(specs.last().filter(|last| ***last == spec).cloned().unwrap_or_else(|| Arc::new(spec)));
+        }
+        Ok(specs)
+    }
+
+    fn vet_update(&self, job: &Job, mut spec: Spec, update: &Update) -> Result<Spec, String> {
+        spec.check()?;
+        if update.queue.is_some() {
+            self.queues.fill_in(&mut spec)?;
+            self.queues.accept(self.graph().map_err(|refusal| refusal.to_string())?, job.user, &spec)?;
+        } else if update.limit.is_some() {
+            self.queues.check_time(&spec)?;
+        }
+        if let Some((run, started)) = job.run.as_ref().zip(job.started)
+            && started.after(spec.limit) > run.term.end
+        {
+            self.check_reservations(
+                job.user,
+                job.held_nodes(),
+                When::Now { until: started.after(spec.limit) },
+            )?;
+        }
+        Ok(spec)
+    }
+
+    fn replace_spec(&mut self, id: JobId, spec: Arc<Spec>) {
+        self.drop_claim(id);
+        let Some(job) = self.active.get_mut(&id) else { return };
+        let (old, attempt) = (std::mem::replace(&mut job.spec, spec.clone()), job.attempt());
+        if let Some(started) = job.started.filter(|_| job.run.is_some()) {
+            self.holding.remove(&(old.urgency, id));
+            self.holding.insert((spec.urgency, id));
+            self.move_end(attempt, started.after(spec.limit));
+            self.touch_members(attempt);
+        }
+        self.line_up(id);
+        // Whatever a pass has found out about it may no longer hold.
+        self.events.push(Event::Rules);
+    }
+}
+
+impl Verb {
+    /// Why it is too late to do this to a job.
+    fn objection(&self, job: &Job) -> Option<&'static str> {
+        match self {
+            Self::Hold if job.state > State::Pending => Some("only a job that has not started can be held"),
+            Self::Release if job.state > State::Pending => Some("it is not held"),
+            Self::Requeue if job.state > State::Running => Some("submit it again"),
+            Self::Update(_) if job.state > State::Running => Some("there is nothing left to change"),
+            Self::Update(Update { queue: Some(_), .. }) if job.state > State::Pending => {
+                Some("only a job that has not started can change its queue")
+            }
+            _ => None,
+        }
+    }
+}
+
+impl Update {
+    pub fn apply(&self, spec: &Spec) -> Spec {
+        Spec {
+            limit: self.limit.unwrap_or(spec.limit),
+            urgency: self.urgency.unwrap_or(spec.urgency),
+            queue: self.queue.clone().unwrap_or_else(|| spec.queue.clone()),
+            ..spec.clone()
+        }
+    }
+
+    fn describe(&self) -> String {
+        let limit =
+            self.limit.map(|limit| format!("time limit {}", limit.map_or("none".into(), format_duration)));
+        let (urgency, queue) = (
+            self.urgency.map(|urgency| format!("urgency {urgency}")),
+            self.queue.as_ref().map(|name| format!("queue {name}")),
+        );
+        [limit, urgency, queue].into_iter().flatten().collect::<Vec<_>>().join(", ")
+    }
+}

@@ -1,0 +1,105 @@
+//! `--near` and `--avoid`.
+
+use std::sync::Arc;
+
+use super::{Allocation, Plugin, Presence, Site, Updater};
+use crate::graph::{Graph, VertexId};
+use crate::job::{Company, Scope, Spec};
+
+/// `--near` needs the rack of a job with the label, and prefers its node. `--avoid` needs another node,
+/// prefers another rack, and binds later jobs that have the label too.
+#[derive(Debug)]
+pub struct Affinity;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Neighbours {
+    spec: Arc<Spec>,
+    /// One for each of the job's wishes.
+    near: Vec<Presence>,
+    avoid: Vec<Presence>,
+    /// The nodes and racks that running jobs keep it from.
+    shunned: Presence,
+}
+
+impl Company {
+    fn place(&self, site: Site, usual: Scope) -> VertexId {
+        if self.scope.unwrap_or(usual) == Scope::Node { site.node } else { site.rack }
+    }
+}
+
+impl Neighbours {
+    fn count(&mut self, other: &Allocation, step: i64) {
+        let (ours, theirs) = (&self.spec.wishes, &other.spec.wishes);
+        for (company, presence) in
+            ours.near.iter().zip(&mut self.near).chain(ours.avoid.iter().zip(&mut self.avoid))
+        {
+            if theirs.labels.contains(&company.label) {
+                presence.count_sites(&other.sites, step);
+            }
+        }
+        for company in theirs.avoid.iter().filter(|company| ours.labels.contains(&company.label)) {
+            self.shunned.count(other.sites.iter().map(|&site| company.place(site, Scope::Node)), step);
+        }
+    }
+}
+
+impl Plugin for Affinity {
+    type State = Neighbours;
+
+    fn concerns(&self, Spec { wishes, .. }: &Spec) -> bool {
+        !(wishes.labels.is_empty() && wishes.near.is_empty() && wishes.avoid.is_empty())
+    }
+
+    fn rule(&self, Spec { wishes, .. }: &Spec) -> String {
+        let near = wishes.near.iter().map(|company| format!("--near {company}"));
+        let avoid = wishes.avoid.iter().map(|company| format!("--avoid {company}"));
+        let shunned = (!wishes.labels.is_empty()).then(|| "other jobs' --avoid".to_owned());
+        near.chain(avoid).chain(shunned).collect::<Vec<_>>().join(" and ")
+    }
+
+    fn precompute<'a>(
+        &self,
+        _: &Graph,
+        job: &Allocation,
+        running: impl Iterator<Item = &'a Allocation>,
+    ) -> Neighbours {
+        let [near, avoid] =
+            [&job.spec.wishes.near, &job.spec.wishes.avoid].map(|all| vec![Presence::default(); all.len()]);
+        let mut state = Neighbours { spec: job.spec.clone(), near, avoid, shunned: Presence::default() };
+        running.for_each(|other| state.count(other, 1));
+        state
+    }
+
+    fn filter(&self, Neighbours { spec, near, avoid, shunned }: &Neighbours, site: Site) -> bool {
+        // The first of a group that wants to be near itself may go anywhere.
+        let is_near = |(company, presence): (&Company, &Presence)| {
+            presence.at(company.place(site, Scope::Rack)) > 0
+                || (presence.0.is_empty() && spec.wishes.labels.contains(&company.label))
+        };
+        let is_apart =
+            |(company, presence): (&Company, &Presence)| presence.at(company.place(site, Scope::Node)) == 0;
+        shunned.at(site.node) + shunned.at(site.rack) == 0
+            && spec.wishes.near.iter().zip(near).all(is_near)
+            && spec.wishes.avoid.iter().zip(avoid).all(is_apart)
+    }
+
+    fn score(&self, state: &Neighbours, site: Site) -> i64 {
+        let met =
+            |all: &[Presence], place| all.iter().filter(|presence| presence.at(place) > 0).count() as i64;
+        met(&state.near, site.node) - met(&state.avoid, site.rack)
+    }
+
+    fn updater(&self) -> Option<&dyn Updater<Neighbours>> {
+        Some(self)
+    }
+}
+
+impl Updater<Neighbours> for Affinity {
+    fn add(&self, state: &mut Neighbours, allocation: &Allocation) {
+        state.count(allocation, 1);
+    }
+
+    fn remove(&self, state: &mut Neighbours, allocation: &Allocation) {
+        state.count(allocation, -1);
+    }
+}

@@ -1,0 +1,169 @@
+//! Every plugin's view of one job, kept right while allocations come and go in a trial.
+
+use super::{Allocation, Plugin, Plugins, Site};
+use crate::graph::{Graph, Hold, VertexId};
+use crate::job::Spec;
+use crate::matcher::Taste;
+
+type Running<'a, 'b> = &'a mut dyn Iterator<Item = &'b Allocation>;
+
+/// A plugin without its type.
+pub(super) trait Enrolled: Send + Sync {
+    fn concerns(&self, job: &Spec) -> bool;
+
+    fn study(&self, graph: &Graph, job: &Allocation, running: Running<'_, '_>) -> Box<dyn Opinion + '_>;
+}
+
+/// A plugin with its state.
+pub(super) trait Opinion {
+    fn rule(&self, job: &Spec) -> String;
+
+    fn filter(&self, site: Site) -> bool;
+
+    fn score(&self, site: Site) -> i64;
+
+    /// False if it has no updater.
+    fn adjust(&mut self, allocation: &Allocation, present: bool) -> bool;
+
+    fn copy<'a>(&self) -> Box<dyn Opinion + 'a>
+    where
+        Self: 'a;
+}
+
+impl<P: Plugin> Enrolled for P {
+    fn concerns(&self, job: &Spec) -> bool {
+        Plugin::concerns(self, job)
+    }
+
+    fn study(&self, graph: &Graph, job: &Allocation, running: Running<'_, '_>) -> Box<dyn Opinion + '_> {
+        Box::new((self, self.precompute(graph, job, running)))
+    }
+}
+
+impl<P: Plugin> Opinion for (&P, P::State) {
+    fn rule(&self, job: &Spec) -> String {
+        self.0.rule(job)
+    }
+
+    fn filter(&self, site: Site) -> bool {
+        self.0.filter(&self.1, site)
+    }
+
+    fn score(&self, site: Site) -> i64 {
+        self.0.score(&self.1, site)
+    }
+
+    fn adjust(&mut self, allocation: &Allocation, present: bool) -> bool {
+        match self.0.updater() {
+            Some(updater) if present => updater.add(&mut self.1, allocation),
+            Some(updater) => updater.remove(&mut self.1, allocation),
+            None => return false,
+        }
+        true
+    }
+
+    fn copy<'a>(&self) -> Box<dyn Opinion + 'a>
+    where
+        Self: 'a,
+    {
+        Box::new((self.0, self.1.clone()))
+    }
+}
+
+pub(crate) struct Judge<'a> {
+    graph: &'a Graph,
+    job: Allocation,
+    running: &'a [Allocation],
+    /// Which of those a trial has removed, and what the job itself has been given so far.
+    absent: Vec<bool>,
+    picks: Vec<Allocation>,
+    /// An opinion is `None` until it is needed, and again once it is out of date.
+    panel: Vec<(&'a dyn Enrolled, Option<Box<dyn Opinion + 'a>>)>,
+}
+
+impl Clone for Judge<'_> {
+    fn clone(&self) -> Self {
+        let copies =
+            self.panel.iter().map(|(plugin, opinion)| (*plugin, opinion.as_ref().map(|own| own.copy())));
+        let (job, absent, picks) = (self.job.clone(), self.absent.clone(), self.picks.clone());
+        Self { job, absent, picks, panel: copies.collect(), ..*self }
+    }
+}
+
+impl<'a> Judge<'a> {
+    pub(crate) fn new(
+        plugins: &'a Plugins,
+        graph: &'a Graph,
+        job: Allocation,
+        running: &'a [Allocation],
+    ) -> Self {
+        let concerned = plugins.0.iter().filter(|plugin| plugin.concerns(&job.spec));
+        let panel = concerned.map(|plugin| (&**plugin, None)).collect();
+        let mut judge =
+            Self { graph, job, running, absent: vec![false; running.len()], picks: Vec::new(), panel };
+        judge.opinions().for_each(drop);
+        judge
+    }
+
+    fn opinions(&mut self) -> impl Iterator<Item = &(dyn Opinion + 'a)> {
+        self.panel.iter_mut().map(|(plugin, opinion)| {
+            let present = self.running.iter().zip(&self.absent).filter(|(_, absent)| !**absent);
+            let mut all = present.map(|(allocation, _)| allocation).chain(&self.picks);
+            &**opinion.get_or_insert_with(|| plugin.study(self.graph, &self.job, &mut all))
+        })
+    }
+
+    fn adjust(&mut self, allocation: &Allocation, present: bool) {
+        self.panel
+            .iter_mut()
+            .for_each(|(_, opinion)| _ = opinion.take_if(|own| !own.adjust(allocation, present)));
+    }
+
+    /// Takes one of the running jobs away, or puts it back.
+    pub(crate) fn set_present(&mut self, position: usize, present: bool) {
+        self.absent[position] = !present;
+        self.adjust(&self.running[position], present);
+    }
+
+    pub(crate) fn allows(&mut self, node: VertexId) -> bool {
+        let site = Site::of(self.graph, node);
+        self.opinions().all(|opinion| opinion.filter(site))
+    }
+
+    /// Tidy holds on the nodes that the job may not use.
+    pub(crate) fn barred(&mut self) -> Vec<Hold> {
+        let graph = self.graph;
+        let mut holds =
+            graph.nodes().filter(|&node| !self.allows(node)).map(|node| graph.all_of(node)).collect();
+        graph.tidy(&mut holds);
+        holds
+    }
+
+    /// Why the job may not use these nodes.
+    pub(crate) fn objection(&mut self, barred: &[Hold]) -> String {
+        let (graph, spec) = (self.graph, self.job.spec.clone());
+        let objects =
+            |opinion: &&dyn Opinion| barred.iter().any(|hold| !opinion.filter(Site::of(graph, hold.vertex)));
+        let rules: Vec<_> = self
+            .opinions()
+            .map(|own| own as &dyn Opinion)
+            .filter(objects)
+            .map(|own| own.rule(&spec))
+            .collect();
+        rules.join(" and ")
+    }
+}
+
+impl Taste for Judge<'_> {
+    fn score(&mut self, node: VertexId) -> i64 {
+        let site = Site::of(self.graph, node);
+        self.opinions().fold(0, |sum, opinion| sum.saturating_add(opinion.score(site)))
+    }
+
+    fn take(&mut self, nodes: &[VertexId]) {
+        let sites = nodes.iter().map(|&node| Site::of(self.graph, node)).collect();
+        let pick = Allocation { sites, ..self.job.clone() };
+        self.adjust(&pick, true);
+        self.picks.push(pick);
+    }
+}

@@ -1,0 +1,128 @@
+//! What the allocator remembers from one pass to the next, and how it sets a pass up.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use super::promises::Promises;
+use super::remote::Dry;
+use super::scene::{Scene, Wanted};
+use super::windows::Barring;
+use super::{Plan, Round, Ticket, Wait};
+use crate::graph::Graph;
+use crate::ledger::{Ledger, Refusal, Reservation};
+use crate::matcher::Policy;
+use crate::plugin::Plugins;
+use crate::request::{Shape, Shapes};
+use crate::time::{Timestamp, When};
+
+/// Nothing here is needed after a failover, though promises are then made afresh.
+#[derive(Default)]
+pub struct Allocator {
+    plugins: Plugins,
+    shapes: Option<(Arc<Graph>, Shapes)>,
+    pub(super) memory: Memory,
+}
+
+#[derive(Default)]
+pub(super) struct Memory {
+    pub(super) dry: Dry,
+    pub(super) viable: Viable,
+    pub(super) promises: Promises,
+}
+
+impl Allocator {
+    pub fn new(plugins: Plugins) -> Self {
+        Self { plugins, ..Self::default() }
+    }
+
+    /// Starts a pass. It copies what it needs, so the ledger is free again afterwards.
+    pub fn plan(&mut self, ledger: &Ledger, round: &Round, now: Timestamp) -> Result<Plan, Refusal> {
+        let tickets: Vec<Ticket> = round.0.iter().filter_map(|&attempt| ledger.ticket(attempt)).collect();
+        let mut scene = self.scene(ledger, now)?;
+        let may_preempt = |ticket: &Ticket| {
+            let spec = &ticket.spec;
+            ledger.lowest_urgency().is_some_and(|lowest| {
+                lowest < spec.urgency
+                    || scene.load.owed(&scene.queues, &spec.queue, &spec.size).next().is_some()
+            })
+        };
+        if tickets
+            .iter()
+            .any(|job| self.plugins.concern(&job.spec) || (scene.settings.preempt && may_preempt(job)))
+        {
+            scene.survey(ledger);
+        }
+        let jobs = self.compile(&scene, tickets);
+        Ok(Plan::new(scene, jobs, std::mem::take(&mut self.memory)))
+    }
+
+    pub(super) fn scene(&self, ledger: &Ledger, now: Timestamp) -> Result<Scene, Refusal> {
+        Scene::of(ledger, self.plugins.clone(), now.max(ledger.now()))
+    }
+
+    /// A request that the machine's graph no longer allows comes back as it was.
+    pub(super) fn compile(&mut self, scene: &Scene, tickets: Vec<Ticket>) -> Vec<Result<Wanted, Ticket>> {
+        if self.shapes.take_if(|(graph, _)| !Arc::ptr_eq(graph, scene.graph())).is_some() {
+            self.memory = Memory::default();
+        }
+        let (_, shapes) =
+            self.shapes.get_or_insert_with(|| (scene.graph().clone(), Shapes::new(scene.graph().clone())));
+        let compile = |ticket: Ticket| match shapes.get(&scene.queues.request(&ticket.spec)) {
+            Ok(shape) => Ok(Wanted { ticket, shape, barred: Arc::default() }),
+            Err(_) => Err(ticket),
+        };
+        tickets.into_iter().map(compile).collect()
+    }
+
+    /// Takes back what a plan learned. Call it before proposing, so that the ledger has its racks to itself again.
+    pub fn learn(&mut self, plan: Plan) {
+        self.memory = plan.into_memory();
+    }
+
+    /// Some of the last plan's grants were not committed, so racks that it found full may not be.
+    pub fn doubt(&mut self) {
+        self.memory.dry = Dry::default();
+    }
+}
+
+/// Tells a job that waits for other jobs to end from one that would wait even then.
+#[derive(Default)]
+pub(super) struct Viable {
+    /// The machine's losses, and the advance reservations, that `known` holds for.
+    basis: (u64, Arc<[Arc<Reservation>]>),
+    /// By the address of the shape, which the value keeps from being reused.
+    known: HashMap<(usize, Barring), Arc<Shape>>,
+}
+
+impl Viable {
+    const CAPACITY: usize = 4096;
+
+    pub(super) fn refresh(&mut self, scene: &Scene) {
+        let basis = (scene.machine.losses, scene.windows.all.clone());
+        if std::mem::replace(&mut self.basis, basis) != self.basis || self.known.len() > Self::CAPACITY {
+            self.known.clear();
+        }
+    }
+
+    /// The job's own reason not to start, if it has one.
+    pub(super) fn reason(&mut self, scene: &Scene, job: &Wanted) -> Option<Wait> {
+        let when = job.starting(scene.now);
+        let key = (Arc::as_ptr(&job.shape).addr(), scene.windows.barring(job, when));
+        if job.barred.is_empty() && self.known.contains_key(&key) {
+            return None;
+        }
+        let some_day = When::later(Timestamp::SOME_DAY, None);
+        let fits =
+            |avoid: &[_]| scene.machine.place_avoiding(&job.shape, Policy::FIRST, some_day, avoid).is_some();
+        if fits(&scene.windows.fence(job, when, &[])) {
+            self.known.insert(key, job.shape.clone());
+            return None;
+        }
+        let windows = || key.1.iter().map(|&position| &scene.windows.all[position]);
+        Some(match windows().find(|window| !fits(&window.nodes)).or(windows().next()) {
+            _ if !job.barred.is_empty() => Wait::Plugin(scene.judge(job).objection(&job.barred)),
+            Some(window) if fits(&[]) => Wait::Reserved(window.name.clone()),
+            _ => Wait::Unavailable,
+        })
+    }
+}

@@ -1,0 +1,150 @@
+//! What a pass knows of the ledger. It is a copy, so whatever a pass tries leaves no trace.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::windows::Windows;
+use super::{Load, Queues, Settings, Ticket, Wait};
+use crate::amounts::Amounts;
+use crate::graph::{Graph, Hold};
+use crate::job::JobId;
+use crate::ledger::{Holder, Ledger, Refusal};
+use crate::machine::Machine;
+use crate::matcher::Placement;
+use crate::plugin::{Allocation, Judge, Plugins, Site};
+use crate::request::Shape;
+use crate::time::{Term, Timestamp, When};
+
+/// A job that has outlived its limit, or is still cleaning up, is planned to end this soon.
+const SOON: Duration = Duration::from_secs(1);
+
+/// A job in a pass.
+#[derive(Clone, Debug)]
+pub(super) struct Wanted {
+    pub(super) ticket: Ticket,
+    pub(super) shape: Arc<Shape>,
+    /// The nodes that plugins keep it from, once its turn has come.
+    pub(super) barred: Arc<[Hold]>,
+}
+
+impl Wanted {
+    pub(super) fn id(&self) -> JobId {
+        self.ticket.attempt.job
+    }
+
+    pub(super) fn limit(&self) -> Option<Duration> {
+        self.ticket.spec.limit
+    }
+
+    pub(super) fn starting(&self, now: Timestamp) -> When {
+        When::Now { until: now.after(self.limit()) }
+    }
+}
+
+pub(super) struct Scene {
+    pub(super) now: Timestamp,
+    pub(super) settings: Settings,
+    pub(super) queues: Arc<Queues>,
+    pub(super) load: Load,
+    pub(super) windows: Windows,
+    pub(super) plugins: Plugins,
+    /// It lacks this pass's grants until [`Self::catch_up`], which most passes never need.
+    pub(super) machine: Machine,
+    unbooked: Vec<(Vec<Hold>, Term)>,
+    /// The jobs that hold resources, if this pass has a use for them. The first allocations are theirs.
+    pub(super) holders: Vec<Holder>,
+    pub(super) allocations: Vec<Allocation>,
+    /// Nodes where whatever comes free goes to foreign use.
+    pub(super) overcommitted: Vec<Hold>,
+}
+
+impl Scene {
+    pub(super) fn new(machine: Machine, settings: Settings, now: Timestamp) -> Self {
+        let windows = Windows { graph: machine.graph().clone(), all: Arc::default() };
+        let (queues, load, plugins, unbooked, holders, allocations, overcommitted) = Default::default();
+        Self {
+            now,
+            settings,
+            queues,
+            load,
+            windows,
+            plugins,
+            machine,
+            unbooked,
+            holders,
+            allocations,
+            overcommitted,
+        }
+    }
+
+    pub(super) fn of(ledger: &Ledger, plugins: Plugins, now: Timestamp) -> Result<Self, Refusal> {
+        let mut scene = Self::new(ledger.machine()?.clone(), ledger.settings().clone(), now);
+        scene.windows.all = ledger.reservations().cloned().collect();
+        Ok(Self { queues: ledger.queues().clone(), load: ledger.load().clone(), plugins, ..scene })
+    }
+
+    /// Takes in every job that holds resources. It costs their number, so only plugins and trials ask for it.
+    pub(super) fn survey(&mut self, ledger: &Ledger) {
+        let graph = self.graph().clone();
+        self.holders = ledger.holders().collect();
+        self.allocations =
+            self.holders.iter().map(|holder| allocation(&graph, &holder.ticket, &holder.holds)).collect();
+        self.overcommitted = ledger.overcommitted().map(|node| graph.all_of(node)).collect();
+    }
+
+    pub(super) fn graph(&self) -> &Arc<Graph> {
+        self.machine.graph()
+    }
+
+    /// The future times at which something ends, in order.
+    pub(super) fn ends(&self) -> Vec<Timestamp> {
+        let soon = self.now.after(Some(SOON));
+        let ends = self.machine.ends.keys().map(|&end| if end <= self.now { soon } else { end });
+        let mut ends: Vec<_> = ends.chain(self.windows.ends().filter(|&end| end > self.now)).collect();
+        ends.retain(|&end| end < Timestamp::SOME_DAY);
+        ends.sort();
+        ends
+    }
+
+    pub(super) fn judge(&self, job: &Wanted) -> Judge<'_> {
+        Judge::new(&self.plugins, self.graph(), allocation(self.graph(), &job.ticket, &[]), &self.allocations)
+    }
+
+    /// Places a job on the copy of the machine. It keeps off its fence, and plugins' scores count for a start now.
+    pub(super) fn place(&self, job: &Wanted, when: When, avoid: &[Hold]) -> Option<Placement> {
+        let (machine, matching) = (&self.machine, self.settings.matching);
+        let avoid = &*self.windows.fence(job, when, avoid);
+        let any = machine.place_avoiding(&job.shape, matching, when, avoid)?;
+        let has_taste = matches!(when, When::Now { .. }) && self.plugins.concern(&job.ticket.spec);
+        let best = || machine.place_to_taste(&job.shape, matching, when, avoid, &mut self.judge(job));
+        has_taste.then(best).flatten().or(Some(any))
+    }
+
+    /// The limit that a job of this size would pass.
+    pub(super) fn limit(&self, Ticket { user, spec, .. }: &Ticket, size: &Amounts) -> Option<Wait> {
+        self.load.obstacle(self.graph(), &self.queues, (&spec.queue, *user), size).map(Wait::Limit)
+    }
+
+    pub(super) fn term(&self, ticket: &Ticket) -> Term {
+        Term::held_until(self.now.after(ticket.spec.limit))
+    }
+
+    pub(super) fn grant(&mut self, ticket: &Ticket, holds: &[Hold], size: &Amounts) {
+        self.load.add(&ticket.spec.queue, ticket.user, size);
+        self.allocations.push(allocation(self.machine.graph(), ticket, holds));
+        self.unbooked.push((holds.to_vec(), self.term(ticket)));
+    }
+
+    pub(super) fn catch_up(&mut self) {
+        self.unbooked.drain(..).for_each(|(holds, term)| self.machine.book(&holds, term));
+    }
+}
+
+fn allocation(graph: &Graph, ticket: &Ticket, holds: &[Hold]) -> Allocation {
+    let sites = graph.nodes_of(holds.iter().copied()).into_iter().map(|node| Site::of(graph, node));
+    Allocation {
+        family: ticket.array.unwrap_or(ticket.attempt.job),
+        spec: ticket.spec.clone(),
+        sites: sites.collect(),
+    }
+}

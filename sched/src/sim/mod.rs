@@ -1,0 +1,197 @@
+//! Replays a trace through the real queue, allocator, shards and ledger, on a virtual clock.
+
+pub mod swf;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use self::swf::Row;
+use crate::agent::{Join, Progress, Report, Stage};
+use crate::graph::{Graph, Inventory, Uniform, VertexId};
+use crate::job::{Attempt, Conditions, JobId, Spec};
+use crate::ledger::{Command, Entry, Ledger, Reply};
+use crate::machine::Machine;
+use crate::plugin::Plugins;
+use crate::queue::{Local, Policy};
+use crate::request::Flags;
+use crate::time::{Timestamp, When};
+
+/// Under `fcfs` nothing behind a waiting job matters, so short rounds give the same schedule sooner.
+const FCFS_DEPTH: usize = 8;
+/// Shorter jobs count as this long in a slowdown, in milliseconds.
+const SLOWDOWN_BOUND: f64 = 10_000.0;
+
+/// A machine on which a job's size is its number of cores.
+pub struct Bench {
+    inventory: Inventory,
+    /// Whether each node has one core, so that a job can take whole ones.
+    is_flat: bool,
+    pub cores: u64,
+}
+
+impl Bench {
+    pub fn flat(nodes: u32) -> Result<Self, String> {
+        let machine = Uniform { racks: 0, nodes, cores: 1, gpus: 0, memory: 0, ssd: 0 }.to_toml();
+        let inventory = Inventory::parse(machine.as_bytes()).map_err(|error| error.message)?;
+        Ok(Self { inventory, is_flat: true, cores: nodes.into() })
+    }
+
+    /// A job may have its cores anywhere on it.
+    pub fn of(graph: Graph) -> Self {
+        let (inventory, machine) = (graph.inventory().clone(), Machine::new(Arc::new(graph)));
+        let graph = machine.graph();
+        let cores = |node| Some(machine.shard_of(node).free_beneath(node)[graph.kind("core")?.index()]);
+        let is_up = |&node: &VertexId| {
+            machine.obstacle(&[graph.all_of(node)], When::later(Timestamp(0), None)).is_none()
+        };
+        Self { inventory, is_flat: false, cores: graph.nodes().filter(is_up).filter_map(cores).sum() }
+    }
+}
+
+/// One job of a replay. Times are in milliseconds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Run {
+    pub row: Row,
+    pub start: u64,
+    /// The start that it was first promised, if it was promised one.
+    pub promised: Option<u64>,
+}
+
+impl Run {
+    pub fn wait(&self) -> u64 {
+        self.start - self.row.submit
+    }
+
+    pub fn end(&self) -> u64 {
+        self.start + self.row.run
+    }
+
+    pub fn bounded_slowdown(&self) -> f64 {
+        ((self.wait() + self.row.run) as f64 / (self.row.run as f64).max(SLOWDOWN_BOUND)).max(1.0)
+    }
+}
+
+struct Cluster {
+    ledger: Ledger,
+    local: Local,
+    now: Timestamp,
+    /// When a promise falls due.
+    wake: Option<Timestamp>,
+    ends: BTreeSet<(Timestamp, Attempt)>,
+}
+
+/// Rows must be in order of submission, and fit the machine. `progress` hears how many jobs have started.
+pub fn replay(
+    rows: &[Row],
+    bench: &Bench,
+    policy: Policy,
+    settings: &[(String, String)],
+    mut progress: impl FnMut(usize),
+) -> Result<Vec<Run>, String> {
+    let mut cluster = Cluster::start(bench, policy, settings)?;
+    let empty = Machine::new(cluster.ledger.graph().map_err(|why| why.to_string())?.clone());
+    let mut runs: Vec<Run> = rows.iter().map(|&row| Run { row, start: 0, promised: None }).collect();
+    let (mut arrivals, mut specs, mut started) = (rows.iter().peekable(), BTreeMap::new(), 0);
+    while started < rows.len() {
+        let (end, arrival) =
+            (cluster.ends.first().map(|(end, _)| *end), arrivals.peek().map(|row| Timestamp(row.submit)));
+        let next = [end, arrival, cluster.wake.take()].into_iter().flatten().min();
+        cluster.now = next.ok_or("some jobs can never start on this machine")?;
+        cluster.end_jobs()?;
+        while let Some(row) = arrivals.next_if(|row| row.submit <= cluster.now.0) {
+            if !specs.contains_key(&row.size) {
+                specs.insert(row.size, spec(&empty, &cluster.ledger, bench, row.size)?);
+            }
+            let spec =
+                Arc::new(Spec { limit: Some(Duration::from_millis(row.limit)), ..specs[&row.size].clone() });
+            let (conditions, environment) = (Conditions::default(), Arc::default());
+            cluster.commit(Command::Submit { user: row.user, spec, conditions, environment })?;
+        }
+        started += cluster.schedule(&mut runs)?;
+        progress(started);
+    }
+    Ok(runs)
+}
+
+fn spec(empty: &Machine, ledger: &Ledger, bench: &Bench, size: u32) -> Result<Spec, String> {
+    let flags = match bench.is_flat {
+        true => Flags { nodes: Some(size), exclusive: true, ..Flags::default() },
+        false => Flags { tasks: Some(size), ..Flags::default() },
+    };
+    let (request, tasks) = (Arc::new(flags.request(empty.graph())?), vec![flags.task(vec!["job".into()])]);
+    empty.admit(Spec { request, tasks, urgency: Spec::URGENCY, ..Spec::default() }, ledger.queues())
+}
+
+impl Cluster {
+    fn start(bench: &Bench, policy: Policy, settings: &[(String, String)]) -> Result<Self, String> {
+        let depth = if policy == Policy::Fcfs { FCFS_DEPTH } else { usize::MAX };
+        let mut ledger = Ledger::simulated(depth);
+        let install =
+            Entry { at: Timestamp(0), request: None, command: Command::Install(bench.inventory.clone()) };
+        ledger.apply(1, &install).0.map_err(|why| why.to_string())?;
+        let local = Local::new(&ledger, Plugins::default()).map_err(|why| why.to_string())?;
+        let mut cluster = Self { ledger, local, now: Timestamp(0), wake: None, ends: BTreeSet::new() };
+        cluster.commit(Command::Configure([settings, &[("policy".into(), policy.to_string())]].concat()))?;
+        let join = Some(Join { seen: 0, address: "simulated".into(), fault: None });
+        let nodes: Vec<VertexId> = cluster.ledger.nodes().keys().copied().collect();
+        cluster.report(&nodes, Report { join, ..Report::default() }).map(|()| cluster)
+    }
+
+    fn commit(&mut self, command: Command) -> Result<(), String> {
+        let entry = Entry { at: self.now, request: None, command };
+        let (response, events) = self.ledger.apply(self.ledger.index() + 1, &entry);
+        self.local.follow(&self.ledger, &events);
+        match response.map_err(|why| why.to_string())? {
+            Reply::Granted { mut refused } => refused.pop().map_or(Ok(()), |(_, why)| Err(why)),
+            _ => Ok(()),
+        }
+    }
+
+    /// Says the same for each of some nodes. The last speaks first, so that the ledger need not look past the first.
+    fn report(&mut self, nodes: &[VertexId], report: Report) -> Result<(), String> {
+        let graph = self.ledger.graph().map_err(|why| why.to_string())?.clone();
+        nodes.iter().rev().try_for_each(|&node| {
+            self.commit(Command::Report { node: graph[node].name(), report: report.clone() })
+        })
+    }
+
+    fn end_jobs(&mut self) -> Result<(), String> {
+        while let Some(&(_, attempt)) = self.ends.first().filter(|(end, _)| *end <= self.now) {
+            self.ends.pop_first();
+            let nodes = self.ledger.job(attempt.job).map_err(|why| why.to_string())?.nodes.clone();
+            for stage in [Stage::Ended, Stage::Cleaned] {
+                let progress = Progress { stage, exit_code: Some(0), ..Progress::default() };
+                self.report(&nodes, Report { attempts: vec![(attempt, progress)], ..Report::default() })?;
+            }
+            self.commit(Command::Expire { requests_before: self.now, jobs_before: self.now, keep_jobs: 0 })?;
+        }
+        Ok(())
+    }
+
+    /// One pass, in as many rounds as it takes. Returns how many jobs it started.
+    fn schedule(&mut self, runs: &mut [Run]) -> Result<usize, String> {
+        // Ids count from 1, in order of submission.
+        let (position, mut started) = (|job: JobId| job.0 as usize - 1, 0);
+        loop {
+            let mut verdicts = self.local.pass(&self.ledger, self.now)?;
+            for Attempt { job, number } in verdicts.grants.iter().map(|grant| grant.attempt) {
+                runs[position(job)].start = self.now.0;
+                self.ends.insert((Timestamp(runs[position(job)].end()), Attempt { job, number }));
+            }
+            for (job, start) in verdicts.waits.promises() {
+                runs[position(job)].promised.get_or_insert(start.0);
+            }
+            let (granted, waiting) = (verdicts.grants.len(), verdicts.waits.reasons.len());
+            (started, self.wake) = (started + granted, verdicts.waits.wake);
+            verdicts.take_commands().try_for_each(|command| self.commit(command))?;
+            let is_cut_short = granted > 0 && (waiting == 0 || self.ledger.settings().policy != Policy::Fcfs);
+            let pending = self.local.queue.pending();
+            if !(self.local.queue.note(&self.ledger, verdicts.waits) || (is_cut_short && waiting < pending)) {
+                return Ok(started);
+            }
+        }
+    }
+}
