@@ -10,3 +10,4 @@ mod query;
 mod queue;
 mod resources;
 mod start;
+mod supervision;

@@ -49,20 +49,6 @@ fn a_paused_nodes_job_is_requeued_and_its_old_run_is_stopped_on_return() {
 }
 
 #[test]
-fn a_restarted_agent_reports_its_job_lost_and_never_starts_it_again() {
-    let cluster = Cluster::start(&[]);
-    cluster.script("task", TASK);
-    let job = cluster.submit("--ssd 1G ./task");
-    until("the task runs", || !cluster.lines("pids.node0").is_empty());
-    cluster.local.kill(&agent("node0")).unwrap();
-    cluster.local.spawn(&agent("node0")).unwrap();
-    cluster.sh(&format!("berth wait {job}")).failed(1, "node-lost: node0: its agent restarted");
-    let pids = cluster.lines("pids.node0");
-    assert!(pids.len() == 1 && !is_alive(&pids[0]));
-    cluster.assert_idle();
-}
-
-#[test]
 fn drained_nodes_take_no_work_until_undrained() {
     let cluster = Cluster::start(&[]);
     cluster.sh("berth node drain 'node[0-1]' node3 --reason 'new fans'").ok();

@@ -210,7 +210,7 @@ impl Drop for LocalCluster {
             }
             self.await_exit(&all);
         }
-        // A killed agent leaves its jobs' processes behind, and only its records name them.
+        // Jobs outlive their agents, and only the agents' records name them.
         for agent in all.iter().filter(|daemon| matches!(daemon, Daemon::Agent(_))) {
             let has_records = |kind| {
                 fs::read_dir(self.dir.join(format!("{agent}/{kind}")))

@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use berth_sched::agent::{Inspection, Orders, Report};
 use berth_sched::graph::Inventory;
-use berth_sched::job::{Attempt, Dependencies, Environment, JobId, JobRef, Output, State, Task, Uid, Wishes};
+use berth_sched::job::{
+    Attempt, Dependencies, Environment, JobId, JobRef, Output, State, Task, Uid, Warning, Wishes,
+};
 use berth_sched::ledger::{Selection, Verb};
 use berth_sched::queue::QueueEdit;
 use berth_sched::request::{Flags, Request};
@@ -57,6 +59,7 @@ pub struct Submission {
     pub resources: Resources,
     pub tasks: Vec<Task>,
     pub limit: Option<Duration>,
+    pub warning: Option<Warning>,
     pub urgency: Option<u8>,
     pub requeue: bool,
     pub cwd: String,

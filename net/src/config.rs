@@ -66,6 +66,10 @@ pub struct Jobs {
     pub keep_for: Duration,
     #[serde(deserialize_with = "units::whole")]
     pub keep: u64,
+    /// Whether an agent confines jobs where it can, and to how many processes and threads on its node.
+    pub cgroups: bool,
+    #[serde(deserialize_with = "units::whole")]
+    pub max_processes: u64,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -100,7 +104,13 @@ impl Default for Nodes {
 
 impl Default for Jobs {
     fn default() -> Self {
-        Self { kill_wait: Duration::from_secs(5), keep_for: Duration::from_secs(7 * 86_400), keep: 100_000 }
+        Self {
+            kill_wait: Duration::from_secs(5),
+            keep_for: Duration::from_secs(7 * 86_400),
+            keep: 100_000,
+            cgroups: true,
+            max_processes: 32_768,
+        }
     }
 }
 
@@ -174,6 +184,10 @@ impl Config {
                 "`hooks.ssd_teardown_revokes` needs `hooks.ssd_teardown`",
             ),
             (heartbeats.contains(&self.raft.heartbeat), "`raft.heartbeat` must be between 10ms and 10s"),
+            (
+                (1..=1 << 22).contains(&self.jobs.max_processes),
+                "`jobs.max_processes` must be between 1 and 4194304",
+            ),
             (self.raft.snapshot_every > 0, "`raft.snapshot_every` must be at least 1"),
         ];
         rules.into_iter().find(|(holds, _)| !holds).map_or(Ok(()), |(_, rule)| Err(rule))

@@ -50,6 +50,9 @@ pub struct Job {
     pub cwd: String,
     /// The file that `--output` named.
     pub output: Option<String>,
+    /// Where there are cgroups, once its tasks have ended: in GiB on its fullest node, and in seconds over all.
+    pub peak_memory: Option<Number>,
+    pub cpu_time: Option<Number>,
     pub queue: String,
     pub labels: Vec<String>,
     /// What it was granted, or else is expected to need.

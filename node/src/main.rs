@@ -4,6 +4,7 @@ mod agent;
 mod cli;
 mod daemon;
 mod server;
+mod supervisor;
 
 use std::io::ErrorKind;
 use std::process::ExitCode;

@@ -11,7 +11,7 @@ use berth_sched::text::units::format_duration;
 use tokio::process::Command;
 
 use super::Node;
-use super::process::{Group, Mark};
+use crate::supervisor::{Group, Mark};
 
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// How much of a failed hook's output goes into the reason.

@@ -1,9 +1,10 @@
 //! The agent daemon: carries out what `berth_sched::agent` decides, on one node.
 
 mod attempt;
+mod custody;
+mod hardware;
 mod hooks;
 mod link;
-mod process;
 mod spool;
 mod ssd;
 
@@ -20,9 +21,13 @@ use berth_sched::job::Attempt;
 use tokio::sync::{mpsc, watch};
 
 use self::attempt::Worker;
+use self::custody::Supervisor;
+use self::hardware::Cores;
 use self::link::Link;
 use self::spool::Spool;
 use crate::daemon::{Daemon, StopSignals};
+use crate::supervisor::Hierarchies;
+use crate::supervisor::wire::{Control, Opening};
 
 const TEARDOWN_RETRY: Duration = Duration::from_secs(10);
 const OUTPUT_SWEEP: Duration = Duration::from_secs(3600);
@@ -32,7 +37,10 @@ struct Node {
     name: String,
     config: Config,
     spool: Spool,
-    /// Bounded by the work in hand: each effect sends at most two inputs.
+    supervisor: Supervisor,
+    hierarchies: Hierarchies,
+    cores: Cores,
+    /// Bounded by the work in hand: each effect sends a few inputs at most.
     inputs: mpsc::UnboundedSender<Input>,
     attempts: watch::Sender<Vec<Attempt>>,
 }
@@ -46,14 +54,36 @@ pub(crate) fn run(daemon: &Daemon) -> Result<()> {
             _ = signals.next() => Ok(()),
         }
     });
-    // Dropping the tasks kills their processes; a stuck disk must not hold up the exit.
+    // Dropping the workers kills their hooks, but not their jobs. A stuck disk must not hold up the exit.
     runtime.shutdown_timeout(Duration::from_secs(1));
     result
 }
 
-/// Kills what a dead agent left running.
+/// Kills the jobs of an agent that has gone for good.
 pub(crate) async fn reap(daemon: &Daemon) -> Result<()> {
-    Ok(Spool::open(&daemon.dir)?.recover().await.map(drop)?)
+    let supervisor = Supervisor::of(&daemon.dir)?;
+    let control = watch::Sender::new(Control { steering: None, stop: Some(Some(Duration::ZERO)) });
+    for (attempt, mut record) in Spool::open(&daemon.dir)?.recover().await? {
+        if let Ok(stream) = supervisor.connect().await {
+            let _ =
+                custody::attend(stream, Opening { attempt, plan: None }, control.subscribe(), |_| {}).await;
+        }
+        record.kill().await;
+    }
+    Ok(())
+}
+
+/// Says once what this node cannot enforce.
+fn find_cgroups(config: &Config) -> Hierarchies {
+    let found = if config.jobs.cgroups { Hierarchies::find() } else { Hierarchies::default() };
+    if !found.are_any() {
+        tracing::warn!(
+            "no cgroups: jobs are not held to their cores or memory, and a process that hides may outlive one"
+        );
+    } else if let lacking @ [_, ..] = &found.lacking()[..] {
+        tracing::warn!("jobs have no {} limits, for want of those cgroup controllers", lacking.join(" or "));
+    }
+    found
 }
 
 async fn serve(daemon: &Daemon) -> Result<()> {
@@ -73,7 +103,18 @@ async fn serve(daemon: &Daemon) -> Result<()> {
         address => address.to_string(),
     };
     let (inputs, mut received) = mpsc::unbounded_channel();
-    let node = Arc::new(Node { name, config, spool, inputs, attempts: watch::Sender::default() });
+    let (supervisor, hierarchies, cores) =
+        (Supervisor::of(&daemon.dir)?, find_cgroups(&config), Cores::find());
+    let node = Arc::new(Node {
+        name,
+        config,
+        spool,
+        supervisor,
+        hierarchies,
+        cores,
+        inputs,
+        attempts: watch::Sender::default(),
+    });
     let link = Arc::new(Link::new(&endpoint, node.clone()));
     let floor = link.hello().await?;
     tracing::info!(node = node.name, address, "agent started");
@@ -81,9 +122,11 @@ async fn serve(daemon: &Daemon) -> Result<()> {
     let mut agent = Agent::new(address, node.config.hooks.ssd_teardown_revokes, floor);
     let mut workers = BTreeMap::new();
     for (attempt, record) in recovered {
-        agent.recover(attempt, record.progress.clone());
+        let take_over = agent.recover(attempt, record.progress.clone(), record.is_supervised);
         workers.insert(attempt, Worker::spawn(node.clone(), attempt, record));
+        take_over.into_iter().for_each(|effect| dispatch(&node, &mut workers, effect));
     }
+    node.attempts.send_replace(agent.attempts());
     let reports = watch::Sender::new(None);
     let answering = node.clone();
     tokio::spawn(endpoint.serve(move |incoming| answering.clone().answer(incoming)));
@@ -120,7 +163,7 @@ fn dispatch(node: &Arc<Node>, workers: &mut BTreeMap<Attempt, Worker>, effect: E
         Effect::Prepare(attempt, _)
         | Effect::Start(attempt)
         | Effect::Stop(attempt, _)
-        | Effect::Limit(attempt, _)
+        | Effect::Steer(attempt, _)
         | Effect::Clean(attempt, _)
         | Effect::Record(attempt, _) => {
             workers

@@ -11,10 +11,10 @@ use berth_sched::agent::Progress;
 use berth_sched::job::Attempt;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
-use uuid::Uuid;
 
 use super::hooks::Variables;
-use super::process::{Mark, kill_tagged};
+use crate::supervisor::wire::{self, Status};
+use crate::supervisor::{Mark, Pen};
 
 const RECORD: Format = Format { name: "attempt record", version: 1 };
 const OUTPUT_CHUNK: u64 = 256 << 10;
@@ -22,6 +22,7 @@ const OUTPUT_CHUNK: u64 = 256 << 10;
 pub(super) struct Spool {
     attempts: PathBuf,
     teardowns: PathBuf,
+    results: PathBuf,
     output: PathBuf,
 }
 
@@ -31,11 +32,10 @@ pub(super) struct Record {
     pub(super) variables: Variables,
     pub(super) progress: Progress,
     pub(super) groups: Vec<Mark>,
-    /// In the environment of its tasks, and of no other process.
-    pub(super) tag: Option<Uuid>,
+    pub(super) pen: Option<Pen>,
+    /// Whether its tasks may have been handed to the supervisor.
+    pub(super) is_supervised: bool,
 }
-
-pub(super) const TAG: &str = "BERTH_TAG";
 
 impl Record {
     /// Kills every process that it names.
@@ -43,9 +43,14 @@ impl Record {
         for group in self.groups.drain(..) {
             group.kill().await;
         }
-        if let Some(tag) = self.tag.take() {
-            kill_tagged(format!("{TAG}={tag}")).await;
+        if let Some(pen) = self.pen.take() {
+            pen.empty().await;
+            pen.cgroup.remove().await;
         }
+    }
+
+    pub(super) fn may_be_running(&self) -> bool {
+        self.is_supervised && !self.progress.has_ended()
     }
 
     fn load(path: &Path) -> io::Result<Self> {
@@ -67,19 +72,24 @@ impl Spool {
         let spool = Self {
             attempts: dir.join("attempts"),
             teardowns: dir.join("teardowns"),
+            results: dir.join("results"),
             output: dir.join("output"),
         };
-        [&spool.attempts, &spool.teardowns, &spool.output].into_iter().try_for_each(fs::create_dir_all)?;
+        [&spool.attempts, &spool.teardowns, &spool.results, &spool.output]
+            .into_iter()
+            .try_for_each(fs::create_dir_all)?;
         File::open(dir)?.sync_all()?;
         Ok(spool)
     }
 
-    /// The records of an earlier agent, once every process that they name is dead.
+    /// The records of an earlier agent, once the hooks that it left running are dead.
     pub(super) async fn recover(&self) -> io::Result<Vec<(Attempt, Record)>> {
         let mut records = Vec::new();
         for attempt in attempts_in(&self.attempts)? {
             let mut record = Record::load(&self.record_path(attempt))?;
-            record.kill().await;
+            if !record.may_be_running() {
+                record.kill().await;
+            }
             records.push((attempt, record));
         }
         for attempt in attempts_in(&self.teardowns)? {
@@ -116,7 +126,17 @@ impl Spool {
     }
 
     pub(super) fn forget(&self, attempt: Attempt) -> io::Result<()> {
+        let _ = fs::remove_file(self.result_path(attempt));
         fs::remove_file(self.record_path(attempt))
+    }
+
+    pub(super) fn result_path(&self, attempt: Attempt) -> PathBuf {
+        self.results.join(attempt.to_string())
+    }
+
+    /// How an attempt's tasks ended, if the supervisor has left word.
+    pub(super) fn result(&self, attempt: Attempt) -> Option<Status> {
+        wire::FORMAT.decode(&fs::read(self.result_path(attempt)).ok()?).ok()
     }
 
     pub(super) fn output_path(&self, attempt: Attempt, stream: Stream) -> PathBuf {

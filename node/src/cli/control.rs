@@ -1,11 +1,11 @@
-//! `berth cancel`, `hold`, `release`, `requeue` and `update`.
+//! `berth cancel`, `hold`, `release`, `requeue`, `update` and `kill`.
 
 use std::time::Duration;
 
 use anyhow::Result;
 use berth_net::Client;
 use berth_net::api::Action;
-use berth_sched::job::JobRef;
+use berth_sched::job::{JobRef, Signal};
 use berth_sched::ledger::{self, Selection, Verb};
 use berth_sched::text::units::parse_duration;
 use clap::{Args, value_parser};
@@ -21,6 +21,15 @@ pub(super) struct Which {
     /// Every job that is active now
     #[arg(long)]
     pub(super) all: bool,
+}
+
+#[derive(Args)]
+pub(super) struct Kill {
+    /// A name or a number
+    #[arg(short, long, default_value = "TERM")]
+    pub(super) signal: Signal,
+    #[command(flatten)]
+    pub(super) which: Which,
 }
 
 #[derive(Args)]

@@ -8,6 +8,7 @@ use berth_net::view::{Job, JobDetail, JobEvent, Number};
 use berth_net::{Client, Fault};
 use berth_sched::job::{JobRef, Outcome, State};
 use berth_sched::text::hostlist::compress;
+use berth_sched::text::units::{GIB, format_size};
 use berth_sched::write;
 use clap::Args;
 use serde::Serialize;
@@ -137,6 +138,11 @@ impl Show {
             ("holds", amounts(&job.resources)),
             ("time", or_blank(run_time(&job))),
             ("time limit", or_blank(job.time_limit.map(duration))),
+            ("CPU time", or_blank(job.cpu_time.map(duration))),
+            (
+                "peak memory",
+                or_blank(job.peak_memory.map(|Number(gib)| format_size((gib * GIB as f64) as u64))),
+            ),
             ("command", job.command.join(" ")),
             ("directory", job.cwd),
             ("output", or_blank(job.output)),

@@ -28,12 +28,12 @@ use berth_sched::graph::{Graph, Inventory, Reading};
 use berth_sched::job::Uid;
 use berth_sched::ledger::Verb;
 use clap::{Args, Parser, Subcommand};
-use rustix::process::Signal;
+use rustix::process::{Signal, getppid};
 use uuid::Uuid;
 
 pub(crate) use self::print::say;
 use crate::daemon::Daemon;
-use crate::{agent, server};
+use crate::{agent, server, supervisor};
 
 const DEFAULT_CONFIG: &str = "/etc/berth/berth.toml";
 
@@ -74,6 +74,9 @@ enum Command {
         #[arg(long, hide = true)]
         reap: bool,
     },
+    /// Be the parent of a node's tasks; its agent starts this
+    #[command(hide = true)]
+    Supervisor,
 }
 
 #[derive(Subcommand)]
@@ -92,6 +95,8 @@ enum ClientCommand {
     Wait(control::Which),
     /// Cancel jobs
     Cancel(control::Which),
+    /// Send a signal to jobs' tasks
+    Kill(control::Kill),
     /// Keep jobs from starting
     Hold(control::Which),
     /// Let held jobs start
@@ -162,7 +167,15 @@ impl Cli {
             Command::Query(query) => query.run()?,
             Command::Sim(sim) => sim.run()?,
             Command::Server(options) => server::run(&options.start(config()?)?)?,
-            Command::Agent { options, reap: false } => agent::run(&options.start(config()?)?)?,
+            Command::Supervisor => block_on(async { Ok(supervisor::run().await?) })?,
+            Command::Agent { options, reap: false } => {
+                let (parent, daemon) = (getppid(), options.start(config()?)?);
+                agent::run(&daemon)?;
+                // A local cluster that was killed outright cannot stop its jobs itself.
+                if options.end_with_parent && getppid() != parent {
+                    block_on(agent::reap(&daemon))?;
+                }
+            }
             Command::Agent { options, reap: true } => block_on(agent::reap(&options.start(config()?)?))?,
         }
         Ok(ExitCode::SUCCESS)
@@ -190,6 +203,7 @@ impl ClientCommand {
             Self::Show(show) => show.run(client).await?,
             Self::Logs(logs) => logs.run(client).await?,
             Self::Cancel(which) => which.run(client, Verb::Cancel).await?,
+            Self::Kill(kill) => kill.which.run(client, Verb::Signal(kill.signal)).await?,
             Self::Hold(which) => which.run(client, Verb::Hold).await?,
             Self::Release(which) => which.run(client, Verb::Release).await?,
             Self::Requeue(which) => which.run(client, Verb::Requeue).await?,

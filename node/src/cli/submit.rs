@@ -8,7 +8,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 use berth_net::api::{Action, DryRun, Moment, Resources, Submission, Submit};
 use berth_net::{Client, Fault};
-use berth_sched::job::{Company, Dependencies, Environment, Indices, JobRef, Output, Wishes, parse_label};
+use berth_sched::job::{
+    Company, Dependencies, Environment, Indices, JobRef, Output, Warning, Wishes, parse_label,
+};
 use berth_sched::ledger::{Selection, Verb};
 use berth_sched::request::{Constraint, Flags, Jobspec};
 use berth_sched::text::units::{parse_duration, parse_size};
@@ -35,6 +37,9 @@ pub(super) struct JobOptions {
     /// Time limit, such as 90s, 2h or 1:30:00; a bare number is minutes [default: none]
     #[arg(short, long, visible_alias = "time-limit", value_name = "DURATION", value_parser = parse_duration)]
     time: Option<Duration>,
+    /// Send this signal before the time limit, as in USR2@90s [default time: 1m]
+    #[arg(long, value_name = "SIGNAL[@DURATION]")]
+    signal: Option<Warning>,
     #[command(flatten)]
     turn: TurnOptions,
     #[command(flatten)]
@@ -217,6 +222,7 @@ impl JobOptions {
             resources,
             tasks: jobspec.tasks,
             limit: self.time.or(jobspec.limit).filter(|limit| !limit.is_zero()),
+            warning: self.signal,
             requeue: self.requeue,
             cwd: absolute(jobspec.cwd.as_deref().unwrap_or_default())?,
             output: self.output.as_deref().map(absolute).transpose()?.map_or(kept, Output::File),

@@ -50,7 +50,9 @@ impl Server {
     }
 
     fn compile(&self, user: Uid, job: Submission) -> Result<(Arc<Spec>, Conditions), Refusal> {
-        let Submission { name, resources, tasks, limit, requeue, cwd, output, queue, wishes, .. } = job;
+        let Submission {
+            name, resources, tasks, limit, warning, requeue, cwd, output, queue, wishes, ..
+        } = job;
         let (graph, queues, reserved) = self.replica.read(|ledger| {
             let reserved = job.reservation.as_deref().map(|name| reserved(ledger, name, user)).transpose()?;
             Ok::<_, Refusal>((ledger.graph()?.clone(), ledger.queues().clone(), reserved))
@@ -68,6 +70,7 @@ impl Server {
             name,
             request,
             limit,
+            warning,
             urgency,
             queue,
             wishes,

@@ -70,6 +70,11 @@ pub(super) fn job(ledger: &Ledger, job: &Job) -> Result<view::Job, Refusal> {
         command: spec.tasks.first().map(|task| task.command.clone()).unwrap_or_default(),
         cwd: spec.cwd.clone(),
         output: spec.output.file(job.id, job.element).filter(|_| job.array.is_none()),
+        peak_memory: job
+            .used
+            .and_then(|used| used.peak_memory)
+            .map(|bytes| Number(bytes as f64 / GIB as f64)),
+        cpu_time: job.used.map(|used| Number(used.cpu.as_secs_f64())),
         queue: spec.queue.clone(),
         labels: spec.wishes.labels.clone(),
         size: amounts(graph, &job.size(graph)),

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::job::{Attempt, Element, Environment, Outcome, Ranks, Spec, Uid};
+use crate::job::{Attempt, Element, Environment, Outcome, Ranks, Signal, Spec, Uid, Used};
 
 /// Everything that a node should be doing, as of one log index.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -23,10 +23,18 @@ pub struct Orders {
 pub(crate) struct Order {
     pub(crate) attempt: Attempt,
     pub(crate) goal: Goal,
-    pub(crate) limit: Option<Duration>,
+    pub(crate) steering: Steering,
     /// From SIGTERM to SIGKILL, if not the agent's usual time.
     pub(crate) grace: Option<Duration>,
-    pub(crate) launch: Option<Launch>,
+    pub(crate) launch: Option<Box<Launch>>,
+}
+
+/// What may change while an attempt runs.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Steering {
+    pub limit: Option<Duration>,
+    /// All that it has been sent so far, so that each arrives once however often this does.
+    pub signals: Vec<Signal>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -47,7 +55,30 @@ pub struct Launch {
     /// With no other node to wait for, it cleans up as soon as its tasks end.
     pub(crate) alone: bool,
     pub ranks: Vec<Ranks>,
+    pub slice: Slice,
     pub ssd: Option<Ssd>,
+}
+
+/// What an attempt holds of one node.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Slice {
+    pub cores: Units,
+    pub gpus: Units,
+    /// In bytes. Zero is no limit.
+    pub memory: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Units {
+    /// Positions from 0, among as many as the inventory gives the node.
+    pub held: Vec<u32>,
+    pub of: u32,
+}
+
+impl Progress {
+    pub fn has_ended(&self) -> bool {
+        self.stage >= Stage::Ended
+    }
 }
 
 impl Launch {
@@ -88,10 +119,13 @@ pub struct Report {
 pub struct Progress {
     pub(crate) stage: Stage,
     pub(crate) exit_code: Option<i32>,
+    pub(crate) used: Option<Used>,
     /// Why the whole job must end.
     pub(crate) abort: Option<(Outcome, String)>,
     /// Why this node should take no more work.
     pub(crate) fault: Option<String>,
+    /// Whether that fault kept the tasks from starting, through no doing of the job's.
+    pub(crate) is_blameless: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

@@ -6,8 +6,10 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 pub(crate) use self::messages::{Goal, Join, Order, Stage};
-pub use self::messages::{Inspection, Launch, Orders, Progress, Report, Ssd, Teardown, TornDown};
-use crate::job::{Attempt, Outcome};
+pub use self::messages::{
+    Inspection, Launch, Orders, Progress, Report, Slice, Ssd, Steering, Teardown, TornDown, Units,
+};
+use crate::job::{Attempt, Outcome, Used};
 
 #[derive(Debug)]
 pub struct Agent {
@@ -27,7 +29,8 @@ pub struct Agent {
 struct Local {
     goal: Goal,
     alone: bool,
-    limit: Option<Duration>,
+    /// The last that was passed on.
+    steering: Option<Steering>,
     grace: Option<Duration>,
     /// Whether the ledger still lists it.
     listed: bool,
@@ -50,12 +53,12 @@ struct Chore {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Effect {
     /// Record the attempt on disk, then set up its share and run the prolog.
-    Prepare(Attempt, Launch),
+    Prepare(Attempt, Box<Launch>),
+    /// Start the tasks, or after a restart take them over.
     Start(Attempt),
     /// Cut short the `Prepare` or `Start` that is under way, with this long after SIGTERM if not the usual.
     Stop(Attempt, Option<Duration>),
-    /// Its time limit has changed.
-    Limit(Attempt, Option<Duration>),
+    Steer(Attempt, Steering),
     /// Record this progress, which a restart must not lose, then run the epilog.
     Clean(Attempt, Progress),
     Record(Attempt, Progress),
@@ -70,7 +73,7 @@ pub enum Input {
     /// The job must end, for a cause found here. Its tasks may still be running.
     Abort(Attempt, Outcome, String),
     /// Every task is gone. This is their highest exit code, if there were any.
-    Ended(Attempt, Option<i32>),
+    Ended(Attempt, Option<i32>, Option<Used>),
     Cleaned(Attempt, Result<(), String>),
     TornDown(Attempt, TornDown),
     /// This report is committed.
@@ -83,8 +86,10 @@ pub enum Input {
 pub enum Failure {
     Stopped,
     Job(String),
-    /// The next job would fail here too.
-    Node(String),
+    /// The next job would fail here too, but this one may be the cause.
+    Prolog(String),
+    /// The node cannot start any job, so this one runs elsewhere.
+    Launch(String),
 }
 
 impl Agent {
@@ -101,13 +106,19 @@ impl Agent {
         }
     }
 
-    /// Takes over an attempt that an earlier agent recorded, and whose processes are now dead.
-    pub fn recover(&mut self, attempt: Attempt, mut progress: Progress) {
-        if progress.stage < Stage::Ended {
+    /// Takes over an attempt that an earlier agent recorded. Only one that it had `started` can go on.
+    pub fn recover(&mut self, attempt: Attempt, mut progress: Progress, started: bool) -> Option<Effect> {
+        let busy = started && progress.stage < Stage::Ended;
+        if busy {
+            progress.stage = Stage::Prepared;
+        } else if progress.stage < Stage::Ended {
             progress.stage = Stage::Ended;
-            progress.abort.get_or_insert((Outcome::NodeLost, "its agent restarted".into()));
+            progress
+                .abort
+                .get_or_insert((Outcome::NodeLost, "its agent restarted before the tasks began".into()));
         }
-        self.attempts.insert(attempt, Local { progress, ..Local::new(Goal::Run, false) });
+        self.attempts.insert(attempt, Local { progress, busy, ..Local::new(Goal::Run, false) });
+        busy.then_some(Effect::Start(attempt))
     }
 
     pub fn attempts(&self) -> Vec<Attempt> {
@@ -125,8 +136,10 @@ impl Agent {
                     local.progress.abort.get_or_insert((outcome, reason));
                 }
             }
-            Input::Ended(attempt, code) => {
-                self.finish(attempt, |progress| (progress.stage, progress.exit_code) = (Stage::Ended, code));
+            Input::Ended(attempt, code, used) => {
+                self.finish(attempt, |progress| {
+                    (progress.stage, progress.exit_code, progress.used) = (Stage::Ended, code, used)
+                });
                 let waiting = self.attempts.get(&attempt).filter(|local| !local.may_clean());
                 effects.extend(waiting.map(|local| Effect::Record(attempt, local.progress.clone())));
             }
@@ -173,15 +186,11 @@ impl Agent {
         self.joined = Some(orders.address.as_ref() == Some(&self.address));
         self.fault.take_if(|_| self.joined == Some(true));
         self.attempts.values_mut().for_each(|local| local.listed = false);
-        for Order { attempt, goal, limit, grace, launch } in orders.attempts {
+        for Order { attempt, goal, steering, grace, launch } in orders.attempts {
             match (self.attempts.get_mut(&attempt), launch) {
                 (Some(local), _) => {
                     (local.listed, local.goal, local.grace) = (true, local.goal.max(goal), grace);
-                    if std::mem::replace(&mut local.limit, limit) != limit
-                        && local.progress.stage < Stage::Ended
-                    {
-                        effects.push(Effect::Limit(attempt, limit));
-                    }
+                    effects.extend(local.steer(attempt, steering));
                 }
                 // It ended before it began here, so there is nothing to clean up.
                 (None, _) if goal == Goal::Stop => {
@@ -189,9 +198,11 @@ impl Agent {
                     self.attempts.insert(attempt, Local { progress, ..Local::new(goal, false) });
                 }
                 (None, Some(launch)) => {
-                    self.attempts
-                        .insert(attempt, Local { busy: true, limit, ..Local::new(goal, launch.alone) });
+                    let mut local = Local { busy: true, ..Local::new(goal, launch.alone) };
+                    local.steering = Some(Steering { limit: launch.spec.limit, signals: Vec::new() });
                     effects.push(Effect::Prepare(attempt, launch));
+                    effects.extend(local.steer(attempt, steering));
+                    self.attempts.insert(attempt, local);
                 }
                 (None, None) => {}
             }
@@ -252,10 +263,11 @@ impl Agent {
 impl Progress {
     fn prepared(&mut self, result: Result<(), Failure>) {
         self.stage = if result.is_ok() { Stage::Prepared } else { Stage::Ended };
-        if let Err(Failure::Job(why) | Failure::Node(why)) = &result {
+        if let Err(Failure::Job(why) | Failure::Prolog(why) | Failure::Launch(why)) = &result {
             self.abort.get_or_insert((Outcome::Failed, why.clone()));
         }
-        if let Err(Failure::Node(why)) = result {
+        self.is_blameless = matches!(result, Err(Failure::Launch(_)));
+        if let Err(Failure::Prolog(why) | Failure::Launch(why)) = result {
             self.fault = Some(why);
         }
     }
@@ -263,8 +275,23 @@ impl Progress {
 
 impl Local {
     fn new(goal: Goal, alone: bool) -> Self {
-        let (limit, grace, progress, acknowledged) = Default::default();
-        Self { goal, alone, limit, grace, listed: true, busy: false, stopping: false, progress, acknowledged }
+        let (steering, grace, progress, acknowledged) = Default::default();
+        Self {
+            goal,
+            alone,
+            steering,
+            grace,
+            listed: true,
+            busy: false,
+            stopping: false,
+            progress,
+            acknowledged,
+        }
+    }
+
+    fn steer(&mut self, attempt: Attempt, steering: Steering) -> Option<Effect> {
+        let is_news = self.steering.replace(steering.clone()).as_ref() != Some(&steering);
+        (is_news && self.progress.stage < Stage::Ended).then_some(Effect::Steer(attempt, steering))
     }
 
     fn must_stop(&self) -> bool {

@@ -2,6 +2,7 @@
 
 mod array;
 mod conditions;
+mod signal;
 mod wishes;
 
 use std::fmt;
@@ -12,6 +13,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::array::Indices;
 pub use self::conditions::{After, Conditions, Dependencies, JobRef};
+pub use self::signal::{Signal, Warning};
 pub(crate) use self::wishes::Scope;
 pub use self::wishes::{Company, Wishes, parse_label};
 use crate::amounts::Amounts;
@@ -115,6 +117,7 @@ pub struct Spec {
     pub name: String,
     pub request: Arc<Request>,
     pub limit: Option<Duration>,
+    pub warning: Option<Warning>,
     pub urgency: u8,
     /// Empty for the default one, until the job is admitted.
     pub queue: String,
@@ -184,6 +187,20 @@ impl Environment {
             let (name, rest) = entry.split_at(entry.iter().position(|&byte| byte == b'=')?);
             Some((name, &rest[1..]))
         })
+    }
+}
+
+/// What an attempt's processes used: on one node, or on all together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Used {
+    /// In bytes, on the node where it was highest.
+    pub peak_memory: Option<u64>,
+    pub cpu: Duration,
+}
+
+impl Used {
+    pub(crate) fn and(self, other: Self) -> Self {
+        Self { peak_memory: self.peak_memory.max(other.peak_memory), cpu: self.cpu.saturating_add(other.cpu) }
     }
 }
 

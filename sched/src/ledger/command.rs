@@ -9,7 +9,7 @@ use uuid::Uuid;
 use super::Reservation;
 use crate::agent::Report;
 use crate::graph::{Hold, Inventory};
-use crate::job::{Attempt, Conditions, Environment, JobId, JobRef, Spec, Uid};
+use crate::job::{Attempt, Conditions, Environment, JobId, JobRef, Signal, Spec, Uid};
 use crate::matcher::Seat;
 use crate::queue::QueueEdit;
 use crate::time::Timestamp;
@@ -104,6 +104,7 @@ pub enum Verb {
     Release,
     Requeue,
     Update(Update),
+    Signal(Signal),
 }
 
 /// What is `None` stays as it is.

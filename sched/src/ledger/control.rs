@@ -1,12 +1,14 @@
-//! What users do to their jobs: cancel, hold, release, requeue and update.
+//! What users do to their jobs: cancel, hold, release, requeue, update and signal.
 
 use std::sync::Arc;
 
 use super::records::Again;
 use super::{Event, Job, Ledger, Refusal, Selection, Update, Verb};
-use crate::job::{JobId, Outcome, Spec, State, Uid};
+use crate::job::{JobId, Outcome, Signal, Spec, State, Uid};
 use crate::text::units::format_duration;
 use crate::time::When;
+
+const MAX_SIGNALS: usize = 10_000;
 
 impl Ledger {
     /// It changes every job or none. Of an array, or of all jobs, it passes over those that are past it.
@@ -24,6 +26,7 @@ impl Ledger {
                 Verb::Hold => self.set_held(id, true, format!("held {by}")),
                 Verb::Release => self.set_held(id, false, format!("released {by}")),
                 Verb::Requeue => self.requeue(id, format!("requeued {by}")),
+                Verb::Signal(signal) => self.signal(id, *signal, format!("sent {signal} {by}")),
                 Verb::Update(update) => {
                     specs.next().into_iter().for_each(|spec| self.replace_spec(id, spec));
                     self.note(id, format!("updated {by}: {}", update.describe()));
@@ -101,6 +104,13 @@ impl Ledger {
         }
     }
 
+    fn signal(&mut self, id: JobId, signal: Signal, text: String) {
+        let Some(attempt) = self.active.get(&id).map(Job::attempt) else { return };
+        self.run(attempt).into_iter().for_each(|run| run.signals.push(signal));
+        self.touch_members(attempt);
+        self.note(id, text);
+    }
+
     /// Each job's spec after an update, if all of them may have it.
     fn updated(&self, ids: &[JobId], update: &Update) -> Result<Vec<Arc<Spec>>, Refusal> {
         let mut specs: Vec<Arc<Spec>> = Vec::new();
@@ -164,6 +174,11 @@ impl Verb {
             Self::Update(Update { queue: Some(_), .. }) if job.state > State::Pending => {
                 Some("only a job that has not started can change its queue")
             }
+            Self::Signal(_) => match job.run.as_ref().map(|run| run.signals.len()) {
+                None => Some("it has no processes to signal"),
+                Some(MAX_SIGNALS..) => Some("it has had as many signals as an attempt may; cancel it"),
+                Some(_) => None,
+            },
             _ => None,
         }
     }

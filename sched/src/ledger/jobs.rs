@@ -8,7 +8,7 @@ use super::{Event, Grant, Job, Ledger, ShareId};
 use crate::agent::{Progress, Stage};
 use crate::amounts::Amounts;
 use crate::graph::{Graph, Hold, VertexId};
-use crate::job::{Attempt, JobId, Outcome, State};
+use crate::job::{Attempt, JobId, Outcome, State, Used};
 use crate::machine::Machine;
 use crate::shard::Change;
 use crate::text::hostlist;
@@ -50,7 +50,16 @@ impl Ledger {
             members.get_mut(&node).ok_or("it has tasks on a node that it does not hold")?.ranks.push(ranks);
         }
         // A lone node waits for nobody.
-        Ok(Run { term, launched: members.len() == 1, members, brokerless, size, stopped: None, grace: None })
+        Ok(Run {
+            term,
+            launched: members.len() == 1,
+            members,
+            brokerless,
+            size,
+            stopped: None,
+            grace: None,
+            signals: Vec::new(),
+        })
     }
 
     pub(super) fn grant(&mut self, grant: &Grant) -> Result<(), String> {
@@ -114,7 +123,14 @@ impl Ledger {
     /// Takes in a node's news of an attempt. Repeats, and news of older attempts, change nothing.
     pub(super) fn progress(&mut self, node: VertexId, attempt: Attempt, progress: &Progress) {
         let Some(member) = self.run(attempt).and_then(|run| run.members.get_mut(&node)) else { return };
+        let used = progress.used.filter(|_| member.stage < Stage::Ended && progress.stage >= Stage::Ended);
         member.stage = member.stage.max(progress.stage);
+        if let Some(job) = self.current(attempt) {
+            job.used = job.used.into_iter().chain(used).reduce(Used::and);
+            if progress.is_blameless && job.outcome.is_none() {
+                job.again = Again::Once;
+            }
+        }
         if let Some((outcome, reason)) = &progress.abort {
             self.conclude(attempt, *outcome, Some(format!("{}: {reason}", self.name(node))));
         }

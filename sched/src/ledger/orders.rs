@@ -1,8 +1,8 @@
 //! What the ledger wants of one node.
 
 use super::{Job, Ledger, Share};
-use crate::agent::{Goal, Launch, Order, Orders, Ssd, Teardown};
-use crate::graph::VertexId;
+use crate::agent::{Goal, Launch, Order, Orders, Slice, Ssd, Steering, Teardown};
+use crate::graph::{Form, Graph, Hold, VertexId};
 use crate::job::{Attempt, State};
 use crate::text::hostlist;
 
@@ -22,11 +22,12 @@ impl Ledger {
                 State::Running => Goal::Prepare,
                 _ => Goal::Stop,
             };
+            let steering = Steering { limit: job.spec.limit, signals: run.signals.clone() };
             let wanted = goal != Goal::Stop && !known.contains(&attempt);
             partial |= wanted && bytes > LAUNCH_BYTES;
             let launch = if wanted && !partial { self.launch(job, id) } else { None };
             bytes += launch.as_ref().map_or(0, Launch::weight);
-            Some(Order { attempt, goal, limit: job.spec.limit, grace: run.grace, launch })
+            Some(Order { attempt, goal, steering, grace: run.grace, launch: launch.map(Box::new) })
         };
         let teardown = |&attempt: &Attempt| {
             let share = self.shares.get(&self.share_id(attempt, id)?)?;
@@ -43,6 +44,7 @@ impl Ledger {
 
     fn launch(&self, job: &Job, node: VertexId) -> Option<Launch> {
         let share = self.share_id(job.attempt(), node).and_then(|id| self.shares.get(&id));
+        let member = job.run.as_deref()?.members.get(&node)?;
         Some(Launch {
             user: job.user,
             element: job.element,
@@ -50,7 +52,8 @@ impl Ledger {
             environment: self.environments.get(job.environment)?.clone(),
             nodelist: hostlist::compress(&job.nodes.iter().map(|&node| self.name(node)).collect::<Vec<_>>()),
             alone: job.nodes.len() == 1,
-            ranks: job.run.as_deref()?.members.get(&node)?.ranks.clone(),
+            ranks: member.ranks.clone(),
+            slice: slice(self.graph().ok()?, node, &member.holds),
             ssd: share.map(|share| Ssd { bytes: self.bytes(share), keeper: share.keeper == Some(node) }),
         })
     }
@@ -65,4 +68,28 @@ impl Ledger {
             )
         })
     }
+}
+
+/// What some holds on a node come to, with all that lies beneath a branch among them.
+fn slice(graph: &Graph, node: VertexId, holds: &[Hold]) -> Slice {
+    let own = |id| holds.binary_search_by_key(&id, |hold| hold.vertex).map_or(0, |found| holds[found].share);
+    let mut slice = Slice::default();
+    for id in graph.subtree(node) {
+        let (vertex, is_covered) = (&graph[id], graph.lineage(id).skip(1).any(|above| own(above) != 0));
+        let share = if is_covered { vertex.everything() } else { own(id) };
+        let units = match graph.kind_name(vertex.kind) {
+            "core" => &mut slice.cores,
+            "gpu" => &mut slice.gpus,
+            "memory" => {
+                let bytes = vertex.amount(share).saturating_mul(graph.step_bytes(vertex.kind).unwrap_or(0));
+                slice.memory = slice.memory.saturating_add(bytes);
+                continue;
+            }
+            _ => continue,
+        };
+        // A member that has been removed keeps its position, as the hardware does.
+        units.held.extend(vertex.members(share).map(|member| units.of + member));
+        units.of += if let Form::Run(members) = vertex.form { members.into() } else { 1 };
+    }
+    slice
 }

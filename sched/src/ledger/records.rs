@@ -11,7 +11,7 @@ use super::claims::Claim;
 use crate::agent::Stage;
 use crate::amounts::Amounts;
 use crate::graph::{Graph, Hold, VertexId};
-use crate::job::{After, Attempt, Element, JobId, Outcome, Ranks, Spec, State, Uid};
+use crate::job::{After, Attempt, Element, JobId, Outcome, Ranks, Signal, Spec, State, Uid, Used};
 use crate::time::{Term, Timestamp};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -26,6 +26,7 @@ pub struct Job {
     pub outcome: Option<Outcome>,
     /// The highest among its tasks, with 128 + N for signal N.
     pub exit_code: Option<i32>,
+    pub used: Option<Used>,
     pub reason: Option<String>,
     pub(super) attempt: u32,
     pub(super) again: Again,
@@ -75,6 +76,7 @@ pub(super) struct Run {
     /// When it began to complete, and how long its tasks have after SIGTERM if not the agent's usual time.
     pub(super) stopped: Option<Timestamp>,
     pub(super) grace: Option<Duration>,
+    pub(super) signals: Vec<Signal>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -145,6 +147,7 @@ impl Job {
             state: State::Pending,
             outcome: None,
             exit_code: None,
+            used: None,
             reason: None,
             attempt: 1,
             again: Again::AsAsked,

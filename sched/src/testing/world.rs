@@ -162,7 +162,7 @@ impl World {
                     assert!(self.started.insert((node.into(), attempt)), "{attempt} started twice")
                 }
                 Effect::Prepare(..) | Effect::Clean(..) | Effect::TearDown(_) | Effect::Stop(..) => {}
-                Effect::Limit(..) | Effect::Record(..) | Effect::Forget(_) => continue,
+                Effect::Steer(..) | Effect::Record(..) | Effect::Forget(_) => continue,
             }
             self.busy.push((node.into(), effect));
         }
@@ -199,7 +199,7 @@ impl World {
             Effect::Prepare(attempt, _) => {
                 Input::Prepared(attempt, result.map_err(crate::agent::Failure::Job))
             }
-            Effect::Start(attempt) => Input::Ended(attempt, Some((!well).into())),
+            Effect::Start(attempt) => Input::Ended(attempt, Some((!well).into()), None),
             Effect::Clean(attempt, _) => Input::Cleaned(attempt, result),
             Effect::TearDown(order) => {
                 Input::TornDown(order.attempt, result.map_or_else(TornDown::Failed, |()| TornDown::Removed))
@@ -209,7 +209,7 @@ impl World {
                     self.busy.iter().position(|busy| *busy == (node.clone(), Effect::Start(attempt)));
                 return running.into_iter().for_each(|position| self.complete(position, false));
             }
-            Effect::Limit(..) | Effect::Record(..) | Effect::Forget(_) => unreachable!(),
+            Effect::Steer(..) | Effect::Record(..) | Effect::Forget(_) => unreachable!(),
         };
         self.tell(&node, input);
     }

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::*;
+use crate::agent::Steering;
 use crate::job::JobRef;
 
 fn submit_if(world: &mut World, conditions: Conditions) -> JobId {
@@ -128,7 +129,10 @@ fn an_update_moves_a_job_in_the_queue_and_a_running_jobs_end() {
     let orders =
         world.ledger.orders(world.graph.node("node0").unwrap(), &world.agents["node0"].attempts()).unwrap();
     let effects = world.agents.get_mut("node0").unwrap().handle(Input::Orders(orders));
-    assert_eq!(effects, [Effect::Limit(world.job(jobs[0]).attempt(), limit)]);
+    assert_eq!(
+        effects,
+        [Effect::Steer(world.job(jobs[0]).attempt(), Steering { limit, signals: Vec::new() })]
+    );
     world.launch();
     assert_eq!(world.standings(&jobs[2..]), ["node1"]);
 

@@ -3,6 +3,7 @@
 use std::io;
 use std::time::Duration;
 
+use berth_sched::job;
 use rustix::process::{Pid, Signal, kill_process, kill_process_group, test_kill_process_group};
 use serde::{Deserialize, Serialize};
 use tokio::process::{Child, Command};
@@ -12,14 +13,14 @@ use crate::daemon::shell_code;
 const POLL: Duration = Duration::from_millis(10);
 
 /// Dropping it kills the group, unless it has been let go.
-pub(super) struct Group {
+pub(crate) struct Group {
     child: Child,
     id: Option<Pid>,
 }
 
 /// Names a group for a later agent, which must not mistake another process for it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Mark {
+pub(crate) struct Mark {
     group: i32,
     /// In clock ticks since boot.
     started: u64,
@@ -27,18 +28,18 @@ pub(super) struct Mark {
 }
 
 impl Group {
-    pub(super) fn spawn(command: &mut Command) -> io::Result<Self> {
+    pub(crate) fn spawn(command: &mut Command) -> io::Result<Self> {
         let child = command.process_group(0).spawn()?;
         Ok(Self { id: child.id().and_then(|id| Pid::from_raw(id as i32)), child })
     }
 
-    pub(super) fn mark(&self) -> Option<Mark> {
+    pub(crate) fn mark(&self) -> Option<Mark> {
         let group = self.id?.as_raw_pid();
         Some(Mark { group, started: Stat::of(group)?.started, boot: boot_id() })
     }
 
     /// The exit code of the first process. Its children may live on.
-    pub(super) async fn wait(&mut self) -> i32 {
+    pub(crate) async fn wait(&mut self) -> i32 {
         self.child.wait().await.map_or(1, shell_code)
     }
 
@@ -51,7 +52,7 @@ impl Group {
     }
 
     /// Kills what is left of the group, and returns the exit code once all of it is gone.
-    pub(super) async fn finish(mut self) -> i32 {
+    pub(crate) async fn finish(mut self) -> i32 {
         let Some(id) = self.id.take() else { return self.wait().await };
         let _ = kill_process_group(id, Signal::KILL);
         let code = self.wait().await;
@@ -60,7 +61,7 @@ impl Group {
     }
 
     /// Leaves any background children running.
-    pub(super) fn let_go(mut self) {
+    pub(crate) fn let_go(mut self) {
         self.id = None;
     }
 }
@@ -74,11 +75,38 @@ impl Drop for Group {
 }
 
 impl Mark {
-    pub(super) async fn kill(&self) {
+    /// `None` if its number has gone to another process.
+    fn id(&self) -> Option<Pid> {
         // A number is not reused while a group still has it, so a missing leader is no cause for doubt.
         let same = self.boot == boot_id()
             && Stat::of(self.group).is_none_or(|leader| leader.started == self.started);
-        if let Some(id) = Pid::from_raw(self.group.max(0)).filter(|id| same && !id.is_init()) {
+        Pid::from_raw(self.group.max(0)).filter(|id| same && !id.is_init())
+    }
+
+    pub(super) fn signal(&self, signal: job::Signal) {
+        use job::Signal::*;
+        let signal = match signal {
+            Hup => Signal::HUP,
+            Int => Signal::INT,
+            Quit => Signal::QUIT,
+            Abrt => Signal::ABORT,
+            Kill => Signal::KILL,
+            Usr1 => Signal::USR1,
+            Usr2 => Signal::USR2,
+            Alrm => Signal::ALARM,
+            Term => Signal::TERM,
+            Cont => Signal::CONT,
+            Stop => Signal::STOP,
+            Tstp => Signal::TSTP,
+            Urg => Signal::URG,
+            Xcpu => Signal::XCPU,
+            Winch => Signal::WINCH,
+        };
+        let _ = self.id().map(|id| kill_process_group(id, signal));
+    }
+
+    pub(crate) async fn kill(&self) {
+        if let Some(id) = self.id() {
             let _ = kill_process_group(id, Signal::KILL);
             emptied(id).await;
         }

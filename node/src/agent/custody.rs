@@ -1,0 +1,94 @@
+//! The agent's side of its supervisor: starting one, handing it tasks, and taking them over again.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::net;
+use std::path::{Path, PathBuf};
+
+use tokio::net::UnixStream;
+use tokio::process::Command;
+use tokio::sync::{Mutex, watch};
+
+use crate::supervisor::wire::{Control, Opening, Ready, Status, receive, send};
+
+pub(super) struct Supervisor {
+    dir: File,
+    /// A supervisor that this agent started stays for as long as this is open.
+    line: Mutex<Option<net::UnixStream>>,
+}
+
+impl Supervisor {
+    pub(super) fn of(dir: &Path) -> io::Result<Self> {
+        Ok(Self { dir: File::open(dir)?, line: Mutex::default() })
+    }
+
+    /// By way of a descriptor, because a socket's path may have only 107 bytes.
+    fn socket(&self) -> PathBuf {
+        format!("/proc/self/fd/{}/supervisor.sock", self.dir.as_raw_fd()).into()
+    }
+
+    /// A supervisor that has answered stays for as long as the connection does.
+    pub(super) async fn connect(&self) -> io::Result<UnixStream> {
+        let mut stream = UnixStream::connect(self.socket()).await?;
+        receive(&mut stream).await.map(|Ready| stream)
+    }
+
+    pub(super) async fn connect_or_start(&self) -> io::Result<UnixStream> {
+        let mut line = self.line.lock().await;
+        match self.connect().await {
+            Err(error) if is_absence(&error) => {}
+            connected => return connected,
+        }
+        let _ = fs::remove_file(self.socket());
+        let (listener, (ours, theirs)) = (net::UnixListener::bind(self.socket())?, net::UnixStream::pair()?);
+        // This path still names the running program after an upgrade has replaced its file.
+        Command::new("/proc/self/exe")
+            .arg0("berth")
+            .arg("supervisor")
+            .current_dir("/")
+            .stdin(OwnedFd::from(listener))
+            .stdout(OwnedFd::from(theirs))
+            .process_group(0)
+            .spawn()?;
+        *line = Some(ours);
+        self.connect().await
+    }
+}
+
+fn is_absence(error: &io::Error) -> bool {
+    use io::ErrorKind::*;
+    matches!(error.kind(), NotFound | ConnectionRefused | ConnectionReset | UnexpectedEof)
+}
+
+/// Passes controls one way and each status the other, until the tasks have ended or the supervisor has.
+pub(super) async fn attend(
+    stream: UnixStream,
+    opening: Opening,
+    mut control: watch::Receiver<Control>,
+    mut hear: impl FnMut(&Status),
+) -> io::Result<Status> {
+    let (mut from, mut to) = stream.into_split();
+    send(&mut to, &opening).await?;
+    let steer = async {
+        loop {
+            let latest = control.borrow_and_update().clone();
+            // The last status may still be there to read.
+            if send(&mut to, &latest).await.is_err() || control.changed().await.is_err() {
+                return std::future::pending().await;
+            }
+        }
+    };
+    let listen = async {
+        loop {
+            match receive::<Status>(&mut from).await? {
+                last if last.ended.is_some() => return Ok(last),
+                status => hear(&status),
+            }
+        }
+    };
+    tokio::select! {
+        never = steer => never,
+        last = listen => last,
+    }
+}

@@ -1,0 +1,212 @@
+//! A job's cgroup: a directory in each version 1 hierarchy that is of use, or one in version 2.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Write};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use berth_sched::job::Used;
+use berth_sched::text::idset;
+use rustix::process::{Pid, Signal, kill_process};
+use serde::{Deserialize, Serialize};
+use tokio::process::Command;
+
+const CONTROLLERS: [&str; 4] = ["pids", "memory", "cpuacct", "cpuset"];
+/// Version 2 gives controllers only to the children of a cgroup without processes, so an agent that
+/// finds itself in one of this name, as systemd's `DelegateSubgroup` makes it, uses the parent.
+const OWN_LEAF: &str = "agent";
+const POLL: Duration = Duration::from_millis(2);
+/// The kernel may hold on to a cgroup for a moment after its last process.
+const REMOVAL_TRIES: u32 = 500;
+
+/// The cgroups beneath which this process may make more.
+#[derive(Debug, Default)]
+pub(crate) struct Hierarchies(Cgroup);
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Cgroup {
+    dirs: Vec<PathBuf>,
+    is_unified: bool,
+}
+
+pub(crate) struct Limits {
+    pub(crate) cpus: Option<Vec<u64>>,
+    pub(crate) memory: Option<u64>,
+    pub(crate) processes: u64,
+}
+
+impl Hierarchies {
+    pub(crate) fn find() -> Self {
+        let [own, mounts] =
+            ["cgroup", "mountinfo"].map(|file| fs::read_to_string(format!("/proc/self/{file}")));
+        let (own, mounts) = (own.unwrap_or_default(), mounts.unwrap_or_default());
+        let usable = |controller| locate(&own, &mounts, controller).filter(|dir| is_writable(dir));
+        let mut dirs: Vec<PathBuf> = CONTROLLERS.into_iter().filter_map(usable).collect();
+        dirs.dedup();
+        // A cpuset alone could not tell a job's processes, since not every job has one.
+        if dirs.first().is_some_and(|first| !first.join("cpuset.cpus").exists()) {
+            return Self(Cgroup { dirs, is_unified: false });
+        }
+        let base =
+            locate(&own, &mounts, "").map(|own| if own.ends_with(OWN_LEAF) { own.join("..") } else { own });
+        let dirs = Vec::from_iter(base.filter(|dir| is_writable(dir)));
+        for (dir, controller) in dirs.iter().flat_map(|dir| CONTROLLERS.map(|controller| (dir, controller))) {
+            let _ = fs::write(dir.join("cgroup.subtree_control"), format!("+{controller}"));
+        }
+        Self(Cgroup { dirs, is_unified: true })
+    }
+
+    /// What cannot be limited here.
+    pub(crate) fn lacking(&self) -> Vec<&'static str> {
+        let enabled = self.0.read("cgroup.subtree_control").unwrap_or_default();
+        let has = |controller: &str, file| match self.0.is_unified {
+            true => enabled.split_whitespace().any(|name| name == controller),
+            false => self.0.dirs.iter().any(|dir| is_hierarchy_of(dir, controller, file)),
+        };
+        let all = [("memory", "memory.limit_in_bytes"), ("cpuset", "cpuset.cpus"), ("pids", "pids.max")];
+        all.into_iter()
+            .filter(|(controller, file)| !has(controller, file))
+            .map(|(controller, _)| controller)
+            .collect()
+    }
+
+    pub(crate) fn are_any(&self) -> bool {
+        self.0.is_real()
+    }
+
+    pub(super) fn child(&self, name: &str) -> Cgroup {
+        Cgroup { dirs: self.0.dirs.iter().map(|dir| dir.join(name)).collect(), ..self.0 }
+    }
+}
+
+/// The root of the pids hierarchy has none of its controller's files.
+fn is_hierarchy_of(dir: &Path, controller: &str, file: &str) -> bool {
+    dir.join(file).exists() || dir.ends_with(controller)
+}
+
+fn is_writable(dir: &Path) -> bool {
+    rustix::fs::access(dir, rustix::fs::Access::WRITE_OK).is_ok()
+}
+
+/// This process's directory for a version 1 controller, or for version 2 if that is empty.
+fn locate(own: &str, mounts: &str, controller: &str) -> Option<PathBuf> {
+    let names = |list: &str| list.split(',').any(|name| name == controller);
+    let path = own
+        .lines()
+        .find_map(|line| line.split_once(':')?.1.split_once(':').filter(|(list, _)| names(list)))?
+        .1;
+    mounts.lines().find_map(|line| {
+        let (place, kind) = line.split_once(" - ")?;
+        let (place, kind): (Vec<_>, Vec<_>) = (place.split(' ').collect(), kind.split(' ').collect());
+        let is_it = matches!(kind[..], ["cgroup2", ..] if controller.is_empty())
+            || matches!(kind[..], ["cgroup", _, options] if names(options));
+        let within = Path::new(path).strip_prefix(place.get(3).filter(|_| is_it)?).ok()?;
+        Some(Path::new(place.get(4)?).join(within))
+    })
+}
+
+impl Cgroup {
+    pub(super) fn is_real(&self) -> bool {
+        !self.dirs.is_empty()
+    }
+
+    fn read(&self, file: &str) -> Option<String> {
+        self.dirs.iter().find_map(|dir| fs::read_to_string(dir.join(file)).ok())
+    }
+
+    /// A file that no directory has belongs to the other version, or to a controller that is not here.
+    fn write(&self, file: &str, value: impl ToString) -> io::Result<()> {
+        let write =
+            |path: &Path| File::options().write(true).open(path)?.write_all(value.to_string().as_bytes());
+        self.dirs.iter().map(|dir| dir.join(file)).try_for_each(|path| match write(&path) {
+            Err(error) if error.kind() != ErrorKind::NotFound => {
+                Err(io::Error::other(format!("{}: {error}", path.display())))
+            }
+            _ => Ok(()),
+        })
+    }
+
+    /// The number in a file, after a key if there is one.
+    fn number(&self, file: &str, key: &str) -> Option<u64> {
+        self.read(file)?.lines().find_map(|line| line.strip_prefix(key)?.trim().parse().ok())
+    }
+
+    pub(crate) fn create(&self, Limits { cpus, memory, processes }: &Limits) -> io::Result<()> {
+        self.dirs.iter().try_for_each(fs::create_dir)?;
+        // In version 1 a new cpuset is empty, and takes no process.
+        for file in ["cpuset.mems", "cpuset.cpus"].into_iter().filter(|_| !self.is_unified) {
+            let inherited =
+                self.dirs.iter().find_map(|dir| fs::read_to_string(dir.with_file_name(file)).ok());
+            inherited.into_iter().try_for_each(|value| self.write(file, value))?;
+        }
+        if let Some(cpus) = cpus {
+            self.write("cpuset.cpus", idset::compress(cpus.iter().copied()))?;
+        }
+        if let Some(bytes) = memory {
+            let files = ["memory.max", "memory.limit_in_bytes", "memory.memsw.limit_in_bytes"];
+            files.into_iter().try_for_each(|file| self.write(file, bytes))?;
+            self.write("memory.swap.max", 0)?;
+        }
+        self.write("pids.max", processes)
+    }
+
+    /// Makes a command's process join before it runs, so that not even its first child is missed.
+    pub(super) fn admit(&self, command: &mut Command) -> io::Result<()> {
+        // Moving one thread, which is all that a new process has, takes no machine-wide lock.
+        let file = if self.is_unified { "cgroup.procs" } else { "tasks" };
+        let doors = self.dirs.iter().map(|dir| File::options().write(true).open(dir.join(file)));
+        let doors: Vec<File> = doors.collect::<io::Result<_>>().map_err(io::Error::other)?;
+        if self.is_real() {
+            let enter =
+                move || doors.iter().try_for_each(|door| Ok(rustix::io::write(door, b"0").map(drop)?));
+            #[expect(
+                unsafe_code,
+                reason = "the standard library has no other way to act between fork and exec"
+            )]
+            // SAFETY: the closure only writes to open files, which neither allocates nor locks.
+            unsafe {
+                command.pre_exec(enter);
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns once it has no processes.
+    pub(super) async fn kill(&self) {
+        while let Some(pids) = self.read("cgroup.procs").filter(|pids| !pids.is_empty()) {
+            // Either of these keeps forks from outrunning the signals.
+            let _ = (self.write("pids.max", 0), self.write("cgroup.kill", 1));
+            for pid in pids.lines().filter_map(|pid| Pid::from_raw(pid.parse().ok()?)) {
+                let _ = kill_process(pid, Signal::KILL);
+            }
+            tokio::time::sleep(POLL).await;
+        }
+    }
+
+    pub(super) fn has_run_out_of_memory(&self) -> bool {
+        let file = if self.is_unified { "memory.events" } else { "memory.oom_control" };
+        self.number(file, "oom_kill ") > Some(0)
+    }
+
+    pub(super) fn used(&self) -> Option<Used> {
+        let (peak_memory, cpu) = match self.is_unified {
+            true => (
+                self.number("memory.peak", ""),
+                self.number("cpu.stat", "usage_usec ").map(Duration::from_micros),
+            ),
+            false => (
+                self.number("memory.max_usage_in_bytes", ""),
+                self.number("cpuacct.usage", "").map(Duration::from_nanos),
+            ),
+        };
+        Some(Used { peak_memory, cpu: cpu? })
+    }
+
+    pub(crate) async fn remove(&self) {
+        for dir in &self.dirs {
+            for _ in (0..REMOVAL_TRIES).take_while(|_| fs::remove_dir(dir).is_err() && dir.exists()) {
+                tokio::time::sleep(POLL).await;
+            }
+        }
+    }
+}

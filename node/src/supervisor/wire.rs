@@ -1,0 +1,73 @@
+//! What passes between an agent and its supervisor: one connection for each attempt.
+//!
+//! After the opening, each message is a whole state, so a new agent needs no history.
+
+use std::io;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use berth_net::codec::Format;
+use berth_sched::agent::{Launch, Steering};
+use berth_sched::job::{Attempt, Outcome, Used};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+
+use super::{Mark, Pen};
+
+/// A supervisor outlives an upgrade of its agent, so this is as fixed as a stored format.
+pub(crate) const FORMAT: Format = Format { name: "supervisor's message", version: 1 };
+const MAX_MESSAGE: u32 = 64 << 20;
+
+/// The supervisor's first message. Until it has come, the supervisor may be about to exit.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Ready;
+
+/// The agent's first message. Without a plan, it asks to take over an attempt.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Opening {
+    pub(crate) attempt: Attempt,
+    pub(crate) plan: Option<Plan>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Plan {
+    pub(crate) launch: Launch,
+    pub(crate) variables: Vec<(String, String)>,
+    /// Standard output and standard error.
+    pub(crate) output: [PathBuf; 2],
+    pub(crate) pen: Pen,
+    pub(crate) kill_wait: Duration,
+    /// Where to leave the last [`Status`], for an agent that is not there to hear it.
+    pub(crate) result: PathBuf,
+}
+
+/// From the agent.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Control {
+    /// `None` leaves it as it is.
+    pub(crate) steering: Option<Steering>,
+    /// With the time from SIGTERM to SIGKILL, if not the usual.
+    pub(crate) stop: Option<Option<Duration>>,
+}
+
+/// From the supervisor.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Status {
+    pub(crate) groups: Vec<Mark>,
+    /// Why the whole job must end.
+    pub(crate) abort: Option<(Outcome, String)>,
+    /// Once every process is gone: the highest exit code, and what they used.
+    pub(crate) ended: Option<(Option<i32>, Option<Used>)>,
+}
+
+pub(crate) async fn send(to: &mut (impl AsyncWrite + Unpin), message: &impl Serialize) -> io::Result<()> {
+    let body = FORMAT.encode(message)?;
+    to.write_all(&[&(body.len() as u32).to_be_bytes()[..], &body].concat()).await
+}
+
+pub(crate) async fn receive<T: DeserializeOwned>(from: &mut (impl AsyncRead + Unpin)) -> io::Result<T> {
+    let mut body = vec![0; from.read_u32().await?.min(MAX_MESSAGE) as usize];
+    from.read_exact(&mut body).await?;
+    Ok(FORMAT.decode(&body)?)
+}

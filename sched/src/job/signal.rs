@@ -1,0 +1,88 @@
+//! Signals by name, so that a client and a node need not agree on their numbers.
+
+use std::fmt;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::text::spelling;
+use crate::text::units::parse_duration;
+
+/// Stored: add variants at the end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Signal {
+    Hup,
+    Int,
+    Quit,
+    Abrt,
+    Kill,
+    Usr1,
+    Usr2,
+    Alrm,
+    Term,
+    Cont,
+    Stop,
+    Tstp,
+    Urg,
+    Xcpu,
+    Winch,
+}
+
+/// With their numbers on most Linux machines, which people also use.
+const SIGNALS: [(Signal, &str, u8); 15] = [
+    (Signal::Hup, "HUP", 1),
+    (Signal::Int, "INT", 2),
+    (Signal::Quit, "QUIT", 3),
+    (Signal::Abrt, "ABRT", 6),
+    (Signal::Kill, "KILL", 9),
+    (Signal::Usr1, "USR1", 10),
+    (Signal::Usr2, "USR2", 12),
+    (Signal::Alrm, "ALRM", 14),
+    (Signal::Term, "TERM", 15),
+    (Signal::Cont, "CONT", 18),
+    (Signal::Stop, "STOP", 19),
+    (Signal::Tstp, "TSTP", 20),
+    (Signal::Urg, "URG", 23),
+    (Signal::Xcpu, "XCPU", 24),
+    (Signal::Winch, "WINCH", 28),
+];
+
+/// A signal some time before the time limit, as in `USR2@90s`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Warning {
+    pub signal: Signal,
+    pub before: Duration,
+}
+
+impl fmt::Display for Signal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "SIG{}", SIGNALS[*self as usize].1)
+    }
+}
+
+impl std::str::FromStr for Signal {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let upper = text.trim().to_ascii_uppercase();
+        let given = upper.strip_prefix("SIG").unwrap_or(&upper);
+        let known =
+            SIGNALS.into_iter().find(|(_, name, number)| given == *name || given.parse() == Ok(*number));
+        known
+            .map(|(signal, ..)| signal)
+            .ok_or_else(|| spelling::unknown("signal", given, &SIGNALS.map(|(_, name, _)| name)))
+    }
+}
+
+impl std::str::FromStr for Warning {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (signal, before) = text.split_once('@').unwrap_or((text, "1m"));
+        // Slurm reads a bare number here as seconds, and berth everywhere else as minutes.
+        if before.trim().parse::<f64>().is_ok() {
+            return Err(format!("give the time a unit, as in {signal}@{before}s"));
+        }
+        Ok(Self { signal: signal.parse()?, before: parse_duration(before)? })
+    }
+}

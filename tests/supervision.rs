@@ -1,0 +1,162 @@
+//! Jobs outlive their agent, and nothing outlives its job.
+
+use std::time::SystemTime;
+
+use berth_sched::graph::Uniform;
+
+use crate::harness::*;
+
+fn agent() -> Daemon {
+    Daemon::Agent("node0".into())
+}
+
+fn await_lines(cluster: &Cluster, file: &str, count: usize) -> Vec<String> {
+    until(&format!("{file} has {count} lines"), || cluster.lines(file).len() == count);
+    cluster.lines(file)
+}
+
+#[test]
+fn a_restarted_agent_adopts_its_jobs_with_their_output_signals_and_limits() {
+    let cluster = Cluster::start(&[]);
+    cluster.script(
+        "task",
+        "trap 'echo got >> signals' USR1\necho before; echo $$ >> pids; await go; echo after; exit 7",
+    );
+    let [job, endless] = ["./task", "sh -c 'echo $$ >> pids; exec sleep 600'"]
+        .map(|task| cluster.submit(&format!("--ssd 1G {task}")));
+    let pids = await_lines(&cluster, "pids", 2);
+    for (round, signal) in [(1, "KILL"), (2, "TERM")] {
+        cluster.sh(&format!("berth kill -s USR1 {job}")).ok();
+        await_lines(&cluster, "signals", round);
+        cluster.sh(&format!("kill -{signal} {}", cluster.local.pid(&agent()).unwrap().as_raw_pid())).ok();
+        until("the agent has gone", || cluster.local.pid(&agent()).is_none());
+        cluster.local.spawn(&agent()).unwrap();
+    }
+    assert!(pids.iter().all(|pid| is_alive(pid)));
+    cluster.sh(&format!("berth update {endless} -t 0.1s && berth wait {endless}")).failed(143, "timeout");
+    cluster.write("go", "");
+    assert_eq!(cluster.sh(&format!("berth wait {job}")).code, 7);
+    let output = cluster.sh(&format!("berth logs {job}")).ok();
+    assert!(output.starts_with("before\n") && output.ends_with("after\n"), "{output}");
+    assert_eq!((cluster.lines("pids"), cluster.lines("signals").len()), (pids, 2));
+    cluster.sh(&format!("berth kill {job}")).failed(1, "job 1 is finished; it has no processes to signal");
+    cluster.assert_idle();
+}
+
+#[test]
+fn a_job_that_ends_with_its_agent_and_every_server_dead_delivers_its_exit_code() {
+    let cluster = Cluster::start(&[]);
+    cluster.script("task", "echo $$ $PPID >> pids; await go; exit 42");
+    let job = cluster.submit("./task");
+    let pids = await_lines(&cluster, "pids", 1).remove(0);
+    let all: Vec<Daemon> = cluster.servers().chain([agent()]).collect();
+    all.iter().for_each(|daemon| cluster.local.kill(daemon).unwrap());
+    cluster.write("go", "");
+    until("the task and its supervisor have gone", || !pids.split(' ').any(is_alive));
+    all.iter().for_each(|daemon| cluster.local.spawn(daemon).unwrap());
+    cluster.await_state(job, "finished");
+    assert_eq!(cluster.ending(job), json!(["finished", "failed", 42]));
+}
+
+/// To an agent that starts afterwards, this is what a reboot looks like.
+#[test]
+fn a_job_whose_supervisor_is_killed_is_lost_and_never_started_again() {
+    for agent_too in [false, true] {
+        let cluster = Cluster::start(&[]);
+        cluster.script("task", "echo $PPID > parent; echo $$ >> pids; await never");
+        let job = cluster.submit("--ssd 1G ./task");
+        let pids = await_lines(&cluster, "pids", 1);
+        agent_too.then(|| cluster.local.kill(&agent()).unwrap());
+        cluster.sh("kill -9 $(cat parent)").ok();
+        agent_too.then(|| cluster.local.spawn(&agent()).unwrap());
+        cluster
+            .sh(&format!("berth wait {job}"))
+            .failed(1, "node-lost: node0: it rebooted, or its supervisor was killed");
+        assert!(cluster.lines("pids") == pids && !is_alive(&pids[0]));
+        assert_eq!(cluster.sh("berth run printenv BERTH_NODE").ok(), "node0\n");
+        cluster.assert_idle();
+    }
+}
+
+#[test]
+fn a_node_that_cannot_launch_is_drained_and_the_job_runs_elsewhere() {
+    let cluster = Cluster::start(&[]);
+    let spool = cluster.local.dir().join("node0/attempts");
+    std::fs::remove_dir(&spool).and(std::fs::write(&spool, "")).unwrap();
+    assert_eq!(cluster.sh("berth run printenv BERTH_NODE").ok(), "node1\n");
+    let node = cluster.node(0);
+    assert!(
+        node["state"] == "drained" && node["reason"].as_str().unwrap().contains("cannot record the job"),
+        "{node}"
+    );
+}
+
+#[test]
+fn a_warning_comes_before_the_limit_then_term_then_kill() {
+    let cluster = Cluster::start(&["jobs.kill_wait=1s"]);
+    cluster.script(
+        "task",
+        "trap 'echo warned >> got' USR2; trap 'echo asked >> got' TERM; echo up >> got; await never",
+    );
+    let job = cluster.submit("-t 2h --signal USR2@1h ./task");
+    await_lines(&cluster, "got", 1);
+    cluster.sh(&format!("berth update {job} -t 30m")).ok();
+    await_lines(&cluster, "got", 2);
+    cluster.sh(&format!("berth update {job} -t 0.1s && berth wait {job}")).failed(137, "timeout");
+    assert_eq!(cluster.lines("got"), ["up", "warned", "asked"]);
+    cluster.sh("berth submit --signal USR2@90 true").failed(2, "as in USR2@90s");
+}
+
+#[test]
+fn a_job_sees_only_its_own_gpus_and_without_cgroups_the_agent_says_so_once() {
+    let cluster = Cluster::start_with(
+        1,
+        Uniform { nodes: 1, racks: 1, gpus: 3, ..FOUR_NODES }.to_toml(),
+        &["jobs.cgroups=false"],
+    );
+    cluster.script("task", "await never");
+    cluster.submit("-g1 ./task");
+    let show = "sh -c 'echo $CUDA_VISIBLE_DEVICES/${ROCR_VISIBLE_DEVICES-unset}'";
+    assert_eq!(
+        ["-g2", ""].map(|gpus| cluster.sh(&format!("berth run {gpus} {show}")).ok()),
+        ["1,2/1,2\n", "/\n"]
+    );
+    cluster.sh("berth run sh -c 'setsid sleep 600 & echo $! > detached'").ok();
+    assert!(!is_alive(&cluster.lines("detached")[0]));
+    let log = std::fs::read_to_string(cluster.local.dir().join("node0.log")).unwrap();
+    assert_eq!(log.matches("no cgroups").count(), 1);
+}
+
+#[test]
+#[ignore = "it needs root, and cgroups with the memory, pids and cpuset controllers"]
+fn a_job_is_held_to_its_memory_processes_and_cores_and_leaves_nothing_behind() {
+    let machine = Uniform { nodes: 1, racks: 1, cores: 1, ..FOUR_NODES };
+    let cluster = Cluster::start_with(1, machine.to_toml(), &["jobs.max_processes=20"]);
+    let hog = |mib| format!("berth run --mem 64M dd if=/dev/zero of=/dev/null bs={mib}M count=1");
+    cluster.sh(&hog(256)).failed(137, "job 1 failed: node0: out of memory: it passed its 64 MiB");
+    let began = SystemTime::now();
+    cluster.sh(&hog(32)).ok();
+    let [peak, cpu] = ["peak_memory", "cpu_time"].map(|key| cluster.job(2)[key].as_f64().unwrap());
+    assert!(
+        (32.0..64.0).contains(&(peak * 1024.0))
+            && cpu > 0.0
+            && cpu < 2.0 * began.elapsed().unwrap().as_secs_f64()
+    );
+
+    cluster.script("hide", "cat /proc/self/cgroup > where; env -i setsid sh -c 'echo $$ > hidden; exec sleep 600' & await hidden");
+    cluster.sh("berth run ./hide").ok();
+    let own = cluster
+        .lines("where")
+        .into_iter()
+        .find_map(|line| Some(line.split_once("/berth-")?.1.to_owned()))
+        .unwrap();
+    assert_eq!(cluster.sh(&format!("find /sys/fs/cgroup -name 'berth-{own}' 2> /dev/null")).out, "");
+    assert!(cluster.lines("hidden").iter().all(|pid| !is_alive(pid)));
+
+    assert_ne!(cluster.sh("berth run sh -c 'for n in $(seq 30); do sleep 600 & done'").code, 0);
+    let siblings = cluster.sh("cat /sys/devices/system/cpu/cpu$(taskset -pc $$ | sed 's/.* //; s/[,-].*//')/topology/thread_siblings_list").ok();
+    assert_eq!(
+        cluster.sh("berth run sed -n 's/^Cpus_allowed_list:\\s*//p' /proc/self/status").ok(),
+        siblings
+    );
+}
