@@ -22,7 +22,7 @@ pub(crate) struct QueueManager {
     feed: Feed,
     /// Whether anything has changed since the last pass began.
     stale: bool,
-    /// When a promise falls due.
+    /// When a pass is due even if nothing changes.
     wake: Option<Timestamp>,
     /// One pass at a time, so a burst of events costs one more.
     passing: bool,

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::io::Write;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use berth_net::Client;
-use berth_net::api::{ListAccounts, ListJobs, ListResources};
+use berth_net::api::{ListAccounts, ListJobs, ListQueues, ListResources};
 use berth_net::view::{Account, Job, Number};
 use berth_sched::job::{Outcome, Uid};
 use berth_sched::sim::swf::{self, Past, Row};
@@ -43,6 +43,11 @@ impl Usage {
         }
         let mut accounts = client.call(&ListAccounts).await?;
         accounts.retain(|account| self.covers(account.user, &account.queue));
+        // A queue that has been removed keeps its accounts.
+        if let Some(name) = self.queue.as_ref().filter(|_| accounts.is_empty()) {
+            let is_known = client.call(&ListQueues).await?.iter().any(|queue| queue.name == *name);
+            ensure!(is_known, "there is no queue `{name}`; `berth queue list` lists them");
+        }
         if self.format.json {
             return Ok(print::json(&accounts)?);
         }

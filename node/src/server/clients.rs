@@ -141,9 +141,8 @@ impl Server {
 
     pub(super) async fn show_job(&self, ShowJob { id, awaiting }: ShowJob) -> Result<view::JobDetail, Fault> {
         if let (Some(state), Ok(id)) = (awaiting, self.replica.read(|ledger| ledger.resolve(id))) {
-            let arrived = || {
-                self.replica.read(|ledger| ledger.find(id).map_or(true, |job| views::state(&job) >= state))
-            };
+            let arrived =
+                || self.replica.read(|ledger| ledger.find(id).map_or(true, |job| job.shown_state() >= state));
             self.bells.wait(Topic::Job(id), JOB_HOLD, arrived).await;
         }
         let mut detail =

@@ -31,15 +31,6 @@ pub(super) fn names(graph: &Graph, nodes: impl IntoIterator<Item = VertexId>) ->
     nodes.into_iter().map(|node| graph[node].name()).collect()
 }
 
-/// An array runs while any of its elements does.
-pub(super) fn state(job: &Job) -> State {
-    match &job.array {
-        Some(array) if array.running > 0 => State::Running,
-        Some(_) if job.state == State::Completing => State::Pending,
-        _ => job.state,
-    }
-}
-
 pub(super) fn array(job: &Job) -> Option<view::Array> {
     let array = job.array.as_ref()?;
     let (size, unstarted, running) = (array.size(), array.unborn_count(), array.running);
@@ -54,7 +45,7 @@ pub(super) fn job(ledger: &Ledger, job: &Job) -> Result<view::Job, Refusal> {
         id: job.id,
         name: spec.name.clone(),
         user: job.user.0,
-        state: state(job),
+        state: job.shown_state(),
         outcome: job.outcome.filter(|_| has_ended),
         exit_code: job.exit_code.filter(|_| has_ended),
         attempt: job.attempt().number,
@@ -95,12 +86,14 @@ pub(super) fn forecast(
     let graph = ledger.graph()?;
     let Forecast { wait, start, is_earliest, nodes, size, victims, shortages, holders, ahead } = planned
         .unwrap_or_else(|| {
-            let (nodes, victims) = job.claimed(graph).unwrap_or_else(|| (job.nodes.clone(), Vec::new()));
-            let (start, holders) = if job.state > State::Pending {
-                (job.started, Vec::new())
-            } else {
-                (None, ledger.rivals(job))
-            };
+            let claimed = job.claimed(graph).map(|(nodes, victims, since)| {
+                (nodes, victims, Some(since.after(Some(ledger.settings().preempt_grace))))
+            });
+            let (nodes, victims, start) = claimed.unwrap_or_else(|| {
+                (job.nodes.clone(), Vec::new(), job.started.filter(|_| job.state > State::Pending))
+            });
+            let holders =
+                if job.state > State::Pending || !nodes.is_empty() { Vec::new() } else { ledger.rivals(job) };
             Forecast { start, nodes, size: job.size(graph), victims, holders, ..Forecast::default() }
         });
     let shortage = |Shortage { kind, needed, free }| {
@@ -108,7 +101,7 @@ pub(super) fn forecast(
         view::Shortage { kind: graph.kind_name(kind).to_owned(), needed, free }
     };
     Ok(view::Forecast {
-        state: if job.state > State::Pending { state(job) } else { job.state },
+        state: if job.state > State::Pending { job.shown_state() } else { job.state },
         reason: job.reason.clone().or_else(|| ledger.obstacle(job)).or(wait.map(|wait| wait.to_string())),
         shortages: shortages.into_iter().map(shortage).collect(),
         blocked_by: holders,

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 const MAX_WISHES: usize = 32;
 const MAX_LABEL: usize = 255;
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Wishes {
     pub labels: Vec<String>,
     pub spread: bool,
@@ -16,13 +16,13 @@ pub struct Wishes {
 }
 
 /// The running jobs that have a label, as `db`, `node:db` or `rack:db`.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Company {
     pub(crate) label: String,
     pub(crate) scope: Option<Scope>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) enum Scope {
     Node,
     Rack,
@@ -39,6 +39,13 @@ pub fn parse_label(text: &str) -> Result<String, String> {
 }
 
 impl Wishes {
+    /// Whether either avoids the other.
+    pub(crate) fn clash(&self, other: &Self) -> bool {
+        let avoids =
+            |one: &Self, other: &Self| one.avoid.iter().any(|company| other.labels.contains(&company.label));
+        avoids(self, other) || avoids(other, self)
+    }
+
     pub(crate) fn check(&self) -> Result<(), String> {
         if self.labels.len() + self.near.len() + self.avoid.len() > MAX_WISHES {
             return Err(format!("a job may have {MAX_WISHES} labels, --near and --avoid in all"));

@@ -63,6 +63,15 @@ impl Array {
 }
 
 impl Job {
+    /// An array runs while any of its elements does.
+    pub fn shown_state(&self) -> State {
+        match &self.array {
+            Some(array) if array.running > 0 => State::Running,
+            Some(_) if self.state == State::Completing => State::Pending,
+            _ => self.state,
+        }
+    }
+
     /// Its own id, and its elements' if it is an array.
     pub(super) fn ids(&self) -> RangeInclusive<JobId> {
         self.id..=JobId(self.id.0 + self.array.as_ref().map_or(0, |array| array.size()))

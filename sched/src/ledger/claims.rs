@@ -8,7 +8,8 @@ use super::{Event, Grant, Job, Ledger, Preemption};
 use crate::amounts::Amounts;
 use crate::graph::Hold;
 use crate::job::{Attempt, JobId, Outcome, State};
-use crate::queue::Ticket;
+use crate::plugin::Site;
+use crate::queue::{Settings, Ticket};
 use crate::shard::Change;
 use crate::time::{Term, Timestamp, When};
 
@@ -19,6 +20,8 @@ pub(super) struct Claim {
     pub(super) term: Term,
     pub(super) size: Amounts,
     pub(super) victims: Vec<Attempt>,
+    /// Those that must have left even though they hold nothing of its grant.
+    pub(super) neighbours: Vec<Attempt>,
     /// When to give up, and plan again without the jobs that have not left.
     pub(super) deadline: Timestamp,
 }
@@ -41,6 +44,13 @@ pub(crate) enum Standing {
     Running,
     /// Since this time.
     Stopping(Timestamp),
+}
+
+impl Holder {
+    /// A job that has been stopping for too long is not counted on any more.
+    pub(crate) fn is_leaving(&self, settings: &Settings, now: Timestamp) -> bool {
+        matches!(self.standing, Standing::Stopping(since) if now < since.after(Some(settings.patience())))
+    }
 }
 
 impl Ledger {
@@ -69,20 +79,25 @@ impl Ledger {
     /// Evicts nobody unless the whole grant fits once the victims, and the jobs that are stopping, are gone.
     pub(super) fn preempt(&mut self, Preemption { grant, victims }: &Preemption) -> Result<(), String> {
         let mut machine = self.machine().map_err(|refusal| refusal.to_string())?.clone();
-        let (doomed, mut found) = (BTreeSet::from_iter(victims), 0);
+        let (doomed, mut found, mut load, mut leaving) =
+            (BTreeSet::from_iter(victims), 0, self.load.clone(), Vec::new());
         for job in self.holding.iter().filter_map(|(_, id)| self.active.get(id)) {
             let is_victim = doomed.contains(&job.attempt());
             found += usize::from(is_victim && job.state == State::Running);
-            if let Some(holder) =
+            let Some(holder) =
                 (is_victim || job.state == State::Completing).then(|| self.holder(job)).flatten()
-            {
-                machine.release(&holder.holds, holder.term);
-            }
+            else {
+                continue;
+            };
+            machine.release(&holder.holds, holder.term);
+            load.remove(&job.spec.queue, job.user, &holder.size);
+            leaving.extend((is_victim || holder.is_leaving(&self.settings, self.now)).then_some(holder));
         }
         if !self.settings.preempt || found != victims.len() {
             return Err("preemption is off, or a victim is not running".into());
         }
-        let (id, size) = (grant.attempt.job, self.vet(grant, &machine)?.size);
+        let (id, size) = (grant.attempt.job, self.vet(grant, &machine, &load)?.size);
+        let neighbours = self.neighbours(grant, &leaving);
 
         self.bear(id);
         let (name, now, grace) = (self.name_of(id), self.now, self.settings.preempt_grace);
@@ -96,7 +111,7 @@ impl Ledger {
         let term = Term { start: Some(now), end: deadline.after(job.spec.limit) };
         let (grant, victims) = (grant.clone(), victims.clone());
         let booking = Change::Booked(grant.holds.clone(), term);
-        job.claim = Some(Box::new(Claim { grant, term, size: size.clone(), victims, deadline }));
+        job.claim = Some(Box::new(Claim { grant, term, size: size.clone(), victims, neighbours, deadline }));
         self.claims.insert(id);
         self.count(id, &size, true);
         self.change(booking);
@@ -105,6 +120,22 @@ impl Ledger {
             self.note(id, text);
         }
         Ok(())
+    }
+
+    /// Those of some jobs that a grant's `--avoid`, or their own, may keep it from sharing a rack with.
+    fn neighbours(&self, grant: &Grant, leaving: &[Holder]) -> Vec<Attempt> {
+        let (Ok(graph), Ok(job)) = (self.graph(), self.find(grant.attempt.job)) else { return Vec::new() };
+        let racks = |holds: &[Hold]| {
+            BTreeSet::from_iter(
+                graph.nodes_of(holds.iter().copied()).into_iter().map(|node| Site::of(graph, node).rack),
+            )
+        };
+        let ours = racks(&grant.holds);
+        let clashing = leaving.iter().filter(|other| job.spec.wishes.clash(&other.ticket.spec.wishes));
+        clashing
+            .filter(|other| !ours.is_disjoint(&racks(&other.holds)))
+            .map(|other| other.ticket.attempt)
+            .collect()
     }
 
     /// The caller tells the queue.
@@ -116,24 +147,47 @@ impl Ledger {
         Some(claim.grant)
     }
 
-    /// Starts each preemptor whose resources have come free, and gives up on those that will not.
+    /// Starts each preemptor whose way is clear, and gives up on those whose way will not be.
     pub(super) fn review_claims(&mut self) {
         for id in self.claims.clone() {
-            let claim = self.active.get(&id).and_then(|job| Some((job.claim.as_ref()?, job.spec.limit)));
-            let (Some((claim, limit)), Some(machine)) = (claim, &mut self.machine) else { continue };
-            let holds = &claim.grant.holds;
-            machine.release(holds, claim.term);
-            let [now, ever] =
-                [When::Now { until: self.now.after(limit) }, When::later(Timestamp::SOME_DAY, None)]
-                    .map(|when| machine.obstacle(holds, when).is_none());
-            machine.book(holds, claim.term);
-            if !now && ever && self.now < claim.deadline {
-                continue;
-            }
-            if let Some(Err(why)) = self.drop_claim(id).map(|grant| self.grant(&grant)) {
+            let verdict = match self.prospect(id) {
+                Some(Prospect::Clear) => self.drop_claim(id).map_or(Ok(()), |grant| self.grant(&grant)),
+                Some(Prospect::Hopeless(why)) => Err(why.to_owned()),
+                None => continue,
+            };
+            if let Err(why) = verdict {
                 self.note(id, format!("gave up on the resources that were kept for it: {why}"));
                 self.line_up(id);
             }
         }
     }
+
+    /// `None` while it is worth waiting.
+    fn prospect(&mut self, id: JobId) -> Option<Prospect> {
+        let (job, machine) = (self.active.get(&id)?, self.machine.as_mut()?);
+        let Claim { grant, term, size, neighbours, deadline, .. } = job.claim.as_deref()?;
+        machine.release(&grant.holds, *term);
+        let [now, ever] =
+            [When::Now { until: self.now.after(job.spec.limit) }, When::later(Timestamp::SOME_DAY, None)]
+                .map(|when| machine.obstacle(&grant.holds, when).is_none());
+        machine.book(&grant.holds, *term);
+        let is_within_limits = || {
+            let mut load = self.load.clone();
+            load.remove(&job.spec.queue, job.user, size);
+            load.reached(&self.queues, (&job.spec.queue, job.user), size).is_none()
+        };
+        let has_left =
+            |other: &Attempt| self.active.get(&other.job).is_none_or(|job| job.attempt() != *other);
+        if now && neighbours.iter().all(has_left) && is_within_limits() {
+            return Some(Prospect::Clear);
+        }
+        let ends =
+            [(!ever, "some are unavailable"), (*deadline <= self.now, "the jobs in its way have not left")];
+        ends.into_iter().find(|(holds, _)| *holds).map(|(_, why)| Prospect::Hopeless(why))
+    }
+}
+
+enum Prospect {
+    Clear,
+    Hopeless(&'static str),
 }

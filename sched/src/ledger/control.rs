@@ -57,14 +57,15 @@ impl Ledger {
         let mut ids = Vec::new();
         for &name in names {
             let job = self.find(self.resolve(name)?)?;
-            match verb.objection(&job) {
-                _ if job.array.is_some() && job.state != State::Finished => {
-                    ids.extend(
-                        self.active.range(job.ids()).map(|(_, job)| job).filter(applies).map(|job| job.id),
-                    );
-                }
-                Some(why) => return Err(Refusal::Invalid(format!("job {name} is {}; {why}", job.state))),
-                None => ids.push(job.id),
+            let count = ids.len();
+            match job.array {
+                Some(_) => ids.extend(
+                    self.active.range(job.ids()).map(|(_, job)| job).filter(applies).map(|job| job.id),
+                ),
+                None => ids.extend(applies(&&*job).then_some(job.id)),
+            }
+            if let Some(why) = verb.objection(&job).filter(|_| ids.len() == count) {
+                return Err(format!("job {name} is {}; {why}", job.shown_state()).into());
             }
         }
         ids.sort_unstable();
@@ -170,7 +171,8 @@ impl Verb {
             Self::Hold if job.state > State::Pending => Some("only a job that has not started can be held"),
             Self::Release if job.state > State::Pending => Some("it is not held"),
             Self::Requeue if job.state > State::Running => Some("submit it again"),
-            Self::Update(_) if job.state > State::Running => Some("there is nothing left to change"),
+            // An array's record stays in step with its elements.
+            Self::Update(_) if job.shown_state() > State::Running => Some("there is nothing left to change"),
             Self::Update(Update { queue: Some(_), .. }) if job.state > State::Pending => {
                 Some("only a job that has not started can change its queue")
             }

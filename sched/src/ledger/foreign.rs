@@ -4,7 +4,7 @@ use std::ops::Bound;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Ledger, Refusal};
+use super::{Event, Ledger, Refusal};
 use crate::amounts::Amounts;
 use crate::graph::{Form, Hold, VertexId};
 use crate::machine::Machine;
@@ -95,11 +95,12 @@ impl Ledger {
                 self.change(Change::Booked(taken, FOR_GOOD));
             }
         }
-        _ = if self.overcommit(id).is_empty() {
-            self.overcommitted.remove(&id)
-        } else {
-            self.overcommitted.insert(id)
-        };
+        if !self.overcommit(id).is_empty() {
+            self.overcommitted.insert(id);
+        } else if self.overcommitted.remove(&id) {
+            // Trials may use the node again, even if nothing on it has come free.
+            self.events.push(Event::Rules);
+        }
     }
 }
 

@@ -10,6 +10,7 @@ use crate::amounts::Amounts;
 use crate::graph::{Graph, Hold, VertexId};
 use crate::job::{Attempt, JobId, Outcome, State, Used};
 use crate::machine::Machine;
+use crate::queue::Load;
 use crate::shard::Change;
 use crate::text::hostlist;
 use crate::time::{Term, Timestamp, When};
@@ -36,7 +37,7 @@ impl Ledger {
     }
 
     /// What a grant would start, if it can be had on a machine. The allocator's view may have gone stale.
-    pub(super) fn vet(&self, grant: &Grant, machine: &Machine) -> Result<Run, String> {
+    pub(super) fn vet(&self, grant: &Grant, machine: &Machine, load: &Load) -> Result<Run, String> {
         let job = self.find(grant.attempt.job).ok();
         let job = job.filter(|job| job.is_in_line() && job.attempt() == grant.attempt && job.array.is_none());
         let (job, graph) = (job.ok_or("it is not pending")?, machine.graph());
@@ -45,7 +46,7 @@ impl Ledger {
         let ((mut members, brokerless), size) =
             (by_node(graph, &grant.holds), Amounts::of(graph, &grant.holds));
         self.check_reservations(job.user, members.keys().copied(), When::Now { until: term.end })?;
-        self.limit(&job, &size).map_or(Ok(()), Err)?;
+        self.limit(&job, &size, load).map_or(Ok(()), Err)?;
         for (node, ranks) in job.spec.lay_out(&grant.seats)? {
             members.get_mut(&node).ok_or("it has tasks on a node that it does not hold")?.ranks.push(ranks);
         }
@@ -64,7 +65,7 @@ impl Ledger {
 
     pub(super) fn grant(&mut self, grant: &Grant) -> Result<(), String> {
         let machine = self.machine().map_err(|refusal| refusal.to_string())?;
-        let (mut run, graph) = (self.vet(grant, machine)?, machine.graph().clone());
+        let (mut run, graph) = (self.vet(grant, machine, &self.load)?, machine.graph().clone());
         let attempt @ Attempt { job: id, number } = grant.attempt;
         self.bear(id);
         self.change(Change::Booked(grant.holds.clone(), run.term));

@@ -8,7 +8,7 @@ use crate::amounts::Amounts;
 use crate::job::{
     After, Attempt, Conditions, Environment, Indices, JobId, JobRef, Outcome, Spec, State, Uid,
 };
-use crate::queue::{Ticket, lineage};
+use crate::queue::{Load, Ticket, lineage};
 use crate::time::Timestamp;
 
 const MAX_ACTIVE_JOBS: usize = 2_000_000;
@@ -80,7 +80,7 @@ impl Ledger {
             After::Start if began && job.array.as_ref().is_none_or(|array| array.started == array.size()) => {
                 Some(true)
             }
-            After::Start => finished.then_some(began),
+            After::Start => finished.then_some(false),
             After::Success => finished.then_some(completed),
             After::Failure => finished.then_some(!completed),
             After::End => finished.then_some(true),
@@ -142,18 +142,27 @@ impl Ledger {
     }
 
     /// The limit that keeps a job of this size from starting now, if one does.
-    pub(super) fn limit(&self, job: &Job, size: &Amounts) -> Option<String> {
+    pub(super) fn limit(&self, job: &Job, size: &Amounts, load: &Load) -> Option<String> {
         match self.throttled(job) {
             Some(array) => Some(format!("over a limit: its array may run {} at once", array.running)),
-            None => self.load.obstacle(self.graph().ok()?, &self.queues, (&job.spec.queue, job.user), size),
+            None => load.obstacle(self.graph().ok()?, &self.queues, (&job.spec.queue, job.user), size),
         }
+    }
+
+    /// Whether a user's job in a queue is within the limits, or may preempt its way there.
+    pub(crate) fn is_worth_a_look(&self, job: (&str, Uid), size: &Amounts) -> bool {
+        self.graph().is_ok_and(|graph| self.load.obstacle(graph, &self.queues, job, size).is_none())
+            || (self.settings.preempt && self.load.may_reclaim(&self.queues, job, size))
     }
 
     /// When a job could start if there were room, unless that depends on a person, a limit or another job.
     pub fn eligible_from(&self, job: &Job) -> Option<Timestamp> {
         let is_due = matches!(job.state, State::Waiting | State::Pending) && job.awaits.is_empty();
-        (is_due && job.claim.is_none() && self.limit(job, &job.spec.size).is_none())
-            .then_some(job.begin.unwrap_or_default())
+        (is_due
+            && job.claim.is_none()
+            && self.throttled(job).is_none()
+            && self.is_worth_a_look((&job.spec.queue, job.user), &job.spec.size))
+        .then_some(job.begin.unwrap_or_default())
     }
 
     /// How many jobs have yet to start in each queue and those in it.
@@ -192,6 +201,12 @@ impl Ledger {
         match (job.state, &job.claim) {
             (State::Held, _) => Some("held; `berth release` lets it run".into()),
             (State::Waiting, _) if job.awaits.is_empty() => Some("waiting for its begin time".into()),
+            // Only a draft can be in this state.
+            (State::Waiting, _)
+                if job.awaits.iter().any(|&(after, other)| self.is_met(after, other) == Some(false)) =>
+            {
+                Some("it would be canceled: a dependency can never be met".into())
+            }
             (State::Waiting, _) => {
                 let names =
                     job.awaits.iter().map(|&(after, other)| format!("{after}:{}", self.name_of(other)));
@@ -204,7 +219,7 @@ impl Ledger {
                 let names = claim.victims.iter().map(|victim| self.name_of(victim.job).to_string());
                 Some(format!("preempting job {}", list(names.collect())))
             }
-            (State::Pending, None) => self.limit(job, &job.spec.size),
+            (State::Pending, None) => self.limit(job, &job.spec.size, &self.load),
             _ => None,
         }
     }

@@ -171,10 +171,14 @@ impl Job {
         Attempt { job: self.id, number: self.attempt }
     }
 
-    /// The nodes that are kept for it while its victims stop, and those victims.
-    pub fn claimed(&self, graph: &Graph) -> Option<(Vec<VertexId>, Vec<JobId>)> {
-        let Claim { grant, victims, .. } = self.claim.as_deref()?;
-        Some((graph.nodes_of(grant.holds.iter().copied()), victims.iter().map(|victim| victim.job).collect()))
+    /// The nodes that are kept for it while its victims stop, those victims, and when they were told to.
+    pub fn claimed(&self, graph: &Graph) -> Option<(Vec<VertexId>, Vec<JobId>, Timestamp)> {
+        let Claim { grant, victims, term, .. } = self.claim.as_deref()?;
+        Some((
+            graph.nodes_of(grant.holds.iter().copied()),
+            victims.iter().map(|victim| victim.job).collect(),
+            term.start?,
+        ))
     }
 
     /// What counts against its limits.

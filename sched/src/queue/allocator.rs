@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::promises::Promises;
 use super::remote::Dry;
 use super::scene::{Scene, Wanted};
+use super::trials::Trials;
 use super::windows::Barring;
 use super::{Plan, Round, Ticket, Wait};
 use crate::graph::Graph;
@@ -28,6 +29,7 @@ pub(super) struct Memory {
     pub(super) dry: Dry,
     pub(super) viable: Viable,
     pub(super) promises: Promises,
+    pub(super) trials: Trials,
 }
 
 impl Allocator {

@@ -81,6 +81,14 @@ impl Load {
         if let Some((name, _)) = queues.over(job.0).find(|(_, rules)| rules.stopped) {
             return Some(format!("queue `{name}` is stopped"));
         }
+        for (name, rules) in queues.over(job.0) {
+            if let Some((kind, most)) = rules.max_per_job.passed_by(&Amounts::default(), size) {
+                return Some(format!(
+                    "over a limit: queue `{name}` allows {} per job",
+                    graph.describe(kind, most)
+                ));
+            }
+        }
         let (name, whose) = self.reached(queues, job, size)?;
         let (cap, tally) = (queues.get(name).ok()?.cap(whose), self.tally(name, whose));
         let (most, used) = match (cap.amounts.passed_by(&tally.amounts, size), cap.jobs.unwrap_or(0)) {
@@ -92,6 +100,13 @@ impl Load {
         };
         let per = if whose.is_some() { " per user" } else { "" };
         Some(format!("over a limit: queue `{name}` allows {most}{per}, with {used} in use"))
+    }
+
+    /// Whether a job is owed room by its queue, and kept from it only by the maximum of a queue around that.
+    pub(crate) fn may_reclaim(&self, queues: &Queues, job: (&str, Uid), size: &Amounts) -> bool {
+        let is_inside = |outer: &str| self.owed(queues, job.0, size).any(|owed| owed.len() > outer.len());
+        self.reached(queues, job, size).is_some_and(|(outer, user)| user.is_none() && is_inside(outer))
+            && queues.over(job.0).all(|(_, rules)| !rules.stopped)
     }
 
     /// The queues, from this one outwards, whose guarantees have room for a job of this size.

@@ -20,6 +20,7 @@ mod scene;
 mod settings;
 #[cfg(test)]
 mod tests;
+mod trials;
 mod windows;
 
 use std::fmt;
@@ -71,7 +72,7 @@ impl Verdicts {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Waits {
     pub(crate) reasons: Vec<(JobId, Wait)>,
-    /// When promises need another pass, even if nothing happens until then.
+    /// When promises or trials need another pass, even if nothing happens until then.
     pub wake: Option<Timestamp>,
 }
 
@@ -99,6 +100,11 @@ pub enum Wait {
 }
 
 impl Wait {
+    /// Whether it is the job's own reason, but one that another job's start or end may remove.
+    fn passes_with_jobs(&self) -> bool {
+        matches!(self, Self::Limit(_) | Self::Plugin(_))
+    }
+
     pub fn start(&self) -> Option<Timestamp> {
         if let Self::Promised(start) = self { Some(*start) } else { None }
     }

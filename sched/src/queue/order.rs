@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Load, Round, Wait, Waits, fair};
 use crate::amounts::Amounts;
-use crate::job::{Attempt, JobId, Spec, Uid};
+use crate::job::{Attempt, JobId, Spec, Uid, Wishes};
 use crate::ledger::{Event, Job, Ledger};
 use crate::shard::Change;
 use crate::time::Timestamp;
@@ -24,13 +24,21 @@ pub struct Ticket {
     pub(crate) array: Option<JobId>,
 }
 
-/// Jobs that meet the same limits and shares, so that one test speaks for all of them.
-type Lane = (String, Uid, Amounts);
+/// Jobs that meet the same limits, shares and plugins, so that one test speaks for all of them.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Lane {
+    queue: String,
+    user: Uid,
+    size: Amounts,
+    wishes: Wishes,
+}
+
 type Place = (Reverse<u8>, Timestamp, JobId);
 
 impl Ticket {
     fn lane(&self) -> Lane {
-        (self.spec.queue.clone(), self.user, self.spec.size.clone())
+        let Spec { queue, size, wishes, .. } = &*self.spec;
+        Lane { queue: queue.clone(), user: self.user, size: size.clone(), wishes: wishes.clone() }
     }
 
     fn place(&self) -> Place {
@@ -43,19 +51,35 @@ impl Ticket {
 pub struct Queue {
     tickets: BTreeMap<JobId, Ticket>,
     lanes: BTreeMap<Lane, BTreeSet<Place>>,
-    /// Jobs that wait for a reason of their own are out of their lanes, and so use no depth:
-    /// some until the machine is repaired, and some until any job starts or ends.
-    until_repair: Siding,
-    until_change: Siding,
-    /// Whether the last pass moved jobs aside, and so made room for others to be looked at.
+    /// Those that wait for a reason of their own use no depth. Jobs are set aside until the machine is
+    /// repaired. Whole lanes are until any job starts or ends, which is too often to go through their jobs.
+    until_repair: Siding<JobId>,
+    until_change: Siding<Lane>,
+    /// Whether the last pass set any aside, and so made room for others to be looked at.
     digging: bool,
     reasons: BTreeMap<JobId, Wait>,
 }
 
-#[derive(Debug, Default)]
-struct Siding {
-    jobs: BTreeMap<JobId, Wait>,
+#[derive(Debug)]
+struct Siding<K> {
+    waits: BTreeMap<K, Wait>,
     due: bool,
+}
+
+impl<K> Default for Siding<K> {
+    fn default() -> Self {
+        Self { waits: BTreeMap::new(), due: false }
+    }
+}
+
+impl<K> Siding<K> {
+    fn is_due(&self) -> bool {
+        self.due && !self.waits.is_empty()
+    }
+
+    fn recall(&mut self) -> BTreeMap<K, Wait> {
+        if self.due { std::mem::take(self).waits } else { BTreeMap::new() }
+    }
 }
 
 impl Queue {
@@ -71,6 +95,7 @@ impl Queue {
 
     fn insert(&mut self, ticket: Ticket) {
         self.remove(ticket.attempt.job);
+        self.until_change.waits.remove(&ticket.lane());
         self.lanes.entry(ticket.lane()).or_default().insert(ticket.place());
         self.tickets.insert(ticket.attempt.job, ticket);
     }
@@ -78,9 +103,8 @@ impl Queue {
     fn remove(&mut self, job: JobId) {
         self.leave_lane(job);
         self.tickets.remove(&job);
-        for waits in [&mut self.reasons, &mut self.until_repair.jobs, &mut self.until_change.jobs] {
-            waits.remove(&job);
-        }
+        self.reasons.remove(&job);
+        self.until_repair.waits.remove(&job);
     }
 
     fn leave_lane(&mut self, job: JobId) {
@@ -119,9 +143,8 @@ impl Queue {
     pub fn round(&mut self, ledger: &Ledger, now: Timestamp) -> Round {
         // Recalling them too soon could hide the jobs behind them for ever.
         if !std::mem::take(&mut self.digging) {
-            let due =
-                [&mut self.until_repair, &mut self.until_change].into_iter().filter(|siding| siding.due);
-            for (job, wait) in due.flat_map(|siding| std::mem::take(siding).jobs) {
+            self.until_change.recall();
+            for (job, wait) in self.until_repair.recall() {
                 let Some(ticket) = self.tickets.get(&job) else { continue };
                 self.lanes.entry(ticket.lane()).or_default().insert(ticket.place());
                 self.reasons.insert(job, wait);
@@ -147,15 +170,16 @@ impl Queue {
 
     /// Merges the lanes that no limit holds back: by urgency, then guarantee, then age less fair-share delay.
     fn walk(&self, ledger: &Ledger, now: Timestamp, stop: Option<JobId>) -> Round {
-        let Ok(graph) = ledger.graph() else { return Round::default() };
         let (queues, depth, mut load) = (ledger.queues(), ledger.settings().depth, ledger.load().clone());
-        let is_open =
-            |(queue, user, size): &Lane| load.obstacle(graph, queues, (queue, *user), size).is_none();
+        let is_open = |lane @ Lane { queue, user, size, .. }: &Lane| {
+            let is_shut = self.until_change.waits.get(lane).is_some_and(|_| stop.is_none());
+            !is_shut && ledger.is_worth_a_look((queue, *user), size)
+        };
         let open = self.lanes.iter().filter(|(lane, _)| is_open(lane));
         let mut lanes: Vec<_> = open.map(|(lane, places)| (lane, places.iter().peekable())).collect();
-        let contenders = lanes.iter().map(|((queue, user, _), _)| (&**queue, *user)).collect();
+        let contenders = lanes.iter().map(|(Lane { queue, user, .. }, _)| (&**queue, *user)).collect();
         let delays = fair::delays(ledger, &contenders, now);
-        let rank = |load: &Load, (queue, user, size): &Lane, &(urgency, submitted, id): &Place| {
+        let rank = |load: &Load, Lane { queue, user, size, .. }: &Lane, &(urgency, submitted, id): &Place| {
             let delay = delays.get(&(&**queue, *user)).unwrap_or(&0);
             (urgency, load.owed(queues, queue, size).next().is_none(), submitted.0.saturating_add(*delay), id)
         };
@@ -165,7 +189,7 @@ impl Queue {
 
         let (mut jobs, mut slots) = (Vec::new(), BTreeMap::new());
         while let Some(Reverse((head, number))) = heads.pop().filter(|_| jobs.len() < depth) {
-            let (lane @ (queue, user, size), ref mut places) = lanes[number];
+            let (lane @ Lane { queue, user, size, .. }, ref mut places) = lanes[number];
             // The jobs before it may have used up the guarantee that it was ranked by.
             if let Some(&(_, _, id)) = places.next_if(|place| rank(&load, lane, place) == head) {
                 let before = jobs.len();
@@ -190,34 +214,41 @@ impl Queue {
     /// Takes in a pass's reasons, and tells whether to run another at once.
     pub fn note(&mut self, ledger: &Ledger, waits: Waits) -> bool {
         self.reasons.clear();
+        let mut lanes = BTreeMap::<Lane, Option<Wait>>::new();
+        let any_closes = waits.reasons.iter().any(|(_, wait)| wait.passes_with_jobs());
         for (job, wait) in waits.reasons {
             let id = ticket_of(ledger, job);
-            let siding = match wait {
-                // An array's first element speaks for the rest.
-                _ if self.reasons.contains_key(&id) || !self.tickets.contains_key(&id) => continue,
-                Wait::Unavailable | Wait::Reserved(_) => &mut self.until_repair,
-                Wait::Plugin(_) => &mut self.until_change,
-                _ => {
-                    self.reasons.insert(id, wait);
-                    continue;
-                }
+            // An array's first element speaks for the rest.
+            let Some(ticket) = self.tickets.get(&id).filter(|_| !self.reasons.contains_key(&id)) else {
+                continue;
             };
-            siding.jobs.insert(id, wait);
-            self.leave_lane(id);
+            if let Wait::Unavailable | Wait::Reserved(_) = wait {
+                self.until_repair.waits.insert(id, wait);
+                self.leave_lane(id);
+                self.digging = true;
+                continue;
+            }
+            // A lane stays open for any job in it that is waiting its turn.
+            if any_closes {
+                lanes
+                    .entry(ticket.lane())
+                    .or_insert_with(|| Some(wait.clone()))
+                    .take_if(|_| !wait.passes_with_jobs());
+            }
+            self.reasons.insert(id, wait);
+        }
+        for (lane, wait) in lanes.into_iter().filter_map(|(lane, wait)| Some((lane, wait?))) {
+            self.until_change.waits.insert(lane, wait);
             self.digging = true;
         }
-        self.digging
-            || [&self.until_repair, &self.until_change]
-                .iter()
-                .any(|siding| siding.due && !siding.jobs.is_empty())
+        self.digging || self.until_repair.is_due() || self.until_change.is_due()
     }
 
     /// Why a job, or an array, did not start in the last pass that looked at it.
     pub fn reason(&self, ledger: &Ledger, job: JobId) -> Option<&Wait> {
         let job = ticket_of(ledger, job);
-        [&self.reasons, &self.until_repair.jobs, &self.until_change.jobs]
-            .into_iter()
-            .find_map(|waits| waits.get(&job))
+        let its_lanes = || self.until_change.waits.get(&self.tickets.get(&job)?.lane());
+        self.reasons.get(&job).or(self.until_repair.waits.get(&job)).or_else(its_lanes)
     }
 }
 

@@ -10,10 +10,11 @@ use super::backfill::Backfill;
 use super::promises::Promises;
 use super::remote::Remote;
 use super::scene::{Scene, Wanted};
+use super::trials::Trials;
 use super::{Answers, Policy, Script, Ticket, Verdicts, Wait, preempt};
 use crate::amounts::Amounts;
 use crate::graph::ShardId;
-use crate::ledger::{Grant, Preemption};
+use crate::ledger::Grant;
 use crate::matcher::{self, Placement};
 use crate::shard::Shard;
 
@@ -21,8 +22,6 @@ use crate::shard::Shard;
 const LOOKAHEAD: usize = 64;
 /// A pass stops once its grants have this many holds, which bounds the size of their log entry.
 const MAX_HOLDS: usize = 1 << 16;
-/// How many kinds of job may look for victims in vain in one pass.
-const MAX_TRIALS: usize = 16;
 
 pub struct Plan {
     pub(super) scene: Scene,
@@ -40,18 +39,19 @@ pub struct Plan {
     next: Option<usize>,
     exchanges: u32,
     holds: usize,
-    /// The jobs whose trials found no victims.
-    tried: Vec<Wanted>,
+    trials: Trials,
+    /// The last job that plugins kept waiting, and how many had been granted then. Its like need no second look.
+    objection: Option<(Wanted, usize, Wait)>,
 }
 
 impl Plan {
     pub(super) fn new(scene: Scene, compiled: Vec<Result<Wanted, Ticket>>, memory: Memory) -> Self {
-        let (Memory { dry, viable, promises }, mut verdicts) = (memory, Verdicts::default());
+        let (Memory { dry, viable, promises, trials }, mut verdicts) = (memory, Verdicts::default());
         let mut unfit = |ticket: Ticket| verdicts.waits.reasons.push((ticket.attempt.job, Wait::Unavailable));
         let jobs = compiled.into_iter().filter_map(|job| job.map_err(&mut unfit).ok());
         let (jobs, trunk, racks) =
             (jobs.collect(), scene.machine.shards[0].clone(), Remote::new(&scene.machine, dry));
-        let (is_rehearsal, backfill, next, exchanges, holds, tried) = Default::default();
+        let (is_rehearsal, backfill, next, exchanges, holds, objection) = Default::default();
         Self {
             scene,
             promises,
@@ -65,15 +65,22 @@ impl Plan {
             next,
             exchanges,
             holds,
-            tried,
+            trials,
+            objection,
         }
     }
 
     pub(super) fn into_memory(self) -> Memory {
-        Memory { dry: self.racks.into_dry(), viable: self.viable, promises: self.promises }
+        Memory {
+            dry: self.racks.into_dry(),
+            viable: self.viable,
+            promises: self.promises,
+            trials: self.trials,
+        }
     }
 
     fn begin(&mut self) -> usize {
+        self.trials.begin_pass(&self.scene);
         self.viable.refresh(&self.scene);
         self.jobs.retain(|job| match self.viable.reason(&self.scene, job) {
             Some(wait) => {
@@ -99,7 +106,9 @@ impl Plan {
             self.carry_out(next, verdict);
             (next, self.exchanges) = (next + 1, 0);
         }
-        (self.next, self.verdicts.waits.wake) = (Some(next), self.promises.wake(self.scene.now));
+        let again = self.trials.are_unfinished(&self.scene).then_some(self.scene.now);
+        (self.next, self.verdicts.waits.wake) =
+            (Some(next), again.or_else(|| self.promises.wake(self.scene.now)));
         Vec::new()
     }
 
@@ -131,9 +140,24 @@ impl Plan {
         let (job, scene) = (&mut self.jobs[position], &mut self.scene);
         scene.catch_up();
         if scene.plugins.concern(&job.ticket.spec) {
+            let is_alike = |(other, grants, _): &&(Wanted, usize, Wait)| {
+                *grants == self.verdicts.grants.len()
+                    && Arc::ptr_eq(&other.shape, &job.shape)
+                    && other.ticket.spec == job.ticket.spec
+                    && other.ticket.user == job.ticket.user
+            };
+            self.objection.as_ref().filter(is_alike).map_or(Ok(()), |(.., wait)| Err(wait.clone()))?;
             job.barred = scene.judge(job).barred().into();
-            self.viable.reason(scene, job).map_or(Ok(()), Err)?;
+            if let Some(wait) = self.viable.reason(scene, job) {
+                self.objection = Some((job.clone(), self.verdicts.grants.len(), wait.clone()));
+                return Err(wait);
+            }
         }
+        self.apply_policy(position)
+    }
+
+    fn apply_policy(&mut self, position: usize) -> Result<Placement, Wait> {
+        let (job, scene) = (&self.jobs[position], &mut self.scene);
         match scene.settings.policy {
             Policy::Fcfs | Policy::Easy => self.backfill.decide(scene, job),
             Policy::Hybrid | Policy::Conservative => self.promises.decide(scene, job),
@@ -150,13 +174,30 @@ impl Plan {
         }
     }
 
+    /// A placement with its size. On an uneven or partly full machine, that can be more than was expected.
+    fn measure(&self, position: usize, placement: Placement) -> Result<(Placement, Amounts), Wait> {
+        let size = Amounts::of(self.scene.graph(), &placement.holds);
+        self.scene.limit(&self.jobs[position].ticket, &size).map_or(Ok((placement, size)), Err)
+    }
+
+    /// Tries again on idle nodes alone, as on the empty machine that the job was measured on.
+    fn pack(&mut self, position: usize) -> Option<(Placement, Amounts)> {
+        self.scene.catch_up();
+        let (scene, job) = (&self.scene, &mut self.jobs[position]);
+        let (graph, when) = (scene.graph(), job.starting(scene.now));
+        let busy = graph.nodes().filter(|&node| !scene.machine.shard_of(node).is_idle(node, when));
+        let mut barred = busy.map(|node| graph.all_of(node)).chain(job.barred.iter().copied()).collect();
+        graph.tidy(&mut barred);
+        job.barred = barred.into();
+        scene.place(job, when, &[])?;
+        self.apply_policy(position).and_then(|placement| self.measure(position, placement)).ok()
+    }
+
     fn carry_out(&mut self, position: usize, verdict: Result<Placement, Wait>) {
-        let job = &self.jobs[position];
-        // On an uneven machine, a job can get more than it was expected to.
         let sized = verdict.and_then(|placement| {
-            let size = Amounts::of(self.scene.graph(), &placement.holds);
-            self.scene.limit(&job.ticket, &size).map_or(Ok((placement, size)), Err)
+            self.measure(position, placement).or_else(|limit| self.pack(position).ok_or(limit))
         });
+        let job = &self.jobs[position];
         match sized {
             Ok((placement, size)) => {
                 book(&self.scene, &mut self.trunk, &mut self.racks, job, &placement);
@@ -168,35 +209,28 @@ impl Plan {
             Err(wait) => {
                 self.verdicts.waits.reasons.push((job.id(), wait.clone()));
                 let may_try = !self.is_rehearsal || position + 1 == self.jobs.len();
-                if may_try && self.scene.settings.preempt && !matches!(wait, Wait::Behind(_) | Wait::Limit(_))
-                {
-                    self.look_for_victims(position);
+                if may_try && self.scene.settings.preempt {
+                    self.look_for_victims(position, &wait);
                 }
             }
         }
         self.racks.settle();
     }
 
-    fn look_for_victims(&mut self, position: usize) {
-        let (job, scene) = (&self.jobs[position], &mut self.scene);
-        let is_alike = |other: &Wanted| {
-            let [ours, theirs] = [job, other].map(|job| {
-                let Ticket { user, spec, .. } = &job.ticket;
-                (Arc::as_ptr(&job.shape), user, spec.urgency, &spec.queue, spec.limit, &spec.wishes)
-            });
-            ours == theirs
+    fn look_for_victims(&mut self, position: usize, wait: &Wait) {
+        let (job @ Wanted { ticket: Ticket { user, spec, .. }, .. }, scene) =
+            (&self.jobs[position], &mut self.scene);
+        let could_help = match wait {
+            Wait::Limit(_) => scene.load.may_reclaim(&scene.queues, (&spec.queue, *user), &spec.size),
+            other => !matches!(other, Wait::Behind(_)),
         };
-        if scene.holders.is_empty() || self.tried.len() == MAX_TRIALS || self.tried.iter().any(is_alike) {
+        if !could_help || scene.holders.is_empty() || !self.trials.admit(job) {
             return;
         }
         scene.catch_up();
         let promise = self.promises.withdraw(scene, job.id());
         let spoken_for = self.backfill.spoken_for(scene, job, preempt::latest_end(scene, job));
-        let is_within_limits = |found: &Preemption| {
-            scene.limit(&job.ticket, &Amounts::of(scene.graph(), &found.grant.holds)).is_none()
-        };
-        self.verdicts.preemption = preempt::choose(scene, job, spoken_for).filter(is_within_limits);
-        self.tried.push(job.clone());
+        self.verdicts.preemption = preempt::choose(scene, job, spoken_for);
         promise.into_iter().for_each(|promise| self.promises.make(scene, job.id(), promise));
     }
 

@@ -5,10 +5,11 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::Load;
 use super::rules::lineage;
 use super::scene::{Scene, Wanted};
-use crate::graph::{Hold, Kind, ShardId, VertexId};
+use super::{Load, Ticket};
+use crate::amounts::Amounts;
+use crate::graph::{Hold, ShardId, VertexId};
 use crate::ledger::{Grant, Holder, Preemption, Standing};
 use crate::machine::Machine;
 use crate::matcher::{self, Offer, Placement, Question, Racks};
@@ -53,6 +54,12 @@ pub(super) fn choose(scene: &Scene, job: &Wanted, spoken_for: &[Hold]) -> Option
         options.into_iter().min_by_key(|victims| harm(victims.iter().map(|&one| &scene.holders[one])))?;
     // Victims chosen for one node may also clear others, and so make one another needless.
     let Outcome { victims, placement } = trial.run(&best, None)?;
+    // It may have come out larger than the size that the limits were tested with.
+    if trial.load.is_none()
+        && scene.limit(&job.ticket, &Amounts::of(scene.graph(), &placement.holds)).is_some()
+    {
+        return None;
+    }
     Some(Preemption {
         grant: Grant { attempt: job.ticket.attempt, holds: placement.holds, seats: placement.seats },
         victims: victims.into_iter().map(|one| scene.holders[one].ticket.attempt).collect(),
@@ -88,7 +95,7 @@ impl<'a> Rights<'a> {
         scene
             .holders
             .iter()
-            .filter(|holder| is_leaving(scene, holder))
+            .filter(|holder| holder.is_leaving(&scene.settings, scene.now))
             .for_each(|holder| unload(&mut load, holder));
         let owed = load.owed(&scene.queues, &spec.queue, &spec.size).collect();
         Self { scene, job, load, owed }
@@ -106,18 +113,22 @@ impl<'a> Rights<'a> {
     }
 
     /// Takes a victim off a load, and tells whether each other queue is left with its guarantee.
+    /// A queue has that once it has the guaranteed amount of any one kind, since it could then start no more within it.
     fn evict(&self, load: &mut Load, one: usize) -> bool {
         let victim = &self.scene.holders[one];
         unload(load, victim);
-        self.guarded(victim).all(|(name, kind, due)| load.tally(name, None).amounts.get(kind) >= due)
+        self.guarded(victim).all(|(name, due)| {
+            let left = load.tally(name, None).amounts;
+            due.iter().any(|(kind, due)| victim.size.get(kind) > 0 && left.get(kind) >= due)
+        })
     }
 
     /// The guarantees that cover a job. A queue that it shares with the preemptor loses nothing.
-    fn guarded(&self, victim: &'a Holder) -> impl Iterator<Item = (&'a str, Kind, u64)> {
-        let over = self.scene.queues.over(&victim.ticket.spec.queue);
+    fn guarded(&self, victim: &'a Holder) -> impl Iterator<Item = (&'a str, &'a Amounts)> {
+        let over =
+            self.scene.queues.over(&victim.ticket.spec.queue).map(|(name, rules)| (name, &rules.guaranteed));
         over.filter(|(name, _)| !lineage(&self.job.ticket.spec.queue).any(|ours| ours == *name))
-            .flat_map(|(name, rules)| rules.guaranteed.iter().map(move |(kind, due)| (name, kind, due)))
-            .filter(|(_, kind, _)| victim.size.get(*kind) > 0)
+            .filter(|(_, due)| due.iter().any(|(kind, _)| victim.size.get(kind) > 0))
     }
 
     fn keeps_guarantees(&self, victims: &[usize]) -> bool {
@@ -146,11 +157,6 @@ fn unload(load: &mut Load, Holder { ticket, size, .. }: &Holder) {
     load.remove(&ticket.spec.queue, ticket.user, size);
 }
 
-/// A job that has been stopping for too long is not counted on any more.
-fn is_leaving(scene: &Scene, holder: &Holder) -> bool {
-    matches!(holder.standing, Standing::Stopping(since) if scene.now < since.after(Some(scene.settings.patience())))
-}
-
 struct Outcome {
     victims: Vec<usize>,
     placement: Placement,
@@ -159,10 +165,12 @@ struct Outcome {
 /// Copies of the machine and of the plugins' state, with some jobs taken away.
 struct Trial<'a> {
     scene: &'a Scene,
-    shape: &'a Arc<Shape>,
+    job: &'a Wanted,
     when: When,
     machine: Machine,
     judge: Judge<'a>,
+    /// Only if a limit is in the job's way too.
+    load: Option<Load>,
     /// Tidy.
     avoid: Vec<Hold>,
 }
@@ -175,14 +183,21 @@ impl<'a> Trial<'a> {
         let mut avoid = [&scene.windows.fence(&unbarred, when, spoken_for), &*scene.overcommitted].concat();
         scene.graph().tidy(&mut avoid);
         let (machine, judge) = (scene.machine.clone(), scene.judge(job));
-        let mut trial = Self { scene, shape: &job.shape, when, machine, judge, avoid };
-        let leaving = (0..scene.holders.len()).filter(|&one| is_leaving(scene, &scene.holders[one]));
+        let load = scene.limit(&job.ticket, &job.ticket.spec.size).map(|_| scene.load.clone());
+        let mut trial = Self { scene, job, when, machine, judge, load, avoid };
+        let leaving =
+            (0..scene.holders.len()).filter(|&one| scene.holders[one].is_leaving(&scene.settings, scene.now));
         leaving.for_each(|one| trial.set_present(one, false));
         trial
     }
 
     fn set_present(&mut self, one: usize, present: bool) {
-        let Holder { holds, term, .. } = &self.scene.holders[one];
+        let holder @ Holder { ticket, holds, term, size, .. } = &self.scene.holders[one];
+        match &mut self.load {
+            Some(load) if present => load.add(&ticket.spec.queue, ticket.user, size),
+            Some(load) => unload(load, holder),
+            None => {}
+        }
         if present {
             self.machine.book(holds, *term)
         } else {
@@ -201,7 +216,10 @@ impl<'a> Trial<'a> {
         let (mut victims, mut nodes) = (Vec::new(), self.nodes(&placement));
         for &one in candidates {
             self.set_present(one, true);
-            if self.is_undisturbed(&placement, one) && nodes.iter().all(|&node| self.judge.allows(node)) {
+            if self.is_undisturbed(&placement, one)
+                && self.is_within_limits(&placement)
+                && nodes.iter().all(|&node| self.judge.allows(node))
+            {
                 continue;
             }
             match self.fit(only) {
@@ -230,10 +248,23 @@ impl<'a> Trial<'a> {
             })
     }
 
+    fn is_within_limits(&self, placement: &Placement) -> bool {
+        let (Trial { scene, load, .. }, Ticket { user, spec, .. }) = (self, &self.job.ticket);
+        let size = || Amounts::of(scene.graph(), &placement.holds);
+        load.as_ref().is_none_or(|load| {
+            load.obstacle(scene.graph(), &scene.queues, (&spec.queue, *user), &size()).is_none()
+        })
+    }
+
     fn fit(&mut self, only: Option<VertexId>) -> Option<Placement> {
+        self.place(only).filter(|placement| self.is_within_limits(placement))
+    }
+
+    fn place(&mut self, only: Option<VertexId>) -> Option<Placement> {
         let (graph, matching) = (self.scene.graph(), self.scene.settings.matching);
         let Some(node) = only else {
-            let place = |avoid: &[Hold]| self.machine.place_avoiding(self.shape, matching, self.when, avoid);
+            let place =
+                |avoid: &[Hold]| self.machine.place_avoiding(&self.job.shape, matching, self.when, avoid);
             // Filtering every node costs more than a match, and is seldom needed.
             let hopeful = place(&self.avoid)?;
             if self.nodes(&hopeful).into_iter().all(|node| self.judge.allows(node)) {
@@ -253,7 +284,14 @@ impl<'a> Trial<'a> {
             .for_each(|shard| avoid.extend(graph.in_shard(&self.avoid, shard)));
         graph.tidy(&mut avoid);
         let trunk = self.machine.shard(ShardId::TRUNK);
-        matcher::place(trunk, &mut OneRack(&self.machine, shard), self.shape, matching, self.when, &avoid)
+        matcher::place(
+            trunk,
+            &mut OneRack(&self.machine, shard),
+            &self.job.shape,
+            matching,
+            self.when,
+            &avoid,
+        )
     }
 }
 

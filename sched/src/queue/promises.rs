@@ -111,7 +111,7 @@ impl Promises {
             kept.extend(old.remove(&job.id()).filter(stands).map(|promise| (job.id(), promise)));
         }
         self.seen = jobs.iter().map(|job| (job.id(), job.ticket.spec.urgency)).collect();
-        let room = (scene.machine.gains.iter().sum(), scene.windows.all.clone());
+        let room = (scene.gains, scene.windows.all.clone());
         self.loosened =
             std::mem::take(&mut self.moved) || std::mem::replace(&mut self.room, room) != self.room;
         kept.sort_by_key(|(_, promise)| promise.start);

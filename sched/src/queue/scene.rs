@@ -51,6 +51,8 @@ pub(super) struct Scene {
     /// It lacks this pass's grants until [`Self::catch_up`], which most passes never need.
     pub(super) machine: Machine,
     unbooked: Vec<(Vec<Hold>, Term)>,
+    /// The machine's, in all, before this pass.
+    pub(super) gains: u64,
     /// The jobs that hold resources, if this pass has a use for them. The first allocations are theirs.
     pub(super) holders: Vec<Holder>,
     pub(super) allocations: Vec<Allocation>,
@@ -64,6 +66,7 @@ impl Scene {
         let (queues, load, plugins, unbooked, holders, allocations, overcommitted) = Default::default();
         Self {
             now,
+            gains: machine.gains.iter().sum(),
             settings,
             queues,
             load,

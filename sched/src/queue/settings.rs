@@ -58,7 +58,7 @@ pub struct Settings {
     pub(crate) half_life: Duration,
     pub(crate) preempt: bool,
     /// From a victim's SIGTERM to its SIGKILL, and from then until the preemptor gives up on it.
-    pub(crate) preempt_grace: Duration,
+    pub preempt_grace: Duration,
     pub(crate) preempt_wait: Duration,
     pub(crate) matching: matcher::Policy,
     matching_name: String,

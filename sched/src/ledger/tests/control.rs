@@ -209,3 +209,20 @@ fn elements_can_be_named_alone_and_the_first_failure_decides_the_arrays_outcome(
     assert_eq!(world.standings(&[id, one, never]), ["failed", "node0", "canceled"]);
     assert_eq!(world.job(id).exit_code, Some(1));
 }
+
+#[test]
+fn a_command_that_applies_to_no_element_is_refused_and_after_needs_them_all() {
+    let mut world = World::new(uniform(1, 1));
+    let [small, large] = ["1-2", "1-9"].map(|indices| array(&mut world, indices));
+    let dependent = after(&mut world, &format!("after:{large}"));
+    world.launch();
+    assert_eq!(
+        world.control(small, Verb::Hold).unwrap_err(),
+        "job 1 is running; only a job that has not started can be held"
+    );
+    world.control(small, Verb::Update(Update { urgency: Some(3), ..Update::default() })).unwrap();
+    assert_eq!([1, 2, 3].map(|id| world.job(JobId(id)).spec.urgency), [3; 3]);
+    world.control(large, Verb::Cancel).unwrap();
+    world.launch();
+    assert_eq!(world.standings(&[dependent]), ["canceled"]);
+}

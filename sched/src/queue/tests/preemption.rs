@@ -161,6 +161,8 @@ fn a_job_that_is_only_in_the_way_of_an_avoid_is_evicted() {
     world.launch();
     let preemptor =
         world.submit_with(&cores(1), None, |spec| (spec.urgency, spec.wishes) = (20, wishes("avoid=noisy")));
+    launch_but(&mut world, JobId(2));
+    assert_eq!(world.standings(&[preemptor]), ["preempting job 2"]);
     world.launch();
     assert_eq!((evicted(&world), world.job(preemptor).state), (vec![2], State::Running));
 }
@@ -184,6 +186,71 @@ fn a_queue_takes_back_its_guarantee_but_no_more_and_nobody_elses() {
         [true, true, false, false, true, true, false, false]
     );
     assert_eq!(jobs.map(|job| world.job(job).attempt().number), [1, 1, 2, 2, 1, 1, 1, 1]);
+}
+
+#[test]
+fn a_guarantee_is_restored_under_a_parents_maximum_though_nodes_are_idle() {
+    let mut world = preempting(uniform(1, 4));
+    for (name, rules) in
+        [("lab", "max=core=8"), ("lab.a", "guaranteed=core=4"), ("lab.b", "guaranteed=core=4")]
+    {
+        world.edit_queue(name, rules).unwrap();
+    }
+    let jobs = ["lab.b", "lab.b", "lab.a", "lab.a"].map(|queue| {
+        let job = world.submit_with(&cores(4), None, |spec| spec.queue = queue.into());
+        world.launch();
+        world.pass_minutes(1);
+        job
+    });
+    let over = "over a limit: queue `lab` allows 8 cores, with 8 in use";
+    assert_eq!(world.standings(&jobs), ["node0", "preempted", "node1", over]);
+}
+
+#[test]
+fn a_queue_far_past_its_guarantee_of_cores_is_not_saved_by_one_of_memory() {
+    let mut world = preempting(uniform(1, 2));
+    world.edit_queue("a", "guaranteed=core=4,memory=16G").unwrap();
+    (0..2).for_each(|_| {
+        _ = world.submit_with(&Flags { memory: GIB, ..cores(4) }, None, |spec| spec.queue = "a".into())
+    });
+    world.launch();
+    let jobs = [(); 2].map(|()| start(&mut world, &cores(4), 20));
+    assert_eq!(jobs.map(|job| world.job(job).state), [State::Running, State::Pending]);
+}
+
+#[test]
+fn any_number_of_hopeless_jobs_leave_a_later_one_its_trial() {
+    let mut world = preempting(uniform(1, 2));
+    [31, 1]
+        .into_iter()
+        .for_each(|urgency| _ = world.submit_with(&whole_nodes(1), Some(999), |spec| spec.urgency = urgency));
+    world.launch();
+    (1..40)
+        .for_each(|minutes| _ = world.submit_with(&whole_nodes(2), Some(minutes), |spec| spec.urgency = 25));
+    let last = world.submit_with(&whole_nodes(1), Some(1), |spec| spec.urgency = 20);
+    world.launch();
+    assert_eq!(world.standings(&[last]), ["node1"]);
+}
+
+#[test]
+fn the_end_of_an_overcommit_reopens_its_node_to_trials() {
+    let mut world = preempting(uniform(1, 1));
+    start(&mut world, &whole_nodes(1), 1);
+    let add = Command::AddForeign {
+        key: "pod".into(),
+        node: "node0".into(),
+        is_static: false,
+        amounts: "core=1".into(),
+    };
+    world.commit(add).unwrap();
+    let preemptor = start(&mut world, &cores(1), 20);
+    assert_eq!(world.job(preemptor).state, State::Pending);
+    let remove =
+        crate::ledger::Entry { at: world.now, request: None, command: Command::RemoveForeign("pod".into()) };
+    let (_, events) = world.ledger.apply(world.ledger.index() + 1, &remove);
+    assert!(events.iter().any(|event| world.local.queue.apply(event)));
+    world.launch();
+    assert_eq!(world.job(preemptor).state, State::Running);
 }
 
 /// Whether a job fits once some holders are gone, by plain recomputation.

@@ -120,6 +120,29 @@ fn a_limit_below_what_is_in_use_refuses_only_new_placements() {
 }
 
 #[test]
+fn a_job_that_would_straggle_past_a_limit_takes_idle_nodes_or_waits_aside() {
+    for rule in ["max-per-job=node=1", "max=node=1"] {
+        let mut world = World::new(uniform(1, 3));
+        world.configure("depth=3");
+        world.edit_queue("one", rule).unwrap();
+        let tasks = Flags { tasks: Some(4), ..Flags::default() };
+        let pinned = |node: &str| Flags { requires: format!("host:{node}").parse().unwrap(), ..cores(1) };
+        ["node0", "node1"].into_iter().for_each(|node| _ = world.submit(&pinned(node), None));
+        let blocker = world.submit(&pinned("node2"), None);
+        let spec = Spec { queue: "one".into(), ..spec(&world.graph, &tasks, None) };
+        let array = world
+            .submit_as(1, spec, Conditions { array: Some("1-9".into()), ..Conditions::default() })
+            .unwrap();
+        let last = world.submit(&cores(1), None);
+        world.launch();
+        assert_eq!(world.standings(&[last]), ["node0"], "{rule}");
+        assert!(world.standings(&[array])[0].starts_with("over a limit: queue `one` allows 1 node"));
+        world.end(blocker);
+        assert_eq!(world.standings(&[JobId(array.0 + 1)]), ["node2"], "{rule}");
+    }
+}
+
+#[test]
 fn a_queue_goes_first_only_up_to_its_guarantee() {
     let mut world = World::new(uniform(1, 1));
     world.edit_queue("owed", "guaranteed=core=2").unwrap();

@@ -1,0 +1,50 @@
+//! Rations preemption trials: a pass makes only a few, and the next goes on where it stopped.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use super::scene::{Scene, Wanted};
+use crate::job::JobId;
+
+const PER_PASS: usize = 16;
+
+#[derive(Default)]
+pub(super) struct Trials {
+    /// Those made in this pass, and in the earlier ones of this sweep through the queue.
+    made: Vec<Wanted>,
+    earlier: BTreeSet<JobId>,
+    /// The machine's gains when the sweep began.
+    gains: u64,
+    is_cut_short: bool,
+}
+
+impl Trials {
+    pub(super) fn begin_pass(&mut self, scene: &Scene) {
+        self.earlier.extend(self.made.drain(..).map(|job| job.id()));
+        if !std::mem::take(&mut self.is_cut_short) {
+            (self.earlier, self.gains) = (BTreeSet::new(), scene.gains);
+        }
+    }
+
+    /// Whether a job gets a trial now. One that is like an earlier job would fail as that did.
+    pub(super) fn admit(&mut self, job: &Wanted) -> bool {
+        let is_alike = |other: &Wanted| {
+            let [ours, theirs] = [job, other].map(|Wanted { ticket, shape, .. }| {
+                let spec = &ticket.spec;
+                (Arc::as_ptr(shape), ticket.user, spec.urgency, &spec.queue, spec.limit, &spec.wishes)
+            });
+            ours == theirs
+        };
+        if self.earlier.contains(&job.id()) || self.made.iter().any(is_alike) {
+            return false;
+        }
+        self.is_cut_short |= self.made.len() == PER_PASS;
+        self.made.extend((!self.is_cut_short).then(|| job.clone()));
+        !self.is_cut_short
+    }
+
+    /// Whether some job has had no trial on the machine as it is now.
+    pub(super) fn are_unfinished(&self, scene: &Scene) -> bool {
+        self.is_cut_short || self.gains != scene.gains
+    }
+}
