@@ -49,6 +49,7 @@ impl Graph {
         graph.link_downwards();
         graph.sum_upwards();
         graph.order_children();
+        graph.count_siblings();
         if sharded {
             graph.cut(VertexId::ROOT);
         }
@@ -151,6 +152,19 @@ impl Graph {
         }
     }
 
+    fn count_siblings(&mut self) {
+        let mut counts = vec![0; self.kinds.len()];
+        for &branch in self.branches.iter().flatten() {
+            for &child in self.children(branch) {
+                counts[self[child].kind.index()] +=
+                    self[child].members(self[child].everything()).count() as u64;
+            }
+            for (facts, count) in self.kinds.iter_mut().zip(&mut counts) {
+                facts.most_siblings = facts.most_siblings.max(std::mem::take(count));
+            }
+        }
+    }
+
     /// Makes a shard of each rack, and of each run of other nodes, beneath a trunk vertex.
     fn cut(&mut self, trunk: VertexId) {
         if self.link(trunk).host.is_some() {
@@ -216,6 +230,8 @@ impl Graph {
                     .for_each(|(total, amount)| *total = total.saturating_add(*amount));
             }
             self.links[parent.index()].child_kinds |= self[child].kind.bit();
+            let (kind, members) = (self[child].kind, self[child].members(self[child].everything()).count());
+            self.kinds[kind.index()].most_siblings += members as u64;
             self.stepchildren.entry(parent).or_default().push(child);
         }
         Ok(())
@@ -272,6 +288,7 @@ impl KindFacts {
             only_branches: true,
             waste: 0,
             largest: 1,
+            most_siblings: 0,
             smallest,
             lowest_id,
             highest_id: 0,

@@ -120,6 +120,8 @@ pub(crate) struct KindFacts {
     /// The size of the smallest part that can be granted.
     pub(crate) smallest: u64,
     pub(crate) largest: u64,
+    /// No vertex has more members of it as children.
+    pub(crate) most_siblings: u64,
     /// The range of its members' ids, as [`id_key`] gives them.
     pub(crate) lowest_id: u32,
     pub(crate) highest_id: u32,

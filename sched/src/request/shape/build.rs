@@ -229,10 +229,15 @@ impl Level {
     /// The fewest and the most vertices or slots that can make up its count.
     pub(crate) fn instances(&self, graph: &Graph) -> (u64, u64) {
         match self.target {
-            Target::Kind(kind) => (
-                self.count.min.div_ceil(graph.facts(kind).largest),
-                self.count.max.div_ceil(graph.facts(kind).smallest),
-            ),
+            Target::Kind(kind) => {
+                let facts = graph.facts(kind);
+                // A pool's smallest part is tiny, but a count cannot come from more pools than lie side by side.
+                let within_reach = if self.deep { u64::MAX } else { facts.most_siblings };
+                (
+                    self.count.min.div_ceil(facts.largest),
+                    self.count.max.div_ceil(facts.smallest).min(within_reach),
+                )
+            }
             Target::Group(_) => (self.count.min, self.count.max),
         }
     }
