@@ -1,10 +1,13 @@
 //! Who holds what, and until when, in one shard of the graph.
 
+mod timeline;
+
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
+use self::timeline::{Editor, Timeline};
 use crate::graph::{Form, Graph, Hold, ShardId, Vertex, VertexId};
 use crate::time::{Term, Timestamp, When};
 
@@ -29,8 +32,7 @@ struct Cell {
     reserved: u32,
     /// Where its row starts in `free`, if it is a branch.
     row: u32,
-    /// Its timeline, in order of start. Empty, and so without an allocation, where nothing is planned.
-    spans: Vec<(Term, u64)>,
+    timeline: Timeline,
 }
 
 /// What changes beneath a vertex mean for it.
@@ -43,10 +45,10 @@ struct Effect {
 }
 
 impl Cell {
-    /// Whether any of the vertex is free, and the amount of it that counts as free: a branch must be idle.
+    /// Whether any of the vertex is free, and the share of it that counts as free: a branch must be idle.
     fn openness(&self, vertex: &Vertex) -> (bool, u64) {
         let open = vertex.without(vertex.without(vertex.everything(), self.held), self.down);
-        (open != 0, if vertex.form == Form::Branch && self.busy > 0 { 0 } else { vertex.amount(open) })
+        (open != 0, if vertex.form == Form::Branch && self.busy > 0 { 0 } else { open })
     }
 }
 
@@ -86,7 +88,7 @@ impl Shard {
             let ((is_open, own), row) = (cell.openness(vertex), cell.row as usize);
             let parent = vertex.parent.filter(|&parent| graph.shard_of(parent) == shard.id);
             let above = parent.map_or(0, |parent| shard.cell(parent).row as usize);
-            shard.free[above + vertex.kind.index()] += own;
+            shard.free[above + vertex.kind.index()] += vertex.amount(own);
             if is_open && vertex.form == Form::Branch {
                 (0..width).for_each(|kind| shard.free[above + kind] += shard.free[row + kind]);
             }
@@ -111,6 +113,7 @@ impl Shard {
         &self.free[..self.graph.kinds().len()]
     }
 
+    #[inline]
     pub(crate) fn free_beneath(&self, branch: VertexId) -> &[u64] {
         &self.free[self.cell(branch).row as usize..][..self.graph.kinds().len()]
     }
@@ -191,28 +194,27 @@ impl Shard {
             }
         }
         if had != has {
-            effect.amounts.push((vertex.kind.index(), has.wrapping_sub(had)));
+            effect.amounts.push((vertex.kind.index(), vertex.amount(has).wrapping_sub(vertex.amount(had))));
         }
     }
 
     pub(crate) fn book(&mut self, holds: &[Hold], term: Term) {
         let held = term.start.is_none();
+        let mut editor = Editor::new(|timeline: &mut Timeline, share| timeline.insert((term, share)));
         self.update_each(holds, held, 1, |vertex, cell, share| {
-            let later = cell.spans.iter().rev().take_while(|(other, _)| other.start > term.start).count();
-            cell.spans.insert(cell.spans.len() - later, (term, share));
             cell.held = vertex.with(cell.held, if held { share } else { 0 });
-            true
+            editor.apply(&mut cell.timeline, share)
         });
     }
 
     /// Undoes [`Self::book`]. A hold that is not booked is ignored, so counts never go wrong.
     pub(crate) fn release(&mut self, holds: &[Hold], term: Term) {
         let held = term.start.is_none();
+        let mut editor = Editor::new(|timeline: &mut Timeline, share| timeline.remove((term, share)));
         self.update_each(holds, held, -1, |vertex, cell, share| {
-            let Some(span) = cell.spans.iter().position(|span| *span == (term, share)) else { return false };
-            cell.spans.remove(span);
-            cell.held = vertex.without(cell.held, if held { share } else { 0 });
-            true
+            let was_booked = editor.apply(&mut cell.timeline, share);
+            cell.held = vertex.without(cell.held, if held && was_booked { share } else { 0 });
+            was_booked
         });
     }
 
@@ -233,7 +235,7 @@ impl Shard {
     }
 
     pub(crate) fn spans(&self, vertex: VertexId) -> &[(Term, u64)] {
-        &self.cell(vertex).spans
+        self.cell(vertex).timeline.spans()
     }
 
     pub(crate) fn down(&self, vertex: VertexId) -> u64 {
@@ -257,12 +259,7 @@ impl Shard {
             When::Now { until } => (None, until),
             When::Later { from, until } => (Some(from), until),
         };
-        // A branch's spans follow one another, so those that are over can be skipped at once.
-        let is_sequence = vertex.form == Form::Branch;
-        let over =
-            if is_sequence { cell.spans.partition_point(|(term, _)| Some(term.end) <= from) } else { 0 };
-        let begun = cell.spans[over..].iter().take_while(move |(term, _)| term.start < Some(until));
-        let overlapping = || begun.clone().filter(move |(term, _)| Some(term.end) > from);
+        let overlapping = || cell.timeline.during(from, until);
         if vertex.form != Form::Pool || cell.reserved == 0 {
             return overlapping().fold(0, |used, (_, share)| vertex.with(used, *share));
         }
@@ -283,7 +280,7 @@ impl Shard {
             When::Now { .. } if cell.busy > 0 => false,
             _ if cell.busy + cell.reserved == 0 => true,
             _ if self.booked(vertex, when) != 0 => false,
-            _ if (cell.busy + cell.reserved) as usize == cell.spans.len() => true,
+            _ if (cell.busy + cell.reserved) as usize == cell.timeline.spans().len() => true,
             _ => {
                 let mut own = self
                     .graph
@@ -316,7 +313,9 @@ impl Shard {
     pub fn contents(&self) -> Contents {
         let mut contents = Contents { free: self.free.clone(), ..Contents::default() };
         for (&vertex, cell) in self.graph.region(self.id).vertices.iter().zip(&self.cells) {
-            contents.bookings.extend(cell.spans.iter().map(|&(term, share)| (Hold { vertex, share }, term)));
+            contents
+                .bookings
+                .extend(cell.timeline.spans().iter().map(|&(term, share)| (Hold { vertex, share }, term)));
             contents.down.extend((cell.down != 0).then_some(Hold { vertex, share: cell.down }));
         }
         contents.bookings.sort_unstable();

@@ -1,5 +1,6 @@
 //! The earliest time at which a shape fits around everything that is booked.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -49,35 +50,43 @@ impl Machine {
 
     /// For each start, how much of a kind of branch nobody holds for the duration. One sweep spares a search at each.
     fn unheld(&self, kind: Kind, starts: &[Timestamp], limit: Option<Duration>) -> Vec<u64> {
-        let (graph, ends): (_, Vec<Timestamp>) =
-            (self.graph(), starts.iter().map(|start| start.after(limit)).collect());
-        let (mut total, mut steps) = (0, vec![0u64; starts.len() + 1]);
-        let mut block = |spans: &[(Term, u64)], amount: u64| {
-            let mut covered = 0;
-            for (term, _) in spans {
-                let first = covered + ends[covered..].partition_point(|&end| Some(end) <= term.start);
-                covered = first + starts[first..].partition_point(|&start| start < term.end);
+        let (graph, mut steps) = (self.graph(), vec![0u64; starts.len() + 1]);
+        let mut count = |spans: &[(Term, u64)], amount: u64| {
+            // Most gaps are too short, and so cost no look at the starts.
+            for gap in gaps(spans).filter(|gap| gap.start.after(limit) <= gap.end) {
+                let first = starts.partition_point(|&start| start < gap.start);
+                let last = first + starts[first..].partition_point(|start| start.after(limit) <= gap.end);
                 steps[first] = steps[first].wrapping_add(amount);
-                steps[covered] = steps[covered].wrapping_sub(amount);
+                steps[last] = steps[last].wrapping_sub(amount);
             }
         };
         // Neighbours mostly share their jobs, and so their timelines.
         let mut alike: (&[(Term, u64)], u64) = (&[], 0);
         for &vertex in graph.branches(kind) {
-            let (spans, size) = (self.shard_of(vertex).spans(vertex), graph[vertex].size);
-            if spans != alike.0 {
-                block(alike.0, alike.1);
+            let spans = self.shard_of(vertex).spans(vertex);
+            if !std::ptr::eq(spans, alike.0) && spans != alike.0 {
+                count(alike.0, alike.1);
                 alike = (spans, 0);
             }
-            alike.1 += size;
-            total += size;
+            alike = (spans, alike.1 + graph[vertex].size);
         }
-        block(alike.0, alike.1);
-        let mut blocked = 0u64;
-        let unheld = |step: &u64| {
-            blocked = blocked.wrapping_add(*step);
-            total - blocked
+        count(alike.0, alike.1);
+        let mut unheld = 0u64;
+        let sum = |step: &u64| {
+            unheld = unheld.wrapping_add(*step);
+            unheld
         };
-        steps.iter().map(unheld).collect()
+        steps.iter().map(sum).collect()
     }
+}
+
+/// The periods before, between and after the spans of a timeline. Some may be empty.
+fn gaps(spans: &[(Term, u64)]) -> impl Iterator<Item = Range<Timestamp>> {
+    let terms = spans.iter().map(|(term, _)| (term.start.unwrap_or_default(), term.end));
+    let mut free_from = Timestamp::default();
+    terms.chain([(Timestamp::NEVER, Timestamp::NEVER)]).map(move |(start, end)| {
+        let gap = free_from..start;
+        free_from = free_from.max(end);
+        gap
+    })
 }
