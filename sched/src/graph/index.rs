@@ -38,7 +38,7 @@ impl Graph {
             branches: Vec::new(),
             hosts: Vec::new(),
             by_name: BTreeMap::new(),
-            by_rank: BTreeMap::new(),
+            by_rank: Vec::new(),
         };
         graph.node_kind = graph
             .inventory
@@ -84,6 +84,7 @@ impl Graph {
                 highest_host: key.unwrap_or(0),
                 position: 0,
                 postorder: 0,
+                depth: parent.map_or(0, |parent| parent.depth + 1),
                 child_kinds: 0,
                 crosses: false,
             });
@@ -98,10 +99,11 @@ impl Graph {
                 self.hosts.push(id);
                 self.by_name.entry(vertex.name()).or_default().push(id);
                 if let Ok(rank) = vertex.rank.try_into() {
-                    self.by_rank.entry(rank).or_default().push(id);
+                    self.by_rank.push((rank, id));
                 }
             }
         }
+        self.by_rank.sort_unstable();
         self.totals = vec![0; rows as usize * self.kinds.len()];
     }
 

@@ -6,9 +6,10 @@ mod inventory;
 mod read;
 
 use std::collections::BTreeMap;
-use std::ops::{Index, Range};
+use std::ops::{Index, Range, RangeInclusive};
 
 use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
 
 pub use self::inventory::{Form, Inventory, Vertex};
 pub use self::read::{Format, Reading, Uniform};
@@ -81,7 +82,8 @@ pub struct Graph {
     branches: Vec<Vec<VertexId>>,
     hosts: Vec<VertexId>,
     by_name: BTreeMap<String, Vec<VertexId>>,
-    by_rank: BTreeMap<u64, Vec<VertexId>>,
+    /// Sorted. Several hosts may share a rank.
+    by_rank: Vec<(u64, VertexId)>,
 }
 
 /// Where a vertex stands in the graph.
@@ -102,6 +104,8 @@ pub(crate) struct Link {
     /// Its position among its siblings, and in a walk that visits children first.
     pub(crate) position: u32,
     pub(crate) postorder: u32,
+    /// How many ancestors it has.
+    pub(crate) depth: u8,
     pub(crate) child_kinds: u128,
     /// Whether it, or something beneath it, is a second parent.
     pub(crate) crosses: bool,
@@ -172,9 +176,9 @@ impl Graph {
 
     /// A vertex and all beneath it, parents first.
     pub(crate) fn subtree(&self, root: VertexId) -> impl Iterator<Item = VertexId> {
-        let mut stack = vec![root];
+        let mut stack = SmallVec::<[VertexId; 16]>::from_slice(&[root]);
         std::iter::from_fn(move || {
-            stack.pop().inspect(|&vertex| stack.extend(self.children(vertex).iter().rev()))
+            stack.pop().inspect(|&vertex| stack.extend(self.children(vertex).iter().rev().copied()))
         })
     }
 
@@ -301,11 +305,17 @@ impl Graph {
         self.by_name.get(name).map_or(&[], Vec::as_slice)
     }
 
-    pub(crate) fn hosts_ranked(
-        &self,
-        ranks: std::ops::RangeInclusive<u64>,
-    ) -> impl Iterator<Item = VertexId> {
-        self.by_rank.range(ranks).flat_map(|(_, hosts)| hosts.iter().copied())
+    fn ranked(&self, ranks: &RangeInclusive<u64>) -> &[(u64, VertexId)] {
+        let rest = &self.by_rank[self.by_rank.partition_point(|(rank, _)| rank < ranks.start())..];
+        &rest[..rest.iter().take_while(|(rank, _)| rank <= ranks.end()).count()]
+    }
+
+    pub(crate) fn hosts_ranked(&self, ranks: RangeInclusive<u64>) -> impl Iterator<Item = VertexId> {
+        self.ranked(&ranks).iter().map(|(_, host)| *host)
+    }
+
+    pub(crate) fn has_ranks(&self, ranks: RangeInclusive<u64>) -> bool {
+        self.ranked(&ranks).chunk_by(|a, b| a.0 == b.0).map(|hosts| hosts[0].0).eq(ranks)
     }
 
     /// The node whose agent answers for a vertex; `None` if the vertex is brokerless.

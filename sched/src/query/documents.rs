@@ -68,6 +68,18 @@ fn contains(ids: &Ids, id: u64) -> bool {
     ids.iter().any(|range| range.contains(&id))
 }
 
+/// Joins neighbours, which some writers list one by one.
+fn joined(mut ids: Ids) -> Ids {
+    ids.dedup_by(|next, kept| {
+        let adjoins = *next.start() == kept.end() + 1;
+        if adjoins {
+            *kept = *kept.start()..=*next.end();
+        }
+        adjoins
+    });
+    ids
+}
+
 impl Listing {
     pub fn from_jgf(bytes: &[u8], shorthand: bool) -> Result<Self, ParseError> {
         let mut jgf: Jgf = serde_json::from_str(&text::decode(bytes)?)?;
@@ -85,7 +97,7 @@ impl Listing {
         let ranked = document.execution.entries.into_iter().filter(|entry| entry.rank != "-1");
         Ok(Self(Contents::Ranks(
             ranked
-                .map(|entry| Ok((idset::ranges(&entry.rank)?, entry.children)))
+                .map(|entry| Ok((joined(idset::ranges(&entry.rank)?), entry.children)))
                 .collect::<Result<_, String>>()?,
         )))
     }
@@ -121,7 +133,6 @@ impl Listing {
                     .flat_map(|(ranks, children)| ranks.iter().map(move |range| (range, children)))
                 {
                     hosts(graph, range)?
-                        .into_iter()
                         .try_for_each(|host| take_children(graph, host, children, &mut holds))?;
                 }
             }
@@ -161,10 +172,9 @@ impl Listing {
     }
 }
 
-fn hosts(graph: &Graph, ranks: &RangeInclusive<u64>) -> Result<Vec<VertexId>, String> {
-    let hosts: Vec<VertexId> = graph.hosts_ranked(ranks.clone()).collect();
-    match hosts.len() as u64 > ranks.end() - ranks.start() {
-        true => Ok(hosts),
+fn hosts(graph: &Graph, ranks: &RangeInclusive<u64>) -> Result<impl Iterator<Item = VertexId>, String> {
+    match graph.has_ranks(ranks.clone()) {
+        true => Ok(graph.hosts_ranked(ranks.clone())),
         false => Err(format!("the graph lacks some of the ranks {} to {}", ranks.start(), ranks.end())),
     }
 }

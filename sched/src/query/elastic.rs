@@ -83,7 +83,7 @@ impl Session {
                 carry(Hold { vertex, share: down }).for_each(|down| self.machine.mark(down, true));
             }
         }
-        for (holds, term) in self.jobs.values_mut().filter_map(|job| Some((job.holds.as_mut()?, job.term))) {
+        for (holds, term) in self.jobs.iter_mut().filter_map(|job| Some((job.holds.as_mut()?, job.term))) {
             *holds = holds.iter().flat_map(|&hold| carry(hold)).collect();
             graph.tidy(holds);
             self.machine.book(holds, term);

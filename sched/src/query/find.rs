@@ -94,7 +94,7 @@ impl Session {
             ("sched-future", "reserved") => booked(true),
             ("sched-future", "free") => not(booked(true)),
             ("jobid-alloc" | "jobid-reserved", id) => {
-                let job = self.jobs.get(&id.parse().map_err(|_| format!("`{id}` is not a job id"))?);
+                let job = self.jobs.get(id.parse().map_err(|_| format!("`{id}` is not a job id"))?);
                 let holds = job
                     .filter(|job| job.term.start.is_none() == (name == "jobid-alloc"))
                     .and_then(|job| job.holds.as_ref());

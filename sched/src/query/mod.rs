@@ -3,14 +3,17 @@
 mod documents;
 mod elastic;
 mod find;
+mod jobs;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
+use std::io::{self, Write};
 use std::sync::Arc;
 use std::time::Duration;
 
 pub use self::documents::Listing;
+pub use self::jobs::Job;
+use self::jobs::Jobs;
 use crate::graph::{Graph, Hold};
 use crate::machine::Machine;
 use crate::matcher::Policy;
@@ -33,36 +36,9 @@ pub struct Session {
     /// The kinds of a second subsystem, which a jobspec may name but never gets.
     other_kinds: Vec<String>,
     next_job: u64,
-    jobs: BTreeMap<u64, Job>,
+    jobs: Jobs,
     /// Properties that are set but not yet in the graph, which is rebuilt once for many.
     unset: Vec<(Hold, String, String)>,
-}
-
-#[derive(Debug)]
-pub struct Job {
-    /// `None` once it is canceled.
-    holds: Option<Vec<Hold>>,
-    term: Term,
-    /// The file that it came from.
-    pub source: Arc<str>,
-}
-
-impl Job {
-    pub fn state(&self) -> &'static str {
-        match (&self.holds, self.term.start) {
-            (None, _) => "CANCELED",
-            (_, None) => "ALLOCATED",
-            (_, Some(_)) => "RESERVED",
-        }
-    }
-
-    fn is_active(&self) -> bool {
-        self.holds.is_some()
-    }
-
-    pub fn start(&self) -> Timestamp {
-        self.term.start.unwrap_or(NOW)
-    }
 }
 
 /// A jobspec, compiled for a session's graph as it is now.
@@ -98,7 +74,7 @@ impl Session {
             writer,
             other_kinds: Vec::new(),
             next_job: 1,
-            jobs: BTreeMap::new(),
+            jobs: Jobs::default(),
             unset: Vec::new(),
         }
     }
@@ -149,9 +125,9 @@ impl Session {
     }
 
     /// Matches, and writes out what was found.
-    pub fn place(&mut self, wish: &Wish, mode: Mode, out: &mut Vec<u8>) -> Answer {
+    pub fn place(&mut self, wish: &Wish, mode: Mode, out: &mut impl Write) -> io::Result<Answer> {
         // An `update` may have set the ids back.
-        while self.jobs.get(&self.next_job).is_some_and(Job::is_active) {
+        while self.jobs.is_active(self.next_job) {
             self.next_job = self.next_job.wrapping_add(1);
         }
         let (machine, until, job) = (&self.machine, NOW.after(wish.limit), self.next_job);
@@ -162,18 +138,18 @@ impl Session {
             mode.later_too.then(|| machine.earliest(&wish.shape, self.policy, NOW, wish.limit))?
         });
         self.next_job = job.saturating_add(mode.keep.into());
-        let Some((placement, term)) = found else { return Answer { job, start: None } };
+        let Some((placement, term)) = found else { return Ok(Answer { job, start: None }) };
         self.writer.write_match(
             machine.graph(),
             &wish.shape.request,
             &placement,
             Term { end: term.end.min(HORIZON), ..term },
             out,
-        );
+        )?;
         if mode.keep {
             self.admit(job, placement.holds, term, wish.source.clone());
         }
-        Answer { job, start: Some(term.start.unwrap_or(NOW)) }
+        Ok(Answer { job, start: Some(term.start.unwrap_or(NOW)) })
     }
 
     fn admit(&mut self, id: u64, holds: Vec<Hold>, term: Term, source: Arc<str>) {
@@ -192,7 +168,7 @@ impl Session {
         out: &mut Vec<u8>,
     ) -> Result<(Answer, Option<String>), String> {
         self.settle()?;
-        if self.jobs.get(&job).is_some_and(Job::is_active) {
+        if self.jobs.is_active(job) {
             return Err(format!("job {job} exists already"));
         }
         self.next_job = job.saturating_add(1);
@@ -213,11 +189,11 @@ impl Session {
     }
 
     pub fn job(&self, id: u64) -> Result<&Job, String> {
-        self.jobs.get(&id).ok_or_else(|| unknown(id))
+        self.jobs.get(id).ok_or_else(|| unknown(id))
     }
 
     pub fn cancel(&mut self, id: u64) -> Result<(), String> {
-        let job = self.jobs.get_mut(&id).ok_or_else(|| unknown(id))?;
+        let job = self.jobs.get_mut(id).ok_or_else(|| unknown(id))?;
         self.machine.release(&job.holds.take().ok_or_else(|| unknown(id))?, job.term);
         Ok(())
     }
@@ -227,7 +203,7 @@ impl Session {
         self.settle()?;
         let graph = self.machine.graph().clone();
         let leaving = listing.leaving(&graph, self.writer.subsystem())?;
-        let Some(Job { holds: Some(holds), term, .. }) = self.jobs.get_mut(&id) else {
+        let Some(Job { holds: Some(holds), term, .. }) = self.jobs.get_mut(id) else {
             return Err(unknown(id));
         };
         if term.start.is_some() {

@@ -31,7 +31,7 @@ fn cores(nodes: usize, count: usize, sockets: bool) -> Inventory {
 fn allocate(session: &mut Session, resources: &[Value]) -> (u64, String) {
     let (wish, mut out) = (session.compile(jobspec(resources, 60), "test").unwrap(), Vec::new());
     (
-        session.place(&wish, Mode { later_too: false, keep: true }, &mut out).job,
+        session.place(&wish, Mode { later_too: false, keep: true }, &mut out).unwrap().job,
         String::from_utf8(out).unwrap(),
     )
 }
@@ -122,4 +122,17 @@ fn find_is_never_shortened() {
     let mut out = Vec::new();
     session(cores(2, 1, false), "low", Format::JgfShorthand).find("names=node1", &mut out).unwrap();
     assert!(String::from_utf8(out).unwrap().contains("/cluster0/node1"));
+}
+
+#[test]
+fn a_release_that_names_a_missing_rank_is_refused() {
+    let mut session = session(cores(2, 1, false), "low", Format::Simple);
+    let job = allocate(&mut session, &[slot(2, 1)]).0;
+    let ranks = |ranks: &str| {
+        Listing::from_rv1(json!({ "execution": { "R_lite": [{ "rank": ranks }] } }).to_string().as_bytes())
+            .unwrap()
+    };
+    assert_eq!(session.release(job, &ranks("0,1,2")), Err("the graph lacks some of the ranks 0 to 2".into()));
+    session.release(job, &ranks("0,1")).unwrap();
+    assert_eq!(session.job(job).unwrap().state(), "CANCELED");
 }

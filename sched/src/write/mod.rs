@@ -7,6 +7,7 @@ mod tree;
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
+use std::io::{self, Write};
 
 use crate::graph::{Graph, Hold, VertexId};
 use crate::matcher::{Note, Placement};
@@ -49,6 +50,8 @@ pub struct Writer {
     subsystem: Option<String>,
     /// The holds, and with a share of zero the vertices that they lie in; children first.
     entries: Vec<Hold>,
+    /// The last hold met and the vertices around it, outermost first.
+    around: Vec<Hold>,
     lines: tree::Lines,
 }
 
@@ -60,9 +63,22 @@ struct View<'a> {
     labels: BTreeMap<(VertexId, u32), &'a str>,
 }
 
-impl View<'_> {
+impl<'a> View<'a> {
+    fn new(graph: &'a Graph) -> Self {
+        Self { graph, parents: BTreeMap::new(), labels: BTreeMap::new() }
+    }
+
+    #[inline]
     fn parent(&self, vertex: VertexId) -> Option<VertexId> {
         self.parents.get(&vertex).copied().or(self.graph[vertex].parent)
+    }
+
+    fn depth(&self, vertex: VertexId) -> usize {
+        if self.parents.is_empty() {
+            self.graph.link(vertex).depth.into()
+        } else {
+            self.lineage(vertex).count() - 1
+        }
     }
 
     /// Bounded, since second parents could lead in a circle.
@@ -82,7 +98,8 @@ impl Writer {
 
     /// Appends the holds and the vertices that they lie in. Nothing is written for no holds.
     pub fn write(&mut self, graph: &Graph, holds: &[Hold], term: Option<Term>, out: &mut Vec<u8>) {
-        self.write_seen(&View { graph, parents: BTreeMap::new(), labels: BTreeMap::new() }, holds, term, out);
+        // Writing to memory cannot fail.
+        let _ = self.write_seen(&View::new(graph), holds, term, out);
     }
 
     /// The same for what `find` found. There an exclusive vertex does not stand for its contents, so none are left out.
@@ -102,9 +119,9 @@ impl Writer {
         request: &Request,
         found: &Placement,
         term: Term,
-        out: &mut Vec<u8>,
-    ) {
-        let mut view = View { graph, parents: BTreeMap::new(), labels: BTreeMap::new() };
+        out: &mut impl Write,
+    ) -> io::Result<()> {
+        let mut view = View::new(graph);
         for &note in &found.notes {
             match note {
                 Note::Via { vertex, parent } => _ = view.parents.insert(vertex, parent),
@@ -118,15 +135,21 @@ impl Writer {
                 }
             }
         }
-        self.write_seen(&view, &found.holds, Some(term), out);
+        self.write_seen(&view, &found.holds, Some(term), out)
     }
 
-    fn write_seen(&mut self, view: &View<'_>, holds: &[Hold], term: Option<Term>, out: &mut Vec<u8>) {
+    fn write_seen(
+        &mut self,
+        view: &View<'_>,
+        holds: &[Hold],
+        term: Option<Term>,
+        out: &mut impl Write,
+    ) -> io::Result<()> {
         self.order(view, holds);
         let (graph, entries) = (view.graph, &self.entries);
         let jgf = |shorthand| jgf::document(view, entries, self.subsystem(), shorthand);
         let value = match self.format {
-            _ if entries.is_empty() => return,
+            _ if entries.is_empty() => return Ok(()),
             Format::Simple | Format::PrettySimple => {
                 return self.lines.write(view, entries, self.format == Format::PrettySimple, out);
             }
@@ -139,34 +162,31 @@ impl Writer {
                     execution.into_document(term, scheduling)
                 }),
         };
-        if let Some(value) = value {
-            // Writing to memory cannot fail.
-            let _ = serde_json::to_writer(&mut *out, &value);
-            out.push(b'\n');
-        }
+        let Some(value) = value else { return Ok(()) };
+        serde_json::to_writer(&mut *out, &value)?;
+        writeln!(out)
     }
 
     fn order(&mut self, view: &View<'_>, holds: &[Hold]) {
-        self.entries.clear();
-        // The vertices around the last hold, outermost first. Neighbours share most of them.
-        let mut around = smallvec::SmallVec::<[_; 8]>::new();
-        for hold in holds {
-            let mut fresh = smallvec::SmallVec::<[_; 8]>::new();
-            let mut known = 0;
-            for above in view.lineage(hold.vertex).skip(1) {
-                if let Some(position) = around.iter().rposition(|&vertex| vertex == above) {
-                    known = position + 1;
-                    break;
-                }
-                fresh.push(above);
+        let Self { entries, around, .. } = self;
+        entries.clear();
+        // A vertex is entered once the holds have left it, which mostly leaves nothing to sort.
+        for &hold in holds {
+            let position = |vertex| around.iter().rposition(|open| open.vertex == vertex);
+            let known = view.lineage(hold.vertex).skip(1).find_map(position).map_or(0, |nearest| nearest + 1);
+            entries.extend(around.drain(known..).rev());
+            let nearest = around.last().map(|open| open.vertex);
+            around.push(hold);
+            if view.parent(hold.vertex) != nearest {
+                let fresh = view.lineage(hold.vertex).skip(1).take_while(|&above| Some(above) != nearest);
+                around.extend(fresh.map(|vertex| Hold { vertex, share: 0 }));
+                around[known..].reverse();
             }
-            self.entries.extend(fresh.iter().map(|&vertex| Hold { vertex, share: 0 }).chain([*hold]));
-            around.truncate(known);
-            around.extend(fresh.into_iter().rev().chain([hold.vertex]));
         }
+        entries.extend(around.drain(..).rev());
         let key = |vertex| (view.graph.link(vertex).postorder, vertex);
         if view.parents.is_empty() {
-            self.entries.sort_by_key(|entry| (key(entry.vertex), Reverse(entry.share)));
+            entries.sort_by_key(|entry| (key(entry.vertex), Reverse(entry.share)));
         } else {
             let last = (u32::MAX, VertexId::ROOT);
             let path = |vertex| {
@@ -178,9 +198,9 @@ impl Writer {
                     .chain([last])
                     .collect::<Vec<_>>()
             };
-            self.entries.sort_by_cached_key(|entry| (path(entry.vertex), Reverse(entry.share)));
+            entries.sort_by_cached_key(|entry| (path(entry.vertex), Reverse(entry.share)));
         }
-        self.entries.dedup_by_key(|entry| entry.vertex);
+        entries.dedup_by_key(|entry| entry.vertex);
     }
 }
 

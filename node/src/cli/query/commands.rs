@@ -10,11 +10,11 @@ use berth_sched::query::{Answer, Listing, Mode, Session};
 use berth_sched::time::Timestamp;
 
 use super::printer::Printer;
+use super::script;
 use super::wishes::Wishes;
 use crate::cli::{MAX_GRAPH_MIB, read_file, read_inventory};
 
-const BULK_BYTES: usize = 1 << 18;
-const BANNER: &[u8] = b"INFO: =============================\n";
+const BANNER: &str = "INFO: =============================";
 
 pub(super) const HELP: &str = "\
 match|m HOW JOBSPEC                  HOW: allocate, allocate_orelse_reserve, allocate_with_satisfiability,
@@ -37,7 +37,6 @@ pub(super) struct Shell {
     session: Session,
     reading: Reading,
     wishes: Wishes,
-    answers: Vec<u8>,
     out: Printer,
 }
 
@@ -57,24 +56,17 @@ fn listing(format: &str, file: &str) -> Result<Listing> {
 
 impl Shell {
     pub(super) fn new(session: Session, reading: Reading, out: Printer) -> Self {
-        Self {
-            session,
-            reading: Reading { format: None, ..reading },
-            wishes: Wishes::default(),
-            answers: Vec::new(),
-            out,
-        }
+        Self { session, reading: Reading { format: None, ..reading }, wishes: Wishes::default(), out }
     }
 
     /// Answers are written in bulk, but always before waiting for more input.
     pub(super) fn await_input(&mut self) -> io::Result<()> {
         self.wishes.next_turn();
-        self.out.start(&mut self.answers)
+        self.out.start()
     }
 
     pub(super) fn flush(&mut self) -> io::Result<()> {
-        self.out.start(&mut self.answers)?;
-        self.out.finish()
+        self.out.flush()
     }
 
     fn complain(&mut self, message: impl std::fmt::Display) -> io::Result<()> {
@@ -84,24 +76,20 @@ impl Shell {
 
     /// Carries out one line, and tells whether to go on.
     pub(super) fn obey(&mut self, line: &str) -> io::Result<bool> {
-        let words = line.trim_start_matches('\u{feff}').split_ascii_whitespace();
-        let words: Vec<&str> = words.take_while(|word| !word.starts_with('#')).collect();
+        let words: Vec<&str> = script::words(line).collect();
         if let ["quit" | "q"] = words[..] {
             return Ok(false);
         }
         if let Err(error) = self.execute(&words) {
             self.complain(format_args!("ERROR: {error:#}"))?;
         }
-        if self.answers.len() >= BULK_BYTES {
-            self.out.start(&mut self.answers)?;
-        }
         Ok(true)
     }
 
     fn execute(&mut self, words: &[&str]) -> Result<()> {
-        let (session, out) = (&mut self.session, &mut self.answers);
+        let (session, out) = (&mut self.session, &mut self.out);
         let no_such =
-            |out: &mut Vec<u8>, path| writeln!(out, "Could not find path {path} in resource graph.");
+            |out: &mut Printer, path| writeln!(out, "Could not find path {path} in resource graph.");
         match *words {
             [] => {}
             ["match" | "m", how, file] => _ = self.find_match(how, file)?,
@@ -117,7 +105,9 @@ impl Shell {
                 let (job, listing) = (number(job)?, listing(format, file)?);
                 let is_active = session.job(job).is_ok_and(|job| job.state() == "ALLOCATED");
                 if let Err(why) = session.release(job, &listing) {
-                    out.extend(b"remove: partial_cancel returned error.\n".iter().filter(|_| is_active));
+                    if is_active {
+                        writeln!(out, "remove: partial_cancel returned error.")?;
+                    }
                     bail!("{file}: {why}");
                 }
             }
@@ -131,17 +121,18 @@ impl Shell {
                     Duration::from_secs(number(duration)?),
                 );
                 ensure!(!limit.is_zero(), "the duration must be more than zero");
-                let booked = session.update(number(job)?, &listing(format, file)?, file, start, limit, out);
-                let (answer, obstacle) = booked.map_err(Error::msg)?;
+                let (job, listing, mut text) = (number(job)?, listing(format, file)?, Vec::new());
+                let (answer, obstacle) =
+                    session.update(job, &listing, file, start, limit, &mut text).map_err(Error::msg)?;
+                out.write_all(&text)?;
                 self.report(answer, true, false)?;
                 obstacle.map_or(Ok(()), |why| Err(anyhow!("{file}: {why}")))?;
             }
             ["find" | "f", ref terms @ ..] => {
-                let expression = terms.join(" ");
-                session.find(&expression, out).map_err(Error::msg)?;
-                out.extend(
-                    [BANNER, format!("INFO: EXPRESSION=\"{expression}\"\n").as_bytes(), BANNER].concat(),
-                );
+                let (expression, mut text) = (terms.join(" "), Vec::new());
+                session.find(&expression, &mut text).map_err(Error::msg)?;
+                out.write_all(&text)?;
+                writeln!(out, "{BANNER}\nINFO: EXPRESSION=\"{expression}\"\n{BANNER}")?;
             }
             ["get-status", path] => match &session.statuses(path).map_err(Error::msg)?[..] {
                 [] => no_such(out, path)?,
@@ -162,14 +153,14 @@ impl Shell {
                 })?,
             },
             ["set-property" | "attach" | "remove", ..] => self.change_graph(words)?,
-            ["help" | "h"] => out.extend(HELP.as_bytes()),
+            ["help" | "h"] => out.write_all(HELP.as_bytes())?,
             _ => return Err(senseless(words)),
         }
         Ok(())
     }
 
     fn change_graph(&mut self, words: &[&str]) -> Result<()> {
-        let (session, out) = (&mut self.session, &mut self.answers);
+        let (session, out) = (&mut self.session, &mut self.out);
         self.wishes.clear();
         match *words {
             ["set-property", path, setting] => {
@@ -206,14 +197,15 @@ impl Shell {
             Ok(wish) => wish,
             Err(mistake) => {
                 match how {
-                    "satisfiability" => self.verdict(false),
+                    "satisfiability" => self.verdict(false)?,
                     _ => self.report(self.session.rejection(), keep, false)?,
                 }
                 bail!("{file}: {mistake}");
             }
         };
         let answer = (how != "satisfiability")
-            .then(|| self.session.place(&wish, Mode { later_too, keep }, &mut self.answers));
+            .then(|| self.session.place(&wish, Mode { later_too, keep }, &mut self.out))
+            .transpose()?;
         let never = answer
             .is_none_or(|answer| explain && answer.start.is_none())
             .then(|| self.session.satisfiable(&wish).err())
@@ -222,39 +214,39 @@ impl Shell {
             Some(answer) => {
                 self.report(answer, keep, never.is_some() && !(later_too && self.session.lacks_nodes(&wish)))?
             }
-            None => self.verdict(never.is_none()),
+            None => self.verdict(never.is_none())?,
         }
         never.iter().try_for_each(|why| self.complain(format_args!("{file}: {why}")))?;
         Ok(answer.map_or(never.is_none(), |answer| answer.start.is_some()))
     }
 
-    fn verdict(&mut self, satisfiable: bool) {
-        let verdict =
-            if satisfiable { "INFO: Satisfiable request\n" } else { "INFO: Unsatisfiable request\n" };
-        self.answers.extend([BANNER, verdict.as_bytes(), BANNER].concat());
+    fn verdict(&mut self, satisfiable: bool) -> io::Result<()> {
+        let verdict = if satisfiable { "Satisfiable" } else { "Unsatisfiable" };
+        writeln!(self.out, "{BANNER}\nINFO: {verdict} request\n{BANNER}")
     }
 
     fn report(&mut self, Answer { job, start }: Answer, kept: bool, never: bool) -> io::Result<()> {
-        let out = &mut self.answers;
-        out.extend_from_slice(BANNER);
+        let out = &mut self.out;
         let state = |otherwise| if kept { otherwise } else { "MATCHED" };
         match start.map(seconds) {
             Some(0) => writeln!(
                 out,
-                "INFO: JOBID={job}\nINFO: RESOURCES={}\nINFO: SCHEDULED AT=Now",
+                "{BANNER}\nINFO: JOBID={job}\nINFO: RESOURCES={}\nINFO: SCHEDULED AT=Now\n{BANNER}",
                 state("ALLOCATED")
-            )?,
+            ),
             Some(at) => writeln!(
                 out,
-                "INFO: JOBID={job}\nINFO: RESOURCES={}\nINFO: SCHEDULED AT={at}",
+                "{BANNER}\nINFO: JOBID={job}\nINFO: RESOURCES={}\nINFO: SCHEDULED AT={at}\n{BANNER}",
                 state("RESERVED")
-            )?,
+            ),
             None => {
                 let unsatisfiable = if never { "INFO: Unsatisfiable request\n" } else { "" };
-                writeln!(out, "INFO: No matching resources found\n{unsatisfiable}INFO: JOBID={job}")?;
+                writeln!(
+                    out,
+                    "{BANNER}\nINFO: No matching resources found\n{unsatisfiable}INFO: JOBID={job}\n{BANNER}"
+                )
             }
         }
-        out.write_all(BANNER)
     }
 }
 

@@ -2,10 +2,11 @@
 
 mod commands;
 mod printer;
+mod script;
 mod wishes;
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, IsTerminal};
+use std::io::{self, IsTerminal};
 use std::os::fd::AsFd;
 use std::path::PathBuf;
 
@@ -20,6 +21,7 @@ use rustyline::error::ReadlineError;
 
 use self::commands::{HELP, Shell};
 use self::printer::Printer;
+use self::script::Script;
 use super::read_graph;
 
 const FORMATS: [(&str, Format); 7] = [
@@ -31,7 +33,6 @@ const FORMATS: [(&str, Format); 7] = [
     ("hwloc", Format::Hwloc),
     ("toml", Format::Toml),
 ];
-const INPUT_BYTES: usize = 1 << 16;
 
 /// Parses one of these names.
 pub(super) fn named<T: Copy + Send + Sync + 'static>(
@@ -139,14 +140,14 @@ fn converse(shell: &mut Shell) -> Result<()> {
 }
 
 fn run_script(shell: &mut Shell) -> Result<()> {
-    let (mut input, mut line) = (BufReader::with_capacity(INPUT_BYTES, io::stdin().lock()), Vec::new());
-    loop {
-        if !input.buffer().contains(&b'\n') {
-            shell.await_input()?;
+    let mut script = Script::new(io::stdin().lock());
+    while let Some(lines) = script.next_lines()? {
+        for line in lines.lines() {
+            if !shell.obey(line)? {
+                return Ok(());
+            }
         }
-        line.clear();
-        if input.read_until(b'\n', &mut line)? == 0 || !shell.obey(&String::from_utf8_lossy(&line))? {
-            return Ok(());
-        }
+        shell.await_input()?;
     }
+    Ok(())
 }

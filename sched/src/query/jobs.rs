@@ -1,0 +1,66 @@
+//! A session's jobs, by id.
+
+use std::sync::Arc;
+
+use super::NOW;
+use crate::graph::Hold;
+use crate::time::{Term, Timestamp};
+
+#[derive(Debug)]
+pub struct Job {
+    /// `None` once it is canceled.
+    pub(super) holds: Option<Vec<Hold>>,
+    pub(super) term: Term,
+    /// The file that it came from.
+    pub source: Arc<str>,
+}
+
+impl Job {
+    pub fn state(&self) -> &'static str {
+        match (&self.holds, self.term.start) {
+            (None, _) => "CANCELED",
+            (_, None) => "ALLOCATED",
+            (_, Some(_)) => "RESERVED",
+        }
+    }
+
+    pub fn start(&self) -> Timestamp {
+        self.term.start.unwrap_or(NOW)
+    }
+}
+
+/// In order of id. Only an `update` adds one anywhere but at the end.
+#[derive(Debug, Default)]
+pub(super) struct Jobs(Vec<(u64, Job)>);
+
+impl Jobs {
+    fn position(&self, id: u64) -> Result<usize, usize> {
+        match self.0.last() {
+            Some((last, _)) if *last < id => Err(self.0.len()),
+            _ => self.0.binary_search_by_key(&id, |(id, _)| *id),
+        }
+    }
+
+    pub(super) fn get(&self, id: u64) -> Option<&Job> {
+        Some(&self.0[self.position(id).ok()?].1)
+    }
+
+    pub(super) fn get_mut(&mut self, id: u64) -> Option<&mut Job> {
+        self.position(id).ok().map(|position| &mut self.0[position].1)
+    }
+
+    pub(super) fn is_active(&self, id: u64) -> bool {
+        self.get(id).is_some_and(|job| job.holds.is_some())
+    }
+
+    pub(super) fn insert(&mut self, id: u64, job: Job) {
+        match self.position(id) {
+            Ok(position) => self.0[position].1 = job,
+            Err(position) => self.0.insert(position, (id, job)),
+        }
+    }
+
+    pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = &mut Job> {
+        self.0.iter_mut().map(|(_, job)| job)
+    }
+}
