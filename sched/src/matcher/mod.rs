@@ -9,6 +9,8 @@ mod reference;
 mod search;
 mod slots;
 mod taste;
+#[cfg(test)]
+mod tests;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -189,8 +191,8 @@ pub(crate) fn place(
 
 impl Placement {
     pub(crate) fn new(graph: &Graph, offer: Offer) -> Self {
-        let mut placement = Self::default();
-        for pick in offer.picks {
+        let mut placement = Self { holds: Vec::with_capacity(offer.picks.len()), ..Self::default() };
+        for &pick in &offer.picks {
             match pick {
                 Pick::Hold(hold) => placement.holds.push(hold),
                 Pick::Seat(seat) => placement.seats.push(seat),

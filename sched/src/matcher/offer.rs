@@ -47,12 +47,15 @@ impl Offer {
         }
     }
 
-    pub(crate) fn add(&mut self, graph: &Graph, pick: Pick) {
-        match (self.picks.last_mut(), pick) {
-            (Some(Pick::Hold(last)), Pick::Hold(hold)) if last.vertex == hold.vertex => {
+    /// Neighbouring members of a run come in one offer each, and are joined into one hold.
+    fn add(&mut self, graph: &Graph, picks: &[Pick]) {
+        match (self.picks.last_mut(), picks) {
+            (Some(Pick::Hold(last)), [Pick::Hold(hold), rest @ ..]) if last.vertex == hold.vertex => {
                 last.share = graph[hold.vertex].with(last.share, hold.share);
+                rest.iter().for_each(|&pick| self.picks.push(pick));
             }
-            _ => self.picks.push(pick),
+            (_, &[only]) => self.picks.push(only),
+            _ => self.picks.extend_from_slice(picks),
         }
     }
 
@@ -144,7 +147,7 @@ impl Best {
             if spare > 0 {
                 offer.resize(amount);
             }
-            offer.picks.iter().for_each(|&pick| into.add(graph, pick));
+            into.add(graph, &offer.picks);
             sum = sum.saturating_add(offer.score);
             amount = amount.saturating_sub(offer.amount);
             self.amount -= offer.amount;

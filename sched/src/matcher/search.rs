@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
 use super::{Best, Goal, Note, Offer, Pick, Policy, Question, Racks, Score, Seat};
 use crate::graph::{Form, Graph, Hold, ShardId, VertexId};
 use crate::request::{Group, Level, PartId, Shape, Target};
@@ -126,7 +128,8 @@ impl<'a, R: Racks> Search<'a, R> {
             // A shard answers for all of its roots at once, and full ones are passed over.
             let stretch = &self.graph.region(shard).stretch;
             let ahead = if backwards { stretch.start..shard.0 + 1 } else { shard.0..stretch.end };
-            let stocked = self.racks.next_stocked(ahead, backwards, level, self.when);
+            let ahead = self.shape.narrow(part, ahead);
+            let stocked = ahead.and_then(|ahead| self.racks.next_stocked(ahead, backwards, level, self.when));
             shard = stocked.unwrap_or(ShardId(if backwards { stretch.start } else { stretch.end - 1 }));
             let roots = &self.graph.region(shard).roots;
             let position = self.graph.link(roots[0]).position as usize;
@@ -158,10 +161,13 @@ impl<'a, R: Racks> Search<'a, R> {
         self.racks.offers(shard, self.shape, Question { goal, policy: self.policy, when: self.when, avoid })
     }
 
+    /// Most siblings are turned away here, which costs less than a call would.
+    #[inline(always)]
     fn visit(&mut self, id: VertexId, part: PartId, best: &mut Best) {
         let (vertex, level) = (&self.graph[id], self.level(part));
         match level.target {
             Target::Kind(kind) if kind == vertex.kind => match vertex.form {
+                Form::Branch if !self.may_hold(id, level) => {}
                 Form::Branch => self.offer_branch(id, part, best),
                 _ if level.children.is_empty() => self.offer_leaves(id, part, best),
                 _ => {}
@@ -178,6 +184,7 @@ impl<'a, R: Racks> Search<'a, R> {
     }
 
     /// Whether the counts beneath a branch leave room for one instance.
+    #[inline]
     fn may_hold(&self, branch: VertexId, level: &Level) -> bool {
         let own = self.graph[branch].kind;
         let free = match self.when {
@@ -225,9 +232,9 @@ impl<'a, R: Racks> Search<'a, R> {
                 ));
             }
             let mut offer = Offer::new(score, vertex.size);
-            offer
-                .picks
-                .extend(level.exclusive.then_some(Pick::Hold(Hold { vertex: id, share: 1 << member })));
+            if level.exclusive {
+                offer.picks.push(Pick::Hold(Hold { vertex: id, share: 1 << member }));
+            }
             self.seat(id, part, &mut offer);
             self.label(id, member, level, &mut offer);
             best.push(offer);
@@ -236,7 +243,7 @@ impl<'a, R: Racks> Search<'a, R> {
 
     fn offer_branch(&mut self, id: VertexId, part: PartId, best: &mut Best) {
         let level = self.level(part);
-        if (level.exclusive && !self.is_idle(id)) || !self.may_hold(id, level) || !self.is_open(id) {
+        if (level.exclusive && !self.is_idle(id)) || !self.is_open(id) {
             return;
         }
         let mut offer = Offer::new(self.policy.score(self.graph, id, 0), self.graph[id].size);
@@ -275,8 +282,8 @@ impl<'a, R: Racks> Search<'a, R> {
             Pick::Note(_) | Pick::Guess { .. } => false,
         };
         if level.whole && self.graph.link(id).host == Some(id) && offer.picks.iter().all(is_complete) {
-            self.twin = Some((part, id, offer.clone()))
-                .filter(|_| self.graph.subtree(id).count() == offer.holds().count());
+            self.twin =
+                (self.graph.subtree(id).count() == offer.holds().count()).then(|| (part, id, offer.clone()));
         }
         best.push(offer);
     }
@@ -298,20 +305,21 @@ impl<'a, R: Racks> Search<'a, R> {
         if graph.link(node).host != Some(node) || !model.holds().all(is_alike) {
             return false;
         }
-        offer.picks.extend(model.picks.iter().map(|&pick| match pick {
-            Pick::Hold(hold) => Pick::Hold(Hold { vertex: shifted(hold.vertex), ..hold }),
-            Pick::Seat(seat) => Pick::Seat(Seat { node, ..seat }),
-            other => other,
-        }));
+        offer.picks = SmallVec::from_slice(&model.picks);
+        for pick in &mut offer.picks {
+            match pick {
+                Pick::Hold(hold) => hold.vertex = shifted(hold.vertex),
+                Pick::Seat(seat) => seat.node = node,
+                Pick::Note(_) | Pick::Guess { .. } => {}
+            }
+        }
         true
     }
 
     fn label(&self, vertex: VertexId, member: u32, level: &Level, offer: &mut Offer) {
-        offer.picks.extend(level.labelled.then_some(Pick::Note(Note::Label {
-            vertex,
-            member: member as u8,
-            part: level.part,
-        })));
+        if level.labelled {
+            offer.picks.push(Pick::Note(Note::Label { vertex, member: member as u8, part: level.part }));
+        }
     }
 
     /// Takes all that is up in an idle subtree. Fails if a rack beneath it turns out to be busy.
@@ -342,10 +350,9 @@ impl<'a, R: Racks> Search<'a, R> {
     pub(super) fn seat(&self, at: VertexId, part: PartId, offer: &mut Offer) {
         if self.level(part).seat {
             let held = || offer.holds().filter_map(|hold| self.graph.node_of(hold.vertex)).min();
-            let node = self.graph.node_of(at).or_else(held);
-            offer
-                .picks
-                .extend(node.map(|node| Pick::Seat(Seat { node, part: self.level(part).part, count: 1 })));
+            if let Some(node) = self.graph.node_of(at).or_else(held) {
+                offer.picks.push(Pick::Seat(Seat { node, part: self.level(part).part, count: 1 }));
+            }
         }
     }
 

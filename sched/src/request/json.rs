@@ -61,25 +61,37 @@ impl<'a> Parser<'a> {
     }
 
     /// Moves past spaces and comments, to the byte that it returns.
+    #[inline]
     fn skip(&mut self) -> Result<Option<u8>, Mistake> {
         loop {
-            match &self.text.as_bytes()[self.at..] {
-                [b' ' | b'\t' | b'\n' | b'\r', ..] => self.at += 1,
-                rest @ ([b'#', ..] | [b'/', b'/', ..]) => {
-                    self.slashes |= rest[0] == b'/';
-                    self.at += rest.iter().take_while(|byte| !matches!(byte, b'\n' | b'\r')).count();
-                }
-                [b'/', b'*', ..] => {
-                    self.slashes = true;
-                    let length = self.text[self.at + 2..].find("*/");
-                    self.at += length.ok_or_else(|| Mistake::new(self.at, "`/*` is never closed"))? + 4;
-                }
-                rest => return Ok(rest.first().copied()),
+            match self.text.as_bytes().get(self.at) {
+                Some(b' ' | b'\t' | b'\n' | b'\r') => self.at += 1,
+                Some(b'#' | b'/') if self.skip_comment()? => {}
+                next => return Ok(next.copied()),
             }
         }
     }
 
+    /// Tells whether there was one.
+    #[cold]
+    fn skip_comment(&mut self) -> Result<bool, Mistake> {
+        match &self.text.as_bytes()[self.at..] {
+            rest @ ([b'#', ..] | [b'/', b'/', ..]) => {
+                self.slashes |= rest[0] == b'/';
+                self.at += rest.iter().take_while(|byte| !matches!(byte, b'\n' | b'\r')).count();
+            }
+            [b'/', b'*', ..] => {
+                self.slashes = true;
+                let length = self.text[self.at + 2..].find("*/");
+                self.at += length.ok_or_else(|| Mistake::new(self.at, "`/*` is never closed"))? + 4;
+            }
+            _ => return Ok(false),
+        }
+        Ok(true)
+    }
+
     /// The next byte inside the bracket at `open`.
+    #[inline]
     fn inside(&mut self, open: usize) -> Result<u8, Mistake> {
         let next = self.skip()?;
         next.ok_or_else(|| Mistake::new(open, format!("`{}` is never closed", &self.text[open..=open])))

@@ -3,6 +3,7 @@
 mod build;
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
@@ -33,6 +34,8 @@ struct Allowed {
     hosts: HostSet,
     /// Whether each shard has any of them.
     shards: Vec<bool>,
+    /// From the first shard that has any to the last.
+    extent: Range<u32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -165,6 +168,17 @@ impl Shape {
             .as_ref()
             .is_none_or(|allowed| allowed.shards[shard.index()] || !self.level(part).in_hosts)
     }
+
+    /// Some shards, less those that lie before or after all that the constraint allows a part.
+    pub(crate) fn narrow(&self, part: PartId, shards: Range<u32>) -> Option<Range<u32>> {
+        let shards = match &self.allowed {
+            Some(Allowed { extent, .. }) if self.level(part).in_hosts => {
+                shards.start.max(extent.start)..shards.end.min(extent.end)
+            }
+            _ => shards,
+        };
+        (!shards.is_empty()).then_some(shards)
+    }
 }
 
 impl Allowed {
@@ -174,8 +188,12 @@ impl Allowed {
         if only_nodes {
             graph.hosts().iter().filter(|&&host| !graph.is_node(host)).for_each(|&host| hosts.remove(host));
         }
-        hosts.iter(graph).for_each(|host| shards[graph.shard_of(host).index()] = true);
-        Ok(Self { hosts, shards })
+        let (mut first, mut end) = (u32::MAX, 0);
+        for shard in hosts.iter(graph).map(|host| graph.shard_of(host)) {
+            shards[shard.index()] = true;
+            (first, end) = (first.min(shard.0), end.max(shard.0 + 1));
+        }
+        Ok(Self { hosts, shards, extent: first..end })
     }
 }
 

@@ -1,0 +1,40 @@
+//! How much of a machine a search looks at. What it finds is held to the reference matcher.
+
+use std::sync::Arc;
+
+use super::{Offer, Question, Racks, place};
+use crate::graph::{Graph, Inventory, ShardId, Uniform};
+use crate::machine::Machine;
+use crate::request::{Flags, PartId, Shape};
+use crate::text::units::GIB;
+use crate::time::When;
+
+struct Counted<'a> {
+    machine: &'a Machine,
+    questions: usize,
+}
+
+impl Racks for Counted<'_> {
+    fn may_offer(&self, shard: ShardId, shape: &Arc<Shape>, part: PartId, when: When) -> bool {
+        self.machine.may_offer(shard, shape, part, when)
+    }
+
+    fn offers(&mut self, shard: ShardId, shape: &Arc<Shape>, question: Question) -> Vec<Offer> {
+        self.questions += 1;
+        self.machine.offers(shard, shape, question)
+    }
+}
+
+#[test]
+fn a_job_with_ssd_asks_only_the_racks_that_it_takes() {
+    let uniform = Uniform { racks: 20, nodes: 80, cores: 2, gpus: 0, memory: GIB, ssd: 400 * GIB };
+    let graph = Arc::new(Graph::new(Inventory::parse(uniform.to_toml().as_bytes()).unwrap()).unwrap());
+    let flags = Flags { nodes: Some(8), ssd: 100 * GIB, ..Flags::default() };
+    let shape = Arc::new(Shape::runnable(&graph, Arc::new(flags.request(&graph).unwrap())).unwrap());
+    let machine = Machine::new(graph);
+    for policy in ["first", "low", "high", "lonode", "hinode"] {
+        let (trunk, mut racks) = (machine.shard(ShardId::TRUNK), Counted { machine: &machine, questions: 0 });
+        assert!(place(trunk, &mut racks, &shape, policy.parse().unwrap(), When::Ever, &[]).is_some());
+        assert_eq!(racks.questions, 2, "{policy}");
+    }
+}
