@@ -70,6 +70,7 @@ impl Shell {
             .current_dir(&self.dir)
             .env("PATH", path)
             .env_remove("BERTH_CONFIG")
+            .env_remove("BERTH_JOB_ID")
             .stdin(Stdio::null());
         command
             .envs(self.config.iter().map(|config| ("BERTH_CONFIG", config)))

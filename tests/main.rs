@@ -9,5 +9,7 @@ mod nodes;
 mod query;
 mod queue;
 mod resources;
+mod slurm;
 mod start;
+mod steps;
 mod supervision;

@@ -78,3 +78,12 @@ fn a_graph_is_edited_searched_and_rebooked_from_its_own_output() {
     let cores = |rank: &str, ids: &str| json!([{ "rank": rank, "children": { "core": ids } }]);
     assert_eq!(listed, [cores("1", "0-1"), cores("1", "1"), cores("0-1", "0-1")]);
 }
+
+#[test]
+fn a_script_may_end_its_lines_with_returns_and_quote_its_paths() {
+    let shell = Shell::new();
+    shell.sh("cp $REPO/tests/data/node-and-ssd.yaml 'my job.yaml'").ok();
+    let plain = query(&shell, "match allocate node-and-ssd.yaml\ncancel 1\n").ok();
+    assert!(plain.contains("RESOURCES=ALLOCATED"), "{plain}");
+    assert_eq!(query(&shell, "match allocate \"my job.yaml\"\rcancel 1\r").ok(), plain);
+}

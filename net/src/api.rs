@@ -6,7 +6,8 @@ use std::time::Duration;
 use berth_sched::agent::{Inspection, Orders, Report};
 use berth_sched::graph::Inventory;
 use berth_sched::job::{
-    Attempt, Dependencies, Environment, JobId, JobRef, Output, State, Task, Uid, Warning, Wishes,
+    Attempt, Dependencies, Environment, JobId, JobRef, Lead, Output, Signal, State, Task, Uid, Warning,
+    Wishes,
 };
 use berth_sched::ledger::{Selection, Verb};
 use berth_sched::queue::QueueEdit;
@@ -64,6 +65,12 @@ pub struct Submission {
     pub requeue: bool,
     pub cwd: String,
     pub output: Output,
+    pub error: Option<String>,
+    pub append: bool,
+    pub lead: Lead,
+    #[serde(with = "serde_bytes")]
+    pub script: Vec<u8>,
+    pub speaks_slurm: bool,
     pub queue: Option<String>,
     pub wishes: Wishes,
     pub hold: bool,
@@ -300,6 +307,63 @@ pub enum Stream {
 }
 
 call!(ReadOutput, "output" -> serde_bytes::ByteBuf, by Admin);
+
+/// Asks an agent about one step of an attempt on its node. Every kind is safe to repeat, but for a signal.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct StepCall {
+    pub attempt: Attempt,
+    pub step: Uuid,
+    pub ask: StepAsk,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum StepAsk {
+    Begin(StepPlan),
+    /// Waits a while for output beyond this many chunks.
+    Read {
+        after: u64,
+    },
+    /// To the task of rank 0. No bytes end its input.
+    Write {
+        offset: u64,
+        #[serde(with = "serde_bytes")]
+        bytes: Vec<u8>,
+    },
+    Signal(Signal),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct StepPlan {
+    pub command: Vec<String>,
+    pub environment: Environment,
+    pub cwd: String,
+    /// This node's tasks, and how many there are on all nodes.
+    pub first_rank: u32,
+    pub count: u32,
+    pub tasks: u32,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum StepNews {
+    Done,
+    /// With the highest exit code, once no more output will come.
+    Output {
+        chunks: Vec<Chunk>,
+        exit_code: Option<i32>,
+    },
+    /// How much input has been taken in all; `None` if no more will be.
+    Taken(Option<u64>),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Chunk {
+    pub rank: u32,
+    pub stream: Stream,
+    #[serde(with = "serde_bytes")]
+    pub bytes: Vec<u8>,
+}
+
+call!(StepCall, "step" -> StepNews, by Admin);
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Inspect;

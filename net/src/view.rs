@@ -133,6 +133,8 @@ pub struct Queue {
     pub default_urgency: Option<u8>,
     pub weight: u32,
     pub requires: Option<String>,
+    /// As a hostlist, if it may not use them all.
+    pub nodes: Option<String>,
     pub users: Option<Vec<u32>>,
 }
 
@@ -185,6 +187,8 @@ pub struct JobDetail {
     pub events: Vec<JobEvent>,
     /// For each of its nodes, where the agent listens; `None` while the node is down.
     pub agents: Vec<Option<String>>,
+    /// While it runs, how many tasks it has room for on each.
+    pub slots: Vec<u32>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

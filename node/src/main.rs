@@ -9,10 +9,8 @@ mod supervisor;
 use std::io::ErrorKind;
 use std::process::ExitCode;
 
-use clap::Parser;
-
 fn main() -> ExitCode {
-    cli::Cli::parse().run().unwrap_or_else(|error| {
+    cli::run().unwrap_or_else(|error| {
         // A reader such as `head` has seen enough.
         if error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) {
             return ExitCode::SUCCESS;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use berth_net::api::Stream;
 use berth_sched::agent::{Effect, Failure, Input, Launch};
-use berth_sched::job::{Attempt, Outcome, Output};
+use berth_sched::job::{Attempt, Lead, Outcome, Output, expand_path};
 use tokio::net::UnixStream;
 use tokio::sync::{mpsc, watch};
 
@@ -160,10 +160,14 @@ impl Running {
             ready = ready => ready?,
             () = self.stopped() => return Err(Failure::Stopped),
         };
+        let script = node.spool.script_path(attempt);
+        if !launch.environment.script.is_empty() {
+            std::fs::write(&script, &launch.environment.script).map_err(cannot("store the script"))?;
+        }
         let variables =
             self.record.variables.iter().cloned().chain(hardware::gpu_variables(&launch.slice)).collect();
         let (kill_wait, result) = (node.config.jobs.kill_wait, node.spool.result_path(attempt));
-        self.prepared = Some((stream, Plan { launch, variables, output, pen, kill_wait, result }));
+        self.prepared = Some((stream, Plan { launch, variables, output, script, pen, kill_wait, result }));
         Ok(())
     }
 
@@ -171,7 +175,7 @@ impl Running {
     async fn run_tasks(&mut self) -> Input {
         let (node, attempt, control) = (self.node.clone(), self.attempt, self.control.clone());
         let (stream, plan) = match self.prepared.take() {
-            Some((stream, plan)) => (Ok(stream), Some(plan)),
+            Some((stream, plan)) => (Ok(stream), Some(Box::new(plan))),
             None => (node.supervisor.connect().await, None),
         };
         self.record.is_supervised = true;
@@ -189,7 +193,8 @@ impl Running {
                 self.save();
             }
         };
-        let heard = async { custody::attend(stream?, Opening { attempt, plan }, control, hear).await }.await;
+        let heard =
+            async { custody::attend(stream?, Opening::Attend(attempt, plan), control, hear).await }.await;
         let Some(last) = heard.ok().or_else(|| node.spool.result(attempt)) else {
             self.record.kill().await;
             node.tell(Input::Abort(
@@ -209,23 +214,36 @@ impl Running {
 /// Checks that the tasks can write their standard output and standard error, and returns the paths.
 fn open_output(node: &Node, attempt: Attempt, launch: &Launch) -> Result<[PathBuf; 2], Failure> {
     let (spec, cwd) = (&launch.spec, Path::new(&launch.spec.cwd));
+    let open = |path: &Path| {
+        let opened = File::options().create(true).append(true).open(path);
+        opened.map_err(|error| format!("cannot open {}: {error}", path.display()))
+    };
+    let kept = |stream| {
+        let path = node.spool.output_path(attempt, stream);
+        open(&path).map(|_| path).map_err(Failure::Launch)
+    };
+    let named = |pattern: &str| {
+        let path = cwd.join(expand_path(pattern, attempt.job, launch.element));
+        let file = open(&path).map_err(Failure::Job)?;
+        // The elements of an array that share a file must not empty it for one another.
+        let is_own = launch.element.is_none() || pattern.contains("%j") || pattern.contains("%a");
+        // No task starts before every node is past this point. A device cannot be truncated, and need not be.
+        if attempt.number == 1 && is_own && !spec.append {
+            let _ = file.set_len(0);
+        }
+        Ok(path)
+    };
+    if spec.lead == Lead::Client || (spec.lead != Lead::Tasks && launch.node_index > 0) {
+        return Ok(Default::default());
+    }
     if !cwd.is_dir() {
         return Err(Failure::Job(format!("no such directory: {}", spec.cwd)));
     }
-    let open = |path: PathBuf| match File::options().create(true).append(true).open(&path) {
-        Ok(file) => Ok((file, path)),
-        Err(error) => Err(format!("cannot open {}: {error}", path.display())),
+    let stdout = spec.output.pattern().map_or_else(|| kept(Stream::Out), named)?;
+    let stderr = match (&spec.error, &spec.output) {
+        (Some(pattern), _) => named(pattern)?,
+        (None, Output::Split) => kept(Stream::Err)?,
+        (None, _) => stdout.clone(),
     };
-    let kept = |stream| open(node.spool.output_path(attempt, stream)).map_err(Failure::Launch);
-    let (file, stdout) = match spec.output.file(attempt.job, launch.element) {
-        Some(file) => open(cwd.join(file)).map_err(Failure::Job)?,
-        None => kept(Stream::Out)?,
-    };
-    // No task starts before every node is past this point. A device cannot be truncated, and need not be.
-    // The elements of an array that share a file must not empty it for one another.
-    if attempt.number == 1 && (launch.element.is_none() || spec.output.is_per_element()) {
-        let _ = file.set_len(0);
-    }
-    let stderr = if spec.output == Output::Split { kept(Stream::Err)?.1 } else { stdout.clone() };
     Ok([stdout, stderr])
 }

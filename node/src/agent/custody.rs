@@ -6,6 +6,8 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net;
 use std::path::{Path, PathBuf};
 
+use berth_net::Fault;
+use berth_net::api::{StepCall, StepNews};
 use tokio::net::UnixStream;
 use tokio::process::Command;
 use tokio::sync::{Mutex, watch};
@@ -32,6 +34,15 @@ impl Supervisor {
     pub(super) async fn connect(&self) -> io::Result<UnixStream> {
         let mut stream = UnixStream::connect(self.socket()).await?;
         receive(&mut stream).await.map(|Ready| stream)
+    }
+
+    pub(super) async fn step(&self, call: StepCall) -> Result<StepNews, Fault> {
+        let asked = async {
+            let mut stream = self.connect().await?;
+            send(&mut stream, &Opening::Step(call)).await?;
+            receive::<Option<StepNews>>(&mut stream).await
+        };
+        asked.await.ok().flatten().ok_or_else(|| Fault::unavailable("the job is not running on this node"))
     }
 
     pub(super) async fn connect_or_start(&self) -> io::Result<UnixStream> {

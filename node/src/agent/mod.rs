@@ -13,7 +13,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use berth_net::api::{Inspect, ReadOutput};
+use berth_net::api::{Inspect, ReadOutput, StepCall};
 use berth_net::config::Config;
 use berth_net::{Call, Endpoint, Fault, Incoming, Responded, Role};
 use berth_sched::agent::{Agent, Effect, Input, Inspection};
@@ -66,7 +66,7 @@ pub(crate) async fn reap(daemon: &Daemon) -> Result<()> {
     for (attempt, mut record) in Spool::open(&daemon.dir)?.recover().await? {
         if let Ok(stream) = supervisor.connect().await {
             let _ =
-                custody::attend(stream, Opening { attempt, plan: None }, control.subscribe(), |_| {}).await;
+                custody::attend(stream, Opening::Attend(attempt, None), control.subscribe(), |_| {}).await;
         }
         record.kill().await;
     }
@@ -185,6 +185,7 @@ impl Node {
             ReadOutput::METHOD => {
                 incoming.answer(async |call| self.spool.read_output(&call).map_err(Fault::unavailable)).await
             }
+            StepCall::METHOD => incoming.answer(|call| self.supervisor.step(call)).await,
             Inspect::METHOD => incoming.answer(async |Inspect| self.inspect()).await,
             _ => incoming.unknown(),
         }

@@ -126,8 +126,12 @@ impl Spool {
     }
 
     pub(super) fn forget(&self, attempt: Attempt) -> io::Result<()> {
-        let _ = fs::remove_file(self.result_path(attempt));
+        let _ = (fs::remove_file(self.result_path(attempt)), fs::remove_file(self.script_path(attempt)));
         fs::remove_file(self.record_path(attempt))
+    }
+
+    pub(super) fn script_path(&self, attempt: Attempt) -> PathBuf {
+        self.attempts.join(format!("{attempt}.script"))
     }
 
     pub(super) fn result_path(&self, attempt: Attempt) -> PathBuf {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use berth_net::Client;
 use berth_net::api::Action;
-use berth_sched::job::{JobRef, Signal};
+use berth_sched::job::{Audience, JobRef, Signal};
 use berth_sched::ledger::{self, Selection, Verb};
 use berth_sched::text::units::parse_duration;
 use clap::{Args, value_parser};
@@ -27,9 +27,12 @@ pub(super) struct Which {
 pub(super) struct Kill {
     /// A name or a number
     #[arg(short, long, default_value = "TERM")]
-    pub(super) signal: Signal,
+    signal: Signal,
+    /// In a batch job, signal only the script's own process [default: its steps, or else the script]
+    #[arg(long)]
+    script: bool,
     #[command(flatten)]
-    pub(super) which: Which,
+    which: Which,
 }
 
 #[derive(Args)]
@@ -61,6 +64,17 @@ impl Which {
             Action::Jobs(if self.all { Selection::All } else { Selection::These(self.ids) }, verb),
         )
         .await
+    }
+}
+
+impl Kill {
+    pub(super) async fn run(self, client: &Client) -> Result<()> {
+        self.which
+            .run(
+                client,
+                Verb::Signal(self.signal, if self.script { Audience::Script } else { Audience::Busy }),
+            )
+            .await
     }
 }
 

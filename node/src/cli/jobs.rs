@@ -46,7 +46,7 @@ pub(super) async fn list(
 ) -> Result<Vec<Job>, Fault> {
     let mut jobs: Vec<Job> = Vec::new();
     loop {
-        match page(&ListJobs { after: jobs.last().map(|job| job.id), ..first }).await? {
+        match page(&ListJobs { after: jobs.last().map(|job| job.id).or(first.after), ..first }).await? {
             page if page.is_empty() => return Ok(jobs),
             page => jobs.extend(page),
         }
@@ -64,7 +64,7 @@ pub(super) fn print_table(jobs: &[Job]) -> std::io::Result<()> {
             state,
             outcome,
             code,
-            or_blank(run_time(job)),
+            or_blank(run_time(job).map(duration)),
             nodes,
             or_blank(job.reason.as_ref()),
         ]
@@ -82,9 +82,9 @@ fn row_name(job: &Job) -> String {
     }
 }
 
-fn run_time(job: &Job) -> Option<String> {
+pub(super) fn run_time(job: &Job) -> Option<Number> {
     let Number(end) = job.ended.unwrap_or(Number(berth_net::now().0 as f64 / 1000.0));
-    Some(duration(Number(end - job.started?.0)))
+    Some(Number(end - job.started?.0))
 }
 
 impl List {
@@ -136,7 +136,7 @@ impl Show {
             ("nodes", compress(&job.nodes)),
             ("not released", holding),
             ("holds", amounts(&job.resources)),
-            ("time", or_blank(run_time(&job))),
+            ("time", or_blank(run_time(&job).map(duration))),
             ("time limit", or_blank(job.time_limit.map(duration))),
             ("CPU time", or_blank(job.cpu_time.map(duration))),
             (

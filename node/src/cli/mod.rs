@@ -1,5 +1,7 @@
 //! The command line.
 
+mod attached;
+mod batch;
 mod cluster;
 mod control;
 mod foreign;
@@ -11,7 +13,10 @@ mod queue;
 mod reservation;
 mod resources;
 mod sim;
+mod sink;
+mod slurm;
 mod start;
+mod step;
 mod submit;
 mod usage;
 mod why;
@@ -32,6 +37,7 @@ use rustix::process::{Signal, getppid};
 use uuid::Uuid;
 
 pub(crate) use self::print::say;
+use self::slurm::Slurm;
 use crate::daemon::Daemon;
 use crate::{agent, server, supervisor};
 
@@ -44,7 +50,7 @@ const DEFAULT_CONFIG: &str = "/etc/berth/berth.toml";
     version,
     after_help = "Try it on this machine:\n  berth start -- berth run -N2 hostname\n  berth drill"
 )]
-pub(crate) struct Cli {
+struct Cli {
     /// The config file [default: /etc/berth/berth.toml]
     #[arg(long, global = true, env = "BERTH_CONFIG", value_name = "FILE", hide_env_values = true)]
     config: Option<PathBuf>,
@@ -64,6 +70,9 @@ enum Command {
     Query(query::Query),
     /// Replay a job log under one queue policy or several, without a cluster
     Sim(sim::Sim),
+    /// Stand in for Slurm's commands
+    #[command(subcommand)]
+    Slurm(slurm::SlurmCommand),
     /// Run a server
     Server(DaemonOptions),
     /// Run a node's agent
@@ -83,8 +92,13 @@ enum Command {
 enum ClientCommand {
     /// Queue a job and print its id
     Submit(Box<submit::JobOptions>),
-    /// Run a job, show its output and exit with its status
+    /// Run a job, show its output and exit with its status; inside a job, run a step in it
     Run(Box<submit::JobOptions>),
+    /// Queue a script to run once on the job's first node, with the options of its #BERTH and #SBATCH lines
+    Batch(Box<submit::JobOptions>),
+    /// Hold resources while a shell, or a command, runs here
+    #[command(mut_arg("command", |command| command.required_unless_present(clap::builder::Resettable::Reset)))]
+    Alloc(Box<submit::JobOptions>),
     /// List the active jobs
     Jobs(jobs::List),
     /// Show one job, with its resources and events
@@ -153,18 +167,43 @@ impl DaemonOptions {
     }
 }
 
+pub(crate) fn run() -> Result<ExitCode> {
+    if !Slurm::is_called() {
+        return Cli::parse().run();
+    }
+    let (command, named) = (Slurm::parse(), std::env::var_os("BERTH_CONFIG").map(PathBuf::from));
+    with_client(config_path(named.as_deref())?, async |client| command.run(client).await)
+}
+
+fn config_path(named: Option<&Path>) -> Result<&Path> {
+    let default = Path::new(DEFAULT_CONFIG);
+    let missing =
+        "no cluster is configured; run inside `berth start`, or name a config with --config or BERTH_CONFIG";
+    named.or(default.exists().then_some(default)).context(missing)
+}
+
+fn with_client(config: &Path, work: impl AsyncFnOnce(&Client) -> Result<ExitCode>) -> Result<ExitCode> {
+    block_on(async {
+        let client = Client::new(&Config::load(config)?)?;
+        let result = work(&client).await;
+        client.endpoint().close();
+        // Lets the goodbye leave, so that the servers drop these connections now.
+        tokio::task::yield_now().await;
+        result
+    })
+}
+
 impl Cli {
-    pub(crate) fn run(self) -> Result<ExitCode> {
-        let config = || {
-            let default = Path::new(DEFAULT_CONFIG);
-            let missing = "no cluster is configured; run inside `berth start`, or name a config with --config or BERTH_CONFIG";
-            self.config.as_deref().or(default.exists().then_some(default)).context(missing)
-        };
+    fn run(self) -> Result<ExitCode> {
+        let config = || config_path(self.config.as_deref());
         match self.command {
             Command::Start(start) => return block_on(start.run()),
-            Command::Client(command) => return block_on(command.run(&Config::load(config()?)?)),
+            Command::Client(command) => {
+                return with_client(config()?, async |client| command.run(client).await);
+            }
             Command::Drill => return block_on(drill()),
             Command::Query(query) => query.run()?,
+            Command::Slurm(command) => command.run()?,
             Command::Sim(sim) => sim.run()?,
             Command::Server(options) => server::run(&options.start(config()?)?)?,
             Command::Supervisor => block_on(async { Ok(supervisor::run().await?) })?,
@@ -183,27 +222,20 @@ impl Cli {
 }
 
 impl ClientCommand {
-    async fn run(self, config: &Config) -> Result<ExitCode> {
-        let client = Client::new(config)?;
-        let result = self.run_with(&client).await;
-        client.endpoint().close();
-        // Lets the goodbye leave, so that the servers drop these connections now.
-        tokio::task::yield_now().await;
-        result
-    }
-
-    async fn run_with(self, client: &Client) -> Result<ExitCode> {
+    async fn run(self, client: &Client) -> Result<ExitCode> {
         match self {
-            Self::Run(options) => return options.run(client).await,
+            Self::Run(options) => return attached::run(client, *options).await,
+            Self::Alloc(options) => return attached::alloc(client, *options).await,
             Self::Wait(which) => return jobs::wait(client, which).await,
             Self::Audit(format) => return cluster::audit(client, format).await,
             Self::Status(format) => return cluster::status(client, format).await,
             Self::Submit(options) => options.submit(client).await?,
+            Self::Batch(options) => batch::run(client, *options).await?,
             Self::Jobs(list) => list.run(client).await?,
             Self::Show(show) => show.run(client).await?,
             Self::Logs(logs) => logs.run(client).await?,
             Self::Cancel(which) => which.run(client, Verb::Cancel).await?,
-            Self::Kill(kill) => kill.which.run(client, Verb::Signal(kill.signal)).await?,
+            Self::Kill(kill) => kill.run(client).await?,
             Self::Hold(which) => which.run(client, Verb::Hold).await?,
             Self::Release(which) => which.run(client, Verb::Release).await?,
             Self::Requeue(which) => which.run(client, Verb::Requeue).await?,

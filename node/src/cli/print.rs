@@ -44,7 +44,7 @@ pub(super) fn facts<'a>(facts: impl IntoIterator<Item = (&'a str, String)>) -> i
 }
 
 /// Names and reasons come from users, and must not drive the reader's terminal.
-fn plain(text: impl Display) -> String {
+pub(super) fn plain(text: impl Display) -> String {
     let escape = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.to_string() };
     text.to_string().chars().map(escape).collect()
 }

@@ -166,6 +166,8 @@ fn launch(cluster: &LocalCluster, command: &[OsString]) -> Result<Child> {
         .env("PATH", path)
         .env("BERTH_CONFIG", cluster.config_path())
         .env("BERTH_DIR", cluster.dir())
+        // A job of some outer cluster means nothing in this one.
+        .env_remove("BERTH_JOB_ID")
         .kill_on_drop(true)
         .spawn()
         .with_context(|| format!("cannot run {}", program.display()))

@@ -1,28 +1,26 @@
-//! `berth submit` and `berth run`.
+//! A job's options, and `berth submit`.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
-use berth_net::api::{Action, DryRun, Moment, Resources, Submission, Submit};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use berth_net::api::{DryRun, Moment, Resources, Submission, Submit};
 use berth_net::{Client, Fault};
 use berth_sched::job::{
-    Company, Dependencies, Environment, Indices, JobRef, Output, Warning, Wishes, parse_label,
+    Company, Dependencies, Environment, Indices, JobId, Output, Warning, Wishes, parse_label,
 };
-use berth_sched::ledger::{Selection, Verb};
 use berth_sched::request::{Constraint, Flags, Jobspec};
 use berth_sched::text::units::{parse_duration, parse_size};
 use clap::{Args, value_parser};
 use uuid::Uuid;
 
-use super::{
-    Format, MAX_JOBSPEC_MIB, control, exit_code, jobs, logs, print, read_file, say, user, why, words,
-};
-use crate::daemon::StopSignals;
+use super::sink::Sink;
+use super::step::Step;
+use super::{Format, MAX_JOBSPEC_MIB, print, read_file, say, user, why, words};
 
-const LAST_CHANCE: Duration = Duration::from_secs(1);
+/// What a job keeps of the environment even under `--export NONE`, since it has no login shell to set them.
+const ESSENTIAL: [&str; 4] = ["PATH", "HOME", "USER", "BERTH_CONFIG"];
 
 #[derive(Args)]
 pub(super) struct JobOptions {
@@ -53,18 +51,39 @@ pub(super) struct JobOptions {
     /// Write the output to this file, with %j for the job's id, %A for its array's and %a for its index [default: kept for `berth logs`]
     #[arg(short, long, value_name = "FILE")]
     output: Option<String>,
+    /// Write standard error to this file, apart from the output
+    #[arg(short, long, value_name = "FILE")]
+    error: Option<String>,
+    /// Add to those files, and do not empty them first
+    #[arg(long)]
+    append: bool,
+    /// Start in this directory, which those files are then relative to
+    #[arg(short = 'D', long, value_name = "DIR")]
+    chdir: Option<String>,
+    /// What the job gets of this environment, as in NONE, LANG,TZ or ALL,DEBUG=1 [default: ALL]
+    #[arg(long, value_name = "LIST")]
+    export: Option<String>,
+    /// For `run`: give the first task this standard input; the output is then not kept for `berth logs`
+    #[arg(short = 'i', long)]
+    stdin: bool,
+    /// For `run`: the same, and put each line's rank before it
+    #[arg(short = 'l', long)]
+    rank_lines: bool,
+    /// Give the tasks Slurm's variables too
+    #[arg(long)]
+    slurm: bool,
     /// Makes a retry safe: for a day, the same id gets the same job
     #[arg(long, value_name = "UUID")]
     request_id: Option<Uuid>,
     /// Only show where and when the job would start, and whom it would preempt
     #[arg(long)]
-    dry_run: bool,
+    pub(super) dry_run: bool,
     /// With --dry-run, print JSON
     #[arg(long, requires = "dry_run")]
     json: bool,
     /// The program and its arguments; with --jobspec, they replace its commands
     #[arg(trailing_var_arg = true, required_unless_present = "jobspec")]
-    command: Vec<String>,
+    pub(super) command: Vec<String>,
 }
 
 #[derive(Args)]
@@ -122,6 +141,12 @@ struct ResourceOptions {
     /// GPUs per task
     #[arg(short, long, visible_alias = "gpus-per-task")]
     gpus: Option<u32>,
+    /// GPUs per node
+    #[arg(long, value_name = "GPUS", conflicts_with = "gpus")]
+    gpus_per_node: Option<u32>,
+    /// Memory per task
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, conflicts_with = "mem")]
+    mem_per_task: Option<u64>,
     /// Memory per node, such as 512M or 10G
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     mem: Option<u64>,
@@ -140,17 +165,19 @@ struct ResourceOptions {
 }
 
 impl ResourceOptions {
-    fn jobspec(self, command: Vec<String>) -> (Resources, Jobspec) {
+    fn jobspec(&self, command: Vec<String>) -> (Resources, Jobspec) {
         let flags = Flags {
             nodes: self.nodes,
             tasks: self.tasks,
             cores: self.cores.unwrap_or(1),
             gpus: self.gpus.unwrap_or(0),
+            task_memory: self.mem_per_task.unwrap_or(0),
+            node_gpus: self.gpus_per_node.unwrap_or(0),
             memory: self.mem.unwrap_or(0),
             ssd: self.ssd.unwrap_or(0),
             exclusive: self.exclusive,
             same_rack: self.same_rack,
-            requires: self.requires.unwrap_or_default(),
+            requires: self.requires.clone().unwrap_or_default(),
         };
         let rest = Jobspec { tasks: vec![flags.task(command)], ..Jobspec::default() };
         (Resources::Flags(flags), rest)
@@ -170,47 +197,58 @@ fn split_request(mut jobspec: Jobspec) -> (Resources, Jobspec) {
     (Resources::Request(std::mem::take(&mut jobspec.request)), jobspec)
 }
 
-/// This process's environment, with a jobspec's changes.
-fn environment(changes: &BTreeMap<String, Option<String>>) -> Environment {
-    let mut environment = Environment::default();
-    for (name, value) in
-        std::env::vars_os().filter(|(name, _)| !name.to_str().is_some_and(|name| changes.contains_key(name)))
-    {
-        environment.push(name.as_encoded_bytes(), value.as_encoded_bytes());
+/// This process's environment, or what `--export` names of it, with a jobspec's changes.
+fn environment(export: Option<&str>, changes: &BTreeMap<String, Option<String>>) -> Environment {
+    let (items, mut environment) =
+        (Vec::from_iter(export.unwrap_or("ALL").split(',')), Environment::default());
+    let is_kept = |name: &str| {
+        items.iter().any(|item| item.eq_ignore_ascii_case("all") || *item == name)
+            || ESSENTIAL.contains(&name)
+    };
+    let set = items.iter().filter_map(|item| item.split_once('=')).map(|(name, value)| (name, Some(value)));
+    let set: BTreeMap<_, _> =
+        changes.iter().map(|(name, value)| (&**name, value.as_deref())).chain(set).collect();
+    for (name, value) in std::env::vars_os() {
+        if is_kept(&name.to_string_lossy()) && !set.contains_key(&*name.to_string_lossy()) {
+            environment.push(name.as_encoded_bytes(), value.as_encoded_bytes());
+        }
     }
-    for (name, value) in changes.iter().filter_map(|(name, value)| Some((name, value.as_ref()?))) {
+    for (name, value) in set.into_iter().filter_map(|(name, value)| Some((name, value?))) {
         environment.push(name.as_bytes(), value.as_bytes());
     }
     environment
 }
 
-fn retry_advice(call: &Submit) -> String {
+pub(super) fn retry_advice(call: &Submit) -> String {
     format!("To try again without risking a second job, add --request-id {}", call.id)
 }
 
 impl JobOptions {
-    fn into_call(self, kept: Output) -> Result<Submit> {
+    pub(super) fn into_call(self, kept: Output) -> Result<Submit> {
         let own_stream = |path: &String| {
             ["/dev/std", "/dev/fd/", "/proc/self/"].iter().any(|prefix| path.starts_with(prefix))
         };
         ensure!(
-            !self.output.iter().any(own_stream),
+            !self.output.iter().chain(&self.error).any(own_stream),
             "that --output would be the agent's own; leave it out to see the output here"
         );
-        let (resources, jobspec) = match (&self.jobspec, &self.shape) {
+        let (resources, mut jobspec) = match (&self.jobspec, &self.shape) {
             (Some(path), _) => split_request(read_jobspec(path, &self.command)?),
             (None, Some(shape)) => {
-                split_request(Jobspec::from_shape(shape, self.command).context("--shape")?)
+                split_request(Jobspec::from_shape(shape, self.command.clone()).context("--shape")?)
             }
-            (None, None) => self.resources.jobspec(self.command),
+            (None, None) => self.resources.jobspec(self.command.clone()),
         };
-        let here = std::env::current_dir().context("the current directory is gone")?;
-        let absolute = |path: &str| {
-            let path = if path.is_empty() { here.clone() } else { here.join(path) };
-            path.into_os_string()
-                .into_string()
-                .map_err(|path| anyhow!("{path:?} is not UTF-8; submit from another directory"))
-        };
+        let (here, cwd) = (self.directory(None)?, self.directory(jobspec.cwd.as_deref())?);
+        let absolute = |path: String| Path::new(&here).join(path).display().to_string();
+        if self.slurm {
+            let submitted_from = std::env::current_dir()?.display().to_string();
+            let own = [
+                ("SUBMIT_DIR", Some(submitted_from)),
+                ("CPUS_PER_TASK", self.resources.cores.map(|cores| cores.to_string())),
+            ];
+            jobspec.environment.extend(own.map(|(name, value)| (format!("SLURM_{name}"), value)));
+        }
         let program = jobspec.tasks.first().and_then(|task| task.command.first()?.rsplit('/').next());
         let TurnOptions { queue, urgency, hold, dependency, begin, array, reservation } = self.turn;
         let WishOptions { labels, spread, near, avoid } = self.wishes;
@@ -224,9 +262,12 @@ impl JobOptions {
             limit: self.time.or(jobspec.limit).filter(|limit| !limit.is_zero()),
             warning: self.signal,
             requeue: self.requeue,
-            cwd: absolute(jobspec.cwd.as_deref().unwrap_or_default())?,
-            output: self.output.as_deref().map(absolute).transpose()?.map_or(kept, Output::File),
-            queue,
+            cwd,
+            output: self.output.map(absolute).map_or(kept, Output::File),
+            error: self.error.map(absolute),
+            append: self.append,
+            speaks_slurm: self.slurm,
+            queue: queue.or(jobspec.queue),
             urgency,
             wishes: Wishes { labels, spread, near, avoid },
             hold,
@@ -234,71 +275,107 @@ impl JobOptions {
             begin,
             array,
             reservation,
+            ..Submission::default()
         };
         let id = self.request_id.unwrap_or_else(Uuid::new_v4);
-        Ok(Submit { id, user: user(), job, environment: environment(&jobspec.environment) })
+        Ok(Submit {
+            id,
+            user: user(),
+            job,
+            environment: environment(self.export.as_deref(), &jobspec.environment),
+        })
+    }
+
+    pub(super) fn dry_run_format(&self) -> Option<Format> {
+        self.dry_run.then_some(Format { json: self.json })
     }
 
     pub(super) async fn submit(self, client: &Client) -> Result<()> {
-        let (dry_run, json, call) = (self.dry_run, self.json, self.into_call(Output::Merged)?);
-        if dry_run {
-            let forecast = client.call(&DryRun { user: call.user, job: call.job }).await?;
-            return Ok(why::show("", forecast, Format { json })?);
-        }
-        match client.call(&call).await {
-            Err(Fault::Unavailable(why)) => Err(anyhow!("{why}. {}", retry_advice(&call))),
-            reply => Ok(print::line(reply?)?),
+        ensure!(!self.is_piped(), "--stdin and --rank-lines are for `berth run`");
+        let dry_run = self.dry_run_format();
+        send(client, self.into_call(Output::Merged)?, dry_run).await
+    }
+
+    /// Whether its tasks must be joined to this process by pipes, and not only leave their output on their nodes.
+    pub(super) fn is_piped(&self) -> bool {
+        (self.stdin || self.rank_lines) && !self.dry_run
+    }
+
+    /// Refuses what only a whole job can have.
+    pub(super) fn check_is_step(&self) -> Result<()> {
+        let (resources, turn, wishes) = (&self.resources, &self.turn, &self.wishes);
+        let whole = [
+            ("--jobspec or --shape", self.jobspec.is_some() || self.shape.is_some()),
+            ("--time or --signal", self.time.is_some() || self.signal.is_some()),
+            ("--mem or --ssd", resources.mem.or(resources.mem_per_task).or(resources.ssd).is_some()),
+            ("--exclusive or --same-rack", resources.exclusive || resources.same_rack),
+            ("a choice of nodes", resources.requires.is_some() || turn.reservation.is_some()),
+            ("--queue or --urgency", turn.queue.is_some() || turn.urgency.is_some()),
+            (
+                "--hold, --dependency or --begin",
+                turn.hold || turn.begin.is_some() || !turn.dependency.is_empty(),
+            ),
+            ("--array", turn.array.is_some()),
+            (
+                "--spread, --near or --avoid",
+                wishes.spread || !wishes.near.is_empty() || !wishes.avoid.is_empty(),
+            ),
+        ];
+        match whole.into_iter().find(|(_, given)| *given) {
+            Some((what, _)) => bail!(
+                "inside a job this runs a step, which cannot have {what}; use `berth submit` for a new job"
+            ),
+            None => Ok(()),
         }
     }
 
-    pub(super) async fn run(self, client: &Client) -> Result<ExitCode> {
-        if self.dry_run {
-            return self.submit(client).await.map(|()| ExitCode::SUCCESS);
+    pub(super) fn step(&self) -> Result<Step> {
+        ensure!(!self.command.is_empty(), "name a command");
+        let (ResourceOptions { nodes, tasks, cores, gpus, gpus_per_node, .. }, cwd) =
+            (&self.resources, self.directory(None)?);
+        let within = |path: &Option<String>| {
+            path.as_ref().map(|path| Path::new(&cwd).join(path).display().to_string())
+        };
+        Ok(Step {
+            command: self.command.clone(),
+            environment: environment(self.export.as_deref(), &BTreeMap::new()),
+            nodes: *nodes,
+            tasks: *tasks,
+            cores: cores.unwrap_or(1),
+            gpus: gpus.max(gpus_per_node).unwrap_or(0),
+            sink: Sink {
+                output: within(&self.output),
+                error: within(&self.error),
+                append: self.append,
+                labelled: self.rank_lines,
+            },
+            cwd,
+        })
+    }
+
+    /// Where its tasks start.
+    fn directory(&self, usual: Option<&str>) -> Result<String> {
+        let mut path = std::env::current_dir().context("the current directory is gone")?;
+        path.extend(self.chdir.as_deref().or(usual).filter(|path| !path.is_empty()));
+        path.into_os_string()
+            .into_string()
+            .map_err(|path| anyhow!("{path:?} is not UTF-8; submit from another directory"))
+    }
+}
+
+pub(super) async fn queue(client: &Client, call: &Submit) -> Result<JobId> {
+    match client.call(call).await {
+        Err(Fault::Unavailable(why)) => Err(anyhow!("{why}. {}", retry_advice(call))),
+        reply => Ok(reply?),
+    }
+}
+
+/// Prints the job's id, or for a dry run what would become of it.
+pub(super) async fn send(client: &Client, call: Submit, dry_run: Option<Format>) -> Result<()> {
+    match dry_run {
+        Some(format) => {
+            Ok(why::show("", client.call(&DryRun { user: call.user, job: call.job }).await?, format)?)
         }
-        ensure!(
-            self.turn.array.is_none(),
-            "an array cannot run attached; submit it, then use `berth logs -f`"
-        );
-        let (mut signals, to_file) = (StopSignals::listen()?, self.output.is_some());
-        let call = self.into_call(Output::Split)?;
-        let (accepted, mut early) = (client.call_patiently(&call), None);
-        // After a signal the id is still worth a short wait, so that the job does not run unseen.
-        let given_up = async {
-            early = Some(signals.next().await);
-            tokio::time::sleep(LAST_CHANCE).await;
-        };
-        let id = tokio::select! {
-            id = accepted => JobRef::from(id?),
-            () = given_up => return Err(anyhow!("interrupted with no leader. {}", retry_advice(&call))),
-        };
-        let cancel = || control(client, Action::Jobs(Selection::These(vec![id]), Verb::Cancel));
-        let attached = async {
-            let job =
-                if to_file { jobs::finished(client, id).await? } else { logs::follow(client, id).await? };
-            anyhow::Ok(exit_code(jobs::status(&job)))
-        };
-        let interrupted = async {
-            if early.is_none() {
-                signals.next().await;
-            }
-            say(format_args!("canceling job {id}; signal again to leave without waiting"));
-            let canceled = async { cancel().await.map_err(say) };
-            let second = async { exit_code(128 + signals.next().await.as_raw()) };
-            tokio::pin!(second);
-            tokio::select! {
-                code = &mut second => code,
-                _ = canceled => second.await,
-            }
-        };
-        tokio::select! {
-            code = interrupted => Ok(code),
-            result = attached => {
-                if result.is_err() {
-                    // Nobody reads its output any more.
-                    let _ = cancel().await;
-                }
-                result
-            }
-        }
+        None => Ok(print::line(queue(client, &call).await?)?),
     }
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use berth_net::view::{self, Number};
 use berth_sched::job::State;
 use berth_sched::ledger::{Ledger, Refusal};
+use berth_sched::text::hostlist;
 use berth_sched::time::Timestamp;
 
 use super::views::{amount, amounts, names, seconds};
@@ -36,6 +37,7 @@ pub(super) fn queues(ledger: &Ledger) -> Result<Vec<view::Queue>, Refusal> {
             default_urgency: rules.default_urgency,
             weight: rules.weight.unwrap_or(1),
             requires: rules.requires.as_ref().map(|(text, _)| text.clone()),
+            nodes: queues.nodes(graph, name).map(|nodes| hostlist::compress(&names(graph, nodes))),
             users: rules.users.as_ref().map(|users| users.iter().map(|user| user.0).collect()),
         }
     });

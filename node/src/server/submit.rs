@@ -21,13 +21,18 @@ const MAX_JOB_BYTES: usize = 1 << 20;
 const MAX_ENVIRONMENT_BYTES: usize = 4 << 20;
 
 impl Server {
-    pub(super) async fn submit(&self, Submit { id, user, job, environment }: Submit) -> Result<JobId, Fault> {
+    pub(super) async fn submit(
+        &self,
+        Submit { id, user, mut job, mut environment }: Submit,
+    ) -> Result<JobId, Fault> {
         at_most("the job's environment", PAYLOAD.encode(&environment)?.len(), MAX_ENVIRONMENT_BYTES)?;
         let key = request_key(user, id, &job)?;
         // A retry gets the first answer, even if the job would not be admitted any more.
         let reply = match self.replica.read(|ledger| ledger.recall(key)) {
             Some(first) => first?,
             None => {
+                environment.script = std::mem::take(&mut job.script);
+                at_most("the script", environment.script.len(), MAX_JOB_BYTES)?;
                 let (spec, conditions) = self.prepare(user, job).await?;
                 let environment = Arc::new(environment);
                 self.replica
@@ -78,6 +83,10 @@ impl Server {
             tasks,
             cwd,
             output,
+            error: job.error,
+            append: job.append,
+            lead: job.lead,
+            speaks_slurm: job.speaks_slurm,
             ..Spec::default()
         };
         let begin =

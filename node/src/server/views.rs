@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use berth_net::view::{self, NodeState, Number};
 use berth_sched::amounts::Amounts;
 use berth_sched::graph::{Graph, Kind, VertexId};
-use berth_sched::job::State;
+use berth_sched::job::{State, expand_path};
 use berth_sched::ledger::{Job, Ledger, Refusal, ShareState, Usage};
 use berth_sched::queue::{Forecast, Shortage};
 use berth_sched::text::units::GIB;
@@ -60,7 +60,11 @@ pub(super) fn job(ledger: &Ledger, job: &Job) -> Result<view::Job, Refusal> {
         held_nodes: names(graph, job.held_nodes()),
         command: spec.tasks.first().map(|task| task.command.clone()).unwrap_or_default(),
         cwd: spec.cwd.clone(),
-        output: spec.output.file(job.id, job.element).filter(|_| job.array.is_none()),
+        output: spec
+            .output
+            .pattern()
+            .map(|path| expand_path(path, job.id, job.element))
+            .filter(|_| job.array.is_none()),
         peak_memory: job
             .used
             .and_then(|used| used.peak_memory)
@@ -125,6 +129,7 @@ pub(super) fn job_detail(ledger: &Ledger, record: &Job) -> Result<view::JobDetai
             .into_iter()
             .map(|(at, event)| view::JobEvent { time: seconds(*at), event: event.clone() })
             .collect(),
+        slots: record.slots(),
         agents: record.nodes.iter().map(|node| ledger.nodes().get(node)?.address.clone()).collect(),
     })
 }

@@ -6,7 +6,9 @@
 mod cgroup;
 mod pen;
 mod process;
+mod step;
 mod tasks;
+mod variables;
 pub(crate) mod wire;
 
 use std::collections::BTreeMap;
@@ -14,18 +16,19 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex, PoisonError};
 
+use berth_net::api::StepCall;
 use berth_sched::job::Attempt;
 use tokio::io::AsyncReadExt;
 use tokio::net::{UnixListener, UnixStream};
-use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 pub(crate) use self::cgroup::{Hierarchies, Limits};
 pub(crate) use self::pen::Pen;
 pub(crate) use self::process::{Group, Mark};
-use self::wire::{Control, Opening, Ready, Status, receive, send};
+use self::tasks::Tasks;
+use self::wire::{Control, Opening, Ready, receive, send};
 
-type Runs = Arc<Mutex<BTreeMap<Attempt, (watch::Sender<Control>, watch::Receiver<Status>)>>>;
+type Runs = Arc<Mutex<BTreeMap<Attempt, Arc<Tasks>>>>;
 
 fn inherited(stream: impl AsFd) -> io::Result<OwnedFd> {
     let own = stream.as_fd().try_clone_to_owned()?;
@@ -55,28 +58,32 @@ pub(crate) async fn run() -> io::Result<()> {
 async fn serve(mut stream: UnixStream, runs: Runs) -> io::Result<()> {
     let runs = || runs.lock().unwrap_or_else(PoisonError::into_inner);
     send(&mut stream, &Ready).await?;
-    let Opening { attempt, plan } = receive(&mut stream).await?;
+    let (attempt, plan) = match receive(&mut stream).await? {
+        Opening::Attend(attempt, plan) => (attempt, plan),
+        Opening::Step(StepCall { attempt, step, ask }) => {
+            let tasks = runs().get(&attempt).cloned();
+            let news = async { tasks?.step(step, ask).await }.await;
+            return send(&mut stream, &news).await;
+        }
+    };
     let known = runs().get(&attempt).cloned();
     match (known, plan) {
-        (Some((control, status)), _) => relay(stream, control, status).await,
+        (Some(tasks), _) => relay(stream, &tasks).await,
         (None, Some(plan)) => {
-            let (control, status) = (watch::Sender::default(), watch::Sender::default());
-            runs().insert(attempt, (control.clone(), status.subscribe()));
+            let tasks = Arc::new(Tasks::new(*plan));
+            runs().insert(attempt, tasks.clone());
             let running = async {
-                tasks::run(plan, control.subscribe(), &status).await;
+                tasks.run().await;
                 runs().remove(&attempt);
             };
-            tokio::join!(relay(stream, control.clone(), status.subscribe()), running).0
+            tokio::join!(relay(stream, &tasks), running).0
         }
         (None, None) => Ok(()),
     }
 }
 
-async fn relay(
-    stream: UnixStream,
-    control: watch::Sender<Control>,
-    mut status: watch::Receiver<Status>,
-) -> io::Result<()> {
+async fn relay(stream: UnixStream, Tasks { control, status, .. }: &Tasks) -> io::Result<()> {
+    let mut status = status.subscribe();
     let (mut from, mut to) = stream.into_split();
     let obey = async {
         loop {

@@ -6,11 +6,14 @@ use std::time::Duration;
 use berth_sched::job;
 use rustix::process::{Pid, Signal, kill_process, kill_process_group, test_kill_process_group};
 use serde::{Deserialize, Serialize};
-use tokio::process::{Child, Command};
+use tokio::io::AsyncRead;
+use tokio::process::{Child, ChildStdin, Command};
 
 use crate::daemon::shell_code;
 
 const POLL: Duration = Duration::from_millis(10);
+
+pub(super) type Pipe = Box<dyn AsyncRead + Send + Unpin>;
 
 /// Dropping it kills the group, unless it has been let go.
 pub(crate) struct Group {
@@ -36,6 +39,18 @@ impl Group {
     pub(crate) fn mark(&self) -> Option<Mark> {
         let group = self.id?.as_raw_pid();
         Some(Mark { group, started: Stat::of(group)?.started, boot: boot_id() })
+    }
+
+    /// Its input, and its output and errors, where those are pipes.
+    pub(super) fn take_pipes(&mut self) -> (Option<ChildStdin>, [Option<Pipe>; 2]) {
+        let Child { stdin, stdout, stderr, .. } = &mut self.child;
+        (
+            stdin.take(),
+            [
+                stdout.take().map(|pipe| Box::new(pipe) as Pipe),
+                stderr.take().map(|pipe| Box::new(pipe) as Pipe),
+            ],
+        )
     }
 
     /// The exit code of the first process. Its children may live on.
@@ -84,8 +99,17 @@ impl Mark {
     }
 
     pub(super) fn signal(&self, signal: job::Signal) {
+        let _ = self.id().map(|id| kill_process_group(id, Self::number(signal)));
+    }
+
+    /// Spares the first process's children.
+    pub(super) fn signal_leader(&self, signal: job::Signal) {
+        let _ = self.id().map(|id| kill_process(id, Self::number(signal)));
+    }
+
+    fn number(signal: job::Signal) -> Signal {
         use job::Signal::*;
-        let signal = match signal {
+        match signal {
             Hup => Signal::HUP,
             Int => Signal::INT,
             Quit => Signal::QUIT,
@@ -101,8 +125,7 @@ impl Mark {
             Urg => Signal::URG,
             Xcpu => Signal::XCPU,
             Winch => Signal::WINCH,
-        };
-        let _ = self.id().map(|id| kill_process_group(id, signal));
+        }
     }
 
     pub(crate) async fn kill(&self) {

@@ -1,71 +1,152 @@
 //! One attempt's tasks, from their start until the last of their processes is gone.
 
+use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 use std::process::Stdio;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use berth_net::api::{StepAsk, StepNews};
 use berth_sched::agent::Steering;
-use berth_sched::job::{Outcome, Warning};
+use berth_sched::job::{Audience, Environment, Lead, Outcome, Signal, Warning};
 use berth_sched::text::units::{format_duration, format_size};
 use futures_util::future::join_all;
 use tokio::process::Command;
 use tokio::sync::watch;
+use uuid::Uuid;
 
+use super::step::Step;
 use super::wire::{Control, FORMAT, Plan, Status};
-use super::{Group, Mark};
+use super::{Group, Mark, variables};
 
-/// A job that submits a job must not pass these on.
-const NOT_INHERITED: [&[u8]; 4] = [b"BERTH_SSD", b"BERTH_SSD_BYTES", b"BERTH_ARRAY_ID", b"BERTH_ARRAY_INDEX"];
+const MAX_STEPS: usize = 100_000;
 
-struct Tasks<'a> {
+pub(super) struct Tasks {
     plan: Plan,
-    control: watch::Receiver<Control>,
-    status: &'a watch::Sender<Status>,
+    pub(super) control: watch::Sender<Control>,
+    pub(super) status: watch::Sender<Status>,
+    /// `None` once no more may begin.
+    steps: Mutex<Option<BTreeMap<Uuid, Arc<Step>>>>,
 }
 
-pub(super) async fn run(plan: Plan, control: watch::Receiver<Control>, status: &watch::Sender<Status>) {
-    let tasks = Tasks { plan, control, status };
-    let (groups, unstarted) = tasks.start().await;
-    let marks: Vec<Mark> = groups.iter().filter_map(Group::mark).collect();
-    status.send_modify(|status| status.groups.clone_from(&marks));
-    let codes = tokio::select! {
-        codes = join_all(groups.into_iter().map(|group| tasks.see_out(group))) => codes,
-        never = tasks.steer(&marks) => never,
-    };
-    let pen = &tasks.plan.pen;
-    pen.empty().await;
-    tasks.check_memory();
-    let ended = Some((unstarted.or(codes.into_iter().max()), pen.cgroup.used()));
-    pen.cgroup.remove().await;
-
-    // The file comes first: an agent that finds no such run here looks there.
-    let last = Status { groups: Vec::new(), ended, ..status.borrow().clone() };
-    let _ = FORMAT.encode(&last).map(|bytes| std::fs::write(&tasks.plan.result, bytes));
-    status.send_replace(last);
+/// A task's rank among all, and on this node.
+#[derive(Clone, Copy)]
+pub(super) struct Place {
+    pub(super) rank: u32,
+    pub(super) local_rank: u32,
+    pub(super) tasks: u32,
 }
 
-impl Tasks<'_> {
+impl Tasks {
+    pub(super) fn new(plan: Plan) -> Self {
+        let (control, status) = Default::default();
+        Self { plan, control, status, steps: Mutex::new(Some(BTreeMap::new())) }
+    }
+
+    fn steps(&self) -> MutexGuard<'_, Option<BTreeMap<Uuid, Arc<Step>>>> {
+        self.steps.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) async fn run(&self) {
+        let (groups, unstarted) = self.start().await;
+        let marks: Vec<Mark> = groups.iter().filter_map(Group::mark).collect();
+        self.status.send_modify(|status| status.groups.clone_from(&marks));
+        let running = async {
+            // A node without tasks of its own is there for steps.
+            if groups.is_empty() {
+                self.told_to_stop().await;
+            }
+            let codes = join_all(groups.into_iter().map(|group| self.see_out(group))).await;
+            // Steps get their whole grace period, even if the script that began them does not use its own.
+            let steps = self.steps().clone().filter(|_| self.is_stopping()).unwrap_or_default();
+            join_all(steps.values().map(|step| step.stopped())).await;
+            codes
+        };
+        let codes = tokio::select! {
+            codes = running => codes,
+            never = self.steer(&marks) => never,
+        };
+        let (pen, steps) = (&self.plan.pen, self.steps().take());
+        steps.iter().flat_map(BTreeMap::values).for_each(|step| _ = step.signal(Signal::Kill));
+        pen.empty().await;
+        self.check_memory();
+        let ended = Some((unstarted.or(codes.into_iter().max()), pen.cgroup.used()));
+        pen.cgroup.remove().await;
+
+        // The file comes first: an agent that finds no such run here looks there.
+        let last = Status { groups: Vec::new(), ended, ..self.status.borrow().clone() };
+        let _ = FORMAT.encode(&last).map(|bytes| std::fs::write(&self.plan.result, bytes));
+        self.status.send_replace(last);
+    }
+
+    /// `None` if there is no such step, and can be none.
+    pub(super) async fn step(self: Arc<Self>, id: Uuid, ask: StepAsk) -> Option<StepNews> {
+        let step = {
+            let mut guard = self.steps();
+            let steps = guard.as_mut()?;
+            if let StepAsk::Begin(plan) = &ask
+                && !steps.contains_key(&id)
+                && steps.len() < MAX_STEPS
+            {
+                let (step, plan, tasks) = (steps.entry(id).or_default().clone(), plan.clone(), self.clone());
+                tokio::spawn(async move { step.run(plan, &tasks).await });
+            }
+            steps.get(&id)?.clone()
+        };
+        Some(step.answer(ask).await)
+    }
+
     fn abort(&self, outcome: Outcome, why: String) {
         self.status.send_modify(|status| _ = status.abort.get_or_insert((outcome, why)));
+    }
+
+    fn is_stopping(&self) -> bool {
+        self.control.borrow().stop.is_some() || self.status.borrow().abort.is_some()
+    }
+
+    /// Returns the time from SIGTERM to SIGKILL.
+    async fn told_to_stop(&self) -> Duration {
+        let (mut control, mut status) = (self.control.subscribe(), self.status.subscribe());
+        let told = async { control.wait_for(|control| control.stop.is_some()).await.ok()?.stop? };
+        let aborted = async { status.wait_for(|status| status.abort.is_some()).await.is_ok() };
+        tokio::select! {
+            grace = told => grace.unwrap_or(self.plan.kill_wait),
+            _ = aborted => self.plan.kill_wait,
+        }
+    }
+
+    /// Each command to start here, with its rank.
+    fn commands(&self) -> Vec<(Vec<String>, u32)> {
+        let (launch, script) = (&self.plan.launch, self.plan.script.display().to_string());
+        let words = |task: u32| launch.spec.tasks.get(task as usize).map_or(&[][..], |task| &task.command);
+        match &launch.spec.lead {
+            Lead::Tasks => {
+                let ranks =
+                    launch.ranks.iter().flat_map(|own| (0..own.count).map(|n| (own.task, own.first + n)));
+                ranks.map(|(task, rank)| (words(task).to_vec(), rank)).collect()
+            }
+            Lead::Script { interpreter } if launch.node_index == 0 => {
+                vec![(
+                    interpreter.iter().chain([&script]).chain(words(0).iter().skip(1)).cloned().collect(),
+                    0,
+                )]
+            }
+            Lead::Script { .. } | Lead::Client => Vec::new(),
+        }
     }
 
     /// With the exit code of a task that could not be started.
     async fn start(&self) -> (Vec<Group>, Option<i32>) {
         let (launch, mut groups) = (&self.plan.launch, Vec::new());
-        let ranks =
-            launch.ranks.iter().flat_map(|ranks| (0..ranks.count).map(|n| (ranks.task, ranks.first + n)));
-        for (task, rank) in ranks.collect::<Vec<_>>() {
-            if self.control.borrow().stop.is_some() {
-                break;
-            }
-            let command = launch.spec.tasks.get(task as usize).map_or(&[][..], |task| &task.command);
-            match self.spawn(command, rank) {
+        for (local_rank, (words, rank)) in (0..).zip(self.commands()).take_while(|_| !self.is_stopping()) {
+            match self.spawn(&words, Place { rank, local_rank, tasks: launch.tasks }) {
                 Ok(group) => groups.push(group),
                 Err(error) => {
-                    let (code, why) = launch_failure(command.first().map_or("", String::as_str), &error);
+                    let (code, why) = launch_failure(&words, &launch.spec.cwd, &error);
                     self.abort(Outcome::Failed, why);
                     return (groups, Some(code));
                 }
@@ -76,41 +157,41 @@ impl Tasks<'_> {
         (groups, None)
     }
 
-    fn spawn(&self, words: &[String], rank: u32) -> io::Result<Group> {
-        let Plan { launch, variables, output, pen, .. } = &self.plan;
-        let (program, arguments) = words.split_first().ok_or(ErrorKind::NotFound)?;
+    fn spawn(&self, words: &[String], place: Place) -> io::Result<Group> {
+        let Plan { launch, output, .. } = &self.plan;
         let [stdout, stderr] = output.each_ref().map(|path| {
             let opened = File::options().create(true).append(true).open(path);
             opened.map_err(|error| io::Error::other(format!("{}: {error}", path.display())))
         });
-        let inherited = launch.environment.iter().filter(|(name, _)| !NOT_INHERITED.contains(name));
+        let mut command = self.command(words, &launch.environment, &launch.spec.cwd, place)?;
+        Group::spawn(command.stdin(Stdio::null()).stdout(stdout?).stderr(stderr?))
+    }
+
+    pub(super) fn command(
+        &self,
+        words: &[String],
+        environment: &Environment,
+        cwd: &str,
+        place: Place,
+    ) -> io::Result<Command> {
+        let (program, arguments) = words.split_first().ok_or(ErrorKind::NotFound)?;
+        let inherited =
+            environment.iter().map(|(name, value)| (OsStr::from_bytes(name), OsStr::from_bytes(value)));
         let mut command = Command::new(program);
         command
             .args(arguments)
-            .current_dir(&launch.spec.cwd)
+            .current_dir(cwd)
             .env_clear()
-            .envs(inherited.map(|(name, value)| (OsStr::from_bytes(name), OsStr::from_bytes(value))))
-            .envs(variables.iter().cloned())
-            .env("BERTH_TASK_RANK", rank.to_string())
-            .stdin(Stdio::null())
-            .stdout(stdout?)
-            .stderr(stderr?);
-        pen.admit(&mut command)?;
-        Group::spawn(&mut command)
+            .envs(inherited.filter(|(name, _)| !variables::NOT_INHERITED.iter().any(|own| name == own)))
+            .envs(variables::of_task(&self.plan.launch, &self.plan.variables, place));
+        self.plan.pen.admit(&mut command).map(|()| command)
     }
 
     /// Returns a task's exit code, once its group is gone.
-    async fn see_out(&self, mut group: Group) -> i32 {
-        let (mut control, mut status) = (self.control.clone(), self.status.subscribe());
-        let told = async { control.wait_for(|control| control.stop.is_some()).await.ok()?.stop? };
-        let aborted = async { status.wait_for(|status| status.abort.is_some()).await.is_ok() };
-        let grace = tokio::select! {
-            _ = group.wait() => None,
-            grace = told => Some(grace.unwrap_or(self.plan.kill_wait)),
-            _ = aborted => Some(self.plan.kill_wait),
-        };
-        if let Some(grace) = grace {
-            group.terminate(grace).await;
+    pub(super) async fn see_out(&self, mut group: Group) -> i32 {
+        tokio::select! {
+            _ = group.wait() => {}
+            grace = self.told_to_stop() => group.terminate(grace).await,
         }
         self.check_memory();
         group.finish().await
@@ -126,39 +207,52 @@ impl Tasks<'_> {
         }
     }
 
+    fn signal(&self, groups: &[Mark], signal: Signal, audience: Audience) {
+        let steps = self.steps();
+        let steps = steps.iter().flat_map(BTreeMap::values).filter(|_| audience != Audience::Script);
+        let any_steps = steps.filter(|step| step.signal(signal)).count() > 0;
+        match audience {
+            _ if self.plan.launch.spec.lead == Lead::Tasks => {
+                groups.iter().for_each(|group| group.signal(signal))
+            }
+            Audience::Busy if !any_steps => groups.iter().for_each(|group| group.signal(signal)),
+            // Its children include the clients of its steps, which a signal would end.
+            Audience::Script | Audience::Both => groups.iter().for_each(|group| group.signal_leader(signal)),
+            Audience::Busy | Audience::Steps => {}
+        }
+    }
+
     /// Passes on signals, and enforces the time limit, counted from now, however that changes. It never returns.
     async fn steer<T>(&self, groups: &[Mark]) -> T {
-        let (spec, started, mut control) = (&self.plan.launch.spec, Instant::now(), self.control.clone());
+        let (spec, started, mut control) = (&self.plan.launch.spec, Instant::now(), self.control.subscribe());
         let (mut warning, mut sent) = (spec.warning, 0);
-        let signal = |signal| groups.iter().for_each(|group| group.signal(signal));
         loop {
             let steering = control.borrow_and_update().steering.clone();
             let Steering { limit, signals } =
                 steering.unwrap_or(Steering { limit: spec.limit, signals: Vec::new() });
-            signals.iter().skip(sent).copied().for_each(signal);
+            signals.iter().skip(sent).for_each(|&(signal, audience)| self.signal(groups, signal, audience));
             sent = sent.max(signals.len());
             let due = limit
                 .map(|limit| limit.saturating_sub(warning.map_or(Duration::ZERO, |warning| warning.before)));
             tokio::select! {
                 () = tokio::time::sleep(due.unwrap_or_default().saturating_sub(started.elapsed())), if due.is_some() => {}
-                Ok(()) = control.changed() => continue,
-                else => break,
+                _ = control.changed() => continue,
             }
-            let Some(Warning { signal: own, .. }) = warning.take() else {
+            let Some(Warning { signal, audience, .. }) = warning.take() else {
                 let limit = format_duration(limit.unwrap_or_default());
                 self.abort(Outcome::Timeout, format!("the time limit of {limit} has passed"));
-                break;
+                return std::future::pending().await;
             };
-            signal(own);
+            self.signal(groups, signal, audience);
         }
-        std::future::pending().await
     }
 }
 
 /// The exit code that a shell would give, and the reason.
-fn launch_failure(program: &str, error: &io::Error) -> (i32, String) {
-    let program: String = program.chars().take(200).collect();
+pub(super) fn launch_failure(words: &[String], cwd: &str, error: &io::Error) -> (i32, String) {
+    let program: String = words.iter().take(1).flat_map(|word| word.chars()).take(200).collect();
     match error.kind() {
+        ErrorKind::NotFound if !Path::new(cwd).is_dir() => (1, format!("no such directory: {cwd}")),
         ErrorKind::NotFound => (127, format!("command not found: {program}")),
         _ => (126, format!("cannot run {program}: {error}")),
     }

@@ -6,6 +6,7 @@ use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use berth_net::api::StepCall;
 use berth_net::codec::Format;
 use berth_sched::agent::{Launch, Steering};
 use berth_sched::job::{Attempt, Outcome, Used};
@@ -23,11 +24,13 @@ const MAX_MESSAGE: u32 = 64 << 20;
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Ready;
 
-/// The agent's first message. Without a plan, it asks to take over an attempt.
+/// The agent's first message.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Opening {
-    pub(crate) attempt: Attempt,
-    pub(crate) plan: Option<Plan>,
+pub(crate) enum Opening {
+    /// Without a plan, it takes the attempt over.
+    Attend(Attempt, Option<Box<Plan>>),
+    /// A client's call. The one reply is its news, or none if the attempt is not running here.
+    Step(StepCall),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -36,6 +39,8 @@ pub(crate) struct Plan {
     pub(crate) variables: Vec<(String, String)>,
     /// Standard output and standard error.
     pub(crate) output: [PathBuf; 2],
+    /// Where a batch job's script is.
+    pub(crate) script: PathBuf,
     pub(crate) pen: Pen,
     pub(crate) kill_wait: Duration,
     /// Where to leave the last [`Status`], for an agent that is not there to hear it.

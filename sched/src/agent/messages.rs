@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::job::{Attempt, Element, Environment, Outcome, Ranks, Signal, Spec, Uid, Used};
+use crate::job::{Attempt, Audience, Element, Environment, Outcome, Ranks, Signal, Spec, Uid, Used};
 
 /// Everything that a node should be doing, as of one log index.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -34,7 +34,7 @@ pub(crate) struct Order {
 pub struct Steering {
     pub limit: Option<Duration>,
     /// All that it has been sent so far, so that each arrives once however often this does.
-    pub signals: Vec<Signal>,
+    pub signals: Vec<(Signal, Audience)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -52,6 +52,10 @@ pub struct Launch {
     pub spec: Arc<Spec>,
     pub environment: Arc<Environment>,
     pub nodelist: String,
+    /// This node's position among the job's, and how many nodes and tasks it has in all.
+    pub node_index: u32,
+    pub nodes: u32,
+    pub tasks: u32,
     /// With no other node to wait for, it cleans up as soon as its tasks end.
     pub(crate) alone: bool,
     pub ranks: Vec<Ranks>,
@@ -87,7 +91,9 @@ impl Launch {
         let words =
             self.spec.tasks.iter().flat_map(|task| &task.command).chain([&self.spec.cwd, &self.nodelist]);
         let variables = self.environment.iter().map(|(name, value)| name.len() + value.len());
-        words.map(String::len).chain(variables).map(|bytes| bytes + 2).sum::<usize>() + 1024
+        words.map(String::len).chain(variables).map(|bytes| bytes + 2).sum::<usize>()
+            + self.environment.script.len()
+            + 1024
     }
 }
 

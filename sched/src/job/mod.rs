@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::array::Indices;
 pub use self::conditions::{After, Conditions, Dependencies, JobRef};
-pub use self::signal::{Signal, Warning};
+pub use self::signal::{Audience, Signal, Warning};
 pub(crate) use self::wishes::Scope;
 pub use self::wishes::{Company, Wishes, parse_label};
 use crate::amounts::Amounts;
@@ -129,6 +129,23 @@ pub struct Spec {
     pub tasks: Vec<Task>,
     pub cwd: String,
     pub output: Output,
+    /// A file for standard error alone, and whether files keep what they had.
+    pub error: Option<String>,
+    pub append: bool,
+    pub lead: Lead,
+    /// Whether its tasks get Slurm's variables too.
+    pub speaks_slurm: bool,
+}
+
+/// What runs in a job unasked, and so what its end is.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Lead {
+    #[default]
+    Tasks,
+    /// Once, on its first node, with the rest of its first task's command as arguments.
+    Script { interpreter: Vec<String> },
+    /// Nothing. Its client runs steps in it, and ends it.
+    Client,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -152,38 +169,42 @@ pub enum Output {
     Merged,
     /// The same, with standard error apart, for an attached client.
     Split,
-    /// Every task appends to this file. `%j` stands for the job's id, `%A` for its array's and `%a` for its index.
+    /// Every task appends to this file.
     File(String),
 }
 
 impl Output {
-    pub fn is_per_element(&self) -> bool {
-        matches!(self, Self::File(pattern) if pattern.contains("%j") || pattern.contains("%a"))
-    }
-
-    pub fn file(&self, job: JobId, element: Option<Element>) -> Option<String> {
-        let Self::File(pattern) = self else { return None };
-        let Element { array, index } = element.unwrap_or(Element { array: job, index: 0 });
-        let fields = [("%j", job.0), ("%A", array.0), ("%a", index.into())];
-        Some(
-            fields
-                .into_iter()
-                .fold(pattern.clone(), |path, (field, value)| path.replace(field, &value.to_string())),
-        )
+    pub fn pattern(&self) -> Option<&str> {
+        if let Self::File(pattern) = self { Some(pattern) } else { None }
     }
 }
 
-/// `NAME=value` entries, each ended by a zero byte. Neither part need be UTF-8.
+/// Fills in `%j` with a job's id, `%A` with its array's and `%a` with its index.
+pub fn expand_path(pattern: &str, job: JobId, element: Option<Element>) -> String {
+    let Element { array, index } = element.unwrap_or(Element { array: job, index: 0 });
+    let fields = [("%j", job.0), ("%A", array.0), ("%a", index.into())];
+    fields
+        .into_iter()
+        .fold(pattern.to_owned(), |path, (field, value)| path.replace(field, &value.to_string()))
+}
+
+/// The bulky part of a job, which the ledger stores once however many jobs have it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Environment(#[serde(with = "serde_bytes")] Vec<u8>);
+pub struct Environment {
+    /// `NAME=value` entries, each ended by a zero byte. Neither part need be UTF-8.
+    #[serde(with = "serde_bytes")]
+    variables: Vec<u8>,
+    #[serde(with = "serde_bytes")]
+    pub script: Vec<u8>,
+}
 
 impl Environment {
     pub fn push(&mut self, name: &[u8], value: &[u8]) {
-        self.0.extend([name, b"=", value, b"\0"].into_iter().flatten());
+        self.variables.extend([name, b"=", value, b"\0"].into_iter().flatten());
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&[u8], &[u8])> {
-        self.0.split(|&byte| byte == 0).filter_map(|entry| {
+        self.variables.split(|&byte| byte == 0).filter_map(|entry| {
             let (name, rest) = entry.split_at(entry.iter().position(|&byte| byte == b'=')?);
             Some((name, &rest[1..]))
         })

@@ -47,10 +47,22 @@ const SIGNALS: [(Signal, &str, u8); 15] = [
     (Signal::Winch, "WINCH", 28),
 ];
 
-/// A signal some time before the time limit, as in `USR2@90s`.
+/// Which processes of a batch job a signal is for. In other jobs, every task gets it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Audience {
+    /// On each node its steps, or if there are none, the script with its children.
+    Busy,
+    Steps,
+    /// The script's own process.
+    Script,
+    Both,
+}
+
+/// A signal some time before the time limit, as in `USR2@90s` or `script:USR2@90s`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Warning {
     pub signal: Signal,
+    pub audience: Audience,
     pub before: Duration,
 }
 
@@ -78,11 +90,16 @@ impl std::str::FromStr for Warning {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
+        let (audience, text) = match text.split_once(':') {
+            Some(("steps", rest)) => (Audience::Steps, rest),
+            Some(("script", rest)) => (Audience::Script, rest),
+            _ => (Audience::Busy, text),
+        };
         let (signal, before) = text.split_once('@').unwrap_or((text, "1m"));
         // Slurm reads a bare number here as seconds, and berth everywhere else as minutes.
         if before.trim().parse::<f64>().is_ok() {
             return Err(format!("give the time a unit, as in {signal}@{before}s"));
         }
-        Ok(Self { signal: signal.parse()?, before: parse_duration(before)? })
+        Ok(Self { signal: signal.parse()?, audience, before: parse_duration(before)? })
     }
 }

@@ -9,7 +9,7 @@ use uuid::Uuid;
 use super::Reservation;
 use crate::agent::Report;
 use crate::graph::{Hold, Inventory};
-use crate::job::{Attempt, Conditions, Environment, JobId, JobRef, Signal, Spec, Uid};
+use crate::job::{Attempt, Audience, Conditions, Environment, JobId, JobRef, Signal, Spec, Uid};
 use crate::matcher::Seat;
 use crate::queue::QueueEdit;
 use crate::time::Timestamp;
@@ -104,7 +104,9 @@ pub enum Verb {
     Release,
     Requeue,
     Update(Update),
-    Signal(Signal),
+    Signal(Signal, Audience),
+    /// The client that leads a job is done with it, with this exit code.
+    End(i32),
 }
 
 /// What is `None` stays as it is.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::records::Again;
 use super::{Event, Job, Ledger, Refusal, Selection, Update, Verb};
-use crate::job::{JobId, Outcome, Signal, Spec, State, Uid};
+use crate::job::{Audience, JobId, Lead, Outcome, Signal, Spec, State, Uid};
 use crate::text::units::format_duration;
 use crate::time::When;
 
@@ -26,7 +26,10 @@ impl Ledger {
                 Verb::Hold => self.set_held(id, true, format!("held {by}")),
                 Verb::Release => self.set_held(id, false, format!("released {by}")),
                 Verb::Requeue => self.requeue(id, format!("requeued {by}")),
-                Verb::Signal(signal) => self.signal(id, *signal, format!("sent {signal} {by}")),
+                Verb::Signal(signal, audience) => {
+                    self.signal(id, (*signal, *audience), format!("sent {signal} {by}"))
+                }
+                Verb::End(code) => self.end(id, *code),
                 Verb::Update(update) => {
                     specs.next().into_iter().for_each(|spec| self.replace_spec(id, spec));
                     self.note(id, format!("updated {by}: {}", update.describe()));
@@ -105,7 +108,15 @@ impl Ledger {
         }
     }
 
-    fn signal(&mut self, id: JobId, signal: Signal, text: String) {
+    fn end(&mut self, id: JobId, code: i32) {
+        if let Some(job) = self.active.get_mut(&id).filter(|job| job.state == State::Running) {
+            job.exit_code = Some(code);
+            let attempt = job.attempt();
+            self.conclude(attempt, if code == 0 { Outcome::Completed } else { Outcome::Failed }, None);
+        }
+    }
+
+    fn signal(&mut self, id: JobId, signal: (Signal, Audience), text: String) {
         let Some(attempt) = self.active.get(&id).map(Job::attempt) else { return };
         self.run(attempt).into_iter().for_each(|run| run.signals.push(signal));
         self.touch_members(attempt);
@@ -176,7 +187,8 @@ impl Verb {
             Self::Update(Update { queue: Some(_), .. }) if job.state > State::Pending => {
                 Some("only a job that has not started can change its queue")
             }
-            Self::Signal(_) => match job.run.as_ref().map(|run| run.signals.len()) {
+            Self::End(_) if job.spec.lead != Lead::Client => Some("it ends with its own tasks"),
+            Self::Signal(..) => match job.run.as_ref().map(|run| run.signals.len()) {
                 None => Some("it has no processes to signal"),
                 Some(MAX_SIGNALS..) => Some("it has had as many signals as an attempt may; cancel it"),
                 Some(_) => None,

@@ -8,7 +8,7 @@ use super::{Event, Grant, Job, Ledger, ShareId};
 use crate::agent::{Progress, Stage};
 use crate::amounts::Amounts;
 use crate::graph::{Graph, Hold, VertexId};
-use crate::job::{Attempt, JobId, Outcome, State, Used};
+use crate::job::{Attempt, JobId, Lead, Outcome, State, Used};
 use crate::machine::Machine;
 use crate::queue::Load;
 use crate::shard::Change;
@@ -50,6 +50,7 @@ impl Ledger {
         for (node, ranks) in job.spec.lay_out(&grant.seats)? {
             members.get_mut(&node).ok_or("it has tasks on a node that it does not hold")?.ranks.push(ranks);
         }
+        let tasks = members.values().flat_map(|member| &member.ranks).map(|ranks| ranks.count).sum();
         // A lone node waits for nobody.
         Ok(Run {
             term,
@@ -60,6 +61,7 @@ impl Ledger {
             stopped: None,
             grace: None,
             signals: Vec::new(),
+            tasks,
         })
     }
 
@@ -138,9 +140,12 @@ impl Ledger {
         let Some(job) = self.current(attempt) else { return };
         job.exit_code = job.exit_code.max(progress.exit_code);
         let (running, failed) = (job.state == State::Running, job.exit_code.is_some_and(|code| code != 0));
+        let ends_script = matches!(job.spec.lead, Lead::Script { .. })
+            && job.nodes.first() == Some(&node)
+            && progress.has_ended();
         let Some(run) = job.run.as_deref_mut() else { return };
         let all_reached = |stage| run.members.values().all(|member| member.stage >= stage);
-        if running && all_reached(Stage::Ended) {
+        if running && (ends_script || all_reached(Stage::Ended)) {
             self.conclude(attempt, if failed { Outcome::Failed } else { Outcome::Completed }, None);
         } else if running && !run.launched && all_reached(Stage::Prepared) {
             run.launched = true;

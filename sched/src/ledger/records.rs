@@ -11,7 +11,7 @@ use super::claims::Claim;
 use crate::agent::Stage;
 use crate::amounts::Amounts;
 use crate::graph::{Graph, Hold, VertexId};
-use crate::job::{After, Attempt, Element, JobId, Outcome, Ranks, Signal, Spec, State, Uid, Used};
+use crate::job::{After, Attempt, Audience, Element, JobId, Outcome, Ranks, Signal, Spec, State, Uid, Used};
 use crate::time::{Term, Timestamp};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -76,7 +76,8 @@ pub(super) struct Run {
     /// When it began to complete, and how long its tasks have after SIGTERM if not the agent's usual time.
     pub(super) stopped: Option<Timestamp>,
     pub(super) grace: Option<Duration>,
-    pub(super) signals: Vec<Signal>,
+    pub(super) signals: Vec<(Signal, Audience)>,
+    pub(super) tasks: u32,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -193,6 +194,12 @@ impl Job {
             None if self.granted.is_empty() => self.spec.size.clone(),
             None => Amounts::of(graph, &self.granted),
         }
+    }
+
+    /// How many tasks it has room for on each of its nodes, while it runs.
+    pub fn slots(&self) -> Vec<u32> {
+        let members = self.run.iter().flat_map(|run| run.members.values());
+        members.map(|member| member.ranks.iter().map(|ranks| ranks.count).sum()).collect()
     }
 
     /// The nodes that it has yet to release.

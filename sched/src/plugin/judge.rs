@@ -77,9 +77,11 @@ pub(crate) struct Judge<'a> {
     /// Which of those a trial has removed, and what the job itself has been given so far.
     absent: Vec<bool>,
     picks: Vec<Allocation>,
-    /// An opinion is `None` until it is needed, and again once it is out of date.
-    panel: Vec<(&'a dyn Enrolled, Option<Box<dyn Opinion + 'a>>)>,
+    panel: Vec<Seat<'a>>,
 }
+
+/// The opinion is `None` until it is needed, and again once it is out of date.
+type Seat<'a> = (&'a dyn Enrolled, Option<Box<dyn Opinion + 'a>>);
 
 impl Clone for Judge<'_> {
     fn clone(&self) -> Self {

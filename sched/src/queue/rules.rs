@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::settings::flag;
 use crate::amounts::Amounts;
-use crate::graph::Graph;
+use crate::graph::{Graph, VertexId};
 use crate::job::{Spec, Uid};
 use crate::request::{Constraint, Request};
 use crate::text::spelling;
@@ -114,6 +114,15 @@ impl Queues {
             Arc::make_mut(&mut request).confine(constraint);
         }
         request
+    }
+
+    /// The nodes that a queue is kept to, if it is.
+    pub fn nodes(&self, graph: &Graph, name: &str) -> Option<Vec<VertexId>> {
+        let mut all = Request::default();
+        self.over(name)
+            .filter_map(|(_, rules)| rules.requires.as_ref())
+            .for_each(|(_, constraint)| all.confine(constraint));
+        (all != Request::default()).then(|| all.nodes(graph))
     }
 
     /// Whether a job may enter its queue.

@@ -45,11 +45,12 @@ pub(super) fn read(node: &Node<'_>, jobspec: &mut Jobspec, caveats: &mut Caveats
     let [system, _user] = node.fields("attributes", ["system", "user"])?;
     let Some(system) = system.given() else { return Ok(()) };
     // The RFC asks readers to tolerate keys here that they do not know.
-    let keys = ["duration", "cwd", "environment", "constraints", "job", "dependencies", "files"];
-    let [duration, cwd, environment, constraints, job, dependencies, files] =
+    let keys = ["duration", "cwd", "environment", "constraints", "job", "queue", "dependencies", "files"];
+    let [duration, cwd, environment, constraints, job, queue, dependencies, files] =
         system.open_fields("system", keys, |entry| caveats.ignore_entry(entry))?;
     jobspec.limit = duration.given().map(seconds).transpose()?.filter(|limit| !limit.is_zero());
     jobspec.cwd = cwd.text()?.map(str::to_owned);
+    jobspec.queue = queue.text()?.map(str::to_owned);
     jobspec.environment = variables(environment, caveats)?;
     jobspec.request.constraint = constraints.given().map(Constraint::read).transpose()?.unwrap_or_default();
     if let Some(job) = job.given() {
@@ -57,10 +58,9 @@ pub(super) fn read(node: &Node<'_>, jobspec: &mut Jobspec, caveats: &mut Caveats
         let name = job.entries("job")?.iter().find(|entry| entry.key == "name" && !entry.node.is_null());
         jobspec.name = name.map(|name| name.node.text("name").map(str::to_owned)).transpose()?;
     }
-    for (field, advice) in [
-        (dependencies, "submit the job after `berth wait` returns"),
-        (files, "put the files where the nodes can read them"),
-    ] {
+    for (field, advice) in
+        [(dependencies, "use --dependency"), (files, "put the files where the nodes can read them")]
+    {
         if let Some(node) = field.node.filter(|node| !is_blank(node)) {
             caveats.refuse(
                 node.mistake(format!("`attributes.system.{}` is not supported; {advice}", field.name)),

@@ -16,7 +16,9 @@ pub struct Flags {
     /// Per task; at least one is taken.
     pub cores: u32,
     pub gpus: u32,
+    pub task_memory: u64,
     /// Per node.
+    pub node_gpus: u32,
     pub memory: u64,
     pub ssd: u64,
     pub exclusive: bool,
@@ -51,11 +53,18 @@ impl Flags {
             if self.memory > 0 {
                 add(bytes(parent, "memory", self.memory))?;
             }
+            if self.node_gpus > 0 {
+                let gpus = Part::new(parent, resource("gpu"), Count::exactly(self.node_gpus.into()));
+                add(Part { exclusive: Some(true), ..gpus })?;
+            }
         }
         let seats = Part::new(parent, What::Group(Group::OnNode), Count::exactly(tasks));
         let seats = add(Part { seat: Some(SEAT.into()), ..seats })?;
         for (kind, count) in self.per_task() {
             add(Part::new(seats, resource(kind), Count::exactly(count)))?;
+        }
+        if self.task_memory > 0 {
+            add(bytes(seats, "memory", self.task_memory))?;
         }
         Ok(request)
     }
@@ -75,7 +84,9 @@ impl Flags {
             (Some(nodes), _) => Ok(Some(nodes.into())),
             (None, None | Some(1)) => Ok(Some(1)),
             // An amount per node needs a node count: take the fewest nodes that could hold the tasks.
-            (None, Some(tasks)) if self.memory > 0 || self.ssd > 0 || self.exclusive => {
+            (None, Some(tasks))
+                if self.memory > 0 || self.node_gpus > 0 || self.ssd > 0 || self.exclusive =>
+            {
                 let allowed = self.requires.hosts(graph)?;
                 let seats = |node| {
                     let has = |kind| graph.kind(kind).map_or(0, |kind| graph.totals(node)[kind.index()]);

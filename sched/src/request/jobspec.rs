@@ -19,6 +19,7 @@ pub struct Jobspec {
     pub tasks: Vec<Task>,
     pub limit: Option<Duration>,
     pub name: Option<String>,
+    pub queue: Option<String>,
     pub cwd: Option<String>,
     /// `None` unsets a variable.
     pub environment: BTreeMap<String, Option<String>>,

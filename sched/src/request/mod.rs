@@ -25,6 +25,7 @@ pub use self::flags::Flags;
 pub use self::jobspec::Jobspec;
 pub(crate) use self::shape::{Level, Target};
 pub use self::shape::{Shape, Shapes};
+use crate::graph::{Graph, VertexId};
 
 /// A tree of wanted resources, flattened because bincode cannot bound recursion.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -78,6 +79,12 @@ impl Part {
 }
 
 impl Request {
+    /// The nodes that meet its constraint.
+    pub(crate) fn nodes(&self, graph: &Graph) -> Vec<VertexId> {
+        let allowed = self.constraint.hosts(graph);
+        graph.nodes().filter(|&node| allowed.as_ref().is_ok_and(|allowed| allowed.contains(node))).collect()
+    }
+
     /// Keeps it to the nodes that also meet another constraint.
     pub fn confine(&mut self, to: &Constraint) {
         self.constraint.and(to);

@@ -164,11 +164,12 @@ fn what_cannot_run_still_matches() {
         parse(&text);
         assert_starts(&Jobspec::parse_to_run(text.as_bytes(), &[]).unwrap_err().to_string(), message);
     }
-    let text = YAML.replace("cwd: /scratch", "queue: debug\n    dependencies: []");
-    let (_, warnings) = Jobspec::parse_to_run(text.as_bytes(), &[]).unwrap();
+    let text = YAML.replace("cwd: /scratch", "bank: physics\n    queue: debug\n    dependencies: []");
+    let (jobspec, warnings) = Jobspec::parse_to_run(text.as_bytes(), &[]).unwrap();
+    assert_eq!(jobspec.queue.as_deref(), Some("debug"));
     assert_eq!(
         warnings,
-        [crate::text::ParseError { at: Some((19, 5)), message: "`queue` has no effect in berth".into() }]
+        [crate::text::ParseError { at: Some((19, 5)), message: "`bank` has no effect in berth".into() }]
     );
 }
 

@@ -102,11 +102,9 @@ pub fn replay(
         cluster.now = next.ok_or("some jobs can never start on this machine")?;
         cluster.end_jobs()?;
         while let Some(row) = arrivals.next_if(|row| row.submit <= cluster.now.0) {
-            if !specs.contains_key(&row.size) {
-                specs.insert(row.size, spec(&empty, &cluster.ledger, bench, row.size)?);
-            }
-            let spec =
-                Arc::new(Spec { limit: Some(Duration::from_millis(row.limit)), ..specs[&row.size].clone() });
+            let usual =
+                specs.entry(row.size).or_insert_with(|| spec(&empty, &cluster.ledger, bench, row.size));
+            let spec = Arc::new(Spec { limit: Some(Duration::from_millis(row.limit)), ..usual.clone()? });
             let (conditions, environment) = (Conditions::default(), Arc::default());
             cluster.commit(Command::Submit { user: row.user, spec, conditions, environment })?;
         }

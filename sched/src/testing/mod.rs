@@ -161,6 +161,7 @@ pub(crate) fn any_flags() -> impl Strategy<Value = Flags> {
             } else {
                 Default::default()
             },
+            ..Flags::default()
         },
     )
 }

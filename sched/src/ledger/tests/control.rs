@@ -31,9 +31,7 @@ fn fail(world: &mut World, job: JobId) {
 
 #[test]
 fn each_kind_of_dependency_starts_its_job_or_cancels_it_with_the_cause() {
-    let ends: [(fn(&mut World, JobId), _); 2] =
-        [(World::end, ["node0", "canceled"]), (fail, ["canceled", "node0"])];
-    for (end, [ok, not_ok]) in ends {
+    for (completes, ok, not_ok) in [(true, "node0", "canceled"), (false, "canceled", "node0")] {
         let mut world = World::new(uniform(1, 1));
         let first = submit_if(&mut world, Conditions { hold: true, ..Conditions::default() });
         let jobs = ["after:1", "afterok:1", "afternotok:1", "afterany:1"].map(|text| after(&mut world, text));
@@ -43,7 +41,11 @@ fn each_kind_of_dependency_starts_its_job_or_cancels_it_with_the_cause() {
         world.launch();
         world.fail_over();
         assert_eq!(world.standings(&jobs[..2]), ["node0", "waiting for afterok:1"]);
-        end(&mut world, first);
+        if completes {
+            world.end(first)
+        } else {
+            fail(&mut world, first)
+        }
         assert_eq!(world.standings(&jobs), ["node0", ok, not_ok, "node0"]);
     }
 }

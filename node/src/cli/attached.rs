@@ -1,0 +1,152 @@
+//! Jobs that a command stays with: `berth run` and `berth alloc`.
+
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use berth_net::Client;
+use berth_net::api::{Action, ShowJob, Submit};
+use berth_net::view::Job;
+use berth_sched::job::{JobId, Lead, Output, State};
+use berth_sched::ledger::{Selection, Verb};
+use berth_sched::text::hostlist;
+
+use super::step::enclosing_job;
+use super::submit::{JobOptions, retry_advice};
+use super::{control, exit_code, jobs, logs, say};
+use crate::daemon::{StopSignals, shell_code};
+
+const LAST_CHANCE: Duration = Duration::from_secs(1);
+
+async fn tell(client: &Client, job: JobId, verb: Verb) -> Result<()> {
+    control(client, Action::Jobs(Selection::These(vec![job.into()]), verb)).await
+}
+
+/// Also tells whether a signal came meanwhile.
+async fn submit(client: &Client, call: &Submit, signals: &mut StopSignals) -> Result<(JobId, bool)> {
+    ensure!(call.job.array.is_none(), "an array cannot run attached; submit it, then use `berth logs -f`");
+    let mut interrupted = false;
+    // After a signal the id is still worth a short wait, so that the job does not run unseen.
+    let given_up = async {
+        signals.next().await;
+        interrupted = true;
+        tokio::time::sleep(LAST_CHANCE).await;
+    };
+    let id = tokio::select! {
+        id = client.call_patiently(call) => id?,
+        () = given_up => return Err(anyhow!("interrupted with no leader. {}", retry_advice(call))),
+    };
+    Ok((id, interrupted))
+}
+
+pub(super) async fn run(client: &Client, options: JobOptions) -> Result<ExitCode> {
+    if options.dry_run {
+        return options.submit(client).await.map(|()| ExitCode::SUCCESS);
+    }
+    let mut signals = StopSignals::listen()?;
+    if let Some(job) = enclosing_job() {
+        options.check_is_step()?;
+        return options.step()?.run(client, job, &mut signals).await.map(exit_code);
+    }
+    if !options.is_piped() {
+        return follow(client, options.into_call(Output::Split)?, signals).await;
+    }
+    let step = options.step()?;
+    hold(client, options, &mut signals, async |job, signals| step.run(client, job.id, signals).await).await
+}
+
+/// Runs a job whose nodes keep its output.
+async fn follow(client: &Client, call: Submit, mut signals: StopSignals) -> Result<ExitCode> {
+    let (id, early) = submit(client, &call, &mut signals).await?;
+    let attached = async {
+        let job = match call.job.output {
+            Output::File(_) => jobs::finished(client, id.into()).await?,
+            _ => logs::follow(client, id.into()).await?,
+        };
+        anyhow::Ok(exit_code(jobs::status(&job)))
+    };
+    let interrupted = async {
+        if !early {
+            signals.next().await;
+        }
+        say(format_args!("canceling job {id}; signal again to leave without waiting"));
+        let canceled = async { tell(client, id, Verb::Cancel).await.map_err(say) };
+        let second = async { exit_code(128 + signals.next().await.as_raw()) };
+        tokio::pin!(second);
+        tokio::select! {
+            code = &mut second => code,
+            _ = canceled => second.await,
+        }
+    };
+    tokio::select! {
+        code = interrupted => Ok(code),
+        result = attached => {
+            if result.is_err() {
+                // Nobody reads its output any more.
+                let _ = tell(client, id, Verb::Cancel).await;
+            }
+            result
+        }
+    }
+}
+
+pub(super) async fn alloc(client: &Client, mut options: JobOptions) -> Result<ExitCode> {
+    if options.command.is_empty() {
+        options.command.push(std::env::var("SHELL").unwrap_or_else(|_| "/bin/sh".into()));
+    }
+    if options.dry_run {
+        return options.submit(client).await.map(|()| ExitCode::SUCCESS);
+    }
+    let command = options.command.clone();
+    let shell = async |job: &Job, signals: &mut StopSignals| {
+        let nodes = hostlist::compress(&job.nodes);
+        say(format_args!("job {} has {nodes} until this ends; `berth run` runs there", job.id));
+        let mut child = tokio::process::Command::new(&command[0]);
+        let child =
+            child.args(&command[1..]).env("BERTH_JOB_ID", job.id.to_string()).env("BERTH_NODELIST", nodes);
+        let mut child =
+            child.kill_on_drop(true).spawn().with_context(|| format!("cannot run {}", command[0]))?;
+        loop {
+            tokio::select! {
+                status = child.wait() => return Ok(shell_code(status?)),
+                // Ctrl-C is for the shell.
+                signal = signals.next() => if signal != rustix::process::Signal::INT { return Ok(128 + signal.as_raw()) },
+            }
+        }
+    };
+    hold(client, options, &mut StopSignals::listen()?, shell).await
+}
+
+/// Holds resources for as long as some work takes, and ends the job with its exit code.
+async fn hold(
+    client: &Client,
+    options: JobOptions,
+    signals: &mut StopSignals,
+    work: impl AsyncFnOnce(&Job, &mut StopSignals) -> Result<i32>,
+) -> Result<ExitCode> {
+    let mut call = options.into_call(Output::Merged)?;
+    (call.job.lead, call.job.output, call.job.error, call.job.requeue) =
+        (Lead::Client, Output::Merged, None, false);
+    let (id, early) = submit(client, &call, signals).await?;
+    let started = async {
+        loop {
+            let job =
+                client.call_patiently(&ShowJob { id: id.into(), awaiting: Some(State::Running) }).await?.job;
+            if job.state >= State::Running {
+                return anyhow::Ok(job);
+            }
+        }
+    };
+    let job = tokio::select! {
+        job = started, if !early => Some(job?),
+        _ = signals.next(), if !early => None,
+        else => None,
+    };
+    let result = match job.filter(|job| job.state == State::Running) {
+        Some(job) => Some(work(&job, signals).await),
+        None => None,
+    };
+    tell(client, id, if let Some(Ok(code)) = result { Verb::End(code) } else { Verb::Cancel }).await?;
+    let status = jobs::status(&jobs::finished(client, id.into()).await?);
+    result.transpose().map(|code| exit_code(code.filter(|&code| code != 0).unwrap_or(status)))
+}

@@ -1,0 +1,110 @@
+//! `berth batch`: a script, with options in its first comments.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use berth_net::Client;
+use berth_net::api::Submit;
+use berth_sched::job::{Lead, Output};
+use berth_sched::text;
+use clap::Parser;
+
+use super::submit::{self, JobOptions};
+use super::{read_file, say, slurm};
+
+pub(super) const MAX_SCRIPT_MIB: u64 = 1;
+
+pub(super) struct Script {
+    name: String,
+    bytes: Vec<u8>,
+}
+
+/// A job's options, of which the last given wins.
+#[derive(Parser)]
+#[command(no_binary_name = true, args_override_self = true)]
+struct Merged {
+    #[arg(long)]
+    config: Option<PathBuf>,
+    #[command(flatten)]
+    options: JobOptions,
+}
+
+/// The first line of one of clap's messages, which says what is wrong.
+pub(super) fn complaint(error: clap::Error) -> anyhow::Error {
+    let message = error.to_string();
+    anyhow!("{}", message.lines().next().unwrap_or_default().trim_start_matches("error: "))
+}
+
+pub(super) fn parse_options(
+    words: impl IntoIterator<Item = impl Into<OsString> + Clone>,
+) -> Result<JobOptions> {
+    Merged::try_parse_from(words).map(|merged| merged.options).map_err(complaint)
+}
+
+impl Script {
+    /// A script saved on Windows runs like any other. One that is not text, as with an archive on its end, is left alone.
+    pub(super) fn new(name: &str, bytes: Vec<u8>) -> Result<Self> {
+        let bytes = text::decode(&bytes).map(|text| text.replace("\r\n", "\n").into_bytes()).unwrap_or(bytes);
+        ensure!(!bytes.trim_ascii().is_empty(), "{name} is empty");
+        ensure!(
+            !bytes.starts_with(b"\x7fELF"),
+            "{name} is a program, not a script; use `berth submit` for it"
+        );
+        Ok(Self { name: name.to_owned(), bytes })
+    }
+
+    pub(super) fn read(name: &str) -> Result<Self> {
+        Self::new(name, read_file(Path::new(name), MAX_SCRIPT_MIB)?)
+    }
+
+    /// The words after a marker such as `#SBATCH`, once `check` has passed each line's.
+    pub(super) fn directives(
+        &self,
+        marker: &str,
+        check: impl Fn(&[String]) -> Result<()>,
+    ) -> Result<Vec<String>> {
+        let (mut all, mut in_header) = (Vec::new(), true);
+        for (number, line) in (1..).zip(String::from_utf8_lossy(&self.bytes).lines().map(str::trim)) {
+            in_header &= line.is_empty() || line.starts_with('#');
+            let Some(rest) = line.strip_prefix(marker).filter(|rest| rest.starts_with(char::is_whitespace))
+            else {
+                continue;
+            };
+            let place = format!("{}, line {number}", self.name);
+            if !in_header {
+                say(format_args!("{place}: this {marker} comes after the first command, and has no effect"));
+                continue;
+            }
+            let words = shlex::split(rest).context("a quotation mark is not closed");
+            all.extend(words.and_then(|words| check(&words).map(|()| words)).context(place)?);
+        }
+        Ok(all)
+    }
+
+    /// Makes a job run this once, on its first node.
+    pub(super) fn lead(self, call: &mut Submit) {
+        let first =
+            String::from_utf8_lossy(self.bytes.split(|&byte| byte == b'\n').next().unwrap_or_default());
+        // As for the kernel, all that follows the program is one argument.
+        let line = first.strip_prefix("#!").unwrap_or("/bin/sh").trim();
+        let interpreter = line.splitn(2, [' ', '\t']).map(|word| word.trim().to_owned()).collect();
+        (call.job.lead, call.job.script) = (Lead::Script { interpreter }, self.bytes);
+    }
+}
+
+pub(super) async fn run(client: &Client, given: JobOptions) -> Result<()> {
+    let script = Script::read(given.command.first().context("name a script")?)?;
+    let theirs = script.directives("#SBATCH", slurm::check_directive)?;
+    let ours = script.directives("#BERTH", |words| {
+        let options = parse_options(words.iter().map(String::as_str).chain(["--", "script"]))?;
+        ensure!(options.command == ["script"], "`{}` is not an option", options.command[0]);
+        Ok(())
+    })?;
+    let directives = slurm::translate(&theirs)?.into_iter().chain(ours).map(OsString::from);
+    let typed = std::env::args_os().skip_while(|word| word != "batch").skip(1);
+    let options = parse_options(directives.chain(typed))?;
+    let (dry_run, mut call) = (options.dry_run_format(), options.into_call(Output::Merged)?);
+    script.lead(&mut call);
+    submit::send(client, call, dry_run).await
+}

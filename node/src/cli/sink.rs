@@ -1,0 +1,97 @@
+//! Where a step's output goes: to this process's own streams or to files, with each line's rank on request.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::AsFd;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use berth_net::api::{Chunk, Stream};
+use berth_net::view::Job;
+use berth_sched::job::{Element, expand_path};
+
+/// Several tasks' output is merged by line, unless a line is longer than this.
+const MAX_LINE: usize = 64 << 10;
+
+pub(super) struct Sink {
+    /// Paths as for a job, with `%t` for the rank. Standard error follows standard output into its file.
+    pub(super) output: Option<String>,
+    pub(super) error: Option<String>,
+    pub(super) append: bool,
+    pub(super) labelled: bool,
+}
+
+pub(super) struct Open {
+    labelled: bool,
+    /// By rank and stream: where it goes, and the start of a line whose end has not come.
+    streams: BTreeMap<(u32, Stream), (Arc<File>, Vec<u8>)>,
+}
+
+impl Sink {
+    pub(super) fn open(self, job: &Job, tasks: u32) -> Result<Open> {
+        let element = job.array_id.zip(job.array_index).map(|(array, index)| Element { array, index });
+        let own = |stream: std::os::fd::BorrowedFd<'_>| {
+            stream.try_clone_to_owned().map(|own| Arc::new(File::from(own)))
+        };
+        let (mut files, mut streams) = (BTreeMap::<String, Arc<File>>::new(), BTreeMap::new());
+        for (stream, pattern, usual) in [
+            (Stream::Out, self.output.as_ref(), own(io::stdout().as_fd())?),
+            (Stream::Err, self.error.as_ref().or(self.output.as_ref()), own(io::stderr().as_fd())?),
+        ] {
+            for rank in 0..tasks {
+                let file = match pattern
+                    .map(|path| expand_path(&path.replace("%t", &rank.to_string()), job.id, element))
+                {
+                    Some(path) if files.contains_key(&path) => files[&path].clone(),
+                    Some(path) => files.entry(path.clone()).or_insert(Arc::new(self.create(&path)?)).clone(),
+                    None => usual.clone(),
+                };
+                streams.insert((rank, stream), (file, Vec::new()));
+            }
+        }
+        Ok(Open { labelled: self.labelled, streams })
+    }
+
+    fn create(&self, path: &str) -> Result<File> {
+        let file = File::options()
+            .create(true)
+            .append(true)
+            .open(path)
+            .with_context(|| format!("cannot open {path}"))?;
+        if !self.append {
+            // A device cannot be truncated, and need not be.
+            let _ = file.set_len(0);
+        }
+        Ok(file)
+    }
+}
+
+impl Open {
+    pub(super) async fn write(&mut self, Chunk { rank, stream, bytes }: Chunk) -> Result<()> {
+        let by_line = !bytes.is_empty() && (self.labelled || self.streams.len() > 2);
+        let Some((file, partial)) = self.streams.get_mut(&(rank, stream)) else { return Ok(()) };
+        partial.extend(bytes);
+        let lines = partial.iter().rposition(|&byte| byte == b'\n').map_or(0, |last| last + 1);
+        let end = if by_line && partial.len() - lines < MAX_LINE { lines } else { partial.len() };
+        let mut text: Vec<u8> = partial.drain(..end).collect();
+        if self.labelled {
+            let label = |line: &[u8]| {
+                [format!("{rank}: ").as_bytes(), line.strip_suffix(b"\n").unwrap_or(line), b"\n"].concat()
+            };
+            text = text.split_inclusive(|&byte| byte == b'\n').flat_map(label).collect();
+        }
+        let file = file.clone();
+        // On another thread, so that a full pipe does not keep signals from being handled.
+        Ok(tokio::task::spawn_blocking(move || (&*file).write_all(&text)).await??)
+    }
+
+    /// Writes the unfinished lines.
+    pub(super) async fn finish(&mut self) -> Result<()> {
+        let unfinished = self.streams.iter().filter(|(_, (_, partial))| !partial.is_empty());
+        for (rank, stream) in unfinished.map(|(key, _)| *key).collect::<Vec<_>>() {
+            self.write(Chunk { rank, stream, bytes: Vec::new() }).await?;
+        }
+        Ok(())
+    }
+}

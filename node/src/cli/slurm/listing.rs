@@ -1,0 +1,344 @@
+//! `squeue` and `sacct`.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, bail};
+use berth_net::Client;
+use berth_net::api::{ListJobs, Moment};
+use berth_net::view::{Job, Number};
+use berth_sched::job::{JobRef, Outcome, State, Uid};
+use berth_sched::text::hostlist::compress;
+use clap::Args;
+
+use crate::cli::print::{self, or_blank, plain};
+use crate::cli::{jobs, words};
+
+#[derive(Args)]
+#[command(disable_help_flag = true)]
+pub(crate) struct Squeue {
+    #[arg(long, action = clap::ArgAction::Help)]
+    help: Option<bool>,
+    #[arg(short = 'h', long)]
+    noheader: bool,
+    #[arg(short = 'o', long, default_value = "%.18i %.9P %.8j %.8u %.2t %.10M %.6D %R")]
+    format: String,
+    #[arg(short = 'O', long = "Format", value_delimiter = ',')]
+    fields: Vec<String>,
+    #[arg(short = 't', long, value_delimiter = ',')]
+    states: Vec<String>,
+    #[arg(short, long, value_delimiter = ',')]
+    name: Vec<String>,
+    #[arg(short, long, value_delimiter = ',')]
+    partition: Vec<String>,
+    /// Each element always has its own line
+    #[arg(short = 'r', long)]
+    array: bool,
+    #[arg(long)]
+    me: bool,
+    #[command(flatten)]
+    filter: Filter,
+}
+
+#[derive(Args)]
+pub(crate) struct Sacct {
+    #[arg(short, long)]
+    noheader: bool,
+    #[arg(
+        short = 'o',
+        long,
+        value_delimiter = ',',
+        default_value = "JobID,JobName,Partition,Account,AllocCPUS,State,ExitCode"
+    )]
+    format: Vec<String>,
+    /// Separate fields with `|`, and end each line with one
+    #[arg(short, long)]
+    parsable: bool,
+    /// Separate fields with `|`
+    #[arg(short = 'P', long)]
+    parsable2: bool,
+    /// Steps are never listed
+    #[arg(short = 'X', long)]
+    allocations: bool,
+    /// Every user's jobs are listed unless one is named
+    #[arg(short, long)]
+    allusers: bool,
+    #[arg(short, long, value_delimiter = ',')]
+    state: Vec<String>,
+    #[arg(long, value_delimiter = ',')]
+    name: Vec<String>,
+    #[arg(short = 'S', long, value_parser = words::moment)]
+    starttime: Option<Moment>,
+    #[arg(short = 'E', long, value_parser = words::moment)]
+    endtime: Option<Moment>,
+    #[command(flatten)]
+    filter: Filter,
+}
+
+#[derive(Args)]
+struct Filter {
+    /// A step, as in 7.0, stands for its job
+    #[arg(short, long, value_delimiter = ',', value_parser = |text: &str| text.split('.').next().unwrap_or(text).parse::<JobRef>())]
+    jobs: Vec<JobRef>,
+    #[arg(short, long, value_delimiter = ',', value_parser = words::user)]
+    user: Vec<Uid>,
+    #[arg(short = 'M', long, value_parser = ["all"])]
+    clusters: Option<String>,
+}
+
+/// The letter that `squeue -o` knows a field by, its header there, and its names for `squeue -O` and `sacct`.
+const FIELDS: [(char, &str, &[&str]); 24] = [
+    ('i', "JOBID", &["jobid", "jobarrayid"]),
+    ('A', "JOBID", &["jobidraw"]),
+    ('F', "ARRAY_JOB_ID", &["arrayjobid"]),
+    ('K', "ARRAY_TASK_ID", &["arraytaskid"]),
+    ('j', "NAME", &["jobname", "name"]),
+    ('P', "PARTITION", &["partition"]),
+    ('u', "USER", &["user", "username"]),
+    ('U', "UID", &["uid", "userid"]),
+    ('a', "ACCOUNT", &["account", "comment"]),
+    ('T', "STATE", &["state"]),
+    ('t', "ST", &["statecompact"]),
+    ('r', "REASON", &["reason"]),
+    ('R', "NODELIST(REASON)", &["reasonlist"]),
+    ('N', "NODELIST", &["nodelist"]),
+    ('D', "NODES", &["nnodes", "numnodes", "allocnodes"]),
+    ('C', "CPUS", &["ncpus", "numcpus", "alloccpus"]),
+    ('M', "TIME", &["elapsed", "timeused"]),
+    ('l', "TIME_LIMIT", &["timelimit"]),
+    ('V', "SUBMIT_TIME", &["submit", "submittime"]),
+    ('S', "START_TIME", &["start", "starttime"]),
+    ('e', "END_TIME", &["end", "endtime"]),
+    ('Z', "WORK_DIR", &["workdir"]),
+    ('=', "EXIT_CODE", &["exitcode", "exit_code"]),
+    ('+', "TOTAL_CPU", &["totalcpu"]),
+];
+
+/// One field of a line, and what comes before it.
+pub(super) struct Column {
+    pub(super) before: String,
+    pub(super) letter: char,
+    /// Zero for as much as it takes. A value is never cut short.
+    pub(super) width: usize,
+    pub(super) is_right: bool,
+}
+
+impl Column {
+    /// Reads a format such as `%.18i|%T`, and returns what follows the last field too.
+    pub(super) fn parse(format: &str) -> Result<(Vec<Self>, String)> {
+        let mut pieces = format.split('%');
+        let (mut before, mut columns) = (pieces.next().unwrap_or_default().to_owned(), Vec::new());
+        for piece in pieces {
+            let (size, rest) =
+                piece.split_at(piece.find(|c: char| c != '.' && !c.is_ascii_digit()).unwrap_or(piece.len()));
+            let mut rest = rest.chars();
+            let (letter, width) =
+                (rest.next().context("a `%` in the format names no field")?, size.trim_start_matches('.'));
+            let before = std::mem::replace(&mut before, rest.collect());
+            columns.push(Self {
+                before,
+                letter,
+                width: width.parse::<u16>().unwrap_or(0).into(),
+                is_right: size.starts_with('.'),
+            });
+        }
+        Ok((columns, before))
+    }
+
+    pub(super) fn line(
+        columns: &[Self],
+        after: &str,
+        values: impl Iterator<Item = String>,
+    ) -> std::io::Result<()> {
+        let cell =
+            |(Self { before, width, is_right, .. }, value): (&Self, String)| match (is_right, plain(value)) {
+                (true, value) => format!("{before}{value:>width$}"),
+                (false, value) => format!("{before}{value:<width$}"),
+            };
+        print::line(columns.iter().zip(values).map(cell).collect::<String>() + after)
+    }
+}
+
+fn letter_of(name: &str) -> Result<char> {
+    let known = FIELDS.iter().find(|(.., names)| names.contains(&&*name.trim().to_ascii_lowercase()));
+    known.map(|(letter, ..)| *letter).with_context(|| format!("the field `{name}` is not supported"))
+}
+
+/// Its name and its abbreviation.
+fn state(job: &Job) -> [&'static str; 2] {
+    match (job.state, job.outcome) {
+        (State::Held | State::Waiting | State::Pending, _) => ["PENDING", "PD"],
+        (State::Running, _) | (_, None) => ["RUNNING", "R"],
+        (State::Completing, _) => ["COMPLETING", "CG"],
+        (_, Some(Outcome::Completed)) => ["COMPLETED", "CD"],
+        (_, Some(Outcome::Failed))
+            if job.reason.as_ref().is_some_and(|why| why.contains(": out of memory: ")) =>
+        {
+            ["OUT_OF_MEMORY", "OOM"]
+        }
+        (_, Some(Outcome::Failed)) => ["FAILED", "F"],
+        (_, Some(Outcome::Canceled)) => ["CANCELLED", "CA"],
+        (_, Some(Outcome::Timeout)) => ["TIMEOUT", "TO"],
+        (_, Some(Outcome::NodeLost)) => ["NODE_FAIL", "NF"],
+        (_, Some(Outcome::Preempted)) => ["PREEMPTED", "PR"],
+    }
+}
+
+pub(super) fn clock(Number(seconds): Number) -> String {
+    let seconds = seconds as u64;
+    let days = if seconds >= 86_400 { format!("{}-", seconds / 86_400) } else { String::new() };
+    format!("{days}{:02}:{:02}:{:02}", seconds / 3600 % 24, seconds / 60 % 60, seconds % 60)
+}
+
+/// Works out fields, and remembers users' names.
+#[derive(Default)]
+pub(super) struct Fields(BTreeMap<u32, String>);
+
+impl Fields {
+    pub(super) fn value(&mut self, job: &Job, letter: char) -> String {
+        let time = |time: Option<Number>| {
+            time.map_or("Unknown".into(), |time| print::local_second(time).replace(' ', "T"))
+        };
+        let (reason, amount) =
+            (job.reason.as_deref().unwrap_or("None"), |kind| or_blank(job.size.get(kind).map(|own| own.0)));
+        match letter {
+            'i' => job.name_in_commands().to_string(),
+            'A' => job.id.to_string(),
+            'F' => job.array_id.unwrap_or(job.id).to_string(),
+            'K' => job.array_index.map_or("N/A".into(), |index| index.to_string()),
+            'j' => job.name.clone(),
+            'P' => job.queue.clone(),
+            'u' => self.0.entry(job.user).or_insert_with(|| words::user_name(job.user)).clone(),
+            'U' => job.user.to_string(),
+            'T' => state(job)[0].into(),
+            't' => state(job)[1].into(),
+            'r' => reason.into(),
+            'R' if job.nodes.is_empty() => format!("({reason})"),
+            'R' | 'N' => compress(&job.nodes),
+            'D' => amount("node"),
+            'C' => amount("core"),
+            'M' => clock(jobs::run_time(job).unwrap_or_default()),
+            'l' => job.time_limit.map_or("UNLIMITED".into(), clock),
+            'V' => time(Some(job.submitted)),
+            'S' => time(job.started.or(job.promised_start)),
+            'e' => time(job.ended),
+            'Z' => job.cwd.clone(),
+            '=' => match job.exit_code.unwrap_or(0) {
+                code @ 129..=192 => format!("0:{}", code - 128),
+                code => format!("{code}:0"),
+            },
+            '+' => clock(job.cpu_time.unwrap_or_default()),
+            _ => String::new(),
+        }
+    }
+}
+
+pub(super) fn is_named(job: &Job, name: &JobRef) -> bool {
+    job.name_in_commands() == *name
+        || (name.index.is_none() && (job.id == name.id || job.array_id == Some(name.id)))
+}
+
+impl Filter {
+    async fn jobs(
+        &self,
+        client: &Client,
+        finished_too: bool,
+        names: &[String],
+        states: &[String],
+    ) -> Result<Vec<Job>> {
+        let after = self.jobs.iter().map(|job| berth_sched::job::JobId(job.id.0.saturating_sub(1))).min();
+        let mut jobs =
+            jobs::list(ListJobs { finished_too, folded: false, after }, async |page| client.call(page).await)
+                .await?;
+        let is_in = |job: &Job, wanted: &String| {
+            state(job).iter().chain(&["all"]).any(|name| name.eq_ignore_ascii_case(wanted))
+        };
+        jobs.retain(|job| {
+            (self.jobs.is_empty() || self.jobs.iter().any(|name| is_named(job, name)))
+                && (self.user.is_empty() || self.user.contains(&Uid(job.user)))
+                && (names.is_empty() || names.contains(&job.name))
+                && (states.is_empty() || states.iter().any(|wanted| is_in(job, wanted)))
+        });
+        Ok(jobs)
+    }
+}
+
+impl Squeue {
+    pub(super) async fn run(mut self, client: &Client) -> Result<()> {
+        let by_name = |field: &String| {
+            let (name, size) = field.split_once(':').unwrap_or((field, "19"));
+            Ok(format!("%{size}{} ", letter_of(name)?))
+        };
+        let format = if self.fields.is_empty() {
+            self.format
+        } else {
+            self.fields.iter().map(by_name).collect::<Result<_>>()?
+        };
+        let (columns, after) = Column::parse(&format)?;
+        let header = |Column { letter, .. }: &Column| match FIELDS.iter().find(|(known, ..)| known == letter)
+        {
+            Some((_, header, _)) => Ok(header.to_string()),
+            None => bail!("the field `%{letter}` is not supported"),
+        };
+        let headers: Vec<_> = columns.iter().map(header).collect::<Result<_>>()?;
+        self.filter.user.extend(self.me.then(crate::cli::user));
+        let jobs = self.filter.jobs(client, !self.states.is_empty(), &self.name, &self.states).await?;
+        if !self.noheader {
+            Column::line(&columns, &after, headers.into_iter())?;
+        }
+        let mut fields = Fields::default();
+        for job in jobs.iter().filter(|job| self.partition.is_empty() || self.partition.contains(&job.queue))
+        {
+            Column::line(&columns, &after, columns.iter().map(|column| fields.value(job, column.letter)))?;
+        }
+        Ok(())
+    }
+}
+
+impl Sacct {
+    pub(super) async fn run(self, client: &Client) -> Result<()> {
+        let is_parsable = self.parsable || self.parsable2;
+        let (mut columns, mut headers) = (Vec::new(), Vec::new());
+        for field in &self.format {
+            let (name, size) = field.split_once('%').unwrap_or((field, "10"));
+            let width = if is_parsable {
+                0
+            } else {
+                size.trim_start_matches('-').parse::<u16>().context("a width is a number")?.into()
+            };
+            let before = if columns.is_empty() {
+                ""
+            } else if is_parsable {
+                "|"
+            } else {
+                " "
+            };
+            columns.push(Column {
+                before: before.into(),
+                letter: letter_of(name)?,
+                width,
+                is_right: !size.starts_with('-'),
+            });
+            headers.push(name.to_owned());
+        }
+        let [from, to] = [self.starttime, self.endtime]
+            .map(|time| time.map(|time| time.resolve(berth_net::now()).0 as f64 / 1000.0));
+        let mut jobs = self.filter.jobs(client, true, &self.name, &self.state).await?;
+        jobs.retain(|job| {
+            job.ended.zip(from).is_none_or(|(end, from)| end.0 >= from)
+                && to.is_none_or(|to| job.submitted.0 <= to)
+        });
+        let (after, mut fields) = (if self.parsable { "|" } else { "" }, Fields::default());
+        if !self.noheader {
+            Column::line(&columns, after, headers.into_iter())?;
+        }
+        if !self.noheader && !is_parsable {
+            Column::line(&columns, after, columns.iter().map(|column| "-".repeat(column.width)))?;
+        }
+        for mut job in jobs {
+            // Slurm's accounting has no such state, and clients take one that they do not know for a failure.
+            job.state = if job.state == State::Completing { State::Running } else { job.state };
+            Column::line(&columns, after, columns.iter().map(|column| fields.value(&job, column.letter)))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,224 @@
+//! Running tasks in a job's allocation, attached. Once they are placed, only their agents are needed.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
+use berth_net::api::{ShowJob, StepAsk, StepCall, StepNews, StepPlan};
+use berth_net::view::JobDetail;
+use berth_net::{Client, Fault, Peer};
+use berth_sched::job::{Attempt, Environment, JobId, Signal, State};
+use futures_util::future::{join_all, try_join_all};
+use tokio::sync::{Mutex, mpsc};
+use uuid::Uuid;
+
+use super::sink::Sink;
+use crate::daemon::StopSignals;
+
+const AGENT_TIMEOUT: Duration = Duration::from_secs(3);
+const RETRY: Duration = Duration::from_millis(20);
+const INPUT_BYTES: usize = 64 << 10;
+
+pub(super) struct Step {
+    pub(super) command: Vec<String>,
+    pub(super) environment: Environment,
+    pub(super) cwd: String,
+    /// By default, all of the job's.
+    pub(super) nodes: Option<u32>,
+    pub(super) tasks: Option<u32>,
+    /// Only checked: the steps of a job share all that it holds.
+    pub(super) cores: u32,
+    pub(super) gpus: u32,
+    pub(super) sink: Sink,
+}
+
+/// The job that this process is part of.
+pub(super) fn enclosing_job() -> Option<JobId> {
+    std::env::var("BERTH_JOB_ID").ok()?.parse().ok()
+}
+
+/// One node's part of a step.
+struct Part<'a> {
+    client: &'a Client,
+    attempt: Attempt,
+    step: Uuid,
+    node: usize,
+    ranks: Range<u32>,
+    agent: Mutex<Option<Peer>>,
+}
+
+impl Step {
+    /// Returns the highest exit code.
+    pub(super) async fn run(self, client: &Client, job: JobId, signals: &mut StopSignals) -> Result<i32> {
+        let detail = client.call_patiently(&ShowJob { id: job.into(), awaiting: None }).await?;
+        ensure!(
+            detail.job.state == State::Running,
+            "job {job} is {}, so no step can run in it",
+            detail.job.state
+        );
+        let (attempt, step, mut tasks) = (Attempt { job, number: detail.job.attempt }, Uuid::new_v4(), 0);
+        let parts = self.lay_out(&detail)?.into_iter().enumerate().filter(|(_, count)| *count > 0).map(
+            |(node, count)| {
+                tasks += count;
+                let agent = detail.agents[node].as_deref().map(|address| client.endpoint().agent(address));
+                Part { client, attempt, step, node, ranks: tasks - count..tasks, agent: Mutex::new(agent) }
+            },
+        );
+        let parts: Vec<Part> = parts.collect();
+        let Self { command, environment, cwd, sink, .. } = self;
+        let sink = Mutex::new(sink.open(&detail.job, tasks)?);
+        let begin = |Range { start, end }: Range<u32>| {
+            let (command, environment, cwd) = (command.clone(), environment.clone(), cwd.clone());
+            StepAsk::Begin(StepPlan {
+                command,
+                environment,
+                cwd,
+                first_rank: start,
+                count: end - start,
+                tasks,
+            })
+        };
+        let running = async {
+            try_join_all(parts.iter().map(|part| part.ask(begin(part.ranks.clone())))).await?;
+            let input = async {
+                let _ = parts[0].pass_input().await;
+                std::future::pending().await
+            };
+            tokio::select! {
+                codes = try_join_all(parts.iter().map(|part| part.pass_output(&sink))) => codes,
+                never = input => never,
+            }
+        };
+        let signal_all =
+            async |signal| _ = join_all(parts.iter().map(|part| part.ask(StepAsk::Signal(signal)))).await;
+        let interrupted = async {
+            let first = signals.next().await;
+            let gently = async {
+                signal_all(if first == rustix::process::Signal::INT { Signal::Int } else { Signal::Term })
+                    .await;
+                std::future::pending().await
+            };
+            tokio::select! {
+                never = gently => never,
+                second = signals.next() => 128 + second.as_raw(),
+            }
+        };
+        let result = tokio::select! {
+            codes = running => match codes {
+                Ok(codes) => return sink.lock().await.finish().await.map(|()| codes.into_iter().max().unwrap_or(0)),
+                Err(error) => Err(error),
+            },
+            code = interrupted => Ok(code),
+        };
+        let _ = tokio::time::timeout(AGENT_TIMEOUT, signal_all(Signal::Kill)).await;
+        result
+    }
+
+    /// How many tasks each node gets. They are dealt in turn, first into the room that the job asked for.
+    fn lay_out(&self, JobDetail { job, slots, .. }: &JobDetail) -> Result<Vec<u32>> {
+        let nodes = self.nodes.map_or(slots.len(), |nodes| nodes as usize);
+        let Some(slots) = slots.get(..nodes) else {
+            bail!("the step needs {nodes} nodes, but job {} has {}", job.id, slots.len())
+        };
+        let tasks = self.tasks.unwrap_or_else(|| slots.iter().sum::<u32>().max(1));
+        ensure!(self.nodes.is_none_or(|nodes| nodes <= tasks), "{tasks} tasks cannot cover {nodes} nodes");
+        for (kind, need) in [("core", f64::from(tasks) * f64::from(self.cores)), ("gpu", self.gpus.into())] {
+            let held = job.size.get(kind).map_or(0.0, |held| held.0);
+            ensure!(
+                need <= held.max(f64::from(kind == "core") * f64::from(slots.iter().sum::<u32>())),
+                "the step needs {need} {kind}s, but job {} has {held}",
+                job.id
+            );
+        }
+        let most = slots.iter().copied().max().unwrap_or(0);
+        let asked = (0..most).flat_map(|turn| (0..nodes).filter(move |&node| slots[node] > turn));
+        let mut counts = vec![0; nodes];
+        asked.chain((0..nodes).cycle()).take(tasks as usize).for_each(|node| counts[node] += 1);
+        Ok(counts)
+    }
+}
+
+impl Part<'_> {
+    /// Retries for as long as the attempt runs: its agent may be restarting, or not have started it yet.
+    async fn ask(&self, ask: StepAsk) -> Result<StepNews> {
+        let (call, job) = (StepCall { attempt: self.attempt, step: self.step, ask }, self.attempt.job);
+        loop {
+            let agent = self.agent.lock().await.clone();
+            if let Some(agent) = agent {
+                match agent.call(&call, AGENT_TIMEOUT).await {
+                    Err(Fault::Unavailable(_)) => {}
+                    reply => return Ok(reply?),
+                }
+            }
+            tokio::time::sleep(RETRY).await;
+            // Without a leader, the agent that it knows is worth another try.
+            let ask = ShowJob { id: job.into(), awaiting: None };
+            let Ok(Ok(now)) = tokio::time::timeout(AGENT_TIMEOUT, self.client.call(&ask)).await else {
+                continue;
+            };
+            if now.job.state != State::Running || now.job.attempt != self.attempt.number {
+                bail!(
+                    "job {job} has ended{}",
+                    now.job.reason.map(|why| format!(": {why}")).unwrap_or_default()
+                );
+            }
+            let address = now.agents.get(self.node).cloned().flatten();
+            *self.agent.lock().await = address.map(|address| self.client.endpoint().agent(&address));
+        }
+    }
+
+    async fn pass_output(&self, sink: &Mutex<super::sink::Open>) -> Result<i32> {
+        let mut after = 0;
+        loop {
+            let StepNews::Output { chunks, exit_code } = self.ask(StepAsk::Read { after }).await? else {
+                bail!("an agent's answer does not fit the question");
+            };
+            // The call that finds nothing more also lets the supervisor forget the last chunks.
+            if let Some(code) = exit_code.filter(|_| chunks.is_empty()) {
+                return Ok(code);
+            }
+            after += chunks.len() as u64;
+            let written = async {
+                for chunk in chunks {
+                    sink.lock().await.write(chunk).await?;
+                }
+                anyhow::Ok(())
+            };
+            // A reader such as a pager may take any time, and the step must not be taken for abandoned.
+            let keep_alive = async {
+                loop {
+                    tokio::time::sleep(10 * AGENT_TIMEOUT).await;
+                    let _ = self.ask(StepAsk::Read { after }).await;
+                }
+            };
+            tokio::select! {
+                result = written => result?,
+                () = keep_alive => {}
+            }
+        }
+    }
+
+    async fn pass_input(&self) -> Result<()> {
+        let (pieces, mut received) = mpsc::channel(1);
+        // A thread of its own, because a read of standard input cannot be canceled.
+        std::thread::spawn(move || {
+            let mut buffer = vec![0; INPUT_BYTES];
+            while let Ok(count @ 1..) = std::io::Read::read(&mut std::io::stdin(), &mut buffer)
+                && pieces.blocking_send(buffer[..count].to_vec()).is_ok()
+            {}
+        });
+        let mut offset = 0;
+        while let Some(mut bytes) = received.recv().await {
+            while !bytes.is_empty() {
+                let StepNews::Taken(Some(taken)) =
+                    self.ask(StepAsk::Write { offset, bytes: bytes.clone() }).await?
+                else {
+                    return Ok(());
+                };
+                bytes.drain(..(taken.saturating_sub(offset) as usize).min(bytes.len()));
+                offset = taken;
+            }
+        }
+        self.ask(StepAsk::Write { offset, bytes: Vec::new() }).await.map(drop)
+    }
+}

@@ -1,0 +1,127 @@
+//! Slurm's commands, and the real clients that call them.
+
+use crate::harness::*;
+
+fn cluster() -> Cluster {
+    let cluster = Cluster::start(&[]);
+    cluster.sh("berth slurm install bin && berth slurm install bin").ok();
+    cluster
+}
+
+fn slurm(cluster: &Cluster, line: &str) -> Ran {
+    cluster.sh(&format!("PATH=$PWD/bin:$PATH; {line}"))
+}
+
+#[test]
+fn sbatch_and_srun_place_tasks_and_name_files_as_slurm_does() {
+    let cluster = cluster();
+    let script = "#!/bin/sh\n#SBATCH -J pair --nodes=2 --ntasks-per-node 2 --gres=gpu:1\n#SBATCH --mem-per-cpu=300 -x node0 -t 1-0\n\
+                  #SBATCH -o %x-%A_%a.out -e %x-%a.err --array=3-4%1\n\
+                  echo $SLURM_ARRAY_JOB_ID $SLURM_JOB_NODELIST $SLURM_JOB_NUM_NODES ${SECRET-unset} $GIVEN; echo oops >&2\n\
+                  srun -u -o task-%a-%t sh -c 'echo $SLURM_PROCID/$SLURM_NTASKS $SLURM_NODEID $SLURM_LOCALID'\n";
+    cluster.write("job", script);
+    assert_eq!(
+        slurm(&cluster, "SECRET=1 sbatch --wait --export=GIVEN=yes job").ok(),
+        "Submitted batch job 1\n"
+    );
+    assert_eq!(
+        [cluster.lines("pair-1_4.out"), cluster.lines("pair-4.err")],
+        [["1 node[1-2] 2 unset yes"], ["oops"]]
+    );
+    assert_eq!(
+        [0, 1, 2, 3].map(|rank| cluster.lines(&format!("task-3-{rank}")).concat()),
+        ["0/4 0 0", "1/4 0 1", "2/4 1 0", "3/4 1 1"]
+    );
+    assert_eq!(cluster.job(2)["size"], json!({ "core": 4, "gpu": 2, "memory": 1200.0 / 1024.0, "node": 2 }));
+    let listed = slurm(&cluster, "sacct -o JobID,State,NodeList,Timelimit --parsable2 -j 1").ok();
+    assert_eq!(
+        listed,
+        "JobID|State|NodeList|Timelimit\n1_3|COMPLETED|node[1-2]|1-00:00:00\n1_4|COMPLETED|node[1-2]|1-00:00:00\n"
+    );
+
+    slurm(
+        &cluster,
+        "printf '#!/bin/sh\\necho piped' | sbatch -W && sbatch -W --parsable --wrap 'echo wrapped'",
+    )
+    .ok();
+    assert_eq!([cluster.lines("slurm-4.out"), cluster.lines("slurm-5.out")], [["piped"], ["wrapped"]]);
+    assert_eq!(slurm(&cluster, "srun -l -N2 printenv SLURM_NODEID | sort").ok(), "0: 0\n1: 1\n");
+    cluster.assert_idle();
+}
+
+#[test]
+fn listings_and_control_answer_in_slurms_words() {
+    let cluster = cluster();
+    cluster.sh("berth queue create gpu --requires host:node[2-3] --max-time 1h").ok();
+    slurm(&cluster, "sbatch -J a --wrap 'sleep 600' && sbatch -J b -H -p gpu --wrap 'exit 3'").ok();
+    cluster.await_state(1, "running");
+    for (command, answer) in [
+        ("squeue --format='%i|%T' --states=all --noheader --name a", "1|RUNNING\n"),
+        ("squeue -o '%i %.3t' -t all -u $(id -un)", "JOBID  ST\n1   R\n2  PD\n"),
+        ("squeue -h -O JobArrayID:2,StateCompact:2 --me -p gpu", "2  PD \n"),
+        ("sinfo -o %P", "PARTITION\ndefault*\ngpu\n"),
+        ("sinfo -h -p gpu -o '%l %t %N'", "01:00:00 idle node[2-3]\n"),
+        ("scontrol show hostnames 'n[08-10]'", "n08\nn09\nn10\n"),
+        ("scontrol release 2; berth wait 2; sacct -n -j 2.0 --format=state%8,ExitCode%-4", "  FAILED 3:0 \n"),
+        (
+            "scancel -Q 99 1; berth wait 1; sacct -X -P --clusters all -n -o JobIdRaw,State -S 2020-01-01T08:00 -E now --name a",
+            "1|CANCELLED\n",
+        ),
+    ] {
+        assert_eq!(slurm(&cluster, command).ok(), answer, "{command}");
+    }
+}
+
+#[test]
+fn what_slurm_would_accept_and_then_mishandle_is_refused_with_the_cause() {
+    let cluster = cluster();
+    cluster.write("job", "#!/bin/sh\n#SBATCH --sockets-per-node=2\n");
+    for (command, code, cause) in [
+        ("sbatch -N9 --wrap true", 1, "the job needs 9 nodes, but the whole machine has room for 4"),
+        ("sbatch -d afterok:77 --wrap true", 1, "there is no job 77"),
+        ("sbatch --qos high --wrap true", 2, "'--qos'"),
+        ("sbatch job", 1, "job, line 2: unexpected argument '--sockets-per-node'"),
+        ("sbatch --gres=fpga:1 --wrap true", 1, "--gres=fpga:1 is not supported"),
+        ("sbatch -W -o missing/out --wrap true", 1, "missing/out: No such file or directory"),
+        ("scancel 77", 1, "there is no job 77"),
+        ("rm bin/srun; touch bin/srun; berth slurm install bin", 1, "bin/srun is in the way"),
+    ] {
+        slurm(&cluster, command).failed(code, cause);
+    }
+}
+
+/// Each client's work says when it has begun, and goes on once the leader is dead.
+fn survives_the_leader(command: &str, answer: &str) {
+    let cluster = cluster();
+    let mut client =
+        cluster.command(&format!("PATH=$PWD/bin:$PATH; {command} > answer 2> errors")).spawn().unwrap();
+    until("its work has begun", || cluster.path("begun").exists() || client.try_wait().unwrap().is_some());
+    cluster.kill_leader();
+    cluster.write("go", "");
+    assert!(client.wait().unwrap().success(), "{}", cluster.lines("errors").join("\n"));
+    assert_eq!(cluster.lines("answer"), [answer]);
+    cluster.sh("berth wait --all; true").ok();
+    cluster.assert_idle();
+}
+
+#[test]
+#[ignore = "it needs the Python packages of tests/clients/requirements.txt"]
+fn submitit_maps_over_an_array() {
+    survives_the_leader("timeout 300 python3 $REPO/tests/clients/with_submitit.py", "[0, 1, 4, 9, 16, 25]");
+}
+
+#[test]
+#[ignore = "it needs the Python packages of tests/clients/requirements.txt"]
+fn dask_scales_up_and_computes() {
+    survives_the_leader("timeout 300 python3 $REPO/tests/clients/with_dask.py", "3 workers: 328350");
+}
+
+#[test]
+#[ignore = "it needs the Python packages of tests/clients/requirements.txt"]
+fn snakemake_runs_a_workflow() {
+    let options = "--executor slurm --jobs 2 --slurm-init-seconds-before-status-checks 1 --seconds-between-status-checks 1";
+    survives_the_leader(
+        &format!("cp $REPO/tests/clients/Snakefile . && (timeout 300 snakemake {options} >&2 && cat total)"),
+        "13",
+    );
+}

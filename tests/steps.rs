@@ -1,0 +1,99 @@
+//! Batch scripts, allocations, and the steps that run in them.
+
+use std::io::{BufRead, BufReader, Write};
+use std::process::Stdio;
+
+use crate::harness::*;
+
+#[test]
+fn a_script_runs_once_with_its_directives_and_its_steps_on_every_node() {
+    let cluster = Cluster::start(&[]);
+    let script = "\u{feff}#!/bin/sh\n#SBATCH -N 4 --job-name='from slurm' # a remark\n\n#BERTH -N3 -n4 --urgency 3\n\
+                  echo $1 on $BERTH_NODE\nberth run -l printenv BERTH_NODE | sort\nberth run -n1 sh -c 'exit 5'\necho $?\n#BERTH -N1\nexit 3\n";
+    cluster.write("job.sh", script.replace('\n', "\r\n"));
+    let queued = cluster.sh("berth batch --urgency 4 job.sh hello");
+    assert!(queued.err.contains("job.sh, line 9: this #BERTH comes after the first command"), "{queued:?}");
+    assert_eq!(cluster.sh("berth wait 1").code, 3);
+    assert_eq!(
+        cluster.sh("berth logs 1").ok(),
+        "hello on node0\n0: node0\n1: node0\n2: node1\n3: node2\n5\n"
+    );
+    assert_eq!(
+        (cluster.job(1)["name"].clone(), cluster.job(1)["urgency"].clone()),
+        (json!("from slurm"), json!(4))
+    );
+
+    cluster.write("bad.sh", "#!/bin/sh\n#BERTH --nodse 2\n");
+    cluster.sh("berth batch bad.sh").failed(1, "bad.sh, line 2: unexpected argument '--nodse'");
+    cluster.assert_idle();
+}
+
+#[test]
+fn an_allocation_lasts_as_long_as_its_command_and_bounds_its_steps() {
+    let cluster = Cluster::start(&[]);
+    cluster.script("work", "berth run printenv BERTH_NODE | sort; berth run -N3 true; berth run -n9 true; berth run -t1 true; berth run nope");
+    let ran = cluster.sh("berth alloc -N2 ./work");
+    assert_eq!(
+        (ran.code, &*ran.out, cluster.ending(1)),
+        (127, "node0\nnode1\n", json!(["finished", "failed", 127]))
+    );
+    for complaint in [
+        "needs 3 nodes, but job 1 has 2",
+        "needs 9 cores, but job 1 has 2",
+        "cannot have --time",
+        "command not found: nope",
+    ] {
+        assert!(ran.err.contains(complaint), "{ran:?}");
+    }
+    assert_eq!(cluster.sh("echo 'echo $BERTH_NODELIST' | SHELL=/bin/sh berth alloc -N2").ok(), "node[0-1]\n");
+    cluster.assert_idle();
+}
+
+#[test]
+fn a_piped_run_stays_attached_through_the_death_of_the_leader_and_of_its_agent() {
+    let cluster = Cluster::start(&[]);
+    let mut run = cluster
+        .command("exec berth run -i cat")
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let (mut input, mut output) =
+        (run.stdin.take().unwrap(), BufReader::new(run.stdout.take().unwrap()).lines());
+    let mut echo = |text: &str| {
+        writeln!(input, "{text}").unwrap();
+        assert_eq!(output.next().unwrap().unwrap(), text);
+    };
+    echo("first");
+    cluster.kill_leader();
+    echo("second");
+    let agent = Daemon::Agent("node0".into());
+    cluster.local.kill(&agent).and(cluster.local.spawn(&agent)).unwrap();
+    echo("third");
+    drop(input);
+    assert!(run.wait().unwrap().success());
+    let sums =
+        cluster.sh("head -c 5000000 /dev/urandom > in && cksum < in && berth run -i cat < in | cksum").ok();
+    assert_eq!(sums.lines().next(), sums.lines().nth(1));
+    cluster.sh("berth run -l -N2 yes | head -n1").ok();
+    cluster.assert_idle();
+}
+
+#[test]
+fn signals_reach_the_steps_or_the_script_and_a_cancel_gives_steps_their_grace() {
+    let cluster = Cluster::start(&["jobs.kill_wait=10m"]);
+    cluster.script("step", "trap 'echo step >> got' USR1; trap 'echo asked >> got; await leave; echo left >> got; exit' TERM; echo up >> got; await never");
+    cluster.script("job", "trap 'echo script >> got' USR1; berth run ./step & while :; do wait; done");
+    cluster.sh("berth batch job").ok();
+    for (lines, command) in (1..).zip(["kill -s USR1 1", "kill -s USR1 --script 1", "cancel 1", "show 1"]) {
+        until("the signal has arrived", || cluster.lines("got").len() >= lines);
+        cluster.sh(&format!("berth {command}")).ok();
+    }
+    cluster.sh("touch leave; berth wait 1").failed(143, "canceled");
+    let got = cluster.lines("got");
+    assert_eq!(
+        (&got[..4], got.last().unwrap().as_str()),
+        (&["up", "step", "script", "asked"].map(String::from)[..], "left")
+    );
+    cluster.assert_idle();
+}
