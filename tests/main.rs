@@ -5,6 +5,7 @@ mod failover;
 mod harness;
 mod hooks;
 mod jobs;
+mod mpi;
 mod nodes;
 mod query;
 mod queue;

@@ -351,6 +351,8 @@ pub enum StepNews {
         chunks: Vec<Chunk>,
         exit_code: Option<i32>,
     },
+    /// A task has left the others waiting for it, so the whole step must end.
+    Broken(String),
     /// How much input has been taken in all; `None` if no more will be.
     Taken(Option<u64>),
 }
@@ -364,6 +366,29 @@ pub struct Chunk {
 }
 
 call!(StepCall, "step" -> StepNews, by Admin);
+
+/// One node's tasks have all reached an MPI barrier.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Fence {
+    /// Names the job's own tasks, or a step's.
+    pub gang: Uuid,
+    pub round: u32,
+    pub first_rank: u32,
+    /// How many tasks are here, and on all nodes.
+    pub tasks: u32,
+    pub size: u32,
+    pub values: Vec<(String, String)>,
+}
+
+/// An agent brings a fence to its job's first node. The reply has every node's values.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Meet {
+    pub node: String,
+    pub attempt: Attempt,
+    pub fence: Fence,
+}
+
+call!(Meet, "meet" -> Vec<(String, String)>, by Agent(node) if call => *node == call.node);
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Inspect;

@@ -1,5 +1,6 @@
 //! Carries out one attempt's effects, in order: prepare, have the tasks run, clean up.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -9,11 +10,12 @@ use berth_sched::agent::{Effect, Failure, Input, Launch};
 use berth_sched::job::{Attempt, Lead, Outcome, Output, expand_path};
 use tokio::net::UnixStream;
 use tokio::sync::{mpsc, watch};
+use tokio::task::JoinSet;
 
 use super::hooks::{self, Hook};
 use super::spool::Record;
 use super::ssd::Share;
-use super::{Node, custody, hardware};
+use super::{Node, custody, fences, hardware};
 use crate::supervisor::Pen;
 use crate::supervisor::wire::{Control, Opening, Plan, Status};
 
@@ -167,7 +169,8 @@ impl Running {
         let variables =
             self.record.variables.iter().cloned().chain(hardware::gpu_variables(&launch.slice)).collect();
         let (kill_wait, result) = (node.config.jobs.kill_wait, node.spool.result_path(attempt));
-        self.prepared = Some((stream, Plan { launch, variables, output, script, pen, kill_wait, result }));
+        self.prepared =
+            Some((stream, Plan { attempt, launch, variables, output, script, pen, kill_wait, result }));
         Ok(())
     }
 
@@ -186,8 +189,17 @@ impl Running {
                 .iter()
                 .for_each(|(outcome, why)| node.tell(Input::Abort(attempt, *outcome, why.clone())));
         };
+        let nodelist = self.record.variables.iter().find(|(name, _)| name == "BERTH_NODELIST");
+        nodelist.inspect(|(_, nodes)| node.hub.open(attempt, &node.name, nodes));
+        // Dropping a set cancels its relay.
+        let mut relays = BTreeMap::<_, JoinSet<()>>::new();
         let hear = |status: &Status| {
             tell_abort(status);
+            relays.retain(|&key, _| status.fences.iter().any(|fence| (fence.gang, fence.round) == key));
+            for fence in &status.fences {
+                let relay = || fences::relay(node.clone(), attempt, fence.clone(), self.control.clone());
+                relays.entry((fence.gang, fence.round)).or_insert_with(|| JoinSet::from_iter([relay()]));
+            }
             if self.record.groups.len() != status.groups.len() {
                 self.record.groups.clone_from(&status.groups);
                 self.save();

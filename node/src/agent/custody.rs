@@ -7,7 +7,8 @@ use std::os::unix::net;
 use std::path::{Path, PathBuf};
 
 use berth_net::Fault;
-use berth_net::api::{StepCall, StepNews};
+use berth_net::api::{Fence, StepCall, StepNews};
+use berth_sched::job::Attempt;
 use tokio::net::UnixStream;
 use tokio::process::Command;
 use tokio::sync::{Mutex, watch};
@@ -43,6 +44,18 @@ impl Supervisor {
             receive::<Option<StepNews>>(&mut stream).await
         };
         asked.await.ok().flatten().ok_or_else(|| Fault::unavailable("the job is not running on this node"))
+    }
+
+    /// If the supervisor has gone, so have the tasks that waited.
+    pub(super) async fn pass(
+        &self,
+        attempt: Attempt,
+        &Fence { gang, round, .. }: &Fence,
+        values: Vec<(String, String)>,
+    ) {
+        if let Ok(mut stream) = self.connect().await {
+            let _ = send(&mut stream, &Opening::Pass { attempt, gang, round, values }).await;
+        }
     }
 
     pub(super) async fn connect_or_start(&self) -> io::Result<UnixStream> {

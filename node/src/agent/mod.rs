@@ -2,6 +2,7 @@
 
 mod attempt;
 mod custody;
+mod fences;
 mod hardware;
 mod hooks;
 mod link;
@@ -13,7 +14,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use berth_net::api::{Inspect, ReadOutput, StepCall};
+use berth_net::api::{Inspect, Meet, ReadOutput, StepCall};
 use berth_net::config::Config;
 use berth_net::{Call, Endpoint, Fault, Incoming, Responded, Role};
 use berth_sched::agent::{Agent, Effect, Input, Inspection};
@@ -22,6 +23,7 @@ use tokio::sync::{mpsc, watch};
 
 use self::attempt::Worker;
 use self::custody::Supervisor;
+use self::fences::Hub;
 use self::hardware::Cores;
 use self::link::Link;
 use self::spool::Spool;
@@ -36,6 +38,8 @@ const OUTPUT_SWEEP: Duration = Duration::from_secs(3600);
 struct Node {
     name: String,
     config: Config,
+    endpoint: Endpoint,
+    hub: Hub,
     spool: Spool,
     supervisor: Supervisor,
     hierarchies: Hierarchies,
@@ -108,6 +112,8 @@ async fn serve(daemon: &Daemon) -> Result<()> {
     let node = Arc::new(Node {
         name,
         config,
+        endpoint: endpoint.clone(),
+        hub: Hub::default(),
         spool,
         supervisor,
         hierarchies,
@@ -159,7 +165,10 @@ fn dispatch(node: &Arc<Node>, workers: &mut BTreeMap<Attempt, Worker>, effect: E
                 node.tell(Input::TornDown(order.attempt, ssd::tear_down(&node, &order).await))
             });
         }
-        Effect::Forget(attempt) => _ = workers.remove(&attempt),
+        Effect::Forget(attempt) => {
+            workers.remove(&attempt);
+            node.hub.close(attempt);
+        }
         Effect::Prepare(attempt, _)
         | Effect::Start(attempt)
         | Effect::Stop(attempt, _)
@@ -186,6 +195,7 @@ impl Node {
                 incoming.answer(async |call| self.spool.read_output(&call).map_err(Fault::unavailable)).await
             }
             StepCall::METHOD => incoming.answer(|call| self.supervisor.step(call)).await,
+            Meet::METHOD => incoming.answer(|call| self.hub.meet(call)).await,
             Inspect::METHOD => incoming.answer(async |Inspect| self.inspect()).await,
             _ => incoming.unknown(),
         }

@@ -170,8 +170,10 @@ impl Part<'_> {
     async fn pass_output(&self, sink: &Mutex<super::sink::Open>) -> Result<i32> {
         let mut after = 0;
         loop {
-            let StepNews::Output { chunks, exit_code } = self.ask(StepAsk::Read { after }).await? else {
-                bail!("an agent's answer does not fit the question");
+            let (chunks, exit_code) = match self.ask(StepAsk::Read { after }).await? {
+                StepNews::Output { chunks, exit_code } => (chunks, exit_code),
+                StepNews::Broken(how) => bail!("{how}"),
+                _ => bail!("an agent's answer does not fit the question"),
             };
             // The call that finds nothing more also lets the supervisor forget the last chunks.
             if let Some(code) = exit_code.filter(|_| chunks.is_empty()) {

@@ -5,6 +5,7 @@
 
 mod cgroup;
 mod pen;
+mod pmi;
 mod process;
 mod step;
 mod tasks;
@@ -18,6 +19,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use berth_net::api::StepCall;
 use berth_sched::job::Attempt;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::io::AsyncReadExt;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::task::JoinSet;
@@ -28,6 +30,9 @@ pub(crate) use self::process::{Group, Mark};
 use self::tasks::Tasks;
 use self::wire::{Control, Opening, Ready, receive, send};
 
+/// Each task takes a few, and the usual 1,024 would not do for a large node.
+const OPEN_FILES: u64 = 1 << 16;
+
 type Runs = Arc<Mutex<BTreeMap<Attempt, Arc<Tasks>>>>;
 
 fn inherited(stream: impl AsFd) -> io::Result<OwnedFd> {
@@ -37,6 +42,10 @@ fn inherited(stream: impl AsFd) -> io::Result<OwnedFd> {
 }
 
 pub(crate) async fn run() -> io::Result<()> {
+    let files = getrlimit(Resource::Nofile);
+    let wanted = files.maximum.unwrap_or(OPEN_FILES).min(OPEN_FILES);
+    let _ =
+        setrlimit(Resource::Nofile, Rlimit { current: files.current.map(|own| own.max(wanted)), ..files });
     let listener = UnixListener::from_std(inherited(io::stdin())?.into())?;
     let mut agent = UnixStream::from_std(inherited(io::stdout())?.into())?;
     let (runs, mut work, mut has_agent) = (Runs::default(), JoinSet::new(), true);
@@ -60,6 +69,12 @@ async fn serve(mut stream: UnixStream, runs: Runs) -> io::Result<()> {
     send(&mut stream, &Ready).await?;
     let (attempt, plan) = match receive(&mut stream).await? {
         Opening::Attend(attempt, plan) => (attempt, plan),
+        Opening::Pass { attempt, gang, round, values } => {
+            runs()
+                .get(&attempt)
+                .inspect(|tasks| tasks.passed.send_modify(|passed| _ = passed.insert(gang, (round, values))));
+            return Ok(());
+        }
         Opening::Step(StepCall { attempt, step, ask }) => {
             let tasks = runs().get(&attempt).cloned();
             let news = async { tasks?.step(step, ask).await }.await;

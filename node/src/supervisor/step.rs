@@ -9,10 +9,13 @@ use berth_net::api::{Chunk, StepAsk, StepNews, StepPlan, Stream};
 use berth_sched::job::Signal;
 use futures_util::future::join_all;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixStream;
 use tokio::process::ChildStdin;
 use tokio::sync::{Mutex, Notify, watch};
 use tokio::time::timeout;
+use uuid::Uuid;
 
+use super::pmi::{self, Gang};
 use super::process::Pipe;
 use super::tasks::{Place, Tasks, launch_failure};
 use super::{Group, Mark};
@@ -42,6 +45,7 @@ struct State {
     chunks: VecDeque<Chunk>,
     read: u64,
     exit_code: Option<i32>,
+    broken: Option<String>,
 }
 
 impl Step {
@@ -67,10 +71,15 @@ impl Step {
                 });
                 let _ = timeout(
                     HOLD,
-                    state.wait_for(|state| !state.chunks.is_empty() || state.exit_code.is_some()),
+                    state.wait_for(|state| {
+                        !state.chunks.is_empty() || state.exit_code.is_some() || state.broken.is_some()
+                    }),
                 )
                 .await;
                 let state = state.borrow();
+                if let Some(how) = state.broken.clone().filter(|_| state.chunks.is_empty()) {
+                    return StepNews::Broken(how);
+                }
                 StepNews::Output {
                     chunks: state.chunks.iter().cloned().collect(),
                     exit_code: state.exit_code,
@@ -91,8 +100,9 @@ impl Step {
         }
     }
 
-    pub(super) async fn run(self: Arc<Self>, plan: StepPlan, tasks: &Tasks) {
-        let (mut groups, mut unstarted) = self.start(&plan, tasks);
+    pub(super) async fn run(self: Arc<Self>, id: Uuid, plan: StepPlan, tasks: &Tasks) {
+        let (started, mut unstarted) = self.start(&plan, tasks);
+        let (mut groups, sockets): (Vec<Group>, _) = started.into_iter().unzip();
         let pipes: Vec<_> = groups.iter_mut().map(Group::take_pipes).collect();
         let (mut pumps, marks) = (Vec::new(), groups.iter().filter_map(Group::mark).collect());
         for (rank, (input, outputs)) in (plan.first_rank..).zip(pipes) {
@@ -109,11 +119,23 @@ impl Step {
             self.state.send_modify(|state| state.groups = Some(Vec::new()));
         };
         let abandoned = async { while timeout(ABANDONED, self.called.notified()).await.is_ok() {} };
+        let mpi = async {
+            let gang = Gang::new(id, (plan.first_rank..).take(plan.count as usize), plan.tasks);
+            let how = gang.serve(sockets, &tasks.status, &tasks.passed).await;
+            self.state.send_modify(|state| {
+                state.broken = Some(how).filter(|_| plan.tasks > 1 && !tasks.is_stopping())
+            });
+            std::future::pending().await
+        };
         // Dropping the tasks kills them.
         tokio::select! {
+            // A task's end must be seen here before the step's own is.
+            biased;
+            never = mpi => never,
             _ = async { tokio::join!(running, join_all(pumps)) } => {}
             () = abandoned => {}
         }
+        tasks.status.send_modify(|status| status.fences.retain(|fence| fence.gang != id));
         self.state.send_modify(|state| {
             (state.groups, state.exit_code) = (Some(Vec::new()), unstarted.or(Some(137)))
         });
@@ -126,13 +148,13 @@ impl Step {
     }
 
     /// With the exit code of a task that could not be started. If one cannot, none runs.
-    fn start(&self, plan: &StepPlan, tasks: &Tasks) -> (Vec<Group>, Option<i32>) {
+    fn start(&self, plan: &StepPlan, tasks: &Tasks) -> (Vec<(Group, UnixStream)>, Option<i32>) {
         let spawn = |local_rank| {
             let place =
                 Place { rank: plan.first_rank.saturating_add(local_rank), local_rank, tasks: plan.tasks };
             let mut command = tasks.command(&plan.command, &plan.environment, &plan.cwd, place)?;
             let input = if place.rank == 0 { Stdio::piped() } else { Stdio::null() };
-            Group::spawn(command.stdin(input).stdout(Stdio::piped()).stderr(Stdio::piped()))
+            pmi::spawn(command.stdin(input).stdout(Stdio::piped()).stderr(Stdio::piped()), place)
         };
         match (0..plan.count).map(spawn).collect() {
             Ok(groups) => (groups, None),

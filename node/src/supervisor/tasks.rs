@@ -15,10 +15,12 @@ use berth_sched::agent::Steering;
 use berth_sched::job::{Audience, Environment, Lead, Outcome, Signal, Warning};
 use berth_sched::text::units::{format_duration, format_size};
 use futures_util::future::join_all;
+use tokio::net::UnixStream;
 use tokio::process::Command;
 use tokio::sync::watch;
 use uuid::Uuid;
 
+use super::pmi::{self, Gang, Passed};
 use super::step::Step;
 use super::wire::{Control, FORMAT, Plan, Status};
 use super::{Group, Mark, variables};
@@ -29,6 +31,7 @@ pub(super) struct Tasks {
     plan: Plan,
     pub(super) control: watch::Sender<Control>,
     pub(super) status: watch::Sender<Status>,
+    pub(super) passed: watch::Sender<Passed>,
     /// `None` once no more may begin.
     steps: Mutex<Option<BTreeMap<Uuid, Arc<Step>>>>,
 }
@@ -43,8 +46,8 @@ pub(super) struct Place {
 
 impl Tasks {
     pub(super) fn new(plan: Plan) -> Self {
-        let (control, status) = Default::default();
-        Self { plan, control, status, steps: Mutex::new(Some(BTreeMap::new())) }
+        let (control, status, passed) = Default::default();
+        Self { plan, control, status, passed, steps: Mutex::new(Some(BTreeMap::new())) }
     }
 
     fn steps(&self) -> MutexGuard<'_, Option<BTreeMap<Uuid, Arc<Step>>>> {
@@ -52,7 +55,8 @@ impl Tasks {
     }
 
     pub(super) async fn run(&self) {
-        let (groups, unstarted) = self.start().await;
+        let (started, unstarted) = self.start().await;
+        let (groups, sockets): (Vec<Group>, _) = started.into_iter().unzip();
         let marks: Vec<Mark> = groups.iter().filter_map(Group::mark).collect();
         self.status.send_modify(|status| status.groups.clone_from(&marks));
         let running = async {
@@ -69,6 +73,7 @@ impl Tasks {
         let codes = tokio::select! {
             codes = running => codes,
             never = self.steer(&marks) => never,
+            never = self.serve_mpi(sockets) => never,
         };
         let (pen, steps) = (&self.plan.pen, self.steps().take());
         steps.iter().flat_map(BTreeMap::values).for_each(|step| _ = step.signal(Signal::Kill));
@@ -93,18 +98,34 @@ impl Tasks {
                 && steps.len() < MAX_STEPS
             {
                 let (step, plan, tasks) = (steps.entry(id).or_default().clone(), plan.clone(), self.clone());
-                tokio::spawn(async move { step.run(plan, &tasks).await });
+                tokio::spawn(async move { step.run(id, plan, &tasks).await });
             }
             steps.get(&id)?.clone()
         };
         Some(step.answer(ask).await)
     }
 
+    async fn serve_mpi<T>(&self, sockets: Vec<UnixStream>) -> T {
+        let size = if self.plan.launch.spec.lead == Lead::Tasks { self.plan.launch.tasks } else { 1 };
+        let gang = Gang::new(
+            Uuid::from_u64_pair(self.plan.attempt.job.0, self.plan.attempt.number.into()),
+            self.commands().into_iter().map(|(_, rank)| rank),
+            size,
+        );
+        let how = gang.serve(sockets, &self.status, &self.passed).await;
+        // A kill by the kernel would be the better explanation, and a script may go on after a failure.
+        self.check_memory();
+        if size > 1 && !self.is_stopping() {
+            self.abort(Outcome::Failed, how);
+        }
+        std::future::pending().await
+    }
+
     fn abort(&self, outcome: Outcome, why: String) {
         self.status.send_modify(|status| _ = status.abort.get_or_insert((outcome, why)));
     }
 
-    fn is_stopping(&self) -> bool {
+    pub(super) fn is_stopping(&self) -> bool {
         self.control.borrow().stop.is_some() || self.status.borrow().abort.is_some()
     }
 
@@ -140,7 +161,7 @@ impl Tasks {
     }
 
     /// With the exit code of a task that could not be started.
-    async fn start(&self) -> (Vec<Group>, Option<i32>) {
+    async fn start(&self) -> (Vec<(Group, UnixStream)>, Option<i32>) {
         let (launch, mut groups) = (&self.plan.launch, Vec::new());
         for (local_rank, (words, rank)) in (0..).zip(self.commands()).take_while(|_| !self.is_stopping()) {
             match self.spawn(&words, Place { rank, local_rank, tasks: launch.tasks }) {
@@ -157,14 +178,16 @@ impl Tasks {
         (groups, None)
     }
 
-    fn spawn(&self, words: &[String], place: Place) -> io::Result<Group> {
+    fn spawn(&self, words: &[String], place: Place) -> io::Result<(Group, UnixStream)> {
         let Plan { launch, output, .. } = &self.plan;
         let [stdout, stderr] = output.each_ref().map(|path| {
             let opened = File::options().create(true).append(true).open(path);
             opened.map_err(|error| io::Error::other(format!("{}: {error}", path.display())))
         });
         let mut command = self.command(words, &launch.environment, &launch.spec.cwd, place)?;
-        Group::spawn(command.stdin(Stdio::null()).stdout(stdout?).stderr(stderr?))
+        let command = command.stdin(Stdio::null()).stdout(stdout?).stderr(stderr?);
+        // A script is not one of the job's tasks, so a program that it starts itself is alone.
+        pmi::spawn(command, if launch.spec.lead == Lead::Tasks { place } else { Place { tasks: 1, ..place } })
     }
 
     pub(super) fn command(
@@ -228,8 +251,8 @@ impl Tasks {
         let (mut warning, mut sent) = (spec.warning, 0);
         loop {
             let steering = control.borrow_and_update().steering.clone();
-            let Steering { limit, signals } =
-                steering.unwrap_or(Steering { limit: spec.limit, signals: Vec::new() });
+            let Steering { limit, signals, .. } =
+                steering.unwrap_or(Steering { limit: spec.limit, ..Steering::default() });
             signals.iter().skip(sent).for_each(|&(signal, audience)| self.signal(groups, signal, audience));
             sent = sent.max(signals.len());
             let due = limit

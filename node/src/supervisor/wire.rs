@@ -6,13 +6,14 @@ use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use berth_net::api::StepCall;
+use berth_net::api::{Fence, StepCall};
 use berth_net::codec::Format;
 use berth_sched::agent::{Launch, Steering};
 use berth_sched::job::{Attempt, Outcome, Used};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use uuid::Uuid;
 
 use super::{Mark, Pen};
 
@@ -31,10 +32,13 @@ pub(crate) enum Opening {
     Attend(Attempt, Option<Box<Plan>>),
     /// A client's call. The one reply is its news, or none if the attempt is not running here.
     Step(StepCall),
+    /// Every node has reached this barrier, and these are their values. There is no reply.
+    Pass { attempt: Attempt, gang: Uuid, round: u32, values: Vec<(String, String)> },
 }
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Plan {
+    pub(crate) attempt: Attempt,
     pub(crate) launch: Launch,
     pub(crate) variables: Vec<(String, String)>,
     /// Standard output and standard error.
@@ -60,6 +64,8 @@ pub(crate) struct Control {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Status {
     pub(crate) groups: Vec<Mark>,
+    /// The barriers at which its tasks wait for other nodes.
+    pub(crate) fences: Vec<Fence>,
     /// Why the whole job must end.
     pub(crate) abort: Option<(Outcome, String)>,
     /// Once every process is gone: the highest exit code, and what they used.

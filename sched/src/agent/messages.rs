@@ -35,6 +35,8 @@ pub struct Steering {
     pub limit: Option<Duration>,
     /// All that it has been sent so far, so that each arrives once however often this does.
     pub signals: Vec<(Signal, Audience)>,
+    /// If it has several nodes, where the first one's agent listens. Their MPI barriers meet there.
+    pub hub: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

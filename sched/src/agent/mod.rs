@@ -199,7 +199,7 @@ impl Agent {
                 }
                 (None, Some(launch)) => {
                     let mut local = Local { busy: true, ..Local::new(goal, launch.alone) };
-                    local.steering = Some(Steering { limit: launch.spec.limit, signals: Vec::new() });
+                    local.steering = Some(Steering { limit: launch.spec.limit, ..Steering::default() });
                     effects.push(Effect::Prepare(attempt, launch));
                     effects.extend(local.steer(attempt, steering));
                     self.attempts.insert(attempt, local);

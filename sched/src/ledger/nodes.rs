@@ -47,6 +47,8 @@ impl Ledger {
         if node.lost_at.is_some_and(|lost_at| join.seen < lost_at) {
             return;
         }
+        // The other nodes of its jobs need its new address.
+        node.attempts.clone().into_iter().for_each(|attempt| self.touch_members(attempt));
         self.touch(id, |node| node.address.replace(join.address.clone()).as_ref() != Some(&join.address));
         match &join.fault {
             Some(fault) => self.set_drained(id, Some(fault.clone())),

@@ -22,7 +22,10 @@ impl Ledger {
                 State::Running => Goal::Prepare,
                 _ => Goal::Stop,
             };
-            let steering = Steering { limit: job.spec.limit, signals: run.signals.clone() };
+            let first =
+                job.nodes.first().filter(|_| job.nodes.len() > 1).and_then(|first| self.nodes.get(first));
+            let hub = first.and_then(|first| first.address.clone());
+            let steering = Steering { limit: job.spec.limit, signals: run.signals.clone(), hub };
             let wanted = goal != Goal::Stop && !known.contains(&attempt);
             partial |= wanted && bytes > LAUNCH_BYTES;
             let launch = if wanted && !partial { self.launch(job, id) } else { None };

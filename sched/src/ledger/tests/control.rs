@@ -133,7 +133,7 @@ fn an_update_moves_a_job_in_the_queue_and_a_running_jobs_end() {
     let effects = world.agents.get_mut("node0").unwrap().handle(Input::Orders(orders));
     assert_eq!(
         effects,
-        [Effect::Steer(world.job(jobs[0]).attempt(), Steering { limit, signals: Vec::new() })]
+        [Effect::Steer(world.job(jobs[0]).attempt(), Steering { limit, ..Steering::default() })]
     );
     world.launch();
     assert_eq!(world.standings(&jobs[2..]), ["node1"]);
