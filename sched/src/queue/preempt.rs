@@ -17,6 +17,8 @@ use crate::plugin::Judge;
 use crate::request::{Level, PartId, Shape};
 use crate::time::{Timestamp, When};
 
+const HOPEFUL_MATCHES: usize = 3;
+
 /// The latest that a preemptor would end, if its victims take as long as they may.
 pub(super) fn latest_end(scene: &Scene, job: &Wanted) -> Timestamp {
     scene.now.after(Some(scene.settings.patience())).after(job.limit())
@@ -173,6 +175,8 @@ struct Trial<'a> {
     load: Option<Load>,
     /// Tidy.
     avoid: Vec<Hold>,
+    /// The same, with the nodes that plugins barred when they were last asked.
+    shunned: Vec<Hold>,
 }
 
 impl<'a> Trial<'a> {
@@ -184,7 +188,7 @@ impl<'a> Trial<'a> {
         scene.graph().tidy(&mut avoid);
         let (machine, judge) = (scene.machine.clone(), scene.judge(job));
         let load = scene.limit(&job.ticket, &job.ticket.spec.size).map(|_| scene.load.clone());
-        let mut trial = Self { scene, job, when, machine, judge, load, avoid };
+        let mut trial = Self { scene, job, when, machine, judge, load, shunned: avoid.clone(), avoid };
         let leaving =
             (0..scene.holders.len()).filter(|&one| scene.holders[one].is_leaving(&scene.settings, scene.now));
         leaving.for_each(|one| trial.set_present(one, false));
@@ -260,20 +264,32 @@ impl<'a> Trial<'a> {
         self.place(only).filter(|placement| self.is_within_limits(placement))
     }
 
-    fn place(&mut self, only: Option<VertexId>) -> Option<Placement> {
+    /// Filtering every node costs more than a match, so it goes by earlier answers until those let it down.
+    fn place_anywhere(&mut self) -> Option<Placement> {
         let (graph, matching) = (self.scene.graph(), self.scene.settings.matching);
-        let Some(node) = only else {
-            let place =
-                |avoid: &[Hold]| self.machine.place_avoiding(&self.job.shape, matching, self.when, avoid);
-            // Filtering every node costs more than a match, and is seldom needed.
-            let hopeful = place(&self.avoid)?;
-            if self.nodes(&hopeful).into_iter().all(|node| self.judge.allows(node)) {
+        let place = |avoid: &[Hold]| self.machine.place_avoiding(&self.job.shape, matching, self.when, avoid);
+        for _ in 0..HOPEFUL_MATCHES {
+            let Some(hopeful) = place(&self.shunned) else { break };
+            let (known, nodes) = (self.shunned.len(), graph.nodes_of(hopeful.holds.iter().copied()));
+            self.shunned.extend(
+                nodes.into_iter().filter(|&node| !self.judge.allows(node)).map(|node| graph.all_of(node)),
+            );
+            if self.shunned.len() == known {
                 return Some(hopeful);
             }
-            let mut avoid = [&*self.avoid, &self.judge.barred()].concat();
-            graph.tidy(&mut avoid);
-            return place(&avoid);
-        };
+            graph.tidy(&mut self.shunned);
+        }
+        if self.shunned.len() == self.avoid.len() {
+            return None;
+        }
+        self.shunned = [&*self.avoid, &self.judge.barred()].concat();
+        graph.tidy(&mut self.shunned);
+        place(&self.shunned)
+    }
+
+    fn place(&mut self, only: Option<VertexId>) -> Option<Placement> {
+        let (graph, matching) = (self.scene.graph(), self.scene.settings.matching);
+        let Some(node) = only else { return self.place_anywhere() };
         let shard = Some(graph.shard_of(node)).filter(|_| self.judge.allows(node))?;
         let others =
             graph.region(shard).vertices.iter().filter(|&&other| other != node && graph.is_node(other));

@@ -1,10 +1,10 @@
 //! Rations preemption trials: a pass makes only a few, and the next goes on where it stopped.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::scene::{Scene, Wanted};
-use crate::job::JobId;
+use crate::job::{JobId, Spec};
 
 const PER_PASS: usize = 16;
 
@@ -12,7 +12,7 @@ const PER_PASS: usize = 16;
 pub(super) struct Trials {
     /// Those made in this pass, and in the earlier ones of this sweep through the queue.
     made: Vec<Wanted>,
-    earlier: BTreeSet<JobId>,
+    earlier: BTreeMap<JobId, Arc<Spec>>,
     /// The machine's gains when the sweep began.
     gains: u64,
     is_cut_short: bool,
@@ -20,9 +20,9 @@ pub(super) struct Trials {
 
 impl Trials {
     pub(super) fn begin_pass(&mut self, scene: &Scene) {
-        self.earlier.extend(self.made.drain(..).map(|job| job.id()));
+        self.earlier.extend(self.made.drain(..).map(|job| (job.id(), job.ticket.spec)));
         if !std::mem::take(&mut self.is_cut_short) {
-            (self.earlier, self.gains) = (BTreeSet::new(), scene.gains);
+            (self.earlier, self.gains) = (BTreeMap::new(), scene.gains);
         }
     }
 
@@ -35,7 +35,7 @@ impl Trials {
             });
             ours == theirs
         };
-        if self.earlier.contains(&job.id()) || self.made.iter().any(is_alike) {
+        if self.earlier.get(&job.id()) == Some(&job.ticket.spec) || self.made.iter().any(is_alike) {
             return false;
         }
         self.is_cut_short |= self.made.len() == PER_PASS;
