@@ -73,6 +73,25 @@ fn listings_and_control_answer_in_slurms_words() {
 }
 
 #[test]
+fn the_last_choice_of_gpus_wins_and_a_filter_never_widens_a_cancel() {
+    let cluster = cluster();
+    assert_eq!(
+        slurm(
+            &cluster,
+            "srun --gpus-per-node=9 --gres=gpu:1 -c2 sh -c 'echo $CUDA_VISIBLE_DEVICES $SLURM_CPUS_PER_TASK'"
+        )
+        .ok(),
+        "0 2\n"
+    );
+    let left = slurm(
+        &cluster,
+        "sbatch -H -a 0-3 --wrap true > /dev/null && scancel --me 2_0 2_2 && squeue -h -o %i",
+    )
+    .ok();
+    assert_eq!(left, "2_1\n2_3\n");
+}
+
+#[test]
 fn what_slurm_would_accept_and_then_mishandle_is_refused_with_the_cause() {
     let cluster = cluster();
     cluster.write("job", "#!/bin/sh\n#SBATCH --sockets-per-node=2\n");

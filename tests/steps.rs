@@ -97,3 +97,20 @@ fn signals_reach_the_steps_or_the_script_and_a_cancel_gives_steps_their_grace() 
     );
     cluster.assert_idle();
 }
+
+#[test]
+fn the_first_rank_to_obey_a_cancel_does_not_cut_the_others_grace_short() {
+    let cluster = Cluster::start(&["jobs.kill_wait=10m"]);
+    cluster.script("step", "trap '[ $BERTH_TASK_RANK = 1 ] || await leave; echo saved $BERTH_TASK_RANK; exit 0' TERM\necho up >> up; await never 2> /dev/null");
+    cluster.script("job", "trap : TERM; BERTH_ATTEMPT=7 berth run true; berth run ./step 2> /dev/null");
+    cluster.sh("berth batch -N3 job").ok();
+    until("the step runs", || cluster.lines("up").len() == 3);
+    cluster.sh("berth cancel 1").ok();
+    until("the quick rank's node is released", || cluster.job(1)["held_nodes"] == json!(["node0", "node2"]));
+    cluster.sh("touch leave; berth wait 1").failed(1, "canceled");
+    let output = cluster.sh("berth logs 1 | grep -v Terminated | sort").ok();
+    assert_eq!(
+        output,
+        "berth: job 1 has been requeued, and this is part of an earlier attempt\nsaved 0\nsaved 1\nsaved 2\n"
+    );
+}

@@ -89,6 +89,14 @@ impl StopSignals {
         Ok(Self([listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?], hangup))
     }
 
+    /// Fails if a signal comes before the work is done.
+    pub(crate) async fn unless_stopped<T>(&mut self, work: impl Future<Output = T>) -> Result<T> {
+        tokio::select! {
+            result = work => Ok(result),
+            _ = self.next() => bail!("interrupted"),
+        }
+    }
+
     pub(crate) async fn next(&mut self) -> Signal {
         let Self([interrupt, terminate], hangup) = self;
         tokio::select! {

@@ -5,21 +5,24 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use berth_net::Client;
-use berth_net::api::{Action, ShowJob, Submit};
+use berth_net::api::{Action, Control, ShowJob, Submit};
 use berth_net::view::Job;
 use berth_sched::job::{JobId, Lead, Output, State};
 use berth_sched::ledger::{Selection, Verb};
 use berth_sched::text::hostlist;
+use uuid::Uuid;
 
 use super::step::enclosing_job;
 use super::submit::{JobOptions, retry_advice};
-use super::{control, exit_code, jobs, logs, say};
+use super::{exit_code, jobs, logs, say, user};
 use crate::daemon::{StopSignals, shell_code};
 
 const LAST_CHANCE: Duration = Duration::from_secs(1);
 
+/// It keeps trying, or the job would be left running.
 async fn tell(client: &Client, job: JobId, verb: Verb) -> Result<()> {
-    control(client, Action::Jobs(Selection::These(vec![job.into()]), verb)).await
+    let action = Action::Jobs(Selection::These(vec![job.into()]), verb);
+    Ok(client.call_patiently(&Control { id: Uuid::new_v4(), user: user(), action }).await?)
 }
 
 /// Also tells whether a signal came meanwhile.
@@ -83,7 +86,7 @@ async fn follow(client: &Client, call: Submit, mut signals: StopSignals) -> Resu
         result = attached => {
             if result.is_err() {
                 // Nobody reads its output any more.
-                let _ = tell(client, id, Verb::Cancel).await;
+                let _ = tokio::time::timeout(10 * LAST_CHANCE, tell(client, id, Verb::Cancel)).await;
             }
             result
         }
@@ -102,8 +105,11 @@ pub(super) async fn alloc(client: &Client, mut options: JobOptions) -> Result<Ex
         let nodes = hostlist::compress(&job.nodes);
         say(format_args!("job {} has {nodes} until this ends; `berth run` runs there", job.id));
         let mut child = tokio::process::Command::new(&command[0]);
-        let child =
-            child.args(&command[1..]).env("BERTH_JOB_ID", job.id.to_string()).env("BERTH_NODELIST", nodes);
+        let child = child
+            .args(&command[1..])
+            .env("BERTH_JOB_ID", job.id.to_string())
+            .env("BERTH_ATTEMPT", job.attempt.to_string())
+            .env("BERTH_NODELIST", nodes);
         let mut child =
             child.kill_on_drop(true).spawn().with_context(|| format!("cannot run {}", command[0]))?;
         loop {
@@ -146,7 +152,12 @@ async fn hold(
         Some(job) => Some(work(&job, signals).await),
         None => None,
     };
-    tell(client, id, if let Some(Ok(code)) = result { Verb::End(code) } else { Verb::Cancel }).await?;
-    let status = jobs::status(&jobs::finished(client, id.into()).await?);
+    let verb = if let Some(Ok(code)) = result { Verb::End(code) } else { Verb::Cancel };
+    let ended = async {
+        tell(client, id, verb).await?;
+        anyhow::Ok(jobs::finished(client, id.into()).await?)
+    };
+    let left = || format!("job {id} may still hold its resources; see `berth jobs`");
+    let status = jobs::status(&signals.unless_stopped(ended).await.with_context(left)??);
     result.transpose().map(|code| exit_code(code.filter(|&code| code != 0).unwrap_or(status)))
 }

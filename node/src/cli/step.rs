@@ -16,7 +16,8 @@ use super::sink::Sink;
 use crate::daemon::StopSignals;
 
 const AGENT_TIMEOUT: Duration = Duration::from_secs(3);
-const RETRY: Duration = Duration::from_millis(20);
+const FIRST_PAUSE: Duration = Duration::from_millis(5);
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 const INPUT_BYTES: usize = 64 << 10;
 
 pub(super) struct Step {
@@ -37,6 +38,10 @@ pub(super) fn enclosing_job() -> Option<JobId> {
     std::env::var("BERTH_JOB_ID").ok()?.parse().ok()
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("job {0} has ended{1}")]
+struct JobEnded(JobId, String);
+
 /// One node's part of a step.
 struct Part<'a> {
     client: &'a Client,
@@ -50,7 +55,14 @@ struct Part<'a> {
 impl Step {
     /// Returns the highest exit code.
     pub(super) async fn run(self, client: &Client, job: JobId, signals: &mut StopSignals) -> Result<i32> {
-        let detail = client.call_patiently(&ShowJob { id: job.into(), awaiting: None }).await?;
+        let ask = ShowJob { id: job.into(), awaiting: None };
+        let detail = signals.unless_stopped(client.call_patiently(&ask)).await??;
+        // A script on a node that was cut off may outlive its attempt.
+        let own = std::env::var("BERTH_ATTEMPT").ok().filter(|_| enclosing_job() == Some(job));
+        ensure!(
+            own.is_none_or(|own| own == detail.job.attempt.to_string()),
+            "job {job} has been requeued, and this is part of an earlier attempt"
+        );
         ensure!(
             detail.job.state == State::Running,
             "job {job} is {}, so no step can run in it",
@@ -106,6 +118,8 @@ impl Step {
         let result = tokio::select! {
             codes = running => match codes {
                 Ok(codes) => return sink.lock().await.finish().await.map(|()| codes.into_iter().max().unwrap_or(0)),
+                // Its other tasks are being stopped already, and are owed their grace period.
+                Err(error) if error.is::<JobEnded>() => return Err(error),
                 Err(error) => Err(error),
             },
             code = interrupted => Ok(code),
@@ -142,6 +156,7 @@ impl Part<'_> {
     /// Retries for as long as the attempt runs: its agent may be restarting, or not have started it yet.
     async fn ask(&self, ask: StepAsk) -> Result<StepNews> {
         let (call, job) = (StepCall { attempt: self.attempt, step: self.step, ask }, self.attempt.job);
+        let mut pause = FIRST_PAUSE;
         loop {
             let agent = self.agent.lock().await.clone();
             if let Some(agent) = agent {
@@ -150,20 +165,21 @@ impl Part<'_> {
                     reply => return Ok(reply?),
                 }
             }
-            tokio::time::sleep(RETRY).await;
+            tokio::time::sleep(pause).await;
+            pause = (2 * pause).min(LONGEST_PAUSE);
             // Without a leader, the agent that it knows is worth another try.
             let ask = ShowJob { id: job.into(), awaiting: None };
             let Ok(Ok(now)) = tokio::time::timeout(AGENT_TIMEOUT, self.client.call(&ask)).await else {
                 continue;
             };
             if now.job.state != State::Running || now.job.attempt != self.attempt.number {
-                bail!(
-                    "job {job} has ended{}",
-                    now.job.reason.map(|why| format!(": {why}")).unwrap_or_default()
-                );
+                bail!(JobEnded(job, now.job.reason.map(|why| format!(": {why}")).unwrap_or_default()));
             }
             let address = now.agents.get(self.node).cloned().flatten();
-            *self.agent.lock().await = address.map(|address| self.client.endpoint().agent(&address));
+            let mut agent = self.agent.lock().await;
+            if agent.as_ref().map(Peer::address) != address.as_deref() {
+                *agent = address.map(|address| self.client.endpoint().agent(&address));
+            }
         }
     }
 

@@ -16,7 +16,7 @@ use clap::{Args, value_parser};
 use uuid::Uuid;
 
 use super::sink::Sink;
-use super::step::Step;
+use super::step::{Step, enclosing_job};
 use super::{Format, MAX_JOBSPEC_MIB, print, read_file, say, user, why, words};
 
 /// What a job keeps of the environment even under `--export NONE`, since it has no login shell to set them.
@@ -241,14 +241,7 @@ impl JobOptions {
         };
         let (here, cwd) = (self.directory(None)?, self.directory(jobspec.cwd.as_deref())?);
         let absolute = |path: String| Path::new(&here).join(path).display().to_string();
-        if self.slurm {
-            let submitted_from = std::env::current_dir()?.display().to_string();
-            let own = [
-                ("SUBMIT_DIR", Some(submitted_from)),
-                ("CPUS_PER_TASK", self.resources.cores.map(|cores| cores.to_string())),
-            ];
-            jobspec.environment.extend(own.map(|(name, value)| (format!("SLURM_{name}"), value)));
-        }
+        jobspec.environment.extend(self.slurm_variables());
         let program = jobspec.tasks.first().and_then(|task| task.command.first()?.rsplit('/').next());
         let TurnOptions { queue, urgency, hold, dependency, begin, array, reservation } = self.turn;
         let WishOptions { labels, spread, near, avoid } = self.wishes;
@@ -336,9 +329,14 @@ impl JobOptions {
         let within = |path: &Option<String>| {
             path.as_ref().map(|path| Path::new(&cwd).join(path).display().to_string())
         };
+        // A step keeps what it does not set itself, and the directory that its job came from.
+        let mut own = self.slurm_variables();
+        own.retain(|name, value| {
+            value.is_some() && (name != "SLURM_SUBMIT_DIR" || enclosing_job().is_none())
+        });
         Ok(Step {
             command: self.command.clone(),
-            environment: environment(self.export.as_deref(), &BTreeMap::new()),
+            environment: environment(self.export.as_deref(), &own),
             nodes: *nodes,
             tasks: *tasks,
             cores: cores.unwrap_or(1),
@@ -351,6 +349,14 @@ impl JobOptions {
             },
             cwd,
         })
+    }
+
+    /// Those that only the submitter knows. One that is unset is not inherited from an outer job either.
+    fn slurm_variables(&self) -> BTreeMap<String, Option<String>> {
+        let here = std::env::current_dir().ok().map(|path| path.display().to_string());
+        let own =
+            [("SUBMIT_DIR", here), ("CPUS_PER_TASK", self.resources.cores.map(|cores| cores.to_string()))];
+        own.into_iter().filter(|_| self.slurm).map(|(name, value)| (format!("SLURM_{name}"), value)).collect()
     }
 
     /// Where its tasks start.

@@ -1,6 +1,6 @@
 //! PMI-1, by which an MPI program's tasks find one another (Flux RFC 13).
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::net;
@@ -18,6 +18,7 @@ use super::Group;
 use super::tasks::Place;
 use super::wire::Status;
 
+const DESERTED: &str = "ended without MPI_Finalize";
 const MAX_LINE: u64 = 4096;
 /// How many values each task may put, on average. It bounds what a job can make its supervisor store.
 const VALUES_PER_TASK: usize = 64;
@@ -27,7 +28,8 @@ pub(super) struct Gang {
     id: Uuid,
     /// The ranks that are here, and how many there are in all.
     ranks: Vec<u32>,
-    size: u32,
+    pub(super) size: u32,
+    board: watch::Sender<Board>,
 }
 
 #[derive(Default)]
@@ -37,6 +39,8 @@ struct Board {
     fresh: Vec<(String, String)>,
     arrived: usize,
     round: u32,
+    /// The ranks that have begun to use PMI and not finished.
+    active: BTreeSet<u32>,
 }
 
 /// The last barrier that each gang has passed on all its nodes, with everyone's values.
@@ -55,7 +59,12 @@ pub(super) fn spawn(command: &mut Command, place: Place) -> io::Result<(Group, U
 
 impl Gang {
     pub(super) fn new(id: Uuid, ranks: impl Iterator<Item = u32>, size: u32) -> Self {
-        Self { id, ranks: ranks.collect(), size }
+        Self { id, ranks: ranks.collect(), size, board: watch::Sender::default() }
+    }
+
+    /// Once every task here has ended: how one left the others to wait for ever, if one did.
+    pub(super) fn desertion(&self) -> Option<String> {
+        self.board.borrow().active.first().map(|rank| format!("MPI rank {rank} {DESERTED}"))
     }
 
     /// Answers the tasks. It returns only if one has left the others to wait for ever, and says how.
@@ -65,24 +74,18 @@ impl Gang {
         status: &watch::Sender<Status>,
         passed: &watch::Sender<Passed>,
     ) -> String {
-        let board = watch::Sender::new(Board::default());
         let tasks = self.ranks.iter().zip(sockets).map(async |(rank, socket)| {
-            self.converse(socket, &board).await.map_err(|how| format!("MPI rank {rank} {how}"))
+            self.converse(*rank, socket).await.map_err(|how| format!("MPI rank {rank} {how}"))
         });
         tokio::select! {
             Err(how) = try_join_all(tasks) => how,
-            never = self.hold_barriers(&board, status, passed) => never,
+            never = self.hold_barriers(status, passed) => never,
         }
     }
 
     /// Once all the tasks here are at a barrier, the agent takes their values to the other nodes and brings theirs back.
-    async fn hold_barriers<T>(
-        &self,
-        board: &watch::Sender<Board>,
-        status: &watch::Sender<Status>,
-        passed: &watch::Sender<Passed>,
-    ) -> T {
-        let (gang, tasks, size) = (self.id, self.ranks.len() as u32, self.size);
+    async fn hold_barriers<T>(&self, status: &watch::Sender<Status>, passed: &watch::Sender<Passed>) -> T {
+        let (board, gang, tasks, size) = (&self.board, self.id, self.ranks.len() as u32, self.size);
         for round in (0..).take_while(|_| tasks > 0) {
             let _ = board.subscribe().wait_for(|board| board.arrived == self.ranks.len()).await;
             let mut values = board.borrow().fresh.clone();
@@ -111,12 +114,12 @@ impl Gang {
         std::future::pending().await
     }
 
-    async fn converse(&self, socket: UnixStream, board: &watch::Sender<Board>) -> Result<(), String> {
-        let (mut socket, mut is_active) = (BufReader::new(socket), false);
+    async fn converse(&self, rank: u32, socket: UnixStream) -> Result<(), String> {
+        let (mut socket, board) = (BufReader::new(socket), &self.board);
         loop {
             let mut line = String::new();
             if (&mut socket).take(MAX_LINE).read_line(&mut line).await.unwrap_or(0) == 0 {
-                return if is_active { Err("ended without MPI_Finalize".into()) } else { Ok(()) };
+                return if board.borrow().active.contains(&rank) { Err(DESERTED.into()) } else { Ok(()) };
             }
             // A value is the rest of its line, spaces and all.
             let line = line.trim_end_matches('\n');
@@ -125,7 +128,11 @@ impl Gang {
                 head.split_whitespace().find_map(|pair| pair.split_once('=').filter(|(key, _)| *key == name))
             };
             let [command, key] = ["cmd", "key"].map(|name| field(name).map_or("", |(_, value)| value));
-            is_active = (is_active || command == "init") && command != "finalize";
+            board.send_if_modified(|board| match command {
+                "init" => board.active.insert(rank),
+                "finalize" => board.active.remove(&rank),
+                _ => false,
+            });
             let reply = match command {
                 "init" => "response_to_init rc=0 pmi_version=1 pmi_subversion=1".into(),
                 "get_maxes" => "maxes rc=0 kvsname_max=64 keylen_max=64 vallen_max=1024".into(),
@@ -136,7 +143,7 @@ impl Gang {
                     Some(value) => format!("get_result rc=0 value={value}"),
                     None => "get_result rc=-1 msg=no_such_key".into(),
                 },
-                "put" => format!("put_result rc={}", if self.put(board, key, value) { 0 } else { -1 }),
+                "put" => format!("put_result rc={}", if self.put(key, value) { 0 } else { -1 }),
                 "barrier_in" => {
                     let round = board.borrow().round;
                     board.send_modify(|board| board.arrived += 1);
@@ -151,8 +158,8 @@ impl Gang {
         }
     }
 
-    fn put(&self, board: &watch::Sender<Board>, key: &str, value: &str) -> bool {
-        board.send_if_modified(|board| {
+    fn put(&self, key: &str, value: &str) -> bool {
+        self.board.send_if_modified(|board| {
             let has_room = board.fresh.len() < VALUES_PER_TASK * self.ranks.len()
                 && board.values.len() < VALUES_PER_TASK * self.size as usize;
             if has_room {

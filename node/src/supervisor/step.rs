@@ -46,6 +46,8 @@ struct State {
     read: u64,
     exit_code: Option<i32>,
     broken: Option<String>,
+    /// Whether the client has been told all there is.
+    is_delivered: bool,
 }
 
 impl Step {
@@ -76,6 +78,9 @@ impl Step {
                     }),
                 )
                 .await;
+                self.state.send_modify(|state| {
+                    state.is_delivered = state.exit_code.is_some() && state.chunks.is_empty()
+                });
                 let state = state.borrow();
                 if let Some(how) = state.broken.clone().filter(|_| state.chunks.is_empty()) {
                     return StepNews::Broken(how);
@@ -119,30 +124,37 @@ impl Step {
             self.state.send_modify(|state| state.groups = Some(Vec::new()));
         };
         let abandoned = async { while timeout(ABANDONED, self.called.notified()).await.is_ok() {} };
+        let gang = Gang::new(id, (plan.first_rank..).take(plan.count as usize), plan.tasks);
+        let blame = |how: Option<String>| {
+            let how = how.filter(|_| tasks.minds(&gang));
+            self.state.send_modify(|state| state.broken = state.broken.take().or(how));
+        };
         let mpi = async {
-            let gang = Gang::new(id, (plan.first_rank..).take(plan.count as usize), plan.tasks);
-            let how = gang.serve(sockets, &tasks.status, &tasks.passed).await;
-            self.state.send_modify(|state| {
-                state.broken = Some(how).filter(|_| plan.tasks > 1 && !tasks.is_stopping())
-            });
+            blame(Some(gang.serve(sockets, &tasks.status, &tasks.passed).await));
             std::future::pending().await
         };
         // Dropping the tasks kills them.
         tokio::select! {
-            // A task's end must be seen here before the step's own is.
-            biased;
             never = mpi => never,
             _ = async { tokio::join!(running, join_all(pumps)) } => {}
             () = abandoned => {}
         }
+        blame(gang.desertion());
+        self.input.lock().await.1 = None;
         tasks.status.send_modify(|status| status.fences.retain(|fence| fence.gang != id));
         self.state.send_modify(|state| {
             (state.groups, state.exit_code) = (Some(Vec::new()), unstarted.or(Some(137)))
         });
     }
 
+    /// Waits until its tasks have ended, and a little longer for its client to hear how.
+    pub(super) async fn delivered(&self) {
+        self.stopped().await;
+        let _ = timeout(2 * HOLD, self.state.subscribe().wait_for(|state| state.is_delivered)).await;
+    }
+
     /// Waits until its tasks have ended.
-    pub(super) async fn stopped(&self) {
+    async fn stopped(&self) {
         let _ =
             self.state.subscribe().wait_for(|state| state.groups.as_ref().is_some_and(Vec::is_empty)).await;
     }

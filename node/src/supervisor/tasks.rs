@@ -67,14 +67,23 @@ impl Tasks {
             let codes = join_all(groups.into_iter().map(|group| self.see_out(group))).await;
             // Steps get their whole grace period, even if the script that began them does not use its own.
             let steps = self.steps().clone().filter(|_| self.is_stopping()).unwrap_or_default();
-            join_all(steps.values().map(|step| step.stopped())).await;
+            join_all(steps.values().map(|step| step.delivered())).await;
             codes
+        };
+        let gang = self.gang();
+        let blame = |how: Option<String>| {
+            how.into_iter().filter(|_| self.minds(&gang)).for_each(|how| self.abort(Outcome::Failed, how))
+        };
+        let mpi = async {
+            blame(Some(gang.serve(sockets, &self.status, &self.passed).await));
+            std::future::pending().await
         };
         let codes = tokio::select! {
             codes = running => codes,
             never = self.steer(&marks) => never,
-            never = self.serve_mpi(sockets) => never,
+            never = mpi => never,
         };
+        blame(gang.desertion());
         let (pen, steps) = (&self.plan.pen, self.steps().take());
         steps.iter().flat_map(BTreeMap::values).for_each(|step| _ = step.signal(Signal::Kill));
         pen.empty().await;
@@ -102,30 +111,33 @@ impl Tasks {
             }
             steps.get(&id)?.clone()
         };
+        // The client was in the script's process group, and passes on the signal that the step has had already.
+        if matches!(ask, StepAsk::Signal(Signal::Term)) && self.is_stopping() {
+            return Some(StepNews::Done);
+        }
         Some(step.answer(ask).await)
     }
 
-    async fn serve_mpi<T>(&self, sockets: Vec<UnixStream>) -> T {
-        let size = if self.plan.launch.spec.lead == Lead::Tasks { self.plan.launch.tasks } else { 1 };
-        let gang = Gang::new(
-            Uuid::from_u64_pair(self.plan.attempt.job.0, self.plan.attempt.number.into()),
+    fn gang(&self) -> Gang {
+        let Plan { attempt, launch, .. } = &self.plan;
+        let (id, ranks) = (
+            Uuid::from_u64_pair(attempt.job.0, attempt.number.into()),
             self.commands().into_iter().map(|(_, rank)| rank),
-            size,
         );
-        let how = gang.serve(sockets, &self.status, &self.passed).await;
-        // A kill by the kernel would be the better explanation, and a script may go on after a failure.
+        Gang::new(id, ranks, if launch.spec.lead == Lead::Tasks { launch.tasks } else { 1 })
+    }
+
+    /// Whether a rank's going is the cause of anything: it has others to keep waiting, and nothing killed it.
+    pub(super) fn minds(&self, gang: &Gang) -> bool {
         self.check_memory();
-        if size > 1 && !self.is_stopping() {
-            self.abort(Outcome::Failed, how);
-        }
-        std::future::pending().await
+        gang.size > 1 && !self.is_stopping()
     }
 
     fn abort(&self, outcome: Outcome, why: String) {
         self.status.send_modify(|status| _ = status.abort.get_or_insert((outcome, why)));
     }
 
-    pub(super) fn is_stopping(&self) -> bool {
+    fn is_stopping(&self) -> bool {
         self.control.borrow().stop.is_some() || self.status.borrow().abort.is_some()
     }
 

@@ -10,7 +10,8 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, bail, ensure};
 use berth_net::Client;
 use berth_net::api::Action;
-use berth_sched::job::{Audience, JobRef, Output, Signal};
+use berth_net::view::Job;
+use berth_sched::job::{Audience, JobRef, Output, Signal, Uid};
 use berth_sched::ledger::{Selection, Verb};
 use clap::{Args, CommandFactory, Parser, Subcommand};
 
@@ -100,7 +101,7 @@ pub(crate) struct Scancel {
     #[arg(short = 'Q', long)]
     quiet: bool,
     #[arg(short, long, value_parser = words::user)]
-    user: Option<berth_sched::job::Uid>,
+    user: Option<Uid>,
     #[arg(long)]
     me: bool,
     #[arg(short, long, alias = "jobname")]
@@ -216,13 +217,17 @@ impl Scancel {
     async fn run(mut self, client: &Client) -> Result<()> {
         let user = self.user.or(self.me.then(super::user));
         if user.is_some() || self.name.is_some() {
-            let mut active = jobs::list(jobs::ACTIVE, async |page| client.call(page).await).await?;
-            active.retain(|job| {
+            let is_meant = |job: &Job| {
                 user.is_none_or(|user| user.0 == job.user)
                     && self.name.as_ref().is_none_or(|name| *name == job.name)
-            });
-            active.retain(|job| self.ids.is_empty() || self.ids.iter().any(|id| listing::is_named(job, id)));
-            self.ids = active.iter().map(jobs::whole).collect();
+            };
+            let active = jobs::list(jobs::ACTIVE, async |page| client.call(page).await).await?;
+            let meant = || active.iter().filter(|job| is_meant(job));
+            // A row may stand for many elements, which share their array's user and name.
+            match self.ids.is_empty() {
+                true => self.ids = meant().map(jobs::whole).collect(),
+                false => self.ids.retain(|name| meant().any(|job| listing::is_named(job, &name.id.into()))),
+            }
         }
         let audience = if self.full {
             Audience::Both

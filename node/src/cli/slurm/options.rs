@@ -36,9 +36,9 @@ pub(super) struct Options {
     #[arg(long, value_parser = megabytes)]
     mem_per_cpu: Option<u64>,
     /// Only gpu:N
-    #[arg(long)]
+    #[arg(long, overrides_with_all = ["gpus", "gpus_per_node"])]
     gres: Option<String>,
-    #[arg(short = 'G', long)]
+    #[arg(short = 'G', long, overrides_with = "gpus_per_node")]
     gpus: Option<u32>,
     #[arg(long)]
     gpus_per_node: Option<u32>,
