@@ -1,6 +1,7 @@
 //! End-to-end tests of the `berth` binary, with real processes on loopback.
 
 mod bad_input;
+mod drills;
 mod failover;
 mod harness;
 mod hooks;
@@ -9,6 +10,7 @@ mod mpi;
 mod nodes;
 mod query;
 mod queue;
+mod recovery;
 mod resources;
 mod slurm;
 mod start;

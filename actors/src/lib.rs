@@ -4,6 +4,8 @@
 //! liveness and a steward. None holds anything that a restart cannot rebuild from the ledger.
 
 mod allocator;
+mod bells;
+mod desk;
 mod envelope;
 mod heartbeats;
 mod host;
@@ -19,9 +21,10 @@ mod tests;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use berth_net::config::Config;
-use berth_net::{Call, Fault, Incoming, Responded, ServerId};
+use berth_net::{Fault, ServerId};
 use berth_raft::Replica;
 use berth_sched::graph::{Inventory, VertexId};
 use berth_sched::job::JobId;
@@ -29,7 +32,8 @@ use berth_sched::queue::{Forecast, Ticket, Wait};
 use berth_sched::time::Timestamp;
 use ractor::{Actor, ActorRef};
 
-use self::envelope::{Ahead, AuditShards, Envelope, Foresee, Reasons, Suspects};
+use self::bells::{Bells, Topic};
+use self::envelope::{Ahead, AuditShards, Foresee, Reasons, Suspects};
 use self::heartbeats::Heartbeats;
 use self::shell::{Mail, Office};
 use self::spread::Spread;
@@ -49,12 +53,10 @@ struct Context {
     always_quic: bool,
     spread: Mutex<Spread>,
     heartbeats: Mutex<Heartbeats>,
+    bells: Bells,
 }
 
 impl Actors {
-    /// The name of the call that carries their messages.
-    pub const METHOD: &str = Envelope::METHOD;
-
     /// Starts them on the current runtime. Matching can occupy a thread for long, so give them one apart from Raft's.
     pub async fn start(
         replica: Replica,
@@ -70,26 +72,29 @@ impl Actors {
         inventory: Option<Inventory>,
         always_quic: bool,
     ) -> Result<Self, ractor::SpawnErr> {
-        let (mailboxes, spread, heartbeats) = Default::default();
-        let context =
-            Arc::new(Context { replica, config, inventory, mailboxes, always_quic, spread, heartbeats });
+        let (mailboxes, spread, heartbeats, bells) = Default::default();
+        let context = Arc::new(Context {
+            replica,
+            config,
+            inventory,
+            mailboxes,
+            always_quic,
+            spread,
+            heartbeats,
+            bells,
+        });
         Actor::spawn(None, supervisor::Supervisor(context.clone()), ()).await?;
         Ok(Self(context))
     }
 
-    /// Delivers a message from another server's actor.
-    pub async fn answer(&self, incoming: Incoming) -> Responded {
-        incoming.answer(|envelope| self.0.deliver(envelope)).await
+    /// Keeps passing heartbeats to the leader, and news to the calls that wait. Run it where matching cannot delay it.
+    pub async fn relay(self) {
+        tokio::join!(heartbeats::relay(&self.0), self.0.bells.ring_for(&self.0.replica));
     }
 
-    /// Notes that an agent is alive. Fails if this server cannot pass that on to a leader.
-    pub fn heard(&self, node: VertexId) -> Result<(), Fault> {
-        lock(&self.0.heartbeats).heard(node)
-    }
-
-    /// Keeps passing heartbeats on to the leader. Run it where matching cannot delay it.
-    pub async fn relay_heartbeats(self) {
-        heartbeats::relay(&self.0).await;
+    /// Waits for a condition that only news of a job can make true, and tells whether it came in time.
+    pub async fn await_job(&self, job: JobId, patience: Duration, condition: impl Fn() -> bool) -> bool {
+        self.0.bells.wait(Topic::Job(job), patience, condition).await
     }
 
     /// On the leader: why each of these jobs waits, if the last pass got that far.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use berth_net::{Authority, Credentials, Endpoint, Role};
+use berth_net::{Authority, Credentials, Dialer, Endpoint, Incoming, Role};
 use berth_sched::agent::{Agent, Input};
 use berth_sched::graph::Uniform;
 use berth_sched::job::{Spec, State, Uid};
@@ -59,12 +59,7 @@ impl Cluster {
             servers.push((actors.clone(), endpoint.clone()));
             tokio::spawn(endpoint.serve(move |incoming: Incoming| {
                 let actors = actors.clone();
-                async move {
-                    match incoming.method() {
-                        Actors::METHOD => actors.answer(incoming).await,
-                        _ => actors.0.replica.answer(incoming).await,
-                    }
-                }
+                async move { actors.answer(incoming).await }
             }));
         }
         let cluster = Self { servers, _dir: dir };

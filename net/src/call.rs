@@ -90,7 +90,7 @@ pub struct Incoming {
 
 /// An encoded reply.
 #[derive(Debug)]
-pub struct Responded(pub(crate) Vec<u8>);
+pub struct Responded(pub Vec<u8>);
 
 impl From<Fault> for Responded {
     fn from(fault: Fault) -> Self {
@@ -99,7 +99,7 @@ impl From<Fault> for Responded {
 }
 
 impl Incoming {
-    pub(crate) fn parse(caller: Role, mut frame: Vec<u8>) -> Result<Self, Fault> {
+    pub fn parse(caller: Role, mut frame: Vec<u8>) -> Result<Self, Fault> {
         let mut rest = WIRE.open(&frame)?;
         let method = WIRE.next(&mut rest)?;
         frame.drain(..frame.len() - rest.len());

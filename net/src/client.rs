@@ -12,7 +12,7 @@ use tokio::time::{sleep, timeout};
 use crate::api::Probe;
 use crate::config::Config;
 use crate::view::{ServerRole, ServerStatus, Status};
-use crate::{Call, Credentials, Endpoint, Fault, Peer, ServerId};
+use crate::{Call, Credentials, Dialer, Endpoint, Fault, Peer, ServerId};
 
 /// How long a command waits for a leader.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -26,7 +26,7 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 
 #[derive(Clone)]
 pub struct Client {
-    endpoint: Endpoint,
+    dialer: Arc<dyn Dialer>,
     servers: Arc<BTreeMap<ServerId, Peer>>,
     seen: Arc<Mutex<Seen>>,
 }
@@ -44,14 +44,14 @@ impl Client {
         Ok(Self::over(Endpoint::outgoing(&Credentials::load(&config.credentials)?)?, config))
     }
 
-    pub fn over(endpoint: Endpoint, config: &Config) -> Self {
+    pub fn over(dialer: impl Dialer + 'static, config: &Config) -> Self {
         let servers =
-            config.servers.iter().map(|server| (server.id, endpoint.server(&server.address))).collect();
-        Self { endpoint, servers: Arc::new(servers), seen: Arc::default() }
+            config.servers.iter().map(|server| (server.id, dialer.server(&server.address))).collect();
+        Self { dialer: Arc::new(dialer), servers: Arc::new(servers), seen: Arc::default() }
     }
 
-    pub fn endpoint(&self) -> &Endpoint {
-        &self.endpoint
+    pub fn dialer(&self) -> &dyn Dialer {
+        &*self.dialer
     }
 
     fn seen(&self) -> std::sync::MutexGuard<'_, Seen> {

@@ -14,7 +14,8 @@ use rustls::server::WebPkiClientVerifier;
 use crate::call::too_large;
 use crate::codec::{self, MAX_FRAME};
 use crate::identity::{AGENT_NAME, SERVER_NAME};
-use crate::{Credentials, Incoming, Peer, Responded, Role};
+use crate::quic::{Quic, is_distrust};
+use crate::{Credentials, Dialer, Incoming, Peer, Responded, Role};
 
 const PROTOCOL: &[u8] = b"berth";
 /// Calls in flight on one connection. More wait their turn, which bounds the mailboxes behind them.
@@ -58,14 +59,6 @@ impl Endpoint {
         self.0.local_addr()
     }
 
-    pub fn server(&self, address: &str) -> Peer {
-        Peer::new(self.0.clone(), address, SERVER_NAME)
-    }
-
-    pub fn agent(&self, address: &str) -> Peer {
-        Peer::new(self.0.clone(), address, AGENT_NAME)
-    }
-
     /// Answers calls until the endpoint is closed.
     pub async fn serve<H, F>(self, handler: H)
     where
@@ -78,7 +71,7 @@ impl Endpoint {
                 let from = incoming.remote_address();
                 match incoming.await {
                     Ok(connection) => serve_connection(connection, handler).await,
-                    Err(error) if crate::peer::is_distrust(&error) => {
+                    Err(error) if is_distrust(&error) => {
                         tracing::warn!(%from, %error, "refused a peer")
                     }
                     Err(error) => tracing::debug!(%from, %error, "a handshake failed"),
@@ -86,9 +79,18 @@ impl Endpoint {
             });
         }
     }
+}
 
-    /// Tells every peer that this end is gone, so that none waits for a timeout.
-    pub fn close(&self) {
+impl Dialer for Endpoint {
+    fn server(&self, address: &str) -> Peer {
+        Quic::peer(self.0.clone(), address, SERVER_NAME)
+    }
+
+    fn agent(&self, address: &str) -> Peer {
+        Quic::peer(self.0.clone(), address, AGENT_NAME)
+    }
+
+    fn close(&self) {
         self.0.close(0u32.into(), b"");
     }
 }

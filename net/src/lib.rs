@@ -3,28 +3,25 @@
 pub mod api;
 mod call;
 mod client;
+mod clock;
 pub mod codec;
 pub mod config;
 mod endpoint;
+pub mod group;
 mod identity;
+mod link;
 mod peer;
+mod quic;
 #[cfg(test)]
 mod tests;
 pub mod view;
 
-use std::time::SystemTime;
-
-use berth_sched::time::Timestamp;
-
 pub use self::call::{Call, Fault, Incoming, Responded};
 pub use self::client::Client;
+pub use self::clock::{now, simulate_clock};
 pub use self::endpoint::Endpoint;
 pub use self::identity::{Authority, Credentials, Role};
-pub use self::peer::Peer;
+pub use self::link::Link;
+pub use self::peer::{Dialer, Line, Peer};
 
 pub type ServerId = u64;
-
-/// The wall clock.
-pub fn now() -> Timestamp {
-    Timestamp(0).after(Some(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()))
-}

@@ -1,137 +1,49 @@
-//! One remote process, with a connection that is made on demand and replaced when it dies.
+//! One remote process, whatever carries the calls to it.
 
-use std::sync::{Arc, Mutex, PoisonError};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Duration;
 
-use futures_util::FutureExt;
-use futures_util::future::{BoxFuture, Shared};
-use quinn::{Connection, ConnectionError};
+use futures_util::future::BoxFuture;
 
 use crate::call::{WIRE, encode_call};
-use crate::codec::MAX_FRAME;
 use crate::{Call, Fault};
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
-/// A killed peer sends nothing, and QUIC's retries back off. A new connection finds its successor sooner.
-const MAX_SILENCE: Duration = Duration::from_secs(2);
+/// Carries one encoded call, and brings back its encoded reply.
+pub trait Line: Send + Sync {
+    fn exchange<'a>(&'a self, frame: &'a [u8]) -> BoxFuture<'a, Result<Vec<u8>, Fault>>;
+}
+
+/// Reaches servers and agents by their addresses.
+pub trait Dialer: Send + Sync {
+    fn server(&self, address: &str) -> Peer;
+
+    fn agent(&self, address: &str) -> Peer;
+
+    /// Tells every peer that this end is gone, so that none waits for a timeout.
+    fn close(&self) {}
+}
 
 #[derive(Clone)]
-pub struct Peer(Arc<Inner>);
-
-struct Inner {
-    endpoint: quinn::Endpoint,
-    address: String,
-    tls_name: &'static str,
-    link: Mutex<Option<Link>>,
-}
-
-struct Link {
-    connection: Shared<BoxFuture<'static, Result<Connection, Fault>>>,
-    /// How many packets had arrived when a call last found that number changed, and when that was.
-    heard: (u64, Instant),
-}
-
-impl Link {
-    fn is_alive(&mut self) -> bool {
-        match self.connection.clone().now_or_never() {
-            None => true,
-            Some(Err(_)) => false,
-            Some(Ok(connection)) => {
-                let packets = connection.stats().udp_rx.datagrams;
-                if packets != self.heard.0 {
-                    self.heard = (packets, Instant::now());
-                }
-                connection.close_reason().is_none() && self.heard.1.elapsed() < MAX_SILENCE
-            }
-        }
-    }
+pub struct Peer {
+    address: Arc<str>,
+    pub(crate) line: Arc<dyn Line>,
 }
 
 impl Peer {
-    pub(crate) fn new(endpoint: quinn::Endpoint, address: &str, tls_name: &'static str) -> Self {
-        Self(Arc::new(Inner { endpoint, address: address.to_owned(), tls_name, link: Mutex::new(None) }))
+    pub fn new(address: &str, line: impl Line + 'static) -> Self {
+        Self { address: address.into(), line: Arc::new(line) }
     }
 
     pub fn address(&self) -> &str {
-        &self.0.address
+        &self.address
     }
 
     pub async fn call<C: Call>(&self, call: &C, timeout: Duration) -> Result<C::Reply, Fault> {
-        let reply = tokio::time::timeout(timeout, self.exchange(&encode_call(call)?)).await;
-        WIRE.decode(&reply.unwrap_or_else(|_| Err(self.0.silent()))?)?
-    }
-
-    pub(crate) async fn exchange(&self, frame: &[u8]) -> Result<Vec<u8>, Fault> {
-        let connection = self.connection().await?;
-        let exchange = async {
-            let (mut send, mut receive) = connection.open_bi().await?;
-            // A peer that refuses a frame stops reading it, and says why in its reply.
-            let _ = send.write_all(frame).await;
-            drop(send);
-            Ok::<_, Box<dyn std::error::Error + Send + Sync>>(receive.read_to_end(MAX_FRAME).await?)
-        };
-        // A refused client certificate shows only now, as the reason why the connection closed.
-        exchange.await.map_err(|error| match connection.close_reason() {
-            Some(reason) => self.0.closed(&reason),
-            None => self.0.unavailable(error),
-        })
-    }
-
-    fn connection(&self) -> Shared<BoxFuture<'static, Result<Connection, Fault>>> {
-        let mut link = self.0.link.lock().unwrap_or_else(PoisonError::into_inner);
-        link.take_if(|link| !link.is_alive());
-        let link = link.get_or_insert_with(|| {
-            // On its own task, a handshake outlives callers whose deadlines are shorter than it is.
-            let task = tokio::spawn(self.0.clone().connect());
-            let connection =
-                task.map(|joined| joined.unwrap_or_else(|error| Err(Fault::Unavailable(error.to_string()))));
-            Link { connection: connection.boxed().shared(), heard: (0, Instant::now()) }
-        });
-        link.connection.clone()
+        let reply = tokio::time::timeout(timeout, self.line.exchange(&encode_call(call)?)).await;
+        WIRE.decode(&reply.unwrap_or_else(|_| Err(silent(&self.address)))?)?
     }
 }
 
-impl Inner {
-    async fn connect(self: Arc<Self>) -> Result<Connection, Fault> {
-        let connect = async {
-            let has_v6 = self.endpoint.local_addr().is_ok_and(|own| own.is_ipv6());
-            let found =
-                tokio::net::lookup_host(&self.address).await.map_err(|error| self.unavailable(error))?;
-            let address =
-                found.filter(|address| has_v6 || address.is_ipv4()).min_by_key(|address| address.is_ipv6());
-            let address = address.ok_or_else(|| self.unavailable("the name has no usable address"))?;
-            let connecting =
-                self.endpoint.connect(address, self.tls_name).map_err(|error| self.unavailable(error))?;
-            connecting.await.map_err(|error| self.closed(&error))
-        };
-        tokio::time::timeout(CONNECT_TIMEOUT, connect).await.unwrap_or_else(|_| Err(self.silent()))
-    }
-
-    fn unavailable(&self, why: impl std::fmt::Display) -> Fault {
-        Fault::Unavailable(format!("{}: {why}", self.address))
-    }
-
-    fn silent(&self) -> Fault {
-        Fault::Unavailable(format!("{} does not answer", self.address))
-    }
-
-    fn closed(&self, error: &ConnectionError) -> Fault {
-        if !is_distrust(error) {
-            return self.unavailable(error);
-        }
-        let address = &self.address;
-        Fault::Refused(format!(
-            "TLS with {address} failed ({error}); use `credentials` that this cluster issued"
-        ))
-    }
-}
-
-/// Whether TLS itself refused. QUIC gives its alerts the codes 0x100 to 0x1ff.
-pub(crate) fn is_distrust(error: &ConnectionError) -> bool {
-    let code = match error {
-        ConnectionError::TransportError(error) => error.code,
-        ConnectionError::ConnectionClosed(close) => close.error_code,
-        _ => return false,
-    };
-    u64::from(code) >> 8 == 1
+pub(crate) fn silent(address: &str) -> Fault {
+    Fault::Unavailable(format!("{address} does not answer"))
 }

@@ -106,7 +106,7 @@ async fn bad_frames_are_refused_and_the_server_carries_on() {
         (vec![1; MAX_FRAME + 1], "larger than the limit"),
     ];
     for (frame, expected) in frames {
-        let reply: Result<String, Fault> = WIRE.decode(&peer.exchange(&frame).await.unwrap()).unwrap();
+        let reply: Result<String, Fault> = WIRE.decode(&peer.line.exchange(&frame).await.unwrap()).unwrap();
         assert!(matches!(&reply, Err(Fault::Refused(why)) if why.contains(expected)), "{reply:?}");
     }
     assert!(refusal(&peer, ListResources).await.contains("unknown method"));

@@ -5,7 +5,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use berth_net::Role::Server;
-use berth_net::{Call, Endpoint, Fault, Incoming, Peer, Responded, ServerId, call};
+use berth_net::group::StepDown;
+use berth_net::{Call, Dialer, Fault, Incoming, Peer, Responded, ServerId, call};
 use openraft::async_runtime::WatchReceiver;
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
 use openraft::network::RPCOption;
@@ -58,18 +59,18 @@ call!(Chunk, "raft.snapshot" -> Option<SnapshotResponse<Types>>, by Server(_));
 /// One connection to each other server, shared by Raft and the actors.
 #[derive(Clone)]
 pub(crate) struct Peers {
-    endpoint: Endpoint,
+    dialer: Arc<dyn Dialer>,
     known: Arc<Mutex<BTreeMap<String, Peer>>>,
 }
 
 impl Peers {
-    pub(crate) fn new(endpoint: Endpoint) -> Self {
-        Self { endpoint, known: Arc::default() }
+    pub(crate) fn new(dialer: impl Dialer + 'static) -> Self {
+        Self { dialer: Arc::new(dialer), known: Arc::default() }
     }
 
     pub(crate) fn get(&self, address: &str) -> Peer {
         let mut known = self.known.lock().unwrap_or_else(PoisonError::into_inner);
-        known.entry(address.to_owned()).or_insert_with(|| self.endpoint.server(address)).clone()
+        known.entry(address.to_owned()).or_insert_with(|| self.dialer.server(address)).clone()
     }
 }
 
@@ -175,9 +176,16 @@ impl Inbox {
                     .await
             }
             Confirmed::METHOD => incoming.answer(async |Confirmed(id)| Ok(self.confirmed(id))).await,
+            StepDown::METHOD => incoming.answer(|StepDown { to }| self.step_down(to)).await,
             Chunk::METHOD => incoming.answer(|chunk| self.receive(chunk)).await,
             _ => incoming.unknown(),
         }
+    }
+
+    async fn step_down(&self, to: ServerId) -> Result<(), Fault> {
+        self.raft.trigger().transfer_leader(to).await.map_err(Fault::unavailable)?;
+        let handed = self.raft.wait(Some(APPEND_TIMEOUT)).current_leader(to, "step down").await;
+        handed.map(drop).map_err(Fault::unavailable)
     }
 
     fn confirmed(&self, id: ServerId) -> Option<u64> {

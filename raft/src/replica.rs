@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use berth_net::codec::MAX_FRAME;
 use berth_net::config::Config;
-use berth_net::{Endpoint, Fault, Incoming, Peer, Responded, ServerId};
+use berth_net::{Dialer, Fault, Incoming, Peer, Responded, ServerId};
 use berth_sched::ledger::{Command, Entry, Ledger, Reply, RequestKey};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
@@ -55,7 +55,12 @@ pub struct Standing {
 
 impl Replica {
     /// Opens or creates the data in `dir`. A new group is made of the config's servers.
-    pub async fn open(id: ServerId, dir: &Path, config: &Config, endpoint: Endpoint) -> io::Result<Self> {
+    pub async fn open(
+        id: ServerId,
+        dir: &Path,
+        config: &Config,
+        dialer: impl Dialer + 'static,
+    ) -> io::Result<Self> {
         let heartbeat = config.raft.heartbeat;
         let millis = |heartbeats: u32| (heartbeat * heartbeats).as_millis() as u64;
         let settings = openraft::Config {
@@ -73,7 +78,7 @@ impl Replica {
         };
         let settings = Arc::new(settings.validate().map_err(io::Error::other)?);
         let (log, machine) = (Log::open(&dir.join("log"))?, StateMachine::open(dir)?);
-        let (shared, peers) = (machine.shared.clone(), Peers::new(endpoint));
+        let (shared, peers) = (machine.shared.clone(), Peers::new(dialer));
         let raft = Raft::new(id, settings, peers.clone(), log, machine).await.map_err(io::Error::other)?;
         if !raft.is_initialized().await.map_err(io::Error::other)? {
             let members = config.servers.iter().map(|server| (server.id, BasicNode::new(&server.address)));

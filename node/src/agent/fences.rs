@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use berth_net::api::{Fence, Meet};
-use berth_net::{Fault, Peer};
+use berth_net::{Dialer, Fault, Peer};
 use berth_sched::job::Attempt;
 use berth_sched::text::hostlist;
 use tokio::sync::watch;

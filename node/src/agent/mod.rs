@@ -5,7 +5,6 @@ mod custody;
 mod fences;
 mod hardware;
 mod hooks;
-mod link;
 mod spool;
 mod ssd;
 
@@ -16,7 +15,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use berth_net::api::{Inspect, Meet, ReadOutput, StepCall};
 use berth_net::config::Config;
-use berth_net::{Call, Endpoint, Fault, Incoming, Responded, Role};
+use berth_net::{Call, Endpoint, Fault, Incoming, Link, Responded, Role};
 use berth_sched::agent::{Agent, Effect, Input, Inspection};
 use berth_sched::job::Attempt;
 use tokio::sync::{mpsc, watch};
@@ -25,7 +24,6 @@ use self::attempt::Worker;
 use self::custody::Supervisor;
 use self::fences::Hub;
 use self::hardware::Cores;
-use self::link::Link;
 use self::spool::Spool;
 use crate::daemon::{Daemon, StopSignals};
 use crate::supervisor::Hierarchies;
@@ -121,7 +119,7 @@ async fn serve(daemon: &Daemon) -> Result<()> {
         inputs,
         attempts: watch::Sender::default(),
     });
-    let link = Arc::new(Link::new(&endpoint, node.clone()));
+    let link = Arc::new(Link::new(&endpoint, &node.config, &node.name, node.inputs.clone()));
     let floor = link.hello().await?;
     tracing::info!(node = node.name, address, "agent started");
 
@@ -136,7 +134,7 @@ async fn serve(daemon: &Daemon) -> Result<()> {
     let reports = watch::Sender::new(None);
     let answering = node.clone();
     tokio::spawn(endpoint.serve(move |incoming| answering.clone().answer(incoming)));
-    tokio::spawn(link.clone().watch(floor));
+    tokio::spawn(link.clone().watch(floor, node.attempts.subscribe()));
     tokio::spawn(link.report(reports.subscribe()));
     let (mut retry, mut sweep) = (tokio::time::interval(TEARDOWN_RETRY), tokio::time::interval(OUTPUT_SWEEP));
     loop {

@@ -144,7 +144,7 @@ impl Reader {
         }
         for (pair, address) in self.sources.chunks_mut(2).zip(agents) {
             if pair[0].agent.as_ref().map(Peer::address) != address.as_deref() {
-                let agent = address.as_deref().map(|address| client.endpoint().agent(address));
+                let agent = address.as_deref().map(|address| client.dialer().agent(address));
                 pair.iter_mut().for_each(|source| source.agent.clone_from(&agent));
             }
         }

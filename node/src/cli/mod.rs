@@ -4,7 +4,9 @@ mod attached;
 mod batch;
 mod cluster;
 mod control;
+mod drill;
 mod foreign;
+mod group;
 mod jobs;
 mod logs;
 mod print;
@@ -64,8 +66,10 @@ enum Command {
     Start(start::Start),
     #[command(flatten)]
     Client(ClientCommand),
-    /// Kill a local cluster's leader under running jobs, and check that nothing was lost
-    Drill,
+    /// Set up a cluster, add and remove its members, and back it up
+    #[command(subcommand)]
+    Cluster(group::GroupCommand),
+    Drill(drill::Drill),
     /// Match jobspecs against a graph without a cluster, as Fluxion's resource-query does
     Query(query::Query),
     /// Replay a job log under one queue policy or several, without a cluster
@@ -186,7 +190,7 @@ fn with_client(config: &Path, work: impl AsyncFnOnce(&Client) -> Result<ExitCode
     block_on(async {
         let client = Client::new(&Config::load(config)?)?;
         let result = work(&client).await;
-        client.endpoint().close();
+        client.dialer().close();
         // Lets the goodbye leave, so that the servers drop these connections now.
         tokio::task::yield_now().await;
         result
@@ -201,7 +205,8 @@ impl Cli {
             Command::Client(command) => {
                 return with_client(config()?, async |client| command.run(client).await);
             }
-            Command::Drill => return block_on(drill()),
+            Command::Cluster(command) => return command.run(config()?),
+            Command::Drill(drill) => return drill.run(config().ok()),
             Command::Query(query) => query.run()?,
             Command::Slurm(command) => command.run()?,
             Command::Sim(sim) => sim.run()?,
@@ -258,15 +263,6 @@ fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     let result = runtime.block_on(work);
     runtime.shutdown_background();
     result
-}
-
-async fn drill() -> Result<ExitCode> {
-    let (program, mut out, mut signals) =
-        (std::env::current_exe()?, std::io::stdout(), crate::daemon::StopSignals::listen()?);
-    tokio::select! {
-        held = berth_chaos::leader_kill(&program, &mut out) => Ok(success_if(held?)),
-        signal = signals.next() => Ok(exit_code(128 + signal.as_raw())),
-    }
 }
 
 fn success_if(success: bool) -> ExitCode {

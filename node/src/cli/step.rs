@@ -72,7 +72,7 @@ impl Step {
         let parts = self.lay_out(&detail)?.into_iter().enumerate().filter(|(_, count)| *count > 0).map(
             |(node, count)| {
                 tasks += count;
-                let agent = detail.agents[node].as_deref().map(|address| client.endpoint().agent(address));
+                let agent = detail.agents[node].as_deref().map(|address| client.dialer().agent(address));
                 Part { client, attempt, step, node, ranks: tasks - count..tasks, agent: Mutex::new(agent) }
             },
         );
@@ -178,7 +178,7 @@ impl Part<'_> {
             let address = now.agents.get(self.node).cloned().flatten();
             let mut agent = self.agent.lock().await;
             if agent.as_ref().map(Peer::address) != address.as_deref() {
-                *agent = address.map(|address| self.client.endpoint().agent(&address));
+                *agent = address.map(|address| self.client.dialer().agent(&address));
             }
         }
     }

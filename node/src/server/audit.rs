@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use berth_net::Role::Server as ServerRole;
 use berth_net::api::Inspect;
-use berth_net::{Fault, Peer, ServerId, call, view};
+use berth_net::{Dialer, Fault, Peer, ServerId, call, view};
 use berth_raft::Checkpoint;
 use berth_sched::graph::VertexId;
 use berth_sched::ledger::Command;

@@ -14,7 +14,6 @@ use berth_sched::time::Timestamp;
 use serde::Serialize;
 use uuid::Uuid;
 
-use super::bells::Topic;
 use super::{Server, views};
 
 pub(super) const PAYLOAD: Format = Format { name: "request", version: 1 };
@@ -143,7 +142,7 @@ impl Server {
         if let (Some(state), Ok(id)) = (awaiting, self.replica.read(|ledger| ledger.resolve(id))) {
             let arrived =
                 || self.replica.read(|ledger| ledger.find(id).map_or(true, |job| job.shown_state() >= state));
-            self.bells.wait(Topic::Job(id), JOB_HOLD, arrived).await;
+            self.actors.await_job(id, JOB_HOLD, arrived).await;
         }
         let mut detail =
             self.read(|ledger| views::job_detail(ledger, &*ledger.find(ledger.resolve(id)?)?)).await?;

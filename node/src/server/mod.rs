@@ -1,8 +1,6 @@
 //! A server: one replica of the ledger, its actors, and the calls that it answers.
 
-mod agents;
 mod audit;
-mod bells;
 mod clients;
 mod queue_views;
 mod submit;
@@ -13,15 +11,12 @@ use std::sync::{Arc, Mutex};
 use anyhow::{Context, Result, anyhow, bail};
 use berth_actors::Actors;
 use berth_net::api::*;
-use berth_net::config::Config;
-use berth_net::{Call, Endpoint, Incoming, Responded, Role};
+use berth_net::{Call, Dialer, Endpoint, Incoming, Responded, Role};
 use berth_raft::Replica;
 use berth_sched::machine::Machine;
 use tokio::runtime::{Builder, Handle};
 
-use self::agents::Forward;
 use self::audit::ShowCheckpoint;
-use self::bells::Bells;
 use self::clients::PAGE;
 use crate::cli::read_graph;
 use crate::daemon::{Daemon, StopSignals};
@@ -30,8 +25,6 @@ struct Server {
     replica: Replica,
     actors: Actors,
     endpoint: Endpoint,
-    config: Config,
-    bells: Bells,
     /// For telling whether a job could ever run.
     empty_machine: Mutex<Option<Arc<Machine>>>,
 }
@@ -67,38 +60,25 @@ async fn serve(daemon: &Daemon, matching: &Handle) -> Result<()> {
     let actors = matching.spawn(Actors::start(replica.clone(), config.clone(), inventory)).await??;
     tracing::info!(id, address = own.address, "server started");
 
-    let server = Arc::new(Server {
-        replica,
-        actors,
-        endpoint,
-        config,
-        bells: Bells::default(),
-        empty_machine: Mutex::default(),
-    });
+    let server = Arc::new(Server { replica, actors, endpoint, empty_machine: Mutex::default() });
     let answering = server.clone();
     tokio::spawn(server.endpoint.clone().serve(move |incoming| answering.clone().answer(incoming)));
-    tokio::spawn(server.actors.clone().relay_heartbeats());
+    tokio::spawn(server.actors.clone().relay());
     let result = tokio::select! {
-        () = server.bells.ring_for(&server.replica) => Ok(()),
         why = server.replica.stopped() => Err(anyhow!("Raft has stopped: {why}")),
         true = server.replica.has_lost_its_log() => Err(anyhow!(
             "{} is empty, but server {id} has held the log before; put its data back", daemon.dir.display()
         )),
         _ = signals.next() => Ok(()),
     };
-    server.endpoint.close();
     server.replica.shut_down().await;
+    server.endpoint.close();
     result
 }
 
 impl Server {
     async fn answer(self: Arc<Self>, incoming: Incoming) -> Responded {
         match incoming.method() {
-            Actors::METHOD => self.actors.answer(incoming).await,
-            Watch::METHOD => incoming.answer(|call| self.watch(call)).await,
-            Tell::METHOD => incoming.answer(|call| self.tell(call)).await,
-            Hello::METHOD => incoming.answer(|call| self.hello(call)).await,
-            Forward::METHOD => incoming.answer(|call| self.forwarded(call)).await,
             Probe::METHOD => incoming.answer(|call| self.probe(call)).await,
             Submit::METHOD => incoming.answer(|call| self.submit(call)).await,
             DryRun::METHOD => incoming.answer(|call| self.dry_run(call)).await,
@@ -133,7 +113,7 @@ impl Server {
             }
             Audit::METHOD => incoming.answer(|Audit| self.audit()).await,
             ShowCheckpoint::METHOD => incoming.answer(|call| self.show_checkpoint(call)).await,
-            _ => self.replica.answer(incoming).await,
+            _ => self.actors.answer(incoming).await,
         }
     }
 }

@@ -1,16 +1,16 @@
 //! The agent's line to the cluster: one server at a time, and the next when that one fails it.
 
-use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::time::Duration;
 
-use berth_net::api::{Hello, Tell, Watch};
-use berth_net::{Endpoint, Fault, Peer};
 use berth_sched::agent::{Input, Report};
-use tokio::sync::watch;
+use berth_sched::job::Attempt;
+use tokio::sync::{mpsc, watch};
 use tokio::time::sleep;
 
-use super::Node;
+use crate::api::{Hello, Tell, Watch};
+use crate::config::Config;
+use crate::{Dialer, Fault, Peer, codec};
 
 /// How much later than promised a server may answer before it is taken for dead.
 const SLACK: Duration = Duration::from_millis(250);
@@ -18,19 +18,30 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(5);
 const FIRST_PAUSE: Duration = Duration::from_millis(5);
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 
-pub(super) struct Link {
-    node: Arc<Node>,
+pub struct Link {
+    node: String,
     servers: Vec<Peer>,
     current: watch::Sender<usize>,
+    inputs: mpsc::UnboundedSender<Input>,
 }
 
 impl Link {
-    pub(super) fn new(endpoint: &Endpoint, node: Arc<Node>) -> Self {
-        let servers: Vec<Peer> =
-            node.config.servers.iter().map(|server| endpoint.server(&server.address)).collect();
+    /// Orders and acknowledgements go to `inputs`.
+    pub fn new(
+        dialer: &dyn Dialer,
+        config: &Config,
+        node: &str,
+        inputs: mpsc::UnboundedSender<Input>,
+    ) -> Self {
+        let servers: Vec<Peer> = config.servers.iter().map(|server| dialer.server(&server.address)).collect();
         // Agents spread themselves over the servers.
-        let first = RandomState::new().hash_one(&node.name) as usize % servers.len();
-        Self { node, servers, current: watch::Sender::new(first) }
+        let first = u128::from_le_bytes(codec::digest(node.as_bytes())) as usize % servers.len();
+        Self { node: node.to_owned(), servers, current: watch::Sender::new(first), inputs }
+    }
+
+    fn tell(&self, input: Input) {
+        // It fails only while the agent exits.
+        let _ = self.inputs.send(input);
     }
 
     fn server(&self) -> &Peer {
@@ -42,10 +53,10 @@ impl Link {
     }
 
     /// Waits for a leader to name a fresh log index. Fails only if the cluster refuses this agent.
-    pub(super) async fn hello(&self) -> Result<u64, Fault> {
+    pub async fn hello(&self) -> Result<u64, Fault> {
         let mut pause = FIRST_PAUSE;
         loop {
-            match self.server().call(&Hello { node: self.node.name.clone() }, 4 * SLACK).await {
+            match self.server().call(&Hello { node: self.node.clone() }, 4 * SLACK).await {
                 Err(Fault::NotLeader | Fault::Unavailable(_)) => self.move_on(),
                 reply => return reply,
             }
@@ -53,18 +64,13 @@ impl Link {
         }
     }
 
-    /// Fetches orders for ever. Each call is also a heartbeat.
-    pub(super) async fn watch(self: Arc<Self>, floor: u64) {
-        let mut call = Watch {
-            node: self.node.name.clone(),
-            floor,
-            current: false,
-            known: Vec::new(),
-            hold: Duration::ZERO,
-        };
-        let (mut failures, mut pause, mut taken_in) = (0, FIRST_PAUSE, self.node.attempts.subscribe());
+    /// Fetches orders for ever. Each call is also a heartbeat. The agent must set `attempts` after each input.
+    pub async fn watch(self: Arc<Self>, floor: u64, mut attempts: watch::Receiver<Vec<Attempt>>) {
+        let mut call =
+            Watch { node: self.node.clone(), floor, current: false, known: Vec::new(), hold: Duration::ZERO };
+        let (mut failures, mut pause) = (0, FIRST_PAUSE);
         loop {
-            call.known.clone_from(&self.node.attempts.borrow());
+            call.known.clone_from(&attempts.borrow());
             // Large orders on a busy network need longer, so patience grows with each round of failures.
             let slack = SLACK * (1 + failures / self.servers.len() as u32).min(20);
             match self.server().call(&call, call.hold + slack).await {
@@ -75,9 +81,9 @@ impl Link {
                     (failures, pause, call.hold) = (0, FIRST_PAUSE, watched.hold);
                     if let Some(orders) = watched.orders {
                         (call.floor, call.current) = (call.floor.max(orders.index), !orders.partial);
-                        taken_in.mark_unchanged();
-                        self.node.tell(Input::Orders(orders));
-                        let _ = taken_in.changed().await;
+                        attempts.mark_unchanged();
+                        self.tell(Input::Orders(orders));
+                        let _ = attempts.changed().await;
                     }
                 }
                 Err(fault) => {
@@ -93,14 +99,14 @@ impl Link {
     }
 
     /// Sends the latest report until it is acknowledged, for ever.
-    pub(super) async fn report(self: Arc<Self>, mut reports: watch::Receiver<Option<Report>>) {
+    pub async fn report(self: Arc<Self>, mut reports: watch::Receiver<Option<Report>>) {
         let (mut moved, mut pause) = (self.current.subscribe(), FIRST_PAUSE);
         loop {
             let Some(report) = reports.wait_for(Option::is_some).await.ok().and_then(|report| report.clone())
             else {
                 return;
             };
-            let call = Tell { node: self.node.name.clone(), report };
+            let call = Tell { node: self.node.clone(), report };
             moved.mark_unchanged();
             let sent = tokio::select! {
                 reply = self.server().call(&call, CALL_TIMEOUT) => reply.is_ok(),
@@ -112,7 +118,7 @@ impl Link {
             }
             pause = FIRST_PAUSE;
             reports.mark_unchanged();
-            self.node.tell(Input::Acknowledged(call.report));
+            self.tell(Input::Acknowledged(call.report));
             // The report is out of date until the acknowledgement has been taken in.
             let _ = reports.changed().await;
         }

@@ -11,10 +11,10 @@ use tokio::sync::Notify;
 /// Jobs and nodes share bells, so that nothing needs cleaning up. A needless ring costs one check.
 const BELLS: usize = 4099;
 
-pub(super) struct Bells(Vec<Notify>);
+pub(crate) struct Bells(Vec<Notify>);
 
 #[derive(Clone, Copy)]
-pub(super) enum Topic {
+pub(crate) enum Topic {
     Job(JobId),
     Node(VertexId),
 }
@@ -35,7 +35,7 @@ impl Bells {
     }
 
     /// Waits for a condition that only news of the topic can make true, and tells whether it came in time.
-    pub(super) async fn wait(&self, topic: Topic, patience: Duration, condition: impl Fn() -> bool) -> bool {
+    pub(crate) async fn wait(&self, topic: Topic, patience: Duration, condition: impl Fn() -> bool) -> bool {
         let wait = async {
             loop {
                 let rung = self.bell(topic).notified();
@@ -49,7 +49,7 @@ impl Bells {
     }
 
     /// Follows the ledger for as long as it runs.
-    pub(super) async fn ring_for(&self, replica: &Replica) {
+    pub(crate) async fn ring_for(&self, replica: &Replica) {
         let (mut applied, ((), mut feed)) = (replica.applied(), replica.follow(|_| ()));
         while applied.changed().await.is_ok() {
             let Some(updates) = feed.drain(u64::MAX) else {

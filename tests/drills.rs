@@ -1,0 +1,1 @@
+//! Drills, as an admin runs them.

@@ -1,0 +1,1 @@
+//! Operating the group of servers, and recovering from damaged or lost storage.
