@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::{Duration, Instant};
+use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use berth_net::{Fault, ServerId};
 use berth_sched::graph::ShardId;
@@ -12,6 +12,7 @@ use berth_sched::ledger::{self, Command};
 use berth_sched::queue::{Allocator, Plan, Round, Waits};
 use futures_util::future::join_all;
 use ractor::ActorRef;
+use tokio::time::Instant;
 
 use crate::envelope::{self, Batch, Done, Envelope, Epoch, Foresee, Reply, Schedule, Work, misdelivered};
 use crate::shell::{Mail, Worker};
@@ -21,9 +22,6 @@ use crate::{Context, lock};
 /// A host that takes longer loses its shards for a while, so that it never stalls the queue.
 const HOST_TIMEOUT: Duration = Duration::from_millis(400);
 const SHUN: Duration = Duration::from_secs(2);
-
-/// Outlives any one allocator, so that a restarted one is not taken for stale.
-static PASSES: AtomicU64 = AtomicU64::new(0);
 
 pub(crate) struct AllocatorActor {
     context: Arc<Context>,
@@ -54,7 +52,7 @@ impl AllocatorActor {
             epoch: Epoch {
                 term: self.term,
                 leader: replica.id(),
-                pass: PASSES.fetch_add(1, Ordering::Relaxed),
+                pass: self.context.passes.fetch_add(1, Ordering::Relaxed),
             },
             index,
             spread,

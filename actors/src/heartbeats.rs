@@ -1,10 +1,11 @@
 //! Gathers the heartbeats of the agents attached to this server, and passes them to the leader in one message.
 
 use std::collections::BTreeSet;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use berth_net::Fault;
 use berth_sched::graph::VertexId;
+use tokio::time::Instant;
 
 use crate::envelope::Heard;
 use crate::{Context, lock};

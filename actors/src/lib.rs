@@ -20,6 +20,7 @@ mod supervisor;
 mod tests;
 
 use std::collections::BTreeMap;
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -51,6 +52,8 @@ struct Context {
     mailboxes: Mutex<BTreeMap<Office, ActorRef<Mail>>>,
     /// Sends even local messages over the network, to show that all of them can travel.
     always_quic: bool,
+    /// Outlives any one allocator, so that a restarted one is not taken for stale.
+    passes: AtomicU64,
     spread: Mutex<Spread>,
     heartbeats: Mutex<Heartbeats>,
     bells: Bells,
@@ -72,13 +75,14 @@ impl Actors {
         inventory: Option<Inventory>,
         always_quic: bool,
     ) -> Result<Self, ractor::SpawnErr> {
-        let (mailboxes, spread, heartbeats, bells) = Default::default();
+        let (mailboxes, passes, spread, heartbeats, bells) = Default::default();
         let context = Arc::new(Context {
             replica,
             config,
             inventory,
             mailboxes,
             always_quic,
+            passes,
             spread,
             heartbeats,
             bells,

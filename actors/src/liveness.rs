@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use berth_net::Fault;
 use berth_sched::graph::VertexId;
 use berth_sched::ledger::Command;
 use ractor::ActorRef;
+use tokio::time::Instant;
 
 use crate::Context;
 use crate::envelope::{Envelope, Heard, Reply, misdelivered};

@@ -1,10 +1,11 @@
 //! The leader's chores: setting a new cluster up, and letting time pass in the ledger through the log.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use berth_sched::ledger::{Command, Ledger};
 use ractor::ActorRef;
+use tokio::time::Instant;
 
 use crate::Context;
 use crate::shell::{Mail, Worker};
