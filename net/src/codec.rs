@@ -83,8 +83,35 @@ impl Format {
     }
 }
 
-/// The first half of SHA-256.
+/// The first half of SHA-256, of whatever is written to it.
+pub struct Digest(ring::digest::Context);
+
+impl Default for Digest {
+    fn default() -> Self {
+        Self(ring::digest::Context::new(&ring::digest::SHA256))
+    }
+}
+
+impl Digest {
+    pub fn finish(self) -> [u8; 16] {
+        let full = self.0.finish();
+        std::array::from_fn(|index| full.as_ref()[index])
+    }
+}
+
+impl std::io::Write for Digest {
+    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+        self.0.update(bytes);
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
+}
+
 pub fn digest(bytes: &[u8]) -> [u8; 16] {
-    let full = ring::digest::digest(&ring::digest::SHA256, bytes);
-    std::array::from_fn(|index| full.as_ref()[index])
+    let mut digest = Digest::default();
+    digest.0.update(bytes);
+    digest.finish()
 }

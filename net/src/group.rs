@@ -5,10 +5,16 @@ use serde::{Deserialize, Serialize};
 use crate::Role::Admin;
 use crate::{ServerId, call};
 
-/// Asks the leader to hand over to a server. The reply means that it leads.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct StepDown {
-    pub to: ServerId,
+/// Asks the leader to hand over, unless that has happened already. The reply says who leads.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum StepDown {
+    /// From this server to the most up-to-date of the other voters.
+    From(ServerId),
+    To(ServerId),
 }
 
-call!(StepDown, "step-down" -> (), by Admin);
+#[derive(Debug, Serialize, Deserialize)]
+pub struct WhoLeads;
+
+call!(WhoLeads, "who-leads" -> ServerId, by Admin);
+call!(StepDown, "step-down" -> ServerId, by Admin);

@@ -1,23 +1,29 @@
 //! The ledger, replicated: openraft over sled and QUIC. openraft's types stay inside this crate.
 
 mod disk;
+mod inbox;
 mod log;
 mod machine;
+mod members;
 mod network;
 mod replica;
 mod snapshot;
 mod stored;
 #[cfg(test)]
 mod tests;
+mod upkeep;
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use berth_sched::ledger::{Entry, Response};
 use openraft::type_config::alias;
+use openraft_rt::deterministic_rng::DeterministicRng;
 use serde::{Deserialize, Serialize};
 
-pub use self::machine::{Checkpoint, Feed, Update};
+#[cfg(any(test, feature = "simulation"))]
+pub use self::disk::ModelDisk;
+pub use self::machine::{Applied, Checkpoint, Feed, Update};
 pub use self::replica::{Replica, Standing};
 
 /// A ledger entry on its way through Raft.
@@ -31,13 +37,18 @@ impl fmt::Display for Proposal {
     }
 }
 
-openraft::declare_raft_types!(Types: D = Proposal, R = Response);
+openraft::declare_raft_types!(Types: D = Proposal, R = Response, AsyncRuntime = Runtime);
 
+/// Election timeouts come from a seed, so that a simulation can repeat them.
+type Runtime = DeterministicRng<openraft::TokioRuntime>;
 type Raft = openraft::Raft<Types, machine::StateMachine>;
 type LogEntry = alias::EntryOf<Types>;
 type LogId = alias::LogIdOf<Types>;
 type Vote = alias::VoteOf<Types>;
 type Members = alias::StoredMembershipOf<Types>;
 type SnapshotMeta = alias::SnapshotMetaOf<Types>;
-/// The data is the whole snapshot file.
-type Snapshot = alias::SnapshotOf<Types, Vec<u8>>;
+type Snapshot = alias::SnapshotOf<Types, snapshot::Image>;
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

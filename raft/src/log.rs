@@ -2,7 +2,6 @@
 
 use std::io;
 use std::ops::{Bound, Range, RangeBounds};
-use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -10,7 +9,7 @@ use openraft::storage::{IOFlushed, RaftLogStorage};
 use openraft::{LogState, RaftLogReader};
 use serde::de::DeserializeOwned;
 
-use crate::disk::Disk;
+use crate::disk::{Disk, Edit, about, damage};
 use crate::stored::{self, Ballot, Position};
 use crate::{LogEntry, LogId, Types, Vote};
 
@@ -21,22 +20,46 @@ const MAX_APPEND_BYTES: usize = 1 << 20;
 
 #[derive(Clone)]
 pub(crate) struct Log {
-    disk: Disk,
+    disk: Arc<dyn Disk>,
     /// Entries before this index are purged, though they may still be on disk.
     first: Arc<AtomicU64>,
 }
 
 impl Log {
-    pub(crate) fn open(dir: &Path) -> io::Result<Self> {
-        let log = Self { disk: Disk::open(dir)?, first: Arc::default() };
-        if let Some(purged) = log.setting::<Position>(PURGED)? {
-            log.drop_before(purged.index + 1);
+    /// Reads every record, so that damage is found now. The snapshot holds the entries before `needed`.
+    pub(crate) fn open(disk: Arc<dyn Disk>, needed: u64) -> io::Result<Self> {
+        let log = Self { disk, first: Arc::default() };
+        let first = log.setting::<Position>(PURGED)?.map_or(0, |purged| purged.index + 1);
+        if first > needed {
+            let gap = format!("it is missing or old: nothing holds entries {needed} to {}", first - 1);
+            return Err(about(log.disk.path().join("snapshot"))(damage(gap)));
         }
+        log.check(first).map_err(about(log.disk.path().join("log/db")))?;
+        log.drop_before(first);
         Ok(log)
     }
 
+    fn check(&self, mut next: u64) -> io::Result<()> {
+        self.setting::<Ballot>(VOTE)?;
+        let end = self.disk.end()?;
+        while next < end {
+            let unreadable =
+                |error: io::Error| io::Error::new(error.kind(), format!("from entry {next}: {error}"));
+            let entries = self.read(next..end, MAX_APPEND_BYTES).map_err(unreadable)?;
+            let whole =
+                entries.iter().zip(next..).take_while(|(entry, due)| entry.log_id.index == *due).count();
+            if whole == 0 {
+                return Err(damage(format!("entry {next} is missing")));
+            }
+            next += whole as u64;
+        }
+        Ok(())
+    }
+
     fn setting<T: DeserializeOwned>(&self, name: &str) -> io::Result<Option<T>> {
-        Ok(self.disk.setting(name)?.map(|bytes| stored::decode(&bytes)).transpose()?)
+        let decode =
+            |bytes: Vec<u8>| stored::decode(&bytes).map_err(|error| damage(format!("{name}: {error}")));
+        self.disk.setting(name)?.map(decode).transpose()
     }
 
     fn drop_before(&self, index: u64) {
@@ -50,7 +73,7 @@ impl Log {
         // A purge that began meanwhile may have taken some of a record's chunks.
         records.retain(|(index, _)| *index >= self.first.load(Ordering::SeqCst));
         let decode = |(index, record): (u64, Vec<u8>)| {
-            stored::decode_entry(&record).map_err(|error| io::Error::other(format!("entry {index}: {error}")))
+            stored::decode_entry(&record).map_err(|error| damage(format!("entry {index}: {error}")))
         };
         records.into_iter().map(decode).collect()
     }
@@ -85,9 +108,9 @@ impl RaftLogStorage<Types> for Log {
 
     async fn get_log_state(&mut self) -> io::Result<LogState<Types>> {
         let last_purged_log_id = self.setting::<Position>(PURGED)?.map(LogId::from);
-        let last =
-            self.disk.last_index()?.map(|index| self.read(index..index + 1, usize::MAX)).transpose()?;
-        let last_log_id = last.and_then(|entries| Some(entries.first()?.log_id)).or(last_purged_log_id);
+        let end = self.disk.end()?;
+        let last = self.read(end.saturating_sub(1)..end, usize::MAX)?;
+        let last_log_id = last.first().map(|entry| entry.log_id).or(last_purged_log_id);
         Ok(LogState { last_purged_log_id, last_log_id })
     }
 
@@ -96,7 +119,7 @@ impl RaftLogStorage<Types> for Log {
     }
 
     async fn save_vote(&mut self, vote: &Vote) -> io::Result<()> {
-        self.disk.set(VOTE, stored::encode(&Ballot::from(vote))?)?;
+        self.disk.write(Edit::Set(VOTE, stored::encode(&Ballot::from(vote))?))?;
         self.disk.synced().await
     }
 
@@ -106,18 +129,18 @@ impl RaftLogStorage<Types> for Log {
         flushed: IOFlushed<Types>,
     ) -> io::Result<()> {
         let encode = |entry: LogEntry| Ok((entry.log_id.index, stored::encode_entry(&entry)?));
-        self.disk.append(&entries.into_iter().map(encode).collect::<io::Result<Vec<_>>>()?)?;
-        self.disk.sync(|result| flushed.io_completed(result));
+        self.disk.write(Edit::Append(entries.into_iter().map(encode).collect::<io::Result<_>>()?))?;
+        self.disk.sync(Box::new(|result| flushed.io_completed(result)));
         Ok(())
     }
 
     async fn truncate_after(&mut self, last: Option<LogId>) -> io::Result<()> {
-        self.disk.truncate(last.map_or(0, |last| last.index + 1))?;
+        self.disk.write(Edit::Truncate(last.map_or(0, |last| last.index + 1)))?;
         self.disk.synced().await
     }
 
     async fn purge(&mut self, last: LogId) -> io::Result<()> {
-        self.disk.set(PURGED, stored::encode(&Position::from(last))?)?;
+        self.disk.write(Edit::Set(PURGED, stored::encode(&Position::from(last))?))?;
         self.disk.synced().await?;
         self.drop_before(last.index + 1);
         Ok(())

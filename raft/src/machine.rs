@@ -1,31 +1,48 @@
 //! Applies committed entries to the ledger, and tells this server's listeners what changed.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::io;
-use std::path::Path;
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
-use berth_net::codec;
-use berth_sched::ledger::{Command, Event, Ledger, Record, Reply, Response};
+use berth_net::ServerId;
+use berth_net::codec::Digest;
+use berth_sched::ledger::{Command, Entry, Event, Ledger, Record, Reply, Response};
 use futures_util::{Stream, TryStreamExt};
 use openraft::storage::{EntryResponder, RaftStateMachine};
 use openraft::{EntryPayload, RaftSnapshotBuilder};
 use serde::{Deserialize, Serialize};
 use tokio::sync::broadcast::{self, error::TryRecvError};
 use tokio::sync::watch;
-use tokio::task::spawn_blocking;
 
-use crate::snapshot::{self, SnapshotFile};
+use crate::disk::Disk;
+use crate::snapshot::{self, Image, Shelf};
 use crate::{LogEntry, LogId, Members, Proposal, Snapshot, SnapshotMeta, Types};
 
 /// A listener that falls further behind than this starts again from the ledger.
 const FEED_CAPACITY: usize = 1 << 14;
 const CHECKPOINTS_KEPT: usize = 16;
 
-/// What the state machine shares with the rest of its server.
+/// What the state machine shares with the rest of its server. It outlives a Raft whose disk fails.
 pub(crate) struct Shared {
     state: RwLock<State>,
     pub(crate) applied: watch::Sender<u64>,
+    pub(crate) shelf: Shelf,
+    witness: Option<Witness>,
+}
+
+pub(crate) type Witness = Box<dyn Fn(Applied<'_>) + Send + Sync>;
+
+/// A log entry that has just been applied, before anyone is told.
+pub struct Applied<'a> {
+    pub index: u64,
+    pub term: u64,
+    /// `None` for Raft's own entries.
+    pub entry: Option<&'a Arc<Entry>>,
+    /// As of this entry. There are two sets during a change.
+    pub voters: &'a [BTreeSet<ServerId>],
+    pub response: &'a Response,
+    pub events: &'a [Event],
+    pub ledger: &'a Ledger,
 }
 
 pub(crate) struct State {
@@ -75,6 +92,13 @@ impl Feed {
 }
 
 impl Shared {
+    pub(crate) fn load(disk: Arc<dyn Disk>, witness: Option<Witness>) -> io::Result<Self> {
+        let shelf = Shelf::new(disk);
+        let (_, ledger) = shelf.load()?;
+        let applied = watch::Sender::new(ledger.index());
+        Ok(Self { state: RwLock::new(State::new(ledger)), applied, shelf, witness })
+    }
+
     pub(crate) fn read(&self) -> RwLockReadGuard<'_, State> {
         self.state.read().unwrap_or_else(PoisonError::into_inner)
     }
@@ -93,45 +117,85 @@ impl State {
         Feed { updates: self.updates.subscribe(), peeked: None }
     }
 
-    fn apply(&mut self, entry: &LogEntry) -> io::Result<Response> {
-        let index = entry.log_id.index;
-        let EntryPayload::Normal(Proposal(entry)) = &entry.payload else {
+    fn apply(&mut self, index: u64, entry: Option<&Arc<Entry>>) -> io::Result<(Response, Vec<Event>)> {
+        let Some(entry) = entry else {
             self.ledger.advance(index);
-            return Ok(Ok(Reply::Done));
+            return Ok((Ok(Reply::Done), Vec::new()));
         };
-        let (response, events) = self.ledger.apply(index, entry);
+        let outcome = self.ledger.apply(index, entry);
         if matches!(entry.command, Command::Checkpoint) {
-            let digest = codec::digest(&snapshot::encode(&SnapshotMeta::default(), self.ledger.records())?);
+            let mut digest = Digest::default();
+            snapshot::write(&mut digest, &SnapshotMeta::default(), self.ledger.records())?;
+            let checkpoint = Checkpoint { digest: digest.finish(), problems: self.ledger.audit() };
             self.checkpoints.truncate(CHECKPOINTS_KEPT - 1);
-            self.checkpoints.push_front((index, Checkpoint { digest, problems: self.ledger.audit() }));
+            self.checkpoints.push_front((index, checkpoint));
         }
-        if !events.is_empty() {
-            // It fails only when nobody listens.
-            let _ = self.updates.send(Arc::new(Update { index, events }));
-        }
-        Ok(response)
+        Ok(outcome)
     }
 }
 
 /// The ledger lives in memory. After a restart it is the last snapshot plus the log.
 pub(crate) struct StateMachine {
-    pub(crate) shared: Arc<Shared>,
+    shared: Arc<Shared>,
     meta: SnapshotMeta,
-    file: SnapshotFile,
 }
 
 impl StateMachine {
-    pub(crate) fn open(dir: &Path) -> io::Result<Self> {
-        let file = SnapshotFile::new(dir);
-        let (meta, ledger) =
-            file.read()?.map(|saved| snapshot::decode(&saved.snapshot)).transpose()?.unwrap_or_default();
-        let applied = watch::Sender::new(ledger.index());
-        Ok(Self { shared: Arc::new(Shared { state: RwLock::new(State::new(ledger)), applied }), meta, file })
+    /// Starts from the snapshot. The ledger may be further on, and then it waits there for the log.
+    pub(crate) fn open(shared: Arc<Shared>) -> io::Result<Self> {
+        let meta = shared.shelf.current()?.map(|snapshot| snapshot.meta).unwrap_or_default();
+        let machine = Self { shared, meta };
+        if machine.next_index() > machine.shared.read().ledger.index() + 1 {
+            machine.adopt(machine.shared.shelf.load()?.1);
+        }
+        Ok(machine)
+    }
+
+    pub(crate) fn next_index(&self) -> u64 {
+        self.meta.last_log_id.map_or(0, |last| last.index + 1)
+    }
+
+    fn adopt(&self, ledger: Ledger) {
+        let (mut state, index) = (self.shared.write(), ledger.index());
+        if index >= state.ledger.index() {
+            *state = State::new(ledger);
+            drop(state);
+            self.shared.applied.send_replace(index);
+        }
+    }
+
+    fn apply_one(&mut self, LogEntry { log_id, payload }: LogEntry) -> io::Result<Response> {
+        self.meta.last_log_id = Some(log_id);
+        let entry = match payload {
+            EntryPayload::Normal(Proposal(entry)) => Some(entry),
+            EntryPayload::Blank => None,
+            EntryPayload::Membership(members) => {
+                self.meta.last_membership = Members::new(Some(log_id), members);
+                None
+            }
+        };
+        let (mut state, index, entry) = (self.shared.write(), log_id.index, entry.as_ref());
+        if index <= state.ledger.index() && state.ledger.index() > 0 {
+            return Ok(Ok(Reply::Done));
+        }
+        let (response, events) = state.apply(index, entry)?;
+        if let Some(witness) = &self.shared.witness {
+            let (term, voters) = (log_id.leader_id.term, self.meta.last_membership.get_joint_config());
+            let (response, events, ledger) = (&response, &events, &state.ledger);
+            witness(Applied { index, term, entry, voters, response, events, ledger });
+        }
+        if !events.is_empty() {
+            // It fails only when nobody listens.
+            let _ = state.updates.send(Arc::new(Update { index, events }));
+        }
+        drop(state);
+        self.shared.applied.send_replace(index);
+        Ok(response)
     }
 }
 
 impl RaftStateMachine<Types> for StateMachine {
-    type SnapshotData = Vec<u8>;
+    type SnapshotData = Image;
     type SnapshotBuilder = Builder;
 
     async fn applied_state(&mut self) -> io::Result<(Option<LogId>, Members)> {
@@ -143,12 +207,7 @@ impl RaftStateMachine<Types> for StateMachine {
         mut entries: S,
     ) -> io::Result<()> {
         while let Some((entry, responder)) = entries.try_next().await? {
-            let response = self.shared.write().apply(&entry)?;
-            self.meta.last_log_id = Some(entry.log_id);
-            if let EntryPayload::Membership(members) = entry.payload {
-                self.meta.last_membership = Members::new(Some(entry.log_id), members);
-            }
-            self.shared.applied.send_replace(entry.log_id.index);
+            let response = self.apply_one(entry)?;
             if let Some(responder) = responder {
                 responder.send(response);
             }
@@ -156,31 +215,25 @@ impl RaftStateMachine<Types> for StateMachine {
         Ok(())
     }
 
-    async fn get_snapshot_builder(&mut self) -> Builder {
-        Builder {
-            meta: self.meta.clone(),
-            records: self.shared.read().ledger.records().collect(),
-            file: self.file.clone(),
-        }
+    async fn try_create_snapshot_builder(&mut self, force: bool) -> Option<Builder> {
+        let in_step = self.shared.read().ledger.index() < self.next_index();
+        if in_step || force { Some(self.get_snapshot_builder().await) } else { None }
     }
 
-    async fn install_snapshot(&mut self, meta: &SnapshotMeta, bytes: Vec<u8>) -> io::Result<()> {
-        let (file, snapshot) = (self.file.clone(), Snapshot { meta: meta.clone(), snapshot: bytes });
-        let install = move || {
-            let (_, ledger) = snapshot::decode(&snapshot.snapshot)?;
-            file.write(&snapshot).map(|()| ledger)
-        };
-        let ledger = spawn_blocking(install).await??;
-        let index = ledger.index();
-        *self.shared.write() = State::new(ledger);
+    async fn get_snapshot_builder(&mut self) -> Builder {
+        let records = self.shared.read().ledger.records().collect();
+        Builder { meta: self.meta.clone(), records, shelf: self.shared.shelf.clone() }
+    }
+
+    async fn install_snapshot(&mut self, meta: &SnapshotMeta, image: Image) -> io::Result<()> {
         self.meta = meta.clone();
-        self.shared.applied.send_replace(index);
+        let (shelf, meta) = (self.shared.shelf.clone(), meta.clone());
+        self.adopt(self.shared.shelf.disk.offload(move || shelf.install(&meta, image)).await?);
         Ok(())
     }
 
     async fn get_current_snapshot(&mut self) -> io::Result<Option<Snapshot>> {
-        let file = self.file.clone();
-        spawn_blocking(move || file.read()).await?
+        self.shared.shelf.current()
     }
 }
 
@@ -188,18 +241,15 @@ impl RaftStateMachine<Types> for StateMachine {
 pub(crate) struct Builder {
     meta: SnapshotMeta,
     records: Vec<Record>,
-    file: SnapshotFile,
+    shelf: Shelf,
 }
 
 impl RaftSnapshotBuilder<Types> for Builder {
-    type SnapshotData = Vec<u8>;
+    type SnapshotData = Image;
 
     async fn build_snapshot(&mut self) -> io::Result<Snapshot> {
-        let (meta, records, file) = (self.meta.clone(), std::mem::take(&mut self.records), self.file.clone());
-        let build = move || {
-            let snapshot = Snapshot { snapshot: snapshot::encode(&meta, records)?, meta };
-            file.write(&snapshot).map(|()| snapshot)
-        };
-        spawn_blocking(build).await?
+        let (meta, records, shelf) =
+            (self.meta.clone(), std::mem::take(&mut self.records), self.shelf.clone());
+        self.shelf.disk.offload(move || shelf.save(meta, records)).await
     }
 }

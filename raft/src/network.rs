@@ -1,13 +1,12 @@
 //! Raft's messages over QUIC. Only servers may send them.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::io::{self, Read};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use berth_net::Role::Server;
-use berth_net::group::StepDown;
-use berth_net::{Call, Dialer, Fault, Incoming, Peer, Responded, ServerId, call};
-use openraft::async_runtime::WatchReceiver;
+use berth_net::{Call, Dialer, Fault, Peer, ServerId, call};
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
 use openraft::network::RPCOption;
 use openraft::raft::{
@@ -17,40 +16,50 @@ use openraft::raft::{
 use openraft::{BasicNode, RaftNetworkFactory, RaftNetworkV2};
 use serde::{Deserialize, Serialize};
 
-use crate::{Raft, Snapshot, Types, Vote, snapshot};
+use crate::disk::{Blob, Disk};
+use crate::snapshot::Image;
+use crate::{Snapshot, Types, Vote, lock};
 
 /// openraft would allow one heartbeat, which a single slow fsync exceeds.
 const APPEND_TIMEOUT: Duration = Duration::from_secs(2);
 const CHUNK_TIMEOUT: Duration = Duration::from_secs(60);
-const CHUNK_BYTES: usize = 1 << 20;
+const CHUNK_BYTES: u64 = 1 << 20;
 
 #[derive(Serialize, Deserialize)]
-struct Append(AppendEntriesRequest<Types>);
+pub(crate) struct Append(pub(crate) AppendEntriesRequest<Types>);
 
 #[derive(Serialize, Deserialize)]
-struct Canvass {
-    request: VoteRequest<Types>,
+pub(crate) struct Canvass {
+    pub(crate) request: VoteRequest<Types>,
     /// A pre-vote asks without changing anyone's term.
-    binding: bool,
+    pub(crate) binding: bool,
 }
 
 #[derive(Serialize, Deserialize)]
-struct Transfer(TransferLeaderRequest<Types>);
+pub(crate) struct Transfer(pub(crate) TransferLeaderRequest<Types>);
 
 #[derive(Serialize, Deserialize)]
-struct Chunk {
-    vote: Vote,
-    offset: usize,
+pub(crate) struct Chunk {
+    pub(crate) vote: Vote,
+    pub(crate) offset: u64,
     #[serde(with = "serde_bytes")]
-    bytes: Vec<u8>,
-    last: bool,
+    pub(crate) bytes: Vec<u8>,
+    pub(crate) last: bool,
 }
 
-/// Asks the leader for the last index that a server has confirmed to it.
+/// Asks what the leader knows of a server. Any other has no answer.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Confirmed(pub(crate) ServerId);
+pub(crate) struct Locate(pub(crate) ServerId);
 
-call!(Confirmed, "raft.confirmed" -> Option<u64>, by Server(_));
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Place {
+    pub(crate) term: u64,
+    pub(crate) is_member: bool,
+    /// The last index that it has confirmed.
+    pub(crate) confirmed: Option<u64>,
+}
+
+call!(Locate, "raft.locate" -> Option<Place>, by Server(_));
 call!(Append, "raft.append" -> AppendEntriesResponse<Types>, by Server(_));
 call!(Canvass, "raft.vote" -> VoteResponse<Types>, by Server(_));
 call!(Transfer, "raft.transfer" -> TransferLeaderResponse<Types>, by Server(_));
@@ -69,20 +78,36 @@ impl Peers {
     }
 
     pub(crate) fn get(&self, address: &str) -> Peer {
-        let mut known = self.known.lock().unwrap_or_else(PoisonError::into_inner);
-        known.entry(address.to_owned()).or_insert_with(|| self.dialer.server(address)).clone()
+        lock(&self.known).entry(address.to_owned()).or_insert_with(|| self.dialer.server(address)).clone()
     }
 }
 
-impl RaftNetworkFactory<Types> for Peers {
+/// Snapshots go from the disk to the peers.
+pub(crate) struct Links(pub(crate) Peers, pub(crate) Arc<dyn Disk>);
+
+impl RaftNetworkFactory<Types> for Links {
     type Network = Link;
 
     async fn new_client(&mut self, _: ServerId, node: &BasicNode) -> Link {
-        Link(self.get(&node.addr))
+        Link(self.0.get(&node.addr), self.1.clone())
     }
 }
 
-pub(crate) struct Link(Peer);
+pub(crate) struct Link(Peer, Arc<dyn Disk>);
+
+/// A piece of a file, and whether it is the last.
+pub(crate) async fn piece(
+    disk: &Arc<dyn Disk>,
+    file: Arc<dyn Blob>,
+    offset: u64,
+) -> io::Result<(Vec<u8>, bool)> {
+    let read = move || {
+        let mut bytes = Vec::new();
+        let count = file.at(offset).take(CHUNK_BYTES).read_to_end(&mut bytes)?;
+        Ok((bytes, (count as u64) < CHUNK_BYTES))
+    };
+    disk.offload(read).await
+}
 
 impl Link {
     async fn send<C: Call>(&self, call: C, timeout: Duration) -> Result<C::Reply, Unreachable<Types>> {
@@ -93,7 +118,7 @@ impl Link {
 type Sent<T> = Result<T, RPCError<Types>>;
 
 impl RaftNetworkV2<Types> for Link {
-    type SnapshotData = Vec<u8>;
+    type SnapshotData = Image;
 
     async fn append_entries(
         &mut self,
@@ -130,90 +155,25 @@ impl RaftNetworkV2<Types> for Link {
         cancel: impl Future<Output = ReplicationClosed> + Send + 'static,
         _: RPCOption,
     ) -> Result<SnapshotResponse<Types>, StreamingError<Types>> {
+        let (Image::Kept(file) | Image::Arrived(file, _)) = snapshot.snapshot;
         let send = async {
-            let mut reply = None;
-            for (offset, bytes) in (0..).step_by(CHUNK_BYTES).zip(snapshot.snapshot.chunks(CHUNK_BYTES)) {
-                let last = offset + bytes.len() == snapshot.snapshot.len();
-                reply = self.send(Chunk { vote, offset, bytes: bytes.to_vec(), last }, CHUNK_TIMEOUT).await?;
+            let mut offset = 0;
+            loop {
+                let (bytes, last) =
+                    piece(&self.1, file.clone(), offset).await.map_err(|error| Unreachable::new(&error))?;
+                match self.send(Chunk { vote, offset, bytes, last }, CHUNK_TIMEOUT).await? {
+                    Some(reply) => return Ok(reply),
+                    None if last => {
+                        return Err(Unreachable::new(&Fault::unavailable("it was not installed")));
+                    }
+                    None => offset += CHUNK_BYTES,
+                }
             }
-            reply.ok_or_else(|| Unreachable::new(&Fault::unavailable("the snapshot was not installed")))
         };
         tokio::select! {
+            biased;
             reply = send => Ok(reply?),
             closed = cancel => Err(closed.into()),
         }
-    }
-}
-
-/// The receiving side.
-pub(crate) struct Inbox {
-    raft: Raft,
-    /// The snapshot that is arriving, and who sends it.
-    arriving: Mutex<(Option<Vote>, Vec<u8>)>,
-}
-
-impl Inbox {
-    pub(crate) fn new(raft: Raft) -> Self {
-        Self { raft, arriving: Mutex::default() }
-    }
-
-    pub(crate) async fn answer(&self, incoming: Incoming) -> Responded {
-        let raft = &self.raft;
-        match incoming.method() {
-            Append::METHOD => {
-                incoming
-                    .answer(async |Append(request)| {
-                        raft.append_entries(request).await.map_err(Fault::unavailable)
-                    })
-                    .await
-            }
-            Canvass::METHOD => incoming.answer(|canvass| self.vote(canvass)).await,
-            Transfer::METHOD => {
-                incoming
-                    .answer(async |Transfer(request)| {
-                        raft.handle_transfer_leader(request).await.map_err(Fault::unavailable)
-                    })
-                    .await
-            }
-            Confirmed::METHOD => incoming.answer(async |Confirmed(id)| Ok(self.confirmed(id))).await,
-            StepDown::METHOD => incoming.answer(|StepDown { to }| self.step_down(to)).await,
-            Chunk::METHOD => incoming.answer(|chunk| self.receive(chunk)).await,
-            _ => incoming.unknown(),
-        }
-    }
-
-    async fn step_down(&self, to: ServerId) -> Result<(), Fault> {
-        self.raft.trigger().transfer_leader(to).await.map_err(Fault::unavailable)?;
-        let handed = self.raft.wait(Some(APPEND_TIMEOUT)).current_leader(to, "step down").await;
-        handed.map(drop).map_err(Fault::unavailable)
-    }
-
-    fn confirmed(&self, id: ServerId) -> Option<u64> {
-        Some(self.raft.metrics().borrow_watched().replication.as_ref()?.get(&id)?.as_ref()?.index)
-    }
-
-    async fn vote(&self, Canvass { request, binding }: Canvass) -> Result<VoteResponse<Types>, Fault> {
-        if binding { self.raft.vote(request).await } else { self.raft.pre_vote(request).await }
-            .map_err(Fault::unavailable)
-    }
-
-    async fn receive(&self, chunk: Chunk) -> Result<Option<SnapshotResponse<Types>>, Fault> {
-        let bytes = {
-            let (sender, bytes) = &mut *self.arriving.lock().unwrap_or_else(PoisonError::into_inner);
-            if chunk.offset == 0 {
-                (*sender, *bytes) = (Some(chunk.vote), Vec::new());
-            } else if (*sender, bytes.len()) != (Some(chunk.vote), chunk.offset) {
-                return Err(Fault::unavailable("a piece of the snapshot came out of order"));
-            }
-            bytes.extend(chunk.bytes);
-            if !chunk.last {
-                return Ok(None);
-            }
-            std::mem::take(bytes)
-        };
-        // Raft stops for good if it cannot install a snapshot, so a bad one must not reach it.
-        let check = move || snapshot::decode(&bytes).map(|(meta, _)| Snapshot { meta, snapshot: bytes });
-        let snapshot = tokio::task::spawn_blocking(check).await.map_err(Fault::unavailable)??;
-        self.raft.install_full_snapshot(chunk.vote, snapshot).await.map(Some).map_err(Fault::unavailable)
     }
 }

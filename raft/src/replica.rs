@@ -1,46 +1,42 @@
 //! One server's copy of the ledger, and its way to change it.
 
-use std::collections::BTreeMap;
-use std::io;
-use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use berth_net::codec::MAX_FRAME;
-use berth_net::config::Config;
-use berth_net::{Dialer, Fault, Incoming, Peer, Responded, ServerId};
+use berth_net::{Fault, ServerId};
 use berth_sched::ledger::{Command, Entry, Ledger, Reply, RequestKey};
-use futures_util::StreamExt;
-use futures_util::stream::FuturesUnordered;
 use openraft::async_runtime::WatchReceiver;
-use openraft::errors::{InitializeError, RaftError};
 use openraft::impls::ProgressResponder;
-use openraft::{BasicNode, Instant, ReadPolicy, ServerState, SnapshotPolicy};
+use openraft::{Instant, ReadPolicy, ServerState};
 use tokio::sync::watch;
 use tokio::time::timeout;
 
-use crate::log::Log;
-use crate::machine::{Shared, StateMachine};
-use crate::network::{Confirmed, Inbox, Peers};
+use crate::disk::Disk;
+use crate::inbox::Arriving;
+use crate::machine::Shared;
+use crate::network::Peers;
+use crate::upkeep::{Health, Starter};
 use crate::{Checkpoint, Feed, Proposal, Raft, Types, stored};
 
 /// A leader that has lost its quorum leaves writes and reads hanging.
-const QUORUM_TIMEOUT: Duration = Duration::from_secs(3);
+pub(crate) const QUORUM_TIMEOUT: Duration = Duration::from_secs(3);
 /// Leaves room in a frame for the entries that travel with it.
 const MAX_ENTRY: usize = MAX_FRAME / 2;
-/// Election timeouts, in heartbeats. The longer is also the leader's lease.
-const ELECTION: std::ops::Range<u32> = 3..5;
 
 type Metrics = openraft::RaftMetrics<Types>;
 
 #[derive(Clone)]
 pub struct Replica {
-    id: ServerId,
-    raft: Raft,
-    shared: Arc<Shared>,
-    peers: Peers,
-    inbox: Arc<Inbox>,
-    lease: Duration,
+    pub(crate) id: ServerId,
+    /// Replaced when a failed disk works again.
+    pub(crate) running: watch::Sender<Raft>,
+    pub(crate) health: watch::Sender<Health>,
+    pub(crate) starter: Arc<Starter>,
+    pub(crate) shared: Arc<Shared>,
+    pub(crate) peers: Peers,
+    pub(crate) arriving: Arc<Mutex<Option<Arriving>>>,
+    pub(crate) lease: Duration,
 }
 
 /// This server's place in the group.
@@ -54,56 +50,16 @@ pub struct Standing {
 }
 
 impl Replica {
-    /// Opens or creates the data in `dir`. A new group is made of the config's servers.
-    pub async fn open(
-        id: ServerId,
-        dir: &Path,
-        config: &Config,
-        dialer: impl Dialer + 'static,
-    ) -> io::Result<Self> {
-        let heartbeat = config.raft.heartbeat;
-        let millis = |heartbeats: u32| (heartbeat * heartbeats).as_millis() as u64;
-        let settings = openraft::Config {
-            cluster_name: "berth".into(),
-            heartbeat_interval: millis(1),
-            election_timeout_min: millis(ELECTION.start),
-            election_timeout_max: millis(ELECTION.end),
-            snapshot_policy: SnapshotPolicy::LogsSinceLast(config.raft.snapshot_every),
-            max_in_snapshot_log_to_keep: config.raft.snapshot_every / 4,
-            backoff: "20ms 40ms ...200ms".into(),
-            enable_pre_vote: Some(true),
-            // Otherwise a restarted leader may resume without an election.
-            enable_leader_restore: Some(false),
-            ..Default::default()
-        };
-        let settings = Arc::new(settings.validate().map_err(io::Error::other)?);
-        let (log, machine) = (Log::open(&dir.join("log"))?, StateMachine::open(dir)?);
-        let (shared, peers) = (machine.shared.clone(), Peers::new(dialer));
-        let raft = Raft::new(id, settings, peers.clone(), log, machine).await.map_err(io::Error::other)?;
-        if !raft.is_initialized().await.map_err(io::Error::other)? {
-            let members = config.servers.iter().map(|server| (server.id, BasicNode::new(&server.address)));
-            match raft.initialize(members.collect::<BTreeMap<_, _>>()).await {
-                Ok(()) | Err(RaftError::APIError(InitializeError::NotAllowed(_))) => {}
-                Err(error) => return Err(io::Error::other(error)),
-            }
-        }
-        Ok(Self {
-            id,
-            inbox: Arc::new(Inbox::new(raft.clone())),
-            raft,
-            shared,
-            peers,
-            lease: heartbeat * ELECTION.end,
-        })
-    }
-
     pub fn id(&self) -> ServerId {
         self.id
     }
 
-    /// Answers Raft's own calls.
-    pub async fn answer(&self, incoming: Incoming) -> Responded {
-        self.inbox.answer(incoming).await
+    pub(crate) fn raft(&self) -> Raft {
+        self.running.borrow().clone()
+    }
+
+    pub(crate) fn disk(&self) -> Arc<dyn Disk> {
+        self.shared.shelf.disk.clone()
     }
 
     /// Commits a command if this server leads. After an `Unavailable`, it may yet take effect.
@@ -117,7 +73,8 @@ impl Replica {
         request: Option<RequestKey>,
         command: Command,
     ) -> Result<(u64, Reply), Fault> {
-        let leader = self.raft.as_leader().ok().filter(|_| self.standing().leads).ok_or(Fault::NotLeader)?;
+        let raft = self.raft();
+        let leader = raft.as_leader().ok().filter(|_| self.standing().leads).ok_or(Fault::NotLeader)?;
         let entry = Entry { at: berth_net::now(), request, command };
         if stored::encode(&entry)?.len() > MAX_ENTRY {
             return Err(Fault::Refused(format!(
@@ -127,8 +84,7 @@ impl Replica {
         }
         let (responder, outcome) = ProgressResponder::complete_only();
         let write = async {
-            let write =
-                self.raft.write(Proposal(Arc::new(entry))).with_leader(leader.to_committed_leader_id());
+            let write = raft.write(Proposal(Arc::new(entry))).with_leader(leader.to_committed_leader_id());
             write.responder(responder).await.map_err(Fault::unavailable)?;
             let written = outcome.await.map_err(Fault::unavailable)?.map_err(|_| Fault::NotLeader)?;
             Ok((written.log_id.index, written.data?))
@@ -138,7 +94,7 @@ impl Replica {
 
     /// Returns, on the leader only, once its ledger holds every write acknowledged before the call.
     pub async fn catch_up(&self) -> Result<(), Fault> {
-        let confirmed = timeout(QUORUM_TIMEOUT, self.raft.ensure_linearizable(ReadPolicy::ReadIndex)).await;
+        let confirmed = timeout(QUORUM_TIMEOUT, self.raft().ensure_linearizable(ReadPolicy::ReadIndex)).await;
         confirmed.map_err(|_| no_quorum())?.map(drop).map_err(|_| Fault::NotLeader)
     }
 
@@ -176,8 +132,8 @@ impl Replica {
             .map(|(_, checkpoint)| checkpoint.clone())
     }
 
-    fn metrics<T>(&self, read: impl FnOnce(&Metrics) -> T) -> T {
-        read(&self.raft.metrics().borrow_watched())
+    pub(crate) fn metrics<T>(&self, read: impl FnOnce(&Metrics) -> T) -> T {
+        read(&self.raft().metrics().borrow_watched())
     }
 
     pub fn standing(&self) -> Standing {
@@ -185,10 +141,11 @@ impl Replica {
             let mut voters = metrics.membership_config.voter_ids();
             let alone = metrics.membership_config.voter_ids().count() == 1;
             let backed = alone || metrics.last_quorum_acked.is_some_and(|at| at.elapsed() < self.lease);
+            let runs = metrics.running_state.is_ok();
             Standing {
                 term: metrics.current_term,
-                leader: metrics.current_leader,
-                leads: metrics.state == ServerState::Leader && backed,
+                leader: metrics.current_leader.filter(|_| runs),
+                leads: runs && metrics.state == ServerState::Leader && backed,
                 votes: voters.any(|id| id == self.id),
             }
         })
@@ -196,76 +153,24 @@ impl Replica {
 
     /// Waits until this server's standing satisfies a condition.
     pub async fn wait_for(&self, condition: impl Fn(Standing) -> bool) -> Standing {
-        let mut metrics = self.raft.metrics();
+        let mut running = self.running.subscribe();
         loop {
-            let standing = self.standing();
-            if condition(standing) {
-                return standing;
+            let mut metrics = running.borrow_and_update().metrics();
+            loop {
+                let standing = self.standing();
+                if condition(standing) {
+                    return standing;
+                }
+                tokio::select! {
+                    biased;
+                    _ = running.changed() => break,
+                    Ok(()) = metrics.changed() => {}
+                }
             }
-            if metrics.changed().await.is_err() {
-                std::future::pending::<()>().await;
-            }
-        }
-    }
-
-    /// Every server of the group, in order.
-    pub fn members(&self) -> Vec<ServerId> {
-        self.metrics(|metrics| metrics.membership_config.nodes().map(|(&id, _)| id).collect())
-    }
-
-    /// On the leader: itself, and the servers that have answered it lately.
-    pub fn live_members(&self) -> Vec<ServerId> {
-        let mut members = self.members();
-        self.metrics(|metrics| {
-            let heard = |id: &ServerId| metrics.heartbeat.as_ref().and_then(|heard| *heard.get(id)?);
-            members.retain(|id| *id == self.id || heard(id).is_some_and(|at| at.elapsed() < 2 * self.lease));
-        });
-        members
-    }
-
-    pub fn peer(&self, id: ServerId) -> Result<Peer, Fault> {
-        let address = self.metrics(|metrics| Some(metrics.membership_config.get_node(&id)?.addr.clone()));
-        Ok(self.peers.get(&address.ok_or_else(|| Fault::unavailable(format!("there is no server {id}")))?))
-    }
-
-    /// Whether this server's log is empty although it has confirmed entries before. openraft would leave it so, silently.
-    pub async fn has_lost_its_log(&self) -> bool {
-        let is_empty = || self.metrics(|metrics| metrics.last_log_index <= Some(0));
-        if !is_empty() {
-            return false;
-        }
-        // The members are known once Raft has published its first state.
-        self.wait_for(|standing| standing.votes).await;
-        let ask = async |id| self.peer(id).ok()?.call(&Confirmed(self.id), QUORUM_TIMEOUT).await.ok()?;
-        let mut answers: FuturesUnordered<_> = self.members().into_iter().map(ask).collect();
-        while let Some(confirmed) = answers.next().await {
-            if confirmed > Some(0) {
-                return is_empty();
-            }
-        }
-        false
-    }
-
-    /// Returns only if Raft has stopped, as it does after a storage error, and says why.
-    pub async fn stopped(&self) -> String {
-        let mut metrics = self.raft.metrics();
-        loop {
-            let closed = metrics.changed().await.is_err();
-            match &metrics.borrow_watched().running_state {
-                Err(fatal) => return fatal.to_string(),
-                Ok(()) if closed => return "its task ended".into(),
-                Ok(()) => {}
-            }
-        }
-    }
-
-    pub async fn shut_down(&self) {
-        if let Err(error) = self.raft.shutdown().await {
-            tracing::warn!(%error, "Raft did not stop cleanly");
         }
     }
 }
 
-fn no_quorum() -> Fault {
+pub(crate) fn no_quorum() -> Fault {
     Fault::unavailable("the leader has no answer from a quorum")
 }

@@ -1,18 +1,20 @@
-//! The snapshot file: a version, a header, the ledger's records, and a checksum.
+//! A snapshot: a version, a header and the ledger's records, in blocks that are checked one by one.
 
-use std::io;
-use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::io::{self, Read, Write};
+use std::sync::{Arc, Mutex};
 
-use berth_net::codec::{CodecError, Format};
+use berth_net::codec::Format;
 use berth_sched::ledger::{Ledger, Record};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::disk::write_durably;
-use crate::stored::{self, Group, Position};
-use crate::{LogId, Members, Snapshot, SnapshotMeta};
+use crate::disk::{Blob, Disk, about, damage};
+use crate::stored::{Group, Position};
+use crate::{LogId, Members, Snapshot, SnapshotMeta, lock};
 
 const SNAPSHOT: Format = Format { name: "snapshot", version: 1 };
+/// A block ends with the first record that brings it to this size.
+const BLOCK: usize = 256 << 10;
 
 #[derive(Serialize, Deserialize)]
 struct Header {
@@ -21,64 +23,146 @@ struct Header {
     members: Group,
 }
 
-pub(crate) fn encode(
+/// A block is its length, its bytes and a checksum of every block so far. An empty one is the last.
+pub(crate) fn write(
+    mut file: impl Write,
     meta: &SnapshotMeta,
     records: impl IntoIterator<Item = Record>,
-) -> Result<Vec<u8>, CodecError> {
+) -> io::Result<()> {
     let header = Header {
         last: meta.last_log_id.map(Position::from),
         members_since: meta.last_membership.log_id().map(Position::from),
         members: meta.last_membership.membership().into(),
     };
-    let mut bytes = SNAPSHOT.encode(&header)?;
-    records.into_iter().try_for_each(|record| SNAPSHOT.append(&mut bytes, &record))?;
-    Ok(stored::seal(bytes))
+    let (mut records, mut block, mut sum) =
+        (records.into_iter().fuse(), Vec::new(), crc32fast::Hasher::new());
+    file.write_all(&[SNAPSHOT.version])?;
+    SNAPSHOT.append(&mut block, &header)?;
+    loop {
+        let length = u32::try_from(block.len()).map_err(io::Error::other)?.to_le_bytes();
+        sum.update(&length);
+        sum.update(&block);
+        for part in [&length[..], &block, &sum.clone().finalize().to_le_bytes()] {
+            file.write_all(part)?;
+        }
+        if block.is_empty() {
+            return Ok(());
+        }
+        block.clear();
+        while block.len() < BLOCK
+            && let Some(record) = records.next()
+        {
+            SNAPSHOT.append(&mut block, &record)?;
+        }
+    }
 }
 
-/// The header, and the records still encoded.
-pub(crate) fn open(bytes: &[u8]) -> Result<(SnapshotMeta, &[u8]), CodecError> {
-    // The version comes first: a later one may place its checksum elsewhere.
-    SNAPSHOT.open(bytes)?;
-    let mut rest = SNAPSHOT.open(stored::unseal(SNAPSHOT, bytes)?)?;
-    let header: Header = SNAPSHOT.next(&mut rest)?;
-    let last_membership = Members::new(header.members_since.map(LogId::from), header.members.try_into()?);
-    Ok((SnapshotMeta { last_log_id: header.last.map(LogId::from), last_membership }, rest))
+struct Blocks<R> {
+    file: R,
+    offset: u64,
+    sum: crc32fast::Hasher,
 }
 
-pub(crate) fn decode(bytes: &[u8]) -> Result<(SnapshotMeta, Ledger), CodecError> {
-    let (meta, mut rest) = open(bytes)?;
-    let records = std::iter::from_fn(|| (!rest.is_empty()).then(|| SNAPSHOT.next::<Record>(&mut rest)));
-    let ledger =
-        Ledger::restore(records.collect::<Result<Vec<_>, _>>()?).map_err(|why| SNAPSHOT.malformed(why))?;
-    Ok((meta, ledger))
+impl<R: Read> Blocks<R> {
+    fn open(file: R) -> io::Result<(SnapshotMeta, Self)> {
+        let mut blocks = Self { file, offset: 0, sum: crc32fast::Hasher::new() };
+        SNAPSHOT.open(&blocks.take(1)?)?;
+        let header: Header = blocks.next()?.pop().ok_or_else(|| damage("the snapshot has no header"))?;
+        let last_membership = Members::new(header.members_since.map(LogId::from), header.members.try_into()?);
+        Ok((SnapshotMeta { last_log_id: header.last.map(LogId::from), last_membership }, blocks))
+    }
+
+    /// Fewer at the end of the file. A damaged length claims no more memory than the file has bytes.
+    fn take(&mut self, count: u32) -> io::Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        self.offset += self.file.by_ref().take(count.into()).read_to_end(&mut bytes)? as u64;
+        Ok(bytes)
+    }
+
+    fn next<T: DeserializeOwned>(&mut self) -> io::Result<Vec<T>> {
+        let (start, length) = (self.offset, self.take(4)?);
+        let block = self.take(length.first_chunk().map_or(0, |length| u32::from_le_bytes(*length)))?;
+        self.sum.update(&length);
+        self.sum.update(&block);
+        if self.take(4)? != self.sum.clone().finalize().to_le_bytes() {
+            return Err(damage(format!("the block at offset {start} is damaged or cut short")));
+        }
+        let mut rest = &block[..];
+        std::iter::from_fn(|| (!rest.is_empty()).then(|| Ok(SNAPSHOT.next(&mut rest)?))).collect()
+    }
+}
+
+pub(crate) fn read_meta(file: impl Read) -> io::Result<SnapshotMeta> {
+    Ok(Blocks::open(file)?.0)
+}
+
+pub(crate) fn read(file: impl Read) -> io::Result<(SnapshotMeta, Ledger)> {
+    let ((meta, mut blocks), mut failure) = (Blocks::open(file)?, None);
+    let next = || blocks.next().map_err(|error| failure = Some(error)).ok().filter(|block| !block.is_empty());
+    let ledger = Ledger::restore(std::iter::from_fn(next).flatten());
+    failure.map_or(Ok(()), Err)?;
+    Ok((meta, ledger.map_err(|why| SNAPSHOT.malformed(why))?))
+}
+
+/// A snapshot's data, as openraft passes it around.
+pub(crate) enum Image {
+    Kept(Arc<dyn Blob>),
+    /// A draft from the leader, and the ledger that it proved to hold.
+    Arrived(Arc<dyn Blob>, Box<Ledger>),
 }
 
 /// Where the latest snapshot is kept.
 #[derive(Clone)]
-pub(crate) struct SnapshotFile {
-    path: PathBuf,
+pub(crate) struct Shelf {
+    pub(crate) disk: Arc<dyn Disk>,
     /// What the file covers. A slow build must not overwrite a later snapshot from the leader.
     covers: Arc<Mutex<Option<LogId>>>,
 }
 
-impl SnapshotFile {
-    pub(crate) fn new(dir: &Path) -> Self {
-        Self { path: dir.join("snapshot"), covers: Arc::default() }
+impl Shelf {
+    pub(crate) fn new(disk: Arc<dyn Disk>) -> Self {
+        Self { disk, covers: Arc::default() }
     }
 
-    pub(crate) fn read(&self) -> io::Result<Option<Snapshot>> {
-        match std::fs::read(&self.path) {
-            Ok(snapshot) => Ok(Some(Snapshot { meta: open(&snapshot)?.0, snapshot })),
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-            Err(error) => Err(error),
+    fn open<T>(&self, read: impl FnOnce(Arc<dyn Blob>) -> io::Result<T>) -> io::Result<Option<T>> {
+        let opened = self.disk.snapshot().and_then(|file| file.map(read).transpose());
+        opened.map_err(about(self.disk.path().join("snapshot")))
+    }
+
+    pub(crate) fn load(&self) -> io::Result<(SnapshotMeta, Ledger)> {
+        Ok(self.open(|file| read(file.at(0)))?.unwrap_or_default())
+    }
+
+    pub(crate) fn current(&self) -> io::Result<Option<Snapshot>> {
+        self.open(|file| Ok(Snapshot { meta: read_meta(file.at(0))?, snapshot: Image::Kept(file) }))
+    }
+
+    pub(crate) fn save(
+        &self,
+        meta: SnapshotMeta,
+        records: impl IntoIterator<Item = Record>,
+    ) -> io::Result<Snapshot> {
+        let draft = self.disk.draft()?;
+        write(draft.at(0), &meta, records)?;
+        self.keep(&meta, &*draft)?;
+        Ok(Snapshot { meta, snapshot: Image::Kept(draft) })
+    }
+
+    pub(crate) fn install(&self, meta: &SnapshotMeta, image: Image) -> io::Result<Ledger> {
+        match image {
+            Image::Arrived(draft, ledger) => self.keep(meta, &*draft).map(|()| *ledger),
+            Image::Kept(file) => {
+                let (_, ledger) = read(file.at(0))?;
+                self.save(meta.clone(), ledger.records()).map(|_| ledger)
+            }
         }
     }
 
-    pub(crate) fn write(&self, snapshot: &Snapshot) -> io::Result<()> {
-        let mut covers = self.covers.lock().unwrap_or_else(PoisonError::into_inner);
-        if *covers <= snapshot.meta.last_log_id {
-            write_durably(&self.path, &snapshot.snapshot)?;
-            *covers = snapshot.meta.last_log_id;
+    fn keep(&self, meta: &SnapshotMeta, draft: &dyn Blob) -> io::Result<()> {
+        let mut covers = lock(&self.covers);
+        if *covers <= meta.last_log_id {
+            draft.keep()?;
+            *covers = meta.last_log_id;
         }
         Ok(())
     }

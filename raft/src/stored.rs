@@ -18,13 +18,13 @@ type LeaderId = openraft::type_config::alias::LeaderIdOf<Types>;
 const RECORD: Format = Format { name: "log record", version: 1 };
 
 /// Appends a checksum.
-pub(crate) fn seal(mut bytes: Vec<u8>) -> Vec<u8> {
+fn seal(mut bytes: Vec<u8>) -> Vec<u8> {
     bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
     bytes
 }
 
 /// Checks and removes the checksum.
-pub(crate) fn unseal(format: Format, bytes: &[u8]) -> Result<&[u8], CodecError> {
+fn unseal(format: Format, bytes: &[u8]) -> Result<&[u8], CodecError> {
     let whole =
         bytes.split_last_chunk().filter(|(body, sum)| crc32fast::hash(body) == u32::from_le_bytes(**sum));
     whole.map(|(body, _)| body).ok_or_else(|| format.malformed("its checksum is wrong"))

@@ -15,8 +15,9 @@ use openraft::vote::RaftLeaderId;
 use openraft::{EntryPayload, RaftLogReader, StorageError};
 use tempfile::TempDir;
 
+use crate::disk::Directory;
 use crate::log::Log;
-use crate::machine::StateMachine;
+use crate::machine::{Shared, StateMachine};
 use crate::*;
 
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -26,15 +27,16 @@ struct Fresh;
 impl StoreBuilder<Types, Log, StateMachine, TempDir> for Fresh {
     async fn build(&self) -> Result<(TempDir, Log, StateMachine), StorageError<Types>> {
         let dir = TempDir::new().unwrap();
-        let (log, machine) =
-            (Log::open(&dir.path().join("log")).unwrap(), StateMachine::open(dir.path()).unwrap());
+        let disk = Arc::new(Directory::open(dir.path()).unwrap());
+        let machine = StateMachine::open(Arc::new(Shared::load(disk.clone(), None).unwrap())).unwrap();
+        let log = Log::open(disk, 0).unwrap();
         Ok((dir, log, machine))
     }
 }
 
 #[tokio::test]
 async fn the_store_passes_openrafts_suite() {
-    Suite::test_all(Fresh).await.unwrap();
+    Runtime::scope(0, Suite::test_all(Fresh)).await.unwrap();
 }
 
 fn install() -> Command {
@@ -74,9 +76,9 @@ fn entry(index: u64, command: Command) -> LogEntry {
 fn reopen(dir: &Path) -> Log {
     let deadline = std::time::Instant::now() + PATIENCE;
     loop {
-        match Log::open(dir) {
+        match Directory::open(dir) {
             Err(_) if std::time::Instant::now() < deadline => std::thread::yield_now(),
-            opened => return opened.unwrap(),
+            opened => return Log::open(Arc::new(opened.unwrap()), u64::MAX).unwrap(),
         }
     }
 }
@@ -84,14 +86,14 @@ fn reopen(dir: &Path) -> Log {
 #[tokio::test]
 async fn large_entries_come_back_whole_and_leave_no_unsynced_blobs() {
     let dir = TempDir::new().unwrap();
-    let mut log = Log::open(dir.path()).unwrap();
+    let mut log = reopen(dir.path());
     let entries: Vec<_> =
         (0..300).map(|index| entry(index, submit([10, 4000, 20_000, 300_000][index as usize % 4]))).collect();
     for batch in entries.chunks(7) {
         log.blocking_append(batch.to_vec()).await.unwrap();
     }
     log.purge(entries[99].log_id).await.unwrap();
-    assert_eq!(std::fs::read_dir(dir.path().join("blobs")).unwrap().count(), 0);
+    assert_eq!(std::fs::read_dir(dir.path().join("log/blobs")).unwrap().count(), 0);
     drop(log);
 
     let mut log = reopen(dir.path());
@@ -116,22 +118,30 @@ fn stored_bytes_do_not_change() {
         let EntryPayload::Normal(Proposal(proposal)) = entry.payload else { unreachable!() };
         ledger.apply(entry.log_id.index, &proposal).0.unwrap();
     }
-    records.push(hex(&snapshot::encode(&SnapshotMeta::default(), ledger.records()).unwrap()));
+    records.push(hex(&snapshot_of(&ledger)));
+    if std::env::var_os("BERTH_RECORD").is_some() {
+        return std::fs::write("src/golden.hex", records.join("\n") + "\n").unwrap();
+    }
     assert_eq!(records.join("\n"), include_str!("golden.hex").trim_end());
 }
 
+fn snapshot_of(ledger: &Ledger) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    snapshot::write(&mut bytes, &SnapshotMeta::default(), ledger.records()).unwrap();
+    bytes
+}
+
 #[test]
-fn a_damaged_or_newer_snapshot_is_refused_by_name() {
-    let mut bytes = snapshot::encode(&SnapshotMeta::default(), Ledger::default().records()).unwrap();
-    bytes[3] ^= 1;
-    assert_eq!(
-        snapshot::decode(&bytes).unwrap_err().to_string(),
-        "the snapshot is malformed: its checksum is wrong"
-    );
-    bytes[0] = 7;
-    assert!(
-        snapshot::decode(&bytes).unwrap_err().to_string().starts_with("the snapshot has format version 7")
-    );
+fn a_damaged_short_or_newer_snapshot_is_refused_by_name() {
+    let whole = snapshot_of(&Ledger::default());
+    let refusal = |bytes: &[u8]| snapshot::read(bytes).unwrap_err().to_string();
+    for offset in 1..whole.len() {
+        let mut bytes = whole.clone();
+        bytes[offset] ^= 0x80;
+        assert!(refusal(&bytes).starts_with("the block at offset"), "{offset}");
+        assert!(refusal(&whole[..offset]).ends_with("is damaged or cut short"), "{offset}");
+    }
+    assert!(refusal(&[7]).starts_with("the snapshot has format version 7"));
 }
 
 /// Servers in this process, each of which starts only when asked.
@@ -205,7 +215,7 @@ async fn a_late_server_catches_up_by_snapshot_and_answers_old_retries() {
         assert_eq!(replica.read(|ledger| ledger.active_jobs(None).count()), 100);
     }
     let (_, installed) =
-        snapshot::decode(&std::fs::read(group.dir.path().join("3/snapshot")).unwrap()).unwrap();
+        snapshot::read(std::fs::File::open(group.dir.path().join("3/snapshot")).unwrap()).unwrap();
     assert!(installed.index() >= 20);
 
     replicas.remove(0).shut_down().await;

@@ -1,0 +1,148 @@
+//! A server's data directory.
+
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+
+use super::records::Records;
+use super::{Blob, Disk, Edit, Record, Synced, about};
+use crate::lock;
+
+/// With less room than this beside a second snapshot, a server that came back would fail again at once.
+const HEADROOM: u64 = 4 << 20;
+const DRAFT: &str = "draft-";
+
+pub(crate) struct Directory {
+    path: PathBuf,
+    /// `None` while it is closed after a failure.
+    records: Mutex<Option<Arc<Records>>>,
+    drafts: AtomicU64,
+}
+
+impl Directory {
+    pub(crate) fn open(path: &Path) -> io::Result<Self> {
+        let directory = Self { path: path.into(), records: Mutex::default(), drafts: AtomicU64::new(0) };
+        fs::create_dir_all(path)?;
+        directory.open_records()?;
+        for entry in path.read_dir()?.flatten() {
+            if entry.file_name().to_string_lossy().starts_with(DRAFT) {
+                fs::remove_file(entry.path())?;
+            }
+        }
+        Ok(directory)
+    }
+
+    fn open_records(&self) -> io::Result<()> {
+        let records = Records::open(&self.path.join("log"), &self.path.join("synced"));
+        *lock(&self.records) = Some(Arc::new(records.map_err(about(self.path.join("log/db")))?));
+        Ok(())
+    }
+
+    fn records(&self) -> io::Result<Arc<Records>> {
+        lock(&self.records).clone().ok_or_else(|| io::Error::other("the log is closed"))
+    }
+
+    fn new_draft(&self) -> io::Result<Arc<Sheet>> {
+        let path = self.path.join(format!("{DRAFT}{}", self.drafts.fetch_add(1, Ordering::Relaxed)));
+        let file = File::options().read(true).write(true).create_new(true).open(&path)?;
+        Ok(Arc::new(Sheet { file, draft: Some(path) }))
+    }
+
+    fn check_room(&self) -> io::Result<()> {
+        let snapshot = self.path.join("snapshot").metadata().map_or(0, |snapshot| snapshot.len());
+        let probe = self.new_draft()?;
+        io::copy(&mut io::repeat(0).take(snapshot + HEADROOM), &mut &probe.file)?;
+        probe.file.sync_data()
+    }
+}
+
+impl Disk for Directory {
+    fn path(&self) -> PathBuf {
+        self.path.clone()
+    }
+
+    fn write(&self, edit: Edit) -> io::Result<()> {
+        self.records()?.write(edit)
+    }
+
+    fn sync(&self, then: Synced) {
+        match self.records() {
+            Ok(records) => records.sync(then),
+            Err(closed) => then(Err(closed)),
+        }
+    }
+
+    fn setting(&self, name: &str) -> io::Result<Option<Vec<u8>>> {
+        Ok(self.records()?.setting(name))
+    }
+
+    fn read(&self, range: Range<u64>, max_bytes: usize) -> io::Result<Vec<Record>> {
+        self.records()?.read(range, max_bytes)
+    }
+
+    fn end(&self) -> io::Result<u64> {
+        Ok(self.records()?.end())
+    }
+
+    fn purge(&self, before: u64) {
+        if let Ok(records) = self.records() {
+            records.purge(before);
+        }
+    }
+
+    fn snapshot(&self) -> io::Result<Option<Arc<dyn Blob>>> {
+        match File::open(self.path.join("snapshot")) {
+            Ok(file) => Ok(Some(Arc::new(Sheet { file, draft: None }))),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
+    fn draft(&self) -> io::Result<Arc<dyn Blob>> {
+        Ok(self.new_draft()?)
+    }
+
+    fn reopen(&self) -> io::Result<()> {
+        let closing = lock(&self.records).take();
+        drop(closing);
+        self.check_room().map_err(about(&self.path))?;
+        self.open_records()
+    }
+
+    fn run(&self, work: Box<dyn FnOnce() + Send>) {
+        tokio::task::spawn_blocking(work);
+    }
+}
+
+struct Sheet {
+    file: File,
+    draft: Option<PathBuf>,
+}
+
+impl Blob for Sheet {
+    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
+        self.file.read_at(buffer, offset)
+    }
+
+    fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
+        self.file.write_all_at(bytes, offset)
+    }
+
+    fn keep(&self) -> io::Result<()> {
+        let Some(draft) = &self.draft else { return Ok(()) };
+        self.file.sync_data()?;
+        fs::rename(draft, draft.with_file_name("snapshot"))?;
+        draft.parent().map_or(Ok(()), |dir| File::open(dir)?.sync_all())
+    }
+}
+
+impl Drop for Sheet {
+    fn drop(&mut self) {
+        // One that was kept has left this name.
+        let _ = self.draft.as_ref().map(fs::remove_file);
+    }
+}

@@ -1,0 +1,205 @@
+//! A disk in memory, on tokio's clock. It outlives the servers that use it, and can be slow, fail or lose power.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io;
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use super::{Blob, Disk, Edit, Record, Synced};
+use crate::lock;
+
+#[derive(Clone, Default)]
+pub struct ModelDisk(Arc<Mutex<Platter>>);
+
+#[derive(Default)]
+struct Platter {
+    visible: Contents,
+    durable: Contents,
+    /// What `visible` has beyond `durable`, and the syncs that wait among it, by number.
+    queue: VecDeque<(u64, Pending)>,
+    queued: u64,
+    snapshot: Option<Arc<Mutex<Vec<u8>>>>,
+    delay: Duration,
+    failing: bool,
+    /// From a failed sync until it is reopened.
+    broken: bool,
+}
+
+enum Pending {
+    Edit(Edit),
+    Sync(Synced),
+}
+
+#[derive(Clone, Default)]
+struct Contents {
+    records: BTreeMap<u64, Vec<u8>>,
+    settings: BTreeMap<&'static str, Vec<u8>>,
+}
+
+impl Contents {
+    fn apply(&mut self, edit: Edit) {
+        match edit {
+            Edit::Append(records) => self.records.extend(records),
+            Edit::Truncate(from) => _ = self.records.split_off(&from),
+            Edit::Set(name, value) => _ = self.settings.insert(name, value),
+        }
+    }
+}
+
+impl Platter {
+    fn push(&mut self, pending: Pending) -> u64 {
+        self.queued += 1;
+        self.queue.push_back((self.queued, pending));
+        self.queued
+    }
+}
+
+fn fails_if(failing: bool) -> io::Result<()> {
+    if failing { Err(io::ErrorKind::StorageFull.into()) } else { Ok(()) }
+}
+
+impl ModelDisk {
+    /// How long each sync, and each piece of work on a snapshot, takes from now on.
+    pub fn set_delay(&self, delay: Duration) {
+        lock(&self.0).delay = delay;
+    }
+
+    /// While it is set, syncs and writes of snapshots fail.
+    pub fn set_failing(&self, failing: bool) {
+        lock(&self.0).failing = failing;
+    }
+
+    /// How many writes a power cut could lose now.
+    pub fn unsynced(&self) -> usize {
+        lock(&self.0).queue.iter().filter(|(_, pending)| matches!(pending, Pending::Edit(_))).count()
+    }
+
+    /// Loses the unsynced writes, but for the first `spared` of them. The server must be gone.
+    pub fn cut_power(&self, spared: usize) {
+        let platter = &mut *lock(&self.0);
+        let edits = platter.queue.drain(..).filter_map(|(_, pending)| match pending {
+            Pending::Edit(edit) => Some(edit),
+            Pending::Sync(_) => None,
+        });
+        edits.take(spared).for_each(|edit| platter.durable.apply(edit));
+        (platter.visible, platter.broken) = (platter.durable.clone(), false);
+    }
+
+    /// Whether the entry at an index, from a term, would survive a power cut, in the log or the snapshot.
+    pub fn holds(&self, index: u64, term: u64) -> bool {
+        let logged = lock(&self.0).durable.records.get(&index).map(|at| crate::stored::decode_entry(at));
+        let covered = || {
+            let meta = crate::snapshot::read_meta(self.snapshot().ok()??.at(0)).ok()?;
+            Some(meta.last_log_id?.index)
+        };
+        matches!(logged, Some(Ok(entry)) if entry.log_id.leader_id.term == term) || covered() >= Some(index)
+    }
+
+    fn finish_sync(&self, number: u64) {
+        let (mut platter, mut waiting) = (lock(&self.0), Vec::new());
+        platter.broken |= platter.failing;
+        while let Some((_, pending)) = platter.queue.pop_front_if(|(queued, _)| *queued <= number) {
+            match pending {
+                Pending::Edit(_) if platter.broken => {}
+                Pending::Edit(edit) => platter.durable.apply(edit),
+                Pending::Sync(then) => waiting.push(then),
+            }
+        }
+        let broken = platter.broken;
+        drop(platter);
+        waiting.into_iter().for_each(|then| then(fails_if(broken)));
+    }
+}
+
+impl Disk for ModelDisk {
+    fn path(&self) -> PathBuf {
+        "model".into()
+    }
+
+    fn write(&self, edit: Edit) -> io::Result<()> {
+        let mut platter = lock(&self.0);
+        fails_if(platter.broken)?;
+        platter.visible.apply(edit.clone());
+        platter.push(Pending::Edit(edit));
+        Ok(())
+    }
+
+    fn sync(&self, then: Synced) {
+        let (disk, number) = (self.clone(), lock(&self.0).push(Pending::Sync(then)));
+        self.run(Box::new(move || disk.finish_sync(number)));
+    }
+
+    fn setting(&self, name: &str) -> io::Result<Option<Vec<u8>>> {
+        Ok(lock(&self.0).visible.settings.get(name).cloned())
+    }
+
+    fn read(&self, range: Range<u64>, max_bytes: usize) -> io::Result<Vec<Record>> {
+        let (platter, mut bytes) = (lock(&self.0), 0);
+        let records = platter.visible.records.range(range.start..range.end.max(range.start));
+        let fitting = records.take_while(|(_, record)| {
+            bytes += record.len();
+            bytes - record.len() <= max_bytes
+        });
+        Ok(fitting.map(|(&index, record)| (index, record.clone())).collect())
+    }
+
+    fn end(&self) -> io::Result<u64> {
+        Ok(lock(&self.0).visible.records.last_key_value().map_or(0, |(index, _)| index + 1))
+    }
+
+    fn purge(&self, before: u64) {
+        let Platter { visible, durable, .. } = &mut *lock(&self.0);
+        for contents in [visible, durable] {
+            contents.records = contents.records.split_off(&before);
+        }
+    }
+
+    fn snapshot(&self) -> io::Result<Option<Arc<dyn Blob>>> {
+        let bytes = lock(&self.0).snapshot.clone();
+        Ok(bytes.map(|bytes| Arc::new(Sheet { disk: self.clone(), bytes }) as _))
+    }
+
+    fn draft(&self) -> io::Result<Arc<dyn Blob>> {
+        Ok(Arc::new(Sheet { disk: self.clone(), bytes: Arc::default() }))
+    }
+
+    fn reopen(&self) -> io::Result<()> {
+        fails_if(lock(&self.0).failing)?;
+        self.cut_power(0);
+        Ok(())
+    }
+
+    fn run(&self, work: Box<dyn FnOnce() + Send>) {
+        let delay = lock(&self.0).delay;
+        tokio::spawn(async move {
+            tokio::time::sleep(delay).await;
+            work();
+        });
+    }
+}
+
+struct Sheet {
+    disk: ModelDisk,
+    bytes: Arc<Mutex<Vec<u8>>>,
+}
+
+impl Blob for Sheet {
+    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
+        io::Read::read(&mut lock(&self.bytes).get(offset as usize..).unwrap_or_default(), buffer)
+    }
+
+    fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
+        fails_if(lock(&self.disk.0).failing)?;
+        let mut file = lock(&self.bytes);
+        let mut cursor = io::Cursor::new(&mut *file);
+        cursor.set_position(offset);
+        io::Write::write_all(&mut cursor, bytes)
+    }
+
+    fn keep(&self) -> io::Result<()> {
+        let mut platter = lock(&self.disk.0);
+        fails_if(platter.failing).map(|()| platter.snapshot = Some(self.bytes.clone()))
+    }
+}

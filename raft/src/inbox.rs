@@ -1,0 +1,74 @@
+//! The receiving side of Raft's calls, and of those that operate the group.
+
+use std::io::Write;
+use std::sync::Arc;
+
+use berth_net::group::{StepDown, WhoLeads};
+use berth_net::{Call, Fault, Incoming, Responded};
+use openraft::raft::{AppendEntriesResponse, SnapshotResponse, TransferLeaderResponse, VoteResponse};
+
+use crate::disk::Blob;
+use crate::network::{Append, Canvass, Chunk, Locate, Transfer};
+use crate::snapshot::{self, Image};
+use crate::{Replica, Snapshot, Types, Vote, lock};
+
+/// The part of a snapshot that has arrived.
+pub(crate) struct Arriving {
+    sender: Vote,
+    draft: Arc<dyn Blob>,
+    length: u64,
+}
+
+impl Replica {
+    /// Answers Raft's own calls.
+    pub async fn answer(&self, incoming: Incoming) -> Responded {
+        match incoming.method() {
+            Append::METHOD => incoming.answer(|call| self.append(call)).await,
+            Canvass::METHOD => incoming.answer(|call| self.vote(call)).await,
+            Transfer::METHOD => incoming.answer(|call| self.take_over(call)).await,
+            Chunk::METHOD => incoming.answer(|call| self.receive(call)).await,
+            Locate::METHOD => incoming.answer(async |Locate(id)| Ok(self.locate(id))).await,
+            StepDown::METHOD => incoming.answer(|call| self.step_down(call)).await,
+            WhoLeads::METHOD => {
+                incoming.answer(async |WhoLeads| self.catch_up().await.map(|()| self.id)).await
+            }
+            _ => incoming.unknown(),
+        }
+    }
+
+    async fn append(&self, Append(request): Append) -> Result<AppendEntriesResponse<Types>, Fault> {
+        self.raft().append_entries(request).await.map_err(Fault::unavailable)
+    }
+
+    async fn vote(&self, Canvass { request, binding }: Canvass) -> Result<VoteResponse<Types>, Fault> {
+        let raft = self.raft();
+        if binding { raft.vote(request).await } else { raft.pre_vote(request).await }
+            .map_err(Fault::unavailable)
+    }
+
+    async fn take_over(&self, Transfer(request): Transfer) -> Result<TransferLeaderResponse<Types>, Fault> {
+        self.raft().handle_transfer_leader(request).await.map_err(Fault::unavailable)
+    }
+
+    async fn receive(&self, chunk: Chunk) -> Result<Option<SnapshotResponse<Types>>, Fault> {
+        let (Chunk { vote, offset, bytes, last }, disk) = (chunk, self.disk());
+        let earlier = lock(&self.arriving).take();
+        let draft = match earlier {
+            _ if offset == 0 => disk.draft().map_err(Fault::unavailable)?,
+            Some(Arriving { sender, draft, length }) if (sender, length) == (vote, offset) => draft,
+            _ => return Err(Fault::unavailable("a piece of the snapshot came out of order")),
+        };
+        let (length, file) = (offset + bytes.len() as u64, draft.clone());
+        let store = move || {
+            file.at(offset).write_all(&bytes)?;
+            // Raft stops if it cannot install a snapshot, so a bad one must not reach it.
+            last.then(|| snapshot::read(file.at(0))).transpose()
+        };
+        let Some((meta, ledger)) = disk.offload(store).await.map_err(Fault::unavailable)? else {
+            *lock(&self.arriving) = Some(Arriving { sender: vote, draft, length });
+            return Ok(None);
+        };
+        let snapshot = Snapshot { meta, snapshot: Image::Arrived(draft, Box::new(ledger)) };
+        self.raft().install_full_snapshot(vote, snapshot).await.map(Some).map_err(Fault::unavailable)
+    }
+}
