@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::fs::{self, File};
+use std::net::SocketAddr;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -59,6 +60,13 @@ impl LocalCluster {
     /// Starts `program`'s daemons in `dir`, resuming what is there, or else in a temporary directory.
     /// They end with the calling thread, however that ends.
     pub fn start(program: &Path, dir: Option<&Path>, blueprint: &Blueprint) -> Result<Self> {
+        let cluster = Self::lay_out(program, dir, blueprint)?;
+        cluster.daemons().iter().try_for_each(|daemon| cluster.spawn(daemon))?;
+        Ok(cluster)
+    }
+
+    /// Writes its files, and starts nothing.
+    pub(crate) fn lay_out(program: &Path, dir: Option<&Path>, blueprint: &Blueprint) -> Result<Self> {
         let scratch =
             dir.is_none().then(|| tempfile::Builder::new().prefix("berth-").tempdir()).transpose()?;
         let dir = std::path::absolute(
@@ -70,9 +78,7 @@ impl LocalCluster {
             bail!("a cluster is already running in {}; stop it or choose another --dir", dir.display());
         }
         let config = layout::prepare(&dir, blueprint)?;
-        let cluster = Self { dir, program: program.to_owned(), config, _lock: lock, _scratch: scratch };
-        cluster.daemons().iter().try_for_each(|daemon| cluster.spawn(daemon))?;
-        Ok(cluster)
+        Ok(Self { dir, program: program.to_owned(), config, _lock: lock, _scratch: scratch })
     }
 
     pub fn dir(&self) -> &Path {
@@ -92,14 +98,32 @@ impl LocalCluster {
         Ok(Client::new(&self.config)?)
     }
 
+    pub(crate) fn config(&self) -> &Config {
+        &self.config
+    }
+
+    /// Sets where a daemon will listen, and so the address that it calls from.
+    pub(crate) fn set_listen(&self, daemon: &Daemon, address: SocketAddr) -> Result<()> {
+        let path = daemon.file(&self.dir, "toml");
+        let mut config: toml::Table = fs::read_to_string(&path)?.parse()?;
+        config.insert("listen".into(), address.to_string().into());
+        Ok(fs::write(path, config.to_string())?)
+    }
+
     /// Starts one daemon, and returns once it has written its pid file.
     pub fn spawn(&self, daemon: &Daemon) -> Result<()> {
+        self.spawn_with(daemon, &[])
+    }
+
+    /// The same, with more in its environment.
+    pub(crate) fn spawn_with(&self, daemon: &Daemon, variables: &[(&str, &Path)]) -> Result<()> {
         let log = File::options().create(true).append(true).open(daemon.file(&self.dir, "log"))?;
         let mut child = Command::new(&self.program)
             .arg(if matches!(daemon, Daemon::Server(_)) { "server" } else { "agent" })
             .arg("--config")
             .arg(daemon.file(&self.dir, "toml"))
             .arg("--end-with-parent")
+            .envs(variables.iter().copied())
             .stdin(Stdio::null())
             .stdout(log.try_clone()?)
             .stderr(log)
@@ -134,9 +158,13 @@ impl LocalCluster {
 
     /// Sends SIGKILL, and returns once the process is gone.
     pub fn kill(&self, daemon: &Daemon) -> Result<()> {
-        kill_process(self.pid(daemon).with_context(|| format!("{daemon} is not running"))?, Signal::KILL)?;
+        kill_process(self.running(daemon)?, Signal::KILL)?;
         self.await_exit(std::slice::from_ref(daemon));
         Ok(())
+    }
+
+    pub(crate) fn running(&self, daemon: &Daemon) -> Result<Pid> {
+        self.pid(daemon).with_context(|| format!("{daemon} is not running"))
     }
 
     fn await_exit(&self, daemons: &[Daemon]) {

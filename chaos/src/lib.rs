@@ -1,9 +1,11 @@
 //! Real clusters on one machine, and drills that break them on purpose.
 
+mod checker;
 mod cluster;
-mod drill;
+pub mod drill;
 mod layout;
+mod network;
+mod processes;
 
 pub use self::cluster::{Daemon, LocalCluster};
-pub use self::drill::leader_kill;
 pub use self::layout::{Blueprint, Setting};

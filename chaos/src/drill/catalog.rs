@@ -1,0 +1,88 @@
+//! The list of drills.
+
+use anyhow::Result;
+use futures_util::future::LocalBoxFuture;
+
+use super::faults::{host, mix, nodes, partitions, servers};
+use super::stage::Stage;
+use super::witness::Witness;
+
+/// Strikes once, shows that this took effect, and repairs it.
+type Fault = for<'a> fn(&'a Stage<'a>, &'a Witness) -> LocalBoxFuture<'a, Result<()>>;
+
+pub struct Drill {
+    pub name: &'static str,
+    pub summary: &'static str,
+    pub(super) fault: Fault,
+    /// What its verdict calls the time without service.
+    pub(super) gap: &'static str,
+    pub(super) needs: &'static [Need],
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Need {
+    /// One that can drop packets.
+    Network,
+    /// So many that a server which was away catches up from one.
+    Snapshots,
+    /// So short that nodes are lost within the drill. On a starved machine, any node may be.
+    ShortGrace,
+    /// One that hangs when told to, with a short timeout.
+    TeardownHook,
+}
+
+const TAKEOVER: &str = "takeover";
+const RECOVERY: &str = "recovery";
+const WRITE: &str = "the slowest write";
+
+macro_rules! drills {
+    ($($name:literal, $fault:path, $gap:ident, [$($need:ident),*], $summary:literal;)*) => {
+        /// The first is the default.
+        pub const DRILLS: &[Drill] = &[$(Drill {
+            name: $name,
+            summary: $summary,
+            fault: |stage, witness| Box::pin($fault(stage, witness)),
+            gap: $gap,
+            needs: &[$(Need::$need),*],
+        }),*];
+    };
+}
+
+drills! {
+    "leader-kill", servers::leader_kill, TAKEOVER, [],
+        "kill the leader";
+    "leader-pause", servers::leader_pause, TAKEOVER, [],
+        "freeze the leader, and wake it once it has been replaced";
+    "follower-kill", servers::follower_kill, WRITE, [Snapshots],
+        "kill a follower, and bring it back once the log has moved on";
+    "shard-host-kill", servers::shard_host_kill, WRITE, [],
+        "kill the server that hosts a rack's shard, and place a job on that rack";
+    "majority-loss", servers::majority_loss, RECOVERY, [],
+        "kill two servers of three";
+    "full-restart", servers::full_restart, RECOVERY, [Snapshots],
+        "kill every server and agent, and let a job end meanwhile";
+    "rolling-restart", servers::rolling_restart, WRITE, [Snapshots],
+        "stop and start each server in turn";
+    "agent-kill", nodes::agent_kill, WRITE, [],
+        "kill the agent under a running job";
+    "node-loss", nodes::node_loss, WRITE, [Network, ShortGrace],
+        "cut a node off while its task goes on using the rack's SSD";
+    "rack-loss", nodes::rack_loss, WRITE, [ShortGrace],
+        "kill every process of a rack, as a power cut does";
+    "hung-teardown", nodes::hung_teardown, WRITE, [TeardownHook],
+        "make the teardown of an SSD share hang";
+    "partition-leader", partitions::leader, TAKEOVER, [Network],
+        "cut the leader off from the other servers, but not from clients and agents";
+    "partition-one-way", partitions::one_way, TAKEOVER, [Network],
+        "drop what the other servers send to the leader, and then what it sends to them";
+    "partition-flapping", partitions::flapping, WRITE, [Network],
+        "cut the leader off and reconnect it, again and again";
+    "packet-loss", partitions::packet_loss, WRITE, [Network],
+        "drop one packet in five";
+    "clock-jump", host::clock_jump, WRITE, [],
+        "set the clocks of the leader and the agents an hour ahead, and then an hour behind";
+    "full-disk", host::full_disk, TAKEOVER, [],
+        "make the leader's writes to disk fail, and then work again";
+    "random-mix", mix::random_mix, WRITE, [Network, Snapshots, ShortGrace],
+        "overlap faults that the seed chooses";
+}

@@ -1,0 +1,129 @@
+//! Faults on top of one another, as a seed chooses them. Nothing is expected of the cluster until all are repaired.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use fastrand::Rng;
+use tokio::time::sleep;
+
+use crate::Daemon;
+use crate::drill::stage::{SERVERS, Stage, servers};
+use crate::drill::until_true;
+use crate::drill::witness::Witness;
+use crate::network::Damage;
+
+const STRIKES: usize = 12;
+const AT_ONCE: usize = 3;
+
+/// A fault that is in force.
+#[derive(Clone, Copy)]
+enum Harm {
+    Killed,
+    Frozen,
+    Isolated,
+    Skewed,
+    FullDisk,
+    PoweredOff,
+    Lossy,
+}
+
+const TO_SERVERS: [Harm; 6] =
+    [Harm::Killed, Harm::Frozen, Harm::Isolated, Harm::Skewed, Harm::FullDisk, Harm::Lossy];
+const TO_NODES: [Harm; 4] = [Harm::Killed, Harm::Frozen, Harm::Isolated, Harm::PoweredOff];
+
+struct Mix<'a> {
+    stage: &'a Stage<'a>,
+    rng: Rng,
+    /// A daemon suffers one at a time.
+    harms: Vec<(Daemon, Harm)>,
+}
+
+pub(in crate::drill) async fn random_mix(stage: &Stage<'_>, _: &Witness) -> Result<()> {
+    let mut mix = Mix { stage, rng: stage.rng(), harms: Vec::new() };
+    for _ in 0..STRIKES {
+        mix.strike().await?;
+        sleep(Duration::from_millis(mix.rng.u64(100..900))).await;
+        while mix.harms.len() == AT_ONCE || (!mix.harms.is_empty() && mix.rng.bool()) {
+            mix.repair()?;
+        }
+    }
+    while !mix.harms.is_empty() {
+        mix.repair()?;
+    }
+    stage.run_job(None).await
+}
+
+impl Mix<'_> {
+    async fn strike(&mut self) -> Result<()> {
+        let (stage, hits_server) = (self.stage, self.rng.u8(..3) > 0);
+        let mut spared = stage.cluster.daemons();
+        spared.retain(|daemon| matches!(daemon, Daemon::Server(_)) == hits_server);
+        spared.retain(|daemon| self.harms.iter().all(|(harmed, _)| harmed != daemon));
+        // With fewer harms in force than there are servers, one of each kind is spared.
+        const { assert!(AT_ONCE <= SERVERS.len()) };
+        let daemon = spared.swap_remove(self.rng.usize(..spared.len()));
+        let (harms, role) =
+            if hits_server { (&TO_SERVERS[..], "a server") } else { (&TO_NODES[..], "an agent") };
+        let harm = harms[self.rng.usize(..harms.len())];
+        self.harms.push((daemon.clone(), harm));
+        match harm {
+            Harm::Killed => stage.kill(&daemon, role).await,
+            Harm::Frozen => stage.freeze(&daemon, role).await,
+            Harm::Isolated => self.damage(format!("cut {daemon} off from the servers")).await,
+            Harm::Lossy => self.damage("the network drops 10% more of all packets".into()).await,
+            Harm::Skewed => {
+                let minutes = self.rng.i64(-90..=90);
+                stage.timeline.fault(format!("set the clock of {daemon} off by {minutes:+} minutes"));
+                stage.set_clock(&daemon, minutes * 60)
+            }
+            Harm::FullDisk => {
+                stage.timeline.fault(format!("every write to disk by {daemon} fails"));
+                stage.set_disk(&daemon, false)
+            }
+            Harm::PoweredOff => {
+                let killed = stage.power_off(&daemon.to_string()).await?;
+                stage.timeline.fault(format!("SIGKILL to all {killed} processes of {daemon}"));
+                Ok(())
+            }
+        }
+    }
+
+    fn repair(&mut self) -> Result<()> {
+        let (stage, (daemon, harm)) =
+            (self.stage, self.harms.swap_remove(self.rng.usize(..self.harms.len())));
+        let (text, done) = match harm {
+            Harm::Killed | Harm::PoweredOff => return stage.restart(&daemon),
+            Harm::Frozen => return stage.thaw(&daemon),
+            Harm::Isolated => (format!("reconnected {daemon}"), self.rewire()),
+            Harm::Lossy => ("the network drops 10% fewer packets".into(), self.rewire()),
+            Harm::Skewed => (format!("set the clock of {daemon} right"), stage.set_clock(&daemon, 0)),
+            Harm::FullDisk => (format!("{daemon} has room again"), stage.set_disk(&daemon, true)),
+        };
+        stage.timeline.repair(text);
+        done
+    }
+
+    async fn damage(&self, text: String) -> Result<()> {
+        let network = self.stage.network()?;
+        let before = network.dropped()?;
+        self.stage.timeline.fault(text);
+        self.rewire()?;
+        // A server whose peers are both down may have nothing to say.
+        let may_be_quiet =
+            self.harms.iter().filter(|(daemon, _)| matches!(daemon, Daemon::Server(_))).count()
+                == SERVERS.len();
+        until_true("a packet is dropped", async || Ok(may_be_quiet || network.dropped()? > before)).await
+    }
+
+    fn rewire(&self) -> Result<()> {
+        let mut damage = Damage::default();
+        for (daemon, harm) in &self.harms {
+            match harm {
+                Harm::Isolated => damage.cuts.extend(Damage::isolating(daemon, servers()).cuts),
+                Harm::Lossy => damage.loss += 10,
+                _ => {}
+            }
+        }
+        self.stage.network()?.set(&damage)
+    }
+}

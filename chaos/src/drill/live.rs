@@ -1,0 +1,159 @@
+//! The drill for a cluster in service: a planned step-down under canary jobs. It touches no other job.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use berth_net::api::{Audit, DryRun, ReadOutput, ShowJob, Stream, Submission};
+use berth_net::group::StepDown;
+use berth_net::view::{ServerRole, Status};
+use berth_net::{Client, ServerId};
+use berth_sched::job::{Attempt, Audience, JobId, Signal, State};
+use berth_sched::ledger::Verb;
+use berth_sched::text::hostlist;
+
+use super::desk::{Desk, Ticket, UNTIL_TOLD};
+use super::timeline::Timeline;
+use super::workload::Workload;
+use super::{Listener, Report, until, until_true, within};
+use crate::checker::{self, History, Journal, Order, Record};
+
+/// One canary for each.
+const EXIT_CODES: [i32; 2] = [0, 42];
+/// A canary ends by then, even if the drill is killed.
+const LIMIT: Duration = Duration::from_secs(300);
+const CALL_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub struct Live {
+    desk: Desk,
+    pub leader: ServerId,
+    pub successor: ServerId,
+}
+
+impl Live {
+    pub const NAME: &str = "live";
+    pub const SUMMARY: &str = "hand over the lead of an existing cluster, under canary jobs";
+
+    /// Looks at the cluster and changes nothing. One that is short of a server is refused.
+    pub async fn plan(client: Client, queue: Option<String>) -> Result<Self> {
+        let status = client.status().await?;
+        let leader = status.leader.context("the cluster has no leader; see `berth status`")?;
+        if let Some(server) = status.servers.iter().find(|server| server.role == ServerRole::Unreachable) {
+            bail!("server {} is unreachable; bring it back before a drill", server.id);
+        }
+        let followers = status.servers.iter().filter(|server| server.role == ServerRole::Follower);
+        let successor = followers.max_by_key(|server| server.applied);
+        let successor = successor.context("the cluster has no follower to hand over to")?.id;
+        let (name, cwd, urgency) = ("drill-canary".into(), "/".into(), Some(0));
+        let template = Submission { name, cwd, queue, urgency, limit: Some(LIMIT), ..Submission::default() };
+        Ok(Self { desk: Desk::new(client, template, None), leader, successor })
+    }
+
+    /// Fails, with the lead where it was, if the canaries cannot start. However it ends, it cancels what is left of them.
+    pub async fn run(self, listener: Listener, stop: impl Future<Output = ()>) -> Result<Report> {
+        let timeline = Timeline::new(Report::new(Self::NAME, Self::SUMMARY, "the hand-over", None), listener);
+        let played = tokio::select! {
+            played = self.play(&timeline) => played,
+            () = stop => Err(anyhow!("interrupted")),
+        };
+        if !matches!(played, Ok(Ok(()))) {
+            let _ = tokio::time::timeout(CALL_TIMEOUT, self.desk.cancel_all()).await;
+        }
+        Ok(timeline.close(played?))
+    }
+
+    async fn play(&self, timeline: &Timeline) -> Result<Result<()>> {
+        let mut canaries = Vec::new();
+        for exit_code in EXIT_CODES {
+            let ticket = self.desk.ticket(Order { exit_code, ..Order::default() }, UNTIL_TOLD);
+            let id = self
+                .start(&ticket, timeline)
+                .await
+                .context("a canary cannot start, so nothing was drilled")?;
+            canaries.push((ticket, id));
+        }
+        Ok(async {
+            let mut workload = Workload::start(&self.desk);
+            timeline.measure(&workload, self.step_down(timeline)).await?;
+            workload.finish().await?;
+            self.judge(&canaries, timeline).await
+        }
+        .await)
+    }
+
+    async fn start(&self, ticket: &Ticket, timeline: &Timeline) -> Result<JobId> {
+        let trial =
+            self.desk.client.call(&DryRun { user: ticket.call.user, job: ticket.call.job.clone() }).await?;
+        ensure!(trial.victims.is_empty(), "it would preempt another job; name another --queue, or try later");
+        ensure!(
+            trial.reason.is_none(),
+            "{}; name another --queue, or try later",
+            trial.reason.unwrap_or_default()
+        );
+        let id = within("it is accepted", self.desk.send(ticket)).await?;
+        let job = within("it starts", self.desk.job(id, State::Running)).await?;
+        until_true("it writes its first line", async || {
+            let job = self.desk.job(id, State::Running).await?;
+            ensure!(job.state == State::Running, "job {id} ended early; see `berth show {id}`");
+            Ok(self.output(id).await?.contains('\n'))
+        })
+        .await?;
+        timeline.note(format!("canary job {id} runs on {}", hostlist::compress(&job.nodes)));
+        Ok(id)
+    }
+
+    async fn step_down(&self, timeline: &Timeline) -> Result<()> {
+        let Self { desk, leader, successor } = self;
+        timeline.fault(format!("asked server {leader} to hand over to server {successor}"));
+        desk.client.call(&StepDown { to: *successor }).await?;
+        let moved = |status: Status| status.leader.filter(|new| new != leader).zip(status.term);
+        let (new, term) =
+            until("the lead has moved", async || Ok(moved(desk.client.status().await?))).await?;
+        timeline.seen(format!("server {new} leads, in term {term}"));
+        Ok(())
+    }
+
+    /// What a job has written, fetched from its node, because the cluster may share no files with this machine.
+    async fn output(&self, id: JobId) -> Result<String> {
+        let detail = self.desk.client.call(&ShowJob { id: id.into(), awaiting: None }).await?;
+        let address =
+            detail.agents.into_iter().flatten().next().with_context(|| format!("job {id}'s node is down"))?;
+        let (agent, mut bytes) = (self.desk.client.dialer().agent(&address), Vec::new());
+        let attempt = Attempt { job: id, number: detail.job.attempt };
+        loop {
+            let read = ReadOutput { attempt, stream: Stream::Out, offset: bytes.len() as u64 };
+            match agent
+                .call(&read, CALL_TIMEOUT)
+                .await
+                .with_context(|| format!("cannot read job {id}'s output"))?
+            {
+                piece if piece.is_empty() => return Ok(String::from_utf8_lossy(&bytes).into_owned()),
+                piece => bytes.extend(piece),
+            }
+        }
+    }
+
+    async fn judge(&self, canaries: &[(Ticket, JobId)], timeline: &Timeline) -> Result<()> {
+        let (desk, mut journal) = (&self.desk, Journal::default());
+        for &(ref ticket, id) in canaries {
+            within(&format!("job {id} has finished"), async {
+                desk.send(ticket).await?;
+                desk.control(id, Verb::Signal(Signal::Usr1, Audience::Busy)).await?;
+                desk.job(id, State::Finished).await
+            })
+            .await?;
+            self.output(id).await?.lines().for_each(|line| journal.add(line));
+            timeline.seen(format!("canary job {id} ran through it, and ended when told to"));
+        }
+        let mut history = History { requests: desk.requests(), journal, ..History::default() };
+        for &id in history.requests.iter().flat_map(|request| &request.answers) {
+            // A job that cannot be shown counts as lost.
+            let job = desk.client.call(&ShowJob { id: id.into(), awaiting: None }).await;
+            history.ledger.extend(job.map(|detail| Record::of(detail.job)));
+        }
+        let audit = within("the cluster is audited", desk.client.call_patiently(&Audit)).await?;
+        timeline.note(format!("checked {}; {}", history.size(), checker::audited(&audit)));
+        timeline.judge(history.checks());
+        timeline.judge([checker::audit(&audit, false)]);
+        Ok(())
+    }
+}

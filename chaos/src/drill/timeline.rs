@@ -1,0 +1,88 @@
+//! What happened when, told as it happens.
+
+use std::cell::RefCell;
+use std::time::Instant;
+
+use anyhow::Result;
+
+use super::Listener;
+use super::report::{Event, Kind, Outage, Report};
+use super::workload::Workload;
+use crate::checker::Check;
+
+pub(super) struct Timeline {
+    began: Instant,
+    listener: Listener,
+    report: RefCell<Report>,
+}
+
+impl Timeline {
+    pub(super) fn new(report: Report, listener: Listener) -> Self {
+        Self { began: Instant::now(), listener, report: RefCell::new(report) }
+    }
+
+    /// In seconds, to the millisecond.
+    fn time(&self, at: Instant) -> f64 {
+        (at - self.began).as_millis() as f64 / 1000.0
+    }
+
+    fn add(&self, kind: Kind, text: String) {
+        let event = Event { time: self.time(Instant::now()), kind, text };
+        (self.listener)(&event);
+        self.report.borrow_mut().timeline.push(event);
+    }
+
+    pub(super) fn fault(&self, text: impl Into<String>) {
+        self.add(Kind::Fault, text.into());
+    }
+
+    /// Something that was observed, and shows that a fault took effect or that the cluster coped.
+    pub(super) fn seen(&self, text: impl Into<String>) {
+        self.add(Kind::Seen, text.into());
+    }
+
+    pub(super) fn repair(&self, text: impl Into<String>) {
+        self.add(Kind::Repair, text.into());
+    }
+
+    pub(super) fn note(&self, text: impl Into<String>) {
+        self.add(Kind::Note, text.into());
+    }
+
+    /// Runs one round of a fault, and finds the longest gap between the probe's writes from before it to after.
+    pub(super) async fn measure(
+        &self,
+        workload: &Workload,
+        round: impl Future<Output = Result<()>>,
+    ) -> Result<()> {
+        let before = workload.next_write().await?;
+        round.await?;
+        workload.next_write().await?;
+        let writes = workload.writes().clone();
+        let during = &writes[writes.partition_point(|&write| write < before)..];
+        if let Some(&[from, to]) = during.windows(2).max_by_key(|pair| pair[1] - pair[0]) {
+            let outage = Outage { time: self.time(from), millis: (to - from).as_millis() as u64 };
+            self.note(format!("{} ms without service", outage.millis));
+            let mut report = self.report.borrow_mut();
+            report.outages.push(outage);
+            report.writes = writes.iter().map(|&write| self.time(write)).collect();
+        }
+        Ok(())
+    }
+
+    pub(super) fn judge(&self, checks: impl IntoIterator<Item = Check>) {
+        self.report.borrow_mut().checks.extend(checks);
+    }
+
+    /// `played` tells whether the drill got to its end.
+    pub(super) fn close(self, played: Result<()>) -> Report {
+        let seconds = self.time(Instant::now());
+        let mut report = self.report.into_inner();
+        let violations = played.err().iter().map(|error| format!("{error:#}")).collect();
+        let promise = "each fault took effect, and the cluster came through it";
+        report.checks.insert(0, Check { promise, violations });
+        report.seconds = seconds;
+        report.sum_up();
+        report
+    }
+}
