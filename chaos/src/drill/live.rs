@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use berth_net::api::{Audit, DryRun, ReadOutput, ShowJob, Stream, Submission};
-use berth_net::group::StepDown;
-use berth_net::view::{ServerRole, Status};
+use berth_net::group::{StepDown, WhoLeads};
+use berth_net::view::ServerRole;
 use berth_net::{Client, ServerId};
 use berth_sched::job::{Attempt, Audience, JobId, Signal, State};
 use berth_sched::ledger::Verb;
@@ -14,7 +14,7 @@ use berth_sched::text::hostlist;
 use super::desk::{Desk, Ticket, UNTIL_TOLD};
 use super::timeline::Timeline;
 use super::workload::Workload;
-use super::{Listener, Report, until, until_true, within};
+use super::{Listener, Report, until_true, within};
 use crate::checker::{self, History, Journal, Order, Record};
 
 /// One canary for each.
@@ -26,12 +26,11 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(5);
 pub struct Live {
     desk: Desk,
     pub leader: ServerId,
-    pub successor: ServerId,
 }
 
 impl Live {
-    pub const NAME: &str = "live";
-    pub const SUMMARY: &str = "hand over the lead of an existing cluster, under canary jobs";
+    const NAME: &str = "live";
+    const SUMMARY: &str = "hand over the lead of an existing cluster, under canary jobs";
 
     /// Looks at the cluster and changes nothing. One that is short of a server is refused.
     pub async fn plan(client: Client, queue: Option<String>) -> Result<Self> {
@@ -40,12 +39,11 @@ impl Live {
         if let Some(server) = status.servers.iter().find(|server| server.role == ServerRole::Unreachable) {
             bail!("server {} is unreachable; bring it back before a drill", server.id);
         }
-        let followers = status.servers.iter().filter(|server| server.role == ServerRole::Follower);
-        let successor = followers.max_by_key(|server| server.applied);
-        let successor = successor.context("the cluster has no follower to hand over to")?.id;
+        let has_follower = status.servers.iter().any(|server| server.role == ServerRole::Follower);
+        ensure!(has_follower, "the cluster has no follower to hand over to");
         let (name, cwd, urgency) = ("drill-canary".into(), "/".into(), Some(0));
         let template = Submission { name, cwd, queue, urgency, limit: Some(LIMIT), ..Submission::default() };
-        Ok(Self { desk: Desk::new(client, template, None), leader, successor })
+        Ok(Self { desk: Desk::new(client, template, None), leader })
     }
 
     /// Fails, with the lead where it was, if the canaries cannot start. However it ends, it cancels what is left of them.
@@ -102,13 +100,12 @@ impl Live {
     }
 
     async fn step_down(&self, timeline: &Timeline) -> Result<()> {
-        let Self { desk, leader, successor } = self;
-        timeline.fault(format!("asked server {leader} to hand over to server {successor}"));
-        desk.client.call(&StepDown { to: *successor }).await?;
-        let moved = |status: Status| status.leader.filter(|new| new != leader).zip(status.term);
-        let (new, term) =
-            until("the lead has moved", async || Ok(moved(desk.client.status().await?))).await?;
-        timeline.seen(format!("server {new} leads, in term {term}"));
+        let client = &self.desk.client;
+        let old = client.call(&WhoLeads).await?;
+        timeline.fault(format!("asked server {old}, the leader, to step down"));
+        let new = client.call(&StepDown::From(old)).await?;
+        ensure!(new != old, "server {old} still leads");
+        timeline.seen(format!("server {new} leads"));
         Ok(())
     }
 

@@ -90,7 +90,7 @@ impl Drill {
                 if options.rounds > 1 {
                     timeline.note(format!("round {round} of {}", options.rounds));
                 }
-                timeline.measure(&workload, self.round(&stage)).await?;
+                self.round(&stage, &workload).await?;
             }
             // The checker says best what became of a job that is stuck or gone.
             let finished = workload.finish().await;
@@ -100,10 +100,13 @@ impl Drill {
     }
 
     /// One fault, with a job that runs from before it to after.
-    async fn round(&self, stage: &Stage<'_>) -> Result<()> {
+    async fn round(&self, stage: &Stage<'_>, workload: &Workload) -> Result<()> {
         let witness = stage.start_witness().await?;
-        (self.fault)(stage, &witness).await?;
-        stage.await_whole().await?;
+        let strike = async {
+            (self.fault)(stage, &witness).await?;
+            stage.await_whole().await
+        };
+        stage.timeline.measure(workload, strike).await?;
         stage.dismiss(&witness)?;
         let id = witness.id;
         let job = within(&format!("job {id} has finished"), stage.desk.see_through(&witness.ticket)).await?;

@@ -159,9 +159,9 @@ impl Drill {
     }
 }
 
-fn confirm(Live { leader, successor, .. }: &Live, config: &Path) -> Result<()> {
+fn confirm(Live { leader, .. }: &Live, config: &Path) -> Result<()> {
     let plan = format!(
-        "this runs two canary jobs on the cluster of {}, and moves its lead from server {leader} to server {successor}",
+        "this runs two canary jobs on the cluster of {}, and makes its leader, server {leader}, step down",
         config.display()
     );
     ensure!(io::stdin().is_terminal(), "{plan}; with no terminal to ask on, confirm with --yes");

@@ -63,6 +63,7 @@ pub(in crate::drill) async fn full_disk(stage: &Stage<'_>, _: &Witness) -> Resul
     stage.run_job(None).await?;
     let status = within("the servers answer", stage.client().status()).await?;
     ensure!(applied(&status, leader) < Some(lead), "{server} keeps up with a log that it cannot store");
+    stage.cluster.running(&server)?;
     stage.timeline.seen(format!("{server} is alive, and has fallen behind"));
     stage.timeline.repair(format!("{server} has room again, and is not restarted"));
     stage.set_disk(&server, true)

@@ -80,11 +80,7 @@ impl Mix<'_> {
                 stage.timeline.fault(format!("every write to disk by {daemon} fails"));
                 stage.set_disk(&daemon, false)
             }
-            Harm::PoweredOff => {
-                let killed = stage.power_off(&daemon.to_string()).await?;
-                stage.timeline.fault(format!("SIGKILL to all {killed} processes of {daemon}"));
-                Ok(())
-            }
+            Harm::PoweredOff => stage.power_off(&daemon.to_string()).await,
         }
     }
 

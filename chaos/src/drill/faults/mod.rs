@@ -73,20 +73,18 @@ impl Stage<'_> {
             .filter(|&pid| processes::has_variable(pid, "BERTH_NODE", node.as_bytes()))
     }
 
-    /// Kills a node's agent, its supervisor and its tasks. Returns how many processes that was.
-    async fn power_off(&self, node: &str) -> Result<usize> {
+    /// Kills a node's agent, its supervisor and its tasks.
+    async fn power_off(&self, node: &str) -> Result<()> {
+        self.timeline.fault(format!("SIGKILL to every process of {node}"));
         let agent = Daemon::Agent(node.to_owned());
         self.stop(std::slice::from_ref(&agent), Signal::KILL).await?;
         // A supervisor has its agent's environment, in which this file's name is unique.
-        let (mark, mut killed) = (self.skew_file(&agent), 1);
+        let mark = self.skew_file(&agent);
         until_true(&format!("{node} has no processes"), async || {
             let left = processes::with_variable(SKEW_FILE, &mark).chain(self.tasks_on(node));
-            let count = left.filter(|&pid| kill_process(pid, Signal::KILL).is_ok()).count();
-            killed += count;
-            Ok(count == 0)
+            Ok(left.filter(|&pid| kill_process(pid, Signal::KILL).is_ok()).count() == 0)
         })
-        .await?;
-        Ok(killed)
+        .await
     }
 
     /// Sets how many seconds a daemon's wall clock is ahead.

@@ -43,8 +43,7 @@ pub(in crate::drill) async fn rack_loss(stage: &Stage<'_>, witness: &Witness) ->
     let rack = &witness.nodes[0].rack;
     let nodes: Vec<_> = stage.nodes.iter().filter(|node| node.rack == *rack).map(|node| &node.name).collect();
     for node in &nodes {
-        let killed = stage.power_off(node).await?;
-        stage.timeline.fault(format!("SIGKILL to all {killed} processes of {node}"));
+        stage.power_off(node).await?;
     }
     await_loss(stage, witness, &nodes).await?;
     stage.run_job(None).await?;
