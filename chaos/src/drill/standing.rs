@@ -1,6 +1,6 @@
 //! Waiting for servers and nodes to stand where a drill expects them.
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use berth_net::ServerId;
 use berth_net::api::{ListNodes, Probe};
 use berth_net::view::{NodeState, ServerRole, Status};
@@ -9,6 +9,7 @@ use futures_util::future::select_ok;
 
 use super::stage::{SERVERS, Stage};
 use super::{until, until_true};
+use crate::Daemon;
 
 impl Stage<'_> {
     pub(super) async fn status<T>(&self, what: &str, find: impl Fn(&Status) -> Option<T>) -> Result<T> {
@@ -35,6 +36,14 @@ impl Stage<'_> {
         let (new, term) = self.leader_among(SERVERS.into_iter().filter(|&id| id != old)).await?;
         self.timeline.seen(format!("server {new} leads, in term {term}"));
         Ok(())
+    }
+
+    /// Waits until a server is done starting, whether or not it has a leader.
+    pub(super) async fn await_answer(&self, server: &Daemon) -> Result<()> {
+        let Daemon::Server(id) = server else { bail!("{server} is no server") };
+        let answers =
+            async || Ok(self.peers[id].call(&Probe { await_term_after: None }, Probe::HOLD).await.is_ok());
+        until_true(&format!("{server} answers"), answers).await
     }
 
     pub(super) async fn await_nodes(&self, names: &[&String], state: NodeState) -> Result<()> {

@@ -57,8 +57,8 @@ impl Stage<'_> {
         };
         // Under a short grace, a starved node may be lost before the fault.
         let (ticket, id) = until("a long job runs", start).await?;
-        let names = hostlist::compress(&nodes.each_ref().map(|node| &node.name));
-        self.timeline.note(format!("job {id} runs on {names}, with SSD in two racks"));
+        let [one, other] = nodes.each_ref().map(|node| &node.name);
+        self.timeline.note(format!("job {id} runs on {one} and {other}, with SSD in two racks"));
         Ok(Witness { ticket, id, nodes })
     }
 

@@ -77,6 +77,8 @@ impl Mix<'_> {
                 stage.set_clock(&daemon, minutes * 60)
             }
             Harm::FullDisk => {
+                // A server that is still starting would rightly exit.
+                stage.await_answer(&daemon).await?;
                 stage.timeline.fault(format!("every write to disk by {daemon} fails"));
                 stage.set_disk(&daemon, false)
             }
