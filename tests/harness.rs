@@ -15,7 +15,7 @@ pub(crate) use tempfile::TempDir;
 
 const PROGRAM: &str = env!("CARGO_BIN_EXE_berth");
 /// Only a hung test gets this far.
-const PATIENCE: Duration = Duration::from_secs(90);
+pub(crate) const PATIENCE: Duration = Duration::from_secs(90);
 
 pub(crate) const FOUR_NODES: Uniform =
     Uniform { racks: 2, nodes: 4, cores: 4, gpus: 1, memory: 8 * GIB, ssd: 100 * GIB };
@@ -27,6 +27,10 @@ pub(crate) fn until(what: &str, mut condition: impl FnMut() -> bool) {
         assert!(Instant::now() < deadline, "gave up waiting until {what}");
         std::thread::sleep(Duration::from_millis(10));
     }
+}
+
+pub(crate) fn block_on<T>(work: impl Future<Output = T>) -> T {
+    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(work)
 }
 
 #[derive(Debug)]
@@ -53,7 +57,7 @@ impl Ran {
 /// A directory to work in. Shell lines run there, with `berth` on the path.
 pub(crate) struct Shell {
     dir: TempDir,
-    config: Option<PathBuf>,
+    pub(crate) config: Option<PathBuf>,
 }
 
 impl Shell {
@@ -86,6 +90,11 @@ impl Shell {
         let [out, err] =
             [out, err].map(|file| String::from_utf8_lossy(&fs::read(file).unwrap()).into_owned());
         Ran { code: child.wait().unwrap().code().unwrap_or(-1), out, err }
+    }
+
+    #[track_caller]
+    pub(crate) fn json(&self, command: &str) -> Value {
+        serde_json::from_str(&self.sh(&format!("berth {command} --json")).ok()).unwrap()
     }
 
     pub(crate) fn path(&self, name: &str) -> PathBuf {
@@ -148,19 +157,9 @@ impl Cluster {
             settings: settings.iter().map(setting).collect(),
         };
         let local = LocalCluster::start(Path::new(PROGRAM), None, &blueprint).unwrap();
-        tokio::runtime::Builder::new_current_thread()
-            .enable_all()
-            .build()
-            .unwrap()
-            .block_on(local.ready())
-            .unwrap();
+        block_on(local.ready()).unwrap();
         shell.config = Some(local.config_path());
         Self { local, shell }
-    }
-
-    #[track_caller]
-    pub(crate) fn json(&self, command: &str) -> Value {
-        serde_json::from_str(&self.sh(&format!("berth {command} --json")).ok()).unwrap()
     }
 
     /// Returns the job's id.

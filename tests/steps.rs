@@ -114,3 +114,43 @@ fn the_first_rank_to_obey_a_cancel_does_not_cut_the_others_grace_short() {
         "berth: job 1 has been requeued, and this is part of an earlier attempt\nsaved 0\nsaved 1\nsaved 2\n"
     );
 }
+
+#[test]
+fn run_feeds_its_first_task_and_still_keeps_the_output() {
+    let cluster = Cluster::start(&[]);
+    assert_eq!(cluster.sh("seq 200000 | berth run -N2 wc -l | sort").ok(), "0\n200000\n");
+    assert_eq!(cluster.sh("berth logs 1 | sort").ok(), "0\n200000\n");
+    assert_eq!(cluster.sh("yes | berth run head -n1").ok(), "y\n");
+    cluster.assert_idle();
+}
+
+#[test]
+fn a_terminal_passes_its_size_its_keys_and_its_interrupts_and_is_restored() {
+    use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
+    use rustix::termios::{Winsize, tcgetattr, tcsetwinsize};
+
+    let (cluster, flags) =
+        (Cluster::start(&[]), OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC);
+    let mut keyboard = std::fs::File::from(openpt(flags).unwrap());
+    let terminal = unlockpt(&keyboard).and_then(|()| ioctl_tiocgptpeer(&keyboard, flags)).unwrap();
+    let resize = |rows| {
+        tcsetwinsize(&terminal, Winsize { ws_row: rows, ws_col: 99, ws_xpixel: 0, ws_ypixel: 0 }).unwrap()
+    };
+    let (modes, _) = (tcgetattr(&terminal).unwrap().local_modes, resize(33));
+    cluster.script("task", "trap 'exit 9' INT; trap 'stty size >> got' WINCH; stty size > got; read word; echo $word >> got; await never");
+    let mut run = cluster
+        .command("exec setsid -c berth run --pty ./task > shown")
+        .stdin(terminal.try_clone().unwrap())
+        .spawn()
+        .unwrap();
+    let await_lines = |count| until("the task has heard", || cluster.lines("got").len() == count);
+    await_lines(1);
+    keyboard.write_all(b"typed\r").unwrap();
+    await_lines(2);
+    resize(44);
+    await_lines(3);
+    keyboard.write_all(b"\x03").unwrap();
+    assert_eq!(run.wait().unwrap().code(), Some(9));
+    assert_eq!(cluster.lines("got"), ["33 99", "typed", "44 99"]);
+    assert_eq!((&*cluster.lines("shown")[0], tcgetattr(&terminal).unwrap().local_modes), ("typed", modes));
+}

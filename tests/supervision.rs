@@ -160,3 +160,49 @@ fn a_job_is_held_to_its_memory_processes_and_cores_and_leaves_nothing_behind() {
         siblings
     );
 }
+
+/// Two harmless devices stand in for GPUs. The second cluster is shown only cgroup version 2.
+#[test]
+#[ignore = "it needs root, and cgroups"]
+fn a_job_can_open_only_its_own_gpus_under_either_version_of_cgroups() {
+    let shell = Shell::new();
+    shell.script("try", "echo $CUDA_VISIBLE_DEVICES: $(for gpu in zero full; do head -c1 /dev/$gpu > /dev/null && echo $gpu; done)");
+    shell.script("jobs", "berth run ./try; berth run -g2 ./try; berth submit -g1 sleep 600; berth run -g1 ./try; berth cancel --all");
+    let start =
+        "berth start --servers 1 --agents 1 --gpus 2 --set nodes.gpu_devices=/dev/zero,/dev/full -- ./jobs";
+    for hide in ["", "umount -a -t cgroup;"] {
+        assert_eq!(
+            shell.sh(&format!("unshare -m sh -c '{hide} {start}'")).ok(),
+            ":\n0,1: zero full\n3\n0: full\n",
+            "{hide}"
+        );
+    }
+}
+
+#[test]
+#[ignore = "it needs root, and version 1 of the freezer, whose processes outlast SIGKILL"]
+fn a_node_whose_processes_will_not_die_is_drained_and_its_job_ends() {
+    struct Freezer(std::path::PathBuf);
+    impl Drop for Freezer {
+        fn drop(&mut self) {
+            let _ = std::fs::write(self.0.join("freezer.state"), "THAWED");
+            until("the freezer is empty", || std::fs::remove_dir(&self.0).is_ok());
+        }
+    }
+    let cluster = Cluster::start(&["jobs.kill_wait=0.1s", "jobs.kill_timeout=5s"]);
+    cluster.script("task", "echo $$ > pid.$BERTH_NODE; exec sleep 600");
+    let job = cluster.submit("-N4 --ssd 1G ./task");
+    let pid = await_lines(&cluster, "pid.node2", 1).remove(0);
+    let freezer = Freezer(format!("/sys/fs/cgroup/freezer/berth-test-{pid}").into());
+    let dir = freezer.0.display();
+    cluster.sh(&format!("mkdir {dir} && cd {dir} && echo {pid} > tasks && echo FROZEN > freezer.state")).ok();
+    until("it is frozen", || cluster.sh(&format!("cat {dir}/freezer.state")).ok() == "FROZEN\n");
+    cluster.sh(&format!("berth cancel {job}")).ok();
+    cluster.await_state(job, "finished");
+    let (node, events) = (cluster.node(2), cluster.job(job)["events"].to_string());
+    assert!(node["reason"].as_str().unwrap().contains("still there 5s after SIGKILL"), "{node} {events}");
+    assert_eq!((cluster.pool("core"), cluster.pool("ssd")), ([12, 0, 4], [200, 0, 0]));
+    let cgroups = cluster.sh(&format!("grep -o 'berth-[0-9].*' /proc/{pid}/cgroup | sort -u")).ok();
+    drop(freezer);
+    cluster.sh(&format!("find /sys/fs/cgroup -depth -name '{}' -exec rmdir {{}} +", cgroups.trim()));
+}

@@ -2,12 +2,12 @@
 
 use std::fs;
 use std::net::{Ipv4Addr, UdpSocket};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use berth_net::config::Config;
-use berth_net::{Authority, Role};
+use berth_net::{Authority, Badge, Role, Uids};
 use berth_sched::graph::{Graph, Inventory};
 use toml::{Table, Value};
 
@@ -58,6 +58,7 @@ impl std::str::FromStr for Setting {
                 ensure!(runnable, "{} is not an executable file", path.display());
                 path.to_str().context("the path is not UTF-8")?.into()
             }
+            Err(_) if key == "gpu_devices" => Vec::from_iter(text.split(',')).into(),
             Err(_) => text.into(),
         };
         let setting = Self { section: section.to_owned(), key: key.to_owned(), value };
@@ -78,7 +79,7 @@ impl Setting {
             .then(|| (format!("{}.{}", self.section, self.key), value))
     }
 
-    fn apply(&self, config: &mut Table) {
+    pub fn apply(&self, config: &mut Table) {
         let mut section = config
             .remove(&self.section)
             .and_then(|section| section.try_into::<Table>().ok())
@@ -140,7 +141,7 @@ fn create(dir: &Path, blueprint: &Blueprint) -> Result<()> {
     daemons.into_iter().try_for_each(|daemon| check_room(dir, &daemon))?;
     OWN_FILES.iter().try_for_each(|name| check_absent(&dir.join(name)))?;
 
-    fs::create_dir(dir.join("tls"))?;
+    fs::DirBuilder::new().mode(0o700).create(dir.join("tls"))?;
     fs::write(dir.join(INVENTORY), &blueprint.resources)?;
     let authority = Authority::generate()?;
     authority.save(&dir.join(AUTHORITY))?;
@@ -149,13 +150,16 @@ fn create(dir: &Path, blueprint: &Blueprint) -> Result<()> {
     for (id, socket) in &sockets {
         servers += &format!("[[servers]]\nid = {id}\naddress = \"{}\"\n", socket.local_addr()?);
     }
-    let common: Table = servers.parse()?;
+    let mut common: Table = servers.parse()?;
     for &(id, _) in &sockets {
         let mut config = common.clone();
         config.insert("resources".into(), INVENTORY.into());
+        config.insert("authority".into(), AUTHORITY.into());
         write_config(dir, &authority, Role::Server(id), config)?;
     }
     nodes.iter().try_for_each(|(name, rack)| add_node(dir, name, rack.as_deref()))?;
+    // Other users of this machine cannot read the admin's key, and call through an agent.
+    common.extend(nodes.first().map(|(name, _)| ("socket".into(), format!("{name}.sock").into())));
     // Last, because its presence marks a complete cluster.
     write_config(dir, &authority, Role::Admin, common)
 }
@@ -164,7 +168,10 @@ fn create(dir: &Path, blueprint: &Blueprint) -> Result<()> {
 pub(crate) fn add_node(dir: &Path, name: &str, rack: Option<&str>) -> Result<()> {
     check_room(dir, &Daemon::Agent(name.to_owned()))?;
     let mut config = read_table(&Daemon::Server(1).file(dir, "toml"))?;
-    config.remove("resources");
+    config.retain(|key, _| !["resources", "authority", "listen"].contains(&key));
+    config.insert("socket".into(), format!("{name}.sock").into());
+    // Its nodes are invented.
+    "nodes.check_hardware=false".parse::<Setting>()?.apply(&mut config);
     if let Some(rack) = rack {
         let plain = |c: char| if c.is_ascii_alphanumeric() || c == '-' { c } else { '_' };
         let storage = format!("ssd/{}", rack.chars().map(plain).collect::<String>());
@@ -178,7 +185,7 @@ fn write_config(dir: &Path, authority: &Authority, role: Role, mut config: Table
     let name = match &role {
         Role::Server(id) => Daemon::Server(*id).to_string(),
         Role::Agent(node) => node.clone(),
-        Role::Admin => "berth".into(),
+        _ => "berth".into(),
     };
     config.insert("credentials".into(), format!("tls/{name}.pem").into());
     if role != Role::Admin {
@@ -187,7 +194,8 @@ fn write_config(dir: &Path, authority: &Authority, role: Role, mut config: Table
             ("pid_file".into(), format!("{name}.pid").into()),
         ]);
     }
-    authority.issue(&role, &dir.join(format!("tls/{name}.pem")))?;
+    let badge = Badge { uids: Uids::everyone(), ..role.into() };
+    authority.credentials(&badge)?.save(&dir.join(format!("tls/{name}.pem")))?;
     Ok(fs::write(dir.join(format!("{name}.toml")), config.to_string())?)
 }
 
@@ -196,7 +204,7 @@ fn check_room(dir: &Path, daemon: &Daemon) -> Result<()> {
         let taken = OWN_FILES.contains(&&**name) || name == "berth" || name.starts_with("server-");
         ensure!(!taken, "a local cluster uses the name `{name}` for its own files; rename that node");
     }
-    let files = ["toml", "pid", "log"].map(|extension| daemon.file(dir, extension));
+    let files = ["toml", "pid", "log", "sock"].map(|extension| daemon.file(dir, extension));
     files.iter().chain([&dir.join(daemon.to_string())]).try_for_each(|path| check_absent(path))
 }
 

@@ -17,7 +17,8 @@ use berth_sched::write::{Drawing, Format};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::Role::{Admin, Agent, Server};
+use crate::Role::{Admin, Agent, Server, User};
+use crate::config::Member;
 use crate::{ServerId, call, view};
 
 /// Asks any server about itself.
@@ -31,7 +32,7 @@ impl Probe {
     pub const HOLD: Duration = Duration::from_millis(500);
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Standing {
     pub term: u64,
     /// Only with a quorum behind it.
@@ -40,6 +41,12 @@ pub struct Standing {
     pub applied: u64,
     /// From the leader, when it is not asked to wait: the shards on each server.
     pub shards: BTreeMap<ServerId, Vec<String>>,
+    /// The group, as far as it knows.
+    pub servers: Vec<Member>,
+    /// Its release.
+    pub version: String,
+    /// What keeps it from acknowledging anything.
+    pub trouble: Option<String>,
 }
 
 call!(Probe, "probe" -> Standing, by _);
@@ -71,6 +78,7 @@ pub struct Submission {
     #[serde(with = "serde_bytes")]
     pub script: Vec<u8>,
     pub speaks_slurm: bool,
+    pub has_input: bool,
     pub queue: Option<String>,
     pub wishes: Wishes,
     pub hold: bool,
@@ -110,7 +118,7 @@ impl Default for Resources {
     }
 }
 
-call!(Submit, "submit" -> JobId, by Admin);
+call!(Submit, "submit" -> JobId, by Admin | User(_));
 
 /// What would become of a job. It changes nothing.
 #[derive(Debug, Serialize, Deserialize)]
@@ -119,12 +127,12 @@ pub struct DryRun {
     pub job: Submission,
 }
 
-call!(DryRun, "dry-run" -> view::Forecast, by Admin);
+call!(DryRun, "dry-run" -> view::Forecast, by Admin | User(_));
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Why(pub JobRef);
 
-call!(Why, "why" -> view::Forecast, by Admin);
+call!(Why, "why" -> view::Forecast, by Admin | User(_));
 
 /// Any other write that a user makes.
 #[derive(Debug, Serialize, Deserialize)]
@@ -172,7 +180,7 @@ pub struct Reserve {
     pub reason: String,
 }
 
-call!(Control, "control" -> (), by Admin);
+call!(Control, "control" -> (), by Admin | User(_));
 
 /// One page of jobs in order of id. An empty page is the last.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -183,7 +191,7 @@ pub struct ListJobs {
     pub after: Option<JobId>,
 }
 
-call!(ListJobs, "jobs" -> Vec<view::Job>, by Admin);
+call!(ListJobs, "jobs" -> Vec<view::Job>, by Admin | User(_));
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ShowJob {
@@ -192,53 +200,53 @@ pub struct ShowJob {
     pub awaiting: Option<State>,
 }
 
-call!(ShowJob, "job" -> view::JobDetail, by Admin);
+call!(ShowJob, "job" -> view::JobDetail, by Admin | User(_));
 
 /// What a job was last granted, in one of Fluxion's formats.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ShowGrant(pub JobRef, pub Format);
 
-call!(ShowGrant, "grant" -> String, by Admin);
+call!(ShowGrant, "grant" -> String, by Admin | User(_));
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Draw(pub Drawing);
 
-call!(Draw, "draw" -> String, by Admin);
+call!(Draw, "draw" -> String, by Admin | User(_));
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ListResources;
 
-call!(ListResources, "resources" -> view::Resources, by Admin);
+call!(ListResources, "resources" -> view::Resources, by Admin | User(_));
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ListNodes;
 
-call!(ListNodes, "nodes" -> Vec<view::Node>, by Admin);
+call!(ListNodes, "nodes" -> Vec<view::Node>, by Admin | User(_));
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ListQuarantine;
 
-call!(ListQuarantine, "quarantine" -> Vec<view::Quarantined>, by Admin);
+call!(ListQuarantine, "quarantine" -> Vec<view::Quarantined>, by Admin | User(_));
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ListQueues;
 
-call!(ListQueues, "queues" -> Vec<view::Queue>, by Admin);
+call!(ListQueues, "queues" -> Vec<view::Queue>, by Admin | User(_));
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ShowSettings;
 
-call!(ShowSettings, "settings" -> Vec<(String, String)>, by Admin);
+call!(ShowSettings, "settings" -> Vec<(String, String)>, by Admin | User(_));
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ListAccounts;
 
-call!(ListAccounts, "accounts" -> Vec<view::Account>, by Admin);
+call!(ListAccounts, "accounts" -> Vec<view::Account>, by Admin | User(_));
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ListReservations;
 
-call!(ListReservations, "reservations" -> Vec<view::Reservation>, by Admin);
+call!(ListReservations, "reservations" -> Vec<view::Reservation>, by Admin | User(_));
 
 /// One page in order of key. An empty page is the last.
 #[derive(Debug, Serialize, Deserialize)]
@@ -246,7 +254,7 @@ pub struct ListForeign {
     pub after: Option<String>,
 }
 
-call!(ListForeign, "foreign" -> Vec<view::Foreign>, by Admin);
+call!(ListForeign, "foreign" -> Vec<view::Foreign>, by Admin | User(_));
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Audit;
@@ -306,9 +314,10 @@ pub enum Stream {
     Err,
 }
 
-call!(ReadOutput, "output" -> serde_bytes::ByteBuf, by Admin);
+call!(ReadOutput, "output" -> serde_bytes::ByteBuf, by Admin | User(_));
 
 /// Asks an agent about one step of an attempt on its node. Every kind is safe to repeat, but for a signal.
+/// The nil step stands for the job's own tasks, and takes only input.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct StepCall {
     pub attempt: Attempt,
@@ -330,6 +339,14 @@ pub enum StepAsk {
         bytes: Vec<u8>,
     },
     Signal(Signal),
+    Resize(Window),
+}
+
+/// The size of a terminal.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Window {
+    pub rows: u16,
+    pub columns: u16,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -341,6 +358,8 @@ pub struct StepPlan {
     pub first_rank: u32,
     pub count: u32,
     pub tasks: u32,
+    /// For the task of rank 0.
+    pub terminal: Option<Window>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -365,7 +384,7 @@ pub struct Chunk {
     pub bytes: Vec<u8>,
 }
 
-call!(StepCall, "step" -> StepNews, by Admin);
+call!(StepCall, "step" -> StepNews, by Admin | User(_));
 
 /// One node's tasks have all reached an MPI barrier.
 #[derive(Clone, Debug, Serialize, Deserialize)]

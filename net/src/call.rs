@@ -1,13 +1,17 @@
 //! A call is one QUIC stream: the method's name and arguments one way, the reply the other.
 
+use berth_sched::job::Uid;
 use berth_sched::ledger::Refusal;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::Role;
 use crate::codec::{CodecError, Format, MAX_FRAME};
+use crate::{Badge, Role};
 
 pub(crate) const WIRE: Format = Format { name: "message", version: 1 };
+
+/// Wraps a user's call.
+const VOUCH: &str = "for-user";
 
 pub trait Call: Serialize + DeserializeOwned + Send + Sync {
     const METHOD: &'static str;
@@ -72,6 +76,10 @@ pub(crate) fn encode_call<C: Call>(call: &C) -> Result<Vec<u8>, Fault> {
     within_limit(WIRE.encode(&(C::METHOD, call))?)
 }
 
+pub(crate) fn vouch(user: Uid, frame: &[u8]) -> Result<Vec<u8>, Fault> {
+    within_limit([&WIRE.encode(&(VOUCH, user))?, frame].concat())
+}
+
 fn within_limit(frame: Vec<u8>) -> Result<Vec<u8>, Fault> {
     if frame.len() <= MAX_FRAME { Ok(frame) } else { Err(too_large()) }
 }
@@ -83,6 +91,7 @@ pub(crate) fn too_large() -> Fault {
 /// A call that has arrived, with its arguments still encoded.
 #[derive(Debug)]
 pub struct Incoming {
+    badge: Badge,
     caller: Role,
     method: String,
     arguments: Vec<u8>,
@@ -99,11 +108,32 @@ impl From<Fault> for Responded {
 }
 
 impl Incoming {
-    pub fn parse(caller: Role, mut frame: Vec<u8>) -> Result<Self, Fault> {
-        let mut rest = WIRE.open(&frame)?;
-        let method = WIRE.next(&mut rest)?;
+    pub fn parse(badge: impl Into<Badge>, mut frame: Vec<u8>) -> Result<Self, Fault> {
+        let (badge, mut rest) = (badge.into(), WIRE.open(&frame)?);
+        let (mut caller, mut method) = (badge.role.clone(), WIRE.next::<String>(&mut rest)?);
+        if method == VOUCH {
+            let user: Uid = WIRE.next(&mut rest)?;
+            if caller.host().is_none() || !badge.uids.contains(user) {
+                return Err(Fault::Refused(format!(
+                    "{caller} may not vouch for user {}; an admin chooses whom with `berth cluster token --uids`",
+                    user.0
+                )));
+            }
+            rest = WIRE.open(rest)?;
+            (caller, method) = (Role::User(user), WIRE.next(&mut rest)?);
+        }
         frame.drain(..frame.len() - rest.len());
-        Ok(Self { caller, method, arguments: frame })
+        Ok(Self { badge, caller, method, arguments: frame })
+    }
+
+    /// Of the certificate that it came with.
+    pub fn badge(&self) -> &Badge {
+        &self.badge
+    }
+
+    /// The user that it is for. An admin acts for anyone.
+    pub fn user(&self) -> Option<Uid> {
+        if let Role::User(user) = self.caller { Some(user) } else { None }
     }
 
     pub fn method(&self) -> &str {
@@ -118,11 +148,13 @@ impl Incoming {
         let reply = async {
             let call: C = WIRE.last(&self.arguments)?;
             if !call.permits(&self.caller) {
-                return Err(Fault::Refused(format!(
-                    "the certificate of {} does not permit `{}`",
-                    self.caller,
-                    C::METHOD
-                )));
+                let (caller, method) = (&self.caller, C::METHOD);
+                return Err(Fault::Refused(match caller {
+                    Role::User(_) => {
+                        format!("`{method}` needs the admin's certificate, which {caller} lacks")
+                    }
+                    _ => format!("the certificate of {caller} does not permit `{method}`"),
+                }));
             }
             within_limit(WIRE.encode(&Ok::<_, Fault>(handler(call).await?))?)
         };

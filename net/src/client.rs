@@ -2,17 +2,18 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use tokio::time::{sleep, timeout};
 
-use crate::api::Probe;
-use crate::config::Config;
+use crate::api::{Probe, Standing};
+use crate::config::{Config, Member};
+use crate::relay::Relayed;
 use crate::view::{ServerRole, ServerStatus, Status};
-use crate::{Call, Credentials, Dialer, Endpoint, Fault, Peer, ServerId};
+use crate::{Call, Credentials, Dialer, Endpoint, Fault, KnownServers, Peer, Role, ServerId, lock};
 
 /// How long a command waits for a leader.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -27,7 +28,7 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 #[derive(Clone)]
 pub struct Client {
     dialer: Arc<dyn Dialer>,
-    servers: Arc<BTreeMap<ServerId, Peer>>,
+    servers: KnownServers,
     seen: Arc<Mutex<Seen>>,
 }
 
@@ -35,19 +36,37 @@ pub struct Client {
 struct Seen {
     /// With its term.
     leader: Option<(ServerId, u64)>,
+    peers: BTreeMap<String, Peer>,
     /// What each server last said or did, to explain a failure.
     servers: BTreeMap<ServerId, Fault>,
 }
 
 impl Client {
+    /// With the admin's certificate if it can read that, and otherwise as a user, through the local agent.
     pub fn new(config: &Config) -> io::Result<Self> {
-        Ok(Self::over(Endpoint::outgoing(&Credentials::load(&config.credentials)?)?, config))
+        match (Credentials::load(&config.credentials), &config.socket) {
+            (Ok(credentials), socket) if socket.is_none() || *credentials.role() == Role::Admin => {
+                Ok(Self::over(Endpoint::outgoing(&credentials)?, config))
+            }
+            (Err(error), None) => Err(error),
+            (_, socket) => Ok(Self::over(Relayed::new(socket.clone().unwrap_or_default()), config)),
+        }
     }
 
     pub fn over(dialer: impl Dialer + 'static, config: &Config) -> Self {
-        let servers =
-            config.servers.iter().map(|server| (server.id, dialer.server(&server.address))).collect();
-        Self { dialer: Arc::new(dialer), servers: Arc::new(servers), seen: Arc::default() }
+        Self::among(dialer, KnownServers::of(config))
+    }
+
+    pub fn among(dialer: impl Dialer + 'static, servers: KnownServers) -> Self {
+        Self { dialer: Arc::new(dialer), servers, seen: Arc::default() }
+    }
+
+    pub fn invited(token: &crate::joining::Token) -> io::Result<Self> {
+        Ok(Self::among(Endpoint::outgoing(&token.credentials)?, KnownServers::new(token.servers.clone())))
+    }
+
+    pub fn servers(&self) -> Vec<Member> {
+        self.servers.get()
     }
 
     pub fn dialer(&self) -> &dyn Dialer {
@@ -55,7 +74,24 @@ impl Client {
     }
 
     fn seen(&self) -> std::sync::MutexGuard<'_, Seen> {
-        self.seen.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.seen)
+    }
+
+    fn peers(&self) -> BTreeMap<ServerId, Peer> {
+        let (servers, mut seen) = (self.servers.get(), self.seen());
+        let peer = |Member { id, address }| {
+            (id, seen.peers.entry(address).or_insert_with_key(|address| self.dialer.server(address)).clone())
+        };
+        servers.into_iter().map(peer).collect()
+    }
+
+    async fn probe(&self, peer: &Peer, probe: &Probe) -> Result<Standing, Fault> {
+        let standing = peer.call(probe, Probe::HOLD + PROBE_TIMEOUT).await?;
+        match standing.leads {
+            true => self.servers.replace(standing.servers.clone()),
+            false => self.servers.add(&standing.servers),
+        }
+        Ok(standing)
     }
 
     /// Retries until the leader answers or patience runs out. The call must be safe to repeat.
@@ -72,6 +108,11 @@ impl Client {
                 Some(leader) => leader,
                 None => self.find_leader(None).await?,
             };
+            let Some(leader) = self.peers().remove(&id) else {
+                self.seen().leader = None;
+                sleep(pause).await;
+                continue;
+            };
             let successor = async {
                 sleep(SUSPICION).await;
                 match self.find_leader(Some((id, term))).await {
@@ -80,7 +121,7 @@ impl Client {
                 }
             };
             let fault = tokio::select! {
-                reply = self.servers[&id].call(call, CALL_TIMEOUT) => match reply {
+                reply = leader.call(call, CALL_TIMEOUT) => match reply {
                     Ok(_) | Err(Fault::Refused(_)) => return reply,
                     Err(fault) => fault,
                 },
@@ -95,17 +136,25 @@ impl Client {
 
     /// Waits for a server to say that it leads: any, or one that has deposed `old`.
     async fn find_leader(&self, old: Option<(ServerId, u64)>) -> Result<(ServerId, u64), Fault> {
-        let others = self.servers.iter().filter(|(id, _)| old.is_none_or(|(old, _)| old != **id));
-        let mut watches: FuturesUnordered<_> =
-            others.map(|(&id, peer)| self.await_claim(id, peer, old)).collect();
-        let mut refusal = Fault::NotLeader;
-        while let Some(claim) = watches.next().await {
-            match claim {
-                Ok(leader) => return Ok(*self.seen().leader.insert(leader)),
-                Err(fault) => refusal = fault,
+        let (mut news, mut refusal) = (self.servers.list.subscribe(), Fault::NotLeader);
+        let (mut watched, mut watches) = (Vec::from_iter(old.map(|(old, _)| old)), FuturesUnordered::new());
+        loop {
+            for (id, peer) in self.peers() {
+                if !watched.contains(&id) {
+                    watched.push(id);
+                    watches.push(async move { self.await_claim(id, &peer, old).await });
+                }
+            }
+            tokio::select! {
+                biased;
+                claim = watches.next() => match claim {
+                    Some(Ok(leader)) => return Ok(*self.seen().leader.insert(leader)),
+                    Some(Err(fault)) => refusal = fault,
+                    None => return Err(refusal),
+                },
+                _ = news.changed() => {}
             }
         }
-        Err(refusal)
     }
 
     async fn await_claim(
@@ -118,8 +167,7 @@ impl Client {
         let after = old.map_or(0, |(old, term)| if id > old { term.saturating_sub(1) } else { term });
         loop {
             // The server answers as soon as it leads, so an election is noticed without polling.
-            let probe = Probe { await_term_after: Some(after) };
-            let fault = match peer.call(&probe, Probe::HOLD + PROBE_TIMEOUT).await {
+            let fault = match self.probe(peer, &Probe { await_term_after: Some(after) }).await {
                 Ok(standing) if standing.leads && standing.term > after => return Ok((id, standing.term)),
                 Ok(_) => Fault::NotLeader,
                 Err(fault) => fault,
@@ -134,14 +182,14 @@ impl Client {
     }
 
     fn no_leader(&self) -> Fault {
-        let seen = self.seen();
+        let (servers, seen) = (self.peers(), self.seen());
         let account = |id: &ServerId| match seen.servers.get(id) {
             Some(Fault::NotLeader) => format!("server {id} is up but does not lead"),
             Some(fault) => format!("server {id}: {fault}"),
             None => format!("server {id} has not answered"),
         };
-        let accounts: Vec<String> = self.servers.keys().map(account).collect();
-        let (seconds, quorum) = (PATIENCE.as_secs(), self.servers.len() / 2 + 1);
+        let accounts: Vec<String> = servers.keys().map(account).collect();
+        let (seconds, quorum) = (PATIENCE.as_secs(), servers.len() / 2 + 1);
         Fault::Unavailable(format!(
             "no leader answered within {seconds} seconds ({}); a quorum of {quorum} must be running: see `berth status`",
             accounts.join("; ")
@@ -151,22 +199,33 @@ impl Client {
     /// Asks every server where it stands. This needs no quorum.
     pub async fn status(&self) -> Result<Status, Fault> {
         let probe = Probe { await_term_after: None };
-        let probes = self.servers.values().map(|peer| peer.call(&probe, 2 * PROBE_TIMEOUT));
-        let standings = futures_util::future::join_all(probes).await;
+        let mut asked = BTreeMap::new();
+        // An answer may name more servers, or fewer.
+        while let new @ [_, ..] =
+            &Vec::from_iter(self.peers().into_iter().filter(|(id, _)| !asked.contains_key(id)))[..]
+        {
+            let ask = async |(id, peer): (ServerId, Peer)| (id, self.probe(&peer, &probe).await);
+            asked.extend(futures_util::future::join_all(new.iter().cloned().map(ask)).await);
+        }
+        asked
+            .values()
+            .flatten()
+            .filter(|standing| standing.leads)
+            .max_by_key(|standing| standing.term)
+            .inspect(|leader| self.servers.replace(leader.servers.clone()));
+        let mut peers = self.peers();
+        peers.retain(|id, _| asked.contains_key(id));
+        let standings = Vec::from_iter(peers.keys().filter_map(|id| asked.remove(id)));
         if let Some(Err(refusal)) =
             standings.first().filter(|_| standings.iter().all(|s| matches!(s, Err(Fault::Refused(_)))))
         {
             return Err(refusal.clone());
         }
-        let answers = || {
-            self.servers
-                .keys()
-                .zip(&standings)
-                .filter_map(|(&id, standing)| Some((id, standing.as_ref().ok()?)))
-        };
+        let answers =
+            || peers.keys().zip(&standings).filter_map(|(&id, standing)| Some((id, standing.as_ref().ok()?)));
         let leader =
             answers().filter(|(_, standing)| standing.leads).max_by_key(|(_, standing)| standing.term);
-        let servers = self.servers.iter().zip(&standings).map(|((&id, peer), standing)| ServerStatus {
+        let servers = peers.iter().zip(&standings).map(|((&id, peer), standing)| ServerStatus {
             id,
             role: match standing {
                 Err(_) => ServerRole::Unreachable,
@@ -177,6 +236,10 @@ impl Client {
             shards: leader.and_then(|(_, standing)| standing.shards.get(&id).cloned()).unwrap_or_default(),
             address: peer.address().to_owned(),
             applied: standing.as_ref().ok().map(|standing| standing.applied),
+            version: standing.as_ref().ok().map(|standing| standing.version.clone()),
+            trouble: standing
+                .as_ref()
+                .map_or_else(|fault| Some(fault.to_string()), |own| own.trouble.clone()),
         });
         let servers = servers.collect();
         Ok(Status {

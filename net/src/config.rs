@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use berth_sched::queue::Settings;
 use berth_sched::text::{self, ParseError, units};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use crate::ServerId;
 
@@ -15,7 +15,15 @@ use crate::ServerId;
 pub struct Config {
     /// The certificate in this file also says who the process is: which server, or which node's agent.
     pub credentials: PathBuf,
+    /// The key with which a server issues and renews certificates.
+    pub authority: Option<PathBuf>,
+    /// Where an agent answers users, who have no certificate.
+    pub socket: Option<PathBuf>,
     pub servers: Vec<Member>,
+    /// Keeps the list of servers as it changes.
+    pub known_servers: Option<PathBuf>,
+    /// How others reach a server that `servers` does not list, or an agent's host.
+    pub address: Option<String>,
     /// A server's log and snapshots, or an agent's records and output.
     pub data_dir: Option<PathBuf>,
     pub pid_file: Option<PathBuf>,
@@ -37,22 +45,45 @@ pub struct Config {
     pub hooks: Hooks,
     #[serde(default)]
     pub raft: Raft,
+    #[serde(default)]
+    pub certificates: Certificates,
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Member {
-    #[serde(deserialize_with = "units::whole")]
+    #[serde(deserialize_with = "id")]
     pub id: ServerId,
     pub address: String,
 }
 
-#[derive(Clone, Copy, Debug, Deserialize)]
+/// A file may quote it, which a message cannot.
+fn id<'de, D: serde::Deserializer<'de>>(from: D) -> Result<ServerId, D::Error> {
+    if from.is_human_readable() { units::whole(from) } else { ServerId::deserialize(from) }
+}
+
+pub fn has_port(address: &str) -> bool {
+    address.rsplit_once(':').is_some_and(|(host, port)| !host.is_empty() && port.parse::<u16>().is_ok())
+}
+
+#[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Nodes {
     /// How long a node may be silent before it is lost.
     #[serde(deserialize_with = "units::duration")]
     pub grace: Duration,
+    /// Whether an agent has its node drained if its machine has less than the inventory says.
+    pub check_hardware: bool,
+    /// The device file of each GPU, in place of those that the agent finds.
+    pub gpu_devices: Option<Vec<PathBuf>>,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Certificates {
+    /// Of those that a server issues to members, and so how long an agent may be away.
+    #[serde(deserialize_with = "units::duration")]
+    pub lifetime: Duration,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize)]
@@ -61,6 +92,9 @@ pub struct Jobs {
     /// The time between SIGTERM and SIGKILL.
     #[serde(deserialize_with = "units::duration")]
     pub kill_wait: Duration,
+    /// How long processes may outlast SIGKILL before their node is drained.
+    #[serde(deserialize_with = "units::duration")]
+    pub kill_timeout: Duration,
     /// How long a finished job and its output are kept, and how many such jobs at most.
     #[serde(deserialize_with = "units::duration")]
     pub keep_for: Duration,
@@ -98,7 +132,13 @@ pub struct Raft {
 
 impl Default for Nodes {
     fn default() -> Self {
-        Self { grace: Duration::from_secs(30) }
+        Self { grace: Duration::from_secs(30), check_hardware: true, gpu_devices: None }
+    }
+}
+
+impl Default for Certificates {
+    fn default() -> Self {
+        Self { lifetime: Duration::from_secs(90 * 86_400) }
     }
 }
 
@@ -106,6 +146,7 @@ impl Default for Jobs {
     fn default() -> Self {
         Self {
             kill_wait: Duration::from_secs(5),
+            kill_timeout: Duration::from_secs(60),
             keep_for: Duration::from_secs(7 * 86_400),
             keep: 100_000,
             cgroups: true,
@@ -151,6 +192,7 @@ impl Config {
         let own = [&mut config.data_dir, &mut config.pid_file, &mut config.resources, &mut config.ssd_dir];
         for path in own
             .into_iter()
+            .chain([&mut config.authority, &mut config.socket, &mut config.known_servers])
             .chain([prolog, epilog, ssd_setup, ssd_teardown])
             .flatten()
             .chain([&mut config.credentials])
@@ -167,17 +209,19 @@ impl Config {
 
     fn check(&self) -> Result<(), &'static str> {
         let ids: std::collections::BTreeSet<_> = self.servers.iter().map(|server| server.id).collect();
-        let has_port = |server: &Member| {
-            server.address.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok())
-        };
         let heartbeats = Duration::from_millis(10)..=Duration::from_secs(10);
         let rules = [
             (
                 !ids.is_empty() && ids.len() == self.servers.len(),
                 "`servers` needs at least one entry, each with its own `id`",
             ),
-            (self.servers.iter().all(has_port), "a server's `address` must be HOST:PORT"),
+            (
+                self.servers.iter().all(|server| has_port(&server.address)),
+                "a server's `address` must be HOST:PORT",
+            ),
             (self.nodes.grace >= Duration::from_millis(500), "`nodes.grace` must be at least 500ms"),
+            (!self.jobs.kill_timeout.is_zero(), "`jobs.kill_timeout` must be more than zero"),
+            (self.certificates.lifetime.as_secs() >= 5, "`certificates.lifetime` must be at least 5s"),
             (!self.hooks.timeout.is_zero(), "`hooks.timeout` must be more than zero"),
             (
                 !self.hooks.ssd_teardown_revokes || self.hooks.ssd_teardown.is_some(),

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
@@ -15,14 +15,19 @@ use crate::call::too_large;
 use crate::codec::{self, MAX_FRAME};
 use crate::identity::{AGENT_NAME, SERVER_NAME};
 use crate::quic::{Quic, is_distrust};
-use crate::{Credentials, Dialer, Incoming, Peer, Responded, Role};
+use crate::{Badge, Credentials, Dialer, Incoming, Peer, Responded, lock};
 
 const PROTOCOL: &[u8] = b"berth";
 /// Calls in flight on one connection. More wait their turn, which bounds the mailboxes behind them.
 const MAX_CALLS: u32 = 1024;
 
 #[derive(Clone, Debug)]
-pub struct Endpoint(pub(crate) quinn::Endpoint);
+pub struct Endpoint {
+    pub(crate) quic: quinn::Endpoint,
+    /// Replaced when the certificate is renewed.
+    tls: Arc<Mutex<quinn::ClientConfig>>,
+    listens: bool,
+}
 
 impl Endpoint {
     /// An endpoint that also accepts connections.
@@ -45,18 +50,31 @@ impl Endpoint {
         server: Option<quinn::ServerConfig>,
     ) -> io::Result<Self> {
         // A restarted process can reset its old connections at once only if both of these keys persist.
-        let secret = codec::digest(credentials.key.secret_der());
+        let secret = codec::digest(credentials.key.der().secret_pkcs8_der());
         let mut config =
             quinn::EndpointConfig::new(Arc::new(ring::hmac::Key::new(ring::hmac::HMAC_SHA256, &secret)));
         let id_key = codec::digest(&secret).iter().fold(0, |key, &byte| key << 8 | u64::from(byte));
         config.cid_generator(move || Box::new(quinn_proto::HashedConnectionIdGenerator::from_key(id_key)));
-        let mut endpoint = quinn::Endpoint::new(config, server, socket, Arc::new(quinn::TokioRuntime))?;
-        endpoint.set_default_client_config(client_config(credentials).map_err(io::Error::other)?);
-        Ok(Self(endpoint))
+        let (listens, tls) = (server.is_some(), client_config(credentials).map_err(io::Error::other)?);
+        let quic = quinn::Endpoint::new(config, server, socket, Arc::new(quinn::TokioRuntime))?;
+        Ok(Self { quic, tls: Arc::new(Mutex::new(tls)), listens })
+    }
+
+    /// Shows another certificate on all new connections.
+    pub fn renew(&self, credentials: &Credentials) -> io::Result<()> {
+        *lock(&self.tls) = client_config(credentials).map_err(io::Error::other)?;
+        if self.listens {
+            self.quic.set_server_config(Some(server_config(credentials).map_err(io::Error::other)?));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn tls(&self) -> quinn::ClientConfig {
+        lock(&self.tls).clone()
     }
 
     pub fn address(&self) -> io::Result<SocketAddr> {
-        self.0.local_addr()
+        self.quic.local_addr()
     }
 
     /// Answers calls until the endpoint is closed.
@@ -65,7 +83,7 @@ impl Endpoint {
         H: Fn(Incoming) -> F + Clone + Send + 'static,
         F: Future<Output = Responded> + Send + 'static,
     {
-        while let Some(incoming) = self.0.accept().await {
+        while let Some(incoming) = self.quic.accept().await {
             let handler = handler.clone();
             tokio::spawn(async move {
                 let from = incoming.remote_address();
@@ -83,15 +101,15 @@ impl Endpoint {
 
 impl Dialer for Endpoint {
     fn server(&self, address: &str) -> Peer {
-        Quic::peer(self.0.clone(), address, SERVER_NAME)
+        Quic::peer(self.clone(), address, SERVER_NAME)
     }
 
     fn agent(&self, address: &str) -> Peer {
-        Quic::peer(self.0.clone(), address, AGENT_NAME)
+        Quic::peer(self.clone(), address, AGENT_NAME)
     }
 
     fn close(&self) {
-        self.0.close(0u32.into(), b"");
+        self.quic.close(0u32.into(), b"");
     }
 }
 
@@ -102,16 +120,23 @@ where
 {
     let chain =
         connection.peer_identity().and_then(|identity| identity.downcast::<Vec<CertificateDer>>().ok());
-    let Some(caller) = chain.and_then(|chain| Role::of(chain.first()?)) else {
+    let Some(badge) = chain.and_then(|chain| Badge::of(chain.first()?)) else {
         return connection.close(1u32.into(), b"the certificate names no berth role");
     };
-    while let Ok((send, receive)) = connection.accept_bi().await {
-        tokio::spawn(serve_call(caller.clone(), send, receive, handler.clone()));
+    let (accepting, time_left) = (connection.clone(), badge.time_left().unwrap_or(Duration::MAX));
+    let serve = async move {
+        while let Ok((send, receive)) = accepting.accept_bi().await {
+            tokio::spawn(serve_call(badge.clone(), send, receive, handler.clone()));
+        }
+    };
+    // TLS looks at a certificate only once. A caller that has renewed its own just connects again.
+    if tokio::time::timeout(time_left, serve).await.is_err() {
+        connection.close(2u32.into(), b"the certificate has expired");
     }
 }
 
 async fn serve_call<F>(
-    caller: Role,
+    caller: Badge,
     mut send: SendStream,
     mut receive: RecvStream,
     handler: impl FnOnce(Incoming) -> F,
@@ -160,7 +185,7 @@ fn trusting(
 
 fn roots(credentials: &Credentials) -> Result<Arc<rustls::RootCertStore>, TlsError> {
     let mut roots = rustls::RootCertStore::empty();
-    roots.add(credentials.authority.clone())?;
+    roots.add(credentials.authority.der())?;
     Ok(Arc::new(roots))
 }
 
@@ -170,7 +195,7 @@ fn server_config(credentials: &Credentials) -> Result<quinn::ServerConfig, TlsEr
         .with_client_cert_verifier(
             WebPkiClientVerifier::builder_with_provider(roots(credentials)?, crypto()).build()?,
         )
-        .with_single_cert(vec![credentials.certificate.clone()], credentials.key.clone_key())?;
+        .with_single_cert(vec![credentials.certificate.der()], credentials.key.der().into())?;
     tls.alpn_protocols = vec![PROTOCOL.to_vec()];
     let mut config = quinn::ServerConfig::with_crypto(Arc::new(QuicServerConfig::try_from(tls)?));
     config.transport_config(transport());
@@ -180,7 +205,7 @@ fn server_config(credentials: &Credentials) -> Result<quinn::ServerConfig, TlsEr
 fn client_config(credentials: &Credentials) -> Result<quinn::ClientConfig, TlsError> {
     quic_client(
         trusting(credentials)?
-            .with_client_auth_cert(vec![credentials.certificate.clone()], credentials.key.clone_key())?,
+            .with_client_auth_cert(vec![credentials.certificate.der()], credentials.key.der().into())?,
     )
 }
 
@@ -195,9 +220,9 @@ fn quic_client(mut tls: rustls::ClientConfig) -> Result<quinn::ClientConfig, Tls
 impl Endpoint {
     /// Trusts the cluster, but shows no certificate of its own.
     pub(crate) fn anonymous(credentials: &Credentials) -> Self {
-        let mut endpoint = Self::outgoing(credentials).unwrap();
+        let endpoint = Self::outgoing(credentials).unwrap();
         let tls = trusting(credentials).unwrap();
-        endpoint.0.set_default_client_config(quic_client(tls.with_no_client_auth()).unwrap());
+        *lock(&endpoint.tls) = quic_client(tls.with_no_client_auth()).unwrap();
         endpoint
     }
 }

@@ -1,157 +1,227 @@
-//! Certificates: one authority per cluster, and a role in each certificate that it signs.
+//! Keys and certificates: one authority per cluster, and a badge in each certificate that it signs.
 
-use std::fmt;
+use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
+use std::time::Duration;
 
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use rcgen::{
-    BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair, SanType,
+    BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
+    PublicKeyData, SanType,
 };
 use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer};
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
 
-use crate::{ServerId, codec};
+use crate::{Badge, Role, codec};
 
 /// The TLS names that callers expect. Only certificates of that role carry them.
 pub(crate) const SERVER_NAME: &str = "server.berth";
 pub(crate) const AGENT_NAME: &str = "agent.berth";
+/// Its handshakes are several times as fast as those of the default, P-384.
+const ALGORITHM: &rcgen::SignatureAlgorithm = &rcgen::PKCS_ECDSA_P256_SHA256;
+/// The year 4000.
+const END_OF_TIME: u64 = 64_060_588_800;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Role {
-    Server(ServerId),
-    /// With the name of its node.
-    Agent(String),
-    Admin,
-}
+/// A private key, in PKCS #8.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Key(Vec<u8>);
 
-impl fmt::Display for Role {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Server(id) => write!(f, "server {id}"),
-            Self::Agent(node) => write!(f, "agent {node}"),
-            Self::Admin => write!(f, "an admin"),
-        }
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PublicKey(Vec<u8>);
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Certificate(Vec<u8>);
+
+impl Key {
+    pub fn generate() -> io::Result<Self> {
+        Ok(Self(KeyPair::generate_for(ALGORITHM).map_err(io::Error::other)?.serialize_der()))
+    }
+
+    fn pair(&self) -> io::Result<KeyPair> {
+        KeyPair::try_from(&self.0[..]).map_err(io::Error::other)
+    }
+
+    pub fn public(&self) -> io::Result<PublicKey> {
+        Ok(PublicKey(self.pair()?.public_key_raw().to_vec()))
+    }
+
+    pub(crate) fn der(&self) -> PrivatePkcs8KeyDer<'static> {
+        self.0.clone().into()
     }
 }
 
-impl Role {
-    fn uri(&self) -> String {
-        match self {
-            Self::Server(id) => format!("berth:server/{id}"),
-            Self::Agent(node) => format!("berth:agent/{node}"),
-            Self::Admin => "berth:admin/".into(),
-        }
+impl PublicKeyData for PublicKey {
+    fn der_bytes(&self) -> &[u8] {
+        &self.0
     }
 
-    pub(crate) fn of(certificate: &CertificateDer<'_>) -> Option<Self> {
-        let certificate = webpki::EndEntityCert::try_from(certificate).ok()?;
-        certificate.valid_uri_names().find_map(|uri| match uri.strip_prefix("berth:")?.split_once('/')? {
-            ("server", id) => id.parse().ok().map(Self::Server),
-            ("agent", node) => Some(Self::Agent(node.to_owned())),
-            ("admin", _) => Some(Self::Admin),
-            _ => None,
-        })
+    fn algorithm(&self) -> &'static rcgen::SignatureAlgorithm {
+        ALGORITHM
+    }
+}
+
+impl Certificate {
+    pub(crate) fn der(&self) -> CertificateDer<'static> {
+        self.0.clone().into()
     }
 }
 
 /// A cluster's certificate authority.
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Authority {
-    issuer: Issuer<'static, KeyPair>,
-    /// In PEM.
-    certificate: String,
+    key: Key,
+    certificate: Certificate,
 }
 
 impl Authority {
     pub fn generate() -> io::Result<Self> {
-        let generate = || {
-            let key = KeyPair::generate()?;
-            Ok(Self::new(Self::params(&key).self_signed(&key)?.pem(), key))
-        };
-        generate().map_err(|error: rcgen::Error| io::Error::other(error))
-    }
-
-    fn new(certificate: String, key: KeyPair) -> Self {
-        Self { issuer: Issuer::new(Self::params(&key), key), certificate }
+        let key = Key::generate()?;
+        let pair = key.pair()?;
+        let certificate = Self::params(&pair).self_signed(&pair).map_err(io::Error::other)?;
+        Ok(Self { key, certificate: Certificate(certificate.der().to_vec()) })
     }
 
     /// Its name follows from its key, so loading it needs no certificate parser.
     fn params(key: &KeyPair) -> CertificateParams {
         let mut params = CertificateParams::default();
-        let name = uuid::Uuid::from_bytes(codec::digest(key.public_key_raw()));
+        let name = Uuid::from_bytes(codec::digest(key.public_key_raw()));
         params.distinguished_name.push(DnType::CommonName, format!("berth cluster {name}"));
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params
     }
 
     pub fn save(&self, path: &Path) -> io::Result<()> {
-        write_private(path, &(self.issuer.key().serialize_pem() + &self.certificate))
+        save(path, &self.key, &[&self.certificate])
     }
 
     pub fn load(path: &Path) -> io::Result<Self> {
-        let pem = std::fs::read_to_string(path)?;
-        let (key, certificate) = pem.split_at(pem.find("-----BEGIN CERTIFICATE").unwrap_or(0));
-        Ok(Self::new(certificate.to_owned(), KeyPair::from_pem(key).map_err(io::Error::other)?))
+        let (key, [certificate]) = load(path).map_err(|why| blame(path, why, "authority"))?;
+        Ok(Self { key, certificate })
     }
 
-    /// Writes a private file with a new key, its certificate and the authority's certificate.
+    /// Writes a private file with a new key, and a certificate for it that never expires.
     pub fn issue(&self, role: &Role, path: &Path) -> io::Result<()> {
-        write_private(path, &self.sign(role).map_err(io::Error::other)?)
+        self.credentials(&role.clone().into())?.save(path)
     }
 
-    fn sign(&self, role: &Role) -> Result<String, rcgen::Error> {
-        let name = match role {
+    pub fn credentials(&self, badge: &Badge) -> io::Result<Credentials> {
+        let key = Key::generate()?;
+        Credentials::new(self.sign(badge, &key.public()?)?, key, self.certificate.clone())
+    }
+
+    pub fn sign(&self, badge: &Badge, key: &PublicKey) -> io::Result<Certificate> {
+        let name = match badge.role {
             Role::Server(_) => Some(SERVER_NAME.to_owned()),
             Role::Agent(_) => Some(AGENT_NAME.to_owned()),
-            Role::Admin => None,
+            _ => None,
         };
-        let mut params = CertificateParams::new(Vec::from_iter(name))?;
-        params.distinguished_name.push(DnType::CommonName, role.to_string());
-        params.subject_alt_names.push(SanType::URI(role.uri().try_into()?));
-        params.extended_key_usages =
-            vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
-        let key = KeyPair::generate()?;
-        Ok(key.serialize_pem() + &params.signed_by(&key, &self.issuer)?.pem() + &self.certificate)
+        let own = self.key.pair()?;
+        let sign = || {
+            let mut params = CertificateParams::new(Vec::from_iter(name))?;
+            params.distinguished_name.push(DnType::CommonName, badge.role.to_string());
+            params.subject_alt_names.push(SanType::URI(badge.uri().try_into()?));
+            params.extended_key_usages =
+                vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
+            let expires = badge.expires.unwrap_or(END_OF_TIME).min(END_OF_TIME);
+            params.not_after = rcgen::date_time_ymd(1970, 1, 1) + Duration::from_secs(expires);
+            params.signed_by(key, &Issuer::new(Self::params(&own), &own))
+        };
+        Ok(Certificate(sign().map_err(io::Error::other)?.der().to_vec()))
     }
-}
-
-fn write_private(path: &Path, pem: &str) -> io::Result<()> {
-    std::fs::OpenOptions::new()
-        .write(true)
-        .create(true)
-        .truncate(true)
-        .mode(0o600)
-        .open(path)?
-        .write_all(pem.as_bytes())
 }
 
 /// A key, its certificate, and the authority to trust.
+#[derive(Clone)]
 pub struct Credentials {
-    pub(crate) key: PrivateKeyDer<'static>,
-    pub(crate) certificate: CertificateDer<'static>,
-    pub(crate) authority: CertificateDer<'static>,
-    role: Role,
+    pub(crate) key: Key,
+    pub(crate) certificate: Certificate,
+    pub(crate) authority: Certificate,
+    badge: Badge,
 }
 
 impl Credentials {
+    pub(crate) fn new(certificate: Certificate, key: Key, authority: Certificate) -> io::Result<Self> {
+        let badge = Badge::of(&certificate.der());
+        let badge = badge.ok_or_else(|| io::Error::other("its certificate names no berth role"))?;
+        Ok(Self { key, certificate, authority, badge })
+    }
+
     pub fn load(path: &Path) -> io::Result<Self> {
-        let problem = |why: &dyn fmt::Display| {
-            io::Error::other(format!(
-                "{}: {why}; point `credentials` at a file issued for this cluster",
-                path.display()
-            ))
-        };
-        let pem = std::fs::read(path).map_err(|error| problem(&error))?;
-        let key = PrivateKeyDer::from_pem_slice(&pem).map_err(|_| problem(&"it holds no private key"))?;
-        let certificates: Vec<_> = CertificateDer::pem_slice_iter(&pem).flatten().collect();
-        let Ok([certificate, authority]) = <[_; 2]>::try_from(certificates) else {
-            return Err(problem(&"it must hold a certificate, followed by that of the cluster's authority"));
-        };
-        let role = Role::of(&certificate).ok_or_else(|| problem(&"its certificate names no berth role"))?;
-        Ok(Self { key, certificate, authority, role })
+        load(path)
+            .and_then(|(key, [certificate, authority])| Self::new(certificate, key, authority))
+            .map_err(|why| blame(path, why, "credentials"))
+    }
+
+    pub fn save(&self, path: &Path) -> io::Result<()> {
+        save(path, &self.key, &[&self.certificate, &self.authority])
+    }
+
+    /// Others from the same authority.
+    pub fn with(&self, key: Key, certificate: Certificate) -> io::Result<Self> {
+        Self::new(certificate, key, self.authority.clone())
+    }
+
+    pub fn key(&self) -> &Key {
+        &self.key
+    }
+
+    pub fn badge(&self) -> &Badge {
+        &self.badge
     }
 
     pub fn role(&self) -> &Role {
-        &self.role
+        &self.badge.role
     }
+
+    /// Names the cluster, by its authority.
+    pub fn cluster(&self) -> Uuid {
+        Uuid::from_bytes(codec::digest(&self.authority.0))
+    }
+}
+
+fn blame(path: &Path, why: io::Error, key: &str) -> io::Error {
+    let advice = format!("point `{key}` at a file issued for this cluster");
+    io::Error::new(why.kind(), format!("{}: {why}; {advice}", path.display()))
+}
+
+fn load<const N: usize>(path: &Path) -> io::Result<(Key, [Certificate; N])> {
+    let pem = fs::read(path)?;
+    let key =
+        PrivatePkcs8KeyDer::from_pem_slice(&pem).map_err(|_| io::Error::other("it holds no private key"))?;
+    let found = CertificateDer::pem_slice_iter(&pem).flatten().map(|der| Certificate(der.to_vec()));
+    let certificates = Vec::from_iter(found).try_into().map_err(|found: Vec<_>| {
+        io::Error::other(format!("it holds {} certificates, and should hold {N}", found.len()))
+    })?;
+    Ok((Key(key.secret_pkcs8_der().to_vec()), certificates))
+}
+
+fn save(path: &Path, key: &Key, certificates: &[&Certificate]) -> io::Result<()> {
+    let block = |(label, der): (&str, &Vec<u8>)| {
+        let lines: String = der.chunks(48).map(|line| STANDARD.encode(line) + "\n").collect();
+        format!("-----BEGIN {label}-----\n{lines}-----END {label}-----\n")
+    };
+    let blocks = certificates.iter().map(|certificate| ("CERTIFICATE", &certificate.0));
+    let pem: String = [("PRIVATE KEY", &key.0)].into_iter().chain(blocks).map(block).collect();
+    replace_file(path, &pem, 0o600)
+}
+
+/// A crash leaves the old contents or the new. The mode holds whatever the umask is.
+pub fn replace_file(path: &Path, contents: &str, mode: u32) -> io::Result<()> {
+    let draft = path.with_added_extension(Uuid::new_v4().simple().to_string());
+    let write = || {
+        let mut file = File::options().write(true).create_new(true).mode(mode).open(&draft)?;
+        file.set_permissions(std::os::unix::fs::PermissionsExt::from_mode(mode))?;
+        file.write_all(contents.as_bytes())?;
+        file.sync_all()?;
+        fs::rename(&draft, path)
+    };
+    write().map_err(|error| {
+        let _ = fs::remove_file(&draft);
+        io::Error::new(error.kind(), format!("cannot write {}: {error}", path.display()))
+    })
 }

@@ -1,6 +1,7 @@
 //! How berth's processes talk: typed calls over QUIC with mutual TLS, and a client that finds the leader.
 
 pub mod api;
+mod badge;
 mod call;
 mod client;
 mod clock;
@@ -9,19 +10,31 @@ pub mod config;
 mod endpoint;
 pub mod group;
 mod identity;
+pub mod joining;
 mod link;
 mod peer;
 mod quic;
+mod relay;
+mod servers;
 #[cfg(test)]
 mod tests;
 pub mod view;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use self::badge::{Badge, Invitation, Role, Uids};
 pub use self::call::{Call, Fault, Incoming, Responded};
 pub use self::client::Client;
 pub use self::clock::{now, simulate_clock};
 pub use self::endpoint::Endpoint;
-pub use self::identity::{Authority, Credentials, Role};
+pub use self::identity::{Authority, Certificate, Credentials, Key, PublicKey, replace_file};
 pub use self::link::Link;
 pub use self::peer::{Dialer, Line, Peer};
+pub use self::relay::Relay;
+pub use self::servers::KnownServers;
 
 pub type ServerId = u64;
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,6 +1,6 @@
 //! The agent's line to the cluster: one server at a time, and the next when that one fails it.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use berth_sched::agent::{Input, Report};
@@ -9,8 +9,8 @@ use tokio::sync::{mpsc, watch};
 use tokio::time::sleep;
 
 use crate::api::{Hello, Tell, Watch};
-use crate::config::Config;
-use crate::{Dialer, Fault, Peer, codec};
+use crate::config::{Config, Member};
+use crate::{Call, Dialer, Fault, KnownServers, Peer, codec, lock};
 
 /// How much later than promised a server may answer before it is taken for dead.
 const SLACK: Duration = Duration::from_millis(250);
@@ -20,7 +20,7 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 
 pub struct Link {
     node: String,
-    servers: Vec<Peer>,
+    servers: Mutex<Vec<Peer>>,
     current: watch::Sender<usize>,
     inputs: mpsc::UnboundedSender<Input>,
 }
@@ -33,10 +33,16 @@ impl Link {
         node: &str,
         inputs: mpsc::UnboundedSender<Input>,
     ) -> Self {
-        let servers: Vec<Peer> = config.servers.iter().map(|server| dialer.server(&server.address)).collect();
+        let servers: Vec<Peer> =
+            KnownServers::of(config).get().iter().map(|server| dialer.server(&server.address)).collect();
         // Agents spread themselves over the servers.
-        let first = u128::from_le_bytes(codec::digest(node.as_bytes())) as usize % servers.len();
-        Self { node: node.to_owned(), servers, current: watch::Sender::new(first), inputs }
+        let first = u128::from_le_bytes(codec::digest(node.as_bytes())) as u32 as usize;
+        Self {
+            node: node.to_owned(),
+            servers: Mutex::new(servers),
+            current: watch::Sender::new(first),
+            inputs,
+        }
     }
 
     fn tell(&self, input: Input) {
@@ -44,19 +50,41 @@ impl Link {
         let _ = self.inputs.send(input);
     }
 
-    fn server(&self) -> &Peer {
-        &self.servers[*self.current.borrow()]
+    /// Follows a change of the group.
+    pub fn redial(&self, dialer: &dyn Dialer, members: &[Member]) {
+        let mut servers = lock(&self.servers);
+        let peer = |Member { address, .. }: &Member| {
+            let known = servers.iter().find(|peer| peer.address() == address).cloned();
+            known.unwrap_or_else(|| dialer.server(address))
+        };
+        if !members.is_empty() {
+            *servers = members.iter().map(peer).collect();
+        }
+    }
+
+    fn server(&self) -> Peer {
+        let servers = lock(&self.servers);
+        servers[*self.current.borrow() % servers.len()].clone()
+    }
+
+    fn count(&self) -> u32 {
+        lock(&self.servers).len() as u32
     }
 
     fn move_on(&self) {
-        self.current.send_modify(|current| *current = (*current + 1) % self.servers.len());
+        self.current.send_modify(|current| *current = current.wrapping_add(1));
     }
 
     /// Waits for a leader to name a fresh log index. Fails only if the cluster refuses this agent.
     pub async fn hello(&self) -> Result<u64, Fault> {
+        self.call(&Hello { node: self.node.clone() }).await
+    }
+
+    /// Tries each server in turn until one answers.
+    pub async fn call<C: Call>(&self, call: &C) -> Result<C::Reply, Fault> {
         let mut pause = FIRST_PAUSE;
         loop {
-            match self.server().call(&Hello { node: self.node.clone() }, 4 * SLACK).await {
+            match self.server().call(call, 4 * SLACK).await {
                 Err(Fault::NotLeader | Fault::Unavailable(_)) => self.move_on(),
                 reply => return reply,
             }
@@ -72,10 +100,10 @@ impl Link {
         loop {
             call.known.clone_from(&attempts.borrow());
             // Large orders on a busy network need longer, so patience grows with each round of failures.
-            let slack = SLACK * (1 + failures / self.servers.len() as u32).min(20);
+            let slack = SLACK * (1 + failures / self.count()).min(20);
             match self.server().call(&call, call.hold + slack).await {
                 Ok(watched) => {
-                    if failures > self.servers.len() as u32 {
+                    if failures > self.count() {
                         tracing::info!(server = self.server().address(), "in touch with the cluster again");
                     }
                     (failures, pause, call.hold) = (0, FIRST_PAUSE, watched.hold);
@@ -87,7 +115,7 @@ impl Link {
                     }
                 }
                 Err(fault) => {
-                    if failures == self.servers.len() as u32 {
+                    if failures == self.count() {
                         tracing::warn!(%fault, "no server can reach a leader; jobs run on, and their results are kept");
                     }
                     (failures, call.hold) = (failures.saturating_add(1), Duration::ZERO);
@@ -108,8 +136,9 @@ impl Link {
             };
             let call = Tell { node: self.node.clone(), report };
             moved.mark_unchanged();
+            let server = self.server();
             let sent = tokio::select! {
-                reply = self.server().call(&call, CALL_TIMEOUT) => reply.is_ok(),
+                reply = server.call(&call, CALL_TIMEOUT) => reply.is_ok(),
                 _ = moved.changed() => false,
             };
             if !sent {

@@ -9,7 +9,7 @@ use quinn::{Connection, ConnectionError};
 
 use crate::codec::MAX_FRAME;
 use crate::peer::silent;
-use crate::{Fault, Line, Peer};
+use crate::{Endpoint, Fault, Line, Peer};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 /// A killed peer sends nothing, and QUIC's retries back off. A new connection finds its successor sooner.
@@ -18,7 +18,7 @@ const MAX_SILENCE: Duration = Duration::from_secs(2);
 pub(crate) struct Quic(Arc<Inner>);
 
 struct Inner {
-    endpoint: quinn::Endpoint,
+    endpoint: Endpoint,
     address: String,
     tls_name: &'static str,
     link: Mutex<Option<Link>>,
@@ -53,7 +53,7 @@ impl Line for Quic {
 }
 
 impl Quic {
-    pub(crate) fn peer(endpoint: quinn::Endpoint, address: &str, tls_name: &'static str) -> Peer {
+    pub(crate) fn peer(endpoint: Endpoint, address: &str, tls_name: &'static str) -> Peer {
         let inner = Inner { endpoint, address: address.to_owned(), tls_name, link: Mutex::new(None) };
         Peer::new(address, Self(Arc::new(inner)))
     }
@@ -91,14 +91,14 @@ impl Quic {
 impl Inner {
     async fn connect(self: Arc<Self>) -> Result<Connection, Fault> {
         let connect = async {
-            let has_v6 = self.endpoint.local_addr().is_ok_and(|own| own.is_ipv6());
+            let has_v6 = self.endpoint.address().is_ok_and(|own| own.is_ipv6());
             let found =
                 tokio::net::lookup_host(&self.address).await.map_err(|error| self.unavailable(error))?;
             let address =
                 found.filter(|address| has_v6 || address.is_ipv4()).min_by_key(|address| address.is_ipv6());
             let address = address.ok_or_else(|| self.unavailable("the name has no usable address"))?;
-            let connecting =
-                self.endpoint.connect(address, self.tls_name).map_err(|error| self.unavailable(error))?;
+            let connecting = self.endpoint.quic.connect_with(self.endpoint.tls(), address, self.tls_name);
+            let connecting = connecting.map_err(|error| self.unavailable(error))?;
             connecting.await.map_err(|error| self.closed(&error))
         };
         tokio::time::timeout(CONNECT_TIMEOUT, connect).await.unwrap_or_else(|_| Err(silent(&self.address)))

@@ -270,6 +270,10 @@ pub struct ServerStatus {
     pub address: String,
     /// The last log index that it has applied.
     pub applied: Option<u64>,
+    /// Its release of berth.
+    pub version: Option<String>,
+    /// Why it acknowledges nothing, or could not be asked.
+    pub trouble: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]

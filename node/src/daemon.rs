@@ -3,14 +3,14 @@
 use std::fs::{DirBuilder, File};
 use std::io::{self, IsTerminal, Write};
 use std::net::{SocketAddr, ToSocketAddrs};
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use berth_net::Credentials;
 use berth_net::config::Config;
-use rustix::process::Signal;
+use rustix::process::{Resource, Rlimit, Signal, getrlimit, setrlimit};
 use tokio::signal::unix::{self, SignalKind};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
@@ -34,11 +34,7 @@ impl Daemon {
             .data_dir
             .clone()
             .with_context(|| format!("{}: a daemon needs a `data_dir`", path.display()))?;
-        DirBuilder::new()
-            .recursive(true)
-            .mode(0o700)
-            .create(&dir)
-            .with_context(|| format!("cannot create {}", dir.display()))?;
+        make_private_dir(&dir)?;
         let mut locks = vec![lock(File::open(&dir), &dir)?];
         if let Some(path) = &config.pid_file {
             let mut file = lock(File::options().create(true).append(true).open(path), path)?;
@@ -56,6 +52,31 @@ impl Daemon {
         let found = address.to_socket_addrs().with_context(|| format!("cannot listen on `{address}`"))?;
         found.min_by_key(SocketAddr::is_ipv6).with_context(|| format!("`{address}` has no address"))
     }
+}
+
+/// Its parents stay open to all, since they may also hold what users need.
+pub(crate) fn make_private_dir(dir: &Path) -> Result<()> {
+    let made = dir.parent().map_or(Ok(()), std::fs::create_dir_all);
+    made.and_then(|()| DirBuilder::new().recursive(true).mode(0o700).create(dir))
+        .with_context(|| format!("cannot create {}", dir.display()))?;
+    if dir.metadata()?.permissions().mode() & 0o077 != 0
+        && let Err(error) = std::fs::set_permissions(dir, PermissionsExt::from_mode(0o700))
+    {
+        crate::cli::say(format_args!(
+            "{} is open to other users, and cannot be closed: {error}",
+            dir.display()
+        ));
+    }
+    Ok(())
+}
+
+/// Each task and each user's command takes a few, and the usual 1,024 would not do for a large node.
+pub(crate) fn allow_many_files() {
+    const WANTED: u64 = 1 << 16;
+    let files = getrlimit(Resource::Nofile);
+    let wanted = files.maximum.unwrap_or(WANTED).min(WANTED);
+    let _ =
+        setrlimit(Resource::Nofile, Rlimit { current: files.current.map(|own| own.max(wanted)), ..files });
 }
 
 fn lock(file: io::Result<File>, path: &Path) -> Result<File> {

@@ -1,13 +1,13 @@
 //! Carries out one attempt's effects, in order: prepare, have the tasks run, clean up.
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
-use berth_net::api::Stream;
+use berth_net::config::Jobs;
 use berth_sched::agent::{Effect, Failure, Input, Launch};
-use berth_sched::job::{Attempt, Lead, Outcome, Output, expand_path};
+use berth_sched::job::{Attempt, Outcome};
+use berth_sched::text::units::format_duration;
 use tokio::net::UnixStream;
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
@@ -15,9 +15,9 @@ use tokio::task::JoinSet;
 use super::hooks::{self, Hook};
 use super::spool::Record;
 use super::ssd::Share;
-use super::{Node, custody, fences, hardware};
-use crate::supervisor::Pen;
+use super::{Node, custody, fences, hardware, output};
 use crate::supervisor::wire::{Control, Opening, Plan, Status};
+use crate::supervisor::{Owner, Pen};
 
 /// Dropping it makes the node forget the attempt.
 pub(super) struct Worker {
@@ -69,11 +69,10 @@ impl Running {
                 Effect::Start(_) => self.run_tasks().await,
                 Effect::Clean(_, progress) => {
                     // An attempt that never started still has its cgroup.
-                    self.record.kill().await;
+                    self.record.kill(self.node.config.jobs.kill_timeout).await;
                     (self.record.progress, self.prepared) = (progress, None);
                     self.save();
-                    let epilog = self.node.config.hooks.epilog.clone();
-                    Input::Cleaned(attempt, self.hook("epilog", epilog, std::future::pending()).await)
+                    Input::Cleaned(attempt, self.clean().await)
                 }
                 Effect::Record(_, progress) => {
                     self.record.progress = progress;
@@ -123,6 +122,27 @@ impl Running {
         result
     }
 
+    async fn clean(&mut self) -> Result<(), String> {
+        let result = self.hook("epilog", self.node.config.hooks.epilog.clone(), std::future::pending()).await;
+        let waited = format_duration(self.node.config.jobs.kill_timeout);
+        if self.record.is_stuck {
+            Err(format!("its processes were still there {waited} after SIGKILL"))
+        } else {
+            result
+        }
+    }
+
+    /// The user's account and paths may be on a service that hangs.
+    async fn unless_stopped<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> Result<T, Failure> + Send + 'static,
+    ) -> Result<T, Failure> {
+        tokio::select! {
+            done = tokio::task::spawn_blocking(work) => done.map_err(|error| Failure::Launch(error.to_string()))?,
+            () = self.stopped() => Err(Failure::Stopped),
+        }
+    }
+
     async fn prepare(&mut self, launch: Launch) -> Result<(), Failure> {
         let (node, attempt) = (self.node.clone(), self.attempt);
         let share = launch.ssd.map(|ssd| Share::of(&node, attempt).map(|share| (ssd, share))).transpose();
@@ -137,40 +157,48 @@ impl Running {
         let cannot = |what: &'static str| move |error| Failure::Launch(format!("cannot {what}: {error}"));
         let recorded = async { node.spool.save(attempt, &self.record).and(node.spool.sync().await) };
         recorded.await.map_err(cannot("record the job"))?;
-        let limits = node.cores.limits(&launch.slice, node.config.jobs.max_processes);
+        let limits = node.machine.limits(&launch.slice, node.config.jobs.max_processes);
         pen.cgroup.create(&limits).map_err(cannot("make the job's cgroup"))?;
+        let is_fenced = pen.cgroup.bar(&limits.barred).map_err(cannot("fence off the other GPUs"))?;
+        let user = launch.user;
+        let owner = match Owner::own(user) {
+            Some(owner) => owner,
+            None => self.unless_stopped(move || Owner::other(user).map_err(Failure::Job)).await?,
+        };
 
         if let Some((_, share)) = share.map_err(Failure::Launch)?.filter(|(ssd, _)| ssd.keeper) {
             share.check_not_gone().map_err(Failure::Job)?;
             self.hook("ssd_setup", node.config.hooks.ssd_setup.clone(), self.stopped())
                 .await
                 .map_err(Failure::Job)?;
-            share.create().map_err(Failure::Job)?;
+            share.create(&owner).map_err(Failure::Job)?;
         }
         self.hook("prolog", node.config.hooks.prolog.clone(), self.stopped())
             .await
             .map_err(Failure::Prolog)?;
 
-        let ready = async {
-            let (opener, opened) = (node.clone(), launch.clone());
-            let output = tokio::task::spawn_blocking(move || open_output(&opener, attempt, &opened)).await;
-            let output = output.map_err(|error| Failure::Launch(error.to_string()))??;
-            Ok((output, node.supervisor.connect_or_start().await.map_err(cannot("start the supervisor"))?))
-        };
-        // The user's paths may be on a file system that hangs.
-        let (output, stream) = tokio::select! {
-            ready = ready => ready?,
+        let (opener, opened, user) = (node.clone(), launch.clone(), owner.clone());
+        let output = self.unless_stopped(move || output::prepare(&opener, attempt, &opened, &user)).await?;
+        let stream = tokio::select! {
+            stream = node.supervisor.connect_or_start() => stream.map_err(cannot("start the supervisor"))?,
             () = self.stopped() => return Err(Failure::Stopped),
         };
-        let script = node.spool.script_path(attempt);
         if !launch.environment.script.is_empty() {
-            std::fs::write(&script, &launch.environment.script).map_err(cannot("store the script"))?;
+            pen.store_script(&launch.environment.script, &owner).map_err(cannot("store the script"))?;
         }
-        let variables =
-            self.record.variables.iter().cloned().chain(hardware::gpu_variables(&launch.slice)).collect();
-        let (kill_wait, result) = (node.config.jobs.kill_wait, node.spool.result_path(attempt));
-        self.prepared =
-            Some((stream, Plan { attempt, launch, variables, output, script, pen, kill_wait, result }));
+        let variables = self
+            .record
+            .variables
+            .iter()
+            .cloned()
+            .chain(hardware::gpu_variables(&launch.slice, is_fenced))
+            .collect();
+        let (Jobs { kill_wait, kill_timeout, .. }, result) =
+            (node.config.jobs, node.spool.result_path(attempt));
+        self.prepared = Some((
+            stream,
+            Plan { attempt, launch, owner, variables, output, pen, kill_wait, kill_timeout, result },
+        ));
         Ok(())
     }
 
@@ -208,7 +236,7 @@ impl Running {
         let heard =
             async { custody::attend(stream?, Opening::Attend(attempt, plan), control, hear).await }.await;
         let Some(last) = heard.ok().or_else(|| node.spool.result(attempt)) else {
-            self.record.kill().await;
+            self.record.kill(node.config.jobs.kill_timeout).await;
             node.tell(Input::Abort(
                 attempt,
                 Outcome::NodeLost,
@@ -216,46 +244,9 @@ impl Running {
             ));
             return Input::Ended(attempt, None, None);
         };
-        (self.record.groups, self.record.pen) = (Vec::new(), None);
+        (self.record.groups, self.record.pen, self.record.is_stuck) = (Vec::new(), None, last.is_stuck);
         tell_abort(&last);
         let (code, used) = last.ended.unwrap_or_default();
         Input::Ended(attempt, code, used)
     }
-}
-
-/// Checks that the tasks can write their standard output and standard error, and returns the paths.
-fn open_output(node: &Node, attempt: Attempt, launch: &Launch) -> Result<[PathBuf; 2], Failure> {
-    let (spec, cwd) = (&launch.spec, Path::new(&launch.spec.cwd));
-    let open = |path: &Path| {
-        let opened = File::options().create(true).append(true).open(path);
-        opened.map_err(|error| format!("cannot open {}: {error}", path.display()))
-    };
-    let kept = |stream| {
-        let path = node.spool.output_path(attempt, stream);
-        open(&path).map(|_| path).map_err(Failure::Launch)
-    };
-    let named = |pattern: &str| {
-        let path = cwd.join(expand_path(pattern, attempt.job, launch.element));
-        let file = open(&path).map_err(Failure::Job)?;
-        // The elements of an array that share a file must not empty it for one another.
-        let is_own = launch.element.is_none() || pattern.contains("%j") || pattern.contains("%a");
-        // No task starts before every node is past this point. A device cannot be truncated, and need not be.
-        if attempt.number == 1 && is_own && !spec.append {
-            let _ = file.set_len(0);
-        }
-        Ok(path)
-    };
-    if spec.lead == Lead::Client || (spec.lead != Lead::Tasks && launch.node_index > 0) {
-        return Ok(Default::default());
-    }
-    if !cwd.is_dir() {
-        return Err(Failure::Job(format!("no such directory: {}", spec.cwd)));
-    }
-    let stdout = spec.output.pattern().map_or_else(|| kept(Stream::Out), named)?;
-    let stderr = match (&spec.error, &spec.output) {
-        (Some(pattern), _) => named(pattern)?,
-        (None, Output::Split) => kept(Stream::Err)?,
-        (None, _) => stdout.clone(),
-    };
-    Ok([stdout, stderr])
 }

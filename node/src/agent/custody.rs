@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use berth_net::Fault;
 use berth_net::api::{Fence, StepCall, StepNews};
-use berth_sched::job::Attempt;
+use berth_sched::job::{Attempt, Uid};
 use tokio::net::UnixStream;
 use tokio::process::Command;
 use tokio::sync::{Mutex, watch};
@@ -37,13 +37,13 @@ impl Supervisor {
         receive(&mut stream).await.map(|Ready| stream)
     }
 
-    pub(super) async fn step(&self, call: StepCall) -> Result<StepNews, Fault> {
+    pub(super) async fn step(&self, call: StepCall, asker: Option<Uid>) -> Result<StepNews, Fault> {
         let asked = async {
             let mut stream = self.connect().await?;
-            send(&mut stream, &Opening::Step(call)).await?;
-            receive::<Option<StepNews>>(&mut stream).await
+            send(&mut stream, &Opening::Step(call, asker)).await?;
+            receive::<Option<Result<StepNews, Fault>>>(&mut stream).await
         };
-        asked.await.ok().flatten().ok_or_else(|| Fault::unavailable("the job is not running on this node"))
+        asked.await.ok().flatten().ok_or_else(|| Fault::unavailable("the job is not running on this node"))?
     }
 
     /// If the supervisor has gone, so have the tasks that waited.

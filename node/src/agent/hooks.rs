@@ -38,6 +38,7 @@ pub(super) struct Hook {
     group: Group,
     output: File,
     timeout: Duration,
+    kill_timeout: Duration,
 }
 
 impl Hook {
@@ -50,9 +51,20 @@ impl Hook {
         let start = || -> io::Result<_> {
             let output = node.spool.scratch()?;
             let mut command = Command::new(program);
-            command.env_clear().env("PATH", PATH).envs(variables.iter().cloned()).current_dir("/");
+            command
+                .env_clear()
+                .env("PATH", PATH)
+                .envs(variables.iter().cloned())
+                .current_dir("/")
+                .process_group(0);
             command.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output.try_clone()?);
-            Ok(Self { name, group: Group::spawn(&mut command)?, output, timeout: node.config.hooks.timeout })
+            Ok(Self {
+                name,
+                group: Group::spawn(&mut command)?,
+                output,
+                timeout: node.config.hooks.timeout,
+                kill_timeout: node.config.jobs.kill_timeout,
+            })
         };
         start().map_err(|error| format!("cannot run the {name} hook {}: {error}", program.display()))
     }
@@ -74,7 +86,8 @@ impl Hook {
             () = tokio::time::sleep(self.timeout) => format!("did not end within {}", format_duration(self.timeout)),
             () = stop => "was stopped".into(),
         };
-        self.group.finish().await;
+        // One that is stuck in the kernel has failed all the same.
+        let _ = tokio::time::timeout(self.kill_timeout, self.group.finish()).await;
         let said = tail(self.output).unwrap_or_default();
         Err(format!("the {} hook {what}{}{said}", self.name, if said.is_empty() { "" } else { ": " }))
     }

@@ -3,8 +3,10 @@
 mod attempt;
 mod custody;
 mod fences;
-mod hardware;
+pub(crate) mod hardware;
 mod hooks;
+mod membership;
+mod output;
 mod spool;
 mod ssd;
 
@@ -12,20 +14,23 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use berth_net::api::{Inspect, Meet, ReadOutput, StepCall};
 use berth_net::config::Config;
-use berth_net::{Call, Endpoint, Fault, Incoming, Link, Responded, Role};
+use berth_net::joining::Declare;
+use berth_net::{Call, Client, Endpoint, Fault, Incoming, Link, Responded, Role};
 use berth_sched::agent::{Agent, Effect, Input, Inspection};
 use berth_sched::job::Attempt;
+use berth_sched::ledger::Members;
 use tokio::sync::{mpsc, watch};
 
 use self::attempt::Worker;
 use self::custody::Supervisor;
 use self::fences::Hub;
-use self::hardware::Cores;
+use self::hardware::Machine;
 use self::spool::Spool;
-use crate::daemon::{Daemon, StopSignals};
+use crate::daemon::{Daemon, StopSignals, allow_many_files};
+use crate::server::rights::check_member;
 use crate::supervisor::Hierarchies;
 use crate::supervisor::wire::{Control, Opening};
 
@@ -41,7 +46,8 @@ struct Node {
     spool: Spool,
     supervisor: Supervisor,
     hierarchies: Hierarchies,
-    cores: Cores,
+    machine: Machine,
+    members: watch::Sender<Members>,
     /// Bounded by the work in hand: each effect sends a few inputs at most.
     inputs: mpsc::UnboundedSender<Input>,
     attempts: watch::Sender<Vec<Attempt>>,
@@ -65,63 +71,91 @@ pub(crate) fn run(daemon: &Daemon) -> Result<()> {
 pub(crate) async fn reap(daemon: &Daemon) -> Result<()> {
     let supervisor = Supervisor::of(&daemon.dir)?;
     let control = watch::Sender::new(Control { steering: None, stop: Some(Some(Duration::ZERO)) });
-    for (attempt, mut record) in Spool::open(&daemon.dir)?.recover().await? {
+    for (attempt, mut record) in Spool::open(&daemon.dir)?.recover(daemon.config.jobs.kill_timeout).await? {
         if let Ok(stream) = supervisor.connect().await {
             let _ =
                 custody::attend(stream, Opening::Attend(attempt, None), control.subscribe(), |_| {}).await;
         }
-        record.kill().await;
+        record.kill(daemon.config.jobs.kill_timeout).await;
     }
     Ok(())
 }
 
 /// Says once what this node cannot enforce.
-fn find_cgroups(config: &Config) -> Hierarchies {
-    let found = if config.jobs.cgroups { Hierarchies::find() } else { Hierarchies::default() };
+fn find_cgroups(config: &Config, has_gpus: bool) -> Hierarchies {
+    let found = if config.jobs.cgroups { Hierarchies::find(has_gpus) } else { Hierarchies::default() };
     if !found.are_any() {
         tracing::warn!(
             "no cgroups: jobs are not held to their cores or memory, and a process that hides may outlive one"
         );
-    } else if let lacking @ [_, ..] = &found.lacking()[..] {
+    } else if let lacking @ [_, ..] = &found.lacking(has_gpus)[..] {
         tracing::warn!("jobs have no {} limits, for want of those cgroup controllers", lacking.join(" or "));
     }
     found
 }
 
 async fn serve(daemon: &Daemon) -> Result<()> {
-    let config = daemon.config.clone();
-    let Role::Agent(name) = daemon.credentials.role().clone() else {
-        bail!(
-            "{} belongs to {}; an agent needs its node's",
-            config.credentials.display(),
-            daemon.credentials.role()
-        );
+    let (config, badge) = (daemon.config.clone(), daemon.credentials.badge());
+    let (path, role) = (config.credentials.display(), &badge.role);
+    let Some(name) = role.host().map(str::to_owned) else {
+        bail!("{path} belongs to {role}; an agent needs its node's");
     };
-    let spool = Spool::open(&daemon.dir).with_context(|| format!("cannot use {}", daemon.dir.display()))?;
-    let recovered = spool.recover().await?;
-    let endpoint = Endpoint::listen(&daemon.credentials, daemon.listen_address("127.0.0.1:0")?)?;
-    let address = match endpoint.address()? {
-        any if any.ip().is_unspecified() => format!("{name}:{}", any.port()),
-        address => address.to_string(),
+    ensure!(!badge.has_expired(), "the certificate in {path} has expired; join again with a new token");
+    allow_many_files();
+    let is_login = matches!(role, Role::Login(_));
+    let endpoint = match is_login {
+        true => Endpoint::outgoing(&daemon.credentials)?,
+        false => Endpoint::listen(&daemon.credentials, daemon.listen_address("127.0.0.1:0")?)?,
     };
-    let (inputs, mut received) = mpsc::unbounded_channel();
-    let (supervisor, hierarchies, cores) =
-        (Supervisor::of(&daemon.dir)?, find_cgroups(&config), Cores::find());
-    let node = Arc::new(Node {
-        name,
-        config,
-        endpoint: endpoint.clone(),
-        hub: Hub::default(),
-        spool,
-        supervisor,
-        hierarchies,
-        cores,
-        inputs,
-        attempts: watch::Sender::default(),
-    });
-    let link = Arc::new(Link::new(&endpoint, &node.config, &node.name, node.inputs.clone()));
+    let ((inputs, received), members) = (mpsc::unbounded_channel(), watch::Sender::default());
+    let link = Arc::new(Link::new(&endpoint, &config, &name, inputs.clone()));
+    let work = async {
+        if is_login {
+            tracing::info!(host = name, "agent started, for users only");
+            return std::future::pending().await;
+        }
+        let machine = Machine::find(config.nodes.gpu_devices.clone());
+        let node = Node {
+            spool: Spool::open(&daemon.dir)
+                .with_context(|| format!("cannot use {}", daemon.dir.display()))?,
+            supervisor: Supervisor::of(&daemon.dir)?,
+            hierarchies: find_cgroups(&config, machine.has_gpus()),
+            endpoint: endpoint.clone(),
+            members: members.clone(),
+            hub: Hub::default(),
+            attempts: watch::Sender::default(),
+            name,
+            config,
+            machine,
+            inputs,
+        };
+        run_jobs(Arc::new(node), link.clone(), received).await
+    };
+    tokio::select! {
+        result = work => result,
+        Err(refusal) = membership::keep(daemon, &endpoint, &link, &members) => Err(refusal),
+    }
+}
+
+async fn run_jobs(
+    node: Arc<Node>,
+    link: Arc<Link>,
+    mut received: mpsc::UnboundedReceiver<Input>,
+) -> Result<()> {
+    let (Node { name, config, endpoint, .. }, hardware) = (&*node, node.machine.hardware());
+    let recovered = node.spool.recover(config.jobs.kill_timeout).await?;
+    let address = match (&config.address, endpoint.address()?) {
+        (Some(host), own) => format!("{host}:{}", own.port()),
+        (None, any) if any.ip().is_unspecified() => format!("{name}:{}", any.port()),
+        (None, own) => own.to_string(),
+    };
+    if config.nodes.check_hardware {
+        Client::over(endpoint.clone(), config)
+            .call_patiently(&Declare { node: name.clone(), hardware })
+            .await?;
+    }
     let floor = link.hello().await?;
-    tracing::info!(node = node.name, address, "agent started");
+    tracing::info!(node = name, address, ?hardware, "agent started");
 
     let mut agent = Agent::new(address, node.config.hooks.ssd_teardown_revokes, floor);
     let mut workers = BTreeMap::new();
@@ -133,7 +167,7 @@ async fn serve(daemon: &Daemon) -> Result<()> {
     node.attempts.send_replace(agent.attempts());
     let reports = watch::Sender::new(None);
     let answering = node.clone();
-    tokio::spawn(endpoint.serve(move |incoming| answering.clone().answer(incoming)));
+    tokio::spawn(endpoint.clone().serve(move |incoming| answering.clone().answer(incoming)));
     tokio::spawn(link.clone().watch(floor, node.attempts.subscribe()));
     tokio::spawn(link.report(reports.subscribe()));
     let (mut retry, mut sweep) = (tokio::time::interval(TEARDOWN_RETRY), tokio::time::interval(OUTPUT_SWEEP));
@@ -188,11 +222,13 @@ impl Node {
     }
 
     async fn answer(self: Arc<Self>, incoming: Incoming) -> Responded {
+        if let Err(fault) = check_member(&self.members.borrow(), incoming.badge()) {
+            return fault.into();
+        }
+        let asker = incoming.user();
         match incoming.method() {
-            ReadOutput::METHOD => {
-                incoming.answer(async |call| self.spool.read_output(&call).map_err(Fault::unavailable)).await
-            }
-            StepCall::METHOD => incoming.answer(|call| self.supervisor.step(call)).await,
+            ReadOutput::METHOD => incoming.answer(async |call| self.spool.read_output(&call, asker)).await,
+            StepCall::METHOD => incoming.answer(|call| self.supervisor.step(call, asker)).await,
             Meet::METHOD => incoming.answer(|call| self.hub.meet(call)).await,
             Inspect::METHOD => incoming.answer(async |Inspect| self.inspect()).await,
             _ => incoming.unknown(),

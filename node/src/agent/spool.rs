@@ -2,19 +2,22 @@
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Seek};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use berth_net::Fault;
 use berth_net::api::{ReadOutput, Stream};
 use berth_net::codec::{CodecError, Format};
 use berth_sched::agent::Progress;
-use berth_sched::job::Attempt;
+use berth_sched::job::{Attempt, Uid};
+use futures_util::future::{OptionFuture, join_all};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 use super::hooks::Variables;
 use crate::supervisor::wire::{self, Status};
-use crate::supervisor::{Mark, Pen};
+use crate::supervisor::{Mark, Pen, check_owner};
 
 const RECORD: Format = Format { name: "attempt record", version: 1 };
 const OUTPUT_CHUNK: u64 = 256 << 10;
@@ -35,18 +38,20 @@ pub(super) struct Record {
     pub(super) pen: Option<Pen>,
     /// Whether its tasks may have been handed to the supervisor.
     pub(super) is_supervised: bool,
+    /// Whether some of its processes have outlasted SIGKILL.
+    pub(super) is_stuck: bool,
 }
 
 impl Record {
     /// Kills every process that it names.
-    pub(super) async fn kill(&mut self) {
-        for group in self.groups.drain(..) {
-            group.kill().await;
-        }
-        if let Some(pen) = self.pen.take() {
-            pen.empty().await;
-            pen.cgroup.remove().await;
-        }
+    pub(super) async fn kill(&mut self, patience: Duration) {
+        let (groups, pen) = (std::mem::take(&mut self.groups), self.pen.take());
+        let kill = async {
+            join_all(groups.iter().map(Mark::kill)).await;
+            OptionFuture::from(pen.as_ref().map(Pen::empty)).await;
+        };
+        self.is_stuck |= tokio::time::timeout(patience, kill).await.is_err();
+        OptionFuture::from(pen.as_ref().map(Pen::remove)).await;
     }
 
     pub(super) fn may_be_running(&self) -> bool {
@@ -83,17 +88,17 @@ impl Spool {
     }
 
     /// The records of an earlier agent, once the hooks that it left running are dead.
-    pub(super) async fn recover(&self) -> io::Result<Vec<(Attempt, Record)>> {
+    pub(super) async fn recover(&self, patience: Duration) -> io::Result<Vec<(Attempt, Record)>> {
         let mut records = Vec::new();
         for attempt in attempts_in(&self.attempts)? {
             let mut record = Record::load(&self.record_path(attempt))?;
             if !record.may_be_running() {
-                record.kill().await;
+                record.kill(patience).await;
             }
             records.push((attempt, record));
         }
         for attempt in attempts_in(&self.teardowns)? {
-            Record::load(&self.teardowns.join(attempt.to_string()))?.kill().await;
+            Record::load(&self.teardowns.join(attempt.to_string()))?.kill(patience).await;
             self.note_teardown(attempt, None)?;
         }
         Ok(records)
@@ -126,12 +131,8 @@ impl Spool {
     }
 
     pub(super) fn forget(&self, attempt: Attempt) -> io::Result<()> {
-        let _ = (fs::remove_file(self.result_path(attempt)), fs::remove_file(self.script_path(attempt)));
+        let _ = fs::remove_file(self.result_path(attempt));
         fs::remove_file(self.record_path(attempt))
-    }
-
-    pub(super) fn script_path(&self, attempt: Attempt) -> PathBuf {
-        self.attempts.join(format!("{attempt}.script"))
     }
 
     pub(super) fn result_path(&self, attempt: Attempt) -> PathBuf {
@@ -152,17 +153,18 @@ impl Spool {
         tempfile::tempfile_in(&self.output)
     }
 
-    pub(super) fn read_output(&self, call: &ReadOutput) -> io::Result<ByteBuf> {
+    /// A file of output belongs to its job's user, so that is known for as long as the file is there.
+    pub(super) fn read_output(&self, call: &ReadOutput, asker: Option<Uid>) -> Result<ByteBuf, Fault> {
+        let mut file = match File::open(self.output_path(call.attempt, call.stream)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(ByteBuf::new()),
+            opened => opened.map_err(Fault::unavailable)?,
+        };
+        check_owner(call.attempt, Uid(file.metadata().map_err(Fault::unavailable)?.uid()), asker)?;
         let mut bytes = Vec::new();
-        match File::open(self.output_path(call.attempt, call.stream)) {
-            Ok(mut file) => {
-                file.seek(io::SeekFrom::Start(call.offset))?;
-                file.take(OUTPUT_CHUNK).read_to_end(&mut bytes)?;
-            }
-            Err(error) if error.kind() == ErrorKind::NotFound => {}
-            Err(error) => return Err(error),
-        }
-        Ok(bytes.into())
+        let read = file
+            .seek(io::SeekFrom::Start(call.offset))
+            .and_then(|_| file.take(OUTPUT_CHUNK).read_to_end(&mut bytes));
+        read.map(|_| bytes.into()).map_err(Fault::unavailable)
     }
 
     /// Removes the output of jobs that the cluster has forgotten.

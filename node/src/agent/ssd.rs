@@ -11,6 +11,7 @@ use berth_sched::text::hostlist;
 
 use super::Node;
 use super::hooks::{self, Hook};
+use crate::supervisor::Owner;
 
 pub(super) struct Share(PathBuf);
 
@@ -36,11 +37,13 @@ impl Share {
         }
     }
 
-    /// Makes the directory, unless a hook has.
-    pub(super) fn create(&self) -> Result<(), String> {
+    /// Makes the directory, unless a hook has, and gives it to the job's user.
+    pub(super) fn create(&self, owner: &Owner) -> Result<(), String> {
         match fs::DirBuilder::new().mode(0o700).create(&self.0) {
             Err(error) if !self.0.is_dir() => Err(format!("cannot create {}: {error}", self.0.display())),
-            _ => Ok(()),
+            _ => fs::File::open(&self.0)
+                .and_then(|dir| owner.give(&dir))
+                .map_err(|error| format!("cannot hand over {}: {error}", self.0.display())),
         }
     }
 }
@@ -67,11 +70,11 @@ pub(super) async fn tear_down(node: &Node, order: &Teardown) -> TornDown {
             result?;
         }
         let path = share.0.clone();
-        tokio::task::spawn_blocking(move || remove(&path))
-            .await
-            .map_err(io::Error::other)
-            .flatten()
-            .map_err(failed)
+        let removed = tokio::time::timeout(
+            node.config.hooks.timeout,
+            tokio::task::spawn_blocking(move || remove(&path)),
+        );
+        removed.await.map_err(io::Error::from).and_then(|joined| joined?).map_err(failed)
     };
     match remove.await {
         Ok(()) if node.config.hooks.ssd_teardown_revokes => TornDown::Revoked,

@@ -12,9 +12,9 @@ use berth_sched::ledger::{Selection, Verb};
 use berth_sched::text::hostlist;
 use uuid::Uuid;
 
-use super::step::enclosing_job;
+use super::step::{enclosing_job, feed};
 use super::submit::{JobOptions, retry_advice};
-use super::{exit_code, jobs, logs, say, user};
+use super::{exit_code, input, jobs, logs, say, user};
 use crate::daemon::{StopSignals, shell_code};
 
 const LAST_CHANCE: Duration = Duration::from_secs(1);
@@ -59,7 +59,8 @@ pub(super) async fn run(client: &Client, options: JobOptions) -> Result<ExitCode
 }
 
 /// Runs a job whose nodes keep its output.
-async fn follow(client: &Client, call: Submit, mut signals: StopSignals) -> Result<ExitCode> {
+async fn follow(client: &Client, mut call: Submit, mut signals: StopSignals) -> Result<ExitCode> {
+    call.job.has_input = input::is_open();
     let (id, early) = submit(client, &call, &mut signals).await?;
     let attached = async {
         let job = match call.job.output {
@@ -67,6 +68,12 @@ async fn follow(client: &Client, call: Submit, mut signals: StopSignals) -> Resu
             _ => logs::follow(client, id.into()).await?,
         };
         anyhow::Ok(exit_code(jobs::status(&job)))
+    };
+    let attached = async {
+        tokio::select! {
+            result = attached => result,
+            Err(error) = feed(client, id), if call.job.has_input => Err(error),
+        }
     };
     let interrupted = async {
         if !early {

@@ -115,21 +115,30 @@ pub(super) async fn status(client: &Client, format: Format) -> Result<ExitCode> 
                 word(server.role),
                 server.address.clone(),
                 or_blank(server.applied),
+                or_blank(server.version.as_ref()),
                 compress(&server.shards),
             ]
         });
-        print::table(["SERVER", "ROLE", "ADDRESS", "APPLIED", "SHARDS"], rows)?;
+        print::table(["SERVER", "ROLE", "ADDRESS", "APPLIED", "VERSION", "SHARDS"], rows)?;
     }
-    let (total, quorum) = (status.servers.len(), status.servers.len() / 2 + 1);
-    let answering = status.servers.iter().filter(|server| server.role != ServerRole::Unreachable).count();
+    for server in status.servers.iter().filter(|_| !format.json) {
+        server.trouble.iter().for_each(|trouble| say(format_args!("server {}: {trouble}", server.id)));
+    }
+    let voters = || status.servers.iter().filter(|server| server.role != ServerRole::Learner);
+    let (total, answering) =
+        (voters().count(), voters().filter(|server| server.role != ServerRole::Unreachable).count());
+    let (quorum, sound) = (total / 2 + 1, voters().filter(|server| server.trouble.is_none()).count());
     match status.leader {
         Some(_) => {}
-        None if answering >= quorum => say("no leader just now; an election is under way"),
+        None if sound >= quorum => say("no leader just now; an election is under way"),
+        None if answering >= quorum => {
+            say(format_args!("no quorum: {sound} of {total} servers can write, and {quorum} are needed"))
+        }
         None => say(format_args!(
             "no quorum: {answering} of {total} servers answer, and {quorum} are needed; start the others"
         )),
     }
-    Ok(success_if(answering > 0))
+    Ok(success_if(status.term.is_some()))
 }
 
 pub(super) async fn audit(client: &Client, format: Format) -> Result<ExitCode> {

@@ -153,6 +153,9 @@ impl Reader {
         while !open.is_empty() {
             let chunks = join_all(open.iter().map(|source| source.fetch())).await;
             for (source, chunk) in std::mem::take(&mut open).into_iter().zip(chunks) {
+                if let Err(refusal @ Fault::Refused(_)) = chunk {
+                    return Err(refusal.into());
+                }
                 source.reachable = chunk.is_ok();
                 if let Some(chunk) = chunk.ok().filter(|chunk| !chunk.is_empty()) {
                     source.print(&chunk, by_line).await?;

@@ -7,8 +7,12 @@ mod control;
 mod drill;
 mod foreign;
 mod group;
+mod home;
+mod input;
 mod jobs;
+mod joining;
 mod logs;
+mod members;
 mod print;
 mod query;
 mod queue;
@@ -68,7 +72,7 @@ enum Command {
     Client(ClientCommand),
     /// Set up a cluster, add and remove its members, and back it up
     #[command(subcommand)]
-    Cluster(group::GroupCommand),
+    Cluster(members::ClusterCommand),
     Drill(drill::Drill),
     /// Match jobspecs against a graph without a cluster, as Fluxion's resource-query does
     Query(query::Query),
@@ -83,6 +87,8 @@ enum Command {
     Agent {
         #[command(flatten)]
         options: DaemonOptions,
+        #[command(flatten)]
+        node: joining::NodeOptions,
         /// Only kill what a dead agent left running
         #[arg(long, hide = true)]
         reap: bool,
@@ -159,14 +165,20 @@ struct Format {
 
 #[derive(Args)]
 struct DaemonOptions {
+    #[command(flatten)]
+    joining: joining::Joining,
     /// Stop when the parent process ends
     #[arg(long, hide = true)]
     end_with_parent: bool,
 }
 
 impl DaemonOptions {
-    fn start(&self, config: &Path) -> Result<Daemon> {
+    /// A server has no `node`.
+    fn start(&self, named: Option<&Path>, node: Option<&joining::NodeOptions>) -> Result<Daemon> {
         rustix::process::set_parent_process_death_signal(self.end_with_parent.then_some(Signal::TERM))?;
+        let own = Path::new(home::SYSTEM_DIR).join(if node.is_some() { "agent.toml" } else { "server.toml" });
+        let config = config_path(named.or((own.exists() || self.joining.is_asked()).then_some(&own)))?;
+        self.joining.run(config, node)?;
         Daemon::start(config)
     }
 }
@@ -199,28 +211,29 @@ fn with_client(config: &Path, work: impl AsyncFnOnce(&Client) -> Result<ExitCode
 
 impl Cli {
     fn run(self) -> Result<ExitCode> {
-        let config = || config_path(self.config.as_deref());
+        let named = self.config.as_deref();
+        let config = || config_path(named);
         match self.command {
             Command::Start(start) => return block_on(start.run()),
             Command::Client(command) => {
                 return with_client(config()?, async |client| command.run(client).await);
             }
-            Command::Cluster(command) => return command.run(config()?),
+            Command::Cluster(command) => return command.run(named),
             Command::Drill(drill) => return drill.run(config().ok()),
             Command::Query(query) => query.run()?,
             Command::Slurm(command) => command.run()?,
             Command::Sim(sim) => sim.run()?,
-            Command::Server(options) => server::run(&options.start(config()?)?)?,
+            Command::Server(options) => server::run(&options.start(named, None)?)?,
             Command::Supervisor => block_on(async { Ok(supervisor::run().await?) })?,
-            Command::Agent { options, reap: false } => {
-                let (parent, daemon) = (getppid(), options.start(config()?)?);
+            Command::Agent { options, node, reap: false } => {
+                let (parent, daemon) = (getppid(), options.start(named, Some(&node))?);
                 agent::run(&daemon)?;
                 // A local cluster that was killed outright cannot stop its jobs itself.
                 if options.end_with_parent && getppid() != parent {
                     block_on(agent::reap(&daemon))?;
                 }
             }
-            Command::Agent { options, reap: true } => block_on(agent::reap(&options.start(config()?)?))?,
+            Command::Agent { reap: true, .. } => block_on(agent::reap(&Daemon::start(config()?)?))?,
         }
         Ok(ExitCode::SUCCESS)
     }
@@ -274,7 +287,7 @@ fn exit_code(code: i32) -> ExitCode {
 }
 
 fn user() -> Uid {
-    Uid(rustix::process::getuid().as_raw())
+    Uid(rustix::process::geteuid().as_raw())
 }
 
 async fn control(client: &Client, action: Action) -> Result<()> {

@@ -24,12 +24,13 @@ pub(super) struct Sink {
 
 pub(super) struct Open {
     labelled: bool,
+    by_line: bool,
     /// By rank and stream: where it goes, and the start of a line whose end has not come.
     streams: BTreeMap<(u32, Stream), (Arc<File>, Vec<u8>)>,
 }
 
 impl Sink {
-    pub(super) fn open(self, job: &Job, tasks: u32) -> Result<Open> {
+    pub(super) fn open(self, job: &Job, tasks: u32, has_terminal: bool) -> Result<Open> {
         let element = job.array_id.zip(job.array_index).map(|(array, index)| Element { array, index });
         let own = |stream: std::os::fd::BorrowedFd<'_>| {
             stream.try_clone_to_owned().map(|own| Arc::new(File::from(own)))
@@ -50,7 +51,9 @@ impl Sink {
                 streams.insert((rank, stream), (file, Vec::new()));
             }
         }
-        Ok(Open { labelled: self.labelled, streams })
+        // A prompt ends in no line break.
+        let by_line = self.labelled || (tasks > 1 && !has_terminal);
+        Ok(Open { labelled: self.labelled, by_line, streams })
     }
 
     fn create(&self, path: &str) -> Result<File> {
@@ -69,7 +72,7 @@ impl Sink {
 
 impl Open {
     pub(super) async fn write(&mut self, Chunk { rank, stream, bytes }: Chunk) -> Result<()> {
-        let by_line = !bytes.is_empty() && (self.labelled || self.streams.len() > 2);
+        let by_line = !bytes.is_empty() && self.by_line;
         let Some((file, partial)) = self.streams.get_mut(&(rank, stream)) else { return Ok(()) };
         partial.extend(bytes);
         let lines = partial.iter().rposition(|&byte| byte == b'\n').map_or(0, |last| last + 1);

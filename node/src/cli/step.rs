@@ -1,5 +1,6 @@
 //! Running tasks in a job's allocation, attached. Once they are placed, only their agents are needed.
 
+use std::convert::Infallible;
 use std::ops::Range;
 use std::time::Duration;
 
@@ -9,16 +10,17 @@ use berth_net::view::JobDetail;
 use berth_net::{Client, Fault, Peer};
 use berth_sched::job::{Attempt, Environment, JobId, Signal, State};
 use futures_util::future::{join_all, try_join_all};
-use tokio::sync::{Mutex, mpsc};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::Mutex;
 use uuid::Uuid;
 
+use super::input::{self, Input, RawMode};
 use super::sink::Sink;
 use crate::daemon::StopSignals;
 
 const AGENT_TIMEOUT: Duration = Duration::from_secs(3);
 const FIRST_PAUSE: Duration = Duration::from_millis(5);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
-const INPUT_BYTES: usize = 64 << 10;
 
 pub(super) struct Step {
     pub(super) command: Vec<String>,
@@ -31,6 +33,8 @@ pub(super) struct Step {
     pub(super) cores: u32,
     pub(super) gpus: u32,
     pub(super) sink: Sink,
+    /// Whether its first task gets a terminal.
+    pub(super) has_terminal: bool,
 }
 
 /// The job that this process is part of.
@@ -77,8 +81,9 @@ impl Step {
             },
         );
         let parts: Vec<Part> = parts.collect();
-        let Self { command, environment, cwd, sink, .. } = self;
-        let sink = Mutex::new(sink.open(&detail.job, tasks)?);
+        let Self { command, environment, cwd, sink, has_terminal, .. } = self;
+        let _raw = has_terminal.then(RawMode::enter);
+        let sink = Mutex::new(sink.open(&detail.job, tasks, has_terminal)?);
         let begin = |Range { start, end }: Range<u32>| {
             let (command, environment, cwd) = (command.clone(), environment.clone(), cwd.clone());
             StepAsk::Begin(StepPlan {
@@ -88,12 +93,15 @@ impl Step {
                 first_rank: start,
                 count: end - start,
                 tasks,
+                terminal: has_terminal.then(input::window),
             })
         };
         let running = async {
             try_join_all(parts.iter().map(|part| part.ask(begin(part.ranks.clone())))).await?;
             let input = async {
-                let _ = parts[0].pass_input().await;
+                let (first, mut input) = (&parts[0], Input::default());
+                let resizes = async { if has_terminal { first.pass_resizes().await } else { Ok(()) } };
+                let _ = tokio::join!(first.pass_input(&mut input), resizes);
                 std::future::pending().await
             };
             tokio::select! {
@@ -216,27 +224,47 @@ impl Part<'_> {
         }
     }
 
-    async fn pass_input(&self) -> Result<()> {
-        let (pieces, mut received) = mpsc::channel(1);
-        // A thread of its own, because a read of standard input cannot be canceled.
-        std::thread::spawn(move || {
-            let mut buffer = vec![0; INPUT_BYTES];
-            while let Ok(count @ 1..) = std::io::Read::read(&mut std::io::stdin(), &mut buffer)
-                && pieces.blocking_send(buffer[..count].to_vec()).is_ok()
-            {}
-        });
+    async fn pass_input(&self, input: &mut Input) -> Result<()> {
         let mut offset = 0;
-        while let Some(mut bytes) = received.recv().await {
-            while !bytes.is_empty() {
-                let StepNews::Taken(Some(taken)) =
-                    self.ask(StepAsk::Write { offset, bytes: bytes.clone() }).await?
-                else {
-                    return Ok(());
-                };
-                bytes.drain(..(taken.saturating_sub(offset) as usize).min(bytes.len()));
-                offset = taken;
-            }
+        while input.fill().await {
+            let StepNews::Taken(Some(taken)) =
+                self.ask(StepAsk::Write { offset, bytes: input.held.clone() }).await?
+            else {
+                return Ok(());
+            };
+            input.held.drain(..(taken.saturating_sub(offset) as usize).min(input.held.len()));
+            offset = taken;
         }
         self.ask(StepAsk::Write { offset, bytes: Vec::new() }).await.map(drop)
+    }
+
+    async fn pass_resizes(&self) -> Result<()> {
+        let mut resizes = signal(SignalKind::window_change())?;
+        while resizes.recv().await.is_some() {
+            self.ask(StepAsk::Resize(input::window())).await?;
+        }
+        Ok(())
+    }
+}
+
+/// Gives this process's standard input to the first task of a job. A later attempt gets what is left of it.
+pub(super) async fn feed(client: &Client, job: JobId) -> Result<Infallible> {
+    let (mut input, mut fed) = (Input::default(), 0);
+    loop {
+        let detail =
+            client.call_patiently(&ShowJob { id: job.into(), awaiting: Some(State::Running) }).await?;
+        match detail.slots.iter().position(|&tasks| tasks > 0) {
+            Some(node) if detail.job.state == State::Running && detail.job.attempt > fed => {
+                fed = detail.job.attempt;
+                let agent =
+                    detail.agents.get(node).and_then(Option::as_ref).map(|at| client.dialer().agent(at));
+                let attempt = Attempt { job, number: fed };
+                let part =
+                    Part { client, attempt, step: Uuid::nil(), node, ranks: 0..1, agent: Mutex::new(agent) };
+                let _ = part.pass_input(&mut input).await;
+            }
+            _ if detail.job.state >= State::Running => tokio::time::sleep(LONGEST_PAUSE).await,
+            _ => {}
+        }
     }
 }

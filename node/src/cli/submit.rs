@@ -13,6 +13,7 @@ use berth_sched::job::{
 use berth_sched::request::{Constraint, Flags, Jobspec};
 use berth_sched::text::units::{parse_duration, parse_size};
 use clap::{Args, value_parser};
+use rustix::fs::Mode;
 use uuid::Uuid;
 
 use super::sink::Sink;
@@ -63,9 +64,12 @@ pub(super) struct JobOptions {
     /// What the job gets of this environment, as in NONE, LANG,TZ or ALL,DEBUG=1 [default: ALL]
     #[arg(long, value_name = "LIST")]
     export: Option<String>,
-    /// For `run`: give the first task this standard input; the output is then not kept for `berth logs`
-    #[arg(short = 'i', long)]
-    stdin: bool,
+    /// For `run`: join the tasks to this command by pipes, so that their output is not kept for `berth logs`
+    #[arg(long, short_alias = 'i', alias = "stdin")]
+    pipe: bool,
+    /// For `run`: the same, and give the first task a terminal
+    #[arg(long, conflicts_with_all = ["rank_lines", "output", "error"])]
+    pty: bool,
     /// For `run`: the same, and put each line's rank before it
     #[arg(short = 'l', long)]
     rank_lines: bool,
@@ -216,6 +220,10 @@ fn environment(export: Option<&str>, changes: &BTreeMap<String, Option<String>>)
     for (name, value) in set.into_iter().filter_map(|(name, value)| Some((name, value?))) {
         environment.push(name.as_bytes(), value.as_bytes());
     }
+    // The only way to read it is to set it.
+    let umask = rustix::process::umask(Mode::from_raw_mode(0o077));
+    rustix::process::umask(umask);
+    environment.umask = Some(umask.as_raw_mode());
     environment
 }
 
@@ -284,14 +292,14 @@ impl JobOptions {
     }
 
     pub(super) async fn submit(self, client: &Client) -> Result<()> {
-        ensure!(!self.is_piped(), "--stdin and --rank-lines are for `berth run`");
+        ensure!(!self.is_piped(), "--pipe, --pty and --rank-lines are for `berth run`");
         let dry_run = self.dry_run_format();
         send(client, self.into_call(Output::Merged)?, dry_run).await
     }
 
     /// Whether its tasks must be joined to this process by pipes, and not only leave their output on their nodes.
     pub(super) fn is_piped(&self) -> bool {
-        (self.stdin || self.rank_lines) && !self.dry_run
+        (self.pipe || self.pty || self.rank_lines) && !self.dry_run
     }
 
     /// Refuses what only a whole job can have.
@@ -337,6 +345,7 @@ impl JobOptions {
         Ok(Step {
             command: self.command.clone(),
             environment: environment(self.export.as_deref(), &own),
+            has_terminal: self.pty,
             nodes: *nodes,
             tasks: *tasks,
             cores: cores.unwrap_or(1),

@@ -1,13 +1,12 @@
 //! Times and users, as people type them.
 
-use std::process::Command;
-
 use berth_net::api::Moment;
 use berth_sched::job::Uid;
 use berth_sched::text::units::parse_duration;
 use berth_sched::time::Timestamp;
 use jiff::civil::{DateTime, Time};
 use jiff::{ToSpan, Zoned};
+use nix::unistd::User;
 
 /// `now`, `+2h`, `now+2h`, `18:00` (the next one), or `2030-01-31 18:00` with or without an offset.
 pub(super) fn moment(text: &str) -> Result<Moment, String> {
@@ -32,26 +31,15 @@ pub(super) fn moment(text: &str) -> Result<Moment, String> {
     Ok(Moment::At(Timestamp(time.as_millisecond().max(0) as u64)))
 }
 
-/// A name or a number. `id` knows every source of users that the system does.
+/// A name or a number.
 pub(super) fn user(text: &str) -> Result<Uid, String> {
-    let looked_up = || {
-        let answer = Command::new("id").args(["-u", "--", text.trim()]).output().ok()?;
-        String::from_utf8(answer.stdout).ok()?.trim().parse().ok()
-    };
-    text.trim()
-        .parse()
-        .ok()
-        .or_else(looked_up)
-        .map(Uid)
-        .ok_or_else(|| format!("there is no user `{text}` here; give a uid"))
+    let looked_up = || Some(User::from_name(text.trim()).ok()??.uid.as_raw());
+    let uid = text.trim().parse().ok().or_else(looked_up);
+    uid.map(Uid).ok_or_else(|| format!("there is no user `{text}` here; give a uid"))
 }
 
 pub(super) fn user_name(uid: u32) -> String {
-    let answer = Command::new("id").args(["-nu", &uid.to_string()]).output().ok();
-    let name = answer
-        .filter(|answer| answer.status.success())
-        .and_then(|answer| String::from_utf8(answer.stdout).ok());
-    name.map_or_else(|| uid.to_string(), |name| name.trim().to_owned())
+    User::from_uid(uid.into()).ok().flatten().map_or_else(|| uid.to_string(), |user| user.name)
 }
 
 pub(super) fn user_names(uids: &[u32]) -> String {

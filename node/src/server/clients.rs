@@ -52,10 +52,27 @@ impl Server {
         let berth_raft::Standing { term, leads, votes, .. } = self.replica.standing();
         let shards =
             if leads && probe.await_term_after.is_none() { self.actors.shards() } else { Default::default() };
-        Ok(Standing { term, leads, votes, applied: self.replica.read(Ledger::index), shards })
+        let (applied, version) = (self.replica.read(Ledger::index), env!("CARGO_PKG_VERSION").into());
+        Ok(Standing {
+            term,
+            leads,
+            votes,
+            applied,
+            shards,
+            servers: self.servers(),
+            version,
+            trouble: self.replica.trouble(),
+        })
     }
 
-    pub(super) async fn control(&self, Control { id, user, action }: Control) -> Result<(), Fault> {
+    pub(super) async fn control(
+        &self,
+        asker: Option<Uid>,
+        Control { id, user, action }: Control,
+    ) -> Result<(), Fault> {
+        if let Some(asker) = asker {
+            self.check_action(asker, user, &action).await?;
+        }
         let key = request_key(user, id, &action)?;
         let command = match action {
             Action::Jobs(jobs, verb) => {

@@ -14,6 +14,7 @@ use berth_sched::time::Timestamp;
 use tokio::task::block_in_place;
 
 use super::clients::{MAX_TEXT, PAYLOAD, at_most, request_key};
+use super::rights::check_submission;
 use super::{Server, views};
 
 /// Bounds what one job adds to every listing and snapshot.
@@ -23,8 +24,10 @@ const MAX_ENVIRONMENT_BYTES: usize = 4 << 20;
 impl Server {
     pub(super) async fn submit(
         &self,
+        asker: Option<Uid>,
         Submit { id, user, mut job, mut environment }: Submit,
     ) -> Result<JobId, Fault> {
+        check_submission(asker, user, &job)?;
         at_most("the job's environment", PAYLOAD.encode(&environment)?.len(), MAX_ENVIRONMENT_BYTES)?;
         let key = request_key(user, id, &job)?;
         // A retry gets the first answer, even if the job would not be admitted any more.
@@ -87,6 +90,7 @@ impl Server {
             append: job.append,
             lead: job.lead,
             speaks_slurm: job.speaks_slurm,
+            has_input: job.has_input,
             ..Spec::default()
         };
         let begin =
@@ -108,7 +112,12 @@ impl Server {
         })
     }
 
-    pub(super) async fn dry_run(&self, DryRun { user, job }: DryRun) -> Result<view::Forecast, Fault> {
+    pub(super) async fn dry_run(
+        &self,
+        asker: Option<Uid>,
+        DryRun { user, job }: DryRun,
+    ) -> Result<view::Forecast, Fault> {
+        check_submission(asker, user, &job)?;
         let (spec, conditions) = self.prepare(user, job).await?;
         self.forecast(self.read(|ledger| ledger.draft(user, &spec, &conditions)).await?).await
     }

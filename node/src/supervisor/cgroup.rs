@@ -7,9 +7,11 @@ use std::time::Duration;
 
 use berth_sched::job::Used;
 use berth_sched::text::idset;
+use rustix::fs::{major, minor};
 use rustix::process::{Pid, Signal, kill_process};
 use serde::{Deserialize, Serialize};
-use tokio::process::Command;
+
+use super::devices;
 
 const CONTROLLERS: [&str; 4] = ["pids", "memory", "cpuacct", "cpuset"];
 /// Version 2 gives controllers only to the children of a cgroup without processes, so an agent that
@@ -33,18 +35,23 @@ pub(crate) struct Limits {
     pub(crate) cpus: Option<Vec<u64>>,
     pub(crate) memory: Option<u64>,
     pub(crate) processes: u64,
+    /// Character devices, by number.
+    pub(crate) barred: Vec<u64>,
 }
 
 impl Hierarchies {
-    pub(crate) fn find() -> Self {
+    pub(crate) fn find(has_gpus: bool) -> Self {
         let [own, mounts] =
             ["cgroup", "mountinfo"].map(|file| fs::read_to_string(format!("/proc/self/{file}")));
         let (own, mounts) = (own.unwrap_or_default(), mounts.unwrap_or_default());
         let usable = |controller| locate(&own, &mounts, controller).filter(|dir| is_writable(dir));
-        let mut dirs: Vec<PathBuf> = CONTROLLERS.into_iter().filter_map(usable).collect();
+        let mut dirs: Vec<PathBuf> =
+            CONTROLLERS.into_iter().chain(has_gpus.then_some("devices")).filter_map(usable).collect();
         dirs.dedup();
         // A cpuset alone could not tell a job's processes, since not every job has one.
-        if dirs.first().is_some_and(|first| !first.join("cpuset.cpus").exists()) {
+        if dirs.first().is_some_and(|first| {
+            ["cpuset.cpus", "devices.deny"].iter().all(|file| !first.join(file).exists())
+        }) {
             return Self(Cgroup { dirs, is_unified: false });
         }
         let base =
@@ -57,7 +64,7 @@ impl Hierarchies {
     }
 
     /// What cannot be limited here.
-    pub(crate) fn lacking(&self) -> Vec<&'static str> {
+    pub(crate) fn lacking(&self, has_gpus: bool) -> Vec<&'static str> {
         let enabled = self.0.read("cgroup.subtree_control").unwrap_or_default();
         let has = |controller: &str, file| match self.0.is_unified {
             true => enabled.split_whitespace().any(|name| name == controller),
@@ -67,6 +74,7 @@ impl Hierarchies {
         all.into_iter()
             .filter(|(controller, file)| !has(controller, file))
             .map(|(controller, _)| controller)
+            .chain((has_gpus && !self.0.can_bar()).then_some("devices"))
             .collect()
     }
 
@@ -131,7 +139,24 @@ impl Cgroup {
         self.read(file)?.lines().find_map(|line| line.strip_prefix(key)?.trim().parse().ok())
     }
 
-    pub(crate) fn create(&self, Limits { cpus, memory, processes }: &Limits) -> io::Result<()> {
+    fn can_bar(&self) -> bool {
+        let has_means = |dir: &PathBuf| self.is_unified || dir.join("devices.deny").exists();
+        rustix::process::geteuid().is_root() && self.dirs.iter().any(has_means)
+    }
+
+    /// Keeps it from some devices, if it can, and tells whether it did.
+    pub(crate) fn bar(&self, barred: &[u64]) -> io::Result<bool> {
+        let deny =
+            |&device: &u64| self.write("devices.deny", format!("c {}:{} rwm", major(device), minor(device)));
+        match self.is_unified {
+            _ if barred.is_empty() || !self.can_bar() => return Ok(false),
+            true => self.dirs.iter().try_for_each(|dir| devices::bar(dir, barred))?,
+            false => barred.iter().try_for_each(deny)?,
+        }
+        Ok(true)
+    }
+
+    pub(crate) fn create(&self, Limits { cpus, memory, processes, .. }: &Limits) -> io::Result<()> {
         self.dirs.iter().try_for_each(fs::create_dir)?;
         // In version 1 a new cpuset is empty, and takes no process.
         for file in ["cpuset.mems", "cpuset.cpus"].into_iter().filter(|_| !self.is_unified) {
@@ -150,25 +175,12 @@ impl Cgroup {
         self.write("pids.max", processes)
     }
 
-    /// Makes a command's process join before it runs, so that not even its first child is missed.
-    pub(super) fn admit(&self, command: &mut Command) -> io::Result<()> {
+    /// The files by which a process joins it.
+    pub(super) fn doors(&self) -> io::Result<Vec<File>> {
         // Moving one thread, which is all that a new process has, takes no machine-wide lock.
         let file = if self.is_unified { "cgroup.procs" } else { "tasks" };
         let doors = self.dirs.iter().map(|dir| File::options().write(true).open(dir.join(file)));
-        let doors: Vec<File> = doors.collect::<io::Result<_>>().map_err(io::Error::other)?;
-        if self.is_real() {
-            let enter =
-                move || doors.iter().try_for_each(|door| Ok(rustix::io::write(door, b"0").map(drop)?));
-            #[expect(
-                unsafe_code,
-                reason = "the standard library has no other way to act between fork and exec"
-            )]
-            // SAFETY: the closure only writes to open files, which neither allocates nor locks.
-            unsafe {
-                command.pre_exec(enter);
-            }
-        }
-        Ok(())
+        doors.collect::<io::Result<_>>().map_err(io::Error::other)
     }
 
     /// Returns once it has no processes.
@@ -202,7 +214,7 @@ impl Cgroup {
         Some(Used { peak_memory, cpu: cpu? })
     }
 
-    pub(crate) async fn remove(&self) {
+    pub(super) async fn remove(&self) {
         for dir in &self.dirs {
             for _ in (0..REMOVAL_TRIES).take_while(|_| fs::remove_dir(dir).is_err() && dir.exists()) {
                 tokio::time::sleep(POLL).await;

@@ -3,8 +3,12 @@
 //! The agent starts it with a listening socket as its standard input, and a line to itself as its
 //! standard output. It exits once that line has closed and it has nothing left to look after.
 
+mod birth;
 mod cgroup;
+mod devices;
+mod owner;
 mod pen;
+mod pipes;
 mod pmi;
 mod process;
 mod step;
@@ -19,19 +23,16 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use berth_net::api::StepCall;
 use berth_sched::job::Attempt;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::io::AsyncReadExt;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::task::JoinSet;
 
 pub(crate) use self::cgroup::{Hierarchies, Limits};
+pub(crate) use self::owner::{Owner, check_owner};
 pub(crate) use self::pen::Pen;
 pub(crate) use self::process::{Group, Mark};
 use self::tasks::Tasks;
 use self::wire::{Control, Opening, Ready, receive, send};
-
-/// Each task takes a few, and the usual 1,024 would not do for a large node.
-const OPEN_FILES: u64 = 1 << 16;
 
 type Runs = Arc<Mutex<BTreeMap<Attempt, Arc<Tasks>>>>;
 
@@ -42,10 +43,6 @@ fn inherited(stream: impl AsFd) -> io::Result<OwnedFd> {
 }
 
 pub(crate) async fn run() -> io::Result<()> {
-    let files = getrlimit(Resource::Nofile);
-    let wanted = files.maximum.unwrap_or(OPEN_FILES).min(OPEN_FILES);
-    let _ =
-        setrlimit(Resource::Nofile, Rlimit { current: files.current.map(|own| own.max(wanted)), ..files });
     let listener = UnixListener::from_std(inherited(io::stdin())?.into())?;
     let mut agent = UnixStream::from_std(inherited(io::stdout())?.into())?;
     let (runs, mut work, mut has_agent) = (Runs::default(), JoinSet::new(), true);
@@ -75,9 +72,9 @@ async fn serve(mut stream: UnixStream, runs: Runs) -> io::Result<()> {
                 .inspect(|tasks| tasks.passed.send_modify(|passed| _ = passed.insert(gang, (round, values))));
             return Ok(());
         }
-        Opening::Step(StepCall { attempt, step, ask }) => {
+        Opening::Step(StepCall { attempt, step, ask }, asker) => {
             let tasks = runs().get(&attempt).cloned();
-            let news = async { tasks?.step(step, ask).await }.await;
+            let news = async { tasks?.step(step, ask, asker).await.transpose() }.await;
             return send(&mut stream, &news).await;
         }
     };

@@ -1,11 +1,14 @@
 //! How to find every process of an attempt, including those that have left their process groups.
 
-use std::io;
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
-use tokio::process::Command;
 use uuid::Uuid;
 
+use super::Owner;
 use super::cgroup::{Cgroup, Hierarchies};
 use super::process::kill_tagged;
 
@@ -16,17 +19,31 @@ const TAG: &str = "BERTH_TAG";
 pub(crate) struct Pen {
     tag: Uuid,
     pub(crate) cgroup: Cgroup,
+    /// Where a batch script goes. Its user cannot look into the agent's directory.
+    pub(super) script: PathBuf,
 }
 
 impl Pen {
     /// Nothing is created yet, so that it can be recorded first.
     pub(crate) fn new(hierarchies: &Hierarchies, job: impl std::fmt::Display) -> Self {
         let tag = Uuid::new_v4();
-        Self { tag, cgroup: hierarchies.child(&format!("berth-{job}-{}", tag.simple())) }
+        let name = format!("berth-{job}-{}", tag.simple());
+        let script = std::path::absolute(std::env::temp_dir()).unwrap_or_else(|_| "/tmp".into()).join(&name);
+        Self { tag, cgroup: hierarchies.child(&name), script }
     }
 
-    pub(super) fn admit(&self, command: &mut Command) -> io::Result<()> {
-        self.cgroup.admit(command.env(TAG, self.tag.to_string()))
+    pub(super) fn variable(&self) -> (&'static str, String) {
+        (TAG, self.tag.to_string())
+    }
+
+    pub(crate) fn store_script(&self, script: &[u8], owner: &Owner) -> io::Result<()> {
+        let mut file = File::options().write(true).create_new(true).mode(0o400).open(&self.script)?;
+        file.write_all(script).and_then(|()| owner.give(&file))
+    }
+
+    pub(crate) async fn remove(&self) {
+        let _ = fs::remove_file(&self.script);
+        self.cgroup.remove().await;
     }
 
     /// Returns once every process in it is dead.

@@ -6,14 +6,11 @@ use std::time::Duration;
 use berth_sched::job;
 use rustix::process::{Pid, Signal, kill_process, kill_process_group, test_kill_process_group};
 use serde::{Deserialize, Serialize};
-use tokio::io::AsyncRead;
-use tokio::process::{Child, ChildStdin, Command};
+use tokio::process::{Child, Command};
 
 use crate::daemon::shell_code;
 
 const POLL: Duration = Duration::from_millis(10);
-
-pub(super) type Pipe = Box<dyn AsyncRead + Send + Unpin>;
 
 /// Dropping it kills the group, unless it has been let go.
 pub(crate) struct Group {
@@ -31,26 +28,15 @@ pub(crate) struct Mark {
 }
 
 impl Group {
+    /// The command must make its process the leader of a group.
     pub(crate) fn spawn(command: &mut Command) -> io::Result<Self> {
-        let child = command.process_group(0).spawn()?;
+        let child = command.spawn()?;
         Ok(Self { id: child.id().and_then(|id| Pid::from_raw(id as i32)), child })
     }
 
     pub(crate) fn mark(&self) -> Option<Mark> {
         let group = self.id?.as_raw_pid();
         Some(Mark { group, started: Stat::of(group)?.started, boot: boot_id() })
-    }
-
-    /// Its input, and its output and errors, where those are pipes.
-    pub(super) fn take_pipes(&mut self) -> (Option<ChildStdin>, [Option<Pipe>; 2]) {
-        let Child { stdin, stdout, stderr, .. } = &mut self.child;
-        (
-            stdin.take(),
-            [
-                stdout.take().map(|pipe| Box::new(pipe) as Pipe),
-                stderr.take().map(|pipe| Box::new(pipe) as Pipe),
-            ],
-        )
     }
 
     /// The exit code of the first process. Its children may live on.
@@ -144,11 +130,11 @@ pub(super) async fn kill_tagged(tag: String) {
                 std::fs::read(format!("/proc/{}/environ", pid.as_raw_pid())).unwrap_or_default();
             environment.split(|&byte| byte == 0).any(|entry| entry == tag.as_bytes())
         };
-        while pids().filter(has_tag).filter(|&pid| kill_process(pid, Signal::KILL).is_ok()).count() > 0 {
-            std::thread::sleep(POLL);
-        }
+        pids().filter(has_tag).filter(|&pid| kill_process(pid, Signal::KILL).is_ok()).count()
     };
-    let _ = tokio::task::spawn_blocking(kill_all).await;
+    while let Ok(1..) = tokio::task::spawn_blocking(kill_all.clone()).await {
+        tokio::time::sleep(POLL).await;
+    }
 }
 
 fn pids() -> impl Iterator<Item = Pid> {

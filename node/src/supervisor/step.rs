@@ -1,29 +1,29 @@
 //! A step: more tasks in a running attempt, with their input and output piped to a client.
 
 use std::collections::VecDeque;
+use std::io;
 use std::process::Stdio;
 use std::sync::Arc;
 use std::time::Duration;
 
-use berth_net::api::{Chunk, StepAsk, StepNews, StepPlan, Stream};
+use berth_net::api::{Chunk, StepAsk, StepNews, StepPlan, Stream, Window};
 use berth_sched::job::Signal;
 use futures_util::future::join_all;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::AsyncReadExt;
 use tokio::net::UnixStream;
-use tokio::process::ChildStdin;
+use tokio::net::unix::pipe::{Receiver, Sender};
 use tokio::sync::{Mutex, Notify, watch};
 use tokio::time::timeout;
 use uuid::Uuid;
 
+use super::pipes::{self, Feed, HOLD, Terminal};
 use super::pmi::{self, Gang};
-use super::process::Pipe;
-use super::tasks::{Place, Tasks, launch_failure};
-use super::{Group, Mark};
+use super::tasks::{KILLED, Place, Tasks, launch_failure};
+use super::{Group, Mark, Owner};
 
 /// Tasks block on their output once this much is unread, so a slow client costs no memory.
 const MAX_CHUNKS: usize = 16;
 const CHUNK_BYTES: usize = 32 << 10;
-const HOLD: Duration = Duration::from_secs(1);
 /// A step whose client has not called for this long is killed.
 const ABANDONED: Duration = Duration::from_secs(120);
 /// How long to wait on a pipe that only a detached process can still have open.
@@ -32,9 +32,17 @@ const LAST_WORDS: Duration = Duration::from_millis(50);
 #[derive(Default)]
 pub(super) struct Step {
     state: watch::Sender<State>,
-    /// How much the first task has been given, and its pipe.
-    input: Mutex<(u64, Option<ChildStdin>)>,
+    feed: Feed,
+    terminal: Mutex<Option<Terminal>>,
     called: Notify,
+}
+
+/// The supervisor's ends of its tasks' streams.
+#[derive(Default)]
+struct Ends {
+    input: Option<Sender>,
+    terminal: Option<Terminal>,
+    outputs: Vec<(u32, Stream, Receiver)>,
 }
 
 #[derive(Default)]
@@ -48,6 +56,27 @@ struct State {
     broken: Option<String>,
     /// Whether the client has been told all there is.
     is_delivered: bool,
+}
+
+impl Ends {
+    /// Returns a task's own ends.
+    fn open(&mut self, owner: &Owner, rank: u32, window: Option<Window>) -> io::Result<[Stdio; 3]> {
+        if let Some(window) = window {
+            let (ours, theirs) = Terminal::open(owner, window)?;
+            let (keys, screen) = ours.ends()?;
+            (self.input, self.terminal) = (Some(keys), Some(ours));
+            self.outputs.push((rank, Stream::Out, screen));
+            return Ok([theirs.try_clone()?, theirs.try_clone()?, theirs].map(Stdio::from));
+        }
+        let mut input = Stdio::null();
+        if rank == 0 {
+            let (ours, theirs) = pipes::input(owner)?;
+            (self.input, input) = (Some(ours), theirs.into());
+        }
+        let ((out, output), (err, errors)) = (pipes::output(owner)?, pipes::output(owner)?);
+        self.outputs.extend([(rank, Stream::Out, out), (rank, Stream::Err, err)]);
+        Ok([input, output.into(), errors.into()])
+    }
 }
 
 impl Step {
@@ -90,33 +119,22 @@ impl Step {
                     exit_code: state.exit_code,
                 }
             }
-            StepAsk::Write { offset, bytes } => {
-                let (taken, pipe) = &mut *self.input.lock().await;
-                pipe.take_if(|_| bytes.is_empty());
-                if let Some(open) = pipe.as_mut().filter(|_| offset == *taken) {
-                    match timeout(HOLD, open.write(&bytes)).await {
-                        Ok(Ok(count)) => *taken += count as u64,
-                        Ok(Err(_)) => *pipe = None,
-                        Err(_) => {}
-                    }
-                }
-                StepNews::Taken(pipe.is_some().then_some(*taken))
+            StepAsk::Write { offset, bytes } => self.feed.write(offset, &bytes).await,
+            StepAsk::Resize(window) => {
+                self.terminal.lock().await.iter().for_each(|terminal| terminal.resize(window));
+                StepNews::Done
             }
         }
     }
 
     pub(super) async fn run(self: Arc<Self>, id: Uuid, plan: StepPlan, tasks: &Tasks) {
-        let (started, mut unstarted) = self.start(&plan, tasks);
-        let (mut groups, sockets): (Vec<Group>, _) = started.into_iter().unzip();
-        let pipes: Vec<_> = groups.iter_mut().map(Group::take_pipes).collect();
-        let (mut pumps, marks) = (Vec::new(), groups.iter().filter_map(Group::mark).collect());
-        for (rank, (input, outputs)) in (plan.first_rank..).zip(pipes) {
-            if input.is_some() {
-                self.input.lock().await.1 = input;
-            }
-            let streams = [Stream::Out, Stream::Err].into_iter().zip(outputs);
-            pumps.extend(streams.filter_map(|(stream, pipe)| Some(self.pump(rank, stream, pipe?))));
-        }
+        let mut ends = Ends::default();
+        let (started, mut unstarted) = self.start(&plan, tasks, &mut ends);
+        let (groups, sockets): (Vec<Group>, _) = started.into_iter().unzip();
+        self.feed.attach(ends.input).await;
+        *self.terminal.lock().await = ends.terminal;
+        let pumps = ends.outputs.into_iter().map(|(rank, stream, end)| self.pump(rank, stream, end));
+        let marks = groups.iter().filter_map(Group::mark).collect();
         self.state.send_modify(|state| state.groups = Some(marks));
         let running = async {
             let codes = join_all(groups.into_iter().map(|group| tasks.see_out(group))).await;
@@ -140,10 +158,11 @@ impl Step {
             () = abandoned => {}
         }
         blame(gang.desertion());
-        self.input.lock().await.1 = None;
+        self.feed.attach(None).await;
+        *self.terminal.lock().await = None;
         tasks.status.send_modify(|status| status.fences.retain(|fence| fence.gang != id));
         self.state.send_modify(|state| {
-            (state.groups, state.exit_code) = (Some(Vec::new()), unstarted.or(Some(137)))
+            (state.groups, state.exit_code) = (Some(Vec::new()), unstarted.or(Some(KILLED)))
         });
     }
 
@@ -160,18 +179,25 @@ impl Step {
     }
 
     /// With the exit code of a task that could not be started. If one cannot, none runs.
-    fn start(&self, plan: &StepPlan, tasks: &Tasks) -> (Vec<(Group, UnixStream)>, Option<i32>) {
+    fn start(
+        &self,
+        plan: &StepPlan,
+        tasks: &Tasks,
+        ends: &mut Ends,
+    ) -> (Vec<(Group, UnixStream)>, Option<i32>) {
         let spawn = |local_rank| {
             let place =
                 Place { rank: plan.first_rank.saturating_add(local_rank), local_rank, tasks: plan.tasks };
-            let mut command = tasks.command(&plan.command, &plan.environment, &plan.cwd, place)?;
-            let input = if place.rank == 0 { Stdio::piped() } else { Stdio::null() };
-            pmi::spawn(command.stdin(input).stdout(Stdio::piped()).stderr(Stdio::piped()), place)
+            let window = plan.terminal.filter(|_| place.rank == 0);
+            let mut command =
+                tasks.command(&plan.command, &plan.environment, &plan.cwd, place, window.is_some())?;
+            let [input, output, errors] = ends.open(tasks.owner(), place.rank, window)?;
+            pmi::spawn(command.stdin(input).stdout(output).stderr(errors), place)
         };
         match (0..plan.count).map(spawn).collect() {
             Ok(groups) => (groups, None),
             Err(error) => {
-                let (code, why) = launch_failure(&plan.command, &plan.cwd, &error);
+                let (code, why) = launch_failure(tasks.owner(), &plan.command, &plan.cwd, &error);
                 let chunk = Chunk {
                     rank: plan.first_rank,
                     stream: Stream::Err,
@@ -183,14 +209,14 @@ impl Step {
         }
     }
 
-    async fn pump(&self, rank: u32, stream: Stream, mut pipe: Pipe) {
+    async fn pump(&self, rank: u32, stream: Stream, mut pipe: Receiver) {
         let mut state = self.state.subscribe();
         while state.wait_for(|state| state.chunks.len() < MAX_CHUNKS).await.is_ok() {
-            let mut bytes = Vec::with_capacity(CHUNK_BYTES);
             let silence = async {
                 self.stopped().await;
                 tokio::time::sleep(LAST_WORDS).await;
             };
+            let mut bytes = Vec::with_capacity(CHUNK_BYTES);
             tokio::select! {
                 biased;
                 _ = pipe.read_buf(&mut bytes) => {}

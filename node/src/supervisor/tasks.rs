@@ -1,18 +1,18 @@
 //! One attempt's tasks, from their start until the last of their processes is gone.
 
 use std::collections::BTreeMap;
-use std::ffi::OsStr;
+use std::ffi::{CString, OsStr};
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
 use std::process::Stdio;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use berth_net::Fault;
 use berth_net::api::{StepAsk, StepNews};
 use berth_sched::agent::Steering;
-use berth_sched::job::{Audience, Environment, Lead, Outcome, Signal, Warning};
+use berth_sched::job::{Audience, Environment, Lead, Outcome, Signal, Uid, Warning};
 use berth_sched::text::units::{format_duration, format_size};
 use futures_util::future::join_all;
 use tokio::net::UnixStream;
@@ -20,11 +20,14 @@ use tokio::process::Command;
 use tokio::sync::watch;
 use uuid::Uuid;
 
+use super::birth::Birth;
+use super::pipes::{self, Feed};
 use super::pmi::{self, Gang, Passed};
 use super::step::Step;
-use super::wire::{Control, FORMAT, Plan, Status};
-use super::{Group, Mark, variables};
+use super::wire::{Control, Destination, FORMAT, Plan, Status};
+use super::{Group, Mark, Owner, check_owner, variables};
 
+pub(super) const KILLED: i32 = 128 + 9;
 const MAX_STEPS: usize = 100_000;
 
 pub(super) struct Tasks {
@@ -32,6 +35,8 @@ pub(super) struct Tasks {
     pub(super) control: watch::Sender<Control>,
     pub(super) status: watch::Sender<Status>,
     pub(super) passed: watch::Sender<Passed>,
+    has_started: watch::Sender<bool>,
+    feed: Feed,
     /// `None` once no more may begin.
     steps: Mutex<Option<BTreeMap<Uuid, Arc<Step>>>>,
 }
@@ -46,8 +51,8 @@ pub(super) struct Place {
 
 impl Tasks {
     pub(super) fn new(plan: Plan) -> Self {
-        let (control, status, passed) = Default::default();
-        Self { plan, control, status, passed, steps: Mutex::new(Some(BTreeMap::new())) }
+        let (control, status, passed, has_started, feed) = Default::default();
+        Self { plan, control, status, passed, has_started, feed, steps: Mutex::new(Some(BTreeMap::new())) }
     }
 
     fn steps(&self) -> MutexGuard<'_, Option<BTreeMap<Uuid, Arc<Step>>>> {
@@ -56,6 +61,7 @@ impl Tasks {
 
     pub(super) async fn run(&self) {
         let (started, unstarted) = self.start().await;
+        self.has_started.send_replace(true);
         let (groups, sockets): (Vec<Group>, _) = started.into_iter().unzip();
         let marks: Vec<Mark> = groups.iter().filter_map(Group::mark).collect();
         self.status.send_modify(|status| status.groups.clone_from(&marks));
@@ -86,10 +92,12 @@ impl Tasks {
         blame(gang.desertion());
         let (pen, steps) = (&self.plan.pen, self.steps().take());
         steps.iter().flat_map(BTreeMap::values).for_each(|step| _ = step.signal(Signal::Kill));
-        pen.empty().await;
+        // Those that have outlasted their own deadline get no second one.
+        let is_stuck = self.status.borrow().is_stuck;
+        self.within(if is_stuck { Duration::ZERO } else { self.plan.kill_timeout }, pen.empty()).await;
         self.check_memory();
         let ended = Some((unstarted.or(codes.into_iter().max()), pen.cgroup.used()));
-        pen.cgroup.remove().await;
+        pen.remove().await;
 
         // The file comes first: an agent that finds no such run here looks there.
         let last = Status { groups: Vec::new(), ended, ..self.status.borrow().clone() };
@@ -98,7 +106,23 @@ impl Tasks {
     }
 
     /// `None` if there is no such step, and can be none.
-    pub(super) async fn step(self: Arc<Self>, id: Uuid, ask: StepAsk) -> Option<StepNews> {
+    pub(super) async fn step(
+        self: Arc<Self>,
+        id: Uuid,
+        ask: StepAsk,
+        asker: Option<Uid>,
+    ) -> Result<Option<StepNews>, Fault> {
+        check_owner(self.plan.attempt, self.plan.launch.user, asker)?;
+        Ok(match ask {
+            StepAsk::Write { offset, bytes } if id.is_nil() => {
+                let _ = self.has_started.subscribe().wait_for(|&has| has).await;
+                Some(self.feed.write(offset, &bytes).await)
+            }
+            ask => self.ask_step(id, ask).await,
+        })
+    }
+
+    async fn ask_step(self: Arc<Self>, id: Uuid, ask: StepAsk) -> Option<StepNews> {
         let step = {
             let mut guard = self.steps();
             let steps = guard.as_mut()?;
@@ -154,7 +178,7 @@ impl Tasks {
 
     /// Each command to start here, with its rank.
     fn commands(&self) -> Vec<(Vec<String>, u32)> {
-        let (launch, script) = (&self.plan.launch, self.plan.script.display().to_string());
+        let (launch, script) = (&self.plan.launch, self.plan.pen.script.display().to_string());
         let words = |task: u32| launch.spec.tasks.get(task as usize).map_or(&[][..], |task| &task.command);
         match &launch.spec.lead {
             Lead::Tasks => {
@@ -176,10 +200,10 @@ impl Tasks {
     async fn start(&self) -> (Vec<(Group, UnixStream)>, Option<i32>) {
         let (launch, mut groups) = (&self.plan.launch, Vec::new());
         for (local_rank, (words, rank)) in (0..).zip(self.commands()).take_while(|_| !self.is_stopping()) {
-            match self.spawn(&words, Place { rank, local_rank, tasks: launch.tasks }) {
+            match self.spawn(&words, Place { rank, local_rank, tasks: launch.tasks }).await {
                 Ok(group) => groups.push(group),
                 Err(error) => {
-                    let (code, why) = launch_failure(&words, &launch.spec.cwd, &error);
+                    let (code, why) = launch_failure(self.owner(), &words, &launch.spec.cwd, &error);
                     self.abort(Outcome::Failed, why);
                     return (groups, Some(code));
                 }
@@ -190,14 +214,32 @@ impl Tasks {
         (groups, None)
     }
 
-    fn spawn(&self, words: &[String], place: Place) -> io::Result<(Group, UnixStream)> {
-        let Plan { launch, output, .. } = &self.plan;
-        let [stdout, stderr] = output.each_ref().map(|path| {
-            let opened = File::options().create(true).append(true).open(path);
-            opened.map_err(|error| io::Error::other(format!("{}: {error}", path.display())))
-        });
-        let mut command = self.command(words, &launch.environment, &launch.spec.cwd, place)?;
-        let command = command.stdin(Stdio::null()).stdout(stdout?).stderr(stderr?);
+    async fn open(&self, destination: &Destination) -> io::Result<Stdio> {
+        let (owner, umask) = (self.plan.owner.clone(), self.plan.launch.environment.umask);
+        let (path, opened) = match destination {
+            Destination::Nowhere => return Ok(Stdio::null()),
+            Destination::Kept(path) => (path, File::options().append(true).open(path)),
+            Destination::Named(path) => {
+                let own = path.clone();
+                (path, tokio::task::spawn_blocking(move || owner.append_to(&own, umask)).await?)
+            }
+        };
+        opened.map(Stdio::from).map_err(|error| io::Error::other(format!("{}: {error}", path.display())))
+    }
+
+    async fn spawn(&self, words: &[String], place: Place) -> io::Result<(Group, UnixStream)> {
+        let Plan { launch, output: [stdout, stderr], owner, .. } = &self.plan;
+        let (stdout, stderr) = (self.open(stdout).await?, self.open(stderr).await?);
+        let stdin = match launch.spec.has_input && place.rank == 0 {
+            true => {
+                let (ours, theirs) = pipes::input(owner)?;
+                self.feed.attach(Some(ours)).await;
+                theirs.into()
+            }
+            false => Stdio::null(),
+        };
+        let mut command = self.command(words, &launch.environment, &launch.spec.cwd, place, false)?;
+        let command = command.stdin(stdin).stdout(stdout).stderr(stderr);
         // A script is not one of the job's tasks, so a program that it starts itself is alone.
         pmi::spawn(command, if launch.spec.lead == Lead::Tasks { place } else { Place { tasks: 1, ..place } })
     }
@@ -208,18 +250,21 @@ impl Tasks {
         environment: &Environment,
         cwd: &str,
         place: Place,
+        has_terminal: bool,
     ) -> io::Result<Command> {
         let (program, arguments) = words.split_first().ok_or(ErrorKind::NotFound)?;
         let inherited =
             environment.iter().map(|(name, value)| (OsStr::from_bytes(name), OsStr::from_bytes(value)));
-        let mut command = Command::new(program);
+        let (Plan { pen, owner, .. }, mut command) = (&self.plan, Command::new(program));
         command
             .args(arguments)
-            .current_dir(cwd)
             .env_clear()
             .envs(inherited.filter(|(name, _)| !variables::NOT_INHERITED.iter().any(|own| name == own)))
-            .envs(variables::of_task(&self.plan.launch, &self.plan.variables, place));
-        self.plan.pen.admit(&mut command).map(|()| command)
+            .envs(variables::of_task(&self.plan.launch, &self.plan.variables, place))
+            .envs([pen.variable()]);
+        let (doors, cwd) = (pen.cgroup.doors()?, CString::new(cwd)?);
+        Birth { doors, user: owner.ids(), umask: environment.umask, cwd, has_terminal }.arrange(&mut command);
+        Ok(command)
     }
 
     /// Returns a task's exit code, once its group is gone.
@@ -229,7 +274,19 @@ impl Tasks {
             grace = self.told_to_stop() => group.terminate(grace).await,
         }
         self.check_memory();
-        group.finish().await
+        self.within(self.plan.kill_timeout, group.finish()).await.unwrap_or(KILLED)
+    }
+
+    /// A process that is stuck in the kernel must not keep its job from ending.
+    async fn within<T>(&self, patience: Duration, killing: impl Future<Output = T>) -> Option<T> {
+        let killed = tokio::time::timeout(patience, killing).await.ok();
+        self.status
+            .send_if_modified(|status| killed.is_none() && !std::mem::replace(&mut status.is_stuck, true));
+        killed
+    }
+
+    pub(super) fn owner(&self) -> &Owner {
+        &self.plan.owner
     }
 
     fn check_memory(&self) {
@@ -284,10 +341,12 @@ impl Tasks {
 }
 
 /// The exit code that a shell would give, and the reason.
-pub(super) fn launch_failure(words: &[String], cwd: &str, error: &io::Error) -> (i32, String) {
+pub(super) fn launch_failure(owner: &Owner, words: &[String], cwd: &str, error: &io::Error) -> (i32, String) {
+    if let Err(why) = owner.check_directory(cwd) {
+        return (1, why);
+    }
     let program: String = words.iter().take(1).flat_map(|word| word.chars()).take(200).collect();
     match error.kind() {
-        ErrorKind::NotFound if !Path::new(cwd).is_dir() => (1, format!("no such directory: {cwd}")),
         ErrorKind::NotFound => (127, format!("command not found: {program}")),
         _ => (126, format!("cannot run {program}: {error}")),
     }

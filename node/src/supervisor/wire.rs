@@ -9,13 +9,13 @@ use std::time::Duration;
 use berth_net::api::{Fence, StepCall};
 use berth_net::codec::Format;
 use berth_sched::agent::{Launch, Steering};
-use berth_sched::job::{Attempt, Outcome, Used};
+use berth_sched::job::{Attempt, Outcome, Uid, Used};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use uuid::Uuid;
 
-use super::{Mark, Pen};
+use super::{Mark, Owner, Pen};
 
 /// A supervisor outlives an upgrade of its agent, so this is as fixed as a stored format.
 pub(crate) const FORMAT: Format = Format { name: "supervisor's message", version: 1 };
@@ -30,8 +30,8 @@ pub(crate) struct Ready;
 pub(crate) enum Opening {
     /// Without a plan, it takes the attempt over.
     Attend(Attempt, Option<Box<Plan>>),
-    /// A client's call. The one reply is its news, or none if the attempt is not running here.
-    Step(StepCall),
+    /// A call from a user or an admin. The one reply is its result, or none if the attempt is not running here.
+    Step(StepCall, Option<Uid>),
     /// Every node has reached this barrier, and these are their values. There is no reply.
     Pass { attempt: Attempt, gang: Uuid, round: u32, values: Vec<(String, String)> },
 }
@@ -40,15 +40,24 @@ pub(crate) enum Opening {
 pub(crate) struct Plan {
     pub(crate) attempt: Attempt,
     pub(crate) launch: Launch,
+    pub(crate) owner: Owner,
     pub(crate) variables: Vec<(String, String)>,
     /// Standard output and standard error.
-    pub(crate) output: [PathBuf; 2],
-    /// Where a batch job's script is.
-    pub(crate) script: PathBuf,
+    pub(crate) output: [Destination; 2],
     pub(crate) pen: Pen,
     pub(crate) kill_wait: Duration,
+    pub(crate) kill_timeout: Duration,
     /// Where to leave the last [`Status`], for an agent that is not there to hear it.
     pub(crate) result: PathBuf,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) enum Destination {
+    Nowhere,
+    /// In the agent's own directory.
+    Kept(PathBuf),
+    /// By the user, with whose rights it must be opened.
+    Named(PathBuf),
 }
 
 /// From the agent.
@@ -70,6 +79,8 @@ pub(crate) struct Status {
     pub(crate) abort: Option<(Outcome, String)>,
     /// Once every process is gone: the highest exit code, and what they used.
     pub(crate) ended: Option<(Option<i32>, Option<Used>)>,
+    /// Whether it has given up on processes that outlast SIGKILL.
+    pub(crate) is_stuck: bool,
 }
 
 pub(crate) async fn send(to: &mut (impl AsyncWrite + Unpin), message: &impl Serialize) -> io::Result<()> {

@@ -1,6 +1,7 @@
 //! The machine as a tree of resources. A graph never changes; who holds what is kept in shards.
 
 mod edit;
+mod hardware;
 mod index;
 mod inventory;
 mod read;
@@ -11,6 +12,7 @@ use std::ops::{Index, Range, RangeInclusive};
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
+pub use self::hardware::Hardware;
 pub use self::inventory::{Form, Inventory, Vertex};
 pub use self::read::{Format, Reading, Uniform};
 use crate::text::units;

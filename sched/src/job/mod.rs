@@ -135,6 +135,8 @@ pub struct Spec {
     pub lead: Lead,
     /// Whether its tasks get Slurm's variables too.
     pub speaks_slurm: bool,
+    /// Whether an attached client feeds the standard input of its first task.
+    pub has_input: bool,
 }
 
 /// What runs in a job unasked, and so what its end is.
@@ -196,6 +198,7 @@ pub struct Environment {
     variables: Vec<u8>,
     #[serde(with = "serde_bytes")]
     pub script: Vec<u8>,
+    pub umask: Option<u32>,
 }
 
 impl Environment {
@@ -235,7 +238,8 @@ pub struct Ranks {
 }
 
 impl Spec {
-    pub(crate) const URGENCY: u8 = 16;
+    /// The default, and the most that a user may ask for.
+    pub const URGENCY: u8 = 16;
     pub(crate) const MAX_URGENCY: u8 = 31;
 
     pub(crate) fn check(&self) -> Result<(), String> {

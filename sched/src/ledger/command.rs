@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::Reservation;
+use super::{MemberChange, Reservation};
 use crate::agent::Report;
 use crate::graph::{Hold, Inventory};
 use crate::job::{Attempt, Audience, Conditions, Environment, JobId, JobRef, Signal, Spec, Uid};
@@ -95,6 +95,7 @@ pub enum Command {
         amounts: String,
     },
     RemoveForeign(String),
+    Members(MemberChange),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -146,6 +147,8 @@ pub enum Reply {
     Granted {
         refused: Vec<(Attempt, String)>,
     },
+    /// The id for a new server.
+    Numbered(u64),
 }
 
 /// Why a command changed nothing.

@@ -13,6 +13,7 @@ mod environments;
 mod foreign;
 mod jobs;
 mod line;
+mod members;
 mod nodes;
 mod orders;
 mod records;
@@ -38,6 +39,7 @@ pub use self::command::{
 };
 use self::environments::Environments;
 pub use self::foreign::Foreign;
+pub use self::members::{MemberChange, Members};
 pub use self::records::{Job, Node, Share, ShareId, ShareState};
 pub use self::reservations::Reservation;
 pub use self::snapshot::Record;
@@ -67,6 +69,7 @@ pub struct Ledger {
     accounts: BTreeMap<String, BTreeMap<Uid, Account>>,
     reservations: BTreeMap<String, Arc<Reservation>>,
     foreign: BTreeMap<String, Foreign>,
+    members: Members,
 
     // The rest is derived, and left out of snapshots.
     /// The finished jobs, oldest first.
@@ -186,6 +189,7 @@ impl Ledger {
                 self.add_foreign(key, node, *is_static, amounts)?;
             }
             Command::RemoveForeign(key) => self.remove_foreign(key),
+            Command::Members(change) => return Ok(self.change_members(change)),
         }
         Ok(Reply::Done)
     }

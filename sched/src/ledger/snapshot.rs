@@ -6,7 +6,9 @@ use serde::{Deserialize, Serialize};
 
 use super::foreign::FOR_GOOD;
 use super::records::EnvironmentId;
-use super::{Account, Foreign, Job, Ledger, Node, RequestKey, Reservation, Response, Share, ShareId};
+use super::{
+    Account, Foreign, Job, Ledger, Members, Node, RequestKey, Reservation, Response, Share, ShareId,
+};
 use crate::graph::{Hold, Inventory, VertexId};
 use crate::job::{Environment, JobId, Spec, State, Uid};
 use crate::queue::{Queues, Settings};
@@ -37,6 +39,7 @@ enum Item {
     Account(String, Uid, Account),
     Reservation(Arc<Reservation>),
     Foreign(String, Foreign),
+    Members(Members),
 }
 
 /// Whom something is booked for.
@@ -61,7 +64,10 @@ impl Ledger {
             users.iter().map(|(&user, account)| Item::Account(queue.clone(), user, account.clone()))
         });
         std::iter::once(Item::Counters { index: self.index, now: self.now, last_job: self.last_job })
-            .chain([Item::Rules(self.settings.clone(), self.queues.clone())])
+            .chain([
+                Item::Rules(self.settings.clone(), self.queues.clone()),
+                Item::Members(self.members.clone()),
+            ])
             .chain(self.graph().map(|graph| Item::Inventory(graph.inventory().clone())))
             .chain(self.nodes.iter().map(|(&id, node)| Item::Node(id, node.clone())))
             .chain(
@@ -118,6 +124,7 @@ impl Ledger {
             }
             Item::Reservation(own) => _ = self.reservations.insert(own.name.clone(), own),
             Item::Foreign(key, foreign) => _ = self.foreign.insert(key, foreign),
+            Item::Members(members) => self.members = members,
             Item::Share(id, share) => _ = self.shares.insert(id, share),
             Item::Request(key, at, response) => {
                 _ = self.requests.insert((key.user, key.id), (key, at, response))
@@ -194,6 +201,7 @@ impl Item {
             | Self::Request(..)
             | Self::Spec(_)
             | Self::Rules(..)
+            | Self::Members(_)
             | Self::Account(..) => Vec::new(),
         }
     }

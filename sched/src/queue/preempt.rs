@@ -175,7 +175,7 @@ struct Trial<'a> {
     load: Option<Load>,
     /// Tidy.
     avoid: Vec<Hold>,
-    /// The same, with the nodes that plugins barred when they were last asked.
+    /// The same, with nodes that are unlikely to do: plugins barred them, or a job came back there.
     shunned: Vec<Hold>,
 }
 
@@ -226,6 +226,9 @@ impl<'a> Trial<'a> {
             {
                 continue;
             }
+            if only.is_none() {
+                self.shun(one);
+            }
             match self.fit(only) {
                 Some(elsewhere) => (nodes, placement) = (self.nodes(&elsewhere), elsewhere),
                 None => {
@@ -236,6 +239,13 @@ impl<'a> Trial<'a> {
         }
         victims.iter().for_each(|&one| self.set_present(one, true));
         Some(Outcome { victims, placement })
+    }
+
+    /// Jobs come back in the order in which they were placed, so the room beside one is the next to go.
+    fn shun(&mut self, one: usize) {
+        let graph = self.scene.graph();
+        self.shunned.extend(self.scene.allocations[one].sites.iter().map(|site| graph.all_of(site.node)));
+        graph.tidy(&mut self.shunned);
     }
 
     fn nodes(&self, placement: &Placement) -> Vec<VertexId> {

@@ -71,6 +71,9 @@ pub(crate) struct Srun {
     /// Put each line's rank before it
     #[arg(short, long)]
     label: bool,
+    /// Give the first task a terminal
+    #[arg(long)]
+    pty: bool,
     /// Output is never held back
     #[arg(short, long)]
     unbuffered: bool,
@@ -167,10 +170,13 @@ impl Slurm {
         match self {
             Self::Sbatch(sbatch) => return sbatch.run(client).await,
             Self::Srun(srun) => {
-                let Srun { options, label, command, .. } = *srun;
+                let Srun { options, label, pty, command, .. } = *srun;
                 let mut words = options.translate(command[0].rsplit('/').next().unwrap_or_default())?;
                 words.extend(
-                    label.then(|| "--rank-lines".into()).into_iter().chain(["--stdin".into(), "--".into()]),
+                    label
+                        .then(|| "--rank-lines".into())
+                        .into_iter()
+                        .chain([if pty { "--pty" } else { "--pipe" }.into(), "--".into()]),
                 );
                 return attached::run(client, parse_options(words.into_iter().chain(command))?).await;
             }

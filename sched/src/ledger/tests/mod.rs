@@ -415,3 +415,24 @@ fn large_launches_are_handed_out_a_few_at_a_time() {
         assert_eq!(world.agents["node0"].attempts().len(), known);
     }
 }
+
+#[test]
+fn a_removed_member_stays_out_across_a_snapshot_and_no_server_id_comes_twice() {
+    let mut world = World::new(uniform(2, 4));
+    let job = world.submit(&nodes(4), None);
+    world.launch();
+    world.cut_off.insert("node1".into());
+    world.commit(Command::Members(MemberChange::Expel("node1".into()))).unwrap();
+    world.commit(Command::Members(MemberChange::Retire(7))).unwrap();
+    world.fail_over();
+    let members = world.ledger.members();
+    assert_eq!(
+        [("node1", 0), ("node1", 1), ("node2", 0)].map(|(name, epoch)| members.admits_agent(name, epoch)),
+        [false, true, true]
+    );
+    assert_eq!([7, 1].map(|id| members.admits_server(id)), [false, true]);
+    assert_eq!([1, 2].map(|epoch| members.admits_new_server(epoch)), [false, true]);
+    assert_eq!(world.job(job).outcome, Some(Outcome::NodeLost));
+    let ids = [3, 3, 20].map(|above| world.commit(Command::Members(MemberChange::Number(above))).unwrap());
+    assert_eq!(ids, [8, 9, 21].map(Reply::Numbered));
+}

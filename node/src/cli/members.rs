@@ -1,0 +1,124 @@
+//! `berth cluster`: founding a cluster, and letting members in and out.
+
+use std::path::Path;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
+use berth_net::api::ListNodes;
+use berth_net::config::Member;
+use berth_net::joining::{Expel, Invite, Seat};
+use berth_net::{Client, Invitation, ServerId, Uids};
+use berth_sched::text::hostlist;
+use berth_sched::text::units::parse_duration;
+use clap::{Args, Subcommand, ValueEnum};
+use uuid::Uuid;
+
+use super::cluster::Hosts;
+use super::group::GroupCommand;
+use super::joining::Init;
+use super::{config_path, print, with_client};
+
+#[derive(Subcommand)]
+pub(super) enum ClusterCommand {
+    Init(Init),
+    #[command(flatten)]
+    Member(MemberCommand),
+    #[command(flatten)]
+    Group(GroupCommand),
+}
+
+#[derive(Subcommand)]
+pub(super) enum MemberCommand {
+    /// Print a token with which servers or agents can join
+    #[command(
+        after_help = "Examples:\n  berth cluster token server\n  berth cluster token agent 'node[0-63]'"
+    )]
+    Token(TokenOptions),
+    /// Give a vote to a server that has joined, once it has caught up; it also asks for that itself
+    Add {
+        id: ServerId,
+        #[arg(value_name = "HOST:PORT")]
+        address: String,
+    },
+    /// Take a server out of the group, or agents out of the cluster, and lock them out
+    Remove {
+        /// A server's id, or a hostlist of nodes
+        #[arg(value_name = "ID|HOSTLIST")]
+        members: Hosts,
+        /// They are login nodes, which the inventory does not list
+        #[arg(long)]
+        login: bool,
+    },
+}
+
+#[derive(Args)]
+pub(super) struct TokenOptions {
+    kind: Kind,
+    /// The names that agents may take
+    #[arg(value_name = "HOSTLIST", required_if_eq_any = [("kind", "agent"), ("kind", "login")])]
+    names: Option<Hosts>,
+    /// The users whom those agents may vouch for, as in 1000-59999 [default: all but root]
+    #[arg(long, value_name = "IDSET", requires = "names")]
+    uids: Option<Uids>,
+    /// How long the token lasts
+    #[arg(long, value_name = "DURATION", default_value = "1h", value_parser = parse_duration)]
+    expires: Duration,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Kind {
+    Server,
+    Agent,
+    /// An agent with users, but no resources
+    Login,
+}
+
+impl ClusterCommand {
+    pub(super) fn run(self, config: Option<&Path>) -> Result<ExitCode> {
+        match self {
+            Self::Init(init) => init.run().map(|()| ExitCode::SUCCESS),
+            Self::Group(command) => command.run(config_path(config)?),
+            Self::Member(command) => with_client(config_path(config)?, async |client| {
+                command.run(client).await.map(|()| ExitCode::SUCCESS)
+            }),
+        }
+    }
+}
+
+impl MemberCommand {
+    async fn run(self, client: &Client) -> Result<()> {
+        match self {
+            Self::Token(TokenOptions { kind, names, uids, expires }) => {
+                let invitation = match (kind, names.map(|names| hostlist::compress(&names.0))) {
+                    (Kind::Server, None) => Invitation::Server,
+                    (Kind::Agent, Some(names)) => Invitation::Agent(names),
+                    (Kind::Login, Some(names)) => Invitation::Login(names),
+                    _ => bail!("a server's token takes no names"),
+                };
+                let invite =
+                    Invite { invitation, uids: uids.unwrap_or_else(Uids::all_but_root), lifetime: expires };
+                print::line(client.call(&invite).await?)?;
+            }
+            Self::Add { id, address } => client.call(&Seat(Member { id, address })).await?,
+            Self::Remove { members: Hosts(members), login } => {
+                let names = Vec::from_iter(members.iter().filter(|name| name.parse::<ServerId>().is_err()));
+                // A slip of the hand must not pass for a removal.
+                if !login && !names.is_empty() {
+                    let nodes = client.call(&ListNodes).await?;
+                    for name in names {
+                        let is_known = nodes.iter().any(|node| node.name == *name);
+                        ensure!(
+                            is_known,
+                            "there is no node `{name}`; for a login node, or one that has left the inventory, add --login"
+                        );
+                    }
+                }
+                for member in members {
+                    client.call(&Expel { id: Uuid::new_v4(), member }).await?;
+                }
+            }
+        }
+        Ok(())
+    }
+}

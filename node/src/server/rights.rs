@@ -1,0 +1,82 @@
+//! What a user may do without the admin's certificate, and which certificates no longer count.
+
+use berth_net::api::{Action, Submission};
+use berth_net::{Badge, Fault, Invitation, Role};
+use berth_sched::job::{Spec, Uid};
+use berth_sched::ledger::{Ledger, Members, Refusal, Selection, Update, Verb};
+
+use super::Server;
+
+/// Refuses a member that has been removed, and the token that it came with.
+pub(crate) fn check_member(members: &Members, Badge { role, epoch, .. }: &Badge) -> Result<(), Fault> {
+    let is_in = match role {
+        Role::Server(id) => members.admits_server(*id),
+        Role::Agent(name) | Role::Login(name) => members.admits_agent(name, *epoch),
+        Role::Invited(Invitation::Server) => members.admits_new_server(*epoch),
+        Role::Invited(_) | Role::Admin | Role::User(_) => true,
+    };
+    match role {
+        _ if is_in => Ok(()),
+        Role::Invited(_) => Err(stale_token("a server")),
+        _ => Err(Fault::Refused(format!(
+            "{role} has been removed from the cluster; it can come back only with a new token"
+        ))),
+    }
+}
+
+pub(super) fn stale_token(removed: &str) -> Fault {
+    Fault::Refused(format!("this token is older than the removal of {removed}; ask for a new one"))
+}
+
+/// The agent of a node that has left the inventory speaks for nobody.
+pub(super) fn check_caller(ledger: &Ledger, badge: &Badge) -> Result<(), Fault> {
+    check_member(ledger.members(), badge)?;
+    match &badge.role {
+        Role::Agent(node) => Ok(ledger.node_id(node).map(drop)?),
+        _ => Ok(()),
+    }
+}
+
+fn check_user(asker: Uid, user: Uid) -> Result<(), Fault> {
+    match asker == user {
+        true => Ok(()),
+        false => Err(Fault::Refused(format!("user {} cannot act as user {}", asker.0, user.0))),
+    }
+}
+
+fn check_urgency(urgency: Option<u8>) -> Result<(), Fault> {
+    match urgency > Some(Spec::URGENCY) {
+        true => {
+            Err(Fault::Refused(format!("an urgency above {} needs the admin's certificate", Spec::URGENCY)))
+        }
+        false => Ok(()),
+    }
+}
+
+pub(super) fn check_submission(asker: Option<Uid>, user: Uid, job: &Submission) -> Result<(), Fault> {
+    asker.map_or(Ok(()), |asker| check_user(asker, user).and(check_urgency(job.urgency)))
+}
+
+impl Server {
+    pub(super) async fn check_action(&self, asker: Uid, user: Uid, action: &Action) -> Result<(), Fault> {
+        check_user(asker, user)?;
+        let Action::Jobs(jobs, verb) = action else {
+            return Err(Fault::Refused(format!(
+                "that needs the admin's certificate, which user {} lacks",
+                user.0
+            )));
+        };
+        if let Verb::Update(Update { urgency, .. }) = verb {
+            check_urgency(*urgency)?;
+        }
+        let Selection::These(names) = jobs else { return Ok(()) };
+        // A job's owner never changes, so this still holds when the command is applied.
+        let check = |ledger: &Ledger| {
+            names.iter().try_for_each(|&name| match ledger.find(ledger.resolve(name)?)?.user {
+                owner if owner == user => Ok(()),
+                owner => Err(Refusal::Invalid(format!("job {name} belongs to user {}", owner.0))),
+            })
+        };
+        self.read(check).await
+    }
+}
