@@ -49,7 +49,7 @@ fn the_wrong_certificate_or_a_second_process_is_refused() {
     let [ours, theirs] = [(); 2].map(|()| Cluster::start_with(1, FOUR_NODES.to_toml(), &[]));
     let dir = ours.local.dir().display();
     let with = |credentials: String| {
-        ours.sh(&format!("sed 's|^credentials.*|credentials = \"{credentials}\"|' $BERTH_CONFIG > odd.toml; berth --config odd.toml submit true"))
+        ours.sh(&format!("sed 's|^credentials.*|credentials = \"{credentials}\"|; /^socket/d' $BERTH_CONFIG > odd.toml; berth --config odd.toml submit true"))
     };
     with(format!("{}/tls/berth.pem", theirs.local.dir().display()))
         .failed(1, "use `credentials` that this cluster issued");
@@ -57,6 +57,8 @@ fn the_wrong_certificate_or_a_second_process_is_refused() {
     with("/dev/null".into()).failed(1, "holds no private key");
     ours.sh(&format!("berth server --config {dir}/server-1.toml"))
         .failed(1, "another berth process is using");
+    ours.sh("cp $BERTH_CONFIG far.toml; berth --config far.toml status")
+        .failed(1, "this host's agent does not answer at");
     ours.sh("env -u BERTH_CONFIG berth --config absent.toml jobs").failed(1, "absent.toml");
     assert_eq!(ours.json("jobs -a"), json!([]));
 }

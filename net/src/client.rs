@@ -11,7 +11,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::api::{Probe, Standing};
 use crate::config::{Config, Member};
-use crate::relay::Relayed;
+use crate::relay::{NO_AGENT, Relayed};
 use crate::view::{ServerRole, ServerStatus, Status};
 use crate::{Call, Credentials, Dialer, Endpoint, Fault, KnownServers, Peer, Role, ServerId, lock};
 
@@ -183,6 +183,9 @@ impl Client {
 
     fn no_leader(&self) -> Fault {
         let (servers, seen) = (self.peers(), self.seen());
+        if let Some(fault) = seen.servers.values().find(|fault| is_local(fault)) {
+            return fault.clone();
+        }
         let account = |id: &ServerId| match seen.servers.get(id) {
             Some(Fault::NotLeader) => format!("server {id} is up but does not lead"),
             Some(fault) => format!("server {id}: {fault}"),
@@ -217,7 +220,7 @@ impl Client {
         peers.retain(|id, _| asked.contains_key(id));
         let standings = Vec::from_iter(peers.keys().filter_map(|id| asked.remove(id)));
         if let Some(Err(refusal)) =
-            standings.first().filter(|_| standings.iter().all(|s| matches!(s, Err(Fault::Refused(_)))))
+            standings.first().filter(|_| standings.iter().all(|s| s.as_ref().is_err_and(is_final)))
         {
             return Err(refusal.clone());
         }
@@ -248,6 +251,15 @@ impl Client {
             servers,
         })
     }
+}
+
+fn is_local(fault: &Fault) -> bool {
+    matches!(fault, Fault::Unavailable(why) if why.starts_with(NO_AGENT))
+}
+
+/// Whether it says nothing of the server's health.
+fn is_final(fault: &Fault) -> bool {
+    matches!(fault, Fault::Refused(_)) || is_local(fault)
 }
 
 fn longer(pause: Duration) -> Duration {

@@ -33,6 +33,7 @@ const USER_BYTES: usize = 4 * MAX_FRAME;
 const CALL_BYTES: u32 = 16 << 10;
 const CONNECTION_BYTES: u32 = 64 << 10;
 const MAX_PEERS: usize = 16_384;
+pub(crate) const NO_AGENT: &str = "this host's agent does not answer";
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 enum Target {
@@ -161,7 +162,7 @@ impl Relayed {
             while let Some(first) = queue.recv().await {
                 let waiting = Mutex::default();
                 let Err(error) = converse(&path, first, &mut queue, &waiting).await else { return };
-                let why = format!("no agent answers at {}: {error}", path.display());
+                let why = format!("{NO_AGENT} at {}: {error}", path.display());
                 for (_, caller) in std::mem::take(&mut *lock(&waiting)) {
                     let _ = caller.send(Err(Fault::unavailable(&why)));
                 }

@@ -212,6 +212,9 @@ impl<'a> Trial<'a> {
 
     /// Candidates come most important first. The trial is as before afterwards.
     fn run(&mut self, candidates: &[usize], only: Option<VertexId>) -> Option<Outcome> {
+        if only.is_none() {
+            self.shunned.clone_from(&self.avoid);
+        }
         candidates.iter().for_each(|&one| self.set_present(one, false));
         let Some(mut placement) = self.fit(only) else {
             candidates.iter().for_each(|&one| self.set_present(one, true));
