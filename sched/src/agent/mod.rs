@@ -223,6 +223,12 @@ impl Agent {
                 }
             }
         }
+        // A ledger that does not know this agent may be a restored one, which has forgotten what it was told.
+        if self.joined == Some(false) {
+            let listed = self.attempts.values_mut().filter(|local| local.listed);
+            listed.for_each(|local| local.acknowledged = Progress::default());
+            self.teardowns.values_mut().for_each(|chore| chore.acknowledged = false);
+        }
     }
 
     /// What the ledger has yet to hear, if anything. Send it until it is acknowledged.
