@@ -7,8 +7,11 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use berth_sched::ledger::Entry;
+use openraft::EntryPayload;
+
 use super::{Blob, Disk, Edit, Record, Synced};
-use crate::lock;
+use crate::{LogEntry, Proposal, lock, stored};
 
 #[derive(Clone, Default)]
 pub struct ModelDisk(Arc<Mutex<Platter>>);
@@ -25,6 +28,12 @@ struct Platter {
     failing: bool,
     /// From a failed sync until it is reopened.
     broken: bool,
+    watcher: Option<Arc<Watcher>>,
+}
+
+struct Watcher {
+    logged: Box<dyn Fn(&Entry) + Send + Sync>,
+    keeping: Box<dyn Fn() + Send + Sync>,
 }
 
 enum Pending {
@@ -54,6 +63,19 @@ impl Platter {
         self.queue.push_back((self.queued, pending));
         self.queued
     }
+
+    fn unsynced(&self) -> impl Iterator<Item = &Edit> {
+        self.queue.iter().filter_map(|(_, pending)| match pending {
+            Pending::Edit(edit) => Some(edit),
+            Pending::Sync(_) => None,
+        })
+    }
+
+    fn surviving(&self, spared: usize) -> Contents {
+        let mut contents = self.durable.clone();
+        self.unsynced().take(spared).for_each(|edit| contents.apply(edit.clone()));
+        contents
+    }
 }
 
 fn fails_if(failing: bool) -> io::Result<()> {
@@ -73,23 +95,42 @@ impl ModelDisk {
 
     /// How many writes a power cut could lose now.
     pub fn unsynced(&self) -> usize {
-        lock(&self.0).queue.iter().filter(|(_, pending)| matches!(pending, Pending::Edit(_))).count()
+        lock(&self.0).unsynced().count()
     }
 
     /// Loses the unsynced writes, but for the first `spared` of them. The server must be gone.
     pub fn cut_power(&self, spared: usize) {
         let platter = &mut *lock(&self.0);
-        let edits = platter.queue.drain(..).filter_map(|(_, pending)| match pending {
-            Pending::Edit(edit) => Some(edit),
-            Pending::Sync(_) => None,
-        });
-        edits.take(spared).for_each(|edit| platter.durable.apply(edit));
+        platter.durable = platter.surviving(spared);
+        platter.queue.clear();
         (platter.visible, platter.broken) = (platter.durable.clone(), false);
+    }
+
+    /// What [`Self::cut_power`] would leave, as another disk, which the server that uses this one cannot touch.
+    pub fn after_power_cut(&self, spared: usize) -> Self {
+        let platter = lock(&self.0);
+        let durable = platter.surviving(spared);
+        let (visible, snapshot) = (durable.clone(), platter.snapshot.clone());
+        Self(Arc::new(Mutex::new(Platter { visible, durable, snapshot, ..Platter::default() })))
+    }
+
+    /// Calls back when a ledger entry is written but not yet synced, and when a snapshot is about to be kept.
+    pub fn watch(
+        &self,
+        logged: impl Fn(&Entry) + Send + Sync + 'static,
+        keeping: impl Fn() + Send + Sync + 'static,
+    ) {
+        lock(&self.0).watcher =
+            Some(Arc::new(Watcher { logged: Box::new(logged), keeping: Box::new(keeping) }));
+    }
+
+    fn watcher(&self) -> Option<Arc<Watcher>> {
+        lock(&self.0).watcher.clone()
     }
 
     /// Whether the entry at an index, from a term, would survive a power cut, in the log or the snapshot.
     pub fn holds(&self, index: u64, term: u64) -> bool {
-        let logged = lock(&self.0).durable.records.get(&index).map(|at| crate::stored::decode_entry(at));
+        let logged = lock(&self.0).durable.records.get(&index).map(|at| stored::decode_entry(at));
         let covered = || {
             let meta = crate::snapshot::read_meta(self.snapshot().ok()??.at(0)).ok()?;
             Some(meta.last_log_id?.index)
@@ -122,7 +163,17 @@ impl Disk for ModelDisk {
         let mut platter = lock(&self.0);
         fails_if(platter.broken)?;
         platter.visible.apply(edit.clone());
-        platter.push(Pending::Edit(edit));
+        platter.push(Pending::Edit(edit.clone()));
+        drop(platter);
+        if let (Some(watcher), Edit::Append(records)) = (self.watcher(), edit) {
+            for (_, record) in records {
+                if let Ok(LogEntry { payload: EntryPayload::Normal(Proposal(entry)), .. }) =
+                    stored::decode_entry(&record)
+                {
+                    (watcher.logged)(&entry);
+                }
+            }
+        }
         Ok(())
     }
 
@@ -199,6 +250,7 @@ impl Blob for Sheet {
     }
 
     fn keep(&self) -> io::Result<()> {
+        self.disk.watcher().inspect(|watcher| (watcher.keeping)());
         let mut platter = lock(&self.disk.0);
         fails_if(platter.failing).map(|()| platter.snapshot = Some(self.bytes.clone()))
     }

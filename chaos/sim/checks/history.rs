@@ -1,0 +1,171 @@
+//! The one committed log: on a quorum's disks, the same on every replica, and what clients were told.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use berth_net::{Fault, ServerId};
+use berth_raft::Applied;
+use berth_sched::job::{JobId, Uid};
+use berth_sched::ledger::{Command, Entry, Event, Ledger, Refusal, Reply, RequestKey, Response};
+use uuid::Uuid;
+
+use super::require;
+use crate::model::Servers;
+use crate::trace;
+
+#[derive(Default)]
+pub(crate) struct History {
+    commits: Vec<Commit>,
+    /// The entry that carried out each request.
+    requests: BTreeMap<(Uid, Uuid), Request>,
+    pub(super) submitted: BTreeSet<JobId>,
+    pub(super) voters: Vec<BTreeSet<ServerId>>,
+}
+
+struct Commit {
+    term: u64,
+    entry: Option<Arc<Entry>>,
+    response: Response,
+    events: Vec<Event>,
+}
+
+struct Request {
+    key: RequestKey,
+    index: u64,
+    reply: Reply,
+}
+
+impl Request {
+    fn answer_to(&self, retry: RequestKey) -> Response {
+        if retry == self.key { Ok(self.reply.clone()) } else { Err(Refusal::RequestReused(retry.id)) }
+    }
+}
+
+impl History {
+    pub(crate) fn committed(&self) -> u64 {
+        self.commits.len().saturating_sub(1) as u64
+    }
+
+    pub(super) fn is_news(&self, index: u64) -> bool {
+        index >= self.commits.len() as u64
+    }
+
+    /// Tells whether the entry changes the voters.
+    pub(super) fn commit(&mut self, applied: &Applied<'_>, servers: &Servers) -> bool {
+        let &Applied { index, term, entry, voters, response, events, .. } = applied;
+        match entry.map(|entry| &entry.command) {
+            None => trace::commit(index, format_args!("term {term}, voters {voters:?}")),
+            Some(Command::Install(_)) => trace::commit(index, format_args!("the inventory")),
+            Some(Command::Submit { .. }) => trace::commit(index, format_args!("{response:?}")),
+            Some(command) => trace::commit(index, format_args!("{command:?}: {response:?}")),
+        }
+        trace::count("commits");
+        require!(Replicas, index == self.commits.len() as u64, "entry {index} was applied out of turn");
+        // A change may be over before the entries from its middle commit, so the old voters prove nothing.
+        let group = voters.last().expect("there are voters");
+        let holds = |id: &&ServerId| servers.disk(**id).is_some_and(|disk| disk.holds(index, term));
+        let is_safe = group.iter().filter(holds).nth(group.len() / 2).is_some();
+        require!(Durable, is_safe, "entry {index} was applied before a quorum of {group:?} had synced it");
+        if let Some(key) = entry.and_then(|entry| entry.request) {
+            self.request(key, applied);
+        }
+        let (entry, response, events) = (entry.cloned(), response.clone(), events.to_vec());
+        self.commits.push(Commit { term, entry, response, events });
+        std::mem::replace(&mut self.voters, voters.to_vec()) != voters && index > 0
+    }
+
+    fn request(&mut self, key: RequestKey, &Applied { index, response, events, .. }: &Applied<'_>) {
+        match (self.requests.get(&(key.user, key.id)), response) {
+            (Some(first), _) => {
+                trace::count("retries that reached the log");
+                require!(
+                    Retries,
+                    *response == first.answer_to(key) && events.is_empty(),
+                    "entry {index} repeats entry {}, which gave {:?}, and gave {response:?} with {} events",
+                    first.index,
+                    first.reply,
+                    events.len()
+                );
+            }
+            (None, Ok(reply)) => {
+                if let Reply::Submitted(job) = reply {
+                    require!(Durable, self.submitted.insert(*job), "the id {job} was given to two jobs");
+                }
+                self.requests.insert((key.user, key.id), Request { key, index, reply: reply.clone() });
+            }
+            (None, Err(_)) => {}
+        }
+    }
+
+    pub(super) fn confirm(&self, server: ServerId, applied: &Applied<'_>) {
+        let (index, first) = (applied.index, &self.commits[applied.index as usize]);
+        let is_same = (first.term, first.entry.as_ref()) == (applied.term, applied.entry);
+        require!(Durable, is_same, "server {server} committed another entry at index {index}");
+        let (expected, found) = ((&first.response, &*first.events), (applied.response, applied.events));
+        require!(
+            Replicas,
+            expected == found,
+            "on server {server}, entry {index} gave {found:?}, not {expected:?}"
+        );
+    }
+
+    /// `known` is what was committed before the client asked.
+    pub(crate) fn answered(&self, key: RequestKey, known: u64, answer: &Result<(u64, Reply), Fault>) {
+        let first = self.requests.get(&(key.user, key.id));
+        match answer {
+            Ok((index, reply)) => {
+                trace::count("writes acknowledged");
+                let logged =
+                    self.commits.get(*index as usize).and_then(|commit| commit.entry.as_ref()?.request);
+                require!(
+                    Durable,
+                    logged == Some(key),
+                    "{reply:?} was acknowledged, but entry {index} is not it"
+                );
+                let expected = first.map(|first| first.answer_to(key));
+                require!(
+                    Retries,
+                    expected == Some(Ok(reply.clone())),
+                    "a client got {reply:?}, not {expected:?}"
+                );
+            }
+            Err(refusal) => {
+                let was_done = first.is_some_and(|first| first.key == key && first.index <= known);
+                require!(Retries, !was_done, "the retry of a request that was carried out got: {refusal}");
+            }
+        }
+    }
+
+    /// Holds a ledger to one that has seen the whole log and no snapshot.
+    pub(super) fn compare(&self, server: ServerId, ledger: &Ledger) {
+        let (mut whole, index) = (Ledger::default(), ledger.index());
+        for (at, commit) in (0..=index).zip(&self.commits) {
+            whole.advance(at);
+            commit.entry.iter().for_each(|entry| _ = whole.apply(at, entry));
+        }
+        // The records alone would not show a field that they leave out.
+        macro_rules! same {
+            ($($what:literal: |$ledger:ident| $facet:expr;)*) => {$(
+                let [expected, found] = [&whole, ledger].map(|$ledger| $facet);
+                require!(
+                    Replicas,
+                    expected == found,
+                    "at entry {index}, server {server} differs from a replay of the log in its {}: {found:?}, not {expected:?}",
+                    $what
+                );
+            )*};
+        }
+        same! {
+            "time": |it| (it.now(), it.next_due());
+            "nodes": |it| it.nodes();
+            "shares": |it| it.shares();
+            "jobs": |it| Vec::from_iter(it.active_jobs(None).chain(it.finished_jobs(None)));
+            "request ids": |it| Vec::from_iter(self.requests.values().map(|request| it.recall(request.key)));
+            "rules": |it| (it.settings(), it.queues(), it.load());
+            "accounts": |it| Vec::from_iter(it.accounts(it.now()));
+            "orders": |it| Vec::from_iter(it.nodes().keys().map(|&node| it.orders(node, &[])));
+            "bookings": |it| it.machine().map(|all| Vec::from_iter(all.graph().shards().map(|id| all.shard(id).contents())));
+            "records": |it| Vec::from_iter(it.records());
+        }
+    }
+}

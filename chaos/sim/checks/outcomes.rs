@@ -1,0 +1,162 @@
+//! Every attempt ends for a true cause, with its true exit code, and runs again only for one.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use berth_raft::Applied;
+use berth_sched::graph::{Hold, VertexId};
+use berth_sched::job::{Attempt, JobId, Outcome, State};
+use berth_sched::ledger::{Command, Event, Job, Selection, Verb};
+
+use super::require;
+use crate::model::{End, Floor, Mishap};
+use crate::trace;
+
+#[derive(Default)]
+pub(super) struct Outcomes {
+    may_lose_nodes: bool,
+    /// What the log has done to attempts.
+    lost: BTreeSet<Attempt>,
+    pub(super) preempted: BTreeSet<Attempt>,
+    canceled: BTreeSet<Attempt>,
+    requeued: BTreeSet<Attempt>,
+    /// Those that the ledger has given an outcome.
+    pub(super) concluded: BTreeSet<Attempt>,
+    /// Each job's latest attempt, until it has finished.
+    pub(super) active: BTreeMap<JobId, Attempt>,
+    pub(super) finished: BTreeSet<JobId>,
+}
+
+impl Outcomes {
+    pub(super) fn new(may_lose_nodes: bool) -> Self {
+        Self { may_lose_nodes, ..Self::default() }
+    }
+
+    /// Returns the nodes that the entry declares lost.
+    pub(super) fn note_command(
+        &mut self,
+        applied: &Applied<'_>,
+        held: &BTreeMap<Attempt, BTreeMap<VertexId, Vec<Hold>>>,
+    ) -> Vec<VertexId> {
+        let (ledger, mut lost) = (applied.ledger, Vec::new());
+        match applied.entry.filter(|_| !applied.events.is_empty()).map(|entry| &entry.command) {
+            Some(Command::NodesLost(names)) => {
+                for (name, node) in names.iter().map(|name| (name, ledger.node_id(name).unwrap())) {
+                    trace::count("nodes lost");
+                    require!(
+                        Outlives,
+                        self.may_lose_nodes,
+                        "{name} is lost, and only servers have had faults"
+                    );
+                    self.lost
+                        .extend(held.iter().filter(|(_, nodes)| nodes.contains_key(&node)).map(|(id, _)| id));
+                    lost.push(node);
+                }
+            }
+            Some(Command::Control { jobs: Selection::These(named), verb, .. }) => {
+                let is_named = |attempt: &&Attempt| {
+                    let array = ledger.job(attempt.job).ok().and_then(|job| Some(job.element?.array));
+                    named.iter().any(|name| name.id == attempt.job || Some(name.id) == array)
+                };
+                match verb {
+                    Verb::Cancel => self.canceled.extend(held.keys().filter(is_named)),
+                    Verb::Requeue => self.requeued.extend(held.keys().filter(is_named)),
+                    _ => {}
+                }
+            }
+            _ => {}
+        }
+        lost
+    }
+
+    pub(super) fn note_victims(&mut self, victims: Vec<Attempt>) {
+        trace::add("attempts preempted", victims.len() as u64);
+        self.preempted.extend(victims);
+    }
+
+    pub(super) fn judge(
+        &mut self,
+        applied: &Applied<'_>,
+        granted: &BTreeMap<Attempt, BTreeSet<VertexId>>,
+        floor: &Floor,
+    ) {
+        let ledger = applied.ledger;
+        let mentioned = applied
+            .events
+            .iter()
+            .filter_map(|event| if let Event::Job(id) = event { Some(*id) } else { None });
+        let active = ledger.active_jobs(None).map(|job| job.id).chain(self.active.keys().copied());
+        for id in BTreeSet::from_iter(active.chain(mentioned)) {
+            let before = self.active.remove(&id);
+            let Ok(job) = ledger.job(id) else {
+                require!(Durable, before.is_none(), "job {id} has vanished without finishing");
+                continue;
+            };
+            let attempt = job.attempt();
+            if let Some(last) = before.filter(|last| *last != attempt) {
+                self.concluded.insert(last);
+                self.judge_rerun(job, last, floor);
+            }
+            if job.outcome.is_some() && job.array.is_none() && self.concluded.insert(attempt) {
+                self.judge_end(job, granted.get(&attempt), floor);
+            }
+            if job.state != State::Finished {
+                require!(
+                    StartsOnce,
+                    !self.finished.contains(&id),
+                    "job {id} had finished, and is {}",
+                    job.state
+                );
+                self.active.insert(id, attempt);
+            } else if self.finished.insert(id) {
+                trace::count("jobs finished");
+            }
+        }
+    }
+
+    fn was_cut_off(&self, attempt: Attempt, floor: &Floor) -> bool {
+        self.lost.contains(&attempt) || floor.mishaps.contains(&(attempt, Mishap::Interrupted))
+    }
+
+    fn judge_rerun(&self, job: &Job, last: Attempt, floor: &Floor) {
+        trace::count("attempts after the first");
+        let has_cause = (job.spec.requeue
+            && (self.was_cut_off(last, floor) || self.preempted.contains(&last)))
+            || self.requeued.contains(&last)
+            || floor.mishaps.contains(&(last, Mishap::LaunchFailed));
+        let is_next = job.attempt().number == last.number + 1;
+        require!(StartsOnce, has_cause && is_next, "{last} is followed by {} for no cause", job.attempt());
+    }
+
+    fn judge_end(&self, job: &Job, nodes: Option<&BTreeSet<VertexId>>, floor: &Floor) {
+        let (attempt, outcome, code) = (job.attempt(), job.outcome, job.exit_code);
+        let Some(nodes) = nodes else {
+            return require!(
+                Outlives,
+                outcome == Some(Outcome::Canceled),
+                "{attempt} never ran, and is {outcome:?}"
+            );
+        };
+        let ends = Vec::from_iter(nodes.iter().map(|&node| floor.tasks.get(&(node, attempt))?.end()));
+        let exit = |end: &Option<End>| if let Some(End::Exited(code)) = end { Some(*code) } else { None };
+        let highest =
+            ends.iter().map(exit).collect::<Option<Vec<_>>>().and_then(|codes| codes.into_iter().max());
+        let had = |mishap| floor.mishaps.contains(&(attempt, mishap));
+        let is_true = match outcome {
+            Some(Outcome::Completed) => highest == Some(0) && code == highest,
+            Some(Outcome::Failed) if job.reason.is_none() => highest > Some(0) && code == highest,
+            Some(Outcome::Failed) => had(Mishap::HookFailed) || had(Mishap::LaunchFailed),
+            Some(Outcome::Timeout) => had(Mishap::TimedOut),
+            Some(Outcome::NodeLost) => self.was_cut_off(attempt, floor),
+            Some(Outcome::Preempted) => self.preempted.contains(&attempt),
+            Some(Outcome::Canceled) | None => {
+                self.canceled.contains(&attempt) || self.requeued.contains(&attempt)
+            }
+        };
+        let reason = &job.reason;
+        require!(
+            Outlives,
+            is_true,
+            "{attempt} is {outcome:?} ({reason:?}) with code {code:?}; its tasks: {ends:?}"
+        );
+    }
+}

@@ -1,0 +1,66 @@
+//! What the shards chose is what one search of the whole machine would choose.
+//!
+//! Only under `fcfs` does a placement follow from the machine alone. The log does not say at which index a pass
+//! was planned, so any will do at which all its jobs were pending.
+
+use std::collections::BTreeMap;
+
+use berth_raft::Applied;
+use berth_sched::ledger::{Command, Grant, Job};
+use berth_sched::machine::Machine;
+use berth_sched::matcher;
+use berth_sched::queue::Policy;
+use berth_sched::request::Shapes;
+use berth_sched::time::{Term, When};
+
+use super::book::{Book, grants};
+use super::require;
+use crate::setup::Setup;
+use crate::trace;
+
+pub(super) struct Placements {
+    is_on: bool,
+    matching: matcher::Policy,
+    shapes: Shapes,
+    /// After each entry.
+    machines: BTreeMap<u64, Machine>,
+}
+
+impl Placements {
+    pub(super) fn new(setup: &Setup) -> Self {
+        let (is_on, shapes) = (setup.policy == Policy::Fcfs, Shapes::new(setup.graph.clone()));
+        Self { is_on, matching: setup.matching, shapes, machines: BTreeMap::new() }
+    }
+
+    /// Before the book has taken the entry in.
+    pub(super) fn check(&mut self, applied: &Applied<'_>, book: &Book) {
+        let (true, Ok(machine)) = (self.is_on, applied.ledger.machine()) else { return };
+        if let Some(Command::Grant(proposed)) = applied.entry.map(|entry| &entry.command)
+            && grants(applied).len() == proposed.len()
+        {
+            let jobs = proposed
+                .iter()
+                .filter_map(|grant| Some((grant, applied.ledger.job(grant.attempt.job).ok()?)));
+            let (jobs, index) = (Vec::from_iter(jobs), applied.index);
+            let since = jobs.iter().filter_map(|(_, job)| book.pending_since(job)).max().unwrap_or(0);
+            let mut machines = self.machines.range(since..).rev().map(|(_, machine)| machine);
+            let (shapes, now) = (&mut self.shapes, applied.ledger.now());
+            let is_explained = machines.any(|machine| {
+                let mut machine = machine.clone();
+                jobs.iter().all(|(grant, job): &(&Grant, &Job)| {
+                    let (shape, until) = (shapes.get(&job.spec.request).unwrap(), now.after(job.spec.limit));
+                    let found = machine.place(&shape, self.matching, When::Now { until });
+                    let same = found.filter(|found| found.holds == grant.holds);
+                    same.map(|found| machine.book(&found.holds, Term::held_until(until))).is_some()
+                })
+            });
+            require!(
+                Sharding,
+                is_explained,
+                "no machine since entry {since} gives the placements of entry {index}"
+            );
+            trace::add("placements made again without shards", jobs.len() as u64);
+        }
+        self.machines.insert(applied.index, machine.clone());
+    }
+}

@@ -1,0 +1,65 @@
+//! What an agent is about to do to a node, held to the committed log and to what else runs there.
+
+use berth_sched::agent::{Launch, Units};
+use berth_sched::graph::VertexId;
+use berth_sched::job::Attempt;
+use berth_sched::ledger::ShareId;
+
+use super::require;
+use crate::model::Mishap;
+use crate::trace;
+use crate::world::{World, lock};
+
+pub(crate) fn on_prepare(world: &World, node: VertexId, attempt: Attempt) {
+    let (book, floor) = (&lock(&world.checker).book, lock(&world.floor));
+    let name = world.setup.graph[node].name();
+    let is_granted = book.granted.get(&attempt).is_some_and(|nodes| nodes.contains(&node));
+    require!(StartsOnce, is_granted, "{name} prepares {attempt}, which no committed entry puts there");
+    let is_known = floor.tasks.contains_key(&(node, attempt)) || floor.records.contains_key(&(node, attempt));
+    require!(StartsOnce, !is_known, "{name} prepares {attempt} for a second time");
+}
+
+pub(crate) fn on_start(world: &World, node: VertexId, attempt: Attempt, launch: &Launch) {
+    let (book, floor) = (&lock(&world.checker).book, lock(&world.floor));
+    let (graph, slice) = (&world.setup.graph, &launch.slice);
+    let name = graph[node].name();
+    trace::count("tasks started");
+    require!(StartsOnce, !floor.tasks.contains_key(&(node, attempt)), "{attempt} starts again on {name}");
+    let (overlap, mut memory) =
+        (|a: &Units, b: &Units| a.held.iter().any(|unit| b.held.contains(unit)), slice.memory);
+    for (_, other, task) in floor.running().filter(|(at, ..)| *at == node) {
+        memory += task.slice.memory;
+        let clashes = overlap(&slice.cores, &task.slice.cores) || overlap(&slice.gpus, &task.slice.gpus);
+        let fits = memory <= world.setup.machine.memory;
+        require!(HeldOnce, fits && !clashes, "{attempt} starts on what {other} is using on {name}");
+    }
+    // A node that is cut off may start an attempt that is over.
+    if !book.outcomes.concluded.contains(&attempt) {
+        let mut shares = book.shares.keys().filter(|share| share.attempt == attempt);
+        let is_ready = shares.all(|share| floor.directories.contains(share));
+        let nodes = book.granted.get(&attempt).into_iter().flatten();
+        let is_whole = nodes.copied().all(|node| floor.records.contains_key(&(node, attempt)));
+        require!(OneRecord, is_ready && is_whole, "{attempt} starts on {name} before all of it is set up");
+    }
+}
+
+/// Tells whether it is for a preemption.
+pub(crate) fn on_stop(world: &World, node: VertexId, attempt: Attempt) -> bool {
+    let (outcomes, floor) = (&lock(&world.checker).book.outcomes, lock(&world.floor));
+    let has_cause =
+        outcomes.concluded.contains(&attempt) || floor.mishaps.contains(&(attempt, Mishap::TimedOut));
+    let name = world.setup.graph[node].name();
+    require!(Deposed, has_cause, "{name} kills {attempt}, which the committed log has running");
+    outcomes.preempted.contains(&attempt)
+}
+
+pub(crate) fn on_share_removal(world: &World, share: ShareId) {
+    let (book, floor) = (&lock(&world.checker).book, lock(&world.floor));
+    let (graph, attempt) = (&world.setup.graph, share.attempt);
+    let is_held = book.held.get(&attempt).is_some_and(|nodes| !nodes.is_empty());
+    require!(NoLeak, !is_held, "the SSD of {attempt} is torn down before its last node is released");
+    let is_used =
+        floor.running().any(|(node, of, _)| of == attempt && graph.rack_of(node) == Some(share.rack));
+    let is_fenced = world.setup.config.hooks.ssd_teardown_revokes || book.freed.contains(&share);
+    require!(HeldOnce, !is_used || is_fenced, "the SSD of {attempt} is torn down under its tasks");
+}

@@ -1,0 +1,70 @@
+//! A whole cluster in one thread, on a virtual clock, network and disk. `docs/promises.md` says how to run it.
+
+mod campaign;
+mod checks;
+mod dice;
+mod faults;
+mod model;
+mod run;
+mod setup;
+mod trace;
+mod world;
+
+use self::campaign::Campaign;
+use self::faults::{Step, Target};
+
+const FIXED_SEEDS: std::ops::Range<u64> = 0..40;
+/// Any change to the code changes what a seed does, so a few more may be needed to reach everything.
+const SPARE_SEEDS: std::ops::Range<u64> = FIXED_SEEDS.end..120;
+
+/// What the seeds must have done between them for their passing to mean anything.
+fn coverage() -> Vec<String> {
+    let ambushes = Step::ALL.into_iter().flat_map(|step| Target::ALL.map(|target| target.at(step)));
+    let others = [
+        "messages delayed",
+        "messages dropped",
+        "messages repeated",
+        "messages stopped by a partition",
+        "unsynced writes lost",
+        "ledgers restored from a snapshot",
+        "snapshots sent",
+        "servers added",
+        "servers removed",
+        "nodes lost",
+        "shares quarantined",
+        "attempts preempted",
+        "attempts after the first",
+        "tasks taken over by a new agent",
+        "tasks that ended with no server running",
+        "retries that reached the log",
+        "placements made again without shards",
+    ];
+    ambushes.chain(others.map(String::from)).collect()
+}
+
+#[test]
+fn the_promises_hold() {
+    let mut campaign = Campaign::default();
+    if let Some(seeds) = campaign::chosen_seeds() {
+        campaign.run(seeds);
+        return campaign.conclude();
+    }
+    let missed = |campaign: &Campaign| Vec::from_iter(coverage().into_iter().filter(|it| !campaign.saw(it)));
+    campaign.run(FIXED_SEEDS);
+    for seed in SPARE_SEEDS {
+        if !missed(&campaign).is_empty() {
+            campaign.run(seed..seed + 1);
+        }
+    }
+    campaign.conclude();
+    assert_eq!(missed(&campaign), [""; 0], "no seed got there");
+}
+
+#[test]
+fn a_seed_replays_exactly() {
+    let digests = || Vec::from_iter((0..4).map(|seed| run::seed(seed).digest));
+    let mut first = digests();
+    assert_eq!(first, std::thread::scope(|scope| scope.spawn(digests).join().unwrap()));
+    first.dedup();
+    assert_eq!(first.len(), 4, "different seeds left the same trace");
+}

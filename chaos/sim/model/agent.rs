@@ -1,0 +1,124 @@
+//! A node, and its daemon: the real `Agent` and `Link`, joined as the binary joins them.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use berth_net::Link;
+use berth_sched::agent::{Agent, Effect, Input};
+use berth_sched::graph::{Graph, VertexId};
+use berth_sched::job::Attempt;
+use tokio::sync::{mpsc, watch};
+
+use super::attempt::{Daemon, Worker};
+use super::floor::{End, Floor, Mishap, Record};
+use super::life::Life;
+use super::network::{Host, Socket};
+use crate::checks::Check;
+use crate::world::{World, lock};
+use crate::{dice, trace};
+
+const TEARDOWN_RETRY: Duration = Duration::from_secs(1);
+
+pub(crate) struct Node {
+    pub(crate) id: VertexId,
+    pub(crate) name: String,
+    agent: Mutex<Option<Life>>,
+}
+
+impl Node {
+    pub(crate) fn new(graph: &Graph, id: VertexId) -> Self {
+        Self { id, name: graph[id].name(), agent: Mutex::default() }
+    }
+
+    /// Unless it runs already.
+    pub(crate) fn start_agent(&self, world: &Arc<World>) {
+        lock(&self.agent).get_or_insert_with(|| {
+            trace::event(format!("{}: its agent starts", self.name));
+            let socket = Socket { world: world.clone(), host: Host::Node(self.id), life: Life::default() };
+            socket.life.spawn(serve(socket.clone(), self.id, self.name.clone()));
+            socket.life
+        });
+    }
+
+    /// Its hooks die with it, and its tasks do not. Tells whether it was running.
+    pub(crate) fn kill_agent(&self, world: &World) -> bool {
+        let Some(life) = lock(&self.agent).take() else { return false };
+        life.end();
+        trace::event(format!("{}: its agent is killed", self.name));
+        trace::count("agent crashes");
+        let Floor { records, mishaps, .. } = &mut *lock(&world.floor);
+        let unstarted =
+            records.iter().filter(|((node, _), record)| *node == self.id && !record.is_supervised);
+        mishaps.extend(unstarted.map(|(&(_, attempt), _)| (attempt, Mishap::Interrupted)));
+
+        true
+    }
+
+    /// Only the existence of each record is sure to outlast it.
+    pub(crate) fn cut_power(&self, world: &World) -> bool {
+        let was_running = self.kill_agent(world);
+        trace::event(format!("{}: it loses power", self.name));
+        let Floor { tasks, records, mishaps, .. } = &mut *lock(&world.floor);
+        for (_, task) in tasks.iter_mut().filter(|((node, _), _)| *node == self.id) {
+            task.is_forgotten |= dice::one_in(2);
+            task.end.send_modify(|end| _ = end.get_or_insert(End::PowerCut));
+        }
+        for (&(_, attempt), record) in records.iter_mut().filter(|((node, _), _)| *node == self.id) {
+            mishaps.insert((attempt, Mishap::Interrupted));
+            if dice::one_in(2) {
+                *record = Record::default();
+            }
+        }
+        was_running
+    }
+}
+
+async fn serve(socket: Socket, node: VertexId, name: String) {
+    let (world, life, (inputs, mut received)) = (&socket.world, &socket.life, mpsc::unbounded_channel());
+    let link = Arc::new(Link::new(&socket, &world.setup.outside, &name, inputs.clone()));
+    let floor = match link.hello().await {
+        Ok(floor) => floor,
+        Err(fault) => return trace::fail(Check::Running, format!("the agent of {name} exits: {fault}")),
+    };
+    let address = format!("{name}:{}", dice::number(1..=2));
+    let mut agent = Agent::new(address, world.setup.config.hooks.ssd_teardown_revokes, floor);
+    let daemon = Daemon { world: world.clone(), life: life.clone(), node, name, inputs };
+    let mut workers = BTreeMap::new();
+    let records = lock(&world.floor).records.clone();
+    for ((_, attempt), record) in records.into_iter().filter(|((at, _), _)| *at == node) {
+        let take_over = agent.recover(attempt, record.progress, record.is_supervised);
+        take_over.into_iter().for_each(|effect| dispatch(&daemon, &mut workers, effect));
+    }
+    let (attempts, reports) = (watch::Sender::new(agent.attempts()), watch::Sender::new(None));
+    life.spawn(link.clone().watch(floor, attempts.subscribe()));
+    life.spawn(link.report(reports.subscribe()));
+    let mut retry = tokio::time::interval(TEARDOWN_RETRY);
+    loop {
+        let input = tokio::select! {
+            Some(input) = received.recv() => input,
+            _ = retry.tick() => Input::Retry,
+        };
+        agent.handle(input).into_iter().for_each(|effect| dispatch(&daemon, &mut workers, effect));
+        attempts.send_replace(agent.attempts());
+        reports.send_replace(agent.report());
+    }
+}
+
+fn dispatch(daemon: &Daemon, workers: &mut BTreeMap<Attempt, Worker>, effect: Effect) {
+    match effect {
+        Effect::TearDown(order) => daemon.life.spawn(daemon.clone().tear_down(order)),
+        Effect::Steer(..) => {}
+        Effect::Forget(attempt) => {
+            workers.remove(&attempt);
+            lock(&daemon.world.floor).records.remove(&(daemon.node, attempt));
+        }
+        Effect::Prepare(attempt, _)
+        | Effect::Start(attempt)
+        | Effect::Stop(attempt, _)
+        | Effect::Clean(attempt, _)
+        | Effect::Record(attempt, _) => {
+            workers.entry(attempt).or_insert_with(|| Worker::spawn(daemon.clone(), attempt)).push(effect)
+        }
+    }
+}

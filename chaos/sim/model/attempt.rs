@@ -1,0 +1,251 @@
+//! An agent's effects, in the order that the binary carries them out. Hooks and tasks are sleeps.
+
+use std::sync::Arc;
+
+use berth_sched::agent::{Effect, Failure, Input, Launch, Teardown, TornDown};
+use berth_sched::graph::VertexId;
+use berth_sched::job::{Attempt, Outcome};
+use berth_sched::ledger::ShareId;
+use tokio::sync::{mpsc, watch};
+use tokio::time::sleep;
+
+use super::floor::{End, Mishap, Record, Task};
+use super::life::Life;
+use crate::dice::{any_scale, millis, one_in, pick};
+use crate::faults::{Fault, Step};
+use crate::world::{World, lock};
+use crate::{checks, trace};
+
+#[derive(Clone)]
+pub(super) struct Daemon {
+    pub(super) world: Arc<World>,
+    pub(super) life: Life,
+    pub(super) node: VertexId,
+    pub(super) name: String,
+    pub(super) inputs: mpsc::UnboundedSender<Input>,
+}
+
+impl Daemon {
+    fn tell(&self, input: Input) {
+        let _ = self.inputs.send(input);
+    }
+
+    fn note(&self, attempt: Attempt, what: &str) {
+        trace::event(format!("{}: {attempt} {what}", self.name));
+    }
+
+    fn reach(&self, step: Step) {
+        self.world.reach(step, None, Some(self.node));
+    }
+
+    fn share(&self, attempt: Attempt) -> ShareId {
+        ShareId { attempt, rack: self.world.setup.graph.rack_of(self.node).expect("nodes are in racks") }
+    }
+
+    fn has_bad_luck(&self) -> bool {
+        !self.world.is_calm() && self.world.setup.faults.contains(&Fault::Hooks) && one_in(15)
+    }
+
+    async fn hook(&self, name: &str) -> Result<(), String> {
+        sleep(if self.has_bad_luck() { any_scale(200..=2000) } else { any_scale(1..=60) }).await;
+        if self.has_bad_luck() { Err(format!("{name} failed")) } else { Ok(()) }
+    }
+
+    pub(super) async fn tear_down(self, order: Teardown) {
+        let share = self.share(order.attempt);
+        self.note(order.attempt, "is being torn down");
+        self.reach(Step::Teardown);
+        if !order.suspects.is_empty() || order.bytes == 0 {
+            lock(&self.world.floor).tombstones.insert(share);
+        }
+        let result = match self.hook("ssd_teardown").await {
+            Err(why) => TornDown::Failed(why),
+            Ok(()) => {
+                checks::on_share_removal(&self.world, share);
+                lock(&self.world.floor).directories.remove(&share);
+                self.reach(Step::Teardown);
+                sleep(millis(1..=3)).await;
+                let revokes = self.world.setup.config.hooks.ssd_teardown_revokes;
+                if revokes { TornDown::Revoked } else { TornDown::Removed }
+            }
+        };
+        self.tell(Input::TornDown(order.attempt, result));
+    }
+}
+
+pub(super) struct Worker {
+    effects: mpsc::UnboundedSender<Effect>,
+    stop: watch::Sender<bool>,
+}
+
+impl Worker {
+    pub(super) fn spawn(daemon: Daemon, attempt: Attempt) -> Self {
+        let ((effects, queue), stop) = (mpsc::unbounded_channel(), watch::Sender::new(false));
+        daemon.life.clone().spawn(Running { daemon, attempt, stop: stop.clone(), launch: None }.work(queue));
+        Self { effects, stop }
+    }
+
+    pub(super) fn push(&self, effect: Effect) {
+        match effect {
+            Effect::Stop(..) => _ = self.stop.send_replace(true),
+            effect => _ = self.effects.send(effect),
+        }
+    }
+}
+
+struct Running {
+    daemon: Daemon,
+    attempt: Attempt,
+    stop: watch::Sender<bool>,
+    /// From when it is prepared until it starts.
+    launch: Option<Launch>,
+}
+
+async fn raised(flag: &watch::Sender<bool>) {
+    let _ = flag.subscribe().wait_for(|is_raised| *is_raised).await;
+}
+
+impl Running {
+    async fn work(mut self, mut effects: mpsc::UnboundedReceiver<Effect>) {
+        let attempt = self.attempt;
+        while let Some(effect) = effects.recv().await {
+            let input = match effect {
+                Effect::Prepare(_, launch) => {
+                    let result = self.prepare(&launch).await;
+                    self.launch = Some(*launch);
+                    Input::Prepared(attempt, result)
+                }
+                Effect::Start(_) => self.run_tasks().await,
+                Effect::Clean(_, progress) => {
+                    self.daemon.note(attempt, "is being cleaned up");
+                    self.save(|record| record.progress = progress);
+                    Input::Cleaned(attempt, self.daemon.hook("epilog").await)
+                }
+                Effect::Record(_, progress) => {
+                    self.save(|record| record.progress = progress);
+                    continue;
+                }
+                _ => continue,
+            };
+            self.daemon.tell(input);
+        }
+    }
+
+    fn save(&self, edit: impl FnOnce(&mut Record)) {
+        lock(&self.daemon.world.floor).records.get_mut(&(self.daemon.node, self.attempt)).map(edit);
+    }
+
+    fn blame(&self, mishap: Mishap) {
+        lock(&self.daemon.world.floor).mishaps.insert((self.attempt, mishap));
+    }
+
+    async fn hook(&self, name: &str, failure: fn(String) -> Failure) -> Result<(), Failure> {
+        tokio::select! {
+            biased;
+            () = raised(&self.stop) => Err(Failure::Stopped),
+            result = self.daemon.hook(name) => {
+                result.inspect_err(|_| self.blame(Mishap::HookFailed)).map_err(failure)
+            }
+        }
+    }
+
+    async fn prepare(&self, launch: &Launch) -> Result<(), Failure> {
+        let (daemon @ Daemon { world, node, .. }, attempt) = (&self.daemon, self.attempt);
+        daemon.note(attempt, "is being prepared");
+        checks::on_prepare(world, *node, attempt);
+        daemon.reach(Step::Launch);
+        sleep(millis(1..=3)).await;
+        lock(&world.floor).records.insert((*node, attempt), Record::default());
+        if daemon.has_bad_luck() {
+            self.blame(Mishap::LaunchFailed);
+            return Err(Failure::Launch("cannot make the job's cgroup".into()));
+        }
+        if launch.ssd.is_some_and(|ssd| ssd.keeper) {
+            self.hook("ssd_setup", Failure::Job).await?;
+            let mut floor = lock(&world.floor);
+            if floor.tombstones.contains(&daemon.share(attempt)) {
+                return Err(Failure::Job("its share has been torn down already".into()));
+            }
+            floor.directories.insert(daemon.share(attempt));
+        }
+        self.hook("prolog", Failure::Prolog).await
+    }
+
+    /// Starts the tasks, or takes over those that an earlier agent started.
+    async fn run_tasks(&mut self) -> Input {
+        let launch = self.launch.take();
+        let (daemon @ Daemon { world, node, .. }, attempt) = (&self.daemon, self.attempt);
+        self.save(|record| record.is_supervised = true);
+        match launch {
+            Some(launch) => self.start(launch),
+            None => trace::count("tasks taken over by a new agent"),
+        }
+        let known = |task: &Task| (!task.is_forgotten).then(|| (task.stop.clone(), task.end.subscribe()));
+        let task = lock(&world.floor).tasks.get(&(*node, attempt)).and_then(known);
+        let mut end = None;
+        if let Some((stop, mut ended)) = task {
+            let relay = async {
+                raised(&self.stop).await;
+                daemon.note(attempt, "is told to stop");
+                if checks::on_stop(world, *node, attempt) {
+                    daemon.reach(Step::Preemption);
+                }
+                stop.send_replace(true);
+                std::future::pending().await
+            };
+            end = tokio::select! {
+                biased;
+                Ok(end) = ended.wait_for(Option::is_some) => *end,
+                never = relay => never,
+            };
+        }
+        let abort = |outcome, why: &str| daemon.tell(Input::Abort(attempt, outcome, why.into()));
+        let code = match end.unwrap_or(End::PowerCut) {
+            End::Exited(code) => Some(code),
+            End::Killed => Some(143),
+            End::TimedOut => Some(143).inspect(|_| abort(Outcome::Timeout, "its time is up")),
+            End::PowerCut => {
+                abort(Outcome::NodeLost, "it rebooted");
+                None
+            }
+        };
+        Input::Ended(attempt, code, None)
+    }
+
+    fn start(&self, launch: Launch) {
+        let (daemon, attempt) = (self.daemon.clone(), self.attempt);
+        daemon.note(attempt, "starts");
+        checks::on_start(&daemon.world, daemon.node, attempt, &launch);
+        let (stop, end) = (watch::Sender::new(false), watch::Sender::new(None));
+        let task = Task { slice: launch.slice, stop: stop.clone(), end: end.clone(), is_forgotten: false };
+        lock(&daemon.world.floor).tasks.insert((daemon.node, attempt), task);
+        daemon.reach(Step::Launch);
+        let span = if daemon.world.is_calm() { any_scale(4..=100) } else { any_scale(60..=2000) };
+        let natural = match launch.spec.limit.filter(|limit| *limit < span) {
+            Some(limit) => (limit, End::TimedOut),
+            None => (span, End::Exited(pick([0, 0, 0, 0, 0, 0, 1, 2, 7]))),
+        };
+        // The supervisor is no part of the agent, and outlives it.
+        tokio::spawn(async move {
+            let killed = async {
+                raised(&stop).await;
+                sleep(any_scale(1..=600)).await;
+            };
+            let how = tokio::select! {
+                () = sleep(natural.0) => natural.1,
+                () = killed => End::Killed,
+            };
+            if end.borrow().is_some() {
+                return;
+            }
+            daemon.note(attempt, &format!("ends: {how:?}"));
+            if how == End::TimedOut {
+                lock(&daemon.world.floor).mishaps.insert((attempt, Mishap::TimedOut));
+            }
+            if lock(&daemon.world.servers).running().next().is_none() {
+                trace::count("tasks that ended with no server running");
+            }
+            end.send_replace(Some(how));
+        });
+    }
+}

@@ -1,0 +1,153 @@
+//! Carries calls, and drops, delays, repeats and partitions them.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use berth_net::{Dialer, Fault, Incoming, Line, Peer, Role, ServerId};
+use berth_sched::graph::VertexId;
+use futures_util::future::BoxFuture;
+use tokio::sync::oneshot;
+use tokio::time::{Instant, sleep};
+
+use super::life::Life;
+use crate::dice::{any_scale, millis, one_in};
+use crate::faults::Step;
+use crate::trace;
+use crate::world::{World, lock};
+
+/// The longest that QUIC takes to give up on a silent peer, in milliseconds.
+const IDLE: u64 = 10_000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Host {
+    Server(ServerId),
+    Node(VertexId),
+    Client,
+}
+
+#[derive(Default)]
+pub(crate) struct Network {
+    cuts: Vec<Cut>,
+    /// One message in this many is lost, late or repeated.
+    pub(crate) dropping: Option<u64>,
+    pub(crate) delaying: Option<u64>,
+    pub(crate) repeating: Option<u64>,
+}
+
+struct Cut {
+    from: BTreeSet<Host>,
+    to: BTreeSet<Host>,
+    until: Instant,
+}
+
+impl Network {
+    /// In one direction.
+    pub(crate) fn cut(&mut self, from: BTreeSet<Host>, to: BTreeSet<Host>, span: Duration) {
+        self.cuts.push(Cut { from, to, until: Instant::now() + span });
+    }
+
+    /// How long a message sent now takes, if it arrives.
+    fn fate(&mut self, from: Host, to: Host) -> Option<Duration> {
+        let now = Instant::now();
+        self.cuts.retain(|cut| cut.until > now);
+        let cuts = self.cuts.iter().filter(|cut| cut.from.contains(&from) && cut.to.contains(&to));
+        if let Some(mended) = cuts.map(|cut| cut.until).max() {
+            trace::count("messages stopped by a partition");
+            // QUIC may still be trying when the cut is mended.
+            return one_in(3).then(|| mended - now + any_scale(1..=200));
+        }
+        if self.dropping.is_some_and(one_in) {
+            trace::count("messages dropped");
+            return None;
+        }
+        if self.delaying.is_some_and(one_in) {
+            trace::count("messages delayed");
+            return Some(any_scale(4..=1500));
+        }
+        Some(millis(1..=2))
+    }
+}
+
+/// One process's way out.
+#[derive(Clone)]
+pub(super) struct Socket {
+    pub(super) world: Arc<World>,
+    pub(super) host: Host,
+    pub(super) life: Life,
+}
+
+impl Dialer for Socket {
+    fn server(&self, address: &str) -> Peer {
+        let id = address.strip_prefix("server:").and_then(|id| id.parse().ok());
+        Peer::new(address, Wire { from: self.clone(), to: id.expect("a server's address") })
+    }
+
+    fn agent(&self, address: &str) -> Peer {
+        unreachable!("only audits and steps call agents such as {address}")
+    }
+}
+
+#[derive(Clone)]
+struct Wire {
+    from: Socket,
+    to: ServerId,
+}
+
+impl Line for Wire {
+    fn exchange<'a>(&'a self, frame: &'a [u8]) -> BoxFuture<'a, Result<Vec<u8>, Fault>> {
+        Box::pin(async move {
+            // Raft's and ractor's own tasks outlast a crash for a moment.
+            if self.from.life.is_over() {
+                return std::future::pending().await;
+            }
+            let Ok((delay, reply)) = self.send(frame).await else {
+                sleep(any_scale(8..=if one_in(10) { IDLE } else { 1000 })).await;
+                return Err(Fault::unavailable("the connection was lost"));
+            };
+            sleep(delay).await;
+            trace::message(&reply, format_args!("{:?} hears from server {}", self.from.host, self.to));
+            Ok(reply)
+        })
+    }
+}
+
+impl Wire {
+    fn send(&self, frame: &[u8]) -> oneshot::Receiver<(Duration, Vec<u8>)> {
+        let (back, reply) = oneshot::channel();
+        let mut network = lock(&self.from.world.network);
+        if let Some(delay) = network.fate(self.from.host, Host::Server(self.to)) {
+            tokio::spawn(self.clone().deliver(frame.to_vec(), delay, back));
+            if network.repeating.is_some_and(one_in) {
+                trace::count("messages repeated");
+                let again = delay + any_scale(1..=1500);
+                tokio::spawn(self.clone().deliver(frame.to_vec(), again, oneshot::channel().0));
+            }
+        }
+        reply
+    }
+
+    async fn deliver(self, frame: Vec<u8>, delay: Duration, back: oneshot::Sender<(Duration, Vec<u8>)>) {
+        sleep(delay).await;
+        let (Socket { world, host, .. }, to) = (&self.from, self.to);
+        let Some((life, front)) = lock(&world.servers).listener(to) else { return };
+        let incoming = Incoming::parse(self.caller(), frame.clone()).expect("a frame as it was sent");
+        trace::message(&frame, format_args!("{host:?} calls server {to}: {}", incoming.method()));
+        if incoming.method() == "raft.snapshot" {
+            trace::count("snapshots sent");
+            world.reach(Step::Snapshot, Some(to), None);
+        }
+        let Some(reply) = life.run(front.answer(incoming)).await else { return };
+        if let Some(delay) = lock(&world.network).fate(Host::Server(to), *host) {
+            let _ = back.send((delay, reply.0));
+        }
+    }
+
+    fn caller(&self) -> Role {
+        match self.from.host {
+            Host::Server(id) => Role::Server(id),
+            Host::Node(id) => Role::Agent(self.from.world.setup.graph[id].name()),
+            Host::Client => Role::Admin,
+        }
+    }
+}

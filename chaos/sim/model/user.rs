@@ -1,0 +1,183 @@
+//! A user with admin rights, on the real client: submits, controls, reads, gives up and tries again.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use berth_net::codec::{self, Format};
+use berth_net::{Call, Client, Fault};
+use berth_sched::job::{After, Conditions, Dependencies, Environment, JobId, Spec, Uid};
+use berth_sched::ledger::{Command, Reply, RequestKey, Selection, Verb};
+use berth_sched::machine::Machine;
+use berth_sched::queue::Queues;
+use berth_sched::request::Flags;
+use berth_sched::text::units::GIB;
+use tokio::time::{sleep, timeout};
+use uuid::Uuid;
+
+use super::front::{AuditShards, Read, Write};
+use super::life::Life;
+use super::network::{Host, Socket};
+use crate::checks::Check;
+use crate::dice::{self, among, any_scale, millis, number, one_in, pick};
+use crate::trace;
+use crate::world::{World, lock, true_time};
+
+const PAYLOAD: Format = Format { name: "request", version: 1 };
+
+pub(super) fn client(world: &Arc<World>) -> Client {
+    Client::over(
+        Socket { world: world.clone(), host: Host::Client, life: Life::default() },
+        &world.setup.outside,
+    )
+}
+
+#[derive(Clone)]
+pub(crate) struct User {
+    world: Arc<World>,
+    uid: Uid,
+    client: Client,
+}
+
+impl User {
+    pub(crate) fn new(world: &Arc<World>, uid: Uid) -> Self {
+        Self { world: world.clone(), uid, client: client(world) }
+    }
+
+    /// Until the faults stop.
+    pub(crate) async fn work(self) {
+        let (mut jobs, mut submissions) = (Vec::new(), Vec::<Write>::new());
+        while !self.world.is_calm() {
+            sleep(any_scale(16..=500)).await;
+            let recent = among(jobs.iter().rev().take(3).copied());
+            match (number(0..=19), recent, among(&submissions)) {
+                (0..=2, Some(job), _) => _ = self.ask(self.control(job)).await,
+                (3, ..) => _ = self.ask(self.maintenance()).await,
+                (4..=5, _, Some(old)) => _ = self.write(old).await,
+                (6, _, Some(Write(key, _))) => _ = self.write(&self.request(key.id, Command::Tick)).await,
+                (7..=9, ..) => self.read().await,
+                (10, ..) => self.audit_shards().await,
+                _ => {
+                    let Some(command) = self.submission(recent) else { continue };
+                    let write = self.request(fresh_id(), command);
+                    if let Some(Reply::Submitted(job)) = self.write(&write).await {
+                        jobs.push(job);
+                        submissions.push(write);
+                    }
+                }
+            }
+        }
+    }
+
+    fn request(&self, id: Uuid, command: Command) -> Write {
+        let digest = codec::digest(&PAYLOAD.encode(&command).unwrap());
+        Write(RequestKey { user: self.uid, id, digest }, command)
+    }
+
+    /// Now and then as one who interrupts a command and types it again.
+    async fn call<C: Call>(&self, call: &C) -> Result<C::Reply, Fault> {
+        if one_in(5)
+            && let Ok(reply) = timeout(any_scale(1..=30), self.client.call_patiently(call)).await
+        {
+            return reply;
+        }
+        self.client.call_patiently(call).await
+    }
+
+    async fn write(&self, write: &Write) -> Option<Reply> {
+        let known = lock(&self.world.checker).history.committed();
+        let answer = self.call(write).await;
+        trace::event(format!("user {} is told {answer:?}", self.uid.0));
+        lock(&self.world.checker).history.answered(write.0, known, &answer);
+        answer.ok().map(|(_, reply)| reply)
+    }
+
+    pub(crate) async fn ask(&self, command: Command) -> Option<Reply> {
+        self.write(&self.request(fresh_id(), command)).await
+    }
+
+    async fn read(&self) {
+        let known = lock(&self.world.checker).history.committed();
+        match self.call(&Read).await {
+            Ok(index) if index >= known => trace::count("reads"),
+            stale => trace::fail(Check::Deposed, format!("a read after entry {known} got {stale:?}")),
+        }
+    }
+
+    pub(crate) async fn audit_shards(&self) {
+        match self.call(&AuditShards).await {
+            Ok(differences) if differences.is_empty() => trace::count("audits of the shards"),
+            found => trace::fail(Check::Sharding, format!("the shards differ from the ledger: {found:?}")),
+        }
+    }
+
+    fn control(&self, job: JobId) -> Command {
+        let verb = pick([Verb::Cancel, Verb::Cancel, Verb::Requeue, Verb::Hold, Verb::Release]);
+        Command::Control { user: self.uid, jobs: Selection::These(vec![job.into()]), verb }
+    }
+
+    fn maintenance(&self) -> Command {
+        let mut nodes = Vec::from_iter(self.world.nodes.iter().map(|node| node.name.clone()));
+        let quarantined = among(lock(&self.world.checker).book.quarantined());
+        match (number(0..=3), quarantined) {
+            (0..=1, Some(job)) => Command::FreeQuarantined { user: self.uid, job },
+            (0, _) => {
+                Command::Drain { nodes: among(nodes.drain(..)).into_iter().collect(), reason: "work".into() }
+            }
+            _ => Command::Undrain(nodes),
+        }
+    }
+
+    fn submission(&self, earlier: Option<JobId>) -> Option<Command> {
+        let flags = Flags {
+            nodes: Some(pick([1, 1, 2, 2, 3])),
+            cores: pick([1, 1, 2]),
+            gpus: one_in(4).into(),
+            memory: pick([0, 0, 1, 3]) * GIB,
+            ssd: pick([0, 10, 30, 50]) * GIB,
+            exclusive: one_in(5),
+            ..Flags::default()
+        };
+        let spec = Spec {
+            limit: pick([None, Some(500), Some(3000), Some(60_000)]).map(Duration::from_millis),
+            urgency: pick([8, 16, 16, 24]),
+            requeue: one_in(2),
+            ..Spec::default()
+        };
+        let after = |job: JobId| (pick([After::Start, After::Success, After::End]), job.into());
+        let conditions = Conditions {
+            hold: one_in(20),
+            dependencies: Dependencies(earlier.filter(|_| one_in(8)).map(after).into_iter().collect()),
+            begin: one_in(12).then(|| true_time().after(Some(millis(0..=1000)))),
+            array: one_in(12).then(|| pick(["0-1", "1-3%2"]).into()),
+        };
+        self.submit(&flags, spec, conditions)
+    }
+
+    pub(crate) async fn submit_whole_machine(&self) {
+        let machine = self.world.setup.machine;
+        let ssd = machine.ssd * u64::from(machine.racks) / u64::from(machine.nodes);
+        let flags = Flags { nodes: Some(machine.nodes), ssd, exclusive: true, ..Flags::default() };
+        let command = self.submit(&flags, Spec::default(), Conditions::default());
+        self.ask(command.expect("it fits")).await.expect("it is taken");
+    }
+
+    /// `None` if the job could never run.
+    fn submit(&self, flags: &Flags, spec: Spec, conditions: Conditions) -> Option<Command> {
+        let graph = &self.world.setup.graph;
+        let (request, tasks) = (Arc::new(flags.request(graph).ok()?), vec![flags.task(vec!["work".into()])]);
+        let spec =
+            Machine::new(graph.clone()).admit(Spec { request, tasks, ..spec }, &Queues::default()).ok()?;
+        let mut environment = Environment::default();
+        environment.push(b"TASTE", pick([b"sweet", b"salty"]));
+        Some(Command::Submit {
+            user: self.uid,
+            spec: spec.into(),
+            conditions,
+            environment: environment.into(),
+        })
+    }
+}
+
+fn fresh_id() -> Uuid {
+    Uuid::from_u64_pair(dice::any(), dice::any())
+}

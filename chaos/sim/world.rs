@@ -1,0 +1,60 @@
+//! All the parts of one run. They share a thread; the locks are there because tokio's tasks must be `Send`.
+
+use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use berth_sched::time::Timestamp;
+
+use crate::checks::Checker;
+use crate::faults::Ambush;
+use crate::model::{Floor, Network, Node, Servers};
+use crate::setup::Setup;
+use crate::trace;
+
+const EPOCH: Timestamp = Timestamp(1_800_000_000_000);
+
+pub(crate) struct World {
+    pub(crate) setup: Setup,
+    pub(crate) network: Mutex<Network>,
+    pub(crate) servers: Mutex<Servers>,
+    pub(crate) nodes: Vec<Node>,
+    pub(crate) floor: Mutex<Floor>,
+    pub(crate) checker: Mutex<Checker>,
+    pub(crate) ambushes: Mutex<Vec<Ambush>>,
+    /// Of the wall clock, in milliseconds. Only a leader reads it, so one serves for all.
+    pub(crate) skew: AtomicI64,
+    calm: AtomicBool,
+}
+
+impl World {
+    pub(crate) fn new(setup: Setup) -> Self {
+        let (network, servers, floor, ambushes, skew, calm) = Default::default();
+        let nodes = setup.graph.nodes().map(|id| Node::new(&setup.graph, id)).collect();
+        let checker = Mutex::new(Checker::new(&setup));
+        Self { setup, network, servers, nodes, floor, checker, ambushes, skew, calm }
+    }
+
+    /// Whether the storm is over. Its last faults may have yet to mend.
+    pub(crate) fn is_calm(&self) -> bool {
+        self.calm.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn calm_down(&self) {
+        trace::event("the storm is over".into());
+        self.calm.store(true, Ordering::Relaxed);
+        self.skew.store(0, Ordering::Relaxed);
+    }
+
+    pub(crate) fn wall_clock(&self) -> Timestamp {
+        Timestamp(true_time().0.saturating_add_signed(self.skew.load(Ordering::Relaxed)))
+    }
+}
+
+pub(crate) fn true_time() -> Timestamp {
+    Timestamp(EPOCH.0 + trace::millis())
+}
+
+/// A panic has failed the run already.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
