@@ -33,7 +33,7 @@ pub(crate) struct Campaign {
 }
 
 impl Campaign {
-    pub(crate) fn run(&mut self, seeds: Range<u64>) {
+    pub(crate) fn run(&mut self, seeds: impl Iterator<Item = u64> + Send) {
         let (began, shared) = (Instant::now(), Mutex::new((seeds, &mut *self)));
         let next = || {
             let (seeds, campaign) = &mut *lock(&shared);
@@ -62,6 +62,10 @@ impl Campaign {
         self.tally.contains_key(what)
     }
 
+    pub(crate) fn has_failed(&self) -> bool {
+        !self.failures.is_empty()
+    }
+
     /// Prints what happened, and fails if any seed did.
     pub(crate) fn conclude(&self) {
         self.tally.iter().for_each(|(what, count)| println!("{count:>12} {what}"));
@@ -74,6 +78,6 @@ impl Campaign {
                  cargo test --workspace --test sim promises -- --nocapture"
             )
         });
-        assert!(self.failures.is_empty(), "{}", String::from_iter(report));
+        assert!(!self.has_failed(), "{}", String::from_iter(report));
     }
 }

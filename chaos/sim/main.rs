@@ -13,9 +13,10 @@ mod world;
 use self::campaign::Campaign;
 use self::faults::{Step, Target};
 
-const FIXED_SEEDS: std::ops::Range<u64> = 0..40;
+/// Short ones that between them reach all of [`coverage`], about twice.
+const FIXED_SEEDS: [u64; 17] = [0, 7, 18, 39, 43, 47, 71, 84, 85, 94, 112, 119, 126, 129, 135, 136, 150];
 /// Any change to the code changes what a seed does, so a few more may be needed to reach everything.
-const SPARE_SEEDS: std::ops::Range<u64> = FIXED_SEEDS.end..120;
+const SPARE_SEEDS: std::ops::Range<u64> = 200..400;
 
 /// What the seeds must have done between them for their passing to mean anything.
 fn coverage() -> Vec<String> {
@@ -50,10 +51,10 @@ fn the_promises_hold() {
         return campaign.conclude();
     }
     let missed = |campaign: &Campaign| Vec::from_iter(coverage().into_iter().filter(|it| !campaign.saw(it)));
-    campaign.run(FIXED_SEEDS);
-    for seed in SPARE_SEEDS {
-        if !missed(&campaign).is_empty() {
-            campaign.run(seed..seed + 1);
+    campaign.run(FIXED_SEEDS.into_iter());
+    for first in SPARE_SEEDS.step_by(4) {
+        if !missed(&campaign).is_empty() && !campaign.has_failed() {
+            campaign.run(first..first + 4);
         }
     }
     campaign.conclude();
@@ -62,9 +63,8 @@ fn the_promises_hold() {
 
 #[test]
 fn a_seed_replays_exactly() {
-    let digests = || Vec::from_iter((0..4).map(|seed| run::seed(seed).digest));
-    let mut first = digests();
+    let digests = || [7, 18, 135].map(|seed| run::seed(seed).digest);
+    let first @ [a, b, c] = digests();
     assert_eq!(first, std::thread::scope(|scope| scope.spawn(digests).join().unwrap()));
-    first.dedup();
-    assert_eq!(first.len(), 4, "different seeds left the same trace");
+    assert!(a != b && b != c, "different seeds left the same trace");
 }

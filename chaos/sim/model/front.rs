@@ -5,6 +5,7 @@ use std::sync::Arc;
 use berth_actors::Actors;
 use berth_net::Role::Admin;
 use berth_net::api::{Probe, Standing};
+use berth_net::config::Member;
 use berth_net::{Call, Fault, Incoming, Responded, ServerId, call};
 use berth_raft::Replica;
 use berth_sched::ledger::{Command, Ledger, Reply, RequestKey};
@@ -37,11 +38,13 @@ call!(Regroup, "sim.regroup" -> (), by Admin);
 pub(super) struct Front {
     pub(super) replica: Replica,
     pub(super) actors: Actors,
+    /// All that may ever be members, as a client's config would list them.
+    pub(super) servers: Vec<Member>,
 }
 
 impl Front {
     pub(super) async fn answer(self: Arc<Self>, incoming: Incoming) -> Responded {
-        let Self { replica, actors } = &*self;
+        let Self { replica, actors, .. } = &*self;
         match incoming.method() {
             Probe::METHOD => Box::pin(incoming.answer(|call| self.probe(call))).await,
             Write::METHOD => {
@@ -60,7 +63,7 @@ impl Front {
             let _ = tokio::time::timeout(Probe::HOLD, leads).await;
         }
         let berth_raft::Standing { term, leads, votes, .. } = self.replica.standing();
-        Ok(Standing { term, leads, votes, applied: self.replica.read(Ledger::index), shards: [].into() })
+        Ok(Standing { term, leads, votes, servers: self.servers.clone(), ..Standing::default() })
     }
 
     async fn read(&self) -> Result<u64, Fault> {

@@ -157,7 +157,11 @@ impl Process {
         let (config, inventory) = (world.setup.config.clone(), world.setup.graph.inventory().clone());
         let actors = Actors::start(replica.clone(), config, Some(inventory)).await.expect("the actors start");
         life.spawn(actors.clone().relay());
-        let front = Arc::new(Front { replica: replica.clone(), actors });
+        let front = Arc::new(Front {
+            replica: replica.clone(),
+            actors,
+            servers: world.setup.outside.servers.clone(),
+        });
         lock(&world.servers).0.entry(self.id).and_modify(|server| server.front = Some(front));
         tokio::select! {
             why = replica.stopped() => Some(why).filter(|why| why != "it was shut down"),
