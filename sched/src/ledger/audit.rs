@@ -19,7 +19,9 @@ impl Ledger {
         found.extend(self.loose_ends());
         found.extend(self.miscounts());
         let mut rebuilt = Machine::new(machine.graph().clone());
-        for (&vertex, _) in self.nodes.iter().filter(|(_, node)| !node.is_up() || node.drained.is_some()) {
+        for (&vertex, _) in
+            self.nodes.iter().filter(|(id, node)| !self.has_joined(**id) || node.drained.is_some())
+        {
             rebuilt.apply(&Change::Marked { what: Hold { vertex, share: 1 }, down: true });
         }
         self.bookings().for_each(|(_, holds, term)| rebuilt.apply(&Change::Booked(holds.to_vec(), term)));

@@ -96,6 +96,11 @@ pub enum Command {
     },
     RemoveForeign(String),
     Members(MemberChange),
+    /// The directories that a node found on its rack's storage after a restore.
+    Sweep {
+        node: String,
+        found: Vec<Attempt>,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -91,7 +91,7 @@ impl Ledger {
         }
     }
 
-    fn set_held(&mut self, id: JobId, held: bool, text: String) {
+    pub(super) fn set_held(&mut self, id: JobId, held: bool, text: String) {
         let changes = |job: &&mut Job| job.state <= State::Pending && (job.state == State::Held) != held;
         if let Some(job) = self.active.get_mut(&id).filter(changes) {
             job.state = if held { State::Held } else { State::Pending };

@@ -206,12 +206,17 @@ impl Ledger {
             }
             again => again == Again::Once,
         };
+        let is_inherited = self.incarnation.inherited.remove(&job.attempt());
         if runs_again {
             let Job { attempt, losses, element, events, .. } = job;
             let fresh = Job::new(id, job.user, job.spec, job.environment, job.submitted);
             self.active.insert(id, Job { attempt: attempt + 1, losses, element, events, ..fresh });
             self.line_up(id);
-            return self.note(id, format!("requeued as attempt {}", attempt + 1));
+            self.note(id, format!("requeued as attempt {}", attempt + 1));
+            if is_inherited {
+                self.hold_in_doubt(id);
+            }
+            return;
         }
         (job.state, job.ended) = (State::Finished, Some(self.now));
         job.awaits.drain(..).for_each(|(_, other)| _ = self.dependents.remove(&(other, id)));

@@ -47,6 +47,11 @@ impl Members {
         epoch >= self.last_retirement
     }
 
+    /// Certificates may have been issued in epochs that a restored ledger never saw.
+    pub(super) fn skip_to(&mut self, epoch: u64, last_server: u64) {
+        (self.epoch, self.last_server) = (self.epoch.max(epoch), self.last_server.max(last_server));
+    }
+
     pub fn has_numbered(&self, id: u64) -> bool {
         (1..=self.last_server).contains(&id)
     }

@@ -11,6 +11,7 @@ mod command;
 mod control;
 mod environments;
 mod foreign;
+mod incarnation;
 mod jobs;
 mod line;
 mod members;
@@ -39,6 +40,8 @@ pub use self::command::{
 };
 use self::environments::Environments;
 pub use self::foreign::Foreign;
+use self::incarnation::Incarnation;
+pub use self::incarnation::{Restore, Restored};
 pub use self::members::{MemberChange, Members};
 pub use self::records::{Job, Node, Share, ShareId, ShareState};
 pub use self::reservations::Reservation;
@@ -70,6 +73,7 @@ pub struct Ledger {
     reservations: BTreeMap<String, Arc<Reservation>>,
     foreign: BTreeMap<String, Foreign>,
     members: Members,
+    incarnation: Incarnation,
 
     // The rest is derived, and left out of snapshots.
     /// The finished jobs, oldest first.
@@ -190,6 +194,7 @@ impl Ledger {
             }
             Command::RemoveForeign(key) => self.remove_foreign(key),
             Command::Members(change) => return Ok(self.change_members(change)),
+            Command::Sweep { node, found } => self.sweep(self.node_id(node)?, found)?,
         }
         Ok(Reply::Done)
     }

@@ -18,7 +18,7 @@ impl Ledger {
     /// Makes the machine agree with a node's record on whether it takes work.
     pub(super) fn mark(&mut self, id: VertexId) {
         let (Some(machine), Some(node)) = (&self.machine, self.nodes.get(&id)) else { return };
-        let down = !node.is_up() || node.drained.is_some() || machine.graph()[id].down != 0;
+        let down = !self.has_joined(id) || node.drained.is_some() || machine.graph()[id].down != 0;
         if down != (machine.down(id) != 0) {
             self.change(Change::Marked { what: Hold { vertex: id, share: 1 }, down });
         }
@@ -31,6 +31,7 @@ impl Ledger {
 
     pub(super) fn report(&mut self, node: VertexId, report: &Report) {
         for (attempt, progress) in &report.attempts {
+            self.end_if_forgotten(node, *attempt, progress);
             self.progress(node, *attempt, progress);
         }
         for (attempt, result) in &report.teardowns {
@@ -44,12 +45,13 @@ impl Ledger {
     fn join(&mut self, id: VertexId, join: &Join) {
         let Some(node) = self.nodes.get(&id) else { return };
         // An agent that has not yet heard of its own loss may still be running what the ledger dropped.
-        if node.lost_at.is_some_and(|lost_at| join.seen < lost_at) {
+        if join.seen < node.lost_at.unwrap_or(0).max(self.incarnation.index) {
             return;
         }
         // The other nodes of its jobs need its new address.
         node.attempts.clone().into_iter().for_each(|attempt| self.touch_members(attempt));
         self.touch(id, |node| node.address.replace(join.address.clone()).as_ref() != Some(&join.address));
+        self.hear(id);
         match &join.fault {
             Some(fault) => self.set_drained(id, Some(fault.clone())),
             None => self.mark(id),
@@ -64,6 +66,7 @@ impl Ledger {
             (node.address, node.lost_at) = (None, Some(index));
             true
         });
+        self.incarnation.unheard.remove(&id);
         self.mark(id);
         for attempt in attempts {
             self.conclude(attempt, Outcome::NodeLost, Some(format!("{} stopped answering", self.name(id))));

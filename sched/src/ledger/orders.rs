@@ -18,6 +18,7 @@ impl Ledger {
             let job = self.active.get(&attempt.job)?;
             let run = job.run.as_deref()?;
             let goal = match job.state {
+                _ if self.incarnation.inherited.contains(&attempt) && !known.contains(&attempt) => Goal::Stop,
                 State::Running if run.launched => Goal::Run,
                 State::Running => Goal::Prepare,
                 _ => Goal::Stop,
@@ -38,7 +39,7 @@ impl Ledger {
         };
         Some(Orders {
             index: self.index,
-            address: node.address.clone(),
+            address: node.address.clone().filter(|_| self.has_joined(id)),
             attempts: node.attempts.iter().filter_map(order).collect(),
             partial,
             teardowns: node.chores.iter().filter_map(teardown).collect(),

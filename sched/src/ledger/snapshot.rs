@@ -5,6 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::foreign::FOR_GOOD;
+use super::incarnation::Incarnation;
 use super::records::EnvironmentId;
 use super::{
     Account, Foreign, Job, Ledger, Members, Node, RequestKey, Reservation, Response, Share, ShareId,
@@ -40,6 +41,7 @@ enum Item {
     Reservation(Arc<Reservation>),
     Foreign(String, Foreign),
     Members(Members),
+    Incarnation(Incarnation),
 }
 
 /// Whom something is booked for.
@@ -68,6 +70,7 @@ impl Ledger {
                 Item::Rules(self.settings.clone(), self.queues.clone()),
                 Item::Members(self.members.clone()),
             ])
+            .chain((self.incarnation.index > 0).then(|| Item::Incarnation(self.incarnation.clone())))
             .chain(self.graph().map(|graph| Item::Inventory(graph.inventory().clone())))
             .chain(self.nodes.iter().map(|(&id, node)| Item::Node(id, node.clone())))
             .chain(
@@ -116,6 +119,7 @@ impl Ledger {
                 self.mark(id);
             }
             Item::Environment(id, environment) => _ = self.environments.intern(&environment, id),
+            Item::Incarnation(incarnation) => self.incarnation = incarnation,
             Item::Spec(next) => *spec = next,
             Item::Job(job) => self.restore_job(Job { spec: spec.clone(), ..Arc::unwrap_or_clone(job) }),
             Item::Rules(settings, queues) => (self.settings, self.queues) = (settings, queues),
@@ -197,6 +201,7 @@ impl Item {
                 .collect(),
             Self::Counters { .. }
             | Self::Inventory(_)
+            | Self::Incarnation(_)
             | Self::Environment(..)
             | Self::Request(..)
             | Self::Spec(_)

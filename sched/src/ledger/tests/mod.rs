@@ -1,6 +1,7 @@
 mod control;
 mod foreign;
 mod histories;
+mod restore;
 
 use std::sync::Arc;
 
