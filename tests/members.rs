@@ -174,9 +174,9 @@ fn a_node_with_less_than_its_inventory_is_drained_and_a_login_node_only_serves_u
 
 #[test]
 fn an_agents_certificate_cannot_vote_report_for_another_node_or_act_as_admin() {
-    /// A vote with its term and its candidate's last entry, as openraft lays one out.
+    /// A vote with its incarnation, its term and its candidate's last entry, as openraft lays one out.
     #[derive(Serialize, Deserialize)]
-    struct Vote([u8; 6]);
+    struct Vote([u8; 7]);
     call!(Vote, "raft.vote" -> (), by _);
 
     let mut site = Site::found("");
@@ -184,7 +184,7 @@ fn an_agents_certificate_cannot_vote_report_for_another_node_or_act_as_admin() {
     let (agent, id) = ("node0/agent.pem", uuid::Uuid::new_v4());
     let seat = Seat(berth_net::config::Member { id: 2, address: "127.0.0.1:1".into() });
     let refusals = [
-        ("raft.vote", call_as(&site, agent, &Vote([99, 2, 0, 0, 0, 1]))),
+        ("raft.vote", call_as(&site, agent, &Vote([0, 99, 2, 0, 0, 0, 1]))),
         ("tell", call_as(&site, agent, &Tell { node: "node1".into(), report: Default::default() })),
         (
             "control",

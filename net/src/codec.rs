@@ -33,7 +33,11 @@ pub enum CodecError {
 
 impl From<CodecError> for std::io::Error {
     fn from(error: CodecError) -> Self {
-        Self::new(std::io::ErrorKind::InvalidData, error)
+        match error {
+            // Data from another release is not damaged, and must not be treated so.
+            CodecError::Version { .. } => Self::new(std::io::ErrorKind::Unsupported, error),
+            CodecError::Malformed { .. } => Self::new(std::io::ErrorKind::InvalidData, error),
+        }
     }
 }
 

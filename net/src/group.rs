@@ -1,6 +1,7 @@
 //! The calls that operate the group of servers.
 
 use serde::{Deserialize, Serialize};
+use uuid::Uuid;
 
 use crate::Role::Admin;
 use crate::{ServerId, call};
@@ -18,3 +19,22 @@ pub struct WhoLeads;
 
 call!(WhoLeads, "who-leads" -> ServerId, by Admin);
 call!(StepDown, "step-down" -> ServerId, by Admin);
+
+/// Asks the leader for a piece of a copy of its ledger, which it makes when it first hears the id.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Backup {
+    pub id: Uuid,
+    pub offset: u64,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Piece {
+    /// The copy is still being made.
+    NotYet,
+    /// This server does not have it, so start again with another id.
+    Gone,
+    /// There are none at the end, and the copy is then dropped.
+    Bytes(#[serde(with = "serde_bytes")] Vec<u8>),
+}
+
+call!(Backup, "backup" -> Piece, by Admin);

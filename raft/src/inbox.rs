@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::sync::Arc;
 
-use berth_net::group::{StepDown, WhoLeads};
+use berth_net::group::{Backup, StepDown, WhoLeads};
 use berth_net::{Call, Fault, Incoming, Responded};
 use openraft::raft::{AppendEntriesResponse, SnapshotResponse, TransferLeaderResponse, VoteResponse};
 
@@ -20,14 +20,15 @@ pub(crate) struct Arriving {
 }
 
 impl Replica {
-    /// Answers Raft's own calls.
+    /// Answers Raft's own calls, and those that operate the group.
     pub async fn answer(&self, incoming: Incoming) -> Responded {
         match incoming.method() {
-            Append::METHOD => incoming.answer(|call| self.append(call)).await,
-            Canvass::METHOD => incoming.answer(|call| self.vote(call)).await,
-            Transfer::METHOD => incoming.answer(|call| self.take_over(call)).await,
-            Chunk::METHOD => incoming.answer(|call| self.receive(call)).await,
-            Locate::METHOD => incoming.answer(async |Locate(id)| Ok(self.locate(id))).await,
+            Append::METHOD => self.answer_peer(incoming, |call| self.append(call)).await,
+            Canvass::METHOD => self.answer_peer(incoming, |call| self.vote(call)).await,
+            Transfer::METHOD => self.answer_peer(incoming, |call| self.take_over(call)).await,
+            Chunk::METHOD => self.answer_peer(incoming, |call| self.receive(call)).await,
+            Locate::METHOD => self.answer_peer(incoming, async |Locate(id)| Ok(self.locate(id))).await,
+            Backup::METHOD => incoming.answer(|call| self.back_up(call)).await,
             StepDown::METHOD => incoming.answer(|call| self.step_down(call)).await,
             WhoLeads::METHOD => {
                 incoming.answer(async |WhoLeads| self.catch_up().await.map(|()| self.id)).await

@@ -1,12 +1,15 @@
 //! The ledger, replicated: openraft over sled and QUIC. openraft's types stay inside this crate.
 
+mod backup;
 mod disk;
 mod inbox;
+mod incarnation;
 mod log;
 mod machine;
 mod members;
 mod network;
 mod replica;
+mod restore;
 mod snapshot;
 mod stored;
 #[cfg(test)]
@@ -21,10 +24,12 @@ use openraft::type_config::alias;
 use openraft_rt::deterministic_rng::DeterministicRng;
 use serde::{Deserialize, Serialize};
 
+pub use self::backup::read_backup;
 #[cfg(any(test, feature = "simulation"))]
 pub use self::disk::ModelDisk;
 pub use self::machine::{Applied, Checkpoint, Feed, Update};
 pub use self::replica::{Replica, Standing};
+pub use self::restore::Seed;
 
 /// A ledger entry on its way through Raft.
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -34,7 +34,7 @@ impl Log {
             let gap = format!("it is missing or old: nothing holds entries {needed} to {}", first - 1);
             return Err(about(log.disk.path().join("snapshot"))(damage(gap)));
         }
-        log.check(first).map_err(about(log.disk.path().join("log/db")))?;
+        log.check(first).map_err(|error| log.disk.blame_log(error))?;
         log.drop_before(first);
         Ok(log)
     }
@@ -43,9 +43,7 @@ impl Log {
         self.setting::<Ballot>(VOTE)?;
         let end = self.disk.end()?;
         while next < end {
-            let unreadable =
-                |error: io::Error| io::Error::new(error.kind(), format!("from entry {next}: {error}"));
-            let entries = self.read(next..end, MAX_APPEND_BYTES).map_err(unreadable)?;
+            let entries = self.read(next..end, MAX_APPEND_BYTES)?;
             let whole =
                 entries.iter().zip(next..).take_while(|(entry, due)| entry.log_id.index == *due).count();
             if whole == 0 {
@@ -57,8 +55,7 @@ impl Log {
     }
 
     fn setting<T: DeserializeOwned>(&self, name: &str) -> io::Result<Option<T>> {
-        let decode =
-            |bytes: Vec<u8>| stored::decode(&bytes).map_err(|error| damage(format!("{name}: {error}")));
+        let decode = |bytes: Vec<u8>| stored::decode(&bytes).map_err(|error| about(name)(error.into()));
         self.disk.setting(name)?.map(decode).transpose()
     }
 
@@ -73,7 +70,7 @@ impl Log {
         // A purge that began meanwhile may have taken some of a record's chunks.
         records.retain(|(index, _)| *index >= self.first.load(Ordering::SeqCst));
         let decode = |(index, record): (u64, Vec<u8>)| {
-            stored::decode_entry(&record).map_err(|error| damage(format!("entry {index}: {error}")))
+            stored::decode_entry(&record).map_err(|error| about(format!("entry {index}"))(error.into()))
         };
         records.into_iter().map(decode).collect()
     }

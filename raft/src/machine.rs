@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeSet, VecDeque};
 use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use berth_net::ServerId;
@@ -12,9 +13,10 @@ use openraft::storage::{EntryResponder, RaftStateMachine};
 use openraft::{EntryPayload, RaftSnapshotBuilder};
 use serde::{Deserialize, Serialize};
 use tokio::sync::broadcast::{self, error::TryRecvError};
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 
 use crate::disk::Disk;
+use crate::incarnation::Incarnation;
 use crate::snapshot::{self, Image, Shelf};
 use crate::{LogEntry, LogId, Members, Proposal, Snapshot, SnapshotMeta, Types};
 
@@ -27,6 +29,9 @@ pub(crate) struct Shared {
     state: RwLock<State>,
     pub(crate) applied: watch::Sender<u64>,
     pub(crate) shelf: Shelf,
+    pub(crate) incarnation: Incarnation,
+    /// Rung if applying an entry panics, which openraft would not notice.
+    pub(crate) panicked: Notify,
     witness: Option<Witness>,
 }
 
@@ -95,8 +100,15 @@ impl Shared {
     pub(crate) fn load(disk: Arc<dyn Disk>, witness: Option<Witness>) -> io::Result<Self> {
         let shelf = Shelf::new(disk);
         let (_, ledger) = shelf.load()?;
-        let applied = watch::Sender::new(ledger.index());
-        Ok(Self { state: RwLock::new(State::new(ledger)), applied, shelf, witness })
+        let (applied, incarnation) = (watch::Sender::new(ledger.index()), Incarnation::of(&ledger));
+        Ok(Self {
+            state: RwLock::new(State::new(ledger)),
+            applied,
+            shelf,
+            incarnation,
+            panicked: Notify::new(),
+            witness,
+        })
     }
 
     pub(crate) fn read(&self) -> RwLockReadGuard<'_, State> {
@@ -207,7 +219,11 @@ impl RaftStateMachine<Types> for StateMachine {
         mut entries: S,
     ) -> io::Result<()> {
         while let Some((entry, responder)) = entries.try_next().await? {
-            let response = self.apply_one(entry)?;
+            let response =
+                catch_unwind(AssertUnwindSafe(|| self.apply_one(entry))).unwrap_or_else(|panic| {
+                    self.shared.panicked.notify_one();
+                    std::panic::resume_unwind(panic)
+                })?;
             if let Some(responder) = responder {
                 responder.send(response);
             }

@@ -17,6 +17,7 @@ use openraft::{BasicNode, RaftNetworkFactory, RaftNetworkV2};
 use serde::{Deserialize, Serialize};
 
 use crate::disk::{Blob, Disk};
+use crate::machine::Shared;
 use crate::snapshot::Image;
 use crate::{Snapshot, Types, Vote, lock};
 
@@ -80,10 +81,13 @@ impl Peers {
     pub(crate) fn get(&self, address: &str) -> Peer {
         lock(&self.known).entry(address.to_owned()).or_insert_with(|| self.dialer.server(address)).clone()
     }
+
+    pub(crate) fn agent(&self, address: &str) -> Peer {
+        self.dialer.agent(address)
+    }
 }
 
-/// Snapshots go from the disk to the peers.
-pub(crate) struct Links(pub(crate) Peers, pub(crate) Arc<dyn Disk>);
+pub(crate) struct Links(pub(crate) Peers, pub(crate) Arc<Shared>);
 
 impl RaftNetworkFactory<Types> for Links {
     type Network = Link;
@@ -93,7 +97,7 @@ impl RaftNetworkFactory<Types> for Links {
     }
 }
 
-pub(crate) struct Link(Peer, Arc<dyn Disk>);
+pub(crate) struct Link(Peer, Arc<Shared>);
 
 /// A piece of a file, and whether it is the last.
 pub(crate) async fn piece(
@@ -111,7 +115,11 @@ pub(crate) async fn piece(
 
 impl Link {
     async fn send<C: Call>(&self, call: C, timeout: Duration) -> Result<C::Reply, Unreachable<Types>> {
-        self.0.call(&call, timeout).await.map_err(|fault| Unreachable::new(&fault))
+        let reply = self.0.call(&self.1.incarnation.stamp(call), timeout).await;
+        reply.map_err(|fault| Unreachable::new(&fault))?.ok_or_else(|| {
+            self.1.incarnation.superseded.notify_one();
+            Unreachable::new(&Fault::unavailable("it has been restored"))
+        })
     }
 }
 
@@ -159,8 +167,9 @@ impl RaftNetworkV2<Types> for Link {
         let send = async {
             let mut offset = 0;
             loop {
-                let (bytes, last) =
-                    piece(&self.1, file.clone(), offset).await.map_err(|error| Unreachable::new(&error))?;
+                let (bytes, last) = piece(&self.1.shelf.disk, file.clone(), offset)
+                    .await
+                    .map_err(|error| Unreachable::new(&error))?;
                 match self.send(Chunk { vote, offset, bytes, last }, CHUNK_TIMEOUT).await? {
                     Some(reply) => return Ok(reply),
                     None if last => {

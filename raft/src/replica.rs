@@ -12,6 +12,7 @@ use openraft::{Instant, ReadPolicy, ServerState};
 use tokio::sync::watch;
 use tokio::time::timeout;
 
+use crate::backup::Copies;
 use crate::disk::Disk;
 use crate::inbox::Arriving;
 use crate::machine::Shared;
@@ -36,6 +37,7 @@ pub struct Replica {
     pub(crate) shared: Arc<Shared>,
     pub(crate) peers: Peers,
     pub(crate) arriving: Arc<Mutex<Option<Arriving>>>,
+    pub(crate) copies: Arc<Mutex<Copies>>,
     pub(crate) lease: Duration,
 }
 

@@ -1,12 +1,15 @@
+mod damage;
+mod faults;
+mod group;
+mod growth;
+
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use berth_net::config::Config;
-use berth_net::{Authority, Credentials, Endpoint, Fault, Role, ServerId};
 use berth_sched::graph::{Inventory, Uniform};
-use berth_sched::job::{Environment, JobId, Spec, Uid};
-use berth_sched::ledger::{Command, Entry, Ledger, Reply, RequestKey};
+use berth_sched::job::{Environment, Spec, Uid};
+use berth_sched::ledger::{Command, Entry, Ledger};
 use berth_sched::request::Flags;
 use berth_sched::time::Timestamp;
 use openraft::storage::{RaftLogStorage, RaftLogStorageExt};
@@ -73,14 +76,20 @@ fn entry(index: u64, command: Command) -> LogEntry {
 }
 
 /// The last owner's threads let go of sled's lock a moment after it is dropped.
-fn reopen(dir: &Path) -> Log {
+fn is_free(dir: &Path) -> bool {
+    std::fs::File::open(dir.join("log/db")).map_or(true, |file| file.try_lock().is_ok())
+}
+
+fn try_reopen(dir: &Path) -> std::io::Result<Log> {
     let deadline = std::time::Instant::now() + PATIENCE;
-    loop {
-        match Directory::open(dir) {
-            Err(_) if std::time::Instant::now() < deadline => std::thread::yield_now(),
-            opened => return Log::open(Arc::new(opened.unwrap()), u64::MAX).unwrap(),
-        }
+    while !is_free(dir) && std::time::Instant::now() < deadline {
+        std::thread::sleep(Duration::from_millis(1));
     }
+    Log::open(Arc::new(Directory::open(dir)?), u64::MAX)
+}
+
+fn reopen(dir: &Path) -> Log {
+    try_reopen(dir).unwrap()
 }
 
 #[tokio::test]
@@ -142,95 +151,4 @@ fn a_damaged_short_or_newer_snapshot_is_refused_by_name() {
         assert!(refusal(&whole[..offset]).ends_with("is damaged or cut short"), "{offset}");
     }
     assert!(refusal(&[7]).starts_with("the snapshot has format version 7"));
-}
-
-/// Servers in this process, each of which starts only when asked.
-struct Group {
-    dir: TempDir,
-    config: Config,
-    endpoints: Vec<Endpoint>,
-}
-
-impl Group {
-    fn new(servers: ServerId) -> Self {
-        let (dir, authority) = (TempDir::new().unwrap(), Authority::generate().unwrap());
-        let mut text = "credentials = ''\nraft.snapshot_every = 20\n".to_owned();
-        let listen = |id| {
-            let path = dir.path().join("issued.pem");
-            authority.issue(&Role::Server(id), &path).unwrap();
-            let endpoint =
-                Endpoint::listen(&Credentials::load(&path).unwrap(), "127.0.0.1:0".parse().unwrap()).unwrap();
-            text += &format!("[[servers]]\nid = {id}\naddress = '{}'\n", endpoint.address().unwrap());
-            endpoint
-        };
-        let endpoints = (1..=servers).map(listen).collect();
-        Self { config: Config::parse(&text, dir.path()).unwrap(), dir, endpoints }
-    }
-
-    async fn start(&self, id: ServerId) -> Replica {
-        let endpoint = self.endpoints[id as usize - 1].clone();
-        let replica =
-            Replica::open(id, &self.dir.path().join(id.to_string()), &self.config, endpoint.clone())
-                .await
-                .unwrap();
-        let answering = replica.clone();
-        tokio::spawn(endpoint.serve(move |incoming| {
-            let replica = answering.clone();
-            async move { replica.answer(incoming).await }
-        }));
-        replica
-    }
-}
-
-/// Retries on each server in turn, as a client would.
-async fn commit(replicas: &[Replica], id: u128, command: Command) -> (u64, Reply) {
-    let key = RequestKey { user: Uid(1), id: uuid::Uuid::from_u128(id), digest: [0; 16] };
-    let retry = async {
-        for replica in replicas.iter().cycle() {
-            match replica.propose_at(Some(key), command.clone()).await {
-                Err(Fault::NotLeader | Fault::Unavailable(_)) => {
-                    tokio::time::sleep(Duration::from_millis(1)).await
-                }
-                result => return result.unwrap(),
-            }
-        }
-        unreachable!()
-    };
-    tokio::time::timeout(PATIENCE, retry).await.unwrap()
-}
-
-#[tokio::test(flavor = "multi_thread")]
-async fn a_late_server_catches_up_by_snapshot_and_answers_old_retries() {
-    let group = Group::new(3);
-    let mut replicas = vec![group.start(1).await, group.start(2).await];
-    commit(&replicas, 0, install()).await;
-    let mut last = 0;
-    for id in 1..=100 {
-        // Distinct environments make the snapshot several chunks long.
-        (last, _) = commit(&replicas, id, submit(30_000 + id as usize)).await;
-    }
-    replicas.push(group.start(3).await);
-    for replica in &replicas {
-        replica.reach(last, PATIENCE).await.unwrap();
-        assert_eq!(replica.read(|ledger| ledger.active_jobs(None).count()), 100);
-    }
-    let (_, installed) =
-        snapshot::read(std::fs::File::open(group.dir.path().join("3/snapshot")).unwrap()).unwrap();
-    assert!(installed.index() >= 20);
-
-    replicas.remove(0).shut_down().await;
-    assert_eq!(commit(&replicas, 1, submit(1)).await.1, Reply::Submitted(JobId(1)));
-}
-
-#[tokio::test(flavor = "multi_thread")]
-async fn a_leader_without_a_quorum_neither_writes_nor_reads() {
-    let group = Group::new(2);
-    let replicas = [group.start(1).await, group.start(2).await];
-    commit(&replicas, 0, install()).await;
-    let leader =
-        replicas.iter().position(|replica| replica.standing().leader == Some(replica.id())).unwrap_or(0);
-    replicas[1 - leader].shut_down().await;
-    assert!(replicas[leader].catch_up().await.is_err());
-    assert!(replicas[leader].propose(None, submit(1)).await.is_err());
-    assert_eq!(replicas[leader].read(|ledger| ledger.active_jobs(None).count()), 0);
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use berth_net::config::Config;
 use berth_net::group::StepDown;
-use berth_net::{Dialer, ServerId};
+use berth_net::{Credentials, Dialer, ServerId};
 use futures_util::future::join_all;
 use openraft::async_runtime::WatchReceiver;
 use openraft::errors::{Fatal, InitializeError, RaftError};
@@ -56,7 +56,7 @@ impl Starter {
             Ok((Log::open(shared.shelf.disk.clone(), machine.next_index())?, machine))
         };
         let (log, machine) = self.shared.shelf.disk.offload(open).await?;
-        let links = Links(self.peers.clone(), self.shared.shelf.disk.clone());
+        let links = Links(self.peers.clone(), self.shared.clone());
         let raft = Raft::new(self.id, self.settings.clone(), links, log, machine);
         let raft = Runtime::scope(self.seed, raft).await.map_err(io::Error::other)?;
         if self.founders.contains_key(&self.id) && !raft.is_initialized().await.map_err(io::Error::other)? {
@@ -111,7 +111,9 @@ impl Replica {
         config: &Config,
         dialer: impl Dialer + 'static,
     ) -> io::Result<Self> {
-        let (disk, seed) = (Directory::open(dir).map_err(advise)?, uuid::Uuid::new_v4().as_u64_pair().0);
+        let disk =
+            Directory::claim(dir, id, Credentials::load(&config.credentials)?.cluster()).map_err(advise)?;
+        let seed = uuid::Uuid::new_v4().as_u64_pair().0;
         Self::start(id, Arc::new(disk), config, Peers::new(dialer), seed, None).await.map_err(advise)
     }
 
@@ -149,6 +151,7 @@ impl Replica {
             shared,
             peers,
             arriving: Arc::default(),
+            copies: Arc::default(),
             lease: config.raft.heartbeat * ELECTION.end,
         };
         tokio::spawn(replica.clone().keep_up());
@@ -159,9 +162,12 @@ impl Replica {
         let why = tokio::select! {
             biased;
             why = self.stopped() => why,
+            () = self.shared.panicked.notified() => "the ledger panicked on a log entry".into(),
             why = self.outlast_disk_failures() => why,
             why = self.notice_removal() => why,
+            why = self.notice_restore() => why,
             why = self.finish_changes() => why,
+            why = self.sweep_racks() => why,
         };
         self.health.send_replace(Health::Stopped(why));
         let _ = self.raft().shutdown().await;
@@ -241,7 +247,8 @@ impl Replica {
         let mut others: BTreeMap<_, _> = founders.chain(self.addresses()).collect();
         others.remove(&self.id);
         let ask = async |address: String| {
-            self.peers.get(&address).call(&Locate(self.id), QUORUM_TIMEOUT).await.ok().flatten()
+            let call = self.shared.incarnation.stamp(Locate(self.id));
+            self.peers.get(&address).call(&call, QUORUM_TIMEOUT).await.ok().flatten().flatten()
         };
         join_all(others.into_values().map(ask)).await.into_iter().flatten().collect()
     }

@@ -1,14 +1,16 @@
 //! `berth cluster`: the commands that operate the group of servers.
 
-use std::path::Path;
+mod backup;
+
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::Result;
-use berth_net::ServerId;
 use berth_net::group::{StepDown, WhoLeads};
+use berth_net::{Client, ServerId};
 use clap::Subcommand;
 
-use super::with_client;
+use super::{block_on, print, with_client};
 
 #[derive(Subcommand)]
 pub(super) enum GroupCommand {
@@ -18,19 +20,47 @@ pub(super) enum GroupCommand {
         #[arg(long, value_name = "ID")]
         to: Option<ServerId>,
     },
+    /// Write a copy of the ledger to a file, while the cluster runs
+    Backup { file: PathBuf },
+    /// Start the cluster anew from a backup, on a stopped server with an empty data directory
+    ///
+    /// Name that server's config with --config. It prints the ids of the jobs that it holds.
+    Restore {
+        file: PathBuf,
+        #[command(flatten)]
+        choices: backup::Choices,
+    },
+    /// Start the cluster anew from one stopped server's data, when most servers are lost for good
+    ///
+    /// Name that server's config with --config. It prints the ids of the jobs that it holds.
+    Recover {
+        #[command(flatten)]
+        choices: backup::Choices,
+        /// Do it; without this, only say what the server has
+        #[arg(long)]
+        yes: bool,
+    },
 }
 
 impl GroupCommand {
     pub(super) fn run(self, config: &Path) -> Result<ExitCode> {
-        let Self::StepDown { to } = self;
-        with_client(config, async |client| {
-            // Naming the leader keeps a retry from deposing its successor too.
-            let wish = match to {
-                Some(to) => StepDown::To(to),
-                None => StepDown::From(client.call(&WhoLeads).await?),
-            };
-            println!("server {} leads", client.call(&wish).await?);
-            Ok(ExitCode::SUCCESS)
-        })
+        let done = |result: Result<()>| result.map(|()| ExitCode::SUCCESS);
+        match self {
+            Self::StepDown { to } => with_client(config, async |client| done(step_down(client, to).await)),
+            Self::Backup { file } => {
+                with_client(config, async |client| done(backup::back_up(client, &file).await))
+            }
+            Self::Restore { file, choices } => done(block_on(backup::restore(config, &file, choices))),
+            Self::Recover { choices, yes } => done(block_on(backup::recover(config, choices, yes))),
+        }
     }
+}
+
+async fn step_down(client: &Client, to: Option<ServerId>) -> Result<()> {
+    // Naming the leader keeps a retry from deposing its successor too.
+    let wish = match to {
+        Some(to) => StepDown::To(to),
+        None => StepDown::From(client.call(&WhoLeads).await?),
+    };
+    Ok(print::line(format!("server {} leads", client.call(&wish).await?))?)
 }

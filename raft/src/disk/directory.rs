@@ -8,8 +8,11 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
+use berth_net::ServerId;
+use uuid::Uuid;
+
 use super::records::Records;
-use super::{Blob, Disk, Edit, Record, Synced, about};
+use super::{Blob, Disk, Edit, Record, Synced, about, damage, segments};
 use crate::lock;
 
 /// With less room than this beside a second snapshot, a server that came back would fail again at once.
@@ -21,11 +24,39 @@ pub(crate) struct Directory {
     /// `None` while it is closed after a failure.
     records: Mutex<Option<Arc<Records>>>,
     drafts: AtomicU64,
+    /// Found before sled opens the log, because sled erases whatever follows.
+    first_break: AtomicU64,
 }
 
 impl Directory {
+    /// Opens it for one server of one cluster, and marks it as theirs if it is nobody's.
+    pub(crate) fn claim(path: &Path, server: ServerId, cluster: Uuid) -> io::Result<Self> {
+        let (file, own) = (path.join("owner"), format!("server {server} of cluster {cluster}"));
+        match fs::read(&file) {
+            Ok(owner) if owner.trim_ascii() == own.as_bytes() => {}
+            Ok(owner) => {
+                let owner = String::from_utf8_lossy(owner.trim_ascii());
+                return Err(io::Error::other(format!(
+                    "{} says that the data belongs to {owner:.80}, but the credentials are for {own}; \
+                     correct `data_dir` or `credentials`",
+                    file.display()
+                )));
+            }
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                let draft = path.join(format!("{DRAFT}owner"));
+                fs::create_dir_all(path)?;
+                fs::write(&draft, own + "\n")?;
+                File::open(&draft)?.sync_data()?;
+                fs::rename(draft, file)?;
+            }
+            Err(error) => return Err(about(file)(error)),
+        }
+        Self::open(path)
+    }
+
     pub(crate) fn open(path: &Path) -> io::Result<Self> {
-        let directory = Self { path: path.into(), records: Mutex::default(), drafts: AtomicU64::new(0) };
+        let (records, drafts, first_break) = Default::default();
+        let directory = Self { path: path.into(), records, drafts, first_break };
         fs::create_dir_all(path)?;
         directory.open_records()?;
         for entry in path.read_dir()?.flatten() {
@@ -37,8 +68,9 @@ impl Directory {
     }
 
     fn open_records(&self) -> io::Result<()> {
+        self.first_break.store(segments::first_break(&self.path.join("log/db")), Ordering::Relaxed);
         let records = Records::open(&self.path.join("log"), &self.path.join("synced"));
-        *lock(&self.records) = Some(Arc::new(records.map_err(about(self.path.join("log/db")))?));
+        *lock(&self.records) = Some(Arc::new(records.map_err(|error| self.blame_log(error))?));
         Ok(())
     }
 
@@ -63,6 +95,14 @@ impl Directory {
 impl Disk for Directory {
     fn path(&self) -> PathBuf {
         self.path.clone()
+    }
+
+    fn blame_log(&self, mut error: io::Error) -> io::Error {
+        if error.kind() == io::ErrorKind::InvalidData {
+            let offset = self.first_break.load(Ordering::Relaxed);
+            error = damage(format!("it is damaged or cut short at offset {offset}: {error}"));
+        }
+        about(self.path.join("log/db"))(error)
     }
 
     fn write(&self, edit: Edit) -> io::Result<()> {

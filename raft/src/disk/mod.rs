@@ -4,6 +4,7 @@ mod directory;
 #[cfg(any(test, feature = "simulation"))]
 mod model;
 mod records;
+mod segments;
 
 use std::io::{self, Read, Write};
 use std::ops::Range;
@@ -32,6 +33,11 @@ pub(crate) enum Edit {
 pub(crate) trait Disk: Send + Sync {
     /// Where it is, for messages.
     fn path(&self) -> PathBuf;
+
+    /// Says where in the log an error lies.
+    fn blame_log(&self, error: io::Error) -> io::Error {
+        about(self.path())(error)
+    }
 
     /// The edit shows at once, and is durable after [`Self::sync`].
     fn write(&self, edit: Edit) -> io::Result<()>;

@@ -46,15 +46,17 @@ impl Records {
             fadvise(&file, 0, None, Advice::DontNeed)?;
         }
         let config = sled::Config::new().path(dir).cache_capacity(CACHE_BYTES).flush_every_ms(None);
-        let db = config.open().map_err(plain)?;
+        let db = unless_it_panics(|| {
+            let db = config.open()?;
+            // A page is checked only when it is read.
+            db.iter().keys().try_for_each(|key| key.map(drop)).map(|()| db)
+        })?;
         let head: Head =
             db.get(HEAD).map_err(plain)?.map_or(Ok(Head::default()), |at| stored::decode(&at))?;
         let mark = Mark(File::options().read(true).write(true).create(true).truncate(false).open(mark)?);
         if let lost @ 1.. = mark.read().saturating_sub(head.writes) {
             let whole = head.end;
-            return Err(damage(format!(
-                "it is unreadable from entry {whole} on; {lost} synced writes are lost"
-            )));
+            return Err(damage(format!("{lost} synced writes are lost, from entry {whole} on")));
         }
         let file = File::open(dir.join("db"))?;
         db.flush().map_err(plain)?;
@@ -143,9 +145,16 @@ fn index_of(key: &[u8]) -> u64 {
     key.iter().skip(1).take(8).fold(0, |index, &byte| index << 8 | u64::from(byte))
 }
 
+/// sled asserts things about its files that damage makes false.
+fn unless_it_panics<T>(work: impl FnOnce() -> sled::Result<T>) -> io::Result<T> {
+    let result = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
+    result.map_err(|_| damage("sled cannot make sense of it"))?.map_err(plain)
+}
+
 fn plain(error: sled::Error) -> io::Error {
     match error {
-        sled::Error::Io(error) => error,
+        sled::Error::Io(error) if error.kind() != io::ErrorKind::UnexpectedEof => error,
+        sled::Error::Corruption { .. } => damage("a page of it, or of a file beside it, fails sled's checks"),
         other => damage(other),
     }
 }

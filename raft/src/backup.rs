@@ -1,0 +1,89 @@
+//! A backup is a snapshot, made when an admin asks and fetched in pieces.
+
+use std::collections::BTreeMap;
+use std::io::{self, Read};
+use std::sync::Arc;
+use std::time::Duration;
+
+use berth_net::Fault;
+use berth_net::group::{Backup, Piece};
+use berth_sched::ledger::Ledger;
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, Shared};
+use tokio::time::{Instant, sleep, timeout};
+use uuid::Uuid;
+
+use crate::disk::Blob;
+use crate::network::piece;
+use crate::{Members, Replica, SnapshotMeta, lock, snapshot};
+
+/// Each takes as much of the disk as a snapshot.
+const AT_ONCE: usize = 2;
+const HOLD: Duration = Duration::from_secs(1);
+/// A copy that nobody has asked for in this time is dropped.
+const ABANDONED: Duration = Duration::from_secs(20);
+
+type Making = Shared<BoxFuture<'static, Result<Arc<dyn Blob>, Fault>>>;
+/// The copies that are being fetched, and when each was last asked for.
+pub(crate) type Copies = BTreeMap<Uuid, (Making, Instant)>;
+
+/// Reads a backup, and checks every byte.
+pub fn read_backup(file: impl Read) -> io::Result<Ledger> {
+    snapshot::read(file).map(|(_, ledger)| ledger)
+}
+
+impl Replica {
+    pub(crate) async fn back_up(&self, Backup { id, offset }: Backup) -> Result<Piece, Fault> {
+        if offset == 0 {
+            self.catch_up().await?;
+            self.begin_copy(id)?;
+        }
+        let renew = |(making, asked): &mut (Making, Instant)| {
+            *asked = Instant::now();
+            making.clone()
+        };
+        let Some(making) = lock(&self.copies).get_mut(&id).map(renew) else { return Ok(Piece::Gone) };
+        let Ok(made) = timeout(HOLD, making).await else { return Ok(Piece::NotYet) };
+        let read = async { piece(&self.disk(), made?, offset).await.map_err(|error| self.failed(&error)) };
+        let bytes = read.await.map(|(bytes, _)| bytes);
+        if !bytes.as_ref().is_ok_and(|bytes| !bytes.is_empty()) {
+            lock(&self.copies).remove(&id);
+        }
+        bytes.map(Piece::Bytes)
+    }
+
+    fn failed(&self, error: &io::Error) -> Fault {
+        Fault::Refused(format!("server {} cannot make a backup: {error}", self.id))
+    }
+
+    fn begin_copy(&self, id: Uuid) -> Result<(), Fault> {
+        let mut copies = lock(&self.copies);
+        if copies.contains_key(&id) {
+            return Ok(());
+        }
+        if copies.len() >= AT_ONCE {
+            return Err(Fault::Refused(format!("{AT_ONCE} backups are under way; try again after them")));
+        }
+        let making = tokio::spawn(self.clone().copy()).map(|made| made.map_err(Fault::unavailable)?);
+        copies.insert(id, (making.boxed().shared(), Instant::now()));
+        let copies = self.copies.clone();
+        tokio::spawn(async move {
+            while lock(&copies).get(&id).is_some_and(|(_, asked)| asked.elapsed() < ABANDONED) {
+                sleep(HOLD).await;
+            }
+            lock(&copies).remove(&id);
+        });
+        Ok(())
+    }
+
+    async fn copy(self) -> Result<Arc<dyn Blob>, Fault> {
+        let last_membership = self.metrics(|metrics| Members::clone(&metrics.membership_config));
+        let (meta, replica) = (SnapshotMeta { last_log_id: None, last_membership }, self.clone());
+        let write = move || {
+            let records: Vec<_> = replica.read(|ledger| ledger.records().collect());
+            let draft = replica.disk().draft()?;
+            snapshot::write(draft.at(0), &meta, records).map(|()| draft)
+        };
+        self.disk().offload(write).await.map_err(|error| self.failed(&error))
+    }
+}

@@ -1,0 +1,133 @@
+//! Making a stopped server the only member of a new incarnation, from a backup or from its own data.
+
+use std::collections::BTreeMap;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use berth_net::config::Config;
+use berth_net::{Credentials, ServerId};
+use berth_sched::ledger::{Ledger, Restore, Restored};
+use openraft::storage::RaftLogStorage;
+use openraft::vote::RaftLeaderId;
+use openraft::{BasicNode, EntryPayload, Membership, RaftLogReader};
+use uuid::Uuid;
+
+use crate::disk::{Directory, Disk};
+use crate::log::Log;
+use crate::snapshot::{self, Shelf};
+use crate::{LogId, Members, Proposal, SnapshotMeta, Vote};
+
+/// What a new incarnation would start from. Nothing is changed until it is planted.
+pub struct Seed {
+    home: Home,
+    address: String,
+    /// Open only if it was there before: a server tells by an empty directory that it has lost its data.
+    disk: Option<Arc<dyn Disk>>,
+    meta: SnapshotMeta,
+    ledger: Ledger,
+}
+
+struct Home {
+    id: ServerId,
+    cluster: Uuid,
+    dir: PathBuf,
+}
+
+impl Home {
+    fn new(id: ServerId, dir: &Path, config: &Config) -> io::Result<Self> {
+        Ok(Self { id, cluster: Credentials::load(&config.credentials)?.cluster(), dir: dir.into() })
+    }
+
+    fn open(&self) -> io::Result<Arc<dyn Disk>> {
+        Ok(Arc::new(Directory::claim(&self.dir, self.id, self.cluster)?))
+    }
+
+    fn open_unless_empty(&self) -> io::Result<Option<Arc<dyn Disk>>> {
+        self.dir.read_dir()?.next().map(|_| self.open()).transpose()
+    }
+
+    fn refuse(&self, why: &str) -> io::Error {
+        io::Error::other(format!("{} {why}", self.dir.display()))
+    }
+}
+
+impl Seed {
+    /// For a server whose data directory is empty.
+    pub fn from_backup(id: ServerId, dir: &Path, config: &Config, backup: impl Read) -> io::Result<Self> {
+        let ((meta, ledger), home) = (snapshot::read(backup)?, Home::new(id, dir, config)?);
+        let disk = home.open_unless_empty()?;
+        if let Some(disk) = &disk
+            && (disk.end()? > 0 || disk.snapshot()?.is_some())
+        {
+            return Err(home.refuse("holds a server's data; move it away first"));
+        }
+        Ok(Self { home, address: address(id, config, &meta)?, disk, meta, ledger })
+    }
+
+    /// From a server's snapshot and its whole log. Any entry there may have been acknowledged.
+    pub async fn from_survivor(id: ServerId, dir: &Path, config: &Config) -> io::Result<Self> {
+        let home = Home::new(id, dir, config)?;
+        let disk = home.open_unless_empty()?.ok_or_else(|| home.refuse("holds no ledger to recover"))?;
+        let (mut meta, mut ledger) = Shelf::new(disk.clone()).load()?;
+        let next = |meta: &SnapshotMeta| meta.last_log_id.map_or(0, |last| last.index + 1);
+        let mut log = Log::open(disk.clone(), next(&meta))?;
+        while let entries = log.limited_get_log_entries(next(&meta), disk.end()?).await?
+            && !entries.is_empty()
+        {
+            for entry in entries {
+                meta.last_log_id = Some(entry.log_id);
+                match entry.payload {
+                    EntryPayload::Normal(Proposal(proposal)) => {
+                        _ = ledger.apply(entry.log_id.index, &proposal)
+                    }
+                    EntryPayload::Membership(members) => meta.last_membership = Members::new(None, members),
+                    EntryPayload::Blank => {}
+                }
+            }
+        }
+        Ok(Self { home, address: address(id, config, &meta)?, disk: Some(disk), meta, ledger })
+    }
+
+    pub fn ledger(&self) -> &Ledger {
+        &self.ledger
+    }
+
+    /// The term and index of a survivor's last entry. The greatest is the best to recover from.
+    pub fn position(&self) -> (u64, u64) {
+        self.meta.last_log_id.map_or((0, 0), |last| (last.leader_id.term, last.index))
+    }
+
+    /// The servers of the group that it was taken from.
+    pub fn members(&self) -> impl Iterator<Item = (ServerId, &str)> {
+        self.meta.last_membership.nodes().map(|(&id, node)| (id, &*node.addr))
+    }
+
+    /// The snapshot's rename is the one step that counts, and openraft then drops the log that it covers.
+    pub async fn plant(mut self, choices: Restore) -> io::Result<Restored> {
+        let (id, (last_term, _)) = (self.home.id, self.position());
+        if !self.ledger.members().admits_server(id) {
+            return Err(io::Error::other(format!("server {id} had been removed; use another")));
+        }
+        let last_server = self.members().map(|(id, _)| id).fold(id, u64::max);
+        let restored =
+            self.ledger.reincarnate(berth_net::now(), last_server, choices).map_err(io::Error::other)?;
+
+        let disk = self.disk.map_or_else(|| self.home.open(), Ok)?;
+        let mut log = Log::open(disk.clone(), u64::MAX)?;
+        let term = log.read_vote().await?.map_or(0, |vote| vote.leader_id.term).max(last_term) + 1;
+        log.save_vote(&Vote::new(term, id)).await?;
+        let last_log_id = Some(LogId::new(RaftLeaderId::new(term, id), self.ledger.index()));
+        let alone = Membership::new(vec![[id].into()], BTreeMap::from([(id, BasicNode::new(self.address))]));
+        let last_membership = Members::new(last_log_id, alone.map_err(io::Error::other)?);
+        Shelf::new(disk).save(SnapshotMeta { last_log_id, last_membership }, self.ledger.records())?;
+        Ok(restored)
+    }
+}
+
+fn address(id: ServerId, config: &Config, meta: &SnapshotMeta) -> io::Result<String> {
+    let listed = config.servers.iter().find(|server| server.id == id).map(|server| server.address.clone());
+    let known =
+        listed.or(config.address.clone()).or_else(|| Some(meta.last_membership.get_node(&id)?.addr.clone()));
+    known.ok_or_else(|| io::Error::other(format!("the config gives no `address` for server {id}")))
+}

@@ -1,0 +1,143 @@
+//! Real files, cut short and overwritten.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::PathBuf;
+
+use super::group::Group;
+use super::growth::Site;
+use super::*;
+
+/// A data directory's contents.
+type Files = BTreeMap<PathBuf, Vec<u8>>;
+
+fn files(dir: &Path) -> Files {
+    let paths = [dir, &dir.join("log")].map(|dir| dir.read_dir().unwrap().map(|entry| entry.unwrap().path()));
+    let files = paths.into_iter().flatten().filter(|path| path.is_file());
+    files.map(|path| (path.strip_prefix(dir).unwrap().into(), fs::read(path).unwrap())).collect()
+}
+
+fn with_db(files: &Files, db: &[u8]) -> TempDir {
+    let dir = TempDir::new().unwrap();
+    fs::create_dir_all(dir.path().join("log/blobs")).unwrap();
+    files.iter().for_each(|(name, bytes)| fs::write(dir.path().join(name), bytes).unwrap());
+    fs::write(dir.path().join("log/db"), db).unwrap();
+    dir
+}
+
+fn db(files: &Files) -> &[u8] {
+    &files[Path::new("log/db")]
+}
+
+async fn entries(mut log: Log) -> Vec<Vec<u8>> {
+    let entries = log.try_get_log_entries(..).await.unwrap();
+    entries.iter().map(|entry| stored::encode_entry(entry).unwrap()).collect()
+}
+
+/// The files once all but the last entry are synced, and the log's file once that is too.
+async fn last_write(commands: &[Command]) -> (Files, Vec<u8>) {
+    let dir = TempDir::new().unwrap();
+    let (mut log, mut before) = (reopen(dir.path()), Files::new());
+    for (index, command) in (0..).zip(commands) {
+        before = files(dir.path());
+        log.blocking_append([entry(index, command.clone())]).await.unwrap();
+    }
+    (before, db(&files(dir.path())).into())
+}
+
+/// What a crash may leave of a write: its start, with the rest missing or still zero.
+fn tears(before: &[u8], after: &[u8], count: usize) -> Vec<Vec<u8>> {
+    let written = |bytes: &[u8]| bytes.iter().rposition(|&byte| byte != 0).unwrap();
+    let (from, to) = (written(before) + 1, written(after));
+    let cuts = (from..to).step_by((to - from) / count).chain([to]);
+    cuts.flat_map(|cut| [after[..cut].into(), [&after[..cut], &vec![0; after.len() - cut]].concat()])
+        .collect()
+}
+
+#[tokio::test]
+async fn a_torn_tail_is_dropped_and_the_log_goes_on() {
+    let (before, after) = last_write(&[install(), submit(10), submit(20_000)]).await;
+    for torn in tears(db(&before), &after, 8) {
+        let dir = with_db(&before, &torn);
+        let mut log = reopen(dir.path());
+        assert_eq!(entries(log.clone()).await.len(), 2);
+        log.blocking_append([entry(2, submit(5))]).await.unwrap();
+        drop(log);
+        assert_eq!(entries(reopen(dir.path())).await[2], stored::encode_entry(&entry(2, submit(5))).unwrap());
+    }
+}
+
+#[tokio::test]
+async fn a_crash_within_a_grant_leaves_its_job_running_with_all_it_holds_or_pending_with_nothing() {
+    let mut site = Site::new();
+    site.submit(1);
+    site.grant();
+    let (before, after) = last_write(&site.log).await;
+    let mut seen = std::collections::BTreeSet::new();
+    for torn in tears(db(&before), &after, 8).into_iter().chain([after]) {
+        let (dir, mut ledger) = (with_db(&before, &torn), Ledger::default());
+        for entry in reopen(dir.path()).try_get_log_entries(..).await.unwrap() {
+            let EntryPayload::Normal(Proposal(proposal)) = entry.payload else { unreachable!() };
+            ledger.apply(entry.log_id.index + 1, &proposal).0.unwrap();
+        }
+        let allocated = ledger.usage().unwrap().values().any(|usage| usage.allocated > 0);
+        seen.insert((ledger.active_jobs(None).next().unwrap().state.to_string(), allocated, ledger.audit()));
+    }
+    assert_eq!(seen, [("pending".into(), false, vec![]), ("running".into(), true, vec![])].into());
+}
+
+#[tokio::test]
+async fn a_zeroed_block_is_refused_by_file_and_offset_unless_nothing_in_it_is_needed() {
+    const BLOCK: usize = 4096;
+    let dir = TempDir::new().unwrap();
+    // sled reads what an earlier process wrote in another way than what the last one did.
+    for range in [0..200, 200..500] {
+        let mut log = reopen(dir.path());
+        for index in range {
+            log.blocking_append([entry(index, submit(1000))]).await.unwrap();
+        }
+    }
+    let (whole, mut refusals) = (files(dir.path()), 0);
+    let expected = entries(reopen(dir.path())).await;
+    let segments = (0..db(&whole).len()).step_by(512 << 10);
+    for start in (0..db(&whole).len() - BLOCK).step_by(db(&whole).len() / BLOCK / 30 * BLOCK).chain(segments)
+    {
+        let mut damaged = db(&whole).to_vec();
+        damaged[start..].iter_mut().take(BLOCK).for_each(|byte| *byte = 0);
+        let dir = with_db(&whole, &damaged);
+        match try_reopen(dir.path()) {
+            Ok(log) => assert!(entries(log).await == expected, "damage at {start} went unnoticed"),
+            Err(error) => {
+                let text = error.to_string();
+                let rest = text.split_once("log/db: it is damaged or cut short at offset ").expect(&text).1;
+                let offset: usize = rest.split(':').next().unwrap().parse().unwrap();
+                // It names the start of the page that the block cuts into.
+                assert!((start.saturating_sub(64 << 10)..start + BLOCK).contains(&offset), "{start}: {text}");
+                assert!(try_reopen(dir.path()).is_err(), "a second start must not get further");
+                refusals += 1;
+            }
+        }
+    }
+    assert!(refusals > 10, "{refusals}");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_missing_snapshot_or_log_is_refused_by_name() {
+    let group = Group::new(1);
+    group.start(1).await;
+    group.commit(0, install()).await;
+    while group.replica(1).metrics(|metrics| metrics.purged.is_none()) {
+        group.commit(uuid::Uuid::new_v4().as_u128(), submit(1)).await;
+    }
+    group.stop(1).await;
+    let whole = files(&group.dir(1));
+    for name in ["snapshot", "log/db"] {
+        let dir = with_db(&whole, db(&whole));
+        fs::remove_file(dir.path().join(name)).unwrap();
+        let refusal = group.try_start(1, dir.path()).await.err().unwrap().to_string();
+        assert!(
+            refusal.contains(&format!("{name}: ")) && refusal.contains("to rebuild this server"),
+            "{refusal}"
+        );
+    }
+}

@@ -1,0 +1,264 @@
+//! A group whose servers restart, starve, lose their disks and are restored.
+
+use berth_net::group::{Backup, Piece};
+use berth_net::{Call, Fault, Incoming, Role};
+use berth_sched::job::JobId;
+use berth_sched::ledger::{Reply, Restore};
+use futures_util::future::join_all;
+use tokio::time::{sleep, timeout};
+
+use super::group::{Group, until};
+use super::*;
+use crate::incarnation::Stamped;
+use crate::network::{Append, Canvass, Chunk, Locate, Transfer};
+
+async fn purge_point(replica: &Replica) -> Option<u64> {
+    let state = Log::open(replica.disk(), u64::MAX).unwrap().get_log_state().await.unwrap();
+    state.last_purged_log_id.map(|id| id.index)
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn each_member_restarts_with_the_same_state_after_compacting_or_receiving_a_snapshot() {
+    let group = Group::new(3);
+    _ = (group.start(1).await, group.start(2).await);
+    group.commit(0, install()).await;
+    for request in 1..=100 {
+        // Distinct environments make the snapshot several chunks long.
+        group.commit(request, submit(30_000 + request as usize)).await;
+    }
+    group.start(3).await;
+    assert_eq!(group.agreed_jobs().await, 100);
+    for id in [3, 2, 1] {
+        until(|| group.replica(id).metrics(|metrics| metrics.purged.is_some())).await;
+        let purged = group.replica(id).metrics(|metrics| metrics.purged.map(|last| last.index));
+        group.stop(id).await;
+        let replica = group.start(id).await;
+        assert!(purge_point(&replica).await >= purged && replica.read(Ledger::index) >= purged.unwrap());
+        assert_eq!(group.agreed_jobs().await, 100);
+    }
+    assert_eq!(group.commit(1, submit(1)).await.1, Reply::Submitted(JobId(1)));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_leader_without_a_quorum_neither_writes_nor_reads() {
+    let group = Group::new(2);
+    _ = (group.start(1).await, group.start(2).await);
+    group.commit(0, install()).await;
+    let leader = group.replica(group.leader().await);
+    group.stop(3 - leader.id()).await;
+    assert!(leader.catch_up().await.is_err());
+    assert!(leader.propose(None, submit(1)).await.is_err());
+    assert_eq!(leader.read(|ledger| ledger.active_jobs(None).count()), 0);
+}
+
+async fn modelled(servers: u64) -> (Group, Vec<ModelDisk>) {
+    let (group, disks) = (Group::new(servers), Vec::from_iter((0..servers).map(|_| ModelDisk::default())));
+    for (id, disk) in (1..).zip(&disks) {
+        group.start_on(id, disk).await;
+    }
+    group.commit(0, install()).await;
+    (group, disks)
+}
+
+#[tokio::test]
+async fn a_starved_leader_that_is_deposed_with_writes_pending_answers_them_and_catches_up_by_snapshot() {
+    let (group, disks) = modelled(3).await;
+    disks.iter().for_each(|disk| disk.set_delay(Duration::from_millis(3)));
+    // Everything shares one thread, which this takes away for up to an election timeout at a time.
+    tokio::spawn(async {
+        for millis in [10, 60, 25, 180].into_iter().cycle() {
+            std::thread::sleep(Duration::from_millis(millis));
+            sleep(Duration::from_millis(100)).await;
+        }
+    });
+    for round in 0..3 {
+        let old = group.replica(group.leader().await);
+        lock(&group.wires).cut_off.insert(old.id());
+        let pending = join_all((0..20).map(|_| old.propose(None, submit(1))));
+        let write_on = async {
+            old.wait_for(|standing| !standing.leads).await;
+            let behind = old.metrics(|metrics| metrics.last_log_index);
+            join_all((1..=30).map(|request| group.commit(1000 * round + request, submit(1)))).await;
+            let purged =
+                async || group.replica(group.leader().await).metrics(|own| own.purged.map(|id| id.index));
+            while purged().await <= behind {
+                group.commit(uuid::Uuid::new_v4().as_u128(), Command::Tick).await;
+            }
+            lock(&group.wires).cut_off.clear();
+        };
+        let (answers, ()) = timeout(PATIENCE, async { tokio::join!(pending, write_on) }).await.unwrap();
+        assert!(answers.iter().all(|answer| matches!(answer, Err(Fault::NotLeader | Fault::Unavailable(_)))));
+        assert_eq!(group.agreed_jobs().await as u128, 30 * (round + 1));
+    }
+    assert!((1..=3).all(|id| group.replica(id).trouble().is_none()));
+}
+
+#[tokio::test]
+async fn a_server_whose_raft_task_dies_says_so() {
+    let group = Group::new(1);
+    let witness = |applied: Applied<'_>| assert!(applied.entry.is_none(), "a bug, for the test");
+    let replica = group.start_watched(1, &ModelDisk::default(), witness).await;
+    assert!(group.replica(group.leader().await).propose(None, install()).await.is_err());
+    let why = timeout(PATIENCE, replica.stopped()).await.unwrap();
+    assert!(why.contains("panicked"), "{why}");
+}
+
+#[tokio::test]
+async fn a_server_whose_sync_fails_acknowledges_nothing_until_its_disk_works() {
+    for leader_fails in [false, true] {
+        let (group, disks) = modelled(2).await;
+        assert_eq!(group.agreed_jobs().await, 0);
+        let leader = group.replica(group.leader().await);
+        let victim = if leader_fails { leader.id() } else { 3 - leader.id() };
+        let disk = &disks[victim as usize - 1];
+        disk.set_failing(true);
+        // The write is repeated if an election came first.
+        while group.replica(victim).trouble().is_none() {
+            let key = berth_sched::ledger::RequestKey {
+                user: Uid(1),
+                id: uuid::Uuid::from_u128(1),
+                digest: [0; 16],
+            };
+            for id in [1, 2] {
+                assert!(group.replica(id).propose(Some(key), submit(1)).await.is_err());
+            }
+            sleep(Duration::from_millis(10)).await;
+        }
+        assert!(group.replica(victim).trouble().unwrap().contains("it cannot write to its disk"));
+
+        disk.set_failing(false);
+        assert_eq!(group.commit(1, submit(1)).await.1, Reply::Submitted(JobId(1)));
+        assert_eq!((group.agreed_jobs().await, group.replica(victim).trouble()), (1, None));
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_directory_serves_one_server_of_one_cluster() {
+    let group = Group::new(1);
+    group.start(1).await;
+    let refusal = async |from: &Group, id| from.try_start(id, &group.dir(1)).await.err().unwrap().to_string();
+    assert!(refusal(&group, 1).await.contains("could not acquire lock"));
+    group.stop(1).await;
+    assert!(refusal(&group, 2).await.contains("belongs to server 1 of cluster"));
+    assert!(refusal(&Group::new(1), 1).await.contains("belongs to server 1 of cluster"));
+    group.start(1).await;
+    group.commit(0, install()).await;
+}
+
+pub(super) async fn backup_of(leader: &Replica) -> Vec<u8> {
+    let (id, mut backup) = (uuid::Uuid::new_v4(), Vec::new());
+    loop {
+        match leader.back_up(Backup { id, offset: backup.len() as u64 }).await {
+            Ok(Piece::Bytes(bytes)) if bytes.is_empty() => return backup,
+            Ok(Piece::Bytes(bytes)) => backup.extend(bytes),
+            other => assert!(matches!(other, Ok(Piece::NotYet)), "{other:?}"),
+        }
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_backup_comes_in_pieces_and_leaves_nothing_on_the_server() {
+    let group = Group::new(1);
+    let leader = group.start(1).await;
+    group.commit(0, install()).await;
+    for request in 1..=10 {
+        group.commit(request, submit(300_000 + request as usize)).await;
+    }
+    let copy = read_backup(&backup_of(&leader).await[..]).unwrap();
+    assert!(leader.read(|ledger| ledger.records().eq(copy.records())));
+    let is_draft = |entry: std::fs::DirEntry| entry.file_name().to_string_lossy().starts_with("draft");
+    until(|| !group.dir(1).read_dir().unwrap().flatten().any(is_draft)).await;
+
+    let ask = async |id, offset| leader.back_up(Backup { id: uuid::Uuid::from_u128(id), offset }).await;
+    assert!(matches!(ask(1, 7).await, Ok(Piece::Gone)));
+    assert!(ask(1, 0).await.is_ok() && ask(2, 0).await.is_ok());
+    assert!(matches!(ask(3, 0).await, Err(Fault::Refused(_))));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_old_majority_stops_when_it_meets_a_recovered_server_and_a_new_one_joins() {
+    let group = Group::new(3);
+    _ = (group.start(1).await, group.start(2).await, group.start(3).await);
+    group.commit(0, install()).await;
+    for request in 1..=30 {
+        group.commit(request, submit(1)).await;
+    }
+    assert_eq!(group.agreed_jobs().await, 30);
+    group.stop(1).await;
+    // The old incarnation goes on, to a longer log and a later term.
+    group.commit(31, submit(1)).await;
+    let _ = group.replica(group.leader().await).step_down(berth_net::group::StepDown::To(2)).await;
+
+    let seed = Seed::from_survivor(1, &group.dir(1), &group.config_of(1)).await.unwrap();
+    let restored = seed.plant(Restore::default()).await.unwrap();
+    assert_eq!(restored.held.len(), 30);
+    until(|| is_free(&group.dir(1))).await;
+    group.start(1).await;
+    for id in [2, 3] {
+        let why = timeout(PATIENCE, group.replica(id).stopped()).await.unwrap();
+        assert!(why.starts_with("the cluster has been restored or recovered without"), "{why}");
+        group.stop(id).await;
+    }
+    assert_eq!(group.commit(32, submit(1)).await.1, Reply::Submitted(restored.next_job));
+
+    group.start(4).await;
+    while group.replica(group.leader().await).add_server(4, "server:4").await.is_err() {}
+    for id in [4, 1] {
+        group.stop(id).await;
+        group.start(id).await;
+        assert_eq!((group.agreed_jobs().await, group.replica(id).members()), (31, vec![1, 4]));
+    }
+}
+
+/// Whether a frame decodes as a call of this kind, which is not then made.
+async fn decodes<C: Call>(frame: &[u8]) -> bool {
+    let (mut decoded, Ok(incoming)) = (false, Incoming::parse(Role::Server(1), frame.into())) else {
+        return false;
+    };
+    let note = |_: Stamped<C>| {
+        decoded = true;
+        async { Err(Fault::NotLeader) }
+    };
+    incoming.answer(note).await;
+    decoded
+}
+
+#[tokio::test]
+async fn no_damage_to_one_of_rafts_frames_upsets_the_decoder() {
+    let (group, _) = modelled(3).await;
+    let late = group.leader().await % 3 + 1;
+    lock(&group.wires).cut_off.insert(late);
+    for request in 1..=60 {
+        group.commit(request, submit(request as usize)).await;
+    }
+    lock(&group.wires).cut_off.clear();
+    group.agreed_jobs().await;
+    let leader = group.replica(group.leader().await);
+    let _ = leader.step_down(berth_net::group::StepDown::From(leader.id())).await;
+    let frames = std::mem::take(&mut lock(&group.wires).frames);
+    drop(group);
+
+    let mut rng = fastrand::Rng::with_seed(1);
+    let any = async |frame: &[u8]| {
+        decodes::<Append>(frame).await
+            | decodes::<Canvass>(frame).await
+            | decodes::<Chunk>(frame).await
+            | decodes::<Transfer>(frame).await
+            | decodes::<Locate>(frame).await
+    };
+    let mut refused = 0;
+    for frame in frames.values() {
+        assert!(any(frame).await);
+        for _ in 0..200 {
+            let (mut frame, at) = (frame.clone(), rng.usize(..frame.len()));
+            match rng.u8(..3) {
+                0 => frame.truncate(at),
+                1 => frame[at] = rng.u8(..),
+                // The largest length that there is.
+                _ => _ = frame.splice(at..=at, [253].into_iter().chain([255; 8])),
+            }
+            refused += usize::from(!any(&frame).await);
+        }
+    }
+    assert!(refused > 50 * frames.len(), "{refused}");
+}

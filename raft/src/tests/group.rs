@@ -1,0 +1,174 @@
+//! Servers in this process, joined by plain calls.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+
+use berth_net::config::Config;
+use berth_net::{Authority, Dialer, Fault, Incoming, Line, Peer, Role, ServerId};
+use berth_sched::ledger::{Reply, RequestKey};
+use futures_util::future::BoxFuture;
+use tokio::time::{sleep, timeout};
+
+use super::*;
+
+#[derive(Default)]
+pub(super) struct Wires {
+    running: BTreeMap<ServerId, Replica>,
+    pub(super) cut_off: BTreeSet<ServerId>,
+    /// The last frame of each length, by method.
+    pub(super) frames: BTreeMap<(String, usize), Vec<u8>>,
+}
+
+#[derive(Clone)]
+struct Wire {
+    wires: Arc<Mutex<Wires>>,
+    ends: [ServerId; 2],
+}
+
+impl Dialer for Wire {
+    fn server(&self, address: &str) -> Peer {
+        let to = address.trim_start_matches("server:").parse().unwrap();
+        Peer::new(address, Self { ends: [self.ends[0], to], ..self.clone() })
+    }
+
+    fn agent(&self, _: &str) -> Peer {
+        self.server("server:0")
+    }
+}
+
+impl Line for Wire {
+    fn exchange<'a>(&'a self, frame: &'a [u8]) -> BoxFuture<'a, Result<Vec<u8>, Fault>> {
+        Box::pin(async move {
+            let incoming = Incoming::parse(Role::Server(self.ends[0]), frame.into())?;
+            let callee = {
+                let mut wires = lock(&self.wires);
+                wires.frames.insert((incoming.method().into(), frame.len() % 64), frame.into());
+                let is_whole = self.ends.iter().all(|end| !wires.cut_off.contains(end));
+                wires.running.get(&self.ends[1]).filter(|_| is_whole).cloned()
+            };
+            Ok(callee.ok_or_else(|| Fault::unavailable("no answer"))?.answer(incoming).await.0)
+        })
+    }
+}
+
+/// Each server starts only when asked.
+pub(super) struct Group {
+    dir: TempDir,
+    authority: Authority,
+    pub(super) config: Config,
+    pub(super) wires: Arc<Mutex<Wires>>,
+}
+
+impl Group {
+    pub(super) fn new(servers: ServerId) -> Self {
+        let (dir, authority) = (TempDir::new().unwrap(), Authority::generate().unwrap());
+        let listed: String =
+            (1..=servers).map(|id| format!("{{ id = {id}, address = 'server:{id}' }},")).collect();
+        let text = format!("credentials = ''\nraft.snapshot_every = 20\nservers = [{listed}]");
+        Self { config: Config::parse(&text, dir.path()).unwrap(), dir, authority, wires: Arc::default() }
+    }
+
+    pub(super) fn dir(&self, id: ServerId) -> PathBuf {
+        self.dir.path().join(id.to_string())
+    }
+
+    pub(super) fn config_of(&self, id: ServerId) -> Config {
+        let mut config = self.config.clone();
+        config.credentials = self.dir(id).with_extension("pem");
+        self.authority.issue(&Role::Server(id), &config.credentials).unwrap();
+        config
+    }
+
+    fn wire(&self, id: ServerId) -> Wire {
+        Wire { wires: self.wires.clone(), ends: [id, 0] }
+    }
+
+    fn plug_in(&self, replica: Replica) -> Replica {
+        lock(&self.wires).running.insert(replica.id(), replica.clone());
+        replica
+    }
+
+    pub(super) async fn try_start(&self, id: ServerId, dir: &Path) -> std::io::Result<Replica> {
+        Replica::open(id, dir, &self.config_of(id), self.wire(id)).await.map(|replica| self.plug_in(replica))
+    }
+
+    pub(super) async fn start(&self, id: ServerId) -> Replica {
+        self.try_start(id, &self.dir(id)).await.unwrap()
+    }
+
+    pub(super) async fn start_on(&self, id: ServerId, disk: &ModelDisk) -> Replica {
+        self.start_watched(id, disk, |_| {}).await
+    }
+
+    pub(super) async fn start_watched(
+        &self,
+        id: ServerId,
+        disk: &ModelDisk,
+        witness: fn(Applied<'_>),
+    ) -> Replica {
+        self.plug_in(Replica::simulate(id, disk, &self.config, self.wire(id), id, witness).await.unwrap())
+    }
+
+    pub(super) fn replica(&self, id: ServerId) -> Replica {
+        lock(&self.wires).running[&id].clone()
+    }
+
+    /// Returns once its directory is free, which it is only if the test keeps no handle.
+    pub(super) async fn stop(&self, id: ServerId) {
+        let replica = lock(&self.wires).running.remove(&id).unwrap();
+        replica.shut_down().await;
+        drop(replica);
+        until(|| is_free(&self.dir(id))).await;
+    }
+
+    pub(super) async fn leader(&self) -> ServerId {
+        let mut leader = None;
+        until(|| {
+            leader = lock(&self.wires).running.values().find(|own| own.standing().leads).map(Replica::id);
+            leader.is_some()
+        })
+        .await;
+        leader.unwrap()
+    }
+
+    /// Retries on each server in turn, as a client would. Returns the entry's index too.
+    pub(super) async fn commit(&self, request: u128, command: Command) -> (u64, Reply) {
+        let key = RequestKey { user: Uid(1), id: uuid::Uuid::from_u128(request), digest: [0; 16] };
+        let retry = async {
+            loop {
+                match self.replica(self.leader().await).propose_at(Some(key), command.clone()).await {
+                    Err(Fault::NotLeader | Fault::Unavailable(_)) => sleep(Duration::from_millis(10)).await,
+                    result => return result.unwrap(),
+                }
+            }
+        };
+        timeout(PATIENCE, retry).await.unwrap()
+    }
+
+    /// Every running server reaches one point with the same ledger. Returns how many jobs it has.
+    pub(super) async fn agreed_jobs(&self) -> usize {
+        let replicas = Vec::from_iter(lock(&self.wires).running.values().cloned());
+        let (index, _) = self.commit(uuid::Uuid::new_v4().as_u128(), Command::Tick).await;
+        let records = |replica: &Replica| replica.read(|ledger| Vec::from_iter(ledger.records()));
+        let is_same =
+            |own: &Replica| *own.applied().borrow() >= index && records(own) == records(&replicas[0]);
+        until(|| replicas.iter().all(is_same)).await;
+        replicas[0].read(|ledger| ledger.active_jobs(None).count())
+    }
+}
+
+impl Drop for Group {
+    /// The replicas and the wires hold each other.
+    fn drop(&mut self) {
+        lock(&self.wires).running.clear();
+    }
+}
+
+pub(super) async fn until(mut condition: impl FnMut() -> bool) {
+    let holds = async {
+        while !condition() {
+            sleep(Duration::from_millis(10)).await;
+        }
+    };
+    timeout(PATIENCE, holds).await.unwrap()
+}
