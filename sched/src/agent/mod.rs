@@ -182,6 +182,7 @@ impl Agent {
     }
 
     fn obey(&mut self, orders: Orders, effects: &mut Vec<Effect>) {
+        let was_joined = self.joined;
         self.index = orders.index;
         self.joined = Some(orders.address.as_ref() == Some(&self.address));
         self.fault.take_if(|_| self.joined == Some(true));
@@ -224,7 +225,7 @@ impl Agent {
             }
         }
         // A ledger that does not know this agent may be a restored one, which has forgotten what it was told.
-        if self.joined == Some(false) {
+        if self.joined == Some(false) && was_joined != Some(false) {
             let listed = self.attempts.values_mut().filter(|local| local.listed);
             listed.for_each(|local| local.acknowledged = Progress::default());
             self.teardowns.values_mut().for_each(|chore| chore.acknowledged = false);
