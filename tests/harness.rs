@@ -155,6 +155,7 @@ impl Cluster {
             servers,
             resources: resources.into_bytes(),
             settings: settings.iter().map(setting).collect(),
+            is_simulated: false,
         };
         let local = LocalCluster::start(Path::new(PROGRAM), None, &blueprint).unwrap();
         block_on(local.ready()).unwrap();

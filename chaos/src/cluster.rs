@@ -11,13 +11,13 @@ use std::time::{Duration, Instant};
 use std::{fmt, thread};
 
 use anyhow::{Context, Result, bail};
-use berth_net::api::ListNodes;
+use berth_net::api::{ListNodes, TakeCensus};
 use berth_net::config::Config;
 use berth_net::view::{Node, NodeState, ServerRole};
 use berth_net::{Client, ServerId};
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::layout::{self, Blueprint, CLIENT_CONFIG};
+use crate::layout::{self, Blueprint, CLIENT_CONFIG, SIMULATOR};
 
 const START_TIMEOUT: Duration = Duration::from_secs(60);
 const STOP_TIMEOUT: Duration = Duration::from_secs(10);
@@ -174,21 +174,26 @@ impl LocalCluster {
         }
     }
 
+    fn simulator(&self) -> Option<Daemon> {
+        Some(Daemon::Agent(SIMULATOR.into())).filter(|daemon| daemon.file(&self.dir, "toml").exists())
+    }
+
     /// Waits for a leader, every server and every node, and returns the nodes.
     pub async fn ready(&self) -> Result<Vec<Node>> {
         let (client, deadline) = (self.client()?, Instant::now() + START_TIMEOUT);
+        let simulator = self.simulator();
         loop {
             let status = client.status().await?;
             let led = status.leader.is_some()
                 && status.servers.iter().all(|server| server.role != ServerRole::Unreachable);
             let nodes = if led { client.call(&ListNodes).await? } else { Vec::new() };
-            self.start_agents(
-                nodes
-                    .iter()
-                    .filter(|node| !Daemon::Agent(node.name.clone()).file(&self.dir, "toml").exists()),
-            )?;
+            let agents = BTreeSet::from_iter(
+                nodes.iter().map(|node| simulator.clone().unwrap_or(Daemon::Agent(node.name.clone()))),
+            );
+            let lacks_config =
+                |node: &&Node| !Daemon::Agent(node.name.clone()).file(&self.dir, "toml").exists();
+            self.start_agents(nodes.iter().filter(|_| simulator.is_none()).filter(lacks_config))?;
             // The agent of a node that has been removed is refused, and rightly exits.
-            let agents = nodes.iter().map(|node| Daemon::Agent(node.name.clone()));
             let mut needed = status.servers.iter().map(|server| Daemon::Server(server.id)).chain(agents);
             if let Some(dead) = needed.find(|daemon| self.pid(daemon).is_none()) {
                 return Err(self.failure(&dead));
@@ -200,15 +205,23 @@ impl LocalCluster {
             if Instant::now() > deadline {
                 bail!("the cluster did not come up within {} seconds", START_TIMEOUT.as_secs());
             }
-            tokio::time::sleep(POLL).await;
+            // A long listing takes the servers' time from the agents that are joining.
+            tokio::time::sleep(POLL * (1 + nodes.len() as u32 / 256)).await;
         }
     }
 
     /// Starts an agent for each node that the machine gains over `known`. Returns only if it cannot.
     pub async fn start_added_nodes(&self, mut known: Vec<Node>) -> Result<Infallible> {
-        let client = self.client()?;
+        if self.simulator().is_some() {
+            return std::future::pending().await;
+        }
+        let (client, mut machine) = (self.client()?, None);
         loop {
             tokio::time::sleep(NODE_POLL).await;
+            let now = Some(client.call_patiently(&TakeCensus).await?.machine);
+            if std::mem::replace(&mut machine, now) == now {
+                continue;
+            }
             let nodes = client.call_patiently(&ListNodes).await?;
             let old: BTreeSet<&str> = known.iter().map(|node| &*node.name).collect();
             let lacks_agent = |node: &&Node| self.pid(&Daemon::Agent(node.name.clone())).is_none();

@@ -14,6 +14,7 @@ use toml::{Table, Value};
 use crate::Daemon;
 
 pub(crate) const CLIENT_CONFIG: &str = "berth.toml";
+pub(crate) const SIMULATOR: &str = "simulated-agents";
 const INVENTORY: &str = "resources";
 const AUTHORITY: &str = "tls/authority.key";
 const OWN_FILES: [&str; 3] = [INVENTORY, "ssd", "tls"];
@@ -23,11 +24,14 @@ const MAX_AGENTS: usize = 1024;
 const PORTS: std::ops::Range<u128> = 10_000..30_000;
 
 /// What a new local cluster is made of.
+#[derive(Default)]
 pub struct Blueprint {
     pub servers: u64,
     /// The contents of a graph file.
     pub resources: Vec<u8>,
     pub settings: Vec<Setting>,
+    /// Whether one process plays every node's agent.
+    pub is_simulated: bool,
 }
 
 /// One `section.key=value` override of the config.
@@ -128,11 +132,12 @@ fn create(dir: &Path, blueprint: &Blueprint) -> Result<()> {
     graph.check_node_names().map_err(anyhow::Error::msg)?;
     let nodes: Vec<_> = graph
         .nodes()
+        .filter(|_| !blueprint.is_simulated)
         .map(|node| (graph[node].name(), graph.rack_of(node).map(|rack| graph[rack].name())))
         .collect();
     ensure!(
         nodes.len() <= MAX_AGENTS,
-        "{} nodes would need as many agent processes; the limit is {MAX_AGENTS}",
+        "{} nodes would need as many agent processes; the limit is {MAX_AGENTS}, or use --simulated",
         nodes.len()
     );
     let daemons = (1..=blueprint.servers)
@@ -158,6 +163,10 @@ fn create(dir: &Path, blueprint: &Blueprint) -> Result<()> {
         write_config(dir, &authority, Role::Server(id), config)?;
     }
     nodes.iter().try_for_each(|(name, rack)| add_node(dir, name, rack.as_deref()))?;
+    if blueprint.is_simulated {
+        check_absent(&Daemon::Agent(SIMULATOR.into()).file(dir, "toml"))?;
+        write_config(dir, &authority, Role::Simulator, common.clone())?;
+    }
     // Other users of this machine cannot read the admin's key, and call through an agent.
     common.extend(nodes.first().map(|(name, _)| ("socket".into(), format!("{name}.sock").into())));
     // Last, because its presence marks a complete cluster.
@@ -185,6 +194,7 @@ fn write_config(dir: &Path, authority: &Authority, role: Role, mut config: Table
     let name = match &role {
         Role::Server(id) => Daemon::Server(*id).to_string(),
         Role::Agent(node) => node.clone(),
+        Role::Simulator => SIMULATOR.into(),
         _ => "berth".into(),
     };
     config.insert("credentials".into(), format!("tls/{name}.pem").into());
@@ -201,7 +211,9 @@ fn write_config(dir: &Path, authority: &Authority, role: Role, mut config: Table
 
 fn check_room(dir: &Path, daemon: &Daemon) -> Result<()> {
     if let Daemon::Agent(name) = daemon {
-        let taken = OWN_FILES.contains(&&**name) || name == "berth" || name.starts_with("server-");
+        let taken = OWN_FILES.contains(&&**name)
+            || ["berth", SIMULATOR].contains(&&**name)
+            || name.starts_with("server-");
         ensure!(!taken, "a local cluster uses the name `{name}` for its own files; rename that node");
     }
     let files = ["toml", "pid", "log", "sock"].map(|extension| daemon.file(dir, extension));

@@ -17,7 +17,7 @@ use berth_sched::write::{Drawing, Format};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::Role::{Admin, Agent, Server, User};
+use crate::Role::{Admin, Server, Simulator, User};
 use crate::config::Member;
 use crate::{ServerId, call, view};
 
@@ -221,7 +221,7 @@ call!(ListResources, "resources" -> view::Resources, by Admin | User(_));
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ListNodes;
 
-call!(ListNodes, "nodes" -> Vec<view::Node>, by Admin | User(_));
+call!(ListNodes, "nodes" -> Vec<view::Node>, by Admin | Simulator | User(_));
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ListQuarantine;
@@ -261,13 +261,43 @@ pub struct Audit;
 
 call!(Audit, "audit" -> view::Audit, by Admin);
 
+/// Asks any server for its own counts, which may lag. It is cheap enough to ask often.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct TakeCensus;
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Census {
+    /// Ids given out, and records of jobs that have not finished, and of those that hold resources.
+    pub submitted: u64,
+    pub active: u64,
+    pub holding: u64,
+    /// It differs after any change to the set of nodes.
+    pub machine: (u64, u64),
+}
+
+call!(TakeCensus, "census" -> Census, by Admin | Simulator | User(_));
+
+/// Asks any server what its process has used.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ShowCost;
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Cost {
+    /// Resident, in bytes.
+    pub memory: u64,
+    pub peak_memory: u64,
+    pub cpu: Duration,
+}
+
+call!(ShowCost, "cost" -> Cost, by Admin | User(_));
+
 /// A starting agent asks the leader for a log index that all its past orders precede.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Hello {
     pub node: String,
 }
 
-call!(Hello, "hello" -> u64, by Agent(node) if call => *node == call.node);
+call!(Hello, "hello" -> u64, by role if call => role.speaks_for(&call.node));
 
 /// An agent waits at any server for new orders. This is also its heartbeat.
 #[derive(Debug, Serialize, Deserialize)]
@@ -289,7 +319,7 @@ pub struct Watched {
     pub hold: Duration,
 }
 
-call!(Watch, "watch" -> Watched, by Agent(node) if call => *node == call.node);
+call!(Watch, "watch" -> Watched, by role if call => role.speaks_for(&call.node));
 
 /// An agent's news, to any server. The reply means that it is committed.
 #[derive(Debug, Serialize, Deserialize)]
@@ -298,7 +328,7 @@ pub struct Tell {
     pub report: Report,
 }
 
-call!(Tell, "tell" -> (), by Agent(node) if call => *node == call.node);
+call!(Tell, "tell" -> (), by role if call => role.speaks_for(&call.node));
 
 /// Asks an agent for a piece of the output that it keeps. An empty reply means no more for now.
 #[derive(Debug, Serialize, Deserialize)]
@@ -407,9 +437,11 @@ pub struct Meet {
     pub fence: Fence,
 }
 
-call!(Meet, "meet" -> Vec<(String, String)>, by Agent(node) if call => *node == call.node);
+call!(Meet, "meet" -> Vec<(String, String)>, by role if call => role.speaks_for(&call.node));
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Inspect;
+pub struct Inspect {
+    pub node: String,
+}
 
 call!(Inspect, "inspect" -> Inspection, by Server(_));

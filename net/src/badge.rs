@@ -18,6 +18,8 @@ pub enum Role {
     Agent(String),
     /// The agent of a host that has users, but no resources.
     Login(String),
+    /// Plays the agent of every node, in a local cluster.
+    Simulator,
     Admin,
     /// The holder of a token, who may only join.
     Invited(Invitation),
@@ -53,6 +55,7 @@ impl fmt::Display for Role {
             Self::Server(id) => write!(f, "server {id}"),
             Self::Agent(node) => write!(f, "agent {node}"),
             Self::Login(host) => write!(f, "login node {host}"),
+            Self::Simulator => write!(f, "the simulated agents"),
             Self::Admin => write!(f, "an admin"),
             Self::Invited(_) => write!(f, "a token"),
             Self::User(user) => write!(f, "user {}", user.0),
@@ -61,6 +64,10 @@ impl fmt::Display for Role {
 }
 
 impl Role {
+    pub fn speaks_for(&self, node: &str) -> bool {
+        matches!(self, Self::Agent(own) if own == node) || *self == Self::Simulator
+    }
+
     /// An agent's name, with or without resources.
     pub fn host(&self) -> Option<&str> {
         if let Self::Agent(name) | Self::Login(name) = self { Some(name) } else { None }
@@ -121,6 +128,7 @@ impl Badge {
             Role::Server(id) => ("server", id.to_string()),
             Role::Agent(name) => ("agent", name.clone()),
             Role::Login(name) => ("login", name.clone()),
+            Role::Simulator => ("simulator", String::new()),
             Role::Admin => ("admin", String::new()),
             Role::Invited(Invitation::Server) => ("new-server", String::new()),
             Role::Invited(Invitation::Agent(names)) => ("new-agent", names.clone()),
@@ -138,6 +146,7 @@ impl Badge {
             "server" => Role::Server(name.parse().ok()?),
             "agent" => Role::Agent(name.into()),
             "login" => Role::Login(name.into()),
+            "simulator" => Role::Simulator,
             "admin" => Role::Admin,
             "new-server" => Role::Invited(Invitation::Server),
             "new-agent" => Role::Invited(Invitation::Agent(name.into())),

@@ -117,7 +117,7 @@ impl Authority {
     pub fn sign(&self, badge: &Badge, key: &PublicKey) -> io::Result<Certificate> {
         let name = match badge.role {
             Role::Server(_) => Some(SERVER_NAME.to_owned()),
-            Role::Agent(_) => Some(AGENT_NAME.to_owned()),
+            Role::Agent(_) | Role::Simulator => Some(AGENT_NAME.to_owned()),
             _ => None,
         };
         let own = self.key.pair()?;

@@ -35,14 +35,14 @@ impl Link {
     ) -> Self {
         let servers: Vec<Peer> =
             KnownServers::of(config).get().iter().map(|server| dialer.server(&server.address)).collect();
-        // Agents spread themselves over the servers.
-        let first = u128::from_le_bytes(codec::digest(node.as_bytes())) as u32 as usize;
-        Self {
-            node: node.to_owned(),
-            servers: Mutex::new(servers),
-            current: watch::Sender::new(first),
-            inputs,
-        }
+        let (servers, current) = (Mutex::new(servers), watch::Sender::new(0));
+        Self { node: node.to_owned(), servers, current, inputs }.placed_by(node)
+    }
+
+    /// Agents spread themselves over the servers by a name.
+    pub fn placed_by(self, name: &str) -> Self {
+        self.current.send_replace(u128::from_le_bytes(codec::digest(name.as_bytes())) as u32 as usize);
+        self
     }
 
     fn tell(&self, input: Input) {

@@ -149,6 +149,7 @@ fn blueprint(work: &Path, needs: &[Need], options: &Options) -> Result<Blueprint
     }
     let settings = settings.iter().map(|text| text.parse()).chain(options.settings.iter().cloned().map(Ok));
     Ok(Blueprint {
+        is_simulated: false,
         servers: SERVERS.len() as u64,
         resources: MACHINE.to_toml().into_bytes(),
         settings: settings.collect::<Result<_>>()?,

@@ -7,6 +7,7 @@ pub(crate) mod hardware;
 mod hooks;
 mod membership;
 mod output;
+mod simulated;
 mod spool;
 mod ssd;
 
@@ -55,10 +56,12 @@ struct Node {
 
 pub(crate) fn run(daemon: &Daemon) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let is_simulator = *daemon.credentials.role() == Role::Simulator;
     let result = runtime.block_on(async {
         let mut signals = StopSignals::listen()?;
         tokio::select! {
-            result = serve(daemon) => result,
+            result = serve(daemon), if !is_simulator => result,
+            result = simulated::serve(daemon), if is_simulator => result,
             _ = signals.next() => Ok(()),
         }
     });
@@ -230,7 +233,7 @@ impl Node {
             ReadOutput::METHOD => incoming.answer(async |call| self.spool.read_output(&call, asker)).await,
             StepCall::METHOD => incoming.answer(|call| self.supervisor.step(call, asker)).await,
             Meet::METHOD => incoming.answer(|call| self.hub.meet(call)).await,
-            Inspect::METHOD => incoming.answer(async |Inspect| self.inspect()).await,
+            Inspect::METHOD => incoming.answer(async |_: Inspect| self.inspect()).await,
             _ => incoming.unknown(),
         }
     }

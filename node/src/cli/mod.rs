@@ -2,6 +2,7 @@
 
 mod attached;
 mod batch;
+mod bench;
 mod cluster;
 mod control;
 mod drill;
@@ -74,6 +75,7 @@ enum Command {
     #[command(subcommand)]
     Cluster(members::ClusterCommand),
     Drill(drill::Drill),
+    Bench(bench::Bench),
     /// Match jobspecs against a graph without a cluster, as Fluxion's resource-query does
     Query(query::Query),
     /// Replay a job log under one queue policy or several, without a cluster
@@ -220,6 +222,7 @@ impl Cli {
             }
             Command::Cluster(command) => return command.run(named),
             Command::Drill(drill) => return drill.run(config().ok()),
+            Command::Bench(bench) => bench.run(config().ok())?,
             Command::Query(query) => query.run()?,
             Command::Slurm(command) => command.run()?,
             Command::Sim(sim) => sim.run()?,

@@ -39,6 +39,9 @@ pub(super) struct Start {
     /// Take the machine from a graph file (JGF, GRUG, R, hwloc or TOML) and start an agent for each node
     #[arg(long, value_name = "FILE", conflicts_with = "Machine")]
     resources: Option<PathBuf>,
+    /// Play all the agents in one process. They start nothing: `sleep N` takes N seconds, and other commands none
+    #[arg(long)]
+    simulated: bool,
     /// Override a config key, as in queue.policy=fcfs
     #[arg(long = "set", value_name = "KEY=VALUE")]
     settings: Vec<Setting>,
@@ -50,13 +53,13 @@ pub(super) struct Start {
     command: Vec<OsString>,
 }
 
-#[derive(Args)]
-struct Machine {
+#[derive(Args, Clone, Copy)]
+pub(super) struct Machine {
     /// Number of nodes, each with an agent
-    #[arg(long, default_value_t = 4, value_parser = value_parser!(u32).range(..=1024))]
+    #[arg(long, default_value_t = 4, value_parser = value_parser!(u32).range(..=1 << 20))]
     agents: u32,
     /// Number of racks
-    #[arg(long, default_value_t = 2, value_parser = value_parser!(u32).range(..=1024))]
+    #[arg(long, default_value_t = 2, value_parser = value_parser!(u32).range(..=1 << 16))]
     racks: u32,
     /// Cores per node
     #[arg(long, default_value_t = 4, value_parser = value_parser!(u32).range(1..=4096))]
@@ -72,20 +75,31 @@ struct Machine {
     ssd: u64,
 }
 
+impl Machine {
+    pub(super) fn uniform(self) -> Uniform {
+        let Self { agents: nodes, racks, cores, gpus, mem: memory, ssd } = self;
+        Uniform { racks, nodes, cores, gpus, memory, ssd }
+    }
+}
+
 impl Start {
     pub(super) async fn run(self) -> Result<ExitCode> {
-        let Machine { agents: nodes, racks, cores, gpus, mem: memory, ssd } = self.machine;
         let resources = match &self.resources {
             Some(path) => {
                 let bytes = read_file(path, MAX_GRAPH_MIB)?;
                 Inventory::parse(&bytes).with_context(|| path.display().to_string())?;
                 bytes
             }
-            None => Uniform { racks, nodes, cores, gpus, memory, ssd }.to_toml().into_bytes(),
+            None => self.machine.uniform().to_toml().into_bytes(),
         };
         // A cluster that resumes has its settings in the ledger, where its config no longer reaches.
         let changes: Vec<_> = self.settings.iter().filter_map(Setting::for_ledger).collect();
-        let blueprint = Blueprint { servers: self.servers, resources, settings: self.settings };
+        let blueprint = Blueprint {
+            servers: self.servers,
+            resources,
+            settings: self.settings,
+            is_simulated: self.simulated,
+        };
         let mut signals = StopSignals::listen()?;
         let cluster = LocalCluster::start(&std::env::current_exe()?, self.dir.as_deref(), &blueprint)?;
         let nodes = tokio::select! {

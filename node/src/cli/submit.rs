@@ -202,7 +202,7 @@ fn split_request(mut jobspec: Jobspec) -> (Resources, Jobspec) {
 }
 
 /// This process's environment, or what `--export` names of it, with a jobspec's changes.
-fn environment(export: Option<&str>, changes: &BTreeMap<String, Option<String>>) -> Environment {
+pub(super) fn environment(export: Option<&str>, changes: &BTreeMap<String, Option<String>>) -> Environment {
     let (items, mut environment) =
         (Vec::from_iter(export.unwrap_or("ALL").split(',')), Environment::default());
     let is_kept = |name: &str| {

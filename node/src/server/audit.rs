@@ -76,13 +76,14 @@ impl Server {
     }
 
     async fn audit_agents(&self, audit: &mut view::Audit) {
+        // Simulated agents share an address.
+        let mut peers = BTreeMap::new();
+        let mut dial =
+            |address| peers.entry(address).or_insert_with_key(|at: &String| self.endpoint.agent(at)).clone();
         let agents: Vec<(VertexId, Option<Peer>)> = self.replica.read(|ledger| {
-            ledger
-                .nodes()
-                .iter()
-                .map(|(&id, node)| (id, node.address.as_deref().map(|address| self.endpoint.agent(address))))
-                .collect()
+            ledger.nodes().iter().map(|(&id, node)| (id, node.address.clone().map(&mut dial))).collect()
         });
+        drop(peers);
         let looks =
             agents.into_iter().map(|(id, peer)| async move { (id, self.audit_agent(id, peer).await) });
         let results: BTreeMap<_, _> =
@@ -109,8 +110,10 @@ impl Server {
 
     async fn audit_agent(&self, id: VertexId, peer: Option<Peer>) -> Result<Vec<String>, Fault> {
         let peer = peer.ok_or_else(|| Fault::unavailable("it is down"))?;
+        let call =
+            Inspect { node: self.replica.read(|ledger| ledger.graph().map(|graph| graph[id].name()))? };
         let look = async || {
-            let seen = peer.call(&Inspect, AGENT_TIMEOUT).await?;
+            let seen = peer.call(&call, AGENT_TIMEOUT).await?;
             Ok::<_, Fault>(self.replica.read(|ledger| ledger.audit_node(id, &seen)))
         };
         let mut lasting = look().await?;

@@ -1,6 +1,7 @@
 //! A server: one replica of the ledger, its actors, and the calls that it answers.
 
 mod audit;
+mod census;
 mod clients;
 mod members;
 mod queue_views;
@@ -193,6 +194,10 @@ impl Server {
                     })
                     .await
             }
+            TakeCensus::METHOD => {
+                incoming.answer(async |TakeCensus| Ok(self.replica.read(census::take))).await
+            }
+            ShowCost::METHOD => incoming.answer(async |ShowCost| Ok(census::cost())).await,
             Audit::METHOD => incoming.answer(|Audit| self.audit()).await,
             ShowCheckpoint::METHOD => incoming.answer(|call| self.show_checkpoint(call)).await,
             Invite::METHOD => incoming.answer(|call| self.invite(call)).await,

@@ -13,7 +13,7 @@ pub(crate) fn check_member(members: &Members, Badge { role, epoch, .. }: &Badge)
         Role::Server(id) => members.admits_server(*id),
         Role::Agent(name) | Role::Login(name) => members.admits_agent(name, *epoch),
         Role::Invited(Invitation::Server) => members.admits_new_server(*epoch),
-        Role::Invited(_) | Role::Admin | Role::User(_) => true,
+        Role::Invited(_) | Role::Admin | Role::Simulator | Role::User(_) => true,
     };
     match role {
         _ if is_in => Ok(()),

@@ -278,6 +278,11 @@ impl Ledger {
         self.now
     }
 
+    /// How many ids have been given out, how many records are active, and how many of those hold resources.
+    pub fn counts(&self) -> [u64; 3] {
+        [self.last_job, self.active.len() as u64, self.holding.len() as u64]
+    }
+
     pub fn settings(&self) -> &Settings {
         &self.settings
     }
