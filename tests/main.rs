@@ -1,6 +1,7 @@
 //! End-to-end tests of the `berth` binary, with real processes on loopback.
 
 mod bad_input;
+mod bench;
 mod drills;
 mod failover;
 mod harness;

@@ -88,6 +88,7 @@ fn a_token_admits_only_whom_it_names_until_it_expires_and_a_removed_agent_stays_
     join("$(cut -c1-900 pair)", "node0").failed(1, "the token is cut short or damaged");
     site.sh("berth cluster token agent node0 --expires 1s > brief").ok();
     until("the token has expired", || join("@brief", "node9").err.contains("the token has expired"));
+    site.sh("mkdir -m 1777 all; berth cluster init --dir odd --data-dir all --address 127.0.0.1:1 && berth server --config odd/server.toml").failed(1, "is shared with others");
     site.sh("berth cluster init --dir head1").failed(1, "server.toml is in the way");
 
     let restart = site.join_agent("node0", ANYONE, "--rack rack7");
@@ -105,12 +106,17 @@ fn a_token_admits_only_whom_it_names_until_it_expires_and_a_removed_agent_stays_
     }
 
     site.sh("berth cluster remove nodeO").failed(1, "there is no node `nodeO`");
-    site.sh("berth cluster remove node0").ok();
+    site.script("task", "echo $$ > pid; await never");
+    site.sh("berth submit ./task").ok();
+    until("it runs", || site.lines("pid").len() == 1);
+    assert!(site.arguments("node0").ends_with("agent\0--config\0node0/agent.toml\0"), "no token is on show");
+    site.kill("node0");
+    site.sh("berth cluster remove node0 && berth wait 2").failed(1, "node0 was removed from the cluster");
     site.await_node("node0", "down");
     let refusal = call_as(&site, "node0/agent.pem", &Probe { await_term_after: None }).unwrap_err();
     assert!(refusal.to_string().contains("agent node0 has been removed"), "{refusal}");
-    site.kill("node0");
     site.sh(&format!("berth {restart}")).failed(1, "agent node0 has been removed");
+    assert!(!is_alive(&site.lines("pid")[0]));
     site.sh("berth agent --join @pair --config no/agent.toml --name node0")
         .failed(1, "older than the removal of node0");
     site.sh("berth cluster token agent node0 > node0.token").ok();
@@ -145,7 +151,7 @@ fn a_node_with_less_than_its_inventory_is_drained_and_a_login_node_only_serves_u
     site.write("more.toml", "[[nodes]]\nnames = 'big'\ncores = 4000\ngpus = 2\nmemory = '900T'\n[[nodes]]\nnames = 'small'\ncores = 1");
     site.sh("berth resources add more.toml").ok();
     site.join_agent("big", "agent", "--set nodes.gpu_devices=/dev/zero");
-    site.join_agent("small", "agent --uids 4000000000", "");
+    let restart = site.join_agent("small", "agent --uids 4000000000", "");
     site.join_agent("door", "login --uids 0-4294967294", "");
     let node = site.await_node("big", "drained");
     for lack in ["of 4000 cores", "1 of 2 gpus", "of 900 TiB of memory"] {
@@ -157,6 +163,10 @@ fn a_node_with_less_than_its_inventory_is_drained_and_a_login_node_only_serves_u
     );
     assert_eq!(site.json("node list").as_array().unwrap().len(), 2);
     site.sh("berth --config small/berth.toml jobs").failed(1, "agent small may not vouch for user");
+    site.kill("small");
+    site.sh(&format!("berth cluster token {ANYONE} small > small.token")).ok();
+    site.start("small", &restart);
+    until("it has taken the wider token", || site.sh("berth --config small/berth.toml jobs").code == 0);
     for admins in [
         "node drain small",
         "submit --urgency 17 true",

@@ -40,6 +40,10 @@ impl Site {
         assert!(self.daemons.insert(name.to_owned(), child).is_none());
     }
 
+    pub(crate) fn arguments(&self, name: &str) -> String {
+        std::fs::read_to_string(format!("/proc/{}/cmdline", self.daemons[name].id())).unwrap()
+    }
+
     pub(crate) fn kill(&mut self, name: &str) {
         let mut child = self.daemons.remove(name).unwrap();
         child.kill().and(child.wait()).unwrap();

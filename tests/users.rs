@@ -46,6 +46,8 @@ fn a_job_runs_with_its_users_ids_umask_and_rights() {
         alice(&format!("berth run -o {target} echo spoiled")).failed(1, "Permission denied");
         alice(&format!("berth run -e {target} echo spoiled")).failed(1, "Permission denied");
     }
+    alice("ln -s /proc/self/fd/2 own && berth run -o own true").failed(1, "cannot open");
+    alice("berth run -o /dev/tty true").failed(1, "/dev/tty");
     alice("berth run -D closed ls").failed(1, "cannot enter");
     alice("mkfifo pipe && berth run -o pipe true").failed(1, "cannot open");
     assert!(cluster.lines("roots") == ["kept"] && !cluster.path("closed/new").exists());

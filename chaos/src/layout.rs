@@ -184,7 +184,7 @@ pub(crate) fn add_node(dir: &Path, name: &str, rack: Option<&str>) -> Result<()>
     if let Some(rack) = rack {
         let plain = |c: char| if c.is_ascii_alphanumeric() || c == '-' { c } else { '_' };
         let storage = format!("ssd/{}", rack.chars().map(plain).collect::<String>());
-        fs::create_dir_all(dir.join(&storage))?;
+        fs::DirBuilder::new().recursive(true).mode(0o755).create(dir.join(&storage))?;
         config.insert("ssd_dir".into(), storage.into());
     }
     write_config(dir, &Authority::load(&dir.join(AUTHORITY))?, Role::Agent(name.to_owned()), config)

@@ -13,7 +13,7 @@ use uuid::Uuid;
 use crate::Role::{Admin, Agent, Invited, Login, Server};
 use crate::codec::Format;
 use crate::config::Member;
-use crate::{Authority, Certificate, Credentials, Invitation, PublicKey, Uids, call};
+use crate::{Authority, Certificate, Credentials, Invitation, PublicKey, ServerId, Uids, call};
 
 const TOKEN: Format = Format { name: "token", version: 1 };
 const PREFIX: &str = "berth-";
@@ -119,11 +119,17 @@ impl crate::Call for Seat {
     }
 }
 
-/// Removes a server by its id, or an agent by its name, and locks it out.
+/// Removes a member, and locks it out.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Expel {
     pub id: Uuid,
-    pub member: String,
+    pub member: Leaver,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Leaver {
+    Server(ServerId),
+    Agent(String),
 }
 
 call!(Expel, "expel" -> (), by Admin);

@@ -30,7 +30,7 @@ pub use self::endpoint::Endpoint;
 pub use self::identity::{Authority, Certificate, Credentials, Key, PublicKey, replace_file};
 pub use self::link::Link;
 pub use self::peer::{Dialer, Line, Peer};
-pub use self::relay::Relay;
+pub use self::relay::{Relay, short_socket_path};
 pub use self::servers::KnownServers;
 
 pub type ServerId = u64;

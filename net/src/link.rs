@@ -10,6 +10,7 @@ use tokio::time::sleep;
 
 use crate::api::{Hello, Tell, Watch};
 use crate::config::{Config, Member};
+use crate::quic::DISTRUST;
 use crate::{Call, Dialer, Fault, KnownServers, Peer, codec, lock};
 
 /// How much later than promised a server may answer before it is taken for dead.
@@ -82,12 +83,17 @@ impl Link {
 
     /// Tries each server in turn until one answers.
     pub async fn call<C: Call>(&self, call: &C) -> Result<C::Reply, Fault> {
-        let mut pause = FIRST_PAUSE;
+        let (mut pause, mut strangers) = (FIRST_PAUSE, 0);
         loop {
             match self.server().call(call, 4 * SLACK).await {
-                Err(Fault::NotLeader | Fault::Unavailable(_)) => self.move_on(),
+                Err(Fault::NotLeader | Fault::Unavailable(_)) => strangers = 0,
+                // The host of a former server may have gone to another cluster.
+                Err(Fault::Refused(why)) if why.ends_with(DISTRUST) && strangers < self.count() => {
+                    strangers += 1
+                }
                 reply => return reply,
             }
+            self.move_on();
             pause = back_off(pause).await;
         }
     }

@@ -32,6 +32,7 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(20);
 const USER_BYTES: usize = 4 * MAX_FRAME;
 const CALL_BYTES: u32 = 16 << 10;
 const CONNECTION_BYTES: u32 = 64 << 10;
+const MAX_ADDRESS: usize = 300;
 const MAX_PEERS: usize = 16_384;
 pub(crate) const NO_AGENT: &str = "this host's agent does not answer";
 
@@ -41,8 +42,8 @@ enum Target {
     Agent(String),
 }
 
-/// By way of a descriptor, because a socket's path may have only 107 bytes.
-fn shorten(path: &Path) -> io::Result<(Option<File>, PathBuf)> {
+/// By way of a descriptor, because a socket's path may have only 107 bytes. Keep the file while using it.
+pub fn short_socket_path(path: &Path) -> io::Result<(Option<File>, PathBuf)> {
     match (path.parent(), path.file_name()) {
         (Some(dir), Some(name)) if path.as_os_str().len() > 100 => {
             let dir = File::open(dir)?;
@@ -84,7 +85,7 @@ impl Relay {
         dialer: D,
         only: Option<Uid>,
     ) -> io::Result<impl Future<Output = ()> + use<D>> {
-        let (_dir, short) = shorten(path)?;
+        let (_dir, short) = short_socket_path(path)?;
         if std::os::unix::net::UnixStream::connect(&short).is_ok() {
             return Err(io::Error::other("another agent answers there"));
         }
@@ -117,10 +118,20 @@ impl Relay {
             let (number, length) = read_head(&mut from).await?;
             let cost = allowance.clone().acquire_many_owned(length.max(CALL_BYTES)).await;
             let (body, relay, to) = (read_body(&mut from, length).await?, self.clone(), to.clone());
+            let allowance = allowance.clone();
             while calls.try_join_next().is_some() {}
             calls.spawn(async move {
-                let reply = relay.forward(user, &body).await.unwrap_or_else(|fault| Responded::from(fault).0);
-                let _ = (write(&mut *to.lock().await, number, &reply).await, cost);
+                // A reply counts too until it has been read.
+                let charged = relay.forward(user, &body).await.and_then(|reply| {
+                    let more =
+                        allowance.try_acquire_many_owned((reply.len() as u32).saturating_sub(CALL_BYTES));
+                    Ok((
+                        reply,
+                        Some(more.map_err(|_| Fault::unavailable("too many replies are unread; slow down"))?),
+                    ))
+                });
+                let (reply, more) = charged.unwrap_or_else(|fault| (Responded::from(fault).0, None));
+                let _ = (write(&mut *to.lock().await, number, &reply).await, cost, more);
             });
         }
     }
@@ -132,6 +143,10 @@ impl Relay {
         }
         let mut frame = WIRE.open(body)?;
         let target: Target = WIRE.next(&mut frame)?;
+        if matches!(&target, Target::Server(address) | Target::Agent(address) if address.len() > MAX_ADDRESS)
+        {
+            return Err(Fault::Refused(format!("an address may have {MAX_ADDRESS} bytes")));
+        }
         let peer = {
             let mut peers = lock(&self.peers);
             if peers.len() >= MAX_PEERS {
@@ -179,7 +194,7 @@ async fn converse(
     waiting: &Mutex<BTreeMap<u64, Waiting>>,
 ) -> io::Result<()> {
     lock(waiting).insert(0, caller);
-    let (_dir, short) = shorten(path)?;
+    let (_dir, short) = short_socket_path(path)?;
     let (mut from, mut to) = UnixStream::connect(short).await?.into_split();
     let ask = async {
         write(&mut to, 0, &first).await?;

@@ -3,14 +3,14 @@
 use std::fs::{DirBuilder, File};
 use std::io::{self, IsTerminal, Write};
 use std::net::{SocketAddr, ToSocketAddrs};
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use berth_net::Credentials;
 use berth_net::config::Config;
-use rustix::process::{Resource, Rlimit, Signal, getrlimit, setrlimit};
+use rustix::process::{Resource, Rlimit, Signal, geteuid, getrlimit, setrlimit};
 use tokio::signal::unix::{self, SignalKind};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
@@ -55,17 +55,25 @@ impl Daemon {
 }
 
 /// Its parents stay open to all, since they may also hold what users need.
-pub(crate) fn make_private_dir(dir: &Path) -> Result<()> {
+fn make_private_dir(dir: &Path) -> Result<()> {
     let made = dir.parent().map_or(Ok(()), std::fs::create_dir_all);
     made.and_then(|()| DirBuilder::new().recursive(true).mode(0o700).create(dir))
         .with_context(|| format!("cannot create {}", dir.display()))?;
-    if dir.metadata()?.permissions().mode() & 0o077 != 0
-        && let Err(error) = std::fs::set_permissions(dir, PermissionsExt::from_mode(0o700))
-    {
-        crate::cli::say(format_args!(
-            "{} is open to other users, and cannot be closed: {error}",
-            dir.display()
-        ));
+    let (found, name) = (dir.metadata()?, dir.display());
+    ensure!(
+        found.uid() == geteuid().as_raw(),
+        "{name} belongs to user {}; run as that user, or choose another `data_dir`",
+        found.uid()
+    );
+    if found.mode() & 0o077 != 0 {
+        let is_ours = ["log", "snapshot", "attempts"].iter().any(|own| dir.join(own).exists())
+            || dir.read_dir()?.flatten().all(|entry| entry.file_name() == "lost+found");
+        ensure!(
+            is_ours && found.mode() & 0o1000 == 0,
+            "{name} is shared with others; give the daemon a `data_dir` of its own, such as one in it"
+        );
+        std::fs::set_permissions(dir, PermissionsExt::from_mode(0o700))
+            .with_context(|| format!("cannot close {name} to others"))?;
     }
     Ok(())
 }

@@ -163,7 +163,7 @@ impl Running {
         let user = launch.user;
         let owner = match Owner::own(user) {
             Some(owner) => owner,
-            None => self.unless_stopped(move || Owner::other(user).map_err(Failure::Job)).await?,
+            None => self.unless_stopped(move || Owner::other(user)).await?,
         };
 
         if let Some((_, share)) = share.map_err(Failure::Launch)?.filter(|(ssd, _)| ssd.keeper) {

@@ -2,12 +2,12 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::net;
 use std::path::{Path, PathBuf};
 
-use berth_net::Fault;
 use berth_net::api::{Fence, StepCall, StepNews};
+use berth_net::{Fault, short_socket_path};
 use berth_sched::job::{Attempt, Uid};
 use tokio::net::UnixStream;
 use tokio::process::Command;
@@ -16,24 +16,21 @@ use tokio::sync::{Mutex, watch};
 use crate::supervisor::wire::{Control, Opening, Ready, Status, receive, send};
 
 pub(super) struct Supervisor {
-    dir: File,
+    _dir: Option<File>,
+    socket: PathBuf,
     /// A supervisor that this agent started stays for as long as this is open.
     line: Mutex<Option<net::UnixStream>>,
 }
 
 impl Supervisor {
     pub(super) fn of(dir: &Path) -> io::Result<Self> {
-        Ok(Self { dir: File::open(dir)?, line: Mutex::default() })
-    }
-
-    /// By way of a descriptor, because a socket's path may have only 107 bytes.
-    fn socket(&self) -> PathBuf {
-        format!("/proc/self/fd/{}/supervisor.sock", self.dir.as_raw_fd()).into()
+        let (_dir, socket) = short_socket_path(&dir.join("supervisor.sock"))?;
+        Ok(Self { _dir, socket, line: Mutex::default() })
     }
 
     /// A supervisor that has answered stays for as long as the connection does.
     pub(super) async fn connect(&self) -> io::Result<UnixStream> {
-        let mut stream = UnixStream::connect(self.socket()).await?;
+        let mut stream = UnixStream::connect(&self.socket).await?;
         receive(&mut stream).await.map(|Ready| stream)
     }
 
@@ -64,8 +61,8 @@ impl Supervisor {
             Err(error) if is_absence(&error) => {}
             connected => return connected,
         }
-        let _ = fs::remove_file(self.socket());
-        let (listener, (ours, theirs)) = (net::UnixListener::bind(self.socket())?, net::UnixStream::pair()?);
+        let _ = fs::remove_file(&self.socket);
+        let (listener, (ours, theirs)) = (net::UnixListener::bind(&self.socket)?, net::UnixStream::pair()?);
         // This path still names the running program after an upgrade has replaced its file.
         Command::new("/proc/self/exe")
             .arg0("berth")
@@ -73,7 +70,6 @@ impl Supervisor {
             .current_dir("/")
             .stdin(OwnedFd::from(listener))
             .stdout(OwnedFd::from(theirs))
-            .process_group(0)
             .spawn()?;
         *line = Some(ours);
         self.connect().await

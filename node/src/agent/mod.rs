@@ -31,7 +31,7 @@ use self::fences::Hub;
 use self::hardware::Machine;
 use self::spool::Spool;
 use crate::daemon::{Daemon, StopSignals, allow_many_files};
-use crate::server::rights::check_member;
+use crate::server::rights::{REMOVED, check_member};
 use crate::supervisor::Hierarchies;
 use crate::supervisor::wire::{Control, Opening};
 
@@ -67,6 +67,10 @@ pub(crate) fn run(daemon: &Daemon) -> Result<()> {
     });
     // Dropping the workers kills their hooks, but not their jobs. A stuck disk must not hold up the exit.
     runtime.shutdown_timeout(Duration::from_secs(1));
+    // The ledger has given its jobs up, and no later agent will come to end them.
+    if result.as_ref().is_err_and(|error| error.to_string().contains(REMOVED)) {
+        crate::cli::block_on(reap(daemon))?;
+    }
     result
 }
 

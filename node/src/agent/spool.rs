@@ -16,8 +16,9 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 use super::hooks::Variables;
+use crate::server::rights::check_owner;
 use crate::supervisor::wire::{self, Status};
-use crate::supervisor::{Mark, Pen, check_owner};
+use crate::supervisor::{Mark, Pen};
 
 const RECORD: Format = Format { name: "attempt record", version: 1 };
 const OUTPUT_CHUNK: u64 = 256 << 10;
@@ -159,7 +160,12 @@ impl Spool {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(ByteBuf::new()),
             opened => opened.map_err(Fault::unavailable)?,
         };
-        check_owner(call.attempt, Uid(file.metadata().map_err(Fault::unavailable)?.uid()), asker)?;
+        let found = file.metadata().map_err(Fault::unavailable)?;
+        // It is handed over while it is empty.
+        if found.len() == 0 {
+            return Ok(ByteBuf::new());
+        }
+        check_owner(call.attempt.job, Uid(found.uid()), asker)?;
         let mut bytes = Vec::new();
         let read = file
             .seek(io::SeekFrom::Start(call.offset))

@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use berth_sched::agent::{Teardown, TornDown};
@@ -18,6 +18,15 @@ pub(super) struct Share(PathBuf);
 impl Share {
     pub(super) fn of(node: &Node, attempt: Attempt) -> Result<Self, String> {
         let storage = node.config.ssd_dir.as_ref().ok_or("the agent's config has no `ssd_dir`")?;
+        // A user could plant a link where root is about to write.
+        let is_open =
+            |dir: fs::Metadata| dir.mode() & 0o002 != 0 || (dir.mode() & 0o020 != 0 && dir.gid() != 0);
+        if rustix::process::geteuid().is_root() && storage.metadata().is_ok_and(is_open) {
+            return Err(format!(
+                "users can write to {}; only root may, since it is the `ssd_dir`",
+                storage.display()
+            ));
+        }
         Ok(Self(storage.join(attempt.to_string())))
     }
 
@@ -41,7 +50,10 @@ impl Share {
     pub(super) fn create(&self, owner: &Owner) -> Result<(), String> {
         match fs::DirBuilder::new().mode(0o700).create(&self.0) {
             Err(error) if !self.0.is_dir() => Err(format!("cannot create {}: {error}", self.0.display())),
-            _ => fs::File::open(&self.0)
+            _ => fs::File::options()
+                .read(true)
+                .custom_flags(libc::O_NOFOLLOW | libc::O_DIRECTORY)
+                .open(&self.0)
                 .and_then(|dir| owner.give(&dir))
                 .map_err(|error| format!("cannot hand over {}: {error}", self.0.display())),
         }

@@ -162,6 +162,7 @@ impl Joining {
         if let Some(old) = &old
             && is_member(old, &token)?
         {
+            say(format_args!("it has joined before, and goes by {}", config.display()));
             return Ok(());
         }
         ensure!(!token.credentials.badge().has_expired(), "the token has expired; ask for a new one");
@@ -179,7 +180,9 @@ impl Joining {
                     keys.insert("ssd_dir".into(), text(&std::path::absolute(dir)?)?);
                 }
                 let short = || host_name().split('.').next().unwrap_or_default().to_owned();
-                let devices = old.as_ref().and_then(|old| old.nodes.gpu_devices.clone());
+                let set =
+                    keys.get("nodes").and_then(|nodes| nodes.get("gpu_devices")?.clone().try_into().ok());
+                let devices = set.or(old.as_ref().and_then(|old| old.nodes.gpu_devices.clone()));
                 let (name, hardware) =
                     (name.clone().unwrap_or_else(short), Machine::find(devices).hardware());
                 Joiner::Agent { name, rack: rack.clone(), hardware }
@@ -217,11 +220,11 @@ fn is_member(config: &Config, token: &Token) -> Result<bool> {
     Ok(match own.role() {
         Role::Server(_) => has_data || !config.credentials.with_extension("used").exists(),
         Role::Admin => bail!("that config is the admin's; give the daemon its own file with --config"),
-        // A newer token may be the way back after a removal.
+        // Another token may be the way back after a removal, or to other users.
         _ => {
-            !own.badge().has_expired()
-                && (token.credentials.badge().epoch <= own.badge().epoch
-                    || token.credentials.badge().has_expired())
+            let (own, offered) = (own.badge(), token.credentials.badge());
+            let is_news = offered.epoch > own.epoch || offered.uids != own.uids;
+            !own.has_expired() && (!is_news || offered.has_expired())
         }
     })
 }

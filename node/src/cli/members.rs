@@ -4,10 +4,10 @@ use std::path::Path;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
 use berth_net::api::ListNodes;
 use berth_net::config::Member;
-use berth_net::joining::{Expel, Invite, Seat};
+use berth_net::joining::{Expel, Invite, Leaver, Seat};
 use berth_net::{Client, Invitation, ServerId, Uids};
 use berth_sched::text::hostlist;
 use berth_sched::text::units::parse_duration;
@@ -102,18 +102,14 @@ impl MemberCommand {
             }
             Self::Add { id, address } => client.call(&Seat(Member { id, address })).await?,
             Self::Remove { members: Hosts(members), login } => {
-                let names = Vec::from_iter(members.iter().filter(|name| name.parse::<ServerId>().is_err()));
+                let nodes = if login { Vec::new() } else { client.call(&ListNodes).await? };
                 // A slip of the hand must not pass for a removal.
-                if !login && !names.is_empty() {
-                    let nodes = client.call(&ListNodes).await?;
-                    for name in names {
-                        let is_known = nodes.iter().any(|node| node.name == *name);
-                        ensure!(
-                            is_known,
-                            "there is no node `{name}`; for a login node, or one that has left the inventory, add --login"
-                        );
-                    }
-                }
+                let find = |name: String| match name.parse() {
+                    Ok(id) if !login => Ok(Leaver::Server(id)),
+                    _ if login || nodes.iter().any(|node| node.name == name) => Ok(Leaver::Agent(name)),
+                    _ => bail!("there is no node `{name}`; for a name that the inventory lacks, add --login"),
+                };
+                let members: Vec<_> = members.into_iter().map(find).collect::<Result<_>>()?;
                 for member in members {
                     client.call(&Expel { id: Uuid::new_v4(), member }).await?;
                 }

@@ -180,7 +180,15 @@ impl DaemonOptions {
         rustix::process::set_parent_process_death_signal(self.end_with_parent.then_some(Signal::TERM))?;
         let own = Path::new(home::SYSTEM_DIR).join(if node.is_some() { "agent.toml" } else { "server.toml" });
         let config = config_path(named.or((own.exists() || self.joining.is_asked()).then_some(&own)))?;
-        self.joining.run(config, node)?;
+        if self.joining.is_asked() {
+            self.joining.run(config, node)?;
+            // Every user of the host can read a daemon's arguments, so it starts afresh without the token.
+            let mut again = std::process::Command::new(std::env::current_exe()?);
+            again.arg(if node.is_some() { "agent" } else { "server" }).arg("--config").arg(config);
+            let again =
+                again.args(self.end_with_parent.then_some("--end-with-parent")).env_remove("BERTH_JOIN");
+            return Err(std::os::unix::process::CommandExt::exec(again)).context("cannot start the daemon");
+        }
         Daemon::start(config)
     }
 }
@@ -274,7 +282,7 @@ impl ClientCommand {
     }
 }
 
-fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+pub(crate) fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(work);
     runtime.shutdown_background();

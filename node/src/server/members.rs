@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use berth_net::config::{Member, has_port};
-use berth_net::joining::{Declare, Expel, Invite, Join, Joiner, Renew, Roster, Seat, Token, Welcome};
-use berth_net::{Authority, Badge, Certificate, Fault, Invitation, Role};
+use berth_net::joining::{Declare, Expel, Invite, Join, Joiner, Leaver, Renew, Roster, Seat, Token, Welcome};
+use berth_net::{Authority, Badge, Certificate, Fault, Invitation, Role, ServerId};
 use berth_sched::graph::Hardware;
 use berth_sched::job::Uid;
 use berth_sched::ledger::{Command, Ledger, MemberChange, Reply};
@@ -93,8 +93,7 @@ impl Server {
                 "server {id} is at {address}; first run `berth cluster remove {id}`"
             )));
         }
-        let highest = self.replica.members().into_iter().max().unwrap_or(0);
-        let command = Command::Members(MemberChange::Number(highest));
+        let command = Command::Members(MemberChange::Number(self.highest_id()));
         match self.replica.propose(Some(request_key(ADMIN, call.id, call)?), command).await? {
             Reply::Numbered(id) => Ok(id),
             _ => Err(refused("that request id has been used")),
@@ -137,24 +136,27 @@ impl Server {
         self.replica.add_server(id, &address).await
     }
 
+    fn highest_id(&self) -> ServerId {
+        self.replica.members().into_iter().max().unwrap_or(0)
+    }
+
     pub(super) async fn expel(&self, Expel { id, member }: Expel) -> Result<(), Fault> {
-        let (key, members) =
-            (request_key(ADMIN, id, &member)?, self.read(|ledger| Ok(ledger.members().clone())).await?);
-        let change = match member.parse() {
-            Ok(server) => {
-                let highest = self.replica.members().into_iter().max().unwrap_or(0);
-                if !(1..=highest).contains(&server) && !members.has_numbered(server) {
-                    return Err(refused(format!("there is no server {server}; `berth status` lists them")));
-                }
-                // Noting the highest id first keeps it from being given out again if this goes no further.
-                if !members.has_numbered(server) {
-                    self.replica.propose(None, Command::Members(MemberChange::Reserve(server))).await?;
-                }
-                self.replica.remove_server(server).await?;
-                MemberChange::Retire(server)
-            }
-            Err(_) => MemberChange::Expel(member),
+        let key = Some(request_key(ADMIN, id, &member)?);
+        let change = async |key, change| self.replica.propose(key, Command::Members(change)).await.map(drop);
+        let server = match member {
+            Leaver::Agent(name) => return change(key, MemberChange::Expel(name)).await,
+            Leaver::Server(server) => server,
         };
-        self.replica.propose(Some(key), Command::Members(change)).await.map(drop)
+        if !self.read(|ledger| Ok(ledger.members().has_numbered(server))).await? {
+            if !(1..=self.highest_id()).contains(&server) {
+                return Err(refused(format!("there is no server {server}; `berth status` lists them")));
+            }
+            // Its id must not be given out again, even if this goes no further.
+            change(None, MemberChange::Reserve(server)).await?;
+        }
+        self.replica.remove_server(server).await?;
+        change(key, MemberChange::Retire(server)).await?;
+        // A learner may have asked for its seat again meanwhile.
+        self.replica.remove_server(server).await
     }
 }

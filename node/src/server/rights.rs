@@ -1,11 +1,15 @@
 //! What a user may do without the admin's certificate, and which certificates no longer count.
 
+use std::fmt::Display;
+
 use berth_net::api::{Action, Submission};
 use berth_net::{Badge, Fault, Invitation, Role};
 use berth_sched::job::{Spec, Uid};
 use berth_sched::ledger::{Ledger, Members, Refusal, Selection, Update, Verb};
 
 use super::Server;
+
+pub(crate) const REMOVED: &str = "has been removed from the cluster";
 
 /// Refuses a member that has been removed, and the token that it came with.
 pub(crate) fn check_member(members: &Members, Badge { role, epoch, .. }: &Badge) -> Result<(), Fault> {
@@ -18,9 +22,7 @@ pub(crate) fn check_member(members: &Members, Badge { role, epoch, .. }: &Badge)
     match role {
         _ if is_in => Ok(()),
         Role::Invited(_) => Err(stale_token("a server")),
-        _ => Err(Fault::Refused(format!(
-            "{role} has been removed from the cluster; it can come back only with a new token"
-        ))),
+        _ => Err(Fault::Refused(format!("{role} {REMOVED}; it can come back only with a new token"))),
     }
 }
 
@@ -34,6 +36,14 @@ pub(super) fn check_caller(ledger: &Ledger, badge: &Badge) -> Result<(), Fault> 
     match &badge.role {
         Role::Agent(node) => Ok(ledger.node_id(node).map(drop)?),
         _ => Ok(()),
+    }
+}
+
+/// An admin asks as nobody in particular.
+pub(crate) fn check_owner(job: impl Display, owner: Uid, asker: Option<Uid>) -> Result<(), Refusal> {
+    match asker.is_none_or(|asker| asker == owner) {
+        true => Ok(()),
+        false => Err(format!("job {job} belongs to user {}", owner.0).into()),
     }
 }
 
@@ -72,10 +82,9 @@ impl Server {
         let Selection::These(names) = jobs else { return Ok(()) };
         // A job's owner never changes, so this still holds when the command is applied.
         let check = |ledger: &Ledger| {
-            names.iter().try_for_each(|&name| match ledger.find(ledger.resolve(name)?)?.user {
-                owner if owner == user => Ok(()),
-                owner => Err(Refusal::Invalid(format!("job {name} belongs to user {}", owner.0))),
-            })
+            names
+                .iter()
+                .try_for_each(|&name| check_owner(name, ledger.find(ledger.resolve(name)?)?.user, Some(user)))
         };
         self.read(check).await
     }

@@ -3,8 +3,10 @@
 use std::ffi::CString;
 use std::fs::File;
 use std::io;
+use std::os::fd::OwnedFd;
 
 use rustix::fs::Mode;
+use rustix::io::{FdFlags, fcntl_setfd};
 use tokio::process::Command;
 
 use super::owner::{Ids, USUAL_UMASK};
@@ -20,15 +22,17 @@ pub(super) struct Birth {
 }
 
 impl Birth {
-    pub(super) fn arrange(self, command: &mut Command) {
+    /// Only this process gets `inherited`, whatever other threads start meanwhile.
+    pub(super) fn arrange(self, command: &mut Command, inherited: OwnedFd) {
         #[expect(unsafe_code, reason = "the standard library has no other way to act between fork and exec")]
         // SAFETY: `carry_out` makes only system calls, and so neither allocates nor locks.
         unsafe {
-            command.pre_exec(move || self.carry_out());
+            command.pre_exec(move || self.carry_out(&inherited));
         }
     }
 
-    fn carry_out(&self) -> io::Result<()> {
+    fn carry_out(&self, inherited: &OwnedFd) -> io::Result<()> {
+        fcntl_setfd(inherited, FdFlags::empty())?;
         self.doors.iter().try_for_each(|door| rustix::io::write(door, b"0").map(drop))?;
         // A session of its own is also a process group, and keeps it from the agent's terminal.
         rustix::process::setsid()?;

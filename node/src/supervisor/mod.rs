@@ -28,7 +28,7 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::task::JoinSet;
 
 pub(crate) use self::cgroup::{Hierarchies, Limits};
-pub(crate) use self::owner::{Owner, check_owner};
+pub(crate) use self::owner::Owner;
 pub(crate) use self::pen::Pen;
 pub(crate) use self::process::{Group, Mark};
 use self::tasks::Tasks;
@@ -43,6 +43,8 @@ fn inherited(stream: impl AsFd) -> io::Result<OwnedFd> {
 }
 
 pub(crate) async fn run() -> io::Result<()> {
+    // Jobs' files are opened here, and /dev/tty must not be the agent's terminal.
+    rustix::process::setsid()?;
     let listener = UnixListener::from_std(inherited(io::stdin())?.into())?;
     let mut agent = UnixStream::from_std(inherited(io::stdout())?.into())?;
     let (runs, mut work, mut has_agent) = (Runs::default(), JoinSet::new(), true);

@@ -4,13 +4,14 @@ use std::ffi::CString;
 use std::fs::{File, Permissions};
 use std::io::{self, ErrorKind};
 use std::os::fd::AsFd;
-use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use berth_net::Fault;
-use berth_sched::job::{Attempt, Uid};
+use berth_sched::agent::Failure;
+use berth_sched::job::Uid;
 use nix::unistd::{User, getgrouplist};
-use rustix::fs::{Access, AtFlags, CWD, Gid, OFlags};
+use rustix::fs::{Access, AtFlags, CWD, Gid, Mode, OFlags, ResolveFlags, openat2};
+use rustix::io::Errno;
 use rustix::process::geteuid;
 use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 use serde::{Deserialize, Serialize};
@@ -31,14 +32,6 @@ struct Account {
 /// An account, ready for use where nothing may be allocated.
 pub(super) struct Ids(rustix::fs::Uid, Gid, Vec<Gid>);
 
-/// An admin asks as nobody in particular.
-pub(crate) fn check_owner(attempt: Attempt, owner: Uid, asker: Option<Uid>) -> Result<(), Fault> {
-    match asker.is_none_or(|asker| asker == owner) {
-        true => Ok(()),
-        false => Err(Fault::Refused(format!("job {} belongs to user {}", attempt.job, owner.0))),
-    }
-}
-
 impl Ids {
     /// For good. It is meant for a new process, which has only this thread.
     pub(super) fn assume(&self) -> rustix::io::Result<()> {
@@ -55,19 +48,19 @@ impl Owner {
     }
 
     /// It may block, on a directory service.
-    pub(crate) fn other(Uid(uid): Uid) -> Result<Self, String> {
+    pub(crate) fn other(Uid(uid): Uid) -> Result<Self, Failure> {
         if !geteuid().is_root() {
-            return Err(format!(
-                "its agent runs as user {}, and so runs no job of user {uid}",
-                geteuid().as_raw()
-            ));
+            let own = geteuid().as_raw();
+            return Err(Failure::Job(format!(
+                "its agent runs as user {own}, and so runs no job of user {uid}"
+            )));
         }
-        let failed = |error| format!("cannot look up user {uid}: {error}");
+        let failed = |error| Failure::Launch(format!("cannot look up user {uid}: {error}"));
         // To the kernel, the highest uid means "no change".
         let user = User::from_uid(uid.into())
             .map_err(failed)?
             .filter(|user| uid != u32::MAX && user.gid.as_raw() != u32::MAX);
-        let user = user.ok_or_else(|| format!("user {uid} has no account here"))?;
+        let user = user.ok_or_else(|| Failure::Job(format!("user {uid} has no account here")))?;
         let groups = getgrouplist(&CString::new(user.name).unwrap_or_default(), user.gid).map_err(failed)?;
         let groups = groups.into_iter().map(|group| group.as_raw()).collect();
         Ok(Self(Some(Account { uid, gid: user.gid.as_raw(), groups })))
@@ -102,10 +95,22 @@ impl Owner {
     pub(crate) fn append_to(&self, path: &Path, umask: Option<u32>) -> io::Result<File> {
         let mode = 0o666 & !umask.unwrap_or(USUAL_UMASK);
         self.act(|| {
-            let mut options = File::options();
-            options.append(true).mode(mode).custom_flags((OFlags::NONBLOCK | OFlags::NOCTTY).bits() as i32);
-            let file = match options.clone().create_new(true).open(path) {
-                Err(error) if error.kind() == ErrorKind::AlreadyExists => options.create(true).open(path)?,
+            let open = |flags| {
+                let flags = flags
+                    | OFlags::WRONLY
+                    | OFlags::APPEND
+                    | OFlags::NONBLOCK
+                    | OFlags::NOCTTY
+                    | OFlags::CLOEXEC;
+                // Such a link as /dev/stderr would lead to a file of the agent's.
+                match openat2(CWD, path, flags, Mode::from_raw_mode(mode), ResolveFlags::NO_MAGICLINKS) {
+                    Err(Errno::NOSYS) => rustix::fs::open(path, flags, Mode::from_raw_mode(mode)),
+                    opened => opened,
+                }
+                .map(File::from)
+            };
+            let file = match open(OFlags::CREATE | OFlags::EXCL) {
+                Err(Errno::EXIST) => open(OFlags::CREATE)?,
                 // This process's own umask has had its say too.
                 made => made.inspect(|file| _ = file.set_permissions(Permissions::from_mode(mode)))?,
             };

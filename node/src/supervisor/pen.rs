@@ -19,7 +19,8 @@ const TAG: &str = "BERTH_TAG";
 pub(crate) struct Pen {
     tag: Uuid,
     pub(crate) cgroup: Cgroup,
-    /// Where a batch script goes. Its user cannot look into the agent's directory.
+    /// Where a batch script goes. Its user cannot look into the agent's directory, and others
+    /// cannot foresee this name.
     pub(super) script: PathBuf,
 }
 
@@ -28,7 +29,9 @@ impl Pen {
     pub(crate) fn new(hierarchies: &Hierarchies, job: impl std::fmt::Display) -> Self {
         let tag = Uuid::new_v4();
         let name = format!("berth-{job}-{}", tag.simple());
-        let script = std::path::absolute(std::env::temp_dir()).unwrap_or_else(|_| "/tmp".into()).join(&name);
+        let script = std::path::absolute(std::env::temp_dir())
+            .unwrap_or_else(|_| "/tmp".into())
+            .join(format!("berth-{}", Uuid::new_v4().simple()));
         Self { tag, cgroup: hierarchies.child(&name), script }
     }
 

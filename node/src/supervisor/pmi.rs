@@ -7,7 +7,6 @@ use std::os::unix::net;
 
 use berth_net::api::Fence;
 use futures_util::future::try_join_all;
-use rustix::io::{FdFlags, fcntl_setfd};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 use tokio::process::Command;
@@ -15,6 +14,7 @@ use tokio::sync::watch;
 use uuid::Uuid;
 
 use super::Group;
+use super::birth::Birth;
 use super::tasks::Place;
 use super::wire::Status;
 
@@ -47,14 +47,19 @@ struct Board {
 pub(super) type Passed = BTreeMap<Uuid, (u32, Vec<(String, String)>)>;
 
 /// Starts a task, and returns the socket that it may speak PMI on.
-pub(super) fn spawn(command: &mut Command, place: Place) -> io::Result<(Group, UnixStream)> {
+pub(super) async fn spawn(
+    mut command: Command,
+    birth: Birth,
+    place: Place,
+) -> io::Result<(Group, UnixStream)> {
     let (ours, theirs) = net::UnixStream::pair()?;
-    // Only this thread starts processes, so no other child can inherit it.
-    fcntl_setfd(&theirs, FdFlags::empty())?;
     let numbers = [("FD", theirs.as_raw_fd() as u32), ("RANK", place.rank), ("SIZE", place.tasks)];
     command.envs(numbers.map(|(name, number)| (format!("PMI_{name}"), number.to_string())));
     ours.set_nonblocking(true)?;
-    Ok((Group::spawn(command)?, UnixStream::from_std(ours)?))
+    birth.arrange(&mut command, theirs.into());
+    // It returns only after exec, and the program may be on a file system that hangs.
+    let group = tokio::task::spawn_blocking(move || Group::spawn(&mut command)).await??;
+    Ok((group, UnixStream::from_std(ours)?))
 }
 
 impl Gang {

@@ -129,7 +129,7 @@ impl Step {
 
     pub(super) async fn run(self: Arc<Self>, id: Uuid, plan: StepPlan, tasks: &Tasks) {
         let mut ends = Ends::default();
-        let (started, mut unstarted) = self.start(&plan, tasks, &mut ends);
+        let (started, mut unstarted) = self.start(&plan, tasks, &mut ends).await;
         let (groups, sockets): (Vec<Group>, _) = started.into_iter().unzip();
         self.feed.attach(ends.input).await;
         *self.terminal.lock().await = ends.terminal;
@@ -179,25 +179,30 @@ impl Step {
     }
 
     /// With the exit code of a task that could not be started. If one cannot, none runs.
-    fn start(
+    async fn start(
         &self,
         plan: &StepPlan,
         tasks: &Tasks,
         ends: &mut Ends,
     ) -> (Vec<(Group, UnixStream)>, Option<i32>) {
-        let spawn = |local_rank| {
-            let place =
-                Place { rank: plan.first_rank.saturating_add(local_rank), local_rank, tasks: plan.tasks };
-            let window = plan.terminal.filter(|_| place.rank == 0);
-            let mut command =
-                tasks.command(&plan.command, &plan.environment, &plan.cwd, place, window.is_some())?;
-            let [input, output, errors] = ends.open(tasks.owner(), place.rank, window)?;
-            pmi::spawn(command.stdin(input).stdout(output).stderr(errors), place)
+        let spawn_all = async {
+            let mut groups = Vec::new();
+            for local_rank in 0..plan.count {
+                let place =
+                    Place { rank: plan.first_rank.saturating_add(local_rank), local_rank, tasks: plan.tasks };
+                let window = plan.terminal.filter(|_| place.rank == 0);
+                let (mut command, birth) =
+                    tasks.command(&plan.command, &plan.environment, &plan.cwd, place, window.is_some())?;
+                let [input, output, errors] = ends.open(tasks.owner(), place.rank, window)?;
+                command.stdin(input).stdout(output).stderr(errors);
+                groups.push(pmi::spawn(command, birth, place).await?);
+            }
+            io::Result::Ok(groups)
         };
-        match (0..plan.count).map(spawn).collect() {
+        match spawn_all.await {
             Ok(groups) => (groups, None),
             Err(error) => {
-                let (code, why) = launch_failure(tasks.owner(), &plan.command, &plan.cwd, &error);
+                let (code, why) = launch_failure(tasks.owner(), &plan.command, &plan.cwd, &error).await;
                 let chunk = Chunk {
                     rank: plan.first_rank,
                     stream: Stream::Err,

@@ -25,9 +25,11 @@ use super::pipes::{self, Feed};
 use super::pmi::{self, Gang, Passed};
 use super::step::Step;
 use super::wire::{Control, Destination, FORMAT, Plan, Status};
-use super::{Group, Mark, Owner, check_owner, variables};
+use super::{Group, Mark, Owner, variables};
+use crate::server::rights::check_owner;
 
 pub(super) const KILLED: i32 = 128 + 9;
+const MAX_STEP_TASKS: u32 = 1 << 14;
 const MAX_STEPS: usize = 100_000;
 
 pub(super) struct Tasks {
@@ -112,7 +114,7 @@ impl Tasks {
         ask: StepAsk,
         asker: Option<Uid>,
     ) -> Result<Option<StepNews>, Fault> {
-        check_owner(self.plan.attempt, self.plan.launch.user, asker)?;
+        check_owner(self.plan.attempt.job, self.plan.launch.user, asker)?;
         Ok(match ask {
             StepAsk::Write { offset, bytes } if id.is_nil() => {
                 let _ = self.has_started.subscribe().wait_for(|&has| has).await;
@@ -129,6 +131,7 @@ impl Tasks {
             if let StepAsk::Begin(plan) = &ask
                 && !steps.contains_key(&id)
                 && steps.len() < MAX_STEPS
+                && plan.count <= MAX_STEP_TASKS
             {
                 let (step, plan, tasks) = (steps.entry(id).or_default().clone(), plan.clone(), self.clone());
                 tokio::spawn(async move { step.run(id, plan, &tasks).await });
@@ -176,6 +179,10 @@ impl Tasks {
         }
     }
 
+    async fn out_of_grace(&self) {
+        tokio::time::sleep(self.told_to_stop().await).await;
+    }
+
     /// Each command to start here, with its rank.
     fn commands(&self) -> Vec<(Vec<String>, u32)> {
         let (launch, script) = (&self.plan.launch, self.plan.pen.script.display().to_string());
@@ -200,16 +207,18 @@ impl Tasks {
     async fn start(&self) -> (Vec<(Group, UnixStream)>, Option<i32>) {
         let (launch, mut groups) = (&self.plan.launch, Vec::new());
         for (local_rank, (words, rank)) in (0..).zip(self.commands()).take_while(|_| !self.is_stopping()) {
-            match self.spawn(&words, Place { rank, local_rank, tasks: launch.tasks }).await {
+            let spawned = tokio::select! {
+                spawned = self.spawn(&words, Place { rank, local_rank, tasks: launch.tasks }) => spawned,
+                () = self.out_of_grace() => return (groups, Some(KILLED)),
+            };
+            match spawned {
                 Ok(group) => groups.push(group),
                 Err(error) => {
-                    let (code, why) = launch_failure(self.owner(), &words, &launch.spec.cwd, &error);
+                    let (code, why) = launch_failure(self.owner(), &words, &launch.spec.cwd, &error).await;
                     self.abort(Outcome::Failed, why);
                     return (groups, Some(code));
                 }
             }
-            // A node may have thousands of tasks, and other jobs share this thread.
-            tokio::task::yield_now().await;
         }
         (groups, None)
     }
@@ -238,10 +247,12 @@ impl Tasks {
             }
             false => Stdio::null(),
         };
-        let mut command = self.command(words, &launch.environment, &launch.spec.cwd, place, false)?;
-        let command = command.stdin(stdin).stdout(stdout).stderr(stderr);
+        let (mut command, birth) =
+            self.command(words, &launch.environment, &launch.spec.cwd, place, false)?;
+        command.stdin(stdin).stdout(stdout).stderr(stderr);
         // A script is not one of the job's tasks, so a program that it starts itself is alone.
-        pmi::spawn(command, if launch.spec.lead == Lead::Tasks { place } else { Place { tasks: 1, ..place } })
+        let place = if launch.spec.lead == Lead::Tasks { place } else { Place { tasks: 1, ..place } };
+        pmi::spawn(command, birth, place).await
     }
 
     pub(super) fn command(
@@ -251,7 +262,7 @@ impl Tasks {
         cwd: &str,
         place: Place,
         has_terminal: bool,
-    ) -> io::Result<Command> {
+    ) -> io::Result<(Command, Birth)> {
         let (program, arguments) = words.split_first().ok_or(ErrorKind::NotFound)?;
         let inherited =
             environment.iter().map(|(name, value)| (OsStr::from_bytes(name), OsStr::from_bytes(value)));
@@ -263,8 +274,7 @@ impl Tasks {
             .envs(variables::of_task(&self.plan.launch, &self.plan.variables, place))
             .envs([pen.variable()]);
         let (doors, cwd) = (pen.cgroup.doors()?, CString::new(cwd)?);
-        Birth { doors, user: owner.ids(), umask: environment.umask, cwd, has_terminal }.arrange(&mut command);
-        Ok(command)
+        Ok((command, Birth { doors, user: owner.ids(), umask: environment.umask, cwd, has_terminal }))
     }
 
     /// Returns a task's exit code, once its group is gone.
@@ -341,8 +351,14 @@ impl Tasks {
 }
 
 /// The exit code that a shell would give, and the reason.
-pub(super) fn launch_failure(owner: &Owner, words: &[String], cwd: &str, error: &io::Error) -> (i32, String) {
-    if let Err(why) = owner.check_directory(cwd) {
+pub(super) async fn launch_failure(
+    owner: &Owner,
+    words: &[String],
+    cwd: &str,
+    error: &io::Error,
+) -> (i32, String) {
+    let (owner, dir) = (owner.clone(), cwd.to_owned());
+    if let Ok(Err(why)) = tokio::task::spawn_blocking(move || owner.check_directory(&dir)).await {
         return (1, why);
     }
     let program: String = words.iter().take(1).flat_map(|word| word.chars()).take(200).collect();

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use super::{Ledger, Reply};
+use crate::job::Outcome;
 
 /// Each removal begins an epoch. A certificate or token names the epoch in which it was issued.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -68,7 +69,15 @@ impl Ledger {
             MemberChange::Expel(ref name) => {
                 members.epoch += 1;
                 members.expelled.insert(name.clone(), members.epoch);
-                self.node_id(name).into_iter().for_each(|node| self.lose(node));
+                let Ok(node) = self.node_id(name) else { return Reply::Done };
+                for attempt in self.nodes.get(&node).map(|node| node.attempts.clone()).unwrap_or_default() {
+                    self.conclude(
+                        attempt,
+                        Outcome::NodeLost,
+                        Some(format!("{name} was removed from the cluster")),
+                    );
+                }
+                self.lose(node);
             }
             MemberChange::Retire(id) if members.retired.insert(id) => {
                 members.epoch += 1;

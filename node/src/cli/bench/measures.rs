@@ -175,7 +175,7 @@ impl Run<'_> {
     }
 
     async fn set_started(&self, started: bool) -> Result<()> {
-        let edit = QueueEdit::Set(vec![("started".into(), started.to_string())]);
+        let edit = QueueEdit::Set(vec![("stopped".into(), (!started).to_string())]);
         control(&self.client, Action::EditQueue("default".into(), edit)).await
     }
 

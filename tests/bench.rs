@@ -1,0 +1,42 @@
+//! Simulated agents, and that the benchmark runs. No test looks at how fast.
+
+use crate::harness::*;
+
+#[test]
+fn simulated_agents_run_jobs_to_every_ending_and_pass_the_audit() {
+    let shell = Shell::new();
+    shell.script(
+        "jobs",
+        "set -e
+        berth run -N2000 --ssd 1M true
+        berth run false || echo $?
+        berth run -t 0.1s sleep 600 || echo $?
+        berth submit -N3 --ssd 1G sleep 600; berth cancel 4; berth wait --all || true
+        berth audit",
+    );
+    let ran = shell.sh("berth start --servers 1 --simulated --agents 2000 --racks 50 -- ./jobs");
+    assert!(ran.err.contains("the time limit of 100ms has passed"), "{ran:?}");
+    assert_eq!(ran.ok(), "1\n143\n4\nclean: compared 1 servers, 50 shards and 2000 agents\n");
+}
+
+#[test]
+fn every_measure_reports_its_figures() {
+    let shell = Shell::new();
+    let all = shell.json("bench --simulated --jobs 20 --pending 20 --running 2 --duration 0.1s --rounds 1");
+    let has = |key: &str| {
+        Vec::from_iter(
+            all.as_array().unwrap().iter().filter(|own| !own[key].is_null()).map(|own| &own["measure"]),
+        )
+    };
+    assert_eq!(has("against_xargs"), ["array", "cycle"]);
+    assert_eq!(has("latency_ms"), ["idle", "cycle", "failover"]);
+    assert!(
+        all[4]["elections"].as_u64() >= Some(1) && all[4]["memory_mib"]["peak"].as_u64() > Some(0),
+        "{all}"
+    );
+
+    let cluster = Cluster::start_with(1, FOUR_NODES.to_toml(), &[]);
+    assert_eq!(cluster.json("bench array --live --jobs 7")[0]["jobs"], 7);
+    assert_eq!(cluster.json("jobs -a").as_array().unwrap().len(), 7);
+    cluster.sh("berth bench failover --live").failed(1, "needs a local cluster");
+}
