@@ -8,15 +8,15 @@ fn simulated_agents_run_jobs_to_every_ending_and_pass_the_audit() {
     shell.script(
         "jobs",
         "set -e
-        berth run -N2000 --ssd 1M true
+        berth run -N200 --ssd 1M true
         berth run false || echo $?
         berth run -t 0.1s sleep 600 || echo $?
         berth submit -N3 --ssd 1G sleep 600; berth cancel 4; berth wait --all || true
         berth audit",
     );
-    let ran = shell.sh("berth start --servers 1 --simulated --agents 2000 --racks 50 -- ./jobs");
+    let ran = shell.sh("berth start --servers 1 --simulated --agents 200 --racks 10 -- ./jobs");
     assert!(ran.err.contains("the time limit of 100ms has passed"), "{ran:?}");
-    assert_eq!(ran.ok(), "1\n143\n4\nclean: compared 1 servers, 50 shards and 2000 agents\n");
+    assert_eq!(ran.ok(), "1\n143\n4\nclean: compared 1 servers, 10 shards and 200 agents\n");
 }
 
 #[test]

@@ -88,7 +88,8 @@ impl Replica {
     /// Jobs that the ledger never heard of have left directories on the racks' storage, which only agents can see.
     pub(crate) async fn sweep_racks(&self) -> String {
         let sweep = async |(node, address): (String, String)| {
-            let seen = self.peers.agent(&address).call(&Inspect, QUORUM_TIMEOUT).await?;
+            let seen =
+                self.peers.agent(&address).call(&Inspect { node: node.clone() }, QUORUM_TIMEOUT).await?;
             self.propose(None, Command::Sweep { node, found: seen.shares.unwrap_or_default() }).await
         };
         loop {

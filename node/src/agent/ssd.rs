@@ -48,6 +48,8 @@ impl Share {
 
     /// Makes the directory, unless a hook has, and gives it to the job's user.
     pub(super) fn create(&self, owner: &Owner) -> Result<(), String> {
+        // The hook may have taken long enough for this node to be given up.
+        self.check_not_gone()?;
         match fs::DirBuilder::new().mode(0o700).create(&self.0) {
             Err(error) if !self.0.is_dir() => Err(format!("cannot create {}: {error}", self.0.display())),
             _ => fs::File::options()

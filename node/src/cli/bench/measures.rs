@@ -206,7 +206,7 @@ impl Run<'_> {
         let (before, first, began) = (self.read().await?, finished(self.census().await?), Instant::now());
         let count = async {
             let mut done = 0;
-            while began.elapsed() < self.sizes.duration || done == 0 {
+            while began.elapsed() < self.sizes.duration || times.borrow().is_empty() {
                 ensure!(done > 0 || began.elapsed() < STALL, "no job has finished; see `berth why`");
                 sleep(POLL).await;
                 let more = finished(self.census().await?).saturating_sub(first + done);
