@@ -23,7 +23,9 @@ use berth_net::{
 };
 use berth_raft::Replica;
 use berth_sched::machine::Machine;
+use rustix::process::Signal;
 use tokio::runtime::{Builder, Handle};
+use tokio::signal::unix::{SignalKind, signal};
 
 use self::audit::ShowCheckpoint;
 use self::clients::PAGE;
@@ -56,6 +58,8 @@ pub(crate) fn run(daemon: &Daemon) -> Result<()> {
 
 async fn serve(daemon: &Daemon, matching: &Handle) -> Result<()> {
     let (config, mut signals) = (daemon.config.clone(), StopSignals::listen()?);
+    // Left alone, a limit on file sizes would kill the server. This makes it a failed write, like a full disk.
+    let _too_large = signal(SignalKind::from_raw(Signal::XFSZ.as_raw()))?;
     let &Role::Server(id) = daemon.credentials.role() else {
         bail!(
             "{} belongs to {}; a server needs a server's",
