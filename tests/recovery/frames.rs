@@ -1,0 +1,179 @@
+//! A real server is sent damaged copies of good calls.
+
+use std::marker::PhantomData;
+use std::time::Duration;
+
+use berth_net::api::*;
+use berth_net::codec::{Format, MAX_FRAME};
+use berth_net::config::Config;
+use berth_net::group::{Backup, StepDown};
+use berth_net::{Call, Client, Fault, Peer, Role};
+use berth_sched::graph::Inventory;
+use berth_sched::job::{Environment, JobId, Uid};
+use berth_sched::ledger::{Selection, Update, Verb};
+use berth_sched::queue::QueueEdit;
+use berth_sched::request::{Flags, Jobspec};
+use berth_sched::write::Drawing;
+use serde::ser::SerializeTuple;
+use serde::{Deserialize, Serialize, Serializer};
+use uuid::Uuid;
+
+use crate::harness::*;
+
+const TIMEOUT: Duration = Duration::from_secs(60);
+
+/// Any bytes, in the place of a call's arguments.
+#[derive(Deserialize)]
+struct Raw<C>(Vec<u8>, PhantomData<C>);
+
+impl<C> Serialize for Raw<C> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let mut bytes = serializer.serialize_tuple(self.0.len())?;
+        self.0.iter().try_for_each(|byte| bytes.serialize_element(byte))?;
+        bytes.end()
+    }
+}
+
+impl<C: Call> Call for Raw<C> {
+    const METHOD: &'static str = C::METHOD;
+    type Reply = C::Reply;
+
+    fn permits(&self, _: &Role) -> bool {
+        true
+    }
+}
+
+struct Fuzzer {
+    server: Peer,
+    rng: fastrand::Rng,
+    rounds: usize,
+    malformed: usize,
+}
+
+impl Fuzzer {
+    fn new(config: &std::path::Path) -> Self {
+        let config = Config::load(config).unwrap();
+        let credentials = berth_net::Credentials::load(&config.credentials).unwrap();
+        let client = Client::over(berth_net::Endpoint::outgoing(&credentials).unwrap(), &config);
+        let rounds = std::env::var("BERTH_FRAMES").map_or(100, |rounds| rounds.parse().unwrap());
+        let server = client.dialer().server(&config.servers[0].address);
+        Self { server, rng: fastrand::Rng::with_seed(1), rounds, malformed: 0 }
+    }
+
+    /// Whatever a frame holds, the server must answer it.
+    async fn send<C: Call>(&mut self, bytes: Vec<u8>) {
+        let call = Raw::<C>(bytes, PhantomData);
+        let mut answer = self.server.call(&call, TIMEOUT).await;
+        // A starved host may drop the connection. A frame that does harm would do it again.
+        if matches!(answer, Err(Fault::Unavailable(_))) {
+            answer = self.server.call(&call, TIMEOUT).await;
+        }
+        match answer {
+            Err(Fault::Refused(why)) => self.malformed += usize::from(why.contains("malformed")),
+            Err(Fault::Unavailable(why)) if why.contains(self.server.address()) => {
+                panic!("{why}: {} {:?}", C::METHOD, &call.0[..call.0.len().min(999)])
+            }
+            _ => {}
+        }
+    }
+
+    async fn damage<C: Call>(&mut self, call: C) {
+        let mut good = Vec::new();
+        Format { name: "call", version: 0 }.append(&mut good, &call).unwrap();
+        for _ in 0..self.rounds {
+            let (mut bytes, at) = (good.clone(), self.rng.usize(..good.len()));
+            // A new request id, where it has one, so that no answer is merely recalled.
+            if bytes[0] == 16 && at > 16 {
+                self.rng.fill(&mut bytes[1..=16]);
+            }
+            match self.rng.u8(..6) {
+                0 => bytes.truncate(at),
+                1 => bytes[at] = self.rng.u8(..),
+                2 => bytes[at] = self.rng.u8(..4),
+                // The largest numbers and lengths that there are.
+                3 => _ = bytes.splice(at..=at, [253].into_iter().chain([255; 8])),
+                4 => _ = bytes.splice(at..=at, [252].into_iter().chain([255; 4])),
+                // It would nest deeply, if anything could.
+                _ => _ = bytes.splice(at..at, [self.rng.u8(..4), 1].repeat(10_000)),
+            }
+            self.send::<C>(bytes).await;
+        }
+    }
+}
+
+fn jobs() -> [Submission; 2] {
+    let flags = Flags { nodes: Some(2), cores: 1, ssd: 1 << 30, ..Flags::default() };
+    let tasks = vec![flags.task(vec!["true".into()])];
+    let (cwd, array, limit) = ("/".into(), Some("0-3".into()), Some(Duration::from_secs(60)));
+    let plain = Submission { resources: Resources::Flags(flags), tasks, cwd, limit, ..Submission::default() };
+    let shape = Jobspec::from_shape("node=2/slot=1/[core=2;gpu]", vec!["true".into()]).unwrap();
+    [
+        Submission {
+            resources: Resources::Request(shape.request),
+            tasks: shape.tasks,
+            array,
+            ..plain.clone()
+        },
+        plain,
+    ]
+}
+
+fn actions() -> Vec<Action> {
+    let (nodes, pairs) = (vec!["node1".to_owned()], |key: &str| vec![(key.to_owned(), "9".to_owned())]);
+    let update = Update { limit: Some(Some(Duration::from_secs(9))), urgency: Some(3), queue: None };
+    let (start, duration) = (Moment::In(Duration::from_secs(9)), Some(Duration::from_secs(9)));
+    let (name, reason) = ("a".to_owned(), "b".to_owned());
+    let larger = berth_sched::graph::Uniform { racks: 3, nodes: 6, ..FOUR_NODES };
+    vec![
+        Action::Jobs(Selection::These(vec![JobId(1).into()]), Verb::Update(update)),
+        Action::Drain { nodes: nodes.clone(), reason: reason.clone() },
+        Action::Configure(pairs("queue.depth")),
+        Action::EditQueue(name.clone(), QueueEdit::Create(pairs("max-time"))),
+        Action::AddForeign {
+            key: name.clone(),
+            node: "node1".into(),
+            is_static: true,
+            amounts: "core=1".into(),
+        },
+        Action::Reserve(Reserve { name, nodes, start, duration, end: None, users: vec![Uid(1)], reason }),
+        Action::Attach(Inventory::parse(larger.to_toml().as_bytes()).unwrap()),
+    ]
+}
+
+#[test]
+fn malformed_and_oversized_frames_never_crash_a_server() {
+    let cluster = Cluster::start_with(1, FOUR_NODES.to_toml(), &["nodes.grace=1h"]);
+    // Some of these calls are still valid, and no command that they make up may run.
+    let agents = cluster.local.daemons().into_iter().filter(|daemon| matches!(daemon, Daemon::Agent(_)));
+    agents.for_each(|agent| cluster.local.kill(&agent).unwrap());
+    let pid = cluster.local.pid(&Daemon::Server(1));
+    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
+        let (mut admin, id, user) = (Fuzzer::new(&cluster.local.config_path()), Uuid::nil(), Uid(1));
+        for job in jobs() {
+            admin.damage(DryRun { user, job: job.clone() }).await;
+            admin.damage(Submit { id, user, job, environment: Environment::default() }).await;
+        }
+        for action in actions() {
+            admin.damage(Control { id, user, action }).await;
+        }
+        admin.damage(ListJobs { finished_too: true, folded: true, after: Some(JobId(1)) }).await;
+        admin.damage(ShowJob { id: JobId(1).into(), awaiting: None }).await;
+        admin.damage(Why(JobId(1).into())).await;
+        admin.damage(ShowGrant(JobId(1).into(), Default::default())).await;
+        admin.damage(Draw(Drawing::Tree)).await;
+        admin.damage(Probe { await_term_after: Some(0) }).await;
+        admin.damage(StepDown::To(1)).await;
+        admin.damage(Backup { id, offset: 0 }).await;
+        // The largest frame that may be sent. The transport's own tests send a larger one.
+        admin.send::<Submit>(vec![255; MAX_FRAME - 8]).await;
+
+        let (mut agent, node) = (Fuzzer::new(&cluster.local.dir().join("node0.toml")), "node0".to_owned());
+        agent.damage(Hello { node: node.clone() }).await;
+        agent.damage(Tell { node, report: Default::default() }).await;
+        assert!(admin.malformed > 5 * admin.rounds && agent.malformed > agent.rounds / 2);
+    });
+    let log = cluster.lines(&format!("{}.log", cluster.home(1)));
+    assert!(!log.concat().contains("panicked"), "{log:#?}");
+    assert_eq!(cluster.local.pid(&Daemon::Server(1)), pid);
+    assert_eq!(cluster.json("audit")["mismatches"], json!([]));
+}
