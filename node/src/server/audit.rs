@@ -47,9 +47,10 @@ impl Server {
 
     /// Replicas run ahead of one another, so they compare their states at one logged point.
     async fn audit_servers(&self, audit: &mut view::Audit) -> Result<(), Fault> {
+        // Followers may miss heartbeats while they work out the checkpoint.
+        let live = self.replica.live_members();
         let (index, _) = self.replica.propose_at(None, Command::Checkpoint).await?;
         let own = self.show_checkpoint(ShowCheckpoint(index)).await?;
-        let live = self.replica.live_members();
         let ask = async |id: ServerId| match live.contains(&id) {
             true => self.replica.peer(id)?.call(&ShowCheckpoint(index), CATCH_UP + AGENT_TIMEOUT).await,
             false => Err(Fault::unavailable("it does not answer")),

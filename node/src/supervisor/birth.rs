@@ -34,10 +34,11 @@ impl Birth {
     fn carry_out(&self, inherited: &OwnedFd) -> io::Result<()> {
         fcntl_setfd(inherited, FdFlags::empty())?;
         self.doors.iter().try_for_each(|door| rustix::io::write(door, b"0").map(drop))?;
-        // A session of its own is also a process group, and keeps it from the agent's terminal.
-        rustix::process::setsid()?;
         if self.has_terminal {
+            rustix::process::setsid()?;
             rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?;
+        } else {
+            rustix::process::setpgid(None, None)?;
         }
         self.user.iter().try_for_each(Ids::assume)?;
         rustix::process::umask(Mode::from_raw_mode(self.umask.unwrap_or(USUAL_UMASK) & 0o777));
