@@ -72,7 +72,8 @@ impl Platter {
     }
 
     fn surviving(&self, spared: usize) -> Contents {
-        let mut contents = self.durable.clone();
+        // A log is read up to its first gap, so nothing behind a failed write counts.
+        let (mut contents, spared) = (self.durable.clone(), if self.broken { 0 } else { spared });
         self.unsynced().take(spared).for_each(|edit| contents.apply(edit.clone()));
         contents
     }
@@ -253,5 +254,24 @@ impl Blob for Sheet {
         self.disk.watcher().inspect(|watcher| (watcher.keeping)());
         let mut platter = lock(&self.disk.0);
         fails_if(platter.failing).map(|()| platter.snapshot = Some(self.bytes.clone()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn no_write_outlasts_an_earlier_one_that_failed() {
+        let disk = ModelDisk::default();
+        for index in 0..2 {
+            disk.write(Edit::Append(vec![(index, Vec::new())])).unwrap();
+            disk.sync(Box::new(drop));
+        }
+        assert_eq!(disk.after_power_cut(2).end().unwrap(), 2);
+        disk.set_failing(true);
+        // The first write is number 1, and its sync number 2.
+        disk.finish_sync(2);
+        assert_eq!((disk.unsynced(), disk.after_power_cut(1).end().unwrap()), (1, 0));
     }
 }
