@@ -46,9 +46,7 @@ pub(crate) async fn relay(context: &Context) {
             None => Err(Fault::NotLeader),
         };
         let mut heartbeats = lock(&context.heartbeats);
-        // A leader without a quorum hears agents, but is of no use to them.
-        let standing = context.replica.standing();
-        if sent.is_ok() && (standing.leads || standing.leader != Some(context.replica.id())) {
+        if sent.is_ok() {
             heartbeats.failing_since = None;
         } else {
             heartbeats.heard.extend(heard);

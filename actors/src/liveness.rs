@@ -68,6 +68,8 @@ impl Worker for Liveness {
 
     async fn answer(&mut self, envelope: Envelope) -> Result<Reply, Fault> {
         match envelope {
+            // Without a quorum it may be deposed. Agents must look for its successor, or that one will lose them.
+            Envelope::Heard(_) if !self.context.replica.standing().leads => Err(Fault::NotLeader),
             Envelope::Heard(Heard(nodes)) => {
                 let now = Instant::now();
                 nodes.into_iter().for_each(|node| _ = self.heard.entry(node).and_modify(|at| *at = now));

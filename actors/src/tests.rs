@@ -182,3 +182,21 @@ async fn a_panicked_actor_restarts_from_the_ledger() {
     }
     assert_eq!(cluster.run(1).await, ["node5"]);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_leader_without_a_quorum_takes_no_heartbeats() {
+    let cluster = Cluster::start().await;
+    let heard = async |actors: &Actors| actors.0.send_here(Heard(vec![VertexId::ROOT])).await;
+    let leader = until(async || {
+        let leader = cluster.leader().await;
+        heard(&leader).await.ok().map(|()| leader)
+    })
+    .await;
+    let others = cluster.servers.iter().filter(|(actors, _)| actors.0.replica.id() != leader.0.replica.id());
+    for (actors, endpoint) in others {
+        endpoint.close();
+        actors.0.replica.shut_down().await;
+    }
+    until(async || (!leader.0.replica.standing().leads).then_some(())).await;
+    until(async || (heard(&leader).await == Err(Fault::NotLeader)).then_some(())).await;
+}
