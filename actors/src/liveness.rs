@@ -40,8 +40,10 @@ impl Worker for Liveness {
 
     async fn tick(&mut self) {
         let (replica, now) = (&self.context.replica, Instant::now());
-        if now - std::mem::replace(&mut self.last_tick, now) > STALL || !replica.standing().leads {
-            self.heard.clear();
+        let since = now - std::mem::replace(&mut self.last_tick, now);
+        if since > STALL || !replica.standing().leads {
+            // That time counts against no node. Starting afresh would let a leader that often stalls lose none.
+            self.heard.values_mut().for_each(|at| *at = now.min(*at + since));
         }
         let Ok(graph) = replica.read(|ledger| {
             self.heard.retain(|id, _| ledger.nodes().contains_key(id));
