@@ -3,15 +3,18 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use berth_net::codec::Format;
 use berth_net::{Fault, ServerId};
 use berth_raft::Applied;
 use berth_sched::job::{JobId, Uid};
-use berth_sched::ledger::{Command, Entry, Event, Ledger, Refusal, Reply, RequestKey, Response};
+use berth_sched::ledger::{Command, Entry, Event, Ledger, Record, Refusal, Reply, RequestKey, Response};
 use uuid::Uuid;
 
 use super::require;
 use crate::model::Servers;
 use crate::trace;
+
+const RECORDS: Format = Format { name: "snapshot", version: 1 };
 
 #[derive(Default)]
 pub(crate) struct History {
@@ -143,14 +146,26 @@ impl History {
             whole.advance(at);
             commit.entry.iter().for_each(|entry| _ = whole.apply(at, entry));
         }
+        self.hold_to(&whole, ledger, &format!("server {server} differs from a replay of the log"));
+    }
+
+    /// Servers restore too seldom to meet the states that pass quickly, such as a share with a lost node.
+    pub(super) fn try_snapshot(&self, ledger: &Ledger) {
+        let stored = RECORDS.encode(&Vec::from_iter(ledger.records())).unwrap();
+        let restored = Ledger::restore(RECORDS.decode::<Vec<Record>>(&stored).unwrap()).unwrap();
+        self.hold_to(ledger, &restored, "a snapshot would differ from its ledger");
+    }
+
+    fn hold_to(&self, whole: &Ledger, ledger: &Ledger, complaint: &str) {
+        let index = ledger.index();
         // The records alone would not show a field that they leave out.
         macro_rules! same {
             ($($what:literal: |$ledger:ident| $facet:expr;)*) => {$(
-                let [expected, found] = [&whole, ledger].map(|$ledger| $facet);
+                let [expected, found] = [whole, ledger].map(|$ledger| $facet);
                 require!(
                     Replicas,
                     expected == found,
-                    "at entry {index}, server {server} differs from a replay of the log in its {}: {found:?}, not {expected:?}",
+                    "at entry {index}, {complaint} in its {}: {found:?}, not {expected:?}",
                     $what
                 );
             )*};

@@ -110,6 +110,9 @@ pub(crate) fn on_apply(world: &World, server: ServerId, applied: &Applied<'_>, i
         placements.check(applied, book);
         steps.extend(book.follow(applied, &lock(&world.floor)));
         pools.check(applied, book);
+        if applied.index.is_multiple_of(8) || book.quarantined().next().is_some() {
+            history.try_snapshot(applied.ledger);
+        }
     }
     steps
 }
