@@ -31,6 +31,11 @@ impl Liveness {
     }
 }
 
+/// A leader's own stall counts against no node. Starting afresh would let one that often stalls lose none.
+fn excuse(heard: &mut BTreeMap<VertexId, Instant>, stall: Duration, now: Instant) {
+    heard.values_mut().for_each(|at| *at = now.min(*at + stall));
+}
+
 impl Worker for Liveness {
     const PERIOD: Duration = Duration::from_millis(200);
 
@@ -42,8 +47,7 @@ impl Worker for Liveness {
         let (replica, now) = (&self.context.replica, Instant::now());
         let since = now - std::mem::replace(&mut self.last_tick, now);
         if since > STALL || !replica.standing().leads {
-            // That time counts against no node. Starting afresh would let a leader that often stalls lose none.
-            self.heard.values_mut().for_each(|at| *at = now.min(*at + since));
+            excuse(&mut self.heard, since, now);
         }
         let Ok(graph) = replica.read(|ledger| {
             self.heard.retain(|id, _| ledger.nodes().contains_key(id));
@@ -83,4 +87,14 @@ impl Worker for Liveness {
             _ => Err(misdelivered()),
         }
     }
+}
+
+#[test]
+fn a_stall_pauses_a_nodes_silence_and_does_not_end_it() {
+    let (start, seconds) = (Instant::now(), Duration::from_secs);
+    let (mut heard, now) = (BTreeMap::from([(VertexId::ROOT, start)]), start + seconds(10));
+    excuse(&mut heard, seconds(3), now);
+    assert_eq!(now - heard[&VertexId::ROOT], seconds(7));
+    excuse(&mut heard, seconds(60), now);
+    assert_eq!(heard[&VertexId::ROOT], now);
 }
