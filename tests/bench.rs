@@ -15,7 +15,7 @@ fn simulated_agents_run_jobs_to_every_ending_and_pass_the_audit() {
         berth audit",
     );
     let ran = shell.sh("berth start --servers 1 --simulated --agents 200 --racks 10 -- ./jobs");
-    assert!(ran.err.contains("the time limit of 100ms has passed"), "{ran:?}");
+    assert!(ran.err.contains("the time limit of 0.1s has passed"), "{ran:?}");
     assert_eq!(ran.ok(), "1\n143\n4\nclean: compared 1 servers, 10 shards and 200 agents\n");
 }
 

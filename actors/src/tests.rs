@@ -37,7 +37,8 @@ impl Cluster {
     /// One node of one core in each of six racks, all up.
     async fn start() -> Self {
         let (dir, authority) = (TempDir::new().unwrap(), Authority::generate().unwrap());
-        let (mut text, mut endpoints) = ("credentials = ''\nnodes.grace = '1h'\n".to_owned(), Vec::new());
+        let (mut text, mut endpoints) =
+            ("credentials = 'issued.pem'\nnodes.grace = '1h'\n".to_owned(), Vec::new());
         for id in 1..=3 {
             let path = dir.path().join("issued.pem");
             authority.issue(&Role::Server(id), &path).unwrap();

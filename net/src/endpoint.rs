@@ -130,7 +130,7 @@ where
         }
     };
     // TLS looks at a certificate only once. A caller that has renewed its own just connects again.
-    if tokio::time::timeout(time_left, serve).await.is_err() {
+    if time_left.is_zero() || tokio::time::timeout(time_left, serve).await.is_err() {
         connection.close(2u32.into(), b"the certificate has expired");
     }
 }

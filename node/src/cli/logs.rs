@@ -1,6 +1,6 @@
 //! A job's output, fetched from the agents that keep it. It never passes through the log.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::time::{Duration, UNIX_EPOCH};
@@ -142,9 +142,13 @@ impl Reader {
             };
             self.sources = streams.map(source).collect();
         }
+        // Simulated nodes share an address.
+        let mut peers = BTreeMap::new();
         for (pair, address) in self.sources.chunks_mut(2).zip(agents) {
             if pair[0].agent.as_ref().map(Peer::address) != address.as_deref() {
-                let agent = address.as_deref().map(|address| client.dialer().agent(address));
+                let agent = address
+                    .as_deref()
+                    .map(|at| peers.entry(at).or_insert_with(|| client.dialer().agent(at)).clone());
                 pair.iter_mut().for_each(|source| source.agent.clone_from(&agent));
             }
         }
