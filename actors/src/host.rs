@@ -57,6 +57,7 @@ impl Drop for Hosted {
 impl Tenancy {
     /// Hands the shards every change up to an index. `None` if the feed has broken, or the graph changed.
     fn advance(&mut self, index: u64) -> Option<()> {
+        let mut news = BTreeMap::<ShardId, Vec<_>>::new();
         for update in self.feed.drain(index)? {
             for (position, event) in update.events.iter().enumerate() {
                 let change = match event {
@@ -64,12 +65,16 @@ impl Tenancy {
                     Event::Installed => return None,
                     _ => continue,
                 };
-                let racks = change.shards(&self.graph).into_iter().filter_map(|shard| self.racks.get(&shard));
-                for rack in racks.filter(|rack| rack.since < update.index) {
-                    // One that has failed is rebuilt from the ledger, change and all.
-                    let _ = rack.actor.cast(RackMail::Apply(update.clone(), position));
+                let is_news =
+                    |shard: &ShardId| self.racks.get(shard).is_some_and(|rack| rack.since < update.index);
+                for shard in change.shards(&self.graph).into_iter().filter(is_news) {
+                    news.entry(shard).or_default().push((update.clone(), position));
                 }
             }
+        }
+        for (shard, changes) in news {
+            // One that has failed is rebuilt from the ledger, changes and all.
+            let _ = self.racks.get(&shard)?.actor.cast(RackMail::Apply(changes));
         }
         self.index = self.index.max(index);
         Some(())

@@ -1,6 +1,6 @@
 //! The actors of one server: thin, supervised shells around `berth_sched`.
 //!
-//! Every server hosts rack shards. The leader also runs the queue manager, the allocator, node
+//! Every server hosts rack shards and a queue manager. The leader also runs the allocator, node
 //! liveness and a steward. None holds anything that a restart cannot rebuild from the ledger.
 
 mod allocator;
@@ -32,6 +32,7 @@ use berth_sched::job::JobId;
 use berth_sched::queue::{Forecast, Ticket, Wait};
 use berth_sched::time::Timestamp;
 use ractor::{Actor, ActorRef};
+use tokio::sync::watch;
 
 use self::bells::{Bells, Topic};
 use self::envelope::{Ahead, AuditShards, Foresee, Reasons, Suspects};
@@ -54,6 +55,8 @@ struct Context {
     always_quic: bool,
     /// Outlives any one allocator, so that a restarted one is not taken for stale.
     passes: AtomicU64,
+    /// The term in which this server leads, once the leader's actors are there.
+    leading: watch::Sender<Option<u64>>,
     spread: Mutex<Spread>,
     heartbeats: Mutex<Heartbeats>,
     bells: Bells,
@@ -75,7 +78,7 @@ impl Actors {
         inventory: Option<Inventory>,
         always_quic: bool,
     ) -> Result<Self, ractor::SpawnErr> {
-        let (mailboxes, passes, spread, heartbeats, bells) = Default::default();
+        let (mailboxes, passes, leading, spread, heartbeats, bells) = Default::default();
         let context = Arc::new(Context {
             replica,
             config,
@@ -83,6 +86,7 @@ impl Actors {
             mailboxes,
             always_quic,
             passes,
+            leading,
             spread,
             heartbeats,
             bells,

@@ -16,12 +16,15 @@ use crate::shell::{Mail, Worker};
 
 /// Ticks further apart than this mean that this process, not the nodes, was out of action.
 const STALL: Duration = Duration::from_secs(1);
+/// How often in each grace period it goes through all the nodes.
+const SURVEYS: u32 = 30;
 
 pub(crate) struct Liveness {
     context: Arc<Context>,
     /// When each node that is up was last heard, or first seen up by this leader.
     heard: BTreeMap<VertexId, Instant>,
     last_tick: Instant,
+    next_survey: Instant,
 }
 
 impl Liveness {
@@ -40,7 +43,7 @@ impl Worker for Liveness {
     const PERIOD: Duration = Duration::from_millis(200);
 
     fn new(context: Arc<Context>, _: ActorRef<Mail>) -> Self {
-        Self { context, heard: BTreeMap::new(), last_tick: Instant::now() }
+        Self { context, heard: BTreeMap::new(), last_tick: Instant::now(), next_survey: Instant::now() }
     }
 
     async fn tick(&mut self) {
@@ -49,6 +52,10 @@ impl Worker for Liveness {
         if since > STALL || !replica.standing().leads {
             excuse(&mut self.heard, since, now);
         }
+        if now < self.next_survey {
+            return;
+        }
+        self.next_survey = now + self.context.config.nodes.grace / SURVEYS;
         let Ok(graph) = replica.read(|ledger| {
             self.heard.retain(|id, _| ledger.nodes().contains_key(id));
             for (&id, node) in ledger.nodes() {

@@ -1,4 +1,6 @@
 //! The queue manager: keeps the order, and starts a pass whenever one could decide something new.
+//!
+//! A follower keeps the order too, so that a takeover costs the same however many jobs wait.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -26,6 +28,8 @@ pub(crate) struct QueueManager {
     wake: Option<Timestamp>,
     /// One pass at a time, so a burst of events costs one more.
     passing: bool,
+    /// The term in which it last led.
+    term: Option<u64>,
 }
 
 impl QueueManager {
@@ -42,7 +46,11 @@ impl QueueManager {
 
     fn schedule(&mut self) {
         self.follow();
-        let now = berth_net::now();
+        let (Some(term), now) = (*self.context.leading.borrow(), berth_net::now()) else { return };
+        if self.term.replace(term) != Some(term) {
+            self.queue.reconsider();
+            self.stale = true;
+        }
         self.stale |= self.wake.take_if(|wake| *wake <= now).is_some();
         if self.passing || !std::mem::take(&mut self.stale) {
             return;
@@ -70,7 +78,7 @@ impl Worker for QueueManager {
 
     fn new(context: Arc<Context>, myself: ActorRef<Mail>) -> Self {
         let (queue, feed) = context.replica.follow(Queue::new);
-        Self { context, myself, queue, feed, stale: true, wake: None, passing: false }
+        Self { context, myself, queue, feed, stale: true, wake: None, passing: false, term: None }
     }
 
     async fn tick(&mut self) {

@@ -13,8 +13,8 @@ use crate::envelope::{Done, Work};
 pub(crate) struct RackShard;
 
 pub(crate) enum RackMail {
-    /// One event of a committed entry, by position.
-    Apply(Arc<Update>, usize),
+    /// Events of committed entries, by position.
+    Apply(Vec<(Arc<Update>, usize)>),
     /// With the work's requests compiled.
     Work(Work, Vec<Arc<Shape>>, RpcReplyPort<Result<Done, String>>),
     #[cfg(test)]
@@ -37,9 +37,11 @@ impl Actor for RackShard {
         rack: &mut Rack,
     ) -> Result<(), ActorProcessingErr> {
         match mail {
-            RackMail::Apply(update, position) => {
-                if let Some(Event::Resources(change)) = update.events.get(position) {
-                    rack.apply(change);
+            RackMail::Apply(changes) => {
+                for (update, position) in changes {
+                    if let Some(Event::Resources(change)) = update.events.get(position) {
+                        rack.apply(change);
+                    }
                 }
             }
             // Bookings stay tentative: if the allocator has gone, the next pass undoes them.

@@ -37,7 +37,7 @@ pub(crate) enum Mail {
 pub(crate) trait Worker: Send + Sized + 'static {
     /// The longest time between ticks.
     const PERIOD: Duration;
-    /// Whether it also ticks as soon as the ledger changes.
+    /// Whether it also ticks as soon as the ledger changes, while this server leads.
     const EAGER: bool = false;
 
     fn new(context: Arc<Context>, myself: ActorRef<Mail>) -> Self;
@@ -75,11 +75,14 @@ impl<W: Worker> Actor for Shell<W> {
         myself: ActorRef<Mail>,
         context: Arc<Context>,
     ) -> Result<W, ActorProcessingErr> {
-        let (mut applied, actor) = (context.replica.applied(), myself.clone());
+        let (mut applied, mut leading) = (context.replica.applied(), context.leading.subscribe());
+        let actor = myself.clone();
         tokio::spawn(async move {
             while let Ok(CallResult::Success(())) = actor.call(Mail::Tick, None).await {
+                let leads = leading.borrow().is_some();
                 tokio::select! {
-                    Ok(()) = applied.changed(), if W::EAGER => {}
+                    Ok(()) = applied.changed(), if W::EAGER && leads => {}
+                    Ok(()) = leading.changed(), if W::EAGER => {}
                     () = tokio::time::sleep(W::PERIOD) => {}
                 }
             }

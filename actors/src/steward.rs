@@ -12,7 +12,7 @@ use crate::shell::{Mail, Worker};
 
 /// How long a retry with the same request id gets the first answer.
 const REQUEST_WINDOW: Duration = Duration::from_secs(24 * 3600);
-const EXPIRY_PERIOD: Duration = Duration::from_secs(10);
+const EXPIRY_PERIOD: Duration = Duration::from_secs(1);
 
 pub(crate) struct Steward {
     context: Arc<Context>,
@@ -46,7 +46,6 @@ impl Steward {
 
 impl Worker for Steward {
     const PERIOD: Duration = Duration::from_millis(100);
-    const EAGER: bool = true;
 
     fn new(context: Arc<Context>, _: ActorRef<Mail>) -> Self {
         Self { context, last_expiry: Instant::now() }

@@ -1,4 +1,4 @@
-//! Keeps the right actors running: a shard host always, and the leader's for one term at a time.
+//! Keeps the right actors running: a shard host and a queue manager always, and the leader's for one term at a time.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,6 +16,8 @@ use crate::{Context, lock};
 
 /// Keeps an actor that fails at once from spinning.
 const RESTART_DELAY: Duration = Duration::from_millis(100);
+
+const EVERYONES: [Office; 2] = [Office::ShardHost, Office::QueueManager];
 
 pub(crate) struct Supervisor(pub(crate) Arc<Context>);
 
@@ -47,16 +49,17 @@ impl Actor for Supervisor {
         state: &mut Leading,
     ) -> Result<(), ActorProcessingErr> {
         lock(&self.0.mailboxes).retain(|&office, actor| {
-            if office != Office::ShardHost {
+            if !EVERYONES.contains(&office) {
                 actor.kill();
             }
-            office == Office::ShardHost
+            EVERYONES.contains(&office)
         });
         if let Some(term) = now.0 {
             tracing::info!(term, "this server leads");
         }
         *state = now;
         self.fill_offices(&myself, state).await;
+        self.0.leading.send_replace(state.0);
         Ok(())
     }
 
@@ -82,7 +85,7 @@ impl Supervisor {
         use Office::*;
         let offices: &[Office] = match leading.0 {
             Some(_) => &[ShardHost, Allocator, QueueManager, Liveness, Steward],
-            None => &[ShardHost],
+            None => &EVERYONES,
         };
         for &office in offices {
             while !lock(&self.0.mailboxes).contains_key(&office) {

@@ -9,7 +9,7 @@ use berth_sched::job::{
     Attempt, Dependencies, Environment, JobId, JobRef, Lead, Output, Signal, State, Task, Uid, Warning,
     Wishes,
 };
-use berth_sched::ledger::{Selection, Verb};
+use berth_sched::ledger::{Listing, Selection, Verb};
 use berth_sched::queue::QueueEdit;
 use berth_sched::request::{Flags, Request};
 use berth_sched::time::Timestamp;
@@ -182,16 +182,18 @@ pub struct Reserve {
 
 call!(Control, "control" -> (), by Admin | User(_));
 
-/// One page of jobs in order of id. An empty page is the last.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct ListJobs {
-    pub finished_too: bool,
-    /// Whether one element stands for all those of its array that never started, and has its `array`.
-    pub folded: bool,
-    pub after: Option<JobId>,
+/// One page of jobs. An element that stands for others has its `array`.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ListJobs(pub Listing);
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct JobPage {
+    pub jobs: Vec<view::Job>,
+    /// The `after` of the next page, unless this is the last. A page before that may be empty.
+    pub next: Option<JobId>,
 }
 
-call!(ListJobs, "jobs" -> Vec<view::Job>, by Admin | User(_));
+call!(ListJobs, "jobs" -> JobPage, by Admin | User(_));
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ShowJob {

@@ -48,6 +48,9 @@ pub enum Fault {
     /// Worth a retry. A write may or may not have happened.
     #[error("{0}")]
     Unavailable(String),
+    /// Nothing has happened. Worth a retry at the same server, after a pause.
+    #[error("{0}; slow down")]
+    Busy(String),
 }
 
 impl Fault {

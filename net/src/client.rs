@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
+use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 use crate::api::{Probe, Standing};
@@ -30,12 +31,14 @@ pub struct Client {
     dialer: Arc<dyn Dialer>,
     servers: KnownServers,
     seen: Arc<Mutex<Seen>>,
+    /// With its term.
+    leader: watch::Sender<Option<(ServerId, u64)>>,
+    /// One call looks for a leader on behalf of all.
+    search: Arc<[tokio::sync::Mutex<()>; 2]>,
 }
 
 #[derive(Default)]
 struct Seen {
-    /// With its term.
-    leader: Option<(ServerId, u64)>,
     peers: BTreeMap<String, Peer>,
     /// What each server last said or did, to explain a failure.
     servers: BTreeMap<ServerId, Fault>,
@@ -58,7 +61,8 @@ impl Client {
     }
 
     pub fn among(dialer: impl Dialer + 'static, servers: KnownServers) -> Self {
-        Self { dialer: Arc::new(dialer), servers, seen: Arc::default() }
+        let (seen, leader, search) = Default::default();
+        Self { dialer: Arc::new(dialer), servers, seen, leader, search }
     }
 
     pub fn invited(token: &crate::joining::Token) -> io::Result<Self> {
@@ -77,12 +81,15 @@ impl Client {
         lock(&self.seen)
     }
 
+    fn dial(&self, Member { address, .. }: &Member) -> Peer {
+        let known = self.seen().peers.get(address).cloned();
+        known.unwrap_or_else(|| {
+            self.seen().peers.entry(address.clone()).or_insert(self.dialer.server(address)).clone()
+        })
+    }
+
     fn peers(&self) -> BTreeMap<ServerId, Peer> {
-        let (servers, mut seen) = (self.servers.get(), self.seen());
-        let peer = |Member { id, address }| {
-            (id, seen.peers.entry(address).or_insert_with_key(|address| self.dialer.server(address)).clone())
-        };
-        servers.into_iter().map(peer).collect()
+        self.servers.list.borrow().iter().map(|server| (server.id, self.dial(server))).collect()
     }
 
     async fn probe(&self, peer: &Peer, probe: &Probe) -> Result<Standing, Fault> {
@@ -103,34 +110,49 @@ impl Client {
     pub async fn call_patiently<C: Call>(&self, call: &C) -> Result<C::Reply, Fault> {
         let mut pause = FIRST_PAUSE;
         loop {
-            let known = self.seen().leader;
+            let known = *self.leader.borrow();
             let (id, term) = match known {
                 Some(leader) => leader,
-                None => self.find_leader(None).await?,
+                None => self.await_leader(None).await?,
             };
-            let Some(leader) = self.peers().remove(&id) else {
-                self.seen().leader = None;
-                sleep(pause).await;
-                continue;
-            };
+            let listed = self.servers.list.borrow().iter().find(|own| own.id == id).map(|own| self.dial(own));
+            let answer = async { listed.ok_or(Fault::NotLeader)?.call(call, CALL_TIMEOUT).await };
             let successor = async {
                 sleep(SUSPICION).await;
-                match self.find_leader(Some((id, term))).await {
-                    Ok(_) => {}
-                    Err(_) => std::future::pending().await,
+                if self.await_leader(Some((id, term))).await.is_err() {
+                    std::future::pending().await
                 }
             };
             let fault = tokio::select! {
-                reply = leader.call(call, CALL_TIMEOUT) => match reply {
+                biased;
+                reply = answer => match reply {
                     Ok(_) | Err(Fault::Refused(_)) => return reply,
                     Err(fault) => fault,
                 },
                 () = successor => continue,
             };
-            self.seen().leader = None;
+            if !matches!(fault, Fault::Busy(_)) {
+                self.leader.send_if_modified(|known| known.take_if(|known| *known == (id, term)).is_some());
+            }
             self.seen().servers.insert(id, fault);
             sleep(pause).await;
             pause = longer(pause);
+        }
+    }
+
+    /// Returns once this call or another has found any leader, or one that has deposed `old`.
+    async fn await_leader(&self, old: Option<(ServerId, u64)>) -> Result<(ServerId, u64), Fault> {
+        let mut known = self.leader.subscribe();
+        let found = async { *known.wait_for(|known| known.is_some() && *known != old).await.ok()? };
+        // A search for a successor would never find the old leader, so a search for any does not wait for one.
+        let search = async {
+            let _turn = self.search[usize::from(old.is_some())].lock().await;
+            self.find_leader(old).await
+        };
+        tokio::select! {
+            biased;
+            Some(leader) = found => Ok(leader),
+            found = search => found.inspect(|&leader| _ = self.leader.send_replace(Some(leader))),
         }
     }
 
@@ -148,7 +170,7 @@ impl Client {
             tokio::select! {
                 biased;
                 claim = watches.next() => match claim {
-                    Some(Ok(leader)) => return Ok(*self.seen().leader.insert(leader)),
+                    Some(Ok(leader)) => return Ok(leader),
                     Some(Err(fault)) => refusal = fault,
                     None => return Err(refusal),
                 },
@@ -176,14 +198,16 @@ impl Client {
             match fault {
                 Fault::Refused(_) => return Err(fault),
                 Fault::NotLeader => {}
-                Fault::Unavailable(_) => sleep(SUSPICION).await,
+                Fault::Unavailable(_) | Fault::Busy(_) => sleep(SUSPICION).await,
             }
         }
     }
 
     fn no_leader(&self) -> Fault {
         let (servers, seen) = (self.peers(), self.seen());
-        if let Some(fault) = seen.servers.values().find(|fault| is_local(fault)) {
+        let leaders = self.leader.borrow().and_then(|(id, _)| seen.servers.get(&id));
+        let busy = leaders.filter(|fault| matches!(fault, Fault::Busy(_)));
+        if let Some(fault) = seen.servers.values().find(|fault| is_local(fault)).or(busy) {
             return fault.clone();
         }
         let account = |id: &ServerId| match seen.servers.get(id) {

@@ -48,6 +48,12 @@ impl Format {
         Ok(bytes)
     }
 
+    /// How many bytes a value takes.
+    pub fn size(self, value: &impl Serialize) -> Result<usize, CodecError> {
+        bincode::serde::encode_into_std_write(value, &mut std::io::sink(), CONFIG)
+            .map_err(|error| self.malformed(error))
+    }
+
     /// Adds another value to encoded data.
     pub fn append(self, bytes: &mut Vec<u8>, value: &impl Serialize) -> Result<(), CodecError> {
         bincode::serde::encode_into_std_write(value, bytes, CONFIG)

@@ -100,6 +100,9 @@ pub struct Jobs {
     pub keep_for: Duration,
     #[serde(deserialize_with = "units::whole")]
     pub keep: u64,
+    /// Submissions and other writes a second from one user, who may save up ten seconds' worth.
+    #[serde(deserialize_with = "units::whole")]
+    pub user_rate: u64,
     /// Whether an agent confines jobs where it can, and to how many processes and threads on its node.
     pub cgroups: bool,
     #[serde(deserialize_with = "units::whole")]
@@ -125,7 +128,7 @@ pub struct Raft {
     /// Elections start after three to five of these pass in silence, once the leader's lease is over.
     #[serde(deserialize_with = "units::duration")]
     pub heartbeat: Duration,
-    /// Log entries between snapshots.
+    /// Log entries between snapshots, and commands too while the ledger is small.
     #[serde(deserialize_with = "units::whole")]
     pub snapshot_every: u64,
 }
@@ -149,6 +152,7 @@ impl Default for Jobs {
             kill_timeout: Duration::from_secs(60),
             keep_for: Duration::from_secs(7 * 86_400),
             keep: 100_000,
+            user_rate: 5000,
             cgroups: true,
             max_processes: 32_768,
         }
@@ -221,6 +225,7 @@ impl Config {
             ),
             (self.nodes.grace >= Duration::from_millis(500), "`nodes.grace` must be at least 500ms"),
             (!self.jobs.kill_timeout.is_zero(), "`jobs.kill_timeout` must be more than zero"),
+            (self.jobs.user_rate > 0, "`jobs.user_rate` must be at least 1"),
             (self.certificates.lifetime.as_secs() >= 5, "`certificates.lifetime` must be at least 5s"),
             (!self.hooks.timeout.is_zero(), "`hooks.timeout` must be more than zero"),
             (

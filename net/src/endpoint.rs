@@ -6,20 +6,25 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
-use quinn::{Connection, ReadToEndError, RecvStream, SendStream};
+use quinn::{Connection, RecvStream, SendStream};
 use rustls::client::WantsClientCert;
 use rustls::pki_types::CertificateDer;
 use rustls::server::WebPkiClientVerifier;
+use tokio::runtime::Handle;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::call::too_large;
 use crate::codec::{self, MAX_FRAME};
 use crate::identity::{AGENT_NAME, SERVER_NAME};
 use crate::quic::{Quic, is_distrust};
-use crate::{Badge, Credentials, Dialer, Incoming, Peer, Responded, lock};
+use crate::{Badge, Credentials, Dialer, Fault, Incoming, Peer, Responded, Role, lock};
 
 const PROTOCOL: &[u8] = b"berth";
 /// Calls in flight on one connection. More wait their turn, which bounds the mailboxes behind them.
 const MAX_CALLS: u32 = 1024;
+/// What all the calls being answered may take together, beyond a little each. Servers' own calls do not count.
+const CALL_BUDGET: usize = 256 << 20;
+const FREE_BYTES: usize = 16 << 10;
 
 #[derive(Clone, Debug)]
 pub struct Endpoint {
@@ -27,6 +32,8 @@ pub struct Endpoint {
     /// Replaced when the certificate is renewed.
     tls: Arc<Mutex<quinn::ClientConfig>>,
     listens: bool,
+    /// Its connections live where it was made, whoever uses them first.
+    pub(crate) runtime: Handle,
 }
 
 impl Endpoint {
@@ -57,7 +64,7 @@ impl Endpoint {
         config.cid_generator(move || Box::new(quinn_proto::HashedConnectionIdGenerator::from_key(id_key)));
         let (listens, tls) = (server.is_some(), client_config(credentials).map_err(io::Error::other)?);
         let quic = quinn::Endpoint::new(config, server, socket, Arc::new(quinn::TokioRuntime))?;
-        Ok(Self { quic, tls: Arc::new(Mutex::new(tls)), listens })
+        Ok(Self { quic, tls: Arc::new(Mutex::new(tls)), listens, runtime: Handle::current() })
     }
 
     /// Shows another certificate on all new connections.
@@ -83,12 +90,13 @@ impl Endpoint {
         H: Fn(Incoming) -> F + Clone + Send + 'static,
         F: Future<Output = Responded> + Send + 'static,
     {
+        let budget = Arc::new(Semaphore::new(CALL_BUDGET));
         while let Some(incoming) = self.quic.accept().await {
-            let handler = handler.clone();
+            let (handler, budget) = (handler.clone(), budget.clone());
             tokio::spawn(async move {
                 let from = incoming.remote_address();
                 match incoming.await {
-                    Ok(connection) => serve_connection(connection, handler).await,
+                    Ok(connection) => serve_connection(connection, budget, handler).await,
                     Err(error) if is_distrust(&error) => {
                         tracing::warn!(%from, %error, "refused a peer")
                     }
@@ -113,7 +121,7 @@ impl Dialer for Endpoint {
     }
 }
 
-async fn serve_connection<H, F>(connection: Connection, handler: H)
+async fn serve_connection<H, F>(connection: Connection, budget: Arc<Semaphore>, handler: H)
 where
     H: Fn(Incoming) -> F + Clone + Send + 'static,
     F: Future<Output = Responded> + Send + 'static,
@@ -124,9 +132,10 @@ where
         return connection.close(1u32.into(), b"the certificate names no berth role");
     };
     let (accepting, time_left) = (connection.clone(), badge.time_left().unwrap_or(Duration::MAX));
+    let budget = (!matches!(badge.role, Role::Server(_))).then_some(budget);
     let serve = async move {
-        while let Ok((send, receive)) = accepting.accept_bi().await {
-            tokio::spawn(serve_call(badge.clone(), send, receive, handler.clone()));
+        while let Ok(streams) = accepting.accept_bi().await {
+            tokio::spawn(serve_call(badge.clone(), streams, budget.clone(), handler.clone()));
         }
     };
     // TLS looks at a certificate only once. A caller that has renewed its own just connects again.
@@ -137,24 +146,43 @@ where
 
 async fn serve_call<F>(
     caller: Badge,
-    mut send: SendStream,
-    mut receive: RecvStream,
+    (mut send, receive): (SendStream, RecvStream),
+    budget: Option<Arc<Semaphore>>,
     handler: impl FnOnce(Incoming) -> F,
 ) where
     F: Future<Output = Responded>,
 {
-    let incoming = match receive.read_to_end(MAX_FRAME).await {
-        Ok(frame) => Incoming::parse(caller, frame),
-        Err(ReadToEndError::TooLong) => Err(too_large()),
-        Err(ReadToEndError::Read(_)) => return,
-    };
-    drop(receive);
-    let reply = match incoming {
+    let mut charges = Vec::new();
+    let Some(frame) = read_frame(receive, budget, &mut charges).await else { return };
+    let reply = match frame.and_then(|frame| Incoming::parse(caller, frame)) {
         Ok(incoming) => handler(incoming).await,
         Err(fault) => fault.into(),
     };
     // A caller that has gone will ask again.
     let _ = send.write_all(&reply.0).await;
+}
+
+/// `None` if the caller has gone.
+async fn read_frame(
+    mut receive: RecvStream,
+    budget: Option<Arc<Semaphore>>,
+    charges: &mut Vec<OwnedSemaphorePermit>,
+) -> Option<Result<Vec<u8>, Fault>> {
+    let (mut frame, mut paid) = (Vec::new(), FREE_BYTES);
+    while let Some(chunk) = receive.read_chunk(usize::MAX, true).await.ok()? {
+        frame.extend_from_slice(&chunk.bytes);
+        if frame.len() > MAX_FRAME {
+            return Some(Err(too_large()));
+        }
+        if let Some(budget) = budget.as_ref().filter(|_| frame.capacity() > paid) {
+            let more = frame.capacity() - std::mem::replace(&mut paid, frame.capacity());
+            match budget.clone().try_acquire_many_owned(more as u32) {
+                Ok(charge) => charges.push(charge),
+                Err(_) => return Some(Err(Fault::Busy("too many large requests are under way".into()))),
+            }
+        }
+    }
+    Some(Ok(frame))
 }
 
 /// quinn's defaults suit the internet; these suit one machine room.

@@ -86,7 +86,7 @@ impl Link {
         let (mut pause, mut strangers) = (FIRST_PAUSE, 0);
         loop {
             match self.server().call(call, 4 * SLACK).await {
-                Err(Fault::NotLeader | Fault::Unavailable(_)) => strangers = 0,
+                Err(Fault::NotLeader | Fault::Unavailable(_) | Fault::Busy(_)) => strangers = 0,
                 // The host of a former server may have gone to another cluster.
                 Err(Fault::Refused(why)) if why.ends_with(DISTRUST) && strangers < self.count() => {
                     strangers += 1

@@ -81,7 +81,7 @@ impl Quic {
         link.take_if(|link| !link.is_alive());
         let link = link.get_or_insert_with(|| {
             // On its own task, a handshake outlives callers whose deadlines are shorter than it is.
-            let task = tokio::spawn(self.0.clone().connect());
+            let task = self.0.endpoint.runtime.spawn(self.0.clone().connect());
             let connection =
                 task.map(|joined| joined.unwrap_or_else(|error| Err(Fault::Unavailable(error.to_string()))));
             Link { connection: connection.boxed().shared(), heard: (0, Instant::now()) }

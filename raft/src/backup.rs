@@ -80,8 +80,7 @@ impl Replica {
         let last_membership = self.metrics(|metrics| Members::clone(&metrics.membership_config));
         let (meta, replica) = (SnapshotMeta { last_log_id: None, last_membership }, self.clone());
         let write = move || {
-            let records: Vec<_> = replica.read(|ledger| ledger.records().collect());
-            let draft = replica.disk().draft()?;
+            let (records, draft) = (replica.read(Ledger::records), replica.disk().draft()?);
             snapshot::write(draft.at(0), &meta, records).map(|()| draft)
         };
         self.disk().offload(write).await.map_err(|error| self.failed(&error))

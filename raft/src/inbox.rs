@@ -20,6 +20,16 @@ pub(crate) struct Arriving {
 }
 
 impl Replica {
+    /// Whether it is one of Raft's own calls, which never wait for the ledger.
+    pub fn is_from_raft(incoming: &Incoming) -> bool {
+        incoming.method().starts_with("raft.")
+    }
+
+    /// Whether it is the call by which a server learns that it has been removed.
+    pub fn is_roll_call(incoming: &Incoming) -> bool {
+        incoming.method() == Locate::METHOD
+    }
+
     /// Answers Raft's own calls, and those that operate the group.
     pub async fn answer(&self, incoming: Incoming) -> Responded {
         match incoming.method() {

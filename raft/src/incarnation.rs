@@ -12,6 +12,7 @@ use tokio::sync::Notify;
 use tokio::time::sleep;
 
 use crate::Replica;
+use crate::machine::aside;
 use crate::replica::QUORUM_TIMEOUT;
 
 const SWEEP_PERIOD: Duration = Duration::from_millis(500);
@@ -95,7 +96,7 @@ impl Replica {
         loop {
             self.wait_for(|standing| standing.leads && self.shared.incarnation.number() > 0).await;
             // What fails is tried again.
-            join_all(self.read(Ledger::sweepers).into_iter().map(sweep)).await;
+            join_all(aside(|| self.read(Ledger::sweepers)).into_iter().map(sweep)).await;
             sleep(SWEEP_PERIOD).await;
         }
     }

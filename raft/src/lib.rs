@@ -8,6 +8,7 @@ mod log;
 mod machine;
 mod members;
 mod network;
+mod proposer;
 mod replica;
 mod restore;
 mod snapshot;
@@ -16,33 +17,21 @@ mod stored;
 mod tests;
 mod upkeep;
 
-use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use berth_sched::ledger::{Entry, Response};
+use berth_sched::ledger::Response;
 use openraft::type_config::alias;
 use openraft_rt::deterministic_rng::DeterministicRng;
-use serde::{Deserialize, Serialize};
 
 pub use self::backup::read_backup;
 #[cfg(any(test, feature = "simulation"))]
 pub use self::disk::ModelDisk;
 pub use self::machine::{Applied, Checkpoint, Feed, Update};
+use self::proposer::Proposal;
 pub use self::replica::{Replica, Standing};
 pub use self::restore::Seed;
 
-/// A ledger entry on its way through Raft.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-struct Proposal(Arc<Entry>);
-
-impl fmt::Display for Proposal {
-    /// Leaves out the command, which may hold a user's environment.
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "an entry from {}", self.0.at.0)
-    }
-}
-
-openraft::declare_raft_types!(Types: D = Proposal, R = Response, AsyncRuntime = Runtime);
+openraft::declare_raft_types!(Types: D = Proposal, R = Vec<Response>, AsyncRuntime = Runtime);
 
 /// Election timeouts come from a seed, so that a simulation can repeat them.
 type Runtime = DeterministicRng<openraft::TokioRuntime>;

@@ -3,31 +3,37 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use berth_net::ServerId;
 use berth_net::codec::Digest;
-use berth_sched::ledger::{Command, Entry, Event, Ledger, Record, Reply, Response};
+use berth_sched::ledger::{self, Command, Entry, Event, Ledger, Record, Reply, Response};
 use futures_util::{Stream, TryStreamExt};
 use openraft::storage::{EntryResponder, RaftStateMachine};
 use openraft::{EntryPayload, RaftSnapshotBuilder};
 use serde::{Deserialize, Serialize};
+use tokio::runtime::{Handle, RuntimeFlavor};
 use tokio::sync::broadcast::{self, error::TryRecvError};
 use tokio::sync::{Notify, watch};
 
 use crate::disk::Disk;
 use crate::incarnation::Incarnation;
 use crate::snapshot::{self, Image, Shelf};
-use crate::{LogEntry, LogId, Members, Proposal, Snapshot, SnapshotMeta, Types};
+use crate::{LogEntry, LogId, Members, Proposal, Snapshot, SnapshotMeta, Types, lock};
 
 /// A listener that falls further behind than this starts again from the ledger.
 const FEED_CAPACITY: usize = 1 << 14;
 const CHECKPOINTS_KEPT: usize = 16;
+/// An entry that weighs no more is applied on the thread of Raft, since handing it over would take longer.
+const BRIEF: usize = 256;
 
 /// What the state machine shares with the rest of its server. It outlives a Raft whose disk fails.
 pub(crate) struct Shared {
     state: RwLock<State>,
     pub(crate) applied: watch::Sender<u64>,
+    /// A copy, for Raft's threads, which never wait for the ledger.
+    pub(crate) members: Mutex<ledger::Members>,
+    pub(crate) unsaved: watch::Sender<Unsaved>,
     pub(crate) shelf: Shelf,
     pub(crate) incarnation: Incarnation,
     /// Rung if applying an entry panics, which openraft would not notice.
@@ -37,12 +43,45 @@ pub(crate) struct Shared {
 
 pub(crate) type Witness = Box<dyn Fn(Applied<'_>) + Send + Sync>;
 
-/// A log entry that has just been applied, before anyone is told.
+/// The commands that no snapshot covers, and the jobs that one would hold.
+#[derive(Default)]
+pub(crate) struct Unsaved {
+    commands: u64,
+    jobs: u64,
+}
+
+impl Unsaved {
+    /// A larger ledger waits longer, so that snapshots cost each command the same.
+    pub(crate) fn is_due(&self, least: u64) -> bool {
+        self.commands >= least.max(2 * self.jobs)
+    }
+}
+
+/// Does work that may take long, or wait for the ledger, while another thread takes over this one's tasks.
+pub(crate) fn aside<T>(work: impl FnOnce() -> T) -> T {
+    match Handle::current().runtime_flavor() {
+        RuntimeFlavor::MultiThread => tokio::task::block_in_place(work),
+        _ => work(),
+    }
+}
+
+/// Roughly, how long a command takes to apply.
+fn weight(entry: &Entry) -> usize {
+    match &entry.command {
+        Command::Submit { .. } | Command::Report { .. } => 1,
+        Command::Grant(grants) => grants.iter().map(|grant| grant.holds.len()).sum(),
+        _ => BRIEF + 1,
+    }
+}
+
+/// A command that has just been applied, before anyone is told.
 pub struct Applied<'a> {
     pub index: u64,
+    /// Its position among the commands of its log entry.
+    pub part: usize,
     pub term: u64,
     /// `None` for Raft's own entries.
-    pub entry: Option<&'a Arc<Entry>>,
+    pub entry: Option<&'a Entry>,
     /// As of this entry. There are two sets during a change.
     pub voters: &'a [BTreeSet<ServerId>],
     pub response: &'a Response,
@@ -102,6 +141,8 @@ impl Shared {
         let (_, ledger) = shelf.load()?;
         let (applied, incarnation) = (watch::Sender::new(ledger.index()), Incarnation::of(&ledger));
         Ok(Self {
+            members: Mutex::new(ledger.members().clone()),
+            unsaved: watch::Sender::default(),
             state: RwLock::new(State::new(ledger)),
             applied,
             shelf,
@@ -129,7 +170,7 @@ impl State {
         Feed { updates: self.updates.subscribe(), peeked: None }
     }
 
-    fn apply(&mut self, index: u64, entry: Option<&Arc<Entry>>) -> io::Result<(Response, Vec<Event>)> {
+    fn apply(&mut self, index: u64, entry: Option<&Entry>) -> io::Result<(Response, Vec<Event>)> {
         let Some(entry) = entry else {
             self.ledger.advance(index);
             return Ok((Ok(Reply::Done), Vec::new()));
@@ -170,39 +211,64 @@ impl StateMachine {
     fn adopt(&self, ledger: Ledger) {
         let (mut state, index) = (self.shared.write(), ledger.index());
         if index >= state.ledger.index() {
-            *state = State::new(ledger);
+            lock(&self.shared.members).clone_from(ledger.members());
+            let _old = std::mem::replace(&mut *state, State::new(ledger));
             drop(state);
             self.shared.applied.send_replace(index);
         }
     }
 
-    fn apply_one(&mut self, LogEntry { log_id, payload }: LogEntry) -> io::Result<Response> {
+    fn apply_one(&mut self, LogEntry { log_id, payload }: LogEntry) -> io::Result<Vec<Response>> {
         self.meta.last_log_id = Some(log_id);
-        let entry = match payload {
-            EntryPayload::Normal(Proposal(entry)) => Some(entry),
-            EntryPayload::Blank => None,
+        let entries = match payload {
+            EntryPayload::Normal(Proposal(entries)) => entries,
+            EntryPayload::Blank => Vec::new(),
             EntryPayload::Membership(members) => {
                 self.meta.last_membership = Members::new(Some(log_id), members);
-                None
+                Vec::new()
             }
         };
-        let (mut state, index, entry) = (self.shared.write(), log_id.index, entry.as_ref());
+        let is_brief = entries.iter().map(weight).sum::<usize>() <= BRIEF;
+        match self.shared.state.try_write().ok().filter(|_| is_brief) {
+            Some(state) => self.apply_all(state, log_id, &entries),
+            None => aside(|| self.apply_all(self.shared.write(), log_id, &entries)),
+        }
+    }
+
+    fn apply_all(
+        &self,
+        mut state: RwLockWriteGuard<'_, State>,
+        log_id: LogId,
+        entries: &[Entry],
+    ) -> io::Result<Vec<Response>> {
+        let index = log_id.index;
+        let (mut responses, mut update) = (Vec::new(), Update { index, events: Vec::new() });
         if index <= state.ledger.index() && state.ledger.index() > 0 {
-            return Ok(Ok(Reply::Done));
+            return Ok(responses);
         }
-        let (response, events) = state.apply(index, entry)?;
-        if let Some(witness) = &self.shared.witness {
-            let (term, voters) = (log_id.leader_id.term, self.meta.last_membership.get_joint_config());
-            let (response, events, ledger) = (&response, &events, &state.ledger);
-            witness(Applied { index, term, entry, voters, response, events, ledger });
+        for (part, entry) in (0..entries.len().max(1)).map(|part| (part, entries.get(part))) {
+            let (response, mut events) = state.apply(index, entry)?;
+            if let Some(witness) = &self.shared.witness {
+                let (term, voters) = (log_id.leader_id.term, self.meta.last_membership.get_joint_config());
+                let (response, events, ledger) = (&response, &events, &state.ledger);
+                witness(Applied { index, part, term, entry, voters, response, events, ledger });
+            }
+            if entry.is_some_and(|entry| matches!(entry.command, Command::Members(_))) {
+                lock(&self.shared.members).clone_from(state.ledger.members());
+            }
+            update.events.append(&mut events);
+            responses.push(response);
         }
-        if !events.is_empty() {
+        if !update.events.is_empty() {
             // It fails only when nobody listens.
-            let _ = state.updates.send(Arc::new(Update { index, events }));
+            let _ = state.updates.send(Arc::new(update));
         }
+        let jobs = state.ledger.records_of_jobs();
         drop(state);
         self.shared.applied.send_replace(index);
-        Ok(response)
+        let commands = self.shared.unsaved.borrow().commands + entries.len() as u64;
+        self.shared.unsaved.send_replace(Unsaved { commands, jobs });
+        Ok(responses)
     }
 }
 
@@ -232,19 +298,21 @@ impl RaftStateMachine<Types> for StateMachine {
     }
 
     async fn try_create_snapshot_builder(&mut self, force: bool) -> Option<Builder> {
-        let in_step = self.shared.read().ledger.index() < self.next_index();
+        let in_step = *self.shared.applied.borrow() < self.next_index();
         if in_step || force { Some(self.get_snapshot_builder().await) } else { None }
     }
 
     async fn get_snapshot_builder(&mut self) -> Builder {
-        let records = self.shared.read().ledger.records().collect();
+        let records = Box::new(aside(|| self.shared.read().ledger.records()));
+        self.shared.unsaved.send_modify(|unsaved| unsaved.commands = 0);
         Builder { meta: self.meta.clone(), records, shelf: self.shared.shelf.clone() }
     }
 
     async fn install_snapshot(&mut self, meta: &SnapshotMeta, image: Image) -> io::Result<()> {
         self.meta = meta.clone();
         let (shelf, meta) = (self.shared.shelf.clone(), meta.clone());
-        self.adopt(self.shared.shelf.disk.offload(move || shelf.install(&meta, image)).await?);
+        let ledger = self.shared.shelf.disk.offload(move || shelf.install(&meta, image)).await?;
+        aside(|| self.adopt(ledger));
         Ok(())
     }
 
@@ -256,7 +324,7 @@ impl RaftStateMachine<Types> for StateMachine {
 /// Holds a copy of the records, so that entries are applied while they are encoded and written.
 pub(crate) struct Builder {
     meta: SnapshotMeta,
-    records: Vec<Record>,
+    records: Box<dyn Iterator<Item = Record> + Send + Sync>,
     shelf: Shelf,
 }
 
@@ -264,8 +332,11 @@ impl RaftSnapshotBuilder<Types> for Builder {
     type SnapshotData = Image;
 
     async fn build_snapshot(&mut self) -> io::Result<Snapshot> {
-        let (meta, records, shelf) =
-            (self.meta.clone(), std::mem::take(&mut self.records), self.shelf.clone());
+        let (meta, records, shelf) = (
+            self.meta.clone(),
+            std::mem::replace(&mut self.records, Box::new(std::iter::empty())),
+            self.shelf.clone(),
+        );
         self.shelf.disk.offload(move || shelf.save(meta, records)).await
     }
 }

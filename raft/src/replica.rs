@@ -3,13 +3,11 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use berth_net::codec::MAX_FRAME;
 use berth_net::{Fault, ServerId};
-use berth_sched::ledger::{Command, Entry, Ledger, Reply, RequestKey};
+use berth_sched::ledger::{Ledger, Members};
 use openraft::async_runtime::WatchReceiver;
-use openraft::impls::ProgressResponder;
 use openraft::{Instant, ReadPolicy, ServerState};
-use tokio::sync::watch;
+use tokio::sync::{mpsc, watch};
 use tokio::time::timeout;
 
 use crate::backup::Copies;
@@ -17,13 +15,12 @@ use crate::disk::Disk;
 use crate::inbox::Arriving;
 use crate::machine::Shared;
 use crate::network::Peers;
+use crate::proposer::Waiting;
 use crate::upkeep::{Health, Starter};
-use crate::{Checkpoint, Feed, Proposal, Raft, Types, stored};
+use crate::{Checkpoint, Feed, Raft, Types, lock};
 
 /// A leader that has lost its quorum leaves writes and reads hanging.
 pub(crate) const QUORUM_TIMEOUT: Duration = Duration::from_secs(3);
-/// Leaves room in a frame for the entries that travel with it.
-const MAX_ENTRY: usize = MAX_FRAME / 2;
 
 type Metrics = openraft::RaftMetrics<Types>;
 
@@ -36,6 +33,7 @@ pub struct Replica {
     pub(crate) starter: Arc<Starter>,
     pub(crate) shared: Arc<Shared>,
     pub(crate) peers: Peers,
+    pub(crate) proposals: mpsc::UnboundedSender<Waiting>,
     pub(crate) arriving: Arc<Mutex<Option<Arriving>>>,
     pub(crate) copies: Arc<Mutex<Copies>>,
     pub(crate) lease: Duration,
@@ -64,36 +62,6 @@ impl Replica {
         self.shared.shelf.disk.clone()
     }
 
-    /// Commits a command if this server leads. After an `Unavailable`, it may yet take effect.
-    pub async fn propose(&self, request: Option<RequestKey>, command: Command) -> Result<Reply, Fault> {
-        self.propose_at(request, command).await.map(|(_, reply)| reply)
-    }
-
-    /// The same, with the entry's log index.
-    pub async fn propose_at(
-        &self,
-        request: Option<RequestKey>,
-        command: Command,
-    ) -> Result<(u64, Reply), Fault> {
-        let raft = self.raft();
-        let leader = raft.as_leader().ok().filter(|_| self.standing().leads).ok_or(Fault::NotLeader)?;
-        let entry = Entry { at: berth_net::now(), request, command };
-        if stored::encode(&entry)?.len() > MAX_ENTRY {
-            return Err(Fault::Refused(format!(
-                "the request is larger than the limit of {} MiB",
-                MAX_ENTRY >> 20
-            )));
-        }
-        let (responder, outcome) = ProgressResponder::complete_only();
-        let write = async {
-            let write = raft.write(Proposal(Arc::new(entry))).with_leader(leader.to_committed_leader_id());
-            write.responder(responder).await.map_err(Fault::unavailable)?;
-            let written = outcome.await.map_err(Fault::unavailable)?.map_err(|_| Fault::NotLeader)?;
-            Ok((written.log_id.index, written.data?))
-        };
-        timeout(QUORUM_TIMEOUT, write).await.unwrap_or_else(|_| Err(no_quorum()))
-    }
-
     /// Returns, on the leader only, once its ledger holds every write acknowledged before the call.
     pub async fn catch_up(&self) -> Result<(), Fault> {
         let confirmed = timeout(QUORUM_TIMEOUT, self.raft().ensure_linearizable(ReadPolicy::ReadIndex)).await;
@@ -105,6 +73,11 @@ impl Replica {
         read(&self.shared.read().ledger)
     }
 
+    /// Reads the ledger's members, without waiting for the ledger.
+    pub fn read_members<T>(&self, read: impl FnOnce(&Members) -> T) -> T {
+        read(&lock(&self.shared.members))
+    }
+
     /// Reads, and returns a feed that starts exactly where the read ended.
     pub fn follow<T>(&self, read: impl FnOnce(&Ledger) -> T) -> (T, Feed) {
         let state = self.shared.read();
@@ -114,6 +87,10 @@ impl Replica {
     /// The last log index applied.
     pub fn applied(&self) -> watch::Receiver<u64> {
         self.shared.applied.subscribe()
+    }
+
+    pub fn last_applied(&self) -> u64 {
+        *self.shared.applied.borrow()
     }
 
     /// Waits for this server to apply an index.
@@ -151,6 +128,13 @@ impl Replica {
                 votes: voters.any(|id| id == self.id),
             }
         })
+    }
+
+    /// Waits until the group is not what it was at the call, and this server has a vote in it.
+    pub fn regrouped(&self) -> impl Future<Output = Standing> {
+        let group = || self.metrics(|metrics| *metrics.membership_config.log_id());
+        let old = group();
+        self.wait_for(move |own| own.votes && group() != old)
     }
 
     /// Waits until this server's standing satisfies a condition.

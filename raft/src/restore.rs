@@ -78,8 +78,8 @@ impl Seed {
             for entry in entries {
                 meta.last_log_id = Some(entry.log_id);
                 match entry.payload {
-                    EntryPayload::Normal(Proposal(proposal)) => {
-                        _ = ledger.apply(entry.log_id.index, &proposal)
+                    EntryPayload::Normal(Proposal(entries)) => {
+                        entries.iter().for_each(|own| _ = ledger.apply(entry.log_id.index, own))
                     }
                     EntryPayload::Membership(members) => meta.last_membership = Members::new(None, members),
                     EntryPayload::Blank => {}

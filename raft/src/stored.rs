@@ -1,7 +1,7 @@
 //! Raft's records as they are stored: berth's own types, so that openraft's may change.
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
 
 use berth_net::ServerId;
 use berth_net::codec::{CodecError, Format};
@@ -32,6 +32,10 @@ fn unseal(format: Format, bytes: &[u8]) -> Result<&[u8], CodecError> {
 
 pub(crate) fn encode(value: &impl Serialize) -> Result<Vec<u8>, CodecError> {
     RECORD.encode(value).map(seal)
+}
+
+pub(crate) fn size(value: &impl Serialize) -> Result<usize, CodecError> {
+    RECORD.size(value)
 }
 
 pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, CodecError> {
@@ -105,26 +109,31 @@ impl TryFrom<Group> for Membership<ServerId, BasicNode> {
 
 /// Add variants at the end.
 #[derive(Debug, Serialize, Deserialize)]
-enum Payload {
+enum Payload<'a> {
     Blank,
-    Ledger(Arc<ledger::Entry>),
+    One(Cow<'a, ledger::Entry>),
     Members(Group),
+    Several(Cow<'a, Proposal>),
 }
 
 pub(crate) fn encode_entry(entry: &LogEntry) -> Result<Vec<u8>, CodecError> {
     let payload = match &entry.payload {
         EntryPayload::Blank => Payload::Blank,
-        EntryPayload::Normal(Proposal(entry)) => Payload::Ledger(entry.clone()),
+        EntryPayload::Normal(Proposal(entries)) if entries.len() == 1 => {
+            Payload::One(Cow::Borrowed(&entries[0]))
+        }
+        EntryPayload::Normal(proposal) => Payload::Several(Cow::Borrowed(proposal)),
         EntryPayload::Membership(members) => Payload::Members(members.into()),
     };
     encode(&(Position::from(entry.log_id), payload))
 }
 
 pub(crate) fn decode_entry(bytes: &[u8]) -> Result<LogEntry, CodecError> {
-    let (position, payload): (Position, Payload) = decode(bytes)?;
+    let (position, payload): (Position, Payload<'_>) = decode(bytes)?;
     let payload = match payload {
         Payload::Blank => EntryPayload::Blank,
-        Payload::Ledger(entry) => EntryPayload::Normal(Proposal(entry)),
+        Payload::One(entry) => EntryPayload::Normal(Proposal(vec![entry.into_owned()])),
+        Payload::Several(proposal) => EntryPayload::Normal(proposal.into_owned()),
         Payload::Members(group) => EntryPayload::Membership(group.try_into()?),
     };
     Ok(LogEntry { log_id: position.into(), payload })

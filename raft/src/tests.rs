@@ -71,7 +71,7 @@ fn submit(environment_bytes: usize) -> Command {
 }
 
 fn entry(index: u64, command: Command) -> LogEntry {
-    let proposal = Proposal(Arc::new(Entry { at: Timestamp(index), request: None, command }));
+    let proposal = Proposal(vec![Entry { at: Timestamp(index), request: None, command }]);
     LogEntry { log_id: LogId::new(RaftLeaderId::new(1, 1), index), payload: EntryPayload::Normal(proposal) }
 }
 
@@ -125,7 +125,7 @@ fn stored_bytes_do_not_change() {
     for entry in [entry(1, install()), entry(2, submit(1))] {
         records.push(hex(&stored::encode_entry(&entry).unwrap()));
         let EntryPayload::Normal(Proposal(proposal)) = entry.payload else { unreachable!() };
-        ledger.apply(entry.log_id.index, &proposal).0.unwrap();
+        ledger.apply(entry.log_id.index, &proposal[0]).0.unwrap();
     }
     records.push(hex(&snapshot_of(&ledger)));
     if std::env::var_os("BERTH_RECORD").is_some() {

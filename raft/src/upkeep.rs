@@ -13,13 +13,14 @@ use futures_util::future::join_all;
 use openraft::async_runtime::WatchReceiver;
 use openraft::errors::{Fatal, InitializeError, RaftError};
 use openraft::{BasicNode, SnapshotPolicy};
-use tokio::sync::watch;
+use tokio::sync::{mpsc, watch};
 use tokio::time::sleep;
 
 use crate::disk::{Directory, Disk};
 use crate::log::Log;
 use crate::machine::{Shared, StateMachine, Witness};
 use crate::network::{Links, Locate, Peers, Place};
+use crate::proposer::Waiting;
 use crate::replica::QUORUM_TIMEOUT;
 use crate::{Raft, Replica, Runtime, Types};
 
@@ -143,6 +144,7 @@ impl Replica {
         let founders = config.servers.iter().map(|own| (own.id, BasicNode::new(&own.address))).collect();
         let settings = Arc::new(settings(config)?);
         let starter = Starter { id, settings, founders, shared: shared.clone(), peers: peers.clone(), seed };
+        let (proposals, queue) = mpsc::unbounded_channel();
         let replica = Self {
             id,
             running: watch::Sender::new(starter.start().await?),
@@ -150,15 +152,16 @@ impl Replica {
             starter: Arc::new(starter),
             shared,
             peers,
+            proposals,
             arriving: Arc::default(),
             copies: Arc::default(),
             lease: config.raft.heartbeat * ELECTION.end,
         };
-        tokio::spawn(replica.clone().keep_up());
+        tokio::spawn(replica.clone().keep_up(queue, config.raft.snapshot_every));
         Ok(replica)
     }
 
-    async fn keep_up(self) {
+    async fn keep_up(self, proposals: mpsc::UnboundedReceiver<Waiting>, snapshot_every: u64) {
         let why = tokio::select! {
             biased;
             why = self.stopped() => why,
@@ -168,9 +171,21 @@ impl Replica {
             why = self.notice_restore() => why,
             why = self.finish_changes() => why,
             why = self.sweep_racks() => why,
+            never = self.gather(proposals) => never,
+            never = self.bound_replay(snapshot_every) => never,
         };
         self.health.send_replace(Health::Stopped(why));
         let _ = self.raft().shutdown().await;
+    }
+
+    /// openraft counts entries towards a snapshot, but one may hold many commands. It never returns.
+    async fn bound_replay<T>(&self, least: u64) -> T {
+        let mut unsaved = self.shared.unsaved.subscribe();
+        loop {
+            let _ = unsaved.wait_for(|unsaved| unsaved.is_due(least)).await;
+            let _ = self.raft().trigger().snapshot().await;
+            sleep(self.lease).await;
+        }
     }
 
     /// Raft stops at the first storage error, and so acknowledges nothing more. Only a new one can go on.

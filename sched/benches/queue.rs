@@ -7,7 +7,7 @@ use berth_sched::graph::{Graph, Inventory, Uniform};
 use berth_sched::job::{Spec, Uid, Wishes};
 use berth_sched::ledger::{Command, Entry, Ledger};
 use berth_sched::plugin::{Affinity, Allocation, Plugin, Plugins, Site};
-use berth_sched::queue::{Local, Policy};
+use berth_sched::queue::{Admission, Local, Policy};
 use berth_sched::request::Flags;
 use berth_sched::sim::swf::Trace;
 use berth_sched::sim::{Bench, replay};
@@ -57,7 +57,8 @@ fn submit(ledger: &mut Ledger, flags: &Flags, urgency: u8, wishes: Wishes) {
     let (request, tasks) =
         (Arc::new(flags.request(ledger.graph().unwrap()).unwrap()), vec![flags.task(vec!["job".into()])]);
     let spec = Spec { request, tasks, urgency, wishes, ..Spec::default() };
-    let spec = Arc::new(ledger.machine().unwrap().admit(spec, ledger.queues()).unwrap());
+    let spec =
+        Arc::new(Admission::new(ledger.graph().unwrap().clone()).admit(spec, ledger.queues()).unwrap());
     commit(
         ledger,
         Command::Submit { user: Uid(1), spec, conditions: Default::default(), environment: Arc::default() },

@@ -7,7 +7,7 @@ use crate::graph::{Form, Graph, Hold, Kind, VertexId};
 use crate::text::{spelling, units};
 
 /// In the graph's steps, and in order of kind. A limit bounds only the kinds that it lists.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Amounts(SmallVec<[(Kind, u64); 3]>);
 
 impl Amounts {

@@ -4,11 +4,8 @@ use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::sync::Arc;
 
-use crate::amounts::Amounts;
 use crate::graph::{Form, Graph, Hold, ShardId, VertexId};
-use crate::job::Spec;
 use crate::matcher::{self, Placement, Policy};
-use crate::queue::Queues;
 use crate::request::Shape;
 use crate::shard::{Change, Shard};
 use crate::time::{Term, Timestamp, When};
@@ -144,25 +141,5 @@ impl Machine {
         shard.is_idle(vertex, when)
             && (shard.id() != ShardId::TRUNK
                 || self.graph.children(vertex).iter().all(|&child| self.is_idle(child, when)))
-    }
-
-    /// Completes a job with its queue's defaults and its size, or refuses it if it could never run here,
-    /// whatever is booked. The leader asks this before it proposes one.
-    pub fn admit(&self, mut spec: Spec, queues: &Queues) -> Result<Spec, String> {
-        queues.fill_in(&mut spec)?;
-        let size = || {
-            let placement = self.satisfy(&Arc::new(Shape::runnable(&self.graph, queues.request(&spec))?))?;
-            spec.lay_out(&placement.seats)?;
-            match spec.tasks.iter().any(|task| task.command.is_empty()) {
-                true => Err("a task has no command".to_owned()),
-                false => Ok(Amounts::of(&self.graph, &placement.holds)),
-            }
-        };
-        let confining =
-            queues.over(&spec.queue).find_map(|(name, rules)| Some((name, &rules.requires.as_ref()?.0)));
-        let place = confining.map(|(name, nodes)| format!(" in queue `{name}`, which requires `{nodes}`"));
-        let size =
-            size().map_err(|why| format!("this job can never run{}: {why}", place.unwrap_or_default()))?;
-        Ok(Spec { size, ..spec })
     }
 }

@@ -10,7 +10,7 @@ use berth_net::group::{Backup, StepDown};
 use berth_net::{Call, Client, Fault, Peer, Role};
 use berth_sched::graph::Inventory;
 use berth_sched::job::{Environment, JobId, Uid};
-use berth_sched::ledger::{Selection, Update, Verb};
+use berth_sched::ledger::{Listing, Selection, Update, Verb};
 use berth_sched::queue::QueueEdit;
 use berth_sched::request::{Flags, Jobspec};
 use berth_sched::write::Drawing;
@@ -156,7 +156,9 @@ fn malformed_and_oversized_frames_never_crash_a_server() {
         for action in actions() {
             admin.damage(Control { id, user, action }).await;
         }
-        admin.damage(ListJobs { finished_too: true, folded: true, after: Some(JobId(1)) }).await;
+        admin
+            .damage(ListJobs(Listing { finished_too: true, after: Some(JobId(1)), ..Listing::default() }))
+            .await;
         admin.damage(ShowJob { id: JobId(1).into(), awaiting: None }).await;
         admin.damage(Why(JobId(1).into())).await;
         admin.damage(ShowGrant(JobId(1).into(), Default::default())).await;

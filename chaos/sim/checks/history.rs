@@ -1,7 +1,6 @@
 //! The one committed log: on a quorum's disks, the same on every replica, and what clients were told.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
 
 use berth_net::codec::Format;
 use berth_net::{Fault, ServerId};
@@ -18,7 +17,8 @@ const RECORDS: Format = Format { name: "snapshot", version: 1 };
 
 #[derive(Default)]
 pub(crate) struct History {
-    commits: Vec<Commit>,
+    /// The commands of each log entry.
+    commits: Vec<Vec<Commit>>,
     /// The entry that carried out each request.
     requests: BTreeMap<(Uid, Uuid), Request>,
     pub(super) submitted: BTreeSet<JobId>,
@@ -27,7 +27,7 @@ pub(crate) struct History {
 
 struct Commit {
     term: u64,
-    entry: Option<Arc<Entry>>,
+    entry: Option<Entry>,
     response: Response,
     events: Vec<Event>,
 }
@@ -49,13 +49,13 @@ impl History {
         self.commits.len().saturating_sub(1) as u64
     }
 
-    pub(super) fn is_news(&self, index: u64) -> bool {
-        index >= self.commits.len() as u64
+    pub(super) fn is_news(&self, applied: &Applied<'_>) -> bool {
+        self.commits.get(applied.index as usize).is_none_or(|parts| applied.part >= parts.len())
     }
 
     /// Tells whether the entry changes the voters.
     pub(super) fn commit(&mut self, applied: &Applied<'_>, servers: &Servers) -> bool {
-        let &Applied { index, term, entry, voters, response, events, .. } = applied;
+        let &Applied { index, part, term, entry, voters, response, events, .. } = applied;
         match entry.map(|entry| &entry.command) {
             None => trace::commit(index, format_args!("term {term}, voters {voters:?}")),
             Some(Command::Install(_)) => trace::commit(index, format_args!("the inventory")),
@@ -63,7 +63,10 @@ impl History {
             Some(command) => trace::commit(index, format_args!("{command:?}: {response:?}")),
         }
         trace::count("commits");
-        require!(Replicas, index == self.commits.len() as u64, "entry {index} was applied out of turn");
+        self.commits.extend((part == 0).then(Vec::new));
+        trace::add("commands that shared an entry", u64::from(part > 0));
+        let is_next = index + 1 == self.commits.len() as u64 && part == self.commits[index as usize].len();
+        require!(Replicas, is_next, "entry {index} was applied out of turn");
         // A change may be over before the entries from its middle commit, so the old voters prove nothing.
         let group = voters.last().expect("there are voters");
         let holds = |id: &&ServerId| servers.disk(**id).is_some_and(|disk| disk.holds(index, term));
@@ -73,7 +76,7 @@ impl History {
             self.request(key, applied);
         }
         let (entry, response, events) = (entry.cloned(), response.clone(), events.to_vec());
-        self.commits.push(Commit { term, entry, response, events });
+        self.commits[index as usize].push(Commit { term, entry, response, events });
         std::mem::replace(&mut self.voters, voters.to_vec()) != voters && index > 0
     }
 
@@ -101,7 +104,7 @@ impl History {
     }
 
     pub(super) fn confirm(&self, server: ServerId, applied: &Applied<'_>) {
-        let (index, first) = (applied.index, &self.commits[applied.index as usize]);
+        let (index, first) = (applied.index, &self.commits[applied.index as usize][applied.part]);
         let is_same = (first.term, first.entry.as_ref()) == (applied.term, applied.entry);
         require!(Durable, is_same, "server {server} committed another entry at index {index}");
         let (expected, found) = ((&first.response, &*first.events), (applied.response, applied.events));
@@ -118,11 +121,10 @@ impl History {
         match answer {
             Ok((index, reply)) => {
                 trace::count("writes acknowledged");
-                let logged =
-                    self.commits.get(*index as usize).and_then(|commit| commit.entry.as_ref()?.request);
+                let mut parts = self.commits.get(*index as usize).into_iter().flatten();
                 require!(
                     Durable,
-                    logged == Some(key),
+                    parts.any(|commit| commit.entry.as_ref().is_some_and(|entry| entry.request == Some(key))),
                     "{reply:?} was acknowledged, but entry {index} is not it"
                 );
                 let expected = first.map(|first| first.answer_to(key));
@@ -140,11 +142,12 @@ impl History {
     }
 
     /// Holds a ledger to one that has seen the whole log and no snapshot.
-    pub(super) fn compare(&self, server: ServerId, ledger: &Ledger) {
+    pub(super) fn compare(&self, server: ServerId, ledger: &Ledger, last_part: usize) {
         let (mut whole, index) = (Ledger::default(), ledger.index());
-        for (at, commit) in (0..=index).zip(&self.commits) {
+        for (at, parts) in (0..=index).zip(&self.commits) {
             whole.advance(at);
-            commit.entry.iter().for_each(|entry| _ = whole.apply(at, entry));
+            let applied = parts.iter().zip(0..).filter(|&(_, part)| at < index || part <= last_part);
+            applied.flat_map(|(commit, _)| &commit.entry).for_each(|entry| _ = whole.apply(at, entry));
         }
         self.hold_to(&whole, ledger, &format!("server {server} differs from a replay of the log"));
     }

@@ -96,7 +96,7 @@ impl Checker {
 pub(crate) fn on_apply(world: &World, server: ServerId, applied: &Applied<'_>, is_restored: bool) -> Steps {
     let (Checker { history, book, pools, placements }, mut steps) =
         (&mut *lock(&world.checker), Steps::new());
-    let is_news = history.is_news(applied.index);
+    let is_news = history.is_news(applied);
     if is_news {
         steps.extend(history.commit(applied, &lock(&world.servers)).then_some((Step::Membership, None)));
     } else {
@@ -104,7 +104,7 @@ pub(crate) fn on_apply(world: &World, server: ServerId, applied: &Applied<'_>, i
     }
     if is_restored {
         crate::trace::count("ledgers restored from a snapshot");
-        history.compare(server, applied.ledger);
+        history.compare(server, applied.ledger, applied.part);
     }
     if is_news && applied.ledger.graph().is_ok() {
         placements.check(applied, book);

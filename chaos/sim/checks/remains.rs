@@ -40,6 +40,6 @@ pub(crate) fn at_the_end(world: &World) {
     require!(NoLeak, floor.directories.is_empty(), "directories are left: {:?}", floor.directories);
     floor.running().for_each(|(_, attempt, _)| require!(NoLeak, false, "{attempt} is still running"));
     for replica in lock(&world.servers).running() {
-        replica.read(|ledger| checker.history.compare(replica.id(), ledger));
+        replica.read(|ledger| checker.history.compare(replica.id(), ledger, usize::MAX));
     }
 }

@@ -189,7 +189,8 @@ impl Process {
         if self.socket.life.is_over() {
             return;
         }
-        let is_restored = next.swap(applied.index + 1, Ordering::Relaxed) != applied.index;
+        let is_restored =
+            applied.part == 0 && next.swap(applied.index + 1, Ordering::Relaxed) != applied.index;
         for (step, node) in checks::on_apply(&self.socket.world, self.id, applied, is_restored) {
             self.socket.world.reach(step, Some(self.id), node);
         }

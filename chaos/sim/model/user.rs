@@ -7,7 +7,7 @@ use berth_net::codec::{self, Format};
 use berth_net::{Call, Client, Fault};
 use berth_sched::job::{After, Conditions, Dependencies, Environment, JobId, Spec, Uid};
 use berth_sched::ledger::{Command, Reply, RequestKey, Selection, Verb};
-use berth_sched::machine::Machine;
+use berth_sched::queue::Admission;
 use berth_sched::queue::Queues;
 use berth_sched::request::Flags;
 use berth_sched::text::units::GIB;
@@ -166,7 +166,7 @@ impl User {
         let graph = &self.world.setup.graph;
         let (request, tasks) = (Arc::new(flags.request(graph).ok()?), vec![flags.task(vec!["work".into()])]);
         let spec =
-            Machine::new(graph.clone()).admit(Spec { request, tasks, ..spec }, &Queues::default()).ok()?;
+            Admission::new(graph.clone()).admit(Spec { request, tasks, ..spec }, &Queues::default()).ok()?;
         let mut environment = Environment::default();
         environment.push(b"TASTE", pick([b"sweet", b"salty"]));
         Some(Command::Submit {

@@ -9,6 +9,7 @@ use anyhow::{Context, Result, ensure};
 use berth_net::api::{Audit, ListJobs, ListResources};
 use berth_net::view::Resources;
 use berth_sched::job::Outcome;
+use berth_sched::ledger::Listing;
 use tokio::sync::oneshot;
 
 use super::catalog::Need;
@@ -141,13 +142,13 @@ async fn judge(stage: &Stage<'_>, idle: Resources) -> Result<()> {
     .await;
     let audit = audit.context("the cluster cannot be audited")?;
 
-    let mut ledger = BTreeMap::new();
+    let (mut ledger, mut list) =
+        (BTreeMap::new(), ListJobs(Listing { finished_too: true, ..Listing::default() }));
     until_true("the jobs are listed", async || {
-        let list = ListJobs { finished_too: true, folded: false, after: ledger.keys().next_back().copied() };
         let page = stage.client().call_patiently(&list).await?;
-        let is_last = page.is_empty();
-        ledger.extend(page.into_iter().map(Record::of));
-        Ok(is_last)
+        ledger.extend(page.jobs.into_iter().map(Record::of));
+        list.0.after = page.next;
+        Ok(page.next.is_none())
     })
     .await?;
     let journal = std::mem::take(&mut *stage.journal()?);

@@ -153,11 +153,11 @@ impl Running {
             .iter()
             .flat_map(|own| [("ARRAY_ID", own.array.to_string()), ("ARRAY_INDEX", own.index.to_string())]);
         self.record.variables = hooks::variables(&node, attempt, own.into_iter().chain(storage).chain(array));
-        let pen = self.record.pen.insert(Pen::new(&node.hierarchies, attempt)).clone();
+        let limits = node.machine.limits(&launch.slice, node.config.jobs.max_processes);
+        let pen = self.record.pen.insert(Pen::new(&node.hierarchies, attempt, &limits)).clone();
         let cannot = |what: &'static str| move |error| Failure::Launch(format!("cannot {what}: {error}"));
         let recorded = async { node.spool.save(attempt, &self.record).and(node.spool.sync().await) };
         recorded.await.map_err(cannot("record the job"))?;
-        let limits = node.machine.limits(&launch.slice, node.config.jobs.max_processes);
         pen.cgroup.create(&limits).map_err(cannot("make the job's cgroup"))?;
         let is_fenced = pen.cgroup.bar(&limits.barred).map_err(cannot("fence off the other GPUs"))?;
         let user = launch.user;

@@ -188,10 +188,16 @@ async fn run_jobs(
                 continue;
             }
         };
-        for effect in agent.handle(input) {
-            dispatch(&node, &mut workers, effect);
-        }
-        node.attempts.send_replace(agent.attempts());
+        let mut take_in = |first: Option<Input>| {
+            for input in first.into_iter().chain(std::iter::from_fn(|| received.try_recv().ok())) {
+                agent.handle(input).into_iter().for_each(|effect| dispatch(&node, &mut workers, effect));
+            }
+            node.attempts.send_replace(agent.attempts());
+        };
+        take_in(Some(input));
+        // Steps that need no waiting, such as a cleanup without an epilog, then go in the same report.
+        tokio::task::yield_now().await;
+        take_in(None);
         reports.send_replace(agent.report());
     }
 }

@@ -30,6 +30,9 @@ pub(super) fn prepare(
     };
     let named = |pattern: &str| {
         let path: PathBuf = cwd.join(expand_path(pattern, attempt.job, launch.element));
+        if path == Path::new("/dev/null") {
+            return Ok(Destination::Nowhere);
+        }
         let file = owner.append_to(&path, launch.environment.umask);
         let file = file.map_err(|error| Failure::Job(cannot_open(&path, error)))?;
         // The elements of an array that share a file must not empty it for one another.

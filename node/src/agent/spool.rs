@@ -1,9 +1,10 @@
 //! The agent's directory: a record of each attempt that it has taken on, and jobs' output.
 
 use std::fs::{self, File};
-use std::io::{self, ErrorKind, Read, Seek};
+use std::io::{self, ErrorKind, Read, Seek, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use berth_net::Fault;
@@ -14,6 +15,7 @@ use berth_sched::job::{Attempt, Uid};
 use futures_util::future::{OptionFuture, join_all};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
+use tokio::sync::Mutex;
 
 use super::hooks::Variables;
 use crate::server::rights::check_owner;
@@ -28,6 +30,9 @@ pub(super) struct Spool {
     teardowns: PathBuf,
     results: PathBuf,
     output: PathBuf,
+    /// How many syncs have been asked for, and how many of those have been served.
+    asked: AtomicU64,
+    synced: Mutex<u64>,
 }
 
 /// Its existence alone keeps an attempt from starting twice, so only that is synced.
@@ -59,11 +64,19 @@ impl Record {
         self.is_supervised && !self.progress.has_ended()
     }
 
+    /// A file has every state that was saved, and the last whole one counts.
     fn load(path: &Path) -> io::Result<Self> {
-        match RECORD.decode(&fs::read(path)?) {
-            // A power cut may leave anything in it, and has ended its processes.
-            Err(CodecError::Version { found: 0, .. } | CodecError::Malformed { .. }) => Ok(Self::default()),
-            decoded => Ok(decoded?),
+        let bytes = fs::read(path)?;
+        let (mut rest, mut last) = (&bytes[..], None);
+        loop {
+            match RECORD.open(rest).and_then(|mut body| Ok((RECORD.next(&mut body)?, body))) {
+                Ok((record, after)) => (last, rest) = (Some(record), after),
+                Err(error @ CodecError::Version { found: 1.., .. }) if last.is_none() => {
+                    return Err(error.into());
+                }
+                // A power cut may leave anything in it, and has ended its processes.
+                Err(_) => return Ok(last.unwrap_or_default()),
+            }
         }
     }
 }
@@ -80,6 +93,8 @@ impl Spool {
             teardowns: dir.join("teardowns"),
             results: dir.join("results"),
             output: dir.join("output"),
+            asked: AtomicU64::new(0),
+            synced: Mutex::new(0),
         };
         [&spool.attempts, &spool.teardowns, &spool.results, &spool.output]
             .into_iter()
@@ -96,6 +111,8 @@ impl Spool {
             if !record.may_be_running() {
                 record.kill(patience).await;
             }
+            // Nothing that came after a torn end could be read. A full disk must not keep its jobs from being adopted.
+            let _ = self.rewrite(attempt, &record);
             records.push((attempt, record));
         }
         for attempt in attempts_in(&self.teardowns)? {
@@ -120,15 +137,29 @@ impl Spool {
         self.attempts.join(attempt.to_string())
     }
 
+    /// It appends, because making a file costs a short job more than all else that the agent does.
     pub(super) fn save(&self, attempt: Attempt, record: &Record) -> io::Result<()> {
+        let (bytes, mut options) = (RECORD.encode(record)?, File::options());
+        let mut file = options.append(true).create(true).open(self.record_path(attempt))?;
+        file.write_all(&bytes).or_else(|_| self.rewrite(attempt, record))
+    }
+
+    fn rewrite(&self, attempt: Attempt, record: &Record) -> io::Result<()> {
         let temporary = self.attempts.join(format!("{attempt}.new"));
         fs::write(&temporary, RECORD.encode(record)?)?;
         fs::rename(temporary, self.record_path(attempt))
     }
 
-    /// Makes the records saved so far outlast a power cut.
+    /// Makes the records saved so far outlast a power cut. One sync serves all who asked before it began.
     pub(super) async fn sync(&self) -> io::Result<()> {
-        tokio::fs::File::open(&self.attempts).await?.sync_all().await
+        let ticket = self.asked.fetch_add(1, Ordering::SeqCst);
+        let mut synced = self.synced.lock().await;
+        if *synced <= ticket {
+            let (asked, dir) = (self.asked.load(Ordering::SeqCst), self.attempts.clone());
+            tokio::task::spawn_blocking(|| File::open(dir)?.sync_all()).await??;
+            *synced = asked;
+        }
+        Ok(())
     }
 
     pub(super) fn forget(&self, attempt: Attempt) -> io::Result<()> {
@@ -183,4 +214,22 @@ impl Spool {
             }
         }
     }
+}
+
+#[tokio::test]
+async fn the_last_whole_state_of_a_record_counts_even_after_a_torn_one() {
+    let (dir, attempt) = (tempfile::tempdir().unwrap(), "7.1".parse().unwrap());
+    let spool = Spool::open(dir.path()).unwrap();
+    let save = |name: &str| {
+        spool
+            .save(attempt, &Record { variables: vec![(name.into(), "".into())], ..Record::default() })
+            .unwrap()
+    };
+    let recovered = async || spool.recover(Duration::ZERO).await.unwrap()[0].1.variables[0].0.clone();
+    ["first", "second", "torn"].into_iter().for_each(save);
+    let file = File::options().write(true).open(spool.record_path(attempt)).unwrap();
+    file.set_len(file.metadata().unwrap().len() - 3).unwrap();
+    assert_eq!(recovered().await, "second");
+    save("third");
+    assert_eq!(recovered().await, "third");
 }

@@ -3,10 +3,11 @@
 use std::process::ExitCode;
 
 use anyhow::Result;
-use berth_net::api::{ListJobs, ShowGrant, ShowJob};
+use berth_net::api::{JobPage, ListJobs, ShowGrant, ShowJob};
 use berth_net::view::{Job, JobDetail, JobEvent, Number};
 use berth_net::{Client, Fault};
-use berth_sched::job::{JobRef, Outcome, State};
+use berth_sched::job::{JobRef, Outcome, State, Uid};
+use berth_sched::ledger::Listing;
 use berth_sched::text::hostlist::compress;
 use berth_sched::text::units::{GIB, format_size};
 use berth_sched::write;
@@ -16,15 +17,38 @@ use serde::Serialize;
 use super::control::Which;
 use super::print::{self, amounts, duration, local_second, or_blank};
 use super::query::named;
-use super::{Format, exit_code, say, success_if};
+use super::{Format, exit_code, say, success_if, words};
 
-pub(super) const ACTIVE: ListJobs = ListJobs { finished_too: false, folded: true, after: None };
+const STATES: [(&str, State); 6] = [
+    ("held", State::Held),
+    ("waiting", State::Waiting),
+    ("pending", State::Pending),
+    ("running", State::Running),
+    ("completing", State::Completing),
+    ("finished", State::Finished),
+];
+
+pub(super) fn active() -> Listing {
+    Listing { folded: true, ..Listing::default() }
+}
 
 #[derive(Args)]
 pub(super) struct List {
     /// Finished jobs too
     #[arg(short, long)]
     all: bool,
+    /// Only these users' jobs, by name or uid
+    #[arg(short, long, value_delimiter = ',', value_parser = words::user)]
+    user: Vec<Uid>,
+    /// Only jobs in these states: held, waiting, pending, running, completing, finished
+    #[arg(long, value_delimiter = ',', ignore_case = true, value_parser = named(&STATES), hide_possible_values = true)]
+    state: Vec<State>,
+    /// Only jobs in these queues
+    #[arg(long, value_delimiter = ',')]
+    queue: Vec<String>,
+    /// Only jobs with this name; it may be given again
+    #[arg(long)]
+    name: Vec<String>,
     #[command(flatten)]
     format: Format,
 }
@@ -41,15 +65,15 @@ pub(super) struct Show {
 
 /// Gathers every page.
 pub(super) async fn list(
-    first: ListJobs,
-    page: impl AsyncFn(&ListJobs) -> Result<Vec<Job>, Fault>,
+    listing: Listing,
+    page: impl AsyncFn(&ListJobs) -> Result<JobPage, Fault>,
 ) -> Result<Vec<Job>, Fault> {
-    let mut jobs: Vec<Job> = Vec::new();
+    let (mut call, mut all) = (ListJobs(listing), Vec::new());
     loop {
-        match page(&ListJobs { after: jobs.last().map(|job| job.id).or(first.after), ..first }).await? {
-            page if page.is_empty() => return Ok(jobs),
-            page => jobs.extend(page),
-        }
+        let JobPage { jobs, next } = page(&call).await?;
+        all.extend(jobs);
+        let Some(next) = next else { return Ok(all) };
+        call.0.after = Some(next);
     }
 }
 
@@ -89,11 +113,16 @@ pub(super) fn run_time(job: &Job) -> Option<Number> {
 
 impl List {
     pub(super) async fn run(self, client: &Client) -> Result<()> {
-        let jobs =
-            list(ListJobs { finished_too: self.all, folded: !self.format.json, after: None }, async |page| {
-                client.call(page).await
-            })
-            .await?;
+        let listing = Listing {
+            finished_too: self.all || self.state.contains(&State::Finished),
+            folded: !self.format.json,
+            users: self.user,
+            names: self.name,
+            queues: self.queue,
+            states: self.state,
+            ..Listing::default()
+        };
+        let jobs = list(listing, async |page| client.call(page).await).await?;
         Ok(if self.format.json { print::json(&jobs) } else { print_table(&jobs) }?)
     }
 }
@@ -157,7 +186,8 @@ impl Show {
 
 pub(super) async fn wait(client: &Client, Which { mut ids, all }: Which) -> Result<ExitCode> {
     if all {
-        ids = list(ACTIVE, async |page| client.call_patiently(page).await).await?.iter().map(whole).collect();
+        ids =
+            list(active(), async |page| client.call_patiently(page).await).await?.iter().map(whole).collect();
     } else {
         // A mistyped id is reported now, not after the jobs before it.
         for &id in ids.iter().skip(1) {

@@ -10,6 +10,7 @@ use berth_net::api::{ListJobs, ReadOutput, ShowJob, Stream};
 use berth_net::view::{Job, JobDetail};
 use berth_net::{Client, Fault, Peer};
 use berth_sched::job::{Attempt, JobId, JobRef, State};
+use berth_sched::ledger::Listing;
 use berth_sched::text::hostlist;
 use clap::Args;
 use futures_util::future::join_all;
@@ -42,11 +43,12 @@ impl Logs {
             };
         }
         let (last, mut files) = (job.id.0 + job.array.map_or(0, |array| array.size), BTreeSet::new());
-        let mut page = ListJobs { finished_too: true, folded: !self.follow, after: Some(job.id) };
-        while page.after < Some(JobId(last)) {
-            let elements = client.call_patiently(&page).await?;
-            page.after = Some(elements.last().map_or(JobId(last), |element| element.id));
-            for element in elements.into_iter().take_while(|element| element.id.0 <= last) {
+        let (folded, after, through) = (!self.follow, Some(job.id), Some(JobId(last)));
+        let mut call = ListJobs(Listing { finished_too: true, folded, after, through, ..Listing::default() });
+        while call.0.after.is_some() {
+            let page = client.call_patiently(&call).await?;
+            call.0.after = page.next;
+            for element in page.jobs {
                 match element.output.is_none_or(|file| files.insert(file)) {
                     true if self.follow => follow(client, element.id.into()).await.map(drop)?,
                     true => print(client, element.id.into()).await?,

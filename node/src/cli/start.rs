@@ -188,7 +188,7 @@ fn launch(cluster: &LocalCluster, command: &[OsString]) -> Result<Child> {
 }
 
 async fn active_jobs(client: &Client) -> Result<Vec<Job>> {
-    match timeout(QUORUM_PATIENCE, jobs::list(jobs::ACTIVE, async |page| client.call_patiently(page).await))
+    match timeout(QUORUM_PATIENCE, jobs::list(jobs::active(), async |page| client.call_patiently(page).await))
         .await
     {
         Ok(jobs) => Ok(jobs?),

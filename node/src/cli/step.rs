@@ -169,7 +169,7 @@ impl Part<'_> {
             let agent = self.agent.lock().await.clone();
             if let Some(agent) = agent {
                 match agent.call(&call, AGENT_TIMEOUT).await {
-                    Err(Fault::Unavailable(_)) => {}
+                    Err(Fault::Unavailable(_) | Fault::Busy(_)) => {}
                     reply => return Ok(reply?),
                 }
             }

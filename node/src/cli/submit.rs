@@ -380,7 +380,7 @@ impl JobOptions {
 
 pub(super) async fn queue(client: &Client, call: &Submit) -> Result<JobId> {
     match client.call(call).await {
-        Err(Fault::Unavailable(why)) => Err(anyhow!("{why}. {}", retry_advice(call))),
+        Err(why @ (Fault::Unavailable(_) | Fault::Busy(_))) => Err(anyhow!("{why}. {}", retry_advice(call))),
         reply => Ok(reply?),
     }
 }

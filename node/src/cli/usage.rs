@@ -5,9 +5,10 @@ use std::io::Write;
 
 use anyhow::{Result, ensure};
 use berth_net::Client;
-use berth_net::api::{ListAccounts, ListJobs, ListQueues, ListResources};
+use berth_net::api::{ListAccounts, ListQueues, ListResources};
 use berth_net::view::{Account, Job, Number};
 use berth_sched::job::{Outcome, Uid};
+use berth_sched::ledger::Listing;
 use berth_sched::sim::swf::{self, Past, Row};
 use clap::Args;
 
@@ -72,7 +73,7 @@ impl Usage {
     }
 
     async fn export(&self, client: &Client) -> Result<()> {
-        let all = ListJobs { finished_too: true, folded: true, after: None };
+        let all = Listing { finished_too: true, ..jobs::active() };
         let jobs = jobs::list(all, async |page| client.call(page).await).await?;
         let history: Vec<_> =
             jobs.iter().filter(|job| self.covers(job.user, &job.queue)).filter_map(past).collect();

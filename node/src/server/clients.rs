@@ -2,13 +2,15 @@
 
 use std::borrow::Cow;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use berth_net::api::{Action, Control, ListJobs, Probe, Reserve, ShowJob, Standing};
+use berth_net::api::{Action, Control, JobPage, ListJobs, Probe, Reserve, ShowJob, Standing};
 use berth_net::codec::{self, Format};
 use berth_net::{Fault, view};
 use berth_sched::job::{Spec, State, Uid};
-use berth_sched::ledger::{Command, Ledger, Refusal, RequestKey, Reservation, Selection, Update, Verb};
+use berth_sched::ledger::{
+    Command, Ledger, Listing, Refusal, RequestKey, Reservation, Selection, Update, Verb,
+};
 use berth_sched::queue::Wait;
 use berth_sched::time::Timestamp;
 use serde::Serialize;
@@ -21,6 +23,7 @@ pub(super) const MAX_TEXT: usize = 1024;
 /// A page ends at this many items, or once they name about this many bytes.
 pub(super) const PAGE: usize = 1000;
 const PAGE_BYTES: usize = 4 << 20;
+const MAX_FILTERS: usize = 1000;
 const JOB_HOLD: Duration = Duration::from_secs(2);
 
 pub(super) fn request_key(user: Uid, id: Uuid, payload: &impl Serialize) -> Result<RequestKey, Fault> {
@@ -52,7 +55,7 @@ impl Server {
         let berth_raft::Standing { term, leads, votes, .. } = self.replica.standing();
         let shards =
             if leads && probe.await_term_after.is_none() { self.actors.shards() } else { Default::default() };
-        let (applied, version) = (self.replica.read(Ledger::index), env!("CARGO_PKG_VERSION").into());
+        let (applied, version) = (self.replica.last_applied(), env!("CARGO_PKG_VERSION").into());
         Ok(Standing {
             term,
             leads,
@@ -70,6 +73,7 @@ impl Server {
         asker: Option<Uid>,
         Control { id, user, action }: Control,
     ) -> Result<(), Fault> {
+        let _turn = self.throttle.enter(asker, Instant::now())?;
         if let Some(asker) = asker {
             self.check_action(asker, user, &action).await?;
         }
@@ -130,29 +134,34 @@ impl Server {
         specs.into_iter().try_for_each(admit).map_err(Fault::Refused)
     }
 
-    pub(super) async fn list_jobs(
-        &self,
-        ListJobs { finished_too, folded, after }: ListJobs,
-    ) -> Result<Vec<view::Job>, Fault> {
+    pub(super) async fn list_jobs(&self, ListJobs(listing): ListJobs) -> Result<JobPage, Fault> {
+        let Listing { users, names, queues, states, .. } = &listing;
+        if users.len() + names.len() + queues.len() + states.len() > MAX_FILTERS {
+            return Err(Fault::Refused(format!(
+                "a listing may name {MAX_FILTERS} users, names, queues and states"
+            )));
+        }
         let page = |ledger: &Ledger| {
-            let (mut page, mut bytes) = (Vec::new(), 0);
-            for record in ledger.page(after, PAGE, finished_too, folded) {
+            let ((records, next), mut bytes) = (ledger.page(&listing, PAGE), 0);
+            let mut page = JobPage { jobs: Vec::new(), next };
+            for record in records {
                 let mut job = views::job(ledger, &record)?;
-                if folded && matches!(record, Cow::Owned(_)) {
+                if listing.folded && matches!(record, Cow::Owned(_)) {
                     job.array = job.array_id.and_then(|id| views::array(ledger.job(id).ok()?));
                 }
                 bytes +=
                     job.command.iter().chain(&job.nodes).chain([&job.cwd]).map(String::len).sum::<usize>();
-                page.push(job);
+                page.jobs.push(job);
                 if bytes > PAGE_BYTES {
+                    page.next = Some(record.id);
                     break;
                 }
             }
             Ok(page)
         };
-        let mut jobs = self.read(page).await?;
-        self.explain_waits(&mut jobs).await;
-        Ok(jobs)
+        let mut page = self.read(page).await?;
+        self.explain_waits(&mut page.jobs).await;
+        Ok(page)
     }
 
     pub(super) async fn show_job(&self, ShowJob { id, awaiting }: ShowJob) -> Result<view::JobDetail, Fault> {
@@ -161,8 +170,12 @@ impl Server {
                 || self.replica.read(|ledger| ledger.find(id).map_or(true, |job| job.shown_state() >= state));
             self.actors.await_job(id, JOB_HOLD, arrived).await;
         }
-        let mut detail =
-            self.read(|ledger| views::job_detail(ledger, &*ledger.find(ledger.resolve(id)?)?)).await?;
+        let view = |ledger: &Ledger| views::job_detail(ledger, &*ledger.find(ledger.resolve(id)?)?);
+        // A job that has finished stays so, whoever leads by now.
+        let mut detail = match awaiting.map(|_| self.replica.read(view)) {
+            Some(Ok(detail)) if detail.job.state == State::Finished => return Ok(detail),
+            _ => self.read(view).await?,
+        };
         self.explain_waits(std::slice::from_mut(&mut detail.job)).await;
         Ok(detail)
     }

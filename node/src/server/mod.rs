@@ -6,7 +6,9 @@ mod clients;
 mod members;
 mod queue_views;
 pub(crate) mod rights;
+mod routes;
 mod submit;
+mod throttle;
 mod views;
 
 use std::convert::Infallible;
@@ -15,20 +17,16 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use berth_actors::Actors;
-use berth_net::api::*;
 use berth_net::config::{Certificates, Member};
-use berth_net::joining::{Declare, Expel, Invite, Join, Renew, Seat, ShowRoster};
-use berth_net::{
-    Authority, Badge, Call, Client, Dialer, Endpoint, Fault, Incoming, KnownServers, Responded, Role,
-};
+use berth_net::joining::Seat;
+use berth_net::{Authority, Badge, Client, Dialer, Endpoint, Fault, KnownServers, Role};
 use berth_raft::Replica;
-use berth_sched::machine::Machine;
+use berth_sched::queue::Admission;
 use rustix::process::Signal;
-use tokio::runtime::{Builder, Handle};
+use tokio::runtime::{Builder, Handle, Runtime};
 use tokio::signal::unix::{SignalKind, signal};
 
-use self::audit::ShowCheckpoint;
-use self::clients::PAGE;
+use self::throttle::Throttle;
 use crate::cli::read_graph;
 use crate::daemon::{Daemon, StopSignals};
 use crate::renewal;
@@ -42,21 +40,27 @@ struct Server {
     endpoint: Endpoint,
     authority: Option<Authority>,
     certificates: Certificates,
-    /// For telling whether a job could ever run.
-    empty_machine: Mutex<Option<Arc<Machine>>>,
+    /// For the ledger's current graph.
+    admission: Mutex<Option<Arc<Admission>>>,
+    throttle: Throttle,
+    calls: Handle,
 }
 
 pub(crate) fn run(daemon: &Daemon) -> Result<()> {
-    // Matching can keep a thread busy for long enough to cause an election, so Raft never shares one with it.
-    let runtime = |name| Builder::new_multi_thread().thread_name(name).enable_all().build();
-    let (network, matching) = (runtime("network")?, runtime("actors")?);
-    let result = network.block_on(serve(daemon, matching.handle()));
-    matching.shutdown_background();
-    network.shutdown_background();
+    // A thread that matches, or waits for the ledger, could cause an election. So Raft shares none with either.
+    let runtime = |name, threads| {
+        Builder::new_multi_thread().thread_name(name).worker_threads(threads).enable_all().build()
+    };
+    // Threads with nothing to do still wake one another. Actors get a second, so that a long match stops no other.
+    let half = std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2).min(8));
+    let (network, calls, matching) =
+        (runtime("network", half)?, runtime("calls", half)?, runtime("actors", 2 * half)?);
+    let result = network.block_on(serve(daemon, calls.handle(), matching.handle()));
+    [matching, calls, network].into_iter().for_each(Runtime::shutdown_background);
     result
 }
 
-async fn serve(daemon: &Daemon, matching: &Handle) -> Result<()> {
+async fn serve(daemon: &Daemon, calls: &Handle, matching: &Handle) -> Result<()> {
     let (config, mut signals) = (daemon.config.clone(), StopSignals::listen()?);
     // Left alone, a limit on file sizes would kill the server. This makes it a failed write, like a full disk.
     let _too_large = signal(SignalKind::from_raw(Signal::XFSZ.as_raw()))?;
@@ -98,11 +102,13 @@ async fn serve(daemon: &Daemon, matching: &Handle) -> Result<()> {
         endpoint,
         authority,
         certificates: config.certificates,
-        empty_machine: Mutex::default(),
+        admission: Mutex::default(),
+        throttle: Throttle::new(config.jobs.user_rate),
+        calls: calls.clone(),
     });
     let answering = server.clone();
     tokio::spawn(server.endpoint.clone().serve(move |incoming| answering.clone().answer(incoming)));
-    tokio::spawn(server.actors.clone().relay());
+    calls.spawn(server.actors.clone().relay());
     if let Some(authority) = server.authority.clone() {
         let lifetime = config.certificates.lifetime;
         let issue = move |badge: Badge, key| {
@@ -119,8 +125,9 @@ async fn serve(daemon: &Daemon, matching: &Handle) -> Result<()> {
         }
         let _ = std::fs::write(&mark, "");
         loop {
-            server.replica.wait_for(|own| own.votes && server.servers() != known.get()).await;
+            let regrouped = server.replica.regrouped();
             known.replace(server.servers());
+            regrouped.await;
         }
     };
     let result = tokio::select! {
@@ -141,83 +148,6 @@ impl Server {
         tokio::select! {
             seated = client.call_patiently(&seat) => seated,
             _ = self.replica.wait_for(|own| own.votes) => Ok(()),
-        }
-    }
-
-    /// This server may be behind the one that let a node in, so only the leader's refusal of a node is final.
-    async fn admit_caller(&self, incoming: &Incoming) -> Result<(), Fault> {
-        let (badge, method) = (incoming.badge(), incoming.method());
-        match badge.role {
-            Role::Admin => return Ok(()),
-            // This is how a server learns that it has been removed.
-            Role::Server(_) if method == "raft.locate" => return Ok(()),
-            _ => self.replica.read(|ledger| rights::check_member(ledger.members(), badge))?,
-        }
-        let check = || self.replica.read(|ledger| rights::check_caller(ledger, badge));
-        if method == Probe::METHOD || check().is_ok() {
-            return Ok(());
-        }
-        self.replica.catch_up().await.and_then(|()| check())
-    }
-
-    async fn answer(self: Arc<Self>, incoming: Incoming) -> Responded {
-        if let Err(fault) = self.admit_caller(&incoming).await {
-            return fault.into();
-        }
-        let asker = incoming.user();
-        match incoming.method() {
-            Probe::METHOD => incoming.answer(|call| self.probe(call)).await,
-            Submit::METHOD => incoming.answer(|call| self.submit(asker, call)).await,
-            DryRun::METHOD => incoming.answer(|call| self.dry_run(asker, call)).await,
-            Why::METHOD => incoming.answer(|call| self.why(call)).await,
-            Control::METHOD => incoming.answer(|call| self.control(asker, call)).await,
-            ListJobs::METHOD => incoming.answer(|call| self.list_jobs(call)).await,
-            ShowJob::METHOD => incoming.answer(|call| self.show_job(call)).await,
-            ListNodes::METHOD => incoming.answer(|ListNodes| self.list_nodes()).await,
-            ListResources::METHOD => incoming.answer(|ListResources| self.read(views::resources)).await,
-            ListQuarantine::METHOD => incoming.answer(|ListQuarantine| self.read(views::quarantine)).await,
-            ListQueues::METHOD => incoming.answer(|ListQueues| self.read(queue_views::queues)).await,
-            ShowSettings::METHOD => incoming.answer(|ShowSettings| self.read(queue_views::settings)).await,
-            ListAccounts::METHOD => incoming.answer(|ListAccounts| self.read(queue_views::accounts)).await,
-            ListReservations::METHOD => {
-                incoming.answer(|ListReservations| self.read(queue_views::reservations)).await
-            }
-            ListForeign::METHOD => {
-                let page = |after: Option<String>| {
-                    move |ledger: &_| queue_views::foreign(ledger, after.as_deref(), PAGE)
-                };
-                incoming.answer(|ListForeign { after }| self.read(page(after))).await
-            }
-            Draw::METHOD => {
-                incoming.answer(|Draw(drawing)| self.read(move |ledger| ledger.draw(drawing))).await
-            }
-            ShowGrant::METHOD => {
-                incoming
-                    .answer(|ShowGrant(job, format)| {
-                        self.read(move |ledger| ledger.write_grant(ledger.resolve(job)?, format))
-                    })
-                    .await
-            }
-            TakeCensus::METHOD => {
-                incoming.answer(async |TakeCensus| Ok(self.replica.read(census::take))).await
-            }
-            ShowCost::METHOD => incoming.answer(async |ShowCost| Ok(census::cost())).await,
-            Audit::METHOD => incoming.answer(|Audit| self.audit()).await,
-            ShowCheckpoint::METHOD => incoming.answer(|call| self.show_checkpoint(call)).await,
-            Invite::METHOD => incoming.answer(|call| self.invite(call)).await,
-            Join::METHOD => {
-                let token = incoming.badge().clone();
-                incoming.answer(|call| self.join(token, call)).await
-            }
-            Renew::METHOD => {
-                let badge = incoming.badge().clone();
-                incoming.answer(async |call| self.renew(badge, call)).await
-            }
-            Declare::METHOD => incoming.answer(|call| self.declare(call)).await,
-            Seat::METHOD => incoming.answer(|call| self.seat(call)).await,
-            Expel::METHOD => incoming.answer(|call| self.expel(call)).await,
-            ShowRoster::METHOD => incoming.answer(async |ShowRoster| Ok(self.roster())).await,
-            _ => self.actors.answer(incoming).await,
         }
     }
 }

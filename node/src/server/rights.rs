@@ -30,15 +30,6 @@ pub(super) fn stale_token(removed: &str) -> Fault {
     Fault::Refused(format!("this token is older than the removal of {removed}; ask for a new one"))
 }
 
-/// The agent of a node that has left the inventory speaks for nobody.
-pub(super) fn check_caller(ledger: &Ledger, badge: &Badge) -> Result<(), Fault> {
-    check_member(ledger.members(), badge)?;
-    match &badge.role {
-        Role::Agent(node) => Ok(ledger.node_id(node).map(drop)?),
-        _ => Ok(()),
-    }
-}
-
 /// An admin asks as nobody in particular.
 pub(crate) fn check_owner(job: impl Display, owner: Uid, asker: Option<Uid>) -> Result<(), Refusal> {
     match asker.is_none_or(|asker| asker == owner) {

@@ -1,14 +1,14 @@
 //! Submitting a job, trying one out, and asking why one waits.
 
 use std::sync::{Arc, PoisonError};
+use std::time::Instant;
 
 use berth_net::api::{DryRun, Resources, Submission, Submit, Why};
 use berth_net::{Fault, view};
 use berth_sched::graph::Graph;
 use berth_sched::job::{Conditions, JobId, Spec, Uid};
 use berth_sched::ledger::{Command, Job, Ledger, Refusal, Reply};
-use berth_sched::machine::Machine;
-use berth_sched::queue::Queues;
+use berth_sched::queue::{Admission, Queues};
 use berth_sched::text::hostlist;
 use berth_sched::time::Timestamp;
 use tokio::task::block_in_place;
@@ -28,7 +28,8 @@ impl Server {
         Submit { id, user, mut job, mut environment }: Submit,
     ) -> Result<JobId, Fault> {
         check_submission(asker, user, &job)?;
-        at_most("the job's environment", PAYLOAD.encode(&environment)?.len(), MAX_ENVIRONMENT_BYTES)?;
+        let _turn = self.throttle.enter(asker, Instant::now())?;
+        at_most("the job's environment", PAYLOAD.size(&environment)?, MAX_ENVIRONMENT_BYTES)?;
         let key = request_key(user, id, &job)?;
         // A retry gets the first answer, even if the job would not be admitted any more.
         let reply = match self.replica.read(|ledger| ledger.recall(key)) {
@@ -49,7 +50,7 @@ impl Server {
     /// A refusal may come from a ledger that is behind, so it counts only after catching up.
     async fn prepare(&self, user: Uid, job: Submission) -> Result<(Arc<Spec>, Conditions), Fault> {
         at_most("the job's name", job.name.len(), MAX_TEXT)?;
-        at_most("the job's description", PAYLOAD.encode(&job)?.len(), MAX_JOB_BYTES)?;
+        at_most("the job's description", PAYLOAD.size(&job)?, MAX_JOB_BYTES)?;
         if let Ok(prepared) = self.compile(user, job.clone()) {
             return Ok(prepared);
         }
@@ -100,16 +101,14 @@ impl Server {
         Ok((Arc::new(self.admit(graph, &queues, spec)?), conditions))
     }
 
-    /// Admission is a match. However long it takes, it holds up neither the ledger nor Raft's threads.
+    /// Admission may take a match. However long that is, it holds up neither the ledger nor other calls.
     pub(super) fn admit(&self, graph: Arc<Graph>, queues: &Queues, spec: Spec) -> Result<Spec, String> {
-        block_in_place(|| {
-            let machine = {
-                let mut empty = self.empty_machine.lock().unwrap_or_else(PoisonError::into_inner);
-                empty.take_if(|machine| !Arc::ptr_eq(machine.graph(), &graph));
-                empty.get_or_insert_with(|| Arc::new(Machine::new(graph))).clone()
-            };
-            machine.admit(spec, queues)
-        })
+        let admission = {
+            let mut known = self.admission.lock().unwrap_or_else(PoisonError::into_inner);
+            known.take_if(|known| !Arc::ptr_eq(known.graph(), &graph));
+            known.get_or_insert_with(|| Arc::new(Admission::new(graph))).clone()
+        };
+        admission.admit_by(spec, queues, |search| block_in_place(search))
     }
 
     pub(super) async fn dry_run(

@@ -28,6 +28,8 @@ pub(crate) struct Hierarchies(Cgroup);
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Cgroup {
     dirs: Vec<PathBuf>,
+    /// In version 1, each controller with its position in `dirs`.
+    controllers: Vec<(String, usize)>,
     is_unified: bool,
 }
 
@@ -44,15 +46,14 @@ impl Hierarchies {
         let [own, mounts] =
             ["cgroup", "mountinfo"].map(|file| fs::read_to_string(format!("/proc/self/{file}")));
         let (own, mounts) = (own.unwrap_or_default(), mounts.unwrap_or_default());
-        let usable = |controller| locate(&own, &mounts, controller).filter(|dir| is_writable(dir));
-        let mut dirs: Vec<PathBuf> =
-            CONTROLLERS.into_iter().chain(has_gpus.then_some("devices")).filter_map(usable).collect();
-        dirs.dedup();
+        let usable = |controller| {
+            Some((controller, locate(&own, &mounts, controller).filter(|dir| is_writable(dir))?))
+        };
+        let split =
+            Cgroup::split(CONTROLLERS.into_iter().chain(has_gpus.then_some("devices")).filter_map(usable));
         // A cpuset alone could not tell a job's processes, since not every job has one.
-        if dirs.first().is_some_and(|first| {
-            ["cpuset.cpus", "devices.deny"].iter().all(|file| !first.join(file).exists())
-        }) {
-            return Self(Cgroup { dirs, is_unified: false });
+        if split.controllers.first().is_some_and(|(first, _)| first != "cpuset" && first != "devices") {
+            return Self(split);
         }
         let base =
             locate(&own, &mounts, "").map(|own| if own.ends_with(OWN_LEAF) { own.join("..") } else { own });
@@ -60,20 +61,19 @@ impl Hierarchies {
         for (dir, controller) in dirs.iter().flat_map(|dir| CONTROLLERS.map(|controller| (dir, controller))) {
             let _ = fs::write(dir.join("cgroup.subtree_control"), format!("+{controller}"));
         }
-        Self(Cgroup { dirs, is_unified: true })
+        Self(Cgroup { dirs, controllers: Vec::new(), is_unified: true })
     }
 
     /// What cannot be limited here.
     pub(crate) fn lacking(&self, has_gpus: bool) -> Vec<&'static str> {
         let enabled = self.0.read("cgroup.subtree_control").unwrap_or_default();
-        let has = |controller: &str, file| match self.0.is_unified {
-            true => enabled.split_whitespace().any(|name| name == controller),
-            false => self.0.dirs.iter().any(|dir| is_hierarchy_of(dir, controller, file)),
+        let has = |controller: &&str| match self.0.is_unified {
+            true => enabled.split_whitespace().any(|name| name == *controller),
+            false => self.0.dir_of(controller).is_some(),
         };
-        let all = [("memory", "memory.limit_in_bytes"), ("cpuset", "cpuset.cpus"), ("pids", "pids.max")];
-        all.into_iter()
-            .filter(|(controller, file)| !has(controller, file))
-            .map(|(controller, _)| controller)
+        ["memory", "cpuset", "pids"]
+            .into_iter()
+            .filter(|controller| !has(controller))
             .chain((has_gpus && !self.0.can_bar()).then_some("devices"))
             .collect()
     }
@@ -82,14 +82,21 @@ impl Hierarchies {
         self.0.is_real()
     }
 
-    pub(super) fn child(&self, name: &str) -> Cgroup {
-        Cgroup { dirs: self.0.dirs.iter().map(|dir| dir.join(name)).collect(), ..self.0 }
+    pub(super) fn child(&self, name: &str, limits: &Limits) -> Cgroup {
+        let Cgroup { dirs, controllers, is_unified } = &self.0;
+        if *is_unified {
+            return Cgroup { dirs: dirs.iter().map(|dir| dir.join(name)).collect(), ..self.0.clone() };
+        }
+        // A cpuset is dear to make, so a job that keeps all the cores gets none, unless it comes with another controller.
+        let is_idle = |(own, dir): &&(String, usize)| {
+            own == "cpuset"
+                && limits.cpus.is_none()
+                && controllers.iter().filter(|other| other.1 == *dir).count() == 1
+        };
+        Cgroup::split(
+            controllers.iter().filter(|own| !is_idle(own)).map(|(own, dir)| (&**own, dirs[*dir].join(name))),
+        )
     }
-}
-
-/// The root of the pids hierarchy has none of its controller's files.
-fn is_hierarchy_of(dir: &Path, controller: &str, file: &str) -> bool {
-    dir.join(file).exists() || dir.ends_with(controller)
 }
 
 fn is_writable(dir: &Path) -> bool {
@@ -118,20 +125,39 @@ impl Cgroup {
         !self.dirs.is_empty()
     }
 
-    fn read(&self, file: &str) -> Option<String> {
-        self.dirs.iter().find_map(|dir| fs::read_to_string(dir.join(file)).ok())
+    /// In version 1, from each controller's directory.
+    fn split<'a>(controllers: impl Iterator<Item = (&'a str, PathBuf)>) -> Self {
+        let mut split = Self::default();
+        for (controller, dir) in controllers {
+            let position = split.dirs.iter().position(|known| *known == dir);
+            split.controllers.push((controller.into(), position.unwrap_or(split.dirs.len())));
+            split.dirs.extend(position.is_none().then_some(dir));
+        }
+        split
     }
 
-    /// A file that no directory has belongs to the other version, or to a controller that is not here.
+    /// Of a controller, or of a file, whose name starts with its controller's.
+    fn dir_of(&self, name: &str) -> Option<&PathBuf> {
+        match name.split('.').next()? {
+            controller if self.is_unified || controller == "cgroup" => self.dirs.first(),
+            controller => self.dirs.get(self.controllers.iter().find(|(own, _)| own == controller)?.1),
+        }
+    }
+
+    fn read(&self, file: &str) -> Option<String> {
+        fs::read_to_string(self.dir_of(file)?.join(file)).ok()
+    }
+
+    /// A file that is not there belongs to the other version, or to a controller that is not here.
     fn write(&self, file: &str, value: impl ToString) -> io::Result<()> {
-        let write =
-            |path: &Path| File::options().write(true).open(path)?.write_all(value.to_string().as_bytes());
-        self.dirs.iter().map(|dir| dir.join(file)).try_for_each(|path| match write(&path) {
+        let Some(path) = self.dir_of(file).map(|dir| dir.join(file)) else { return Ok(()) };
+        let opened = File::options().write(true).open(&path);
+        match opened.and_then(|mut file| file.write_all(value.to_string().as_bytes())) {
             Err(error) if error.kind() != ErrorKind::NotFound => {
                 Err(io::Error::other(format!("{}: {error}", path.display())))
             }
             _ => Ok(()),
-        })
+        }
     }
 
     /// The number in a file, after a key if there is one.
@@ -140,8 +166,7 @@ impl Cgroup {
     }
 
     fn can_bar(&self) -> bool {
-        let has_means = |dir: &PathBuf| self.is_unified || dir.join("devices.deny").exists();
-        rustix::process::geteuid().is_root() && self.dirs.iter().any(has_means)
+        rustix::process::geteuid().is_root() && self.dir_of("devices").is_some()
     }
 
     /// Keeps it from some devices, if it can, and tells whether it did.
@@ -161,7 +186,7 @@ impl Cgroup {
         // In version 1 a new cpuset is empty, and takes no process.
         for file in ["cpuset.mems", "cpuset.cpus"].into_iter().filter(|_| !self.is_unified) {
             let inherited =
-                self.dirs.iter().find_map(|dir| fs::read_to_string(dir.with_file_name(file)).ok());
+                self.dir_of(file).and_then(|dir| fs::read_to_string(dir.with_file_name(file)).ok());
             inherited.into_iter().try_for_each(|value| self.write(file, value))?;
         }
         if let Some(cpus) = cpus {

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::Owner;
-use super::cgroup::{Cgroup, Hierarchies};
+use super::cgroup::{Cgroup, Hierarchies, Limits};
 use super::process::kill_tagged;
 
 const TAG: &str = "BERTH_TAG";
@@ -26,13 +26,13 @@ pub(crate) struct Pen {
 
 impl Pen {
     /// Nothing is created yet, so that it can be recorded first.
-    pub(crate) fn new(hierarchies: &Hierarchies, job: impl std::fmt::Display) -> Self {
+    pub(crate) fn new(hierarchies: &Hierarchies, job: impl std::fmt::Display, limits: &Limits) -> Self {
         let tag = Uuid::new_v4();
         let name = format!("berth-{job}-{}", tag.simple());
         let script = std::path::absolute(std::env::temp_dir())
             .unwrap_or_else(|_| "/tmp".into())
             .join(format!("berth-{}", Uuid::new_v4().simple()));
-        Self { tag, cgroup: hierarchies.child(&name), script }
+        Self { tag, cgroup: hierarchies.child(&name, limits), script }
     }
 
     pub(super) fn variable(&self) -> (&'static str, String) {

@@ -1,6 +1,7 @@
 //! Process groups: every task and hook gets one, so that its children end with it.
 
 use std::io;
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use berth_sched::job;
@@ -36,7 +37,7 @@ impl Group {
 
     pub(crate) fn mark(&self) -> Option<Mark> {
         let group = self.id?.as_raw_pid();
-        Some(Mark { group, started: Stat::of(group)?.started, boot: boot_id() })
+        Some(Mark { group, started: Stat::of(group)?.started, boot: BOOT_ID.clone() })
     }
 
     /// The exit code of the first process. Its children may live on.
@@ -79,8 +80,8 @@ impl Mark {
     /// `None` if its number has gone to another process.
     fn id(&self) -> Option<Pid> {
         // A number is not reused while a group still has it, so a missing leader is no cause for doubt.
-        let same = self.boot == boot_id()
-            && Stat::of(self.group).is_none_or(|leader| leader.started == self.started);
+        let same =
+            self.boot == *BOOT_ID && Stat::of(self.group).is_none_or(|leader| leader.started == self.started);
         Pid::from_raw(self.group.max(0)).filter(|id| same && !id.is_init())
     }
 
@@ -151,9 +152,8 @@ async fn emptied(group: Pid) {
     }
 }
 
-fn boot_id() -> String {
-    std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default()
-}
+static BOOT_ID: LazyLock<String> =
+    LazyLock::new(|| std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default());
 
 struct Stat {
     zombie: bool,

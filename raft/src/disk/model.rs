@@ -168,10 +168,10 @@ impl Disk for ModelDisk {
         drop(platter);
         if let (Some(watcher), Edit::Append(records)) = (self.watcher(), edit) {
             for (_, record) in records {
-                if let Ok(LogEntry { payload: EntryPayload::Normal(Proposal(entry)), .. }) =
+                if let Ok(LogEntry { payload: EntryPayload::Normal(Proposal(entries)), .. }) =
                     stored::decode_entry(&record)
                 {
-                    (watcher.logged)(&entry);
+                    entries.iter().for_each(&watcher.logged);
                 }
             }
         }

@@ -78,7 +78,7 @@ async fn a_crash_within_a_grant_leaves_its_job_running_with_all_it_holds_or_pend
         let (dir, mut ledger) = (with_db(&before, &torn), Ledger::default());
         for entry in reopen(dir.path()).try_get_log_entries(..).await.unwrap() {
             let EntryPayload::Normal(Proposal(proposal)) = entry.payload else { unreachable!() };
-            ledger.apply(entry.log_id.index + 1, &proposal).0.unwrap();
+            ledger.apply(entry.log_id.index + 1, &proposal[0]).0.unwrap();
         }
         let allocated = ledger.usage().unwrap().values().any(|usage| usage.allocated > 0);
         seen.insert((ledger.active_jobs(None).next().unwrap().state.to_string(), allocated, ledger.audit()));

@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use berth_sched::agent::{Agent, Effect, Input};
 use berth_sched::ledger::RequestKey;
 use berth_sched::plugin::Plugins;
-use berth_sched::queue::Local;
+use berth_sched::queue::{Admission, Local};
 use futures_util::future::join_all;
 
 use super::group::Group;
@@ -30,7 +30,11 @@ impl Site {
         ledger.apply(1, &Entry { at: Timestamp(0), request: None, command: command.clone() }).0.unwrap();
         let mut job = submit(2000);
         if let Command::Submit { spec, .. } = &mut job {
-            *spec = Arc::new(ledger.machine().unwrap().admit(Spec::clone(spec), ledger.queues()).unwrap());
+            *spec = Arc::new(
+                Admission::new(ledger.graph().unwrap().clone())
+                    .admit(Spec::clone(spec), ledger.queues())
+                    .unwrap(),
+            );
         }
         let (local, agent) =
             (Local::new(&ledger, Plugins::default()).unwrap(), Agent::new("a".into(), false, 0));

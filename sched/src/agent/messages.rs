@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::job::bulk::{self, Bulky};
 use crate::job::{Attempt, Audience, Element, Environment, Outcome, Ranks, Signal, Spec, Uid, Used};
 
 /// Everything that a node should be doing, as of one log index.
@@ -13,6 +14,7 @@ pub struct Orders {
     pub index: u64,
     /// Where the ledger thinks the agent listens; `None` if it thinks the node is down.
     pub(crate) address: Option<String>,
+    #[serde(with = "bulk")]
     pub(crate) attempts: Vec<Order>,
     /// Whether some launches were left for the agent to ask for next.
     pub partial: bool,
@@ -27,6 +29,16 @@ pub(crate) struct Order {
     /// From SIGTERM to SIGKILL, if not the agent's usual time.
     pub(crate) grace: Option<Duration>,
     pub(crate) launch: Option<Box<Launch>>,
+}
+
+impl Bulky for Order {
+    fn is_bulky(&self) -> bool {
+        self.launch.is_some()
+    }
+
+    fn bulk(&mut self) -> Option<(&mut Arc<Spec>, &mut Arc<Environment>)> {
+        self.launch.as_deref_mut().map(|launch| (&mut launch.spec, &mut launch.environment))
+    }
 }
 
 /// What may change while an attempt runs.

@@ -1,6 +1,7 @@
 //! Jobs: what was submitted, and what became of it.
 
 mod array;
+pub mod bulk;
 mod conditions;
 mod signal;
 mod wishes;
@@ -112,7 +113,7 @@ impl fmt::Display for Outcome {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Spec {
     pub name: String,
     pub request: Arc<Request>,
@@ -140,7 +141,7 @@ pub struct Spec {
 }
 
 /// What runs in a job unasked, and so what its end is.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Lead {
     #[default]
     Tasks,
@@ -150,7 +151,7 @@ pub enum Lead {
     Client,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Task {
     pub command: Vec<String>,
     /// The part of the request that it runs on.
@@ -158,13 +159,13 @@ pub struct Task {
     pub(crate) count: TaskCount,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) enum TaskCount {
     PerSeat(u32),
     Total(u32),
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Output {
     /// Each node's agent keeps it, as one stream.
     #[default]

@@ -9,7 +9,7 @@ use crate::text::spelling;
 use crate::text::units::parse_duration;
 
 /// Stored: add variants at the end.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Signal {
     Hup,
     Int,
@@ -48,7 +48,7 @@ const SIGNALS: [(Signal, &str, u8); 15] = [
 ];
 
 /// Which processes of a batch job a signal is for. In other jobs, every task gets it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Audience {
     /// On each node its steps, or if there are none, the script with its children.
     Busy,
@@ -59,7 +59,7 @@ pub enum Audience {
 }
 
 /// A signal some time before the time limit, as in `USR2@90s` or `script:USR2@90s`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Warning {
     pub signal: Signal,
     pub audience: Audience,

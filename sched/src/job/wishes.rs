@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 const MAX_WISHES: usize = 32;
 const MAX_LABEL: usize = 255;
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Wishes {
     pub labels: Vec<String>,
     pub spread: bool,
@@ -16,13 +16,13 @@ pub struct Wishes {
 }
 
 /// The running jobs that have a label, as `db`, `node:db` or `rack:db`.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Company {
     pub(crate) label: String,
     pub(crate) scope: Option<Scope>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(crate) enum Scope {
     Node,
     Rack,

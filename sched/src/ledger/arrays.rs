@@ -5,7 +5,7 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
-use std::ops::{Bound, RangeInclusive};
+use std::ops::RangeInclusive;
 
 use serde::{Deserialize, Serialize};
 
@@ -78,7 +78,7 @@ impl Job {
     }
 
     /// One of an array's unborn elements.
-    fn unborn(&self, id: JobId) -> Option<Self> {
+    pub(super) fn unborn(&self, id: JobId) -> Option<Self> {
         let array = self.array.as_ref().filter(|array| array.run_of(id).is_some())?;
         let element = Some(Element { array: self.id, index: array.indices.at(id.0 - self.id.0 - 1) });
         let job = Self::new(id, self.user, self.spec.clone(), self.environment, self.submitted);
@@ -114,36 +114,6 @@ impl Ledger {
         let position =
             position.ok_or_else(|| Refusal::Invalid(format!("job {id} has no array element {index}")))?;
         self.find(JobId(id.0 + 1 + position)).map(|element| element.id)
-    }
-
-    /// The first jobs after an id, with arrays as their elements. If `folded`, the first unborn one stands for the rest.
-    pub fn page(
-        &self,
-        after: Option<JobId>,
-        most: usize,
-        finished_too: bool,
-        folded: bool,
-    ) -> Vec<Cow<'_, Job>> {
-        let is_plain = |job: &&Job| job.array.is_none();
-        let finished = self.finished_jobs(after).filter(is_plain).take(if finished_too { most } else { 0 });
-        let mut jobs: Vec<_> =
-            self.active_jobs(after).filter(is_plain).take(most).chain(finished).map(Cow::Borrowed).collect();
-
-        let from = after.map(|after| self.array_of(after).map_or(after, |array| array.id));
-        let arrays = self.arrays.range((from.map_or(Bound::Unbounded, Bound::Included), Bound::Unbounded));
-        let arrays = arrays
-            .filter_map(|&id| self.job(id).ok())
-            .filter(|job| finished_too || job.state < State::Completing);
-        let unborn = arrays.flat_map(|job| {
-            let ids = job.array.iter().flat_map(move |array| array.unborn(after.filter(|_| !folded)));
-            ids.take(if folded { 1 } else { most })
-                .filter(move |&id| Some(id) > after)
-                .filter_map(|id| job.unborn(id))
-        });
-        jobs.extend(unborn.take(most).map(Cow::Owned));
-        jobs.sort_unstable_by_key(|job| job.id);
-        jobs.truncate(most);
-        jobs
     }
 
     pub(super) fn array_mut(&mut self, element: Option<Element>) -> Option<&mut Array> {

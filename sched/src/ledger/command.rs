@@ -9,6 +9,7 @@ use uuid::Uuid;
 use super::{MemberChange, Reservation};
 use crate::agent::Report;
 use crate::graph::{Hold, Inventory};
+use crate::job::bulk::Bulky;
 use crate::job::{Attempt, Audience, Conditions, Environment, JobId, JobRef, Signal, Spec, Uid};
 use crate::matcher::Seat;
 use crate::queue::QueueEdit;
@@ -21,6 +22,17 @@ pub struct Entry {
     /// Set if a retry must get the first answer.
     pub request: Option<RequestKey>,
     pub command: Command,
+}
+
+impl Bulky for Entry {
+    fn is_bulky(&self) -> bool {
+        matches!(self.command, Command::Submit { .. })
+    }
+
+    fn bulk(&mut self) -> Option<(&mut Arc<Spec>, &mut Arc<Environment>)> {
+        let Command::Submit { spec, environment, .. } = &mut self.command else { return None };
+        Some((spec, environment))
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -37,7 +49,7 @@ pub enum Command {
     Install(Inventory),
     Submit {
         user: Uid,
-        /// As [`Machine::admit`](crate::machine::Machine::admit) completed it.
+        /// As [`Admission::admit`](crate::queue::Admission::admit) completed it.
         spec: Arc<Spec>,
         conditions: Conditions,
         environment: Arc<Environment>,

@@ -62,9 +62,7 @@ impl Ledger {
             let job = self.find(self.resolve(name)?)?;
             let count = ids.len();
             match job.array {
-                Some(_) => ids.extend(
-                    self.active.range(job.ids()).map(|(_, job)| job).filter(applies).map(|job| job.id),
-                ),
+                Some(_) => ids.extend(self.active.range(job.ids()).filter(applies).map(|job| job.id)),
                 None => ids.extend(applies(&&*job).then_some(job.id)),
             }
             if let Some(why) = verb.objection(&job).filter(|_| ids.len() == count) {

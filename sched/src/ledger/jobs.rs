@@ -1,7 +1,6 @@
 //! An attempt's life: granted, concluded, released node by node, finished.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use super::records::{Again, Member, Run};
 use super::{Event, Grant, Job, Ledger, ShareId};
@@ -21,7 +20,7 @@ const MAX_EVENTS: usize = 100;
 
 impl Ledger {
     pub(super) fn note(&mut self, id: JobId, text: String) {
-        let job = self.active.get_mut(&id).or_else(|| self.finished.get_mut(&id).map(Arc::make_mut));
+        let job = self.active.get_mut(&id).or_else(|| self.finished.get_mut(&id));
         if let Some(job) = job.filter(|job| job.events.len() < MAX_EVENTS) {
             job.events.push((self.now, text));
         }
@@ -210,7 +209,7 @@ impl Ledger {
         if runs_again {
             let Job { attempt, losses, element, events, .. } = job;
             let fresh = Job::new(id, job.user, job.spec, job.environment, job.submitted);
-            self.active.insert(id, Job { attempt: attempt + 1, losses, element, events, ..fresh });
+            self.active.insert(Job { attempt: attempt + 1, losses, element, events, ..fresh });
             self.line_up(id);
             self.note(id, format!("requeued as attempt {}", attempt + 1));
             if is_inherited {
@@ -225,7 +224,7 @@ impl Ledger {
         self.history.insert((job.ended, id));
         self.news.push(id..=id);
         let (element, outcome, exit_code) = (job.element, job.outcome, job.exit_code);
-        self.finished.insert(id, Arc::new(job));
+        self.finished.insert(job);
         element.into_iter().for_each(|element| self.element_finished(element, outcome, exit_code));
     }
 }

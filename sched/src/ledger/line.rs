@@ -58,7 +58,7 @@ impl Ledger {
         self.dependents.extend(job.awaits.iter().map(|&(_, other)| (other, job.id)));
         self.begins.extend(job.begin.map(|begin| (begin, job.id)));
         self.arrays.extend(job.array.is_some().then_some(job.id));
-        self.active.insert(job.id, job);
+        self.active.insert(job);
     }
 
     /// Brings the state of a job that has not started up to date, and tells the queue.
@@ -112,7 +112,7 @@ impl Ledger {
             self.dependents.remove(&(other, id));
         }
         let is_open = |&(after, on): &(After, JobId)| on != other || fates.contains(&(after, None));
-        self.active.entry(id).and_modify(|job| job.awaits.retain(is_open));
+        self.active.get_mut(&id).into_iter().for_each(|job| job.awaits.retain(is_open));
         self.line_up(id);
     }
 
@@ -120,7 +120,7 @@ impl Ledger {
     pub(super) fn let_begin(&mut self) {
         while let Some(&(_, id)) = self.begins.first().filter(|(begin, _)| *begin <= self.now) {
             self.begins.pop_first();
-            self.active.entry(id).and_modify(|job| job.begin = None);
+            self.active.get_mut(&id).into_iter().for_each(|job| job.begin = None);
             self.line_up(id);
         }
     }

@@ -14,14 +14,17 @@ mod foreign;
 mod incarnation;
 mod jobs;
 mod line;
+mod listing;
 mod members;
 mod nodes;
 mod orders;
 mod records;
+mod requests;
 mod reservations;
 mod resize;
 mod shares;
 mod snapshot;
+mod table;
 #[cfg(test)]
 mod tests;
 mod usage;
@@ -29,8 +32,6 @@ mod usage;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{Bound, RangeInclusive};
 use std::sync::Arc;
-
-use uuid::Uuid;
 
 pub use self::accounts::Account;
 pub use self::arrays::Array;
@@ -42,12 +43,16 @@ use self::environments::Environments;
 pub use self::foreign::Foreign;
 use self::incarnation::Incarnation;
 pub use self::incarnation::{Restore, Restored};
+pub use self::listing::Listing;
 pub use self::members::{MemberChange, Members};
 pub use self::records::{Job, Node, Share, ShareId, ShareState};
+use self::requests::{Answer, Requests};
 pub use self::reservations::Reservation;
 pub use self::snapshot::Record;
+use self::table::Table;
 pub use self::usage::Usage;
 use crate::graph::{Graph, Hold, VertexId};
+use crate::job::bulk::Specs;
 use crate::job::{JobId, Uid};
 use crate::machine::Machine;
 use crate::queue::{Load, QueueEdit, Queues, Settings, Ticket};
@@ -61,12 +66,12 @@ pub struct Ledger {
     now: Timestamp,
     last_job: u64,
     machine: Option<Machine>,
-    active: BTreeMap<JobId, Job>,
-    finished: BTreeMap<JobId, Arc<Job>>,
+    active: Table,
+    finished: Table,
     environments: Environments,
     nodes: BTreeMap<VertexId, Node>,
     shares: BTreeMap<ShareId, Share>,
-    requests: BTreeMap<(Uid, Uuid), (RequestKey, Timestamp, Response)>,
+    requests: Requests,
     settings: Settings,
     queues: Arc<Queues>,
     accounts: BTreeMap<String, BTreeMap<Uid, Account>>,
@@ -76,6 +81,7 @@ pub struct Ledger {
     incarnation: Incarnation,
 
     // The rest is derived, and left out of snapshots.
+    specs: Specs,
     /// The finished jobs, oldest first.
     history: BTreeSet<(Option<Timestamp>, JobId)>,
     arrays: BTreeSet<JobId>,
@@ -117,6 +123,7 @@ impl Ledger {
         ledger
     }
 
+    /// The entries of one log record share its index.
     pub fn apply(&mut self, index: u64, entry: &Entry) -> (Response, Vec<Event>) {
         self.advance(index);
         self.now = self.now.max(entry.at);
@@ -128,8 +135,8 @@ impl Ledger {
             self.settle();
         }
         // A refusal changed nothing, so its retry may as well be judged afresh.
-        if let (Some(key), Ok(_)) = (entry.request, &response) {
-            self.requests.insert((key.user, key.id), (key, self.now, response.clone()));
+        if let (Some(key), Ok(reply)) = (entry.request, &response) {
+            self.requests.remember(Answer { key, at: self.now, reply: reply.clone() });
         }
         (response, std::mem::take(&mut self.events))
     }
@@ -141,15 +148,15 @@ impl Ledger {
 
     /// The answer to a request that was carried out before.
     pub fn recall(&self, key: RequestKey) -> Option<Response> {
-        let (first, _, response) = self.requests.get(&(key.user, key.id))?;
-        Some(if first.digest == key.digest { response.clone() } else { Err(Refusal::RequestReused(key.id)) })
+        self.requests.recall(key)
     }
 
     fn execute(&mut self, command: &Command) -> Response {
         match command {
             Command::Install(inventory) => self.install(inventory)?,
             Command::Submit { user, spec, conditions, environment } => {
-                return self.submit(self.draft(*user, spec, conditions)?, environment);
+                let spec = self.specs.share(spec);
+                return self.submit(self.draft(*user, &spec, conditions)?, environment);
             }
             Command::Grant(grants) => {
                 let refused =
@@ -240,7 +247,7 @@ impl Ledger {
     }
 
     fn expire(&mut self, requests_before: Timestamp, jobs_before: Timestamp, keep_jobs: u64) {
-        self.requests.retain(|_, (_, at, _)| *at >= requests_before);
+        self.requests.forget_before(requests_before);
         while let Some(&(ended, id)) = self.history.first()
             && (ended < Some(jobs_before) || self.history.len() as u64 > keep_jobs)
         {
@@ -254,7 +261,7 @@ impl Ledger {
     pub fn has_expired(&self, requests_before: Timestamp, jobs_before: Timestamp, keep_jobs: u64) -> bool {
         self.history.len() as u64 > keep_jobs
             || self.history.first().is_some_and(|(ended, _)| *ended < Some(jobs_before))
-            || self.requests.values().any(|(_, at, _)| *at < requests_before)
+            || self.requests.has_any_before(requests_before)
     }
 
     fn change(&mut self, change: Change) {
@@ -283,6 +290,11 @@ impl Ledger {
         [self.last_job, self.active.len() as u64, self.holding.len() as u64]
     }
 
+    /// Active and finished.
+    pub fn records_of_jobs(&self) -> u64 {
+        (self.active.len() + self.finished.len()) as u64
+    }
+
     pub fn settings(&self) -> &Settings {
         &self.settings
     }
@@ -308,23 +320,16 @@ impl Ledger {
     }
 
     pub fn job(&self, id: JobId) -> Result<&Job, Refusal> {
-        self.active
-            .get(&id)
-            .or_else(|| self.finished.get(&id).map(Arc::as_ref))
-            .ok_or(Refusal::UnknownJob(id))
+        self.active.get(&id).or_else(|| self.finished.get(&id)).ok_or(Refusal::UnknownJob(id))
     }
 
     /// In order of id, from the one after `after`.
     pub fn active_jobs(&self, after: Option<JobId>) -> impl Iterator<Item = &Job> {
-        self.active
-            .range((after.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded))
-            .map(|(_, job)| job)
+        self.active.range((after.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded))
     }
 
     pub fn finished_jobs(&self, after: Option<JobId>) -> impl Iterator<Item = &Job> {
-        self.finished
-            .range((after.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded))
-            .map(|(_, job)| &**job)
+        self.finished.range((after.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded))
     }
 
     pub fn nodes(&self) -> &BTreeMap<VertexId, Node> {

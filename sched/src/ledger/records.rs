@@ -18,7 +18,7 @@ use crate::time::{Term, Timestamp};
 pub struct Job {
     pub id: JobId,
     pub user: Uid,
-    /// A snapshot stores it apart, once for each run of jobs that share it.
+    /// A snapshot stores it apart, once for all the jobs that share it.
     #[serde(skip)]
     pub spec: Arc<Spec>,
     pub(super) environment: EnvironmentId,

@@ -68,7 +68,8 @@ impl Ledger {
             self.nodes.entry(id).or_insert(Node { version: self.index, ..Node::default() });
         }
         // Shards may have been renumbered, and holds are kept in their order.
-        for job in self.active.values_mut() {
+        for &id in self.holding.iter().map(|(_, id)| id).chain(&self.claims) {
+            let Some(job) = self.active.get_mut(&id) else { continue };
             job.run.iter_mut().for_each(|run| graph.tidy(&mut run.brokerless));
             job.claim.iter_mut().for_each(|claim| graph.tidy(&mut claim.grant.holds));
         }

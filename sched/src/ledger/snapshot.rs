@@ -1,5 +1,6 @@
 //! The ledger as a list of records. Whatever can be derived is left out, and derived again.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -7,10 +8,12 @@ use serde::{Deserialize, Serialize};
 use super::foreign::FOR_GOOD;
 use super::incarnation::Incarnation;
 use super::records::EnvironmentId;
+use super::requests::Answer;
 use super::{
     Account, Foreign, Job, Ledger, Members, Node, RequestKey, Reservation, Response, Share, ShareId,
 };
 use crate::graph::{Hold, Inventory, VertexId};
+use crate::job::bulk::RECENT;
 use crate::job::{Environment, JobId, Spec, State, Uid};
 use crate::queue::{Queues, Settings};
 use crate::shard::Change;
@@ -42,6 +45,8 @@ enum Item {
     Foreign(String, Foreign),
     Members(Members),
     Incarnation(Incarnation),
+    /// An earlier `Spec`, by position. Positions start again after every [`RECENT`] of them.
+    SpecAgain(u16),
 }
 
 /// Whom something is booked for.
@@ -54,41 +59,86 @@ pub(super) enum Owner {
     Foreign,
 }
 
+/// The specs that a snapshot has had so far. They count by content, so that every replica writes the same bytes.
+#[derive(Default)]
+struct Written {
+    positions: HashMap<Arc<Spec>, u16>,
+    /// A shortcut. It holds each spec, so that no other can get its address.
+    by_address: HashMap<usize, (Arc<Spec>, u16)>,
+    current: Option<u16>,
+}
+
+impl Written {
+    /// What must come before a job that has this spec.
+    fn mention(&mut self, spec: &Arc<Spec>) -> Option<Item> {
+        let address = Arc::as_ptr(spec).addr();
+        let seen = self.by_address.get(&address).map(|(_, position)| position);
+        if let Some(&position) = seen.or_else(|| self.positions.get(spec)) {
+            self.by_address.entry(address).or_insert_with(|| (spec.clone(), position));
+            return (self.current.replace(position) != Some(position)).then_some(Item::SpecAgain(position));
+        }
+        if self.positions.len() == RECENT {
+            *self = Self::default();
+        }
+        self.positions.insert(spec.clone(), *self.current.insert(self.positions.len() as u16));
+        Some(Item::Spec(spec.clone()))
+    }
+}
+
+#[derive(Default)]
+struct Read {
+    known: Vec<Arc<Spec>>,
+    current: Arc<Spec>,
+}
+
+impl Read {
+    fn add(&mut self, spec: Arc<Spec>) {
+        if self.known.len() == RECENT {
+            self.known.clear();
+        }
+        self.known.push(spec.clone());
+        self.current = spec;
+    }
+}
+
 impl Ledger {
-    pub fn records(&self) -> impl Iterator<Item = Record> {
-        let mut last: Option<Arc<Spec>> = None;
-        let with_spec = move |job: Arc<Job>| {
-            let is_new = last.replace(job.spec.clone()).is_none_or(|last| last != job.spec);
-            is_new.then(|| Item::Spec(job.spec.clone())).into_iter().chain([Item::Job(job)])
-        };
-        let jobs = self.active.values().cloned().map(Arc::new).chain(self.finished.values().cloned());
+    /// It copies little and borrows nothing, so most of the work can be done away from the ledger.
+    pub fn records(&self) -> impl Iterator<Item = Record> + Send + Sync + use<> {
+        let (jobs, mut written) =
+            (Vec::from_iter(self.active.shared().chain(self.finished.shared())), Written::default());
+        let with_spec = move |job: Arc<Job>| written.mention(&job.spec).into_iter().chain([Item::Job(job)]);
         let accounts = self.accounts.iter().flat_map(|(queue, users)| {
             users.iter().map(|(&user, account)| Item::Account(queue.clone(), user, account.clone()))
         });
-        std::iter::once(Item::Counters { index: self.index, now: self.now, last_job: self.last_job })
-            .chain([
-                Item::Rules(self.settings.clone(), self.queues.clone()),
-                Item::Members(self.members.clone()),
-            ])
-            .chain((self.incarnation.index > 0).then(|| Item::Incarnation(self.incarnation.clone())))
-            .chain(self.graph().map(|graph| Item::Inventory(graph.inventory().clone())))
-            .chain(self.nodes.iter().map(|(&id, node)| Item::Node(id, node.clone())))
-            .chain(
-                self.environments.iter().map(|(id, environment)| Item::Environment(id, environment.clone())),
-            )
-            .chain(jobs.flat_map(with_spec))
-            .chain(accounts)
+        let before_jobs =
+            std::iter::once(Item::Counters { index: self.index, now: self.now, last_job: self.last_job })
+                .chain([
+                    Item::Rules(self.settings.clone(), self.queues.clone()),
+                    Item::Members(self.members.clone()),
+                ])
+                .chain((self.incarnation.index > 0).then(|| Item::Incarnation(self.incarnation.clone())))
+                .chain(self.graph().map(|graph| Item::Inventory(graph.inventory().clone())))
+                .chain(self.nodes.iter().map(|(&id, node)| Item::Node(id, node.clone())))
+                .chain(
+                    self.environments
+                        .iter()
+                        .map(|(id, environment)| Item::Environment(id, environment.clone())),
+                );
+        let after_jobs = accounts
             .chain(self.reservations().cloned().map(Item::Reservation))
             .chain(self.foreign.iter().map(|(key, foreign)| Item::Foreign(key.clone(), foreign.clone())))
-            .chain(self.shares.iter().map(|(&id, share)| Item::Share(id, share.clone())))
-            .chain(
-                self.requests.values().map(|(key, at, response)| Item::Request(*key, *at, response.clone())),
-            )
+            .chain(self.shares.iter().map(|(&id, share)| Item::Share(id, share.clone())));
+        let request = |Answer { key, at, reply }| Item::Request(key, at, Ok(reply));
+        Vec::from_iter(before_jobs)
+            .into_iter()
+            .chain(jobs.into_iter().flat_map(with_spec))
+            .chain(Vec::from_iter(after_jobs))
+            .chain(Vec::from_iter(self.requests.iter().cloned()).into_iter().map(request))
             .map(Record)
     }
 
     pub fn restore(records: impl IntoIterator<Item = Record>) -> Result<Self, String> {
-        let (mut ledger, mut spec) = (Self::default(), Arc::default());
+        let (mut ledger, mut specs) = (Self::default(), Read::default());
         for Record(item) in records {
             if !item
                 .vertices()
@@ -97,7 +147,7 @@ impl Ledger {
             {
                 return Err("a record names a resource that the inventory lacks".into());
             }
-            ledger.restore_item(item, &mut spec)?;
+            ledger.restore_item(item, &mut specs)?;
         }
         let bookings: Vec<_> =
             ledger.bookings().map(|(_, holds, term)| Change::Booked(holds.to_vec(), term)).collect();
@@ -108,7 +158,7 @@ impl Ledger {
         Ok(ledger)
     }
 
-    fn restore_item(&mut self, item: Item, spec: &mut Arc<Spec>) -> Result<(), String> {
+    fn restore_item(&mut self, item: Item, specs: &mut Read) -> Result<(), String> {
         match item {
             Item::Counters { index, now, last_job } => {
                 (self.index, self.now, self.last_job) = (index, now, last_job)
@@ -120,8 +170,13 @@ impl Ledger {
             }
             Item::Environment(id, environment) => _ = self.environments.intern(&environment, id),
             Item::Incarnation(incarnation) => self.incarnation = incarnation,
-            Item::Spec(next) => *spec = next,
-            Item::Job(job) => self.restore_job(Job { spec: spec.clone(), ..Arc::unwrap_or_clone(job) }),
+            Item::Spec(spec) => specs.add(self.specs.share(&spec)),
+            Item::SpecAgain(position) => {
+                specs.current = specs.known.get(usize::from(position)).ok_or("a job lacks its spec")?.clone()
+            }
+            Item::Job(job) => {
+                self.restore_job(Job { spec: specs.current.clone(), ..Arc::unwrap_or_clone(job) })
+            }
             Item::Rules(settings, queues) => (self.settings, self.queues) = (settings, queues),
             Item::Account(queue, user, account) => {
                 _ = self.accounts.entry(queue).or_default().insert(user, account)
@@ -131,7 +186,7 @@ impl Ledger {
             Item::Members(members) => self.members = members,
             Item::Share(id, share) => _ = self.shares.insert(id, share),
             Item::Request(key, at, response) => {
-                _ = self.requests.insert((key.user, key.id), (key, at, response))
+                response.into_iter().for_each(|reply| self.requests.remember(Answer { key, at, reply }))
             }
         }
         Ok(())
@@ -141,7 +196,7 @@ impl Ledger {
         if job.state == State::Finished {
             self.history.insert((job.ended, job.id));
             self.arrays.extend(job.array.is_some().then_some(job.id));
-            self.finished.insert(job.id, Arc::new(job));
+            self.finished.insert(job);
             return;
         }
         self.holding.extend(job.run.is_some().then_some((job.spec.urgency, job.id)));
@@ -157,7 +212,7 @@ impl Ledger {
             job.own_holds().map(|(holds, term)| (Owner::Job(job.id), holds, term)).chain(claim)
         });
         let shares = self.shares.iter().map(|(id, share)| {
-            let is_held = share.is_the_jobs() && self.active.contains_key(&id.attempt.job);
+            let is_held = share.is_the_jobs() && self.active.get(&id.attempt.job).is_some();
             (if is_held { Owner::Job(id.attempt.job) } else { Owner::Quarantine }, &*share.holds, share.term)
         });
         let taken = self.nodes.values().filter(|node| !node.taken.is_empty());
@@ -205,6 +260,7 @@ impl Item {
             | Self::Environment(..)
             | Self::Request(..)
             | Self::Spec(_)
+            | Self::SpecAgain(_)
             | Self::Rules(..)
             | Self::Members(_)
             | Self::Account(..) => Vec::new(),

@@ -1,6 +1,6 @@
 //! What the allocator remembers from one pass to the next, and how it sets a pass up.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::promises::Promises;
@@ -9,7 +9,7 @@ use super::scene::{Scene, Wanted};
 use super::trials::Trials;
 use super::windows::Barring;
 use super::{Plan, Round, Ticket, Wait};
-use crate::graph::Graph;
+use crate::graph::{Graph, Hold};
 use crate::ledger::{Ledger, Refusal, Reservation};
 use crate::matcher::Policy;
 use crate::plugin::Plugins;
@@ -69,9 +69,14 @@ impl Allocator {
         }
         let (_, shapes) =
             self.shapes.get_or_insert_with(|| (scene.graph().clone(), Shapes::new(scene.graph().clone())));
-        let compile = |ticket: Ticket| match shapes.get(&scene.queues.request(&ticket.spec)) {
-            Ok(shape) => Ok(Wanted { ticket, shape, barred: Arc::default() }),
-            Err(_) => Err(ticket),
+        // Like jobs share their spec, and its address is far cheaper to look up than a request.
+        let (mut seen, barred) = (BTreeMap::new(), Arc::<[Hold]>::default());
+        let compile = |ticket: Ticket| {
+            let fresh = || (ticket.spec.clone(), shapes.get(&scene.queues.request(&ticket.spec)).ok());
+            match seen.entry(Arc::as_ptr(&ticket.spec).addr()).or_insert_with(fresh).1.clone() {
+                Some(shape) => Ok(Wanted { ticket, shape, barred: barred.clone() }),
+                None => Err(ticket),
+            }
         };
         tickets.into_iter().map(compile).collect()
     }
@@ -93,7 +98,7 @@ pub(super) struct Viable {
     /// The machine's losses, and the advance reservations, that `known` holds for.
     basis: (u64, Arc<[Arc<Reservation>]>),
     /// By the address of the shape, which the value keeps from being reused.
-    known: HashMap<(usize, Barring), Arc<Shape>>,
+    known: BTreeMap<(usize, Barring), Arc<Shape>>,
 }
 
 impl Viable {

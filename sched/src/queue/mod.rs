@@ -3,6 +3,7 @@
 //! The queue manager keeps a [`Queue`] and hands a [`Round`] to the [`Allocator`], which plans it
 //! by sending [`Script`]s to each [`Rack`].
 
+mod admission;
 mod allocator;
 mod backfill;
 mod fair;
@@ -27,6 +28,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::admission::Admission;
 pub use self::allocator::Allocator;
 pub use self::forecast::{Forecast, Shortage};
 pub use self::load::{Load, Tally};

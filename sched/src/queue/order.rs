@@ -139,6 +139,11 @@ impl Queue {
         true
     }
 
+    /// Has the next round take a fresh look at the jobs that were set aside.
+    pub fn reconsider(&mut self) {
+        (self.until_repair.due, self.until_change.due, self.digging) = (true, true, false);
+    }
+
     /// The jobs for the next pass.
     pub fn round(&mut self, ledger: &Ledger, now: Timestamp) -> Round {
         // Recalling them too soon could hide the jobs behind them for ever.

@@ -15,7 +15,7 @@ use crate::job::{Attempt, Conditions, JobId, Spec};
 use crate::ledger::{Command, Entry, Ledger, Reply};
 use crate::machine::Machine;
 use crate::plugin::Plugins;
-use crate::queue::{Local, Policy};
+use crate::queue::{Admission, Local, Policy};
 use crate::request::Flags;
 use crate::time::{Timestamp, When};
 
@@ -92,7 +92,7 @@ pub fn replay(
     mut progress: impl FnMut(usize),
 ) -> Result<Vec<Run>, String> {
     let mut cluster = Cluster::start(bench, policy, settings)?;
-    let empty = Machine::new(cluster.ledger.graph().map_err(|why| why.to_string())?.clone());
+    let empty = Admission::new(cluster.ledger.graph().map_err(|why| why.to_string())?.clone());
     let mut runs: Vec<Run> = rows.iter().map(|&row| Run { row, start: 0, promised: None }).collect();
     let (mut arrivals, mut specs, mut started) = (rows.iter().peekable(), BTreeMap::new(), 0);
     while started < rows.len() {
@@ -114,7 +114,7 @@ pub fn replay(
     Ok(runs)
 }
 
-fn spec(empty: &Machine, ledger: &Ledger, bench: &Bench, size: u32) -> Result<Spec, String> {
+fn spec(empty: &Admission, ledger: &Ledger, bench: &Bench, size: u32) -> Result<Spec, String> {
     let flags = match bench.is_flat {
         true => Flags { nodes: Some(size), exclusive: true, ..Flags::default() },
         false => Flags { tasks: Some(size), ..Flags::default() },

@@ -113,7 +113,10 @@ impl World {
         spec: Spec,
         conditions: Conditions,
     ) -> Result<JobId, String> {
-        let spec = Arc::new(self.ledger.machine().unwrap().admit(spec, self.ledger.queues())?);
+        let spec = Arc::new(
+            crate::queue::Admission::new(self.ledger.graph().unwrap().clone())
+                .admit(spec, self.ledger.queues())?,
+        );
         match self.commit(Command::Submit { user: Uid(user), spec, conditions, environment: Arc::default() })
         {
             Ok(Reply::Submitted(id)) => Ok(id),

@@ -9,6 +9,7 @@ use berth_chaos::{Daemon, LocalCluster};
 use berth_net::Client;
 use berth_net::api::{Action, Census, Cost, ListJobs, ListNodes, ShowCost, ShowJob, Submit, TakeCensus};
 use berth_sched::job::{JobId, Outcome, State};
+use berth_sched::ledger::Listing;
 use berth_sched::queue::QueueEdit;
 use berth_sched::request::Flags;
 use futures_util::future::join_all;
@@ -228,9 +229,10 @@ impl Run<'_> {
 
     /// A rate of jobs that fail would mean nothing.
     async fn check_outcomes(&self, after: JobId) -> Result<()> {
-        let page =
-            self.client.call(&ListJobs { finished_too: true, folded: true, after: Some(after) }).await?;
+        let listing = Listing { finished_too: true, after: Some(after), ..jobs::active() };
+        let page = self.client.call(&ListJobs(listing)).await?;
         match page
+            .jobs
             .iter()
             .find(|job| job.name == "bench" && job.outcome.is_some_and(|own| own != Outcome::Completed))
         {

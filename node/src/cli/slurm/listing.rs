@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, bail};
 use berth_net::Client;
-use berth_net::api::{ListJobs, Moment};
+use berth_net::api::Moment;
 use berth_net::view::{Job, Number};
-use berth_sched::job::{JobRef, Outcome, State, Uid};
+use berth_sched::job::{JobId, JobRef, Outcome, State, Uid};
+use berth_sched::ledger::Listing;
 use berth_sched::text::hostlist::compress;
 use clap::Args;
 
@@ -238,24 +239,15 @@ pub(super) fn is_named(job: &Job, name: &JobRef) -> bool {
 }
 
 impl Filter {
-    async fn jobs(
-        &self,
-        client: &Client,
-        finished_too: bool,
-        names: &[String],
-        states: &[String],
-    ) -> Result<Vec<Job>> {
-        let after = self.jobs.iter().map(|job| berth_sched::job::JobId(job.id.0.saturating_sub(1))).min();
-        let mut jobs =
-            jobs::list(ListJobs { finished_too, folded: false, after }, async |page| client.call(page).await)
-                .await?;
+    async fn jobs(&self, client: &Client, listing: Listing, states: &[String]) -> Result<Vec<Job>> {
+        let after = self.jobs.iter().map(|job| JobId(job.id.0.saturating_sub(1))).min();
+        let listing = Listing { after, users: self.user.clone(), ..listing };
+        let mut jobs = jobs::list(listing, async |page| client.call(page).await).await?;
         let is_in = |job: &Job, wanted: &String| {
             state(job).iter().chain(&["all"]).any(|name| name.eq_ignore_ascii_case(wanted))
         };
         jobs.retain(|job| {
             (self.jobs.is_empty() || self.jobs.iter().any(|name| is_named(job, name)))
-                && (self.user.is_empty() || self.user.contains(&Uid(job.user)))
-                && (names.is_empty() || names.contains(&job.name))
                 && (states.is_empty() || states.iter().any(|wanted| is_in(job, wanted)))
         });
         Ok(jobs)
@@ -281,13 +273,14 @@ impl Squeue {
         };
         let headers: Vec<_> = columns.iter().map(header).collect::<Result<_>>()?;
         self.filter.user.extend(self.me.then(crate::cli::user));
-        let jobs = self.filter.jobs(client, !self.states.is_empty(), &self.name, &self.states).await?;
+        let (finished_too, names, queues) = (!self.states.is_empty(), self.name, self.partition);
+        let listing = Listing { finished_too, names, queues, ..Listing::default() };
+        let jobs = self.filter.jobs(client, listing, &self.states).await?;
         if !self.noheader {
             Column::line(&columns, &after, headers.into_iter())?;
         }
         let mut fields = Fields::default();
-        for job in jobs.iter().filter(|job| self.partition.is_empty() || self.partition.contains(&job.queue))
-        {
+        for job in &jobs {
             Column::line(&columns, &after, columns.iter().map(|column| fields.value(job, column.letter)))?;
         }
         Ok(())
@@ -322,7 +315,8 @@ impl Sacct {
         }
         let [from, to] = [self.starttime, self.endtime]
             .map(|time| time.map(|time| time.resolve(berth_net::now()).0 as f64 / 1000.0));
-        let mut jobs = self.filter.jobs(client, true, &self.name, &self.state).await?;
+        let listing = Listing { finished_too: true, names: self.name, ..Listing::default() };
+        let mut jobs = self.filter.jobs(client, listing, &self.state).await?;
         jobs.retain(|job| {
             job.ended.zip(from).is_none_or(|(end, from)| end.0 >= from)
                 && to.is_none_or(|to| job.submitted.0 <= to)

@@ -10,9 +10,8 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, bail, ensure};
 use berth_net::Client;
 use berth_net::api::Action;
-use berth_net::view::Job;
 use berth_sched::job::{Audience, JobRef, Output, Signal, Uid};
-use berth_sched::ledger::{Selection, Verb};
+use berth_sched::ledger::{Listing, Selection, Verb};
 use clap::{Args, CommandFactory, Parser, Subcommand};
 
 use self::options::Options;
@@ -223,16 +222,15 @@ impl Scancel {
     async fn run(mut self, client: &Client) -> Result<()> {
         let user = self.user.or(self.me.then(super::user));
         if user.is_some() || self.name.is_some() {
-            let is_meant = |job: &Job| {
-                user.is_none_or(|user| user.0 == job.user)
-                    && self.name.as_ref().is_none_or(|name| *name == job.name)
-            };
-            let active = jobs::list(jobs::ACTIVE, async |page| client.call(page).await).await?;
-            let meant = || active.iter().filter(|job| is_meant(job));
+            let (users, names) = (user.into_iter().collect(), self.name.take().into_iter().collect());
+            let meant = Listing { users, names, ..jobs::active() };
+            let meant = jobs::list(meant, async |page| client.call(page).await).await?;
             // A row may stand for many elements, which share their array's user and name.
             match self.ids.is_empty() {
-                true => self.ids = meant().map(jobs::whole).collect(),
-                false => self.ids.retain(|name| meant().any(|job| listing::is_named(job, &name.id.into()))),
+                true => self.ids = meant.iter().map(jobs::whole).collect(),
+                false => {
+                    self.ids.retain(|name| meant.iter().any(|job| listing::is_named(job, &name.id.into())))
+                }
             }
         }
         let audience = if self.full {

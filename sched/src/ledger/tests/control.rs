@@ -195,7 +195,8 @@ fn elements_can_be_named_alone_and_the_first_failure_decides_the_arrays_outcome(
     fail(&mut world, JobId(2));
     world.control(name("1_13"), Verb::Cancel).unwrap();
     let listed = |world: &World, after, folded| {
-        let jobs = world.ledger.page(after, 5, true, folded);
+        let (jobs, _) =
+            world.ledger.page(&Listing { finished_too: true, folded, after, ..Listing::default() }, 5);
         jobs.iter().map(|job| format!("{} {}", world.ledger.name_of(job.id), job.state)).collect::<Vec<_>>()
     };
     assert_eq!(

@@ -33,7 +33,11 @@ fn ending(world: &World, job: JobId) -> (State, Option<Outcome>) {
 
 fn admitted(world: &World) -> Arc<Spec> {
     let spec = spec(&world.graph, &nodes(1), None);
-    Arc::new(world.ledger.machine().unwrap().admit(spec, world.ledger.queues()).unwrap())
+    Arc::new(
+        crate::queue::Admission::new(world.ledger.graph().unwrap().clone())
+            .admit(spec, world.ledger.queues())
+            .unwrap(),
+    )
 }
 
 /// Each job brings its own copy of the environment, as it would over the wire.
@@ -303,8 +307,9 @@ fn the_audit_names_each_way_that_a_state_can_be_broken() {
         broken(|ledger| _ = ledger.shares.pop_first()),
         ["/cluster0/rack0/ssd0 is booked, but no job holds it"]
     );
-    let twice =
-        broken(|ledger| ledger.active.get_mut(&JobId(2)).unwrap().run = ledger.active[&JobId(1)].run.clone());
+    let twice = broken(|ledger| {
+        ledger.active.get_mut(&JobId(2)).unwrap().run = ledger.job(JobId(1)).unwrap().run.clone()
+    });
     assert_eq!(twice[0], "/cluster0/rack0/node0/core0 is held twice, by job 1 and job 2");
     let leaked = broken(|ledger| _ = ledger.active.remove(&JobId(1)));
     assert!(leaked.contains(&"the SSD share of job 1 on rack0 has leaked".into()), "{leaked:?}");

@@ -27,7 +27,8 @@ fn start(world: &mut World, flags: &Flags, urgency: u8) -> JobId {
 }
 
 fn evicted(world: &World) -> Vec<u64> {
-    let jobs = world.ledger.page(None, usize::MAX, true, true);
+    let all = crate::ledger::Listing { finished_too: true, folded: true, ..Default::default() };
+    let (jobs, _) = world.ledger.page(&all, usize::MAX);
     jobs.iter().filter(|job| job.outcome == Some(Outcome::Preempted)).map(|job| job.id.0).collect()
 }
 

@@ -1,0 +1,101 @@
+//! Who may call, and which handler each call goes to.
+
+use std::sync::Arc;
+
+use berth_net::api::*;
+use berth_net::joining::{Declare, Expel, Invite, Join, Renew, Seat, ShowRoster};
+use berth_net::{Call, Fault, Incoming, Responded, Role};
+use berth_raft::Replica;
+
+use super::audit::ShowCheckpoint;
+use super::clients::PAGE;
+use super::{Server, census, queue_views, rights, views};
+
+impl Server {
+    /// Raft is answered on the network's threads. Any other call may wait for the ledger, so it leaves them.
+    pub(super) async fn answer(self: Arc<Self>, incoming: Incoming) -> Responded {
+        if !Replica::is_roll_call(&incoming)
+            && let Err(fault) = self.replica.read_members(|all| rights::check_member(all, incoming.badge()))
+        {
+            return fault.into();
+        }
+        if Replica::is_from_raft(&incoming) {
+            return Box::pin(self.replica.answer(incoming)).await;
+        }
+        let answering = self.calls.clone().spawn(async move {
+            match self.check_node(&incoming).await {
+                Ok(()) => self.route(incoming).await,
+                Err(fault) => fault.into(),
+            }
+        });
+        answering.await.unwrap_or_else(|error| Fault::unavailable(error).into())
+    }
+
+    /// The agent of a node that has left the inventory speaks for nobody. This server may be behind the one
+    /// that let a node in, so only the leader's refusal is final.
+    async fn check_node(&self, incoming: &Incoming) -> Result<(), Fault> {
+        let Role::Agent(node) = &incoming.badge().role else { return Ok(()) };
+        if incoming.method() == Probe::METHOD || self.replica.read(|ledger| ledger.node_id(node).is_ok()) {
+            return Ok(());
+        }
+        self.read(|ledger| ledger.node_id(node).map(drop)).await
+    }
+
+    async fn route(&self, incoming: Incoming) -> Responded {
+        let asker = incoming.user();
+        match incoming.method() {
+            Probe::METHOD => incoming.answer(|call| self.probe(call)).await,
+            Submit::METHOD => incoming.answer(|call| self.submit(asker, call)).await,
+            DryRun::METHOD => incoming.answer(|call| self.dry_run(asker, call)).await,
+            Why::METHOD => incoming.answer(|call| self.why(call)).await,
+            Control::METHOD => incoming.answer(|call| self.control(asker, call)).await,
+            ListJobs::METHOD => incoming.answer(|call| self.list_jobs(call)).await,
+            ShowJob::METHOD => incoming.answer(|call| self.show_job(call)).await,
+            ListNodes::METHOD => incoming.answer(|ListNodes| self.list_nodes()).await,
+            ListResources::METHOD => incoming.answer(|ListResources| self.read(views::resources)).await,
+            ListQuarantine::METHOD => incoming.answer(|ListQuarantine| self.read(views::quarantine)).await,
+            ListQueues::METHOD => incoming.answer(|ListQueues| self.read(queue_views::queues)).await,
+            ShowSettings::METHOD => incoming.answer(|ShowSettings| self.read(queue_views::settings)).await,
+            ListAccounts::METHOD => incoming.answer(|ListAccounts| self.read(queue_views::accounts)).await,
+            ListReservations::METHOD => {
+                incoming.answer(|ListReservations| self.read(queue_views::reservations)).await
+            }
+            ListForeign::METHOD => {
+                let page = |after: Option<String>| {
+                    move |ledger: &_| queue_views::foreign(ledger, after.as_deref(), PAGE)
+                };
+                incoming.answer(|ListForeign { after }| self.read(page(after))).await
+            }
+            Draw::METHOD => {
+                incoming.answer(|Draw(drawing)| self.read(move |ledger| ledger.draw(drawing))).await
+            }
+            ShowGrant::METHOD => {
+                incoming
+                    .answer(|ShowGrant(job, format)| {
+                        self.read(move |ledger| ledger.write_grant(ledger.resolve(job)?, format))
+                    })
+                    .await
+            }
+            TakeCensus::METHOD => {
+                incoming.answer(async |TakeCensus| Ok(self.replica.read(census::take))).await
+            }
+            ShowCost::METHOD => incoming.answer(async |ShowCost| Ok(census::cost())).await,
+            Audit::METHOD => incoming.answer(|Audit| self.audit()).await,
+            ShowCheckpoint::METHOD => incoming.answer(|call| self.show_checkpoint(call)).await,
+            Invite::METHOD => incoming.answer(|call| self.invite(call)).await,
+            Join::METHOD => {
+                let token = incoming.badge().clone();
+                incoming.answer(|call| self.join(token, call)).await
+            }
+            Renew::METHOD => {
+                let badge = incoming.badge().clone();
+                incoming.answer(async |call| self.renew(badge, call)).await
+            }
+            Declare::METHOD => incoming.answer(|call| self.declare(call)).await,
+            Seat::METHOD => incoming.answer(|call| self.seat(call)).await,
+            Expel::METHOD => incoming.answer(|call| self.expel(call)).await,
+            ShowRoster::METHOD => incoming.answer(async |ShowRoster| Ok(self.roster())).await,
+            _ => self.actors.answer(incoming).await,
+        }
+    }
+}

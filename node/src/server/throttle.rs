@@ -1,0 +1,68 @@
+//! Back-pressure on users' writes. Grants and agents' reports never wait behind more than this lets in.
+
+use std::collections::BTreeMap;
+use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use berth_net::Fault;
+use berth_sched::job::Uid;
+use tokio::sync::{Semaphore, SemaphorePermit};
+
+const MOST_AT_ONCE: usize = 4096;
+/// How far ahead of their rate a user may get.
+const BURST: Duration = Duration::from_secs(10);
+
+pub(super) struct Throttle {
+    rate: u64,
+    under_way: Semaphore,
+    /// When each user's writes so far would have been done at the rate.
+    busy_until: Mutex<BTreeMap<Uid, Instant>>,
+}
+
+impl Throttle {
+    pub(super) fn new(rate: u64) -> Self {
+        Self { rate, under_way: Semaphore::new(MOST_AT_ONCE), busy_until: Mutex::default() }
+    }
+
+    /// Keep the permit until the write is answered. An admin has no rate.
+    pub(super) fn enter(&self, asker: Option<Uid>, now: Instant) -> Result<SemaphorePermit<'_>, Fault> {
+        let crowded = |_| Fault::Busy(format!("the leader has {MOST_AT_ONCE} requests under way"));
+        let permit = self.under_way.try_acquire().map_err(crowded)?;
+        let Some(user) = asker else { return Ok(permit) };
+        let mut all = self.busy_until.lock().unwrap_or_else(PoisonError::into_inner);
+        let until = all.entry(user).or_insert(now);
+        if *until >= now + BURST {
+            let (user, rate) = (user.0, self.rate);
+            return Err(Fault::Busy(format!(
+                "user {user} is over `jobs.user_rate`, {rate} requests a second"
+            )));
+        }
+        *until = now.max(*until) + Duration::from_secs(1).div_f64(self.rate as f64);
+        Ok(permit)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_user_gets_a_burst_and_then_the_rate_and_holds_nobody_else_up() {
+        let (throttle, start) = (Throttle::new(4), Instant::now());
+        let taken = |user, now| (0..1000).take_while(|_| throttle.enter(user, now).is_ok()).count();
+        assert_eq!(taken(Some(Uid(1)), start), 40);
+        assert_eq!(taken(Some(Uid(1)), start + Duration::from_secs(2)), 8);
+        assert_eq!((taken(Some(Uid(2)), start), taken(None, start)), (40, 1000));
+        let refusal = throttle.enter(Some(Uid(1)), start).unwrap_err().to_string();
+        assert_eq!(refusal, "user 1 is over `jobs.user_rate`, 4 requests a second; slow down");
+    }
+
+    #[test]
+    fn writes_under_way_are_bounded_even_for_an_admin() {
+        let (throttle, now) = (Throttle::new(1), Instant::now());
+        let mut permits = Vec::from_iter(std::iter::from_fn(|| throttle.enter(None, now).ok()));
+        assert_eq!(permits.len(), MOST_AT_ONCE);
+        permits.pop();
+        assert!(throttle.enter(None, now).is_ok());
+    }
+}

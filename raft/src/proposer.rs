@@ -1,0 +1,124 @@
+//! Group commit: the commands that arrive while the last are being committed go into one log entry.
+
+use std::fmt;
+
+use berth_net::Fault;
+use berth_net::codec::MAX_FRAME;
+use berth_sched::job::bulk;
+use berth_sched::ledger::{Command, Entry, Reply, RequestKey};
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use openraft::impls::ProgressResponder;
+use openraft::type_config::alias::CommittedLeaderIdOf;
+use serde::{Deserialize, Serialize};
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::timeout;
+
+use crate::replica::{QUORUM_TIMEOUT, no_quorum};
+use crate::{Replica, Types, stored};
+
+/// Leaves room in a frame for the entries that travel with it.
+const MAX_COMMAND_BYTES: usize = MAX_FRAME / 2;
+/// These bound how long one log entry keeps readers from the ledger. A larger command travels alone.
+const MAX_COMMANDS: usize = 1024;
+const MAX_BYTES: usize = 4 << 20;
+/// With a second, a command need not wait for a sync that has just begun. More would only make entries smaller.
+const IN_FLIGHT: usize = 2;
+
+/// The commands of one log entry.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Proposal(#[serde(with = "bulk")] pub(crate) Vec<Entry>);
+
+impl fmt::Display for Proposal {
+    /// Leaves out the commands, which may hold a user's environment.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} commands", self.0.len())
+    }
+}
+
+/// The queue of these is unbounded, but each has a caller that waits, and callers are bounded.
+pub(crate) struct Waiting {
+    entry: Entry,
+    bytes: usize,
+    /// It was decided under this leadership, and is not proposed under another.
+    leader: CommittedLeaderIdOf<Types>,
+    caller: oneshot::Sender<Result<(u64, Reply), Fault>>,
+}
+
+impl Replica {
+    /// Commits a command if this server leads. After an `Unavailable`, it may yet take effect.
+    pub async fn propose(&self, request: Option<RequestKey>, command: Command) -> Result<Reply, Fault> {
+        self.propose_at(request, command).await.map(|(_, reply)| reply)
+    }
+
+    /// The same, with the entry's log index.
+    pub async fn propose_at(
+        &self,
+        request: Option<RequestKey>,
+        command: Command,
+    ) -> Result<(u64, Reply), Fault> {
+        let leader =
+            self.raft().as_leader().ok().filter(|_| self.standing().leads).ok_or(Fault::NotLeader)?;
+        let entry = Entry { at: berth_net::now(), request, command };
+        let (bytes, (caller, outcome)) = (stored::size(&entry)?, oneshot::channel());
+        if bytes > MAX_COMMAND_BYTES {
+            let most = MAX_COMMAND_BYTES >> 20;
+            return Err(Fault::Refused(format!("the request is larger than the limit of {most} MiB")));
+        }
+        let waiting = Waiting { entry, bytes, leader: leader.to_committed_leader_id(), caller };
+        self.proposals.send(waiting).map_err(|_| Fault::NotLeader)?;
+        timeout(QUORUM_TIMEOUT, outcome).await.map_err(|_| no_quorum())?.map_err(|_| Fault::NotLeader)?
+    }
+
+    /// It never returns.
+    pub(crate) async fn gather<T>(&self, mut queue: mpsc::UnboundedReceiver<Waiting>) -> T {
+        let (mut writes, mut next) = (FuturesUnordered::new(), None);
+        loop {
+            if let Some(first) = next.take_if(|_| writes.len() < IN_FLIGHT) {
+                let batch;
+                (batch, next) = fill(first, &mut queue);
+                writes.push(self.write(batch));
+                continue;
+            }
+            tokio::select! {
+                biased;
+                Some(()) = writes.next() => {}
+                first = queue.recv(), if next.is_none() => next = first,
+            }
+        }
+    }
+
+    async fn write(&self, mut batch: Vec<Waiting>) {
+        batch.retain(|waiting| !waiting.caller.is_closed());
+        let Some(leader) = batch.first().map(|first| first.leader) else { return };
+        let (entries, callers): (_, Vec<_>) = batch.into_iter().map(|own| (own.entry, own.caller)).unzip();
+        let (raft, (responder, outcome)) = (self.raft(), ProgressResponder::complete_only());
+        let write = async {
+            let write = raft.write(Proposal(entries)).with_leader(leader);
+            write.responder(responder).await.map_err(Fault::unavailable)?;
+            outcome.await.map_err(Fault::unavailable)?.map_err(|_| Fault::NotLeader)
+        };
+        match timeout(QUORUM_TIMEOUT, write).await.unwrap_or_else(|_| Err(no_quorum())) {
+            Ok(written) => {
+                for (caller, response) in callers.into_iter().zip(written.data) {
+                    let _ =
+                        caller.send(response.map(|reply| (written.log_id.index, reply)).map_err(Into::into));
+                }
+            }
+            Err(fault) => callers.into_iter().for_each(|caller| _ = caller.send(Err(fault.clone()))),
+        }
+    }
+}
+
+/// What can go in one entry with the first, and the one that could not.
+fn fill(first: Waiting, queue: &mut mpsc::UnboundedReceiver<Waiting>) -> (Vec<Waiting>, Option<Waiting>) {
+    let (mut bytes, mut batch) = (first.bytes, vec![first]);
+    while let Ok(next) = queue.try_recv() {
+        bytes += next.bytes;
+        if batch.len() == MAX_COMMANDS || bytes > MAX_BYTES || next.leader != batch[0].leader {
+            return (batch, Some(next));
+        }
+        batch.push(next);
+    }
+    (batch, None)
+}

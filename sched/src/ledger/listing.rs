@@ -1,0 +1,78 @@
+//! Jobs a page at a time, with arrays as their elements.
+
+use std::borrow::Cow;
+use std::ops::Bound;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Job, Ledger};
+use crate::job::{JobId, State, Uid};
+
+/// A page looks at no more records than this, however few of them are wanted.
+const MOST_SCANNED: usize = 20_000;
+
+/// Which jobs to list, in order of id. An empty list allows any.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Listing {
+    pub finished_too: bool,
+    /// Whether one element stands for all those of its array that never started.
+    pub folded: bool,
+    pub after: Option<JobId>,
+    pub through: Option<JobId>,
+    pub users: Vec<Uid>,
+    pub names: Vec<String>,
+    pub queues: Vec<String>,
+    pub states: Vec<State>,
+}
+
+impl Listing {
+    fn wants(&self, job: &Job) -> bool {
+        fn allows<T: PartialEq>(list: &[T], own: &T) -> bool {
+            list.is_empty() || list.contains(own)
+        }
+        allows(&self.users, &job.user)
+            && allows(&self.states, &job.state)
+            && allows(&self.names, &job.spec.name)
+            && allows(&self.queues, &job.spec.queue)
+    }
+}
+
+impl Ledger {
+    /// The first jobs of a listing, and the `after` of its next page if it may have one.
+    pub fn page(&self, listing: &Listing, most: usize) -> (Vec<Cow<'_, Job>>, Option<JobId>) {
+        let &Listing { finished_too, folded, after, through, .. } = listing;
+        let (last, mut jobs) = (through.unwrap_or(JobId(u64::MAX)), Vec::new());
+        // Each of the three sources is complete up to here.
+        let mut horizon = last;
+        for table in [&self.active].into_iter().chain(finished_too.then_some(&self.finished)) {
+            let records = table.range((after.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded));
+            let enough = jobs.len().saturating_add(most);
+            for (job, scanned) in records.take_while(|job| job.id <= last).zip(1..) {
+                jobs.extend((job.array.is_none() && listing.wants(job)).then_some(Cow::Borrowed(job)));
+                if jobs.len() >= enough || scanned == MOST_SCANNED {
+                    horizon = horizon.min(job.id);
+                    break;
+                }
+            }
+        }
+
+        let from = after.map(|after| self.array_of(after).map_or(after, |array| array.id));
+        let arrays = self.arrays.range((from.map_or(Bound::Unbounded, Bound::Included), Bound::Unbounded));
+        let arrays = arrays
+            .take_while(|&&id| id <= horizon)
+            .filter_map(|&id| self.job(id).ok())
+            .filter(|job| finished_too || job.state < State::Completing);
+        let unborn = arrays.flat_map(|job| {
+            let ids = job.array.iter().flat_map(move |array| array.unborn(after.filter(|_| !folded)));
+            let ids = ids.take(if folded { 1 } else { most }).filter(move |&id| Some(id) > after);
+            // They are all alike.
+            ids.filter_map(|id| job.unborn(id)).take_while(|element| listing.wants(element))
+        });
+        jobs.extend(unborn.take(most).map(Cow::Owned));
+        jobs.retain(|job| job.id <= horizon);
+        jobs.sort_unstable_by_key(|job| job.id);
+        jobs.truncate(most);
+        let horizon = jobs.last().filter(|_| jobs.len() == most).map_or(horizon, |job| job.id);
+        (jobs, Some(horizon).filter(|&horizon| horizon < last))
+    }
+}

@@ -1,0 +1,45 @@
+//! Jobs by id. Each is copied on write, so a snapshot costs the ledger one pointer for each.
+
+use std::collections::BTreeMap;
+use std::ops::RangeBounds;
+use std::sync::Arc;
+
+use super::Job;
+use crate::job::JobId;
+
+#[derive(Debug, Default)]
+pub(super) struct Table(BTreeMap<JobId, Arc<Job>>);
+
+impl Table {
+    pub(super) fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    pub(super) fn get(&self, id: &JobId) -> Option<&Job> {
+        self.0.get(id).map(Arc::as_ref)
+    }
+
+    pub(super) fn get_mut(&mut self, id: &JobId) -> Option<&mut Job> {
+        self.0.get_mut(id).map(Arc::make_mut)
+    }
+
+    pub(super) fn insert(&mut self, job: Job) {
+        self.0.insert(job.id, Arc::new(job));
+    }
+
+    pub(super) fn remove(&mut self, id: &JobId) -> Option<Job> {
+        self.0.remove(id).map(Arc::unwrap_or_clone)
+    }
+
+    pub(super) fn range(&self, ids: impl RangeBounds<JobId>) -> impl Iterator<Item = &Job> {
+        self.0.range(ids).map(|(_, job)| &**job)
+    }
+
+    pub(super) fn values(&self) -> impl Iterator<Item = &Job> {
+        self.range(..)
+    }
+
+    pub(super) fn shared(&self) -> impl Iterator<Item = Arc<Job>> {
+        self.0.values().cloned()
+    }
+}
