@@ -35,6 +35,10 @@ fn every_measure_reports_its_figures() {
         "{all}"
     );
 
+    let strained =
+        shell.json("bench pinned planning --simulated --servers 1 --agents 40 --pending 9 --duration 0.1s");
+    assert_eq!([&strained[0]["jobs"], &strained[1]["jobs"]], [40, 9]);
+
     let cluster = Cluster::start_with(1, FOUR_NODES.to_toml(), &[]);
     assert_eq!(cluster.json("bench array --live --jobs 7")[0]["jobs"], 7);
     assert_eq!(cluster.json("jobs -a").as_array().unwrap().len(), 7);

@@ -135,3 +135,18 @@ fn following_a_file_skips_an_earlier_runs_output() {
     cluster.sh("echo much older output > out; touch -d yesterday out").ok();
     assert_eq!(cluster.sh("berth logs -f $(berth submit -o out echo new)").ok(), "new\n");
 }
+
+#[test]
+fn listings_are_filtered_by_state_name_queue_and_user() {
+    let cluster = Cluster::start_with(1, FOUR_NODES.to_toml(), &[]);
+    cluster.sh("berth run --name a true && berth submit --hold --name a true && berth submit --hold --array 1-2 true").ok();
+    let ids = |filter: &str| {
+        let listed = cluster.json(&format!("jobs {filter}"));
+        Vec::from_iter(listed.as_array().unwrap().iter().map(|job| job["id"].as_u64().unwrap()))
+    };
+    assert_eq!((ids("--name a"), ids("-a --name a")), (vec![2], vec![1, 2]));
+    assert_eq!((ids("--state finished"), ids("--state Held,running")), (vec![1], vec![2, 4, 5]));
+    assert_eq!((ids("--queue default -u $(id -u)").len(), ids("--queue other").len()), (3, 0));
+    assert!(ids("-a --user 54321").is_empty());
+    cluster.sh("berth jobs --state asleep").failed(2, "pending");
+}

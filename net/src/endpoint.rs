@@ -25,6 +25,7 @@ const MAX_CALLS: u32 = 1024;
 /// What all the calls being answered may take together, beyond a little each. Servers' own calls do not count.
 const CALL_BUDGET: usize = 256 << 20;
 const FREE_BYTES: usize = 16 << 10;
+const SOCKET_BYTES: usize = 8 << 20;
 
 #[derive(Clone, Debug)]
 pub struct Endpoint {
@@ -56,6 +57,8 @@ impl Endpoint {
         socket: UdpSocket,
         server: Option<quinn::ServerConfig>,
     ) -> io::Result<Self> {
+        // The usual buffer overflows when many peers speak at once. The kernel caps this at `net.core.rmem_max`.
+        let _ = socket2::SockRef::from(&socket).set_recv_buffer_size(SOCKET_BYTES);
         // A restarted process can reset its old connections at once only if both of these keys persist.
         let secret = codec::digest(credentials.key.der().secret_pkcs8_der());
         let mut config =
@@ -103,6 +106,8 @@ impl Endpoint {
                     Err(error) => tracing::debug!(%from, %error, "a handshake failed"),
                 }
             });
+            // A crowd of handshakes takes turns with the connections that are there, such as Raft's.
+            tokio::task::yield_now().await;
         }
     }
 }
@@ -201,7 +206,9 @@ type TlsError = Box<dyn std::error::Error + Send + Sync>;
 
 #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but builds with only a C compiler")]
 fn crypto() -> Arc<rustls::crypto::CryptoProvider> {
-    Arc::new(rustls::crypto::ring::default_provider())
+    // By default P-384 comes first, with which a handshake takes several times as long.
+    let kx_groups = vec![rustls::crypto::ring::kx_group::X25519];
+    Arc::new(rustls::crypto::CryptoProvider { kx_groups, ..rustls::crypto::ring::default_provider() })
 }
 
 fn trusting(

@@ -18,6 +18,8 @@ mod relay;
 mod servers;
 #[cfg(test)]
 mod tests;
+mod throttle;
+mod turns;
 pub mod view;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -32,6 +34,8 @@ pub use self::link::Link;
 pub use self::peer::{Dialer, Line, Peer};
 pub use self::relay::{Relay, short_socket_path};
 pub use self::servers::KnownServers;
+pub use self::throttle::Throttle;
+pub use self::turns::Turns;
 
 pub type ServerId = u64;
 

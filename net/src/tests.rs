@@ -141,3 +141,39 @@ fn a_config_resolves_its_paths_and_names_its_mistakes() {
         "line 3, column 15: `queue.depth` must be between 1 and 100000"
     );
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_flood_of_large_calls_is_told_to_slow_down_and_small_ones_get_through() {
+    #[derive(Serialize, Deserialize)]
+    struct Hold(serde_bytes::ByteBuf);
+    call!(Hold, "hold" -> (), by _);
+
+    let (site, (arrived, mut arrivals)) = (Site::new(), tokio::sync::mpsc::unbounded_channel());
+    let endpoint =
+        Endpoint::listen(&site.credentials(Role::Server(1)), "127.0.0.1:0".parse().unwrap()).unwrap();
+    let peer = site.caller(Role::Admin, &endpoint.address().unwrap().to_string());
+    tokio::spawn(endpoint.serve(move |incoming: Incoming| {
+        let (arrived, (release, released)) = (arrived.clone(), tokio::sync::oneshot::channel::<()>());
+        incoming.answer(async move |Hold(_)| {
+            arrived.send(release).unwrap();
+            released.await.or(Ok(()))
+        })
+    }));
+    let mut hold = async |bytes| {
+        let peer = peer.clone();
+        let call = tokio::spawn(async move { peer.call(&Hold(vec![0; bytes].into()), 4 * TIMEOUT).await });
+        tokio::select! {
+            release = arrivals.recv() => Ok(release),
+            reply = call => Err(reply.unwrap().unwrap_err()),
+        }
+    };
+    let mut held = Vec::new();
+    let refusal = loop {
+        match hold(MAX_FRAME / 2).await {
+            Ok(release) if held.len() < 16 => held.push(release),
+            other => break other.unwrap_err(),
+        }
+    };
+    assert_eq!(refusal.to_string(), "too many large requests are under way; slow down");
+    assert!(held.len() >= 8 && hold(1000).await.is_ok());
+}

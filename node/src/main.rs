@@ -10,6 +10,11 @@ mod supervisor;
 use std::io::ErrorKind;
 use std::process::ExitCode;
 
+/// With the C library's allocator, a busy server spent a fifth of its time there.
+/// Its `no_thp` feature must stay off: jobs would inherit that, and get no huge pages.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 fn main() -> ExitCode {
     cli::run().unwrap_or_else(|error| {
         // A reader such as `head` has seen enough.

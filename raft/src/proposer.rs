@@ -6,8 +6,6 @@ use berth_net::Fault;
 use berth_net::codec::MAX_FRAME;
 use berth_sched::job::bulk;
 use berth_sched::ledger::{Command, Entry, Reply, RequestKey};
-use futures_util::StreamExt;
-use futures_util::stream::FuturesUnordered;
 use openraft::impls::ProgressResponder;
 use openraft::type_config::alias::CommittedLeaderIdOf;
 use serde::{Deserialize, Serialize};
@@ -22,8 +20,6 @@ const MAX_COMMAND_BYTES: usize = MAX_FRAME / 2;
 /// These bound how long one log entry keeps readers from the ledger. A larger command travels alone.
 const MAX_COMMANDS: usize = 1024;
 const MAX_BYTES: usize = 4 << 20;
-/// With a second, a command need not wait for a sync that has just begun. More would only make entries smaller.
-const IN_FLIGHT: usize = 2;
 
 /// The commands of one log entry.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -70,21 +66,13 @@ impl Replica {
         timeout(QUORUM_TIMEOUT, outcome).await.map_err(|_| no_quorum())?.map_err(|_| Fault::NotLeader)?
     }
 
-    /// It never returns.
-    pub(crate) async fn gather<T>(&self, mut queue: mpsc::UnboundedReceiver<Waiting>) -> T {
-        let (mut writes, mut next) = (FuturesUnordered::new(), None);
-        loop {
-            if let Some(first) = next.take_if(|_| writes.len() < IN_FLIGHT) {
-                let batch;
-                (batch, next) = fill(first, &mut queue);
-                writes.push(self.write(batch));
-                continue;
-            }
-            tokio::select! {
-                biased;
-                Some(()) = writes.next() => {}
-                first = queue.recv(), if next.is_none() => next = first,
-            }
+    /// One entry at a time. Each costs every server a sync, so they should be few.
+    pub(crate) async fn gather(&self, mut queue: mpsc::UnboundedReceiver<Waiting>) {
+        let mut next = None;
+        while let Some(first) = if next.is_some() { next } else { queue.recv().await } {
+            let batch;
+            (batch, next) = fill(first, &mut queue);
+            self.write(batch).await;
         }
     }
 

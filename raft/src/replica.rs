@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use berth_net::{Fault, ServerId};
+use berth_net::{Fault, ServerId, Turns};
 use berth_sched::ledger::{Ledger, Members};
 use openraft::async_runtime::WatchReceiver;
 use openraft::{Instant, ReadPolicy, ServerState};
@@ -33,6 +33,7 @@ pub struct Replica {
     pub(crate) starter: Arc<Starter>,
     pub(crate) shared: Arc<Shared>,
     pub(crate) peers: Peers,
+    pub(crate) confirmations: Arc<Turns<bool>>,
     pub(crate) proposals: mpsc::UnboundedSender<Waiting>,
     pub(crate) arriving: Arc<Mutex<Option<Arriving>>>,
     pub(crate) copies: Arc<Mutex<Copies>>,
@@ -64,8 +65,9 @@ impl Replica {
 
     /// Returns, on the leader only, once its ledger holds every write acknowledged before the call.
     pub async fn catch_up(&self) -> Result<(), Fault> {
-        let confirmed = timeout(QUORUM_TIMEOUT, self.raft().ensure_linearizable(ReadPolicy::ReadIndex)).await;
-        confirmed.map_err(|_| no_quorum())?.map(drop).map_err(|_| Fault::NotLeader)
+        let confirm = async { self.raft().ensure_linearizable(ReadPolicy::ReadIndex).await.is_ok() };
+        let confirmed = timeout(QUORUM_TIMEOUT, self.confirmations.share(confirm)).await;
+        confirmed.map_err(|_| no_quorum())?.then_some(()).ok_or(Fault::NotLeader)
     }
 
     /// Reads this server's copy, which may lag. Applying waits meanwhile, so be brief.

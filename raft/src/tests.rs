@@ -75,6 +75,22 @@ fn entry(index: u64, command: Command) -> LogEntry {
     LogEntry { log_id: LogId::new(RaftLeaderId::new(1, 1), index), payload: EntryPayload::Normal(proposal) }
 }
 
+fn several(commands: impl IntoIterator<Item = Command>) -> LogEntry {
+    let entries = commands.into_iter().map(|command| Entry { at: Timestamp(3), request: None, command });
+    LogEntry { payload: EntryPayload::Normal(Proposal(entries.collect())), ..entry(3, Command::Tick) }
+}
+
+#[test]
+fn an_entry_stores_a_shared_environment_once() {
+    let commands = || [submit(10_000), Command::Tick, submit(20_000), submit(10_000)];
+    let bytes = stored::encode_entry(&several(commands())).unwrap();
+    assert!((30_000..31_000).contains(&bytes.len()), "{}", bytes.len());
+    let EntryPayload::Normal(Proposal(entries)) = stored::decode_entry(&bytes).unwrap().payload else {
+        unreachable!()
+    };
+    assert!(entries.into_iter().map(|entry| entry.command).eq(commands()));
+}
+
 /// The last owner's threads let go of sled's lock a moment after it is dropped.
 fn is_free(dir: &Path) -> bool {
     std::fs::File::open(dir.join("log/db")).map_or(true, |file| file.try_lock().is_ok())
@@ -128,6 +144,7 @@ fn stored_bytes_do_not_change() {
         ledger.apply(entry.log_id.index, &proposal[0]).0.unwrap();
     }
     records.push(hex(&snapshot_of(&ledger)));
+    records.push(hex(&stored::encode_entry(&several([1, 2, 1].map(submit))).unwrap()));
     if std::env::var_os("BERTH_RECORD").is_some() {
         return std::fs::write("src/golden.hex", records.join("\n") + "\n").unwrap();
     }

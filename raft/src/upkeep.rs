@@ -20,7 +20,6 @@ use crate::disk::{Directory, Disk};
 use crate::log::Log;
 use crate::machine::{Shared, StateMachine, Witness};
 use crate::network::{Links, Locate, Peers, Place};
-use crate::proposer::Waiting;
 use crate::replica::QUORUM_TIMEOUT;
 use crate::{Raft, Replica, Runtime, Types};
 
@@ -153,15 +152,25 @@ impl Replica {
             shared,
             peers,
             proposals,
+            confirmations: Arc::default(),
             arriving: Arc::default(),
             copies: Arc::default(),
             lease: config.raft.heartbeat * ELECTION.end,
         };
-        tokio::spawn(replica.clone().keep_up(queue, config.raft.snapshot_every));
+        tokio::spawn(replica.clone().keep_up());
+        let (worker, snapshot_every) = (replica.clone(), config.raft.snapshot_every);
+        tokio::spawn(async move {
+            tokio::select! {
+                biased;
+                _ = worker.stopped() => {}
+                () = worker.gather(queue) => {}
+                () = worker.bound_replay(snapshot_every) => {}
+            }
+        });
         Ok(replica)
     }
 
-    async fn keep_up(self, proposals: mpsc::UnboundedReceiver<Waiting>, snapshot_every: u64) {
+    async fn keep_up(self) {
         let why = tokio::select! {
             biased;
             why = self.stopped() => why,
@@ -171,15 +180,13 @@ impl Replica {
             why = self.notice_restore() => why,
             why = self.finish_changes() => why,
             why = self.sweep_racks() => why,
-            never = self.gather(proposals) => never,
-            never = self.bound_replay(snapshot_every) => never,
         };
         self.health.send_replace(Health::Stopped(why));
         let _ = self.raft().shutdown().await;
     }
 
-    /// openraft counts entries towards a snapshot, but one may hold many commands. It never returns.
-    async fn bound_replay<T>(&self, least: u64) -> T {
+    /// openraft counts entries towards a snapshot, but one may hold many commands.
+    async fn bound_replay(&self, least: u64) {
         let mut unsaved = self.shared.unsaved.subscribe();
         loop {
             let _ = unsaved.wait_for(|unsaved| unsaved.is_due(least)).await;

@@ -60,6 +60,27 @@ fn wide_match(criterion: &mut Criterion) {
     life_cycle(criterion, "128 nodes with SSD", &Flags { ssd: 512 * GIB, ..whole(128) });
 }
 
+/// One core on a node with a property that only the last quarter of the racks have.
+fn constrained_match(criterion: &mut Criterion) {
+    let (mut group, when) =
+        (criterion.benchmark_group("one core with a property"), When::Now { until: HOUR });
+    for nodes in [1024, 16_384] {
+        let part = |(name, racks): (&str, u32)| {
+            let (last_rack, last) = (racks - 1, 16 * racks - 1);
+            format!(
+                "[[rack]]\nname = '{name}-rack[0-{last_rack}]'\n[[rack.nodes]]\nnames = '{name}[0-{last}]'\n\
+                 cores = 64\ngpus = 4\nproperties = ['{name}']\n"
+            )
+        };
+        let toml = [("red", nodes / 32), ("green", nodes / 64), ("blue", nodes / 64)].map(part).concat();
+        let machine = Machine::new(Arc::new(Graph::new(Inventory::parse(toml.as_bytes()).unwrap()).unwrap()));
+        let shape = shape(&machine, &Flags { requires: "blue".parse().unwrap(), ..Flags::default() });
+        group.bench_function(BenchmarkId::from_parameter(nodes), |bencher| {
+            bencher.iter(|| machine.place(black_box(&shape), Policy::default(), when).unwrap());
+        });
+    }
+}
+
 /// The earliest start for a quarter of the machine, behind a hundred reservations.
 fn reservation(criterion: &mut Criterion) {
     let (mut machine, policy) = (machine(SIZES[0]), Policy::default());
@@ -78,5 +99,5 @@ fn reservation(criterion: &mut Criterion) {
     });
 }
 
-criterion_group!(benches, small_match, wide_match, reservation);
+criterion_group!(benches, small_match, constrained_match, wide_match, reservation);
 criterion_main!(benches);

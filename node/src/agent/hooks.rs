@@ -2,13 +2,13 @@
 
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
+use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use berth_sched::job::Attempt;
 use berth_sched::text::units::format_duration;
-use tokio::process::Command;
 
 use super::Node;
 use crate::supervisor::{Group, Mark};

@@ -4,18 +4,16 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Seek, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use berth_net::Fault;
 use berth_net::api::{ReadOutput, Stream};
 use berth_net::codec::{CodecError, Format};
+use berth_net::{Fault, Turns};
 use berth_sched::agent::Progress;
 use berth_sched::job::{Attempt, Uid};
 use futures_util::future::{OptionFuture, join_all};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
-use tokio::sync::Mutex;
 
 use super::hooks::Variables;
 use crate::server::rights::check_owner;
@@ -30,9 +28,7 @@ pub(super) struct Spool {
     teardowns: PathBuf,
     results: PathBuf,
     output: PathBuf,
-    /// How many syncs have been asked for, and how many of those have been served.
-    asked: AtomicU64,
-    synced: Mutex<u64>,
+    syncs: Turns<Result<(), String>>,
 }
 
 /// Its existence alone keeps an attempt from starting twice, so only that is synced.
@@ -93,8 +89,7 @@ impl Spool {
             teardowns: dir.join("teardowns"),
             results: dir.join("results"),
             output: dir.join("output"),
-            asked: AtomicU64::new(0),
-            synced: Mutex::new(0),
+            syncs: Turns::default(),
         };
         [&spool.attempts, &spool.teardowns, &spool.results, &spool.output]
             .into_iter()
@@ -150,16 +145,14 @@ impl Spool {
         fs::rename(temporary, self.record_path(attempt))
     }
 
-    /// Makes the records saved so far outlast a power cut. One sync serves all who asked before it began.
+    /// Makes the records saved so far outlast a power cut.
     pub(super) async fn sync(&self) -> io::Result<()> {
-        let ticket = self.asked.fetch_add(1, Ordering::SeqCst);
-        let mut synced = self.synced.lock().await;
-        if *synced <= ticket {
-            let (asked, dir) = (self.asked.load(Ordering::SeqCst), self.attempts.clone());
-            tokio::task::spawn_blocking(|| File::open(dir)?.sync_all()).await??;
-            *synced = asked;
-        }
-        Ok(())
+        let dir = self.attempts.clone();
+        let sync = async { tokio::task::spawn_blocking(|| File::open(dir)?.sync_all()).await? };
+        self.syncs
+            .share(async { sync.await.map_err(|error| error.to_string()) })
+            .await
+            .map_err(io::Error::other)
     }
 
     pub(super) fn forget(&self, attempt: Attempt) -> io::Result<()> {
@@ -214,22 +207,4 @@ impl Spool {
             }
         }
     }
-}
-
-#[tokio::test]
-async fn the_last_whole_state_of_a_record_counts_even_after_a_torn_one() {
-    let (dir, attempt) = (tempfile::tempdir().unwrap(), "7.1".parse().unwrap());
-    let spool = Spool::open(dir.path()).unwrap();
-    let save = |name: &str| {
-        spool
-            .save(attempt, &Record { variables: vec![(name.into(), "".into())], ..Record::default() })
-            .unwrap()
-    };
-    let recovered = async || spool.recover(Duration::ZERO).await.unwrap()[0].1.variables[0].0.clone();
-    ["first", "second", "torn"].into_iter().for_each(save);
-    let file = File::options().write(true).open(spool.record_path(attempt)).unwrap();
-    file.set_len(file.metadata().unwrap().len() - 3).unwrap();
-    assert_eq!(recovered().await, "second");
-    save("third");
-    assert_eq!(recovered().await, "third");
 }

@@ -8,7 +8,6 @@ mod queue_views;
 pub(crate) mod rights;
 mod routes;
 mod submit;
-mod throttle;
 mod views;
 
 use std::convert::Infallible;
@@ -19,14 +18,13 @@ use anyhow::{Context, Result, anyhow, bail};
 use berth_actors::Actors;
 use berth_net::config::{Certificates, Member};
 use berth_net::joining::Seat;
-use berth_net::{Authority, Badge, Client, Dialer, Endpoint, Fault, KnownServers, Role};
+use berth_net::{Authority, Badge, Client, Dialer, Endpoint, Fault, KnownServers, Role, Throttle};
 use berth_raft::Replica;
 use berth_sched::queue::Admission;
 use rustix::process::Signal;
 use tokio::runtime::{Builder, Handle, Runtime};
 use tokio::signal::unix::{SignalKind, signal};
 
-use self::throttle::Throttle;
 use crate::cli::read_graph;
 use crate::daemon::{Daemon, StopSignals};
 use crate::renewal;

@@ -1,17 +1,36 @@
-//! What a task's process does between fork and exec: join its cgroup, become its user, and go to its directory.
+//! Starts a task's process. Before exec, it joins its cgroup, becomes its user, and goes to its directory.
+//!
+//! The standard library would fork for that, which costs more than a short task does. Here the process borrows
+//! this one's memory until exec, as with `posix_spawn`, so all that it needs is made beforehand.
 
-use std::ffi::CString;
+#![expect(unsafe_code, reason = "no safe call acts between clone and exec without a fork")]
+
+use std::cell::Cell;
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
+use std::ptr;
 
 use rustix::fs::Mode;
-use rustix::io::{FdFlags, fcntl_setfd};
-use tokio::process::Command;
+use rustix::io::{Errno, FdFlags, fcntl_setfd};
+use rustix::pipe::{PipeFlags, pipe_with};
+use rustix::process::{Pid, WaitOptions, waitpid};
 
 use super::owner::{Ids, USUAL_UMASK};
 
+const STACK_BYTES: usize = 64 << 10;
+const USUAL_PATH: &[u8] = b"/bin:/usr/bin";
+const SHELL: &CStr = c"/bin/sh";
+
 pub(super) struct Birth {
+    pub(super) words: Vec<String>,
+    /// Of two with one name, the later counts.
+    pub(super) variables: Vec<(Vec<u8>, Vec<u8>)>,
+    /// Its standard input, output and error.
+    pub(super) streams: [OwnedFd; 3],
     /// Writing to one moves the writer into a cgroup, so not even its first child is missed.
     pub(super) doors: Vec<File>,
     pub(super) user: Option<Ids>,
@@ -21,27 +40,121 @@ pub(super) struct Birth {
     pub(super) has_terminal: bool,
 }
 
-impl Birth {
-    /// Only this process gets `inherited`, whatever other threads start meanwhile.
-    pub(super) fn arrange(self, command: &mut Command, inherited: OwnedFd) {
-        #[expect(unsafe_code, reason = "the standard library has no other way to act between fork and exec")]
-        // SAFETY: `carry_out` makes only system calls, and so neither allocates nor locks.
-        unsafe {
-            command.pre_exec(move || self.carry_out(&inherited));
-        }
-    }
+/// What the new process sees.
+struct Newborn<'a> {
+    birth: &'a Birth,
+    inherited: &'a OwnedFd,
+    /// Where its program may be.
+    paths: &'a [CString],
+    /// The shell, and then its words. Both lists end in a null pointer.
+    arguments: &'a [Cell<*const c_char>],
+    environment: &'a [*const c_char],
+    /// Takes the number of the error, if there is one.
+    failure: OwnedFd,
+}
 
-    fn carry_out(&self, inherited: &OwnedFd) -> io::Result<()> {
-        fcntl_setfd(inherited, FdFlags::empty())?;
-        self.doors.iter().try_for_each(|door| rustix::io::write(door, b"0").map(drop))?;
-        if self.has_terminal {
+impl Birth {
+    /// Returns after exec. Only this process gets `inherited`, whatever other threads start meanwhile.
+    pub(super) fn give(self, inherited: OwnedFd) -> io::Result<Pid> {
+        let variables =
+            BTreeMap::from_iter(self.variables.iter().map(|(name, value)| (&name[..], &value[..])));
+        let paths = paths(self.words.first(), variables.get(&b"PATH"[..]).map_or(USUAL_PATH, |path| path))?;
+        let words = c_strings(self.words.iter().map(|word| word.clone().into_bytes()))?;
+        let entries = c_strings(variables.iter().map(|(name, value)| [name, &b"="[..], value].concat()))?;
+        let arguments = [SHELL].into_iter().chain(words.iter().map(CString::as_c_str)).map(CStr::as_ptr);
+        let (verdict, failure) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
+        let newborn = Newborn {
+            birth: &self,
+            inherited: &inherited,
+            paths: &paths,
+            arguments: &Vec::from_iter(arguments.chain([ptr::null()]).map(Cell::new)),
+            environment: &Vec::from_iter(entries.iter().map(|entry| entry.as_ptr()).chain([ptr::null()])),
+            failure,
+        };
+        let mut stack = Box::<[u128]>::new_uninit_slice(STACK_BYTES / size_of::<u128>());
+        let memory = if self.user.is_some() && users_may_trace() { 0 } else { libc::CLONE_VM };
+        let (top, flags) = (stack.as_mut_ptr_range().end, memory | libc::CLONE_VFORK | libc::SIGCHLD);
+        // SAFETY: this thread sleeps until the process has called exec or ended, so the stack and `newborn` are
+        // that one's alone. It makes only system calls, and so neither allocates nor locks.
+        let id = unsafe { libc::clone(live, top.cast(), flags, ptr::from_ref(&newborn).cast_mut().cast()) };
+        let id = Pid::from_raw(id.max(0)).ok_or_else(io::Error::last_os_error)?;
+        let mut number = [0; 4];
+        if rustix::io::read(verdict, &mut number) != Ok(number.len()) {
+            return Ok(id);
+        }
+        let _ = waitpid(Some(id), WaitOptions::empty());
+        Err(io::Error::from_raw_os_error(i32::from_ne_bytes(number)))
+    }
+}
+
+/// Whether a user may attach to a process that has just become theirs. It must then have only a copy of root's memory.
+fn users_may_trace() -> bool {
+    !std::fs::read("/proc/sys/fs/suid_dumpable").is_ok_and(|setting| matches!(&setting[..], b"0\n" | b"2\n"))
+}
+
+fn c_strings(texts: impl Iterator<Item = Vec<u8>>) -> io::Result<Vec<CString>> {
+    Ok(texts.map(CString::new).collect::<Result<_, _>>()?)
+}
+
+/// As a shell would search. An empty directory name is the current one.
+fn paths(program: Option<&String>, search: &[u8]) -> io::Result<Vec<CString>> {
+    let program = program.filter(|program| !program.is_empty()).ok_or(io::ErrorKind::NotFound)?.as_bytes();
+    let dirs = if program.contains(&b'/') { b"" } else { search }.split(|&byte| byte == b':');
+    c_strings(dirs.map(|dir| [dir, if dir.is_empty() { b"" } else { b"/" }, program].concat()))
+}
+
+extern "C" fn live(newborn: *mut c_void) -> c_int {
+    // SAFETY: it is the one that `give` passed, which outlives this.
+    let newborn = unsafe { &*newborn.cast::<Newborn<'_>>() };
+    let Err(failure) = newborn.settle().and_then(|()| newborn.exec());
+    let _ = rustix::io::write(&newborn.failure, &failure.raw_os_error().to_ne_bytes());
+    1
+}
+
+impl Newborn<'_> {
+    fn settle(&self) -> Result<(), Errno> {
+        let Birth { streams: [input, output, errors], doors, user, umask, cwd, has_terminal, .. } =
+            self.birth;
+        // Rust ignores the first, and has handlers for the others that must not run on borrowed memory.
+        for signal in [libc::SIGPIPE, libc::SIGSEGV, libc::SIGBUS, libc::SIGCHLD] {
+            // SAFETY: the default action runs no code, and this process has its own table of them.
+            unsafe { libc::signal(signal, libc::SIG_DFL) };
+        }
+        rustix::stdio::dup2_stdin(input)?;
+        rustix::stdio::dup2_stdout(output)?;
+        rustix::stdio::dup2_stderr(errors)?;
+        fcntl_setfd(self.inherited, FdFlags::empty())?;
+        doors.iter().try_for_each(|door| rustix::io::write(door, b"0").map(drop))?;
+        if *has_terminal {
             rustix::process::setsid()?;
-            rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?;
+            rustix::process::ioctl_tiocsctty(input)?;
         } else {
             rustix::process::setpgid(None, None)?;
         }
-        self.user.iter().try_for_each(Ids::assume)?;
-        rustix::process::umask(Mode::from_raw_mode(self.umask.unwrap_or(USUAL_UMASK) & 0o777));
-        Ok(rustix::process::chdir(&*self.cwd)?)
+        user.iter().try_for_each(Ids::assume)?;
+        rustix::process::umask(Mode::from_raw_mode(umask.unwrap_or(USUAL_UMASK) & 0o777));
+        rustix::process::chdir(&**cwd)
+    }
+
+    /// As `execvp`, which would search this process's own `PATH`.
+    fn exec(&self) -> Result<Infallible, Errno> {
+        let exec = |path: &CStr, arguments: &[Cell<*const c_char>]| {
+            // SAFETY: a `Cell` is laid out as its contents, and both lists are of C strings and end in null.
+            unsafe { libc::execve(path.as_ptr(), arguments.as_ptr().cast(), self.environment.as_ptr()) };
+            Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::INVAL)
+        };
+        let mut failure = Errno::NOENT;
+        for path in self.paths {
+            match exec(path, &self.arguments[1..]) {
+                Errno::ACCESS => failure = Errno::ACCESS,
+                Errno::NOENT | Errno::NOTDIR | Errno::STALE | Errno::NODEV | Errno::TIMEDOUT => {}
+                Errno::NOEXEC => {
+                    self.arguments[1].set(path.as_ptr());
+                    return Err(exec(SHELL, self.arguments));
+                }
+                other => return Err(other),
+            }
+        }
+        Err(failure)
     }
 }

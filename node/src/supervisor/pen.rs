@@ -35,8 +35,8 @@ impl Pen {
         Self { tag, cgroup: hierarchies.child(&name, limits), script }
     }
 
-    pub(super) fn variable(&self) -> (&'static str, String) {
-        (TAG, self.tag.to_string())
+    pub(super) fn variable(&self) -> (String, String) {
+        (TAG.into(), self.tag.to_string())
     }
 
     pub(crate) fn store_script(&self, script: &[u8], owner: &Owner) -> io::Result<()> {

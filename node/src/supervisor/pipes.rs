@@ -26,6 +26,10 @@ pub(super) fn input(owner: &Owner) -> io::Result<(Sender, OwnedFd)> {
     Ok((Sender::from_owned_fd(ours)?, theirs))
 }
 
+pub(super) fn nowhere() -> io::Result<OwnedFd> {
+    std::fs::File::options().read(true).write(true).open("/dev/null").map(Into::into)
+}
+
 pub(super) fn output(owner: &Owner) -> io::Result<(Receiver, OwnedFd)> {
     let (ours, theirs) = pipe_with(PipeFlags::CLOEXEC)?;
     owner.give(&theirs)?;

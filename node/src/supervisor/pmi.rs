@@ -9,7 +9,6 @@ use berth_net::api::Fence;
 use futures_util::future::try_join_all;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
-use tokio::process::Command;
 use tokio::sync::watch;
 use uuid::Uuid;
 
@@ -47,18 +46,15 @@ struct Board {
 pub(super) type Passed = BTreeMap<Uuid, (u32, Vec<(String, String)>)>;
 
 /// Starts a task, and returns the socket that it may speak PMI on.
-pub(super) async fn spawn(
-    mut command: Command,
-    birth: Birth,
-    place: Place,
-) -> io::Result<(Group, UnixStream)> {
+pub(super) async fn spawn(mut birth: Birth, place: Place) -> io::Result<(Group, UnixStream)> {
     let (ours, theirs) = net::UnixStream::pair()?;
     let numbers = [("FD", theirs.as_raw_fd() as u32), ("RANK", place.rank), ("SIZE", place.tasks)];
-    command.envs(numbers.map(|(name, number)| (format!("PMI_{name}"), number.to_string())));
+    birth
+        .variables
+        .extend(numbers.map(|(name, number)| (format!("PMI_{name}").into(), number.to_string().into())));
     ours.set_nonblocking(true)?;
-    birth.arrange(&mut command, theirs.into());
     // It returns only after exec, and the program may be on a file system that hangs.
-    let group = tokio::task::spawn_blocking(move || Group::spawn(&mut command)).await??;
+    let group = tokio::task::spawn_blocking(move || birth.give(theirs.into()).map(Group::led_by)).await??;
     Ok((group, UnixStream::from_std(ours)?))
 }
 

@@ -1,13 +1,21 @@
 //! Process groups: every task and hook gets one, so that its children end with it.
 
 use std::io;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Command, ExitStatus};
 use std::sync::LazyLock;
 use std::time::Duration;
 
 use berth_sched::job;
-use rustix::process::{Pid, Signal, kill_process, kill_process_group, test_kill_process_group};
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, Shared};
+use rustix::process::{
+    Pid, PidfdFlags, Signal, WaitOptions, kill_process, kill_process_group, pidfd_open,
+    test_kill_process_group, waitpid,
+};
 use serde::{Deserialize, Serialize};
-use tokio::process::{Child, Command};
+use tokio::net::unix::pipe::Receiver;
+use tokio::signal::unix::{SignalKind, signal};
 
 use crate::daemon::shell_code;
 
@@ -15,7 +23,7 @@ const POLL: Duration = Duration::from_millis(10);
 
 /// Dropping it kills the group, unless it has been let go.
 pub(crate) struct Group {
-    child: Child,
+    exit: Shared<BoxFuture<'static, i32>>,
     id: Option<Pid>,
 }
 
@@ -31,8 +39,12 @@ pub(crate) struct Mark {
 impl Group {
     /// The command must make its process the leader of a group.
     pub(crate) fn spawn(command: &mut Command) -> io::Result<Self> {
-        let child = command.spawn()?;
-        Ok(Self { id: child.id().and_then(|id| Pid::from_raw(id as i32)), child })
+        Ok(Self::led_by(Pid::from_child(&command.spawn()?)))
+    }
+
+    /// Of a child of this process.
+    pub(super) fn led_by(id: Pid) -> Self {
+        Self { id: Some(id), exit: reap(id).boxed().shared() }
     }
 
     pub(crate) fn mark(&self) -> Option<Mark> {
@@ -42,7 +54,7 @@ impl Group {
 
     /// The exit code of the first process. Its children may live on.
     pub(crate) async fn wait(&mut self) -> i32 {
-        self.child.wait().await.map_or(1, shell_code)
+        self.exit.clone().await
     }
 
     /// Asks the group to end, and waits a while for it to.
@@ -72,6 +84,29 @@ impl Drop for Group {
     fn drop(&mut self) {
         if let Some(id) = self.id {
             let _ = kill_process_group(id, Signal::KILL);
+        }
+        if let (None, Ok(runtime)) = (self.exit.peek(), tokio::runtime::Handle::try_current()) {
+            runtime.spawn(self.exit.clone());
+        }
+    }
+}
+
+/// Waits for a child to end, and returns its exit code.
+async fn reap(child: Pid) -> i32 {
+    let own = pidfd_open(child, PidfdFlags::empty()).ok();
+    // It becomes readable as a pipe does, and is never read.
+    let own = own.and_then(|own| Receiver::from_owned_fd_unchecked(own).ok());
+    // Before Linux 5.3, or with no descriptor to spare, the end of any child is the cue to look.
+    let mut any = own.is_none().then(|| signal(SignalKind::child()).ok()).flatten();
+    if let Some(own) = own {
+        let _ = own.readable().await;
+    }
+    loop {
+        match (waitpid(Some(child), WaitOptions::NOHANG), &mut any) {
+            (Ok(Some((_, status))), _) => return shell_code(ExitStatus::from_raw(status.as_raw())),
+            (Ok(None), Some(any)) => _ = any.recv().await,
+            (Ok(None), None) => tokio::time::sleep(POLL).await,
+            (Err(_), _) => return 1,
         }
     }
 }

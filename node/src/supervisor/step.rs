@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::process::Stdio;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,6 +16,7 @@ use tokio::sync::{Mutex, Notify, watch};
 use tokio::time::timeout;
 use uuid::Uuid;
 
+use super::birth::Birth;
 use super::pipes::{self, Feed, HOLD, Terminal};
 use super::pmi::{self, Gang};
 use super::tasks::{KILLED, Place, Tasks, launch_failure};
@@ -60,22 +61,22 @@ struct State {
 
 impl Ends {
     /// Returns a task's own ends.
-    fn open(&mut self, owner: &Owner, rank: u32, window: Option<Window>) -> io::Result<[Stdio; 3]> {
+    fn open(&mut self, owner: &Owner, rank: u32, window: Option<Window>) -> io::Result<[OwnedFd; 3]> {
         if let Some(window) = window {
             let (ours, theirs) = Terminal::open(owner, window)?;
             let (keys, screen) = ours.ends()?;
             (self.input, self.terminal) = (Some(keys), Some(ours));
             self.outputs.push((rank, Stream::Out, screen));
-            return Ok([theirs.try_clone()?, theirs.try_clone()?, theirs].map(Stdio::from));
+            return Ok([theirs.try_clone()?, theirs.try_clone()?, theirs]);
         }
-        let mut input = Stdio::null();
+        let mut input = pipes::nowhere()?;
         if rank == 0 {
             let (ours, theirs) = pipes::input(owner)?;
-            (self.input, input) = (Some(ours), theirs.into());
+            (self.input, input) = (Some(ours), theirs);
         }
         let ((out, output), (err, errors)) = (pipes::output(owner)?, pipes::output(owner)?);
         self.outputs.extend([(rank, Stream::Out, out), (rank, Stream::Err, err)]);
-        Ok([input, output.into(), errors.into()])
+        Ok([input, output, errors])
     }
 }
 
@@ -191,11 +192,9 @@ impl Step {
                 let place =
                     Place { rank: plan.first_rank.saturating_add(local_rank), local_rank, tasks: plan.tasks };
                 let window = plan.terminal.filter(|_| place.rank == 0);
-                let (mut command, birth) =
-                    tasks.command(&plan.command, &plan.environment, &plan.cwd, place, window.is_some())?;
-                let [input, output, errors] = ends.open(tasks.owner(), place.rank, window)?;
-                command.stdin(input).stdout(output).stderr(errors);
-                groups.push(pmi::spawn(command, birth, place).await?);
+                let streams = ends.open(tasks.owner(), place.rank, window)?;
+                let birth = tasks.birth(&plan.command, &plan.environment, &plan.cwd, place, streams)?;
+                groups.push(pmi::spawn(Birth { has_terminal: window.is_some(), ..birth }, place).await?);
             }
             io::Result::Ok(groups)
         };

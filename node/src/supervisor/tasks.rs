@@ -1,11 +1,10 @@
 //! One attempt's tasks, from their start until the last of their processes is gone.
 
 use std::collections::BTreeMap;
-use std::ffi::{CString, OsStr};
+use std::ffi::CString;
 use std::fs::File;
 use std::io::{self, ErrorKind};
-use std::os::unix::ffi::OsStrExt;
-use std::process::Stdio;
+use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -16,7 +15,6 @@ use berth_sched::job::{Audience, Environment, Lead, Outcome, Signal, Uid, Warnin
 use berth_sched::text::units::{format_duration, format_size};
 use futures_util::future::join_all;
 use tokio::net::UnixStream;
-use tokio::process::Command;
 use tokio::sync::watch;
 use uuid::Uuid;
 
@@ -223,17 +221,17 @@ impl Tasks {
         (groups, None)
     }
 
-    async fn open(&self, destination: &Destination) -> io::Result<Stdio> {
+    async fn open(&self, destination: &Destination) -> io::Result<OwnedFd> {
         let (owner, umask) = (self.plan.owner.clone(), self.plan.launch.environment.umask);
         let (path, opened) = match destination {
-            Destination::Nowhere => return Ok(Stdio::null()),
+            Destination::Nowhere => return pipes::nowhere(),
             Destination::Kept(path) => (path, File::options().append(true).open(path)),
             Destination::Named(path) => {
                 let own = path.clone();
                 (path, tokio::task::spawn_blocking(move || owner.append_to(&own, umask)).await?)
             }
         };
-        opened.map(Stdio::from).map_err(|error| io::Error::other(format!("{}: {error}", path.display())))
+        opened.map(OwnedFd::from).map_err(|error| io::Error::other(format!("{}: {error}", path.display())))
     }
 
     async fn spawn(&self, words: &[String], place: Place) -> io::Result<(Group, UnixStream)> {
@@ -243,38 +241,41 @@ impl Tasks {
             true => {
                 let (ours, theirs) = pipes::input(owner)?;
                 self.feed.attach(Some(ours)).await;
-                theirs.into()
+                theirs
             }
-            false => Stdio::null(),
+            false => pipes::nowhere()?,
         };
-        let (mut command, birth) =
-            self.command(words, &launch.environment, &launch.spec.cwd, place, false)?;
-        command.stdin(stdin).stdout(stdout).stderr(stderr);
+        let birth =
+            self.birth(words, &launch.environment, &launch.spec.cwd, place, [stdin, stdout, stderr])?;
         // A script is not one of the job's tasks, so a program that it starts itself is alone.
         let place = if launch.spec.lead == Lead::Tasks { place } else { Place { tasks: 1, ..place } };
-        pmi::spawn(command, birth, place).await
+        pmi::spawn(birth, place).await
     }
 
-    pub(super) fn command(
+    pub(super) fn birth(
         &self,
         words: &[String],
         environment: &Environment,
         cwd: &str,
         place: Place,
-        has_terminal: bool,
-    ) -> io::Result<(Command, Birth)> {
-        let (program, arguments) = words.split_first().ok_or(ErrorKind::NotFound)?;
-        let inherited =
-            environment.iter().map(|(name, value)| (OsStr::from_bytes(name), OsStr::from_bytes(value)));
-        let (Plan { pen, owner, .. }, mut command) = (&self.plan, Command::new(program));
-        command
-            .args(arguments)
-            .env_clear()
-            .envs(inherited.filter(|(name, _)| !variables::NOT_INHERITED.iter().any(|own| name == own)))
-            .envs(variables::of_task(&self.plan.launch, &self.plan.variables, place))
-            .envs([pen.variable()]);
-        let (doors, cwd) = (pen.cgroup.doors()?, CString::new(cwd)?);
-        Ok((command, Birth { doors, user: owner.ids(), umask: environment.umask, cwd, has_terminal }))
+        streams: [OwnedFd; 3],
+    ) -> io::Result<Birth> {
+        let Plan { pen, owner, launch, variables: of_job, .. } = &self.plan;
+        let inherited = environment
+            .iter()
+            .filter(|(name, _)| !variables::NOT_INHERITED.iter().any(|own| *name == own.as_bytes()));
+        let own = variables::of_task(launch, of_job, place).into_iter().chain([pen.variable()]);
+        let own = own.map(|(name, value)| (name.into_bytes(), value.into_bytes()));
+        Ok(Birth {
+            words: words.to_vec(),
+            variables: inherited.map(|(name, value)| (name.to_vec(), value.to_vec())).chain(own).collect(),
+            streams,
+            doors: pen.cgroup.doors()?,
+            user: owner.ids(),
+            umask: environment.umask,
+            cwd: CString::new(cwd)?,
+            has_terminal: false,
+        })
     }
 
     /// Returns a task's exit code, once its group is gone.

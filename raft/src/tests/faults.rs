@@ -262,3 +262,39 @@ async fn no_damage_to_one_of_rafts_frames_upsets_the_decoder() {
     }
     assert!(refused > 50 * frames.len(), "{refused}");
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn commands_that_come_together_share_entries_and_each_gets_its_own_answer() {
+    let group = Group::new(1);
+    let replica = group.start(1).await;
+    group.commit(1, install()).await;
+    let command = |turn| if turn % 10 == 9 { Command::Undrain(Vec::new()) } else { submit(100_000) };
+    let answers =
+        futures_util::future::join_all((0..200).map(|turn| replica.propose_at(None, command(turn)))).await;
+    assert!(answers.iter().skip(9).step_by(10).all(|answer| matches!(answer, Err(Fault::Refused(_)))));
+    let (mut indexes, replies): (Vec<_>, Vec<_>) = answers.into_iter().flatten().unzip();
+    assert!(replies.into_iter().eq((1..=180).map(|id| Reply::Submitted(berth_sched::job::JobId(id)))));
+    indexes.dedup();
+    assert!(indexes.len() < 180, "{indexes:?}");
+}
+
+/// With one thread for all, a replica that waited on it for its ledger would stop the whole group.
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn a_follower_stays_live_while_its_ledger_is_busy() {
+    let group = Group::new(3);
+    futures_util::future::join_all((1..=3).map(|id| group.start(id))).await;
+    let (index, _) = group.commit(1, install()).await;
+    let follower = group.replica(group.leader().await % 3 + 1);
+    follower.reach(index, PATIENCE).await.unwrap();
+    let (reader, (held, holds), (release, released)) =
+        (follower.clone(), std::sync::mpsc::channel(), std::sync::mpsc::channel::<()>());
+    std::thread::spawn(move || reader.read(|_| (held.send(()), released.recv_timeout(PATIENCE))));
+    holds.recv().unwrap();
+    group.commit(2, Command::Checkpoint).await;
+    let (index, _) = group.commit(3, Command::Tick).await;
+    let leader = group.replica(group.leader().await);
+    until(|| leader.confirmed(follower.id()) >= Some(index) && leader.live_members().len() == 3).await;
+    assert!(follower.last_applied() < index);
+    drop(release);
+    follower.reach(index, PATIENCE).await.unwrap();
+}

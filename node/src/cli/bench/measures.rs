@@ -26,9 +26,9 @@ use crate::cli::{control, jobs};
 
 /// Submissions under way at once.
 const SUBMITTERS: usize = 512;
-const POLL: Duration = Duration::from_millis(10);
+pub(super) const POLL: Duration = Duration::from_millis(10);
 const COST_TIMEOUT: Duration = Duration::from_secs(5);
-const STALL: Duration = Duration::from_secs(60);
+pub(super) const STALL: Duration = Duration::from_secs(60);
 
 pub(super) async fn xargs(count: u64) -> Result<Figures> {
     let (cores, began) = (std::thread::available_parallelism()?, Instant::now());
@@ -46,7 +46,7 @@ pub(super) async fn xargs(count: u64) -> Result<Figures> {
     Ok(Figures { rate: Some(per_second(count, began)), ..Figures::new(Measure::Xargs, count) })
 }
 
-fn per_second(count: u64, since: Instant) -> f64 {
+pub(super) fn per_second(count: u64, since: Instant) -> f64 {
     count as f64 / since.elapsed().as_secs_f64()
 }
 
@@ -59,7 +59,7 @@ pub(super) struct Run<'a> {
 }
 
 /// The servers at one moment.
-struct Reading {
+pub(super) struct Reading {
     term: u64,
     costs: Vec<Cost>,
 }
@@ -72,16 +72,18 @@ impl Run<'_> {
             Measure::Array => self.array().await,
             Measure::Cycle => self.cycle().await,
             Measure::Failover => self.failover().await,
+            Measure::Pinned => self.pinned().await,
+            Measure::Planning => self.planning().await,
         }
     }
 
-    fn stage(&self, what: &'static str, length: u64) {
+    pub(super) fn stage(&self, what: &'static str, length: u64) {
         self.bar.set_message(what);
         self.bar.set_length(length);
         self.bar.set_position(0);
     }
 
-    async fn read(&self) -> Result<Reading> {
+    pub(super) async fn read(&self) -> Result<Reading> {
         let status = self.client.status().await?;
         let peers =
             Vec::from_iter(status.servers.iter().map(|server| self.client.dialer().server(&server.address)));
@@ -90,7 +92,7 @@ impl Run<'_> {
     }
 
     /// With what the servers have used since an earlier reading.
-    async fn figures(&self, measure: Measure, jobs: u64, before: Reading) -> Result<Figures> {
+    pub(super) async fn figures(&self, measure: Measure, jobs: u64, before: Reading) -> Result<Figures> {
         let after = self.read().await?;
         let cpu = |reading: &Reading| reading.costs.iter().map(|cost| cost.cpu).sum::<Duration>();
         let most = |of: fn(&Cost) -> u64| after.costs.iter().map(of).max().unwrap_or(0) >> 20;
@@ -103,15 +105,15 @@ impl Run<'_> {
         })
     }
 
-    fn trivial(&self) -> Submit {
+    pub(super) fn trivial(&self) -> Submit {
         workload::job(Flags::default(), &["/bin/true"], self.queue.as_deref())
     }
 
-    async fn submit(&self, call: &Submit) -> Result<JobId> {
+    pub(super) async fn submit(&self, call: &Submit) -> Result<JobId> {
         Ok(self.client.call_patiently(&Submit { id: Uuid::new_v4(), ..call.clone() }).await?)
     }
 
-    async fn complete(&self, id: JobId) -> Result<()> {
+    pub(super) async fn complete(&self, id: JobId) -> Result<()> {
         let job = jobs::finished(&self.client, id.into()).await?;
         ensure!(
             job.outcome == Some(Outcome::Completed),
@@ -121,8 +123,24 @@ impl Run<'_> {
         Ok(())
     }
 
-    async fn census(&self) -> Result<Census> {
+    pub(super) async fn census(&self) -> Result<Census> {
         Ok(self.client.call_patiently(&TakeCensus).await?)
+    }
+
+    pub(super) async fn await_holding(&self, jobs: u64) -> Result<()> {
+        self.stage("starting", jobs);
+        let (mut most, mut since) = (0, Instant::now());
+        while let holding = self.census().await?.holding
+            && holding < jobs
+        {
+            if holding > most {
+                (most, since) = (holding, Instant::now());
+            }
+            ensure!(since.elapsed() < STALL, "only {holding} of {jobs} jobs have started");
+            self.bar.set_position(holding);
+            sleep(POLL).await;
+        }
+        Ok(())
     }
 
     async fn idle(&self) -> Result<Figures> {
@@ -162,7 +180,7 @@ impl Run<'_> {
     }
 
     /// Submits so many jobs, going round the calls, and returns the rate.
-    async fn fill(&self, calls: &[Submit], count: u64) -> Result<f64> {
+    pub(super) async fn fill(&self, calls: &[Submit], count: u64) -> Result<f64> {
         self.stage("submitting", count);
         let (began, calls) = (Instant::now(), stream::iter(calls.iter().cycle().take(count as usize)));
         let submitted = calls.map(|call| self.submit(call)).buffer_unordered(SUBMITTERS);
@@ -253,9 +271,7 @@ impl Run<'_> {
         let mut long = workload::job(workload::whole_nodes(1), &["sleep", "86400"], None);
         long.job.limit = Some(Duration::from_secs(2 * 86_400));
         self.fill(std::slice::from_ref(&long), running.into()).await?;
-        while self.census().await?.holding < running.into() {
-            sleep(POLL).await;
-        }
+        self.await_holding(running.into()).await?;
         let mut wide = workload::job(workload::whole_nodes(nodes - running + 1), &["sleep", "86400"], None);
         (wide.job.urgency, wide.job.limit) = (Some(1), long.job.limit);
         self.fill(&[wide], self.sizes.pending).await.map(drop)

@@ -2,6 +2,7 @@
 
 mod figures;
 mod measures;
+mod strain;
 mod workload;
 
 use std::path::Path;
@@ -27,7 +28,7 @@ use crate::daemon::StopSignals;
 #[command(after_help = "Examples:\n  berth bench --cores 16\n  \
     berth bench cycle --simulated --agents 11264 --racks 704 --cores 64 --gpus 4 --pending 1000000")]
 pub(super) struct Bench {
-    /// What to measure [default: all that the cluster allows]
+    /// What to measure [default: those of the first five that the cluster allows]
     measures: Vec<Measure>,
     /// Use the configured cluster. It runs real /bin/true jobs there, and kills nothing
     #[arg(long, conflicts_with_all = ["Machine", "simulated", "servers", "settings"])]
@@ -57,13 +58,13 @@ struct Sizes {
     /// Elements in the array, and processes that xargs starts
     #[arg(long, default_value_t = 5000, value_parser = value_parser!(u64).range(1..=10_000_000))]
     jobs: u64,
-    /// The backlog: jobs kept unfinished in `cycle`, and waiting in `failover`
+    /// The backlog: jobs kept unfinished in `cycle`, and waiting in `failover` and `planning`
     #[arg(long, default_value_t = 1000, value_parser = value_parser!(u64).range(..=1_900_000))]
     pending: u64,
     /// Whole-node jobs that run throughout `failover`
     #[arg(long, default_value_t = 0)]
     running: u32,
-    /// How long `cycle` lasts, once its backlog is there
+    /// How long `cycle` and `planning` last, once their backlog is there
     #[arg(long, default_value = "10s", value_parser = parse_duration)]
     duration: Duration,
     /// Leaders to kill in `failover`; `idle` runs twenty jobs for each
@@ -84,6 +85,10 @@ enum Measure {
     Cycle,
     /// From a kill of the leader to the next job's start
     Failover,
+    /// Cancels a second of one job pinned to each node, and how long other jobs take meanwhile
+    Pinned,
+    /// How long a submission and a listing take during long scheduling passes
+    Planning,
 }
 
 impl Bench {
@@ -93,8 +98,14 @@ impl Bench {
             may_kill || !self.measures.contains(&Measure::Failover),
             "`failover` needs a local cluster of three servers or more; on your own, use `berth drill --live`"
         );
+        let straining = [Measure::Pinned, Measure::Planning];
+        ensure!(
+            !self.live || !straining.iter().any(|measure| self.measures.contains(measure)),
+            "`pinned` and `planning` take a whole cluster, so they run only on a local one"
+        );
         if self.measures.is_empty() {
-            let all = Measure::value_variants().iter().copied();
+            let all =
+                Measure::value_variants().iter().copied().filter(|measure| !straining.contains(measure));
             self.measures = all.filter(|&measure| may_kill || measure != Measure::Failover).collect();
         }
         let site = self

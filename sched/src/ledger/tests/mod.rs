@@ -2,6 +2,7 @@ mod control;
 mod foreign;
 mod histories;
 mod restore;
+mod scale;
 
 use std::sync::Arc;
 

@@ -1,18 +1,19 @@
 //! Back-pressure on users' writes. Grants and agents' reports never wait behind more than this lets in.
 
 use std::collections::BTreeMap;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use berth_net::Fault;
 use berth_sched::job::Uid;
 use tokio::sync::{Semaphore, SemaphorePermit};
+
+use crate::{Fault, lock};
 
 const MOST_AT_ONCE: usize = 4096;
 /// How far ahead of their rate a user may get.
 const BURST: Duration = Duration::from_secs(10);
 
-pub(super) struct Throttle {
+pub struct Throttle {
     rate: u64,
     under_way: Semaphore,
     /// When each user's writes so far would have been done at the rate.
@@ -20,16 +21,16 @@ pub(super) struct Throttle {
 }
 
 impl Throttle {
-    pub(super) fn new(rate: u64) -> Self {
+    pub fn new(rate: u64) -> Self {
         Self { rate, under_way: Semaphore::new(MOST_AT_ONCE), busy_until: Mutex::default() }
     }
 
     /// Keep the permit until the write is answered. An admin has no rate.
-    pub(super) fn enter(&self, asker: Option<Uid>, now: Instant) -> Result<SemaphorePermit<'_>, Fault> {
+    pub fn enter(&self, asker: Option<Uid>, now: Instant) -> Result<SemaphorePermit<'_>, Fault> {
         let crowded = |_| Fault::Busy(format!("the leader has {MOST_AT_ONCE} requests under way"));
         let permit = self.under_way.try_acquire().map_err(crowded)?;
         let Some(user) = asker else { return Ok(permit) };
-        let mut all = self.busy_until.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut all = lock(&self.busy_until);
         let until = all.entry(user).or_insert(now);
         if *until >= now + BURST {
             let (user, rate) = (user.0, self.rate);

@@ -1,0 +1,42 @@
+//! Work such as a sync, of which one run serves all who asked before it began.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use tokio::sync::Mutex;
+
+pub struct Turns<T> {
+    asked: AtomicU64,
+    /// How many of those have been served, and what the last run gave.
+    served: Mutex<Option<(u64, T)>>,
+}
+
+impl<T> Default for Turns<T> {
+    fn default() -> Self {
+        Self { asked: AtomicU64::new(0), served: Mutex::new(None) }
+    }
+}
+
+impl<T: Clone> Turns<T> {
+    /// Returns the result of a run that began after this call did.
+    pub async fn share(&self, run: impl Future<Output = T>) -> T {
+        let ticket = self.asked.fetch_add(1, Ordering::SeqCst);
+        let mut served = self.served.lock().await;
+        if let Some((_, result)) = served.as_ref().filter(|(count, _)| *count > ticket) {
+            return result.clone();
+        }
+        let asked = self.asked.load(Ordering::SeqCst);
+        served.insert((asked, run.await)).1.clone()
+    }
+}
+
+#[tokio::test]
+async fn those_who_ask_during_a_run_share_the_next() {
+    let (turns, runs) = (Turns::default(), AtomicU64::new(0));
+    let ask = |_| {
+        turns.share(async {
+            tokio::task::yield_now().await;
+            runs.fetch_add(1, Ordering::SeqCst)
+        })
+    };
+    assert_eq!(futures_util::future::join_all((0..4).map(ask)).await, [0, 1, 1, 1]);
+}
