@@ -150,3 +150,16 @@ fn listings_are_filtered_by_state_name_queue_and_user() {
     assert!(ids("-a --user 54321").is_empty());
     cluster.sh("berth jobs --state asleep").failed(2, "pending");
 }
+
+#[test]
+fn a_command_is_found_as_a_shell_would_find_it() {
+    let cluster = Cluster::start_with(1, FOUR_NODES.to_toml(), &[]);
+    cluster
+        .sh("mkdir shut open; touch shut/bare shut/only; echo 'echo $0 $1' > open/bare; chmod +x open/bare")
+        .ok();
+    let run = |command: &str| cluster.sh(&format!("PATH=shut:open:$PATH berth run {command}"));
+    assert_eq!(run("bare word").ok(), "open/bare word\n");
+    run("only").failed(126, "cannot run only: Permission denied");
+    run("./bare").failed(127, "command not found: ./bare");
+    assert_eq!(run("sh -c 'kill -PIPE $$'").code, 128 + 13);
+}

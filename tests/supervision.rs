@@ -30,6 +30,10 @@ fn a_restarted_agent_adopts_its_jobs_with_their_output_signals_and_limits() {
         await_lines(&cluster, "signals", round);
         cluster.sh(&format!("kill -{signal} {}", cluster.local.pid(&agent()).unwrap().as_raw_pid())).ok();
         until("the agent has gone", || cluster.local.pid(&agent()).is_none());
+        // As if it had died in the middle of a write.
+        cluster
+            .sh(&format!("printf '\\1\\7' >> {}/node0/attempts/{job}.1", cluster.local.dir().display()))
+            .ok();
         cluster.local.spawn(&agent()).unwrap();
     }
     assert!(pids.iter().all(|pid| is_alive(pid)));

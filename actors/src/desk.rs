@@ -3,19 +3,20 @@
 use std::time::Duration;
 
 use berth_net::Role::Server as ServerRole;
-use berth_net::api::{Hello, Tell, Watch, Watched};
+use berth_net::api::{Hello, Tell, Watch, Watched, Welcome};
 use berth_net::{Call, Fault, Incoming, Responded, call};
 use berth_sched::agent::Report;
 use berth_sched::ledger::{Command, Ledger};
 use serde::{Deserialize, Serialize};
+use tokio::time::timeout;
 
-use crate::Actors;
 use crate::bells::Topic;
 use crate::envelope::Envelope;
-use crate::lock;
+use crate::{Actors, Context, lock};
 
-const SHORTEST_HOLD: Duration = Duration::from_millis(200);
+pub(crate) const SHORTEST_HOLD: Duration = Duration::from_millis(200);
 const LONGEST_HOLD: Duration = Duration::from_secs(10);
+const ELECTION: Duration = Duration::from_millis(500);
 const FORWARD_TIMEOUT: Duration = Duration::from_secs(4);
 
 /// An agent's report or, without one, its hello. The reply is the leader's log index.
@@ -40,8 +41,9 @@ impl Actors {
         }
     }
 
-    async fn hello(&self, Hello { node }: Hello) -> Result<u64, Fault> {
-        self.forward(Forward { node, report: None }).await
+    async fn hello(&self, Hello { node }: Hello) -> Result<Welcome, Fault> {
+        let floor = self.forward(Forward { node, report: None }).await?;
+        Ok(Welcome { floor, hold: self.0.hold(self.0.replica.read(|ledger| ledger.nodes().len())) })
     }
 
     async fn tell(&self, Tell { node, report }: Tell) -> Result<(), Fault> {
@@ -49,14 +51,17 @@ impl Actors {
     }
 
     async fn forward(&self, call: Forward) -> Result<u64, Fault> {
-        let leader = self.0.replica.standing().leader.ok_or(Fault::NotLeader)?;
+        let mut known = self.0.leader.subscribe();
+        // Held through an election, the call goes on the moment that there is a leader, and causes no retries.
+        let leader = async { *known.wait_for(Option::is_some).await.ok()? };
+        let leader = timeout(ELECTION, leader).await.ok().flatten().ok_or(Fault::NotLeader)?;
         if leader == self.0.replica.id() {
             return self.forwarded(call).await;
         }
         let peer = self.0.replica.peer(leader)?;
         tokio::select! {
             reply = peer.call(&call, FORWARD_TIMEOUT) => reply,
-            _ = self.0.replica.wait_for(|own| own.leader != Some(leader)) => Err(Fault::NotLeader),
+            _ = known.wait_for(|known| *known != Some(leader)) => Err(Fault::NotLeader),
         }
     }
 
@@ -90,10 +95,15 @@ impl Actors {
         let changed = self.0.bells.wait(Topic::Node(id), hold, || self.0.replica.read(changed)).await;
         let orders =
             if changed { self.0.replica.read(|ledger| ledger.orders(id, &watch.known)) } else { None };
-        // About a thousand heartbeats a second in all, and several in every grace period.
-        let hold = Duration::from_millis(nodes as u64)
+        Ok(Watched { orders, hold: self.0.hold(nodes) })
+    }
+}
+
+impl Context {
+    /// For about a thousand heartbeats a second in all, and several from each node in every grace period.
+    pub(crate) fn hold(&self, nodes: usize) -> Duration {
+        Duration::from_millis(nodes as u64)
             .clamp(SHORTEST_HOLD, LONGEST_HOLD)
-            .min(self.0.config.nodes.grace / 4);
-        Ok(Watched { orders, hold })
+            .min(self.config.nodes.grace / 4)
     }
 }

@@ -10,6 +10,7 @@ mod envelope;
 mod heartbeats;
 mod host;
 mod liveness;
+mod nudges;
 mod queue;
 mod rack;
 mod shell;
@@ -55,6 +56,7 @@ struct Context {
     always_quic: bool,
     /// Outlives any one allocator, so that a restarted one is not taken for stale.
     passes: AtomicU64,
+    leader: watch::Sender<Option<ServerId>>,
     /// The term in which this server leads, once the leader's actors are there.
     leading: watch::Sender<Option<u64>>,
     spread: Mutex<Spread>,
@@ -78,7 +80,7 @@ impl Actors {
         inventory: Option<Inventory>,
         always_quic: bool,
     ) -> Result<Self, ractor::SpawnErr> {
-        let (mailboxes, passes, leading, spread, heartbeats, bells) = Default::default();
+        let (mailboxes, passes, leader, leading, spread, heartbeats, bells) = Default::default();
         let context = Arc::new(Context {
             replica,
             config,
@@ -86,6 +88,7 @@ impl Actors {
             mailboxes,
             always_quic,
             passes,
+            leader,
             leading,
             spread,
             heartbeats,

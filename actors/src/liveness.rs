@@ -12,6 +12,7 @@ use tokio::time::Instant;
 
 use crate::Context;
 use crate::envelope::{Envelope, Heard, Reply, misdelivered};
+use crate::nudges::Nudges;
 use crate::shell::{Mail, Worker};
 
 /// Ticks further apart than this mean that this process, not the nodes, was out of action.
@@ -25,6 +26,7 @@ pub(crate) struct Liveness {
     heard: BTreeMap<VertexId, Instant>,
     last_tick: Instant,
     next_survey: Instant,
+    nudges: Nudges,
 }
 
 impl Liveness {
@@ -41,9 +43,11 @@ fn excuse(heard: &mut BTreeMap<VertexId, Instant>, stall: Duration, now: Instant
 
 impl Worker for Liveness {
     const PERIOD: Duration = Duration::from_millis(200);
+    const EAGER: bool = true;
 
     fn new(context: Arc<Context>, _: ActorRef<Mail>) -> Self {
-        Self { context, heard: BTreeMap::new(), last_tick: Instant::now(), next_survey: Instant::now() }
+        let now = Instant::now();
+        Self { context, heard: BTreeMap::new(), last_tick: now, next_survey: now, nudges: Nudges::default() }
     }
 
     async fn tick(&mut self) {
@@ -52,6 +56,7 @@ impl Worker for Liveness {
         if since > STALL || !replica.standing().leads {
             excuse(&mut self.heard, since, now);
         }
+        self.nudges.send(&self.context);
         if now < self.next_survey {
             return;
         }
@@ -85,7 +90,10 @@ impl Worker for Liveness {
             Envelope::Heard(_) if !self.context.replica.standing().leads => Err(Fault::NotLeader),
             Envelope::Heard(Heard(nodes)) => {
                 let now = Instant::now();
-                nodes.into_iter().for_each(|node| _ = self.heard.entry(node).and_modify(|at| *at = now));
+                for node in nodes {
+                    self.heard.entry(node).and_modify(|at| *at = now);
+                    self.nudges.heard(node);
+                }
                 Ok(Reply::Heard(()))
             }
             Envelope::Suspects(_) => {

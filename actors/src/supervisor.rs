@@ -30,13 +30,14 @@ impl Actor for Supervisor {
     type Arguments = ();
 
     async fn pre_start(&self, myself: ActorRef<Leading>, (): ()) -> Result<Leading, ActorProcessingErr> {
-        let replica = self.0.replica.clone();
+        let context = self.0.clone();
         tokio::spawn(async move {
-            let leading =
-                |standing: Standing| (standing.leader == Some(replica.id())).then_some(standing.term);
-            let mut term = None;
+            let replica = &context.replica;
+            let view = |own: Standing| (own.leader, (own.leader == Some(replica.id())).then_some(own.term));
+            let (mut leader, mut term) = (None, None);
             while myself.cast(Leading(term)).is_ok() {
-                term = leading(replica.wait_for(|standing| leading(standing) != term).await);
+                (leader, term) = view(replica.wait_for(|own| view(own) != (leader, term)).await);
+                context.leader.send_replace(leader);
             }
         });
         Ok(Leading(None))

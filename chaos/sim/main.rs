@@ -38,6 +38,7 @@ fn coverage() -> Vec<String> {
         "tasks taken over by a new agent",
         "tasks that ended with no server running",
         "retries that reached the log",
+        "commands that shared an entry",
         "placements made again without shards",
     ];
     ambushes.chain(others.map(String::from)).collect()

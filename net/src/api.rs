@@ -299,7 +299,14 @@ pub struct Hello {
     pub node: String,
 }
 
-call!(Hello, "hello" -> u64, by role if call => role.speaks_for(&call.node));
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Welcome {
+    pub floor: u64,
+    /// As in [`Watched`].
+    pub hold: Duration,
+}
+
+call!(Hello, "hello" -> Welcome, by role if call => role.speaks_for(&call.node));
 
 /// An agent waits at any server for new orders. This is also its heartbeat.
 #[derive(Debug, Serialize, Deserialize)]
@@ -322,6 +329,15 @@ pub struct Watched {
 }
 
 call!(Watch, "watch" -> Watched, by role if call => role.speaks_for(&call.node));
+
+/// The leader tells an agent that it has orders as of this index, in case the server that it waits at has died.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Nudge {
+    pub node: String,
+    pub index: u64,
+}
+
+call!(Nudge, "nudge" -> (), by Server(_));
 
 /// An agent's news, to any server. The reply means that it is committed.
 #[derive(Debug, Serialize, Deserialize)]

@@ -161,7 +161,8 @@ impl Incoming {
             }
             within_limit(WIRE.encode(&Ok::<_, Fault>(handler(call).await?))?)
         };
-        reply.await.map_or_else(Responded::from, Responded)
+        // Otherwise every call would be moved about at the size of the largest handler.
+        Box::pin(reply).await.map_or_else(Responded::from, Responded)
     }
 
     pub fn unknown(self) -> Responded {

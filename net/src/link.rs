@@ -10,11 +10,14 @@ use tokio::time::sleep;
 
 use crate::api::{Hello, Tell, Watch};
 use crate::config::{Config, Member};
+use crate::peer::silent;
 use crate::quic::DISTRUST;
 use crate::{Call, Dialer, Fault, KnownServers, Peer, codec, lock};
 
 /// How much later than promised a server may answer before it is taken for dead.
 const SLACK: Duration = Duration::from_millis(250);
+/// How long its server has to bring orders that the leader says there are.
+const NUDGED_SLACK: Duration = Duration::from_millis(20);
 const CALL_TIMEOUT: Duration = Duration::from_secs(5);
 const FIRST_PAUSE: Duration = Duration::from_millis(5);
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
@@ -23,6 +26,10 @@ pub struct Link {
     node: String,
     servers: Mutex<Vec<Peer>>,
     current: watch::Sender<usize>,
+    /// The time between heartbeats. It grows with the cluster, and so do patience and pauses: thousands of agents
+    /// that gave up and retried quickly would keep the servers too busy to answer any.
+    pace: Mutex<Duration>,
+    nudged: watch::Sender<u64>,
     inputs: mpsc::UnboundedSender<Input>,
 }
 
@@ -37,7 +44,8 @@ impl Link {
         let servers: Vec<Peer> =
             KnownServers::of(config).get().iter().map(|server| dialer.server(&server.address)).collect();
         let (servers, current) = (Mutex::new(servers), watch::Sender::new(0));
-        Self { node: node.to_owned(), servers, current, inputs }.placed_by(node)
+        let (pace, nudged) = Default::default();
+        Self { node: node.to_owned(), servers, current, pace, nudged, inputs }.placed_by(node)
     }
 
     /// Agents spread themselves over the servers by a name.
@@ -78,14 +86,32 @@ impl Link {
 
     /// Waits for a leader to name a fresh log index. Fails only if the cluster refuses this agent.
     pub async fn hello(&self) -> Result<u64, Fault> {
-        self.call(&Hello { node: self.node.clone() }).await
+        let welcome = self.call(&Hello { node: self.node.clone() }).await?;
+        *lock(&self.pace) = welcome.hold;
+        Ok(welcome.floor)
+    }
+
+    /// There are orders as of this index.
+    pub fn nudge(&self, index: u64) {
+        self.nudged.send_replace(index);
+    }
+
+    /// Large messages on a busy network need longer, so patience grows with each round of failures.
+    fn slack(&self, failures: u32) -> Duration {
+        SLACK.max(*lock(&self.pace) / 4) * (1 + failures / self.count()).min(20)
+    }
+
+    async fn back_off(&self, pause: Duration) -> Duration {
+        sleep(pause).await;
+        let pace = *lock(&self.pace);
+        (2 * pause).max(pace / 32).min(LONGEST_PAUSE.max(pace / 4))
     }
 
     /// Tries each server in turn until one answers.
     pub async fn call<C: Call>(&self, call: &C) -> Result<C::Reply, Fault> {
-        let (mut pause, mut strangers) = (FIRST_PAUSE, 0);
+        let (mut pause, mut strangers, mut failures) = (FIRST_PAUSE, 0, 0u32);
         loop {
-            match self.server().call(call, 4 * SLACK).await {
+            match self.server().call(call, (4 * self.slack(failures)).min(CALL_TIMEOUT)).await {
                 Err(Fault::NotLeader | Fault::Unavailable(_) | Fault::Busy(_)) => strangers = 0,
                 // The host of a former server may have gone to another cluster.
                 Err(Fault::Refused(why)) if why.ends_with(DISTRUST) && strangers < self.count() => {
@@ -93,8 +119,9 @@ impl Link {
                 }
                 reply => return reply,
             }
+            failures = failures.saturating_add(1);
             self.move_on();
-            pause = back_off(pause).await;
+            pause = self.back_off(pause).await;
         }
     }
 
@@ -105,14 +132,23 @@ impl Link {
         let (mut failures, mut pause) = (0, FIRST_PAUSE);
         loop {
             call.known.clone_from(&attempts.borrow());
-            // Large orders on a busy network need longer, so patience grows with each round of failures.
-            let slack = SLACK * (1 + failures / self.count()).min(20);
-            match self.server().call(&call, call.hold + slack).await {
+            let (server, mut nudged) = (self.server(), self.nudged.subscribe());
+            let is_deaf = async {
+                while nudged.changed().await.is_ok() && *nudged.borrow() <= call.floor {}
+                sleep(NUDGED_SLACK).await;
+            };
+            let reply = tokio::select! {
+                biased;
+                reply = server.call(&call, call.hold + self.slack(failures)) => reply,
+                () = is_deaf => Err(silent(server.address())),
+            };
+            match reply {
                 Ok(watched) => {
                     if failures > self.count() {
                         tracing::info!(server = self.server().address(), "in touch with the cluster again");
                     }
                     (failures, pause, call.hold) = (0, FIRST_PAUSE, watched.hold);
+                    *lock(&self.pace) = watched.hold;
                     if let Some(orders) = watched.orders {
                         (call.floor, call.current) = (call.floor.max(orders.index), !orders.partial);
                         attempts.mark_unchanged();
@@ -126,7 +162,7 @@ impl Link {
                     }
                     (failures, call.hold) = (failures.saturating_add(1), Duration::ZERO);
                     self.move_on();
-                    pause = back_off(pause).await;
+                    pause = self.back_off(pause).await;
                 }
             }
         }
@@ -148,7 +184,7 @@ impl Link {
                 _ = moved.changed() => false,
             };
             if !sent {
-                pause = back_off(pause).await;
+                pause = self.back_off(pause).await;
                 continue;
             }
             pause = FIRST_PAUSE;
@@ -158,9 +194,4 @@ impl Link {
             let _ = reports.changed().await;
         }
     }
-}
-
-async fn back_off(pause: Duration) -> Duration {
-    sleep(pause).await;
-    (2 * pause).min(LONGEST_PAUSE)
 }

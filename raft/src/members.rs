@@ -44,6 +44,11 @@ impl Replica {
         Ok(self.peers.get(&address.ok_or_else(|| Fault::unavailable(format!("there is no server {id}")))?))
     }
 
+    /// Each is a connection of its own.
+    pub fn agent(&self, address: &str) -> Peer {
+        self.peers.agent(address)
+    }
+
     /// On the leader: the last index that a server has confirmed to it.
     pub(crate) fn confirmed(&self, id: ServerId) -> Option<u64> {
         self.metrics(|metrics| Some(metrics.replication.as_ref()?.get(&id)?.as_ref()?.index))

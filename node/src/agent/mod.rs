@@ -16,7 +16,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use berth_net::api::{Inspect, Meet, ReadOutput, StepCall};
+use berth_net::api::{Inspect, Meet, Nudge, ReadOutput, StepCall};
 use berth_net::config::Config;
 use berth_net::joining::Declare;
 use berth_net::{Call, Client, Endpoint, Fault, Incoming, Link, Responded, Role};
@@ -43,6 +43,7 @@ struct Node {
     name: String,
     config: Config,
     endpoint: Endpoint,
+    link: Arc<Link>,
     hub: Hub,
     spool: Spool,
     supervisor: Supervisor,
@@ -128,6 +129,7 @@ async fn serve(daemon: &Daemon) -> Result<()> {
             supervisor: Supervisor::of(&daemon.dir)?,
             hierarchies: find_cgroups(&config, machine.has_gpus()),
             endpoint: endpoint.clone(),
+            link: link.clone(),
             members: members.clone(),
             hub: Hub::default(),
             attempts: watch::Sender::default(),
@@ -136,7 +138,7 @@ async fn serve(daemon: &Daemon) -> Result<()> {
             machine,
             inputs,
         };
-        run_jobs(Arc::new(node), link.clone(), received).await
+        run_jobs(Arc::new(node), received).await
     };
     tokio::select! {
         result = work => result,
@@ -144,12 +146,8 @@ async fn serve(daemon: &Daemon) -> Result<()> {
     }
 }
 
-async fn run_jobs(
-    node: Arc<Node>,
-    link: Arc<Link>,
-    mut received: mpsc::UnboundedReceiver<Input>,
-) -> Result<()> {
-    let (Node { name, config, endpoint, .. }, hardware) = (&*node, node.machine.hardware());
+async fn run_jobs(node: Arc<Node>, mut received: mpsc::UnboundedReceiver<Input>) -> Result<()> {
+    let (Node { name, config, endpoint, link, .. }, hardware) = (&*node, node.machine.hardware());
     let recovered = node.spool.recover(config.jobs.kill_timeout).await?;
     let address = match (&config.address, endpoint.address()?) {
         (Some(host), own) => format!("{host}:{}", own.port()),
@@ -176,7 +174,7 @@ async fn run_jobs(
     let answering = node.clone();
     tokio::spawn(endpoint.clone().serve(move |incoming| answering.clone().answer(incoming)));
     tokio::spawn(link.clone().watch(floor, node.attempts.subscribe()));
-    tokio::spawn(link.report(reports.subscribe()));
+    tokio::spawn(link.clone().report(reports.subscribe()));
     let (mut retry, mut sweep) = (tokio::time::interval(TEARDOWN_RETRY), tokio::time::interval(OUTPUT_SWEEP));
     loop {
         let input = tokio::select! {
@@ -244,6 +242,13 @@ impl Node {
             StepCall::METHOD => incoming.answer(|call| self.supervisor.step(call, asker)).await,
             Meet::METHOD => incoming.answer(|call| self.hub.meet(call)).await,
             Inspect::METHOD => incoming.answer(async |_: Inspect| self.inspect()).await,
+            Nudge::METHOD => {
+                let nudge = async |Nudge { index, .. }| {
+                    self.link.nudge(index);
+                    Ok(())
+                };
+                incoming.answer(nudge).await
+            }
             _ => incoming.unknown(),
         }
     }

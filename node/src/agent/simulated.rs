@@ -5,17 +5,19 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::Result;
-use berth_net::api::{Inspect, ListNodes, ReadOutput, StepCall, TakeCensus};
+use berth_net::api::{Inspect, ListNodes, Nudge, ReadOutput, StepCall, TakeCensus};
 use berth_net::{Call, Client, Dialer, Endpoint, Fault, Incoming, Link, Peer};
 use berth_sched::agent::{Agent, Effect, Input, Inspection, Launch, TornDown};
 use berth_sched::job::{Attempt, Lead, Outcome};
 use berth_sched::text::units::format_duration;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{Semaphore, mpsc, watch};
 use tokio::task::JoinSet;
 
 use crate::daemon::Daemon;
 
 const MACHINE_POLL: Duration = Duration::from_millis(500);
+/// One process cannot make every rack's handshake at once, as real hosts would.
+const STARTING_AT_ONCE: usize = 512;
 const TERMINATED: i32 = 128 + 15;
 
 /// What a rack's agents share: a connection to each server that they use, and storage.
@@ -27,6 +29,7 @@ struct Rack {
 
 struct Node {
     rack: Arc<Rack>,
+    link: Arc<Link>,
     attempts: watch::Sender<Vec<Attempt>>,
 }
 
@@ -53,6 +56,7 @@ pub(super) async fn serve(daemon: &Daemon) -> Result<()> {
     tokio::spawn(endpoint.clone().serve(move |incoming| answer(answering.clone(), incoming)));
     let (client, mut racks, mut machine) =
         (Client::over(endpoint.clone(), &daemon.config), BTreeMap::new(), None);
+    let starting = Arc::new(Semaphore::new(STARTING_AT_ONCE));
     loop {
         let now = Some(client.call_patiently(&TakeCensus).await?.machine);
         if std::mem::replace(&mut machine, now) == now {
@@ -70,10 +74,11 @@ pub(super) async fn serve(daemon: &Daemon) -> Result<()> {
             };
             let rack: &Arc<Rack> = racks.entry(place.clone()).or_insert_with(new_rack);
             lock(&nodes).entry(name).or_insert_with_key(|name| {
-                let node = Arc::new(Node { rack: rack.clone(), attempts: watch::Sender::default() });
                 let inputs = mpsc::unbounded_channel();
-                let link = Link::new(&**rack, &daemon.config, name, inputs.0.clone()).placed_by(&place);
-                tokio::spawn(play(node.clone(), address.clone(), Arc::new(link), inputs));
+                let link =
+                    Link::new(&**rack, &daemon.config, name, inputs.0.clone()).placed_by(&place).into();
+                let node = Arc::new(Node { rack: rack.clone(), link, attempts: watch::Sender::default() });
+                tokio::spawn(play(node.clone(), address.clone(), starting.clone(), inputs));
                 node
             });
         }
@@ -81,14 +86,18 @@ pub(super) async fn serve(daemon: &Daemon) -> Result<()> {
 }
 
 async fn answer(nodes: Nodes, incoming: Incoming) -> berth_net::Responded {
+    let find =
+        |node| lock(&nodes).get(&node).cloned().ok_or_else(|| Fault::unavailable("it has not started"));
     let inspect = async |Inspect { node }| {
-        let node =
-            lock(&nodes).get(&node).cloned().ok_or_else(|| Fault::unavailable("it has not started"))?;
+        let node = find(node)?;
         let shares = lock(&node.rack.shares).iter().copied().collect();
         Ok(Inspection { attempts: node.attempts.borrow().clone(), shares: Some(shares) })
     };
     match incoming.method() {
         Inspect::METHOD => incoming.answer(inspect).await,
+        Nudge::METHOD => {
+            incoming.answer(async |Nudge { node, index }| find(node).map(|own| own.link.nudge(index))).await
+        }
         ReadOutput::METHOD => incoming.answer(async |_: ReadOutput| Ok(Default::default())).await,
         StepCall::METHOD => {
             incoming
@@ -101,7 +110,8 @@ async fn answer(nodes: Nodes, incoming: Incoming) -> berth_net::Responded {
 
 type Channel = (mpsc::UnboundedSender<Input>, mpsc::UnboundedReceiver<Input>);
 
-async fn play(node: Arc<Node>, address: String, link: Arc<Link>, (inputs, mut received): Channel) {
+async fn play(node: Arc<Node>, address: String, starting: Arc<Semaphore>, (inputs, mut received): Channel) {
+    let (link, mut turn) = (node.link.clone(), starting.acquire().await.ok());
     let Ok(floor) = link.hello().await else { return };
     let (mut agent, reports) = (Agent::new(address, false, floor), watch::Sender::new(None));
     tokio::spawn(link.clone().watch(floor, node.attempts.subscribe()));
@@ -120,6 +130,7 @@ async fn play(node: Arc<Node>, address: String, link: Arc<Link>, (inputs, mut re
         }
         node.attempts.send_replace(agent.attempts());
         reports.send_replace(agent.report());
+        turn.take_if(|_| reports.borrow().is_none());
     }
 }
 

@@ -20,7 +20,7 @@ impl Server {
             return fault.into();
         }
         if Replica::is_from_raft(&incoming) {
-            return Box::pin(self.replica.answer(incoming)).await;
+            return self.replica.answer(incoming).await;
         }
         let answering = self.calls.clone().spawn(async move {
             match self.check_node(&incoming).await {

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use berth_chaos::{Daemon, LocalCluster};
 use berth_net::Client;
 use berth_net::api::{Action, Census, Cost, ListJobs, ListNodes, ShowCost, ShowJob, Submit, TakeCensus};
-use berth_sched::job::{JobId, Outcome, State};
+use berth_sched::job::{JobId, Outcome};
 use berth_sched::ledger::Listing;
 use berth_sched::queue::QueueEdit;
 use berth_sched::request::Flags;
@@ -287,10 +287,9 @@ impl Run<'_> {
             self.complete(self.submit(&call).await?).await?;
             let (leader, began) = (Daemon::Server(self.await_calm().await?), Instant::now());
             cluster.kill(&leader)?;
-            let ask = ShowJob { id: self.submit(&call).await?.into(), awaiting: Some(State::Running) };
-            while self.client.call_patiently(&ask).await?.job.state < State::Running {}
+            // That it has been granted would not show that its agent has heard.
+            self.complete(self.submit(&call).await?).await?;
             times.push(began.elapsed());
-            self.complete(ask.id.id).await?;
             cluster.spawn(&leader)?;
         }
         self.await_calm().await?;

@@ -83,7 +83,7 @@ enum Measure {
     Array,
     /// Whole life cycles a second, of separate submissions with mixed shapes
     Cycle,
-    /// From a kill of the leader to the next job's start
+    /// From a kill of the leader until the next job has run
     Failover,
     /// Cancels a second of one job pinned to each node, and how long other jobs take meanwhile
     Pinned,
