@@ -143,7 +143,11 @@ fn a_server_whose_data_is_gone_says_so_and_stops() {
     let id = cluster.json("status")["leader"].as_u64().unwrap() % 3 + 1;
     cluster.local.kill(&Daemon::Server(id)).unwrap();
     let files = cluster.local.dir().join(format!("server-{id}")).display().to_string();
-    cluster
-        .sh(&format!("rm -r {files}; berth server --config {files}.toml"))
-        .failed(1, "has held the log before");
+    // A new disk, a snapshot alone, and with even the mark gone, the leader's word.
+    for loss in
+        ["rm -r $at/*; mkdir $at/lost+found", "touch $at/snapshot", "rm -r $at ${at%/*}/*/server-$id.used"]
+    {
+        let line = format!("at={files} id={id}; {loss} && berth server --config $at.toml");
+        cluster.sh(&line).failed(1, "has held the log before");
+    }
 }

@@ -48,6 +48,7 @@ fn every_server_is_replaced_under_load_and_nothing_is_lost() {
     site.sh("berth cluster remove 1").ok();
     assert!(site.last_words("head1").contains("server 1 is no longer in the group"));
     site.await_voters(&[2, 3, 4]);
+    site.sh("berth cluster recover --yes --config head1/server.toml").failed(1, "stop every server first");
     await_more(&site);
 
     // A server whose disk is gone comes back only under a new id.

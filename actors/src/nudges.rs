@@ -67,7 +67,8 @@ impl Doubt {
                 };
                 let agent =
                     self.agents.entry(address).or_insert_with_key(|at| context.replica.agent(at)).clone();
-                let nudge = Nudge { node, index: update.index };
+                let leader = context.replica.peer(context.replica.id()).ok()?.address().to_owned();
+                let nudge = Nudge { node, index: update.index, leader };
                 tokio::spawn(async move { agent.call(&nudge, TIMEOUT).await });
                 self.sent += 1;
             }

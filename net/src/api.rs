@@ -335,6 +335,8 @@ call!(Watch, "watch" -> Watched, by role if call => role.speaks_for(&call.node))
 pub struct Nudge {
     pub node: String,
     pub index: u64,
+    /// The leader's address.
+    pub leader: String,
 }
 
 call!(Nudge, "nudge" -> (), by Server(_));

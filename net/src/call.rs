@@ -57,6 +57,11 @@ impl Fault {
     pub fn unavailable(why: impl ToString) -> Self {
         Self::Unavailable(why.to_string())
     }
+
+    /// Whether whoever is at that address belongs to another cluster.
+    pub fn is_from_stranger(&self) -> bool {
+        matches!(self, Self::Refused(why) if why.ends_with(crate::quic::DISTRUST))
+    }
 }
 
 impl From<Refusal> for Fault {

@@ -206,6 +206,11 @@ impl Config {
         Ok(config)
     }
 
+    /// A file that says that these credentials' server has held the log. It is kept apart from the data.
+    pub fn used_mark(&self) -> PathBuf {
+        self.credentials.with_extension("used")
+    }
+
     /// The `queue` and `match` keys, which the first leader puts in the ledger.
     pub fn settings(&self) -> Vec<(String, String)> {
         [&*self.queue, &self.matching].concat()

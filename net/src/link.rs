@@ -8,10 +8,8 @@ use berth_sched::job::Attempt;
 use tokio::sync::{mpsc, watch};
 use tokio::time::sleep;
 
-use crate::api::{Hello, Tell, Watch};
+use crate::api::{Hello, Nudge, Tell, Watch};
 use crate::config::{Config, Member};
-use crate::peer::silent;
-use crate::quic::DISTRUST;
 use crate::{Call, Dialer, Fault, KnownServers, Peer, codec, lock};
 
 /// How much later than promised a server may answer before it is taken for dead.
@@ -29,7 +27,8 @@ pub struct Link {
     /// The time between heartbeats. It grows with the cluster, and so do patience and pauses: thousands of agents
     /// that gave up and retried quickly would keep the servers too busy to answer any.
     pace: Mutex<Duration>,
-    nudged: watch::Sender<u64>,
+    /// With the leader's address.
+    nudged: watch::Sender<(u64, String)>,
     inputs: mpsc::UnboundedSender<Input>,
 }
 
@@ -91,9 +90,8 @@ impl Link {
         Ok(welcome.floor)
     }
 
-    /// There are orders as of this index.
-    pub fn nudge(&self, index: u64) {
-        self.nudged.send_replace(index);
+    pub fn nudge(&self, Nudge { index, leader, .. }: Nudge) {
+        self.nudged.send_replace((index, leader));
     }
 
     /// Large messages on a busy network need longer, so patience grows with each round of failures.
@@ -114,9 +112,7 @@ impl Link {
             match self.server().call(call, (4 * self.slack(failures)).min(CALL_TIMEOUT)).await {
                 Err(Fault::NotLeader | Fault::Unavailable(_) | Fault::Busy(_)) => strangers = 0,
                 // The host of a former server may have gone to another cluster.
-                Err(Fault::Refused(why)) if why.ends_with(DISTRUST) && strangers < self.count() => {
-                    strangers += 1
-                }
+                Err(fault) if fault.is_from_stranger() && strangers < self.count() => strangers += 1,
                 reply => return reply,
             }
             failures = failures.saturating_add(1);
@@ -134,13 +130,18 @@ impl Link {
             call.known.clone_from(&attempts.borrow());
             let (server, mut nudged) = (self.server(), self.nudged.subscribe());
             let is_deaf = async {
-                while nudged.changed().await.is_ok() && *nudged.borrow() <= call.floor {}
+                while nudged.changed().await.is_ok() && nudged.borrow().0 <= call.floor {}
                 sleep(NUDGED_SLACK).await;
             };
             let reply = tokio::select! {
                 biased;
                 reply = server.call(&call, call.hold + self.slack(failures)) => reply,
-                () = is_deaf => Err(silent(server.address())),
+                () = is_deaf => {
+                    // The next server in turn might be the dead one.
+                    let leader = lock(&self.servers).iter().position(|own| own.address() == nudged.borrow().1);
+                    leader.map_or_else(|| self.move_on(), |leader| _ = self.current.send_replace(leader));
+                    continue;
+                }
             };
             match reply {
                 Ok(watched) => {

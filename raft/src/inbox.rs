@@ -75,7 +75,9 @@ impl Replica {
             // Raft stops if it cannot install a snapshot, so a bad one must not reach it.
             last.then(|| snapshot::read(file.at(0))).transpose()
         };
-        let Some((meta, ledger)) = disk.offload(store).await.map_err(Fault::unavailable)? else {
+        let stored = disk.offload(store).await;
+        let stored = stored.inspect_err(|error| tracing::warn!(%error, "cannot take the leader's snapshot"));
+        let Some((meta, ledger)) = stored.map_err(Fault::unavailable)? else {
             *lock(&self.arriving) = Some(Arriving { sender: vote, draft, length });
             return Ok(None);
         };

@@ -43,6 +43,11 @@ type Members = alias::StoredMembershipOf<Types>;
 type SnapshotMeta = alias::SnapshotMetaOf<Types>;
 type Snapshot = alias::SnapshotOf<Types, snapshot::Image>;
 
+/// Whether a server's data directory has its log. A new disk may have other things, such as `lost+found`.
+pub fn has_log(dir: &std::path::Path) -> bool {
+    dir.join("log/db").exists()
+}
+
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -228,8 +228,8 @@ impl StateMachine {
                 Vec::new()
             }
         };
-        let is_brief = entries.iter().map(weight).sum::<usize>() <= BRIEF;
-        match self.shared.state.try_write().ok().filter(|_| is_brief) {
+        let weight: usize = entries.iter().map(weight).sum();
+        match self.shared.state.try_write().ok().filter(|state| weight + state.ledger.waits() <= BRIEF) {
             Some(state) => self.apply_all(state, log_id, &entries),
             None => aside(|| self.apply_all(self.shared.write(), log_id, &entries)),
         }

@@ -22,7 +22,7 @@ use crate::{LogId, Members, Proposal, SnapshotMeta, Vote};
 pub struct Seed {
     home: Home,
     address: String,
-    /// Open only if it was there before: a server tells by an empty directory that it has lost its data.
+    /// Open only if it was there before: a server tells by a missing log that it has lost its data.
     disk: Option<Arc<dyn Disk>>,
     meta: SnapshotMeta,
     ledger: Ledger,
@@ -44,7 +44,7 @@ impl Home {
     }
 
     fn open_unless_empty(&self) -> io::Result<Option<Arc<dyn Disk>>> {
-        self.dir.read_dir()?.next().map(|_| self.open()).transpose()
+        (crate::has_log(&self.dir) || self.dir.join("snapshot").exists()).then(|| self.open()).transpose()
     }
 
     fn refuse(&self, why: &str) -> io::Error {

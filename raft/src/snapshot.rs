@@ -66,7 +66,10 @@ struct Blocks<R> {
 impl<R: Read> Blocks<R> {
     fn open(file: R) -> io::Result<(SnapshotMeta, Self)> {
         let mut blocks = Self { file, offset: 0, sum: crc32fast::Hasher::new() };
-        SNAPSHOT.open(&blocks.take(1)?)?;
+        match &blocks.take(1)?[..] {
+            [0] => return Err(damage("the block at offset 0 is damaged or cut short")),
+            version => SNAPSHOT.open(version)?,
+        };
         let header: Header = blocks.next()?.pop().ok_or_else(|| damage("the snapshot has no header"))?;
         let last_membership = Members::new(header.members_since.map(LogId::from), header.members.try_into()?);
         Ok((SnapshotMeta { last_log_id: header.last.map(LogId::from), last_membership }, blocks))

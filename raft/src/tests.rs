@@ -167,5 +167,6 @@ fn a_damaged_short_or_newer_snapshot_is_refused_by_name() {
         assert!(refusal(&bytes).starts_with("the block at offset"), "{offset}");
         assert!(refusal(&whole[..offset]).ends_with("is damaged or cut short"), "{offset}");
     }
+    assert!(refusal(&[0; 4096]).starts_with("the block at offset 0"));
     assert!(refusal(&[7]).starts_with("the snapshot has format version 7"));
 }

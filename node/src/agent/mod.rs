@@ -243,8 +243,8 @@ impl Node {
             Meet::METHOD => incoming.answer(|call| self.hub.meet(call)).await,
             Inspect::METHOD => incoming.answer(async |_: Inspect| self.inspect()).await,
             Nudge::METHOD => {
-                let nudge = async |Nudge { index, .. }| {
-                    self.link.nudge(index);
+                let nudge = async |nudge: Nudge| {
+                    self.link.nudge(nudge);
                     Ok(())
                 };
                 incoming.answer(nudge).await

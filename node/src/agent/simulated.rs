@@ -96,7 +96,7 @@ async fn answer(nodes: Nodes, incoming: Incoming) -> berth_net::Responded {
     match incoming.method() {
         Inspect::METHOD => incoming.answer(inspect).await,
         Nudge::METHOD => {
-            incoming.answer(async |Nudge { node, index }| find(node).map(|own| own.link.nudge(index))).await
+            incoming.answer(async |call: Nudge| find(call.node.clone()).map(|own| own.link.nudge(call))).await
         }
         ReadOutput::METHOD => incoming.answer(async |_: ReadOutput| Ok(Default::default())).await,
         StepCall::METHOD => {

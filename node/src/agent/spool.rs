@@ -60,7 +60,7 @@ impl Record {
         self.is_supervised && !self.progress.has_ended()
     }
 
-    /// A file has every state that was saved, and the last whole one counts.
+    /// A file has every state that was saved, and the last whole one counts. Anything after that is cut off.
     fn load(path: &Path) -> io::Result<Self> {
         let bytes = fs::read(path)?;
         let (mut rest, mut last) = (&bytes[..], None);
@@ -71,9 +71,13 @@ impl Record {
                     return Err(error.into());
                 }
                 // A power cut may leave anything in it, and has ended its processes.
-                Err(_) => return Ok(last.unwrap_or_default()),
+                Err(_) => break,
             }
         }
+        if !rest.is_empty() {
+            File::options().write(true).open(path)?.set_len((bytes.len() - rest.len()) as u64)?;
+        }
+        Ok(last.unwrap_or_default())
     }
 }
 
@@ -106,8 +110,6 @@ impl Spool {
             if !record.may_be_running() {
                 record.kill(patience).await;
             }
-            // Nothing that came after a torn end could be read. A full disk must not keep its jobs from being adopted.
-            let _ = self.rewrite(attempt, &record);
             records.push((attempt, record));
         }
         for attempt in attempts_in(&self.teardowns)? {
@@ -136,13 +138,9 @@ impl Spool {
     pub(super) fn save(&self, attempt: Attempt, record: &Record) -> io::Result<()> {
         let (bytes, mut options) = (RECORD.encode(record)?, File::options());
         let mut file = options.append(true).create(true).open(self.record_path(attempt))?;
-        file.write_all(&bytes).or_else(|_| self.rewrite(attempt, record))
-    }
-
-    fn rewrite(&self, attempt: Attempt, record: &Record) -> io::Result<()> {
-        let temporary = self.attempts.join(format!("{attempt}.new"));
-        fs::write(&temporary, RECORD.encode(record)?)?;
-        fs::rename(temporary, self.record_path(attempt))
+        let whole = file.metadata()?.len();
+        // Nothing that came after a torn end could be read.
+        file.write_all(&bytes).inspect_err(|_| _ = file.set_len(whole))
     }
 
     /// Makes the records saved so far outlast a power cut.

@@ -75,7 +75,7 @@ impl Home {
         authority.zip(config.authority.as_ref()).map(|(authority, path)| authority.save(path)).transpose()?;
         credentials.save(&config.credentials)?;
         // The mark belongs to the server that the old certificate named.
-        let _ = std::fs::remove_file(config.credentials.with_extension("used"));
+        let _ = std::fs::remove_file(config.used_mark());
         replace_file(&self.config, &table, 0o644)?;
         Ok(config)
     }

@@ -216,9 +216,9 @@ fn is_member(config: &Config, token: &Token) -> Result<bool> {
         "{} is of another cluster than the token; choose another --config",
         config.credentials.display()
     );
-    let has_data = config.data_dir.as_ref().and_then(|dir| dir.read_dir().ok()?.next()).is_some();
+    let has_data = config.data_dir.as_deref().is_some_and(berth_raft::has_log);
     Ok(match own.role() {
-        Role::Server(_) => has_data || !config.credentials.with_extension("used").exists(),
+        Role::Server(_) => has_data || !config.used_mark().exists(),
         Role::Admin => bail!("that config is the admin's; give the daemon its own file with --config"),
         // Another token may be the way back after a removal, or to other users.
         _ => {

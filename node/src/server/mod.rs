@@ -73,15 +73,15 @@ async fn serve(daemon: &Daemon, calls: &Handle, matching: &Handle) -> Result<()>
     let address = listed.or(config.address.clone()).with_context(|| {
         format!("the certificate is for server {id}, which `servers` does not list; give its `address`")
     })?;
-    let (own, mark) = (Member { id, address }, config.credentials.with_extension("used"));
+    let (own, mark) = (Member { id, address }, config.used_mark());
     let lost = || {
         let dir = daemon.dir.display();
         anyhow!(
-            "{dir} is empty, but server {id} has held the log before; put its data back, or run `berth cluster remove {id}` and join again"
+            "{dir} has no log, but server {id} has held the log before; put its data back, or run `berth cluster remove {id}` and join again"
         )
     };
     // With nobody to ask, a founder would otherwise found its cluster a second time.
-    if mark.exists() && daemon.dir.read_dir()?.next().is_none() {
+    if mark.exists() && !berth_raft::has_log(&daemon.dir) {
         return Err(lost());
     }
     let authority = config.authority.as_deref().map(Authority::load).transpose()?;
@@ -121,7 +121,11 @@ async fn serve(daemon: &Daemon, calls: &Handle, matching: &Handle) -> Result<()>
             let seated = tokio::time::timeout(FIRST_NEWS, server.replica.wait_for(|own| own.votes)).await;
             seated.map_err(|_| lost())?;
         }
-        let _ = std::fs::write(&mark, "");
+        if !mark.exists()
+            && let Err(error) = berth_net::replace_file(&mark, "", 0o644)
+        {
+            tracing::warn!(%error, "a loss of this server's data may go unnoticed");
+        }
         loop {
             let regrouped = server.replica.regrouped();
             known.replace(server.servers());

@@ -72,7 +72,7 @@ impl Birth {
             failure,
         };
         let mut stack = Box::<[u128]>::new_uninit_slice(STACK_BYTES / size_of::<u128>());
-        let memory = if self.user.is_some() && users_may_trace() { 0 } else { libc::CLONE_VM };
+        let memory = if self.user.is_some() && !is_undumpable_as_user() { 0 } else { libc::CLONE_VM };
         let (top, flags) = (stack.as_mut_ptr_range().end, memory | libc::CLONE_VFORK | libc::SIGCHLD);
         // SAFETY: this thread sleeps until the process has called exec or ended, so the stack and `newborn` are
         // that one's alone. It makes only system calls, and so neither allocates nor locks.
@@ -87,9 +87,10 @@ impl Birth {
     }
 }
 
-/// Whether a user may attach to a process that has just become theirs. It must then have only a copy of root's memory.
-fn users_may_trace() -> bool {
-    !std::fs::read("/proc/sys/fs/suid_dumpable").is_ok_and(|setting| matches!(&setting[..], b"0\n" | b"2\n"))
+/// Otherwise a process that has become a user's gets a copy of root's memory. The user could trace it, or make it
+/// dump core, which before Linux 5.16 kills all who share that memory.
+fn is_undumpable_as_user() -> bool {
+    std::fs::read("/proc/sys/fs/suid_dumpable").is_ok_and(|setting| setting == b"0\n")
 }
 
 fn c_strings(texts: impl Iterator<Item = Vec<u8>>) -> io::Result<Vec<CString>> {

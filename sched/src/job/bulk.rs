@@ -3,18 +3,15 @@
 //! As a `#[serde(with)]` module, this writes each only once for a whole list.
 
 use std::borrow::Cow;
-use std::collections::{BTreeMap, HashMap, HashSet};
-use std::hash::Hash;
 use std::sync::Arc;
 
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::{Environment, Spec};
-use crate::request::Request;
 
-/// How many distinct specs are remembered. Past that, all are forgotten.
-pub(crate) const RECENT: usize = 4096;
+/// How far back to look for an equal. Most jobs are like one of the last few, and comparing is cheaper than hashing.
+const RECENT: usize = 64;
 
 /// Something that may carry a job.
 pub trait Bulky: Clone {
@@ -28,23 +25,21 @@ type Packed<'a, T> = (Vec<Arc<Spec>>, Vec<Arc<Environment>>, Vec<(Cow<'a, T>, u3
 
 pub fn serialize<T: Bulky + Serialize, S: Serializer>(items: &[T], to: S) -> Result<S::Ok, S::Error> {
     let (mut packed, blank): (Packed<'_, T>, (Arc<Spec>, Arc<Environment>)) = Default::default();
-    let (mut specs, mut environments) = (HashMap::new(), BTreeMap::new());
     for item in items {
         let mut row = (Cow::Borrowed(item), 0, 0);
         if let Some((spec, environment)) = item.is_bulky().then(|| row.0.to_mut().bulk()).flatten() {
-            let spec = specs.entry(std::mem::replace(spec, blank.0.clone()));
-            let environment = environments.entry(std::mem::replace(environment, blank.1.clone()));
-            row.1 = *spec.or_insert_with_key(|spec| append(&mut packed.0, spec));
-            row.2 = *environment.or_insert_with_key(|environment| append(&mut packed.1, environment));
+            row.1 = enter(&mut packed.0, std::mem::replace(spec, blank.0.clone()));
+            row.2 = enter(&mut packed.1, std::mem::replace(environment, blank.1.clone()));
         }
         packed.2.push(row);
     }
     packed.serialize(to)
 }
 
-fn append<T>(table: &mut Vec<Arc<T>>, value: &Arc<T>) -> u32 {
-    table.push(value.clone());
-    table.len() as u32 - 1
+fn enter<T: Eq>(table: &mut Vec<Arc<T>>, value: Arc<T>) -> u32 {
+    let known = (0..table.len()).rev().take(RECENT).find(|&position| table[position] == value);
+    table.extend(known.is_none().then_some(value));
+    known.unwrap_or(table.len() - 1) as u32
 }
 
 pub fn deserialize<'de, T: Bulky + Deserialize<'de>, D: Deserializer<'de>>(
@@ -64,27 +59,21 @@ pub fn deserialize<'de, T: Bulky + Deserialize<'de>, D: Deserializer<'de>>(
 
 /// Lets jobs that were submitted apart share what they have in common. It changes only where things are in memory.
 #[derive(Debug, Default)]
-pub(crate) struct Specs {
-    specs: HashSet<Arc<Spec>>,
-    requests: HashSet<Arc<Request>>,
-}
+pub(crate) struct Specs(Vec<Arc<Spec>>);
 
 impl Specs {
     pub(crate) fn share(&mut self, spec: &Arc<Spec>) -> Arc<Spec> {
-        share(&mut self.specs, spec, || {
-            let request = share(&mut self.requests, &spec.request, || spec.request.clone());
-            Arc::new(Spec { request, ..Spec::clone(spec) })
-        })
-    }
-}
-
-fn share<T: Hash + Eq>(known: &mut HashSet<Arc<T>>, value: &T, make: impl FnOnce() -> Arc<T>) -> Arc<T> {
-    known.get(value).cloned().unwrap_or_else(|| {
-        if known.len() == RECENT {
-            known.clear();
+        let shared = match self.0.iter().rposition(|known| known == spec) {
+            Some(position) => self.0.remove(position),
+            None => match self.0.iter().rfind(|known| known.request == spec.request) {
+                Some(like) => Arc::new(Spec { request: like.request.clone(), ..Spec::clone(spec) }),
+                None => spec.clone(),
+            },
+        };
+        if self.0.len() == RECENT {
+            self.0.remove(0);
         }
-        let made = make();
-        known.insert(made.clone());
-        made
-    })
+        self.0.push(shared.clone());
+        shared
+    }
 }

@@ -61,6 +61,7 @@ impl Ledger {
             grace: None,
             signals: Vec::new(),
             tasks,
+            nodelist: String::new(),
         })
     }
 
@@ -75,8 +76,8 @@ impl Ledger {
         for &node in &nodes {
             self.touch(node, |node| node.attempts.insert(attempt));
         }
-        let names = hostlist::compress(&nodes.iter().map(|&node| graph[node].name()).collect::<Vec<_>>());
-        self.note(id, format!("attempt {number} granted {names}"));
+        run.nodelist = self.nodelist(&nodes);
+        self.note(id, format!("attempt {number} granted {}", run.nodelist));
         self.count(id, &run.size, true);
         self.charge(id, &run.size, true);
         let Some(job) = self.active.get_mut(&id) else { return Ok(()) };
@@ -90,6 +91,10 @@ impl Ledger {
             self.element_started(element);
         }
         Ok(())
+    }
+
+    pub(super) fn nodelist(&self, nodes: &[VertexId]) -> String {
+        hostlist::compress(&nodes.iter().map(|&node| self.name(node)).collect::<Vec<_>>())
     }
 
     /// Books what an attempt holds until another time.
@@ -143,7 +148,8 @@ impl Ledger {
             && job.nodes.first() == Some(&node)
             && progress.has_ended();
         let Some(run) = job.run.as_deref_mut() else { return };
-        let all_reached = |stage| run.members.values().all(|member| member.stage >= stage);
+        // From the last, since nodes tend to report in order.
+        let all_reached = |stage| run.members.values().rev().all(|member| member.stage >= stage);
         if running && (ends_script || all_reached(Stage::Ended)) {
             self.conclude(attempt, if failed { Outcome::Failed } else { Outcome::Completed }, None);
         } else if running && !run.launched && all_reached(Stage::Prepared) {

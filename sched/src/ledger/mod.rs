@@ -290,6 +290,11 @@ impl Ledger {
         [self.last_job, self.active.len() as u64, self.holding.len() as u64]
     }
 
+    /// How many waits for other jobs or for a time there are. One command may end them all.
+    pub fn waits(&self) -> usize {
+        self.dependents.len() + self.begins.len()
+    }
+
     /// Active and finished.
     pub fn records_of_jobs(&self) -> u64 {
         (self.active.len() + self.finished.len()) as u64

@@ -4,7 +4,6 @@ use super::{Job, Ledger, Share};
 use crate::agent::{Goal, Launch, Order, Orders, Slice, Ssd, Steering, Teardown};
 use crate::graph::{Form, Graph, Hold, VertexId};
 use crate::job::{Attempt, State};
-use crate::text::hostlist;
 
 /// One set of orders stops carrying launch details past this size, so that it always fits a frame.
 const LAUNCH_BYTES: usize = 1 << 20;
@@ -54,7 +53,7 @@ impl Ledger {
             element: job.element,
             spec: job.spec.clone(),
             environment: self.environments.get(job.environment)?.clone(),
-            nodelist: hostlist::compress(&job.nodes.iter().map(|&node| self.name(node)).collect::<Vec<_>>()),
+            nodelist: job.run.as_deref()?.nodelist.clone(),
             node_index: job.nodes.binary_search(&node).ok()? as u32,
             nodes: job.nodes.len() as u32,
             tasks: job.run.as_deref()?.tasks,

@@ -78,6 +78,9 @@ pub(super) struct Run {
     pub(super) grace: Option<Duration>,
     pub(super) signals: Vec<(Signal, Audience)>,
     pub(super) tasks: u32,
+    /// Derived. Every node's orders have it, and making it for each would take the square of their number.
+    #[serde(skip)]
+    pub(super) nodelist: String,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

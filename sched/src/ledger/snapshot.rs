@@ -13,11 +13,13 @@ use super::{
     Account, Foreign, Job, Ledger, Members, Node, RequestKey, Reservation, Response, Share, ShareId,
 };
 use crate::graph::{Hold, Inventory, VertexId};
-use crate::job::bulk::RECENT;
 use crate::job::{Environment, JobId, Spec, State, Uid};
 use crate::queue::{Queues, Settings};
 use crate::shard::Change;
 use crate::time::{Term, Timestamp};
+
+/// Part of the format.
+pub(super) const NUMBERED_SPECS: usize = 4096;
 
 /// One piece of a snapshot.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -45,7 +47,7 @@ enum Item {
     Foreign(String, Foreign),
     Members(Members),
     Incarnation(Incarnation),
-    /// An earlier `Spec`, by position. Positions start again after every [`RECENT`] of them.
+    /// An earlier `Spec`, by position. Positions start again after every [`NUMBERED_SPECS`] of them.
     SpecAgain(u16),
 }
 
@@ -77,7 +79,7 @@ impl Written {
             self.by_address.entry(address).or_insert_with(|| (spec.clone(), position));
             return (self.current.replace(position) != Some(position)).then_some(Item::SpecAgain(position));
         }
-        if self.positions.len() == RECENT {
+        if self.positions.len() == NUMBERED_SPECS {
             *self = Self::default();
         }
         self.positions.insert(spec.clone(), *self.current.insert(self.positions.len() as u16));
@@ -93,7 +95,7 @@ struct Read {
 
 impl Read {
     fn add(&mut self, spec: Arc<Spec>) {
-        if self.known.len() == RECENT {
+        if self.known.len() == NUMBERED_SPECS {
             self.known.clear();
         }
         self.known.push(spec.clone());
@@ -192,7 +194,8 @@ impl Ledger {
         Ok(())
     }
 
-    fn restore_job(&mut self, job: Job) {
+    fn restore_job(&mut self, mut job: Job) {
+        job.run.iter_mut().for_each(|run| run.nodelist = self.nodelist(&job.nodes));
         if job.state == State::Finished {
             self.history.insert((job.ended, job.id));
             self.arrays.extend(job.array.is_some().then_some(job.id));

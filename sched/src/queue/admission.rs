@@ -12,7 +12,7 @@ use crate::matcher::Seat;
 use crate::request::{Request, Shape};
 
 /// Remembering more requests, or more seats in all, starts afresh.
-const MOST_REQUESTS: usize = 4096;
+const MOST_REQUESTS: usize = 128;
 const MOST_SEATS: usize = 1 << 20;
 
 /// An empty machine, and what recent requests would get on it.

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use berth_net::api::Probe;
 use berth_net::config::Config;
 use berth_net::group::{Backup, Piece};
-use berth_net::{Client, Credentials, Dialer, Endpoint, KnownServers, Role, ServerId};
+use berth_net::{Client, Credentials, Dialer, Endpoint, Fault, KnownServers, Role, ServerId};
 use berth_raft::Seed;
 use berth_sched::job::JobId;
 use berth_sched::ledger::{Ledger, Restore};
@@ -108,7 +108,10 @@ async fn plant(seed: Seed, daemon: &Daemon, id: ServerId, choices: Choices) -> R
     let servers: BTreeMap<_, _> = seed.members().chain(listed).map(|(id, address)| (address, id)).collect();
     let check_silent = async |(address, id): (&str, ServerId)| {
         let answer = endpoint.server(address).call(&Probe { await_term_after: None }, 3 * Probe::HOLD).await;
-        ensure!(answer.is_err(), "server {id} is running at {address}; stop every server first");
+        // A refusal is an answer too: it is what a removed server gets.
+        let is_silent =
+            answer.is_err_and(|fault| matches!(fault, Fault::Unavailable(_)) || fault.is_from_stranger());
+        ensure!(is_silent, "server {id} is running at {address}; stop every server first");
         Ok(())
     };
     join_all(servers.into_iter().map(check_silent)).await.into_iter().collect::<Result<()>>()?;

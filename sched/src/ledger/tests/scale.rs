@@ -1,8 +1,8 @@
 //! What keeps a large ledger small, and its listings short.
 
 use super::*;
-use crate::job::bulk::RECENT;
 use crate::ledger::requests::MOST_PER_USER;
+use crate::ledger::snapshot::NUMBERED_SPECS;
 
 /// Without the audit after each, which would take the square of their number.
 fn submit_all(ledger: &mut Ledger, jobs: impl Iterator<Item = (u32, Spec)>) {
@@ -37,7 +37,7 @@ fn like_jobs_share_a_spec_and_a_snapshot_keeps_every_one() {
     let named = |name: usize| (1, Spec { name: name.to_string(), ..Spec::clone(&usual) });
     submit_all(
         &mut world.ledger,
-        [0, 1, 0, 1].into_iter().chain(0..RECENT + 9).chain([0, RECENT]).map(named),
+        [0, 1, 0, 1].into_iter().chain(0..NUMBERED_SPECS + 9).chain([0, NUMBERED_SPECS]).map(named),
     );
     let specs = |ledger: &Ledger| Vec::from_iter(ledger.active_jobs(None).map(|job| job.spec.clone()));
     let before = specs(&world.ledger);
