@@ -27,6 +27,7 @@ pub struct Link {
     /// The time between heartbeats. It grows with the cluster, and so do patience and pauses: thousands of agents
     /// that gave up and retried quickly would keep the servers too busy to answer any.
     pace: Mutex<Duration>,
+    grace: Duration,
     /// With the leader's address.
     nudged: watch::Sender<(u64, String)>,
     inputs: mpsc::UnboundedSender<Input>,
@@ -44,7 +45,8 @@ impl Link {
             KnownServers::of(config).get().iter().map(|server| dialer.server(&server.address)).collect();
         let (servers, current) = (Mutex::new(servers), watch::Sender::new(0));
         let (pace, nudged) = Default::default();
-        Self { node: node.to_owned(), servers, current, pace, nudged, inputs }.placed_by(node)
+        Self { node: node.to_owned(), servers, current, pace, grace: config.nodes.grace, nudged, inputs }
+            .placed_by(node)
     }
 
     /// Agents spread themselves over the servers by a name.
@@ -94,9 +96,11 @@ impl Link {
         self.nudged.send_replace((index, leader));
     }
 
-    /// Large messages on a busy network need longer, so patience grows with each round of failures.
+    /// Large messages on a busy network need longer, so patience grows with each round of failures. But one
+    /// lost call must not use up the node's grace.
     fn slack(&self, failures: u32) -> Duration {
-        SLACK.max(*lock(&self.pace) / 4) * (1 + failures / self.count()).min(20)
+        let least = SLACK.max(*lock(&self.pace) / 4);
+        (least * (1 + failures / self.count()).min(20)).min(self.grace / 4).max(least)
     }
 
     async fn back_off(&self, pause: Duration) -> Duration {
@@ -195,4 +199,13 @@ impl Link {
             let _ = reports.changed().await;
         }
     }
+}
+
+#[tokio::test]
+async fn after_a_long_outage_one_lost_call_does_not_use_up_the_grace() {
+    let config = "credentials = ''\nservers = [{ id = 1, address = 'a:1' }]\nnodes.grace = '3s'";
+    let (config, nowhere) =
+        (Config::parse(config, "".as_ref()).unwrap(), crate::relay::Relayed::new("".into()));
+    let link = Link::new(&nowhere, &config, "node0", mpsc::unbounded_channel().0);
+    assert_eq!([0, 1, 1000].map(|failures| link.slack(failures).as_millis()), [250, 500, 750]);
 }

@@ -81,7 +81,10 @@ pub(super) async fn tear_down(node: &Node, order: &Teardown) -> TornDown {
             let _ = node.spool.note_teardown(order.attempt, hook.mark());
             let result = hook.finish(std::future::pending()).await;
             let _ = node.spool.note_teardown(order.attempt, None);
-            result?;
+            // An admin who has freed a share may have cleared it away by hand.
+            if order.bytes > 0 || share.0.symlink_metadata().is_ok() {
+                result?;
+            }
         }
         let path = share.0.clone();
         let removed = tokio::time::timeout(

@@ -132,7 +132,8 @@ impl Ledger {
         };
         match result {
             TornDown::Removed if !share.suspects.is_empty() => return,
-            TornDown::Failed(why) if share.state != ShareState::Freed => {
+            // One that an admin has freed stays free, and on record until its directory has gone.
+            TornDown::Failed(why) => {
                 self.quarantine(id, format!("teardown failed on {}: {why}", self.name(node)));
             }
             _ => {

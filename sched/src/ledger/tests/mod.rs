@@ -143,6 +143,23 @@ fn a_revoking_hook_or_an_admin_frees_a_share_while_its_node_is_still_lost() {
 }
 
 #[test]
+fn a_freed_share_stays_on_record_until_its_directory_has_gone() {
+    let mut world = World::new(uniform(1, 1));
+    let job = world.submit(&Flags { ssd: 30 * GIB, ..nodes(1) }, None);
+    world.run(|_, effect| !matches!(effect, Effect::TearDown(_)));
+    world.complete(0, false);
+    world.run_all();
+    world.commit(Command::FreeQuarantined { user: Uid(0), job }).unwrap();
+    world.talk_all();
+    world.complete(0, false);
+    world.run_all();
+    assert_eq!((world.usage("ssd").free(), world.ledger.shares().len()), (100, 1));
+    world.tell("node0", Input::Retry);
+    world.run_all();
+    assert!(world.ledger.shares().is_empty());
+}
+
+#[test]
 fn a_failed_teardown_quarantines_the_share_until_a_retry_succeeds() {
     let mut world = World::new(uniform(1, 1));
     let job = world.submit(&Flags { ssd: 30 * GIB, ..nodes(1) }, None);
