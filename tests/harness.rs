@@ -143,6 +143,15 @@ impl Cluster {
     }
 
     pub(crate) fn start_with(servers: u64, resources: String, settings: &[&str]) -> Self {
+        Self::launch(servers, resources, settings, false)
+    }
+
+    /// Four nodes that run nothing, and so take any user's jobs.
+    pub(crate) fn simulated(servers: u64, settings: &[&str]) -> Self {
+        Self::launch(servers, FOUR_NODES.to_toml(), settings, true)
+    }
+
+    fn launch(servers: u64, resources: String, settings: &[&str], is_simulated: bool) -> Self {
         let mut shell = Shell::new();
         let setting = |text: &&str| match text.split_once('=') {
             Some((
@@ -155,7 +164,7 @@ impl Cluster {
             servers,
             resources: resources.into_bytes(),
             settings: settings.iter().map(setting).collect(),
-            is_simulated: false,
+            is_simulated,
         };
         let local = LocalCluster::start(Path::new(PROGRAM), None, &blueprint).unwrap();
         block_on(local.ready()).unwrap();

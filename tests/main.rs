@@ -1,12 +1,15 @@
 //! End-to-end tests of the `berth` binary, with real processes on loopback.
 
+mod allocations;
 mod bad_input;
 mod bench;
 mod drills;
 mod failover;
 mod harness;
 mod hooks;
+mod http;
 mod jobs;
+mod kube;
 mod members;
 mod mpi;
 mod nodes;

@@ -2,31 +2,17 @@
 
 use std::time::Duration;
 
-use berth_net::Role::Server as ServerRole;
 use berth_net::api::{Hello, Tell, Watch, Watched, Welcome};
-use berth_net::{Call, Fault, Incoming, Responded, call};
-use berth_sched::agent::Report;
-use berth_sched::ledger::{Command, Ledger};
-use serde::{Deserialize, Serialize};
-use tokio::time::timeout;
+use berth_net::{Call, Fault, Incoming, Responded};
+use berth_sched::ledger::Ledger;
 
 use crate::bells::Topic;
 use crate::envelope::Envelope;
+use crate::forward::{Forward, Word};
 use crate::{Actors, Context, lock};
 
 pub(crate) const SHORTEST_HOLD: Duration = Duration::from_millis(200);
 const LONGEST_HOLD: Duration = Duration::from_secs(10);
-const ELECTION: Duration = Duration::from_millis(500);
-const FORWARD_TIMEOUT: Duration = Duration::from_secs(4);
-
-/// An agent's report or, without one, its hello. The reply is the leader's log index.
-#[derive(Serialize, Deserialize)]
-struct Forward {
-    node: String,
-    report: Option<Report>,
-}
-
-call!(Forward, "forward" -> u64, by ServerRole(_));
 
 impl Actors {
     /// Answers a call from an agent, or from another server's actors or Raft.
@@ -36,48 +22,18 @@ impl Actors {
             Watch::METHOD => incoming.answer(|call| self.watch(call)).await,
             Tell::METHOD => incoming.answer(|call| self.tell(call)).await,
             Hello::METHOD => incoming.answer(|call| self.hello(call)).await,
-            Forward::METHOD => incoming.answer(|call| self.forwarded(call)).await,
+            Forward::METHOD => incoming.answer(|call| self.0.forwarded(call)).await,
             _ => self.0.replica.answer(incoming).await,
         }
     }
 
     async fn hello(&self, Hello { node }: Hello) -> Result<Welcome, Fault> {
-        let floor = self.forward(Forward { node, report: None }).await?;
+        let floor = self.0.forward(Word { node, report: None }).await?;
         Ok(Welcome { floor, hold: self.0.hold(self.0.replica.read(|ledger| ledger.nodes().len())) })
     }
 
     async fn tell(&self, Tell { node, report }: Tell) -> Result<(), Fault> {
-        self.forward(Forward { node, report: Some(report) }).await.map(drop)
-    }
-
-    async fn forward(&self, call: Forward) -> Result<u64, Fault> {
-        let mut known = self.0.leader.subscribe();
-        // Held through an election, the call goes on the moment that there is a leader, and causes no retries.
-        let leader = async { *known.wait_for(Option::is_some).await.ok()? };
-        let leader = timeout(ELECTION, leader).await.ok().flatten().ok_or(Fault::NotLeader)?;
-        if leader == self.0.replica.id() {
-            return self.forwarded(call).await;
-        }
-        let peer = self.0.replica.peer(leader)?;
-        tokio::select! {
-            reply = peer.call(&call, FORWARD_TIMEOUT) => reply,
-            _ = known.wait_for(|known| *known != Some(leader)) => Err(Fault::NotLeader),
-        }
-    }
-
-    async fn forwarded(&self, Forward { node, report }: Forward) -> Result<u64, Fault> {
-        match report {
-            Some(report) => self
-                .0
-                .replica
-                .propose_at(None, Command::Report { node, report })
-                .await
-                .map(|(index, _)| index),
-            None => {
-                self.0.replica.catch_up().await?;
-                Ok(self.0.replica.read(|ledger| ledger.node_id(&node).map(|_| ledger.index()))?)
-            }
-        }
+        self.0.forward(Word { node, report: Some(report) }).await.map(drop)
     }
 
     async fn watch(&self, watch: Watch) -> Result<Watched, Fault> {

@@ -7,6 +7,7 @@ mod allocator;
 mod bells;
 mod desk;
 mod envelope;
+mod forward;
 mod heartbeats;
 mod host;
 mod liveness;
@@ -37,6 +38,7 @@ use tokio::sync::watch;
 
 use self::bells::{Bells, Topic};
 use self::envelope::{Ahead, AuditShards, Foresee, Reasons, Suspects};
+use self::forward::Outbox;
 use self::heartbeats::Heartbeats;
 use self::shell::{Mail, Office};
 use self::spread::Spread;
@@ -61,6 +63,7 @@ struct Context {
     leading: watch::Sender<Option<u64>>,
     spread: Mutex<Spread>,
     heartbeats: Mutex<Heartbeats>,
+    outbox: Outbox,
     bells: Bells,
 }
 
@@ -80,7 +83,7 @@ impl Actors {
         inventory: Option<Inventory>,
         always_quic: bool,
     ) -> Result<Self, ractor::SpawnErr> {
-        let (mailboxes, passes, leader, leading, spread, heartbeats, bells) = Default::default();
+        let (mailboxes, passes, leader, leading, spread, heartbeats, outbox, bells) = Default::default();
         let context = Arc::new(Context {
             replica,
             config,
@@ -92,6 +95,7 @@ impl Actors {
             leading,
             spread,
             heartbeats,
+            outbox,
             bells,
         });
         Actor::spawn(None, supervisor::Supervisor(context.clone()), ()).await?;

@@ -34,9 +34,11 @@ impl Actor for Supervisor {
         tokio::spawn(async move {
             let replica = &context.replica;
             let view = |own: Standing| (own.leader, (own.leader == Some(replica.id())).then_some(own.term));
-            let (mut leader, mut term) = (None, None);
-            while myself.cast(Leading(term)).is_ok() {
-                (leader, term) = view(replica.wait_for(|own| view(own) != (leader, term)).await);
+            let (mut leader, mut term, mut standings) = (None, None, replica.standings());
+            while myself.cast(Leading(term)).is_ok()
+                && let Ok(now) = standings.wait_for(|&own| view(own) != (leader, term)).await.map(|own| *own)
+            {
+                (leader, term) = view(now);
                 context.leader.send_replace(leader);
             }
         });

@@ -9,10 +9,12 @@ use berth_sched::graph::Uniform;
 use berth_sched::job::{Spec, State, Uid};
 use berth_sched::ledger::{Command, Reply};
 use berth_sched::request::Flags;
+use futures_util::future::join_all;
 use tempfile::TempDir;
 
 use super::*;
 use crate::envelope::{Batch, Epoch, Heard, TIMEOUT};
+use crate::forward::Word;
 use crate::rack::RackMail;
 
 struct Cluster {
@@ -200,4 +202,24 @@ async fn a_leader_without_a_quorum_takes_no_heartbeats() {
     }
     until(async || (!leader.0.replica.standing().leads).then_some(())).await;
     until(async || (heard(&leader).await == Err(Fault::NotLeader)).then_some(())).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn words_that_are_forwarded_together_each_get_their_own_answer() {
+    let cluster = Cluster::start().await;
+    let name = |number| if number % 3 == 0 { format!("stranger{number}") } else { "node1".into() };
+    let answers = until(async || {
+        let (follower, _) = cluster.servers.iter().find(|(actors, _)| !actors.0.replica.standing().leads)?;
+        // More than one call holds, and one that travels alone.
+        let names = (0..1200).map(name).chain(["x".repeat(20_000)]);
+        let all = join_all(names.map(|node| follower.0.forward(Word { node, report: None }))).await;
+        all.iter().all(|answer| matches!(answer, Ok(_) | Err(Fault::Declined(..)))).then_some(all)
+    })
+    .await;
+    for (number, answer) in answers.iter().enumerate() {
+        match answer {
+            Ok(_) => assert_ne!(number % 3, 0),
+            Err(why) => assert!(number == 1200 || why.to_string().contains(&format!("stranger{number}"))),
+        }
+    }
 }

@@ -62,6 +62,9 @@ impl std::str::FromStr for Setting {
                 ensure!(runnable, "{} is not an executable file", path.display());
                 path.to_str().context("the path is not UTF-8")?.into()
             }
+            Err(_) if section == "http" && key != "listen" => {
+                std::path::absolute(text)?.to_str().context("the path is not UTF-8")?.into()
+            }
             Err(_) if key == "gpu_devices" => Vec::from_iter(text.split(',')).into(),
             Err(_) => text.into(),
         };

@@ -47,6 +47,8 @@ pub struct Standing {
     pub version: String,
     /// What keeps it from acknowledging anything.
     pub trouble: Option<String>,
+    /// Of its HTTP API.
+    pub url: Option<String>,
 }
 
 call!(Probe, "probe" -> Standing, by _);

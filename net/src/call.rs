@@ -12,6 +12,7 @@ pub(crate) const WIRE: Format = Format { name: "message", version: 1 };
 
 /// Wraps a user's call.
 const VOUCH: &str = "for-user";
+const ON_BEHALF: &str = "on-behalf";
 
 pub trait Call: Serialize + DeserializeOwned + Send + Sync {
     const METHOD: &'static str;
@@ -37,6 +38,25 @@ macro_rules! call {
     };
 }
 
+/// A call that a server makes for a user, or else for an admin. It has exactly their rights.
+#[derive(Serialize, Deserialize)]
+pub struct OnBehalf<C>(Option<Uid>, String, C);
+
+impl<C: Call> OnBehalf<C> {
+    pub fn of(asker: Option<Uid>, call: C) -> Self {
+        Self(asker, C::METHOD.into(), call)
+    }
+}
+
+impl<C: Call> Call for OnBehalf<C> {
+    const METHOD: &'static str = ON_BEHALF;
+    type Reply = C::Reply;
+
+    fn permits(&self, caller: &Role) -> bool {
+        matches!(caller, Role::Server(_))
+    }
+}
+
 /// Why a call has no result.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 pub enum Fault {
@@ -51,11 +71,27 @@ pub enum Fault {
     /// Nothing has happened. Worth a retry at the same server, after a pause.
     #[error("{0}; slow down")]
     Busy(String),
+    /// Final too. Only a call [`OnBehalf`] of another is told the ground; any other gets `Refused`.
+    #[error("{1}")]
+    Declined(Ground, String),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Ground {
+    Forbidden,
+    Unknown,
+    Conflict,
+    Full,
+    Forgotten,
 }
 
 impl Fault {
     pub fn unavailable(why: impl ToString) -> Self {
         Self::Unavailable(why.to_string())
+    }
+
+    fn without_ground(self) -> Self {
+        if let Self::Declined(_, why) = self { Self::Refused(why) } else { self }
     }
 
     /// Whether whoever is at that address belongs to another cluster.
@@ -66,10 +102,16 @@ impl Fault {
 
 impl From<Refusal> for Fault {
     fn from(refusal: Refusal) -> Self {
+        let why = refusal.to_string();
         match refusal {
             // A new cluster's first leader installs it within moments.
-            Refusal::NoInventory => Self::Unavailable(refusal.to_string()),
-            _ => Self::Refused(refusal.to_string()),
+            Refusal::NoInventory => Self::Unavailable(why),
+            Refusal::UnknownJob(_) | Refusal::UnknownElement(..) | Refusal::UnknownNode(_) => {
+                Self::Declined(Ground::Unknown, why)
+            }
+            Refusal::RequestReused(_) => Self::Declined(Ground::Conflict, why),
+            Refusal::QueueFull(_) => Self::Declined(Ground::Full, why),
+            _ => Self::Refused(why),
         }
     }
 }
@@ -111,6 +153,12 @@ pub struct Responded(pub Vec<u8>);
 
 impl From<Fault> for Responded {
     fn from(fault: Fault) -> Self {
+        Self::exactly(fault.without_ground())
+    }
+}
+
+impl Responded {
+    fn exactly(fault: Fault) -> Self {
         Self(WIRE.encode(&Err::<(), _>(fault)).unwrap_or_default())
     }
 }
@@ -129,6 +177,12 @@ impl Incoming {
             }
             rest = WIRE.open(rest)?;
             (caller, method) = (Role::User(user), WIRE.next(&mut rest)?);
+        } else if method == ON_BEHALF {
+            if !matches!(caller, Role::Server(_)) {
+                return Err(Fault::Refused(format!("{caller} may not call on another's behalf")));
+            }
+            let asker: Option<Uid> = WIRE.next(&mut rest)?;
+            (caller, method) = (asker.map_or(Role::Admin, Role::User), WIRE.next(&mut rest)?);
         }
         frame.drain(..frame.len() - rest.len());
         Ok(Self { badge, caller, method, arguments: frame })
@@ -153,21 +207,25 @@ impl Incoming {
     where
         F: Future<Output = Result<C::Reply, Fault>>,
     {
+        let is_on_behalf = matches!(self.badge.role, Role::Server(_)) && self.caller != self.badge.role;
         let reply = async {
             let call: C = WIRE.last(&self.arguments)?;
             if !call.permits(&self.caller) {
                 let (caller, method) = (&self.caller, C::METHOD);
-                return Err(Fault::Refused(match caller {
+                let why = match caller {
                     Role::User(_) => {
                         format!("`{method}` needs the admin's certificate, which {caller} lacks")
                     }
                     _ => format!("the certificate of {caller} does not permit `{method}`"),
-                }));
+                };
+                return Err(Fault::Declined(Ground::Forbidden, why));
             }
             within_limit(WIRE.encode(&Ok::<_, Fault>(handler(call).await?))?)
         };
         // Otherwise every call would be moved about at the size of the largest handler.
-        Box::pin(reply).await.map_or_else(Responded::from, Responded)
+        Box::pin(reply)
+            .await
+            .map_or_else(if is_on_behalf { Responded::exactly } else { Responded::from }, Responded)
     }
 
     pub fn unknown(self) -> Responded {

@@ -35,6 +35,7 @@ pub struct Client {
     leader: watch::Sender<Option<(ServerId, u64)>>,
     /// One call looks for a leader on behalf of all.
     search: Arc<[tokio::sync::Mutex<()>; 2]>,
+    waits_while_busy: bool,
 }
 
 #[derive(Default)]
@@ -62,7 +63,12 @@ impl Client {
 
     pub fn among(dialer: impl Dialer + 'static, servers: KnownServers) -> Self {
         let (seen, leader, search) = Default::default();
-        Self { dialer: Arc::new(dialer), servers, seen, leader, search }
+        Self { dialer: Arc::new(dialer), servers, seen, leader, search, waits_while_busy: true }
+    }
+
+    /// One that passes "slow down" on to its own caller at once.
+    pub fn passing_on_busy(self) -> Self {
+        Self { waits_while_busy: false, ..self }
     }
 
     pub fn invited(token: &crate::joining::Token) -> io::Result<Self> {
@@ -126,7 +132,8 @@ impl Client {
             let fault = tokio::select! {
                 biased;
                 reply = answer => match reply {
-                    Ok(_) | Err(Fault::Refused(_)) => return reply,
+                    Ok(_) | Err(Fault::Refused(_) | Fault::Declined(..)) => return reply,
+                    Err(Fault::Busy(_)) if !self.waits_while_busy => return reply,
                     Err(fault) => fault,
                 },
                 () = successor => continue,
@@ -196,7 +203,7 @@ impl Client {
             };
             self.seen().servers.insert(id, fault.clone());
             match fault {
-                Fault::Refused(_) => return Err(fault),
+                Fault::Refused(_) | Fault::Declined(..) => return Err(fault),
                 Fault::NotLeader => {}
                 Fault::Unavailable(_) | Fault::Busy(_) => sleep(SUSPICION).await,
             }
@@ -264,6 +271,7 @@ impl Client {
             address: peer.address().to_owned(),
             applied: standing.as_ref().ok().map(|standing| standing.applied),
             version: standing.as_ref().ok().map(|standing| standing.version.clone()),
+            url: standing.as_ref().ok().and_then(|standing| standing.url.clone()),
             trouble: standing
                 .as_ref()
                 .map_or_else(|fault| Some(fault.to_string()), |own| own.trouble.clone()),

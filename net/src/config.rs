@@ -47,6 +47,8 @@ pub struct Config {
     pub raft: Raft,
     #[serde(default)]
     pub certificates: Certificates,
+    #[serde(default)]
+    pub http: Http,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -133,6 +135,20 @@ pub struct Raft {
     pub snapshot_every: u64,
 }
 
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Http {
+    /// `HOST:PORT`, or [`Self::OFF`]. By default a server takes its own port's number on loopback.
+    pub listen: Option<String>,
+    /// PEM files. With them it speaks TLS.
+    pub certificate: Option<PathBuf>,
+    pub key: Option<PathBuf>,
+}
+
+impl Http {
+    pub const OFF: &str = "off";
+}
+
 impl Default for Nodes {
     fn default() -> Self {
         Self { grace: Duration::from_secs(30), check_hardware: true, gpu_devices: None }
@@ -198,6 +214,7 @@ impl Config {
             .into_iter()
             .chain([&mut config.authority, &mut config.socket, &mut config.known_servers])
             .chain([prolog, epilog, ssd_setup, ssd_teardown])
+            .chain([&mut config.http.certificate, &mut config.http.key])
             .flatten()
             .chain([&mut config.credentials])
         {
@@ -241,6 +258,10 @@ impl Config {
             (
                 (1..=1 << 22).contains(&self.jobs.max_processes),
                 "`jobs.max_processes` must be between 1 and 4194304",
+            ),
+            (
+                self.http.listen.as_ref().is_none_or(|listen| listen == Http::OFF || has_port(listen)),
+                "`http.listen` must be HOST:PORT, or \"off\"",
             ),
             (self.raft.snapshot_every > 0, "`raft.snapshot_every` must be at least 1"),
         ];

@@ -16,6 +16,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use crate::call::too_large;
 use crate::codec::{self, MAX_FRAME};
 use crate::identity::{AGENT_NAME, SERVER_NAME};
+use crate::moving::{self, Movable};
 use crate::quic::{Quic, is_distrust};
 use crate::{Badge, Credentials, Dialer, Fault, Incoming, Peer, Responded, Role, lock};
 
@@ -66,7 +67,7 @@ impl Endpoint {
         let id_key = codec::digest(&secret).iter().fold(0, |key, &byte| key << 8 | u64::from(byte));
         config.cid_generator(move || Box::new(quinn_proto::HashedConnectionIdGenerator::from_key(id_key)));
         let (listens, tls) = (server.is_some(), client_config(credentials).map_err(io::Error::other)?);
-        let quic = quinn::Endpoint::new(config, server, socket, Arc::new(quinn::TokioRuntime))?;
+        let quic = quinn::Endpoint::new(config, server, socket, Arc::new(Movable))?;
         Ok(Self { quic, tls: Arc::new(Mutex::new(tls)), listens, runtime: Handle::current() })
     }
 
@@ -93,13 +94,35 @@ impl Endpoint {
         H: Fn(Incoming) -> F + Clone + Send + 'static,
         F: Future<Output = Responded> + Send + 'static,
     {
+        self.serve_apart(Handle::current(), handler).await;
+    }
+
+    /// The same, but only handshakes and servers' connections stay on this runtime, so no crowd can delay those.
+    pub async fn serve_apart<H, F>(self, others: Handle, handler: H)
+    where
+        H: Fn(Incoming) -> F + Clone + Send + 'static,
+        F: Future<Output = Responded> + Send + 'static,
+    {
         let budget = Arc::new(Semaphore::new(CALL_BUDGET));
         while let Some(incoming) = self.quic.accept().await {
-            let (handler, budget) = (handler.clone(), budget.clone());
+            let (handler, budget, others) = (handler.clone(), budget.clone(), others.clone());
             tokio::spawn(async move {
                 let from = incoming.remote_address();
-                match incoming.await {
-                    Ok(connection) => serve_connection(connection, budget, handler).await,
+                let shake_hands = async {
+                    let (connecting, mover) = moving::accept(incoming)?;
+                    connecting.await.map(|connection| (badge_of(&connection), connection, mover))
+                };
+                match shake_hands.await {
+                    Ok((None, connection, _)) => {
+                        connection.close(1u32.into(), b"the certificate names no berth role")
+                    }
+                    Ok((Some(badge @ Badge { role: Role::Server(_), .. }), connection, _)) => {
+                        serve_connection(connection, badge, None, handler).await
+                    }
+                    Ok((Some(badge), connection, mover)) => {
+                        others.spawn(serve_connection(connection, badge, Some(budget), handler));
+                        let _ = mover.send(others);
+                    }
                     Err(error) if is_distrust(&error) => {
                         tracing::warn!(%from, %error, "refused a peer")
                     }
@@ -126,18 +149,20 @@ impl Dialer for Endpoint {
     }
 }
 
-async fn serve_connection<H, F>(connection: Connection, budget: Arc<Semaphore>, handler: H)
-where
+fn badge_of(connection: &Connection) -> Option<Badge> {
+    Badge::of(connection.peer_identity()?.downcast::<Vec<CertificateDer>>().ok()?.first()?)
+}
+
+async fn serve_connection<H, F>(
+    connection: Connection,
+    badge: Badge,
+    budget: Option<Arc<Semaphore>>,
+    handler: H,
+) where
     H: Fn(Incoming) -> F + Clone + Send + 'static,
     F: Future<Output = Responded> + Send + 'static,
 {
-    let chain =
-        connection.peer_identity().and_then(|identity| identity.downcast::<Vec<CertificateDer>>().ok());
-    let Some(badge) = chain.and_then(|chain| Badge::of(chain.first()?)) else {
-        return connection.close(1u32.into(), b"the certificate names no berth role");
-    };
     let (accepting, time_left) = (connection.clone(), badge.time_left().unwrap_or(Duration::MAX));
-    let budget = (!matches!(badge.role, Role::Server(_))).then_some(budget);
     let serve = async move {
         while let Ok(streams) = accepting.accept_bi().await {
             tokio::spawn(serve_call(badge.clone(), streams, budget.clone(), handler.clone()));

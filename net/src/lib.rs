@@ -1,17 +1,21 @@
 //! How berth's processes talk: typed calls over QUIC with mutual TLS, and a client that finds the leader.
 
+pub mod allocations;
 pub mod api;
 mod badge;
+pub mod bridge;
 mod call;
 mod client;
 mod clock;
 pub mod codec;
 pub mod config;
 mod endpoint;
+pub mod events;
 pub mod group;
 mod identity;
 pub mod joining;
 mod link;
+mod moving;
 mod peer;
 mod quic;
 mod relay;
@@ -19,13 +23,14 @@ mod servers;
 #[cfg(test)]
 mod tests;
 mod throttle;
+pub mod tokens;
 mod turns;
 pub mod view;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use self::badge::{Badge, Invitation, Role, Uids};
-pub use self::call::{Call, Fault, Incoming, Responded};
+pub use self::call::{Call, Fault, Ground, Incoming, OnBehalf, Responded};
 pub use self::client::Client;
 pub use self::clock::{now, simulate_clock};
 pub use self::endpoint::Endpoint;

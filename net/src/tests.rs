@@ -81,6 +81,21 @@ async fn a_role_may_make_only_its_own_calls() {
 }
 
 #[tokio::test]
+async fn only_a_server_calls_on_anothers_behalf_and_then_has_only_their_rights() {
+    let site = Site::new();
+    let address = site.serve(Role::Server(1));
+    let echo = |asker| OnBehalf::of(asker, Echo(String::new()));
+    for role in [Role::Admin, Role::Agent("node0".into()), Role::Simulator] {
+        let why = refusal(&site.caller(role, &address), echo(None)).await;
+        assert!(why.ends_with("may not call on another's behalf"), "{why}");
+    }
+    for asker in [None, Some(berth_sched::job::Uid(1))] {
+        let reply = site.caller(Role::Server(2), &address).call(&echo(asker), TIMEOUT).await;
+        assert!(matches!(reply, Err(Fault::Declined(Ground::Forbidden, _))), "{reply:?}");
+    }
+}
+
+#[tokio::test]
 async fn a_peer_without_this_clusters_certificate_is_refused() {
     let site = Site::new();
     let address = site.serve(Role::Server(1));
@@ -176,4 +191,23 @@ async fn a_flood_of_large_calls_is_told_to_slow_down_and_small_ones_get_through(
     };
     assert_eq!(refusal.to_string(), "too many large requests are under way; slow down");
     assert!(held.len() >= 8 && hold(1000).await.is_ok());
+}
+
+#[tokio::test]
+async fn only_servers_are_answered_on_the_listeners_own_threads() {
+    let others = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
+    let (site, own) = (Site::new(), tokio::runtime::Handle::current().id());
+    let credentials = site.credentials(Role::Server(1));
+    let endpoint = Endpoint::listen(&credentials, "127.0.0.1:0".parse().unwrap()).unwrap();
+    let address = endpoint.address().unwrap().to_string();
+    tokio::spawn(endpoint.serve_apart(others.handle().clone(), move |_| async move {
+        let place = if tokio::runtime::Handle::current().id() == own { "here" } else { "apart" };
+        Fault::Refused(place.into()).into()
+    }));
+    for (role, place) in
+        [(Role::Server(2), "here"), (Role::Admin, "apart"), (Role::Agent("a".into()), "apart")]
+    {
+        assert_eq!(refusal(&site.caller(role, &address), Echo(String::new())).await, place);
+    }
+    others.shutdown_background();
 }

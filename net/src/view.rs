@@ -4,11 +4,13 @@ use std::collections::BTreeMap;
 
 use berth_sched::job::{JobId, JobRef, Outcome, State};
 use serde::{Deserialize, Serialize, Serializer};
+use utoipa::openapi::{ObjectBuilder, RefOr, Schema, Type};
+use utoipa::{PartialSchema, ToSchema};
 
 use crate::ServerId;
 
 /// A number that JSON shows without a fraction when it has none.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, ToSchema)]
 pub struct Number(pub f64);
 
 impl Serialize for Number {
@@ -20,16 +22,42 @@ impl Serialize for Number {
     }
 }
 
+/// These stand for the ledger's types in schemas.
+pub(crate) enum JobState {}
+pub(crate) enum JobOutcome {}
+
+impl ToSchema for JobState {}
+impl ToSchema for JobOutcome {}
+
+impl PartialSchema for JobState {
+    fn schema() -> RefOr<Schema> {
+        one_of(State::ALL.map(|state| state.to_string()))
+    }
+}
+
+impl PartialSchema for JobOutcome {
+    fn schema() -> RefOr<Schema> {
+        one_of(Outcome::ALL.map(|outcome| outcome.to_string()))
+    }
+}
+
+fn one_of(words: impl IntoIterator<Item = String>) -> RefOr<Schema> {
+    ObjectBuilder::new().schema_type(Type::String).enum_values(Some(words)).into()
+}
+
 /// By type of resource; memory and SSD in GiB.
 pub type Amounts = BTreeMap<String, Number>;
 
 /// Times are in Unix seconds.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Job {
+    #[schema(value_type = u64)]
     pub id: JobId,
     pub name: String,
     pub user: u32,
+    #[schema(value_type = JobState)]
     pub state: State,
+    #[schema(value_type = Option<JobOutcome>)]
     pub outcome: Option<Outcome>,
     pub exit_code: Option<i32>,
     pub attempt: u32,
@@ -43,6 +71,7 @@ pub struct Job {
     pub started: Option<Number>,
     pub ended: Option<Number>,
     /// What it holds now.
+    #[schema(inline)]
     pub resources: Amounts,
     /// The nodes that it has yet to release.
     pub held_nodes: Vec<String>,
@@ -56,18 +85,29 @@ pub struct Job {
     pub queue: String,
     pub labels: Vec<String>,
     /// What it was granted, or else is expected to need.
+    #[schema(inline)]
     pub size: Amounts,
     /// A begin time that has not come, and the start that `hybrid` or `conservative` has promised it.
     pub begin: Option<Number>,
     pub promised_start: Option<Number>,
     /// For an element, its array and its index there.
+    #[schema(value_type = Option<u64>)]
     pub array_id: Option<JobId>,
     pub array_index: Option<u32>,
     /// For a whole array.
     pub array: Option<Array>,
+    /// For an allocation without processes, its key.
+    pub key: Option<String>,
+    /// For a job of Kubernetes pods, their names.
+    pub pods: Vec<String>,
 }
 
 impl Job {
+    /// Whether something other than berth runs it, and ends it.
+    pub fn is_outside(&self) -> bool {
+        self.key.is_some() || !self.pods.is_empty()
+    }
+
     /// How people name it.
     pub fn name_in_commands(&self) -> JobRef {
         JobRef { id: self.array_id.unwrap_or(self.id), index: self.array_index }
@@ -75,7 +115,7 @@ impl Job {
 }
 
 /// Counts of elements. Their ids follow the array's own.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Array {
     pub size: u64,
     pub throttle: Option<u32>,
@@ -86,25 +126,30 @@ pub struct Array {
 }
 
 /// What holds a job back, and when and where it should start.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Forecast {
+    #[schema(value_type = JobState)]
     pub state: State,
     /// `None` if nothing holds it back.
     pub reason: Option<String>,
     pub shortages: Vec<Shortage>,
     /// The running jobs in its way, and the waiting jobs that will have its resources first.
+    #[schema(value_type = Vec<u64>)]
     pub blocked_by: Vec<JobId>,
+    #[schema(value_type = Vec<u64>)]
     pub ahead: Vec<JobId>,
+    #[schema(value_type = Vec<u64>)]
     pub victims: Vec<JobId>,
     /// If every job runs to its limit.
     pub start: Option<Number>,
     /// Whether so many jobs are ahead that some were left out of that estimate.
     pub start_is_earliest: bool,
     pub nodes: Vec<String>,
+    #[schema(inline)]
     pub resources: Amounts,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Shortage {
     #[serde(rename = "type")]
     pub kind: String,
@@ -113,7 +158,7 @@ pub struct Shortage {
 }
 
 /// Its counts include the queues in it. Times are in seconds.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Queue {
     pub name: String,
     pub default: bool,
@@ -121,12 +166,17 @@ pub struct Queue {
     pub started: bool,
     pub running: u64,
     pub waiting: u64,
+    #[schema(inline)]
     pub used: Amounts,
+    #[schema(inline)]
     pub guaranteed: Amounts,
+    #[schema(inline)]
     pub max: Amounts,
     pub max_jobs: Option<u64>,
+    #[schema(inline)]
     pub max_per_user: Amounts,
     pub max_jobs_per_user: Option<u64>,
+    #[schema(inline)]
     pub max_per_job: Amounts,
     pub max_time: Option<Number>,
     pub default_time: Option<Number>,
@@ -164,17 +214,19 @@ pub struct Reservation {
     pub overlapping_jobs: Vec<JobId>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Foreign {
     pub key: String,
     pub node: String,
     pub kind: ForeignKind,
+    #[schema(inline)]
     pub resources: Amounts,
     /// Of its whole node.
+    #[schema(inline)]
     pub overcommit: Amounts,
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum ForeignKind {
     Default,
@@ -191,10 +243,59 @@ pub struct JobDetail {
     pub slots: Vec<u32>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct JobEvent {
     pub time: Number,
     pub event: String,
+}
+
+#[derive(Clone, Debug, Serialize, ToSchema)]
+pub struct JobWithEvents {
+    #[serde(flatten)]
+    pub job: Job,
+    pub events: Vec<JobEvent>,
+}
+
+/// Something that has happened in the cluster.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Event {
+    /// Its log index, and its number among that index's events, as in `12.0`. Every server gives it the same.
+    pub id: String,
+    pub time: Number,
+    pub kind: EventKind,
+    pub event: String,
+    /// Of its node, queue, reservation or foreign use.
+    pub name: Option<String>,
+    /// Its job, as the command that caused the event left it.
+    #[schema(value_type = Option<u64>)]
+    pub job: Option<JobId>,
+    pub user: Option<u32>,
+    #[schema(value_type = Option<JobState>)]
+    pub state: Option<State>,
+    #[schema(value_type = Option<JobOutcome>)]
+    pub outcome: Option<Outcome>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum EventKind {
+    Job,
+    Node,
+    Queue,
+    Reservation,
+    Foreign,
+    Cluster,
+}
+
+/// A token of the HTTP API, less its secret.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Token {
+    pub id: u64,
+    pub name: String,
+    pub user: u32,
+    pub admin: bool,
+    pub created: Number,
+    pub expires: Option<Number>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -203,14 +304,14 @@ pub struct Resources {
     pub racks: Vec<Rack>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Rack {
     pub name: String,
     pub totals: BTreeMap<String, Pool>,
 }
 
 /// `total` is the sum of the next four amounts.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Pool {
     pub total: Number,
     pub free: Number,
@@ -222,19 +323,22 @@ pub struct Pool {
     pub overcommit: Number,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Node {
     pub name: String,
     pub rack: Option<String>,
     pub state: NodeState,
     pub drained: bool,
     pub reason: Option<String>,
+    #[schema(value_type = Vec<u64>)]
     pub jobs: Vec<JobId>,
+    #[schema(inline)]
     pub foreign: Amounts,
+    #[schema(inline)]
     pub overcommit: Amounts,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum NodeState {
     Up,
@@ -255,15 +359,17 @@ pub struct Quarantined {
     pub reason: String,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, ToSchema)]
 pub struct Status {
+    #[schema(value_type = Option<u64>)]
     pub leader: Option<ServerId>,
     pub term: Option<u64>,
     pub servers: Vec<ServerStatus>,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, ToSchema)]
 pub struct ServerStatus {
+    #[schema(value_type = u64)]
     pub id: ServerId,
     pub role: ServerRole,
     pub shards: Vec<String>,
@@ -274,9 +380,11 @@ pub struct ServerStatus {
     pub version: Option<String>,
     /// Why it acknowledges nothing, or could not be asked.
     pub trouble: Option<String>,
+    /// Of its HTTP API.
+    pub url: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum ServerRole {
     Leader,

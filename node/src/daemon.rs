@@ -99,9 +99,10 @@ fn lock(file: io::Result<File>, path: &Path) -> Result<File> {
     Ok(file)
 }
 
-fn start_logging() -> Result<()> {
+pub(crate) fn start_logging() -> Result<()> {
     // openraft reports each missed heartbeat as an error; berth says what matters once.
-    let levels = std::env::var("BERTH_LOG").unwrap_or_else(|_| "warn,berth=info,openraft=off".into());
+    let levels =
+        std::env::var("BERTH_LOG").unwrap_or_else(|_| "warn,berth=info,openraft=off,kube=off".into());
     let targets: Targets = levels.parse().context("BERTH_LOG should look like `warn,berth=debug`")?;
     let lines =
         tracing_subscriber::fmt::layer().with_writer(io::stderr).with_target(!io::stderr().is_terminal());

@@ -3,6 +3,7 @@
 mod agent;
 mod cli;
 mod daemon;
+mod http;
 mod renewal;
 mod server;
 mod supervisor;

@@ -33,7 +33,7 @@ pub(crate) struct Shared {
     pub(crate) applied: watch::Sender<u64>,
     /// A copy, for Raft's threads, which never wait for the ledger.
     pub(crate) members: Mutex<ledger::Members>,
-    pub(crate) unsaved: watch::Sender<Unsaved>,
+    pub(crate) tally: watch::Sender<Tally>,
     pub(crate) shelf: Shelf,
     pub(crate) incarnation: Incarnation,
     /// Rung if applying an entry panics, which openraft would not notice.
@@ -43,17 +43,18 @@ pub(crate) struct Shared {
 
 pub(crate) type Witness = Box<dyn Fn(Applied<'_>) + Send + Sync>;
 
-/// The commands that no snapshot covers, and the jobs that one would hold.
+/// The commands applied since this process began, how many of those a snapshot covers, and the jobs that one would hold.
 #[derive(Default)]
-pub(crate) struct Unsaved {
-    commands: u64,
+pub(crate) struct Tally {
+    pub(crate) commands: u64,
+    saved: u64,
     jobs: u64,
 }
 
-impl Unsaved {
+impl Tally {
     /// A larger ledger waits longer, so that snapshots cost each command the same.
-    pub(crate) fn is_due(&self, least: u64) -> bool {
-        self.commands >= least.max(2 * self.jobs)
+    pub(crate) fn is_snapshot_due(&self, least: u64) -> bool {
+        self.commands - self.saved >= least.max(2 * self.jobs)
     }
 }
 
@@ -142,7 +143,7 @@ impl Shared {
         let (applied, incarnation) = (watch::Sender::new(ledger.index()), Incarnation::of(&ledger));
         Ok(Self {
             members: Mutex::new(ledger.members().clone()),
-            unsaved: watch::Sender::default(),
+            tally: watch::Sender::default(),
             state: RwLock::new(State::new(ledger)),
             applied,
             shelf,
@@ -266,8 +267,10 @@ impl StateMachine {
         let jobs = state.ledger.records_of_jobs();
         drop(state);
         self.shared.applied.send_replace(index);
-        let commands = self.shared.unsaved.borrow().commands + entries.len() as u64;
-        self.shared.unsaved.send_replace(Unsaved { commands, jobs });
+        let commands = entries.len() as u64;
+        self.shared
+            .tally
+            .send_modify(|tally| (tally.commands, tally.jobs) = (tally.commands + commands, jobs));
         Ok(responses)
     }
 }
@@ -304,7 +307,7 @@ impl RaftStateMachine<Types> for StateMachine {
 
     async fn get_snapshot_builder(&mut self) -> Builder {
         let records = Box::new(aside(|| self.shared.read().ledger.records()));
-        self.shared.unsaved.send_modify(|unsaved| unsaved.commands = 0);
+        self.shared.tally.send_modify(|tally| tally.saved = tally.commands);
         Builder { meta: self.meta.clone(), records, shelf: self.shared.shelf.clone() }
     }
 

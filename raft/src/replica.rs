@@ -30,6 +30,7 @@ pub struct Replica {
     /// Replaced when a failed disk works again.
     pub(crate) running: watch::Sender<Raft>,
     pub(crate) health: watch::Sender<Health>,
+    pub(crate) standings: watch::Sender<Standing>,
     pub(crate) starter: Arc<Starter>,
     pub(crate) shared: Arc<Shared>,
     pub(crate) peers: Peers,
@@ -41,7 +42,7 @@ pub struct Replica {
 }
 
 /// This server's place in the group.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Standing {
     pub term: u64,
     pub leader: Option<ServerId>,
@@ -130,6 +131,11 @@ impl Replica {
                 votes: voters.any(|id| id == self.id),
             }
         })
+    }
+
+    /// For other threads than Raft's. [`Self::wait_for`] would wake them at each of its ticks and messages.
+    pub fn standings(&self) -> watch::Receiver<Standing> {
+        self.standings.subscribe()
     }
 
     /// Waits until the group is not what it was at the call, and this server has a vote in it.

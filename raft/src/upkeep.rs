@@ -148,6 +148,7 @@ impl Replica {
             id,
             running: watch::Sender::new(starter.start().await?),
             health: watch::Sender::new(Health::Sound),
+            standings: watch::Sender::default(),
             starter: Arc::new(starter),
             shared,
             peers,
@@ -165,6 +166,7 @@ impl Replica {
                 _ = worker.stopped() => {}
                 () = worker.gather(queue) => {}
                 () = worker.bound_replay(snapshot_every) => {}
+                () = worker.bound_tail(snapshot_every) => {}
             }
         });
         Ok(replica)
@@ -180,18 +182,37 @@ impl Replica {
             why = self.notice_restore() => why,
             why = self.finish_changes() => why,
             why = self.sweep_racks() => why,
+            why = self.announce_standing() => why,
         };
         self.health.send_replace(Health::Stopped(why));
         let _ = self.raft().shutdown().await;
+        self.standings.send_replace(self.standing());
+    }
+
+    async fn announce_standing(&self) -> String {
+        loop {
+            let known = *self.standings.borrow();
+            self.standings.send_replace(self.wait_for(|now| now != known).await);
+        }
     }
 
     /// openraft counts entries towards a snapshot, but one may hold many commands.
     async fn bound_replay(&self, least: u64) {
-        let mut unsaved = self.shared.unsaved.subscribe();
+        let mut tally = self.shared.tally.subscribe();
         loop {
-            let _ = unsaved.wait_for(|unsaved| unsaved.is_due(least)).await;
+            let _ = tally.wait_for(|tally| tally.is_snapshot_due(least)).await;
             let _ = self.raft().trigger().snapshot().await;
             sleep(self.lease).await;
+        }
+    }
+
+    /// It counts entries too in what it keeps for a slow follower. It purges nothing that the snapshot lacks.
+    async fn bound_tail(&self, commands: u64) {
+        let mut tally = self.shared.tally.subscribe();
+        loop {
+            let (index, enough) = (self.last_applied(), tally.borrow().commands.saturating_add(commands));
+            let _ = tally.wait_for(|tally| tally.commands >= enough).await;
+            let _ = self.raft().trigger().purge_log(index).await;
         }
     }
 

@@ -12,6 +12,7 @@ pub mod ledger;
 pub mod machine;
 pub mod matcher;
 pub mod plugin;
+pub mod pods;
 pub mod query;
 pub mod queue;
 pub mod request;

@@ -114,12 +114,13 @@ pub(super) async fn status(client: &Client, format: Format) -> Result<ExitCode> 
                 server.id.to_string(),
                 word(server.role),
                 server.address.clone(),
+                or_blank(server.url.as_ref()),
                 or_blank(server.applied),
                 or_blank(server.version.as_ref()),
                 compress(&server.shards),
             ]
         });
-        print::table(["SERVER", "ROLE", "ADDRESS", "APPLIED", "VERSION", "SHARDS"], rows)?;
+        print::table(["SERVER", "ROLE", "ADDRESS", "HTTP", "APPLIED", "VERSION", "SHARDS"], rows)?;
     }
     for server in status.servers.iter().filter(|_| !format.json) {
         server.trouble.iter().for_each(|trouble| say(format_args!("server {}: {trouble}", server.id)));

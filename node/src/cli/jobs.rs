@@ -4,7 +4,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use berth_net::api::{JobPage, ListJobs, ShowGrant, ShowJob};
-use berth_net::view::{Job, JobDetail, JobEvent, Number};
+use berth_net::view::{Job, JobDetail, JobWithEvents, Number};
 use berth_net::{Client, Fault};
 use berth_sched::job::{JobRef, Outcome, State, Uid};
 use berth_sched::ledger::Listing;
@@ -12,7 +12,6 @@ use berth_sched::text::hostlist::compress;
 use berth_sched::text::units::{GIB, format_size};
 use berth_sched::write;
 use clap::Args;
-use serde::Serialize;
 
 use super::control::Which;
 use super::print::{self, amounts, duration, local_second, or_blank};
@@ -129,18 +128,12 @@ impl List {
 
 impl Show {
     pub(super) async fn run(self, client: &Client) -> Result<()> {
-        #[derive(Serialize)]
-        struct Shown {
-            #[serde(flatten)]
-            job: Job,
-            events: Vec<JobEvent>,
-        }
         if let Some(format) = self.grant {
             return Ok(print::line(client.call(&ShowGrant(self.id, format)).await?.trim_end())?);
         }
         let JobDetail { job, events, .. } = client.call(&ShowJob { id: self.id, awaiting: None }).await?;
         if self.format.json {
-            return Ok(print::json(&Shown { job, events })?);
+            return Ok(print::json(&JobWithEvents { job, events })?);
         }
         let holding = if job.state == State::Completing { compress(&job.held_nodes) } else { String::new() };
         let elements = job.array.as_ref().map(|array| {

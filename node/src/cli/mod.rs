@@ -1,17 +1,20 @@
 //! The command line.
 
+mod allocation;
 mod attached;
 mod batch;
 mod bench;
 mod cluster;
 mod control;
 mod drill;
+mod events;
 mod foreign;
 mod group;
 mod home;
 mod input;
 mod jobs;
 mod joining;
+mod kube;
 mod logs;
 mod members;
 mod print;
@@ -25,6 +28,7 @@ mod slurm;
 mod start;
 mod step;
 mod submit;
+mod token;
 mod usage;
 mod why;
 mod words;
@@ -45,8 +49,9 @@ use uuid::Uuid;
 
 pub(crate) use self::print::say;
 use self::slurm::Slurm;
+pub(crate) use self::words::moment;
 use crate::daemon::Daemon;
-use crate::{agent, server, supervisor};
+use crate::{agent, http, server, supervisor};
 
 const DEFAULT_CONFIG: &str = "/etc/berth/berth.toml";
 
@@ -83,6 +88,8 @@ enum Command {
     /// Stand in for Slurm's commands
     #[command(subcommand)]
     Slurm(slurm::SlurmCommand),
+    /// Print the OpenAPI document of the HTTP API
+    Openapi,
     /// Run a server
     Server(DaemonOptions),
     /// Run a node's agent
@@ -95,6 +102,7 @@ enum Command {
         #[arg(long, hide = true)]
         reap: bool,
     },
+    Kube(kube::Kube),
     /// Be the parent of a node's tasks; its agent starts this
     #[command(hide = true)]
     Supervisor,
@@ -141,9 +149,17 @@ enum ClientCommand {
     /// Set nodes aside for maintenance or for some users
     #[command(subcommand)]
     Reservation(reservation::ReservationCommand),
+    /// Hold resources without processes, for an outside orchestrator
+    #[command(subcommand)]
+    Allocation(allocation::AllocationCommand),
     /// Record use of nodes that berth did not place
     #[command(subcommand)]
     Foreign(foreign::ForeignCommand),
+    /// Show what has happened to jobs, nodes and queues
+    Events(events::Events),
+    /// Create, list and revoke tokens for the HTTP API
+    #[command(subcommand)]
+    Token(token::TokenCommand),
     /// Show the servers, the leader and the shards
     Status(Format),
     /// Show what is free and what is in use; add and remove resources
@@ -234,7 +250,9 @@ impl Cli {
             Command::Query(query) => query.run()?,
             Command::Slurm(command) => command.run()?,
             Command::Sim(sim) => sim.run()?,
+            Command::Openapi => print::json(http::document())?,
             Command::Server(options) => server::run(&options.start(named, None)?)?,
+            Command::Kube(kube) => block_on(kube.run(config()?))?,
             Command::Supervisor => block_on(async { Ok(supervisor::run().await?) })?,
             Command::Agent { options, node, reap: false } => {
                 let (parent, daemon) = (getppid(), options.start(named, Some(&node))?);
@@ -255,6 +273,7 @@ impl ClientCommand {
         match self {
             Self::Run(options) => return attached::run(client, *options).await,
             Self::Alloc(options) => return attached::alloc(client, *options).await,
+            Self::Allocation(command) => return command.run(client).await,
             Self::Wait(which) => return jobs::wait(client, which).await,
             Self::Audit(format) => return cluster::audit(client, format).await,
             Self::Status(format) => return cluster::status(client, format).await,
@@ -270,6 +289,8 @@ impl ClientCommand {
             Self::Requeue(which) => which.run(client, Verb::Requeue).await?,
             Self::Update(update) => update.run(client).await?,
             Self::Why(why) => why.run(client).await?,
+            Self::Events(events) => events.run(client).await?,
+            Self::Token(command) => command.run(client).await?,
             Self::Usage(usage) => usage.run(client).await?,
             Self::Queue(command) => command.run(client).await?,
             Self::Reservation(command) => command.run(client).await?,

@@ -67,7 +67,8 @@ pub(super) fn joined(items: &[impl ToString]) -> String {
 }
 
 pub(super) fn amount(kind: &str, amount: Number) -> String {
-    format!("{kind} {}{}", number(amount), if ["memory", "ssd"].contains(&kind) { " GiB" } else { "" })
+    let is_size = ["memory", "ssd", "ephemeral-storage"].contains(&kind) || kind.starts_with("hugepages-");
+    format!("{kind} {}{}", number(amount), if is_size { " GiB" } else { "" })
 }
 
 pub(super) fn amounts(amounts: &Amounts) -> String {

@@ -48,7 +48,7 @@ pub(super) struct Start {
     /// Keep the state here, and resume it if it is there
     #[arg(long)]
     dir: Option<PathBuf>,
-    /// What to run, with BERTH_CONFIG and BERTH_DIR set [default: your shell]
+    /// What to run, with BERTH_CONFIG, BERTH_DIR and BERTH_URL set [default: your shell]
     #[arg(trailing_var_arg = true)]
     command: Vec<OsString>,
 }
@@ -115,7 +115,8 @@ impl Start {
         if !changes.is_empty() && self.dir.is_some() {
             control(&client, Action::Configure(changes)).await?;
         }
-        let mut child = launch(&cluster, &self.command)?;
+        let url = client.status().await?.servers.into_iter().find_map(|server| server.url);
+        let mut child = launch(&cluster, url, &self.command)?;
         let work = async {
             let code = shell_code(child.wait().await?);
             if code == 0 {
@@ -155,7 +156,7 @@ impl Start {
     }
 }
 
-fn launch(cluster: &LocalCluster, command: &[OsString]) -> Result<Child> {
+fn launch(cluster: &LocalCluster, url: Option<String>, command: &[OsString]) -> Result<Child> {
     let bin = cluster.dir().join(".bin");
     std::fs::create_dir_all(&bin)?;
     let link = bin.join("berth");
@@ -180,6 +181,7 @@ fn launch(cluster: &LocalCluster, command: &[OsString]) -> Result<Child> {
         .env("PATH", path)
         .env("BERTH_CONFIG", cluster.config_path())
         .env("BERTH_DIR", cluster.dir())
+        .env("BERTH_URL", url.unwrap_or_default())
         // A job of some outer cluster means nothing in this one.
         .env_remove("BERTH_JOB_ID")
         .kill_on_drop(true)
@@ -191,7 +193,8 @@ async fn active_jobs(client: &Client) -> Result<Vec<Job>> {
     match timeout(QUORUM_PATIENCE, jobs::list(jobs::active(), async |page| client.call_patiently(page).await))
         .await
     {
-        Ok(jobs) => Ok(jobs?),
+        // Pods and allocations end when their orchestrator says so.
+        Ok(jobs) => Ok(jobs?.into_iter().filter(|job| !job.is_outside()).collect()),
         Err(_) => bail!("no quorum for {} seconds; giving up on the jobs", QUORUM_PATIENCE.as_secs()),
     }
 }

@@ -26,13 +26,7 @@ const ESSENTIAL: [&str; 4] = ["PATH", "HOME", "USER", "BERTH_CONFIG"];
 #[derive(Args)]
 pub(super) struct JobOptions {
     #[command(flatten)]
-    resources: ResourceOptions,
-    /// Take the resources and tasks from a Flux jobspec, in YAML or JSON
-    #[arg(long, value_name = "FILE", conflicts_with = "ResourceOptions")]
-    jobspec: Option<PathBuf>,
-    /// Take the resources from a Flux shape, such as `node=2/slot=4/core=8`; each slot runs one task
-    #[arg(long, value_name = "SHAPE", conflicts_with_all = ["ResourceOptions", "jobspec"])]
-    shape: Option<String>,
+    request: RequestOptions,
     /// Time limit, such as 90s, 2h or 1:30:00; a bare number is minutes [default: none]
     #[arg(short, long, visible_alias = "time-limit", value_name = "DURATION", value_parser = parse_duration)]
     time: Option<Duration>,
@@ -88,6 +82,18 @@ pub(super) struct JobOptions {
     /// The program and its arguments; with --jobspec, they replace its commands
     #[arg(trailing_var_arg = true, required_unless_present = "jobspec")]
     pub(super) command: Vec<String>,
+}
+
+#[derive(Args)]
+pub(super) struct RequestOptions {
+    #[command(flatten)]
+    resources: ResourceOptions,
+    /// Take the resources and tasks from a Flux jobspec, in YAML or JSON
+    #[arg(long, value_name = "FILE", conflicts_with = "ResourceOptions")]
+    jobspec: Option<PathBuf>,
+    /// Take the resources from a Flux shape, such as `node=2/slot=4/core=8`; each slot runs one task
+    #[arg(long, value_name = "SHAPE", conflicts_with_all = ["ResourceOptions", "jobspec"])]
+    shape: Option<String>,
 }
 
 #[derive(Args)]
@@ -168,6 +174,19 @@ struct ResourceOptions {
     requires: Option<Constraint>,
 }
 
+impl RequestOptions {
+    /// The resources, and all else that a jobspec may say.
+    pub(super) fn read(&self, command: &[String]) -> Result<(Resources, Jobspec)> {
+        Ok(match (&self.jobspec, &self.shape) {
+            (Some(path), _) => split_request(read_jobspec(path, command)?),
+            (None, Some(shape)) => {
+                split_request(Jobspec::from_shape(shape, command.to_vec()).context("--shape")?)
+            }
+            (None, None) => self.resources.jobspec(command.to_vec()),
+        })
+    }
+}
+
 impl ResourceOptions {
     fn jobspec(&self, command: Vec<String>) -> (Resources, Jobspec) {
         let flags = Flags {
@@ -233,39 +252,24 @@ pub(super) fn retry_advice(call: &Submit) -> String {
 
 impl JobOptions {
     pub(super) fn into_call(self, kept: Output) -> Result<Submit> {
-        let own_stream = |path: &String| {
-            ["/dev/std", "/dev/fd/", "/proc/self/"].iter().any(|prefix| path.starts_with(prefix))
-        };
-        ensure!(
-            !self.output.iter().chain(&self.error).any(own_stream),
-            "that --output would be the agent's own; leave it out to see the output here"
-        );
-        let (resources, mut jobspec) = match (&self.jobspec, &self.shape) {
-            (Some(path), _) => split_request(read_jobspec(path, &self.command)?),
-            (None, Some(shape)) => {
-                split_request(Jobspec::from_shape(shape, self.command.clone()).context("--shape")?)
-            }
-            (None, None) => self.resources.jobspec(self.command.clone()),
-        };
+        let (resources, mut jobspec) = self.request.read(&self.command)?;
         let (here, cwd) = (self.directory(None)?, self.directory(jobspec.cwd.as_deref())?);
-        let absolute = |path: String| Path::new(&here).join(path).display().to_string();
+        let absolute = |path: Option<String>| {
+            path.map(|path| Output::path_from(&here, &path)).transpose().map_err(anyhow::Error::msg)
+        };
         jobspec.environment.extend(self.slurm_variables());
-        let program = jobspec.tasks.first().and_then(|task| task.command.first()?.rsplit('/').next());
         let TurnOptions { queue, urgency, hold, dependency, begin, array, reservation } = self.turn;
         let WishOptions { labels, spread, near, avoid } = self.wishes;
         let job = Submission {
-            name: self
-                .name
-                .or(jobspec.name)
-                .unwrap_or_else(|| program.unwrap_or_default().chars().take(64).collect()),
+            name: self.name.unwrap_or_else(|| jobspec.job_name()),
             resources,
             tasks: jobspec.tasks,
             limit: self.time.or(jobspec.limit).filter(|limit| !limit.is_zero()),
             warning: self.signal,
             requeue: self.requeue,
             cwd,
-            output: self.output.map(absolute).map_or(kept, Output::File),
-            error: self.error.map(absolute),
+            output: absolute(self.output)?.map_or(kept, Output::File),
+            error: absolute(self.error)?,
             append: self.append,
             speaks_slurm: self.slurm,
             queue: queue.or(jobspec.queue),
@@ -304,9 +308,9 @@ impl JobOptions {
 
     /// Refuses what only a whole job can have.
     pub(super) fn check_is_step(&self) -> Result<()> {
-        let (resources, turn, wishes) = (&self.resources, &self.turn, &self.wishes);
+        let (resources, turn, wishes) = (&self.request.resources, &self.turn, &self.wishes);
         let whole = [
-            ("--jobspec or --shape", self.jobspec.is_some() || self.shape.is_some()),
+            ("--jobspec or --shape", self.request.jobspec.is_some() || self.request.shape.is_some()),
             ("--time or --signal", self.time.is_some() || self.signal.is_some()),
             ("--mem or --ssd", resources.mem.or(resources.mem_per_task).or(resources.ssd).is_some()),
             ("--exclusive or --same-rack", resources.exclusive || resources.same_rack),
@@ -333,7 +337,7 @@ impl JobOptions {
     pub(super) fn step(&self) -> Result<Step> {
         ensure!(!self.command.is_empty(), "name a command");
         let (ResourceOptions { nodes, tasks, cores, gpus, gpus_per_node, .. }, cwd) =
-            (&self.resources, self.directory(None)?);
+            (&self.request.resources, self.directory(None)?);
         let within = |path: &Option<String>| {
             path.as_ref().map(|path| Path::new(&cwd).join(path).display().to_string())
         };
@@ -363,8 +367,10 @@ impl JobOptions {
     /// Those that only the submitter knows. One that is unset is not inherited from an outer job either.
     fn slurm_variables(&self) -> BTreeMap<String, Option<String>> {
         let here = std::env::current_dir().ok().map(|path| path.display().to_string());
-        let own =
-            [("SUBMIT_DIR", here), ("CPUS_PER_TASK", self.resources.cores.map(|cores| cores.to_string()))];
+        let own = [
+            ("SUBMIT_DIR", here),
+            ("CPUS_PER_TASK", self.request.resources.cores.map(|cores| cores.to_string())),
+        ];
         own.into_iter().filter(|_| self.slurm).map(|(name, value)| (format!("SLURM_{name}"), value)).collect()
     }
 

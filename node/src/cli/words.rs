@@ -9,7 +9,7 @@ use jiff::{ToSpan, Zoned};
 use nix::unistd::User;
 
 /// `now`, `+2h`, `now+2h`, `18:00` (the next one), or `2030-01-31 18:00` with or without an offset.
-pub(super) fn moment(text: &str) -> Result<Moment, String> {
+pub(crate) fn moment(text: &str) -> Result<Moment, String> {
     let text = text.trim();
     match text.strip_prefix("now").unwrap_or(text) {
         "" if !text.is_empty() => return Ok(Moment::In(Default::default())),

@@ -82,7 +82,8 @@ impl Server {
         let mut dial =
             |address| peers.entry(address).or_insert_with_key(|at: &String| self.endpoint.agent(at)).clone();
         let agents: Vec<(VertexId, Option<Peer>)> = self.replica.read(|ledger| {
-            ledger.nodes().iter().map(|(&id, node)| (id, node.address.clone().map(&mut dial))).collect()
+            let nodes = ledger.nodes().iter().filter(|(id, _)| ledger.host(**id).is_none());
+            nodes.map(|(&id, node)| (id, node.address.clone().map(&mut dial))).collect()
         });
         drop(peers);
         let looks =

@@ -21,7 +21,7 @@ use super::{Server, views};
 pub(super) const PAYLOAD: Format = Format { name: "request", version: 1 };
 pub(super) const MAX_TEXT: usize = 1024;
 /// A page ends at this many items, or once they name about this many bytes.
-pub(super) const PAGE: usize = 1000;
+pub(crate) const PAGE: usize = 1000;
 const PAGE_BYTES: usize = 4 << 20;
 const MAX_FILTERS: usize = 1000;
 const JOB_HOLD: Duration = Duration::from_secs(2);
@@ -65,6 +65,7 @@ impl Server {
             servers: self.servers(),
             version,
             trouble: self.replica.trouble(),
+            url: self.url.clone(),
         })
     }
 
@@ -149,8 +150,14 @@ impl Server {
                 if listing.folded && matches!(record, Cow::Owned(_)) {
                     job.array = job.array_id.and_then(|id| views::array(ledger.job(id).ok()?));
                 }
-                bytes +=
-                    job.command.iter().chain(&job.nodes).chain([&job.cwd]).map(String::len).sum::<usize>();
+                bytes += job
+                    .command
+                    .iter()
+                    .chain(&job.nodes)
+                    .chain(&job.pods)
+                    .chain([&job.cwd])
+                    .map(String::len)
+                    .sum::<usize>();
                 page.jobs.push(job);
                 if bytes > PAGE_BYTES {
                     page.next = Some(record.id);
@@ -181,7 +188,7 @@ impl Server {
     }
 
     /// A pass's reasons stay out of the log, so they come from the queue manager. A listing is worth having without them.
-    async fn explain_waits(&self, jobs: &mut [view::Job]) {
+    pub(super) async fn explain_waits(&self, jobs: &mut [view::Job]) {
         let pending: Vec<_> =
             jobs.iter_mut().filter(|job| job.state == State::Pending && job.reason.is_none()).collect();
         if pending.is_empty() {

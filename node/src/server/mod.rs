@@ -1,13 +1,17 @@
 //! A server: one replica of the ledger, its actors, and the calls that it answers.
 
+mod allocations;
 mod audit;
+mod bridge;
 mod census;
 mod clients;
+mod events;
 mod members;
 mod queue_views;
 pub(crate) mod rights;
 mod routes;
 mod submit;
+mod tokens;
 mod views;
 
 use std::convert::Infallible;
@@ -25,9 +29,10 @@ use rustix::process::Signal;
 use tokio::runtime::{Builder, Handle, Runtime};
 use tokio::signal::unix::{SignalKind, signal};
 
+pub(crate) use self::clients::PAGE;
 use crate::cli::read_graph;
 use crate::daemon::{Daemon, StopSignals};
-use crate::renewal;
+use crate::{http, renewal};
 
 /// How long a server that has a vote may take to hear so.
 const FIRST_NEWS: Duration = Duration::from_secs(30);
@@ -41,7 +46,9 @@ struct Server {
     /// For the ledger's current graph.
     admission: Mutex<Option<Arc<Admission>>>,
     throttle: Throttle,
+    lease: bridge::Lease,
     calls: Handle,
+    url: Option<String>,
 }
 
 pub(crate) fn run(daemon: &Daemon) -> Result<()> {
@@ -88,11 +95,13 @@ async fn serve(daemon: &Daemon, calls: &Handle, matching: &Handle) -> Result<()>
     let graph = config.resources.as_deref().map(|path| read_graph(path, &Default::default())).transpose()?;
     graph.iter().try_for_each(|graph| graph.check_node_names()).map_err(anyhow::Error::msg)?;
     let endpoint = Endpoint::listen(&daemon.credentials, daemon.listen_address(&own.address)?)?;
+    let listener = http::Listener::bind(&config.http, &own.address, endpoint.address()?.port())?;
+    let url = listener.as_ref().map(|listener| listener.url.clone());
     let opened = Replica::open(id, &daemon.dir, &config, endpoint.clone()).await;
     let replica = opened.with_context(|| format!("cannot open {}", daemon.dir.display()))?;
     let inventory = graph.map(|graph| graph.inventory().clone());
     let actors = matching.spawn(Actors::start(replica.clone(), config.clone(), inventory)).await??;
-    tracing::info!(id, address = own.address, "server started");
+    tracing::info!(id, address = own.address, url, "server started");
 
     let server = Arc::new(Server {
         replica,
@@ -101,11 +110,18 @@ async fn serve(daemon: &Daemon, calls: &Handle, matching: &Handle) -> Result<()>
         authority,
         certificates: config.certificates,
         admission: Mutex::default(),
+        lease: bridge::Lease::default(),
         throttle: Throttle::new(config.jobs.user_rate),
         calls: calls.clone(),
+        url,
     });
     let answering = server.clone();
-    tokio::spawn(server.endpoint.clone().serve(move |incoming| answering.clone().answer(incoming)));
+    tokio::spawn(
+        server
+            .endpoint
+            .clone()
+            .serve_apart(calls.clone(), move |incoming| answering.clone().answer(incoming)),
+    );
     calls.spawn(server.actors.clone().relay());
     if let Some(authority) = server.authority.clone() {
         let lifetime = config.certificates.lifetime;
@@ -115,6 +131,10 @@ async fn serve(daemon: &Daemon, calls: &Handle, matching: &Handle) -> Result<()>
         tokio::spawn(renewal::keep_fresh(daemon, server.endpoint.clone(), issue));
     }
     let known = KnownServers::of(&config);
+    if let Some(listener) = listener {
+        let client = Client::among(server.endpoint.clone(), known.clone());
+        calls.spawn(listener.serve(http::router(client, server.replica.clone())));
+    }
     let belong = async {
         if !server.replica.standing().votes {
             server.take_seat(own, known.clone()).await?;

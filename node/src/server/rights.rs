@@ -3,9 +3,9 @@
 use std::fmt::Display;
 
 use berth_net::api::{Action, Submission};
-use berth_net::{Badge, Fault, Invitation, Role};
+use berth_net::{Badge, Fault, Ground, Invitation, Role};
 use berth_sched::job::{Spec, Uid};
-use berth_sched::ledger::{Ledger, Members, Refusal, Selection, Update, Verb};
+use berth_sched::ledger::{Ledger, Members, Selection, Update, Verb};
 
 use super::Server;
 
@@ -30,26 +30,32 @@ pub(super) fn stale_token(removed: &str) -> Fault {
     Fault::Refused(format!("this token is older than the removal of {removed}; ask for a new one"))
 }
 
+fn forbidden(why: String) -> Fault {
+    Fault::Declined(Ground::Forbidden, why)
+}
+
+pub(super) fn needs_admin(user: Uid) -> Fault {
+    forbidden(format!("that needs the admin's certificate, which user {} lacks", user.0))
+}
+
 /// An admin asks as nobody in particular.
-pub(crate) fn check_owner(job: impl Display, owner: Uid, asker: Option<Uid>) -> Result<(), Refusal> {
+pub(crate) fn check_owner(job: impl Display, owner: Uid, asker: Option<Uid>) -> Result<(), Fault> {
     match asker.is_none_or(|asker| asker == owner) {
         true => Ok(()),
-        false => Err(format!("job {job} belongs to user {}", owner.0).into()),
+        false => Err(forbidden(format!("job {job} belongs to user {}", owner.0))),
     }
 }
 
-fn check_user(asker: Uid, user: Uid) -> Result<(), Fault> {
+pub(super) fn check_user(asker: Uid, user: Uid) -> Result<(), Fault> {
     match asker == user {
         true => Ok(()),
-        false => Err(Fault::Refused(format!("user {} cannot act as user {}", asker.0, user.0))),
+        false => Err(forbidden(format!("user {} cannot act as user {}", asker.0, user.0))),
     }
 }
 
 fn check_urgency(urgency: Option<u8>) -> Result<(), Fault> {
     match urgency > Some(Spec::URGENCY) {
-        true => {
-            Err(Fault::Refused(format!("an urgency above {} needs the admin's certificate", Spec::URGENCY)))
-        }
+        true => Err(forbidden(format!("an urgency above {} needs the admin's certificate", Spec::URGENCY))),
         false => Ok(()),
     }
 }
@@ -61,12 +67,7 @@ pub(super) fn check_submission(asker: Option<Uid>, user: Uid, job: &Submission) 
 impl Server {
     pub(super) async fn check_action(&self, asker: Uid, user: Uid, action: &Action) -> Result<(), Fault> {
         check_user(asker, user)?;
-        let Action::Jobs(jobs, verb) = action else {
-            return Err(Fault::Refused(format!(
-                "that needs the admin's certificate, which user {} lacks",
-                user.0
-            )));
-        };
+        let Action::Jobs(jobs, verb) = action else { return Err(needs_admin(user)) };
         if let Verb::Update(Update { urgency, .. }) = verb {
             check_urgency(*urgency)?;
         }
@@ -77,6 +78,6 @@ impl Server {
                 .iter()
                 .try_for_each(|&name| check_owner(name, ledger.find(ledger.resolve(name)?)?.user, Some(user)))
         };
-        self.read(check).await
+        self.read(|ledger| Ok(check(ledger))).await?
     }
 }

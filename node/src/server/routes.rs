@@ -2,10 +2,15 @@
 
 use std::sync::Arc;
 
+use berth_net::allocations::{ListAllocations, Match, Release, ShowAllocation};
 use berth_net::api::*;
+use berth_net::bridge::Confer;
+use berth_net::events::ListEvents;
 use berth_net::joining::{Declare, Expel, Invite, Join, Renew, Seat, ShowRoster};
+use berth_net::tokens::{CheckToken, CreateToken, ListTokens, RevokeToken};
 use berth_net::{Call, Fault, Incoming, Responded, Role};
 use berth_raft::Replica;
+use tokio::runtime::Handle;
 
 use super::audit::ShowCheckpoint;
 use super::clients::PAGE;
@@ -22,13 +27,17 @@ impl Server {
         if Replica::is_from_raft(&incoming) {
             return self.replica.answer(incoming).await;
         }
-        let answering = self.calls.clone().spawn(async move {
+        let calls = self.calls.clone();
+        let answer = async move {
             match self.check_node(&incoming).await {
                 Ok(()) => self.route(incoming).await,
                 Err(fault) => fault.into(),
             }
-        });
-        answering.await.unwrap_or_else(|error| Fault::unavailable(error).into())
+        };
+        if Handle::current().id() == calls.id() {
+            return answer.await;
+        }
+        calls.spawn(answer).await.unwrap_or_else(|error| Fault::unavailable(error).into())
     }
 
     /// The agent of a node that has left the inventory speaks for nobody. This server may be behind the one
@@ -49,6 +58,11 @@ impl Server {
             DryRun::METHOD => incoming.answer(|call| self.dry_run(asker, call)).await,
             Why::METHOD => incoming.answer(|call| self.why(call)).await,
             Control::METHOD => incoming.answer(|call| self.control(asker, call)).await,
+            Match::METHOD => incoming.answer(|call| self.match_now(asker, call)).await,
+            Release::METHOD => incoming.answer(|call| self.release(asker, call)).await,
+            ShowAllocation::METHOD => incoming.answer(|call| self.show_allocation(call)).await,
+            ListAllocations::METHOD => incoming.answer(|call| self.list_allocations(call)).await,
+            Confer::METHOD => incoming.answer(|call| self.confer(call)).await,
             ListJobs::METHOD => incoming.answer(|call| self.list_jobs(call)).await,
             ShowJob::METHOD => incoming.answer(|call| self.show_job(call)).await,
             ListNodes::METHOD => incoming.answer(|ListNodes| self.list_nodes()).await,
@@ -82,6 +96,11 @@ impl Server {
             ShowCost::METHOD => incoming.answer(async |ShowCost| Ok(census::cost())).await,
             Audit::METHOD => incoming.answer(|Audit| self.audit()).await,
             ShowCheckpoint::METHOD => incoming.answer(|call| self.show_checkpoint(call)).await,
+            ListEvents::METHOD => incoming.answer(|call| self.list_events(call)).await,
+            CreateToken::METHOD => incoming.answer(|call| self.create_token(asker, call)).await,
+            RevokeToken::METHOD => incoming.answer(|call| self.revoke_token(asker, call)).await,
+            ListTokens::METHOD => incoming.answer(|ListTokens| self.list_tokens(asker)).await,
+            CheckToken::METHOD => incoming.answer(|call| self.check_token(call)).await,
             Invite::METHOD => incoming.answer(|call| self.invite(call)).await,
             Join::METHOD => {
                 let token = incoming.badge().clone();

@@ -6,7 +6,7 @@ use std::time::Instant;
 use berth_net::api::{DryRun, Resources, Submission, Submit, Why};
 use berth_net::{Fault, view};
 use berth_sched::graph::Graph;
-use berth_sched::job::{Conditions, JobId, Spec, Uid};
+use berth_sched::job::{Conditions, JobId, Lead, Spec, Uid};
 use berth_sched::ledger::{Command, Job, Ledger, Refusal, Reply};
 use berth_sched::queue::{Admission, Queues};
 use berth_sched::text::hostlist;
@@ -28,6 +28,7 @@ impl Server {
         Submit { id, user, mut job, mut environment }: Submit,
     ) -> Result<JobId, Fault> {
         check_submission(asker, user, &job)?;
+        check_has_processes(&job)?;
         let _turn = self.throttle.enter(asker, Instant::now())?;
         at_most("the job's environment", PAYLOAD.size(&environment)?, MAX_ENVIRONMENT_BYTES)?;
         let key = request_key(user, id, &job)?;
@@ -48,7 +49,7 @@ impl Server {
     }
 
     /// A refusal may come from a ledger that is behind, so it counts only after catching up.
-    async fn prepare(&self, user: Uid, job: Submission) -> Result<(Arc<Spec>, Conditions), Fault> {
+    pub(super) async fn prepare(&self, user: Uid, job: Submission) -> Result<(Arc<Spec>, Conditions), Fault> {
         at_most("the job's name", job.name.len(), MAX_TEXT)?;
         at_most("the job's description", PAYLOAD.size(&job)?, MAX_JOB_BYTES)?;
         if let Ok(prepared) = self.compile(user, job.clone()) {
@@ -117,6 +118,7 @@ impl Server {
         DryRun { user, job }: DryRun,
     ) -> Result<view::Forecast, Fault> {
         check_submission(asker, user, &job)?;
+        check_has_processes(&job)?;
         let (spec, conditions) = self.prepare(user, job).await?;
         self.forecast(self.read(|ledger| ledger.draft(user, &spec, &conditions)).await?).await
     }
@@ -128,12 +130,21 @@ impl Server {
         .await
     }
 
-    async fn forecast(&self, job: Job) -> Result<view::Forecast, Fault> {
+    pub(super) async fn forecast(&self, job: Job) -> Result<view::Forecast, Fault> {
         let forecast = match self.replica.read(|ledger| ledger.eligible_from(&job)) {
             Some(begin) => Some(self.actors.forecast(job.ticket(), begin).await?),
             None => None,
         };
         Ok(self.replica.read(|ledger| views::forecast(ledger, &job, forecast))?)
+    }
+}
+
+fn check_has_processes(job: &Submission) -> Result<(), Fault> {
+    match job.lead {
+        Lead::Allocation { .. } | Lead::Pods(_) => {
+            Err(Fault::Refused("allocations and pods are not submitted as jobs".into()))
+        }
+        _ => Ok(()),
     }
 }
 

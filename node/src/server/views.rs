@@ -7,6 +7,7 @@ use berth_sched::amounts::Amounts;
 use berth_sched::graph::{Graph, Kind, VertexId};
 use berth_sched::job::{State, expand_path};
 use berth_sched::ledger::{Job, Ledger, Refusal, ShareState, Usage};
+use berth_sched::pods::{Host, Taint};
 use berth_sched::queue::{Forecast, Shortage};
 use berth_sched::text::units::GIB;
 use berth_sched::time::Timestamp;
@@ -17,7 +18,8 @@ pub(super) fn seconds(time: Timestamp) -> Number {
 
 /// Anything measured in bytes is shown in GiB.
 pub(super) fn amount(graph: &Graph, kind: Kind, steps: u64) -> Number {
-    Number(steps as f64 * graph.step_bytes(kind).map_or(1.0, |bytes| bytes as f64 / GIB as f64))
+    let whole = || steps as f64 / graph.steps_per_unit(kind) as f64;
+    Number(graph.step_bytes(kind).map_or_else(whole, |bytes| steps as f64 * (bytes as f64 / GIB as f64)))
 }
 
 pub(super) fn amounts(graph: &Graph, amounts: &Amounts) -> view::Amounts {
@@ -78,6 +80,8 @@ pub(super) fn job(ledger: &Ledger, job: &Job) -> Result<view::Job, Refusal> {
         array_id: job.element.map(|element| element.array),
         array_index: job.element.map(|element| element.index),
         array: array(job),
+        key: spec.key().map(str::to_owned),
+        pods: spec.gang().iter().flat_map(|gang| &gang.pods).map(|pod| pod.name.clone()).collect(),
     })
 }
 
@@ -168,6 +172,7 @@ pub(super) fn nodes(ledger: &Ledger, suspects: &[VertexId]) -> Result<Vec<view::
     let graph = ledger.graph()?;
     let nodes = ledger.nodes().iter().map(|(&id, node)| {
         let (state, why) = match node.lost_at {
+            _ if let Some(host) = ledger.host(id) => host_state(host, node.drained.is_some()),
             None if !node.is_up() => (NodeState::Down, Some("its agent has not reported yet")),
             Some(_) if !node.is_up() => (NodeState::Down, Some("its agent stopped answering")),
             _ if suspects.binary_search(&id).is_ok() => (NodeState::Suspect, Some("its agent is silent")),
@@ -178,7 +183,7 @@ pub(super) fn nodes(ledger: &Ledger, suspects: &[VertexId]) -> Result<Vec<view::
             name: graph[id].name(),
             rack: graph.rack_of(id).map(|rack| graph[rack].name()),
             state,
-            drained: node.drained.is_some(),
+            drained: node.drained.is_some() || state == NodeState::Drained,
             reason: node.drained.clone().or(why.map(str::to_owned)),
             jobs: node.attempts().iter().map(|attempt| attempt.job).collect(),
             foreign: amounts(graph, &node.foreign),
@@ -186,6 +191,16 @@ pub(super) fn nodes(ledger: &Ledger, suspects: &[VertexId]) -> Result<Vec<view::
         }
     });
     Ok(nodes.collect())
+}
+
+fn host_state(host: &Host, is_drained: bool) -> (NodeState, Option<&'static str>) {
+    if host.has_taint(Taint::NOT_READY) || host.has_taint(Taint::UNREACHABLE) {
+        (NodeState::Down, Some("not ready in Kubernetes"))
+    } else if host.has_taint(Taint::CORDON) {
+        (NodeState::Drained, Some("cordoned in Kubernetes"))
+    } else {
+        (if is_drained { NodeState::Drained } else { NodeState::Up }, None)
+    }
 }
 
 pub(super) fn quarantine(ledger: &Ledger) -> Result<Vec<view::Quarantined>, Refusal> {

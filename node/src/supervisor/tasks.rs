@@ -197,7 +197,7 @@ impl Tasks {
                     0,
                 )]
             }
-            Lead::Script { .. } | Lead::Client => Vec::new(),
+            Lead::Script { .. } | Lead::Client | Lead::Allocation { .. } | Lead::Pods(_) => Vec::new(),
         }
     }
 

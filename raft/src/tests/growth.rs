@@ -123,3 +123,15 @@ async fn disk_use_levels_off_as_jobs_come_and_go() {
     // Growth without a bound would double it.
     assert!(peaks[10..].iter().max().unwrap() * 2 < peaks[..10].iter().max().unwrap() * 3, "{peaks:?}");
 }
+
+#[tokio::test]
+async fn a_log_of_few_large_entries_is_purged() {
+    let mut group = Group::new(1);
+    group.config.raft.snapshot_every = 4000;
+    let replica = group.start(1).await;
+    group.leader().await;
+    while replica.metrics(|metrics| metrics.purged.is_none()) {
+        join_all((0..1000).map(|_| replica.propose(None, Command::Tick))).await;
+        assert!(replica.last_applied() < 1000, "a quarter of `snapshot_every` entries were kept");
+    }
+}

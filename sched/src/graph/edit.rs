@@ -6,6 +6,7 @@ impl Graph {
     /// This machine with whatever `addition` has that it lacks. Resources are the same if their paths are.
     pub(crate) fn attach(&self, addition: &Graph) -> Result<Self, String> {
         let mut inventory = self.inventory.clone();
+        inventory.make_way_for_cores(&addition.inventory);
         // Where each of the addition's branches is in the result.
         let mut places: Vec<Option<VertexId>> = vec![None; addition.vertices().len()];
         let mut last_rank = [self, addition]

@@ -5,6 +5,7 @@ use std::borrow::Cow;
 use serde::{Deserialize, Serialize};
 
 use super::{HOST_KINDS, Kind, MAX_KINDS, RACK_KINDS, VertexId};
+use crate::text::units;
 
 /// A run counts as one.
 pub(super) const MAX_VERTICES: usize = 1 << 23;
@@ -30,6 +31,14 @@ pub(super) struct KindInfo {
     pub(super) unit: String,
     /// How many steps of `Vertex::size` make one unit.
     pub(super) steps: u64,
+}
+
+impl KindInfo {
+    pub(super) fn step_bytes(&self) -> Option<u64> {
+        // Flux graphs often leave the unit off, and mean GiB.
+        let assumed = matches!(&*self.name, "memory" | "ssd").then_some(units::GIB);
+        Some((units::unit_bytes(&self.unit).or(assumed)? / self.steps).max(1))
+    }
 }
 
 /// One resource, or a run of sibling leaves that differ only in their ids.
@@ -102,6 +111,17 @@ impl Vertex {
         }
     }
 
+    /// As much of a share as is worth an amount, rounded up to whole members.
+    pub(crate) fn portion(&self, share: u64, amount: u64) -> u64 {
+        match self.form {
+            Form::Pool => share.min(amount),
+            _ => {
+                let count = amount.div_ceil(self.size.max(1)).min(64) as usize;
+                self.members(share).take(count).fold(0, |portion, member| portion | 1 << member)
+            }
+        }
+    }
+
     /// The positions of the members in a share.
     pub fn members(&self, share: u64) -> impl Iterator<Item = u32> + use<> {
         let mut rest = if self.form == Form::Pool { share.min(1) } else { share };
@@ -145,6 +165,13 @@ pub(super) struct Draft<'a> {
     pub(super) has_children: bool,
     pub(super) down: bool,
     pub(super) properties: Vec<(String, String)>,
+}
+
+impl<'a> Draft<'a> {
+    pub(super) fn branch(kind: &'a str, name: impl Into<Cow<'a, str>>, id: i64) -> Self {
+        let (kind, name) = (kind.into(), Some(name.into()));
+        Self { kind, name, id, rank: -1, size: 1, has_children: true, ..Self::default() }
+    }
 }
 
 /// A name as a stem, and whether the id follows it.
@@ -235,7 +262,7 @@ impl Inventory {
         Ok(VertexId(self.vertices.len().saturating_sub(1) as u32))
     }
 
-    fn intern(&mut self, draft: &Draft<'_>) -> Result<Kind, String> {
+    pub(super) fn intern(&mut self, draft: &Draft<'_>) -> Result<Kind, String> {
         if let Some(known) = self.kinds.iter().position(|kind| kind.name == draft.kind) {
             return Ok(Kind(known as u8));
         }

@@ -4,6 +4,7 @@ mod edit;
 mod hardware;
 mod index;
 mod inventory;
+mod outposts;
 mod read;
 
 use std::collections::BTreeMap;
@@ -14,6 +15,7 @@ use smallvec::SmallVec;
 
 pub use self::hardware::Hardware;
 pub use self::inventory::{Form, Inventory, Vertex};
+pub(crate) use self::outposts::Survey;
 pub use self::read::{Format, Reading, Uniform};
 use crate::text::units;
 
@@ -257,10 +259,7 @@ impl Graph {
 
     /// The bytes in one step of an amount, if the kind is measured in bytes.
     pub fn step_bytes(&self, kind: Kind) -> Option<u64> {
-        let info = &self.inventory.kinds[kind.index()];
-        // Flux graphs often leave the unit off, and mean GiB.
-        let assumed = matches!(&*info.name, "memory" | "ssd").then_some(units::GIB);
-        Some((units::unit_bytes(&info.unit).or(assumed)? / info.steps).max(1))
+        self.inventory.kinds[kind.index()].step_bytes()
     }
 
     /// An amount for people: `4 core`, `10 GiB of ssd`.
@@ -268,7 +267,10 @@ impl Graph {
         let name = self.kind_name(kind);
         match self.step_bytes(kind).is_some() || !self.unit(kind).is_empty() {
             true => format!("{} of {name}", self.quantity(kind, amount)),
-            false => format!("{amount} {name}{}", if amount == 1 { "" } else { "s" }),
+            false if amount == self.steps_per_unit(kind) || name.ends_with('s') => {
+                format!("{} {name}", self.quantity(kind, amount))
+            }
+            false => format!("{} {name}s", self.quantity(kind, amount)),
         }
     }
 
@@ -276,6 +278,9 @@ impl Graph {
     pub(crate) fn quantity(&self, kind: Kind, amount: u64) -> String {
         match self.step_bytes(kind) {
             Some(bytes) => units::format_size(amount.saturating_mul(bytes)),
+            None if self.steps_per_unit(kind) > 1 => {
+                (amount as f64 / self.steps_per_unit(kind) as f64).to_string()
+            }
             None => format!("{amount} {}", self.unit(kind)).trim_end().to_owned(),
         }
     }
@@ -290,7 +295,7 @@ impl Graph {
         &self.hosts
     }
 
-    /// The vertices that have an agent.
+    /// The vertices that have an agent, or belong to Kubernetes.
     pub fn nodes(&self) -> impl Iterator<Item = VertexId> {
         self.hosts.iter().copied().filter(|&host| self.is_node(host))
     }
@@ -449,15 +454,20 @@ impl Graph {
     pub fn check_node_names(&self) -> Result<(), String> {
         for node in self.nodes() {
             let name = self[node].name();
-            let plain = name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
-            if !plain || !name.starts_with(|c: char| c.is_ascii_alphanumeric()) {
-                return Err(format!("{name:?} cannot name a node; use letters, digits, `-`, `_` and `.`"));
-            }
+            check_node_name(&name)?;
             if let Some(first) = self.node(&name).filter(|&first| first != node) {
                 let (first, second) = (self.path(first), self.path(node));
                 return Err(format!("{first} and {second} have the same name; give every node its own"));
             }
         }
         Ok(())
+    }
+}
+
+pub(crate) fn check_node_name(name: &str) -> Result<(), String> {
+    let plain = name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
+    match plain && name.starts_with(|c: char| c.is_ascii_alphanumeric()) {
+        true => Ok(()),
+        false => Err(format!("{name:?} cannot name a node; use letters, digits, `-`, `_` and `.`")),
     }
 }

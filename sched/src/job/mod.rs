@@ -20,6 +20,7 @@ pub use self::wishes::{Company, Wishes, parse_label};
 use crate::amounts::Amounts;
 use crate::graph::VertexId;
 use crate::matcher::Seat;
+use crate::pods::Gang;
 use crate::request::Request;
 
 const MAX_TASKS: u64 = 1 << 24;
@@ -101,6 +102,16 @@ pub enum Outcome {
     Preempted,
 }
 
+impl State {
+    pub const ALL: [Self; 6] =
+        [Self::Held, Self::Waiting, Self::Pending, Self::Running, Self::Completing, Self::Finished];
+}
+
+impl Outcome {
+    pub const ALL: [Self; 6] =
+        [Self::Completed, Self::Failed, Self::Canceled, Self::Timeout, Self::NodeLost, Self::Preempted];
+}
+
 impl fmt::Display for State {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.serialize(f)
@@ -149,6 +160,14 @@ pub enum Lead {
     Script { interpreter: Vec<String> },
     /// Nothing. Its client runs steps in it, and ends it.
     Client,
+    /// Nothing, and no agent hears of it. An outside orchestrator releases it by this key.
+    Allocation {
+        key: String,
+        /// Tells a retry from another request that reuses the key.
+        digest: [u8; 16],
+    },
+    /// Kubernetes runs them, and the bridge tells when each has ended.
+    Pods(Arc<Gang>),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -177,6 +196,14 @@ pub enum Output {
 }
 
 impl Output {
+    /// The absolute path of a file that a user names from a directory.
+    pub fn path_from(dir: &str, path: &str) -> Result<String, String> {
+        match ["/dev/std", "/dev/fd/", "/proc/self/"].iter().any(|prefix| path.starts_with(prefix)) {
+            true => Err(format!("{path} would be the agent's own; leave it out, and berth keeps the output")),
+            false => Ok(std::path::Path::new(dir).join(path).display().to_string()),
+        }
+    }
+
     pub fn pattern(&self) -> Option<&str> {
         if let Self::File(pattern) = self { Some(pattern) } else { None }
     }
@@ -243,6 +270,19 @@ impl Spec {
     pub const URGENCY: u8 = 16;
     pub(crate) const MAX_URGENCY: u8 = 31;
 
+    /// Whether it has no processes of berth's.
+    pub fn is_outside(&self) -> bool {
+        matches!(self.lead, Lead::Allocation { .. } | Lead::Pods(_))
+    }
+
+    pub fn key(&self) -> Option<&str> {
+        if let Lead::Allocation { key, .. } = &self.lead { Some(key) } else { None }
+    }
+
+    pub fn gang(&self) -> Option<&Gang> {
+        if let Lead::Pods(gang) = &self.lead { Some(gang) } else { None }
+    }
+
     pub(crate) fn check(&self) -> Result<(), String> {
         match self.urgency {
             ..=Self::MAX_URGENCY => self.wishes.check(),
@@ -253,6 +293,9 @@ impl Spec {
     /// Numbers the tasks and deals them out over the seats that a match found.
     pub(crate) fn lay_out(&self, seats: &[Seat]) -> Result<Vec<(VertexId, Ranks)>, String> {
         let mut layout = Vec::new();
+        if self.is_outside() {
+            return Ok(layout);
+        }
         let mut next = 0;
         for (index, task) in (0..).zip(&self.tasks) {
             let label = |seat: &Seat| self.request.parts.get(usize::from(seat.part))?.seat.as_ref();

@@ -9,7 +9,7 @@ use std::ops::RangeInclusive;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Event, Job, Ledger, Refusal};
+use super::{Event, Job, Ledger, Refusal, Subject};
 use crate::job::{Element, Indices, JobId, JobRef, Outcome, State};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -111,8 +111,7 @@ impl Ledger {
         let job = self.find(id)?;
         let Some(index) = index else { return Ok(id) };
         let position = job.array.as_ref().and_then(|array| array.indices.position(index));
-        let position =
-            position.ok_or_else(|| Refusal::Invalid(format!("job {id} has no array element {index}")))?;
+        let position = position.ok_or(Refusal::UnknownElement(id, index))?;
         self.find(JobId(id.0 + 1 + position)).map(|element| element.id)
     }
 
@@ -143,6 +142,7 @@ impl Ledger {
         let Some(job) = self.active.get_mut(&id).filter(|job| job.state < State::Completing) else { return };
         let (ids, text) = (job.ids(), reason.as_ref().map(|reason| format!("{outcome}: {reason}")));
         (job.state, job.outcome, job.reason) = (State::Completing, Some(outcome), reason);
+        text.iter().for_each(|text| self.journal.tell(Subject::Job(id), text.clone()));
         job.events.extend(text.map(|text| (self.now, text)));
         self.events.extend([Event::Dequeued(id), Event::Job(id)]);
         self.news.push(ids);

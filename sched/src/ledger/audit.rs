@@ -18,9 +18,10 @@ impl Ledger {
         let mut found = self.double_bookings(machine.graph());
         found.extend(self.loose_ends());
         found.extend(self.miscounts());
+        found.extend(self.misseated());
         let mut rebuilt = Machine::new(machine.graph().clone());
         for (&vertex, _) in
-            self.nodes.iter().filter(|(id, node)| !self.has_joined(**id) || node.drained.is_some())
+            self.nodes.iter().filter(|(id, node)| !self.is_attended(**id) || node.drained.is_some())
         {
             rebuilt.apply(&Change::Marked { what: Hold { vertex, share: 1 }, down: true });
         }
@@ -107,6 +108,7 @@ impl Ledger {
                 ));
             }
             if holding
+                && (job.spec.key().is_none() || job.state == State::Completing)
                 && job.held_nodes().next().is_none()
                 && !self.shares_of(job.attempt()).any(|(_, share)| share.is_the_jobs())
             {
@@ -154,7 +156,7 @@ impl Ledger {
                 attempt.job, attempt.number
             ));
         }
-        for &attempt in &node.attempts {
+        for &attempt in node.attempts.iter().filter(|&&attempt| !self.is_outside(attempt)) {
             if !seen.attempts.contains(&attempt) {
                 found.push(format!(
                     "the ledger has job {} on {name}, whose agent does not know it",

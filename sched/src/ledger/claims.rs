@@ -9,6 +9,7 @@ use crate::amounts::Amounts;
 use crate::graph::Hold;
 use crate::job::{Attempt, JobId, Outcome, State};
 use crate::plugin::Site;
+use crate::pods::Gang;
 use crate::queue::{Settings, Ticket};
 use crate::shard::Change;
 use crate::time::{Term, Timestamp, When};
@@ -49,7 +50,7 @@ pub(crate) enum Standing {
 impl Holder {
     /// A job that has been stopping for too long is not counted on any more.
     pub(crate) fn is_leaving(&self, settings: &Settings, now: Timestamp) -> bool {
-        matches!(self.standing, Standing::Stopping(since) if now < since.after(Some(settings.patience())))
+        matches!(self.standing, Standing::Stopping(since) if now < since.after(Some(settings.patience_with(&self.ticket.spec))))
     }
 }
 
@@ -59,7 +60,7 @@ impl Ledger {
         ids.filter_map(|id| self.holder(self.active.get(id)?))
     }
 
-    pub(super) fn holder(&self, job: &Job) -> Option<Holder> {
+    pub(crate) fn holder(&self, job: &Job) -> Option<Holder> {
         let (standing, term, size, mut holds) = match (&job.run, &job.claim) {
             (Some(run), _) => {
                 let standing = run.stopped.map_or(Standing::Running, Standing::Stopping);
@@ -93,7 +94,8 @@ impl Ledger {
             load.remove(&job.spec.queue, job.user, &holder.size);
             leaving.extend((is_victim || holder.is_leaving(&self.settings, self.now)).then_some(holder));
         }
-        if !self.settings.preempt || found != victims.len() {
+        let is_pods = self.active.get(&grant.attempt.job).is_some_and(|job| job.spec.gang().is_some());
+        if !(self.settings.preempt || is_pods) || found != victims.len() {
             return Err("preemption is off, or a victim is not running".into());
         }
         let (id, size) = (grant.attempt.job, self.vet(grant, &machine, &load)?.size);
@@ -106,8 +108,10 @@ impl Ledger {
             self.conclude(victim, Outcome::Preempted, Some(format!("preempted by job {name}")));
             self.move_end(victim, now);
         }
+        let specs = victims.iter().filter_map(|victim| Some(&self.active.get(&victim.job)?.spec));
+        let patience = specs.map(|spec| self.settings.patience_with(spec)).max();
+        let deadline = now.after(patience.or(Some(self.settings.patience())));
         let Some(job) = self.active.get_mut(&id) else { return Ok(()) };
-        let deadline = now.after(Some(self.settings.patience()));
         let term = Term { start: Some(now), end: deadline.after(job.spec.limit) };
         let (grant, victims) = (grant.clone(), victims.clone());
         let booking = Change::Booked(grant.holds.clone(), term);
@@ -125,6 +129,11 @@ impl Ledger {
     /// Those of some jobs that a grant's `--avoid`, or their own, may keep it from sharing a rack with.
     fn neighbours(&self, grant: &Grant, leaving: &[Holder]) -> Vec<Attempt> {
         let (Ok(graph), Ok(job)) = (self.graph(), self.find(grant.attempt.job)) else { return Vec::new() };
+        if let Some(ours) = job.spec.gang() {
+            let matters = |theirs: &Gang| ours.minds_others() || theirs.minds_others();
+            let clashing = leaving.iter().filter(|other| other.ticket.spec.gang().is_some_and(matters));
+            return clashing.map(|other| other.ticket.attempt).collect();
+        }
         let racks = |holds: &[Hold]| {
             BTreeSet::from_iter(
                 graph.nodes_of(holds.iter().copied()).into_iter().map(|node| Site::of(graph, node).rack),

@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::{MemberChange, Reservation};
+use super::{Dispatch, MemberChange, Released, Reservation, TokenChange};
 use crate::agent::Report;
 use crate::graph::{Hold, Inventory};
 use crate::job::bulk::Bulky;
@@ -113,6 +113,19 @@ pub enum Command {
         node: String,
         found: Vec<Attempt>,
     },
+    /// Frees some nodes of an allocation without processes, or all of it.
+    Release {
+        user: Uid,
+        key: String,
+        nodes: Option<Vec<String>>,
+    },
+    /// Lets another Kubernetes bridge speak.
+    SeatBridge {
+        old: Option<Uuid>,
+        new: Uuid,
+    },
+    Dispatch(Dispatch),
+    Tokens(TokenChange),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -164,8 +177,13 @@ pub enum Reply {
     Granted {
         refused: Vec<(Attempt, String)>,
     },
-    /// The id for a new server.
+    /// The id for a new server or token.
     Numbered(u64),
+    Released(Released),
+    /// The changes that were refused, by position, each with the reason.
+    Dispatched {
+        refused: Vec<(u32, String)>,
+    },
 }
 
 /// Why a command changed nothing.
@@ -185,6 +203,8 @@ pub enum Refusal {
     QueueFull(u64),
     #[error("{0}")]
     Invalid(String),
+    #[error("job {0} has no array element {1}")]
+    UnknownElement(JobId, u32),
 }
 
 impl From<String> for Refusal {

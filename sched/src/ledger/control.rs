@@ -75,18 +75,23 @@ impl Ledger {
     }
 
     pub(super) fn cancel(&mut self, id: JobId, reason: String) {
+        self.stop(id, reason, Again::Never);
+    }
+
+    pub(super) fn stop(&mut self, id: JobId, reason: String, again: Again) {
         self.drop_claim(id);
         let Some(job) = self.active.get_mut(&id) else { return };
         if job.array.is_some() {
             return self.close_array(id, Outcome::Canceled, Some(reason));
         }
-        job.again = Again::Never;
+        job.again = again;
         let (attempt, unstarted) = (job.attempt(), job.run.is_none());
         self.conclude(attempt, Outcome::Canceled, Some(reason));
         if unstarted {
             self.events.push(Event::Dequeued(id));
             self.finish(id);
         }
+        self.vacate(attempt);
     }
 
     pub(super) fn set_held(&mut self, id: JobId, held: bool, text: String) {
@@ -177,6 +182,10 @@ impl Verb {
     /// Why it is too late to do this to a job.
     fn objection(&self, job: &Job) -> Option<&'static str> {
         match self {
+            Self::Requeue | Self::Signal(..) if job.spec.is_outside() => {
+                Some("berth runs no processes for it")
+            }
+            Self::Update(_) if job.spec.gang().is_some() => Some("change its pods in Kubernetes"),
             Self::Hold if job.state > State::Pending => Some("only a job that has not started can be held"),
             Self::Release if job.state > State::Pending => Some("it is not held"),
             Self::Requeue if job.state > State::Running => Some("submit it again"),

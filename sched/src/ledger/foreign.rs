@@ -4,7 +4,7 @@ use std::ops::Bound;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Event, Ledger, Refusal};
+use super::{Event, Ledger, Refusal, Subject};
 use crate::amounts::Amounts;
 use crate::graph::{Form, Hold, VertexId};
 use crate::machine::Machine;
@@ -53,14 +53,7 @@ impl Ledger {
     ) -> Result<(), Refusal> {
         let (graph, node) = (self.graph()?, self.node_id(node)?);
         let amounts = Amounts::parse(graph, amounts)?;
-        if !(1..=MAX_KEY).contains(&key.len())
-            || (self.foreign.len() >= MAX_FOREIGN && !self.foreign.contains_key(key))
-        {
-            return Err(format!(
-                "there may be {MAX_FOREIGN} foreign allocations, with keys of 1 to {MAX_KEY} bytes"
-            )
-            .into());
-        }
+        self.check_foreign_key(key)?;
         let outside =
             |&(kind, _): &(_, u64)| graph.facts(kind).only_branches || !graph.facts(kind).any_in_hosts;
         if let Some((kind, _)) = amounts.iter().find(outside) {
@@ -70,15 +63,32 @@ impl Ledger {
             )
             .into());
         }
-        self.remove_foreign(key);
-        self.nodes.entry(node).and_modify(|node| node.foreign.add(&amounts));
-        self.foreign.insert(key.to_owned(), Foreign { node, is_static, amounts });
-        self.fit_foreign(node);
+        self.set_foreign(key, Foreign { node, is_static, amounts });
         Ok(())
+    }
+
+    pub(super) fn check_foreign_key(&self, key: &str) -> Result<(), String> {
+        match (1..=MAX_KEY).contains(&key.len())
+            && (self.foreign.len() < MAX_FOREIGN || self.foreign.contains_key(key))
+        {
+            true => Ok(()),
+            false => Err(format!(
+                "there may be {MAX_FOREIGN} foreign allocations, with keys of 1 to {MAX_KEY} bytes"
+            )),
+        }
+    }
+
+    pub(super) fn set_foreign(&mut self, key: &str, foreign: Foreign) {
+        let node = foreign.node;
+        self.remove_foreign(key);
+        self.nodes.entry(node).and_modify(|node| node.foreign.add(&foreign.amounts));
+        self.foreign.insert(key.to_owned(), foreign);
+        self.fit_foreign(node);
     }
 
     pub(super) fn remove_foreign(&mut self, key: &str) {
         if let Some(Foreign { node, amounts, .. }) = self.foreign.remove(key) {
+            self.journal.tell(Subject::Foreign(key.into()), "removed");
             self.nodes.entry(node).and_modify(|node| node.foreign.subtract(&amounts));
             self.fit_foreign(node);
         }
@@ -122,13 +132,7 @@ fn unheld(machine: &Machine, node: VertexId, mut wanted: Amounts) -> Vec<Hold> {
             continue;
         }
         let free = vertex.without(vertex.everything(), by_jobs(id));
-        let share = match vertex.form {
-            Form::Pool => free.min(want),
-            _ => {
-                let count = want.div_ceil(vertex.size.max(1)).min(64) as usize;
-                vertex.members(free & !vertex.down).take(count).fold(0, |share, member| share | 1 << member)
-            }
-        };
+        let share = vertex.portion(if vertex.form == Form::Pool { free } else { free & !vertex.down }, want);
         holds.extend((share != 0).then_some(Hold { vertex: id, share }));
         wanted.subtract(&Amounts::one(vertex.kind, vertex.amount(share)));
     }

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use super::foreign::FOR_GOOD;
-use super::{Job, Ledger, Refusal, Share, ShareId, ShareState};
+use super::{Job, Journal, Ledger, Refusal, Share, ShareId, ShareState};
 use crate::agent::{Progress, Stage};
 use crate::graph::VertexId;
 use crate::job::{Attempt, JobId, Outcome, State};
@@ -73,7 +73,9 @@ impl Ledger {
         }
         (self.index, self.last_job, self.now) = (fresh, next_job.0 - 1, self.now.max(now));
         self.members.skip_to(fresh, last_server);
-        let running = self.active.values().filter(|job| job.run.is_some());
+        // Any of them may have been revoked since.
+        self.tokens.revoke_all();
+        let running = self.active.values().filter(|job| job.run.is_some() && !job.spec.is_outside());
         self.incarnation = Incarnation {
             since: now,
             index: fresh,
@@ -85,12 +87,18 @@ impl Ledger {
             self.touch(id, |_| true);
             self.mark(id);
         }
-        let is_due =
-            |job: &&Job| matches!(job.state, State::Waiting | State::Pending) && !choices.run_pending;
+        // Kubernetes knows which pods have run.
+        let is_due = |job: &&Job| {
+            matches!(job.state, State::Waiting | State::Pending)
+                && !choices.run_pending
+                && job.spec.gang().is_none()
+        };
         let held: Vec<_> = self.active.values().filter(is_due).map(|job| job.id).collect();
         held.iter().for_each(|&id| self.hold_in_doubt(id));
         self.settle();
+        self.reset_journal();
         self.events.clear();
+        self.journal = Journal::starting_after(fresh);
         Ok(Restored { next_job, held, running: self.incarnation.inherited.len() })
     }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::records::{Again, Member, Run};
-use super::{Event, Grant, Job, Ledger, ShareId};
+use super::{Event, Grant, Job, Ledger, ShareId, Subject};
 use crate::agent::{Progress, Stage};
 use crate::amounts::Amounts;
 use crate::graph::{Graph, Hold, VertexId};
@@ -20,6 +20,7 @@ const MAX_EVENTS: usize = 100;
 
 impl Ledger {
     pub(super) fn note(&mut self, id: JobId, text: String) {
+        self.journal.tell(Subject::Job(id), text.clone());
         let job = self.active.get_mut(&id).or_else(|| self.finished.get_mut(&id));
         if let Some(job) = job.filter(|job| job.events.len() < MAX_EVENTS) {
             job.events.push((self.now, text));
@@ -35,6 +36,11 @@ impl Ledger {
         self.current(attempt)?.run.as_deref_mut()
     }
 
+    /// Whether it is a job that agents have no part in.
+    pub(super) fn is_outside(&self, attempt: Attempt) -> bool {
+        self.active.get(&attempt.job).is_some_and(|job| job.spec.is_outside())
+    }
+
     /// What a grant would start, if it can be had on a machine. The allocator's view may have gone stale.
     pub(super) fn vet(&self, grant: &Grant, machine: &Machine, load: &Load) -> Result<Run, String> {
         let job = self.find(grant.attempt.job).ok();
@@ -46,6 +52,7 @@ impl Ledger {
             (by_node(graph, &grant.holds), Amounts::of(graph, &grant.holds));
         self.check_reservations(job.user, members.keys().copied(), When::Now { until: term.end })?;
         self.limit(&job, &size, load).map_or(Ok(()), Err)?;
+        self.vet_seating(&job.spec, grant, &members)?;
         for (node, ranks) in job.spec.lay_out(&grant.seats)? {
             members.get_mut(&node).ok_or("it has tasks on a node that it does not hold")?.ranks.push(ranks);
         }
@@ -72,7 +79,11 @@ impl Ledger {
         self.bear(id);
         self.change(Change::Booked(grant.holds.clone(), run.term));
         let nodes: Vec<VertexId> = run.members.keys().copied().collect();
-        run.brokerless = self.open_shares(&graph, attempt, &nodes, run.brokerless, run.term);
+        // No agent makes a directory for a job without processes.
+        if self.active.get(&id).is_some_and(|job| !job.spec.is_outside()) {
+            run.brokerless = self.open_shares(&graph, attempt, &nodes, run.brokerless, run.term);
+        }
+        self.seat_gang(grant);
         for &node in &nodes {
             self.touch(node, |node| node.attempts.insert(attempt));
         }
@@ -85,6 +96,7 @@ impl Ledger {
         (job.state, job.nodes, job.started, job.run) =
             (State::Running, nodes, Some(self.now), Some(Box::new(run)));
         self.holding.insert((job.spec.urgency, id));
+        self.allocations.enrol(job);
         self.events.extend([Event::Dequeued(id), Event::Job(id)]);
         self.news.push(id..=id);
         if let Some(element) = job.element.filter(|_| number == 1) {
@@ -129,6 +141,9 @@ impl Ledger {
 
     /// Takes in a node's news of an attempt. Repeats, and news of older attempts, change nothing.
     pub(super) fn progress(&mut self, node: VertexId, attempt: Attempt, progress: &Progress) {
+        if self.is_outside(attempt) {
+            return;
+        }
         let Some(member) = self.run(attempt).and_then(|run| run.members.get_mut(&node)) else { return };
         let used = progress.used.filter(|_| member.stage < Stage::Ended && progress.stage >= Stage::Ended);
         member.stage = member.stage.max(progress.stage);
@@ -202,6 +217,7 @@ impl Ledger {
     pub(super) fn finish(&mut self, id: JobId) {
         let Some(mut job) = self.active.remove(&id) else { return };
         self.holding.remove(&(job.spec.urgency, id));
+        self.retire_gang(&job);
         self.events.push(Event::Job(id));
         job.losses += u8::from(job.outcome == Some(Outcome::NodeLost) && job.losses < MAX_LOSSES);
         let was_cut_off = matches!(job.outcome, Some(Outcome::NodeLost | Outcome::Preempted));
@@ -228,6 +244,7 @@ impl Ledger {
         job.begin.take().into_iter().for_each(|begin| _ = self.begins.remove(&(begin, id)));
         self.environments.release(job.environment);
         self.history.insert((job.ended, id));
+        self.journal.tell(Subject::Job(id), "finished");
         self.news.push(id..=id);
         let (element, outcome, exit_code) = (job.element, job.outcome, job.exit_code);
         self.finished.insert(job);

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::{Array, Event, Job, Ledger, Refusal, Reply, Response};
+use super::{Array, Event, Job, Ledger, Refusal, Reply, Response, Subject};
 use crate::amounts::Amounts;
 use crate::job::{
     After, Attempt, Conditions, Environment, Indices, JobId, JobRef, Outcome, Spec, State, Uid,
@@ -48,6 +48,7 @@ impl Ledger {
         self.news.extend(doomed.map(|&(_, other)| other..=other));
         self.last_job = draft.ids().end().0;
         self.enrol(Job { environment, ..draft });
+        self.journal.tell(Subject::Job(id), "submitted");
         self.line_up(id);
         Ok(Reply::Submitted(id))
     }
@@ -58,6 +59,8 @@ impl Ledger {
         self.dependents.extend(job.awaits.iter().map(|&(_, other)| (other, job.id)));
         self.begins.extend(job.begin.map(|begin| (begin, job.id)));
         self.arrays.extend(job.array.is_some().then_some(job.id));
+        self.allocations.enrol(&job);
+        self.enrol_gang(&job);
         self.active.insert(job);
     }
 
@@ -65,6 +68,9 @@ impl Ledger {
     pub(super) fn line_up(&mut self, id: JobId) {
         self.drop_claim(id);
         let Some(job) = self.active.get_mut(&id).filter(|job| job.state <= State::Pending) else { return };
+        if (job.state, job.unheld_state()) == (State::Waiting, State::Pending) {
+            self.journal.tell(Subject::Job(id), "stopped waiting");
+        }
         if job.state != State::Held {
             job.state = job.unheld_state();
         }

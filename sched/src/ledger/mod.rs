@@ -4,8 +4,10 @@
 //! input gets a refusal: a panic here would recur on every replica and every replay.
 
 mod accounts;
+mod allocations;
 mod arrays;
 mod audit;
+mod bridge;
 mod claims;
 mod command;
 mod control;
@@ -13,6 +15,7 @@ mod environments;
 mod foreign;
 mod incarnation;
 mod jobs;
+mod journal;
 mod line;
 mod listing;
 mod members;
@@ -27,6 +30,7 @@ mod snapshot;
 mod table;
 #[cfg(test)]
 mod tests;
+mod tokens;
 mod usage;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -34,7 +38,11 @@ use std::ops::{Bound, RangeInclusive};
 use std::sync::Arc;
 
 pub use self::accounts::Account;
+use self::allocations::Allocations;
+pub use self::allocations::Released;
 pub use self::arrays::Array;
+use self::bridge::Kubernetes;
+pub use self::bridge::{Dispatch, Fate, News, PodChange, PodJob, Seated, Stamps};
 pub(crate) use self::claims::{Holder, Standing};
 pub use self::command::{
     Command, Entry, Grant, Preemption, Refusal, Reply, RequestKey, Response, Selection, Update, Verb,
@@ -43,6 +51,7 @@ use self::environments::Environments;
 pub use self::foreign::Foreign;
 use self::incarnation::Incarnation;
 pub use self::incarnation::{Restore, Restored};
+pub use self::journal::{Happening, Journal, Position, Subject};
 pub use self::listing::Listing;
 pub use self::members::{MemberChange, Members};
 pub use self::records::{Job, Node, Share, ShareId, ShareState};
@@ -50,10 +59,11 @@ use self::requests::{Answer, Requests};
 pub use self::reservations::Reservation;
 pub use self::snapshot::Record;
 use self::table::Table;
+pub use self::tokens::{Token, TokenChange, TokenHash, Tokens};
 pub use self::usage::Usage;
 use crate::graph::{Graph, Hold, VertexId};
 use crate::job::bulk::Specs;
-use crate::job::{JobId, Uid};
+use crate::job::{JobId, Lead, Uid};
 use crate::machine::Machine;
 use crate::queue::{Load, QueueEdit, Queues, Settings, Ticket};
 use crate::shard::Change;
@@ -79,9 +89,12 @@ pub struct Ledger {
     foreign: BTreeMap<String, Foreign>,
     members: Members,
     incarnation: Incarnation,
+    kubernetes: Kubernetes,
+    tokens: Tokens,
 
     // The rest is derived, and left out of snapshots.
     specs: Specs,
+    allocations: Allocations,
     /// The finished jobs, oldest first.
     history: BTreeSet<(Option<Timestamp>, JobId)>,
     arrays: BTreeSet<JobId>,
@@ -96,6 +109,7 @@ pub struct Ledger {
     /// The jobs that have started or finished in this entry.
     news: Vec<RangeInclusive<JobId>>,
     events: Vec<Event>,
+    journal: Journal,
 }
 
 /// What an entry changed, for those who keep state derived from the ledger.
@@ -113,6 +127,8 @@ pub enum Event {
     Job(JobId),
     /// The node has new orders.
     Orders(VertexId),
+    /// The bridge has spoken, so pods may suit other nodes.
+    Pods,
 }
 
 impl Ledger {
@@ -132,8 +148,10 @@ impl Ledger {
         }
         let response = self.execute(&entry.command);
         if response.is_ok() {
+            self.journal.tell_of(&entry.command);
             self.settle();
         }
+        self.write_journal();
         // A refusal changed nothing, so its retry may as well be judged afresh.
         if let (Some(key), Ok(reply)) = (entry.request, &response) {
             self.requests.remember(Answer { key, at: self.now, reply: reply.clone() });
@@ -155,6 +173,11 @@ impl Ledger {
         match command {
             Command::Install(inventory) => self.install(inventory)?,
             Command::Submit { user, spec, conditions, environment } => {
+                if let Lead::Allocation { key, digest } = &spec.lead
+                    && let Some(earlier) = self.earlier_allocation(*user, key, *digest)?
+                {
+                    return Ok(Reply::Submitted(earlier));
+                }
                 let spec = self.specs.share(spec);
                 return self.submit(self.draft(*user, &spec, conditions)?, environment);
             }
@@ -197,11 +220,21 @@ impl Ledger {
                 self.drop_reservations(|own| own.name == *name);
             }
             Command::AddForeign { key, node, is_static, amounts } => {
+                self.check_is_no_pod(key)?;
                 self.add_foreign(key, node, *is_static, amounts)?;
             }
-            Command::RemoveForeign(key) => self.remove_foreign(key),
+            Command::RemoveForeign(key) => {
+                self.check_is_no_pod(key)?;
+                self.remove_foreign(key);
+            }
             Command::Members(change) => return Ok(self.change_members(change)),
             Command::Sweep { node, found } => self.sweep(self.node_id(node)?, found)?,
+            Command::Release { user, key, nodes } => {
+                return self.release_allocation(*user, key, nodes.as_deref()).map(Reply::Released);
+            }
+            Command::SeatBridge { old, new } => self.seat_bridge(*old, *new),
+            Command::Dispatch(dispatch) => return self.dispatch(dispatch),
+            Command::Tokens(change) => return self.change_tokens(change),
         }
         Ok(Reply::Done)
     }
@@ -213,12 +246,14 @@ impl Ledger {
             self.review_claims();
         }
         self.spread_news();
+        self.keep_journal();
     }
 
     fn tick(&mut self) {
         let now = self.now;
         self.drop_reservations(|own| own.until <= now);
         self.let_begin();
+        self.end_overdue_allocations();
         self.review_claims();
     }
 
@@ -226,7 +261,15 @@ impl Ledger {
     pub fn next_due(&self) -> Option<Timestamp> {
         let claims = self.claims.iter().filter_map(|id| Some(self.active.get(id)?.claim.as_ref()?.deadline));
         let reservations = self.reservations().map(|own| own.until);
-        self.begins.first().map(|(begin, _)| *begin).into_iter().chain(claims).chain(reservations).min()
+        let limits = self.allocation_ends().map(|(end, _)| end).filter(|&end| end < Timestamp::SOME_DAY);
+        self.begins
+            .first()
+            .map(|(begin, _)| *begin)
+            .into_iter()
+            .chain(claims)
+            .chain(reservations)
+            .chain(limits)
+            .min()
     }
 
     fn edit_queue(&mut self, name: &str, edit: &QueueEdit) -> Result<(), Refusal> {
@@ -252,7 +295,7 @@ impl Ledger {
             && (ended < Some(jobs_before) || self.history.len() as u64 > keep_jobs)
         {
             self.history.pop_first();
-            self.finished.remove(&id);
+            self.finished.remove(&id).inspect(|job| self.allocations.forget(job));
             self.arrays.remove(&id);
         }
     }

@@ -1,6 +1,6 @@
 //! Nodes coming, going and being drained.
 
-use super::{Event, Ledger, Node};
+use super::{Event, Ledger, Node, Subject};
 use crate::agent::{Join, Report};
 use crate::graph::{Hold, VertexId};
 use crate::job::Outcome;
@@ -18,13 +18,22 @@ impl Ledger {
     /// Makes the machine agree with a node's record on whether it takes work.
     pub(super) fn mark(&mut self, id: VertexId) {
         let (Some(machine), Some(node)) = (&self.machine, self.nodes.get(&id)) else { return };
-        let down = !self.has_joined(id) || node.drained.is_some() || machine.graph()[id].down != 0;
+        let down = !self.is_attended(id) || node.drained.is_some() || machine.graph()[id].down != 0;
         if down != (machine.down(id) != 0) {
             self.change(Change::Marked { what: Hold { vertex: id, share: 1 }, down });
         }
     }
 
+    /// Whether something is there to run what a node is granted.
+    pub(super) fn is_attended(&self, id: VertexId) -> bool {
+        self.has_joined(id) || self.host(id).is_some()
+    }
+
     pub(super) fn set_drained(&mut self, id: VertexId, reason: Option<String>) {
+        if self.nodes.get(&id).is_some_and(|node| node.drained != reason) {
+            let text = reason.as_ref().map_or("undrained".into(), |reason| format!("drained: {reason}"));
+            self.journal.tell(Subject::Node(self.name(id)), text);
+        }
         self.nodes.entry(id).and_modify(|node| node.drained = reason);
         self.mark(id);
     }
@@ -43,10 +52,13 @@ impl Ledger {
     }
 
     fn join(&mut self, id: VertexId, join: &Join) {
-        let Some(node) = self.nodes.get(&id) else { return };
+        let Some(node) = self.nodes.get(&id).filter(|_| self.host(id).is_none()) else { return };
         // An agent that has not yet heard of its own loss may still be running what the ledger dropped.
         if join.seen < node.lost_at.unwrap_or(0).max(self.incarnation.index) {
             return;
+        }
+        if !node.is_up() {
+            self.journal.tell(Subject::Node(self.name(id)), "up");
         }
         // The other nodes of its jobs need its new address.
         node.attempts.clone().into_iter().for_each(|attempt| self.touch_members(attempt));
@@ -61,11 +73,13 @@ impl Ledger {
 
     pub(super) fn lose(&mut self, id: VertexId) {
         let Some(node) = self.nodes.get(&id).filter(|node| node.is_up()) else { return };
-        let (attempts, index) = (node.attempts.clone(), self.index);
+        let own = node.attempts.iter().copied().filter(|&attempt| !self.is_outside(attempt));
+        let (attempts, index) = (Vec::from_iter(own), self.index);
         self.touch(id, |node| {
             (node.address, node.lost_at) = (None, Some(index));
             true
         });
+        self.journal.tell(Subject::Node(self.name(id)), "down");
         self.incarnation.unheard.remove(&id);
         self.mark(id);
         for attempt in attempts {

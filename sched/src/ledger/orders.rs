@@ -14,7 +14,7 @@ impl Ledger {
         let node = self.nodes.get(&id)?;
         let (mut bytes, mut partial) = (0, false);
         let order = |&attempt: &Attempt| {
-            let job = self.active.get(&attempt.job)?;
+            let job = self.active.get(&attempt.job).filter(|job| !job.spec.is_outside())?;
             let run = job.run.as_deref()?;
             let goal = match job.state {
                 _ if self.incarnation.inherited.contains(&attempt) && !known.contains(&attempt) => Goal::Stop,

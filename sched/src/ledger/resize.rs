@@ -54,10 +54,11 @@ impl Ledger {
                 )));
             }
         }
+        self.reset_journal();
         self.replace_graph(smaller)
     }
 
-    fn replace_graph(&mut self, graph: Graph) -> Result<(), Refusal> {
+    pub(super) fn replace_graph(&mut self, graph: Graph) -> Result<(), Refusal> {
         graph.check_node_names()?;
         let graph = Arc::new(graph);
         let nodes: BTreeSet<_> = graph.nodes().collect();
@@ -78,6 +79,7 @@ impl Ledger {
             graph.tidy(&mut reservation.nodes);
         }
         self.foreign.retain(|_, foreign| nodes.contains(&foreign.node));
+        self.forget_hosts(&graph);
         self.overcommitted.clear();
         self.nodes.values_mut().for_each(|node| node.taken.clear());
         self.shares.retain(|id, _| graph[id.rack].everything() != 0);
@@ -89,7 +91,8 @@ impl Ledger {
             self.fit_foreign(node);
         }
         // Listeners start afresh from the new machine, so the marks are no news to them.
-        self.events = vec![Event::Installed];
+        self.events.retain(|event| !matches!(event, Event::Resources(_)));
+        self.events.push(Event::Installed);
         removed.into_iter().for_each(|node| self.review_shares_near(node));
         Ok(())
     }

@@ -5,15 +5,18 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::bridge::{Seating, Territory};
 use super::foreign::FOR_GOOD;
 use super::incarnation::Incarnation;
 use super::records::EnvironmentId;
 use super::requests::Answer;
 use super::{
-    Account, Foreign, Job, Ledger, Members, Node, RequestKey, Reservation, Response, Share, ShareId,
+    Account, Foreign, Job, Journal, Ledger, Members, Node, RequestKey, Reservation, Response, Share, ShareId,
+    Tokens,
 };
 use crate::graph::{Hold, Inventory, VertexId};
 use crate::job::{Environment, JobId, Spec, State, Uid};
+use crate::pods::Resident;
 use crate::queue::{Queues, Settings};
 use crate::shard::Change;
 use crate::time::{Term, Timestamp};
@@ -49,6 +52,10 @@ enum Item {
     Incarnation(Incarnation),
     /// An earlier `Spec`, by position. Positions start again after every [`NUMBERED_SPECS`] of them.
     SpecAgain(u16),
+    Territory(Territory),
+    Resident(String, Resident),
+    Seating(JobId, Seating),
+    Tokens(Tokens),
 }
 
 /// Whom something is booked for.
@@ -119,7 +126,18 @@ impl Ledger {
                     Item::Members(self.members.clone()),
                 ])
                 .chain((self.incarnation.index > 0).then(|| Item::Incarnation(self.incarnation.clone())))
+                .chain((!self.tokens.is_unused()).then(|| Item::Tokens(self.tokens.clone())))
                 .chain(self.graph().map(|graph| Item::Inventory(graph.inventory().clone())))
+                .chain(self.bridge().map(|_| Item::Territory(self.kubernetes.territory.clone())))
+                .chain(
+                    self.kubernetes
+                        .residents
+                        .iter()
+                        .map(|(uid, own)| Item::Resident(uid.clone(), own.clone())),
+                )
+                .chain(
+                    self.kubernetes.seatings.iter().map(|(&id, seating)| Item::Seating(id, seating.clone())),
+                )
                 .chain(self.nodes.iter().map(|(&id, node)| Item::Node(id, node.clone())))
                 .chain(
                     self.environments
@@ -156,7 +174,9 @@ impl Ledger {
         bookings.into_iter().for_each(|booking| ledger.change(booking));
         ledger.overcommitted =
             ledger.nodes.keys().copied().filter(|&node| !ledger.overcommit(node).is_empty()).collect();
+        ledger.reset_journal();
         ledger.events.clear();
+        ledger.journal = Journal::starting_after(ledger.index);
         Ok(ledger)
     }
 
@@ -185,6 +205,10 @@ impl Ledger {
             }
             Item::Reservation(own) => _ = self.reservations.insert(own.name.clone(), own),
             Item::Foreign(key, foreign) => _ = self.foreign.insert(key, foreign),
+            Item::Territory(territory) => self.kubernetes.territory = territory,
+            Item::Resident(uid, resident) => _ = self.kubernetes.residents.insert(uid, resident),
+            Item::Seating(id, seating) => _ = self.kubernetes.seatings.insert(id, seating),
+            Item::Tokens(tokens) => self.tokens = tokens,
             Item::Members(members) => self.members = members,
             Item::Share(id, share) => _ = self.shares.insert(id, share),
             Item::Request(key, at, response) => {
@@ -199,6 +223,7 @@ impl Ledger {
         if job.state == State::Finished {
             self.history.insert((job.ended, job.id));
             self.arrays.extend(job.array.is_some().then_some(job.id));
+            self.allocations.enrol(&job);
             self.finished.insert(job);
             return;
         }
@@ -243,6 +268,8 @@ impl Item {
             Self::Node(id, node) => [of(&node.taken), vec![*id]].concat(),
             Self::Reservation(reservation) => of(&reservation.nodes),
             Self::Foreign(_, foreign) => vec![foreign.node],
+            Self::Territory(territory) => territory.nodes().collect(),
+            Self::Seating(_, seating) => seating.iter().flatten().copied().collect(),
             Self::Job(job) => job
                 .own_holds()
                 .flat_map(|(holds, _)| of(holds))
@@ -264,8 +291,10 @@ impl Item {
             | Self::Request(..)
             | Self::Spec(_)
             | Self::SpecAgain(_)
+            | Self::Resident(..)
             | Self::Rules(..)
             | Self::Members(_)
+            | Self::Tokens(_)
             | Self::Account(..) => Vec::new(),
         }
     }

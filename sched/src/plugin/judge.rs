@@ -127,6 +127,17 @@ impl<'a> Judge<'a> {
         self.adjust(&self.running[position], present);
     }
 
+    /// Adds something that the job has been given.
+    pub(crate) fn push(&mut self, pick: Allocation) {
+        self.adjust(&pick, true);
+        self.picks.push(pick);
+    }
+
+    /// Takes the last of those back.
+    pub(crate) fn pop(&mut self) {
+        self.picks.pop().into_iter().for_each(|pick| self.adjust(&pick, false));
+    }
+
     pub(crate) fn allows(&mut self, node: VertexId) -> bool {
         let site = Site::of(self.graph, node);
         self.opinions().all(|opinion| opinion.filter(site))
@@ -164,8 +175,6 @@ impl Taste for Judge<'_> {
 
     fn take(&mut self, nodes: &[VertexId]) {
         let sites = nodes.iter().map(|&node| Site::of(self.graph, node)).collect();
-        let pick = Allocation { sites, ..self.job.clone() };
-        self.adjust(&pick, true);
-        self.picks.push(pick);
+        self.push(Allocation { sites, ..self.job.clone() });
     }
 }

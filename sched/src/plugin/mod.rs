@@ -4,19 +4,24 @@
 
 mod affinity;
 mod judge;
+mod pods;
 mod spread;
 #[cfg(test)]
 mod tests;
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::sync::Arc;
 
 pub use self::affinity::Affinity;
 use self::judge::Enrolled;
 pub(crate) use self::judge::Judge;
+pub(crate) use self::pods::Seeker;
+use self::pods::{Apart, Even, Near, Ports, Rule};
 pub use self::spread::Spread;
 use crate::graph::{Graph, VertexId};
 use crate::job::{JobId, Spec};
+use crate::pods::Traits;
 
 /// A node, with its rack. A node outside any rack is its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,7 +30,7 @@ pub struct Site {
     pub rack: VertexId,
 }
 
-/// A job and where it is. The one being placed is nowhere yet.
+/// A job, or one pod of a job, and where it is. The one being placed is nowhere yet.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Allocation {
@@ -33,6 +38,8 @@ pub struct Allocation {
     pub family: JobId,
     pub spec: Arc<Spec>,
     pub sites: Vec<Site>,
+    pub(crate) traits: Option<Arc<Traits>>,
+    pub(crate) seeker: Option<Arc<Seeker>>,
 }
 
 pub trait Plugin: Send + Sync + 'static {
@@ -81,7 +88,12 @@ pub struct Plugins(Vec<Arc<dyn Enrolled>>);
 
 impl Default for Plugins {
     fn default() -> Self {
-        Self::none().with(Affinity).with(Spread)
+        let for_jobs = Self::none().with(Affinity).with(Spread);
+        for_jobs
+            .with(Rule::<Ports>::default())
+            .with(Rule::<Near>::default())
+            .with(Rule::<Apart>::default())
+            .with(Rule::<Even>::default())
     }
 }
 
@@ -100,27 +112,40 @@ impl Plugins {
     }
 }
 
+impl Allocation {
+    pub(crate) fn new(family: JobId, spec: Arc<Spec>, sites: Vec<Site>) -> Self {
+        Self { family, spec, sites, traits: None, seeker: None }
+    }
+}
+
 impl Site {
     pub(crate) fn of(graph: &Graph, node: VertexId) -> Self {
         Self { node, rack: graph.rack_of(node).unwrap_or(node) }
     }
 }
 
-/// How many nodes of some jobs lie on each node and in each rack.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-struct Presence(BTreeMap<VertexId, i64>);
+/// How many of something there are in each place: by default, nodes of some jobs on each node and in each rack.
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct Presence<Place = VertexId>(BTreeMap<Place, i64>);
 
-impl Presence {
-    fn count(&mut self, places: impl IntoIterator<Item = VertexId>, step: i64) {
+impl<Place> Default for Presence<Place> {
+    fn default() -> Self {
+        Self(BTreeMap::new())
+    }
+}
+
+impl<Place: Ord> Presence<Place> {
+    fn count(&mut self, places: impl IntoIterator<Item = Place>, step: i64) {
         for place in places {
-            let count = self.0.entry(place).or_default();
-            *count += step;
-            if *count == 0 {
-                self.0.remove(&place);
+            match self.0.entry(place) {
+                Entry::Occupied(count) if *count.get() == -step => _ = count.remove(),
+                entry => *entry.or_default() += step,
             }
         }
     }
+}
 
+impl Presence {
     fn count_sites(&mut self, sites: &[Site], step: i64) {
         self.count(sites.iter().flat_map(|site| [site.node, site.rack]), step);
     }

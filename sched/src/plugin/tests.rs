@@ -138,6 +138,8 @@ proptest! {
         let graph = Graph::new(inventory).unwrap();
         let nodes: Vec<VertexId> = graph.nodes().collect();
         let allocation = |(family, wishes, places): Sketch| Allocation {
+            traits: None,
+            seeker: None,
             family: JobId(family),
             spec: Arc::new(Spec { wishes, ..Spec::default() }),
             sites: places.iter().map(|place| Site::of(&graph, *place.get(&nodes))).collect(),

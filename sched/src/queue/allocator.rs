@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use super::pods::Yard;
 use super::promises::Promises;
 use super::remote::Dry;
 use super::scene::{Scene, Wanted};
@@ -39,7 +40,8 @@ impl Allocator {
 
     /// Starts a pass. It copies what it needs, so the ledger is free again afterwards.
     pub fn plan(&mut self, ledger: &Ledger, round: &Round, now: Timestamp) -> Result<Plan, Refusal> {
-        let tickets: Vec<Ticket> = round.0.iter().filter_map(|&attempt| ledger.ticket(attempt)).collect();
+        let tickets = round.0.iter().filter_map(|&attempt| ledger.ticket(attempt));
+        let (gangs, tickets): (Vec<_>, Vec<_>) = tickets.partition(|ticket| ticket.spec.gang().is_some());
         let mut scene = self.scene(ledger, now)?;
         let may_preempt = |ticket: &Ticket| {
             let spec = &ticket.spec;
@@ -54,8 +56,8 @@ impl Allocator {
         {
             scene.survey(ledger);
         }
-        let jobs = self.compile(&scene, tickets);
-        Ok(Plan::new(scene, jobs, std::mem::take(&mut self.memory)))
+        let (jobs, yard) = (self.compile(&scene, tickets), Yard::survey(ledger, scene.graph(), &gangs));
+        Ok(Plan::new(scene, jobs, std::mem::take(&mut self.memory)).with_pods(yard, gangs))
     }
 
     pub(super) fn scene(&self, ledger: &Ledger, now: Timestamp) -> Result<Scene, Refusal> {

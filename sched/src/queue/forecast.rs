@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 
 use super::allocator::Memory;
+use super::pods::Yard;
 use super::promises::Promise;
 use super::scene::{Scene, Wanted};
 use super::{Allocator, Plan, Policy, Round, Ticket, Wait};
@@ -52,6 +53,10 @@ impl Allocator {
         now: Timestamp,
     ) -> Result<Plan, Refusal> {
         let mut scene = self.scene(ledger, now)?;
+        if job.spec.gang().is_some() {
+            let yard = Yard::survey(ledger, scene.graph(), std::slice::from_ref(&job));
+            return Ok(Plan::new(scene, Vec::new(), Memory::default()).with_pods(yard, vec![job]));
+        }
         scene.survey(ledger);
         let tickets = ahead.0.iter().filter_map(|&attempt| ledger.ticket(attempt)).chain([job]);
         let jobs = self.compile(&scene, tickets.collect());
@@ -66,12 +71,12 @@ impl Plan {
     /// For the last job of a rehearsal, which cannot start before `begin`.
     pub fn forecast(mut self, id: JobId, begin: Timestamp) -> Forecast {
         let (graph, now) = (self.scene.graph().clone(), self.scene.now);
-        let job = self.jobs.last().filter(|job| job.id() == id).cloned();
-        let Some(mut job) = job else {
+        let (job, is_pods) = (self.jobs.last().filter(|job| job.id() == id).cloned(), self.pods.is_some());
+        if job.is_none() && !is_pods {
             return Forecast { wait: Some(Wait::Unavailable), ..Forecast::default() };
-        };
-        let shortages = shortages(&self.scene, &job);
-        self.jobs.truncate(self.jobs.len() - usize::from(begin > now));
+        }
+        let shortages = job.as_ref().map(|job| shortages(&self.scene, job)).unwrap_or_default();
+        self.jobs.truncate(self.jobs.len().saturating_sub((begin > now).into()));
         let ahead = self.jobs.len();
         self.advance();
         let at = |holds: &[Hold], start| {
@@ -89,6 +94,7 @@ impl Plan {
         }
         let wait =
             self.verdicts.waits.reasons.iter().find(|(job, _)| *job == id).map(|(_, wait)| wait.clone());
+        let Some(mut job) = job else { return Forecast { wait, ..Forecast::default() } };
         job.barred = self.scene.judge(&job).barred().into();
         let plannable = !matches!(wait, Some(Wait::Limit(_) | Wait::Unavailable | Wait::Plugin(_)));
         let (promise, is_complete) = if plannable { self.plan_up_to(&job, begin) } else { (None, true) };

@@ -12,6 +12,7 @@ mod load;
 mod local;
 mod order;
 mod plan;
+mod pods;
 mod preempt;
 mod promises;
 mod rack;
@@ -99,6 +100,8 @@ pub enum Wait {
     Reserved(String),
     /// With the rule.
     Plugin(String),
+    /// With why no node suits some pod.
+    Pods(String),
 }
 
 impl Wait {
@@ -124,6 +127,7 @@ impl fmt::Display for Wait {
             Self::Limit(limit) => f.write_str(limit),
             Self::Reserved(name) => write!(f, "would run into reservation `{name}`"),
             Self::Plugin(rule) => write!(f, "too few nodes suit {rule}"),
+            Self::Pods(why) => write!(f, "{}: {why}", Self::Resources),
         }
     }
 }

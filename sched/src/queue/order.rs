@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::pods::Line;
 use super::{Load, Round, Wait, Waits, fair};
 use crate::amounts::Amounts;
 use crate::job::{Attempt, JobId, Spec, Uid, Wishes};
@@ -58,6 +59,7 @@ pub struct Queue {
     /// Whether the last pass set any aside, and so made room for others to be looked at.
     digging: bool,
     reasons: BTreeMap<JobId, Wait>,
+    pods: Line,
 }
 
 #[derive(Debug)]
@@ -95,12 +97,16 @@ impl Queue {
 
     fn insert(&mut self, ticket: Ticket) {
         self.remove(ticket.attempt.job);
+        if let Some(gang) = ticket.spec.gang() {
+            return self.pods.insert(ticket.attempt, gang);
+        }
         self.until_change.waits.remove(&ticket.lane());
         self.lanes.entry(ticket.lane()).or_default().insert(ticket.place());
         self.tickets.insert(ticket.attempt.job, ticket);
     }
 
     fn remove(&mut self, job: JobId) {
+        self.pods.remove(job);
         self.leave_lane(job);
         self.tickets.remove(&job);
         self.reasons.remove(&job);
@@ -118,12 +124,16 @@ impl Queue {
 
     /// How many jobs and arrays are pending.
     pub fn pending(&self) -> usize {
-        self.tickets.len()
+        self.tickets.len() + self.pods.len()
     }
 
     /// Follows the ledger, and tells whether another pass could now decide differently.
     pub fn apply(&mut self, event: &Event) -> bool {
+        if matches!(event, Event::Resources(_) | Event::Installed | Event::Rules | Event::Pods) {
+            self.pods.reconsider();
+        }
         match event {
+            Event::Pods => return self.pods.wants_a_pass(),
             Event::Queued(ticket) => self.insert(ticket.clone()),
             Event::Dequeued(job) => self.remove(*job),
             Event::Resources(Change::Marked { down: false, .. }) | Event::Installed | Event::Rules => {
@@ -142,6 +152,7 @@ impl Queue {
     /// Has the next round take a fresh look at the jobs that were set aside.
     pub fn reconsider(&mut self) {
         (self.until_repair.due, self.until_change.due, self.digging) = (true, true, false);
+        self.pods.reconsider();
     }
 
     /// The jobs for the next pass.
@@ -155,11 +166,16 @@ impl Queue {
                 self.reasons.insert(job, wait);
             }
         }
-        self.walk(ledger, now, None)
+        let mut round = self.walk(ledger, now, None);
+        round.0.extend(self.pods.round(ledger.settings().depth));
+        round
     }
 
     /// The jobs that would be looked at before one, which need not have been submitted.
     pub fn ahead_of(&mut self, ledger: &Ledger, ticket: &Ticket, now: Timestamp) -> Round {
+        if ticket.spec.gang().is_some() {
+            return Round::default();
+        }
         let (lane, place) = (ticket.lane(), ticket.place());
         let is_guest = self.lanes.entry(lane.clone()).or_default().insert(place);
         let round = self.walk(ledger, now, Some(ticket.attempt.job));
@@ -221,7 +237,9 @@ impl Queue {
         self.reasons.clear();
         let mut lanes = BTreeMap::<Lane, Option<Wait>>::new();
         let any_closes = waits.reasons.iter().any(|(_, wait)| wait.passes_with_jobs());
-        for (job, wait) in waits.reasons {
+        for (job, wait) in
+            Vec::from_iter(waits.reasons.into_iter().filter_map(|(job, wait)| self.pods.note(job, wait)))
+        {
             let id = ticket_of(ledger, job);
             // An array's first element speaks for the rest.
             let Some(ticket) = self.tickets.get(&id).filter(|_| !self.reasons.contains_key(&id)) else {
@@ -246,14 +264,18 @@ impl Queue {
             self.until_change.waits.insert(lane, wait);
             self.digging = true;
         }
-        self.digging || self.until_repair.is_due() || self.until_change.is_due()
+        self.digging || self.until_repair.is_due() || self.until_change.is_due() || self.pods.wants_a_pass()
     }
 
     /// Why a job, or an array, did not start in the last pass that looked at it.
     pub fn reason(&self, ledger: &Ledger, job: JobId) -> Option<&Wait> {
         let job = ticket_of(ledger, job);
         let its_lanes = || self.until_change.waits.get(&self.tickets.get(&job)?.lane());
-        self.reasons.get(&job).or(self.until_repair.waits.get(&job)).or_else(its_lanes)
+        self.reasons
+            .get(&job)
+            .or(self.until_repair.waits.get(&job))
+            .or_else(its_lanes)
+            .or_else(|| self.pods.reason(job))
     }
 }
 

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use super::allocator::{Memory, Viable};
 use super::backfill::Backfill;
+use super::pods::Yard;
 use super::promises::Promises;
 use super::remote::Remote;
 use super::scene::{Scene, Wanted};
@@ -42,6 +43,8 @@ pub struct Plan {
     trials: Trials,
     /// The last job that plugins kept waiting, and how many had been granted then. Its like need no second look.
     objection: Option<(Wanted, usize, Wait)>,
+    /// The jobs of pods, until their turn has come.
+    pub(super) pods: Option<(Yard, Vec<Ticket>)>,
 }
 
 impl Plan {
@@ -67,7 +70,12 @@ impl Plan {
             holds,
             trials,
             objection,
+            pods: None,
         }
+    }
+
+    pub(super) fn with_pods(self, yard: Yard, jobs: Vec<Ticket>) -> Self {
+        Self { pods: (!jobs.is_empty()).then_some((yard, jobs)), ..self }
     }
 
     pub(super) fn into_memory(self) -> Memory {
@@ -105,6 +113,9 @@ impl Plan {
             };
             self.carry_out(next, verdict);
             (next, self.exchanges) = (next + 1, 0);
+        }
+        if let Some((yard, jobs)) = self.pods.take() {
+            yard.decide(&mut self.scene, &jobs, &mut self.verdicts, MAX_HOLDS.saturating_sub(self.holds));
         }
         let again = self.trials.are_unfinished(&self.scene).then_some(self.scene.now);
         (self.next, self.verdicts.waits.wake) =

@@ -108,6 +108,8 @@ impl<'a> Rights<'a> {
         let (ours, theirs) = (&self.job.ticket.spec, &ticket.spec);
         let borrows = || self.owed.iter().any(|owed| !lineage(&theirs.queue).any(|name| name == *owed));
         *standing == Standing::Running
+            // berth could not stop what uses it.
+            && !theirs.is_outside()
             && (theirs.urgency < ours.urgency || (theirs.urgency == ours.urgency && borrows()))
             // A trial takes them all away at first, and the job could not be near one that is gone.
             && !ours.wishes.near.iter().any(|company| theirs.wishes.labels.contains(&company.label))

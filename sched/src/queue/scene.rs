@@ -145,9 +145,5 @@ impl Scene {
 
 fn allocation(graph: &Graph, ticket: &Ticket, holds: &[Hold]) -> Allocation {
     let sites = graph.nodes_of(holds.iter().copied()).into_iter().map(|node| Site::of(graph, node));
-    Allocation {
-        family: ticket.array.unwrap_or(ticket.attempt.job),
-        spec: ticket.spec.clone(),
-        sites: sites.collect(),
-    }
+    Allocation::new(ticket.array.unwrap_or(ticket.attempt.job), ticket.spec.clone(), sites.collect())
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use serde::de::{self, DeserializeSeed, Deserializer};
 use serde::{Deserialize, Serialize};
 
+use crate::job::Spec;
 use crate::matcher;
 use crate::text::spelling;
 use crate::text::units::{Scalar, format_duration, parse_duration};
@@ -130,6 +131,11 @@ impl Settings {
     /// How long after a job is told to stop its resources can be counted on.
     pub(crate) fn patience(&self) -> Duration {
         self.preempt_grace.saturating_add(self.preempt_wait)
+    }
+
+    /// The same for one job. Pods bring their own grace.
+    pub(crate) fn patience_with(&self, job: &Spec) -> Duration {
+        job.gang().map_or(self.preempt_grace, |gang| gang.grace).saturating_add(self.preempt_wait)
     }
 
     /// For `#[serde(deserialize_with)]`: a config's `[queue]` table, as changes to the defaults.

@@ -26,6 +26,12 @@ pub struct Jobspec {
 }
 
 impl Jobspec {
+    /// Its own, or else its first program's.
+    pub fn job_name(&self) -> String {
+        let program = self.tasks.first().and_then(|task| task.command.first());
+        self.name.clone().or(program.map(|path| name_after(path))).unwrap_or_default()
+    }
+
     /// Reads a jobspec to match it. As in Fluxion, one that could not run still matches.
     pub fn parse(bytes: &[u8]) -> Result<Self, ParseError> {
         let text = text::decode(bytes)?;
@@ -109,9 +115,7 @@ impl Reading {
             let program =
                 task.command.first().ok_or_else(|| Mistake::new(at, "this task's `command` is empty"))?;
             // Otherwise the job could be named after `env`.
-            name.get_or_insert_with(|| {
-                program.rsplit('/').next().unwrap_or_default().chars().take(64).collect()
-            });
+            name.get_or_insert_with(|| name_after(program));
             if alike || variables.is_empty() {
                 environment.extend(variables);
             } else if program.contains('=') {
@@ -125,6 +129,10 @@ impl Reading {
         }
         Ok(())
     }
+}
+
+fn name_after(program: &str) -> String {
+    program.rsplit('/').next().unwrap_or_default().chars().take(64).collect()
 }
 
 /// A job has one environment, so a task that differs from the others starts through `env`.

@@ -54,6 +54,7 @@ struct Reading {
     as_fluxion: bool,
     whole_nodes: bool,
     only_nodes: bool,
+    no_outposts: bool,
 }
 
 /// One compiled part.
@@ -95,11 +96,12 @@ impl Shape {
         Self::compile(
             graph,
             request,
-            Reading { flexible, as_fluxion: true, whole_nodes: policy.whole_nodes, only_nodes: false },
+            Reading { flexible, as_fluxion: true, whole_nodes: policy.whole_nodes, ..Reading::default() },
         )
     }
 
-    /// Compiles a request whose tasks will run: storage nodes have no agent, so it gets none unasked.
+    /// Compiles a request whose tasks will run: storage nodes have no agent, so it gets none unasked,
+    /// and it never gets a Kubernetes node.
     pub fn runnable(graph: &Graph, request: Arc<Request>) -> Result<Self, String> {
         let named = request
             .parts
@@ -113,6 +115,7 @@ impl Shape {
                 as_fluxion: false,
                 whole_nodes: false,
                 only_nodes: !named && graph.kind("storage_node").is_some(),
+                no_outposts: graph.may_have_outposts(),
             },
         )
     }
@@ -136,8 +139,8 @@ impl Shape {
             || levels
                 .iter()
                 .any(|level| level.members_overlap || level.target == Target::Group(Group::Either));
-        let constrained = reading.only_nodes || !request.constraint.is_empty();
-        let allowed = constrained.then(|| Allowed::new(graph, &request, reading.only_nodes)).transpose()?;
+        let constrained = reading.only_nodes || reading.no_outposts || !request.constraint.is_empty();
+        let allowed = constrained.then(|| Allowed::new(graph, &request, reading)).transpose()?;
         Ok(Self { request, levels, variants, obstacle, overlapping, allowed })
     }
 
@@ -182,11 +185,12 @@ impl Shape {
 }
 
 impl Allowed {
-    fn new(graph: &Graph, request: &Request, only_nodes: bool) -> Result<Self, String> {
+    fn new(graph: &Graph, request: &Request, reading: Reading) -> Result<Self, String> {
         let mut hosts = request.constraint.hosts(graph)?;
         let mut shards = vec![false; graph.shards().len() + 1];
-        if only_nodes {
-            graph.hosts().iter().filter(|&&host| !graph.is_node(host)).for_each(|&host| hosts.remove(host));
+        if reading.only_nodes || reading.no_outposts {
+            let is_out = |host| (reading.only_nodes && !graph.is_node(host)) || graph.is_outpost(host);
+            graph.hosts().iter().filter(|&&host| is_out(host)).for_each(|&host| hosts.remove(host));
         }
         let (mut first, mut end) = (u32::MAX, 0);
         for shard in hosts.iter(graph).map(|host| graph.shard_of(host)) {

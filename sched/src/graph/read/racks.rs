@@ -96,7 +96,7 @@ pub(super) fn parse(text: &str) -> Result<Inventory, ParseError> {
         return Err("the inventory is empty; add a [[rack]] with [[rack.nodes]]".to_owned().into());
     }
     let mut builder = Builder { text, ..Builder::default() };
-    let cluster = branch("cluster", file.name.unwrap_or_else(|| "cluster0".into()), 0);
+    let cluster = Draft::branch("cluster", file.name.unwrap_or_else(|| "cluster0".into()), 0);
     let root = builder.inventory.push(None, cluster)?;
     builder.add_pools(root, &file.resources)?;
     for rack in &file.rack {
@@ -146,7 +146,7 @@ impl Builder<'_> {
         let groups: Vec<_> =
             rack.nodes.iter().map(|group| self.claim(&group.names)).collect::<Result<_, _>>()?;
         for (position, name) in names.iter().enumerate() {
-            let vertex = self.inventory.push(Some(root), branch("rack", name.clone(), self.racks))?;
+            let vertex = self.inventory.push(Some(root), Draft::branch("rack", name.clone(), self.racks))?;
             self.racks += 1;
             self.add_pool(vertex, "ssd", rack.ssd, -1)?;
             self.add_pools(vertex, &rack.resources)?;
@@ -164,8 +164,9 @@ impl Builder<'_> {
         let rank = self.nodes;
         self.nodes += 1;
         let properties = group.properties.iter().map(|property| (property.clone(), String::new())).collect();
-        let node =
-            self.inventory.push(Some(parent), Draft { rank, properties, ..branch("node", name, rank) })?;
+        let node = self
+            .inventory
+            .push(Some(parent), Draft { rank, properties, ..Draft::branch("node", name, rank) })?;
         if let Some(kind) = RESERVED.iter().find(|kind| group.resources.contains_key(**kind)) {
             return Err(self.mistake(&group.names, format!("`{kind}` cannot be listed under `resources`")));
         }
@@ -218,17 +219,5 @@ impl Builder<'_> {
             self.inventory.push(Some(parent), pool)?;
         }
         Ok(())
-    }
-}
-
-fn branch(kind: &str, name: String, id: i64) -> Draft<'_> {
-    Draft {
-        kind: kind.into(),
-        name: Some(name.into()),
-        id,
-        rank: -1,
-        size: 1,
-        has_children: true,
-        ..Draft::default()
     }
 }

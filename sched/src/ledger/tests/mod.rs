@@ -1,8 +1,10 @@
 mod control;
 mod foreign;
 mod histories;
+mod journal;
 mod restore;
 mod scale;
+mod tokens;
 
 use std::sync::Arc;
 

@@ -262,7 +262,7 @@ fn fits_without(world: &World, spec: &Arc<Spec>, gone: &[Attempt]) -> bool {
     gone.iter().for_each(|own| machine.release(&own.holds, own.term));
     let allocation = |spec: &Arc<Spec>, holds: &[_]| {
         let sites = graph.nodes_of(holds.iter().copied()).into_iter().map(|node| Site::of(graph, node));
-        Allocation { family: JobId(0), spec: spec.clone(), sites: sites.collect() }
+        Allocation::new(JobId(0), spec.clone(), sites.collect())
     };
     let left: Vec<_> = left.iter().map(|own| allocation(&own.ticket.spec, &own.holds)).collect();
     let barred = Judge::new(&Plugins::default(), graph, allocation(spec, &[]), &left).barred();

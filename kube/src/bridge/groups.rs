@@ -1,0 +1,167 @@
+//! Makes jobs of the pods that are in none.
+
+use std::cmp::Reverse;
+
+use berth_sched::job::State;
+use berth_sched::ledger::PodChange;
+use berth_sched::pods::{self, Gang, Stamp};
+
+use super::{Bridge, RETRY, Topic, talk};
+use crate::cluster::Unit;
+use crate::read::{GROUP_SIZE, Hindrance, Notice, Own, Pod, stamp};
+
+/// It must fit one entry of the log.
+const LARGEST_GANG: usize = 8 << 20;
+
+/// A unit's pods that have not ended, by what has become of them.
+#[derive(Default)]
+pub(super) struct Muster<'a> {
+    /// Bound or granted.
+    pub(super) placed: usize,
+    queued: usize,
+    /// In no job, oldest first.
+    loose: Vec<(&'a Pod, &'a Own)>,
+    flawed: Vec<(&'a Pod, &'a String)>,
+    pub(super) size: Option<usize>,
+}
+
+impl Bridge {
+    /// Submits the most important of all that is ready. The rest stays stale.
+    pub(super) fn review_units(&mut self, most: usize, most_bytes: usize) -> Vec<(Topic, PodChange)> {
+        let mut ready = Vec::new();
+        for topic in std::mem::take(&mut self.duty.stale) {
+            let Topic::Unit(unit) = topic else { continue };
+            ready
+                .extend(self.review_unit(&unit).into_iter().map(|(gang, queue)| (unit.clone(), gang, queue)));
+        }
+        ready.sort_by_cached_key(|(_, gang, _)| {
+            (
+                Reverse(gang.priority),
+                gang.created,
+                gang.group.clone().or_else(|| Some(gang.pods.first()?.name.clone())),
+            )
+        });
+        let (mut changes, mut bytes) = (Vec::new(), 0);
+        for (unit, gang, queue) in ready {
+            if changes.len() >= most || bytes >= most_bytes {
+                self.duty.mark([Topic::Unit(unit)]);
+                continue;
+            }
+            let change = PodChange::Submit { gang, queue };
+            if let size @ ..=LARGEST_GANG = talk::size(&change) {
+                bytes += size;
+                changes.push((Topic::Unit(unit), change));
+            } else {
+                let why = format!("its group takes over {} MiB to describe; split it", LARGEST_GANG >> 20);
+                self.duty.snub(unit.clone(), self.now + 60 * RETRY, Some(why));
+                self.duty.mark([Topic::Unit(unit)]);
+            }
+        }
+        changes
+    }
+
+    /// Gives each new job with its queue, and tells the other loose pods why they wait.
+    fn review_unit(&mut self, unit: &Unit) -> Vec<(Gang, Option<String>)> {
+        if self.duty.snubs.get(unit).is_some_and(|(until, _)| *until <= self.now) {
+            self.duty.snubs.remove(unit);
+        }
+        let muster = self.muster(unit);
+        let (taken, each, why) = match self.duty.snubs.get(unit) {
+            Some((_, reason)) => (0, 1, reason.clone()),
+            None => muster.divide(),
+        };
+        let (taken, left) = muster.loose.split_at(taken);
+        let gangs = taken.chunks(each).map(|pods| self.gang(unit, pods)).collect();
+        let notices = left.iter().filter_map(|(pod, _)| Some((*pod, why.as_ref()?))).chain(muster.flawed);
+        for (uid, message) in Vec::from_iter(notices.map(|(pod, why)| (pod.id.uid.clone(), why.clone()))) {
+            let notice = Notice { message, nominated: None };
+            self.cluster.pod(&uid).inspect(|pod| self.duty.errands.post(pod, notice, self.now));
+        }
+        gangs
+    }
+
+    pub(super) fn muster(&self, unit: &Unit) -> Muster<'_> {
+        let mut muster = Muster::default();
+        let pods = self.cluster.members.of(unit).filter_map(|uid| self.cluster.pod(uid));
+        for pod in pods.filter(|pod| pod.is_alive() && !self.duty.errands.is_condemned(&pod.id.uid)) {
+            let Some(own) = &pod.own else { continue };
+            muster.size = muster.size.max(self.size_for(pod));
+            match (self.duty.seat(&pod.id.uid).map(|(job, _)| job.state), &own.hindrance) {
+                (Some(State::Completing), _) => {}
+                (Some(State::Running), _) => muster.placed += 1,
+                _ if pod.node.is_some() => muster.placed += 1,
+                (Some(_), _) => muster.queued += 1,
+                (None, None) => muster.loose.push((pod, own)),
+                (None, Some(Hindrance::Flaw(why))) => muster.flawed.push((pod, why)),
+                (None, Some(Hindrance::Gated)) => {}
+            }
+        }
+        muster.loose.sort_by_key(|&(pod, own)| (own.created, &pod.id.name));
+        muster
+    }
+
+    /// How many pods must start together, if that is known.
+    fn size_for(&self, pod: &Pod) -> Option<usize> {
+        match Unit::of(pod)? {
+            Unit::Group(name) => {
+                self.cluster.groups.get(&name).map(|own| own.size).or(pod.own.as_ref()?.group_size)
+            }
+            Unit::Lone(_) => Some(1),
+        }
+    }
+
+    pub(super) fn stamps_of(&self, pod: &Pod) -> [Stamp; 2] {
+        let traits = stamp(&pod.traits);
+        [traits, stamp((traits, &pod.own, self.size_for(pod)))]
+    }
+
+    fn gang(&self, unit: &Unit, members: &[(&Pod, &Own)]) -> (Gang, Option<String>) {
+        let member = |(pod, own): &(&Pod, &Own)| pods::Pod {
+            uid: pod.id.uid.clone(),
+            name: pod.id.name.clone(),
+            traits: pod.traits.clone(),
+            demands: own.demands.clone(),
+            stamps: self.stamps_of(pod),
+        };
+        let all = || members.iter().map(|(_, own)| *own);
+        let group = if let Unit::Group(name) = unit { self.cluster.groups.get(name) } else { None };
+        let gang = Gang {
+            group: all().find_map(|own| own.group.clone()),
+            // One member cannot lend its rights to the others.
+            priority: all().map(|own| own.priority).min().unwrap_or_default(),
+            may_preempt: all().all(|own| own.may_preempt),
+            created: group.map(|own| own.created).or(all().map(|own| own.created).min()).unwrap_or_default(),
+            grace: all().map(|own| own.grace).max().unwrap_or_default(),
+            pods: members.iter().map(member).collect(),
+        };
+        (gang, all().find_map(|own| own.queue.clone()))
+    }
+}
+
+impl Muster<'_> {
+    /// How many loose pods to submit, how many to a job, and why the others wait.
+    fn divide(&self) -> (usize, usize, Option<String>) {
+        let (&Self { placed, queued, .. }, loose) = (self, self.loose.len());
+        let Some(size) = self.size else {
+            return (
+                0,
+                1,
+                Some(format!("its group has no size; create its PodGroup, or give the label {GROUP_SIZE}")),
+            );
+        };
+        let taken = match (placed, queued) {
+            _ if placed >= size => return (loose, 1, None),
+            (0, 0) if loose < size => {
+                return (
+                    0,
+                    1,
+                    Some(format!("waiting for its group: {loose} of {size} pods are ready to be placed")),
+                );
+            }
+            (0, 1..) => 0,
+            // These start a group, or fill the gaps in one that runs.
+            _ => loose.min(size.saturating_sub(placed + queued)),
+        };
+        (taken, taken.max(1), Some(format!("waiting for the first {size} pods of its group to be placed")))
+    }
+}

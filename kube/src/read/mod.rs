@@ -1,0 +1,79 @@
+//! Cuts Kubernetes's objects down to what placement depends on.
+
+mod needs;
+mod pod;
+mod quantity;
+mod selectors;
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use berth_sched::pods::{Budget, Host, Stamp, Taint};
+use berth_sched::time::Timestamp;
+use k8s_openapi::api::core::v1::Node;
+use k8s_openapi::api::policy::v1::PodDisruptionBudget;
+use kube::api::{DynamicObject, ObjectMeta};
+
+pub(crate) use self::pod::{GROUP_SIZE, Hindrance, Notice, Own, Pod, PodRef, pod};
+use self::selectors::Doubts;
+
+/// A PodGroup.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Group {
+    pub(crate) size: usize,
+    pub(crate) created: Timestamp,
+}
+
+/// Another release may stamp differently, which costs only sending everything again.
+pub(crate) fn stamp(value: impl Hash) -> Stamp {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}
+
+fn created(metadata: &ObjectMeta) -> Timestamp {
+    Timestamp(metadata.creation_timestamp.as_ref().map_or(0, |time| time.0.as_millisecond().max(0) as u64))
+}
+
+pub(crate) fn host(Node { metadata, spec, status }: Node, rack_label: &str) -> Host {
+    let (spec, status) = (spec.unwrap_or_default(), status.unwrap_or_default());
+    let hard = spec.taints.into_iter().flatten().filter(|taint| taint.effect != "PreferNoSchedule");
+    let taints =
+        hard.map(|own| Taint { key: own.key, value: own.value.unwrap_or_default(), effect: own.effect });
+    let labels = metadata.labels.unwrap_or_default();
+    let mut host = Host {
+        rack: labels.get(rack_label).filter(|rack| !rack.is_empty()).cloned(),
+        labels,
+        taints: taints.collect(),
+        capacity: needs::amounts(status.allocatable.as_ref()),
+        stamp: 0,
+    };
+    // A controller adds these too, but later.
+    let ready = status.conditions.iter().flatten().find(|own| own.type_ == "Ready").map(|own| &*own.status);
+    let implied = [
+        (Taint::CORDON, spec.unschedulable == Some(true)),
+        (Taint::NOT_READY, ready == Some("False")),
+        (Taint::UNREACHABLE, ready == Some("Unknown")),
+    ];
+    for (key, applies) in implied {
+        let taint = Taint { key: key.into(), value: String::new(), effect: "NoSchedule".into() };
+        if applies && !host.taints.contains(&taint) {
+            host.taints.push(taint);
+        }
+    }
+    Host { stamp: stamp(&host), ..host }
+}
+
+pub(crate) fn budget(PodDisruptionBudget { metadata, spec, status }: PodDisruptionBudget) -> Budget {
+    let budget = Budget {
+        namespace: metadata.namespace.unwrap_or_default(),
+        pods: Doubts::default().labels(spec.and_then(|spec| spec.selector).as_ref()),
+        allowed: status.map_or(0, |status| status.disruptions_allowed.max(0) as u32),
+        stamp: 0,
+    };
+    Budget { stamp: stamp(&budget), ..budget }
+}
+
+pub(crate) fn group(object: DynamicObject) -> Group {
+    let size = object.data["spec"]["minMember"].as_u64().unwrap_or(1).max(1) as usize;
+    Group { size, created: created(&object.metadata) }
+}

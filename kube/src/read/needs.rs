@@ -1,0 +1,89 @@
+//! What a pod requests, as the kubelet adds it up.
+
+use std::collections::BTreeMap;
+
+use berth_sched::pods::Needs;
+use k8s_openapi::api::core::v1::{Container, PodSpec, PodStatus, ResourceRequirements};
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+
+use super::quantity;
+
+/// The API server lets no malformed quantity in, so one that cannot be read has too many digits.
+pub(super) fn amounts(list: Option<&BTreeMap<String, Quantity>>) -> Needs {
+    let amount = |(name, Quantity(text)): (&String, &Quantity)| {
+        (name.clone(), quantity::parse(text, if name == "cpu" { 3 } else { 0 }).unwrap_or(u64::MAX))
+    };
+    list.into_iter().flatten().map(amount).collect()
+}
+
+fn requests(resources: Option<&ResourceRequirements>) -> Needs {
+    amounts(resources.and_then(|own| own.requests.as_ref()))
+}
+
+fn merge(into: &mut Needs, other: &Needs, how: fn(u64, u64) -> u64) {
+    for (name, &amount) in other {
+        into.entry(name.clone()).and_modify(|own| *own = how(*own, amount)).or_insert(amount);
+    }
+}
+
+pub(super) fn is_sidecar(container: &Container) -> bool {
+    container.restart_policy.as_deref() == Some("Always")
+}
+
+pub(super) fn of_pod(spec: &PodSpec, status: &PodStatus) -> Needs {
+    // During a resize it may hold the old amounts or the new.
+    let largest = |container: &Container| {
+        let mut needs = requests(container.resources.as_ref());
+        let statuses = status.container_statuses.iter().chain(&status.init_container_statuses).flatten();
+        for own in statuses.filter(|own| own.name == container.name) {
+            merge(&mut needs, &requests(own.resources.as_ref()), u64::max);
+            merge(&mut needs, &amounts(own.allocated_resources.as_ref()), u64::max);
+        }
+        needs
+    };
+    let (mut running, mut peak) = (Needs::new(), Needs::new());
+    for container in spec.init_containers.iter().flatten() {
+        let mut needs = largest(container);
+        merge(&mut needs, &running, u64::saturating_add);
+        merge(&mut peak, &needs, u64::max);
+        if is_sidecar(container) {
+            running = needs;
+        }
+    }
+    spec.containers.iter().for_each(|own| merge(&mut running, &largest(own), u64::saturating_add));
+    merge(&mut peak, &running, u64::max);
+    peak.extend(requests(spec.resources.as_ref()));
+    merge(&mut peak, &amounts(spec.overhead.as_ref()), u64::saturating_add);
+    peak.retain(|_, amount| *amount > 0);
+    peak.insert("pods".into(), 1);
+    peak
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, from_value, json};
+
+    fn cpu(spec: Value, status: Value) -> u64 {
+        super::of_pod(&from_value(spec).unwrap(), &from_value(status).unwrap())["cpu"]
+    }
+
+    fn container(cpu: &str, policy: Option<&str>) -> Value {
+        json!({ "name": cpu, "resources": { "requests": { "cpu": cpu } }, "restartPolicy": policy })
+    }
+
+    #[test]
+    fn a_request_is_the_peak_over_the_pods_life() {
+        let (sidecar, main) =
+            (container("100m", Some("Always")), [container("1", None), container("2", None)]);
+        let spec = |init: Value| json!({ "containers": main, "initContainers": init });
+        assert_eq!(cpu(spec(json!([sidecar, container("2500m", None)])), json!({})), 3100);
+        assert_eq!(cpu(spec(json!([sidecar, container("4", None)])), json!({})), 4100);
+        assert_eq!(cpu(spec(json!([container("4", None), sidecar])), json!({})), 4000);
+
+        let shrinking =
+            json!({ "containerStatuses": [{ "name": "2", "allocatedResources": { "cpu": "5" } }] });
+        assert_eq!(cpu(spec(json!([])), shrinking), 6000);
+        let whole = json!({ "containers": main, "resources": { "requests": { "cpu": "7" } }, "overhead": { "cpu": "1m" } });
+        assert_eq!(cpu(whole, json!({})), 7001);
+    }
+}

@@ -1,0 +1,70 @@
+//! The I/O around the bridge: watches, one call to berth at a time, and requests to Kubernetes.
+
+use std::time::{Duration, Instant};
+
+use berth_net::Client;
+use futures_util::FutureExt;
+use futures_util::future::OptionFuture;
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+use tokio::time::{MissedTickBehavior, interval, sleep_until};
+
+use crate::api::{Failure, Kubernetes};
+use crate::bridge::{Bridge, TICK};
+use crate::{Error, Options, watch};
+
+const MOST_REQUESTS: usize = 32;
+const MOST_SIGHTS: usize = 1024;
+
+/// It outlasts outages of both sides, and returns only what cannot mend.
+pub async fn run(client: Client, options: Options) -> Error {
+    let kubernetes = match Kubernetes::connect(&options).await {
+        Ok(kubernetes) => kubernetes,
+        Err(error) => return Error::Config(error.to_string()),
+    };
+    let (sender, mut sights) = mpsc::channel(MOST_SIGHTS);
+    let _watches = watch::start(&kubernetes.client, &options, &sender);
+    let (mut bridge, mut ticks) = (Bridge::new(&options, Instant::now()), interval(TICK));
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let gap = options.qps.map_or(Duration::ZERO, |qps| Duration::from_secs(1) / qps.max(1));
+    let (mut call, mut requests, mut next_turn, mut seen) =
+        (None, JoinSet::new(), Instant::now(), Vec::new());
+    loop {
+        bridge.set_time(Instant::now());
+        // What has arrived comes first, so that no Binding goes by less than is known.
+        seen.extend(std::iter::from_fn(|| sights.try_recv().ok()).take(MOST_SIGHTS));
+        seen.drain(..).for_each(|sight| bridge.see(sight));
+        if let Some(confer) = bridge.confer() {
+            let client = &client;
+            call = Some(async move { client.call_patiently(&confer).await }.boxed());
+        }
+        while requests.len() < MOST_REQUESTS
+            && next_turn <= Instant::now()
+            && let Some(act) = bridge.next_act()
+        {
+            next_turn = Instant::now() + gap;
+            let kubernetes = kubernetes.clone();
+            requests.spawn(async move { (kubernetes.carry_out(&act).await, act) });
+        }
+        tokio::select! {
+            Some(sight) = sights.recv() => seen.push(sight),
+            Some(reply) = OptionFuture::from(call.as_mut()) => {
+                call = None;
+                match reply {
+                    Ok(briefing) => bridge.hear(briefing),
+                    Err(fault) => return Error::Refused(fault),
+                }
+            }
+            Some(first) = requests.join_next() => {
+                for (outcome, act) in std::iter::once(first).chain(std::iter::from_fn(|| requests.try_join_next())).flatten() {
+                    if let Err(Failure::Throttled(pause)) = outcome {
+                        next_turn = Instant::now() + pause;
+                    }
+                    bridge.learn(act, outcome);
+                }
+            }
+            _ = ticks.tick() => {}
+            () = sleep_until(next_turn.into()), if next_turn > Instant::now() => {}
+        }
+    }
+}

@@ -1,0 +1,179 @@
+//! A job of pods: submitted, granted whole, and released a pod at a time.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use super::Fate;
+use crate::amounts::Amounts;
+use crate::graph::{Graph, Hold, VertexId};
+use crate::job::{Conditions, JobId, Lead, Outcome, Spec, State, Uid};
+use crate::ledger::records::{Again, Member};
+use crate::ledger::{Event, Grant, Job, Ledger, Refusal};
+use crate::pods::{Gang, Pod};
+use crate::shard::Change;
+
+impl Ledger {
+    pub(super) fn submit_gang(&mut self, user: Uid, gang: &Gang, queue: Option<&str>) -> Result<(), Refusal> {
+        let uids = BTreeSet::from_iter(gang.pods.iter().map(|pod| &pod.uid));
+        let name = gang.name().filter(|_| uids.len() == gang.pods.len() && uids.len() <= Gang::MAX_PODS);
+        let name = name.ok_or_else(|| format!("a group has 1 to {} different pods", Gang::MAX_PODS))?;
+        if uids.iter().any(|uid| self.kubernetes.owners.contains_key(*uid)) {
+            return Ok(());
+        }
+        let (graph, mut size) = (self.graph()?, Amounts::default());
+        for pod in &gang.pods {
+            size.add(&graph.pod_amounts(&pod.traits.needs).0);
+            size.add(&graph.pod_amounts(&[("ssd".into(), pod.demands.ssd)].into()).0);
+        }
+        let (lead, queue) = (Lead::Pods(Arc::new(gang.clone())), queue.unwrap_or_default().to_owned());
+        let mut spec = Spec { name, queue, size, lead, urgency: Spec::URGENCY, ..Spec::default() };
+        self.queues.fill_in(&mut spec)?;
+        let mut draft = self.draft(user, &Arc::new(spec), &Conditions::default())?;
+        // Kubernetes decides how long a pod lives.
+        Arc::make_mut(&mut draft.spec).limit = None;
+        self.submit(draft, &Arc::default()).map(drop)
+    }
+
+    /// Derives what follows from an active job, and from its seating if it has one.
+    pub(in crate::ledger) fn enrol_gang(&mut self, job: &Job) {
+        let Some(gang) = job.spec.gang() else { return };
+        let seating = self.kubernetes.seatings.get(&job.id);
+        let open = |(position, _): &(usize, &Pod)| seating.is_none_or(|own| own.get(*position) > Some(&None));
+        let owned = gang.pods.iter().enumerate().filter(open);
+        self.kubernetes.owners.extend(owned.map(|(position, pod)| (pod.uid.clone(), (job.id, position))));
+        self.kubernetes.jobs.insert(job.id);
+    }
+
+    pub(in crate::ledger) fn retire_gang(&mut self, job: &Job) {
+        let Some(gang) = job.spec.gang() else { return };
+        for pod in &gang.pods {
+            if self.kubernetes.owners.get(&pod.uid).is_some_and(|(owner, _)| *owner == job.id) {
+                self.kubernetes.owners.remove(&pod.uid);
+            }
+        }
+        self.kubernetes.seatings.remove(&job.id);
+        self.kubernetes.jobs.remove(&job.id);
+    }
+
+    /// Checks that pods, and only pods, get Kubernetes nodes, and there exactly what they need.
+    pub(in crate::ledger) fn vet_seating(
+        &self,
+        spec: &Spec,
+        grant: &Grant,
+        members: &BTreeMap<VertexId, Member>,
+    ) -> Result<(), String> {
+        if members.keys().any(|&node| self.host(node).is_some() != spec.gang().is_some()) {
+            return Err("only pods run on Kubernetes nodes, and only there".into());
+        }
+        let (Some(gang), Ok(graph)) = (spec.gang(), self.graph()) else { return Ok(()) };
+        let mut wanted = BTreeMap::<VertexId, Amounts>::new();
+        for (pod, seat) in gang.pods.iter().zip(&grant.seats) {
+            wanted.entry(seat.node).or_default().add(&graph.pod_amounts(&pod.traits.needs).0);
+        }
+        let granted = members.iter().map(|(node, member)| (node, Ok(member.holds.clone())));
+        let is_exact =
+            wanted.iter().map(|(node, amounts)| (node, graph.pod_holds(*node, amounts))).eq(granted);
+        match is_exact && grant.seats.len() == gang.pods.len() {
+            true => Ok(()),
+            false => Err("it does not give each pod what it needs".into()),
+        }
+    }
+
+    pub(in crate::ledger) fn seat_gang(&mut self, grant: &Grant) {
+        if self.kubernetes.jobs.contains(&grant.attempt.job) {
+            let seating = grant.seats.iter().map(|seat| Some(seat.node)).collect();
+            self.kubernetes.seatings.insert(grant.attempt.job, seating);
+        }
+    }
+
+    /// The node of each of a job's pods: granted, or else kept for it while its victims stop.
+    pub(crate) fn seating(&self, job: &Job) -> Vec<Option<VertexId>> {
+        let claimed =
+            || job.claim.iter().flat_map(|claim| &claim.grant.seats).map(|seat| Some(seat.node)).collect();
+        self.kubernetes.seatings.get(&job.id).cloned().unwrap_or_else(claimed)
+    }
+
+    /// The active jobs of pods.
+    pub(crate) fn gangs(&self) -> impl Iterator<Item = (&Job, &Gang)> {
+        let jobs = self.kubernetes.jobs.iter().filter_map(|id| self.active.get(id));
+        jobs.filter_map(|job| Some((job, job.spec.gang()?)))
+    }
+
+    /// What belongs to no node goes with the last pod.
+    pub(super) fn release_pod(&mut self, id: JobId, position: usize, fate: Fate) {
+        let (Ok(graph), Some(job)) = (self.graph().cloned(), self.active.get(&id)) else { return };
+        let (attempt, spec) = (job.attempt(), job.spec.clone());
+        let (Some(gang), Some(seating)) = (spec.gang(), self.kubernetes.seatings.get_mut(&id)) else {
+            return;
+        };
+        let Some((pod, node)) = gang.pods.get(position).zip(seating.get_mut(position).and_then(Option::take))
+        else {
+            return;
+        };
+        let (is_last, is_last_there) = (seating.iter().all(Option::is_none), !seating.contains(&Some(node)));
+        self.kubernetes.owners.remove(&pod.uid);
+        self.record_fate(id, pod, fate, is_last);
+        if is_last_there {
+            self.release_member(attempt, node);
+        } else if let Some(run) = self.run(attempt)
+            && let Some(member) = run.members.get_mut(&node)
+        {
+            let (rest, term) = (without(&graph, node, &member.holds, pod), run.term);
+            let before = std::mem::replace(&mut member.holds, rest.clone());
+            self.release(before, term);
+            self.change(Change::Booked(rest, term));
+        }
+        self.count_resident(&pod.uid);
+        self.events.push(Event::Job(id));
+    }
+
+    /// The job runs on until its last pod has ended. It has failed if any did.
+    fn record_fate(&mut self, id: JobId, pod: &Pod, fate: Fate, is_last: bool) {
+        let (outcome, what) = match fate {
+            Fate::Succeeded => (Outcome::Completed, "succeeded"),
+            Fate::Failed => (Outcome::Failed, "failed"),
+            Fate::Deleted => (Outcome::Canceled, "was deleted"),
+            Fate::Unplaced => (Outcome::Canceled, "was not bound to the node that it was granted"),
+            Fate::NodeGone => (Outcome::NodeLost, "lost its node"),
+        };
+        let (Some(job), text) = (self.active.get_mut(&id), format!("pod {} {what}", pod.name)) else {
+            return;
+        };
+        if matches!(fate, Fate::Succeeded | Fate::Failed) {
+            job.exit_code = job.exit_code.max(Some((fate == Fate::Failed).into()));
+        }
+        let (attempt, outcome) =
+            (job.attempt(), if job.exit_code == Some(1) { Outcome::Failed } else { outcome });
+        match is_last && job.outcome.is_none() {
+            true => self.conclude(attempt, outcome, (fate != Fate::Succeeded).then_some(text)),
+            false => self.note(id, text),
+        }
+    }
+
+    pub(super) fn withdraw_gang(&mut self, id: JobId, reason: &str) {
+        let is_live = |job: &&Job| job.spec.gang().is_some() && job.state <= State::Running;
+        if self.active.get(&id).filter(is_live).is_some() {
+            self.stop(id, reason.to_owned(), Again::AsAsked);
+        }
+    }
+
+    /// Where the seatings and the grants disagree.
+    pub(in crate::ledger) fn misseated(&self) -> impl Iterator<Item = String> {
+        let is_wrong = |(job, _): &(&Job, &Gang)| {
+            let seated = self.kubernetes.seatings.get(&job.id).into_iter().flatten().flatten();
+            !BTreeSet::from_iter(seated.copied()).into_iter().eq(job.held_nodes())
+        };
+        self.gangs()
+            .filter(is_wrong)
+            .map(|(job, _)| format!("job {} holds other nodes than its pods are on", job.id))
+    }
+}
+
+/// Some holds on a node, less one pod's.
+fn without(graph: &Graph, node: VertexId, holds: &[Hold], pod: &Pod) -> Vec<Hold> {
+    let own = graph.pod_holds(node, &graph.pod_amounts(&pod.traits.needs).0).unwrap_or_default();
+    let share = |vertex| own.iter().find(|hold| hold.vertex == vertex).map_or(0, |hold| hold.share);
+    let rest =
+        holds.iter().map(|hold| Hold { share: hold.share.saturating_sub(share(hold.vertex)), ..*hold });
+    rest.filter(|hold| hold.share > 0).collect()
+}

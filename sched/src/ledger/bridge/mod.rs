@@ -1,0 +1,163 @@
+//! What the Kubernetes bridge tells the ledger. Each change is safe to repeat, and a deposed bridge makes none.
+
+mod gangs;
+mod hosts;
+mod news;
+mod residents;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use self::news::Journal;
+pub use self::news::{News, PodJob, Seated, Stamps};
+use super::{Event, Ledger, Refusal, Reply, Response};
+use crate::graph::VertexId;
+use crate::job::{JobId, Uid};
+use crate::pods::{Budget, Gang, Host, Hosts, Resident};
+
+/// Stored.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Dispatch {
+    pub bridge: Uuid,
+    /// It rises, so that a copy which arrives late undoes nothing.
+    pub number: u64,
+    /// The owner of the pods' jobs.
+    pub user: Uid,
+    /// In bytes, for each rack that the machine does not have yet.
+    pub rack_ssd: u64,
+    pub changes: Vec<PodChange>,
+}
+
+/// Stored: add variants at the end. `None` removes.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum PodChange {
+    Host(String, Option<Host>),
+    /// By the pod's UID.
+    Resident(String, Option<Resident>),
+    Budget(String, Option<Budget>),
+    /// It does nothing if one of the pods is in a job already.
+    Submit {
+        gang: Gang,
+        queue: Option<String>,
+    },
+    /// Frees the share of one of a job's pods, by position.
+    Release {
+        job: JobId,
+        pod: u32,
+        fate: Fate,
+    },
+    /// A job that has no grant ends. One that has ends once its pods have.
+    Withdraw {
+        job: JobId,
+        reason: String,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Fate {
+    Succeeded,
+    Failed,
+    Deleted,
+    /// It was not bound to the node that it was granted.
+    Unplaced,
+    NodeGone,
+}
+
+/// The part that a snapshot stores as one record.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Territory {
+    /// The bridge that may speak, and the number of its last dispatch.
+    bridge: Option<(Uuid, u64)>,
+    hosts: Arc<Hosts>,
+    /// The nodes whose rack or capacity cannot follow Kubernetes until pods have left them.
+    misfits: BTreeSet<VertexId>,
+    budgets: Arc<BTreeMap<String, Budget>>,
+}
+
+/// For each pod of a granted job, its node until it is released.
+pub(super) type Seating = Vec<Option<VertexId>>;
+
+#[derive(Debug, Default)]
+pub(super) struct Kubernetes {
+    pub(super) territory: Territory,
+    pub(super) residents: BTreeMap<String, Resident>,
+    pub(super) seatings: BTreeMap<JobId, Seating>,
+
+    // The rest is derived.
+    jobs: BTreeSet<JobId>,
+    /// The job and position of each pod that waits in a job or holds a share of one.
+    owners: BTreeMap<String, (JobId, usize)>,
+    journal: Journal,
+}
+
+impl Territory {
+    pub(super) fn nodes(&self) -> impl Iterator<Item = VertexId> {
+        self.hosts.keys().chain(&self.misfits).copied()
+    }
+}
+
+impl Ledger {
+    pub fn bridge(&self) -> Option<Uuid> {
+        self.kubernetes.territory.bridge.map(|(bridge, _)| bridge)
+    }
+
+    pub fn host(&self, node: VertexId) -> Option<&Host> {
+        self.hosts().get(&node).map(Arc::as_ref)
+    }
+
+    pub(crate) fn hosts(&self) -> &Arc<Hosts> {
+        &self.kubernetes.territory.hosts
+    }
+
+    pub(crate) fn budgets(&self) -> &Arc<BTreeMap<String, Budget>> {
+        &self.kubernetes.territory.budgets
+    }
+
+    /// Of two bridges that would replace the same one, only the first does.
+    pub(super) fn seat_bridge(&mut self, old: Option<Uuid>, new: Uuid) {
+        if self.bridge() == old {
+            self.kubernetes.territory.bridge = Some((new, 0));
+        }
+    }
+
+    pub(super) fn dispatch(&mut self, dispatch: &Dispatch) -> Response {
+        let &Dispatch { bridge, number, user, rack_ssd, ref changes } = dispatch;
+        self.graph()?;
+        let Some((_, last)) =
+            self.kubernetes.territory.bridge.as_mut().filter(|own| own.0 == bridge && own.1 <= number)
+        else {
+            return Err(Refusal::Invalid("another bridge has taken over".into()));
+        };
+        *last = number;
+        // Nodes come first and together, because each new graph costs the size of the machine.
+        let mut refused = self.change_hosts(changes, rack_ssd);
+        for (position, change) in (0..).zip(changes) {
+            let result = match change {
+                PodChange::Host(..) => Ok(()),
+                PodChange::Resident(uid, resident) => self.set_resident(uid, resident.as_ref()),
+                PodChange::Budget(key, budget) => {
+                    let budgets = Arc::make_mut(&mut self.kubernetes.territory.budgets);
+                    budgets.remove(key);
+                    budgets.extend(budget.clone().map(|budget| (key.clone(), budget)));
+                    Ok(())
+                }
+                PodChange::Submit { gang, queue } => self.submit_gang(user, gang, queue.as_deref()),
+                &PodChange::Release { job, pod, fate } => {
+                    self.release_pod(job, pod as usize, fate);
+                    Ok(())
+                }
+                PodChange::Withdraw { job, reason } => {
+                    self.withdraw_gang(*job, reason);
+                    Ok(())
+                }
+            };
+            refused.extend(result.err().map(|why| (position, why.to_string())));
+        }
+        self.change_hosts(&[], rack_ssd);
+        self.events.push(Event::Pods);
+        Ok(Reply::Dispatched { refused })
+    }
+}

@@ -1,0 +1,126 @@
+//! What the ledger tells the bridge: the jobs that have changed since it last asked, or everything.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+use serde::{Deserialize, Serialize};
+
+use crate::job::{JobId, Outcome, State};
+use crate::ledger::records::Again;
+use crate::ledger::{Event, Job, Ledger};
+use crate::pods::Stamp;
+
+/// A bridge that is further behind is told everything.
+const KEPT: usize = 1 << 16;
+
+/// The jobs of pods that have changed, each with a log index.
+#[derive(Debug, Default)]
+pub(super) struct Journal {
+    entries: VecDeque<(u64, JobId)>,
+    /// It has every change after this index.
+    floor: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct News {
+    pub index: u64,
+    /// Set if `jobs` has all the active ones, and not only those that have changed.
+    pub all: Option<Stamps>,
+    pub jobs: Vec<PodJob>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Stamps {
+    pub hosts: BTreeMap<String, Stamp>,
+    pub residents: BTreeMap<String, Stamp>,
+    pub budgets: BTreeMap<String, Stamp>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PodJob {
+    pub id: JobId,
+    pub namespace: String,
+    pub group: Option<String>,
+    pub state: State,
+    pub outcome: Option<Outcome>,
+    pub reason: Option<String>,
+    /// Whether someone canceled it, other than the bridge.
+    pub is_canceled: bool,
+    pub pods: Vec<Seated>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Seated {
+    pub uid: String,
+    pub name: String,
+    pub stamps: [Stamp; 2],
+    /// Until it is released, the node that it is granted. Before the grant, one that is nominated.
+    pub node: Option<String>,
+}
+
+impl Ledger {
+    /// Records the jobs of pods that this entry has changed.
+    pub(in crate::ledger) fn keep_journal(&mut self) {
+        if self.bridge().is_none() {
+            return;
+        }
+        let changed = self.events.iter().filter_map(|event| match event {
+            Event::Job(id) | Event::Dequeued(id) => Some(*id),
+            Event::Queued(ticket) => Some(ticket.attempt.job),
+            _ => None,
+        });
+        let changed: BTreeSet<_> =
+            changed.filter(|id| self.job(*id).is_ok_and(|job| job.spec.gang().is_some())).collect();
+        let Journal { entries, floor } = &mut self.kubernetes.journal;
+        entries.extend(changed.into_iter().map(|id| (self.index, id)));
+        entries.drain(..entries.len().saturating_sub(KEPT)).for_each(|(index, _)| *floor = index);
+    }
+
+    /// Has the bridge told everything again, after a change that the journal does not show.
+    pub(in crate::ledger) fn reset_journal(&mut self) {
+        self.kubernetes.journal = Journal { entries: VecDeque::new(), floor: self.index };
+    }
+
+    pub fn has_news(&self, since: Option<u64>) -> bool {
+        let Journal { entries, floor } = &self.kubernetes.journal;
+        since < Some(entries.back().map_or(*floor, |(index, _)| *index))
+    }
+
+    pub fn news(&self, since: Option<u64>) -> News {
+        let Journal { entries, floor } = &self.kubernetes.journal;
+        let recent = entries.iter().rev().take_while(|(index, _)| Some(*index) > since);
+        let changed = BTreeSet::from_iter(recent.map(|(_, id)| *id)).into_iter().map(|id| self.job(id).ok());
+        // One that has already expired from history cannot be told of.
+        let changed = (since >= Some(*floor)).then(|| changed.collect::<Option<Vec<_>>>()).flatten();
+        let all = changed.is_none().then(|| self.stamps());
+        let jobs = changed.unwrap_or_else(|| self.gangs().map(|(job, _)| job).collect());
+        News { index: self.index, all, jobs: jobs.into_iter().filter_map(|job| self.pod_job(job)).collect() }
+    }
+
+    fn stamps(&self) -> Stamps {
+        Stamps {
+            hosts: self.hosts().iter().map(|(&node, host)| (self.name(node), host.stamp)).collect(),
+            residents: self.kubernetes.residents.iter().map(|(uid, own)| (uid.clone(), own.stamp)).collect(),
+            budgets: self.budgets().iter().map(|(key, budget)| (key.clone(), budget.stamp)).collect(),
+        }
+    }
+
+    fn pod_job(&self, job: &Job) -> Option<PodJob> {
+        let (gang, nodes) = (job.spec.gang()?, self.seating(job).into_iter().chain(std::iter::repeat(None)));
+        let pods = gang.pods.iter().zip(nodes).map(|(pod, node)| Seated {
+            uid: pod.uid.clone(),
+            name: pod.name.clone(),
+            stamps: pod.stamps,
+            node: node.map(|node| self.name(node)),
+        });
+        Some(PodJob {
+            id: job.id,
+            namespace: gang.pods.first()?.traits.namespace.clone(),
+            group: gang.group.clone(),
+            state: job.state,
+            outcome: job.outcome,
+            reason: job.reason.clone(),
+            is_canceled: job.again == Again::Never,
+            pods: pods.collect(),
+        })
+    }
+}

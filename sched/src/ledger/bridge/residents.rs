@@ -1,0 +1,60 @@
+//! Pods that others placed, and what berth's own have grown by. Both are foreign use, under the pod's UID.
+
+use crate::graph::VertexId;
+use crate::ledger::{Foreign, Ledger, Refusal};
+use crate::pods::{Pod, Resident};
+
+impl Ledger {
+    pub(super) fn set_resident(&mut self, uid: &str, resident: Option<&Resident>) -> Result<(), Refusal> {
+        match resident {
+            Some(resident) => {
+                self.check_foreign_key(uid)?;
+                self.host(self.node_id(&resident.node)?)
+                    .ok_or_else(|| Refusal::UnknownNode(resident.node.clone()))?;
+                self.kubernetes.residents.insert(uid.to_owned(), resident.clone());
+                self.count_resident(uid);
+            }
+            None if self.kubernetes.residents.remove(uid).is_some() => self.remove_foreign(uid),
+            None => {}
+        }
+        Ok(())
+    }
+
+    /// Records what a pod uses beyond any grant that it has on its node.
+    pub(super) fn count_resident(&mut self, uid: &str) {
+        let (Ok(graph), Some(resident)) = (self.graph(), self.kubernetes.residents.get(uid)) else { return };
+        let Some(node) = graph.node(&resident.node) else { return };
+        let (mut amounts, granted) =
+            (graph.pod_amounts(&resident.traits.needs).0, self.granted_pod(uid, node));
+        granted.inspect(|pod| amounts.subtract(&graph.pod_amounts(&pod.traits.needs).0));
+        match granted.is_some() && amounts.is_empty() {
+            true => self.remove_foreign(uid),
+            false => self.set_foreign(uid, Foreign { node, is_static: resident.is_static, amounts }),
+        }
+    }
+
+    fn granted_pod(&self, uid: &str, node: VertexId) -> Option<&Pod> {
+        let &(job, position) = self.kubernetes.owners.get(uid)?;
+        self.kubernetes.seatings.get(&job)?.get(position).filter(|seat| **seat == Some(node))?;
+        self.active.get(&job)?.spec.gang()?.pods.get(position)
+    }
+
+    pub(crate) fn resident(&self, uid: &str) -> Option<&Resident> {
+        self.kubernetes.residents.get(uid)
+    }
+
+    /// The pods that are in no job's grant, with their nodes.
+    pub(crate) fn strangers(&self) -> impl Iterator<Item = (&Resident, VertexId)> {
+        self.kubernetes.residents.iter().filter_map(|(uid, resident)| {
+            let node = self.node_id(&resident.node).ok()?;
+            self.granted_pod(uid, node).is_none().then_some((resident, node))
+        })
+    }
+
+    pub(in crate::ledger) fn check_is_no_pod(&self, key: &str) -> Result<(), Refusal> {
+        match self.resident(key) {
+            Some(_) => Err(format!("`{key}` is a pod; change or delete it in Kubernetes").into()),
+            None => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,114 @@
+//! The tokens of the HTTP API. Only their hashes are kept, so that neither a log nor a backup gives one away.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Ledger, Reply, Response};
+use crate::job::Uid;
+use crate::time::Timestamp;
+
+const MOST_PER_USER: usize = 100;
+/// Admins may go beyond it, so that users cannot lock them out.
+const MOST: usize = 50_000;
+const MAX_NAME: usize = 64;
+
+pub type TokenHash = [u8; 16];
+
+/// Stored.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Token {
+    pub name: String,
+    /// An admin's jobs need a user too.
+    pub user: Uid,
+    pub is_admin: bool,
+    pub created: Timestamp,
+    pub expires: Timestamp,
+}
+
+/// Stored: add variants at the end.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum TokenChange {
+    Create(TokenHash, Token),
+    /// An admin asks as nobody in particular.
+    Revoke {
+        id: u64,
+        asker: Option<Uid>,
+    },
+}
+
+/// Stored.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tokens {
+    last_id: u64,
+    by_hash: BTreeMap<TokenHash, (u64, Token)>,
+}
+
+impl Token {
+    /// Whether someone may see and revoke it.
+    pub fn is_in_reach_of(&self, asker: Option<Uid>) -> bool {
+        asker.is_none_or(|asker| asker == self.user && !self.is_admin)
+    }
+}
+
+impl Tokens {
+    /// Unless it has expired.
+    pub fn find(&self, hash: &TokenHash, now: Timestamp) -> Option<&Token> {
+        self.by_hash.get(hash).map(|(_, token)| token).filter(|token| now < token.expires)
+    }
+
+    /// Those that have not expired, with their ids.
+    pub fn live(&self, now: Timestamp) -> impl Iterator<Item = &(u64, Token)> {
+        self.by_hash.values().filter(move |(_, token)| now < token.expires)
+    }
+
+    pub(super) fn is_unused(&self) -> bool {
+        self.last_id == 0
+    }
+
+    pub(super) fn revoke_all(&mut self) {
+        self.by_hash.clear();
+    }
+
+    fn check_new(&self, hash: &TokenHash, new: &Token, now: Timestamp) -> Result<(), String> {
+        let is_alike = |(_, old): &&(u64, Token)| (old.user, old.is_admin) == (new.user, new.is_admin);
+        if new.name.len() > MAX_NAME {
+            Err(format!("a token's name may have {MAX_NAME} bytes"))
+        } else if self.by_hash.contains_key(hash) {
+            Err("that token exists already".into())
+        } else if self.live(now).filter(is_alike).count() >= MOST_PER_USER {
+            Err(format!("user {} has {MOST_PER_USER} tokens; revoke one first", new.user.0))
+        } else if !new.is_admin && self.live(now).count() >= MOST {
+            Err(format!("the cluster has {MOST} tokens; ask an admin to revoke some"))
+        } else {
+            Ok(())
+        }
+    }
+}
+
+impl Ledger {
+    pub fn tokens(&self) -> &Tokens {
+        &self.tokens
+    }
+
+    pub(super) fn change_tokens(&mut self, change: &TokenChange) -> Response {
+        let (tokens, now) = (&mut self.tokens, self.now);
+        match *change {
+            TokenChange::Create(hash, ref token) => {
+                tokens.check_new(&hash, token, now)?;
+                tokens.by_hash.retain(|_, (_, old)| now < old.expires);
+                tokens.last_id += 1;
+                tokens.by_hash.insert(hash, (tokens.last_id, token.clone()));
+                Ok(Reply::Numbered(tokens.last_id))
+            }
+            TokenChange::Revoke { id, asker } => {
+                let count = tokens.by_hash.len();
+                tokens.by_hash.retain(|_, (own, token)| *own != id || !token.is_in_reach_of(asker));
+                match tokens.by_hash.len() < count {
+                    true => Ok(Reply::Done),
+                    false => Err(format!("you have no token {id}; `berth token list` lists them").into()),
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,270 @@
+//! The rules of Kubernetes that depend on other pods: affinity, topology spread and host ports.
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::sync::Arc;
+
+use super::{Allocation, Plugin, Presence, Site, Updater};
+use crate::graph::{Graph, VertexId};
+use crate::job::Spec;
+use crate::pods::{Demands, Host, Hosts, Pod, SpreadRule, Traits};
+
+/// The pod that is being placed, and the nodes that there are.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Seeker {
+    pub(crate) traits: Arc<Traits>,
+    pub(crate) demands: Arc<Demands>,
+    pub(crate) hosts: Arc<Hosts>,
+}
+
+impl Seeker {
+    fn domain(&self, node: VertexId, topology: &str) -> Option<&String> {
+        self.hosts.get(&node)?.labels.get(topology)
+    }
+}
+
+/// What one rule knows about one pod.
+pub(super) trait Tally: Clone + Send + Sync + 'static {
+    const RULE: &str;
+
+    fn concerns(pod: &Pod) -> bool;
+
+    fn new(graph: &Graph, seeker: Seeker) -> Self;
+
+    fn count(&mut self, other: &Traits, node: VertexId, step: i64);
+
+    fn allows(&self, node: VertexId) -> bool;
+}
+
+/// Makes a plugin of a [`Tally`].
+pub(super) struct Rule<T>(std::marker::PhantomData<T>);
+
+impl<T> Default for Rule<T> {
+    fn default() -> Self {
+        Self(std::marker::PhantomData)
+    }
+}
+
+fn count(tally: &mut impl Tally, allocation: &Allocation, step: i64) {
+    if let Some((traits, site)) = allocation.traits.as_ref().zip(allocation.sites.first()) {
+        tally.count(traits, site.node, step);
+    }
+}
+
+impl<T: Tally> Plugin for Rule<T> {
+    type State = T;
+
+    fn concerns(&self, job: &Spec) -> bool {
+        job.gang().is_some_and(|gang| gang.pods.iter().any(T::concerns))
+    }
+
+    fn rule(&self, _: &Spec) -> String {
+        T::RULE.into()
+    }
+
+    fn precompute<'a>(
+        &self,
+        graph: &Graph,
+        job: &Allocation,
+        running: impl Iterator<Item = &'a Allocation>,
+    ) -> T {
+        let mut tally = T::new(graph, job.seeker.as_deref().cloned().unwrap_or_default());
+        running.for_each(|other| count(&mut tally, other, 1));
+        tally
+    }
+
+    fn filter(&self, tally: &T, site: Site) -> bool {
+        tally.allows(site.node)
+    }
+
+    fn updater(&self) -> Option<&dyn Updater<T>> {
+        Some(self)
+    }
+}
+
+impl<T: Tally> Updater<T> for Rule<T> {
+    fn add(&self, tally: &mut T, allocation: &Allocation) {
+        count(tally, allocation, 1);
+    }
+
+    fn remove(&self, tally: &mut T, allocation: &Allocation) {
+        count(tally, allocation, -1);
+    }
+}
+
+/// How many pods there are for each value of each node label.
+#[derive(Clone, Debug, Default)]
+struct Domains(BTreeMap<String, Presence<String>>);
+
+impl Domains {
+    fn count(&mut self, seeker: &Seeker, node: VertexId, topology: &str, step: i64) {
+        if let Some(domain) = seeker.domain(node, topology) {
+            self.0.entry(topology.to_owned()).or_default().count([domain.clone()], step);
+        }
+    }
+
+    fn has_any_with(&self, seeker: &Seeker, node: VertexId, topology: &str) -> bool {
+        let both = self.0.get(topology).zip(seeker.domain(node, topology));
+        both.is_some_and(|(presence, domain)| presence.0.contains_key(domain))
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Near(Seeker, Domains);
+
+impl Tally for Near {
+    const RULE: &str = "pod affinity";
+
+    fn concerns(pod: &Pod) -> bool {
+        !pod.demands.near.is_empty()
+    }
+
+    fn new(_: &Graph, seeker: Seeker) -> Self {
+        Self(seeker, Domains::default())
+    }
+
+    /// As in kube-scheduler, a pod counts only if it meets every term.
+    fn count(&mut self, other: &Traits, node: VertexId, step: i64) {
+        let Self(seeker, found) = self;
+        if seeker.demands.near.iter().all(|peers| peers.include(other)) {
+            seeker.demands.near.iter().for_each(|peers| found.count(seeker, node, &peers.topology, step));
+        }
+    }
+
+    fn allows(&self, node: VertexId) -> bool {
+        let Self(seeker, found) = self;
+        let terms = || seeker.demands.near.iter();
+        // The first of some pods that want to be with one another may go wherever the labels exist.
+        let is_first = || {
+            found.0.values().all(|presence| presence.0.is_empty())
+                && terms().all(|peers| {
+                    peers.include(&seeker.traits) && seeker.domain(node, &peers.topology).is_some()
+                })
+        };
+        terms().all(|peers| found.has_any_with(seeker, node, &peers.topology)) || is_first()
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Apart(Seeker, Domains);
+
+impl Tally for Apart {
+    const RULE: &str = "pod anti-affinity";
+
+    /// Another pod's terms bind one that has none.
+    fn concerns(_: &Pod) -> bool {
+        true
+    }
+
+    fn new(_: &Graph, seeker: Seeker) -> Self {
+        Self(seeker, Domains::default())
+    }
+
+    fn count(&mut self, other: &Traits, node: VertexId, step: i64) {
+        let Self(seeker, barred) = self;
+        let ours = seeker.traits.avoid.iter().filter(|peers| peers.include(other));
+        let theirs = other.avoid.iter().filter(|peers| peers.include(&seeker.traits));
+        ours.chain(theirs).for_each(|peers| barred.count(seeker, node, &peers.topology, step));
+    }
+
+    fn allows(&self, node: VertexId) -> bool {
+        let Self(seeker, barred) = self;
+        !barred.0.keys().any(|topology| barred.has_any_with(seeker, node, topology))
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Ports(Seeker, Presence);
+
+impl Tally for Ports {
+    const RULE: &str = "host ports";
+
+    fn concerns(pod: &Pod) -> bool {
+        !pod.traits.ports.is_empty()
+    }
+
+    fn new(_: &Graph, seeker: Seeker) -> Self {
+        Self(seeker, Presence::default())
+    }
+
+    fn count(&mut self, other: &Traits, node: VertexId, step: i64) {
+        self.1.count(self.0.traits.shares_a_port(other).then_some(node), step);
+    }
+
+    fn allows(&self, node: VertexId) -> bool {
+        self.1.at(node) == 0
+    }
+}
+
+/// One [`Skew`] for each of the pod's rules.
+#[derive(Clone, Debug)]
+pub(super) struct Even(Seeker, Vec<Skew>);
+
+#[derive(Clone, Debug, Default)]
+struct Skew {
+    /// The nodes that count, in order.
+    nodes: Vec<VertexId>,
+    pods: BTreeMap<String, i64>,
+    /// How many domains have each number of pods.
+    levels: Presence<i64>,
+}
+
+impl Tally for Even {
+    const RULE: &str = "topology spread";
+
+    fn concerns(pod: &Pod) -> bool {
+        !pod.demands.spread.is_empty()
+    }
+
+    fn new(graph: &Graph, seeker: Seeker) -> Self {
+        let demands = &seeker.demands;
+        let counts = |rule: &SpreadRule, node: VertexId, host: &Host| {
+            demands.spread.iter().all(|rule| host.labels.contains_key(&rule.topology))
+                && (!rule.honours_affinity || demands.selects(|| graph[node].name(), host))
+                && (!rule.honours_taints || demands.repelled_by(host).is_none())
+        };
+        let survey = |rule: &SpreadRule| {
+            let mut skew = Skew::default();
+            for (&node, host) in seeker.hosts.iter().filter(|(node, host)| counts(rule, **node, host)) {
+                skew.nodes.push(node);
+                if let Some(Entry::Vacant(new)) =
+                    host.labels.get(&rule.topology).map(|own| skew.pods.entry(own.clone()))
+                {
+                    skew.levels.count([*new.insert(0)], 1);
+                }
+            }
+            skew
+        };
+        let skews = demands.spread.iter().map(survey).collect();
+        Self(seeker, skews)
+    }
+
+    fn count(&mut self, other: &Traits, node: VertexId, step: i64) {
+        let Self(seeker, skews) = self;
+        for (rule, skew) in seeker.demands.spread.iter().zip(skews) {
+            // kube-scheduler counts nothing for an empty selector.
+            if other.namespace == seeker.traits.namespace
+                && !other.is_terminating
+                && !rule.pods.0.is_empty()
+                && rule.pods.matches(&other.labels)
+                && skew.nodes.binary_search(&node).is_ok()
+                && let Some(pods) = seeker.domain(node, &rule.topology).and_then(|own| skew.pods.get_mut(own))
+            {
+                skew.levels.count([*pods], -1);
+                *pods += step;
+                skew.levels.count([*pods], 1);
+            }
+        }
+    }
+
+    fn allows(&self, node: VertexId) -> bool {
+        let Self(seeker, skews) = self;
+        seeker.demands.spread.iter().zip(skews).all(|(rule, skew)| {
+            let Some(domain) = seeker.domain(node, &rule.topology) else { return false };
+            let fewest = skew.levels.0.keys().next().filter(|_| skew.pods.len() >= rule.min_domains as usize);
+            let here =
+                skew.pods.get(domain).unwrap_or(&0) + i64::from(rule.pods.matches(&seeker.traits.labels));
+            here - fewest.unwrap_or(&0) <= rule.max_skew.into()
+        })
+    }
+}

@@ -1,0 +1,57 @@
+//! Label selectors.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+pub type Labels = BTreeMap<String, String>;
+
+/// All of its requirements must be met, so an empty one matches everything.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Selector(pub Vec<Requirement>);
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Requirement {
+    pub key: String,
+    pub operator: Operator,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Operator {
+    In(Vec<String>),
+    NotIn(Vec<String>),
+    Exists,
+    Absent,
+    Above(i64),
+    Below(i64),
+}
+
+impl Selector {
+    pub fn nothing() -> Self {
+        Self(vec![Requirement { key: String::new(), operator: Operator::In(Vec::new()) }])
+    }
+
+    /// Matches whatever has all of these labels.
+    pub fn of(labels: impl IntoIterator<Item = (String, String)>) -> Self {
+        let exactly = |(key, value)| Requirement { key, operator: Operator::In(vec![value]) };
+        Self(labels.into_iter().map(exactly).collect())
+    }
+
+    pub fn matches(&self, labels: &Labels) -> bool {
+        self.0.iter().all(|requirement| requirement.is_met_by(labels.get(&requirement.key)))
+    }
+}
+
+impl Requirement {
+    pub(super) fn is_met_by(&self, value: Option<&String>) -> bool {
+        let number = || value?.parse::<i64>().ok();
+        match &self.operator {
+            Operator::In(values) => value.is_some_and(|value| values.contains(value)),
+            Operator::NotIn(values) => value.is_none_or(|value| !values.contains(value)),
+            Operator::Exists => value.is_some(),
+            Operator::Absent => value.is_none(),
+            Operator::Above(bound) => number().is_some_and(|number| number > *bound),
+            Operator::Below(bound) => number().is_some_and(|number| number < *bound),
+        }
+    }
+}

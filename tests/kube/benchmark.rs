@@ -1,0 +1,112 @@
+//! `berth kube` beside kube-scheduler, and beside bare Bindings. Each run has a control plane of its own.
+
+#[allow(dead_code, unused_imports)]
+#[path = "../harness.rs"]
+mod harness;
+#[allow(dead_code)]
+mod plane;
+
+use std::pin::pin;
+use std::time::{Duration, Instant};
+
+use berth_sched::graph::Uniform;
+use futures_util::{AsyncBufReadExt, StreamExt};
+use kube::api::{PostParams, WatchParams};
+use kube::core::Request;
+
+use self::harness::*;
+use self::plane::{PODS, Plane, Process, pod};
+
+const NODES: usize = 500;
+const COUNT: usize = 3000;
+const ROUNDS: usize = 3;
+
+/// When each of the next pods is bound, once `begin` has run. A pod leaves this watch as it is bound.
+fn bindings<T>(plane: &Plane, count: usize, begin: impl AsyncFnOnce() -> T) -> (Vec<Instant>, T) {
+    let mut version =
+        plane.get(&format!("{PODS}?limit=1"))["metadata"]["resourceVersion"].as_str().unwrap().to_owned();
+    let watch = async {
+        let (mut times, unbound) = (Vec::new(), WatchParams::default().fields("spec.nodeName="));
+        while times.len() < count {
+            let request = Request::new(PODS).watch_metadata(&unbound, &version).unwrap();
+            let mut lines = pin!(plane.client().request_stream(request).await.unwrap().lines());
+            while times.len() < count
+                && let Some(Ok(line)) = lines.next().await
+            {
+                let event: Value = line.parse().unwrap();
+                version = event["object"]["metadata"]["resourceVersion"].as_str().unwrap().into();
+                times.extend((event["type"] == "DELETED").then(Instant::now));
+            }
+        }
+        times
+    };
+    plane.block_on(async {
+        tokio::time::timeout(PATIENCE, async { tokio::join!(watch, begin()) }).await.unwrap()
+    })
+}
+
+fn backlog(scheduler: &str) -> Plane {
+    let plane = Plane::start();
+    plane.add_nodes(0..NODES, 16, 8);
+    plane.create_all(PODS, (0..COUNT).map(|number| pod(&format!("p{number}"), scheduler, "1")));
+    plane
+}
+
+fn rate(times: &[Instant]) -> f64 {
+    (COUNT - 1) as f64 / (times[COUNT - 1] - times[0]).as_secs_f64()
+}
+
+fn ceiling() -> f64 {
+    let plane = backlog("none");
+    let bind = async |number: usize| {
+        let binding = json!({"metadata": {"name": format!("p{number}")}, "target": {"name": format!("n{}", number % NODES)}});
+        let request = Request::new(format!("{PODS}/p{number}/binding"))
+            .create(&PostParams::default(), binding.to_string().into());
+        plane.client().request_text(request.unwrap()).await.unwrap();
+    };
+    rate(
+        &bindings(&plane, COUNT, async || {
+            futures_util::stream::iter(0..COUNT).for_each_concurrent(32, bind).await
+        })
+        .0,
+    )
+}
+
+/// Pods a second from the first Binding to the last, and the time from a SIGKILL to the standby's first.
+fn contest(plane: &Plane, scheduler: &str, start: impl Fn() -> Process) -> (f64, Duration) {
+    let (times, active) = bindings(plane, COUNT, async || start());
+    let _standby = start();
+    // Neither says in a way that both share when its standby has listed everything.
+    std::thread::sleep(Duration::from_secs(10));
+    let killed = Instant::now();
+    drop(active);
+    let late =
+        Request::new(PODS).create(&PostParams::default(), pod("late", scheduler, "1").to_string().into());
+    let (first, _) = bindings(plane, 1, async || plane.client().request_text(late.unwrap()).await.unwrap());
+    (rate(&times), first[0] - killed)
+}
+
+fn main() {
+    println!("pods a second: bare, kube-scheduler, berth, ratio; takeover: kube-scheduler, berth, ratio");
+    for _ in 0..ROUNDS {
+        let plane = backlog("default-scheduler");
+        let theirs = contest(&plane, "default-scheduler", || plane.start_kube_scheduler());
+        drop(plane);
+        let (plane, nothing) = (backlog("berth"), Uniform { nodes: 0, racks: 0, ..FOUR_NODES });
+        let (cluster, line) = (
+            Cluster::start_with(3, nothing.to_toml(), &[]),
+            format!("berth kube --kubeconfig {}", plane.kubeconfig()),
+        );
+        let ours = contest(&plane, "berth", || Process::start(&cluster, "bridge.log", &line));
+        drop((cluster, plane));
+        let (faster, sooner) = (ours.0 / theirs.0, theirs.1.div_duration_f64(ours.1));
+        println!(
+            "{:.0} {:.0} {:.0} {faster:.2}; {:.2?} {:.2?} {sooner:.1}",
+            ceiling(),
+            theirs.0,
+            ours.0,
+            theirs.1,
+            ours.1
+        );
+    }
+}
