@@ -136,6 +136,15 @@ impl std::ops::Deref for Cluster {
     }
 }
 
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        for daemon in self.local.daemons().iter().filter(|_| std::thread::panicking()) {
+            let log = fs::read_to_string(self.local.dir().join(format!("{daemon}.log"))).unwrap_or_default();
+            println!("{daemon}:\n{}", Vec::from_iter(log.lines().take(40)).join("\n"));
+        }
+    }
+}
+
 impl Cluster {
     /// Three servers and four nodes. A setting `hooks.NAME=BODY` gets a script with that body.
     pub(crate) fn start(settings: &[&str]) -> Self {

@@ -1,6 +1,6 @@
 //! The HTTP API, its tokens, and the event stream.
 
-mod client;
+pub(crate) mod client;
 
 use std::io::{Read, Write};
 
@@ -242,7 +242,8 @@ fn no_operation_answers_without_a_token_or_with_a_wrong_revoked_or_expired_one()
     assert_eq!((stream.next().unwrap()["status"].clone(), stream.next()), (json!(401), None));
     until("it has expired", || cluster.json("token list") == json!([]));
 
-    let mut requests = vec!["GET /".to_owned(), "DELETE /v1/status".to_owned()];
+    let mut requests =
+        vec!["GET /metrics".to_owned(), "GET /absent".to_owned(), "DELETE /v1/status".to_owned()];
     for (path, operations) in document["paths"].as_object().unwrap() {
         let path = Vec::from_iter(path.split('/').map(|part| if part.starts_with('{') { "1" } else { part }));
         let methods = operations.as_object().unwrap().keys();

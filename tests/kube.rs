@@ -1,4 +1,4 @@
-//! `berth kube` against a real control plane. They need `etcd`, `kube-apiserver` and `kube-scheduler` on the path.
+//! `berth kube` against a real control plane. They need `etcd`, `kubectl`, `kube-apiserver` and `kube-scheduler` on the path.
 
 mod plane;
 
@@ -31,12 +31,16 @@ impl Site {
     fn start(servers: u64, nodes: usize) -> Self {
         let plane = Plane::start();
         plane.add_nodes(0..nodes, 2, 4);
+        let kubectl = |line| plane.shell.sh(&format!("HOME=. kubectl --kubeconfig kubeconfig {line}")).ok();
+        kubectl("apply --warnings-as-errors --filename $REPO/deploy/kubernetes");
+        plane.write_kubeconfig("bridge", kubectl("create token berth-kube --namespace berth").trim());
         let nothing = berth_sched::graph::Uniform { nodes: 0, racks: 0, ..FOUR_NODES };
         Self { cluster: Cluster::start_with(servers, nothing.to_toml(), &[]), plane }
     }
 
+    /// It has only the rights that the manifests give it.
     fn bridge(&self, options: &str) -> Process {
-        let line = format!("berth kube --kubeconfig {} {options}", self.plane.kubeconfig());
+        let line = format!("berth kube --kubeconfig {} {options}", self.plane.shell.path("bridge").display());
         Process::start(&self.cluster, "bridge.log", &line)
     }
 

@@ -29,7 +29,7 @@ fn call_as<C: Call>(site: &Site, member: &str, call: &C) -> Result<C::Reply, Fau
 #[test]
 fn every_server_is_replaced_under_load_and_nothing_is_lost() {
     let mut site = Site::found("--set nodes.grace=1h");
-    site.join_agent("node0", ANYONE, "--set nodes.grace=1s");
+    site.join_agent("node0", ANYONE, "--set nodes.grace=1h");
     site.await_node("node0", "up");
     site.script("load", "while [ ! -e stop ] && [ -e load ]; do berth submit sh -c 'echo $BERTH_JOB_ID >> ran' >> told || exit; sleep 0.05; done");
     let mut load = site.command("BERTH_CONFIG=node0/berth.toml ./load").spawn().unwrap();
@@ -62,6 +62,7 @@ fn every_server_is_replaced_under_load_and_nothing_is_lost() {
     site.start("head4", &restart);
     site.await_voters(&[2, 3, 5]);
     site.kill("head4");
+    site.sh("rm head4.token && echo 'pid_file = \"pid\"' >> head4/server.toml").ok();
     site.start("head4", &restart);
     site.await_voters(&[2, 3, 5]);
     await_more(&site);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use berth_net::{Fault, ServerId};
+use berth_net::{Fault, ServerId, lock};
 use berth_sched::graph::ShardId;
 use berth_sched::job::Attempt;
 use berth_sched::ledger::{self, Command};
@@ -14,10 +14,10 @@ use futures_util::future::join_all;
 use ractor::ActorRef;
 use tokio::time::Instant;
 
+use crate::Context;
 use crate::envelope::{self, Batch, Done, Envelope, Epoch, Foresee, Reply, Schedule, Work, misdelivered};
 use crate::shell::{Mail, Worker};
 use crate::spread::Spread;
-use crate::{Context, lock};
 
 /// A host that takes longer loses its shards for a while, so that it never stalls the queue.
 const HOST_TIMEOUT: Duration = Duration::from_millis(400);

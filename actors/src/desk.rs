@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use berth_net::api::{Hello, Tell, Watch, Watched, Welcome};
-use berth_net::{Call, Fault, Incoming, Responded};
+use berth_net::{Call, Fault, Incoming, Responded, lock};
 use berth_sched::ledger::Ledger;
 
 use crate::bells::Topic;
 use crate::envelope::Envelope;
 use crate::forward::{Forward, Word};
-use crate::{Actors, Context, lock};
+use crate::{Actors, Context};
 
 pub(crate) const SHORTEST_HOLD: Duration = Duration::from_millis(200);
 const LONGEST_HOLD: Duration = Duration::from_secs(10);
@@ -51,7 +51,7 @@ impl Actors {
         let changed = self.0.bells.wait(Topic::Node(id), hold, || self.0.replica.read(changed)).await;
         let orders =
             if changed { self.0.replica.read(|ledger| ledger.orders(id, &watch.known)) } else { None };
-        Ok(Watched { orders, hold: self.0.hold(nodes) })
+        Ok(Watched { orders, hold: self.0.hold(nodes), group: self.0.replica.group_index() })
     }
 }
 

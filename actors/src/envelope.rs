@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use berth_net::Role::Server;
-use berth_net::{Fault, ServerId, call};
+use berth_net::{Fault, ServerId, call, lock};
 use berth_sched::graph::{ShardId, VertexId};
 use berth_sched::job::JobId;
 use berth_sched::queue::{Answers, Forecast, Round, Script, Ticket, Wait, Waits};
@@ -12,9 +12,9 @@ use berth_sched::time::Timestamp;
 use ractor::rpc::CallResult;
 use serde::{Deserialize, Serialize};
 
+use crate::Context;
 use crate::shell::{Mail, Office};
 use crate::spread::Spread;
-use crate::{Context, lock};
 
 /// The longest that any actor may take over a message.
 pub(crate) const TIMEOUT: Duration = Duration::from_secs(60);

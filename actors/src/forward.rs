@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use berth_net::Role::Server;
 use berth_net::codec::Format;
-use berth_net::{Fault, call};
+use berth_net::{Fault, call, lock};
 use berth_sched::agent::Report;
 use berth_sched::ledger::Command;
 use futures_util::future::join_all;
@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
-use crate::{Context, lock};
+use crate::Context;
 
 const ELECTION: Duration = Duration::from_millis(500);
 const TIMEOUT: Duration = Duration::from_secs(4);

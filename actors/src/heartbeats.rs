@@ -3,12 +3,12 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use berth_net::Fault;
+use berth_net::{Fault, lock};
 use berth_sched::graph::VertexId;
 use tokio::time::Instant;
 
+use crate::Context;
 use crate::envelope::Heard;
-use crate::{Context, lock};
 
 const PERIOD: Duration = Duration::from_millis(100);
 const TIMEOUT: Duration = Duration::from_millis(300);

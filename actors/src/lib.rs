@@ -23,11 +23,11 @@ mod tests;
 
 use std::collections::BTreeMap;
 use std::sync::atomic::AtomicU64;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use berth_net::config::Config;
-use berth_net::{Fault, ServerId};
+use berth_net::{Fault, ServerId, lock};
 use berth_raft::Replica;
 use berth_sched::graph::{Inventory, VertexId};
 use berth_sched::job::JobId;
@@ -144,9 +144,4 @@ impl Actors {
         }
         hosted
     }
-}
-
-/// An actor that panicked with the lock must not take the others with it.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

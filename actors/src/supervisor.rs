@@ -3,16 +3,17 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use berth_net::lock;
 use berth_raft::Standing;
 use ractor::{Actor, ActorProcessingErr, ActorRef, SupervisionEvent};
 
+use crate::Context;
 use crate::allocator::AllocatorActor;
 use crate::host::ShardHost;
 use crate::liveness::Liveness;
 use crate::queue::QueueManager;
 use crate::shell::{Office, Shell, stopped_child};
 use crate::steward::Steward;
-use crate::{Context, lock};
 
 /// Keeps an actor that fails at once from spinning.
 const RESTART_DELAY: Duration = Duration::from_millis(100);

@@ -5,10 +5,9 @@ use std::ops::Range;
 use std::sync::Mutex;
 use std::time::Instant;
 
-use berth_net::codec;
+use berth_net::{codec, lock};
 
 use crate::trace::Story;
-use crate::world::lock;
 
 /// After this many failures, further seeds would only repeat them.
 const ENOUGH: usize = 10;

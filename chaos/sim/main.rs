@@ -6,6 +6,7 @@ mod dice;
 mod faults;
 mod model;
 mod run;
+mod scenes;
 mod setup;
 mod trace;
 mod world;

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use berth_net::lock;
 use berth_sched::job::{State, Uid};
 use berth_sched::ledger::{Command, Ledger, Selection, Verb};
 use futures_util::future::join_all;
@@ -13,7 +14,7 @@ use crate::checks::{self, Check};
 use crate::model::{User, operator};
 use crate::setup::Setup;
 use crate::trace::{self, Story};
-use crate::world::{World, lock};
+use crate::world::World;
 use crate::{dice, faults};
 
 /// The work in hand takes a few seconds, and a lost call up to ten.
@@ -22,18 +23,33 @@ const LOOK: Duration = Duration::from_millis(100);
 const USERS: u32 = 2;
 
 pub(crate) fn seed(seed: u64) -> Story {
+    play(seed, Setup::draw, live)
+}
+
+/// Starts the servers and agents, and follows a script until it ends or a check fails.
+pub(crate) fn play<F: Future<Output = ()> + Send + 'static>(
+    seed: u64,
+    setup: impl FnOnce() -> Setup,
+    script: impl FnOnce(Arc<World>) -> F,
+) -> Story {
     dice::seed(seed);
     let choices = RngSeed::from_bytes(&seed.to_le_bytes());
     let runtime = Builder::new_current_thread().enable_time().start_paused(true).rng_seed(choices).build();
     runtime.unwrap().block_on(async {
         let failed = trace::begin();
-        let world = Arc::new(World::new(Setup::draw()));
+        let world = Arc::new(World::new(setup()));
         let clock = world.clone();
         berth_net::simulate_clock(move || clock.wall_clock());
+        let (started, script) = (world.clone(), script(world.clone()));
+        let whole = async move {
+            started.setup.config.servers.iter().for_each(|founder| started.add_server(founder.id));
+            started.nodes.iter().for_each(|node| node.start_agent(&started));
+            script.await;
+        };
         tokio::select! {
             biased;
             _ = failed => {}
-            _ = tokio::spawn(live(world.clone())) => {}
+            _ = tokio::spawn(whole) => {}
         }
         // Each server holds on to the world.
         drop(std::mem::take(&mut *lock(&world.servers)));
@@ -43,8 +59,6 @@ pub(crate) fn seed(seed: u64) -> Story {
 }
 
 async fn live(world: Arc<World>) {
-    world.setup.config.servers.iter().for_each(|founder| world.add_server(founder.id));
-    world.nodes.iter().for_each(|node| node.start_agent(&world));
     let users = Vec::from_iter((1..=USERS).map(|uid| User::new(&world, Uid(uid))));
     let mut working = Vec::from_iter(users.iter().map(|user| tokio::spawn(user.clone().work())));
     working.push(tokio::spawn(operator(world.clone())));

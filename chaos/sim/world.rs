@@ -1,7 +1,7 @@
 //! All the parts of one run. They share a thread; the locks are there because tokio's tasks must be `Send`.
 
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use berth_sched::time::Timestamp;
 
@@ -52,9 +52,4 @@ impl World {
 
 pub(crate) fn true_time() -> Timestamp {
     Timestamp(EPOCH.0 + trace::millis())
-}
-
-/// A panic has failed the run already.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

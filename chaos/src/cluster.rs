@@ -12,7 +12,7 @@ use std::{fmt, thread};
 
 use anyhow::{Context, Result, bail};
 use berth_net::api::{ListNodes, TakeCensus};
-use berth_net::config::Config;
+use berth_net::config::{Config, Setting};
 use berth_net::view::{Node, NodeState, ServerRole};
 use berth_net::{Client, ServerId};
 use rustix::process::{Pid, Signal, kill_process};
@@ -105,7 +105,7 @@ impl LocalCluster {
     /// Sets where a daemon will listen, and so the address that it calls from.
     pub(crate) fn set_listen(&self, daemon: &Daemon, address: SocketAddr) -> Result<()> {
         let path = daemon.file(&self.dir, "toml");
-        let mut config: toml::Table = fs::read_to_string(&path)?.parse()?;
+        let mut config = layout::read_table(&path)?;
         config.insert("listen".into(), address.to_string().into());
         Ok(fs::write(path, config.to_string())?)
     }
@@ -118,7 +118,10 @@ impl LocalCluster {
     /// The same, with more in its environment.
     pub(crate) fn spawn_with(&self, daemon: &Daemon, variables: &[(&str, &Path)]) -> Result<()> {
         let log = File::options().create(true).append(true).open(daemon.file(&self.dir, "log"))?;
-        let mut child = Command::new(&self.program)
+        let mut command = Command::new(&self.program);
+        // Its config has all its settings.
+        Setting::variables().for_each(|(name, _)| _ = command.env_remove(name));
+        let mut child = command
             .arg(if matches!(daemon, Daemon::Server(_)) { "server" } else { "agent" })
             .arg("--config")
             .arg(daemon.file(&self.dir, "toml"))

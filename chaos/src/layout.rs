@@ -2,14 +2,14 @@
 
 use std::fs;
 use std::net::{Ipv4Addr, UdpSocket};
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use berth_net::config::Config;
+use berth_net::config::{Config, Setting};
 use berth_net::{Authority, Badge, Role, Uids};
 use berth_sched::graph::{Graph, Inventory};
-use toml::{Table, Value};
+use toml::Table;
 
 use crate::Daemon;
 
@@ -34,70 +34,11 @@ pub struct Blueprint {
     pub is_simulated: bool,
 }
 
-/// One `section.key=value` override of the config.
-#[derive(Clone, Debug)]
-pub struct Setting {
-    section: String,
-    key: String,
-    value: Value,
-}
-
-impl std::str::FromStr for Setting {
-    type Err = anyhow::Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        let parts = text.split_once('=').and_then(|(key, value)| Some((key.trim().split_once('.')?, value)));
-        let ((section, key), text) =
-            parts.context("write it as SECTION.KEY=VALUE, as in queue.policy=fcfs")?;
-        let value = match text.parse() {
-            Ok(flag) => Value::Boolean(flag),
-            // A hook is named from where the user stands, not from the cluster's directory.
-            Err(_)
-                if section == "hooks" && ["prolog", "epilog", "ssd_setup", "ssd_teardown"].contains(&key) =>
-            {
-                let path = std::path::absolute(text)?;
-                let runnable = path
-                    .metadata()
-                    .is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0);
-                ensure!(runnable, "{} is not an executable file", path.display());
-                path.to_str().context("the path is not UTF-8")?.into()
-            }
-            Err(_) if section == "http" && key != "listen" => {
-                std::path::absolute(text)?.to_str().context("the path is not UTF-8")?.into()
-            }
-            Err(_) if key == "gpu_devices" => Vec::from_iter(text.split(',')).into(),
-            Err(_) => text.into(),
-        };
-        let setting = Self { section: section.to_owned(), key: key.to_owned(), value };
-        let mut trial: Table =
-            "credentials = ''\nservers = [{ id = 1, address = 'a:1' }]\nhooks.ssd_teardown = ''".parse()?;
-        setting.apply(&mut trial);
-        Config::parse(&trial.to_string(), Path::new("")).map_err(|error| anyhow!(error.message))?;
-        Ok(setting)
-    }
-}
-
-impl Setting {
-    /// Its key and value, if the ledger keeps it.
-    pub fn for_ledger(&self) -> Option<(String, String)> {
-        let value = self.value.as_str().map_or_else(|| self.value.to_string(), str::to_owned);
-        ["queue", "match"]
-            .contains(&&*self.section)
-            .then(|| (format!("{}.{}", self.section, self.key), value))
-    }
-
-    pub fn apply(&self, config: &mut Table) {
-        let mut section = config
-            .remove(&self.section)
-            .and_then(|section| section.try_into::<Table>().ok())
-            .unwrap_or_default();
-        section.insert(self.key.clone(), self.value.clone());
-        config.insert(self.section.clone(), section.into());
-    }
-}
-
 /// Creates the cluster in `dir`, or applies the settings to the one that is there.
 pub(crate) fn prepare(dir: &Path, blueprint: &Blueprint) -> Result<Config> {
+    if let Some(setting) = blueprint.settings.iter().find(|setting| !setting.is_shared()) {
+        bail!("{setting} cannot hold for every daemon; set only keys like SECTION.KEY=VALUE here");
+    }
     if !dir.join(CLIENT_CONFIG).exists() {
         create(dir, blueprint).with_context(|| format!("cannot set up a cluster in {}", dir.display()))?;
     }
@@ -112,7 +53,7 @@ pub(crate) fn prepare(dir: &Path, blueprint: &Blueprint) -> Result<Config> {
     Ok(config)
 }
 
-fn read_table(path: &Path) -> Result<Table> {
+pub(crate) fn read_table(path: &Path) -> Result<Table> {
     fs::read_to_string(path)?.parse().with_context(|| path.display().to_string())
 }
 
@@ -183,7 +124,7 @@ pub(crate) fn add_node(dir: &Path, name: &str, rack: Option<&str>) -> Result<()>
     config.retain(|key, _| !["resources", "authority", "listen"].contains(&key));
     config.insert("socket".into(), format!("{name}.sock").into());
     // Its nodes are invented.
-    "nodes.check_hardware=false".parse::<Setting>()?.apply(&mut config);
+    "nodes.check_hardware=false".parse::<Setting>().map_err(anyhow::Error::msg)?.apply(&mut config);
     if let Some(rack) = rack {
         let plain = |c: char| if c.is_ascii_alphanumeric() || c == '-' { c } else { '_' };
         let storage = format!("ssd/{}", rack.chars().map(plain).collect::<String>());

@@ -49,6 +49,8 @@ pub struct Standing {
     pub trouble: Option<String>,
     /// Of its HTTP API.
     pub url: Option<String>,
+    /// By its own clock.
+    pub now: Timestamp,
 }
 
 call!(Probe, "probe" -> Standing, by _);
@@ -328,6 +330,8 @@ pub struct Watched {
     pub orders: Option<Orders>,
     /// The `hold` to ask for next. A larger cluster sends heartbeats less often.
     pub hold: Duration,
+    /// It rises when the servers change.
+    pub group: u64,
 }
 
 call!(Watch, "watch" -> Watched, by role if call => role.speaks_for(&call.node));

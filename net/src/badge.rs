@@ -64,7 +64,7 @@ impl fmt::Display for Role {
 }
 
 impl Role {
-    pub fn speaks_for(&self, node: &str) -> bool {
+    pub(crate) fn speaks_for(&self, node: &str) -> bool {
         matches!(self, Self::Agent(own) if own == node) || *self == Self::Simulator
     }
 

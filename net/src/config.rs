@@ -1,5 +1,7 @@
 //! The config file. Servers, agents and clients share one format, and each reads the keys it needs.
 
+mod setting;
+
 use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -8,6 +10,7 @@ use berth_sched::queue::Settings;
 use berth_sched::text::{self, ParseError, units};
 use serde::{Deserialize, Serialize};
 
+pub use self::setting::Setting;
 use crate::ServerId;
 
 #[derive(Clone, Debug, Deserialize)]
@@ -143,6 +146,8 @@ pub struct Http {
     /// PEM files. With them it speaks TLS.
     pub certificate: Option<PathBuf>,
     pub key: Option<PathBuf>,
+    /// Without those, it makes a certificate at each start.
+    pub self_signed: bool,
 }
 
 impl Http {
@@ -197,11 +202,26 @@ impl Default for Raft {
 
 impl Config {
     pub fn load(path: &Path) -> io::Result<Self> {
+        Self::load_with(path, &[])
+    }
+
+    /// The environment overrides the file, and `flags` override both.
+    pub fn load_with(path: &Path, flags: &[Setting]) -> io::Result<Self> {
         let problem = |why: &dyn std::fmt::Display| io::Error::other(format!("{}: {why}", path.display()));
         let bytes = std::fs::read(path).map_err(|error| problem(&error))?;
-        let file = std::path::absolute(path)?;
-        let parse = |text: std::borrow::Cow<'_, str>| Self::parse(&text, file.parent().unwrap_or(&file));
-        text::decode(&bytes).and_then(parse).map_err(|error| problem(&error))
+        let (file, text) =
+            (std::path::absolute(path)?, text::decode(&bytes).map_err(|error| problem(&error))?);
+        let (base, variables) =
+            (file.parent().unwrap_or(&file), Setting::of_environment().map_err(io::Error::other)?);
+        let alone = Self::parse(&text, base).map_err(|error| problem(&error));
+        if variables.is_empty() && flags.is_empty() {
+            return alone;
+        }
+        let mut table = text::from_toml(&text).map_err(|error| problem(&error))?;
+        variables.iter().chain(flags).for_each(|setting| setting.apply(&mut table));
+        // Only the file's own error knows the line.
+        Self::parse(&table.to_string(), base)
+            .map_err(|error| alone.err().unwrap_or_else(|| problem(&error.message)))
     }
 
     /// Relative paths are taken from `base`.

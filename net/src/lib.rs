@@ -16,13 +16,16 @@ mod identity;
 pub mod joining;
 mod link;
 mod moving;
+pub mod overview;
 mod peer;
 mod quic;
 mod relay;
 mod servers;
+mod serving;
 #[cfg(test)]
 mod tests;
 mod throttle;
+mod tls;
 pub mod tokens;
 mod turns;
 pub mod view;
@@ -44,6 +47,7 @@ pub use self::turns::Turns;
 
 pub type ServerId = u64;
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+/// Ignores poison: a task that panicked with the lock must not take the others with it.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

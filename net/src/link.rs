@@ -30,6 +30,7 @@ pub struct Link {
     grace: Duration,
     /// With the leader's address.
     nudged: watch::Sender<(u64, String)>,
+    group: watch::Sender<u64>,
     inputs: mpsc::UnboundedSender<Input>,
 }
 
@@ -44,9 +45,18 @@ impl Link {
         let servers: Vec<Peer> =
             KnownServers::of(config).get().iter().map(|server| dialer.server(&server.address)).collect();
         let (servers, current) = (Mutex::new(servers), watch::Sender::new(0));
-        let (pace, nudged) = Default::default();
-        Self { node: node.to_owned(), servers, current, pace, grace: config.nodes.grace, nudged, inputs }
-            .placed_by(node)
+        let (pace, nudged, group) = Default::default();
+        Self {
+            node: node.to_owned(),
+            servers,
+            current,
+            pace,
+            grace: config.nodes.grace,
+            nudged,
+            group,
+            inputs,
+        }
+        .placed_by(node)
     }
 
     /// Agents spread themselves over the servers by a name.
@@ -58,6 +68,11 @@ impl Link {
     fn tell(&self, input: Input) {
         // It fails only while the agent exits.
         let _ = self.inputs.send(input);
+    }
+
+    /// Changes once a heartbeat's answer shows that the servers have.
+    pub fn group(&self) -> watch::Receiver<u64> {
+        self.group.subscribe()
     }
 
     /// Follows a change of the group.
@@ -154,6 +169,7 @@ impl Link {
                     }
                     (failures, pause, call.hold) = (0, FIRST_PAUSE, watched.hold);
                     *lock(&self.pace) = watched.hold;
+                    self.group.send_if_modified(|own| std::mem::replace(own, watched.group) != watched.group);
                     if let Some(orders) = watched.orders {
                         (call.floor, call.current) = (call.floor.max(orders.index), !orders.partial);
                         attempts.mark_unchanged();

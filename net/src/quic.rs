@@ -1,6 +1,6 @@
 //! A QUIC connection to one peer, made on demand and replaced when it dies.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
@@ -9,7 +9,7 @@ use quinn::{Connection, ConnectionError};
 
 use crate::codec::MAX_FRAME;
 use crate::peer::silent;
-use crate::{Endpoint, Fault, Line, Peer};
+use crate::{Endpoint, Fault, Line, Peer, lock};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 /// A killed peer sends nothing, and QUIC's retries back off. A new connection finds its successor sooner.
@@ -77,13 +77,12 @@ impl Quic {
     }
 
     fn connection(&self) -> Shared<BoxFuture<'static, Result<Connection, Fault>>> {
-        let mut link = self.0.link.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut link = lock(&self.0.link);
         link.take_if(|link| !link.is_alive());
         let link = link.get_or_insert_with(|| {
             // On its own task, a handshake outlives callers whose deadlines are shorter than it is.
             let task = self.0.endpoint.runtime.spawn(self.0.clone().connect());
-            let connection =
-                task.map(|joined| joined.unwrap_or_else(|error| Err(Fault::Unavailable(error.to_string()))));
+            let connection = task.map(|joined| joined.unwrap_or_else(|error| Err(Fault::unavailable(error))));
             Link { connection: connection.boxed().shared(), heard: (0, Instant::now()) }
         });
         link.connection.clone()

@@ -9,10 +9,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use berth_net::Credentials;
-use berth_net::config::Config;
+use berth_net::config::{Config, Setting};
 use rustix::process::{Resource, Rlimit, Signal, geteuid, getrlimit, setrlimit};
 use tokio::signal::unix::{self, SignalKind};
-use tracing_subscriber::filter::Targets;
+use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 
 /// A process that was just killed, or one that is only looking, lets go of a lock within this time.
@@ -27,8 +27,8 @@ pub(crate) struct Daemon {
 
 impl Daemon {
     /// Takes the data directory for this process alone, and writes the pid file.
-    pub(crate) fn start(path: &Path) -> Result<Self> {
-        let config = Config::load(path)?;
+    pub(crate) fn start(path: &Path, flags: &[Setting]) -> Result<Self> {
+        let config = Config::load_with(path, flags)?;
         let credentials = Credentials::load(&config.credentials)?;
         let dir = config
             .data_dir
@@ -48,10 +48,13 @@ impl Daemon {
 
     /// Where to listen: as configured, or else at `default`.
     pub(crate) fn listen_address(&self, default: &str) -> Result<SocketAddr> {
-        let address = self.config.listen.as_deref().unwrap_or(default);
-        let found = address.to_socket_addrs().with_context(|| format!("cannot listen on `{address}`"))?;
-        found.min_by_key(SocketAddr::is_ipv6).with_context(|| format!("`{address}` has no address"))
+        resolve(self.config.listen.as_deref().unwrap_or(default))
     }
+}
+
+pub(crate) fn resolve(address: &str) -> Result<SocketAddr> {
+    let found = address.to_socket_addrs().with_context(|| format!("cannot listen on `{address}`"))?;
+    found.min_by_key(SocketAddr::is_ipv6).with_context(|| format!("`{address}` has no address"))
 }
 
 /// Its parents stay open to all, since they may also hold what users need.
@@ -99,14 +102,36 @@ fn lock(file: io::Result<File>, path: &Path) -> Result<File> {
     Ok(file)
 }
 
-pub(crate) fn start_logging() -> Result<()> {
+/// What is asked goes on top of the usual. A level alone is for berth's own lines.
+fn log_levels(asked: &str) -> Result<Targets> {
     // openraft reports each missed heartbeat as an error; berth says what matters once.
-    let levels =
-        std::env::var("BERTH_LOG").unwrap_or_else(|_| "warn,berth=info,openraft=off,kube=off".into());
-    let targets: Targets = levels.parse().context("BERTH_LOG should look like `warn,berth=debug`")?;
-    let lines =
-        tracing_subscriber::fmt::layer().with_writer(io::stderr).with_target(!io::stderr().is_terminal());
-    Ok(tracing_subscriber::registry().with(lines.log_internal_errors(false)).with(targets).try_init()?)
+    let mut targets: Targets = "warn,berth=info,openraft=off,kube=off".parse()?;
+    for part in asked.split(',').map(str::trim).filter(|part| !part.is_empty()) {
+        let (target, level) = part.split_once('=').unwrap_or(("berth", part));
+        let level = level.parse::<LevelFilter>().ok();
+        let level = level
+            .with_context(|| format!("BERTH_LOG has `{part}`, and should look like `debug,openraft=info`"))?;
+        targets = targets.with_target(target, level);
+    }
+    Ok(targets)
+}
+
+pub(crate) fn start_logging() -> Result<()> {
+    let targets = log_levels(&std::env::var("BERTH_LOG").unwrap_or_default())?;
+    let lines = tracing_subscriber::fmt::layer().with_writer(io::stderr).log_internal_errors(false);
+    let lines = match std::env::var("BERTH_LOG_FORMAT").unwrap_or_default().to_lowercase().as_str() {
+        "" | "plain" => lines.with_target(!io::stderr().is_terminal()).boxed(),
+        "json" => lines.json().flatten_event(true).with_span_list(false).boxed(),
+        other => bail!("BERTH_LOG_FORMAT is `{other}`, and should be `plain` or `json`"),
+    };
+    Ok(tracing_subscriber::registry().with(lines).with(targets).try_init()?)
+}
+
+/// Tells systemd, if that is listening. It does not wait for the cluster, which may be waiting for this daemon.
+pub(crate) fn announce_readiness() {
+    if let Err(error) = sd_notify::notify(&[sd_notify::NotifyState::Ready]) {
+        tracing::warn!(%error, "cannot tell systemd that this daemon is ready");
+    }
 }
 
 /// The signals that ask a process to stop.

@@ -5,6 +5,7 @@ mod cli;
 mod daemon;
 mod http;
 mod renewal;
+mod rights;
 mod server;
 mod supervisor;
 

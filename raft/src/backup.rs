@@ -5,8 +5,8 @@ use std::io::{self, Read};
 use std::sync::Arc;
 use std::time::Duration;
 
-use berth_net::Fault;
 use berth_net::group::{Backup, Piece};
+use berth_net::{Fault, lock};
 use berth_sched::ledger::Ledger;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared};
@@ -15,7 +15,7 @@ use uuid::Uuid;
 
 use crate::disk::Blob;
 use crate::network::piece;
-use crate::{Members, Replica, SnapshotMeta, lock, snapshot};
+use crate::{Replica, SnapshotMeta, snapshot};
 
 /// Each takes as much of the disk as a snapshot.
 const AT_ONCE: usize = 2;
@@ -77,7 +77,7 @@ impl Replica {
     }
 
     async fn copy(self) -> Result<Arc<dyn Blob>, Fault> {
-        let last_membership = self.metrics(|metrics| Members::clone(&metrics.membership_config));
+        let last_membership = self.group();
         let (meta, replica) = (SnapshotMeta { last_log_id: None, last_membership }, self.clone());
         let write = move || {
             let (records, draft) = (replica.read(Ledger::records), replica.disk().draft()?);

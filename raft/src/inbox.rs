@@ -4,13 +4,13 @@ use std::io::Write;
 use std::sync::Arc;
 
 use berth_net::group::{Backup, StepDown, WhoLeads};
-use berth_net::{Call, Fault, Incoming, Responded};
+use berth_net::{Call, Fault, Incoming, Responded, lock};
 use openraft::raft::{AppendEntriesResponse, SnapshotResponse, TransferLeaderResponse, VoteResponse};
 
 use crate::disk::Blob;
 use crate::network::{Append, Canvass, Chunk, Locate, Transfer};
 use crate::snapshot::{self, Image};
-use crate::{Replica, Snapshot, Types, Vote, lock};
+use crate::{Replica, Snapshot, Types, Vote};
 
 /// The part of a snapshot that has arrived.
 pub(crate) struct Arriving {

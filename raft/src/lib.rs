@@ -1,7 +1,9 @@
 //! The ledger, replicated: openraft over sled and QUIC. openraft's types stay inside this crate.
 
 mod backup;
+mod compaction;
 mod disk;
+mod feed;
 mod inbox;
 mod incarnation;
 mod log;
@@ -11,13 +13,13 @@ mod network;
 mod proposer;
 mod replica;
 mod restore;
+mod roll_call;
 mod snapshot;
+mod start;
 mod stored;
 #[cfg(test)]
 mod tests;
 mod upkeep;
-
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use berth_sched::ledger::Response;
 use openraft::type_config::alias;
@@ -26,7 +28,8 @@ use openraft_rt::deterministic_rng::DeterministicRng;
 pub use self::backup::read_backup;
 #[cfg(any(test, feature = "simulation"))]
 pub use self::disk::ModelDisk;
-pub use self::machine::{Applied, Checkpoint, Feed, Update};
+pub use self::feed::{Feed, Update};
+pub use self::machine::{Applied, Checkpoint};
 use self::proposer::Proposal;
 pub use self::replica::{Replica, Standing};
 pub use self::restore::Seed;
@@ -46,8 +49,4 @@ type Snapshot = alias::SnapshotOf<Types, snapshot::Image>;
 /// Whether a server's data directory has its log. A new disk may have other things, such as `lost+found`.
 pub fn has_log(dir: &std::path::Path) -> bool {
     dir.join("log/db").exists()
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -1,28 +1,26 @@
-//! Applies committed entries to the ledger, and tells this server's listeners what changed.
+//! Applies committed entries to the ledger.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
-use berth_net::ServerId;
 use berth_net::codec::Digest;
+use berth_net::{ServerId, lock};
 use berth_sched::ledger::{self, Command, Entry, Event, Ledger, Record, Reply, Response};
 use futures_util::{Stream, TryStreamExt};
 use openraft::storage::{EntryResponder, RaftStateMachine};
 use openraft::{EntryPayload, RaftSnapshotBuilder};
 use serde::{Deserialize, Serialize};
 use tokio::runtime::{Handle, RuntimeFlavor};
-use tokio::sync::broadcast::{self, error::TryRecvError};
 use tokio::sync::{Notify, watch};
 
 use crate::disk::Disk;
+use crate::feed::{Feed, Feeds, Update};
 use crate::incarnation::Incarnation;
 use crate::snapshot::{self, Image, Shelf};
-use crate::{LogEntry, LogId, Members, Proposal, Snapshot, SnapshotMeta, Types, lock};
+use crate::{LogEntry, LogId, Members, Proposal, Snapshot, SnapshotMeta, Types};
 
-/// A listener that falls further behind than this starts again from the ledger.
-const FEED_CAPACITY: usize = 1 << 14;
 const CHECKPOINTS_KEPT: usize = 16;
 /// An entry that weighs no more is applied on the thread of Raft, since handing it over would take longer.
 const BRIEF: usize = 256;
@@ -94,14 +92,7 @@ pub(crate) struct State {
     pub(crate) ledger: Ledger,
     pub(crate) checkpoints: VecDeque<(u64, Checkpoint)>,
     /// Replaced along with the ledger, which closes every feed.
-    updates: broadcast::Sender<Arc<Update>>,
-}
-
-/// The events of one log entry.
-#[derive(Debug)]
-pub struct Update {
-    pub index: u64,
-    pub events: Vec<Event>,
+    feeds: Feeds,
 }
 
 /// A replica's account of itself at one log index.
@@ -109,31 +100,6 @@ pub struct Update {
 pub struct Checkpoint {
     pub digest: [u8; 16],
     pub problems: Vec<String>,
-}
-
-/// Every update after some state of the ledger, in order.
-#[derive(Debug)]
-pub struct Feed {
-    updates: broadcast::Receiver<Arc<Update>>,
-    peeked: Option<Arc<Update>>,
-}
-
-impl Feed {
-    /// The updates applied so far, up to an index. `None` means that some are lost: start afresh.
-    pub fn drain(&mut self, through: u64) -> Option<Vec<Arc<Update>>> {
-        let mut updates = Vec::new();
-        loop {
-            match self.peeked.take().map_or_else(|| self.updates.try_recv(), Ok) {
-                Ok(update) if update.index <= through => updates.push(update),
-                Ok(update) => {
-                    self.peeked = Some(update);
-                    return Some(updates);
-                }
-                Err(TryRecvError::Empty) => return Some(updates),
-                Err(TryRecvError::Closed | TryRecvError::Lagged(_)) => return None,
-            }
-        }
-    }
 }
 
 impl Shared {
@@ -164,11 +130,11 @@ impl Shared {
 
 impl State {
     fn new(ledger: Ledger) -> Self {
-        Self { ledger, checkpoints: VecDeque::new(), updates: broadcast::Sender::new(FEED_CAPACITY) }
+        Self { ledger, checkpoints: VecDeque::new(), feeds: Feeds::new() }
     }
 
     pub(crate) fn feed(&self) -> Feed {
-        Feed { updates: self.updates.subscribe(), peeked: None }
+        self.feeds.open()
     }
 
     fn apply(&mut self, index: u64, entry: Option<&Entry>) -> io::Result<(Response, Vec<Event>)> {
@@ -206,7 +172,7 @@ impl StateMachine {
     }
 
     pub(crate) fn next_index(&self) -> u64 {
-        self.meta.last_log_id.map_or(0, |last| last.index + 1)
+        snapshot::next_index(&self.meta)
     }
 
     fn adopt(&self, ledger: Ledger) {
@@ -260,10 +226,7 @@ impl StateMachine {
             update.events.append(&mut events);
             responses.push(response);
         }
-        if !update.events.is_empty() {
-            // It fails only when nobody listens.
-            let _ = state.updates.send(Arc::new(update));
-        }
+        state.feeds.send(update);
         let jobs = state.ledger.records_of_jobs();
         drop(state);
         self.shared.applied.send_replace(index);

@@ -16,8 +16,13 @@ use crate::{Members, Replica};
 const CATCH_UP: Duration = Duration::from_secs(5);
 
 impl Replica {
-    fn group(&self) -> Members {
+    pub(crate) fn group(&self) -> Members {
         self.metrics(|metrics| Members::clone(&metrics.membership_config))
+    }
+
+    /// The log index at which the servers last changed.
+    pub fn group_index(&self) -> u64 {
+        self.metrics(|metrics| metrics.membership_config.log_id().map_or(0, |id| id.index))
     }
 
     /// Every server of the group, in order.
@@ -69,7 +74,7 @@ impl Replica {
             let learner = ChangeMembers::AddNodes([(id, BasicNode::new(address))].into());
             group = self.change(&group, learner).await?;
         }
-        let goal = Some(*self.applied().borrow());
+        let goal = Some(self.last_applied());
         let caught_up = || self.confirmed(id) >= goal && self.live_members().contains(&id);
         timeout(CATCH_UP, self.wait_for(|standing| !standing.leads || caught_up())).await.map_err(|_| {
             Fault::unavailable(format!("server {id} at {address} has not caught up yet, and so has no vote"))
@@ -142,7 +147,7 @@ impl Replica {
     }
 
     /// Hands the lead over, and says to whom.
-    pub async fn step_down(&self, wish: StepDown) -> Result<ServerId, Fault> {
+    pub(crate) async fn step_down(&self, wish: StepDown) -> Result<ServerId, Fault> {
         self.catch_up().await?;
         let (to, voters) = match wish {
             StepDown::From(old) if old != self.id => return Ok(self.id),
@@ -158,7 +163,7 @@ impl Replica {
             return Err(nobody("votes"));
         }
         // Writes stop during a transfer, so it starts only when it can be quick.
-        let goal = Some(*self.applied().borrow());
+        let goal = Some(self.last_applied());
         let heir = || {
             let live = self.live_members().into_iter().filter(|id| voters.contains(id));
             live.max_by_key(|&id| self.confirmed(id)).filter(|&id| self.confirmed(id) >= goal)

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use berth_net::Role::Server;
-use berth_net::{Call, Dialer, Fault, Peer, ServerId, call};
+use berth_net::{Call, Dialer, Fault, Peer, ServerId, call, lock};
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
 use openraft::network::RPCOption;
 use openraft::raft::{
@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 use crate::disk::{Blob, Disk};
 use crate::machine::Shared;
 use crate::snapshot::Image;
-use crate::{Snapshot, Types, Vote, lock};
+use crate::{Snapshot, Types, Vote};
 
 /// openraft would allow one heartbeat, which a single slow fsync exceeds.
 const APPEND_TIMEOUT: Duration = Duration::from_secs(2);

@@ -1,6 +1,7 @@
 //! Group commit: the commands that arrive while the last are being committed go into one log entry.
 
 use std::fmt;
+use std::time::Duration;
 
 use berth_net::Fault;
 use berth_net::codec::MAX_FRAME;
@@ -10,7 +11,7 @@ use openraft::impls::ProgressResponder;
 use openraft::type_config::alias::CommittedLeaderIdOf;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, oneshot};
-use tokio::time::timeout;
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::replica::{QUORUM_TIMEOUT, no_quorum};
 use crate::{Replica, Types, stored};
@@ -20,6 +21,8 @@ const MAX_COMMAND_BYTES: usize = MAX_FRAME / 2;
 /// These bound how long one log entry keeps readers from the ledger. A larger command travels alone.
 const MAX_COMMANDS: usize = 1024;
 const MAX_BYTES: usize = 4 << 20;
+const WORTH_A_SYNC: usize = 64;
+const LONGEST_LINGER: Duration = Duration::from_millis(8);
 
 /// The commands of one log entry.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -72,7 +75,12 @@ impl Replica {
         while let Some(first) = if next.is_some() { next } else { queue.recv().await } {
             let batch;
             (batch, next) = fill(first, &mut queue);
+            let began = Instant::now();
             self.write(batch).await;
+            // Under a steady trickle, fuller entries save more than the wait costs. A lone command never waits.
+            if (1..WORTH_A_SYNC).contains(&queue.len()) {
+                sleep(began.elapsed().min(LONGEST_LINGER)).await;
+            }
         }
     }
 

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use berth_net::{Fault, ServerId, Turns};
+use berth_net::{Fault, ServerId, Turns, lock};
 use berth_sched::ledger::{Ledger, Members};
 use openraft::async_runtime::WatchReceiver;
 use openraft::{Instant, ReadPolicy, ServerState};
@@ -16,8 +16,9 @@ use crate::inbox::Arriving;
 use crate::machine::Shared;
 use crate::network::Peers;
 use crate::proposer::Waiting;
-use crate::upkeep::{Health, Starter};
-use crate::{Checkpoint, Feed, Raft, Types, lock};
+use crate::start::Starter;
+use crate::upkeep::Health;
+use crate::{Checkpoint, Feed, Raft, Types};
 
 /// A leader that has lost its quorum leaves writes and reads hanging.
 pub(crate) const QUORUM_TIMEOUT: Duration = Duration::from_secs(3);
@@ -131,6 +132,16 @@ impl Replica {
                 votes: voters.any(|id| id == self.id),
             }
         })
+    }
+
+    /// Whether it leads, or has heard from a leader lately. Without a quorum, [`Standing::leader`] stays the last one.
+    pub async fn is_in_touch(&self) -> bool {
+        let (own, raft) = (self.standing(), self.raft());
+        if own.leader.is_none_or(|leader| leader == self.id) {
+            return own.leads;
+        }
+        let heard = timeout(QUORUM_TIMEOUT, raft.with_raft_state(|state| state.vote_last_modified())).await;
+        matches!(heard, Ok(Ok(Some(at))) if at.elapsed() < QUORUM_TIMEOUT.max(self.lease))
     }
 
     /// For other threads than Raft's. [`Self::wait_for`] would wake them at each of its ticks and messages.

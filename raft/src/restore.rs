@@ -70,9 +70,8 @@ impl Seed {
         let home = Home::new(id, dir, config)?;
         let disk = home.open_unless_empty()?.ok_or_else(|| home.refuse("holds no ledger to recover"))?;
         let (mut meta, mut ledger) = Shelf::new(disk.clone()).load()?;
-        let next = |meta: &SnapshotMeta| meta.last_log_id.map_or(0, |last| last.index + 1);
-        let mut log = Log::open(disk.clone(), next(&meta))?;
-        while let entries = log.limited_get_log_entries(next(&meta), disk.end()?).await?
+        let mut log = Log::open(disk.clone(), snapshot::next_index(&meta))?;
+        while let entries = log.limited_get_log_entries(snapshot::next_index(&meta), disk.end()?).await?
             && !entries.is_empty()
         {
             for entry in entries {

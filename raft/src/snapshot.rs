@@ -4,13 +4,14 @@ use std::io::{self, Read, Write};
 use std::sync::{Arc, Mutex};
 
 use berth_net::codec::Format;
+use berth_net::lock;
 use berth_sched::ledger::{Ledger, Record};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::disk::{Blob, Disk, about, damage};
 use crate::stored::{Group, Position};
-use crate::{LogId, Members, Snapshot, SnapshotMeta, lock};
+use crate::{LogId, Members, Snapshot, SnapshotMeta};
 
 const SNAPSHOT: Format = Format { name: "snapshot", version: 1 };
 /// A block ends with the first record that brings it to this size.
@@ -93,6 +94,11 @@ impl<R: Read> Blocks<R> {
         let mut rest = &block[..];
         std::iter::from_fn(|| (!rest.is_empty()).then(|| Ok(SNAPSHOT.next(&mut rest)?))).collect()
     }
+}
+
+/// The first log index that a snapshot does not cover.
+pub(crate) fn next_index(meta: &SnapshotMeta) -> u64 {
+    meta.last_log_id.map_or(0, |last| last.index + 1)
 }
 
 pub(crate) fn read_meta(file: impl Read) -> io::Result<SnapshotMeta> {

@@ -4,7 +4,7 @@ mod group;
 mod growth;
 
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use berth_sched::graph::{Inventory, Uniform};

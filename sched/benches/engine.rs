@@ -4,7 +4,7 @@ use std::hint::black_box;
 use std::sync::Arc;
 use std::time::Duration;
 
-use berth_sched::graph::{Graph, Inventory, Uniform};
+use berth_sched::graph::{Graph, Hold, Inventory, Uniform};
 use berth_sched::machine::Machine;
 use berth_sched::matcher::Policy;
 use berth_sched::request::{Flags, Shape};
@@ -60,10 +60,11 @@ fn wide_match(criterion: &mut Criterion) {
     life_cycle(criterion, "128 nodes with SSD", &Flags { ssd: 512 * GIB, ..whole(128) });
 }
 
-/// One core on a node with a property that only the last quarter of the racks have.
+/// A hundred jobs of one core, on nodes with a property that only the last quarter of the racks have.
+/// The first ten of those nodes are drained.
 fn constrained_match(criterion: &mut Criterion) {
     let (mut group, when) =
-        (criterion.benchmark_group("one core with a property"), When::Now { until: HOUR });
+        (criterion.benchmark_group("100 cores with a property"), When::Now { until: HOUR });
     for nodes in [1024, 16_384] {
         let part = |(name, racks): (&str, u32)| {
             let (last_rack, last) = (racks - 1, 16 * racks - 1);
@@ -73,10 +74,22 @@ fn constrained_match(criterion: &mut Criterion) {
             )
         };
         let toml = [("red", nodes / 32), ("green", nodes / 64), ("blue", nodes / 64)].map(part).concat();
-        let machine = Machine::new(Arc::new(Graph::new(Inventory::parse(toml.as_bytes()).unwrap()).unwrap()));
+        let mut machine =
+            Machine::new(Arc::new(Graph::new(Inventory::parse(toml.as_bytes()).unwrap()).unwrap()));
+        for node in 0..10 {
+            let vertex = machine.graph().node(&format!("blue{node}")).unwrap();
+            machine.mark(Hold { vertex, share: 1 }, true);
+        }
         let shape = shape(&machine, &Flags { requires: "blue".parse().unwrap(), ..Flags::default() });
         group.bench_function(BenchmarkId::from_parameter(nodes), |bencher| {
-            bencher.iter(|| machine.place(black_box(&shape), Policy::default(), when).unwrap());
+            bencher.iter(|| {
+                let jobs = [(); 100].map(|()| {
+                    let found = machine.place(black_box(&shape), Policy::default(), when).unwrap();
+                    machine.book(&found.holds, Term::held_until(HOUR));
+                    found
+                });
+                jobs.iter().for_each(|found| machine.release(&found.holds, Term::held_until(HOUR)));
+            });
         });
     }
 }

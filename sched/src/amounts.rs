@@ -95,11 +95,6 @@ impl Amounts {
     pub(crate) fn passed_by(&self, used: &Self, more: &Self) -> Option<(Kind, u64)> {
         self.iter().find(|&(kind, most)| more.get(kind) > most.saturating_sub(used.get(kind)))
     }
-
-    /// For people: `2 nodes, 8 cores, 10 GiB of ssd`.
-    pub fn describe(&self, graph: &Graph) -> String {
-        self.iter().map(|(kind, amount)| graph.describe(kind, amount)).collect::<Vec<_>>().join(", ")
-    }
 }
 
 fn kind_named(graph: &Graph, name: &str) -> Result<Kind, String> {

@@ -89,13 +89,14 @@ impl Machine {
         }
     }
 
-    pub(crate) fn mark(&mut self, what: Hold, down: bool) {
+    /// Takes something out of service, or puts it back.
+    pub fn mark(&mut self, what: Hold, down: bool) {
         self.losses += u64::from(down);
         self.edit(self.graph.shard_of(what.vertex), !down, |shard| shard.mark(what, down));
     }
 
     /// The members of a vertex that are themselves marked down.
-    pub fn down(&self, vertex: VertexId) -> u64 {
+    pub(crate) fn down(&self, vertex: VertexId) -> u64 {
         self.shard_of(vertex).down(vertex)
     }
 

@@ -1,12 +1,13 @@
 //! Who holds what, and until when, in one shard of the graph.
 
+mod contents;
 mod timeline;
 
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
+pub use self::contents::Contents;
 use self::timeline::{Editor, Timeline};
 use crate::graph::{Form, Graph, Hold, ShardId, Vertex, VertexId};
 use crate::time::{Term, Timestamp, When};
@@ -58,14 +59,6 @@ pub enum Change {
     Booked(Vec<Hold>, Term),
     Released(Vec<Hold>, Term),
     Marked { what: Hold, down: bool },
-}
-
-/// Everything a shard knows, in a form that can be compared.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Contents {
-    pub(crate) bookings: Vec<(Hold, Term)>,
-    pub(crate) down: Vec<Hold>,
-    pub(crate) free: Vec<u64>,
 }
 
 impl Shard {
@@ -308,18 +301,6 @@ impl Shard {
     /// Whether the share itself is there to be had, whatever the state of its ancestors and children.
     pub(crate) fn has_room(&self, hold: Hold, when: When) -> bool {
         self.graph[hold.vertex].without(hold.share, self.available(hold.vertex, when)) == 0
-    }
-
-    pub fn contents(&self) -> Contents {
-        let mut contents = Contents { free: self.free.clone(), ..Contents::default() };
-        for (&vertex, cell) in self.graph.region(self.id).vertices.iter().zip(&self.cells) {
-            contents
-                .bookings
-                .extend(cell.timeline.spans().iter().map(|&(term, share)| (Hold { vertex, share }, term)));
-            contents.down.extend((cell.down != 0).then_some(Hold { vertex, share: cell.down }));
-        }
-        contents.bookings.sort_unstable();
-        contents
     }
 }
 

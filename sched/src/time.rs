@@ -37,7 +37,7 @@ pub enum When {
 }
 
 impl When {
-    pub fn later(from: Timestamp, limit: Option<Duration>) -> Self {
+    pub(crate) fn later(from: Timestamp, limit: Option<Duration>) -> Self {
         Self::Later { from, until: from.after(limit) }
     }
 }

@@ -6,38 +6,38 @@ use std::net::TcpStream;
 use crate::harness::*;
 
 #[derive(Clone)]
-pub(super) struct Api {
-    pub(super) address: String,
+pub(crate) struct Api {
+    pub(crate) address: String,
     headers: String,
 }
 
 #[derive(Debug)]
-pub(super) struct Answer {
-    pub(super) status: u16,
+pub(crate) struct Answer {
+    pub(crate) status: u16,
     head: String,
-    pub(super) body: Value,
+    pub(crate) body: Value,
 }
 
-pub(super) struct Stream(BufReader<TcpStream>);
+pub(crate) struct Stream(BufReader<TcpStream>);
 
 impl Api {
     /// Without a token.
-    pub(super) fn of(cluster: &Cluster, server: u64) -> Self {
+    pub(crate) fn of(cluster: &Cluster, server: u64) -> Self {
         let status = cluster.json("status");
         let (_, address) =
             status["servers"][server as usize - 1]["url"].as_str().unwrap().split_once("://").unwrap();
         Self { address: address.into(), headers: String::new() }
     }
 
-    pub(super) fn with(&self, header: &str) -> Self {
+    pub(crate) fn with(&self, header: &str) -> Self {
         Self { headers: format!("{}{header}\r\n", self.headers), ..self.clone() }
     }
 
-    pub(super) fn holding(&self, token: &str) -> Self {
+    pub(crate) fn holding(&self, token: &str) -> Self {
         self.with(&format!("Authorization: Bearer {token}"))
     }
 
-    pub(super) fn connect(&self) -> TcpStream {
+    pub(crate) fn connect(&self) -> TcpStream {
         let socket = TcpStream::connect(&self.address).unwrap();
         socket.set_read_timeout(Some(PATIENCE)).unwrap();
         socket
@@ -53,34 +53,34 @@ impl Api {
         (Answer { status, head, body: Value::Null }, reader)
     }
 
-    pub(super) fn send_over(&self, over: impl Read + Write, request: &str, body: &str) -> Answer {
+    pub(crate) fn send_over(&self, over: impl Read + Write, request: &str, body: &str) -> Answer {
         let (answer, reader) = self.begin(over, request, body);
         let text = std::io::read_to_string(reader).unwrap();
         Answer { body: serde_json::from_str(&text).unwrap_or(text.into()), ..answer }
     }
 
     /// `request` is a method and a path.
-    pub(super) fn send(&self, request: &str, body: impl ToString) -> Answer {
+    pub(crate) fn send(&self, request: &str, body: impl ToString) -> Answer {
         self.send_over(self.connect(), request, &body.to_string())
     }
 
-    pub(super) fn ask(&self, request: &str) -> Answer {
+    pub(crate) fn ask(&self, request: &str) -> Answer {
         self.send(request, "")
     }
 
     #[track_caller]
-    pub(super) fn get(&self, path: &str) -> Value {
+    pub(crate) fn get(&self, path: &str) -> Value {
         self.ask(&format!("GET {path}")).expect(200)
     }
 
     #[track_caller]
-    pub(super) fn submit(&self, job: Value) -> u64 {
+    pub(crate) fn submit(&self, job: Value) -> u64 {
         self.send("POST /v1/jobs", job).expect(201)["id"].as_u64().unwrap()
     }
 
     /// Every page of a listing whose path has a query.
     #[track_caller]
-    pub(super) fn pages(&self, path: &str) -> Vec<Vec<Value>> {
+    pub(crate) fn pages(&self, path: &str) -> Vec<Vec<Value>> {
         let (mut pages, mut after) = (Vec::new(), String::new());
         loop {
             let page = self.get(&format!("{path}{after}"));
@@ -91,7 +91,7 @@ impl Api {
     }
 
     #[track_caller]
-    pub(super) fn follow(&self) -> Stream {
+    pub(crate) fn follow(&self) -> Stream {
         let (answer, reader) = self.begin(self.connect(), "GET /v1/events/stream", "");
         assert_eq!(answer.header("content-type"), "text/event-stream", "{answer:?}");
         Stream(reader)
@@ -99,18 +99,18 @@ impl Api {
 }
 
 impl Answer {
-    pub(super) fn header(&self, name: &str) -> &str {
+    pub(crate) fn header(&self, name: &str) -> &str {
         self.head.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(": ")).unwrap_or_default()
     }
 
     #[track_caller]
-    pub(super) fn expect(self, status: u16) -> Value {
+    pub(crate) fn expect(self, status: u16) -> Value {
         assert_eq!(self.status, status, "{self:?}");
         self.body
     }
 
     #[track_caller]
-    pub(super) fn problem(&self, status: u16, detail: &str) {
+    pub(crate) fn problem(&self, status: u16, detail: &str) {
         let is_problem =
             self.header("content-type") == "application/problem+json" && self.body["status"] == status;
         let says = self.body["detail"].as_str().is_some_and(|own| own.contains(detail));

@@ -12,7 +12,7 @@ mod tasks;
 
 use std::fmt;
 
-use berth_net::ServerId;
+use berth_net::{ServerId, lock};
 use berth_raft::Applied;
 use berth_sched::graph::VertexId;
 
@@ -24,7 +24,7 @@ pub(crate) use self::remains::{at_the_end, unfinished};
 pub(crate) use self::tasks::{on_prepare, on_share_removal, on_start, on_stop};
 use crate::faults::Step;
 use crate::setup::Setup;
-use crate::world::{World, lock};
+use crate::world::World;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Check {

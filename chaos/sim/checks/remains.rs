@@ -1,9 +1,10 @@
 //! What must be true some time after the last fault.
 
+use berth_net::lock;
 use berth_sched::ledger::Ledger;
 
 use super::require;
-use crate::world::{World, lock};
+use crate::world::World;
 
 /// Something that has yet to happen, if anything has.
 pub(crate) fn unfinished(world: &World) -> Option<String> {

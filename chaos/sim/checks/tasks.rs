@@ -1,5 +1,6 @@
 //! What an agent is about to do to a node, held to the committed log and to what else runs there.
 
+use berth_net::lock;
 use berth_sched::agent::{Launch, Units};
 use berth_sched::graph::VertexId;
 use berth_sched::job::Attempt;
@@ -8,7 +9,7 @@ use berth_sched::ledger::ShareId;
 use super::require;
 use crate::model::Mishap;
 use crate::trace;
-use crate::world::{World, lock};
+use crate::world::World;
 
 pub(crate) fn on_prepare(world: &World, node: VertexId, attempt: Attempt) {
     let (book, floor) = (&lock(&world.checker).book, lock(&world.floor));

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use berth_net::ServerId;
+use berth_net::{ServerId, lock};
 use berth_sched::graph::VertexId;
 
 use super::Fault;
 use crate::dice::{any_scale, number, one_in, pick};
 use crate::trace;
-use crate::world::{World, lock};
+use crate::world::World;
 
 /// How many milliseconds past the storm an ambush still waits.
 const AFTERMATH: u64 = 1000;

@@ -7,14 +7,14 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use berth_net::ServerId;
+use berth_net::{ServerId, lock};
 use tokio::time::sleep;
 
 pub(crate) use self::ambush::{Ambush, Step, Target};
 use crate::dice::{among, any_scale, millis, number, one_in, pick};
 use crate::model::{Host, Network, Node};
 use crate::trace;
-use crate::world::{World, lock};
+use crate::world::World;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Fault {
@@ -85,7 +85,7 @@ impl World {
         leader.or_else(|| among(self.server_ids())).expect("there are servers")
     }
 
-    fn after(self: &Arc<Self>, span: Duration, mend: impl FnOnce(&Arc<Self>) + Send + 'static) {
+    pub(crate) fn after(self: &Arc<Self>, span: Duration, mend: impl FnOnce(&Arc<Self>) + Send + 'static) {
         let world = self.clone();
         tokio::spawn(async move {
             sleep(span).await;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use berth_net::Link;
+use berth_net::{Link, lock};
 use berth_sched::agent::{Agent, Effect, Input};
 use berth_sched::graph::{Graph, VertexId};
 use berth_sched::job::Attempt;
@@ -15,7 +15,7 @@ use super::floor::{End, Floor, Mishap, Record};
 use super::life::Life;
 use super::network::{Host, Socket};
 use crate::checks::Check;
-use crate::world::{World, lock};
+use crate::world::World;
 use crate::{dice, trace};
 
 const TEARDOWN_RETRY: Duration = Duration::from_secs(1);

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use berth_net::lock;
 use berth_sched::agent::{Effect, Failure, Input, Launch, Teardown, TornDown};
 use berth_sched::graph::VertexId;
 use berth_sched::job::{Attempt, Outcome};
@@ -13,7 +14,7 @@ use super::floor::{End, Mishap, Record, Task};
 use super::life::Life;
 use crate::dice::{any_scale, millis, one_in, pick};
 use crate::faults::{Fault, Step};
-use crate::world::{World, lock};
+use crate::world::World;
 use crate::{checks, trace};
 
 #[derive(Clone)]

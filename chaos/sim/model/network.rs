@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use berth_net::{Dialer, Fault, Incoming, Line, Peer, Role, ServerId};
+use berth_net::{Dialer, Fault, Incoming, Line, Peer, Role, ServerId, lock};
 use berth_sched::graph::VertexId;
 use futures_util::future::BoxFuture;
 use tokio::sync::oneshot;
@@ -14,7 +14,7 @@ use super::life::Life;
 use crate::dice::{any_scale, millis, one_in};
 use crate::faults::Step;
 use crate::trace;
-use crate::world::{World, lock};
+use crate::world::World;
 
 /// The longest that QUIC takes to give up on a silent peer, in milliseconds.
 const IDLE: u64 = 10_000;

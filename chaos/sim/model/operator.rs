@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use berth_net::{Client, ServerId};
+use berth_net::{Client, ServerId, lock};
 use tokio::time::sleep;
 
 use super::front::Regroup;
@@ -10,7 +10,7 @@ use super::user::client;
 use crate::dice::{among, millis, number};
 use crate::faults::Fault;
 use crate::trace;
-use crate::world::{World, lock};
+use crate::world::World;
 
 pub(crate) async fn operator(world: Arc<World>) {
     let mut voters = Vec::from_iter(world.setup.config.servers.iter().map(|founder| founder.id));

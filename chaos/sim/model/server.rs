@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use berth_actors::Actors;
-use berth_net::ServerId;
+use berth_net::{ServerId, lock};
 use berth_raft::{Applied, ModelDisk, Replica};
 use berth_sched::ledger::{Command, Entry};
 
@@ -18,7 +18,7 @@ use super::life::Life;
 use super::network::{Host, Socket};
 use crate::checks::{self, Check};
 use crate::faults::Step;
-use crate::world::{World, lock};
+use crate::world::World;
 use crate::{dice, trace};
 
 /// How long a supervisor such as systemd takes to start a server that has exited.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use berth_net::codec::{self, Format};
-use berth_net::{Call, Client, Fault};
+use berth_net::{Call, Client, Fault, lock};
 use berth_sched::job::{After, Conditions, Dependencies, Environment, JobId, Spec, Uid};
 use berth_sched::ledger::{Command, Reply, RequestKey, Selection, Verb};
 use berth_sched::queue::Admission;
@@ -20,7 +20,7 @@ use super::network::{Host, Socket};
 use crate::checks::Check;
 use crate::dice::{self, among, any_scale, millis, number, one_in, pick};
 use crate::trace;
-use crate::world::{World, lock, true_time};
+use crate::world::{World, true_time};
 
 const PAYLOAD: Format = Format { name: "request", version: 1 };
 

@@ -6,12 +6,11 @@ use std::time::Duration;
 
 use berth_net::api::{Action, Control, Resources, ShowJob, Submission, Submit};
 use berth_net::view::Job;
-use berth_net::{Client, Fault};
+use berth_net::{Client, Fault, lock};
 use berth_sched::job::{Environment, JobId, State, Uid};
 use berth_sched::ledger::{Selection, Verb};
 use uuid::Uuid;
 
-use super::lock;
 use crate::checker::{Order, Request};
 
 /// In its tasks' directory.

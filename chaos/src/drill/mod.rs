@@ -14,15 +14,14 @@ mod workload;
 
 use std::fmt::Display;
 use std::path::PathBuf;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
+use berth_net::config::Setting;
 
 pub use self::catalog::{DRILLS, Drill};
 pub use self::live::Live;
 pub use self::report::{Report, page};
-use crate::Setting;
 
 /// Only a cluster that is stuck takes this long, however busy its machine.
 const PATIENCE: Duration = Duration::from_secs(90);
@@ -67,8 +66,4 @@ async fn until<T>(what: &str, mut look: impl AsyncFnMut() -> Result<Option<T>>) 
 
 async fn until_true(what: &str, mut holds: impl AsyncFnMut() -> Result<bool>) -> Result<()> {
     until(what, async || Ok(holds().await?.then_some(()))).await
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -152,6 +152,6 @@ fn blueprint(work: &Path, needs: &[Need], options: &Options) -> Result<Blueprint
         is_simulated: false,
         servers: SERVERS.len() as u64,
         resources: MACHINE.to_toml().into_bytes(),
-        settings: settings.collect::<Result<_>>()?,
+        settings: settings.collect::<Result<_, String>>().map_err(anyhow::Error::msg)?,
     })
 }

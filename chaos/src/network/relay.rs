@@ -3,9 +3,10 @@
 use std::collections::HashMap;
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::Duration;
 
+use berth_net::lock;
 use fastrand::Rng;
 use tokio::net::UdpSocket;
 use tokio::task::JoinSet;
@@ -54,7 +55,7 @@ impl Relay {
 
 impl Gate {
     fn policy(&self) -> MutexGuard<'_, Policy> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0)
     }
 
     fn passes(&self, from: SocketAddr, to: SocketAddr) -> bool {

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use berth_sched::job::{JobId, State};
-use berth_sched::ledger::PodJob;
+use berth_sched::ledger::{PodJob, Seated};
 
 use super::{Bridge, RETRY, TICK, Topic};
 use crate::api::{Act, Failure, Outcome};
@@ -64,10 +64,7 @@ impl Bindings {
 impl Bridge {
     /// Queues a job's unbound pods, by position. Returns those that must give their grants up.
     pub(super) fn plan_bindings(&mut self, job: &PodJob, unbound: &[usize], is_whole: bool) -> Vec<usize> {
-        let has_begun = job.pods.iter().any(|seat| {
-            matches!(self.duty.bindings.step(&seat.uid), Some(Step::Sent | Step::Doubtful(_)))
-                || self.cluster.pod(&seat.uid).is_some_and(|pod| pod.node.is_some())
-        });
+        let has_begun = self.has_begun(job);
         let may_go_on = job.state == State::Running && (has_begun || is_whole);
         let (mut lost, mut added, mut contested) = (Vec::new(), Vec::new(), BTreeSet::new());
         for &position in unbound {
@@ -117,6 +114,20 @@ impl Bridge {
         lost
     }
 
+    /// Whether any of a job's pods is bound, or may be.
+    fn has_begun(&self, job: &PodJob) -> bool {
+        job.pods.iter().any(|seat| {
+            matches!(self.duty.bindings.step(&seat.uid), Some(Step::Sent | Step::Doubtful(_)))
+                || self.cluster.pod(&seat.uid).is_some_and(|pod| pod.node.is_some())
+        })
+    }
+
+    fn can_bind(&self, seat: &Seated) -> bool {
+        self.cluster.pod(&seat.uid).zip(seat.node.as_ref()).is_some_and(|(pod, node)| {
+            pod.is_waiting() && self.cluster.room(pod, node, &self.duty.bindings.headed) != Room::Lacking
+        })
+    }
+
     /// Lets other schedulers finish, and then asks Kubernetes itself what is on the contested nodes.
     fn is_cleared(&mut self, id: JobId, contested: BTreeSet<&String>) -> bool {
         let Some(job) = self.duty.jobs.get_mut(&id).filter(|_| !contested.is_empty()) else { return true };
@@ -158,7 +169,9 @@ impl Bridge {
                 continue;
             };
             let is_granted = job.state == State::Running && seat.node.as_ref() == Some(&node);
-            if is_granted && self.cluster.room(pod, &node, &self.duty.bindings.headed) != Room::Lacking {
+            // The first Binding commits the whole group.
+            let at_stake = if self.has_begun(job) { std::slice::from_ref(seat) } else { &job.pods[..] };
+            if is_granted && at_stake.iter().all(|seat| self.can_bind(seat)) {
                 self.duty.bindings.set(&uid, &node, Step::Sent);
                 return Some(Act::Bind { pod: pod.id.clone(), node });
             }

@@ -1,8 +1,9 @@
 //! Makes jobs of the pods that are in none.
 
 use std::cmp::Reverse;
+use std::collections::BTreeSet;
 
-use berth_sched::job::State;
+use berth_sched::job::{JobId, State};
 use berth_sched::ledger::PodChange;
 use berth_sched::pods::{self, Gang, Stamp};
 
@@ -18,7 +19,8 @@ const LARGEST_GANG: usize = 8 << 20;
 pub(super) struct Muster<'a> {
     /// Bound or granted.
     pub(super) placed: usize,
-    queued: usize,
+    /// Each one's job.
+    queued: Vec<JobId>,
     /// In no job, oldest first.
     loose: Vec<(&'a Pod, &'a Own)>,
     flawed: Vec<(&'a Pod, &'a String)>,
@@ -28,11 +30,13 @@ pub(super) struct Muster<'a> {
 impl Bridge {
     /// Submits the most important of all that is ready. The rest stays stale.
     pub(super) fn review_units(&mut self, most: usize, most_bytes: usize) -> Vec<(Topic, PodChange)> {
-        let mut ready = Vec::new();
+        let (mut ready, mut changes, mut bytes) = (Vec::new(), Vec::new(), 0);
         for topic in std::mem::take(&mut self.duty.stale) {
             let Topic::Unit(unit) = topic else { continue };
-            ready
-                .extend(self.review_unit(&unit).into_iter().map(|(gang, queue)| (unit.clone(), gang, queue)));
+            let (gangs, stragglers) = self.review_unit(&unit);
+            ready.extend(gangs.into_iter().map(|(gang, queue)| (unit.clone(), gang, queue)));
+            let withdraw = |job| PodChange::Withdraw { job, reason: "its pods wait in a new group".into() };
+            changes.extend(stragglers.into_iter().map(|job| (Topic::Job(job), withdraw(job))));
         }
         ready.sort_by_cached_key(|(_, gang, _)| {
             (
@@ -41,7 +45,6 @@ impl Bridge {
                 gang.group.clone().or_else(|| Some(gang.pods.first()?.name.clone())),
             )
         });
-        let (mut changes, mut bytes) = (Vec::new(), 0);
         for (unit, gang, queue) in ready {
             if changes.len() >= most || bytes >= most_bytes {
                 self.duty.mark([Topic::Unit(unit)]);
@@ -60,8 +63,8 @@ impl Bridge {
         changes
     }
 
-    /// Gives each new job with its queue, and tells the other loose pods why they wait.
-    fn review_unit(&mut self, unit: &Unit) -> Vec<(Gang, Option<String>)> {
+    /// Gives each new job with its queue, and those to withdraw. It tells the other loose pods why they wait.
+    fn review_unit(&mut self, unit: &Unit) -> (Vec<(Gang, Option<String>)>, BTreeSet<JobId>) {
         if self.duty.snubs.get(unit).is_some_and(|(until, _)| *until <= self.now) {
             self.duty.snubs.remove(unit);
         }
@@ -72,12 +75,13 @@ impl Bridge {
         };
         let (taken, left) = muster.loose.split_at(taken);
         let gangs = taken.chunks(each).map(|pods| self.gang(unit, pods)).collect();
+        let stragglers = muster.stragglers();
         let notices = left.iter().filter_map(|(pod, _)| Some((*pod, why.as_ref()?))).chain(muster.flawed);
         for (uid, message) in Vec::from_iter(notices.map(|(pod, why)| (pod.id.uid.clone(), why.clone()))) {
             let notice = Notice { message, nominated: None };
             self.cluster.pod(&uid).inspect(|pod| self.duty.errands.post(pod, notice, self.now));
         }
-        gangs
+        (gangs, stragglers)
     }
 
     pub(super) fn muster(&self, unit: &Unit) -> Muster<'_> {
@@ -86,11 +90,12 @@ impl Bridge {
         for pod in pods.filter(|pod| pod.is_alive() && !self.duty.errands.is_condemned(&pod.id.uid)) {
             let Some(own) = &pod.own else { continue };
             muster.size = muster.size.max(self.size_for(pod));
-            match (self.duty.seat(&pod.id.uid).map(|(job, _)| job.state), &own.hindrance) {
+            let job = self.duty.seat(&pod.id.uid).map(|(job, _)| job);
+            match (job.map(|job| job.state), &own.hindrance) {
                 (Some(State::Completing), _) => {}
                 (Some(State::Running), _) => muster.placed += 1,
                 _ if pod.node.is_some() => muster.placed += 1,
-                (Some(_), _) => muster.queued += 1,
+                (Some(_), _) => muster.queued.extend(job.map(|job| job.id)),
                 (None, None) => muster.loose.push((pod, own)),
                 (None, Some(Hindrance::Flaw(why))) => muster.flawed.push((pod, why)),
                 (None, Some(Hindrance::Gated)) => {}
@@ -139,9 +144,16 @@ impl Bridge {
 }
 
 impl Muster<'_> {
+    /// Jobs of pods that outlasted their group in the queue, once newcomers can make a new one with them.
+    fn stragglers(&self) -> BTreeSet<JobId> {
+        let queued = self.queued.len();
+        let can_regroup = |size| self.placed == 0 && queued < size && size <= queued + self.loose.len();
+        self.queued.iter().copied().filter(|_| self.size.is_some_and(can_regroup)).collect()
+    }
+
     /// How many loose pods to submit, how many to a job, and why the others wait.
     fn divide(&self) -> (usize, usize, Option<String>) {
-        let (&Self { placed, queued, .. }, loose) = (self, self.loose.len());
+        let (placed, queued, loose) = (self.placed, self.queued.len(), self.loose.len());
         let Some(size) = self.size else {
             return (
                 0,

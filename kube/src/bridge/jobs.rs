@@ -1,6 +1,6 @@
 //! Follows a job from the queue to the release of its last pod.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use berth_sched::job::{JobId, Outcome, State};
@@ -12,7 +12,7 @@ use crate::read::{Pod, PodRef};
 use crate::watch::full_name;
 
 /// How long some of a group may stay bound while the rest, having lost their room, find no other.
-pub(super) const TORN_PATIENCE: Duration = Duration::from_secs(30);
+const TORN_PATIENCE: Duration = Duration::from_secs(30);
 
 impl Bridge {
     pub(super) fn review_job(&mut self, id: JobId) -> Vec<PodChange> {
@@ -80,10 +80,15 @@ impl Bridge {
         let muster = self.muster(&unit);
         let Some(size) = muster.size.filter(|size| muster.placed < *size) else { return Vec::new() };
         let jobs = self.cluster.members.of(&unit).filter_map(|uid| self.duty.seat(uid)).map(|(own, _)| own);
-        let remnants =
-            jobs.filter(|own| own.state <= State::Running && (own.id == job.id || own.pods.len() < size));
-        let remnants = BTreeSet::from_iter(remnants.map(|own| own.id));
-        remnants.into_iter().map(|job| PodChange::Withdraw { job, reason: reason.into() }).collect()
+        let jobs = BTreeMap::from_iter(jobs.map(|own| (own.id, own)));
+        // Pods that lost their room went on in a later job, so the earlier one is not whole without it.
+        let uids = BTreeSet::from_iter(job.pods.iter().map(|seat| &seat.uid));
+        let is_origin =
+            |own: &PodJob| own.id <= job.id && own.pods.iter().any(|seat| uids.contains(&seat.uid));
+        let remnants = jobs
+            .into_values()
+            .filter(|&own| own.state <= State::Running && (own.pods.len() < size || is_origin(own)));
+        remnants.map(|own| PodChange::Withdraw { job: own.id, reason: reason.into() }).collect()
     }
 
     fn has_been_torn_too_long(&mut self, job: &PodJob) -> bool {

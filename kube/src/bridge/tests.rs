@@ -180,17 +180,16 @@ impl Stage {
 
 #[test]
 fn room_that_is_taken_between_grant_and_binding_has_the_whole_group_planned_again() {
-    let mut stage = Stage::new(3);
-    stage.add_members(0..2, 2);
-    stage.talk(4);
-    assert_eq!(stage.states(), [State::Running]);
-    stage.intrude("n0");
-    assert_eq!(stage.bridge.next_act(), None);
-    stage.run(10);
-    assert_eq!(
-        (&*stage.picture(), stage.states()),
-        ("g0@n1 g1@n2 on-n0@n0", vec![State::Finished, State::Running])
-    );
+    for (taken, picture) in [("n0", "g0@n1 g1@n2 on-n0@n0"), ("n1", "g0@n0 g1@n2 on-n1@n1")] {
+        let mut stage = Stage::new(3);
+        stage.add_members(0..2, 2);
+        stage.talk(4);
+        assert_eq!(stage.states(), [State::Running]);
+        stage.intrude(taken);
+        assert_eq!(stage.bridge.next_act(), None);
+        stage.run(10);
+        assert_eq!((&*stage.picture(), stage.states()), (picture, vec![State::Finished, State::Running]));
+    }
 }
 
 #[test]
@@ -207,6 +206,23 @@ fn a_group_that_loses_room_midway_is_finished_elsewhere_or_else_undone() {
         stage.run(250);
         assert_eq!(stage.picture(), picture);
     }
+}
+
+#[test]
+fn a_group_that_was_finished_elsewhere_is_preempted_whole() {
+    let mut stage = Stage::new(3);
+    stage.add_members(0..2, 2);
+    let first = stage.next_binding();
+    stage.obey(first);
+    stage.intrude("n1");
+    stage.run(20);
+    assert_eq!(stage.picture(), "g0@n0 g1@n2 on-n1@n1");
+    let term = json!({"matchFields": [{"key": "metadata.name", "operator": "In", "values": ["n2"]}]});
+    let nodes = json!({"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}});
+    let spec = json!({"schedulerName": "berth", "priority": 1, "affinity": {"nodeAffinity": nodes}});
+    stage.add("urgent", 4, json!({}), spec);
+    stage.run(20);
+    assert_eq!(stage.picture(), "g0@n0! g1@n2! on-n1@n1 urgent");
 }
 
 #[test]
@@ -289,6 +305,23 @@ fn members_beyond_a_groups_size_go_singly_and_its_name_can_be_used_again() {
     stage.add_members(5..6, 2);
     stage.run(10);
     assert_eq!(stage.picture(), "g4@n0 g5@n1");
+}
+
+#[test]
+fn a_member_that_outlasts_its_group_in_the_queue_starts_with_the_next() {
+    let mut stage = Stage::new(2);
+    stage.add_members(0..3, 2);
+    stage.run(10);
+    ["n0", "n1"].into_iter().for_each(|node| stage.intrude(node));
+    ["g0", "g1"].into_iter().for_each(|name| stage.delete(name));
+    stage.add_members(3..4, 2);
+    stage.run(10);
+    stage.delete("on-n0");
+    stage.run(10);
+    assert_eq!(stage.picture(), "g2 g3 on-n1@n1");
+    stage.delete("on-n1");
+    stage.run(10);
+    assert_eq!(stage.picture(), "g2@n0 g3@n1");
 }
 
 #[test]

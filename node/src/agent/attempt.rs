@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use berth_net::config::Jobs;
-use berth_sched::agent::{Effect, Failure, Input, Launch};
+use berth_sched::agent::{Effect, Failure, Input, Launch, Progress};
 use berth_sched::job::{Attempt, Outcome};
 use berth_sched::text::units::format_duration;
 use tokio::net::UnixStream;
@@ -28,9 +28,10 @@ pub(super) struct Worker {
 impl Worker {
     pub(super) fn spawn(node: Arc<Node>, attempt: Attempt, record: Record) -> Self {
         let ((effects, queue), control) = (mpsc::unbounded_channel(), watch::Sender::default());
-        tokio::spawn(
-            Running { node, attempt, record, control: control.subscribe(), prepared: None }.work(queue),
-        );
+        let running =
+            Running { node, attempt, record, control: control.subscribe(), prepared: None, receipt: None };
+        let span = tracing::debug_span!("job", job = attempt.job.0, attempt = attempt.number);
+        tokio::spawn(tracing::Instrument::instrument(running.work(queue), span));
         Self { effects, control }
     }
 
@@ -51,6 +52,7 @@ struct Running {
     record: Record,
     control: watch::Receiver<Control>,
     prepared: Option<(UnixStream, Plan)>,
+    receipt: Option<custody::Receipt>,
 }
 
 impl Running {
@@ -66,17 +68,21 @@ impl Running {
                         result.map_err(|failure| if is_stopped { Failure::Stopped } else { failure }),
                     )
                 }
-                Effect::Start(_) => self.run_tasks().await,
+                Effect::Start(_) => {
+                    tracing::debug!("starting its tasks");
+                    let ended = self.run_tasks().await;
+                    tracing::debug!(?ended, "its tasks have ended");
+                    ended
+                }
                 Effect::Clean(_, progress) => {
                     // An attempt that never started still has its cgroup.
                     self.record.kill(self.node.config.jobs.kill_timeout).await;
-                    (self.record.progress, self.prepared) = (progress, None);
-                    self.save();
+                    self.prepared = None;
+                    self.note(progress).await;
                     Input::Cleaned(attempt, self.clean().await)
                 }
                 Effect::Record(_, progress) => {
-                    self.record.progress = progress;
-                    self.save();
+                    self.note(progress).await;
                     continue;
                 }
                 Effect::Stop(..) | Effect::Steer(..) | Effect::Forget(_) | Effect::TearDown(_) => continue,
@@ -101,9 +107,22 @@ impl Running {
     }
 
     /// Only the first save must succeed; later ones just help an agent that restarts.
-    fn save(&self) {
-        if let Err(error) = self.node.spool.save(self.attempt, &self.record) {
-            tracing::warn!(job = %self.attempt.job, %error, "cannot update a job's record");
+    fn save(&self) -> bool {
+        let saved = self.node.spool.save(self.attempt, &self.record);
+        saved
+            .inspect_err(
+                |error| tracing::warn!(job = %self.attempt.job, %error, "cannot update a job's record"),
+            )
+            .is_ok()
+    }
+
+    async fn note(&mut self, progress: Progress) {
+        self.record.progress = progress;
+        if self.save()
+            && self.record.progress.has_ended()
+            && let Some(receipt) = self.receipt.take()
+        {
+            receipt.sign().await;
         }
     }
 
@@ -119,7 +138,9 @@ impl Running {
         self.save();
         let result = hook.finish(stop).await;
         self.record.groups.clear();
-        result
+        result.inspect_err(
+            |why| tracing::warn!(job = %self.attempt.job, hook = name, why, "a hook did not succeed"),
+        )
     }
 
     async fn clean(&mut self) -> Result<(), String> {
@@ -235,7 +256,9 @@ impl Running {
         };
         let heard =
             async { custody::attend(stream?, Opening::Attend(attempt, plan), control, hear).await }.await;
-        let Some(last) = heard.ok().or_else(|| node.spool.result(attempt)) else {
+        let last;
+        (last, self.receipt) = heard.ok().unzip();
+        let Some(last) = last.or_else(|| node.spool.result(attempt)) else {
             self.record.kill(node.config.jobs.kill_timeout).await;
             node.tell(Input::Abort(
                 attempt,

@@ -10,6 +10,7 @@ use berth_net::api::{Fence, StepCall, StepNews};
 use berth_net::{Fault, short_socket_path};
 use berth_sched::job::{Attempt, Uid};
 use tokio::net::UnixStream;
+use tokio::net::unix::OwnedWriteHalf;
 use tokio::process::Command;
 use tokio::sync::{Mutex, watch};
 
@@ -81,13 +82,22 @@ fn is_absence(error: &io::Error) -> bool {
     matches!(error.kind(), NotFound | ConnectionRefused | ConnectionReset | UnexpectedEof)
 }
 
+/// If this is dropped unsigned, the supervisor leaves the result in a file for the next agent.
+pub(super) struct Receipt(OwnedWriteHalf);
+
+impl Receipt {
+    pub(super) async fn sign(mut self) {
+        let _ = send(&mut self.0, &Control { has_recorded: true, ..Control::default() }).await;
+    }
+}
+
 /// Passes controls one way and each status the other, until the tasks have ended or the supervisor has.
 pub(super) async fn attend(
     stream: UnixStream,
     opening: Opening,
     mut control: watch::Receiver<Control>,
     mut hear: impl FnMut(&Status),
-) -> io::Result<Status> {
+) -> io::Result<(Status, Receipt)> {
     let (mut from, mut to) = stream.into_split();
     send(&mut to, &opening).await?;
     let steer = async {
@@ -107,8 +117,9 @@ pub(super) async fn attend(
             }
         }
     };
-    tokio::select! {
+    let last: io::Result<Status> = tokio::select! {
         never = steer => never,
         last = listen => last,
-    }
+    };
+    Ok((last?, Receipt(to)))
 }

@@ -63,7 +63,7 @@ impl Machine {
         }
     }
 
-    pub(super) fn has_gpus(&self) -> bool {
+    pub(crate) fn has_gpus(&self) -> bool {
         !self.gpus.is_empty()
     }
 

@@ -34,6 +34,7 @@ pub(super) async fn keep(
     let known = KnownServers::of(&daemon.config);
     let roll_call = async {
         loop {
+            let mut group = link.group();
             let Roster { servers, members: latest } = link.call(&ShowRoster).await?;
             link.redial(endpoint, &servers);
             known.replace(servers);
@@ -41,7 +42,7 @@ pub(super) async fn keep(
             members.send_if_modified(|own| {
                 own.epoch() < latest.epoch() && std::mem::replace(own, latest) != *own
             });
-            tokio::time::sleep(daemon.config.nodes.grace).await;
+            let _ = tokio::time::timeout(daemon.config.nodes.grace, group.changed()).await;
         }
     };
     tokio::select! {

@@ -9,7 +9,7 @@ mod membership;
 mod output;
 mod simulated;
 mod spool;
-mod ssd;
+pub(crate) mod ssd;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -30,8 +30,8 @@ use self::custody::Supervisor;
 use self::fences::Hub;
 use self::hardware::Machine;
 use self::spool::Spool;
-use crate::daemon::{Daemon, StopSignals, allow_many_files};
-use crate::server::rights::{REMOVED, check_member};
+use crate::daemon::{Daemon, StopSignals, allow_many_files, announce_readiness};
+use crate::rights::{REMOVED, check_member};
 use crate::supervisor::Hierarchies;
 use crate::supervisor::wire::{Control, Opening};
 
@@ -78,7 +78,7 @@ pub(crate) fn run(daemon: &Daemon) -> Result<()> {
 /// Kills the jobs of an agent that has gone for good.
 pub(crate) async fn reap(daemon: &Daemon) -> Result<()> {
     let supervisor = Supervisor::of(&daemon.dir)?;
-    let control = watch::Sender::new(Control { steering: None, stop: Some(Some(Duration::ZERO)) });
+    let control = watch::Sender::new(Control { stop: Some(Some(Duration::ZERO)), ..Control::default() });
     for (attempt, mut record) in Spool::open(&daemon.dir)?.recover(daemon.config.jobs.kill_timeout).await? {
         if let Ok(stream) = supervisor.connect().await {
             let _ =
@@ -92,6 +92,7 @@ pub(crate) async fn reap(daemon: &Daemon) -> Result<()> {
 /// Says once what this node cannot enforce.
 fn find_cgroups(config: &Config, has_gpus: bool) -> Hierarchies {
     let found = if config.jobs.cgroups { Hierarchies::find(has_gpus) } else { Hierarchies::default() };
+    found.enable_controllers();
     if !found.are_any() {
         tracing::warn!(
             "no cgroups: jobs are not held to their cores or memory, and a process that hides may outlive one"
@@ -117,6 +118,7 @@ async fn serve(daemon: &Daemon) -> Result<()> {
     };
     let ((inputs, received), members) = (mpsc::unbounded_channel(), watch::Sender::default());
     let link = Arc::new(Link::new(&endpoint, &config, &name, inputs.clone()));
+    announce_readiness();
     let work = async {
         if is_login {
             tracing::info!(host = name, "agent started, for users only");

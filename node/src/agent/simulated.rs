@@ -1,12 +1,12 @@
 //! Every node's agent in one process. Each has the real logic and the real protocol, but starts nothing.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::Result;
 use berth_net::api::{Inspect, ListNodes, Nudge, ReadOutput, StepCall, TakeCensus};
-use berth_net::{Call, Client, Dialer, Endpoint, Fault, Incoming, Link, Peer};
+use berth_net::{Call, Client, Dialer, Endpoint, Fault, Incoming, Link, Peer, lock};
 use berth_sched::agent::{Agent, Effect, Input, Inspection, Launch, TornDown};
 use berth_sched::job::{Attempt, Lead, Outcome};
 use berth_sched::text::units::format_duration;
@@ -34,10 +34,6 @@ struct Node {
 }
 
 type Nodes = Arc<Mutex<BTreeMap<String, Arc<Node>>>>;
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 impl Dialer for Rack {
     fn server(&self, address: &str) -> Peer {

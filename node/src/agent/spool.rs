@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 use super::hooks::Variables;
-use crate::server::rights::check_owner;
+use crate::rights::check_owner;
 use crate::supervisor::wire::{self, Status};
 use crate::supervisor::{Mark, Pen};
 
@@ -56,7 +56,7 @@ impl Record {
         OptionFuture::from(pen.as_ref().map(Pen::remove)).await;
     }
 
-    pub(super) fn may_be_running(&self) -> bool {
+    fn may_be_running(&self) -> bool {
         self.is_supervised && !self.progress.has_ended()
     }
 

@@ -15,18 +15,22 @@ use crate::supervisor::Owner;
 
 pub(super) struct Share(PathBuf);
 
+/// A user could plant a link where root is about to write.
+pub(crate) fn check_storage(storage: &Path) -> Result<(), String> {
+    let is_open = |dir: fs::Metadata| dir.mode() & 0o002 != 0 || (dir.mode() & 0o020 != 0 && dir.gid() != 0);
+    if rustix::process::geteuid().is_root() && storage.metadata().is_ok_and(is_open) {
+        return Err(format!(
+            "users can write to {}; only root may, since it is the `ssd_dir`",
+            storage.display()
+        ));
+    }
+    Ok(())
+}
+
 impl Share {
     pub(super) fn of(node: &Node, attempt: Attempt) -> Result<Self, String> {
         let storage = node.config.ssd_dir.as_ref().ok_or("the agent's config has no `ssd_dir`")?;
-        // A user could plant a link where root is about to write.
-        let is_open =
-            |dir: fs::Metadata| dir.mode() & 0o002 != 0 || (dir.mode() & 0o020 != 0 && dir.gid() != 0);
-        if rustix::process::geteuid().is_root() && storage.metadata().is_ok_and(is_open) {
-            return Err(format!(
-                "users can write to {}; only root may, since it is the `ssd_dir`",
-                storage.display()
-            ));
-        }
+        check_storage(storage)?;
         Ok(Self(storage.join(attempt.to_string())))
     }
 

@@ -6,14 +6,15 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, ensure};
 use berth_net::Client;
 use berth_net::api::Submit;
-use berth_sched::job::{Lead, Output};
+use berth_sched::job::Lead;
 use berth_sched::text;
 use clap::Parser;
 
+use super::files::read_file;
 use super::submit::{self, JobOptions};
-use super::{read_file, say, slurm};
+use super::{say, slurm};
 
-pub(super) const MAX_SCRIPT_MIB: u64 = 1;
+const MAX_SCRIPT_MIB: u64 = 1;
 
 pub(super) struct Script {
     name: String,
@@ -104,7 +105,7 @@ pub(super) async fn run(client: &Client, given: JobOptions) -> Result<()> {
     let directives = slurm::translate(&theirs)?.into_iter().chain(ours).map(OsString::from);
     let typed = std::env::args_os().skip_while(|word| word != "batch").skip(1);
     let options = parse_options(directives.chain(typed))?;
-    let (dry_run, mut call) = (options.dry_run_format(), options.into_call(Output::Merged)?);
+    let (dry_run, mut call) = (options.dry_run_format(), options.into_detached_call()?);
     script.lead(&mut call);
     submit::send(client, call, dry_run).await
 }

@@ -7,10 +7,11 @@ use berth_net::Client;
 use berth_net::api::{Action, Audit, ListNodes, ListQuarantine};
 use berth_net::view::ServerRole;
 use berth_sched::job::JobId;
-use berth_sched::text::hostlist::{self, compress};
+use berth_sched::text::hostlist::compress;
 use clap::Subcommand;
 
 use super::print::{self, amounts, joined, number, or_blank, word};
+use super::words::Hosts;
 use super::{Format, control, say, success_if};
 
 #[derive(Subcommand)]
@@ -45,26 +46,14 @@ pub(super) enum QuarantineCommand {
     Free { job: JobId },
 }
 
-#[derive(Clone)]
-pub(super) struct Hosts(pub(super) Vec<String>);
-
-impl std::str::FromStr for Hosts {
-    type Err = String;
-
-    fn from_str(list: &str) -> Result<Self, String> {
-        hostlist::expand(list).map(Self)
-    }
-}
-
 impl NodeCommand {
     pub(super) async fn run(self, client: &Client) -> Result<()> {
-        let names = |lists: Vec<Hosts>| lists.into_iter().flat_map(|list| list.0).collect();
         let format = match self {
             Self::Drain { nodes, reason } => {
-                return control(client, Action::Drain { nodes: names(nodes), reason }).await;
+                return control(client, Action::Drain { nodes: Hosts::all(nodes), reason }).await;
             }
-            Self::Undrain { nodes } => return control(client, Action::Undrain(names(nodes))).await,
-            Self::Remove { nodes } => return control(client, Action::Remove(names(nodes))).await,
+            Self::Undrain { nodes } => return control(client, Action::Undrain(Hosts::all(nodes))).await,
+            Self::Remove { nodes } => return control(client, Action::Remove(Hosts::all(nodes))).await,
             Self::List(format) => format,
         };
         let nodes = client.call(&ListNodes).await?;
@@ -148,7 +137,7 @@ pub(super) async fn audit(client: &Client, format: Format) -> Result<ExitCode> {
         print::json(&audit)?;
     } else {
         audit.skipped.iter().for_each(|skipped| say(format_args!("not checked: {skipped}")));
-        audit.mismatches.iter().try_for_each(print::line)?;
+        audit.mismatches.iter().map(print::plain).try_for_each(print::line)?;
         let verdict = match audit.mismatches.len() {
             0 => "clean".to_owned(),
             1 => "1 mismatch".to_owned(),

@@ -6,10 +6,10 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
-use berth_chaos::Setting;
 use berth_chaos::drill::{self, DRILLS, Listener, Live, Options, Report};
 use berth_net::Client;
 use berth_net::config::Config;
+use berth_net::config::Setting;
 use clap::Args;
 use clap::builder::PossibleValuesParser;
 use serde_json::json;

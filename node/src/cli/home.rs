@@ -105,5 +105,11 @@ fn merged(path: &Path, usual: Vec<(&str, Value)>, keys: Table) -> Result<String>
         new.entry(key).or_insert(value);
     }
     new.extend(keys);
-    Ok(if new == old { text.into_owned() } else { new.to_string() })
+    Ok(if new == old { text.into_owned() } else { written(new) })
+}
+
+/// With `servers` inline, so that a line added at the end is not taken for the last server's.
+fn written(mut table: Table) -> String {
+    let servers = table.remove("servers").map(|servers| format!("servers = {servers}\n"));
+    format!("{}{table}", servers.unwrap_or_default())
 }

@@ -15,7 +15,7 @@ use clap::Args;
 
 use super::control::Which;
 use super::print::{self, amounts, duration, local_second, or_blank};
-use super::query::named;
+use super::words::named;
 use super::{Format, exit_code, say, success_if, words};
 
 const STATES: [(&str, State); 6] = [
@@ -76,7 +76,7 @@ pub(super) async fn list(
     }
 }
 
-pub(super) fn print_table(jobs: &[Job]) -> std::io::Result<()> {
+fn print_table(jobs: &[Job]) -> std::io::Result<()> {
     let row = |job: &Job| {
         let (id, state, nodes) = (row_name(job), job.state.to_string(), compress(&job.nodes));
         let (outcome, code) = (or_blank(job.outcome), or_blank(job.exit_code));

@@ -4,8 +4,7 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use berth_chaos::Setting;
-use berth_net::config::{Certificates, Config, Member, has_port};
+use berth_net::config::{Certificates, Config, Member, Setting, has_port};
 use berth_net::joining::{Join, Joiner, Token, Welcome};
 use berth_net::{Authority, Badge, Client, Credentials, Key, Role};
 use berth_sched::graph::Uniform;
@@ -13,8 +12,9 @@ use clap::Args;
 use toml::Table;
 use uuid::Uuid;
 
+use super::files::{MAX_GRAPH_MIB, read_file, read_graph};
 use super::home::{CLIENT_CONFIG, Home, SYSTEM_DIR, text};
-use super::{MAX_GRAPH_MIB, block_on, read_file, read_graph, say};
+use super::{block_on, say};
 use crate::agent::hardware::Machine;
 
 const PORT: u16 = 7464;
@@ -41,17 +41,20 @@ pub(super) struct Placing {
     /// Where to keep its state [default: beside its config, or in /var/lib/berth if that is under /etc]
     #[arg(long, value_name = "DIR")]
     data_dir: Option<PathBuf>,
-    /// Set a config key, as in nodes.grace=1m
+    /// Set a config key, as in nodes.grace=1m; a new config keeps it
     #[arg(long = "set", value_name = "KEY=VALUE")]
     settings: Vec<Setting>,
 }
 
 #[derive(Args)]
-#[command(group = clap::ArgGroup::new("first-time").args(["address", "data_dir", "settings"]).multiple(true).requires("join"))]
+#[command(group = clap::ArgGroup::new("first-time").args(["address", "data_dir"]).multiple(true).requires("join"))]
 pub(super) struct Joining {
     /// First join the cluster and write the config, with a token from `berth cluster token`, or @FILE that holds one
     #[arg(long, value_name = "TOKEN", env = "BERTH_JOIN", hide_env_values = true)]
     join: Option<String>,
+    /// Exit once it has joined, so that a service manager can start it
+    #[arg(long, requires = "join")]
+    pub(super) join_only: bool,
     #[command(flatten)]
     placing: Placing,
 }
@@ -122,6 +125,7 @@ impl Init {
         }
         let inventory = match &self.resources {
             Some(path) => {
+                ensure!(!path.exists() || path.is_file(), "{} is not a regular file", path.display());
                 read_graph(path, &Default::default())?.check_node_names().map_err(anyhow::Error::msg)?;
                 read_file(path, MAX_GRAPH_MIB)?
             }
@@ -150,10 +154,18 @@ impl Joining {
         self.join.is_some()
     }
 
+    pub(super) fn settings(&self) -> &[Setting] {
+        &self.placing.settings
+    }
+
     /// Joins as a server, or as a node's agent. The same command line does for every later start.
     pub(super) fn run(&self, config: &Path, node: Option<&NodeOptions>) -> Result<()> {
         let Some(given) = &self.join else { return Ok(()) };
         let token = match given.strip_prefix('@') {
+            Some(path) if !Path::new(path).exists() && config.exists() => {
+                say(format_args!("there is no {path}, so it goes by {}", config.display()));
+                return Ok(());
+            }
             Some(path) => berth_sched::text::decode(&read_file(path.as_ref(), 1)?)?.parse::<Token>(),
             None => given.parse(),
         };

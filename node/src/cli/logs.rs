@@ -16,11 +16,10 @@ use clap::Args;
 use futures_util::future::join_all;
 
 use super::say;
+use super::sink::take_ready;
 
 const POLL: Duration = Duration::from_millis(50);
 const AGENT_TIMEOUT: Duration = Duration::from_secs(2);
-/// Several nodes' output is merged by line, unless a line is longer than this.
-const MAX_LINE: usize = 64 << 10;
 
 #[derive(Args)]
 pub(super) struct Logs {
@@ -216,9 +215,7 @@ impl Source {
     async fn print(&mut self, chunk: &[u8], by_line: bool) -> io::Result<()> {
         self.call.offset += chunk.len() as u64;
         self.partial.extend(chunk);
-        let lines = self.partial.iter().rposition(|&byte| byte == b'\n').map_or(0, |last| last + 1);
-        let end = if by_line && self.partial.len() - lines < MAX_LINE { lines } else { self.partial.len() };
-        let text: Vec<u8> = self.partial.drain(..end).collect();
+        let text = take_ready(&mut self.partial, by_line);
         match self.call.stream {
             _ if text.is_empty() => Ok(()),
             Stream::Out => copy(io::Cursor::new(text), io::stdout()).await,

@@ -14,9 +14,9 @@ use berth_sched::text::units::parse_duration;
 use clap::{Args, Subcommand, ValueEnum};
 use uuid::Uuid;
 
-use super::cluster::Hosts;
 use super::group::GroupCommand;
 use super::joining::Init;
+use super::words::Hosts;
 use super::{config_path, print, with_client};
 
 #[derive(Subcommand)]

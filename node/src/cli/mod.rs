@@ -6,8 +6,10 @@ mod batch;
 mod bench;
 mod cluster;
 mod control;
+mod doctor;
 mod drill;
 mod events;
+mod files;
 mod foreign;
 mod group;
 mod home;
@@ -16,6 +18,7 @@ mod jobs;
 mod joining;
 mod kube;
 mod logs;
+mod manual;
 mod members;
 mod print;
 mod query;
@@ -29,6 +32,7 @@ mod start;
 mod step;
 mod submit;
 mod token;
+mod top;
 mod usage;
 mod why;
 mod words;
@@ -40,13 +44,13 @@ use anyhow::{Context, Result};
 use berth_net::Client;
 use berth_net::api::{Action, Control};
 use berth_net::config::Config;
-use berth_sched::graph::{Graph, Inventory, Reading};
 use berth_sched::job::Uid;
 use berth_sched::ledger::Verb;
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use rustix::process::{Signal, getppid};
 use uuid::Uuid;
 
+pub(crate) use self::files::read_graph;
 pub(crate) use self::print::say;
 use self::slurm::Slurm;
 pub(crate) use self::words::moment;
@@ -81,6 +85,8 @@ enum Command {
     Cluster(members::ClusterCommand),
     Drill(drill::Drill),
     Bench(bench::Bench),
+    /// Check this host's configs, certificates, disks and cgroups, and the cluster; say how to fix what is wrong
+    Doctor(Format),
     /// Match jobspecs against a graph without a cluster, as Fluxion's resource-query does
     Query(query::Query),
     /// Replay a job log under one queue policy or several, without a cluster
@@ -90,6 +96,14 @@ enum Command {
     Slurm(slurm::SlurmCommand),
     /// Print the OpenAPI document of the HTTP API
     Openapi,
+    /// Print a script that completes berth's commands in a shell
+    Completions {
+        shell: clap_complete::Shell,
+    },
+    /// Write the man pages to a directory
+    Manual {
+        dir: PathBuf,
+    },
     /// Run a server
     Server(DaemonOptions),
     /// Run a node's agent
@@ -160,6 +174,10 @@ enum ClientCommand {
     /// Create, list and revoke tokens for the HTTP API
     #[command(subcommand)]
     Token(token::TokenCommand),
+    /// Print a link to the dashboard, with a token that lasts twelve hours
+    Dashboard(token::Dashboard),
+    /// Watch the cluster in this terminal; q quits
+    Top(top::Top),
     /// Show the servers, the leader and the shards
     Status(Format),
     /// Show what is free and what is in use; add and remove resources
@@ -198,20 +216,30 @@ impl DaemonOptions {
         let config = config_path(named.or((own.exists() || self.joining.is_asked()).then_some(&own)))?;
         if self.joining.is_asked() {
             self.joining.run(config, node)?;
+            if self.joining.join_only {
+                std::process::exit(0);
+            }
             // Every user of the host can read a daemon's arguments, so it starts afresh without the token.
             let mut again = std::process::Command::new(std::env::current_exe()?);
             again.arg(if node.is_some() { "agent" } else { "server" }).arg("--config").arg(config);
+            again.args(self.joining.settings().iter().map(|setting| format!("--set={setting}")));
             let again =
                 again.args(self.end_with_parent.then_some("--end-with-parent")).env_remove("BERTH_JOIN");
             return Err(std::os::unix::process::CommandExt::exec(again)).context("cannot start the daemon");
         }
-        Daemon::start(config)
+        Daemon::start(config, self.joining.settings())
     }
+}
+
+fn command() -> clap::Command {
+    manual::with_examples(Cli::command())
 }
 
 pub(crate) fn run() -> Result<ExitCode> {
     if !Slurm::is_called() {
-        return Cli::parse().run();
+        let mut command = command();
+        let parsed = Cli::from_arg_matches_mut(&mut command.get_matches_mut());
+        return parsed.unwrap_or_else(|error| error.format(&mut command).exit()).run();
     }
     let (command, named) = (Slurm::parse(), std::env::var_os("BERTH_CONFIG").map(PathBuf::from));
     with_client(config_path(named.as_deref())?, async |client| command.run(client).await)
@@ -242,6 +270,10 @@ impl Cli {
         match self.command {
             Command::Start(start) => return block_on(start.run()),
             Command::Client(command) => {
+                // Zeroing huge pages is a tenth of a short command's time. The shell of `alloc` would inherit this.
+                if !matches!(command, ClientCommand::Alloc(_)) {
+                    let _ = rustix::thread::disable_transparent_huge_pages(true);
+                }
                 return with_client(config()?, async |client| command.run(client).await);
             }
             Command::Cluster(command) => return command.run(named),
@@ -251,6 +283,9 @@ impl Cli {
             Command::Slurm(command) => command.run()?,
             Command::Sim(sim) => sim.run()?,
             Command::Openapi => print::json(http::document())?,
+            Command::Completions { shell } => manual::completions(command(), shell)?,
+            Command::Manual { dir } => manual::write_pages(command(), &dir)?,
+            Command::Doctor(format) => return block_on(doctor::run(named, format)),
             Command::Server(options) => server::run(&options.start(named, None)?)?,
             Command::Kube(kube) => block_on(kube.run(config()?))?,
             Command::Supervisor => block_on(async { Ok(supervisor::run().await?) })?,
@@ -262,7 +297,7 @@ impl Cli {
                     block_on(agent::reap(&daemon))?;
                 }
             }
-            Command::Agent { reap: true, .. } => block_on(agent::reap(&Daemon::start(config()?)?))?,
+            Command::Agent { reap: true, .. } => block_on(agent::reap(&Daemon::start(config()?, &[])?))?,
         }
         Ok(ExitCode::SUCCESS)
     }
@@ -291,6 +326,8 @@ impl ClientCommand {
             Self::Why(why) => why.run(client).await?,
             Self::Events(events) => events.run(client).await?,
             Self::Token(command) => command.run(client).await?,
+            Self::Dashboard(dashboard) => dashboard.run(client).await?,
+            Self::Top(top) => top.run(client).await?,
             Self::Usage(usage) => usage.run(client).await?,
             Self::Queue(command) => command.run(client).await?,
             Self::Reservation(command) => command.run(client).await?,
@@ -324,35 +361,4 @@ fn user() -> Uid {
 
 async fn control(client: &Client, action: Action) -> Result<()> {
     Ok(client.call(&Control { id: Uuid::new_v4(), user: user(), action }).await?)
-}
-
-/// Reads a file that a user named, and refuses one too large to be what they meant.
-fn read_file(path: &Path, max_mib: u64) -> Result<Vec<u8>> {
-    use std::io::Read;
-    let mut bytes = Vec::new();
-    let read = std::fs::File::open(path).and_then(|file| {
-        bytes.reserve(file.metadata()?.len().min(max_mib << 20) as usize + 1);
-        file.take((max_mib << 20) + 1).read_to_end(&mut bytes)
-    });
-    read.with_context(|| format!("cannot read {}", path.display()))?;
-    anyhow::ensure!(
-        bytes.len() as u64 <= max_mib << 20,
-        "{} is larger than the limit of {max_mib} MiB",
-        path.display()
-    );
-    Ok(bytes)
-}
-
-const MAX_GRAPH_MIB: u64 = 2048;
-const MAX_JOBSPEC_MIB: u64 = 16;
-
-fn read_inventory(path: &Path, reading: &Reading) -> Result<Inventory> {
-    let file = std::fs::File::open(path).with_context(|| format!("cannot read {}", path.display()))?;
-    Inventory::read(file, reading).with_context(|| path.display().to_string())
-}
-
-pub(crate) fn read_graph(path: &Path, reading: &Reading) -> Result<Graph> {
-    Graph::new(read_inventory(path, reading)?)
-        .map_err(anyhow::Error::msg)
-        .with_context(|| path.display().to_string())
 }

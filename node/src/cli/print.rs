@@ -27,6 +27,13 @@ pub(super) fn table<const N: usize>(
     header: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> io::Result<()> {
+    line(tabulate(header, rows))
+}
+
+pub(super) fn tabulate<const N: usize>(
+    header: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> String {
     let mut table = Table::new();
     table.load_preset(presets::NOTHING);
     if header != [""; N] {
@@ -34,7 +41,7 @@ pub(super) fn table<const N: usize>(
     }
     table.add_rows(rows.into_iter().map(|row| row.map(plain)));
     table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
-    line(table.trim_fmt())
+    table.trim_fmt()
 }
 
 /// Names with their values, less those that have none.
@@ -45,7 +52,9 @@ pub(super) fn facts<'a>(facts: impl IntoIterator<Item = (&'a str, String)>) -> i
 
 /// Names and reasons come from users, and must not drive the reader's terminal.
 pub(super) fn plain(text: impl Display) -> String {
-    let escape = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.to_string() };
+    let reorders = |c| matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    let escape =
+        |c: char| if c.is_control() || reorders(c) { c.escape_default().to_string() } else { c.to_string() };
     text.to_string().chars().map(escape).collect()
 }
 

@@ -10,8 +10,8 @@ use berth_sched::text::hostlist::compress;
 use berth_sched::text::units::parse_duration;
 use clap::Subcommand;
 
-use super::cluster::Hosts;
 use super::print::{self, joined, local_second};
+use super::words::Hosts;
 use super::{Format, control, say, words};
 
 #[derive(Subcommand)]

@@ -11,10 +11,10 @@ use berth_sched::graph::Reading;
 use berth_sched::write::Drawing;
 use clap::{Args, Subcommand};
 
-use super::cluster::Hosts;
+use super::files::read_graph;
 use super::print::{self, number};
-use super::query::named;
-use super::{Format, control, read_graph};
+use super::words::{Hosts, named};
+use super::{Format, control};
 
 const DRAWINGS: [(&str, Drawing); 2] = [("tree", Drawing::Tree), ("dot", Drawing::Dot)];
 
@@ -52,9 +52,7 @@ impl Resources {
                 control(client, Action::Attach(read_graph(&file, &Reading::default())?.inventory().clone()))
                     .await
             }
-            (Some(Change::Remove { names }), _) => {
-                control(client, Action::Remove(names.into_iter().flat_map(|list| list.0).collect())).await
-            }
+            (Some(Change::Remove { names }), _) => control(client, Action::Remove(Hosts::all(names))).await,
             (None, Some(drawing)) => {
                 Ok(std::io::stdout().write_all(client.call(&Draw(drawing)).await?.as_bytes())?)
             }

@@ -29,6 +29,13 @@ pub(super) struct Open {
     streams: BTreeMap<(u32, Stream), (Arc<File>, Vec<u8>)>,
 }
 
+/// Takes what can be written now. By line, an unfinished one stays behind.
+pub(super) fn take_ready(partial: &mut Vec<u8>, by_line: bool) -> Vec<u8> {
+    let lines = partial.iter().rposition(|&byte| byte == b'\n').map_or(0, |last| last + 1);
+    let end = if by_line && partial.len() - lines < MAX_LINE { lines } else { partial.len() };
+    partial.drain(..end).collect()
+}
+
 impl Sink {
     pub(super) fn open(self, job: &Job, tasks: u32, has_terminal: bool) -> Result<Open> {
         let element = job.array_id.zip(job.array_index).map(|(array, index)| Element { array, index });
@@ -75,9 +82,7 @@ impl Open {
         let by_line = !bytes.is_empty() && self.by_line;
         let Some((file, partial)) = self.streams.get_mut(&(rank, stream)) else { return Ok(()) };
         partial.extend(bytes);
-        let lines = partial.iter().rposition(|&byte| byte == b'\n').map_or(0, |last| last + 1);
-        let end = if by_line && partial.len() - lines < MAX_LINE { lines } else { partial.len() };
-        let mut text: Vec<u8> = partial.drain(..end).collect();
+        let mut text = take_ready(partial, by_line);
         if self.labelled {
             let label = |line: &[u8]| {
                 [format!("{rank}: ").as_bytes(), line.strip_suffix(b"\n").unwrap_or(line), b"\n"].concat()

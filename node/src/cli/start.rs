@@ -7,9 +7,10 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use berth_chaos::{Blueprint, LocalCluster, Setting};
+use berth_chaos::{Blueprint, LocalCluster};
 use berth_net::Client;
 use berth_net::api::Action;
+use berth_net::config::Setting;
 use berth_net::view::Job;
 use berth_sched::graph::{Inventory, Uniform};
 use berth_sched::job::State;
@@ -21,7 +22,8 @@ use rustix::process::{Pid, kill_process};
 use tokio::process::{Child, Command};
 use tokio::time::{sleep, timeout};
 
-use super::{MAX_GRAPH_MIB, control, exit_code, jobs, read_file, say};
+use super::files::{MAX_GRAPH_MIB, read_file};
+use super::{control, exit_code, jobs, say};
 use crate::daemon::{StopSignals, shell_code};
 
 const QUORUM_PATIENCE: Duration = Duration::from_secs(30);
@@ -92,14 +94,12 @@ impl Start {
             }
             None => self.machine.uniform().to_toml().into_bytes(),
         };
+        let mut settings = Setting::of_environment().map_err(anyhow::Error::msg)?;
+        settings.extend(self.settings);
         // A cluster that resumes has its settings in the ledger, where its config no longer reaches.
-        let changes: Vec<_> = self.settings.iter().filter_map(Setting::for_ledger).collect();
-        let blueprint = Blueprint {
-            servers: self.servers,
-            resources,
-            settings: self.settings,
-            is_simulated: self.simulated,
-        };
+        let changes: Vec<_> = settings.iter().filter_map(Setting::for_ledger).collect();
+        let blueprint =
+            Blueprint { servers: self.servers, resources, settings, is_simulated: self.simulated };
         let mut signals = StopSignals::listen()?;
         let cluster = LocalCluster::start(&std::env::current_exe()?, self.dir.as_deref(), &blueprint)?;
         let nodes = tokio::select! {

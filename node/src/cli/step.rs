@@ -138,6 +138,7 @@ impl Step {
 
     /// How many tasks each node gets. They are dealt in turn, first into the room that the job asked for.
     fn lay_out(&self, JobDetail { job, slots, .. }: &JobDetail) -> Result<Vec<u32>> {
+        ensure!(!slots.is_empty(), "job {} has no nodes, so no step can run in it", job.id);
         let nodes = self.nodes.map_or(slots.len(), |nodes| nodes as usize);
         let Some(slots) = slots.get(..nodes) else {
             bail!("the step needs {nodes} nodes, but job {} has {}", job.id, slots.len())

@@ -16,9 +16,10 @@ use clap::{Args, value_parser};
 use rustix::fs::Mode;
 use uuid::Uuid;
 
+use super::files::{MAX_JOBSPEC_MIB, read_file};
 use super::sink::Sink;
 use super::step::{Step, enclosing_job};
-use super::{Format, MAX_JOBSPEC_MIB, print, read_file, say, user, why, words};
+use super::{Format, print, say, user, why, words};
 
 /// What a job keeps of the environment even under `--export NONE`, since it has no login shell to set them.
 const ESSENTIAL: [&str; 4] = ["PATH", "HOME", "USER", "BERTH_CONFIG"];
@@ -296,9 +297,13 @@ impl JobOptions {
     }
 
     pub(super) async fn submit(self, client: &Client) -> Result<()> {
-        ensure!(!self.is_piped(), "--pipe, --pty and --rank-lines are for `berth run`");
         let dry_run = self.dry_run_format();
-        send(client, self.into_call(Output::Merged)?, dry_run).await
+        send(client, self.into_detached_call()?, dry_run).await
+    }
+
+    pub(super) fn into_detached_call(self) -> Result<Submit> {
+        ensure!(!self.is_piped(), "--pipe, --pty and --rank-lines are for `berth run`");
+        self.into_call(Output::Merged)
     }
 
     /// Whether its tasks must be joined to this process by pipes, and not only leave their output on their nodes.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use berth_net::Client;
 use berth_net::tokens::{self, CreateToken, ListTokens, RevokeToken};
 use berth_sched::job::Uid;
@@ -43,6 +43,34 @@ pub(super) struct Create {
     name: Option<String>,
     #[command(flatten)]
     format: Format,
+}
+
+#[derive(Args)]
+pub(super) struct Dashboard {
+    /// Give the token an admin's rights
+    #[arg(long)]
+    admin: bool,
+}
+
+impl Dashboard {
+    /// A fragment is not sent to the server, so no proxy logs the token.
+    pub(super) async fn run(self, client: &Client) -> Result<()> {
+        let url = client.status().await?.servers.into_iter().find_map(|server| server.url);
+        let url = url.context(
+            "no server answers HTTP; see `berth status`, and `http.listen` in the servers' configs",
+        )?;
+        let ((token, hash), lifetime) = (tokens::generate(), Some(Duration::from_secs(12 * 3600)));
+        client
+            .call(&CreateToken {
+                hash,
+                name: "dashboard".into(),
+                user: user(),
+                is_admin: self.admin,
+                lifetime,
+            })
+            .await?;
+        Ok(print::line(format_args!("{url}/#token={token}"))?)
+    }
 }
 
 impl TokenCommand {

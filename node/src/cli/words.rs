@@ -1,9 +1,11 @@
-//! Times and users, as people type them.
+//! Times, users, hostlists and choices, as people type them.
 
 use berth_net::api::Moment;
 use berth_sched::job::Uid;
+use berth_sched::text::hostlist;
 use berth_sched::text::units::parse_duration;
 use berth_sched::time::Timestamp;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use jiff::civil::{DateTime, Time};
 use jiff::{ToSpan, Zoned};
 use nix::unistd::User;
@@ -50,4 +52,34 @@ pub(super) fn user_names(uids: &[u32]) -> String {
 pub(super) fn pair(text: &str) -> Result<(String, String), String> {
     let (key, value) = text.split_once('=').ok_or("write it as KEY=VALUE")?;
     Ok((key.to_owned(), value.to_owned()))
+}
+
+/// Parses one of these names.
+pub(super) fn named<T: Copy + Send + Sync + 'static>(
+    names: &'static [(&str, T)],
+) -> impl TypedValueParser<Value = T> {
+    let value = |name: String| {
+        names
+            .iter()
+            .find(|(known, _)| known.eq_ignore_ascii_case(&name))
+            .map_or(names[0].1, |(_, value)| *value)
+    };
+    PossibleValuesParser::new(names.iter().map(|(name, _)| name)).map(value)
+}
+
+#[derive(Clone)]
+pub(super) struct Hosts(pub(super) Vec<String>);
+
+impl std::str::FromStr for Hosts {
+    type Err = String;
+
+    fn from_str(list: &str) -> Result<Self, String> {
+        hostlist::expand(list).map(Self)
+    }
+}
+
+impl Hosts {
+    pub(super) fn all(lists: Vec<Self>) -> Vec<String> {
+        lists.into_iter().flat_map(|list| list.0).collect()
+    }
 }

@@ -1,7 +1,7 @@
 //! Whose token a request has, and the calls that are made for them.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use axum::extract::{Request, State};
@@ -26,8 +26,9 @@ pub(super) const IDEMPOTENCY_KEY: &str = "Idempotency-Key";
 const MOST_PER_USER: usize = 128;
 /// Leaves connections for other requests.
 const MOST_STREAMS: usize = MAX_CONNECTIONS / 2;
-/// The one route that is of most use without a quorum, and how long it waits for one.
+/// The routes that are of most use without a quorum, and how long they wait for one.
 const STATUS: &str = "/v1/status";
+pub(super) const METRICS: &str = "/metrics";
 const STATUS_PATIENCE: Duration = Duration::from_secs(1);
 
 pub(super) struct Gate {
@@ -57,14 +58,17 @@ pub(super) async fn admit(
 ) -> Result<Response> {
     let hash = token_hash(request.headers())?;
     let token = match request.uri().path() {
-        STATUS => gate.check_even_alone(hash).await?,
+        STATUS | METRICS => gate.check_even_alone(hash).await?,
         _ => gate.check(hash).await?,
     };
     let (user, asker) = (token.user, (!token.is_admin).then_some(token.user));
     let (_place, id) = (Arc::new(gate.enter(asker)?), request_id(request.headers()));
     let caller = Caller { gate, hash, asker, user, request: id, _place };
     request.extensions_mut().insert(caller.clone());
-    Ok(next.run(request).await)
+    let (method, uri) = (request.method().clone(), request.uri().clone());
+    let response = next.run(request).await;
+    tracing::debug!(request = %id, user = user.0, %method, path = uri.path(), status = response.status().as_u16(), "answered");
+    Ok(response)
 }
 
 fn token_hash(headers: &HeaderMap) -> Result<TokenHash> {
@@ -105,7 +109,7 @@ impl Gate {
     }
 
     fn enter(&self, asker: Option<Uid>) -> Result<OwnedSemaphorePermit, Fault> {
-        let mut all = self.allowances.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut all = berth_net::lock(&self.allowances);
         let own = all.entry(asker).or_insert_with(|| Semaphore::new(MOST_PER_USER).into()).clone();
         let crowded =
             |_| Fault::Busy(format!("you have {MOST_PER_USER} requests and streams open at this server"));

@@ -1,7 +1,7 @@
 //! The TCP listener, its TLS, and what a connection may cost.
 
 use std::io::{self, ErrorKind};
-use std::net::{Ipv4Addr, SocketAddr, TcpListener, ToSocketAddrs};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -21,7 +21,7 @@ use tokio_rustls::rustls::ServerConfig;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
-use crate::daemon::allow_many_files;
+use crate::daemon::{allow_many_files, resolve};
 
 /// More wait in the kernel's queue.
 pub(super) const MAX_CONNECTIONS: usize = 1024;
@@ -45,14 +45,10 @@ impl<S: AsyncRead + AsyncWrite + Send + Unpin> Stream for S {}
 impl Listener {
     /// For a server that others know by `address`, and that has `port` for QUIC. `None` if HTTP is off.
     pub(crate) fn bind(config: &Http, address: &str, port: u16) -> Result<Option<Self>> {
-        let tls = match (&config.certificate, &config.key) {
-            _ if config.listen.as_deref() == Some(Http::OFF) => return Ok(None),
-            (Some(certificate), Some(key)) => Some(acceptor(certificate, key)?),
-            (None, None) => None,
-            _ => bail!("`http.certificate` and `http.key` go together; give both"),
-        };
-        let socket = match &config.listen {
-            Some(listen) => bind_named(listen, tls.is_some())?,
+        let Some((named, tls)) = prepare(config, address)? else { return Ok(None) };
+        let socket = match named {
+            Some(named) => TcpListener::bind(named)
+                .with_context(|| format!("cannot listen on `{named}`, as `http.listen` asks"))?,
             None => bind_default(port).context("cannot listen for HTTP on loopback; set `http.listen`")?,
         };
         socket.set_nonblocking(true)?;
@@ -62,6 +58,11 @@ impl Listener {
         let host = named.and_then(|named| named.rsplit_once(':')).map_or("127.0.0.1", |(host, _)| host);
         let url = format!("{}://{host}:{}", if tls.is_some() { "https" } else { "http" }, bound.port());
         Ok(Some(Self { socket, tls, url }))
+    }
+
+    /// Finds what [`Self::bind`] would, short of taking the port.
+    pub(crate) fn check(config: &Http) -> Result<()> {
+        prepare(config, "localhost").map(drop)
     }
 
     pub(crate) async fn serve(self, router: Router) -> io::Result<()> {
@@ -80,15 +81,21 @@ impl Listener {
     }
 }
 
-fn bind_named(listen: &str, has_tls: bool) -> Result<TcpListener> {
-    let cannot = || format!("cannot listen on `{listen}`, as `http.listen` asks");
-    let found = listen.to_socket_addrs().with_context(cannot)?.min_by_key(SocketAddr::is_ipv6);
-    let address = found.with_context(cannot)?;
+fn prepare(config: &Http, address: &str) -> Result<Option<(Option<SocketAddr>, Option<TlsAcceptor>)>> {
+    let tls = match (&config.certificate, &config.key) {
+        _ if config.listen.as_deref() == Some(Http::OFF) => return Ok(None),
+        (Some(certificate), Some(key)) => Some(from_files(certificate, key)?),
+        (None, None) if config.self_signed => Some(self_signed(address)?),
+        (None, None) => None,
+        _ => bail!("`http.certificate` and `http.key` go together; give both"),
+    };
+    let Some(listen) = &config.listen else { return Ok(Some((None, tls))) };
+    let named = resolve(listen).context("`http.listen` is wrong")?;
     ensure!(
-        has_tls || address.ip().is_loopback(),
+        tls.is_some() || named.ip().is_loopback(),
         "`http.listen` is `{listen}`, where others could read tokens; set `http.certificate` and `http.key`, or listen on 127.0.0.1"
     );
-    TcpListener::bind(address).with_context(cannot)
+    Ok(Some((Some(named), tls)))
 }
 
 /// Servers on one host differ in their ports already. Nobody asked for this one, so it never stops a server.
@@ -102,12 +109,22 @@ fn bind_default(port: u16) -> io::Result<TcpListener> {
     })
 }
 
-#[expect(deprecated, reason = "ring lacks post-quantum key exchange, but builds with only a C compiler")]
-fn acceptor(certificate: &Path, key: &Path) -> Result<TlsAcceptor> {
+fn self_signed(address: &str) -> Result<TlsAcceptor> {
+    let host = address.rsplit_once(':').map_or(address, |(host, _)| host).trim_matches(['[', ']']);
+    let made = rcgen::generate_simple_self_signed([host, "localhost", "127.0.0.1"].map(str::to_owned))?;
+    acceptor(vec![made.cert.into()], made.signing_key.into())
+}
+
+fn from_files(certificate: &Path, key: &Path) -> Result<TlsAcceptor> {
     let cannot = |what, path: &Path| format!("cannot read `http.{what}`, {}, as PEM", path.display());
     let chain = CertificateDer::pem_file_iter(certificate).and_then(Iterator::collect::<Result<Vec<_>, _>>);
     let chain = chain.with_context(|| cannot("certificate", certificate))?;
     let key = PrivateKeyDer::from_pem_file(key).with_context(|| cannot("key", key))?;
+    acceptor(chain, key)
+}
+
+#[expect(deprecated, reason = "ring lacks post-quantum key exchange, but builds with only a C compiler")]
+fn acceptor(chain: Vec<CertificateDer<'static>>, key: PrivateKeyDer<'static>) -> Result<TlsAcceptor> {
     let config = ServerConfig::builder()
         .with_no_client_auth()
         .with_single_cert(chain, key)

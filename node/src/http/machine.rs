@@ -6,6 +6,7 @@ use axum::extract::{Path, Query};
 use axum::http::StatusCode;
 use axum::{Extension, Json};
 use berth_net::api::{Action, ListForeign, ListNodes, ListQueues, ListResources};
+use berth_net::overview::{Overview, ShowOverview};
 use berth_net::view::{Foreign, ForeignKind, Node, Pool, Queue, Rack, Resources, Status};
 use berth_sched::text::hostlist;
 use serde::{Deserialize, Serialize};
@@ -22,6 +23,7 @@ use crate::server::PAGE;
 pub(super) fn routes() -> OpenApiRouter {
     OpenApiRouter::new()
         .routes(routes!(show_status))
+        .routes(routes!(show_overview))
         .routes(routes!(list_resources))
         .routes(routes!(list_nodes))
         .routes(routes!(drain_nodes))
@@ -38,6 +40,18 @@ struct ResourcePage {
     racks: Vec<Rack>,
     /// The `after` of the next page of racks, or null on the last.
     next: Option<String>,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+struct NodeFilter {
+    /// Only those of this rack; if it is empty, those of none.
+    rack: Option<String>,
+    #[param(ignore)]
+    after: Option<String>,
+    #[param(ignore)]
+    limit: Option<u32>,
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -78,6 +92,12 @@ async fn show_status(Extension(caller): Extension<Caller>) -> Result<Json<Status
     caller.status().await.map(Json)
 }
 
+/// Show what the dashboard shows: counts, racks, and the first jobs that run and wait
+#[utoipa::path(get, path = "/v1/overview", responses((status = 200, body = Overview)))]
+async fn show_overview(Extension(caller): Extension<Caller>) -> Result<Json<Overview>> {
+    caller.call(ShowOverview).await.map(Json)
+}
+
 /// Show what is free and what is in use, overall and by rack
 #[utoipa::path(get, path = "/v1/resources", params(Paging), responses((status = 200, body = ResourcePage)))]
 async fn list_resources(
@@ -90,12 +110,14 @@ async fn list_resources(
 }
 
 /// List the nodes
-#[utoipa::path(get, path = "/v1/nodes", params(Paging), responses((status = 200, body = Page<Node>)))]
+#[utoipa::path(get, path = "/v1/nodes", params(NodeFilter, Paging), responses((status = 200, body = Page<Node>)))]
 async fn list_nodes(
     Extension(caller): Extension<Caller>,
-    Query(paging): Query<Paging>,
+    Query(NodeFilter { rack, after, limit }): Query<NodeFilter>,
 ) -> Result<Json<Page<Node>>> {
-    paging.by_name(caller.call(ListNodes).await?, |node| node.name.clone()).map(Json)
+    let mut nodes = caller.call(ListNodes).await?;
+    nodes.retain(|node| rack.as_deref().is_none_or(|rack| rack == node.rack.as_deref().unwrap_or_default()));
+    Paging { after, limit }.by_name(nodes, |node| node.name.clone()).map(Json)
 }
 
 /// Give nodes no new work (admin)

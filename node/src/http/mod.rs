@@ -2,15 +2,19 @@
 
 mod allocations;
 mod caller;
+mod dashboard;
 mod events;
 mod input;
 mod job_request;
 mod jobs;
 mod listener;
 mod machine;
+mod monitoring;
 mod openapi;
 mod paging;
 mod problem;
+
+use std::path::PathBuf;
 
 use axum::extract::DefaultBodyLimit;
 use axum::{Router, middleware};
@@ -28,10 +32,15 @@ fn routes() -> OpenApiRouter {
         .fold(openapi::routes(), OpenApiRouter::merge)
 }
 
-/// The layers cover unknown paths and methods too, so nothing answers without a token.
-pub(crate) fn router(client: Client, replica: Replica) -> Router {
-    Router::from(routes())
+/// The gate covers unknown paths and methods too. What is outside it tells nothing of jobs or nodes.
+pub(crate) fn router(client: Client, replica: Replica, credentials: PathBuf) -> Router {
+    let guarded = Router::from(routes())
+        .merge(monitoring::metrics(replica.clone(), credentials))
         .layer(DefaultBodyLimit::max(input::MAX_BODY))
-        .layer(middleware::from_fn_with_state(Gate::new(client, replica), caller::admit))
+        .layer(middleware::from_fn_with_state(Gate::new(client, replica.clone()), caller::admit));
+    dashboard::files()
+        .merge(monitoring::probes(replica))
+        .fallback_service(guarded)
         .layer(middleware::map_response(problem::ensure))
+        .layer(middleware::from_fn(dashboard::allow_other_servers_pages))
 }

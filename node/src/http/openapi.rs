@@ -78,7 +78,8 @@ fn complete(path: &str, method: &str, operation: &mut Value, schemas: &Value) {
         body["required"] =
             json!(schema.rsplit('/').next().is_some_and(|name| schemas[name]["required"].is_array()));
     }
-    if writes {
+    // A dry run changes nothing, and a match has its own key.
+    if writes && !matches!((method, path), ("post", "/v1/dry-run") | ("put", "/v1/allocations/{key}")) {
         let description =
             "Any text. For a day, a retry with the same key gets the first answer, on any server.";
         let key = json!({ "name": IDEMPOTENCY_KEY, "in": "header", "description": description, "schema": { "type": "string" } });

@@ -1,7 +1,7 @@
 //! Errors, as the problem details of RFC 9457.
 
 use axum::Json;
-use axum::http::header::{CONNECTION, CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
+use axum::http::header::{ALLOW, CONNECTION, CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
 use axum::http::{HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
 use berth_net::{Fault, Ground};
@@ -85,11 +85,14 @@ pub(super) async fn ensure(response: Response) -> Response {
     if status.is_success() || kind.is_some_and(|kind| kind == MEDIA_TYPE) {
         return response;
     }
+    let allowed = response.headers().get(ALLOW).cloned();
     let text = axum::body::to_bytes(response.into_body(), usize::MAX).await.unwrap_or_default();
     let detail = match status {
         StatusCode::NOT_FOUND => "there is no such route; /v1/openapi.json lists them".into(),
         StatusCode::METHOD_NOT_ALLOWED => "this route takes only the methods in the `Allow` header".into(),
         _ => String::from_utf8_lossy(&text),
     };
-    Problem::new(status, detail).into_response()
+    let mut problem = Problem::new(status, detail).into_response();
+    problem.headers_mut().extend(allowed.map(|methods| (ALLOW, methods)));
+    problem
 }

@@ -12,8 +12,8 @@ use berth_sched::job::{JobId, Lead, State, Uid};
 use berth_sched::ledger::{Command, Ledger, Refusal, Reply, Selection, Verb};
 
 use super::clients::{PAGE, PAYLOAD, request_key};
-use super::rights::{check_submission, check_user};
 use super::{Server, views};
+use crate::rights::{check_submission, check_user};
 
 /// How long a job that seemed to fit is given to be granted.
 const GRANT_PATIENCE: Duration = Duration::from_secs(5);
@@ -92,7 +92,7 @@ impl Server {
         asker: Option<Uid>,
         Release { id, user, key, nodes }: Release,
     ) -> Result<Released, Fault> {
-        asker.map_or(Ok(()), |asker| check_user(asker, user))?;
+        check_user(asker, user)?;
         let _turn = self.throttle.enter(asker, Instant::now())?;
         if self.read(|ledger| Ok(ledger.allocation(user, &key).is_none())).await? {
             return Ok(Released::NoSuchAllocation);

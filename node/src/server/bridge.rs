@@ -1,10 +1,10 @@
 //! The leader's side of the Kubernetes bridge. Which bridge may speak is in the ledger; when it last did is here.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::Instant;
 
-use berth_net::Fault;
 use berth_net::bridge::{Briefing, Confer};
+use berth_net::{Fault, lock};
 use berth_sched::job::JobId;
 use berth_sched::ledger::{Command, Ledger, Reply};
 use uuid::Uuid;
@@ -18,7 +18,7 @@ pub(super) struct Lease(Mutex<Option<((u64, Uuid), Instant)>>);
 impl Lease {
     /// Tells whether the holder's time is up.
     fn review(&self, holder: (u64, Uuid), is_heard: bool) -> bool {
-        let mut last = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut last = lock(&self.0);
         last.take_if(|(known, _)| is_heard || *known != holder);
         last.get_or_insert((holder, Instant::now())).1.elapsed() > Confer::LEASE
     }

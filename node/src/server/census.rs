@@ -13,7 +13,7 @@ pub(super) fn take(ledger: &Ledger) -> Census {
     Census { submitted, active, holding, machine: (vertices as u64, ledger.nodes().len() as u64) }
 }
 
-pub(super) fn cost() -> Cost {
+pub(crate) fn cost() -> Cost {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
     let kib = |key: &str| {
         status.lines().find_map(|line| line.strip_prefix(key)?.strip_suffix("kB")?.trim().parse::<u64>().ok())

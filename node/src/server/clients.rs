@@ -1,18 +1,14 @@
-//! The calls that users and admins make.
+//! What clients' calls share, and the reads of this server's standing, of jobs and of nodes.
 
 use std::borrow::Cow;
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use berth_net::api::{Action, Control, JobPage, ListJobs, Probe, Reserve, ShowJob, Standing};
+use berth_net::api::{JobPage, ListJobs, Probe, ShowJob, Standing};
 use berth_net::codec::{self, Format};
 use berth_net::{Fault, view};
-use berth_sched::job::{Spec, State, Uid};
-use berth_sched::ledger::{
-    Command, Ledger, Listing, Refusal, RequestKey, Reservation, Selection, Update, Verb,
-};
+use berth_sched::job::{State, Uid};
+use berth_sched::ledger::{Ledger, Listing, Refusal, RequestKey};
 use berth_sched::queue::Wait;
-use berth_sched::time::Timestamp;
 use serde::Serialize;
 use uuid::Uuid;
 
@@ -66,73 +62,8 @@ impl Server {
             version,
             trouble: self.replica.trouble(),
             url: self.url.clone(),
+            now: berth_net::now(),
         })
-    }
-
-    pub(super) async fn control(
-        &self,
-        asker: Option<Uid>,
-        Control { id, user, action }: Control,
-    ) -> Result<(), Fault> {
-        let _turn = self.throttle.enter(asker, Instant::now())?;
-        if let Some(asker) = asker {
-            self.check_action(asker, user, &action).await?;
-        }
-        let key = request_key(user, id, &action)?;
-        let command = match action {
-            Action::Jobs(jobs, verb) => {
-                if self.replica.read(|ledger| ledger.recall(key)).is_none() {
-                    self.check_move(user, &jobs, &verb).await?;
-                }
-                Command::Control { user, jobs, verb }
-            }
-            Action::Drain { nodes, reason } => {
-                at_most("the reason", reason.len(), MAX_TEXT)?;
-                Command::Drain { nodes, reason }
-            }
-            Action::Undrain(nodes) => Command::Undrain(nodes),
-            Action::Attach(inventory) => Command::Attach(inventory),
-            Action::Remove(names) => Command::Remove(names),
-            Action::FreeQuarantined(job) => Command::FreeQuarantined { user, job },
-            Action::Configure(changes) => Command::Configure(changes),
-            Action::EditQueue(name, edit) => Command::EditQueue { name, edit },
-            Action::Reserve(Reserve { name, nodes, start, duration, end, users, reason }) => {
-                at_most("the reason", reason.len(), MAX_TEXT)?;
-                let (now, users) = (berth_net::now(), users.into_iter().collect());
-                let from = start.resolve(now);
-                let until = end.map(|end| end.resolve(now)).or(duration.map(|span| from.after(Some(span))));
-                Command::Reserve(Reservation {
-                    name,
-                    nodes,
-                    from,
-                    until: until.unwrap_or(Timestamp::NEVER),
-                    users,
-                    reason,
-                })
-            }
-            Action::Unreserve(name) => Command::Unreserve(name),
-            Action::AddForeign { key, node, is_static, amounts } => {
-                Command::AddForeign { key, node, is_static, amounts }
-            }
-            Action::RemoveForeign(key) => Command::RemoveForeign(key),
-        };
-        self.replica.propose(Some(key), command).await.map(drop)
-    }
-
-    /// Refuses to move jobs to a queue whose nodes could never run them. The ledger does not match, so it cannot tell.
-    async fn check_move(&self, user: Uid, jobs: &Selection, verb: &Verb) -> Result<(), Fault> {
-        let Verb::Update(update @ Update { queue: Some(_), .. }) = verb else { return Ok(()) };
-        let gather = |ledger: &Ledger| {
-            let specs = ledger
-                .select(user, jobs, verb)?
-                .into_iter()
-                .map(|id| ledger.find(id).map(|job| job.spec.clone()));
-            Ok((ledger.graph()?.clone(), ledger.queues().clone(), specs.collect::<Result<Vec<_>, _>>()?))
-        };
-        let (graph, queues, mut specs) = self.read(gather).await?;
-        specs.dedup_by(|a, b| a.request == b.request);
-        let admit = |spec: Arc<Spec>| self.admit(graph.clone(), &queues, update.apply(&spec)).map(drop);
-        specs.into_iter().try_for_each(admit).map_err(Fault::Refused)
     }
 
     pub(super) async fn list_jobs(&self, ListJobs(listing): ListJobs) -> Result<JobPage, Fault> {

@@ -12,7 +12,7 @@ use berth_sched::text::hostlist;
 
 use super::Server;
 use super::clients::request_key;
-use super::rights::{check_member, stale_token};
+use crate::rights::{check_member, stale_token};
 
 /// Whose request ids these are.
 const ADMIN: Uid = Uid(0);

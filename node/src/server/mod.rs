@@ -3,12 +3,13 @@
 mod allocations;
 mod audit;
 mod bridge;
-mod census;
+pub(crate) mod census;
 mod clients;
+mod control;
 mod events;
 mod members;
+pub(crate) mod overview;
 mod queue_views;
-pub(crate) mod rights;
 mod routes;
 mod submit;
 mod tokens;
@@ -31,7 +32,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 pub(crate) use self::clients::PAGE;
 use crate::cli::read_graph;
-use crate::daemon::{Daemon, StopSignals};
+use crate::daemon::{Daemon, StopSignals, announce_readiness};
 use crate::{http, renewal};
 
 /// How long a server that has a vote may take to hear so.
@@ -133,8 +134,10 @@ async fn serve(daemon: &Daemon, calls: &Handle, matching: &Handle) -> Result<()>
     let known = KnownServers::of(&config);
     if let Some(listener) = listener {
         let client = Client::among(server.endpoint.clone(), known.clone());
-        calls.spawn(listener.serve(http::router(client, server.replica.clone())));
+        calls.spawn(listener.serve(http::router(client, server.replica.clone(), config.credentials.clone())));
     }
+    tokio::spawn(server.replica.clone().report_isolation());
+    announce_readiness();
     let belong = async {
         if !server.replica.standing().votes {
             server.take_seat(own, known.clone()).await?;
@@ -146,11 +149,9 @@ async fn serve(daemon: &Daemon, calls: &Handle, matching: &Handle) -> Result<()>
         {
             tracing::warn!(%error, "a loss of this server's data may go unnoticed");
         }
-        loop {
-            let regrouped = server.replica.regrouped();
-            known.replace(server.servers());
-            regrouped.await;
-        }
+        // Every tick of Raft's polls it, which here would wake one more thread.
+        tokio::spawn(server.clone().follow_group(known));
+        std::future::pending().await
     };
     let result = tokio::select! {
         Err::<Infallible, _>(error) = belong => Err(error),
@@ -164,6 +165,14 @@ async fn serve(daemon: &Daemon, calls: &Handle, matching: &Handle) -> Result<()>
 }
 
 impl Server {
+    async fn follow_group(self: Arc<Self>, known: KnownServers) {
+        loop {
+            let regrouped = self.replica.regrouped();
+            known.replace(self.servers());
+            regrouped.await;
+        }
+    }
+
     /// A server that has joined asks for its vote itself. A founder has it within moments.
     async fn take_seat(&self, own: Member, known: KnownServers) -> Result<(), Fault> {
         let (client, seat) = (Client::among(self.endpoint.clone(), known), Seat(own));

@@ -7,6 +7,7 @@ use berth_net::api::*;
 use berth_net::bridge::Confer;
 use berth_net::events::ListEvents;
 use berth_net::joining::{Declare, Expel, Invite, Join, Renew, Seat, ShowRoster};
+use berth_net::overview::ShowOverview;
 use berth_net::tokens::{CheckToken, CreateToken, ListTokens, RevokeToken};
 use berth_net::{Call, Fault, Incoming, Responded, Role};
 use berth_raft::Replica;
@@ -14,7 +15,8 @@ use tokio::runtime::Handle;
 
 use super::audit::ShowCheckpoint;
 use super::clients::PAGE;
-use super::{Server, census, queue_views, rights, views};
+use super::{Server, census, queue_views, views};
+use crate::rights;
 
 impl Server {
     /// Raft is answered on the network's threads. Any other call may wait for the ledger, so it leaves them.
@@ -65,6 +67,7 @@ impl Server {
             Confer::METHOD => incoming.answer(|call| self.confer(call)).await,
             ListJobs::METHOD => incoming.answer(|call| self.list_jobs(call)).await,
             ShowJob::METHOD => incoming.answer(|call| self.show_job(call)).await,
+            ShowOverview::METHOD => incoming.answer(|ShowOverview| self.overview()).await,
             ListNodes::METHOD => incoming.answer(|ListNodes| self.list_nodes()).await,
             ListResources::METHOD => incoming.answer(|ListResources| self.read(views::resources)).await,
             ListQuarantine::METHOD => incoming.answer(|ListQuarantine| self.read(views::quarantine)).await,

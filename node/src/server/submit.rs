@@ -1,10 +1,10 @@
 //! Submitting a job, trying one out, and asking why one waits.
 
-use std::sync::{Arc, PoisonError};
+use std::sync::Arc;
 use std::time::Instant;
 
 use berth_net::api::{DryRun, Resources, Submission, Submit, Why};
-use berth_net::{Fault, view};
+use berth_net::{Fault, lock, view};
 use berth_sched::graph::Graph;
 use berth_sched::job::{Conditions, JobId, Lead, Spec, Uid};
 use berth_sched::ledger::{Command, Job, Ledger, Refusal, Reply};
@@ -14,8 +14,8 @@ use berth_sched::time::Timestamp;
 use tokio::task::block_in_place;
 
 use super::clients::{MAX_TEXT, PAYLOAD, at_most, request_key};
-use super::rights::check_submission;
 use super::{Server, views};
+use crate::rights::check_submission;
 
 /// Bounds what one job adds to every listing and snapshot.
 const MAX_JOB_BYTES: usize = 1 << 20;
@@ -45,7 +45,9 @@ impl Server {
                     .await?
             }
         };
-        if let Reply::Submitted(job) = reply { Ok(job) } else { Err(Refusal::RequestReused(id).into()) }
+        let Reply::Submitted(job) = reply else { return Err(Refusal::RequestReused(id).into()) };
+        tracing::debug!(request = %id, job = job.0, user = user.0, "submitted");
+        Ok(job)
     }
 
     /// A refusal may come from a ledger that is behind, so it counts only after catching up.
@@ -105,7 +107,7 @@ impl Server {
     /// Admission may take a match. However long that is, it holds up neither the ledger nor other calls.
     pub(super) fn admit(&self, graph: Arc<Graph>, queues: &Queues, spec: Spec) -> Result<Spec, String> {
         let admission = {
-            let mut known = self.admission.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut known = lock(&self.admission);
             known.take_if(|known| !Arc::ptr_eq(known.graph(), &graph));
             known.get_or_insert_with(|| Arc::new(Admission::new(graph))).clone()
         };

@@ -11,18 +11,18 @@ use uuid::Uuid;
 
 use super::Server;
 use super::clients::request_key;
-use super::rights::{check_user, needs_admin};
 use super::views::seconds;
+use crate::rights::{check_user, needs_admin};
 
 impl Server {
     pub(super) async fn create_token(&self, asker: Option<Uid>, call: CreateToken) -> Result<u64, Fault> {
         let _turn = self.throttle.enter(asker, Instant::now())?;
         let key = request_key(call.user, Uuid::from_bytes(call.hash), &call)?;
         let (CreateToken { hash, name, user, is_admin, lifetime }, created) = (call, berth_net::now());
-        asker.map_or(
-            Ok(()),
-            |asker| if is_admin { Err(needs_admin(asker)) } else { check_user(asker, user) },
-        )?;
+        if let Some(asker) = asker.filter(|_| is_admin) {
+            return Err(needs_admin(asker));
+        }
+        check_user(asker, user)?;
         let token = Token { name, user, is_admin, created, expires: created.after(lifetime) };
         match self.replica.propose(Some(key), Command::Tokens(TokenChange::Create(hash, token))).await? {
             Reply::Numbered(id) => Ok(id),
@@ -32,7 +32,7 @@ impl Server {
 
     pub(super) async fn revoke_token(&self, asker: Option<Uid>, call: RevokeToken) -> Result<(), Fault> {
         let _turn = self.throttle.enter(asker, Instant::now())?;
-        asker.map_or(Ok(()), |asker| check_user(asker, call.user))?;
+        check_user(asker, call.user)?;
         let (key, id) = (request_key(call.user, call.id, &call)?, call.token);
         self.replica.propose(Some(key), Command::Tokens(TokenChange::Revoke { id, asker })).await.map(drop)
     }

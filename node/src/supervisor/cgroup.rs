@@ -58,15 +58,30 @@ impl Hierarchies {
         let base =
             locate(&own, &mounts, "").map(|own| if own.ends_with(OWN_LEAF) { own.join("..") } else { own });
         let dirs = Vec::from_iter(base.filter(|dir| is_writable(dir)));
-        for (dir, controller) in dirs.iter().flat_map(|dir| CONTROLLERS.map(|controller| (dir, controller))) {
-            let _ = fs::write(dir.join("cgroup.subtree_control"), format!("+{controller}"));
-        }
         Self(Cgroup { dirs, controllers: Vec::new(), is_unified: true })
+    }
+
+    /// Under version 2, passes the controllers on to the jobs' cgroups.
+    pub(crate) fn enable_controllers(&self) {
+        for (dir, controller) in self.0.dirs.iter().flat_map(|dir| CONTROLLERS.map(|own| (dir, own))) {
+            if self.can_enable() {
+                let _ = fs::write(dir.join("cgroup.subtree_control"), format!("+{controller}"));
+            }
+        }
+    }
+
+    /// Any but the root would become a threaded cgroup if it had processes, and its children could then hold none.
+    fn can_enable(&self) -> bool {
+        let read = |file| self.0.read(file).unwrap_or_default();
+        self.0.is_unified && (read("cgroup.type").is_empty() || read("cgroup.procs").is_empty())
     }
 
     /// What cannot be limited here.
     pub(crate) fn lacking(&self, has_gpus: bool) -> Vec<&'static str> {
-        let enabled = self.0.read("cgroup.subtree_control").unwrap_or_default();
+        let enabled = self
+            .0
+            .read(if self.can_enable() { "cgroup.controllers" } else { "cgroup.subtree_control" })
+            .unwrap_or_default();
         let has = |controller: &&str| match self.0.is_unified {
             true => enabled.split_whitespace().any(|name| name == *controller),
             false => self.0.dir_of(controller).is_some(),

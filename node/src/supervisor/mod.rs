@@ -19,9 +19,10 @@ pub(crate) mod wire;
 use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use berth_net::api::StepCall;
+use berth_net::lock;
 use berth_sched::job::Attempt;
 use tokio::io::AsyncReadExt;
 use tokio::net::{UnixListener, UnixStream};
@@ -64,7 +65,7 @@ pub(crate) async fn run() -> io::Result<()> {
 
 /// A connection that starts an attempt sees it through, whatever becomes of the agent.
 async fn serve(mut stream: UnixStream, runs: Runs) -> io::Result<()> {
-    let runs = || runs.lock().unwrap_or_else(PoisonError::into_inner);
+    let runs = || lock(&runs);
     send(&mut stream, &Ready).await?;
     let (attempt, plan) = match receive(&mut stream).await? {
         Opening::Attend(attempt, plan) => (attempt, plan),
@@ -86,22 +87,28 @@ async fn serve(mut stream: UnixStream, runs: Runs) -> io::Result<()> {
         (None, Some(plan)) => {
             let tasks = Arc::new(Tasks::new(*plan));
             runs().insert(attempt, tasks.clone());
-            let running = async {
-                tasks.run().await;
-                runs().remove(&attempt);
-            };
-            tokio::join!(relay(stream, &tasks), running).0
+            let (recorded, ()) = tokio::join!(relay(stream, &tasks), tasks.run());
+            // The file comes first: an agent that finds no such run here looks there.
+            if recorded.is_err() {
+                tasks.leave_result();
+            }
+            runs().remove(&attempt);
+            Ok(())
         }
         (None, None) => Ok(()),
     }
 }
 
+/// Succeeds once the agent has recorded the end.
 async fn relay(stream: UnixStream, Tasks { control, status, .. }: &Tasks) -> io::Result<()> {
     let mut status = status.subscribe();
     let (mut from, mut to) = stream.into_split();
     let obey = async {
         loop {
-            let Control { steering, stop } = receive(&mut from).await?;
+            let Control { steering, stop, has_recorded } = receive(&mut from).await?;
+            if has_recorded {
+                return Ok(());
+            }
             control.send_modify(|own| {
                 (own.steering, own.stop) = (steering.or(own.steering.take()), own.stop.or(stop))
             });
@@ -112,7 +119,7 @@ async fn relay(stream: UnixStream, Tasks { control, status, .. }: &Tasks) -> io:
             let latest = status.borrow_and_update().clone();
             send(&mut to, &latest).await?;
             if latest.ended.is_some() || status.changed().await.is_err() {
-                return Ok(());
+                return std::future::pending().await;
             }
         }
     };

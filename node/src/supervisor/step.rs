@@ -143,7 +143,8 @@ impl Step {
             self.state.send_modify(|state| state.groups = Some(Vec::new()));
         };
         let abandoned = async { while timeout(ABANDONED, self.called.notified()).await.is_ok() {} };
-        let gang = Gang::new(id, (plan.first_rank..).take(plan.count as usize), plan.tasks);
+        let ranks = (0..plan.count).map(|local_rank| plan.first_rank.saturating_add(local_rank));
+        let gang = Gang::new(id, ranks, plan.tasks);
         let blame = |how: Option<String>| {
             let how = how.filter(|_| tasks.minds(&gang));
             self.state.send_modify(|state| state.broken = state.broken.take().or(how));

@@ -5,11 +5,11 @@ use std::ffi::CString;
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use berth_net::Fault;
 use berth_net::api::{StepAsk, StepNews};
+use berth_net::{Fault, lock};
 use berth_sched::agent::Steering;
 use berth_sched::job::{Audience, Environment, Lead, Outcome, Signal, Uid, Warning};
 use berth_sched::text::units::{format_duration, format_size};
@@ -24,7 +24,7 @@ use super::pmi::{self, Gang, Passed};
 use super::step::Step;
 use super::wire::{Control, Destination, FORMAT, Plan, Status};
 use super::{Group, Mark, Owner, variables};
-use crate::server::rights::check_owner;
+use crate::rights::check_owner;
 
 pub(super) const KILLED: i32 = 128 + 9;
 const MAX_STEP_TASKS: u32 = 1 << 14;
@@ -56,7 +56,7 @@ impl Tasks {
     }
 
     fn steps(&self) -> MutexGuard<'_, Option<BTreeMap<Uuid, Arc<Step>>>> {
-        self.steps.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.steps)
     }
 
     pub(super) async fn run(&self) {
@@ -98,11 +98,11 @@ impl Tasks {
         self.check_memory();
         let ended = Some((unstarted.or(codes.into_iter().max()), pen.cgroup.used()));
         pen.remove().await;
+        self.status.send_modify(|status| (status.groups, status.ended) = (Vec::new(), ended));
+    }
 
-        // The file comes first: an agent that finds no such run here looks there.
-        let last = Status { groups: Vec::new(), ended, ..self.status.borrow().clone() };
-        let _ = FORMAT.encode(&last).map(|bytes| std::fs::write(&self.plan.result, bytes));
-        self.status.send_replace(last);
+    pub(super) fn leave_result(&self) {
+        let _ = FORMAT.encode(&*self.status.borrow()).map(|bytes| std::fs::write(&self.plan.result, bytes));
     }
 
     /// `None` if there is no such step, and can be none.
@@ -113,34 +113,34 @@ impl Tasks {
         asker: Option<Uid>,
     ) -> Result<Option<StepNews>, Fault> {
         check_owner(self.plan.attempt.job, self.plan.launch.user, asker)?;
-        Ok(match ask {
+        match ask {
             StepAsk::Write { offset, bytes } if id.is_nil() => {
                 let _ = self.has_started.subscribe().wait_for(|&has| has).await;
-                Some(self.feed.write(offset, &bytes).await)
+                Ok(Some(self.feed.write(offset, &bytes).await))
             }
             ask => self.ask_step(id, ask).await,
-        })
+        }
     }
 
-    async fn ask_step(self: Arc<Self>, id: Uuid, ask: StepAsk) -> Option<StepNews> {
+    async fn ask_step(self: Arc<Self>, id: Uuid, ask: StepAsk) -> Result<Option<StepNews>, Fault> {
         let step = {
             let mut guard = self.steps();
-            let steps = guard.as_mut()?;
+            let Some(steps) = guard.as_mut() else { return Ok(None) };
             if let StepAsk::Begin(plan) = &ask
                 && !steps.contains_key(&id)
-                && steps.len() < MAX_STEPS
-                && plan.count <= MAX_STEP_TASKS
             {
+                check_room(steps.len(), plan.count)?;
                 let (step, plan, tasks) = (steps.entry(id).or_default().clone(), plan.clone(), self.clone());
                 tokio::spawn(async move { step.run(id, plan, &tasks).await });
             }
-            steps.get(&id)?.clone()
+            let Some(step) = steps.get(&id) else { return Ok(None) };
+            step.clone()
         };
         // The client was in the script's process group, and passes on the signal that the step has had already.
         if matches!(ask, StepAsk::Signal(Signal::Term)) && self.is_stopping() {
-            return Some(StepNews::Done);
+            return Ok(Some(StepNews::Done));
         }
-        Some(step.answer(ask).await)
+        Ok(Some(step.answer(ask).await))
     }
 
     fn gang(&self) -> Gang {
@@ -154,8 +154,11 @@ impl Tasks {
 
     /// Whether a rank's going is the cause of anything: it has others to keep waiting, and nothing killed it.
     pub(super) fn minds(&self, gang: &Gang) -> bool {
+        if gang.size <= 1 {
+            return false;
+        }
         self.check_memory();
-        gang.size > 1 && !self.is_stopping()
+        !self.is_stopping()
     }
 
     fn abort(&self, outcome: Outcome, why: String) {
@@ -349,6 +352,21 @@ impl Tasks {
             self.signal(groups, signal, audience);
         }
     }
+}
+
+/// It must be a refusal: a client retries anything else for as long as the job runs.
+fn check_room(earlier_steps: usize, tasks: u32) -> Result<(), Fault> {
+    if tasks > MAX_STEP_TASKS {
+        return Err(Fault::Refused(format!(
+            "a step may have {MAX_STEP_TASKS} tasks on a node, not {tasks}; spread it over more nodes"
+        )));
+    }
+    if earlier_steps >= MAX_STEPS {
+        return Err(Fault::Refused(format!(
+            "a job may run {MAX_STEPS} steps on a node; go on in another job"
+        )));
+    }
+    Ok(())
 }
 
 /// The exit code that a shell would give, and the reason.

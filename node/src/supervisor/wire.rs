@@ -67,6 +67,8 @@ pub(crate) struct Control {
     pub(crate) steering: Option<Steering>,
     /// With the time from SIGTERM to SIGKILL, if not the usual.
     pub(crate) stop: Option<Option<Duration>>,
+    /// The last [`Status`] is in the attempt's record, so it needs no file of its own.
+    pub(crate) has_recorded: bool,
 }
 
 /// From the supervisor.

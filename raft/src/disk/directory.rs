@@ -8,12 +8,11 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
-use berth_net::ServerId;
+use berth_net::{ServerId, lock};
 use uuid::Uuid;
 
 use super::records::Records;
 use super::{Blob, Disk, Edit, Record, Synced, about, damage, segments};
-use crate::lock;
 
 /// With less room than this beside a second snapshot, a server that came back would fail again at once.
 const HEADROOM: u64 = 4 << 20;

@@ -7,11 +7,12 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use berth_net::lock;
 use berth_sched::ledger::Entry;
 use openraft::EntryPayload;
 
 use super::{Blob, Disk, Edit, Record, Synced};
-use crate::{LogEntry, Proposal, lock, stored};
+use crate::{LogEntry, Proposal, stored};
 
 #[derive(Clone, Default)]
 pub struct ModelDisk(Arc<Mutex<Platter>>);

@@ -8,11 +8,12 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::{Arc, Mutex, mpsc};
 
+use berth_net::lock;
 use rustix::fs::{Advice, fadvise};
 use serde::{Deserialize, Serialize};
 
 use super::{Edit, Record, Synced, damage};
-use crate::{lock, stored};
+use crate::stored;
 
 /// sled keeps large pages in `blobs/` files that it never syncs. Values this small make none.
 const CHUNK: usize = 4096;

@@ -1,7 +1,7 @@
 //! A group whose servers restart, starve, lose their disks and are restored.
 
 use berth_net::group::{Backup, Piece};
-use berth_net::{Call, Fault, Incoming, Role};
+use berth_net::{Call, Fault, Incoming, Role, lock};
 use berth_sched::job::JobId;
 use berth_sched::ledger::{Reply, Restore};
 use futures_util::future::join_all;
@@ -279,6 +279,15 @@ async fn commands_that_come_together_share_entries_and_each_gets_its_own_answer(
 }
 
 /// With one thread for all, a replica that waited on it for its ledger would stop the whole group.
+/// Keeps a server from applying anything until the result is dropped.
+fn hold_ledger(replica: &Replica) -> std::sync::mpsc::Sender<()> {
+    let (reader, (held, holds), (release, released)) =
+        (replica.clone(), std::sync::mpsc::channel(), std::sync::mpsc::channel::<()>());
+    std::thread::spawn(move || reader.read(|_| (held.send(()), released.recv_timeout(PATIENCE))));
+    holds.recv().unwrap();
+    release
+}
+
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn a_follower_stays_live_while_its_ledger_is_busy() {
     let group = Group::new(3);
@@ -286,10 +295,7 @@ async fn a_follower_stays_live_while_its_ledger_is_busy() {
     let (index, _) = group.commit(1, install()).await;
     let follower = group.replica(group.leader().await % 3 + 1);
     follower.reach(index, PATIENCE).await.unwrap();
-    let (reader, (held, holds), (release, released)) =
-        (follower.clone(), std::sync::mpsc::channel(), std::sync::mpsc::channel::<()>());
-    std::thread::spawn(move || reader.read(|_| (held.send(()), released.recv_timeout(PATIENCE))));
-    holds.recv().unwrap();
+    let release = hold_ledger(&follower);
     group.commit(2, Command::Checkpoint).await;
     let (index, _) = group.commit(3, Command::Tick).await;
     let leader = group.replica(group.leader().await);
@@ -297,4 +303,32 @@ async fn a_follower_stays_live_while_its_ledger_is_busy() {
     assert!(follower.last_applied() < index);
     drop(release);
     follower.reach(index, PATIENCE).await.unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn a_successor_is_not_caught_up_until_it_has_applied_what_its_predecessor_committed() {
+    let group = Group::new(3);
+    join_all((1..=3).map(|id| group.start(id))).await;
+    group.commit(1, install()).await;
+    group.agreed_jobs().await;
+    let old = group.leader().await;
+    let others = [old % 3 + 1, (old + 1) % 3 + 1].map(|id| group.replica(id));
+    let release = others.each_ref().map(hold_ledger);
+    let (index, _) = group.commit(2, submit(1)).await;
+    lock(&group.wires).cut_off.insert(old);
+    let successor = || others.iter().find(|own| own.standing().leads);
+    until(|| successor().is_some()).await;
+    assert!(others.iter().all(|own| own.last_applied() < index));
+    assert!(join_all(others.iter().map(Replica::catch_up)).await.iter().all(Result::is_err));
+
+    drop(release);
+    let caught_up = async {
+        loop {
+            match successor() {
+                Some(leader) if leader.catch_up().await.is_ok() => return leader.last_applied(),
+                _ => sleep(Duration::from_millis(10)).await,
+            }
+        }
+    };
+    assert!(timeout(PATIENCE, caught_up).await.unwrap() >= index);
 }

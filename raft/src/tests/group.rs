@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use berth_net::config::Config;
-use berth_net::{Authority, Dialer, Fault, Incoming, Line, Peer, Role, ServerId};
+use berth_net::{Authority, Dialer, Fault, Incoming, Line, Peer, Role, ServerId, lock};
 use berth_sched::ledger::{Reply, RequestKey};
 use futures_util::future::BoxFuture;
 use tokio::time::{sleep, timeout};

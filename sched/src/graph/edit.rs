@@ -96,7 +96,7 @@ impl Inventory {
 
     fn adopt_kind(&mut self, other: &Graph, kind: Kind) -> Result<Kind, String> {
         let info = &other.inventory.kinds[kind.index()];
-        let position = self.kinds.iter().position(|own| own.name == info.name).unwrap_or(self.kinds.len());
+        let position = self.named(&info.name).map_or(self.kinds.len(), Kind::index);
         match self.kinds.get(position) {
             Some(own) if own.steps != info.steps => {
                 return Err(format!(

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use super::{
-    Form, Graph, HOST_KINDS, Inventory, Kind, KindFacts, Link, MAX_KINDS, RACK_KINDS, Region, ShardId,
-    Vertex, VertexId, id_key,
+    Form, Graph, HOST_KINDS, Inventory, KindFacts, Link, MAX_KINDS, RACK_KINDS, Region, ShardId, Vertex,
+    VertexId, id_key,
 };
 use crate::text::hostlist;
 
@@ -40,12 +40,7 @@ impl Graph {
             by_name: BTreeMap::new(),
             by_rank: Vec::new(),
         };
-        graph.node_kind = graph
-            .inventory
-            .kinds
-            .iter()
-            .position(|kind| kind.name == HOST_KINDS[0])
-            .map(|kind| Kind(kind as u8));
+        graph.node_kind = graph.kind(HOST_KINDS[0]);
         graph.link_downwards();
         graph.sum_upwards();
         graph.order_children();

@@ -45,7 +45,7 @@ impl KindInfo {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Vertex {
     pub kind: Kind,
-    pub parent: Option<VertexId>,
+    pub(crate) parent: Option<VertexId>,
     pub form: Form,
     /// The name, less the id if `numbered`.
     pub(super) stem: Box<str>,
@@ -55,7 +55,7 @@ pub struct Vertex {
     /// The id of the first member.
     pub id: i64,
     /// The Flux broker rank; -1 for none.
-    pub rank: i64,
+    pub(crate) rank: i64,
     /// The size of each member.
     pub size: u64,
     /// The members that the file marks as down.
@@ -123,7 +123,7 @@ impl Vertex {
     }
 
     /// The positions of the members in a share.
-    pub fn members(&self, share: u64) -> impl Iterator<Item = u32> + use<> {
+    pub(crate) fn members(&self, share: u64) -> impl Iterator<Item = u32> + use<> {
         let mut rest = if self.form == Form::Pool { share.min(1) } else { share };
         std::iter::from_fn(move || {
             let member = (rest != 0).then(|| rest.trailing_zeros());
@@ -132,11 +132,15 @@ impl Vertex {
         })
     }
 
+    pub(crate) fn has_property(&self, name: &str) -> bool {
+        self.properties.iter().any(|(key, _)| key == name)
+    }
+
     pub fn name(&self) -> String {
         self.member_name(0)
     }
 
-    pub fn member_name(&self, member: u32) -> String {
+    pub(crate) fn member_name(&self, member: u32) -> String {
         match self.name_parts(member) {
             (stem, Some(id)) => format!("{stem}{id}"),
             (stem, None) => stem.to_owned(),
@@ -144,7 +148,7 @@ impl Vertex {
     }
 
     /// A member's name as a stem and the number that follows it, for printing without allocating.
-    pub fn name_parts(&self, member: u32) -> (&str, Option<i64>) {
+    pub(crate) fn name_parts(&self, member: u32) -> (&str, Option<i64>) {
         (&self.stem, self.numbered.then(|| self.id.saturating_add(member.into())))
     }
 }
@@ -174,6 +178,10 @@ impl<'a> Draft<'a> {
     }
 }
 
+pub(super) fn too_many_vertices() -> String {
+    format!("a graph may have {MAX_VERTICES} vertices, counting a run of leaves as one")
+}
+
 /// A name as a stem, and whether the id follows it.
 pub(super) fn split_name(name: &str, id: i64) -> (&str, bool) {
     let (mut stem, mut rest) = (name, id.unsigned_abs());
@@ -190,6 +198,10 @@ pub(super) fn split_name(name: &str, id: i64) -> (&str, bool) {
 }
 
 impl Inventory {
+    pub(super) fn named(&self, name: &str) -> Option<Kind> {
+        self.kinds.iter().position(|kind| kind.name == name).map(|position| Kind(position as u8))
+    }
+
     /// Adds a resource, as one more bit of the last vertex if it continues that run.
     pub(super) fn push(&mut self, parent: Option<VertexId>, draft: Draft<'_>) -> Result<VertexId, String> {
         let name = draft.name.as_deref().map_or((&*draft.kind, true), |name| split_name(name, draft.id));
@@ -237,9 +249,7 @@ impl Inventory {
                 continue;
             }
             if self.vertices.len() == MAX_VERTICES {
-                return Err(format!(
-                    "a graph may have {MAX_VERTICES} vertices, counting a run of leaves as one"
-                ));
+                return Err(too_many_vertices());
             }
             let mut vertex = Vertex {
                 kind,
@@ -263,8 +273,8 @@ impl Inventory {
     }
 
     pub(super) fn intern(&mut self, draft: &Draft<'_>) -> Result<Kind, String> {
-        if let Some(known) = self.kinds.iter().position(|kind| kind.name == draft.kind) {
-            return Ok(Kind(known as u8));
+        if let Some(known) = self.named(&draft.kind) {
+            return Ok(known);
         }
         if self.kinds.len() == MAX_KINDS {
             return Err(format!("a graph may have {MAX_KINDS} resource types; `{}` is one more", draft.kind));

@@ -5,6 +5,7 @@ mod hardware;
 mod index;
 mod inventory;
 mod outposts;
+mod paths;
 mod read;
 
 use std::collections::BTreeMap;
@@ -16,6 +17,7 @@ use smallvec::SmallVec;
 pub use self::hardware::Hardware;
 pub use self::inventory::{Form, Inventory, Vertex};
 pub(crate) use self::outposts::Survey;
+pub(crate) use self::paths::check_node_name;
 pub use self::read::{Format, Reading, Uniform};
 use crate::text::units;
 
@@ -230,12 +232,12 @@ impl Graph {
         &self.totals[self.link(branch).row as usize * width..][..width]
     }
 
-    pub fn kinds(&self) -> impl ExactSizeIterator<Item = Kind> + use<> {
+    pub(crate) fn kinds(&self) -> impl ExactSizeIterator<Item = Kind> + use<> {
         (0..self.kinds.len() as u8).map(Kind)
     }
 
     pub(crate) fn kind(&self, name: &str) -> Option<Kind> {
-        self.kinds().find(|&kind| self.kind_name(kind) == name)
+        self.inventory.named(name)
     }
 
     /// Says that there is no kind of this name.
@@ -263,7 +265,7 @@ impl Graph {
     }
 
     /// An amount for people: `4 core`, `10 GiB of ssd`.
-    pub fn describe(&self, kind: Kind, amount: u64) -> String {
+    pub(crate) fn describe(&self, kind: Kind, amount: u64) -> String {
         let name = self.kind_name(kind);
         match self.step_bytes(kind).is_some() || !self.unit(kind).is_empty() {
             true => format!("{} of {name}", self.quantity(kind, amount)),
@@ -283,6 +285,11 @@ impl Graph {
             }
             None => format!("{amount} {}", self.unit(kind)).trim_end().to_owned(),
         }
+    }
+
+    /// The outermost ones.
+    pub(crate) fn racks(&self) -> impl Iterator<Item = VertexId> {
+        self.present().filter(|&vertex| self.rack_of(vertex) == Some(vertex))
     }
 
     /// The kind of the outermost racks.
@@ -353,7 +360,7 @@ impl Graph {
         (1..self.regions.len() as u32).map(ShardId)
     }
 
-    pub fn shard_of(&self, vertex: VertexId) -> ShardId {
+    pub(crate) fn shard_of(&self, vertex: VertexId) -> ShardId {
         self.link(vertex).shard
     }
 
@@ -379,7 +386,7 @@ impl Graph {
     }
 
     /// Tidy holds, a shard at a time.
-    pub fn by_shard<'a>(&'a self, holds: &'a [Hold]) -> impl Iterator<Item = (ShardId, &'a [Hold])> {
+    pub(crate) fn by_shard<'a>(&'a self, holds: &'a [Hold]) -> impl Iterator<Item = (ShardId, &'a [Hold])> {
         holds
             .chunk_by(|a, b| self.shard_of(a.vertex) == self.shard_of(b.vertex))
             .map(|chunk| (self.shard_of(chunk[0].vertex), chunk))
@@ -389,85 +396,5 @@ impl Graph {
     pub(crate) fn in_shard<'a>(&self, holds: &'a [Hold], shard: ShardId) -> &'a [Hold] {
         let rest = &holds[holds.partition_point(|hold| self.shard_of(hold.vertex) < shard)..];
         &rest[..rest.partition_point(|hold| self.shard_of(hold.vertex) == shard)]
-    }
-
-    pub fn path(&self, vertex: VertexId) -> String {
-        self.member_path(vertex, self[vertex].members(self[vertex].everything()).next().unwrap_or(0))
-    }
-
-    pub(crate) fn member_path(&self, vertex: VertexId, member: u32) -> String {
-        let parent = self[vertex].parent.map(|parent| self.path(parent)).unwrap_or_default();
-        format!("{parent}/{}", self.segment(vertex, member))
-    }
-
-    fn segment(&self, vertex: VertexId, member: u32) -> String {
-        self[vertex].segment.as_deref().map_or_else(|| self[vertex].member_name(member), str::to_owned)
-    }
-
-    /// All of each child, or else of the root, that this part of a path names.
-    fn children_at(&self, parent: Option<VertexId>, segment: &str) -> impl Iterator<Item = Hold> {
-        // Looking a node up by name spares a scan of what may be thousands of siblings.
-        let named = self.hosts_named(segment);
-        let among = parent.map_or(&[VertexId::ROOT][..], |parent| self.children(parent));
-        let among = if named.iter().any(|&host| self[host].parent == parent && self[host].segment.is_none()) {
-            named
-        } else {
-            among
-        };
-        among.iter().filter(move |&&id| self[id].parent == parent).filter_map(move |&id| {
-            let vertex = &self[id];
-            let member = match &vertex.segment {
-                Some(own) => (**own == *segment).then_some(0)?,
-                None if !vertex.numbered => (*vertex.stem == *segment).then_some(0)?,
-                None => {
-                    let number: i64 = segment.strip_prefix(&*vertex.stem)?.parse().ok()?;
-                    u32::try_from(number.checked_sub(vertex.id)?)
-                        .ok()
-                        .filter(|&member| vertex.member_name(member) == segment)?
-                }
-            };
-            let share =
-                if vertex.form == Form::Pool && member == 0 { u64::MAX } else { 1u64.checked_shl(member)? };
-            Some(Hold { vertex: id, share: share & vertex.everything() })
-                .filter(|hold| hold.share != 0 && (member == 0 || vertex.form != Form::Pool))
-        })
-    }
-
-    /// All of the resource at a path such as `/cluster0/rack0/node1/core3`.
-    pub fn lookup(&self, path: &str) -> Option<Hold> {
-        self.lookup_all(path).first().copied()
-    }
-
-    /// Several ranks may share a host name, and so a path.
-    pub(crate) fn lookup_all(&self, path: &str) -> Vec<Hold> {
-        let Some(mut segments) = path.strip_prefix('/').map(|rest| rest.trim_end_matches('/').split('/'))
-        else {
-            return Vec::new();
-        };
-        let root = self.children_at(None, segments.next().unwrap_or_default()).collect();
-        segments.fold(root, |found: Vec<Hold>, segment| {
-            found.iter().flat_map(|above| self.children_at(Some(above.vertex), segment)).collect()
-        })
-    }
-
-    /// Checks what a cluster needs beyond a valid graph: an agent is found by its node's name.
-    pub fn check_node_names(&self) -> Result<(), String> {
-        for node in self.nodes() {
-            let name = self[node].name();
-            check_node_name(&name)?;
-            if let Some(first) = self.node(&name).filter(|&first| first != node) {
-                let (first, second) = (self.path(first), self.path(node));
-                return Err(format!("{first} and {second} have the same name; give every node its own"));
-            }
-        }
-        Ok(())
-    }
-}
-
-pub(crate) fn check_node_name(name: &str) -> Result<(), String> {
-    let plain = name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
-    match plain && name.starts_with(|c: char| c.is_ascii_alphanumeric()) {
-        true => Ok(()),
-        false => Err(format!("{name:?} cannot name a node; use letters, digits, `-`, `_` and `.`")),
     }
 }

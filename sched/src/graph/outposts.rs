@@ -67,10 +67,9 @@ pub(crate) struct Survey<'a> {
 
 impl<'a> Survey<'a> {
     pub(crate) fn new(graph: &'a Graph, rack_ssd: u64) -> Self {
-        let racks = graph.present().filter(|&id| graph.rack_of(id) == Some(id));
+        let racks = graph.racks().map(|id| (graph[id].name(), id)).collect();
         let last = graph.hosts().iter().map(|&host| graph[host].id.max(graph[host].rank)).max();
-        let (racks, next) = (racks.map(|id| (graph[id].name(), id)).collect(), last.unwrap_or(-1));
-        Self { graph, edited: None, racks, next: next.saturating_add(1), rack_ssd }
+        Self { graph, edited: None, racks, next: last.unwrap_or(-1).saturating_add(1), rack_ssd }
     }
 
     fn edit(&mut self) -> &mut Inventory {
@@ -140,10 +139,6 @@ impl<'a> Survey<'a> {
 }
 
 impl Inventory {
-    fn named(&self, name: &str) -> Option<Kind> {
-        self.kinds.iter().position(|kind| kind.name == name).map(|position| Kind(position as u8))
-    }
-
     /// Kubernetes's `cpu` is `core`, unless the machine also has cores that are granted whole.
     fn kind_of(&self, resource: &str) -> Option<Kind> {
         let mut cores = ["cpu", "core"].into_iter().filter_map(|name| self.named(name));

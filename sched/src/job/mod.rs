@@ -4,6 +4,7 @@ mod array;
 pub mod bulk;
 mod conditions;
 mod signal;
+mod tasks;
 mod wishes;
 
 use std::fmt;
@@ -15,16 +16,13 @@ use serde::{Deserialize, Serialize};
 pub use self::array::Indices;
 pub use self::conditions::{After, Conditions, Dependencies, JobRef};
 pub use self::signal::{Audience, Signal, Warning};
+pub(crate) use self::tasks::TaskCount;
+pub use self::tasks::{Ranks, Task};
 pub(crate) use self::wishes::Scope;
 pub use self::wishes::{Company, Wishes, parse_label};
 use crate::amounts::Amounts;
-use crate::graph::VertexId;
-use crate::matcher::Seat;
 use crate::pods::Gang;
 use crate::request::Request;
-
-const MAX_TASKS: u64 = 1 << 24;
-const MAX_TASKS_PER_NODE: u64 = 1 << 14;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct JobId(pub u64);
@@ -170,20 +168,6 @@ pub enum Lead {
     Pods(Arc<Gang>),
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Task {
-    pub command: Vec<String>,
-    /// The part of the request that it runs on.
-    pub(crate) seat: String,
-    pub(crate) count: TaskCount,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(crate) enum TaskCount {
-    PerSeat(u32),
-    Total(u32),
-}
-
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Output {
     /// Each node's agent keeps it, as one stream.
@@ -256,15 +240,6 @@ impl Used {
     }
 }
 
-/// Consecutive ranks of one task on one node.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Ranks {
-    /// An index into [`Spec::tasks`].
-    pub task: u32,
-    pub first: u32,
-    pub count: u32,
-}
-
 impl Spec {
     /// The default, and the most that a user may ask for.
     pub const URGENCY: u8 = 16;
@@ -288,62 +263,5 @@ impl Spec {
             ..=Self::MAX_URGENCY => self.wishes.check(),
             _ => Err(format!("urgency goes from 0 to {}", Self::MAX_URGENCY)),
         }
-    }
-
-    /// Numbers the tasks and deals them out over the seats that a match found.
-    pub(crate) fn lay_out(&self, seats: &[Seat]) -> Result<Vec<(VertexId, Ranks)>, String> {
-        let mut layout = Vec::new();
-        if self.is_outside() {
-            return Ok(layout);
-        }
-        let mut next = 0;
-        for (index, task) in (0..).zip(&self.tasks) {
-            let label = |seat: &Seat| self.request.parts.get(usize::from(seat.part))?.seat.as_ref();
-            let own: Vec<&Seat> =
-                seats.iter().filter(|seat| seat.count > 0 && label(seat) == Some(&task.seat)).collect();
-            if own.is_empty() {
-                return Err(format!(
-                    "tasks have nowhere to run: the job needs a slot `{}` on a node",
-                    task.seat
-                ));
-            }
-            for (seat, count) in own.iter().zip(task.count.spread(&own)).filter(|(_, count)| *count > 0) {
-                if count > MAX_TASKS_PER_NODE || next + count > MAX_TASKS {
-                    return Err(format!(
-                        "a job may have {MAX_TASKS} tasks, and {MAX_TASKS_PER_NODE} on one node"
-                    ));
-                }
-                layout.push((seat.node, Ranks { task: index, first: next as u32, count: count as u32 }));
-                next += count;
-            }
-        }
-        match layout.is_empty() {
-            true => Err("the job has no tasks; give each a count of at least 1".into()),
-            false => Ok(layout),
-        }
-    }
-}
-
-impl TaskCount {
-    /// How many tasks each node gets. A total is dealt in turn, so that no node is left without.
-    fn spread(self, seats: &[&Seat]) -> Vec<u64> {
-        let capacity: u64 = seats.iter().map(|seat| u64::from(seat.count)).sum();
-        let (each, mut rest) = match self {
-            Self::PerSeat(each) => (u64::from(each), 0),
-            Self::Total(total) => (u64::from(total) / capacity, u64::from(total) % capacity),
-        };
-        let mut counts: Vec<u64> = seats.iter().map(|seat| u64::from(seat.count) * each).collect();
-        for turn in 0..MAX_TASKS_PER_NODE as u32 + 1 {
-            for (count, _) in
-                counts.iter_mut().zip(seats).filter(|(_, seat)| seat.count > turn).take(rest as usize)
-            {
-                *count += 1;
-                rest -= 1;
-            }
-            if rest == 0 {
-                break;
-            }
-        }
-        counts
     }
 }

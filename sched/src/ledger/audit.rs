@@ -2,14 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::snapshot::Owner;
+use super::bookings::Owner;
 use super::{Job, Ledger, ShareState};
 use crate::agent::{Inspection, Stage};
 use crate::graph::{Form, Graph, Hold, VertexId};
 use crate::job::{Attempt, JobId, State};
 use crate::machine::Machine;
 use crate::queue::Load;
-use crate::shard::{Change, Contents};
+use crate::shard::Change;
 
 impl Ledger {
     /// Every broken promise within this ledger.
@@ -180,33 +180,6 @@ impl Ledger {
                     self.name(share.rack)
                 ));
             }
-        }
-        found
-    }
-}
-
-impl Contents {
-    /// How `actual` differs from this, which is taken to be right.
-    pub fn differences(&self, actual: &Self, graph: &Graph) -> Vec<String> {
-        let path =
-            |vertex| if graph.contains(vertex) { graph.path(vertex) } else { "an unknown resource".into() };
-        let only_in = |one: &Self, other: &Self| -> Vec<String> {
-            let extra = one.bookings.iter().filter(|booking| other.bookings.binary_search(booking).is_err());
-            extra.map(|(hold, _)| path(hold.vertex)).collect()
-        };
-        let leaked =
-            only_in(actual, self).into_iter().map(|path| format!("{path} is booked, but no job holds it"));
-        let lost =
-            only_in(self, actual).into_iter().map(|path| format!("{path} is held by a job, but not booked"));
-        let mut found: Vec<String> = leaked.chain(lost).collect();
-        let marks = self
-            .down
-            .iter()
-            .chain(&actual.down)
-            .filter(|hold| self.down.contains(hold) != actual.down.contains(hold));
-        found.extend(marks.map(|hold| format!("{} is marked up or down wrongly", path(hold.vertex))));
-        if found.is_empty() && self != actual {
-            found.push("the free counts do not add up".into());
         }
         found
     }

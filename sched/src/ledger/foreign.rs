@@ -4,15 +4,13 @@ use std::ops::Bound;
 
 use serde::{Deserialize, Serialize};
 
+use super::bookings::FOR_GOOD;
 use super::{Event, Ledger, Refusal, Subject};
 use crate::amounts::Amounts;
 use crate::graph::{Form, Hold, VertexId};
 use crate::machine::Machine;
 use crate::shard::Change;
-use crate::time::{Term, Timestamp};
 
-/// Nobody knows when it ends, so no plan may count on that.
-pub(super) const FOR_GOOD: Term = Term { start: None, end: Timestamp::NEVER };
 const MAX_KEY: usize = 255;
 const MAX_FOREIGN: usize = 1 << 20;
 

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::foreign::FOR_GOOD;
+use super::bookings::FOR_GOOD;
 use super::{Job, Journal, Ledger, Refusal, Share, ShareId, ShareState};
 use crate::agent::{Progress, Stage};
 use crate::graph::VertexId;

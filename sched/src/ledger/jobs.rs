@@ -43,9 +43,7 @@ impl Ledger {
 
     /// What a grant would start, if it can be had on a machine. The allocator's view may have gone stale.
     pub(super) fn vet(&self, grant: &Grant, machine: &Machine, load: &Load) -> Result<Run, String> {
-        let job = self.find(grant.attempt.job).ok();
-        let job = job.filter(|job| job.is_in_line() && job.attempt() == grant.attempt && job.array.is_none());
-        let (job, graph) = (job.ok_or("it is not pending")?, machine.graph());
+        let (job, graph) = (self.grantable(grant.attempt).ok_or("it is not pending")?, machine.graph());
         let term = Term::held_until(self.now.after(job.spec.limit));
         machine.check(&grant.holds, When::Now { until: term.end })?;
         let ((mut members, brokerless), size) =

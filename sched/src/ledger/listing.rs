@@ -38,6 +38,26 @@ impl Listing {
 }
 
 impl Ledger {
+    /// The running and completing jobs, the most urgent first.
+    pub fn holding_jobs(&self) -> impl Iterator<Item = &Job> {
+        self.holding.iter().rev().filter_map(|(_, id)| self.active.get(id))
+    }
+
+    /// How many jobs have yet to start, with each array as its elements.
+    pub fn waiting_count(&self) -> u64 {
+        let arrays = self.arrays.iter().filter_map(|id| self.active.get(id));
+        let unborn = |job: &Job| {
+            job.array.as_ref().filter(|_| job.state < State::Completing).map_or(0, |own| own.unborn_count())
+        };
+        let records = (self.active.len() - self.holding.len()) as u64;
+        arrays.fold(records, |count, job| count.saturating_add(unborn(job)) - 1)
+    }
+
+    /// The last to finish comes first.
+    pub fn latest_jobs(&self) -> impl Iterator<Item = &Job> {
+        self.history.iter().rev().filter_map(|(_, id)| self.finished.get(id))
+    }
+
     /// The first jobs of a listing, and the `after` of its next page if it may have one.
     pub fn page(&self, listing: &Listing, most: usize) -> (Vec<Cow<'_, Job>>, Option<JobId>) {
         let &Listing { finished_too, folded, after, through, .. } = listing;
@@ -45,7 +65,7 @@ impl Ledger {
         // Each of the three sources is complete up to here.
         let mut horizon = last;
         for table in [&self.active].into_iter().chain(finished_too.then_some(&self.finished)) {
-            let records = table.range((after.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded));
+            let records = table.after(after);
             let enough = jobs.len().saturating_add(most);
             for (job, scanned) in records.take_while(|job| job.id <= last).zip(1..) {
                 jobs.extend((job.array.is_none() && listing.wants(job)).then_some(Cow::Borrowed(job)));

@@ -7,6 +7,7 @@ mod accounts;
 mod allocations;
 mod arrays;
 mod audit;
+mod bookings;
 mod bridge;
 mod claims;
 mod command;
@@ -20,6 +21,7 @@ mod line;
 mod listing;
 mod members;
 mod nodes;
+mod obstacles;
 mod orders;
 mod records;
 mod requests;
@@ -34,7 +36,7 @@ mod tokens;
 mod usage;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::{Bound, RangeInclusive};
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 pub use self::accounts::Account;
@@ -373,11 +375,11 @@ impl Ledger {
 
     /// In order of id, from the one after `after`.
     pub fn active_jobs(&self, after: Option<JobId>) -> impl Iterator<Item = &Job> {
-        self.active.range((after.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded))
+        self.active.after(after)
     }
 
     pub fn finished_jobs(&self, after: Option<JobId>) -> impl Iterator<Item = &Job> {
-        self.finished.range((after.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded))
+        self.finished.after(after)
     }
 
     pub fn nodes(&self) -> &BTreeMap<VertexId, Node> {

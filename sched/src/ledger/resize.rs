@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::snapshot::Owner;
+use super::bookings::Owner;
 use super::{Event, Ledger, Node, Refusal};
 use crate::graph::{Graph, Hold, Inventory};
 use crate::machine::Machine;

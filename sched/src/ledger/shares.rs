@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::foreign::FOR_GOOD;
+use super::bookings::FOR_GOOD;
 use super::{Ledger, Refusal, Share, ShareId, ShareState};
 use crate::agent::TornDown;
 use crate::graph::{Graph, Hold, VertexId};

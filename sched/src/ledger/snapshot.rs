@@ -6,7 +6,6 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::bridge::{Seating, Territory};
-use super::foreign::FOR_GOOD;
 use super::incarnation::Incarnation;
 use super::records::EnvironmentId;
 use super::requests::Answer;
@@ -19,7 +18,7 @@ use crate::job::{Environment, JobId, Spec, State, Uid};
 use crate::pods::Resident;
 use crate::queue::{Queues, Settings};
 use crate::shard::Change;
-use crate::time::{Term, Timestamp};
+use crate::time::Timestamp;
 
 /// Part of the format.
 pub(super) const NUMBERED_SPECS: usize = 4096;
@@ -56,16 +55,6 @@ enum Item {
     Resident(String, Resident),
     Seating(JobId, Seating),
     Tokens(Tokens),
-}
-
-/// Whom something is booked for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Owner {
-    Job(JobId),
-    /// A preemptor, which does not hold it yet.
-    Claim(JobId),
-    Quarantine,
-    Foreign,
 }
 
 /// The specs that a snapshot has had so far. They count by content, so that every replica writes the same bytes.
@@ -231,33 +220,6 @@ impl Ledger {
         self.claims.extend(job.claim.is_some().then_some(job.id));
         job.counted().into_iter().for_each(|size| self.load.add(&job.spec.queue, job.user, size));
         self.enrol(job);
-    }
-
-    /// Everything that is booked, by the records alone.
-    pub(super) fn bookings(&self) -> impl Iterator<Item = (Owner, &[Hold], Term)> {
-        let jobs = self.active.values().flat_map(|job| {
-            let claim = job.claim.iter().map(|claim| (Owner::Claim(job.id), &*claim.grant.holds, claim.term));
-            job.own_holds().map(|(holds, term)| (Owner::Job(job.id), holds, term)).chain(claim)
-        });
-        let shares = self.shares.iter().map(|(id, share)| {
-            let is_held = share.is_the_jobs() && self.active.get(&id.attempt.job).is_some();
-            (if is_held { Owner::Job(id.attempt.job) } else { Owner::Quarantine }, &*share.holds, share.term)
-        });
-        let taken = self.nodes.values().filter(|node| !node.taken.is_empty());
-        jobs.chain(shares).chain(taken.map(|node| (Owner::Foreign, &*node.taken, FOR_GOOD)))
-    }
-}
-
-impl Job {
-    /// What it holds, less its SSD shares.
-    pub(super) fn own_holds(&self) -> impl Iterator<Item = (&[Hold], Term)> {
-        self.run.iter().flat_map(|run| {
-            run.members
-                .values()
-                .map(|member| &*member.holds)
-                .chain([&*run.brokerless])
-                .map(|holds| (holds, run.term))
-        })
     }
 }
 

@@ -1,7 +1,7 @@
 //! Jobs by id. Each is copied on write, so a snapshot costs the ledger one pointer for each.
 
 use std::collections::BTreeMap;
-use std::ops::RangeBounds;
+use std::ops::{Bound, RangeBounds};
 use std::sync::Arc;
 
 use super::Job;
@@ -33,6 +33,10 @@ impl Table {
 
     pub(super) fn range(&self, ids: impl RangeBounds<JobId>) -> impl Iterator<Item = &Job> {
         self.0.range(ids).map(|(_, job)| &**job)
+    }
+
+    pub(super) fn after(&self, id: Option<JobId>) -> impl Iterator<Item = &Job> {
+        self.range((id.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded))
     }
 
     pub(super) fn values(&self) -> impl Iterator<Item = &Job> {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::snapshot::Owner;
+use super::bookings::Owner;
 use super::{Job, Ledger, Refusal};
 use crate::amounts::Amounts;
 use crate::graph::{Form, Hold, Kind, VertexId};
@@ -109,15 +109,6 @@ impl Ledger {
             usage[at] = Usage { total, allocated, foreign, unavailable, overcommit: 0 };
         }
         Ok(usage)
-    }
-
-    /// All that a job holds now, in no order.
-    pub(super) fn holds_of<'a>(&'a self, job: &'a Job) -> impl Iterator<Item = Hold> {
-        let shares = self.shares_of(job.attempt()).filter(|(_, share)| share.is_the_jobs());
-        job.own_holds()
-            .flat_map(|(holds, _)| holds)
-            .chain(shares.flat_map(|(_, share)| &share.holds))
-            .copied()
     }
 
     /// The amount of each kind of leaf that a job holds now.

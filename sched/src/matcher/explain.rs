@@ -11,7 +11,7 @@ use crate::time::When;
 
 impl Machine {
     /// Places a shape on this machine as if it were empty and healthy, or names the level that falls short.
-    pub fn satisfy(&self, shape: &Arc<Shape>) -> Result<Placement, String> {
+    pub(crate) fn satisfy(&self, shape: &Arc<Shape>) -> Result<Placement, String> {
         self.place(shape, Policy::FIRST, When::Ever).ok_or_else(|| self.shortfall(shape))
     }
 
@@ -37,18 +37,7 @@ impl Machine {
             let need = shape.level(part).count.min;
             let mut most_under = |under: Option<VertexId>| {
                 let shard = self.shard(graph.shard_of(under.unwrap_or(VertexId::ROOT)));
-                let mut search = Search {
-                    twin: None,
-                    graph,
-                    shard,
-                    racks,
-                    shape,
-                    policy,
-                    when,
-                    avoid: &[],
-                    taken: Vec::new(),
-                };
-                search.supply(under, part, need).amount()
+                Search::new(shard, racks, shape, policy, when, &[]).supply(under, part, need).amount()
             };
             let Some(parent) = shape.level(part).parent else {
                 match most_under(None) {
@@ -83,16 +72,26 @@ fn too_few(graph: &Graph, shape: &Shape, part: PartId, most: u64) -> String {
     let need = amount(graph, shape, part, shape.level(part).count.min);
     let advice = match shape.level(part).target {
         Target::Group(Group::Slot) if most == 0 => {
-            "a slot's resources must all be direct children of one vertex"
+            "a slot's resources must all be direct children of one vertex".into()
         }
-        Target::Group(Group::InRack) => "ask for fewer nodes, or for less SSD per node",
-        _ => "ask for less",
+        Target::Group(Group::InRack) => {
+            let there =
+                most_in_a_rack(graph, shape, part).map(|most| format!("no rack has more than {most}, so "));
+            format!("{}ask for fewer nodes, or for less SSD per node", there.unwrap_or_default())
+        }
+        _ => "ask for less".into(),
     };
     let most = match shape.level(part).target {
         Target::Kind(kind) => graph.quantity(kind, most),
         _ => most.to_string(),
     };
     format!("the job needs {need}, but the whole machine has room for {most}; {advice}")
+}
+
+/// The storage of the best-stocked rack, of the kind that a group takes from its own.
+fn most_in_a_rack(graph: &Graph, shape: &Shape, group: PartId) -> Option<String> {
+    let Target::Kind(kind) = shape.level(*shape.level(group).children.first()?).target else { return None };
+    graph.racks().map(|rack| graph.totals(rack)[kind.index()]).max().map(|most| graph.describe(kind, most))
 }
 
 fn amount(graph: &Graph, shape: &Shape, part: PartId, count: u64) -> String {

@@ -136,17 +136,9 @@ impl Racks for NoRacks {
 /// A rack's side of a match.
 pub(crate) fn answer(rack: &Shard, shape: &Arc<Shape>, question: Question) -> Vec<Offer> {
     let Question { goal, policy, when, avoid } = question;
-    let mut search = Search {
-        twin: None,
-        graph: rack.graph(),
-        shard: rack,
-        racks: &mut NoRacks,
-        shape,
-        policy,
-        when,
-        avoid: &[],
-        taken: avoid,
-    };
+    let racks = &mut NoRacks;
+    let mut search = Search::new(rack, racks, shape, policy, when, &[]);
+    search.taken = avoid;
     let roots = &rack.graph().region(rack.id()).roots;
     match goal {
         Goal::Instances { part, want } | Goal::At { part, want, .. } => {
@@ -178,8 +170,7 @@ pub(crate) fn place(
     avoid: &[Hold],
 ) -> Option<Placement> {
     let graph = trunk.graph();
-    let taken = graph.in_shard(avoid, ShardId::TRUNK).to_vec();
-    let mut search = Search { twin: None, graph, shard: trunk, racks, shape, policy, when, avoid, taken };
+    let mut search = Search::new(trunk, racks, shape, policy, when, avoid);
     shape.variants.iter().find_map(|roots| {
         let mut chosen = Offer::default();
         search.fill(None, roots, &mut chosen).then(|| {

@@ -21,14 +21,28 @@ pub(super) struct Search<'a, R> {
     pub(super) policy: Policy,
     pub(super) when: When,
     /// Tidy holds that the racks must keep clear of.
-    pub(super) avoid: &'a [Hold],
+    avoid: &'a [Hold],
     /// What this shard must keep clear of, followed by the match's own picks if its parts overlap.
     pub(super) taken: Vec<Hold>,
     /// The last node that a part took whole, and its offer.
-    pub(super) twin: Option<(PartId, VertexId, Offer)>,
+    twin: Option<(PartId, VertexId, Offer)>,
 }
 
 impl<'a, R: Racks> Search<'a, R> {
+    /// `avoid` must be tidy, and is empty for a search that starts in a rack.
+    pub(super) fn new(
+        shard: &'a Shard,
+        racks: &'a mut R,
+        shape: &'a Arc<Shape>,
+        policy: Policy,
+        when: When,
+        avoid: &'a [Hold],
+    ) -> Self {
+        let graph = shard.graph();
+        let taken = graph.in_shard(avoid, ShardId::TRUNK).to_vec();
+        Self { graph, shard, racks, shape, policy, when, avoid, taken, twin: None }
+    }
+
     pub(super) fn level(&self, part: PartId) -> &'a Level {
         self.shape.level(part)
     }

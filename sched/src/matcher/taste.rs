@@ -30,9 +30,8 @@ impl Machine {
         taste: &mut impl Taste,
     ) -> Option<Placement> {
         let (graph, shard, racks) = (&**self.graph(), self.shard(ShardId::TRUNK), &mut &*self);
-        let taken = graph.in_shard(avoid, ShardId::TRUNK).to_vec();
-        let mark = taken.len();
-        let mut search = Search { twin: None, graph, shard, racks, shape, policy, when, avoid, taken };
+        let mut search = Search::new(shard, racks, shape, policy, when, avoid);
+        let mark = search.taken.len();
         shape.variants.iter().find_map(|roots| {
             let mut chosen = Offer::default();
             search.taken.truncate(mark);

@@ -214,7 +214,7 @@ impl Pod {
 }
 
 impl Gang {
-    pub const MAX_PODS: usize = 10_000;
+    pub(crate) const MAX_PODS: usize = 10_000;
 
     pub(crate) fn minds_others(&self) -> bool {
         self.pods.iter().any(Pod::minds_others)

@@ -37,7 +37,7 @@ impl Selector {
         Self(labels.into_iter().map(exactly).collect())
     }
 
-    pub fn matches(&self, labels: &Labels) -> bool {
+    pub(crate) fn matches(&self, labels: &Labels) -> bool {
         self.0.iter().all(|requirement| requirement.is_met_by(labels.get(&requirement.key)))
     }
 }

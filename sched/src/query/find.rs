@@ -112,7 +112,7 @@ impl Session {
                 })
             }
             ("property", _) if !value.is_empty() => each(&|id| {
-                if graph[id].properties.iter().any(|(name, _)| name == value) { u64::MAX } else { 0 }
+                if graph[id].has_property(value) { u64::MAX } else { 0 }
             }),
             _ => {
                 return Err(format!(

@@ -123,7 +123,7 @@ impl Queue {
     }
 
     /// How many jobs and arrays are pending.
-    pub fn pending(&self) -> usize {
+    pub(crate) fn pending(&self) -> usize {
         self.tickets.len() + self.pods.len()
     }
 
@@ -158,7 +158,8 @@ impl Queue {
     /// The jobs for the next pass.
     pub fn round(&mut self, ledger: &Ledger, now: Timestamp) -> Round {
         // Recalling them too soon could hide the jobs behind them for ever.
-        if !std::mem::take(&mut self.digging) {
+        let was_digging = std::mem::take(&mut self.digging);
+        if !was_digging {
             self.until_change.recall();
             for (job, wait) in self.until_repair.recall() {
                 let Some(ticket) = self.tickets.get(&job) else { continue };
@@ -167,6 +168,10 @@ impl Queue {
             }
         }
         let mut round = self.walk(ledger, now, None);
+        // Nothing lies behind them, and no pass follows an empty round to recall them.
+        if was_digging && round.is_empty() {
+            return self.round(ledger, now);
+        }
         round.0.extend(self.pods.round(ledger.settings().depth));
         round
     }

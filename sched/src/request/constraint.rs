@@ -173,7 +173,7 @@ impl Constraint {
 
     /// A property that it names and no node has.
     pub(crate) fn unknown_property(&self, graph: &Graph) -> Option<&str> {
-        let has = |host: VertexId, name: &str| graph[host].properties.iter().any(|(key, _)| key == name);
+        let has = |host: VertexId, name: &str| graph[host].has_property(name);
         self.0.iter().find_map(|term| match term {
             Term::Property(name) if !graph.hosts().iter().any(|&host| has(host, name)) => Some(&**name),
             _ => None,
@@ -188,7 +188,7 @@ impl Constraint {
         for term in &self.0 {
             let set = match term {
                 Term::Property(name) => {
-                    let has = |host: &VertexId| graph[*host].properties.iter().any(|(key, _)| key == name);
+                    let has = |host: &VertexId| graph[*host].has_property(name);
                     HostSet::of(graph, graph.hosts().iter().copied().filter(has))
                 }
                 Term::Hosts(list) => {

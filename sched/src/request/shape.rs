@@ -92,7 +92,12 @@ pub(crate) struct Level {
 
 impl Shape {
     /// Compiles a request as Fluxion reads it, with its simple traverser or its flexible one.
-    pub fn new(graph: &Graph, request: Arc<Request>, policy: Policy, flexible: bool) -> Result<Self, String> {
+    pub(crate) fn new(
+        graph: &Graph,
+        request: Arc<Request>,
+        policy: Policy,
+        flexible: bool,
+    ) -> Result<Self, String> {
         Self::compile(
             graph,
             request,

@@ -94,6 +94,11 @@ impl Jgf {
         (0..count).for_each(|id| _ = self.add(Some(parent), kind, id, size));
     }
 
+    /// Adds keys to a vertex's metadata.
+    pub(crate) fn annotate(&mut self, vertex: usize, more: &Value) {
+        self.nodes[vertex]["metadata"].as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
+    }
+
     pub(crate) fn text(&self) -> String {
         json!({ "graph": { "nodes": self.nodes, "edges": self.edges } }).to_string()
     }

@@ -36,6 +36,13 @@ pub(crate) struct World {
 
 impl World {
     pub(crate) fn new(inventory: Inventory) -> Self {
+        let mut world = Self::unattended(inventory);
+        world.talk_all();
+        world
+    }
+
+    /// Before any agent has reported.
+    pub(crate) fn unattended(inventory: Inventory) -> Self {
         let mut ledger = Ledger::default();
         let install = Entry { at: Timestamp(0), request: None, command: Command::Install(inventory) };
         ledger.apply(1, &install).0.unwrap();
@@ -46,10 +53,7 @@ impl World {
             .collect();
         let local = Local::new(&ledger, Plugins::default()).unwrap();
         let (now, busy, cut_off, started) = Default::default();
-        let mut world =
-            Self { ledger, graph, now, local, agents, busy, cut_off, started, log: vec![install] };
-        world.talk_all();
-        world
+        Self { ledger, graph, now, local, agents, busy, cut_off, started, log: vec![install] }
     }
 
     /// Applies an entry, and audits the result.

@@ -4,14 +4,14 @@ use std::time::Duration;
 
 use serde::{Deserialize, Deserializer, de};
 
-pub const MIB: u64 = 1 << 20;
+pub(crate) const MIB: u64 = 1 << 20;
 pub const GIB: u64 = 1 << 30;
 
 /// A hundred years: far beyond any real limit, and far from any overflow.
 const MAX_SECONDS: f64 = 100.0 * 365.0 * 86_400.0;
 
 /// The bytes in one `G`, `GB` or `GiB`: units are binary and case-blind.
-pub fn unit_bytes(unit: &str) -> Option<u64> {
+pub(crate) fn unit_bytes(unit: &str) -> Option<u64> {
     let unit = unit.to_ascii_lowercase();
     if unit == "b" {
         return Some(1);
@@ -102,7 +102,7 @@ fn split_number(text: &str) -> (Option<f64>, &str) {
 
 /// Any scalar in a file, as text: people quote numbers, and leave the quotes off strings.
 #[derive(Clone, Debug)]
-pub struct Scalar(pub String);
+pub(crate) struct Scalar(pub(crate) String);
 
 impl<'de> Deserialize<'de> for Scalar {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {

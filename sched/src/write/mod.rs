@@ -97,7 +97,7 @@ impl Writer {
     }
 
     /// Appends the holds and the vertices that they lie in. Nothing is written for no holds.
-    pub fn write(&mut self, graph: &Graph, holds: &[Hold], term: Option<Term>, out: &mut Vec<u8>) {
+    pub(crate) fn write(&mut self, graph: &Graph, holds: &[Hold], term: Option<Term>, out: &mut Vec<u8>) {
         // Writing to memory cannot fail.
         let _ = self.write_seen(&View::new(graph), holds, term, out);
     }

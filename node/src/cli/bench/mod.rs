@@ -9,9 +9,10 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use berth_chaos::{Blueprint, LocalCluster, Setting};
+use berth_chaos::{Blueprint, LocalCluster};
 use berth_net::Client;
 use berth_net::config::Config;
+use berth_net::config::Setting;
 use berth_sched::text::units::parse_duration;
 use clap::{Args, ValueEnum, value_parser};
 use indicatif::{ProgressBar, ProgressStyle};

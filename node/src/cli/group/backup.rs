@@ -98,7 +98,7 @@ fn take_over(config: &Path) -> Result<(Daemon, ServerId)> {
             config.display()
         );
     };
-    Ok((Daemon::start(config)?, id))
+    Ok((Daemon::start(config, &[])?, id))
 }
 
 async fn plant(seed: Seed, daemon: &Daemon, id: ServerId, choices: Choices) -> Result<()> {

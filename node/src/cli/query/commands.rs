@@ -12,7 +12,7 @@ use berth_sched::time::Timestamp;
 use super::printer::Printer;
 use super::script;
 use super::wishes::Wishes;
-use crate::cli::{MAX_GRAPH_MIB, read_file, read_inventory};
+use crate::cli::files::{MAX_GRAPH_MIB, read_file, read_inventory};
 
 const BANNER: &str = "INFO: =============================";
 

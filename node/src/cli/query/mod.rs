@@ -16,13 +16,13 @@ use berth_sched::matcher::Policy;
 use berth_sched::query::Session;
 use berth_sched::write::{self, Writer};
 use clap::Args;
-use clap::builder::{PossibleValuesParser, TypedValueParser};
 use rustyline::error::ReadlineError;
 
 use self::commands::{HELP, Shell};
 use self::printer::Printer;
 use self::script::Script;
-use super::read_graph;
+use super::files::read_graph;
+use super::words::named;
 
 const FORMATS: [(&str, Format); 7] = [
     ("grug", Format::Grug),
@@ -33,19 +33,6 @@ const FORMATS: [(&str, Format); 7] = [
     ("hwloc", Format::Hwloc),
     ("toml", Format::Toml),
 ];
-
-/// Parses one of these names.
-pub(super) fn named<T: Copy + Send + Sync + 'static>(
-    names: &'static [(&str, T)],
-) -> impl TypedValueParser<Value = T> {
-    let value = |name: String| {
-        names
-            .iter()
-            .find(|(known, _)| known.eq_ignore_ascii_case(&name))
-            .map_or(names[0].1, |(_, value)| *value)
-    };
-    PossibleValuesParser::new(names.iter().map(|(name, _)| name)).map(value)
-}
 
 #[derive(Args)]
 #[command(after_help = format!("Commands, from standard input:\n{HELP}"), args_override_self = true)]

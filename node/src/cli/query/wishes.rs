@@ -8,7 +8,7 @@ use berth_sched::query::{Session, Wish};
 use berth_sched::request::Jobspec;
 use berth_sched::text::ParseError;
 
-use crate::cli::{MAX_JOBSPEC_MIB, read_file};
+use crate::cli::files::{MAX_JOBSPEC_MIB, read_file};
 
 const CAPACITY: usize = 1024;
 

@@ -14,7 +14,8 @@ use clap::{Args, value_parser};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 
-use super::{Format, print, read_file, read_graph, words};
+use super::files::{read_file, read_graph};
+use super::{Format, print, words};
 
 const MAX_TRACE_MIB: u64 = 2048;
 const MAX_PROCESSORS: u32 = 1 << 20;

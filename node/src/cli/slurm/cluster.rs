@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow};
 use berth_net::Client;
 use berth_net::api::{Action, ListNodes, ListQueues, ShowJob};
 use berth_net::view::{Node, NodeState};
@@ -11,7 +11,8 @@ use berth_sched::ledger::{Selection, Verb};
 use berth_sched::text::hostlist;
 use clap::{Args, Subcommand};
 
-use super::listing::{Column, Fields, clock};
+use super::columns::Column;
+use super::listing::{Fields, clock};
 use crate::cli::{control, print};
 
 /// Finished jobs are kept far longer by default; clients only want to know that polling is safe.
@@ -86,12 +87,8 @@ fn state(node: &Node) -> &'static str {
 impl Sinfo {
     pub(super) async fn run(self, client: &Client) -> Result<()> {
         let (columns, after) = Column::parse(&self.format)?;
-        let header = |Column { letter, .. }: &Column| match COLUMNS.iter().find(|(known, _)| known == letter)
-        {
-            Some((_, header)) => Ok(header.to_string()),
-            None => bail!("the field `%{letter}` is not supported"),
-        };
-        let headers: Vec<String> = columns.iter().map(header).collect::<Result<_>>()?;
+        let header = |letter: char| COLUMNS.iter().find(|column| column.0 == letter).map(|column| column.1);
+        let headers = Column::headers(&columns, header)?;
         let (queues, nodes) = (client.call(&ListQueues).await?, client.call(&ListNodes).await?);
         if !self.noheader {
             Column::line(&columns, &after, headers.into_iter())?;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use berth_net::Client;
 use berth_net::api::Moment;
 use berth_net::view::{Job, Number};
@@ -11,7 +11,8 @@ use berth_sched::ledger::Listing;
 use berth_sched::text::hostlist::compress;
 use clap::Args;
 
-use crate::cli::print::{self, or_blank, plain};
+use super::columns::Column;
+use crate::cli::print::{self, or_blank};
 use crate::cli::{jobs, words};
 
 #[derive(Args)]
@@ -113,51 +114,6 @@ const FIELDS: [(char, &str, &[&str]); 24] = [
     ('=', "EXIT_CODE", &["exitcode", "exit_code"]),
     ('+', "TOTAL_CPU", &["totalcpu"]),
 ];
-
-/// One field of a line, and what comes before it.
-pub(super) struct Column {
-    pub(super) before: String,
-    pub(super) letter: char,
-    /// Zero for as much as it takes. A value is never cut short.
-    pub(super) width: usize,
-    pub(super) is_right: bool,
-}
-
-impl Column {
-    /// Reads a format such as `%.18i|%T`, and returns what follows the last field too.
-    pub(super) fn parse(format: &str) -> Result<(Vec<Self>, String)> {
-        let mut pieces = format.split('%');
-        let (mut before, mut columns) = (pieces.next().unwrap_or_default().to_owned(), Vec::new());
-        for piece in pieces {
-            let (size, rest) =
-                piece.split_at(piece.find(|c: char| c != '.' && !c.is_ascii_digit()).unwrap_or(piece.len()));
-            let mut rest = rest.chars();
-            let (letter, width) =
-                (rest.next().context("a `%` in the format names no field")?, size.trim_start_matches('.'));
-            let before = std::mem::replace(&mut before, rest.collect());
-            columns.push(Self {
-                before,
-                letter,
-                width: width.parse::<u16>().unwrap_or(0).into(),
-                is_right: size.starts_with('.'),
-            });
-        }
-        Ok((columns, before))
-    }
-
-    pub(super) fn line(
-        columns: &[Self],
-        after: &str,
-        values: impl Iterator<Item = String>,
-    ) -> std::io::Result<()> {
-        let cell =
-            |(Self { before, width, is_right, .. }, value): (&Self, String)| match (is_right, plain(value)) {
-                (true, value) => format!("{before}{value:>width$}"),
-                (false, value) => format!("{before}{value:<width$}"),
-            };
-        print::line(columns.iter().zip(values).map(cell).collect::<String>() + after)
-    }
-}
 
 fn letter_of(name: &str) -> Result<char> {
     let known = FIELDS.iter().find(|(.., names)| names.contains(&&*name.trim().to_ascii_lowercase()));
@@ -266,12 +222,8 @@ impl Squeue {
             self.fields.iter().map(by_name).collect::<Result<_>>()?
         };
         let (columns, after) = Column::parse(&format)?;
-        let header = |Column { letter, .. }: &Column| match FIELDS.iter().find(|(known, ..)| known == letter)
-        {
-            Some((_, header, _)) => Ok(header.to_string()),
-            None => bail!("the field `%{letter}` is not supported"),
-        };
-        let headers: Vec<_> = columns.iter().map(header).collect::<Result<_>>()?;
+        let header = |letter: char| FIELDS.iter().find(|field| field.0 == letter).map(|field| field.1);
+        let headers = Column::headers(&columns, header)?;
         self.filter.user.extend(self.me.then(crate::cli::user));
         let (finished_too, names, queues) = (!self.states.is_empty(), self.name, self.partition);
         let listing = Listing { finished_too, names, queues, ..Listing::default() };

@@ -1,6 +1,7 @@
 //! Slurm's commands, as other names for this program. They make the same calls as berth's own.
 
 mod cluster;
+mod columns;
 mod listing;
 mod options;
 
@@ -160,7 +161,7 @@ impl SlurmCommand {
 
 impl Slurm {
     /// Whether this program was started under one of their names.
-    pub(crate) fn is_called() -> bool {
+    pub(super) fn is_called() -> bool {
         let name = std::env::args_os().next().map(PathBuf::from).unwrap_or_default();
         name.file_name().is_some_and(|name| Self::command().find_subcommand(name).is_some())
     }

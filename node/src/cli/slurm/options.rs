@@ -10,9 +10,9 @@ use crate::cli::say;
 #[derive(Args)]
 pub(super) struct Options {
     #[arg(short = 'J', long)]
-    pub(super) job_name: Option<String>,
+    job_name: Option<String>,
     #[arg(short, long)]
-    pub(super) output: Option<String>,
+    output: Option<String>,
     #[arg(short, long)]
     error: Option<String>,
     #[arg(long, value_parser = ["append", "truncate"])]
@@ -30,7 +30,7 @@ pub(super) struct Options {
     #[arg(long, alias = "tasks-per-node", value_parser = clap::value_parser!(u32).range(1..))]
     ntasks_per_node: Option<u32>,
     #[arg(short, long)]
-    pub(super) cpus_per_task: Option<u32>,
+    cpus_per_task: Option<u32>,
     #[arg(long, value_parser = megabytes, overrides_with = "mem_per_cpu")]
     mem: Option<u64>,
     #[arg(long, value_parser = megabytes)]

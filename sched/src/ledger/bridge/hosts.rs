@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::{Fate, PodChange};
 use crate::graph::{Graph, Survey, VertexId, check_node_name};
-use crate::ledger::foreign::FOR_GOOD;
+use crate::ledger::bookings::FOR_GOOD;
 use crate::ledger::{Ledger, Refusal};
 use crate::pods::Host;
 

@@ -2,6 +2,7 @@ mod control;
 mod foreign;
 mod histories;
 mod journal;
+mod mishaps;
 mod restore;
 mod scale;
 mod tokens;
@@ -137,6 +138,9 @@ fn a_revoking_hook_or_an_admin_frees_a_share_while_its_node_is_still_lost() {
         }
         world.talk_all();
         assert_eq!(world.usage("ssd").free(), 100);
+        let is_recorded =
+            world.job(job).events.iter().any(|(_, text)| text.ends_with("quarantine by user 0"));
+        assert_eq!(is_recorded, !by_hook);
         assert_eq!(
             world.commit(Command::FreeQuarantined { user: Uid(0), job }),
             Err(Refusal::NotQuarantined(job))

@@ -77,6 +77,54 @@ fn a_planned_end_frees_nothing() {
 }
 
 #[test]
+fn a_cleanup_that_outlasts_the_limit_keeps_the_next_job_waiting() {
+    for policy in Policy::ALL {
+        let mut world = under(policy, uniform(1, 1));
+        let jobs = [(); 2].map(|()| world.submit(&whole_nodes(1), Some(1)));
+        for _ in 0..3 {
+            world.run(|_, effect| !matches!(effect, Effect::Clean(..)));
+            assert_eq!(jobs.map(|job| world.job(job).state), [State::Completing, State::Pending], "{policy}");
+            world.pass_minutes(5);
+        }
+        world.launch();
+        assert_eq!(world.job(jobs[1]).started, Some(minute(15)), "{policy}");
+    }
+}
+
+#[test]
+fn the_hundredth_job_with_ssd_starts_with_no_more_work_than_the_first() {
+    let mut world = World::new(uniform(2, 4));
+    let rounds = (0..100).map(|_| {
+        let (exchanges, job) =
+            (world.local.shards.exchanges, world.submit(&Flags { ssd: 50 * GIB, ..nodes(4) }, None));
+        world.schedule();
+        assert_eq!(world.job(job).state, State::Running);
+        let work = world.local.shards.exchanges - exchanges;
+        world.run_all();
+        (work, world.local.shards.contents(), world.ledger.machine().unwrap().ends.len())
+    });
+    let rounds = Vec::from_iter(rounds);
+    assert!(rounds.iter().all(|round| *round == rounds[0]));
+}
+
+#[test]
+fn no_start_is_promised_behind_a_job_that_may_never_end() {
+    for (policy, limit) in Policy::ALL.into_iter().flat_map(|own| [(own, None), (own, Some(u64::MAX / 60))]) {
+        let mut world = under(policy, uniform(1, 2));
+        world.pass_minutes(1);
+        let jobs = [(1, limit), (1, Some(10)), (1, Some(5)), (2, Some(5))]
+            .map(|(count, minutes)| world.submit(&whole_nodes(count), minutes));
+        world.launch();
+        let starts = [jobs[2], jobs[3]].map(|job| world.forecast(&world.job(job).clone()).start);
+        assert_eq!(
+            (starts, promised(&world, jobs[3])),
+            ([Some(minute(11)), None], None),
+            "{policy} {limit:?}"
+        );
+    }
+}
+
+#[test]
 fn the_longest_limit_does_not_wrap_around() {
     let mut world = World::new(uniform(1, 3));
     let limits = [None, Some(u64::MAX / 60)].map(|limit| world.submit(&whole_nodes(1), limit));
@@ -99,6 +147,17 @@ fn a_job_that_needs_a_drained_node_blocks_nobody_and_can_be_canceled() {
         world.control(parked, Verb::Cancel).unwrap();
         assert_eq!((world.local.queue.pending(), world.local.queue.reason(&world.ledger, parked)), (0, None));
     }
+}
+
+#[test]
+fn a_job_whose_node_returns_during_its_pass_starts_in_the_next() {
+    let mut world = World::new(uniform(1, 2));
+    world.commit(Command::Drain { nodes: vec!["node1".into()], reason: "fan".into() }).unwrap();
+    let job = world.submit(&nodes(2), None);
+    let verdicts = world.plan();
+    world.commit(Command::Undrain(vec!["node1".into()])).unwrap();
+    assert!(world.local.queue.note(&world.ledger, verdicts.waits));
+    assert_eq!(Vec::from_iter(world.plan().take_commands()).len(), 1, "job {job} is granted");
 }
 
 #[test]
@@ -196,13 +255,22 @@ fn promised(world: &World, job: JobId) -> Option<Timestamp> {
 
 #[test]
 fn a_more_urgent_job_takes_the_promise_and_the_displaced_one_gets_a_new_estimate() {
-    let mut world = under(Policy::Conservative, uniform(1, 1));
-    let [_, head] = [10, 20].map(|minutes| world.submit(&whole_nodes(1), Some(minutes)));
-    world.launch();
-    assert_eq!(promised(&world, head), Some(minute(10)));
-    let urgent = world.submit_with(&whole_nodes(1), Some(5), |spec| spec.urgency = 20);
-    world.launch();
-    assert_eq!([urgent, head].map(|job| promised(&world, job)), [10, 15].map(|at| Some(minute(at))));
+    for policy in Policy::ALL {
+        let mut world = under(policy, uniform(1, 1));
+        // `fcfs` and `easy` may have no promise to show, but never an old one.
+        let expect = |world: &mut World, job, at| {
+            let (at, promise) = (Some(minute(at)), promised(world, job));
+            assert!(promise == at || (promise.is_none() && policy != Policy::Conservative), "{policy}");
+            assert_eq!(world.forecast(&world.job(job).clone()).start, at, "{policy}");
+        };
+        let [_, head] = [10, 20].map(|minutes| world.submit(&whole_nodes(1), Some(minutes)));
+        world.launch();
+        expect(&mut world, head, 10);
+        let urgent = world.submit_with(&whole_nodes(1), Some(5), |spec| spec.urgency = 20);
+        world.launch();
+        expect(&mut world, urgent, 10);
+        expect(&mut world, head, 15);
+    }
 }
 
 #[test]

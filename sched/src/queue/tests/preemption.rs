@@ -3,6 +3,7 @@
 use proptest::prelude::*;
 
 use super::*;
+use crate::agent::Input;
 use crate::job::Outcome;
 use crate::ledger::Holder;
 use crate::plugin::{Allocation, Judge, Plugins, Site};
@@ -115,6 +116,28 @@ fn a_victim_that_never_exits_is_given_up_on_for_another() {
         assert_eq!(world.standings(&[preemptor]), [expected]);
     }
     assert_eq!([usable, stuck].map(|job| world.job(job).state), [State::Finished, State::Completing]);
+}
+
+#[test]
+fn a_victims_late_timer_and_exit_leave_its_next_run_on_the_same_node_alone() {
+    let mut world = preempting(uniform(1, 1));
+    let victim = world.submit_with(&whole_nodes(1), None, |spec| spec.requeue = true);
+    world.launch();
+    let (first, preemptor) = (world.job(victim).attempt(), start(&mut world, &whole_nodes(1), 20));
+    world.end(preemptor);
+    let (second, reports) = (world.job(victim).attempt(), world.log.clone());
+    assert_eq!(second.number, 2);
+
+    world.tell("node0", Input::Abort(first, Outcome::Timeout, "too long".into()));
+    world.tell("node0", Input::Ended(first, Some(137), None));
+    for entry in reports.into_iter().filter(|entry| matches!(entry.command, Command::Report { .. })) {
+        world.commit(entry.command).unwrap();
+    }
+    world.talk_all();
+    assert_eq!(world.busy, [("node0".into(), Effect::Start(second))]);
+    assert_eq!((world.job(victim).state, world.job(victim).exit_code), (State::Running, None));
+    world.end(victim);
+    assert_eq!(world.standings(&[victim]), ["completed"]);
 }
 
 #[test]

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::*;
+use crate::agent::{Agent, Progress};
 use crate::ledger::Update;
 
 fn submit_to(world: &mut World, queue: &str, user: u32, flags: &Flags) -> Result<JobId, String> {
@@ -40,6 +41,23 @@ fn a_queue_refuses_what_its_rules_or_its_parents_forbid() {
         world.control(jobs[1], longer).unwrap_err(),
         "job 2: queue `lab` allows a time limit of 1:00:00; ask for less"
     );
+}
+
+#[test]
+fn ssd_that_only_the_racks_together_have_is_refused_with_what_one_rack_has() {
+    let mut world = World::new(uniform(2, 4));
+    for (count, ssd, why) in [
+        (
+            3,
+            60,
+            "3 nodes, each with 60 GiB of ssd from its own rack, but the whole machine has room for 2; no rack has more than 100 GiB of ssd",
+        ),
+        (1, 150, "150 GiB of ssd in one rack, but the largest, rack0, has 100 GiB"),
+    ] {
+        let refusal =
+            submit_to(&mut world, "default", 1, &Flags { ssd: ssd * GIB, ..nodes(count) }).unwrap_err();
+        assert!(refusal.contains(why), "{refusal}");
+    }
 }
 
 #[test]
@@ -117,6 +135,30 @@ fn a_limit_below_what_is_in_use_refuses_only_new_placements() {
     assert_eq!(world.job(jobs[3]).state, State::Pending);
     world.end(jobs[1]);
     assert_eq!(world.job(jobs[3]).state, State::Running);
+}
+
+#[test]
+fn jobs_above_a_lowered_limit_stay_on_record_in_whatever_order_their_agents_return() {
+    for order in [[0, 1, 2], [0, 2, 1], [1, 0, 2], [1, 2, 0], [2, 0, 1], [2, 1, 0]] {
+        let mut world = World::new(uniform(1, 4));
+        let running = [(); 3].map(|()| world.submit(&cores(4), None));
+        world.launch();
+        world.edit_queue("default", "max=core=4").unwrap();
+        world.fail_over();
+        for (node, job) in order.map(|node| (format!("node{node}"), running[node])) {
+            let mut agent = Agent::new(format!("{node}:2"), false, world.ledger.index());
+            agent.recover(world.job(job).attempt(), Progress::default(), true);
+            world.agents.insert(node.clone(), agent);
+            assert!(world.talk(&node));
+        }
+        let next = world.submit(&cores(1), None);
+        world.launch();
+        assert_eq!(world.standings(&running), ["node0", "node1", "node2"]);
+        assert_eq!(
+            world.standings(&[next]),
+            ["over a limit: queue `default` allows 4 cores, with 12 in use"]
+        );
+    }
 }
 
 #[test]

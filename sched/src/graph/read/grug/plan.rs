@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use super::recipe::{Method, Mould, Step};
 use crate::graph::index::MAX_DEPTH;
-use crate::graph::inventory::MAX_VERTICES;
+use crate::graph::inventory::{MAX_VERTICES, too_many_vertices};
 use crate::graph::read::xml::mistake;
 use crate::graph::read::{MAX_RESOURCES, too_many_resources};
 use crate::text::ParseError;
@@ -173,9 +173,7 @@ impl<'a> Plan<'a> {
             let each = if batch.is_regular() && mould.steps.is_empty() { scale.div_ceil(64) } else { scale };
             self.vertices += (parents * each) as usize;
             if self.vertices > MAX_VERTICES {
-                return Err(format!(
-                    "a graph may have {MAX_VERTICES} vertices, counting a run of leaves as one"
-                ));
+                return Err(too_many_vertices());
             }
             self.by_kind.entry(mould.kind).or_default().push(batch.positions.clone());
             self.batches.push(batch);

@@ -2,12 +2,10 @@
 
 use std::fmt::Display;
 
-use berth_net::api::{Action, Submission};
+use berth_net::api::Submission;
 use berth_net::{Badge, Fault, Ground, Invitation, Role};
 use berth_sched::job::{Spec, Uid};
-use berth_sched::ledger::{Ledger, Members, Selection, Update, Verb};
-
-use super::Server;
+use berth_sched::ledger::Members;
 
 pub(crate) const REMOVED: &str = "has been removed from the cluster";
 
@@ -26,7 +24,7 @@ pub(crate) fn check_member(members: &Members, Badge { role, epoch, .. }: &Badge)
     }
 }
 
-pub(super) fn stale_token(removed: &str) -> Fault {
+pub(crate) fn stale_token(removed: &str) -> Fault {
     Fault::Refused(format!("this token is older than the removal of {removed}; ask for a new one"))
 }
 
@@ -34,7 +32,7 @@ fn forbidden(why: String) -> Fault {
     Fault::Declined(Ground::Forbidden, why)
 }
 
-pub(super) fn needs_admin(user: Uid) -> Fault {
+pub(crate) fn needs_admin(user: Uid) -> Fault {
     forbidden(format!("that needs the admin's certificate, which user {} lacks", user.0))
 }
 
@@ -46,38 +44,21 @@ pub(crate) fn check_owner(job: impl Display, owner: Uid, asker: Option<Uid>) -> 
     }
 }
 
-pub(super) fn check_user(asker: Uid, user: Uid) -> Result<(), Fault> {
-    match asker == user {
-        true => Ok(()),
-        false => Err(forbidden(format!("user {} cannot act as user {}", asker.0, user.0))),
+pub(crate) fn check_user(asker: Option<Uid>, user: Uid) -> Result<(), Fault> {
+    match asker.filter(|&asker| asker != user) {
+        None => Ok(()),
+        Some(asker) => Err(forbidden(format!("user {} cannot act as user {}", asker.0, user.0))),
     }
 }
 
-fn check_urgency(urgency: Option<u8>) -> Result<(), Fault> {
+pub(crate) fn check_urgency(urgency: Option<u8>) -> Result<(), Fault> {
     match urgency > Some(Spec::URGENCY) {
         true => Err(forbidden(format!("an urgency above {} needs the admin's certificate", Spec::URGENCY))),
         false => Ok(()),
     }
 }
 
-pub(super) fn check_submission(asker: Option<Uid>, user: Uid, job: &Submission) -> Result<(), Fault> {
-    asker.map_or(Ok(()), |asker| check_user(asker, user).and(check_urgency(job.urgency)))
-}
-
-impl Server {
-    pub(super) async fn check_action(&self, asker: Uid, user: Uid, action: &Action) -> Result<(), Fault> {
-        check_user(asker, user)?;
-        let Action::Jobs(jobs, verb) = action else { return Err(needs_admin(user)) };
-        if let Verb::Update(Update { urgency, .. }) = verb {
-            check_urgency(*urgency)?;
-        }
-        let Selection::These(names) = jobs else { return Ok(()) };
-        // A job's owner never changes, so this still holds when the command is applied.
-        let check = |ledger: &Ledger| {
-            names
-                .iter()
-                .try_for_each(|&name| check_owner(name, ledger.find(ledger.resolve(name)?)?.user, Some(user)))
-        };
-        self.read(|ledger| Ok(check(ledger))).await?
-    }
+pub(crate) fn check_submission(asker: Option<Uid>, user: Uid, job: &Submission) -> Result<(), Fault> {
+    check_user(asker, user)?;
+    if asker.is_some() { check_urgency(job.urgency) } else { Ok(()) }
 }

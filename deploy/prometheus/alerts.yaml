@@ -1,0 +1,64 @@
+# For a scrape job named `berth`, as in docs/monitoring.md. docs/runbook.md says what to do.
+groups:
+  - name: berth
+    rules:
+      - alert: BerthNoLeader
+        expr: max by (job) (berth_server_is_leader) == 0
+        for: 30s
+        labels: { severity: critical }
+        annotations:
+          summary: "No berth server leads, so no job can be submitted or started."
+      - alert: BerthServerDown
+        expr: up{job="berth"} == 0
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: "The berth server at {{ $labels.instance }} does not answer."
+      - alert: BerthAllServersDown
+        expr: max by (job) (up{job="berth"}) == 0
+        for: 30s
+        labels: { severity: critical }
+        annotations:
+          summary: "No berth server answers."
+      - alert: BerthServerCutOff
+        expr: berth_server_has_leader == 0 and on (job) max by (job) (berth_server_is_leader) == 1
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: "The berth server at {{ $labels.instance }} cannot reach the leader."
+      - alert: BerthServerCannotWrite
+        expr: berth_server_in_trouble == 1
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "The berth server at {{ $labels.instance }} cannot write; `berth status` says why."
+      - alert: BerthServerBehind
+        expr: berth_raft_applied_index < on (job) group_left max by (job) (berth_raft_applied_index offset 2m)
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "The berth server at {{ $labels.instance }} is over two minutes behind the others."
+      - alert: BerthFrequentElections
+        expr: max by (job) (delta(berth_raft_term[15m])) > 5
+        labels: { severity: warning }
+        annotations:
+          summary: "berth keeps electing leaders; `berth doctor` checks disks and the network."
+      - alert: BerthCertificateExpires
+        expr: berth_certificate_expiry_timestamp_seconds - time() < 7 * 86400
+        for: 1h
+        labels: { severity: warning }
+        annotations:
+          summary: "The berth server at {{ $labels.instance }} has not renewed its certificate; its log says why."
+      # These two go by the leader, since a server that is cut off keeps its old counts.
+      - alert: BerthNodesDown
+        expr: max by (job) (berth_nodes{state="down"} and on (job, instance) berth_server_is_leader == 1) > 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $value }} nodes are down; see `berth node list`."
+      - alert: BerthSsdQuarantined
+        expr: max by (job) (berth_quarantined_shares and on (job, instance) berth_server_is_leader == 1) > 0
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $value }} shares of SSD are in quarantine; see `berth quarantine list`."

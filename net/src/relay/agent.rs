@@ -1,0 +1,121 @@
+//! The agent's end, which bounds what each user may cost it.
+
+use std::collections::BTreeMap;
+use std::os::unix::fs::{FileTypeExt, PermissionsExt};
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+use std::{fs, io};
+
+use berth_sched::job::Uid;
+use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::Semaphore;
+use tokio::task::JoinSet;
+
+use super::{Target, read_body, read_head, short_socket_path, write};
+use crate::call::{WIRE, vouch};
+use crate::codec::MAX_FRAME;
+use crate::peer::silent;
+use crate::{Dialer, Fault, Peer, Responded, lock};
+
+/// Longer than any caller waits.
+const CALL_TIMEOUT: Duration = Duration::from_secs(20);
+/// What one user may cost the agent at once. Each call and each connection counts for a least amount.
+const USER_BYTES: usize = 4 * MAX_FRAME;
+const CALL_BYTES: u32 = 16 << 10;
+const CONNECTION_BYTES: u32 = 64 << 10;
+const MAX_ADDRESS: usize = 300;
+const MAX_PEERS: usize = 16_384;
+
+pub struct Relay {
+    dialer: Box<dyn Dialer>,
+    /// An agent that is not root could run no other user's jobs.
+    only: Option<Uid>,
+    peers: Mutex<BTreeMap<Target, Peer>>,
+    allowances: Mutex<BTreeMap<Uid, Arc<Semaphore>>>,
+}
+
+impl Relay {
+    /// Answers at `path` until the future is dropped.
+    pub fn listen<D: Dialer + 'static>(
+        path: &Path,
+        dialer: D,
+        only: Option<Uid>,
+    ) -> io::Result<impl Future<Output = ()> + use<D>> {
+        let (_dir, short) = short_socket_path(path)?;
+        if std::os::unix::net::UnixStream::connect(&short).is_ok() {
+            return Err(io::Error::other("another agent answers there"));
+        }
+        if path.symlink_metadata().is_ok_and(|file| file.file_type().is_socket()) {
+            fs::remove_file(path)?;
+        }
+        let listener = UnixListener::bind(&short)?;
+        fs::set_permissions(path, fs::Permissions::from_mode(0o666))?;
+        let (peers, allowances) = Default::default();
+        let relay = Arc::new(Self { dialer: Box::new(dialer), only, peers, allowances });
+        Ok(async move {
+            loop {
+                match listener.accept().await {
+                    Ok((stream, _)) => _ = tokio::spawn(relay.clone().serve(stream)),
+                    // It is out of descriptors, for now.
+                    Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
+                }
+            }
+        })
+    }
+
+    async fn serve(self: Arc<Self>, stream: UnixStream) -> io::Result<()> {
+        let user = Uid(stream.peer_cred()?.uid());
+        let allowance =
+            lock(&self.allowances).entry(user).or_insert_with(|| Semaphore::new(USER_BYTES).into()).clone();
+        let _connection = allowance.try_acquire_many(CONNECTION_BYTES).map_err(io::Error::other)?;
+        let ((mut from, to), mut calls) = (stream.into_split(), JoinSet::new());
+        let to = Arc::new(tokio::sync::Mutex::new(to));
+        loop {
+            let (number, length) = read_head(&mut from).await?;
+            let cost = allowance.clone().acquire_many_owned(length.max(CALL_BYTES)).await;
+            let (body, relay, to) = (read_body(&mut from, length).await?, self.clone(), to.clone());
+            let allowance = allowance.clone();
+            while calls.try_join_next().is_some() {}
+            calls.spawn(async move {
+                // A reply counts too until it has been read.
+                let charged = relay.forward(user, &body).await.and_then(|reply| {
+                    let more =
+                        allowance.try_acquire_many_owned((reply.len() as u32).saturating_sub(CALL_BYTES));
+                    Ok((
+                        reply,
+                        Some(more.map_err(|_| Fault::unavailable("too many replies are unread; slow down"))?),
+                    ))
+                });
+                let (reply, more) = charged.unwrap_or_else(|fault| (Responded::from(fault).0, None));
+                let _ = (write(&mut *to.lock().await, number, &reply).await, cost, more);
+            });
+        }
+    }
+
+    async fn forward(&self, user: Uid, body: &[u8]) -> Result<Vec<u8>, Fault> {
+        if let Some(own) = self.only.filter(|&own| own != user) {
+            let own = own.0;
+            return Err(Fault::Refused(format!("this host's agent runs as user {own}, and serves no other")));
+        }
+        let mut frame = WIRE.open(body)?;
+        let target: Target = WIRE.next(&mut frame)?;
+        if matches!(&target, Target::Server(address) | Target::Agent(address) if address.len() > MAX_ADDRESS)
+        {
+            return Err(Fault::Refused(format!("an address may have {MAX_ADDRESS} bytes")));
+        }
+        let peer = {
+            let mut peers = lock(&self.peers);
+            if peers.len() >= MAX_PEERS {
+                peers.clear();
+            }
+            let dial = |target: &Target| match target {
+                Target::Server(address) => self.dialer.server(address),
+                Target::Agent(address) => self.dialer.agent(address),
+            };
+            peers.entry(target).or_insert_with_key(dial).clone()
+        };
+        let reply = tokio::time::timeout(CALL_TIMEOUT, peer.line.exchange(&vouch(user, frame)?)).await;
+        reply.unwrap_or_else(|_| Err(silent(peer.address())))
+    }
+}

@@ -1,0 +1,84 @@
+//! How QUIC and mutual TLS are set up, on both ends of a connection.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
+use rustls::client::WantsClientCert;
+use rustls::server::WebPkiClientVerifier;
+
+use crate::Credentials;
+
+const PROTOCOL: &[u8] = b"berth";
+/// Calls in flight on one connection. More wait their turn, which bounds the mailboxes behind them.
+const MAX_CALLS: u32 = 1024;
+
+/// quinn's defaults suit the internet; these suit one machine room.
+fn transport() -> Arc<quinn::TransportConfig> {
+    let mut config = quinn::TransportConfig::default();
+    config
+        .max_concurrent_bidi_streams(MAX_CALLS.into())
+        .max_concurrent_uni_streams(0u32.into())
+        .max_idle_timeout(Some(quinn::VarInt::from_u32(10_000).into()))
+        .keep_alive_interval(Some(Duration::from_secs(3)))
+        // Its probes would outnumber a command's own packets, for a sixth more in each.
+        .mtu_discovery_config(None)
+        .initial_rtt(Duration::from_millis(10));
+    Arc::new(config)
+}
+
+type TlsError = Box<dyn std::error::Error + Send + Sync>;
+
+#[expect(deprecated, reason = "ring lacks post-quantum key exchange, but builds with only a C compiler")]
+fn crypto() -> Arc<rustls::crypto::CryptoProvider> {
+    // By default P-384 comes first, with which a handshake takes several times as long.
+    let kx_groups = vec![rustls::crypto::ring::kx_group::X25519];
+    Arc::new(rustls::crypto::CryptoProvider { kx_groups, ..rustls::crypto::ring::default_provider() })
+}
+
+fn trusting(
+    credentials: &Credentials,
+) -> Result<rustls::ConfigBuilder<rustls::ClientConfig, WantsClientCert>, TlsError> {
+    let tls = rustls::ClientConfig::builder_with_provider(crypto()).with_safe_default_protocol_versions()?;
+    Ok(tls.with_root_certificates(roots(credentials)?))
+}
+
+fn roots(credentials: &Credentials) -> Result<Arc<rustls::RootCertStore>, TlsError> {
+    let mut roots = rustls::RootCertStore::empty();
+    roots.add(credentials.authority.der())?;
+    Ok(Arc::new(roots))
+}
+
+pub(crate) fn server_config(credentials: &Credentials) -> Result<quinn::ServerConfig, TlsError> {
+    let mut tls = rustls::ServerConfig::builder_with_provider(crypto())
+        .with_safe_default_protocol_versions()?
+        .with_client_cert_verifier(
+            WebPkiClientVerifier::builder_with_provider(roots(credentials)?, crypto()).build()?,
+        )
+        .with_single_cert(vec![credentials.certificate.der()], credentials.key.der().into())?;
+    tls.alpn_protocols = vec![PROTOCOL.to_vec()];
+    // A command connects once, and has nowhere to keep one.
+    tls.send_tls13_tickets = 0;
+    let mut config = quinn::ServerConfig::with_crypto(Arc::new(QuicServerConfig::try_from(tls)?));
+    config.transport_config(transport());
+    Ok(config)
+}
+
+pub(crate) fn client_config(credentials: &Credentials) -> Result<quinn::ClientConfig, TlsError> {
+    quic_client(
+        trusting(credentials)?
+            .with_client_auth_cert(vec![credentials.certificate.der()], credentials.key.der().into())?,
+    )
+}
+
+fn quic_client(mut tls: rustls::ClientConfig) -> Result<quinn::ClientConfig, TlsError> {
+    tls.alpn_protocols = vec![PROTOCOL.to_vec()];
+    let mut config = quinn::ClientConfig::new(Arc::new(QuicClientConfig::try_from(tls)?));
+    config.transport_config(transport());
+    Ok(config)
+}
+
+#[cfg(test)]
+pub(crate) fn anonymous_config(credentials: &Credentials) -> quinn::ClientConfig {
+    quic_client(trusting(credentials).unwrap().with_no_client_auth()).unwrap()
+}

@@ -1,0 +1,125 @@
+// The pages about jobs: the queue, with a form to submit one, and a page for each.
+
+import { get, post } from "./api.js";
+import { amount, amounts, badge, code, count, duration, facts, h, jobLink, moment, note, section, separated, table } from "./view.js";
+
+const MOST_NAMES = 64;
+
+const stateOf = (job) => badge(job.outcome && job.state === "finished" ? job.outcome : job.state);
+const limitOf = (job) => (job.time_limit == null ? "none" : duration(job.time_limit));
+const some = (all, show = (item) => item) =>
+  separated([...all.slice(0, MOST_NAMES).map((item) => show(item)), ...(all.length > MOST_NAMES ? [`and ${count(all.length - MOST_NAMES)} more`] : [])]);
+
+function form() {
+  const field = (label, input) => h("label", {}, label, h("input", { autocomplete: "off", ...input }));
+  return h(
+    "form",
+    { id: "submit", "data-action": "submit", "aria-label": "Submit a job" },
+    field("Command", { name: "command", required: "", placeholder: "sleep 60" }),
+    field("Name", { name: "name" }),
+    field("Nodes", { name: "nodes", type: "number", min: 1, placeholder: 1 }),
+    field("SSD", { name: "ssd", placeholder: "none" }),
+    field("Time limit", { name: "time", placeholder: "1h" }),
+    h("button", {}, "Submit"),
+  );
+}
+
+// Each gets its form's fields, and says what it has done.
+export const actions = {
+  async submit({ command, nodes, ...rest }) {
+    const given = Object.fromEntries(Object.entries(rest).filter(([, value]) => value));
+    const name = command.trim().split(/\s/)[0];
+    const { id } = await post("jobs", { command: ["/bin/sh", "-c", command], name, nodes: nodes ? Number(nodes) : null, ...given });
+    return ["Submitted ", jobLink(id, `job ${id}`), "."];
+  },
+  async control({ id, verb }) {
+    await post(`jobs/${id}/${verb}`);
+    return `Asked to ${verb} job ${id}.`;
+  },
+};
+
+function listing(title, jobs, total, columns, none) {
+  const common = { Job: (job) => jobLink(job.id), Name: (job) => job.name, Uid: (job) => job.user, Queue: (job) => job.queue, State: stateOf };
+  return section(
+    total ? `${title}: ${count(total)}` : title,
+    table(jobs, { ...common, ...columns }, { none, key: (job) => `job-${job.id}` }),
+    total > jobs.length && note(`These are ${jobs.length} of them. `, code("berth jobs"), " lists and filters them all."),
+  );
+}
+
+export const queuePage = {
+  title: () => "Queue",
+  draw({ overview }) {
+    if (!overview) return form();
+    const { now, counts, running, waiting, finished } = overview;
+    const ran = (job) => job.start != null && duration((job.ended ?? now) - job.start);
+    const reason = (job) => job.reason;
+    return [
+      form(),
+      listing("Waiting", waiting, counts.waiting, { Limit: limitOf, Reason: reason }, "No job waits."),
+      listing("Running", running, counts.running, { Time: ran, Limit: limitOf, Nodes: (job) => job.nodes }, "No job runs."),
+      listing("Last to finish", finished, 0, { Time: ran, Ended: (job) => moment(job.ended), Reason: reason }, "None has finished."),
+    ];
+  },
+};
+
+const WAITS = ["held", "waiting", "pending"];
+
+function controls(job) {
+  const verbs = job.state === "finished" ? [] : job.state === "held" ? ["release", "cancel"] : WAITS.includes(job.state) ? ["hold", "cancel"] : ["cancel"];
+  const button = (verb) => h("button", { id: verb, name: "verb", value: verb }, verb);
+  return h("form", { "data-action": "control" }, h("input", { type: "hidden", name: "id", value: job.id }), verbs.map(button));
+}
+
+function forecast(why) {
+  const short = ({ type, needed, free }) => `${type}: needs ${amount(type, needed)}, and ${amount(type, free)} free`;
+  return section(
+    "Why it waits",
+    facts({
+      Reason: why.reason ?? "nothing holds it back",
+      "Short of": why.shortages.map(short).join("; "),
+      "In its way": some(why.blocked_by, jobLink),
+      "Ahead of it": some(why.ahead, jobLink),
+      "It will preempt": some(why.victims, jobLink),
+      [why.start_is_earliest ? "Starts no sooner than" : "Should start"]: moment(why.start),
+      On: some(why.nodes),
+    }),
+  );
+}
+
+export const jobPage = {
+  title: (id) => `Job ${id}`,
+  async load(id) {
+    const job = await get(`jobs/${encodeURIComponent(id)}`);
+    return { job, why: WAITS.includes(job.state) && (await get(`jobs/${job.id}/why`)) };
+  },
+  draw({ detail }) {
+    if (!detail) return null;
+    const { job, why } = detail;
+    const all = facts({
+      Name: job.name,
+      State: stateOf(job),
+      Reason: !why && job.reason,
+      "Exit code": job.exit_code,
+      Uid: job.user,
+      Queue: job.queue,
+      Urgency: job.urgency,
+      Command: job.command.join(" "),
+      Directory: job.cwd,
+      Output: job.output,
+      Size: amounts(job.size),
+      Holds: amounts(job.resources),
+      Nodes: some(job.nodes),
+      Pods: some(job.pods),
+      Elements: job.array && `${count(job.array.size)}: ${count(job.array.running)} running, ${count(job.array.finished)} finished`,
+      Array: job.array_id && jobLink(job.array_id),
+      Attempt: job.attempt > 1 && job.attempt,
+      Limit: limitOf(job),
+      Submitted: moment(job.submitted),
+      Started: moment(job.started),
+      Ended: moment(job.ended),
+    });
+    const events = table([...job.events.entries()], { Time: ([, own]) => moment(own.time), Event: ([, own]) => own.event }, { none: "None.", key: ([index]) => `event-${index}` });
+    return [controls(job), h("section", {}, all), why && forecast(why), section("Events", events)];
+  },
+};

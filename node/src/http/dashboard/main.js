@@ -1,0 +1,124 @@
+// Chooses the page, keeps its data fresh, and carries out its forms.
+
+import { get, learnServers, token } from "./api.js";
+import { actions, jobPage, queuePage } from "./jobs.js";
+import { machinePage, moveInRackMap, rackPage } from "./machine.js";
+import { timelinePage } from "./timeline.js";
+import { badge, code, h, morph, note } from "./view.js";
+
+const PAGES = new Map(Object.entries({ machine: machinePage, queue: queuePage, timeline: timelinePage, rack: rackPage, job: jobPage }));
+
+// A page has a `title`, may `load` a detail of its own, and can `draw` this.
+const state = { status: null, overview: null, detail: null, trouble: null, notice: null };
+let route;
+
+function navigate() {
+  if (location.hash.startsWith("#token=")) {
+    token.set(location.hash.slice("#token=".length));
+    history.replaceState(null, "", "#/machine");
+  }
+  const [, name, argument = ""] = location.hash.split("/");
+  route = { page: PAGES.get(name) ?? machinePage, argument: new URLSearchParams(`a=${argument}`).get("a") };
+  Object.assign(state, { detail: null, trouble: null, notice: null });
+  draw();
+  refresh();
+}
+
+function signIn() {
+  const input = h("input", { name: "token", type: "password", required: "", autocomplete: "off", autofocus: "" });
+  return [
+    note(code("berth dashboard"), " prints a link that signs you in. Or paste a token from ", code("berth token create"), "."),
+    h("form", { id: "sign-in", "data-action": "signIn" }, h("label", {}, "Token", input), h("button", {}, "Sign in")),
+  ];
+}
+
+function draw() {
+  const { page, argument } = route;
+  const isIn = Boolean(token.get());
+  const title = isIn ? page.title(argument) : "Sign in";
+  const link = (name) => h("a", { href: `#/${name}`, "aria-current": PAGES.get(name) === page && "page" }, PAGES.get(name).title());
+  const leader = state.status?.leader;
+  const header = [
+    h("nav", {}, ["machine", "queue", "timeline"].map(link)),
+    h("span", { id: "leader", role: "status" }, state.status && (leader == null ? badge("leaderless") : `server ${leader} leads`)),
+    h("form", { "data-action": "signOut" }, h("button", {}, "Sign out")),
+  ];
+  const main = h(
+    "main",
+    {},
+    h("h1", { tabindex: -1 }, title),
+    h("p", { id: "trouble", role: "alert" }, state.trouble),
+    h("p", { id: "notice", role: "status" }, state.notice?.cloneNode(true)),
+    h("div", { id: isIn ? `${page.title("")}-page` : "door" }, isIn ? page.draw(state, argument) : signIn()),
+  );
+  document.title = `${title} · berth`;
+  morph(document.getElementById("page"), h("div", { id: "page" }, h("header", {}, h("b", {}, "berth"), isIn && header), main));
+}
+
+function signOut() {
+  token.forget();
+  Object.assign(state, { status: null, overview: null, detail: null, trouble: null });
+}
+
+// Asks again each second, or less often of a slow server, and not at all from a hidden tab. Returns a way to ask now.
+function poll(load, accept, fail) {
+  let timer;
+  let latest = 0;
+  return async function ask() {
+    clearTimeout(timer);
+    const [turn, began] = [++latest, performance.now()];
+    if (!token.get() || document.hidden) return;
+    const [answer] = await Promise.allSettled([load()]);
+    if (turn !== latest) return;
+    if (answer.reason?.status === 401) signOut();
+    answer.reason ? fail(answer.reason) : accept(answer.value);
+    draw();
+    timer = setTimeout(ask, Math.min(5000, Math.max(1000, 10 * (performance.now() - began))));
+  };
+}
+
+// Apart, since the status comes even without a quorum.
+const askStatus = poll(
+  () => get("status"),
+  (status) => learnServers((state.status = status).servers),
+  () => (state.status = null),
+);
+const askPage = poll(
+  async () => {
+    const [{ page, argument }, overview] = [route, await get("overview")];
+    return { overview, detail: await page.load?.(argument, overview) };
+  },
+  (answers) => Object.assign(state, answers, { trouble: null }),
+  (error) => (state.trouble = error.status < 500 ? error.message : `This page is out of date: ${error.message}`),
+);
+
+function refresh() {
+  askStatus();
+  askPage();
+}
+
+async function act(event) {
+  event.preventDefault();
+  const form = event.target;
+  if (form.isBusy) return;
+  const action = { ...actions, signIn: (fields) => token.set(fields.token), signOut }[form.dataset.action];
+  form.isBusy = true;
+  try {
+    const done = await action(Object.fromEntries(new FormData(form, event.submitter)));
+    state.notice = done ? h("span", {}, done) : null;
+  } catch (error) {
+    state.notice = h("span", { class: "bad" }, error.message);
+  }
+  form.isBusy = false;
+  draw();
+  refresh();
+}
+
+addEventListener("hashchange", () => {
+  navigate();
+  document.querySelector("h1").focus();
+});
+addEventListener("submit", act);
+addEventListener("keydown", moveInRackMap);
+document.addEventListener("visibilitychange", refresh);
+navigate();

@@ -1,0 +1,60 @@
+//! What a server can learn of itself only by asking the leader: that it was removed, or has lost its log.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use berth_net::ServerId;
+use futures_util::future::join_all;
+use tokio::time::sleep;
+
+use crate::Replica;
+use crate::network::{Locate, Place};
+use crate::replica::QUORUM_TIMEOUT;
+
+const ROLL_CALL: Duration = Duration::from_secs(2);
+
+impl Replica {
+    /// A leader sends nothing more to a server that it has removed, so that server has to ask.
+    pub(crate) async fn notice_removal(&self) -> String {
+        self.wait_for(|standing| standing.votes).await;
+        loop {
+            sleep(ROLL_CALL).await;
+            let standing = self.standing();
+            let is_out = |place: &Place| !place.is_member && place.term >= standing.term;
+            if !standing.leads && self.ask_around().await.iter().any(is_out) {
+                return format!(
+                    "server {} is no longer in the group; it may join again under a new id",
+                    self.id
+                );
+            }
+        }
+    }
+
+    /// What any server that leads knows of this one.
+    async fn ask_around(&self) -> Vec<Place> {
+        let founders = self.starter.founders.iter().map(|(&id, node)| (id, node.addr.clone()));
+        let mut others: BTreeMap<_, _> = founders.chain(self.addresses()).collect();
+        others.remove(&self.id);
+        let ask = async |address: String| {
+            let call = self.shared.incarnation.stamp(Locate(self.id));
+            self.peers.get(&address).call(&call, QUORUM_TIMEOUT).await.ok().flatten().flatten()
+        };
+        join_all(others.into_values().map(ask)).await.into_iter().flatten().collect()
+    }
+
+    pub(crate) fn locate(&self, id: ServerId) -> Option<Place> {
+        let (standing, is_member) = (self.standing(), self.members().contains(&id));
+        standing.leads.then(|| Place { term: standing.term, is_member, confirmed: self.confirmed(id) })
+    }
+
+    /// Whether this server's log is empty although it has confirmed entries before. openraft would leave it so, silently.
+    pub async fn has_lost_its_log(&self) -> bool {
+        let is_empty = async || {
+            let last = self.raft().with_raft_state(|state| state.log_ids.last().map(|id| id.index)).await;
+            last.is_ok_and(|last| last <= Some(0))
+        };
+        is_empty().await
+            && self.ask_around().await.iter().any(|at| at.confirmed > Some(0))
+            && is_empty().await
+    }
+}
