@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use berth_sched::graph::Uniform;
 use futures_util::{AsyncBufReadExt, StreamExt};
-use kube::api::{PostParams, WatchParams};
+use kube::api::{ListParams, PostParams, WatchParams};
 use kube::core::Request;
 
 use self::harness::*;
@@ -23,8 +23,9 @@ const ROUNDS: usize = 3;
 
 /// When each of the next pods is bound, once `begin` has run. A pod leaves this watch as it is bound.
 fn bindings<T>(plane: &Plane, count: usize, begin: impl AsyncFnOnce() -> T) -> (Vec<Instant>, T) {
-    let mut version =
-        plane.get(&format!("{PODS}?limit=1"))["metadata"]["resourceVersion"].as_str().unwrap().to_owned();
+    let list = Request::new(PODS).list(&ListParams::default().limit(1)).unwrap();
+    let list: Value = plane.block_on(plane.client().request(list)).unwrap();
+    let mut version = list["metadata"]["resourceVersion"].as_str().unwrap().to_owned();
     let watch = async {
         let (mut times, unbound) = (Vec::new(), WatchParams::default().fields("spec.nodeName="));
         while times.len() < count {
