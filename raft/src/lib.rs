@@ -19,6 +19,7 @@ mod start;
 mod stored;
 #[cfg(test)]
 mod tests;
+mod ticks;
 mod upkeep;
 
 use berth_sched::ledger::Response;
@@ -39,6 +40,7 @@ openraft::declare_raft_types!(Types: D = Proposal, R = Vec<Response>, AsyncRunti
 /// Election timeouts come from a seed, so that a simulation can repeat them.
 type Runtime = DeterministicRng<openraft::TokioRuntime>;
 type Raft = openraft::Raft<Types, machine::StateMachine>;
+type Metrics = openraft::RaftMetrics<Types>;
 type LogEntry = alias::EntryOf<Types>;
 type LogId = alias::LogIdOf<Types>;
 type Vote = alias::VoteOf<Types>;

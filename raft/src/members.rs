@@ -10,10 +10,15 @@ use openraft::{BasicNode, ChangeMembers, Instant, Precondition};
 use tokio::time::timeout;
 
 use crate::replica::{QUORUM_TIMEOUT, no_quorum};
-use crate::{Members, Replica};
+use crate::{Members, Metrics, Replica};
 
 /// How long one call waits for a learner.
 const CATCH_UP: Duration = Duration::from_secs(5);
+
+/// The last index that a server has confirmed to this one, while this one leads.
+pub(crate) fn confirmed(metrics: &Metrics, id: ServerId) -> Option<u64> {
+    Some(metrics.replication.as_ref()?.get(&id)?.as_ref()?.index)
+}
 
 impl Replica {
     pub(crate) fn group(&self) -> Members {
@@ -56,7 +61,7 @@ impl Replica {
 
     /// On the leader: the last index that a server has confirmed to it.
     pub(crate) fn confirmed(&self, id: ServerId) -> Option<u64> {
-        self.metrics(|metrics| Some(metrics.replication.as_ref()?.get(&id)?.as_ref()?.index))
+        self.metrics(|metrics| confirmed(metrics, id))
     }
 
     /// Adds a learner, and gives it a vote once it has caught up. Until then the result is

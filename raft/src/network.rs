@@ -2,24 +2,27 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, Read};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use berth_net::Role::Server;
 use berth_net::{Call, Dialer, Fault, Peer, ServerId, call, lock};
+use openraft::async_runtime::WatchReceiver;
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
 use openraft::network::RPCOption;
 use openraft::raft::{
     AppendEntriesRequest, AppendEntriesResponse, SnapshotResponse, TransferLeaderRequest,
     TransferLeaderResponse, VoteRequest, VoteResponse,
 };
+use openraft::type_config::alias::WatchReceiverOf;
 use openraft::{BasicNode, RaftNetworkFactory, RaftNetworkV2};
 use serde::{Deserialize, Serialize};
 
 use crate::disk::{Blob, Disk};
 use crate::machine::Shared;
+use crate::members::confirmed;
 use crate::snapshot::Image;
-use crate::{Snapshot, Types, Vote};
+use crate::{Metrics, Snapshot, Types, Vote};
 
 /// openraft would allow one heartbeat, which a single slow fsync exceeds.
 const APPEND_TIMEOUT: Duration = Duration::from_secs(2);
@@ -87,17 +90,34 @@ impl Peers {
     }
 }
 
-pub(crate) struct Links(pub(crate) Peers, pub(crate) Arc<Shared>);
+/// Raft's own view of the group, once it runs.
+pub(crate) type Progress = Arc<OnceLock<WatchReceiverOf<Types, Metrics>>>;
+
+pub(crate) struct Links {
+    pub(crate) peers: Peers,
+    pub(crate) shared: Arc<Shared>,
+    pub(crate) progress: Progress,
+}
 
 impl RaftNetworkFactory<Types> for Links {
     type Network = Link;
 
-    async fn new_client(&mut self, _: ServerId, node: &BasicNode) -> Link {
-        Link(self.0.get(&node.addr), self.1.clone())
+    async fn new_client(&mut self, to: ServerId, node: &BasicNode) -> Link {
+        Link {
+            to,
+            peer: self.peers.get(&node.addr),
+            shared: self.shared.clone(),
+            progress: self.progress.clone(),
+        }
     }
 }
 
-pub(crate) struct Link(Peer, Arc<Shared>);
+pub(crate) struct Link {
+    to: ServerId,
+    peer: Peer,
+    shared: Arc<Shared>,
+    progress: Progress,
+}
 
 /// A piece of a file, and whether it is the last.
 pub(crate) async fn piece(
@@ -115,9 +135,9 @@ pub(crate) async fn piece(
 
 impl Link {
     async fn send<C: Call>(&self, call: C, timeout: Duration) -> Result<C::Reply, Unreachable<Types>> {
-        let reply = self.0.call(&self.1.incarnation.stamp(call), timeout).await;
+        let reply = self.peer.call(&self.shared.incarnation.stamp(call), timeout).await;
         reply.map_err(|fault| Unreachable::new(&fault))?.ok_or_else(|| {
-            self.1.incarnation.superseded.notify_one();
+            self.shared.incarnation.superseded.notify_one();
             Unreachable::new(&Fault::unavailable("it has been restored"))
         })
     }
@@ -133,7 +153,14 @@ impl RaftNetworkV2<Types> for Link {
         request: AppendEntriesRequest<Types>,
         _: RPCOption,
     ) -> Sent<AppendEntriesResponse<Types>> {
-        Ok(self.send(Append(request), APPEND_TIMEOUT).await?)
+        let assumed = request.prev_log_id.map(|id| id.index);
+        let reply = self.send(Append(request), APPEND_TIMEOUT).await?;
+        let known = || confirmed(&self.progress.get()?.borrow_watched(), self.to);
+        // openraft asserts that this never happens. The server learns of it by the roll call, and stops.
+        if matches!(reply, AppendEntriesResponse::Conflict) && assumed <= known() {
+            return Err(Unreachable::new(&Fault::unavailable("it has lost entries that it confirmed")).into());
+        }
+        Ok(reply)
     }
 
     async fn vote(&mut self, request: VoteRequest<Types>, option: RPCOption) -> Sent<VoteResponse<Types>> {
@@ -167,7 +194,7 @@ impl RaftNetworkV2<Types> for Link {
         let send = async {
             let mut offset = 0;
             loop {
-                let (bytes, last) = piece(&self.1.shelf.disk, file.clone(), offset)
+                let (bytes, last) = piece(&self.shared.shelf.disk, file.clone(), offset)
                     .await
                     .map_err(|error| Unreachable::new(&error))?;
                 match self.send(Chunk { vote, offset, bytes, last }, CHUNK_TIMEOUT).await? {

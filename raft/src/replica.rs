@@ -18,12 +18,10 @@ use crate::network::Peers;
 use crate::proposer::Waiting;
 use crate::start::Starter;
 use crate::upkeep::Health;
-use crate::{Checkpoint, Feed, Raft, Types};
+use crate::{Checkpoint, Feed, Metrics, Raft};
 
 /// A leader that has lost its quorum leaves writes and reads hanging.
 pub(crate) const QUORUM_TIMEOUT: Duration = Duration::from_secs(3);
-
-type Metrics = openraft::RaftMetrics<Types>;
 
 #[derive(Clone)]
 pub struct Replica {

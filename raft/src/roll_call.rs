@@ -5,11 +5,12 @@ use std::time::Duration;
 
 use berth_net::ServerId;
 use futures_util::future::join_all;
+use openraft::RaftState;
 use tokio::time::sleep;
 
-use crate::Replica;
 use crate::network::{Locate, Place};
 use crate::replica::QUORUM_TIMEOUT;
+use crate::{Replica, Types};
 
 const ROLL_CALL: Duration = Duration::from_secs(2);
 
@@ -47,14 +48,20 @@ impl Replica {
         standing.leads.then(|| Place { term: standing.term, is_member, confirmed: self.confirmed(id) })
     }
 
-    /// Whether this server's log is empty although it has confirmed entries before. openraft would leave it so, silently.
+    /// Whether this server's log lacks entries that it has confirmed, because its data is gone or is an old copy.
+    /// openraft would leave it so, silently. It returns once a leader has answered.
     pub async fn has_lost_its_log(&self) -> bool {
-        let is_empty = async || {
-            let last = self.raft().with_raft_state(|state| state.log_ids.last().map(|id| id.index)).await;
-            last.is_ok_and(|last| last <= Some(0))
-        };
-        is_empty().await
-            && self.ask_around().await.iter().any(|at| at.confirmed > Some(0))
-            && is_empty().await
+        while !self.standing().leads {
+            if let Some(place) = self.ask_around().await.into_iter().max_by_key(|place| place.term) {
+                let own = |state: &RaftState<Types>| {
+                    (state.vote_ref().leader_id().term, state.log_ids.last().map(|id| id.index))
+                };
+                // Only the leader of a later term may have cut confirmed entries off.
+                let is_short = |(term, last)| term <= place.term && last < place.confirmed;
+                return self.raft().with_raft_state(own).await.is_ok_and(is_short);
+            }
+            sleep(ROLL_CALL).await;
+        }
+        false
     }
 }

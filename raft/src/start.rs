@@ -14,12 +14,12 @@ use tokio::sync::{mpsc, watch};
 use crate::disk::{Directory, Disk};
 use crate::log::Log;
 use crate::machine::{Shared, StateMachine, Witness};
-use crate::network::{Links, Peers};
+use crate::network::{Links, Peers, Progress};
 use crate::upkeep::Health;
 use crate::{Raft, Replica, Runtime};
 
 /// Election timeouts, in heartbeats. The longer is also the leader's lease.
-const ELECTION: std::ops::Range<u32> = 3..5;
+pub(crate) const ELECTION: std::ops::Range<u32> = 3..5;
 const REBUILD: &str = "to rebuild this server from its peers, run `berth cluster remove` with its id, \
     empty its data directory, and let it join under a new id with `berth server --join`";
 
@@ -42,9 +42,12 @@ impl Starter {
             Ok((Log::open(shared.shelf.disk.clone(), machine.next_index())?, machine))
         };
         let (log, machine) = self.shared.shelf.disk.offload(open).await?;
-        let links = Links(self.peers.clone(), self.shared.clone());
+        let progress = Progress::default();
+        let links =
+            Links { peers: self.peers.clone(), shared: self.shared.clone(), progress: progress.clone() };
         let raft = Raft::new(self.id, self.settings.clone(), links, log, machine);
         let raft = Runtime::scope(self.seed, raft).await.map_err(io::Error::other)?;
+        progress.get_or_init(|| raft.metrics());
         if self.founders.contains_key(&self.id) && !raft.is_initialized().await.map_err(io::Error::other)? {
             match raft.initialize(self.founders.clone()).await {
                 // The upkeep deals with a failure.
@@ -144,7 +147,7 @@ impl Replica {
             copies: Arc::default(),
             lease: config.raft.heartbeat * ELECTION.end,
         };
-        tokio::spawn(replica.clone().keep_up());
+        tokio::spawn(replica.clone().keep_up(config.raft.heartbeat));
         let (worker, snapshot_every) = (replica.clone(), config.raft.snapshot_every);
         tokio::spawn(async move {
             tokio::select! {

@@ -22,7 +22,7 @@ pub(crate) enum Health {
 }
 
 impl Replica {
-    pub(crate) async fn keep_up(self) {
+    pub(crate) async fn keep_up(self, heartbeat: Duration) {
         let why = tokio::select! {
             biased;
             why = self.stopped() => why,
@@ -33,6 +33,7 @@ impl Replica {
             why = self.finish_changes() => why,
             why = self.sweep_racks() => why,
             why = self.announce_standing() => why,
+            why = self.spare_ticks(heartbeat) => why,
         };
         self.health.send_replace(Health::Stopped(why));
         let _ = self.raft().shutdown().await;

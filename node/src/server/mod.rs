@@ -85,7 +85,7 @@ async fn serve(daemon: &Daemon, calls: &Handle, matching: &Handle) -> Result<()>
     let lost = || {
         let dir = daemon.dir.display();
         anyhow!(
-            "{dir} has no log, but server {id} has held the log before; put its data back, or run `berth cluster remove {id}` and join again"
+            "{dir} has no log or an old copy, but server {id} has held the log before; put its data back, or run `berth cluster remove {id}` and join again"
         )
     };
     // With nobody to ask, a founder would otherwise found its cluster a second time.

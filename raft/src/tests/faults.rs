@@ -93,6 +93,41 @@ async fn a_starved_leader_that_is_deposed_with_writes_pending_answers_them_and_c
     assert!((1..=3).all(|id| group.replica(id).trouble().is_none()));
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_leader_outlasts_a_follower_that_returns_empty_or_with_an_old_copy_and_that_one_learns_of_it() {
+    for is_empty in [true, false] {
+        let (group, disks) = modelled(3).await;
+        group.agreed_jobs().await;
+        let leader = group.replica(group.leader().await);
+        let (id, term) = (leader.id() % 3 + 1, leader.standing().term);
+        let old = if is_empty { ModelDisk::default() } else { disks[id as usize - 1].after_power_cut(0) };
+        let (index, _) = group.commit(1, submit(1)).await;
+        until(|| leader.confirmed(id) >= Some(index)).await;
+        assert!(!group.replica(id).has_lost_its_log().await);
+        group.stop(id).await;
+
+        // The leader gets there first.
+        let returned = group.start_on(id, &old).await;
+        returned.wait_for(|own| own.leader == Some(leader.id())).await;
+        group.commit(2, submit(1)).await;
+        assert!(returned.has_lost_its_log().await);
+        assert_eq!((leader.trouble(), leader.standing().term), (None, term));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_idle_group_keeps_its_leader_and_replaces_it_within_a_lease_and_an_election_timeout() {
+    let (group, _disks) = modelled(3).await;
+    let (leader, heartbeat) = (group.replica(group.leader().await), group.config.raft.heartbeat);
+    let before = leader.standing();
+    sleep(200 * heartbeat).await;
+    assert_eq!(leader.standing(), before);
+
+    lock(&group.wires).cut_off.insert(leader.id());
+    let follower = group.replica(leader.id() % 3 + 1);
+    timeout(11 * heartbeat, follower.wait_for(|own| own.term > before.term)).await.unwrap();
+}
+
 #[tokio::test]
 async fn a_server_whose_raft_task_dies_says_so() {
     let group = Group::new(1);
