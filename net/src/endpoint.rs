@@ -3,6 +3,7 @@
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use tokio::runtime::Handle;
 
@@ -52,6 +53,8 @@ impl Endpoint {
             quinn::EndpointConfig::new(Arc::new(ring::hmac::Key::new(ring::hmac::HMAC_SHA256, &secret)));
         let id_key = codec::digest(&secret).iter().fold(0, |key, &byte| key << 8 | u64::from(byte));
         config.cid_generator(move || Box::new(quinn_proto::HashedConnectionIdGenerator::from_key(id_key)));
+        // At quinn's fifty a second, most would time out first. Only an id made with that key earns a reset.
+        config.min_reset_interval(Duration::ZERO);
         let (listens, tls) = (server.is_some(), client_config(credentials).map_err(io::Error::other)?);
         let quic = quinn::Endpoint::new(config, server, socket, Arc::new(Movable))?;
         Ok(Self { quic, tls: Arc::new(Mutex::new(tls)), listens, runtime: Handle::current() })

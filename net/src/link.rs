@@ -144,10 +144,10 @@ impl Link {
     pub async fn watch(self: Arc<Self>, floor: u64, mut attempts: watch::Receiver<Vec<Attempt>>) {
         let mut call =
             Watch { node: self.node.clone(), floor, current: false, known: Vec::new(), hold: Duration::ZERO };
-        let (mut failures, mut pause) = (0, FIRST_PAUSE);
+        let (mut failures, mut pause, mut nudged) = (0, FIRST_PAUSE, self.nudged.subscribe());
         loop {
             call.known.clone_from(&attempts.borrow());
-            let (server, mut nudged) = (self.server(), self.nudged.subscribe());
+            let server = self.server();
             let is_deaf = async {
                 while nudged.changed().await.is_ok() && nudged.borrow().0 <= call.floor {}
                 sleep(NUDGED_SLACK).await;
@@ -159,6 +159,8 @@ impl Link {
                     // The next server in turn might be the dead one.
                     let leader = lock(&self.servers).iter().position(|own| own.address() == nudged.borrow().1);
                     leader.map_or_else(|| self.move_on(), |leader| _ = self.current.send_replace(leader));
+                    // The orders are there already, so silence need not be borne for a whole heartbeat.
+                    call.hold = Duration::ZERO;
                     continue;
                 }
             };

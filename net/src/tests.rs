@@ -33,16 +33,7 @@ impl Site {
 
     /// Returns the address.
     fn serve(&self, role: Role) -> String {
-        let endpoint = Endpoint::listen(&self.credentials(role), "127.0.0.1:0".parse().unwrap()).unwrap();
-        let address = endpoint.address().unwrap().to_string();
-        tokio::spawn(endpoint.serve(|incoming: Incoming| async move {
-            match incoming.method() {
-                Echo::METHOD => incoming.answer(async |Echo(text)| Ok(text)).await,
-                Tell::METHOD => incoming.answer(async |_: Tell| Ok(())).await,
-                _ => incoming.unknown(),
-            }
-        }));
-        address
+        serve_at(&self.credentials(role), "127.0.0.1:0")
     }
 
     fn caller(&self, role: Role, address: &str) -> Peer {
@@ -50,11 +41,46 @@ impl Site {
     }
 }
 
+fn serve_at(credentials: &Credentials, address: &str) -> String {
+    let endpoint = Endpoint::listen(credentials, address.parse().unwrap()).unwrap();
+    let address = endpoint.address().unwrap().to_string();
+    tokio::spawn(endpoint.serve(|incoming: Incoming| async move {
+        match incoming.method() {
+            Echo::METHOD => incoming.answer(async |Echo(text)| Ok(text)).await,
+            Tell::METHOD => incoming.answer(async |_: Tell| Ok(())).await,
+            _ => incoming.unknown(),
+        }
+    }));
+    address
+}
+
 async fn refusal<C: Call>(peer: &Peer, call: C) -> String {
     match peer.call(&call, TIMEOUT).await.err() {
         Some(Fault::Refused(why)) => why,
         other => panic!("expected a refusal, got {other:?}"),
     }
+}
+
+#[test]
+fn a_restarted_server_resets_each_of_its_many_old_connections() {
+    let site = Site::new();
+    let (credentials, runtime) =
+        (site.credentials(Role::Server(1)), || tokio::runtime::Runtime::new().unwrap());
+    let (old, callers) = (runtime(), runtime());
+    let address = old.block_on(async { serve_at(&credentials, "127.0.0.1:0") });
+    let endpoint =
+        callers.block_on(async { Endpoint::outgoing(&site.credentials(Role::Server(2))).unwrap() });
+    let (peers, echo) = (Vec::from_iter((0..200).map(|_| endpoint.server(&address))), Echo("hi".into()));
+    for peer in &peers {
+        callers.block_on(peer.call(&echo, TIMEOUT)).unwrap();
+    }
+    drop(old);
+    let replies = callers.block_on(async {
+        serve_at(&credentials, &address);
+        futures_util::future::join_all(peers.iter().map(|peer| peer.call(&echo, TIMEOUT))).await
+    });
+    let faults = replies.into_iter().filter_map(Result::err).map(|fault| fault.to_string());
+    assert_eq!(faults.filter(|fault| fault.ends_with("timed out")).count(), 0);
 }
 
 #[tokio::test]
