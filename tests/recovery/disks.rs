@@ -87,14 +87,17 @@ fn a_server_whose_disk_is_full_acknowledges_nothing_and_goes_on_once_there_is_ro
     free();
     let after = cluster.submit(large);
 
-    // Nor does a start on a full disk do harm.
-    cluster.stop_servers();
-    cluster.sh(fill).failed(1, "No space left");
-    let refused = cluster.serve(1);
-    refused.failed(1, "No space left");
-    assert!(!refused.err.contains("rebuild"), "{refused:?}");
-    free();
-    cluster.start_server(1);
+    // Nor does a start on a full disk do harm. The second gets further, since sled has its segment by then.
+    for _ in 0..2 {
+        cluster.stop_servers();
+        cluster.sh(fill).failed(1, "No space left");
+        let refused = cluster.serve(1);
+        refused.failed(1, "No space left");
+        assert!(!refused.err.contains("rebuild"), "{refused:?}");
+        free();
+        cluster.start_server(1);
+        cluster.sh("berth submit --hold true >> acknowledged").ok();
+    }
     let ids = format!("{before} {after} {}", cluster.lines("acknowledged").join(" "));
     cluster.sh(&format!("berth release {ids} && berth wait {ids}")).ok();
     cluster.assert_idle();

@@ -1,5 +1,7 @@
 //! The one place that knows sled, and what it takes to make sled durable.
 
+mod opening;
+
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
@@ -17,7 +19,6 @@ use crate::stored;
 
 /// sled keeps large pages in `blobs/` files that it never syncs. Values this small make none.
 const CHUNK: usize = 4096;
-const CACHE_BYTES: u64 = 64 << 20;
 /// Sorts after every record's key.
 const HEAD: &[u8] = &[1];
 
@@ -31,7 +32,7 @@ struct Head {
 }
 
 pub(super) struct Records {
-    db: sled::Db,
+    db: Arc<opening::Db>,
     head: Arc<Mutex<Head>>,
     syncs: mpsc::Sender<Synced>,
     purges: mpsc::Sender<u64>,
@@ -46,12 +47,7 @@ impl Records {
             file.sync_data()?;
             fadvise(&file, 0, None, Advice::DontNeed)?;
         }
-        let config = sled::Config::new().path(dir).cache_capacity(CACHE_BYTES).flush_every_ms(None);
-        let db = unless_it_panics(|| {
-            let db = config.open()?;
-            // A page is checked only when it is read.
-            db.iter().keys().try_for_each(|key| key.map(drop)).map(|()| db)
-        })?;
+        let db = Arc::new(opening::open(dir)?);
         let head: Head =
             db.get(HEAD).map_err(plain)?.map_or(Ok(Head::default()), |at| stored::decode(&at))?;
         let mark = Mark(File::options().read(true).write(true).create(true).truncate(false).open(mark)?);
@@ -146,12 +142,6 @@ fn index_of(key: &[u8]) -> u64 {
     key.iter().skip(1).take(8).fold(0, |index, &byte| index << 8 | u64::from(byte))
 }
 
-/// sled asserts things about its files that damage makes false.
-fn unless_it_panics<T>(work: impl FnOnce() -> sled::Result<T>) -> io::Result<T> {
-    let result = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
-    result.map_err(|_| damage("sled cannot make sense of it"))?.map_err(plain)
-}
-
 fn plain(error: sled::Error) -> io::Error {
     match error {
         sled::Error::Io(error) if error.kind() != io::ErrorKind::UnexpectedEof => error,
@@ -177,7 +167,7 @@ impl Mark {
 }
 
 struct Syncer {
-    db: sled::Db,
+    db: Arc<opening::Db>,
     file: File,
     head: Arc<Mutex<Head>>,
     mark: Mark,

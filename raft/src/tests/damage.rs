@@ -68,6 +68,33 @@ async fn a_torn_tail_is_dropped_and_the_log_goes_on() {
 }
 
 #[tokio::test]
+async fn a_start_cut_short_within_sleds_own_snapshot_does_not_stop_the_next() {
+    let (before, _) = last_write(&[install(), submit(10), submit(10)]).await;
+    let dir = with_db(&before, db(&before));
+    let expected = entries(reopen(dir.path())).await;
+    let written = files(dir.path()).into_iter().find(|(name, _)| name.to_str().unwrap().contains("snap."));
+    let (name, bytes) = written.unwrap();
+    for cut in [0, bytes.len() / 2, bytes.len() - 4, bytes.len()] {
+        let dir = with_db(&before, db(&before));
+        fs::write(dir.path().join(name.with_added_extension("generating")), &bytes[..cut]).unwrap();
+        assert!(entries(reopen(dir.path())).await == expected, "cut at {cut}");
+    }
+}
+
+#[tokio::test]
+async fn a_first_start_cut_short_within_sleds_settings_does_not_stop_the_next() {
+    let (whole, _) = last_write(&[install()]).await;
+    let settings = &whole[Path::new("log/conf")];
+    for cut in [0, settings.len() / 2, settings.len() - 4] {
+        let dir = TempDir::new().unwrap();
+        fs::create_dir(dir.path().join("log")).unwrap();
+        fs::write(dir.path().join("log/conf"), &settings[..cut]).unwrap();
+        reopen(dir.path()).blocking_append([entry(0, install())]).await.unwrap();
+        assert_eq!(entries(reopen(dir.path())).await.len(), 1, "cut at {cut}");
+    }
+}
+
+#[tokio::test]
 async fn a_crash_within_a_grant_leaves_its_job_running_with_all_it_holds_or_pending_with_nothing() {
     let mut site = Site::new();
     site.submit(1);
