@@ -1,6 +1,7 @@
 //! Making a stopped server the only member of a new incarnation, from a backup or from its own data.
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -13,7 +14,7 @@ use openraft::vote::RaftLeaderId;
 use openraft::{BasicNode, EntryPayload, Membership, RaftLogReader};
 use uuid::Uuid;
 
-use crate::disk::{Directory, Disk};
+use crate::disk::{Directory, Disk, about};
 use crate::log::Log;
 use crate::snapshot::{self, Shelf};
 use crate::{LogId, Members, Proposal, SnapshotMeta, Vote};
@@ -43,8 +44,12 @@ impl Home {
         Ok(Arc::new(Directory::claim(&self.dir, self.id, self.cluster)?))
     }
 
-    fn open_unless_empty(&self) -> io::Result<Option<Arc<dyn Disk>>> {
-        (crate::has_log(&self.dir) || self.dir.join("snapshot").exists()).then(|| self.open()).transpose()
+    fn open_if_it_has_a_log(&self) -> io::Result<Option<Arc<dyn Disk>>> {
+        crate::has_log(&self.dir).then(|| self.open()).transpose()
+    }
+
+    fn snapshot(&self) -> Option<PathBuf> {
+        Some(self.dir.join("snapshot")).filter(|path| path.exists())
     }
 
     fn refuse(&self, why: &str) -> io::Error {
@@ -56,10 +61,8 @@ impl Seed {
     /// For a server whose data directory is empty.
     pub fn from_backup(id: ServerId, dir: &Path, config: &Config, backup: impl Read) -> io::Result<Self> {
         let ((meta, ledger), home) = (snapshot::read(backup)?, Home::new(id, dir, config)?);
-        let disk = home.open_unless_empty()?;
-        if let Some(disk) = &disk
-            && (disk.end()? > 0 || disk.snapshot()?.is_some())
-        {
+        let disk = home.open_if_it_has_a_log()?;
+        if home.snapshot().is_some() || disk.as_ref().map_or(Ok(0), |disk| disk.end())? > 0 {
             return Err(home.refuse("holds a server's data; move it away first"));
         }
         Ok(Self { home, address: address(id, config, &meta)?, disk, meta, ledger })
@@ -68,7 +71,11 @@ impl Seed {
     /// From a server's snapshot and its whole log. Any entry there may have been acknowledged.
     pub async fn from_survivor(id: ServerId, dir: &Path, config: &Config) -> io::Result<Self> {
         let home = Home::new(id, dir, config)?;
-        let disk = home.open_unless_empty()?.ok_or_else(|| home.refuse("holds no ledger to recover"))?;
+        let Some(disk) = home.open_if_it_has_a_log()? else {
+            let path = home.snapshot().ok_or_else(|| home.refuse("holds no ledger to recover"))?;
+            let (meta, ledger) = File::open(&path).and_then(snapshot::read).map_err(about(path))?;
+            return Ok(Self { home, address: address(id, config, &meta)?, disk: None, meta, ledger });
+        };
         let (mut meta, mut ledger) = Shelf::new(disk.clone()).load()?;
         let mut log = Log::open(disk.clone(), snapshot::next_index(&meta))?;
         while let entries = log.limited_get_log_entries(snapshot::next_index(&meta), disk.end()?).await?

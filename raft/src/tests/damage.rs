@@ -148,8 +148,8 @@ async fn a_zeroed_block_is_refused_by_file_and_offset_unless_nothing_in_it_is_ne
     assert!(refusals > 10, "{refusals}");
 }
 
-#[tokio::test(flavor = "multi_thread")]
-async fn a_missing_snapshot_or_log_is_refused_by_name() {
+/// A lone server that has stopped, with a snapshot.
+async fn compacted() -> Group {
     let group = Group::new(1);
     group.start(1).await;
     group.commit(0, install()).await;
@@ -157,6 +157,31 @@ async fn a_missing_snapshot_or_log_is_refused_by_name() {
         group.commit(uuid::Uuid::new_v4().as_u128(), submit(1)).await;
     }
     group.stop(1).await;
+    group
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn looking_at_a_server_without_its_log_does_not_give_it_one() {
+    let group = compacted().await;
+    let (dir, config) = (group.dir(1), group.config_of(1));
+    fs::remove_dir_all(dir.join("log")).unwrap();
+    fs::remove_file(dir.join("synced")).unwrap();
+    let backup = fs::File::open(dir.join("snapshot")).unwrap();
+    let refusal = Seed::from_backup(1, &dir, &config, backup).err().unwrap().to_string();
+    assert!(refusal.contains("holds a server's data"), "{refusal}");
+    let seed = Seed::from_survivor(1, &dir, &config).await.unwrap();
+    let jobs = seed.ledger().active_jobs(None).count();
+    assert!(jobs > 0 && !has_log(&dir));
+
+    seed.plant(Default::default()).await.unwrap();
+    super::group::until(|| is_free(&dir)).await;
+    group.start(1).await;
+    assert_eq!(group.agreed_jobs().await, jobs);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_missing_snapshot_or_log_is_refused_by_name() {
+    let group = compacted().await;
     let whole = files(&group.dir(1));
     for name in ["snapshot", "log/db"] {
         let dir = with_db(&whole, db(&whole));
