@@ -16,17 +16,26 @@ pub(crate) use tempfile::TempDir;
 const PROGRAM: &str = env!("CARGO_BIN_EXE_berth");
 /// Only a hung test gets this far.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(90);
+/// A shell line may be a whole fuzzing run, which takes minutes on a slow or busy host.
+const LINE_PATIENCE: Duration = Duration::from_secs(300);
 
 pub(crate) const FOUR_NODES: Uniform =
     Uniform { racks: 2, nodes: 4, cores: 4, gpus: 1, memory: 8 * GIB, ssd: 100 * GIB };
 
 #[track_caller]
-pub(crate) fn until(what: &str, mut condition: impl FnMut() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
+pub(crate) fn until(what: &str, condition: impl FnMut() -> bool) {
+    assert!(holds_within(PATIENCE, condition), "gave up waiting until {what}");
+}
+
+fn holds_within(patience: Duration, mut condition: impl FnMut() -> bool) -> bool {
+    let deadline = Instant::now() + patience;
     while !condition() {
-        assert!(Instant::now() < deadline, "gave up waiting until {what}");
+        if Instant::now() >= deadline {
+            return false;
+        }
         std::thread::sleep(Duration::from_millis(10));
     }
+    true
 }
 
 pub(crate) fn block_on<T>(work: impl Future<Output = T>) -> T {
@@ -86,10 +95,15 @@ impl Shell {
         let [out, err] = [(); 2].map(|()| tempfile::NamedTempFile::new().unwrap());
         let mut child =
             self.command(line).stdout(out.reopen().unwrap()).stderr(err.reopen().unwrap()).spawn().unwrap();
-        until(&format!("`{line}` ends"), || child.try_wait().unwrap().is_some());
+        let has_ended = holds_within(LINE_PATIENCE, || child.try_wait().unwrap().is_some());
+        if !has_ended {
+            child.kill().unwrap();
+        }
         let [out, err] =
             [out, err].map(|file| String::from_utf8_lossy(&fs::read(file).unwrap()).into_owned());
-        Ran { code: child.wait().unwrap().code().unwrap_or(-1), out, err }
+        let ran = Ran { code: child.wait().unwrap().code().unwrap_or(-1), out, err };
+        assert!(has_ended, "gave up waiting until `{line}` ends: {ran:?}");
+        ran
     }
 
     #[track_caller]
