@@ -223,3 +223,12 @@ async fn words_that_are_forwarded_together_each_get_their_own_answer() {
         }
     }
 }
+
+#[test]
+fn formats_match_the_recordings() {
+    fn call<C: berth_net::Call>() -> [berth_formats::Root; 2] {
+        berth_formats::Root::call::<C, C::Reply>(C::METHOD)
+    }
+    let calls = [call::<crate::envelope::Envelope>(), call::<crate::forward::Forward>()];
+    berth_formats::check("actors", calls.into_iter().flatten());
+}

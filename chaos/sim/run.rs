@@ -51,6 +51,10 @@ pub(crate) fn play<F: Future<Output = ()> + Send + 'static>(
             _ = failed => {}
             _ = tokio::spawn(whole) => {}
         }
+        if let Some(folder) = std::env::var_os("BERTH_LOGS") {
+            let log = serde_json::to_vec(&lock(&world.checker).history.entries()).unwrap();
+            std::fs::write(format!("{}/seed-{seed}.json", folder.display()), log).unwrap();
+        }
         // Each server holds on to the world.
         drop(std::mem::take(&mut *lock(&world.servers)));
         trace::add("virtual milliseconds", trace::millis());

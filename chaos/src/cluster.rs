@@ -116,7 +116,7 @@ impl LocalCluster {
     }
 
     /// The same, with more in its environment.
-    pub(crate) fn spawn_with(&self, daemon: &Daemon, variables: &[(&str, &Path)]) -> Result<()> {
+    pub fn spawn_with(&self, daemon: &Daemon, variables: &[(&str, &Path)]) -> Result<()> {
         let log = File::options().create(true).append(true).open(daemon.file(&self.dir, "log"))?;
         let mut command = Command::new(&self.program);
         // Its config has all its settings.

@@ -139,7 +139,7 @@ impl Badge {
         format!("berth:{kind}/{}/{expires}/{uids}/{name}", self.epoch)
     }
 
-    fn from_uri(uri: &str) -> Option<Self> {
+    pub(crate) fn from_uri(uri: &str) -> Option<Self> {
         let fields = Vec::from_iter(uri.strip_prefix("berth:")?.splitn(5, '/'));
         let [kind, epoch, expires, uids, name] = fields[..] else { return None };
         let role = match kind {

@@ -11,6 +11,8 @@ pub mod codec;
 pub mod config;
 mod endpoint;
 pub mod events;
+#[cfg(test)]
+mod formats;
 pub mod group;
 mod identity;
 pub mod joining;

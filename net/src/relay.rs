@@ -20,7 +20,7 @@ use crate::call::too_large;
 use crate::codec::MAX_FRAME;
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-enum Target {
+pub(crate) enum Target {
     Server(String),
     Agent(String),
 }

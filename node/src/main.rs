@@ -3,6 +3,8 @@
 mod agent;
 mod cli;
 mod daemon;
+#[cfg(test)]
+mod formats;
 mod http;
 mod renewal;
 mod rights;

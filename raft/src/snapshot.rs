@@ -18,7 +18,7 @@ const SNAPSHOT: Format = Format { name: "snapshot", version: 1 };
 const BLOCK: usize = 256 << 10;
 
 #[derive(Serialize, Deserialize)]
-struct Header {
+pub(crate) struct Header {
     last: Option<Position>,
     members_since: Option<Position>,
     members: Group,

@@ -109,7 +109,7 @@ impl TryFrom<Group> for Membership<ServerId, BasicNode> {
 
 /// Add variants at the end.
 #[derive(Debug, Serialize, Deserialize)]
-enum Payload<'a> {
+pub(crate) enum Payload<'a> {
     Blank,
     One(Cow<'a, ledger::Entry>),
     Members(Group),

@@ -1,5 +1,6 @@
 mod damage;
 mod faults;
+mod formats;
 mod group;
 mod growth;
 
@@ -134,7 +135,7 @@ fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
-/// If this fails, a stored type has changed: give the format a new version, and keep reading the old one.
+/// `golden.hex` has the bytes of format version 1, with their checksums and framing.
 #[test]
 fn stored_bytes_do_not_change() {
     let (mut ledger, mut records) = (Ledger::default(), Vec::new());
@@ -145,9 +146,6 @@ fn stored_bytes_do_not_change() {
     }
     records.push(hex(&snapshot_of(&ledger)));
     records.push(hex(&stored::encode_entry(&several([1, 2, 1].map(submit))).unwrap()));
-    if std::env::var_os("BERTH_RECORD").is_some() {
-        return std::fs::write("src/golden.hex", records.join("\n") + "\n").unwrap();
-    }
     assert_eq!(records.join("\n"), include_str!("golden.hex").trim_end());
 }
 

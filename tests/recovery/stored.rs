@@ -1,76 +1,220 @@
-//! What earlier releases wrote. `tests/data/stored/write` makes such a folder.
+//! A data directory and a backup that each release wrote, and what that release showed on opening them.
 
 use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use berth_net::api::Probe;
+use berth_net::allocations::{ListAllocations, Match, Mode};
+use berth_net::api::*;
+use berth_net::bridge::Confer;
 use berth_net::config::Config;
+use berth_net::tokens::ListTokens;
+use berth_net::{Call, Fault};
+use berth_sched::job::{Environment, JobId, Uid};
+use berth_sched::ledger::{Dispatch, Listing, PodChange};
+use berth_sched::pods::{Gang, Host, Pod, Resident, Traits};
+use berth_sched::request::Flags;
+use uuid::Uuid;
 
 use crate::harness::*;
 
-/// Starts a cluster's only server on what `prepare` puts in its directory, and checks what the script left there.
-fn open(prepare: impl FnOnce(&Cluster, &str)) {
+/// The recording's clock is this far ahead, so that its history and request ids have not expired when it is opened.
+const CENTURY_IN_MILLISECONDS: u64 = 100 * 365 * 86_400_000;
+
+/// Commands see nothing of this host's environment, since jobs would keep it.
+const HISTORY: &str = r#"
+set -eu
+program=$(command -v berth)
+berth() { (cd / && env -i PATH=/usr/bin:/bin BERTH_CONFIG="$BERTH_CONFIG" WORD=kept "$program" "$@"); }
+berth queue create short --max-time 1h
+berth wait "$(berth submit -N2 --ssd 1G true)"
+berth wait "$(berth submit sh -c 'exit 3')" || true
+held=$(berth submit --hold --queue short -t 5 --name held sh -c 'echo $WORD')
+berth submit --dependency "afterok:$held" --array 0-2 true
+running=$(berth submit -N2 --ssd 1G --name running sleep 600)
+until berth show "$running" --json | grep -q '"state": "running"'; do sleep 0.1; done
+berth reservation create later --nodes node0 --start 2300-01-01T00:00 --duration 1h
+berth foreign add daemon --node node1 --cores 1
+berth token create --name stored
+"#;
+
+fn start() -> Cluster {
     let machine = berth_sched::graph::Uniform { racks: 1, nodes: 2, ..FOUR_NODES };
-    let cluster = Cluster::start_with(1, machine.to_toml(), &[]);
-    cluster.local.daemons().iter().for_each(|daemon| cluster.local.kill(daemon).unwrap());
-    let home = cluster.home(1);
-    fs::remove_dir_all(&home).unwrap();
-    prepare(&cluster, &home);
-    cluster.start_server(1);
-
-    let describe = |job: &Value| json!([job["id"], job["name"], job["state"], job["exit_code"]]);
-    let jobs = Vec::from_iter(cluster.json("jobs -a").as_array().unwrap().iter().map(describe));
-    let expected = json!([
-        [1, "true", "finished", 0],
-        [2, "sh", "finished", 3],
-        [3, "held", "held", null],
-        [5, "true", "waiting", null],
-        [6, "true", "waiting", null],
-        [7, "true", "waiting", null],
-        [8, "running", "running", null],
-        [9, "logged", "held", null],
-    ]);
-    assert_eq!((json!(jobs), cluster.pool("ssd")[1]), (expected, 2));
-    let listings = cluster.sh("for list in queue reservation foreign node; do berth $list list; done").ok();
-    assert!(["short", "later", "pod", "stored"].iter().all(|word| listings.contains(word)), "{listings}");
-    assert_eq!(cluster.json("audit")["mismatches"], json!([]));
+    Cluster::start_with(1, machine.to_toml(), &["nodes.grace=1h", "raft.snapshot_every=48"])
 }
 
-fn formats() -> Vec<String> {
-    let entries = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/data/stored")).unwrap();
-    let paths = entries.map(|entry| entry.unwrap().path()).filter(|path| path.is_dir());
-    let formats = Vec::from_iter(paths.map(|path| path.display().to_string()));
-    assert!(!formats.is_empty());
-    formats
-}
-
-/// Whether the server leads. A client would follow it to the port that it once had.
-fn leads(cluster: &Cluster) -> bool {
+/// Calls the only server. A client would follow it to the port that it had when it was recorded.
+fn try_call<C: Call>(cluster: &Cluster, call: &C) -> Result<C::Reply, Fault> {
     let config = Config::load(&cluster.local.config_path()).unwrap();
-    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
-        let server = cluster.local.client().unwrap().dialer().server(&config.servers[0].address);
-        let standing = server.call(&Probe { await_term_after: Some(0) }, 2 * Probe::HOLD).await;
-        standing.is_ok_and(|standing| standing.leads && standing.applied > 0)
+    block_on(async {
+        cluster.local.client().unwrap().dialer().server(&config.servers[0].address).call(call, PATIENCE).await
     })
 }
 
-#[test]
-fn a_data_directory_of_each_format_opens() {
-    for format in formats() {
-        open(|cluster, home| {
-            cluster.sh(&format!("cp -r {format}/data {home}")).ok();
-            cluster.start_server(1);
-            until("it leads", || leads(cluster));
-            cluster.stop_servers();
-            // This gives it its new port.
-            cluster.sh(&format!("berth cluster recover --yes --run-pending --config {home}.toml")).ok();
-        });
+fn call<C: Call>(cluster: &Cluster, call: &C) -> C::Reply {
+    let mut reply = Err(Fault::NotLeader);
+    until(&format!("`{}` is answered", C::METHOD), || {
+        reply = try_call(cluster, call);
+        !matches!(reply, Err(Fault::NotLeader | Fault::Unavailable(_)))
+    });
+    reply.unwrap()
+}
+
+fn submission() -> Submission {
+    let tasks = vec![Flags::default().task(vec!["true".into()])];
+    Submission { name: "retried".into(), tasks, cwd: "/".into(), ..Submission::default() }
+}
+
+/// The same request each time.
+fn submit(cluster: &Cluster) -> JobId {
+    let job = Submission { hold: true, ..submission() };
+    call(
+        cluster,
+        &Submit { id: Uuid::from_u128(1), user: Uid(1000), job, environment: Environment::default() },
+    )
+}
+
+/// The same request each time.
+fn allocate(cluster: &Cluster) -> JobId {
+    let request = Match { user: Uid(1000), key: "kept".into(), mode: Mode::Allocate, job: submission() };
+    call(cluster, &request).job.unwrap().id
+}
+
+/// Speaks as the Kubernetes bridge, and returns all that the ledger tells a new one.
+fn confer(cluster: &Cluster, changes: Vec<PodChange>) -> Value {
+    let dispatch = Dispatch { bridge: Uuid::from_u128(2), number: 1, user: Uid(1000), rack_ssd: 0, changes };
+    let briefing = call(cluster, &Confer { dispatch, since: None, explain: Vec::new() }).unwrap();
+    assert_eq!(briefing.refused, []);
+    json!({"stamps": briefing.news.all, "jobs": briefing.news.jobs})
+}
+
+fn start_pods(cluster: &Cluster) {
+    let capacity = [("cpu".into(), 4000), ("pods".into(), 9)].into();
+    let host = Host { capacity, stamp: 11, ..Host::default() };
+    let traits =
+        Arc::new(Traits { namespace: "x".into(), needs: [("cpu".into(), 1000)].into(), ..Traits::default() });
+    let resident = Resident { node: "kube0".into(), is_static: true, traits: traits.clone(), stamp: 12 };
+    let pod = Pod { uid: "u1".into(), name: "trainer".into(), traits, stamps: [13, 14], ..Pod::default() };
+    let changes = vec![
+        PodChange::Host("kube0".into(), Some(host)),
+        PodChange::Resident("u2".into(), Some(resident)),
+        PodChange::Submit { gang: Gang { pods: vec![pod], ..Gang::default() }, queue: None },
+    ];
+    confer(cluster, changes);
+    until("the pod runs", || confer(cluster, Vec::new())["jobs"][0]["state"] == "running");
+}
+
+/// All that the server shows of its ledger, and its answers to two retries.
+fn describe(cluster: &Cluster) -> Value {
+    let retries = json!({"job": submit(cluster), "allocation": allocate(cluster)});
+    let listing = Listing { finished_too: true, ..Listing::default() };
+    let mut jobs = Vec::new();
+    for job in call(cluster, &ListJobs(listing)).jobs {
+        jobs.push(call(cluster, &ShowJob { id: job.id.into(), awaiting: None }));
+    }
+    json!({
+        "retries": retries,
+        "jobs": jobs,
+        "pods": confer(cluster, Vec::new()),
+        "allocations": call(cluster, &ListAllocations { after: None }),
+        "queues": call(cluster, &ListQueues),
+        "settings": call(cluster, &ShowSettings),
+        "reservations": call(cluster, &ListReservations),
+        "usage": call(cluster, &ListAccounts),
+        "tokens": call(cluster, &ListTokens),
+        "foreign": call(cluster, &ListForeign { after: None }),
+        "nodes": call(cluster, &ListNodes),
+        "resources": call(cluster, &ListResources),
+    })
+}
+
+/// Starts a cluster's only server on what a shell line puts in its directory, `$home`.
+fn open(prepare: &str) -> Value {
+    let cluster = start();
+    cluster.local.daemons().iter().for_each(|daemon| cluster.local.kill(daemon).unwrap());
+    let home = cluster.home(1);
+    fs::remove_dir_all(&home).unwrap();
+    cluster.sh(&format!("home={home}; {prepare}")).ok();
+    cluster.start_server(1);
+    describe(&cluster)
+}
+
+fn open_directory(recording: &Path) -> Value {
+    open(&format!("cp -r {}/data $home", recording.display()))
+}
+
+fn restore_backup(recording: &Path) -> Value {
+    open(&format!("berth cluster restore {}/backup --run-pending --config $home.toml", recording.display()))
+}
+
+/// A later release may show more keys, but no other values.
+#[track_caller]
+fn assert_has(shown: &Value, recorded: &Value, path: &str) {
+    match (shown, recorded) {
+        (Value::Object(_), Value::Object(recorded)) => {
+            for (key, value) in recorded {
+                assert_has(&shown[key], value, &format!("{path}.{key}"));
+            }
+        }
+        (Value::Array(shown), Value::Array(recorded)) if shown.len() == recorded.len() => {
+            for (index, value) in recorded.iter().enumerate() {
+                assert_has(&shown[index], value, &format!("{path}[{index}]"));
+            }
+        }
+        // Reading JSON may change a fraction's last digit.
+        (Value::Number(shown), Value::Number(recorded)) if recorded.is_f64() => {
+            let ratio = shown.as_f64().unwrap() / recorded.as_f64().unwrap();
+            assert!((ratio - 1.0).abs() < 1e-14, "{path}: {shown} is not {recorded}");
+        }
+        _ => assert_eq!(shown, recorded, "{path}"),
     }
 }
 
+fn read_json(path: PathBuf) -> Value {
+    serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
+}
+
 #[test]
-fn a_backup_of_each_format_is_restored() {
-    for format in formats() {
-        let restore = format!("berth cluster restore {format}/backup --run-pending");
-        open(|cluster, home| _ = cluster.sh(&format!("{restore} --config {home}.toml")).ok());
+fn a_data_directory_of_each_release_opens_whole() {
+    let recording = berth_formats::recordings();
+    assert_has(&open_directory(&recording), &read_json(recording.join("data.json")), "");
+}
+
+#[test]
+fn a_backup_of_each_release_is_restored_whole() {
+    let recording = berth_formats::recordings();
+    assert_has(&restore_backup(&recording), &read_json(recording.join("backup.json")), "");
+    // A restore revokes every token, so only the backup itself shows them.
+    let ledger = berth_raft::read_backup(fs::File::open(recording.join("backup")).unwrap()).unwrap();
+    let tokens = ledger.tokens().live(ledger.now());
+    assert_eq!(Vec::from_iter(tokens.map(|(_, token)| &token.name)), ["stored"]);
+}
+
+#[test]
+#[ignore = "it writes the recordings of a release"]
+fn record() {
+    let recording = berth_formats::recordings();
+    let cluster = start();
+    let server = Daemon::Server(1);
+    cluster.write("skew", CENTURY_IN_MILLISECONDS.to_string());
+    cluster.local.kill(&server).unwrap();
+    cluster.local.spawn_with(&server, &[("BERTH_CLOCK_SKEW_FILE", &cluster.path("skew"))]).unwrap();
+    cluster.sh(HISTORY).ok();
+    allocate(&cluster);
+    start_pods(&cluster);
+    let home = cluster.home(1);
+    // The snapshot has all that, and the log the rest.
+    until("there is a snapshot", || cluster.sh(&format!("berth audit; test -e {home}/snapshot")).code == 0);
+    submit(&cluster);
+    cluster.sh("berth node drain node1 --reason stored").ok();
+    let to = recording.display();
+    cluster.sh(&format!("berth cluster backup {to}/backup")).ok();
+    cluster.stop_servers();
+    // The certificates are not kept, so the directory must be free for any cluster's.
+    cluster.sh(&format!("rm -rf {to}/data && cp -r {home} {to}/data && rm {to}/data/owner")).ok();
+    for (name, shown) in
+        [("data.json", open_directory(&recording)), ("backup.json", restore_backup(&recording))]
+    {
+        fs::write(recording.join(name), shown.to_string() + "\n").unwrap();
     }
 }

@@ -49,6 +49,15 @@ impl History {
         self.commits.len().saturating_sub(1) as u64
     }
 
+    /// Every committed command, with its log index.
+    pub(crate) fn entries(&self) -> Vec<(u64, &Entry)> {
+        let mut entries = Vec::new();
+        for (index, parts) in (0..).zip(&self.commits) {
+            entries.extend(parts.iter().flat_map(|commit| &commit.entry).map(|entry| (index, entry)));
+        }
+        entries
+    }
+
     pub(super) fn is_news(&self, applied: &Applied<'_>) -> bool {
         self.commits.get(applied.index as usize).is_none_or(|parts| applied.part >= parts.len())
     }

@@ -1,5 +1,7 @@
 //! The bridge with a real ledger and scheduler. The test plays Kubernetes, and so can stage each race.
 
+mod stamps;
+
 use berth_net::bridge::Briefing;
 use berth_sched::graph::{Inventory, Uniform};
 use berth_sched::job::State;
@@ -19,6 +21,17 @@ struct Stage {
     local: Local,
     objects: BTreeMap<String, Value>,
     nodes: usize,
+    log: Vec<Entry>,
+}
+
+impl Drop for Stage {
+    /// Writes its log for `tests/formats`, if that is being recorded.
+    fn drop(&mut self) {
+        let Some(folder) = std::env::var_os("BERTH_LOGS") else { return };
+        let test = std::thread::current().name().unwrap_or_default().replace("::", "-");
+        let entries = Vec::from_iter((1_u64..).zip(&self.log));
+        std::fs::write(format!("{}/{test}.json", folder.display()), json!(entries).to_string()).unwrap();
+    }
 }
 
 fn entry(command: Command) -> Entry {
@@ -34,15 +47,13 @@ fn new_bridge(now: Instant) -> Bridge {
 impl Stage {
     /// Each node has four processors.
     fn new(nodes: usize) -> Self {
-        let (mut ledger, nothing) =
-            (Ledger::default(), Uniform { racks: 0, nodes: 0, cores: 1, gpus: 0, memory: 0, ssd: 0 });
-        ledger
-            .apply(1, &entry(Command::Install(Inventory::parse(nothing.to_toml().as_bytes()).unwrap())))
-            .0
-            .unwrap();
+        let nothing = Uniform { racks: 0, nodes: 0, cores: 1, gpus: 0, memory: 0, ssd: 0 };
+        let install = entry(Command::Install(Inventory::parse(nothing.to_toml().as_bytes()).unwrap()));
+        let mut ledger = Ledger::default();
+        ledger.apply(1, &install).0.unwrap();
         let local = Local::new(&ledger, Plugins::default()).unwrap();
-        let mut stage =
-            Self { bridge: new_bridge(Instant::now()), ledger, local, objects: BTreeMap::new(), nodes };
+        let bridge = new_bridge(Instant::now());
+        let mut stage = Self { bridge, ledger, local, objects: BTreeMap::new(), nodes, log: vec![install] };
         stage.replace_bridge();
         stage
     }
@@ -60,7 +71,8 @@ impl Stage {
     }
 
     fn commit(&mut self, command: Command) -> Response {
-        let (response, events) = self.ledger.apply(self.ledger.index() + 1, &entry(command));
+        let entry = self.log.push_mut(entry(command));
+        let (response, events) = self.ledger.apply(self.ledger.index() + 1, entry);
         self.local.follow(&self.ledger, &events);
         assert_eq!(self.ledger.audit(), [""; 0]);
         response

@@ -29,6 +29,8 @@ use self::attempt::Worker;
 use self::custody::Supervisor;
 use self::fences::Hub;
 use self::hardware::Machine;
+#[cfg(test)]
+pub(crate) use self::spool::Record;
 use self::spool::Spool;
 use crate::daemon::{Daemon, StopSignals, allow_many_files, announce_readiness};
 use crate::rights::{REMOVED, check_member};

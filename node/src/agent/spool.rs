@@ -33,7 +33,7 @@ pub(super) struct Spool {
 
 /// Its existence alone keeps an attempt from starting twice, so only that is synced.
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub(super) struct Record {
+pub(crate) struct Record {
     pub(super) variables: Variables,
     pub(super) progress: Progress,
     pub(super) groups: Vec<Mark>,

@@ -23,7 +23,7 @@ const LOOKS: usize = 8;
 const BETWEEN_LOOKS: Duration = Duration::from_millis(200);
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct ShowCheckpoint(u64);
+pub(crate) struct ShowCheckpoint(u64);
 
 call!(ShowCheckpoint, "checkpoint" -> Checkpoint, by ServerRole(_));
 

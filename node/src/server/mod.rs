@@ -30,6 +30,8 @@ use rustix::process::Signal;
 use tokio::runtime::{Builder, Handle, Runtime};
 use tokio::signal::unix::{SignalKind, signal};
 
+#[cfg(test)]
+pub(crate) use self::audit::ShowCheckpoint;
 pub(crate) use self::clients::PAGE;
 use crate::cli::read_graph;
 use crate::daemon::{Daemon, StopSignals, announce_readiness};

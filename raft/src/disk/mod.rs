@@ -16,6 +16,8 @@ use tokio::sync::oneshot;
 pub(crate) use self::directory::Directory;
 #[cfg(any(test, feature = "simulation"))]
 pub use self::model::ModelDisk;
+#[cfg(test)]
+pub(crate) use self::records::Head;
 
 pub(crate) type Synced = Box<dyn FnOnce(io::Result<()>) + Send>;
 pub(crate) type Record = (u64, Vec<u8>);

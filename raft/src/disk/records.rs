@@ -24,7 +24,7 @@ const HEAD: &[u8] = &[1];
 
 /// Part of every write.
 #[derive(Clone, Default, Serialize, Deserialize)]
-struct Head {
+pub(crate) struct Head {
     /// How many writes there have been.
     writes: u64,
     end: u64,

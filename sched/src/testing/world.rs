@@ -298,3 +298,14 @@ impl World {
         }
     }
 }
+
+impl Drop for World {
+    /// Writes its log for `tests/formats`, if that is being recorded.
+    fn drop(&mut self) {
+        let Some(folder) = std::env::var_os("BERTH_LOGS") else { return };
+        let test = std::thread::current().name().unwrap_or_default().replace("::", "-");
+        let path = std::path::Path::new(&folder).join(format!("{test}-{}.json", self.log.len()));
+        let entries = Vec::from_iter((1_u64..).zip(&self.log));
+        std::fs::write(path, serde_json::to_vec(&entries).unwrap()).unwrap();
+    }
+}

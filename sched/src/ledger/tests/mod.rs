@@ -1,3 +1,4 @@
+mod commands;
 mod control;
 mod foreign;
 mod histories;

@@ -1,0 +1,100 @@
+//! Every call that this crate declares, and its other encoded types, against the recordings of each release.
+
+use berth_sched::job::Uid;
+
+use crate::{Badge, Call, Certificate, Fault, Invitation, Key, OnBehalf, Role, Uids};
+
+/// `berth_formats` links another build of this crate, whose `Call` is not this one.
+fn call<C: Call>() -> [berth_formats::Root; 2] {
+    berth_formats::Root::call::<C, C::Reply>(C::METHOD)
+}
+
+#[test]
+fn formats_match_the_recordings() {
+    use berth_formats::Root;
+
+    use crate::{allocations, api, bridge, events, group, joining, overview, tokens};
+
+    let calls = [
+        call::<allocations::ListAllocations>(),
+        call::<allocations::Match>(),
+        call::<allocations::Release>(),
+        call::<allocations::ShowAllocation>(),
+        call::<api::Audit>(),
+        call::<api::Control>(),
+        call::<api::Draw>(),
+        call::<api::DryRun>(),
+        call::<api::Hello>(),
+        call::<api::Inspect>(),
+        call::<api::ListAccounts>(),
+        call::<api::ListForeign>(),
+        call::<api::ListJobs>(),
+        call::<api::ListNodes>(),
+        call::<api::ListQuarantine>(),
+        call::<api::ListQueues>(),
+        call::<api::ListReservations>(),
+        call::<api::ListResources>(),
+        call::<api::Meet>(),
+        call::<api::Nudge>(),
+        call::<api::Probe>(),
+        call::<api::ReadOutput>(),
+        call::<api::ShowCost>(),
+        call::<api::ShowGrant>(),
+        call::<api::ShowJob>(),
+        call::<api::ShowSettings>(),
+        call::<api::StepCall>(),
+        call::<api::Submit>(),
+        call::<api::TakeCensus>(),
+        call::<api::Tell>(),
+        call::<api::Watch>(),
+        call::<api::Why>(),
+        call::<bridge::Confer>(),
+        call::<events::ListEvents>(),
+        call::<group::Backup>(),
+        call::<group::StepDown>(),
+        call::<group::WhoLeads>(),
+        call::<joining::Declare>(),
+        call::<joining::Expel>(),
+        call::<joining::Invite>(),
+        call::<joining::Join>(),
+        call::<joining::Renew>(),
+        call::<joining::Seat>(),
+        call::<joining::ShowRoster>(),
+        call::<overview::ShowOverview>(),
+        call::<tokens::CheckToken>(),
+        call::<tokens::CreateToken>(),
+        call::<tokens::ListTokens>(),
+        call::<tokens::RevokeToken>(),
+        call::<OnBehalf<api::Why>>(),
+    ];
+    let others = [
+        Root::of::<Result<(), Fault>>("failed reply"),
+        Root::of::<crate::relay::Target>("relay header"),
+        Root::of::<(Key, Certificate, Certificate, Vec<(u64, String)>)>("join token"),
+    ];
+    berth_formats::check("net", calls.into_iter().flatten().chain(others));
+}
+
+#[test]
+fn the_prefix_of_a_users_call_never_changes() {
+    assert_eq!(crate::call::vouch(Uid(1000), b"call").unwrap(), b"\x01\x08for-user\xfb\xe8\x03call");
+}
+
+#[test]
+fn the_uri_in_a_certificate_never_changes() {
+    let uris = [
+        (Role::Server(2), "berth:server/7/9/1-5/2"),
+        (Role::Agent("a".into()), "berth:agent/7/9/1-5/a"),
+        (Role::Login("a".into()), "berth:login/7/9/1-5/a"),
+        (Role::Simulator, "berth:simulator/7/9/1-5/"),
+        (Role::Admin, "berth:admin/7/9/1-5/"),
+        (Role::Invited(Invitation::Server), "berth:new-server/7/9/1-5/"),
+        (Role::Invited(Invitation::Agent("a[0-1]".into())), "berth:new-agent/7/9/1-5/a[0-1]"),
+        (Role::Invited(Invitation::Login("a".into())), "berth:new-login/7/9/1-5/a"),
+    ];
+    for (role, uri) in uris {
+        let badge = Badge { role, uids: "1-5".parse::<Uids>().unwrap(), epoch: 7, expires: Some(9) };
+        assert_eq!(badge.uri(), uri);
+        assert_eq!(Badge::from_uri(uri), Some(badge));
+    }
+}

@@ -1,0 +1,33 @@
+//! What a server stores, and what servers say to each other, against the recordings of each release.
+
+use berth_formats::Root;
+use berth_net::Call;
+use berth_sched::ledger::Record;
+
+use crate::incarnation::Stamped;
+use crate::network::{Append, Canvass, Chunk, Locate, Transfer};
+use crate::stored::{Ballot, Payload, Position};
+
+fn call<C: Call>() -> [Root; 2] {
+    Root::call::<C, C::Reply>(C::METHOD)
+}
+
+#[test]
+fn formats_match_the_recordings() {
+    let stored = [
+        Root::stored::<(Position, Payload<'static>)>("log entry"),
+        Root::stored::<Ballot>("vote"),
+        Root::stored::<Position>("purge mark"),
+        Root::stored::<crate::disk::Head>("log head"),
+        Root::stored::<crate::snapshot::Header>("snapshot header"),
+        Root::stored::<Record>("snapshot record"),
+    ];
+    let calls = [
+        call::<Stamped<Append>>(),
+        call::<Stamped<Canvass>>(),
+        call::<Stamped<Chunk>>(),
+        call::<Stamped<Locate>>(),
+        call::<Stamped<Transfer>>(),
+    ];
+    berth_formats::check("raft", stored.into_iter().chain(calls.into_iter().flatten()));
+}

@@ -1,0 +1,110 @@
+//! Logs that a release applied, with a digest of its ledger after each entry. Every later release must get the same.
+//!
+//! The simulation and the ledger's own tests write their logs to the folder that `BERTH_LOGS` names. Recording keeps
+//! those among them that show something new.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::io::{Read, Write};
+
+use berth_formats::{FORMAT, is_recording, recordings};
+use berth_net::codec;
+use berth_sched::ledger::{Entry, Ledger, Position, Response};
+use flate2::Compression;
+use flate2::read::GzDecoder;
+use flate2::write::GzEncoder;
+use serde_bytes::ByteBuf;
+
+/// Each entry costs a snapshot, so longer logs would make the test slow.
+const MAX_ENTRIES: usize = 400;
+const MAX_BYTES: u64 = 400_000;
+
+/// An entry's log index, its bytes, and the digest of what it led to.
+type Step = (u64, ByteBuf, [u8; 4]);
+
+#[derive(Default)]
+struct Replay {
+    ledger: Ledger,
+    last_event: Position,
+    /// The kinds of answer and event so far.
+    seen: BTreeSet<String>,
+}
+
+impl Replay {
+    /// The digest covers the whole ledger, whether the command was refused, and the ids of its events.
+    fn apply(&mut self, index: u64, entry: &Entry) -> [u8; 4] {
+        let (response, _) = self.ledger.apply(index, entry);
+        let events = Vec::from_iter(self.ledger.journal().after(self.last_event).unwrap());
+        let ids = Vec::from_iter(events.iter().map(|event| event.position));
+        self.last_event = ids.last().copied().unwrap_or(self.last_event);
+        self.seen.extend(events.iter().map(|event| without_values(&event.text)));
+        self.seen.insert(kind_of_answer(entry, &response));
+        let records = Vec::from_iter(self.ledger.records());
+        let digest = codec::digest(&FORMAT.encode(&(records, response.is_ok(), ids)).unwrap());
+        *digest.first_chunk().unwrap()
+    }
+}
+
+fn without_values(text: &str) -> String {
+    let words = text.split(' ').filter(|word| !word.contains(|c: char| c.is_numeric() || c == '`'));
+    Vec::from_iter(words.take(10)).join(" ")
+}
+
+fn command_name(entry: &Entry) -> String {
+    format!("{:?}", entry.command).chars().take_while(char::is_ascii_alphabetic).collect()
+}
+
+fn kind_of_answer(entry: &Entry, response: &Response) -> String {
+    let refusal = response.as_ref().err().map(|refusal| without_values(&refusal.to_string()));
+    format!("{} {refusal:?}", command_name(entry))
+}
+
+fn record(folder: &std::ffi::OsStr) {
+    let mut files = Vec::from_iter(fs::read_dir(folder).unwrap().map(|file| file.unwrap().path()));
+    files.retain(|path| path.metadata().unwrap().len() <= MAX_BYTES);
+    files.sort_by_key(|path| (path.metadata().unwrap().len(), path.clone()));
+    let mut seen = BTreeSet::new();
+    let mut logs = Vec::new();
+    for path in files {
+        let name = path.file_stem().unwrap().to_str().unwrap().to_owned();
+        let entries: Vec<(u64, Entry)> = serde_json::from_slice(&fs::read(path).unwrap()).unwrap();
+        let mut replay = Replay::default();
+        let mut steps = Vec::<Step>::new();
+        for (index, entry) in entries.iter().take(MAX_ENTRIES) {
+            steps.push((*index, FORMAT.encode(entry).unwrap().into(), replay.apply(*index, entry)));
+        }
+        if name.starts_with("seed") || !replay.seen.is_subset(&seen) {
+            seen.append(&mut replay.seen);
+            logs.push((name, steps));
+        }
+    }
+    let mut file = GzEncoder::new(File::create(recordings().join("logs.gz")).unwrap(), Compression::best());
+    file.write_all(&FORMAT.encode(&logs).unwrap()).unwrap();
+    file.finish().unwrap();
+}
+
+#[test]
+fn recorded_logs_give_the_same_ledgers_and_event_ids() {
+    if let Some(folder) = std::env::var_os("BERTH_LOGS").filter(|_| is_recording()) {
+        record(&folder);
+    }
+    let mut bytes = Vec::new();
+    GzDecoder::new(File::open(recordings().join("logs.gz")).unwrap()).read_to_end(&mut bytes).unwrap();
+    let logs: Vec<(String, Vec<Step>)> = FORMAT.decode(&bytes).unwrap();
+    let mut commands = BTreeSet::new();
+    for (name, steps) in &logs {
+        let mut replay = Replay::default();
+        for (index, bytes, digest) in steps {
+            let entry: Entry = FORMAT.decode(bytes).unwrap();
+            assert_eq!(FORMAT.encode(&entry).unwrap(), **bytes, "entry {index} of {name}");
+            assert!(
+                replay.apply(*index, &entry) == *digest,
+                "entry {index} of {name} has another effect than when it was recorded: {:?}",
+                entry.command
+            );
+            commands.insert(command_name(&entry));
+        }
+    }
+    println!("{} logs with {} entries", logs.len(), logs.iter().map(|(_, steps)| steps.len()).sum::<usize>());
+    assert_eq!(commands.len(), 27, "{commands:?}");
+}
