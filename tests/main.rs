@@ -23,5 +23,6 @@ mod slurm;
 mod start;
 mod steps;
 mod supervision;
+mod upgrade;
 mod users;
 mod watching;

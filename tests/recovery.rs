@@ -178,17 +178,25 @@ fn assert_whole(site: &Site, voters: &[u64]) {
 }
 
 #[test]
-fn a_server_with_a_damaged_log_names_the_place_and_is_rebuilt_from_its_peers() {
+fn a_server_with_a_damaged_log_repairs_it_from_its_peers_and_keeps_the_old_one() {
     let mut site = three_servers();
     site.kill("head3");
     let log = fs::File::options().write(true).open(site.path("head3/server/log/db")).unwrap();
     log.write_all_at(&[0; 4096], 4096).unwrap();
-    let refused = site.sh("berth server --config head3/server.toml");
-    refused.failed(1, "head3/server/log/db: it is damaged or cut short at offset ");
-    refused.failed(1, "run `berth cluster remove`");
-    site.sh("berth cluster remove 3 && rm -r head3").ok();
-    site.join_server("head3", "");
-    assert_whole(&site, &[1, 2, 4]);
+    site.start("head3", "server --config head3/server.toml");
+    assert_whole(&site, &[1, 2, 3]);
+    let findings = site.sh("berth doctor --config head3/server.toml").out;
+    assert!(findings.contains("damaged has files that could not be read"), "{findings}");
+}
+
+#[test]
+fn a_lone_server_with_a_damaged_log_names_the_place() {
+    let cluster = Cluster::start_with(1, FOUR_NODES.to_toml(), &[]);
+    cluster.sh("for size in $(seq 10); do berth submit --hold true $(seq ${size}00) || exit; done").ok();
+    cluster.stop_servers();
+    let log = fs::File::options().write(true).open(format!("{}/log/db", cluster.home(1))).unwrap();
+    log.write_all_at(&[0; 4096], 4096).unwrap();
+    cluster.serve(1).failed(1, "server-1/log/db: it is damaged or cut short at offset ");
 }
 
 #[test]

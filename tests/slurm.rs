@@ -50,6 +50,27 @@ fn sbatch_and_srun_place_tasks_and_name_files_as_slurm_does() {
 }
 
 #[test]
+fn a_comment_is_kept_and_shown_as_text_and_a_state_never_comes_from_a_reasons_words() {
+    let cluster = cluster();
+    slurm(&cluster, "sbatch -H --comment='-a b/#1' --wrap true && sbatch -H --wrap true").ok();
+    assert_eq!(slurm(&cluster, "squeue -o %k,%A").ok(), "COMMENT,JOBID\n-a b/#1,1\n(null),2\n");
+    assert_eq!(slurm(&cluster, "sacct -nP -o Comment,Account").ok(), "-a b/#1|\n|\n");
+    assert!(slurm(&cluster, "scontrol show job 1").ok().contains("\nComment=-a b/#1\n"));
+    let job = cluster.submit("--hold --comment \"$(printf 'a\\033[2Jb')\" true");
+    assert_eq!(
+        json!([cluster.job(job)["comment"], cluster.job(job)["reason_code"]]),
+        json!(["a\x1b[2Jb", "held"])
+    );
+    for line in ["berth show 3", "squeue -o %k", "sacct -P -o Comment", "scontrol show job 3"] {
+        assert!(slurm(&cluster, line).ok().contains("a\\u{1b}[2Jb"), "{line}");
+    }
+
+    cluster.sh("berth run './check: out of memory: no'").failed(127, "command not found");
+    assert_eq!(slurm(&cluster, "sacct -nP -j 4 -o State").ok(), "FAILED\n");
+    assert_eq!(cluster.job(4)["cause"], "launch-failed");
+}
+
+#[test]
 fn listings_and_control_answer_in_slurms_words() {
     let cluster = cluster();
     cluster.sh("berth queue create gpu --requires host:node[2-3] --max-time 1h").ok();

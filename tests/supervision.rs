@@ -62,6 +62,73 @@ fn a_job_that_ends_with_its_agent_and_every_server_dead_delivers_its_exit_code()
     assert_eq!(cluster.ending(job), json!(["finished", "failed", 42]));
 }
 
+#[test]
+fn a_record_that_cannot_be_decoded_is_kept_as_it_is_and_its_job_goes_on() {
+    let cluster = Cluster::start(&[]);
+    cluster.script("task", "echo $$ >> pids; await go; exit 7");
+    let job = cluster.submit("./task");
+    await_lines(&cluster, "pids", 1);
+    cluster.local.kill(&agent()).unwrap();
+    let dir = cluster.local.dir().join("node0");
+    let from_a_later_release = b"\x63 what a later release wrote";
+    std::fs::write(dir.join("attempts/1.1"), from_a_later_release).unwrap();
+    cluster.local.spawn(&agent()).unwrap();
+    assert_eq!(cluster.sh(&format!("BERTH_JOB_ID={job} berth run echo step")).ok(), "step\n");
+    cluster.write("go", "");
+    assert_eq!(cluster.sh(&format!("berth wait {job}")).code, 7);
+    until("it is set aside", || dir.join("unreadable/1.1.record").exists());
+    assert_eq!(std::fs::read(dir.join("unreadable/1.1.record")).unwrap(), from_a_later_release);
+    assert!(cluster.lines(&format!("{}.log", dir.display())).concat().contains("has format version 99"));
+    let findings = cluster.sh(&format!("berth doctor --config {}.toml", dir.display())).out;
+    assert!(findings.contains("unreadable has files that could not be read"), "{findings}");
+    assert_eq!(cluster.lines("pids").len(), 1);
+    cluster.assert_idle();
+}
+
+#[test]
+fn a_result_that_cannot_be_decoded_is_kept_and_is_no_lost_node() {
+    let cluster = Cluster::start(&[]);
+    cluster.script("task", "echo $PPID >> parents; await go");
+    let job = cluster.submit("--requeue ./task");
+    let supervisor = await_lines(&cluster, "parents", 1).remove(0);
+    cluster.local.kill(&agent()).unwrap();
+    cluster.write("go", "");
+    until("the supervisor has gone", || !is_alive(&supervisor));
+    let dir = cluster.local.dir().join("node0");
+    std::fs::write(dir.join("results/1.1"), b"\x01\xff").unwrap();
+    cluster.local.spawn(&agent()).unwrap();
+    cluster.sh(&format!("berth wait {job}")).failed(1, "failed: node0: its agent cannot tell how it ended");
+    assert_eq!(cluster.job(job)["cause"], "record-unreadable");
+    until("it is set aside", || dir.join("unreadable/1.1.result").exists());
+    assert_eq!(cluster.lines("parents").len(), 1);
+}
+
+#[test]
+fn a_job_whose_agent_dies_in_the_prolog_runs_once_unless_its_node_has_rebooted() {
+    for has_rebooted in [false, true] {
+        let prolog = "hooks.prolog=echo prolog >> journal; await go";
+        let cluster = Cluster::start(&[prolog, "hooks.epilog=echo epilog >> journal"]);
+        let job = cluster.submit("sh -c 'echo task >> journal'");
+        await_lines(&cluster, "journal", 1);
+        cluster.local.kill(&agent()).unwrap();
+        if has_rebooted {
+            std::fs::write(cluster.local.dir().join("node0/boot"), "an earlier boot").unwrap();
+        }
+        cluster.local.spawn(&agent()).unwrap();
+        await_lines(&cluster, "journal", if has_rebooted { 2 } else { 3 });
+        cluster.write("go", "");
+        cluster.await_state(job, "finished");
+        let (outcome, journal) = match has_rebooted {
+            true => ("node-lost", "prolog epilog"),
+            false => ("completed", "prolog epilog prolog task epilog"),
+        };
+        assert_eq!(
+            (&cluster.job(job)["outcome"], cluster.lines("journal").join(" ")),
+            (&json!(outcome), journal.into())
+        );
+    }
+}
+
 /// To an agent that starts afterwards, this is what a reboot looks like.
 #[test]
 fn a_job_whose_supervisor_is_killed_is_lost_and_never_started_again() {
@@ -138,6 +205,7 @@ fn a_job_is_held_to_its_memory_processes_and_cores_and_leaves_nothing_behind() {
     let cluster = Cluster::start_with(1, machine.to_toml(), &["jobs.max_processes=20"]);
     let hog = |mib| format!("berth run --mem 64M dd if=/dev/zero of=/dev/null bs={mib}M count=1");
     cluster.sh(&hog(256)).failed(137, "job 1 failed: node0: out of memory: it passed its 64 MiB");
+    assert_eq!(cluster.job(1)["cause"], "out-of-memory");
     let began = SystemTime::now();
     cluster.sh(&hog(32)).ok();
     let [peak, cpu] = ["peak_memory", "cpu_time"].map(|key| cluster.job(2)[key].as_f64().unwrap());

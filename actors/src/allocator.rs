@@ -82,8 +82,13 @@ impl AllocatorActor {
     ) -> Result<Vec<(ShardId, Done)>, Fault> {
         let (context, here) = (&self.context, self.context.replica.id());
         let calls = batches.into_iter().map(|(host, work)| async move {
-            let batch =
-                Batch { epoch: sitting.epoch, index: sitting.index, spread: sitting.spread.clone(), work };
+            let batch = Batch {
+                epoch: sitting.epoch,
+                index: sitting.index,
+                spread: sitting.spread.clone(),
+                work,
+                version: context.replica.newest_version(),
+            };
             (
                 host,
                 context.send(host, batch, if host == here { envelope::TIMEOUT } else { HOST_TIMEOUT }).await,
@@ -98,8 +103,11 @@ impl AllocatorActor {
                         Some(Fault::unavailable(format!("server {host} has only just built its shards")))
                 }
                 Err(fault) => {
-                    if host != here {
+                    // A server of an older release hosts no shards, for as long as the upgrade takes.
+                    if host != here && !matches!(fault, Fault::NeedsUpgrade(_)) {
                         tracing::info!(server = host, %fault, "moving a server's shards elsewhere");
+                    }
+                    if host != here {
                         self.shunned.insert(host, Instant::now());
                     }
                     failure = Some(Fault::unavailable(fault));

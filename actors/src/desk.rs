@@ -3,8 +3,10 @@
 use std::time::Duration;
 
 use berth_net::api::{Hello, Tell, Watch, Watched, Welcome};
+use berth_net::group::Upgrade;
 use berth_net::{Call, Fault, Incoming, Responded, lock};
 use berth_sched::ledger::Ledger;
+use berth_sched::version::Version;
 
 use crate::bells::Topic;
 use crate::envelope::Envelope;
@@ -15,28 +17,37 @@ pub(crate) const SHORTEST_HOLD: Duration = Duration::from_millis(200);
 const LONGEST_HOLD: Duration = Duration::from_secs(10);
 
 impl Actors {
-    /// Answers a call from an agent, or from another server's actors or Raft.
+    /// Answers a call from an agent, or from another server's actors or Raft, or one that operates the group.
     pub async fn answer(&self, incoming: Incoming) -> Responded {
+        let version = incoming.version();
+        // An older agent could not carry out its orders. Older clients, and agents that only relay, can go on.
+        if [Hello::METHOD, Watch::METHOD, Tell::METHOD].contains(&incoming.method())
+            && let Err(fault) = self.0.replica.check_release("agent", version)
+        {
+            return incoming.refuse(fault);
+        }
         match incoming.method() {
             Envelope::METHOD => incoming.answer(|envelope| self.0.deliver(envelope)).await,
-            Watch::METHOD => incoming.answer(|call| self.watch(call)).await,
+            Watch::METHOD => incoming.answer(|call| self.watch(call, version)).await,
             Tell::METHOD => incoming.answer(|call| self.tell(call)).await,
             Hello::METHOD => incoming.answer(|call| self.hello(call)).await,
             Forward::METHOD => incoming.answer(|call| self.0.forwarded(call)).await,
+            Upgrade::METHOD => incoming.answer(|_: Upgrade| self.0.upgrade()).await,
             _ => self.0.replica.answer(incoming).await,
         }
     }
 
     async fn hello(&self, Hello { node }: Hello) -> Result<Welcome, Fault> {
         let floor = self.0.forward(Word { node, report: None }).await?;
-        Ok(Welcome { floor, hold: self.0.hold(self.0.replica.read(|ledger| ledger.nodes().len())) })
+        let hold = self.0.hold(self.0.replica.read(|ledger| ledger.nodes().len()));
+        Ok(Welcome { floor, hold, version: self.0.replica.version() })
     }
 
     async fn tell(&self, Tell { node, report }: Tell) -> Result<(), Fault> {
         self.0.forward(Word { node, report: Some(report) }).await.map(drop)
     }
 
-    async fn watch(&self, watch: Watch) -> Result<Watched, Fault> {
+    async fn watch(&self, watch: Watch, version: Version) -> Result<Watched, Fault> {
         let hold = watch.hold.min(LONGEST_HOLD);
         self.0.replica.reach(watch.floor, SHORTEST_HOLD).await?;
         let (id, nodes) =
@@ -46,7 +57,7 @@ impl Actors {
             !watch.current || ledger.nodes().get(&id).is_some_and(|node| node.version() > watch.floor)
         };
         lock(&self.0.heartbeats)
-            .heard(id)
+            .heard(id, version)
             .or_else(|fault| if self.0.replica.read(changed) { Ok(()) } else { Err(fault) })?;
         let changed = self.0.bells.wait(Topic::Node(id), hold, || self.0.replica.read(changed)).await;
         let orders =

@@ -9,6 +9,7 @@ use berth_sched::job::JobId;
 use berth_sched::queue::{Answers, Forecast, Round, Script, Ticket, Wait, Waits};
 use berth_sched::shard::Contents;
 use berth_sched::time::Timestamp;
+use berth_sched::version::{ShownSince, Since, Version};
 use ractor::rpc::CallResult;
 use serde::{Deserialize, Serialize};
 
@@ -101,6 +102,9 @@ pub(crate) struct Batch {
     pub(crate) index: u64,
     pub(crate) spread: Spread,
     pub(crate) work: Vec<(ShardId, Work)>,
+    /// The newest that its sender knows. Releases may match differently, so a host takes only its own release's work.
+    #[serde(with = "Since::<2>")]
+    pub(crate) version: Version,
 }
 
 /// Names a pass. A batch from an earlier one is dropped.
@@ -128,7 +132,12 @@ pub(crate) enum Done {
 pub(crate) struct Reasons(pub(crate) Vec<JobId>);
 
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Heard(pub(crate) Vec<VertexId>);
+pub(crate) struct Heard {
+    pub(crate) nodes: Vec<VertexId>,
+    /// For each of them, the newest format version that both its agent and the sender know.
+    #[serde(with = "ShownSince::<2>")]
+    pub(crate) versions: Vec<Version>,
+}
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Suspects;

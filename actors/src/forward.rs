@@ -20,7 +20,7 @@ const TIMEOUT: Duration = Duration::from_secs(4);
 /// So many of this size fit a frame. A larger one travels alone, so that its refusal is no other's.
 const MOST: usize = 512;
 const SMALL: usize = 16 << 10;
-const MEASURED: Format = Format { name: "report", version: 1 };
+const MEASURED: Format = Format::new("report");
 
 /// An agent's report or, without one, its hello.
 #[derive(Serialize, Deserialize)]

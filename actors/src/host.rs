@@ -83,6 +83,9 @@ impl Tenancy {
 
 impl ShardHost {
     async fn run(&mut self, batch: Batch) -> Result<Option<Vec<(ShardId, Done)>>, Fault> {
+        if batch.version != self.context.replica.newest_version() {
+            return Err(Fault::unavailable("this server runs another release than the leader"));
+        }
         if batch.epoch < self.epoch {
             return Err(Fault::unavailable("the batch belongs to an earlier pass"));
         }

@@ -20,6 +20,7 @@ mod steward;
 mod supervisor;
 #[cfg(test)]
 mod tests;
+mod upgrade;
 
 use std::collections::BTreeMap;
 use std::sync::atomic::AtomicU64;
@@ -42,6 +43,7 @@ use self::forward::Outbox;
 use self::heartbeats::Heartbeats;
 use self::shell::{Mail, Office};
 use self::spread::Spread;
+use self::upgrade::AgentVersions;
 
 /// A handle on a server's actors.
 #[derive(Clone)]
@@ -65,6 +67,7 @@ struct Context {
     heartbeats: Mutex<Heartbeats>,
     outbox: Outbox,
     bells: Bells,
+    agent_versions: Mutex<AgentVersions>,
 }
 
 impl Actors {
@@ -97,6 +100,7 @@ impl Actors {
             heartbeats,
             outbox,
             bells,
+            agent_versions: Mutex::default(),
         });
         Actor::spawn(None, supervisor::Supervisor(context.clone()), ()).await?;
         Ok(Self(context))

@@ -88,7 +88,8 @@ impl Worker for Liveness {
         match envelope {
             // Without a quorum it may be deposed. Agents must look for its successor, or that one will lose them.
             Envelope::Heard(_) if !self.context.replica.standing().leads => Err(Fault::NotLeader),
-            Envelope::Heard(Heard(nodes)) => {
+            Envelope::Heard(Heard { nodes, versions }) => {
+                self.context.note_agent_versions(&nodes, &versions);
                 let now = Instant::now();
                 for node in nodes {
                     self.heard.entry(node).and_modify(|at| *at = now);

@@ -20,12 +20,14 @@ pub(crate) struct Steward {
 }
 
 impl Steward {
-    fn chores(&mut self) -> Vec<Command> {
+    async fn chores(&mut self) -> Vec<Command> {
         let Context { replica, config, inventory, .. } = &*self.context;
         if replica.read(|ledger| ledger.graph().is_err()) {
-            // The settings come first, so that no job meets the defaults.
-            let set_up = |inventory| [Command::Configure(config.settings()), Command::Install(inventory)];
-            return inventory.clone().into_iter().flat_map(set_up).collect();
+            let Some(inventory) = inventory.clone() else { return Vec::new() };
+            let mut commands = Vec::from_iter(self.context.first_upgrade().await);
+            // The settings come before the inventory, so that no job meets the defaults.
+            commands.extend([Command::Configure(config.settings()), Command::Install(inventory)]);
+            return commands;
         }
         let is_due = replica.read(Ledger::next_due).is_some_and(|due| due <= berth_net::now());
         is_due.then_some(Command::Tick).into_iter().chain(self.expiry()).collect()
@@ -58,7 +60,7 @@ impl Worker for Steward {
         {
             return;
         }
-        for command in self.chores() {
+        for command in self.chores().await {
             if let Err(fault) = self.context.replica.propose(None, command).await {
                 return tracing::warn!(%fault, "a chore failed, and will be tried again");
             }

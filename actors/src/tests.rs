@@ -9,6 +9,7 @@ use berth_sched::graph::Uniform;
 use berth_sched::job::{Spec, State, Uid};
 use berth_sched::ledger::{Command, Reply};
 use berth_sched::request::Flags;
+use berth_sched::version::Version;
 use futures_util::future::join_all;
 use tempfile::TempDir;
 
@@ -67,7 +68,7 @@ impl Cluster {
         }
         let cluster = Self { servers, _dir: dir };
         for node in (0..6).map(|id| format!("node{id}")) {
-            let mut agent = Agent::new("nowhere".into(), false, 0);
+            let mut agent = Agent::new("nowhere".into(), false, 0, Default::default());
             agent.handle(Input::Orders(Default::default()));
             cluster.commit(Command::Report { node, report: agent.report().unwrap() }).await;
         }
@@ -139,11 +140,28 @@ async fn every_message_travels_over_quic() {
     let forecast =
         until(async || cluster.leader().await.forecast(ticket.clone(), Timestamp(0)).await.ok()).await;
     assert_eq!((forecast.start, forecast.holders), (None, vec![JobId(1)]));
-    until(async || cluster.leader().await.0.send_here(Heard(vec![VertexId::ROOT])).await.ok()).await;
+    until(async || {
+        cluster
+            .leader()
+            .await
+            .0
+            .send_here(Heard { nodes: vec![VertexId::ROOT], versions: Vec::new() })
+            .await
+            .ok()
+    })
+    .await;
     assert_eq!(until(async || cluster.leader().await.suspects().await.ok()).await, []);
 
-    let stale = Batch { epoch: Epoch::default(), index: 0, spread: Spread::default(), work: Vec::new() };
-    let refusal = cluster.leader().await.0.send_here(stale).await.unwrap_err();
+    let stale = |version| Batch {
+        epoch: Epoch::default(),
+        index: 0,
+        spread: Spread::default(),
+        work: Vec::new(),
+        version,
+    };
+    let refusal = cluster.leader().await.0.send_here(stale(Version::FIRST)).await.unwrap_err();
+    assert_eq!(refusal.to_string(), "this server runs another release than the leader");
+    let refusal = cluster.leader().await.0.send_here(stale(Version::NEWEST)).await.unwrap_err();
     assert_eq!(refusal.to_string(), "the batch belongs to an earlier pass");
 }
 
@@ -189,7 +207,9 @@ async fn a_panicked_actor_restarts_from_the_ledger() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_leader_without_a_quorum_takes_no_heartbeats() {
     let cluster = Cluster::start().await;
-    let heard = async |actors: &Actors| actors.0.send_here(Heard(vec![VertexId::ROOT])).await;
+    let heard = async |actors: &Actors| {
+        actors.0.send_here(Heard { nodes: vec![VertexId::ROOT], versions: Vec::new() }).await
+    };
     let leader = until(async || {
         let leader = cluster.leader().await;
         heard(&leader).await.ok().map(|()| leader)

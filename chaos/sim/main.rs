@@ -41,6 +41,14 @@ fn coverage() -> Vec<String> {
         "retries that reached the log",
         "commands that shared an entry",
         "placements made again without shards",
+        "attempts prepared again by a new agent",
+        "calls refused by an older release",
+        "rollbacks",
+        "upgrades refused",
+        "upgrades",
+        "commits in version 2",
+        "logs damaged",
+        "snapshots damaged",
     ];
     ambushes.chain(others.map(String::from)).collect()
 }

@@ -11,7 +11,7 @@ use tokio::runtime::{Builder, RngSeed};
 use tokio::time::{sleep, timeout};
 
 use crate::checks::{self, Check};
-use crate::model::{User, operator};
+use crate::model::{User, operator, rollout};
 use crate::setup::Setup;
 use crate::trace::{self, Story};
 use crate::world::World;
@@ -66,6 +66,7 @@ async fn live(world: Arc<World>) {
     let users = Vec::from_iter((1..=USERS).map(|uid| User::new(&world, Uid(uid))));
     let mut working = Vec::from_iter(users.iter().map(|user| tokio::spawn(user.clone().work())));
     working.push(tokio::spawn(operator(world.clone())));
+    working.push(tokio::spawn(rollout(world.clone())));
 
     let _ = timeout(world.setup.storm, faults::storm(&world)).await;
     world.calm_down();

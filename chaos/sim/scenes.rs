@@ -10,7 +10,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::model::User;
 use crate::run;
-use crate::setup::Setup;
+use crate::setup::{Plan, Setup};
 use crate::trace::Story;
 use crate::world::World;
 
@@ -21,7 +21,7 @@ const BOUND: Duration = GRACE.saturating_add(Duration::from_secs(1));
 /// Plays a scene on a few clusters whose nodes are all up, with no faults but its own.
 fn play<F: Future<Output = ()> + Send + 'static>(scene: fn(Arc<World>) -> F) -> [Story; 4] {
     let setup = || {
-        let mut setup = Setup { faults: Vec::new(), harms_nodes: true, ..Setup::draw() };
+        let mut setup = Setup { faults: Vec::new(), harms_nodes: true, plan: Plan::Found, ..Setup::draw() };
         (setup.config.nodes.grace, setup.outside.nodes.grace) = (GRACE, GRACE);
         setup
     };
@@ -67,7 +67,7 @@ fn a_new_leader_loses_no_healthy_node_and_a_dead_one_within_the_grace() {
         sleep(3 * GRACE).await;
 
         let dead = &world.nodes[0];
-        dead.kill_agent(&world);
+        dead.kill_agent();
         outlast(&world, leader()).await;
         let is_lost =
             |ledger: &Ledger| ledger.nodes().get(&dead.id).is_some_and(|node| node.lost_at.is_some());

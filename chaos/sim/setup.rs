@@ -33,6 +33,18 @@ pub(crate) struct Setup {
     pub(crate) faults: Vec<Fault>,
     /// If not, only servers have faults, and then no job may be any the worse.
     pub(crate) harms_nodes: bool,
+    pub(crate) plan: Plan,
+}
+
+/// Which releases a run has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Plan {
+    /// The newest, from the start.
+    Found,
+    /// Hosts go from the first release to the newest, and the cluster stays at the first version.
+    Stay,
+    /// They all do, and then the cluster is upgraded.
+    Upgrade,
 }
 
 impl Setup {
@@ -59,9 +71,10 @@ impl Setup {
 
         let is_chosen = |fault: &Fault| one_in(2) && (harms_nodes || !fault.harms_nodes());
         let faults = Vec::from_iter(Fault::ALL.into_iter().filter(is_chosen));
+        let plan = pick([Plan::Found, Plan::Found, Plan::Stay, Plan::Upgrade, Plan::Upgrade]);
         let spares = if faults.contains(&Fault::Membership) { SPARES } else { 0 };
         trace::event(format!(
-            "{founders} servers, {nodes} nodes and {storm:?} of {faults:?}, with\n{settings}"
+            "{founders} servers, {nodes} nodes and {storm:?} of {faults:?}, with the plan {plan:?} and\n{settings}"
         ));
         Self {
             storm,
@@ -73,7 +86,13 @@ impl Setup {
             matching: matching.parse().unwrap(),
             faults,
             harms_nodes,
+            plan,
         }
+    }
+
+    /// Whether no call that was answered can arrive again later, and the founders stay the only servers.
+    pub(crate) fn has_prompt_calls_and_fixed_members(&self) -> bool {
+        ![Fault::Repeats, Fault::Delays, Fault::Membership].iter().any(|fault| self.faults.contains(fault))
     }
 }
 

@@ -1,5 +1,6 @@
 //! All the parts of one run. They share a thread; the locks are there because tokio's tasks must be `Send`.
 
+use std::collections::BTreeSet;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
 
@@ -7,8 +8,8 @@ use berth_sched::time::Timestamp;
 
 use crate::checks::Checker;
 use crate::faults::Ambush;
-use crate::model::{Floor, Network, Node, Servers};
-use crate::setup::Setup;
+use crate::model::{Floor, Host, Network, Node, Servers};
+use crate::setup::{Plan, Setup};
 use crate::trace;
 
 const EPOCH: Timestamp = Timestamp(1_800_000_000_000);
@@ -18,6 +19,8 @@ pub(crate) struct World {
     pub(crate) network: Mutex<Network>,
     pub(crate) servers: Mutex<Servers>,
     pub(crate) nodes: Vec<Node>,
+    /// The hosts that have the first release. Their processes run today's code, but know no later format version.
+    pub(crate) older_hosts: Mutex<BTreeSet<Host>>,
     pub(crate) floor: Mutex<Floor>,
     pub(crate) checker: Mutex<Checker>,
     pub(crate) ambushes: Mutex<Vec<Ambush>>,
@@ -31,7 +34,10 @@ impl World {
         let (network, servers, floor, ambushes, skew, calm) = Default::default();
         let nodes = setup.graph.nodes().map(|id| Node::new(&setup.graph, id)).collect();
         let checker = Mutex::new(Checker::new(&setup));
-        Self { setup, network, servers, nodes, floor, checker, ambushes, skew, calm }
+        let servers_hosts = setup.outside.servers.iter().map(|server| Host::Server(server.id));
+        let hosts = servers_hosts.chain(setup.graph.nodes().map(Host::Node));
+        let older_hosts = Mutex::new(hosts.filter(|_| setup.plan != Plan::Found).collect());
+        Self { setup, network, servers, nodes, older_hosts, floor, checker, ambushes, skew, calm }
     }
 
     /// Whether the storm is over. Its last faults may have yet to mend.

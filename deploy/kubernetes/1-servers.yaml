@@ -58,7 +58,7 @@ spec:
                   matchLabels: { app.kubernetes.io/name: berth-server }
       containers:
         - name: server
-          image: berth:0.1.0
+          image: berth:0.2.0
           args: [server]
           env:
             - { name: BERTH_FOUNDER, value: berth-0 }

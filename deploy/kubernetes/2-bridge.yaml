@@ -51,7 +51,7 @@ spec:
                   matchLabels: { app.kubernetes.io/name: berth-kube }
       containers:
         - name: bridge
-          image: berth:0.1.0
+          image: berth:0.2.0
           args: [kube]
           resources:
             requests: { cpu: 250m, memory: 256Mi }

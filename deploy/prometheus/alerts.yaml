@@ -62,3 +62,9 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $value }} shares of SSD are in quarantine; see `berth quarantine list`."
+      - alert: BerthUpgradePending
+        expr: max by (job) (berth_server_newest_format_version) > max by (job) (berth_format_version)
+        for: 7d
+        labels: { severity: warning }
+        annotations:
+          summary: "A newer berth has run for a week without `berth cluster upgrade`."

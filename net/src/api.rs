@@ -13,6 +13,7 @@ use berth_sched::ledger::{Listing, Selection, Verb};
 use berth_sched::queue::QueueEdit;
 use berth_sched::request::{Flags, Request};
 use berth_sched::time::Timestamp;
+use berth_sched::version::{ShownSince, Since, Version};
 use berth_sched::write::{Drawing, Format};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
@@ -51,6 +52,15 @@ pub struct Standing {
     pub url: Option<String>,
     /// By its own clock.
     pub now: Timestamp,
+    /// The cluster's, as far as it knows.
+    #[serde(with = "ShownSince::<2>")]
+    pub format_version: Version,
+    /// The newest that its release knows.
+    #[serde(with = "ShownSince::<2>")]
+    pub newest_format_version: Version,
+    /// From the leader, when it is not asked to wait: a hostlist of the nodes whose agents know only older versions.
+    #[serde(with = "ShownSince::<2>")]
+    pub outdated_nodes: Option<String>,
 }
 
 call!(Probe, "probe" -> Standing, by _);
@@ -91,6 +101,8 @@ pub struct Submission {
     pub array: Option<String>,
     /// Keeps it to a reservation's nodes, from that one's start.
     pub reservation: Option<String>,
+    #[serde(with = "Since::<2>")]
+    pub comment: Option<String>,
 }
 
 /// A time that the server works out, so that a retry is the same request.
@@ -308,6 +320,9 @@ pub struct Welcome {
     pub floor: u64,
     /// As in [`Watched`].
     pub hold: Duration,
+    /// The cluster's.
+    #[serde(with = "ShownSince::<2>")]
+    pub version: Version,
 }
 
 call!(Hello, "hello" -> Welcome, by role if call => role.speaks_for(&call.node));

@@ -1,14 +1,16 @@
 //! A call is one QUIC stream: the method's name and arguments one way, the reply the other.
 
 use berth_sched::job::Uid;
-use berth_sched::ledger::Refusal;
+use berth_sched::version::Version;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::codec::{CodecError, Format, MAX_FRAME};
-use crate::{Badge, Role};
+use crate::codec::{Format, MAX_FRAME};
+use crate::{Badge, Fault, Ground, Role};
 
-pub(crate) const WIRE: Format = Format { name: "message", version: 1 };
+pub(crate) const WIRE: Format = Format::new("message");
+/// What a relay reads or adds. It stays in the first version, so that an agent can relay calls of any release.
+pub(crate) const PREFIX: Format = WIRE.at(Version::FIRST);
 
 /// Wraps a user's call.
 const VOUCH: &str = "for-user";
@@ -57,77 +59,12 @@ impl<C: Call> Call for OnBehalf<C> {
     }
 }
 
-/// Why a call has no result.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
-pub enum Fault {
-    /// Final: asking again gets the same answer.
-    #[error("{0}")]
-    Refused(String),
-    #[error("this server is not the leader")]
-    NotLeader,
-    /// Worth a retry. A write may or may not have happened.
-    #[error("{0}")]
-    Unavailable(String),
-    /// Nothing has happened. Worth a retry at the same server, after a pause.
-    #[error("{0}; slow down")]
-    Busy(String),
-    /// Final too. Only a call [`OnBehalf`] of another is told the ground; any other gets `Refused`.
-    #[error("{1}")]
-    Declined(Ground, String),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Ground {
-    Forbidden,
-    Unknown,
-    Conflict,
-    Full,
-    Forgotten,
-}
-
-impl Fault {
-    pub fn unavailable(why: impl ToString) -> Self {
-        Self::Unavailable(why.to_string())
-    }
-
-    fn without_ground(self) -> Self {
-        if let Self::Declined(_, why) = self { Self::Refused(why) } else { self }
-    }
-
-    /// Whether whoever is at that address belongs to another cluster.
-    pub fn is_from_stranger(&self) -> bool {
-        matches!(self, Self::Refused(why) if why.ends_with(crate::quic::DISTRUST))
-    }
-}
-
-impl From<Refusal> for Fault {
-    fn from(refusal: Refusal) -> Self {
-        let why = refusal.to_string();
-        match refusal {
-            // A new cluster's first leader installs it within moments.
-            Refusal::NoInventory => Self::Unavailable(why),
-            Refusal::UnknownJob(_) | Refusal::UnknownElement(..) | Refusal::UnknownNode(_) => {
-                Self::Declined(Ground::Unknown, why)
-            }
-            Refusal::RequestReused(_) => Self::Declined(Ground::Conflict, why),
-            Refusal::QueueFull(_) => Self::Declined(Ground::Full, why),
-            _ => Self::Refused(why),
-        }
-    }
-}
-
-impl From<CodecError> for Fault {
-    fn from(error: CodecError) -> Self {
-        Self::Refused(error.to_string())
-    }
-}
-
-pub(crate) fn encode_call<C: Call>(call: &C) -> Result<Vec<u8>, Fault> {
-    within_limit(WIRE.encode(&(C::METHOD, call))?)
+pub(crate) fn encode_call<C: Call>(call: &C, version: Version) -> Result<Vec<u8>, Fault> {
+    within_limit(WIRE.at(version).encode(&(C::METHOD, call))?)
 }
 
 pub(crate) fn vouch(user: Uid, frame: &[u8]) -> Result<Vec<u8>, Fault> {
-    within_limit([&WIRE.encode(&(VOUCH, user))?, frame].concat())
+    within_limit([&PREFIX.encode(&(VOUCH, user))?, frame].concat())
 }
 
 fn within_limit(frame: Vec<u8>) -> Result<Vec<u8>, Fault> {
@@ -144,6 +81,8 @@ pub struct Incoming {
     badge: Badge,
     caller: Role,
     method: String,
+    /// Of the call, and so of its reply.
+    format: Format,
     arguments: Vec<u8>,
 }
 
@@ -151,41 +90,61 @@ pub struct Incoming {
 #[derive(Debug)]
 pub struct Responded(pub Vec<u8>);
 
-impl From<Fault> for Responded {
-    fn from(fault: Fault) -> Self {
-        Self::exactly(fault.without_ground())
-    }
-}
-
 impl Responded {
-    fn exactly(fault: Fault) -> Self {
-        Self(WIRE.encode(&Err::<(), _>(fault)).unwrap_or_default())
+    /// The reply to a frame that may not be readable. It is in the frame's version, or else in the nearest known one.
+    pub fn refusal(frame: &[u8], fault: Fault) -> Self {
+        let version = frame.first().copied().map(Version).unwrap_or_default();
+        Self::exactly(version.clamp(Version::FIRST, Version::NEWEST), fault.without_ground())
+    }
+
+    fn exactly(version: Version, fault: Fault) -> Self {
+        Self(WIRE.at(version).encode(&Err::<(), _>(fault.written_in(version))).unwrap_or_default())
     }
 }
 
 impl Incoming {
-    pub fn parse(badge: impl Into<Badge>, mut frame: Vec<u8>) -> Result<Self, Fault> {
-        let (badge, mut rest) = (badge.into(), WIRE.open(&frame)?);
-        let (mut caller, mut method) = (badge.role.clone(), WIRE.next::<String>(&mut rest)?);
+    /// A call in an unknown version is refused in the newest known one, so that its caller can repeat it in that.
+    pub fn parse(badge: impl Into<Badge>, mut frame: Vec<u8>) -> Result<Self, Responded> {
+        let mut call = &frame[..];
+        let (head, arguments) = match Self::read_head(badge.into(), &mut call) {
+            Ok(read) => read,
+            Err(fault) => return Err(Responded::refusal(call, fault)),
+        };
+        frame.drain(..frame.len() - arguments);
+        Ok(Self { arguments: frame, ..head })
+    }
+
+    /// Takes any user's prefix off a call. It returns all but the arguments, and how many bytes those have.
+    fn read_head(badge: Badge, call: &mut &[u8]) -> Result<(Self, usize), Fault> {
+        let (mut format, mut rest) = WIRE.open(call)?;
+        let mut caller = badge.role.clone();
+        let mut method: String = format.next(&mut rest)?;
         if method == VOUCH {
-            let user: Uid = WIRE.next(&mut rest)?;
+            let user: Uid = format.next(&mut rest)?;
+            *call = rest;
             if caller.host().is_none() || !badge.uids.contains(user) {
                 return Err(Fault::Refused(format!(
                     "{caller} may not vouch for user {}; an admin chooses whom with `berth cluster token --uids`",
                     user.0
                 )));
             }
-            rest = WIRE.open(rest)?;
-            (caller, method) = (Role::User(user), WIRE.next(&mut rest)?);
+            (format, rest) = WIRE.open(rest)?;
+            caller = Role::User(user);
+            method = format.next(&mut rest)?;
         } else if method == ON_BEHALF {
             if !matches!(caller, Role::Server(_)) {
                 return Err(Fault::Refused(format!("{caller} may not call on another's behalf")));
             }
-            let asker: Option<Uid> = WIRE.next(&mut rest)?;
-            (caller, method) = (asker.map_or(Role::Admin, Role::User), WIRE.next(&mut rest)?);
+            let asker: Option<Uid> = format.next(&mut rest)?;
+            caller = asker.map_or(Role::Admin, Role::User);
+            method = format.next(&mut rest)?;
         }
-        frame.drain(..frame.len() - rest.len());
-        Ok(Self { badge, caller, method, arguments: frame })
+        Ok((Self { badge, caller, method, format, arguments: Vec::new() }, rest.len()))
+    }
+
+    /// The newest format version that both the caller and this process know.
+    pub fn version(&self) -> Version {
+        self.format.version()
     }
 
     /// Of the certificate that it came with.
@@ -207,9 +166,8 @@ impl Incoming {
     where
         F: Future<Output = Result<C::Reply, Fault>>,
     {
-        let is_on_behalf = matches!(self.badge.role, Role::Server(_)) && self.caller != self.badge.role;
         let reply = async {
-            let call: C = WIRE.last(&self.arguments)?;
+            let call: C = self.format.last(&self.arguments)?;
             if !call.permits(&self.caller) {
                 let (caller, method) = (&self.caller, C::METHOD);
                 let why = match caller {
@@ -220,15 +178,19 @@ impl Incoming {
                 };
                 return Err(Fault::Declined(Ground::Forbidden, why));
             }
-            within_limit(WIRE.encode(&Ok::<_, Fault>(handler(call).await?))?)
+            within_limit(self.format.encode(&Ok::<_, Fault>(handler(call).await?))?)
         };
         // Otherwise every call would be moved about at the size of the largest handler.
-        Box::pin(reply)
-            .await
-            .map_or_else(if is_on_behalf { Responded::exactly } else { Responded::from }, Responded)
+        let reply = Box::pin(reply).await;
+        reply.map_or_else(|fault| self.refuse(fault), Responded)
+    }
+
+    pub fn refuse(&self, fault: Fault) -> Responded {
+        let is_on_behalf = matches!(self.badge.role, Role::Server(_)) && self.caller != self.badge.role;
+        Responded::exactly(self.version(), if is_on_behalf { fault } else { fault.without_ground() })
     }
 
     pub fn unknown(self) -> Responded {
-        Fault::Refused(format!("unknown method {:?}; run the same release everywhere", self.method)).into()
+        self.refuse(Fault::Refused(format!("unknown method {:?}; it may need a newer release", self.method)))
     }
 }

@@ -14,7 +14,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::api::{Probe, Standing};
 use crate::config::{Config, Member};
-use crate::relay::{NO_AGENT, Relayed};
+use crate::relay::Relayed;
 use crate::{Call, Credentials, Dialer, Endpoint, Fault, KnownServers, Peer, Role, ServerId, lock};
 
 /// How long a command waits for a leader.
@@ -133,7 +133,8 @@ impl Client {
             let fault = tokio::select! {
                 biased;
                 reply = answer => match reply {
-                    Ok(_) | Err(Fault::Refused(_) | Fault::Declined(..)) => return reply,
+                    Ok(_) => return reply,
+                    Err(fault) if fault.is_final() => return Err(fault),
                     Err(Fault::Busy(_)) if !self.waits_while_busy => return reply,
                     Err(fault) => fault,
                 },
@@ -204,9 +205,9 @@ impl Client {
             };
             self.seen().servers.insert(id, fault.clone());
             match fault {
-                Fault::Refused(_) | Fault::Declined(..) => return Err(fault),
+                _ if fault.is_final() => return Err(fault),
                 Fault::NotLeader => {}
-                Fault::Unavailable(_) | Fault::Busy(_) => sleep(SUSPICION).await,
+                _ => sleep(SUSPICION).await,
             }
         }
     }
@@ -233,7 +234,7 @@ impl Client {
 }
 
 fn is_local(fault: &Fault) -> bool {
-    matches!(fault, Fault::Unavailable(why) if why.starts_with(NO_AGENT))
+    matches!(fault, Fault::NoAgent(_))
 }
 
 fn longer(pause: Duration) -> Duration {

@@ -1,5 +1,6 @@
-//! The one place that knows bincode. Everything encoded starts with its format's version.
+//! The one place that knows bincode. Everything encoded starts with its format version.
 
+use berth_sched::version::Version;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -14,19 +15,21 @@ const CONFIG: bincode::config::Configuration<
     bincode::config::Limit<{ 16 * MAX_FRAME }>,
 > = bincode::config::standard().with_limit();
 
-/// A kind of encoded data, and the version of it that this build reads and writes.
+/// A kind of encoded data. It is written in one version, and read in that or any earlier one.
 #[derive(Clone, Copy, Debug)]
 pub struct Format {
-    pub name: &'static str,
-    pub version: u8,
+    name: &'static str,
+    version: Version,
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum CodecError {
     #[error(
-        "the {name} has format version {found}, and this berth knows only version {known}; run the same release everywhere"
+        "the {name} has format version {found}, and this berth knows none after {known}; use a newer release"
     )]
-    Version { name: &'static str, found: u8, known: u8 },
+    Version { name: &'static str, found: Version, known: Version },
+    #[error("the {name} needs format version {needed}")]
+    NeedsVersion { name: &'static str, needed: Version },
     #[error("the {name} is malformed: {why}")]
     Malformed { name: &'static str, why: String },
 }
@@ -35,55 +38,100 @@ impl From<CodecError> for std::io::Error {
     fn from(error: CodecError) -> Self {
         match error {
             // Data from another release is not damaged, and must not be treated so.
-            CodecError::Version { .. } => Self::new(std::io::ErrorKind::Unsupported, error),
+            CodecError::Version { .. } | CodecError::NeedsVersion { .. } => {
+                Self::new(std::io::ErrorKind::Unsupported, error)
+            }
             CodecError::Malformed { .. } => Self::new(std::io::ErrorKind::InvalidData, error),
         }
     }
 }
 
 impl Format {
+    /// In the newest version.
+    pub const fn new(name: &'static str) -> Self {
+        Self { name, version: Version::NEWEST }
+    }
+
+    pub const fn at(self, version: Version) -> Self {
+        Self { version, ..self }
+    }
+
+    pub fn version(self) -> Version {
+        self.version
+    }
+
     pub fn encode(self, value: &impl Serialize) -> Result<Vec<u8>, CodecError> {
-        let mut bytes = vec![self.version];
+        let mut bytes = vec![self.version.0];
         self.append(&mut bytes, value)?;
         Ok(bytes)
     }
 
-    /// How many bytes a value takes.
+    /// Encodes a value in the lowest version that holds it, so that it has the bytes that older releases gave it.
+    pub fn encode_lowest(self, value: &impl Serialize) -> Result<Vec<u8>, CodecError> {
+        self.in_lowest(|format| format.encode(value))
+    }
+
+    /// The lowest version that holds a value, and how many bytes it takes there.
+    pub fn measure(self, value: &impl Serialize) -> Result<(Version, usize), CodecError> {
+        self.in_lowest(|format| Ok((format.version, format.write(&mut std::io::sink(), value)?)))
+    }
+
+    /// How many bytes a value takes, at least.
     pub fn size(self, value: &impl Serialize) -> Result<usize, CodecError> {
-        bincode::serde::encode_into_std_write(value, &mut std::io::sink(), CONFIG)
-            .map_err(|error| self.malformed(error))
+        self.measure(value).map(|(_, bytes)| bytes)
+    }
+
+    fn in_lowest<T>(self, encode: impl Fn(Self) -> Result<T, CodecError>) -> Result<T, CodecError> {
+        let mut version = Version::FIRST;
+        loop {
+            match encode(self.at(version)) {
+                Err(CodecError::NeedsVersion { needed, .. }) if needed <= self.version => version = needed,
+                result => return result,
+            }
+        }
     }
 
     /// Adds another value to encoded data.
     pub fn append(self, bytes: &mut Vec<u8>, value: &impl Serialize) -> Result<(), CodecError> {
-        bincode::serde::encode_into_std_write(value, bytes, CONFIG)
-            .map(drop)
-            .map_err(|error| self.malformed(error))
+        self.write(bytes, value).map(drop)
+    }
+
+    fn write(self, to: &mut impl std::io::Write, value: &impl Serialize) -> Result<usize, CodecError> {
+        match self.version.scope(|| bincode::serde::encode_into_std_write(value, to, CONFIG)) {
+            (Ok(bytes), _) => Ok(bytes),
+            (Err(_), Some(needed)) => Err(CodecError::NeedsVersion { name: self.name, needed }),
+            (Err(error), None) => Err(self.malformed(error)),
+        }
     }
 
     pub fn decode<T: DeserializeOwned>(self, bytes: &[u8]) -> Result<T, CodecError> {
-        self.last(self.open(bytes)?)
+        let (format, values) = self.open(bytes)?;
+        format.last(values)
     }
 
-    /// Checks the version, and returns the values that follow it.
-    pub fn open(self, bytes: &[u8]) -> Result<&[u8], CodecError> {
-        match bytes.split_first() {
-            Some((&found, rest)) if found == self.version => Ok(rest),
-            Some((&found, _)) => Err(CodecError::Version { name: self.name, found, known: self.version }),
-            None => Err(self.malformed("it is empty")),
+    /// Reads the version. It returns the format at that version, and the values that follow.
+    pub fn open(self, bytes: &[u8]) -> Result<(Self, &[u8]), CodecError> {
+        let (&first, values) = bytes.split_first().ok_or_else(|| self.malformed("it is empty"))?;
+        let found = Version(first);
+        if found < Version::FIRST {
+            return Err(self.malformed("it has no format version"));
         }
+        if found > self.version {
+            return Err(CodecError::Version { name: self.name, found, known: self.version });
+        }
+        Ok((self.at(found), values))
     }
 
     /// Takes one value off the front.
     pub fn next<T: DeserializeOwned>(self, bytes: &mut &[u8]) -> Result<T, CodecError> {
-        let (value, used) =
-            bincode::serde::decode_from_slice(bytes, CONFIG).map_err(|error| self.malformed(error))?;
+        let (decoded, _) = self.version.scope(|| bincode::serde::decode_from_slice(bytes, CONFIG));
+        let (value, used) = decoded.map_err(|error| self.malformed(error))?;
         *bytes = &bytes[used..];
         Ok(value)
     }
 
     /// Takes the only value left. bincode alone would ignore trailing bytes.
-    pub(crate) fn last<T: DeserializeOwned>(self, mut bytes: &[u8]) -> Result<T, CodecError> {
+    pub fn last<T: DeserializeOwned>(self, mut bytes: &[u8]) -> Result<T, CodecError> {
         let value = self.next(&mut bytes)?;
         if bytes.is_empty() { Ok(value) } else { Err(self.malformed("it has trailing bytes")) }
     }

@@ -52,6 +52,7 @@ fn formats_match_the_recordings() {
         call::<events::ListEvents>(),
         call::<group::Backup>(),
         call::<group::StepDown>(),
+        call::<group::Upgrade>(),
         call::<group::WhoLeads>(),
         call::<joining::Declare>(),
         call::<joining::Expel>(),

@@ -1,5 +1,6 @@
 //! The calls that operate the group of servers.
 
+use berth_sched::version::{NewIn, Version};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -19,6 +20,18 @@ pub struct WhoLeads;
 
 call!(WhoLeads, "who-leads" -> ServerId, by Admin);
 call!(StepDown, "step-down" -> ServerId, by Admin);
+
+/// Asks the leader to raise the cluster's format version to the newest that it knows.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Upgrade(#[serde(with = "NewIn::<2>")] ());
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Upgraded {
+    pub from: Version,
+    pub to: Version,
+}
+
+call!(Upgrade, "upgrade" -> Upgraded, by Admin);
 
 /// Asks the leader for a piece of a copy of its ledger, which it makes when it first hears the id.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

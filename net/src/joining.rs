@@ -15,7 +15,7 @@ use crate::codec::Format;
 use crate::config::Member;
 use crate::{Authority, Certificate, Credentials, Invitation, PublicKey, ServerId, Uids, call};
 
-const TOKEN: Format = Format { name: "token", version: 1 };
+const TOKEN: Format = Format::new("token");
 const PREFIX: &str = "berth-";
 
 /// A short-lived certificate, so that even joining is mutual TLS. It pins the authority.
@@ -29,7 +29,7 @@ impl fmt::Display for Token {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Credentials { key, certificate, authority, .. } = &self.credentials;
         let servers = Vec::from_iter(self.servers.iter().map(|server| (server.id, &server.address)));
-        let bytes = TOKEN.encode(&(key, certificate, authority, servers)).map_err(|_| fmt::Error)?;
+        let bytes = TOKEN.encode_lowest(&(key, certificate, authority, servers)).map_err(|_| fmt::Error)?;
         write!(f, "{PREFIX}{}", URL_SAFE_NO_PAD.encode(bytes))
     }
 }
@@ -43,8 +43,9 @@ impl std::str::FromStr for Token {
         let text: String = text.trim_start_matches('\u{feff}').split_whitespace().collect();
         let bytes = text.strip_prefix(PREFIX).and_then(|text| URL_SAFE_NO_PAD.decode(text).ok());
         let bytes = bytes.ok_or_else(damaged)?;
+        let (format, body) = TOKEN.open(&bytes).map_err(|error| error.to_string())?;
         let (key, certificate, authority, servers): (_, _, _, Vec<_>) =
-            TOKEN.last(TOKEN.open(&bytes).map_err(|error| error.to_string())?).map_err(|_| damaged())?;
+            format.last(body).map_err(|_| damaged())?;
         Ok(Self {
             credentials: Credentials::new(certificate, key, authority).map_err(|_| damaged())?,
             servers: servers.into_iter().map(|(id, address)| Member { id, address }).collect(),

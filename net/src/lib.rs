@@ -11,6 +11,7 @@ pub mod codec;
 pub mod config;
 mod endpoint;
 pub mod events;
+mod fault;
 #[cfg(test)]
 mod formats;
 pub mod group;
@@ -35,10 +36,11 @@ pub mod view;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use self::badge::{Badge, Invitation, Role, Uids};
-pub use self::call::{Call, Fault, Ground, Incoming, OnBehalf, Responded};
+pub use self::call::{Call, Incoming, OnBehalf, Responded};
 pub use self::client::Client;
 pub use self::clock::{now, simulate_clock};
 pub use self::endpoint::Endpoint;
+pub use self::fault::{Fault, Ground};
 pub use self::identity::{Authority, Certificate, Credentials, Key, PublicKey, replace_file};
 pub use self::link::Link;
 pub use self::peer::{Dialer, Line, Peer};

@@ -8,7 +8,7 @@ use berth_sched::job::Attempt;
 use tokio::sync::{mpsc, watch};
 use tokio::time::sleep;
 
-use crate::api::{Hello, Nudge, Tell, Watch};
+use crate::api::{Hello, Nudge, Tell, Watch, Welcome};
 use crate::config::{Config, Member};
 use crate::{Call, Dialer, Fault, KnownServers, Peer, codec, lock};
 
@@ -101,10 +101,10 @@ impl Link {
     }
 
     /// Waits for a leader to name a fresh log index. Fails only if the cluster refuses this agent.
-    pub async fn hello(&self) -> Result<u64, Fault> {
+    pub async fn hello(&self) -> Result<Welcome, Fault> {
         let welcome = self.call(&Hello { node: self.node.clone() }).await?;
         *lock(&self.pace) = welcome.hold;
-        Ok(welcome.floor)
+        Ok(welcome)
     }
 
     pub fn nudge(&self, Nudge { index, leader, .. }: Nudge) {
@@ -131,7 +131,7 @@ impl Link {
             match self.server().call(call, (4 * self.slack(failures)).min(CALL_TIMEOUT)).await {
                 Err(Fault::NotLeader | Fault::Unavailable(_) | Fault::Busy(_)) => strangers = 0,
                 // The host of a former server may have gone to another cluster.
-                Err(fault) if fault.is_from_stranger() && strangers < self.count() => strangers += 1,
+                Err(Fault::Untrusted(_)) if strangers < self.count() => strangers += 1,
                 reply => return reply,
             }
             failures = failures.saturating_add(1);

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use berth_sched::version::Version;
 use futures_util::future::BoxFuture;
 
 use crate::call::{WIRE, encode_call};
@@ -39,8 +40,22 @@ impl Peer {
     }
 
     pub async fn call<C: Call>(&self, call: &C, timeout: Duration) -> Result<C::Reply, Fault> {
-        let reply = tokio::time::timeout(timeout, self.line.exchange(&encode_call(call)?)).await;
-        WIRE.decode(&reply.unwrap_or_else(|_| Err(silent(&self.address)))?)?
+        let reply = tokio::time::timeout(timeout, self.call_in_any_version(call)).await;
+        reply.unwrap_or_else(|_| Err(silent(&self.address)))
+    }
+
+    /// An older peer refuses a version that it does not know before it runs anything, and does so in its own version.
+    /// The call is then repeated in that one. Nothing is remembered, since the peer may be replaced at any time.
+    async fn call_in_any_version<C: Call>(&self, call: &C) -> Result<C::Reply, Fault> {
+        let mut version = Version::NEWEST;
+        loop {
+            let frame = self.line.exchange(&encode_call(call, version)?).await?;
+            let (format, body) = WIRE.open(&frame)?;
+            match format.last::<Result<C::Reply, Fault>>(body)? {
+                Err(Fault::Refused(_)) if format.version() < version => version = format.version(),
+                reply => return reply.map_err(|fault| fault.read_in(format.version())),
+            }
+        }
     }
 }
 

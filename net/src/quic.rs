@@ -15,8 +15,6 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 /// A killed peer sends nothing, and QUIC's retries back off. A new connection finds its successor sooner.
 const MAX_SILENCE: Duration = Duration::from_secs(2);
 
-pub(crate) const DISTRUST: &str = "use `credentials` that this cluster issued";
-
 pub(crate) struct Quic(Arc<Inner>);
 
 struct Inner {
@@ -113,8 +111,7 @@ impl Inner {
         if !is_distrust(error) {
             return self.unavailable(error);
         }
-        let address = &self.address;
-        Fault::Refused(format!("TLS with {address} failed ({error}); {DISTRUST}"))
+        Fault::Untrusted(format!("TLS with {} failed ({error})", self.address))
     }
 }
 

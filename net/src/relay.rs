@@ -15,7 +15,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 
 pub use self::agent::Relay;
-pub(crate) use self::user::{NO_AGENT, Relayed};
+pub(crate) use self::user::Relayed;
 use crate::call::too_large;
 use crate::codec::MAX_FRAME;
 

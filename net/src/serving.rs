@@ -102,7 +102,7 @@ async fn serve_call<F>(
     let Some(frame) = read_frame(receive, budget, &mut charges).await else { return };
     let reply = match frame.and_then(|frame| Incoming::parse(caller, frame)) {
         Ok(incoming) => handler(incoming).await,
-        Err(fault) => fault.into(),
+        Err(refusal) => refusal,
     };
     // A caller that has gone will ask again.
     let _ = send.write_all(&reply.0).await;
@@ -113,18 +113,21 @@ async fn read_frame(
     mut receive: RecvStream,
     budget: Option<Arc<Semaphore>>,
     charges: &mut Vec<OwnedSemaphorePermit>,
-) -> Option<Result<Vec<u8>, Fault>> {
+) -> Option<Result<Vec<u8>, Responded>> {
     let (mut frame, mut paid) = (Vec::new(), FREE_BYTES);
     while let Some(chunk) = receive.read_chunk(usize::MAX, true).await.ok()? {
         frame.extend_from_slice(&chunk.bytes);
         if frame.len() > MAX_FRAME {
-            return Some(Err(too_large()));
+            return Some(Err(Responded::refusal(&frame, too_large())));
         }
         if let Some(budget) = budget.as_ref().filter(|_| frame.capacity() > paid) {
             let more = frame.capacity() - std::mem::replace(&mut paid, frame.capacity());
             match budget.clone().try_acquire_many_owned(more as u32) {
                 Ok(charge) => charges.push(charge),
-                Err(_) => return Some(Err(Fault::Busy("too many large requests are under way".into()))),
+                Err(_) => {
+                    let busy = Fault::Busy("too many large requests are under way".into());
+                    return Some(Err(Responded::refusal(&frame, busy)));
+                }
             }
         }
     }

@@ -1,3 +1,5 @@
+mod versions;
+
 use std::path::Path;
 use std::time::Duration;
 
@@ -7,7 +9,7 @@ use tempfile::TempDir;
 
 use crate::api::{ListResources, Tell};
 use crate::call::WIRE;
-use crate::codec::{CodecError, MAX_FRAME};
+use crate::codec::MAX_FRAME;
 use crate::config::Config;
 use crate::*;
 
@@ -56,7 +58,7 @@ fn serve_at(credentials: &Credentials, address: &str) -> String {
 
 async fn refusal<C: Call>(peer: &Peer, call: C) -> String {
     match peer.call(&call, TIMEOUT).await.err() {
-        Some(Fault::Refused(why)) => why,
+        Some(fault) if fault.is_final() => fault.to_string(),
         other => panic!("expected a refusal, got {other:?}"),
     }
 }
@@ -156,11 +158,6 @@ async fn bad_frames_are_refused_and_the_server_carries_on() {
 }
 
 #[test]
-fn an_unknown_version_is_refused_by_name() {
-    assert_eq!(WIRE.decode::<u8>(&[2, 0]), Err(CodecError::Version { name: "message", found: 2, known: 1 }));
-}
-
-#[test]
 fn a_config_resolves_its_paths_and_names_its_mistakes() {
     let parse = |more: &str| {
         let text = format!("credentials = 'a.pem'\nservers = [{{ id = 1, address = 'head:7000' }}]\n{more}");
@@ -228,7 +225,7 @@ async fn only_servers_are_answered_on_the_listeners_own_threads() {
     let address = endpoint.address().unwrap().to_string();
     tokio::spawn(endpoint.serve_apart(others.handle().clone(), move |_| async move {
         let place = if tokio::runtime::Handle::current().id() == own { "here" } else { "apart" };
-        Fault::Refused(place.into()).into()
+        crate::Responded::refusal(&[], Fault::Refused(place.into()))
     }));
     for (role, place) in
         [(Role::Server(2), "here"), (Role::Admin, "apart"), (Role::Agent("a".into()), "apart")]

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use berth_sched::job::{JobId, JobRef, Outcome, State};
+use berth_sched::job::{Cause, JobId, JobRef, Outcome, ReasonCode, State};
+use berth_sched::version::{ShownSince, Version};
 use serde::{Deserialize, Serialize, Serializer};
 use utoipa::openapi::{ObjectBuilder, RefOr, Schema, Type};
 use utoipa::{PartialSchema, ToSchema};
@@ -25,9 +26,13 @@ impl Serialize for Number {
 /// These stand for the ledger's types in schemas.
 pub(crate) enum JobState {}
 pub(crate) enum JobOutcome {}
+enum JobCause {}
+enum JobReasonCode {}
 
 impl ToSchema for JobState {}
 impl ToSchema for JobOutcome {}
+impl ToSchema for JobCause {}
+impl ToSchema for JobReasonCode {}
 
 impl PartialSchema for JobState {
     fn schema() -> RefOr<Schema> {
@@ -38,6 +43,18 @@ impl PartialSchema for JobState {
 impl PartialSchema for JobOutcome {
     fn schema() -> RefOr<Schema> {
         one_of(Outcome::ALL.map(|outcome| outcome.to_string()))
+    }
+}
+
+impl PartialSchema for JobCause {
+    fn schema() -> RefOr<Schema> {
+        one_of(Cause::ALL.map(|cause| cause.to_string()))
+    }
+}
+
+impl PartialSchema for JobReasonCode {
+    fn schema() -> RefOr<Schema> {
+        one_of(ReasonCode::ALL.map(|code| code.to_string()))
     }
 }
 
@@ -100,12 +117,28 @@ pub struct Job {
     pub key: Option<String>,
     /// For a job of Kubernetes pods, their names.
     pub pods: Vec<String>,
+    #[serde(with = "ShownSince::<2>")]
+    pub comment: Option<String>,
+    /// Why it waits, for programs. The wording of `reason` may change.
+    #[serde(with = "ShownSince::<2>")]
+    #[schema(value_type = Option<JobReasonCode>)]
+    pub reason_code: Option<ReasonCode>,
+    /// Why it failed, if not by its own exit code.
+    #[serde(with = "ShownSince::<2>")]
+    #[schema(value_type = Option<JobCause>)]
+    pub cause: Option<Cause>,
 }
 
 impl Job {
     /// Whether something other than berth runs it, and ends it.
     pub fn is_outside(&self) -> bool {
         self.key.is_some() || !self.pods.is_empty()
+    }
+
+    /// A server of the first release gives no `cause`.
+    pub fn ran_out_of_memory(&self) -> bool {
+        let cause = self.cause.or_else(|| Cause::in_first_version(self.outcome, self.reason.as_deref()));
+        cause == Some(Cause::OutOfMemory)
     }
 
     /// How people name it.
@@ -147,6 +180,10 @@ pub struct Forecast {
     pub nodes: Vec<String>,
     #[schema(inline)]
     pub resources: Amounts,
+    /// What holds it back, for programs.
+    #[serde(with = "ShownSince::<2>")]
+    #[schema(value_type = Option<JobReasonCode>)]
+    pub reason_code: Option<ReasonCode>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -365,6 +402,21 @@ pub struct Status {
     pub leader: Option<ServerId>,
     pub term: Option<u64>,
     pub servers: Vec<ServerStatus>,
+    /// The cluster's.
+    #[schema(value_type = Option<u8>)]
+    pub format_version: Option<Version>,
+    /// Whether some server knows a later one, which `berth cluster upgrade` has yet to bring in.
+    pub upgrade_pending: bool,
+    /// A hostlist of the nodes whose agents do not know the leader's newest format version.
+    pub outdated_nodes: Option<String>,
+}
+
+impl Status {
+    /// The servers that answer, and that do not know a format version.
+    pub fn servers_before(&self, version: Version) -> Vec<ServerId> {
+        let is_older = |server: &&ServerStatus| server.newest_format_version.is_some_and(|own| own < version);
+        self.servers.iter().filter(is_older).map(|server| server.id).collect()
+    }
 }
 
 #[derive(Clone, Debug, Serialize, ToSchema)]
@@ -382,6 +434,9 @@ pub struct ServerStatus {
     pub trouble: Option<String>,
     /// Of its HTTP API.
     pub url: Option<String>,
+    /// The newest format version that its release knows.
+    #[schema(value_type = Option<u8>)]
+    pub newest_format_version: Option<Version>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ToSchema)]

@@ -7,8 +7,6 @@ use berth_net::{Badge, Fault, Ground, Invitation, Role};
 use berth_sched::job::{Spec, Uid};
 use berth_sched::ledger::Members;
 
-pub(crate) const REMOVED: &str = "has been removed from the cluster";
-
 /// Refuses a member that has been removed, and the token that it came with.
 pub(crate) fn check_member(members: &Members, Badge { role, epoch, .. }: &Badge) -> Result<(), Fault> {
     let is_in = match role {
@@ -20,7 +18,7 @@ pub(crate) fn check_member(members: &Members, Badge { role, epoch, .. }: &Badge)
     match role {
         _ if is_in => Ok(()),
         Role::Invited(_) => Err(stale_token("a server")),
-        _ => Err(Fault::Refused(format!("{role} {REMOVED}; it can come back only with a new token"))),
+        _ => Err(Fault::Removed(role.to_string())),
     }
 }
 

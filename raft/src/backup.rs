@@ -1,4 +1,4 @@
-//! A backup is a snapshot, made when an admin asks and fetched in pieces.
+//! A backup is a snapshot, made when an admin asks and fetched in pieces. A server that repairs itself fetches one too.
 
 use std::collections::BTreeMap;
 use std::io::{self, Read};
@@ -15,7 +15,7 @@ use uuid::Uuid;
 
 use crate::disk::Blob;
 use crate::network::piece;
-use crate::{Replica, SnapshotMeta, snapshot};
+use crate::{Replica, snapshot};
 
 /// Each takes as much of the disk as a snapshot.
 const AT_ONCE: usize = 2;
@@ -33,11 +33,15 @@ pub fn read_backup(file: impl Read) -> io::Result<Ledger> {
 }
 
 impl Replica {
-    pub(crate) async fn back_up(&self, Backup { id, offset }: Backup) -> Result<Piece, Fault> {
-        if offset == 0 {
+    pub(crate) async fn back_up(&self, call: Backup) -> Result<Piece, Fault> {
+        if call.offset == 0 {
             self.catch_up().await?;
-            self.begin_copy(id)?;
+            self.begin_copy(call.id)?;
         }
+        self.piece_of_copy(call).await
+    }
+
+    pub(crate) async fn piece_of_copy(&self, Backup { id, offset }: Backup) -> Result<Piece, Fault> {
         let renew = |(making, asked): &mut (Making, Instant)| {
             *asked = Instant::now();
             making.clone()
@@ -56,7 +60,7 @@ impl Replica {
         Fault::Refused(format!("server {} cannot make a backup: {error}", self.id))
     }
 
-    fn begin_copy(&self, id: Uuid) -> Result<(), Fault> {
+    pub(crate) fn begin_copy(&self, id: Uuid) -> Result<(), Fault> {
         let mut copies = lock(&self.copies);
         if copies.contains_key(&id) {
             return Ok(());
@@ -77,11 +81,11 @@ impl Replica {
     }
 
     async fn copy(self) -> Result<Arc<dyn Blob>, Fault> {
-        let last_membership = self.group();
-        let (meta, replica) = (SnapshotMeta { last_log_id: None, last_membership }, self.clone());
+        let shared = self.shared.clone();
         let write = move || {
-            let (records, draft) = (replica.read(Ledger::records), replica.disk().draft()?);
-            snapshot::write(draft.at(0), &meta, records).map(|()| draft)
+            let (meta, contents) = shared.copy();
+            let draft = shared.shelf.disk.draft()?;
+            snapshot::write(draft.at(0), &meta, contents).map(|()| draft)
         };
         self.disk().offload(write).await.map_err(|error| self.failed(&error))
     }

@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use berth_net::group::{Backup, StepDown, WhoLeads};
 use berth_net::{Call, Fault, Incoming, Responded, lock};
-use openraft::raft::{AppendEntriesResponse, SnapshotResponse, TransferLeaderResponse, VoteResponse};
+use openraft::raft::{SnapshotResponse, TransferLeaderResponse, VoteRequest, VoteResponse};
 
 use crate::disk::Blob;
-use crate::network::{Append, Canvass, Chunk, Locate, Transfer};
+use crate::messages::{Append, Appended, Canvass, Chunk, Locate, Transfer};
+use crate::repair::{BeginCopy, FetchCopy, ShowVote};
 use crate::snapshot::{self, Image};
 use crate::{Replica, Snapshot, Types, Vote};
 
@@ -38,6 +39,9 @@ impl Replica {
             Transfer::METHOD => self.answer_peer(incoming, |call| self.take_over(call)).await,
             Chunk::METHOD => self.answer_peer(incoming, |call| self.receive(call)).await,
             Locate::METHOD => self.answer_peer(incoming, async |Locate(id)| Ok(self.locate(id))).await,
+            BeginCopy::METHOD => incoming.answer(|call| self.begin_copy_for_repair(call)).await,
+            FetchCopy::METHOD => incoming.answer(|FetchCopy(call)| self.piece_of_copy(call)).await,
+            ShowVote::METHOD => incoming.answer(|_: ShowVote| self.own_vote()).await,
             Backup::METHOD => incoming.answer(|call| self.back_up(call)).await,
             StepDown::METHOD => incoming.answer(|call| self.step_down(call)).await,
             WhoLeads::METHOD => {
@@ -47,14 +51,26 @@ impl Replica {
         }
     }
 
-    async fn append(&self, Append(request): Append) -> Result<AppendEntriesResponse<Types>, Fault> {
-        self.raft().append_entries(request).await.map_err(Fault::unavailable)
+    async fn append(&self, Append(request): Append) -> Result<Appended, Fault> {
+        let last = request.last_log_id();
+        let result = self.raft().append_entries(request).await.map_err(Fault::unavailable)?;
+        Ok(Appended::of(result, last))
     }
 
-    async fn vote(&self, Canvass { request, binding }: Canvass) -> Result<VoteResponse<Types>, Fault> {
+    async fn vote(&self, canvass: Canvass) -> Result<VoteResponse<Types>, Fault> {
+        let mut request = VoteRequest::new(canvass.vote, canvass.last_log_id);
+        // openraft wants to know which leader asked, and the call does not say. That matters only to reads under a
+        // lease, and berth makes none. So this names whichever leader this server follows.
+        if canvass.leadership_transfer {
+            request.leadership_transfer_from = Some(self.own_vote().await?);
+        }
         let raft = self.raft();
-        if binding { raft.vote(request).await } else { raft.pre_vote(request).await }
-            .map_err(Fault::unavailable)
+        let response = if canvass.binding { raft.vote(request).await } else { raft.pre_vote(request).await };
+        response.map_err(Fault::unavailable)
+    }
+
+    pub(crate) async fn own_vote(&self) -> Result<Vote, Fault> {
+        self.raft().with_raft_state(|state| *state.vote_ref()).await.map_err(Fault::unavailable)
     }
 
     async fn take_over(&self, Transfer(request): Transfer) -> Result<TransferLeaderResponse<Types>, Fault> {

@@ -9,8 +9,10 @@ mod incarnation;
 mod log;
 mod machine;
 mod members;
+mod messages;
 mod network;
 mod proposer;
+mod repair;
 mod replica;
 mod restore;
 mod roll_call;
@@ -19,14 +21,15 @@ mod start;
 mod stored;
 #[cfg(test)]
 mod tests;
-mod ticks;
 mod upkeep;
+mod version;
 
 use berth_sched::ledger::Response;
 use openraft::type_config::alias;
 use openraft_rt::deterministic_rng::DeterministicRng;
 
 pub use self::backup::read_backup;
+pub use self::disk::DAMAGED;
 #[cfg(any(test, feature = "simulation"))]
 pub use self::disk::ModelDisk;
 pub use self::feed::{Feed, Update};
@@ -50,5 +53,5 @@ type Snapshot = alias::SnapshotOf<Types, snapshot::Image>;
 
 /// Whether a server's data directory has its log. A new disk may have other things, such as `lost+found`.
 pub fn has_log(dir: &std::path::Path) -> bool {
-    dir.join("log/db").exists()
+    disk::Directory::has_log(dir)
 }

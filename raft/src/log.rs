@@ -39,6 +39,24 @@ impl Log {
         Ok(log)
     }
 
+    /// The vote and the index after the last entry. It reads no record, so it works while some are damaged.
+    pub(crate) fn head(disk: &Arc<dyn Disk>) -> io::Result<(Option<Vote>, u64)> {
+        let log = Self { disk: disk.clone(), first: Arc::default() };
+        Ok((log.setting::<Ballot>(VOTE)?.map(Vote::from), disk.end()?))
+    }
+
+    /// Replaces a log by one that has a vote, and no entry after a snapshot's last. It blocks.
+    pub(crate) fn replace(disk: &dyn Disk, vote: Option<Vote>, last: Option<LogId>) -> io::Result<()> {
+        let mut edits = Vec::new();
+        if let Some(vote) = vote {
+            edits.push(Edit::Set(VOTE, stored::encode(&Ballot::from(&vote))?));
+        }
+        if let Some(last) = last {
+            edits.push(Edit::Set(PURGED, stored::encode(&Position::from(last))?));
+        }
+        disk.replace_log(edits)
+    }
+
     fn check(&self, mut next: u64) -> io::Result<()> {
         self.setting::<Ballot>(VOTE)?;
         let end = self.disk.end()?;

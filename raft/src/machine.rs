@@ -7,7 +7,8 @@ use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGua
 
 use berth_net::codec::Digest;
 use berth_net::{ServerId, lock};
-use berth_sched::ledger::{self, Command, Entry, Event, Ledger, Record, Reply, Response};
+use berth_sched::ledger::{self, Command, Entry, Event, Ledger, Reply, Response};
+use berth_sched::version::Version;
 use futures_util::{Stream, TryStreamExt};
 use openraft::storage::{EntryResponder, RaftStateMachine};
 use openraft::{EntryPayload, RaftSnapshotBuilder};
@@ -18,7 +19,7 @@ use tokio::sync::{Notify, watch};
 use crate::disk::Disk;
 use crate::feed::{Feed, Feeds, Update};
 use crate::incarnation::Incarnation;
-use crate::snapshot::{self, Image, Shelf};
+use crate::snapshot::{self, Contents, Image, Shelf};
 use crate::{LogEntry, LogId, Members, Proposal, Snapshot, SnapshotMeta, Types};
 
 const CHECKPOINTS_KEPT: usize = 16;
@@ -29,8 +30,9 @@ const BRIEF: usize = 256;
 pub(crate) struct Shared {
     state: RwLock<State>,
     pub(crate) applied: watch::Sender<u64>,
-    /// A copy, for Raft's threads, which never wait for the ledger.
+    /// These two are copies, for Raft's threads, which never wait for the ledger.
     pub(crate) members: Mutex<ledger::Members>,
+    pub(crate) version: Mutex<Version>,
     pub(crate) tally: watch::Sender<Tally>,
     pub(crate) shelf: Shelf,
     pub(crate) incarnation: Incarnation,
@@ -39,7 +41,7 @@ pub(crate) struct Shared {
     witness: Option<Witness>,
 }
 
-pub(crate) type Witness = Box<dyn Fn(Applied<'_>) + Send + Sync>;
+pub(crate) type Witness = Arc<dyn Fn(Applied<'_>) + Send + Sync>;
 
 /// The commands applied since this process began, how many of those a snapshot covers, and the jobs that one would hold.
 #[derive(Default)]
@@ -90,6 +92,8 @@ pub struct Applied<'a> {
 
 pub(crate) struct State {
     pub(crate) ledger: Ledger,
+    /// The last entry that the ledger has, and the group as of that one.
+    meta: SnapshotMeta,
     pub(crate) checkpoints: VecDeque<(u64, Checkpoint)>,
     /// Replaced along with the ledger, which closes every feed.
     feeds: Feeds,
@@ -105,12 +109,13 @@ pub struct Checkpoint {
 impl Shared {
     pub(crate) fn load(disk: Arc<dyn Disk>, witness: Option<Witness>) -> io::Result<Self> {
         let shelf = Shelf::new(disk);
-        let (_, ledger) = shelf.load()?;
+        let (meta, ledger) = shelf.load()?;
         let (applied, incarnation) = (watch::Sender::new(ledger.index()), Incarnation::of(&ledger));
         Ok(Self {
             members: Mutex::new(ledger.members().clone()),
+            version: Mutex::new(ledger.version()),
             tally: watch::Sender::default(),
-            state: RwLock::new(State::new(ledger)),
+            state: RwLock::new(State::new(meta, ledger)),
             applied,
             shelf,
             incarnation,
@@ -126,11 +131,22 @@ impl Shared {
     fn write(&self) -> RwLockWriteGuard<'_, State> {
         self.state.write().unwrap_or_else(PoisonError::into_inner)
     }
+
+    /// All that it takes to write a snapshot of the ledger as it is now.
+    pub(crate) fn copy(&self) -> (SnapshotMeta, Contents) {
+        let state = self.read();
+        (state.meta.clone(), Contents::of(&state.ledger))
+    }
+
+    fn update_copies(&self, ledger: &Ledger) {
+        lock(&self.members).clone_from(ledger.members());
+        *lock(&self.version) = ledger.version();
+    }
 }
 
 impl State {
-    fn new(ledger: Ledger) -> Self {
-        Self { ledger, checkpoints: VecDeque::new(), feeds: Feeds::new() }
+    fn new(meta: SnapshotMeta, ledger: Ledger) -> Self {
+        Self { ledger, meta, checkpoints: VecDeque::new(), feeds: Feeds::new() }
     }
 
     pub(crate) fn feed(&self) -> Feed {
@@ -145,7 +161,7 @@ impl State {
         let outcome = self.ledger.apply(index, entry);
         if matches!(entry.command, Command::Checkpoint) {
             let mut digest = Digest::default();
-            snapshot::write(&mut digest, &SnapshotMeta::default(), self.ledger.records())?;
+            snapshot::write(&mut digest, &SnapshotMeta::default(), Contents::of(&self.ledger))?;
             let checkpoint = Checkpoint { digest: digest.finish(), problems: self.ledger.audit() };
             self.checkpoints.truncate(CHECKPOINTS_KEPT - 1);
             self.checkpoints.push_front((index, checkpoint));
@@ -178,8 +194,8 @@ impl StateMachine {
     fn adopt(&self, ledger: Ledger) {
         let (mut state, index) = (self.shared.write(), ledger.index());
         if index >= state.ledger.index() {
-            lock(&self.shared.members).clone_from(ledger.members());
-            let _old = std::mem::replace(&mut *state, State::new(ledger));
+            self.shared.update_copies(&ledger);
+            let _old = std::mem::replace(&mut *state, State::new(self.meta.clone(), ledger));
             drop(state);
             self.shared.applied.send_replace(index);
         }
@@ -220,11 +236,15 @@ impl StateMachine {
                 let (response, events, ledger) = (&response, &events, &state.ledger);
                 witness(Applied { index, part, term, entry, voters, response, events, ledger });
             }
-            if entry.is_some_and(|entry| matches!(entry.command, Command::Members(_))) {
-                lock(&self.shared.members).clone_from(state.ledger.members());
+            if entry.is_some_and(|entry| matches!(entry.command, Command::Members(_) | Command::Upgrade(_))) {
+                self.shared.update_copies(&state.ledger);
             }
             update.events.append(&mut events);
             responses.push(response);
+        }
+        state.meta.last_log_id = Some(log_id);
+        if state.meta.last_membership.log_id() != self.meta.last_membership.log_id() {
+            state.meta.last_membership = self.meta.last_membership.clone();
         }
         state.feeds.send(update);
         let jobs = state.ledger.records_of_jobs();
@@ -269,9 +289,9 @@ impl RaftStateMachine<Types> for StateMachine {
     }
 
     async fn get_snapshot_builder(&mut self) -> Builder {
-        let records = Box::new(aside(|| self.shared.read().ledger.records()));
+        let contents = Some(aside(|| Contents::of(&self.shared.read().ledger)));
         self.shared.tally.send_modify(|tally| tally.saved = tally.commands);
-        Builder { meta: self.meta.clone(), records, shelf: self.shared.shelf.clone() }
+        Builder { meta: self.meta.clone(), contents, shelf: self.shared.shelf.clone() }
     }
 
     async fn install_snapshot(&mut self, meta: &SnapshotMeta, image: Image) -> io::Result<()> {
@@ -283,14 +303,17 @@ impl RaftStateMachine<Types> for StateMachine {
     }
 
     async fn get_current_snapshot(&mut self) -> io::Result<Option<Snapshot>> {
+        if !matches!(self.shared.shelf.current(), Ok(Some(_))) {
+            self.shared.verify_snapshot().await;
+        }
         self.shared.shelf.current()
     }
 }
 
-/// Holds a copy of the records, so that entries are applied while they are encoded and written.
 pub(crate) struct Builder {
     meta: SnapshotMeta,
-    records: Box<dyn Iterator<Item = Record> + Send + Sync>,
+    /// `None` once it has been written.
+    contents: Option<Contents>,
     shelf: Shelf,
 }
 
@@ -298,11 +321,10 @@ impl RaftSnapshotBuilder<Types> for Builder {
     type SnapshotData = Image;
 
     async fn build_snapshot(&mut self) -> io::Result<Snapshot> {
-        let (meta, records, shelf) = (
-            self.meta.clone(),
-            std::mem::replace(&mut self.records, Box::new(std::iter::empty())),
-            self.shelf.clone(),
-        );
-        self.shelf.disk.offload(move || shelf.save(meta, records)).await
+        let contents =
+            self.contents.take().ok_or_else(|| io::Error::other("the snapshot is built already"))?;
+        let meta = self.meta.clone();
+        let shelf = self.shelf.clone();
+        self.shelf.disk.offload(move || shelf.save(meta, contents)).await
     }
 }

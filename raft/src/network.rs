@@ -1,26 +1,25 @@
-//! Raft's messages over QUIC. Only servers may send them.
+//! The sending side of Raft's calls.
 
 use std::collections::BTreeMap;
 use std::io::{self, Read};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
-use berth_net::Role::Server;
-use berth_net::{Call, Dialer, Fault, Peer, ServerId, call, lock};
+use berth_net::{Call, Dialer, Fault, Peer, ServerId, lock};
 use openraft::async_runtime::WatchReceiver;
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
 use openraft::network::RPCOption;
 use openraft::raft::{
-    AppendEntriesRequest, AppendEntriesResponse, SnapshotResponse, TransferLeaderRequest,
+    AppendEntriesRequest, AppendError, AppendResult, SnapshotResponse, TransferLeaderRequest,
     TransferLeaderResponse, VoteRequest, VoteResponse,
 };
 use openraft::type_config::alias::WatchReceiverOf;
 use openraft::{BasicNode, RaftNetworkFactory, RaftNetworkV2};
-use serde::{Deserialize, Serialize};
 
 use crate::disk::{Blob, Disk};
 use crate::machine::Shared;
 use crate::members::confirmed;
+use crate::messages::{Append, Appended, Canvass, Chunk, Transfer};
 use crate::snapshot::Image;
 use crate::{Metrics, Snapshot, Types, Vote};
 
@@ -28,46 +27,6 @@ use crate::{Metrics, Snapshot, Types, Vote};
 const APPEND_TIMEOUT: Duration = Duration::from_secs(2);
 const CHUNK_TIMEOUT: Duration = Duration::from_secs(60);
 const CHUNK_BYTES: u64 = 1 << 20;
-
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Append(pub(crate) AppendEntriesRequest<Types>);
-
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Canvass {
-    pub(crate) request: VoteRequest<Types>,
-    /// A pre-vote asks without changing anyone's term.
-    pub(crate) binding: bool,
-}
-
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Transfer(pub(crate) TransferLeaderRequest<Types>);
-
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Chunk {
-    pub(crate) vote: Vote,
-    pub(crate) offset: u64,
-    #[serde(with = "serde_bytes")]
-    pub(crate) bytes: Vec<u8>,
-    pub(crate) last: bool,
-}
-
-/// Asks what the leader knows of a server. Any other has no answer.
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Locate(pub(crate) ServerId);
-
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Place {
-    pub(crate) term: u64,
-    pub(crate) is_member: bool,
-    /// The last index that it has confirmed.
-    pub(crate) confirmed: Option<u64>,
-}
-
-call!(Locate, "raft.locate" -> Option<Place>, by Server(_));
-call!(Append, "raft.append" -> AppendEntriesResponse<Types>, by Server(_));
-call!(Canvass, "raft.vote" -> VoteResponse<Types>, by Server(_));
-call!(Transfer, "raft.transfer" -> TransferLeaderResponse<Types>, by Server(_));
-call!(Chunk, "raft.snapshot" -> Option<SnapshotResponse<Types>>, by Server(_));
 
 /// One connection to each other server, shared by Raft and the actors.
 #[derive(Clone)]
@@ -141,6 +100,35 @@ impl Link {
             Unreachable::new(&Fault::unavailable("it has been restored"))
         })
     }
+
+    async fn send_snapshot(
+        &self,
+        vote: Vote,
+        file: Arc<dyn Blob>,
+    ) -> Result<SnapshotResponse<Types>, Unreachable<Types>> {
+        let mut offset = 0;
+        let failure = loop {
+            let (bytes, last) = match piece(&self.shared.shelf.disk, file.clone(), offset).await {
+                Ok(piece) => piece,
+                Err(error) => break Unreachable::new(&error),
+            };
+            match self.send(Chunk { vote, offset, bytes, last }, CHUNK_TIMEOUT).await {
+                Ok(Some(reply)) => return Ok(reply),
+                Ok(None) if last => break Unreachable::new(&Fault::unavailable("it was not installed")),
+                Ok(None) => offset += CHUNK_BYTES,
+                Err(failure) if last => break failure,
+                Err(failure) => return Err(failure),
+            }
+        };
+        // A follower checks a snapshot once it has all of it, so this server's own file may be at fault.
+        self.shared.verify_snapshot().await;
+        Err(failure)
+    }
+}
+
+fn canvass(request: VoteRequest<Types>, binding: bool) -> Canvass {
+    let VoteRequest { vote, last_log_id, leadership_transfer_from } = request;
+    Canvass { vote, last_log_id, leadership_transfer: leadership_transfer_from.is_some(), binding }
 }
 
 type Sent<T> = Result<T, RPCError<Types>>;
@@ -152,19 +140,26 @@ impl RaftNetworkV2<Types> for Link {
         &mut self,
         request: AppendEntriesRequest<Types>,
         _: RPCOption,
-    ) -> Sent<AppendEntriesResponse<Types>> {
-        let assumed = request.prev_log_id.map(|id| id.index);
-        let reply = self.send(Append(request), APPEND_TIMEOUT).await?;
-        let known = || confirmed(&self.progress.get()?.borrow_watched(), self.to);
-        // openraft asserts that this never happens. The server learns of it by the roll call, and stops.
-        if matches!(reply, AppendEntriesResponse::Conflict) && assumed <= known() {
-            return Err(Unreachable::new(&Fault::unavailable("it has lost entries that it confirmed")).into());
+    ) -> Sent<AppendResult<Types>> {
+        let previous = request.prev_log_id;
+        let last = request.last_log_id();
+        let known = |link: &Self| confirmed(&link.progress.get()?.borrow_watched(), link.to);
+        match self.send(Append(request), APPEND_TIMEOUT).await? {
+            Appended::Success => Ok(Ok(last)),
+            Appended::PartialSuccess(accepted) => Ok(Ok(accepted)),
+            Appended::HigherVote(vote) => Ok(Err(AppendError::HigherVote(vote))),
+            Appended::Conflict => match previous.filter(|previous| Some(previous.index) > known(self)) {
+                Some(log_id) => Ok(Err(AppendError::Conflict { log_id, hint: None })),
+                // openraft asserts that this never happens. The server learns of it by the roll call, and stops.
+                None => {
+                    Err(Unreachable::new(&Fault::unavailable("it has lost entries that it confirmed")).into())
+                }
+            },
         }
-        Ok(reply)
     }
 
     async fn vote(&mut self, request: VoteRequest<Types>, option: RPCOption) -> Sent<VoteResponse<Types>> {
-        Ok(self.send(Canvass { request, binding: true }, option.hard_ttl()).await?)
+        Ok(self.send(canvass(request, true), option.hard_ttl()).await?)
     }
 
     async fn pre_vote(
@@ -172,7 +167,7 @@ impl RaftNetworkV2<Types> for Link {
         request: VoteRequest<Types>,
         option: RPCOption,
     ) -> Sent<VoteResponse<Types>> {
-        Ok(self.send(Canvass { request, binding: false }, option.hard_ttl()).await?)
+        Ok(self.send(canvass(request, false), option.hard_ttl()).await?)
     }
 
     async fn transfer_leader(
@@ -191,24 +186,9 @@ impl RaftNetworkV2<Types> for Link {
         _: RPCOption,
     ) -> Result<SnapshotResponse<Types>, StreamingError<Types>> {
         let (Image::Kept(file) | Image::Arrived(file, _)) = snapshot.snapshot;
-        let send = async {
-            let mut offset = 0;
-            loop {
-                let (bytes, last) = piece(&self.shared.shelf.disk, file.clone(), offset)
-                    .await
-                    .map_err(|error| Unreachable::new(&error))?;
-                match self.send(Chunk { vote, offset, bytes, last }, CHUNK_TIMEOUT).await? {
-                    Some(reply) => return Ok(reply),
-                    None if last => {
-                        return Err(Unreachable::new(&Fault::unavailable("it was not installed")));
-                    }
-                    None => offset += CHUNK_BYTES,
-                }
-            }
-        };
         tokio::select! {
             biased;
-            reply = send => Ok(reply?),
+            reply = self.send_snapshot(vote, file) => Ok(reply?),
             closed = cancel => Err(closed.into()),
         }
     }

@@ -59,7 +59,12 @@ impl Replica {
         let leader =
             self.raft().as_leader().ok().filter(|_| self.standing().leads).ok_or(Fault::NotLeader)?;
         let entry = Entry { at: berth_net::now(), request, command };
-        let (bytes, (caller, outcome)) = (stored::size(&entry)?, oneshot::channel());
+        let (version, bytes) = stored::measure(&entry)?;
+        // This keeps all that is new out of the log until every server can apply it.
+        if !matches!(entry.command, Command::Upgrade(_)) {
+            self.require(version).await?;
+        }
+        let (caller, outcome) = oneshot::channel();
         if bytes > MAX_COMMAND_BYTES {
             let most = MAX_COMMAND_BYTES >> 20;
             return Err(Fault::Refused(format!("the request is larger than the limit of {most} MiB")));

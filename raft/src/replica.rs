@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use berth_net::{Fault, ServerId, Turns, lock};
 use berth_sched::ledger::{Ledger, Members};
+use berth_sched::version::Version;
 use openraft::async_runtime::WatchReceiver;
 use openraft::{Instant, ReadPolicy, ServerState};
 use tokio::sync::{mpsc, watch};
@@ -38,6 +39,8 @@ pub struct Replica {
     pub(crate) arriving: Arc<Mutex<Option<Arriving>>>,
     pub(crate) copies: Arc<Mutex<Copies>>,
     pub(crate) lease: Duration,
+    /// Lower than this build's only where a simulation plays an older release.
+    pub(crate) newest_version: Version,
 }
 
 /// This server's place in the group.

@@ -16,7 +16,7 @@ use uuid::Uuid;
 
 use crate::disk::{Directory, Disk, about};
 use crate::log::Log;
-use crate::snapshot::{self, Shelf};
+use crate::snapshot::{self, Contents, Shelf};
 use crate::{LogId, Members, Proposal, SnapshotMeta, Vote};
 
 /// What a new incarnation would start from. Nothing is changed until it is planted.
@@ -126,7 +126,7 @@ impl Seed {
         let last_log_id = Some(LogId::new(RaftLeaderId::new(term, id), self.ledger.index()));
         let alone = Membership::new(vec![[id].into()], BTreeMap::from([(id, BasicNode::new(self.address))]));
         let last_membership = Members::new(last_log_id, alone.map_err(io::Error::other)?);
-        Shelf::new(disk).save(SnapshotMeta { last_log_id, last_membership }, self.ledger.records())?;
+        Shelf::new(disk).save(SnapshotMeta { last_log_id, last_membership }, Contents::of(&self.ledger))?;
         Ok(restored)
     }
 }

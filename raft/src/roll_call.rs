@@ -8,7 +8,7 @@ use futures_util::future::join_all;
 use openraft::RaftState;
 use tokio::time::sleep;
 
-use crate::network::{Locate, Place};
+use crate::messages::{Locate, Place};
 use crate::replica::QUORUM_TIMEOUT;
 use crate::{Replica, Types};
 

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 use berth_net::codec::Format;
 use berth_net::lock;
 use berth_sched::ledger::{Ledger, Record};
+use berth_sched::version::Version;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -13,7 +14,7 @@ use crate::disk::{Blob, Disk, about, damage};
 use crate::stored::{Group, Position};
 use crate::{LogId, Members, Snapshot, SnapshotMeta};
 
-const SNAPSHOT: Format = Format { name: "snapshot", version: 1 };
+const SNAPSHOT: Format = Format::new("snapshot");
 /// A block ends with the first record that brings it to this size.
 const BLOCK: usize = 256 << 10;
 
@@ -24,21 +25,30 @@ pub(crate) struct Header {
     members: Group,
 }
 
+/// A copy of a ledger, so that entries can be applied while it is encoded and written.
+pub(crate) struct Contents {
+    /// The cluster's, in which it is written.
+    version: Version,
+    records: Box<dyn Iterator<Item = Record> + Send + Sync>,
+}
+
+impl Contents {
+    pub(crate) fn of(ledger: &Ledger) -> Self {
+        Self { version: ledger.version(), records: Box::new(ledger.records()) }
+    }
+}
+
 /// A block is its length, its bytes and a checksum of every block so far. An empty one is the last.
-pub(crate) fn write(
-    mut file: impl Write,
-    meta: &SnapshotMeta,
-    records: impl IntoIterator<Item = Record>,
-) -> io::Result<()> {
+pub(crate) fn write(mut file: impl Write, meta: &SnapshotMeta, contents: Contents) -> io::Result<()> {
+    let format = SNAPSHOT.at(contents.version);
     let header = Header {
         last: meta.last_log_id.map(Position::from),
         members_since: meta.last_membership.log_id().map(Position::from),
         members: meta.last_membership.membership().into(),
     };
-    let (mut records, mut block, mut sum) =
-        (records.into_iter().fuse(), Vec::new(), crc32fast::Hasher::new());
-    file.write_all(&[SNAPSHOT.version])?;
-    SNAPSHOT.append(&mut block, &header)?;
+    let (mut records, mut block, mut sum) = (contents.records.fuse(), Vec::new(), crc32fast::Hasher::new());
+    file.write_all(&[contents.version.0])?;
+    format.append(&mut block, &header)?;
     loop {
         let length = u32::try_from(block.len()).map_err(io::Error::other)?.to_le_bytes();
         sum.update(&length);
@@ -53,23 +63,24 @@ pub(crate) fn write(
         while block.len() < BLOCK
             && let Some(record) = records.next()
         {
-            SNAPSHOT.append(&mut block, &record)?;
+            format.append(&mut block, &record)?;
         }
     }
 }
 
 struct Blocks<R> {
     file: R,
+    format: Format,
     offset: u64,
     sum: crc32fast::Hasher,
 }
 
 impl<R: Read> Blocks<R> {
     fn open(file: R) -> io::Result<(SnapshotMeta, Self)> {
-        let mut blocks = Self { file, offset: 0, sum: crc32fast::Hasher::new() };
-        match &blocks.take(1)?[..] {
+        let mut blocks = Self { file, format: SNAPSHOT, offset: 0, sum: crc32fast::Hasher::new() };
+        blocks.format = match &blocks.take(1)?[..] {
             [0] => return Err(damage("the block at offset 0 is damaged or cut short")),
-            version => SNAPSHOT.open(version)?,
+            version => SNAPSHOT.open(version)?.0,
         };
         let header: Header = blocks.next()?.pop().ok_or_else(|| damage("the snapshot has no header"))?;
         let last_membership = Members::new(header.members_since.map(LogId::from), header.members.try_into()?);
@@ -83,7 +94,7 @@ impl<R: Read> Blocks<R> {
         Ok(bytes)
     }
 
-    fn next<T: DeserializeOwned>(&mut self) -> io::Result<Vec<T>> {
+    fn next_block(&mut self) -> io::Result<Vec<u8>> {
         let (start, length) = (self.offset, self.take(4)?);
         let block = self.take(length.first_chunk().map_or(0, |length| u32::from_le_bytes(*length)))?;
         self.sum.update(&length);
@@ -91,8 +102,13 @@ impl<R: Read> Blocks<R> {
         if self.take(4)? != self.sum.clone().finalize().to_le_bytes() {
             return Err(damage(format!("the block at offset {start} is damaged or cut short")));
         }
+        Ok(block)
+    }
+
+    fn next<T: DeserializeOwned>(&mut self) -> io::Result<Vec<T>> {
+        let block = self.next_block()?;
         let mut rest = &block[..];
-        std::iter::from_fn(|| (!rest.is_empty()).then(|| Ok(SNAPSHOT.next(&mut rest)?))).collect()
+        std::iter::from_fn(|| (!rest.is_empty()).then(|| Ok(self.format.next(&mut rest)?))).collect()
     }
 }
 
@@ -110,7 +126,20 @@ pub(crate) fn read(file: impl Read) -> io::Result<(SnapshotMeta, Ledger)> {
     let next = || blocks.next().map_err(|error| failure = Some(error)).ok().filter(|block| !block.is_empty());
     let ledger = Ledger::restore(std::iter::from_fn(next).flatten());
     failure.map_or(Ok(()), Err)?;
-    Ok((meta, ledger.map_err(|why| SNAPSHOT.malformed(why))?))
+    let ledger = ledger.map_err(|why| SNAPSHOT.malformed(why))?;
+    // No checksum covers the first byte.
+    if ledger.version() != blocks.format.version() {
+        return Err(damage("the format version at offset 0 is damaged"));
+    }
+    Ok((meta, ledger))
+}
+
+/// Checks every block, and decodes only the first with records. It returns what the snapshot covers.
+fn verify(file: impl Read) -> io::Result<SnapshotMeta> {
+    let (meta, mut blocks) = Blocks::open(file)?;
+    blocks.next::<Record>()?;
+    while !blocks.next_block()?.is_empty() {}
+    Ok(meta)
 }
 
 /// A snapshot's data, as openraft passes it around.
@@ -139,20 +168,29 @@ impl Shelf {
     }
 
     pub(crate) fn load(&self) -> io::Result<(SnapshotMeta, Ledger)> {
-        Ok(self.open(|file| read(file.at(0)))?.unwrap_or_default())
+        let (meta, ledger) = self.open(|file| read(file.at(0)))?.unwrap_or_default();
+        let mut covers = lock(&self.covers);
+        *covers = meta.last_log_id.max(*covers);
+        Ok((meta, ledger))
     }
 
     pub(crate) fn current(&self) -> io::Result<Option<Snapshot>> {
         self.open(|file| Ok(Snapshot { meta: read_meta(file.at(0))?, snapshot: Image::Kept(file) }))
     }
 
-    pub(crate) fn save(
-        &self,
-        meta: SnapshotMeta,
-        records: impl IntoIterator<Item = Record>,
-    ) -> io::Result<Snapshot> {
+    /// Fails unless the file is whole, and is there if one has been kept.
+    pub(crate) fn verify(&self) -> io::Result<()> {
+        let kept = *lock(&self.covers);
+        let found = self.open(|file| verify(file.at(0)))?.unwrap_or_default();
+        if found.last_log_id < kept {
+            return Err(about(self.disk.path().join("snapshot"))(damage("it is missing or old")));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn save(&self, meta: SnapshotMeta, contents: Contents) -> io::Result<Snapshot> {
         let draft = self.disk.draft()?;
-        write(draft.at(0), &meta, records)?;
+        write(draft.at(0), &meta, contents)?;
         self.keep(&meta, &*draft)?;
         Ok(Snapshot { meta, snapshot: Image::Kept(draft) })
     }
@@ -162,12 +200,12 @@ impl Shelf {
             Image::Arrived(draft, ledger) => self.keep(meta, &*draft).map(|()| *ledger),
             Image::Kept(file) => {
                 let (_, ledger) = read(file.at(0))?;
-                self.save(meta.clone(), ledger.records()).map(|_| ledger)
+                self.save(meta.clone(), Contents::of(&ledger)).map(|_| ledger)
             }
         }
     }
 
-    fn keep(&self, meta: &SnapshotMeta, draft: &dyn Blob) -> io::Result<()> {
+    pub(crate) fn keep(&self, meta: &SnapshotMeta, draft: &dyn Blob) -> io::Result<()> {
         let mut covers = lock(&self.covers);
         if *covers <= meta.last_log_id {
             draft.keep()?;

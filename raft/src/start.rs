@@ -4,22 +4,30 @@ use std::collections::BTreeMap;
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use berth_net::config::Config;
-use berth_net::{Credentials, Dialer, ServerId};
+use berth_net::{Credentials, Dialer, KnownServers, ServerId};
+use berth_sched::version::Version;
 use openraft::errors::{InitializeError, RaftError};
 use openraft::{BasicNode, SnapshotPolicy};
 use tokio::sync::{mpsc, watch};
+use tokio::time::{Instant, sleep};
 
-use crate::disk::{Directory, Disk};
+use crate::disk::{Directory, Disk, damage, is_damage};
 use crate::log::Log;
 use crate::machine::{Shared, StateMachine, Witness};
 use crate::network::{Links, Peers, Progress};
+use crate::repair::Repair;
+use crate::snapshot::Shelf;
 use crate::upkeep::Health;
 use crate::{Raft, Replica, Runtime};
 
 /// Election timeouts, in heartbeats. The longer is also the leader's lease.
-pub(crate) const ELECTION: std::ops::Range<u32> = 3..5;
+const ELECTION: std::ops::Range<u32> = 3..5;
+/// How long a server that starts with damaged data waits for a peer to repair it from.
+const REPAIR_PATIENCE: Duration = Duration::from_secs(30);
+const REPAIR_RETRY: Duration = Duration::from_millis(200);
 const REBUILD: &str = "to rebuild this server from its peers, run `berth cluster remove` with its id, \
     empty its data directory, and let it join under a new id with `berth server --join`";
 
@@ -30,7 +38,6 @@ pub(crate) struct Starter {
     pub(crate) founders: BTreeMap<ServerId, BasicNode>,
     shared: Arc<Shared>,
     peers: Peers,
-    /// Of the election timeouts.
     seed: u64,
 }
 
@@ -74,7 +81,7 @@ fn settings(config: &Config) -> io::Result<openraft::Config> {
         election_timeout_max: millis(ELECTION.end),
         snapshot_policy: SnapshotPolicy::LogsSinceLast(config.raft.snapshot_every),
         max_in_snapshot_log_to_keep: config.raft.snapshot_every / 4,
-        backoff: "20ms 40ms ...200ms".into(),
+        backoff: Some("20ms 40ms ...200ms".into()),
         enable_pre_vote: Some(true),
         // Otherwise a restarted leader may resume without an election.
         enable_leader_restore: Some(false),
@@ -83,11 +90,52 @@ fn settings(config: &Config) -> io::Result<openraft::Config> {
     settings.validate().map_err(io::Error::other)
 }
 
-/// Adds to a report of damage what to do about it.
-pub(crate) fn advise(error: io::Error) -> io::Error {
-    match error.kind() {
-        io::ErrorKind::InvalidData => io::Error::new(error.kind(), format!("{error}; {REBUILD}")),
-        _ => error,
+/// What a server starts with, beside its config.
+struct Parts {
+    id: ServerId,
+    disk: Arc<dyn Disk>,
+    peers: Peers,
+    /// Of the election timeouts.
+    seed: u64,
+    witness: Option<Witness>,
+    newest_version: Version,
+}
+
+impl Parts {
+    async fn open(&self, config: &Config) -> io::Result<(Starter, Raft)> {
+        let starter = Starter {
+            id: self.id,
+            settings: Arc::new(settings(config)?),
+            founders: config.servers.iter().map(|own| (own.id, BasicNode::new(&own.address))).collect(),
+            shared: Arc::new(Shared::load(self.disk.clone(), self.witness.clone())?),
+            peers: self.peers.clone(),
+            seed: self.seed,
+        };
+        let raft = starter.start().await?;
+        Ok((starter, raft))
+    }
+
+    /// If no peer helps in time, the error is the damage, with what to do about it.
+    async fn repair(&self, config: &Config, found: io::Error) -> io::Result<()> {
+        let known = KnownServers::of(config).get();
+        let repair = Repair {
+            id: self.id,
+            shelf: Shelf::new(self.disk.clone()),
+            peers: self.peers.clone(),
+            servers: known.into_iter().map(|server| (server.id, server.address)).collect(),
+        };
+        if !repair.has_peers() {
+            return Err(damage(format!("{found}; {REBUILD}")));
+        }
+        tracing::warn!(damage = %found, "this server's data is damaged, so it asks its peers for a copy");
+        let deadline = Instant::now() + REPAIR_PATIENCE;
+        while let Err(failure) = repair.try_peers().await {
+            if Instant::now() > deadline {
+                return Err(damage(format!("{found}; no peer could repair it ({failure}); {REBUILD}")));
+            }
+            sleep(REPAIR_RETRY).await;
+        }
+        Ok(())
     }
 }
 
@@ -100,13 +148,19 @@ impl Replica {
         config: &Config,
         dialer: impl Dialer + 'static,
     ) -> io::Result<Self> {
-        let disk =
-            Directory::claim(dir, id, Credentials::load(&config.credentials)?.cluster()).map_err(advise)?;
-        let seed = uuid::Uuid::new_v4().as_u64_pair().0;
-        Self::start(id, Arc::new(disk), config, Peers::new(dialer), seed, None).await.map_err(advise)
+        let disk = Directory::claim(dir, id, Credentials::load(&config.credentials)?.cluster())?;
+        let parts = Parts {
+            id,
+            disk: Arc::new(disk),
+            peers: Peers::new(dialer),
+            seed: uuid::Uuid::new_v4().as_u64_pair().0,
+            witness: None,
+            newest_version: Version::NEWEST,
+        };
+        Self::start(parts, config).await
     }
 
-    /// The same on a modelled disk, with no thread, file or chance beyond the seed.
+    /// The same on a modelled disk, with no thread, file or chance beyond the seed. It can play an older release.
     #[cfg(any(test, feature = "simulation"))]
     pub async fn simulate(
         id: ServerId,
@@ -114,40 +168,40 @@ impl Replica {
         config: &Config,
         dialer: impl Dialer + 'static,
         seed: u64,
+        newest_version: Version,
         witness: impl Fn(crate::Applied<'_>) + Send + Sync + 'static,
     ) -> io::Result<Self> {
-        Self::start(id, Arc::new(disk.clone()), config, Peers::new(dialer), seed, Some(Box::new(witness)))
+        let disk = Arc::new(disk.clone());
+        let witness: Option<Witness> = Some(Arc::new(witness));
+        Self::start(Parts { id, disk, peers: Peers::new(dialer), seed, witness, newest_version }, config)
             .await
     }
 
-    async fn start(
-        id: ServerId,
-        disk: Arc<dyn Disk>,
-        config: &Config,
-        peers: Peers,
-        seed: u64,
-        witness: Option<Witness>,
-    ) -> io::Result<Self> {
-        let shared = Arc::new(Shared::load(disk, witness)?);
-        let founders = config.servers.iter().map(|own| (own.id, BasicNode::new(&own.address))).collect();
-        let settings = Arc::new(settings(config)?);
-        let starter = Starter { id, settings, founders, shared: shared.clone(), peers: peers.clone(), seed };
+    async fn start(parts: Parts, config: &Config) -> io::Result<Self> {
+        let (starter, raft) = match parts.open(config).await {
+            Err(error) if is_damage(&error) => {
+                parts.repair(config, error).await?;
+                parts.open(config).await?
+            }
+            opened => opened?,
+        };
         let (proposals, queue) = mpsc::unbounded_channel();
         let replica = Self {
-            id,
-            running: watch::Sender::new(starter.start().await?),
+            id: parts.id,
+            running: watch::Sender::new(raft),
             health: watch::Sender::new(Health::Sound),
             standings: watch::Sender::default(),
+            shared: starter.shared.clone(),
             starter: Arc::new(starter),
-            shared,
-            peers,
+            peers: parts.peers,
             proposals,
             confirmations: Arc::default(),
             arriving: Arc::default(),
             copies: Arc::default(),
             lease: config.raft.heartbeat * ELECTION.end,
+            newest_version: parts.newest_version,
         };
-        tokio::spawn(replica.clone().keep_up(config.raft.heartbeat));
+        tokio::spawn(replica.clone().keep_up());
         let (worker, snapshot_every) = (replica.clone(), config.raft.snapshot_every);
         tokio::spawn(async move {
             tokio::select! {

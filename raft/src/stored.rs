@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use berth_net::ServerId;
 use berth_net::codec::{CodecError, Format};
 use berth_sched::ledger;
+use berth_sched::version::Version;
 use openraft::vote::RaftLeaderId;
 use openraft::{BasicNode, EntryPayload, Membership};
 use serde::de::DeserializeOwned;
@@ -15,7 +16,7 @@ use crate::{LogEntry, LogId, Proposal, Types, Vote};
 
 type LeaderId = openraft::type_config::alias::LeaderIdOf<Types>;
 
-const RECORD: Format = Format { name: "log record", version: 1 };
+const RECORD: Format = Format::new("log record");
 
 /// Appends a checksum.
 fn seal(mut bytes: Vec<u8>) -> Vec<u8> {
@@ -30,12 +31,13 @@ fn unseal(format: Format, bytes: &[u8]) -> Result<&[u8], CodecError> {
     whole.map(|(body, _)| body).ok_or_else(|| format.malformed("its checksum is wrong"))
 }
 
+/// A record has the lowest version that holds it, so that an older release can read all but what needs a newer one.
 pub(crate) fn encode(value: &impl Serialize) -> Result<Vec<u8>, CodecError> {
-    RECORD.encode(value).map(seal)
+    RECORD.encode_lowest(value).map(seal)
 }
 
-pub(crate) fn size(value: &impl Serialize) -> Result<usize, CodecError> {
-    RECORD.size(value)
+pub(crate) fn measure(value: &impl Serialize) -> Result<(Version, usize), CodecError> {
+    RECORD.measure(value)
 }
 
 pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, CodecError> {
@@ -107,7 +109,6 @@ impl TryFrom<Group> for Membership<ServerId, BasicNode> {
     }
 }
 
-/// Add variants at the end.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Payload<'a> {
     Blank,

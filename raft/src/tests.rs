@@ -3,6 +3,8 @@ mod faults;
 mod formats;
 mod group;
 mod growth;
+mod repair;
+mod version;
 
 use std::path::Path;
 use std::sync::{Arc, Mutex};
@@ -151,7 +153,7 @@ fn stored_bytes_do_not_change() {
 
 fn snapshot_of(ledger: &Ledger) -> Vec<u8> {
     let mut bytes = Vec::new();
-    snapshot::write(&mut bytes, &SnapshotMeta::default(), ledger.records()).unwrap();
+    snapshot::write(&mut bytes, &SnapshotMeta::default(), snapshot::Contents::of(ledger)).unwrap();
     bytes
 }
 
@@ -166,5 +168,6 @@ fn a_damaged_short_or_newer_snapshot_is_refused_by_name() {
         assert!(refusal(&whole[..offset]).ends_with("is damaged or cut short"), "{offset}");
     }
     assert!(refusal(&[0; 4096]).starts_with("the block at offset 0"));
+    assert!(snapshot::read(&[&[2], &whole[1..]].concat()[..]).is_err());
     assert!(refusal(&[7]).starts_with("the snapshot has format version 7"));
 }

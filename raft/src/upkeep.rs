@@ -8,9 +8,11 @@ use openraft::async_runtime::WatchReceiver;
 use openraft::errors::Fatal;
 use tokio::time::sleep;
 
+use crate::disk::is_damage;
+use crate::log::Log;
+use crate::repair::Repair;
 use crate::replica::QUORUM_TIMEOUT;
-use crate::start::advise;
-use crate::{Replica, Types};
+use crate::{Replica, Types, Vote};
 
 const RETRY_DISK: Duration = Duration::from_millis(500);
 
@@ -22,7 +24,7 @@ pub(crate) enum Health {
 }
 
 impl Replica {
-    pub(crate) async fn keep_up(self, heartbeat: Duration) {
+    pub(crate) async fn keep_up(self) {
         let why = tokio::select! {
             biased;
             why = self.stopped() => why,
@@ -33,7 +35,7 @@ impl Replica {
             why = self.finish_changes() => why,
             why = self.sweep_racks() => why,
             why = self.announce_standing() => why,
-            why = self.spare_ticks(heartbeat) => why,
+            why = self.keep_verifying() => why,
         };
         self.health.send_replace(Health::Stopped(why));
         let _ = self.raft().shutdown().await;
@@ -56,20 +58,44 @@ impl Replica {
             };
             tracing::error!("the disk has failed, and this server acknowledges nothing for now: {why}");
             let _ = self.raft().shutdown().await;
+            let head = Log::head(&self.disk()).ok();
             let raft = loop {
                 self.report(Health::DiskFailed(why));
                 sleep(RETRY_DISK).await;
                 match self.starter.restart().await {
                     Ok(raft) => break raft,
-                    Err(error) if error.kind() == io::ErrorKind::InvalidData => {
-                        return advise(error).to_string();
-                    }
+                    Err(damage) if is_damage(&damage) => match self.repair(head).await {
+                        Ok(()) => why = damage.to_string(),
+                        Err(failure) => why = format!("{damage}; its repair has failed so far ({failure})"),
+                    },
                     Err(error) => why = error.to_string(),
                 }
             };
             self.running.send_replace(raft);
             self.report(Health::Sound);
             tracing::info!("the disk works again");
+        }
+    }
+
+    /// `head` has the log's vote and its end, as they were when Raft stopped.
+    async fn repair(&self, head: Option<(Option<Vote>, u64)>) -> io::Result<()> {
+        self.shared.verify_snapshot().await;
+        let disk = self.disk();
+        match self.disk().offload(move || Log::open(disk, u64::MAX)).await {
+            Err(error) if is_damage(&error) => {}
+            opened => return opened.map(drop),
+        }
+        let repair = Repair {
+            id: self.id,
+            shelf: self.shared.shelf.clone(),
+            peers: self.peers.clone(),
+            servers: self.addresses(),
+        };
+        // A lone server acknowledges an entry only once it has applied it.
+        let has_all = |end| end <= self.last_applied() + 1 || !repair.has_peers();
+        match head {
+            Some((vote, end)) if has_all(end) => self.shared.replace_log(vote).await,
+            _ => repair.try_peers().await,
         }
     }
 
@@ -88,7 +114,8 @@ impl Replica {
         metrics.borrow_watched().running_state.clone().err().unwrap_or(Fatal::Panicked)
     }
 
-    /// A crash can leave the group between its old voters and its new ones, and openraft would leave it there.
+    /// The first release changes a voter in two steps. A crash can leave the group between them, and openraft would
+    /// leave it there.
     async fn finish_changes(&self) -> String {
         let is_joint = || self.metrics(|metrics| metrics.membership_config.get_joint_config().len() > 1);
         loop {
@@ -141,5 +168,6 @@ impl Replica {
         }
         self.report(Health::Stopped("it was shut down".into()));
         let _ = self.raft().shutdown().await;
+        self.shared.verify_snapshot().await;
     }
 }

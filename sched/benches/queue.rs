@@ -73,7 +73,7 @@ fn busy_cluster() -> Ledger {
     );
     commit(&mut ledger, Command::Install(Inventory::parse(machine.to_toml().as_bytes()).unwrap()));
     for node in (0..NODES).map(|node| format!("node{node}")) {
-        let mut agent = Agent::new("nowhere".into(), false, 0);
+        let mut agent = Agent::new("nowhere".into(), false, 0, Default::default());
         agent.handle(Input::Orders(Default::default()));
         commit(&mut ledger, Command::Report { node, report: agent.report().unwrap() });
     }

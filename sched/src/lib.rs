@@ -20,6 +20,7 @@ pub mod shard;
 pub mod sim;
 pub mod text;
 pub mod time;
+pub mod version;
 pub mod write;
 
 #[cfg(test)]

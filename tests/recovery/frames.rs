@@ -79,7 +79,7 @@ impl Fuzzer {
 
     async fn damage<C: Call>(&mut self, call: C) {
         let mut good = Vec::new();
-        Format { name: "call", version: 0 }.append(&mut good, &call).unwrap();
+        Format::new("call").append(&mut good, &call).unwrap();
         for _ in 0..self.rounds {
             let (mut bytes, at) = (good.clone(), self.rng.usize(..good.len()));
             // A new request id, where it has one, so that no answer is merely recalled.

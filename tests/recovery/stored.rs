@@ -4,6 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use berth_formats::{recording_folder, recordings, released_versions};
 use berth_net::allocations::{ListAllocations, Match, Mode};
 use berth_net::api::*;
 use berth_net::bridge::Confer;
@@ -176,36 +177,38 @@ fn read_json(path: PathBuf) -> Value {
 
 #[test]
 fn a_data_directory_of_each_release_opens_whole() {
-    let recording = berth_formats::recordings();
-    assert_has(&open_directory(&recording), &read_json(recording.join("data.json")), "");
+    for recording in released_versions().map(recordings) {
+        assert_has(&open_directory(&recording), &read_json(recording.join("data.json")), "");
+    }
 }
 
 #[test]
 fn a_backup_of_each_release_is_restored_whole() {
-    let recording = berth_formats::recordings();
-    assert_has(&restore_backup(&recording), &read_json(recording.join("backup.json")), "");
-    // A restore revokes every token, so only the backup itself shows them.
-    let ledger = berth_raft::read_backup(fs::File::open(recording.join("backup")).unwrap()).unwrap();
-    let tokens = ledger.tokens().live(ledger.now());
-    assert_eq!(Vec::from_iter(tokens.map(|(_, token)| &token.name)), ["stored"]);
+    for recording in released_versions().map(recordings) {
+        assert_has(&restore_backup(&recording), &read_json(recording.join("backup.json")), "");
+        // A restore revokes every token, so only the backup itself shows them.
+        let ledger = berth_raft::read_backup(fs::File::open(recording.join("backup")).unwrap()).unwrap();
+        let tokens = ledger.tokens().live(ledger.now());
+        assert_eq!(Vec::from_iter(tokens.map(|(_, token)| &token.name)), ["stored"]);
+    }
 }
 
 #[test]
-#[ignore = "it writes the recordings of a release"]
-fn record() {
-    let recording = berth_formats::recordings();
+fn the_newest_version_is_recorded_and_opens() {
+    let scratch = TempDir::new().unwrap();
+    let recording = recording_folder().unwrap_or_else(|| scratch.path().into());
     let cluster = start();
     let server = Daemon::Server(1);
     cluster.write("skew", CENTURY_IN_MILLISECONDS.to_string());
     cluster.local.kill(&server).unwrap();
     cluster.local.spawn_with(&server, &[("BERTH_CLOCK_SKEW_FILE", &cluster.path("skew"))]).unwrap();
     cluster.sh(HISTORY).ok();
-    allocate(&cluster);
+    let allocation = allocate(&cluster);
     start_pods(&cluster);
     let home = cluster.home(1);
     // The snapshot has all that, and the log the rest.
     until("there is a snapshot", || cluster.sh(&format!("berth audit; test -e {home}/snapshot")).code == 0);
-    submit(&cluster);
+    let retries = json!({"job": submit(&cluster), "allocation": allocation});
     cluster.sh("berth node drain node1 --reason stored").ok();
     let to = recording.display();
     cluster.sh(&format!("berth cluster backup {to}/backup")).ok();
@@ -215,6 +218,7 @@ fn record() {
     for (name, shown) in
         [("data.json", open_directory(&recording)), ("backup.json", restore_backup(&recording))]
     {
+        assert_eq!(shown["retries"], retries);
         fs::write(recording.join(name), shown.to_string() + "\n").unwrap();
     }
 }

@@ -4,16 +4,17 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use berth_net::codec::Format;
 use berth_net::{Fault, ServerId};
-use berth_raft::Applied;
+use berth_raft::{Applied, ModelDisk};
 use berth_sched::job::{JobId, Uid};
 use berth_sched::ledger::{Command, Entry, Event, Ledger, Record, Refusal, Reply, RequestKey, Response};
+use berth_sched::version::Version;
 use uuid::Uuid;
 
 use super::require;
 use crate::model::Servers;
 use crate::trace;
 
-const RECORDS: Format = Format { name: "snapshot", version: 1 };
+const RECORDS: Format = Format::new("snapshot");
 
 #[derive(Default)]
 pub(crate) struct History {
@@ -23,6 +24,9 @@ pub(crate) struct History {
     requests: BTreeMap<(Uid, Uuid), Request>,
     pub(super) submitted: BTreeSet<JobId>,
     pub(super) voters: Vec<BTreeSet<ServerId>>,
+    pub(crate) version: Version,
+    /// Until it is, every disk must stay readable for the first release.
+    pub(crate) is_upgrade_asked: bool,
 }
 
 struct Commit {
@@ -79,14 +83,43 @@ impl History {
         // A change may be over before the entries from its middle commit, so the old voters prove nothing.
         let group = voters.last().expect("there are voters");
         let holds = |id: &&ServerId| servers.disk(**id).is_some_and(|disk| disk.holds(index, term));
-        let is_safe = group.iter().filter(holds).nth(group.len() / 2).is_some();
+        let has_quorum = |group: &BTreeSet<ServerId>| group.iter().filter(holds).count() > group.len() / 2;
+        // A change of one voter counts from when it is logged, so its quorum commits the entries before it too.
+        let next_groups = || {
+            let logged =
+                servers.ids().into_iter().filter_map(|id| Some(servers.disk(id)?.voters_after(index)));
+            logged.flatten().filter(|next| next.symmetric_difference(group).count() == 1)
+        };
+        let is_safe = has_quorum(group) || next_groups().any(|next| has_quorum(&next));
         require!(Durable, is_safe, "entry {index} was applied before a quorum of {group:?} had synced it");
+        self.check_version(applied, servers);
         if let Some(key) = entry.and_then(|entry| entry.request) {
             self.request(key, applied);
         }
         let (entry, response, events) = (entry.cloned(), response.clone(), events.to_vec());
         self.commits[index as usize].push(Commit { term, entry, response, events });
         std::mem::replace(&mut self.voters, voters.to_vec()) != voters && index > 0
+    }
+
+    /// An entry needs no later version than the cluster has, and the cluster has none that a server cannot apply.
+    fn check_version(&mut self, applied: &Applied<'_>, servers: &Servers) {
+        let version = applied.ledger.version();
+        let (needed, _) = RECORDS.measure(&applied.entry).unwrap();
+        require!(Versions, needed <= version, "entry {} needs version {needed}", applied.index);
+        trace::count(format!("commits in version {needed}"));
+        if std::mem::replace(&mut self.version, version) != version && applied.ledger.graph().is_ok() {
+            trace::count("upgrades");
+        }
+        if !self.is_upgrade_asked && applied.ledger.graph().is_ok() && version == Version::FIRST {
+            for id in servers.ids() {
+                let stored = servers.disk(id).map(ModelDisk::newest_version);
+                require!(
+                    Versions,
+                    stored == Some(version),
+                    "server {id} could not go back to its old release"
+                );
+            }
+        }
     }
 
     fn request(&mut self, key: RequestKey, &Applied { index, response, events, .. }: &Applied<'_>) {
@@ -163,7 +196,7 @@ impl History {
 
     /// Servers restore too seldom to meet the states that pass quickly, such as a share with a lost node.
     pub(super) fn try_snapshot(&self, ledger: &Ledger) {
-        let stored = RECORDS.encode(&Vec::from_iter(ledger.records())).unwrap();
+        let stored = RECORDS.at(ledger.version()).encode(&Vec::from_iter(ledger.records())).unwrap();
         let restored = Ledger::restore(RECORDS.decode::<Vec<Record>>(&stored).unwrap()).unwrap();
         self.hold_to(ledger, &restored, "a snapshot would differ from its ledger");
     }
@@ -183,6 +216,7 @@ impl History {
             )*};
         }
         same! {
+            "version": |it| it.version();
             "time": |it| (it.now(), it.next_due());
             "nodes": |it| it.nodes();
             "shares": |it| it.shares();

@@ -38,6 +38,7 @@ pub(crate) enum Check {
     Outlives,
     Sharding,
     Replicas,
+    Versions,
     Progress,
     Running,
 }
@@ -55,6 +56,7 @@ impl fmt::Display for Check {
             Self::Outlives => "6: jobs do not need the servers",
             Self::Sharding => "7: sharding is invisible",
             Self::Replicas => "replicas agree",
+            Self::Versions => "nothing is stored in a later version than the cluster's",
             Self::Progress => "progress once faults stop",
             Self::Running => "nothing panics or exits",
         })

@@ -2,8 +2,10 @@
 
 use berth_net::lock;
 use berth_sched::ledger::Ledger;
+use berth_sched::version::Version;
 
 use super::require;
+use crate::setup::Plan;
 use crate::world::World;
 
 /// Something that has yet to happen, if anything has.
@@ -40,6 +42,8 @@ pub(crate) fn at_the_end(world: &World) {
     require!(Durable, unfinished.is_empty(), "the jobs {unfinished:?} were submitted, and never finished");
     require!(NoLeak, floor.directories.is_empty(), "directories are left: {:?}", floor.directories);
     floor.running().for_each(|(_, attempt, _)| require!(NoLeak, false, "{attempt} is still running"));
+    let expected = if world.setup.plan == Plan::Stay { Version::FIRST } else { Version::NEWEST };
+    require!(Versions, checker.history.version == expected, "the cluster is not at version {expected}");
     for replica in lock(&world.servers).running() {
         replica.read(|ledger| checker.history.compare(replica.id(), ledger, usize::MAX));
     }

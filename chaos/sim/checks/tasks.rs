@@ -16,8 +16,11 @@ pub(crate) fn on_prepare(world: &World, node: VertexId, attempt: Attempt) {
     let name = world.setup.graph[node].name();
     let is_granted = book.granted.get(&attempt).is_some_and(|nodes| nodes.contains(&node));
     require!(StartsOnce, is_granted, "{name} prepares {attempt}, which no committed entry puts there");
-    let is_known = floor.tasks.contains_key(&(node, attempt)) || floor.records.contains_key(&(node, attempt));
-    require!(StartsOnce, !is_known, "{name} prepares {attempt} for a second time");
+    let record = floor.records.get(&(node, attempt));
+    let may_have_started =
+        floor.tasks.contains_key(&(node, attempt)) || record.is_some_and(|record| record.is_supervised);
+    require!(StartsOnce, !may_have_started, "{name} prepares {attempt}, which may have started there");
+    trace::add("attempts prepared again by a new agent", u64::from(record.is_some()));
 }
 
 pub(crate) fn on_start(world: &World, node: VertexId, attempt: Attempt, launch: &Launch) {

@@ -8,6 +8,7 @@ use berth_sched::graph::VertexId;
 
 use super::Fault;
 use crate::dice::{any_scale, number, one_in, pick};
+use crate::setup::Plan;
 use crate::trace;
 use crate::world::World;
 
@@ -24,6 +25,7 @@ pub(crate) enum Step {
     Preemption,
     Snapshot,
     Membership,
+    Upgrade,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,7 +43,7 @@ pub(crate) struct Ambush {
 }
 
 impl Step {
-    pub(crate) const ALL: [Self; 8] = [
+    pub(crate) const ALL: [Self; 9] = [
         Self::Submit,
         Self::Grant,
         Self::Launch,
@@ -50,6 +52,7 @@ impl Step {
         Self::Preemption,
         Self::Snapshot,
         Self::Membership,
+        Self::Upgrade,
     ];
 }
 
@@ -66,7 +69,9 @@ impl Target {
 pub(super) fn lay(world: &World) {
     // These steps come seldom, if at all.
     let regroups = world.setup.faults.contains(&Fault::Membership).then_some(Step::Membership);
-    let steps = (0..number(1..=4)).map(|_| pick(Step::ALL)).chain(regroups).chain([Step::Preemption]);
+    let upgrades = (world.setup.plan == Plan::Upgrade).then_some(Step::Upgrade);
+    let steps = (0..number(1..=4)).map(|_| pick(Step::ALL));
+    let steps = steps.chain(regroups).chain(upgrades).chain([Step::Preemption]);
     let ambush = |step| Ambush {
         step,
         target: if world.setup.harms_nodes {

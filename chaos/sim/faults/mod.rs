@@ -13,6 +13,7 @@ use tokio::time::sleep;
 pub(crate) use self::ambush::{Ambush, Step, Target};
 use crate::dice::{among, any_scale, millis, number, one_in, pick};
 use crate::model::{Host, Network, Node};
+use crate::setup::Plan;
 use crate::trace;
 use crate::world::World;
 
@@ -24,6 +25,7 @@ pub(crate) enum Fault {
     ServerPartition,
     SlowDisk,
     FullDisk,
+    Damage,
     ClockJump,
     Repeats,
     Drops,
@@ -36,13 +38,14 @@ pub(crate) enum Fault {
 }
 
 impl Fault {
-    pub(crate) const ALL: [Self; 14] = [
+    pub(crate) const ALL: [Self; 15] = [
         Self::ServerCrash,
         Self::AllServersCrash,
         Self::ServerRestart,
         Self::ServerPartition,
         Self::SlowDisk,
         Self::FullDisk,
+        Self::Damage,
         Self::ClockJump,
         Self::Repeats,
         Self::Drops,
@@ -66,6 +69,10 @@ pub(crate) async fn storm(world: &Arc<World>) {
         sleep(millis(0..=pace)).await;
         if let Some(&fault) = among(&world.setup.faults) {
             world.strike(fault);
+        }
+        // It can seldom strike, so it gets more chances.
+        if world.setup.faults.contains(&Fault::Damage) {
+            world.strike(Fault::Damage);
         }
     }
 }
@@ -116,6 +123,7 @@ impl World {
                 });
                 self.after(span, move |world| world.mend_disk(id));
             }
+            Fault::Damage => self.damage(id),
             Fault::ClockJump => {
                 let skew = pick([-1, 1]) * any_scale(1000..=3_600_000).as_millis() as i64;
                 trace::event(format!("the wall clock is off by {skew} ms"));
@@ -127,6 +135,32 @@ impl World {
             Fault::AgentCrash => _ = self.fell_node(self.any_node()),
             Fault::NodePartition => self.cut_off_node(self.any_node()),
             Fault::Hooks | Fault::Membership => {}
+        }
+    }
+
+    /// Damages a server's snapshot or log, and then perhaps cuts its power.
+    ///
+    /// A repair needs peers of the new release that are whole and have a quorum, so it waits for those.
+    fn damage(self: &Arc<Self>, id: ServerId) {
+        let has_peers =
+            self.setup.config.servers.len() >= 3 && !self.setup.faults.contains(&Fault::Membership);
+        let is_rolled_out = self.setup.plan == Plan::Found || lock(&self.checker).history.is_upgrade_asked;
+        if !has_peers || !is_rolled_out || self.leader().is_none() || !lock(&self.servers).are_whole() {
+            return;
+        }
+        let Some(disk) = lock(&self.servers).disk(id).cloned() else { return };
+        let (what, is_damaged) = if one_in(2) {
+            ("logs", disk.damage_log())
+        } else {
+            ("snapshots", disk.damage_snapshot(one_in(2)))
+        };
+        if !is_damaged {
+            return;
+        }
+        trace::event(format!("one of the {what} is damaged, on server {id}"));
+        trace::count(format!("{what} damaged"));
+        if one_in(2) {
+            self.fell_server(id);
         }
     }
 
@@ -161,7 +195,7 @@ impl World {
         self.after(self.outage(), move |world| {
             world.nodes.iter().filter(|node| node.id == id).for_each(|node| node.start_agent(world))
         });
-        if one_in(3) { node.cut_power(self) } else { node.kill_agent(self) }
+        if one_in(3) { node.cut_power(self) } else { node.kill_agent() }
     }
 
     /// From some or all of the other servers, with another or alone. Agents and clients still reach everyone.

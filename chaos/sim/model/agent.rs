@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use berth_net::api::Welcome;
 use berth_net::{Link, lock};
 use berth_sched::agent::{Agent, Effect, Input};
 use berth_sched::graph::{Graph, VertexId};
@@ -35,29 +36,24 @@ impl Node {
     pub(crate) fn start_agent(&self, world: &Arc<World>) {
         lock(&self.agent).get_or_insert_with(|| {
             trace::event(format!("{}: its agent starts", self.name));
-            let socket = Socket { world: world.clone(), host: Host::Node(self.id), life: Life::default() };
+            let socket = Socket::new(world, Host::Node(self.id), Life::default());
             socket.life.spawn(serve(socket.clone(), self.id, self.name.clone()));
             socket.life
         });
     }
 
     /// Its hooks die with it, and its tasks do not. Tells whether it was running.
-    pub(crate) fn kill_agent(&self, world: &World) -> bool {
+    pub(crate) fn kill_agent(&self) -> bool {
         let Some(life) = lock(&self.agent).take() else { return false };
         life.end();
         trace::event(format!("{}: its agent is killed", self.name));
         trace::count("agent crashes");
-        let Floor { records, mishaps, .. } = &mut *lock(&world.floor);
-        let unstarted =
-            records.iter().filter(|((node, _), record)| *node == self.id && !record.is_supervised);
-        mishaps.extend(unstarted.map(|(&(_, attempt), _)| (attempt, Mishap::Interrupted)));
-
         true
     }
 
     /// Only the existence of each record is sure to outlast it.
     pub(crate) fn cut_power(&self, world: &World) -> bool {
-        let was_running = self.kill_agent(world);
+        let was_running = self.kill_agent();
         trace::event(format!("{}: it loses power", self.name));
         let Floor { tasks, records, mishaps, .. } = &mut *lock(&world.floor);
         for (_, task) in tasks.iter_mut().filter(|((node, _), _)| *node == self.id) {
@@ -69,6 +65,8 @@ impl Node {
             if dice::one_in(2) {
                 *record = Record::default();
             }
+            // The next agent notices the reboot, and believes no record that says otherwise.
+            record.is_supervised = true;
         }
         was_running
     }
@@ -77,12 +75,14 @@ impl Node {
 async fn serve(socket: Socket, node: VertexId, name: String) {
     let (world, life, (inputs, mut received)) = (&socket.world, &socket.life, mpsc::unbounded_channel());
     let link = Arc::new(Link::new(&socket, &world.setup.outside, &name, inputs.clone()));
-    let floor = match link.hello().await {
-        Ok(floor) => floor,
+    let Welcome { floor, version, .. } = match link.hello().await {
+        Ok(welcome) => welcome,
+        // An upgrade does not wait for a node that is down. Its admin has to replace the agent.
+        Err(_) if socket.newest < lock(&world.checker).history.version => return,
         Err(fault) => return trace::fail(Check::Running, format!("the agent of {name} exits: {fault}")),
     };
     let address = format!("{name}:{}", dice::number(1..=2));
-    let mut agent = Agent::new(address, world.setup.config.hooks.ssd_teardown_revokes, floor);
+    let mut agent = Agent::new(address, world.setup.config.hooks.ssd_teardown_revokes, floor, version);
     let daemon = Daemon { world: world.clone(), life: life.clone(), node, name, inputs };
     let mut workers = BTreeMap::new();
     let records = lock(&world.floor).records.clone();

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use berth_net::lock;
 use berth_sched::agent::{Effect, Failure, Input, Launch, Teardown, TornDown};
 use berth_sched::graph::VertexId;
-use berth_sched::job::{Attempt, Outcome};
+use berth_sched::job::{Abort, Attempt, Outcome};
 use berth_sched::ledger::ShareId;
 use tokio::sync::{mpsc, watch};
 use tokio::time::sleep;
@@ -200,7 +200,7 @@ impl Running {
                 never = relay => never,
             };
         }
-        let abort = |outcome, why: &str| daemon.tell(Input::Abort(attempt, outcome, why.into()));
+        let abort = |outcome, why: &str| daemon.tell(Input::Abort(attempt, Abort::new(outcome, why)));
         let code = match end.unwrap_or(End::PowerCut) {
             End::Exited(code) => Some(code),
             End::Killed => Some(143),

@@ -39,7 +39,7 @@ pub(crate) enum End {
 #[derive(Clone, Default)]
 pub(crate) struct Record {
     pub(super) progress: Progress,
-    pub(super) is_supervised: bool,
+    pub(crate) is_supervised: bool,
 }
 
 /// What may excuse an attempt's bad end.
@@ -48,7 +48,7 @@ pub(crate) enum Mishap {
     HookFailed,
     LaunchFailed,
     TimedOut,
-    /// A node rebooted, or its agent died before the tasks began.
+    /// A node rebooted.
     Interrupted,
 }
 

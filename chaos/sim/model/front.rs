@@ -45,6 +45,9 @@ pub(super) struct Front {
 impl Front {
     pub(super) async fn answer(self: Arc<Self>, incoming: Incoming) -> Responded {
         let Self { replica, actors, .. } = &*self;
+        if let Err(fault) = replica.check_server(&incoming) {
+            return incoming.refuse(fault);
+        }
         match incoming.method() {
             Probe::METHOD => Box::pin(incoming.answer(|call| self.probe(call))).await,
             Write::METHOD => {
@@ -63,7 +66,9 @@ impl Front {
             let _ = tokio::time::timeout(Probe::HOLD, leads).await;
         }
         let berth_raft::Standing { term, leads, votes, .. } = self.replica.standing();
-        Ok(Standing { term, leads, votes, servers: self.servers.clone(), ..Standing::default() })
+        let newest_format_version = self.replica.newest_version();
+        let servers = self.servers.clone();
+        Ok(Standing { term, leads, votes, servers, newest_format_version, ..Standing::default() })
     }
 
     async fn read(&self) -> Result<u64, Fault> {

@@ -7,6 +7,7 @@ mod front;
 mod life;
 mod network;
 mod operator;
+mod rollout;
 mod server;
 mod user;
 
@@ -14,5 +15,6 @@ pub(crate) use self::agent::Node;
 pub(crate) use self::floor::{End, Floor, Mishap};
 pub(crate) use self::network::{Host, Network};
 pub(crate) use self::operator::operator;
+pub(crate) use self::rollout::rollout;
 pub(crate) use self::server::Servers;
 pub(crate) use self::user::User;

@@ -4,8 +4,10 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use berth_net::codec::Format;
 use berth_net::{Dialer, Fault, Incoming, Line, Peer, Role, ServerId, lock};
 use berth_sched::graph::VertexId;
+use berth_sched::version::Version;
 use futures_util::future::BoxFuture;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep};
@@ -75,6 +77,28 @@ pub(super) struct Socket {
     pub(super) world: Arc<World>,
     pub(super) host: Host,
     pub(super) life: Life,
+    /// The newest format version that the process's release knows.
+    pub(super) newest: Version,
+}
+
+impl Socket {
+    /// For a process that starts now, from the release that its host has.
+    pub(super) fn new(world: &Arc<World>, host: Host, life: Life) -> Self {
+        let is_older = lock(&world.older_hosts).contains(&host);
+        Self {
+            world: world.clone(),
+            host,
+            life,
+            newest: if is_older { Version::FIRST } else { Version::NEWEST },
+        }
+    }
+}
+
+/// What a release that knows no version after `newest` says to a later one, if the frame has such.
+fn refuse_unknown(frame: &[u8], newest: Version) -> Option<Vec<u8>> {
+    let format = Format::new("message").at(newest);
+    let unknown = format.open(frame).err()?;
+    format.encode(&Err::<(), _>(Fault::from(unknown))).ok()
 }
 
 impl Dialer for Socket {
@@ -100,6 +124,10 @@ impl Line for Wire {
             // Raft's and ractor's own tasks outlast a crash for a moment.
             if self.from.life.is_over() {
                 return std::future::pending().await;
+            }
+            // This makes a process of an older release call in its own version.
+            if let Some(refusal) = refuse_unknown(frame, self.from.newest) {
+                return Ok(refusal);
             }
             let Ok((delay, reply)) = self.send(frame).await else {
                 sleep(any_scale(8..=if one_in(10) { IDLE } else { 1000 })).await;
@@ -133,13 +161,21 @@ impl Wire {
         let Some((life, front)) = lock(&world.servers).listener(to) else { return };
         let incoming = Incoming::parse(self.caller(), frame.clone()).expect("a frame as it was sent");
         trace::message(&frame, format_args!("{host:?} calls server {to}: {}", incoming.method()));
-        if incoming.method() == "raft.snapshot" {
+        let refusal = refuse_unknown(&frame, front.replica.newest_version());
+        trace::add("calls refused by an older release", u64::from(refusal.is_some()));
+        if incoming.method() == "raft.snapshot" && refusal.is_none() {
             trace::count("snapshots sent");
             world.reach(Step::Snapshot, Some(to), None);
         }
-        let Some(reply) = life.run(front.answer(incoming)).await else { return };
+        let answer = async {
+            match refusal {
+                Some(refusal) => refusal,
+                None => front.answer(incoming).await.0,
+            }
+        };
+        let Some(reply) = life.run(answer).await else { return };
         if let Some(delay) = lock(&world.network).fate(Host::Server(to), *host) {
-            let _ = back.send((delay, reply.0));
+            let _ = back.send((delay, reply));
         }
     }
 

@@ -51,6 +51,10 @@ impl Servers {
         self.0.get(&id).map(|server| &server.disk)
     }
 
+    pub(crate) fn are_whole(&self) -> bool {
+        self.0.values().all(|server| server.front.is_some() && server.disk.is_whole())
+    }
+
     pub(crate) fn running(&self) -> impl Iterator<Item = &Replica> {
         self.0.values().filter_map(|server| Some(&server.front.as_ref()?.replica))
     }
@@ -86,7 +90,7 @@ impl World {
         trace::event(format!("server {id} starts"));
         let life = server.life.insert(Life::default()).clone();
         server.disk.set_delay(dice::any_scale(1..=12));
-        let socket = Socket { world: self.clone(), host: Host::Server(id), life };
+        let socket = Socket::new(self, Host::Server(id), life);
         tokio::spawn(Process { id, socket }.run(server.disk.clone()));
     }
 
@@ -128,7 +132,9 @@ impl Process {
         let next = AtomicU64::new(0);
         let witness = move |applied: Applied<'_>| applying.applies(&applied, &next);
         let config = &world.setup.config;
-        let replica = Replica::simulate(id, &disk, config, self.socket.clone(), dice::any(), witness).await;
+        let newest = self.socket.newest;
+        let replica =
+            Replica::simulate(id, &disk, config, self.socket.clone(), dice::any(), newest, witness).await;
         let exit = match &replica {
             Ok(replica) => life.run(self.serve(replica.clone())).await,
             Err(error) => life.run(async { Some(error.to_string()) }).await,
@@ -181,6 +187,7 @@ impl Process {
             Command::Submit { .. } => self.reach(Step::Submit),
             Command::Grant(_) => self.reach(Step::Grant),
             Command::Preempt(_) => self.reach(Step::Preemption),
+            Command::Upgrade(_) => self.reach(Step::Upgrade),
             _ => {}
         }
     }

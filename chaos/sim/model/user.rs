@@ -22,13 +22,10 @@ use crate::dice::{self, among, any_scale, millis, number, one_in, pick};
 use crate::trace;
 use crate::world::{World, true_time};
 
-const PAYLOAD: Format = Format { name: "request", version: 1 };
+const PAYLOAD: Format = Format::new("request");
 
 pub(super) fn client(world: &Arc<World>) -> Client {
-    Client::over(
-        Socket { world: world.clone(), host: Host::Client, life: Life::default() },
-        &world.setup.outside,
-    )
+    Client::over(Socket::new(world, Host::Client, Life::default()), &world.setup.outside)
 }
 
 #[derive(Clone)]
@@ -69,7 +66,7 @@ impl User {
     }
 
     fn request(&self, id: Uuid, command: Command) -> Write {
-        let digest = codec::digest(&PAYLOAD.encode(&command).unwrap());
+        let digest = codec::digest(&PAYLOAD.encode_lowest(&command).unwrap());
         Write(RequestKey { user: self.uid, id, digest }, command)
     }
 
@@ -141,6 +138,8 @@ impl User {
             limit: pick([None, Some(500), Some(3000), Some(60_000)]).map(Duration::from_millis),
             urgency: pick([8, 16, 16, 24]),
             requeue: one_in(2),
+            // It is refused before the upgrade.
+            comment: one_in(6).then(|| "new".into()),
             ..Spec::default()
         };
         let after = |job: JobId| (pick([After::Start, After::Success, After::End]), job.into());

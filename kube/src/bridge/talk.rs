@@ -27,7 +27,7 @@ pub(super) struct Call {
 }
 
 pub(super) fn size(change: &PodChange) -> usize {
-    Format { name: "change", version: 1 }.size(change).unwrap_or(usize::MAX)
+    Format::new("change").size(change).unwrap_or(usize::MAX)
 }
 
 impl Bridge {

@@ -4,10 +4,9 @@ mod needs;
 mod pod;
 mod quantity;
 mod selectors;
+mod stamp;
 
-use std::hash::{DefaultHasher, Hash, Hasher};
-
-use berth_sched::pods::{Budget, Host, Stamp, Taint};
+use berth_sched::pods::{Budget, Host, Taint};
 use berth_sched::time::Timestamp;
 use k8s_openapi::api::core::v1::Node;
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
@@ -15,19 +14,13 @@ use kube::api::{DynamicObject, ObjectMeta};
 
 pub(crate) use self::pod::{GROUP_SIZE, Hindrance, Notice, Own, Pod, PodRef, pod};
 use self::selectors::Doubts;
+pub(crate) use self::stamp::stamp;
 
 /// A PodGroup.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Group {
     pub(crate) size: usize,
     pub(crate) created: Timestamp,
-}
-
-/// Another release may stamp differently, which costs only sending everything again.
-pub(crate) fn stamp(value: impl Hash) -> Stamp {
-    let mut hasher = DefaultHasher::new();
-    value.hash(&mut hasher);
-    hasher.finish()
 }
 
 fn created(metadata: &ObjectMeta) -> Timestamp {

@@ -46,7 +46,7 @@ pub(crate) struct Notice {
     pub(crate) nominated: Option<String>,
 }
 
-#[derive(Clone, Debug, Hash)]
+#[derive(Clone, Debug)]
 pub(crate) struct Own {
     pub(crate) group: Option<String>,
     pub(crate) group_size: Option<usize>,
@@ -59,7 +59,7 @@ pub(crate) struct Own {
     pub(crate) hindrance: Option<Hindrance>,
 }
 
-#[derive(Clone, Debug, Hash)]
+#[derive(Clone, Debug)]
 pub(crate) enum Hindrance {
     /// The API server says so itself.
     Gated,

@@ -49,21 +49,28 @@ impl Client {
             address: peer.address().to_owned(),
             applied: standing.as_ref().ok().map(|standing| standing.applied),
             version: standing.as_ref().ok().map(|standing| standing.version.clone()),
+            newest_format_version: standing.as_ref().ok().map(|standing| standing.newest_format_version),
             url: standing.as_ref().ok().and_then(|standing| standing.url.clone()),
             trouble: standing
                 .as_ref()
                 .map_or_else(|fault| Some(fault.to_string()), |own| own.trouble.clone()),
         });
         let servers = servers.collect();
+        // A server that lags may not have heard of an upgrade.
+        let format_version = answers().map(|(_, standing)| standing.format_version).max();
+        let newest = answers().map(|(_, standing)| standing.newest_format_version).max();
         Ok(Status {
             leader: leader.map(|(id, _)| id),
             term: answers().map(|(_, standing)| standing.term).max(),
             servers,
+            format_version,
+            upgrade_pending: newest > format_version,
+            outdated_nodes: leader.and_then(|(_, standing)| standing.outdated_nodes.clone()),
         })
     }
 }
 
 /// Whether it says nothing of the server's health.
 fn is_final(fault: &Fault) -> bool {
-    matches!(fault, Fault::Refused(_)) || is_local(fault)
+    fault.is_final() || is_local(fault)
 }

@@ -9,11 +9,11 @@ use std::{fs, io};
 
 use berth_sched::job::Uid;
 use tokio::net::{UnixListener, UnixStream};
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::task::JoinSet;
 
 use super::{Target, read_body, read_head, short_socket_path, write};
-use crate::call::{WIRE, vouch};
+use crate::call::{PREFIX, vouch};
 use crate::codec::MAX_FRAME;
 use crate::peer::silent;
 use crate::{Dialer, Fault, Peer, Responded, lock};
@@ -78,28 +78,26 @@ impl Relay {
             let allowance = allowance.clone();
             while calls.try_join_next().is_some() {}
             calls.spawn(async move {
-                // A reply counts too until it has been read.
-                let charged = relay.forward(user, &body).await.and_then(|reply| {
-                    let more =
-                        allowance.try_acquire_many_owned((reply.len() as u32).saturating_sub(CALL_BYTES));
-                    Ok((
-                        reply,
-                        Some(more.map_err(|_| Fault::unavailable("too many replies are unread; slow down"))?),
-                    ))
-                });
-                let (reply, more) = charged.unwrap_or_else(|fault| (Responded::from(fault).0, None));
+                let (reply, more) = match split_header(&body) {
+                    Ok((target, frame)) => {
+                        let charged = relay
+                            .forward(user, target, frame)
+                            .await
+                            .and_then(|reply| charge(allowance, reply));
+                        charged.unwrap_or_else(|fault| (Responded::refusal(frame, fault).0, None))
+                    }
+                    Err(fault) => (Responded::refusal(&[], fault).0, None),
+                };
                 let _ = (write(&mut *to.lock().await, number, &reply).await, cost, more);
             });
         }
     }
 
-    async fn forward(&self, user: Uid, body: &[u8]) -> Result<Vec<u8>, Fault> {
+    async fn forward(&self, user: Uid, target: Target, frame: &[u8]) -> Result<Vec<u8>, Fault> {
         if let Some(own) = self.only.filter(|&own| own != user) {
             let own = own.0;
             return Err(Fault::Refused(format!("this host's agent runs as user {own}, and serves no other")));
         }
-        let mut frame = WIRE.open(body)?;
-        let target: Target = WIRE.next(&mut frame)?;
         if matches!(&target, Target::Server(address) | Target::Agent(address) if address.len() > MAX_ADDRESS)
         {
             return Err(Fault::Refused(format!("an address may have {MAX_ADDRESS} bytes")));
@@ -117,5 +115,23 @@ impl Relay {
         };
         let reply = tokio::time::timeout(CALL_TIMEOUT, peer.line.exchange(&vouch(user, frame)?)).await;
         reply.unwrap_or_else(|_| Err(silent(peer.address())))
+    }
+}
+
+/// Where a call is to go, and the call.
+fn split_header(body: &[u8]) -> Result<(Target, &[u8]), Fault> {
+    let (_, mut frame) = PREFIX.open(body)?;
+    let target = PREFIX.next(&mut frame)?;
+    Ok((target, frame))
+}
+
+/// A reply counts against its user's allowance too, until it has been read.
+fn charge(
+    allowance: Arc<Semaphore>,
+    reply: Vec<u8>,
+) -> Result<(Vec<u8>, Option<OwnedSemaphorePermit>), Fault> {
+    match allowance.try_acquire_many_owned((reply.len() as u32).saturating_sub(CALL_BYTES)) {
+        Ok(more) => Ok((reply, Some(more))),
+        Err(_) => Err(Fault::unavailable("too many replies are unread; slow down")),
     }
 }

@@ -11,11 +11,9 @@ use tokio::net::UnixStream;
 use tokio::sync::{mpsc, oneshot};
 
 use super::{Target, read_body, read_head, short_socket_path, write};
-use crate::call::{WIRE, too_large};
+use crate::call::{PREFIX, too_large};
 use crate::codec::MAX_FRAME;
 use crate::{Dialer, Fault, Line, Peer, lock};
-
-pub(crate) const NO_AGENT: &str = "this host's agent does not answer";
 
 type Waiting = oneshot::Sender<Result<Vec<u8>, Fault>>;
 
@@ -31,9 +29,9 @@ impl Relayed {
             while let Some(first) = queue.recv().await {
                 let waiting = Mutex::default();
                 let Err(error) = converse(&path, first, &mut queue, &waiting).await else { return };
-                let why = format!("{NO_AGENT} at {}: {error}", path.display());
+                let fault = Fault::NoAgent(format!("{}: {error}", path.display()));
                 for (_, caller) in std::mem::take(&mut *lock(&waiting)) {
-                    let _ = caller.send(Err(Fault::unavailable(&why)));
+                    let _ = caller.send(Err(fault.clone()));
                 }
             }
         });
@@ -85,7 +83,7 @@ impl Dialer for Relayed {
 impl Line for Route {
     fn exchange<'a>(&'a self, frame: &'a [u8]) -> BoxFuture<'a, Result<Vec<u8>, Fault>> {
         let send = async move {
-            let (body, (caller, reply)) = ([&WIRE.encode(&self.0)?, frame].concat(), oneshot::channel());
+            let (body, (caller, reply)) = ([&PREFIX.encode(&self.0)?, frame].concat(), oneshot::channel());
             if body.len() > MAX_FRAME {
                 return Err(too_large());
             }

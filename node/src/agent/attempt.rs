@@ -1,35 +1,42 @@
 //! Carries out one attempt's effects, in order: prepare, have the tasks run, clean up.
 
-use std::collections::BTreeMap;
+mod tasks;
+
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use berth_net::config::Jobs;
 use berth_sched::agent::{Effect, Failure, Input, Launch, Progress};
-use berth_sched::job::{Attempt, Outcome};
+use berth_sched::job::Attempt;
 use berth_sched::text::units::format_duration;
-use tokio::net::UnixStream;
 use tokio::sync::{mpsc, watch};
-use tokio::task::JoinSet;
 
+use super::custody::Connection;
 use super::hooks::{self, Hook};
-use super::spool::Record;
+use super::record::{Found, Record};
 use super::ssd::Share;
-use super::{Node, custody, fences, hardware, output};
-use crate::supervisor::wire::{Control, Opening, Plan, Status};
+use super::{Node, custody, hardware, output};
+use crate::supervisor::wire::{Control, Plan};
 use crate::supervisor::{Owner, Pen};
 
-/// Dropping it makes the node forget the attempt.
 pub(super) struct Worker {
     effects: mpsc::UnboundedSender<Effect>,
     control: watch::Sender<Control>,
 }
 
 impl Worker {
-    pub(super) fn spawn(node: Arc<Node>, attempt: Attempt, record: Record) -> Self {
+    /// `found` is for an attempt that an earlier agent recorded.
+    pub(super) fn spawn(node: Arc<Node>, attempt: Attempt, record: Record, found: Option<Found>) -> Self {
         let ((effects, queue), control) = (mpsc::unbounded_channel(), watch::Sender::default());
-        let running =
-            Running { node, attempt, record, control: control.subscribe(), prepared: None, receipt: None };
+        let running = Running {
+            node,
+            attempt,
+            record,
+            found,
+            control: control.subscribe(),
+            prepared: None,
+            receipt: None,
+        };
         let span = tracing::debug_span!("job", job = attempt.job.0, attempt = attempt.number);
         tokio::spawn(tracing::Instrument::instrument(running.work(queue), span));
         Self { effects, control }
@@ -50,8 +57,9 @@ struct Running {
     node: Arc<Node>,
     attempt: Attempt,
     record: Record,
+    found: Option<Found>,
     control: watch::Receiver<Control>,
-    prepared: Option<(UnixStream, Plan)>,
+    prepared: Option<(Connection, Plan)>,
     receipt: Option<custody::Receipt>,
 }
 
@@ -85,16 +93,23 @@ impl Running {
                     self.note(progress).await;
                     continue;
                 }
-                Effect::Stop(..) | Effect::Steer(..) | Effect::Forget(_) | Effect::TearDown(_) => continue,
+                Effect::Forget(_) => return self.forget(),
+                Effect::Stop(..) | Effect::Steer(..) | Effect::TearDown(_) => continue,
             };
             self.node.tell(input);
         }
-        // The channel also closes when the agent exits, which must leave the record for the next one.
-        if !self.node.attempts.borrow().contains(&attempt)
-            && let Err(error) = self.node.spool.forget(attempt)
-        {
-            tracing::warn!(job = %attempt.job, %error, "cannot remove a job's record");
+    }
+
+    fn forget(&self) {
+        self.node.supervisors.forget(self.attempt);
+        if let Err(error) = self.node.spool.forget(self.attempt, self.unreadable().is_some()) {
+            tracing::warn!(job = %self.attempt.job, %error, "cannot remove a job's record");
         }
+    }
+
+    /// Why its record could not be decoded, if it could not.
+    fn unreadable(&self) -> Option<&str> {
+        self.found.as_ref()?.unreadable.as_deref()
     }
 
     fn stopped(&self) -> impl Future<Output = ()> + use<> {
@@ -106,8 +121,11 @@ impl Running {
         }
     }
 
-    /// Only the first save must succeed; later ones just help an agent that restarts.
+    /// Tells whether it could. Most saves only help an agent that restarts.
     fn save(&self) -> bool {
+        if self.unreadable().is_some() {
+            return false;
+        }
         let saved = self.node.spool.save(self.attempt, &self.record);
         saved
             .inspect_err(
@@ -118,9 +136,10 @@ impl Running {
 
     async fn note(&mut self, progress: Progress) {
         self.record.progress = progress;
-        if self.save()
-            && self.record.progress.has_ended()
+        let is_saved = self.save();
+        if self.record.progress.has_ended()
             && let Some(receipt) = self.receipt.take()
+            && is_saved
         {
             receipt.sign().await;
         }
@@ -166,6 +185,12 @@ impl Running {
 
     async fn prepare(&mut self, launch: Launch) -> Result<(), Failure> {
         let (node, attempt) = (self.node.clone(), self.attempt);
+        // An earlier agent may have run the prolog, and each run of that is followed by one of the epilog.
+        let is_repeated = self.found.take().is_some();
+        if is_repeated {
+            self.clean().await.map_err(Failure::Prolog)?;
+        }
+        self.record.supervisor = node.supervisors.current();
         let share = launch.ssd.map(|ssd| Share::of(&node, attempt).map(|share| (ssd, share))).transpose();
         let own = [("NODELIST", launch.nodelist.clone()), ("UID", launch.user.0.to_string())];
         let storage = share.iter().flatten().flat_map(|(ssd, share)| share.variables(ssd.bytes));
@@ -199,9 +224,13 @@ impl Running {
             .map_err(Failure::Prolog)?;
 
         let (opener, opened, user) = (node.clone(), launch.clone(), owner.clone());
-        let output = self.unless_stopped(move || output::prepare(&opener, attempt, &opened, &user)).await?;
-        let stream = tokio::select! {
-            stream = node.supervisor.connect_or_start() => stream.map_err(cannot("start the supervisor"))?,
+        let output = self
+            .unless_stopped(move || output::prepare(&opener, attempt, &opened, &user, is_repeated))
+            .await?;
+        let connection = tokio::select! {
+            connection = node.supervisors.connect_or_start(&self.record.supervisor) => {
+                connection.map_err(cannot("start the supervisor"))?
+            }
             () = self.stopped() => return Err(Failure::Stopped),
         };
         if !launch.environment.script.is_empty() {
@@ -217,59 +246,9 @@ impl Running {
         let (Jobs { kill_wait, kill_timeout, .. }, result) =
             (node.config.jobs, node.spool.result_path(attempt));
         self.prepared = Some((
-            stream,
+            connection,
             Plan { attempt, launch, owner, variables, output, pen, kill_wait, kill_timeout, result },
         ));
         Ok(())
-    }
-
-    /// Starts the tasks, or takes over those that an earlier agent started. Returns once every process is gone.
-    async fn run_tasks(&mut self) -> Input {
-        let (node, attempt, control) = (self.node.clone(), self.attempt, self.control.clone());
-        let (stream, plan) = match self.prepared.take() {
-            Some((stream, plan)) => (Ok(stream), Some(Box::new(plan))),
-            None => (node.supervisor.connect().await, None),
-        };
-        self.record.is_supervised = true;
-        self.save();
-        let tell_abort = |status: &Status| {
-            status
-                .abort
-                .iter()
-                .for_each(|(outcome, why)| node.tell(Input::Abort(attempt, *outcome, why.clone())));
-        };
-        let nodelist = self.record.variables.iter().find(|(name, _)| name == "BERTH_NODELIST");
-        nodelist.inspect(|(_, nodes)| node.hub.open(attempt, &node.name, nodes));
-        // Dropping a set cancels its relay.
-        let mut relays = BTreeMap::<_, JoinSet<()>>::new();
-        let hear = |status: &Status| {
-            tell_abort(status);
-            relays.retain(|&key, _| status.fences.iter().any(|fence| (fence.gang, fence.round) == key));
-            for fence in &status.fences {
-                let relay = || fences::relay(node.clone(), attempt, fence.clone(), self.control.clone());
-                relays.entry((fence.gang, fence.round)).or_insert_with(|| JoinSet::from_iter([relay()]));
-            }
-            if self.record.groups.len() != status.groups.len() {
-                self.record.groups.clone_from(&status.groups);
-                self.save();
-            }
-        };
-        let heard =
-            async { custody::attend(stream?, Opening::Attend(attempt, plan), control, hear).await }.await;
-        let last;
-        (last, self.receipt) = heard.ok().unzip();
-        let Some(last) = last.or_else(|| node.spool.result(attempt)) else {
-            self.record.kill(node.config.jobs.kill_timeout).await;
-            node.tell(Input::Abort(
-                attempt,
-                Outcome::NodeLost,
-                "it rebooted, or its supervisor was killed".into(),
-            ));
-            return Input::Ended(attempt, None, None);
-        };
-        (self.record.groups, self.record.pen, self.record.is_stuck) = (Vec::new(), None, last.is_stuck);
-        tell_abort(&last);
-        let (code, used) = last.ended.unwrap_or_default();
-        Input::Ended(attempt, code, used)
     }
 }

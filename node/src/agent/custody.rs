@@ -1,47 +1,146 @@
-//! The agent's side of its supervisor: starting one, handing it tasks, and taking them over again.
+//! The agent's side of its supervisors: starting one, handing it tasks, and taking them over again.
+//!
+//! Each release has its own supervisor, so that an older one gets no more attempts, and exits after its last.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::net;
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 
 use berth_net::api::{Fence, StepCall, StepNews};
-use berth_net::{Fault, short_socket_path};
+use berth_net::codec::CodecError;
+use berth_net::{Fault, lock, short_socket_path};
 use berth_sched::job::{Attempt, Uid};
+use berth_sched::version::Version;
+use serde::{Deserialize, Serialize};
 use tokio::net::UnixStream;
 use tokio::net::unix::OwnedWriteHalf;
 use tokio::process::Command;
-use tokio::sync::{Mutex, watch};
+use tokio::sync::watch;
 
-use crate::supervisor::wire::{Control, Opening, Ready, Status, receive, send};
+use crate::supervisor::wire::{Control, FORMAT, Opening, Ready, Status, receive, send};
 
-pub(super) struct Supervisor {
-    _dir: Option<File>,
-    socket: PathBuf,
-    /// A supervisor that this agent started stays for as long as this is open.
-    line: Mutex<Option<net::UnixStream>>,
+/// Says which supervisor has an attempt, and in which format version to speak to it.
+///
+/// The default serves a cluster at version 1. Every release shares it, so that an agent which is rolled back finds
+/// all its jobs.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct SupervisorId {
+    version: Version,
+    release: String,
 }
 
-impl Supervisor {
-    pub(super) fn of(dir: &Path) -> io::Result<Self> {
-        let (_dir, socket) = short_socket_path(&dir.join("supervisor.sock"))?;
-        Ok(Self { _dir, socket, line: Mutex::default() })
+impl SupervisorId {
+    fn of_this_release(version: Version) -> Self {
+        if version == Version::FIRST {
+            return Self::default();
+        }
+        Self { version, release: env!("CARGO_PKG_VERSION").into() }
     }
 
-    /// A supervisor that has answered stays for as long as the connection does.
-    pub(super) async fn connect(&self) -> io::Result<UnixStream> {
-        let mut stream = UnixStream::connect(&self.socket).await?;
-        receive(&mut stream).await.map(|Ready| stream)
+    fn socket(&self) -> String {
+        if self.version == Version::FIRST {
+            return "supervisor.sock".into();
+        }
+        format!("supervisor-{}-{}.sock", self.version, self.release)
+    }
+
+    fn from_socket(name: &str) -> Option<Self> {
+        if name == Self::default().socket() {
+            return Some(Self::default());
+        }
+        let (version, release) = name.strip_prefix("supervisor-")?.strip_suffix(".sock")?.split_once('-')?;
+        Some(Self { version: Version(version.parse().ok()?), release: release.into() })
+    }
+}
+
+pub(super) struct Supervisors {
+    dir: PathBuf,
+    current: Mutex<Current>,
+    /// Held while one is being started.
+    starting: tokio::sync::Mutex<()>,
+    /// Where each attempt's tasks are.
+    hosts: Mutex<BTreeMap<Attempt, SupervisorId>>,
+}
+
+/// The supervisor that gets new attempts.
+#[derive(Default)]
+struct Current {
+    id: SupervisorId,
+    /// If this agent started it, it stays for as long as this is open.
+    line: Option<net::UnixStream>,
+}
+
+/// A supervisor that has answered stays for as long as the connection does.
+pub(super) struct Connection {
+    stream: UnixStream,
+    version: Version,
+}
+
+impl Supervisors {
+    pub(super) fn of(dir: &Path) -> Self {
+        let (current, starting, hosts) = Default::default();
+        Self { dir: dir.into(), current, starting, hosts }
+    }
+
+    /// Follows the cluster's format version.
+    pub(super) fn set_version(&self, version: Version) {
+        let mut current = lock(&self.current);
+        if current.id.version != version {
+            *current = Current { id: SupervisorId::of_this_release(version), line: None };
+        }
+    }
+
+    pub(super) fn current(&self) -> SupervisorId {
+        lock(&self.current).id.clone()
+    }
+
+    /// Each that has a socket here, whether or not it still runs.
+    pub(super) fn all(&self) -> Vec<SupervisorId> {
+        let entries = fs::read_dir(&self.dir).into_iter().flatten().flatten();
+        entries.filter_map(|entry| SupervisorId::from_socket(entry.file_name().to_str()?)).collect()
+    }
+
+    pub(super) fn set_host(&self, attempt: Attempt, id: SupervisorId) {
+        lock(&self.hosts).insert(attempt, id);
+    }
+
+    pub(super) fn forget(&self, attempt: Attempt) {
+        lock(&self.hosts).remove(&attempt);
+    }
+
+    fn socket(&self, id: &SupervisorId) -> io::Result<(Option<File>, PathBuf)> {
+        short_socket_path(&self.dir.join(id.socket()))
+    }
+
+    pub(super) async fn connect(&self, id: &SupervisorId) -> io::Result<Connection> {
+        let (_dir, socket) = self.socket(id)?;
+        let mut stream = UnixStream::connect(socket).await?;
+        let Ready = receive(&mut stream).await?;
+        Ok(Connection { stream, version: id.version.min(Version::NEWEST) })
+    }
+
+    async fn connect_to_host(&self, attempt: Attempt) -> Option<Connection> {
+        let id = lock(&self.hosts).get(&attempt).cloned()?;
+        self.connect(&id).await.ok()
     }
 
     pub(super) async fn step(&self, call: StepCall, asker: Option<Uid>) -> Result<StepNews, Fault> {
-        let asked = async {
-            let mut stream = self.connect().await?;
-            send(&mut stream, &Opening::Step(call, asker)).await?;
-            receive::<Option<Result<StepNews, Fault>>>(&mut stream).await
-        };
-        asked.await.ok().flatten().ok_or_else(|| Fault::unavailable("the job is not running on this node"))?
+        let absent = || Fault::unavailable("the job is not running on this node");
+        let Connection { mut stream, version } =
+            self.connect_to_host(call.attempt).await.ok_or_else(absent)?;
+        let opening = Opening::Step(call, asker);
+        if let Err(CodecError::NeedsVersion { .. }) = FORMAT.at(version).size(&opening) {
+            let why =
+                "the job started before the cluster's upgrade, so its steps cannot use what is new since";
+            return Err(Fault::Refused(why.into()));
+        }
+        send(&mut stream, version, &opening).await.map_err(|_| absent())?;
+        let reply = receive::<Option<Result<StepNews, Fault>>>(&mut stream).await;
+        reply.ok().flatten().ok_or_else(absent)?
     }
 
     /// If the supervisor has gone, so have the tasks that waited.
@@ -51,19 +150,21 @@ impl Supervisor {
         &Fence { gang, round, .. }: &Fence,
         values: Vec<(String, String)>,
     ) {
-        if let Ok(mut stream) = self.connect().await {
-            let _ = send(&mut stream, &Opening::Pass { attempt, gang, round, values }).await;
+        if let Some(Connection { mut stream, version }) = self.connect_to_host(attempt).await {
+            let _ = send(&mut stream, version, &Opening::Pass { attempt, gang, round, values }).await;
         }
     }
 
-    pub(super) async fn connect_or_start(&self) -> io::Result<UnixStream> {
-        let mut line = self.line.lock().await;
-        match self.connect().await {
+    pub(super) async fn connect_or_start(&self, id: &SupervisorId) -> io::Result<Connection> {
+        let _turn = self.starting.lock().await;
+        match self.connect(id).await {
             Err(error) if is_absence(&error) => {}
             connected => return connected,
         }
-        let _ = fs::remove_file(&self.socket);
-        let (listener, (ours, theirs)) = (net::UnixListener::bind(&self.socket)?, net::UnixStream::pair()?);
+        let (_dir, socket) = self.socket(id)?;
+        let _ = fs::remove_file(&socket);
+        let listener = net::UnixListener::bind(&socket)?;
+        let (ours, theirs) = net::UnixStream::pair()?;
         // This path still names the running program after an upgrade has replaced its file.
         Command::new("/proc/self/exe")
             .arg0("berth")
@@ -72,8 +173,12 @@ impl Supervisor {
             .stdin(OwnedFd::from(listener))
             .stdout(OwnedFd::from(theirs))
             .spawn()?;
-        *line = Some(ours);
-        self.connect().await
+        let connection = self.connect(id).await;
+        let mut current = lock(&self.current);
+        if current.id == *id {
+            current.line = Some(ours);
+        }
+        connection
     }
 }
 
@@ -83,28 +188,28 @@ fn is_absence(error: &io::Error) -> bool {
 }
 
 /// If this is dropped unsigned, the supervisor leaves the result in a file for the next agent.
-pub(super) struct Receipt(OwnedWriteHalf);
+pub(super) struct Receipt(OwnedWriteHalf, Version);
 
 impl Receipt {
     pub(super) async fn sign(mut self) {
-        let _ = send(&mut self.0, &Control { has_recorded: true, ..Control::default() }).await;
+        let _ = send(&mut self.0, self.1, &Control { has_recorded: true, ..Control::default() }).await;
     }
 }
 
 /// Passes controls one way and each status the other, until the tasks have ended or the supervisor has.
 pub(super) async fn attend(
-    stream: UnixStream,
+    Connection { stream, version }: Connection,
     opening: Opening,
     mut control: watch::Receiver<Control>,
     mut hear: impl FnMut(&Status),
 ) -> io::Result<(Status, Receipt)> {
     let (mut from, mut to) = stream.into_split();
-    send(&mut to, &opening).await?;
+    send(&mut to, version, &opening).await?;
     let steer = async {
         loop {
             let latest = control.borrow_and_update().clone();
             // The last status may still be there to read.
-            if send(&mut to, &latest).await.is_err() || control.changed().await.is_err() {
+            if send(&mut to, version, &latest).await.is_err() || control.changed().await.is_err() {
                 return std::future::pending().await;
             }
         }
@@ -121,5 +226,5 @@ pub(super) async fn attend(
         never = steer => never,
         last = listen => last,
     };
-    Ok((last?, Receipt(to)))
+    Ok((last?, Receipt(to, version)))
 }

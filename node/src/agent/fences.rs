@@ -85,7 +85,7 @@ pub(super) async fn relay(
         if let Some(hub) = &hub
             && let Ok(values) = hub.call(&call, 3 * HOLD).await
         {
-            return node.supervisor.pass(attempt, &call.fence, values).await;
+            return node.supervisors.pass(attempt, &call.fence, values).await;
         }
         tokio::time::sleep(RETRY).await;
     }

@@ -7,8 +7,9 @@ pub(crate) mod hardware;
 mod hooks;
 mod membership;
 mod output;
+mod record;
 mod simulated;
-mod spool;
+pub(crate) mod spool;
 pub(crate) mod ssd;
 
 use std::collections::BTreeMap;
@@ -16,7 +17,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use berth_net::api::{Inspect, Meet, Nudge, ReadOutput, StepCall};
+use berth_net::api::{Inspect, Meet, Nudge, ReadOutput, StepCall, Welcome};
 use berth_net::config::Config;
 use berth_net::joining::Declare;
 use berth_net::{Call, Client, Endpoint, Fault, Incoming, Link, Responded, Role};
@@ -26,18 +27,20 @@ use berth_sched::ledger::Members;
 use tokio::sync::{mpsc, watch};
 
 use self::attempt::Worker;
-use self::custody::Supervisor;
+use self::custody::Supervisors;
 use self::fences::Hub;
 use self::hardware::Machine;
 #[cfg(test)]
-pub(crate) use self::spool::Record;
+pub(crate) use self::record::Record;
 use self::spool::Spool;
 use crate::daemon::{Daemon, StopSignals, allow_many_files, announce_readiness};
-use crate::rights::{REMOVED, check_member};
+use crate::rights::check_member;
 use crate::supervisor::Hierarchies;
 use crate::supervisor::wire::{Control, Opening};
 
 const TEARDOWN_RETRY: Duration = Duration::from_secs(10);
+/// How long an agent that is told to stop waits for its attempts to start, where that matters.
+const CLOSING_PATIENCE: Duration = Duration::from_secs(8);
 const OUTPUT_SWEEP: Duration = Duration::from_secs(3600);
 
 /// What the agent's tasks share.
@@ -48,7 +51,7 @@ struct Node {
     link: Arc<Link>,
     hub: Hub,
     spool: Spool,
-    supervisor: Supervisor,
+    supervisors: Supervisors,
     hierarchies: Hierarchies,
     machine: Machine,
     members: watch::Sender<Members>,
@@ -62,16 +65,24 @@ pub(crate) fn run(daemon: &Daemon) -> Result<()> {
     let is_simulator = *daemon.credentials.role() == Role::Simulator;
     let result = runtime.block_on(async {
         let mut signals = StopSignals::listen()?;
+        let closing = watch::Sender::new(());
+        let told_to_stop = async {
+            signals.next().await;
+            // It has a receiver once the agent takes on attempts.
+            if closing.send(()).is_ok() {
+                let _ = tokio::time::timeout(CLOSING_PATIENCE, signals.next()).await;
+            }
+        };
         tokio::select! {
-            result = serve(daemon), if !is_simulator => result,
+            result = serve(daemon, &closing), if !is_simulator => result,
             result = simulated::serve(daemon), if is_simulator => result,
-            _ = signals.next() => Ok(()),
+            () = told_to_stop => Ok(()),
         }
     });
     // Dropping the workers kills their hooks, but not their jobs. A stuck disk must not hold up the exit.
     runtime.shutdown_timeout(Duration::from_secs(1));
     // The ledger has given its jobs up, and no later agent will come to end them.
-    if result.as_ref().is_err_and(|error| error.to_string().contains(REMOVED)) {
+    if result.as_ref().is_err_and(|error| matches!(error.downcast_ref(), Some(Fault::Removed(_)))) {
         crate::cli::block_on(reap(daemon))?;
     }
     result
@@ -79,12 +90,14 @@ pub(crate) fn run(daemon: &Daemon) -> Result<()> {
 
 /// Kills the jobs of an agent that has gone for good.
 pub(crate) async fn reap(daemon: &Daemon) -> Result<()> {
-    let supervisor = Supervisor::of(&daemon.dir)?;
+    let supervisors = Supervisors::of(&daemon.dir);
     let control = watch::Sender::new(Control { stop: Some(Some(Duration::ZERO)), ..Control::default() });
-    for (attempt, mut record) in Spool::open(&daemon.dir)?.recover(daemon.config.jobs.kill_timeout).await? {
-        if let Ok(stream) = supervisor.connect().await {
-            let _ =
-                custody::attend(stream, Opening::Attend(attempt, None), control.subscribe(), |_| {}).await;
+    for (attempt, mut record, _) in Spool::open(&daemon.dir)?.recover(daemon.config.jobs.kill_timeout).await?
+    {
+        for id in supervisors.all() {
+            let Ok(connection) = supervisors.connect(&id).await else { continue };
+            let _ = custody::attend(connection, Opening::Attend(attempt, None), control.subscribe(), |_| {})
+                .await;
         }
         record.kill(daemon.config.jobs.kill_timeout).await;
     }
@@ -105,7 +118,7 @@ fn find_cgroups(config: &Config, has_gpus: bool) -> Hierarchies {
     found
 }
 
-async fn serve(daemon: &Daemon) -> Result<()> {
+async fn serve(daemon: &Daemon, closing: &watch::Sender<()>) -> Result<()> {
     let (config, badge) = (daemon.config.clone(), daemon.credentials.badge());
     let (path, role) = (config.credentials.display(), &badge.role);
     let Some(name) = role.host().map(str::to_owned) else {
@@ -130,7 +143,7 @@ async fn serve(daemon: &Daemon) -> Result<()> {
         let node = Node {
             spool: Spool::open(&daemon.dir)
                 .with_context(|| format!("cannot use {}", daemon.dir.display()))?,
-            supervisor: Supervisor::of(&daemon.dir)?,
+            supervisors: Supervisors::of(&daemon.dir),
             hierarchies: find_cgroups(&config, machine.has_gpus()),
             endpoint: endpoint.clone(),
             link: link.clone(),
@@ -142,7 +155,7 @@ async fn serve(daemon: &Daemon) -> Result<()> {
             machine,
             inputs,
         };
-        run_jobs(Arc::new(node), received).await
+        run_jobs(Arc::new(node), received, closing).await
     };
     tokio::select! {
         result = work => result,
@@ -150,7 +163,12 @@ async fn serve(daemon: &Daemon) -> Result<()> {
     }
 }
 
-async fn run_jobs(node: Arc<Node>, mut received: mpsc::UnboundedReceiver<Input>) -> Result<()> {
+/// Returns once it has been told to close, and can.
+async fn run_jobs(
+    node: Arc<Node>,
+    mut received: mpsc::UnboundedReceiver<Input>,
+    closing: &watch::Sender<()>,
+) -> Result<()> {
     let (Node { name, config, endpoint, link, .. }, hardware) = (&*node, node.machine.hardware());
     let recovered = node.spool.recover(config.jobs.kill_timeout).await?;
     let address = match (&config.address, endpoint.address()?) {
@@ -163,14 +181,14 @@ async fn run_jobs(node: Arc<Node>, mut received: mpsc::UnboundedReceiver<Input>)
             .call_patiently(&Declare { node: name.clone(), hardware })
             .await?;
     }
-    let floor = link.hello().await?;
+    let Welcome { floor, version, .. } = link.hello().await?;
     tracing::info!(node = name, address, ?hardware, "agent started");
 
-    let mut agent = Agent::new(address, node.config.hooks.ssd_teardown_revokes, floor);
+    let mut agent = Agent::new(address, node.config.hooks.ssd_teardown_revokes, floor, version);
     let mut workers = BTreeMap::new();
-    for (attempt, record) in recovered {
+    for (attempt, record, found) in recovered {
         let take_over = agent.recover(attempt, record.progress.clone(), record.is_supervised);
-        workers.insert(attempt, Worker::spawn(node.clone(), attempt, record));
+        workers.insert(attempt, Worker::spawn(node.clone(), attempt, record, Some(found)));
         take_over.into_iter().for_each(|effect| dispatch(&node, &mut workers, effect));
     }
     node.attempts.send_replace(agent.attempts());
@@ -180,9 +198,11 @@ async fn run_jobs(node: Arc<Node>, mut received: mpsc::UnboundedReceiver<Input>)
     tokio::spawn(link.clone().watch(floor, node.attempts.subscribe()));
     tokio::spawn(link.clone().report(reports.subscribe()));
     let (mut retry, mut sweep) = (tokio::time::interval(TEARDOWN_RETRY), tokio::time::interval(OUTPUT_SWEEP));
+    let mut closing = closing.subscribe();
     loop {
         let input = tokio::select! {
             Some(input) = received.recv() => input,
+            _ = closing.changed() => Input::Close,
             _ = retry.tick() => Input::Retry,
             _ = sweep.tick() => {
                 let node = node.clone();
@@ -190,17 +210,25 @@ async fn run_jobs(node: Arc<Node>, mut received: mpsc::UnboundedReceiver<Input>)
                 continue;
             }
         };
-        let mut take_in = |first: Option<Input>| {
+        let mut take_in = |agent: &mut Agent, first: Option<Input>| {
             for input in first.into_iter().chain(std::iter::from_fn(|| received.try_recv().ok())) {
                 agent.handle(input).into_iter().for_each(|effect| dispatch(&node, &mut workers, effect));
             }
+            node.supervisors.set_version(agent.version());
             node.attempts.send_replace(agent.attempts());
         };
-        take_in(Some(input));
+        take_in(&mut agent, Some(input));
         // Steps that need no waiting, such as a cleanup without an epilog, then go in the same report.
         tokio::task::yield_now().await;
-        take_in(None);
+        if agent.may_exit() {
+            return Ok(());
+        }
+        take_in(&mut agent, None);
         reports.send_replace(agent.report());
+        // Tasks that it has only now started reach their supervisor in one more turn.
+        if agent.may_exit() {
+            node.tell(Input::Close);
+        }
     }
 }
 
@@ -213,7 +241,7 @@ fn dispatch(node: &Arc<Node>, workers: &mut BTreeMap<Attempt, Worker>, effect: E
             });
         }
         Effect::Forget(attempt) => {
-            workers.remove(&attempt);
+            workers.remove(&attempt).inspect(|worker| worker.push(effect));
             node.hub.close(attempt);
         }
         Effect::Prepare(attempt, _)
@@ -224,7 +252,7 @@ fn dispatch(node: &Arc<Node>, workers: &mut BTreeMap<Attempt, Worker>, effect: E
         | Effect::Record(attempt, _) => {
             workers
                 .entry(attempt)
-                .or_insert_with(|| Worker::spawn(node.clone(), attempt, Default::default()))
+                .or_insert_with(|| Worker::spawn(node.clone(), attempt, Default::default(), None))
                 .push(effect);
         }
     }
@@ -238,12 +266,12 @@ impl Node {
 
     async fn answer(self: Arc<Self>, incoming: Incoming) -> Responded {
         if let Err(fault) = check_member(&self.members.borrow(), incoming.badge()) {
-            return fault.into();
+            return incoming.refuse(fault);
         }
         let asker = incoming.user();
         match incoming.method() {
             ReadOutput::METHOD => incoming.answer(async |call| self.spool.read_output(&call, asker)).await,
-            StepCall::METHOD => incoming.answer(|call| self.supervisor.step(call, asker)).await,
+            StepCall::METHOD => incoming.answer(|call| self.supervisors.step(call, asker)).await,
             Meet::METHOD => incoming.answer(|call| self.hub.meet(call)).await,
             Inspect::METHOD => incoming.answer(async |_: Inspect| self.inspect()).await,
             Nudge::METHOD => {

@@ -18,6 +18,7 @@ pub(super) fn prepare(
     attempt: Attempt,
     launch: &Launch,
     owner: &Owner,
+    is_repeated: bool,
 ) -> Result<[Destination; 2], Failure> {
     let (spec, cwd) = (&launch.spec, Path::new(&launch.spec.cwd));
     let cannot_open = |path: &Path, error| format!("cannot open {}: {error}", path.display());
@@ -37,8 +38,10 @@ pub(super) fn prepare(
         let file = file.map_err(|error| Failure::Job(cannot_open(&path, error)))?;
         // The elements of an array that share a file must not empty it for one another.
         let is_own = launch.element.is_none() || pattern.contains("%j") || pattern.contains("%a");
-        // No task starts before every node is past this point. A device cannot be truncated, and need not be.
-        if attempt.number == 1 && is_own && !spec.append {
+        // No task starts before every node is past this point for the first time.
+        let may_be_in_use = is_repeated && spec.lead == Lead::Tasks && launch.nodes > 1;
+        // A device cannot be truncated, and need not be.
+        if attempt.number == 1 && is_own && !spec.append && !may_be_in_use {
             let _ = owner.act(|| file.set_len(0));
         }
         Ok(Destination::Named(path))

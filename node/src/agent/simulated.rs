@@ -5,10 +5,10 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::Result;
-use berth_net::api::{Inspect, ListNodes, Nudge, ReadOutput, StepCall, TakeCensus};
+use berth_net::api::{Inspect, ListNodes, Nudge, ReadOutput, StepCall, TakeCensus, Welcome};
 use berth_net::{Call, Client, Dialer, Endpoint, Fault, Incoming, Link, Peer, lock};
 use berth_sched::agent::{Agent, Effect, Input, Inspection, Launch, TornDown};
-use berth_sched::job::{Attempt, Lead, Outcome};
+use berth_sched::job::{Abort, Attempt, Lead, Outcome};
 use berth_sched::text::units::format_duration;
 use tokio::sync::{Semaphore, mpsc, watch};
 use tokio::task::JoinSet;
@@ -108,8 +108,8 @@ type Channel = (mpsc::UnboundedSender<Input>, mpsc::UnboundedReceiver<Input>);
 
 async fn play(node: Arc<Node>, address: String, starting: Arc<Semaphore>, (inputs, mut received): Channel) {
     let (link, mut turn) = (node.link.clone(), starting.acquire().await.ok());
-    let Ok(floor) = link.hello().await else { return };
-    let (mut agent, reports) = (Agent::new(address, false, floor), watch::Sender::new(None));
+    let Ok(Welcome { floor, version, .. }) = link.hello().await else { return };
+    let (mut agent, reports) = (Agent::new(address, false, floor, version), watch::Sender::new(None));
     tokio::spawn(link.clone().watch(floor, node.attempts.subscribe()));
     tokio::spawn(link.report(reports.subscribe()));
     let mut stage = Stage { rack: node.rack.clone(), inputs, tasks: BTreeMap::new() };
@@ -192,7 +192,7 @@ impl Stage {
         let ended = task.lasts.map(|lasts| (lasts, Input::Ended(attempt, Some(task.exit_code), None)));
         let timed_out = task.limit.map(|limit| {
             let why = format!("the time limit of {} has passed", format_duration(limit));
-            (limit, Input::Abort(attempt, Outcome::Timeout, why))
+            (limit, Input::Abort(attempt, Abort::new(Outcome::Timeout, why)))
         });
         let (after, input) = ended.into_iter().chain(timed_out).min_by_key(|(after, _)| *after)?;
         if after.is_zero() {

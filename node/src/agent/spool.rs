@@ -4,23 +4,20 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Seek, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use berth_net::api::{ReadOutput, Stream};
-use berth_net::codec::{CodecError, Format};
 use berth_net::{Fault, Turns};
-use berth_sched::agent::Progress;
 use berth_sched::job::{Attempt, Uid};
-use futures_util::future::{OptionFuture, join_all};
-use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-use super::hooks::Variables;
+use super::record::{Found, Record};
 use crate::rights::check_owner;
 use crate::supervisor::wire::{self, Status};
-use crate::supervisor::{Mark, Pen};
+use crate::supervisor::{BOOT_ID, Mark};
 
-const RECORD: Format = Format { name: "attempt record", version: 1 };
+/// It holds the records and results that could not be decoded, for an admin to look at.
+pub(crate) const UNREADABLE: &str = "unreadable";
 const OUTPUT_CHUNK: u64 = 256 << 10;
 
 pub(super) struct Spool {
@@ -28,62 +25,19 @@ pub(super) struct Spool {
     teardowns: PathBuf,
     results: PathBuf,
     output: PathBuf,
+    unreadable: PathBuf,
+    /// It has the id of the boot in which an agent last went through the records.
+    boot: PathBuf,
     syncs: Turns<Result<(), String>>,
-}
-
-/// Its existence alone keeps an attempt from starting twice, so only that is synced.
-#[derive(Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Record {
-    pub(super) variables: Variables,
-    pub(super) progress: Progress,
-    pub(super) groups: Vec<Mark>,
-    pub(super) pen: Option<Pen>,
-    /// Whether its tasks may have been handed to the supervisor.
-    pub(super) is_supervised: bool,
-    /// Whether some of its processes have outlasted SIGKILL.
-    pub(super) is_stuck: bool,
-}
-
-impl Record {
-    /// Kills every process that it names.
-    pub(super) async fn kill(&mut self, patience: Duration) {
-        let (groups, pen) = (std::mem::take(&mut self.groups), self.pen.take());
-        let kill = async {
-            join_all(groups.iter().map(Mark::kill)).await;
-            OptionFuture::from(pen.as_ref().map(Pen::empty)).await;
-        };
-        self.is_stuck |= tokio::time::timeout(patience, kill).await.is_err();
-        OptionFuture::from(pen.as_ref().map(Pen::remove)).await;
-    }
-
-    fn may_be_running(&self) -> bool {
-        self.is_supervised && !self.progress.has_ended()
-    }
-
-    /// A file has every state that was saved, and the last whole one counts. Anything after that is cut off.
-    fn load(path: &Path) -> io::Result<Self> {
-        let bytes = fs::read(path)?;
-        let (mut rest, mut last) = (&bytes[..], None);
-        loop {
-            match RECORD.open(rest).and_then(|mut body| Ok((RECORD.next(&mut body)?, body))) {
-                Ok((record, after)) => (last, rest) = (Some(record), after),
-                Err(error @ CodecError::Version { found: 1.., .. }) if last.is_none() => {
-                    return Err(error.into());
-                }
-                // A power cut may leave anything in it, and has ended its processes.
-                Err(_) => break,
-            }
-        }
-        if !rest.is_empty() {
-            File::options().write(true).open(path)?.set_len((bytes.len() - rest.len()) as u64)?;
-        }
-        Ok(last.unwrap_or_default())
-    }
 }
 
 /// The entries of a directory that are named for an attempt.
 pub(super) fn attempts_in(dir: &Path) -> io::Result<Vec<Attempt>> {
     Ok(fs::read_dir(dir)?.flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect())
+}
+
+pub(super) fn report_unreadable(path: &Path, why: &str) {
+    tracing::error!(path = %path.display(), why, "cannot decode this file; it will be kept in `{UNREADABLE}`");
 }
 
 impl Spool {
@@ -93,6 +47,8 @@ impl Spool {
             teardowns: dir.join("teardowns"),
             results: dir.join("results"),
             output: dir.join("output"),
+            unreadable: dir.join(UNREADABLE),
+            boot: dir.join("boot"),
             syncs: Turns::default(),
         };
         [&spool.attempts, &spool.teardowns, &spool.results, &spool.output]
@@ -103,29 +59,69 @@ impl Spool {
     }
 
     /// The records of an earlier agent, once the hooks that it left running are dead.
-    pub(super) async fn recover(&self, patience: Duration) -> io::Result<Vec<(Attempt, Record)>> {
+    pub(super) async fn recover(&self, patience: Duration) -> io::Result<Vec<(Attempt, Record, Found)>> {
         let mut records = Vec::new();
         for attempt in attempts_in(&self.attempts)? {
-            let mut record = Record::load(&self.record_path(attempt))?;
+            let (mut record, found) = self.load(attempt)?;
             if !record.may_be_running() {
                 record.kill(patience).await;
             }
-            records.push((attempt, record));
+            records.push((attempt, record, found));
         }
         for attempt in attempts_in(&self.teardowns)? {
-            Record::load(&self.teardowns.join(attempt.to_string()))?.kill(patience).await;
-            self.note_teardown(attempt, None)?;
+            let path = self.teardowns.join(attempt.to_string());
+            let (mut record, unreadable) = Record::load(&path)?;
+            record.kill(patience).await;
+            match unreadable {
+                Some(why) => {
+                    report_unreadable(&path, &why);
+                    self.set_aside(&path, attempt, "teardown")?;
+                }
+                None => self.note_teardown(attempt, None)?,
+            }
+        }
+        // A full disk must not keep the agent from starting. Without this file, times tell of a reboot.
+        if fs::write(&self.boot, &*BOOT_ID).is_err() {
+            let _ = fs::remove_file(&self.boot);
         }
         Ok(records)
+    }
+
+    fn load(&self, attempt: Attempt) -> io::Result<(Record, Found)> {
+        let path = self.record_path(attempt);
+        let (mut record, unreadable) = Record::load(&path)?;
+        let is_from_earlier_boot = self.is_from_earlier_boot(&path)?;
+        if let Some(why) = &unreadable {
+            report_unreadable(&path, why);
+        }
+        // The word that its tasks had started may have been lost. The next agent must not believe otherwise either.
+        if is_from_earlier_boot && !record.is_supervised {
+            record.is_supervised = true;
+            self.save(attempt, &record)?;
+        }
+        Ok((record, Found { unreadable, is_from_earlier_boot }))
+    }
+
+    /// An agent of the first release notes no boot, so the file's time has to tell.
+    fn is_from_earlier_boot(&self, path: &Path) -> io::Result<bool> {
+        if let Ok(noted) = fs::read_to_string(&self.boot) {
+            return Ok(noted != *BOOT_ID);
+        }
+        let uptime = rustix::time::clock_gettime(rustix::time::ClockId::Boottime);
+        let booted = SystemTime::now() - Duration::from_secs(uptime.tv_sec.unsigned_abs());
+        Ok(path.metadata()?.modified()? < booted)
+    }
+
+    fn set_aside(&self, path: &Path, attempt: Attempt, kind: &str) -> io::Result<()> {
+        fs::create_dir_all(&self.unreadable)?;
+        fs::rename(path, self.unreadable.join(format!("{attempt}.{kind}")))
     }
 
     /// Records the hook that is tearing a share down, or that there is none any more.
     pub(super) fn note_teardown(&self, attempt: Attempt, hook: Option<Mark>) -> io::Result<()> {
         let path = self.teardowns.join(attempt.to_string());
         match hook {
-            Some(mark) => {
-                fs::write(path, RECORD.encode(&Record { groups: vec![mark], ..Record::default() })?)
-            }
+            Some(mark) => fs::write(path, Record { groups: vec![mark], ..Record::default() }.encode()?),
             None => fs::remove_file(path),
         }
     }
@@ -136,7 +132,7 @@ impl Spool {
 
     /// It appends, because making a file costs a short job more than all else that the agent does.
     pub(super) fn save(&self, attempt: Attempt, record: &Record) -> io::Result<()> {
-        let (bytes, mut options) = (RECORD.encode(record)?, File::options());
+        let (bytes, mut options) = (record.encode()?, File::options());
         let mut file = options.append(true).create(true).open(self.record_path(attempt))?;
         let whole = file.metadata()?.len();
         // Nothing that came after a torn end could be read.
@@ -153,8 +149,16 @@ impl Spool {
             .map_err(io::Error::other)
     }
 
-    pub(super) fn forget(&self, attempt: Attempt) -> io::Result<()> {
-        let _ = fs::remove_file(self.result_path(attempt));
+    /// Removes an attempt's files, but keeps any that cannot be decoded.
+    pub(super) fn forget(&self, attempt: Attempt, is_unreadable: bool) -> io::Result<()> {
+        match self.result(attempt) {
+            Ok(None) => {}
+            Ok(Some(_)) => fs::remove_file(self.result_path(attempt))?,
+            Err(_) => self.set_aside(&self.result_path(attempt), attempt, "result")?,
+        }
+        if is_unreadable {
+            return self.set_aside(&self.record_path(attempt), attempt, "record");
+        }
         fs::remove_file(self.record_path(attempt))
     }
 
@@ -163,8 +167,11 @@ impl Spool {
     }
 
     /// How an attempt's tasks ended, if the supervisor has left word.
-    pub(super) fn result(&self, attempt: Attempt) -> Option<Status> {
-        wire::FORMAT.decode(&fs::read(self.result_path(attempt)).ok()?).ok()
+    pub(super) fn result(&self, attempt: Attempt) -> io::Result<Option<Status>> {
+        match fs::read(self.result_path(attempt)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            bytes => Ok(Some(wire::FORMAT.decode(&bytes?)?)),
+        }
     }
 
     pub(super) fn output_path(&self, attempt: Attempt, stream: Stream) -> PathBuf {

@@ -145,7 +145,7 @@ async fn release(client: &Client, which: Which, nodes: Option<String>) -> Result
     let call = Release { id: Uuid::new_v4(), user: which.owner(), key: which.key, nodes };
     let (result, is_gone) = match client.call(&call).await {
         Ok(result) => (word(result), result != Released::NoSuchAllocation),
-        Err(fault @ (Fault::Refused(_) | Fault::Busy(_))) => return Err(fault.into()),
+        Err(fault) if fault.is_final() || matches!(fault, Fault::Busy(_)) => return Err(fault.into()),
         Err(fault) => {
             say(format_args!("could not reach the cluster, so it may still be held: {fault}"));
             ("unreachable".to_owned(), false)

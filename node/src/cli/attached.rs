@@ -5,15 +5,16 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use berth_net::Client;
-use berth_net::api::{Action, Control, ShowJob, Submit};
+use berth_net::api::{Action, Control, ShowJob};
 use berth_net::view::Job;
 use berth_sched::job::{JobId, Lead, Output, State};
 use berth_sched::ledger::{Selection, Verb};
 use berth_sched::text::hostlist;
 use uuid::Uuid;
 
+use super::job_call::JobCall;
 use super::step::{enclosing_job, feed};
-use super::submit::{JobOptions, retry_advice};
+use super::submit::JobOptions;
 use super::{exit_code, input, jobs, logs, say, user};
 use crate::daemon::{StopSignals, shell_code};
 
@@ -26,8 +27,11 @@ async fn tell(client: &Client, job: JobId, verb: Verb) -> Result<()> {
 }
 
 /// Also tells whether a signal came meanwhile.
-async fn submit(client: &Client, call: &Submit, signals: &mut StopSignals) -> Result<(JobId, bool)> {
-    ensure!(call.job.array.is_none(), "an array cannot run attached; submit it, then use `berth logs -f`");
+async fn submit(client: &Client, call: &JobCall, signals: &mut StopSignals) -> Result<(JobId, bool)> {
+    ensure!(
+        call.submit.job.array.is_none(),
+        "an array cannot run attached; submit it, then use `berth logs -f`"
+    );
     let mut interrupted = false;
     // After a signal the id is still worth a short wait, so that the job does not run unseen.
     let given_up = async {
@@ -36,8 +40,8 @@ async fn submit(client: &Client, call: &Submit, signals: &mut StopSignals) -> Re
         tokio::time::sleep(LAST_CHANCE).await;
     };
     let id = tokio::select! {
-        id = client.call_patiently(call) => id?,
-        () = given_up => return Err(anyhow!("interrupted with no leader. {}", retry_advice(call))),
+        id = call.send(async |submit| client.call_patiently(submit).await) => id?,
+        () = given_up => return Err(anyhow!("interrupted with no leader. {}", call.retry_advice())),
     };
     Ok((id, interrupted))
 }
@@ -59,11 +63,11 @@ pub(super) async fn run(client: &Client, options: JobOptions) -> Result<ExitCode
 }
 
 /// Runs a job whose nodes keep its output.
-async fn follow(client: &Client, mut call: Submit, mut signals: StopSignals) -> Result<ExitCode> {
-    call.job.has_input = input::is_open();
+async fn follow(client: &Client, mut call: JobCall, mut signals: StopSignals) -> Result<ExitCode> {
+    call.submit.job.has_input = input::is_open();
     let (id, early) = submit(client, &call, &mut signals).await?;
     let attached = async {
-        let job = match call.job.output {
+        let job = match call.submit.job.output {
             Output::File(_) => jobs::finished(client, id.into()).await?,
             _ => logs::follow(client, id.into()).await?,
         };
@@ -72,7 +76,7 @@ async fn follow(client: &Client, mut call: Submit, mut signals: StopSignals) -> 
     let attached = async {
         tokio::select! {
             result = attached => result,
-            Err(error) = feed(client, id), if call.job.has_input => Err(error),
+            Err(error) = feed(client, id), if call.submit.job.has_input => Err(error),
         }
     };
     let interrupted = async {
@@ -138,8 +142,8 @@ async fn hold(
     work: impl AsyncFnOnce(&Job, &mut StopSignals) -> Result<i32>,
 ) -> Result<ExitCode> {
     let mut call = options.into_call(Output::Merged)?;
-    (call.job.lead, call.job.output, call.job.error, call.job.requeue) =
-        (Lead::Client, Output::Merged, None, false);
+    let job = &mut call.submit.job;
+    (job.lead, job.output, job.error, job.requeue) = (Lead::Client, Output::Merged, None, false);
     let (id, early) = submit(client, &call, signals).await?;
     let started = async {
         loop {

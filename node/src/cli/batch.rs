@@ -11,7 +11,7 @@ use berth_sched::text;
 use clap::Parser;
 
 use super::files::read_file;
-use super::submit::{self, JobOptions};
+use super::submit::JobOptions;
 use super::{say, slurm};
 
 const MAX_SCRIPT_MIB: u64 = 1;
@@ -106,6 +106,6 @@ pub(super) async fn run(client: &Client, given: JobOptions) -> Result<()> {
     let typed = std::env::args_os().skip_while(|word| word != "batch").skip(1);
     let options = parse_options(directives.chain(typed))?;
     let (dry_run, mut call) = (options.dry_run_format(), options.into_detached_call()?);
-    script.lead(&mut call);
-    submit::send(client, call, dry_run).await
+    script.lead(&mut call.submit);
+    call.queue_or_try(client, dry_run).await
 }

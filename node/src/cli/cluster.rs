@@ -12,7 +12,7 @@ use clap::Subcommand;
 
 use super::print::{self, amounts, joined, number, or_blank, word};
 use super::words::Hosts;
-use super::{Format, control, say, success_if};
+use super::{Format, control, say, success_if, upgrade};
 
 #[derive(Subcommand)]
 pub(super) enum NodeCommand {
@@ -110,6 +110,11 @@ pub(super) async fn status(client: &Client, format: Format) -> Result<ExitCode> 
             ]
         });
         print::table(["SERVER", "ROLE", "ADDRESS", "HTTP", "APPLIED", "VERSION", "SHARDS"], rows)?;
+        match (upgrade::pending(&status), status.format_version) {
+            (Some((detail, next)), _) => say(format_args!("{detail}; {next}")),
+            (None, Some(version)) => say(format_args!("the cluster has format version {version}")),
+            (None, None) => {}
+        }
     }
     for server in status.servers.iter().filter(|_| !format.json) {
         server.trouble.iter().for_each(|trouble| say(format_args!("server {}: {trouble}", server.id)));

@@ -10,7 +10,7 @@ use berth_net::group::{StepDown, WhoLeads};
 use berth_net::{Client, ServerId};
 use clap::Subcommand;
 
-use super::{block_on, print, with_client};
+use super::{block_on, print, upgrade, with_client};
 
 #[derive(Subcommand)]
 pub(super) enum GroupCommand {
@@ -20,6 +20,10 @@ pub(super) enum GroupCommand {
         #[arg(long, value_name = "ID")]
         to: Option<ServerId>,
     },
+    /// Raise the cluster's format version, once every server and agent runs the new release
+    ///
+    /// Until then, any of them can go back to the old release. Afterwards the only way back is an earlier backup.
+    Upgrade,
     /// Write a copy of the ledger to a file, while the cluster runs
     Backup { file: PathBuf },
     /// Start the cluster anew from a backup, on a stopped server with an empty data directory
@@ -47,6 +51,7 @@ impl GroupCommand {
         let done = |result: Result<()>| result.map(|()| ExitCode::SUCCESS);
         match self {
             Self::StepDown { to } => with_client(config, async |client| done(step_down(client, to).await)),
+            Self::Upgrade => with_client(config, async |client| done(upgrade::run(client).await)),
             Self::Backup { file } => {
                 with_client(config, async |client| done(backup::back_up(client, &file).await))
             }

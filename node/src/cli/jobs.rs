@@ -145,6 +145,7 @@ impl Show {
             ("element", or_blank(job.array_id.map(|_| job.name_in_commands()))),
             ("elements", or_blank(elements)),
             ("name", job.name.clone()),
+            ("comment", or_blank(job.comment.as_ref())),
             ("queue", job.queue.clone()),
             ("urgency", job.urgency.to_string()),
             ("labels", job.labels.join(", ")),

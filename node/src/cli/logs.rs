@@ -158,8 +158,10 @@ impl Reader {
         while !open.is_empty() {
             let chunks = join_all(open.iter().map(|source| source.fetch())).await;
             for (source, chunk) in std::mem::take(&mut open).into_iter().zip(chunks) {
-                if let Err(refusal @ Fault::Refused(_)) = chunk {
-                    return Err(refusal.into());
+                if let Err(refusal) = &chunk
+                    && refusal.is_final()
+                {
+                    return Err(refusal.clone().into());
                 }
                 source.reachable = chunk.is_ok();
                 if let Some(chunk) = chunk.ok().filter(|chunk| !chunk.is_empty()) {

@@ -13,9 +13,8 @@ use berth_net::api::Action;
 use berth_net::config::Setting;
 use berth_net::view::Job;
 use berth_sched::graph::{Inventory, Uniform};
-use berth_sched::job::State;
+use berth_sched::job::{ReasonCode, State};
 use berth_sched::ledger::{Selection, Verb};
-use berth_sched::queue::Wait;
 use berth_sched::text::units::parse_size;
 use clap::{Args, value_parser};
 use rustix::process::{Pid, kill_process};
@@ -201,7 +200,7 @@ async fn active_jobs(client: &Client) -> Result<Vec<Job>> {
 
 /// Waits until nothing runs and nothing more will start, and returns the jobs that are left.
 async fn settle(client: &Client) -> Result<Vec<Job>> {
-    let (about_to, mut last_activity) = (Wait::Resources.to_string(), Instant::now());
+    let mut last_activity = Instant::now();
     loop {
         let jobs = active_jobs(client).await?;
         if jobs.iter().any(|job| job.state > State::Pending) {
@@ -209,7 +208,7 @@ async fn settle(client: &Client) -> Result<Vec<Job>> {
         }
         // A reason can be one pass out of date, and a job beyond the queue's depth has none.
         let explained =
-            jobs.iter().all(|job| job.reason.as_deref().is_some_and(|reason| !reason.starts_with(&about_to)));
+            jobs.iter().all(|job| job.reason_code.is_some_and(|code| code != ReasonCode::Resources));
         if jobs.is_empty() || last_activity.elapsed() > if explained { 20 * POLL } else { WIND_DOWN } {
             return Ok(jobs);
         }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use berth_net::api::{ShowJob, StepAsk, StepCall, StepNews, StepPlan};
 use berth_net::view::JobDetail;
-use berth_net::{Client, Fault, Peer};
+use berth_net::{Client, Peer};
 use berth_sched::job::{Attempt, Environment, JobId, Signal, State};
 use futures_util::future::{join_all, try_join_all};
 use tokio::signal::unix::{SignalKind, signal};
@@ -170,7 +170,7 @@ impl Part<'_> {
             let agent = self.agent.lock().await.clone();
             if let Some(agent) = agent {
                 match agent.call(&call, AGENT_TIMEOUT).await {
-                    Err(Fault::Unavailable(_) | Fault::Busy(_)) => {}
+                    Err(fault) if !fault.is_final() => {}
                     reply => return Ok(reply?),
                 }
             }

@@ -5,11 +5,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use berth_net::api::{DryRun, Moment, Resources, Submission, Submit};
-use berth_net::{Client, Fault};
-use berth_sched::job::{
-    Company, Dependencies, Environment, Indices, JobId, Output, Warning, Wishes, parse_label,
-};
+use berth_net::Client;
+use berth_net::api::{Moment, Resources, Submission, Submit};
+use berth_sched::job::{Company, Dependencies, Environment, Indices, Output, Warning, Wishes, parse_label};
 use berth_sched::request::{Constraint, Flags, Jobspec};
 use berth_sched::text::units::{parse_duration, parse_size};
 use clap::{Args, value_parser};
@@ -17,9 +15,10 @@ use rustix::fs::Mode;
 use uuid::Uuid;
 
 use super::files::{MAX_JOBSPEC_MIB, read_file};
+use super::job_call::JobCall;
 use super::sink::Sink;
 use super::step::{Step, enclosing_job};
-use super::{Format, print, say, user, why, words};
+use super::{Format, say, user, words};
 
 /// What a job keeps of the environment even under `--export NONE`, since it has no login shell to set them.
 const ESSENTIAL: [&str; 4] = ["PATH", "HOME", "USER", "BERTH_CONFIG"];
@@ -44,6 +43,12 @@ pub(super) struct JobOptions {
     /// The job's name [default: the command's]
     #[arg(long)]
     name: Option<String>,
+    /// Keep this text with the job
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    comment: Option<String>,
+    /// What Slurm's --comment becomes
+    #[arg(long, hide = true)]
+    slurm_comment: Option<String>,
     /// Write the output to this file, with %j for the job's id, %A for its array's and %a for its index [default: kept for `berth logs`]
     #[arg(short, long, value_name = "FILE")]
     output: Option<String>,
@@ -247,12 +252,8 @@ pub(super) fn environment(export: Option<&str>, changes: &BTreeMap<String, Optio
     environment
 }
 
-pub(super) fn retry_advice(call: &Submit) -> String {
-    format!("To try again without risking a second job, add --request-id {}", call.id)
-}
-
 impl JobOptions {
-    pub(super) fn into_call(self, kept: Output) -> Result<Submit> {
+    pub(super) fn into_call(self, kept: Output) -> Result<JobCall> {
         let (resources, mut jobspec) = self.request.read(&self.command)?;
         let (here, cwd) = (self.directory(None)?, self.directory(jobspec.cwd.as_deref())?);
         let absolute = |path: Option<String>| {
@@ -261,6 +262,7 @@ impl JobOptions {
         jobspec.environment.extend(self.slurm_variables());
         let TurnOptions { queue, urgency, hold, dependency, begin, array, reservation } = self.turn;
         let WishOptions { labels, spread, near, avoid } = self.wishes;
+        let may_drop_comment = self.comment.is_none() && self.slurm_comment.is_some();
         let job = Submission {
             name: self.name.unwrap_or_else(|| jobspec.job_name()),
             resources,
@@ -281,15 +283,12 @@ impl JobOptions {
             begin,
             array,
             reservation,
+            comment: self.comment.or(self.slurm_comment).filter(|comment| !comment.is_empty()),
             ..Submission::default()
         };
         let id = self.request_id.unwrap_or_else(Uuid::new_v4);
-        Ok(Submit {
-            id,
-            user: user(),
-            job,
-            environment: environment(self.export.as_deref(), &jobspec.environment),
-        })
+        let environment = environment(self.export.as_deref(), &jobspec.environment);
+        Ok(JobCall { submit: Submit { id, user: user(), job, environment }, may_drop_comment })
     }
 
     pub(super) fn dry_run_format(&self) -> Option<Format> {
@@ -298,10 +297,10 @@ impl JobOptions {
 
     pub(super) async fn submit(self, client: &Client) -> Result<()> {
         let dry_run = self.dry_run_format();
-        send(client, self.into_detached_call()?, dry_run).await
+        self.into_detached_call()?.queue_or_try(client, dry_run).await
     }
 
-    pub(super) fn into_detached_call(self) -> Result<Submit> {
+    pub(super) fn into_detached_call(self) -> Result<JobCall> {
         ensure!(!self.is_piped(), "--pipe, --pty and --rank-lines are for `berth run`");
         self.into_call(Output::Merged)
     }
@@ -326,6 +325,7 @@ impl JobOptions {
                 turn.hold || turn.begin.is_some() || !turn.dependency.is_empty(),
             ),
             ("--array", turn.array.is_some()),
+            ("--comment", self.comment.is_some()),
             (
                 "--spread, --near or --avoid",
                 wishes.spread || !wishes.near.is_empty() || !wishes.avoid.is_empty(),
@@ -386,22 +386,5 @@ impl JobOptions {
         path.into_os_string()
             .into_string()
             .map_err(|path| anyhow!("{path:?} is not UTF-8; submit from another directory"))
-    }
-}
-
-pub(super) async fn queue(client: &Client, call: &Submit) -> Result<JobId> {
-    match client.call(call).await {
-        Err(why @ (Fault::Unavailable(_) | Fault::Busy(_))) => Err(anyhow!("{why}. {}", retry_advice(call))),
-        reply => Ok(reply?),
-    }
-}
-
-/// Prints the job's id, or for a dry run what would become of it.
-pub(super) async fn send(client: &Client, call: Submit, dry_run: Option<Format>) -> Result<()> {
-    match dry_run {
-        Some(format) => {
-            Ok(why::show("", client.call(&DryRun { user: call.user, job: call.job }).await?, format)?)
-        }
-        None => Ok(print::line(queue(client, &call).await?)?),
     }
 }

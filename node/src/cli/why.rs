@@ -4,7 +4,7 @@ use anyhow::Result;
 use berth_net::Client;
 use berth_net::api;
 use berth_net::view::{Forecast, Number, Shortage};
-use berth_sched::job::{JobRef, State};
+use berth_sched::job::{JobRef, ReasonCode, State};
 use berth_sched::text::hostlist::compress;
 use clap::Args;
 
@@ -32,7 +32,7 @@ pub(super) fn show(job: &str, forecast: Forecast, format: Format) -> std::io::Re
         format!("needs {}, and the machine has {} free", amount(kind, *needed), amount(kind, *free))
     };
     let mut shortage = forecast.shortages.iter().map(short).collect::<Vec<_>>().join("; ");
-    if shortage.is_empty() && forecast.reason.as_deref() == Some("waiting for resources") {
+    if shortage.is_empty() && forecast.reason_code == Some(ReasonCode::Resources) {
         shortage = "enough is free in all, but not where the job needs it together".into();
     }
     print::facts([

@@ -69,6 +69,8 @@ pub(super) struct JobRequest {
     avoid: Vec<String>,
     requeue: bool,
     name: Option<String>,
+    /// Any text, which is kept and shown with the job.
+    comment: Option<String>,
     /// An absolute path; by default the jobspec's, or `/`.
     cwd: Option<String>,
     /// Files for the output and for standard error, from `cwd`.
@@ -140,6 +142,7 @@ impl JobRequest {
             begin: optional("begin", self.begin, moment)?,
             array: self.array,
             reservation: self.reservation,
+            comment: self.comment.filter(|comment| !comment.is_empty()),
             ..Submission::default()
         };
         let mut variables = jobspec.environment;

@@ -79,6 +79,14 @@ async fn measure(replica: &Replica, credentials: &Path) -> String {
         "The last log entry that this server has applied.",
         replica.last_applied() as f64,
     );
+    page.one("berth_format_version", "The cluster's format version.", replica.version().0);
+    page.one(
+        "berth_server_newest_format_version",
+        "The newest format version that this server knows. An upgrade is pending while it is above the cluster's.",
+        replica.newest_version().0,
+    );
+    let release = format!(r#"{{version="{}"}}"#, env!("CARGO_PKG_VERSION"));
+    page.family("berth_build_info", "This server's release, as a label.", [(release, 1.0)]);
     page.one("process_resident_memory_bytes", "This server's memory.", cost.memory as f64);
     page.one("process_cpu_seconds_total", "This server's processor time.", cost.cpu.as_secs_f64());
     if let Some(expires) = Credentials::load(credentials).ok().and_then(|own| own.badge().expires) {

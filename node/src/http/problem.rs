@@ -51,13 +51,15 @@ impl Problem {
 impl From<Fault> for Problem {
     fn from(fault: Fault) -> Self {
         let status = match fault {
-            Fault::Refused(_) => StatusCode::UNPROCESSABLE_ENTITY,
+            Fault::Refused(_) | Fault::NeedsUpgrade(_) => StatusCode::UNPROCESSABLE_ENTITY,
             Fault::Declined(Ground::Forbidden, _) => StatusCode::FORBIDDEN,
             Fault::Declined(Ground::Unknown, _) => StatusCode::NOT_FOUND,
             Fault::Declined(Ground::Conflict, _) => StatusCode::CONFLICT,
             Fault::Declined(Ground::Forgotten, _) => StatusCode::GONE,
             Fault::Declined(Ground::Full, _) | Fault::Busy(_) => StatusCode::TOO_MANY_REQUESTS,
             Fault::NotLeader | Fault::Unavailable(_) => StatusCode::SERVICE_UNAVAILABLE,
+            // These are about this server, so another may do better.
+            Fault::Removed(_) | Fault::Untrusted(_) | Fault::NoAgent(_) => StatusCode::SERVICE_UNAVAILABLE,
         };
         Self::new(status, fault)
     }

@@ -7,11 +7,11 @@ use berth_net::allocations::{
     ListAllocations, Match, Matched, Mode, Release, Released, ShowAllocation, Verdict,
 };
 use berth_net::api::{ShowJob, Submission, Why};
-use berth_net::{Fault, codec, view};
+use berth_net::{Fault, view};
 use berth_sched::job::{JobId, Lead, State, Uid};
 use berth_sched::ledger::{Command, Ledger, Refusal, Reply, Selection, Verb};
 
-use super::clients::{PAGE, PAYLOAD, request_key};
+use super::clients::{PAGE, request_digest, request_key};
 use super::{Server, views};
 use crate::rights::{check_submission, check_user};
 
@@ -26,7 +26,9 @@ impl Server {
     ) -> Result<Matched, Fault> {
         check_submission(asker, user, &job)?;
         let _turn = self.throttle.enter(asker, Instant::now())?;
-        let Submission { name, resources, limit, urgency, queue, wishes, begin, reservation, .. } = job;
+        let Submission {
+            name, resources, limit, urgency, queue, wishes, begin, reservation, comment, ..
+        } = job;
         let name = if name.is_empty() { key.clone() } else { name };
         let mut job = Submission {
             name,
@@ -37,9 +39,10 @@ impl Server {
             wishes,
             begin,
             reservation,
+            comment,
             ..Submission::default()
         };
-        let digest = codec::digest(&PAYLOAD.encode(&(mode, &job))?);
+        let digest = request_digest(&(mode, &job))?;
         if mode != Mode::Test
             && let Some(id) = self.read(|ledger| ledger.earlier_allocation(user, &key, digest)).await?
         {

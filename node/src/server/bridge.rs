@@ -70,7 +70,8 @@ impl Server {
         let waits = self.actors.reasons(jobs.clone()).await.unwrap_or_default();
         self.replica.read(|ledger| {
             let reason = |(id, wait): (JobId, Option<_>)| {
-                Some((id, ledger.obstacle(ledger.job(id).ok()?).or(wait.as_ref().map(ToString::to_string))?))
+                let obstacle = ledger.obstacle(ledger.job(id).ok()?).map(|reason| reason.text);
+                Some((id, obstacle.or(wait.as_ref().map(ToString::to_string))?))
             };
             jobs.into_iter().zip(waits).filter_map(reason).collect()
         })

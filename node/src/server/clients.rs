@@ -14,7 +14,7 @@ use uuid::Uuid;
 
 use super::{Server, views};
 
-pub(super) const PAYLOAD: Format = Format { name: "request", version: 1 };
+pub(super) const PAYLOAD: Format = Format::new("request");
 pub(super) const MAX_TEXT: usize = 1024;
 /// A page ends at this many items, or once they name about this many bytes.
 pub(crate) const PAGE: usize = 1000;
@@ -22,8 +22,13 @@ const PAGE_BYTES: usize = 4 << 20;
 const MAX_FILTERS: usize = 1000;
 const JOB_HOLD: Duration = Duration::from_secs(2);
 
+/// The ledger stores it. A request that an older release could have made keeps the digest that it had there.
+pub(super) fn request_digest(payload: &impl Serialize) -> Result<[u8; 16], Fault> {
+    Ok(codec::digest(&PAYLOAD.encode_lowest(payload)?))
+}
+
 pub(super) fn request_key(user: Uid, id: Uuid, payload: &impl Serialize) -> Result<RequestKey, Fault> {
-    Ok(RequestKey { user, id, digest: codec::digest(&PAYLOAD.encode(payload)?) })
+    Ok(RequestKey { user, id, digest: request_digest(payload)? })
 }
 
 pub(super) fn at_most(what: &str, size: usize, limit: usize) -> Result<(), Fault> {
@@ -49,8 +54,8 @@ impl Server {
                     .await;
         }
         let berth_raft::Standing { term, leads, votes, .. } = self.replica.standing();
-        let shards =
-            if leads && probe.await_term_after.is_none() { self.actors.shards() } else { Default::default() };
+        let tells_all = leads && probe.await_term_after.is_none();
+        let shards = if tells_all { self.actors.shards() } else { Default::default() };
         let (applied, version) = (self.replica.last_applied(), env!("CARGO_PKG_VERSION").into());
         Ok(Standing {
             term,
@@ -63,6 +68,9 @@ impl Server {
             trouble: self.replica.trouble(),
             url: self.url.clone(),
             now: berth_net::now(),
+            format_version: self.replica.version(),
+            newest_format_version: self.replica.newest_version(),
+            outdated_nodes: if tells_all { self.actors.outdated_nodes() } else { None },
         })
     }
 
@@ -87,6 +95,7 @@ impl Server {
                     .chain(&job.nodes)
                     .chain(&job.pods)
                     .chain([&job.cwd])
+                    .chain(&job.comment)
                     .map(String::len)
                     .sum::<usize>();
                 page.jobs.push(job);
@@ -128,6 +137,7 @@ impl Server {
         let reasons = self.actors.reasons(pending.iter().map(|job| job.id).collect()).await;
         for (job, wait) in pending.into_iter().zip(reasons.unwrap_or_default()) {
             job.promised_start = wait.as_ref().and_then(Wait::start).map(views::seconds);
+            job.reason_code = wait.as_ref().map(Wait::code);
             job.reason = wait.map(|wait| wait.to_string());
         }
     }

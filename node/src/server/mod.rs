@@ -100,7 +100,11 @@ async fn serve(daemon: &Daemon, calls: &Handle, matching: &Handle) -> Result<()>
     let endpoint = Endpoint::listen(&daemon.credentials, daemon.listen_address(&own.address)?)?;
     let listener = http::Listener::bind(&config.http, &own.address, endpoint.address()?.port())?;
     let url = listener.as_ref().map(|listener| listener.url.clone());
-    let opened = Replica::open(id, &daemon.dir, &config, endpoint.clone()).await;
+    // A repair may take a while.
+    let opened = tokio::select! {
+        opened = Replica::open(id, &daemon.dir, &config, endpoint.clone()) => opened,
+        _ = signals.next() => return Ok(()),
+    };
     let replica = opened.with_context(|| format!("cannot open {}", daemon.dir.display()))?;
     let inventory = graph.map(|graph| graph.inventory().clone());
     let actors = matching.spawn(Actors::start(replica.clone(), config.clone(), inventory)).await??;

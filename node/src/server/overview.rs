@@ -95,7 +95,7 @@ fn with_jobs(ledger: &Ledger, machine: Overview) -> Overview {
         queue: job.spec.queue.clone(),
         state: job.shown_state(),
         outcome: job.outcome,
-        reason: job.reason.clone().or_else(|| ledger.obstacle(job)).as_deref().map(cut),
+        reason: job.reason.clone().or_else(|| Some(ledger.obstacle(job)?.text)).as_deref().map(cut),
         nodes: ledger.graph().map_or_else(
             |_| String::new(),
             |graph| cut(&hostlist::compress(&views::names(graph, job.nodes.iter().copied()))),

@@ -24,7 +24,10 @@ impl Server {
         if !Replica::is_roll_call(&incoming)
             && let Err(fault) = self.replica.read_members(|all| rights::check_member(all, incoming.badge()))
         {
-            return fault.into();
+            return incoming.refuse(fault);
+        }
+        if let Err(fault) = self.replica.check_server(&incoming) {
+            return incoming.refuse(fault);
         }
         if Replica::is_from_raft(&incoming) {
             return self.replica.answer(incoming).await;
@@ -33,13 +36,13 @@ impl Server {
         let answer = async move {
             match self.check_node(&incoming).await {
                 Ok(()) => self.route(incoming).await,
-                Err(fault) => fault.into(),
+                Err(fault) => incoming.refuse(fault),
             }
         };
         if Handle::current().id() == calls.id() {
             return answer.await;
         }
-        calls.spawn(answer).await.unwrap_or_else(|error| Fault::unavailable(error).into())
+        calls.spawn(answer).await.unwrap_or_else(|error| Responded::refusal(&[], Fault::unavailable(error)))
     }
 
     /// The agent of a node that has left the inventory speaks for nobody. This server may be behind the one

@@ -7,7 +7,7 @@ use berth_net::api::{DryRun, Resources, Submission, Submit, Why};
 use berth_net::{Fault, lock, view};
 use berth_sched::graph::Graph;
 use berth_sched::job::{Conditions, JobId, Lead, Spec, Uid};
-use berth_sched::ledger::{Command, Job, Ledger, Refusal, Reply};
+use berth_sched::ledger::{Command, Job, Ledger, Refusal, Reply, RequestKey, Response};
 use berth_sched::queue::{Admission, Queues};
 use berth_sched::text::hostlist;
 use berth_sched::time::Timestamp;
@@ -33,7 +33,7 @@ impl Server {
         at_most("the job's environment", PAYLOAD.size(&environment)?, MAX_ENVIRONMENT_BYTES)?;
         let key = request_key(user, id, &job)?;
         // A retry gets the first answer, even if the job would not be admitted any more.
-        let reply = match self.replica.read(|ledger| ledger.recall(key)) {
+        let reply = match self.recall(key, &job)? {
             Some(first) => first?,
             None => {
                 environment.script = std::mem::take(&mut job.script);
@@ -50,10 +50,24 @@ impl Server {
         Ok(job)
     }
 
+    /// Slurm's `--comment` is dropped before an upgrade, so the first try of a retry may have lacked it.
+    fn recall(&self, key: RequestKey, job: &Submission) -> Result<Option<Response>, Fault> {
+        let recall = |key| self.replica.read(|ledger| ledger.recall(key));
+        match recall(key) {
+            Some(Err(_)) if job.comment.is_some() => {
+                Ok(recall(request_key(key.user, key.id, &Submission { comment: None, ..job.clone() })?))
+            }
+            first => Ok(first),
+        }
+    }
+
     /// A refusal may come from a ledger that is behind, so it counts only after catching up.
     pub(super) async fn prepare(&self, user: Uid, job: Submission) -> Result<(Arc<Spec>, Conditions), Fault> {
         at_most("the job's name", job.name.len(), MAX_TEXT)?;
-        at_most("the job's description", PAYLOAD.size(&job)?, MAX_JOB_BYTES)?;
+        let (version, bytes) = PAYLOAD.measure(&job)?;
+        at_most("the job's description", bytes, MAX_JOB_BYTES)?;
+        // A dry run proposes nothing, and must be refused as the job would be.
+        self.replica.require(version).await?;
         if let Ok(prepared) = self.compile(user, job.clone()) {
             return Ok(prepared);
         }
@@ -95,6 +109,7 @@ impl Server {
             lead: job.lead,
             speaks_slurm: job.speaks_slurm,
             has_input: job.has_input,
+            comment: job.comment,
             ..Spec::default()
         };
         let begin =

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use berth_net::view::{self, NodeState, Number};
 use berth_sched::amounts::Amounts;
 use berth_sched::graph::{Graph, Kind, VertexId};
-use berth_sched::job::{State, expand_path};
+use berth_sched::job::{Reason, State, expand_path};
 use berth_sched::ledger::{Job, Ledger, Refusal, ShareState, Usage};
 use berth_sched::pods::{Host, Taint};
 use berth_sched::queue::{Forecast, Shortage};
@@ -43,6 +43,7 @@ pub(super) fn array(job: &Job) -> Option<view::Array> {
 pub(super) fn job(ledger: &Ledger, job: &Job) -> Result<view::Job, Refusal> {
     let (graph, spec) = (ledger.graph()?, &job.spec);
     let has_ended = job.array.is_none() || job.state == State::Finished;
+    let obstacle = ledger.obstacle(job);
     Ok(view::Job {
         id: job.id,
         name: spec.name.clone(),
@@ -52,7 +53,10 @@ pub(super) fn job(ledger: &Ledger, job: &Job) -> Result<view::Job, Refusal> {
         exit_code: job.exit_code.filter(|_| has_ended),
         attempt: job.attempt().number,
         nodes: names(graph, job.nodes.iter().copied()),
-        reason: job.reason.clone().or_else(|| ledger.obstacle(job)),
+        reason_code: obstacle.as_ref().map(|reason| reason.code),
+        reason: job.reason.clone().or(obstacle.map(|reason| reason.text)),
+        cause: job.cause().filter(|_| has_ended),
+        comment: spec.comment.clone(),
         urgency: spec.urgency,
         time_limit: spec.limit.map(|limit| Number(limit.as_secs_f64())),
         submitted: seconds(job.submitted),
@@ -108,9 +112,12 @@ pub(super) fn forecast(
         let [needed, free] = [needed, free].map(|steps| amount(graph, kind, steps));
         view::Shortage { kind: graph.kind_name(kind).to_owned(), needed, free }
     };
+    let waits =
+        ledger.obstacle(job).or(wait.map(|wait| Reason { code: wait.code(), text: wait.to_string() }));
     Ok(view::Forecast {
         state: if job.state > State::Pending { job.shown_state() } else { job.state },
-        reason: job.reason.clone().or_else(|| ledger.obstacle(job)).or(wait.map(|wait| wait.to_string())),
+        reason_code: waits.as_ref().map(|reason| reason.code),
+        reason: job.reason.clone().or(waits.map(|reason| reason.text)),
         shortages: shortages.into_iter().map(shortage).collect(),
         blocked_by: holders,
         ahead,

@@ -24,6 +24,7 @@ use std::sync::{Arc, Mutex};
 use berth_net::api::StepCall;
 use berth_net::lock;
 use berth_sched::job::Attempt;
+use berth_sched::version::Version;
 use tokio::io::AsyncReadExt;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::task::JoinSet;
@@ -31,9 +32,9 @@ use tokio::task::JoinSet;
 pub(crate) use self::cgroup::{Hierarchies, Limits};
 pub(crate) use self::owner::Owner;
 pub(crate) use self::pen::Pen;
-pub(crate) use self::process::{Group, Mark};
+pub(crate) use self::process::{BOOT_ID, Group, Mark};
 use self::tasks::Tasks;
-use self::wire::{Control, Opening, Ready, receive, send};
+use self::wire::{Control, Opening, Ready, receive, receive_with_version, send};
 
 type Runs = Arc<Mutex<BTreeMap<Attempt, Arc<Tasks>>>>;
 
@@ -66,8 +67,9 @@ pub(crate) async fn run() -> io::Result<()> {
 /// A connection that starts an attempt sees it through, whatever becomes of the agent.
 async fn serve(mut stream: UnixStream, runs: Runs) -> io::Result<()> {
     let runs = || lock(&runs);
-    send(&mut stream, &Ready).await?;
-    let (attempt, plan) = match receive(&mut stream).await? {
+    send(&mut stream, Version::FIRST, &Ready).await?;
+    let (version, opening) = receive_with_version(&mut stream).await?;
+    let (attempt, plan) = match opening {
         Opening::Attend(attempt, plan) => (attempt, plan),
         Opening::Pass { attempt, gang, round, values } => {
             runs()
@@ -78,19 +80,19 @@ async fn serve(mut stream: UnixStream, runs: Runs) -> io::Result<()> {
         Opening::Step(StepCall { attempt, step, ask }, asker) => {
             let tasks = runs().get(&attempt).cloned();
             let news = async { tasks?.step(step, ask, asker).await.transpose() }.await;
-            return send(&mut stream, &news).await;
+            return send(&mut stream, version, &news).await;
         }
     };
     let known = runs().get(&attempt).cloned();
     match (known, plan) {
-        (Some(tasks), _) => relay(stream, &tasks).await,
+        (Some(tasks), _) => relay(stream, version, &tasks).await,
         (None, Some(plan)) => {
             let tasks = Arc::new(Tasks::new(*plan));
             runs().insert(attempt, tasks.clone());
-            let (recorded, ()) = tokio::join!(relay(stream, &tasks), tasks.run());
+            let (recorded, ()) = tokio::join!(relay(stream, version, &tasks), tasks.run());
             // The file comes first: an agent that finds no such run here looks there.
             if recorded.is_err() {
-                tasks.leave_result();
+                tasks.leave_result(version);
             }
             runs().remove(&attempt);
             Ok(())
@@ -100,7 +102,11 @@ async fn serve(mut stream: UnixStream, runs: Runs) -> io::Result<()> {
 }
 
 /// Succeeds once the agent has recorded the end.
-async fn relay(stream: UnixStream, Tasks { control, status, .. }: &Tasks) -> io::Result<()> {
+async fn relay(
+    stream: UnixStream,
+    version: Version,
+    Tasks { control, status, .. }: &Tasks,
+) -> io::Result<()> {
     let mut status = status.subscribe();
     let (mut from, mut to) = stream.into_split();
     let obey = async {
@@ -116,8 +122,8 @@ async fn relay(stream: UnixStream, Tasks { control, status, .. }: &Tasks) -> io:
     };
     let report = async {
         loop {
-            let latest = status.borrow_and_update().clone();
-            send(&mut to, &latest).await?;
+            let latest = status.borrow_and_update().limited_to(version);
+            send(&mut to, version, &latest).await?;
             if latest.ended.is_some() || status.changed().await.is_err() {
                 return std::future::pending().await;
             }

@@ -187,7 +187,7 @@ async fn emptied(group: Pid) {
     }
 }
 
-static BOOT_ID: LazyLock<String> =
+pub(crate) static BOOT_ID: LazyLock<String> =
     LazyLock::new(|| std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default());
 
 struct Stat {

@@ -11,8 +11,9 @@ use std::time::{Duration, Instant};
 use berth_net::api::{StepAsk, StepNews};
 use berth_net::{Fault, lock};
 use berth_sched::agent::Steering;
-use berth_sched::job::{Audience, Environment, Lead, Outcome, Signal, Uid, Warning};
+use berth_sched::job::{Abort, Audience, Cause, Environment, Lead, Outcome, Signal, Uid, Warning};
 use berth_sched::text::units::{format_duration, format_size};
+use berth_sched::version::Version;
 use futures_util::future::join_all;
 use tokio::net::UnixStream;
 use tokio::sync::watch;
@@ -78,7 +79,9 @@ impl Tasks {
         };
         let gang = self.gang();
         let blame = |how: Option<String>| {
-            how.into_iter().filter(|_| self.minds(&gang)).for_each(|how| self.abort(Outcome::Failed, how))
+            how.into_iter()
+                .filter(|_| self.minds(&gang))
+                .for_each(|how| self.abort(Abort::failed(Cause::RankLeft, how)))
         };
         let mpi = async {
             blame(Some(gang.serve(sockets, &self.status, &self.passed).await));
@@ -101,8 +104,9 @@ impl Tasks {
         self.status.send_modify(|status| (status.groups, status.ended) = (Vec::new(), ended));
     }
 
-    pub(super) fn leave_result(&self) {
-        let _ = FORMAT.encode(&*self.status.borrow()).map(|bytes| std::fs::write(&self.plan.result, bytes));
+    pub(super) fn leave_result(&self, version: Version) {
+        let status = self.status.borrow().limited_to(version);
+        let _ = FORMAT.at(version).encode(&status).map(|bytes| std::fs::write(&self.plan.result, bytes));
     }
 
     /// `None` if there is no such step, and can be none.
@@ -161,8 +165,8 @@ impl Tasks {
         !self.is_stopping()
     }
 
-    fn abort(&self, outcome: Outcome, why: String) {
-        self.status.send_modify(|status| _ = status.abort.get_or_insert((outcome, why)));
+    fn abort(&self, abort: Abort) {
+        self.status.send_modify(|status| _ = status.abort.get_or_insert(abort));
     }
 
     fn is_stopping(&self) -> bool {
@@ -216,7 +220,7 @@ impl Tasks {
                 Ok(group) => groups.push(group),
                 Err(error) => {
                     let (code, why) = launch_failure(self.owner(), &words, &launch.spec.cwd, &error).await;
-                    self.abort(Outcome::Failed, why);
+                    self.abort(Abort::failed(Cause::LaunchFailed, why));
                     return (groups, Some(code));
                 }
             }
@@ -305,11 +309,11 @@ impl Tasks {
 
     fn check_memory(&self) {
         if self.plan.pen.cgroup.has_run_out_of_memory() {
-            let why = match self.plan.launch.slice.memory {
-                0 => "out of memory: the node had none left".to_owned(),
-                limit => format!("out of memory: it passed its {}", format_size(limit)),
+            let detail = match self.plan.launch.slice.memory {
+                0 => "the node had none left".to_owned(),
+                limit => format!("it passed its {}", format_size(limit)),
             };
-            self.abort(Outcome::Failed, why);
+            self.abort(Abort::out_of_memory(&detail));
         }
     }
 
@@ -346,7 +350,7 @@ impl Tasks {
             }
             let Some(Warning { signal, audience, .. }) = warning.take() else {
                 let limit = format_duration(limit.unwrap_or_default());
-                self.abort(Outcome::Timeout, format!("the time limit of {limit} has passed"));
+                self.abort(Abort::new(Outcome::Timeout, format!("the time limit of {limit} has passed")));
                 return std::future::pending().await;
             };
             self.signal(groups, signal, audience);

@@ -9,7 +9,8 @@ use std::time::Duration;
 use berth_net::api::{Fence, StepCall};
 use berth_net::codec::Format;
 use berth_sched::agent::{Launch, Steering};
-use berth_sched::job::{Attempt, Outcome, Uid, Used};
+use berth_sched::job::{Abort, Attempt, Uid, Used};
+use berth_sched::version::Version;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
@@ -17,15 +18,15 @@ use uuid::Uuid;
 
 use super::{Mark, Owner, Pen};
 
-/// A supervisor outlives an upgrade of its agent, so this is as fixed as a stored format.
-pub(crate) const FORMAT: Format = Format { name: "supervisor's message", version: 1 };
+/// A supervisor outlives an upgrade of its agent, so all that is said of an attempt has the version that it began in.
+pub(crate) const FORMAT: Format = Format::new("supervisor's message");
 const MAX_MESSAGE: u32 = 64 << 20;
 
-/// The supervisor's first message. Until it has come, the supervisor may be about to exit.
+/// The supervisor's first message. Until it has come, the supervisor may be about to exit. It has the first version.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Ready;
 
-/// The agent's first message.
+/// The agent's first message. Its version is that of all the rest.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Opening {
     /// Without a plan, it takes the attempt over.
@@ -77,21 +78,42 @@ pub(crate) struct Status {
     pub(crate) groups: Vec<Mark>,
     /// The barriers at which its tasks wait for other nodes.
     pub(crate) fences: Vec<Fence>,
-    /// Why the whole job must end.
-    pub(crate) abort: Option<(Outcome, String)>,
+    pub(crate) abort: Option<Abort>,
     /// Once every process is gone: the highest exit code, and what they used.
     pub(crate) ended: Option<(Option<i32>, Option<Used>)>,
     /// Whether it has given up on processes that outlast SIGKILL.
     pub(crate) is_stuck: bool,
 }
 
-pub(crate) async fn send(to: &mut (impl AsyncWrite + Unpin), message: &impl Serialize) -> io::Result<()> {
-    let body = FORMAT.encode(message)?;
+impl Status {
+    /// Without what a version cannot hold.
+    pub(super) fn limited_to(&self, version: Version) -> Self {
+        let mut status = self.clone();
+        if let Some(abort) = &mut status.abort {
+            abort.limit_to(version);
+        }
+        status
+    }
+}
+
+pub(crate) async fn send(
+    to: &mut (impl AsyncWrite + Unpin),
+    version: Version,
+    message: &impl Serialize,
+) -> io::Result<()> {
+    let body = FORMAT.at(version).encode(message)?;
     to.write_all(&[&(body.len() as u32).to_be_bytes()[..], &body].concat()).await
 }
 
 pub(crate) async fn receive<T: DeserializeOwned>(from: &mut (impl AsyncRead + Unpin)) -> io::Result<T> {
+    receive_with_version(from).await.map(|(_, message)| message)
+}
+
+pub(super) async fn receive_with_version<T: DeserializeOwned>(
+    from: &mut (impl AsyncRead + Unpin),
+) -> io::Result<(Version, T)> {
     let mut body = vec![0; from.read_u32().await?.min(MAX_MESSAGE) as usize];
     from.read_exact(&mut body).await?;
-    Ok(FORMAT.decode(&body)?)
+    let (format, message) = FORMAT.open(&body)?;
+    Ok((format.version(), format.last(message)?))
 }

@@ -12,22 +12,32 @@ use berth_net::{ServerId, lock};
 use uuid::Uuid;
 
 use super::records::Records;
-use super::{Blob, Disk, Edit, Record, Synced, about, damage, segments};
+use super::{Blob, Disk, Edit, Record, Synced, about, damage, is_damage, segments};
 
 /// With less room than this beside a second snapshot, a server that came back would fail again at once.
 const HEADROOM: u64 = 4 << 20;
 const DRAFT: &str = "draft-";
+/// In a server's data directory, it holds the last damaged log and snapshot that were replaced.
+pub const DAMAGED: &str = "damaged";
+/// While this file is there, the log is being replaced and may lack its vote.
+const REPAIRING: &str = "repairing";
 
 pub(crate) struct Directory {
     path: PathBuf,
     /// `None` while it is closed after a failure.
     records: Mutex<Option<Arc<Records>>>,
+    /// Why the log could not be opened, if it is damaged. It can then only be replaced.
+    log_damage: Mutex<Option<String>>,
     drafts: AtomicU64,
     /// Found before sled opens the log, because sled erases whatever follows.
     first_break: AtomicU64,
 }
 
 impl Directory {
+    pub(crate) fn has_log(path: &Path) -> bool {
+        path.join("log/db").exists() || path.join(REPAIRING).exists()
+    }
+
     /// Opens it for one server of one cluster, and marks it as theirs if it is nobody's.
     pub(crate) fn claim(path: &Path, server: ServerId, cluster: Uuid) -> io::Result<Self> {
         let (file, own) = (path.join("owner"), format!("server {server} of cluster {cluster}"));
@@ -54,16 +64,31 @@ impl Directory {
     }
 
     pub(crate) fn open(path: &Path) -> io::Result<Self> {
-        let (records, drafts, first_break) = Default::default();
-        let directory = Self { path: path.into(), records, drafts, first_break };
+        let (records, log_damage, drafts, first_break) = Default::default();
+        let directory = Self { path: path.into(), records, log_damage, drafts, first_break };
         fs::create_dir_all(path)?;
-        directory.open_records()?;
+        directory.open_log()?;
         for entry in path.read_dir()?.flatten() {
             if entry.file_name().to_string_lossy().starts_with(DRAFT) {
                 fs::remove_file(entry.path())?;
             }
         }
         Ok(directory)
+    }
+
+    /// Damage is no failure here. It shows at each use of the log.
+    fn open_log(&self) -> io::Result<()> {
+        let opened = if self.path.join(REPAIRING).exists() {
+            Err(about(self.path.join("log"))(damage("its repair was cut short")))
+        } else {
+            self.open_records()
+        };
+        *lock(&self.log_damage) = match opened {
+            Ok(()) => None,
+            Err(error) if is_damage(&error) => Some(error.to_string()),
+            Err(error) => return Err(error),
+        };
+        Ok(())
     }
 
     fn open_records(&self) -> io::Result<()> {
@@ -74,7 +99,32 @@ impl Directory {
     }
 
     fn records(&self) -> io::Result<Arc<Records>> {
-        lock(&self.records).clone().ok_or_else(|| io::Error::other("the log is closed"))
+        let closed =
+            || lock(&self.log_damage).as_ref().map_or_else(|| io::Error::other("the log is closed"), damage);
+        lock(&self.records).clone().ok_or_else(closed)
+    }
+
+    fn close_log(&self) {
+        let closing = lock(&self.records).take();
+        drop(closing);
+    }
+
+    fn sync_names(&self) -> io::Result<()> {
+        File::open(&self.path)?.sync_all()
+    }
+
+    /// Moves a file or a directory into [`DAMAGED`], if it is there.
+    fn set_aside(&self, name: &str) -> io::Result<()> {
+        let from = self.path.join(name);
+        let to = self.path.join(DAMAGED).join(name);
+        if !from.exists() {
+            return Ok(());
+        }
+        fs::create_dir_all(self.path.join(DAMAGED))?;
+        if to.is_dir() {
+            fs::remove_dir_all(&to)?;
+        }
+        fs::rename(from, to)
     }
 
     fn new_draft(&self) -> io::Result<Arc<Sheet>> {
@@ -97,7 +147,7 @@ impl Disk for Directory {
     }
 
     fn blame_log(&self, mut error: io::Error) -> io::Error {
-        if error.kind() == io::ErrorKind::InvalidData {
+        if is_damage(&error) {
             let offset = self.first_break.load(Ordering::Relaxed);
             error = damage(format!("it is damaged or cut short at offset {offset}: {error}"));
         }
@@ -146,10 +196,35 @@ impl Disk for Directory {
     }
 
     fn reopen(&self) -> io::Result<()> {
-        let closing = lock(&self.records).take();
-        drop(closing);
+        self.close_log();
         self.check_room().map_err(about(&self.path))?;
-        self.open_records()
+        self.open_log()
+    }
+
+    fn replace_log(&self, edits: Vec<Edit>) -> io::Result<()> {
+        self.close_log();
+        File::create(self.path.join(REPAIRING))?;
+        self.sync_names()?;
+        self.set_aside("log")?;
+        self.set_aside("synced")?;
+        self.open_records()?;
+        let records = self.records()?;
+        for edit in edits {
+            records.write(edit)?;
+        }
+        let (sender, synced) = std::sync::mpsc::channel();
+        records.sync(Box::new(move |result| _ = sender.send(result)));
+        synced.recv().map_err(io::Error::other)??;
+        fs::remove_file(self.path.join(REPAIRING))?;
+        self.sync_names()
+    }
+
+    /// It links the file, since a snapshot must stay in place until the next one is whole.
+    fn set_snapshot_aside(&self) {
+        let to = self.path.join(DAMAGED).join("snapshot");
+        let _ = fs::create_dir_all(self.path.join(DAMAGED));
+        let _ = fs::remove_file(&to);
+        let _ = fs::hard_link(self.path.join("snapshot"), to);
     }
 
     fn run(&self, work: Box<dyn FnOnce() + Send>) {

@@ -13,6 +13,7 @@ use std::sync::Arc;
 
 use tokio::sync::oneshot;
 
+pub use self::directory::DAMAGED;
 pub(crate) use self::directory::Directory;
 #[cfg(any(test, feature = "simulation"))]
 pub use self::model::ModelDisk;
@@ -65,6 +66,12 @@ pub(crate) trait Disk: Send + Sync {
 
     /// Starts again from what is durable. After a failed write, nothing works until this has.
     fn reopen(&self) -> io::Result<()>;
+
+    /// Sets a damaged log aside, and starts one that has only these edits. A crash leaves that one or a damaged one.
+    fn replace_log(&self, edits: Vec<Edit>) -> io::Result<()>;
+
+    /// Keeps a damaged snapshot for an admin to look at, since it is about to be replaced.
+    fn set_snapshot_aside(&self) {}
 
     /// Runs work that blocks.
     fn run(&self, work: Box<dyn FnOnce() + Send>);
@@ -129,6 +136,10 @@ impl Write for Cursor<'_> {
 /// Stored data that is not what was written.
 pub(crate) fn damage(what: impl ToString) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, what.to_string())
+}
+
+pub(crate) fn is_damage(error: &io::Error) -> bool {
+    error.kind() == io::ErrorKind::InvalidData
 }
 
 /// Says which file an error is about.

@@ -1,14 +1,15 @@
-//! A disk in memory, on tokio's clock. It outlives the servers that use it, and can be slow, fail or lose power.
+//! A disk in memory, on tokio's clock. It outlives the servers that use it, and can be slow, fail, lose power or be damaged.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::io;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use berth_net::lock;
+use berth_net::{ServerId, lock};
 use berth_sched::ledger::Entry;
+use berth_sched::version::Version;
 use openraft::EntryPayload;
 
 use super::{Blob, Disk, Edit, Record, Synced};
@@ -116,6 +117,42 @@ impl ModelDisk {
         Self(Arc::new(Mutex::new(Platter { visible, durable, snapshot, ..Platter::default() })))
     }
 
+    /// Changes the snapshot's last byte, or one in its header. Tells whether there is a snapshot.
+    pub fn damage_snapshot(&self, in_header: bool) -> bool {
+        let mut platter = lock(&self.0);
+        let Some(mut bytes) = platter.snapshot.as_ref().map(|bytes| lock(bytes).clone()) else {
+            return false;
+        };
+        let position = if in_header { 6 } else { bytes.len() - 1 };
+        bytes[position] = bytes[position].wrapping_add(1);
+        platter.snapshot = Some(Arc::new(Mutex::new(bytes)));
+        true
+    }
+
+    /// Changes a byte of the last synced entry. Tells whether there is one.
+    pub fn damage_log(&self) -> bool {
+        let Platter { visible, durable, .. } = &mut *lock(&self.0);
+        let Some((&index, record)) = durable.records.iter_mut().next_back() else { return false };
+        record[1] = record[1].wrapping_add(1);
+        visible.records.entry(index).and_modify(|own| own.clone_from(record));
+        true
+    }
+
+    /// Whether the snapshot and every synced entry can be read.
+    pub fn is_whole(&self) -> bool {
+        let snapshot = self.snapshot().ok().flatten();
+        snapshot.is_none_or(|file| crate::snapshot::read(file.at(0)).is_ok())
+            && lock(&self.0).durable.records.values().all(|record| stored::decode_entry(record).is_ok())
+    }
+
+    /// The latest format version among the snapshot and the entries.
+    pub fn newest_version(&self) -> Version {
+        let platter = lock(&self.0);
+        let logged = platter.visible.records.values().map(|record| record[0]);
+        let kept = platter.snapshot.as_ref().map(|bytes| lock(bytes)[0]);
+        logged.chain(kept).max().map(Version).unwrap_or_default()
+    }
+
     /// Calls back when a ledger entry is written but not yet synced, and when a snapshot is about to be kept.
     pub fn watch(
         &self,
@@ -131,13 +168,32 @@ impl ModelDisk {
     }
 
     /// Whether the entry at an index, from a term, would survive a power cut, in the log or the snapshot.
+    /// What has been damaged since counts as holding it.
     pub fn holds(&self, index: u64, term: u64) -> bool {
         let logged = lock(&self.0).durable.records.get(&index).map(|at| stored::decode_entry(at));
-        let covered = || {
-            let meta = crate::snapshot::read_meta(self.snapshot().ok()??.at(0)).ok()?;
-            Some(meta.last_log_id?.index)
+        let is_logged = match logged {
+            None => false,
+            Some(Ok(entry)) => entry.log_id.leader_id.term == term,
+            Some(Err(_)) => true,
         };
-        matches!(logged, Some(Ok(entry)) if entry.log_id.leader_id.term == term) || covered() >= Some(index)
+        let covers = |file: Arc<dyn Blob>| match crate::snapshot::read_meta(file.at(0)) {
+            Ok(meta) => crate::snapshot::next_index(&meta) > index,
+            Err(_) => true,
+        };
+        is_logged || self.snapshot().ok().flatten().is_some_and(covers)
+    }
+
+    /// The voters that each entry after an index names, whether or not it is synced or committed.
+    pub fn voters_after(&self, index: u64) -> Vec<BTreeSet<ServerId>> {
+        let mut voters = Vec::new();
+        for (_, record) in lock(&self.0).visible.records.range(index + 1..) {
+            if let Ok(LogEntry { payload: EntryPayload::Membership(group), .. }) =
+                stored::decode_entry(record)
+            {
+                voters.extend(group.get_joint_config().last().cloned());
+            }
+        }
+        voters
     }
 
     fn finish_sync(&self, number: u64) {
@@ -220,6 +276,16 @@ impl Disk for ModelDisk {
 
     fn reopen(&self) -> io::Result<()> {
         fails_if(lock(&self.0).failing)?;
+        self.cut_power(0);
+        Ok(())
+    }
+
+    fn replace_log(&self, edits: Vec<Edit>) -> io::Result<()> {
+        let mut platter = lock(&self.0);
+        fails_if(platter.failing)?;
+        platter.durable = Contents::default();
+        edits.into_iter().for_each(|edit| platter.durable.apply(edit));
+        drop(platter);
         self.cut_power(0);
         Ok(())
     }

@@ -10,7 +10,7 @@ use tokio::time::{sleep, timeout};
 use super::group::{Group, until};
 use super::*;
 use crate::incarnation::Stamped;
-use crate::network::{Append, Canvass, Chunk, Locate, Transfer};
+use crate::messages::{Append, Canvass, Chunk, Locate, Transfer};
 
 async fn purge_point(replica: &Replica) -> Option<u64> {
     let state = Log::open(replica.disk(), u64::MAX).unwrap().get_log_state().await.unwrap();
@@ -51,7 +51,7 @@ async fn a_leader_without_a_quorum_neither_writes_nor_reads() {
     assert_eq!(leader.read(|ledger| ledger.active_jobs(None).count()), 0);
 }
 
-async fn modelled(servers: u64) -> (Group, Vec<ModelDisk>) {
+pub(super) async fn modelled(servers: u64) -> (Group, Vec<ModelDisk>) {
     let (group, disks) = (Group::new(servers), Vec::from_iter((0..servers).map(|_| ModelDisk::default())));
     for (id, disk) in (1..).zip(&disks) {
         group.start_on(id, disk).await;
@@ -118,6 +118,8 @@ async fn a_leader_outlasts_a_follower_that_returns_empty_or_with_an_old_copy_and
 #[tokio::test(start_paused = true)]
 async fn an_idle_group_keeps_its_leader_and_replaces_it_within_a_lease_and_an_election_timeout() {
     let (group, _disks) = modelled(3).await;
+    // The last founder's own campaign may still depose the first leader.
+    group.agreed_jobs().await;
     let (leader, heartbeat) = (group.replica(group.leader().await), group.config.raft.heartbeat);
     let before = leader.standing();
     sleep(200 * heartbeat).await;

@@ -5,7 +5,8 @@ use berth_net::Call;
 use berth_sched::ledger::Record;
 
 use crate::incarnation::Stamped;
-use crate::network::{Append, Canvass, Chunk, Locate, Transfer};
+use crate::messages::{Append, Canvass, Chunk, Locate, Transfer};
+use crate::repair::{BeginCopy, FetchCopy, ShowVote};
 use crate::stored::{Ballot, Payload, Position};
 
 fn call<C: Call>() -> [Root; 2] {
@@ -28,6 +29,9 @@ fn formats_match_the_recordings() {
         call::<Stamped<Chunk>>(),
         call::<Stamped<Locate>>(),
         call::<Stamped<Transfer>>(),
+        call::<BeginCopy>(),
+        call::<FetchCopy>(),
+        call::<ShowVote>(),
     ];
     berth_formats::check("raft", stored.into_iter().chain(calls.into_iter().flatten()));
 }

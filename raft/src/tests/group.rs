@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use berth_net::config::Config;
 use berth_net::{Authority, Dialer, Fault, Incoming, Line, Peer, Role, ServerId, lock};
 use berth_sched::ledger::{Reply, RequestKey};
+use berth_sched::version::Version;
 use futures_util::future::BoxFuture;
 use tokio::time::{sleep, timeout};
 
@@ -39,7 +40,7 @@ impl Dialer for Wire {
 impl Line for Wire {
     fn exchange<'a>(&'a self, frame: &'a [u8]) -> BoxFuture<'a, Result<Vec<u8>, Fault>> {
         Box::pin(async move {
-            let incoming = Incoming::parse(Role::Server(self.ends[0]), frame.into())?;
+            let incoming = Incoming::parse(Role::Server(self.ends[0]), frame.into()).unwrap();
             let callee = {
                 let mut wires = lock(&self.wires);
                 wires.frames.insert((incoming.method().into(), frame.len() % 64), frame.into());
@@ -106,7 +107,27 @@ impl Group {
         disk: &ModelDisk,
         witness: fn(Applied<'_>),
     ) -> Replica {
-        self.plug_in(Replica::simulate(id, disk, &self.config, self.wire(id), id, witness).await.unwrap())
+        self.try_start_on(id, disk, witness).await.unwrap()
+    }
+
+    pub(super) async fn try_start_on(
+        &self,
+        id: ServerId,
+        disk: &ModelDisk,
+        witness: fn(Applied<'_>),
+    ) -> std::io::Result<Replica> {
+        let started = Replica::simulate(id, disk, &self.config, self.wire(id), id, Version::NEWEST, witness);
+        started.await.map(|replica| self.plug_in(replica))
+    }
+
+    /// Takes a server away at once, and returns what its disk would have after a power cut.
+    pub(super) async fn crash(&self, id: ServerId, disk: &ModelDisk) -> ModelDisk {
+        let replica = lock(&self.wires).running.remove(&id).unwrap();
+        let left = disk.after_power_cut(0);
+        lock(&self.wires).cut_off.insert(id);
+        replica.shut_down().await;
+        lock(&self.wires).cut_off.remove(&id);
+        left
     }
 
     pub(super) fn replica(&self, id: ServerId) -> Replica {

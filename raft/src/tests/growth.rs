@@ -36,8 +36,10 @@ impl Site {
                     .unwrap(),
             );
         }
-        let (local, agent) =
-            (Local::new(&ledger, Plugins::default()).unwrap(), Agent::new("a".into(), false, 0));
+        let (local, agent) = (
+            Local::new(&ledger, Plugins::default()).unwrap(),
+            Agent::new("a".into(), false, 0, Default::default()),
+        );
         let mut site = Self { ledger, local, agent, job, log: vec![command] };
         site.run();
         site

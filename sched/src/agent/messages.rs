@@ -6,7 +6,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::job::bulk::{self, Bulky};
-use crate::job::{Attempt, Audience, Element, Environment, Outcome, Ranks, Signal, Spec, Uid, Used};
+use crate::job::{Abort, Attempt, Audience, Element, Environment, Ranks, Signal, Spec, Uid, Used};
+use crate::version::{ShownSince, Version};
 
 /// Everything that a node should be doing, as of one log index.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -19,6 +20,9 @@ pub struct Orders {
     /// Whether some launches were left for the agent to ask for next.
     pub partial: bool,
     pub(crate) teardowns: Vec<Teardown>,
+    /// The cluster's.
+    #[serde(with = "ShownSince::<2>")]
+    pub(crate) version: Version,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -140,8 +144,7 @@ pub struct Progress {
     pub(crate) stage: Stage,
     pub(crate) exit_code: Option<i32>,
     pub(crate) used: Option<Used>,
-    /// Why the whole job must end.
-    pub(crate) abort: Option<(Outcome, String)>,
+    pub(crate) abort: Option<Abort>,
     /// Why this node should take no more work.
     pub(crate) fault: Option<String>,
     /// Whether that fault kept the tasks from starting, through no doing of the job's.

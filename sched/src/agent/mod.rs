@@ -9,7 +9,8 @@ pub(crate) use self::messages::{Goal, Join, Order, Stage};
 pub use self::messages::{
     Inspection, Launch, Orders, Progress, Report, Slice, Ssd, Steering, Teardown, TornDown, Units,
 };
-use crate::job::{Attempt, Outcome, Used};
+use crate::job::{Abort, Attempt, Cause, Used};
+use crate::version::Version;
 
 #[derive(Debug)]
 pub struct Agent {
@@ -18,6 +19,10 @@ pub struct Agent {
     revokes: bool,
     /// Orders from before this log index are stale.
     index: u64,
+    /// The cluster's. The agent reports and records nothing that needs a later one.
+    version: Version,
+    /// Whether it is about to exit, and so takes on no more attempts.
+    is_closing: bool,
     joined: Option<bool>,
     /// A failed cleanup of something that the ledger had dropped, to report on joining.
     fault: Option<String>,
@@ -34,6 +39,8 @@ struct Local {
     grace: Option<Duration>,
     /// Whether the ledger still lists it.
     listed: bool,
+    /// Whether an earlier agent began to prepare it, and this one has yet to be given its launch.
+    lacks_launch: bool,
     /// Whether an effect is under way, and whether it has been told to stop.
     busy: bool,
     stopping: bool,
@@ -52,7 +59,7 @@ struct Chore {
 /// Work for the daemon. `Prepare`, `Start`, `Clean` and `TearDown` each end in one [`Input`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Effect {
-    /// Record the attempt on disk, then set up its share and run the prolog.
+    /// Record the attempt on disk, then set up its share and run the prolog. After a restart this may come again.
     Prepare(Attempt, Box<Launch>),
     /// Start the tasks, or after a restart take them over.
     Start(Attempt),
@@ -71,7 +78,7 @@ pub enum Input {
     Orders(Orders),
     Prepared(Attempt, Result<(), Failure>),
     /// The job must end, for a cause found here. Its tasks may still be running.
-    Abort(Attempt, Outcome, String),
+    Abort(Attempt, Abort),
     /// Every task is gone. This is their highest exit code, if there were any.
     Ended(Attempt, Option<i32>, Option<Used>),
     Cleaned(Attempt, Result<(), String>),
@@ -80,6 +87,8 @@ pub enum Input {
     Acknowledged(Report),
     /// Time to try failed teardowns again.
     Retry,
+    /// The daemon is about to exit.
+    Close,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -94,11 +103,13 @@ pub enum Failure {
 
 impl Agent {
     /// `index` must be a fresh one from the leader: it keeps a lagging server from reviving finished work.
-    pub fn new(address: String, revokes: bool, index: u64) -> Self {
+    pub fn new(address: String, revokes: bool, index: u64, version: Version) -> Self {
         Self {
             address,
             revokes,
             index,
+            version,
+            is_closing: false,
             joined: None,
             fault: None,
             attempts: BTreeMap::new(),
@@ -106,23 +117,35 @@ impl Agent {
         }
     }
 
-    /// Takes over an attempt that an earlier agent recorded. Only one that it had `started` can go on.
-    pub fn recover(&mut self, attempt: Attempt, mut progress: Progress, started: bool) -> Option<Effect> {
-        let busy = started && progress.stage < Stage::Ended;
-        if busy {
-            progress.stage = Stage::Prepared;
-        } else if progress.stage < Stage::Ended {
-            progress.stage = Stage::Ended;
-            progress
-                .abort
-                .get_or_insert((Outcome::NodeLost, "its agent restarted before the tasks began".into()));
+    /// Takes over an attempt that an earlier agent recorded. One whose tasks cannot have `started` is prepared again.
+    pub fn recover(&mut self, attempt: Attempt, progress: Progress, started: bool) -> Option<Effect> {
+        let mut local = Local { progress, ..Local::new(Goal::Prepare, false) };
+        if !local.progress.has_ended() {
+            local.progress.stage = if started { Stage::Prepared } else { Stage::Assigned };
+            local.busy = started;
+            local.lacks_launch = !started;
         }
-        self.attempts.insert(attempt, Local { progress, busy, ..Local::new(Goal::Run, false) });
-        busy.then_some(Effect::Start(attempt))
+        let take_over = local.busy.then_some(Effect::Start(attempt));
+        self.attempts.insert(attempt, local);
+        take_over
     }
 
+    /// The attempts that it needs no launch for.
     pub fn attempts(&self) -> Vec<Attempt> {
-        self.attempts.keys().copied().collect()
+        let known = self.attempts.iter().filter(|(_, local)| !local.lacks_launch);
+        known.map(|(&attempt, _)| attempt).collect()
+    }
+
+    pub fn version(&self) -> Version {
+        self.version
+    }
+
+    /// Whether it has been told to close, and can exit now at no cost to any job.
+    ///
+    /// Until the cluster is upgraded, the next agent may be of the first release. That one gives up an attempt whose
+    /// tasks have not started.
+    pub fn may_exit(&self) -> bool {
+        self.is_closing && (self.version > Version::FIRST || !self.attempts.values().any(Local::is_starting))
     }
 
     pub fn handle(&mut self, input: Input) -> Vec<Effect> {
@@ -131,9 +154,9 @@ impl Agent {
             Input::Orders(orders) if orders.index < self.index => {}
             Input::Orders(orders) => self.obey(orders, &mut effects),
             Input::Prepared(attempt, result) => self.finish(attempt, |progress| progress.prepared(result)),
-            Input::Abort(attempt, outcome, reason) => {
+            Input::Abort(attempt, abort) => {
                 if let Some(local) = self.attempts.get_mut(&attempt) {
-                    local.progress.abort.get_or_insert((outcome, reason));
+                    local.progress.abort.get_or_insert(abort);
                 }
             }
             Input::Ended(attempt, code, used) => {
@@ -161,8 +184,13 @@ impl Agent {
                     effects.push(chore.restart());
                 }
             }
+            Input::Close => self.is_closing = true,
         }
         self.attempts.retain(|&attempt, local| {
+            // A restore may even have lowered the version.
+            if let Some(abort) = &mut local.progress.abort {
+                abort.limit_to(self.version);
+            }
             let effect = local.next(attempt);
             let keep = !matches!(effect, Some(Effect::Forget(_)));
             if !keep && local.progress.fault != local.acknowledged.fault && self.joined != Some(true) {
@@ -184,10 +212,16 @@ impl Agent {
     fn obey(&mut self, orders: Orders, effects: &mut Vec<Effect>) {
         let was_joined = self.joined;
         self.index = orders.index;
+        self.version = orders.version;
         self.joined = Some(orders.address.as_ref() == Some(&self.address));
         self.fault.take_if(|_| self.joined == Some(true));
         self.attempts.values_mut().for_each(|local| local.listed = false);
         for Order { attempt, goal, steering, grace, launch } in orders.attempts {
+            let is_due = |local: &Local| local.lacks_launch && launch.is_some();
+            let is_resumed = self.attempts.get(&attempt).is_some_and(is_due);
+            if is_resumed {
+                self.attempts.remove(&attempt);
+            }
             match (self.attempts.get_mut(&attempt), launch) {
                 (Some(local), _) => {
                     (local.listed, local.goal, local.grace) = (true, local.goal.max(goal), grace);
@@ -198,14 +232,14 @@ impl Agent {
                     let progress = Progress { stage: Stage::Cleaned, ..Progress::default() };
                     self.attempts.insert(attempt, Local { progress, ..Local::new(goal, false) });
                 }
-                (None, Some(launch)) => {
+                (None, Some(launch)) if is_resumed || !self.is_closing => {
                     let mut local = Local { busy: true, ..Local::new(goal, launch.alone) };
                     local.steering = Some(Steering { limit: launch.spec.limit, ..Steering::default() });
                     effects.push(Effect::Prepare(attempt, launch));
                     effects.extend(local.steer(attempt, steering));
                     self.attempts.insert(attempt, local);
                 }
-                (None, None) => {}
+                (None, _) => {}
             }
         }
         let ordered = |attempt: &Attempt| orders.teardowns.iter().any(|order| order.attempt == *attempt);
@@ -270,9 +304,12 @@ impl Agent {
 impl Progress {
     fn prepared(&mut self, result: Result<(), Failure>) {
         self.stage = if result.is_ok() { Stage::Prepared } else { Stage::Ended };
-        if let Err(Failure::Job(why) | Failure::Prolog(why) | Failure::Launch(why)) = &result {
-            self.abort.get_or_insert((Outcome::Failed, why.clone()));
-        }
+        let abort = match &result {
+            Ok(()) | Err(Failure::Stopped) => None,
+            Err(Failure::Job(why) | Failure::Launch(why)) => Some(Abort::failed(Cause::LaunchFailed, why)),
+            Err(Failure::Prolog(why)) => Some(Abort::failed(Cause::PrologFailed, why)),
+        };
+        self.abort = self.abort.take().or(abort);
         self.is_blameless = matches!(result, Err(Failure::Launch(_)));
         if let Err(Failure::Prolog(why) | Failure::Launch(why)) = result {
             self.fault = Some(why);
@@ -289,6 +326,7 @@ impl Local {
             steering,
             grace,
             listed: true,
+            lacks_launch: false,
             busy: false,
             stopping: false,
             progress,
@@ -299,6 +337,15 @@ impl Local {
     fn steer(&mut self, attempt: Attempt, steering: Steering) -> Option<Effect> {
         let is_news = self.steering.replace(steering.clone()).as_ref() != Some(&steering);
         (is_news && self.progress.stage < Stage::Ended).then_some(Effect::Steer(attempt, steering))
+    }
+
+    /// Whether its tasks have yet to be handed to the supervisor.
+    fn is_starting(&self) -> bool {
+        match self.progress.stage {
+            Stage::Assigned => true,
+            Stage::Prepared => !self.busy,
+            Stage::Ended | Stage::Cleaned => false,
+        }
     }
 
     fn must_stop(&self) -> bool {
@@ -323,6 +370,7 @@ impl Local {
         }
         if self.progress.stage < Stage::Ended && self.must_stop() {
             self.progress.stage = Stage::Ended;
+            self.lacks_launch = false;
         }
         let effect = match self.progress.stage {
             Stage::Prepared if self.goal == Goal::Run => Effect::Start(attempt),

@@ -1,8 +1,10 @@
 //! Jobs: what was submitted, and what became of it.
 
+mod abort;
 mod array;
 pub mod bulk;
 mod conditions;
+mod reason;
 mod signal;
 mod tasks;
 mod wishes;
@@ -13,8 +15,10 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::abort::{Abort, Cause};
 pub use self::array::Indices;
 pub use self::conditions::{After, Conditions, Dependencies, JobRef};
+pub use self::reason::{Reason, ReasonCode};
 pub use self::signal::{Audience, Signal, Warning};
 pub(crate) use self::tasks::TaskCount;
 pub use self::tasks::{Ranks, Task};
@@ -23,6 +27,7 @@ pub use self::wishes::{Company, Wishes, parse_label};
 use crate::amounts::Amounts;
 use crate::pods::Gang;
 use crate::request::Request;
+use crate::version::Since;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct JobId(pub u64);
@@ -147,6 +152,8 @@ pub struct Spec {
     pub speaks_slurm: bool,
     /// Whether an attached client feeds the standard input of its first task.
     pub has_input: bool,
+    #[serde(with = "Since::<2>")]
+    pub comment: Option<String>,
 }
 
 /// What runs in a job unasked, and so what its end is.

@@ -120,7 +120,8 @@ impl Ledger {
         self.count(id, &size, true);
         self.change(booking);
         self.events.push(Event::Dequeued(id));
-        if let Some(text) = self.job(id).ok().and_then(|job| self.obstacle(job)) {
+        // The job's events store this wording.
+        if let Some(text) = self.job(id).ok().and_then(|job| Some(self.obstacle(job)?.text)) {
             self.note(id, text);
         }
         Ok(())

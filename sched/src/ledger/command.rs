@@ -1,4 +1,4 @@
-//! What the log holds. These types are stored: add enum variants at the end, and change no field.
+//! What the log holds. These types are stored, so whatever is new in them needs a marker from [`crate::version`].
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,6 +14,7 @@ use crate::job::{Attempt, Audience, Conditions, Environment, JobId, JobRef, Sign
 use crate::matcher::Seat;
 use crate::queue::QueueEdit;
 use crate::time::Timestamp;
+use crate::version::{InItself, Version};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Entry {
@@ -126,6 +127,8 @@ pub enum Command {
     },
     Dispatch(Dispatch),
     Tokens(TokenChange),
+    /// Raises the cluster's format version, which never falls.
+    Upgrade(#[serde(with = "InItself")] Version),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -7,7 +7,7 @@ use super::{Event, Grant, Job, Ledger, ShareId, Subject};
 use crate::agent::{Progress, Stage};
 use crate::amounts::Amounts;
 use crate::graph::{Graph, Hold, VertexId};
-use crate::job::{Attempt, JobId, Lead, Outcome, State, Used};
+use crate::job::{Abort, Attempt, JobId, Lead, Outcome, State, Used};
 use crate::machine::Machine;
 use crate::queue::Load;
 use crate::shard::Change;
@@ -151,7 +151,10 @@ impl Ledger {
                 job.again = Again::Once;
             }
         }
-        if let Some((outcome, reason)) = &progress.abort {
+        if let Some(Abort { outcome, reason, cause }) = &progress.abort {
+            if let Some(job) = self.current(attempt).filter(|job| job.outcome.is_none()) {
+                job.cause = *cause;
+            }
             self.conclude(attempt, *outcome, Some(format!("{}: {reason}", self.name(node))));
         }
         let Some(job) = self.current(attempt) else { return };

@@ -19,7 +19,6 @@ pub struct Members {
     last_server: u64,
 }
 
-/// Stored: add variants at the end.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum MemberChange {
     Expel(String),

@@ -33,6 +33,7 @@ mod table;
 #[cfg(test)]
 mod tests;
 mod tokens;
+mod upgrade;
 mod usage;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -70,12 +71,15 @@ use crate::machine::Machine;
 use crate::queue::{Load, QueueEdit, Queues, Settings, Ticket};
 use crate::shard::Change;
 use crate::time::{Term, Timestamp};
+use crate::version::Version;
 
 #[derive(Debug, Default)]
 pub struct Ledger {
     /// The log index and the time of the last entry.
     index: u64,
     now: Timestamp,
+    /// The cluster's format version. What a command does depends on this, and never on the release that applies it.
+    version: Version,
     last_job: u64,
     machine: Option<Machine>,
     active: Table,
@@ -237,6 +241,7 @@ impl Ledger {
             Command::SeatBridge { old, new } => self.seat_bridge(*old, *new),
             Command::Dispatch(dispatch) => return self.dispatch(dispatch),
             Command::Tokens(change) => return self.change_tokens(change),
+            Command::Upgrade(version) => self.upgrade(*version),
         }
         Ok(Reply::Done)
     }

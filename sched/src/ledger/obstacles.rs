@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::{Array, Job, Ledger};
 use crate::amounts::Amounts;
-use crate::job::{JobId, State, Uid};
+use crate::job::{JobId, Reason, ReasonCode, State, Uid};
 use crate::queue::{Load, lineage};
 use crate::time::Timestamp;
 
@@ -65,34 +65,38 @@ impl Ledger {
     }
 
     /// Why a job waits, if the ledger alone can tell.
-    pub fn obstacle(&self, job: &Job) -> Option<String> {
+    pub fn obstacle(&self, job: &Job) -> Option<Reason> {
         let list = |names: Vec<String>| match names.len() {
             ..=8 => names.join(", "),
             count => format!("{} and {} more", names[..8].join(", "), count - 8),
         };
-        match (job.state, &job.claim) {
-            (State::Held, _) => Some("held; `berth release` lets it run".into()),
-            (State::Waiting, _) if job.awaits.is_empty() => Some("waiting for its begin time".into()),
+        let reason = match (job.state, &job.claim) {
+            (State::Held, _) => ReasonCode::Held.with("held; `berth release` lets it run"),
+            (State::Waiting, _) if job.awaits.is_empty() => {
+                ReasonCode::BeginTime.with("waiting for its begin time")
+            }
             // Only a draft can be in this state.
             (State::Waiting, _)
                 if job.awaits.iter().any(|&(after, other)| self.is_met(after, other) == Some(false)) =>
             {
-                Some("it would be canceled: a dependency can never be met".into())
+                ReasonCode::DependencyNeverSatisfied
+                    .with("it would be canceled: a dependency can never be met")
             }
             (State::Waiting, _) => {
                 let names =
                     job.awaits.iter().map(|&(after, other)| format!("{after}:{}", self.name_of(other)));
-                Some(format!("waiting for {}", list(names.collect())))
+                ReasonCode::Dependency.with(format!("waiting for {}", list(names.collect())))
             }
             (State::Pending, Some(claim)) if claim.victims.is_empty() => {
-                Some("waiting for jobs to clean up".into())
+                ReasonCode::Preempting.with("waiting for jobs to clean up")
             }
             (State::Pending, Some(claim)) => {
                 let names = claim.victims.iter().map(|victim| self.name_of(victim.job).to_string());
-                Some(format!("preempting job {}", list(names.collect())))
+                ReasonCode::Preempting.with(format!("preempting job {}", list(names.collect())))
             }
-            (State::Pending, None) => self.limit(job, &job.spec.size, &self.load),
-            _ => None,
-        }
+            (State::Pending, None) => ReasonCode::Limit.with(self.limit(job, &job.spec.size, &self.load)?),
+            _ => return None,
+        };
+        Some(reason)
     }
 }

@@ -42,6 +42,7 @@ impl Ledger {
             attempts: node.attempts.iter().filter_map(order).collect(),
             partial,
             teardowns: node.chores.iter().filter_map(teardown).collect(),
+            version: self.version,
         })
     }
 

@@ -11,8 +11,11 @@ use super::claims::Claim;
 use crate::agent::Stage;
 use crate::amounts::Amounts;
 use crate::graph::{Graph, Hold, VertexId};
-use crate::job::{After, Attempt, Audience, Element, JobId, Outcome, Ranks, Signal, Spec, State, Uid, Used};
+use crate::job::{
+    After, Attempt, Audience, Cause, Element, JobId, Outcome, Ranks, Signal, Spec, State, Uid, Used,
+};
 use crate::time::{Term, Timestamp};
+use crate::version::Since;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Job {
@@ -48,6 +51,8 @@ pub struct Job {
     pub ended: Option<Timestamp>,
     pub events: Vec<(Timestamp, String)>,
     pub(super) run: Option<Box<Run>>,
+    #[serde(with = "Since::<2>")]
+    pub(super) cause: Option<Cause>,
 }
 
 /// Whether a job runs again once this attempt has ended.
@@ -168,11 +173,17 @@ impl Job {
             ended: None,
             events: Vec::new(),
             run: None,
+            cause: None,
         }
     }
 
     pub fn attempt(&self) -> Attempt {
         Attempt { job: self.id, number: self.attempt }
+    }
+
+    /// Why it failed, if not by its own exit code.
+    pub fn cause(&self) -> Option<Cause> {
+        self.cause.or_else(|| Cause::in_first_version(self.outcome, self.reason.as_deref()))
     }
 
     /// The nodes that are kept for it while its victims stop, those victims, and when they were told to.

@@ -19,6 +19,7 @@ use crate::pods::Resident;
 use crate::queue::{Queues, Settings};
 use crate::shard::Change;
 use crate::time::Timestamp;
+use crate::version::{InItself, Version};
 
 /// Part of the format.
 pub(super) const NUMBERED_SPECS: usize = 4096;
@@ -27,7 +28,6 @@ pub(super) const NUMBERED_SPECS: usize = 4096;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Record(Item);
 
-/// Stored: add variants at the end.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 enum Item {
     Counters {
@@ -55,6 +55,8 @@ enum Item {
     Resident(String, Resident),
     Seating(JobId, Seating),
     Tokens(Tokens),
+    /// Absent in the first.
+    Version(#[serde(with = "InItself")] Version),
 }
 
 /// The specs that a snapshot has had so far. They count by content, so that every replica writes the same bytes.
@@ -114,6 +116,7 @@ impl Ledger {
                     Item::Rules(self.settings.clone(), self.queues.clone()),
                     Item::Members(self.members.clone()),
                 ])
+                .chain((self.version > Version::FIRST).then_some(Item::Version(self.version)))
                 .chain((self.incarnation.index > 0).then(|| Item::Incarnation(self.incarnation.clone())))
                 .chain((!self.tokens.is_unused()).then(|| Item::Tokens(self.tokens.clone())))
                 .chain(self.graph().map(|graph| Item::Inventory(graph.inventory().clone())))
@@ -198,6 +201,7 @@ impl Ledger {
             Item::Resident(uid, resident) => _ = self.kubernetes.residents.insert(uid, resident),
             Item::Seating(id, seating) => _ = self.kubernetes.seatings.insert(id, seating),
             Item::Tokens(tokens) => self.tokens = tokens,
+            Item::Version(version) => self.version = version,
             Item::Members(members) => self.members = members,
             Item::Share(id, share) => _ = self.shares.insert(id, share),
             Item::Request(key, at, response) => {
@@ -257,6 +261,7 @@ impl Item {
             | Self::Rules(..)
             | Self::Members(_)
             | Self::Tokens(_)
+            | Self::Version(_)
             | Self::Account(..) => Vec::new(),
         }
     }

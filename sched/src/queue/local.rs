@@ -32,12 +32,16 @@ impl Local {
     pub fn follow(&mut self, ledger: &Ledger, events: &[Event]) {
         for event in events {
             self.queue.apply(event);
+        }
+        // The entry's changes may name resources that the old shards do not have.
+        if let Some(machine) = ledger.machine().ok().filter(|_| events.contains(&Event::Installed)) {
+            self.shards = Shards::new(machine);
+            return;
+        }
+        for event in events {
             if let Event::Resources(change) = event {
                 self.shards.apply(change);
             }
-        }
-        if let Some(machine) = ledger.machine().ok().filter(|_| events.contains(&Event::Installed)) {
-            self.shards = Shards::new(machine);
         }
     }
 

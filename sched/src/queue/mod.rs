@@ -40,7 +40,7 @@ pub use self::rack::{Answers, Rack, Script};
 pub(crate) use self::rules::lineage;
 pub use self::rules::{Cap, QueueEdit, Queues, Rules};
 pub use self::settings::{Policy, Settings};
-use crate::job::{Attempt, JobId};
+use crate::job::{Attempt, JobId, ReasonCode};
 use crate::ledger::{Command, Grant, Preemption};
 use crate::time::Timestamp;
 
@@ -108,6 +108,17 @@ impl Wait {
     /// Whether it is the job's own reason, but one that another job's start or end may remove.
     fn passes_with_jobs(&self) -> bool {
         matches!(self, Self::Limit(_) | Self::Plugin(_))
+    }
+
+    pub fn code(&self) -> ReasonCode {
+        match self {
+            Self::Resources | Self::Promised(_) => ReasonCode::Resources,
+            Self::Behind(_) | Self::WouldDelay(_) => ReasonCode::Priority,
+            Self::Unavailable => ReasonCode::Unavailable,
+            Self::Limit(_) => ReasonCode::Limit,
+            Self::Reserved(_) => ReasonCode::Reservation,
+            Self::Plugin(_) | Self::Pods(_) => ReasonCode::Placement,
+        }
     }
 
     pub fn start(&self) -> Option<Timestamp> {

@@ -13,6 +13,7 @@ use crate::queue::{Forecast, Local, QueueEdit, Verdicts};
 use crate::request::Flags;
 use crate::text::hostlist;
 use crate::time::Timestamp;
+use crate::version::Version;
 
 /// Keys and values, from `key=value key=value`.
 pub(crate) fn pairs(text: &str) -> Vec<(String, String)> {
@@ -43,17 +44,25 @@ impl World {
 
     /// Before any agent has reported.
     pub(crate) fn unattended(inventory: Inventory) -> Self {
+        Self::in_version(Version::NEWEST, inventory)
+    }
+
+    /// Before any agent has reported.
+    pub(crate) fn in_version(version: Version, inventory: Inventory) -> Self {
         let mut ledger = Ledger::default();
-        let install = Entry { at: Timestamp(0), request: None, command: Command::Install(inventory) };
-        ledger.apply(1, &install).0.unwrap();
+        let commands = [Command::Upgrade(version), Command::Install(inventory)];
+        let log = Vec::from(commands.map(|command| Entry { at: Timestamp(0), request: None, command }));
+        for (index, entry) in (1..).zip(&log) {
+            ledger.apply(index, entry).0.unwrap();
+        }
         let graph = ledger.graph().unwrap().clone();
         let agents = graph
             .nodes()
-            .map(|node| (graph[node].name(), Agent::new(graph[node].name(), false, 0)))
+            .map(|node| (graph[node].name(), Agent::new(graph[node].name(), false, 0, version)))
             .collect();
         let local = Local::new(&ledger, Plugins::default()).unwrap();
         let (now, busy, cut_off, started) = Default::default();
-        Self { ledger, graph, now, local, agents, busy, cut_off, started, log: vec![install] }
+        Self { ledger, graph, now, local, agents, busy, cut_off, started, log }
     }
 
     /// Applies an entry, and audits the result.
@@ -67,7 +76,7 @@ impl World {
             for name in self.graph.nodes().map(|node| self.graph[node].name()) {
                 self.agents
                     .entry(name.clone())
-                    .or_insert_with(|| Agent::new(name, false, self.ledger.index()));
+                    .or_insert_with(|| Agent::new(name, false, self.ledger.index(), self.ledger.version()));
             }
         }
         assert_eq!(self.ledger.audit(), [""; 0]);
@@ -267,7 +276,8 @@ impl World {
                 hostlist::compress(&job.nodes.iter().map(|&node| self.graph[node].name()).collect::<Vec<_>>())
             };
             let ended = job.outcome.map(|outcome| outcome.to_string());
-            ended.or(self.ledger.obstacle(&job)).or_else(waits).unwrap_or_else(nodes)
+            let obstacle = self.ledger.obstacle(&job).map(|reason| reason.text);
+            ended.or(obstacle).or_else(waits).unwrap_or_else(nodes)
         };
         jobs.iter().map(standing).collect()
     }

@@ -8,21 +8,26 @@ mod tracer;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use berth_net::codec::Format;
+use berth_net::codec::{CodecError, Format};
+use berth_sched::version::Version;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use self::schema::{Schema, Shape};
 use self::tracer::{Choices, Tracer};
 
-pub const FORMAT: Format = Format { name: "sample", version: 1 };
+pub const FORMAT: Format = Format::new("sample");
+/// The newest format version of the last release. Its recordings and all earlier ones never change.
+const RELEASED: Version = Version(1);
 
 /// A type whose values are stored or sent whole.
 pub struct Root {
     name: String,
-    sample: fn(&mut Tracer, Choices) -> (Vec<u8>, Shape),
-    /// Decodes a value, and encodes it again.
-    recode: fn(&[u8]) -> Result<Vec<u8>, String>,
+    is_stored: bool,
+    /// `None` if the value would need a later version.
+    sample: fn(&mut Tracer, Choices, Version) -> Option<(Vec<u8>, Shape)>,
+    /// Decodes a value, and encodes it again in a version.
+    recode: fn(&[u8], Version) -> Result<Vec<u8>, CodecError>,
 }
 
 impl Root {
@@ -30,19 +35,21 @@ impl Root {
     pub fn of<T: Serialize + DeserializeOwned>(name: &str) -> Self {
         Self {
             name: name.into(),
-            sample: |tracer, choices| {
-                let (value, shape) = tracer.sample::<T>(choices).unwrap();
-                (FORMAT.encode(&value).unwrap(), shape)
+            is_stored: false,
+            sample: |tracer, choices, version| match version.scope(|| tracer.sample::<T>(choices)) {
+                (Err(_), Some(_)) => None,
+                (sampled, _) => {
+                    let (value, shape) = sampled.unwrap();
+                    Some((FORMAT.at(version).encode(&value).unwrap(), shape))
+                }
             },
-            recode: |bytes| {
-                let value = FORMAT.decode::<T>(bytes).map_err(|error| error.to_string())?;
-                FORMAT.encode(&value).map_err(|error| error.to_string())
-            },
+            recode: |bytes, version| FORMAT.at(version).encode(&FORMAT.decode::<T>(bytes)?),
         }
     }
 
+    /// One that must lose nothing in any version that it can be written in.
     pub fn stored<T: Serialize + DeserializeOwned>(name: &str) -> Self {
-        Self::of::<T>(name)
+        Self { is_stored: true, ..Self::of::<T>(name) }
     }
 
     /// A call and its reply.
@@ -55,47 +62,85 @@ impl Root {
     }
 }
 
+/// Every version, from the first to the newest.
+pub fn versions() -> impl Iterator<Item = Version> {
+    (Version::FIRST.0..=Version::NEWEST.0).map(Version)
+}
+
+pub fn released_versions() -> impl Iterator<Item = Version> {
+    versions().filter(|version| *version <= RELEASED)
+}
+
 /// The folder of one version's recordings.
-pub fn recordings() -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../data/formats/1")
+pub fn recordings(version: Version) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../data/formats/{version}"))
 }
 
-pub fn is_recording() -> bool {
-    std::env::var_os("BERTH_RECORD").is_some()
+/// The folder to record the newest version in, if `BERTH_RECORD` asks for that.
+pub fn recording_folder() -> Option<PathBuf> {
+    std::env::var_os("BERTH_RECORD")?;
+    assert!(Version::NEWEST > RELEASED, "version {RELEASED} is released, so a change needs the next one");
+    fs::create_dir_all(recordings(Version::NEWEST)).unwrap();
+    Some(recordings(Version::NEWEST))
 }
 
-/// The schema of some roots, and a line of golden bytes for each root and each variant within them.
-fn trace(roots: &[Root]) -> (Schema, String) {
+/// The schema of some roots in a version, and golden bytes for each root and each variant within them.
+fn trace<'a>(
+    roots: impl IntoIterator<Item = &'a Root>,
+    version: Version,
+) -> (Schema, Vec<(&'a Root, Vec<u8>)>) {
     let mut tracer = Tracer::default();
-    let mut golden = String::new();
+    let mut samples = Vec::new();
     for root in roots {
         tracer.untried.push(Choices::new());
         while let Some(choices) = tracer.untried.pop() {
-            let (bytes, shape) = (root.sample)(&mut tracer, choices);
+            let Some((bytes, shape)) = (root.sample)(&mut tracer, choices, version) else { continue };
             tracer.schema.roots.insert(root.name.clone(), shape);
-            golden += &format!("{}: {}\n", root.name, hex::encode(bytes));
+            samples.push((root, bytes));
         }
     }
-    (tracer.schema, golden)
+    (tracer.schema, samples)
 }
 
 /// Checks some roots against the recordings that have this name.
 pub fn check(name: &str, roots: impl IntoIterator<Item = Root>) {
     let roots = Vec::from_iter(roots);
-    let schema_path = recordings().join(format!("{name}.json"));
-    let golden_path = recordings().join(format!("{name}.hex"));
-    let (schema, golden) = trace(&roots);
-    if is_recording() {
-        fs::create_dir_all(recordings()).unwrap();
-        fs::write(&schema_path, schema.to_json()).unwrap();
-        fs::write(&golden_path, golden).unwrap();
+    let (schema, samples) = trace(&roots, Version::NEWEST);
+    if let Some(folder) = recording_folder() {
+        let lines = samples.iter().map(|(root, bytes)| format!("{}: {}\n", root.name, hex::encode(bytes)));
+        fs::write(folder.join(format!("{name}.json")), schema.to_json()).unwrap();
+        fs::write(folder.join(format!("{name}.hex")), String::from_iter(lines)).unwrap();
     }
-    let recorded: Schema = serde_json::from_slice(&fs::read(schema_path).unwrap()).unwrap();
-    schema.check_against(&recorded).unwrap();
-    for line in fs::read_to_string(golden_path).unwrap().lines() {
+    for version in released_versions() {
+        check_version(name, &roots, version);
+    }
+    check_nothing_is_dropped(&roots);
+}
+
+fn check_version(name: &str, roots: &[Root], version: Version) {
+    let read =
+        |extension| fs::read_to_string(recordings(version).join(format!("{name}.{extension}"))).unwrap();
+    let recorded: Schema = serde_json::from_str(&read("json")).unwrap();
+    let (schema, _) = trace(roots, version);
+    if let Err(difference) = schema.check_against(&recorded) {
+        panic!("format version {version} has changed: {difference}; see docs/contributing.md");
+    }
+    for line in read("hex").lines() {
         let (name, bytes) = line.split_once(": ").unwrap();
         let root = roots.iter().find(|root| root.name == name).unwrap();
         let bytes = hex::decode(bytes).unwrap();
-        assert_eq!((root.recode)(&bytes), Ok(bytes), "{name}");
+        assert_eq!((root.recode)(&bytes, version), Ok(bytes), "{name}");
+    }
+}
+
+/// A stored value that an older version writes at all must come back whole. `ShownSince` would break that.
+fn check_nothing_is_dropped(roots: &[Root]) {
+    let (_, samples) = trace(roots.iter().filter(|root| root.is_stored), Version::NEWEST);
+    for (root, bytes) in samples {
+        for version in versions() {
+            let Ok(older) = (root.recode)(&bytes, version) else { continue };
+            let back = (root.recode)(&older, Version::NEWEST);
+            assert_eq!(back.as_ref(), Ok(&bytes), "version {version} drops some of a stored `{}`", root.name);
+        }
     }
 }

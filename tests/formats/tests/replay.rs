@@ -6,8 +6,9 @@
 use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{Read, Write};
+use std::path::Path;
 
-use berth_formats::{FORMAT, is_recording, recordings};
+use berth_formats::{FORMAT, recording_folder, recordings, released_versions};
 use berth_net::codec;
 use berth_sched::ledger::{Entry, Ledger, Position, Response};
 use flate2::Compression;
@@ -40,7 +41,9 @@ impl Replay {
         self.seen.extend(events.iter().map(|event| without_values(&event.text)));
         self.seen.insert(kind_of_answer(entry, &response));
         let records = Vec::from_iter(self.ledger.records());
-        let digest = codec::digest(&FORMAT.encode(&(records, response.is_ok(), ids)).unwrap());
+        let digest = codec::digest(
+            &FORMAT.at(self.ledger.version()).encode(&(records, response.is_ok(), ids)).unwrap(),
+        );
         *digest.first_chunk().unwrap()
     }
 }
@@ -59,7 +62,7 @@ fn kind_of_answer(entry: &Entry, response: &Response) -> String {
     format!("{} {refusal:?}", command_name(entry))
 }
 
-fn record(folder: &std::ffi::OsStr) {
+fn record(folder: &Path, to: &Path) {
     let mut files = Vec::from_iter(fs::read_dir(folder).unwrap().map(|file| file.unwrap().path()));
     files.retain(|path| path.metadata().unwrap().len() <= MAX_BYTES);
     files.sort_by_key(|path| (path.metadata().unwrap().len(), path.clone()));
@@ -71,40 +74,49 @@ fn record(folder: &std::ffi::OsStr) {
         let mut replay = Replay::default();
         let mut steps = Vec::<Step>::new();
         for (index, entry) in entries.iter().take(MAX_ENTRIES) {
-            steps.push((*index, FORMAT.encode(entry).unwrap().into(), replay.apply(*index, entry)));
+            steps.push((*index, FORMAT.encode_lowest(entry).unwrap().into(), replay.apply(*index, entry)));
         }
         if name.starts_with("seed") || !replay.seen.is_subset(&seen) {
             seen.append(&mut replay.seen);
             logs.push((name, steps));
         }
     }
-    let mut file = GzEncoder::new(File::create(recordings().join("logs.gz")).unwrap(), Compression::best());
+    let mut file = GzEncoder::new(File::create(to.join("logs.gz")).unwrap(), Compression::best());
     file.write_all(&FORMAT.encode(&logs).unwrap()).unwrap();
     file.finish().unwrap();
 }
 
-#[test]
-fn recorded_logs_give_the_same_ledgers_and_event_ids() {
-    if let Some(folder) = std::env::var_os("BERTH_LOGS").filter(|_| is_recording()) {
-        record(&folder);
-    }
+/// Returns the names of the commands that the logs have.
+fn replay(folder: &Path) -> BTreeSet<String> {
     let mut bytes = Vec::new();
-    GzDecoder::new(File::open(recordings().join("logs.gz")).unwrap()).read_to_end(&mut bytes).unwrap();
+    GzDecoder::new(File::open(folder.join("logs.gz")).unwrap()).read_to_end(&mut bytes).unwrap();
     let logs: Vec<(String, Vec<Step>)> = FORMAT.decode(&bytes).unwrap();
     let mut commands = BTreeSet::new();
     for (name, steps) in &logs {
         let mut replay = Replay::default();
         for (index, bytes, digest) in steps {
             let entry: Entry = FORMAT.decode(bytes).unwrap();
-            assert_eq!(FORMAT.encode(&entry).unwrap(), **bytes, "entry {index} of {name}");
+            assert_eq!(FORMAT.encode_lowest(&entry).unwrap(), **bytes, "entry {index} of {name}");
             assert!(
                 replay.apply(*index, &entry) == *digest,
-                "entry {index} of {name} has another effect than when it was recorded: {:?}",
+                "entry {index} of {name} has another effect than when it was recorded, and no version guards that: {:?}",
                 entry.command
             );
             commands.insert(command_name(&entry));
         }
     }
     println!("{} logs with {} entries", logs.len(), logs.iter().map(|(_, steps)| steps.len()).sum::<usize>());
-    assert_eq!(commands.len(), 27, "{commands:?}");
+    commands
+}
+
+#[test]
+fn recorded_logs_give_the_same_ledgers_and_event_ids() {
+    if let (Some(logs), Some(folder)) = (std::env::var_os("BERTH_LOGS"), recording_folder()) {
+        record(Path::new(&logs), &folder);
+    }
+    for version in released_versions() {
+        let commands = replay(&recordings(version));
+        // The first version has this many.
+        assert!(commands.len() >= 27, "{commands:?}");
+    }
 }

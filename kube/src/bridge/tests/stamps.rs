@@ -76,7 +76,6 @@ fn the_stamps_of_nodes_and_budgets_never_change() {
 #[test]
 fn the_stamps_of_pods_never_change() {
     let mut stage = Stage::new(1);
-    stage.talk(2);
     let mut gated = full_pod("gated");
     gated["spec"]["schedulingGates"] = json!([{"name": "gate"}]);
     let mut flawed = full_pod("flawed");

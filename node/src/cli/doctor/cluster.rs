@@ -6,9 +6,11 @@ use std::time::Duration;
 use berth_net::api::Probe;
 use berth_net::config::{Config, Member};
 use berth_net::overview::{Counts, ShowOverview};
+use berth_net::view::Status;
 use berth_net::{Client, Credentials, Endpoint, Fault};
 
 use super::Report;
+use crate::cli::upgrade;
 
 const IF_REFUSED: &str =
     "run this as a user of the cluster, and check the clocks; failing that, join again with a new token";
@@ -26,9 +28,9 @@ pub(super) async fn examine(config: &Config, report: &mut Report) {
         Err(error) => return report.fail("server", error, "check this host's network"),
     };
     // This learns of any servers that the config lacks.
-    let has_leader = match client.status().await {
-        Err(refusal @ Fault::Refused(_)) => return report.fail("server", refusal, IF_REFUSED),
-        status => status.is_ok_and(|status| status.leader.is_some()),
+    let status = match client.status().await {
+        Err(refusal) if refusal.is_final() => return report.fail("server", refusal, IF_REFUSED),
+        status => status.ok(),
     };
     let mut versions = BTreeSet::from([env!("CARGO_PKG_VERSION").to_owned()]);
     for server in client.servers() {
@@ -38,10 +40,13 @@ pub(super) async fn examine(config: &Config, report: &mut Report) {
         report.warn(
             "release",
             format_args!("there are several: {}", Vec::from_iter(versions).join(", ")),
-            "finish the upgrade",
+            "install the same one everywhere; see docs/upgrading.md",
         );
     }
-    if !has_leader {
+    if let Some(status) = &status {
+        format_version(status, report);
+    }
+    if status.is_none_or(|status| status.leader.is_none()) {
         return report.fail(
             "quorum",
             "no server leads",
@@ -69,21 +74,27 @@ pub(super) async fn examine(config: &Config, report: &mut Report) {
     }
 }
 
+fn format_version(status: &Status, report: &mut Report) {
+    match (upgrade::pending(status), status.format_version) {
+        (Some((detail, fix)), _) => report.warn("format", detail, fix),
+        (None, Some(version)) => report.ok("format", format_args!("the cluster has version {version}")),
+        (None, None) => {}
+    }
+}
+
 /// Returns the server's release.
 async fn probe(client: &Client, Member { id, address }: &Member, report: &mut Report) -> Option<String> {
     let (peer, probe) = (client.dialer().server(address), Probe { await_term_after: None });
     let timed = async {
         // The first call also shakes hands.
         peer.call(&probe, PATIENCE).await?;
-        Ok((berth_net::now().0, peer.call(&probe, PATIENCE).await?, berth_net::now().0))
+        Ok::<_, Fault>((berth_net::now().0, peer.call(&probe, PATIENCE).await?, berth_net::now().0))
     };
     let (sent, standing, back) = match timed.await {
         Ok(answer) => answer,
         Err(fault) => {
-            let fix = match fault {
-                Fault::Refused(_) => IF_REFUSED,
-                _ => "start it, and let UDP through to that port",
-            };
+            let fix =
+                if fault.is_final() { IF_REFUSED } else { "start it, and let UDP through to that port" };
             report.fail("server", format_args!("{id}: {fault}"), fix);
             return None;
         }

@@ -13,6 +13,7 @@ use rustix::io::Errno;
 
 use super::Report;
 use crate::agent::hardware::Machine;
+use crate::agent::spool::UNREADABLE;
 use crate::agent::ssd::check_storage;
 use crate::cli::read_graph;
 use crate::daemon::resolve;
@@ -57,6 +58,7 @@ pub(super) fn examine(config: &Config, report: &mut Report) -> Option<Route> {
         if let Some(Err(error)) = config.listen.as_deref().map(resolve) {
             report.fail("config", format_args!("{error:#}"), "write `listen` as HOST:PORT");
         }
+        kept_files(dir, report);
         match credentials.role() {
             Role::Server(_) => server(config, report),
             Role::Agent(_) => agent(config, report),
@@ -135,6 +137,20 @@ fn disk(dir: &Path, heartbeat: Duration, report: &mut Report) {
                     "make room, or move `data_dir`",
                 );
             }
+        }
+    }
+}
+
+/// An agent keeps what it could not decode, and a server what it had to repair.
+fn kept_files(dir: &Path, report: &mut Report) {
+    for kept in [dir.join(UNREADABLE), dir.join(berth_raft::DAMAGED)] {
+        if kept.read_dir().is_ok_and(|mut files| files.next().is_some()) {
+            let detail = format!("{} has files that could not be read", kept.display());
+            report.warn(
+                "disk",
+                detail,
+                "check the disk, see what the daemon's log says of them, and remove them",
+            );
         }
     }
 }

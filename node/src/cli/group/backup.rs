@@ -110,7 +110,7 @@ async fn plant(seed: Seed, daemon: &Daemon, id: ServerId, choices: Choices) -> R
         let answer = endpoint.server(address).call(&Probe { await_term_after: None }, 3 * Probe::HOLD).await;
         // A refusal is an answer too: it is what a removed server gets.
         let is_silent =
-            answer.is_err_and(|fault| matches!(fault, Fault::Unavailable(_)) || fault.is_from_stranger());
+            answer.is_err_and(|fault| matches!(fault, Fault::Unavailable(_) | Fault::Untrusted(_)));
         ensure!(is_silent, "server {id} is running at {address}; stop every server first");
         Ok(())
     };

@@ -150,6 +150,7 @@ impl Show {
                 let keys = "A:JobId j:JobName u:UserId T:JobState r:Reason =:ExitCode M:RunTime l:TimeLimit V:SubmitTime \
                             S:StartTime e:EndTime P:Partition N:NodeList D:NumNodes C:NumCPUs Z:WorkDir";
                 let pairs = keys.split(' ').filter_map(|key| Some((key.chars().next()?, key.get(2..)?)));
+                let pairs = pairs.chain(job.comment.is_some().then_some(('k', "Comment")));
                 pairs
                     .map(|(letter, key)| print::plain(format_args!("{key}={}", fields.value(&job, letter))))
                     .collect()

@@ -88,7 +88,7 @@ struct Filter {
 }
 
 /// The letter that `squeue -o` knows a field by, its header there, and its names for `squeue -O` and `sacct`.
-const FIELDS: [(char, &str, &[&str]); 24] = [
+const FIELDS: [(char, &str, &[&str]); 25] = [
     ('i', "JOBID", &["jobid", "jobarrayid"]),
     ('A', "JOBID", &["jobidraw"]),
     ('F', "ARRAY_JOB_ID", &["arrayjobid"]),
@@ -97,7 +97,8 @@ const FIELDS: [(char, &str, &[&str]); 24] = [
     ('P', "PARTITION", &["partition"]),
     ('u', "USER", &["user", "username"]),
     ('U', "UID", &["uid", "userid"]),
-    ('a', "ACCOUNT", &["account", "comment"]),
+    ('a', "ACCOUNT", &["account"]),
+    ('k', "COMMENT", &["comment"]),
     ('T', "STATE", &["state"]),
     ('t', "ST", &["statecompact"]),
     ('r', "REASON", &["reason"]),
@@ -127,11 +128,7 @@ fn state(job: &Job) -> [&'static str; 2] {
         (State::Running, _) | (_, None) => ["RUNNING", "R"],
         (State::Completing, _) => ["COMPLETING", "CG"],
         (_, Some(Outcome::Completed)) => ["COMPLETED", "CD"],
-        (_, Some(Outcome::Failed))
-            if job.reason.as_ref().is_some_and(|why| why.contains(": out of memory: ")) =>
-        {
-            ["OUT_OF_MEMORY", "OOM"]
-        }
+        (_, Some(Outcome::Failed)) if job.ran_out_of_memory() => ["OUT_OF_MEMORY", "OOM"],
         (_, Some(Outcome::Failed)) => ["FAILED", "F"],
         (_, Some(Outcome::Canceled)) => ["CANCELLED", "CA"],
         (_, Some(Outcome::Timeout)) => ["TIMEOUT", "TO"],
@@ -163,6 +160,7 @@ impl Fields {
             'F' => job.array_id.unwrap_or(job.id).to_string(),
             'K' => job.array_index.map_or("N/A".into(), |index| index.to_string()),
             'j' => job.name.clone(),
+            'k' => or_blank(job.comment.as_ref()),
             'P' => job.queue.clone(),
             'u' => self.0.entry(job.user).or_insert_with(|| words::user_name(job.user)).clone(),
             'U' => job.user.to_string(),
@@ -232,8 +230,10 @@ impl Squeue {
             Column::line(&columns, &after, headers.into_iter())?;
         }
         let mut fields = Fields::default();
-        for job in &jobs {
-            Column::line(&columns, &after, columns.iter().map(|column| fields.value(job, column.letter)))?;
+        for mut job in jobs {
+            // Slurm's `squeue` prints this, and its `sacct` nothing.
+            job.comment.get_or_insert_with(|| "(null)".into());
+            Column::line(&columns, &after, columns.iter().map(|column| fields.value(&job, column.letter)))?;
         }
         Ok(())
     }

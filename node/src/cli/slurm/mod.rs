@@ -17,7 +17,7 @@ use clap::{Args, CommandFactory, Parser, Subcommand};
 
 use self::options::Options;
 use super::batch::{Script, complaint, parse_options};
-use super::{attached, control, exit_code, jobs, print, submit, words};
+use super::{attached, control, exit_code, jobs, print, words};
 
 #[derive(Parser)]
 #[command(multicall = true)]
@@ -207,9 +207,9 @@ impl Sbatch {
         words.extend(options.translate(name)?.iter().map(|word| without_rank(word)));
         let command = ["--", name].map(str::to_owned).into_iter().chain(self.script.iter().skip(1).cloned());
         let mut call = parse_options(words.into_iter().chain(command))?.into_call(Output::Merged)?;
-        script.lead(&mut call);
+        script.lead(&mut call.submit);
 
-        let id = submit::queue(client, &call).await?;
+        let id = call.queue(client).await?;
         print::line(if parsable { id.to_string() } else { format!("Submitted batch job {id}") })?;
         Ok(if wait {
             exit_code(jobs::status(&jobs::finished(client, id.into()).await?))

@@ -70,6 +70,8 @@ pub(super) struct Options {
     pub(super) no_requeue: bool,
     #[arg(long)]
     export: Option<String>,
+    #[arg(long)]
+    comment: Option<String>,
     #[command(flatten)]
     notes: Notes,
 }
@@ -79,8 +81,6 @@ pub(super) struct Options {
 struct Notes {
     #[arg(short = 'A', long)]
     account: Option<String>,
-    #[arg(long)]
-    comment: Option<String>,
     #[arg(long)]
     wckey: Option<String>,
     #[arg(long)]
@@ -145,6 +145,7 @@ impl Options {
             ("array", self.array.clone()),
             ("signal", self.signal.as_deref().map(warning)),
             ("export", self.export.clone()),
+            ("slurm-comment", self.comment.clone()),
         ];
         // For Slurm, no memory means all of it.
         let flags = [

@@ -98,6 +98,7 @@ export const jobPage = {
     const { job, why } = detail;
     const all = facts({
       Name: job.name,
+      Comment: job.comment,
       State: stateOf(job),
       Reason: !why && job.reason,
       "Exit code": job.exit_code,

@@ -1,7 +1,7 @@
 // The pages about the machine: the whole of it, and one rack.
 
 import { get } from "./api.js";
-import { amount, amounts, badge, count, h, jobLink, note, percent, section, separated, table } from "./view.js";
+import { amount, amounts, badge, code, count, h, jobLink, note, percent, section, separated, table } from "./view.js";
 
 const USES = ["allocated", "foreign", "unavailable"];
 const NODES = { i: "idle", b: "allocated", f: "foreign", d: "drained", x: "unavailable" };
@@ -19,18 +19,29 @@ function bar(fractions, kind = "") {
   return h("svg", { class: `bar ${kind}`, "aria-hidden": true }, USES.map(part));
 }
 
-function servers({ servers }) {
+function upgrade({ format_version, upgrade_pending, outdated_nodes }) {
+  if (!upgrade_pending) return null;
+  const nodes = outdated_nodes ? ` An older release runs on ${outdated_nodes}.` : "";
+  return note(
+    `An upgrade is pending: the cluster has format version ${format_version}.${nodes} Once every server and agent has the new release, run `,
+    code("berth cluster upgrade"),
+    ".",
+  );
+}
+
+function servers(status) {
   const shards = (names) => (names.length > 6 ? `${count(names.length)}: ${names.slice(0, 4).join(", ")}, …` : names.join(", "));
   const columns = {
     Server: (server) => server.id,
     Role: (server) => badge(server.role),
     Address: (server) => server.address,
     Release: (server) => server.version,
+    "Newest format": (server) => server.newest_format_version,
     Applied: (server) => server.applied != null && count(server.applied),
     Shards: (server) => shards(server.shards),
     Trouble: (server) => h("span", { class: "bad" }, server.trouble),
   };
-  return section("Servers", table(servers, columns, { none: "None is known.", key: (server) => `server-${server.id}` }));
+  return section("Servers", upgrade(status), table(status.servers, columns, { none: "None is known.", key: (server) => `server-${server.id}` }));
 }
 
 function totals({ counts, totals }) {

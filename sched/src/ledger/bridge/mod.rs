@@ -31,7 +31,7 @@ pub struct Dispatch {
     pub changes: Vec<PodChange>,
 }
 
-/// Stored: add variants at the end. `None` removes.
+/// `None` removes.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum PodChange {
     Host(String, Option<Host>),

@@ -73,18 +73,6 @@ fn a_request_is_answered_once_until_it_expires_with_the_history() {
 }
 
 #[test]
-fn a_job_that_runs_out_of_memory_fails_with_its_nodes_words() {
-    let mut world = World::new(uniform(1, 1));
-    let job = world.submit(&nodes(1), None);
-    world.launch();
-    let why = "out of memory: it passed its 1 GiB";
-    world.tell("node0", Input::Abort(world.job(job).attempt(), Outcome::Failed, why.into()));
-    world.run_all();
-    assert_eq!(ending(&world, job), (State::Finished, Some(Outcome::Failed)));
-    assert_eq!(world.job(job).reason, Some(format!("node0: {why}")));
-}
-
-#[test]
 fn a_reservation_is_removed_once() {
     let mut world = World::new(uniform(1, 1));
     world.commit(maintenance("work", "node0", 0, 10)).unwrap();

@@ -7,6 +7,7 @@ mod mishaps;
 mod restore;
 mod scale;
 mod tokens;
+mod upgrade;
 
 use std::sync::Arc;
 
@@ -92,7 +93,10 @@ fn cleanup_never_overwrites_the_outcome() {
     let mut world = World::new(uniform(2, 4));
     let job = world.submit(&all_ssd(), None);
     world.launch();
-    world.tell("node2", Input::Abort(world.job(job).attempt(), Outcome::Timeout, "too long".into()));
+    world.tell(
+        "node2",
+        Input::Abort(world.job(job).attempt(), crate::job::Abort::new(Outcome::Timeout, "too long")),
+    );
     world.talk_all();
     world.commit(cancel(job)).unwrap();
     lose(&mut world, "node0");
@@ -126,7 +130,7 @@ fn a_lost_nodes_share_is_quarantined_until_it_returns_clean() {
 fn a_revoking_hook_or_an_admin_frees_a_share_while_its_node_is_still_lost() {
     for by_hook in [true, false] {
         let mut world = World::new(uniform(1, 2));
-        world.agents.insert("node1".into(), Agent::new("node1".into(), by_hook, 0));
+        world.agents.insert("node1".into(), Agent::new("node1".into(), by_hook, 0, world.ledger.version()));
         let job = world.submit(&Flags { ssd: 50 * GIB, ..nodes(1) }, None);
         world.launch();
         lose(&mut world, "node0");
@@ -205,7 +209,8 @@ fn an_agent_ignores_orders_from_a_lagging_server() {
     world.run_all();
     world.tell("node0", Input::Orders(old.clone()));
     assert!(world.busy.is_empty());
-    assert_eq!(Agent::new("restarted".into(), false, world.ledger.index()).handle(Input::Orders(old)), []);
+    let mut restarted = Agent::new("restarted".into(), false, world.ledger.index(), world.ledger.version());
+    assert_eq!(restarted.handle(Input::Orders(old)), []);
 }
 
 #[test]

@@ -128,7 +128,7 @@ fn a_victims_late_timer_and_exit_leave_its_next_run_on_the_same_node_alone() {
     let (second, reports) = (world.job(victim).attempt(), world.log.clone());
     assert_eq!(second.number, 2);
 
-    world.tell("node0", Input::Abort(first, Outcome::Timeout, "too long".into()));
+    world.tell("node0", Input::Abort(first, crate::job::Abort::new(Outcome::Timeout, "too long")));
     world.tell("node0", Input::Ended(first, Some(137), None));
     for entry in reports.into_iter().filter(|entry| matches!(entry.command, Command::Report { .. })) {
         world.commit(entry.command).unwrap();

@@ -146,7 +146,8 @@ fn jobs_above_a_lowered_limit_stay_on_record_in_whatever_order_their_agents_retu
         world.edit_queue("default", "max=core=4").unwrap();
         world.fail_over();
         for (node, job) in order.map(|node| (format!("node{node}"), running[node])) {
-            let mut agent = Agent::new(format!("{node}:2"), false, world.ledger.index());
+            let mut agent =
+                Agent::new(format!("{node}:2"), false, world.ledger.index(), world.ledger.version());
             agent.recover(world.job(job).attempt(), Progress::default(), true);
             world.agents.insert(node.clone(), agent);
             assert!(world.talk(&node));

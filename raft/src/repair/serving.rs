@@ -1,0 +1,35 @@
+//! The side of the server that gives its ledger to a damaged one.
+
+use berth_net::Fault;
+use berth_sched::ledger::Command;
+use futures_util::future::try_join_all;
+
+use super::{BeginCopy, ShowVote};
+use crate::replica::QUORUM_TIMEOUT;
+use crate::{Replica, Vote};
+
+impl Replica {
+    /// A server that has lost its log takes the vote in the reply for its own. That is safe if no other server has a
+    /// later one, since each vote that it gave went to one of them. It must also get back every entry that it has
+    /// confirmed, committed or not. Committing one more entry, which it cannot confirm, brings them all into the copy.
+    pub(crate) async fn begin_copy_for_repair(&self, call: BeginCopy) -> Result<Vote, Fault> {
+        let mut others = self.members();
+        if !others.contains(&call.caller) {
+            return Err(Fault::Refused(format!("server {} is not in its group", call.caller)));
+        }
+        let vote = self.own_vote().await?;
+        if call.has_lost_its_log {
+            self.catch_up().await?;
+            others.retain(|id| ![self.id, call.caller].contains(id));
+            let ask = async |id| self.peer(id)?.call(&ShowVote(()), QUORUM_TIMEOUT).await;
+            let votes = try_join_all(others.into_iter().map(ask)).await?;
+            self.propose(None, Command::Tick).await?;
+            let is_latest = votes.iter().all(|other| *other <= vote) && self.own_vote().await? == vote;
+            if !is_latest {
+                return Err(Fault::unavailable("an election is under way"));
+            }
+        }
+        self.begin_copy(call.id)?;
+        Ok(vote)
+    }
+}

@@ -1,0 +1,42 @@
+//! The cluster's format version, as a gate on the log and on what is stored.
+
+use berth_net::Fault;
+use berth_sched::ledger::Reply;
+use berth_sched::version::Version;
+
+use super::faults::{backup_of, modelled};
+use super::group::until;
+use super::*;
+
+fn commented() -> Command {
+    let mut command = submit(1);
+    let Command::Submit { spec, .. } = &mut command else { unreachable!() };
+    Arc::make_mut(spec).comment = Some("new".into());
+    command
+}
+
+#[tokio::test(start_paused = true)]
+async fn nothing_new_is_stored_before_the_upgrade_and_all_of_it_is_kept_after() {
+    let (group, disks) = modelled(3).await;
+    for request in 1..=30 {
+        group.commit(request, submit(1)).await;
+    }
+    let leader = group.replica(group.leader().await);
+    assert_eq!(leader.propose(None, commented()).await, Err(Fault::NeedsUpgrade(Version(2))));
+    assert!(disks.iter().all(|disk| disk.newest_version() == Version::FIRST));
+    assert_eq!(backup_of(&leader).await[0], 1);
+
+    group.commit(31, Command::Upgrade(Version(2))).await;
+    let Reply::Submitted(job) = group.commit(32, commented()).await.1 else { panic!("not submitted") };
+    until(|| (1..=3).all(|id| group.replica(id).version() == Version(2))).await;
+    let backup = backup_of(&leader).await;
+    let copy = read_backup(&backup[..]).unwrap();
+    assert_eq!((backup[0], copy.version()), (2, Version(2)));
+    assert_eq!(copy.job(job).unwrap().spec.comment.as_deref(), Some("new"));
+}
+
+#[test]
+fn an_entry_has_the_lowest_version_that_holds_it() {
+    let commands = [submit(1), commented(), Command::Upgrade(Version(2))];
+    assert_eq!(commands.map(|command| stored::encode_entry(&entry(1, command)).unwrap()[0]), [1, 2, 2]);
+}

@@ -1,0 +1,54 @@
+//! The cluster's format version, and what it keeps out.
+
+use berth_net::joining::Seat;
+use berth_net::{Call, Fault, Incoming, Invitation, Role, lock};
+use berth_sched::version::Version;
+
+use crate::Replica;
+
+impl Replica {
+    /// The cluster's format version, as far as this server has applied the log.
+    pub fn version(&self) -> Version {
+        *lock(&self.shared.version)
+    }
+
+    /// The newest format version that this server knows.
+    pub fn newest_version(&self) -> Version {
+        self.newest_version
+    }
+
+    /// Refuses what needs a later version than the cluster has. Only a leader that has caught up can be sure of that.
+    pub async fn require(&self, needed: Version) -> Result<(), Fault> {
+        if needed > self.version() {
+            self.catch_up().await?;
+        }
+        if needed > self.version() {
+            return Err(Fault::NeedsUpgrade(needed));
+        }
+        Ok(())
+    }
+
+    /// Refuses a server whose release does not know the cluster's version, since it could not apply the log.
+    pub fn check_server(&self, incoming: &Incoming) -> Result<(), Fault> {
+        let checked = || self.check_release("server", incoming.version());
+        match incoming.badge().role {
+            Role::Invited(Invitation::Server) => checked(),
+            Role::Server(_) if incoming.method() == Seat::METHOD => checked(),
+            // It may be calling for an agent, which would exit at a refusal and should try another server instead.
+            Role::Server(_) => checked().map_err(Fault::unavailable),
+            _ => Ok(()),
+        }
+    }
+
+    /// Refuses a daemon whose release knows no version after `newest`, if the cluster has a later one.
+    pub fn check_release(&self, daemon: &str, newest: Version) -> Result<(), Fault> {
+        let version = self.version();
+        if newest >= version {
+            return Ok(());
+        }
+        Err(Fault::Refused(format!(
+            "the cluster has been upgraded to format version {version}, which this {daemon}'s release does not know; \
+             install a newer release"
+        )))
+    }
+}
