@@ -36,6 +36,10 @@ fn a_mistake_is_refused_before_any_drill_starts() {
     shell.sh("berth drill leader-kil").failed(2, "a similar value exists: 'leader-kill'");
     shell.sh("berth drill --rounds 0").failed(2, "0 is not in 1..=");
     shell.sh("berth drill --live rack-loss").failed(2, "cannot be used with");
+    shell.sh("berth drill upgrade").failed(1, "`upgrade` needs --from");
+    shell.sh("berth drill upgrade --from nowhere").failed(1, "cannot find nowhere");
+    shell.sh("berth drill upgrade --from /bin/sh --rounds 2").failed(1, "takes no --rounds");
+    shell.sh("berth drill leader-kill --from /bin/sh").failed(1, "--from is for the drill `upgrade`");
     shell.sh("berth drill --yes").failed(2, "--live");
     shell.sh("berth drill --report missing/report.html").failed(1, "cannot write missing/report.html");
 }

@@ -81,6 +81,10 @@ impl LocalCluster {
         Ok(Self { dir, program: program.to_owned(), config, _lock: lock, _scratch: scratch })
     }
 
+    pub(crate) fn program(&self) -> &Path {
+        &self.program
+    }
+
     pub fn dir(&self) -> &Path {
         &self.dir
     }
@@ -117,8 +121,18 @@ impl LocalCluster {
 
     /// The same, with more in its environment.
     pub fn spawn_with(&self, daemon: &Daemon, variables: &[(&str, &Path)]) -> Result<()> {
+        self.spawn_from(&self.program, daemon, variables)
+    }
+
+    /// The same, from another build of berth.
+    pub(crate) fn spawn_from(
+        &self,
+        program: &Path,
+        daemon: &Daemon,
+        variables: &[(&str, &Path)],
+    ) -> Result<()> {
         let log = File::options().create(true).append(true).open(daemon.file(&self.dir, "log"))?;
-        let mut command = Command::new(&self.program);
+        let mut command = Command::new(program);
         // Its config has all its settings.
         Setting::variables().for_each(|(name, _)| _ = command.env_remove(name));
         let mut child = command
@@ -133,7 +147,7 @@ impl LocalCluster {
             // Ctrl-C is for the user's command.
             .process_group(0)
             .spawn()
-            .with_context(|| format!("cannot start {}", self.program.display()))?;
+            .with_context(|| format!("cannot start {}", program.display()))?;
         let deadline = Instant::now() + START_TIMEOUT;
         while self.pid(daemon) != Some(Pid::from_child(&child)) {
             if child.try_wait()?.is_some() || Instant::now() > deadline {

@@ -28,6 +28,10 @@ pub(crate) fn has_variable(pid: Pid, name: &str, value: &[u8]) -> bool {
     fs::read(file(pid, "environ")).is_ok_and(|all| all.split(|&byte| byte == 0).any(|entry| entry == wanted))
 }
 
+pub(crate) fn runs(pid: Pid, program: &Path) -> bool {
+    fs::read_link(file(pid, "exe")).is_ok_and(|own| own == program)
+}
+
 pub(crate) fn is_stopped(pid: Pid) -> bool {
     fs::read_to_string(file(pid, "status")).is_ok_and(|status| status.contains("State:\tT"))
 }

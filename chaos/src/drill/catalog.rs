@@ -3,7 +3,7 @@
 use anyhow::Result;
 use futures_util::future::LocalBoxFuture;
 
-use super::faults::{host, mix, nodes, partitions, servers};
+use super::faults::{host, mix, nodes, partitions, servers, upgrade};
 use super::stage::Stage;
 use super::witness::Witness;
 
@@ -29,6 +29,14 @@ pub(super) enum Need {
     ShortGrace,
     /// One that hangs when told to, with a short timeout.
     TeardownHook,
+    /// Every daemon starts from it.
+    OlderRelease,
+}
+
+impl Drill {
+    pub fn needs_older_release(&self) -> bool {
+        self.needs.contains(&Need::OlderRelease)
+    }
 }
 
 const TAKEOVER: &str = "takeover";
@@ -85,4 +93,6 @@ drills! {
         "make the leader's writes to disk fail, and then work again";
     "random-mix", mix::random_mix, WRITE, [Network, Snapshots, ShortGrace],
         "overlap faults that the seed chooses";
+    "upgrade", upgrade::upgrade, TAKEOVER, [Snapshots, OlderRelease],
+        "start on the release that --from names, replace every daemon, roll back, and upgrade";
 }

@@ -90,6 +90,11 @@ impl Desk {
         answer
     }
 
+    /// Notes the answer to a request that a command has made in the desk's place.
+    pub(super) fn note_answer(&self, ticket: &Ticket, id: JobId) {
+        lock(&self.requests)[ticket.index].answers.push(id);
+    }
+
     /// Sends it, and stops listening after a while, as a client that crashes does.
     pub(super) async fn send_and_leave(&self, ticket: &Ticket, after: Duration) {
         let _ = tokio::time::timeout(after, self.send(ticket)).await;

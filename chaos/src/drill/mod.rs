@@ -34,6 +34,8 @@ pub type Listener = fn(&dyn Display);
 pub struct Options {
     /// The `berth` binary.
     pub program: PathBuf,
+    /// The binary of an earlier release, for the drill that upgrades from one. Its path has no links.
+    pub older_program: Option<PathBuf>,
     pub seed: u64,
     pub rounds: u32,
     /// Whether to use the relay even where a network namespace could be had.

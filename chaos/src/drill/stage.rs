@@ -50,6 +50,9 @@ pub(super) struct Stage<'a> {
     pub(super) nodes: Vec<Node>,
     /// The nodes whose jobs the drill has given cause to end as `node-lost`.
     pub(super) losable: RefCell<BTreeSet<String>>,
+    /// The binary of an earlier release, and the daemons that start from it.
+    pub(super) older_program: Option<PathBuf>,
+    pub(super) older: RefCell<BTreeSet<Daemon>>,
     network: Option<Network>,
     journal: RefCell<Journal>,
     /// The journal's file, and what has been read of a line that is still being written.
@@ -85,11 +88,16 @@ impl<'a> Stage<'a> {
             nodes: Vec::new(),
             losable: RefCell::default(),
             journal: RefCell::default(),
+            older_program: options.older_program.clone(),
+            older: RefCell::default(),
             cluster,
             timeline,
             work,
             network,
         };
+        if needs.contains(&Need::OlderRelease) {
+            stage.older.get_mut().extend(stage.cluster.daemons());
+        }
         stage.cluster.daemons().iter().try_for_each(|daemon| stage.start(daemon))?;
         stage.nodes = stage.cluster.ready().await?;
         if needs.contains(&Need::ShortGrace) {
@@ -135,7 +143,7 @@ fn blueprint(work: &Path, needs: &[Need], options: &Options) -> Result<Blueprint
     let mut settings = Vec::new();
     for need in needs {
         match need {
-            Need::Network => {}
+            Need::Network | Need::OlderRelease => {}
             Need::Snapshots => settings.push(format!("raft.snapshot_every={SNAPSHOT_EVERY}")),
             Need::ShortGrace => settings.push("nodes.grace=3s".into()),
             Need::TeardownHook => {

@@ -54,7 +54,7 @@ impl Stage<'_> {
         .await
     }
 
-    /// Waits until every server has all that the leader has now, and hosts a shard.
+    /// Waits until every server has all that the leader has now, and hosts a shard if it runs the leader's release.
     pub(super) async fn await_servers(&self) -> Result<()> {
         let latest = |status: &Status| {
             status.leader.and(status.servers.iter().filter_map(|server| server.applied).max())
@@ -62,10 +62,12 @@ impl Stage<'_> {
         let index = self.status("there is a leader", latest).await?;
         self.status("every server has caught up", |status| {
             let mut servers = status.servers.iter();
+            let leader = status.servers.iter().find(|server| server.role == ServerRole::Leader)?;
             let caught_up = servers.all(|server| {
                 server.role != ServerRole::Learner
                     && server.applied >= Some(index)
-                    && !server.shards.is_empty()
+                    && (!server.shards.is_empty()
+                        || server.newest_format_version != leader.newest_format_version)
             });
             caught_up.then_some(())
         })

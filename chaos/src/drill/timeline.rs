@@ -1,7 +1,8 @@
 //! What happened when, told as it happens.
 
 use std::cell::RefCell;
-use std::time::Instant;
+use std::ops::Range;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
@@ -14,11 +15,13 @@ pub(super) struct Timeline {
     began: Instant,
     listener: Listener,
     report: RefCell<Report>,
+    /// In a drill whose other steps are planned, when its one leader was killed and when the next was seen.
+    takeover: RefCell<Option<Range<Instant>>>,
 }
 
 impl Timeline {
     pub(super) fn new(report: Report, listener: Listener) -> Self {
-        Self { began: Instant::now(), listener, report: RefCell::new(report) }
+        Self { began: Instant::now(), listener, report: RefCell::new(report), takeover: RefCell::default() }
     }
 
     /// In seconds, to the millisecond.
@@ -49,6 +52,26 @@ impl Timeline {
         self.add(Kind::Note, text.into());
     }
 
+    /// Marks the takeover that no other gap in the round's service may be longer than.
+    pub(super) fn mark_takeover(&self, span: Range<Instant>) {
+        self.takeover.replace(Some(span));
+    }
+
+    fn compare_with_takeover(&self, writes: &[Instant], span: &Range<Instant>) {
+        let mut takeover = Duration::ZERO;
+        let mut longest_other = Duration::ZERO;
+        for pair in writes.windows(2) {
+            let is_takeover = pair[0] < span.end && span.start < pair[1];
+            let longest = if is_takeover { &mut takeover } else { &mut longest_other };
+            *longest = (pair[1] - pair[0]).max(*longest);
+        }
+        let (takeover, other) = (takeover.as_millis(), longest_other.as_millis());
+        let figures = format!("the takeover took {takeover} ms, and the slowest other write {other} ms");
+        self.note(&figures);
+        let violations = Vec::from_iter((other > takeover).then_some(figures));
+        self.judge([Check { promise: "no write waited longer than the takeover", violations }]);
+    }
+
     /// Runs one round of a fault, and finds the longest gap between the probe's writes from before it to after.
     pub(super) async fn measure(
         &self,
@@ -60,6 +83,9 @@ impl Timeline {
         workload.next_write().await?;
         let writes = workload.writes().clone();
         let during = &writes[writes.partition_point(|&write| write < before)..];
+        if let Some(span) = self.takeover.take() {
+            self.compare_with_takeover(during, &span);
+        }
         if let Some(&[from, to]) = during.windows(2).max_by_key(|pair| pair[1] - pair[0]) {
             let outage = Outage { time: self.time(from), millis: (to - from).as_millis() as u64 };
             self.note(format!("{} ms without service", outage.millis));

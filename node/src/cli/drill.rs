@@ -23,11 +23,14 @@ pub(super) struct Drill {
     /// The drills to run; leader-kill by default
     #[arg(value_name = "NAME", value_parser = PossibleValuesParser::new(DRILLS.iter().map(|drill| drill.name)))]
     names: Vec<String>,
-    /// Run every drill
+    /// Run every drill; without --from, all but `upgrade`
     #[arg(long, conflicts_with = "names")]
     all: bool,
+    /// For `upgrade`: the binary of the release to start on
+    #[arg(long, value_name = "PATH")]
+    from: Option<PathBuf>,
     /// List the drills
-    #[arg(long, conflicts_with_all = ["names", "all", "live", "report"])]
+    #[arg(long, conflicts_with_all = ["names", "all", "from", "live", "report"])]
     list: bool,
     /// Chooses the workload and the victims; random by default
     #[arg(long, value_name = "N")]
@@ -42,7 +45,7 @@ pub(super) struct Drill {
     #[arg(long = "set", value_name = "KEY=VALUE")]
     settings: Vec<Setting>,
     /// Make the leader of the configured cluster step down, under canary jobs
-    #[arg(long, conflicts_with_all = ["names", "all", "seed", "rounds", "relay", "settings"])]
+    #[arg(long, conflicts_with_all = ["names", "all", "from", "seed", "rounds", "relay", "settings"])]
     live: bool,
     /// With --live: do not ask first
     #[arg(long, requires = "live")]
@@ -101,16 +104,41 @@ impl Drill {
         }
     }
 
-    async fn run_local(&self) -> Result<Result<Vec<Report>, ExitCode>> {
-        let named = self.names.iter().flat_map(|name| DRILLS.iter().find(|drill| drill.name == name));
-        let drills: Vec<_> = match self.names.is_empty() {
-            true => DRILLS.iter().take(if self.all { DRILLS.len() } else { 1 }).collect(),
-            false => named.collect(),
+    fn chosen(&self) -> Result<Vec<&'static drill::Drill>> {
+        let drills: Vec<_> = if self.all {
+            DRILLS.iter().filter(|drill| self.from.is_some() || !drill.needs_older_release()).collect()
+        } else if self.names.is_empty() {
+            vec![&DRILLS[0]]
+        } else {
+            self.names.iter().flat_map(|name| DRILLS.iter().find(|drill| drill.name == name)).collect()
         };
+        let upgrades = drills.iter().any(|drill| drill.needs_older_release());
+        ensure!(
+            !upgrades || self.from.is_some(),
+            "`upgrade` needs --from, with the binary of an earlier release"
+        );
+        ensure!(upgrades || self.from.is_none(), "--from is for the drill `upgrade`");
+        ensure!(!upgrades || self.rounds == 1, "a cluster is upgraded once, so `upgrade` takes no --rounds");
+        Ok(drills)
+    }
+
+    async fn run_local(&self) -> Result<Result<Vec<Report>, ExitCode>> {
+        let drills = self.chosen()?;
+        let find =
+            |path: &PathBuf| path.canonicalize().with_context(|| format!("cannot find {}", path.display()));
+        let older_program = self.from.as_ref().map(find).transpose()?;
         let seed = self.seed.unwrap_or_else(|| uuid::Uuid::new_v4().as_fields().0.into());
         let (program, settings, listener) =
             (std::env::current_exe()?, self.settings.clone(), self.listener());
-        let options = Options { program, seed, rounds: self.rounds, relay: self.relay, settings, listener };
+        let options = Options {
+            program,
+            older_program,
+            seed,
+            rounds: self.rounds,
+            relay: self.relay,
+            settings,
+            listener,
+        };
         let (mut signals, mut reports) = (StopSignals::listen()?, Vec::new());
         for drill in drills {
             let gap = if reports.is_empty() { "" } else { "\n" };

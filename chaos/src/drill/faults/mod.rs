@@ -5,6 +5,7 @@ pub(super) mod mix;
 pub(super) mod nodes;
 pub(super) mod partitions;
 pub(super) mod servers;
+pub(super) mod upgrade;
 
 use std::fs;
 use std::path::PathBuf;
@@ -24,7 +25,9 @@ impl Stage<'_> {
     }
 
     pub(super) fn start(&self, daemon: &Daemon) -> Result<()> {
-        self.cluster.spawn_with(daemon, &[(SKEW_FILE, &self.skew_file(daemon))])
+        let older = self.older_program.as_deref().filter(|_| self.older.borrow().contains(daemon));
+        let program = older.unwrap_or(self.cluster.program());
+        self.cluster.spawn_from(program, daemon, &[(SKEW_FILE, &self.skew_file(daemon))])
     }
 
     fn restart(&self, daemon: &Daemon) -> Result<()> {
@@ -41,8 +44,8 @@ impl Stage<'_> {
     async fn stop(&self, daemons: &[Daemon], signal: Signal) -> Result<()> {
         daemons.iter().try_for_each(|daemon| self.signal(daemon, signal))?;
         for daemon in daemons {
-            // A job whose tasks had yet to begin does not survive its agent.
-            if let Daemon::Agent(node) = daemon {
+            // A job does not survive an agent that is killed at the very moment of handing its tasks over.
+            if let (Daemon::Agent(node), Signal::KILL) = (daemon, signal) {
                 self.losable.borrow_mut().insert(node.clone());
             }
             until_true(&format!("{daemon} has exited"), async || Ok(self.cluster.pid(daemon).is_none()))

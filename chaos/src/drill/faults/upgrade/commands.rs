@@ -1,0 +1,118 @@
+//! The commands that users and admins type during an upgrade, from either release.
+
+use std::path::Path;
+use std::process::{Output, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use berth_sched::job::{JobId, State};
+use tokio::process::{Child, Command};
+
+use super::Release;
+use crate::checker::Order;
+use crate::drill::stage::Stage;
+use crate::drill::witness::Witness;
+use crate::drill::{until_true, within};
+
+/// Each task says when it begins, and when it has seen the file that ends it.
+const STEP: &str = r#"echo "began $BERTH_NODE" >> steps; until [ -e go-step ]; do sleep 0.1; done; echo "ended $BERTH_NODE""#;
+const SLURM_SCRIPT: &str = "#!/bin/sh\n#SBATCH --comment=tagged\ntrue\n";
+
+fn text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes).trim().to_owned()
+}
+
+impl Stage<'_> {
+    pub(super) fn program(&self, release: Release) -> Result<&Path> {
+        match release {
+            Release::Old => self.older_program.as_deref().context("this drill needs --from"),
+            Release::New => Ok(self.cluster.program()),
+        }
+    }
+
+    pub(super) fn command(&self, release: Release, words: &[&str]) -> Result<Command> {
+        let mut command = Command::new(self.program(release)?);
+        command.args(words).current_dir(&self.work).kill_on_drop(true);
+        command.env("BERTH_CONFIG", self.cluster.config_path()).env_remove("BERTH_JOB_ID");
+        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        Ok(command)
+    }
+
+    async fn output(&self, release: Release, words: &[&str]) -> Result<Output> {
+        within(&format!("`berth {}` ends", words.join(" ")), self.command(release, words)?.output()).await
+    }
+
+    /// Returns what it prints.
+    pub(super) async fn expect_success(&self, release: Release, words: &[&str]) -> Result<String> {
+        let output = self.output(release, words).await?;
+        ensure!(output.status.success(), "`berth {}` failed: {}", words.join(" "), text(&output.stderr));
+        Ok(text(&output.stdout))
+    }
+
+    pub(super) async fn expect_refusal(&self, words: &[&str], cause: &str) -> Result<()> {
+        let output = self.output(Release::New, words).await?;
+        let message = text(&output.stderr);
+        let line = words.join(" ");
+        ensure!(!output.status.success(), "`berth {line}` was not refused");
+        ensure!(message.contains(cause), "`berth {line}` did not name {cause}: {message}");
+        self.timeline.seen(format!("`berth {line}` is refused, and names {cause}"));
+        Ok(())
+    }
+
+    /// Submits a held job by a command and cancels it. It returns the comment that the cluster kept.
+    pub(super) async fn kept_comment(
+        &self,
+        release: Release,
+        verb: &str,
+        rest: &[&str],
+    ) -> Result<Option<String>> {
+        let ticket = self.desk.ticket(Order { hold: true, ..Order::default() }, 0);
+        let words = [&[verb, "--hold", "--name", &ticket.call.job.name], rest].concat();
+        let printed = self.expect_success(release, &words).await?;
+        let id: JobId = printed.parse().map_err(anyhow::Error::msg)?;
+        self.desk.note_answer(&ticket, id);
+        within("a job is canceled", self.desk.cancel(&ticket, id)).await?;
+        Ok(within("a job is shown", self.desk.job(id, State::Finished)).await?.comment)
+    }
+
+    /// The same for a script with Slurm's `--comment`.
+    pub(super) async fn kept_slurm_comment(&self, release: Release) -> Result<Option<String>> {
+        std::fs::write(self.work.join("slurm-script"), SLURM_SCRIPT)?;
+        self.kept_comment(release, "batch", &["slurm-script"]).await
+    }
+
+    fn step(&self, release: Release, witness: &Witness, script: &str) -> Result<Child> {
+        let mut command = self.command(release, &["run", "-N2", "sh", "-c", script])?;
+        Ok(command.env("BERTH_JOB_ID", witness.id.to_string()).spawn()?)
+    }
+
+    fn step_beginnings(&self) -> usize {
+        std::fs::read_to_string(self.work.join("steps")).unwrap_or_default().lines().count()
+    }
+
+    /// Has the old release begin a step on each of the long job's nodes.
+    pub(super) async fn begin_step(&self, witness: &Witness) -> Result<Child> {
+        let step = self.step(Release::Old, witness, STEP)?;
+        until_true("a step begins", async || Ok(self.step_beginnings() >= witness.nodes.len())).await?;
+        self.timeline.note(format!("a step runs in job {}", witness.id));
+        Ok(step)
+    }
+
+    /// Ends that step, and has the new release run another in the same job.
+    pub(super) async fn end_step(&self, witness: &Witness, first: Child) -> Result<()> {
+        std::fs::write(self.work.join("go-step"), "")?;
+        let second = self.step(Release::New, witness, r#"echo "ended $BERTH_NODE""#)?;
+        let mut expected = witness.nodes.each_ref().map(|node| format!("ended {}", node.name));
+        expected.sort();
+        for step in [first, second] {
+            let output = within("a step ends", step.wait_with_output()).await?;
+            let printed = text(&output.stdout);
+            let mut lines = Vec::from_iter(printed.lines());
+            lines.sort_unstable();
+            ensure!(output.status.success(), "a step failed: {}", text(&output.stderr));
+            ensure!(lines == expected, "a step printed `{printed}`");
+        }
+        ensure!(self.step_beginnings() == expected.len(), "a step's tasks began twice");
+        self.timeline.seen("the step has ended well, and so has a new one in the same job");
+        Ok(())
+    }
+}
