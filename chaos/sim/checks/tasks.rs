@@ -1,7 +1,7 @@
 //! What an agent is about to do to a node, held to the committed log and to what else runs there.
 
 use berth_net::lock;
-use berth_sched::agent::{Launch, Units};
+use berth_sched::agent::{Launch, Started, Units};
 use berth_sched::graph::VertexId;
 use berth_sched::job::Attempt;
 use berth_sched::ledger::ShareId;
@@ -17,8 +17,8 @@ pub(crate) fn on_prepare(world: &World, node: VertexId, attempt: Attempt) {
     let is_granted = book.granted.get(&attempt).is_some_and(|nodes| nodes.contains(&node));
     require!(StartsOnce, is_granted, "{name} prepares {attempt}, which no committed entry puts there");
     let record = floor.records.get(&(node, attempt));
-    let may_have_started =
-        floor.tasks.contains_key(&(node, attempt)) || record.is_some_and(|record| record.is_supervised);
+    let may_have_started = floor.tasks.contains_key(&(node, attempt))
+        || record.is_some_and(|record| record.started != Started::No);
     require!(StartsOnce, !may_have_started, "{name} prepares {attempt}, which may have started there");
     trace::add("attempts prepared again by a new agent", u64::from(record.is_some()));
 }

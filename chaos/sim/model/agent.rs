@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use berth_net::api::Welcome;
 use berth_net::{Link, lock};
-use berth_sched::agent::{Agent, Effect, Input};
+use berth_sched::agent::{Agent, Effect, Input, Started};
 use berth_sched::graph::{Graph, VertexId};
 use berth_sched::job::Attempt;
 use tokio::sync::{mpsc, watch};
@@ -65,8 +65,10 @@ impl Node {
             if dice::one_in(2) {
                 *record = Record::default();
             }
-            // The next agent notices the reboot, and believes no record that says otherwise.
-            record.is_supervised = true;
+            // The next agent notices the reboot, and so doubts a record that says no task has started.
+            if record.started == Started::No {
+                record.started = Started::Unknown;
+            }
         }
         was_running
     }
@@ -87,7 +89,7 @@ async fn serve(socket: Socket, node: VertexId, name: String) {
     let mut workers = BTreeMap::new();
     let records = lock(&world.floor).records.clone();
     for ((_, attempt), record) in records.into_iter().filter(|((at, _), _)| *at == node) {
-        let take_over = agent.recover(attempt, record.progress, record.is_supervised);
+        let take_over = agent.recover(attempt, record.progress, record.started);
         take_over.into_iter().for_each(|effect| dispatch(&daemon, &mut workers, effect));
     }
     let (attempts, reports) = (watch::Sender::new(agent.attempts()), watch::Sender::new(None));

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use berth_net::lock;
-use berth_sched::agent::{Effect, Failure, Input, Launch, Teardown, TornDown};
+use berth_sched::agent::{Effect, Failure, Input, Launch, Started, Teardown, TornDown};
 use berth_sched::graph::VertexId;
 use berth_sched::job::{Abort, Attempt, Outcome};
 use berth_sched::ledger::ShareId;
@@ -176,9 +176,11 @@ impl Running {
     async fn run_tasks(&mut self) -> Input {
         let launch = self.launch.take();
         let (daemon @ Daemon { world, node, .. }, attempt) = (&self.daemon, self.attempt);
-        self.save(|record| record.is_supervised = true);
         match launch {
-            Some(launch) => self.start(launch),
+            Some(launch) => {
+                self.save(|record| record.started = Started::Yes);
+                self.start(launch);
+            }
             None => trace::count("tasks taken over by a new agent"),
         }
         let known = |task: &Task| (!task.is_forgotten).then(|| (task.stop.clone(), task.end.subscribe()));

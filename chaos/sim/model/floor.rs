@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use berth_sched::agent::{Progress, Slice};
+use berth_sched::agent::{Progress, Slice, Started};
 use berth_sched::graph::VertexId;
 use berth_sched::job::Attempt;
 use berth_sched::ledger::ShareId;
@@ -39,7 +39,7 @@ pub(crate) enum End {
 #[derive(Clone, Default)]
 pub(crate) struct Record {
     pub(super) progress: Progress,
-    pub(crate) is_supervised: bool,
+    pub(crate) started: Started,
 }
 
 /// What may excuse an attempt's bad end.

@@ -51,8 +51,10 @@ impl Servers {
         self.0.get(&id).map(|server| &server.disk)
     }
 
+    /// Whether each runs, has the inventory, and has no damage.
     pub(crate) fn are_whole(&self) -> bool {
-        self.0.values().all(|server| server.front.is_some() && server.disk.is_whole())
+        let is_set_up = |front: &Arc<Front>| front.replica.read(|ledger| ledger.graph().is_ok());
+        self.0.values().all(|server| server.front.as_ref().is_some_and(is_set_up) && server.disk.is_whole())
     }
 
     pub(crate) fn running(&self) -> impl Iterator<Item = &Replica> {

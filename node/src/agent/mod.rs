@@ -187,7 +187,7 @@ async fn run_jobs(
     let mut agent = Agent::new(address, node.config.hooks.ssd_teardown_revokes, floor, version);
     let mut workers = BTreeMap::new();
     for (attempt, record, found) in recovered {
-        let take_over = agent.recover(attempt, record.progress.clone(), record.is_supervised);
+        let take_over = agent.recover(attempt, record.progress.clone(), found.started);
         workers.insert(attempt, Worker::spawn(node.clone(), attempt, record, Some(found)));
         take_over.into_iter().for_each(|effect| dispatch(&node, &mut workers, effect));
     }

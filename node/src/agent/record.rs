@@ -5,7 +5,7 @@ use std::time::Duration;
 use std::{fs, io};
 
 use berth_net::codec::{CodecError, Format};
-use berth_sched::agent::Progress;
+use berth_sched::agent::{Progress, Started};
 use berth_sched::version::Since;
 use futures_util::future::{OptionFuture, join_all};
 use serde::{Deserialize, Serialize};
@@ -32,11 +32,11 @@ pub(crate) struct Record {
 }
 
 /// What an agent found in the file of an earlier one.
-#[derive(Default)]
 pub(super) struct Found {
     /// Why some of it could not be decoded. Such a file is left as it is.
     pub(super) unreadable: Option<String>,
     pub(super) is_from_earlier_boot: bool,
+    pub(super) started: Started,
 }
 
 impl Record {
@@ -51,25 +51,20 @@ impl Record {
         OptionFuture::from(pen.as_ref().map(Pen::remove)).await;
     }
 
-    pub(super) fn may_be_running(&self) -> bool {
-        self.is_supervised && !self.progress.has_ended()
-    }
-
     /// It has the lowest version that holds it, so that an agent can be rolled back until the cluster is upgraded.
     pub(super) fn encode(&self) -> Result<Vec<u8>, CodecError> {
         RECORD.encode_lowest(self)
     }
 
     /// A file has every state that was saved, and the last whole one counts. It also says why any more is unreadable.
-    pub(super) fn load(path: &Path) -> io::Result<(Self, Option<String>)> {
+    pub(super) fn load(path: &Path) -> io::Result<(Option<Self>, Option<String>)> {
         let bytes = fs::read(path)?;
         let mut rest = &bytes[..];
-        // A power cut may leave a file without its contents.
-        let mut last = Self { is_supervised: true, ..Self::default() };
+        let mut last = None;
         while !rest.is_empty() {
             match Self::decode_next(&mut rest) {
-                Ok(record) => last = record,
-                Err(error) => return Ok((Self { is_supervised: true, ..last }, Some(error.to_string()))),
+                Ok(record) => last = Some(record),
+                Err(error) => return Ok((last, Some(error.to_string()))),
             }
         }
         Ok((last, None))

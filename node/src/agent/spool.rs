@@ -8,7 +8,8 @@ use std::time::{Duration, SystemTime};
 
 use berth_net::api::{ReadOutput, Stream};
 use berth_net::{Fault, Turns};
-use berth_sched::job::{Attempt, Uid};
+use berth_sched::agent::{Progress, Started};
+use berth_sched::job::{Abort, Attempt, Outcome, Uid};
 use serde_bytes::ByteBuf;
 
 use super::record::{Found, Record};
@@ -63,15 +64,15 @@ impl Spool {
         let mut records = Vec::new();
         for attempt in attempts_in(&self.attempts)? {
             let (mut record, found) = self.load(attempt)?;
-            if !record.may_be_running() {
+            if record.progress.has_ended() || found.started == Started::No {
                 record.kill(patience).await;
             }
             records.push((attempt, record, found));
         }
         for attempt in attempts_in(&self.teardowns)? {
             let path = self.teardowns.join(attempt.to_string());
-            let (mut record, unreadable) = Record::load(&path)?;
-            record.kill(patience).await;
+            let (record, unreadable) = Record::load(&path)?;
+            record.unwrap_or_default().kill(patience).await;
             match unreadable {
                 Some(why) => {
                     report_unreadable(&path, &why);
@@ -89,17 +90,24 @@ impl Spool {
 
     fn load(&self, attempt: Attempt) -> io::Result<(Record, Found)> {
         let path = self.record_path(attempt);
-        let (mut record, unreadable) = Record::load(&path)?;
+        let (last, unreadable) = Record::load(&path)?;
         let is_from_earlier_boot = self.is_from_earlier_boot(&path)?;
         if let Some(why) = &unreadable {
             report_unreadable(&path, why);
         }
-        // The word that its tasks had started may have been lost. The next agent must not believe otherwise either.
-        if is_from_earlier_boot && !record.is_supervised {
-            record.is_supervised = true;
+        let started = match &last {
+            Some(record) if record.is_supervised => Started::Yes,
+            Some(_) if unreadable.is_none() => Started::No,
+            // A power cut may leave a file without its contents.
+            _ => Started::Unknown,
+        };
+        let mut record = last.unwrap_or_default();
+        // The reboot may have lost the word that its tasks had started. No later agent may prepare it again either.
+        if is_from_earlier_boot && started == Started::No && !record.progress.has_ended() {
+            record.progress = Progress::aborted(Abort::new(Outcome::NodeLost, "it rebooted"));
             self.save(attempt, &record)?;
         }
-        Ok((record, Found { unreadable, is_from_earlier_boot }))
+        Ok((record, Found { unreadable, is_from_earlier_boot, started }))
     }
 
     /// An agent of the first release notes no boot, so the file's time has to tell.

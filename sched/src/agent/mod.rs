@@ -101,6 +101,17 @@ pub enum Failure {
     Launch(String),
 }
 
+/// Whether an earlier agent handed an attempt's tasks to a supervisor.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Started {
+    /// The attempt is prepared again.
+    #[default]
+    No,
+    Yes,
+    /// Its record does not say. It is taken over if a supervisor has it, and is never started.
+    Unknown,
+}
+
 impl Agent {
     /// `index` must be a fresh one from the leader: it keeps a lagging server from reviving finished work.
     pub fn new(address: String, revokes: bool, index: u64, version: Version) -> Self {
@@ -117,13 +128,14 @@ impl Agent {
         }
     }
 
-    /// Takes over an attempt that an earlier agent recorded. One whose tasks cannot have `started` is prepared again.
-    pub fn recover(&mut self, attempt: Attempt, progress: Progress, started: bool) -> Option<Effect> {
+    /// Takes over an attempt that an earlier agent recorded.
+    pub fn recover(&mut self, attempt: Attempt, progress: Progress, started: Started) -> Option<Effect> {
         let mut local = Local { progress, ..Local::new(Goal::Prepare, false) };
         if !local.progress.has_ended() {
-            local.progress.stage = if started { Stage::Prepared } else { Stage::Assigned };
-            local.busy = started;
-            local.lacks_launch = !started;
+            // The job's other nodes start on the word that this one is prepared, so that word must be sure.
+            local.progress.stage = if started == Started::Yes { Stage::Prepared } else { Stage::Assigned };
+            local.lacks_launch = started == Started::No;
+            local.busy = !local.lacks_launch;
         }
         let take_over = local.busy.then_some(Effect::Start(attempt));
         self.attempts.insert(attempt, local);
@@ -302,6 +314,11 @@ impl Agent {
 }
 
 impl Progress {
+    /// Of an attempt that has ended without a result.
+    pub fn aborted(abort: Abort) -> Self {
+        Self { stage: Stage::Ended, abort: Some(abort), ..Self::default() }
+    }
+
     fn prepared(&mut self, result: Result<(), Failure>) {
         self.stage = if result.is_ok() { Stage::Prepared } else { Stage::Ended };
         let abort = match &result {

@@ -47,7 +47,7 @@ impl Running {
     /// A record that is not whole may not name its supervisor, so then each is asked.
     async fn take_over(&mut self) -> io::Result<Status> {
         let mut candidates = self.node.supervisors.all();
-        if self.unreadable().is_none() && !self.record.variables.is_empty() {
+        if self.record.is_supervised {
             candidates = vec![self.record.supervisor.clone()];
         }
         for id in candidates {

@@ -1,4 +1,5 @@
 use super::*;
+use crate::agent::Started;
 use crate::job::{Abort, Cause};
 use crate::version::Version;
 
@@ -46,11 +47,12 @@ fn a_cause_is_stored_only_after_the_upgrade_and_is_never_taken_from_a_users_text
 }
 
 /// Replaces the agent of `node0` while it prepares an attempt.
-fn restart_in_the_prolog(world: &mut World, job: JobId) {
+fn restart_in_the_prolog(world: &mut World, job: JobId, started: Started) {
     world.run(|node, _| node != "node0");
     world.busy.clear();
     let mut agent = Agent::new("node0".into(), false, world.ledger.index(), world.ledger.version());
-    assert_eq!(agent.recover(world.job(job).attempt(), Default::default(), false), None);
+    let take_over = agent.recover(world.job(job).attempt(), Default::default(), started);
+    assert_eq!(take_over.is_some(), started != Started::No);
     world.agents.insert("node0".into(), agent);
 }
 
@@ -58,17 +60,26 @@ fn restart_in_the_prolog(world: &mut World, job: JobId) {
 fn an_attempt_that_had_not_started_goes_on_under_the_next_agent() {
     let mut world = World::new(uniform(1, 2));
     let job = world.submit(&nodes(2), None);
-    restart_in_the_prolog(&mut world, job);
+    restart_in_the_prolog(&mut world, job, Started::No);
     world.run_all();
     assert_eq!(ending(&world, job), (State::Finished, Some(Outcome::Completed)));
     assert_eq!(world.started.len(), 2);
 }
 
 #[test]
+fn one_whose_record_is_lost_lets_no_other_node_start() {
+    let mut world = World::new(uniform(1, 2));
+    let job = world.submit(&nodes(2), None);
+    restart_in_the_prolog(&mut world, job, Started::Unknown);
+    world.run_all();
+    assert!(world.started.is_empty());
+}
+
+#[test]
 fn one_that_was_canceled_meanwhile_is_cleaned_up() {
     let mut world = World::new(uniform(1, 2));
     let job = world.submit(&nodes(2), None);
-    restart_in_the_prolog(&mut world, job);
+    restart_in_the_prolog(&mut world, job, Started::No);
     world.commit(cancel(job)).unwrap();
     world.talk("node0");
     assert!(matches!(world.busy[..], [(_, Effect::Clean(..))]), "{:?}", world.busy);

@@ -148,7 +148,7 @@ fn jobs_above_a_lowered_limit_stay_on_record_in_whatever_order_their_agents_retu
         for (node, job) in order.map(|node| (format!("node{node}"), running[node])) {
             let mut agent =
                 Agent::new(format!("{node}:2"), false, world.ledger.index(), world.ledger.version());
-            agent.recover(world.job(job).attempt(), Progress::default(), true);
+            agent.recover(world.job(job).attempt(), Progress::default(), crate::agent::Started::Yes);
             world.agents.insert(node.clone(), agent);
             assert!(world.talk(&node));
         }
