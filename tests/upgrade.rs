@@ -44,7 +44,7 @@ fn a_comment_waits_for_the_upgrade_but_slurms_is_never_refused() {
     for line in ["submit --comment x true", "submit --dry-run --comment x true", "run --comment x true"] {
         cluster.sh(&format!("berth {line}")).failed(1, "`berth cluster upgrade`");
     }
-    let refused = api.send("POST /v1/jobs", &commented.to_string());
+    let refused = api.send("POST /v1/jobs", &commented);
     assert!(refused.status == 422 && refused.body["detail"].to_string().contains("berth cluster upgrade"));
     cluster.write("script", "#!/bin/sh\n#SBATCH --comment=early\n");
     let batch = "berth batch --hold --request-id 5b0e0d2e-8f0c-4b7e-9d55-0c1f6f1b7a10 script";
@@ -62,7 +62,7 @@ fn a_comment_waits_for_the_upgrade_but_slurms_is_never_refused() {
 
     assert_eq!(cluster.sh("berth cluster upgrade").ok(), "the cluster has gone from format version 1 to 2\n");
     assert_eq!(cluster.sh(batch).ok(), early);
-    let id = &api.send("POST /v1/jobs", &commented.to_string()).body["id"];
+    let id = &api.send("POST /v1/jobs", &commented).body["id"];
     assert_eq!(api.send(&format!("GET /v1/jobs/{id}"), "").body["comment"], "by HTTP");
     assert!(cluster.sh("berth events").ok().contains("upgraded to format version 2"));
     cluster.sh("berth audit").ok();

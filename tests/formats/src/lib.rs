@@ -20,12 +20,15 @@ pub const FORMAT: Format = Format::new("sample");
 /// The newest format version of the last release. Its recordings and all earlier ones never change.
 const RELEASED: Version = Version(1);
 
+/// The bytes of a value that the tracer has made up, and its shape.
+type Sample = (Vec<u8>, Shape);
+
 /// A type whose values are stored or sent whole.
 pub struct Root {
     name: String,
     is_stored: bool,
     /// `None` if the value would need a later version.
-    sample: fn(&mut Tracer, Choices, Version) -> Option<(Vec<u8>, Shape)>,
+    sample: fn(&mut Tracer, Choices, Version) -> Option<Sample>,
     /// Decodes a value, and encodes it again in a version.
     recode: fn(&[u8], Version) -> Result<Vec<u8>, CodecError>,
 }
