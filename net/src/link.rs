@@ -118,6 +118,12 @@ impl Link {
         (least * (1 + failures / self.count()).min(20)).min(self.grace / 4).max(least)
     }
 
+    /// How long a call that a server must pass on to the leader may take, within the same bound.
+    fn patience(&self, failures: u32) -> Duration {
+        let slack = self.slack(failures);
+        (4 * slack).min(CALL_TIMEOUT).min(slack.max(self.grace / 4))
+    }
+
     async fn back_off(&self, pause: Duration) -> Duration {
         sleep(pause).await;
         let pace = *lock(&self.pace);
@@ -128,7 +134,7 @@ impl Link {
     pub async fn call<C: Call>(&self, call: &C) -> Result<C::Reply, Fault> {
         let (mut pause, mut strangers, mut failures) = (FIRST_PAUSE, 0, 0u32);
         loop {
-            match self.server().call(call, (4 * self.slack(failures)).min(CALL_TIMEOUT)).await {
+            match self.server().call(call, self.patience(failures)).await {
                 Err(Fault::NotLeader | Fault::Unavailable(_) | Fault::Busy(_)) => strangers = 0,
                 // The host of a former server may have gone to another cluster.
                 Err(Fault::Untrusted(_)) if strangers < self.count() => strangers += 1,
@@ -226,4 +232,5 @@ async fn after_a_long_outage_one_lost_call_does_not_use_up_the_grace() {
         (Config::parse(config, "".as_ref()).unwrap(), crate::relay::Relayed::new("".into()));
     let link = Link::new(&nowhere, &config, "node0", mpsc::unbounded_channel().0);
     assert_eq!([0, 1, 1000].map(|failures| link.slack(failures).as_millis()), [250, 500, 750]);
+    assert_eq!([0, 1000].map(|failures| link.patience(failures).as_millis()), [750, 750]);
 }
