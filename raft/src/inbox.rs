@@ -11,7 +11,7 @@ use crate::disk::Blob;
 use crate::messages::{Append, Appended, Canvass, Chunk, Locate, Transfer};
 use crate::repair::{BeginCopy, FetchCopy, ShowVote};
 use crate::snapshot::{self, Image};
-use crate::{Replica, Snapshot, Types, Vote};
+use crate::{LogId, Replica, Snapshot, Types, Vote};
 
 /// The part of a snapshot that has arrived.
 pub(crate) struct Arriving {
@@ -51,10 +51,25 @@ impl Replica {
         }
     }
 
-    async fn append(&self, Append(request): Append) -> Result<Appended, Fault> {
+    pub(crate) async fn append(&self, Append(request): Append) -> Result<Appended, Fault> {
+        if let Some(previous) = request.prev_log_id
+            && self.differs_in_first_entry(previous).await?
+        {
+            return Ok(Appended::Conflict);
+        }
         let last = request.last_log_id();
         let result = self.raft().append_entries(request).await.map_err(Fault::unavailable)?;
         Ok(Appended::of(result, last))
+    }
+
+    /// Each founder writes a first entry of its own, with the members. openraft would cut that off before the leader's
+    /// has come, and a server that knows no members never stands for election.
+    async fn differs_in_first_entry(&self, leaders: LogId) -> Result<bool, Fault> {
+        if leaders.index > 0 {
+            return Ok(false);
+        }
+        let own = self.raft().with_raft_state(|state| state.log_ids.last().copied()).await;
+        Ok(own.map_err(Fault::unavailable)?.is_some_and(|own| own.index == 0 && own != leaders))
     }
 
     async fn vote(&self, canvass: Canvass) -> Result<VoteResponse<Types>, Fault> {

@@ -1,6 +1,7 @@
 mod damage;
 mod faults;
 mod formats;
+mod founding;
 mod group;
 mod growth;
 mod repair;
