@@ -86,6 +86,23 @@ fn a_record_that_cannot_be_decoded_is_kept_as_it_is_and_its_job_goes_on() {
 }
 
 #[test]
+fn an_epilog_never_runs_without_the_variables_of_its_job() {
+    let cluster = Cluster::start(&["hooks.epilog=echo \"[$BERTH_UID]\" >> journal"]);
+    cluster.script("task", "echo $$ >> pids; await go");
+    let job = cluster.submit("./task");
+    await_lines(&cluster, "pids", 1);
+    cluster.local.kill(&agent()).unwrap();
+    std::fs::write(cluster.local.dir().join("node0/attempts/1.1"), "").unwrap();
+    cluster.local.spawn(&agent()).unwrap();
+    cluster.write("go", "");
+    cluster.sh(&format!("berth wait {job}")).ok();
+    until("its node is drained", || {
+        cluster.sh("berth node list").ok().contains("the epilog hook cannot run")
+    });
+    assert!(!cluster.path("journal").exists());
+}
+
+#[test]
 fn a_result_that_cannot_be_decoded_is_kept_and_is_no_lost_node() {
     let cluster = Cluster::start(&[]);
     cluster.script("task", "echo $PPID >> parents; await go");

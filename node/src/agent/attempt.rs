@@ -162,8 +162,17 @@ impl Running {
         )
     }
 
+    /// It never runs without its variables, since it may delete files or kill processes by them.
+    async fn epilog(&mut self) -> Result<(), String> {
+        let program = self.node.config.hooks.epilog.clone();
+        if program.is_some() && self.found.is_some() && self.record.variables.is_empty() {
+            return Err("the epilog hook cannot run, since the job's record is unreadable".into());
+        }
+        self.hook("epilog", program, std::future::pending()).await
+    }
+
     async fn clean(&mut self) -> Result<(), String> {
-        let result = self.hook("epilog", self.node.config.hooks.epilog.clone(), std::future::pending()).await;
+        let result = self.epilog().await;
         let waited = format_duration(self.node.config.jobs.kill_timeout);
         if self.record.is_stuck {
             Err(format!("its processes were still there {waited} after SIGKILL"))
