@@ -106,7 +106,9 @@ impl Context {
         }
         // An older server does not say which release its agents run.
         if !nodes.silent.is_empty() && servers.older.is_empty() {
-            obstacles.push(format!("no agent answers on {}", self.hostlist(&nodes.silent)));
+            let silent = self.hostlist(&nodes.silent);
+            obstacles
+                .push(format!("no agent answers on {silent}, so start it or wait until its node is down"));
         }
         obstacles
     }

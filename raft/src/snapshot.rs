@@ -1,6 +1,6 @@
 //! A snapshot: a version, a header and the ledger's records, in blocks that are checked one by one.
 
-use std::io::{self, Read, Write};
+use std::io::{self, ErrorKind, Read, Write};
 use std::sync::{Arc, Mutex};
 
 use berth_net::codec::Format;
@@ -17,6 +17,7 @@ use crate::{LogId, Members, Snapshot, SnapshotMeta};
 const SNAPSHOT: Format = Format::new("snapshot");
 /// A block ends with the first record that brings it to this size.
 const BLOCK: usize = 256 << 10;
+const VERSION_DAMAGED: &str = "the format version at offset 0 is damaged";
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Header {
@@ -129,9 +130,23 @@ pub(crate) fn read(file: impl Read) -> io::Result<(SnapshotMeta, Ledger)> {
     let ledger = ledger.map_err(|why| SNAPSHOT.malformed(why))?;
     // No checksum covers the first byte.
     if ledger.version() != blocks.format.version() {
-        return Err(damage("the format version at offset 0 is damaged"));
+        return Err(damage(VERSION_DAMAGED));
     }
     Ok((meta, ledger))
+}
+
+/// A snapshot that names an unknown version, and is whole in a known one, is damaged and not from a later release.
+fn read_own(file: &Arc<dyn Blob>) -> io::Result<(SnapshotMeta, Ledger)> {
+    let is_whole_in = |version: u8| read([version].chain(file.at(1))).is_ok();
+    match read(file.at(0)) {
+        Err(error)
+            if error.kind() == ErrorKind::Unsupported
+                && (Version::FIRST.0..=Version::NEWEST.0).any(is_whole_in) =>
+        {
+            Err(damage(VERSION_DAMAGED))
+        }
+        result => result,
+    }
 }
 
 /// Checks every block, and decodes only the first with records. It returns what the snapshot covers.
@@ -168,7 +183,7 @@ impl Shelf {
     }
 
     pub(crate) fn load(&self) -> io::Result<(SnapshotMeta, Ledger)> {
-        let (meta, ledger) = self.open(|file| read(file.at(0)))?.unwrap_or_default();
+        let (meta, ledger) = self.open(|file| read_own(&file))?.unwrap_or_default();
         let mut covers = lock(&self.covers);
         *covers = meta.last_log_id.max(*covers);
         Ok((meta, ledger))

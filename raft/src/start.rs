@@ -28,8 +28,11 @@ const ELECTION: std::ops::Range<u32> = 3..5;
 /// How long a server that starts with damaged data waits for a peer to repair it from.
 const REPAIR_PATIENCE: Duration = Duration::from_secs(30);
 const REPAIR_RETRY: Duration = Duration::from_millis(200);
-const REBUILD: &str = "to rebuild this server from its peers, run `berth cluster remove` with its id, \
-    empty its data directory, and let it join under a new id with `berth server --join`";
+const WITH_PEERS: &str = "start every other server and then this one again; or else, to rebuild this server \
+    from its peers, run `berth cluster remove` with its id, empty its data directory, and let it join under a new \
+    id with `berth server --join`";
+const WITHOUT_PEERS: &str = "this is the only copy, so keep it; if the damage is in the log, delete `synced` and run \
+    `berth cluster recover`, and otherwise restore a backup with `berth cluster restore`";
 
 /// All that it takes to start Raft.
 pub(crate) struct Starter {
@@ -125,13 +128,13 @@ impl Parts {
             servers: known.into_iter().map(|server| (server.id, server.address)).collect(),
         };
         if !repair.has_peers() {
-            return Err(damage(format!("{found}; {REBUILD}")));
+            return Err(damage(format!("{found}; {WITHOUT_PEERS}")));
         }
         tracing::warn!(damage = %found, "this server's data is damaged, so it asks its peers for a copy");
         let deadline = Instant::now() + REPAIR_PATIENCE;
         while let Err(failure) = repair.try_peers().await {
             if Instant::now() > deadline {
-                return Err(damage(format!("{found}; no peer could repair it ({failure}); {REBUILD}")));
+                return Err(damage(format!("{found}; no peer could repair it ({failure}); {WITH_PEERS}")));
             }
             sleep(REPAIR_RETRY).await;
         }

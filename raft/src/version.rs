@@ -28,11 +28,12 @@ impl Replica {
         Ok(())
     }
 
-    /// Refuses a server whose release does not know the cluster's version, since it could not apply the log.
-    pub fn check_server(&self, incoming: &Incoming) -> Result<(), Fault> {
+    /// Refuses a server, or a node that would join, whose release does not know the cluster's version.
+    pub fn check_caller(&self, incoming: &Incoming) -> Result<(), Fault> {
         let checked = || self.check_release("server", incoming.version());
         match incoming.badge().role {
             Role::Invited(Invitation::Server) => checked(),
+            Role::Invited(Invitation::Agent(_)) => self.check_release("agent", incoming.version()),
             Role::Server(_) if incoming.method() == Seat::METHOD => checked(),
             // It may be calling for an agent, which would exit at a refusal and should try another server instead.
             Role::Server(_) => checked().map_err(Fault::unavailable),

@@ -45,7 +45,7 @@ pub(super) struct Front {
 impl Front {
     pub(super) async fn answer(self: Arc<Self>, incoming: Incoming) -> Responded {
         let Self { replica, actors, .. } = &*self;
-        if let Err(fault) = replica.check_server(&incoming) {
+        if let Err(fault) = replica.check_caller(&incoming) {
             return incoming.refuse(fault);
         }
         match incoming.method() {

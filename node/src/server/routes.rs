@@ -26,7 +26,7 @@ impl Server {
         {
             return incoming.refuse(fault);
         }
-        if let Err(fault) = self.replica.check_server(&incoming) {
+        if let Err(fault) = self.replica.check_caller(&incoming) {
             return incoming.refuse(fault);
         }
         if Replica::is_from_raft(&incoming) {

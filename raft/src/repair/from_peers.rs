@@ -137,7 +137,7 @@ impl Repair {
 
 fn explain(fault: Fault) -> io::Error {
     match fault {
-        Fault::NeedsUpgrade(_) => io::Error::other("the first release cannot take part in a repair"),
+        Fault::NeedsUpgrade(_) => io::Error::other("it runs 0.1.0, and must be upgraded before it can help"),
         _ => io::Error::other(fault),
     }
 }

@@ -188,8 +188,19 @@ async fn a_missing_snapshot_or_log_is_refused_by_name() {
         fs::remove_file(dir.path().join(name)).unwrap();
         let refusal = group.try_start(1, dir.path()).await.err().unwrap().to_string();
         assert!(
-            refusal.contains(&format!("{name}: ")) && refusal.contains("to rebuild this server"),
+            refusal.contains(&format!("{name}: ")) && refusal.contains("this is the only copy"),
             "{refusal}"
         );
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_snapshot_whose_first_byte_is_damaged_is_not_taken_for_a_later_releases() {
+    let group = compacted().await;
+    let path = group.dir(1).join("snapshot");
+    let mut bytes = fs::read(&path).unwrap();
+    bytes[0] ^= 0x55;
+    fs::write(&path, bytes).unwrap();
+    let refusal = group.try_start(1, &group.dir(1)).await.err().unwrap().to_string();
+    assert!(refusal.contains("the format version at offset 0 is damaged"), "{refusal}");
 }
