@@ -62,11 +62,17 @@ impl Trace {
         }
     }
 
+    /// How many rows ask for no time. Each is taken to ask for the time that it took.
+    pub fn without_limit(&self) -> usize {
+        self.lines.iter().filter(|line| line.limit <= 0.0 && line.run > 0.0).count()
+    }
+
     /// The jobs that a machine of this size can replay, in order of submission, and how many it cannot.
     /// If `exact`, each asks for just the time that it takes.
     pub fn rows(&self, processors: u64, exact: bool) -> (Vec<Row>, usize) {
         let millis = |seconds: f64| (seconds * 1000.0).round() as u64;
         let row = |&Line { job, submit, run, given, asked, limit, user }: &Line| {
+            let limit = if limit > 0.0 { limit } else { run };
             let (size, run) = (if asked > 0.0 { asked } else { given }.ceil(), millis(run.min(limit)));
             (size > 0.0 && run > 0 && submit >= 0.0 && given.max(asked) <= processors as f64).then(|| Row {
                 job: job as i64,

@@ -13,7 +13,7 @@ const TRACE: &str = "; MaxProcs: 4\n\
     5 5 -1 0 1 -1 -1 1 45\n\
     6 5 -1 10 5 -1 -1 1 45\n\
     7 -1 -1 10 1 -1 -1 1 45\n\
-    8 5 -1 10 1 -1 -1 1 -1\n";
+    8 5 -1 -1 1 -1 -1 1 -1\n";
 
 fn starts(text: &[u8], policy: Policy, exact: bool) -> Vec<(i64, u64)> {
     let trace = Trace::parse(text).unwrap();
@@ -32,6 +32,15 @@ fn a_trace_is_replayed_by_the_rules() {
     assert_eq!(starts(TRACE.as_bytes(), Policy::Fcfs, false), [(1, 0), (2, 60), (3, 90), (4, 90)]);
     assert_eq!(starts(TRACE.as_bytes(), Policy::Easy, false), [(1, 0), (2, 60), (3, 90), (4, 5)]);
     assert_eq!(starts(TRACE.as_bytes(), Policy::Easy, true), [(1, 0), (2, 60), (3, 0), (4, 90)]);
+}
+
+#[test]
+fn a_row_that_asks_for_no_time_asks_for_the_time_that_it_took() {
+    let trace =
+        Trace::parse(b"1 0 -1 100 4 -1 -1 -1 -1\n2 0 -1 50 4 -1 -1 -1 0\n3 0 -1 5 4 -1 -1 -1 9").unwrap();
+    let (rows, skipped) = trace.rows(4, false);
+    assert_eq!(Vec::from_iter(rows.iter().map(|row| row.limit)), [100_000, 50_000, 9000]);
+    assert_eq!((skipped, trace.without_limit()), (0, 2));
 }
 
 #[test]

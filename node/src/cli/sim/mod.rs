@@ -15,7 +15,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 
 use super::files::{read_file, read_graph};
-use super::{Format, print, words};
+use super::{Format, print, say, words};
 
 const MAX_TRACE_MIB: u64 = 2048;
 const MAX_PROCESSORS: u32 = 1 << 20;
@@ -178,6 +178,9 @@ impl Sim {
             "none of the {skipped} jobs in {name} can be replayed on {} processors",
             bench.cores
         );
+        if let count @ 1.. = trace.without_limit() {
+            say(format_args!("rows with no time asked, which are taken to ask for their run time: {count}"));
+        }
 
         let style = ProgressStyle::with_template("{msg:12} {wide_bar} {pos}/{len} jobs, {eta} left")?;
         let mut outcomes = Vec::new();
