@@ -207,6 +207,10 @@ fn a_users_token_has_that_users_rights_rate_and_allowance() {
         [7, 8].map(|uid| Api::of(&cluster, 1).holding(&token(&cluster, &format!("--user {uid}"))));
     assert_eq!(alice.submit(held()), 1);
     assert_eq!(bob.get("/v1/jobs/1")["user"], 7);
+    alice.submit(json!({"command": ["login", "secret"], "hold": true}));
+    assert_eq!(alice.get("/v1/jobs/2")["command"], json!(["login", "secret"]));
+    assert_eq!(bob.get("/v1/jobs/2")["command"], json!(["login"]));
+    assert!(!bob.get("/v1/jobs").to_string().contains("secret"));
     for verb in ["cancel", "release", "kill"] {
         bob.ask(&format!("POST /v1/jobs/1/{verb}")).problem(403, "job 1 belongs to user 7");
     }
@@ -223,6 +227,8 @@ fn a_users_token_has_that_users_rights_rate_and_allowance() {
         (0..200).map(|_| alice.send("POST /v1/jobs", held())).find(|answer| answer.status != 201).unwrap();
     refused.problem(429, "jobs.user_rate");
     assert_eq!(refused.header("retry-after"), "1");
+    let mut dry_runs = (0..200).map(|_| alice.send("POST /v1/dry-run", held()));
+    dry_runs.find(|answer| answer.status != 200).unwrap().problem(429, "jobs.user_rate");
     let streams = Vec::from_iter((0..128).map(|_| bob.follow()));
     bob.ask("GET /v1/nodes").problem(429, "128 requests and streams");
     admin(&cluster, 1).ask("POST /v1/jobs/1/cancel").expect(204);

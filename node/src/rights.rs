@@ -42,6 +42,13 @@ pub(crate) fn check_owner(job: impl Display, owner: Uid, asker: Option<Uid>) -> 
     }
 }
 
+/// Another user sees only a job's program, since its arguments may hold a password.
+pub(crate) fn hide_arguments(job: &mut berth_net::view::Job, asker: Option<Uid>) {
+    if asker.is_some_and(|asker| asker != Uid(job.user)) {
+        job.command.truncate(1);
+    }
+}
+
 pub(crate) fn check_user(asker: Option<Uid>, user: Uid) -> Result<(), Fault> {
     match asker.filter(|&asker| asker != user) {
         None => Ok(()),

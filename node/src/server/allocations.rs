@@ -80,7 +80,7 @@ impl Server {
                 Err(fault) => return Err(fault),
             }
         }
-        let job = self.show_job(ShowJob { id: id.into(), awaiting: None }).await?.job;
+        let job = self.show_job(Some(user), ShowJob { id: id.into(), awaiting: None }).await?.job;
         let result = match job.state {
             State::Running => Verdict::Allocated,
             state if state <= State::Pending => Verdict::Reserved,

@@ -13,6 +13,7 @@ use serde::Serialize;
 use uuid::Uuid;
 
 use super::{Server, views};
+use crate::rights::hide_arguments;
 
 pub(super) const PAYLOAD: Format = Format::new("request");
 pub(super) const MAX_TEXT: usize = 1024;
@@ -74,7 +75,11 @@ impl Server {
         })
     }
 
-    pub(super) async fn list_jobs(&self, ListJobs(listing): ListJobs) -> Result<JobPage, Fault> {
+    pub(super) async fn list_jobs(
+        &self,
+        asker: Option<Uid>,
+        ListJobs(listing): ListJobs,
+    ) -> Result<JobPage, Fault> {
         let Listing { users, names, queues, states, .. } = &listing;
         if users.len() + names.len() + queues.len() + states.len() > MAX_FILTERS {
             return Err(Fault::Refused(format!(
@@ -86,6 +91,7 @@ impl Server {
             let mut page = JobPage { jobs: Vec::new(), next };
             for record in records {
                 let mut job = views::job(ledger, &record)?;
+                hide_arguments(&mut job, asker);
                 if listing.folded && matches!(record, Cow::Owned(_)) {
                     job.array = job.array_id.and_then(|id| views::array(ledger.job(id).ok()?));
                 }
@@ -111,13 +117,21 @@ impl Server {
         Ok(page)
     }
 
-    pub(super) async fn show_job(&self, ShowJob { id, awaiting }: ShowJob) -> Result<view::JobDetail, Fault> {
+    pub(super) async fn show_job(
+        &self,
+        asker: Option<Uid>,
+        ShowJob { id, awaiting }: ShowJob,
+    ) -> Result<view::JobDetail, Fault> {
         if let (Some(state), Ok(id)) = (awaiting, self.replica.read(|ledger| ledger.resolve(id))) {
             let arrived =
                 || self.replica.read(|ledger| ledger.find(id).map_or(true, |job| job.shown_state() >= state));
             self.actors.await_job(id, JOB_HOLD, arrived).await;
         }
-        let view = |ledger: &Ledger| views::job_detail(ledger, &*ledger.find(ledger.resolve(id)?)?);
+        let view = |ledger: &Ledger| {
+            let mut detail = views::job_detail(ledger, &*ledger.find(ledger.resolve(id)?)?)?;
+            hide_arguments(&mut detail.job, asker);
+            Ok(detail)
+        };
         // A job that has finished stays so, whoever leads by now.
         let mut detail = match awaiting.map(|_| self.replica.read(view)) {
             Some(Ok(detail)) if detail.job.state == State::Finished => return Ok(detail),

@@ -136,6 +136,7 @@ impl Server {
     ) -> Result<view::Forecast, Fault> {
         check_submission(asker, user, &job)?;
         check_has_processes(&job)?;
+        let _turn = self.throttle.enter(asker, Instant::now())?;
         let (spec, conditions) = self.prepare(user, job).await?;
         self.forecast(self.read(|ledger| ledger.draft(user, &spec, &conditions)).await?).await
     }
