@@ -85,6 +85,19 @@ fn neither_user_can_touch_or_read_the_others_job() {
 
 #[test]
 #[ignore = "it needs root, to act as two users"]
+fn scancel_leaves_the_other_users_jobs_and_says_so_if_they_are_named() {
+    let cluster = shared(&[]);
+    cluster.sh("bin/berth slurm install bin").ok();
+    for user in [ALICE, BOB] {
+        as_user(&cluster, user, "berth submit --hold --name train true").ok();
+    }
+    as_user(&cluster, BOB, "scancel -n train").ok();
+    as_user(&cluster, BOB, "scancel -Q 1").failed(1, "job 1 belongs to user");
+    assert_eq!([1, 2].map(|job| cluster.job(job)["state"].clone()), ["held", "finished"]);
+}
+
+#[test]
+#[ignore = "it needs root, to act as two users"]
 fn an_unprivileged_agent_serves_and_runs_only_its_own_user() {
     let cluster = shared(&[]);
     let mut own = cluster.command(&format!(

@@ -172,7 +172,7 @@ impl Incoming {
                 let (caller, method) = (&self.caller, C::METHOD);
                 let why = match caller {
                     Role::User(_) => {
-                        format!("`{method}` needs the admin's certificate, which {caller} lacks")
+                        format!("that needs the admin's certificate, which {caller} lacks")
                     }
                     _ => format!("the certificate of {caller} does not permit `{method}`"),
                 };

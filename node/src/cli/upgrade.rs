@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use berth_net::group::{Upgrade, Upgraded, WhoLeads};
 use berth_net::view::Status;
-use berth_net::{Client, Fault, Ground, ServerId};
+use berth_net::{Client, Fault, ServerId};
 use berth_sched::version::Version;
 
 use super::print;
@@ -15,12 +15,7 @@ const PATIENCE: Duration = Duration::from_secs(30);
 
 pub(super) async fn run(client: &Client) -> Result<()> {
     // This says what is wrong if no server leads.
-    match client.call(&WhoLeads).await {
-        Err(Fault::Declined(Ground::Forbidden, _)) => {
-            bail!("`berth cluster upgrade` needs the admin's certificate")
-        }
-        leader => _ = leader?,
-    }
+    client.call(&WhoLeads).await?;
     let Ok(reply) = tokio::time::timeout(PATIENCE, client.call_patiently(&Upgrade::default())).await else {
         bail!("no leader has answered; `berth status` shows the format version, and this is safe to repeat");
     };

@@ -9,9 +9,9 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail, ensure};
-use berth_net::Client;
-use berth_net::api::Action;
-use berth_sched::job::{Audience, JobRef, Output, Signal, Uid};
+use berth_net::api::{Action, ShowJob};
+use berth_net::{Client, Fault};
+use berth_sched::job::{Audience, JobRef, Output, Signal, State, Uid};
 use berth_sched::ledger::{Listing, Selection, Verb};
 use clap::{Args, CommandFactory, Parser, Subcommand};
 
@@ -221,7 +221,9 @@ impl Sbatch {
 
 impl Scancel {
     async fn run(mut self, client: &Client) -> Result<()> {
-        let user = self.user.or(self.me.then(super::user));
+        // As in Slurm, a name alone means the caller's own jobs, unless that is root.
+        let is_by_name = self.name.is_some() && self.ids.is_empty() && super::user() != Uid(0);
+        let user = self.user.or((self.me || is_by_name).then(super::user));
         if user.is_some() || self.name.is_some() {
             let (users, names) = (user.into_iter().collect(), self.name.take().into_iter().collect());
             let meant = Listing { users, names, ..jobs::active() };
@@ -247,12 +249,18 @@ impl Scancel {
         // As in Slurm, one bad id does not spare the other jobs.
         for id in self.ids {
             let result = control(client, Action::Jobs(Selection::These(vec![id]), verb.clone())).await;
-            let is_refusal =
-                |error: &anyhow::Error| matches!(error.downcast_ref(), Some(berth_net::Fault::Refused(_)));
-            failure = failure.and(
-                result.or_else(|error| if self.quiet && is_refusal(&error) { Ok(()) } else { Err(error) }),
-            );
+            if self.quiet && result.is_err() && is_unknown_or_over(client, id).await {
+                continue;
+            }
+            failure = failure.and(result);
         }
         failure
+    }
+}
+
+async fn is_unknown_or_over(client: &Client, id: JobRef) -> bool {
+    match client.call(&ShowJob { id, awaiting: None }).await {
+        Ok(detail) => detail.job.state >= State::Completing,
+        Err(fault) => matches!(fault, Fault::Refused(_)),
     }
 }
