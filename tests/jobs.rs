@@ -163,3 +163,62 @@ fn a_command_is_found_as_a_shell_would_find_it() {
     run("./bare").failed(127, "command not found: ./bare");
     assert_eq!(run("sh -c 'kill -PIPE $$'").code, 128 + 13);
 }
+
+#[test]
+fn a_task_ignores_no_signal_that_its_agent_does() {
+    let inner = "berth run grep SigIgn /proc/self/status";
+    let ran =
+        Shell::new().sh(&format!("trap '' HUP QUIT USR1; berth start --servers 1 --agents 1 -- {inner}"));
+    let ignored = u64::from_str_radix(ran.ok().trim_start_matches("SigIgn:").trim(), 16).unwrap();
+    // The C library keeps signals 32 and 33 for itself.
+    assert_eq!(ignored & !(0b11 << 31), 0);
+}
+
+#[test]
+fn a_file_is_named_from_the_jobs_directory_whatever_that_is_called() {
+    let cluster = Cluster::start(&[]);
+    std::fs::create_dir(cluster.path("5%ab%t")).unwrap();
+    cluster.sh("berth wait $(berth submit -D 5%ab%t -o out.%j echo job)").ok();
+    assert_eq!(cluster.lines("5%ab%t/out.1"), ["job"]);
+    assert_eq!(cluster.sh("berth logs 1").ok(), "job\n");
+    cluster.sh("berth run -D 5%ab%t --pipe -o out.%j echo step").ok();
+    assert_eq!(cluster.lines("5%ab%t/out.2"), ["step"]);
+
+    std::fs::create_dir(cluster.path("work")).unwrap();
+    let jobspec = json!({
+        "version": 1,
+        "resources": [{"type": "slot", "count": 1, "label": "task", "with": [{"type": "core", "count": 1}]}],
+        "tasks": [{"command": ["echo", "there"], "slot": "task", "count": {"per_slot": 1}}],
+        "attributes": {"system": {"duration": 60, "cwd": cluster.path("work")}},
+    });
+    cluster.write("job.json", jobspec.to_string());
+    cluster.sh("berth wait $(berth submit --jobspec job.json -o out)").ok();
+    assert_eq!(cluster.lines("work/out"), ["there"]);
+}
+
+#[test]
+fn an_exported_value_is_whole_or_refused() {
+    let cluster = Cluster::start(&[]);
+    cluster.sh("berth run --export ALL,SHARDS=0,1 true").failed(2, "`1` is no variable here");
+    let whole = cluster.sh("SHARDS=0,1 berth run --export A=1,SHARDS,B=2 printenv A SHARDS B");
+    assert_eq!(whole.ok(), "1\n0,1\n2\n");
+}
+
+#[test]
+fn a_script_keeps_its_bytes_and_loses_only_the_line_ends_of_windows() {
+    let cluster = Cluster::start(&[]);
+    cluster.write("windows", b"#!/bin/sh\r\n# r\xe9sum\xe9\r\necho done > result\r\n");
+    cluster.write("archive", b"#!/bin/sh\ntail -n1 $0 > payload; exit\n\xff\r\n");
+    cluster.sh("berth wait $(berth batch windows) $(berth batch archive)").ok();
+    assert_eq!(std::fs::read(cluster.path("result")).unwrap(), b"done\n");
+    assert_eq!(std::fs::read(cluster.path("payload")).unwrap(), b"\xff\r\n");
+}
+
+#[test]
+fn json_has_no_character_that_a_terminal_acts_on() {
+    let cluster = Cluster::simulated(1, &[]);
+    let name = "a\u{9b}2J\u{7f}\u{202e}\u{e9}";
+    let job = cluster.submit(&format!("--hold --name '{name}' true"));
+    assert!(cluster.sh("berth jobs --json").ok().contains("a\\u009b2J\\u007f\\u202e\u{e9}"));
+    assert_eq!(cluster.job(job)["name"], name);
+}

@@ -43,10 +43,28 @@ pub(super) fn parse_options(
     Merged::try_parse_from(words).map(|merged| merged.options).map_err(complaint)
 }
 
+/// A script saved on Windows runs like any other, in whatever code page. One with an archive on its end is left alone.
+fn with_unix_line_ends(bytes: Vec<u8>) -> Vec<u8> {
+    if let Ok(text) = text::decode(&bytes) {
+        return text.replace("\r\n", "\n").into_bytes();
+    }
+    let lines = || bytes.split_inclusive(|&byte| byte == b'\n');
+    if lines().any(|line| line.ends_with(b"\n") && !line.ends_with(b"\r\n")) {
+        return bytes;
+    }
+    let mut converted = Vec::new();
+    for line in lines() {
+        match line.strip_suffix(b"\r\n") {
+            Some(content) => converted.extend([content, b"\n"].concat()),
+            None => converted.extend(line),
+        }
+    }
+    converted
+}
+
 impl Script {
-    /// A script saved on Windows runs like any other. One that is not text, as with an archive on its end, is left alone.
     pub(super) fn new(name: &str, bytes: Vec<u8>) -> Result<Self> {
-        let bytes = text::decode(&bytes).map(|text| text.replace("\r\n", "\n").into_bytes()).unwrap_or(bytes);
+        let bytes = with_unix_line_ends(bytes);
         ensure!(!bytes.trim_ascii().is_empty(), "{name} is empty");
         ensure!(
             !bytes.starts_with(b"\x7fELF"),

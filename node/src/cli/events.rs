@@ -30,8 +30,10 @@ impl Events {
             loop {
                 let page = client.call_patiently(&call).await?;
                 for event in &page.events {
-                    let json = self.format.json.then(|| serde_json::to_string(event)).transpose()?;
-                    print::line(json.unwrap_or_else(|| plain(row(event).join("  "))))?;
+                    match self.format.json {
+                        true => print::line(print::plain_json(&serde_json::to_string(event)?))?,
+                        false => print::line(plain(row(event).join("  ")))?,
+                    }
                 }
                 call.start = Start::After(page.next);
             }

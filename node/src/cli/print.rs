@@ -19,7 +19,25 @@ pub(super) fn line(text: impl Display) -> io::Result<()> {
 }
 
 pub(super) fn json(value: &impl Serialize) -> io::Result<()> {
-    line(serde_json::to_string_pretty(value)?)
+    line(plain_json(&serde_json::to_string_pretty(value)?))
+}
+
+/// Escapes what JSON lets stand and a terminal acts on. Such a character can only be inside a string.
+pub(super) fn plain_json(json: &str) -> String {
+    let mut plain = String::with_capacity(json.len());
+    for character in json.chars() {
+        if character != '\n' && is_terminal_command(character) {
+            plain.push_str(&format!("\\u{:04x}", u32::from(character)));
+        } else {
+            plain.push(character);
+        }
+    }
+    plain
+}
+
+/// A control character, or one that reorders the text around it.
+fn is_terminal_command(character: char) -> bool {
+    character.is_control() || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
 /// An empty header is left out.
@@ -52,9 +70,8 @@ pub(super) fn facts<'a>(facts: impl IntoIterator<Item = (&'a str, String)>) -> i
 
 /// Names and reasons come from users, and must not drive the reader's terminal.
 pub(super) fn plain(text: impl Display) -> String {
-    let reorders = |c| matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     let escape =
-        |c: char| if c.is_control() || reorders(c) { c.escape_default().to_string() } else { c.to_string() };
+        |c: char| if is_terminal_command(c) { c.escape_default().to_string() } else { c.to_string() };
     text.to_string().chars().map(escape).collect()
 }
 

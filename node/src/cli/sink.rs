@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -15,6 +16,8 @@ use berth_sched::job::{Element, expand_path};
 const MAX_LINE: usize = 64 << 10;
 
 pub(super) struct Sink {
+    /// What the paths are relative to.
+    pub(super) dir: PathBuf,
     /// Paths as for a job, with `%t` for the rank. Standard error follows standard output into its file.
     pub(super) output: Option<String>,
     pub(super) error: Option<String>,
@@ -42,7 +45,7 @@ impl Sink {
         let own = |stream: std::os::fd::BorrowedFd<'_>| {
             stream.try_clone_to_owned().map(|own| Arc::new(File::from(own)))
         };
-        let (mut files, mut streams) = (BTreeMap::<String, Arc<File>>::new(), BTreeMap::new());
+        let (mut files, mut streams) = (BTreeMap::<PathBuf, Arc<File>>::new(), BTreeMap::new());
         for (stream, pattern, usual) in [
             (Stream::Out, self.output.as_ref(), own(io::stdout().as_fd())?),
             (Stream::Err, self.error.as_ref().or(self.output.as_ref()), own(io::stderr().as_fd())?),
@@ -50,6 +53,7 @@ impl Sink {
             for rank in 0..tasks {
                 let file = match pattern
                     .map(|path| expand_path(&path.replace("%t", &rank.to_string()), job.id, element))
+                    .map(|path| self.dir.join(path))
                 {
                     Some(path) if files.contains_key(&path) => files[&path].clone(),
                     Some(path) => files.entry(path.clone()).or_insert(Arc::new(self.create(&path)?)).clone(),
@@ -63,12 +67,12 @@ impl Sink {
         Ok(Open { labelled: self.labelled, by_line, streams })
     }
 
-    fn create(&self, path: &str) -> Result<File> {
+    fn create(&self, path: &Path) -> Result<File> {
         let file = File::options()
             .create(true)
             .append(true)
             .open(path)
-            .with_context(|| format!("cannot open {path}"))?;
+            .with_context(|| format!("cannot open {}", path.display()))?;
         if !self.append {
             // A device cannot be truncated, and need not be.
             let _ = file.set_len(0);

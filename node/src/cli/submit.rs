@@ -62,7 +62,7 @@ pub(super) struct JobOptions {
     #[arg(short = 'D', long, value_name = "DIR")]
     chdir: Option<String>,
     /// What the job gets of this environment, as in NONE, LANG,TZ or ALL,DEBUG=1 [default: ALL]
-    #[arg(long, value_name = "LIST")]
+    #[arg(long, value_name = "LIST", value_parser = words::export)]
     export: Option<String>,
     /// For `run`: join the tasks to this command by pipes, so that their output is not kept for `berth logs`
     #[arg(long, short_alias = 'i', alias = "stdin")]
@@ -255,11 +255,13 @@ pub(super) fn environment(export: Option<&str>, changes: &BTreeMap<String, Optio
 impl JobOptions {
     pub(super) fn into_call(self, kept: Output) -> Result<JobCall> {
         let (resources, mut jobspec) = self.request.read(&self.command)?;
-        let (here, cwd) = (self.directory(None)?, self.directory(jobspec.cwd.as_deref())?);
-        let absolute = |path: Option<String>| {
-            path.map(|path| Output::path_from(&here, &path)).transpose().map_err(anyhow::Error::msg)
+        let cwd = self.directory(jobspec.cwd.as_deref())?;
+        let pattern = |path: Option<String>| {
+            path.map(|path| Output::path_from(&cwd, &path)).transpose().map_err(anyhow::Error::msg)
         };
         jobspec.environment.extend(self.slurm_variables());
+        let output = pattern(self.output)?.map_or(kept, Output::File);
+        let error = pattern(self.error)?;
         let TurnOptions { queue, urgency, hold, dependency, begin, array, reservation } = self.turn;
         let WishOptions { labels, spread, near, avoid } = self.wishes;
         let may_drop_comment = self.comment.is_none() && self.slurm_comment.is_some();
@@ -271,8 +273,8 @@ impl JobOptions {
             warning: self.signal,
             requeue: self.requeue,
             cwd,
-            output: absolute(self.output)?.map_or(kept, Output::File),
-            error: absolute(self.error)?,
+            output,
+            error,
             append: self.append,
             speaks_slurm: self.slurm,
             queue: queue.or(jobspec.queue),
@@ -343,9 +345,6 @@ impl JobOptions {
         ensure!(!self.command.is_empty(), "name a command");
         let (ResourceOptions { nodes, tasks, cores, gpus, gpus_per_node, .. }, cwd) =
             (&self.request.resources, self.directory(None)?);
-        let within = |path: &Option<String>| {
-            path.as_ref().map(|path| Path::new(&cwd).join(path).display().to_string())
-        };
         // A step keeps what it does not set itself, and the directory that its job came from.
         let mut own = self.slurm_variables();
         own.retain(|name, value| {
@@ -360,8 +359,9 @@ impl JobOptions {
             cores: cores.unwrap_or(1),
             gpus: gpus.max(gpus_per_node).unwrap_or(0),
             sink: Sink {
-                output: within(&self.output),
-                error: within(&self.error),
+                dir: cwd.clone().into(),
+                output: self.output.clone(),
+                error: self.error.clone(),
                 append: self.append,
                 labelled: self.rank_lines,
             },

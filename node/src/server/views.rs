@@ -1,6 +1,7 @@
 //! Turns the ledger's records into what clients are shown.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use berth_net::view::{self, NodeState, Number};
 use berth_sched::amounts::Amounts;
@@ -70,6 +71,7 @@ pub(super) fn job(ledger: &Ledger, job: &Job) -> Result<view::Job, Refusal> {
             .output
             .pattern()
             .map(|path| expand_path(path, job.id, job.element))
+            .map(|path| Path::new(&spec.cwd).join(path).display().to_string())
             .filter(|_| job.array.is_none()),
         peak_memory: job
             .used

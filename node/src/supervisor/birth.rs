@@ -13,6 +13,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::ptr;
+use std::sync::LazyLock;
 
 use rustix::fs::Mode;
 use rustix::io::{Errno, FdFlags, fcntl_setfd};
@@ -24,6 +25,22 @@ use super::owner::{Ids, USUAL_UMASK};
 const STACK_BYTES: usize = 64 << 10;
 const USUAL_PATH: &[u8] = b"/bin:/usr/bin";
 const SHELL: &CStr = c"/bin/sh";
+
+/// The signals that this process ignores, which exec would pass on, as under `nohup`. It also has those whose handlers
+/// must not run on borrowed memory.
+static SIGNALS: LazyLock<Vec<c_int>> = LazyLock::new(|| {
+    let mut signals = vec![libc::SIGSEGV, libc::SIGBUS, libc::SIGCHLD];
+    signals.extend((1..=libc::SIGRTMAX()).filter(|&signal| is_ignored(signal)));
+    signals
+});
+
+fn is_ignored(signal: c_int) -> bool {
+    // SAFETY: all zeroes is a valid action, and with no new one the call only fills that in.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, ptr::null(), &mut action) == 0 && action.sa_sigaction == libc::SIG_IGN
+    }
+}
 
 pub(super) struct Birth {
     pub(super) words: Vec<String>,
@@ -44,6 +61,8 @@ pub(super) struct Birth {
 struct Newborn<'a> {
     birth: &'a Birth,
     inherited: &'a OwnedFd,
+    /// Those that must get their default action back.
+    signals: &'a [c_int],
     /// Where its program may be.
     paths: &'a [CString],
     /// The shell, and then its words. Both lists end in a null pointer.
@@ -66,6 +85,7 @@ impl Birth {
         let newborn = Newborn {
             birth: &self,
             inherited: &inherited,
+            signals: &SIGNALS,
             paths: &paths,
             arguments: &Vec::from_iter(arguments.chain([ptr::null()]).map(Cell::new)),
             environment: &Vec::from_iter(entries.iter().map(|entry| entry.as_ptr()).chain([ptr::null()])),
@@ -116,8 +136,7 @@ impl Newborn<'_> {
     fn settle(&self) -> Result<(), Errno> {
         let Birth { streams: [input, output, errors], doors, user, umask, cwd, has_terminal, .. } =
             self.birth;
-        // Rust ignores the first, and has handlers for the others that must not run on borrowed memory.
-        for signal in [libc::SIGPIPE, libc::SIGSEGV, libc::SIGBUS, libc::SIGCHLD] {
+        for &signal in self.signals {
             // SAFETY: the default action runs no code, and this process has its own table of them.
             unsafe { libc::signal(signal, libc::SIG_DFL) };
         }

@@ -187,10 +187,12 @@ pub enum Output {
 }
 
 impl Output {
-    /// The absolute path of a file that a user names from a directory.
+    /// The pattern of a file that a user names from a job's directory. It is absolute, unless that directory has a `%`,
+    /// which would then pass for a field.
     pub fn path_from(dir: &str, path: &str) -> Result<String, String> {
         match ["/dev/std", "/dev/fd/", "/proc/self/"].iter().any(|prefix| path.starts_with(prefix)) {
             true => Err(format!("{path} would be the agent's own; leave it out, and berth keeps the output")),
+            false if dir.contains('%') => Ok(path.to_owned()),
             false => Ok(std::path::Path::new(dir).join(path).display().to_string()),
         }
     }
