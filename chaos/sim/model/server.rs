@@ -139,7 +139,7 @@ impl Process {
             Replica::simulate(id, &disk, config, self.socket.clone(), dice::any(), newest, witness).await;
         let exit = match &replica {
             Ok(replica) => life.run(self.serve(replica.clone())).await,
-            Err(error) => life.run(async { Some(error.to_string()) }).await,
+            Err(error) => life.run(async { Some(error.to_string()).filter(|why| !is_disk_full(why)) }).await,
         };
         if let Some(complaint) = exit {
             let is_leaving = lock(&world.servers).0[&id].is_leaving;
@@ -204,4 +204,9 @@ impl Process {
             self.socket.world.reach(step, Some(self.id), node);
         }
     }
+}
+
+/// A server that starts on a full disk may exit, as the manual says. openraft passes on only the error's text.
+fn is_disk_full(why: &str) -> bool {
+    why.contains(&std::io::ErrorKind::StorageFull.to_string())
 }
