@@ -11,7 +11,7 @@ use std::fs;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, kill_process, prlimit};
+use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, kill_process, prlimit, test_kill_process};
 
 use super::stage::Stage;
 use super::until_true;
@@ -42,14 +42,15 @@ impl Stage<'_> {
 
     /// They all get the signal before any is waited for.
     async fn stop(&self, daemons: &[Daemon], signal: Signal) -> Result<()> {
+        let pids = daemons.iter().map(|daemon| self.cluster.running(daemon)).collect::<Result<Vec<_>>>()?;
         daemons.iter().try_for_each(|daemon| self.signal(daemon, signal))?;
-        for daemon in daemons {
+        for (daemon, pid) in daemons.iter().zip(pids) {
             // A job does not survive an agent that is killed at the very moment of handing its tasks over.
             if let (Daemon::Agent(node), Signal::KILL) = (daemon, signal) {
                 self.losable.borrow_mut().insert(node.clone());
             }
-            until_true(&format!("{daemon} has exited"), async || Ok(self.cluster.pid(daemon).is_none()))
-                .await?;
+            // It lets go of its pid file before its port, which its successor needs.
+            until_true(&format!("{daemon} has exited"), async || Ok(test_kill_process(pid).is_err())).await?;
         }
         Ok(())
     }

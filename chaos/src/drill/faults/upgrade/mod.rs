@@ -181,26 +181,41 @@ impl Stage<'_> {
     /// Keeps a follower away until it needs a snapshot from the other release, starts it from this one, and makes it lead.
     async fn lead_from_a_snapshot(&self, id: ServerId, release: Release) -> Result<()> {
         let server = Daemon::Server(id);
+        let leader = self.leader().await?;
+        // A leader keeps the entries that it is trying to send, so the follower may have to stay away longer.
+        for snapshots in [3, 6, 12, 24] {
+            let left_at = self.keep_away(&server, snapshots * SNAPSHOT_EVERY).await?;
+            self.choose_release(&server, release);
+            self.restart(&server)?;
+            self.await_servers().await?;
+            self.hand_over(id).await?;
+            if self.leader_lacks_events_after(left_at).await? {
+                let name = release.name();
+                self.timeline.seen(format!("{server} leads, with {name} and a snapshot from the other"));
+                return Ok(());
+            }
+            self.timeline.seen(format!("{server} has caught up from the log"));
+            self.hand_over(leader).await?;
+        }
+        bail!("{server} does not lead from a snapshot")
+    }
+
+    /// Stops a follower until the log has grown by some entries. Returns the index at which it left.
+    async fn keep_away(&self, server: &Daemon, entries: u64) -> Result<u64> {
         self.timeline.fault(format!("SIGTERM to {server}, a follower, which stays away"));
-        self.stop(std::slice::from_ref(&server), Signal::TERM).await?;
+        self.stop(std::slice::from_ref(server), Signal::TERM).await?;
         let applied = |status: &Status| status.servers.iter().filter_map(|server| server.applied).max();
         let left_at = self.status("a server answers", applied).await?;
-        let is_far = |&index: &u64| index > left_at + 2 * SNAPSHOT_EVERY;
+        let is_far = |&index: &u64| index > left_at + entries;
         self.status("the log has moved on", |status| applied(status).filter(is_far)).await?;
-        self.choose_release(&server, release);
-        self.restart(&server)?;
-        self.await_servers().await?;
-        self.hand_over(id).await?;
-        // A server has the events of every entry that it has applied itself.
-        let missed = ListEvents { start: Start::After(Position::end_of(left_at)), waits: false };
-        match within("its events are read", async { anyhow::Ok(self.client().call_patiently(&missed).await) })
-            .await?
-        {
-            Err(Fault::Refused(_)) => {}
-            _ => bail!("{server} does not lead from a snapshot"),
-        }
-        self.timeline.seen(format!("{server} leads, with {} and a snapshot from the other", release.name()));
-        Ok(())
+        Ok(left_at)
+    }
+
+    /// A server has the events of every entry that it has applied itself.
+    async fn leader_lacks_events_after(&self, index: u64) -> Result<bool> {
+        let missed = ListEvents { start: Start::After(Position::end_of(index)), waits: false };
+        let read = async { anyhow::Ok(self.client().call_patiently(&missed).await) };
+        Ok(matches!(within("its events are read", read).await?, Err(Fault::Refused(_))))
     }
 
     async fn check_comments_wait(&self) -> Result<()> {
