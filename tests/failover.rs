@@ -148,6 +148,6 @@ fn a_server_whose_data_is_gone_says_so_and_stops() {
         ["rm -r $at/*; mkdir $at/lost+found", "touch $at/snapshot", "rm -r $at ${at%/*}/*/server-$id.used"]
     {
         let line = format!("at={files} id={id}; {loss} && berth server --config $at.toml");
-        cluster.sh(&line).failed(1, "has held the log before");
+        cluster.sh(&line).failed(78, "has held the log before");
     }
 }

@@ -101,10 +101,10 @@ fn flags_take_what_they_say() {
             json!(["node0"]),
             json!({ "core": 2, "gpu": 1, "memory": 0.5, "ssd": 1.5 }),
         ),
-        ("-N2 --same-rack -c3", json!(["node2", "node3"]), json!({ "core": 6 })),
+        ("-N2 --same-rack -c3", json!(["node2", "node3"]), json!({ "core": 6, "memory": 12 })),
         ("--exclusive", json!(["node1"]), json!({ "core": 4, "gpu": 1, "memory": 8 })),
-        ("--requires host:node3", json!(["node3"]), json!({ "core": 1 })),
-        ("-n3", json!(["node0", "node2"]), json!({ "core": 3 })),
+        ("--requires host:node3", json!(["node3"]), json!({ "core": 1, "memory": 2 })),
+        ("-n3", json!(["node0", "node2"]), json!({ "core": 3, "memory": 6 })),
     ];
     for (flags, nodes, resources) in cases {
         let id = cluster.submit(&format!("{flags} ./idle"));

@@ -54,5 +54,5 @@ fn the_example_config_has_only_real_keys() {
         lines.map(|line| line.strip_prefix('#').filter(|key| !key.starts_with(' ')).unwrap_or(line)),
     );
     let config = berth_net::config::Config::parse(&all.join("\n"), "/etc/berth".as_ref()).unwrap();
-    assert_eq!((config.nodes.grace.as_secs(), config.jobs.keep), (30, 100_000));
+    assert_eq!((config.nodes.grace.as_secs(), config.jobs.keep), (300, 100_000));
 }

@@ -54,7 +54,7 @@ fn every_server_is_replaced_under_load_and_nothing_is_lost() {
     // A server whose disk is gone comes back only under a new id.
     site.kill("head4");
     site.sh("rm -r head4/server").ok();
-    site.sh("berth server --config head4/server.toml").failed(1, "server 4 has held the log before");
+    site.sh("berth server --config head4/server.toml").failed(78, "server 4 has held the log before");
     site.sh(&format!("berth {restart}")).failed(1, "this token is older than the removal of a server");
     site.sh("berth cluster token server > head4.token").ok();
     site.sh(&format!("berth {restart}")).failed(1, "first run `berth cluster remove 4`");
@@ -117,7 +117,7 @@ fn a_token_admits_only_whom_it_names_until_it_expires_and_a_removed_agent_stays_
     site.await_node("node0", "down");
     let refusal = call_as(&site, "node0/agent.pem", &Probe { await_term_after: None }).unwrap_err();
     assert!(refusal.to_string().contains("agent node0 has been removed"), "{refusal}");
-    site.sh(&format!("berth {restart}")).failed(1, "agent node0 has been removed");
+    site.sh(&format!("berth {restart}")).failed(78, "agent node0 has been removed");
     assert!(!is_alive(&site.lines("pid")[0]));
     site.sh("berth agent --join @pair --config no/agent.toml --name node0")
         .failed(1, "older than the removal of node0");
@@ -142,7 +142,7 @@ fn members_outlive_their_first_certificates() {
 
     site.kill("node0");
     site.sh("cp old.pem node0/agent.pem && berth agent --config node0/agent.toml")
-        .failed(1, "has expired; join again");
+        .failed(78, "has expired; join again");
     site.start("node0", &restart);
     assert_eq!(site.sh("berth run echo back").ok(), "back\n");
 }
@@ -169,10 +169,11 @@ fn a_node_with_less_than_its_inventory_is_drained_and_a_login_node_only_serves_u
     site.sh(&format!("berth cluster token {ANYONE} small > small.token")).ok();
     site.start("small", &restart);
     until("it has taken the wider token", || site.sh("berth --config small/berth.toml jobs").code == 0);
+    assert_eq!(site.sh("berth submit --hold true").ok(), "2\n");
     for admins in [
         "node drain small",
         "submit --urgency 17 true",
-        "update 1 --urgency 17",
+        "update 2 --urgency 17",
         "audit",
         "cluster token server",
         "cluster step-down",

@@ -207,7 +207,7 @@ fn a_job_sees_only_its_own_gpus_and_without_cgroups_the_agent_says_so_once() {
     let show = "sh -c 'echo $CUDA_VISIBLE_DEVICES/${ROCR_VISIBLE_DEVICES-unset}'";
     assert_eq!(
         ["-g2", ""].map(|gpus| cluster.sh(&format!("berth run {gpus} {show}")).ok()),
-        ["1,2/1,2\n", "/\n"]
+        ["1,2/unset\n", "/unset\n"]
     );
     cluster.sh("berth run sh -c 'setsid sleep 600 & echo $! > detached'").ok();
     assert!(!is_alive(&cluster.lines("detached")[0]));

@@ -136,3 +136,23 @@ fn the_shipped_hooks_hold_a_job_to_its_share() {
     assert_eq!(cluster.sh(&format!("find {}/ssd -mindepth 2", cluster.local.dir().display())).ok(), "");
     cluster.assert_idle();
 }
+
+#[test]
+#[ignore = "it needs root, to act as two users"]
+fn one_user_fills_only_their_own_backlog() {
+    let cluster = shared(&["jobs.user_jobs=2"]);
+    as_user(&cluster, ALICE, "berth submit --hold true && berth submit --hold true").ok();
+    as_user(&cluster, ALICE, "berth submit true").failed(1, "`jobs.user_jobs`");
+    as_user(&cluster, BOB, "berth run true").ok();
+    as_user(&cluster, ALICE, "berth cancel 1 && berth run true").ok();
+}
+
+#[test]
+#[ignore = "it needs root, to act as two users"]
+fn a_job_has_its_submitters_group_only_if_the_user_is_a_member() {
+    let cluster = shared(&[]);
+    assert_eq!(cluster.sh("setpriv --regid 4 --clear-groups berth run id -g").ok(), "4\n");
+    let outsider =
+        cluster.sh(&format!("setpriv --reuid {ALICE} --regid 4 --clear-groups bin/berth run id -g"));
+    assert_eq!(outsider.out, cluster.sh(&format!("id -g {ALICE}")).ok());
+}

@@ -15,7 +15,7 @@ use ractor::ActorRef;
 use tokio::time::Instant;
 
 use crate::Context;
-use crate::envelope::{self, Batch, Done, Envelope, Epoch, Foresee, Reply, Schedule, Work, misdelivered};
+use crate::envelope::{self, Batch, Done, Envelope, Epoch, Reply, Schedule, Work, misdelivered};
 use crate::shell::{Mail, Worker};
 use crate::spread::Spread;
 
@@ -132,6 +132,7 @@ impl AllocatorActor {
         // Decisions made before a host failed still stand.
         let mut verdicts = plan.take_verdicts();
         self.allocator.learn(plan);
+        *lock(&self.context.forecaster) = self.allocator.fork();
         self.caught_up = false;
         for command in verdicts.take_commands() {
             self.commit(command).await?;
@@ -188,6 +189,7 @@ impl Worker for AllocatorActor {
     const PERIOD: Duration = Duration::from_millis(250);
 
     fn new(context: Arc<Context>, _: ActorRef<Mail>) -> Self {
+        *lock(&context.forecaster) = Allocator::default();
         Self {
             term: context.replica.standing().term,
             context,
@@ -214,12 +216,6 @@ impl Worker for AllocatorActor {
     async fn answer(&mut self, envelope: Envelope) -> Result<Reply, Fault> {
         match envelope {
             Envelope::Schedule(Schedule(round)) => self.schedule(round).await.map(Reply::Schedule),
-            Envelope::Foresee(Foresee { ahead, job, begin }) => {
-                let (id, now) = (job.attempt.job, berth_net::now());
-                let plan =
-                    self.context.replica.read(|ledger| self.allocator.rehearse(ledger, &ahead, job, now))?;
-                Ok(Reply::Foresee(plan.forecast(id, begin)))
-            }
             Envelope::AuditShards(_) => self.audit().await.map(Reply::AuditShards),
             _ => Err(misdelivered()),
         }

@@ -5,12 +5,15 @@ use std::time::Duration;
 use berth_net::api::{Hello, Tell, Watch, Watched, Welcome};
 use berth_net::group::Upgrade;
 use berth_net::{Call, Fault, Incoming, Responded, lock};
+use berth_sched::agent::Identity;
 use berth_sched::ledger::Ledger;
 use berth_sched::version::Version;
 
+use crate::admission::check_admitted;
 use crate::bells::Topic;
 use crate::envelope::Envelope;
 use crate::forward::{Forward, Word};
+use crate::heartbeats::Heartbeat;
 use crate::{Actors, Context};
 
 pub(crate) const SHORTEST_HOLD: Duration = Duration::from_millis(200);
@@ -37,32 +40,39 @@ impl Actors {
         }
     }
 
-    async fn hello(&self, Hello { node }: Hello) -> Result<Welcome, Fault> {
-        let floor = self.0.forward(Word { node, report: None }).await?;
+    async fn hello(&self, Hello { node, identity }: Hello) -> Result<Welcome, Fault> {
+        let floor = self.0.forward(Word { node, report: None, identity }).await?;
         let hold = self.0.hold(self.0.replica.read(|ledger| ledger.nodes().len()));
         Ok(Welcome { floor, hold, version: self.0.replica.version() })
     }
 
     async fn tell(&self, Tell { node, report }: Tell) -> Result<(), Fault> {
-        self.0.forward(Word { node, report: Some(report) }).await.map(drop)
+        self.0.forward(Word { node, report: Some(report), identity: Identity::default() }).await.map(drop)
     }
 
     async fn watch(&self, watch: Watch, version: Version) -> Result<Watched, Fault> {
         let hold = watch.hold.min(LONGEST_HOLD);
         self.0.replica.reach(watch.floor, SHORTEST_HOLD).await?;
-        let (id, nodes) =
-            self.0.replica.read(|ledger| ledger.node_id(&watch.node).map(|id| (id, ledger.nodes().len())))?;
+        let (id, nodes) = self.0.replica.read(|ledger| {
+            let id = ledger.node_id(&watch.node)?;
+            check_admitted(ledger, id, watch.process).map(|()| (id, ledger.nodes().len()))
+        })?;
+        let index = if watch.current { watch.floor } else { 0 };
+        let heartbeat = Heartbeat { version, process: watch.process, index, sent: watch.sent };
         // New orders are worth passing on even by a server that is cut off.
         let changed = |ledger: &Ledger| {
             !watch.current || ledger.nodes().get(&id).is_some_and(|node| node.version() > watch.floor)
         };
         lock(&self.0.heartbeats)
-            .heard(id, version)
+            .heard(id, heartbeat)
             .or_else(|fault| if self.0.replica.read(changed) { Ok(()) } else { Err(fault) })?;
         let changed = self.0.bells.wait(Topic::Node(id), hold, || self.0.replica.read(changed)).await;
-        let orders =
-            if changed { self.0.replica.read(|ledger| ledger.orders(id, &watch.known)) } else { None };
-        Ok(Watched { orders, hold: self.0.hold(nodes), group: self.0.replica.group_index() })
+        let read_orders = |ledger: &Ledger| {
+            check_admitted(ledger, id, watch.process).map(|()| ledger.orders(id, &watch.known))
+        };
+        let orders = if changed { self.0.replica.read(read_orders)? } else { None };
+        let confirmed = lock(&self.0.heartbeats).confirmed(id, watch.process);
+        Ok(Watched { orders, hold: self.0.hold(nodes), group: self.0.replica.group_index(), confirmed })
     }
 }
 
@@ -71,6 +81,6 @@ impl Context {
     pub(crate) fn hold(&self, nodes: usize) -> Duration {
         Duration::from_millis(nodes as u64)
             .clamp(SHORTEST_HOLD, LONGEST_HOLD)
-            .min(self.config.nodes.grace / 4)
+            .min(self.config.nodes.grace / 6)
     }
 }

@@ -12,6 +12,7 @@ use berth_sched::time::Timestamp;
 use berth_sched::version::{ShownSince, Since, Version};
 use ractor::rpc::CallResult;
 use serde::{Deserialize, Serialize};
+use uuid::Uuid;
 
 use crate::Context;
 use crate::shell::{Mail, Office};
@@ -70,7 +71,7 @@ letters! {
     Batch to ShardHost -> Option<Vec<(ShardId, Done)>>;
     Reasons to QueueManager -> Vec<Option<Wait>>;
     Ahead to QueueManager -> Round;
-    Heard to Liveness -> ();
+    Heard to Liveness -> Confirmed;
     Suspects to Liveness -> Vec<VertexId>;
 }
 
@@ -137,7 +138,15 @@ pub(crate) struct Heard {
     /// For each of them, the newest format version that both its agent and the sender know.
     #[serde(with = "ShownSince::<2>")]
     pub(crate) versions: Vec<Version>,
+    /// For each of them, its agent's process and the log index of the orders that this has.
+    #[serde(with = "ShownSince::<2>")]
+    pub(crate) agents: Vec<(Uuid, u64)>,
 }
+
+/// For each node that was heard, whether its leases are renewed.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(transparent)]
+pub(crate) struct Confirmed(#[serde(with = "ShownSince::<2>")] pub(crate) Vec<bool>);
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Suspects;
@@ -164,6 +173,9 @@ impl Context {
     pub(crate) async fn deliver(&self, envelope: Envelope) -> Result<Reply, Fault> {
         let office = envelope.office();
         let actor = lock(&self.mailboxes).get(&office).cloned().ok_or(Fault::NotLeader)?;
+        if let Envelope::Foresee(letter) = envelope {
+            return self.foresee(letter).await.map(Reply::Foresee);
+        }
         match actor.call(|reply| Mail::Letter(envelope, reply), Some(TIMEOUT)).await {
             Ok(CallResult::Success(reply)) => reply,
             _ => Err(Fault::unavailable(format!("the {office:?} actor did not answer"))),

@@ -6,8 +6,9 @@ use std::time::Duration;
 use berth_net::Role::Server;
 use berth_net::codec::Format;
 use berth_net::{Fault, call, lock};
-use berth_sched::agent::Report;
+use berth_sched::agent::{Identity, Report};
 use berth_sched::ledger::Command;
+use berth_sched::version::ShownSince;
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
@@ -27,6 +28,9 @@ const MEASURED: Format = Format::new("report");
 pub(crate) struct Word {
     pub(crate) node: String,
     pub(crate) report: Option<Report>,
+    /// Of the agent that says hello.
+    #[serde(with = "ShownSince::<2>")]
+    pub(crate) identity: Identity,
 }
 
 /// The leader's log index.
@@ -97,11 +101,11 @@ impl Context {
         Ok(join_all(words.into_iter().map(|word| self.take_in(word))).await)
     }
 
-    async fn take_in(&self, Word { node, report }: Word) -> Answer {
+    async fn take_in(&self, Word { node, report, identity }: Word) -> Answer {
         if let Some(report) = report {
             return Ok(self.replica.propose_at(None, Command::Report { node, report }).await?.0);
         }
         self.replica.catch_up().await?;
-        Ok(self.replica.read(|ledger| ledger.node_id(&node).map(|_| ledger.index()))?)
+        self.admit(node, identity).await
     }
 }

@@ -5,27 +5,44 @@ use std::time::Duration;
 
 use berth_net::{Fault, lock};
 use berth_sched::graph::VertexId;
+use berth_sched::lease::Uptime;
 use berth_sched::version::Version;
 use tokio::time::Instant;
+use uuid::Uuid;
 
 use crate::Context;
-use crate::envelope::Heard;
+use crate::envelope::{Confirmed, Heard};
 
 pub(crate) const PERIOD: Duration = Duration::from_millis(100);
 const TIMEOUT: Duration = Duration::from_millis(300);
 /// Longer than an election, so that one does not send every agent to another server.
 const MAX_CUT_OFF: Duration = Duration::from_secs(1);
 
+#[derive(Clone, Copy)]
+pub(crate) struct Heartbeat {
+    /// Of its call.
+    pub(crate) version: Version,
+    pub(crate) process: Uuid,
+    /// The log index of the orders that its agent has, or zero.
+    pub(crate) index: u64,
+    pub(crate) sent: Uptime,
+}
+
 #[derive(Default)]
 pub(crate) struct Heartbeats {
-    /// With the format version of each one's call.
-    heard: BTreeMap<VertexId, Version>,
+    heard: BTreeMap<VertexId, Heartbeat>,
+    /// Each node's last that the leader has taken as a renewal of its leases.
+    confirmed: BTreeMap<VertexId, Heartbeat>,
     failing_since: Option<Instant>,
 }
 
 impl Heartbeats {
-    pub(crate) fn heard(&mut self, node: VertexId, version: Version) -> Result<(), Fault> {
-        self.heard.insert(node, version);
+    pub(crate) fn confirmed(&self, node: VertexId, process: Uuid) -> Option<Uptime> {
+        self.confirmed.get(&node).filter(|own| own.process == process).map(|own| own.sent)
+    }
+
+    pub(crate) fn heard(&mut self, node: VertexId, heartbeat: Heartbeat) -> Result<(), Fault> {
+        self.heard.insert(node, heartbeat);
         match self.failing_since {
             Some(since) if since.elapsed() > MAX_CUT_OFF => {
                 Err(Fault::unavailable("this server cannot reach a leader"))
@@ -43,13 +60,19 @@ pub(crate) async fn relay(context: &Context) {
             lock(&context.heartbeats).failing_since = None;
             continue;
         }
-        let (nodes, versions) = heard.iter().unzip();
+        let letter = Heard {
+            nodes: heard.keys().copied().collect(),
+            versions: heard.values().map(|own| own.version).collect(),
+            agents: heard.values().map(|own| (own.process, own.index)).collect(),
+        };
         let sent = match context.replica.standing().leader {
-            Some(leader) => context.send(leader, Heard { nodes, versions }, TIMEOUT).await,
+            Some(leader) => context.send(leader, letter, TIMEOUT).await,
             None => Err(Fault::NotLeader),
         };
         let mut heartbeats = lock(&context.heartbeats);
-        if sent.is_ok() {
+        if let Ok(Confirmed(verdicts)) = sent {
+            let confirmed = heard.into_iter().zip(verdicts).filter(|(_, is_confirmed)| *is_confirmed);
+            heartbeats.confirmed.extend(confirmed.map(|(heartbeat, _)| heartbeat));
             heartbeats.failing_since = None;
         } else {
             let later = std::mem::replace(&mut heartbeats.heard, heard);

@@ -3,13 +3,17 @@
 //! Every server hosts rack shards and a queue manager. The leader also runs the allocator, node
 //! liveness and a steward. None holds anything that a restart cannot rebuild from the ledger.
 
+mod admission;
 mod allocator;
 mod bells;
+mod clients;
 mod desk;
 mod envelope;
+mod forecast;
 mod forward;
 mod heartbeats;
 mod host;
+mod leases;
 mod liveness;
 mod nudges;
 mod queue;
@@ -32,10 +36,11 @@ use berth_net::{Fault, ServerId, lock};
 use berth_raft::Replica;
 use berth_sched::graph::{Inventory, VertexId};
 use berth_sched::job::JobId;
-use berth_sched::queue::{Forecast, Ticket, Wait};
+use berth_sched::queue::{Allocator, Forecast, Ticket, Wait};
 use berth_sched::time::Timestamp;
 use ractor::{Actor, ActorRef};
 use tokio::sync::watch;
+use tokio::time::Instant;
 
 use self::bells::{Bells, Topic};
 use self::envelope::{Ahead, AuditShards, Foresee, Reasons, Suspects};
@@ -68,6 +73,13 @@ struct Context {
     outbox: Outbox,
     bells: Bells,
     agent_versions: Mutex<AgentVersions>,
+    /// A fork of the allocator as of its last pass, and the turn to make a forecast from it.
+    forecaster: Mutex<Allocator>,
+    forecasting: tokio::sync::Mutex<()>,
+    /// On the leader: when the client of each job that needs one was last heard.
+    clients: Mutex<BTreeMap<JobId, Instant>>,
+    /// On the leader: when a second agent last asked for each node, and was told to wait.
+    rivals: Mutex<BTreeMap<String, Instant>>,
 }
 
 impl Actors {
@@ -86,21 +98,24 @@ impl Actors {
         inventory: Option<Inventory>,
         always_quic: bool,
     ) -> Result<Self, ractor::SpawnErr> {
-        let (mailboxes, passes, leader, leading, spread, heartbeats, outbox, bells) = Default::default();
         let context = Arc::new(Context {
             replica,
             config,
             inventory,
-            mailboxes,
+            mailboxes: Mutex::default(),
             always_quic,
-            passes,
-            leader,
-            leading,
-            spread,
-            heartbeats,
-            outbox,
-            bells,
+            passes: AtomicU64::default(),
+            leader: watch::Sender::default(),
+            leading: watch::Sender::default(),
+            spread: Mutex::default(),
+            heartbeats: Mutex::default(),
+            outbox: Outbox::default(),
+            bells: Bells::default(),
             agent_versions: Mutex::default(),
+            forecaster: Mutex::default(),
+            forecasting: tokio::sync::Mutex::default(),
+            clients: Mutex::default(),
+            rivals: Mutex::default(),
         });
         Actor::spawn(None, supervisor::Supervisor(context.clone()), ()).await?;
         Ok(Self(context))
@@ -123,6 +138,7 @@ impl Actors {
 
     /// On the leader: when and where a job would start, which need not have been submitted.
     pub async fn forecast(&self, job: Ticket, begin: Timestamp) -> Result<Forecast, Fault> {
+        let _turn = self.0.forecasting.lock().await;
         let ahead = self.0.send_here(Ahead(job.clone())).await?;
         self.0.send_here(Foresee { ahead, job, begin }).await
     }

@@ -1,32 +1,45 @@
-//! Declares a node lost once it has been silent for the whole grace period.
+//! Notes which nodes are silent. One is suspect after a few seconds of that, and lost after the whole grace.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use berth_net::Fault;
 use berth_sched::graph::VertexId;
-use berth_sched::ledger::Command;
+use berth_sched::ledger::{Command, Ledger, NodeChange};
+use berth_sched::text::hostlist;
+use berth_sched::version::Version;
 use ractor::ActorRef;
 use tokio::time::Instant;
 
 use crate::Context;
-use crate::envelope::{Envelope, Heard, Reply, misdelivered};
+use crate::envelope::{Confirmed, Envelope, Heard, Reply, misdelivered};
+use crate::leases::Leases;
 use crate::nudges::Nudges;
 use crate::shell::{Mail, Worker};
 
 /// Ticks further apart than this mean that this process, not the nodes, was out of action.
 const STALL: Duration = Duration::from_secs(1);
-/// How often in each grace period it goes through all the nodes.
+
+/// How often in each grace period it goes through all the nodes, at least.
 const SURVEYS: u32 = 30;
+const LONGEST_BETWEEN_SURVEYS: Duration = Duration::from_secs(1);
+
+/// A node is suspect after this much silence, or after two and a half heartbeats if those are further apart.
+const SUSPICION: Duration = Duration::from_secs(10);
 
 pub(crate) struct Liveness {
     context: Arc<Context>,
     /// When each node that is up was last heard, or first seen up by this leader.
     heard: BTreeMap<VertexId, Instant>,
+    /// The nodes that the ledger has as suspect, and that have been heard since.
+    returned: BTreeSet<VertexId>,
+    /// Until then, its ledger may lack the loss of a node, so it renews no lease.
+    has_caught_up: bool,
     last_tick: Instant,
     next_survey: Instant,
     nudges: Nudges,
+    leases: Leases,
 }
 
 impl Liveness {
@@ -34,6 +47,73 @@ impl Liveness {
         let now = Instant::now();
         self.heard.iter().filter(|(_, at)| now - **at > span).map(|(&node, _)| node).collect()
     }
+
+    fn suspects(&self) -> Vec<VertexId> {
+        let heartbeats = self.context.hold(self.heard.len()) * 5 / 2;
+        self.silent_for(SUSPICION.max(heartbeats).min(self.context.config.nodes.grace / 2))
+    }
+
+    fn follow(&mut self, ledger: &Ledger, now: Instant) {
+        self.heard.retain(|id, _| ledger.nodes().contains_key(id));
+        for (&id, node) in ledger.nodes() {
+            if node.is_up() {
+                self.heard.entry(id).or_insert(now);
+            } else {
+                self.heard.remove(&id);
+            }
+        }
+    }
+
+    /// What the ledger has yet to be told, beyond the loss of nodes.
+    fn changes(&mut self, ledger: &Ledger) -> Vec<Command> {
+        let is_news = |id: &VertexId| ledger.nodes().get(id).is_some_and(|node| !node.is_suspect);
+        let suspects = names(ledger, self.suspects().into_iter().filter(is_news));
+        let returned = names(ledger, std::mem::take(&mut self.returned));
+        let mut commands = Vec::new();
+        for (nodes, is_suspect) in [(returned, false), (suspects, true)] {
+            if !nodes.is_empty() {
+                commands.push(Command::Nodes(NodeChange::SetSuspect(nodes, is_suspect)));
+            }
+        }
+        commands
+            .extend(self.leases.next_change(ledger, self.context.config.nodes.grace).map(Command::Leases));
+        commands
+    }
+
+    async fn lose_silent_nodes(&mut self) {
+        let replica = &self.context.replica;
+        let lost = self.silent_for(self.context.config.nodes.grace);
+        let names = replica.read(|ledger| names(ledger, lost.iter().copied()));
+        if !names.is_empty() && replica.propose(None, Command::NodesLost(names.clone())).await.is_ok() {
+            tracing::warn!(nodes = hostlist::compress(&names), "lost: silent for the whole grace period");
+            for node in lost {
+                self.heard.remove(&node);
+            }
+        }
+    }
+
+    fn hear(&mut self, Heard { nodes, versions, agents }: Heard) -> Confirmed {
+        let context = self.context.clone();
+        context.note_agent_versions(&nodes, &versions);
+        let now = Instant::now();
+        for &node in &nodes {
+            self.heard.entry(node).and_modify(|at| *at = now);
+            self.nudges.heard(node);
+        }
+        context.replica.read(|ledger| {
+            let is_suspect = |id: &&VertexId| ledger.nodes().get(id).is_some_and(|node| node.is_suspect);
+            self.returned.extend(nodes.iter().filter(is_suspect));
+            let renew = |(&node, (process, index))| {
+                self.has_caught_up && self.leases.renew(ledger, node, process, index)
+            };
+            Confirmed(nodes.iter().zip(agents).map(renew).collect())
+        })
+    }
+}
+
+fn names(ledger: &Ledger, nodes: impl IntoIterator<Item = VertexId>) -> Vec<String> {
+    let Ok(graph) = ledger.graph() else { return Vec::new() };
+    nodes.into_iter().map(|node| graph[node].name()).collect()
 }
 
 /// A leader's own stall counts against no node. Starting afresh would let one that often stalls lose none.
@@ -47,40 +127,48 @@ impl Worker for Liveness {
 
     fn new(context: Arc<Context>, _: ActorRef<Mail>) -> Self {
         let now = Instant::now();
-        Self { context, heard: BTreeMap::new(), last_tick: now, next_survey: now, nudges: Nudges::default() }
+        context.forget_clients();
+        Self {
+            context,
+            heard: BTreeMap::new(),
+            returned: BTreeSet::new(),
+            has_caught_up: false,
+            last_tick: now,
+            next_survey: now,
+            nudges: Nudges::default(),
+            leases: Leases::new(),
+        }
     }
 
     async fn tick(&mut self) {
-        let (replica, now) = (&self.context.replica, Instant::now());
+        let context = self.context.clone();
+        let replica = &context.replica;
+        let now = Instant::now();
         let since = now - std::mem::replace(&mut self.last_tick, now);
         if since > STALL || !replica.standing().leads {
             excuse(&mut self.heard, since, now);
+            context.forget_clients();
         }
-        self.nudges.send(&self.context);
-        if now < self.next_survey {
+        self.nudges.send(&context);
+        if !self.has_caught_up && replica.standing().leads {
+            self.has_caught_up = replica.catch_up().await.is_ok();
+        }
+        if now < self.next_survey && self.returned.is_empty() {
             return;
         }
-        self.next_survey = now + self.context.config.nodes.grace / SURVEYS;
-        let Ok(graph) = replica.read(|ledger| {
-            self.heard.retain(|id, _| ledger.nodes().contains_key(id));
-            for (&id, node) in ledger.nodes() {
-                match node.is_up() {
-                    true => _ = self.heard.entry(id).or_insert(now),
-                    false => _ = self.heard.remove(&id),
-                }
+        self.next_survey = now + LONGEST_BETWEEN_SURVEYS.min(context.config.nodes.grace / SURVEYS);
+        replica.read(|ledger| self.follow(ledger, now));
+        self.lose_silent_nodes().await;
+        if replica.version() < Version(2) || !self.has_caught_up {
+            return;
+        }
+        self.leases.inquire(&context);
+        let changes = replica.read(|ledger| self.changes(ledger));
+        for command in changes.into_iter().chain(context.lost_clients()) {
+            // The next survey finds the same.
+            if replica.propose(None, command).await.is_err() {
+                return;
             }
-            ledger.graph().cloned()
-        }) else {
-            return;
-        };
-        let lost = self.silent_for(self.context.config.nodes.grace);
-        let names: Vec<String> = lost.iter().map(|&node| graph[node].name()).collect();
-        if !lost.is_empty() && replica.propose(None, Command::NodesLost(names.clone())).await.is_ok() {
-            tracing::warn!(
-                nodes = berth_sched::text::hostlist::compress(&names),
-                "lost: silent for the whole grace period"
-            );
-            lost.iter().for_each(|node| _ = self.heard.remove(node));
         }
     }
 
@@ -88,18 +176,12 @@ impl Worker for Liveness {
         match envelope {
             // Without a quorum it may be deposed. Agents must look for its successor, or that one will lose them.
             Envelope::Heard(_) if !self.context.replica.standing().leads => Err(Fault::NotLeader),
-            Envelope::Heard(Heard { nodes, versions }) => {
-                self.context.note_agent_versions(&nodes, &versions);
-                let now = Instant::now();
-                for node in nodes {
-                    self.heard.entry(node).and_modify(|at| *at = now);
-                    self.nudges.heard(node);
-                }
-                Ok(Reply::Heard(()))
+            Envelope::Heard(heard) => Ok(Reply::Heard(self.hear(heard))),
+            // From format version 2 the ledger has them, and a node is shown as suspect only once it gets no work.
+            Envelope::Suspects(_) if self.context.replica.version() >= Version(2) => {
+                Ok(Reply::Suspects(Vec::new()))
             }
-            Envelope::Suspects(_) => {
-                Ok(Reply::Suspects(self.silent_for(self.context.config.nodes.grace / 2)))
-            }
+            Envelope::Suspects(_) => Ok(Reply::Suspects(self.suspects())),
             _ => Err(misdelivered()),
         }
     }

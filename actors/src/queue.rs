@@ -88,9 +88,9 @@ impl Worker for QueueManager {
     async fn answer(&mut self, envelope: Envelope) -> Result<Reply, Fault> {
         self.follow();
         self.context.replica.read(|ledger| match envelope {
-            Envelope::Reasons(Reasons(jobs)) => Ok(Reply::Reasons(
-                jobs.into_iter().map(|job| self.queue.reason(ledger, job).cloned()).collect(),
-            )),
+            Envelope::Reasons(Reasons(jobs)) => {
+                Ok(Reply::Reasons(jobs.into_iter().map(|job| self.queue.reason(ledger, job)).collect()))
+            }
             Envelope::Ahead(Ahead(job)) => {
                 Ok(Reply::Ahead(self.queue.ahead_of(ledger, &job, berth_net::now())))
             }

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use berth_sched::ledger::{Command, Ledger};
+use berth_sched::ledger::{CLOCK_STEP, Command, LeaseChange, Ledger};
+use berth_sched::version::Version;
 use ractor::ActorRef;
 use tokio::time::Instant;
 
@@ -25,12 +26,18 @@ impl Steward {
         if replica.read(|ledger| ledger.graph().is_err()) {
             let Some(inventory) = inventory.clone() else { return Vec::new() };
             let mut commands = Vec::from_iter(self.context.first_upgrade().await);
+            if !commands.is_empty() || replica.version() >= Version(2) {
+                commands.push(Command::Leases(LeaseChange::SetGrace(config.nodes.grace)));
+            }
             // The settings come before the inventory, so that no job meets the defaults.
             commands.extend([Command::Configure(config.settings()), Command::Install(inventory)]);
             return commands;
         }
-        let is_due = replica.read(Ledger::next_due).is_some_and(|due| due <= berth_net::now());
-        is_due.then_some(Command::Tick).into_iter().chain(self.expiry()).collect()
+        let now = berth_net::now();
+        let is_due = replica.read(Ledger::next_due).is_some_and(|due| due <= now);
+        let is_set_back =
+            replica.version() >= Version(2) && now < replica.read(Ledger::now).before(CLOCK_STEP);
+        (is_due || is_set_back).then_some(Command::Tick).into_iter().chain(self.expiry()).collect()
     }
 
     fn expiry(&mut self) -> Option<Command> {

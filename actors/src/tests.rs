@@ -145,7 +145,7 @@ async fn every_message_travels_over_quic() {
             .leader()
             .await
             .0
-            .send_here(Heard { nodes: vec![VertexId::ROOT], versions: Vec::new() })
+            .send_here(Heard { nodes: vec![VertexId::ROOT], versions: Vec::new(), agents: Vec::new() })
             .await
             .ok()
     })
@@ -208,11 +208,14 @@ async fn a_panicked_actor_restarts_from_the_ledger() {
 async fn a_leader_without_a_quorum_takes_no_heartbeats() {
     let cluster = Cluster::start().await;
     let heard = async |actors: &Actors| {
-        actors.0.send_here(Heard { nodes: vec![VertexId::ROOT], versions: Vec::new() }).await
+        actors
+            .0
+            .send_here(Heard { nodes: vec![VertexId::ROOT], versions: Vec::new(), agents: Vec::new() })
+            .await
     };
     let leader = until(async || {
         let leader = cluster.leader().await;
-        heard(&leader).await.ok().map(|()| leader)
+        heard(&leader).await.ok().map(|_| leader)
     })
     .await;
     let others = cluster.servers.iter().filter(|(actors, _)| actors.0.replica.id() != leader.0.replica.id());
@@ -221,7 +224,7 @@ async fn a_leader_without_a_quorum_takes_no_heartbeats() {
         actors.0.replica.shut_down().await;
     }
     until(async || (!leader.0.replica.standing().leads).then_some(())).await;
-    until(async || (heard(&leader).await == Err(Fault::NotLeader)).then_some(())).await;
+    until(async || matches!(heard(&leader).await, Err(Fault::NotLeader)).then_some(())).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -232,7 +235,10 @@ async fn words_that_are_forwarded_together_each_get_their_own_answer() {
         let (follower, _) = cluster.servers.iter().find(|(actors, _)| !actors.0.replica.standing().leads)?;
         // More than one call holds, and one that travels alone.
         let names = (0..1200).map(name).chain(["x".repeat(20_000)]);
-        let all = join_all(names.map(|node| follower.0.forward(Word { node, report: None }))).await;
+        let all = join_all(
+            names.map(|node| follower.0.forward(Word { node, report: None, identity: Default::default() })),
+        )
+        .await;
         all.iter().all(|answer| matches!(answer, Ok(_) | Err(Fault::Declined(..)))).then_some(all)
     })
     .await;

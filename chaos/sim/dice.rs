@@ -5,6 +5,7 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use fastrand::Rng;
+use uuid::Uuid;
 
 thread_local! {
     static DICE: RefCell<Rng> = const { RefCell::new(Rng::with_seed(0)) };
@@ -45,4 +46,8 @@ pub(crate) fn any_scale(range: RangeInclusive<u64>) -> Duration {
     let (least, most) = range.into_inner();
     let bits = number(least.max(1).ilog2().into()..=most.ilog2().into());
     millis(least.max(1 << bits)..=most.min(2 << bits))
+}
+
+pub(crate) fn uuid() -> Uuid {
+    Uuid::from_u64_pair(any(), any())
 }

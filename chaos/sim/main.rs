@@ -9,6 +9,7 @@ mod run;
 mod scenes;
 mod setup;
 mod trace;
+mod trials;
 mod world;
 
 use self::campaign::Campaign;
@@ -49,6 +50,18 @@ fn coverage() -> Vec<String> {
         "commits in version 2",
         "logs damaged",
         "snapshots damaged",
+        "tasks frozen",
+        "tasks thawed",
+        "renewals by witnesses",
+        "changes of witnesses",
+        "leases that ran out",
+        "attempts that ran beside a frozen one",
+        "clones refused",
+        "nodes declared dead",
+        "clients lost",
+        "large jobs started past a stream",
+        "large jobs under a limit started past a stream",
+        "jobs that avoid others started past a stream",
     ];
     ambushes.chain(others.map(String::from)).collect()
 }

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use berth_net::lock;
 use berth_sched::job::{State, Uid};
-use berth_sched::ledger::{Command, Ledger, Selection, Verb};
+use berth_sched::ledger::{Command, Job, Ledger, Selection, Verb};
+use berth_sched::version::Version;
 use futures_util::future::join_all;
 use tokio::runtime::{Builder, RngSeed};
 use tokio::time::{sleep, timeout};
@@ -15,10 +16,10 @@ use crate::model::{User, operator, rollout};
 use crate::setup::Setup;
 use crate::trace::{self, Story};
 use crate::world::World;
-use crate::{dice, faults};
+use crate::{dice, faults, trials};
 
-/// The work in hand takes a few seconds, and a lost call up to ten.
-const PATIENCE: Duration = Duration::from_secs(90);
+/// The work in hand takes a few seconds, a lost call up to ten, and a trial up to thirty.
+const PATIENCE: Duration = Duration::from_secs(120);
 const LOOK: Duration = Duration::from_millis(100);
 const USERS: u32 = 2;
 
@@ -74,6 +75,11 @@ async fn live(world: Arc<World>) {
     let finale = async {
         join_all(working).await;
         drain(&world, &users, &mut awaited).await;
+        if lock(&world.checker).history.version >= Version(2) {
+            awaited = "a trial has not ended".into();
+            trials::run_one(&world, &users[0]).await;
+            drain(&world, &users, &mut awaited).await;
+        }
         // Whatever the books say, this can run only if nothing is left anywhere.
         if dice::one_in(4) {
             awaited = "a job for the whole machine was not taken".into();
@@ -94,9 +100,15 @@ async fn drain(world: &World, users: &[User], awaited: &mut String) {
     let chores = |ledger: &Ledger| {
         let mut drained = ledger.nodes().values().filter(|node| node.drained.is_some());
         let undrain = |_| Command::Undrain(world.nodes.iter().map(|node| node.name.clone()).collect());
-        let release = |user| Command::Control { user, jobs: Selection::All, verb: Verb::Release };
-        let held = ledger.active_jobs(None).find(|job| job.state == State::Held);
-        Vec::from_iter(held.map(|job| release(job.user)).into_iter().chain(drained.next().map(undrain)))
+        let release = |job: &Job| {
+            let jobs = Selection::These(vec![job.id.into()]);
+            if ledger.version() == Version::FIRST {
+                return Command::Control { user: job.user, jobs, verb: Verb::Release };
+            }
+            Command::AdminControl { user: Uid(0), jobs, verb: Verb::Release }
+        };
+        let held = ledger.active_jobs(None).filter(|job| job.state == State::Held);
+        Vec::from_iter(held.map(release).chain(drained.next().map(undrain)))
     };
     while let Some(unfinished) = checks::unfinished(world) {
         *awaited = unfinished;

@@ -1,9 +1,11 @@
 //! All the parts of one run. They share a thread; the locks are there because tokio's tasks must be `Send`.
 
 use std::collections::BTreeSet;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
+use std::sync::{Arc, Mutex};
 
+use berth_sched::graph::VertexId;
+use berth_sched::queue::Queues;
 use berth_sched::time::Timestamp;
 
 use crate::checks::Checker;
@@ -21,6 +23,8 @@ pub(crate) struct World {
     pub(crate) nodes: Vec<Node>,
     /// The hosts that have the first release. Their processes run today's code, but know no later format version.
     pub(crate) older_hosts: Mutex<BTreeSet<Host>>,
+    /// The queues that users know of.
+    pub(crate) queues: Mutex<Arc<Queues>>,
     pub(crate) floor: Mutex<Floor>,
     pub(crate) checker: Mutex<Checker>,
     pub(crate) ambushes: Mutex<Vec<Ambush>>,
@@ -37,7 +41,23 @@ impl World {
         let servers_hosts = setup.outside.servers.iter().map(|server| Host::Server(server.id));
         let hosts = servers_hosts.chain(setup.graph.nodes().map(Host::Node));
         let older_hosts = Mutex::new(hosts.filter(|_| setup.plan != Plan::Found).collect());
-        Self { setup, network, servers, nodes, older_hosts, floor, checker, ambushes, skew, calm }
+        Self {
+            setup,
+            network,
+            servers,
+            nodes,
+            older_hosts,
+            queues: Mutex::default(),
+            floor,
+            checker,
+            ambushes,
+            skew,
+            calm,
+        }
+    }
+
+    pub(crate) fn node(&self, id: VertexId) -> &Node {
+        self.nodes.iter().find(|node| node.id == id).expect("it is a node")
     }
 
     /// Whether the storm is over. Its last faults may have yet to mend.

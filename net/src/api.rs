@@ -3,22 +3,23 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use berth_sched::agent::{Inspection, Orders, Report};
+use berth_sched::agent::{Identity, Inspection, Orders, Report};
 use berth_sched::graph::Inventory;
 use berth_sched::job::{
-    Attempt, Dependencies, Environment, JobId, JobRef, Lead, Output, Signal, State, Task, Uid, Warning,
-    Wishes,
+    Attempt, Dependencies, Environment, Inherited, JobId, JobRef, Lead, Output, Signal, State, Task, Uid,
+    Warning, Wishes,
 };
+use berth_sched::lease::Uptime;
 use berth_sched::ledger::{Listing, Selection, Verb};
 use berth_sched::queue::QueueEdit;
 use berth_sched::request::{Flags, Request};
 use berth_sched::time::Timestamp;
-use berth_sched::version::{ShownSince, Since, Version};
+use berth_sched::version::{NewIn, ShownSince, Since, Version};
 use berth_sched::write::{Drawing, Format};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::Role::{Admin, Server, Simulator, User};
+use crate::Role::{Admin, Agent, Login, Server, Simulator, User};
 use crate::config::Member;
 use crate::{ServerId, call, view};
 
@@ -72,6 +73,9 @@ pub struct Submit {
     pub job: Submission,
     /// Apart from the job, because a retry from another shell has a slightly different one.
     pub environment: Environment,
+    /// Apart from that, because a cluster that cannot store it yet does without.
+    #[serde(with = "ShownSince::<2>")]
+    pub inherited: Inherited,
 }
 
 /// Its queue fills in what it leaves open.
@@ -103,6 +107,9 @@ pub struct Submission {
     pub reservation: Option<String>,
     #[serde(with = "Since::<2>")]
     pub comment: Option<String>,
+    /// Whether its client will send [`KeepAlive`].
+    #[serde(with = "ShownSince::<2>")]
+    pub needs_client: bool,
 }
 
 /// A time that the server works out, so that a retry is the same request.
@@ -135,6 +142,12 @@ impl Default for Resources {
 }
 
 call!(Submit, "submit" -> JobId, by Admin | User(_));
+
+/// The client that leads a job is still there. The reply is how soon to say so again.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct KeepAlive(#[serde(with = "NewIn::<2>")] pub JobId);
+
+call!(KeepAlive, "keep-alive" -> Duration, by Admin | User(_));
 
 /// What would become of a job. It changes nothing.
 #[derive(Debug, Serialize, Deserialize)]
@@ -182,6 +195,8 @@ pub enum Action {
         amounts: String,
     },
     RemoveForeign(String),
+    /// Nothing runs on these nodes any more.
+    DeclareDead(#[serde(with = "NewIn::<2>")] Vec<String>),
 }
 
 /// With neither a duration nor an end, it lasts until it is removed.
@@ -309,10 +324,12 @@ pub struct Cost {
 
 call!(ShowCost, "cost" -> Cost, by Admin | User(_));
 
-/// A starting agent asks the leader for a log index that all its past orders precede.
+/// A starting agent asks the leader for a log index that all its past orders precede, and to be its node's one agent.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Hello {
     pub node: String,
+    #[serde(with = "ShownSince::<2>")]
+    pub identity: Identity,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -338,6 +355,11 @@ pub struct Watch {
     pub known: Vec<Attempt>,
     /// How long the server may wait for a change.
     pub hold: Duration,
+    /// From the agent's [`Identity`].
+    #[serde(with = "ShownSince::<2>")]
+    pub process: Uuid,
+    #[serde(with = "ShownSince::<2>")]
+    pub sent: Uptime,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -347,9 +369,37 @@ pub struct Watched {
     pub hold: Duration,
     /// It rises when the servers change.
     pub group: u64,
+    /// When the agent sent the last heartbeat that a leader with a quorum has taken. Leases count from then.
+    #[serde(with = "ShownSince::<2>")]
+    pub confirmed: Option<Uptime>,
 }
 
 call!(Watch, "watch" -> Watched, by role if call => role.speaks_for(&call.node));
+
+/// Asks a witness whether it has heard no leader for this long. If so, it has helped to renew a lease.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct AskWitness {
+    #[serde(with = "NewIn::<2>")]
+    pub node: String,
+    pub silence: Duration,
+}
+
+call!(AskWitness, "ask-witness" -> bool, by Agent(_) | Simulator);
+
+/// Asks a witness for how long it has surely helped to renew no lease.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ShowWitness {
+    #[serde(with = "NewIn::<2>")]
+    pub node: String,
+}
+
+call!(ShowWitness, "witness" -> Duration, by Server(_));
+
+/// Asks any server whether a node's agent listens at an address, before a user's call is relayed there.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct IsAgent(#[serde(with = "NewIn::<2>")] pub String);
+
+call!(IsAgent, "is-agent" -> bool, by Agent(_) | Login(_) | Simulator);
 
 /// The leader tells an agent that it has orders as of this index, in case the server that it waits at has died.
 #[derive(Debug, Serialize, Deserialize)]
@@ -411,6 +461,8 @@ pub enum StepAsk {
     },
     Signal(Signal),
     Resize(Window),
+    /// Another node's tasks have all ended, and so will come to no barrier.
+    NodeEnded(#[serde(with = "NewIn::<2>")] ()),
 }
 
 /// The size of a terminal.
@@ -431,6 +483,8 @@ pub struct StepPlan {
     pub tasks: u32,
     /// For the task of rank 0.
     pub terminal: Option<Window>,
+    #[serde(with = "ShownSince::<2>")]
+    pub inherited: Inherited,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -47,6 +47,8 @@ pub struct Badge {
     pub epoch: u64,
     /// In Unix seconds.
     pub expires: Option<u64>,
+    /// An admin's name, or the serial number of a server's token. The first release ignores it, and gives none.
+    pub label: String,
 }
 
 impl fmt::Display for Role {
@@ -99,7 +101,7 @@ impl FromStr for Uids {
 impl From<Role> for Badge {
     /// One that lasts for good, and vouches for nobody.
     fn from(role: Role) -> Self {
-        Self { role, uids: Uids::default(), epoch: 0, expires: None }
+        Self { role, uids: Uids::default(), epoch: 0, expires: None, label: String::new() }
     }
 }
 
@@ -109,6 +111,13 @@ fn unix_time() -> Duration {
 }
 
 impl Badge {
+    /// The name of the admin who founds a cluster.
+    pub const FIRST_ADMIN: &str = "admin";
+
+    pub fn admin_name(&self) -> &str {
+        if self.label.is_empty() { Self::FIRST_ADMIN } else { &self.label }
+    }
+
     pub fn lasting(self, lifetime: Duration) -> Self {
         Self { expires: Some(unix_time().saturating_add(lifetime).as_secs().saturating_add(1)), ..self }
     }
@@ -129,8 +138,8 @@ impl Badge {
             Role::Agent(name) => ("agent", name.clone()),
             Role::Login(name) => ("login", name.clone()),
             Role::Simulator => ("simulator", String::new()),
-            Role::Admin => ("admin", String::new()),
-            Role::Invited(Invitation::Server) => ("new-server", String::new()),
+            Role::Admin => ("admin", self.label.clone()),
+            Role::Invited(Invitation::Server) => ("new-server", self.label.clone()),
             Role::Invited(Invitation::Agent(names)) => ("new-agent", names.clone()),
             Role::Invited(Invitation::Login(names)) => ("new-login", names.clone()),
             Role::User(_) => ("nobody", String::new()),
@@ -154,7 +163,9 @@ impl Badge {
             _ => return None,
         };
         let expires = Some(expires.parse().ok()?).filter(|&expires| expires != 0);
-        Some(Self { role, uids: Uids(uids.into()), epoch: epoch.parse().ok()?, expires })
+        let has_label = matches!(role, Role::Admin | Role::Invited(Invitation::Server));
+        let label = if has_label { name.into() } else { String::new() };
+        Some(Self { role, uids: Uids(uids.into()), epoch: epoch.parse().ok()?, expires, label })
     }
 
     pub(crate) fn of(certificate: &CertificateDer<'_>) -> Option<Self> {

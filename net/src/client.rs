@@ -51,6 +51,12 @@ impl Client {
     pub fn new(config: &Config) -> io::Result<Self> {
         match (Credentials::load(&config.credentials), &config.socket) {
             (Ok(credentials), socket) if socket.is_none() || *credentials.role() == Role::Admin => {
+                if *credentials.role() == Role::Admin && credentials.badge().has_expired() {
+                    return Err(io::Error::other(format!(
+                        "the certificate in {} has expired; see `berth cluster admin issue --help`",
+                        config.credentials.display()
+                    )));
+                }
                 Ok(Self::over(Endpoint::outgoing(&credentials)?, config))
             }
             (Err(error), None) => Err(error),

@@ -136,9 +136,29 @@ impl Format {
         if bytes.is_empty() { Ok(value) } else { Err(self.malformed("it has trailing bytes")) }
     }
 
+    /// Takes a version and a value off the front, as [`with_checksum`] left them.
+    pub fn next_checked<T: DeserializeOwned>(self, bytes: &mut &[u8]) -> Result<T, CodecError> {
+        let (format, mut rest) = self.open(bytes)?;
+        let value = format.next(&mut rest)?;
+        if format.version > Version::FIRST {
+            let sum = crc32fast::hash(&bytes[..bytes.len() - rest.len()]).to_le_bytes();
+            rest = rest.strip_prefix(&sum).ok_or_else(|| self.malformed("its checksum is wrong"))?;
+        }
+        *bytes = rest;
+        Ok(value)
+    }
+
     pub fn malformed(self, why: impl ToString) -> CodecError {
         CodecError::Malformed { name: self.name, why: why.to_string() }
     }
+}
+
+/// Adds a CRC-32 to one encoded value, unless it is in the first version, which has none.
+pub fn with_checksum(mut bytes: Vec<u8>) -> Vec<u8> {
+    if bytes.first() > Some(&Version::FIRST.0) {
+        bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
+    }
+    bytes
 }
 
 /// The first half of SHA-256, of whatever is written to it.

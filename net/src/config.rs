@@ -6,12 +6,16 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use berth_sched::lease::USUAL_GRACE;
 use berth_sched::queue::Settings;
 use berth_sched::text::{self, ParseError, units};
 use serde::{Deserialize, Serialize};
 
 pub use self::setting::Setting;
 use crate::ServerId;
+
+/// Where an agent listens unless it is on loopback, so that a firewall can name the port.
+pub const AGENT_PORT: u16 = 7463;
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -30,12 +34,15 @@ pub struct Config {
     /// A server's log and snapshots, or an agent's records and output.
     pub data_dir: Option<PathBuf>,
     pub pid_file: Option<PathBuf>,
-    /// By default a server listens on its address in `servers`, and an agent on a free loopback port.
+    /// By default a server listens on its address in `servers`, and an agent on a free loopback port, or with an
+    /// `address` beyond loopback on [`AGENT_PORT`].
     pub listen: Option<String>,
     /// The graph file, which the first leader puts in the ledger.
     pub resources: Option<PathBuf>,
     /// Where an agent's rack-local storage is mounted.
     pub ssd_dir: Option<PathBuf>,
+    /// The cgroup, from the root of the hierarchy, for an agent's jobs. By default they go beneath the agent's own.
+    pub job_cgroup: Option<String>,
     #[serde(default, deserialize_with = "Settings::queue_table")]
     queue: Vec<(String, String)>,
     #[serde(default, rename = "match", deserialize_with = "Settings::match_table")]
@@ -89,6 +96,9 @@ pub struct Certificates {
     /// Of those that a server issues to members, and so how long an agent may be away.
     #[serde(deserialize_with = "units::duration")]
     pub lifetime: Duration,
+    /// Of an admin's, which the command line renews.
+    #[serde(deserialize_with = "units::duration")]
+    pub admin_lifetime: Duration,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize)]
@@ -108,6 +118,11 @@ pub struct Jobs {
     /// Submissions and other writes a second from one user, who may save up ten seconds' worth.
     #[serde(deserialize_with = "units::whole")]
     pub user_rate: u64,
+    /// How many jobs that have not finished one user may have, and how many bytes those may take on a server.
+    #[serde(deserialize_with = "units::whole")]
+    pub user_jobs: u64,
+    #[serde(deserialize_with = "units::size")]
+    pub user_bytes: u64,
     /// Whether an agent confines jobs where it can, and to how many processes and threads on its node.
     pub cgroups: bool,
     #[serde(deserialize_with = "units::whole")]
@@ -156,13 +171,13 @@ impl Http {
 
 impl Default for Nodes {
     fn default() -> Self {
-        Self { grace: Duration::from_secs(30), check_hardware: true, gpu_devices: None }
+        Self { grace: USUAL_GRACE, check_hardware: true, gpu_devices: None }
     }
 }
 
 impl Default for Certificates {
     fn default() -> Self {
-        Self { lifetime: Duration::from_secs(90 * 86_400) }
+        Self { lifetime: Duration::from_secs(90 * 86_400), admin_lifetime: Duration::from_secs(365 * 86_400) }
     }
 }
 
@@ -174,6 +189,8 @@ impl Default for Jobs {
             keep_for: Duration::from_secs(7 * 86_400),
             keep: 100_000,
             user_rate: 5000,
+            user_jobs: 500_000,
+            user_bytes: 256 * units::MIB,
             cgroups: true,
             max_processes: 32_768,
         }
@@ -269,6 +286,10 @@ impl Config {
             (!self.jobs.kill_timeout.is_zero(), "`jobs.kill_timeout` must be more than zero"),
             (self.jobs.user_rate > 0, "`jobs.user_rate` must be at least 1"),
             (self.certificates.lifetime.as_secs() >= 5, "`certificates.lifetime` must be at least 5s"),
+            (
+                self.certificates.admin_lifetime.as_secs() >= 5,
+                "`certificates.admin_lifetime` must be at least 5s",
+            ),
             (!self.hooks.timeout.is_zero(), "`hooks.timeout` must be more than zero"),
             (
                 !self.hooks.ssd_teardown_revokes || self.hooks.ssd_teardown.is_some(),

@@ -5,13 +5,15 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use socket2::{Domain, Socket, Type};
 use tokio::runtime::Handle;
+use tokio::sync::watch;
 
 use crate::identity::{AGENT_NAME, SERVER_NAME};
 use crate::moving::Movable;
 use crate::quic::Quic;
 use crate::tls::{client_config, server_config};
-use crate::{Credentials, Dialer, Peer, codec, lock};
+use crate::{Certificate, Credentials, Dialer, Peer, codec, lock};
 
 const SOCKET_BYTES: usize = 8 << 20;
 
@@ -20,6 +22,8 @@ pub struct Endpoint {
     pub(crate) quic: quinn::Endpoint,
     /// Replaced when the certificate is renewed.
     tls: Arc<Mutex<quinn::ClientConfig>>,
+    /// The authorities that it trusts, newest first. The first has signed its certificate.
+    pub(crate) authorities: watch::Sender<Vec<Certificate>>,
     listens: bool,
     /// Its connections live where it was made, whoever uses them first.
     pub(crate) runtime: Handle,
@@ -28,15 +32,15 @@ pub struct Endpoint {
 impl Endpoint {
     /// An endpoint that also accepts connections.
     pub fn listen(credentials: &Credentials, address: SocketAddr) -> io::Result<Self> {
-        let socket = UdpSocket::bind(address)
+        let socket = bind(address)
             .map_err(|error| io::Error::new(error.kind(), format!("cannot listen on {address}: {error}")))?;
         Self::new(credentials, socket, Some(server_config(credentials).map_err(io::Error::other)?))
     }
 
     /// An endpoint that only makes calls, over IPv6 and IPv4 where the host has both.
     pub fn outgoing(credentials: &Credentials) -> io::Result<Self> {
-        let socket = UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0))
-            .or_else(|_| UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0)))?;
+        let socket =
+            bind((Ipv6Addr::UNSPECIFIED, 0).into()).or_else(|_| bind((Ipv4Addr::UNSPECIFIED, 0).into()))?;
         Self::new(credentials, socket, None)
     }
 
@@ -57,7 +61,8 @@ impl Endpoint {
         config.min_reset_interval(Duration::ZERO);
         let (listens, tls) = (server.is_some(), client_config(credentials).map_err(io::Error::other)?);
         let quic = quinn::Endpoint::new(config, server, socket, Arc::new(Movable))?;
-        Ok(Self { quic, tls: Arc::new(Mutex::new(tls)), listens, runtime: Handle::current() })
+        let authorities = watch::Sender::new(credentials.authorities.clone());
+        Ok(Self { quic, tls: Arc::new(Mutex::new(tls)), authorities, listens, runtime: Handle::current() })
     }
 
     /// Shows another certificate on all new connections.
@@ -66,7 +71,13 @@ impl Endpoint {
         if self.listens {
             self.quic.set_server_config(Some(server_config(credentials).map_err(io::Error::other)?));
         }
+        self.authorities.send_replace(credentials.authorities.clone());
         Ok(())
+    }
+
+    /// The certificate of the authority that has signed its own.
+    pub fn issuer(&self) -> Certificate {
+        self.authorities.borrow()[0].clone()
     }
 
     pub(crate) fn tls(&self) -> quinn::ClientConfig {
@@ -76,6 +87,16 @@ impl Endpoint {
     pub fn address(&self) -> io::Result<SocketAddr> {
         self.quic.local_addr()
     }
+}
+
+/// An IPv6 socket serves IPv4 too, whatever `net.ipv6.bindv6only` says.
+fn bind(address: SocketAddr) -> io::Result<UdpSocket> {
+    let socket = Socket::new(Domain::for_address(address), Type::DGRAM, None)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    socket.bind(&address.into())?;
+    Ok(socket.into())
 }
 
 impl Dialer for Endpoint {

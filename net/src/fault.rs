@@ -43,6 +43,9 @@ pub enum Fault {
          `berth cluster upgrade`, once every server and agent runs the new release"
     )]
     NeedsUpgrade(#[serde(with = "NewIn::<2>")] Version),
+    /// Worth another hello: the caller is not its node's one agent, for now.
+    #[error("{0}")]
+    NotAdmitted(#[serde(with = "NewIn::<2>")] String),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -62,7 +65,11 @@ impl Fault {
     /// Whether asking again would get the same answer.
     pub fn is_final(&self) -> bool {
         match self {
-            Self::NotLeader | Self::Unavailable(_) | Self::Busy(_) | Self::NoAgent(_) => false,
+            Self::NotLeader
+            | Self::Unavailable(_)
+            | Self::Busy(_)
+            | Self::NoAgent(_)
+            | Self::NotAdmitted(_) => false,
             Self::Refused(_)
             | Self::Declined(..)
             | Self::Removed(_)
@@ -80,7 +87,7 @@ impl Fault {
         match self {
             _ if version > Version::FIRST => self,
             Self::Removed(_) | Self::Untrusted(_) | Self::NeedsUpgrade(_) => Self::Refused(self.to_string()),
-            Self::NoAgent(_) => Self::unavailable(self),
+            Self::NoAgent(_) | Self::NotAdmitted(_) => Self::unavailable(self),
             _ => self,
         }
     }

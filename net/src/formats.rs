@@ -20,7 +20,11 @@ fn formats_match_the_recordings() {
         call::<allocations::Match>(),
         call::<allocations::Release>(),
         call::<allocations::ShowAllocation>(),
+        call::<api::AskWitness>(),
         call::<api::Audit>(),
+        call::<api::IsAgent>(),
+        call::<api::KeepAlive>(),
+        call::<api::ShowWitness>(),
         call::<api::Control>(),
         call::<api::Draw>(),
         call::<api::DryRun>(),
@@ -57,7 +61,12 @@ fn formats_match_the_recordings() {
         call::<joining::Declare>(),
         call::<joining::Expel>(),
         call::<joining::Invite>(),
+        call::<joining::IssueAdmin>(),
         call::<joining::Join>(),
+        call::<joining::ReplaceAuthority>(),
+        call::<joining::RetireAuthorities>(),
+        call::<joining::ShareAuthority>(),
+        call::<joining::ShowIssuer>(),
         call::<joining::Renew>(),
         call::<joining::Seat>(),
         call::<joining::ShowRoster>(),
@@ -65,6 +74,7 @@ fn formats_match_the_recordings() {
         call::<tokens::CheckToken>(),
         call::<tokens::CreateToken>(),
         call::<tokens::ListTokens>(),
+        call::<tokens::RenewToken>(),
         call::<tokens::RevokeToken>(),
         call::<OnBehalf<api::Why>>(),
     ];
@@ -94,7 +104,13 @@ fn the_uri_in_a_certificate_never_changes() {
         (Role::Invited(Invitation::Login("a".into())), "berth:new-login/7/9/1-5/a"),
     ];
     for (role, uri) in uris {
-        let badge = Badge { role, uids: "1-5".parse::<Uids>().unwrap(), epoch: 7, expires: Some(9) };
+        let badge = Badge {
+            role,
+            uids: "1-5".parse::<Uids>().unwrap(),
+            epoch: 7,
+            expires: Some(9),
+            label: String::new(),
+        };
         assert_eq!(badge.uri(), uri);
         assert_eq!(Badge::from_uri(uri), Some(badge));
     }

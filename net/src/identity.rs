@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
+use berth_sched::version::Since;
 use rcgen::{
     BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
     PublicKeyData, SanType,
@@ -24,6 +25,9 @@ pub(crate) const SERVER_NAME: &str = "server.berth";
 pub(crate) const AGENT_NAME: &str = "agent.berth";
 /// Its handshakes are several times as fast as those of the default, P-384.
 const ALGORITHM: &rcgen::SignatureAlgorithm = &rcgen::PKCS_ECDSA_P256_SHA256;
+/// How a later authority's certificate names its cluster.
+const CLUSTER_URI: &str = "berth-cluster:";
+
 /// The year 4000.
 const END_OF_TIME: u64 = 64_060_588_800;
 
@@ -35,7 +39,7 @@ pub struct Key(Vec<u8>);
 pub struct PublicKey(Vec<u8>);
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Certificate(Vec<u8>);
+pub struct Certificate(pub Vec<u8>);
 
 impl Key {
     pub fn generate() -> io::Result<Self> {
@@ -69,6 +73,15 @@ impl Certificate {
     pub(crate) fn der(&self) -> CertificateDer<'static> {
         self.0.clone().into()
     }
+
+    /// Of an authority's. A cluster is named after its first authority, and later ones repeat that name.
+    fn cluster(&self) -> Uuid {
+        let der = self.der();
+        let named = webpki::EndEntityCert::try_from(&der).ok().and_then(|parsed| {
+            parsed.valid_uri_names().find_map(|uri| uri.strip_prefix(CLUSTER_URI)?.parse().ok())
+        });
+        named.unwrap_or_else(|| Uuid::from_bytes(codec::digest(&self.0)))
+    }
 }
 
 /// A cluster's certificate authority.
@@ -76,6 +89,9 @@ impl Certificate {
 pub struct Authority {
     key: Key,
     certificate: Certificate,
+    /// Those before it that are still trusted, newest first.
+    #[serde(with = "Since::<2>")]
+    older: Vec<Certificate>,
 }
 
 impl Authority {
@@ -83,7 +99,34 @@ impl Authority {
         let key = Key::generate()?;
         let pair = key.pair()?;
         let certificate = Self::params(&pair).self_signed(&pair).map_err(io::Error::other)?;
-        Ok(Self { key, certificate: Certificate(certificate.der().to_vec()) })
+        Ok(Self { key, certificate: Certificate(certificate.der().to_vec()), older: Vec::new() })
+    }
+
+    /// One with a new key. This one signs its certificate, so that members who know only this one trust it too.
+    pub fn successor(&self) -> io::Result<Self> {
+        let own = self.key.pair()?;
+        let key = Key::generate()?;
+        let pair = key.pair()?;
+        let mut params = Self::params(&pair);
+        let cluster = format!("{CLUSTER_URI}{}", self.certificate.cluster());
+        params.subject_alt_names.push(SanType::URI(cluster.try_into().map_err(io::Error::other)?));
+        let signed =
+            params.signed_by(&pair, &Issuer::new(Self::params(&own), &own)).map_err(io::Error::other)?;
+        Ok(Self { key, certificate: Certificate(signed.der().to_vec()), older: self.trusted() })
+    }
+
+    pub fn certificate(&self) -> &Certificate {
+        &self.certificate
+    }
+
+    /// Its own certificate, and then the older ones.
+    pub fn trusted(&self) -> Vec<Certificate> {
+        [std::slice::from_ref(&self.certificate), &self.older].concat()
+    }
+
+    /// The same, trusting only these older ones.
+    pub fn with_older(&self, older: Vec<Certificate>) -> Self {
+        Self { older, ..self.clone() }
     }
 
     /// Its name follows from its key, so loading it needs no certificate parser.
@@ -91,17 +134,23 @@ impl Authority {
         let mut params = CertificateParams::default();
         let name = Uuid::from_bytes(codec::digest(key.public_key_raw()));
         params.distinguished_name.push(DnType::CommonName, format!("berth cluster {name}"));
-        params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         params
     }
 
     pub fn save(&self, path: &Path) -> io::Result<()> {
-        save(path, &self.key, &[&self.certificate])
+        save(path, &self.key, &self.trusted())
     }
 
     pub fn load(path: &Path) -> io::Result<Self> {
-        let (key, [certificate]) = load(path).map_err(|why| blame(path, why, "authority"))?;
-        Ok(Self { key, certificate })
+        let read = || {
+            let (key, certificate, older) = load(path)?;
+            if Badge::of(&certificate.der()).is_some() {
+                return Err(io::Error::other("it holds a member's certificate"));
+            }
+            Ok(Self { key, certificate, older })
+        };
+        read().map_err(|why| blame(path, why, "authority"))
     }
 
     /// Writes a private file with a new key, and a certificate for it that never expires.
@@ -111,7 +160,7 @@ impl Authority {
 
     pub fn credentials(&self, badge: &Badge) -> io::Result<Credentials> {
         let key = Key::generate()?;
-        Credentials::new(self.sign(badge, &key.public()?)?, key, self.certificate.clone())
+        Credentials::new(self.sign(badge, &key.public()?)?, key, self.trusted())
     }
 
     pub fn sign(&self, badge: &Badge, key: &PublicKey) -> io::Result<Certificate> {
@@ -135,35 +184,63 @@ impl Authority {
     }
 }
 
-/// A key, its certificate, and the authority to trust.
+/// A key, its certificate, and the authorities to trust.
 #[derive(Clone)]
 pub struct Credentials {
     pub(crate) key: Key,
     pub(crate) certificate: Certificate,
-    pub(crate) authority: Certificate,
+    /// Newest first, and never empty. The first has signed the certificate.
+    pub(crate) authorities: Vec<Certificate>,
     badge: Badge,
 }
 
 impl Credentials {
-    pub(crate) fn new(certificate: Certificate, key: Key, authority: Certificate) -> io::Result<Self> {
+    pub(crate) fn new(certificate: Certificate, key: Key, authorities: Vec<Certificate>) -> io::Result<Self> {
+        if authorities.is_empty() {
+            return Err(io::Error::other("it holds 1 certificate, and should hold the authority's too"));
+        }
         let badge = Badge::of(&certificate.der());
         let badge = badge.ok_or_else(|| io::Error::other("its certificate names no berth role"))?;
-        Ok(Self { key, certificate, authority, badge })
+        Ok(Self { key, certificate, authorities, badge })
     }
 
     pub fn load(path: &Path) -> io::Result<Self> {
         load(path)
-            .and_then(|(key, [certificate, authority])| Self::new(certificate, key, authority))
+            .and_then(|(key, certificate, authorities)| Self::new(certificate, key, authorities))
             .map_err(|why| blame(path, why, "credentials"))
     }
 
     pub fn save(&self, path: &Path) -> io::Result<()> {
-        save(path, &self.key, &[&self.certificate, &self.authority])
+        save(path, &self.key, &[std::slice::from_ref(&self.certificate), &self.authorities].concat())
     }
 
-    /// Others from the same authority.
-    pub fn with(&self, key: Key, certificate: Certificate) -> io::Result<Self> {
-        Self::new(certificate, key, self.authority.clone())
+    /// Others from the same cluster. A server of the first release names no authorities, since they never change.
+    pub fn with(
+        &self,
+        key: Key,
+        certificate: Certificate,
+        authorities: Vec<Certificate>,
+    ) -> io::Result<Self> {
+        Self::new(
+            certificate,
+            key,
+            if authorities.is_empty() { self.authorities.clone() } else { authorities },
+        )
+    }
+
+    pub fn trusting_only_its_issuer(mut self) -> Self {
+        self.authorities.truncate(1);
+        self
+    }
+
+    pub fn authorities(&self) -> &[Certificate] {
+        &self.authorities
+    }
+
+    /// What it shows a peer: its certificate, and each authority's that an older one has signed.
+    pub(crate) fn chain(&self) -> Vec<CertificateDer<'static>> {
+        let signed = &self.authorities[..self.authorities.len() - 1];
+        [&self.certificate].into_iter().chain(signed).map(Certificate::der).collect()
     }
 
     pub fn key(&self) -> &Key {
@@ -180,7 +257,7 @@ impl Credentials {
 
     /// Names the cluster, by its authority.
     pub fn cluster(&self) -> Uuid {
-        Uuid::from_bytes(codec::digest(&self.authority.0))
+        self.authorities[0].cluster()
     }
 }
 
@@ -189,18 +266,17 @@ fn blame(path: &Path, why: io::Error, key: &str) -> io::Error {
     io::Error::new(why.kind(), format!("{}: {why}; {advice}", path.display()))
 }
 
-fn load<const N: usize>(path: &Path) -> io::Result<(Key, [Certificate; N])> {
+/// A file's key, its first certificate and the others.
+fn load(path: &Path) -> io::Result<(Key, Certificate, Vec<Certificate>)> {
     let pem = fs::read(path)?;
     let key =
         PrivatePkcs8KeyDer::from_pem_slice(&pem).map_err(|_| io::Error::other("it holds no private key"))?;
-    let found = CertificateDer::pem_slice_iter(&pem).flatten().map(|der| Certificate(der.to_vec()));
-    let certificates = Vec::from_iter(found).try_into().map_err(|found: Vec<_>| {
-        io::Error::other(format!("it holds {} certificates, and should hold {N}", found.len()))
-    })?;
-    Ok((Key(key.secret_pkcs8_der().to_vec()), certificates))
+    let mut found = CertificateDer::pem_slice_iter(&pem).flatten().map(|der| Certificate(der.to_vec()));
+    let first = found.next().ok_or_else(|| io::Error::other("it holds no certificate"))?;
+    Ok((Key(key.secret_pkcs8_der().to_vec()), first, found.collect()))
 }
 
-fn save(path: &Path, key: &Key, certificates: &[&Certificate]) -> io::Result<()> {
+fn save(path: &Path, key: &Key, certificates: &[Certificate]) -> io::Result<()> {
     let block = |(label, der): (&str, &Vec<u8>)| {
         let lines: String = der.chunks(48).map(|line| STANDARD.encode(line) + "\n").collect();
         format!("-----BEGIN {label}-----\n{lines}-----END {label}-----\n")

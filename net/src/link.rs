@@ -3,14 +3,14 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use berth_sched::agent::{Input, Report};
+use berth_sched::agent::{Identity, Input, Report};
 use berth_sched::job::Attempt;
 use tokio::sync::{mpsc, watch};
 use tokio::time::sleep;
 
 use crate::api::{Hello, Nudge, Tell, Watch, Welcome};
 use crate::config::{Config, Member};
-use crate::{Call, Dialer, Fault, KnownServers, Peer, codec, lock};
+use crate::{Call, Dialer, Fault, KnownServers, Leases, Peer, codec, lock};
 
 /// How much later than promised a server may answer before it is taken for dead.
 const SLACK: Duration = Duration::from_millis(250);
@@ -19,6 +19,9 @@ const NUDGED_SLACK: Duration = Duration::from_millis(20);
 const CALL_TIMEOUT: Duration = Duration::from_secs(5);
 const FIRST_PAUSE: Duration = Duration::from_millis(5);
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
+
+/// How long an agent that may not be its node's yet waits before it asks again.
+const ADMISSION_PAUSE: Duration = Duration::from_secs(1);
 
 pub struct Link {
     node: String,
@@ -100,11 +103,26 @@ impl Link {
         self.current.send_modify(|current| *current = current.wrapping_add(1));
     }
 
-    /// Waits for a leader to name a fresh log index. Fails only if the cluster refuses this agent.
-    pub async fn hello(&self) -> Result<Welcome, Fault> {
-        let welcome = self.call(&Hello { node: self.node.clone() }).await?;
-        *lock(&self.pace) = welcome.hold;
-        Ok(welcome)
+    /// Waits for a leader to admit this agent and name a fresh log index. Fails only if the cluster refuses it.
+    pub async fn hello(&self, identity: Identity) -> Result<Welcome, Fault> {
+        let call = Hello { node: self.node.clone(), identity };
+        let mut has_warned = false;
+        loop {
+            match self.call(&call).await {
+                Err(Fault::NotAdmitted(why)) => {
+                    if !std::mem::replace(&mut has_warned, true) {
+                        tracing::warn!("{why}");
+                    }
+                    sleep(ADMISSION_PAUSE).await;
+                }
+                reply => return reply.inspect(|welcome| *lock(&self.pace) = welcome.hold),
+            }
+        }
+    }
+
+    /// Whether this is the address of one of the cluster's servers.
+    pub fn has_server(&self, address: &str) -> bool {
+        lock(&self.servers).iter().any(|server| server.address() == address)
     }
 
     pub fn nudge(&self, Nudge { index, leader, .. }: Nudge) {
@@ -146,13 +164,31 @@ impl Link {
         }
     }
 
-    /// Fetches orders for ever. Each call is also a heartbeat. The agent must set `attempts` after each input.
-    pub async fn watch(self: Arc<Self>, floor: u64, mut attempts: watch::Receiver<Vec<Attempt>>) {
-        let mut call =
-            Watch { node: self.node.clone(), floor, current: false, known: Vec::new(), hold: Duration::ZERO };
-        let (mut failures, mut pause, mut nudged) = (0, FIRST_PAUSE, self.nudged.subscribe());
+    /// Fetches orders until another agent has taken this one's place. Each call is also a heartbeat.
+    ///
+    /// The agent must set `attempts` after each input.
+    pub async fn watch(
+        self: Arc<Self>,
+        identity: Identity,
+        leases: Arc<Leases>,
+        floor: u64,
+        mut attempts: watch::Receiver<Vec<Attempt>>,
+    ) -> Fault {
+        let mut call = Watch {
+            node: self.node.clone(),
+            floor,
+            current: false,
+            known: Vec::new(),
+            hold: Duration::ZERO,
+            process: identity.process,
+            sent: leases.now(),
+        };
+        let mut failures = 0;
+        let mut pause = FIRST_PAUSE;
+        let mut nudged = self.nudged.subscribe();
         loop {
             call.known.clone_from(&attempts.borrow());
+            call.sent = leases.now();
             let server = self.server();
             let is_deaf = async {
                 while nudged.changed().await.is_ok() && nudged.borrow().0 <= call.floor {}
@@ -178,13 +214,25 @@ impl Link {
                     (failures, pause, call.hold) = (0, FIRST_PAUSE, watched.hold);
                     *lock(&self.pace) = watched.hold;
                     self.group.send_if_modified(|own| std::mem::replace(own, watched.group) != watched.group);
+                    if let Some(sent) = watched.confirmed {
+                        leases.confirm(sent);
+                    }
                     if let Some(orders) = watched.orders {
+                        leases.follow(&orders.witnesses);
                         (call.floor, call.current) = (call.floor.max(orders.index), !orders.partial);
                         attempts.mark_unchanged();
                         self.tell(Input::Orders(orders));
                         let _ = attempts.changed().await;
                     }
                 }
+                // The cluster has been upgraded or restored, or has admitted another agent.
+                Err(Fault::NotAdmitted(_)) => match self.hello(identity).await {
+                    Ok(welcome) => {
+                        call.floor = call.floor.max(welcome.floor);
+                        call.current = false;
+                    }
+                    Err(refusal) => return refusal,
+                },
                 Err(fault) => {
                     if failures == self.count() {
                         tracing::warn!(%fault, "no server can reach a leader; jobs run on, and their results are kept");

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 
-pub use self::agent::Relay;
+pub use self::agent::{Directory, Relay};
 pub(crate) use self::user::Relayed;
 use crate::call::too_large;
 use crate::codec::MAX_FRAME;

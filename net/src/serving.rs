@@ -36,6 +36,7 @@ impl Endpoint {
         let budget = Arc::new(Semaphore::new(CALL_BUDGET));
         while let Some(incoming) = self.quic.accept().await {
             let (handler, budget, others) = (handler.clone(), budget.clone(), others.clone());
+            let retired = self.retirement();
             tokio::spawn(async move {
                 let from = incoming.remote_address();
                 let shake_hands = async {
@@ -47,10 +48,10 @@ impl Endpoint {
                         connection.close(1u32.into(), b"the certificate names no berth role")
                     }
                     Ok((Some(badge @ Badge { role: Role::Server(_), .. }), connection, _)) => {
-                        serve_connection(connection, badge, None, handler).await
+                        serve_connection(connection, badge, None, retired, handler).await
                     }
                     Ok((Some(badge), connection, mover)) => {
-                        others.spawn(serve_connection(connection, badge, Some(budget), handler));
+                        others.spawn(serve_connection(connection, badge, Some(budget), retired, handler));
                         let _ = mover.send(others);
                     }
                     Err(error) if is_distrust(&error) => {
@@ -63,6 +64,17 @@ impl Endpoint {
             tokio::task::yield_now().await;
         }
     }
+
+    /// Waits until the oldest authority that it trusts now is trusted no more.
+    fn retirement(&self) -> impl Future<Output = ()> + use<> {
+        let mut authorities = self.authorities.subscribe();
+        let oldest = authorities.borrow().last().cloned();
+        async move {
+            if authorities.wait_for(|trusted| trusted.last() != oldest.as_ref()).await.is_err() {
+                std::future::pending().await
+            }
+        }
+    }
 }
 
 fn badge_of(connection: &Connection) -> Option<Badge> {
@@ -73,6 +85,7 @@ async fn serve_connection<H, F>(
     connection: Connection,
     badge: Badge,
     budget: Option<Arc<Semaphore>>,
+    retired: impl Future<Output = ()>,
     handler: H,
 ) where
     H: Fn(Incoming) -> F + Clone + Send + 'static,
@@ -85,8 +98,14 @@ async fn serve_connection<H, F>(
         }
     };
     // TLS looks at a certificate only once. A caller that has renewed its own just connects again.
-    if time_left.is_zero() || tokio::time::timeout(time_left, serve).await.is_err() {
-        connection.close(2u32.into(), b"the certificate has expired");
+    let has_expired = async { time_left.is_zero() || tokio::time::timeout(time_left, serve).await.is_err() };
+    tokio::select! {
+        has_expired = has_expired => {
+            if has_expired {
+                connection.close(2u32.into(), b"the certificate has expired");
+            }
+        }
+        () = retired => connection.close(3u32.into(), b"an authority has been retired"),
     }
 }
 

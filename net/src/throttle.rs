@@ -1,11 +1,11 @@
 //! Back-pressure on users' writes. Grants and agents' reports never wait behind more than this lets in.
 
 use std::collections::BTreeMap;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use berth_sched::job::Uid;
-use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::sync::{OwnedMutexGuard, Semaphore, SemaphorePermit};
 
 use crate::{Fault, lock};
 
@@ -18,11 +18,23 @@ pub struct Throttle {
     under_way: Semaphore,
     /// When each user's writes so far would have been done at the rate.
     busy_until: Mutex<BTreeMap<Uid, Instant>>,
+    forecasts: Mutex<BTreeMap<Option<Uid>, Arc<tokio::sync::Mutex<()>>>>,
 }
 
 impl Throttle {
     pub fn new(rate: u64) -> Self {
-        Self { rate, under_way: Semaphore::new(MOST_AT_ONCE), busy_until: Mutex::default() }
+        Self {
+            rate,
+            under_way: Semaphore::new(MOST_AT_ONCE),
+            busy_until: Mutex::default(),
+            forecasts: Mutex::default(),
+        }
+    }
+
+    /// Waits until a user has no other forecast under way, so that users take turns at them.
+    pub async fn enter_forecast(&self, asker: Option<Uid>) -> OwnedMutexGuard<()> {
+        let own = lock(&self.forecasts).entry(asker).or_default().clone();
+        own.lock_owned().await
     }
 
     /// Keep the permit until the write is answered. An admin has no rate.

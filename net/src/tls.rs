@@ -45,7 +45,9 @@ fn trusting(
 
 fn roots(credentials: &Credentials) -> Result<Arc<rustls::RootCertStore>, TlsError> {
     let mut roots = rustls::RootCertStore::empty();
-    roots.add(credentials.authority.der())?;
+    for authority in &credentials.authorities {
+        roots.add(authority.der())?;
+    }
     Ok(Arc::new(roots))
 }
 
@@ -55,7 +57,7 @@ pub(crate) fn server_config(credentials: &Credentials) -> Result<quinn::ServerCo
         .with_client_cert_verifier(
             WebPkiClientVerifier::builder_with_provider(roots(credentials)?, crypto()).build()?,
         )
-        .with_single_cert(vec![credentials.certificate.der()], credentials.key.der().into())?;
+        .with_single_cert(credentials.chain(), credentials.key.der().into())?;
     tls.alpn_protocols = vec![PROTOCOL.to_vec()];
     // A command connects once, and has nowhere to keep one.
     tls.send_tls13_tickets = 0;
@@ -66,8 +68,7 @@ pub(crate) fn server_config(credentials: &Credentials) -> Result<quinn::ServerCo
 
 pub(crate) fn client_config(credentials: &Credentials) -> Result<quinn::ClientConfig, TlsError> {
     quic_client(
-        trusting(credentials)?
-            .with_client_auth_cert(vec![credentials.certificate.der()], credentials.key.der().into())?,
+        trusting(credentials)?.with_client_auth_cert(credentials.chain(), credentials.key.der().into())?,
     )
 }
 

@@ -4,11 +4,15 @@ use std::time::Duration;
 
 use berth_sched::job::Uid;
 use berth_sched::ledger::{Token, TokenHash};
+use berth_sched::version::NewIn;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::Role::{Admin, Server, User};
 use crate::{call, codec, view};
+
+/// Of an admin's token that names none, and of a renewal.
+pub const USUAL_LIFETIME: Duration = Duration::from_secs(365 * 86_400);
 
 /// Lets people and scanners know a token when they see one.
 const PREFIX: &str = "berth_";
@@ -45,6 +49,16 @@ pub struct RevokeToken {
 }
 
 call!(RevokeToken, "revoke-token" -> (), by Admin | User(_));
+
+/// Makes a token last for this long from now.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct RenewToken {
+    #[serde(with = "NewIn::<2>")]
+    pub token: u64,
+    pub lifetime: Duration,
+}
+
+call!(RenewToken, "renew-token" -> (), by Admin | User(_));
 
 /// A user's own, or for an admin all.
 #[derive(Debug, Serialize, Deserialize)]

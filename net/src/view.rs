@@ -223,6 +223,9 @@ pub struct Queue {
     /// As a hostlist, if it may not use them all.
     pub nodes: Option<String>,
     pub users: Option<Vec<u32>>,
+    /// The highest urgency that a user may ask for, if an admin has set it.
+    #[serde(with = "ShownSince::<2>")]
+    pub max_urgency: Option<u8>,
 }
 
 /// One user's use of one queue.
@@ -306,6 +309,7 @@ pub struct Event {
     /// Its job, as the command that caused the event left it.
     #[schema(value_type = Option<u64>)]
     pub job: Option<JobId>,
+    /// The job's user. For any other event, who asked for the change.
     pub user: Option<u32>,
     #[schema(value_type = Option<JobState>)]
     pub state: Option<State>,

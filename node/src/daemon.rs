@@ -18,6 +18,18 @@ use tracing_subscriber::prelude::*;
 /// A process that was just killed, or one that is only looking, lets go of a lock within this time.
 const LOCK_PATIENCE: Duration = Duration::from_secs(1);
 
+/// The exit status for a [`Lasting`] error. It is `EX_CONFIG`, and systemd is told not to restart after it.
+pub(crate) const LASTING_STATUS: u8 = 78;
+
+/// An error that a restart cannot cure, such as a bad config or a daemon's removal from its cluster.
+#[derive(Debug, thiserror::Error)]
+#[error("{0:#}")]
+pub(crate) struct Lasting(anyhow::Error);
+
+pub(crate) fn lasting(error: impl Into<anyhow::Error>) -> anyhow::Error {
+    Lasting(error.into()).into()
+}
+
 pub(crate) struct Daemon {
     pub(crate) config: Config,
     pub(crate) credentials: Credentials,
@@ -28,12 +40,13 @@ pub(crate) struct Daemon {
 impl Daemon {
     /// Takes the data directory for this process alone, and writes the pid file.
     pub(crate) fn start(path: &Path, flags: &[Setting]) -> Result<Self> {
-        let config = Config::load_with(path, flags)?;
-        let credentials = Credentials::load(&config.credentials)?;
+        let config = Config::load_with(path, flags).map_err(lasting)?;
+        let credentials = Credentials::load(&config.credentials).map_err(lasting)?;
         let dir = config
             .data_dir
             .clone()
-            .with_context(|| format!("{}: a daemon needs a `data_dir`", path.display()))?;
+            .with_context(|| format!("{}: a daemon needs a `data_dir`", path.display()))
+            .map_err(lasting)?;
         make_private_dir(&dir)?;
         let mut locks = vec![lock(File::open(&dir), &dir)?];
         if let Some(path) = &config.pid_file {
@@ -42,7 +55,7 @@ impl Daemon {
             file.write_all(format!("{}\n", std::process::id()).as_bytes())?;
             locks.push(file);
         }
-        start_logging()?;
+        start_logging().map_err(lasting)?;
         Ok(Self { config, credentials, dir, _locks: locks })
     }
 
@@ -140,7 +153,7 @@ pub(crate) struct StopSignals([unix::Signal; 2], Option<unix::Signal>);
 impl StopSignals {
     pub(crate) fn listen() -> io::Result<Self> {
         let listen = unix::signal;
-        let hangup = (!started_under_nohup()).then(|| listen(SignalKind::hangup())).transpose()?;
+        let hangup = (!is_ignored(libc::SIGHUP)).then(|| listen(SignalKind::hangup())).transpose()?;
         Ok(Self([listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?], hangup))
     }
 
@@ -162,12 +175,20 @@ impl StopSignals {
     }
 }
 
-/// SIGHUP is the lowest bit of the mask of ignored signals.
-fn started_under_nohup() -> bool {
+fn is_ignored(signal: i32) -> bool {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
     let mask =
         status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
-    mask.is_some_and(|mask| mask & 1 == 1)
+    mask.is_some_and(|mask| mask >> (signal - 1) & 1 == 1)
+}
+
+/// Gives each signal that this process ignores a handler that does nothing. Its hooks then start with none ignored.
+pub(crate) fn handle_ignored_signals() {
+    // A terminal would send a process in the background these again for ever.
+    let is_safe = |signal: &i32| ![libc::SIGTTIN, libc::SIGTTOU].contains(signal);
+    for signal in (1..=libc::SIGSYS).filter(is_safe).filter(|&signal| is_ignored(signal)) {
+        let _ = unix::signal(SignalKind::from_raw(signal));
+    }
 }
 
 /// An exit status as a shell gives it: 128 + N for signal N.

@@ -26,6 +26,6 @@ fn main() -> ExitCode {
             return ExitCode::SUCCESS;
         }
         cli::say(format_args!("{error:#}"));
-        ExitCode::FAILURE
+        if error.is::<daemon::Lasting>() { daemon::LASTING_STATUS.into() } else { ExitCode::FAILURE }
     })
 }

@@ -1,44 +1,82 @@
-//! Renews a daemon's certificate when it starts, every day, and sooner if the certificate is short-lived.
+//! Renews a daemon's certificate when it starts, every day, and sooner if it is short-lived or the authority changes.
 
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Result;
-use berth_net::{Badge, Certificate, Credentials, Endpoint, PublicKey};
-use tokio::time::sleep;
-
-use crate::daemon::Daemon;
+use berth_net::joining::Issued;
+use berth_net::{Badge, Certificate, Credentials, Endpoint, Fault, PublicKey};
+use berth_sched::ledger::Members;
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
 
 const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(86_400);
 
+/// Between renewals that have not brought the cluster's authorities, as from a server that is behind.
+const LONGEST_RETRY: Duration = Duration::from_secs(60);
+
+/// Empty until the first authority has been replaced.
+pub(crate) fn authorities_of(members: &Members) -> Vec<Certificate> {
+    members.authorities().iter().cloned().map(Certificate).collect()
+}
+
+/// `authorities` tells from `news` which ones the cluster trusts.
+///
 /// The first renewal also revives a server that was down past its certificate's end.
-pub(crate) fn keep_fresh<I, F>(
-    daemon: &Daemon,
+pub(crate) async fn keep_fresh<I, F, T>(
+    mut credentials: Credentials,
+    path: PathBuf,
     endpoint: Endpoint,
     issue: I,
-) -> impl Future<Output = ()> + use<I, F>
-where
+    mut news: watch::Receiver<T>,
+    authorities: fn(&T) -> Vec<Certificate>,
+) where
     I: Fn(Badge, PublicKey) -> F,
-    F: Future<Output = Result<Certificate>>,
+    F: Future<Output = Result<Issued, Fault>>,
 {
-    let (mut credentials, path) = (daemon.credentials.clone(), daemon.config.credentials.clone());
-    async move {
-        while credentials.badge().expires.is_some() {
-            let renewed = async {
-                let certificate = issue(credentials.badge().clone(), credentials.key().public()?).await?;
-                let fresh: Credentials = credentials.with(credentials.key().clone(), certificate)?;
-                endpoint.renew(&fresh)?;
-                if let Err(error) = fresh.save(&path) {
-                    tracing::warn!(%error, "the renewed certificate will not outlast this process");
-                }
-                anyhow::Ok(fresh)
-            };
-            match renewed.await {
+    let mut retry = SHORTEST_PAUSE;
+    let mut is_due = credentials.badge().expires.is_some();
+    loop {
+        if is_due {
+            match renew(&credentials, &endpoint, &path, &issue).await {
                 Ok(fresh) => credentials = fresh,
                 Err(error) => tracing::warn!("cannot renew the certificate: {error:#}"),
             }
-            let left = credentials.badge().time_left().unwrap_or_default();
-            sleep((left / 3).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)).await;
         }
+        is_due = true;
+        let is_outdated = |news: &T| {
+            let trusted = authorities(news);
+            !trusted.is_empty() && trusted != credentials.authorities()
+        };
+        if is_outdated(&news.borrow()) {
+            sleep(retry).await;
+            retry = LONGEST_RETRY.min(2 * retry);
+            continue;
+        }
+        retry = SHORTEST_PAUSE;
+        let left = credentials.badge().time_left();
+        let pause = left.map_or(Duration::MAX, |left| (left / 3).clamp(SHORTEST_PAUSE, LONGEST_PAUSE));
+        let changed = async {
+            if news.wait_for(is_outdated).await.is_err() {
+                std::future::pending().await
+            }
+        };
+        let _ = timeout(pause, changed).await;
     }
+}
+
+async fn renew<F: Future<Output = Result<Issued, Fault>>>(
+    old: &Credentials,
+    endpoint: &Endpoint,
+    path: &Path,
+    issue: &impl Fn(Badge, PublicKey) -> F,
+) -> Result<Credentials> {
+    let issued = issue(old.badge().clone(), old.key().public()?).await?;
+    let fresh = old.with(old.key().clone(), issued.certificate, issued.authorities)?;
+    if let Err(error) = fresh.save(path) {
+        tracing::warn!(%error, "the renewed certificate will not outlast this process");
+    }
+    endpoint.renew(&fresh)?;
+    Ok(fresh)
 }

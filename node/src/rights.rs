@@ -2,22 +2,27 @@
 
 use std::fmt::Display;
 
-use berth_net::api::Submission;
 use berth_net::{Badge, Fault, Ground, Invitation, Role};
-use berth_sched::job::{Spec, Uid};
+use berth_sched::job::Uid;
 use berth_sched::ledger::Members;
+use berth_sched::queue::Queues;
 
 /// Refuses a member that has been removed, and the token that it came with.
-pub(crate) fn check_member(members: &Members, Badge { role, epoch, .. }: &Badge) -> Result<(), Fault> {
+pub(crate) fn check_member(members: &Members, badge: &Badge) -> Result<(), Fault> {
+    let Badge { role, epoch, .. } = badge;
     let is_in = match role {
         Role::Server(id) => members.admits_server(*id),
         Role::Agent(name) | Role::Login(name) => members.admits_agent(name, *epoch),
         Role::Invited(Invitation::Server) => members.admits_new_server(*epoch),
-        Role::Invited(_) | Role::Admin | Role::Simulator | Role::User(_) => true,
+        Role::Admin => members.admits_admin(badge.admin_name(), *epoch),
+        Role::Invited(_) | Role::Simulator | Role::User(_) => true,
     };
     match role {
         _ if is_in => Ok(()),
         Role::Invited(_) => Err(stale_token("a server")),
+        Role::Admin => {
+            Err(Fault::Refused(format!("the certificate of admin `{}` is revoked", badge.admin_name())))
+        }
         _ => Err(Fault::Removed(role.to_string())),
     }
 }
@@ -56,14 +61,10 @@ pub(crate) fn check_user(asker: Option<Uid>, user: Uid) -> Result<(), Fault> {
     }
 }
 
-pub(crate) fn check_urgency(urgency: Option<u8>) -> Result<(), Fault> {
-    match urgency > Some(Spec::URGENCY) {
-        true => Err(forbidden(format!("an urgency above {} needs the admin's certificate", Spec::URGENCY))),
-        false => Ok(()),
+/// `queue` is empty for the default one.
+pub(crate) fn check_urgency(queues: &Queues, queue: &str, urgency: Option<u8>) -> Result<(), Fault> {
+    if urgency > Some(queues.highest_urgency(queue)) {
+        return Err(forbidden(queues.describe_highest_urgency(queue)));
     }
-}
-
-pub(crate) fn check_submission(asker: Option<Uid>, user: Uid, job: &Submission) -> Result<(), Fault> {
-    check_user(asker, user)?;
-    if asker.is_some() { check_urgency(job.urgency) } else { Ok(()) }
+    Ok(())
 }

@@ -1,8 +1,9 @@
-//! Bounds the log by its commands.
+//! Bounds the log by its commands and its bytes.
 
 use tokio::time::sleep;
 
 use crate::Replica;
+use crate::machine::LOG_BYTES;
 
 impl Replica {
     /// openraft counts entries towards a snapshot, but one may hold many commands.
@@ -19,8 +20,10 @@ impl Replica {
     pub(crate) async fn bound_tail(&self, commands: u64) {
         let mut tally = self.shared.tally.subscribe();
         loop {
-            let (index, enough) = (self.last_applied(), tally.borrow().commands.saturating_add(commands));
-            let _ = tally.wait_for(|tally| tally.commands >= enough).await;
+            let index = self.last_applied();
+            let enough = tally.borrow().commands.saturating_add(commands);
+            let enough_bytes = tally.borrow().bytes + LOG_BYTES;
+            let _ = tally.wait_for(|tally| tally.commands >= enough || tally.bytes >= enough_bytes).await;
             let _ = self.raft().trigger().purge_log(index).await;
         }
     }

@@ -43,18 +43,26 @@ pub(crate) struct Shared {
 
 pub(crate) type Witness = Arc<dyn Fn(Applied<'_>) + Send + Sync>;
 
+/// How much that users have submitted the log may hold beyond the snapshot, and again behind it.
+pub(crate) const LOG_BYTES: u64 = 64 << 20;
+
 /// The commands applied since this process began, how many of those a snapshot covers, and the jobs that one would hold.
 #[derive(Default)]
 pub(crate) struct Tally {
     pub(crate) commands: u64,
     saved: u64,
     jobs: u64,
+    /// The same three in bytes of what users have submitted.
+    pub(crate) bytes: u64,
+    saved_bytes: u64,
+    held_bytes: u64,
 }
 
 impl Tally {
     /// A larger ledger waits longer, so that snapshots cost each command the same.
     pub(crate) fn is_snapshot_due(&self, least: u64) -> bool {
         self.commands - self.saved >= least.max(2 * self.jobs)
+            || self.bytes - self.saved_bytes >= LOG_BYTES.max(2 * self.held_bytes)
     }
 }
 
@@ -248,12 +256,15 @@ impl StateMachine {
         }
         state.feeds.send(update);
         let jobs = state.ledger.records_of_jobs();
+        let held_bytes = state.ledger.backlog_bytes();
         drop(state);
         self.shared.applied.send_replace(index);
-        let commands = entries.len() as u64;
-        self.shared
-            .tally
-            .send_modify(|tally| (tally.commands, tally.jobs) = (tally.commands + commands, jobs));
+        self.shared.tally.send_modify(|tally| {
+            tally.commands += entries.len() as u64;
+            tally.jobs = jobs;
+            tally.bytes += entries.iter().map(Entry::submitted_bytes).sum::<u64>();
+            tally.held_bytes = held_bytes;
+        });
         Ok(responses)
     }
 }
@@ -290,7 +301,10 @@ impl RaftStateMachine<Types> for StateMachine {
 
     async fn get_snapshot_builder(&mut self) -> Builder {
         let contents = Some(aside(|| Contents::of(&self.shared.read().ledger)));
-        self.shared.tally.send_modify(|tally| tally.saved = tally.commands);
+        self.shared.tally.send_modify(|tally| {
+            tally.saved = tally.commands;
+            tally.saved_bytes = tally.bytes;
+        });
         Builder { meta: self.meta.clone(), contents, shelf: self.shared.shelf.clone() }
     }
 

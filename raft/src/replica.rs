@@ -58,6 +58,11 @@ impl Replica {
         self.id
     }
 
+    /// For how long after its last word from a quorum a leader still takes itself for one.
+    pub fn lease(&self) -> Duration {
+        self.lease
+    }
+
     pub(crate) fn raft(&self) -> Raft {
         self.running.borrow().clone()
     }

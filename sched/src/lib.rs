@@ -8,6 +8,7 @@ pub mod agent;
 pub mod amounts;
 pub mod graph;
 pub mod job;
+pub mod lease;
 pub mod ledger;
 pub mod machine;
 pub mod matcher;

@@ -151,7 +151,15 @@ fn malformed_and_oversized_frames_never_crash_a_server() {
         let (mut admin, id, user) = (Fuzzer::new(&cluster.local.config_path()), Uuid::nil(), Uid(1));
         for job in jobs() {
             admin.damage(DryRun { user, job: job.clone() }).await;
-            admin.damage(Submit { id, user, job, environment: Environment::default() }).await;
+            admin
+                .damage(Submit {
+                    id,
+                    user,
+                    job,
+                    environment: Environment::default(),
+                    inherited: Default::default(),
+                })
+                .await;
         }
         for action in actions() {
             admin.damage(Control { id, user, action }).await;
@@ -170,12 +178,13 @@ fn malformed_and_oversized_frames_never_crash_a_server() {
         admin.send::<Submit>(vec![255; MAX_FRAME - 8]).await;
 
         let (mut agent, node) = (Fuzzer::new(&cluster.local.dir().join("node0.toml")), "node0".to_owned());
-        agent.damage(Hello { node: node.clone() }).await;
+        agent.damage(Hello { node: node.clone(), identity: Default::default() }).await;
         agent.damage(Tell { node, report: Default::default() }).await;
         assert!(admin.malformed > 5 * admin.rounds && agent.malformed > agent.rounds / 2);
     });
     let log = cluster.lines(&format!("{}.log", cluster.home(1)));
     assert!(!log.concat().contains("panicked"), "{log:#?}");
     assert_eq!(cluster.local.pid(&Daemon::Server(1)), pid);
-    assert_eq!(cluster.json("audit")["mismatches"], json!([]));
+    // The audit reports a second agent for a while after each of those hellos.
+    until("the audit is clean", || cluster.sh("berth audit").code == 0);
 }

@@ -71,7 +71,13 @@ fn submit(cluster: &Cluster) -> JobId {
     let job = Submission { hold: true, ..submission() };
     call(
         cluster,
-        &Submit { id: Uuid::from_u128(1), user: Uid(1000), job, environment: Environment::default() },
+        &Submit {
+            id: Uuid::from_u128(1),
+            user: Uid(1000),
+            job,
+            environment: Environment::default(),
+            inherited: Default::default(),
+        },
     )
 }
 

@@ -72,6 +72,10 @@ impl Book {
         shares.map(|(id, _)| id.attempt.job)
     }
 
+    pub(crate) fn has_finished(&self, job: JobId) -> bool {
+        self.outcomes.finished.contains(&job)
+    }
+
     /// Since when an attempt has been pending. An array's elements wait as the array.
     pub(super) fn pending_since(&self, job: &Job) -> Option<u64> {
         let array = job.element.filter(|_| job.attempt().number == 1).map(|element| element.array);
@@ -132,8 +136,9 @@ impl Book {
             }
         }
         for (id, node) in nodes.keys().map(|id| (id, &ledger.nodes()[id])) {
-            let (name, is_usable) = (graph[*id].name(), node.is_up() && node.drained.is_none());
-            require!(HeldOnce, is_usable, "{attempt} was granted {name}, which is down or drained");
+            let (name, is_usable) =
+                (graph[*id].name(), node.is_up() && node.drained.is_none() && !node.is_suspect);
+            require!(HeldOnce, is_usable, "{attempt} was granted {name}, which is down, suspect or drained");
             require!(OneRecord, node.attempts().contains(&attempt), "{attempt} lacks {name} of its grant");
         }
         let is_whole = job.held_nodes().eq(nodes.keys().copied()) && job.nodes.iter().eq(nodes.keys());

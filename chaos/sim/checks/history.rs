@@ -223,6 +223,8 @@ impl History {
             "jobs": |it| Vec::from_iter(it.active_jobs(None).chain(it.finished_jobs(None)));
             "request ids": |it| Vec::from_iter(self.requests.values().map(|request| it.recall(request.key)));
             "rules": |it| (it.settings(), it.queues(), it.load());
+            "leases": |it| (it.grace(), it.witnesses_changed_at(), Vec::from_iter(it.cut_offs()));
+            "clients": |it| it.jobs_with_clients();
             "accounts": |it| Vec::from_iter(it.accounts(it.now()));
             "orders": |it| Vec::from_iter(it.nodes().keys().map(|&node| it.orders(node, &[])));
             "bookings": |it| it.machine().map(|all| Vec::from_iter(all.graph().shards().map(|id| all.shard(id).contents())));

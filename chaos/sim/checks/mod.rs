@@ -21,7 +21,7 @@ use self::history::History;
 use self::placement::Placements;
 use self::pools::Pools;
 pub(crate) use self::remains::{at_the_end, unfinished};
-pub(crate) use self::tasks::{on_prepare, on_share_removal, on_start, on_stop};
+pub(crate) use self::tasks::{on_freeze, on_prepare, on_run, on_share_removal, on_start, on_stop};
 use crate::faults::Step;
 use crate::setup::Setup;
 use crate::world::World;
@@ -34,12 +34,15 @@ pub(crate) enum Check {
     NoLeak,
     OneRecord,
     StartsOnce,
+    NoOverlap,
+    OneAgent,
     Deposed,
     Outlives,
     Sharding,
     Replicas,
     Versions,
     Progress,
+    NoStarving,
     Running,
 }
 
@@ -52,12 +55,15 @@ impl fmt::Display for Check {
             Self::NoLeak => "3: nothing leaks",
             Self::OneRecord => "4: one job, one record",
             Self::StartsOnce => "5: an attempt starts at most once per node",
+            Self::NoOverlap => "5: two attempts of a job never run at once",
+            Self::OneAgent => "5: a node with jobs keeps its agent",
             Self::Deposed => "5: nobody obeys a deposed leader",
             Self::Outlives => "6: jobs do not need the servers",
             Self::Sharding => "7: sharding is invisible",
             Self::Replicas => "replicas agree",
             Self::Versions => "nothing is stored in a later version than the cluster's",
             Self::Progress => "progress once faults stop",
+            Self::NoStarving => "no waiting job starves",
             Self::Running => "nothing panics or exits",
         })
     }

@@ -5,7 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use berth_raft::Applied;
 use berth_sched::graph::{Hold, VertexId};
 use berth_sched::job::{Attempt, JobId, Outcome, State};
-use berth_sched::ledger::{Command, Event, Job, Selection, Verb};
+use berth_sched::ledger::{Command, Event, Job, LeaseChange, NodeChange, Selection, Verb};
+use berth_sched::version::Version;
+use uuid::Uuid;
 
 use super::require;
 use crate::model::{End, Floor, Mishap};
@@ -16,6 +18,12 @@ pub(super) struct Outcomes {
     may_lose_nodes: bool,
     /// What the log has done to attempts.
     lost: BTreeSet<Attempt>,
+    /// What a later attempt may run beside: it was lost in format version 1, or an admin called its node dead.
+    pub(super) unguarded: BTreeSet<(VertexId, Attempt)>,
+    /// Every attempt that has been lost with each node.
+    lost_with: BTreeMap<VertexId, Vec<Attempt>>,
+    /// The data directory of each node's agent.
+    disks: BTreeMap<VertexId, Uuid>,
     pub(super) preempted: BTreeSet<Attempt>,
     canceled: BTreeSet<Attempt>,
     requeued: BTreeSet<Attempt>,
@@ -38,7 +46,38 @@ impl Outcomes {
         held: &BTreeMap<Attempt, BTreeMap<VertexId, Vec<Hold>>>,
     ) -> Vec<VertexId> {
         let (ledger, mut lost) = (applied.ledger, Vec::new());
-        match applied.entry.filter(|_| !applied.events.is_empty()).map(|entry| &entry.command) {
+        let on_node =
+            |node| held.iter().filter(move |(_, nodes)| nodes.contains_key(&node)).map(|(&id, _)| id);
+        match applied.entry.filter(|_| applied.response.is_ok()).map(|entry| &entry.command) {
+            Some(Command::Nodes(NodeChange::Admit(name, agent))) => {
+                let node = ledger.node_id(name).unwrap();
+                let is_another = self.disks.insert(node, agent.disk).is_some_and(|old| old != agent.disk);
+                require!(
+                    OneAgent,
+                    !is_another || on_node(node).next().is_none(),
+                    "{name} has jobs, and a new agent"
+                );
+                trace::add("agents replaced on an idle node", u64::from(is_another));
+            }
+            Some(Command::Nodes(NodeChange::Dead(names))) => {
+                for node in names.iter().map(|name| ledger.node_id(name).unwrap()) {
+                    trace::count("nodes declared dead");
+                    self.lose(node, on_node(node));
+                    self.unguarded.extend(self.lost_with[&node].iter().map(|&attempt| (node, attempt)));
+                    lost.push(node);
+                }
+            }
+            Some(Command::Leases(LeaseChange::NameWitnesses(_)))
+                if ledger.witnesses_changed_at().is_some() =>
+            {
+                trace::count("changes of witnesses");
+            }
+            Some(Command::Leases(LeaseChange::Expired(_))) => trace::count("leases that ran out"),
+            _ if applied.events.is_empty() => {}
+            Some(Command::ClientsLost(jobs)) => {
+                trace::count("clients lost");
+                self.canceled.extend(held.keys().filter(|attempt| jobs.contains(&attempt.job)));
+            }
             Some(Command::NodesLost(names)) => {
                 for (name, node) in names.iter().map(|name| (name, ledger.node_id(name).unwrap())) {
                     trace::count("nodes lost");
@@ -47,12 +86,17 @@ impl Outcomes {
                         self.may_lose_nodes,
                         "{name} is lost, and only servers have had faults"
                     );
-                    self.lost
-                        .extend(held.iter().filter(|(_, nodes)| nodes.contains_key(&node)).map(|(id, _)| id));
+                    self.lose(node, on_node(node));
+                    if ledger.version() == Version::FIRST {
+                        self.unguarded.extend(on_node(node).map(|attempt| (node, attempt)));
+                    }
                     lost.push(node);
                 }
             }
-            Some(Command::Control { jobs: Selection::These(named), verb, .. }) => {
+            Some(
+                Command::Control { jobs: Selection::These(named), verb, .. }
+                | Command::AdminControl { jobs: Selection::These(named), verb, .. },
+            ) => {
                 let is_named = |attempt: &&Attempt| {
                     let array = ledger.job(attempt.job).ok().and_then(|job| Some(job.element?.array));
                     named.iter().any(|name| name.id == attempt.job || Some(name.id) == array)
@@ -66,6 +110,12 @@ impl Outcomes {
             _ => {}
         }
         lost
+    }
+
+    fn lose(&mut self, node: VertexId, attempts: impl Iterator<Item = Attempt>) {
+        let with_node = self.lost_with.entry(node).or_default();
+        with_node.extend(attempts);
+        self.lost.extend(&*with_node);
     }
 
     pub(super) fn note_victims(&mut self, victims: Vec<Attempt>) {

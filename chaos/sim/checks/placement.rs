@@ -1,11 +1,12 @@
 //! What the shards chose is what one search of the whole machine would choose.
 //!
-//! Only under `fcfs` does a placement follow from the machine alone. The log does not say at which index a pass
+//! Only under `fcfs`, and without labels, does a placement follow from the machine alone. The log does not say at which index a pass
 //! was planned, so any will do at which all its jobs were pending.
 
 use std::collections::BTreeMap;
 
 use berth_raft::Applied;
+use berth_sched::job::Wishes;
 use berth_sched::ledger::{Command, Grant, Job};
 use berth_sched::machine::Machine;
 use berth_sched::matcher;
@@ -37,6 +38,7 @@ impl Placements {
         let (true, Ok(machine)) = (self.is_on, applied.ledger.machine()) else { return };
         if let Some(Command::Grant(proposed)) = applied.entry.map(|entry| &entry.command)
             && grants(applied).len() == proposed.len()
+            && applied.ledger.active_jobs(None).all(|job| job.spec.wishes == Wishes::default())
         {
             let jobs = proposed
                 .iter()

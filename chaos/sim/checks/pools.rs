@@ -98,7 +98,7 @@ fn counts(graph: &Graph, ledger: &Ledger, holders: &Holders) {
         let is_whole = graph.lineage(id).skip(1).any(|above| holders.contains_key(&above));
         let allocated = if is_whole { total } else { sum(true) };
         let mut nodes = graph.lineage(id).filter_map(|above| ledger.nodes().get(&above));
-        let is_out = nodes.any(|node| !node.is_up() || node.drained.is_some());
+        let is_out = nodes.any(|node| !node.is_up() || node.is_suspect || node.drained.is_some());
         let unavailable = if is_out { total.saturating_sub(allocated) } else { sum(false) };
         let sums = expected.entry((graph.rack_of(id), vertex.kind)).or_default();
         *sums = [sums[0] + total, sums[1] + allocated, sums[2] + unavailable];

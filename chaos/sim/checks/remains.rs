@@ -20,7 +20,8 @@ pub(crate) fn unfinished(world: &World) -> Option<String> {
     };
     let in_ledger = |ledger: &Ledger| {
         let Ok(graph) = ledger.graph() else { return Some("there is no inventory".into()) };
-        let is_out = |node: &berth_sched::ledger::Node| !node.is_up() || node.drained.is_some();
+        let is_out =
+            |node: &berth_sched::ledger::Node| !node.is_up() || node.is_suspect || node.drained.is_some();
         let node = ledger.nodes().iter().find(|(_, node)| is_out(node));
         let job = ledger.active_jobs(None).max_by_key(|job| job.state);
         (node.map(|(&id, _)| format!("{} is down or drained", graph[id].name())))

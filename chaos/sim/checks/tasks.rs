@@ -47,6 +47,48 @@ pub(crate) fn on_start(world: &World, node: VertexId, attempt: Attempt, launch: 
     }
 }
 
+/// An attempt's tasks begin to run on a node, or are thawed there.
+pub(crate) fn on_run(world: &World, node: VertexId, attempt: Attempt) {
+    let outcomes = &lock(&world.checker).book.outcomes;
+    let mut floor = lock(&world.floor);
+    let graph = &world.setup.graph;
+    for (&(at, other), task) in &floor.tasks {
+        if other.job != attempt.job || other == attempt {
+            continue;
+        }
+        let (earlier, clashes) = if other < attempt {
+            ((at, other), task.end().is_none() && !task.is_frozen())
+        } else {
+            ((node, attempt), task.has_run)
+        };
+        require!(
+            NoOverlap,
+            !clashes || outcomes.unguarded.contains(&earlier),
+            "{attempt} runs on {} beside {other} on {}",
+            graph[node].name(),
+            graph[at].name()
+        );
+        trace::add(
+            "attempts that ran beside a frozen one",
+            u64::from(task.end().is_none() && task.is_frozen()),
+        );
+    }
+    if let Some(task) = floor.tasks.get_mut(&(node, attempt)) {
+        trace::add("tasks thawed", u64::from(task.has_run));
+        task.has_run = true;
+    }
+}
+
+pub(crate) fn on_freeze(world: &World, node: VertexId, attempt: Attempt) {
+    trace::count("tasks frozen");
+    let name = world.setup.graph[node].name();
+    require!(
+        Outlives,
+        world.setup.harms_nodes,
+        "{attempt} is frozen on {name}, and only servers have had faults"
+    );
+}
+
 /// Tells whether it is for a preemption.
 pub(crate) fn on_stop(world: &World, node: VertexId, attempt: Attempt) -> bool {
     let (outcomes, floor) = (&lock(&world.checker).book.outcomes, lock(&world.floor));

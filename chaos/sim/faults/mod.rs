@@ -8,11 +8,12 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use berth_net::{ServerId, lock};
+use berth_sched::graph::VertexId;
 use tokio::time::sleep;
 
 pub(crate) use self::ambush::{Ambush, Step, Target};
 use crate::dice::{among, any_scale, millis, number, one_in, pick};
-use crate::model::{Host, Network, Node};
+use crate::model::{Host, IDLE, Network, Node};
 use crate::setup::Plan;
 use crate::trace;
 use crate::world::World;
@@ -32,13 +33,14 @@ pub(crate) enum Fault {
     Delays,
     AgentCrash,
     NodePartition,
+    ClonedAgent,
     /// These two last for the whole storm.
     Hooks,
     Membership,
 }
 
 impl Fault {
-    pub(crate) const ALL: [Self; 15] = [
+    pub(crate) const ALL: [Self; 16] = [
         Self::ServerCrash,
         Self::AllServersCrash,
         Self::ServerRestart,
@@ -52,12 +54,21 @@ impl Fault {
         Self::Delays,
         Self::AgentCrash,
         Self::NodePartition,
+        Self::ClonedAgent,
         Self::Hooks,
         Self::Membership,
     ];
 
     pub(crate) fn harms_nodes(self) -> bool {
-        matches!(self, Self::Drops | Self::Delays | Self::AgentCrash | Self::NodePartition | Self::Hooks)
+        matches!(
+            self,
+            Self::Drops
+                | Self::Delays
+                | Self::AgentCrash
+                | Self::NodePartition
+                | Self::ClonedAgent
+                | Self::Hooks
+        )
     }
 }
 
@@ -134,6 +145,7 @@ impl World {
             Fault::Delays => self.spoil(fault, span, |network| &mut network.delaying),
             Fault::AgentCrash => _ = self.fell_node(self.any_node()),
             Fault::NodePartition => self.cut_off_node(self.any_node()),
+            Fault::ClonedAgent => self.any_node().start_clone(self),
             Fault::Hooks | Fault::Membership => {}
         }
     }
@@ -185,16 +197,14 @@ impl World {
         self.crash_server(id)
     }
 
-    fn fell_all_servers(self: &Arc<Self>) -> bool {
+    pub(crate) fn fell_all_servers(self: &Arc<Self>) -> bool {
         self.server_ids().into_iter().filter(|&id| self.fell_server(id)).count() > 0
     }
 
     /// Its agent alone, or the whole node.
     fn fell_node(self: &Arc<Self>, node: &Node) -> bool {
         let id = node.id;
-        self.after(self.outage(), move |world| {
-            world.nodes.iter().filter(|node| node.id == id).for_each(|node| node.start_agent(world))
-        });
+        self.after(self.outage(), move |world| world.node(id).start_agent(world));
         if one_in(3) { node.cut_power(self) } else { node.kill_agent() }
     }
 
@@ -208,19 +218,33 @@ impl World {
         self.cut(side, others, self.outage().max(millis(50..=1000)));
     }
 
-    /// Alone, or with its rack.
+    /// Alone or with its rack, from the servers and perhaps from the other nodes, and at times for longer than a lease.
     fn cut_off_node(&self, node: &Node) {
         let (rack_of, whole_rack) = (|id| self.setup.graph.rack_of(id), one_in(4));
         let is_cut = |id: &_| *id == node.id || (whole_rack && rack_of(*id) == rack_of(node.id));
         let nodes = Vec::from_iter(self.nodes.iter().map(|node| node.id).filter(is_cut));
-
-        let servers = self.setup.outside.servers.iter().map(|server| Host::Server(server.id));
-        self.cut(nodes.into_iter().map(Host::Node).collect(), servers.collect(), self.outage());
+        let span =
+            if one_in(3) { 2 * self.setup.config.nodes.grace + millis(0..=1500) } else { self.outage() };
+        self.cut_off_nodes(&nodes, one_in(2), span);
     }
 
-    /// In one direction or both.
+    pub(crate) fn cut_off_nodes(&self, nodes: &[VertexId], from_other_nodes: bool, span: Duration) {
+        let mut others =
+            BTreeSet::from_iter(self.setup.outside.servers.iter().map(|server| Host::Server(server.id)));
+        if from_other_nodes {
+            others.extend(
+                self.nodes.iter().filter(|node| !nodes.contains(&node.id)).map(|node| Host::Node(node.id)),
+            );
+        }
+        self.cut(nodes.iter().copied().map(Host::Node).collect(), others, span);
+    }
+
+    /// In one direction or both. QUIC gives a connection up that works one way only, so a long cut is in both.
     fn cut(&self, one: BTreeSet<Host>, other: BTreeSet<Host>, span: Duration) {
-        let ways = pick([[true, true], [true, true], [true, false], [false, true]]);
+        let mut ways = pick([[true, true], [true, true], [true, false], [false, true]]);
+        if span > Duration::from_millis(IDLE) {
+            ways = [true, true];
+        }
         for ((from, to), is_cut) in [(one.clone(), other.clone()), (other, one)].into_iter().zip(ways) {
             if is_cut {
                 trace::event(format!("nothing gets from {from:?} to {to:?} for {span:?}"));

@@ -1,18 +1,21 @@
 //! A node, and its daemon: the real `Agent` and `Link`, joined as the binary joins them.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use berth_net::api::Welcome;
-use berth_net::{Link, lock};
-use berth_sched::agent::{Agent, Effect, Input, Started};
+use berth_net::api::{AskWitness, Inspect, Nudge, ShowWitness, Welcome};
+use berth_net::{Call, Incoming, Leases, Link, Responded, lock};
+use berth_sched::agent::{Agent, Effect, Identity, Input, Inspection, Started};
 use berth_sched::graph::{Graph, VertexId};
 use berth_sched::job::Attempt;
 use tokio::sync::{mpsc, watch};
+use uuid::Uuid;
 
 use super::attempt::{Daemon, Worker};
 use super::floor::{End, Floor, Mishap, Record};
+use super::leases::Holder;
 use super::life::Life;
 use super::network::{Host, Socket};
 use crate::checks::Check;
@@ -20,16 +23,74 @@ use crate::world::World;
 use crate::{dice, trace};
 
 const TEARDOWN_RETRY: Duration = Duration::from_secs(1);
+const CLONE_PATIENCE: Duration = Duration::from_secs(1);
 
 pub(crate) struct Node {
     pub(crate) id: VertexId,
     pub(crate) name: String,
     agent: Mutex<Option<Life>>,
+    /// Its agent's, from when that starts.
+    listener: Mutex<Option<Arc<Listener>>>,
+    boots: AtomicU64,
+}
+
+/// What an agent answers.
+pub(super) struct Listener {
+    pub(super) socket: Socket,
+    address: String,
+    identity: Identity,
+    leases: Arc<Leases>,
+    link: Arc<Link>,
+}
+
+impl Listener {
+    pub(super) async fn answer(&self, incoming: Incoming) -> Responded {
+        match incoming.method() {
+            AskWitness::METHOD => incoming.answer(async |call| self.leases.ask(&call)).await,
+            ShowWitness::METHOD => incoming.answer(async |call| self.leases.show(&call)).await,
+            Inspect::METHOD => {
+                let seen =
+                    Inspection { attempts: Vec::new(), shares: None, process: Some(self.identity.process) };
+                incoming.answer(async |_: Inspect| Ok(seen)).await
+            }
+            Nudge::METHOD => {
+                let nudge = async |nudge| {
+                    self.link.nudge(nudge);
+                    Ok(())
+                };
+                incoming.answer(nudge).await
+            }
+            _ => incoming.unknown(),
+        }
+    }
 }
 
 impl Node {
     pub(crate) fn new(graph: &Graph, id: VertexId) -> Self {
-        Self { id, name: graph[id].name(), agent: Mutex::default() }
+        Self {
+            id,
+            name: graph[id].name(),
+            agent: Mutex::default(),
+            listener: Mutex::default(),
+            boots: AtomicU64::new(0),
+        }
+    }
+
+    pub(super) fn listener(&self, address: &str) -> Option<Arc<Listener>> {
+        lock(&self.listener).clone().filter(|listener| listener.address == address)
+    }
+
+    /// Starts a second agent with this node's name, as on a host that was cloned from it. It gives up soon.
+    pub(crate) fn start_clone(&self, world: &Arc<World>) {
+        trace::event(format!("{}: a clone of its agent starts", self.name));
+        let socket = Socket::new(world, Host::Node(self.id), Life::default());
+        let link = Link::new(&socket, &world.setup.outside, &self.name, mpsc::unbounded_channel().0);
+        let identity = Identity { disk: dice::uuid(), boot: dice::uuid(), process: dice::uuid() };
+        tokio::spawn(async move {
+            if let Ok(Err(_)) = tokio::time::timeout(CLONE_PATIENCE, link.hello(identity)).await {
+                trace::count("clones refused");
+            }
+        });
     }
 
     /// Unless it runs already.
@@ -37,7 +98,9 @@ impl Node {
         lock(&self.agent).get_or_insert_with(|| {
             trace::event(format!("{}: its agent starts", self.name));
             let socket = Socket::new(world, Host::Node(self.id), Life::default());
-            socket.life.spawn(serve(socket.clone(), self.id, self.name.clone()));
+            let boot = Uuid::from_u64_pair(0, self.boots.load(Ordering::Relaxed));
+            let identity = Identity { disk: Uuid::max(), boot, process: dice::uuid() };
+            socket.life.spawn(serve(socket.clone(), self.id, self.name.clone(), identity));
             socket.life
         });
     }
@@ -46,6 +109,7 @@ impl Node {
     pub(crate) fn kill_agent(&self) -> bool {
         let Some(life) = lock(&self.agent).take() else { return false };
         life.end();
+        *lock(&self.listener) = None;
         trace::event(format!("{}: its agent is killed", self.name));
         trace::count("agent crashes");
         true
@@ -55,6 +119,7 @@ impl Node {
     pub(crate) fn cut_power(&self, world: &World) -> bool {
         let was_running = self.kill_agent();
         trace::event(format!("{}: it loses power", self.name));
+        self.boots.fetch_add(1, Ordering::Relaxed);
         let Floor { tasks, records, mishaps, .. } = &mut *lock(&world.floor);
         for (_, task) in tasks.iter_mut().filter(|((node, _), _)| *node == self.id) {
             task.is_forgotten |= dice::one_in(2);
@@ -74,18 +139,38 @@ impl Node {
     }
 }
 
-async fn serve(socket: Socket, node: VertexId, name: String) {
+async fn serve(socket: Socket, node: VertexId, name: String, identity: Identity) {
     let (world, life, (inputs, mut received)) = (&socket.world, &socket.life, mpsc::unbounded_channel());
     let link = Arc::new(Link::new(&socket, &world.setup.outside, &name, inputs.clone()));
-    let Welcome { floor, version, .. } = match link.hello().await {
+    let address = format!("{name}:{}", dice::pick([1, 1, 1, 2]));
+    let holder = Arc::new(Holder::new(world, node));
+    let stored = lock(&world.floor).witnesses.get(&node).cloned().unwrap_or_default();
+    let leases = Arc::new(Leases::new(&name, holder.clone(), stored));
+    let listener = Listener {
+        socket: socket.clone(),
+        address: address.clone(),
+        identity,
+        leases: leases.clone(),
+        link: link.clone(),
+    };
+    *lock(&world.node(node).listener) = Some(Arc::new(listener));
+    life.spawn(leases.clone().renew_by_witnesses(socket.clone()));
+    let Welcome { floor, version, .. } = match link.hello(identity).await {
         Ok(welcome) => welcome,
         // An upgrade does not wait for a node that is down. Its admin has to replace the agent.
         Err(_) if socket.newest < lock(&world.checker).history.version => return,
         Err(fault) => return trace::fail(Check::Running, format!("the agent of {name} exits: {fault}")),
     };
-    let address = format!("{name}:{}", dice::number(1..=2));
     let mut agent = Agent::new(address, world.setup.config.hooks.ssd_teardown_revokes, floor, version);
-    let daemon = Daemon { world: world.clone(), life: life.clone(), node, name, inputs };
+    let daemon = Daemon {
+        world: world.clone(),
+        life: life.clone(),
+        node,
+        name: name.clone(),
+        inputs,
+        holder,
+        leases: leases.clone(),
+    };
     let mut workers = BTreeMap::new();
     let records = lock(&world.floor).records.clone();
     for ((_, attempt), record) in records.into_iter().filter(|((at, _), _)| *at == node) {
@@ -93,7 +178,10 @@ async fn serve(socket: Socket, node: VertexId, name: String) {
         take_over.into_iter().for_each(|effect| dispatch(&daemon, &mut workers, effect));
     }
     let (attempts, reports) = (watch::Sender::new(agent.attempts()), watch::Sender::new(None));
-    life.spawn(link.clone().watch(floor, attempts.subscribe()));
+    let watching = link.clone().watch(identity, leases, floor, attempts.subscribe());
+    life.spawn(async move {
+        trace::fail(Check::Running, format!("the agent of {name} is put out: {}", watching.await))
+    });
     life.spawn(link.report(reports.subscribe()));
     let mut retry = tokio::time::interval(TEARDOWN_RETRY);
     loop {

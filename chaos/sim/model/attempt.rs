@@ -1,16 +1,19 @@
 //! An agent's effects, in the order that the binary carries them out. Hooks and tasks are sleeps.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use berth_net::lock;
+use berth_net::{Leases, lock};
 use berth_sched::agent::{Effect, Failure, Input, Launch, Started, Teardown, TornDown};
 use berth_sched::graph::VertexId;
 use berth_sched::job::{Abort, Attempt, Outcome};
+use berth_sched::lease::Lease;
 use berth_sched::ledger::ShareId;
 use tokio::sync::{mpsc, watch};
 use tokio::time::sleep;
 
 use super::floor::{End, Mishap, Record, Task};
+use super::leases::{Holder, run_for, uptime};
 use super::life::Life;
 use crate::dice::{any_scale, millis, one_in, pick};
 use crate::faults::{Fault, Step};
@@ -24,6 +27,8 @@ pub(super) struct Daemon {
     pub(super) node: VertexId,
     pub(super) name: String,
     pub(super) inputs: mpsc::UnboundedSender<Input>,
+    pub(super) holder: Arc<Holder>,
+    pub(super) leases: Arc<Leases>,
 }
 
 impl Daemon {
@@ -119,6 +124,7 @@ impl Running {
                 Effect::Start(_) => self.run_tasks().await,
                 Effect::Clean(_, progress) => {
                     self.daemon.note(attempt, "is being cleaned up");
+                    lock(&self.daemon.holder.prepared).remove(&attempt);
                     self.save(|record| record.progress = progress);
                     Input::Cleaned(attempt, self.daemon.hook("epilog").await)
                 }
@@ -154,6 +160,11 @@ impl Running {
         let (daemon @ Daemon { world, node, .. }, attempt) = (&self.daemon, self.attempt);
         daemon.note(attempt, "is being prepared");
         checks::on_prepare(world, *node, attempt);
+        if let Some(grace) = launch.lease {
+            let mut lease = Lease::new(grace);
+            daemon.leases.last_renewal().into_iter().for_each(|renewal| lease.renew(renewal, uptime()));
+            lock(&daemon.holder.prepared).insert(attempt, lease);
+        }
         daemon.reach(Step::Launch);
         sleep(millis(1..=3)).await;
         lock(&world.floor).records.insert((*node, attempt), Record::default());
@@ -215,15 +226,36 @@ impl Running {
         Input::Ended(attempt, code, None)
     }
 
+    /// How long its tasks work. A command may give that in milliseconds, for its first attempt.
+    fn span(&self, launch: &Launch) -> Duration {
+        let given = launch.spec.tasks[0].command.get(1).filter(|_| self.attempt.number == 1);
+        match given {
+            Some(millis) => Duration::from_millis(millis.parse().expect("it is a number")),
+            None if self.daemon.world.is_calm() => any_scale(4..=100),
+            // Long enough to outlast its lease.
+            None if launch.lease.is_some() && one_in(4) => millis(2000..=5000),
+            None => any_scale(60..=2000),
+        }
+    }
+
     fn start(&self, launch: Launch) {
         let (daemon, attempt) = (self.daemon.clone(), self.attempt);
         daemon.note(attempt, "starts");
         checks::on_start(&daemon.world, daemon.node, attempt, &launch);
         let (stop, end) = (watch::Sender::new(false), watch::Sender::new(None));
-        let task = Task { slice: launch.slice, stop: stop.clone(), end: end.clone(), is_forgotten: false };
+        let lease = watch::Sender::new(lock(&daemon.holder.prepared).remove(&attempt));
+        let leased = lease.subscribe();
+        let span = self.span(&launch);
+        let task = Task {
+            slice: launch.slice,
+            lease,
+            has_run: false,
+            stop: stop.clone(),
+            end: end.clone(),
+            is_forgotten: false,
+        };
         lock(&daemon.world.floor).tasks.insert((daemon.node, attempt), task);
         daemon.reach(Step::Launch);
-        let span = if daemon.world.is_calm() { any_scale(4..=100) } else { any_scale(60..=2000) };
         let natural = match launch.spec.limit.filter(|limit| *limit < span) {
             Some(limit) => (limit, End::TimedOut),
             None => (span, End::Exited(pick([0, 0, 0, 0, 0, 0, 1, 2, 7]))),
@@ -234,13 +266,13 @@ impl Running {
                 raised(&stop).await;
                 sleep(any_scale(1..=600)).await;
             };
+            let mut ended = end.subscribe();
             let how = tokio::select! {
-                () = sleep(natural.0) => natural.1,
+                biased;
+                _ = ended.wait_for(Option::is_some) => return,
                 () = killed => End::Killed,
+                () = run_for(&daemon.world, (daemon.node, attempt), leased, natural.0) => natural.1,
             };
-            if end.borrow().is_some() {
-                return;
-            }
             daemon.note(attempt, &format!("ends: {how:?}"));
             if how == End::TimedOut {
                 lock(&daemon.world.floor).mishaps.insert((attempt, Mishap::TimedOut));

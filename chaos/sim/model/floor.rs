@@ -5,8 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use berth_sched::agent::{Progress, Slice, Started};
 use berth_sched::graph::VertexId;
 use berth_sched::job::Attempt;
+use berth_sched::lease::{Lease, Witnesses};
 use berth_sched::ledger::ShareId;
 use tokio::sync::watch;
+
+use super::leases::uptime;
 
 #[derive(Default)]
 pub(crate) struct Floor {
@@ -14,6 +17,7 @@ pub(crate) struct Floor {
     pub(crate) tasks: BTreeMap<(VertexId, Attempt), Task>,
     /// What agents keep on disk.
     pub(crate) records: BTreeMap<(VertexId, Attempt), Record>,
+    pub(super) witnesses: BTreeMap<VertexId, Witnesses>,
     pub(crate) directories: BTreeSet<ShareId>,
     pub(super) tombstones: BTreeSet<ShareId>,
     pub(crate) mishaps: BTreeSet<(Attempt, Mishap)>,
@@ -22,6 +26,9 @@ pub(crate) struct Floor {
 /// An attempt's processes on one node.
 pub(crate) struct Task {
     pub(crate) slice: Slice,
+    pub(super) lease: watch::Sender<Option<Lease>>,
+    /// Whether it has ever been free to run.
+    pub(crate) has_run: bool,
     pub(super) stop: watch::Sender<bool>,
     pub(super) end: watch::Sender<Option<End>>,
     /// The supervisor's note of how it ended is not synced.
@@ -53,6 +60,10 @@ pub(crate) enum Mishap {
 }
 
 impl Task {
+    pub(crate) fn is_frozen(&self) -> bool {
+        self.lease.borrow().is_some_and(|lease| !lease.is_valid(uptime()))
+    }
+
     pub(crate) fn end(&self) -> Option<End> {
         *self.end.borrow()
     }

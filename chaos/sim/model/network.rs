@@ -19,7 +19,7 @@ use crate::trace;
 use crate::world::World;
 
 /// The longest that QUIC takes to give up on a silent peer, in milliseconds.
-const IDLE: u64 = 10_000;
+pub(crate) const IDLE: u64 = 10_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Host {
@@ -47,6 +47,10 @@ impl Network {
     /// In one direction.
     pub(crate) fn cut(&mut self, from: BTreeSet<Host>, to: BTreeSet<Host>, span: Duration) {
         self.cuts.push(Cut { from, to, until: Instant::now() + span });
+    }
+
+    pub(crate) fn mend(&mut self) {
+        self.cuts.clear();
     }
 
     /// How long a message sent now takes, if it arrives.
@@ -104,18 +108,28 @@ fn refuse_unknown(frame: &[u8], newest: Version) -> Option<Vec<u8>> {
 impl Dialer for Socket {
     fn server(&self, address: &str) -> Peer {
         let id = address.strip_prefix("server:").and_then(|id| id.parse().ok());
-        Peer::new(address, Wire { from: self.clone(), to: id.expect("a server's address") })
+        Peer::new(
+            address,
+            Wire {
+                from: self.clone(),
+                to: Host::Server(id.expect("a server's address")),
+                address: address.into(),
+            },
+        )
     }
 
     fn agent(&self, address: &str) -> Peer {
-        unreachable!("only audits and steps call agents such as {address}")
+        let name = address.split(':').next().unwrap_or_default();
+        let node = self.world.setup.graph.node(name).expect("an agent's address");
+        Peer::new(address, Wire { from: self.clone(), to: Host::Node(node), address: address.into() })
     }
 }
 
 #[derive(Clone)]
 struct Wire {
     from: Socket,
-    to: ServerId,
+    to: Host,
+    address: String,
 }
 
 impl Line for Wire {
@@ -134,7 +148,7 @@ impl Line for Wire {
                 return Err(Fault::unavailable("the connection was lost"));
             };
             sleep(delay).await;
-            trace::message(&reply, format_args!("{:?} hears from server {}", self.from.host, self.to));
+            trace::message(&reply, format_args!("{:?} hears from {:?}", self.from.host, self.to));
             Ok(reply)
         })
     }
@@ -144,7 +158,7 @@ impl Wire {
     fn send(&self, frame: &[u8]) -> oneshot::Receiver<(Duration, Vec<u8>)> {
         let (back, reply) = oneshot::channel();
         let mut network = lock(&self.from.world.network);
-        if let Some(delay) = network.fate(self.from.host, Host::Server(self.to)) {
+        if let Some(delay) = network.fate(self.from.host, self.to) {
             tokio::spawn(self.clone().deliver(frame.to_vec(), delay, back));
             if network.repeating.is_some_and(one_in) {
                 trace::count("messages repeated");
@@ -157,25 +171,48 @@ impl Wire {
 
     async fn deliver(self, frame: Vec<u8>, delay: Duration, back: oneshot::Sender<(Duration, Vec<u8>)>) {
         sleep(delay).await;
-        let (Socket { world, host, .. }, to) = (&self.from, self.to);
-        let Some((life, front)) = lock(&world.servers).listener(to) else { return };
-        let incoming = Incoming::parse(self.caller(), frame.clone()).expect("a frame as it was sent");
-        trace::message(&frame, format_args!("{host:?} calls server {to}: {}", incoming.method()));
-        let refusal = refuse_unknown(&frame, front.replica.newest_version());
-        trace::add("calls refused by an older release", u64::from(refusal.is_some()));
-        if incoming.method() == "raft.snapshot" && refusal.is_none() {
-            trace::count("snapshots sent");
-            world.reach(Step::Snapshot, Some(to), None);
-        }
-        let answer = async {
-            match refusal {
-                Some(refusal) => refusal,
-                None => front.answer(incoming).await.0,
-            }
+        let reply = match self.to {
+            Host::Server(id) => self.ask_server(id, &frame).await,
+            Host::Node(id) => self.ask_agent(id, &frame).await,
+            Host::Client => None,
         };
-        let Some(reply) = life.run(answer).await else { return };
-        if let Some(delay) = lock(&world.network).fate(Host::Server(to), *host) {
+        let Some(reply) = reply else { return };
+        if let Some(delay) = lock(&self.from.world.network).fate(self.to, self.from.host) {
             let _ = back.send((delay, reply));
+        }
+    }
+
+    /// The call, or what a release that knows no version after `newest` says to it.
+    fn receive(&self, frame: &[u8], newest: Version) -> Result<Incoming, Vec<u8>> {
+        let incoming = Incoming::parse(self.caller(), frame.to_vec()).expect("a frame as it was sent");
+        trace::message(
+            frame,
+            format_args!("{:?} calls {:?}: {}", self.from.host, self.to, incoming.method()),
+        );
+        let Some(refusal) = refuse_unknown(frame, newest) else { return Ok(incoming) };
+        trace::count("calls refused by an older release");
+        Err(refusal)
+    }
+
+    async fn ask_server(&self, id: ServerId, frame: &[u8]) -> Option<Vec<u8>> {
+        let world = &self.from.world;
+        let (life, front) = lock(&world.servers).listener(id)?;
+        let incoming = match self.receive(frame, front.replica.newest_version()) {
+            Ok(incoming) => incoming,
+            Err(refusal) => return Some(refusal),
+        };
+        if incoming.method() == "raft.snapshot" {
+            trace::count("snapshots sent");
+            world.reach(Step::Snapshot, Some(id), None);
+        }
+        Some(life.run(front.answer(incoming)).await?.0)
+    }
+
+    async fn ask_agent(&self, id: VertexId, frame: &[u8]) -> Option<Vec<u8>> {
+        let listener = self.from.world.node(id).listener(&self.address)?;
+        match self.receive(frame, listener.socket.newest) {
+            Ok(incoming) => Some(listener.answer(incoming).await.0),
+            Err(refusal) => Some(refusal),
         }
     }
 

@@ -64,7 +64,7 @@ fn install(world: &Arc<World>, host: Host, is_older: bool) {
     match host {
         Host::Server(id) if world.crash_server(id) => world.start_server(id),
         Host::Node(id) => {
-            let node = world.nodes.iter().find(|node| node.id == id).expect("it is a node");
+            let node = world.node(id);
             if node.kill_agent() {
                 node.start_agent(world);
             }

@@ -6,9 +6,10 @@ use std::time::Duration;
 use berth_net::codec::{self, Format};
 use berth_net::{Call, Client, Fault, lock};
 use berth_sched::job::{After, Conditions, Dependencies, Environment, JobId, Spec, Uid};
-use berth_sched::ledger::{Command, Reply, RequestKey, Selection, Verb};
+use berth_sched::ledger::{
+    Command, MemberChange, NodeChange, Reply, RequestKey, Selection, Token, TokenChange, Verb,
+};
 use berth_sched::queue::Admission;
-use berth_sched::queue::Queues;
 use berth_sched::request::Flags;
 use berth_sched::text::units::GIB;
 use tokio::time::{sleep, timeout};
@@ -26,6 +27,15 @@ const PAYLOAD: Format = Format::new("request");
 
 pub(super) fn client(world: &Arc<World>) -> Client {
     Client::over(Socket::new(world, Host::Client, Life::default()), &world.setup.outside)
+}
+
+/// A job to submit.
+#[derive(Clone, Default)]
+pub(crate) struct NewJob {
+    pub(crate) flags: Flags,
+    pub(crate) spec: Spec,
+    /// How long its first attempt works, if not for a random time.
+    pub(crate) millis: Option<u64>,
 }
 
 #[derive(Clone)]
@@ -55,7 +65,7 @@ impl User {
                 (10, ..) => self.audit_shards().await,
                 _ => {
                     let Some(command) = self.submission(recent) else { continue };
-                    let write = self.request(fresh_id(), command);
+                    let write = self.request(dice::uuid(), command);
                     if let Some(Reply::Submitted(job)) = self.write(&write).await {
                         jobs.push(job);
                         submissions.push(write);
@@ -89,7 +99,7 @@ impl User {
     }
 
     pub(crate) async fn ask(&self, command: Command) -> Option<Reply> {
-        self.write(&self.request(fresh_id(), command)).await
+        self.write(&self.request(dice::uuid(), command)).await
     }
 
     async fn read(&self) {
@@ -109,19 +119,44 @@ impl User {
 
     fn control(&self, job: JobId) -> Command {
         let verb = pick([Verb::Cancel, Verb::Cancel, Verb::Requeue, Verb::Hold, Verb::Release]);
-        Command::Control { user: self.uid, jobs: Selection::These(vec![job.into()]), verb }
+        let jobs = Selection::These(vec![job.into()]);
+        if one_in(3) {
+            return Command::AdminControl { user: Uid(0), jobs, verb };
+        }
+        Command::Control { user: self.uid, jobs, verb }
     }
 
     fn maintenance(&self) -> Command {
         let mut nodes = Vec::from_iter(self.world.nodes.iter().map(|node| node.name.clone()));
         let quarantined = among(lock(&self.world.checker).book.quarantined());
-        match (number(0..=3), quarantined) {
+        let name = among(nodes.clone()).expect("there are nodes");
+        match (number(0..=6), quarantined) {
             (0..=1, Some(job)) => Command::FreeQuarantined { user: self.uid, job },
             (0, _) => {
                 Command::Drain { nodes: among(nodes.drain(..)).into_iter().collect(), reason: "work".into() }
             }
+            (4, _) if self.world.setup.harms_nodes => pick([
+                Command::Nodes(NodeChange::Dead(vec![name.clone()])),
+                Command::Nodes(NodeChange::Shortfall(name, one_in(2).then(|| "a GPU is missing".into()))),
+            ]),
+            (5, _) => self.change_of_trust(),
             _ => Command::Undrain(nodes),
         }
+    }
+
+    /// These matter to no job here, but every replica must agree on them.
+    fn change_of_trust(&self) -> Command {
+        let expires = true_time().after(Some(millis(0..=5000)));
+        let token =
+            Token { name: String::new(), user: self.uid, is_admin: true, created: true_time(), expires };
+        pick([
+            Command::Members(MemberChange::Record("a node joined".into())),
+            Command::Members(MemberChange::UseToken((number(0..=1).to_string(), dice::uuid()))),
+            Command::Members(MemberChange::RevokeAdmin("ada".into())),
+            Command::Members(MemberChange::Trust((number(0..=1), vec![vec![1], vec![2]]))),
+            Command::Tokens(TokenChange::Create(dice::uuid().into_bytes(), token)),
+            Command::Tokens(TokenChange::Renew { id: 1, asker: None, expires }),
+        ])
     }
 
     fn submission(&self, earlier: Option<JobId>) -> Option<Command> {
@@ -149,23 +184,30 @@ impl User {
             begin: one_in(12).then(|| true_time().after(Some(millis(0..=1000)))),
             array: one_in(12).then(|| pick(["0-1", "1-3%2"]).into()),
         };
-        self.submit(&flags, spec, conditions)
+        self.submit(NewJob { flags, spec, millis: None }, conditions)
     }
 
     pub(crate) async fn submit_whole_machine(&self) {
         let machine = self.world.setup.machine;
         let ssd = machine.ssd * u64::from(machine.racks) / u64::from(machine.nodes);
         let flags = Flags { nodes: Some(machine.nodes), ssd, exclusive: true, ..Flags::default() };
-        let command = self.submit(&flags, Spec::default(), Conditions::default());
-        self.ask(command.expect("it fits")).await.expect("it is taken");
+        self.submit_job(NewJob { flags, ..NewJob::default() }).await;
+    }
+
+    pub(crate) async fn submit_job(&self, job: NewJob) -> JobId {
+        let command = self.submit(job, Conditions::default()).expect("it fits");
+        let Some(Reply::Submitted(job)) = self.ask(command).await else { panic!("a job was refused") };
+        job
     }
 
     /// `None` if the job could never run.
-    fn submit(&self, flags: &Flags, spec: Spec, conditions: Conditions) -> Option<Command> {
+    fn submit(&self, NewJob { flags, spec, millis }: NewJob, conditions: Conditions) -> Option<Command> {
         let graph = &self.world.setup.graph;
-        let (request, tasks) = (Arc::new(flags.request(graph).ok()?), vec![flags.task(vec!["work".into()])]);
-        let spec =
-            Admission::new(graph.clone()).admit(Spec { request, tasks, ..spec }, &Queues::default()).ok()?;
+        let request = Arc::new(flags.request(graph).ok()?);
+        let command = ["work".to_owned()].into_iter().chain(millis.map(|millis| millis.to_string()));
+        let tasks = vec![flags.task(command.collect())];
+        let queues = lock(&self.world.queues).clone();
+        let spec = Admission::new(graph.clone()).admit(Spec { request, tasks, ..spec }, &queues).ok()?;
         let mut environment = Environment::default();
         environment.push(b"TASTE", pick([b"sweet", b"salty"]));
         Some(Command::Submit {
@@ -175,8 +217,4 @@ impl User {
             environment: environment.into(),
         })
     }
-}
-
-fn fresh_id() -> Uuid {
-    Uuid::from_u64_pair(dice::any(), dice::any())
 }

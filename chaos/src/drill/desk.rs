@@ -73,7 +73,13 @@ impl Desk {
         });
         Ticket {
             index: requests.len() - 1,
-            call: Submit { id: Uuid::new_v4(), user: user(), job, environment },
+            call: Submit {
+                id: Uuid::new_v4(),
+                user: user(),
+                job,
+                environment,
+                inherited: Default::default(),
+            },
         }
     }
 

@@ -8,6 +8,7 @@ use std::time::Duration;
 use std::{fs, io};
 
 use berth_sched::job::Uid;
+use futures_util::future::BoxFuture;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::task::JoinSet;
@@ -27,8 +28,16 @@ const CONNECTION_BYTES: u32 = 64 << 10;
 const MAX_ADDRESS: usize = 300;
 const MAX_PEERS: usize = 16_384;
 
+/// Knows where the cluster's members are. A user could otherwise have the agent send packets anywhere.
+pub trait Directory: Send + Sync {
+    fn is_server(&self, address: &str) -> bool;
+
+    fn is_agent<'a>(&'a self, address: &'a str) -> BoxFuture<'a, bool>;
+}
+
 pub struct Relay {
     dialer: Box<dyn Dialer>,
+    directory: Box<dyn Directory>,
     /// An agent that is not root could run no other user's jobs.
     only: Option<Uid>,
     peers: Mutex<BTreeMap<Target, Peer>>,
@@ -37,11 +46,12 @@ pub struct Relay {
 
 impl Relay {
     /// Answers at `path` until the future is dropped.
-    pub fn listen<D: Dialer + 'static>(
+    pub fn listen<D: Dialer + 'static, M: Directory + 'static>(
         path: &Path,
         dialer: D,
+        directory: M,
         only: Option<Uid>,
-    ) -> io::Result<impl Future<Output = ()> + use<D>> {
+    ) -> io::Result<impl Future<Output = ()> + use<D, M>> {
         let (_dir, short) = short_socket_path(path)?;
         if std::os::unix::net::UnixStream::connect(&short).is_ok() {
             return Err(io::Error::other("another agent answers there"));
@@ -51,8 +61,13 @@ impl Relay {
         }
         let listener = UnixListener::bind(&short)?;
         fs::set_permissions(path, fs::Permissions::from_mode(0o666))?;
-        let (peers, allowances) = Default::default();
-        let relay = Arc::new(Self { dialer: Box::new(dialer), only, peers, allowances });
+        let relay = Arc::new(Self {
+            dialer: Box::new(dialer),
+            directory: Box::new(directory),
+            only,
+            peers: Mutex::default(),
+            allowances: Mutex::default(),
+        });
         Ok(async move {
             loop {
                 match listener.accept().await {
@@ -93,6 +108,19 @@ impl Relay {
         }
     }
 
+    /// A refusal is not final, since the caller may know of a change sooner or later than the agent does.
+    async fn check_member(&self, target: &Target) -> Result<(), Fault> {
+        let is_known = lock(&self.peers).contains_key(target);
+        let (address, is_member) = match target {
+            Target::Server(address) => (address, self.directory.is_server(address)),
+            Target::Agent(address) => (address, is_known || self.directory.is_agent(address).await),
+        };
+        if !is_member {
+            return Err(Fault::unavailable(format!("this host's agent knows no member at {address}")));
+        }
+        Ok(())
+    }
+
     async fn forward(&self, user: Uid, target: Target, frame: &[u8]) -> Result<Vec<u8>, Fault> {
         if let Some(own) = self.only.filter(|&own| own != user) {
             let own = own.0;
@@ -102,6 +130,9 @@ impl Relay {
         {
             return Err(Fault::Refused(format!("an address may have {MAX_ADDRESS} bytes")));
         }
+        tokio::time::timeout(CALL_TIMEOUT, self.check_member(&target))
+            .await
+            .map_err(Fault::unavailable)??;
         let peer = {
             let mut peers = lock(&self.peers);
             if peers.len() >= MAX_PEERS {

@@ -9,13 +9,15 @@ use berth_net::config::Jobs;
 use berth_sched::agent::{Effect, Failure, Input, Launch, Progress};
 use berth_sched::job::Attempt;
 use berth_sched::text::units::format_duration;
+use berth_sched::version::Version;
 use tokio::sync::{mpsc, watch};
+use tokio::task::JoinSet;
 
 use super::custody::Connection;
 use super::hooks::{self, Hook};
 use super::record::{Found, Record};
 use super::ssd::Share;
-use super::{Node, custody, hardware, output};
+use super::{Node, custody, output, watchdog};
 use crate::supervisor::wire::{Control, Plan};
 use crate::supervisor::{Owner, Pen};
 
@@ -27,7 +29,8 @@ pub(super) struct Worker {
 impl Worker {
     /// `found` is for an attempt that an earlier agent recorded.
     pub(super) fn spawn(node: Arc<Node>, attempt: Attempt, record: Record, found: Option<Found>) -> Self {
-        let ((effects, queue), control) = (mpsc::unbounded_channel(), watch::Sender::default());
+        let (effects, queue) = mpsc::unbounded_channel();
+        let control = watch::Sender::default();
         let running = Running {
             node,
             attempt,
@@ -36,6 +39,7 @@ impl Worker {
             control: control.subscribe(),
             prepared: None,
             receipt: None,
+            is_keeper: true,
         };
         let span = tracing::debug_span!("job", job = attempt.job.0, attempt = attempt.number);
         tokio::spawn(tracing::Instrument::instrument(running.work(queue), span));
@@ -44,7 +48,10 @@ impl Worker {
 
     pub(super) fn push(&self, effect: Effect) {
         match effect {
-            Effect::Stop(_, grace) => self.control.send_modify(|control| control.stop = Some(grace)),
+            Effect::Stop(_, stop) => self.control.send_modify(|control| {
+                control.stop = Some(stop.grace);
+                control.reason = stop.reason;
+            }),
             Effect::Steer(_, steering) => {
                 self.control.send_modify(|control| control.steering = Some(steering))
             }
@@ -61,11 +68,15 @@ struct Running {
     control: watch::Receiver<Control>,
     prepared: Option<(Connection, Plan)>,
     receipt: Option<custody::Receipt>,
+    /// Whether this node measures any SSD share. One that has taken the attempt over cannot tell, and so does.
+    is_keeper: bool,
 }
 
 impl Running {
     async fn work(mut self, mut effects: mpsc::UnboundedReceiver<Effect>) {
         let attempt = self.attempt;
+        // Dropping it ends the measuring.
+        let mut measuring = JoinSet::new();
         while let Some(effect) = effects.recv().await {
             let input = match effect {
                 Effect::Prepare(_, launch) => {
@@ -78,11 +89,16 @@ impl Running {
                 }
                 Effect::Start(_) => {
                     tracing::debug!("starting its tasks");
+                    if let Some(bytes) = self.share_bytes().filter(|_| self.is_keeper) {
+                        measuring.spawn(watchdog::watch_share(self.node.clone(), attempt, bytes));
+                    }
                     let ended = self.run_tasks().await;
                     tracing::debug!(?ended, "its tasks have ended");
                     ended
                 }
                 Effect::Clean(_, progress) => {
+                    measuring.abort_all();
+                    self.node.holder.take(attempt);
                     // An attempt that never started still has its cgroup.
                     self.record.kill(self.node.config.jobs.kill_timeout).await;
                     self.prepared = None;
@@ -98,6 +114,14 @@ impl Running {
             };
             self.node.tell(input);
         }
+    }
+
+    fn variable(&self, name: &str) -> Option<&str> {
+        self.record.variables.iter().find(|(own, _)| own == name).map(|(_, value)| value.as_str())
+    }
+
+    fn share_bytes(&self) -> Option<u64> {
+        self.variable("BERTH_SSD_BYTES")?.parse().ok()
     }
 
     fn forget(&self) {
@@ -193,7 +217,12 @@ impl Running {
     }
 
     async fn prepare(&mut self, launch: Launch) -> Result<(), Failure> {
-        let (node, attempt) = (self.node.clone(), self.attempt);
+        let node = self.node.clone();
+        let attempt = self.attempt;
+        self.is_keeper = launch.ssd.is_some_and(|ssd| ssd.keeper);
+        if let Some(grace) = launch.lease {
+            node.holder.begin(attempt, grace, node.leases.last_renewal());
+        }
         // An earlier agent may have run the prolog, and each run of that is followed by one of the epilog.
         let is_repeated = self.found.take().is_some();
         if is_repeated {
@@ -209,16 +238,18 @@ impl Running {
             .flat_map(|own| [("ARRAY_ID", own.array.to_string()), ("ARRAY_INDEX", own.index.to_string())]);
         self.record.variables = hooks::variables(&node, attempt, own.into_iter().chain(storage).chain(array));
         let limits = node.machine.limits(&launch.slice, node.config.jobs.max_processes);
-        let pen = self.record.pen.insert(Pen::new(&node.hierarchies, attempt, &limits)).clone();
+        let pen = Pen::new(&node.hierarchies, attempt, &limits, launch.lease.is_some());
+        self.record.pen = Some(pen.clone());
         let cannot = |what: &'static str| move |error| Failure::Launch(format!("cannot {what}: {error}"));
         let recorded = async { node.spool.save(attempt, &self.record).and(node.spool.sync().await) };
         recorded.await.map_err(cannot("record the job"))?;
         pen.cgroup.create(&limits).map_err(cannot("make the job's cgroup"))?;
         let is_fenced = pen.cgroup.bar(&limits.barred).map_err(cannot("fence off the other GPUs"))?;
         let user = launch.user;
-        let owner = match Owner::own(user) {
+        let group = launch.environment.inherited.group;
+        let owner = match Owner::own(user, group) {
             Some(owner) => owner,
-            None => self.unless_stopped(move || Owner::other(user)).await?,
+            None => self.unless_stopped(move || Owner::other(user, group)).await?,
         };
 
         if let Some((_, share)) = share.map_err(Failure::Launch)?.filter(|(ssd, _)| ssd.keeper) {
@@ -237,7 +268,7 @@ impl Running {
             .unless_stopped(move || output::prepare(&opener, attempt, &opened, &user, is_repeated))
             .await?;
         let connection = tokio::select! {
-            connection = node.supervisors.connect_or_start(&self.record.supervisor) => {
+            connection = node.supervisors.connect_or_start(&self.record.supervisor, &node.hierarchies) => {
                 connection.map_err(cannot("start the supervisor"))?
             }
             () = self.stopped() => return Err(Failure::Stopped),
@@ -250,14 +281,23 @@ impl Running {
             .variables
             .iter()
             .cloned()
-            .chain(hardware::gpu_variables(&launch.slice, is_fenced))
+            .chain(node.machine.gpu_variables(&launch.slice, is_fenced))
             .collect();
-        let (Jobs { kill_wait, kill_timeout, .. }, result) =
-            (node.config.jobs, node.spool.result_path(attempt));
-        self.prepared = Some((
-            connection,
-            Plan { attempt, launch, owner, variables, output, pen, kill_wait, kill_timeout, result },
-        ));
+        let Jobs { kill_wait, kill_timeout, .. } = node.config.jobs;
+        let plan = Plan {
+            attempt,
+            launch,
+            owner,
+            variables,
+            output,
+            pen,
+            kill_wait,
+            kill_timeout,
+            result: node.spool.result_path(attempt),
+            limits: Some(limits).filter(|_| self.record.supervisor.version() >= Version(2)),
+            lease: None,
+        };
+        self.prepared = Some((connection, plan));
         Ok(())
     }
 }

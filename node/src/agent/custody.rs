@@ -9,19 +9,28 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
+use std::time::Duration;
 
 use berth_net::api::{Fence, StepCall, StepNews};
 use berth_net::codec::CodecError;
 use berth_net::{Fault, lock, short_socket_path};
 use berth_sched::job::{Attempt, Uid};
+use berth_sched::lease::Renewal;
 use berth_sched::version::Version;
+use rustix::process::{Pid, Signal, kill_process};
 use serde::{Deserialize, Serialize};
+use tokio::io::AsyncReadExt;
 use tokio::net::UnixStream;
 use tokio::net::unix::OwnedWriteHalf;
 use tokio::process::Command;
 use tokio::sync::watch;
 
+use crate::supervisor::Hierarchies;
 use crate::supervisor::wire::{Control, FORMAT, Opening, Ready, Status, receive, send};
+
+/// A supervisor on a busy node may be slow, so it has at least this long to answer.
+const LEAST_PATIENCE: Duration = Duration::from_secs(10);
+const PATIENCE_STEPS: u32 = 10;
 
 /// Says which supervisor has an attempt, and in which format version to speak to it.
 ///
@@ -39,6 +48,10 @@ impl SupervisorId {
             return Self::default();
         }
         Self { version, release: env!("CARGO_PKG_VERSION").into() }
+    }
+
+    pub(super) fn version(&self) -> Version {
+        self.version
     }
 
     fn socket(&self) -> String {
@@ -82,8 +95,12 @@ pub(super) struct Connection {
 
 impl Supervisors {
     pub(super) fn of(dir: &Path) -> Self {
-        let (current, starting, hosts) = Default::default();
-        Self { dir: dir.into(), current, starting, hosts }
+        Self {
+            dir: dir.into(),
+            current: Mutex::default(),
+            starting: Default::default(),
+            hosts: Mutex::default(),
+        }
     }
 
     /// Follows the cluster's format version.
@@ -155,7 +172,44 @@ impl Supervisors {
         }
     }
 
-    pub(super) async fn connect_or_start(&self, id: &SupervisorId) -> io::Result<Connection> {
+    pub(super) async fn renew(&self, id: &SupervisorId, renewal: Renewal) {
+        if id.version >= Version(2)
+            && let Ok(Connection { mut stream, version }) = self.connect(id).await
+        {
+            let _ = send(&mut stream, version, &Opening::Renew(renewal)).await;
+        }
+    }
+
+    /// Kills a supervisor that is there, but does not answer in time.
+    pub(super) async fn kill_if_frozen(&self, id: &SupervisorId, patience: Duration) {
+        let Ok((_dir, socket)) = self.socket(id) else { return };
+        let Ok(mut stream) = UnixStream::connect(socket).await else { return };
+        let pid = stream.peer_cred().ok().and_then(|peer| Pid::from_raw(peer.pid()?));
+        // It waits in steps, so that a pause of the whole host counts as one step.
+        for _ in 0..PATIENCE_STEPS {
+            if tokio::time::timeout(patience.max(LEAST_PATIENCE) / PATIENCE_STEPS, stream.read_u8())
+                .await
+                .is_ok()
+            {
+                return;
+            }
+        }
+        // One of the first release gives the pid of the agent that started it.
+        let is_supervisor = |pid: &Pid| {
+            fs::read(format!("/proc/{}/cmdline", pid.as_raw_pid()))
+                .is_ok_and(|words| words == b"berth\0supervisor\0")
+        };
+        tracing::error!("the supervisor does not answer, so it is killed and its jobs are lost");
+        if let Some(pid) = pid.filter(is_supervisor) {
+            let _ = kill_process(pid, Signal::KILL);
+        }
+    }
+
+    pub(super) async fn connect_or_start(
+        &self,
+        id: &SupervisorId,
+        cgroups: &Hierarchies,
+    ) -> io::Result<Connection> {
         let _turn = self.starting.lock().await;
         match self.connect(id).await {
             Err(error) if is_absence(&error) => {}
@@ -166,13 +220,14 @@ impl Supervisors {
         let listener = net::UnixListener::bind(&socket)?;
         let (ours, theirs) = net::UnixStream::pair()?;
         // This path still names the running program after an upgrade has replaced its file.
-        Command::new("/proc/self/exe")
+        let supervisor = Command::new("/proc/self/exe")
             .arg0("berth")
             .arg("supervisor")
             .current_dir("/")
             .stdin(OwnedFd::from(listener))
             .stdout(OwnedFd::from(theirs))
             .spawn()?;
+        supervisor.id().map_or(Ok(()), |pid| cgroups.adopt_supervisor(pid))?;
         let connection = self.connect(id).await;
         let mut current = lock(&self.current);
         if current.id == *id {

@@ -49,7 +49,7 @@ impl Hook {
         variables: &Variables,
     ) -> Result<Self, String> {
         let start = || -> io::Result<_> {
-            let output = node.spool.scratch()?;
+            let output = node.kept.scratch()?;
             let mut command = Command::new(program);
             command
                 .env_clear()

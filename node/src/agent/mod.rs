@@ -3,25 +3,34 @@
 mod attempt;
 mod custody;
 mod fences;
+mod gpus;
 pub(crate) mod hardware;
 mod hooks;
+mod kept;
+mod leases;
 mod membership;
 mod output;
 mod record;
 mod simulated;
 pub(crate) mod spool;
 pub(crate) mod ssd;
+mod watchdog;
 
 use std::collections::BTreeMap;
+use std::fmt;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
-use berth_net::api::{Inspect, Meet, Nudge, ReadOutput, StepCall, Welcome};
-use berth_net::config::Config;
-use berth_net::joining::Declare;
-use berth_net::{Call, Client, Endpoint, Fault, Incoming, Link, Responded, Role};
-use berth_sched::agent::{Agent, Effect, Input, Inspection};
+use crate::daemon::lasting;
+use anyhow::anyhow;
+use anyhow::{Context, Result};
+use berth_net::api::{AskWitness, Inspect, Meet, Nudge, ReadOutput, ShowWitness, StepCall, Welcome};
+use berth_net::config::{AGENT_PORT, Config};
+use berth_net::joining::ShowIssuer;
+use berth_net::{Call, Endpoint, Fault, Incoming, Leases, Link, Responded, Role};
+use berth_sched::agent::{Agent, Effect, Identity, Input, Inspection};
 use berth_sched::job::Attempt;
 use berth_sched::ledger::Members;
 use tokio::sync::{mpsc, watch};
@@ -30,10 +39,14 @@ use self::attempt::Worker;
 use self::custody::Supervisors;
 use self::fences::Hub;
 use self::hardware::Machine;
+use self::kept::Kept;
+use self::leases::Holder;
 #[cfg(test)]
 pub(crate) use self::record::Record;
 use self::spool::Spool;
-use crate::daemon::{Daemon, StopSignals, allow_many_files, announce_readiness};
+use crate::daemon::{
+    Daemon, StopSignals, allow_many_files, announce_readiness, handle_ignored_signals, resolve,
+};
 use crate::rights::check_member;
 use crate::supervisor::Hierarchies;
 use crate::supervisor::wire::{Control, Opening};
@@ -41,7 +54,6 @@ use crate::supervisor::wire::{Control, Opening};
 const TEARDOWN_RETRY: Duration = Duration::from_secs(10);
 /// How long an agent that is told to stop waits for its attempts to start, where that matters.
 const CLOSING_PATIENCE: Duration = Duration::from_secs(8);
-const OUTPUT_SWEEP: Duration = Duration::from_secs(3600);
 
 /// What the agent's tasks share.
 struct Node {
@@ -50,7 +62,11 @@ struct Node {
     endpoint: Endpoint,
     link: Arc<Link>,
     hub: Hub,
+    identity: Identity,
+    holder: Arc<Holder>,
+    leases: Arc<Leases>,
     spool: Spool,
+    kept: Kept,
     supervisors: Supervisors,
     hierarchies: Hierarchies,
     machine: Machine,
@@ -58,6 +74,18 @@ struct Node {
     /// Bounded by the work in hand: each effect sends a few inputs at most.
     inputs: mpsc::UnboundedSender<Input>,
     attempts: watch::Sender<Vec<Attempt>>,
+    /// Whether the cluster has admitted this agent. Until then it is only a witness.
+    has_started: AtomicBool,
+}
+
+/// The cause of an agent's exit once the cluster has refused it in the middle of its work.
+#[derive(Debug)]
+struct Replaced;
+
+impl fmt::Display for Replaced {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("this agent is no longer its node's")
+    }
 }
 
 pub(crate) fn run(daemon: &Daemon) -> Result<()> {
@@ -65,6 +93,7 @@ pub(crate) fn run(daemon: &Daemon) -> Result<()> {
     let is_simulator = *daemon.credentials.role() == Role::Simulator;
     let result = runtime.block_on(async {
         let mut signals = StopSignals::listen()?;
+        handle_ignored_signals();
         let closing = watch::Sender::new(());
         let told_to_stop = async {
             signals.next().await;
@@ -82,8 +111,12 @@ pub(crate) fn run(daemon: &Daemon) -> Result<()> {
     // Dropping the workers kills their hooks, but not their jobs. A stuck disk must not hold up the exit.
     runtime.shutdown_timeout(Duration::from_secs(1));
     // The ledger has given its jobs up, and no later agent will come to end them.
-    if result.as_ref().is_err_and(|error| matches!(error.downcast_ref(), Some(Fault::Removed(_)))) {
+    let is_out = |error: &anyhow::Error| {
+        error.is::<Replaced>() || matches!(error.downcast_ref(), Some(Fault::Removed(_)))
+    };
+    if result.as_ref().is_err_and(is_out) {
         crate::cli::block_on(reap(daemon))?;
+        return result.map_err(lasting);
     }
     result
 }
@@ -105,9 +138,15 @@ pub(crate) async fn reap(daemon: &Daemon) -> Result<()> {
 }
 
 /// Says once what this node cannot enforce.
-fn find_cgroups(config: &Config, has_gpus: bool) -> Hierarchies {
-    let found = if config.jobs.cgroups { Hierarchies::find(has_gpus) } else { Hierarchies::default() };
+fn find_cgroups(config: &Config, has_gpus: bool) -> Result<Hierarchies> {
+    let mut found = Hierarchies::default();
+    if config.jobs.cgroups {
+        found = Hierarchies::find(config.job_cgroup.as_deref())?;
+    }
     found.enable_controllers();
+    if Machine::has_mig_instances() {
+        tracing::warn!("a GPU is split by MIG; berth grants whole GPUs, and counts it as one");
+    }
     if !found.are_any() {
         tracing::warn!(
             "no cgroups: jobs are not held to their cores or memory, and a process that hides may outlive one"
@@ -115,21 +154,37 @@ fn find_cgroups(config: &Config, has_gpus: bool) -> Hierarchies {
     } else if let lacking @ [_, ..] = &found.lacking(has_gpus)[..] {
         tracing::warn!("jobs have no {} limits, for want of those cgroup controllers", lacking.join(" or "));
     }
-    found
+    Ok(found)
+}
+
+/// On loopback any port will do. Beyond it, a firewall must be able to name the port.
+fn listen_address(config: &Config) -> Result<SocketAddr> {
+    if let Some(listen) = &config.listen {
+        return resolve(listen);
+    }
+    let Some(host) = &config.address else { return resolve("127.0.0.1:0") };
+    let own = resolve(&format!("{host}:0"))?;
+    if own.ip().is_loopback() {
+        return Ok(own);
+    }
+    let any: IpAddr = if own.is_ipv6() { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };
+    Ok((any, AGENT_PORT).into())
 }
 
 async fn serve(daemon: &Daemon, closing: &watch::Sender<()>) -> Result<()> {
     let (config, badge) = (daemon.config.clone(), daemon.credentials.badge());
     let (path, role) = (config.credentials.display(), &badge.role);
     let Some(name) = role.host().map(str::to_owned) else {
-        bail!("{path} belongs to {role}; an agent needs its node's");
+        return Err(lasting(anyhow!("{path} belongs to {role}; an agent needs its node's")));
     };
-    ensure!(!badge.has_expired(), "the certificate in {path} has expired; join again with a new token");
+    if badge.has_expired() {
+        return Err(lasting(anyhow!("the certificate in {path} has expired; join again with a new token")));
+    }
     allow_many_files();
     let is_login = matches!(role, Role::Login(_));
     let endpoint = match is_login {
         true => Endpoint::outgoing(&daemon.credentials)?,
-        false => Endpoint::listen(&daemon.credentials, daemon.listen_address("127.0.0.1:0")?)?,
+        false => Endpoint::listen(&daemon.credentials, listen_address(&config)?)?,
     };
     let ((inputs, received), members) = (mpsc::unbounded_channel(), watch::Sender::default());
     let link = Arc::new(Link::new(&endpoint, &config, &name, inputs.clone()));
@@ -140,16 +195,24 @@ async fn serve(daemon: &Daemon, closing: &watch::Sender<()>) -> Result<()> {
             return std::future::pending().await;
         }
         let machine = Machine::find(config.nodes.gpu_devices.clone());
+        let unusable = || format!("cannot use {}", daemon.dir.display());
+        let spool = Spool::open(&daemon.dir).with_context(unusable)?;
+        let (holder, witnesses) = Holder::open(&daemon.dir);
+        let holder = Arc::new(holder);
         let node = Node {
-            spool: Spool::open(&daemon.dir)
-                .with_context(|| format!("cannot use {}", daemon.dir.display()))?,
+            identity: spool.identity().with_context(unusable)?,
+            leases: Arc::new(Leases::new(&name, holder.clone(), witnesses)),
+            holder,
+            spool,
+            kept: Kept::open(&daemon.dir).with_context(unusable)?,
             supervisors: Supervisors::of(&daemon.dir),
-            hierarchies: find_cgroups(&config, machine.has_gpus()),
+            hierarchies: find_cgroups(&config, machine.hardware().gpus > 0)?,
             endpoint: endpoint.clone(),
             link: link.clone(),
             members: members.clone(),
             hub: Hub::default(),
             attempts: watch::Sender::default(),
+            has_started: AtomicBool::new(false),
             name,
             config,
             machine,
@@ -169,19 +232,24 @@ async fn run_jobs(
     mut received: mpsc::UnboundedReceiver<Input>,
     closing: &watch::Sender<()>,
 ) -> Result<()> {
-    let (Node { name, config, endpoint, link, .. }, hardware) = (&*node, node.machine.hardware());
+    let Node { name, config, endpoint, link, .. } = &*node;
+    let hardware = node.machine.hardware();
+    // Leases and witnesses must work even while all servers are down.
+    let answering = node.clone();
+    tokio::spawn(endpoint.clone().serve(move |incoming| answering.clone().answer(incoming)));
+    tokio::spawn(node.leases.clone().renew_by_witnesses(endpoint.clone()));
+    tokio::spawn(watchdog::renew_leases(node.clone()));
     let recovered = node.spool.recover(config.jobs.kill_timeout).await?;
     let address = match (&config.address, endpoint.address()?) {
         (Some(host), own) => format!("{host}:{}", own.port()),
         (None, any) if any.ip().is_unspecified() => format!("{name}:{}", any.port()),
         (None, own) => own.to_string(),
     };
+    let Welcome { floor, version, .. } = link.hello(node.identity).await?;
     if config.nodes.check_hardware {
-        Client::over(endpoint.clone(), config)
-            .call_patiently(&Declare { node: name.clone(), hardware })
-            .await?;
+        watchdog::declare(&node, hardware).await?;
+        tokio::spawn(watchdog::watch_hardware(node.clone(), hardware));
     }
-    let Welcome { floor, version, .. } = link.hello().await?;
     tracing::info!(node = name, address, ?hardware, "agent started");
 
     let mut agent = Agent::new(address, node.config.hooks.ssd_teardown_revokes, floor, version);
@@ -193,22 +261,20 @@ async fn run_jobs(
     }
     node.attempts.send_replace(agent.attempts());
     let reports = watch::Sender::new(None);
-    let answering = node.clone();
-    tokio::spawn(endpoint.clone().serve(move |incoming| answering.clone().answer(incoming)));
-    tokio::spawn(link.clone().watch(floor, node.attempts.subscribe()));
+    node.has_started.store(true, Ordering::Relaxed);
+    let watch = link.clone().watch(node.identity, node.leases.clone(), floor, node.attempts.subscribe());
+    let mut replaced = tokio::spawn(watch);
     tokio::spawn(link.clone().report(reports.subscribe()));
-    let (mut retry, mut sweep) = (tokio::time::interval(TEARDOWN_RETRY), tokio::time::interval(OUTPUT_SWEEP));
+    tokio::spawn(watchdog::watch_supervisors(node.clone()));
+    tokio::spawn(watchdog::watch_disk(node.clone()));
+    let mut retry = tokio::time::interval(TEARDOWN_RETRY);
     let mut closing = closing.subscribe();
     loop {
         let input = tokio::select! {
             Some(input) = received.recv() => input,
             _ = closing.changed() => Input::Close,
             _ = retry.tick() => Input::Retry,
-            _ = sweep.tick() => {
-                let node = node.clone();
-                tokio::task::spawn_blocking(move || node.spool.sweep_output(node.config.jobs.keep_for));
-                continue;
-            }
+            refusal = &mut replaced => return Err(anyhow::Error::from(refusal?).context(Replaced)),
         };
         let mut take_in = |agent: &mut Agent, first: Option<Input>| {
             for input in first.into_iter().chain(std::iter::from_fn(|| received.try_recv().ok())) {
@@ -270,10 +336,16 @@ impl Node {
         }
         let asker = incoming.user();
         match incoming.method() {
-            ReadOutput::METHOD => incoming.answer(async |call| self.spool.read_output(&call, asker)).await,
+            AskWitness::METHOD => incoming.answer(async |call| self.leases.ask(&call)).await,
+            ShowWitness::METHOD => incoming.answer(async |call| self.leases.show(&call)).await,
+            _ if !self.has_started.load(Ordering::Relaxed) => {
+                incoming.refuse(Fault::unavailable("its agent is starting"))
+            }
+            ShowIssuer::METHOD => incoming.answer(async |ShowIssuer(())| Ok(self.endpoint.issuer())).await,
+            ReadOutput::METHOD => incoming.answer(async |call| self.kept.read(&call, asker)).await,
             StepCall::METHOD => incoming.answer(|call| self.supervisors.step(call, asker)).await,
             Meet::METHOD => incoming.answer(|call| self.hub.meet(call)).await,
-            Inspect::METHOD => incoming.answer(async |_: Inspect| self.inspect()).await,
+            Inspect::METHOD => incoming.answer(async |call| self.inspect(&call)).await,
             Nudge::METHOD => {
                 let nudge = async |nudge: Nudge| {
                     self.link.nudge(nudge);
@@ -285,9 +357,16 @@ impl Node {
         }
     }
 
-    fn inspect(&self) -> Result<Inspection, Fault> {
+    fn inspect(&self, Inspect { node }: &Inspect) -> Result<Inspection, Fault> {
+        if *node != self.name {
+            return Err(Fault::unavailable(format!("the agent of {} is at its address", self.name)));
+        }
         let shares =
             self.config.ssd_dir.as_deref().map(spool::attempts_in).transpose().map_err(Fault::unavailable)?;
-        Ok(Inspection { attempts: self.attempts.borrow().clone(), shares })
+        Ok(Inspection {
+            attempts: self.attempts.borrow().clone(),
+            shares,
+            process: Some(self.identity.process),
+        })
     }
 }

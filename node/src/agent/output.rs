@@ -23,7 +23,7 @@ pub(super) fn prepare(
     let (spec, cwd) = (&launch.spec, Path::new(&launch.spec.cwd));
     let cannot_open = |path: &Path, error| format!("cannot open {}: {error}", path.display());
     let kept = |stream| {
-        let path = node.spool.output_path(attempt, stream);
+        let path = node.kept.path(attempt, stream);
         let made = File::options().create(true).append(true).mode(0o600).open(&path);
         made.and_then(|file| owner.give(&file))
             .map_err(|error| Failure::Launch(cannot_open(&path, error)))?;

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 use std::{fs, io};
 
-use berth_net::codec::{CodecError, Format};
+use berth_net::codec::{self, CodecError, Format};
 use berth_sched::agent::{Progress, Started};
 use berth_sched::version::Since;
 use futures_util::future::{OptionFuture, join_all};
@@ -42,7 +42,8 @@ pub(super) struct Found {
 impl Record {
     /// Kills every process that it names.
     pub(super) async fn kill(&mut self, patience: Duration) {
-        let (groups, pen) = (std::mem::take(&mut self.groups), self.pen.take());
+        let groups = std::mem::take(&mut self.groups);
+        let pen = self.pen.take();
         let kill = async {
             join_all(groups.iter().map(Mark::kill)).await;
             OptionFuture::from(pen.as_ref().map(Pen::empty)).await;
@@ -53,7 +54,7 @@ impl Record {
 
     /// It has the lowest version that holds it, so that an agent can be rolled back until the cluster is upgraded.
     pub(super) fn encode(&self) -> Result<Vec<u8>, CodecError> {
-        RECORD.encode_lowest(self)
+        RECORD.encode_lowest(self).map(codec::with_checksum)
     }
 
     /// A file has every state that was saved, and the last whole one counts. It also says why any more is unreadable.
@@ -62,17 +63,11 @@ impl Record {
         let mut rest = &bytes[..];
         let mut last = None;
         while !rest.is_empty() {
-            match Self::decode_next(&mut rest) {
+            match RECORD.next_checked(&mut rest) {
                 Ok(record) => last = Some(record),
                 Err(error) => return Ok((last, Some(error.to_string()))),
             }
         }
         Ok((last, None))
-    }
-
-    fn decode_next(bytes: &mut &[u8]) -> Result<Self, CodecError> {
-        let format;
-        (format, *bytes) = RECORD.open(bytes)?;
-        format.next(bytes)
     }
 }

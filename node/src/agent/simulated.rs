@@ -5,15 +5,18 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::Result;
-use berth_net::api::{Inspect, ListNodes, Nudge, ReadOutput, StepCall, TakeCensus, Welcome};
-use berth_net::{Call, Client, Dialer, Endpoint, Fault, Incoming, Link, Peer, lock};
-use berth_sched::agent::{Agent, Effect, Input, Inspection, Launch, TornDown};
+use berth_net::api::{Inspect, ListNodes, Nudge, ReadOutput, ShowWitness, StepCall, TakeCensus, Welcome};
+use berth_net::{Call, Client, Dialer, Endpoint, Fault, Incoming, LeaseHolder, Leases, Link, Peer, lock};
+use berth_sched::agent::{Agent, Effect, Identity, Input, Inspection, Launch, TornDown};
 use berth_sched::job::{Abort, Attempt, Lead, Outcome};
+use berth_sched::lease::{Renewal, Uptime, Witnesses};
 use berth_sched::text::units::format_duration;
 use tokio::sync::{Semaphore, mpsc, watch};
 use tokio::task::JoinSet;
+use uuid::Uuid;
 
 use crate::daemon::Daemon;
+use crate::supervisor::uptime;
 
 const MACHINE_POLL: Duration = Duration::from_millis(500);
 /// One process cannot make every rack's handshake at once, as real hosts would.
@@ -30,7 +33,22 @@ struct Rack {
 struct Node {
     rack: Arc<Rack>,
     link: Arc<Link>,
+    identity: Identity,
+    leases: Arc<Leases>,
     attempts: watch::Sender<Vec<Attempt>>,
+}
+
+/// Nothing runs on a simulated node, so no lease can run out on one.
+struct NoLeases;
+
+impl LeaseHolder for NoLeases {
+    fn now(&self) -> Uptime {
+        uptime()
+    }
+
+    fn renew(&self, _: Renewal) {}
+
+    fn store(&self, _: &Witnesses) {}
 }
 
 type Nodes = Arc<Mutex<BTreeMap<String, Arc<Node>>>>;
@@ -52,6 +70,7 @@ pub(super) async fn serve(daemon: &Daemon) -> Result<()> {
     tokio::spawn(endpoint.clone().serve(move |incoming| answer(answering.clone(), incoming)));
     let (client, mut racks, mut machine) =
         (Client::over(endpoint.clone(), &daemon.config), BTreeMap::new(), None);
+    let identity = Identity { process: Uuid::new_v4(), ..Identity::default() };
     let starting = Arc::new(Semaphore::new(STARTING_AT_ONCE));
     loop {
         let now = Some(client.call_patiently(&TakeCensus).await?.machine);
@@ -73,7 +92,14 @@ pub(super) async fn serve(daemon: &Daemon) -> Result<()> {
                 let inputs = mpsc::unbounded_channel();
                 let link =
                     Link::new(&**rack, &daemon.config, name, inputs.0.clone()).placed_by(&place).into();
-                let node = Arc::new(Node { rack: rack.clone(), link, attempts: watch::Sender::default() });
+                let leases = Arc::new(Leases::new(name, Arc::new(NoLeases), Witnesses::default()));
+                let node = Arc::new(Node {
+                    rack: rack.clone(),
+                    link,
+                    identity,
+                    leases,
+                    attempts: watch::Sender::default(),
+                });
                 tokio::spawn(play(node.clone(), address.clone(), starting.clone(), inputs));
                 node
             });
@@ -87,12 +113,19 @@ async fn answer(nodes: Nodes, incoming: Incoming) -> berth_net::Responded {
     let inspect = async |Inspect { node }| {
         let node = find(node)?;
         let shares = lock(&node.rack.shares).iter().copied().collect();
-        Ok(Inspection { attempts: node.attempts.borrow().clone(), shares: Some(shares) })
+        Ok(Inspection {
+            attempts: node.attempts.borrow().clone(),
+            shares: Some(shares),
+            process: Some(node.identity.process),
+        })
     };
     match incoming.method() {
         Inspect::METHOD => incoming.answer(inspect).await,
         Nudge::METHOD => {
             incoming.answer(async |call: Nudge| find(call.node.clone()).map(|own| own.link.nudge(call))).await
+        }
+        ShowWitness::METHOD => {
+            incoming.answer(async |call: ShowWitness| find(call.node.clone())?.leases.show(&call)).await
         }
         ReadOutput::METHOD => incoming.answer(async |_: ReadOutput| Ok(Default::default())).await,
         StepCall::METHOD => {
@@ -108,9 +141,9 @@ type Channel = (mpsc::UnboundedSender<Input>, mpsc::UnboundedReceiver<Input>);
 
 async fn play(node: Arc<Node>, address: String, starting: Arc<Semaphore>, (inputs, mut received): Channel) {
     let (link, mut turn) = (node.link.clone(), starting.acquire().await.ok());
-    let Ok(Welcome { floor, version, .. }) = link.hello().await else { return };
+    let Ok(Welcome { floor, version, .. }) = link.hello(node.identity).await else { return };
     let (mut agent, reports) = (Agent::new(address, false, floor, version), watch::Sender::new(None));
-    tokio::spawn(link.clone().watch(floor, node.attempts.subscribe()));
+    tokio::spawn(link.clone().watch(node.identity, node.leases.clone(), floor, node.attempts.subscribe()));
     tokio::spawn(link.report(reports.subscribe()));
     let mut stage = Stage { rack: node.rack.clone(), inputs, tasks: BTreeMap::new() };
     while let Some(input) = received.recv().await {

@@ -1,34 +1,32 @@
-//! The agent's directory: a record of each attempt that it has taken on, and jobs' output.
+//! The agent's directory: a record of each attempt that it has taken on.
 
 use std::fs::{self, File};
-use std::io::{self, ErrorKind, Read, Seek, Write};
+use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use berth_net::api::{ReadOutput, Stream};
-use berth_net::{Fault, Turns};
-use berth_sched::agent::{Progress, Started};
-use berth_sched::job::{Abort, Attempt, Outcome, Uid};
-use serde_bytes::ByteBuf;
+use berth_net::{Turns, codec};
+use berth_sched::agent::{Identity, Progress, Started};
+use berth_sched::job::{Abort, Attempt, Outcome};
+use uuid::Uuid;
 
 use super::record::{Found, Record};
-use crate::rights::check_owner;
 use crate::supervisor::wire::{self, Status};
 use crate::supervisor::{BOOT_ID, Mark};
 
 /// It holds the records and results that could not be decoded, for an admin to look at.
 pub(crate) const UNREADABLE: &str = "unreadable";
-const OUTPUT_CHUNK: u64 = 256 << 10;
 
 pub(super) struct Spool {
     attempts: PathBuf,
     teardowns: PathBuf,
     results: PathBuf,
-    output: PathBuf,
     unreadable: PathBuf,
     /// It has the id of the boot in which an agent last went through the records.
     boot: PathBuf,
+    /// A link whose target is a random name for this directory.
+    id: PathBuf,
     syncs: Turns<Result<(), String>>,
 }
 
@@ -47,16 +45,27 @@ impl Spool {
             attempts: dir.join("attempts"),
             teardowns: dir.join("teardowns"),
             results: dir.join("results"),
-            output: dir.join("output"),
             unreadable: dir.join(UNREADABLE),
             boot: dir.join("boot"),
+            id: dir.join("id"),
             syncs: Turns::default(),
         };
-        [&spool.attempts, &spool.teardowns, &spool.results, &spool.output]
-            .into_iter()
-            .try_for_each(fs::create_dir_all)?;
+        [&spool.attempts, &spool.teardowns, &spool.results].into_iter().try_for_each(fs::create_dir_all)?;
+        // A link takes no block, so even a full disk has room for it.
+        if spool.id.symlink_metadata().is_err() {
+            std::os::unix::fs::symlink(Uuid::new_v4().to_string(), &spool.id)?;
+        }
         File::open(dir)?.sync_all()?;
         Ok(spool)
+    }
+
+    /// For a new agent. A copy of the directory has other inodes, and so is not taken for the original.
+    pub(super) fn identity(&self) -> io::Result<Identity> {
+        let name = fs::read_link(&self.id)?;
+        let inode = self.id.symlink_metadata()?.ino();
+        let uuid = |text: &str| Uuid::from_bytes(codec::digest(text.as_bytes()));
+        let disk = uuid(&format!("{} {inode}", name.display()));
+        Ok(Identity { disk, boot: uuid(&BOOT_ID), process: Uuid::new_v4() })
     }
 
     /// The records of an earlier agent, once the hooks that it left running are dead.
@@ -140,8 +149,8 @@ impl Spool {
 
     /// It appends, because making a file costs a short job more than all else that the agent does.
     pub(super) fn save(&self, attempt: Attempt, record: &Record) -> io::Result<()> {
-        let (bytes, mut options) = (record.encode()?, File::options());
-        let mut file = options.append(true).create(true).open(self.record_path(attempt))?;
+        let bytes = record.encode()?;
+        let mut file = File::options().append(true).create(true).open(self.record_path(attempt))?;
         let whole = file.metadata()?.len();
         // Nothing that came after a torn end could be read.
         file.write_all(&bytes).inspect_err(|_| _ = file.set_len(whole))
@@ -178,46 +187,7 @@ impl Spool {
     pub(super) fn result(&self, attempt: Attempt) -> io::Result<Option<Status>> {
         match fs::read(self.result_path(attempt)) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-            bytes => Ok(Some(wire::FORMAT.decode(&bytes?)?)),
-        }
-    }
-
-    pub(super) fn output_path(&self, attempt: Attempt, stream: Stream) -> PathBuf {
-        self.output.join(format!("{attempt}.{}", if stream == Stream::Out { "out" } else { "err" }))
-    }
-
-    /// A file without a name, for a hook's output.
-    pub(super) fn scratch(&self) -> io::Result<File> {
-        tempfile::tempfile_in(&self.output)
-    }
-
-    /// A file of output belongs to its job's user, so that is known for as long as the file is there.
-    pub(super) fn read_output(&self, call: &ReadOutput, asker: Option<Uid>) -> Result<ByteBuf, Fault> {
-        let mut file = match File::open(self.output_path(call.attempt, call.stream)) {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(ByteBuf::new()),
-            opened => opened.map_err(Fault::unavailable)?,
-        };
-        let found = file.metadata().map_err(Fault::unavailable)?;
-        // It is handed over while it is empty.
-        if found.len() == 0 {
-            return Ok(ByteBuf::new());
-        }
-        check_owner(call.attempt.job, Uid(found.uid()), asker)?;
-        let mut bytes = Vec::new();
-        let read = file
-            .seek(io::SeekFrom::Start(call.offset))
-            .and_then(|_| file.take(OUTPUT_CHUNK).read_to_end(&mut bytes));
-        read.map(|_| bytes.into()).map_err(Fault::unavailable)
-    }
-
-    /// Removes the output of jobs that the cluster has forgotten.
-    pub(super) fn sweep_output(&self, keep_for: Duration) {
-        for entry in fs::read_dir(&self.output).into_iter().flatten().flatten() {
-            let age = entry.metadata().and_then(|file| file.modified()).ok().and_then(|at| at.elapsed().ok());
-            let active = entry.path().file_stem().is_some_and(|attempt| self.attempts.join(attempt).exists());
-            if age > Some(keep_for) && !active {
-                let _ = fs::remove_file(entry.path());
-            }
+            bytes => Ok(Some(wire::FORMAT.next_checked(&mut &bytes?[..])?)),
         }
     }
 }

@@ -1,5 +1,6 @@
 //! A job's directory on the rack's storage. Any agent of the rack may repeat either step.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
@@ -12,6 +13,9 @@ use berth_sched::text::hostlist;
 use super::Node;
 use super::hooks::{self, Hook};
 use crate::supervisor::Owner;
+
+/// The unit of `st_blocks`.
+const STAT_BLOCK: u64 = 512;
 
 pub(super) struct Share(PathBuf);
 
@@ -36,6 +40,25 @@ impl Share {
 
     pub(super) fn variables(&self, bytes: u64) -> [(&'static str, String); 2] {
         [("SSD", self.0.display().to_string()), ("SSD_BYTES", bytes.to_string())]
+    }
+
+    /// The bytes of storage that it takes. It may block.
+    pub(super) fn used(&self) -> u64 {
+        let mut used = 0;
+        let mut linked = BTreeSet::new();
+        let mut pending = vec![self.0.clone()];
+        while let Some(dir) = pending.pop() {
+            for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
+                let Ok(file) = entry.metadata() else { continue };
+                if file.is_dir() {
+                    pending.push(entry.path());
+                } else if file.nlink() > 1 && !linked.insert((file.dev(), file.ino())) {
+                    continue;
+                }
+                used += file.blocks() * STAT_BLOCK;
+            }
+        }
+        used
     }
 
     /// Left by a teardown that did not wait for a lost node, whose setup may still come.

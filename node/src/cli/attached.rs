@@ -1,11 +1,12 @@
 //! Jobs that a command stays with: `berth run` and `berth alloc`.
 
+use std::convert::Infallible;
 use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use berth_net::Client;
-use berth_net::api::{Action, Control, ShowJob};
+use berth_net::api::{Action, Control, KeepAlive, ShowJob};
 use berth_net::view::Job;
 use berth_sched::job::{JobId, Lead, Output, State};
 use berth_sched::ledger::{Selection, Verb};
@@ -19,6 +20,17 @@ use super::{exit_code, input, jobs, logs, say, user};
 use crate::daemon::{StopSignals, shell_code};
 
 const LAST_CHANCE: Duration = Duration::from_secs(1);
+
+/// Between calls to a cluster that refuses `KeepAlive`, as it does until it is upgraded.
+const KEEP_ALIVE_RETRY: Duration = Duration::from_secs(5);
+
+/// Tells the leader that this client is still there, for ever. Without that, it ends the job after the grace.
+async fn keep_alive(client: &Client, job: JobId) -> Infallible {
+    loop {
+        let pause = client.call_patiently(&KeepAlive(job)).await.unwrap_or(KEEP_ALIVE_RETRY);
+        tokio::time::sleep(pause).await;
+    }
+}
 
 /// It keeps trying, or the job would be left running.
 async fn tell(client: &Client, job: JobId, verb: Verb) -> Result<()> {
@@ -144,7 +156,11 @@ async fn hold(
     let mut call = options.into_call(Output::Merged)?;
     let job = &mut call.submit.job;
     (job.lead, job.output, job.error, job.requeue) = (Lead::Client, Output::Merged, None, false);
+    job.needs_client = true;
     let (id, early) = submit(client, &call, signals).await?;
+    // A task of its own goes on while this one waits for a terminal or a pipe.
+    let keeper = client.clone();
+    tokio::spawn(async move { keep_alive(&keeper, id).await });
     let started = async {
         loop {
             let job =

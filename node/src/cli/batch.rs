@@ -8,7 +8,7 @@ use berth_net::Client;
 use berth_net::api::Submit;
 use berth_sched::job::Lead;
 use berth_sched::text;
-use clap::Parser;
+use clap::{CommandFactory, FromArgMatches, Parser};
 
 use super::files::read_file;
 use super::submit::JobOptions;
@@ -41,6 +41,22 @@ pub(super) fn parse_options(
     words: impl IntoIterator<Item = impl Into<OsString> + Clone>,
 ) -> Result<JobOptions> {
     Merged::try_parse_from(words).map(|merged| merged.options).map_err(complaint)
+}
+
+/// Options that say one thing in different ways.
+const ALTERNATIVES: [&[&str]; 3] =
+    [&["mem", "mem_per_task", "slurm_mem_per_cpu"], &["gpus", "gpus_per_node"], &["spread", "same_rack"]];
+
+/// Parses a script's options and then the command line's. A later option also replaces its alternatives.
+fn parse_in_order(words: impl Iterator<Item = OsString>) -> Result<JobOptions> {
+    let mut command = Merged::command();
+    for names in ALTERNATIVES {
+        for name in names {
+            command = command.mut_arg(name, |option| option.overrides_with_all(names));
+        }
+    }
+    let matches = command.try_get_matches_from(words).map_err(complaint)?;
+    Ok(Merged::from_arg_matches(&matches).map_err(complaint)?.options)
 }
 
 /// A script saved on Windows runs like any other, in whatever code page. One with an archive on its end is left alone.
@@ -120,9 +136,14 @@ pub(super) async fn run(client: &Client, given: JobOptions) -> Result<()> {
         ensure!(options.command == ["script"], "`{}` is not an option", options.command[0]);
         Ok(())
     })?;
-    let directives = slurm::translate(&theirs)?.into_iter().chain(ours).map(OsString::from);
+    let theirs = slurm::translate(&theirs)?;
+    // Within one kind of line, alternatives are a mistake.
+    for words in [&theirs, &ours] {
+        parse_options(words.iter().map(String::as_str).chain(["--", "script"]))?;
+    }
+    let directives = theirs.into_iter().chain(ours).map(OsString::from);
     let typed = std::env::args_os().skip_while(|word| word != "batch").skip(1);
-    let options = parse_options(directives.chain(typed))?;
+    let options = parse_in_order(directives.chain(typed))?;
     let (dry_run, mut call) = (options.dry_run_format(), options.into_detached_call()?);
     script.lead(&mut call.submit);
     call.queue_or_try(client, dry_run).await

@@ -26,6 +26,11 @@ pub(super) enum NodeCommand {
         #[arg(long, default_value = "drained by an admin")]
         reason: String,
     },
+    /// Vouch that silent nodes are off, so that their jobs may run elsewhere at once
+    Dead {
+        #[arg(value_name = "HOSTLIST", required = true)]
+        nodes: Vec<Hosts>,
+    },
     /// Take idle nodes out of the machine
     Remove {
         #[arg(value_name = "HOSTLIST", required = true)]
@@ -52,6 +57,7 @@ impl NodeCommand {
             Self::Drain { nodes, reason } => {
                 return control(client, Action::Drain { nodes: Hosts::all(nodes), reason }).await;
             }
+            Self::Dead { nodes } => return control(client, Action::DeclareDead(Hosts::all(nodes))).await,
             Self::Undrain { nodes } => return control(client, Action::Undrain(Hosts::all(nodes))).await,
             Self::Remove { nodes } => return control(client, Action::Remove(Hosts::all(nodes))).await,
             Self::List(format) => format,

@@ -1,14 +1,14 @@
 //! `berth events`.
 
 use anyhow::Result;
-use berth_net::Client;
-use berth_net::events::{ListEvents, Start};
+use berth_net::events::{EventPage, ListEvents, Start};
 use berth_net::view::Event;
+use berth_net::{Client, Fault};
 use berth_sched::ledger::Position;
 use clap::Args;
 
-use super::Format;
-use super::print::{self, local_time, or_blank, plain, word};
+use super::print::{self, PagedJson, PagedTable, local_time, or_blank, plain, word};
+use super::{Format, say, words};
 
 #[derive(Args)]
 pub(super) struct Events {
@@ -24,34 +24,52 @@ pub(super) struct Events {
 
 impl Events {
     pub(super) async fn run(self, client: &Client) -> Result<()> {
-        let mut call =
-            ListEvents { start: self.after.map_or(Start::Oldest, Start::After), waits: self.follow };
-        if self.follow {
-            loop {
-                let page = client.call_patiently(&call).await?;
-                for event in &page.events {
-                    match self.format.json {
-                        true => print::line(print::plain_json(&serde_json::to_string(event)?))?,
-                        false => print::line(plain(row(event).join("  ")))?,
-                    }
-                }
-                call.start = Start::After(page.next);
+        let mut start = self.after.map_or(Start::Oldest, Start::After);
+        let mut json = PagedJson::default();
+        let mut table = PagedTable::new(["TIME", "ID", "SUBJECT", "EVENT"]);
+        loop {
+            let page = self.page(client, start).await?;
+            match (self.follow, self.format.json) {
+                (true, _) => page.events.iter().try_for_each(|event| self.print_line(event))?,
+                (false, true) => json.print(&page.events)?,
+                (false, false) => table.print(page.events.iter().map(row).collect())?,
             }
+            if !self.follow && !page.has_more {
+                return Ok(if self.format.json { json.finish() } else { table.finish() }?);
+            }
+            start = Start::After(page.next);
         }
-        let (mut all, mut has_more) = (Vec::new(), true);
-        while has_more {
-            let page = client.call(&call).await?;
-            all.extend(page.events);
-            (call.start, has_more) = (Start::After(page.next), page.has_more);
+    }
+
+    /// A busy cluster drops its oldest events while they are being read. That is an error only after `--after`.
+    async fn page(&self, client: &Client, start: Start) -> Result<EventPage, Fault> {
+        let fetch = async |start| {
+            let call = ListEvents { start, waits: self.follow };
+            if self.follow { client.call_patiently(&call).await } else { client.call(&call).await }
+        };
+        match fetch(start).await {
+            Err(Fault::Refused(_)) if self.after.is_none() && matches!(start, Start::After(_)) => {
+                say(
+                    "some events were dropped before they could be read; going on with the oldest that is kept",
+                );
+                fetch(Start::Oldest).await
+            }
+            reply => reply,
         }
-        match self.format.json {
-            true => Ok(print::json(&all)?),
-            false => Ok(print::table(["TIME", "ID", "SUBJECT", "EVENT"], all.iter().map(row))?),
+    }
+
+    fn print_line(&self, event: &Event) -> std::io::Result<()> {
+        if self.format.json {
+            return print::line(print::plain_json(&serde_json::to_string(event)?));
         }
+        print::line(plain(row(event).join("  ")))
     }
 }
 
 fn row(event: &Event) -> [String; 4] {
     let subject = format!("{} {}{}", word(event.kind), or_blank(event.job), or_blank(event.name.as_ref()));
-    [local_time(event.time), event.id.clone(), subject.trim_end().to_owned(), event.event.clone()]
+    // A job's events name its owner instead.
+    let author = event.user.filter(|_| event.job.is_none());
+    let by = or_blank(author.map(|user| format!(" (by {})", words::user_name(user))));
+    [local_time(event.time), event.id.clone(), subject.trim_end().to_owned(), format!("{}{by}", event.event)]
 }

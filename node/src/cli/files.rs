@@ -31,8 +31,13 @@ pub(super) fn read_inventory(path: &Path, reading: &Reading) -> Result<Inventory
     Inventory::read(file, reading).with_context(|| path.display().to_string())
 }
 
-pub(crate) fn read_graph(path: &Path, reading: &Reading) -> Result<Graph> {
+pub(super) fn read_graph(path: &Path, reading: &Reading) -> Result<Graph> {
     Graph::new(read_inventory(path, reading)?)
         .map_err(anyhow::Error::msg)
         .with_context(|| path.display().to_string())
+}
+
+/// Reads the graph of a machine that is to run jobs.
+pub(crate) fn read_cluster_graph(path: &Path) -> Result<Graph> {
+    read_graph(path, &Reading::for_cluster())
 }

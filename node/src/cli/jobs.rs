@@ -1,5 +1,6 @@
 //! `berth jobs`, `show` and `wait`.
 
+use std::collections::VecDeque;
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -12,11 +13,15 @@ use berth_sched::text::hostlist::compress;
 use berth_sched::text::units::{GIB, format_size};
 use berth_sched::write;
 use clap::Args;
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
 
 use super::control::Which;
-use super::print::{self, amounts, duration, local_second, or_blank};
+use super::print::{self, PagedJson, PagedTable, amounts, duration, local_second, or_blank};
 use super::words::named;
 use super::{Format, exit_code, say, success_if, words};
+
+const WATCHED_AT_ONCE: usize = 32;
 
 const STATES: [(&str, State); 6] = [
     ("held", State::Held),
@@ -62,40 +67,47 @@ pub(super) struct Show {
     format: Format,
 }
 
-/// Gathers every page.
-pub(super) async fn list(
+/// Hands each page of a listing to `take`.
+pub(super) async fn each_page(
     listing: Listing,
-    page: impl AsyncFn(&ListJobs) -> Result<JobPage, Fault>,
-) -> Result<Vec<Job>, Fault> {
-    let (mut call, mut all) = (ListJobs(listing), Vec::new());
+    fetch: impl AsyncFn(&ListJobs) -> Result<JobPage, Fault>,
+    mut take: impl FnMut(Vec<Job>) -> std::io::Result<()>,
+) -> Result<()> {
+    let mut call = ListJobs(listing);
     loop {
-        let JobPage { jobs, next } = page(&call).await?;
-        all.extend(jobs);
-        let Some(next) = next else { return Ok(all) };
+        let JobPage { jobs, next } = fetch(&call).await?;
+        take(jobs)?;
+        let Some(next) = next else { return Ok(()) };
         call.0.after = Some(next);
     }
 }
 
-fn print_table(jobs: &[Job]) -> std::io::Result<()> {
-    let row = |job: &Job| {
-        let (id, state, nodes) = (row_name(job), job.state.to_string(), compress(&job.nodes));
-        let (outcome, code) = (or_blank(job.outcome), or_blank(job.exit_code));
-        [
-            id,
-            job.name.clone(),
-            job.queue.clone(),
-            state,
-            outcome,
-            code,
-            or_blank(run_time(job).map(duration)),
-            nodes,
-            or_blank(job.reason.as_ref()),
-        ]
+/// Gathers every page.
+pub(super) async fn list(
+    listing: Listing,
+    fetch: impl AsyncFn(&ListJobs) -> Result<JobPage, Fault>,
+) -> Result<Vec<Job>> {
+    let mut all = Vec::new();
+    let gather = |jobs| {
+        all.extend(jobs);
+        Ok(())
     };
-    print::table(
-        ["ID", "NAME", "QUEUE", "STATE", "OUTCOME", "EXIT", "TIME", "NODES", "REASON"],
-        jobs.iter().map(row),
-    )
+    each_page(listing, fetch, gather).await?;
+    Ok(all)
+}
+
+fn row(job: &Job) -> [String; 9] {
+    [
+        row_name(job),
+        job.name.clone(),
+        job.queue.clone(),
+        job.state.to_string(),
+        or_blank(job.outcome),
+        or_blank(job.exit_code),
+        or_blank(run_time(job).map(duration)),
+        compress(&job.nodes),
+        or_blank(job.reason.as_ref()),
+    ]
 }
 
 fn row_name(job: &Job) -> String {
@@ -121,8 +133,16 @@ impl List {
             states: self.state,
             ..Listing::default()
         };
-        let jobs = list(listing, async |page| client.call(page).await).await?;
-        Ok(if self.format.json { print::json(&jobs) } else { print_table(&jobs) }?)
+        let fetch = async |page: &ListJobs| client.call(page).await;
+        if self.format.json {
+            let mut json = PagedJson::default();
+            each_page(listing, fetch, |jobs| json.print(&jobs)).await?;
+            return Ok(json.finish()?);
+        }
+        let mut table =
+            PagedTable::new(["ID", "NAME", "QUEUE", "STATE", "OUTCOME", "EXIT", "TIME", "NODES", "REASON"]);
+        each_page(listing, fetch, |jobs| table.print(jobs.iter().map(row).collect())).await?;
+        Ok(table.finish()?)
     }
 }
 
@@ -188,11 +208,27 @@ pub(super) async fn wait(client: &Client, Which { mut ids, all }: Which) -> Resu
             client.call_patiently(&ShowJob { id, awaiting: None }).await?;
         }
     }
-    let mut highest = 0;
-    for id in ids {
-        highest = highest.max(status(&finished(client, id).await?));
-    }
+    let highest = highest_status(client, ids.into()).await?;
     Ok(if all { success_if(highest == 0) } else { exit_code(highest) })
+}
+
+/// Watches jobs side by side and in turn, since one that ends early may be forgotten before the others end.
+async fn highest_status(client: &Client, mut waiting: VecDeque<JobRef>) -> Result<i32> {
+    let watch =
+        async |id| (id, client.call_patiently(&ShowJob { id, awaiting: Some(State::Finished) }).await);
+    let mut watched = FuturesUnordered::new();
+    let mut highest = 0;
+    loop {
+        let room = waiting.len().min(WATCHED_AT_ONCE - watched.len());
+        watched.extend(waiting.drain(..room).map(&watch));
+        let Some((id, reply)) = watched.next().await else { return Ok(highest) };
+        let job = reply?.job;
+        if job.state == State::Finished {
+            highest = highest.max(status(&job));
+        } else {
+            waiting.push_back(id);
+        }
+    }
 }
 
 /// What a row of a folded listing stands for.

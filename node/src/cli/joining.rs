@@ -4,7 +4,7 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use berth_net::config::{Certificates, Config, Member, Setting, has_port};
+use berth_net::config::{AGENT_PORT, Certificates, Config, Member, Setting, has_port};
 use berth_net::joining::{Join, Joiner, Token, Welcome};
 use berth_net::{Authority, Badge, Client, Credentials, Key, Role};
 use berth_sched::graph::Uniform;
@@ -12,7 +12,7 @@ use clap::Args;
 use toml::Table;
 use uuid::Uuid;
 
-use super::files::{MAX_GRAPH_MIB, read_file, read_graph};
+use super::files::{MAX_GRAPH_MIB, read_cluster_graph, read_file};
 use super::home::{CLIENT_CONFIG, Home, SYSTEM_DIR, text};
 use super::{block_on, say};
 use crate::agent::hardware::Machine;
@@ -35,7 +35,7 @@ pub(super) struct Init {
 /// What goes into a new daemon's config.
 #[derive(Args)]
 pub(super) struct Placing {
-    /// How others reach it: HOST:PORT for a server, and HOST for an agent [default: this host's name, and port 7464]
+    /// How others reach it: HOST:PORT for a server, and HOST for an agent [default: this host's name, with port 7464 for a server and 7463 for an agent]
     #[arg(long, value_name = "ADDRESS")]
     address: Option<String>,
     /// Where to keep its state [default: beside its config, or in /var/lib/berth if that is under /etc]
@@ -77,7 +77,7 @@ fn host_name() -> String {
 }
 
 /// A name may resolve to loopback on its own host, so a daemon that has one listens on every interface.
-fn listen_on(host: &str, port: u16) -> String {
+fn listen_on(host: &str, port: u16) -> SocketAddr {
     match host.trim_matches(['[', ']']).parse() {
         Ok(ip) => SocketAddr::new(ip, port),
         Err(_) if host == "localhost" => (Ipv4Addr::LOCALHOST, port).into(),
@@ -86,7 +86,6 @@ fn listen_on(host: &str, port: u16) -> String {
         }
         Err(_) => (Ipv4Addr::UNSPECIFIED, port).into(),
     }
-    .to_string()
 }
 
 impl Placing {
@@ -105,7 +104,12 @@ impl Placing {
         let address = if usual_port == 0 { host.to_owned() } else { format!("{host}:{port}") };
         let mut keys = Table::from_iter([("address".into(), address.clone().into())]);
         if self.address.is_some() || old.is_none() {
-            keys.insert("listen".into(), listen_on(host, port).into());
+            let mut listen = listen_on(host, port);
+            // Several agents may share a loopback address.
+            if port == 0 && !listen.ip().is_loopback() {
+                listen.set_port(AGENT_PORT);
+            }
+            keys.insert("listen".into(), listen.to_string().into());
         }
         if let Some(dir) = &self.data_dir {
             keys.insert("data_dir".into(), text(&std::path::absolute(dir)?)?);
@@ -126,7 +130,7 @@ impl Init {
         let inventory = match &self.resources {
             Some(path) => {
                 ensure!(!path.exists() || path.is_file(), "{} is not a regular file", path.display());
-                read_graph(path, &Default::default())?.check_node_names().map_err(anyhow::Error::msg)?;
+                read_cluster_graph(path)?.check_node_names().map_err(anyhow::Error::msg)?;
                 read_file(path, MAX_GRAPH_MIB)?
             }
             None => Uniform { racks: 0, nodes: 0, cores: 1, gpus: 0, memory: 0, ssd: 0 }.to_toml().into(),
@@ -135,9 +139,10 @@ impl Init {
         keys.insert("resources".into(), "inventory".into());
         let (authority, servers) = (Authority::generate()?, [Member { id: 1, address }]);
         let badge = Badge::from(Role::Server(1)).lasting(Certificates::default().lifetime);
-        home.write(&authority.credentials(&badge)?, Some(&authority), &servers, keys)?;
+        let config = home.write(&authority.credentials(&badge)?, Some(&authority), &servers, keys)?;
         std::fs::write(home.file("inventory"), inventory)?;
-        authority.issue(&Role::Admin, &home.file("admin.pem"))?;
+        let admin = Badge::from(Role::Admin).lasting(config.certificates.admin_lifetime);
+        authority.credentials(&admin)?.save(&home.file("admin.pem"))?;
         home.write_for_clients(Path::new("admin.pem"), &servers, Table::new())?;
         let (server, client) = (home.config.display(), home.file(CLIENT_CONFIG));
         say(format_args!(
@@ -161,18 +166,20 @@ impl Joining {
     /// Joins as a server, or as a node's agent. The same command line does for every later start.
     pub(super) fn run(&self, config: &Path, node: Option<&NodeOptions>) -> Result<()> {
         let Some(given) = &self.join else { return Ok(()) };
-        let token = match given.strip_prefix('@') {
+        let listed = match given.strip_prefix('@') {
             Some(path) if !Path::new(path).exists() && config.exists() => {
                 say(format_args!("there is no {path}, so it goes by {}", config.display()));
                 return Ok(());
             }
-            Some(path) => berth_sched::text::decode(&read_file(path.as_ref(), 1)?)?.parse::<Token>(),
-            None => given.parse(),
+            Some(path) => berth_sched::text::decode(&read_file(path.as_ref(), 1)?)?.into_owned(),
+            None => given.clone(),
         };
-        let (token, home) = (token.map_err(anyhow::Error::msg)?, Home::new(config)?);
+        let tokens = Token::parse_all(&listed).map_err(anyhow::Error::msg)?;
+        let token = &tokens[0];
+        let home = Home::new(config)?;
         let old = home.existing()?;
         if let Some(old) = &old
-            && is_member(old, &token)?
+            && is_member(old, token)?
         {
             say(format_args!("it has joined before, and goes by {}", config.display()));
             return Ok(());
@@ -182,11 +189,9 @@ impl Joining {
         let joiner = match node {
             None => Joiner::Server { address },
             Some(NodeOptions { name, rack, ssd_dir }) => {
-                keys.extend(
-                    old.as_ref()
-                        .is_none_or(|old| old.socket.is_none())
-                        .then(|| ("socket".into(), home.socket())),
-                );
+                if old.as_ref().is_none_or(|old| old.socket.is_none()) {
+                    keys.entry("socket").or_insert_with(|| home.socket());
+                }
                 if let Some(dir) = ssd_dir {
                     ensure!(dir.is_dir(), "{} is not a directory", dir.display());
                     keys.insert("ssd_dir".into(), text(&std::path::absolute(dir)?)?);
@@ -202,11 +207,8 @@ impl Joining {
         };
         let key = Key::generate()?;
         let call = Join { id: Uuid::new_v4(), key: key.public()?, joiner };
-        let (Welcome { certificate, authority }, servers) = block_on(async {
-            let client = Client::invited(&token)?;
-            Ok((client.call(&call).await.context("cannot join")?, client.servers()))
-        })?;
-        let credentials = token.credentials.with(key, certificate)?;
+        let (Welcome { certificate, authority, authorities }, servers) = block_on(join(&tokens, &call))?;
+        let credentials = token.credentials.with(key, certificate, authorities)?;
         let config = home.write(&credentials, authority.as_ref(), &servers, keys)?;
         if let Some(socket) = config.socket.filter(|_| node.is_some()) {
             let keys = Table::from_iter([("socket".into(), text(&socket)?)]);
@@ -215,6 +217,19 @@ impl Joining {
         say(format_args!("joined as {}; the config is {}", credentials.role(), home.config.display()));
         Ok(())
     }
+}
+
+/// Tries each token in turn, since a server's works only once.
+async fn join(tokens: &[Token], call: &Join) -> Result<(Welcome, Vec<Member>)> {
+    let mut untried = tokens;
+    while let [token, rest @ ..] = untried {
+        let client = Client::invited(token)?;
+        match client.call(call).await {
+            Err(fault) if fault.is_final() && !rest.is_empty() => untried = rest,
+            reply => return Ok((reply.context("cannot join")?, client.servers())),
+        }
+    }
+    bail!("there is no token")
 }
 
 /// Whether a daemon that has been here before can go on as it is.

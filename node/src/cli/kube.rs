@@ -2,9 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
+use crate::renewal;
 use anyhow::Result;
-use berth_net::Client;
 use berth_net::config::Config;
+use berth_net::joining::Renew;
+use berth_net::{Client, Credentials, Endpoint, Role};
 use berth_sched::job::Uid;
 use berth_sched::text::units::parse_size;
 use clap::{Args, value_parser};
@@ -48,7 +50,8 @@ pub(super) struct Kube {
 impl Kube {
     pub(super) async fn run(self, config: &Path) -> Result<()> {
         start_logging()?;
-        let (client, mut signals) = (Client::new(&Config::load(config)?)?, StopSignals::listen()?);
+        let client = renewing_client(&Config::load(config)?)?;
+        let mut signals = StopSignals::listen()?;
         let Self { kubeconfig, context, scheduler_name, rack_label, rack_ssd, user, qps } = self;
         let mut options = berth_kube::Options::new(scheduler_name, rack_label, Uid(user));
         (options.kubeconfig, options.context, options.rack_ssd, options.qps) =
@@ -58,4 +61,21 @@ impl Kube {
             _ = signals.next() => Ok(()),
         }
     }
+}
+
+/// The bridge runs for longer than an admin's certificate lasts, so it renews that as a daemon does its own.
+fn renewing_client(config: &Config) -> Result<Client> {
+    let plain = Client::new(config)?;
+    let own = Credentials::load(&config.credentials).ok().filter(|own| *own.role() == Role::Admin);
+    let Some(own) = own else { return Ok(plain) };
+    let endpoint = Endpoint::outgoing(&own)?;
+    let client = Client::over(endpoint.clone(), config);
+    let asking = client.clone();
+    let issue = move |_, key| {
+        let client = asking.clone();
+        async move { client.call(&Renew(key)).await }
+    };
+    let (_, no_news) = tokio::sync::watch::channel(Vec::new());
+    tokio::spawn(renewal::keep_fresh(own, config.credentials.clone(), endpoint, issue, no_news, Vec::clone));
+    Ok(client)
 }

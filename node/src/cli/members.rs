@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use berth_net::api::ListNodes;
-use berth_net::config::Member;
+use berth_net::config::{Config, Member};
 use berth_net::joining::{Expel, Invite, Leaver, Seat};
 use berth_net::{Client, Invitation, ServerId, Uids};
 use berth_sched::text::hostlist;
@@ -14,14 +14,21 @@ use berth_sched::text::units::parse_duration;
 use clap::{Args, Subcommand, ValueEnum};
 use uuid::Uuid;
 
+use super::admins::{AdminCommand, AuthorityCommand};
 use super::group::GroupCommand;
 use super::joining::Init;
 use super::words::Hosts;
-use super::{config_path, print, with_client};
+use super::{block_on, config_path, print, with_client};
 
 #[derive(Subcommand)]
 pub(super) enum ClusterCommand {
     Init(Init),
+    /// Issue, renew and revoke admins' certificates
+    #[command(subcommand)]
+    Admin(AdminCommand),
+    /// Replace the key of the certificate authority while the cluster runs
+    #[command(subcommand)]
+    Authority(AuthorityCommand),
     #[command(flatten)]
     Member(MemberCommand),
     #[command(flatten)]
@@ -30,9 +37,9 @@ pub(super) enum ClusterCommand {
 
 #[derive(Subcommand)]
 pub(super) enum MemberCommand {
-    /// Print a token with which servers or agents can join
+    /// Print a token with which agents, or one server, can join
     #[command(
-        after_help = "Examples:\n  berth cluster token server\n  berth cluster token agent 'node[0-63]'"
+        after_help = "Examples:\n  berth cluster token server --count 2\n  berth cluster token agent 'node[0-63]'"
     )]
     Token(TokenOptions),
     /// Give a vote to a server that has joined, once it has caught up; it also asks for that itself
@@ -61,6 +68,9 @@ pub(super) struct TokenOptions {
     /// The users whom those agents may vouch for, as in 1000-59999 [default: all but root]
     #[arg(long, value_name = "IDSET", requires = "names")]
     uids: Option<Uids>,
+    /// Print this many, for as many servers; each joins with the first in the file that is unused
+    #[arg(long, value_name = "N", default_value_t = 1, conflicts_with = "names", value_parser = clap::value_parser!(u8).range(1..=16))]
+    count: u8,
     /// How long the token lasts
     #[arg(long, value_name = "DURATION", default_value = "1h", value_parser = parse_duration)]
     expires: Duration,
@@ -78,6 +88,12 @@ impl ClusterCommand {
     pub(super) fn run(self, config: Option<&Path>) -> Result<ExitCode> {
         match self {
             Self::Init(init) => init.run().map(|()| ExitCode::SUCCESS),
+            Self::Admin(command) => {
+                block_on(command.run(&Config::load(config_path(config)?)?)).map(|()| ExitCode::SUCCESS)
+            }
+            Self::Authority(command) => {
+                block_on(command.run(&Config::load(config_path(config)?)?)).map(|()| ExitCode::SUCCESS)
+            }
             Self::Group(command) => command.run(config_path(config)?),
             Self::Member(command) => with_client(config_path(config)?, async |client| {
                 command.run(client).await.map(|()| ExitCode::SUCCESS)
@@ -89,7 +105,7 @@ impl ClusterCommand {
 impl MemberCommand {
     async fn run(self, client: &Client) -> Result<()> {
         match self {
-            Self::Token(TokenOptions { kind, names, uids, expires }) => {
+            Self::Token(TokenOptions { kind, names, uids, count, expires }) => {
                 let invitation = match (kind, names.map(|names| hostlist::compress(&names.0))) {
                     (Kind::Server, None) => Invitation::Server,
                     (Kind::Agent, Some(names)) => Invitation::Agent(names),
@@ -98,7 +114,9 @@ impl MemberCommand {
                 };
                 let invite =
                     Invite { invitation, uids: uids.unwrap_or_else(Uids::all_but_root), lifetime: expires };
-                print::line(client.call(&invite).await?)?;
+                for _ in 0..count {
+                    print::line(client.call(&invite).await?)?;
+                }
             }
             Self::Add { id, address } => client.call(&Seat(Member { id, address })).await?,
             Self::Remove { members: Hosts(members), login } => {

@@ -1,5 +1,6 @@
 //! The command line.
 
+mod admins;
 mod allocation;
 mod attached;
 mod batch;
@@ -52,7 +53,7 @@ use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use rustix::process::{Signal, getppid};
 use uuid::Uuid;
 
-pub(crate) use self::files::read_graph;
+pub(crate) use self::files::read_cluster_graph;
 pub(crate) use self::print::say;
 use self::slurm::Slurm;
 pub(crate) use self::words::moment;
@@ -173,7 +174,7 @@ enum ClientCommand {
     Foreign(foreign::ForeignCommand),
     /// Show what has happened to jobs, nodes and queues
     Events(events::Events),
-    /// Create, list and revoke tokens for the HTTP API
+    /// Create, list, renew and revoke tokens for the HTTP API
     #[command(subcommand)]
     Token(token::TokenCommand),
     /// Print a link to the dashboard, with a token that lasts twelve hours
@@ -256,8 +257,12 @@ fn config_path(named: Option<&Path>) -> Result<&Path> {
 
 fn with_client(config: &Path, work: impl AsyncFnOnce(&Client) -> Result<ExitCode>) -> Result<ExitCode> {
     block_on(async {
-        let client = Client::new(&Config::load(config)?)?;
+        let config = Config::load(config)?;
+        let client = Client::new(&config)?;
         let result = work(&client).await;
+        if result.is_ok() {
+            admins::renew_if_due(&client, &config).await;
+        }
         client.dialer().close();
         // Lets the goodbye leave, so that the servers drop these connections now.
         tokio::task::yield_now().await;
@@ -299,7 +304,9 @@ impl Cli {
                     block_on(agent::reap(&daemon))?;
                 }
             }
-            Command::Agent { reap: true, .. } => block_on(agent::reap(&Daemon::start(config()?, &[])?))?,
+            Command::Agent { options, node, reap: true } => {
+                block_on(agent::reap(&options.start(named, Some(&node))?))?
+            }
         }
         Ok(ExitCode::SUCCESS)
     }

@@ -6,8 +6,10 @@ use std::time::Duration;
 
 use berth_net::view::{Amounts, Number};
 use berth_sched::text::units::format_duration;
-use comfy_table::{Table, presets};
+use comfy_table::{ColumnConstraint, Table, Width, presets};
 use serde::Serialize;
+
+const COLUMN_GAP: u16 = 2;
 
 /// A line on standard error. If that is closed, there is nobody to tell.
 pub(crate) fn say(message: impl Display) {
@@ -52,14 +54,72 @@ pub(super) fn tabulate<const N: usize>(
     header: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> String {
+    build(header, rows).trim_fmt()
+}
+
+fn build<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> Table {
     let mut table = Table::new();
     table.load_preset(presets::NOTHING);
     if header != [""; N] {
         table.set_header(header);
     }
     table.add_rows(rows.into_iter().map(|row| row.map(plain)));
-    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
-    table.trim_fmt()
+    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, COLUMN_GAP)));
+    table
+}
+
+/// A table that is printed a page at a time, so that it is never in memory whole. Its columns only grow wider.
+pub(super) struct PagedTable<const N: usize> {
+    /// Until it has been printed.
+    header: Option<[&'static str; N]>,
+    widths: [u16; N],
+}
+
+impl<const N: usize> PagedTable<N> {
+    pub(super) fn new(header: [&'static str; N]) -> Self {
+        Self { header: Some(header), widths: [0; N] }
+    }
+
+    pub(super) fn print(&mut self, rows: Vec<[String; N]>) -> io::Result<()> {
+        if rows.is_empty() {
+            return Ok(());
+        }
+        let mut page = build(self.header.take().unwrap_or([""; N]), rows);
+        for (width, needed) in self.widths.iter_mut().zip(page.column_max_content_widths()) {
+            *width = needed.max(*width);
+        }
+        let at_least =
+            |width: u16| ColumnConstraint::LowerBoundary(Width::Fixed(width.saturating_add(COLUMN_GAP)));
+        page.set_constraints(self.widths.map(at_least));
+        line(page.trim_fmt())
+    }
+
+    pub(super) fn finish(self) -> io::Result<()> {
+        self.header.map_or(Ok(()), |header| table(header, []))
+    }
+}
+
+/// A JSON array that is printed a page at a time.
+#[derive(Default)]
+pub(super) struct PagedJson {
+    has_begun: bool,
+}
+
+impl PagedJson {
+    pub(super) fn print(&mut self, items: &[impl Serialize]) -> io::Result<()> {
+        if items.is_empty() {
+            return Ok(());
+        }
+        let array = plain_json(&serde_json::to_string_pretty(items)?);
+        let inside = array.trim_start_matches('[').trim_end_matches(']').trim_end();
+        let before = if self.has_begun { ',' } else { '[' };
+        self.has_begun = true;
+        write!(io::stdout(), "{before}{inside}")
+    }
+
+    pub(super) fn finish(self) -> io::Result<()> {
+        line(if self.has_begun { "\n]" } else { "[]" })
+    }
 }
 
 /// Names with their values, less those that have none.

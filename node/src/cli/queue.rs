@@ -76,6 +76,9 @@ pub(super) struct Rules {
     /// For jobs that give no urgency
     #[arg(long, value_name = "0-31")]
     default_urgency: Option<String>,
+    /// The highest urgency that a user may ask for [default: 16, or its default urgency if that is higher]
+    #[arg(long, value_name = "0-31")]
+    max_urgency: Option<String>,
     /// The longest time limit
     #[arg(long, value_name = "DURATION")]
     max_time: Option<String>,
@@ -118,6 +121,7 @@ impl Rules {
             ("users", self.users),
             ("default-time", self.default_time),
             ("default-urgency", self.default_urgency),
+            ("max-urgency", self.max_urgency),
             ("max-time", self.max_time),
             ("max-per-job", self.max_per_job),
             ("guaranteed", self.guaranteed),
@@ -215,6 +219,7 @@ fn show(queue: Queue) -> std::io::Result<()> {
         ("users", or_blank(queue.users.as_deref().map(words::user_names))),
         ("default time", or_blank(queue.default_time.map(duration))),
         ("default urgency", or_blank(queue.default_urgency)),
+        ("max urgency", or_blank(queue.max_urgency)),
         ("max time", or_blank(queue.max_time.map(duration))),
         ("max per job", amounts(&queue.max_per_job)),
         ("guaranteed", amounts(&queue.guaranteed)),

@@ -7,11 +7,10 @@ use anyhow::Result;
 use berth_net::Client;
 use berth_net::api::{Action, Draw, ListResources};
 use berth_net::view::Pool;
-use berth_sched::graph::Reading;
 use berth_sched::write::Drawing;
 use clap::{Args, Subcommand};
 
-use super::files::read_graph;
+use super::files::read_cluster_graph;
 use super::print::{self, number};
 use super::words::{Hosts, named};
 use super::{Format, control};
@@ -49,8 +48,7 @@ impl Resources {
     pub(super) async fn run(self, client: &Client) -> Result<()> {
         match (self.change, self.drawing.or(self.tree.then_some(Drawing::Tree))) {
             (Some(Change::Add { file }), _) => {
-                control(client, Action::Attach(read_graph(&file, &Reading::default())?.inventory().clone()))
-                    .await
+                control(client, Action::Attach(read_cluster_graph(&file)?.inventory().clone())).await
             }
             (Some(Change::Remove { names }), _) => control(client, Action::Remove(Hosts::all(names))).await,
             (None, Some(drawing)) => {

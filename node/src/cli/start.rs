@@ -12,6 +12,7 @@ use berth_net::Client;
 use berth_net::api::Action;
 use berth_net::config::Setting;
 use berth_net::view::Job;
+use berth_sched::graph::Reading;
 use berth_sched::graph::{Inventory, Uniform};
 use berth_sched::job::{ReasonCode, State};
 use berth_sched::ledger::{Selection, Verb};
@@ -88,7 +89,8 @@ impl Start {
         let resources = match &self.resources {
             Some(path) => {
                 let bytes = read_file(path, MAX_GRAPH_MIB)?;
-                Inventory::parse(&bytes).with_context(|| path.display().to_string())?;
+                Inventory::read(&bytes[..], &Reading::for_cluster())
+                    .with_context(|| path.display().to_string())?;
                 bytes
             }
             None => self.machine.uniform().to_toml().into_bytes(),

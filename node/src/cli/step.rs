@@ -4,6 +4,7 @@ use std::convert::Infallible;
 use std::ops::Range;
 use std::time::Duration;
 
+use crate::supervisor::own_inheritance;
 use anyhow::{Result, bail, ensure};
 use berth_net::api::{ShowJob, StepAsk, StepCall, StepNews, StepPlan};
 use berth_net::view::JobDetail;
@@ -11,7 +12,7 @@ use berth_net::{Client, Peer};
 use berth_sched::job::{Attempt, Environment, JobId, Signal, State};
 use futures_util::future::{join_all, try_join_all};
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, watch};
 use uuid::Uuid;
 
 use super::input::{self, Input, RawMode};
@@ -94,18 +95,32 @@ impl Step {
                 count: end - start,
                 tasks,
                 terminal: has_terminal.then(input::window),
+                inherited: own_inheritance(),
             })
+        };
+        let has_part_ended = watch::Sender::new(false);
+        let pass_output = async |part: &Part<'_>| {
+            let code = part.pass_output(&sink).await?;
+            has_part_ended.send_replace(true);
+            anyhow::Ok(code)
+        };
+        // Ranks that wait at a barrier would otherwise wait for ever. An agent of the first release refuses this.
+        let tell_of_first_end = async {
+            let _ = has_part_ended.subscribe().wait_for(|&has_ended| has_ended).await;
+            if parts.len() > 1 {
+                join_all(parts.iter().map(|part| part.ask(StepAsk::NodeEnded(())))).await;
+            }
         };
         let running = async {
             try_join_all(parts.iter().map(|part| part.ask(begin(part.ranks.clone())))).await?;
             let input = async {
                 let (first, mut input) = (&parts[0], Input::default());
                 let resizes = async { if has_terminal { first.pass_resizes().await } else { Ok(()) } };
-                let _ = tokio::join!(first.pass_input(&mut input), resizes);
+                let _ = tokio::join!(first.pass_input(&mut input), resizes, tell_of_first_end);
                 std::future::pending().await
             };
             tokio::select! {
-                codes = try_join_all(parts.iter().map(|part| part.pass_output(&sink))) => codes,
+                codes = try_join_all(parts.iter().map(&pass_output)) => codes,
                 never = input => never,
             }
         };

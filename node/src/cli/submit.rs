@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use crate::supervisor::own_inheritance;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use berth_net::Client;
 use berth_net::api::{Moment, Resources, Submission, Submit};
@@ -163,7 +164,10 @@ struct ResourceOptions {
     /// Memory per task
     #[arg(long, value_name = "SIZE", value_parser = parse_size, conflicts_with = "mem")]
     mem_per_task: Option<u64>,
-    /// Memory per node, such as 512M or 10G
+    /// What Slurm's --mem-per-cpu becomes
+    #[arg(long, hide = true, value_parser = parse_size, conflicts_with_all = ["mem", "mem_per_task"])]
+    slurm_mem_per_cpu: Option<u64>,
+    /// Memory per node, such as 512M or 10G [default: the node's memory per core, for each core]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     mem: Option<u64>,
     /// SSD per node, from that node's rack; the job finds it in $BERTH_SSD
@@ -195,12 +199,14 @@ impl RequestOptions {
 
 impl ResourceOptions {
     fn jobspec(&self, command: Vec<String>) -> (Resources, Jobspec) {
+        let cores = self.cores.unwrap_or(1);
+        let memory_of_cores = self.slurm_mem_per_cpu.map(|bytes| bytes.saturating_mul(cores.into()));
         let flags = Flags {
             nodes: self.nodes,
             tasks: self.tasks,
-            cores: self.cores.unwrap_or(1),
+            cores,
             gpus: self.gpus.unwrap_or(0),
-            task_memory: self.mem_per_task.unwrap_or(0),
+            task_memory: self.mem_per_task.or(memory_of_cores).unwrap_or(0),
             node_gpus: self.gpus_per_node.unwrap_or(0),
             memory: self.mem.unwrap_or(0),
             ssd: self.ssd.unwrap_or(0),
@@ -290,7 +296,10 @@ impl JobOptions {
         };
         let id = self.request_id.unwrap_or_else(Uuid::new_v4);
         let environment = environment(self.export.as_deref(), &jobspec.environment);
-        Ok(JobCall { submit: Submit { id, user: user(), job, environment }, may_drop_comment })
+        Ok(JobCall {
+            submit: Submit { id, user: user(), job, environment, inherited: own_inheritance() },
+            may_drop_comment,
+        })
     }
 
     pub(super) fn dry_run_format(&self) -> Option<Format> {
@@ -315,10 +324,14 @@ impl JobOptions {
     /// Refuses what only a whole job can have.
     pub(super) fn check_is_step(&self) -> Result<()> {
         let (resources, turn, wishes) = (&self.request.resources, &self.turn, &self.wishes);
+        let sizes = [resources.mem, resources.mem_per_task, resources.slurm_mem_per_cpu, resources.ssd];
+        if self.slurm_comment.is_some() {
+            say("--comment has no effect on a step");
+        }
         let whole = [
             ("--jobspec or --shape", self.request.jobspec.is_some() || self.request.shape.is_some()),
             ("--time or --signal", self.time.is_some() || self.signal.is_some()),
-            ("--mem or --ssd", resources.mem.or(resources.mem_per_task).or(resources.ssd).is_some()),
+            ("--mem or --ssd", sizes.iter().any(Option::is_some)),
             ("--exclusive or --same-rack", resources.exclusive || resources.same_rack),
             ("a choice of nodes", resources.requires.is_some() || turn.reservation.is_some()),
             ("--queue or --urgency", turn.queue.is_some() || turn.urgency.is_some()),

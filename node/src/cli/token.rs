@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use berth_net::Client;
-use berth_net::tokens::{self, CreateToken, ListTokens, RevokeToken};
+use berth_net::tokens::{self, CreateToken, ListTokens, RenewToken, RevokeToken};
 use berth_sched::job::Uid;
 use berth_sched::text::units::parse_duration;
 use clap::{Args, Subcommand};
@@ -20,6 +20,14 @@ pub(super) enum TokenCommand {
     Create(Create),
     /// Show your tokens, or to an admin all
     List(Format),
+    /// Make a token last longer
+    Renew {
+        /// As `berth token list` shows it
+        id: u64,
+        /// How long it works from now on [default: a year]
+        #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+        expires: Option<Duration>,
+    },
     /// End a token at once, on every server
     Revoke {
         /// As `berth token list` shows it
@@ -35,7 +43,7 @@ pub(super) struct Create {
     /// Give it an admin's rights
     #[arg(long)]
     admin: bool,
-    /// How long it works, such as 12h or 90d [default: until it is revoked]
+    /// How long it works, such as 12h or 90d [default: a year for an admin's, and otherwise until it is revoked]
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     expires: Option<Duration>,
     /// What it is for
@@ -78,6 +86,11 @@ impl TokenCommand {
         match self {
             Self::Create(create) => create.run(client).await,
             Self::List(format) => list(client, format).await,
+            Self::Renew { id: token, expires } => {
+                let lifetime = expires.unwrap_or(tokens::USUAL_LIFETIME);
+                ensure!(!lifetime.is_zero(), "--expires must be more than zero, or be left out");
+                Ok(client.call(&RenewToken { token, lifetime }).await?)
+            }
             Self::Revoke { id: token } => {
                 Ok(client.call(&RevokeToken { id: Uuid::new_v4(), user: user(), token }).await?)
             }

@@ -138,7 +138,13 @@ async fn submit_job(
     Object(request): Object<JobRequest>,
 ) -> Result<(StatusCode, [(HeaderName, String); 1], Json<Submitted>)> {
     let Described { user, job, environment, warnings } = request.read()?;
-    let call = Submit { id: caller.request, user: user.unwrap_or(caller.user), job, environment };
+    let call = Submit {
+        id: caller.request,
+        user: user.unwrap_or(caller.user),
+        job,
+        environment,
+        inherited: Default::default(),
+    };
     let id = caller.call(call).await.map_err(Problem::of_body)?.0;
     Ok((StatusCode::CREATED, [(LOCATION, format!("/v1/jobs/{id}"))], Json(Submitted { id, warnings })))
 }

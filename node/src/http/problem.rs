@@ -57,7 +57,9 @@ impl From<Fault> for Problem {
             Fault::Declined(Ground::Conflict, _) => StatusCode::CONFLICT,
             Fault::Declined(Ground::Forgotten, _) => StatusCode::GONE,
             Fault::Declined(Ground::Full, _) | Fault::Busy(_) => StatusCode::TOO_MANY_REQUESTS,
-            Fault::NotLeader | Fault::Unavailable(_) => StatusCode::SERVICE_UNAVAILABLE,
+            Fault::NotLeader | Fault::Unavailable(_) | Fault::NotAdmitted(_) => {
+                StatusCode::SERVICE_UNAVAILABLE
+            }
             // These are about this server, so another may do better.
             Fault::Removed(_) | Fault::Untrusted(_) | Fault::NoAgent(_) => StatusCode::SERVICE_UNAVAILABLE,
         };

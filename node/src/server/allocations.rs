@@ -6,14 +6,14 @@ use std::time::{Duration, Instant};
 use berth_net::allocations::{
     ListAllocations, Match, Matched, Mode, Release, Released, ShowAllocation, Verdict,
 };
-use berth_net::api::{ShowJob, Submission, Why};
+use berth_net::api::{ShowJob, Submission};
 use berth_net::{Fault, view};
 use berth_sched::job::{JobId, Lead, State, Uid};
 use berth_sched::ledger::{Command, Ledger, Refusal, Reply, Selection, Verb};
 
 use super::clients::{PAGE, request_digest, request_key};
 use super::{Server, views};
-use crate::rights::{check_submission, check_user};
+use crate::rights::check_user;
 
 /// How long a job that seemed to fit is given to be granted.
 const GRANT_PATIENCE: Duration = Duration::from_secs(5);
@@ -24,7 +24,7 @@ impl Server {
         asker: Option<Uid>,
         Match { user, key, mode, job }: Match,
     ) -> Result<Matched, Fault> {
-        check_submission(asker, user, &job)?;
+        self.check_submission(asker, user, &job).await?;
         let _turn = self.throttle.enter(asker, Instant::now())?;
         let Submission {
             name, resources, limit, urgency, queue, wishes, begin, reservation, comment, ..
@@ -50,13 +50,16 @@ impl Server {
         }
         job.lead = Lead::Allocation { key, digest };
         let (spec, conditions) = self.prepare(user, job).await?;
-        let forecast =
-            self.forecast(self.read(|ledger| ledger.draft(user, &spec, &conditions)).await?).await?;
+        let own_turn = self.throttle.enter_forecast(asker).await;
+        let draft = self.read(|ledger| ledger.draft(user, &spec, &conditions)).await?;
+        let forecast = self.forecast(draft).await?;
+        drop(own_turn);
         let fits = forecast.reason.is_none() && forecast.victims.is_empty();
         if mode == Mode::Test || (mode == Mode::Allocate && !fits) {
             let result = if fits { Verdict::Fits } else { Verdict::Busy };
             return Ok(Matched { result, job: None, forecast: Some(forecast) });
         }
+        self.check_backlog(asker).await?;
         let submit = Command::Submit { user, spec, conditions, environment: Arc::default() };
         let Reply::Submitted(id) = self.replica.propose(None, submit).await? else {
             return Err(Fault::unavailable("the ledger gave no job id"));
@@ -70,7 +73,7 @@ impl Server {
         if is_expected {
             self.actors.await_job(id, GRANT_PATIENCE, || !waits()).await;
         }
-        let forecast = if waits() { Some(self.why(Why(id.into())).await?) } else { None };
+        let forecast = if waits() { Some(self.forecast_job(id.into()).await?) } else { None };
         if mode == Mode::Allocate && forecast.is_some() {
             // Another job took the room. Unlike a cancel, a hold is refused if the grant has come after all.
             let control = |verb| Command::Control { user, jobs: Selection::These(vec![id.into()]), verb };

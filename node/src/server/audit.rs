@@ -33,6 +33,9 @@ impl Server {
         audit.shards = self.replica.read(|ledger| ledger.graph().map(|graph| graph.shards().len()))?;
         self.audit_servers(&mut audit).await?;
         self.audit_agents(&mut audit).await;
+        for node in self.actors.nodes_with_rivals() {
+            audit.mismatches.push(format!("{node} has a second agent, which waits to be admitted"));
+        }
         Ok(audit)
     }
 

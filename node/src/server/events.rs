@@ -66,7 +66,11 @@ fn event(happening: &Happening) -> Event {
         event: happening.text.to_string(),
         name: name.cloned(),
         job,
-        user: happening.job.map(|(user, ..)| user.0),
+        user: happening
+            .job
+            .map(|(user, ..)| user)
+            .or(happening.by.filter(|_| job.is_none()))
+            .map(|user| user.0),
         state: happening.job.map(|(_, state, _)| state),
         outcome: happening.job.and_then(|(.., outcome)| outcome),
     }

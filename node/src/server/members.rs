@@ -3,39 +3,51 @@
 use std::time::Duration;
 
 use berth_net::config::{Member, has_port};
-use berth_net::joining::{Declare, Expel, Invite, Join, Joiner, Leaver, Renew, Roster, Seat, Token, Welcome};
-use berth_net::{Authority, Badge, Certificate, Fault, Invitation, Role, ServerId};
+use berth_net::joining::{
+    Declare, Expel, Invite, IssueAdmin, Issued, Join, Joiner, Leaver, Renew, Roster, Seat, Token, Welcome,
+};
+use berth_net::{Badge, Fault, Invitation, PublicKey, Role, ServerId};
 use berth_sched::graph::Hardware;
 use berth_sched::job::Uid;
-use berth_sched::ledger::{Command, Ledger, MemberChange, Reply};
+use berth_sched::ledger::{Command, Ledger, MemberChange, NodeChange, Reply};
 use berth_sched::text::hostlist;
+use berth_sched::version::Version;
+use uuid::Uuid;
 
 use super::Server;
-use super::clients::request_key;
+use super::clients::{at_most, request_key};
 use crate::rights::{check_member, stale_token};
 
 /// Whose request ids these are.
 const ADMIN: Uid = Uid(0);
+const MAX_ADMIN_NAME: usize = 64;
+const MAX_ADDRESS: usize = 300;
 const MAX_TOKEN_LIFETIME: Duration = Duration::from_secs(366 * 86_400);
 
-fn refused(why: impl ToString) -> Fault {
+pub(super) fn refused(why: impl ToString) -> Fault {
     Fault::Refused(why.to_string())
 }
 
-impl Server {
-    fn authority(&self) -> Result<&Authority, Fault> {
-        let id = self.replica.id();
-        let missing =
-            || refused(format!("server {id} issues no certificates: its config has no `authority`"));
-        self.authority.as_ref().ok_or_else(missing)
+fn check_admin_name(name: &str) -> Result<(), Fault> {
+    let is_plain = name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.@".contains(c));
+    if !is_plain || !(1..=MAX_ADMIN_NAME).contains(&name.len()) {
+        return Err(refused(format!("an admin's name has 1 to {MAX_ADMIN_NAME} letters, digits and `-_.@`")));
     }
+    Ok(())
+}
 
+impl Server {
     pub(super) fn servers(&self) -> Vec<Member> {
         self.replica.addresses().into_iter().map(|(id, address)| Member { id, address }).collect()
     }
 
-    pub(super) fn roster(&self) -> Roster {
-        Roster { servers: self.servers(), members: self.replica.read(|ledger| ledger.members().clone()) }
+    pub(super) fn roster(&self, version: Version) -> Roster {
+        Roster { servers: self.servers(), members: self.replica.read_members(|all| all.limited_to(version)) }
+    }
+
+    pub(super) fn is_agent(&self, address: &str) -> bool {
+        self.replica
+            .read(|ledger| ledger.nodes().values().any(|node| node.address.as_deref() == Some(address)))
     }
 
     pub(super) async fn invite(
@@ -49,14 +61,16 @@ impl Server {
             return Err(refused("a token must last for some time, and a year at most"));
         }
         let epoch = self.read(|ledger| Ok(ledger.members().epoch())).await?;
-        let badge = Badge { role: Role::Invited(invitation), uids, epoch, expires: None }.lasting(lifetime);
+        let label = Uuid::new_v4().simple().to_string();
+        let badge =
+            Badge { role: Role::Invited(invitation), uids, epoch, expires: None, label }.lasting(lifetime);
         let credentials = self.authority()?.credentials(&badge).map_err(refused)?;
         Ok(Token { credentials, servers: self.servers() }.to_string())
     }
 
     pub(super) async fn join(&self, token: Badge, call: Join) -> Result<Welcome, Fault> {
-        let (authority, members) =
-            (self.authority()?, self.read(|ledger| Ok(ledger.members().clone())).await?);
+        let authority = self.authority()?;
+        let members = self.read(|ledger| Ok(ledger.members().clone())).await?;
         check_member(&members, &token)?;
         let check_name = |names: &str, name: &String| match hostlist::expand(names).map_err(refused)? {
             all if !all.contains(name) => {
@@ -67,7 +81,7 @@ impl Server {
         };
         let role = match (&token.role, &call.joiner) {
             (Role::Invited(Invitation::Server), Joiner::Server { address }) => {
-                Role::Server(self.number(&call, address).await?)
+                Role::Server(self.number(&token, &call, address).await?)
             }
             (Role::Invited(Invitation::Login(names)), Joiner::Agent { name, .. }) => {
                 Role::Login(check_name(names, name)?)
@@ -79,12 +93,32 @@ impl Server {
             }
             _ => return Err(refused("this token is for another kind of member; see `berth cluster token`")),
         };
-        let shared = matches!(role, Role::Server(_)).then(|| authority.clone());
-        let badge = Badge { role, epoch: members.epoch(), ..token };
-        Ok(Welcome { certificate: self.renew(badge, Renew(call.key))?, authority: shared })
+        let who = match &call.joiner {
+            Joiner::Server { address } => format!("{role} joined at {address}, and has the authority's key"),
+            Joiner::Agent { .. } => format!("{role} joined"),
+        };
+        self.change_members_if_upgraded(MemberChange::Record(who)).await?;
+        let is_server = matches!(role, Role::Server(_));
+        let badge = Badge { role, epoch: members.epoch(), label: String::new(), ..token };
+        let certificate =
+            authority.sign(&badge.lasting(self.certificates.lifetime), &call.key).map_err(refused)?;
+        Ok(Welcome {
+            certificate,
+            authorities: authority.trusted(),
+            authority: is_server.then_some(authority),
+        })
     }
 
-    async fn number(&self, call: &Join, address: &str) -> Result<u64, Fault> {
+    /// Format version 1 has no record of joins.
+    async fn change_members_if_upgraded(&self, change: MemberChange) -> Result<(), Fault> {
+        if self.replica.version() >= Version(2) {
+            self.replica.propose(None, Command::Members(change)).await?;
+        }
+        Ok(())
+    }
+
+    async fn number(&self, token: &Badge, call: &Join, address: &str) -> Result<u64, Fault> {
+        at_most("a server's address", address.len(), MAX_ADDRESS)?;
         if !has_port(address) {
             return Err(refused("a server's address must be HOST:PORT"));
         }
@@ -93,6 +127,9 @@ impl Server {
                 "server {id} is at {address}; first run `berth cluster remove {id}`"
             )));
         }
+        // A token of the first release has no serial number, and goes by its end.
+        let serial = format!("{}/{}", token.label, token.expires.unwrap_or(0));
+        self.change_members_if_upgraded(MemberChange::UseToken((serial, call.id))).await?;
         let command = Command::Members(MemberChange::Number(self.highest_id()));
         match self.replica.propose(Some(request_key(ADMIN, call.id, call)?), command).await? {
             Reply::Numbered(id) => Ok(id),
@@ -110,19 +147,46 @@ impl Server {
         Ok(())
     }
 
-    pub(super) fn renew(&self, badge: Badge, Renew(key): Renew) -> Result<Certificate, Fault> {
-        self.authority()?.sign(&badge.lasting(self.certificates.lifetime), &key).map_err(refused)
+    pub(super) fn renew(&self, badge: Badge, Renew(key): Renew) -> Result<Issued, Fault> {
+        if badge.role != Role::Admin {
+            return self.issue(&badge.lasting(self.certificates.lifetime), &key);
+        }
+        // This server may not have heard of a revocation, but the epoch stays, and so the new one is revoked too.
+        self.issue(&badge.lasting(self.certificates.admin_lifetime), &key)
     }
 
+    fn issue(&self, badge: &Badge, key: &PublicKey) -> Result<Issued, Fault> {
+        let authority = self.authority()?;
+        Ok(Issued {
+            certificate: authority.sign(badge, key).map_err(refused)?,
+            authorities: authority.trusted(),
+        })
+    }
+
+    pub(super) async fn issue_admin(&self, IssueAdmin { name, key }: IssueAdmin) -> Result<Issued, Fault> {
+        check_admin_name(&name)?;
+        let epoch = self.read(|ledger| Ok(ledger.members().epoch())).await?;
+        let event = format!("admin `{name}` was issued a certificate");
+        self.change_members_if_upgraded(MemberChange::Record(event)).await?;
+        let badge = Badge { epoch, label: name, ..Role::Admin.into() };
+        self.issue(&badge.lasting(self.certificates.admin_lifetime), &key)
+    }
+
+    /// An admin's own reason for draining the node stays.
     pub(super) async fn declare(&self, Declare { node, hardware }: Declare) -> Result<(), Fault> {
-        // An admin's own reason for draining it stays.
-        let shortfall = |ledger: &Ledger| {
+        let change = |ledger: &Ledger| {
             let id = ledger.node_id(&node)?;
-            let is_drained = ledger.nodes().get(&id).is_some_and(|node| node.drained.is_some());
-            Ok(hardware.shortfall(ledger.graph()?, id).filter(|_| !is_drained))
+            let shortfall = hardware.shortfall(ledger.graph()?, id);
+            let Some(known) = ledger.nodes().get(&id) else { return Ok(None) };
+            if ledger.version() >= Version(2) {
+                let is_news = (known.is_short || known.drained.is_none()) && known.drained != shortfall;
+                return Ok(is_news.then(|| Command::Nodes(NodeChange::Shortfall(node.clone(), shortfall))));
+            }
+            let reason = shortfall.filter(|_| known.drained.is_none());
+            Ok(reason.map(|reason| Command::Drain { nodes: vec![node.clone()], reason }))
         };
-        if let Some(reason) = self.read(shortfall).await? {
-            self.replica.propose(None, Command::Drain { nodes: vec![node], reason }).await?;
+        if let Some(command) = self.read(change).await? {
+            self.replica.propose(None, command).await?;
         }
         Ok(())
     }
@@ -145,6 +209,10 @@ impl Server {
         let change = async |key, change| self.replica.propose(key, Command::Members(change)).await.map(drop);
         let server = match member {
             Leaver::Agent(name) => return change(key, MemberChange::Expel(name)).await,
+            Leaver::Admin(name) => {
+                check_admin_name(&name)?;
+                return change(key, MemberChange::RevokeAdmin(name)).await;
+            }
             Leaver::Server(server) => server,
         };
         if !self.read(|ledger| Ok(ledger.members().has_numbered(server))).await? {

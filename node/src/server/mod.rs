@@ -2,6 +2,7 @@
 
 mod allocations;
 mod audit;
+mod authority;
 mod bridge;
 pub(crate) mod census;
 mod clients;
@@ -19,11 +20,12 @@ use std::convert::Infallible;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use crate::daemon::lasting;
 use anyhow::{Context, Result, anyhow, bail};
 use berth_actors::Actors;
-use berth_net::config::{Certificates, Member};
-use berth_net::joining::Seat;
-use berth_net::{Authority, Badge, Client, Dialer, Endpoint, Fault, KnownServers, Role, Throttle};
+use berth_net::config::{Certificates, Jobs, Member};
+use berth_net::joining::{Renew, Seat};
+use berth_net::{Authority, Client, Dialer, Endpoint, Fault, KnownServers, Role, Throttle};
 use berth_raft::Replica;
 use berth_sched::queue::Admission;
 use rustix::process::Signal;
@@ -32,8 +34,9 @@ use tokio::signal::unix::{SignalKind, signal};
 
 #[cfg(test)]
 pub(crate) use self::audit::ShowCheckpoint;
+use self::authority::Issuer;
 pub(crate) use self::clients::PAGE;
-use crate::cli::read_graph;
+use crate::cli::read_cluster_graph;
 use crate::daemon::{Daemon, StopSignals, announce_readiness};
 use crate::{http, renewal};
 
@@ -44,7 +47,8 @@ struct Server {
     replica: Replica,
     actors: Actors,
     endpoint: Endpoint,
-    authority: Option<Authority>,
+    issuer: Option<Issuer>,
+    jobs: Jobs,
     certificates: Certificates,
     /// For the ledger's current graph.
     admission: Mutex<Option<Arc<Admission>>>,
@@ -86,17 +90,17 @@ async fn serve(daemon: &Daemon, calls: &Handle, matching: &Handle) -> Result<()>
     let (own, mark) = (Member { id, address }, config.used_mark());
     let lost = || {
         let dir = daemon.dir.display();
-        anyhow!(
+        lasting(anyhow!(
             "{dir} has no log or an old copy, but server {id} has held the log before; put its data back, or run `berth cluster remove {id}` and join again"
-        )
+        ))
     };
     // With nobody to ask, a founder would otherwise found its cluster a second time.
     if mark.exists() && !berth_raft::has_log(&daemon.dir) {
         return Err(lost());
     }
-    let authority = config.authority.as_deref().map(Authority::load).transpose()?;
-    let graph = config.resources.as_deref().map(|path| read_graph(path, &Default::default())).transpose()?;
-    graph.iter().try_for_each(|graph| graph.check_node_names()).map_err(anyhow::Error::msg)?;
+    let issuer = config.authority.clone().map(Issuer::load).transpose().map_err(lasting)?;
+    let graph = config.resources.as_deref().map(read_cluster_graph).transpose().map_err(lasting)?;
+    graph.iter().try_for_each(|graph| graph.check_node_names()).map_err(|why| lasting(anyhow!(why)))?;
     let endpoint = Endpoint::listen(&daemon.credentials, daemon.listen_address(&own.address)?)?;
     let listener = http::Listener::bind(&config.http, &own.address, endpoint.address()?.port())?;
     let url = listener.as_ref().map(|listener| listener.url.clone());
@@ -114,7 +118,8 @@ async fn serve(daemon: &Daemon, calls: &Handle, matching: &Handle) -> Result<()>
         replica,
         actors,
         endpoint,
-        authority,
+        issuer,
+        jobs: config.jobs,
         certificates: config.certificates,
         admission: Mutex::default(),
         lease: bridge::Lease::default(),
@@ -130,12 +135,19 @@ async fn serve(daemon: &Daemon, calls: &Handle, matching: &Handle) -> Result<()>
             .serve_apart(calls.clone(), move |incoming| answering.clone().answer(incoming)),
     );
     calls.spawn(server.actors.clone().relay());
-    if let Some(authority) = server.authority.clone() {
-        let lifetime = config.certificates.lifetime;
-        let issue = move |badge: Badge, key| {
-            std::future::ready(authority.sign(&badge.lasting(lifetime), &key).map_err(Into::into))
-        };
-        tokio::spawn(renewal::keep_fresh(daemon, server.endpoint.clone(), issue));
+    if let Some(issuer) = &server.issuer {
+        let issuing = server.clone();
+        let issue = move |badge, key| std::future::ready(issuing.renew(badge, Renew(key)));
+        let changes = issuer.authority.subscribe();
+        tokio::spawn(renewal::keep_fresh(
+            daemon.credentials.clone(),
+            daemon.config.credentials.clone(),
+            server.endpoint.clone(),
+            issue,
+            changes,
+            Authority::trusted,
+        ));
+        calls.spawn(server.clone().follow_authorities());
     }
     let known = KnownServers::of(&config);
     if let Some(listener) = listener {

@@ -35,6 +35,7 @@ pub(super) fn queues(ledger: &Ledger) -> Result<Vec<view::Queue>, Refusal> {
             max_time: time(rules.max_time),
             default_time: time(rules.default_time),
             default_urgency: rules.default_urgency,
+            max_urgency: rules.max_urgency,
             weight: rules.weight.unwrap_or(1),
             requires: rules.requires.as_ref().map(|(text, _)| text.clone()),
             nodes: queues.nodes(graph, name).map(|nodes| hostlist::compress(&names(graph, nodes))),

@@ -6,9 +6,12 @@ use berth_net::allocations::{ListAllocations, Match, Release, ShowAllocation};
 use berth_net::api::*;
 use berth_net::bridge::Confer;
 use berth_net::events::ListEvents;
-use berth_net::joining::{Declare, Expel, Invite, Join, Renew, Seat, ShowRoster};
+use berth_net::joining::{
+    Declare, Expel, Invite, IssueAdmin, Join, Renew, ReplaceAuthority, RetireAuthorities, Seat,
+    ShareAuthority, ShowIssuer, ShowRoster,
+};
 use berth_net::overview::ShowOverview;
-use berth_net::tokens::{CheckToken, CreateToken, ListTokens, RevokeToken};
+use berth_net::tokens::{CheckToken, CreateToken, ListTokens, RenewToken, RevokeToken};
 use berth_net::{Call, Fault, Incoming, Responded, Role};
 use berth_raft::Replica;
 use tokio::runtime::Handle;
@@ -61,7 +64,8 @@ impl Server {
             Probe::METHOD => incoming.answer(|call| self.probe(call)).await,
             Submit::METHOD => incoming.answer(|call| self.submit(asker, call)).await,
             DryRun::METHOD => incoming.answer(|call| self.dry_run(asker, call)).await,
-            Why::METHOD => incoming.answer(|call| self.why(call)).await,
+            Why::METHOD => incoming.answer(|call| self.why(asker, call)).await,
+            KeepAlive::METHOD => incoming.answer(|call| self.keep_alive(asker, call)).await,
             Control::METHOD => incoming.answer(|call| self.control(asker, call)).await,
             Match::METHOD => incoming.answer(|call| self.match_now(asker, call)).await,
             Release::METHOD => incoming.answer(|call| self.release(asker, call)).await,
@@ -105,6 +109,7 @@ impl Server {
             ListEvents::METHOD => incoming.answer(|call| self.list_events(call)).await,
             CreateToken::METHOD => incoming.answer(|call| self.create_token(asker, call)).await,
             RevokeToken::METHOD => incoming.answer(|call| self.revoke_token(asker, call)).await,
+            RenewToken::METHOD => incoming.answer(|call| self.renew_token(asker, call)).await,
             ListTokens::METHOD => incoming.answer(|ListTokens| self.list_tokens(asker)).await,
             CheckToken::METHOD => incoming.answer(|call| self.check_token(call)).await,
             Invite::METHOD => incoming.answer(|call| self.invite(call)).await,
@@ -119,7 +124,16 @@ impl Server {
             Declare::METHOD => incoming.answer(|call| self.declare(call)).await,
             Seat::METHOD => incoming.answer(|call| self.seat(call)).await,
             Expel::METHOD => incoming.answer(|call| self.expel(call)).await,
-            ShowRoster::METHOD => incoming.answer(async |ShowRoster| Ok(self.roster())).await,
+            ShowRoster::METHOD => {
+                let version = incoming.version();
+                incoming.answer(async |ShowRoster| Ok(self.roster(version))).await
+            }
+            IsAgent::METHOD => incoming.answer(async |IsAgent(address)| Ok(self.is_agent(&address))).await,
+            IssueAdmin::METHOD => incoming.answer(|call| self.issue_admin(call)).await,
+            ReplaceAuthority::METHOD => incoming.answer(|call| self.replace_authority(call)).await,
+            RetireAuthorities::METHOD => incoming.answer(|call| self.retire_authorities(call)).await,
+            ShareAuthority::METHOD => incoming.answer(async |call| Ok(self.share_authority(&call))).await,
+            ShowIssuer::METHOD => incoming.answer(async |ShowIssuer(())| Ok(self.endpoint.issuer())).await,
             _ => self.actors.answer(incoming).await,
         }
     }

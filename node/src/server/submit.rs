@@ -1,21 +1,24 @@
 //! Submitting a job, trying one out, and asking why one waits.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use berth_net::api::{DryRun, Resources, Submission, Submit, Why};
-use berth_net::{Fault, lock, view};
+use berth_net::api::{DryRun, KeepAlive, Resources, Submission, Submit, Why};
+use berth_net::config::Jobs;
+use berth_net::{Fault, Ground, lock, view};
 use berth_sched::graph::Graph;
-use berth_sched::job::{Conditions, JobId, Lead, Spec, Uid};
-use berth_sched::ledger::{Command, Job, Ledger, Refusal, Reply, RequestKey, Response};
+use berth_sched::job::{Conditions, JobId, JobRef, Lead, Spec, Uid};
+use berth_sched::ledger::{Backlog, Command, Job, Ledger, Refusal, Reply, RequestKey, Response};
 use berth_sched::queue::{Admission, Queues};
 use berth_sched::text::hostlist;
+use berth_sched::text::units::format_size;
 use berth_sched::time::Timestamp;
+use berth_sched::version::Version;
 use tokio::task::block_in_place;
 
 use super::clients::{MAX_TEXT, PAYLOAD, at_most, request_key};
 use super::{Server, views};
-use crate::rights::check_submission;
+use crate::rights::{check_owner, check_urgency, check_user};
 
 /// Bounds what one job adds to every listing and snapshot.
 const MAX_JOB_BYTES: usize = 1 << 20;
@@ -25,9 +28,9 @@ impl Server {
     pub(super) async fn submit(
         &self,
         asker: Option<Uid>,
-        Submit { id, user, mut job, mut environment }: Submit,
+        Submit { id, user, mut job, mut environment, inherited }: Submit,
     ) -> Result<JobId, Fault> {
-        check_submission(asker, user, &job)?;
+        self.check_submission(asker, user, &job).await?;
         check_has_processes(&job)?;
         let _turn = self.throttle.enter(asker, Instant::now())?;
         at_most("the job's environment", PAYLOAD.size(&environment)?, MAX_ENVIRONMENT_BYTES)?;
@@ -39,6 +42,10 @@ impl Server {
                 environment.script = std::mem::take(&mut job.script);
                 at_most("the script", environment.script.len(), MAX_JOB_BYTES)?;
                 let (spec, conditions) = self.prepare(user, job).await?;
+                if self.replica.version() >= Version(2) {
+                    environment.inherited = inherited;
+                }
+                self.check_backlog(asker).await?;
                 let environment = Arc::new(environment);
                 self.replica
                     .propose(Some(key), Command::Submit { user, spec, conditions, environment })
@@ -48,6 +55,53 @@ impl Server {
         let Reply::Submitted(job) = reply else { return Err(Refusal::RequestReused(id).into()) };
         tracing::debug!(request = %id, job = job.0, user = user.0, "submitted");
         Ok(job)
+    }
+
+    pub(super) async fn check_submission(
+        &self,
+        asker: Option<Uid>,
+        user: Uid,
+        job: &Submission,
+    ) -> Result<(), Fault> {
+        check_user(asker, user)?;
+        if asker.is_none() || job.urgency.is_none() {
+            return Ok(());
+        }
+        let queues = self.read(|ledger| Ok(ledger.queues().clone())).await?;
+        check_urgency(&queues, job.queue.as_deref().unwrap_or_default(), job.urgency)
+    }
+
+    /// Refuses a user whose jobs take as much of the servers' memory as one user's may. An admin has no such limit.
+    pub(super) async fn check_backlog(&self, asker: Option<Uid>) -> Result<(), Fault> {
+        let Some(user) = asker else { return Ok(()) };
+        let Jobs { user_jobs, user_bytes, .. } = self.jobs;
+        let is_full = |backlog: Backlog| backlog.jobs >= user_jobs || backlog.bytes >= user_bytes;
+        if !is_full(self.replica.read(|ledger| ledger.backlog(user))) {
+            return Ok(());
+        }
+        let backlog = self.read(|ledger| Ok(ledger.backlog(user))).await?;
+        let what = if backlog.jobs >= user_jobs {
+            format!("has {} unfinished jobs, the most that `jobs.user_jobs` allows", backlog.jobs)
+        } else {
+            let most = format_size(user_bytes);
+            format!(
+                "has unfinished jobs whose scripts, commands and environments fill `jobs.user_bytes`, {most}"
+            )
+        };
+        if is_full(backlog) {
+            let why = format!("user {} {what}; wait for some to finish, or submit an array", user.0);
+            return Err(Fault::Declined(Ground::Full, why));
+        }
+        Ok(())
+    }
+
+    pub(super) async fn keep_alive(
+        &self,
+        asker: Option<Uid>,
+        KeepAlive(job): KeepAlive,
+    ) -> Result<Duration, Fault> {
+        check_owner(job, self.read(|ledger| Ok(ledger.job(job)?.user)).await?, asker)?;
+        Ok(self.actors.hear_client(job))
     }
 
     /// Slurm's `--comment` is dropped before an upgrade, so the first try of a retry may have lacked it.
@@ -90,7 +144,12 @@ impl Server {
         if let Some((nodes, _)) = &reserved {
             request.confine(&format!("host:{nodes}").parse()?);
         }
-        let (request, queue) = (Arc::new(request), queue.unwrap_or_default());
+        let is_upgraded = self.replica.version() >= Version(2);
+        if is_upgraded {
+            request.add_default_memory();
+        }
+        let request = Arc::new(request);
+        let queue = queue.unwrap_or_default();
         let urgency = job.urgency.unwrap_or_else(|| queues.default_urgency(&queue));
         let spec = Spec {
             name,
@@ -110,6 +169,7 @@ impl Server {
             speaks_slurm: job.speaks_slurm,
             has_input: job.has_input,
             comment: job.comment,
+            needs_client: job.needs_client && is_upgraded,
             ..Spec::default()
         };
         let begin =
@@ -134,14 +194,21 @@ impl Server {
         asker: Option<Uid>,
         DryRun { user, job }: DryRun,
     ) -> Result<view::Forecast, Fault> {
-        check_submission(asker, user, &job)?;
+        self.check_submission(asker, user, &job).await?;
         check_has_processes(&job)?;
         let _turn = self.throttle.enter(asker, Instant::now())?;
         let (spec, conditions) = self.prepare(user, job).await?;
+        let _own = self.throttle.enter_forecast(asker).await;
         self.forecast(self.read(|ledger| ledger.draft(user, &spec, &conditions)).await?).await
     }
 
-    pub(super) async fn why(&self, Why(job): Why) -> Result<view::Forecast, Fault> {
+    pub(super) async fn why(&self, asker: Option<Uid>, Why(job): Why) -> Result<view::Forecast, Fault> {
+        let _turn = self.throttle.enter(asker, Instant::now())?;
+        let _own = self.throttle.enter_forecast(asker).await;
+        self.forecast_job(job).await
+    }
+
+    pub(super) async fn forecast_job(&self, job: JobRef) -> Result<view::Forecast, Fault> {
         self.forecast(
             self.read(|ledger| ledger.find(ledger.resolve(job)?).map(|job| job.into_owned())).await?,
         )

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use berth_net::tokens::{CheckToken, CreateToken, RevokeToken};
+use berth_net::tokens::{CheckToken, CreateToken, RenewToken, RevokeToken, USUAL_LIFETIME};
 use berth_net::{Fault, view};
 use berth_sched::job::Uid;
 use berth_sched::ledger::{Command, Ledger, Refusal, Reply, Token, TokenChange};
@@ -23,6 +23,7 @@ impl Server {
             return Err(needs_admin(asker));
         }
         check_user(asker, user)?;
+        let lifetime = lifetime.or(is_admin.then_some(USUAL_LIFETIME));
         let token = Token { name, user, is_admin, created, expires: created.after(lifetime) };
         match self.replica.propose(Some(key), Command::Tokens(TokenChange::Create(hash, token))).await? {
             Reply::Numbered(id) => Ok(id),
@@ -35,6 +36,15 @@ impl Server {
         check_user(asker, call.user)?;
         let (key, id) = (request_key(call.user, call.id, &call)?, call.token);
         self.replica.propose(Some(key), Command::Tokens(TokenChange::Revoke { id, asker })).await.map(drop)
+    }
+
+    pub(super) async fn renew_token(&self, asker: Option<Uid>, call: RenewToken) -> Result<(), Fault> {
+        let _turn = self.throttle.enter(asker, Instant::now())?;
+        let expires = berth_net::now().after(Some(call.lifetime));
+        self.replica
+            .propose(None, Command::Tokens(TokenChange::Renew { id: call.token, asker, expires }))
+            .await
+            .map(drop)
     }
 
     pub(super) async fn list_tokens(&self, asker: Option<Uid>) -> Result<Vec<view::Token>, Fault> {

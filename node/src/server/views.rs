@@ -184,7 +184,9 @@ pub(super) fn nodes(ledger: &Ledger, suspects: &[VertexId]) -> Result<Vec<view::
             _ if let Some(host) = ledger.host(id) => host_state(host, node.drained.is_some()),
             None if !node.is_up() => (NodeState::Down, Some("its agent has not reported yet")),
             Some(_) if !node.is_up() => (NodeState::Down, Some("its agent stopped answering")),
-            _ if suspects.binary_search(&id).is_ok() => (NodeState::Suspect, Some("its agent is silent")),
+            _ if node.is_suspect || suspects.binary_search(&id).is_ok() => {
+                (NodeState::Suspect, Some("its agent is silent"))
+            }
             _ if node.drained.is_some() => (NodeState::Drained, None),
             _ => (NodeState::Up, None),
         };

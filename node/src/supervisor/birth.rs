@@ -18,7 +18,7 @@ use std::sync::LazyLock;
 use rustix::fs::Mode;
 use rustix::io::{Errno, FdFlags, fcntl_setfd};
 use rustix::pipe::{PipeFlags, pipe_with};
-use rustix::process::{Pid, WaitOptions, waitpid};
+use rustix::process::{Pid, Resource, Rlimit, WaitOptions, setrlimit, waitpid};
 
 use super::owner::{Ids, USUAL_UMASK};
 
@@ -42,6 +42,23 @@ fn is_ignored(signal: c_int) -> bool {
     }
 }
 
+fn signal_set(fill: unsafe extern "C" fn(*mut libc::sigset_t) -> c_int) -> libc::sigset_t {
+    // SAFETY: all zeroes is a valid set, and both functions that are passed only write to it.
+    unsafe {
+        let mut set = std::mem::zeroed();
+        fill(&mut set);
+        set
+    }
+}
+
+/// Sets which signals this thread blocks, and returns which it did.
+fn set_blocked(set: &libc::sigset_t) -> libc::sigset_t {
+    let mut old = signal_set(libc::sigemptyset);
+    // SAFETY: both sets are valid.
+    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, set, &mut old) };
+    old
+}
+
 pub(super) struct Birth {
     pub(super) words: Vec<String>,
     /// Of two with one name, the later counts.
@@ -52,6 +69,7 @@ pub(super) struct Birth {
     pub(super) doors: Vec<File>,
     pub(super) user: Option<Ids>,
     pub(super) umask: Option<u32>,
+    pub(super) limits: Vec<(Resource, Rlimit)>,
     pub(super) cwd: CString,
     /// Whether its standard input is a terminal for it to control.
     pub(super) has_terminal: bool,
@@ -94,10 +112,14 @@ impl Birth {
         let mut stack = Box::<[u128]>::new_uninit_slice(STACK_BYTES / size_of::<u128>());
         let memory = if self.user.is_some() && !is_undumpable_as_user() { 0 } else { libc::CLONE_VM };
         let (top, flags) = (stack.as_mut_ptr_range().end, memory | libc::CLONE_VFORK | libc::SIGCHLD);
+        // No handler of this process may run on its memory in the new one.
+        let blocked = set_blocked(&signal_set(libc::sigfillset));
         // SAFETY: this thread sleeps until the process has called exec or ended, so the stack and `newborn` are
         // that one's alone. It makes only system calls, and so neither allocates nor locks.
         let id = unsafe { libc::clone(live, top.cast(), flags, ptr::from_ref(&newborn).cast_mut().cast()) };
-        let id = Pid::from_raw(id.max(0)).ok_or_else(io::Error::last_os_error)?;
+        let id = Pid::from_raw(id.max(0)).ok_or_else(io::Error::last_os_error);
+        set_blocked(&blocked);
+        let id = id?;
         let mut number = [0; 4];
         if rustix::io::read(verdict, &mut number) != Ok(number.len()) {
             return Ok(id);
@@ -134,12 +156,13 @@ extern "C" fn live(newborn: *mut c_void) -> c_int {
 
 impl Newborn<'_> {
     fn settle(&self) -> Result<(), Errno> {
-        let Birth { streams: [input, output, errors], doors, user, umask, cwd, has_terminal, .. } =
+        let Birth { streams: [input, output, errors], doors, user, umask, limits, cwd, has_terminal, .. } =
             self.birth;
         for &signal in self.signals {
             // SAFETY: the default action runs no code, and this process has its own table of them.
             unsafe { libc::signal(signal, libc::SIG_DFL) };
         }
+        set_blocked(&signal_set(libc::sigemptyset));
         rustix::stdio::dup2_stdin(input)?;
         rustix::stdio::dup2_stdout(output)?;
         rustix::stdio::dup2_stderr(errors)?;
@@ -152,6 +175,7 @@ impl Newborn<'_> {
             rustix::process::setpgid(None, None)?;
         }
         user.iter().try_for_each(Ids::assume)?;
+        limits.iter().try_for_each(|&(resource, limit)| setrlimit(resource, limit))?;
         rustix::process::umask(Mode::from_raw_mode(umask.unwrap_or(USUAL_UMASK) & 0o777));
         rustix::process::chdir(&**cwd)
     }

@@ -6,11 +6,14 @@
 mod birth;
 mod cgroup;
 mod devices;
+mod lease;
+mod output;
 mod owner;
 mod pen;
 mod pipes;
 mod pmi;
 mod process;
+mod rlimits;
 mod step;
 mod tasks;
 mod variables;
@@ -30,11 +33,15 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::task::JoinSet;
 
 pub(crate) use self::cgroup::{Hierarchies, Limits};
+pub(crate) use self::lease::uptime;
 pub(crate) use self::owner::Owner;
 pub(crate) use self::pen::Pen;
 pub(crate) use self::process::{BOOT_ID, Group, Mark};
+pub(crate) use self::rlimits::own_inheritance;
 use self::tasks::Tasks;
 use self::wire::{Control, Opening, Ready, receive, receive_with_version, send};
+
+const BACKLOG: i32 = 4096;
 
 type Runs = Arc<Mutex<BTreeMap<Attempt, Arc<Tasks>>>>;
 
@@ -48,6 +55,8 @@ pub(crate) async fn run() -> io::Result<()> {
     // Jobs' files are opened here, and /dev/tty must not be the agent's terminal.
     rustix::process::setsid()?;
     let listener = UnixListener::from_std(inherited(io::stdin())?.into())?;
+    // Those who connect are told the pid of the last process to listen, and an agent may need to kill this one.
+    socket2::SockRef::from(&listener).listen(BACKLOG)?;
     let mut agent = UnixStream::from_std(inherited(io::stdout())?.into())?;
     let (runs, mut work, mut has_agent) = (Runs::default(), JoinSet::new(), true);
     while has_agent || !work.is_empty() {
@@ -75,6 +84,10 @@ async fn serve(mut stream: UnixStream, runs: Runs) -> io::Result<()> {
             runs()
                 .get(&attempt)
                 .inspect(|tasks| tasks.passed.send_modify(|passed| _ = passed.insert(gang, (round, values))));
+            return Ok(());
+        }
+        Opening::Renew(renewal) => {
+            runs().values().for_each(|tasks| tasks.lease.renew(renewal));
             return Ok(());
         }
         Opening::Step(StepCall { attempt, step, ask }, asker) => {
@@ -111,12 +124,14 @@ async fn relay(
     let (mut from, mut to) = stream.into_split();
     let obey = async {
         loop {
-            let Control { steering, stop, has_recorded } = receive(&mut from).await?;
+            let Control { steering, stop, has_recorded, reason } = receive(&mut from).await?;
             if has_recorded {
                 return Ok(());
             }
             control.send_modify(|own| {
-                (own.steering, own.stop) = (steering.or(own.steering.take()), own.stop.or(stop))
+                own.steering = steering.or(own.steering.take());
+                own.stop = own.stop.or(stop);
+                own.reason = own.reason.take().or(reason);
             });
         }
     };

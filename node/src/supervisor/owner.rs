@@ -12,7 +12,7 @@ use berth_sched::job::Uid;
 use nix::unistd::{User, getgrouplist};
 use rustix::fs::{Access, AtFlags, CWD, Gid, Mode, OFlags, ResolveFlags, openat2};
 use rustix::io::Errno;
-use rustix::process::geteuid;
+use rustix::process::{getegid, geteuid};
 use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 use serde::{Deserialize, Serialize};
 
@@ -43,12 +43,18 @@ impl Ids {
 }
 
 impl Owner {
-    pub(crate) fn own(user: Uid) -> Option<Self> {
-        (user.0 == geteuid().as_raw()).then_some(Self(None))
+    /// Unless the job needs another user, or a group that only root could give it.
+    pub(crate) fn own(user: Uid, group: Option<u32>) -> Option<Self> {
+        let changes_group = geteuid().is_root() && group.is_some_and(|group| group != getegid().as_raw());
+        (user.0 == geteuid().as_raw() && !changes_group).then_some(Self(None))
+    }
+
+    pub(super) fn group(&self) -> u32 {
+        self.0.as_ref().map_or_else(|| getegid().as_raw(), |account| account.gid)
     }
 
     /// It may block, on a directory service.
-    pub(crate) fn other(Uid(uid): Uid) -> Result<Self, Failure> {
+    pub(crate) fn other(Uid(uid): Uid, group: Option<u32>) -> Result<Self, Failure> {
         if !geteuid().is_root() {
             let own = geteuid().as_raw();
             return Err(Failure::Job(format!(
@@ -62,8 +68,10 @@ impl Owner {
             .filter(|user| uid != u32::MAX && user.gid.as_raw() != u32::MAX);
         let user = user.ok_or_else(|| Failure::Job(format!("user {uid} has no account here")))?;
         let groups = getgrouplist(&CString::new(user.name).unwrap_or_default(), user.gid).map_err(failed)?;
-        let groups = groups.into_iter().map(|group| group.as_raw()).collect();
-        Ok(Self(Some(Account { uid, gid: user.gid.as_raw(), groups })))
+        let groups: Vec<u32> = groups.into_iter().map(|group| group.as_raw()).collect();
+        // The submitter's word is no proof of membership.
+        let allowed = group.filter(|&group| groups.contains(&group) || (uid == 0 && group != u32::MAX));
+        Ok(Self(Some(Account { uid, gid: allowed.unwrap_or(user.gid.as_raw()), groups })))
     }
 
     pub(super) fn ids(&self) -> Option<Ids> {

@@ -5,12 +5,14 @@ use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 
+use berth_sched::job;
+use rustix::process::{Signal, kill_process};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::Owner;
 use super::cgroup::{Cgroup, Hierarchies, Limits};
-use super::process::kill_tagged;
+use super::process::{kill_tagged, tagged};
+use super::{Mark, Owner};
 
 const TAG: &str = "BERTH_TAG";
 
@@ -26,13 +28,18 @@ pub(crate) struct Pen {
 
 impl Pen {
     /// Nothing is created yet, so that it can be recorded first.
-    pub(crate) fn new(hierarchies: &Hierarchies, job: impl std::fmt::Display, limits: &Limits) -> Self {
+    pub(crate) fn new(
+        hierarchies: &Hierarchies,
+        job: impl std::fmt::Display,
+        limits: &Limits,
+        may_freeze: bool,
+    ) -> Self {
         let tag = Uuid::new_v4();
         let name = format!("berth-{job}-{}", tag.simple());
         let script = std::path::absolute(std::env::temp_dir())
             .unwrap_or_else(|_| "/tmp".into())
             .join(format!("berth-{}", Uuid::new_v4().simple()));
-        Self { tag, cgroup: hierarchies.child(&name, limits), script }
+        Self { tag, cgroup: hierarchies.child(&name, limits, may_freeze), script }
     }
 
     pub(super) fn variable(&self) -> (String, String) {
@@ -49,11 +56,31 @@ impl Pen {
         self.cgroup.remove().await;
     }
 
+    /// Freezes or thaws every process in it, and in these groups. Without a freezer it uses signals.
+    pub(super) async fn set_frozen(&self, groups: &[Mark], is_frozen: bool) {
+        if self.cgroup.set_frozen(is_frozen) {
+            return;
+        }
+        let signal = if is_frozen { job::Signal::Stop } else { job::Signal::Cont };
+        groups.iter().for_each(|group| group.signal(signal));
+        let mut pids = self.cgroup.processes();
+        if !self.cgroup.is_real() {
+            pids = tagged(self.tag()).await;
+        }
+        for pid in pids {
+            let _ = kill_process(pid, if is_frozen { Signal::STOP } else { Signal::CONT });
+        }
+    }
+
+    fn tag(&self) -> String {
+        format!("{TAG}={}", self.tag)
+    }
+
     /// Returns once every process in it is dead.
     pub(crate) async fn empty(&self) {
         match self.cgroup.is_real() {
             true => self.cgroup.kill().await,
-            false => kill_tagged(format!("{TAG}={}", self.tag)).await,
+            false => kill_tagged(self.tag()).await,
         }
     }
 }

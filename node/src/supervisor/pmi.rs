@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::net;
+use std::time::Duration;
 
 use berth_net::api::Fence;
 use futures_util::future::try_join_all;
@@ -18,6 +19,10 @@ use super::tasks::Place;
 use super::wire::Status;
 
 const DESERTED: &str = "ended without MPI_Finalize";
+
+/// A node may end just after a barrier whose end has yet to arrive here.
+const BARRIER_PATIENCE: Duration = Duration::from_secs(5);
+
 const MAX_LINE: u64 = 4096;
 /// How many values each task may put, on average. It bounds what a job can make its supervisor store.
 const VALUES_PER_TASK: usize = 64;
@@ -40,6 +45,9 @@ struct Board {
     round: u32,
     /// The ranks that have begun to use PMI and not finished.
     active: BTreeSet<u32>,
+    /// The first rank here to have ended, and whether all of another node's have.
+    ended: Option<u32>,
+    has_ended_node: bool,
 }
 
 /// The last barrier that each gang has passed on all its nodes, with everyone's values.
@@ -80,7 +88,30 @@ impl Gang {
         });
         tokio::select! {
             Err(how) = try_join_all(tasks) => how,
+            how = self.stuck_at_barrier() => how,
             never = self.hold_barriers(status, passed) => never,
+        }
+    }
+
+    /// Another node's tasks have all ended.
+    pub(super) fn note_ended_node(&self) {
+        self.board.send_modify(|board| board.has_ended_node = true);
+    }
+
+    /// Waits until some task is at a barrier that a rank which has ended will never reach.
+    async fn stuck_at_barrier(&self) -> String {
+        let mut boards = self.board.subscribe();
+        loop {
+            let _ =
+                boards.wait_for(|own| own.arrived > 0 && (own.ended.is_some() || own.has_ended_node)).await;
+            let round = boards.borrow().round;
+            if let Some(rank) = boards.borrow().ended {
+                return format!("MPI rank {rank} ended while others wait for it at a barrier");
+            }
+            let passed = tokio::time::timeout(BARRIER_PATIENCE, boards.wait_for(|own| own.round > round));
+            if passed.await.is_err() {
+                return "another node's MPI ranks ended while these wait for them at a barrier".into();
+            }
         }
     }
 
@@ -120,6 +151,7 @@ impl Gang {
         loop {
             let mut line = String::new();
             if (&mut socket).take(MAX_LINE).read_line(&mut line).await.unwrap_or(0) == 0 {
+                board.send_modify(|board| board.ended = board.ended.or(Some(rank)));
                 return if board.borrow().active.contains(&rank) { Err(DESERTED.into()) } else { Ok(()) };
             }
             // A value is the rest of its line, spaces and all.

@@ -158,17 +158,18 @@ impl Mark {
     }
 }
 
-/// Kills every process with this `NAME=value` in its environment. It finds those that have left their groups.
-pub(super) async fn kill_tagged(tag: String) {
-    let kill_all = move || {
-        let has_tag = |pid: &Pid| {
-            let environment =
-                std::fs::read(format!("/proc/{}/environ", pid.as_raw_pid())).unwrap_or_default();
-            environment.split(|&byte| byte == 0).any(|entry| entry == tag.as_bytes())
-        };
-        pids().filter(has_tag).filter(|&pid| kill_process(pid, Signal::KILL).is_ok()).count()
+/// The processes with this `NAME=value` in their environment. It finds those that have left their groups.
+pub(super) async fn tagged(tag: String) -> Vec<Pid> {
+    let has_tag = move |pid: &Pid| {
+        let environment = std::fs::read(format!("/proc/{}/environ", pid.as_raw_pid())).unwrap_or_default();
+        environment.split(|&byte| byte == 0).any(|entry| entry == tag.as_bytes())
     };
-    while let Ok(1..) = tokio::task::spawn_blocking(kill_all.clone()).await {
+    tokio::task::spawn_blocking(move || pids().filter(has_tag).collect()).await.unwrap_or_default()
+}
+
+pub(super) async fn kill_tagged(tag: String) {
+    let is_killed = |pid: &Pid| kill_process(*pid, Signal::KILL).is_ok();
+    while tagged(tag.clone()).await.into_iter().filter(is_killed).count() > 0 {
         tokio::time::sleep(POLL).await;
     }
 }

@@ -20,7 +20,7 @@ use super::birth::Birth;
 use super::pipes::{self, Feed, HOLD, Terminal};
 use super::pmi::{self, Gang};
 use super::tasks::{KILLED, Place, Tasks, launch_failure};
-use super::{Group, Mark, Owner};
+use super::{Group, Mark, Owner, rlimits};
 
 /// Tasks block on their output once this much is unread, so a slow client costs no memory.
 const MAX_CHUNKS: usize = 16;
@@ -36,6 +36,7 @@ pub(super) struct Step {
     feed: Feed,
     terminal: Mutex<Option<Terminal>>,
     called: Notify,
+    node_ended: Notify,
 }
 
 /// The supervisor's ends of its tasks' streams.
@@ -121,6 +122,10 @@ impl Step {
                 }
             }
             StepAsk::Write { offset, bytes } => self.feed.write(offset, &bytes).await,
+            StepAsk::NodeEnded(()) => {
+                self.node_ended.notify_one();
+                StepNews::Done
+            }
             StepAsk::Resize(window) => {
                 self.terminal.lock().await.iter().for_each(|terminal| terminal.resize(window));
                 StepNews::Done
@@ -153,8 +158,14 @@ impl Step {
             blame(Some(gang.serve(sockets, &tasks.status, &tasks.passed).await));
             std::future::pending().await
         };
+        let news = async {
+            self.node_ended.notified().await;
+            gang.note_ended_node();
+            std::future::pending().await
+        };
         // Dropping the tasks kills them.
         tokio::select! {
+            never = news => never,
             never = mpi => never,
             _ = async { tokio::join!(running, join_all(pumps)) } => {}
             () = abandoned => {}
@@ -193,9 +204,15 @@ impl Step {
                 let place =
                     Place { rank: plan.first_rank.saturating_add(local_rank), local_rank, tasks: plan.tasks };
                 let window = plan.terminal.filter(|_| place.rank == 0);
+                tasks.may_start().await?;
                 let streams = ends.open(tasks.owner(), place.rank, window)?;
                 let birth = tasks.birth(&plan.command, &plan.environment, &plan.cwd, place, streams)?;
-                groups.push(pmi::spawn(Birth { has_terminal: window.is_some(), ..birth }, place).await?);
+                let birth = Birth {
+                    has_terminal: window.is_some(),
+                    limits: rlimits::to_set(&plan.inherited),
+                    ..birth
+                };
+                groups.push(pmi::spawn(birth, place).await?);
             }
             io::Result::Ok(groups)
         };

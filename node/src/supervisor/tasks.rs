@@ -2,16 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::ffi::CString;
-use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::{Duration, Instant};
 
 use berth_net::api::{StepAsk, StepNews};
+use berth_net::codec::with_checksum;
 use berth_net::{Fault, lock};
 use berth_sched::agent::Steering;
-use berth_sched::job::{Abort, Audience, Cause, Environment, Lead, Outcome, Signal, Uid, Warning};
+use berth_sched::job::{Abort, Audience, Cause, Environment, Lead, Outcome, Output, Signal, Uid, Warning};
 use berth_sched::text::units::{format_duration, format_size};
 use berth_sched::version::Version;
 use futures_util::future::join_all;
@@ -20,19 +20,24 @@ use tokio::sync::watch;
 use uuid::Uuid;
 
 use super::birth::Birth;
+use super::lease::HeldLease;
+use super::output::Outputs;
 use super::pipes::{self, Feed};
 use super::pmi::{self, Gang, Passed};
 use super::step::Step;
-use super::wire::{Control, Destination, FORMAT, Plan, Status};
-use super::{Group, Mark, Owner, variables};
+use super::wire::{Control, FORMAT, Plan, Status};
+use super::{Group, Mark, Owner, rlimits, variables};
 use crate::rights::check_owner;
 
 pub(super) const KILLED: i32 = 128 + 9;
+const WATCH_PERIOD: Duration = Duration::from_secs(1);
 const MAX_STEP_TASKS: u32 = 1 << 14;
 const MAX_STEPS: usize = 100_000;
 
 pub(super) struct Tasks {
-    plan: Plan,
+    plan: Arc<Plan>,
+    pub(super) lease: HeldLease,
+    outputs: OnceLock<Outputs>,
     pub(super) control: watch::Sender<Control>,
     pub(super) status: watch::Sender<Status>,
     pub(super) passed: watch::Sender<Passed>,
@@ -52,8 +57,17 @@ pub(super) struct Place {
 
 impl Tasks {
     pub(super) fn new(plan: Plan) -> Self {
-        let (control, status, passed, has_started, feed) = Default::default();
-        Self { plan, control, status, passed, has_started, feed, steps: Mutex::new(Some(BTreeMap::new())) }
+        Self {
+            lease: HeldLease::new(plan.lease),
+            plan: Arc::new(plan),
+            outputs: OnceLock::new(),
+            control: watch::Sender::default(),
+            status: watch::Sender::default(),
+            passed: watch::Sender::default(),
+            has_started: watch::Sender::default(),
+            feed: Feed::default(),
+            steps: Mutex::new(Some(BTreeMap::new())),
+        }
     }
 
     fn steps(&self) -> MutexGuard<'_, Option<BTreeMap<Uuid, Arc<Step>>>> {
@@ -61,6 +75,121 @@ impl Tasks {
     }
 
     pub(super) async fn run(&self) {
+        tokio::select! {
+            () = self.run_to_end() => {}
+            never = self.keep_lease() => never,
+        }
+    }
+
+    /// Keeps its processes frozen while its lease is not valid. It never returns.
+    async fn keep_lease<T>(&self) -> T {
+        let pen = &self.plan.pen;
+        loop {
+            self.lease.expired().await;
+            while !self.lease.is_valid() {
+                let groups = self.status.borrow().groups.clone();
+                pen.set_frozen(&groups, true).await;
+                tokio::select! {
+                    () = self.lease.valid() => {}
+                    // A successor may be running, so these get no time to write a last checkpoint.
+                    _ = self.told_to_stop() => {
+                        pen.empty().await;
+                        groups.iter().for_each(|group| group.signal(Signal::Kill));
+                        return std::future::pending().await;
+                    }
+                    // A signal may have missed a process that was being born.
+                    () = tokio::time::sleep(WATCH_PERIOD) => {}
+                }
+            }
+            let groups = self.status.borrow().groups.clone();
+            pen.set_frozen(&groups, false).await;
+        }
+    }
+
+    /// Waits until a process may start.
+    pub(super) async fn may_start(&self) -> io::Result<()> {
+        tokio::select! {
+            biased;
+            () = self.lease.valid() => Ok(()),
+            _ = self.told_to_stop() => Err(io::Error::other("the job was stopped while it had no lease")),
+        }
+    }
+
+    /// Ends the job if it runs out of memory or its output is lost, and tells MPI of other nodes. It never returns.
+    async fn watch<T>(&self, gang: &Gang) -> T {
+        let memory = async {
+            loop {
+                tokio::time::sleep(WATCH_PERIOD).await;
+                self.check_memory();
+            }
+        };
+        let output = async {
+            if let Some(outputs) = self.outputs.get() {
+                self.abort(Abort::failed(Cause::OutputFailed, outputs.failed().await));
+            }
+        };
+        let others = async {
+            let has_ended =
+                |control: &Control| control.steering.as_ref().is_some_and(|own| own.has_ended_node);
+            let _ = self.control.subscribe().wait_for(has_ended).await;
+            gang.note_ended_node();
+        };
+        tokio::join!(memory, output, others).0
+    }
+
+    /// What its log is to say of its end. An attached client says that itself.
+    fn last_line(&self) -> Option<String> {
+        let launch = &self.plan.launch;
+        let reason = match &self.status.borrow().abort {
+            // Each node finds that the time is up.
+            Some(abort) if abort.outcome == Outcome::Timeout && launch.node_index > 0 => None,
+            Some(abort) => Some(abort.reason.clone()),
+            None => self.control.borrow().reason.clone(),
+        };
+        let reason = reason.filter(|_| launch.spec.output != Output::Split)?;
+        Some(format!("job {} was stopped: {}", self.plan.attempt.job, reason.replace(char::is_control, " ")))
+    }
+
+    async fn finish_output(&self) {
+        let Some(outputs) = self.outputs.get() else { return };
+        let finish = async {
+            let failure = outputs.finish().await;
+            if let Some(line) = self.last_line() {
+                outputs.note(line).await;
+            }
+            failure
+        };
+        let finished = tokio::time::timeout(self.plan.kill_timeout, finish).await;
+        if let Some(why) =
+            finished.unwrap_or_else(|_| Some("its output's file system does not answer".into()))
+        {
+            self.abort(Abort::failed(Cause::OutputFailed, why));
+        }
+    }
+
+    /// Opens its output, and says there what it could not inherit.
+    async fn open_output(&self) -> io::Result<&Outputs> {
+        if let Some(outputs) = self.outputs.get() {
+            return Ok(outputs);
+        }
+        let opened = Outputs::open(self.plan.clone()).await?;
+        let outputs = self.outputs.get_or_init(|| opened);
+        let inherited = &self.plan.launch.environment.inherited;
+        let own = self.plan.owner.group();
+        if self.plan.launch.node_index == 0 {
+            if let Some(group) = inherited.group.filter(|&group| group != own) {
+                outputs
+                    .note(format!("the job has group {own}, since this node cannot give it {group}"))
+                    .await;
+            }
+            for option in rlimits::lowered(inherited) {
+                outputs.note(format!("`ulimit {option}` is lowered to this node's hard limit")).await;
+            }
+        }
+        Ok(outputs)
+    }
+
+    async fn run_to_end(&self) {
         let (started, unstarted) = self.start().await;
         self.has_started.send_replace(true);
         let (groups, sockets): (Vec<Group>, _) = started.into_iter().unzip();
@@ -91,6 +220,7 @@ impl Tasks {
             codes = running => codes,
             never = self.steer(&marks) => never,
             never = mpi => never,
+            never = self.watch(&gang) => never,
         };
         blame(gang.desertion());
         let (pen, steps) = (&self.plan.pen, self.steps().take());
@@ -99,6 +229,7 @@ impl Tasks {
         let is_stuck = self.status.borrow().is_stuck;
         self.within(if is_stuck { Duration::ZERO } else { self.plan.kill_timeout }, pen.empty()).await;
         self.check_memory();
+        self.finish_output().await;
         let ended = Some((unstarted.or(codes.into_iter().max()), pen.cgroup.used()));
         pen.remove().await;
         self.status.send_modify(|status| (status.groups, status.ended) = (Vec::new(), ended));
@@ -106,7 +237,10 @@ impl Tasks {
 
     pub(super) fn leave_result(&self, version: Version) {
         let status = self.status.borrow().limited_to(version);
-        let _ = FORMAT.at(version).encode(&status).map(|bytes| std::fs::write(&self.plan.result, bytes));
+        let _ = FORMAT
+            .at(version)
+            .encode(&status)
+            .map(|bytes| std::fs::write(&self.plan.result, with_checksum(bytes)));
     }
 
     /// `None` if there is no such step, and can be none.
@@ -148,7 +282,7 @@ impl Tasks {
     }
 
     fn gang(&self) -> Gang {
-        let Plan { attempt, launch, .. } = &self.plan;
+        let Plan { attempt, launch, .. } = &*self.plan;
         let (id, ranks) = (
             Uuid::from_u64_pair(attempt.job.0, attempt.number.into()),
             self.commands().into_iter().map(|(_, rank)| rank),
@@ -212,6 +346,9 @@ impl Tasks {
     async fn start(&self) -> (Vec<(Group, UnixStream)>, Option<i32>) {
         let (launch, mut groups) = (&self.plan.launch, Vec::new());
         for (local_rank, (words, rank)) in (0..).zip(self.commands()).take_while(|_| !self.is_stopping()) {
+            if self.may_start().await.is_err() {
+                return (groups, Some(KILLED));
+            }
             let spawned = tokio::select! {
                 spawned = self.spawn(&words, Place { rank, local_rank, tasks: launch.tasks }) => spawned,
                 () = self.out_of_grace() => return (groups, Some(KILLED)),
@@ -228,22 +365,9 @@ impl Tasks {
         (groups, None)
     }
 
-    async fn open(&self, destination: &Destination) -> io::Result<OwnedFd> {
-        let (owner, umask) = (self.plan.owner.clone(), self.plan.launch.environment.umask);
-        let (path, opened) = match destination {
-            Destination::Nowhere => return pipes::nowhere(),
-            Destination::Kept(path) => (path, File::options().append(true).open(path)),
-            Destination::Named(path) => {
-                let own = path.clone();
-                (path, tokio::task::spawn_blocking(move || owner.append_to(&own, umask)).await?)
-            }
-        };
-        opened.map(OwnedFd::from).map_err(|error| io::Error::other(format!("{}: {error}", path.display())))
-    }
-
     async fn spawn(&self, words: &[String], place: Place) -> io::Result<(Group, UnixStream)> {
-        let Plan { launch, output: [stdout, stderr], owner, .. } = &self.plan;
-        let (stdout, stderr) = (self.open(stdout).await?, self.open(stderr).await?);
+        let Plan { launch, owner, .. } = &*self.plan;
+        let [stdout, stderr] = self.open_output().await?.streams(owner)?;
         let stdin = match launch.spec.has_input && place.rank == 0 {
             true => {
                 let (ours, theirs) = pipes::input(owner)?;
@@ -267,10 +391,15 @@ impl Tasks {
         place: Place,
         streams: [OwnedFd; 3],
     ) -> io::Result<Birth> {
-        let Plan { pen, owner, launch, variables: of_job, .. } = &self.plan;
-        let inherited = environment
-            .iter()
-            .filter(|(name, _)| !variables::NOT_INHERITED.iter().any(|own| *name == own.as_bytes()));
+        let Plan { pen, owner, launch, variables: of_job, limits, .. } = &*self.plan;
+        if let Some(limits) = limits.as_ref().filter(|_| pen.cgroup.is_missing()) {
+            pen.cgroup.create(limits)?;
+            pen.cgroup.bar(&limits.barred)?;
+        }
+        let gpu_filters = variables::GPU_FILTERS.iter().filter(|_| launch.slice.gpus.of > 0);
+        let dropped =
+            Vec::from_iter(variables::NOT_INHERITED.iter().chain(gpu_filters).map(|own| own.as_bytes()));
+        let inherited = environment.iter().filter(|(name, _)| !dropped.contains(name));
         let own = variables::of_task(launch, of_job, place).into_iter().chain([pen.variable()]);
         let own = own.map(|(name, value)| (name.into_bytes(), value.into_bytes()));
         Ok(Birth {
@@ -280,6 +409,7 @@ impl Tasks {
             doors: pen.cgroup.doors()?,
             user: owner.ids(),
             umask: environment.umask,
+            limits: rlimits::to_set(&environment.inherited),
             cwd: CString::new(cwd)?,
             has_terminal: false,
         })
@@ -289,7 +419,11 @@ impl Tasks {
     pub(super) async fn see_out(&self, mut group: Group) -> i32 {
         tokio::select! {
             _ = group.wait() => {}
-            grace = self.told_to_stop() => group.terminate(grace).await,
+            grace = self.told_to_stop() => {
+                if self.lease.is_valid() {
+                    group.terminate(grace).await;
+                }
+            }
         }
         self.check_memory();
         self.within(self.plan.kill_timeout, group.finish()).await.unwrap_or(KILLED)
@@ -308,10 +442,19 @@ impl Tasks {
     }
 
     fn check_memory(&self) {
-        if self.plan.pen.cgroup.has_run_out_of_memory() {
-            let detail = match self.plan.launch.slice.memory {
-                0 => "the node had none left".to_owned(),
-                limit => format!("it passed its {}", format_size(limit)),
+        let cgroup = &self.plan.pen.cgroup;
+        if cgroup.has_oom_kills() {
+            let limit = self.plan.launch.slice.memory;
+            let detail = if limit > 0 && cgroup.has_reached_memory_limit() {
+                let is_default = self.plan.launch.spec.request.has_default_memory();
+                let advice = if is_default {
+                    ", which is its cores' part of the node's; ask for more with --mem"
+                } else {
+                    ""
+                };
+                format!("it passed its {}{advice}", format_size(limit))
+            } else {
+                "the node had none left".to_owned()
             };
             self.abort(Abort::out_of_memory(&detail));
         }

@@ -14,6 +14,10 @@ pub(super) const NOT_INHERITED: [&str; 6] = [
     "SLURM_ARRAY_TASK_ID",
 ];
 
+/// On a node with GPUs, the submitter's would hide the job's own, or name another's.
+pub(super) const GPU_FILTERS: [&str; 4] =
+    ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"];
+
 /// Slurm's names for berth's variables.
 const SLURM: [(&str, &[&str]); 11] = [
     ("JOB_ID", &["JOB_ID", "JOBID"]),

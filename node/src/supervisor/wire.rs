@@ -10,13 +10,14 @@ use berth_net::api::{Fence, StepCall};
 use berth_net::codec::Format;
 use berth_sched::agent::{Launch, Steering};
 use berth_sched::job::{Abort, Attempt, Uid, Used};
-use berth_sched::version::Version;
+use berth_sched::lease::{Lease, Renewal};
+use berth_sched::version::{NewIn, ShownSince, Since, Version};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use uuid::Uuid;
 
-use super::{Mark, Owner, Pen};
+use super::{Limits, Mark, Owner, Pen};
 
 /// A supervisor outlives an upgrade of its agent, so all that is said of an attempt has the version that it began in.
 pub(crate) const FORMAT: Format = Format::new("supervisor's message");
@@ -35,6 +36,8 @@ pub(crate) enum Opening {
     Step(StepCall, Option<Uid>),
     /// Every node has reached this barrier, and these are their values. There is no reply.
     Pass { attempt: Attempt, gang: Uuid, round: u32, values: Vec<(String, String)> },
+    /// For every lease that it holds. There is no reply.
+    Renew(#[serde(with = "NewIn::<2>")] Renewal),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -50,9 +53,14 @@ pub(crate) struct Plan {
     pub(crate) kill_timeout: Duration,
     /// Where to leave the last [`Status`], for an agent that is not there to hear it.
     pub(crate) result: PathBuf,
+    /// Those of its cgroup, in case that has to be made again.
+    #[serde(with = "Since::<2>")]
+    pub(crate) limits: Option<Limits>,
+    #[serde(with = "Since::<2>")]
+    pub(crate) lease: Option<Lease>,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Destination {
     Nowhere,
     /// In the agent's own directory.
@@ -70,6 +78,9 @@ pub(crate) struct Control {
     pub(crate) stop: Option<Option<Duration>>,
     /// The last [`Status`] is in the attempt's record, so it needs no file of its own.
     pub(crate) has_recorded: bool,
+    /// Why it is to stop, for its log.
+    #[serde(with = "ShownSince::<2>")]
+    pub(crate) reason: Option<String>,
 }
 
 /// From the supervisor.

@@ -1,13 +1,26 @@
 //! What passes between the ledger and an agent. Reports are stored in the log.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use uuid::Uuid;
 
 use crate::job::bulk::{self, Bulky};
 use crate::job::{Abort, Attempt, Audience, Element, Environment, Ranks, Signal, Spec, Uid, Used};
-use crate::version::{ShownSince, Version};
+use crate::lease::Witnesses;
+use crate::version::{ShownSince, Since, Version};
+
+/// Tells one agent from another that has the same node's name.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Identity {
+    /// Its data directory, which has its records of attempts. One process at a time can use that.
+    pub disk: Uuid,
+    /// Its host, since that last booted.
+    pub boot: Uuid,
+    pub process: Uuid,
+}
 
 /// Everything that a node should be doing, as of one log index.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -23,6 +36,8 @@ pub struct Orders {
     /// The cluster's.
     #[serde(with = "ShownSince::<2>")]
     pub(crate) version: Version,
+    #[serde(with = "ShownSince::<2>")]
+    pub witnesses: Witnesses,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -33,6 +48,9 @@ pub(crate) struct Order {
     /// From SIGTERM to SIGKILL, if not the agent's usual time.
     pub(crate) grace: Option<Duration>,
     pub(crate) launch: Option<Box<Launch>>,
+    /// Why it is to stop, if this node is to write that in its log.
+    #[serde(with = "ShownSince::<2>")]
+    pub(crate) reason: Option<String>,
 }
 
 impl Bulky for Order {
@@ -53,6 +71,9 @@ pub struct Steering {
     pub signals: Vec<(Signal, Audience)>,
     /// If it has several nodes, where the first one's agent listens. Their MPI barriers meet there.
     pub hub: Option<String>,
+    /// Whether some node's tasks have all ended, and so will come to no barrier.
+    #[serde(with = "ShownSince::<2>")]
+    pub has_ended_node: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -79,6 +100,9 @@ pub struct Launch {
     pub ranks: Vec<Ranks>,
     pub slice: Slice,
     pub ssd: Option<Ssd>,
+    /// How long its lease lasts, if it has one.
+    #[serde(with = "Since::<2>")]
+    pub lease: Option<Duration>,
 }
 
 /// What an attempt holds of one node.
@@ -95,6 +119,22 @@ pub struct Units {
     /// Positions from 0, among as many as the inventory gives the node.
     pub held: Vec<u32>,
     pub of: u32,
+    /// The inventory's id for each position.
+    #[serde(with = "ShownSince::<2>")]
+    pub ids: Vec<i64>,
+}
+
+impl Units {
+    /// The same with each unit at the position of its id, unless the ids do not tell the units apart.
+    pub fn by_id(&self) -> Option<Self> {
+        let ids: Vec<u32> = self.ids.iter().map(|&id| id.try_into().ok()).collect::<Option<_>>()?;
+        let distinct = BTreeSet::from_iter(ids.iter().copied());
+        let of = distinct.last().filter(|_| distinct.len() == ids.len())?.checked_add(1)?;
+        let mut held: Vec<u32> =
+            self.held.iter().map(|&position| ids.get(position as usize).copied()).collect::<Option<_>>()?;
+        held.sort_unstable();
+        Some(Self { held, of, ids: Vec::new() })
+    }
 }
 
 impl Progress {
@@ -184,4 +224,7 @@ pub struct Inspection {
     pub attempts: Vec<Attempt>,
     /// The directories on its rack's storage; `None` if it has none.
     pub shares: Option<Vec<Attempt>>,
+    /// From its [`Identity`].
+    #[serde(with = "ShownSince::<2>")]
+    pub process: Option<Uuid>,
 }

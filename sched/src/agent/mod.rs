@@ -7,7 +7,7 @@ use std::time::Duration;
 
 pub(crate) use self::messages::{Goal, Join, Order, Stage};
 pub use self::messages::{
-    Inspection, Launch, Orders, Progress, Report, Slice, Ssd, Steering, Teardown, TornDown, Units,
+    Identity, Inspection, Launch, Orders, Progress, Report, Slice, Ssd, Steering, Teardown, TornDown, Units,
 };
 use crate::job::{Abort, Attempt, Cause, Used};
 use crate::version::Version;
@@ -36,7 +36,7 @@ struct Local {
     alone: bool,
     /// The last that was passed on.
     steering: Option<Steering>,
-    grace: Option<Duration>,
+    stop: Stop,
     /// Whether the ledger still lists it.
     listed: bool,
     /// Whether an earlier agent began to prepare it, and this one has yet to be given its launch.
@@ -56,6 +56,15 @@ struct Chore {
     acknowledged: bool,
 }
 
+/// How to stop an attempt.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Stop {
+    /// From SIGTERM to SIGKILL, if not the agent's usual time.
+    pub grace: Option<Duration>,
+    /// What its log is to say.
+    pub reason: Option<String>,
+}
+
 /// Work for the daemon. `Prepare`, `Start`, `Clean` and `TearDown` each end in one [`Input`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Effect {
@@ -63,8 +72,8 @@ pub enum Effect {
     Prepare(Attempt, Box<Launch>),
     /// Start the tasks, or after a restart take them over.
     Start(Attempt),
-    /// Cut short the `Prepare` or `Start` that is under way, with this long after SIGTERM if not the usual.
-    Stop(Attempt, Option<Duration>),
+    /// Cut short the `Prepare` or `Start` that is under way.
+    Stop(Attempt, Stop),
     Steer(Attempt, Steering),
     /// Record this progress, which a restart must not lose, then run the epilog.
     Clean(Attempt, Progress),
@@ -228,7 +237,7 @@ impl Agent {
         self.joined = Some(orders.address.as_ref() == Some(&self.address));
         self.fault.take_if(|_| self.joined == Some(true));
         self.attempts.values_mut().for_each(|local| local.listed = false);
-        for Order { attempt, goal, steering, grace, launch } in orders.attempts {
+        for Order { attempt, goal, steering, grace, launch, reason } in orders.attempts {
             let is_due = |local: &Local| local.lacks_launch && launch.is_some();
             let is_resumed = self.attempts.get(&attempt).is_some_and(is_due);
             if is_resumed {
@@ -236,7 +245,9 @@ impl Agent {
             }
             match (self.attempts.get_mut(&attempt), launch) {
                 (Some(local), _) => {
-                    (local.listed, local.goal, local.grace) = (true, local.goal.max(goal), grace);
+                    local.listed = true;
+                    local.goal = local.goal.max(goal);
+                    local.stop = Stop { grace, reason };
                     effects.extend(local.steer(attempt, steering));
                 }
                 // It ended before it began here, so there is nothing to clean up.
@@ -336,18 +347,17 @@ impl Progress {
 
 impl Local {
     fn new(goal: Goal, alone: bool) -> Self {
-        let (steering, grace, progress, acknowledged) = Default::default();
         Self {
             goal,
             alone,
-            steering,
-            grace,
+            steering: None,
+            stop: Stop::default(),
             listed: true,
             lacks_launch: false,
             busy: false,
             stopping: false,
-            progress,
-            acknowledged,
+            progress: Progress::default(),
+            acknowledged: Progress::default(),
         }
     }
 
@@ -369,6 +379,12 @@ impl Local {
         self.goal == Goal::Stop || !self.listed || self.progress.abort.is_some()
     }
 
+    fn how_to_stop(&self) -> Stop {
+        let own = self.progress.abort.as_ref().map(|abort| abort.reason.clone());
+        let lost = (!self.listed).then(|| "the cluster has given this node up as lost".to_owned());
+        Stop { grace: self.stop.grace, reason: own.or_else(|| self.stop.reason.clone()).or(lost) }
+    }
+
     fn may_clean(&self) -> bool {
         self.must_stop() || self.alone
     }
@@ -383,7 +399,7 @@ impl Local {
         if self.busy {
             let stop = self.progress.stage < Stage::Ended && self.must_stop() && !self.stopping;
             self.stopping |= stop;
-            return stop.then_some(Effect::Stop(attempt, self.grace));
+            return stop.then(|| Effect::Stop(attempt, self.how_to_stop()));
         }
         if self.progress.stage < Stage::Ended && self.must_stop() {
             self.progress.stage = Stage::Ended;

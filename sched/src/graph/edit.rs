@@ -43,7 +43,7 @@ impl Graph {
             if let Ok(rank) = u64::try_from(new.rank)
                 && addition.link(id).host == Some(id)
                 && new.everything() != 0
-                && self.hosts_ranked(rank..=rank).next().is_some()
+                && self.has_rank(rank)
             {
                 last_rank = last_rank.saturating_add(1);
                 new.id = if new.numbered || new.id != new.rank { new.id } else { last_rank };
@@ -70,6 +70,52 @@ impl Graph {
             inventory.cross_edges.extend(edge.filter(|edge| !self.inventory.cross_edges.contains(edge)));
         }
         Self::new(inventory)
+    }
+
+    /// The properties that `addition` gives to nodes which this machine has without them.
+    pub fn missing_properties<'a>(&self, addition: &'a Graph) -> Vec<(VertexId, &'a (String, String))> {
+        let mut missing = Vec::new();
+        for theirs in addition.nodes() {
+            let Some(own) = self.node(&addition[theirs].name()) else { continue };
+            let lacking = addition[theirs]
+                .properties
+                .iter()
+                .filter(|property| !self[own].properties.contains(property));
+            missing.extend(lacking.map(|property| (own, property)));
+        }
+        missing
+    }
+
+    pub(crate) fn with_properties_of(self, addition: &Graph) -> Result<Self, String> {
+        let missing = self.missing_properties(addition);
+        if missing.is_empty() {
+            return Ok(self);
+        }
+        let mut inventory = self.inventory.clone();
+        for (node, (name, value)) in missing {
+            inventory.set_property(self.all_of(node), name, value);
+        }
+        Self::new(inventory)
+    }
+
+    /// This graph as an addition, whose nodes get new ids wherever they get new ranks. Policies order nodes by id.
+    ///
+    /// `attach` keeps an id that a name ends in, as `node10` does in 0 if it is a file's first node.
+    pub fn as_addition(&self, is_rank_taken: impl Fn(u64) -> bool) -> Inventory {
+        let mut inventory = self.inventory.clone();
+        for node in self.nodes() {
+            let vertex = &mut inventory.vertices[node.index()];
+            let may_move = vertex.id == vertex.rank && u64::try_from(vertex.rank).is_ok_and(&is_rank_taken);
+            if may_move && vertex.form == Form::Branch {
+                vertex.stem = vertex.name().into();
+                vertex.numbered = false;
+            }
+        }
+        inventory
+    }
+
+    pub fn has_rank(&self, rank: u64) -> bool {
+        self.hosts_ranked(rank..=rank).next().is_some()
     }
 
     /// This machine without some resources and all beneath them.

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::{Graph, Inventory, VertexId};
-use crate::text::units::{MIB, format_size};
+use crate::text::units::{GIB, MIB, format_size};
 
 /// Firmware and the kernel keep part of what is installed, and inventories quote the whole.
 const MEMORY_PERCENT: u64 = 94;
@@ -38,16 +38,24 @@ impl Hardware {
         (!lacks.is_empty()).then(|| format!("it has less than the inventory says: {}", lacks.join(", ")))
     }
 
+    /// What a node that the inventory lacks keeps from jobs: 3% or 1 GiB, but no more than a quarter.
+    fn system_memory(&self) -> u64 {
+        (self.memory / 100 * 3).max(GIB).min(self.memory / 4)
+    }
+
     /// An inventory that adds it to a machine, as one node.
     pub fn as_node(&self, graph: &Graph, rack: Option<&str>, name: &str) -> Result<Inventory, String> {
         let quoted = |text: &str| toml::Value::from(text);
         let place = rack
             .map_or("[[nodes]]".into(), |rack| format!("[[rack]]\nname = {}\n[[rack.nodes]]", quoted(rack)));
         let (cluster, name) = (quoted(&graph[VertexId::ROOT].name()), quoted(name));
-        let (Self { cores, gpus, .. }, memory) = (self, self.memory / MIB);
+        let Self { cores, gpus, .. } = self;
+        let memory = (self.memory - self.system_memory()) / MIB;
         let text = format!(
             "name = {cluster}\n{place}\nnames = {name}\ncores = {cores}\ngpus = {gpus}\nmemory = '{memory}M'"
         );
-        Inventory::parse(text.as_bytes()).map_err(|error| error.message)
+        let inventory = Inventory::parse(text.as_bytes()).map_err(|error| error.message)?;
+        // Another node may join between now and this one's entry in the log.
+        Ok(Graph::new(inventory)?.as_addition(|_| true))
     }
 }

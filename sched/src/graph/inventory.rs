@@ -176,6 +176,13 @@ impl<'a> Draft<'a> {
         let (kind, name) = (kind.into(), Some(name.into()));
         Self { kind, name, id, rank: -1, size: 1, has_children: true, ..Self::default() }
     }
+
+    /// It is granted by the MiB, and shown in GiB.
+    pub(super) fn pool_of_bytes(kind: &'a str, bytes: u64, rank: i64) -> Self {
+        let size = bytes.div_ceil(units::MIB);
+        let divisible = Some(units::GIB / units::MIB);
+        Self { kind: kind.into(), rank, size, unit: "GiB".into(), divisible, ..Self::default() }
+    }
 }
 
 pub(super) fn too_many_vertices() -> String {

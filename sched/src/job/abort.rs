@@ -31,6 +31,10 @@ pub enum Cause {
     RankLeft,
     /// Its node could not decode what it had recorded of the job.
     RecordUnreadable,
+    /// It kept more in its SSD share than it was granted.
+    SsdFull,
+    /// Its output could not be written whole.
+    OutputFailed,
 }
 
 impl Abort {
@@ -55,8 +59,15 @@ impl Abort {
 }
 
 impl Cause {
-    pub const ALL: [Self; 5] =
-        [Self::OutOfMemory, Self::LaunchFailed, Self::PrologFailed, Self::RankLeft, Self::RecordUnreadable];
+    pub const ALL: [Self; 7] = [
+        Self::OutOfMemory,
+        Self::LaunchFailed,
+        Self::PrologFailed,
+        Self::RankLeft,
+        Self::RecordUnreadable,
+        Self::SsdFull,
+        Self::OutputFailed,
+    ];
 
     /// The cause of a job that ended in format version 1. Its reason is a node's name and then that node's words.
     ///

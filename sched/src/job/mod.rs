@@ -4,6 +4,7 @@ mod abort;
 mod array;
 pub mod bulk;
 mod conditions;
+mod inherited;
 mod reason;
 mod signal;
 mod tasks;
@@ -18,6 +19,7 @@ use serde::{Deserialize, Serialize};
 pub use self::abort::{Abort, Cause};
 pub use self::array::Indices;
 pub use self::conditions::{After, Conditions, Dependencies, JobRef};
+pub use self::inherited::{Inherited, Rlimit};
 pub use self::reason::{Reason, ReasonCode};
 pub use self::signal::{Audience, Signal, Warning};
 pub(crate) use self::tasks::TaskCount;
@@ -154,6 +156,9 @@ pub struct Spec {
     pub has_input: bool,
     #[serde(with = "Since::<2>")]
     pub comment: Option<String>,
+    /// Whether its client keeps saying that it is there. The job ends once that has been silent for the grace.
+    #[serde(with = "Since::<2>")]
+    pub needs_client: bool,
 }
 
 /// What runs in a job unasked, and so what its end is.
@@ -220,9 +225,15 @@ pub struct Environment {
     #[serde(with = "serde_bytes")]
     pub script: Vec<u8>,
     pub umask: Option<u32>,
+    #[serde(with = "Since::<2>")]
+    pub inherited: Inherited,
 }
 
 impl Environment {
+    pub(crate) fn bytes(&self) -> usize {
+        self.variables.len() + self.script.len()
+    }
+
     pub fn push(&mut self, name: &[u8], value: &[u8]) {
         self.variables.extend([name, b"=", value, b"\0"].into_iter().flatten());
     }
@@ -250,9 +261,17 @@ impl Used {
 }
 
 impl Spec {
-    /// The default, and the most that a user may ask for.
+    /// The default, and the most that a user may ask for unless the queue says otherwise.
     pub const URGENCY: u8 = 16;
     pub(crate) const MAX_URGENCY: u8 = 31;
+
+    /// Roughly what its user's words take in memory.
+    pub(crate) fn text_bytes(&self) -> usize {
+        let words = self.tasks.iter().flat_map(|task| &task.command);
+        let texts = words.chain([&self.name, &self.cwd]).chain(&self.comment).chain(&self.error);
+        let output = self.output.pattern().map_or(0, str::len);
+        texts.map(|text| size_of::<String>() + text.len()).sum::<usize>() + output
+    }
 
     /// Whether it has no processes of berth's.
     pub fn is_outside(&self) -> bool {

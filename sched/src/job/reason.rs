@@ -30,10 +30,12 @@ pub enum ReasonCode {
     Reservation,
     /// Too few nodes suit its rules of placement.
     Placement,
+    /// Its last attempt may still run on a lost node.
+    LastAttempt,
 }
 
 impl ReasonCode {
-    pub const ALL: [Self; 11] = [
+    pub const ALL: [Self; 12] = [
         Self::Held,
         Self::BeginTime,
         Self::Dependency,
@@ -45,6 +47,7 @@ impl ReasonCode {
         Self::Unavailable,
         Self::Reservation,
         Self::Placement,
+        Self::LastAttempt,
     ];
 
     pub(crate) fn with(self, text: impl Into<String>) -> Reason {

@@ -71,6 +71,13 @@ impl Ledger {
         self.account(queue, user, now).map_or(0.0, |account| account.recent())
     }
 
+    /// No use would be counted until the clock had caught up with the accounts.
+    pub(super) fn set_accounts_back(&mut self) {
+        for account in self.accounts.values_mut().flat_map(BTreeMap::values_mut) {
+            account.at = account.at.min(self.now);
+        }
+    }
+
     /// Starts or stops charging for a job's attempt.
     pub(super) fn charge(&mut self, id: JobId, size: &Amounts, on: bool) {
         let Some(job) = self.active.get(&id) else { return };

@@ -84,7 +84,8 @@ impl Job {
         let job = Self::new(id, self.user, self.spec.clone(), self.environment, self.submitted);
         Some(match self.state < State::Completing {
             true => {
-                Self { element, state: self.state, awaits: self.awaits.clone(), begin: self.begin, ..job }
+                let awaits = self.awaits.clone();
+                Self { element, state: self.state, awaits, begin: self.begin, imposed: self.imposed, ..job }
             }
             false => {
                 let (outcome, ended) = (Some(Outcome::Canceled), self.events.last().map(|(at, _)| *at));

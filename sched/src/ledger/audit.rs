@@ -19,10 +19,9 @@ impl Ledger {
         found.extend(self.loose_ends());
         found.extend(self.miscounts());
         found.extend(self.misseated());
+        found.extend(self.audit_leases());
         let mut rebuilt = Machine::new(machine.graph().clone());
-        for (&vertex, _) in
-            self.nodes.iter().filter(|(id, node)| !self.is_attended(**id) || node.drained.is_some())
-        {
+        for (&vertex, _) in self.nodes.iter().filter(|(id, node)| !self.takes_work(**id, node)) {
             rebuilt.apply(&Change::Marked { what: Hold { vertex, share: 1 }, down: true });
         }
         self.bookings().for_each(|(_, holds, term)| rebuilt.apply(&Change::Booked(holds.to_vec(), term)));
@@ -107,6 +106,9 @@ impl Ledger {
                     job.id, job.state
                 ));
             }
+            if job.imposed.hold && !matches!(job.state, State::Held | State::Completing | State::Finished) {
+                found.push(format!("job {} is {}, though an admin holds it", job.id, job.state));
+            }
             if holding
                 && (job.spec.key().is_none() || job.state == State::Completing)
                 && job.held_nodes().next().is_none()
@@ -150,6 +152,9 @@ impl Ledger {
         let job = |attempt: Attempt| self.active.get(&attempt.job);
         let stage = |job: &Job| Some(job.run.as_deref()?.members.get(&id)?.stage);
         let mut found = Vec::new();
+        if node.agent.zip(seen.process).is_some_and(|(admitted, process)| admitted.process != process) {
+            found.push(format!("{name} has a second agent: the one at its address is not the one admitted"));
+        }
         for attempt in seen.attempts.iter().filter(|attempt| !node.attempts.contains(attempt)) {
             found.push(format!(
                 "{name} runs job {} (attempt {}), which the ledger does not list there",

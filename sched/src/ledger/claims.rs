@@ -1,18 +1,20 @@
 //! Preemption. The victims stop, and what they free is kept for the preemptor, which starts as soon as it is all there.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
 use super::{Event, Grant, Job, Ledger, Preemption};
 use crate::amounts::Amounts;
-use crate::graph::Hold;
-use crate::job::{Attempt, JobId, Outcome, State};
+use crate::graph::{Hold, VertexId};
+use crate::job::{Attempt, JobId, Outcome, Spec, State};
+use crate::machine::Machine;
 use crate::plugin::Site;
 use crate::pods::Gang;
 use crate::queue::{Settings, Ticket};
 use crate::shard::Change;
 use crate::time::{Term, Timestamp, When};
+use crate::version::Version;
 
 /// A grant that must wait. It is booked as a reservation, which no other grant may overlap.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -26,6 +28,18 @@ pub(super) struct Claim {
     /// When to give up, and plan again without the jobs that have not left.
     pub(super) deadline: Timestamp,
 }
+
+/// Why a claim had to wait when it was last looked at. While that stands, nothing else needs a look.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Blocked {
+    /// One of its holds that another job has.
+    hold: Hold,
+    /// The machine's at the time.
+    losses: u64,
+}
+
+/// Only what is held is in the way of this period, and no reservation is.
+const THIS_INSTANT: When = When::Now { until: Timestamp(0) };
 
 /// A job that holds resources, as a trial or a plugin sees it.
 #[derive(Clone, Debug)]
@@ -60,6 +74,24 @@ impl Ledger {
         ids.filter_map(|id| self.holder(self.active.get(id)?))
     }
 
+    /// Some holders: all that stop or preempt, and all on the first nodes that have the least important jobs.
+    pub(crate) fn sample_holders(&self, nodes: usize, suits: impl Fn(VertexId) -> bool) -> Vec<Holder> {
+        let of_urgency = |urgency| self.holding.range((urgency, JobId(0))..=(urgency, JobId(u64::MAX)));
+        let youngest_first = (0..=Spec::MAX_URGENCY).flat_map(|urgency| of_urgency(urgency).rev());
+        let jobs = youngest_first.filter_map(|(_, id)| self.active.get(id));
+        let mut chosen = BTreeSet::new();
+        for job in jobs.filter(|job| job.state == State::Running) {
+            chosen.extend(job.held_nodes().filter(|&node| suits(node)));
+            if chosen.len() >= nodes {
+                break;
+            }
+        }
+        let attempts = chosen.iter().filter_map(|id| self.nodes.get(id)).flat_map(|node| &node.attempts);
+        let others = self.stopping.iter().chain(&self.claims).copied();
+        let ids = BTreeSet::from_iter(attempts.map(|attempt| attempt.job).chain(others));
+        ids.iter().filter_map(|id| self.holder(self.active.get(id)?)).collect()
+    }
+
     pub(crate) fn holder(&self, job: &Job) -> Option<Holder> {
         let (standing, term, size, mut holds) = match (&job.run, &job.claim) {
             (Some(run), _) => {
@@ -82,7 +114,9 @@ impl Ledger {
         let mut machine = self.machine().map_err(|refusal| refusal.to_string())?.clone();
         let (doomed, mut found, mut load, mut leaving) =
             (BTreeSet::from_iter(victims), 0, self.load.clone(), Vec::new());
-        for job in self.holding.iter().filter_map(|(_, id)| self.active.get(id)) {
+        let ids = victims.iter().map(|victim| &victim.job).chain(&self.stopping);
+        let jobs = ids.filter_map(|id| self.active.get(id));
+        for job in BTreeMap::from_iter(jobs.map(|job| ((job.spec.urgency, job.id), job))).into_values() {
             let is_victim = doomed.contains(&job.attempt());
             found += usize::from(is_victim && job.state == State::Running);
             let Some(holder) =
@@ -106,7 +140,10 @@ impl Ledger {
         for &victim in victims {
             self.run(victim).into_iter().for_each(|run| run.grace = Some(grace));
             self.conclude(victim, Outcome::Preempted, Some(format!("preempted by job {name}")));
-            self.move_end(victim, now);
+            // No signal reaches an allocation without processes, so it has the grace to be released in.
+            let has_grace =
+                self.version >= Version(2) && self.job(victim.job).is_ok_and(|job| job.spec.key().is_some());
+            self.move_end(victim, if has_grace { now.after(Some(grace)) } else { now });
         }
         let specs = victims.iter().filter_map(|victim| Some(&self.active.get(&victim.job)?.spec));
         let patience = specs.map(|spec| self.settings.patience_with(spec)).max();
@@ -141,7 +178,11 @@ impl Ledger {
             )
         };
         let ours = racks(&grant.holds);
-        let clashing = leaving.iter().filter(|other| job.spec.wishes.clash(&other.ticket.spec.wishes));
+        let shares_labels = |other: &&Holder| self.version < Version(2) || other.ticket.user == job.user;
+        let clashing = leaving
+            .iter()
+            .filter(shares_labels)
+            .filter(|other| job.spec.wishes.clash(&other.ticket.spec.wishes));
         clashing
             .filter(|other| !ours.is_disjoint(&racks(&other.holds)))
             .map(|other| other.ticket.attempt)
@@ -152,6 +193,7 @@ impl Ledger {
     pub(super) fn drop_claim(&mut self, id: JobId) -> Option<Grant> {
         let claim = self.active.get_mut(&id)?.claim.take()?;
         self.claims.remove(&id);
+        self.blocked.remove(&id);
         self.count(id, &claim.size, false);
         self.release(claim.grant.holds.clone(), claim.term);
         Some(claim.grant)
@@ -176,6 +218,16 @@ impl Ledger {
     fn prospect(&mut self, id: JobId) -> Option<Prospect> {
         let (job, machine) = (self.active.get(&id)?, self.machine.as_mut()?);
         let Claim { grant, term, size, neighbours, deadline, .. } = job.claim.as_deref()?;
+        let is_held = |machine: &Machine, hold: Hold| machine.obstacle(&[hold], THIS_INSTANT).is_some();
+        let stands = |known: &Blocked| known.losses == machine.losses && is_held(machine, known.hold);
+        if self.now < *deadline && self.blocked.get(&id).is_some_and(stands) {
+            return None;
+        }
+        // Victims tend to leave in order, so by the time that the middle one has, half of them have.
+        let held = Vec::from_iter(grant.holds.iter().copied().filter(|&hold| is_held(machine, hold)));
+        if let Some(&hold) = held.get(held.len() / 2) {
+            self.blocked.insert(id, Blocked { hold, losses: machine.losses });
+        }
         machine.release(&grant.holds, *term);
         let [now, ever] =
             [When::Now { until: self.now.after(job.spec.limit) }, When::later(Timestamp::SOME_DAY, None)]

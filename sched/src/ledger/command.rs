@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::{Dispatch, MemberChange, Released, Reservation, TokenChange};
+use super::{Dispatch, LeaseChange, MemberChange, NodeChange, Released, Reservation, TokenChange};
 use crate::agent::Report;
 use crate::graph::{Hold, Inventory};
 use crate::job::bulk::Bulky;
@@ -14,7 +14,7 @@ use crate::job::{Attempt, Audience, Conditions, Environment, JobId, JobRef, Sign
 use crate::matcher::Seat;
 use crate::queue::QueueEdit;
 use crate::time::Timestamp;
-use crate::version::{InItself, Version};
+use crate::version::{InItself, NewIn, Version};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Entry {
@@ -23,6 +23,14 @@ pub struct Entry {
     /// Set if a retry must get the first answer.
     pub request: Option<RequestKey>,
     pub command: Command,
+}
+
+impl Entry {
+    /// What a user's text makes of its size.
+    pub fn submitted_bytes(&self) -> u64 {
+        let Command::Submit { spec, environment, .. } = &self.command else { return 0 };
+        (spec.text_bytes() + environment.bytes()) as u64
+    }
 }
 
 impl Bulky for Entry {
@@ -129,6 +137,17 @@ pub enum Command {
     Tokens(TokenChange),
     /// Raises the cluster's format version, which never falls.
     Upgrade(#[serde(with = "InItself")] Version),
+    /// As `Control`, but from an admin, whose decisions the job's user cannot undo.
+    AdminControl {
+        #[serde(with = "NewIn::<2>")]
+        user: Uid,
+        jobs: Selection,
+        verb: Verb,
+    },
+    Nodes(#[serde(with = "NewIn::<2>")] NodeChange),
+    Leases(#[serde(with = "NewIn::<2>")] LeaseChange),
+    /// The clients that lead these jobs have been silent for the whole grace.
+    ClientsLost(#[serde(with = "NewIn::<2>")] Vec<JobId>),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,5 +1,6 @@
 //! What users do to their jobs: cancel, hold, release, requeue, update and signal.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::records::Again;
@@ -7,20 +8,37 @@ use super::{Event, Job, Ledger, Refusal, Selection, Update, Verb};
 use crate::job::{Audience, JobId, Lead, Outcome, Signal, Spec, State, Uid};
 use crate::text::units::format_duration;
 use crate::time::When;
+use crate::version::Version;
 
 const MAX_SIGNALS: usize = 10_000;
 
+/// Who has asked. Format version 1 does not tell an admin from a user.
+#[derive(Clone, Copy)]
+pub(super) enum By {
+    User(Uid),
+    Admin(Uid),
+}
+
 impl Ledger {
     /// It changes every job or none. Of an array, or of all jobs, it passes over those that are past it.
-    pub(super) fn control(&mut self, user: Uid, jobs: &Selection, verb: &Verb) -> Result<(), Refusal> {
-        let ids = self.select(user, jobs, verb)?;
+    pub(super) fn control(&mut self, asker: By, jobs: &Selection, verb: &Verb) -> Result<(), Refusal> {
+        let (By::User(user) | By::Admin(user)) = asker;
+        let is_bound = matches!(asker, By::User(_)) && self.version >= Version(2);
+        let mut ids = self.select(user, jobs, verb)?;
+        if is_bound && *verb == Verb::Release {
+            self.pass_over_admins_holds(jobs, &mut ids)?;
+        }
         let specs = match verb {
-            Verb::Update(update) => self.updated(&ids, update)?,
+            Verb::Update(update) => self.updated(&ids, update, is_bound)?,
             _ => Vec::new(),
         };
-        let (by, mut specs) = (format!("by user {}", user.0), specs.into_iter());
+        let by = format!("by user {}", user.0);
+        let mut specs = specs.into_iter();
         for id in ids {
             self.bear(id);
+            if let (By::Admin(_), Some(job)) = (asker, self.active.get_mut(&id)) {
+                job.imposed.record(verb);
+            }
             match verb {
                 Verb::Cancel => self.cancel(id, format!("canceled {by}")),
                 Verb::Hold => self.set_held(id, true, format!("held {by}")),
@@ -36,6 +54,18 @@ impl Ledger {
                 }
             }
         }
+        Ok(())
+    }
+
+    /// Only an admin lifts an admin's hold. Naming such a job is refused.
+    fn pass_over_admins_holds(&self, jobs: &Selection, ids: &mut Vec<JobId>) -> Result<(), String> {
+        let is_held = |id: &JobId| self.find(*id).is_ok_and(|job| job.imposed.hold);
+        if let Selection::These(names) = jobs
+            && let Some(name) = names.iter().find(|&&name| self.resolve(name).is_ok_and(|id| is_held(&id)))
+        {
+            return Err(format!("job {name} is held by an admin, and only an admin can release it"));
+        }
+        ids.retain(|id| !is_held(id));
         Ok(())
     }
 
@@ -72,6 +102,19 @@ impl Ledger {
         ids.sort_unstable();
         ids.dedup();
         Ok(ids)
+    }
+
+    /// The jobs that end if their client falls silent.
+    pub fn jobs_with_clients(&self) -> &BTreeSet<JobId> {
+        &self.with_clients
+    }
+
+    pub(super) fn lose_clients(&mut self, jobs: &[JobId]) {
+        for &id in jobs {
+            if self.with_clients.contains(&id) {
+                self.cancel(id, "its client stopped answering".into());
+            }
+        }
     }
 
     pub(super) fn cancel(&mut self, id: JobId, reason: String) {
@@ -127,17 +170,23 @@ impl Ledger {
     }
 
     /// Each job's spec after an update, if all of them may have it.
-    fn updated(&self, ids: &[JobId], update: &Update) -> Result<Vec<Arc<Spec>>, Refusal> {
+    fn updated(&self, ids: &[JobId], update: &Update, is_bound: bool) -> Result<Vec<Arc<Spec>>, Refusal> {
+        let jobs = ids.iter().map(|&id| self.find(id)).collect::<Result<Vec<_>, _>>()?;
         let mut specs: Vec<Arc<Spec>> = Vec::new();
-        for &id in ids {
-            let job = self.find(id)?;
-            let spec = update.apply(&job.spec);
-            let spec = self
-                .vet_update(&job, spec, update)
-                .map_err(|why| format!("job {}: {why}", self.name_of(id)))?;
+        for job in &jobs {
+            let blame = |why| format!("job {}: {why}", self.name_of(job.id));
+            let mut spec = self.vet_update(job, update.apply(&job.spec), update).map_err(blame)?;
+            if is_bound {
+                self.bound_update(job, &mut spec, update).map_err(blame)?;
+            }
             // An array's elements go on sharing theirs.
-            specs
-                .push(specs.last().filter(|last| ***last == spec).cloned().unwrap_or_else(|| Arc::new(spec)));
+            let shared = specs.last().filter(|last| ***last == spec).cloned();
+            specs.push(shared.unwrap_or_else(|| Arc::new(spec)));
+        }
+        if is_bound {
+            self.check_extension(&Vec::from_iter(
+                jobs.iter().zip(&specs).map(|(job, spec)| (&**job, &**spec)),
+            ))?;
         }
         Ok(specs)
     }

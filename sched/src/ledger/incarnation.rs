@@ -132,7 +132,7 @@ impl Ledger {
     }
 
     /// Whether a node's agent has joined this incarnation, and is not lost.
-    pub(super) fn has_joined(&self, id: VertexId) -> bool {
+    pub fn has_joined(&self, id: VertexId) -> bool {
         self.nodes.get(&id).is_some_and(|node| node.is_up()) && !self.incarnation.unheard.contains(&id)
     }
 

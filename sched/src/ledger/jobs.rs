@@ -13,6 +13,7 @@ use crate::queue::Load;
 use crate::shard::Change;
 use crate::text::hostlist;
 use crate::time::{Term, Timestamp, When};
+use crate::version::Version;
 
 /// A job that keeps losing nodes is probably what kills them.
 const MAX_LOSSES: u8 = 10;
@@ -67,6 +68,8 @@ impl Ledger {
             signals: Vec::new(),
             tasks,
             nodelist: String::new(),
+            lease: self.lease_for(&job.spec),
+            has_ended_node: false,
         })
     }
 
@@ -89,8 +92,12 @@ impl Ledger {
         self.note(id, format!("attempt {number} granted {}", run.nodelist));
         self.count(id, &run.size, true);
         self.charge(id, &run.size, true);
+        let counts_slots = self.version() >= Version(2);
         let Some(job) = self.active.get_mut(&id) else { return Ok(()) };
         job.granted.clone_from(&grant.holds);
+        if counts_slots {
+            job.slots = grant.seats.iter().fold(0, |slots, seat| seat.count.saturating_add(slots));
+        }
         (job.state, job.nodes, job.started, job.run) =
             (State::Running, nodes, Some(self.now), Some(Box::new(run)));
         self.holding.insert((job.spec.urgency, id));
@@ -127,6 +134,9 @@ impl Ledger {
         let text =
             reason.as_ref().map_or_else(|| outcome.to_string(), |reason| format!("{outcome}: {reason}"));
         (job.state, job.outcome, job.reason) = (State::Completing, Some(outcome), reason);
+        if job.run.is_some() {
+            self.stopping.insert(attempt.job);
+        }
         self.note(attempt.job, text);
         self.touch_members(attempt);
         self.events.push(Event::Job(attempt.job));
@@ -157,6 +167,7 @@ impl Ledger {
             }
             self.conclude(attempt, *outcome, Some(format!("{}: {reason}", self.name(node))));
         }
+        let tells_of_ends = self.version >= Version(2);
         let Some(job) = self.current(attempt) else { return };
         job.exit_code = job.exit_code.max(progress.exit_code);
         let (running, failed) = (job.state == State::Running, job.exit_code.is_some_and(|code| code != 0));
@@ -171,11 +182,15 @@ impl Ledger {
         } else if running && !run.launched && all_reached(Stage::Prepared) {
             run.launched = true;
             self.touch_members(attempt);
+        } else if running && tells_of_ends && progress.has_ended() && !run.has_ended_node {
+            // The other nodes' tasks may be waiting for these at an MPI barrier.
+            run.has_ended_node = true;
+            self.touch_members(attempt);
         }
         if progress.stage == Stage::Cleaned {
             if let Some(fault) = &progress.fault {
                 self.note(attempt.job, format!("{} drained: {fault}", self.name(node)));
-                self.set_drained(node, Some(format!("job {}: {fault}", attempt.job)));
+                self.drain_for_fault(node, format!("job {}: {fault}", attempt.job));
             }
             // Only an agent that is out of step cleans up under a job that is still running.
             self.conclude(
@@ -218,6 +233,7 @@ impl Ledger {
     pub(super) fn finish(&mut self, id: JobId) {
         let Some(mut job) = self.active.remove(&id) else { return };
         self.holding.remove(&(job.spec.urgency, id));
+        self.stopping.remove(&id);
         self.retire_gang(&job);
         self.events.push(Event::Job(id));
         job.losses += u8::from(job.outcome == Some(Outcome::NodeLost) && job.losses < MAX_LOSSES);
@@ -230,9 +246,17 @@ impl Ledger {
         };
         let is_inherited = self.incarnation.inherited.remove(&job.attempt());
         if runs_again {
-            let Job { attempt, losses, element, events, .. } = job;
+            let Job { attempt, losses, element, events, imposed, cut_offs, .. } = job;
             let fresh = Job::new(id, job.user, job.spec, job.environment, job.submitted);
-            self.active.insert(Job { attempt: attempt + 1, losses, element, events, ..fresh });
+            self.active.insert(Job {
+                attempt: attempt + 1,
+                losses,
+                element,
+                events,
+                imposed,
+                cut_offs,
+                ..fresh
+            });
             self.line_up(id);
             self.note(id, format!("requeued as attempt {}", attempt + 1));
             if is_inherited {
@@ -240,8 +264,16 @@ impl Ledger {
             }
             return;
         }
-        (job.state, job.ended) = (State::Finished, Some(self.now));
-        job.awaits.drain(..).for_each(|(_, other)| _ = self.dependents.remove(&(other, id)));
+        job.state = State::Finished;
+        // The clock may have been set back since it started.
+        job.ended = job.started.max(Some(self.now));
+        self.with_clients.remove(&id);
+        job.cut_offs.clear();
+        self.cut_off_jobs.remove(&id);
+        self.backlogs.remove(&job, self.environment_bytes(&job));
+        for (_, other) in std::mem::take(&mut job.awaits).iter() {
+            self.dependents.remove(&(other, id));
+        }
         job.begin.take().into_iter().for_each(|begin| _ = self.begins.remove(&(begin, id)));
         self.environments.release(job.environment);
         self.history.insert((job.ended, id));

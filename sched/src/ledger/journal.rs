@@ -41,6 +41,8 @@ pub struct Happening {
     pub text: Cow<'static, str>,
     /// Its job, as the whole command left it.
     pub job: Option<(Uid, State, Option<Outcome>)>,
+    /// Who asked for the command, if anyone did.
+    pub by: Option<Uid>,
 }
 
 #[derive(Debug, Default)]
@@ -142,7 +144,7 @@ impl Ledger {
     }
 
     /// Numbers what a command has told of.
-    pub(super) fn write_journal(&mut self) {
+    pub(super) fn write_journal(&mut self, by: Option<Uid>) {
         for (subject, text) in std::mem::take(&mut self.journal.fresh) {
             let job = if let Subject::Job(id) = subject { self.job(id).ok() } else { None };
             let job = job.map(|job| {
@@ -150,7 +152,7 @@ impl Ledger {
                 (job.user, state, job.outcome.filter(|_| state > State::Running))
             });
             let position = self.journal.next_position(self.index);
-            self.journal.keep(Happening { position, at: self.now, subject, text, job });
+            self.journal.keep(Happening { position, at: self.now, subject, text, job, by });
         }
     }
 }

@@ -28,22 +28,27 @@ impl Ledger {
         self.queues.accept(self.graph()?, user, spec)?;
         let id = JobId(self.last_job + 1);
         let array = array.as_deref().map(str::parse::<Indices>).transpose()?;
-        let awaits = dependencies.0.iter().map(|&(after, job)| Ok((after, self.resolve(job)?)));
+        let mut awaits = Vec::new();
+        for &(after, name) in &dependencies.0 {
+            let other = self.resolve(name)?;
+            if self.is_met(after, other) != Some(true) {
+                awaits.push((after, other));
+            }
+        }
         let mut job = Job {
             array: array.map(|indices| Box::new(Array::new(id, indices))),
-            awaits: awaits.collect::<Result<_, Refusal>>()?,
+            awaits: awaits.into_iter().collect(),
             begin: begin.filter(|&begin| begin > self.now),
             ..Job::new(id, user, spec.clone(), 0, self.now)
         };
-        job.awaits.retain(|&(after, other)| self.is_met(after, other) != Some(true));
         job.state = if *hold { State::Held } else { job.unheld_state() };
         Ok(job)
     }
 
     pub(super) fn submit(&mut self, draft: Job, environment: &Arc<Environment>) -> Response {
         let (id, environment) = (draft.id, self.environments.intern(environment, draft.id.0));
-        let doomed = draft.awaits.iter().find(|&&(after, other)| self.is_met(after, other) == Some(false));
-        self.news.extend(doomed.map(|&(_, other)| other..=other));
+        let doomed = draft.awaits.iter().find(|&(after, other)| self.is_met(after, other) == Some(false));
+        self.news.extend(doomed.map(|(_, other)| other..=other));
         self.last_job = draft.ids().end().0;
         self.enrol(Job { environment, ..draft });
         self.journal.tell(Subject::Job(id), "submitted");
@@ -54,9 +59,11 @@ impl Ledger {
     /// Adds an active job, and all that is derived from one that has not started.
     pub(super) fn enrol(&mut self, job: Job) {
         self.environments.hold(job.environment);
-        self.dependents.extend(job.awaits.iter().map(|&(_, other)| (other, job.id)));
+        self.dependents.extend(job.awaits.iter().map(|(_, other)| (other, job.id)));
+        self.backlogs.add(&job, self.environment_bytes(&job));
         self.begins.extend(job.begin.map(|begin| (begin, job.id)));
         self.arrays.extend(job.array.is_some().then_some(job.id));
+        self.with_clients.extend(job.spec.needs_client.then_some(job.id));
         self.allocations.enrol(&job);
         self.enrol_gang(&job);
         self.active.insert(job);
@@ -104,19 +111,22 @@ impl Ledger {
     fn review_dependency(&mut self, id: JobId, other: JobId) {
         // An array that was canceled stays active until its last element has finished.
         let Some(job) = self.active.get(&id).filter(|job| job.state <= State::Pending) else { return };
-        let own = job.awaits.iter().filter(|(_, on)| *on == other);
-        let fates: Vec<_> = own.map(|&(after, _)| (after, self.is_met(after, other))).collect();
-        if let Some((after, _)) = fates.iter().find(|(_, met)| *met == Some(false)) {
+        let fate = |(position, after)| (position, after, self.is_met(after, other));
+        let fates = Vec::from_iter(job.awaits.on(other).into_iter().map(fate));
+        if let Some((_, after, _)) = fates.iter().find(|(.., met)| *met == Some(false)) {
             let (name, ending) = (self.name_of(other), self.find(other).ok().and_then(|job| job.outcome));
             let ending = ending.map_or("ended".into(), |outcome| format!("ended as {outcome}"));
             return self
                 .cancel(id, format!("its dependency {after}:{name} can never be met: job {name} {ending}"));
         }
-        if fates.iter().all(|(_, met)| met.is_some()) {
+        if fates.iter().all(|(.., met)| met.is_some()) {
             self.dependents.remove(&(other, id));
         }
-        let is_open = |&(after, on): &(After, JobId)| on != other || fates.contains(&(after, None));
-        self.active.get_mut(&id).into_iter().for_each(|job| job.awaits.retain(is_open));
+        let Some(job) = self.active.get_mut(&id) else { return };
+        for (position, ..) in fates.into_iter().filter(|(.., met)| met.is_some()) {
+            job.awaits.remove(position);
+            self.backlogs.remove_dependency(job.user);
+        }
         self.line_up(id);
     }
 
@@ -148,7 +158,8 @@ impl Ledger {
 
 impl Job {
     fn unheld_state(&self) -> State {
-        if self.awaits.is_empty() && self.begin.is_none() { State::Pending } else { State::Waiting }
+        let is_free = self.awaits.is_empty() && self.begin.is_none() && self.cut_offs.is_empty();
+        if is_free { State::Pending } else { State::Waiting }
     }
 
     pub(crate) fn is_in_line(&self) -> bool {

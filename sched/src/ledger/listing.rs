@@ -6,7 +6,9 @@ use std::ops::Bound;
 use serde::{Deserialize, Serialize};
 
 use super::{Job, Ledger};
-use crate::job::{JobId, State, Uid};
+use crate::job::{JobId, Outcome, State, Uid};
+use crate::time::Timestamp;
+use crate::version::ShownSince;
 
 /// A page looks at no more records than this, however few of them are wanted.
 const MOST_SCANNED: usize = 20_000;
@@ -23,6 +25,14 @@ pub struct Listing {
     pub names: Vec<String>,
     pub queues: Vec<String>,
     pub states: Vec<State>,
+    /// Of the jobs that have finished. A server of the first release ignores this and the times.
+    #[serde(with = "ShownSince::<2>")]
+    pub outcomes: Vec<Outcome>,
+    /// Leaves out the jobs that had ended before the first, or were submitted after the second.
+    #[serde(with = "ShownSince::<2>")]
+    pub since: Option<Timestamp>,
+    #[serde(with = "ShownSince::<2>")]
+    pub until: Option<Timestamp>,
 }
 
 impl Listing {
@@ -30,7 +40,11 @@ impl Listing {
         fn allows<T: PartialEq>(list: &[T], own: &T) -> bool {
             list.is_empty() || list.contains(own)
         }
+        let outcome = job.outcome.filter(|_| job.state == State::Finished);
         allows(&self.users, &job.user)
+            && outcome.is_none_or(|own| allows(&self.outcomes, &own))
+            && job.ended.zip(self.since).is_none_or(|(ended, since)| ended >= since)
+            && self.until.is_none_or(|until| job.submitted <= until)
             && allows(&self.states, &job.state)
             && allows(&self.names, &job.spec.name)
             && allows(&self.queues, &job.spec.queue)

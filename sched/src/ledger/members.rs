@@ -1,11 +1,14 @@
-//! Who has been removed from the cluster, and so whose certificates no longer count.
+//! Who has joined the cluster or been removed from it, and so whose certificates count.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Ledger, Reply};
+use uuid::Uuid;
+
+use super::{Ledger, Refusal, Reply, Response, Subject};
 use crate::job::Outcome;
+use crate::version::{NewIn, Since, Version};
 
 /// Each removal begins an epoch. A certificate or token names the epoch in which it was issued.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -17,6 +20,15 @@ pub struct Members {
     retired: BTreeSet<u64>,
     last_retirement: u64,
     last_server: u64,
+    /// Each revoked admin's name, with the first epoch in which a certificate for it counts again.
+    #[serde(with = "Since::<2>")]
+    revoked_admins: BTreeMap<String, u64>,
+    /// Each server's token that has been used, with the request that used it.
+    #[serde(with = "Since::<2>")]
+    used_tokens: BTreeMap<String, Uuid>,
+    /// The certificates of the trusted authorities, newest first. It is empty until the first is replaced.
+    #[serde(with = "Since::<2>")]
+    authorities: Vec<Vec<u8>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -27,6 +39,13 @@ pub enum MemberChange {
     Number(u64),
     /// Gives out none up to this one.
     Reserve(u64),
+    /// Leaves an event that says who joined, or who was turned away.
+    Record(#[serde(with = "NewIn::<2>")] String),
+    /// Spends a server's token, unless another request has.
+    UseToken(#[serde(with = "NewIn::<2>")] (String, Uuid)),
+    RevokeAdmin(#[serde(with = "NewIn::<2>")] String),
+    /// Replaces the trusted authorities, unless the epoch has moved on from this one.
+    Trust(#[serde(with = "NewIn::<2>")] (u64, Vec<Vec<u8>>)),
 }
 
 impl Members {
@@ -36,6 +55,25 @@ impl Members {
 
     pub fn admits_agent(&self, name: &str, epoch: u64) -> bool {
         self.expelled.get(name).is_none_or(|&since| epoch >= since)
+    }
+
+    pub fn admits_admin(&self, name: &str, epoch: u64) -> bool {
+        self.revoked_admins.get(name).is_none_or(|&since| epoch >= since)
+    }
+
+    pub fn authorities(&self) -> &[Vec<u8>] {
+        &self.authorities
+    }
+
+    /// Without what a version cannot hold.
+    pub fn limited_to(&self, version: Version) -> Self {
+        let mut members = self.clone();
+        if version < Version(2) {
+            members.revoked_admins.clear();
+            members.used_tokens.clear();
+            members.authorities.clear();
+        }
+        members
     }
 
     pub fn admits_server(&self, id: u64) -> bool {
@@ -62,13 +100,13 @@ impl Ledger {
         &self.members
     }
 
-    pub(super) fn change_members(&mut self, change: &MemberChange) -> Reply {
+    pub(super) fn change_members(&mut self, change: &MemberChange) -> Response {
         let members = &mut self.members;
         match *change {
             MemberChange::Expel(ref name) => {
                 members.epoch += 1;
                 members.expelled.insert(name.clone(), members.epoch);
-                let Ok(node) = self.node_id(name) else { return Reply::Done };
+                let Ok(node) = self.node_id(name) else { return Ok(Reply::Done) };
                 for attempt in self.nodes.get(&node).map(|node| node.attempts.clone()).unwrap_or_default() {
                     self.conclude(
                         attempt,
@@ -86,9 +124,38 @@ impl Ledger {
             MemberChange::Reserve(id) => members.last_server = members.last_server.max(id),
             MemberChange::Number(above) => {
                 members.last_server = members.last_server.max(above).saturating_add(1);
-                return Reply::Numbered(members.last_server);
+                return Ok(Reply::Numbered(members.last_server));
+            }
+            MemberChange::Record(ref text) => self.journal.tell(Subject::Cluster, text.clone()),
+            MemberChange::UseToken((ref token, request)) => {
+                if *members.used_tokens.entry(token.clone()).or_insert(request) != request {
+                    let why = "this token has been used; a server's works once, so ask for a new one";
+                    return Err(Refusal::Invalid(why.into()));
+                }
+            }
+            MemberChange::RevokeAdmin(ref name) => {
+                members.epoch += 1;
+                members.revoked_admins.insert(name.clone(), members.epoch);
+                self.journal
+                    .tell(Subject::Cluster, format!("the certificates of admin `{name}` are revoked"));
+            }
+            MemberChange::Trust((epoch, ref authorities)) => {
+                if epoch != members.epoch {
+                    return Err(Refusal::Invalid(
+                        "the cluster's members have just changed; try again".into(),
+                    ));
+                }
+                members.epoch += 1;
+                members.authorities.clone_from(authorities);
+                let has_older = authorities.len() > 1;
+                let text = if has_older {
+                    "the authority has a new key"
+                } else {
+                    "the authority's old keys are retired"
+                };
+                self.journal.tell(Subject::Cluster, text);
             }
         }
-        Reply::Done
+        Ok(Reply::Done)
     }
 }

@@ -7,6 +7,8 @@ mod accounts;
 mod allocations;
 mod arrays;
 mod audit;
+mod awaits;
+mod backlog;
 mod bookings;
 mod bridge;
 mod claims;
@@ -14,9 +16,11 @@ mod command;
 mod control;
 mod environments;
 mod foreign;
+mod imposed;
 mod incarnation;
 mod jobs;
 mod journal;
+mod leases;
 mod line;
 mod listing;
 mod members;
@@ -39,24 +43,32 @@ mod usage;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
+use std::time::Duration;
 
 pub use self::accounts::Account;
 use self::allocations::Allocations;
 pub use self::allocations::Released;
 pub use self::arrays::Array;
+pub use self::backlog::Backlog;
+use self::backlog::Backlogs;
 use self::bridge::Kubernetes;
 pub use self::bridge::{Dispatch, Fate, News, PodChange, PodJob, Seated, Stamps};
+use self::claims::Blocked;
 pub(crate) use self::claims::{Holder, Standing};
 pub use self::command::{
     Command, Entry, Grant, Preemption, Refusal, Reply, RequestKey, Response, Selection, Update, Verb,
 };
+use self::control::By;
 use self::environments::Environments;
 pub use self::foreign::Foreign;
 use self::incarnation::Incarnation;
 pub use self::incarnation::{Restore, Restored};
 pub use self::journal::{Happening, Journal, Position, Subject};
+use self::leases::Leases;
+pub use self::leases::{CutOff, LeaseChange};
 pub use self::listing::Listing;
 pub use self::members::{MemberChange, Members};
+pub use self::nodes::NodeChange;
 pub use self::records::{Job, Node, Share, ShareId, ShareState};
 use self::requests::{Answer, Requests};
 pub use self::reservations::Reservation;
@@ -72,6 +84,9 @@ use crate::queue::{Load, QueueEdit, Queues, Settings, Ticket};
 use crate::shard::Change;
 use crate::time::{Term, Timestamp};
 use crate::version::Version;
+
+/// An entry that is this much older than the last shows that a clock has been set back.
+pub const CLOCK_STEP: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Default)]
 pub struct Ledger {
@@ -97,6 +112,7 @@ pub struct Ledger {
     incarnation: Incarnation,
     kubernetes: Kubernetes,
     tokens: Tokens,
+    leases: Leases,
 
     // The rest is derived, and left out of snapshots.
     specs: Specs,
@@ -110,6 +126,14 @@ pub struct Ledger {
     /// The running and completing jobs by urgency, and the preemptors that wait for their victims.
     holding: BTreeSet<(u8, JobId)>,
     claims: BTreeSet<JobId>,
+    blocked: BTreeMap<JobId, Blocked>,
+    /// The completing jobs that still hold resources.
+    stopping: BTreeSet<JobId>,
+    /// The jobs that have an attempt on a lost node.
+    cut_off_jobs: BTreeSet<JobId>,
+    backlogs: Backlogs,
+    /// The active jobs that end if their client falls silent.
+    with_clients: BTreeSet<JobId>,
     load: Load,
     overcommitted: BTreeSet<VertexId>,
     /// The jobs that have started or finished in this entry.
@@ -148,7 +172,7 @@ impl Ledger {
     /// The entries of one log record share its index.
     pub fn apply(&mut self, index: u64, entry: &Entry) -> (Response, Vec<Event>) {
         self.advance(index);
-        self.now = self.now.max(entry.at);
+        self.set_time(entry.at);
         if let Some(first) = entry.request.and_then(|key| self.recall(key)) {
             return (first, Vec::new());
         }
@@ -157,12 +181,22 @@ impl Ledger {
             self.journal.tell_of(&entry.command);
             self.settle();
         }
-        self.write_journal();
+        self.write_journal(entry.request.map(|key| key.user));
         // A refusal changed nothing, so its retry may as well be judged afresh.
         if let (Some(key), Ok(reply)) = (entry.request, &response) {
             self.requests.remember(Answer { key, at: self.now, reply: reply.clone() });
         }
         (response, std::mem::take(&mut self.events))
+    }
+
+    /// Time does not go back for the small differences between servers' clocks, but does once a wrong one is set right.
+    fn set_time(&mut self, at: Timestamp) {
+        if at >= self.now {
+            self.now = at;
+        } else if self.version >= Version(2) && at < self.now.before(CLOCK_STEP) {
+            self.now = at;
+            self.set_accounts_back();
+        }
     }
 
     /// Passes over a log entry that holds no command.
@@ -192,7 +226,11 @@ impl Ledger {
                     grants.iter().filter_map(|grant| Some((grant.attempt, self.grant(grant).err()?)));
                 return Ok(Reply::Granted { refused: refused.collect() });
             }
-            Command::Control { user, jobs, verb } => self.control(*user, jobs, verb)?,
+            Command::Control { user, jobs, verb } => self.control(By::User(*user), jobs, verb)?,
+            Command::AdminControl { user, jobs, verb } => self.control(By::Admin(*user), jobs, verb)?,
+            Command::Nodes(change) => self.change_nodes(change)?,
+            Command::ClientsLost(jobs) => self.lose_clients(jobs),
+            Command::Leases(change) => self.change_leases(change)?,
             Command::Report { node, report } => self.report(self.node_id(node)?, report),
             Command::NodesLost(names) => self.node_ids(names)?.into_iter().for_each(|node| self.lose(node)),
             Command::Drain { nodes, reason } => {
@@ -233,7 +271,7 @@ impl Ledger {
                 self.check_is_no_pod(key)?;
                 self.remove_foreign(key);
             }
-            Command::Members(change) => return Ok(self.change_members(change)),
+            Command::Members(change) => return self.change_members(change),
             Command::Sweep { node, found } => self.sweep(self.node_id(node)?, found)?,
             Command::Release { user, key, nodes } => {
                 return self.release_allocation(*user, key, nodes.as_deref()).map(Reply::Released);
@@ -281,7 +319,7 @@ impl Ledger {
 
     fn edit_queue(&mut self, name: &str, edit: &QueueEdit) -> Result<(), Refusal> {
         let mut queues = Queues::clone(&self.queues);
-        queues.edit(self.graph()?, name, edit)?;
+        queues.edit(self.graph()?, self.version, name, edit)?;
         if *edit == QueueEdit::Remove
             && let Some(job) = self.active.values().find(|job| job.spec.queue == name)
         {

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use super::{Array, Job, Ledger};
 use crate::amounts::Amounts;
+use crate::graph::Kind;
 use crate::job::{JobId, Reason, ReasonCode, State, Uid};
 use crate::queue::{Load, lineage};
 use crate::time::Timestamp;
@@ -27,9 +28,29 @@ impl Ledger {
             || (self.settings.preempt && self.load.may_reclaim(&self.queues, job, size))
     }
 
+    /// When the jobs under a queue's limit, or under one user's there, are planned to have freed an amount.
+    pub(crate) fn frees_by(&self, queue: &str, user: Option<Uid>, kind: Kind, amount: u64) -> Timestamp {
+        let counts = |job: &&Job| {
+            user.is_none_or(|user| user == job.user) && lineage(&job.spec.queue).any(|name| name == queue)
+        };
+        let runs = self.holding_jobs().filter(counts).filter_map(|job| job.run.as_deref());
+        let mut ends = Vec::from_iter(runs.map(|run| (run.term.end, run.size.get(kind))));
+        ends.sort_unstable();
+        let mut freed = 0;
+        for (end, held) in ends {
+            freed += held;
+            if freed >= amount {
+                return end;
+            }
+        }
+        Timestamp::SOME_DAY
+    }
+
     /// When a job could start if there were room, unless that depends on a person, a limit or another job.
     pub fn eligible_from(&self, job: &Job) -> Option<Timestamp> {
-        let is_due = matches!(job.state, State::Waiting | State::Pending) && job.awaits.is_empty();
+        let is_due = matches!(job.state, State::Waiting | State::Pending)
+            && job.awaits.is_empty()
+            && job.cut_offs.is_empty();
         (is_due
             && job.claim.is_none()
             && self.throttled(job).is_none()
@@ -66,37 +87,47 @@ impl Ledger {
 
     /// Why a job waits, if the ledger alone can tell.
     pub fn obstacle(&self, job: &Job) -> Option<Reason> {
-        let list = |names: Vec<String>| match names.len() {
-            ..=8 => names.join(", "),
-            count => format!("{} and {} more", names[..8].join(", "), count - 8),
-        };
         let reason = match (job.state, &job.claim) {
+            (State::Held, _) if job.imposed.hold => {
+                ReasonCode::Held.with("held by an admin, who can let it run with `berth release`")
+            }
             (State::Held, _) => ReasonCode::Held.with("held; `berth release` lets it run"),
+            (State::Waiting, _) if !job.cut_offs.is_empty() => {
+                ReasonCode::LastAttempt.with(self.describe_cut_offs(job))
+            }
             (State::Waiting, _) if job.awaits.is_empty() => {
                 ReasonCode::BeginTime.with("waiting for its begin time")
             }
             // Only a draft can be in this state.
             (State::Waiting, _)
-                if job.awaits.iter().any(|&(after, other)| self.is_met(after, other) == Some(false)) =>
+                if job.id.0 > self.last_job
+                    && job.awaits.iter().any(|(after, other)| self.is_met(after, other) == Some(false)) =>
             {
                 ReasonCode::DependencyNeverSatisfied
                     .with("it would be canceled: a dependency can never be met")
             }
             (State::Waiting, _) => {
                 let names =
-                    job.awaits.iter().map(|&(after, other)| format!("{after}:{}", self.name_of(other)));
-                ReasonCode::Dependency.with(format!("waiting for {}", list(names.collect())))
+                    job.awaits.iter().map(|(after, other)| format!("{after}:{}", self.name_of(other)));
+                ReasonCode::Dependency.with(format!("waiting for {}", list(names, job.awaits.len())))
             }
             (State::Pending, Some(claim)) if claim.victims.is_empty() => {
                 ReasonCode::Preempting.with("waiting for jobs to clean up")
             }
             (State::Pending, Some(claim)) => {
                 let names = claim.victims.iter().map(|victim| self.name_of(victim.job).to_string());
-                ReasonCode::Preempting.with(format!("preempting job {}", list(names.collect())))
+                ReasonCode::Preempting.with(format!("preempting job {}", list(names, claim.victims.len())))
             }
             (State::Pending, None) => ReasonCode::Limit.with(self.limit(job, &job.spec.size, &self.load)?),
             _ => return None,
         };
         Some(reason)
     }
+}
+
+/// The first few of so many names.
+fn list(names: impl Iterator<Item = String>, count: usize) -> String {
+    const MOST: usize = 8;
+    let first = Vec::from_iter(names.take(MOST)).join(", ");
+    if count > MOST { format!("{first} and {} more", count - MOST) } else { first }
 }

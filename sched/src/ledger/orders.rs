@@ -2,7 +2,7 @@
 
 use super::{Job, Ledger, Share};
 use crate::agent::{Goal, Launch, Order, Orders, Slice, Ssd, Steering, Teardown};
-use crate::graph::{Form, Graph, Hold, VertexId};
+use crate::graph::{Form, Graph, Hold, Kind, VertexId};
 use crate::job::{Attempt, State};
 
 /// One set of orders stops carrying launch details past this size, so that it always fits a frame.
@@ -25,12 +25,20 @@ impl Ledger {
             let first =
                 job.nodes.first().filter(|_| job.nodes.len() > 1).and_then(|first| self.nodes.get(first));
             let hub = first.and_then(|first| first.address.clone());
-            let steering = Steering { limit: job.spec.limit, signals: run.signals.clone(), hub };
+            let steering = Steering {
+                limit: job.spec.limit,
+                signals: run.signals.clone(),
+                hub,
+                has_ended_node: run.has_ended_node,
+            };
+            // One node tells the job's log.
+            let is_first = job.held_nodes().next() == Some(id);
+            let reason = job.reason.clone().filter(|_| is_first);
             let wanted = goal != Goal::Stop && !known.contains(&attempt);
             partial |= wanted && bytes > LAUNCH_BYTES;
             let launch = if wanted && !partial { self.launch(job, id) } else { None };
             bytes += launch.as_ref().map_or(0, Launch::weight);
-            Some(Order { attempt, goal, steering, grace: run.grace, launch: launch.map(Box::new) })
+            Some(Order { attempt, goal, steering, grace: run.grace, launch: launch.map(Box::new), reason })
         };
         let teardown = |&attempt: &Attempt| {
             let share = self.shares.get(&self.share_id(attempt, id)?)?;
@@ -43,6 +51,7 @@ impl Ledger {
             partial,
             teardowns: node.chores.iter().filter_map(teardown).collect(),
             version: self.version,
+            witnesses: self.witnesses_for(node),
         })
     }
 
@@ -60,8 +69,9 @@ impl Ledger {
             tasks: job.run.as_deref()?.tasks,
             alone: job.nodes.len() == 1,
             ranks: member.ranks.clone(),
-            slice: slice(self.graph().ok()?, node, &member.holds),
+            slice: slice(self.graph().ok()?, node, &member.holds, job.spec.request.memory_per_core),
             ssd: share.map(|share| Ssd { bytes: self.bytes(share), keeper: share.keeper == Some(node) }),
+            lease: job.run.as_deref()?.lease,
         })
     }
 
@@ -78,7 +88,7 @@ impl Ledger {
 }
 
 /// What some holds on a node come to, with all that lies beneath a branch among them.
-fn slice(graph: &Graph, node: VertexId, holds: &[Hold]) -> Slice {
+fn slice(graph: &Graph, node: VertexId, holds: &[Hold], memory_per_core: bool) -> Slice {
     let own = |id| holds.binary_search_by_key(&id, |hold| hold.vertex).map_or(0, |found| holds[found].share);
     let mut slice = Slice::default();
     for id in graph.subtree(node) {
@@ -96,7 +106,16 @@ fn slice(graph: &Graph, node: VertexId, holds: &[Hold]) -> Slice {
         };
         // A member that has been removed keeps its position, as the hardware does.
         units.held.extend(vertex.members(share).map(|member| units.of + member));
-        units.of += if let Form::Run(members) = vertex.form { members.into() } else { 1 };
+        let members = if let Form::Run(members) = vertex.form { members.into() } else { 1 };
+        units.of += members;
+        units.ids.extend((0..members).map(|member| vertex.id.saturating_add(member.into())));
+    }
+    // Memory that comes in indivisible parts is not granted with each core, but the same limit holds.
+    if memory_per_core && slice.memory == 0 && slice.cores.of > 0 {
+        let bytes =
+            |kind| graph.totals(node)[Kind::index(kind)].saturating_mul(graph.step_bytes(kind).unwrap_or(0));
+        let per_core = graph.kind("memory").map_or(0, bytes) / u64::from(slice.cores.of);
+        slice.memory = per_core * slice.cores.held.len() as u64;
     }
     slice
 }

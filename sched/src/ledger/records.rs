@@ -7,13 +7,14 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::Array;
+use super::awaits::Awaits;
 use super::claims::Claim;
-use crate::agent::Stage;
+use super::imposed::Imposed;
+use super::leases::CutOff;
+use crate::agent::{Identity, Stage};
 use crate::amounts::Amounts;
 use crate::graph::{Graph, Hold, VertexId};
-use crate::job::{
-    After, Attempt, Audience, Cause, Element, JobId, Outcome, Ranks, Signal, Spec, State, Uid, Used,
-};
+use crate::job::{Attempt, Audience, Cause, Element, JobId, Outcome, Ranks, Signal, Spec, State, Uid, Used};
 use crate::time::{Term, Timestamp};
 use crate::version::Since;
 
@@ -36,7 +37,7 @@ pub struct Job {
     /// How many of its attempts have lost a node.
     pub(super) losses: u8,
     /// The dependencies that are still open, and a begin time that has not come.
-    pub(super) awaits: Vec<(After, JobId)>,
+    pub(super) awaits: Awaits,
     pub begin: Option<Timestamp>,
     /// Set on an array's own record, whose state is that of its unborn elements.
     pub array: Option<Box<Array>>,
@@ -53,6 +54,13 @@ pub struct Job {
     pub(super) run: Option<Box<Run>>,
     #[serde(with = "Since::<2>")]
     pub(super) cause: Option<Cause>,
+    #[serde(with = "Since::<2>")]
+    pub(super) imposed: Imposed,
+    #[serde(with = "Since::<2>")]
+    pub(super) cut_offs: Vec<CutOff>,
+    /// How many slots its latest attempt was granted.
+    #[serde(with = "Since::<2>")]
+    pub(super) slots: u32,
 }
 
 /// Whether a job runs again once this attempt has ended.
@@ -86,6 +94,12 @@ pub(super) struct Run {
     /// Derived. Every node's orders have it, and making it for each would take the square of their number.
     #[serde(skip)]
     pub(super) nodelist: String,
+    /// How long its lease lasts, if it has one.
+    #[serde(with = "Since::<2>")]
+    pub(super) lease: Option<Duration>,
+    /// Whether the tasks of some node have ended while others run on.
+    #[serde(with = "Since::<2>")]
+    pub(super) has_ended_node: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -110,6 +124,15 @@ pub struct Node {
     /// Its foreign use in all, and what is booked for as much of that as there is room for.
     pub foreign: Amounts,
     pub(super) taken: Vec<Hold>,
+    /// The one agent that gets its orders.
+    #[serde(with = "Since::<2>")]
+    pub agent: Option<Identity>,
+    /// Whether it is silent but not yet lost. It then gets no new work.
+    #[serde(with = "Since::<2>")]
+    pub is_suspect: bool,
+    /// Whether it is drained only because its agent found less than the inventory says.
+    #[serde(with = "Since::<2>")]
+    pub is_short: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -161,19 +184,22 @@ impl Job {
             attempt: 1,
             again: Again::AsAsked,
             losses: 0,
-            awaits: Vec::new(),
+            awaits: Awaits::default(),
             begin: None,
             array: None,
             element: None,
             claim: None,
             nodes: Vec::new(),
             granted: Vec::new(),
+            slots: 0,
             submitted,
             started: None,
             ended: None,
             events: Vec::new(),
             run: None,
             cause: None,
+            imposed: Imposed::default(),
+            cut_offs: Vec::new(),
         }
     }
 

@@ -7,6 +7,7 @@ use super::bookings::Owner;
 use super::{Event, Ledger, Node, Refusal};
 use crate::graph::{Graph, Hold, Inventory};
 use crate::machine::Machine;
+use crate::version::Version;
 
 impl Ledger {
     pub(super) fn install(&mut self, inventory: &Inventory) -> Result<(), Refusal> {
@@ -17,7 +18,12 @@ impl Ledger {
     }
 
     pub(super) fn attach(&mut self, addition: &Inventory) -> Result<(), Refusal> {
-        self.replace_graph(self.graph()?.attach(&Graph::new(addition.clone())?)?)
+        let addition = Graph::new(addition.clone())?;
+        let mut graph = self.graph()?.attach(&addition)?;
+        if self.version() >= Version(2) {
+            graph = graph.with_properties_of(&addition)?;
+        }
+        self.replace_graph(graph)
     }
 
     /// Removes resources by path or by node name, but none that anything still holds.
@@ -93,7 +99,11 @@ impl Ledger {
         // Listeners start afresh from the new machine, so the marks are no news to them.
         self.events.retain(|event| !matches!(event, Event::Resources(_)));
         self.events.push(Event::Installed);
-        removed.into_iter().for_each(|node| self.review_shares_near(node));
+        self.blocked.clear();
+        for node in removed {
+            self.review_shares_near(node);
+            self.end_all_cut_offs(|own| own.node == node);
+        }
         Ok(())
     }
 }

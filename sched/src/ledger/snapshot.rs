@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::bridge::{Seating, Territory};
 use super::incarnation::Incarnation;
+use super::leases::Leases;
 use super::records::EnvironmentId;
 use super::requests::Answer;
 use super::{
@@ -19,7 +20,7 @@ use crate::pods::Resident;
 use crate::queue::{Queues, Settings};
 use crate::shard::Change;
 use crate::time::Timestamp;
-use crate::version::{InItself, Version};
+use crate::version::{InItself, NewIn, Version};
 
 /// Part of the format.
 pub(super) const NUMBERED_SPECS: usize = 4096;
@@ -57,6 +58,7 @@ enum Item {
     Tokens(Tokens),
     /// Absent in the first.
     Version(#[serde(with = "InItself")] Version),
+    Leases(#[serde(with = "NewIn::<2>")] Leases),
 }
 
 /// The specs that a snapshot has had so far. They count by content, so that every replica writes the same bytes.
@@ -120,6 +122,7 @@ impl Ledger {
                 .chain((self.incarnation.index > 0).then(|| Item::Incarnation(self.incarnation.clone())))
                 .chain((!self.tokens.is_unused()).then(|| Item::Tokens(self.tokens.clone())))
                 .chain(self.graph().map(|graph| Item::Inventory(graph.inventory().clone())))
+                .chain((self.leases != Leases::default()).then(|| Item::Leases(self.leases.clone())))
                 .chain(self.bridge().map(|_| Item::Territory(self.kubernetes.territory.clone())))
                 .chain(
                     self.kubernetes
@@ -202,6 +205,7 @@ impl Ledger {
             Item::Seating(id, seating) => _ = self.kubernetes.seatings.insert(id, seating),
             Item::Tokens(tokens) => self.tokens = tokens,
             Item::Version(version) => self.version = version,
+            Item::Leases(leases) => self.leases = leases,
             Item::Members(members) => self.members = members,
             Item::Share(id, share) => _ = self.shares.insert(id, share),
             Item::Request(key, at, response) => {
@@ -221,6 +225,8 @@ impl Ledger {
             return;
         }
         self.holding.extend(job.run.is_some().then_some((job.spec.urgency, job.id)));
+        self.stopping.extend((job.run.is_some() && job.state == State::Completing).then_some(job.id));
+        self.cut_off_jobs.extend((!job.cut_offs.is_empty()).then_some(job.id));
         self.claims.extend(job.claim.is_some().then_some(job.id));
         job.counted().into_iter().for_each(|size| self.load.add(&job.spec.queue, job.user, size));
         self.enrol(job);
@@ -233,6 +239,7 @@ impl Item {
         match self {
             Self::Node(id, node) => [of(&node.taken), vec![*id]].concat(),
             Self::Reservation(reservation) => of(&reservation.nodes),
+            Self::Leases(leases) => leases.nodes(),
             Self::Foreign(_, foreign) => vec![foreign.node],
             Self::Territory(territory) => territory.nodes().collect(),
             Self::Seating(_, seating) => seating.iter().flatten().copied().collect(),
@@ -242,6 +249,7 @@ impl Item {
                 .chain(of(&job.granted))
                 .chain(job.claim.iter().flat_map(|claim| of(&claim.grant.holds)))
                 .chain(job.held_nodes())
+                .chain(job.cut_offs.iter().flat_map(|own| [own.witnesses.concat(), vec![own.node]].concat()))
                 .chain(job.nodes.clone())
                 .collect(),
             Self::Share(id, share) => of(&share.holds)

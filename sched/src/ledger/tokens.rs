@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{Ledger, Reply, Response};
 use crate::job::Uid;
 use crate::time::Timestamp;
+use crate::version::NewIn;
 
 const MOST_PER_USER: usize = 100;
 /// Admins may go beyond it, so that users cannot lock them out.
@@ -34,6 +35,13 @@ pub enum TokenChange {
     Revoke {
         id: u64,
         asker: Option<Uid>,
+    },
+    /// Sets when one that has not expired will.
+    Renew {
+        #[serde(with = "NewIn::<2>")]
+        id: u64,
+        asker: Option<Uid>,
+        expires: Timestamp,
     },
 }
 
@@ -101,14 +109,25 @@ impl Ledger {
                 tokens.by_hash.insert(hash, (tokens.last_id, token.clone()));
                 Ok(Reply::Numbered(tokens.last_id))
             }
+            TokenChange::Renew { id, asker, expires } => {
+                let mut live = tokens.by_hash.values_mut().filter(|(_, token)| now < token.expires);
+                let found = live.find(|(own, token)| *own == id && token.is_in_reach_of(asker));
+                let (_, token) = found.ok_or_else(|| no_such_token(id))?;
+                token.expires = expires;
+                Ok(Reply::Done)
+            }
             TokenChange::Revoke { id, asker } => {
                 let count = tokens.by_hash.len();
                 tokens.by_hash.retain(|_, (own, token)| *own != id || !token.is_in_reach_of(asker));
                 match tokens.by_hash.len() < count {
                     true => Ok(Reply::Done),
-                    false => Err(format!("you have no token {id}; `berth token list` lists them").into()),
+                    false => Err(no_such_token(id).into()),
                 }
             }
         }
     }
+}
+
+fn no_such_token(id: u64) -> String {
+    format!("you have no token {id}; `berth token list` lists them")
 }

@@ -67,7 +67,7 @@ impl Ledger {
             Refusal::Invalid(format!("job {id} has not been granted any resources of its own"))
         })?;
         let term = Term { start: Some(started), end: started.after(job.spec.limit) };
-        Writer::new(format, None).write(graph, &job.granted, Some(term), &mut text);
+        Writer::for_job(format, job.slots).write(graph, &job.granted, Some(term), &mut text);
         Ok(String::from_utf8_lossy(&text).into_owned())
     }
 

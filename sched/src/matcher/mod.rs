@@ -2,6 +2,7 @@
 
 mod earliest;
 mod explain;
+mod memory;
 mod offer;
 mod policy;
 #[cfg(test)]
@@ -21,6 +22,7 @@ pub(crate) use self::offer::{Best, Offer, Pick};
 pub use self::policy::Policy;
 pub(crate) use self::policy::{Score, Weights};
 use self::search::Search;
+pub(crate) use self::slots::Mixes;
 pub(crate) use self::taste::Taste;
 use crate::graph::{Graph, Hold, ShardId, VertexId};
 use crate::machine::Machine;

@@ -49,6 +49,15 @@ impl Offer {
 
     /// Neighbouring members of a run come in one offer each, and are joined into one hold.
     fn add(&mut self, graph: &Graph, picks: &[Pick]) {
+        // A core may come with memory.
+        if let ([.., Pick::Hold(cores), Pick::Hold(memory)], [Pick::Hold(core), Pick::Hold(more)]) =
+            (&mut self.picks[..], picks)
+            && (cores.vertex, memory.vertex) == (core.vertex, more.vertex)
+        {
+            cores.share = graph[core.vertex].with(cores.share, core.share);
+            memory.share = graph[more.vertex].with(memory.share, more.share);
+            return;
+        }
         match (self.picks.last_mut(), picks) {
             (Some(Pick::Hold(last)), [Pick::Hold(hold), rest @ ..]) if last.vertex == hold.vertex => {
                 last.share = graph[hold.vertex].with(last.share, hold.share);

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use super::memory::Dealt;
 use super::{Best, Goal, Note, Offer, Pick, Policy, Question, Racks, Score, Seat};
 use crate::graph::{Form, Graph, Hold, ShardId, VertexId};
 use crate::request::{Group, Level, PartId, Shape, Target};
@@ -26,6 +27,8 @@ pub(super) struct Search<'a, R> {
     pub(super) taken: Vec<Hold>,
     /// The last node that a part took whole, and its offer.
     twin: Option<(PartId, VertexId, Offer)>,
+    /// Of the last node whose cores came with memory.
+    pub(super) dealt: Option<Dealt>,
 }
 
 impl<'a, R: Racks> Search<'a, R> {
@@ -40,7 +43,7 @@ impl<'a, R: Racks> Search<'a, R> {
     ) -> Self {
         let graph = shard.graph();
         let taken = graph.in_shard(avoid, ShardId::TRUNK).to_vec();
-        Self { graph, shard, racks, shape, policy, when, avoid, taken, twin: None }
+        Self { graph, shard, racks, shape, policy, when, avoid, taken, twin: None, dealt: None }
     }
 
     pub(super) fn level(&self, part: PartId) -> &'a Level {
@@ -209,7 +212,7 @@ impl<'a, R: Racks> Search<'a, R> {
         level.needs.iter().all(|&(kind, need)| kind == own || free[kind.index()] >= need)
     }
 
-    fn available(&self, id: VertexId) -> u64 {
+    pub(super) fn available(&self, id: VertexId) -> u64 {
         let taken = self.taken.iter().filter(|hold| hold.vertex == id);
         taken.fold(self.shard.available(id, self.when), |left, hold| self.graph[id].without(left, hold.share))
     }
@@ -248,6 +251,9 @@ impl<'a, R: Racks> Search<'a, R> {
             let mut offer = Offer::new(score, vertex.size);
             if level.exclusive {
                 offer.picks.push(Pick::Hold(Hold { vertex: id, share: 1 << member }));
+                if !self.add_memory(id, member, &mut offer) {
+                    return;
+                }
             }
             self.seat(id, part, &mut offer);
             self.label(id, member, level, &mut offer);
@@ -287,6 +293,9 @@ impl<'a, R: Racks> Search<'a, R> {
                 return;
             }
             offer.picks.push(Pick::Hold(Hold { vertex: id, share: 1 }));
+        }
+        if level.exclusive && !self.add_memory(id, 0, &mut offer) {
+            return;
         }
         self.seat(id, part, &mut offer);
         self.label(id, 0, level, &mut offer);

@@ -1,6 +1,7 @@
 //! Groups: bundles of resources from beneath one vertex.
 
 use std::collections::BTreeMap;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use super::search::Search;
 use super::{Best, Offer, Racks};
@@ -12,6 +13,20 @@ const MAX_MIXES: usize = 1 << 11;
 const LOOKAHEAD: usize = 256;
 /// The most slots that are made one at a time on one host. Each must keep clear of all before it.
 const MAX_TURNS: usize = 1 << 12;
+
+const MOST_REMEMBERED: usize = 1024;
+
+/// The best mixes that have been found for a shape, by the options and what a host had free. Most hosts are alike.
+#[derive(Debug, Default)]
+pub(crate) struct Mixes(Mutex<KnownMixes>);
+
+type KnownMixes = BTreeMap<(Vec<PartId>, Amounts), Vec<PartId>>;
+
+impl Mixes {
+    fn known(&self) -> MutexGuard<'_, KnownMixes> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
 
 impl<R: Racks> Search<'_, R> {
     /// Makes as many instances of a group on its host as are still of use.
@@ -96,6 +111,10 @@ impl<R: Racks> Search<'_, R> {
                 .and_modify(|known| *known = found.max(*known))
                 .or_insert(found);
         }
+        let key = (Vec::from_iter(options.iter().map(|(option, _)| *option)), amounts.clone());
+        if let Some(mix) = self.shape.mixes.known().get(&key) {
+            return mix.clone();
+        }
         let take = |slot: &Level, amounts: &Amounts| {
             slot.children.iter().try_fold(amounts.clone(), |mut left, &member| {
                 let amount = left.get_mut(&stock_of(self.level(member), member))?;
@@ -114,6 +133,11 @@ impl<R: Racks> Search<'_, R> {
             mix.push(option);
             amounts = left;
         }
+        let mut remembered = self.shape.mixes.known();
+        if remembered.len() == MOST_REMEMBERED {
+            remembered.clear();
+        }
+        remembered.insert(key, mix.clone());
         mix
     }
 }

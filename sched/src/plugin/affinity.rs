@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{Allocation, Plugin, Presence, Site, Updater};
 use crate::graph::{Graph, VertexId};
-use crate::job::{Company, Scope, Spec};
+use crate::job::{Company, Scope, Spec, Uid};
 
 /// `--near` needs the rack of a job with the label, and prefers its node. `--avoid` needs another node,
 /// prefers another rack, and binds later jobs that have the label too.
@@ -13,6 +13,7 @@ pub struct Affinity;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Neighbours {
+    user: Option<Uid>,
     spec: Arc<Spec>,
     /// One for each of the job's wishes.
     near: Vec<Presence>,
@@ -29,6 +30,9 @@ impl Company {
 
 impl Neighbours {
     fn count(&mut self, other: &Allocation, step: i64) {
+        if other.user != self.user {
+            return;
+        }
         let (ours, theirs) = (&self.spec.wishes, &other.spec.wishes);
         for (company, presence) in
             ours.near.iter().zip(&mut self.near).chain(ours.avoid.iter().zip(&mut self.avoid))
@@ -65,12 +69,13 @@ impl Plugin for Affinity {
     ) -> Neighbours {
         let [near, avoid] =
             [&job.spec.wishes.near, &job.spec.wishes.avoid].map(|all| vec![Presence::default(); all.len()]);
-        let mut state = Neighbours { spec: job.spec.clone(), near, avoid, shunned: Presence::default() };
+        let mut state =
+            Neighbours { user: job.user, spec: job.spec.clone(), near, avoid, shunned: Presence::default() };
         running.for_each(|other| state.count(other, 1));
         state
     }
 
-    fn filter(&self, Neighbours { spec, near, avoid, shunned }: &Neighbours, site: Site) -> bool {
+    fn filter(&self, Neighbours { spec, near, avoid, shunned, .. }: &Neighbours, site: Site) -> bool {
         // The first of a group that wants to be near itself may go anywhere.
         let is_near = |(company, presence): (&Company, &Presence)| {
             presence.at(company.place(site, Scope::Rack)) > 0

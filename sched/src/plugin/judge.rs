@@ -133,6 +133,16 @@ impl<'a> Judge<'a> {
         self.picks.push(pick);
     }
 
+    /// How many of those there are.
+    pub(crate) fn picks(&self) -> usize {
+        self.picks.len()
+    }
+
+    /// Whether any plugin has a say about the job.
+    pub(crate) fn has_plugins(&self) -> bool {
+        !self.panel.is_empty()
+    }
+
     /// Takes the last of those back.
     pub(crate) fn pop(&mut self) {
         self.picks.pop().into_iter().for_each(|pick| self.adjust(&pick, false));
@@ -146,6 +156,9 @@ impl<'a> Judge<'a> {
     /// Tidy holds on the nodes that the job may not use.
     pub(crate) fn barred(&mut self) -> Vec<Hold> {
         let graph = self.graph;
+        if !self.has_plugins() {
+            return Vec::new();
+        }
         let mut holds =
             graph.nodes().filter(|&node| !self.allows(node)).map(|node| graph.all_of(node)).collect();
         graph.tidy(&mut holds);

@@ -20,7 +20,7 @@ pub(crate) use self::pods::Seeker;
 use self::pods::{Apart, Even, Near, Ports, Rule};
 pub use self::spread::Spread;
 use crate::graph::{Graph, VertexId};
-use crate::job::{JobId, Spec};
+use crate::job::{JobId, Spec, Uid};
 use crate::pods::Traits;
 
 /// A node, with its rack. A node outside any rack is its own.
@@ -36,6 +36,8 @@ pub struct Site {
 pub struct Allocation {
     /// The job's id, or its array's.
     pub family: JobId,
+    /// `None` for a pod. Labels count only among one user's jobs.
+    pub user: Option<Uid>,
     pub spec: Arc<Spec>,
     pub sites: Vec<Site>,
     pub(crate) traits: Option<Arc<Traits>>,
@@ -114,7 +116,7 @@ impl Plugins {
 
 impl Allocation {
     pub(crate) fn new(family: JobId, spec: Arc<Spec>, sites: Vec<Site>) -> Self {
-        Self { family, spec, sites, traits: None, seeker: None }
+        Self { family, user: None, spec, sites, traits: None, seeker: None }
     }
 }
 

@@ -4,18 +4,19 @@ use std::sync::Arc;
 
 use super::{Allocation, Plugin, Presence, Site, Updater};
 use crate::graph::Graph;
-use crate::job::{JobId, Spec};
+use crate::job::{JobId, Spec, Uid};
 
 /// One more in a rack outweighs any number on a node.
 const RACK_WEIGHT: i64 = 1 << 20;
 
-/// Prefers the rack, and then the node, with the least of the job, its array, and jobs that share a label with it.
+/// Prefers the rack, and then the node, with the least of the job, its array, and its user's jobs that share a label.
 #[derive(Debug)]
 pub struct Spread;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Kin {
     family: JobId,
+    user: Option<Uid>,
     spec: Arc<Spec>,
     presence: Presence,
 }
@@ -24,7 +25,7 @@ impl Kin {
     fn count(&mut self, other: &Allocation, step: i64) {
         let shares_label =
             || other.spec.wishes.labels.iter().any(|label| self.spec.wishes.labels.contains(label));
-        if other.family == self.family || shares_label() {
+        if other.family == self.family || (other.user == self.user && shares_label()) {
             self.presence.count_sites(&other.sites, step);
         }
     }
@@ -47,7 +48,8 @@ impl Plugin for Spread {
         job: &Allocation,
         running: impl Iterator<Item = &'a Allocation>,
     ) -> Kin {
-        let mut kin = Kin { family: job.family, spec: job.spec.clone(), presence: Presence::default() };
+        let mut kin =
+            Kin { family: job.family, user: job.user, spec: job.spec.clone(), presence: Presence::default() };
         running.for_each(|other| kin.count(other, 1));
         kin
     }

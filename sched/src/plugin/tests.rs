@@ -138,6 +138,7 @@ proptest! {
         let graph = Graph::new(inventory).unwrap();
         let nodes: Vec<VertexId> = graph.nodes().collect();
         let allocation = |(family, wishes, places): Sketch| Allocation {
+            user: None,
             traits: None,
             seeker: None,
             family: JobId(family),

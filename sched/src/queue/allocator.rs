@@ -40,7 +40,7 @@ impl Allocator {
 
     /// Starts a pass. It copies what it needs, so the ledger is free again afterwards.
     pub fn plan(&mut self, ledger: &Ledger, round: &Round, now: Timestamp) -> Result<Plan, Refusal> {
-        let tickets = round.0.iter().filter_map(|&attempt| ledger.ticket(attempt));
+        let tickets = round.jobs.iter().filter_map(|&attempt| ledger.ticket(attempt));
         let (gangs, tickets): (Vec<_>, Vec<_>) = tickets.partition(|ticket| ticket.spec.gang().is_some());
         let mut scene = self.scene(ledger, now)?;
         let may_preempt = |ticket: &Ticket| {
@@ -50,14 +50,27 @@ impl Allocator {
                     || scene.load.owed(&scene.queues, &spec.queue, &spec.size).next().is_some()
             })
         };
-        if tickets
-            .iter()
-            .any(|job| self.plugins.concern(&job.spec) || (scene.settings.preempt && may_preempt(job)))
-        {
+        let jobs = self.compile(&scene, tickets);
+        let mut compiled = jobs.iter().flatten();
+        let concerns_plugins = compiled.clone().any(|job| self.plugins.concern(&job.ticket.spec));
+        let preemptor = compiled.find(|job| scene.settings.preempt && may_preempt(&job.ticket));
+        self.memory.trials.need_all_holders &= preemptor.is_some();
+        if concerns_plugins || self.memory.trials.need_all_holders {
             scene.survey(ledger);
+        } else if let Some(job) = preemptor {
+            scene.sample(ledger, job);
         }
-        let (jobs, yard) = (self.compile(&scene, tickets), Yard::survey(ledger, scene.graph(), &gangs));
-        Ok(Plan::new(scene, jobs, std::mem::take(&mut self.memory)).with_pods(yard, gangs))
+        let yard = Yard::survey(ledger, scene.graph(), &gangs);
+        let mut plan = Plan::new(scene, jobs, std::mem::take(&mut self.memory)).with_pods(yard, gangs);
+        plan.verdicts.waits.reasons.extend_from_slice(&round.held_back);
+        Ok(plan)
+    }
+
+    /// Another that has made the same promises, so that a forecast holds this one up no longer than that takes.
+    pub fn fork(&self) -> Self {
+        let memory = Memory { promises: self.memory.promises.clone(), ..Memory::default() };
+        let shapes = self.shapes.as_ref().map(|(graph, _)| (graph.clone(), Shapes::new(graph.clone())));
+        Self { plugins: self.plugins.clone(), shapes, memory }
     }
 
     pub(super) fn scene(&self, ledger: &Ledger, now: Timestamp) -> Result<Scene, Refusal> {

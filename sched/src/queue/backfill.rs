@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::judges::Judges;
 use super::scene::{Scene, Wanted};
 use super::windows::Barring;
 use super::{Policy, Wait};
@@ -62,7 +63,12 @@ impl Backfill {
         self.head.is_some()
     }
 
-    pub(super) fn decide(&mut self, scene: &Scene, job: &Wanted) -> Result<Placement, Wait> {
+    pub(super) fn decide(
+        &mut self,
+        scene: &Scene,
+        judges: &mut Judges<'_>,
+        job: &Wanted,
+    ) -> Result<Placement, Wait> {
         if let (Policy::Fcfs, Some(head)) = (scene.settings.policy, &self.head) {
             return Err(Wait::Behind(head.id()));
         }
@@ -77,16 +83,25 @@ impl Backfill {
         if let Some(known) = self.failed.iter().find(applies) {
             return Err(known.wait.clone());
         }
-        self.place(scene, job).inspect_err(|wait| {
+        let placement = self.place(scene, judges, job).inspect_err(|wait| {
             self.head.get_or_insert_with(|| job.clone());
             let failure = Failure { shape: job.shape.clone(), barring, wait: wait.clone() };
             self.failed.extend(job.barred.is_empty().then_some(failure));
-        })
+        })?;
+        // It must leave the first job room under their limits too.
+        match (&self.head, &self.reservation) {
+            (Some(head), Some(reservation))
+                if reservation.is_outlasted_by(end)
+                    && scene.load.is_short_for_both(&scene.queues, &head.ticket, &job.ticket) =>
+            {
+                Err(Wait::WouldDelay(head.id()))
+            }
+            _ => Ok(placement),
+        }
     }
 
-    fn place(&mut self, scene: &Scene, job: &Wanted) -> Result<Placement, Wait> {
-        let when = job.starting(scene.now);
-        let placement = scene.place(job, when, &[]).ok_or(Wait::Resources)?;
+    fn place(&mut self, scene: &Scene, judges: &mut Judges<'_>, job: &Wanted) -> Result<Placement, Wait> {
+        let placement = judges.place(scene, job, &[]).ok_or(Wait::Resources)?;
         let Some(head) = &self.head else { return Ok(placement) };
         let reservation = self.reservation.get_or_insert_with(|| Reservation::new(scene, head));
         if !reservation.is_outlasted_by(scene.now.after(job.limit())) {
@@ -100,7 +115,7 @@ impl Backfill {
             reservation.witness = elsewhere.holds;
             return Ok(placement);
         }
-        scene.place(job, when, &reservation.witness).ok_or(Wait::WouldDelay(head.id()))
+        judges.place(scene, job, &reservation.witness).ok_or(Wait::WouldDelay(head.id()))
     }
 
     /// What a job that would run until `end` must leave to the first waiting job.

@@ -8,6 +8,7 @@ use super::allocator::Memory;
 use super::pods::Yard;
 use super::promises::Promise;
 use super::scene::{Scene, Wanted};
+use super::walk::ticket_of;
 use super::{Allocator, Plan, Policy, Round, Ticket, Wait};
 use crate::amounts::Amounts;
 use crate::graph::{Form, Graph, Hold, Kind, VertexId};
@@ -15,7 +16,7 @@ use crate::job::JobId;
 use crate::ledger::{Ledger, Refusal};
 use crate::time::Timestamp;
 
-/// Planning holds up the allocator, so past this many waiting jobs the start is only a lower bound.
+/// Past this many waiting jobs, or past its budget, a forecast's start is only a lower bound.
 const MAX_PLANNED: usize = 256;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -58,18 +59,26 @@ impl Allocator {
             return Ok(Plan::new(scene, Vec::new(), Memory::default()).with_pods(yard, vec![job]));
         }
         scene.survey(ledger);
-        let tickets = ahead.0.iter().filter_map(|&attempt| ledger.ticket(attempt)).chain([job]);
+        let held_back = ahead.held_back.iter().find(|(id, _)| ticket_of(ledger, job.attempt.job) == *id);
+        let held_back = held_back.map(|(_, wait)| wait.clone());
+        let tickets = ahead.jobs.iter().filter_map(|&attempt| ledger.ticket(attempt)).chain([job]);
         let jobs = self.compile(&scene, tickets.collect());
         let mut plan =
             Plan::new(scene, jobs, Memory { promises: self.memory.promises.clone(), ..Memory::default() });
         plan.is_rehearsal = true;
+        plan.held_back = held_back;
         Ok(plan)
     }
 }
 
 impl Plan {
     /// For the last job of a rehearsal, which cannot start before `begin`.
-    pub fn forecast(mut self, id: JobId, begin: Timestamp) -> Forecast {
+    ///
+    /// Once `is_over_budget` says so, it plans no more of the jobs ahead.
+    pub fn forecast(mut self, id: JobId, begin: Timestamp, is_over_budget: impl Fn() -> bool) -> Forecast {
+        if let Some(wait) = self.held_back.take() {
+            return Forecast { wait: Some(wait), ..Forecast::default() };
+        }
         let (graph, now) = (self.scene.graph().clone(), self.scene.now);
         let (job, is_pods) = (self.jobs.last().filter(|job| job.id() == id).cloned(), self.pods.is_some());
         if job.is_none() && !is_pods {
@@ -97,7 +106,8 @@ impl Plan {
         let Some(mut job) = job else { return Forecast { wait, ..Forecast::default() } };
         job.barred = self.scene.judge(&job).barred().into();
         let plannable = !matches!(wait, Some(Wait::Limit(_) | Wait::Unavailable | Wait::Plugin(_)));
-        let (promise, is_complete) = if plannable { self.plan_up_to(&job, begin) } else { (None, true) };
+        let (promise, is_complete) =
+            if plannable { self.plan_up_to(&job, begin, is_over_budget) } else { (None, true) };
         let Some(promise) = promise else { return Forecast { wait, ..Forecast::default() } };
 
         let wanted = Footprint::new(&graph, &promise.placement.holds);
@@ -119,7 +129,12 @@ impl Plan {
     }
 
     /// Gives the waiting jobs, and then this one, the earliest place left. Tells whether it got through them all.
-    fn plan_up_to(&mut self, job: &Wanted, begin: Timestamp) -> (Option<Promise>, bool) {
+    fn plan_up_to(
+        &mut self,
+        job: &Wanted,
+        begin: Timestamp,
+        is_over_budget: impl Fn() -> bool,
+    ) -> (Option<Promise>, bool) {
         if let Some(promise) = self.promises.get(job.id()) {
             return (Some(promise.clone()), true);
         }
@@ -127,7 +142,12 @@ impl Plan {
         let in_line = |wait: &Wait| matches!(wait, Wait::Resources | Wait::Behind(_) | Wait::WouldDelay(_));
         let waits = self.verdicts.waits.reasons.iter().filter(|(id, wait)| *id != job.id() && in_line(wait));
         let (waiting, mut from): (BTreeSet<JobId>, _) = (waits.map(|(id, _)| *id).collect(), self.scene.now);
-        for other in self.jobs.iter().filter(|other| waiting.contains(&other.id())).take(MAX_PLANNED) {
+        let mut planned = 0;
+        for other in self.jobs.iter().filter(|other| waiting.contains(&other.id())) {
+            if planned == MAX_PLANNED || is_over_budget() {
+                break;
+            }
+            planned += 1;
             self.promises.withdraw(&mut self.scene, other.id());
             let Some(promise) = Promise::find(&self.scene, other, from, Timestamp::NEVER) else { continue };
             if self.scene.settings.policy == Policy::Fcfs {
@@ -135,7 +155,7 @@ impl Plan {
             }
             self.promises.make(&mut self.scene, other.id(), promise);
         }
-        (Promise::find(&self.scene, job, from.max(begin), Timestamp::NEVER), waiting.len() <= MAX_PLANNED)
+        (Promise::find(&self.scene, job, from.max(begin), Timestamp::NEVER), planned == waiting.len())
     }
 }
 

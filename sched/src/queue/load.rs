@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use super::rules::{Cap, Queues, lineage};
+use super::Ticket;
+use super::rules::{Cap, Queues, Rules, lineage};
 use crate::amounts::Amounts;
 use crate::graph::Graph;
 use crate::job::Uid;
@@ -59,15 +60,35 @@ impl Load {
         (queue, user): (&'a str, Uid),
         size: &Amounts,
     ) -> Option<(&'a str, Option<Uid>)> {
-        let caps = queues
-            .over(queue)
-            .flat_map(|(name, rules)| [None, Some(user)].map(|whose| (name, whose, rules.cap(whose))));
-        let mut passed = caps.filter(|(.., cap)| **cap != Cap::default()).filter(|&(name, whose, cap)| {
+        self.all_reached(queues, (queue, user), size).next()
+    }
+
+    pub(super) fn all_reached<'a>(
+        &self,
+        queues: &'a Queues,
+        job: (&'a str, Uid),
+        size: &Amounts,
+    ) -> impl Iterator<Item = (&'a str, Option<Uid>)> {
+        let passed = caps(queues, job).filter(|&(name, whose, cap)| {
             let tally = self.tally(name, whose);
             cap.jobs.is_some_and(|most| tally.jobs >= most)
                 || cap.amounts.passed_by(&tally.amounts, size).is_some()
         });
-        passed.next().map(|(name, whose, _)| (name, whose))
+        passed.map(|(name, whose, _)| (name, whose))
+    }
+
+    /// Whether some maximum that binds two jobs has no room for both.
+    pub(super) fn is_short_for_both(&self, queues: &Queues, one: &Ticket, other: &Ticket) -> bool {
+        let binds_other = |name: &str, whose: Option<Uid>| {
+            whose.is_none_or(|user| user == other.user) && lineage(&other.spec.queue).any(|own| own == name)
+        };
+        caps(queues, (&one.spec.queue, one.user)).any(|(name, whose, cap)| {
+            let mut tally = self.tally(name, whose);
+            tally.amounts.add(&other.spec.size);
+            let is_short = cap.jobs.is_some_and(|most| tally.jobs + 1 >= most)
+                || cap.amounts.passed_by(&tally.amounts, &one.spec.size).is_some();
+            is_short && binds_other(name, whose)
+        })
     }
 
     /// The rule that keeps a job of this size from starting now, if one does.
@@ -122,4 +143,15 @@ impl Load {
         });
         covered.map(|(name, _)| name)
     }
+}
+
+/// Each maximum that binds a user's jobs in a queue, with its queue, and the user if it is per user.
+fn caps<'a>(
+    queues: &'a Queues,
+    (queue, user): (&'a str, Uid),
+) -> impl Iterator<Item = (&'a str, Option<Uid>, &'a Cap)> {
+    let both = move |(name, rules): (&'a str, &'a Rules)| {
+        [None, Some(user)].map(|whose| (name, whose, rules.cap(whose)))
+    };
+    queues.over(queue).flat_map(both).filter(|(.., cap)| **cap != Cap::default())
 }

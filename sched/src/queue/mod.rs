@@ -8,6 +8,7 @@ mod allocator;
 mod backfill;
 mod fair;
 mod forecast;
+mod judges;
 mod load;
 mod local;
 mod order;
@@ -23,6 +24,7 @@ mod settings;
 #[cfg(test)]
 mod tests;
 mod trials;
+mod walk;
 mod windows;
 
 use std::fmt;
@@ -43,14 +45,20 @@ pub use self::settings::{Policy, Settings};
 use crate::job::{Attempt, JobId, ReasonCode};
 use crate::ledger::{Command, Grant, Preemption};
 use crate::time::Timestamp;
+use crate::version::ShownSince;
 
 /// The jobs of one pass, in order.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Round(Vec<Attempt>);
+pub struct Round {
+    jobs: Vec<Attempt>,
+    /// Those that may not start, for a reason that the queue manager has found.
+    #[serde(with = "ShownSince::<2>")]
+    held_back: Vec<(JobId, Wait)>,
+}
 
 impl Round {
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.jobs.is_empty() && self.held_back.is_empty()
     }
 }
 
@@ -105,11 +113,6 @@ pub enum Wait {
 }
 
 impl Wait {
-    /// Whether it is the job's own reason, but one that another job's start or end may remove.
-    fn passes_with_jobs(&self) -> bool {
-        matches!(self, Self::Limit(_) | Self::Plugin(_))
-    }
-
     pub fn code(&self) -> ReasonCode {
         match self {
             Self::Resources | Self::Promised(_) => ReasonCode::Resources,

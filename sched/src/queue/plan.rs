@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use super::allocator::{Memory, Viable};
 use super::backfill::Backfill;
+use super::judges::{Basis, Judges};
 use super::pods::Yard;
 use super::promises::Promises;
 use super::remote::Remote;
@@ -18,6 +19,7 @@ use crate::graph::ShardId;
 use crate::ledger::Grant;
 use crate::matcher::{self, Placement};
 use crate::shard::Shard;
+use crate::time::Timestamp;
 
 /// How many jobs to run ahead on guesses. More wastes work whenever a guess is wrong.
 const LOOKAHEAD: usize = 64;
@@ -31,6 +33,12 @@ pub struct Plan {
     pub(super) verdicts: Verdicts,
     /// Set for a forecast, which asks no shard, and in which only the last job may preempt.
     pub(super) is_rehearsal: bool,
+    /// In a forecast, the queue manager's reason not to start the last job.
+    pub(super) held_back: Option<Wait>,
+    /// The first job that waits for room, with any start that it is promised.
+    first: Option<(Ticket, Timestamp)>,
+    /// Waiting jobs with labels or `--avoid`, one of each kind.
+    apart: Vec<Wanted>,
     viable: Viable,
     backfill: Backfill,
     /// What lies above the racks, with this pass's grants.
@@ -61,6 +69,9 @@ impl Plan {
             jobs,
             verdicts,
             is_rehearsal,
+            held_back: None,
+            first: None,
+            apart: Vec::new(),
             viable,
             backfill,
             trunk,
@@ -106,12 +117,14 @@ impl Plan {
         let mut next = self.next.unwrap_or_else(|| self.begin());
         // Guesses that keep missing would find the racks one by one. Expecting nothing asks them all.
         self.racks.rewind(self.exchanges >= 2);
+        let basis = Basis::of(&self.scene);
+        let mut judges = Judges::new(&basis);
         while next < self.jobs.len() && self.holds < MAX_HOLDS && self.verdicts.preemption.is_none() {
-            let Some(verdict) = self.decide(next) else {
+            let Some(verdict) = self.decide(&mut judges, next) else {
                 (self.next, self.exchanges) = (Some(next), self.exchanges + 1);
                 return self.racks.scripts();
             };
-            self.carry_out(next, verdict);
+            self.carry_out(&mut judges, next, verdict);
             (next, self.exchanges) = (next + 1, 0);
         }
         if let Some((yard, jobs)) = self.pods.take() {
@@ -129,7 +142,7 @@ impl Plan {
     }
 
     /// `None` if it rests on guesses.
-    fn decide(&mut self, position: usize) -> Option<Result<Placement, Wait>> {
+    fn decide(&mut self, judges: &mut Judges<'_>, position: usize) -> Option<Result<Placement, Wait>> {
         let job = &self.jobs[position];
         if let Some(limit) = self.scene.limit(&job.ticket, &job.ticket.spec.size) {
             return Some(Err(limit));
@@ -144,10 +157,10 @@ impl Plan {
                 None => {}
             }
         }
-        Some(self.decide_here(position))
+        Some(self.decide_here(judges, position))
     }
 
-    fn decide_here(&mut self, position: usize) -> Result<Placement, Wait> {
+    fn decide_here(&mut self, judges: &mut Judges<'_>, position: usize) -> Result<Placement, Wait> {
         let (job, scene) = (&mut self.jobs[position], &mut self.scene);
         scene.catch_up();
         if scene.plugins.concern(&job.ticket.spec) {
@@ -158,20 +171,70 @@ impl Plan {
                     && other.ticket.user == job.ticket.user
             };
             self.objection.as_ref().filter(is_alike).map_or(Ok(()), |(.., wait)| Err(wait.clone()))?;
-            job.barred = scene.judge(job).barred().into();
+            job.barred = judges.of(scene, job).barred().into();
             if let Some(wait) = self.viable.reason(scene, job) {
                 self.objection = Some((job.clone(), self.verdicts.grants.len(), wait.clone()));
                 return Err(wait);
             }
         }
-        self.apply_policy(position)
+        self.apply_policy(judges, position)
     }
 
-    fn apply_policy(&mut self, position: usize) -> Result<Placement, Wait> {
+    fn apply_policy(&mut self, judges: &mut Judges<'_>, position: usize) -> Result<Placement, Wait> {
         let (job, scene) = (&self.jobs[position], &mut self.scene);
         match scene.settings.policy {
-            Policy::Fcfs | Policy::Easy => self.backfill.decide(scene, job),
-            Policy::Hybrid | Policy::Conservative => self.promises.decide(scene, job),
+            Policy::Fcfs | Policy::Easy => self.backfill.decide(scene, judges, job),
+            Policy::Hybrid | Policy::Conservative => {
+                let placement = self.promises.decide(scene, judges, job)?;
+                let end = scene.now.after(job.limit());
+                // It must leave the first job room under their limits too.
+                match &self.first {
+                    Some((first, start))
+                        if (end > *start || end == Timestamp::SOME_DAY)
+                            && scene.load.is_short_for_both(&scene.queues, first, &job.ticket) =>
+                    {
+                        Err(Wait::WouldDelay(first.attempt.job))
+                    }
+                    _ => Ok(placement),
+                }
+            }
+        }
+    }
+
+    /// Refuses a placement that would keep an earlier job of its user's off nodes by `--avoid`, which could starve it.
+    fn check_apart(&self, position: usize, placement: Placement) -> Result<Placement, Wait> {
+        let ticket = &self.jobs[position].ticket;
+        let graph = self.scene.graph();
+        let is_delayed = |earlier: &&Wanted| {
+            let mut nodes = placement.holds.iter().filter_map(|hold| graph.node_of(hold.vertex));
+            earlier.ticket.user == ticket.user
+                && earlier.ticket.spec.wishes.clash(&ticket.spec.wishes)
+                && nodes.any(|node| earlier.shape.allows(node))
+        };
+        match self.apart.iter().find(is_delayed) {
+            Some(earlier) => Err(Wait::WouldDelay(earlier.id())),
+            None => Ok(placement),
+        }
+    }
+
+    /// Notes a job that later ones must not delay.
+    fn note_waiting(&mut self, position: usize, wait: &Wait) {
+        let job = &self.jobs[position];
+        let wishes = &job.ticket.spec.wishes;
+        let lacks_room = matches!(wait, Wait::Resources | Wait::Promised(_));
+        if lacks_room && self.first.is_none() {
+            self.first = Some((job.ticket.clone(), wait.start().unwrap_or(Timestamp::SOME_DAY)));
+        }
+        // One with `--near` may be waiting for the very job that comes after it.
+        let is_kept_apart = matches!(wait, Wait::Plugin(_)) && wishes.near.is_empty();
+        let can_clash = !wishes.avoid.is_empty() || !wishes.labels.is_empty();
+        let is_alike = |other: &Wanted| {
+            other.ticket.user == job.ticket.user
+                && Arc::ptr_eq(&other.shape, &job.shape)
+                && other.ticket.spec.wishes == *wishes
+        };
+        if (lacks_room || is_kept_apart) && can_clash && !self.apart.iter().any(is_alike) {
+            self.apart.push(job.clone());
         }
     }
 
@@ -192,7 +255,7 @@ impl Plan {
     }
 
     /// Tries again on idle nodes alone, as on the empty machine that the job was measured on.
-    fn pack(&mut self, position: usize) -> Option<(Placement, Amounts)> {
+    fn pack(&mut self, judges: &mut Judges<'_>, position: usize) -> Option<(Placement, Amounts)> {
         self.scene.catch_up();
         let (scene, job) = (&self.scene, &mut self.jobs[position]);
         let (graph, when) = (scene.graph(), job.starting(scene.now));
@@ -201,12 +264,13 @@ impl Plan {
         graph.tidy(&mut barred);
         job.barred = barred.into();
         scene.place(job, when, &[])?;
-        self.apply_policy(position).and_then(|placement| self.measure(position, placement)).ok()
+        self.apply_policy(judges, position).and_then(|placement| self.measure(position, placement)).ok()
     }
 
-    fn carry_out(&mut self, position: usize, verdict: Result<Placement, Wait>) {
+    fn carry_out(&mut self, judges: &mut Judges<'_>, position: usize, verdict: Result<Placement, Wait>) {
+        let verdict = verdict.and_then(|placement| self.check_apart(position, placement));
         let sized = verdict.and_then(|placement| {
-            self.measure(position, placement).or_else(|limit| self.pack(position).ok_or(limit))
+            self.measure(position, placement).or_else(|limit| self.pack(judges, position).ok_or(limit))
         });
         let job = &self.jobs[position];
         match sized {
@@ -219,6 +283,7 @@ impl Plan {
             }
             Err(wait) => {
                 self.verdicts.waits.reasons.push((job.id(), wait.clone()));
+                self.note_waiting(position, &wait);
                 let may_try = !self.is_rehearsal || position + 1 == self.jobs.len();
                 if may_try && self.scene.settings.preempt {
                     self.look_for_victims(position, &wait);
@@ -235,13 +300,19 @@ impl Plan {
             Wait::Limit(_) => scene.load.may_reclaim(&scene.queues, (&spec.queue, *user), &spec.size),
             other => !matches!(other, Wait::Behind(_)),
         };
-        if !could_help || scene.holders.is_empty() || !self.trials.admit(job) {
+        let has_holders = scene.is_sample || !scene.holders.is_empty();
+        if !could_help || !has_holders || !self.trials.admit(job) {
             return;
         }
         scene.catch_up();
         let promise = self.promises.withdraw(scene, job.id());
         let spoken_for = self.backfill.spoken_for(scene, job, preempt::latest_end(scene, job));
         self.verdicts.preemption = preempt::choose(scene, job, spoken_for);
+        match self.verdicts.preemption {
+            Some(_) => self.trials.need_all_holders = false,
+            None if scene.is_sample => self.trials.repeat_with_all_holders(),
+            None => {}
+        }
         promise.into_iter().for_each(|promise| self.promises.make(scene, job.id(), promise));
     }
 

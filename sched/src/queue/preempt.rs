@@ -16,8 +16,17 @@ use crate::matcher::{self, Offer, Placement, Question, Racks};
 use crate::plugin::Judge;
 use crate::request::{Level, PartId, Shape};
 use crate::time::{Timestamp, When};
+use crate::version::Version;
 
 const HOPEFUL_MATCHES: usize = 3;
+
+/// With more candidates than this, bisection finds the first ones that can all stay.
+const FEW_CANDIDATES: usize = 64;
+
+/// A trial's matches may find this many holds in all, and there are at least this many matches. After those, a job
+/// that is in the way of the last placement is a victim, so that the work grows no faster than the victims.
+const MATCHED_HOLDS: usize = 1 << 14;
+const LEAST_MATCHES: usize = 16;
 
 /// The latest that a preemptor would end, if its victims take as long as they may.
 pub(super) fn latest_end(scene: &Scene, job: &Wanted) -> Timestamp {
@@ -108,11 +117,12 @@ impl<'a> Rights<'a> {
         let (ours, theirs) = (&self.job.ticket.spec, &ticket.spec);
         let borrows = || self.owed.iter().any(|owed| !lineage(&theirs.queue).any(|name| name == *owed));
         *standing == Standing::Running
-            // berth could not stop what uses it.
-            && !theirs.is_outside()
+            // Pods give way only to pods.
+            && theirs.gang().is_none()
+            && (theirs.key().is_none() || self.scene.version >= Version(2))
             && (theirs.urgency < ours.urgency || (theirs.urgency == ours.urgency && borrows()))
             // A trial takes them all away at first, and the job could not be near one that is gone.
-            && !ours.wishes.near.iter().any(|company| theirs.wishes.labels.contains(&company.label))
+            && (ticket.user != self.job.ticket.user || !ours.wishes.near.iter().any(|company| theirs.wishes.labels.contains(&company.label)))
             && self.keeps_guarantees(&[one])
     }
 
@@ -222,19 +232,30 @@ impl<'a> Trial<'a> {
             candidates.iter().for_each(|&one| self.set_present(one, true));
             return None;
         };
-        let (mut victims, mut nodes) = (Vec::new(), self.nodes(&placement));
-        for &one in candidates {
+        let mut staying = 0;
+        if only.is_none() && candidates.len() > FEW_CANDIDATES {
+            staying = self.bisect(candidates, &mut placement);
+        }
+        let mut victims = Vec::new();
+        let mut nodes = self.nodes(&placement);
+        let mut matches = LEAST_MATCHES.max(MATCHED_HOLDS / placement.holds.len().max(1));
+        for &one in &candidates[staying..] {
             self.set_present(one, true);
             if self.is_undisturbed(&placement, one)
                 && self.is_within_limits(&placement)
-                && nodes.iter().all(|&node| self.judge.allows(node))
+                && (!self.judge.has_plugins() || nodes.iter().all(|&node| self.judge.allows(node)))
             {
                 continue;
             }
-            if only.is_none() {
-                self.shun(one);
+            let mut elsewhere = None;
+            if matches > 0 {
+                matches -= 1;
+                if only.is_none() {
+                    self.shun(one);
+                }
+                elsewhere = self.fit(only);
             }
-            match self.fit(only) {
+            match elsewhere {
                 Some(elsewhere) => (nodes, placement) = (self.nodes(&elsewhere), elsewhere),
                 None => {
                     self.set_present(one, false);
@@ -244,6 +265,24 @@ impl<'a> Trial<'a> {
         }
         victims.iter().for_each(|&one| self.set_present(one, true));
         Some(Outcome { victims, placement })
+    }
+
+    /// Puts back as many of the first candidates as leave the job a placement, and returns their number.
+    fn bisect(&mut self, candidates: &[usize], placement: &mut Placement) -> usize {
+        let mut staying = 0;
+        let mut too_many = candidates.len() + 1;
+        while too_many - staying > 1 {
+            let middle = staying.midpoint(too_many);
+            candidates[staying..middle].iter().for_each(|&one| self.set_present(one, true));
+            if let Some(found) = self.fit(None) {
+                *placement = found;
+                staying = middle;
+            } else {
+                candidates[staying..middle].iter().for_each(|&one| self.set_present(one, false));
+                too_many = middle;
+            }
+        }
+        staying
     }
 
     /// Jobs come back in the order in which they were placed, so the room beside one is the next to go.

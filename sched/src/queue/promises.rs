@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::judges::Judges;
 use super::scene::{Scene, Wanted};
 use super::{Policy, Wait};
 use crate::graph::{Graph, Hold};
@@ -136,7 +137,12 @@ impl Promises {
     }
 
     /// Starts a job if that breaks no promise, and otherwise promises it the earliest time that does not.
-    pub(super) fn decide(&mut self, scene: &mut Scene, job: &Wanted) -> Result<Placement, Wait> {
+    pub(super) fn decide(
+        &mut self,
+        scene: &mut Scene,
+        judges: &mut Judges<'_>,
+        job: &Wanted,
+    ) -> Result<Placement, Wait> {
         let is_clear = |promise: &&Promise| {
             let fence = scene.windows.fence(job, When::later(promise.start, promise.limit), &[]);
             !touches(scene.graph(), &promise.placement.holds, &fence)
@@ -155,7 +161,7 @@ impl Promises {
             let due = old.as_ref().filter(|promise| promise.start <= scene.now)?;
             scene.machine.obstacle(&due.placement.holds, when).is_none().then(|| due.placement.clone())
         };
-        let placement = scene.place(job, when, &[]).or_else(as_promised);
+        let placement = judges.place(scene, job, &[]).or_else(as_promised);
         let promise = (placement.is_none() && self.left > 0)
             .then(|| Promise::find(scene, job, scene.now, before).or(old))
             .flatten();

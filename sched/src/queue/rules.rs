@@ -13,6 +13,7 @@ use crate::job::{Spec, Uid};
 use crate::request::{Constraint, Request};
 use crate::text::spelling;
 use crate::text::units::{format_duration, parse_duration};
+use crate::version::{Since, Version};
 
 const MAX_QUEUES: usize = 4096;
 const MAX_NAME: usize = 255;
@@ -44,6 +45,9 @@ pub struct Rules {
     /// For all its running jobs together, and for each user's.
     pub max: Cap,
     pub max_per_user: Cap,
+    /// The most that a user may ask for.
+    #[serde(with = "Since::<2>")]
+    pub max_urgency: Option<u8>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -58,6 +62,14 @@ pub enum QueueEdit {
     Create(Vec<(String, String)>),
     Set(Vec<(String, String)>),
     Remove,
+}
+
+impl QueueEdit {
+    /// The first format version that knows all its keys.
+    pub fn version(&self) -> Version {
+        let (Self::Create(changes) | Self::Set(changes)) = self else { return Version::FIRST };
+        if changes.iter().any(|(key, _)| key == "max-urgency") { Version(2) } else { Version::FIRST }
+    }
 }
 
 impl Default for Queues {
@@ -90,9 +102,28 @@ impl Queues {
         lineage(name).filter_map(|name| Some((name, self.rules.get(name)?)))
     }
 
+    fn name_or_default<'a>(&'a self, queue: &'a str) -> &'a str {
+        if queue.is_empty() { &self.default } else { queue }
+    }
+
+    fn max_urgency(&self, queue: &str) -> Option<u8> {
+        self.over(self.name_or_default(queue)).filter_map(|(_, rules)| rules.max_urgency).min()
+    }
+
     pub fn default_urgency(&self, queue: &str) -> u8 {
-        let queue = if queue.is_empty() { &self.default } else { queue };
-        self.over(queue).find_map(|(_, rules)| rules.default_urgency).unwrap_or(Spec::URGENCY)
+        let named = self.over(self.name_or_default(queue)).find_map(|(_, rules)| rules.default_urgency);
+        named.unwrap_or(Spec::URGENCY).min(self.max_urgency(queue).unwrap_or(u8::MAX))
+    }
+
+    /// The most that a user may ask for in a queue.
+    pub fn highest_urgency(&self, queue: &str) -> u8 {
+        self.max_urgency(queue).unwrap_or_else(|| self.default_urgency(queue).max(Spec::URGENCY))
+    }
+
+    pub fn describe_highest_urgency(&self, queue: &str) -> String {
+        let highest = self.highest_urgency(queue);
+        let queue = self.name_or_default(queue);
+        format!("an urgency above {highest} needs the admin's certificate in queue `{queue}`")
     }
 
     /// Gives a job the queue and the time limit that it did not name.
@@ -158,7 +189,13 @@ impl Queues {
         }
     }
 
-    pub(crate) fn edit(&mut self, graph: &Graph, name: &str, edit: &QueueEdit) -> Result<(), String> {
+    pub(crate) fn edit(
+        &mut self,
+        graph: &Graph,
+        version: Version,
+        name: &str,
+        edit: &QueueEdit,
+    ) -> Result<(), String> {
         let (mut rules, changes) = match edit {
             QueueEdit::Create(changes) => self.check_new(name).map(|()| (Rules::default(), changes))?,
             QueueEdit::Set(changes) => (self.get(name)?.clone(), changes),
@@ -167,7 +204,7 @@ impl Queues {
         for (key, value) in changes {
             match &**key {
                 "default" => name.clone_into(&mut self.default),
-                _ => rules.set(graph, key, value.trim()).map_err(|why| format!("--{key}: {why}"))?,
+                _ => rules.set(graph, version, key, value.trim()).map_err(|why| format!("--{key}: {why}"))?,
             }
         }
         self.rules.insert(name.to_owned(), rules);
@@ -235,7 +272,7 @@ impl Rules {
         if user.is_some() { &self.max_per_user } else { &self.max }
     }
 
-    fn set(&mut self, graph: &Graph, key: &str, value: &str) -> Result<(), String> {
+    fn set(&mut self, graph: &Graph, version: Version, key: &str, value: &str) -> Result<(), String> {
         let given = Some(value).filter(|value| !value.eq_ignore_ascii_case("none"));
         let amounts = || Amounts::parse(graph, given.unwrap_or_default());
         let time = || given.map(parse_duration).transpose().map(|time| time.filter(|time| !time.is_zero()));
@@ -260,6 +297,9 @@ impl Rules {
             "default-time" => self.default_time = time()?,
             "default-urgency" => {
                 self.default_urgency = within(0..=Spec::MAX_URGENCY.into())?.map(|n| n as u8)
+            }
+            "max-urgency" if version >= Version(2) => {
+                self.max_urgency = within(0..=Spec::MAX_URGENCY.into())?.map(|n| n as u8)
             }
             "max-time" => self.max_time = time()?,
             "max-per-job" => self.max_per_job = amounts()?,

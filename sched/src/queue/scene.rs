@@ -14,9 +14,13 @@ use crate::matcher::Placement;
 use crate::plugin::{Allocation, Judge, Plugins, Site};
 use crate::request::Shape;
 use crate::time::{Term, Timestamp, When};
+use crate::version::Version;
 
 /// A job that has outlived its limit, or is still cleaning up, is planned to end this soon.
 const SOON: Duration = Duration::from_secs(1);
+
+/// How many nodes a preemptor compares at first, beyond four times its own.
+const SAMPLED_NODES: usize = 64;
 
 /// A job in a pass.
 #[derive(Clone, Debug)]
@@ -53,9 +57,14 @@ pub(super) struct Scene {
     unbooked: Vec<(Vec<Hold>, Term)>,
     /// The machine's, in all, before this pass.
     pub(super) gains: u64,
-    /// The jobs that hold resources, if this pass has a use for them. The first allocations are theirs.
+    /// The jobs that hold resources, if this pass has a use for them. The allocations are theirs.
     pub(super) holders: Vec<Holder>,
-    pub(super) allocations: Vec<Allocation>,
+    pub(super) allocations: Arc<[Allocation]>,
+    /// Whether those are only some of them, which is enough for most preemptions.
+    pub(super) is_sample: bool,
+    /// In this pass.
+    pub(super) granted: Vec<Allocation>,
+    pub(super) version: Version,
     /// Nodes where whatever comes free goes to foreign use.
     pub(super) overcommitted: Vec<Hold>,
 }
@@ -63,33 +72,56 @@ pub(super) struct Scene {
 impl Scene {
     pub(super) fn new(machine: Machine, settings: Settings, now: Timestamp) -> Self {
         let windows = Windows { graph: machine.graph().clone(), all: Arc::default() };
-        let (queues, load, plugins, unbooked, holders, allocations, overcommitted) = Default::default();
         Self {
             now,
             gains: machine.gains.iter().sum(),
             settings,
-            queues,
-            load,
+            queues: Arc::default(),
+            load: Load::default(),
             windows,
-            plugins,
+            plugins: Plugins::default(),
             machine,
-            unbooked,
-            holders,
-            allocations,
-            overcommitted,
+            unbooked: Vec::new(),
+            holders: Vec::new(),
+            allocations: Arc::default(),
+            is_sample: false,
+            granted: Vec::new(),
+            version: Version::NEWEST,
+            overcommitted: Vec::new(),
         }
     }
 
     pub(super) fn of(ledger: &Ledger, plugins: Plugins, now: Timestamp) -> Result<Self, Refusal> {
         let mut scene = Self::new(ledger.machine()?.clone(), ledger.settings().clone(), now);
         scene.windows.all = ledger.reservations().cloned().collect();
-        Ok(Self { queues: ledger.queues().clone(), load: ledger.load().clone(), plugins, ..scene })
+        Ok(Self {
+            queues: ledger.queues().clone(),
+            load: ledger.load().clone(),
+            plugins,
+            version: ledger.version(),
+            ..scene
+        })
     }
 
     /// Takes in every job that holds resources. It costs their number, so only plugins and trials ask for it.
     pub(super) fn survey(&mut self, ledger: &Ledger) {
+        self.take_in(ledger, ledger.holders().collect());
+    }
+
+    /// Takes in only the jobs on some nodes that suit a preemptor, so that the other running jobs cost it nothing.
+    pub(super) fn sample(&mut self, ledger: &Ledger, job: &Wanted) {
+        let own = self.graph().kind("node").map_or(0, |kind| job.ticket.spec.size.get(kind) as usize);
+        let nodes = SAMPLED_NODES.saturating_add(own.saturating_mul(4));
+        if nodes >= ledger.nodes().len() {
+            return self.survey(ledger);
+        }
+        self.is_sample = true;
+        self.take_in(ledger, ledger.sample_holders(nodes, |node| job.shape.allows(node)));
+    }
+
+    fn take_in(&mut self, ledger: &Ledger, holders: Vec<Holder>) {
         let graph = self.graph().clone();
-        self.holders = ledger.holders().collect();
+        self.holders = holders;
         self.allocations =
             self.holders.iter().map(|holder| allocation(&graph, &holder.ticket, &holder.holds)).collect();
         self.overcommitted = ledger.overcommitted().map(|node| graph.all_of(node)).collect();
@@ -110,17 +142,18 @@ impl Scene {
     }
 
     pub(super) fn judge(&self, job: &Wanted) -> Judge<'_> {
-        Judge::new(&self.plugins, self.graph(), allocation(self.graph(), &job.ticket, &[]), &self.allocations)
+        let own = allocation(self.graph(), &job.ticket, &[]);
+        let mut judge = Judge::new(&self.plugins, self.graph(), own, &self.allocations);
+        if judge.has_plugins() {
+            self.granted.iter().cloned().for_each(|granted| judge.push(granted));
+        }
+        judge
     }
 
-    /// Places a job on the copy of the machine. It keeps off its fence, and plugins' scores count for a start now.
+    /// Places a job on the copy of the machine, off its fence.
     pub(super) fn place(&self, job: &Wanted, when: When, avoid: &[Hold]) -> Option<Placement> {
-        let (machine, matching) = (&self.machine, self.settings.matching);
-        let avoid = &*self.windows.fence(job, when, avoid);
-        let any = machine.place_avoiding(&job.shape, matching, when, avoid)?;
-        let has_taste = matches!(when, When::Now { .. }) && self.plugins.concern(&job.ticket.spec);
-        let best = || machine.place_to_taste(&job.shape, matching, when, avoid, &mut self.judge(job));
-        has_taste.then(best).flatten().or(Some(any))
+        let avoid = self.windows.fence(job, when, avoid);
+        self.machine.place_avoiding(&job.shape, self.settings.matching, when, &avoid)
     }
 
     /// The limit that a job of this size would pass.
@@ -134,7 +167,7 @@ impl Scene {
 
     pub(super) fn grant(&mut self, ticket: &Ticket, holds: &[Hold], size: &Amounts) {
         self.load.add(&ticket.spec.queue, ticket.user, size);
-        self.allocations.push(allocation(self.machine.graph(), ticket, holds));
+        self.granted.push(allocation(self.machine.graph(), ticket, holds));
         self.unbooked.push((holds.to_vec(), self.term(ticket)));
     }
 
@@ -143,7 +176,8 @@ impl Scene {
     }
 }
 
-fn allocation(graph: &Graph, ticket: &Ticket, holds: &[Hold]) -> Allocation {
+pub(super) fn allocation(graph: &Graph, ticket: &Ticket, holds: &[Hold]) -> Allocation {
     let sites = graph.nodes_of(holds.iter().copied()).into_iter().map(|node| Site::of(graph, node));
-    Allocation::new(ticket.array.unwrap_or(ticket.attempt.job), ticket.spec.clone(), sites.collect())
+    let family = ticket.array.unwrap_or(ticket.attempt.job);
+    Allocation { user: Some(ticket.user), ..Allocation::new(family, ticket.spec.clone(), sites.collect()) }
 }

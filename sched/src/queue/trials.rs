@@ -16,6 +16,8 @@ pub(super) struct Trials {
     /// The machine's gains when the sweep began.
     gains: u64,
     is_cut_short: bool,
+    /// Whether some job found no victims among a sample of the running jobs.
+    pub(super) need_all_holders: bool,
 }
 
 impl Trials {
@@ -41,6 +43,13 @@ impl Trials {
         self.is_cut_short |= self.made.len() == PER_PASS;
         self.made.extend((!self.is_cut_short).then(|| job.clone()));
         !self.is_cut_short
+    }
+
+    /// The last trial failed on a sample. This pass makes no more, and the next repeats it on all the running jobs.
+    pub(super) fn repeat_with_all_holders(&mut self) {
+        self.made.pop();
+        self.is_cut_short = true;
+        self.need_all_holders = true;
     }
 
     /// Whether some job has had no trial on the machine as it is now.

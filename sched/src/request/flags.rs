@@ -32,7 +32,7 @@ impl Flags {
     }
 
     pub fn request(&self, graph: &Graph) -> Result<Request, String> {
-        let mut request = Request { parts: Vec::new(), constraint: self.requires.clone() };
+        let mut request = Request { constraint: self.requires.clone(), ..Request::default() };
         let mut add =
             |part: Part| request.push(Part { deep: part.what != resource("ssd"), ..part }).map(Some);
         let mut parent = None;

@@ -26,6 +26,7 @@ pub use self::jobspec::Jobspec;
 pub(crate) use self::shape::{Level, Target};
 pub use self::shape::{Shape, Shapes};
 use crate::graph::{Graph, VertexId};
+use crate::version::Since;
 
 /// A tree of wanted resources, flattened because bincode cannot bound recursion.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -33,6 +34,9 @@ pub struct Request {
     /// Parents come before their children.
     pub(crate) parts: Vec<Part>,
     pub(crate) constraint: Constraint,
+    /// Whether each core comes with its part of its node's memory.
+    #[serde(with = "Since::<2>")]
+    pub(crate) memory_per_core: bool,
 }
 
 /// The position of a part in its request.
@@ -83,6 +87,16 @@ impl Request {
     pub(crate) fn nodes(&self, graph: &Graph) -> Vec<VertexId> {
         let allowed = self.constraint.hosts(graph);
         graph.nodes().filter(|&node| allowed.as_ref().is_ok_and(|allowed| allowed.contains(node))).collect()
+    }
+
+    /// Has each core come with its part of its node's memory, unless the request names some memory itself.
+    pub fn add_default_memory(&mut self) {
+        let is_memory = |part: &Part| matches!(&part.what, What::Resource(kind) if kind == "memory");
+        self.memory_per_core = !self.parts.iter().any(is_memory);
+    }
+
+    pub fn has_default_memory(&self) -> bool {
+        self.memory_per_core
     }
 
     /// Keeps it to the nodes that also meet another constraint.

@@ -12,7 +12,7 @@ use self::build::Builder;
 use super::constraint::HostSet;
 use super::{Count, Group, PartId, Request, What};
 use crate::graph::{Graph, Kind, ShardId, VertexId};
-use crate::matcher::{Policy, Weights};
+use crate::matcher::{Mixes, Policy, Weights};
 
 pub(super) const MAX_PARTS: usize = 128;
 
@@ -26,6 +26,9 @@ pub struct Shape {
     pub(crate) obstacle: Option<String>,
     /// Whether two parts could want the same vertex, so that a match must remember its own picks.
     pub(crate) overlapping: bool,
+    /// The kinds of cores and of memory, if each core comes with its part of its node's memory.
+    pub(crate) memory_per_core: Option<(Kind, Kind)>,
+    pub(crate) mixes: Mixes,
     allowed: Option<Allowed>,
 }
 
@@ -146,7 +149,10 @@ impl Shape {
                 .any(|level| level.members_overlap || level.target == Target::Group(Group::Either));
         let constrained = reading.only_nodes || reading.no_outposts || !request.constraint.is_empty();
         let allowed = constrained.then(|| Allowed::new(graph, &request, reading)).transpose()?;
-        Ok(Self { request, levels, variants, obstacle, overlapping, allowed })
+        let memory_per_core =
+            graph.kind("core").zip(graph.kind("memory")).filter(|_| request.memory_per_core);
+        let mixes = Mixes::default();
+        Ok(Self { request, levels, variants, obstacle, overlapping, memory_per_core, mixes, allowed })
     }
 
     pub(crate) fn level(&self, part: PartId) -> &Level {

@@ -115,6 +115,11 @@ impl World {
         self.commit(command).map(drop).map_err(|why| why.to_string())
     }
 
+    pub(crate) fn control_as_admin(&mut self, job: impl Into<JobRef>, verb: Verb) -> Result<(), String> {
+        let command = Command::AdminControl { user: Uid(0), jobs: Selection::These(vec![job.into()]), verb };
+        self.commit(command).map(drop).map_err(|why| why.to_string())
+    }
+
     pub(crate) fn control(&mut self, job: impl Into<JobRef>, verb: Verb) -> Result<(), String> {
         let command = Command::Control { user: Uid(1), jobs: Selection::These(vec![job.into()]), verb };
         self.commit(command).map(drop).map_err(|why| why.to_string())
@@ -271,7 +276,7 @@ impl World {
     pub(crate) fn standings(&self, jobs: &[JobId]) -> Vec<String> {
         let standing = |&id: &JobId| {
             let job = self.ledger.find(id).unwrap();
-            let waits = || self.local.queue.reason(&self.ledger, id).map(ToString::to_string);
+            let waits = || self.local.queue.reason(&self.ledger, id).map(|wait| wait.to_string());
             let nodes = || {
                 hostlist::compress(&job.nodes.iter().map(|&node| self.graph[node].name()).collect::<Vec<_>>())
             };
@@ -286,7 +291,7 @@ impl World {
         let Local { queue, allocator, .. } = &mut self.local;
         let ahead = queue.ahead_of(&self.ledger, &job.ticket(), self.now);
         let plan = allocator.rehearse(&self.ledger, &ahead, job.ticket(), self.now).unwrap();
-        plan.forecast(job.id, self.ledger.eligible_from(job).unwrap())
+        plan.forecast(job.id, self.ledger.eligible_from(job).unwrap(), || false)
     }
 
     /// The use of a kind over the whole machine, in its own units.

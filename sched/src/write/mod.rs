@@ -48,6 +48,8 @@ pub struct Writer {
     format: Format,
     /// The subsystem that the graph is of, if not containment.
     subsystem: Option<String>,
+    /// How many slots a job was granted, or zero.
+    slots: u32,
     /// The holds, and with a share of zero the vertices that they lie in; children first.
     entries: Vec<Hold>,
     /// The last hold met and the vertices around it, outermost first.
@@ -90,6 +92,10 @@ impl<'a> View<'a> {
 impl Writer {
     pub fn new(format: Format, subsystem: Option<String>) -> Self {
         Self { format, subsystem, ..Self::default() }
+    }
+
+    pub(crate) fn for_job(format: Format, slots: u32) -> Self {
+        Self { format, slots, ..Self::default() }
     }
 
     pub(crate) fn subsystem(&self) -> &str {
@@ -159,7 +165,7 @@ impl Writer {
                 .map(|execution| {
                     let scheduling =
                         (self.format != Format::Rv1Nosched).then(|| jgf(self.format == Format::Rv1Shorthand));
-                    execution.into_document(term, scheduling)
+                    execution.into_document(term, self.slots, scheduling)
                 }),
         };
         let Some(value) = value else { return Ok(()) };

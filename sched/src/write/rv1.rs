@@ -59,7 +59,17 @@ impl Execution {
         self.entries.into()
     }
 
-    pub(super) fn into_document(self, term: Option<Term>, scheduling: Option<Value>) -> Value {
+    /// An allocation has a term. `slots` is zero if it is not known.
+    pub(super) fn into_document(
+        mut self,
+        term: Option<Term>,
+        slots: u32,
+        scheduling: Option<Value>,
+    ) -> Value {
+        if term.is_some() {
+            // The RFC keeps these within the instance that has them.
+            self.properties.retain(|name, _| !name.starts_with('+'));
+        }
         // The RFC writes "no limit" as zero.
         let seconds = |time: Option<Timestamp>| {
             time.filter(|&time| time < Timestamp::SOME_DAY).map_or(0, |time| time.0 / 1000)
@@ -70,6 +80,9 @@ impl Execution {
             "starttime": seconds(term.and_then(|term| term.start)),
             "expiration": seconds(term.map(|term| term.end)),
         });
+        if slots > 0 {
+            execution["nslots"] = json!(slots);
+        }
         if !self.properties.is_empty() {
             execution["properties"] = json!(self.properties);
         }

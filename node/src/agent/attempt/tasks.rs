@@ -17,7 +17,8 @@ impl Running {
     /// Starts the tasks, or takes over those that an earlier agent started. Returns once every process is gone.
     pub(super) async fn run_tasks(&mut self) -> Input {
         let heard = match self.prepared.take() {
-            Some((connection, plan)) => {
+            Some((connection, mut plan)) => {
+                plan.lease = self.node.holder.take(self.attempt);
                 self.record.is_supervised = true;
                 // Otherwise the next agent would start the tasks a second time.
                 if !self.save() {
@@ -36,7 +37,9 @@ impl Running {
             Ok(None) => return self.give_up(self.loss(self.unreadable())).await,
             Err(error) => return self.give_up(self.loss(Some(&error.to_string()))).await,
         };
-        (self.record.groups, self.record.pen, self.record.is_stuck) = (Vec::new(), None, last.is_stuck);
+        self.record.groups.clear();
+        self.record.pen = None;
+        self.record.is_stuck = last.is_stuck;
         if let Some(abort) = last.abort {
             self.node.tell(Input::Abort(self.attempt, abort));
         }
@@ -63,10 +66,13 @@ impl Running {
 
     /// Returns the last status. It fails if the supervisor does not have the attempt, or goes.
     async fn attend(&mut self, connection: Connection, plan: Option<Box<Plan>>) -> io::Result<Status> {
-        let (node, attempt, control) = (self.node.clone(), self.attempt, self.control.clone());
+        let node = self.node.clone();
+        let attempt = self.attempt;
+        let control = self.control.clone();
         node.supervisors.set_host(attempt, self.record.supervisor.clone());
-        let nodelist = self.record.variables.iter().find(|(name, _)| name == "BERTH_NODELIST");
-        nodelist.inspect(|(_, nodes)| node.hub.open(attempt, &node.name, nodes));
+        if let Some(nodelist) = self.variable("BERTH_NODELIST") {
+            node.hub.open(attempt, &node.name, nodelist);
+        }
         // Dropping a set cancels its relay.
         let mut relays = BTreeMap::<_, JoinSet<()>>::new();
         let hear = |status: &Status| {

@@ -24,7 +24,13 @@ pub(super) fn job(flags: Flags, command: &[&str], queue: Option<&str>) -> Submit
         queue: queue.map(str::to_owned),
         ..Submission::default()
     };
-    Submit { id: Uuid::new_v4(), user: user(), job, environment: environment(None, &Default::default()) }
+    Submit {
+        id: Uuid::new_v4(),
+        user: user(),
+        job,
+        environment: environment(None, &Default::default()),
+        inherited: Default::default(),
+    }
 }
 
 pub(super) fn whole_nodes(count: u32) -> Flags {

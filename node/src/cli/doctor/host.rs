@@ -15,7 +15,7 @@ use super::Report;
 use crate::agent::hardware::Machine;
 use crate::agent::spool::UNREADABLE;
 use crate::agent::ssd::check_storage;
-use crate::cli::read_graph;
+use crate::cli::read_cluster_graph;
 use crate::daemon::resolve;
 use crate::http::Listener;
 use crate::supervisor::Hierarchies;
@@ -159,7 +159,7 @@ fn server(config: &Config, report: &mut Report) {
     if let Some(Err(error)) = config.authority.as_deref().map(Authority::load) {
         report.fail("certificate", error, "copy the authority's file from another server");
     }
-    if let Some(Err(error)) = config.resources.as_deref().map(|path| read_graph(path, &Default::default())) {
+    if let Some(Err(error)) = config.resources.as_deref().map(read_cluster_graph) {
         report.fail(
             "inventory",
             format_args!("{error:#}"),
@@ -183,11 +183,12 @@ fn agent(config: &Config, report: &mut Report) {
         }
     }
 
-    let has_gpus = Machine::find(config.nodes.gpu_devices.clone()).has_gpus();
-    let (found, fix) = (
-        Hierarchies::find(has_gpus),
-        "run the agent as root, with berth-agent.service under systemd 254 or later; its log says what it has there",
-    );
+    let has_gpus = Machine::find(config.nodes.gpu_devices.clone()).hardware().gpus > 0;
+    let fix = "run the agent as root, with berth-agent.service; its log says what it has there";
+    let found = match Hierarchies::find(config.job_cgroup.as_deref()) {
+        Ok(found) => found,
+        Err(error) => return report.fail("cgroups", error, "make that cgroup, or correct `job_cgroup`"),
+    };
     match &found.lacking(has_gpus)[..] {
         _ if !config.jobs.cgroups => report.warn(
             "cgroups",

@@ -80,6 +80,7 @@ impl Query {
             format: self.load_format,
             subsystem: subsystem.clone(),
             allowlist: self.load_allowlist,
+            is_for_cluster: false,
         };
         let (graph, writer) =
             (read_graph(&self.load_file, &reading)?, Writer::new(self.match_format, subsystem));

@@ -14,7 +14,7 @@ use clap::{Args, value_parser};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 
-use super::files::{read_file, read_graph};
+use super::files::{read_cluster_graph, read_file};
 use super::{Format, print, say, words};
 
 const MAX_TRACE_MIB: u64 = 2048;
@@ -165,7 +165,7 @@ impl Sim {
             written(path, std::fs::File::options().create(true).append(true).open(path).map(drop))?;
         }
         let bench = match (&self.resources, self.procs.or(trace.processors)) {
-            (Some(path), _) => Bench::of(read_graph(path, &Default::default())?),
+            (Some(path), _) => Bench::of(read_cluster_graph(path)?),
             (None, Some(nodes @ ..=MAX_PROCESSORS)) => Bench::flat(nodes).map_err(|why| anyhow!(why))?,
             (None, Some(_)) => {
                 bail!("a replay may have {MAX_PROCESSORS} processors; give --procs or --resources")

@@ -1,11 +1,12 @@
 //! `squeue` and `sacct`.
 
 use std::collections::BTreeMap;
+use std::io;
 
 use anyhow::{Context, Result};
-use berth_net::Client;
-use berth_net::api::Moment;
+use berth_net::api::{Moment, ShowJob};
 use berth_net::view::{Job, Number};
+use berth_net::{Client, Fault};
 use berth_sched::job::{JobId, JobRef, Outcome, State, Uid};
 use berth_sched::ledger::Listing;
 use berth_sched::text::hostlist::compress;
@@ -192,19 +193,91 @@ pub(super) fn is_named(job: &Job, name: &JobRef) -> bool {
         || (name.index.is_none() && (job.id == name.id || job.array_id == Some(name.id)))
 }
 
+/// The states of berth's in which a job may have one of Slurm's.
+fn states_behind(name: &str) -> &'static [State] {
+    match &*name.to_ascii_uppercase() {
+        "ALL" => {
+            &[State::Held, State::Waiting, State::Pending, State::Running, State::Completing, State::Finished]
+        }
+        "PENDING" | "PD" => &[State::Held, State::Waiting, State::Pending],
+        "RUNNING" | "R" | "COMPLETING" | "CG" => &[State::Running, State::Completing],
+        _ if outcomes_behind(name).is_empty() => &[],
+        _ => &[State::Finished],
+    }
+}
+
+/// The outcomes that a finished job may have in one of Slurm's states.
+fn outcomes_behind(name: &str) -> &'static [Outcome] {
+    match &*name.to_ascii_uppercase() {
+        "ALL" => &Outcome::ALL,
+        "COMPLETED" | "CD" => &[Outcome::Completed],
+        "FAILED" | "F" | "OUT_OF_MEMORY" | "OOM" => &[Outcome::Failed],
+        "CANCELLED" | "CA" => &[Outcome::Canceled],
+        "TIMEOUT" | "TO" => &[Outcome::Timeout],
+        "NODE_FAIL" | "NF" => &[Outcome::NodeLost],
+        "PREEMPTED" | "PR" => &[Outcome::Preempted],
+        _ => &[],
+    }
+}
+
 impl Filter {
-    async fn jobs(&self, client: &Client, listing: Listing, states: &[String]) -> Result<Vec<Job>> {
-        let after = self.jobs.iter().map(|job| JobId(job.id.0.saturating_sub(1))).min();
-        let listing = Listing { after, users: self.user.clone(), ..listing };
-        let mut jobs = jobs::list(listing, async |page| client.call(page).await).await?;
-        let is_in = |job: &Job, wanted: &String| {
+    /// The runs of ids that the named jobs and their elements have, each as a listing's `after` and `through`.
+    async fn id_ranges(&self, client: &Client) -> Result<Vec<(Option<JobId>, Option<JobId>)>> {
+        if self.jobs.is_empty() {
+            return Ok(vec![(None, None)]);
+        }
+        let mut ranges = Vec::new();
+        for &id in &self.jobs {
+            let job = match client.call(&ShowJob { id, awaiting: None }).await {
+                Ok(detail) => detail.job,
+                // As in Slurm, a job that is not known has no line.
+                Err(Fault::Refused(_)) => continue,
+                Err(fault) => return Err(fault.into()),
+            };
+            let elements = job.array.filter(|_| job.array_index.is_none()).map_or(0, |array| array.size);
+            ranges.push((Some(JobId(job.id.0 - 1)), Some(JobId(job.id.0 + elements))));
+        }
+        ranges.sort_unstable();
+        ranges.dedup_by(|next, kept| {
+            let touches = next.0 <= kept.1;
+            if touches {
+                kept.1 = kept.1.max(next.1);
+            }
+            touches
+        });
+        Ok(ranges)
+    }
+
+    /// Prints the header once the cluster has answered, and then each job as its page arrives.
+    async fn print_jobs(
+        &self,
+        client: &Client,
+        listing: Listing,
+        states: &[String],
+        print_header: impl FnOnce() -> io::Result<()>,
+        mut print_job: impl FnMut(Job) -> io::Result<()>,
+    ) -> Result<()> {
+        let own_states = states.iter().flat_map(|name| states_behind(name)).copied().collect();
+        let outcomes = states.iter().flat_map(|name| outcomes_behind(name)).copied().collect();
+        let listing = Listing { users: self.user.clone(), states: own_states, outcomes, ..listing };
+        // Slurm has states, such as SUSPENDED, that no job here is ever in.
+        let can_match = states.is_empty() || !listing.states.is_empty();
+        let has_state = |job: &Job, wanted: &String| {
             state(job).iter().chain(&["all"]).any(|name| name.eq_ignore_ascii_case(wanted))
         };
-        jobs.retain(|job| {
-            (self.jobs.is_empty() || self.jobs.iter().any(|name| is_named(job, name)))
-                && (states.is_empty() || states.iter().any(|wanted| is_in(job, wanted)))
-        });
-        Ok(jobs)
+        let is_wanted = |job: &Job| states.is_empty() || states.iter().any(|wanted| has_state(job, wanted));
+        let mut print_header = Some(print_header);
+        let mut print_page = |jobs: Vec<Job>| {
+            if let Some(print_header) = print_header.take() {
+                print_header()?;
+            }
+            jobs.into_iter().filter(is_wanted).try_for_each(&mut print_job)
+        };
+        for (after, through) in self.id_ranges(client).await?.into_iter().filter(|_| can_match) {
+            let range = Listing { after, through, ..listing.clone() };
+            jobs::each_page(range, async |page| client.call(page).await, &mut print_page).await?;
+        }
+        Ok(print_page(Vec::new())?)
     }
 }
 
@@ -225,17 +298,19 @@ impl Squeue {
         self.filter.user.extend(self.me.then(crate::cli::user));
         let (finished_too, names, queues) = (!self.states.is_empty(), self.name, self.partition);
         let listing = Listing { finished_too, names, queues, ..Listing::default() };
-        let jobs = self.filter.jobs(client, listing, &self.states).await?;
-        if !self.noheader {
-            Column::line(&columns, &after, headers.into_iter())?;
-        }
+        let print_header = || {
+            if self.noheader {
+                return Ok(());
+            }
+            Column::line(&columns, &after, headers.into_iter())
+        };
         let mut fields = Fields::default();
-        for mut job in jobs {
+        let print_job = |mut job: Job| {
             // Slurm's `squeue` prints this, and its `sacct` nothing.
             job.comment.get_or_insert_with(|| "(null)".into());
-            Column::line(&columns, &after, columns.iter().map(|column| fields.value(&job, column.letter)))?;
-        }
-        Ok(())
+            Column::line(&columns, &after, columns.iter().map(|column| fields.value(&job, column.letter)))
+        };
+        self.filter.print_jobs(client, listing, &self.states, print_header, print_job).await
     }
 }
 
@@ -265,26 +340,29 @@ impl Sacct {
             });
             headers.push(name.to_owned());
         }
-        let [from, to] = [self.starttime, self.endtime]
-            .map(|time| time.map(|time| time.resolve(berth_net::now()).0 as f64 / 1000.0));
-        let listing = Listing { finished_too: true, names: self.name, ..Listing::default() };
-        let mut jobs = self.filter.jobs(client, listing, &self.state).await?;
-        jobs.retain(|job| {
-            job.ended.zip(from).is_none_or(|(end, from)| end.0 >= from)
-                && to.is_none_or(|to| job.submitted.0 <= to)
-        });
-        let (after, mut fields) = (if self.parsable { "|" } else { "" }, Fields::default());
-        if !self.noheader {
-            Column::line(&columns, after, headers.into_iter())?;
-        }
-        if !self.noheader && !is_parsable {
-            Column::line(&columns, after, columns.iter().map(|column| "-".repeat(column.width)))?;
-        }
-        for mut job in jobs {
+        let [since, until] = [self.starttime, self.endtime].map(|time| Some(time?.resolve(berth_net::now())));
+        let [from, to] = [since, until].map(|time| Some(time?.0 as f64 / 1000.0));
+        let listing = Listing { finished_too: true, names: self.name, since, until, ..Listing::default() };
+        let after = if self.parsable { "|" } else { "" };
+        let print_header = || {
+            if !self.noheader {
+                Column::line(&columns, after, headers.into_iter())?;
+            }
+            if !self.noheader && !is_parsable {
+                Column::line(&columns, after, columns.iter().map(|column| "-".repeat(column.width)))?;
+            }
+            Ok(())
+        };
+        let mut fields = Fields::default();
+        let print_job = |mut job: Job| {
+            let ended_before = job.ended.zip(from).is_some_and(|(end, from)| end.0 < from);
+            if ended_before || to.is_some_and(|to| job.submitted.0 > to) {
+                return Ok(());
+            }
             // Slurm's accounting has no such state, and clients take one that they do not know for a failure.
             job.state = if job.state == State::Completing { State::Running } else { job.state };
-            Column::line(&columns, after, columns.iter().map(|column| fields.value(&job, column.letter)))?;
-        }
-        Ok(())
+            Column::line(&columns, after, columns.iter().map(|column| fields.value(&job, column.letter)))
+        };
+        self.filter.print_jobs(client, listing, &self.state, print_header, print_job).await
     }
 }

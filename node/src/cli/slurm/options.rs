@@ -121,8 +121,6 @@ impl Options {
         let (name, (nodes, tasks)) = (self.job_name.as_deref().unwrap_or(name), self.counts()?);
         let unlimited =
             |time: &String| ["unlimited", "infinite", "-1"].contains(&&*time.to_ascii_lowercase());
-        let per_task =
-            self.mem_per_cpu.map(|bytes| bytes.saturating_mul(self.cpus_per_task.unwrap_or(1).into()));
         let number = |number: Option<u32>| number.map(|number| number.to_string());
         let values = [
             ("name", self.job_name.clone()),
@@ -135,7 +133,7 @@ impl Options {
             ("tasks", number(tasks)),
             ("cores", number(self.cpus_per_task)),
             ("mem", self.mem.filter(|&bytes| bytes > 0).map(|bytes| format!("{bytes}B"))),
-            ("mem-per-task", per_task.map(|bytes| format!("{bytes}B"))),
+            ("slurm-mem-per-cpu", self.mem_per_cpu.map(|bytes| format!("{bytes}B"))),
             ("gpus", number(self.gpus_per_task)),
             ("gpus-per-node", number(self.node_gpus(nodes, tasks)?)),
             ("requires", self.requires()),

@@ -43,9 +43,15 @@ pub struct Reading {
     pub subsystem: Option<String>,
     /// Keep only these types of an hwloc file.
     pub allowlist: Vec<String>,
+    /// Read an hwloc file as a node's agent sees its machine, and not as Fluxion does.
+    pub is_for_cluster: bool,
 }
 
 impl Reading {
+    pub fn for_cluster() -> Self {
+        Self { is_for_cluster: true, ..Self::default() }
+    }
+
     fn tree(&self) -> &str {
         self.subsystem.as_deref().unwrap_or(CONTAINMENT)
     }

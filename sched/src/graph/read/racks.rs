@@ -7,7 +7,7 @@ use toml::Spanned;
 
 use crate::graph::inventory::Draft;
 use crate::graph::{Inventory, VertexId};
-use crate::text::units::{self, GIB, MIB, Scalar};
+use crate::text::units::{self, MIB, Scalar};
 use crate::text::{self, ParseError, hostlist};
 
 const MAX_NODES: usize = 1 << 20;
@@ -213,10 +213,7 @@ impl Builder<'_> {
 
     fn add_pool(&mut self, parent: VertexId, kind: &str, bytes: u64, rank: i64) -> Result<(), ParseError> {
         if bytes > 0 {
-            let (size, divisible) = (bytes.div_ceil(MIB), Some(GIB / MIB));
-            let pool =
-                Draft { kind: kind.into(), rank, size, unit: "GiB".into(), divisible, ..Draft::default() };
-            self.inventory.push(Some(parent), pool)?;
+            self.inventory.push(Some(parent), Draft::pool_of_bytes(kind, bytes, rank))?;
         }
         Ok(())
     }

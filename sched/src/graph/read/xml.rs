@@ -26,7 +26,7 @@ pub(super) fn read(text: &str, reading: &Reading) -> Result<Inventory, ParseErro
         "topology" => {
             reading.ensure_among(&[Format::Hwloc], "hwloc XML")?;
             reading.ensure_containment()?;
-            hwloc::read(root, &reading.allowlist)
+            hwloc::read(root, reading)
         }
         other => {
             let hint = hint(other, ["graphml", "topology"]);

@@ -127,7 +127,9 @@ fn an_update_moves_a_job_in_the_queue_and_a_running_jobs_end() {
     world.launch();
     assert_eq!(world.standings(&jobs[2..]), ["would delay job 2"]);
     let limit = Some(Duration::from_secs(3600));
-    world.control(jobs[0], Verb::Update(Update { limit: Some(limit), ..Update::default() })).unwrap();
+    world
+        .control_as_admin(jobs[0], Verb::Update(Update { limit: Some(limit), ..Update::default() }))
+        .unwrap();
     let orders =
         world.ledger.orders(world.graph.node("node0").unwrap(), &world.agents["node0"].attempts()).unwrap();
     let effects = world.agents.get_mut("node0").unwrap().handle(Input::Orders(orders));
@@ -139,7 +141,7 @@ fn an_update_moves_a_job_in_the_queue_and_a_running_jobs_end() {
     assert_eq!(world.standings(&jobs[2..]), ["node1"]);
 
     let late = world.submit(&whole_nodes(1), None);
-    world.control(late, Verb::Update(Update { urgency: Some(17), ..Update::default() })).unwrap();
+    world.control_as_admin(late, Verb::Update(Update { urgency: Some(17), ..Update::default() })).unwrap();
     world.end(jobs[2]);
     assert_eq!(world.standings(&[late]), ["node1"]);
     world.commit(maintenance("fans", "node0", 70, 5)).unwrap();

@@ -1,8 +1,11 @@
 mod commands;
 mod control;
 mod foreign;
+mod growth;
 mod histories;
+mod imposed;
 mod journal;
+mod leases;
 mod mishaps;
 mod restore;
 mod scale;
@@ -192,6 +195,7 @@ fn a_requeued_job_is_untouched_by_news_of_its_old_attempt() {
     let job = world.submit_spec(Spec { requeue: true, ..spec(&world.graph, &nodes(1), None) }).unwrap();
     world.launch();
     lose(&mut world, "node0");
+    world.commit(Command::Nodes(NodeChange::Dead(vec!["node0".into()]))).unwrap();
     world.launch();
     // The cut-off node finishes, and speaks before it listens.
     world.settle(|node, _| node == "node0");
@@ -359,7 +363,10 @@ fn the_audit_compares_an_agent_with_the_ledger() {
     let (node, real, stray) =
         (world.graph.node("node0").unwrap(), world.job(job).attempt(), Attempt { job: JobId(9), number: 1 });
     let audit = |attempt| {
-        world.ledger.audit_node(node, &Inspection { attempts: vec![attempt], shares: Some(vec![attempt]) })
+        world.ledger.audit_node(
+            node,
+            &Inspection { attempts: vec![attempt], shares: Some(vec![attempt]), process: None },
+        )
     };
     assert_eq!(audit(real), [""; 0]);
     let expected = [

@@ -1,4 +1,5 @@
 mod backfill;
+mod neighbours;
 mod preemption;
 mod sharding;
 mod shares;

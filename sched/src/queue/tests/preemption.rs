@@ -71,7 +71,7 @@ fn freed_nodes_are_kept_for_the_preemptor_across_a_failover_while_a_victim_linge
             world
                 .busy
                 .iter()
-                .any(|(_, effect)| matches!(effect, Effect::Stop(_, Some(grace)) if grace.as_secs() == 60))
+                .any(|(_, effect)| matches!(effect, Effect::Stop(_, stop) if stop.grace.is_some_and(|grace| grace.as_secs() == 60)))
         );
 
         world.control(rival, Verb::Cancel).unwrap();

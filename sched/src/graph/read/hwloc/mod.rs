@@ -1,25 +1,32 @@
-//! hwloc's XML, versions 1 and 2: one machine, as Fluxion models it.
+//! hwloc's XML, versions 1 to 3: one machine, as Fluxion models it.
+//!
+//! A cluster differs from Fluxion in three ways: a core is a leaf, the node has its NUMA domains' memory, and a card
+//! is one GPU however many drivers list it.
 
 mod bitmap;
+mod devices;
 mod topology;
 
 use roxmltree::Node;
 
-use self::topology::{Object, Topology, Type, info, number};
+use self::topology::{Object, Topology, Type, number};
 use super::forest::{Flaw, Forest, Traits};
 use super::xml::mistake;
-use super::{CONTAINMENT, host_number, whole_number};
-use crate::graph::Inventory;
-use crate::graph::inventory::split_name;
+use super::{CONTAINMENT, Reading, host_number};
+use crate::graph::inventory::{Draft, split_name};
+use crate::graph::{Inventory, VertexId};
 use crate::text::ParseError;
+use crate::text::units::MIB;
 
-/// Values of `osdev_type`.
-const DISK: i64 = 0;
-const DISPLAY: i64 = 1;
-const COPROCESSOR: i64 = 5;
+/// The machine comes right after the cluster.
+const NODE: VertexId = VertexId(1);
 
-pub(super) fn read<'a>(root: Node<'a, 'a>, allowlist: &[String]) -> Result<Inventory, ParseError> {
+pub(super) fn read<'a>(root: Node<'a, 'a>, reading: &Reading) -> Result<Inventory, ParseError> {
     let topology = Topology::read(root)?;
+    let allowlist = &reading.allowlist;
+    let cards = devices::number_cards(&topology);
+    let has_cores = topology.objects.iter().any(|object| object.kind == Type::Core);
+    let mut memory = 0u64;
     let mut forest = Forest::default();
     let cluster = forest.add(&plain("cluster"), 0, -1, 1)?;
     let mut places = vec![root];
@@ -31,7 +38,21 @@ pub(super) fn read<'a>(root: Node<'a, 'a>, allowlist: &[String]) -> Result<Inven
             let word = if traits.kind == "cache" { &traits.stem } else { &traits.kind };
             allowlist.is_empty() || allowlist.contains(word)
         };
-        if let Some((traits, id)) = resource(object).filter(|(traits, _)| traits.size > 0 && listed(traits)) {
+        if object.kind == Type::Numa {
+            let bytes = number(object.element, "local_memory").and_then(|bytes| u64::try_from(bytes).ok());
+            memory = memory.saturating_add(bytes.unwrap_or(0));
+        }
+        let found = match (object.kind, resource(&topology, object)) {
+            (_, found) if !reading.is_for_cluster => found,
+            // Some virtual machines show threads and no cores.
+            (Type::Pu, _) => (!has_cores).then(|| (plain("core"), object.index)),
+            (Type::Device, found) => match cards.get(&object.element.id().get()) {
+                Some(&id) => Some((plain("gpu"), id)),
+                None => found.filter(|(traits, _)| traits.kind != "gpu"),
+            },
+            (_, found) => found,
+        };
+        if let Some((traits, id)) = found.filter(|(traits, _)| traits.size > 0 && listed(traits)) {
             let position = forest.add(&traits, id, if object.kind == Type::Machine { 0 } else { -1 }, 1)?;
             forest.link(parent, position)?;
             places.push(object.element);
@@ -39,9 +60,13 @@ pub(super) fn read<'a>(root: Node<'a, 'a>, allowlist: &[String]) -> Result<Inven
         }
         stack.extend(object.children.iter().rev().map(|&child| (child, parent)));
     }
-    forest
+    let mut inventory = forest
         .inventory(CONTAINMENT)
-        .map_err(|Flaw(position, why)| mistake(places[position.unwrap_or(0) as usize], why))
+        .map_err(|Flaw(position, why)| mistake(places[position.unwrap_or(0) as usize], why))?;
+    if reading.is_for_cluster && topology.host_name().is_some() && memory >= MIB {
+        inventory.push(Some(NODE), Draft::pool_of_bytes("memory", memory / MIB * MIB, 0))?;
+    }
+    Ok(inventory)
 }
 
 fn plain(kind: &str) -> Traits {
@@ -56,10 +81,10 @@ fn plain(kind: &str) -> Traits {
 }
 
 /// What an object stands for, if anything, and its id.
-fn resource(object: &Object<'_>) -> Option<(Traits, i64)> {
+fn resource(topology: &Topology<'_>, object: &Object<'_>) -> Option<(Traits, i64)> {
     let traits = match object.kind {
         Type::Machine => {
-            let name = info(object.element, "HostName")?;
+            let name = topology.host_name()?;
             let id = host_number(name).unwrap_or(-1);
             let (stem, numbered) = split_name(name, id);
             return Some((Traits { stem: stem.into(), numbered, ..plain("node") }, id));
@@ -73,27 +98,8 @@ fn resource(object: &Object<'_>) -> Option<(Traits, i64)> {
             let size = u64::try_from(number(object.element, "cache_size")?).ok()? / 1024;
             Traits { stem: format!("L{level}cache"), size, ..plain("cache") }
         }
-        Type::Device => return device(object),
+        Type::Device => return devices::resource(topology, object),
         _ => return None,
     };
     Some((traits, object.index))
-}
-
-fn device(object: &Object<'_>) -> Option<(Traits, i64)> {
-    let name = object.element.attribute("name").unwrap_or_default();
-    match number(object.element, "osdev_type")? {
-        DISK => {
-            // From kB to GB.
-            let size = u64::try_from(whole_number(info(object.element, "Size")?)?).ok()? / 1_000_000;
-            let device = info(object.element, "LinuxDeviceID").unwrap_or("-1");
-            let properties = vec![("LinuxDeviceID".into(), device.into())];
-            Some((Traits { size, properties, ..plain("storage") }, object.index))
-        }
-        kind if kind == COPROCESSOR || (kind == DISPLAY && name.starts_with("rsmi")) => {
-            // The number in `cuda1`, `rsmi1` or `opencl0d1` is the one that a job's runtime knows.
-            let named = ["cuda", "rsmi", "opencl"].iter().any(|driver| name.starts_with(driver));
-            Some((plain("gpu"), host_number(name).filter(|_| named).unwrap_or(object.index)))
-        }
-        _ => None,
-    }
 }

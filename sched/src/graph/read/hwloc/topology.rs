@@ -57,6 +57,21 @@ impl Type {
     }
 }
 
+/// The values of `osdev_type` that matter.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Device {
+    Disk,
+    Display,
+    Coprocessor,
+    Dma,
+}
+
+impl Device {
+    /// Each with its number up to version 2, and its bit in version 3. A device with several bits is the first.
+    const CODES: [(Self, i64, i64); 4] =
+        [(Self::Coprocessor, 5, 8), (Self::Display, 1, 4), (Self::Disk, 0, 1), (Self::Dma, 4, 64)];
+}
+
 pub(super) struct Object<'a> {
     pub(super) element: Node<'a, 'a>,
     pub(super) kind: Type,
@@ -68,7 +83,7 @@ pub(super) struct Object<'a> {
 /// The root is first. Objects that were merged away stay here, with nothing leading to them.
 pub(super) struct Topology<'a> {
     pub(super) objects: Vec<Object<'a>>,
-    version_1: bool,
+    version: u8,
     allowed_cpus: Option<Bitmap>,
     allowed_memory: Option<Bitmap>,
 }
@@ -76,20 +91,15 @@ pub(super) struct Topology<'a> {
 impl<'a> Topology<'a> {
     pub(super) fn read(topology: Node<'a, 'a>) -> Result<Self, ParseError> {
         let version = topology.attribute("version").unwrap_or("1");
-        let version_1 = match version.split('.').next() {
-            Some(major @ ("1" | "2")) => major == "1",
-            _ => {
-                return Err(mistake(
-                    topology,
-                    format!("hwloc XML version {version} is not supported; export it as version 2"),
-                ));
-            }
+        let Some(Ok(version @ 1..=3)) = version.split('.').next().map(str::parse) else {
+            let why = format!("hwloc XML version {version} is not supported; export it as version 2 or 3");
+            return Err(mistake(topology, why));
         };
         let root = elements(topology, "object").next();
         let root = root.ok_or_else(|| mistake(topology, "the topology has no <object>"))?;
         let (allowed_cpus, allowed_memory) =
             (bitmap(root, "allowed_cpuset"), bitmap(root, "allowed_nodeset"));
-        let mut this = Self { objects: Vec::new(), version_1, allowed_cpus, allowed_memory };
+        let mut this = Self { objects: Vec::new(), version, allowed_cpus, allowed_memory };
         let mut children = Vec::new();
         this.add(root, Type::Machine, Vec::new());
         this.load_children(root, 0, &mut children)?;
@@ -98,6 +108,20 @@ impl<'a> Topology<'a> {
         this.merge(levels);
         this.number(0, &mut [0, 0]);
         Ok(this)
+    }
+
+    /// Version 3 has it beside the machine, and older ones inside.
+    pub(super) fn host_name(&self) -> Option<&'a str> {
+        let machine = self.objects[0].element;
+        info(machine, "HostName").or_else(|| info(machine.parent_element()?, "HostName"))
+    }
+
+    pub(super) fn device(&self, element: Node<'_, '_>) -> Option<Device> {
+        let code = number(element, "osdev_type")?;
+        let has_code = |&(_, number, bit): &(Device, i64, i64)| {
+            if self.version < 3 { code == number } else { code & bit != 0 }
+        };
+        Device::CODES.into_iter().find(has_code).map(|(device, ..)| device)
     }
 
     fn add(&mut self, element: Node<'a, 'a>, kind: Type, children: Vec<usize>) -> usize {
@@ -128,7 +152,7 @@ impl<'a> Topology<'a> {
             };
             let mut children = Vec::new();
             self.load_children(element, depth + 1, &mut children)?;
-            if kind == Type::Numa && self.version_1 {
+            if kind == Type::Numa && self.version == 1 {
                 // Version 2 hangs memory beside the processors that version 1 put inside it.
                 children.extend(allowed.then(|| self.add(element, kind, Vec::new())));
                 if cpus(element) == parent_cpus {
@@ -162,7 +186,7 @@ impl<'a> Topology<'a> {
             "Group" if element.attribute("subtype").or_else(|| info(element, "Type")) == Some("Die") => {
                 Type::Die
             }
-            "Group" if self.version_1 => Type::Group(0, 0),
+            "Group" if self.version == 1 => Type::Group(0, 0),
             "Group" | "Machine" => Type::Group(attribute("kind"), attribute("subkind")),
             "Core" => Type::Core,
             "PU" => Type::Pu,
@@ -264,11 +288,12 @@ impl<'a> Topology<'a> {
 
     /// Numbers the NUMA nodes and the devices, which belong to no level.
     fn number(&mut self, object: usize, counts: &mut [i64; 2]) {
-        let Object { element, kind, index, children } = &mut self.objects[object];
+        let is_dma = self.device(self.objects[object].element) == Some(Device::Dma);
+        let Object { kind, index, children, .. } = &mut self.objects[object];
         let count = match kind {
             Type::Numa => Some(&mut counts[0]),
             // hwloc drops DMA engines as unimportant.
-            Type::Device if number(*element, "osdev_type") != Some(4) => Some(&mut counts[1]),
+            Type::Device if !is_dma => Some(&mut counts[1]),
             _ => None,
         };
         if let Some(count) = count {

@@ -170,3 +170,30 @@ fn hwloc_2_keeps_only_what_is_allowed() {
     ];
     assert_eq!(outline(read(HWLOC_2, &Reading { allowlist, ..Reading::default() })), expected);
 }
+
+#[test]
+fn a_cluster_takes_cores_memory_and_one_gpu_for_each_card_from_hwloc_3() {
+    let text = r#"<topology version="3.0">
+<object type="Machine" cpuset="0x3">
+ <object type="NUMANode" os_index="0" local_memory="2147483648"/>
+ <object type="Core" cpuset="0x3"><object type="PU" os_index="0" cpuset="0x1"/><object type="PU" os_index="1" cpuset="0x2"/></object>
+ <object type="PCIDev" pci_busid="0000:3b:00.0">
+  <object type="OSDev" name="cuda0" osdev_type="12"/><object type="OSDev" name="opencl0d0" osdev_type="12"/>
+ </object>
+ <object type="PCIDev" pci_busid="0000:af:00.0"><object type="OSDev" name="nvml1" osdev_type="4"/></object>
+ <object type="PCIDev" pci_busid="0000:02:00.0"><object type="OSDev" name="card0" osdev_type="4"/></object>
+ <object type="OSDev" name="sda" osdev_type="1"><info name="Size" value="480000000KiB"/></object>
+</object>
+<info name="HostName" value="box"/>
+</topology>"#;
+    let expected = [
+        "/cluster0 cluster:0",
+        "/cluster0/box node:-1 rank=0",
+        "/cluster0/box/core0 core:0",
+        "/cluster0/box/gpu0 gpu:0 x2",
+        "/cluster0/box/numanode0 numanode:0",
+        "/cluster0/box/storage4 storage:4 size=480 LinuxDeviceID=-1",
+        "/cluster0/box/memory0 memory:0 rank=0 size=2048GiB",
+    ];
+    assert_eq!(outline(read(text, &Reading::for_cluster())), expected);
+}

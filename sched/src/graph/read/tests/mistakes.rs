@@ -100,7 +100,7 @@ fn hwloc_and_toml_mistakes() {
     check(
         HWLOC_2,
         &[
-            ("2.0", "3.0", "line 1, column 1: hwloc XML version 3.0 is not supported"),
+            ("2.0", "4.0", "line 1, column 1: hwloc XML version 4.0 is not supported"),
             ("Package", "Pakage", "line 3, column 2: unknown object type `Pakage`; did you mean `Package`?"),
             (" version=\"2.0\"", &wide, "line 1, column 2: an element may have 256 attributes"),
         ],

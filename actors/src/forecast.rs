@@ -1,0 +1,26 @@
+//! Forecasts for `berth why` and dry runs. They run beside the allocator, so that none holds up a pass.
+
+use std::time::{Duration, Instant};
+
+use berth_net::{Fault, lock};
+use berth_sched::queue::Forecast;
+
+use crate::Context;
+use crate::envelope::Foresee;
+
+/// How long one may plan the jobs ahead. After that, its start is only a lower bound.
+const BUDGET: Duration = Duration::from_millis(250);
+
+impl Context {
+    pub(crate) async fn foresee(&self, Foresee { ahead, job, begin }: Foresee) -> Result<Forecast, Fault> {
+        let mut allocator = lock(&self.forecaster).fork();
+        let replica = self.replica.clone();
+        let forecast = move || {
+            let id = job.attempt.job;
+            let plan = replica.read(|ledger| allocator.rehearse(ledger, &ahead, job, berth_net::now()))?;
+            let began = Instant::now();
+            Ok(plan.forecast(id, begin, || began.elapsed() > BUDGET))
+        };
+        tokio::task::spawn_blocking(forecast).await.map_err(Fault::unavailable)?
+    }
+}

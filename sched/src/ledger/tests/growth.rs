@@ -1,0 +1,48 @@
+//! Nodes that join or are added are like those of the inventory.
+
+use super::*;
+use crate::graph::{Hardware, Inventory};
+use crate::write::Format;
+
+fn join(world: &mut World, name: &str) {
+    let hardware = Hardware { sockets: 1, cores: 4, threads: 4, memory: 100 * GIB, gpus: 0 };
+    let addition = hardware.as_node(&world.graph, None, name).unwrap();
+    world.commit(Command::Attach(addition)).unwrap();
+}
+
+fn inventory(text: &str) -> Inventory {
+    Inventory::parse(text.as_bytes()).unwrap()
+}
+
+#[test]
+fn joined_nodes_pack_whatever_their_names_and_keep_memory_for_the_system() {
+    let mut world = World::new(uniform(0, 0));
+    for name in ["node0", "node10", "node20"] {
+        join(&mut world, name);
+    }
+    let job = world.submit(&Flags { tasks: Some(2), ..Flags::default() }, None);
+    world.launch();
+    assert_eq!(world.standings(&[job]), ["node0"]);
+    assert_eq!(world.usage("memory").total, 3 * 97);
+}
+
+#[test]
+fn an_addition_gives_its_properties_to_a_node_that_is_there() {
+    let mut world = World::new(uniform(0, 2));
+    let addition = inventory("[[nodes]]\nnames = 'node[1-2]'\ncores = 4\nproperties = ['a100']");
+    world.commit(Command::Attach(addition)).unwrap();
+    let job = world.submit(&Flags { requires: "a100".parse().unwrap(), ..nodes(2) }, None);
+    world.launch();
+    assert_eq!(world.standings(&[job]), ["node[1-2]"]);
+}
+
+#[test]
+fn a_jobs_r_counts_its_slots_and_omits_the_instances_own_properties() {
+    let mut world = World::new(inventory("[[nodes]]\nnames = 'a'\ncores = 4\nproperties = ['+own', 'fast']"));
+    let job = world.submit(&Flags { tasks: Some(3), ..Flags::default() }, None);
+    world.run_all();
+    let text = world.ledger.write_grant(job, Format::Rv1Nosched).unwrap();
+    let execution = &serde_json::from_str::<serde_json::Value>(&text).unwrap()["execution"];
+    assert_eq!(execution["nslots"], 3);
+    assert_eq!(execution["properties"], serde_json::json!({ "fast": "0" }));
+}

@@ -1,0 +1,65 @@
+//! A job starts as its user left things, its output is whole, and listings are too.
+
+use crate::harness::*;
+
+#[test]
+fn jobs_and_steps_have_their_submitters_limits() {
+    let cluster = Cluster::start(&[]);
+    for run in ["berth run", "berth run --pipe"] {
+        let line = format!("ulimit -Sn 300; ulimit -Ss 4000; {run} sh -c 'ulimit -Sn; ulimit -Ss'");
+        assert_eq!(cluster.sh(&line).ok(), "300\n4000\n", "{run}");
+    }
+}
+
+#[test]
+fn opening_dev_stdout_keeps_earlier_output_and_tasks_do_not_tear_lines() {
+    let cluster = Cluster::start(&[]);
+    cluster.script("reopen", "echo one; echo two > /dev/stdout; echo three");
+    assert_eq!(cluster.sh("berth run ./reopen").ok(), "one\ntwo\nthree\n");
+    assert_eq!(cluster.sh("berth run -o out ./reopen && cat out").ok(), "one\ntwo\nthree\n");
+    cluster.script("halves", "for i in $(seq 300); do printf left; printf 'right\\n'; done");
+    assert_eq!(cluster.sh("berth run -N1 -n4 ./halves").ok(), "leftright\n".repeat(1200));
+}
+
+#[test]
+fn a_job_that_overfills_its_ssd_share_is_stopped_and_its_log_says_why() {
+    let cluster = Cluster::start(&[]);
+    cluster.script("task", "head -c 20M /dev/urandom > $BERTH_SSD/file; await never");
+    let job = cluster.submit("--ssd 8M ./task");
+    cluster.sh(&format!("berth wait {job}")).failed(143, "in its SSD share of 8");
+    assert_eq!(cluster.job(job)["cause"], "ssd-full");
+    assert!(cluster.sh(&format!("berth logs {job}")).ok().contains("job 1 was stopped: it has 2"));
+    cluster.assert_idle();
+}
+
+#[test]
+fn the_command_line_replaces_a_scripts_memory_however_that_is_given() {
+    let cluster = Cluster::simulated(1, &[]);
+    let cases = [
+        ("#SBATCH --mem-per-cpu=1G", "--mem 6G", 6),
+        ("#SBATCH --mem=6G", "--mem-per-task 2G", 2),
+        ("#SBATCH -c1 --mem-per-cpu=1G", "-c3", 3),
+        ("#BERTH --mem-per-task 1G", "--mem 5G", 5),
+    ];
+    for (directive, flags, memory) in cases {
+        cluster.write("job.sh", format!("#!/bin/sh\n{directive}\ntrue\n"));
+        let job = cluster.sh(&format!("berth batch --hold {flags} job.sh")).ok();
+        assert_eq!(cluster.json(&format!("show {}", job.trim()))["size"]["memory"], memory, "{directive}");
+    }
+    cluster.write("job.sh", "#BERTH --mem 1G\n#BERTH --mem-per-task 1G\ntrue\n");
+    cluster.sh("berth batch job.sh").failed(1, "cannot be used with");
+}
+
+#[test]
+fn listings_of_many_pages_are_whole_and_sacct_reads_only_the_jobs_that_it_names() {
+    let cluster = Cluster::simulated(1, &[]);
+    assert_eq!(cluster.json("jobs"), json!([]));
+    cluster.sh("berth slurm install . && berth wait $(berth submit true)").ok();
+    let array = cluster.submit("--hold --array 1-2500 true");
+    assert_eq!(cluster.json("jobs").as_array().unwrap().len(), 2500);
+    assert_eq!(cluster.sh(&format!("./squeue -h -j {array},{array}_7 | wc -l")).ok().trim(), "2500");
+    cluster.sh("berth cancel $(berth submit --hold --array 1-100000000 true)").ok();
+    let named = cluster.sh(&format!("./sacct -nP -o JobID,State -j 1,{array}_7,999999999")).ok();
+    assert_eq!(named, "1|COMPLETED\n2_7|PENDING\n");
+    assert_eq!(cluster.sh("./sacct -nP -o JobID -s CD").ok(), "1\n");
+}
