@@ -1,5 +1,7 @@
 //! Nothing runs twice, and nothing that has died holds resources for ever.
 
+use std::process::Stdio;
+
 use crate::harness::*;
 
 /// It writes its attempt's number many times a second.
@@ -62,18 +64,23 @@ fn a_clone_of_a_live_agent_is_refused_and_an_admin_can_declare_a_silent_node_dea
 }
 
 #[test]
-fn a_job_ends_with_its_alloc_client_and_not_before() {
+fn a_job_ends_with_its_client_and_not_before() {
     let cluster = Cluster::start(&["nodes.grace=6s"]);
     cluster.script("shell", "await go");
-    let start = |job| {
-        let client = cluster.command("exec berth alloc ./shell 2> /dev/null").spawn().unwrap();
+    let start = |job, verb| {
+        let mut command = cluster.command(&format!("exec berth {verb} 2> /dev/null"));
+        let client = command.stdin(Stdio::piped()).spawn().unwrap();
         until("it has its job", || cluster.sh(&format!("berth show {job}")).out.contains("running"));
         client
     };
-    let mut living = start(1);
-    let mut killed = start(2);
-    killed.kill().and(killed.wait()).unwrap();
+    let mut living = start(1, "alloc ./shell");
+    for (job, verb) in [(2, "alloc ./shell"), (3, "run cat")] {
+        let mut killed = start(job, verb);
+        let _open_input = killed.stdin.take();
+        killed.kill().and(killed.wait()).unwrap();
+    }
     cluster.sh("berth wait 2").failed(1, "its client stopped answering");
+    cluster.sh("berth wait 3").failed(143, "its client stopped answering");
     assert_eq!(cluster.job(1)["state"], "running");
     cluster.write("go", "");
     assert!(living.wait().unwrap().success());

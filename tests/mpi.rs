@@ -38,3 +38,13 @@ fn an_mpich_program_sums_over_four_nodes() {
     assert_eq!(run("-i -N4 ./sum").ok(), "10\n".repeat(4));
     assert!(run("-N4 ./sum leave").err.contains("MPI rank 3 ended without MPI_Finalize"));
 }
+
+#[test]
+fn a_rank_that_dies_before_it_begins_does_not_leave_the_others_waiting() {
+    let cluster = Cluster::start(&[]);
+    cluster.write("ring", format!("[ $PMI_RANK != 1 ] || exit 3\n{RING}"));
+    for options in ["-N1 -n2", "-N2", "-i -N1 -n2", "-i -N2"] {
+        assert_ne!(cluster.sh(&format!("berth run {options} bash ring")).code, 0, "{options}");
+    }
+    cluster.assert_idle();
+}

@@ -63,3 +63,19 @@ fn listings_of_many_pages_are_whole_and_sacct_reads_only_the_jobs_that_it_names(
     assert_eq!(named, "1|COMPLETED\n2_7|PENDING\n");
     assert_eq!(cluster.sh("./sacct -nP -o JobID -s CD").ok(), "1\n");
 }
+
+#[test]
+#[ignore = "it needs root, to mount a small disk"]
+fn a_flood_of_output_leaves_room_on_the_agents_disk_and_says_what_is_missing() {
+    let shell = Shell::new();
+    shell.script(
+        "inside",
+        "berth wait $(berth submit sh -c 'yes | head -c 300M; echo last words')
+berth logs 1 | grep -vx y > notes
+berth run echo fine > next",
+    );
+    shell.sh("mkdir small; unshare --mount sh -c 'mount -t tmpfs -o size=200M none small && berth start --servers 1 --agents 1 --dir small/cluster -- ./inside'").ok();
+    let notes = shell.lines("notes").join("\n");
+    assert!(notes.contains("bytes are left out here") && notes.ends_with("last words"), "{notes}");
+    assert_eq!(shell.lines("next"), ["fine"]);
+}

@@ -295,3 +295,21 @@ fn a_node_whose_processes_will_not_die_is_drained_and_its_job_ends() {
     drop(freezer);
     cluster.sh(&format!("find /sys/fs/cgroup -depth -name '{}' -exec rmdir {{}} +", cgroups.trim()));
 }
+
+#[test]
+#[ignore = "it needs root, and cgroups"]
+fn a_process_in_a_cgroup_beneath_its_jobs_dies_with_the_job() {
+    let cluster = Cluster::start_with(1, FOUR_NODES.to_toml(), &[]);
+    cluster.script(
+        "nest",
+        r#"own=$(grep -o 'berth-[^/]*$' /proc/self/cgroup | head -1)
+env -i setsid sleep 600 & echo $! > hidden
+for dir in $(find /sys/fs/cgroup -name $own 2> /dev/null | grep -v cpuset); do
+  mkdir $dir/inner; echo $! > $dir/inner/cgroup.procs; echo $dir >> dirs
+done"#,
+    );
+    cluster.sh("berth run ./nest").ok();
+    assert!(!is_alive(&cluster.lines("hidden")[0]));
+    let dirs = cluster.lines("dirs");
+    assert!(!dirs.is_empty() && dirs.iter().all(|dir| !std::path::Path::new(dir).exists()), "{dirs:?}");
+}

@@ -1,6 +1,11 @@
 //! Tokens, admins' certificates and the authority's key: each expires, or can be replaced.
 
-use berth_net::Credentials;
+use std::io::ErrorKind;
+use std::net::UdpSocket;
+
+use berth_net::api::Probe;
+use berth_net::config::Config;
+use berth_net::{Client, Credentials};
 
 use crate::harness::*;
 use crate::site::*;
@@ -109,4 +114,20 @@ fn a_joining_agent_keeps_the_socket_that_it_is_given() {
     let config = site.lines("far/agent.toml");
     assert!(config.iter().any(|line| line.starts_with("socket") && line.contains("mine.sock")), "{config:?}");
     assert!(config.contains(&r#"listen = "192.0.2.7:7463""#.into()), "{config:?}");
+}
+
+#[test]
+fn a_users_call_is_relayed_only_to_members() {
+    let cluster = Cluster::start_with(1, FOUR_NODES.to_toml(), &[]);
+    let stranger = UdpSocket::bind("127.0.0.1:0").unwrap();
+    let address = stranger.local_addr().unwrap().to_string();
+    let config = Config::load(&cluster.local.dir().join("node0.toml")).unwrap();
+    block_on(async {
+        let client = Client::new(&config).unwrap();
+        for peer in [client.dialer().server(&address), client.dialer().agent(&address)] {
+            peer.call(&Probe { await_term_after: None }, PATIENCE).await.unwrap_err();
+        }
+    });
+    stranger.set_nonblocking(true).unwrap();
+    assert_eq!(stranger.recv(&mut [0; 2000]).unwrap_err().kind(), ErrorKind::WouldBlock);
 }

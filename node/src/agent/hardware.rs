@@ -133,6 +133,19 @@ mod tests {
     }
 
     #[test]
+    fn gpus_that_appear_after_the_agent_has_started_are_barred() {
+        let dir = tempfile::tempdir().unwrap();
+        let files = ["null", "zero"].map(|name| dir.path().join(name));
+        let machine = Machine::find(Some(files.to_vec()));
+        assert_eq!(machine.hardware().gpus, 0);
+        for file in &files {
+            std::os::unix::fs::symlink(Path::new("/dev").join(file.file_name().unwrap()), file).unwrap();
+        }
+        let slice = Slice { gpus: Units { held: vec![0], of: 2, ids: Vec::new() }, ..Slice::default() };
+        assert_eq!(machine.limits(&slice, 1).barred, [rustix::fs::makedev(1, 5)]);
+    }
+
+    #[test]
     fn a_job_gets_the_cores_and_gpus_that_its_ids_name() {
         let cores = vec![vec![0], vec![1]];
         let machine = Machine { cores, sockets: 1, gpu_devices: Some(Vec::new()), gpus: Mutex::default() };

@@ -25,7 +25,7 @@ const LAST_CHANCE: Duration = Duration::from_secs(1);
 const KEEP_ALIVE_RETRY: Duration = Duration::from_secs(5);
 
 /// Tells the leader that this client is still there, for ever. Without that, it ends the job after the grace.
-async fn keep_alive(client: &Client, job: JobId) -> Infallible {
+async fn keep_alive(client: Client, job: JobId) -> Infallible {
     loop {
         let pause = client.call_patiently(&KeepAlive(job)).await.unwrap_or(KEEP_ALIVE_RETRY);
         tokio::time::sleep(pause).await;
@@ -55,6 +55,9 @@ async fn submit(client: &Client, call: &JobCall, signals: &mut StopSignals) -> R
         id = call.send(async |submit| client.call_patiently(submit).await) => id?,
         () = given_up => return Err(anyhow!("interrupted with no leader. {}", call.retry_advice())),
     };
+    if call.submit.job.needs_client {
+        tokio::spawn(keep_alive(client.clone(), id));
+    }
     Ok((id, interrupted))
 }
 
@@ -77,6 +80,8 @@ pub(super) async fn run(client: &Client, options: JobOptions) -> Result<ExitCode
 /// Runs a job whose nodes keep its output.
 async fn follow(client: &Client, mut call: JobCall, mut signals: StopSignals) -> Result<ExitCode> {
     call.submit.job.has_input = input::is_open();
+    // Its first task could otherwise wait for input for ever.
+    call.submit.job.needs_client = call.submit.job.has_input;
     let (id, early) = submit(client, &call, &mut signals).await?;
     let attached = async {
         let job = match call.submit.job.output {
@@ -158,9 +163,6 @@ async fn hold(
     (job.lead, job.output, job.error, job.requeue) = (Lead::Client, Output::Merged, None, false);
     job.needs_client = true;
     let (id, early) = submit(client, &call, signals).await?;
-    // A task of its own goes on while this one waits for a terminal or a pipe.
-    let keeper = client.clone();
-    tokio::spawn(async move { keep_alive(&keeper, id).await });
     let started = async {
         loop {
             let job =
