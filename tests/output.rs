@@ -29,6 +29,11 @@ fn a_job_that_overfills_its_ssd_share_is_stopped_and_its_log_says_why() {
     cluster.sh(&format!("berth wait {job}")).failed(143, "in its SSD share of 8");
     assert_eq!(cluster.job(job)["cause"], "ssd-full");
     assert!(cluster.sh(&format!("berth logs {job}")).ok().contains("job 1 was stopped: it has 2"));
+    cluster.script(
+        "task",
+        "exec 3> $BERTH_SSD/file; rm $BERTH_SSD/file; head -c 20M /dev/urandom >&3; await never",
+    );
+    cluster.sh("berth run --ssd 8M ./task").failed(143, "in its SSD share of 8");
     cluster.assert_idle();
 }
 
@@ -78,4 +83,13 @@ berth run echo fine > next",
     let notes = shell.lines("notes").join("\n");
     assert!(notes.contains("bytes are left out here") && notes.ends_with("last words"), "{notes}");
     assert_eq!(shell.lines("next"), ["fine"]);
+}
+
+#[test]
+fn a_job_has_no_descriptor_of_the_shell_that_started_its_agent() {
+    let shell = Shell::new();
+    shell.write("secret", "");
+    let line = "berth start --servers 1 --agents 1 -- berth run sh -c 'ls -l /proc/$$/fd' 9< secret";
+    let open = shell.sh(line).ok();
+    assert!(open.contains(" 1 -> ") && !open.contains("secret"), "{open}");
 }

@@ -57,7 +57,11 @@ fn an_admins_certificate_expires_renews_itself_and_can_be_revoked() {
     assert_eq!(site.sh("stat -c %a head1/ada.pem").ok(), "640\n");
 
     site.sh("berth cluster admin revoke admin").failed(1, "your own certificate");
+    site.sh("berth cluster admin revoke eda").failed(1, "the admins are ada, admin");
+    site.sh(&format!("berth token create --admin && {ada} token create --admin --name hers")).ok();
     site.sh(&format!("{ada} cluster admin revoke admin")).ok();
+    let tokens: Value = serde_json::from_str(&site.sh(&format!("{ada} token list --json")).ok()).unwrap();
+    assert_eq!((tokens.as_array().unwrap().len(), &tokens[0]["name"]), (1, &json!("hers")));
     site.sh("berth jobs").failed(1, "revoked");
     site.sh("berth cluster admin renew").failed(1, "revoked");
     site.sh("berth cluster admin issue admin head1/admin.pem --authority head1/server-authority.pem").ok();

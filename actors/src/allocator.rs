@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::LazyLock;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
@@ -193,7 +194,7 @@ impl Worker for AllocatorActor {
         Self {
             term: context.replica.standing().term,
             context,
-            allocator: Allocator::default(),
+            allocator: Allocator::default().with_clock(clock),
             caught_up: false,
             shunned: BTreeMap::new(),
             warm: None,
@@ -220,4 +221,10 @@ impl Worker for AllocatorActor {
             _ => Err(misdelivered()),
         }
     }
+}
+
+/// It is tokio's, which stands still during a pass in a simulation.
+fn clock() -> Duration {
+    static START: LazyLock<std::time::Instant> = LazyLock::new(std::time::Instant::now);
+    tokio::time::Instant::now().into_std().saturating_duration_since(*START)
 }

@@ -5,11 +5,14 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use berth_sched::job::Uid;
-use tokio::sync::{OwnedMutexGuard, Semaphore, SemaphorePermit};
+use tokio::sync::{OwnedMutexGuard, OwnedSemaphorePermit, Semaphore, SemaphorePermit};
 
 use crate::{Fault, lock};
 
 const MOST_AT_ONCE: usize = 4096;
+/// How many bytes of one user's submissions may be under way. Every other write waits for the log entry that has them.
+const MOST_BYTES_AT_ONCE: usize = 512 << 10;
+
 /// How far ahead of their rate a user may get.
 const BURST: Duration = Duration::from_secs(10);
 
@@ -18,6 +21,7 @@ pub struct Throttle {
     under_way: Semaphore,
     /// When each user's writes so far would have been done at the rate.
     busy_until: Mutex<BTreeMap<Uid, Instant>>,
+    submissions: Mutex<BTreeMap<Uid, Arc<Semaphore>>>,
     forecasts: Mutex<BTreeMap<Option<Uid>, Arc<tokio::sync::Mutex<()>>>>,
 }
 
@@ -27,6 +31,7 @@ impl Throttle {
             rate,
             under_way: Semaphore::new(MOST_AT_ONCE),
             busy_until: Mutex::default(),
+            submissions: Mutex::default(),
             forecasts: Mutex::default(),
         }
     }
@@ -35,6 +40,13 @@ impl Throttle {
     pub async fn enter_forecast(&self, asker: Option<Uid>) -> OwnedMutexGuard<()> {
         let own = lock(&self.forecasts).entry(asker).or_default().clone();
         own.lock_owned().await
+    }
+
+    /// Waits until a user's other submissions leave room for one of this size. A large one goes alone.
+    pub async fn enter_submission(&self, user: Uid, bytes: usize) -> Option<OwnedSemaphorePermit> {
+        let new = || Arc::new(Semaphore::new(MOST_BYTES_AT_ONCE));
+        let own = lock(&self.submissions).entry(user).or_insert_with(new).clone();
+        own.acquire_many_owned(bytes.min(MOST_BYTES_AT_ONCE) as u32).await.ok()
     }
 
     /// Keep the permit until the write is answered. An admin has no rate.
@@ -57,6 +69,8 @@ impl Throttle {
 
 #[cfg(test)]
 mod tests {
+    use futures_util::FutureExt;
+
     use super::*;
 
     #[test]
@@ -68,6 +82,14 @@ mod tests {
         assert_eq!((taken(Some(Uid(2)), start), taken(None, start)), (40, 1000));
         let refusal = throttle.enter(Some(Uid(1)), start).unwrap_err().to_string();
         assert_eq!(refusal, "user 1 is over `jobs.user_rate`, 4 requests a second; slow down");
+    }
+
+    #[tokio::test]
+    async fn a_users_large_submissions_go_one_at_a_time() {
+        let throttle = Throttle::new(1);
+        let _first = throttle.enter_submission(Uid(1), 2 << 20).await;
+        assert!(throttle.enter_submission(Uid(1), 100).now_or_never().is_none());
+        assert!(throttle.enter_submission(Uid(2), 2 << 20).now_or_never().is_some());
     }
 
     #[test]

@@ -147,11 +147,18 @@ impl User {
     /// These matter to no job here, but every replica must agree on them.
     fn change_of_trust(&self) -> Command {
         let expires = true_time().after(Some(millis(0..=5000)));
-        let token =
-            Token { name: String::new(), user: self.uid, is_admin: true, created: true_time(), expires };
+        let token = Token {
+            name: String::new(),
+            user: self.uid,
+            is_admin: true,
+            created: true_time(),
+            expires,
+            maker: one_in(2).then(|| "ada".into()),
+        };
         pick([
             Command::Members(MemberChange::Record("a node joined".into())),
             Command::Members(MemberChange::UseToken((number(0..=1).to_string(), dice::uuid()))),
+            Command::Members(MemberChange::NameAdmin("ada".into())),
             Command::Members(MemberChange::RevokeAdmin("ada".into())),
             Command::Members(MemberChange::Trust((number(0..=1), vec![vec![1], vec![2]]))),
             Command::Tokens(TokenChange::Create(dice::uuid().into_bytes(), token)),

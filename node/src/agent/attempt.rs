@@ -68,7 +68,7 @@ struct Running {
     control: watch::Receiver<Control>,
     prepared: Option<(Connection, Plan)>,
     receipt: Option<custody::Receipt>,
-    /// Whether this node measures any SSD share. One that has taken the attempt over cannot tell, and so does.
+    /// Whether this node set its SSD share up. An agent that has taken the attempt over cannot tell, and assumes so.
     is_keeper: bool,
 }
 
@@ -89,8 +89,14 @@ impl Running {
                 }
                 Effect::Start(_) => {
                     tracing::debug!("starting its tasks");
-                    if let Some(bytes) = self.share_bytes().filter(|_| self.is_keeper) {
-                        measuring.spawn(watchdog::watch_share(self.node.clone(), attempt, bytes));
+                    if let Some((bytes, pen)) = self.share_bytes().zip(self.record.pen.clone()) {
+                        measuring.spawn(watchdog::watch_share(
+                            self.node.clone(),
+                            attempt,
+                            bytes,
+                            pen,
+                            self.is_keeper,
+                        ));
                     }
                     let ended = self.run_tasks().await;
                     tracing::debug!(?ended, "its tasks have ended");

@@ -1,6 +1,6 @@
 //! A job's directory on the rack's storage. Any agent of the rack may repeat either step.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use berth_sched::agent::{Teardown, TornDown};
 use berth_sched::job::Attempt;
 use berth_sched::text::hostlist;
+use rustix::process::Pid;
 
 use super::Node;
 use super::hooks::{self, Hook};
@@ -42,7 +43,24 @@ impl Share {
         [("SSD", self.0.display().to_string()), ("SSD_BYTES", bytes.to_string())]
     }
 
-    /// The bytes of storage that it takes. It may block.
+    /// The bytes of its files that have no name any more, and that these processes keep open. It may block.
+    pub(super) fn unlinked(&self, processes: &[Pid]) -> u64 {
+        let Ok(dir) = self.0.canonicalize() else { return 0 };
+        let mut files = BTreeMap::new();
+        for pid in processes {
+            for open in fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten() {
+                if fs::read_link(open.path()).is_ok_and(|target| target.starts_with(&dir))
+                    && let Ok(file) = fs::metadata(open.path())
+                    && file.nlink() == 0
+                {
+                    files.insert(file.ino(), file.blocks() * STAT_BLOCK);
+                }
+            }
+        }
+        files.values().sum()
+    }
+
+    /// The bytes of storage that its named files take. It may block.
     pub(super) fn used(&self) -> u64 {
         let mut used = 0;
         let mut linked = BTreeSet::new();

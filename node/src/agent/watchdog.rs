@@ -15,6 +15,7 @@ use tokio::time::{sleep, timeout};
 
 use super::Node;
 use super::ssd::Share;
+use crate::supervisor::Pen;
 
 const SUPERVISOR_PERIOD: Duration = Duration::from_secs(1);
 const DISK_PERIOD: Duration = Duration::from_secs(10);
@@ -68,14 +69,21 @@ pub(super) async fn watch_disk(node: Arc<Node>) {
 }
 
 /// Stops a job that keeps more in its share than it was granted.
-pub(super) async fn watch_share(node: Arc<Node>, attempt: Attempt, granted: u64) {
+///
+/// Every node can see the named files, so only the share's keeper goes through them unless another has unlinked ones.
+pub(super) async fn watch_share(node: Arc<Node>, attempt: Attempt, granted: u64, pen: Pen, is_keeper: bool) {
     let Ok(share) = Share::of(&node, attempt).map(Arc::new) else { return };
     let mut pause = SSD_PERIOD;
     loop {
         sleep(pause).await;
         let began = Instant::now();
         let measured = share.clone();
-        let Ok(used) = spawn_blocking(move || measured.used()).await else { return };
+        let processes = pen.processes().await;
+        let measure = move || {
+            let unlinked = measured.unlinked(&processes);
+            if is_keeper || unlinked > 0 { unlinked + measured.used() } else { 0 }
+        };
+        let Ok(used) = spawn_blocking(measure).await else { return };
         // Directories and partly filled blocks take room too, which no user can foresee exactly.
         if used > granted.saturating_add(MIB.max(granted / 100)) {
             let used = format_size(used.div_ceil(MIB) * MIB);

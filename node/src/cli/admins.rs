@@ -37,7 +37,7 @@ pub(super) enum AdminCommand {
     },
     /// Renew your own certificate now; any command does so once half of its life is over
     Renew,
-    /// End every certificate that has been issued under a name; the founder's is `admin`
+    /// End every certificate that has been issued under a name, and the HTTP tokens made with them; the founder's is `admin`
     Revoke { name: String },
 }
 

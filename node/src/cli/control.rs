@@ -18,7 +18,7 @@ pub(super) struct Which {
     /// Jobs, whole arrays, or elements such as 7_3
     #[arg(value_name = "ID")]
     pub(super) ids: Vec<JobRef>,
-    /// Every job that is active now
+    /// All of your own active jobs; for `wait`, everyone's
     #[arg(long)]
     pub(super) all: bool,
 }

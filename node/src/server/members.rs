@@ -166,8 +166,7 @@ impl Server {
     pub(super) async fn issue_admin(&self, IssueAdmin { name, key }: IssueAdmin) -> Result<Issued, Fault> {
         check_admin_name(&name)?;
         let epoch = self.read(|ledger| Ok(ledger.members().epoch())).await?;
-        let event = format!("admin `{name}` was issued a certificate");
-        self.change_members_if_upgraded(MemberChange::Record(event)).await?;
+        self.replica.propose(None, Command::Members(MemberChange::NameAdmin(name.clone()))).await?;
         let badge = Badge { epoch, label: name, ..Role::Admin.into() };
         self.issue(&badge.lasting(self.certificates.admin_lifetime), &key)
     }
@@ -210,7 +209,14 @@ impl Server {
         let server = match member {
             Leaver::Agent(name) => return change(key, MemberChange::Expel(name)).await,
             Leaver::Admin(name) => {
-                check_admin_name(&name)?;
+                let mut known = self.read(|ledger| Ok(ledger.members().admins().clone())).await?;
+                known.insert(Badge::FIRST_ADMIN.into());
+                if !known.contains(&name) {
+                    let known = Vec::from_iter(known).join(", ");
+                    return Err(refused(format!(
+                        "no certificate was issued under that name; the admins are {known}"
+                    )));
+                }
                 return change(key, MemberChange::RevokeAdmin(name)).await;
             }
             Leaver::Server(server) => server,

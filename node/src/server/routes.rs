@@ -107,7 +107,11 @@ impl Server {
             Audit::METHOD => incoming.answer(|Audit| self.audit()).await,
             ShowCheckpoint::METHOD => incoming.answer(|call| self.show_checkpoint(call)).await,
             ListEvents::METHOD => incoming.answer(|call| self.list_events(call)).await,
-            CreateToken::METHOD => incoming.answer(|call| self.create_token(asker, call)).await,
+            CreateToken::METHOD => {
+                let badge = incoming.badge();
+                let admin = (badge.role == Role::Admin).then(|| badge.admin_name().to_owned());
+                incoming.answer(|call| self.create_token(asker, admin, call)).await
+            }
             RevokeToken::METHOD => incoming.answer(|call| self.revoke_token(asker, call)).await,
             RenewToken::METHOD => incoming.answer(|call| self.renew_token(asker, call)).await,
             ListTokens::METHOD => incoming.answer(|ListTokens| self.list_tokens(asker)).await,

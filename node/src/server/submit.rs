@@ -14,6 +14,7 @@ use berth_sched::text::hostlist;
 use berth_sched::text::units::format_size;
 use berth_sched::time::Timestamp;
 use berth_sched::version::Version;
+use futures_util::future::OptionFuture;
 use tokio::task::block_in_place;
 
 use super::clients::{MAX_TEXT, PAYLOAD, at_most, request_key};
@@ -33,7 +34,10 @@ impl Server {
         self.check_submission(asker, user, &job).await?;
         check_has_processes(&job)?;
         let _turn = self.throttle.enter(asker, Instant::now())?;
-        at_most("the job's environment", PAYLOAD.size(&environment)?, MAX_ENVIRONMENT_BYTES)?;
+        let environment_bytes = PAYLOAD.size(&environment)?;
+        at_most("the job's environment", environment_bytes, MAX_ENVIRONMENT_BYTES)?;
+        let bytes = environment_bytes + PAYLOAD.size(&job)?;
+        let _room = OptionFuture::from(asker.map(|user| self.throttle.enter_submission(user, bytes))).await;
         let key = request_key(user, id, &job)?;
         // A retry gets the first answer, even if the job would not be admitted any more.
         let reply = match self.recall(key, &job)? {

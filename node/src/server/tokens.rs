@@ -7,6 +7,7 @@ use berth_net::{Fault, view};
 use berth_sched::job::Uid;
 use berth_sched::ledger::{Command, Ledger, Refusal, Reply, Token, TokenChange};
 use berth_sched::time::Timestamp;
+use berth_sched::version::Version;
 use uuid::Uuid;
 
 use super::Server;
@@ -15,7 +16,12 @@ use super::views::seconds;
 use crate::rights::{check_user, needs_admin};
 
 impl Server {
-    pub(super) async fn create_token(&self, asker: Option<Uid>, call: CreateToken) -> Result<u64, Fault> {
+    pub(super) async fn create_token(
+        &self,
+        asker: Option<Uid>,
+        admin: Option<String>,
+        call: CreateToken,
+    ) -> Result<u64, Fault> {
         let _turn = self.throttle.enter(asker, Instant::now())?;
         let key = request_key(call.user, Uuid::from_bytes(call.hash), &call)?;
         let (CreateToken { hash, name, user, is_admin, lifetime }, created) = (call, berth_net::now());
@@ -24,7 +30,9 @@ impl Server {
         }
         check_user(asker, user)?;
         let lifetime = lifetime.or(is_admin.then_some(USUAL_LIFETIME));
-        let token = Token { name, user, is_admin, created, expires: created.after(lifetime) };
+        let is_upgraded = self.read(|ledger| Ok(ledger.version() >= Version(2))).await?;
+        let maker = admin.filter(|_| is_upgraded);
+        let token = Token { name, user, is_admin, created, expires: created.after(lifetime), maker };
         match self.replica.propose(Some(key), Command::Tokens(TokenChange::Create(hash, token))).await? {
             Reply::Numbered(id) => Ok(id),
             _ => Err(Refusal::RequestReused(key.id).into()),

@@ -42,6 +42,18 @@ fn is_ignored(signal: c_int) -> bool {
     }
 }
 
+/// Keeps from tasks every descriptor that this process inherited, as from the shell that started its agent.
+pub(super) fn close_inherited_on_exec() -> io::Result<()> {
+    for entry in std::fs::read_dir("/proc/self/fd")? {
+        let number = entry?.file_name().to_str().and_then(|name| name.parse::<c_int>().ok());
+        if let Some(number) = number.filter(|&number| number > libc::STDERR_FILENO) {
+            // SAFETY: it only sets a flag, and fails harmlessly on a descriptor that has been closed.
+            unsafe { libc::fcntl(number, libc::F_SETFD, libc::FD_CLOEXEC) };
+        }
+    }
+    Ok(())
+}
+
 fn signal_set(fill: unsafe extern "C" fn(*mut libc::sigset_t) -> c_int) -> libc::sigset_t {
     // SAFETY: all zeroes is a valid set, and both functions that are passed only write to it.
     unsafe {

@@ -54,6 +54,7 @@ fn inherited(stream: impl AsFd) -> io::Result<OwnedFd> {
 pub(crate) async fn run() -> io::Result<()> {
     // Jobs' files are opened here, and /dev/tty must not be the agent's terminal.
     rustix::process::setsid()?;
+    birth::close_inherited_on_exec()?;
     let listener = UnixListener::from_std(inherited(io::stdin())?.into())?;
     // Those who connect are told the pid of the last process to listen, and an agent may need to kill this one.
     socket2::SockRef::from(&listener).listen(BACKLOG)?;

@@ -6,7 +6,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 
 use berth_sched::job;
-use rustix::process::{Signal, kill_process};
+use rustix::process::{Pid, Signal, kill_process};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -63,13 +63,13 @@ impl Pen {
         }
         let signal = if is_frozen { job::Signal::Stop } else { job::Signal::Cont };
         groups.iter().for_each(|group| group.signal(signal));
-        let mut pids = self.cgroup.processes();
-        if !self.cgroup.is_real() {
-            pids = tagged(self.tag()).await;
-        }
-        for pid in pids {
+        for pid in self.processes().await {
             let _ = kill_process(pid, if is_frozen { Signal::STOP } else { Signal::CONT });
         }
+    }
+
+    pub(crate) async fn processes(&self) -> Vec<Pid> {
+        if self.cgroup.is_real() { self.cgroup.processes() } else { tagged(self.tag()).await }
     }
 
     fn tag(&self) -> String {

@@ -23,6 +23,9 @@ pub struct Members {
     /// Each revoked admin's name, with the first epoch in which a certificate for it counts again.
     #[serde(with = "Since::<2>")]
     revoked_admins: BTreeMap<String, u64>,
+    /// The names under which admins have been issued certificates. The founder's is not among them.
+    #[serde(with = "Since::<2>")]
+    admins: BTreeSet<String>,
     /// Each server's token that has been used, with the request that used it.
     #[serde(with = "Since::<2>")]
     used_tokens: BTreeMap<String, Uuid>,
@@ -43,6 +46,8 @@ pub enum MemberChange {
     Record(#[serde(with = "NewIn::<2>")] String),
     /// Spends a server's token, unless another request has.
     UseToken(#[serde(with = "NewIn::<2>")] (String, Uuid)),
+    NameAdmin(#[serde(with = "NewIn::<2>")] String),
+    /// Ends the certificates under a name, and the tokens that were made with them.
     RevokeAdmin(#[serde(with = "NewIn::<2>")] String),
     /// Replaces the trusted authorities, unless the epoch has moved on from this one.
     Trust(#[serde(with = "NewIn::<2>")] (u64, Vec<Vec<u8>>)),
@@ -61,6 +66,10 @@ impl Members {
         self.revoked_admins.get(name).is_none_or(|&since| epoch >= since)
     }
 
+    pub fn admins(&self) -> &BTreeSet<String> {
+        &self.admins
+    }
+
     pub fn authorities(&self) -> &[Vec<u8>] {
         &self.authorities
     }
@@ -69,6 +78,7 @@ impl Members {
     pub fn limited_to(&self, version: Version) -> Self {
         let mut members = self.clone();
         if version < Version(2) {
+            members.admins.clear();
             members.revoked_admins.clear();
             members.used_tokens.clear();
             members.authorities.clear();
@@ -133,7 +143,12 @@ impl Ledger {
                     return Err(Refusal::Invalid(why.into()));
                 }
             }
+            MemberChange::NameAdmin(ref name) => {
+                members.admins.insert(name.clone());
+                self.journal.tell(Subject::Cluster, format!("admin `{name}` was issued a certificate"));
+            }
             MemberChange::RevokeAdmin(ref name) => {
+                self.tokens.revoke_made_by(name);
                 members.epoch += 1;
                 members.revoked_admins.insert(name.clone(), members.epoch);
                 self.journal

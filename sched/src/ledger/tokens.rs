@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{Ledger, Reply, Response};
 use crate::job::Uid;
 use crate::time::Timestamp;
-use crate::version::NewIn;
+use crate::version::{NewIn, Since};
 
 const MOST_PER_USER: usize = 100;
 /// Admins may go beyond it, so that users cannot lock them out.
@@ -25,6 +25,9 @@ pub struct Token {
     pub is_admin: bool,
     pub created: Timestamp,
     pub expires: Timestamp,
+    /// The name in the certificate of the admin who made it, if one did.
+    #[serde(with = "Since::<2>")]
+    pub maker: Option<String>,
 }
 
 /// Stored: add variants at the end.
@@ -76,6 +79,10 @@ impl Tokens {
 
     pub(super) fn revoke_all(&mut self) {
         self.by_hash.clear();
+    }
+
+    pub(super) fn revoke_made_by(&mut self, admin: &str) {
+        self.by_hash.retain(|_, (_, token)| token.maker.as_deref() != Some(admin));
     }
 
     fn check_new(&self, hash: &TokenHash, new: &Token, now: Timestamp) -> Result<(), String> {

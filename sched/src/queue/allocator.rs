@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use super::budgets::{Budgets, Clock};
 use super::pods::Yard;
 use super::promises::Promises;
 use super::remote::Dry;
@@ -21,6 +22,7 @@ use crate::time::{Timestamp, When};
 #[derive(Default)]
 pub struct Allocator {
     plugins: Plugins,
+    clock: Option<Clock>,
     shapes: Option<(Arc<Graph>, Shapes)>,
     pub(super) memory: Memory,
 }
@@ -31,11 +33,17 @@ pub(super) struct Memory {
     pub(super) viable: Viable,
     pub(super) promises: Promises,
     pub(super) trials: Trials,
+    pub(super) budgets: Budgets,
 }
 
 impl Allocator {
     pub fn new(plugins: Plugins) -> Self {
         Self { plugins, ..Self::default() }
+    }
+
+    /// One whose passes spend only a few milliseconds on any one user's jobs that cannot start.
+    pub fn with_clock(self, clock: Clock) -> Self {
+        Self { clock: Some(clock), ..self }
     }
 
     /// Starts a pass. It copies what it needs, so the ledger is free again afterwards.
@@ -61,6 +69,7 @@ impl Allocator {
             scene.sample(ledger, job);
         }
         let yard = Yard::survey(ledger, scene.graph(), &gangs);
+        self.memory.budgets.begin_pass(self.clock, scene.index);
         let mut plan = Plan::new(scene, jobs, std::mem::take(&mut self.memory)).with_pods(yard, gangs);
         plan.verdicts.waits.reasons.extend_from_slice(&round.held_back);
         Ok(plan)
@@ -70,7 +79,7 @@ impl Allocator {
     pub fn fork(&self) -> Self {
         let memory = Memory { promises: self.memory.promises.clone(), ..Memory::default() };
         let shapes = self.shapes.as_ref().map(|(graph, _)| (graph.clone(), Shapes::new(graph.clone())));
-        Self { plugins: self.plugins.clone(), shapes, memory }
+        Self { plugins: self.plugins.clone(), clock: None, shapes, memory }
     }
 
     pub(super) fn scene(&self, ledger: &Ledger, now: Timestamp) -> Result<Scene, Refusal> {

@@ -6,6 +6,7 @@
 mod admission;
 mod allocator;
 mod backfill;
+mod budgets;
 mod fair;
 mod forecast;
 mod judges;
@@ -33,6 +34,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::admission::Admission;
 pub use self::allocator::Allocator;
+pub use self::budgets::Clock;
 pub use self::forecast::{Forecast, Shortage};
 pub use self::load::{Load, Tally};
 pub use self::local::Local;

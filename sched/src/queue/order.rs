@@ -219,13 +219,16 @@ impl Queue {
     pub fn reason(&self, ledger: &Ledger, job: JobId) -> Option<Wait> {
         let job = ticket_of(ledger, job);
         let known = self.reasons.get(&job).or(self.set_aside.get(&job)).or_else(|| self.pods.reason(job));
-        known.cloned().or_else(|| self.waits_behind(job).map(Wait::Behind))
+        known.cloned().or_else(|| self.unseen_reason(job))
     }
 
-    /// A job that comes before one that the pass did not get to.
-    fn waits_behind(&self, job: JobId) -> Option<JobId> {
+    /// For a job that the pass did not get to. Labels that keep the first of its lane from every node do so to it too.
+    fn unseen_reason(&self, job: JobId) -> Option<Wait> {
         let ticket = self.tickets.get(&job)?;
         let (_, _, first) = self.lanes.get(&ticket.lane())?.first()?;
-        [*first].into_iter().chain(self.last_in_depth).find(|&other| other != job)
+        if let Some(wait @ Wait::Plugin(_)) = self.reasons.get(first) {
+            return Some(wait.clone());
+        }
+        [*first].into_iter().chain(self.last_in_depth).find(|&other| other != job).map(Wait::Behind)
     }
 }

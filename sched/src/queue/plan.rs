@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use super::allocator::{Memory, Viable};
 use super::backfill::Backfill;
+use super::budgets::Budgets;
 use super::judges::{Basis, Judges};
 use super::pods::Yard;
 use super::promises::Promises;
@@ -49,6 +50,7 @@ pub struct Plan {
     exchanges: u32,
     holds: usize,
     trials: Trials,
+    budgets: Budgets,
     /// The last job that plugins kept waiting, and how many had been granted then. Its like need no second look.
     objection: Option<(Wanted, usize, Wait)>,
     /// The jobs of pods, until their turn has come.
@@ -57,7 +59,7 @@ pub struct Plan {
 
 impl Plan {
     pub(super) fn new(scene: Scene, compiled: Vec<Result<Wanted, Ticket>>, memory: Memory) -> Self {
-        let (Memory { dry, viable, promises, trials }, mut verdicts) = (memory, Verdicts::default());
+        let (Memory { dry, viable, promises, trials, budgets }, mut verdicts) = (memory, Verdicts::default());
         let mut unfit = |ticket: Ticket| verdicts.waits.reasons.push((ticket.attempt.job, Wait::Unavailable));
         let jobs = compiled.into_iter().filter_map(|job| job.map_err(&mut unfit).ok());
         let (jobs, trunk, racks) =
@@ -80,6 +82,7 @@ impl Plan {
             exchanges,
             holds,
             trials,
+            budgets,
             objection,
             pods: None,
         }
@@ -95,6 +98,7 @@ impl Plan {
             viable: self.viable,
             promises: self.promises,
             trials: self.trials,
+            budgets: self.budgets,
         }
     }
 
@@ -130,7 +134,9 @@ impl Plan {
         if let Some((yard, jobs)) = self.pods.take() {
             yard.decide(&mut self.scene, &jobs, &mut self.verdicts, MAX_HOLDS.saturating_sub(self.holds));
         }
-        let again = self.trials.are_unfinished(&self.scene).then_some(self.scene.now);
+        let is_unfinished =
+            self.trials.are_unfinished(&self.scene) || self.budgets.are_unfinished(self.scene.index);
+        let again = is_unfinished.then_some(self.scene.now);
         (self.next, self.verdicts.waits.wake) =
             (Some(next), again.or_else(|| self.promises.wake(self.scene.now)));
         Vec::new()
@@ -147,6 +153,10 @@ impl Plan {
         if let Some(limit) = self.scene.limit(&job.ticket, &job.ticket.spec.size) {
             return Some(Err(limit));
         }
+        if let Some(wait) = self.budgets.skip(job, self.first.is_some()) {
+            return Some(Err(wait));
+        }
+        let began = self.budgets.now();
         if self.is_for_shards(job) {
             match ask(&self.scene, &self.trunk, &mut self.racks, job) {
                 guess if self.racks.has_guessed() => {
@@ -157,7 +167,11 @@ impl Plan {
                 None => {}
             }
         }
-        Some(self.decide_here(judges, position))
+        let verdict = self.decide_here(judges, position);
+        if let Err(wait) = &verdict {
+            self.budgets.charge(&self.jobs[position], began, wait);
+        }
+        Some(verdict)
     }
 
     fn decide_here(&mut self, judges: &mut Judges<'_>, position: usize) -> Result<Placement, Wait> {

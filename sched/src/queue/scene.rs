@@ -47,6 +47,8 @@ impl Wanted {
 
 pub(super) struct Scene {
     pub(super) now: Timestamp,
+    /// The ledger's log index.
+    pub(super) index: u64,
     pub(super) settings: Settings,
     pub(super) queues: Arc<Queues>,
     pub(super) load: Load,
@@ -74,6 +76,7 @@ impl Scene {
         let windows = Windows { graph: machine.graph().clone(), all: Arc::default() };
         Self {
             now,
+            index: 0,
             gains: machine.gains.iter().sum(),
             settings,
             queues: Arc::default(),
@@ -99,6 +102,7 @@ impl Scene {
             load: ledger.load().clone(),
             plugins,
             version: ledger.version(),
+            index: ledger.index(),
             ..scene
         })
     }

@@ -1,7 +1,8 @@
 use super::*;
 
 fn create(world: &mut World, hash: u8, is_admin: bool, expires: Timestamp) -> Response {
-    let token = Token { name: String::new(), user: Uid(1), is_admin, created: minute(0), expires };
+    let token =
+        Token { name: String::new(), user: Uid(1), is_admin, created: minute(0), expires, maker: None };
     world.commit(Command::Tokens(TokenChange::Create([hash; 16], token)))
 }
 

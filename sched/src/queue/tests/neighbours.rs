@@ -1,5 +1,8 @@
 //! No job blocks or starves another, or uses what another holds.
 
+use std::cell::Cell;
+use std::time::Duration;
+
 use super::*;
 use crate::job::{Lead, Outcome};
 
@@ -87,4 +90,46 @@ fn an_allocation_is_preempted_after_the_grace() {
     world.launch();
     assert_eq!(world.job(allocation).outcome, Some(Outcome::Preempted));
     assert_eq!(world.standings(&[urgent]), ["node0"]);
+}
+
+#[test]
+fn jobs_past_the_depth_wait_for_their_labels_too() {
+    let mut world = World::new(uniform(1, 1));
+    world.configure("depth=2");
+    let jobs = [(); 8].map(|()| submit_as(&mut world, 1, &cores(1), "label=a avoid=a"));
+    world.launch();
+    assert_eq!(world.standings(&jobs[7..]), world.standings(&jobs[1..2]));
+}
+
+thread_local! {
+    static READINGS: Cell<u64> = const { Cell::new(0) };
+}
+
+/// By this clock, each search takes a second.
+fn slow_clock() -> Duration {
+    Duration::from_secs(READINGS.replace(READINGS.get() + 1))
+}
+
+#[test]
+fn a_pass_searches_for_only_a_few_of_one_users_costly_jobs_and_the_rest_take_turns() {
+    for policy in [Policy::Easy, Policy::Hybrid, Policy::Conservative] {
+        let mut world = under(policy, uniform(1, 2));
+        world.local.allocator = Allocator::default().with_clock(slow_clock);
+        submit_as(&mut world, 1, &whole_nodes(1), "");
+        world.launch();
+        let wide = [(); 40].map(|()| submit_as(&mut world, 1, &whole_nodes(2), ""));
+        let small = [1, 2].map(|user| submit_as(&mut world, user, &cores(1), ""));
+        let before = READINGS.get();
+        assert!(world.schedule());
+        assert!(READINGS.get() - before < 20, "{policy}");
+        assert_eq!(small.map(|job| world.job(job).state), [State::Pending, State::Running], "{policy}");
+        world.launch();
+        assert_eq!(world.job(small[0]).state, State::Running, "{policy}");
+        assert!(
+            world.standings(&wide).iter().all(|reason| reason.starts_with("waiting for resources")),
+            "{policy}"
+        );
+        world.run_all();
+        assert_eq!(world.standings(&wide), ["completed"; 40]);
+    }
 }
