@@ -67,15 +67,15 @@ fn a_clone_of_a_live_agent_is_refused_and_an_admin_can_declare_a_silent_node_dea
 fn a_job_ends_with_its_client_and_not_before() {
     let cluster = Cluster::start(&["nodes.grace=6s"]);
     cluster.script("shell", "await go");
-    let start = |job, verb| {
-        let mut command = cluster.command(&format!("exec berth {verb} 2> /dev/null"));
+    let start = |job, line| {
+        let mut command = cluster.command(&format!("exec {line} 2> /dev/null"));
         let client = command.stdin(Stdio::piped()).spawn().unwrap();
         until("it has its job", || cluster.sh(&format!("berth show {job}")).out.contains("running"));
         client
     };
-    let mut living = start(1, "alloc ./shell");
-    for (job, verb) in [(2, "alloc ./shell"), (3, "run cat")] {
-        let mut killed = start(job, verb);
+    let mut living = start(1, "timeout -s KILL 300 berth alloc ./shell");
+    for (job, line) in [(2, "berth alloc ./shell"), (3, "berth run cat")] {
+        let mut killed = start(job, line);
         let _open_input = killed.stdin.take();
         killed.kill().and(killed.wait()).unwrap();
     }

@@ -51,6 +51,9 @@ fn the_command_line_replaces_a_scripts_memory_however_that_is_given() {
         let job = cluster.sh(&format!("berth batch --hold {flags} job.sh")).ok();
         assert_eq!(cluster.json(&format!("show {}", job.trim()))["size"]["memory"], memory, "{directive}");
     }
+    cluster.write("job.sh", "#!/bin/sh\r#BERTH --mem 7G\rtrue\r");
+    assert_eq!(cluster.sh("berth batch --hold job.sh").ok(), "5\n");
+    assert_eq!(cluster.job(5)["size"]["memory"], 7);
     cluster.write("job.sh", "#BERTH --mem 1G\n#BERTH --mem-per-task 1G\ntrue\n");
     cluster.sh("berth batch job.sh").failed(1, "cannot be used with");
 }

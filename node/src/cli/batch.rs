@@ -80,7 +80,11 @@ fn with_unix_line_ends(bytes: Vec<u8>) -> Vec<u8> {
 
 impl Script {
     pub(super) fn new(name: &str, bytes: Vec<u8>) -> Result<Self> {
-        let bytes = with_unix_line_ends(bytes);
+        let mut bytes = with_unix_line_ends(bytes);
+        // With only the classic Mac's line ends, all of it would be one comment.
+        if !bytes.contains(&b'\n') {
+            bytes.iter_mut().filter(|byte| **byte == b'\r').for_each(|byte| *byte = b'\n');
+        }
         ensure!(!bytes.trim_ascii().is_empty(), "{name} is empty");
         ensure!(
             !bytes.starts_with(b"\x7fELF"),

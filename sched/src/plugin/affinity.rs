@@ -75,6 +75,10 @@ impl Plugin for Affinity {
         state
     }
 
+    fn are_alike(&self, one: &Allocation, other: &Allocation) -> bool {
+        one.user == other.user && one.spec.wishes == other.spec.wishes
+    }
+
     fn filter(&self, Neighbours { spec, near, avoid, shunned, .. }: &Neighbours, site: Site) -> bool {
         // The first of a group that wants to be near itself may go anywhere.
         let is_near = |(company, presence): (&Company, &Presence)| {

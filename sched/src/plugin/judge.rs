@@ -10,6 +10,7 @@ type Running<'a, 'b> = &'a mut dyn Iterator<Item = &'b Allocation>;
 /// A plugin without its type.
 pub(super) trait Enrolled: Send + Sync {
     fn concerns(&self, job: &Spec) -> bool;
+    fn are_alike(&self, one: &Allocation, other: &Allocation) -> bool;
 
     fn study(&self, graph: &Graph, job: &Allocation, running: Running<'_, '_>) -> Box<dyn Opinion + '_>;
 }
@@ -33,6 +34,10 @@ pub(super) trait Opinion {
 impl<P: Plugin> Enrolled for P {
     fn concerns(&self, job: &Spec) -> bool {
         Plugin::concerns(self, job)
+    }
+
+    fn are_alike(&self, one: &Allocation, other: &Allocation) -> bool {
+        Plugin::are_alike(self, one, other)
     }
 
     fn study(&self, graph: &Graph, job: &Allocation, running: Running<'_, '_>) -> Box<dyn Opinion + '_> {
@@ -119,6 +124,15 @@ impl<'a> Judge<'a> {
         self.panel
             .iter_mut()
             .for_each(|(_, opinion)| _ = opinion.take_if(|own| !own.adjust(allocation, present)));
+    }
+
+    /// Goes on with another job, if every plugin sees that alike. Tells whether it did.
+    pub(crate) fn switch_to(&mut self, plugins: &Plugins, job: &Allocation) -> bool {
+        let is_alike = plugins.are_alike(&self.job, job);
+        if is_alike {
+            self.job = job.clone();
+        }
+        is_alike
     }
 
     /// Takes one of the running jobs away, or puts it back.

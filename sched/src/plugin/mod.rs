@@ -61,6 +61,11 @@ pub trait Plugin: Send + Sync + 'static {
         running: impl Iterator<Item = &'a Allocation>,
     ) -> Self::State;
 
+    /// Whether one job's state does for another too, which saves a look at every running job.
+    fn are_alike(&self, one: &Allocation, other: &Allocation) -> bool {
+        one.family == other.family && one.spec == other.spec
+    }
+
     /// Whether the job may use a node.
     fn filter(&self, _: &Self::State, _: Site) -> bool {
         true
@@ -111,6 +116,14 @@ impl Plugins {
 
     pub(crate) fn concern(&self, job: &Spec) -> bool {
         self.0.iter().any(|plugin| plugin.concerns(job))
+    }
+
+    /// Whether every plugin sees two jobs alike.
+    pub(crate) fn are_alike(&self, one: &Allocation, other: &Allocation) -> bool {
+        self.0.iter().all(|plugin| match (plugin.concerns(&one.spec), plugin.concerns(&other.spec)) {
+            (true, true) => plugin.are_alike(one, other),
+            (first, second) => first == second,
+        })
     }
 }
 

@@ -54,6 +54,13 @@ impl Plugin for Spread {
         kin
     }
 
+    /// A label of theirs covers each one's own family too.
+    fn are_alike(&self, one: &Allocation, other: &Allocation) -> bool {
+        let labels = &one.spec.wishes.labels;
+        let has_same_kin = one.family == other.family || (one.user == other.user && !labels.is_empty());
+        has_same_kin && *labels == other.spec.wishes.labels
+    }
+
     fn score(&self, Kin { presence, .. }: &Kin, site: Site) -> i64 {
         -(RACK_WEIGHT * presence.at(site.rack) + presence.at(site.node))
     }

@@ -48,6 +48,7 @@ impl Allocator {
 
     /// Starts a pass. It copies what it needs, so the ledger is free again afterwards.
     pub fn plan(&mut self, ledger: &Ledger, round: &Round, now: Timestamp) -> Result<Plan, Refusal> {
+        let began = self.clock.map(|clock| clock());
         let tickets = round.jobs.iter().filter_map(|&attempt| ledger.ticket(attempt));
         let (gangs, tickets): (Vec<_>, Vec<_>) = tickets.partition(|ticket| ticket.spec.gang().is_some());
         let mut scene = self.scene(ledger, now)?;
@@ -69,7 +70,7 @@ impl Allocator {
             scene.sample(ledger, job);
         }
         let yard = Yard::survey(ledger, scene.graph(), &gangs);
-        self.memory.budgets.begin_pass(self.clock, scene.index);
+        self.memory.budgets.begin_pass(self.clock, began, scene.index);
         let mut plan = Plan::new(scene, jobs, std::mem::take(&mut self.memory)).with_pods(yard, gangs);
         plan.verdicts.waits.reasons.extend_from_slice(&round.held_back);
         Ok(plan)

@@ -17,6 +17,9 @@ const TIME: Duration = Duration::from_millis(8);
 /// Each of those two parts has at least this many jobs, so that one stall of the process changes no order.
 const LEAST_JOBS: u32 = 4;
 
+/// A pass ends once it has spent this long placing jobs without the shards, or twice as long as it took to set up.
+const PLACING_TIME: Duration = Duration::from_millis(50);
+
 /// Tells the time since any fixed moment.
 pub type Clock = fn() -> Duration;
 
@@ -24,6 +27,8 @@ pub type Clock = fn() -> Duration;
 pub(super) struct Budgets {
     /// Without one, as in a replay, every job gets a search in every pass.
     clock: Option<Clock>,
+    /// How much longer this pass may spend on jobs that do start.
+    placing_time: Duration,
     /// In this pass: on each user's first jobs, and on those whose turn it was.
     spent: BTreeMap<Uid, [Spent; 2]>,
     /// The jobs past their users' first, from this pass and from the last.
@@ -57,8 +62,9 @@ impl Spent {
 }
 
 impl Budgets {
-    pub(super) fn begin_pass(&mut self, clock: Option<Clock>, index: u64) {
+    pub(super) fn begin_pass(&mut self, clock: Option<Clock>, began: Option<Duration>, index: u64) {
         self.clock = clock;
+        self.placing_time = PLACING_TIME.max(2 * self.since(began).unwrap_or_default());
         self.spent.clear();
         self.searched_before = std::mem::take(&mut self.searched);
         self.has_reused = false;
@@ -70,6 +76,20 @@ impl Budgets {
 
     pub(super) fn now(&self) -> Option<Duration> {
         self.clock.map(|clock| clock())
+    }
+
+    fn since(&self, began: Option<Duration>) -> Option<Duration> {
+        Some(self.now()?.saturating_sub(began?))
+    }
+
+    /// Counts a search that began at some time, and found room.
+    pub(super) fn charge_placement(&mut self, began: Option<Duration>) {
+        self.placing_time = self.placing_time.saturating_sub(self.since(began).unwrap_or_default());
+    }
+
+    /// Whether the pass should end here, so that a job which has come since does not wait long for the next.
+    pub(super) fn is_pass_over(&self) -> bool {
+        self.clock.is_some() && self.placing_time.is_zero()
     }
 
     /// The reason that a job keeps, if it gets no search in this pass.
@@ -97,7 +117,7 @@ impl Budgets {
 
     /// Counts a search that began at some time, and found that the job must wait.
     pub(super) fn charge(&mut self, job: &Wanted, began: Option<Duration>, wait: &Wait) {
-        let Some((began, now)) = began.zip(self.now()) else { return };
+        let Some(time) = self.since(began) else { return };
         let [first, turns] = self.spent.entry(job.ticket.user).or_default();
         let mut spent = first;
         if spent.is_used_up() {
@@ -105,7 +125,7 @@ impl Budgets {
             let searched = Searched { spec: job.ticket.spec.clone(), wait: wait.clone(), sweep: self.sweep };
             self.searched.insert(job.id(), searched);
         }
-        spent.time += now.saturating_sub(began);
+        spent.time += time;
         spent.jobs += 1;
         spent.last = Some(job.id());
     }

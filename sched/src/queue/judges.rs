@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use super::Ticket;
 use super::scene::{Scene, Wanted, allocation};
 use crate::graph::{Graph, Hold};
 use crate::matcher::Placement;
@@ -15,11 +14,11 @@ pub(super) struct Basis {
     running: Arc<[Allocation]>,
 }
 
-/// Keeps the last job's view for the next element of its array, since making one costs a look at every running job.
+/// Keeps the last job's view for the next that is like it, since making one costs a look at every running job.
 pub(super) struct Judges<'a> {
     basis: &'a Basis,
     /// With how many of the pass's grants it has taken in.
-    last: Option<(Ticket, Judge<'a>, usize)>,
+    last: Option<(Judge<'a>, usize)>,
 }
 
 impl Basis {
@@ -38,17 +37,10 @@ impl<'a> Judges<'a> {
     }
 
     pub(super) fn of(&mut self, scene: &Scene, job: &Wanted) -> &mut Judge<'a> {
-        let ticket = &job.ticket;
-        let is_alike = |last: &Ticket| {
-            let is_kin =
-                last.attempt == ticket.attempt || (last.array.is_some() && last.array == ticket.array);
-            is_kin && last.spec == ticket.spec
-        };
-        self.last.take_if(|(last, ..)| !is_alike(last));
         let Basis { plugins, graph, running } = self.basis;
-        let (_, judge, seen) = self.last.get_or_insert_with(|| {
-            (ticket.clone(), Judge::new(plugins, graph, allocation(graph, ticket, &[]), running), 0)
-        });
+        let own = allocation(graph, &job.ticket, &[]);
+        self.last.take_if(|(judge, _)| !judge.switch_to(plugins, &own));
+        let (judge, seen) = self.last.get_or_insert_with(|| (Judge::new(plugins, graph, own, running), 0));
         for granted in &scene.granted[*seen..] {
             judge.push(granted.clone());
         }

@@ -123,7 +123,7 @@ impl Plan {
         self.racks.rewind(self.exchanges >= 2);
         let basis = Basis::of(&self.scene);
         let mut judges = Judges::new(&basis);
-        while next < self.jobs.len() && self.holds < MAX_HOLDS && self.verdicts.preemption.is_none() {
+        while next < self.jobs.len() && !self.is_over() {
             let Some(verdict) = self.decide(&mut judges, next) else {
                 (self.next, self.exchanges) = (Some(next), self.exchanges + 1);
                 return self.racks.scripts();
@@ -140,6 +140,12 @@ impl Plan {
         (self.next, self.verdicts.waits.wake) =
             (Some(next), again.or_else(|| self.promises.wake(self.scene.now)));
         Vec::new()
+    }
+
+    /// Whether what it has decided must be committed before any more is. That commit causes the next pass.
+    fn is_over(&self) -> bool {
+        let is_slow = self.budgets.is_pass_over() && !self.verdicts.grants.is_empty();
+        self.holds >= MAX_HOLDS || self.verdicts.preemption.is_some() || is_slow
     }
 
     fn is_for_shards(&self, job: &Wanted) -> bool {
@@ -168,8 +174,9 @@ impl Plan {
             }
         }
         let verdict = self.decide_here(judges, position);
-        if let Err(wait) = &verdict {
-            self.budgets.charge(&self.jobs[position], began, wait);
+        match &verdict {
+            Ok(_) => self.budgets.charge_placement(began),
+            Err(wait) => self.budgets.charge(&self.jobs[position], began, wait),
         }
         Some(verdict)
     }

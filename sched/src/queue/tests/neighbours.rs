@@ -121,7 +121,7 @@ fn a_pass_searches_for_only_a_few_of_one_users_costly_jobs_and_the_rest_take_tur
         let small = [1, 2].map(|user| submit_as(&mut world, user, &cores(1), ""));
         let before = READINGS.get();
         assert!(world.schedule());
-        assert!(READINGS.get() - before < 20, "{policy}");
+        assert!(READINGS.get() - before < 30, "{policy}");
         assert_eq!(small.map(|job| world.job(job).state), [State::Pending, State::Running], "{policy}");
         world.launch();
         assert_eq!(world.job(small[0]).state, State::Running, "{policy}");
@@ -132,4 +132,15 @@ fn a_pass_searches_for_only_a_few_of_one_users_costly_jobs_and_the_rest_take_tur
         world.run_all();
         assert_eq!(world.standings(&wide), ["completed"; 40]);
     }
+}
+
+#[test]
+fn separate_jobs_that_share_a_label_spread_and_a_slow_pass_ends_early() {
+    let mut world = World::new(uniform(2, 4));
+    world.local.allocator = Allocator::default().with_clock(slow_clock);
+    let jobs = [(); 4].map(|()| submit_as(&mut world, 1, &cores(1), "label=a spread="));
+    assert!(world.schedule());
+    assert_eq!(world.ledger.holding_jobs().count(), 2);
+    world.launch();
+    assert_eq!(world.standings(&jobs), ["node0", "node2", "node1", "node3"]);
 }
