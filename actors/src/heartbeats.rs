@@ -7,7 +7,7 @@ use berth_net::{Fault, lock};
 use berth_sched::graph::VertexId;
 use berth_sched::lease::Uptime;
 use berth_sched::version::Version;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 use uuid::Uuid;
 
 use crate::Context;
@@ -66,7 +66,10 @@ pub(crate) async fn relay(context: &Context) {
             agents: heard.values().map(|own| (own.process, own.index)).collect(),
         };
         let sent = match context.replica.standing().leader {
-            Some(leader) => context.send(leader, letter, TIMEOUT).await,
+            // A leader that has lost its quorum may be stuck in a proposal, and then does not answer even itself.
+            Some(leader) => {
+                timeout(TIMEOUT, context.send(leader, letter, TIMEOUT)).await.unwrap_or(Err(Fault::NotLeader))
+            }
             None => Err(Fault::NotLeader),
         };
         let mut heartbeats = lock(&context.heartbeats);

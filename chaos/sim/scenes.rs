@@ -1,5 +1,6 @@
 //! Faults in a set order, where the question is how soon the cluster recovers. Only a virtual clock can say.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,7 +9,7 @@ use berth_sched::job::{JobId, Outcome, State, Uid};
 use berth_sched::ledger::{Command, Ledger, Selection, Verb};
 use tokio::time::{sleep, timeout};
 
-use crate::model::User;
+use crate::model::{Host, User};
 use crate::run;
 use crate::setup::{Plan, Setup};
 use crate::trace::Story;
@@ -100,4 +101,22 @@ fn a_job_whose_nodes_lost_power_in_the_prolog_is_canceled_within_the_grace_of_a_
         };
         timeout(BOUND, cancel).await.expect("the cancel finishes in time");
     });
+}
+
+#[test]
+fn agents_leave_a_leader_that_is_cut_off_in_the_middle_of_losing_a_node() {
+    let stories = play(|world| async move {
+        let leader = world.leader().unwrap().id();
+        let servers = lock(&world.servers).ids();
+        let others = servers.into_iter().filter(|&id| id != leader).map(Host::Server);
+        let others = BTreeSet::from_iter(others);
+        world.nodes[0].kill_agent();
+        // The leader's next survey finds the node suspect, and proposes that.
+        sleep(GRACE / 2 - Duration::from_millis(100)).await;
+        let own = BTreeSet::from([Host::Server(leader)]);
+        lock(&world.network).cut(own.clone(), others.clone(), 3 * GRACE);
+        lock(&world.network).cut(others, own, 3 * GRACE);
+        sleep(4 * GRACE).await;
+    });
+    assert_eq!(stories.map(|story| story.tally["nodes lost"]), [1; 4]);
 }

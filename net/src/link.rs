@@ -226,13 +226,15 @@ impl Link {
                     }
                 }
                 // The cluster has been upgraded or restored, or has admitted another agent.
-                Err(Fault::NotAdmitted(_)) => match self.hello(identity).await {
-                    Ok(welcome) => {
-                        call.floor = call.floor.max(welcome.floor);
-                        call.current = false;
+                Err(Fault::NotAdmitted(_)) => {
+                    match self.hello(Identity { is_new: false, ..identity }).await {
+                        Ok(welcome) => {
+                            call.floor = call.floor.max(welcome.floor);
+                            call.current = false;
+                        }
+                        Err(refusal) => return refusal,
                     }
-                    Err(refusal) => return refusal,
-                },
+                }
                 Err(fault) => {
                     if failures == self.count() {
                         tracing::warn!(%fault, "no server can reach a leader; jobs run on, and their results are kept");

@@ -51,7 +51,8 @@ impl Outcomes {
         match applied.entry.filter(|_| applied.response.is_ok()).map(|entry| &entry.command) {
             Some(Command::Nodes(NodeChange::Admit(name, agent))) => {
                 let node = ledger.node_id(name).unwrap();
-                let is_another = self.disks.insert(node, agent.disk).is_some_and(|old| old != agent.disk);
+                let old = self.disks.insert(node, agent.disk);
+                let is_another = old.map_or(agent.is_new, |old| old != agent.disk);
                 require!(
                     OneAgent,
                     !is_another || on_node(node).next().is_none(),

@@ -12,7 +12,7 @@ use berth_sched::machine::Machine;
 use berth_sched::matcher;
 use berth_sched::queue::Policy;
 use berth_sched::request::Shapes;
-use berth_sched::time::{Term, When};
+use berth_sched::time::{Term, Timestamp, When};
 
 use super::book::{Book, grants};
 use super::require;
@@ -23,8 +23,8 @@ pub(super) struct Placements {
     is_on: bool,
     matching: matcher::Policy,
     shapes: Shapes,
-    /// After each entry.
-    machines: BTreeMap<u64, Machine>,
+    /// After each entry, with the ledger's time. A pass goes by that if it is later than the clock's.
+    machines: BTreeMap<u64, (Machine, Timestamp)>,
 }
 
 impl Placements {
@@ -47,7 +47,8 @@ impl Placements {
             let since = jobs.iter().filter_map(|(_, job)| book.pending_since(job)).max().unwrap_or(0);
             let mut machines = self.machines.range(since..).rev().map(|(_, machine)| machine);
             let (shapes, now) = (&mut self.shapes, applied.ledger.now());
-            let is_explained = machines.any(|machine| {
+            let is_explained = machines.any(|(machine, then)| {
+                let now = now.max(*then);
                 let mut machine = machine.clone();
                 jobs.iter().all(|(grant, job): &(&Grant, &Job)| {
                     let (shape, until) = (shapes.get(&job.spec.request).unwrap(), now.after(job.spec.limit));
@@ -63,6 +64,6 @@ impl Placements {
             );
             trace::add("placements made again without shards", jobs.len() as u64);
         }
-        self.machines.insert(applied.index, machine.clone());
+        self.machines.insert(applied.index, (machine.clone(), applied.ledger.now()));
     }
 }

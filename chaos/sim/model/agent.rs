@@ -85,7 +85,8 @@ impl Node {
         trace::event(format!("{}: a clone of its agent starts", self.name));
         let socket = Socket::new(world, Host::Node(self.id), Life::default());
         let link = Link::new(&socket, &world.setup.outside, &self.name, mpsc::unbounded_channel().0);
-        let identity = Identity { disk: dice::uuid(), boot: dice::uuid(), process: dice::uuid() };
+        let identity =
+            Identity { disk: dice::uuid(), boot: dice::uuid(), process: dice::uuid(), is_new: true };
         tokio::spawn(async move {
             if let Ok(Err(_)) = tokio::time::timeout(CLONE_PATIENCE, link.hello(identity)).await {
                 trace::count("clones refused");
@@ -99,7 +100,7 @@ impl Node {
             trace::event(format!("{}: its agent starts", self.name));
             let socket = Socket::new(world, Host::Node(self.id), Life::default());
             let boot = Uuid::from_u64_pair(0, self.boots.load(Ordering::Relaxed));
-            let identity = Identity { disk: Uuid::max(), boot, process: dice::uuid() };
+            let identity = Identity { disk: Uuid::max(), boot, process: dice::uuid(), is_new: false };
             socket.life.spawn(serve(socket.clone(), self.id, self.name.clone(), identity));
             socket.life
         });

@@ -246,6 +246,7 @@ async fn run_jobs(
         (None, own) => own.to_string(),
     };
     let Welcome { floor, version, .. } = link.hello(node.identity).await?;
+    node.spool.note_admission();
     if config.nodes.check_hardware {
         watchdog::declare(&node, hardware).await?;
         tokio::spawn(watchdog::watch_hardware(node.clone(), hardware));

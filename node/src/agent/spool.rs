@@ -27,6 +27,8 @@ pub(super) struct Spool {
     boot: PathBuf,
     /// A link whose target is a random name for this directory.
     id: PathBuf,
+    /// A link that is there until an agent with this directory has been admitted.
+    new: PathBuf,
     syncs: Turns<Result<(), String>>,
 }
 
@@ -48,10 +50,14 @@ impl Spool {
             unreadable: dir.join(UNREADABLE),
             boot: dir.join("boot"),
             id: dir.join("id"),
+            new: dir.join("new"),
             syncs: Turns::default(),
         };
-        [&spool.attempts, &spool.teardowns, &spool.results].into_iter().try_for_each(fs::create_dir_all)?;
         // A link takes no block, so even a full disk has room for it.
+        if !spool.attempts.exists() && spool.new.symlink_metadata().is_err() {
+            std::os::unix::fs::symlink("id", &spool.new)?;
+        }
+        [&spool.attempts, &spool.teardowns, &spool.results].into_iter().try_for_each(fs::create_dir_all)?;
         if spool.id.symlink_metadata().is_err() {
             std::os::unix::fs::symlink(Uuid::new_v4().to_string(), &spool.id)?;
         }
@@ -65,7 +71,12 @@ impl Spool {
         let inode = self.id.symlink_metadata()?.ino();
         let uuid = |text: &str| Uuid::from_bytes(codec::digest(text.as_bytes()));
         let disk = uuid(&format!("{} {inode}", name.display()));
-        Ok(Identity { disk, boot: uuid(&BOOT_ID), process: Uuid::new_v4() })
+        let is_new = self.new.symlink_metadata().is_ok();
+        Ok(Identity { disk, boot: uuid(&BOOT_ID), process: Uuid::new_v4(), is_new })
+    }
+
+    pub(super) fn note_admission(&self) {
+        let _ = fs::remove_file(&self.new);
     }
 
     /// The records of an earlier agent, once the hooks that it left running are dead.

@@ -20,6 +20,8 @@ pub struct Identity {
     /// Its host, since that last booted.
     pub boot: Uuid,
     pub process: Uuid,
+    /// Whether no agent with this data directory has been admitted yet, in any format version.
+    pub is_new: bool,
 }
 
 /// Everything that a node should be doing, as of one log index.

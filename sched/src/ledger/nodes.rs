@@ -78,7 +78,9 @@ impl Ledger {
     pub fn check_admission(&self, id: VertexId, agent: Identity) -> Result<(), Refusal> {
         let Some(node) = self.nodes.get(&id) else { return Ok(()) };
         let has_jobs = node.attempts.iter().any(|&attempt| !self.is_outside(attempt));
-        if has_jobs && node.agent.is_some_and(|old| old.disk != agent.disk) {
+        // Just after an upgrade, the ledger does not know the node's agent yet.
+        let is_another = node.agent.map_or(agent.is_new, |old| old.disk != agent.disk);
+        if has_jobs && is_another {
             let name = self.name(id);
             return Err(Refusal::Invalid(format!(
                 "{name} has jobs from an agent with another `data_dir`; this one waits until that is lost, \

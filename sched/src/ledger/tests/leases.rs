@@ -18,7 +18,12 @@ fn requeued_after_loss() -> (World, JobId) {
 }
 
 fn agent(disk: u128, process: u128) -> Identity {
-    Identity { disk: Uuid::from_u128(disk), boot: Uuid::nil(), process: Uuid::from_u128(process) }
+    Identity {
+        disk: Uuid::from_u128(disk),
+        boot: Uuid::nil(),
+        process: Uuid::from_u128(process),
+        is_new: false,
+    }
 }
 
 fn admit(world: &mut World, agent: Identity) -> Response {
@@ -65,6 +70,16 @@ fn an_agent_without_the_nodes_records_is_admitted_only_while_the_node_is_idle() 
     assert!(admit(&mut world, agent(2, 3)).unwrap_err().to_string().contains("another `data_dir`"));
     world.end(job);
     admit(&mut world, agent(2, 3)).unwrap();
+}
+
+#[test]
+fn just_after_an_upgrade_a_node_with_jobs_admits_no_agent_with_a_new_data_directory() {
+    let mut world = World::in_version(Version::FIRST, uniform(1, 1));
+    world.submit(&nodes(1), None);
+    world.launch();
+    world.commit(Command::Upgrade(Version(2))).unwrap();
+    admit(&mut world, Identity { is_new: true, ..agent(2, 2) }).unwrap_err();
+    admit(&mut world, agent(1, 1)).unwrap();
 }
 
 #[test]
