@@ -61,7 +61,9 @@ impl Format {
     }
 
     pub fn encode(self, value: &impl Serialize) -> Result<Vec<u8>, CodecError> {
-        let mut bytes = vec![self.version.0];
+        // Most values are short, and growing from one byte would take six allocations.
+        let mut bytes = Vec::with_capacity(256);
+        bytes.push(self.version.0);
         self.append(&mut bytes, value)?;
         Ok(bytes)
     }

@@ -38,7 +38,8 @@ impl Server {
         let calls = self.calls.clone();
         let answer = async move {
             match self.check_node(&incoming).await {
-                Ok(()) => self.route(incoming).await,
+                // It is as large as the largest handler, and would be copied each time that this future moves.
+                Ok(()) => Box::pin(self.route(incoming)).await,
                 Err(fault) => incoming.refuse(fault),
             }
         };
