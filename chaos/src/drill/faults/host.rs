@@ -18,7 +18,7 @@ const JUMP: i64 = 3600;
 const DAY: Duration = Duration::from_secs(86_400);
 
 pub(in crate::drill) async fn clock_jump(stage: &Stage<'_>, witness: &Witness) -> Result<()> {
-    let (all, mut stamped) = (stage.cluster.daemons(), 0.0);
+    let all = stage.cluster.daemons();
     for (seconds, way) in [(JUMP, "ahead"), (-JUMP, "behind")] {
         stage.timeline.fault(format!("set the clocks of the leader and every agent an hour {way}"));
         // If the lead moves meanwhile, the fault follows it.
@@ -30,7 +30,8 @@ pub(in crate::drill) async fn clock_jump(stage: &Stage<'_>, witness: &Witness) -
             Ok(Some(read_clock(stage).await?).filter(|(ahead, _)| (ahead - seconds).abs() < JUMP / 10))
         })
         .await?;
-        ensure!(stamp >= std::mem::replace(&mut stamped, stamp), "time ran backwards in the ledger");
+        let offset = (stamp - SystemTime::UNIX_EPOCH.elapsed()?.as_secs_f64()) as i64;
+        ensure!((offset - seconds).abs() < JUMP / 10, "the ledger's time does not follow the leader's clock");
         stage.timeline.seen(format!("the leader's clock is off by {ahead:+} s"));
         stage.run_job(Some(&witness.nodes[0])).await?;
         stage.hear_from(witness, &witness.nodes[0]).await?;
