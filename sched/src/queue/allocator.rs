@@ -72,6 +72,8 @@ impl Allocator {
         let yard = Yard::survey(ledger, scene.graph(), &gangs);
         self.memory.budgets.begin_pass(self.clock, began, scene.index);
         let mut plan = Plan::new(scene, jobs, std::mem::take(&mut self.memory)).with_pods(yard, gangs);
+        let in_depth = ledger.settings().depth.saturating_sub(round.held_back.len());
+        plan.past_depth = round.jobs.iter().skip(in_depth).map(|attempt| attempt.job).collect();
         plan.verdicts.waits.reasons.extend_from_slice(&round.held_back);
         Ok(plan)
     }

@@ -3,6 +3,7 @@
 //! The shards place jobs until one has to wait. What needs the whole machine at every step (backfill,
 //! promises, plugins and preemption) is worked out on the scene's copy of it.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::allocator::{Memory, Viable};
@@ -17,6 +18,7 @@ use super::trials::Trials;
 use super::{Answers, Policy, Script, Ticket, Verdicts, Wait, preempt};
 use crate::amounts::Amounts;
 use crate::graph::ShardId;
+use crate::job::JobId;
 use crate::ledger::Grant;
 use crate::matcher::{self, Placement};
 use crate::shard::Shard;
@@ -40,6 +42,8 @@ pub struct Plan {
     first: Option<(Ticket, Timestamp)>,
     /// Waiting jobs with labels or `--avoid`, one of each kind.
     apart: Vec<Wanted>,
+    /// The jobs beyond `queue.depth`. The round has left out some that come before them.
+    pub(super) past_depth: BTreeSet<JobId>,
     viable: Viable,
     backfill: Backfill,
     /// What lies above the racks, with this pass's grants.
@@ -74,6 +78,7 @@ impl Plan {
             held_back: None,
             first: None,
             apart: Vec::new(),
+            past_depth: BTreeSet::new(),
             viable,
             backfill,
             trunk,
@@ -123,7 +128,7 @@ impl Plan {
         self.racks.rewind(self.exchanges >= 2);
         let basis = Basis::of(&self.scene);
         let mut judges = Judges::new(&basis);
-        while next < self.jobs.len() && !self.is_over() {
+        while next < self.jobs.len() && !self.is_over(next) {
             let Some(verdict) = self.decide(&mut judges, next) else {
                 (self.next, self.exchanges) = (Some(next), self.exchanges + 1);
                 return self.racks.scripts();
@@ -143,9 +148,11 @@ impl Plan {
     }
 
     /// Whether what it has decided must be committed before any more is. That commit causes the next pass.
-    fn is_over(&self) -> bool {
-        let is_slow = self.budgets.is_pass_over() && !self.verdicts.grants.is_empty();
-        self.holds >= MAX_HOLDS || self.verdicts.preemption.is_some() || is_slow
+    fn is_over(&self, next: usize) -> bool {
+        // Until some job waits for room, the first in line may be one that the round has left out.
+        let would_overtake = self.first.is_none() && self.past_depth.contains(&self.jobs[next].id());
+        let should_end = !self.verdicts.grants.is_empty() && (would_overtake || self.budgets.is_pass_over());
+        self.holds >= MAX_HOLDS || self.verdicts.preemption.is_some() || should_end
     }
 
     fn is_for_shards(&self, job: &Wanted) -> bool {

@@ -144,3 +144,12 @@ fn separate_jobs_that_share_a_label_spread_and_a_slow_pass_ends_early() {
     world.launch();
     assert_eq!(world.standings(&jobs), ["node0", "node2", "node1", "node3"]);
 }
+
+#[test]
+fn no_job_past_the_depth_overtakes_the_first_in_line() {
+    let mut world = under(Policy::Fcfs, uniform(1, 1));
+    world.configure("depth=2 fair_share=0");
+    let jobs = [1, 1, 1, 1, 2].map(|count| world.submit(&cores(count), Some(10)));
+    world.launch();
+    assert_eq!(world.standings(&jobs), ["node0", "node0", "node0", "node0", "waiting for resources"]);
+}
