@@ -23,6 +23,8 @@ impl Replica {
             self.catch_up().await?;
         }
         if needed > self.version() {
+            // A new cluster upgrades itself just before it installs its inventory, so the caller should retry.
+            self.read(|ledger| ledger.graph().map(drop))?;
             return Err(Fault::NeedsUpgrade(needed));
         }
         Ok(())

@@ -42,10 +42,14 @@ pub(super) fn at_most(what: &str, size: usize, limit: usize) -> Result<(), Fault
 }
 
 impl Server {
-    /// A linearizable read.
+    /// A linearizable read. It fails, with an error worth a retry, until a new cluster has its inventory, because
+    /// only then is the cluster's first format version settled.
     pub(super) async fn read<T>(&self, view: impl FnOnce(&Ledger) -> Result<T, Refusal>) -> Result<T, Fault> {
         self.replica.catch_up().await?;
-        Ok(self.replica.read(view)?)
+        Ok(self.replica.read(|ledger| {
+            ledger.graph()?;
+            view(ledger)
+        })?)
     }
 
     pub(super) async fn probe(&self, probe: Probe) -> Result<Standing, Fault> {

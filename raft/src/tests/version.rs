@@ -5,7 +5,7 @@ use berth_sched::ledger::Reply;
 use berth_sched::version::Version;
 
 use super::faults::{backup_of, modelled};
-use super::group::until;
+use super::group::{Group, until};
 use super::*;
 
 fn commented() -> Command {
@@ -39,4 +39,15 @@ async fn nothing_new_is_stored_before_the_upgrade_and_all_of_it_is_kept_after() 
 fn an_entry_has_the_lowest_version_that_holds_it() {
     let commands = [submit(1), commented(), Command::Upgrade(Version(2))];
     assert_eq!(commands.map(|command| stored::encode_entry(&entry(1, command)).unwrap()[0]), [1, 2, 2]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_new_cluster_asks_for_a_retry_until_it_has_settled_its_version() {
+    let group = Group::new(1);
+    let founder = group.start_on(1, &ModelDisk::default()).await;
+    group.leader().await;
+    assert!(matches!(founder.require(Version(2)).await, Err(Fault::Unavailable(_))));
+
+    group.commit(1, install()).await;
+    assert_eq!(founder.require(Version(2)).await, Err(Fault::NeedsUpgrade(Version(2))));
 }
