@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 pub(crate) use berth_chaos::Daemon;
 use berth_chaos::{Blueprint, LocalCluster};
-use berth_sched::graph::Uniform;
+use berth_sched::formats::graph::Uniform;
 use berth_sched::text::units::GIB;
 pub(crate) use serde_json::{Value, json};
 pub(crate) use tempfile::TempDir;

@@ -4,7 +4,7 @@ pub(crate) mod client;
 
 use std::io::{Read, Write};
 
-use berth_net::api::{Action, Control};
+use berth_net::api::control::{Action, Control};
 use berth_sched::job::Uid;
 use tokio_rustls::rustls;
 

@@ -34,7 +34,7 @@ impl Site {
         let kubectl = |line| plane.shell.sh(&format!("HOME=. kubectl --kubeconfig kubeconfig {line}")).ok();
         kubectl("apply --warnings-as-errors --filename $REPO/deploy/kubernetes");
         plane.write_kubeconfig("bridge", kubectl("create token berth-kube --namespace berth").trim());
-        let nothing = berth_sched::graph::Uniform { nodes: 0, racks: 0, ..FOUR_NODES };
+        let nothing = berth_sched::formats::graph::Uniform { nodes: 0, racks: 0, ..FOUR_NODES };
         Self { cluster: Cluster::start_with(servers, nothing.to_toml(), &[]), plane }
     }
 

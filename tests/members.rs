@@ -2,15 +2,17 @@
 
 use std::os::unix::fs::PermissionsExt;
 
-use berth_net::api::{Action, Control, Probe, Tell};
+use berth_net::api::agents::Tell;
+use berth_net::api::control::{Action, Control};
+use berth_net::api::joining::{Invite, Seat};
+use berth_net::api::servers::Probe;
 use berth_net::config::Config;
-use berth_net::joining::{Invite, Seat};
 use berth_net::{Call, Credentials, Dialer, Endpoint, Fault, Invitation, Uids, call};
 use berth_sched::job::Uid;
 use serde::{Deserialize, Serialize};
 
 use crate::harness::*;
-use crate::site::*;
+use crate::site::Site;
 
 /// Lets a test that runs as root be a user too.
 const ANYONE: &str = "agent --uids 0-4294967294";

@@ -2,7 +2,7 @@
 
 use std::time::SystemTime;
 
-use berth_sched::graph::Uniform;
+use berth_sched::formats::graph::Uniform;
 
 use crate::harness::*;
 

@@ -3,12 +3,12 @@
 use std::io::ErrorKind;
 use std::net::UdpSocket;
 
-use berth_net::api::Probe;
+use berth_net::api::servers::Probe;
 use berth_net::config::Config;
 use berth_net::{Client, Credentials};
 
 use crate::harness::*;
-use crate::site::*;
+use crate::site::{Site, free_address};
 
 fn credentials(site: &Site, path: &str) -> Credentials {
     Credentials::load(&site.path(path)).unwrap()

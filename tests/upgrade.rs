@@ -10,7 +10,7 @@ use crate::http::client::Api;
 
 /// One server that is restored from the first release's backup, and the agents of its two nodes.
 fn at_first_version(settings: &[&str]) -> Cluster {
-    let machine = berth_sched::graph::Uniform { racks: 1, nodes: 2, ..FOUR_NODES };
+    let machine = berth_sched::formats::graph::Uniform { racks: 1, nodes: 2, ..FOUR_NODES };
     let cluster = Cluster::start_with(1, machine.to_toml(), settings);
     let daemons = cluster.local.daemons();
     daemons.iter().for_each(|daemon| cluster.local.kill(daemon).unwrap());

@@ -1,24 +1,25 @@
 //! The allocator: plans a round with the shards, and proposes its grants as one log entry and any preemption as another.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
-use std::sync::LazyLock;
 use std::sync::atomic::Ordering;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use berth_net::{Fault, ServerId, lock};
+use berth_sched::allocator::{Allocator, Plan};
 use berth_sched::graph::ShardId;
 use berth_sched::job::Attempt;
-use berth_sched::ledger::{self, Command};
-use berth_sched::queue::{Allocator, Plan, Round, Waits};
+use berth_sched::ledger;
+use berth_sched::ledger::Command;
+use berth_sched::queue::{Round, Waits};
 use futures_util::future::join_all;
 use ractor::ActorRef;
 use tokio::time::Instant;
 
 use crate::Context;
-use crate::envelope::{self, Batch, Done, Envelope, Epoch, Reply, Schedule, Work, misdelivered};
-use crate::shell::{Mail, Worker};
-use crate::spread::Spread;
+use crate::runtime::envelope::{Batch, Done, Envelope, Epoch, Reply, Schedule, Work, misdelivered};
+use crate::runtime::{Mail, Worker, envelope};
+use crate::shard_assignment::Spread;
 
 /// A host that takes longer loses its shards for a while, so that it never stalls the queue.
 const HOST_TIMEOUT: Duration = Duration::from_millis(400);

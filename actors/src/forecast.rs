@@ -3,10 +3,10 @@
 use std::time::{Duration, Instant};
 
 use berth_net::{Fault, lock};
-use berth_sched::queue::Forecast;
+use berth_sched::allocator::Forecast;
 
 use crate::Context;
-use crate::envelope::Foresee;
+use crate::runtime::envelope::Foresee;
 
 /// How long one may plan the jobs ahead. After that, its start is only a lower bound.
 const BUDGET: Duration = Duration::from_millis(250);

@@ -3,25 +3,16 @@
 //! Every server hosts rack shards and a queue manager. The leader also runs the allocator, node
 //! liveness and a steward. None holds anything that a restart cannot rebuild from the ledger.
 
-mod admission;
+mod agents;
 mod allocator;
-mod bells;
 mod clients;
-mod desk;
-mod envelope;
 mod forecast;
-mod forward;
-mod heartbeats;
-mod host;
-mod leases;
-mod liveness;
-mod nudges;
-mod queue;
-mod rack;
-mod shell;
-mod spread;
-mod steward;
-mod supervisor;
+mod housekeeper;
+mod queue_manager;
+mod rack_shard;
+mod runtime;
+mod shard_assignment;
+mod shard_host;
 #[cfg(test)]
 mod tests;
 mod upgrade;
@@ -34,20 +25,20 @@ use std::time::Duration;
 use berth_net::config::Config;
 use berth_net::{Fault, ServerId, lock};
 use berth_raft::Replica;
+use berth_sched::allocator::{Allocator, Forecast};
 use berth_sched::graph::{Inventory, VertexId};
-use berth_sched::job::JobId;
-use berth_sched::queue::{Allocator, Forecast, Ticket, Wait};
+use berth_sched::job::{JobId, Ticket};
+use berth_sched::queue::Wait;
 use berth_sched::time::Timestamp;
 use ractor::{Actor, ActorRef};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-use self::bells::{Bells, Topic};
-use self::envelope::{Ahead, AuditShards, Foresee, Reasons, Suspects};
-use self::forward::Outbox;
-use self::heartbeats::Heartbeats;
-use self::shell::{Mail, Office};
-use self::spread::Spread;
+use self::agents::heartbeats::Heartbeats;
+use self::agents::{Outbox, heartbeats};
+use self::runtime::envelope::{Ahead, AuditShards, Foresee, Reasons, Suspects};
+use self::runtime::{Bells, Mail, Office, Topic, supervisor};
+use self::shard_assignment::Spread;
 use self::upgrade::AgentVersions;
 
 /// A handle on a server's actors.

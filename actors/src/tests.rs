@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use berth_net::{Authority, Credentials, Dialer, Endpoint, Incoming, Role};
 use berth_sched::agent::{Agent, Input};
-use berth_sched::graph::Uniform;
+use berth_sched::formats::graph::Uniform;
 use berth_sched::job::{Spec, State, Uid};
 use berth_sched::ledger::{Command, Reply};
 use berth_sched::request::Flags;
@@ -14,9 +14,9 @@ use futures_util::future::join_all;
 use tempfile::TempDir;
 
 use super::*;
-use crate::envelope::{Batch, Epoch, Heard, TIMEOUT};
-use crate::forward::Word;
-use crate::rack::RackMail;
+use crate::agents::Word;
+use crate::rack_shard::RackMail;
+use crate::runtime::envelope::{Batch, Epoch, Heard, TIMEOUT};
 
 struct Cluster {
     servers: Vec<(Actors, Endpoint)>,
@@ -255,6 +255,6 @@ fn formats_match_the_recordings() {
     fn call<C: berth_net::Call>() -> [berth_formats::Root; 2] {
         berth_formats::Root::call::<C, C::Reply>(C::METHOD)
     }
-    let calls = [call::<crate::envelope::Envelope>(), call::<crate::forward::Forward>()];
+    let calls = [call::<crate::runtime::envelope::Envelope>(), call::<crate::agents::Forward>()];
     berth_formats::check("actors", calls.into_iter().flatten());
 }

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use berth_net::api::Probe;
-use berth_net::group::Upgraded;
+use berth_net::api::cluster::Upgraded;
+use berth_net::api::servers::Probe;
 use berth_net::{Fault, ServerId, lock};
 use berth_sched::graph::VertexId;
 use berth_sched::ledger::Command;
@@ -13,7 +13,8 @@ use berth_sched::version::Version;
 use futures_util::future::join_all;
 use tokio::time::{Instant, sleep};
 
-use crate::{Actors, Context, heartbeats};
+use crate::agents::heartbeats;
+use crate::{Actors, Context};
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
 /// How much later than promised a heartbeat may come.

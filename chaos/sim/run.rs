@@ -11,12 +11,12 @@ use futures_util::future::join_all;
 use tokio::runtime::{Builder, RngSeed};
 use tokio::time::{sleep, timeout};
 
-use crate::checks::{self, Check};
+use crate::checks::Check;
 use crate::model::{User, operator, rollout};
 use crate::setup::Setup;
-use crate::trace::{self, Story};
+use crate::trace::Story;
 use crate::world::World;
-use crate::{dice, faults, trials};
+use crate::{checks, dice, faults, trace, trials};
 
 /// The work in hand takes a few seconds, a lost call up to ten, and a trial up to thirty.
 const PATIENCE: Duration = Duration::from_secs(120);

@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use berth_net::ServerId;
 use berth_net::config::Config;
-use berth_sched::graph::{Graph, Inventory, Uniform};
+use berth_sched::formats::graph::Uniform;
+use berth_sched::graph::{Graph, Inventory};
 use berth_sched::matcher;
-use berth_sched::queue::Policy;
+use berth_sched::policy::Policy;
 use berth_sched::text::units::GIB;
 
 use crate::dice::{one_in, pick};

@@ -8,7 +8,7 @@ use berth_net::lock;
 use berth_sched::graph::VertexId;
 use berth_sched::job::{Attempt, JobId, Spec, Wishes};
 use berth_sched::ledger::{Command, Ledger, NodeChange};
-use berth_sched::queue::QueueEdit;
+use berth_sched::policy::QueueEdit;
 use berth_sched::request::Flags;
 use tokio::time::{sleep, timeout};
 

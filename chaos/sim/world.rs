@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use berth_sched::graph::VertexId;
-use berth_sched::queue::Queues;
+use berth_sched::policy::Queues;
 use berth_sched::time::Timestamp;
 
 use crate::checks::Checker;

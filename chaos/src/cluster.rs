@@ -2,22 +2,24 @@
 
 use std::collections::BTreeSet;
 use std::convert::Infallible;
-use std::fs::{self, File};
+use std::fs::File;
 use std::net::SocketAddr;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
-use std::{fmt, thread};
+use std::{fmt, fs, thread};
 
 use anyhow::{Context, Result, bail};
-use berth_net::api::{ListNodes, TakeCensus};
+use berth_net::api::resources::ListNodes;
+use berth_net::api::servers::TakeCensus;
+use berth_net::api::view::{Node, NodeState, ServerRole};
 use berth_net::config::{Config, Setting};
-use berth_net::view::{Node, NodeState, ServerRole};
 use berth_net::{Client, ServerId};
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::layout::{self, Blueprint, CLIENT_CONFIG, SIMULATOR};
+use crate::layout::{CLIENT_CONFIG, SIMULATOR};
+use crate::{Blueprint, layout};
 
 const START_TIMEOUT: Duration = Duration::from_secs(60);
 const STOP_TIMEOUT: Duration = Duration::from_secs(10);

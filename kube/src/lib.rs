@@ -5,8 +5,8 @@
 mod api;
 mod bridge;
 mod cluster;
+mod io_loop;
 mod read;
-mod shell;
 mod watch;
 
 use std::path::PathBuf;
@@ -14,7 +14,7 @@ use std::path::PathBuf;
 use berth_net::Fault;
 use berth_sched::job::Uid;
 
-pub use self::shell::run;
+pub use self::io_loop::run;
 
 #[derive(Clone, Debug)]
 #[non_exhaustive]

@@ -8,15 +8,16 @@ use berth_sched::pods::{Budget, Host, Labels};
 use futures_util::StreamExt;
 use k8s_openapi::api::core::v1::Namespace;
 use kube::api::{ApiResource, DynamicObject, GroupVersionKind, PartialObjectMeta};
-use kube::runtime::watcher::{self, Event, watcher};
+use kube::runtime::watcher;
+use kube::runtime::watcher::Event;
 use kube::{Api, Client, Resource, ResourceExt};
 use serde::de::DeserializeOwned;
 use tokio::sync::mpsc::Sender;
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
-use crate::Options;
-use crate::read::{self, Group, Pod};
+use crate::read::{Group, Pod};
+use crate::{Options, read};
 
 pub(crate) const PAUSE: Duration = Duration::from_millis(500);
 /// How often it asks whether PodGroups have been installed.

@@ -13,51 +13,54 @@ fn call<C: Call>() -> [berth_formats::Root; 2] {
 fn formats_match_the_recordings() {
     use berth_formats::Root;
 
-    use crate::{allocations, api, bridge, events, group, joining, overview, tokens};
+    use crate::api::{
+        agents, allocations, bridge, cluster, control, events, jobs, joining, overview, queues, resources,
+        servers, steps, tokens,
+    };
 
     let calls = [
         call::<allocations::ListAllocations>(),
         call::<allocations::Match>(),
         call::<allocations::Release>(),
         call::<allocations::ShowAllocation>(),
-        call::<api::AskWitness>(),
-        call::<api::Audit>(),
-        call::<api::IsAgent>(),
-        call::<api::KeepAlive>(),
-        call::<api::ShowWitness>(),
-        call::<api::Control>(),
-        call::<api::Draw>(),
-        call::<api::DryRun>(),
-        call::<api::Hello>(),
-        call::<api::Inspect>(),
-        call::<api::ListAccounts>(),
-        call::<api::ListForeign>(),
-        call::<api::ListJobs>(),
-        call::<api::ListNodes>(),
-        call::<api::ListQuarantine>(),
-        call::<api::ListQueues>(),
-        call::<api::ListReservations>(),
-        call::<api::ListResources>(),
-        call::<api::Meet>(),
-        call::<api::Nudge>(),
-        call::<api::Probe>(),
-        call::<api::ReadOutput>(),
-        call::<api::ShowCost>(),
-        call::<api::ShowGrant>(),
-        call::<api::ShowJob>(),
-        call::<api::ShowSettings>(),
-        call::<api::StepCall>(),
-        call::<api::Submit>(),
-        call::<api::TakeCensus>(),
-        call::<api::Tell>(),
-        call::<api::Watch>(),
-        call::<api::Why>(),
+        call::<agents::AskWitness>(),
+        call::<servers::Audit>(),
+        call::<agents::IsAgent>(),
+        call::<jobs::KeepAlive>(),
+        call::<agents::ShowWitness>(),
+        call::<control::Control>(),
+        call::<resources::Draw>(),
+        call::<jobs::DryRun>(),
+        call::<agents::Hello>(),
+        call::<agents::Inspect>(),
+        call::<queues::ListAccounts>(),
+        call::<resources::ListForeign>(),
+        call::<jobs::ListJobs>(),
+        call::<resources::ListNodes>(),
+        call::<resources::ListQuarantine>(),
+        call::<queues::ListQueues>(),
+        call::<queues::ListReservations>(),
+        call::<resources::ListResources>(),
+        call::<steps::Meet>(),
+        call::<agents::Nudge>(),
+        call::<servers::Probe>(),
+        call::<steps::ReadOutput>(),
+        call::<servers::ShowCost>(),
+        call::<jobs::ShowGrant>(),
+        call::<jobs::ShowJob>(),
+        call::<queues::ShowSettings>(),
+        call::<steps::StepCall>(),
+        call::<jobs::Submit>(),
+        call::<servers::TakeCensus>(),
+        call::<agents::Tell>(),
+        call::<agents::Watch>(),
+        call::<jobs::Why>(),
         call::<bridge::Confer>(),
         call::<events::ListEvents>(),
-        call::<group::Backup>(),
-        call::<group::StepDown>(),
-        call::<group::Upgrade>(),
-        call::<group::WhoLeads>(),
+        call::<cluster::Backup>(),
+        call::<cluster::StepDown>(),
+        call::<cluster::Upgrade>(),
+        call::<cluster::WhoLeads>(),
         call::<joining::Declare>(),
         call::<joining::Expel>(),
         call::<joining::Invite>(),
@@ -76,11 +79,11 @@ fn formats_match_the_recordings() {
         call::<tokens::ListTokens>(),
         call::<tokens::RenewToken>(),
         call::<tokens::RevokeToken>(),
-        call::<OnBehalf<api::Why>>(),
+        call::<OnBehalf<jobs::Why>>(),
     ];
     let others = [
         Root::of::<Result<(), Fault>>("failed reply"),
-        Root::of::<crate::relay::Target>("relay header"),
+        Root::of::<crate::client::Target>("relay header"),
         Root::of::<(Key, Certificate, Certificate, Vec<(u64, String)>)>("join token"),
     ];
     berth_formats::check("net", calls.into_iter().flatten().chain(others));
@@ -88,7 +91,7 @@ fn formats_match_the_recordings() {
 
 #[test]
 fn the_prefix_of_a_users_call_never_changes() {
-    assert_eq!(crate::call::vouch(Uid(1000), b"call").unwrap(), b"\x01\x08for-user\xfb\xe8\x03call");
+    assert_eq!(crate::transport::vouch(Uid(1000), b"call").unwrap(), b"\x01\x08for-user\xfb\xe8\x03call");
 }
 
 #[test]

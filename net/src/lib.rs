@@ -1,55 +1,30 @@
 //! How berth's processes talk: typed calls over QUIC with mutual TLS, and a client that finds the leader.
 
-pub mod allocations;
 pub mod api;
-mod badge;
-pub mod bridge;
-mod call;
 mod client;
 mod clock;
-pub mod codec;
 pub mod config;
-mod endpoint;
-pub mod events;
-mod fault;
+pub mod daemon;
 #[cfg(test)]
 mod formats;
-pub mod group;
-mod identity;
-pub mod joining;
-mod leases;
-mod link;
-mod moving;
-pub mod overview;
-mod peer;
-mod quic;
-mod relay;
-mod servers;
-mod serving;
+mod shared_run;
 #[cfg(test)]
 mod tests;
 mod throttle;
-mod tls;
-pub mod tokens;
-mod turns;
-pub mod view;
+mod transport;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use self::badge::{Badge, Invitation, Role, Uids};
-pub use self::call::{Call, Incoming, OnBehalf, Responded};
-pub use self::client::Client;
+pub use self::client::{
+    Client, Directory, KnownServers, LeaseHolder, Leases, Link, Relay, renewal, short_socket_path,
+};
 pub use self::clock::{now, simulate_clock};
-pub use self::endpoint::Endpoint;
-pub use self::fault::{Fault, Ground};
-pub use self::identity::{Authority, Certificate, Credentials, Key, PublicKey, replace_file};
-pub use self::leases::{LeaseHolder, Leases};
-pub use self::link::Link;
-pub use self::peer::{Dialer, Line, Peer};
-pub use self::relay::{Directory, Relay, short_socket_path};
-pub use self::servers::KnownServers;
+pub use self::shared_run::Turns;
 pub use self::throttle::Throttle;
-pub use self::turns::Turns;
+pub use self::transport::{
+    Authority, Badge, Call, Certificate, Credentials, Dialer, Endpoint, Fault, Ground, Incoming, Invitation,
+    Key, Line, OnBehalf, Peer, PublicKey, Responded, Role, Uids, codec, replace_file,
+};
 
 pub type ServerId = u64;
 

@@ -1,39 +1,34 @@
-//! What the server and the agent share: start-up, logging and signals.
+//! Runs the server or the agent as a process: its locks, logging and signals.
 
 use std::fs::{DirBuilder, File};
-use std::io::{self, IsTerminal, Write};
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::io;
+use std::io::{IsTerminal, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use berth_net::Credentials;
 use berth_net::config::{Config, Setting};
+use berth_net::daemon::{DaemonContext, lasting};
 use rustix::process::{Resource, Rlimit, Signal, geteuid, getrlimit, setrlimit};
-use tokio::signal::unix::{self, SignalKind};
+use tokio::signal::unix;
+use tokio::signal::unix::SignalKind;
+use tokio::sync::watch;
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 
 /// A process that was just killed, or one that is only looking, lets go of a lock within this time.
 const LOCK_PATIENCE: Duration = Duration::from_secs(1);
 
+/// How long an agent that is told to stop waits for the attempts that it has prepared to start.
+const AGENT_STOP_TIMEOUT: Duration = Duration::from_secs(8);
+
 /// The exit status for a [`Lasting`] error. It is `EX_CONFIG`, and systemd is told not to restart after it.
 pub(crate) const LASTING_STATUS: u8 = 78;
 
-/// An error that a restart cannot cure, such as a bad config or a daemon's removal from its cluster.
-#[derive(Debug, thiserror::Error)]
-#[error("{0:#}")]
-pub(crate) struct Lasting(anyhow::Error);
-
-pub(crate) fn lasting(error: impl Into<anyhow::Error>) -> anyhow::Error {
-    Lasting(error.into()).into()
-}
-
 pub(crate) struct Daemon {
-    pub(crate) config: Config,
-    pub(crate) credentials: Credentials,
-    pub(crate) dir: PathBuf,
+    pub(crate) context: DaemonContext,
     _locks: Vec<File>,
 }
 
@@ -56,18 +51,60 @@ impl Daemon {
             locks.push(file);
         }
         start_logging().map_err(lasting)?;
-        Ok(Self { config, credentials, dir, _locks: locks })
+        let context = DaemonContext { config, credentials, dir, on_ready: announce_readiness };
+        Ok(Self { context, _locks: locks })
     }
 
-    /// Where to listen: as configured, or else at `default`.
-    pub(crate) fn listen_address(&self, default: &str) -> Result<SocketAddr> {
-        resolve(self.config.listen.as_deref().unwrap_or(default))
+    /// Runs a server until it fails or a signal stops it.
+    pub(crate) fn run_server(&self) -> Result<()> {
+        allow_many_files();
+        let runtimes = berth_server::Runtimes::new()?;
+        let result = runtimes.block_on(async {
+            let mut signals = StopSignals::listen()?;
+            // By default, a limit on file sizes kills the process. With a handler, the write fails as on a full disk.
+            let _too_large = unix::signal(SignalKind::from_raw(Signal::XFSZ.as_raw()))?;
+            let stop = async {
+                signals.next().await;
+            };
+            berth_server::serve(&self.context, &runtimes, stop).await
+        });
+        runtimes.shut_down();
+        result
     }
-}
 
-pub(crate) fn resolve(address: &str) -> Result<SocketAddr> {
-    let found = address.to_socket_addrs().with_context(|| format!("cannot listen on `{address}`"))?;
-    found.min_by_key(SocketAddr::is_ipv6).with_context(|| format!("`{address}` has no address"))
+    /// Runs an agent until it fails or a signal stops it. Its jobs go on, unless the cluster has given them up.
+    pub(crate) fn run_agent(&self) -> Result<()> {
+        allow_many_files();
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let result = runtime.block_on(async {
+            let mut signals = StopSignals::listen()?;
+            handle_ignored_signals();
+            let stop = watch::Sender::new(());
+            let stop_on_signal = async {
+                signals.next().await;
+                // The channel has a receiver once the agent takes on attempts. A second signal ends the wait.
+                if stop.send(()).is_ok() {
+                    let _ = tokio::time::timeout(AGENT_STOP_TIMEOUT, signals.next()).await;
+                }
+            };
+            tokio::select! {
+                result = berth_agent::daemon::serve(&self.context, &stop) => result,
+                () = stop_on_signal => Ok(()),
+            }
+        });
+        // Dropping the workers kills their hooks, but not their jobs. A stuck disk must not hold up the exit.
+        runtime.shutdown_timeout(Duration::from_secs(1));
+        if result.as_ref().is_err_and(berth_agent::daemon::is_dismissal) {
+            self.reap_jobs()?;
+            return result.map_err(lasting);
+        }
+        result
+    }
+
+    /// Kills the jobs of an agent that has gone for good.
+    pub(crate) fn reap_jobs(&self) -> Result<()> {
+        block_on(berth_agent::daemon::reap(&self.context))
+    }
 }
 
 /// Its parents stay open to all, since they may also hold what users need.
@@ -95,7 +132,7 @@ fn make_private_dir(dir: &Path) -> Result<()> {
 }
 
 /// Each task and each user's command takes a few, and the usual 1,024 would not do for a large node.
-pub(crate) fn allow_many_files() {
+fn allow_many_files() {
     const WANTED: u64 = 1 << 16;
     let files = getrlimit(Resource::Nofile);
     let wanted = files.maximum.unwrap_or(WANTED).min(WANTED);
@@ -141,7 +178,7 @@ pub(crate) fn start_logging() -> Result<()> {
 }
 
 /// Tells systemd, if that is listening. It does not wait for the cluster, which may be waiting for this daemon.
-pub(crate) fn announce_readiness() {
+fn announce_readiness() {
     if let Err(error) = sd_notify::notify(&[sd_notify::NotifyState::Ready]) {
         tracing::warn!(%error, "cannot tell systemd that this daemon is ready");
     }
@@ -183,7 +220,7 @@ fn is_ignored(signal: i32) -> bool {
 }
 
 /// Gives each signal that this process ignores a handler that does nothing. Its hooks then start with none ignored.
-pub(crate) fn handle_ignored_signals() {
+fn handle_ignored_signals() {
     // A terminal would send a process in the background these again for ever.
     let is_safe = |signal: &i32| ![libc::SIGTTIN, libc::SIGTTOU].contains(signal);
     for signal in (1..=libc::SIGSYS).filter(is_safe).filter(|&signal| is_ignored(signal)) {
@@ -191,8 +228,9 @@ pub(crate) fn handle_ignored_signals() {
     }
 }
 
-/// An exit status as a shell gives it: 128 + N for signal N.
-pub(crate) fn shell_code(status: std::process::ExitStatus) -> i32 {
-    use std::os::unix::process::ExitStatusExt;
-    status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1)
+pub(crate) fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = runtime.block_on(work);
+    runtime.shutdown_background();
+    result
 }

@@ -1,16 +1,15 @@
 //! What agents and supervisors store and say, against the recordings of each release.
 
+use berth_agent::supervisor::wire::{Control, Opening, Ready, Status};
 use berth_formats::Root;
-use berth_net::api::StepNews;
+use berth_net::api::steps::StepNews;
 use berth_net::{Call, Fault};
-
-use crate::server::ShowCheckpoint;
-use crate::supervisor::wire::{Control, Opening, Ready, Status};
+use berth_server::ShowCheckpoint;
 
 #[test]
 fn formats_match_the_recordings() {
     let roots = [
-        Root::stored::<crate::agent::Record>("attempt record"),
+        Root::stored::<berth_agent::daemon::Record>("attempt record"),
         Root::stored::<Status>("supervisor status"),
         Root::of::<Ready>("supervisor greeting"),
         Root::of::<Opening>("supervisor opening"),

@@ -1,15 +1,9 @@
-//! The `berth` binary: the server, the agent and the command line.
+//! The `berth` binary: the command line, which also starts the server and the agent.
 
-mod agent;
 mod cli;
 mod daemon;
 #[cfg(test)]
 mod formats;
-mod http;
-mod renewal;
-mod rights;
-mod server;
-mod supervisor;
 
 use std::io::ErrorKind;
 use std::process::ExitCode;
@@ -26,6 +20,10 @@ fn main() -> ExitCode {
             return ExitCode::SUCCESS;
         }
         cli::say(format_args!("{error:#}"));
-        if error.is::<daemon::Lasting>() { daemon::LASTING_STATUS.into() } else { ExitCode::FAILURE }
+        if error.is::<berth_net::daemon::Lasting>() {
+            daemon::LASTING_STATUS.into()
+        } else {
+            ExitCode::FAILURE
+        }
     })
 }

@@ -1,11 +1,12 @@
 //! A backup is a snapshot, made when an admin asks and fetched in pieces. A server that repairs itself fetches one too.
 
 use std::collections::BTreeMap;
-use std::io::{self, Read};
+use std::io;
+use std::io::Read;
 use std::sync::Arc;
 use std::time::Duration;
 
-use berth_net::group::{Backup, Piece};
+use berth_net::api::cluster::{Backup, Piece};
 use berth_net::{Fault, lock};
 use berth_sched::ledger::Ledger;
 use futures_util::FutureExt;

@@ -3,7 +3,7 @@
 use tokio::time::sleep;
 
 use crate::Replica;
-use crate::machine::LOG_BYTES;
+use crate::state_machine::LOG_BYTES;
 
 impl Replica {
     /// openraft counts entries towards a snapshot, but one may hold many commands.

@@ -3,15 +3,15 @@
 use std::io::Write;
 use std::sync::Arc;
 
-use berth_net::group::{Backup, StepDown, WhoLeads};
+use berth_net::api::cluster::{Backup, StepDown, WhoLeads};
 use berth_net::{Call, Fault, Incoming, Responded, lock};
 use openraft::raft::{SnapshotResponse, TransferLeaderResponse, VoteRequest, VoteResponse};
 
 use crate::disk::Blob;
 use crate::messages::{Append, Appended, Canvass, Chunk, Locate, Transfer};
 use crate::repair::{BeginCopy, FetchCopy, ShowVote};
-use crate::snapshot::{self, Image};
-use crate::{LogId, Replica, Snapshot, Types, Vote};
+use crate::snapshot::Image;
+use crate::{LogId, Replica, Snapshot, Types, Vote, snapshot};
 
 /// The part of a snapshot that has arrived.
 pub(crate) struct Arriving {

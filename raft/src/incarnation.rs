@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use berth_net::api::Inspect;
+use berth_net::api::agents::Inspect;
 use berth_net::{Call, Fault, Incoming, Responded, Role};
 use berth_sched::ledger::{Command, Ledger};
 use futures_util::future::join_all;
@@ -12,8 +12,8 @@ use tokio::sync::Notify;
 use tokio::time::sleep;
 
 use crate::Replica;
-use crate::machine::aside;
 use crate::replica::QUORUM_TIMEOUT;
+use crate::state_machine::aside;
 
 const SWEEP_PERIOD: Duration = Duration::from_millis(500);
 

@@ -3,25 +3,25 @@
 mod backup;
 mod compaction;
 mod disk;
-mod feed;
 mod inbox;
 mod incarnation;
 mod log;
-mod machine;
 mod members;
+mod membership_check;
 mod messages;
 mod network;
 mod proposer;
 mod repair;
 mod replica;
+mod restart;
 mod restore;
-mod roll_call;
 mod snapshot;
 mod start;
+mod state_machine;
 mod stored;
+mod subscription;
 #[cfg(test)]
 mod tests;
-mod upkeep;
 mod version;
 
 use berth_sched::ledger::Response;
@@ -32,17 +32,17 @@ pub use self::backup::read_backup;
 pub use self::disk::DAMAGED;
 #[cfg(any(test, feature = "simulation"))]
 pub use self::disk::ModelDisk;
-pub use self::feed::{Feed, Update};
-pub use self::machine::{Applied, Checkpoint};
 use self::proposer::Proposal;
 pub use self::replica::{Replica, Standing};
 pub use self::restore::Seed;
+pub use self::state_machine::{Applied, Checkpoint};
+pub use self::subscription::{Feed, Update};
 
 openraft::declare_raft_types!(Types: D = Proposal, R = Vec<Response>, AsyncRuntime = Runtime);
 
 /// Election timeouts come from a seed, so that a simulation can repeat them.
 type Runtime = DeterministicRng<openraft::TokioRuntime>;
-type Raft = openraft::Raft<Types, machine::StateMachine>;
+type Raft = openraft::Raft<Types, state_machine::StateMachine>;
 type Metrics = openraft::RaftMetrics<Types>;
 type LogEntry = alias::EntryOf<Types>;
 type LogId = alias::LogIdOf<Types>;

@@ -10,8 +10,8 @@ use openraft::{LogState, RaftLogReader};
 use serde::de::DeserializeOwned;
 
 use crate::disk::{Disk, Edit, about, damage};
-use crate::stored::{self, Ballot, Position};
-use crate::{LogEntry, LogId, Types, Vote};
+use crate::stored::{Ballot, Position};
+use crate::{LogEntry, LogId, Types, Vote, stored};
 
 const VOTE: &str = "vote";
 const PURGED: &str = "purged";

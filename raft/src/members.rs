@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use berth_net::group::StepDown;
+use berth_net::api::cluster::StepDown;
 use berth_net::{Fault, Peer, ServerId};
 use openraft::errors::{ClientWriteError, RaftError};
 use openraft::{BasicNode, ChangeMembers, Instant, Precondition};

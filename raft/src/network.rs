@@ -1,7 +1,8 @@
 //! The sending side of Raft's calls.
 
 use std::collections::BTreeMap;
-use std::io::{self, Read};
+use std::io;
+use std::io::Read;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
@@ -17,10 +18,10 @@ use openraft::type_config::alias::WatchReceiverOf;
 use openraft::{BasicNode, RaftNetworkFactory, RaftNetworkV2};
 
 use crate::disk::{Blob, Disk};
-use crate::machine::Shared;
 use crate::members::confirmed;
 use crate::messages::{Append, Appended, Canvass, Chunk, Transfer};
 use crate::snapshot::Image;
+use crate::state_machine::Shared;
 use crate::{Metrics, Snapshot, Types, Vote};
 
 /// openraft would allow one heartbeat, which a single slow fsync exceeds.

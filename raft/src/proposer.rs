@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use berth_net::Fault;
 use berth_net::codec::MAX_FRAME;
-use berth_sched::job::bulk;
+use berth_sched::job::dedup;
 use berth_sched::ledger::{Command, Entry, Reply, RequestKey};
 use openraft::impls::ProgressResponder;
 use openraft::type_config::alias::CommittedLeaderIdOf;
@@ -26,7 +26,7 @@ const LONGEST_LINGER: Duration = Duration::from_millis(8);
 
 /// The commands of one log entry.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Proposal(#[serde(with = "bulk")] pub(crate) Vec<Entry>);
+pub(crate) struct Proposal(#[serde(with = "dedup")] pub(crate) Vec<Entry>);
 
 impl fmt::Display for Proposal {
     /// Leaves out the commands, which may hold a user's environment.

@@ -14,11 +14,11 @@ use tokio::time::timeout;
 use crate::backup::Copies;
 use crate::disk::Disk;
 use crate::inbox::Arriving;
-use crate::machine::Shared;
 use crate::network::Peers;
 use crate::proposer::Waiting;
+use crate::restart::Health;
 use crate::start::Starter;
-use crate::upkeep::Health;
+use crate::state_machine::Shared;
 use crate::{Checkpoint, Feed, Metrics, Raft};
 
 /// A leader that has lost its quorum leaves writes and reads hanging.

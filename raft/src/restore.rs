@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{self, Read};
+use std::io;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -16,8 +17,9 @@ use uuid::Uuid;
 
 use crate::disk::{Directory, Disk, about};
 use crate::log::Log;
-use crate::snapshot::{self, Contents, Shelf};
-use crate::{LogId, Members, Proposal, SnapshotMeta, Vote};
+use crate::proposer::Proposal;
+use crate::snapshot::{Contents, Shelf};
+use crate::{LogId, Members, SnapshotMeta, Vote, snapshot};
 
 /// What a new incarnation would start from. Nothing is changed until it is planted.
 pub struct Seed {

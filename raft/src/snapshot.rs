@@ -1,6 +1,7 @@
 //! A snapshot: a version, a header and the ledger's records, in blocks that are checked one by one.
 
-use std::io::{self, ErrorKind, Read, Write};
+use std::io;
+use std::io::{ErrorKind, Read, Write};
 use std::sync::{Arc, Mutex};
 
 use berth_net::codec::Format;

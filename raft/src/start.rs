@@ -16,11 +16,11 @@ use tokio::time::{Instant, sleep};
 
 use crate::disk::{Directory, Disk, damage, is_damage};
 use crate::log::Log;
-use crate::machine::{Shared, StateMachine, Witness};
 use crate::network::{Links, Peers, Progress};
 use crate::repair::Repair;
+use crate::restart::Health;
 use crate::snapshot::Shelf;
-use crate::upkeep::Health;
+use crate::state_machine::{Shared, StateMachine, Witness};
 use crate::{Raft, Replica, Runtime};
 
 /// Election timeouts, in heartbeats. The longer is also the leader's lease.

@@ -12,7 +12,8 @@ use openraft::{BasicNode, EntryPayload, Membership};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::{LogEntry, LogId, Proposal, Types, Vote};
+use crate::proposer::Proposal;
+use crate::{LogEntry, LogId, Types, Vote};
 
 type LeaderId = openraft::type_config::alias::LeaderIdOf<Types>;
 

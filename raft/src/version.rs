@@ -1,6 +1,6 @@
 //! The cluster's format version, and what it keeps out.
 
-use berth_net::joining::Seat;
+use berth_net::api::joining::Seat;
 use berth_net::{Call, Fault, Incoming, Invitation, Role, lock};
 use berth_sched::version::Version;
 

@@ -4,10 +4,10 @@ use std::hint::black_box;
 use std::sync::Arc;
 use std::time::Duration;
 
-use berth_sched::graph::{Graph, Hold, Inventory, Uniform};
-use berth_sched::machine::Machine;
-use berth_sched::matcher::Policy;
-use berth_sched::request::{Flags, Shape};
+use berth_sched::formats::graph::Uniform;
+use berth_sched::graph::{Graph, Hold, Inventory};
+use berth_sched::matcher::{Machine, Policy, Shape};
+use berth_sched::request::Flags;
 use berth_sched::text::units::GIB;
 use berth_sched::time::{Term, Timestamp, When};
 use criterion::{BenchmarkId, Criterion, criterion_group, criterion_main};

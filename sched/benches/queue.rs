@@ -3,14 +3,16 @@
 use std::sync::Arc;
 
 use berth_sched::agent::{Agent, Input};
-use berth_sched::graph::{Graph, Inventory, Uniform};
+use berth_sched::allocator::Admission;
+use berth_sched::formats::graph::Uniform;
+use berth_sched::formats::swf::Trace;
+use berth_sched::graph::{Graph, Inventory};
 use berth_sched::job::{Spec, Uid, Wishes};
 use berth_sched::ledger::{Command, Entry, Ledger};
 use berth_sched::plugin::{Affinity, Allocation, Plugin, Plugins, Site};
-use berth_sched::queue::{Admission, Local, Policy};
+use berth_sched::policy::Policy;
 use berth_sched::request::Flags;
-use berth_sched::sim::swf::Trace;
-use berth_sched::sim::{Bench, replay};
+use berth_sched::sim::{Bench, Local, replay};
 use berth_sched::time::Timestamp;
 use criterion::{BenchmarkId, Criterion, SamplingMode, criterion_group, criterion_main};
 

@@ -5,24 +5,22 @@
 //! result. [`agent`] is what a node does about it.
 
 pub mod agent;
-pub mod amounts;
+pub mod allocator;
+pub mod formats;
 pub mod graph;
 pub mod job;
-pub mod lease;
 pub mod ledger;
-pub mod machine;
 pub mod matcher;
 pub mod plugin;
 pub mod pods;
+pub mod policy;
 pub mod query;
 pub mod queue;
+pub mod rack;
 pub mod request;
-pub mod shard;
 pub mod sim;
+#[cfg(test)]
+mod testing;
 pub mod text;
 pub mod time;
 pub mod version;
-pub mod write;
-
-#[cfg(test)]
-mod testing;

@@ -1,21 +1,22 @@
 //! `berth kube` beside kube-scheduler, and beside bare Bindings. Each run has a control plane of its own.
 
-#[allow(dead_code, unused_imports)]
-#[path = "../harness.rs"]
-mod harness;
 #[allow(dead_code)]
 mod plane;
 
 use std::pin::pin;
 use std::time::{Duration, Instant};
 
-use berth_sched::graph::Uniform;
+use berth_sched::formats::graph::Uniform;
 use futures_util::{AsyncBufReadExt, StreamExt};
 use kube::api::{ListParams, PostParams, WatchParams};
 use kube::core::Request;
 
 use self::harness::*;
 use self::plane::{PODS, Plane, Process, pod};
+
+#[allow(dead_code, unused_imports)]
+#[path = "../harness.rs"]
+mod harness;
 
 const NODES: usize = 500;
 const COUNT: usize = 3000;

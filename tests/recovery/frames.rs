@@ -3,17 +3,23 @@
 use std::marker::PhantomData;
 use std::time::Duration;
 
-use berth_net::api::*;
+use berth_net::api::agents::{Hello, Tell};
+use berth_net::api::cluster::{Backup, StepDown};
+use berth_net::api::control::{Action, Control, Reserve};
+use berth_net::api::jobs::{DryRun, ListJobs, Resources, ShowGrant, ShowJob, Submission, Submit, Why};
+use berth_net::api::resources::Draw;
+use berth_net::api::servers::Probe;
+use berth_net::api::time_spec::Moment;
 use berth_net::codec::{Format, MAX_FRAME};
 use berth_net::config::Config;
-use berth_net::group::{Backup, StepDown};
 use berth_net::{Call, Client, Fault, Peer, Role};
+use berth_sched::formats::jobspec::Jobspec;
+use berth_sched::formats::write::Drawing;
 use berth_sched::graph::Inventory;
 use berth_sched::job::{Environment, JobId, Uid};
 use berth_sched::ledger::{Listing, Selection, Update, Verb};
-use berth_sched::queue::QueueEdit;
-use berth_sched::request::{Flags, Jobspec};
-use berth_sched::write::Drawing;
+use berth_sched::policy::QueueEdit;
+use berth_sched::request::Flags;
 use serde::ser::SerializeTuple;
 use serde::{Deserialize, Serialize, Serializer};
 use uuid::Uuid;
@@ -123,7 +129,7 @@ fn actions() -> Vec<Action> {
     let update = Update { limit: Some(Some(Duration::from_secs(9))), urgency: Some(3), queue: None };
     let (start, duration) = (Moment::In(Duration::from_secs(9)), Some(Duration::from_secs(9)));
     let (name, reason) = ("a".to_owned(), "b".to_owned());
-    let larger = berth_sched::graph::Uniform { racks: 3, nodes: 6, ..FOUR_NODES };
+    let larger = berth_sched::formats::graph::Uniform { racks: 3, nodes: 6, ..FOUR_NODES };
     vec![
         Action::Jobs(Selection::These(vec![JobId(1).into()]), Verb::Update(update)),
         Action::Drain { nodes: nodes.clone(), reason: reason.clone() },

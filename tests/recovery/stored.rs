@@ -5,11 +5,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use berth_formats::{recording_folder, recordings, released_versions};
-use berth_net::allocations::{ListAllocations, Match, Mode};
-use berth_net::api::*;
-use berth_net::bridge::Confer;
+use berth_net::api::allocations::{ListAllocations, Match, Mode};
+use berth_net::api::bridge::Confer;
+use berth_net::api::jobs::{ListJobs, ShowJob, Submission, Submit};
+use berth_net::api::queues::{ListAccounts, ListQueues, ListReservations, ShowSettings};
+use berth_net::api::resources::{ListForeign, ListNodes, ListResources};
+use berth_net::api::tokens::ListTokens;
 use berth_net::config::Config;
-use berth_net::tokens::ListTokens;
 use berth_net::{Call, Fault};
 use berth_sched::job::{Environment, JobId, Uid};
 use berth_sched::ledger::{Dispatch, Listing, PodChange};
@@ -40,7 +42,7 @@ berth token create --name stored
 "#;
 
 fn start() -> Cluster {
-    let machine = berth_sched::graph::Uniform { racks: 1, nodes: 2, ..FOUR_NODES };
+    let machine = berth_sched::formats::graph::Uniform { racks: 1, nodes: 2, ..FOUR_NODES };
     Cluster::start_with(1, machine.to_toml(), &["nodes.grace=1h", "raft.snapshot_every=48"])
 }
 

@@ -2,12 +2,12 @@
 //!
 //! They read the ledger's records, but work out for themselves what those should be.
 
-mod book;
+mod allocations;
 mod history;
+mod leftovers;
 mod outcomes;
 mod placement;
 mod pools;
-mod remains;
 mod tasks;
 
 use std::fmt;
@@ -16,11 +16,11 @@ use berth_net::{ServerId, lock};
 use berth_raft::Applied;
 use berth_sched::graph::VertexId;
 
-use self::book::Book;
+use self::allocations::Book;
 use self::history::History;
+pub(crate) use self::leftovers::{at_the_end, unfinished};
 use self::placement::Placements;
 use self::pools::Pools;
-pub(crate) use self::remains::{at_the_end, unfinished};
 pub(crate) use self::tasks::{on_freeze, on_prepare, on_run, on_share_removal, on_start, on_stop};
 use crate::faults::Step;
 use crate::setup::Setup;

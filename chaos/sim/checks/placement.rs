@@ -8,13 +8,12 @@ use std::collections::BTreeMap;
 use berth_raft::Applied;
 use berth_sched::job::Wishes;
 use berth_sched::ledger::{Command, Grant, Job};
-use berth_sched::machine::Machine;
 use berth_sched::matcher;
-use berth_sched::queue::Policy;
-use berth_sched::request::Shapes;
+use berth_sched::matcher::{Machine, Shapes};
+use berth_sched::policy::Policy;
 use berth_sched::time::{Term, Timestamp, When};
 
-use super::book::{Book, grants};
+use super::allocations::{Book, grants};
 use super::require;
 use crate::setup::Setup;
 use crate::trace;

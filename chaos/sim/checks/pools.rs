@@ -6,9 +6,9 @@ use berth_raft::Applied;
 use berth_sched::graph::{Form, Graph, Hold, VertexId};
 use berth_sched::job::Attempt;
 use berth_sched::ledger::{Event, Ledger, ShareState};
-use berth_sched::shard::Change;
+use berth_sched::matcher::Change;
 
-use super::book::Book;
+use super::allocations::Book;
 use super::require;
 
 #[derive(Default)]

@@ -1,6 +1,6 @@
 //! Faults at random times. Each mends by itself.
 
-mod ambush;
+mod triggered;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use berth_net::{ServerId, lock};
 use berth_sched::graph::VertexId;
 use tokio::time::sleep;
 
-pub(crate) use self::ambush::{Ambush, Step, Target};
+pub(crate) use self::triggered::{Ambush, Step, Target};
 use crate::dice::{among, any_scale, millis, number, one_in, pick};
 use crate::model::{Host, IDLE, Network, Node};
 use crate::setup::Plan;
@@ -74,7 +74,7 @@ impl Fault {
 
 /// For ever.
 pub(crate) async fn storm(world: &Arc<World>) {
-    ambush::lay(world);
+    triggered::lay(world);
     let pace = pick([300, 600, 1200]);
     loop {
         sleep(millis(0..=pace)).await;

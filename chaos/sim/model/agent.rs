@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use berth_net::api::{AskWitness, Inspect, Nudge, ShowWitness, Welcome};
+use berth_net::api::agents::{AskWitness, Inspect, Nudge, ShowWitness, Welcome};
 use berth_net::{Call, Incoming, Leases, Link, Responded, lock};
 use berth_sched::agent::{Agent, Effect, Identity, Input, Inspection, Started};
 use berth_sched::graph::{Graph, VertexId};
@@ -14,10 +14,11 @@ use tokio::sync::{mpsc, watch};
 use uuid::Uuid;
 
 use super::attempt::{Daemon, Worker};
-use super::floor::{End, Floor, Mishap, Record};
+use super::ground_truth::Record;
 use super::leases::Holder;
-use super::life::Life;
-use super::network::{Host, Socket};
+use super::network::Socket;
+use super::process_run::Life;
+use super::{End, Floor, Host, Mishap};
 use crate::checks::Check;
 use crate::world::World;
 use crate::{dice, trace};

@@ -4,17 +4,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use berth_net::{Leases, lock};
+use berth_sched::agent::lease::Lease;
 use berth_sched::agent::{Effect, Failure, Input, Launch, Started, Teardown, TornDown};
 use berth_sched::graph::VertexId;
 use berth_sched::job::{Abort, Attempt, Outcome};
-use berth_sched::lease::Lease;
 use berth_sched::ledger::ShareId;
 use tokio::sync::{mpsc, watch};
 use tokio::time::sleep;
 
-use super::floor::{End, Mishap, Record, Task};
+use super::ground_truth::{Record, Task};
 use super::leases::{Holder, run_for, uptime};
-use super::life::Life;
+use super::process_run::Life;
+use super::{End, Mishap};
 use crate::dice::{any_scale, millis, one_in, pick};
 use crate::faults::{Fault, Step};
 use crate::world::World;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use berth_actors::Actors;
 use berth_net::Role::Admin;
-use berth_net::api::{Probe, Standing};
+use berth_net::api::servers::{Probe, Standing};
 use berth_net::config::Member;
 use berth_net::{Call, Fault, Incoming, Responded, ServerId, call};
 use berth_raft::Replica;

@@ -5,9 +5,9 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use berth_net::{LeaseHolder, lock};
+use berth_sched::agent::lease::{Lease, Renewal, Uptime, Witnesses};
 use berth_sched::graph::VertexId;
 use berth_sched::job::Attempt;
-use berth_sched::lease::{Lease, Renewal, Uptime, Witnesses};
 use tokio::sync::watch;
 use tokio::time::sleep;
 

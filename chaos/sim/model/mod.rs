@@ -2,18 +2,18 @@
 
 mod agent;
 mod attempt;
-mod floor;
 mod front;
+mod ground_truth;
 mod leases;
-mod life;
 mod network;
-mod operator;
-mod rollout;
+pub(crate) mod operator;
+mod process_run;
+pub(crate) mod rollout;
 mod server;
 mod user;
 
 pub(crate) use self::agent::Node;
-pub(crate) use self::floor::{End, Floor, Mishap};
+pub(crate) use self::ground_truth::{End, Floor, Mishap};
 pub(crate) use self::network::{Host, IDLE, Network};
 pub(crate) use self::operator::operator;
 pub(crate) use self::rollout::rollout;

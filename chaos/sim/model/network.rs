@@ -12,7 +12,7 @@ use futures_util::future::BoxFuture;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep};
 
-use super::life::Life;
+use super::process_run::Life;
 use crate::dice::{any_scale, millis, one_in};
 use crate::faults::Step;
 use crate::trace;

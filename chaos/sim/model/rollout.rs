@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use berth_net::group::Upgrade;
+use berth_net::api::cluster::Upgrade;
 use berth_net::{Client, lock};
 use tokio::time::sleep;
 
-use super::network::Host;
+use super::Host;
 use super::user::client;
 use crate::checks::Check;
 use crate::dice::{among, any_scale, millis, one_in};

@@ -13,13 +13,14 @@ use berth_net::{ServerId, lock};
 use berth_raft::{Applied, ModelDisk, Replica};
 use berth_sched::ledger::{Command, Entry};
 
+use super::Host;
 use super::front::Front;
-use super::life::Life;
-use super::network::{Host, Socket};
-use crate::checks::{self, Check};
+use super::network::Socket;
+use super::process_run::Life;
+use crate::checks::Check;
 use crate::faults::Step;
 use crate::world::World;
-use crate::{dice, trace};
+use crate::{checks, dice, trace};
 
 /// How long a supervisor such as systemd takes to start a server that has exited.
 const RESTART: Duration = Duration::from_millis(500);

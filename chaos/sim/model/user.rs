@@ -3,25 +3,26 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use berth_net::codec::{self, Format};
-use berth_net::{Call, Client, Fault, lock};
+use berth_net::codec::Format;
+use berth_net::{Call, Client, Fault, codec, lock};
+use berth_sched::allocator::Admission;
 use berth_sched::job::{After, Conditions, Dependencies, Environment, JobId, Spec, Uid};
 use berth_sched::ledger::{
     Command, MemberChange, NodeChange, Reply, RequestKey, Selection, Token, TokenChange, Verb,
 };
-use berth_sched::queue::Admission;
 use berth_sched::request::Flags;
 use berth_sched::text::units::GIB;
 use tokio::time::{sleep, timeout};
 use uuid::Uuid;
 
+use super::Host;
 use super::front::{AuditShards, Read, Write};
-use super::life::Life;
-use super::network::{Host, Socket};
+use super::network::Socket;
+use super::process_run::Life;
 use crate::checks::Check;
-use crate::dice::{self, among, any_scale, millis, number, one_in, pick};
-use crate::trace;
+use crate::dice::{among, any_scale, millis, number, one_in, pick};
 use crate::world::{World, true_time};
+use crate::{dice, trace};
 
 const PAYLOAD: Format = Format::new("request");
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use berth_sched::graph::Uniform;
+use berth_sched::formats::graph::Uniform;
 use berth_sched::request::Flags;
 use berth_sched::text::units::format_size;
 

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use berth_net::view;
+use berth_net::api::view;
 use berth_sched::job::{JobId, Outcome, State};
 use berth_sched::text::hostlist;
 

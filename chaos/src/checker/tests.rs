@@ -1,7 +1,7 @@
 //! Each test spoils a sound history in one way, and expects exactly that complaint.
 
-use berth_net::view::{Audit, Number, Pool, Resources};
-use berth_sched::graph::Uniform;
+use berth_net::api::view::{Audit, Number, Pool, Resources};
+use berth_sched::formats::graph::Uniform;
 use berth_sched::job::{Outcome, State};
 use berth_sched::text::units::GIB;
 

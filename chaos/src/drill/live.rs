@@ -3,19 +3,22 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use berth_net::api::{Audit, DryRun, ReadOutput, ShowJob, Stream, Submission};
-use berth_net::group::{StepDown, WhoLeads};
-use berth_net::view::ServerRole;
+use berth_net::api::cluster::{StepDown, WhoLeads};
+use berth_net::api::jobs::{DryRun, ShowJob, Submission};
+use berth_net::api::servers::Audit;
+use berth_net::api::steps::{ReadOutput, Stream};
+use berth_net::api::view::ServerRole;
 use berth_net::{Client, ServerId};
 use berth_sched::job::{Attempt, Audience, JobId, Signal, State};
 use berth_sched::ledger::Verb;
 use berth_sched::text::hostlist;
 
-use super::desk::{Desk, Ticket, UNTIL_TOLD};
+use super::submitter::{Desk, Ticket, UNTIL_TOLD};
 use super::timeline::Timeline;
 use super::workload::Workload;
 use super::{Listener, Report, until_true, within};
-use crate::checker::{self, History, Journal, Order, Record};
+use crate::checker;
+use crate::checker::{History, Journal, Order, Record};
 
 /// One canary for each.
 const EXIT_CODES: [i32; 2] = [0, 42];

@@ -1,25 +1,27 @@
 //! One drill from start to verdict, on a cluster of its own.
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::path::Path;
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
+use std::{fs, thread};
 
 use anyhow::{Context, Result, ensure};
-use berth_net::api::{Audit, ListJobs, ListResources};
-use berth_net::view::Resources;
+use berth_net::api::jobs::ListJobs;
+use berth_net::api::resources::ListResources;
+use berth_net::api::servers::Audit;
+use berth_net::api::view::Resources;
 use berth_sched::job::Outcome;
 use berth_sched::ledger::Listing;
 use tokio::sync::oneshot;
 
-use super::catalog::Need;
-use super::stage::{MACHINE, Stage};
+use super::cluster::{MACHINE, Stage};
+use super::definition::Need;
 use super::timeline::Timeline;
 use super::workload::Workload;
 use super::{Drill, Options, Report, until_true, within};
-use crate::checker::{self, History, Record, Remains};
+use crate::checker::{History, Record, Remains};
 use crate::network::Firewall;
-use crate::processes;
+use crate::{checker, processes};
 
 /// Dropping it waits for the thread.
 struct Joined(Option<JoinHandle<()>>);

@@ -1,15 +1,16 @@
 //! Drills: faults on real processes under a running workload, judged by the checker.
 
+mod canary;
 mod catalog;
-mod desk;
+mod cluster;
+mod definition;
 mod faults;
 mod live;
 mod local;
 mod report;
-mod stage;
-mod standing;
+mod submitter;
 mod timeline;
-mod witness;
+mod waiting;
 mod workload;
 
 use std::fmt::Display;
@@ -19,7 +20,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use berth_net::config::Setting;
 
-pub use self::catalog::{DRILLS, Drill};
+pub use self::catalog::DRILLS;
+pub use self::definition::Drill;
 pub use self::live::Live;
 pub use self::report::{Report, page};
 

@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::Listener;
-use super::report::{Event, Kind, Outage, Report};
+use super::report::{Event, Kind, Outage};
 use super::workload::Workload;
+use super::{Listener, Report};
 use crate::checker::Check;
 
 pub(super) struct Timeline {

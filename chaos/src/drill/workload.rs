@@ -12,7 +12,7 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
-use super::desk::{Desk, Ticket};
+use super::submitter::{Desk, Ticket};
 use super::within;
 use crate::checker::Order;
 

@@ -5,9 +5,10 @@ use std::collections::BTreeSet;
 
 use berth_sched::job::{JobId, State};
 use berth_sched::ledger::PodChange;
-use berth_sched::pods::{self, Gang, Stamp};
+use berth_sched::pods;
+use berth_sched::pods::{Gang, Stamp};
 
-use super::{Bridge, RETRY, Topic, talk};
+use super::{Bridge, RETRY, Topic, ledger_sync};
 use crate::cluster::Unit;
 use crate::read::{GROUP_SIZE, Hindrance, Notice, Own, Pod, stamp};
 
@@ -51,7 +52,7 @@ impl Bridge {
                 continue;
             }
             let change = PodChange::Submit { gang, queue };
-            if let size @ ..=LARGEST_GANG = talk::size(&change) {
+            if let size @ ..=LARGEST_GANG = ledger_sync::size(&change) {
                 bytes += size;
                 changes.push((Topic::Unit(unit), change));
             } else {

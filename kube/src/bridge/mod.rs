@@ -2,27 +2,27 @@
 //!
 //! News marks things as stale. A review compares each stale thing on both sides, and so is safe to repeat.
 
+mod api_queue;
 mod binding;
-mod errands;
-mod facts;
 mod groups;
 mod jobs;
-mod sights;
-mod talk;
+mod ledger_sync;
+mod node_sync;
 #[cfg(test)]
 mod tests;
+mod watch_events;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::{Duration, Instant};
 
-use berth_net::bridge::Confer;
+use berth_net::api::bridge::Confer;
 use berth_sched::job::{JobId, Uid};
 use berth_sched::ledger::{Fate, PodJob, Seated, Stamps};
 use uuid::Uuid;
 
+use self::api_queue::Errands;
 use self::binding::Bindings;
-use self::errands::Errands;
-use self::talk::Call;
+use self::ledger_sync::Call;
 use crate::Options;
 use crate::api::{Act, Failure, Outcome};
 use crate::cluster::{Cluster, Unit};

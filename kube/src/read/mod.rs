@@ -1,10 +1,10 @@
 //! Cuts Kubernetes's objects down to what placement depends on.
 
-mod needs;
+pub(crate) mod fingerprint;
 mod pod;
 mod quantity;
+mod requests;
 mod selectors;
-mod stamp;
 
 use berth_sched::pods::{Budget, Host, Taint};
 use berth_sched::time::Timestamp;
@@ -12,9 +12,9 @@ use k8s_openapi::api::core::v1::Node;
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use kube::api::{DynamicObject, ObjectMeta};
 
+pub(crate) use self::fingerprint::stamp;
 pub(crate) use self::pod::{GROUP_SIZE, Hindrance, Notice, Own, Pod, PodRef, pod};
 use self::selectors::Doubts;
-pub(crate) use self::stamp::stamp;
 
 /// A PodGroup.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -37,7 +37,7 @@ pub(crate) fn host(Node { metadata, spec, status }: Node, rack_label: &str) -> H
         rack: labels.get(rack_label).filter(|rack| !rack.is_empty()).cloned(),
         labels,
         taints: taints.collect(),
-        capacity: needs::amounts(status.allocatable.as_ref()),
+        capacity: requests::amounts(status.allocatable.as_ref()),
         stamp: 0,
     };
     // A controller adds these too, but later.

@@ -7,11 +7,12 @@ use berth_sched::ledger::Fate;
 use berth_sched::pods::{Demands, Labels, Port, Toleration, Traits};
 use berth_sched::text::units::parse_size;
 use berth_sched::time::Timestamp;
-use k8s_openapi::api::core::v1::{self as core, PodSpec, PodStatus};
+use k8s_openapi::api::core::v1 as core;
+use k8s_openapi::api::core::v1::{PodSpec, PodStatus};
 use kube::api::ObjectMeta;
 
 use super::selectors::Doubts;
-use super::{created, needs, quantity};
+use super::{created, quantity, requests};
 
 const GROUP: &str = "scheduling.x-k8s.io/pod-group";
 pub(crate) const GROUP_SIZE: &str = "fluence.group-size";
@@ -94,7 +95,7 @@ pub(crate) fn pod(core::Pod { metadata, spec, status }: core::Pod, scheduler: &s
         namespace: namespace.clone(),
         namespace_labels: Labels::new(),
         labels,
-        needs: needs::of_pod(&spec, &status),
+        needs: requests::of_pod(&spec, &status),
         ports: ports(&spec),
         is_terminating: metadata.deletion_timestamp.is_some(),
     };
@@ -130,7 +131,7 @@ fn notice(status: PodStatus) -> Notice {
 }
 
 fn ports(spec: &PodSpec) -> Vec<Port> {
-    let sidecars = spec.init_containers.iter().flatten().filter(|own| needs::is_sidecar(own));
+    let sidecars = spec.init_containers.iter().flatten().filter(|own| requests::is_sidecar(own));
     let all = spec.containers.iter().chain(sidecars).flat_map(|own| own.ports.iter().flatten());
     let port = |own: &core::ContainerPort| {
         Some(Port {

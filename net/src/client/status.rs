@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use super::{Client, is_local};
-use crate::api::Probe;
-use crate::view::{ServerRole, ServerStatus, Status};
-use crate::{Fault, Peer, ServerId};
+use super::is_local;
+use crate::api::servers::Probe;
+use crate::api::view::{ServerRole, ServerStatus, Status};
+use crate::{Client, Fault, Peer, ServerId};
 
 impl Client {
     /// Asks every server where it stands. This needs no quorum.

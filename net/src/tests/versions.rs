@@ -8,8 +8,8 @@ use berth_sched::version::{ShownSince, Since, Version};
 use futures_util::future::BoxFuture;
 use serde::{Deserialize, Serialize};
 
-use crate::call::{WIRE, encode_call, vouch};
-use crate::codec::CodecError;
+use crate::transport::codec::CodecError;
+use crate::transport::{WIRE, encode_call, vouch};
 use crate::{Badge, Fault, Incoming, Line, Peer, Role, call, lock};
 
 const TIMEOUT: Duration = Duration::from_secs(60);

@@ -1,66 +1,32 @@
 //! The command line.
 
-mod admins;
-mod allocation;
-mod attached;
-mod batch;
-mod bench;
-mod cluster;
-mod control;
-mod doctor;
-mod drill;
-mod events;
-mod files;
-mod foreign;
-mod group;
-mod home;
-mod input;
-mod job_call;
+mod admin;
+mod common;
 mod jobs;
-mod joining;
-mod kube;
-mod logs;
-mod manual;
-mod members;
-mod print;
-mod query;
-mod queue;
-mod reservation;
-mod resources;
-mod sim;
-mod sink;
+mod setup;
 mod slurm;
-mod start;
-mod step;
-mod submit;
-mod token;
-mod top;
-mod upgrade;
-mod usage;
-mod why;
-mod words;
+mod tools;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
+use berth_agent::supervisor;
 use berth_net::Client;
-use berth_net::api::{Action, Control};
-use berth_net::config::Config;
-use berth_sched::job::Uid;
 use berth_sched::ledger::Verb;
+use berth_server::http;
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use rustix::process::{Signal, getppid};
-use uuid::Uuid;
 
-pub(crate) use self::files::read_cluster_graph;
-pub(crate) use self::print::say;
+use self::admin::{cluster, events, foreign, queue, reservation, resources, token, top, usage};
+use self::common::client::{config_path, with_client};
+pub(crate) use self::common::print::say;
+use self::common::{Format, print};
+use self::jobs::{allocation, attached, batch, control, list, logs, submit, why};
+use self::setup::{daemon_files, doctor, joining, kube, members, start};
 use self::slurm::Slurm;
-pub(crate) use self::words::moment;
-use crate::daemon::Daemon;
-use crate::{agent, http, server, supervisor};
-
-const DEFAULT_CONFIG: &str = "/etc/berth/berth.toml";
+use self::tools::{bench, drill, manual, query, sim};
+use crate::daemon::{Daemon, block_on};
 
 /// A highly available batch scheduler for HPC and AI clusters
 #[derive(Parser)]
@@ -137,9 +103,9 @@ enum ClientCommand {
     #[command(mut_arg("command", |command| command.required_unless_present(clap::builder::Resettable::Reset)))]
     Alloc(Box<submit::JobOptions>),
     /// List the active jobs
-    Jobs(jobs::List),
+    Jobs(list::List),
     /// Show one job, with its resources and events
-    Show(jobs::Show),
+    Show(list::Show),
     /// Print a job's output
     Logs(logs::Logs),
     /// Wait until jobs have finished and their resources are free
@@ -195,13 +161,6 @@ enum ClientCommand {
     Audit(Format),
 }
 
-#[derive(Args, Clone, Copy)]
-struct Format {
-    /// Print JSON
-    #[arg(long)]
-    json: bool,
-}
-
 #[derive(Args)]
 struct DaemonOptions {
     #[command(flatten)]
@@ -215,7 +174,11 @@ impl DaemonOptions {
     /// A server has no `node`.
     fn start(&self, named: Option<&Path>, node: Option<&joining::NodeOptions>) -> Result<Daemon> {
         rustix::process::set_parent_process_death_signal(self.end_with_parent.then_some(Signal::TERM))?;
-        let own = Path::new(home::SYSTEM_DIR).join(if node.is_some() { "agent.toml" } else { "server.toml" });
+        let own = Path::new(daemon_files::SYSTEM_DIR).join(if node.is_some() {
+            "agent.toml"
+        } else {
+            "server.toml"
+        });
         let config = config_path(named.or((own.exists() || self.joining.is_asked()).then_some(&own)))?;
         if self.joining.is_asked() {
             self.joining.run(config, node)?;
@@ -248,28 +211,6 @@ pub(crate) fn run() -> Result<ExitCode> {
     with_client(config_path(named.as_deref())?, async |client| command.run(client).await)
 }
 
-fn config_path(named: Option<&Path>) -> Result<&Path> {
-    let default = Path::new(DEFAULT_CONFIG);
-    let missing =
-        "no cluster is configured; run inside `berth start`, or name a config with --config or BERTH_CONFIG";
-    named.or(default.exists().then_some(default)).context(missing)
-}
-
-fn with_client(config: &Path, work: impl AsyncFnOnce(&Client) -> Result<ExitCode>) -> Result<ExitCode> {
-    block_on(async {
-        let config = Config::load(config)?;
-        let client = Client::new(&config)?;
-        let result = work(&client).await;
-        if result.is_ok() {
-            admins::renew_if_due(&client, &config).await;
-        }
-        client.dialer().close();
-        // Lets the goodbye leave, so that the servers drop these connections now.
-        tokio::task::yield_now().await;
-        result
-    })
-}
-
 impl Cli {
     fn run(self) -> Result<ExitCode> {
         let named = self.config.as_deref();
@@ -293,20 +234,18 @@ impl Cli {
             Command::Completions { shell } => manual::completions(command(), shell)?,
             Command::Manual { dir } => manual::write_pages(command(), &dir)?,
             Command::Doctor(format) => return block_on(doctor::run(named, format)),
-            Command::Server(options) => server::run(&options.start(named, None)?)?,
+            Command::Server(options) => options.start(named, None)?.run_server()?,
             Command::Kube(kube) => block_on(kube.run(config()?))?,
             Command::Supervisor => block_on(async { Ok(supervisor::run().await?) })?,
             Command::Agent { options, node, reap: false } => {
                 let (parent, daemon) = (getppid(), options.start(named, Some(&node))?);
-                agent::run(&daemon)?;
+                daemon.run_agent()?;
                 // A local cluster that was killed outright cannot stop its jobs itself.
                 if options.end_with_parent && getppid() != parent {
-                    block_on(agent::reap(&daemon))?;
+                    daemon.reap_jobs()?;
                 }
             }
-            Command::Agent { options, node, reap: true } => {
-                block_on(agent::reap(&options.start(named, Some(&node))?))?
-            }
+            Command::Agent { options, node, reap: true } => options.start(named, Some(&node))?.reap_jobs()?,
         }
         Ok(ExitCode::SUCCESS)
     }
@@ -318,7 +257,7 @@ impl ClientCommand {
             Self::Run(options) => return attached::run(client, *options).await,
             Self::Alloc(options) => return attached::alloc(client, *options).await,
             Self::Allocation(command) => return command.run(client).await,
-            Self::Wait(which) => return jobs::wait(client, which).await,
+            Self::Wait(which) => return list::wait(client, which).await,
             Self::Audit(format) => return cluster::audit(client, format).await,
             Self::Status(format) => return cluster::status(client, format).await,
             Self::Submit(options) => options.submit(client).await?,
@@ -347,27 +286,4 @@ impl ClientCommand {
         }
         Ok(ExitCode::SUCCESS)
     }
-}
-
-pub(crate) fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let result = runtime.block_on(work);
-    runtime.shutdown_background();
-    result
-}
-
-fn success_if(success: bool) -> ExitCode {
-    if success { ExitCode::SUCCESS } else { ExitCode::FAILURE }
-}
-
-fn exit_code(code: i32) -> ExitCode {
-    u8::try_from(code).map_or(ExitCode::FAILURE, ExitCode::from)
-}
-
-fn user() -> Uid {
-    Uid(rustix::process::geteuid().as_raw())
-}
-
-async fn control(client: &Client, action: Action) -> Result<()> {
-    Ok(client.call(&Control { id: Uuid::new_v4(), user: user(), action }).await?)
 }

@@ -6,7 +6,8 @@ mod model;
 mod records;
 mod segments;
 
-use std::io::{self, Read, Write};
+use std::io;
+use std::io::{Read, Write};
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;

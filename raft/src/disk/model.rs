@@ -13,7 +13,8 @@ use berth_sched::version::Version;
 use openraft::EntryPayload;
 
 use super::{Blob, Disk, Edit, Record, Synced};
-use crate::{LogEntry, Proposal, stored};
+use crate::proposer::Proposal;
+use crate::{LogEntry, stored};
 
 #[derive(Clone, Default)]
 pub struct ModelDisk(Arc<Mutex<Platter>>);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::log::Log;
-use crate::machine::Shared;
+use crate::state_machine::Shared;
 use crate::{Replica, SnapshotMeta, Vote};
 
 const VERIFY_PERIOD: Duration = Duration::from_secs(3600);

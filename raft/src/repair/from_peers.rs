@@ -1,11 +1,12 @@
 //! Repairs by a server whose Raft is not running, from a copy of another's ledger.
 
 use std::collections::BTreeMap;
-use std::io::{self, Write};
+use std::io;
+use std::io::Write;
 use std::sync::Arc;
 use std::time::Duration;
 
-use berth_net::group::{Backup, Piece};
+use berth_net::api::cluster::{Backup, Piece};
 use berth_net::{Fault, Peer, ServerId};
 use openraft::RaftLogReader;
 use openraft::storage::RaftLogStorage;
@@ -15,8 +16,8 @@ use super::{BeginCopy, FetchCopy};
 use crate::disk::{Blob, Disk, Edit, is_damage};
 use crate::log::Log;
 use crate::network::Peers;
-use crate::snapshot::{self, Shelf};
-use crate::{LogId, SnapshotMeta, Vote};
+use crate::snapshot::Shelf;
+use crate::{LogId, SnapshotMeta, Vote, snapshot};
 
 /// Longer than a leader takes to hear from the others and to commit an entry.
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);

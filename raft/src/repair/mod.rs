@@ -7,7 +7,7 @@ mod from_peers;
 mod serving;
 
 use berth_net::Role::Server;
-use berth_net::group::{Backup, Piece};
+use berth_net::api::cluster::{Backup, Piece};
 use berth_net::{ServerId, call};
 use berth_sched::version::NewIn;
 use serde::{Deserialize, Serialize};

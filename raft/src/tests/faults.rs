@@ -1,6 +1,6 @@
 //! A group whose servers restart, starve, lose their disks and are restored.
 
-use berth_net::group::{Backup, Piece};
+use berth_net::api::cluster::{Backup, Piece};
 use berth_net::{Call, Fault, Incoming, Role, lock};
 use berth_sched::job::JobId;
 use berth_sched::ledger::{Reply, Restore};
@@ -224,7 +224,7 @@ async fn the_old_majority_stops_when_it_meets_a_recovered_server_and_a_new_one_j
     group.stop(1).await;
     // The old incarnation goes on, to a longer log and a later term.
     group.commit(31, submit(1)).await;
-    let _ = group.replica(group.leader().await).step_down(berth_net::group::StepDown::To(2)).await;
+    let _ = group.replica(group.leader().await).step_down(berth_net::api::cluster::StepDown::To(2)).await;
 
     let seed = Seed::from_survivor(1, &group.dir(1), &group.config_of(1)).await.unwrap();
     let restored = seed.plant(Restore::default()).await.unwrap();
@@ -271,7 +271,7 @@ async fn no_damage_to_one_of_rafts_frames_upsets_the_decoder() {
     lock(&group.wires).cut_off.clear();
     group.agreed_jobs().await;
     let leader = group.replica(group.leader().await);
-    let _ = leader.step_down(berth_net::group::StepDown::From(leader.id())).await;
+    let _ = leader.step_down(berth_net::api::cluster::StepDown::From(leader.id())).await;
     let frames = std::mem::take(&mut lock(&group.wires).frames);
     drop(group);
 

@@ -3,9 +3,10 @@
 use std::os::unix::fs::MetadataExt;
 
 use berth_sched::agent::{Agent, Effect, Input};
+use berth_sched::allocator::Admission;
 use berth_sched::ledger::RequestKey;
 use berth_sched::plugin::Plugins;
-use berth_sched::queue::{Admission, Local};
+use berth_sched::sim::Local;
 use futures_util::future::join_all;
 
 use super::group::Group;

@@ -7,9 +7,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::job::bulk::{self, Bulky};
-use crate::job::{Abort, Attempt, Audience, Element, Environment, Ranks, Signal, Spec, Uid, Used};
-use crate::lease::Witnesses;
+use super::lease::Witnesses;
+use crate::job::dedup::Bulky;
+use crate::job::{Abort, Attempt, Audience, Element, Environment, Ranks, Signal, Spec, Uid, Used, dedup};
 use crate::version::{ShownSince, Since, Version};
 
 /// Tells one agent from another that has the same node's name.
@@ -30,7 +30,7 @@ pub struct Orders {
     pub index: u64,
     /// Where the ledger thinks the agent listens; `None` if it thinks the node is down.
     pub(crate) address: Option<String>,
-    #[serde(with = "bulk")]
+    #[serde(with = "dedup")]
     pub(crate) attempts: Vec<Order>,
     /// Whether some launches were left for the agent to ask for next.
     pub partial: bool,

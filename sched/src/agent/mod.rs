@@ -1,5 +1,6 @@
 //! An agent's decisions. The daemon feeds it orders and results, and carries out its effects.
 
+pub mod lease;
 mod messages;
 
 use std::collections::BTreeMap;

@@ -9,7 +9,7 @@ use super::{
 use crate::text::hostlist;
 
 /// Matching recurses once per level.
-pub(super) const MAX_DEPTH: u8 = 32;
+pub(crate) const MAX_DEPTH: u8 = 32;
 /// Nodes outside any rack are sharded in runs of this many.
 const NODES_PER_RUN: usize = 32;
 

@@ -8,33 +8,33 @@ use super::{HOST_KINDS, Kind, MAX_KINDS, RACK_KINDS, VertexId};
 use crate::text::units;
 
 /// A run counts as one.
-pub(super) const MAX_VERTICES: usize = 1 << 23;
+pub(crate) const MAX_VERTICES: usize = 1 << 23;
 /// For a type, a name or a unit: a short file can ask for millions of copies of each.
-pub(super) const MAX_NAME: usize = 255;
+pub(crate) const MAX_NAME: usize = 255;
 
 /// A machine's resources, with parents before their children. This is what the log stores.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Inventory {
-    pub(super) kinds: Vec<KindInfo>,
-    pub(super) vertices: Vec<Vertex>,
+    pub(crate) kinds: Vec<KindInfo>,
+    pub(crate) vertices: Vec<Vertex>,
     /// In a tree of another subsystem, the containment path of each vertex that has one, in order.
-    pub(super) aliases: Vec<(VertexId, String)>,
+    pub(crate) aliases: Vec<(VertexId, String)>,
     /// Edges beyond the tree, as parent and child, in order: the child is also reached from this
     /// branch. It is never part of a longer run, and no way down loops or passes the depth limit.
-    pub(super) cross_edges: Vec<(VertexId, VertexId)>,
+    pub(crate) cross_edges: Vec<(VertexId, VertexId)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct KindInfo {
-    pub(super) name: String,
+pub(crate) struct KindInfo {
+    pub(crate) name: String,
     /// What a request without a unit counts in.
-    pub(super) unit: String,
+    pub(crate) unit: String,
     /// How many steps of `Vertex::size` make one unit.
-    pub(super) steps: u64,
+    pub(crate) steps: u64,
 }
 
 impl KindInfo {
-    pub(super) fn step_bytes(&self) -> Option<u64> {
+    pub(crate) fn step_bytes(&self) -> Option<u64> {
         // Flux graphs often leave the unit off, and mean GiB.
         let assumed = matches!(&*self.name, "memory" | "ssd").then_some(units::GIB);
         Some((units::unit_bytes(&self.unit).or(assumed)? / self.steps).max(1))
@@ -155,42 +155,42 @@ impl Vertex {
 
 /// One resource as a reader finds it.
 #[derive(Debug, Default)]
-pub(super) struct Draft<'a> {
-    pub(super) kind: Cow<'a, str>,
+pub(crate) struct Draft<'a> {
+    pub(crate) kind: Cow<'a, str>,
     /// `None` for the kind followed by the id.
-    pub(super) name: Option<Cow<'a, str>>,
-    pub(super) segment: Option<Cow<'a, str>>,
-    pub(super) id: i64,
-    pub(super) rank: i64,
-    pub(super) size: u64,
-    pub(super) unit: Cow<'a, str>,
+    pub(crate) name: Option<Cow<'a, str>>,
+    pub(crate) segment: Option<Cow<'a, str>>,
+    pub(crate) id: i64,
+    pub(crate) rank: i64,
+    pub(crate) size: u64,
+    pub(crate) unit: Cow<'a, str>,
     /// For a divisible pool, how many steps of `size` make one unit.
-    pub(super) divisible: Option<u64>,
-    pub(super) has_children: bool,
-    pub(super) down: bool,
-    pub(super) properties: Vec<(String, String)>,
+    pub(crate) divisible: Option<u64>,
+    pub(crate) has_children: bool,
+    pub(crate) down: bool,
+    pub(crate) properties: Vec<(String, String)>,
 }
 
 impl<'a> Draft<'a> {
-    pub(super) fn branch(kind: &'a str, name: impl Into<Cow<'a, str>>, id: i64) -> Self {
+    pub(crate) fn branch(kind: &'a str, name: impl Into<Cow<'a, str>>, id: i64) -> Self {
         let (kind, name) = (kind.into(), Some(name.into()));
         Self { kind, name, id, rank: -1, size: 1, has_children: true, ..Self::default() }
     }
 
     /// It is granted by the MiB, and shown in GiB.
-    pub(super) fn pool_of_bytes(kind: &'a str, bytes: u64, rank: i64) -> Self {
+    pub(crate) fn pool_of_bytes(kind: &'a str, bytes: u64, rank: i64) -> Self {
         let size = bytes.div_ceil(units::MIB);
         let divisible = Some(units::GIB / units::MIB);
         Self { kind: kind.into(), rank, size, unit: "GiB".into(), divisible, ..Self::default() }
     }
 }
 
-pub(super) fn too_many_vertices() -> String {
+pub(crate) fn too_many_vertices() -> String {
     format!("a graph may have {MAX_VERTICES} vertices, counting a run of leaves as one")
 }
 
 /// A name as a stem, and whether the id follows it.
-pub(super) fn split_name(name: &str, id: i64) -> (&str, bool) {
+pub(crate) fn split_name(name: &str, id: i64) -> (&str, bool) {
     let (mut stem, mut rest) = (name, id.unsigned_abs());
     loop {
         let Some(shorter) = stem.strip_suffix(char::from(b'0' + (rest % 10) as u8)) else {
@@ -205,19 +205,19 @@ pub(super) fn split_name(name: &str, id: i64) -> (&str, bool) {
 }
 
 impl Inventory {
-    pub(super) fn named(&self, name: &str) -> Option<Kind> {
+    pub(crate) fn named(&self, name: &str) -> Option<Kind> {
         self.kinds.iter().position(|kind| kind.name == name).map(|position| Kind(position as u8))
     }
 
     /// Adds a resource, as one more bit of the last vertex if it continues that run.
-    pub(super) fn push(&mut self, parent: Option<VertexId>, draft: Draft<'_>) -> Result<VertexId, String> {
+    pub(crate) fn push(&mut self, parent: Option<VertexId>, draft: Draft<'_>) -> Result<VertexId, String> {
         let name = draft.name.as_deref().map_or((&*draft.kind, true), |name| split_name(name, draft.id));
         self.push_many(parent, &draft, name, 1, true)
     }
 
     /// Adds `count` resources with rising ids, named by a stem as in [`split_name`], and returns the
     /// last vertex. They continue the run before them only if they `may_join` it.
-    pub(super) fn push_many(
+    pub(crate) fn push_many(
         &mut self,
         parent: Option<VertexId>,
         draft: &Draft<'_>,
@@ -279,7 +279,7 @@ impl Inventory {
         Ok(VertexId(self.vertices.len().saturating_sub(1) as u32))
     }
 
-    pub(super) fn intern(&mut self, draft: &Draft<'_>) -> Result<Kind, String> {
+    pub(crate) fn intern(&mut self, draft: &Draft<'_>) -> Result<Kind, String> {
         if let Some(known) = self.named(&draft.kind) {
             return Ok(known);
         }

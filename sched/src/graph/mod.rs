@@ -1,12 +1,12 @@
 //! The machine as a tree of resources. A graph never changes; who holds what is kept in shards.
 
+mod amounts;
 mod edit;
 mod hardware;
 mod index;
 mod inventory;
-mod outposts;
 mod paths;
-mod read;
+mod usage;
 
 use std::collections::BTreeMap;
 use std::ops::{Index, Range, RangeInclusive};
@@ -14,18 +14,20 @@ use std::ops::{Index, Range, RangeInclusive};
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
+pub use self::amounts::Amounts;
 pub use self::hardware::Hardware;
+pub(crate) use self::index::MAX_DEPTH;
+pub(crate) use self::inventory::{Draft, MAX_NAME, MAX_VERTICES, split_name, too_many_vertices};
 pub use self::inventory::{Form, Inventory, Vertex};
-pub(crate) use self::outposts::Survey;
 pub(crate) use self::paths::check_node_name;
-pub use self::read::{Format, Reading, Uniform};
+pub use self::usage::Usage;
 use crate::text::units;
 
 /// Vertices that Flux gives a broker rank, and that constraints apply to.
 const HOST_KINDS: [&str; 2] = ["node", "storage_node"];
 const RACK_KINDS: [&str; 2] = ["rack", "chassis"];
 /// So that a set of kinds fits one `u128`.
-const MAX_KINDS: usize = 128;
+pub(crate) const MAX_KINDS: usize = 128;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct VertexId(pub(crate) u32);
@@ -74,7 +76,7 @@ pub struct Hold {
 /// An inventory with the indexes that matching needs.
 #[derive(Debug)]
 pub struct Graph {
-    inventory: Inventory,
+    pub(crate) inventory: Inventory,
     links: Vec<Link>,
     children: Vec<VertexId>,
     /// For each branch, a row with the amount of every kind beneath it.

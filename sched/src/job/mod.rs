@@ -2,13 +2,14 @@
 
 mod abort;
 mod array;
-pub mod bulk;
 mod conditions;
+pub mod dedup;
 mod inherited;
+mod placement_rules;
+mod queued;
+mod ranks;
 mod reason;
 mod signal;
-mod tasks;
-mod wishes;
 
 use std::fmt;
 use std::sync::Arc;
@@ -20,15 +21,15 @@ pub use self::abort::{Abort, Cause};
 pub use self::array::Indices;
 pub use self::conditions::{After, Conditions, Dependencies, JobRef};
 pub use self::inherited::{Inherited, Rlimit};
+pub(crate) use self::placement_rules::Scope;
+pub use self::placement_rules::{Company, Wishes, parse_label};
+pub use self::queued::Ticket;
+pub use self::ranks::Ranks;
 pub use self::reason::{Reason, ReasonCode};
 pub use self::signal::{Audience, Signal, Warning};
-pub(crate) use self::tasks::TaskCount;
-pub use self::tasks::{Ranks, Task};
-pub(crate) use self::wishes::Scope;
-pub use self::wishes::{Company, Wishes, parse_label};
-use crate::amounts::Amounts;
+use crate::graph::Amounts;
 use crate::pods::Gang;
-use crate::request::Request;
+use crate::request::{Request, Task};
 use crate::version::Since;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

@@ -7,9 +7,8 @@ use super::{Job, Ledger, ShareState};
 use crate::agent::{Inspection, Stage};
 use crate::graph::{Form, Graph, Hold, VertexId};
 use crate::job::{Attempt, JobId, State};
-use crate::machine::Machine;
-use crate::queue::Load;
-use crate::shard::Change;
+use crate::matcher::{Change, Machine};
+use crate::policy::Load;
 
 impl Ledger {
     /// Every broken promise within this ledger.

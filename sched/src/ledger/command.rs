@@ -9,10 +9,10 @@ use uuid::Uuid;
 use super::{Dispatch, LeaseChange, MemberChange, NodeChange, Released, Reservation, TokenChange};
 use crate::agent::Report;
 use crate::graph::{Hold, Inventory};
-use crate::job::bulk::Bulky;
+use crate::job::dedup::Bulky;
 use crate::job::{Attempt, Audience, Conditions, Environment, JobId, JobRef, Signal, Spec, Uid};
-use crate::matcher::Seat;
-use crate::queue::QueueEdit;
+use crate::policy::QueueEdit;
+use crate::request::Seat;
 use crate::time::Timestamp;
 use crate::version::{InItself, NewIn, Version};
 
@@ -58,7 +58,7 @@ pub enum Command {
     Install(Inventory),
     Submit {
         user: Uid,
-        /// As [`Admission::admit`](crate::queue::Admission::admit) completed it.
+        /// As [`Admission::admit`](crate::allocator::Admission::admit) completed it.
         spec: Arc<Spec>,
         conditions: Conditions,
         environment: Arc<Environment>,

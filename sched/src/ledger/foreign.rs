@@ -6,10 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use super::bookings::FOR_GOOD;
 use super::{Event, Ledger, Refusal, Subject};
-use crate::amounts::Amounts;
-use crate::graph::{Form, Hold, VertexId};
-use crate::machine::Machine;
-use crate::shard::Change;
+use crate::graph::{Amounts, Form, Hold, VertexId};
+use crate::matcher::{Change, Machine};
 
 const MAX_KEY: usize = 255;
 const MAX_FOREIGN: usize = 1 << 20;

@@ -1,4 +1,4 @@
-//! The ledger's side of [leases](crate::lease): who the witnesses are, and which jobs wait for a lease to run out.
+//! The ledger's side of [leases](crate::agent::lease): who the witnesses are, and which jobs wait for a lease to run out.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -8,9 +8,9 @@ use uuid::Uuid;
 
 use super::{Job, Ledger, Node, Refusal};
 use crate::agent::Stage;
+use crate::agent::lease::{USUAL_GRACE, Witnesses};
 use crate::graph::VertexId;
 use crate::job::{Attempt, JobId, Spec};
-use crate::lease::{USUAL_GRACE, Witnesses};
 use crate::version::Version;
 
 const MOST_WITNESSES: usize = 5;

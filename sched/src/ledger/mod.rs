@@ -3,7 +3,6 @@
 //! Every replica runs this on the same log, so it reads no clock and iterates no hash map. Bad
 //! input gets a refusal: a panic here would recur on every replica and every replay.
 
-mod accounts;
 mod allocations;
 mod arrays;
 mod audit;
@@ -11,41 +10,41 @@ mod awaits;
 mod backlog;
 mod bookings;
 mod bridge;
-mod claims;
 mod command;
 mod control;
 mod environments;
+mod event_log;
 mod foreign;
 mod imposed;
 mod incarnation;
 mod jobs;
-mod journal;
 mod leases;
-mod line;
 mod listing;
-mod members;
 mod nodes;
-mod obstacles;
 mod orders;
+mod pending;
+mod pending_grants;
+mod pending_reasons;
 mod records;
-mod requests;
 mod reservations;
 mod resize;
-mod shares;
+mod retry_cache;
+mod revocations;
 mod snapshot;
+mod ssd_shares;
 mod table;
 #[cfg(test)]
 mod tests;
 mod tokens;
 mod upgrade;
 mod usage;
+mod user_usage;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use self::accounts::Account;
 use self::allocations::Allocations;
 pub use self::allocations::Released;
 pub use self::arrays::Array;
@@ -53,35 +52,34 @@ pub use self::backlog::Backlog;
 use self::backlog::Backlogs;
 use self::bridge::Kubernetes;
 pub use self::bridge::{Dispatch, Fate, News, PodChange, PodJob, Seated, Stamps};
-use self::claims::Blocked;
-pub(crate) use self::claims::{Holder, Standing};
 pub use self::command::{
     Command, Entry, Grant, Preemption, Refusal, Reply, RequestKey, Response, Selection, Update, Verb,
 };
 use self::control::By;
 use self::environments::Environments;
+pub use self::event_log::{Happening, Journal, Position, Subject};
 pub use self::foreign::Foreign;
 use self::incarnation::Incarnation;
 pub use self::incarnation::{Restore, Restored};
-pub use self::journal::{Happening, Journal, Position, Subject};
 use self::leases::Leases;
 pub use self::leases::{CutOff, LeaseChange};
 pub use self::listing::Listing;
-pub use self::members::{MemberChange, Members};
 pub use self::nodes::NodeChange;
+use self::pending_grants::Blocked;
+pub(crate) use self::pending_grants::{Holder, Standing};
 pub use self::records::{Job, Node, Share, ShareId, ShareState};
-use self::requests::{Answer, Requests};
 pub use self::reservations::Reservation;
+use self::retry_cache::{Answer, Requests};
+pub use self::revocations::{MemberChange, Members};
 pub use self::snapshot::Record;
 use self::table::Table;
 pub use self::tokens::{Token, TokenChange, TokenHash, Tokens};
-pub use self::usage::Usage;
+pub use self::user_usage::Account;
 use crate::graph::{Graph, Hold, VertexId};
-use crate::job::bulk::Specs;
-use crate::job::{JobId, Lead, Uid};
-use crate::machine::Machine;
-use crate::queue::{Load, QueueEdit, Queues, Settings, Ticket};
-use crate::shard::Change;
+use crate::job::dedup::Specs;
+use crate::job::{JobId, Lead, Ticket, Uid};
+use crate::matcher::{Change, Machine};
+use crate::policy::{Load, QueueEdit, Queues, Settings};
 use crate::time::{Term, Timestamp};
 use crate::version::Version;
 

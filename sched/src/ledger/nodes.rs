@@ -6,7 +6,7 @@ use super::{Event, Ledger, Node, Refusal, Subject};
 use crate::agent::{Identity, Join, Report};
 use crate::graph::{Hold, VertexId};
 use crate::job::Outcome;
-use crate::shard::Change;
+use crate::matcher::Change;
 use crate::version::Version;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -6,14 +6,12 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::Array;
 use super::awaits::Awaits;
-use super::claims::Claim;
 use super::imposed::Imposed;
-use super::leases::CutOff;
+use super::pending_grants::Claim;
+use super::{Array, CutOff};
 use crate::agent::{Identity, Stage};
-use crate::amounts::Amounts;
-use crate::graph::{Graph, Hold, VertexId};
+use crate::graph::{Amounts, Graph, Hold, VertexId};
 use crate::job::{Attempt, Audience, Cause, Element, JobId, Outcome, Ranks, Signal, Spec, State, Uid, Used};
 use crate::time::{Term, Timestamp};
 use crate::version::Since;
@@ -46,7 +44,7 @@ pub struct Job {
     /// The nodes of its latest attempt, released ones too.
     pub nodes: Vec<VertexId>,
     /// All that its latest attempt was granted.
-    pub(super) granted: Vec<Hold>,
+    pub granted: Vec<Hold>,
     pub submitted: Timestamp,
     pub started: Option<Timestamp>,
     pub ended: Option<Timestamp>,
@@ -60,7 +58,7 @@ pub struct Job {
     pub(super) cut_offs: Vec<CutOff>,
     /// How many slots its latest attempt was granted.
     #[serde(with = "Since::<2>")]
-    pub(super) slots: u32,
+    pub slots: u32,
 }
 
 /// Whether a job runs again once this attempt has ended.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::bookings::Owner;
 use super::{Event, Ledger, Node, Refusal};
 use crate::graph::{Graph, Hold, Inventory};
-use crate::machine::Machine;
+use crate::matcher::Machine;
 use crate::version::Version;
 
 impl Ledger {

@@ -9,16 +9,16 @@ use super::bridge::{Seating, Territory};
 use super::incarnation::Incarnation;
 use super::leases::Leases;
 use super::records::EnvironmentId;
-use super::requests::Answer;
+use super::retry_cache::Answer;
 use super::{
     Account, Foreign, Job, Journal, Ledger, Members, Node, RequestKey, Reservation, Response, Share, ShareId,
     Tokens,
 };
 use crate::graph::{Hold, Inventory, VertexId};
 use crate::job::{Environment, JobId, Spec, State, Uid};
+use crate::matcher::Change;
 use crate::pods::Resident;
-use crate::queue::{Queues, Settings};
-use crate::shard::Change;
+use crate::policy::{Queues, Settings};
 use crate::time::Timestamp;
 use crate::version::{InItself, NewIn, Version};
 

@@ -4,39 +4,7 @@ use std::collections::BTreeMap;
 
 use super::bookings::Owner;
 use super::{Job, Ledger, Refusal};
-use crate::amounts::Amounts;
-use crate::graph::{Form, Hold, Kind, VertexId};
-use crate::job::JobId;
-use crate::time::Term;
-use crate::write::{Drawing, Format, Writer};
-
-/// Amounts of one kind, in the graph's steps.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Usage {
-    pub total: u64,
-    pub allocated: u64,
-    pub foreign: u64,
-    /// Idle, but drained, down, quarantined or kept for a preemptor.
-    pub unavailable: u64,
-    /// Foreign use that there is no room for. It is no part of the total.
-    pub overcommit: u64,
-}
-
-impl Usage {
-    pub fn free(self) -> u64 {
-        self.total - self.allocated - self.foreign - self.unavailable
-    }
-}
-
-impl std::ops::AddAssign for Usage {
-    fn add_assign(&mut self, other: Self) {
-        self.total += other.total;
-        self.allocated += other.allocated;
-        self.foreign += other.foreign;
-        self.unavailable += other.unavailable;
-        self.overcommit = self.overcommit.saturating_add(other.overcommit);
-    }
-}
+use crate::graph::{Amounts, Form, Hold, Kind, Usage, VertexId};
 
 impl Ledger {
     /// The use of each kind of leaf, and of nodes, in each rack, and under `None` outside the racks.
@@ -56,23 +24,8 @@ impl Ledger {
         Ok(usage)
     }
 
-    pub fn draw(&self, drawing: Drawing) -> Result<String, Refusal> {
-        Ok(drawing.draw(self.graph()?, &self.usage_by_vertex()?))
-    }
-
-    /// What a job was last granted, whether or not it still holds it.
-    pub fn write_grant(&self, id: JobId, format: Format) -> Result<String, Refusal> {
-        let (job, graph, mut text) = (self.find(id)?, self.graph()?, Vec::new());
-        let started = job.started.filter(|_| job.array.is_none()).ok_or_else(|| {
-            Refusal::Invalid(format!("job {id} has not been granted any resources of its own"))
-        })?;
-        let term = Term { start: Some(started), end: started.after(job.spec.limit) };
-        Writer::for_job(format, job.slots).write(graph, &job.granted, Some(term), &mut text);
-        Ok(String::from_utf8_lossy(&text).into_owned())
-    }
-
     /// A node counts as allocated while any job is on it, and otherwise as foreign while anything else is.
-    fn usage_by_vertex(&self) -> Result<Vec<Usage>, Refusal> {
+    pub fn usage_by_vertex(&self) -> Result<Vec<Usage>, Refusal> {
         let machine = self.machine()?;
         let graph = machine.graph();
         let [mut held, mut taken, mut barred] = [(); 3].map(|()| vec![0; graph.vertices().len()]);

@@ -4,10 +4,8 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Placement, Policy};
+use super::{Machine, Placement, Policy, Shape};
 use crate::graph::Kind;
-use crate::machine::Machine;
-use crate::request::Shape;
 use crate::time::{Term, Timestamp, When};
 
 impl Machine {

@@ -3,10 +3,9 @@
 use std::sync::Arc;
 
 use super::search::Search;
-use super::{Placement, Policy};
+use super::{Machine, Placement, Policy, Shape, Target};
 use crate::graph::{Form, Graph, VertexId};
-use crate::machine::Machine;
-use crate::request::{Group, PartId, Shape, Target};
+use crate::request::{Group, PartId};
 use crate::time::When;
 
 impl Machine {

@@ -1,15 +1,18 @@
 //! Finds resources for a shape. The search starts in the trunk and asks each rack in turn.
 
+mod candidate;
 mod earliest;
 mod explain;
 mod memory;
-mod offer;
 mod policy;
 #[cfg(test)]
 mod reference;
+mod resource_state;
+mod scored;
 mod search;
+mod shape;
+mod shard;
 mod slots;
-mod taste;
 #[cfg(test)]
 mod tests;
 
@@ -18,25 +21,20 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::offer::{Best, Offer, Pick};
+pub(crate) use self::candidate::{Best, Offer, Pick};
 pub use self::policy::Policy;
 pub(crate) use self::policy::{Score, Weights};
+pub use self::resource_state::Machine;
+pub(crate) use self::scored::Taste;
 use self::search::Search;
+pub(crate) use self::shape::{Level, Target};
+pub use self::shape::{Shape, Shapes};
+pub use self::shard::{Change, Contents};
+pub(crate) use self::shard::{Row, Shard};
 pub(crate) use self::slots::Mixes;
-pub(crate) use self::taste::Taste;
 use crate::graph::{Graph, Hold, ShardId, VertexId};
-use crate::machine::Machine;
-use crate::request::{Level, PartId, Shape};
-use crate::shard::Shard;
+use crate::request::{PartId, Seat};
 use crate::time::When;
-
-/// How many instances of a part that runs tasks lie on one node.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Seat {
-    pub(crate) node: VertexId,
-    pub(crate) part: PartId,
-    pub(crate) count: u32,
-}
 
 /// Something that shows when a match is printed, and holds nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

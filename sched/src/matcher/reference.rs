@@ -9,9 +9,9 @@ use proptest::prelude::*;
 use proptest::sample::Index;
 use serde_json::{Value, json};
 
+use super::{Machine, Shape};
 use crate::graph::{Graph, Hold, VertexId};
-use crate::machine::Machine;
-use crate::request::{Part, Request, Shape, What};
+use crate::request::{Part, Request, What};
 use crate::testing::*;
 use crate::time::{Term, Timestamp, When};
 

@@ -5,10 +5,9 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::memory::Dealt;
-use super::{Best, Goal, Note, Offer, Pick, Policy, Question, Racks, Score, Seat};
+use super::{Best, Goal, Level, Note, Offer, Pick, Policy, Question, Racks, Score, Shape, Shard, Target};
 use crate::graph::{Form, Graph, Hold, ShardId, VertexId};
-use crate::request::{Group, Level, PartId, Shape, Target};
-use crate::shard::Shard;
+use crate::request::{Group, PartId, Seat};
 use crate::time::When;
 
 /// A divisible pool could otherwise be cut into more slots than memory holds.

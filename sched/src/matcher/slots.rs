@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use super::search::Search;
-use super::{Best, Offer, Racks};
+use super::{Best, Level, Offer, Racks, Target};
 use crate::graph::{Kind, VertexId};
-use crate::request::{Group, Level, PartId, Target};
+use crate::request::{Group, PartId};
 
 /// Beyond this many sets of leftovers, a mix of or-slots is no longer the best but the first found.
 const MAX_MIXES: usize = 1 << 11;

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use super::{Offer, Question, Racks, place};
-use crate::graph::{Graph, Inventory, ShardId, Uniform};
-use crate::machine::Machine;
-use crate::request::{Flags, PartId, Shape};
+use super::{Machine, Offer, Question, Racks, Shape, place};
+use crate::formats::graph::Uniform;
+use crate::graph::{Graph, Inventory, ShardId};
+use crate::request::{Flags, PartId};
 use crate::text::units::GIB;
 use crate::time::When;
 

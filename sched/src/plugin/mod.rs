@@ -3,8 +3,8 @@
 //! Implement [`Plugin`], add it to a [`Plugins`], and give that to the allocator.
 
 mod affinity;
-mod judge;
 mod pods;
+mod runner;
 mod spread;
 #[cfg(test)]
 mod tests;
@@ -14,10 +14,10 @@ use std::collections::btree_map::Entry;
 use std::sync::Arc;
 
 pub use self::affinity::Affinity;
-use self::judge::Enrolled;
-pub(crate) use self::judge::Judge;
 pub(crate) use self::pods::Seeker;
 use self::pods::{Apart, Even, Near, Ports, Rule};
+use self::runner::Enrolled;
+pub(crate) use self::runner::Judge;
 pub use self::spread::Spread;
 use crate::graph::{Graph, VertexId};
 use crate::job::{JobId, Spec, Uid};

@@ -3,8 +3,8 @@ use proptest::sample::Index;
 
 use super::*;
 use crate::job::{Conditions, State};
-use crate::queue::Local;
 use crate::request::Flags;
+use crate::sim::Local;
 use crate::testing::*;
 
 fn place(world: &mut World, flags: &Flags, text: &str) -> String {

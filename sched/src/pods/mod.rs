@@ -1,5 +1,6 @@
 //! Kubernetes nodes and pods, cut down to what placement depends on. The log stores these types.
 
+mod nodes;
 mod selector;
 
 use std::collections::BTreeMap;
@@ -9,6 +10,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::nodes::Survey;
 pub use self::selector::{Labels, Operator, Requirement, Selector};
 use crate::graph::VertexId;
 use crate::time::Timestamp;

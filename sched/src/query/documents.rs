@@ -6,7 +6,8 @@ use std::ops::RangeInclusive;
 use serde::Deserialize;
 
 use crate::graph::{Form, Graph, Hold, VertexId};
-use crate::text::{self, ParseError, idset};
+use crate::text;
+use crate::text::{ParseError, idset};
 
 type Ids = Vec<RangeInclusive<u64>>;
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::Session;
 use crate::graph::{Graph, Hold, Inventory, VertexId};
-use crate::machine::Machine;
+use crate::matcher::Machine;
 use crate::text::idset;
 
 /// For members that have left their runs: the vertex that each has become.

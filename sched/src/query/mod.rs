@@ -7,19 +7,20 @@ mod jobs;
 #[cfg(test)]
 mod tests;
 
-use std::io::{self, Write};
+use std::io;
+use std::io::Write;
 use std::sync::Arc;
 use std::time::Duration;
 
 pub use self::documents::Listing;
 pub use self::jobs::Job;
 use self::jobs::Jobs;
+use crate::formats::jobspec::Jobspec;
+use crate::formats::write::Writer;
 use crate::graph::{Graph, Hold};
-use crate::machine::Machine;
-use crate::matcher::Policy;
-use crate::request::{Jobspec, Shape, Target, What};
+use crate::matcher::{Machine, Policy, Shape, Target};
+use crate::request::What;
 use crate::time::{Term, Timestamp, When};
-use crate::write::Writer;
 
 const NOW: Timestamp = Timestamp(0);
 /// Fluxion's graphs end after a hundred years, and so, as it prints them, do jobs without a limit.
@@ -91,7 +92,7 @@ impl Session {
     /// Whether fewer nodes are up, and allowed, than a wish needs. Fluxion then gives no further verdict.
     pub fn lacks_nodes(&self, wish: &Wish) -> bool {
         fn nodes(graph: &Graph, shape: &Shape, parts: &[u16]) -> u64 {
-            let of = |level: &crate::request::Level| match level.target {
+            let of = |level: &crate::matcher::Level| match level.target {
                 Target::Kind(kind) if graph.kind_name(kind) == "node" => level.count.min,
                 _ => level.count.min.saturating_mul(nodes(graph, shape, &level.children)),
             };

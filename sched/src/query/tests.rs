@@ -3,12 +3,11 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use super::{Listing, Mode, Session};
+use crate::formats::write::{Format, Writer};
 use crate::graph::{Graph, Inventory};
-use crate::machine::Machine;
-use crate::request::Shape;
+use crate::matcher::{Machine, Shape};
 use crate::testing::*;
 use crate::time::Timestamp;
-use crate::write::{Format, Writer};
 
 fn session(inventory: Inventory, policy: &str, format: Format) -> Session {
     Session::new(Graph::new(inventory).unwrap(), policy.parse().unwrap(), true, Writer::new(format, None))

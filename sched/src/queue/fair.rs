@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::rules::{lineage, parent};
 use crate::job::Uid;
 use crate::ledger::Ledger;
+use crate::policy::{lineage, parent};
 use crate::time::Timestamp;
 
 /// By how many milliseconds each of the users who are waiting in some queue is put back.

@@ -2,64 +2,31 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
-use std::hash::{DefaultHasher, Hash, Hasher};
-use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-use super::pods::Line;
-use super::walk::{Walk, ticket_of};
-use super::{Round, Wait, Waits};
+use super::pod_order::Line;
+use super::walk::Walk;
+use super::{Round, Wait, Waits, ticket_of};
 use crate::graph::Kind;
-use crate::job::{Attempt, JobId, Spec, Uid, Wishes};
+use crate::job::{JobId, Ticket, Uid, Wishes};
 use crate::ledger::{Event, Job, Ledger};
-use crate::shard::Change;
+use crate::matcher::Change;
 use crate::time::Timestamp;
-
-/// A pending job, or all the elements of an array that have yet to start.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Ticket {
-    pub attempt: Attempt,
-    pub(crate) user: Uid,
-    pub(crate) spec: Arc<Spec>,
-    pub(crate) submitted: Timestamp,
-    /// The array that it is, or is an element of.
-    pub(crate) array: Option<JobId>,
-}
 
 /// One user's jobs that need about the same, and so mostly wait for the same reason.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Lane {
-    pub(super) queue: String,
-    pub(super) user: Uid,
+pub(crate) struct Lane {
+    pub(crate) queue: String,
+    pub(crate) user: Uid,
     /// The logarithm of each amount. Exact sizes would give a varied backlog a lane for each job.
-    scale: SmallVec<[(Kind, u32); 4]>,
+    pub(crate) scale: SmallVec<[(Kind, u32); 4]>,
     /// A hash of the constraint on its nodes.
-    constraint: u64,
-    wishes: Wishes,
+    pub(crate) constraint: u64,
+    pub(crate) wishes: Wishes,
 }
 
-pub(super) type Place = (Reverse<u8>, Timestamp, JobId);
-
-impl Ticket {
-    fn lane(&self) -> Lane {
-        let Spec { queue, size, wishes, request, .. } = &*self.spec;
-        let mut constraint = DefaultHasher::new();
-        request.constraint.hash(&mut constraint);
-        Lane {
-            queue: queue.clone(),
-            user: self.user,
-            scale: size.iter().map(|(kind, amount)| (kind, amount.max(1).ilog2())).collect(),
-            constraint: constraint.finish(),
-            wishes: wishes.clone(),
-        }
-    }
-
-    fn place(&self) -> Place {
-        (Reverse(self.spec.urgency), self.submitted, self.attempt.job)
-    }
-}
+pub(crate) type Place = (Reverse<u8>, Timestamp, JobId);
 
 /// Derived from the ledger, and rebuilt from it after a failover.
 #[derive(Debug, Default)]

@@ -4,12 +4,11 @@ use std::cell::OnceCell;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
 
-use super::order::{Lane, Place};
-use super::rules::lineage;
-use super::{Load, Queue, Round, Ticket, Wait, fair};
+use super::{Lane, Place, Queue, Round, Wait, fair};
 use crate::graph::Kind;
-use crate::job::{Attempt, JobId, Uid};
+use crate::job::{Attempt, JobId, Ticket, Uid};
 use crate::ledger::Ledger;
+use crate::policy::{Load, lineage};
 use crate::time::Timestamp;
 
 /// What one walk through the queue found.
@@ -244,6 +243,6 @@ impl<'a> Walker<'a> {
 }
 
 /// An unborn element goes by its array's.
-pub(super) fn ticket_of(ledger: &Ledger, job: JobId) -> JobId {
+pub(crate) fn ticket_of(ledger: &Ledger, job: JobId) -> JobId {
     ledger.array_of(job).filter(|_| ledger.job(job).is_err()).map_or(job, |array| array.id)
 }

@@ -2,7 +2,6 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::tree::{Mistake, Node};
 use crate::graph::{Graph, VertexId};
 use crate::text::hostlist::{Hostlist, MAX_NAMES};
 use crate::text::idset;
@@ -14,7 +13,7 @@ const MAX_TERMS: usize = 1024;
 pub struct Constraint(Vec<Term>);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(super) enum Term {
+pub(crate) enum Term {
     Property(String),
     Hosts(String),
     Ranks(String),
@@ -26,13 +25,13 @@ pub(super) enum Term {
 
 /// Checks terms as they are read, so that a mistake is found where it was written.
 #[derive(Default)]
-pub(super) struct Builder {
+pub(crate) struct Builder {
     terms: Vec<Term>,
     names: u64,
 }
 
 impl Builder {
-    pub(super) fn push(&mut self, term: Term) -> Result<(), String> {
+    pub(crate) fn push(&mut self, term: Term) -> Result<(), String> {
         if !matches!(term, Term::All(1) | Term::Any(1)) {
             self.terms.push(term);
         }
@@ -40,7 +39,7 @@ impl Builder {
     }
 
     /// A leading `^` asks for nodes without it.
-    pub(super) fn property(&mut self, property: &str) -> Result<(), String> {
+    pub(crate) fn property(&mut self, property: &str) -> Result<(), String> {
         let name = property.strip_prefix('^').unwrap_or(property);
         if name.is_empty() {
             return Err("a property needs a name".into());
@@ -52,59 +51,14 @@ impl Builder {
         if name == property { Ok(()) } else { self.push(Term::Not) }
     }
 
-    pub(super) fn count_hosts(&mut self, list: &str) -> Result<(), String> {
+    pub(crate) fn count_hosts(&mut self, list: &str) -> Result<(), String> {
         self.names += Hostlist::parse(list)?.names;
         within_limits(self.terms.len(), self.names)
     }
 
-    pub(super) fn finish(self) -> Constraint {
+    pub(crate) fn finish(self) -> Constraint {
         // `{}` allows everything, and need not cost a set of hosts.
         Constraint(if self.terms == [Term::All(0)] { Vec::new() } else { self.terms })
-    }
-
-    /// Reads the RFC's JSON form. Several operators in one object must all hold.
-    fn object(&mut self, node: &Node<'_>) -> Result<(), Mistake> {
-        let operators = ["properties", "hostlist", "ranks", "and", "or", "not"];
-        let mut operands = 0;
-        for field in node.fields("a constraint", operators)? {
-            if let Some(values) = field.node {
-                self.operator(field.name, values)?;
-                operands += 1;
-            }
-        }
-        node.locate(self.push(Term::All(operands)))
-    }
-
-    fn operator(&mut self, name: &str, node: &Node<'_>) -> Result<(), Mistake> {
-        let values = node.list(name)?;
-        let count = values.len() as u32;
-        let term = match name {
-            "properties" => {
-                values.iter().try_for_each(|value| value.locate(self.property(value.text(name)?)))?;
-                Term::All(count)
-            }
-            // However many lists or sets there are, they make one term.
-            "hostlist" => {
-                values.iter().try_for_each(|value| value.locate(self.count_hosts(value.text(name)?)))?;
-                let lists: Vec<_> = values.iter().map(|value| value.text(name)).collect::<Result<_, _>>()?;
-                Term::Hosts(lists.join(","))
-            }
-            "ranks" => {
-                let mut ranges = Vec::new();
-                for value in values {
-                    ranges.append(&mut value.locate(idset::ranges(value.text(name)?))?);
-                }
-                ranges.sort_unstable_by_key(|range| *range.start());
-                Term::Ranks(idset::compress_ranges(ranges))
-            }
-            _ => {
-                values.iter().try_for_each(|value| self.object(value))?;
-                // The RFC makes an empty `or` true, like an empty `and`.
-                if name == "or" && count > 0 { Term::Any(count) } else { Term::All(count) }
-            }
-        };
-        node.locate(self.push(term))?;
-        if name == "not" { node.locate(self.push(Term::Not)) } else { Ok(()) }
     }
 }
 
@@ -123,7 +77,7 @@ fn within_limits(terms: usize, names: u64) -> Result<(), String> {
 pub(crate) struct HostSet(Vec<u64>);
 
 impl HostSet {
-    pub(super) fn new(graph: &Graph, full: bool) -> Self {
+    pub(crate) fn new(graph: &Graph, full: bool) -> Self {
         Self(vec![if full { u64::MAX } else { 0 }; graph.vertices().len().div_ceil(64)])
     }
 
@@ -137,11 +91,11 @@ impl HostSet {
         self.0[host.index() / 64] |= 1 << (host.index() % 64);
     }
 
-    pub(super) fn remove(&mut self, host: VertexId) {
+    pub(crate) fn remove(&mut self, host: VertexId) {
         self.0[host.index() / 64] &= !(1 << (host.index() % 64));
     }
 
-    pub(super) fn iter(&self, graph: &Graph) -> impl Iterator<Item = VertexId> {
+    pub(crate) fn iter(&self, graph: &Graph) -> impl Iterator<Item = VertexId> {
         let bits = |(word, &bits): (u32, &u64)| {
             let rest = std::iter::successors(Some(bits), |bits| Some(bits & bits.wrapping_sub(1)))
                 .take_while(|&bits| bits != 0);
@@ -156,17 +110,11 @@ impl HostSet {
 }
 
 impl Constraint {
-    pub(super) fn read(node: &Node<'_>) -> Result<Self, Mistake> {
-        let mut builder = Builder::default();
-        builder.object(node)?;
-        Ok(builder.finish())
-    }
-
-    pub(super) fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
-    pub(super) fn and(&mut self, other: &Self) {
+    pub(crate) fn and(&mut self, other: &Self) {
         let both = (!self.is_empty() && !other.is_empty()).then_some(Term::All(2));
         self.0.extend(other.0.iter().cloned().chain(both));
     }
@@ -181,7 +129,7 @@ impl Constraint {
     }
 
     /// Checks everything again, because a constraint also arrives over the network.
-    pub(super) fn hosts(&self, graph: &Graph) -> Result<HostSet, String> {
+    pub(crate) fn hosts(&self, graph: &Graph) -> Result<HostSet, String> {
         within_limits(self.0.len(), 0)?;
         let malformed = || "the constraint is malformed".to_owned();
         let (mut stack, mut names) = (Vec::<HostSet>::new(), 0);

@@ -27,7 +27,7 @@ pub(crate) enum Step {
 }
 
 impl Step {
-    pub(super) fn new(operator: &str, operand: u64) -> Result<Self, String> {
+    pub(crate) fn new(operator: &str, operand: u64) -> Result<Self, String> {
         match operator {
             "+" => Ok(Self::Add(operand)),
             "*" => Ok(Self::Multiply(operand)),
@@ -44,7 +44,7 @@ impl Count {
     }
 
     /// Reads an idset (RFC 22) such as `4,9,16` or a range (RFC 45) such as `2-64:2:*` or `8+`.
-    pub(super) fn parse(text: &str) -> Result<Self, String> {
+    pub(crate) fn parse(text: &str) -> Result<Self, String> {
         let inner = idset::unbracketed(text);
         if inner.contains(',') {
             let runs = idset::ranges(text)?.into_iter().map(|run| run.into_inner()).collect();

@@ -2,9 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Constraint, Count, Group, Part, PartId, Request, What};
+use super::{Constraint, Count, Group, Part, PartId, Request, Task, TaskCount, What};
 use crate::graph::Graph;
-use crate::job::{Task, TaskCount};
 
 const SEAT: &str = "task";
 

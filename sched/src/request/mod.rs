@@ -1,30 +1,19 @@
 //! What a job asks for: as stored ([`Request`]), and as compiled for one graph ([`Shape`]).
 
-mod attributes;
-mod constraint;
+pub(crate) mod constraint;
 mod count;
 mod flags;
-#[cfg(test)]
-mod fuzz;
-mod jobspec;
-mod json;
 mod requires;
-mod resources;
-mod shape;
-mod shorthand;
-#[cfg(test)]
-mod tests;
-mod tree;
-mod yaml;
+mod tasks;
 
 use serde::{Deserialize, Serialize};
 
 pub use self::constraint::Constraint;
-pub(crate) use self::count::Count;
+pub(crate) use self::constraint::HostSet;
+pub(crate) use self::count::{Count, Step};
 pub use self::flags::Flags;
-pub use self::jobspec::Jobspec;
-pub(crate) use self::shape::{Level, Target};
-pub use self::shape::{Shape, Shapes};
+pub use self::tasks::Task;
+pub(crate) use self::tasks::{MAX_TASKS_PER_NODE, Seat, TaskCount};
 use crate::graph::{Graph, VertexId};
 use crate::version::Since;
 
@@ -104,11 +93,13 @@ impl Request {
         self.constraint.and(to);
     }
 
-    fn push(&mut self, part: Part) -> Result<PartId, String> {
-        if self.parts.len() == shape::MAX_PARTS {
-            return Err(format!("a request may have {} resource entries", shape::MAX_PARTS));
+    pub(crate) fn push(&mut self, part: Part) -> Result<PartId, String> {
+        if self.parts.len() == MAX_PARTS {
+            return Err(format!("a request may have {} resource entries", MAX_PARTS));
         }
         self.parts.push(part);
         Ok(self.parts.len() as PartId - 1)
     }
 }
+
+pub(super) const MAX_PARTS: usize = 128;

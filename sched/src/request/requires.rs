@@ -1,9 +1,8 @@
 //! Constraints as typed after `--requires` (Flux RFC 35): `host:node[0-3] and not (gpu or rank:7)`.
 
-use super::constraint::{Builder, Constraint, Term};
-use super::tree::{MAX_DEPTH, Mistake};
-use crate::text::idset;
-use crate::text::spelling;
+use super::Constraint;
+use super::constraint::{Builder, Term};
+use crate::text::{MAX_DEPTH, Mistake, idset, spelling};
 
 const OPERATORS: [&str; 6] = ["properties", "host", "hosts", "hostlist", "rank", "ranks"];
 

@@ -1,6 +1,6 @@
 //! Replays a trace through the real queue, allocator, shards and ledger, on a virtual clock.
 
-pub mod swf;
+mod local;
 #[cfg(test)]
 mod tests;
 
@@ -8,14 +8,19 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use self::swf::Row;
+pub use self::local::Local;
+#[cfg(test)]
+pub(crate) use self::local::Shards;
 use crate::agent::{Join, Progress, Report, Stage};
-use crate::graph::{Graph, Inventory, Uniform, VertexId};
+use crate::allocator::Admission;
+use crate::formats::graph::Uniform;
+use crate::formats::swf::Row;
+use crate::graph::{Graph, Inventory, VertexId};
 use crate::job::{Attempt, Conditions, JobId, Spec};
 use crate::ledger::{Command, Entry, Ledger, Reply};
-use crate::machine::Machine;
+use crate::matcher::Machine;
 use crate::plugin::Plugins;
-use crate::queue::{Admission, Local, Policy};
+use crate::policy::Policy;
 use crate::request::Flags;
 use crate::time::{Timestamp, When};
 

@@ -1,7 +1,8 @@
 use proptest::prelude::*;
 
-use super::swf::{self, Past, Trace};
 use super::*;
+use crate::formats::swf;
+use crate::formats::swf::{Past, Trace};
 use crate::job::Uid;
 use crate::testing::*;
 

@@ -10,10 +10,12 @@ use proptest::test_runner::{Config, RngSeed};
 use serde_json::{Value, json};
 
 pub(crate) use self::world::{World, pairs};
-use crate::graph::{Graph, Inventory, Uniform};
+use crate::formats::graph::Uniform;
+use crate::formats::jobspec::Jobspec;
+use crate::graph::{Graph, Inventory};
 use crate::job::{Spec, Wishes};
 use crate::ledger::{Command, Reservation};
-use crate::request::{Flags, Jobspec, Request};
+use crate::request::{Flags, Request};
 use crate::text::hostlist;
 use crate::text::units::GIB;
 use crate::time::Timestamp;
@@ -224,8 +226,8 @@ pub(crate) fn any_policy() -> impl Strategy<Value = crate::matcher::Policy> {
     prop::sample::select(names.to_vec()).prop_map(|name| name.parse().unwrap())
 }
 
-pub(crate) fn any_queue_policy() -> impl Strategy<Value = crate::queue::Policy> {
-    prop::sample::select(crate::queue::Policy::ALL.to_vec())
+pub(crate) fn any_queue_policy() -> impl Strategy<Value = crate::policy::Policy> {
+    prop::sample::select(crate::policy::Policy::ALL.to_vec())
 }
 
 /// Such as `label=db avoid=rack:db spread=`.

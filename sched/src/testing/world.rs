@@ -5,12 +5,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::agent::{Agent, Effect, Input, TornDown};
-use crate::graph::{Graph, Inventory};
+use crate::allocator::{Forecast, Verdicts};
+use crate::graph::{Graph, Inventory, Usage};
 use crate::job::{Attempt, Conditions, JobId, JobRef, Spec, Uid};
-use crate::ledger::{Command, Entry, Event, Job, Ledger, Reply, Response, Selection, Usage, Verb};
+use crate::ledger::{Command, Entry, Event, Job, Ledger, Reply, Response, Selection, Verb};
 use crate::plugin::Plugins;
-use crate::queue::{Forecast, Local, QueueEdit, Verdicts};
+use crate::policy::QueueEdit;
 use crate::request::Flags;
+use crate::sim::Local;
 use crate::text::hostlist;
 use crate::time::Timestamp;
 use crate::version::Version;
@@ -132,7 +134,7 @@ impl World {
         conditions: Conditions,
     ) -> Result<JobId, String> {
         let spec = Arc::new(
-            crate::queue::Admission::new(self.ledger.graph().unwrap().clone())
+            crate::allocator::Admission::new(self.ledger.graph().unwrap().clone())
                 .admit(spec, self.ledger.queues())?,
         );
         match self.commit(Command::Submit { user: Uid(user), spec, conditions, environment: Arc::default() })

@@ -3,6 +3,7 @@
 pub mod hostlist;
 pub mod idset;
 pub(crate) mod spelling;
+mod syntax_error;
 pub mod units;
 
 use std::borrow::Cow;
@@ -10,6 +11,8 @@ use std::fmt;
 use std::io::Read;
 
 use flate2::read::MultiGzDecoder;
+
+pub(crate) use self::syntax_error::{MAX_DEPTH, Mistake};
 
 pub(crate) const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 pub(crate) const BAD_UTF8: &str = "this is not UTF-8 text; save it as UTF-8";

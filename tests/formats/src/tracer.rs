@@ -6,8 +6,9 @@
 use std::any::type_name;
 use std::collections::BTreeMap;
 
+use serde::de;
 use serde::de::value::Error;
-use serde::de::{self, DeserializeOwned, DeserializeSeed, IntoDeserializer, Visitor};
+use serde::de::{DeserializeOwned, DeserializeSeed, IntoDeserializer, Visitor};
 
 use crate::schema::{Definition, Fields, Schema, Shape};
 

@@ -4,7 +4,8 @@
 //! those among them that show something new.
 
 use std::collections::BTreeSet;
-use std::fs::{self, File};
+use std::fs;
+use std::fs::File;
 use std::io::{Read, Write};
 use std::path::Path;
 

@@ -3,14 +3,14 @@
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, ensure};
-use berth_net::api::Moment;
-use berth_net::view::Status;
+use berth_net::api::time_spec::Moment;
+use berth_net::api::view::Status;
 use berth_sched::job::State;
 
 use crate::Daemon;
 use crate::checker::Order;
-use crate::drill::stage::Stage;
-use crate::drill::witness::Witness;
+use crate::drill::canary::Witness;
+use crate::drill::cluster::Stage;
 use crate::drill::{until, within};
 
 /// In seconds, and longer than any job's time limit.

@@ -7,9 +7,9 @@ use fastrand::Rng;
 use tokio::time::sleep;
 
 use crate::Daemon;
-use crate::drill::stage::{SERVERS, Stage, servers};
+use crate::drill::canary::Witness;
+use crate::drill::cluster::{SERVERS, Stage, servers};
 use crate::drill::until_true;
-use crate::drill::witness::Witness;
 use crate::network::Damage;
 
 const STRIKES: usize = 12;

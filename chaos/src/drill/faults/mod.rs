@@ -13,7 +13,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, kill_process, prlimit, test_kill_process};
 
-use super::stage::Stage;
+use super::cluster::Stage;
 use super::until_true;
 use crate::{Daemon, processes};
 

@@ -4,14 +4,15 @@ use std::fs;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use berth_net::api::{ListQuarantine, ShowJob};
-use berth_net::view::{Node, NodeState, Quarantined};
+use berth_net::api::jobs::ShowJob;
+use berth_net::api::resources::ListQuarantine;
+use berth_net::api::view::{Node, NodeState, Quarantined};
 use berth_sched::job::{Outcome, State};
 use berth_sched::text::hostlist;
 
 use crate::Daemon;
-use crate::drill::stage::{Stage, servers};
-use crate::drill::witness::Witness;
+use crate::drill::canary::Witness;
+use crate::drill::cluster::{Stage, servers};
 use crate::drill::{until_true, within};
 use crate::network::Damage;
 

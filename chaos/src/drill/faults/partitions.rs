@@ -8,8 +8,8 @@ use tokio::time::sleep;
 
 use crate::Daemon;
 use crate::checker::Order;
-use crate::drill::stage::{Stage, servers};
-use crate::drill::witness::Witness;
+use crate::drill::canary::Witness;
+use crate::drill::cluster::{Stage, servers};
 use crate::drill::{until, within};
 use crate::network::Damage;
 

@@ -1,14 +1,14 @@
 //! Servers that die, freeze and restart.
 
 use anyhow::{Result, bail, ensure};
-use berth_net::view::{ServerRole, Status};
+use berth_net::api::view::{ServerRole, Status};
 use berth_net::{Fault, ServerId};
 use rustix::process::Signal;
 
 use crate::Daemon;
 use crate::checker::Order;
-use crate::drill::stage::{SERVERS, SNAPSHOT_EVERY, Stage, servers};
-use crate::drill::witness::Witness;
+use crate::drill::canary::Witness;
+use crate::drill::cluster::{SERVERS, SNAPSHOT_EVERY, Stage, servers};
 use crate::drill::{until_true, within};
 
 pub(in crate::drill) async fn leader_kill(stage: &Stage<'_>, _: &Witness) -> Result<()> {

@@ -1,7 +1,8 @@
 //! Reports as one HTML page, with no scripts and nothing to fetch.
 
-use super::{Event, Kind, Report};
+use super::{Event, Kind};
 use crate::checker::Check;
+use crate::drill::Report;
 
 /// Of the chart, in its own units.
 const WIDTH: f64 = 900.0;

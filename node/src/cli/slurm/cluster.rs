@@ -4,8 +4,11 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, anyhow};
 use berth_net::Client;
-use berth_net::api::{Action, ListNodes, ListQueues, ShowJob};
-use berth_net::view::{Node, NodeState};
+use berth_net::api::control::Action;
+use berth_net::api::jobs::ShowJob;
+use berth_net::api::queues::ListQueues;
+use berth_net::api::resources::ListNodes;
+use berth_net::api::view::{Node, NodeState};
 use berth_sched::job::JobRef;
 use berth_sched::ledger::{Selection, Verb};
 use berth_sched::text::hostlist;
@@ -13,7 +16,8 @@ use clap::{Args, Subcommand};
 
 use super::columns::Column;
 use super::listing::{Fields, clock};
-use crate::cli::{control, print};
+use crate::cli::common::client::control;
+use crate::cli::common::print;
 
 /// Finished jobs are kept far longer by default; clients only want to know that polling is safe.
 const MIN_JOB_AGE: u32 = 300;

@@ -2,7 +2,8 @@
 
 use anyhow::{Context, Result};
 
-use crate::cli::print::{self, plain};
+use crate::cli::common::print;
+use crate::cli::common::print::plain;
 
 /// One field of a line, and what comes before it.
 pub(super) struct Column {

@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 use std::io;
 
 use anyhow::{Context, Result};
-use berth_net::api::{Moment, ShowJob};
-use berth_net::view::{Job, Number};
+use berth_net::api::jobs::ShowJob;
+use berth_net::api::time_spec::{Moment, moment};
+use berth_net::api::view::{Job, Number};
 use berth_net::{Client, Fault};
 use berth_sched::job::{JobId, JobRef, Outcome, State, Uid};
 use berth_sched::ledger::Listing;
@@ -13,8 +14,9 @@ use berth_sched::text::hostlist::compress;
 use clap::Args;
 
 use super::columns::Column;
-use crate::cli::print::{self, or_blank};
-use crate::cli::{jobs, words};
+use crate::cli::common::print::or_blank;
+use crate::cli::common::{print, words};
+use crate::cli::jobs::list;
 
 #[derive(Args)]
 #[command(disable_help_flag = true)]
@@ -69,9 +71,9 @@ pub(crate) struct Sacct {
     state: Vec<String>,
     #[arg(long, value_delimiter = ',')]
     name: Vec<String>,
-    #[arg(short = 'S', long, value_parser = words::moment)]
+    #[arg(short = 'S', long, value_parser = moment)]
     starttime: Option<Moment>,
-    #[arg(short = 'E', long, value_parser = words::moment)]
+    #[arg(short = 'E', long, value_parser = moment)]
     endtime: Option<Moment>,
     #[command(flatten)]
     filter: Filter,
@@ -172,7 +174,7 @@ impl Fields {
             'R' | 'N' => compress(&job.nodes),
             'D' => amount("node"),
             'C' => amount("core"),
-            'M' => clock(jobs::run_time(job).unwrap_or_default()),
+            'M' => clock(list::run_time(job).unwrap_or_default()),
             'l' => job.time_limit.map_or("UNLIMITED".into(), clock),
             'V' => time(Some(job.submitted)),
             'S' => time(job.started.or(job.promised_start)),
@@ -275,7 +277,7 @@ impl Filter {
         };
         for (after, through) in self.id_ranges(client).await?.into_iter().filter(|_| can_match) {
             let range = Listing { after, through, ..listing.clone() };
-            jobs::each_page(range, async |page| client.call(page).await, &mut print_page).await?;
+            list::each_page(range, async |page| client.call(page).await, &mut print_page).await?;
         }
         Ok(print_page(Vec::new())?)
     }
@@ -295,7 +297,7 @@ impl Squeue {
         let (columns, after) = Column::parse(&format)?;
         let header = |letter: char| FIELDS.iter().find(|field| field.0 == letter).map(|field| field.1);
         let headers = Column::headers(&columns, header)?;
-        self.filter.user.extend(self.me.then(crate::cli::user));
+        self.filter.user.extend(self.me.then(crate::cli::common::client::user));
         let (finished_too, names, queues) = (!self.states.is_empty(), self.name, self.partition);
         let listing = Listing { finished_too, names, queues, ..Listing::default() };
         let print_header = || {

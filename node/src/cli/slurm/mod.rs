@@ -3,21 +3,23 @@
 mod cluster;
 mod columns;
 mod listing;
-mod options;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail, ensure};
-use berth_net::api::{Action, ShowJob};
+use berth_net::api::control::Action;
+use berth_net::api::jobs::ShowJob;
 use berth_net::{Client, Fault};
 use berth_sched::job::{Audience, JobRef, Output, Signal, State, Uid};
 use berth_sched::ledger::{Listing, Selection, Verb};
 use clap::{Args, CommandFactory, Parser, Subcommand};
 
-use self::options::Options;
-use super::batch::{Script, complaint, parse_options};
-use super::{attached, control, exit_code, jobs, print, words};
+use super::common::{exit_code, print, words};
+use super::jobs::batch::{Script, complaint, parse_options};
+use super::jobs::slurm_options::Options;
+use super::jobs::{attached, list};
+use crate::cli::common::client::control;
 
 #[derive(Parser)]
 #[command(multicall = true)]
@@ -212,7 +214,7 @@ impl Sbatch {
         let id = call.queue(client).await?;
         print::line(if parsable { id.to_string() } else { format!("Submitted batch job {id}") })?;
         Ok(if wait {
-            exit_code(jobs::status(&jobs::finished(client, id.into()).await?))
+            exit_code(list::status(&list::finished(client, id.into()).await?))
         } else {
             ExitCode::SUCCESS
         })
@@ -222,15 +224,16 @@ impl Sbatch {
 impl Scancel {
     async fn run(mut self, client: &Client) -> Result<()> {
         // As in Slurm, a name alone means the caller's own jobs, unless that is root.
-        let is_by_name = self.name.is_some() && self.ids.is_empty() && super::user() != Uid(0);
-        let user = self.user.or((self.me || is_by_name).then(super::user));
+        let is_by_name =
+            self.name.is_some() && self.ids.is_empty() && super::common::client::user() != Uid(0);
+        let user = self.user.or((self.me || is_by_name).then(super::common::client::user));
         if user.is_some() || self.name.is_some() {
             let (users, names) = (user.into_iter().collect(), self.name.take().into_iter().collect());
-            let meant = Listing { users, names, ..jobs::active() };
-            let meant = jobs::list(meant, async |page| client.call(page).await).await?;
+            let meant = Listing { users, names, ..list::active() };
+            let meant = list::list(meant, async |page| client.call(page).await).await?;
             // A row may stand for many elements, which share their array's user and name.
             match self.ids.is_empty() {
-                true => self.ids = meant.iter().map(jobs::whole).collect(),
+                true => self.ids = meant.iter().map(list::whole).collect(),
                 false => {
                     self.ids.retain(|name| meant.iter().any(|job| listing::is_named(job, &name.id.into())))
                 }

@@ -1,11 +1,11 @@
 //! Opening and closing sled, which panics at damage and at a failed sync, and trips over its own drafts.
 
 use std::cell::Cell;
-use std::fs::{self, File};
-use std::io;
-use std::panic::{self, AssertUnwindSafe};
+use std::fs::File;
+use std::panic::AssertUnwindSafe;
 use std::path::Path;
 use std::sync::Once;
+use std::{fs, io, panic};
 
 use super::plain;
 use crate::disk::damage;

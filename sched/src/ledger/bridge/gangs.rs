@@ -3,14 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::Fate;
-use crate::amounts::Amounts;
-use crate::graph::{Graph, Hold, VertexId};
+use crate::graph::{Amounts, Graph, Hold, VertexId};
 use crate::job::{Conditions, JobId, Lead, Outcome, Spec, State, Uid};
 use crate::ledger::records::{Again, Member};
-use crate::ledger::{Event, Grant, Job, Ledger, Refusal};
+use crate::ledger::{Event, Fate, Grant, Job, Ledger, Refusal};
+use crate::matcher::Change;
 use crate::pods::{Gang, Pod};
-use crate::shard::Change;
 
 impl Ledger {
     pub(super) fn submit_gang(&mut self, user: Uid, gang: &Gang, queue: Option<&str>) -> Result<(), Refusal> {

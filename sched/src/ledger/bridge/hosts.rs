@@ -3,11 +3,10 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::{Fate, PodChange};
-use crate::graph::{Graph, Survey, VertexId, check_node_name};
+use crate::graph::{Graph, VertexId, check_node_name};
 use crate::ledger::bookings::FOR_GOOD;
-use crate::ledger::{Ledger, Refusal};
-use crate::pods::Host;
+use crate::ledger::{Fate, Ledger, PodChange, Refusal};
+use crate::pods::{Host, Survey};
 
 impl Ledger {
     /// Carries out the changes to nodes, and earlier ones that had to wait. Returns those that it refuses.

@@ -1,9 +1,9 @@
 //! What the Kubernetes bridge tells the ledger. Each change is safe to repeat, and a deposed bridge makes none.
 
+mod foreign_pods;
 mod gangs;
 mod hosts;
-mod news;
-mod residents;
+mod job_updates;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -11,8 +11,8 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use self::news::Journal;
-pub use self::news::{News, PodJob, Seated, Stamps};
+use self::job_updates::Journal;
+pub use self::job_updates::{News, PodJob, Seated, Stamps};
 use super::{Event, Ledger, Refusal, Reply, Response};
 use crate::graph::VertexId;
 use crate::job::{JobId, Uid};

@@ -2,7 +2,6 @@
 
 use super::*;
 use crate::graph::{Hardware, Inventory};
-use crate::write::Format;
 
 fn join(world: &mut World, name: &str) {
     let hardware = Hardware { sockets: 1, cores: 4, threads: 4, memory: 100 * GIB, gpus: 0 };
@@ -41,7 +40,7 @@ fn a_jobs_r_counts_its_slots_and_omits_the_instances_own_properties() {
     let mut world = World::new(inventory("[[nodes]]\nnames = 'a'\ncores = 4\nproperties = ['+own', 'fast']"));
     let job = world.submit(&Flags { tasks: Some(3), ..Flags::default() }, None);
     world.run_all();
-    let text = world.ledger.write_grant(job, Format::Rv1Nosched).unwrap();
+    let text = grant_as_rv1(&world, job);
     let execution = &serde_json::from_str::<serde_json::Value>(&text).unwrap()["execution"];
     assert_eq!(execution["nslots"], 3);
     assert_eq!(execution["properties"], serde_json::json!({ "fast": "0" }));

@@ -42,7 +42,8 @@ struct Extras {
 }
 
 fn any_extras() -> impl Strategy<Value = Box<Extras>> {
-    use prop::{option::weighted, sample::select};
+    use prop::option::weighted;
+    use prop::sample::select;
     let after = (select(vec![After::Start, After::Success, After::Failure, After::End]), any::<Index>());
     let turn = (weighted(0.2, select(vec!["0-2", "1-4%2"])), weighted(0.2, after));
     (

@@ -43,7 +43,7 @@ fn what_is_not_kept_is_never_passed_over() {
     assert_eq!((after(&world, start), after(&world, end(&world))), (None, Some(Vec::new())));
 
     let (start, index) = (end(&world), world.ledger.index() + 1);
-    for told in 0..=crate::ledger::journal::KEPT {
+    for told in 0..=crate::ledger::event_log::KEPT {
         assert!(world.ledger.journal().after(start).is_some_and(|rest| rest.len() == told));
         let command = Command::Drain { nodes: vec!["node0".into()], reason: format!("{told}{:é<200}", "") };
         world.ledger.apply(index, &Entry { at: minute(1), request: None, command }).0.unwrap();

@@ -18,6 +18,8 @@ use uuid::Uuid;
 
 use super::*;
 use crate::agent::{Agent, Effect, Input, Inspection, Orders};
+use crate::formats::write::{Format, Writer};
+use crate::graph::Usage;
 use crate::job::{Attempt, Conditions, Environment, Outcome, Spec, State};
 use crate::request::Flags;
 use crate::testing::*;
@@ -40,10 +42,23 @@ fn ending(world: &World, job: JobId) -> (State, Option<Outcome>) {
     (world.job(job).state, world.job(job).outcome)
 }
 
+/// A job's grant as a Flux R document.
+fn grant_as_rv1(world: &World, job: JobId) -> String {
+    let job = world.ledger.job(job).unwrap();
+    let mut text = Vec::new();
+    Writer::for_job(Format::Rv1Nosched, job.slots).write(
+        world.ledger.graph().unwrap(),
+        &job.granted,
+        None,
+        &mut text,
+    );
+    String::from_utf8(text).unwrap()
+}
+
 fn admitted(world: &World) -> Arc<Spec> {
     let spec = spec(&world.graph, &nodes(1), None);
     Arc::new(
-        crate::queue::Admission::new(world.ledger.graph().unwrap().clone())
+        crate::allocator::Admission::new(world.ledger.graph().unwrap().clone())
             .admit(spec, world.ledger.queues())
             .unwrap(),
     )
@@ -410,13 +425,7 @@ fn the_machine_grows_and_shrinks_around_a_running_job() {
         (world.usage("core"), world.usage("ssd").total),
         (Usage { total: 11, allocated: 1, unavailable: 0, ..Usage::default() }, 100)
     );
-    assert!(
-        world
-            .ledger
-            .write_grant(first, crate::write::Format::Rv1Nosched)
-            .unwrap()
-            .contains(r#""nodelist":["node[0-1]"]"#)
-    );
+    assert!(grant_as_rv1(&world, first).contains(r#""nodelist":["node[0-1]"]"#));
 }
 
 #[test]

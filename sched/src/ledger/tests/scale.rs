@@ -1,7 +1,7 @@
 //! What keeps a large ledger small, and its listings short.
 
 use super::*;
-use crate::ledger::requests::MOST_PER_USER;
+use crate::ledger::retry_cache::MOST_PER_USER;
 use crate::ledger::snapshot::NUMBERED_SPECS;
 
 /// Without the audit after each, which would take the square of their number.

@@ -9,8 +9,8 @@ use tokio::process::{Child, Command};
 
 use super::Release;
 use crate::checker::Order;
-use crate::drill::stage::Stage;
-use crate::drill::witness::Witness;
+use crate::drill::canary::Witness;
+use crate::drill::cluster::Stage;
 use crate::drill::{until_true, within};
 
 /// Each task says when it begins, and when it has seen the file that ends it.

@@ -5,10 +5,10 @@ mod commands;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use berth_net::api::Audit;
-use berth_net::events::{ListEvents, Start};
-use berth_net::group::StepDown;
-use berth_net::view::Status;
+use berth_net::api::cluster::StepDown;
+use berth_net::api::events::{ListEvents, Start};
+use berth_net::api::servers::Audit;
+use berth_net::api::view::Status;
 use berth_net::{Fault, ServerId};
 use berth_sched::job::State;
 use berth_sched::ledger::Position;
@@ -16,8 +16,8 @@ use berth_sched::version::Version;
 use rustix::process::Signal;
 
 use super::SKEW_FILE;
-use crate::drill::stage::{SERVERS, SNAPSHOT_EVERY, Stage, servers};
-use crate::drill::witness::Witness;
+use crate::drill::canary::Witness;
+use crate::drill::cluster::{SERVERS, SNAPSHOT_EVERY, Stage, servers};
 use crate::drill::{until, until_true, within};
 use crate::{Daemon, processes};
 

@@ -1,0 +1,76 @@
+//! The leader's chores: setting a new cluster up, and letting time pass in the ledger through the log.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use berth_sched::ledger::{CLOCK_STEP, Command, LeaseChange, Ledger};
+use berth_sched::version::Version;
+use ractor::ActorRef;
+use tokio::time::Instant;
+
+use crate::Context;
+use crate::runtime::{Mail, Worker};
+
+/// How long a retry with the same request id gets the first answer.
+const REQUEST_WINDOW: Duration = Duration::from_secs(24 * 3600);
+const EXPIRY_PERIOD: Duration = Duration::from_secs(1);
+
+pub(crate) struct Steward {
+    context: Arc<Context>,
+    last_expiry: Instant,
+}
+
+impl Steward {
+    async fn chores(&mut self) -> Vec<Command> {
+        let Context { replica, config, inventory, .. } = &*self.context;
+        if replica.read(|ledger| ledger.graph().is_err()) {
+            let Some(inventory) = inventory.clone() else { return Vec::new() };
+            let mut commands = Vec::from_iter(self.context.first_upgrade().await);
+            if !commands.is_empty() || replica.version() >= Version(2) {
+                commands.push(Command::Leases(LeaseChange::SetGrace(config.nodes.grace)));
+            }
+            // The settings come before the inventory, so that no job meets the defaults.
+            commands.extend([Command::Configure(config.settings()), Command::Install(inventory)]);
+            return commands;
+        }
+        let now = berth_net::now();
+        let is_due = replica.read(Ledger::next_due).is_some_and(|due| due <= now);
+        let is_set_back =
+            replica.version() >= Version(2) && now < replica.read(Ledger::now).before(CLOCK_STEP);
+        (is_due || is_set_back).then_some(Command::Tick).into_iter().chain(self.expiry()).collect()
+    }
+
+    fn expiry(&mut self) -> Option<Command> {
+        let Context { replica, config, .. } = &*self.context;
+        if self.last_expiry.elapsed() < EXPIRY_PERIOD {
+            return None;
+        }
+        self.last_expiry = Instant::now();
+        let now = berth_net::now();
+        let (requests_before, jobs_before) = (now.before(REQUEST_WINDOW), now.before(config.jobs.keep_for));
+        let due = replica.read(|ledger| ledger.has_expired(requests_before, jobs_before, config.jobs.keep));
+        due.then_some(Command::Expire { requests_before, jobs_before, keep_jobs: config.jobs.keep })
+    }
+}
+
+impl Worker for Steward {
+    const PERIOD: Duration = Duration::from_millis(100);
+
+    fn new(context: Arc<Context>, _: ActorRef<Mail>) -> Self {
+        Self { context, last_expiry: Instant::now() }
+    }
+
+    async fn tick(&mut self) {
+        // Until it has caught up, a new leader cannot tell whether there is an inventory.
+        if self.context.replica.read(|ledger| ledger.graph().is_err())
+            && self.context.replica.catch_up().await.is_err()
+        {
+            return;
+        }
+        for command in self.chores().await {
+            if let Err(fault) = self.context.replica.propose(None, command).await {
+                return tracing::warn!(%fault, "a chore failed, and will be tried again");
+            }
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! The queue manager: keeps the order, and starts a pass whenever one could decide something new.
+//!
+//! A follower keeps the order too, so that a takeover costs the same however many jobs wait.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use berth_net::Fault;
+use berth_raft::Feed;
+use berth_sched::queue::{Queue, Waits};
+use berth_sched::time::Timestamp;
+use ractor::ActorRef;
+
+use crate::Context;
+use crate::runtime::envelope::{Ahead, Envelope, Reasons, Reply, Schedule, misdelivered};
+use crate::runtime::{Mail, Worker};
+
+const RETRY_DELAY: Duration = Duration::from_millis(10);
+
+pub(crate) struct QueueManager {
+    context: Arc<Context>,
+    myself: ActorRef<Mail>,
+    queue: Queue,
+    feed: Feed,
+    /// Whether anything has changed since the last pass began.
+    stale: bool,
+    /// When a pass is due even if nothing changes.
+    wake: Option<Timestamp>,
+    /// One pass at a time, so a burst of events costs one more.
+    passing: bool,
+    /// The term in which it last led.
+    term: Option<u64>,
+}
+
+impl QueueManager {
+    fn follow(&mut self) {
+        match self.feed.drain(u64::MAX) {
+            Some(updates) => {
+                for event in updates.iter().flat_map(|update| &update.events) {
+                    self.stale |= self.queue.apply(event);
+                }
+            }
+            None => ((self.queue, self.feed), self.stale) = (self.context.replica.follow(Queue::new), true),
+        }
+    }
+
+    fn schedule(&mut self) {
+        self.follow();
+        let (Some(term), now) = (*self.context.leading.borrow(), berth_net::now()) else { return };
+        if self.term.replace(term) != Some(term) {
+            self.queue.reconsider();
+            self.stale = true;
+        }
+        self.stale |= self.wake.take_if(|wake| *wake <= now).is_some();
+        if self.passing || !std::mem::take(&mut self.stale) {
+            return;
+        }
+        let round = self.context.replica.read(|ledger| self.queue.round(ledger, now));
+        if round.is_empty() {
+            return;
+        }
+        let (context, myself) = (self.context.clone(), self.myself.clone());
+        self.passing = true;
+        tokio::spawn(async move {
+            let waits = context.send_here(Schedule(round)).await;
+            if let Err(fault) = &waits {
+                tracing::debug!(%fault, "a pass will be repeated");
+                tokio::time::sleep(RETRY_DELAY).await;
+            }
+            let _ = myself.cast(Mail::Decided(waits));
+        });
+    }
+}
+
+impl Worker for QueueManager {
+    const PERIOD: Duration = Duration::from_millis(100);
+    const EAGER: bool = true;
+
+    fn new(context: Arc<Context>, myself: ActorRef<Mail>) -> Self {
+        let (queue, feed) = context.replica.follow(Queue::new);
+        Self { context, myself, queue, feed, stale: true, wake: None, passing: false, term: None }
+    }
+
+    async fn tick(&mut self) {
+        self.schedule();
+    }
+
+    async fn answer(&mut self, envelope: Envelope) -> Result<Reply, Fault> {
+        self.follow();
+        self.context.replica.read(|ledger| match envelope {
+            Envelope::Reasons(Reasons(jobs)) => {
+                Ok(Reply::Reasons(jobs.into_iter().map(|job| self.queue.reason(ledger, job)).collect()))
+            }
+            Envelope::Ahead(Ahead(job)) => {
+                Ok(Reply::Ahead(self.queue.ahead_of(ledger, &job, berth_net::now())))
+            }
+            _ => Err(misdelivered()),
+        })
+    }
+
+    fn decided(&mut self, waits: Result<Waits, Fault>) {
+        match waits {
+            Ok(waits) => {
+                self.wake = waits.wake;
+                self.stale |= self.context.replica.read(|ledger| self.queue.note(ledger, waits));
+            }
+            Err(_) => self.stale = true,
+        }
+        self.passing = false;
+        self.schedule();
+    }
+}

@@ -1,0 +1,57 @@
+//! The rack shard: one rack's graph and timeline.
+
+use std::sync::Arc;
+
+use berth_raft::Update;
+use berth_sched::ledger::Event;
+use berth_sched::matcher::Shape;
+use berth_sched::rack::Rack;
+use ractor::{Actor, ActorProcessingErr, ActorRef, RpcReplyPort};
+
+use crate::runtime::envelope::{Done, Work};
+
+pub(crate) struct RackShard;
+
+pub(crate) enum RackMail {
+    /// Events of committed entries, by position.
+    Apply(Vec<(Arc<Update>, usize)>),
+    /// With the work's requests compiled.
+    Work(Work, Vec<Arc<Shape>>, RpcReplyPort<Result<Done, String>>),
+    #[cfg(test)]
+    Panic,
+}
+
+impl Actor for RackShard {
+    type Msg = RackMail;
+    type State = Rack;
+    type Arguments = Rack;
+
+    async fn pre_start(&self, _: ActorRef<RackMail>, rack: Rack) -> Result<Rack, ActorProcessingErr> {
+        Ok(rack)
+    }
+
+    async fn handle(
+        &self,
+        _: ActorRef<RackMail>,
+        mail: RackMail,
+        rack: &mut Rack,
+    ) -> Result<(), ActorProcessingErr> {
+        match mail {
+            RackMail::Apply(changes) => {
+                for (update, position) in changes {
+                    if let Some(Event::Resources(change)) = update.events.get(position) {
+                        rack.apply(change);
+                    }
+                }
+            }
+            // Bookings stay tentative: if the allocator has gone, the next pass undoes them.
+            RackMail::Work(Work::Run(script), shapes, reply) => {
+                _ = reply.send(rack.run(script, &shapes).map(Done::Ran))
+            }
+            RackMail::Work(Work::Show, _, reply) => _ = reply.send(Ok(Done::Shown(rack.contents()))),
+            #[cfg(test)]
+            RackMail::Panic => panic!("a test asked for this"),
+        }
+        Ok(())
+    }
+}

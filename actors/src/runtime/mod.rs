@@ -1,0 +1,11 @@
+//! What every actor needs: messages, the ractor wrapper, supervision and waiting for changes.
+
+pub(crate) mod envelope;
+mod message;
+mod runner;
+pub(crate) mod supervisor;
+mod waiters;
+
+pub(crate) use self::message::{Mail, Office};
+pub(crate) use self::runner::Worker;
+pub(crate) use self::waiters::{Bells, Topic};

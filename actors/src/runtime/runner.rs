@@ -1,0 +1,110 @@
+//! The ractor shell that every supervised actor shares.
+
+use std::marker::PhantomData;
+use std::sync::Arc;
+use std::time::Duration;
+
+use berth_net::Fault;
+use berth_sched::queue::Waits;
+use ractor::rpc::CallResult;
+use ractor::{Actor, ActorCell, ActorId, ActorProcessingErr, ActorRef, SpawnErr, SupervisionEvent};
+
+use super::Mail;
+use super::envelope::{Envelope, Reply, misdelivered};
+use crate::Context;
+
+pub(crate) trait Worker: Send + Sized + 'static {
+    /// The longest time between ticks.
+    const PERIOD: Duration;
+    /// Whether it also ticks as soon as the ledger changes, while this server leads.
+    const EAGER: bool = false;
+
+    fn new(context: Arc<Context>, myself: ActorRef<Mail>) -> Self;
+
+    fn tick(&mut self) -> impl Future<Output = ()> + Send;
+
+    fn answer(&mut self, _: Envelope) -> impl Future<Output = Result<Reply, Fault>> + Send {
+        async { Err(misdelivered()) }
+    }
+
+    fn decided(&mut self, _: Result<Waits, Fault>) {}
+
+    fn child_stopped(&mut self, _: ActorId) {}
+}
+
+pub(crate) struct Shell<W>(PhantomData<fn() -> W>);
+
+impl<W: Worker> Shell<W> {
+    /// Unnamed, because ractor's names are shared by the whole process.
+    pub(crate) async fn start(
+        context: Arc<Context>,
+        supervisor: ActorCell,
+    ) -> Result<ActorRef<Mail>, SpawnErr> {
+        Ok(Actor::spawn_linked(None, Self(PhantomData), context, supervisor).await?.0)
+    }
+}
+
+impl<W: Worker> Actor for Shell<W> {
+    type Msg = Mail;
+    type State = W;
+    type Arguments = Arc<Context>;
+
+    async fn pre_start(
+        &self,
+        myself: ActorRef<Mail>,
+        context: Arc<Context>,
+    ) -> Result<W, ActorProcessingErr> {
+        let (mut applied, mut leading) = (context.replica.applied(), context.leading.subscribe());
+        let actor = myself.clone();
+        tokio::spawn(async move {
+            while let Ok(CallResult::Success(())) = actor.call(Mail::Tick, None).await {
+                let leads = leading.borrow().is_some();
+                tokio::select! {
+                    Ok(()) = applied.changed(), if W::EAGER && leads => {}
+                    Ok(()) = leading.changed(), if W::EAGER => {}
+                    () = tokio::time::sleep(W::PERIOD) => {}
+                }
+            }
+        });
+        Ok(W::new(context, myself))
+    }
+
+    async fn handle(&self, _: ActorRef<Mail>, mail: Mail, worker: &mut W) -> Result<(), ActorProcessingErr> {
+        // A sender that has given up on its reply will ask again.
+        match mail {
+            Mail::Letter(envelope, reply) => _ = reply.send(worker.answer(envelope).await),
+            Mail::Tick(reply) => {
+                worker.tick().await;
+                let _ = reply.send(());
+            }
+            Mail::Decided(waits) => worker.decided(waits),
+            #[cfg(test)]
+            Mail::Panic => panic!("a test asked for this"),
+        }
+        Ok(())
+    }
+
+    async fn handle_supervisor_evt(
+        &self,
+        _: ActorRef<Mail>,
+        event: SupervisionEvent,
+        worker: &mut W,
+    ) -> Result<(), ActorProcessingErr> {
+        if let Some(child) = stopped_child(event) {
+            worker.child_stopped(child);
+        }
+        Ok(())
+    }
+}
+
+/// ractor would stop a parent along with its child. Here the parent replaces it instead.
+pub(crate) fn stopped_child(event: SupervisionEvent) -> Option<ActorId> {
+    match event {
+        SupervisionEvent::ActorFailed(child, error) => {
+            tracing::error!(%error, "an actor failed, and restarts from the ledger");
+            Some(child.get_id())
+        }
+        SupervisionEvent::ActorTerminated(child, ..) => Some(child.get_id()),
+        _ => None,
+    }
+}

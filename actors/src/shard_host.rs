@@ -1,0 +1,180 @@
+//! The shard host: builds this server's rack shards from its own ledger, feeds them, and routes batches.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use berth_net::Fault;
+use berth_raft::Feed;
+use berth_sched::graph::{Graph, ShardId};
+use berth_sched::ledger::Event;
+use berth_sched::matcher::Shapes;
+use berth_sched::rack::Rack;
+use futures_util::future::try_join_all;
+use ractor::rpc::CallResult;
+use ractor::{Actor, ActorId, ActorRef};
+
+use crate::Context;
+use crate::rack_shard::{RackMail, RackShard};
+use crate::runtime::envelope::{Batch, Done, Envelope, Epoch, Reply, TIMEOUT, Work, misdelivered};
+use crate::runtime::{Mail, Worker};
+use crate::shard_assignment::Spread;
+
+/// How long a batch waits for this replica to apply the index that it names.
+const CATCH_UP: Duration = Duration::from_millis(300);
+
+pub(crate) struct ShardHost {
+    context: Arc<Context>,
+    myself: ActorRef<Mail>,
+    epoch: Epoch,
+    tenancy: Option<Tenancy>,
+}
+
+/// All that depends on one unbroken feed from the ledger.
+struct Tenancy {
+    graph: Arc<Graph>,
+    shapes: Shapes,
+    feed: Feed,
+    /// The index that the feed has been read to.
+    index: u64,
+    /// The spread that `racks` is complete for.
+    spread: Option<Spread>,
+    racks: BTreeMap<ShardId, Hosted>,
+}
+
+struct Hosted {
+    actor: ActorRef<RackMail>,
+    /// The index of the ledger that it was built from.
+    since: u64,
+}
+
+impl Drop for Hosted {
+    fn drop(&mut self) {
+        self.actor.stop(None);
+    }
+}
+
+impl Tenancy {
+    /// Hands the shards every change up to an index. `None` if the feed has broken, or the graph changed.
+    fn advance(&mut self, index: u64) -> Option<()> {
+        let mut news = BTreeMap::<ShardId, Vec<_>>::new();
+        for update in self.feed.drain(index)? {
+            for (position, event) in update.events.iter().enumerate() {
+                let change = match event {
+                    Event::Resources(change) => change,
+                    Event::Installed => return None,
+                    _ => continue,
+                };
+                let is_news =
+                    |shard: &ShardId| self.racks.get(shard).is_some_and(|rack| rack.since < update.index);
+                for shard in change.shards(&self.graph).into_iter().filter(is_news) {
+                    news.entry(shard).or_default().push((update.clone(), position));
+                }
+            }
+        }
+        for (shard, changes) in news {
+            // One that has failed is rebuilt from the ledger, changes and all.
+            let _ = self.racks.get(&shard)?.actor.cast(RackMail::Apply(changes));
+        }
+        self.index = self.index.max(index);
+        Some(())
+    }
+}
+
+impl ShardHost {
+    async fn run(&mut self, batch: Batch) -> Result<Option<Vec<(ShardId, Done)>>, Fault> {
+        if batch.version != self.context.replica.newest_version() {
+            return Err(Fault::unavailable("this server runs another release than the leader"));
+        }
+        if batch.epoch < self.epoch {
+            return Err(Fault::unavailable("the batch belongs to an earlier pass"));
+        }
+        self.epoch = batch.epoch;
+        self.context.replica.reach(batch.index, CATCH_UP).await?;
+        self.tenancy.take_if(|tenancy| tenancy.advance(batch.index).is_none());
+        let Some(tenancy) = self.settle(batch.spread).await? else { return Ok(None) };
+
+        let mut calls = Vec::new();
+        for (shard, work) in batch.work {
+            let current = |rack: &&Hosted| rack.since.max(tenancy.index) <= batch.index;
+            let Some(rack) = tenancy.racks.get(&shard).filter(current) else { return Ok(None) };
+            let requests = if let Work::Run(script) = &work { script.requests() } else { &[] };
+            let shapes = requests.iter().map(|request| tenancy.shapes.get(request)).collect::<Result<_, _>>();
+            let (shapes, actor) = (shapes.map_err(Fault::unavailable)?, rack.actor.clone());
+            calls.push(async move {
+                match actor.call(|reply| RackMail::Work(work, shapes, reply), Some(TIMEOUT)).await {
+                    Ok(CallResult::Success(done)) => {
+                        done.map(|done| (shard, done)).map_err(Fault::unavailable)
+                    }
+                    _ => Err(Fault::unavailable("a shard did not answer")),
+                }
+            });
+        }
+        try_join_all(calls).await.map(Some)
+    }
+
+    /// Starts and stops shards until this server has exactly those that the spread gives it.
+    /// `None` if the ledger has moved on to another graph.
+    async fn settle(&mut self, spread: Spread) -> Result<Option<&mut Tenancy>, Fault> {
+        let replica = &self.context.replica;
+        let tenancy = match &mut self.tenancy {
+            Some(tenancy) => tenancy,
+            empty => {
+                let (graph, feed) = replica.follow(|ledger| ledger.graph().cloned());
+                let (graph, racks) = (graph?, BTreeMap::new());
+                empty.insert(Tenancy {
+                    shapes: Shapes::new(graph.clone()),
+                    graph,
+                    feed,
+                    index: 0,
+                    spread: None,
+                    racks,
+                })
+            }
+        };
+        if tenancy.spread.as_ref() == Some(&spread) {
+            return Ok(Some(tenancy));
+        }
+        let is_ours = |shard: &ShardId| spread.host(*shard) == Some(replica.id());
+        tenancy.racks.retain(|shard, _| is_ours(shard));
+        let missing =
+            tenancy.graph.shards().filter(|shard| is_ours(shard) && !tenancy.racks.contains_key(shard));
+        let copies = replica.read(|ledger| {
+            let machine =
+                ledger.machine().ok().filter(|machine| Arc::ptr_eq(machine.graph(), &tenancy.graph))?;
+            Some((ledger.index(), missing.map(|shard| machine.shard(shard).clone()).collect::<Vec<_>>()))
+        });
+        let Some((since, copies)) = copies else { return Ok(None) };
+        for copy in copies {
+            let shard = copy.id();
+            let started = Actor::spawn_linked(None, RackShard, Rack::new(copy), self.myself.get_cell()).await;
+            tenancy.racks.insert(shard, Hosted { actor: started.map_err(Fault::unavailable)?.0, since });
+        }
+        tenancy.spread = Some(spread);
+        Ok(Some(tenancy))
+    }
+}
+
+impl Worker for ShardHost {
+    const PERIOD: Duration = Duration::from_secs(3600);
+
+    fn new(context: Arc<Context>, myself: ActorRef<Mail>) -> Self {
+        Self { context, myself, epoch: Epoch::default(), tenancy: None }
+    }
+
+    /// It moves only when a batch names an index.
+    async fn tick(&mut self) {}
+
+    async fn answer(&mut self, envelope: Envelope) -> Result<Reply, Fault> {
+        let Envelope::Batch(batch) = envelope else { return Err(misdelivered()) };
+        self.run(batch).await.map(Reply::Batch)
+    }
+
+    fn child_stopped(&mut self, child: ActorId) {
+        if let Some(tenancy) = &mut self.tenancy
+            && tenancy.racks.extract_if(.., |_, rack| rack.actor.get_id() == child).count() > 0
+        {
+            tenancy.spread = None;
+        }
+    }
+}

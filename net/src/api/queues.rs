@@ -1,0 +1,27 @@
+//! The calls that list queues, settings, each user's usage and reservations.
+
+use serde::{Deserialize, Serialize};
+
+use super::view;
+use crate::Role::{Admin, User};
+use crate::call;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ListQueues;
+
+call!(ListQueues, "queues" -> Vec<view::Queue>, by Admin | User(_));
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ShowSettings;
+
+call!(ShowSettings, "settings" -> Vec<(String, String)>, by Admin | User(_));
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ListAccounts;
+
+call!(ListAccounts, "accounts" -> Vec<view::Account>, by Admin | User(_));
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ListReservations;
+
+call!(ListReservations, "reservations" -> Vec<view::Reservation>, by Admin | User(_));

@@ -1,0 +1,33 @@
+//! What clients are shown. These are also the JSON that `--json` prints, so keys are never removed.
+
+mod cluster;
+mod jobs;
+mod queues;
+mod resources;
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize, Serializer};
+use utoipa::ToSchema;
+
+pub use self::cluster::{Audit, Event, EventKind, ServerRole, ServerStatus, Status, Token};
+pub use self::jobs::{Array, Forecast, Job, JobDetail, JobEvent, JobWithEvents, Shortage};
+pub(crate) use self::jobs::{JobOutcome, JobState};
+pub use self::queues::{Account, Queue, Reservation};
+pub use self::resources::{Foreign, ForeignKind, Node, NodeState, Pool, Quarantined, Rack, Resources};
+
+/// A number that JSON shows without a fraction when it has none.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, ToSchema)]
+pub struct Number(pub f64);
+
+impl Serialize for Number {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match serializer.is_human_readable() && self.0.fract() == 0.0 {
+            true => serializer.serialize_u64(self.0 as u64),
+            false => serializer.serialize_f64(self.0),
+        }
+    }
+}
+
+/// By type of resource; memory and SSD in GiB.
+pub type Amounts = BTreeMap<String, Number>;

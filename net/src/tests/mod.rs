@@ -1,0 +1,237 @@
+mod versions;
+
+use std::path::Path;
+use std::time::Duration;
+
+use berth_sched::agent::Report;
+use serde::{Deserialize, Serialize};
+use tempfile::TempDir;
+
+use super::*;
+use crate::api::agents::Tell;
+use crate::api::resources::ListResources;
+use crate::config::Config;
+use crate::transport::WIRE;
+use crate::transport::codec::MAX_FRAME;
+
+const TIMEOUT: Duration = Duration::from_secs(30);
+
+#[derive(Serialize, Deserialize)]
+struct Echo(String);
+
+call!(Echo, "echo" -> String, by Role::Server(_));
+
+struct Site(Authority, TempDir);
+
+impl Site {
+    fn new() -> Self {
+        Self(Authority::generate().unwrap(), TempDir::new().unwrap())
+    }
+
+    fn credentials(&self, role: Role) -> Credentials {
+        let path = self.1.path().join("issued.pem");
+        self.0.issue(&role, &path).unwrap();
+        Credentials::load(&path).unwrap()
+    }
+
+    /// Returns the address.
+    fn serve(&self, role: Role) -> String {
+        serve_at(&self.credentials(role), "127.0.0.1:0")
+    }
+
+    fn caller(&self, role: Role, address: &str) -> Peer {
+        Endpoint::outgoing(&self.credentials(role)).unwrap().server(address)
+    }
+}
+
+fn serve_at(credentials: &Credentials, address: &str) -> String {
+    let endpoint = Endpoint::listen(credentials, address.parse().unwrap()).unwrap();
+    let address = endpoint.address().unwrap().to_string();
+    tokio::spawn(endpoint.serve(|incoming: Incoming| async move {
+        match incoming.method() {
+            Echo::METHOD => incoming.answer(async |Echo(text)| Ok(text)).await,
+            Tell::METHOD => incoming.answer(async |_: Tell| Ok(())).await,
+            _ => incoming.unknown(),
+        }
+    }));
+    address
+}
+
+async fn refusal<C: Call>(peer: &Peer, call: C) -> String {
+    match peer.call(&call, TIMEOUT).await.err() {
+        Some(fault) if fault.is_final() => fault.to_string(),
+        other => panic!("expected a refusal, got {other:?}"),
+    }
+}
+
+#[test]
+fn a_restarted_server_resets_each_of_its_many_old_connections() {
+    let site = Site::new();
+    let (credentials, runtime) =
+        (site.credentials(Role::Server(1)), || tokio::runtime::Runtime::new().unwrap());
+    let (old, callers) = (runtime(), runtime());
+    let address = old.block_on(async { serve_at(&credentials, "127.0.0.1:0") });
+    let endpoint =
+        callers.block_on(async { Endpoint::outgoing(&site.credentials(Role::Server(2))).unwrap() });
+    let (peers, echo) = (Vec::from_iter((0..200).map(|_| endpoint.server(&address))), Echo("hi".into()));
+    for peer in &peers {
+        callers.block_on(peer.call(&echo, TIMEOUT)).unwrap();
+    }
+    drop(old);
+    let replies = callers.block_on(async {
+        serve_at(&credentials, &address);
+        futures_util::future::join_all(peers.iter().map(|peer| peer.call(&echo, TIMEOUT))).await
+    });
+    let faults = replies.into_iter().filter_map(Result::err).map(|fault| fault.to_string());
+    assert_eq!(faults.filter(|fault| fault.ends_with("timed out")).count(), 0);
+}
+
+#[tokio::test]
+async fn a_role_may_make_only_its_own_calls() {
+    let site = Site::new();
+    let address = site.serve(Role::Server(1));
+    assert_eq!(
+        site.caller(Role::Server(2), &address).call(&Echo("hi".into()), TIMEOUT).await,
+        Ok("hi".into())
+    );
+    let admin = site.caller(Role::Admin, &address);
+    assert_eq!(
+        refusal(&admin, Echo(String::new())).await,
+        "the certificate of an admin does not permit `echo`"
+    );
+
+    let agent = site.caller(Role::Agent("node0".into()), &address);
+    let report_for = |node: &str| Tell { node: node.into(), report: Report::default() };
+    assert_eq!(agent.call(&report_for("node0"), TIMEOUT).await, Ok(()));
+    assert_eq!(
+        refusal(&agent, report_for("node1")).await,
+        "the certificate of agent node0 does not permit `tell`"
+    );
+}
+
+#[tokio::test]
+async fn only_a_server_calls_on_anothers_behalf_and_then_has_only_their_rights() {
+    let site = Site::new();
+    let address = site.serve(Role::Server(1));
+    let echo = |asker| OnBehalf::of(asker, Echo(String::new()));
+    for role in [Role::Admin, Role::Agent("node0".into()), Role::Simulator] {
+        let why = refusal(&site.caller(role, &address), echo(None)).await;
+        assert!(why.ends_with("may not call on another's behalf"), "{why}");
+    }
+    for asker in [None, Some(berth_sched::job::Uid(1))] {
+        let reply = site.caller(Role::Server(2), &address).call(&echo(asker), TIMEOUT).await;
+        assert!(matches!(reply, Err(Fault::Declined(Ground::Forbidden, _))), "{reply:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_peer_without_this_clusters_certificate_is_refused() {
+    let site = Site::new();
+    let address = site.serve(Role::Server(1));
+    let anonymous = Endpoint::anonymous(&site.credentials(Role::Admin)).server(&address);
+    let stranger = Site::new().caller(Role::Server(1), &address);
+    let duped = site.caller(Role::Server(1), &site.serve(Role::Agent("node0".into())));
+    for peer in [anonymous, stranger, duped] {
+        let why = refusal(&peer, Echo(String::new())).await;
+        assert!(why.contains("use `credentials` that this cluster issued"), "{why}");
+    }
+}
+
+#[tokio::test]
+async fn bad_frames_are_refused_and_the_server_carries_on() {
+    let site = Site::new();
+    let peer = site.caller(Role::Server(2), &site.serve(Role::Server(1)));
+    let good = WIRE.encode(&("echo", "hi")).unwrap();
+    let frames = [
+        (vec![], "it is empty"),
+        (vec![9, 0], "format version 9"),
+        ([&good[..], &[0]].concat(), "trailing bytes"),
+        (vec![1, 253, 255, 255, 255, 255, 255, 255, 255, 127], "malformed"),
+        (vec![1; MAX_FRAME + 1], "larger than the limit"),
+    ];
+    for (frame, expected) in frames {
+        let reply: Result<String, Fault> = WIRE.decode(&peer.line.exchange(&frame).await.unwrap()).unwrap();
+        assert!(matches!(&reply, Err(Fault::Refused(why)) if why.contains(expected)), "{reply:?}");
+    }
+    assert!(refusal(&peer, ListResources).await.contains("unknown method"));
+    assert!(refusal(&peer, Echo("x".repeat(MAX_FRAME))).await.contains("larger than the limit"));
+    assert_eq!(peer.call(&Echo("hi".into()), TIMEOUT).await, Ok("hi".into()));
+}
+
+#[test]
+fn a_config_resolves_its_paths_and_names_its_mistakes() {
+    let parse = |more: &str| {
+        let text = format!("credentials = 'a.pem'\nservers = [{{ id = 1, address = 'head:7000' }}]\n{more}");
+        Config::parse(&text, Path::new("/etc/berth"))
+    };
+    let config = parse("queue.depth = '5'\nnodes.grace = 2\nhooks.epilog = '/bin/true'").unwrap();
+    assert_eq!(
+        (config.settings(), config.nodes.grace),
+        (vec![("queue.depth".into(), "5".into())], Duration::from_secs(120))
+    );
+    assert_eq!(
+        (config.credentials, config.hooks.epilog),
+        ("/etc/berth/a.pem".into(), Some("/bin/true".into()))
+    );
+    let typo = parse("[queue]\npolcy = 'easy'").unwrap_err().to_string();
+    assert_eq!(typo, "line 4, column 9: unknown key `queue.polcy`; did you mean `queue.policy`?");
+    assert_eq!(
+        parse("queue.depth = 0").unwrap_err().to_string(),
+        "line 3, column 15: `queue.depth` must be between 1 and 100000"
+    );
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_flood_of_large_calls_is_told_to_slow_down_and_small_ones_get_through() {
+    #[derive(Serialize, Deserialize)]
+    struct Hold(serde_bytes::ByteBuf);
+    call!(Hold, "hold" -> (), by _);
+
+    let (site, (arrived, mut arrivals)) = (Site::new(), tokio::sync::mpsc::unbounded_channel());
+    let endpoint =
+        Endpoint::listen(&site.credentials(Role::Server(1)), "127.0.0.1:0".parse().unwrap()).unwrap();
+    let peer = site.caller(Role::Admin, &endpoint.address().unwrap().to_string());
+    tokio::spawn(endpoint.serve(move |incoming: Incoming| {
+        let (arrived, (release, released)) = (arrived.clone(), tokio::sync::oneshot::channel::<()>());
+        incoming.answer(async move |Hold(_)| {
+            arrived.send(release).unwrap();
+            released.await.or(Ok(()))
+        })
+    }));
+    let mut hold = async |bytes| {
+        let peer = peer.clone();
+        let call = tokio::spawn(async move { peer.call(&Hold(vec![0; bytes].into()), 4 * TIMEOUT).await });
+        tokio::select! {
+            release = arrivals.recv() => Ok(release),
+            reply = call => Err(reply.unwrap().unwrap_err()),
+        }
+    };
+    let mut held = Vec::new();
+    let refusal = loop {
+        match hold(MAX_FRAME / 2).await {
+            Ok(release) if held.len() < 16 => held.push(release),
+            other => break other.unwrap_err(),
+        }
+    };
+    assert_eq!(refusal.to_string(), "too many large requests are under way; slow down");
+    assert!(held.len() >= 8 && hold(1000).await.is_ok());
+}
+
+#[tokio::test]
+async fn only_servers_are_answered_on_the_listeners_own_threads() {
+    let others = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
+    let (site, own) = (Site::new(), tokio::runtime::Handle::current().id());
+    let credentials = site.credentials(Role::Server(1));
+    let endpoint = Endpoint::listen(&credentials, "127.0.0.1:0".parse().unwrap()).unwrap();
+    let address = endpoint.address().unwrap().to_string();
+    tokio::spawn(endpoint.serve_apart(others.handle().clone(), move |_| async move {
+        let place = if tokio::runtime::Handle::current().id() == own { "here" } else { "apart" };
+        super::Responded::refusal(&[], Fault::Refused(place.into()))
+    }));
+    for (role, place) in
+        [(Role::Server(2), "here"), (Role::Admin, "apart"), (Role::Agent("a".into()), "apart")]
+    {
+        assert_eq!(refusal(&site.caller(role, &address), Echo(String::new())).await, place);
+    }
+    others.shutdown_background();
+}

@@ -1,0 +1,134 @@
+//! Matching, releasing and showing allocations without processes.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use berth_net::Fault;
+use berth_net::api::allocations::{ListAllocations, Match, Matched, Mode, Release, ShowAllocation, Verdict};
+use berth_net::api::jobs::{ShowJob, Submission};
+use berth_net::api::permissions::check_user;
+use berth_net::api::view;
+use berth_sched::job::{JobId, Lead, State, Uid};
+use berth_sched::ledger::{Command, Ledger, Refusal, Released, Reply, Selection, Verb};
+
+use super::clients::{request_digest, request_key};
+use super::{PAGE, Server, views};
+
+/// How long a job that seemed to fit is given to be granted.
+const GRANT_PATIENCE: Duration = Duration::from_secs(5);
+
+impl Server {
+    pub(super) async fn match_now(
+        &self,
+        asker: Option<Uid>,
+        Match { user, key, mode, job }: Match,
+    ) -> Result<Matched, Fault> {
+        self.check_submission(asker, user, &job).await?;
+        let _turn = self.throttle.enter(asker, Instant::now())?;
+        let Submission {
+            name, resources, limit, urgency, queue, wishes, begin, reservation, comment, ..
+        } = job;
+        let name = if name.is_empty() { key.clone() } else { name };
+        let mut job = Submission {
+            name,
+            resources,
+            limit,
+            urgency,
+            queue,
+            wishes,
+            begin,
+            reservation,
+            comment,
+            ..Submission::default()
+        };
+        let digest = request_digest(&(mode, &job))?;
+        if mode != Mode::Test
+            && let Some(id) = self.read(|ledger| ledger.earlier_allocation(user, &key, digest)).await?
+        {
+            return self.outcome(user, id, mode, mode == Mode::Allocate).await;
+        }
+        job.lead = Lead::Allocation { key, digest };
+        let (spec, conditions) = self.prepare(user, job).await?;
+        let own_turn = self.throttle.enter_forecast(asker).await;
+        let draft = self.read(|ledger| ledger.draft(user, &spec, &conditions)).await?;
+        let forecast = self.forecast(draft).await?;
+        drop(own_turn);
+        let fits = forecast.reason.is_none() && forecast.victims.is_empty();
+        if mode == Mode::Test || (mode == Mode::Allocate && !fits) {
+            let result = if fits { Verdict::Fits } else { Verdict::Busy };
+            return Ok(Matched { result, job: None, forecast: Some(forecast) });
+        }
+        self.check_backlog(asker).await?;
+        let submit = Command::Submit { user, spec, conditions, environment: Arc::default() };
+        let Reply::Submitted(id) = self.replica.propose(None, submit).await? else {
+            return Err(Fault::unavailable("the ledger gave no job id"));
+        };
+        self.outcome(user, id, mode, fits).await
+    }
+
+    async fn outcome(&self, user: Uid, id: JobId, mode: Mode, is_expected: bool) -> Result<Matched, Fault> {
+        let waits =
+            || self.replica.read(|ledger| ledger.job(id).is_ok_and(|job| job.state <= State::Pending));
+        if is_expected {
+            self.actors.await_job(id, GRANT_PATIENCE, || !waits()).await;
+        }
+        let forecast = if waits() { Some(self.forecast_job(id.into()).await?) } else { None };
+        if mode == Mode::Allocate && forecast.is_some() {
+            // Another job took the room. Unlike a cancel, a hold is refused if the grant has come after all.
+            let control = |verb| Command::Control { user, jobs: Selection::These(vec![id.into()]), verb };
+            match self.replica.propose(None, control(Verb::Hold)).await {
+                Ok(_) => _ = self.replica.propose(None, control(Verb::Cancel)).await?,
+                Err(Fault::Refused(_)) => {}
+                Err(fault) => return Err(fault),
+            }
+        }
+        let job = self.show_job(Some(user), ShowJob { id: id.into(), awaiting: None }).await?.job;
+        let result = match job.state {
+            State::Running => Verdict::Allocated,
+            state if state <= State::Pending => Verdict::Reserved,
+            _ if job.started.is_some() => Verdict::Released,
+            _ => Verdict::Busy,
+        };
+        Ok(Matched { result, forecast: forecast.filter(|_| job.started.is_none()), job: Some(job) })
+    }
+
+    pub(super) async fn release(
+        &self,
+        asker: Option<Uid>,
+        Release { id, user, key, nodes }: Release,
+    ) -> Result<Released, Fault> {
+        check_user(asker, user)?;
+        let _turn = self.throttle.enter(asker, Instant::now())?;
+        if self.read(|ledger| Ok(ledger.allocation(user, &key).is_none())).await? {
+            return Ok(Released::NoSuchAllocation);
+        }
+        let request = request_key(user, id, &(&key, &nodes))?;
+        match self.replica.propose(Some(request), Command::Release { user, key, nodes }).await? {
+            Reply::Released(result) => Ok(result),
+            _ => Err(Refusal::RequestReused(id).into()),
+        }
+    }
+
+    pub(super) async fn show_allocation(
+        &self,
+        ShowAllocation { user, key }: ShowAllocation,
+    ) -> Result<Option<view::Job>, Fault> {
+        let mut job = self
+            .read(|ledger| ledger.allocation(user, &key).map(|job| views::job(ledger, job)).transpose())
+            .await?;
+        self.explain_waits(job.as_mut_slice()).await;
+        Ok(job)
+    }
+
+    pub(super) async fn list_allocations(
+        &self,
+        ListAllocations { after }: ListAllocations,
+    ) -> Result<Vec<view::Job>, Fault> {
+        let page = |ledger: &Ledger| {
+            ledger.allocations(after).take(PAGE).map(|job| views::job(ledger, job)).collect()
+        };
+        let mut jobs: Vec<_> = self.read(page).await?;
+        self.explain_waits(&mut jobs).await;
+        Ok(jobs)
+    }
+}

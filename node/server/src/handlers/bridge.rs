@@ -1,0 +1,79 @@
+//! The leader's side of the Kubernetes bridge. Which bridge may speak is in the ledger; when it last did is here.
+
+use std::sync::Mutex;
+use std::time::Instant;
+
+use berth_net::api::bridge::{Briefing, Confer};
+use berth_net::{Fault, lock};
+use berth_sched::job::JobId;
+use berth_sched::ledger::{Command, Ledger, Reply};
+use uuid::Uuid;
+
+use super::Server;
+
+/// The term and the bridge, and when that was last heard. A new leader gives it a whole lease.
+#[derive(Default)]
+pub(crate) struct Lease(Mutex<Option<((u64, Uuid), Instant)>>);
+
+impl Lease {
+    /// Tells whether the holder's time is up.
+    fn review(&self, holder: (u64, Uuid), is_heard: bool) -> bool {
+        let mut last = lock(&self.0);
+        last.take_if(|(known, _)| is_heard || *known != holder);
+        last.get_or_insert((holder, Instant::now())).1.elapsed() > Confer::LEASE
+    }
+}
+
+impl Server {
+    pub(super) async fn confer(
+        &self,
+        Confer { dispatch, since, explain }: Confer,
+    ) -> Result<Option<Briefing>, Fault> {
+        let (caller, old) =
+            (dispatch.bridge, self.read(|ledger| ledger.graph().map(|_| ledger.bridge())).await?);
+        let has_lapsed = |holder| self.lease.review((self.replica.standing().term, holder), holder == caller);
+        if old.is_none_or(has_lapsed) {
+            self.replica.propose(None, Command::SeatBridge { old, new: caller }).await?;
+        }
+        let is_active = || self.replica.read(Ledger::bridge) == Some(caller);
+        // One that has only now taken over may have been active before, and made its changes on what it knew then.
+        let (is_new, mut refused) = (old != Some(caller), Vec::new());
+        if !is_active() || (is_new && since.is_some()) {
+            return Ok(None);
+        }
+        if !dispatch.changes.is_empty() {
+            match self.replica.propose(None, Command::Dispatch(dispatch)).await {
+                Ok(Reply::Dispatched { refused: some }) => refused = some,
+                Err(Fault::Refused(_)) | Ok(_) => return Ok(None),
+                Err(fault) => return Err(fault),
+            }
+        } else if explain.is_empty() {
+            let mut applied = self.replica.applied();
+            let news = async {
+                while !self.replica.read(|ledger| ledger.has_news(since)) && applied.changed().await.is_ok() {
+                }
+            };
+            let _ = tokio::time::timeout(Confer::HOLD, news).await;
+        }
+        let (reasons, news) = (self.reasons(explain).await, self.replica.read(|ledger| ledger.news(since)));
+        Ok(is_active().then(|| {
+            has_lapsed(caller);
+            Briefing { refused, news, reasons }
+        }))
+    }
+
+    /// As `berth jobs` and `berth why` give them.
+    async fn reasons(&self, jobs: Vec<JobId>) -> Vec<(JobId, String)> {
+        if jobs.is_empty() {
+            return Vec::new();
+        }
+        let waits = self.actors.reasons(jobs.clone()).await.unwrap_or_default();
+        self.replica.read(|ledger| {
+            let reason = |(id, wait): (JobId, Option<_>)| {
+                let obstacle = ledger.obstacle(ledger.job(id).ok()?).map(|reason| reason.text);
+                Some((id, obstacle.or(wait.as_ref().map(ToString::to_string))?))
+            };
+            jobs.into_iter().zip(waits).filter_map(reason).collect()
+        })
+    }
+}

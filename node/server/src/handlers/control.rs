@@ -1,0 +1,148 @@
+//! The calls that change jobs, nodes, queues and reservations.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use berth_net::Fault;
+use berth_net::api::control::{Action, Control, Reserve};
+use berth_net::api::permissions::{check_owner, check_urgency, check_user, needs_admin};
+use berth_sched::graph::Graph;
+use berth_sched::job::{Spec, Uid};
+use berth_sched::ledger::{Command, Ledger, NodeChange, Refusal, Reservation, Selection, Update, Verb};
+use berth_sched::time::Timestamp;
+use berth_sched::version::Version;
+
+use super::Server;
+use super::clients::{MAX_TEXT, at_most, request_key};
+
+impl Server {
+    pub(super) async fn control(
+        &self,
+        asker: Option<Uid>,
+        Control { id, user, action }: Control,
+    ) -> Result<(), Fault> {
+        let _turn = self.throttle.enter(asker, Instant::now())?;
+        if let Some(asker) = asker {
+            self.check_action(asker, user, &action).await?;
+        }
+        let key = request_key(user, id, &action)?;
+        let command = match action {
+            Action::Jobs(jobs, verb) => {
+                tracing::debug!(request = %id, user = user.0, ?jobs, ?verb, "asked to change jobs");
+                if self.replica.read(|ledger| ledger.recall(key)).is_none() {
+                    self.check_move(user, &jobs, &verb).await?;
+                }
+                // A new leader may not have applied the upgrade yet.
+                if asker.is_none() && self.read(|ledger| Ok(ledger.version())).await? >= Version(2) {
+                    Command::AdminControl { user, jobs, verb }
+                } else {
+                    Command::Control { user, jobs, verb }
+                }
+            }
+            Action::Drain { nodes, reason } => {
+                at_most("the reason", reason.len(), MAX_TEXT)?;
+                Command::Drain { nodes, reason }
+            }
+            Action::DeclareDead(nodes) => {
+                if self.replica.read(|ledger| ledger.recall(key)).is_none() {
+                    self.read(|ledger| check_silent(ledger, &nodes)).await?;
+                }
+                Command::Nodes(NodeChange::Dead(nodes))
+            }
+            Action::Undrain(nodes) => Command::Undrain(nodes),
+            Action::Attach(inventory) => {
+                let addition = Graph::new(inventory).map_err(Fault::Refused)?;
+                let graph = self.read(|ledger| ledger.graph().cloned()).await?;
+                if !graph.missing_properties(&addition).is_empty() {
+                    let explain =
+                        |fault| Fault::Refused(format!("properties for nodes that are there: {fault}"));
+                    self.replica.require(Version(2)).await.map_err(explain)?;
+                }
+                Command::Attach(addition.as_addition(|rank| graph.has_rank(rank)))
+            }
+            Action::Remove(names) => Command::Remove(names),
+            Action::FreeQuarantined(job) => Command::FreeQuarantined { user, job },
+            Action::Configure(changes) => Command::Configure(changes),
+            Action::EditQueue(name, edit) => {
+                self.replica.require(edit.version()).await?;
+                Command::EditQueue { name, edit }
+            }
+            Action::Reserve(Reserve { name, nodes, start, duration, end, users, reason }) => {
+                at_most("the reason", reason.len(), MAX_TEXT)?;
+                let (now, users) = (berth_net::now(), users.into_iter().collect());
+                let from = start.resolve(now);
+                let until = end.map(|end| end.resolve(now)).or(duration.map(|span| from.after(Some(span))));
+                Command::Reserve(Reservation {
+                    name,
+                    nodes,
+                    from,
+                    until: until.unwrap_or(Timestamp::NEVER),
+                    users,
+                    reason,
+                })
+            }
+            Action::Unreserve(name) => Command::Unreserve(name),
+            Action::AddForeign { key, node, is_static, amounts } => {
+                Command::AddForeign { key, node, is_static, amounts }
+            }
+            Action::RemoveForeign(key) => Command::RemoveForeign(key),
+        };
+        self.replica.propose(Some(key), command).await.map(drop)
+    }
+
+    /// Refuses to move jobs to a queue whose nodes could never run them. The ledger does not match, so it cannot tell.
+    async fn check_move(&self, user: Uid, jobs: &Selection, verb: &Verb) -> Result<(), Fault> {
+        let Verb::Update(update @ Update { queue: Some(_), .. }) = verb else { return Ok(()) };
+        let gather = |ledger: &Ledger| {
+            let specs = ledger
+                .select(user, jobs, verb)?
+                .into_iter()
+                .map(|id| ledger.find(id).map(|job| job.spec.clone()));
+            Ok((ledger.graph()?.clone(), ledger.queues().clone(), specs.collect::<Result<Vec<_>, _>>()?))
+        };
+        let (graph, queues, mut specs) = self.read(gather).await?;
+        specs.dedup_by(|a, b| a.request == b.request);
+        let admit = |spec: Arc<Spec>| self.admit(graph.clone(), &queues, update.apply(&spec)).map(drop);
+        specs.into_iter().try_for_each(admit).map_err(Fault::Refused)
+    }
+
+    async fn check_action(&self, asker: Uid, user: Uid, action: &Action) -> Result<(), Fault> {
+        check_user(Some(asker), user)?;
+        let Action::Jobs(jobs, verb) = action else { return Err(needs_admin(user)) };
+        if let Verb::Update(update @ Update { urgency: Some(_), .. }) = verb {
+            self.read(|ledger| Ok(check_new_urgency(ledger, user, jobs, update))).await??;
+        }
+        let Selection::These(names) = jobs else { return Ok(()) };
+        // A job's owner never changes, so this still holds when the command is applied.
+        let check = |ledger: &Ledger| {
+            names
+                .iter()
+                .try_for_each(|&name| check_owner(name, ledger.find(ledger.resolve(name)?)?.user, Some(user)))
+        };
+        self.read(|ledger| Ok(check(ledger))).await?
+    }
+}
+
+/// The ledger checks this too from format version 2, and also what an admin has set for each job.
+fn check_new_urgency(ledger: &Ledger, user: Uid, jobs: &Selection, update: &Update) -> Result<(), Fault> {
+    for id in ledger.select(user, jobs, &Verb::Update(update.clone())).unwrap_or_default() {
+        let job = ledger.find(id)?;
+        if !job.has_admins_urgency() {
+            check_urgency(ledger.queues(), update.queue.as_ref().unwrap_or(&job.spec.queue), update.urgency)?;
+        }
+    }
+    Ok(())
+}
+
+/// A node that answers is not dead, and a successor would run beside its jobs.
+fn check_silent(ledger: &Ledger, names: &[String]) -> Result<(), Refusal> {
+    for name in names {
+        let node = ledger.nodes().get(&ledger.node_id(name)?);
+        if node.is_some_and(|node| node.is_up() && !node.is_suspect) {
+            return Err(
+                format!("{name} is up; only a node that is suspect or down can be declared dead").into()
+            );
+        }
+    }
+    Ok(())
+}

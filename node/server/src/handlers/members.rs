@@ -1,0 +1,236 @@
+//! Letting servers and agents in, renewing their certificates, and removing them.
+
+use std::time::Duration;
+
+use berth_net::api::joining::{
+    Declare, Expel, Invite, IssueAdmin, Issued, Join, Joiner, Leaver, Renew, Roster, Seat, Token, Welcome,
+};
+use berth_net::api::permissions::{check_member, stale_token};
+use berth_net::config::{Member, has_port};
+use berth_net::{Badge, Fault, Invitation, PublicKey, Role, ServerId};
+use berth_sched::graph::Hardware;
+use berth_sched::job::Uid;
+use berth_sched::ledger::{Command, Ledger, MemberChange, NodeChange, Reply};
+use berth_sched::text::hostlist;
+use berth_sched::version::Version;
+use uuid::Uuid;
+
+use super::Server;
+use super::clients::{at_most, request_key};
+
+/// Whose request ids these are.
+const ADMIN: Uid = Uid(0);
+const MAX_ADMIN_NAME: usize = 64;
+const MAX_ADDRESS: usize = 300;
+const MAX_TOKEN_LIFETIME: Duration = Duration::from_secs(366 * 86_400);
+
+pub(super) fn refused(why: impl ToString) -> Fault {
+    Fault::Refused(why.to_string())
+}
+
+fn check_admin_name(name: &str) -> Result<(), Fault> {
+    let is_plain = name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.@".contains(c));
+    if !is_plain || !(1..=MAX_ADMIN_NAME).contains(&name.len()) {
+        return Err(refused(format!("an admin's name has 1 to {MAX_ADMIN_NAME} letters, digits and `-_.@`")));
+    }
+    Ok(())
+}
+
+impl Server {
+    pub(super) fn servers(&self) -> Vec<Member> {
+        self.replica.addresses().into_iter().map(|(id, address)| Member { id, address }).collect()
+    }
+
+    pub(super) fn roster(&self, version: Version) -> Roster {
+        Roster { servers: self.servers(), members: self.replica.read_members(|all| all.limited_to(version)) }
+    }
+
+    pub(super) fn is_agent(&self, address: &str) -> bool {
+        self.replica
+            .read(|ledger| ledger.nodes().values().any(|node| node.address.as_deref() == Some(address)))
+    }
+
+    pub(super) async fn invite(
+        &self,
+        Invite { invitation, uids, lifetime }: Invite,
+    ) -> Result<String, Fault> {
+        if let Invitation::Agent(names) | Invitation::Login(names) = &invitation {
+            hostlist::expand(names).map_err(refused)?;
+        }
+        if lifetime.is_zero() || lifetime > MAX_TOKEN_LIFETIME {
+            return Err(refused("a token must last for some time, and a year at most"));
+        }
+        let epoch = self.read(|ledger| Ok(ledger.members().epoch())).await?;
+        let label = Uuid::new_v4().simple().to_string();
+        let badge =
+            Badge { role: Role::Invited(invitation), uids, epoch, expires: None, label }.lasting(lifetime);
+        let credentials = self.authority()?.credentials(&badge).map_err(refused)?;
+        Ok(Token { credentials, servers: self.servers() }.to_string())
+    }
+
+    pub(super) async fn join(&self, token: Badge, call: Join) -> Result<Welcome, Fault> {
+        let authority = self.authority()?;
+        let members = self.read(|ledger| Ok(ledger.members().clone())).await?;
+        check_member(&members, &token)?;
+        let check_name = |names: &str, name: &String| match hostlist::expand(names).map_err(refused)? {
+            all if !all.contains(name) => {
+                Err(refused(format!("this token is for {names}, not `{name}`; see --name")))
+            }
+            _ if !members.admits_agent(name, token.epoch) => Err(stale_token(name)),
+            _ => Ok(name.clone()),
+        };
+        let role = match (&token.role, &call.joiner) {
+            (Role::Invited(Invitation::Server), Joiner::Server { address }) => {
+                Role::Server(self.number(&token, &call, address).await?)
+            }
+            (Role::Invited(Invitation::Login(names)), Joiner::Agent { name, .. }) => {
+                Role::Login(check_name(names, name)?)
+            }
+            (Role::Invited(Invitation::Agent(names)), Joiner::Agent { name, rack, hardware }) => {
+                let name = check_name(names, name)?;
+                self.list(&name, rack.as_deref(), hardware).await?;
+                Role::Agent(name)
+            }
+            _ => return Err(refused("this token is for another kind of member; see `berth cluster token`")),
+        };
+        let who = match &call.joiner {
+            Joiner::Server { address } => format!("{role} joined at {address}, and has the authority's key"),
+            Joiner::Agent { .. } => format!("{role} joined"),
+        };
+        self.change_members_if_upgraded(MemberChange::Record(who)).await?;
+        let is_server = matches!(role, Role::Server(_));
+        let badge = Badge { role, epoch: members.epoch(), label: String::new(), ..token };
+        let certificate =
+            authority.sign(&badge.lasting(self.certificates.lifetime), &call.key).map_err(refused)?;
+        Ok(Welcome {
+            certificate,
+            authorities: authority.trusted(),
+            authority: is_server.then_some(authority),
+        })
+    }
+
+    /// Format version 1 has no record of joins.
+    async fn change_members_if_upgraded(&self, change: MemberChange) -> Result<(), Fault> {
+        if self.replica.version() >= Version(2) {
+            self.replica.propose(None, Command::Members(change)).await?;
+        }
+        Ok(())
+    }
+
+    async fn number(&self, token: &Badge, call: &Join, address: &str) -> Result<u64, Fault> {
+        at_most("a server's address", address.len(), MAX_ADDRESS)?;
+        if !has_port(address) {
+            return Err(refused("a server's address must be HOST:PORT"));
+        }
+        if let Some(Member { id, .. }) = self.servers().into_iter().find(|server| server.address == address) {
+            return Err(refused(format!(
+                "server {id} is at {address}; first run `berth cluster remove {id}`"
+            )));
+        }
+        // A token of the first release has no serial number, and goes by its end.
+        let serial = format!("{}/{}", token.label, token.expires.unwrap_or(0));
+        self.change_members_if_upgraded(MemberChange::UseToken((serial, call.id))).await?;
+        let command = Command::Members(MemberChange::Number(self.highest_id()));
+        match self.replica.propose(Some(request_key(ADMIN, call.id, call)?), command).await? {
+            Reply::Numbered(id) => Ok(id),
+            _ => Err(refused("that request id has been used")),
+        }
+    }
+
+    /// Adds a node that the inventory lacks, as its agent found it.
+    async fn list(&self, name: &str, rack: Option<&str>, hardware: &Hardware) -> Result<(), Fault> {
+        let graph = self.read(|ledger| ledger.graph().cloned()).await?;
+        if graph.node(name).is_none() {
+            let addition = hardware.as_node(&graph, rack, name).map_err(refused)?;
+            self.replica.propose(None, Command::Attach(addition)).await?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn renew(&self, badge: Badge, Renew(key): Renew) -> Result<Issued, Fault> {
+        if badge.role != Role::Admin {
+            return self.issue(&badge.lasting(self.certificates.lifetime), &key);
+        }
+        // This server may not have heard of a revocation, but the epoch stays, and so the new one is revoked too.
+        self.issue(&badge.lasting(self.certificates.admin_lifetime), &key)
+    }
+
+    fn issue(&self, badge: &Badge, key: &PublicKey) -> Result<Issued, Fault> {
+        let authority = self.authority()?;
+        Ok(Issued {
+            certificate: authority.sign(badge, key).map_err(refused)?,
+            authorities: authority.trusted(),
+        })
+    }
+
+    pub(super) async fn issue_admin(&self, IssueAdmin { name, key }: IssueAdmin) -> Result<Issued, Fault> {
+        check_admin_name(&name)?;
+        let epoch = self.read(|ledger| Ok(ledger.members().epoch())).await?;
+        self.replica.propose(None, Command::Members(MemberChange::NameAdmin(name.clone()))).await?;
+        let badge = Badge { epoch, label: name, ..Role::Admin.into() };
+        self.issue(&badge.lasting(self.certificates.admin_lifetime), &key)
+    }
+
+    /// An admin's own reason for draining the node stays.
+    pub(super) async fn declare(&self, Declare { node, hardware }: Declare) -> Result<(), Fault> {
+        let change = |ledger: &Ledger| {
+            let id = ledger.node_id(&node)?;
+            let shortfall = hardware.shortfall(ledger.graph()?, id);
+            let Some(known) = ledger.nodes().get(&id) else { return Ok(None) };
+            if ledger.version() >= Version(2) {
+                let is_news = (known.is_short || known.drained.is_none()) && known.drained != shortfall;
+                return Ok(is_news.then(|| Command::Nodes(NodeChange::Shortfall(node.clone(), shortfall))));
+            }
+            let reason = shortfall.filter(|_| known.drained.is_none());
+            Ok(reason.map(|reason| Command::Drain { nodes: vec![node.clone()], reason }))
+        };
+        if let Some(command) = self.read(change).await? {
+            self.replica.propose(None, command).await?;
+        }
+        Ok(())
+    }
+
+    pub(super) async fn seat(&self, Seat(Member { id, address }): Seat) -> Result<(), Fault> {
+        let members = self.read(|ledger| Ok(ledger.members().clone())).await?;
+        check_member(&members, &Role::Server(id).into())?;
+        if !members.has_numbered(id) && !self.replica.members().contains(&id) {
+            return Err(refused(format!("no server {id} has joined; start one with `berth server --join`")));
+        }
+        self.replica.add_server(id, &address).await
+    }
+
+    fn highest_id(&self) -> ServerId {
+        self.replica.members().into_iter().max().unwrap_or(0)
+    }
+
+    pub(super) async fn expel(&self, Expel { id, member }: Expel) -> Result<(), Fault> {
+        let key = Some(request_key(ADMIN, id, &member)?);
+        let change = async |key, change| self.replica.propose(key, Command::Members(change)).await.map(drop);
+        let server = match member {
+            Leaver::Agent(name) => return change(key, MemberChange::Expel(name)).await,
+            Leaver::Admin(name) => {
+                let mut known = self.read(|ledger| Ok(ledger.members().admins().clone())).await?;
+                known.insert(Badge::FIRST_ADMIN.into());
+                if !known.contains(&name) {
+                    let known = Vec::from_iter(known).join(", ");
+                    return Err(refused(format!(
+                        "no certificate was issued under that name; the admins are {known}"
+                    )));
+                }
+                return change(key, MemberChange::RevokeAdmin(name)).await;
+            }
+            Leaver::Server(server) => server,
+        };
+        if !self.read(|ledger| Ok(ledger.members().has_numbered(server))).await? {
+            if !(1..=self.highest_id()).contains(&server) {
+                return Err(refused(format!("there is no server {server}; `berth status` lists them")));
+            }
+            // Its id must not be given out again, even if this goes no further.
+            change(None, MemberChange::Reserve(server)).await?;
+        }
+        self.replica.remove_server(server).await?;
+        change(key, MemberChange::Retire(server)).await?;
+        // A learner may have asked for its seat again meanwhile.
+        self.replica.remove_server(server).await
+    }
+}

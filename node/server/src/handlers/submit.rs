@@ -1,0 +1,250 @@
+//! Submitting a job, trying one out, and asking why one waits.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use berth_net::api::jobs::{DryRun, KeepAlive, Resources, Submission, Submit, Why};
+use berth_net::api::permissions::{check_owner, check_urgency, check_user};
+use berth_net::api::view;
+use berth_net::config::Jobs;
+use berth_net::{Fault, Ground, lock};
+use berth_sched::allocator::Admission;
+use berth_sched::graph::Graph;
+use berth_sched::job::{Conditions, JobId, JobRef, Lead, Spec, Uid};
+use berth_sched::ledger::{Backlog, Command, Job, Ledger, Refusal, Reply, RequestKey, Response};
+use berth_sched::policy::Queues;
+use berth_sched::text::hostlist;
+use berth_sched::text::units::format_size;
+use berth_sched::time::Timestamp;
+use berth_sched::version::Version;
+use futures_util::future::OptionFuture;
+use tokio::task::block_in_place;
+
+use super::clients::{MAX_TEXT, PAYLOAD, at_most, request_key};
+use super::{Server, views};
+
+/// Bounds what one job adds to every listing and snapshot.
+const MAX_JOB_BYTES: usize = 1 << 20;
+const MAX_ENVIRONMENT_BYTES: usize = 4 << 20;
+
+impl Server {
+    pub(super) async fn submit(
+        &self,
+        asker: Option<Uid>,
+        Submit { id, user, mut job, mut environment, inherited }: Submit,
+    ) -> Result<JobId, Fault> {
+        self.check_submission(asker, user, &job).await?;
+        check_has_processes(&job)?;
+        let _turn = self.throttle.enter(asker, Instant::now())?;
+        let environment_bytes = PAYLOAD.size(&environment)?;
+        at_most("the job's environment", environment_bytes, MAX_ENVIRONMENT_BYTES)?;
+        let bytes = environment_bytes + PAYLOAD.size(&job)?;
+        let _room = OptionFuture::from(asker.map(|user| self.throttle.enter_submission(user, bytes))).await;
+        let key = request_key(user, id, &job)?;
+        // A retry gets the first answer, even if the job would not be admitted any more.
+        let reply = match self.recall(key, &job)? {
+            Some(first) => first?,
+            None => {
+                environment.script = std::mem::take(&mut job.script);
+                at_most("the script", environment.script.len(), MAX_JOB_BYTES)?;
+                let (spec, conditions) = self.prepare(user, job).await?;
+                if self.replica.version() >= Version(2) {
+                    environment.inherited = inherited;
+                }
+                self.check_backlog(asker).await?;
+                let environment = Arc::new(environment);
+                self.replica
+                    .propose(Some(key), Command::Submit { user, spec, conditions, environment })
+                    .await?
+            }
+        };
+        let Reply::Submitted(job) = reply else { return Err(Refusal::RequestReused(id).into()) };
+        tracing::debug!(request = %id, job = job.0, user = user.0, "submitted");
+        Ok(job)
+    }
+
+    pub(super) async fn check_submission(
+        &self,
+        asker: Option<Uid>,
+        user: Uid,
+        job: &Submission,
+    ) -> Result<(), Fault> {
+        check_user(asker, user)?;
+        if asker.is_none() || job.urgency.is_none() {
+            return Ok(());
+        }
+        let queues = self.read(|ledger| Ok(ledger.queues().clone())).await?;
+        check_urgency(&queues, job.queue.as_deref().unwrap_or_default(), job.urgency)
+    }
+
+    /// Refuses a user whose jobs take as much of the servers' memory as one user's may. An admin has no such limit.
+    pub(super) async fn check_backlog(&self, asker: Option<Uid>) -> Result<(), Fault> {
+        let Some(user) = asker else { return Ok(()) };
+        let Jobs { user_jobs, user_bytes, .. } = self.jobs;
+        let is_full = |backlog: Backlog| backlog.jobs >= user_jobs || backlog.bytes >= user_bytes;
+        if !is_full(self.replica.read(|ledger| ledger.backlog(user))) {
+            return Ok(());
+        }
+        let backlog = self.read(|ledger| Ok(ledger.backlog(user))).await?;
+        let what = if backlog.jobs >= user_jobs {
+            format!("has {} unfinished jobs, the most that `jobs.user_jobs` allows", backlog.jobs)
+        } else {
+            let most = format_size(user_bytes);
+            format!(
+                "has unfinished jobs whose scripts, commands and environments fill `jobs.user_bytes`, {most}"
+            )
+        };
+        if is_full(backlog) {
+            let why = format!("user {} {what}; wait for some to finish, or submit an array", user.0);
+            return Err(Fault::Declined(Ground::Full, why));
+        }
+        Ok(())
+    }
+
+    pub(super) async fn keep_alive(
+        &self,
+        asker: Option<Uid>,
+        KeepAlive(job): KeepAlive,
+    ) -> Result<Duration, Fault> {
+        check_owner(job, self.read(|ledger| Ok(ledger.job(job)?.user)).await?, asker)?;
+        Ok(self.actors.hear_client(job))
+    }
+
+    /// Slurm's `--comment` is dropped before an upgrade, so the first try of a retry may have lacked it.
+    fn recall(&self, key: RequestKey, job: &Submission) -> Result<Option<Response>, Fault> {
+        let recall = |key| self.replica.read(|ledger| ledger.recall(key));
+        match recall(key) {
+            Some(Err(_)) if job.comment.is_some() => {
+                Ok(recall(request_key(key.user, key.id, &Submission { comment: None, ..job.clone() })?))
+            }
+            first => Ok(first),
+        }
+    }
+
+    /// A refusal may come from a ledger that is behind, so it counts only after catching up.
+    pub(super) async fn prepare(&self, user: Uid, job: Submission) -> Result<(Arc<Spec>, Conditions), Fault> {
+        at_most("the job's name", job.name.len(), MAX_TEXT)?;
+        let (version, bytes) = PAYLOAD.measure(&job)?;
+        at_most("the job's description", bytes, MAX_JOB_BYTES)?;
+        // A dry run proposes nothing, and must be refused as the job would be.
+        self.replica.require(version).await?;
+        if let Ok(prepared) = self.compile(user, job.clone()) {
+            return Ok(prepared);
+        }
+        self.replica.catch_up().await?;
+        Ok(self.compile(user, job)?)
+    }
+
+    fn compile(&self, user: Uid, job: Submission) -> Result<(Arc<Spec>, Conditions), Refusal> {
+        let Submission {
+            name, resources, tasks, limit, warning, requeue, cwd, output, queue, wishes, ..
+        } = job;
+        let (graph, queues, reserved) = self.replica.read(|ledger| {
+            let reserved = job.reservation.as_deref().map(|name| reserved(ledger, name, user)).transpose()?;
+            Ok::<_, Refusal>((ledger.graph()?.clone(), ledger.queues().clone(), reserved))
+        })?;
+        let mut request = match resources {
+            Resources::Flags(flags) => flags.request(&graph)?,
+            Resources::Request(request) => request,
+        };
+        if let Some((nodes, _)) = &reserved {
+            request.confine(&format!("host:{nodes}").parse()?);
+        }
+        let is_upgraded = self.replica.version() >= Version(2);
+        if is_upgraded {
+            request.add_default_memory();
+        }
+        let request = Arc::new(request);
+        let queue = queue.unwrap_or_default();
+        let urgency = job.urgency.unwrap_or_else(|| queues.default_urgency(&queue));
+        let spec = Spec {
+            name,
+            request,
+            limit,
+            warning,
+            urgency,
+            queue,
+            wishes,
+            requeue,
+            tasks,
+            cwd,
+            output,
+            error: job.error,
+            append: job.append,
+            lead: job.lead,
+            speaks_slurm: job.speaks_slurm,
+            has_input: job.has_input,
+            comment: job.comment,
+            needs_client: job.needs_client && is_upgraded,
+            ..Spec::default()
+        };
+        let begin =
+            job.begin.map(|begin| begin.resolve(berth_net::now())).max(reserved.map(|(_, from)| from));
+        let conditions =
+            Conditions { hold: job.hold, dependencies: job.dependencies, begin, array: job.array };
+        Ok((Arc::new(self.admit(graph, &queues, spec)?), conditions))
+    }
+
+    /// Admission may take a match. However long that is, it holds up neither the ledger nor other calls.
+    pub(super) fn admit(&self, graph: Arc<Graph>, queues: &Queues, spec: Spec) -> Result<Spec, String> {
+        let admission = {
+            let mut known = lock(&self.admission);
+            known.take_if(|known| !Arc::ptr_eq(known.graph(), &graph));
+            known.get_or_insert_with(|| Arc::new(Admission::new(graph))).clone()
+        };
+        admission.admit_by(spec, queues, |search| block_in_place(search))
+    }
+
+    pub(super) async fn dry_run(
+        &self,
+        asker: Option<Uid>,
+        DryRun { user, job }: DryRun,
+    ) -> Result<view::Forecast, Fault> {
+        self.check_submission(asker, user, &job).await?;
+        check_has_processes(&job)?;
+        let _turn = self.throttle.enter(asker, Instant::now())?;
+        let (spec, conditions) = self.prepare(user, job).await?;
+        let _own = self.throttle.enter_forecast(asker).await;
+        self.forecast(self.read(|ledger| ledger.draft(user, &spec, &conditions)).await?).await
+    }
+
+    pub(super) async fn why(&self, asker: Option<Uid>, Why(job): Why) -> Result<view::Forecast, Fault> {
+        let _turn = self.throttle.enter(asker, Instant::now())?;
+        let _own = self.throttle.enter_forecast(asker).await;
+        self.forecast_job(job).await
+    }
+
+    pub(super) async fn forecast_job(&self, job: JobRef) -> Result<view::Forecast, Fault> {
+        self.forecast(
+            self.read(|ledger| ledger.find(ledger.resolve(job)?).map(|job| job.into_owned())).await?,
+        )
+        .await
+    }
+
+    pub(super) async fn forecast(&self, job: Job) -> Result<view::Forecast, Fault> {
+        let forecast = match self.replica.read(|ledger| ledger.eligible_from(&job)) {
+            Some(begin) => Some(self.actors.forecast(job.ticket(), begin).await?),
+            None => None,
+        };
+        Ok(self.replica.read(|ledger| views::forecast(ledger, &job, forecast))?)
+    }
+}
+
+fn check_has_processes(job: &Submission) -> Result<(), Fault> {
+    match job.lead {
+        Lead::Allocation { .. } | Lead::Pods(_) => {
+            Err(Fault::Refused("allocations and pods are not submitted as jobs".into()))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// The nodes and the start of a reservation that a user may use.
+fn reserved(ledger: &Ledger, name: &str, user: Uid) -> Result<(String, Timestamp), Refusal> {
+    let reservation = ledger.reservation(name)?;
+    if !reservation.users.contains(&user) || reservation.nodes.is_empty() {
+        return Err(format!("reservation `{name}` has no nodes for user {}", user.0).into());
+    }
+    let nodes = reservation.nodes.iter().map(|hold| hold.vertex);
+    Ok((hostlist::compress(&views::names(ledger.graph()?, nodes)), reservation.from))
+}

@@ -1,0 +1,80 @@
+//! Creating, listing, checking and revoking the tokens of the HTTP API.
+
+use std::time::Instant;
+
+use berth_net::Fault;
+use berth_net::api::permissions::{check_user, needs_admin};
+use berth_net::api::tokens::{CheckToken, CreateToken, RenewToken, RevokeToken, USUAL_LIFETIME};
+use berth_net::api::view;
+use berth_sched::job::Uid;
+use berth_sched::ledger::{Command, Ledger, Refusal, Reply, Token, TokenChange};
+use berth_sched::time::Timestamp;
+use berth_sched::version::Version;
+use uuid::Uuid;
+
+use super::Server;
+use super::clients::request_key;
+use super::views::seconds;
+
+impl Server {
+    pub(super) async fn create_token(
+        &self,
+        asker: Option<Uid>,
+        admin: Option<String>,
+        call: CreateToken,
+    ) -> Result<u64, Fault> {
+        let _turn = self.throttle.enter(asker, Instant::now())?;
+        let key = request_key(call.user, Uuid::from_bytes(call.hash), &call)?;
+        let (CreateToken { hash, name, user, is_admin, lifetime }, created) = (call, berth_net::now());
+        if let Some(asker) = asker.filter(|_| is_admin) {
+            return Err(needs_admin(asker));
+        }
+        check_user(asker, user)?;
+        let lifetime = lifetime.or(is_admin.then_some(USUAL_LIFETIME));
+        let is_upgraded = self.read(|ledger| Ok(ledger.version() >= Version(2))).await?;
+        let maker = admin.filter(|_| is_upgraded);
+        let token = Token { name, user, is_admin, created, expires: created.after(lifetime), maker };
+        match self.replica.propose(Some(key), Command::Tokens(TokenChange::Create(hash, token))).await? {
+            Reply::Numbered(id) => Ok(id),
+            _ => Err(Refusal::RequestReused(key.id).into()),
+        }
+    }
+
+    pub(super) async fn revoke_token(&self, asker: Option<Uid>, call: RevokeToken) -> Result<(), Fault> {
+        let _turn = self.throttle.enter(asker, Instant::now())?;
+        check_user(asker, call.user)?;
+        let (key, id) = (request_key(call.user, call.id, &call)?, call.token);
+        self.replica.propose(Some(key), Command::Tokens(TokenChange::Revoke { id, asker })).await.map(drop)
+    }
+
+    pub(super) async fn renew_token(&self, asker: Option<Uid>, call: RenewToken) -> Result<(), Fault> {
+        let _turn = self.throttle.enter(asker, Instant::now())?;
+        let expires = berth_net::now().after(Some(call.lifetime));
+        self.replica
+            .propose(None, Command::Tokens(TokenChange::Renew { id: call.token, asker, expires }))
+            .await
+            .map(drop)
+    }
+
+    pub(super) async fn list_tokens(&self, asker: Option<Uid>) -> Result<Vec<view::Token>, Fault> {
+        let view = |(id, token): &(u64, Token)| view::Token {
+            id: *id,
+            name: token.name.clone(),
+            user: token.user.0,
+            admin: token.is_admin,
+            created: seconds(token.created),
+            expires: (token.expires < Timestamp::SOME_DAY).then(|| seconds(token.expires)),
+        };
+        let list = |ledger: &Ledger| {
+            let live = ledger.tokens().live(berth_net::now());
+            Ok(Vec::from_iter(live.filter(|(_, token)| token.is_in_reach_of(asker)).map(view)))
+        };
+        let mut tokens = self.read(list).await?;
+        tokens.sort_by_key(|token| token.id);
+        Ok(tokens)
+    }
+
+    pub(super) async fn check_token(&self, CheckToken(hash): CheckToken) -> Result<Option<Token>, Fault> {
+        self.read(|ledger| Ok(ledger.tokens().find(&hash, berth_net::now()).cloned())).await
+    }
+}

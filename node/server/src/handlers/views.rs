@@ -1,0 +1,231 @@
+//! Turns the ledger's records into what clients are shown.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use berth_net::api::view;
+use berth_net::api::view::{NodeState, Number};
+use berth_sched::allocator::{Forecast, Shortage};
+use berth_sched::graph::{Amounts, Graph, Kind, Usage, VertexId};
+use berth_sched::job::{Reason, State, expand_path};
+use berth_sched::ledger::{Job, Ledger, Refusal, ShareState};
+use berth_sched::pods::{Host, Taint};
+use berth_sched::text::units::GIB;
+use berth_sched::time::Timestamp;
+
+pub(super) fn seconds(time: Timestamp) -> Number {
+    Number(time.0 as f64 / 1000.0)
+}
+
+/// Anything measured in bytes is shown in GiB.
+pub(super) fn amount(graph: &Graph, kind: Kind, steps: u64) -> Number {
+    let whole = || steps as f64 / graph.steps_per_unit(kind) as f64;
+    Number(graph.step_bytes(kind).map_or_else(whole, |bytes| steps as f64 * (bytes as f64 / GIB as f64)))
+}
+
+pub(super) fn amounts(graph: &Graph, amounts: &Amounts) -> view::Amounts {
+    amounts
+        .iter()
+        .map(|(kind, steps)| (graph.kind_name(kind).to_owned(), amount(graph, kind, steps)))
+        .collect()
+}
+
+pub(super) fn names(graph: &Graph, nodes: impl IntoIterator<Item = VertexId>) -> Vec<String> {
+    nodes.into_iter().map(|node| graph[node].name()).collect()
+}
+
+pub(super) fn array(job: &Job) -> Option<view::Array> {
+    let array = job.array.as_ref()?;
+    let (size, unstarted, running) = (array.size(), array.unborn_count(), array.running);
+    let finished = size - array.active - if job.state < State::Completing { unstarted } else { 0 };
+    Some(view::Array { size, throttle: array.throttle(), unstarted, running, finished })
+}
+
+pub(super) fn job(ledger: &Ledger, job: &Job) -> Result<view::Job, Refusal> {
+    let (graph, spec) = (ledger.graph()?, &job.spec);
+    let has_ended = job.array.is_none() || job.state == State::Finished;
+    let obstacle = ledger.obstacle(job);
+    Ok(view::Job {
+        id: job.id,
+        name: spec.name.clone(),
+        user: job.user.0,
+        state: job.shown_state(),
+        outcome: job.outcome.filter(|_| has_ended),
+        exit_code: job.exit_code.filter(|_| has_ended),
+        attempt: job.attempt().number,
+        nodes: names(graph, job.nodes.iter().copied()),
+        reason_code: obstacle.as_ref().map(|reason| reason.code),
+        reason: job.reason.clone().or(obstacle.map(|reason| reason.text)),
+        cause: job.cause().filter(|_| has_ended),
+        comment: spec.comment.clone(),
+        urgency: spec.urgency,
+        time_limit: spec.limit.map(|limit| Number(limit.as_secs_f64())),
+        submitted: seconds(job.submitted),
+        started: job.started.map(seconds),
+        ended: job.ended.map(seconds),
+        resources: amounts(graph, &ledger.holdings(job)),
+        held_nodes: names(graph, job.held_nodes()),
+        command: spec.tasks.first().map(|task| task.command.clone()).unwrap_or_default(),
+        cwd: spec.cwd.clone(),
+        output: spec
+            .output
+            .pattern()
+            .map(|path| expand_path(path, job.id, job.element))
+            .map(|path| Path::new(&spec.cwd).join(path).display().to_string())
+            .filter(|_| job.array.is_none()),
+        peak_memory: job
+            .used
+            .and_then(|used| used.peak_memory)
+            .map(|bytes| Number(bytes as f64 / GIB as f64)),
+        cpu_time: job.used.map(|used| Number(used.cpu.as_secs_f64())),
+        queue: spec.queue.clone(),
+        labels: spec.wishes.labels.clone(),
+        size: amounts(graph, &job.size(graph)),
+        begin: job.begin.map(seconds),
+        promised_start: None,
+        array_id: job.element.map(|element| element.array),
+        array_index: job.element.map(|element| element.index),
+        array: array(job),
+        key: spec.key().map(str::to_owned),
+        pods: spec.gang().iter().flat_map(|gang| &gang.pods).map(|pod| pod.name.clone()).collect(),
+    })
+}
+
+/// Without the allocator's forecast, it tells what the ledger knows.
+pub(super) fn forecast(
+    ledger: &Ledger,
+    job: &Job,
+    planned: Option<Forecast>,
+) -> Result<view::Forecast, Refusal> {
+    let graph = ledger.graph()?;
+    let Forecast { wait, start, is_earliest, nodes, size, victims, shortages, holders, ahead } = planned
+        .unwrap_or_else(|| {
+            let claimed = job.claimed(graph).map(|(nodes, victims, since)| {
+                (nodes, victims, Some(since.after(Some(ledger.settings().preempt_grace))))
+            });
+            let (nodes, victims, start) = claimed.unwrap_or_else(|| {
+                (job.nodes.clone(), Vec::new(), job.started.filter(|_| job.state > State::Pending))
+            });
+            let holders =
+                if job.state > State::Pending || !nodes.is_empty() { Vec::new() } else { ledger.rivals(job) };
+            Forecast { start, nodes, size: job.size(graph), victims, holders, ..Forecast::default() }
+        });
+    let shortage = |Shortage { kind, needed, free }| {
+        let [needed, free] = [needed, free].map(|steps| amount(graph, kind, steps));
+        view::Shortage { kind: graph.kind_name(kind).to_owned(), needed, free }
+    };
+    let waits =
+        ledger.obstacle(job).or(wait.map(|wait| Reason { code: wait.code(), text: wait.to_string() }));
+    Ok(view::Forecast {
+        state: if job.state > State::Pending { job.shown_state() } else { job.state },
+        reason_code: waits.as_ref().map(|reason| reason.code),
+        reason: job.reason.clone().or(waits.map(|reason| reason.text)),
+        shortages: shortages.into_iter().map(shortage).collect(),
+        blocked_by: holders,
+        ahead,
+        victims,
+        start: start.map(seconds),
+        start_is_earliest: is_earliest,
+        nodes: names(graph, nodes),
+        resources: amounts(graph, &size),
+    })
+}
+
+pub(super) fn job_detail(ledger: &Ledger, record: &Job) -> Result<view::JobDetail, Refusal> {
+    let submitted = [(record.submitted, "submitted".to_owned())];
+    let finished = record.ended.map(|at| (at, "finished".to_owned()));
+    let mut events: Vec<_> = submitted.iter().chain(&record.events).chain(&finished).collect();
+    events.sort_by_key(|(at, _)| *at);
+    Ok(view::JobDetail {
+        job: job(ledger, record)?,
+        events: events
+            .into_iter()
+            .map(|(at, event)| view::JobEvent { time: seconds(*at), event: event.clone() })
+            .collect(),
+        slots: record.slots(),
+        agents: record.nodes.iter().map(|node| ledger.nodes().get(node)?.address.clone()).collect(),
+    })
+}
+
+pub(super) fn resources(ledger: &Ledger) -> Result<view::Resources, Refusal> {
+    let graph = ledger.graph()?;
+    let pool = |kind: Kind, usage: Usage| {
+        let [total, free, allocated, foreign, unavailable, overcommit] =
+            [usage.total, usage.free(), usage.allocated, usage.foreign, usage.unavailable, usage.overcommit]
+                .map(|steps| amount(graph, kind, steps));
+        let unit = graph.step_bytes(kind).map(|_| "GiB".to_owned());
+        (
+            graph.kind_name(kind).to_owned(),
+            view::Pool { total, free, allocated, foreign, unavailable, unit, overcommit },
+        )
+    };
+    let (mut totals, mut racks) =
+        (BTreeMap::<Kind, Usage>::new(), BTreeMap::<VertexId, BTreeMap<_, _>>::new());
+    for ((rack, kind), usage) in ledger.usage()? {
+        *totals.entry(kind).or_default() += usage;
+        if let Some(rack) = rack {
+            racks.entry(rack).or_default().extend([pool(kind, usage)]);
+        }
+    }
+    Ok(view::Resources {
+        totals: totals.into_iter().map(|(kind, usage)| pool(kind, usage)).collect(),
+        racks: racks
+            .into_iter()
+            .map(|(rack, totals)| view::Rack { name: graph[rack].name(), totals })
+            .collect(),
+    })
+}
+
+/// `suspects` is sorted.
+pub(super) fn nodes(ledger: &Ledger, suspects: &[VertexId]) -> Result<Vec<view::Node>, Refusal> {
+    let graph = ledger.graph()?;
+    let nodes = ledger.nodes().iter().map(|(&id, node)| {
+        let (state, why) = match node.lost_at {
+            _ if let Some(host) = ledger.host(id) => host_state(host, node.drained.is_some()),
+            None if !node.is_up() => (NodeState::Down, Some("its agent has not reported yet")),
+            Some(_) if !node.is_up() => (NodeState::Down, Some("its agent stopped answering")),
+            _ if node.is_suspect || suspects.binary_search(&id).is_ok() => {
+                (NodeState::Suspect, Some("its agent is silent"))
+            }
+            _ if node.drained.is_some() => (NodeState::Drained, None),
+            _ => (NodeState::Up, None),
+        };
+        view::Node {
+            name: graph[id].name(),
+            rack: graph.rack_of(id).map(|rack| graph[rack].name()),
+            state,
+            drained: node.drained.is_some() || state == NodeState::Drained,
+            reason: node.drained.clone().or(why.map(str::to_owned)),
+            jobs: node.attempts().iter().map(|attempt| attempt.job).collect(),
+            foreign: amounts(graph, &node.foreign),
+            overcommit: amounts(graph, &ledger.overcommit(id)),
+        }
+    });
+    Ok(nodes.collect())
+}
+
+fn host_state(host: &Host, is_drained: bool) -> (NodeState, Option<&'static str>) {
+    if host.has_taint(Taint::NOT_READY) || host.has_taint(Taint::UNREACHABLE) {
+        (NodeState::Down, Some("not ready in Kubernetes"))
+    } else if host.has_taint(Taint::CORDON) {
+        (NodeState::Drained, Some("cordoned in Kubernetes"))
+    } else {
+        (if is_drained { NodeState::Drained } else { NodeState::Up }, None)
+    }
+}
+
+pub(super) fn quarantine(ledger: &Ledger) -> Result<Vec<view::Quarantined>, Refusal> {
+    let graph = ledger.graph()?;
+    let shares = ledger.shares().iter().filter_map(|(id, share)| {
+        let ShareState::Quarantined(reason) = &share.state else { return None };
+        let (rack, ssd) = (graph[id.rack].name(), Number(ledger.bytes(share) as f64 / GIB as f64));
+        Some(view::Quarantined {
+            job: id.attempt.job,
+            attempt: id.attempt.number,
+            rack,
+            ssd,
+            reason: reason.clone(),
+        })
+    });
+    Ok(shares.collect())
+}

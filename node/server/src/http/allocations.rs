@@ -1,0 +1,124 @@
+//! The routes under `/v1/allocations`.
+
+use axum::extract::{Path, Query};
+use axum::http::StatusCode;
+use axum::{Extension, Json};
+use berth_net::api::allocations::{ListAllocations, Match, Matched, Mode, Release, ShowAllocation};
+use berth_net::api::view::Job;
+use berth_sched::job::Uid;
+use berth_sched::ledger::Released;
+use berth_sched::text::hostlist;
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+
+use super::caller::Caller;
+use super::input::{Object, optional};
+use super::job_request::{Described, JobRequest};
+use super::machine::Key;
+use super::paging::{Page, Paging};
+use super::problem::{Problem, Result};
+use crate::handlers::PAGE;
+
+pub(super) fn routes() -> OpenApiRouter {
+    OpenApiRouter::new()
+        .routes(routes!(list_allocations))
+        .routes(routes!(show_allocation, match_allocation))
+        .routes(routes!(release_allocation))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+struct Matching {
+    /// By default `allocate`.
+    #[param(inline)]
+    mode: Option<Mode>,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+struct Owner {
+    /// The uid whose allocation it is; by default the token's.
+    user: Option<u32>,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+struct Part {
+    /// Only these nodes, as a hostlist. What belongs to no node goes with the last.
+    nodes: Option<String>,
+    #[param(ignore)]
+    user: Option<u32>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Freed {
+    /// `released` or `already-released`.
+    #[schema(value_type = String)]
+    result: Released,
+}
+
+fn unknown(key: &str) -> Problem {
+    Problem::new(StatusCode::NOT_FOUND, format!("no such allocation: `{key}`"))
+}
+
+/// List the allocations that have not been released, in order of user and key
+#[utoipa::path(get, path = "/v1/allocations", params(Paging), responses((status = 200, body = Page<Job>)))]
+async fn list_allocations(
+    Extension(caller): Extension<Caller>,
+    Query(paging): Query<Paging>,
+) -> Result<Json<Page<Job>>> {
+    let after = optional("after", paging.after.as_ref(), |text| {
+        let place =
+            text.split_once(':').and_then(|(user, key)| Some((Uid(user.parse().ok()?), key.to_owned())));
+        place.ok_or("give the `next` of the page before")
+    })?;
+    let place = |job: &Job| format!("{}:{}", job.user, job.key.as_deref().unwrap_or_default());
+    let page = caller.call(ListAllocations { after }).await?;
+    let beyond = page.get(PAGE - 1).map(place);
+    paging.cut(page, beyond, place).map(Json)
+}
+
+/// Take resources without processes; the same key gets the same allocation
+///
+/// The body needs no `command`, and only what bears on placement counts.
+#[utoipa::path(put, path = "/v1/allocations/{key}", params(Key, Matching), request_body = JobRequest, responses((status = 200, body = Matched)))]
+async fn match_allocation(
+    Extension(caller): Extension<Caller>,
+    Path(Key { key }): Path<Key>,
+    Query(Matching { mode }): Query<Matching>,
+    Object(request): Object<JobRequest>,
+) -> Result<Json<Matched>> {
+    let Described { user, job, .. } = request.read_without_processes()?;
+    let call = Match { user: user.unwrap_or(caller.user), key, mode: mode.unwrap_or_default(), job };
+    caller.call(call).await.map(Json).map_err(Problem::of_body)
+}
+
+/// Show one allocation
+#[utoipa::path(get, path = "/v1/allocations/{key}", params(Key, Owner), responses((status = 200, body = Job)))]
+async fn show_allocation(
+    Extension(caller): Extension<Caller>,
+    Path(Key { key }): Path<Key>,
+    Query(Owner { user }): Query<Owner>,
+) -> Result<Json<Job>> {
+    let job = caller.call(ShowAllocation { user: user.map_or(caller.user, Uid), key: key.clone() }).await?;
+    job.map(Json).ok_or_else(|| unknown(&key))
+}
+
+/// Give some nodes back, or everything; its record stays
+#[utoipa::path(post, path = "/v1/allocations/{key}/release", params(Key, Owner, Part), responses((status = 200, body = Freed)))]
+async fn release_allocation(
+    Extension(caller): Extension<Caller>,
+    Path(Key { key }): Path<Key>,
+    Query(Part { nodes, user }): Query<Part>,
+) -> Result<Json<Freed>> {
+    let (nodes, user) = (optional("nodes", nodes, hostlist::expand)?, user.map_or(caller.user, Uid));
+    match caller.call(Release { id: caller.request, user, key: key.clone(), nodes }).await? {
+        Released::NoSuchAllocation => Err(unknown(&key)),
+        result => Ok(Json(Freed { result })),
+    }
+}

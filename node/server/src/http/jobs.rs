@@ -1,0 +1,230 @@
+//! The routes under `/v1/jobs`.
+
+use axum::extract::{Path, Query};
+use axum::http::StatusCode;
+use axum::http::header::{HeaderName, LOCATION};
+use axum::{Extension, Json};
+use berth_net::api::control::Action;
+use berth_net::api::jobs::{DryRun, ListJobs, ShowJob, Submit, Why};
+use berth_net::api::view::{Forecast, Job, JobDetail, JobWithEvents};
+use berth_sched::job::{Audience, JobRef, State, Uid};
+use berth_sched::ledger::{Listing, Selection, Update, Verb};
+use berth_sched::text::units::parse_duration;
+use serde::de::value::{Error, StrDeserializer};
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+
+use super::caller::Caller;
+use super::input::{Object, each, of, optional};
+use super::job_request::{Described, JobRequest};
+use super::paging::{Page, Paging};
+use super::problem::{Problem, Result};
+
+pub(super) fn routes() -> OpenApiRouter {
+    OpenApiRouter::new()
+        .routes(routes!(list_jobs, submit_job))
+        .routes(routes!(try_job))
+        .routes(routes!(show_job, update_job))
+        .routes(routes!(explain_job))
+        .routes(routes!(cancel_job))
+        .routes(routes!(hold_job))
+        .routes(routes!(release_job))
+        .routes(routes!(requeue_job))
+        .routes(routes!(signal_job))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+struct Filters {
+    /// Finished jobs too.
+    all: Option<bool>,
+    /// Only jobs in these states, with commas between them.
+    #[param(example = "pending,running")]
+    state: Option<String>,
+    /// Only those of these uids, likewise.
+    user: Option<String>,
+    /// Only those in these queues, likewise.
+    queue: Option<String>,
+    /// Only those with this name.
+    name: Option<String>,
+    #[param(ignore)]
+    after: Option<String>,
+    #[param(ignore)]
+    limit: Option<u32>,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Path)]
+struct Named {
+    /// A job, a whole array, or an element such as `7_3`.
+    #[param(pattern = "^[0-9]{1,16}(_[0-9]{1,9})?$", example = "1")]
+    id: String,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Submitted {
+    id: u64,
+    /// Of what in its jobspec has no effect.
+    warnings: Vec<String>,
+}
+
+/// What is left out stays as it is.
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct JobChanges {
+    /// The time limit from the job's start, such as `2h`; `0` for none.
+    time: Option<String>,
+    #[schema(maximum = 31)]
+    urgency: Option<u8>,
+    queue: Option<String>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct JobSignal {
+    /// A name or a number; by default `TERM`.
+    signal: Option<String>,
+    /// In a batch job, signal only the script's own process.
+    #[serde(default)]
+    script: bool,
+}
+
+fn items(list: &Option<String>) -> impl Iterator<Item = &str> {
+    list.iter().flat_map(|list| list.split(','))
+}
+
+impl Named {
+    fn job(&self) -> Result<JobRef> {
+        self.id.parse().map_err(|why| Problem::new(StatusCode::NOT_FOUND, why))
+    }
+
+    /// What the ledger refuses here, it refuses for the state that the job is in.
+    async fn control(&self, caller: &Caller, verb: Verb) -> Result<StatusCode> {
+        let done = caller.control(Action::Jobs(Selection::These(vec![self.job()?]), verb)).await;
+        done.map_err(|problem| problem.recast(StatusCode::UNPROCESSABLE_ENTITY, StatusCode::CONFLICT))
+    }
+}
+
+/// List jobs in order of id, with arrays as their elements
+#[utoipa::path(get, path = "/v1/jobs", params(Filters, Paging), responses((status = 200, body = Page<Job>)))]
+async fn list_jobs(
+    Extension(caller): Extension<Caller>,
+    Query(filters): Query<Filters>,
+) -> Result<Json<Page<Job>>> {
+    let Filters { all, state, user, queue, name, after, limit } = filters;
+    let states =
+        each("state", items(&state), |word| State::deserialize(StrDeserializer::<Error>::new(word)))?;
+    let listing = Listing {
+        finished_too: all == Some(true) || states.contains(&State::Finished),
+        after: optional("after", after.as_ref(), str::parse)?,
+        users: each("user", items(&user), |uid| uid.parse().map(Uid))?,
+        names: name.into_iter().collect(),
+        queues: items(&queue).map(str::to_owned).collect(),
+        states,
+        ..Listing::default()
+    };
+    let page = caller.call(ListJobs(listing)).await?;
+    Paging { after, limit }
+        .cut(page.jobs, page.next.map(|id| id.to_string()), |job| job.id.to_string())
+        .map(Json)
+}
+
+/// Queue a job
+#[utoipa::path(post, path = "/v1/jobs", request_body = JobRequest, responses((status = 201, body = Submitted)))]
+async fn submit_job(
+    Extension(caller): Extension<Caller>,
+    Object(request): Object<JobRequest>,
+) -> Result<(StatusCode, [(HeaderName, String); 1], Json<Submitted>)> {
+    let Described { user, job, environment, warnings } = request.read()?;
+    let call = Submit {
+        id: caller.request,
+        user: user.unwrap_or(caller.user),
+        job,
+        environment,
+        inherited: Default::default(),
+    };
+    let id = caller.call(call).await.map_err(Problem::of_body)?.0;
+    Ok((StatusCode::CREATED, [(LOCATION, format!("/v1/jobs/{id}"))], Json(Submitted { id, warnings })))
+}
+
+/// Say where and when a job would start, without queueing it
+#[utoipa::path(post, path = "/v1/dry-run", request_body = JobRequest, responses((status = 200, body = Forecast)))]
+async fn try_job(
+    Extension(caller): Extension<Caller>,
+    Object(request): Object<JobRequest>,
+) -> Result<Json<Forecast>> {
+    let Described { user, job, .. } = request.read()?;
+    caller.call(DryRun { user: user.unwrap_or(caller.user), job }).await.map(Json).map_err(Problem::of_body)
+}
+
+/// Show a job with its events
+#[utoipa::path(get, path = "/v1/jobs/{id}", params(Named), responses((status = 200, body = JobWithEvents)))]
+async fn show_job(
+    Extension(caller): Extension<Caller>,
+    Path(named): Path<Named>,
+) -> Result<Json<JobWithEvents>> {
+    let JobDetail { job, events, .. } = caller.call(ShowJob { id: named.job()?, awaiting: None }).await?;
+    Ok(Json(JobWithEvents { job, events }))
+}
+
+/// Say what holds a job back, and when it should start
+#[utoipa::path(get, path = "/v1/jobs/{id}/why", params(Named), responses((status = 200, body = Forecast)))]
+async fn explain_job(
+    Extension(caller): Extension<Caller>,
+    Path(named): Path<Named>,
+) -> Result<Json<Forecast>> {
+    caller.call(Why(named.job()?)).await.map(Json)
+}
+
+/// Change a job's time limit, urgency or queue
+#[utoipa::path(patch, path = "/v1/jobs/{id}", params(Named), request_body = JobChanges, responses((status = 204)))]
+async fn update_job(
+    Extension(caller): Extension<Caller>,
+    Path(named): Path<Named>,
+    Object(JobChanges { time, urgency, queue }): Object<JobChanges>,
+) -> Result<StatusCode> {
+    let limit = optional("time", time, parse_duration)?.map(|time| Some(time).filter(|time| !time.is_zero()));
+    let update = Update { limit, urgency, queue };
+    if update == Update::default() {
+        return Err(Problem::invalid("give a `time`, an `urgency` or a `queue`"));
+    }
+    caller.control(Action::Jobs(Selection::These(vec![named.job()?]), Verb::Update(update))).await
+}
+
+/// Cancel a job; one that has ended stays as it is
+#[utoipa::path(post, path = "/v1/jobs/{id}/cancel", params(Named), responses((status = 204)))]
+async fn cancel_job(Extension(caller): Extension<Caller>, Path(named): Path<Named>) -> Result<StatusCode> {
+    named.control(&caller, Verb::Cancel).await
+}
+
+/// Keep a job from starting
+#[utoipa::path(post, path = "/v1/jobs/{id}/hold", params(Named), responses((status = 204)))]
+async fn hold_job(Extension(caller): Extension<Caller>, Path(named): Path<Named>) -> Result<StatusCode> {
+    named.control(&caller, Verb::Hold).await
+}
+
+/// Let a held job start
+#[utoipa::path(post, path = "/v1/jobs/{id}/release", params(Named), responses((status = 204)))]
+async fn release_job(Extension(caller): Extension<Caller>, Path(named): Path<Named>) -> Result<StatusCode> {
+    named.control(&caller, Verb::Release).await
+}
+
+/// Stop a running job, and queue it again
+#[utoipa::path(post, path = "/v1/jobs/{id}/requeue", params(Named), responses((status = 204)))]
+async fn requeue_job(Extension(caller): Extension<Caller>, Path(named): Path<Named>) -> Result<StatusCode> {
+    named.control(&caller, Verb::Requeue).await
+}
+
+/// Send a signal to a job's tasks
+#[utoipa::path(post, path = "/v1/jobs/{id}/kill", params(Named), request_body = JobSignal, responses((status = 204)))]
+async fn signal_job(
+    Extension(caller): Extension<Caller>,
+    Path(named): Path<Named>,
+    Object(JobSignal { signal, script }): Object<JobSignal>,
+) -> Result<StatusCode> {
+    let signal = of("signal", signal.as_deref().unwrap_or("TERM").parse())?;
+    named.control(&caller, Verb::Signal(signal, if script { Audience::Script } else { Audience::Busy })).await
+}

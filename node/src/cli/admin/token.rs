@@ -1,0 +1,130 @@
+//! `berth token`: the tokens of the HTTP API.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use berth_net::Client;
+use berth_net::api::tokens;
+use berth_net::api::tokens::{CreateToken, ListTokens, RenewToken, RevokeToken};
+use berth_sched::job::Uid;
+use berth_sched::text::units::parse_duration;
+use clap::{Args, Subcommand};
+use serde_json::json;
+use uuid::Uuid;
+
+use crate::cli::common::client::user;
+use crate::cli::common::print::local_second;
+use crate::cli::common::{Format, print, words};
+
+#[derive(Subcommand)]
+pub(crate) enum TokenCommand {
+    /// Make a token and print it; it cannot be shown again
+    Create(Create),
+    /// Show your tokens, or to an admin all
+    List(Format),
+    /// Make a token last longer
+    Renew {
+        /// As `berth token list` shows it
+        id: u64,
+        /// How long it works from now on [default: a year]
+        #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+        expires: Option<Duration>,
+    },
+    /// End a token at once, on every server
+    Revoke {
+        /// As `berth token list` shows it
+        id: u64,
+    },
+}
+
+#[derive(Args)]
+pub(crate) struct Create {
+    /// Whom it acts as, by name or uid; only an admin may name another [default: you]
+    #[arg(short, long, value_parser = words::user)]
+    user: Option<Uid>,
+    /// Give it an admin's rights
+    #[arg(long)]
+    admin: bool,
+    /// How long it works, such as 12h or 90d [default: a year for an admin's, and otherwise until it is revoked]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    expires: Option<Duration>,
+    /// What it is for
+    #[arg(long)]
+    name: Option<String>,
+    #[command(flatten)]
+    format: Format,
+}
+
+#[derive(Args)]
+pub(crate) struct Dashboard {
+    /// Give the token an admin's rights
+    #[arg(long)]
+    admin: bool,
+}
+
+impl Dashboard {
+    /// A fragment is not sent to the server, so no proxy logs the token.
+    pub(crate) async fn run(self, client: &Client) -> Result<()> {
+        let url = client.status().await?.servers.into_iter().find_map(|server| server.url);
+        let url = url.context(
+            "no server answers HTTP; see `berth status`, and `http.listen` in the servers' configs",
+        )?;
+        let ((token, hash), lifetime) = (tokens::generate(), Some(Duration::from_secs(12 * 3600)));
+        client
+            .call(&CreateToken {
+                hash,
+                name: "dashboard".into(),
+                user: user(),
+                is_admin: self.admin,
+                lifetime,
+            })
+            .await?;
+        Ok(print::line(format_args!("{url}/#token={token}"))?)
+    }
+}
+
+impl TokenCommand {
+    pub(crate) async fn run(self, client: &Client) -> Result<()> {
+        match self {
+            Self::Create(create) => create.run(client).await,
+            Self::List(format) => list(client, format).await,
+            Self::Renew { id: token, expires } => {
+                let lifetime = expires.unwrap_or(tokens::USUAL_LIFETIME);
+                ensure!(!lifetime.is_zero(), "--expires must be more than zero, or be left out");
+                Ok(client.call(&RenewToken { token, lifetime }).await?)
+            }
+            Self::Revoke { id: token } => {
+                Ok(client.call(&RevokeToken { id: Uuid::new_v4(), user: user(), token }).await?)
+            }
+        }
+    }
+}
+
+impl Create {
+    async fn run(self, client: &Client) -> Result<()> {
+        ensure!(self.expires != Some(Duration::ZERO), "--expires must be more than zero, or be left out");
+        let (token, hash) = tokens::generate();
+        let (name, user) = (self.name.unwrap_or_default(), self.user.unwrap_or_else(user));
+        let id = client
+            .call(&CreateToken { hash, name, user, is_admin: self.admin, lifetime: self.expires })
+            .await?;
+        Ok(if self.format.json {
+            print::json(&json!({ "id": id, "token": token }))
+        } else {
+            print::line(token)
+        }?)
+    }
+}
+
+async fn list(client: &Client, format: Format) -> Result<()> {
+    let tokens = client.call(&ListTokens).await?;
+    if format.json {
+        return Ok(print::json(&tokens)?);
+    }
+    let rows = tokens.into_iter().map(|token| {
+        let (user, rights) = (words::user_name(token.user), if token.admin { "admin" } else { "user" });
+        let expires = token.expires.map_or("never".into(), local_second);
+        [token.id.to_string(), token.name, user, rights.into(), local_second(token.created), expires]
+    });
+    Ok(print::table(["ID", "NAME", "USER", "RIGHTS", "CREATED", "EXPIRES"], rows)?)
+}

@@ -1,0 +1,107 @@
+//! `berth usage`: who has used what, and the history as a trace.
+
+use std::collections::BTreeMap;
+use std::io::Write;
+
+use anyhow::{Result, ensure};
+use berth_net::Client;
+use berth_net::api::queues::{ListAccounts, ListQueues};
+use berth_net::api::resources::ListResources;
+use berth_net::api::view::{Account, Job, Number};
+use berth_sched::formats::swf;
+use berth_sched::formats::swf::{Past, Row};
+use berth_sched::job::{Outcome, Uid};
+use berth_sched::ledger::Listing;
+use clap::Args;
+
+use crate::cli::common::print::{amounts, number};
+use crate::cli::common::{Format, print, words};
+use crate::cli::jobs::list;
+
+#[derive(Args)]
+pub(crate) struct Usage {
+    /// Only this user's
+    #[arg(long, value_parser = words::user)]
+    user: Option<Uid>,
+    /// Only this queue's, and those in it
+    #[arg(short, long, value_name = "NAME")]
+    queue: Option<String>,
+    /// `swf` prints the finished jobs in Standard Workload Format, for `berth sim`
+    #[arg(long = "format", value_name = "FORMAT", conflicts_with = "json", value_parser = ["swf"])]
+    export: Option<String>,
+    #[command(flatten)]
+    format: Format,
+}
+
+impl Usage {
+    fn covers(&self, user: u32, queue: &str) -> bool {
+        let lies_in = |outer: &String| {
+            queue.strip_prefix(outer).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+        };
+        self.user.is_none_or(|only| only.0 == user) && self.queue.as_ref().is_none_or(lies_in)
+    }
+
+    pub(crate) async fn run(self, client: &Client) -> Result<()> {
+        if self.export.is_some() {
+            return self.export(client).await;
+        }
+        let mut accounts = client.call(&ListAccounts).await?;
+        accounts.retain(|account| self.covers(account.user, &account.queue));
+        // A queue that has been removed keeps its accounts.
+        if let Some(name) = self.queue.as_ref().filter(|_| accounts.is_empty()) {
+            let is_known = client.call(&ListQueues).await?.iter().any(|queue| queue.name == *name);
+            ensure!(is_known, "there is no queue `{name}`; `berth queue list` lists them");
+        }
+        if self.format.json {
+            return Ok(print::json(&accounts)?);
+        }
+        let mut names = BTreeMap::new();
+        let row = |Account { user, queue, runs, hours, held, recent }| {
+            let [cores, gpus, nodes] =
+                ["core", "gpu", "node"].map(|kind| number(hours.get(kind).copied().unwrap_or_default()));
+            let name = names.entry(user).or_insert_with(|| words::user_name(user)).clone();
+            [
+                name,
+                queue,
+                runs.to_string(),
+                cores,
+                gpus,
+                nodes,
+                format!("{:.2}%", 100.0 * recent.0),
+                amounts(&held),
+            ]
+        };
+        let header = ["USER", "QUEUE", "RUNS", "CORE HOURS", "GPU HOURS", "NODE HOURS", "RECENT", "HOLDS"];
+        Ok(print::table(header, accounts.into_iter().map(row))?)
+    }
+
+    async fn export(&self, client: &Client) -> Result<()> {
+        let all = Listing { finished_too: true, ..list::active() };
+        let jobs = list::list(all, async |page| client.call(page).await).await?;
+        let history: Vec<_> =
+            jobs.iter().filter(|job| self.covers(job.user, &job.queue)).filter_map(past).collect();
+        let cores = client.call(&ListResources).await?.totals.get("core").map_or(0.0, |pool| pool.total.0);
+        Ok(std::io::stdout().write_all(swf::write(&history, cores as u64).as_bytes())?)
+    }
+}
+
+/// A job that ran. One without a limit counts as having asked for the time that it took.
+fn past(job: &Job) -> Option<Past<'_>> {
+    let millis = |Number(seconds): Number| (seconds * 1000.0).round() as u64;
+    let [submit, start, end] = [job.submitted, job.started?, job.ended?].map(millis);
+    let (run, size) = (end.saturating_sub(start), job.size.get("core").map_or(0, |cores| cores.0 as u32));
+    let row = Row {
+        job: job.id.0 as i64,
+        user: Uid(job.user),
+        submit,
+        run,
+        limit: job.time_limit.map_or(run, millis),
+        size,
+    };
+    let status = match job.outcome? {
+        Outcome::Completed => 1,
+        Outcome::Canceled | Outcome::Preempted => 5,
+        _ => 0,
+    };
+    Some(Past { row, wait: start.saturating_sub(submit), status, queue: &job.queue })
+}

@@ -1,0 +1,76 @@
+//! Times, users, hostlists and choices, as people type them.
+
+use berth_sched::job::Uid;
+use berth_sched::text::hostlist;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use nix::unistd::User;
+
+/// A name or a number.
+pub(crate) fn user(text: &str) -> Result<Uid, String> {
+    let looked_up = || Some(User::from_name(text.trim()).ok()??.uid.as_raw());
+    let uid = text.trim().parse().ok().or_else(looked_up);
+    uid.map(Uid).ok_or_else(|| format!("there is no user `{text}` here; give a uid"))
+}
+
+pub(crate) fn user_name(uid: u32) -> String {
+    User::from_uid(uid.into()).ok().flatten().map_or_else(|| uid.to_string(), |user| user.name)
+}
+
+pub(crate) fn user_names(uids: &[u32]) -> String {
+    uids.iter().map(|&uid| user_name(uid)).collect::<Vec<_>>().join(",")
+}
+
+/// `key=value`.
+pub(crate) fn pair(text: &str) -> Result<(String, String), String> {
+    let (key, value) = text.split_once('=').ok_or("write it as KEY=VALUE")?;
+    Ok((key.to_owned(), value.to_owned()))
+}
+
+/// Parses one of these names.
+pub(crate) fn named<T: Copy + Send + Sync + 'static>(
+    names: &'static [(&str, T)],
+) -> impl TypedValueParser<Value = T> {
+    let value = |name: String| {
+        names
+            .iter()
+            .find(|(known, _)| known.eq_ignore_ascii_case(&name))
+            .map_or(names[0].1, |(_, value)| *value)
+    };
+    PossibleValuesParser::new(names.iter().map(|(name, _)| name)).map(value)
+}
+
+#[derive(Clone)]
+pub(crate) struct Hosts(pub(crate) Vec<String>);
+
+impl std::str::FromStr for Hosts {
+    type Err = String;
+
+    fn from_str(list: &str) -> Result<Self, String> {
+        hostlist::expand(list).map(Self)
+    }
+}
+
+impl Hosts {
+    pub(crate) fn all(lists: Vec<Self>) -> Vec<String> {
+        lists.into_iter().flat_map(|list| list.0).collect()
+    }
+}
+
+/// The list of `--export`. A comma ends a value, so a word after one must be a name, or that value would be cut short.
+pub(crate) fn export(list: &str) -> Result<String, String> {
+    let is_name = |item: &str| {
+        ["all", "none"].contains(&&*item.to_ascii_lowercase()) || std::env::var_os(item).is_some()
+    };
+    let items = Vec::from_iter(list.split(',').filter(|item| !item.is_empty()));
+    for (before, item) in items.iter().zip(items.iter().skip(1)) {
+        if let Some((name, _)) = before.split_once('=')
+            && !item.contains('=')
+            && !is_name(item)
+        {
+            return Err(format!(
+                "`{item}` is no variable here, and a value cannot have a comma; set {name} in your shell, and name only it"
+            ));
+        }
+    }
+    Ok(list.to_owned())
+}

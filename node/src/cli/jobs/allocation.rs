@@ -1,0 +1,178 @@
+//! `berth allocation`: resources without processes, for an outside orchestrator.
+
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use berth_net::api::allocations::{ListAllocations, Match, Matched, Mode, Release, ShowAllocation, Verdict};
+use berth_net::api::jobs::Submission;
+use berth_net::api::view::Job;
+use berth_net::{Client, Fault};
+use berth_sched::job::Uid;
+use berth_sched::ledger::Released;
+use berth_sched::text::hostlist;
+use berth_sched::text::units::parse_duration;
+use clap::{Args, Subcommand, value_parser};
+use serde_json::json;
+use uuid::Uuid;
+
+use super::submit::RequestOptions;
+use super::why;
+use crate::cli::common::client::user;
+use crate::cli::common::print::{amounts, or_blank, word};
+use crate::cli::common::{Format, print, success_if};
+use crate::cli::say;
+
+#[derive(Subcommand)]
+pub(crate) enum AllocationCommand {
+    /// Take resources now, or exit 1 if they are busy; the same key gets the same allocation
+    Match(Box<MatchOptions>),
+    /// Give some nodes back, or everything; exit 1 if there is no such allocation
+    #[command(visible_alias = "cancel")]
+    Release {
+        #[command(flatten)]
+        which: Which,
+        /// Only these nodes; what belongs to no node goes with the last
+        #[arg(long, value_name = "HOSTLIST")]
+        nodes: Option<String>,
+    },
+    /// Show one allocation
+    #[command(visible_alias = "show")]
+    Info(Which),
+    /// Show those that have not been released
+    List(Format),
+}
+
+#[derive(Args)]
+pub(crate) struct Which {
+    /// A name of your choice for it
+    key: String,
+    /// For an admin: whose it is [default: your own]
+    #[arg(long, value_name = "UID")]
+    user: Option<u32>,
+    #[command(flatten)]
+    format: Format,
+}
+
+#[derive(Args)]
+pub(crate) struct MatchOptions {
+    #[command(flatten)]
+    which: Which,
+    /// If they are busy, wait for them in the queue
+    #[arg(long, conflicts_with = "test")]
+    reserve: bool,
+    /// Only tell whether they are free now, and if not, when
+    #[arg(long)]
+    test: bool,
+    #[command(flatten)]
+    request: RequestOptions,
+    /// Release it after this long [default: never]
+    #[arg(short, long, value_name = "DURATION", value_parser = parse_duration)]
+    time: Option<Duration>,
+    /// The queue [default: the cluster's default one]
+    #[arg(short, long, value_name = "NAME")]
+    queue: Option<String>,
+    /// A more urgent one goes first [default: the queue's, or 16]
+    #[arg(long, value_name = "0-31", value_parser = value_parser!(u8).range(0..=31))]
+    urgency: Option<u8>,
+}
+
+impl Which {
+    fn owner(&self) -> Uid {
+        self.user.map_or_else(user, Uid)
+    }
+}
+
+impl AllocationCommand {
+    pub(crate) async fn run(self, client: &Client) -> Result<ExitCode> {
+        match self {
+            Self::Match(options) => return options.run(client).await,
+            Self::Release { which, nodes } => return release(client, which, nodes).await,
+            Self::Info(which) => {
+                let job =
+                    client.call(&ShowAllocation { user: which.owner(), key: which.key.clone() }).await?;
+                let job = job.with_context(|| format!("no such allocation: `{}`", which.key))?;
+                if which.format.json { print::json(&job)? } else { facts(None, &job)? }
+            }
+            Self::List(format) => list(client, format).await?,
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+impl MatchOptions {
+    async fn run(self, client: &Client) -> Result<ExitCode> {
+        // Nothing runs, but a jobspec's reader wants a command.
+        let (resources, jobspec) = self.request.read(&["true".into()])?;
+        let (limit, queue) =
+            (self.time.or(jobspec.limit).filter(|limit| !limit.is_zero()), self.queue.or(jobspec.queue));
+        let job = Submission { resources, limit, queue, urgency: self.urgency, ..Submission::default() };
+        let mode = match (self.test, self.reserve) {
+            (true, _) => Mode::Test,
+            (_, true) => Mode::Reserve,
+            _ => Mode::Allocate,
+        };
+        let (user, Which { key, format, .. }) = (self.which.owner(), self.which);
+        let matched = client.call(&Match { user, key, mode, job }).await?;
+        let code = success_if(!matches!(matched.result, Verdict::Busy | Verdict::Released));
+        match matched {
+            _ if format.json => print::json(&matched)?,
+            Matched { result, job: Some(job), forecast: None } => facts(Some(result), &job)?,
+            Matched { result, job, forecast } => {
+                print::line(word(result))?;
+                forecast
+                    .map(|forecast| why::show(&or_blank(job.map(|job| job.id)), forecast, format))
+                    .transpose()?;
+            }
+        }
+        Ok(code)
+    }
+}
+
+fn facts(result: Option<Verdict>, job: &Job) -> std::io::Result<()> {
+    result.map(|result| print::line(word(result))).transpose()?;
+    print::facts([
+        ("key", or_blank(job.key.as_ref())),
+        ("job", job.id.to_string()),
+        ("state", job.state.to_string()),
+        ("outcome", or_blank(job.outcome)),
+        ("reason", or_blank(job.reason.as_ref())),
+        ("nodes", hostlist::compress(&job.held_nodes)),
+        ("resources", amounts(&job.resources)),
+    ])
+}
+
+async fn release(client: &Client, which: Which, nodes: Option<String>) -> Result<ExitCode> {
+    let nodes = nodes.as_deref().map(hostlist::expand).transpose().map_err(anyhow::Error::msg)?;
+    let call = Release { id: Uuid::new_v4(), user: which.owner(), key: which.key, nodes };
+    let (result, is_gone) = match client.call(&call).await {
+        Ok(result) => (word(result), result != Released::NoSuchAllocation),
+        Err(fault) if fault.is_final() || matches!(fault, Fault::Busy(_)) => return Err(fault.into()),
+        Err(fault) => {
+            say(format_args!("could not reach the cluster, so it may still be held: {fault}"));
+            ("unreachable".to_owned(), false)
+        }
+    };
+    match which.format.json {
+        true => print::json(&json!({ "result": result }))?,
+        false => print::line(result.replace('-', " "))?,
+    }
+    Ok(success_if(is_gone))
+}
+
+async fn list(client: &Client, format: Format) -> Result<()> {
+    let (mut all, place) = (Vec::<Job>::new(), |job: &Job| Some((Uid(job.user), job.key.clone()?)));
+    while let page = client.call(&ListAllocations { after: all.last().and_then(place) }).await?
+        && !page.is_empty()
+    {
+        all.extend(page);
+    }
+    if format.json {
+        return Ok(print::json(&all)?);
+    }
+    let rows = all.into_iter().map(|job| {
+        let (nodes, held) = (hostlist::compress(&job.held_nodes), amounts(&job.resources));
+        [or_blank(job.key), job.user.to_string(), job.id.to_string(), job.state.to_string(), nodes, held]
+    });
+    Ok(print::table(["KEY", "USER", "JOB", "STATE", "NODES", "RESOURCES"], rows)?)
+}

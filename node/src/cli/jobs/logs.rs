@@ -1,0 +1,234 @@
+//! A job's output, fetched from the agents that keep it. It never passes through the log.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::io;
+use std::io::{Read, Write};
+use std::time::{Duration, UNIX_EPOCH};
+
+use anyhow::{Context, Result, bail};
+use berth_net::api::jobs::{ListJobs, ShowJob};
+use berth_net::api::steps::{ReadOutput, Stream};
+use berth_net::api::view::{Job, JobDetail};
+use berth_net::{Client, Fault, Peer};
+use berth_sched::job::{Attempt, JobId, JobRef, State};
+use berth_sched::ledger::Listing;
+use berth_sched::text::hostlist;
+use clap::Args;
+use futures_util::future::join_all;
+
+use crate::cli::common::sink::take_ready;
+use crate::cli::say;
+
+const POLL: Duration = Duration::from_millis(50);
+const AGENT_TIMEOUT: Duration = Duration::from_secs(2);
+
+#[derive(Args)]
+pub(crate) struct Logs {
+    /// Keep printing until the job has finished
+    #[arg(short, long)]
+    follow: bool,
+    /// A job or an element; for a whole array, each element in turn
+    id: JobRef,
+}
+
+impl Logs {
+    pub(crate) async fn run(self, client: &Client) -> Result<()> {
+        let ask = ShowJob { id: self.id, awaiting: None };
+        let job = if self.follow { client.call_patiently(&ask).await } else { client.call(&ask).await }?.job;
+        if job.array.is_none() {
+            return if self.follow {
+                follow(client, self.id).await.map(drop)
+            } else {
+                print(client, self.id).await
+            };
+        }
+        let (last, mut files) = (job.id.0 + job.array.map_or(0, |array| array.size), BTreeSet::new());
+        let (folded, after, through) = (!self.follow, Some(job.id), Some(JobId(last)));
+        let mut call = ListJobs(Listing { finished_too: true, folded, after, through, ..Listing::default() });
+        while call.0.after.is_some() {
+            let page = client.call_patiently(&call).await?;
+            call.0.after = page.next;
+            for element in page.jobs {
+                match element.output.is_none_or(|file| files.insert(file)) {
+                    true if self.follow => follow(client, element.id.into()).await.map(drop)?,
+                    true => print(client, element.id.into()).await?,
+                    // Its output is in a file that it shares with an earlier one.
+                    false => {}
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+async fn print(client: &Client, id: JobRef) -> Result<()> {
+    let mut reader = Reader::default();
+    reader.drain(client, &client.call(&ShowJob { id, awaiting: None }).await?).await?;
+    match reader.finish().await? {
+        Some(missing) => bail!(missing),
+        None => Ok(()),
+    }
+}
+
+/// Prints a job's output until it has finished. Output keeps coming while there is no leader.
+pub(crate) async fn follow(client: &Client, id: JobRef) -> Result<Job> {
+    let (mut reader, mut awaiting) = (Reader::default(), State::Running);
+    let mut detail: Option<JobDetail> = None;
+    loop {
+        let call = ShowJob { id, awaiting: Some(awaiting) };
+        let news = client.call_patiently(&call);
+        tokio::pin!(news);
+        let latest = loop {
+            tokio::select! {
+                latest = &mut news => break latest?,
+                () = tokio::time::sleep(POLL), if detail.is_some() => {}
+            }
+            if let Some(detail) = &detail {
+                reader.drain(client, detail).await?;
+            }
+        };
+        reader.drain(client, &latest).await?;
+        awaiting = match latest.job.state {
+            State::Held | State::Waiting | State::Pending => State::Running,
+            State::Running | State::Completing => State::Finished,
+            State::Finished => {
+                reader.finish().await?.into_iter().for_each(say);
+                return Ok(latest.job);
+            }
+        };
+        detail = Some(latest);
+    }
+}
+
+#[derive(Default)]
+struct Reader {
+    /// The attempt that `sources` belong to.
+    attempt: Option<Attempt>,
+    sources: Vec<Source>,
+    /// The file that `--output` named, once it exists.
+    file: Option<File>,
+}
+
+/// One stream on one node.
+struct Source {
+    node: String,
+    agent: Option<Peer>,
+    call: ReadOutput,
+    /// The start of a line whose end has not come.
+    partial: Vec<u8>,
+    reachable: bool,
+}
+
+impl Reader {
+    /// Prints all that there is so far.
+    async fn drain(&mut self, client: &Client, JobDetail { job, agents, .. }: &JobDetail) -> Result<()> {
+        if job.nodes.is_empty() {
+            return Ok(());
+        }
+        if let Some(path) = &job.output {
+            return self.drain_file(path, job).await;
+        }
+        let attempt = Attempt { job: job.id, number: job.attempt };
+        if self.attempt.replace(attempt) != Some(attempt) {
+            self.finish().await?;
+            let streams = job
+                .nodes
+                .iter()
+                .flat_map(|node| [Stream::Out, Stream::Err].map(|stream| (node.clone(), stream)));
+            let source = |(node, stream)| Source {
+                node,
+                agent: None,
+                call: ReadOutput { attempt, stream, offset: 0 },
+                partial: Vec::new(),
+                reachable: true,
+            };
+            self.sources = streams.map(source).collect();
+        }
+        // Simulated nodes share an address.
+        let mut peers = BTreeMap::new();
+        for (pair, address) in self.sources.chunks_mut(2).zip(agents) {
+            if pair[0].agent.as_ref().map(Peer::address) != address.as_deref() {
+                let agent = address
+                    .as_deref()
+                    .map(|at| peers.entry(at).or_insert_with(|| client.dialer().agent(at)).clone());
+                pair.iter_mut().for_each(|source| source.agent.clone_from(&agent));
+            }
+        }
+        let by_line = job.nodes.len() > 1;
+        let mut open: Vec<&mut Source> = self.sources.iter_mut().collect();
+        while !open.is_empty() {
+            let chunks = join_all(open.iter().map(|source| source.fetch())).await;
+            for (source, chunk) in std::mem::take(&mut open).into_iter().zip(chunks) {
+                if let Err(refusal) = &chunk
+                    && refusal.is_final()
+                {
+                    return Err(refusal.clone().into());
+                }
+                source.reachable = chunk.is_ok();
+                if let Some(chunk) = chunk.ok().filter(|chunk| !chunk.is_empty()) {
+                    source.print(&chunk, by_line).await?;
+                    open.push(source);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn drain_file(&mut self, path: &str, job: &Job) -> Result<()> {
+        let file = match &mut self.file {
+            Some(file) => file,
+            empty => {
+                // Until the job's agents have emptied it, the file is some earlier run's.
+                let modified = std::fs::metadata(path)
+                    .ok()
+                    .and_then(|file| file.modified().ok()?.duration_since(UNIX_EPOCH).ok());
+                if job.state != State::Finished
+                    && modified.is_none_or(|at| at.as_secs_f64() < job.submitted.0)
+                {
+                    return Ok(());
+                }
+                empty.insert(
+                    File::open(path).with_context(|| format!("cannot read the job's output, {path}"))?,
+                )
+            }
+        };
+        Ok(copy(file.try_clone()?, io::stdout()).await?)
+    }
+
+    /// Prints unfinished lines, and says what is missing, if anything is.
+    async fn finish(&mut self) -> io::Result<Option<String>> {
+        for source in &mut self.sources {
+            source.print(&[], false).await?;
+        }
+        let mut silent: Vec<&str> =
+            self.sources.iter().filter(|source| !source.reachable).map(|source| &*source.node).collect();
+        silent.dedup();
+        Ok((!silent.is_empty()).then(|| {
+            format!("output from {} is missing: no agent answers there", hostlist::compress(&silent))
+        }))
+    }
+}
+
+impl Source {
+    async fn fetch(&self) -> Result<Vec<u8>, Fault> {
+        let agent = self.agent.as_ref().ok_or_else(|| Fault::unavailable("the node is down"))?;
+        Ok(agent.call(&self.call, AGENT_TIMEOUT).await?.into_vec())
+    }
+
+    async fn print(&mut self, chunk: &[u8], by_line: bool) -> io::Result<()> {
+        self.call.offset += chunk.len() as u64;
+        self.partial.extend(chunk);
+        let text = take_ready(&mut self.partial, by_line);
+        match self.call.stream {
+            _ if text.is_empty() => Ok(()),
+            Stream::Out => copy(io::Cursor::new(text), io::stdout()).await,
+            Stream::Err => copy(io::Cursor::new(text), io::stderr()).await,
+        }
+    }
+}
+
+/// On another thread, so that a full pipe does not keep signals from being handled.
+async fn copy(mut from: impl Read + Send + 'static, mut to: impl Write + Send + 'static) -> io::Result<()> {
+    tokio::task::spawn_blocking(move || io::copy(&mut from, &mut to).and_then(|_| to.flush())).await?
+}

@@ -1,0 +1,219 @@
+//! The checks of this host's own files, disks and cgroups.
+
+use std::io;
+use std::io::Write;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use berth_agent::daemon::{Machine, UNREADABLE, check_storage};
+use berth_agent::supervisor::Hierarchies;
+use berth_net::config::Config;
+use berth_net::daemon::resolve;
+use berth_net::{Authority, Credentials, Role};
+use berth_sched::text::units::{GIB, format_duration, format_size};
+use berth_server::graph_file::read_cluster_graph;
+use berth_server::http::Listener;
+use rustix::fs::{Access, access};
+use rustix::io::Errno;
+
+use super::Report;
+
+const SYNCS: usize = 21;
+
+/// How a config reaches the cluster. An agent's socket comes last, since it may not speak for root.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Route {
+    Direct,
+    Socket,
+}
+
+pub(super) fn is_anothers(config: &Config) -> bool {
+    config.data_dir.is_some() && access(&config.credentials, Access::READ_OK) == Err(Errno::ACCESS)
+}
+
+pub(super) fn examine(config: &Config, report: &mut Report) -> Option<Route> {
+    let credentials = match Credentials::load(&config.credentials) {
+        Ok(credentials) => credentials,
+        Err(_)
+            if config.data_dir.is_none()
+                && let Some(socket) = &config.socket =>
+        {
+            report.ok("certificate", format_args!("none is needed; calls go through {}", socket.display()));
+            return Some(Route::Socket);
+        }
+        Err(error) => {
+            report.fail(
+                "certificate",
+                error,
+                "run this as the daemon's user, or join again with a new token",
+            );
+            return None;
+        }
+    };
+    certificate(config, &credentials, report);
+    if let Some(dir) = &config.data_dir {
+        disk(dir, config.raft.heartbeat, report);
+        if let Some(Err(error)) = config.listen.as_deref().map(resolve) {
+            report.fail("config", format_args!("{error:#}"), "write `listen` as HOST:PORT");
+        }
+        kept_files(dir, report);
+        match credentials.role() {
+            Role::Server(_) => server(config, report),
+            Role::Agent(_) => agent(config, report),
+            _ => {}
+        }
+    }
+    let is_direct =
+        config.data_dir.is_some() || config.socket.is_none() || *credentials.role() == Role::Admin;
+    (!credentials.badge().has_expired()).then_some(if is_direct { Route::Direct } else { Route::Socket })
+}
+
+fn certificate(config: &Config, credentials: &Credentials, report: &mut Report) {
+    let (badge, role) = (credentials.badge(), credentials.role());
+    match badge.time_left() {
+        _ if badge.has_expired() => {
+            report.fail(
+                "certificate",
+                format_args!("that of {role} has expired"),
+                "check this host's clock, then join again with a new token",
+            );
+        }
+        Some(left) if left < config.certificates.lifetime / 10 => {
+            let detail = format!("that of {role} expires in {}", format_duration(left));
+            report.warn("certificate", detail, "start its daemon, which renews it");
+        }
+        Some(left) => {
+            report.ok("certificate", format_args!("{role}, for another {} days", left.as_secs() / 86_400))
+        }
+        None => report.ok("certificate", format_args!("{role}, for good")),
+    }
+    for key in
+        [Some(&config.credentials), config.authority.as_ref(), config.http.key.as_ref()].into_iter().flatten()
+    {
+        if key.metadata().is_ok_and(|file| file.mode() & 0o007 != 0) {
+            report.warn(
+                "certificate",
+                format_args!("{} has a key, and is open to all", key.display()),
+                format_args!("chmod o= {}", key.display()),
+            );
+        }
+    }
+}
+
+/// Every write waits for such a sync.
+fn disk(dir: &Path, heartbeat: Duration, report: &mut Report) {
+    let dir = dir.ancestors().find(|dir| dir.exists()).unwrap_or(dir);
+    let measure = || {
+        let (mut file, mut times) = (tempfile::tempfile_in(dir)?, [Duration::ZERO; SYNCS]);
+        for time in &mut times {
+            let start = Instant::now();
+            file.write_all(&[0; 4096]).and_then(|()| file.sync_data())?;
+            *time = start.elapsed();
+        }
+        times.sort();
+        let space = rustix::fs::statvfs(dir)?;
+        io::Result::Ok((times[SYNCS / 2], space.f_bavail.saturating_mul(space.f_frsize)))
+    };
+    match measure() {
+        Err(error) => report.fail(
+            "sync",
+            format_args!("cannot write to {}: {error}", dir.display()),
+            "run this as the daemon's user, or choose another `data_dir`",
+        ),
+        Ok((median, free)) => {
+            let detail = format!("{median:.1?} in {}", dir.display());
+            match median > heartbeat / 2 {
+                true => {
+                    report.warn("sync", detail, "put `data_dir` on a local SSD, or raise `raft.heartbeat`")
+                }
+                false => report.ok("sync", detail),
+            }
+            if free < GIB {
+                report.warn(
+                    "disk",
+                    format_args!("only {} is free there", format_size(free)),
+                    "make room, or move `data_dir`",
+                );
+            }
+        }
+    }
+}
+
+/// An agent keeps what it could not decode, and a server what it had to repair.
+fn kept_files(dir: &Path, report: &mut Report) {
+    for kept in [dir.join(UNREADABLE), dir.join(berth_raft::DAMAGED)] {
+        if kept.read_dir().is_ok_and(|mut files| files.next().is_some()) {
+            let detail = format!("{} has files that could not be read", kept.display());
+            report.warn(
+                "disk",
+                detail,
+                "check the disk, see what the daemon's log says of them, and remove them",
+            );
+        }
+    }
+}
+
+fn server(config: &Config, report: &mut Report) {
+    if let Some(Err(error)) = config.authority.as_deref().map(Authority::load) {
+        report.fail("certificate", error, "copy the authority's file from another server");
+    }
+    if let Some(Err(error)) = config.resources.as_deref().map(read_cluster_graph) {
+        report.fail(
+            "inventory",
+            format_args!("{error:#}"),
+            "correct it, or drop `resources` if the cluster has been founded",
+        );
+    }
+    if let Err(error) = Listener::check(&config.http) {
+        report.fail("http", format_args!("{error:#}"), "correct the `http` table; see docs/http.md");
+    }
+}
+
+fn agent(config: &Config, report: &mut Report) {
+    let hooks = &config.hooks;
+    for hook in [&hooks.prolog, &hooks.epilog, &hooks.ssd_setup, &hooks.ssd_teardown].into_iter().flatten() {
+        if !hook.is_file() || access(hook, Access::EXEC_OK).is_err() {
+            report.fail(
+                "hooks",
+                format_args!("{} is not an executable file", hook.display()),
+                "correct its path, or `chmod +x` it",
+            );
+        }
+    }
+
+    let has_gpus = Machine::find(config.nodes.gpu_devices.clone()).hardware().gpus > 0;
+    let fix = "run the agent as root, with berth-agent.service; its log says what it has there";
+    let found = match Hierarchies::find(config.job_cgroup.as_deref()) {
+        Ok(found) => found,
+        Err(error) => return report.fail("cgroups", error, "make that cgroup, or correct `job_cgroup`"),
+    };
+    match &found.lacking(has_gpus)[..] {
+        _ if !config.jobs.cgroups => report.warn(
+            "cgroups",
+            "they are turned off, so jobs are not confined",
+            "set `jobs.cgroups = true`",
+        ),
+        _ if !found.are_any() => report.warn("cgroups", "an agent started from here could make none", fix),
+        [] => report.ok("cgroups", "memory, cores and processes can be limited"),
+        lacking => report.warn(
+            "cgroups",
+            format_args!("an agent started from here would lack {}", lacking.join(", ")),
+            fix,
+        ),
+    }
+
+    let Some(dir) = &config.ssd_dir else {
+        return report.ok("ssd", "no `ssd_dir`, so jobs that ask for SSD fail here");
+    };
+    let writable = dir.read_dir().and_then(|_| Ok(access(dir, Access::WRITE_OK)?));
+    match (writable, check_storage(dir)) {
+        (Err(error), _) => report.fail(
+            "ssd",
+            format_args!("{}: {error}", dir.display()),
+            "mount the rack's storage there, or correct `ssd_dir`",
+        ),
+        (_, Err(why)) => report.fail("ssd", why, format_args!("chmod go-w {}", dir.display())),
+        _ => report.ok("ssd", dir.display()),
+    }
+}

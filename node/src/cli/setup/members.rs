@@ -1,0 +1,140 @@
+//! `berth cluster`: founding a cluster, and letting members in and out.
+
+use std::path::Path;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use berth_net::api::joining::{Expel, Invite, Leaver, Seat};
+use berth_net::api::resources::ListNodes;
+use berth_net::config::{Config, Member};
+use berth_net::{Client, Invitation, ServerId, Uids};
+use berth_sched::text::hostlist;
+use berth_sched::text::units::parse_duration;
+use clap::{Args, Subcommand, ValueEnum};
+use uuid::Uuid;
+
+use super::admins::{AdminCommand, AuthorityCommand};
+use super::joining::Init;
+use super::servers::GroupCommand;
+use crate::cli::common::client::{config_path, with_client};
+use crate::cli::common::print;
+use crate::cli::common::words::Hosts;
+use crate::daemon::block_on;
+
+#[derive(Subcommand)]
+pub(crate) enum ClusterCommand {
+    Init(Init),
+    /// Issue, renew and revoke admins' certificates
+    #[command(subcommand)]
+    Admin(AdminCommand),
+    /// Replace the key of the certificate authority while the cluster runs
+    #[command(subcommand)]
+    Authority(AuthorityCommand),
+    #[command(flatten)]
+    Member(MemberCommand),
+    #[command(flatten)]
+    Group(GroupCommand),
+}
+
+#[derive(Subcommand)]
+pub(crate) enum MemberCommand {
+    /// Print a token with which agents, or one server, can join
+    #[command(
+        after_help = "Examples:\n  berth cluster token server --count 2\n  berth cluster token agent 'node[0-63]'"
+    )]
+    Token(TokenOptions),
+    /// Give a vote to a server that has joined, once it has caught up; it also asks for that itself
+    Add {
+        id: ServerId,
+        #[arg(value_name = "HOST:PORT")]
+        address: String,
+    },
+    /// Take a server out of the group, or agents out of the cluster, and lock them out
+    Remove {
+        /// A server's id, or a hostlist of nodes
+        #[arg(value_name = "ID|HOSTLIST")]
+        members: Hosts,
+        /// They are login nodes, which the inventory does not list
+        #[arg(long)]
+        login: bool,
+    },
+}
+
+#[derive(Args)]
+pub(crate) struct TokenOptions {
+    kind: Kind,
+    /// The names that agents may take
+    #[arg(value_name = "HOSTLIST", required_if_eq_any = [("kind", "agent"), ("kind", "login")])]
+    names: Option<Hosts>,
+    /// The users whom those agents may vouch for, as in 1000-59999 [default: all but root]
+    #[arg(long, value_name = "IDSET", requires = "names")]
+    uids: Option<Uids>,
+    /// Print this many, for as many servers; each joins with the first in the file that is unused
+    #[arg(long, value_name = "N", default_value_t = 1, conflicts_with = "names", value_parser = clap::value_parser!(u8).range(1..=16))]
+    count: u8,
+    /// How long the token lasts
+    #[arg(long, value_name = "DURATION", default_value = "1h", value_parser = parse_duration)]
+    expires: Duration,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Kind {
+    Server,
+    Agent,
+    /// An agent with users, but no resources
+    Login,
+}
+
+impl ClusterCommand {
+    pub(crate) fn run(self, config: Option<&Path>) -> Result<ExitCode> {
+        match self {
+            Self::Init(init) => init.run().map(|()| ExitCode::SUCCESS),
+            Self::Admin(command) => {
+                block_on(command.run(&Config::load(config_path(config)?)?)).map(|()| ExitCode::SUCCESS)
+            }
+            Self::Authority(command) => {
+                block_on(command.run(&Config::load(config_path(config)?)?)).map(|()| ExitCode::SUCCESS)
+            }
+            Self::Group(command) => command.run(config_path(config)?),
+            Self::Member(command) => with_client(config_path(config)?, async |client| {
+                command.run(client).await.map(|()| ExitCode::SUCCESS)
+            }),
+        }
+    }
+}
+
+impl MemberCommand {
+    async fn run(self, client: &Client) -> Result<()> {
+        match self {
+            Self::Token(TokenOptions { kind, names, uids, count, expires }) => {
+                let invitation = match (kind, names.map(|names| hostlist::compress(&names.0))) {
+                    (Kind::Server, None) => Invitation::Server,
+                    (Kind::Agent, Some(names)) => Invitation::Agent(names),
+                    (Kind::Login, Some(names)) => Invitation::Login(names),
+                    _ => bail!("a server's token takes no names"),
+                };
+                let invite =
+                    Invite { invitation, uids: uids.unwrap_or_else(Uids::all_but_root), lifetime: expires };
+                for _ in 0..count {
+                    print::line(client.call(&invite).await?)?;
+                }
+            }
+            Self::Add { id, address } => client.call(&Seat(Member { id, address })).await?,
+            Self::Remove { members: Hosts(members), login } => {
+                let nodes = if login { Vec::new() } else { client.call(&ListNodes).await? };
+                // A slip of the hand must not pass for a removal.
+                let find = |name: String| match name.parse() {
+                    Ok(id) if !login => Ok(Leaver::Server(id)),
+                    _ if login || nodes.iter().any(|node| node.name == name) => Ok(Leaver::Agent(name)),
+                    _ => bail!("there is no node `{name}`; for a name that the inventory lacks, add --login"),
+                };
+                let members: Vec<_> = members.into_iter().map(find).collect::<Result<_>>()?;
+                for member in members {
+                    client.call(&Expel { id: Uuid::new_v4(), member }).await?;
+                }
+            }
+        }
+        Ok(())
+    }
+}

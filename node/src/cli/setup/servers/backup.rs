@@ -1,0 +1,132 @@
+//! `berth cluster backup`, `restore` and `recover`.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{BufReader, Seek, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use berth_net::api::cluster::{Backup, Piece};
+use berth_net::api::servers::Probe;
+use berth_net::config::Config;
+use berth_net::{Client, Credentials, Dialer, Endpoint, Fault, KnownServers, Role, ServerId};
+use berth_raft::Seed;
+use berth_sched::job::JobId;
+use berth_sched::ledger::{Ledger, Restore};
+use clap::Args;
+use futures_util::future::join_all;
+use uuid::Uuid;
+
+use crate::cli::common::print;
+use crate::cli::say;
+use crate::daemon::{Daemon, StopSignals};
+
+#[derive(Args)]
+pub(in crate::cli) struct Choices {
+    /// Let jobs that had not started run, although they may have run since
+    #[arg(long)]
+    run_pending: bool,
+    /// The next job's id, which must be above any that was ever given [default: the time in microseconds]
+    #[arg(long, value_name = "ID")]
+    next_job_id: Option<u64>,
+}
+
+/// An older file of that name stays until the new one is whole, checked and synced.
+pub(super) async fn back_up(client: &Client, path: &Path) -> Result<()> {
+    let cannot_write = || format!("cannot write {}", path.display());
+    ensure!(path.metadata().map_or(true, |old| old.is_file()), "{} is not a regular file", path.display());
+    let dir: PathBuf = std::path::absolute(path)?.parent().with_context(cannot_write)?.into();
+    // Its mode is 0600, as jobs' environments need.
+    let mut draft = tempfile::NamedTempFile::with_prefix_in(".berth-", &dir).with_context(cannot_write)?;
+    let fetch = async {
+        let mut call = Backup { id: Uuid::new_v4(), offset: 0 };
+        loop {
+            match client.call(&call).await? {
+                Piece::NotYet => {}
+                Piece::Gone => {
+                    call = Backup { id: Uuid::new_v4(), offset: 0 };
+                    draft.as_file().set_len(0).and(draft.rewind()).with_context(cannot_write)?;
+                }
+                Piece::Bytes(bytes) if bytes.is_empty() => return anyhow::Ok(call.offset),
+                Piece::Bytes(bytes) => {
+                    draft.write_all(&bytes).with_context(cannot_write)?;
+                    call.offset += bytes.len() as u64;
+                }
+            }
+        }
+    };
+    let bytes = StopSignals::listen()?.unless_stopped(fetch).await??;
+    let ledger =
+        berth_raft::read_backup(BufReader::new(draft.reopen()?)).context("the backup came out wrong")?;
+    draft.as_file().sync_all().with_context(cannot_write)?;
+    draft.persist(path).map_err(|error| error.error).with_context(cannot_write)?;
+    File::open(dir)?.sync_all().with_context(cannot_write)?;
+    Ok(print::line(format!("{}: {}, in {bytes} bytes", path.display(), contents(&ledger)))?)
+}
+
+fn contents(ledger: &Ledger) -> String {
+    let (active, finished) = (ledger.active_jobs(None).count(), ledger.finished_jobs(None).count());
+    format!("{active} active and {finished} finished jobs")
+}
+
+pub(super) async fn restore(config: &Path, backup: &Path, choices: Choices) -> Result<()> {
+    let file = File::open(backup).with_context(|| format!("cannot read {}", backup.display()))?;
+    let (daemon, id) = take_over(config)?;
+    let seed = Seed::from_backup(id, &daemon.context.dir, &daemon.context.config, BufReader::new(file));
+    plant(seed.with_context(|| format!("cannot restore {}", backup.display()))?, &daemon, id, choices).await
+}
+
+pub(super) async fn recover(config: &Path, choices: Choices, is_confirmed: bool) -> Result<()> {
+    let (daemon, id) = take_over(config)?;
+    let seed = Seed::from_survivor(id, &daemon.context.dir, &daemon.context.config)
+        .await
+        .context("cannot recover")?;
+    let (term, index) = seed.position();
+    ensure!(
+        is_confirmed,
+        "server {id} has the log up to term {term}, entry {index}, with {}. Recover on the survivor with the \
+         highest term, and then entry. Whatever only the others have is lost, and they can never come back \
+         with their data; confirm with --yes",
+        contents(seed.ledger())
+    );
+    plant(seed, &daemon, id, choices).await
+}
+
+/// Locks a stopped server's directory, as the server would.
+fn take_over(config: &Path) -> Result<(Daemon, ServerId)> {
+    let role = Credentials::load(&Config::load(config)?.credentials)?.role().clone();
+    let Role::Server(id) = role else {
+        bail!(
+            "{} is for {role}; run this on a server's host, with --config naming its config",
+            config.display()
+        );
+    };
+    Ok((Daemon::start(config, &[])?, id))
+}
+
+async fn plant(seed: Seed, daemon: &Daemon, id: ServerId, choices: Choices) -> Result<()> {
+    let endpoint = Endpoint::outgoing(&daemon.context.credentials)?;
+    let known = KnownServers::of(&daemon.context.config).get();
+    let listed = known.iter().map(|server| (server.id, &*server.address));
+    let servers: BTreeMap<_, _> = seed.members().chain(listed).map(|(id, address)| (address, id)).collect();
+    let check_silent = async |(address, id): (&str, ServerId)| {
+        let answer = endpoint.server(address).call(&Probe { await_term_after: None }, 3 * Probe::HOLD).await;
+        // A refusal is an answer too: it is what a removed server gets.
+        let is_silent =
+            answer.is_err_and(|fault| matches!(fault, Fault::Unavailable(_) | Fault::Untrusted(_)));
+        ensure!(is_silent, "server {id} is running at {address}; stop every server first");
+        Ok(())
+    };
+    join_all(servers.into_iter().map(check_silent)).await.into_iter().collect::<Result<()>>()?;
+
+    let choices = Restore { next_job: choices.next_job_id.map(JobId), run_pending: choices.run_pending };
+    let restored = seed.plant(choices).await.context("cannot start a new incarnation")?;
+    say(format_args!(
+        "server {id} is now the only server: start it, and let others join it. Job ids go on from {}. \
+         {} jobs were running, and go on if their nodes still have them. {} that had not started are held.",
+        restored.next_job,
+        restored.running,
+        restored.held.len()
+    ));
+    Ok(restored.held.iter().try_for_each(print::line)?)
+}

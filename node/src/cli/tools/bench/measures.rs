@@ -1,0 +1,321 @@
+//! The measurements. Each checks that its jobs really ran.
+
+use std::cell::{Cell, RefCell};
+use std::process::Stdio;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use berth_chaos::{Daemon, LocalCluster};
+use berth_net::Client;
+use berth_net::api::control::Action;
+use berth_net::api::jobs::{ListJobs, ShowJob, Submit};
+use berth_net::api::resources::ListNodes;
+use berth_net::api::servers::{Census, Cost, ShowCost, TakeCensus};
+use berth_sched::job::{JobId, Outcome};
+use berth_sched::ledger::Listing;
+use berth_sched::policy::QueueEdit;
+use berth_sched::request::Flags;
+use futures_util::future::join_all;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use indicatif::ProgressBar;
+use tokio::io::AsyncWriteExt;
+use tokio::sync::Semaphore;
+use tokio::time::sleep;
+use uuid::Uuid;
+
+use super::figures::{Figures, Memory, Percentiles};
+use super::{Measure, Sizes, workload};
+use crate::cli::common::client::control;
+use crate::cli::jobs::list;
+
+/// Submissions under way at once.
+const SUBMITTERS: usize = 512;
+pub(super) const POLL: Duration = Duration::from_millis(10);
+const COST_TIMEOUT: Duration = Duration::from_secs(5);
+pub(super) const STALL: Duration = Duration::from_secs(60);
+
+pub(super) async fn xargs(count: u64) -> Result<Figures> {
+    let (cores, began) = (std::thread::available_parallelism()?, Instant::now());
+    let mut command = tokio::process::Command::new("xargs");
+    let command =
+        command.args([&format!("-P{cores}"), "-n1", "/bin/true"]).stdin(Stdio::piped()).kill_on_drop(true);
+    let mut child = command.spawn().context("cannot run xargs")?;
+    child
+        .stdin
+        .take()
+        .context("xargs has no input")?
+        .write_all("x\n".repeat(count as usize).as_bytes())
+        .await?;
+    ensure!(child.wait().await?.success(), "xargs failed");
+    Ok(Figures { rate: Some(per_second(count, began)), ..Figures::new(Measure::Xargs, count) })
+}
+
+pub(super) fn per_second(count: u64, since: Instant) -> f64 {
+    count as f64 / since.elapsed().as_secs_f64()
+}
+
+pub(super) struct Run<'a> {
+    pub(super) client: Client,
+    pub(super) local: Option<&'a LocalCluster>,
+    pub(super) bar: &'a ProgressBar,
+    pub(super) sizes: Sizes,
+    pub(super) queue: Option<String>,
+}
+
+/// The servers at one moment.
+pub(super) struct Reading {
+    term: u64,
+    costs: Vec<Cost>,
+}
+
+impl Run<'_> {
+    pub(super) async fn measure(&self, measure: Measure) -> Result<Figures> {
+        match measure {
+            Measure::Xargs => xargs(self.sizes.jobs).await,
+            Measure::Idle => self.idle().await,
+            Measure::Array => self.array().await,
+            Measure::Cycle => self.cycle().await,
+            Measure::Failover => self.failover().await,
+            Measure::Pinned => self.pinned().await,
+            Measure::Planning => self.planning().await,
+        }
+    }
+
+    pub(super) fn stage(&self, what: &'static str, length: u64) {
+        self.bar.set_message(what);
+        self.bar.set_length(length);
+        self.bar.set_position(0);
+    }
+
+    pub(super) async fn read(&self) -> Result<Reading> {
+        let status = self.client.status().await?;
+        let peers =
+            Vec::from_iter(status.servers.iter().map(|server| self.client.dialer().server(&server.address)));
+        let costs = join_all(peers.iter().map(|peer| peer.call(&ShowCost, COST_TIMEOUT))).await;
+        Ok(Reading { term: status.term.unwrap_or(0), costs: costs.into_iter().flatten().collect() })
+    }
+
+    /// With what the servers have used since an earlier reading.
+    pub(super) async fn figures(&self, measure: Measure, jobs: u64, before: Reading) -> Result<Figures> {
+        let after = self.read().await?;
+        let cpu = |reading: &Reading| reading.costs.iter().map(|cost| cost.cpu).sum::<Duration>();
+        let most = |of: fn(&Cost) -> u64| after.costs.iter().map(of).max().unwrap_or(0) >> 20;
+        let spent = cpu(&after).saturating_sub(cpu(&before)).as_secs_f64() * 1e6;
+        Ok(Figures {
+            memory_mib: Some(Memory { last: most(|cost| cost.memory), peak: most(|cost| cost.peak_memory) }),
+            server_cpu_us_per_job: (jobs > 0 && measure != Measure::Failover).then(|| spent / jobs as f64),
+            elections: Some(after.term.saturating_sub(before.term)),
+            ..Figures::new(measure, jobs)
+        })
+    }
+
+    pub(super) fn trivial(&self) -> Submit {
+        workload::job(Flags::default(), &["/bin/true"], self.queue.as_deref())
+    }
+
+    pub(super) async fn submit(&self, call: &Submit) -> Result<JobId> {
+        Ok(self.client.call_patiently(&Submit { id: Uuid::new_v4(), ..call.clone() }).await?)
+    }
+
+    pub(super) async fn complete(&self, id: JobId) -> Result<()> {
+        let job = list::finished(&self.client, id.into()).await?;
+        ensure!(
+            job.outcome == Some(Outcome::Completed),
+            "job {id} did not complete: {}",
+            job.reason.unwrap_or_default()
+        );
+        Ok(())
+    }
+
+    pub(super) async fn census(&self) -> Result<Census> {
+        Ok(self.client.call_patiently(&TakeCensus).await?)
+    }
+
+    pub(super) async fn await_holding(&self, jobs: u64) -> Result<()> {
+        self.stage("starting", jobs);
+        let (mut most, mut since) = (0, Instant::now());
+        while let holding = self.census().await?.holding
+            && holding < jobs
+        {
+            if holding > most {
+                (most, since) = (holding, Instant::now());
+            }
+            ensure!(since.elapsed() < STALL, "only {holding} of {jobs} jobs have started");
+            self.bar.set_position(holding);
+            sleep(POLL).await;
+        }
+        Ok(())
+    }
+
+    async fn idle(&self) -> Result<Figures> {
+        let (count, call, mut times) = (20 * u64::from(self.sizes.rounds), self.trivial(), Vec::new());
+        self.stage("running jobs", count);
+        let before = self.read().await?;
+        for _ in self.bar.wrap_iter(0..count) {
+            let began = Instant::now();
+            self.complete(self.submit(&call).await?).await?;
+            times.push(began.elapsed());
+        }
+        Ok(Figures {
+            latency_ms: Percentiles::of(times),
+            ..self.figures(Measure::Idle, count, before).await?
+        })
+    }
+
+    async fn array(&self) -> Result<Figures> {
+        let (count, mut call) = (self.sizes.jobs, self.trivial());
+        call.job.array = Some(format!("1-{count}"));
+        self.stage("running elements", count);
+        let (before, began) = (self.read().await?, Instant::now());
+        let id = self.submit(&call).await?;
+        let show = async {
+            loop {
+                sleep(20 * POLL).await;
+                let detail = self.client.call_patiently(&ShowJob { id: id.into(), awaiting: None }).await?;
+                self.bar.set_position(detail.job.array.map_or(0, |array| array.finished));
+            }
+        };
+        tokio::select! {
+            result = self.complete(id) => result?,
+            Err::<(), anyhow::Error>(error) = show => return Err(error),
+        }
+        let rate = Some(per_second(count, began));
+        Ok(Figures { rate, ..self.figures(Measure::Array, count, before).await? })
+    }
+
+    /// Submits so many jobs, going round the calls, and returns the rate.
+    pub(super) async fn fill(&self, calls: &[Submit], count: u64) -> Result<f64> {
+        self.stage("submitting", count);
+        let (began, calls) = (Instant::now(), stream::iter(calls.iter().cycle().take(count as usize)));
+        let submitted = calls.map(|call| self.submit(call)).buffer_unordered(SUBMITTERS);
+        submitted
+            .try_for_each(async |_| {
+                self.bar.inc(1);
+                Ok(())
+            })
+            .await?;
+        Ok(per_second(count, began))
+    }
+
+    async fn set_started(&self, started: bool) -> Result<()> {
+        let edit = QueueEdit::Set(vec![("stopped".into(), (!started).to_string())]);
+        control(&self.client, Action::EditQueue("default".into(), edit)).await
+    }
+
+    /// Submits a job for each that finishes. On a site's own cluster, others' jobs count too.
+    async fn cycle(&self) -> Result<Figures> {
+        let (mix, backlog) =
+            (workload::mix(&self.client, self.queue.as_deref()).await?, self.sizes.pending.max(1));
+        let is_ours = self.local.is_some();
+        if is_ours {
+            self.set_started(false).await?;
+        }
+        let submit_rate = Some(self.fill(&mix, backlog).await?);
+        if is_ours {
+            self.set_started(true).await?;
+        }
+        self.stage("seconds", self.sizes.duration.as_secs());
+        let (room, times, last) = (Semaphore::new(0), RefCell::new(Vec::new()), Cell::new(JobId(0)));
+        let submit = async |call| {
+            room.acquire().await?.forget();
+            let began = Instant::now();
+            last.set(last.get().max(self.submit(call).await?));
+            times.borrow_mut().push(began.elapsed());
+            anyhow::Ok(())
+        };
+        let load =
+            stream::iter(mix.iter().cycle()).map(submit).buffer_unordered(SUBMITTERS).try_collect::<()>();
+        let finished = |census: Census| census.submitted - census.active;
+        let (before, first, began) = (self.read().await?, finished(self.census().await?), Instant::now());
+        let count = async {
+            let mut done = 0;
+            while began.elapsed() < self.sizes.duration || times.borrow().is_empty() {
+                ensure!(done > 0 || began.elapsed() < STALL, "no job has finished; see `berth why`");
+                sleep(POLL).await;
+                let more = finished(self.census().await?).saturating_sub(first + done);
+                room.add_permits(more as usize);
+                done += more;
+                self.bar.set_position(began.elapsed().as_secs());
+            }
+            Ok(done)
+        };
+        let done = tokio::select! {
+            done = count => done?,
+            Err(error) = load => return Err(error),
+        };
+        let (rate, figures) =
+            (Some(per_second(done, began)), self.figures(Measure::Cycle, done, before).await?);
+        self.check_outcomes(JobId(last.get().0.saturating_sub(backlog + done.min(1000)))).await?;
+        Ok(Figures { rate, submit_rate, latency_ms: Percentiles::of(times.take()), ..figures })
+    }
+
+    /// A rate of jobs that fail would mean nothing.
+    async fn check_outcomes(&self, after: JobId) -> Result<()> {
+        let listing = Listing { finished_too: true, after: Some(after), ..list::active() };
+        let page = self.client.call(&ListJobs(listing)).await?;
+        match page
+            .jobs
+            .iter()
+            .find(|job| job.name == "bench" && job.outcome.is_some_and(|own| own != Outcome::Completed))
+        {
+            Some(job) => {
+                bail!("job {} did not complete: {}", job.id, job.reason.as_deref().unwrap_or_default())
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// Fills nodes with jobs that do not end, and the queue with less urgent ones that need some of those nodes.
+    async fn occupy(&self) -> Result<()> {
+        let (nodes, running) = (self.client.call(&ListNodes).await?.len() as u32, self.sizes.running);
+        ensure!(running < nodes, "--running must leave one of the {nodes} nodes free");
+        if running == 0 {
+            return Ok(());
+        }
+        let mut long = workload::job(workload::whole_nodes(1), &["sleep", "86400"], None);
+        long.job.limit = Some(Duration::from_secs(2 * 86_400));
+        self.fill(std::slice::from_ref(&long), running.into()).await?;
+        self.await_holding(running.into()).await?;
+        let mut wide = workload::job(workload::whole_nodes(nodes - running + 1), &["sleep", "86400"], None);
+        (wide.job.urgency, wide.job.limit) = (Some(1), long.job.limit);
+        self.fill(&[wide], self.sizes.pending).await.map(drop)
+    }
+
+    async fn failover(&self) -> Result<Figures> {
+        let (cluster, call, mut times) =
+            (self.local.context("no local cluster")?, self.trivial(), Vec::new());
+        self.occupy().await?;
+        self.stage("killing leaders", self.sizes.rounds.into());
+        let before = self.read().await?;
+        for _ in self.bar.wrap_iter(0..self.sizes.rounds) {
+            self.complete(self.submit(&call).await?).await?;
+            let (leader, began) = (Daemon::Server(self.await_calm().await?), Instant::now());
+            cluster.kill(&leader)?;
+            // That it has been granted would not show that its agent has heard.
+            self.complete(self.submit(&call).await?).await?;
+            times.push(began.elapsed());
+            cluster.spawn(&leader)?;
+        }
+        self.await_calm().await?;
+        let figures = self.figures(Measure::Failover, times.len() as u64, before).await?;
+        Ok(Figures { latency_ms: Percentiles::of(times), ..figures })
+    }
+
+    /// Waits until every server has caught up and has its shards, and returns the leader.
+    async fn await_calm(&self) -> Result<u64> {
+        let began = Instant::now();
+        loop {
+            let status = self.client.status().await?;
+            let hosts = status.servers.iter().filter(|server| !server.shards.is_empty()).count();
+            let shards: usize = status.servers.iter().map(|server| server.shards.len()).sum();
+            let is_level = status.servers.iter().all(|server| server.applied == status.servers[0].applied);
+            if let Some(leader) =
+                status.leader.filter(|_| is_level && hosts >= shards.min(status.servers.len()))
+            {
+                return Ok(leader);
+            }
+            ensure!(began.elapsed() < STALL, "the servers have not caught up with one another");
+            sleep(10 * POLL).await;
+        }
+    }
+}

@@ -1,0 +1,161 @@
+//! `berth bench`: how fast a cluster is, beside what its machine can do without one.
+
+mod figures;
+mod measures;
+mod strain;
+mod workload;
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use berth_chaos::{Blueprint, LocalCluster};
+use berth_net::Client;
+use berth_net::config::{Config, Setting};
+use berth_sched::text::units::parse_duration;
+use clap::{Args, ValueEnum, value_parser};
+use indicatif::{ProgressBar, ProgressStyle};
+use serde::Serialize;
+
+use self::figures::Figures;
+use self::measures::Run;
+use crate::cli::common::{Format, print};
+use crate::cli::setup::start::Machine;
+use crate::daemon::{StopSignals, block_on};
+
+/// Measure rates, latencies, failover time and memory, on a fresh local cluster or on your own
+#[derive(Args)]
+#[command(after_help = "Examples:\n  berth bench --cores 16\n  \
+    berth bench cycle --simulated --agents 11264 --racks 704 --cores 64 --gpus 4 --pending 1000000")]
+pub(crate) struct Bench {
+    /// What to measure [default: those of the first five that the cluster allows]
+    measures: Vec<Measure>,
+    /// Use the configured cluster. It runs real /bin/true jobs there, and kills nothing
+    #[arg(long, conflicts_with_all = ["Machine", "simulated", "servers", "settings"])]
+    live: bool,
+    /// The queue for its jobs
+    #[arg(long, value_name = "NAME", requires = "live")]
+    queue: Option<String>,
+    /// Number of servers
+    #[arg(long, default_value_t = 3, value_parser = value_parser!(u64).range(1..=9))]
+    servers: u64,
+    #[command(flatten)]
+    machine: Machine,
+    /// Use agents that start no processes
+    #[arg(long)]
+    simulated: bool,
+    /// Override a config key
+    #[arg(long = "set", value_name = "KEY=VALUE")]
+    settings: Vec<Setting>,
+    #[command(flatten)]
+    sizes: Sizes,
+    #[command(flatten)]
+    format: Format,
+}
+
+#[derive(Args, Clone, Copy)]
+struct Sizes {
+    /// Elements in the array, and processes that xargs starts
+    #[arg(long, default_value_t = 5000, value_parser = value_parser!(u64).range(1..=10_000_000))]
+    jobs: u64,
+    /// The backlog: jobs kept unfinished in `cycle`, and waiting in `failover` and `planning`
+    #[arg(long, default_value_t = 1000, value_parser = value_parser!(u64).range(..=1_900_000))]
+    pending: u64,
+    /// Whole-node jobs that run throughout `failover`
+    #[arg(long, default_value_t = 0)]
+    running: u32,
+    /// How long `cycle` and `planning` last, once their backlog is there
+    #[arg(long, default_value = "10s", value_parser = parse_duration)]
+    duration: Duration,
+    /// Leaders to kill in `failover`; `idle` runs twenty jobs for each
+    #[arg(long, default_value_t = 5, value_parser = value_parser!(u32).range(1..=1000))]
+    rounds: u32,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+enum Measure {
+    /// Processes a second from xargs, with no scheduler
+    Xargs,
+    /// One job at a time, from submission until it has finished
+    Idle,
+    /// Elements of one array a second
+    Array,
+    /// Whole life cycles a second, of separate submissions with mixed shapes
+    Cycle,
+    /// From a kill of the leader until the next job has run
+    Failover,
+    /// Cancels a second of one job pinned to each node, and how long other jobs take meanwhile
+    Pinned,
+    /// How long a submission and a listing take during long scheduling passes
+    Planning,
+}
+
+impl Bench {
+    pub(crate) fn run(mut self, config: Option<&Path>) -> Result<()> {
+        let may_kill = !self.live && self.servers >= 3;
+        ensure!(
+            may_kill || !self.measures.contains(&Measure::Failover),
+            "`failover` needs a local cluster of three servers or more; on your own, use `berth drill --live`"
+        );
+        let straining = [Measure::Pinned, Measure::Planning];
+        ensure!(
+            !self.live || !straining.iter().any(|measure| self.measures.contains(measure)),
+            "`pinned` and `planning` take a whole cluster, so they run only on a local one"
+        );
+        if self.measures.is_empty() {
+            let all =
+                Measure::value_variants().iter().copied().filter(|measure| !straining.contains(measure));
+            self.measures = all.filter(|&measure| may_kill || measure != Measure::Failover).collect();
+        }
+        let site = self
+            .live
+            .then(|| config.context("--live needs a cluster; name one with --config or BERTH_CONFIG"));
+        let site = site.transpose()?.map(Config::load).transpose()?;
+        let all = block_on(async { StopSignals::listen()?.unless_stopped(self.measure_all(site)).await? })?;
+        Ok(if self.format.json { print::json(&all) } else { figures::table(&all) }?)
+    }
+
+    async fn measure_all(&self, site: Option<Config>) -> Result<Vec<Figures>> {
+        let style = ProgressStyle::with_template("{prefix}: {msg} {wide_bar} {pos}/{len}")?;
+        let mut all = Vec::<Figures>::new();
+        for &measure in &self.measures {
+            let bar = ProgressBar::new(0).with_style(style.clone()).with_prefix(print::word(measure));
+            let mut figures = match (measure, &site) {
+                (Measure::Xargs, _) => measures::xargs(self.sizes.jobs).await?,
+                (_, Some(site)) => self.measure(measure, Client::new(site)?, None, &bar).await?,
+                (_, None) => {
+                    bar.set_message("starting a cluster");
+                    let cluster = self.start()?;
+                    cluster.ready().await?;
+                    self.measure(measure, cluster.client()?, Some(&cluster), &bar).await?
+                }
+            };
+            bar.finish_and_clear();
+            let baseline =
+                all.iter().find(|other| other.measure == Measure::Xargs).and_then(|xargs| xargs.rate);
+            figures.against_xargs = figures.rate.zip(baseline).map(|(own, xargs)| own / xargs);
+            all.push(figures);
+        }
+        Ok(all)
+    }
+
+    fn start(&self) -> Result<LocalCluster> {
+        let (resources, settings) = (self.machine.uniform().to_toml().into_bytes(), self.settings.clone());
+        let blueprint =
+            Blueprint { servers: self.servers, resources, settings, is_simulated: self.simulated };
+        LocalCluster::start(&std::env::current_exe()?, None, &blueprint)
+    }
+
+    async fn measure(
+        &self,
+        measure: Measure,
+        client: Client,
+        local: Option<&LocalCluster>,
+        bar: &ProgressBar,
+    ) -> Result<Figures> {
+        let run = Run { client, local, bar, sizes: self.sizes, queue: self.queue.clone() };
+        let figures = run.measure(measure).await.with_context(|| print::word(measure))?;
+        Ok(Figures { simulated: self.simulated, ..figures })
+    }
+}

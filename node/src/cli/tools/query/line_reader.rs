@@ -1,0 +1,48 @@
+//! Cuts input into lines, and lines into words.
+
+use std::io;
+use std::io::{BufRead, BufReader, Read};
+
+const INPUT_BYTES: usize = 1 << 16;
+
+pub(super) struct Script<R> {
+    input: BufReader<R>,
+    /// What has come since the last line's end.
+    pending: Vec<u8>,
+}
+
+impl<R: Read> Script<R> {
+    pub(super) fn new(input: R) -> Self {
+        Self { input: BufReader::with_capacity(INPUT_BYTES, input), pending: Vec::new() }
+    }
+
+    /// Waits for more input, and gives the lines that it completes. A CR ends a line too, and becomes an LF.
+    pub(super) fn next_lines(&mut self) -> io::Result<Option<String>> {
+        let (old, fresh) = (self.pending.len(), self.input.fill_buf()?);
+        self.pending.extend(fresh.iter().map(|&byte| if byte == b'\r' { b'\n' } else { byte }));
+        self.input.consume(self.pending.len() - old);
+        let complete = match &self.pending[old..] {
+            [] if old == 0 => return Ok(None),
+            [] => old,
+            fresh => fresh.iter().rposition(|&byte| byte == b'\n').map_or(0, |end| old + end + 1),
+        };
+        Ok(Some(String::from_utf8_lossy(self.pending.drain(..complete).as_slice()).into_owned()))
+    }
+}
+
+/// The words before any `#` comment. One in single or double quotes may have spaces in it.
+pub(super) fn words(line: &str) -> impl Iterator<Item = &str> {
+    let mut rest = line.trim_start_matches('\u{feff}');
+    std::iter::from_fn(move || {
+        let text = rest.trim_ascii_start();
+        let plain =
+            || text.split_at(text.bytes().position(|byte| byte.is_ascii_whitespace()).unwrap_or(text.len()));
+        let word;
+        (word, rest) = match text.chars().next()? {
+            '#' => return None,
+            quote @ ('"' | '\'') => text[1..].split_once(quote).unwrap_or_else(plain),
+            _ => plain(),
+        };
+        Some(word)
+    })
+}

@@ -1,0 +1,324 @@
+//! Finds a node for each pod of a job.
+//!
+//! A pod is some amounts of one node's pools, so there is no tree to search. But pods differ and bind one
+//! another, so it takes the hardest first, gives each the lowest node that suits, and backs up a little.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
+
+use super::{Rival, Yard, allocation};
+use crate::allocator::pass_state::Scene;
+use crate::graph::{Amounts, Form, Graph, Hold, Kind, VertexId};
+use crate::job::Ticket;
+use crate::ledger::Grant;
+use crate::matcher::Machine;
+use crate::plugin::{Allocation, Judge, Seeker};
+use crate::pods::{Gang, Host, Pod, Taint};
+use crate::request::Seat;
+use crate::time::{Timestamp, When};
+
+/// Bin packing is hard. These bound how many nodes it looks at again after a dead end, and from other first nodes.
+const BACKING_UP: usize = 20_000;
+const STARTING_OVER: usize = 1_000_000;
+const FROM_NOW_ON: When = When::Now { until: Timestamp::SOME_DAY };
+
+/// In the order of search, each pod's position among the nodes, and its holds.
+pub(super) type Found = Vec<(usize, Vec<Hold>)>;
+
+/// The nodes that pods may take, by position.
+#[derive(Clone, Copy)]
+pub(super) enum Among<'a> {
+    Any,
+    /// Only the first pod is bound.
+    First(&'a [usize]),
+    /// One for each pod.
+    Exactly(&'a [usize]),
+}
+
+pub(super) struct Search<'a> {
+    pub(super) scene: &'a Scene,
+    pub(super) yard: &'a Yard,
+    pub(super) ticket: &'a Ticket,
+    pub(super) gang: &'a Gang,
+    pub(super) nodes: Vec<Spot<'a>>,
+    machine: Machine,
+    classes: Vec<Class<'a>>,
+    /// Each pod's position in its job, and its class.
+    order: Vec<(usize, usize)>,
+    /// How many nodes it has looked at.
+    looks: usize,
+}
+
+pub(super) struct Spot<'a> {
+    pub(super) id: VertexId,
+    host: &'a Host,
+    /// What keeps the whole job off it.
+    pub(super) bar: Option<&'static str>,
+}
+
+/// Pods that differ only in name.
+struct Class<'a> {
+    pod: &'a Pod,
+    needs: Amounts,
+    /// A resource that no node has.
+    unknown: Option<&'a str>,
+    judge: Judge<'a>,
+}
+
+/// Why a node does not suit a pod.
+enum Flaw<'a> {
+    Plain(&'static str),
+    Taint(&'a Taint),
+    Short(Kind),
+    Unknown(&'a str),
+    Plugin,
+}
+
+impl<'a> Search<'a> {
+    pub(super) fn new(scene: &'a Scene, yard: &'a Yard, ticket: &'a Ticket, gang: &'a Gang) -> Self {
+        let (graph, mut classes, mut known) = (&**scene.graph(), Vec::new(), HashMap::new());
+        let mut class_of = |pod: &'a Pod| {
+            *known.entry((&pod.traits, &pod.demands)).or_insert_with(|| {
+                let (traits, demands, hosts) = (pod.traits.clone(), pod.demands.clone(), yard.hosts.clone());
+                let mut job = Allocation::new(ticket.attempt.job, ticket.spec.clone(), Vec::new());
+                job.seeker = Some(Arc::new(Seeker { traits, demands, hosts }));
+                let (needs, unknown) = graph.pod_amounts(&pod.traits.needs);
+                classes.push(Class {
+                    pod,
+                    needs,
+                    unknown,
+                    judge: Judge::new(&scene.plugins, graph, job, &yard.pods),
+                });
+                classes.len() - 1
+            })
+        };
+        let mut order: Vec<_> = gang.pods.iter().map(&mut class_of).enumerate().collect();
+        order.sort_by_cached_key(|&(_, class)| (classes[class].ease(graph), class));
+        let (nodes, machine) = (spots(scene, yard, ticket), scene.machine.clone());
+        Self { scene, yard, ticket, gang, nodes, machine, classes, order, looks: 0 }
+    }
+
+    /// Its best effort, or else why the first try failed.
+    pub(super) fn place(&mut self) -> Result<Found, String> {
+        let mut reason = String::new();
+        let found = self.run(Among::Any, BACKING_UP, Some(&mut reason));
+        found.or_else(|| self.start_over()).ok_or(reason)
+    }
+
+    /// The first pod chooses where those that must be near it go, so it tries each domain.
+    fn start_over(&mut self) -> Option<Found> {
+        let peers = self
+            .gang
+            .pods
+            .iter()
+            .find_map(|pod| pod.demands.near.first())
+            .filter(|_| self.order.len() > 1)?;
+        let (mut domains, most) = (BTreeMap::<_, Vec<_>>::new(), self.looks + STARTING_OVER);
+        for (position, spot) in self.nodes.iter().enumerate() {
+            domains.entry(spot.host.labels.get(&peers.topology)).or_default().push(position);
+        }
+        domains
+            .values()
+            .find_map(|nodes| (self.looks < most).then(|| self.run(Among::First(nodes), 0, None))?)
+    }
+
+    /// Leaves everything as it was. After a dead end it looks at up to `effort` more nodes.
+    pub(super) fn run(
+        &mut self,
+        among: Among<'_>,
+        effort: usize,
+        mut reason: Option<&mut String>,
+    ) -> Option<Found> {
+        let (mut found, mut from, mut most) = (Found::new(), 0, None);
+        while let Some(&(_, class)) = self.order.get(found.len()) {
+            if let Some((position, holds)) = self.next_node(class, among, found.len(), from) {
+                self.seat(class, position, &holds);
+                found.push((position, holds));
+                // What did not suit a pod will not suit its like, unless where the others are matters.
+                let is_alike = self.order.get(found.len()).is_some_and(|(_, next)| *next == class);
+                from = if is_alike && !self.classes[class].pod.minds_others() { position } else { 0 };
+                continue;
+            }
+            reason.take().into_iter().for_each(|reason| *reason = self.explain(found.len()));
+            let is_hopeless = self.classes.len() == 1 && !self.classes[0].pod.minds_others();
+            if is_hopeless || self.looks >= *most.get_or_insert(self.looks + effort) {
+                break;
+            }
+            let Some((position, holds)) = found.pop() else { break };
+            self.unseat(&holds);
+            from = position + 1;
+        }
+        found.iter().rev().for_each(|(_, holds)| self.unseat(holds));
+        (found.len() == self.order.len()).then_some(found)
+    }
+
+    fn next_node(
+        &mut self,
+        class: usize,
+        among: Among<'_>,
+        turn: usize,
+        from: usize,
+    ) -> Option<(usize, Vec<Hold>)> {
+        let (listed, all) = match among {
+            Among::First(nodes) if turn == 0 => (nodes, 0..0),
+            Among::Exactly(nodes) => (nodes.get(turn..=turn)?, 0..0),
+            _ => (&[][..], from..self.nodes.len()),
+        };
+        listed.iter().copied().filter(|&position| position >= from).chain(all).find_map(|position| {
+            self.looks += 1;
+            // Most nodes are passed over for being full, which is the cheapest thing to see.
+            self.shortage(class, self.nodes[position].id)
+                .is_none()
+                .then(|| Some((position, self.fit(class, position).ok()?)))?
+        })
+    }
+
+    fn shortage(&self, class: usize, node: VertexId) -> Option<Kind> {
+        let free = self.machine.shard_of(node).free_beneath(node);
+        self.classes[class].needs.iter().find(|(kind, need)| free[kind.index()] < *need).map(|(kind, _)| kind)
+    }
+
+    fn fit(&mut self, class: usize, position: usize) -> Result<Vec<Hold>, Flaw<'a>> {
+        let (&Spot { id, host, bar }, graph) = (&self.nodes[position], self.scene.graph());
+        let Class { pod: Pod { demands, .. }, ref needs, unknown, .. } = self.classes[class];
+        let unselected = || {
+            (!demands.selects(|| graph[id].name(), host))
+                .then_some("not matching its node selector or affinity")
+        };
+        let flaw = (bar.map(Flaw::Plain))
+            .or_else(|| demands.repelled_by(host).map(Flaw::Taint))
+            .or_else(|| unselected().map(Flaw::Plain))
+            .or(unknown.map(Flaw::Unknown));
+        flaw.map_or(Ok(()), Err)?;
+        let mut holds = graph.pod_holds(id, needs).map_err(Flaw::Short)?;
+        match self.machine.obstacle(&holds, FROM_NOW_ON) {
+            Some(_)
+                if graph
+                    .lineage(id)
+                    .any(|above| self.machine.shard_of(above).available(above, FROM_NOW_ON) == 0) =>
+            {
+                return Err(Flaw::Plain("drained or unavailable"));
+            }
+            Some(pool) => return Err(Flaw::Short(graph[pool].kind)),
+            None => {}
+        }
+        if demands.ssd > 0 {
+            let ssd = graph.is_in_its_rack(id, host).then(|| self.rack_ssd(id, demands.ssd)).flatten();
+            holds.extend(ssd.ok_or(Flaw::Plain("short of SSD in the rack"))?);
+            graph.tidy(&mut holds);
+        }
+        if self.classes[class].judge.allows(id) { Ok(holds) } else { Err(Flaw::Plugin) }
+    }
+
+    fn rack_ssd(&self, node: VertexId, bytes: u64) -> Option<Vec<Hold>> {
+        let graph = self.scene.graph();
+        let (kind, rack) = (graph.kind("ssd")?, graph.rack_of(node)?);
+        let (mut wanted, mut holds) = (bytes.div_ceil(graph.step_bytes(kind)?), Vec::new());
+        for &vertex in graph
+            .children(rack)
+            .iter()
+            .filter(|&&id| graph[id].kind == kind && graph[id].form != Form::Branch)
+        {
+            let share =
+                graph[vertex].portion(self.machine.shard_of(vertex).available(vertex, FROM_NOW_ON), wanted);
+            holds.extend((share != 0).then_some(Hold { vertex, share }));
+            wanted = wanted.saturating_sub(graph[vertex].amount(share));
+        }
+        (wanted == 0).then_some(holds)
+    }
+
+    fn seat(&mut self, class: usize, position: usize, holds: &[Hold]) {
+        let (job, traits) = ((self.ticket.attempt.job, &self.ticket.spec), &self.classes[class].pod.traits);
+        let pick = allocation(self.scene.graph(), job, traits, self.nodes[position].id);
+        self.classes.iter_mut().for_each(|class| class.judge.push(pick.clone()));
+        self.machine.book(holds, self.scene.term(self.ticket));
+    }
+
+    fn unseat(&mut self, holds: &[Hold]) {
+        self.classes.iter_mut().for_each(|class| class.judge.pop());
+        self.machine.release(holds, self.scene.term(self.ticket));
+    }
+
+    /// Takes a job away, or puts it back.
+    pub(super) fn set_present(&mut self, Rival { holder, pods, .. }: &Rival, present: bool) {
+        match present {
+            true => self.machine.book(&holder.holds, holder.term),
+            false => self.machine.release(&holder.holds, holder.term),
+        }
+        for class in &mut self.classes {
+            pods.clone().for_each(|position| class.judge.set_present(position, present));
+        }
+    }
+
+    pub(super) fn grant(&self, found: &Found) -> Grant {
+        let mut holds = found.iter().flat_map(|(_, holds)| holds).copied().collect();
+        self.scene.graph().tidy(&mut holds);
+        let seats = self.order.iter().zip(found);
+        let mut seats: Vec<_> = seats
+            .map(|(&(pod, _), (position, _))| Seat {
+                node: self.nodes[*position].id,
+                part: pod as u16,
+                count: 1,
+            })
+            .collect();
+        seats.sort_by_key(|seat| seat.part);
+        Grant { attempt: self.ticket.attempt, holds, seats }
+    }
+
+    /// Counts the nodes that each cause keeps from the pod whose turn it is.
+    fn explain(&mut self, turn: usize) -> String {
+        let ((pod, class), graph, mut causes) =
+            (self.order[turn], self.scene.graph(), BTreeMap::<_, usize>::new());
+        for position in 0..self.nodes.len() {
+            let cause = match self.fit(class, position) {
+                Ok(_) => "already ruled out".to_owned(),
+                Err(Flaw::Plain(text)) => text.to_owned(),
+                Err(Flaw::Taint(taint)) if taint.key == Taint::CORDON => "cordoned".to_owned(),
+                Err(Flaw::Taint(taint)) => format!("with the untolerated taint {taint}"),
+                Err(Flaw::Short(kind)) => format!("short of {}", graph.kind_name(kind)),
+                Err(Flaw::Unknown(name)) => format!("short of {name}"),
+                Err(Flaw::Plugin) => {
+                    let node = graph.all_of(self.nodes[position].id);
+                    format!("ruled out by {}", self.classes[class].judge.objection(&[node]))
+                }
+            };
+            *causes.entry(cause).or_default() += 1;
+        }
+        let mut causes = Vec::from_iter(causes);
+        causes.sort_by_key(|(_, count)| Reverse(*count));
+        let causes =
+            Vec::from_iter(causes.iter().take(6).map(|(cause, count)| format!("{count} {cause}"))).join(", ");
+        match (self.nodes.len(), &self.gang.pods[..]) {
+            (0, _) => "Kubernetes has no nodes".to_owned(),
+            (_, [_]) => format!("no node suits it ({causes})"),
+            (_, pods) => format!(
+                "only {turn} of its {} pods fit; no node suits {} ({causes})",
+                pods.len(),
+                pods[pod].name
+            ),
+        }
+    }
+}
+
+impl Class<'_> {
+    /// Less goes first: those that need no other pod, those that only some nodes suit, and the large.
+    fn ease(&self, graph: &Graph) -> (bool, bool, Reverse<u128>) {
+        let (Pod { traits, demands, .. }, totals) = (self.pod, graph.totals(VertexId::ROOT));
+        let share =
+            |(kind, need): (Kind, u64)| (u128::from(need) << 32) / u128::from(totals[kind.index()].max(1));
+        let needs_others = !demands.near.iter().all(|peers| peers.include(traits));
+        (needs_others, demands.nodes.is_none(), Reverse(self.needs.iter().map(share).max().unwrap_or(0)))
+    }
+}
+
+fn spots<'a>(scene: &Scene, yard: &'a Yard, Ticket { user, spec, .. }: &Ticket) -> Vec<Spot<'a>> {
+    let barring = scene.windows.all.iter().filter(|window| window.bars(*user, FROM_NOW_ON));
+    let reserved = BTreeSet::from_iter(barring.flat_map(|window| &window.nodes).map(|hold| hold.vertex));
+    let allowed = scene.queues.nodes(scene.graph(), &spec.queue).map(BTreeSet::from_iter);
+    let bar = |id| match allowed.as_ref().is_some_and(|allowed| !allowed.contains(id)) {
+        true => Some("outside its queue"),
+        false => reserved.contains(id).then_some("reserved"),
+    };
+    yard.hosts.iter().map(|(id, host)| Spot { id: *id, host, bar: bar(id) }).collect()
+}

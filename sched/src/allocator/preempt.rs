@@ -1,0 +1,382 @@
+//! Choosing victims by trial: take every candidate away, then put back each that still lets the job fit.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::pass_state::{Scene, Wanted};
+use crate::graph::{Amounts, Hold, ShardId, VertexId};
+use crate::job::Ticket;
+use crate::ledger::{Grant, Holder, Preemption, Standing};
+use crate::matcher;
+use crate::matcher::{Level, Machine, Offer, Placement, Question, Racks, Shape};
+use crate::plugin::Judge;
+use crate::policy::{Load, lineage};
+use crate::request::PartId;
+use crate::time::{Timestamp, When};
+use crate::version::Version;
+
+const HOPEFUL_MATCHES: usize = 3;
+
+/// With more candidates than this, bisection finds the first ones that can all stay.
+const FEW_CANDIDATES: usize = 64;
+
+/// A trial's matches may find this many holds in all, and there are at least this many matches. After those, a job
+/// that is in the way of the last placement is a victim, so that the work grows no faster than the victims.
+const MATCHED_HOLDS: usize = 1 << 14;
+const LEAST_MATCHES: usize = 16;
+
+/// The latest that a preemptor would end, if its victims take as long as they may.
+pub(super) fn latest_end(scene: &Scene, job: &Wanted) -> Timestamp {
+    scene.now.after(Some(scene.settings.patience())).after(job.limit())
+}
+
+/// The fewest and least important victims that make room for a job, clear of `spoken_for`.
+pub(super) fn choose(scene: &Scene, job: &Wanted, spoken_for: &[Hold]) -> Option<Preemption> {
+    let rights = Rights::new(scene, job);
+    let mut candidates: Vec<usize> = (0..scene.holders.len()).filter(|&one| rights.may_evict(one)).collect();
+    if candidates.is_empty() {
+        return None;
+    }
+    candidates.sort_by_key(|&one| {
+        let Holder { ticket, started, .. } = &scene.holders[one];
+        (Reverse(ticket.spec.urgency), *started, ticket.attempt)
+    });
+    let mut trial = Trial::new(scene, job, spoken_for);
+    let mut options = vec![trial.run(&candidates, None)?.victims];
+    if !rights.keeps_guarantees(&options[0]) {
+        options = Vec::from_iter(trial.run(&rights.spare(&candidates), None).map(|plan| plan.victims));
+    }
+    // A job of one node can do better than the order of reprieve: it can compare nodes.
+    if scene.graph().kind("node").is_some_and(|kind| job.ticket.spec.size.get(kind) == 1) {
+        let mut by_node = BTreeMap::<VertexId, Vec<usize>>::new();
+        for &one in &candidates {
+            scene.allocations[one]
+                .sites
+                .iter()
+                .for_each(|site| by_node.entry(site.node).or_default().push(one));
+        }
+        let plans = by_node.into_iter().filter_map(|(node, there)| trial.run(&there, Some(node)));
+        options.extend(plans.map(|plan| plan.victims).filter(|victims| rights.keeps_guarantees(victims)));
+    }
+    let best =
+        options.into_iter().min_by_key(|victims| harm(victims.iter().map(|&one| &scene.holders[one])))?;
+    // Victims chosen for one node may also clear others, and so make one another needless.
+    let Outcome { victims, placement } = trial.run(&best, None)?;
+    // It may have come out larger than the size that the limits were tested with.
+    if trial.load.is_none()
+        && scene.limit(&job.ticket, &Amounts::of(scene.graph(), &placement.holds)).is_some()
+    {
+        return None;
+    }
+    Some(Preemption {
+        grant: Grant { attempt: job.ticket.attempt, holds: placement.holds, seats: placement.seats },
+        victims: victims.into_iter().map(|one| scene.holders[one].ticket.attempt).collect(),
+    })
+}
+
+/// Less is better: the top urgency, the sum of urgencies, the count, and how long the oldest has run.
+fn harm<'a>(
+    victims: impl ExactSizeIterator<Item = &'a Holder> + Clone,
+) -> (Option<u64>, u64, usize, Reverse<Option<Timestamp>>) {
+    let urgencies = victims.clone().map(|victim| u64::from(victim.ticket.spec.urgency));
+    (
+        urgencies.clone().max(),
+        urgencies.sum::<u64>(),
+        victims.len(),
+        Reverse(victims.filter_map(|victim| victim.started).min()),
+    )
+}
+
+/// Whom one job may evict.
+struct Rights<'a> {
+    scene: &'a Scene,
+    job: &'a Wanted,
+    /// Without the jobs that are leaving anyway.
+    load: Load,
+    /// The job's queues that are short of their guarantees.
+    owed: Vec<&'a str>,
+}
+
+impl<'a> Rights<'a> {
+    fn new(scene: &'a Scene, job: &'a Wanted) -> Self {
+        let (mut load, spec) = (scene.load.clone(), &job.ticket.spec);
+        scene
+            .holders
+            .iter()
+            .filter(|holder| holder.is_leaving(&scene.settings, scene.now))
+            .for_each(|holder| unload(&mut load, holder));
+        let owed = load.owed(&scene.queues, &spec.queue, &spec.size).collect();
+        Self { scene, job, load, owed }
+    }
+
+    fn may_evict(&self, one: usize) -> bool {
+        let Holder { ticket, standing, .. } = &self.scene.holders[one];
+        let (ours, theirs) = (&self.job.ticket.spec, &ticket.spec);
+        let borrows = || self.owed.iter().any(|owed| !lineage(&theirs.queue).any(|name| name == *owed));
+        *standing == Standing::Running
+            // Pods give way only to pods.
+            && theirs.gang().is_none()
+            && (theirs.key().is_none() || self.scene.version >= Version(2))
+            && (theirs.urgency < ours.urgency || (theirs.urgency == ours.urgency && borrows()))
+            // A trial takes them all away at first, and the job could not be near one that is gone.
+            && (ticket.user != self.job.ticket.user || !ours.wishes.near.iter().any(|company| theirs.wishes.labels.contains(&company.label)))
+            && self.keeps_guarantees(&[one])
+    }
+
+    /// Takes a victim off a load, and tells whether each other queue is left with its guarantee.
+    /// A queue has that once it has the guaranteed amount of any one kind, since it could then start no more within it.
+    fn evict(&self, load: &mut Load, one: usize) -> bool {
+        let victim = &self.scene.holders[one];
+        unload(load, victim);
+        self.guarded(victim).all(|(name, due)| {
+            let left = load.tally(name, None).amounts;
+            due.iter().any(|(kind, due)| victim.size.get(kind) > 0 && left.get(kind) >= due)
+        })
+    }
+
+    /// The guarantees that cover a job. A queue that it shares with the preemptor loses nothing.
+    fn guarded(&self, victim: &'a Holder) -> impl Iterator<Item = (&'a str, &'a Amounts)> {
+        let over =
+            self.scene.queues.over(&victim.ticket.spec.queue).map(|(name, rules)| (name, &rules.guaranteed));
+        over.filter(|(name, _)| !lineage(&self.job.ticket.spec.queue).any(|ours| ours == *name))
+            .filter(|(_, due)| due.iter().any(|(kind, _)| victim.size.get(kind) > 0))
+    }
+
+    fn keeps_guarantees(&self, victims: &[usize]) -> bool {
+        let mut guarded =
+            victims.iter().filter(|&&one| self.guarded(&self.scene.holders[one]).next().is_some()).peekable();
+        let mut load = guarded.peek().map(|_| self.load.clone()).unwrap_or_default();
+        guarded.all(|&one| self.evict(&mut load, one))
+    }
+
+    /// The least important candidates that could all go with every guarantee kept.
+    fn spare(&self, candidates: &[usize]) -> Vec<usize> {
+        let (mut load, mut spare) = (self.load.clone(), Vec::new());
+        for &one in candidates.iter().rev() {
+            let Holder { ticket, size, .. } = &self.scene.holders[one];
+            match self.evict(&mut load, one) {
+                true => spare.push(one),
+                false => load.add(&ticket.spec.queue, ticket.user, size),
+            }
+        }
+        spare.reverse();
+        spare
+    }
+}
+
+fn unload(load: &mut Load, Holder { ticket, size, .. }: &Holder) {
+    load.remove(&ticket.spec.queue, ticket.user, size);
+}
+
+struct Outcome {
+    victims: Vec<usize>,
+    placement: Placement,
+}
+
+/// Copies of the machine and of the plugins' state, with some jobs taken away.
+struct Trial<'a> {
+    scene: &'a Scene,
+    job: &'a Wanted,
+    when: When,
+    machine: Machine,
+    judge: Judge<'a>,
+    /// Only if a limit is in the job's way too.
+    load: Option<Load>,
+    /// Tidy.
+    avoid: Vec<Hold>,
+    /// The same, with nodes that are unlikely to do: plugins barred them, or a job came back there.
+    shunned: Vec<Hold>,
+}
+
+impl<'a> Trial<'a> {
+    fn new(scene: &'a Scene, job: &'a Wanted, spoken_for: &[Hold]) -> Self {
+        let when = When::Now { until: latest_end(scene, job) };
+        // What plugins bar depends on who is left.
+        let unbarred = Wanted { barred: Arc::default(), ..job.clone() };
+        let mut avoid = [&scene.windows.fence(&unbarred, when, spoken_for), &*scene.overcommitted].concat();
+        scene.graph().tidy(&mut avoid);
+        let (machine, judge) = (scene.machine.clone(), scene.judge(job));
+        let load = scene.limit(&job.ticket, &job.ticket.spec.size).map(|_| scene.load.clone());
+        let mut trial = Self { scene, job, when, machine, judge, load, shunned: avoid.clone(), avoid };
+        let leaving =
+            (0..scene.holders.len()).filter(|&one| scene.holders[one].is_leaving(&scene.settings, scene.now));
+        leaving.for_each(|one| trial.set_present(one, false));
+        trial
+    }
+
+    fn set_present(&mut self, one: usize, present: bool) {
+        let holder @ Holder { ticket, holds, term, size, .. } = &self.scene.holders[one];
+        match &mut self.load {
+            Some(load) if present => load.add(&ticket.spec.queue, ticket.user, size),
+            Some(load) => unload(load, holder),
+            None => {}
+        }
+        if present {
+            self.machine.book(holds, *term)
+        } else {
+            self.machine.release(holds, *term)
+        }
+        self.judge.set_present(one, present);
+    }
+
+    /// Candidates come most important first. The trial is as before afterwards.
+    fn run(&mut self, candidates: &[usize], only: Option<VertexId>) -> Option<Outcome> {
+        if only.is_none() {
+            self.shunned.clone_from(&self.avoid);
+        }
+        candidates.iter().for_each(|&one| self.set_present(one, false));
+        let Some(mut placement) = self.fit(only) else {
+            candidates.iter().for_each(|&one| self.set_present(one, true));
+            return None;
+        };
+        let mut staying = 0;
+        if only.is_none() && candidates.len() > FEW_CANDIDATES {
+            staying = self.bisect(candidates, &mut placement);
+        }
+        let mut victims = Vec::new();
+        let mut nodes = self.nodes(&placement);
+        let mut matches = LEAST_MATCHES.max(MATCHED_HOLDS / placement.holds.len().max(1));
+        for &one in &candidates[staying..] {
+            self.set_present(one, true);
+            if self.is_undisturbed(&placement, one)
+                && self.is_within_limits(&placement)
+                && (!self.judge.has_plugins() || nodes.iter().all(|&node| self.judge.allows(node)))
+            {
+                continue;
+            }
+            let mut elsewhere = None;
+            if matches > 0 {
+                matches -= 1;
+                if only.is_none() {
+                    self.shun(one);
+                }
+                elsewhere = self.fit(only);
+            }
+            match elsewhere {
+                Some(elsewhere) => (nodes, placement) = (self.nodes(&elsewhere), elsewhere),
+                None => {
+                    self.set_present(one, false);
+                    victims.push(one);
+                }
+            }
+        }
+        victims.iter().for_each(|&one| self.set_present(one, true));
+        Some(Outcome { victims, placement })
+    }
+
+    /// Puts back as many of the first candidates as leave the job a placement, and returns their number.
+    fn bisect(&mut self, candidates: &[usize], placement: &mut Placement) -> usize {
+        let mut staying = 0;
+        let mut too_many = candidates.len() + 1;
+        while too_many - staying > 1 {
+            let middle = staying.midpoint(too_many);
+            candidates[staying..middle].iter().for_each(|&one| self.set_present(one, true));
+            if let Some(found) = self.fit(None) {
+                *placement = found;
+                staying = middle;
+            } else {
+                candidates[staying..middle].iter().for_each(|&one| self.set_present(one, false));
+                too_many = middle;
+            }
+        }
+        staying
+    }
+
+    /// Jobs come back in the order in which they were placed, so the room beside one is the next to go.
+    fn shun(&mut self, one: usize) {
+        let graph = self.scene.graph();
+        self.shunned.extend(self.scene.allocations[one].sites.iter().map(|site| graph.all_of(site.node)));
+        graph.tidy(&mut self.shunned);
+    }
+
+    fn nodes(&self, placement: &Placement) -> Vec<VertexId> {
+        self.scene.graph().nodes_of(placement.holds.iter().copied())
+    }
+
+    /// Whether a placement still has room after a job came back. Only the racks that they share can have changed.
+    fn is_undisturbed(&self, Placement { holds, .. }: &Placement, one: usize) -> bool {
+        let (graph, theirs) = (self.scene.graph(), &self.scene.holders[one].holds);
+        let has_room = |holds| self.machine.obstacle(holds, self.when).is_none();
+        has_room(graph.in_shard(holds, ShardId::TRUNK))
+            && graph.by_shard(theirs).all(|(shard, _)| {
+                has_room(if shard == ShardId::TRUNK { holds } else { graph.in_shard(holds, shard) })
+            })
+    }
+
+    fn is_within_limits(&self, placement: &Placement) -> bool {
+        let (Trial { scene, load, .. }, Ticket { user, spec, .. }) = (self, &self.job.ticket);
+        let size = || Amounts::of(scene.graph(), &placement.holds);
+        load.as_ref().is_none_or(|load| {
+            load.obstacle(scene.graph(), &scene.queues, (&spec.queue, *user), &size()).is_none()
+        })
+    }
+
+    fn fit(&mut self, only: Option<VertexId>) -> Option<Placement> {
+        self.place(only).filter(|placement| self.is_within_limits(placement))
+    }
+
+    /// Filtering every node costs more than a match, so it goes by earlier answers until those let it down.
+    fn place_anywhere(&mut self) -> Option<Placement> {
+        let (graph, matching) = (self.scene.graph(), self.scene.settings.matching);
+        let place = |avoid: &[Hold]| self.machine.place_avoiding(&self.job.shape, matching, self.when, avoid);
+        for _ in 0..HOPEFUL_MATCHES {
+            let Some(hopeful) = place(&self.shunned) else { break };
+            let (known, nodes) = (self.shunned.len(), graph.nodes_of(hopeful.holds.iter().copied()));
+            self.shunned.extend(
+                nodes.into_iter().filter(|&node| !self.judge.allows(node)).map(|node| graph.all_of(node)),
+            );
+            if self.shunned.len() == known {
+                return Some(hopeful);
+            }
+            graph.tidy(&mut self.shunned);
+        }
+        if self.shunned.len() == self.avoid.len() {
+            return None;
+        }
+        self.shunned = [&*self.avoid, &self.judge.barred()].concat();
+        graph.tidy(&mut self.shunned);
+        place(&self.shunned)
+    }
+
+    fn place(&mut self, only: Option<VertexId>) -> Option<Placement> {
+        let (graph, matching) = (self.scene.graph(), self.scene.settings.matching);
+        let Some(node) = only else { return self.place_anywhere() };
+        let shard = Some(graph.shard_of(node)).filter(|_| self.judge.allows(node))?;
+        let others =
+            graph.region(shard).vertices.iter().filter(|&&other| other != node && graph.is_node(other));
+        let mut avoid: Vec<Hold> =
+            others.map(|&other| graph.all_of(other)).filter(|hold| hold.share != 0).collect();
+        [ShardId::TRUNK, shard]
+            .into_iter()
+            .for_each(|shard| avoid.extend(graph.in_shard(&self.avoid, shard)));
+        graph.tidy(&mut avoid);
+        let trunk = self.machine.shard(ShardId::TRUNK);
+        matcher::place(
+            trunk,
+            &mut OneRack(&self.machine, shard),
+            &self.job.shape,
+            matching,
+            self.when,
+            &avoid,
+        )
+    }
+}
+
+/// A machine in which only one rack has anything to offer.
+struct OneRack<'a>(&'a Machine, ShardId);
+
+impl Racks for OneRack<'_> {
+    fn may_offer(&self, shard: ShardId, shape: &Arc<Shape>, part: PartId, when: When) -> bool {
+        shard == self.1 && self.0.may_offer(shard, shape, part, when)
+    }
+
+    fn offers(&mut self, shard: ShardId, shape: &Arc<Shape>, question: Question) -> Vec<Offer> {
+        self.0.offers(shard, shape, question)
+    }
+
+    fn next_stocked(&self, shards: Range<u32>, _: bool, _: &Level, _: When) -> Option<ShardId> {
+        shards.contains(&self.1.0).then_some(self.1)
+    }
+}

@@ -1,0 +1,120 @@
+//! How much of each kind of resource: the measure of jobs, limits and shares.
+
+use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
+
+use super::{Form, Graph, Hold, Kind, VertexId};
+use crate::text::{spelling, units};
+
+/// In the graph's steps, and in order of kind. A limit bounds only the kinds that it lists.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Amounts(SmallVec<[(Kind, u64); 3]>);
+
+impl Amounts {
+    /// The leaves that some tidy holds keep from other jobs, and the nodes that they touch.
+    pub(crate) fn of(graph: &Graph, holds: &[Hold]) -> Self {
+        let is_branch = |vertex: &VertexId| graph[*vertex].form == Form::Branch;
+        let mut branches: Vec<VertexId> = holds.iter().map(|hold| hold.vertex).filter(is_branch).collect();
+        branches.sort_unstable();
+        let (mut amounts, mut nodes, node_kind) = (Self::default(), Vec::new(), graph.kind("node"));
+        let counts = |kind: &Kind| !graph.facts(*kind).only_branches || Some(*kind) == node_kind;
+        for &Hold { vertex, share } in holds {
+            if graph.lineage(vertex).skip(1).any(|above| branches.binary_search(&above).is_ok()) {
+                continue;
+            }
+            nodes.extend(graph.node_of(vertex));
+            if is_branch(&vertex) {
+                graph
+                    .kinds()
+                    .filter(counts)
+                    .for_each(|kind| amounts.put(kind, graph.totals(vertex)[kind.index()]));
+            } else {
+                amounts.put(graph[vertex].kind, graph[vertex].amount(share));
+            }
+        }
+        nodes.sort_unstable();
+        nodes.dedup();
+        node_kind.into_iter().for_each(|kind| amounts.put(kind, nodes.len() as u64));
+        amounts
+    }
+
+    pub(crate) fn one(kind: Kind, amount: u64) -> Self {
+        Self(smallvec::smallvec![(kind, amount)])
+    }
+
+    /// Reads `core=64,gpu=8,memory=1T`.
+    pub(crate) fn parse(graph: &Graph, text: &str) -> Result<Self, String> {
+        let mut amounts = Self::default();
+        for item in text.split(',').map(str::trim).filter(|item| !item.is_empty()) {
+            let (name, amount) = item
+                .split_once('=')
+                .ok_or_else(|| format!("`{item}` is not an amount; write it like core=64,gpu=8,memory=1T"))?;
+            let kind = kind_named(graph, name.trim())?;
+            let Err(position) = amounts.find(kind) else { return Err(format!("`{name}` is given twice")) };
+            amounts.0.insert(position, (kind, steps(graph, kind, amount.trim())?));
+        }
+        Ok(amounts)
+    }
+
+    fn find(&self, kind: Kind) -> Result<usize, usize> {
+        self.0.binary_search_by_key(&kind, |(kind, _)| *kind)
+    }
+
+    pub fn get(&self, kind: Kind) -> u64 {
+        self.find(kind).map_or(0, |position| self.0[position].1)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (Kind, u64)> {
+        self.0.iter().copied()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub(crate) fn put(&mut self, kind: Kind, amount: u64) {
+        match self.find(kind) {
+            Ok(position) => self.0[position].1 = self.0[position].1.saturating_add(amount),
+            Err(position) if amount > 0 => self.0.insert(position, (kind, amount)),
+            Err(_) => {}
+        }
+    }
+
+    pub(crate) fn add(&mut self, other: &Self) {
+        other.iter().for_each(|(kind, amount)| self.put(kind, amount));
+    }
+
+    pub(crate) fn subtract(&mut self, other: &Self) {
+        self.0.retain(|(kind, amount)| {
+            *amount = amount.saturating_sub(other.get(*kind));
+            *amount > 0
+        });
+    }
+
+    /// Takes this as a limit, and finds a kind in which `more` on top of `used` would pass it.
+    pub(crate) fn passed_by(&self, used: &Self, more: &Self) -> Option<(Kind, u64)> {
+        self.iter().find(|&(kind, most)| more.get(kind) > most.saturating_sub(used.get(kind)))
+    }
+}
+
+fn kind_named(graph: &Graph, name: &str) -> Result<Kind, String> {
+    let lower = name.to_ascii_lowercase();
+    let usual = match lower.strip_suffix('s').unwrap_or(&lower) {
+        "cpu" => "core",
+        "mem" => "memory",
+        singular => singular,
+    };
+    graph.kind(name).or_else(|| graph.kind(usual)).ok_or_else(|| {
+        spelling::unknown("resource", name, &Vec::from_iter(graph.kinds().map(|kind| graph.kind_name(kind))))
+    })
+}
+
+/// Rounds up to what can be granted.
+fn steps(graph: &Graph, kind: Kind, text: &str) -> Result<u64, String> {
+    if let Some(step) = graph.step_bytes(kind) {
+        return Ok(units::parse_size(text)?.div_ceil(step));
+    }
+    let count = text.parse::<f64>().ok().filter(|count| (0.0..1e15).contains(count));
+    let count = count.ok_or_else(|| format!("`{text}` is not a number of {}s", graph.kind_name(kind)))?;
+    Ok((count * graph.steps_per_unit(kind) as f64).ceil() as u64)
+}

@@ -1,0 +1,41 @@
+//! A pending job, as the queue manager and the allocator see it.
+
+use std::cmp::Reverse;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Attempt, JobId, Spec, Uid};
+use crate::queue::{Lane, Place};
+use crate::time::Timestamp;
+
+/// A pending job, or all the elements of an array that have yet to start.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ticket {
+    pub attempt: Attempt,
+    pub(crate) user: Uid,
+    pub(crate) spec: Arc<Spec>,
+    pub(crate) submitted: Timestamp,
+    /// The array that it is, or is an element of.
+    pub(crate) array: Option<JobId>,
+}
+
+impl Ticket {
+    pub(crate) fn lane(&self) -> Lane {
+        let Spec { queue, size, wishes, request, .. } = &*self.spec;
+        let mut constraint = DefaultHasher::new();
+        request.constraint.hash(&mut constraint);
+        Lane {
+            queue: queue.clone(),
+            user: self.user,
+            scale: size.iter().map(|(kind, amount)| (kind, amount.max(1).ilog2())).collect(),
+            constraint: constraint.finish(),
+            wishes: wishes.clone(),
+        }
+    }
+
+    pub(crate) fn place(&self) -> Place {
+        (Reverse(self.spec.urgency), self.submitted, self.attempt.job)
+    }
+}

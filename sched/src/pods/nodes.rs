@@ -1,0 +1,207 @@
+//! Kubernetes nodes in the graph: a node with one divisible pool for each of its resources, and no agent.
+
+use std::collections::BTreeMap;
+
+use super::{Host, Needs};
+use crate::graph::{Amounts, Draft, Form, Graph, Hold, Inventory, Kind, MAX_NAME, VertexId};
+use crate::text::units::{GIB, MIB};
+
+const PROPERTY: &str = "kubernetes";
+const MILLI: u64 = 1000;
+/// In steps. It keeps sums over the whole machine from overflowing.
+const MOST: u64 = 1 << 40;
+
+impl Graph {
+    pub(crate) fn is_outpost(&self, node: VertexId) -> bool {
+        self[node].properties.iter().any(|(name, value)| name == PROPERTY && value == "outpost")
+    }
+
+    /// False only if there is none.
+    pub(crate) fn may_have_outposts(&self) -> bool {
+        self.kind("pods").is_some()
+    }
+
+    /// Rounded up. Also gives a resource that no node has ever had.
+    pub(crate) fn pod_amounts<'a>(&self, needs: &'a Needs) -> (Amounts, Option<&'a str>) {
+        let (mut amounts, mut unknown) = (Amounts::default(), None);
+        for (name, &need) in needs.iter().filter(|(_, need)| **need > 0) {
+            match self.inventory.kind_of(name) {
+                Some(kind) => amounts.put(kind, self.inventory.steps(kind, name, need, u64::div_ceil)),
+                None => unknown = Some(&**name),
+            }
+        }
+        (amounts, unknown)
+    }
+
+    /// Tidy holds on these amounts of a node, or else a kind that it lacks.
+    pub(crate) fn pod_holds(&self, node: VertexId, amounts: &Amounts) -> Result<Vec<Hold>, Kind> {
+        let hold = |(kind, share)| Ok(Hold { vertex: self.pool(node, kind).ok_or(kind)?, share });
+        let mut holds = amounts.iter().map(hold).collect::<Result<_, _>>()?;
+        self.tidy(&mut holds);
+        Ok(holds)
+    }
+
+    fn pool(&self, node: VertexId, kind: Kind) -> Option<VertexId> {
+        let is_it = |id: &VertexId| (self[*id].kind, self[*id].form) == (kind, Form::Pool);
+        self.children(node).iter().copied().find(is_it)
+    }
+
+    pub(crate) fn is_in_its_rack(&self, node: VertexId, host: &Host) -> bool {
+        self.rack_of(node).map(|rack| self[rack].name()) == host.rack
+    }
+}
+
+/// Collects edits, since a new graph costs as much for one as for many.
+pub(crate) struct Survey<'a> {
+    graph: &'a Graph,
+    /// `None` until something changes.
+    edited: Option<Inventory>,
+    racks: BTreeMap<String, VertexId>,
+    /// The id and rank of the next node.
+    next: i64,
+    /// In bytes, for each rack that it adds.
+    rack_ssd: u64,
+}
+
+impl<'a> Survey<'a> {
+    pub(crate) fn new(graph: &'a Graph, rack_ssd: u64) -> Self {
+        let racks = graph.racks().map(|id| (graph[id].name(), id)).collect();
+        let last = graph.hosts().iter().map(|&host| graph[host].id.max(graph[host].rank)).max();
+        Self { graph, edited: None, racks, next: last.unwrap_or(-1).saturating_add(1), rack_ssd }
+    }
+
+    fn edit(&mut self) -> &mut Inventory {
+        self.edited.get_or_insert_with(|| self.graph.inventory.clone())
+    }
+
+    pub(crate) fn finish(self) -> Result<Option<Graph>, String> {
+        self.edited.map(Graph::new).transpose()
+    }
+
+    pub(crate) fn remove(&mut self, node: VertexId) {
+        self.graph.subtree(node).for_each(|id| self.edit().vertices[id.index()].gone = u64::MAX);
+    }
+
+    pub(crate) fn add(&mut self, name: &str, host: &Host) -> Result<VertexId, String> {
+        let parent = host.rack.as_deref().map_or(Ok(VertexId::ROOT), |rack| self.rack(rack))?;
+        let (rank, properties) = (self.next, vec![(PROPERTY.into(), "outpost".into())]);
+        let inventory = self.edit();
+        inventory.intern(&inventory.pool_draft("pods"))?;
+        let node =
+            inventory.push(Some(parent), Draft { rank, properties, ..Draft::branch("node", name, rank) })?;
+        host.capacity.iter().for_each(|(name, &amount)| inventory.add_pool(node, name, amount));
+        self.next = rank.saturating_add(1);
+        Ok(node)
+    }
+
+    fn rack(&mut self, name: &str) -> Result<VertexId, String> {
+        if let Some(&known) = self.racks.get(name) {
+            return Ok(known);
+        }
+        let (id, ssd) = (self.racks.len() as i64, self.rack_ssd);
+        let rack = self.edit().push(Some(VertexId::ROOT), Draft::branch("rack", name, id))?;
+        self.edit().add_pool(rack, "ssd", ssd);
+        self.racks.insert(name.to_owned(), rack);
+        Ok(rack)
+    }
+
+    /// Gives a node a capacity, but shrinks no pool below what is `held` of it. Tells whether it got there.
+    pub(crate) fn resize(
+        &mut self,
+        node: VertexId,
+        capacity: &Needs,
+        held: impl Fn(VertexId) -> u64,
+    ) -> bool {
+        let (graph, mut wanted, mut is_done) = (self.graph, BTreeMap::new(), true);
+        for (name, &amount) in capacity {
+            match graph.inventory.kind_of(name).and_then(|kind| Some((kind, graph.pool(node, kind)?))) {
+                Some((kind, pool)) => {
+                    _ = wanted.insert(pool, graph.inventory.whole_steps(kind, name, amount))
+                }
+                None if graph.inventory.would_add(name, amount) => self.edit().add_pool(node, name, amount),
+                None => {}
+            }
+        }
+        for &pool in graph.children(node).iter().filter(|&&id| graph[id].form == Form::Pool) {
+            let wanted = wanted.get(&pool).copied().unwrap_or(0);
+            let size = wanted.max(held(pool).min(graph[pool].size));
+            is_done &= size == wanted;
+            match size {
+                0 => self.edit().vertices[pool.index()].gone = u64::MAX,
+                _ if size != graph[pool].size => self.edit().vertices[pool.index()].size = size,
+                _ => {}
+            }
+        }
+        is_done
+    }
+}
+
+impl Inventory {
+    /// Kubernetes's `cpu` is `core`, unless the machine also has cores that are granted whole.
+    fn kind_of(&self, resource: &str) -> Option<Kind> {
+        let mut cores = ["cpu", "core"].into_iter().filter_map(|name| self.named(name));
+        match resource {
+            "cpu" => cores.find(|kind| self.kinds[kind.index()].steps == MILLI),
+            other => self.named(other),
+        }
+    }
+
+    /// Leaves the name `core` to whole cores that are about to be added.
+    pub(crate) fn make_way_for_cores(&mut self, addition: &Self) {
+        let has_whole = addition.named("core").is_some_and(|kind| addition.kinds[kind.index()].steps == 1);
+        if let Some(kind) = self.kind_of("cpu").filter(|_| has_whole && self.named("cpu").is_none()) {
+            self.kinds[kind.index()].name = "cpu".into();
+        }
+    }
+
+    fn steps(&self, kind: Kind, resource: &str, amount: u64, divide: fn(u64, u64) -> u64) -> u64 {
+        let info = &self.kinds[kind.index()];
+        let steps = match info.step_bytes() {
+            Some(bytes) => divide(amount, bytes),
+            None if resource == "cpu" => amount,
+            None => amount.saturating_mul(info.steps),
+        };
+        // What is beyond any pool stays so.
+        steps.min(MOST + 1)
+    }
+
+    fn whole_steps(&self, kind: Kind, resource: &str, amount: u64) -> u64 {
+        self.steps(kind, resource, amount, u64::div_euclid).min(MOST)
+    }
+
+    fn pool_draft(&self, resource: &str) -> Draft<'static> {
+        let is_size =
+            matches!(resource, "memory" | "ssd" | "ephemeral-storage") || resource.starts_with("hugepages-");
+        let (kind, unit, steps) = match (self.kind_of(resource), resource) {
+            (Some(kind), _) => (&*self.kinds[kind.index()].name, "", 1),
+            (None, "cpu") => (if self.named("core").is_some() { "cpu" } else { "core" }, "", MILLI),
+            (None, _) if is_size => (resource, "GiB", GIB / MIB),
+            (None, _) => (resource, "", 1),
+        };
+        Draft { kind: kind.to_owned().into(), unit: unit.into(), divisible: Some(steps), ..Draft::default() }
+    }
+
+    fn would_add(&self, resource: &str, amount: u64) -> bool {
+        match self.kind_of(resource) {
+            Some(kind) => self.whole_steps(kind, resource, amount) > 0,
+            None => {
+                let is_new = self.named(&self.pool_draft(resource).kind).is_none();
+                amount > 0
+                    && is_new
+                    && self.kinds.len() < crate::graph::MAX_KINDS
+                    && resource.len() <= MAX_NAME
+            }
+        }
+    }
+
+    /// A resource that the graph has no room for is left out, so a pod that needs it waits.
+    fn add_pool(&mut self, parent: VertexId, resource: &str, amount: u64) {
+        let draft = Draft { rank: self.vertices[parent.index()].rank, ..self.pool_draft(resource) };
+        if self.would_add(resource, amount)
+            && let Ok(kind) = self.intern(&draft)
+            && let size @ 1.. = self.whole_steps(kind, resource, amount)
+        {
+            let _ = self.push(Some(parent), Draft { size, ..draft });
+        }
+    }
+}

@@ -1,0 +1,187 @@
+//! How the cluster schedules. The ledger keeps these; a config only gives their first values.
+
+use std::fmt;
+use std::time::Duration;
+
+use serde::de::{DeserializeSeed, Deserializer};
+use serde::{Deserialize, Serialize, de};
+
+use crate::job::Spec;
+use crate::matcher;
+use crate::text::spelling;
+use crate::text::units::{Scalar, format_duration, parse_duration};
+
+const MAX_DEPTH: usize = 100_000;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Policy {
+    /// Nothing passes a job that is waiting for room.
+    Fcfs,
+    /// A later job may start if the first waiting job can still start as early, on any resources.
+    #[default]
+    Easy,
+    /// The first few waiting jobs are promised a time and resources.
+    Hybrid,
+    /// All of them are.
+    Conservative,
+}
+
+impl Policy {
+    pub const ALL: [Self; 4] = [Self::Fcfs, Self::Easy, Self::Hybrid, Self::Conservative];
+}
+
+impl fmt::Display for Policy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+impl std::str::FromStr for Policy {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let names = Self::ALL.map(|policy| policy.to_string());
+        let known = names.iter().position(|name| name.eq_ignore_ascii_case(text.trim()));
+        let unknown = || spelling::unknown("policy", text, &names.each_ref().map(String::as_str));
+        known.map(|known| Self::ALL[known]).ok_or_else(unknown)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Settings {
+    pub(crate) policy: Policy,
+    /// How many pending jobs one pass looks at, and how many of them `hybrid` makes promises to.
+    pub(crate) depth: usize,
+    pub(crate) reservation_depth: usize,
+    /// The most that recent use can put a job back by, and how fast that use is forgotten.
+    pub(crate) fair_share: Duration,
+    pub(crate) half_life: Duration,
+    pub(crate) preempt: bool,
+    /// From a victim's SIGTERM to its SIGKILL, and from then until the preemptor gives up on it.
+    pub preempt_grace: Duration,
+    pub(crate) preempt_wait: Duration,
+    pub(crate) matching: matcher::Policy,
+    matching_name: String,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            policy: Policy::default(),
+            depth: 1000,
+            reservation_depth: 64,
+            fair_share: Duration::from_secs(86_400),
+            half_life: Duration::from_secs(7 * 86_400),
+            preempt: false,
+            preempt_grace: Duration::from_secs(10),
+            preempt_wait: Duration::from_secs(60),
+            matching: matcher::Policy::default(),
+            matching_name: "lonode".into(),
+        }
+    }
+}
+
+impl Settings {
+    /// Each key, as in a config, with its value.
+    pub fn entries(&self) -> [(&'static str, String); 9] {
+        [
+            ("queue.policy", self.policy.to_string()),
+            ("queue.depth", self.depth.to_string()),
+            ("queue.reservation_depth", self.reservation_depth.to_string()),
+            ("queue.fair_share", format_duration(self.fair_share)),
+            ("queue.half_life", format_duration(self.half_life)),
+            ("queue.preempt", self.preempt.to_string()),
+            ("queue.preempt_grace", format_duration(self.preempt_grace)),
+            ("queue.preempt_wait", format_duration(self.preempt_wait)),
+            ("match.policy", self.matching_name.clone()),
+        ]
+    }
+
+    pub fn with(mut self, changes: &[(String, String)]) -> Result<Self, String> {
+        changes.iter().try_for_each(|(key, value)| self.set(key.trim(), value.trim())).map(|()| self)
+    }
+
+    /// `queue.` may be left off a key.
+    fn set(&mut self, key: &str, value: &str) -> Result<(), String> {
+        let key = if key.contains('.') { key.to_owned() } else { format!("queue.{key}") };
+        let depth = || {
+            let depth = value.parse().ok().filter(|depth| (1..=MAX_DEPTH).contains(depth));
+            depth.ok_or_else(|| format!("`{key}` must be between 1 and {MAX_DEPTH}"))
+        };
+        let some_time = || match parse_duration(value)? {
+            Duration::ZERO => Err(format!("`{key}` must be more than zero")),
+            time => Ok(time),
+        };
+        match &*key {
+            "queue.policy" => self.policy = value.parse()?,
+            "queue.depth" => self.depth = depth()?,
+            "queue.reservation_depth" => self.reservation_depth = depth()?,
+            "queue.fair_share" => self.fair_share = parse_duration(value)?,
+            "queue.half_life" => self.half_life = some_time()?,
+            "queue.preempt" => self.preempt = flag(value)?,
+            "queue.preempt_grace" => self.preempt_grace = parse_duration(value)?,
+            "queue.preempt_wait" => self.preempt_wait = some_time()?,
+            "match.policy" => (self.matching, self.matching_name) = (value.parse()?, value.to_owned()),
+            _ => return Err(spelling::unknown("key", &key, &self.entries().map(|(key, _)| key))),
+        }
+        Ok(())
+    }
+
+    /// How long after a job is told to stop its resources can be counted on.
+    pub(crate) fn patience(&self) -> Duration {
+        self.preempt_grace.saturating_add(self.preempt_wait)
+    }
+
+    /// The same for one job. Pods bring their own grace.
+    pub(crate) fn patience_with(&self, job: &Spec) -> Duration {
+        job.gang().map_or(self.preempt_grace, |gang| gang.grace).saturating_add(self.preempt_wait)
+    }
+
+    /// For `#[serde(deserialize_with)]`: a config's `[queue]` table, as changes to the defaults.
+    pub fn queue_table<'de, D: Deserializer<'de>>(table: D) -> Result<Vec<(String, String)>, D::Error> {
+        table.deserialize_map(Checked("queue".into()))
+    }
+
+    /// The same for `[match]`.
+    pub fn match_table<'de, D: Deserializer<'de>>(table: D) -> Result<Vec<(String, String)>, D::Error> {
+        table.deserialize_map(Checked("match".into()))
+    }
+}
+
+pub(super) fn flag(text: &str) -> Result<bool, String> {
+    match &*text.to_ascii_lowercase() {
+        "true" | "yes" | "on" => Ok(true),
+        "false" | "no" | "off" => Ok(false),
+        _ => Err(format!("`{text}` is neither true nor false")),
+    }
+}
+
+/// Reads the table or the value of this name, checking as it goes, so that a mistake keeps its line.
+struct Checked(String);
+
+impl<'de> de::Visitor<'de> for Checked {
+    type Value = Vec<(String, String)>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a table")
+    }
+
+    fn visit_map<A: de::MapAccess<'de>>(self, mut table: A) -> Result<Self::Value, A::Error> {
+        let mut changes = Vec::new();
+        while let Some(key) = table.next_key::<String>()? {
+            changes.push(table.next_value_seed(Self(format!("{}.{key}", self.0)))?);
+        }
+        Ok(changes)
+    }
+}
+
+impl<'de> DeserializeSeed<'de> for Checked {
+    type Value = (String, String);
+
+    fn deserialize<D: Deserializer<'de>>(self, value: D) -> Result<Self::Value, D::Error> {
+        let Scalar(value) = Scalar::deserialize(value)?;
+        Settings::default().set(&self.0, value.trim()).map_err(de::Error::custom)?;
+        Ok((self.0, value))
+    }
+}
