@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 pub(crate) use berth_chaos::Daemon;
-use berth_chaos::{Blueprint, LocalCluster};
+use berth_chaos::{ClusterSpec, LocalCluster};
 use berth_sched::formats::graph::Uniform;
 use berth_sched::text::units::GIB;
 pub(crate) use serde_json::{Value, json};
@@ -27,8 +27,8 @@ pub(crate) fn until(what: &str, condition: impl FnMut() -> bool) {
     assert!(holds_within(PATIENCE, condition), "gave up waiting until {what}");
 }
 
-fn holds_within(patience: Duration, mut condition: impl FnMut() -> bool) -> bool {
-    let deadline = Instant::now() + patience;
+fn holds_within(timeout: Duration, mut condition: impl FnMut() -> bool) -> bool {
+    let deadline = Instant::now() + timeout;
     while !condition() {
         if Instant::now() >= deadline {
             return false;
@@ -183,13 +183,13 @@ impl Cluster {
             )) => format!("{key}={}", shell.script(key, body)).parse().unwrap(),
             _ => text.parse().unwrap(),
         };
-        let blueprint = Blueprint {
+        let cluster_spec = ClusterSpec {
             servers,
             resources: resources.into_bytes(),
             settings: settings.iter().map(setting).collect(),
             is_simulated,
         };
-        let local = LocalCluster::start(Path::new(PROGRAM), None, &blueprint).unwrap();
+        let local = LocalCluster::start(Path::new(PROGRAM), None, &cluster_spec).unwrap();
         block_on(local.ready()).unwrap();
         shell.config = Some(local.config_path());
         Self { local, shell }

@@ -211,8 +211,8 @@ fn a_users_token_has_that_users_rights_rate_and_allowance() {
     assert_eq!(alice.get("/v1/jobs/2")["command"], json!(["login", "secret"]));
     assert_eq!(bob.get("/v1/jobs/2")["command"], json!(["login"]));
     assert!(!bob.get("/v1/jobs").to_string().contains("secret"));
-    for verb in ["cancel", "release", "kill"] {
-        bob.ask(&format!("POST /v1/jobs/1/{verb}")).problem(403, "job 1 belongs to user 7");
+    for action in ["cancel", "release", "kill"] {
+        bob.ask(&format!("POST /v1/jobs/1/{action}")).problem(403, "job 1 belongs to user 7");
     }
     bob.send("POST /v1/jobs", json!({"command": ["true"], "user": 7})).problem(403, "cannot act as user 7");
     bob.send("POST /v1/jobs", json!({"command": ["true"], "urgency": 17})).problem(403, "above 16");

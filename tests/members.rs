@@ -2,12 +2,12 @@
 
 use std::os::unix::fs::PermissionsExt;
 
-use berth_net::api::agents::Tell;
+use berth_net::api::agents::SendReport;
 use berth_net::api::control::{Action, Control};
-use berth_net::api::joining::{Invite, Seat};
+use berth_net::api::joining::{AddServer, Invite};
 use berth_net::api::servers::Probe;
 use berth_net::config::Config;
-use berth_net::{Call, Credentials, Dialer, Endpoint, Fault, Invitation, Uids, call};
+use berth_net::{Call, Credentials, Dialer, Endpoint, Invitation, RpcError, Uids, call};
 use berth_sched::job::Uid;
 use serde::{Deserialize, Serialize};
 
@@ -18,7 +18,7 @@ use crate::site::Site;
 const ANYONE: &str = "agent --uids 0-4294967294";
 
 /// Makes one call to the first server, with a member's own certificate.
-fn call_as<C: Call>(site: &Site, member: &str, call: &C) -> Result<C::Reply, Fault> {
+fn call_as<C: Call>(site: &Site, member: &str, call: &C) -> Result<C::Reply, RpcError> {
     let (config, credentials) =
         (Config::load(&site.path("head1/berth.toml")), Credentials::load(&site.path(member)));
     block_on(async {
@@ -136,7 +136,7 @@ fn members_outlive_their_first_certificates() {
     let restart = site.join_agent("node0", ANYONE, "");
     let first = ["head1/server.pem", "head2/server.pem", "node0/agent.pem"]
         .map(|own| Credentials::load(&site.path(own)).unwrap());
-    until("they have expired", || first.iter().all(|own| own.badge().has_expired()));
+    until("they have expired", || first.iter().all(|own| own.identity().has_expired()));
     assert_eq!(site.sh("berth --config node0/berth.toml run echo on").ok(), "on\n");
     first[2].save(&site.path("old.pem")).unwrap();
     let refusal = call_as(&site, "old.pem", &Probe { await_term_after: None }).unwrap_err();
@@ -197,10 +197,10 @@ fn an_agents_certificate_cannot_vote_report_for_another_node_or_act_as_admin() {
     let mut site = Site::found("");
     site.join_agent("node0", ANYONE, "");
     let (agent, id) = ("node0/agent.pem", uuid::Uuid::new_v4());
-    let seat = Seat(berth_net::config::Member { id: 2, address: "127.0.0.1:1".into() });
+    let seat = AddServer(berth_net::config::ServerAddress { id: 2, address: "127.0.0.1:1".into() });
     let refusals = [
         ("raft.vote", call_as(&site, agent, &Vote([0, 99, 2, 0, 0, 0, 1]))),
-        ("tell", call_as(&site, agent, &Tell { node: "node1".into(), report: Default::default() })),
+        ("tell", call_as(&site, agent, &SendReport { node: "node1".into(), report: Default::default() })),
         (
             "control",
             call_as(
@@ -223,8 +223,11 @@ fn an_agents_certificate_cannot_vote_report_for_another_node_or_act_as_admin() {
     for (method, refusal) in refusals {
         assert_eq!(
             refusal,
-            Err(Fault::Refused(format!("the certificate of agent node0 does not permit `{method}`")))
+            Err(RpcError::Refused(format!("the certificate of agent node0 does not permit `{method}`")))
         );
     }
-    assert_eq!(call_as(&site, agent, &Tell { node: "node0".into(), report: Default::default() }), Ok(()));
+    assert_eq!(
+        call_as(&site, agent, &SendReport { node: "node0".into(), report: Default::default() }),
+        Ok(())
+    );
 }

@@ -43,7 +43,7 @@ fn a_servers_token_works_once_and_every_join_leaves_an_event() {
 #[test]
 fn an_admins_certificate_expires_renews_itself_and_can_be_revoked() {
     let site = Site::found("");
-    assert!(credentials(&site, "head1/admin.pem").badge().expires.is_some());
+    assert!(credentials(&site, "head1/admin.pem").identity().expires.is_some());
     site.sh("berth cluster admin issue ada head1/server.pem").failed(1, "is in the way");
     site.sh("berth cluster admin issue ada head1/ada.pem && chmod 640 head1/ada.pem").ok();
     let ada = admin(&site, "ada");

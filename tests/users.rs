@@ -65,8 +65,8 @@ fn neither_user_can_touch_or_read_the_others_job() {
     for (user, own, other) in [(ALICE, 1, 2), (BOB, 2, 1)] {
         until("both run", || [own, other].iter().all(|job| cluster.lines(&format!("pid.{job}")).len() == 1));
         let run = |line: &str| as_user(&cluster, user, line);
-        for verb in ["cancel", "kill", "requeue", "update -t 1s", "logs", "logs -f"] {
-            run(&format!("berth {verb} {other}")).failed(1, &format!("job {other} belongs to user"));
+        for action in ["cancel", "kill", "requeue", "update -t 1s", "logs", "logs -f"] {
+            run(&format!("berth {action} {other}")).failed(1, &format!("job {other} belongs to user"));
         }
         run(&format!("BERTH_JOB_ID={other} berth run env")).failed(1, "belongs to user");
         run(&format!("cat /proc/$(cat pid.{other})/environ")).failed(1, "Permission denied");

@@ -5,21 +5,21 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use berth_net::{Fault, ServerId, lock};
-use berth_sched::allocator::{Allocator, Plan};
+use berth_net::{RpcError, ServerId, lock};
+use berth_sched::allocator::{Allocator, Pass};
 use berth_sched::graph::ShardId;
 use berth_sched::job::Attempt;
 use berth_sched::ledger;
 use berth_sched::ledger::Command;
-use berth_sched::queue::{Round, Waits};
+use berth_sched::queue::{PassJobs, PendingReasons};
 use futures_util::future::join_all;
 use ractor::ActorRef;
 use tokio::time::Instant;
 
 use crate::Context;
-use crate::runtime::envelope::{Batch, Done, Envelope, Epoch, Reply, Schedule, Work, misdelivered};
-use crate::runtime::{Mail, Worker, envelope};
-use crate::shard_assignment::Spread;
+use crate::runtime::envelope::{Batch, Done, Envelope, PassId, Reply, Schedule, Work, misdelivered};
+use crate::runtime::{Message, Worker, envelope};
+use crate::shard_assignment::ShardAssignment;
 
 /// A host that takes longer loses its shards for a while, so that it never stalls the queue.
 const HOST_TIMEOUT: Duration = Duration::from_millis(400);
@@ -31,63 +31,63 @@ pub(crate) struct AllocatorActor {
     allocator: Allocator,
     /// Whether this leader has applied everything that may have been committed.
     caught_up: bool,
-    shunned: BTreeMap<ServerId, Instant>,
+    excluded: BTreeMap<ServerId, Instant>,
     /// The index and spread that every host was last brought to.
-    warm: Option<(u64, Spread)>,
+    warm: Option<(u64, ShardAssignment)>,
 }
 
 /// What all the batches of one pass have in common.
-struct Sitting {
-    epoch: Epoch,
+struct PassContext {
+    epoch: PassId,
     index: u64,
-    spread: Spread,
+    assignment: ShardAssignment,
 }
 
 impl AllocatorActor {
-    fn sit(&mut self, index: u64) -> Sitting {
+    fn sit(&mut self, index: u64) -> PassContext {
         let replica = &self.context.replica;
-        self.shunned.retain(|_, since| since.elapsed() < SHUN);
-        let mut spread = Spread { members: replica.members(), live: replica.live_members() };
-        spread.live.retain(|id| !self.shunned.contains_key(id));
-        lock(&self.context.spread).clone_from(&spread);
-        Sitting {
-            epoch: Epoch {
+        self.excluded.retain(|_, since| since.elapsed() < SHUN);
+        let mut assignment = ShardAssignment { members: replica.members(), live: replica.live_members() };
+        assignment.live.retain(|id| !self.excluded.contains_key(id));
+        lock(&self.context.assignment).clone_from(&assignment);
+        PassContext {
+            epoch: PassId {
                 term: self.term,
                 leader: replica.id(),
                 pass: self.context.passes.fetch_add(1, Ordering::Relaxed),
             },
             index,
-            spread,
+            assignment,
         }
     }
 
     /// Sends each host its shards' work in one message.
     async fn exchange(
         &mut self,
-        sitting: &Sitting,
+        pass_context: &PassContext,
         work: Vec<(ShardId, Work)>,
-    ) -> Result<Vec<(ShardId, Done)>, Fault> {
+    ) -> Result<Vec<(ShardId, Done)>, RpcError> {
         let mut batches = BTreeMap::<ServerId, Vec<_>>::new();
         for (shard, work) in work {
             batches
-                .entry(sitting.spread.host(shard).ok_or(Fault::NotLeader)?)
+                .entry(pass_context.assignment.host(shard).ok_or(RpcError::NotLeader)?)
                 .or_default()
                 .push((shard, work));
         }
-        self.send(sitting, batches).await
+        self.send(pass_context, batches).await
     }
 
     async fn send(
         &mut self,
-        sitting: &Sitting,
+        pass_context: &PassContext,
         batches: BTreeMap<ServerId, Vec<(ShardId, Work)>>,
-    ) -> Result<Vec<(ShardId, Done)>, Fault> {
+    ) -> Result<Vec<(ShardId, Done)>, RpcError> {
         let (context, here) = (&self.context, self.context.replica.id());
         let calls = batches.into_iter().map(|(host, work)| async move {
             let batch = Batch {
-                epoch: sitting.epoch,
-                index: sitting.index,
-                spread: sitting.spread.clone(),
+                epoch: pass_context.epoch,
+                index: pass_context.index,
+                assignment: pass_context.assignment.clone(),
                 work,
                 version: context.replica.newest_version(),
             };
@@ -102,78 +102,78 @@ impl AllocatorActor {
                 Ok(Some(part)) => done.extend(part),
                 Ok(None) => {
                     failure =
-                        Some(Fault::unavailable(format!("server {host} has only just built its shards")))
+                        Some(RpcError::unavailable(format!("server {host} has only just built its shards")))
                 }
-                Err(fault) => {
+                Err(error) => {
                     // A server of an older release hosts no shards, for as long as the upgrade takes.
-                    if host != here && !matches!(fault, Fault::NeedsUpgrade(_)) {
-                        tracing::info!(server = host, %fault, "moving a server's shards elsewhere");
+                    if host != here && !matches!(error, RpcError::NeedsUpgrade(_)) {
+                        tracing::info!(server = host, %error, "moving a server's shards elsewhere");
                     }
                     if host != here {
-                        self.shunned.insert(host, Instant::now());
+                        self.excluded.insert(host, Instant::now());
                     }
-                    failure = Some(Fault::unavailable(fault));
+                    failure = Some(RpcError::unavailable(error));
                 }
             }
         }
         failure.map_or(Ok(done), Err)
     }
 
-    async fn schedule(&mut self, round: Round) -> Result<Waits, Fault> {
+    async fn schedule(&mut self, pass_jobs: PassJobs) -> Result<PendingReasons, RpcError> {
         let replica = self.context.replica.clone();
         if !self.caught_up {
             replica.catch_up().await?;
-            self.allocator.doubt();
+            self.allocator.invalidate();
         }
-        let (index, mut plan) = replica.read(|ledger| {
-            self.allocator.plan(ledger, &round, berth_net::now()).map(|plan| (ledger.index(), plan))
+        let (index, mut pass) = replica.read(|ledger| {
+            self.allocator.begin_pass(ledger, &pass_jobs, berth_net::now()).map(|pass| (ledger.index(), pass))
         })?;
-        let sitting = self.sit(index);
-        let planned = self.carry_out(&sitting, &mut plan).await;
+        let pass_context = self.sit(index);
+        let planned = self.carry_out(&pass_context, &mut pass).await;
 
         // Decisions made before a host failed still stand.
-        let mut verdicts = plan.take_verdicts();
-        self.allocator.learn(plan);
+        let mut decisions = pass.take_decisions();
+        self.allocator.learn(pass);
         *lock(&self.context.forecaster) = self.allocator.fork();
         self.caught_up = false;
-        for command in verdicts.take_commands() {
+        for command in decisions.take_commands() {
             self.commit(command).await?;
         }
         self.caught_up = true;
-        planned.map(|()| verdicts.waits)
+        planned.map(|()| decisions.pending_reasons)
     }
 
-    async fn commit(&self, command: Command) -> Result<(), Fault> {
+    async fn commit(&self, command: Command) -> Result<(), RpcError> {
         let ledger::Reply::Granted { refused } = self.context.replica.propose(None, command).await? else {
             return Ok(());
         };
         let refusal =
             |(attempt, why): &(Attempt, String)| format!("the ledger refused job {}: {why}", attempt.job);
-        refused.first().map(refusal).map_or(Ok(()), |why| Err(Fault::unavailable(why)))
+        refused.first().map(refusal).map_or(Ok(()), |why| Err(RpcError::unavailable(why)))
     }
 
-    async fn carry_out(&mut self, sitting: &Sitting, plan: &mut Plan) -> Result<(), Fault> {
+    async fn carry_out(&mut self, pass_context: &PassContext, pass: &mut Pass) -> Result<(), RpcError> {
         loop {
             let work: Vec<_> =
-                plan.advance().into_iter().map(|(shard, script)| (shard, Work::Run(script))).collect();
+                pass.advance().into_iter().map(|(shard, request)| (shard, Work::Run(request))).collect();
             if work.is_empty() {
                 return Ok(());
             }
-            for (shard, done) in self.exchange(sitting, work).await? {
+            for (shard, done) in self.exchange(pass_context, work).await? {
                 let Done::Ran(answers) = done else { return Err(misdelivered()) };
-                plan.absorb(shard, answers).map_err(Fault::unavailable)?;
+                pass.absorb(shard, answers).map_err(RpcError::unavailable)?;
             }
         }
     }
 
-    async fn audit(&mut self) -> Result<Vec<String>, Fault> {
+    async fn audit(&mut self) -> Result<Vec<String>, RpcError> {
         let (index, machine) = self
             .context
             .replica
-            .read(|ledger| ledger.machine().map(|machine| (ledger.index(), machine.clone())))?;
-        let (sitting, graph) = (self.sit(index), machine.graph());
+            .read(|ledger| ledger.resource_state().map(|machine| (ledger.index(), machine.clone())))?;
+        let (pass_context, graph) = (self.sit(index), machine.graph());
         let mut shown = BTreeMap::from_iter(
-            self.exchange(&sitting, graph.shards().map(|shard| (shard, Work::Show)).collect()).await?,
+            self.exchange(&pass_context, graph.shards().map(|shard| (shard, Work::Show)).collect()).await?,
         );
         let mut found = Vec::new();
         for shard in graph.shards() {
@@ -190,14 +190,14 @@ impl AllocatorActor {
 impl Worker for AllocatorActor {
     const PERIOD: Duration = Duration::from_millis(250);
 
-    fn new(context: Arc<Context>, _: ActorRef<Mail>) -> Self {
+    fn new(context: Arc<Context>, _: ActorRef<Message>) -> Self {
         *lock(&context.forecaster) = Allocator::default();
         Self {
-            term: context.replica.standing().term,
+            term: context.replica.status().term,
             context,
             allocator: Allocator::default().with_clock(clock),
             caught_up: false,
-            shunned: BTreeMap::new(),
+            excluded: BTreeMap::new(),
             warm: None,
         }
     }
@@ -207,17 +207,17 @@ impl Worker for AllocatorActor {
         let Ok(index) = self.context.replica.read(|ledger| ledger.graph().map(|_| ledger.index())) else {
             return;
         };
-        let sitting = self.sit(index);
-        let wanted = Some((index, sitting.spread.clone()));
+        let pass_context = self.sit(index);
+        let wanted = Some((index, pass_context.assignment.clone()));
         if self.warm != wanted {
-            let batches = sitting.spread.live.iter().map(|&host| (host, Vec::new())).collect();
-            self.warm = self.send(&sitting, batches).await.ok().and(wanted);
+            let batches = pass_context.assignment.live.iter().map(|&host| (host, Vec::new())).collect();
+            self.warm = self.send(&pass_context, batches).await.ok().and(wanted);
         }
     }
 
-    async fn answer(&mut self, envelope: Envelope) -> Result<Reply, Fault> {
+    async fn answer(&mut self, envelope: Envelope) -> Result<Reply, RpcError> {
         match envelope {
-            Envelope::Schedule(Schedule(round)) => self.schedule(round).await.map(Reply::Schedule),
+            Envelope::Schedule(Schedule(pass_jobs)) => self.schedule(pass_jobs).await.map(Reply::Schedule),
             Envelope::AuditShards(_) => self.audit().await.map(Reply::AuditShards),
             _ => Err(misdelivered()),
         }

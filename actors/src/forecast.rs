@@ -2,25 +2,28 @@
 
 use std::time::{Duration, Instant};
 
-use berth_net::{Fault, lock};
+use berth_net::{RpcError, lock};
 use berth_sched::allocator::Forecast;
 
 use crate::Context;
-use crate::runtime::envelope::Foresee;
+use crate::runtime::envelope::GetForecast;
 
 /// How long one may plan the jobs ahead. After that, its start is only a lower bound.
 const BUDGET: Duration = Duration::from_millis(250);
 
 impl Context {
-    pub(crate) async fn foresee(&self, Foresee { ahead, job, begin }: Foresee) -> Result<Forecast, Fault> {
+    pub(crate) async fn foresee(
+        &self,
+        GetForecast { ahead, job, begin }: GetForecast,
+    ) -> Result<Forecast, RpcError> {
         let mut allocator = lock(&self.forecaster).fork();
         let replica = self.replica.clone();
         let forecast = move || {
             let id = job.attempt.job;
-            let plan = replica.read(|ledger| allocator.rehearse(ledger, &ahead, job, berth_net::now()))?;
+            let pass = replica.read(|ledger| allocator.dry_run(ledger, &ahead, job, berth_net::now()))?;
             let began = Instant::now();
-            Ok(plan.forecast(id, begin, || began.elapsed() > BUDGET))
+            Ok(pass.forecast(id, begin, || began.elapsed() > BUDGET))
         };
-        tokio::task::spawn_blocking(forecast).await.map_err(Fault::unavailable)?
+        tokio::task::spawn_blocking(forecast).await.map_err(RpcError::unavailable)?
     }
 }

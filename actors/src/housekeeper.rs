@@ -9,19 +9,19 @@ use ractor::ActorRef;
 use tokio::time::Instant;
 
 use crate::Context;
-use crate::runtime::{Mail, Worker};
+use crate::runtime::{Message, Worker};
 
 /// How long a retry with the same request id gets the first answer.
 const REQUEST_WINDOW: Duration = Duration::from_secs(24 * 3600);
 const EXPIRY_PERIOD: Duration = Duration::from_secs(1);
 
-pub(crate) struct Steward {
+pub(crate) struct Housekeeper {
     context: Arc<Context>,
     last_expiry: Instant,
 }
 
-impl Steward {
-    async fn chores(&mut self) -> Vec<Command> {
+impl Housekeeper {
+    async fn due_commands(&mut self) -> Vec<Command> {
         let Context { replica, config, inventory, .. } = &*self.context;
         if replica.read(|ledger| ledger.graph().is_err()) {
             let Some(inventory) = inventory.clone() else { return Vec::new() };
@@ -53,10 +53,10 @@ impl Steward {
     }
 }
 
-impl Worker for Steward {
+impl Worker for Housekeeper {
     const PERIOD: Duration = Duration::from_millis(100);
 
-    fn new(context: Arc<Context>, _: ActorRef<Mail>) -> Self {
+    fn new(context: Arc<Context>, _: ActorRef<Message>) -> Self {
         Self { context, last_expiry: Instant::now() }
     }
 
@@ -67,9 +67,9 @@ impl Worker for Steward {
         {
             return;
         }
-        for command in self.chores().await {
-            if let Err(fault) = self.context.replica.propose(None, command).await {
-                return tracing::warn!(%fault, "a chore failed, and will be tried again");
+        for command in self.due_commands().await {
+            if let Err(error) = self.context.replica.propose(None, command).await {
+                return tracing::warn!(%error, "a chore failed, and will be tried again");
             }
         }
     }

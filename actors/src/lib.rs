@@ -23,22 +23,22 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use berth_net::config::Config;
-use berth_net::{Fault, ServerId, lock};
+use berth_net::{RpcError, ServerId, lock};
 use berth_raft::Replica;
 use berth_sched::allocator::{Allocator, Forecast};
 use berth_sched::graph::{Inventory, VertexId};
-use berth_sched::job::{JobId, Ticket};
-use berth_sched::queue::Wait;
+use berth_sched::job::{JobId, QueuedJob};
+use berth_sched::queue::PendingReason;
 use berth_sched::time::Timestamp;
 use ractor::{Actor, ActorRef};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-use self::agents::heartbeats::Heartbeats;
+use self::agents::heartbeats::HeartbeatBuffer;
 use self::agents::{Outbox, heartbeats};
-use self::runtime::envelope::{Ahead, AuditShards, Foresee, Reasons, Suspects};
-use self::runtime::{Bells, Mail, Office, Topic, supervisor};
-use self::shard_assignment::Spread;
+use self::runtime::envelope::{AuditShards, GetForecast, JobsAhead, Reasons, Suspects};
+use self::runtime::{ActorKind, Message, Topic, Waiters, supervisor};
+use self::shard_assignment::ShardAssignment;
 use self::upgrade::AgentVersions;
 
 /// A handle on a server's actors.
@@ -51,7 +51,7 @@ struct Context {
     config: Config,
     /// The machine to install, if the ledger has none yet.
     inventory: Option<Inventory>,
-    mailboxes: Mutex<BTreeMap<Office, ActorRef<Mail>>>,
+    mailboxes: Mutex<BTreeMap<ActorKind, ActorRef<Message>>>,
     /// Sends even local messages over the network, to show that all of them can travel.
     always_quic: bool,
     /// Outlives any one allocator, so that a restarted one is not taken for stale.
@@ -59,10 +59,10 @@ struct Context {
     leader: watch::Sender<Option<ServerId>>,
     /// The term in which this server leads, once the leader's actors are there.
     leading: watch::Sender<Option<u64>>,
-    spread: Mutex<Spread>,
-    heartbeats: Mutex<Heartbeats>,
+    assignment: Mutex<ShardAssignment>,
+    heartbeats: Mutex<HeartbeatBuffer>,
     outbox: Outbox,
-    bells: Bells,
+    waiters: Waiters,
     agent_versions: Mutex<AgentVersions>,
     /// A fork of the allocator as of its last pass, and the turn to make a forecast from it.
     forecaster: Mutex<Allocator>,
@@ -98,58 +98,58 @@ impl Actors {
             passes: AtomicU64::default(),
             leader: watch::Sender::default(),
             leading: watch::Sender::default(),
-            spread: Mutex::default(),
+            assignment: Mutex::default(),
             heartbeats: Mutex::default(),
             outbox: Outbox::default(),
-            bells: Bells::default(),
+            waiters: Waiters::default(),
             agent_versions: Mutex::default(),
             forecaster: Mutex::default(),
             forecasting: tokio::sync::Mutex::default(),
             clients: Mutex::default(),
             rivals: Mutex::default(),
         });
-        Actor::spawn(None, supervisor::Supervisor(context.clone()), ()).await?;
+        Actor::spawn(None, supervisor::ActorSupervisor(context.clone()), ()).await?;
         Ok(Self(context))
     }
 
     /// Keeps passing heartbeats to the leader, and news to the calls that wait. Run it where matching cannot delay it.
     pub async fn relay(self) {
-        tokio::join!(heartbeats::relay(&self.0), self.0.bells.ring_for(&self.0.replica));
+        tokio::join!(heartbeats::relay(&self.0), self.0.waiters.ring_for(&self.0.replica));
     }
 
     /// Waits for a condition that only news of a job can make true, and tells whether it came in time.
-    pub async fn await_job(&self, job: JobId, patience: Duration, condition: impl Fn() -> bool) -> bool {
-        self.0.bells.wait(Topic::Job(job), patience, condition).await
+    pub async fn await_job(&self, job: JobId, timeout: Duration, condition: impl Fn() -> bool) -> bool {
+        self.0.waiters.wait(Topic::Job(job), timeout, condition).await
     }
 
     /// On the leader: why each of these jobs waits, if the last pass got that far.
-    pub async fn reasons(&self, jobs: Vec<JobId>) -> Result<Vec<Option<Wait>>, Fault> {
+    pub async fn reasons(&self, jobs: Vec<JobId>) -> Result<Vec<Option<PendingReason>>, RpcError> {
         self.0.send_here(Reasons(jobs)).await
     }
 
     /// On the leader: when and where a job would start, which need not have been submitted.
-    pub async fn forecast(&self, job: Ticket, begin: Timestamp) -> Result<Forecast, Fault> {
+    pub async fn forecast(&self, job: QueuedJob, begin: Timestamp) -> Result<Forecast, RpcError> {
         let _turn = self.0.forecasting.lock().await;
-        let ahead = self.0.send_here(Ahead(job.clone())).await?;
-        self.0.send_here(Foresee { ahead, job, begin }).await
+        let ahead = self.0.send_here(JobsAhead(job.clone())).await?;
+        self.0.send_here(GetForecast { ahead, job, begin }).await
     }
 
     /// On the leader: the nodes that are silent but not yet lost.
-    pub async fn suspects(&self) -> Result<Vec<VertexId>, Fault> {
+    pub async fn suspects(&self) -> Result<Vec<VertexId>, RpcError> {
         self.0.send_here(Suspects).await
     }
 
     /// On the leader: how each shard differs from the ledger.
-    pub async fn audit_shards(&self) -> Result<Vec<String>, Fault> {
+    pub async fn audit_shards(&self) -> Result<Vec<String>, RpcError> {
         self.0.send_here(AuditShards).await
     }
 
     /// On the leader: the names of the shards that each server hosts.
     pub fn shards(&self) -> BTreeMap<ServerId, Vec<String>> {
-        let spread = lock(&self.0.spread).clone();
+        let assignment = lock(&self.0.assignment).clone();
         let mut hosted = BTreeMap::<_, Vec<_>>::new();
         if let Ok(graph) = self.0.replica.read(|ledger| ledger.graph().cloned()) {
-            for (host, shard) in graph.shards().filter_map(|shard| Some((spread.host(shard)?, shard))) {
+            for (host, shard) in graph.shards().filter_map(|shard| Some((assignment.host(shard)?, shard))) {
                 hosted.entry(host).or_default().push(graph.shard_name(shard).to_owned());
             }
         }

@@ -5,23 +5,23 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use berth_net::Fault;
-use berth_raft::Feed;
-use berth_sched::queue::{Queue, Waits};
+use berth_net::RpcError;
+use berth_raft::Subscription;
+use berth_sched::queue::{PendingReasons, Queue};
 use berth_sched::time::Timestamp;
 use ractor::ActorRef;
 
 use crate::Context;
-use crate::runtime::envelope::{Ahead, Envelope, Reasons, Reply, Schedule, misdelivered};
-use crate::runtime::{Mail, Worker};
+use crate::runtime::envelope::{Envelope, JobsAhead, Reasons, Reply, Schedule, misdelivered};
+use crate::runtime::{Message, Worker};
 
 const RETRY_DELAY: Duration = Duration::from_millis(10);
 
 pub(crate) struct QueueManager {
     context: Arc<Context>,
-    myself: ActorRef<Mail>,
+    myself: ActorRef<Message>,
     queue: Queue,
-    feed: Feed,
+    feed: Subscription,
     /// Whether anything has changed since the last pass began.
     stale: bool,
     /// When a pass is due even if nothing changes.
@@ -55,19 +55,19 @@ impl QueueManager {
         if self.passing || !std::mem::take(&mut self.stale) {
             return;
         }
-        let round = self.context.replica.read(|ledger| self.queue.round(ledger, now));
-        if round.is_empty() {
+        let pass_jobs = self.context.replica.read(|ledger| self.queue.jobs_for_pass(ledger, now));
+        if pass_jobs.is_empty() {
             return;
         }
         let (context, myself) = (self.context.clone(), self.myself.clone());
         self.passing = true;
         tokio::spawn(async move {
-            let waits = context.send_here(Schedule(round)).await;
-            if let Err(fault) = &waits {
-                tracing::debug!(%fault, "a pass will be repeated");
+            let pending_reasons = context.send_here(Schedule(pass_jobs)).await;
+            if let Err(error) = &pending_reasons {
+                tracing::debug!(%error, "a pass will be repeated");
                 tokio::time::sleep(RETRY_DELAY).await;
             }
-            let _ = myself.cast(Mail::Decided(waits));
+            let _ = myself.cast(Message::Decided(pending_reasons));
         });
     }
 }
@@ -76,7 +76,7 @@ impl Worker for QueueManager {
     const PERIOD: Duration = Duration::from_millis(100);
     const EAGER: bool = true;
 
-    fn new(context: Arc<Context>, myself: ActorRef<Mail>) -> Self {
+    fn new(context: Arc<Context>, myself: ActorRef<Message>) -> Self {
         let (queue, feed) = context.replica.follow(Queue::new);
         Self { context, myself, queue, feed, stale: true, wake: None, passing: false, term: None }
     }
@@ -85,24 +85,24 @@ impl Worker for QueueManager {
         self.schedule();
     }
 
-    async fn answer(&mut self, envelope: Envelope) -> Result<Reply, Fault> {
+    async fn answer(&mut self, envelope: Envelope) -> Result<Reply, RpcError> {
         self.follow();
         self.context.replica.read(|ledger| match envelope {
             Envelope::Reasons(Reasons(jobs)) => {
                 Ok(Reply::Reasons(jobs.into_iter().map(|job| self.queue.reason(ledger, job)).collect()))
             }
-            Envelope::Ahead(Ahead(job)) => {
-                Ok(Reply::Ahead(self.queue.ahead_of(ledger, &job, berth_net::now())))
+            Envelope::JobsAhead(JobsAhead(job)) => {
+                Ok(Reply::JobsAhead(self.queue.ahead_of(ledger, &job, berth_net::now())))
             }
             _ => Err(misdelivered()),
         })
     }
 
-    fn decided(&mut self, waits: Result<Waits, Fault>) {
-        match waits {
-            Ok(waits) => {
-                self.wake = waits.wake;
-                self.stale |= self.context.replica.read(|ledger| self.queue.note(ledger, waits));
+    fn decided(&mut self, pending_reasons: Result<PendingReasons, RpcError>) {
+        match pending_reasons {
+            Ok(pending_reasons) => {
+                self.wake = pending_reasons.wake;
+                self.stale |= self.context.replica.read(|ledger| self.queue.note(ledger, pending_reasons));
             }
             Err(_) => self.stale = true,
         }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use berth_raft::Update;
-use berth_sched::ledger::Event;
+use berth_sched::ledger::StateChange;
 use berth_sched::matcher::Shape;
 use berth_sched::rack::Rack;
 use ractor::{Actor, ActorProcessingErr, ActorRef, RpcReplyPort};
@@ -12,7 +12,7 @@ use crate::runtime::envelope::{Done, Work};
 
 pub(crate) struct RackShard;
 
-pub(crate) enum RackMail {
+pub(crate) enum RackMessage {
     /// Events of committed entries, by position.
     Apply(Vec<(Arc<Update>, usize)>),
     /// With the work's requests compiled.
@@ -22,35 +22,35 @@ pub(crate) enum RackMail {
 }
 
 impl Actor for RackShard {
-    type Msg = RackMail;
+    type Msg = RackMessage;
     type State = Rack;
     type Arguments = Rack;
 
-    async fn pre_start(&self, _: ActorRef<RackMail>, rack: Rack) -> Result<Rack, ActorProcessingErr> {
+    async fn pre_start(&self, _: ActorRef<RackMessage>, rack: Rack) -> Result<Rack, ActorProcessingErr> {
         Ok(rack)
     }
 
     async fn handle(
         &self,
-        _: ActorRef<RackMail>,
-        mail: RackMail,
+        _: ActorRef<RackMessage>,
+        message: RackMessage,
         rack: &mut Rack,
     ) -> Result<(), ActorProcessingErr> {
-        match mail {
-            RackMail::Apply(changes) => {
+        match message {
+            RackMessage::Apply(changes) => {
                 for (update, position) in changes {
-                    if let Some(Event::Resources(change)) = update.events.get(position) {
+                    if let Some(StateChange::Resources(change)) = update.events.get(position) {
                         rack.apply(change);
                     }
                 }
             }
             // Bookings stay tentative: if the allocator has gone, the next pass undoes them.
-            RackMail::Work(Work::Run(script), shapes, reply) => {
-                _ = reply.send(rack.run(script, &shapes).map(Done::Ran))
+            RackMessage::Work(Work::Run(request), shapes, reply) => {
+                _ = reply.send(rack.run(request, &shapes).map(Done::Ran))
             }
-            RackMail::Work(Work::Show, _, reply) => _ = reply.send(Ok(Done::Shown(rack.contents()))),
+            RackMessage::Work(Work::Show, _, reply) => _ = reply.send(Ok(Done::Shown(rack.contents()))),
             #[cfg(test)]
-            RackMail::Panic => panic!("a test asked for this"),
+            RackMessage::Panic => panic!("a test asked for this"),
         }
         Ok(())
     }

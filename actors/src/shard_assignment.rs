@@ -5,12 +5,12 @@ use berth_sched::graph::ShardId;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Spread {
+pub(crate) struct ShardAssignment {
     pub(crate) members: Vec<ServerId>,
     pub(crate) live: Vec<ServerId>,
 }
 
-impl Spread {
+impl ShardAssignment {
     /// Each shard has a home. Only those of a server that is gone move, evenly over the rest.
     pub(crate) fn host(&self, shard: ShardId) -> Option<ServerId> {
         let number = shard.index().checked_sub(1)?;

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use berth_net::Fault;
-use berth_raft::Feed;
+use berth_net::RpcError;
+use berth_raft::Subscription;
 use berth_sched::graph::{Graph, ShardId};
-use berth_sched::ledger::Event;
+use berth_sched::ledger::StateChange;
 use berth_sched::matcher::Shapes;
 use berth_sched::rack::Rack;
 use futures_util::future::try_join_all;
@@ -15,35 +15,35 @@ use ractor::rpc::CallResult;
 use ractor::{Actor, ActorId, ActorRef};
 
 use crate::Context;
-use crate::rack_shard::{RackMail, RackShard};
-use crate::runtime::envelope::{Batch, Done, Envelope, Epoch, Reply, TIMEOUT, Work, misdelivered};
-use crate::runtime::{Mail, Worker};
-use crate::shard_assignment::Spread;
+use crate::rack_shard::{RackMessage, RackShard};
+use crate::runtime::envelope::{Batch, Done, Envelope, PassId, Reply, TIMEOUT, Work, misdelivered};
+use crate::runtime::{Message, Worker};
+use crate::shard_assignment::ShardAssignment;
 
 /// How long a batch waits for this replica to apply the index that it names.
 const CATCH_UP: Duration = Duration::from_millis(300);
 
 pub(crate) struct ShardHost {
     context: Arc<Context>,
-    myself: ActorRef<Mail>,
-    epoch: Epoch,
-    tenancy: Option<Tenancy>,
+    myself: ActorRef<Message>,
+    epoch: PassId,
+    tenancy: Option<HostedShards>,
 }
 
 /// All that depends on one unbroken feed from the ledger.
-struct Tenancy {
+struct HostedShards {
     graph: Arc<Graph>,
     shapes: Shapes,
-    feed: Feed,
+    feed: Subscription,
     /// The index that the feed has been read to.
     index: u64,
     /// The spread that `racks` is complete for.
-    spread: Option<Spread>,
+    assignment: Option<ShardAssignment>,
     racks: BTreeMap<ShardId, Hosted>,
 }
 
 struct Hosted {
-    actor: ActorRef<RackMail>,
+    actor: ActorRef<RackMessage>,
     /// The index of the ledger that it was built from.
     since: u64,
 }
@@ -54,15 +54,15 @@ impl Drop for Hosted {
     }
 }
 
-impl Tenancy {
+impl HostedShards {
     /// Hands the shards every change up to an index. `None` if the feed has broken, or the graph changed.
     fn advance(&mut self, index: u64) -> Option<()> {
         let mut news = BTreeMap::<ShardId, Vec<_>>::new();
         for update in self.feed.drain(index)? {
             for (position, event) in update.events.iter().enumerate() {
                 let change = match event {
-                    Event::Resources(change) => change,
-                    Event::Installed => return None,
+                    StateChange::Resources(change) => change,
+                    StateChange::Installed => return None,
                     _ => continue,
                 };
                 let is_news =
@@ -74,7 +74,7 @@ impl Tenancy {
         }
         for (shard, changes) in news {
             // One that has failed is rebuilt from the ledger, changes and all.
-            let _ = self.racks.get(&shard)?.actor.cast(RackMail::Apply(changes));
+            let _ = self.racks.get(&shard)?.actor.cast(RackMessage::Apply(changes));
         }
         self.index = self.index.max(index);
         Some(())
@@ -82,31 +82,31 @@ impl Tenancy {
 }
 
 impl ShardHost {
-    async fn run(&mut self, batch: Batch) -> Result<Option<Vec<(ShardId, Done)>>, Fault> {
+    async fn run(&mut self, batch: Batch) -> Result<Option<Vec<(ShardId, Done)>>, RpcError> {
         if batch.version != self.context.replica.newest_version() {
-            return Err(Fault::unavailable("this server runs another release than the leader"));
+            return Err(RpcError::unavailable("this server runs another release than the leader"));
         }
         if batch.epoch < self.epoch {
-            return Err(Fault::unavailable("the batch belongs to an earlier pass"));
+            return Err(RpcError::unavailable("the batch belongs to an earlier pass"));
         }
         self.epoch = batch.epoch;
         self.context.replica.reach(batch.index, CATCH_UP).await?;
-        self.tenancy.take_if(|tenancy| tenancy.advance(batch.index).is_none());
-        let Some(tenancy) = self.settle(batch.spread).await? else { return Ok(None) };
+        self.tenancy.take_if(|hosted| hosted.advance(batch.index).is_none());
+        let Some(hosted) = self.settle(batch.assignment).await? else { return Ok(None) };
 
         let mut calls = Vec::new();
         for (shard, work) in batch.work {
-            let current = |rack: &&Hosted| rack.since.max(tenancy.index) <= batch.index;
-            let Some(rack) = tenancy.racks.get(&shard).filter(current) else { return Ok(None) };
+            let current = |rack: &&Hosted| rack.since.max(hosted.index) <= batch.index;
+            let Some(rack) = hosted.racks.get(&shard).filter(current) else { return Ok(None) };
             let requests = if let Work::Run(script) = &work { script.requests() } else { &[] };
-            let shapes = requests.iter().map(|request| tenancy.shapes.get(request)).collect::<Result<_, _>>();
-            let (shapes, actor) = (shapes.map_err(Fault::unavailable)?, rack.actor.clone());
+            let shapes = requests.iter().map(|request| hosted.shapes.get(request)).collect::<Result<_, _>>();
+            let (shapes, actor) = (shapes.map_err(RpcError::unavailable)?, rack.actor.clone());
             calls.push(async move {
-                match actor.call(|reply| RackMail::Work(work, shapes, reply), Some(TIMEOUT)).await {
+                match actor.call(|reply| RackMessage::Work(work, shapes, reply), Some(TIMEOUT)).await {
                     Ok(CallResult::Success(done)) => {
-                        done.map(|done| (shard, done)).map_err(Fault::unavailable)
+                        done.map(|done| (shard, done)).map_err(RpcError::unavailable)
                     }
-                    _ => Err(Fault::unavailable("a shard did not answer")),
+                    _ => Err(RpcError::unavailable("a shard did not answer")),
                 }
             });
         }
@@ -115,66 +115,66 @@ impl ShardHost {
 
     /// Starts and stops shards until this server has exactly those that the spread gives it.
     /// `None` if the ledger has moved on to another graph.
-    async fn settle(&mut self, spread: Spread) -> Result<Option<&mut Tenancy>, Fault> {
+    async fn settle(&mut self, assignment: ShardAssignment) -> Result<Option<&mut HostedShards>, RpcError> {
         let replica = &self.context.replica;
-        let tenancy = match &mut self.tenancy {
-            Some(tenancy) => tenancy,
+        let hosted = match &mut self.tenancy {
+            Some(hosted) => hosted,
             empty => {
                 let (graph, feed) = replica.follow(|ledger| ledger.graph().cloned());
                 let (graph, racks) = (graph?, BTreeMap::new());
-                empty.insert(Tenancy {
+                empty.insert(HostedShards {
                     shapes: Shapes::new(graph.clone()),
                     graph,
                     feed,
                     index: 0,
-                    spread: None,
+                    assignment: None,
                     racks,
                 })
             }
         };
-        if tenancy.spread.as_ref() == Some(&spread) {
-            return Ok(Some(tenancy));
+        if hosted.assignment.as_ref() == Some(&assignment) {
+            return Ok(Some(hosted));
         }
-        let is_ours = |shard: &ShardId| spread.host(*shard) == Some(replica.id());
-        tenancy.racks.retain(|shard, _| is_ours(shard));
+        let is_ours = |shard: &ShardId| assignment.host(*shard) == Some(replica.id());
+        hosted.racks.retain(|shard, _| is_ours(shard));
         let missing =
-            tenancy.graph.shards().filter(|shard| is_ours(shard) && !tenancy.racks.contains_key(shard));
+            hosted.graph.shards().filter(|shard| is_ours(shard) && !hosted.racks.contains_key(shard));
         let copies = replica.read(|ledger| {
             let machine =
-                ledger.machine().ok().filter(|machine| Arc::ptr_eq(machine.graph(), &tenancy.graph))?;
+                ledger.resource_state().ok().filter(|machine| Arc::ptr_eq(machine.graph(), &hosted.graph))?;
             Some((ledger.index(), missing.map(|shard| machine.shard(shard).clone()).collect::<Vec<_>>()))
         });
         let Some((since, copies)) = copies else { return Ok(None) };
         for copy in copies {
             let shard = copy.id();
             let started = Actor::spawn_linked(None, RackShard, Rack::new(copy), self.myself.get_cell()).await;
-            tenancy.racks.insert(shard, Hosted { actor: started.map_err(Fault::unavailable)?.0, since });
+            hosted.racks.insert(shard, Hosted { actor: started.map_err(RpcError::unavailable)?.0, since });
         }
-        tenancy.spread = Some(spread);
-        Ok(Some(tenancy))
+        hosted.assignment = Some(assignment);
+        Ok(Some(hosted))
     }
 }
 
 impl Worker for ShardHost {
     const PERIOD: Duration = Duration::from_secs(3600);
 
-    fn new(context: Arc<Context>, myself: ActorRef<Mail>) -> Self {
-        Self { context, myself, epoch: Epoch::default(), tenancy: None }
+    fn new(context: Arc<Context>, myself: ActorRef<Message>) -> Self {
+        Self { context, myself, epoch: PassId::default(), tenancy: None }
     }
 
     /// It moves only when a batch names an index.
     async fn tick(&mut self) {}
 
-    async fn answer(&mut self, envelope: Envelope) -> Result<Reply, Fault> {
+    async fn answer(&mut self, envelope: Envelope) -> Result<Reply, RpcError> {
         let Envelope::Batch(batch) = envelope else { return Err(misdelivered()) };
         self.run(batch).await.map(Reply::Batch)
     }
 
     fn child_stopped(&mut self, child: ActorId) {
-        if let Some(tenancy) = &mut self.tenancy
-            && tenancy.racks.extract_if(.., |_, rack| rack.actor.get_id() == child).count() > 0
+        if let Some(hosted) = &mut self.tenancy
+            && hosted.racks.extract_if(.., |_, rack| rack.actor.get_id() == child).count() > 0
         {
-            tenancy.spread = None;
+            hosted.assignment = None;
         }
     }
 }

@@ -14,9 +14,9 @@ use futures_util::future::join_all;
 use tempfile::TempDir;
 
 use super::*;
-use crate::agents::Word;
-use crate::rack_shard::RackMail;
-use crate::runtime::envelope::{Batch, Epoch, Heard, TIMEOUT};
+use crate::agents::AgentMessage;
+use crate::rack_shard::RackMessage;
+use crate::runtime::envelope::{Batch, Heartbeats, PassId, TIMEOUT};
 
 struct Cluster {
     servers: Vec<(Actors, Endpoint)>,
@@ -25,7 +25,7 @@ struct Cluster {
 
 /// Waits for a check to give a value.
 async fn until<T>(check: impl AsyncFn() -> Option<T>) -> T {
-    let wait = async {
+    let reason = async {
         loop {
             match check().await {
                 Some(value) => return value,
@@ -33,7 +33,7 @@ async fn until<T>(check: impl AsyncFn() -> Option<T>) -> T {
             }
         }
     };
-    tokio::time::timeout(TIMEOUT, wait).await.expect("the condition never came")
+    tokio::time::timeout(TIMEOUT, reason).await.expect("the condition never came")
 }
 
 impl Cluster {
@@ -80,7 +80,7 @@ impl Cluster {
             self.servers
                 .iter()
                 .map(|(actors, _)| actors.clone())
-                .find(|actors| actors.0.replica.standing().leads)
+                .find(|actors| actors.0.replica.status().leads)
         })
         .await
     }
@@ -134,18 +134,18 @@ async fn every_message_travels_over_quic() {
     let waiting = cluster.submit(2).await;
     assert_eq!(
         until(async || cluster.leader().await.reasons(vec![waiting]).await.ok()?.remove(0)).await,
-        Wait::Resources
+        PendingReason::Resources
     );
-    let ticket = cluster.leader().await.0.replica.read(|ledger| ledger.job(waiting).unwrap().ticket());
+    let queued = cluster.leader().await.0.replica.read(|ledger| ledger.job(waiting).unwrap().queued_job());
     let forecast =
-        until(async || cluster.leader().await.forecast(ticket.clone(), Timestamp(0)).await.ok()).await;
+        until(async || cluster.leader().await.forecast(queued.clone(), Timestamp(0)).await.ok()).await;
     assert_eq!((forecast.start, forecast.holders), (None, vec![JobId(1)]));
     until(async || {
         cluster
             .leader()
             .await
             .0
-            .send_here(Heard { nodes: vec![VertexId::ROOT], versions: Vec::new(), agents: Vec::new() })
+            .send_here(Heartbeats { nodes: vec![VertexId::ROOT], versions: Vec::new(), agents: Vec::new() })
             .await
             .ok()
     })
@@ -153,9 +153,9 @@ async fn every_message_travels_over_quic() {
     assert_eq!(until(async || cluster.leader().await.suspects().await.ok()).await, []);
 
     let stale = |version| Batch {
-        epoch: Epoch::default(),
+        epoch: PassId::default(),
         index: 0,
-        spread: Spread::default(),
+        assignment: ShardAssignment::default(),
         work: Vec::new(),
         version,
     };
@@ -181,12 +181,17 @@ async fn a_dead_hosts_shards_are_rebuilt_on_the_others() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_panicked_actor_restarts_from_the_ledger() {
     let cluster = Cluster::start().await;
-    let offices =
-        [Office::QueueManager, Office::Allocator, Office::ShardHost, Office::Liveness, Office::Steward];
-    for (number, office) in offices.into_iter().enumerate() {
-        let holder = async || lock(&cluster.leader().await.0.mailboxes).get(&office).cloned();
+    let offices = [
+        ActorKind::QueueManager,
+        ActorKind::Allocator,
+        ActorKind::ShardHost,
+        ActorKind::Liveness,
+        ActorKind::Housekeeper,
+    ];
+    for (number, kind) in offices.into_iter().enumerate() {
+        let holder = async || lock(&cluster.leader().await.0.mailboxes).get(&kind).cloned();
         let old = until(holder).await;
-        old.cast(Mail::Panic).unwrap();
+        old.cast(Message::Panic).unwrap();
         until(async || holder().await.filter(|new| new.get_id() != old.get_id())).await;
         assert_eq!(cluster.run(1).await, [format!("node{number}")]);
     }
@@ -194,11 +199,11 @@ async fn a_panicked_actor_restarts_from_the_ledger() {
     let hosts = cluster
         .servers
         .iter()
-        .filter_map(|(actors, _)| lock(&actors.0.mailboxes).get(&Office::ShardHost).cloned());
+        .filter_map(|(actors, _)| lock(&actors.0.mailboxes).get(&ActorKind::ShardHost).cloned());
     let shards: Vec<_> = hosts.flat_map(|host| host.get_children()).collect();
     assert!(shards.len() >= 6);
     for shard in shards {
-        let _ = shard.send_message(RackMail::Panic);
+        let _ = shard.send_message(RackMessage::Panic);
         shard.wait(Some(TIMEOUT)).await.unwrap();
     }
     assert_eq!(cluster.run(1).await, ["node5"]);
@@ -210,7 +215,7 @@ async fn a_leader_without_a_quorum_takes_no_heartbeats() {
     let heard = async |actors: &Actors| {
         actors
             .0
-            .send_here(Heard { nodes: vec![VertexId::ROOT], versions: Vec::new(), agents: Vec::new() })
+            .send_here(Heartbeats { nodes: vec![VertexId::ROOT], versions: Vec::new(), agents: Vec::new() })
             .await
     };
     let leader = until(async || {
@@ -223,8 +228,8 @@ async fn a_leader_without_a_quorum_takes_no_heartbeats() {
         endpoint.close();
         actors.0.replica.shut_down().await;
     }
-    until(async || (!leader.0.replica.standing().leads).then_some(())).await;
-    until(async || matches!(heard(&leader).await, Err(Fault::NotLeader)).then_some(())).await;
+    until(async || (!leader.0.replica.status().leads).then_some(())).await;
+    until(async || matches!(heard(&leader).await, Err(RpcError::NotLeader)).then_some(())).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -232,14 +237,14 @@ async fn words_that_are_forwarded_together_each_get_their_own_answer() {
     let cluster = Cluster::start().await;
     let name = |number| if number % 3 == 0 { format!("stranger{number}") } else { "node1".into() };
     let answers = until(async || {
-        let (follower, _) = cluster.servers.iter().find(|(actors, _)| !actors.0.replica.standing().leads)?;
+        let (follower, _) = cluster.servers.iter().find(|(actors, _)| !actors.0.replica.status().leads)?;
         // More than one call holds, and one that travels alone.
         let names = (0..1200).map(name).chain(["x".repeat(20_000)]);
-        let all = join_all(
-            names.map(|node| follower.0.forward(Word { node, report: None, identity: Default::default() })),
-        )
+        let all = join_all(names.map(|node| {
+            follower.0.forward(AgentMessage { node, report: None, identity: Default::default() })
+        }))
         .await;
-        all.iter().all(|answer| matches!(answer, Ok(_) | Err(Fault::Declined(..)))).then_some(all)
+        all.iter().all(|answer| matches!(answer, Ok(_) | Err(RpcError::Declined(..)))).then_some(all)
     })
     .await;
     for (number, answer) in answers.iter().enumerate() {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use berth_net::api::cluster::Upgraded;
 use berth_net::api::servers::Probe;
-use berth_net::{Fault, ServerId, lock};
+use berth_net::{RpcError, ServerId, lock};
 use berth_sched::graph::VertexId;
 use berth_sched::ledger::Command;
 use berth_sched::text::hostlist;
@@ -73,7 +73,7 @@ impl Context {
         }
     }
 
-    pub(crate) async fn upgrade(&self) -> Result<Upgraded, Fault> {
+    pub(crate) async fn upgrade(&self) -> Result<Upgraded, RpcError> {
         self.replica.catch_up().await?;
         let from = self.replica.version();
         if !self.is_upgrade_pending() {
@@ -85,7 +85,9 @@ impl Context {
             // A server that has lost the lead hears from nobody.
             self.replica.catch_up().await?;
             let obstacles = obstacles.join("; ");
-            return Err(Fault::Refused(format!("the cluster stays at format version {from}: {obstacles}")));
+            return Err(RpcError::Refused(format!(
+                "the cluster stays at format version {from}: {obstacles}"
+            )));
         }
         self.replica.propose(None, Command::Upgrade(to)).await?;
         Ok(Upgraded { from, to })
@@ -122,9 +124,9 @@ impl Context {
 
     async fn unready_servers(&self) -> Unready<ServerId> {
         let ask = async |id| {
-            let standing =
+            let status =
                 self.replica.peer(id).ok()?.call(&Probe { await_term_after: None }, PROBE_TIMEOUT).await;
-            standing.ok().map(|standing| standing.newest_format_version)
+            status.ok().map(|status| status.newest_format_version)
         };
         let mut others = self.replica.members();
         others.retain(|&id| id != self.replica.id());
@@ -136,7 +138,8 @@ impl Context {
     async fn await_heartbeats(&self) -> Unready<VertexId> {
         // Those that arrive before this may have been sent before the call.
         let since = Instant::now() + 2 * heartbeats::PERIOD;
-        let deadline = since + self.hold(self.replica.read(|ledger| ledger.nodes().len())) + HEARTBEAT_SLACK;
+        let deadline =
+            since + self.poll_timeout(self.replica.read(|ledger| ledger.nodes().len())) + HEARTBEAT_SLACK;
         loop {
             let nodes = self.unready_nodes(Some(since));
             if nodes.silent.is_empty() || Instant::now() > deadline {

@@ -13,7 +13,7 @@ mod trials;
 mod world;
 
 use self::campaign::Campaign;
-use self::faults::{Step, Target};
+use self::faults::{Target, TriggerPoint};
 
 /// Short ones that between them reach all of [`coverage`], about twice.
 const FIXED_SEEDS: [u64; 17] = [0, 7, 18, 39, 43, 47, 71, 84, 85, 94, 112, 119, 126, 129, 135, 136, 150];
@@ -22,7 +22,7 @@ const SPARE_SEEDS: std::ops::Range<u64> = 200..400;
 
 /// What the seeds must have done between them for their passing to mean anything.
 fn coverage() -> Vec<String> {
-    let ambushes = Step::ALL.into_iter().flat_map(|step| Target::ALL.map(|target| target.at(step)));
+    let ambushes = TriggerPoint::ALL.into_iter().flat_map(|step| Target::ALL.map(|target| target.at(step)));
     let others = [
         "messages delayed",
         "messages dropped",

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use berth_net::lock;
 use berth_sched::job::{State, Uid};
-use berth_sched::ledger::{Command, Job, Ledger, Selection, Verb};
+use berth_sched::ledger::{Command, Job, JobAction, Ledger, Selection};
 use berth_sched::version::Version;
 use futures_util::future::join_all;
 use tokio::runtime::{Builder, RngSeed};
@@ -103,9 +103,9 @@ async fn drain(world: &World, users: &[User], awaited: &mut String) {
         let release = |job: &Job| {
             let jobs = Selection::These(vec![job.id.into()]);
             if ledger.version() == Version::FIRST {
-                return Command::Control { user: job.user, jobs, verb: Verb::Release };
+                return Command::Control { user: job.user, jobs, verb: JobAction::Release };
             }
-            Command::AdminControl { user: Uid(0), jobs, verb: Verb::Release }
+            Command::AdminControl { user: Uid(0), jobs, verb: JobAction::Release }
         };
         let held = ledger.active_jobs(None).filter(|job| job.state == State::Held);
         Vec::from_iter(held.map(release).chain(drained.next().map(undrain)))

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use berth_net::{ServerId, lock};
 use berth_sched::job::{JobId, Outcome, State, Uid};
-use berth_sched::ledger::{Command, Ledger, Selection, Verb};
+use berth_sched::ledger::{Command, JobAction, Ledger, Selection};
 use tokio::time::{sleep, timeout};
 
 use crate::model::{Host, User};
@@ -84,17 +84,17 @@ fn a_job_whose_nodes_lost_power_in_the_prolog_is_canceled_within_the_grace_of_a_
     play(|world| async move {
         let (user, job) = (User::new(&world, Uid(1)), JobId(1));
         let cut = async {
-            until(|| !lock(&world.floor).records.is_empty()).await;
+            until(|| !lock(&world.ground_truth).records.is_empty()).await;
             world.nodes.iter().for_each(|node| _ = node.cut_power(&world));
         };
         tokio::join!(user.submit_whole_machine(), cut);
-        assert!(lock(&world.floor).tasks.is_empty());
+        assert!(lock(&world.ground_truth).tasks.is_empty());
         let servers = lock(&world.servers).ids();
         outlast(&world, servers).await;
 
         let cancel = async {
             let jobs = Selection::These(vec![job.into()]);
-            user.ask(Command::Control { user: Uid(1), jobs, verb: Verb::Cancel }).await.unwrap();
+            user.ask(Command::Control { user: Uid(1), jobs, verb: JobAction::Cancel }).await.unwrap();
             let ending = |ledger: &Ledger| ledger.job(job).ok().map(|job| (job.state, job.outcome));
             until_ledger(&world, |ledger| ending(ledger) == Some((State::Finished, Some(Outcome::Canceled))))
                 .await;

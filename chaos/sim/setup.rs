@@ -9,7 +9,7 @@ use berth_net::config::Config;
 use berth_sched::formats::graph::Uniform;
 use berth_sched::graph::{Graph, Inventory};
 use berth_sched::matcher;
-use berth_sched::policy::Policy;
+use berth_sched::policy::QueuePolicy;
 use berth_sched::text::units::GIB;
 
 use crate::dice::{one_in, pick};
@@ -28,8 +28,8 @@ pub(crate) struct Setup {
     pub(crate) config: Config,
     /// Agents' and clients', which lists the spares too.
     pub(crate) outside: Config,
-    pub(crate) policy: Policy,
-    pub(crate) matching: matcher::Policy,
+    pub(crate) policy: QueuePolicy,
+    pub(crate) matching: matcher::MatchPolicy,
     /// Leaving kinds out lets the others reach states that a full mix would always break up.
     pub(crate) faults: Vec<Fault>,
     /// If not, only servers have faults, and then no job may be any the worse.
@@ -54,7 +54,13 @@ impl Setup {
         let (founders, harms_nodes) = (if one_in(6) { pick([1, 5]) } else { 3 }, !one_in(8));
         let (racks, nodes) = pick([(2, 4), (2, 4), (3, 3)]);
         let machine = Uniform { racks, nodes, cores: 2, gpus: 1, memory: 4 * GIB, ssd: 100 * GIB };
-        let policy = pick([Policy::Fcfs, Policy::Fcfs, Policy::Easy, Policy::Hybrid, Policy::Conservative]);
+        let policy = pick([
+            QueuePolicy::Fcfs,
+            QueuePolicy::Fcfs,
+            QueuePolicy::Easy,
+            QueuePolicy::Hybrid,
+            QueuePolicy::Conservative,
+        ]);
         let matching = pick(["lonode", "hinode", "low", "high", "first"]);
         let revokes = if one_in(3) { "ssd_teardown = 'hook', ssd_teardown_revokes = true" } else { "" };
         let settings = format!(

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use berth_net::lock;
 use berth_sched::graph::VertexId;
-use berth_sched::job::{Attempt, JobId, Spec, Wishes};
+use berth_sched::job::{Attempt, JobId, PlacementRules, Spec};
 use berth_sched::ledger::{Command, Ledger, NodeChange};
 use berth_sched::policy::QueueEdit;
 use berth_sched::request::Flags;
@@ -79,8 +79,10 @@ async fn outrun_with_small_jobs(world: &Arc<World>, user: &User, hurdle: Hurdle)
             "large jobs under a limit"
         }
         Hurdle::Avoid => {
-            small.wishes = Wishes { labels: vec!["small".into()], ..Wishes::default() };
-            large.wishes = Wishes { avoid: vec!["small".parse().unwrap()], ..Wishes::default() };
+            small.placement_rules =
+                PlacementRules { labels: vec!["small".into()], ..PlacementRules::default() };
+            large.placement_rules =
+                PlacementRules { avoid: vec!["small".parse().unwrap()], ..PlacementRules::default() };
             "jobs that avoid others"
         }
     };
@@ -136,7 +138,10 @@ async fn start_with_lease(world: &World, user: &User, millis: u64) -> Option<(Jo
     let spec = Spec { requeue: true, ..Spec::default() };
     let job = user.submit_job(NewJob { spec, millis: Some(millis), ..NewJob::default() }).await;
     await_start(world, job, 1).await;
-    lock(&world.floor).running().find(|(_, attempt, _)| attempt.job == job).map(|(node, ..)| (job, node))
+    lock(&world.ground_truth)
+        .running()
+        .find(|(_, attempt, _)| attempt.job == job)
+        .map(|(node, ..)| (job, node))
 }
 
 /// Keeps a running job's node from the witnesses while all servers are down, so that only the next leader can thaw it.
@@ -173,8 +178,8 @@ async fn cut_off(world: &Arc<World>, user: &User) {
 /// Waits until a job has run an attempt with this number, or a later one.
 async fn await_start(world: &World, job: JobId, number: u32) {
     let has_started = || {
-        let floor = lock(&world.floor);
-        let mut started = floor.tasks.iter().filter(|(_, task)| task.has_run);
+        let ground_truth = lock(&world.ground_truth);
+        let mut started = ground_truth.tasks.iter().filter(|(_, task)| task.has_run);
         started.any(|((_, attempt), _)| attempt.job == job && attempt.number >= number)
     };
     // A node that is lost ends a job that is not to be requeued.

@@ -9,8 +9,8 @@ use berth_sched::policy::Queues;
 use berth_sched::time::Timestamp;
 
 use crate::checks::Checker;
-use crate::faults::Ambush;
-use crate::model::{Floor, Host, Network, Node, Servers};
+use crate::faults::TriggeredFault;
+use crate::model::{GroundTruth, Host, Network, Node, Servers};
 use crate::setup::{Plan, Setup};
 use crate::trace;
 
@@ -25,9 +25,9 @@ pub(crate) struct World {
     pub(crate) older_hosts: Mutex<BTreeSet<Host>>,
     /// The queues that users know of.
     pub(crate) queues: Mutex<Arc<Queues>>,
-    pub(crate) floor: Mutex<Floor>,
+    pub(crate) ground_truth: Mutex<GroundTruth>,
     pub(crate) checker: Mutex<Checker>,
-    pub(crate) ambushes: Mutex<Vec<Ambush>>,
+    pub(crate) ambushes: Mutex<Vec<TriggeredFault>>,
     /// Of the wall clock, in milliseconds. Only a leader reads it, so one serves for all.
     pub(crate) skew: AtomicI64,
     calm: AtomicBool,
@@ -35,7 +35,7 @@ pub(crate) struct World {
 
 impl World {
     pub(crate) fn new(setup: Setup) -> Self {
-        let (network, servers, floor, ambushes, skew, calm) = Default::default();
+        let (network, servers, ground_truth, ambushes, skew, calm) = Default::default();
         let nodes = setup.graph.nodes().map(|id| Node::new(&setup.graph, id)).collect();
         let checker = Mutex::new(Checker::new(&setup));
         let servers_hosts = setup.outside.servers.iter().map(|server| Host::Server(server.id));
@@ -48,7 +48,7 @@ impl World {
             nodes,
             older_hosts,
             queues: Mutex::default(),
-            floor,
+            ground_truth,
             checker,
             ambushes,
             skew,

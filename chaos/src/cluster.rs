@@ -12,14 +12,14 @@ use std::{fmt, fs, thread};
 
 use anyhow::{Context, Result, bail};
 use berth_net::api::resources::ListNodes;
-use berth_net::api::servers::TakeCensus;
+use berth_net::api::servers::CountJobs;
 use berth_net::api::view::{Node, NodeState, ServerRole};
 use berth_net::config::{Config, Setting};
 use berth_net::{Client, ServerId};
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::layout::{CLIENT_CONFIG, SIMULATOR};
-use crate::{Blueprint, layout};
+use crate::{ClusterSpec, layout};
 
 const START_TIMEOUT: Duration = Duration::from_secs(60);
 const STOP_TIMEOUT: Duration = Duration::from_secs(10);
@@ -61,14 +61,14 @@ pub struct LocalCluster {
 impl LocalCluster {
     /// Starts `program`'s daemons in `dir`, resuming what is there, or else in a temporary directory.
     /// They end with the calling thread, however that ends.
-    pub fn start(program: &Path, dir: Option<&Path>, blueprint: &Blueprint) -> Result<Self> {
-        let cluster = Self::lay_out(program, dir, blueprint)?;
+    pub fn start(program: &Path, dir: Option<&Path>, spec: &ClusterSpec) -> Result<Self> {
+        let cluster = Self::lay_out(program, dir, spec)?;
         cluster.daemons().iter().try_for_each(|daemon| cluster.spawn(daemon))?;
         Ok(cluster)
     }
 
     /// Writes its files, and starts nothing.
-    pub(crate) fn lay_out(program: &Path, dir: Option<&Path>, blueprint: &Blueprint) -> Result<Self> {
+    pub(crate) fn lay_out(program: &Path, dir: Option<&Path>, spec: &ClusterSpec) -> Result<Self> {
         let scratch =
             dir.is_none().then(|| tempfile::Builder::new().prefix("berth-").tempdir()).transpose()?;
         let dir = std::path::absolute(
@@ -79,7 +79,7 @@ impl LocalCluster {
         if lock.try_lock().is_err() {
             bail!("a cluster is already running in {}; stop it or choose another --dir", dir.display());
         }
-        let config = layout::prepare(&dir, blueprint)?;
+        let config = layout::prepare(&dir, spec)?;
         Ok(Self { dir, program: program.to_owned(), config, _lock: lock, _scratch: scratch })
     }
 
@@ -237,7 +237,7 @@ impl LocalCluster {
         let (client, mut machine) = (self.client()?, None);
         loop {
             tokio::time::sleep(NODE_POLL).await;
-            let now = Some(client.call_patiently(&TakeCensus).await?.machine);
+            let now = Some(client.call_patiently(&CountJobs).await?.machine);
             if std::mem::replace(&mut machine, now) == now {
                 continue;
             }

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use berth_net::config::{Config, Setting};
-use berth_net::{Authority, Badge, Role, Uids};
+use berth_net::{Authority, CertIdentity, Role, Uids};
 use berth_sched::graph::{Graph, Inventory};
 use toml::Table;
 
@@ -25,7 +25,7 @@ const PORTS: std::ops::Range<u128> = 10_000..30_000;
 
 /// What a new local cluster is made of.
 #[derive(Default)]
-pub struct Blueprint {
+pub struct ClusterSpec {
     pub servers: u64,
     /// The contents of a graph file.
     pub resources: Vec<u8>,
@@ -35,18 +35,18 @@ pub struct Blueprint {
 }
 
 /// Creates the cluster in `dir`, or applies the settings to the one that is there.
-pub(crate) fn prepare(dir: &Path, blueprint: &Blueprint) -> Result<Config> {
-    if let Some(setting) = blueprint.settings.iter().find(|setting| !setting.is_shared()) {
+pub(crate) fn prepare(dir: &Path, spec: &ClusterSpec) -> Result<Config> {
+    if let Some(setting) = spec.settings.iter().find(|setting| !setting.is_shared()) {
         bail!("{setting} cannot hold for every daemon; set only keys like SECTION.KEY=VALUE here");
     }
     if !dir.join(CLIENT_CONFIG).exists() {
-        create(dir, blueprint).with_context(|| format!("cannot set up a cluster in {}", dir.display()))?;
+        create(dir, spec).with_context(|| format!("cannot set up a cluster in {}", dir.display()))?;
     }
     let config = Config::load(&dir.join(CLIENT_CONFIG))?;
-    for daemon in daemons(dir).iter().filter(|_| !blueprint.settings.is_empty()) {
+    for daemon in daemons(dir).iter().filter(|_| !spec.settings.is_empty()) {
         let path = daemon.file(dir, "toml");
         let mut table = read_table(&path)?;
-        blueprint.settings.iter().for_each(|setting| setting.apply(&mut table));
+        spec.settings.iter().for_each(|setting| setting.apply(&mut table));
         Config::parse(&table.to_string(), dir).map_err(|error| anyhow!(error.message))?;
         fs::write(path, table.to_string())?;
     }
@@ -71,12 +71,12 @@ pub(crate) fn daemons(dir: &Path) -> Vec<Daemon> {
     daemons
 }
 
-fn create(dir: &Path, blueprint: &Blueprint) -> Result<()> {
-    let graph = Graph::new(Inventory::parse(&blueprint.resources)?).map_err(anyhow::Error::msg)?;
+fn create(dir: &Path, spec: &ClusterSpec) -> Result<()> {
+    let graph = Graph::new(Inventory::parse(&spec.resources)?).map_err(anyhow::Error::msg)?;
     graph.check_node_names().map_err(anyhow::Error::msg)?;
     let nodes: Vec<_> = graph
         .nodes()
-        .filter(|_| !blueprint.is_simulated)
+        .filter(|_| !spec.is_simulated)
         .map(|node| (graph[node].name(), graph.rack_of(node).map(|rack| graph[rack].name())))
         .collect();
     ensure!(
@@ -84,17 +84,17 @@ fn create(dir: &Path, blueprint: &Blueprint) -> Result<()> {
         "{} nodes would need as many agent processes; the limit is {MAX_AGENTS}, or use --simulated",
         nodes.len()
     );
-    let daemons = (1..=blueprint.servers)
+    let daemons = (1..=spec.servers)
         .map(Daemon::Server)
         .chain(nodes.iter().map(|(name, _)| Daemon::Agent(name.clone())));
     daemons.into_iter().try_for_each(|daemon| check_room(dir, &daemon))?;
     OWN_FILES.iter().try_for_each(|name| check_absent(&dir.join(name)))?;
 
     fs::DirBuilder::new().mode(0o700).create(dir.join("tls"))?;
-    fs::write(dir.join(INVENTORY), &blueprint.resources)?;
+    fs::write(dir.join(INVENTORY), &spec.resources)?;
     let authority = Authority::generate()?;
     authority.save(&dir.join(AUTHORITY))?;
-    let sockets = (1..=blueprint.servers).map(|id| Ok((id, free_port()?))).collect::<Result<Vec<_>>>()?;
+    let sockets = (1..=spec.servers).map(|id| Ok((id, free_port()?))).collect::<Result<Vec<_>>>()?;
     let mut servers = String::new();
     for (id, socket) in &sockets {
         servers += &format!("[[servers]]\nid = {id}\naddress = \"{}\"\n", socket.local_addr()?);
@@ -107,7 +107,7 @@ fn create(dir: &Path, blueprint: &Blueprint) -> Result<()> {
         write_config(dir, &authority, Role::Server(id), config)?;
     }
     nodes.iter().try_for_each(|(name, rack)| add_node(dir, name, rack.as_deref()))?;
-    if blueprint.is_simulated {
+    if spec.is_simulated {
         check_absent(&Daemon::Agent(SIMULATOR.into()).file(dir, "toml"))?;
         write_config(dir, &authority, Role::Simulator, common.clone())?;
     }
@@ -148,7 +148,7 @@ fn write_config(dir: &Path, authority: &Authority, role: Role, mut config: Table
             ("pid_file".into(), format!("{name}.pid").into()),
         ]);
     }
-    let badge = Badge { uids: Uids::everyone(), ..role.into() };
+    let badge = CertIdentity { uids: Uids::everyone(), ..role.into() };
     authority.credentials(&badge)?.save(&dir.join(format!("tls/{name}.pem")))?;
     Ok(fs::write(dir.join(format!("{name}.toml")), config.to_string())?)
 }

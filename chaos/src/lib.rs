@@ -8,4 +8,4 @@ mod network;
 mod processes;
 
 pub use self::cluster::{Daemon, LocalCluster};
-pub use self::layout::Blueprint;
+pub use self::layout::ClusterSpec;

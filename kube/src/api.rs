@@ -21,7 +21,7 @@ const LONGEST_PAUSE: u32 = 30;
 const LONGEST_MESSAGE: usize = 1024;
 
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Act {
+pub(crate) enum ApiRequest {
     Bind {
         pod: PodRef,
         node: String,
@@ -33,7 +33,7 @@ pub(crate) enum Act {
     },
     /// Finds whichever pod has this one's name.
     LookUp(PodRef),
-    Evict(PodRef, Sentence),
+    Evict(PodRef, Eviction),
     Tell {
         pod: PodRef,
         version: String,
@@ -46,7 +46,7 @@ pub(crate) enum Act {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Sentence {
+pub(crate) struct Eviction {
     pub(crate) is_preemption: bool,
     pub(crate) message: String,
 }
@@ -100,40 +100,40 @@ impl Kubernetes {
         Ok(Self { client: config.try_into()?, scheduler: options.scheduler_name.clone() })
     }
 
-    pub(crate) async fn carry_out(&self, act: &Act) -> Outcome {
-        match tokio::time::timeout(TIMEOUT, self.ask(act)).await {
+    pub(crate) async fn carry_out(&self, request: &ApiRequest) -> Outcome {
+        match tokio::time::timeout(TIMEOUT, self.ask(request)).await {
             Ok(outcome) => Ok(outcome?),
             Err(_) => Err(Failure::Unsure("the API server did not answer in time".into())),
         }
     }
 
-    async fn ask(&self, act: &Act) -> Result<Vec<String>, Error> {
-        match act {
-            Act::Survey { node, .. } => {
+    async fn ask(&self, request: &ApiRequest) -> Result<Vec<String>, Error> {
+        match request {
+            ApiRequest::Survey { node, .. } => {
                 let fields = format!("spec.nodeName={node},status.phase!=Succeeded,status.phase!=Failed");
                 let pods = Api::<Pod>::all(self.client.clone());
                 let found = pods.list_metadata(&ListParams::default().fields(&fields)).await?;
                 return Ok(found.into_iter().filter_map(|pod| pod.metadata.uid).collect());
             }
-            Act::LookUp(PodRef { namespace, name, .. }) => {
+            ApiRequest::LookUp(PodRef { namespace, name, .. }) => {
                 let found =
                     Api::<Pod>::namespaced(self.client.clone(), namespace).get_metadata_opt(name).await?;
                 return Ok(found.and_then(|pod| pod.metadata.uid).into_iter().collect());
             }
-            Act::Bind { pod, node } => {
+            ApiRequest::Bind { pod, node } => {
                 let metadata = json!({ "name": pod.name, "uid": pod.uid });
                 let binding = json!({ "metadata": metadata, "target": { "kind": "Node", "name": node } });
                 self.post(pod, &format!("pods/{}/binding", pod.name), binding).await?;
             }
-            Act::Evict(pod, sentence) => self.evict(pod, sentence).await?,
-            Act::Tell { pod, version, notice: Notice { message, nominated } } => {
+            ApiRequest::Evict(pod, eviction) => self.evict(pod, eviction).await?,
+            ApiRequest::Tell { pod, version, notice: Notice { message, nominated } } => {
                 let condition = condition("PodScheduled", "False", "Unschedulable", message);
                 let status = json!({ "conditions": [condition], "nominatedNodeName": nominated });
                 self.patch(pod, json!({ "metadata": { "resourceVersion": version }, "status": status }))
                     .await?;
                 self.record(pod, "Warning", "FailedScheduling", message).await?;
             }
-            Act::Announce { pod, node } => {
+            ApiRequest::Announce { pod, node } => {
                 let message = format!("Successfully assigned {}/{} to {node}", pod.namespace, pod.name);
                 self.record(pod, "Normal", "Scheduled", &message).await?;
             }
@@ -141,7 +141,7 @@ impl Kubernetes {
         Ok(Vec::new())
     }
 
-    async fn evict(&self, pod: &PodRef, Sentence { is_preemption, message }: &Sentence) -> Result<(), Error> {
+    async fn evict(&self, pod: &PodRef, Eviction { is_preemption, message }: &Eviction) -> Result<(), Error> {
         if *is_preemption {
             let status = json!({ "conditions": [condition("DisruptionTarget", "True", "PreemptionByScheduler", message)] });
             self.patch(pod, json!({ "metadata": { "uid": pod.uid }, "status": status })).await?;

@@ -4,14 +4,14 @@ use std::collections::{BTreeSet, HashMap};
 use std::hash::Hash;
 use std::sync::Arc;
 
-use berth_sched::pods::{Budget, Host, Labels, Needs};
+use berth_sched::pods::{DisruptionBudget, Host, Labels, PodRequests};
 
 use crate::read::{Group, Pod};
 use crate::watch::full_name;
 
 /// The pods that are scheduled together.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub(crate) enum Unit {
+pub(crate) enum GroupKey {
     /// By its full name.
     Group(String),
     /// By its UID.
@@ -25,11 +25,11 @@ pub(crate) struct Index<K>(HashMap<K, BTreeSet<String>>);
 pub(crate) struct Cluster {
     pub(crate) hosts: HashMap<String, Host>,
     pub(crate) namespaces: HashMap<String, Labels>,
-    pub(crate) budgets: HashMap<String, Budget>,
+    pub(crate) budgets: HashMap<String, DisruptionBudget>,
     pub(crate) groups: HashMap<String, Group>,
     pods: HashMap<String, Box<Pod>>,
     pub(crate) occupants: Index<String>,
-    pub(crate) members: Index<Unit>,
+    pub(crate) members: Index<GroupKey>,
     /// The pods that wait for other schedulers.
     rivals: BTreeSet<String>,
 }
@@ -42,7 +42,7 @@ pub(crate) enum Room {
     Lacking,
 }
 
-impl Unit {
+impl GroupKey {
     pub(crate) fn of(pod: &Pod) -> Option<Self> {
         let group = |name: &String| Self::Group(full_name(Some(&pod.id.namespace), name));
         Some(pod.own.as_ref()?.group.as_ref().map_or_else(|| Self::Lone(pod.id.uid.clone()), group))
@@ -93,16 +93,16 @@ impl Cluster {
         let old = self.pods.remove(uid);
         if let Some(old) = &old {
             old.home().inspect(|node| self.occupants.remove(node, uid));
-            Unit::of(old).inspect(|unit| self.members.remove(unit, uid));
+            GroupKey::of(old).inspect(|unit| self.members.remove(unit, uid));
             self.rivals.remove(uid);
         }
         let Some(mut pod) = new else { return old };
         // A Binding is for good, and its answer can come before older news.
         pod.node = pod.node.take().or_else(|| old.as_ref()?.node.clone());
         let labels = self.namespaces.get(&pod.id.namespace).cloned().unwrap_or_default();
-        Arc::make_mut(&mut pod.traits).namespace_labels = labels;
+        Arc::make_mut(&mut pod.info).namespace_labels = labels;
         pod.home().into_iter().for_each(|node| self.occupants.insert(node.clone(), uid));
-        match Unit::of(&pod) {
+        match GroupKey::of(&pod) {
             Some(unit) => self.members.insert(unit, uid),
             None => self.rivals.extend(pod.is_waiting().then(|| uid.to_owned())),
         }
@@ -117,30 +117,30 @@ impl Cluster {
         let others = self.occupants.of(node).filter_map(|uid| self.pod(uid)).chain(coming);
         let mut free = host.capacity.clone();
         for other in others.filter(|other| other.id.uid != pod.id.uid) {
-            if pod.traits.clashes(&other.traits, host) {
+            if pod.info.clashes(&other.info, host) {
                 return Room::Lacking;
             }
-            take(&mut free, &other.traits.needs);
+            take(&mut free, &other.info.requests);
         }
         let is_welcome =
-            own.demands.repelled_by(host).is_none() && own.demands.selects(|| node.clone(), host);
-        if !is_welcome || !fits(&pod.traits.needs, &free) {
+            own.constraints.repelled_by(host).is_none() && own.constraints.selects(|| node.clone(), host);
+        if !is_welcome || !fits(&pod.info.requests, &free) {
             return Room::Lacking;
         }
         let (mut rest, rivals) = (free.clone(), self.rivals.iter().filter_map(|uid| self.pod(uid)));
-        let is_contested = rivals.filter(|rival| fits(&rival.traits.needs, &free)).any(|rival| {
-            take(&mut rest, &rival.traits.needs);
-            !fits(&pod.traits.needs, &rest) || pod.traits.clashes(&rival.traits, host)
+        let is_contested = rivals.filter(|rival| fits(&rival.info.requests, &free)).any(|rival| {
+            take(&mut rest, &rival.info.requests);
+            !fits(&pod.info.requests, &rest) || pod.info.clashes(&rival.info, host)
         });
         if is_contested { Room::Contested } else { Room::Enough }
     }
 }
 
-fn fits(needs: &Needs, free: &Needs) -> bool {
+fn fits(needs: &PodRequests, free: &PodRequests) -> bool {
     needs.iter().all(|(name, need)| free.get(name).is_some_and(|free| free >= need))
 }
 
-fn take(free: &mut Needs, needs: &Needs) {
+fn take(free: &mut PodRequests, needs: &PodRequests) {
     for (name, need) in needs {
         free.get_mut(name).into_iter().for_each(|free| *free = free.saturating_sub(*need));
     }

@@ -33,34 +33,34 @@ pub async fn run(client: Client, options: Options) -> Error {
         bridge.set_time(Instant::now());
         // What has arrived comes first, so that no Binding goes by less than is known.
         seen.extend(std::iter::from_fn(|| sights.try_recv().ok()).take(MOST_SIGHTS));
-        seen.drain(..).for_each(|sight| bridge.see(sight));
+        seen.drain(..).for_each(|event| bridge.see(event));
         if let Some(confer) = bridge.confer() {
             let client = &client;
             call = Some(async move { client.call_patiently(&confer).await }.boxed());
         }
         while requests.len() < MOST_REQUESTS
             && next_turn <= Instant::now()
-            && let Some(act) = bridge.next_act()
+            && let Some(request) = bridge.next_act()
         {
             next_turn = Instant::now() + gap;
             let kubernetes = kubernetes.clone();
-            requests.spawn(async move { (kubernetes.carry_out(&act).await, act) });
+            requests.spawn(async move { (kubernetes.carry_out(&request).await, request) });
         }
         tokio::select! {
-            Some(sight) = sights.recv() => seen.push(sight),
+            Some(event) = sights.recv() => seen.push(event),
             Some(reply) = OptionFuture::from(call.as_mut()) => {
                 call = None;
                 match reply {
-                    Ok(briefing) => bridge.hear(briefing),
+                    Ok(briefing) => bridge.receive(briefing),
                     Err(fault) => return Error::Refused(fault),
                 }
             }
             Some(first) = requests.join_next() => {
-                for (outcome, act) in std::iter::once(first).chain(std::iter::from_fn(|| requests.try_join_next())).flatten() {
+                for (outcome, request) in std::iter::once(first).chain(std::iter::from_fn(|| requests.try_join_next())).flatten() {
                     if let Err(Failure::Throttled(pause)) = outcome {
                         next_turn = Instant::now() + pause;
                     }
-                    bridge.learn(act, outcome);
+                    bridge.learn(request, outcome);
                 }
             }
             _ = ticks.tick() => {}

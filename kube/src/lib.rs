@@ -11,7 +11,7 @@ mod watch;
 
 use std::path::PathBuf;
 
-use berth_net::Fault;
+use berth_net::RpcError;
 use berth_sched::job::Uid;
 
 pub use self::io_loop::run;
@@ -44,5 +44,5 @@ pub enum Error {
     #[error("cannot tell how to reach Kubernetes: {0}; give --kubeconfig, or run in a pod")]
     Config(String),
     #[error("berth refuses the bridge: {0}")]
-    Refused(Fault),
+    Refused(RpcError),
 }

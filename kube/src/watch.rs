@@ -4,7 +4,7 @@ use std::fmt::Debug;
 use std::pin::pin;
 use std::time::Duration;
 
-use berth_sched::pods::{Budget, Host, Labels};
+use berth_sched::pods::{DisruptionBudget, Host, Labels};
 use futures_util::StreamExt;
 use k8s_openapi::api::core::v1::Namespace;
 use kube::api::{ApiResource, DynamicObject, GroupVersionKind, PartialObjectMeta};
@@ -41,11 +41,11 @@ pub(crate) enum Update<T> {
 }
 
 /// Pods go by their UIDs, and the rest by [`full_name`].
-pub(crate) enum Sight {
+pub(crate) enum WatchEvent {
     Pods(Update<Box<Pod>>),
     Nodes(Update<Host>),
     Namespaces(Update<Labels>),
-    Budgets(Update<Budget>),
+    Budgets(Update<DisruptionBudget>),
     Groups(Update<Group>),
     /// What is known of a kind is out of date until it has been listed.
     Listing(Kind),
@@ -64,18 +64,18 @@ pub(crate) fn full_name(namespace: Option<&str>, name: &str) -> String {
 }
 
 /// They end when the set is dropped.
-pub(crate) fn start(client: &Client, options: &Options, sights: &Sender<Sight>) -> JoinSet<()> {
+pub(crate) fn start(client: &Client, options: &Options, sights: &Sender<WatchEvent>) -> JoinSet<()> {
     let (Options { scheduler_name, rack_label, .. }, mut all) = (options.clone(), JoinSet::new());
     let pod = move |object| Box::new(read::pod(object, &scheduler_name));
     let host = move |object| read::host(object, &rack_label);
     let labels = |object: PartialObjectMeta<Namespace>| object.metadata.labels.unwrap_or_default();
     let groups = ApiResource::from_gvk(&GroupVersionKind::gvk("scheduling.x-k8s.io", "v1alpha1", "PodGroup"));
     let (groups, to) = (Api::<DynamicObject>::all_with(client.clone(), &groups), || sights.clone());
-    all.spawn(follow(Kind::Pods, Api::all(client.clone()), pod, Sight::Pods, to()));
-    all.spawn(follow(Kind::Nodes, Api::all(client.clone()), host, Sight::Nodes, to()));
-    all.spawn(follow(Kind::Namespaces, Api::all(client.clone()), labels, Sight::Namespaces, to()));
-    all.spawn(follow(Kind::Budgets, Api::all(client.clone()), read::budget, Sight::Budgets, to()));
-    all.spawn(follow(Kind::Groups, groups, read::group, Sight::Groups, to()));
+    all.spawn(follow(Kind::Pods, Api::all(client.clone()), pod, WatchEvent::Pods, to()));
+    all.spawn(follow(Kind::Nodes, Api::all(client.clone()), host, WatchEvent::Nodes, to()));
+    all.spawn(follow(Kind::Namespaces, Api::all(client.clone()), labels, WatchEvent::Namespaces, to()));
+    all.spawn(follow(Kind::Budgets, Api::all(client.clone()), read::budget, WatchEvent::Budgets, to()));
+    all.spawn(follow(Kind::Groups, groups, read::group, WatchEvent::Groups, to()));
     all
 }
 
@@ -83,8 +83,8 @@ async fn follow<K, T>(
     kind: Kind,
     api: Api<K>,
     read: impl Fn(K) -> T,
-    wrap: fn(Update<T>) -> Sight,
-    sights: Sender<Sight>,
+    wrap: fn(Update<T>) -> WatchEvent,
+    sights: Sender<WatchEvent>,
 ) where
     K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
 {
@@ -100,13 +100,13 @@ async fn follow<K, T>(
             Ok(Event::Init) if is_absent => listed.clear(),
             Ok(Event::Init) => {
                 listed.clear();
-                send(Sight::Listing(kind)).await;
+                send(WatchEvent::Listing(kind)).await;
             }
             Ok(Event::InitApply(object)) => listed.push((key(&object), read(object))),
             Ok(Event::InitDone) => {
                 (complaint, is_absent) = (None, false);
                 send(wrap(Update::All(std::mem::take(&mut listed)))).await;
-                send(Sight::Listed(kind)).await;
+                send(WatchEvent::Listed(kind)).await;
             }
             Ok(Event::Apply(object)) => send(wrap(Update::One(key(&object), Some(read(object))))).await,
             Ok(Event::Delete(object)) => send(wrap(Update::One(key(&object), None))).await,
@@ -114,7 +114,7 @@ async fn follow<K, T>(
                 if !std::mem::replace(&mut is_absent, true) && code(&error) == Some(403) {
                     tracing::warn!("may not read PodGroups, so only labels give groups their sizes");
                 }
-                send(Sight::Listed(kind)).await;
+                send(WatchEvent::Listed(kind)).await;
                 sleep(PAUSE_IF_ABSENT).await;
             }
             Err(error) => {
@@ -126,7 +126,7 @@ async fn follow<K, T>(
                         "cannot follow Kubernetes; placing nothing until that works again"
                     );
                 }
-                send(Sight::Trouble).await;
+                send(WatchEvent::Trouble).await;
                 sleep(PAUSE).await;
             }
         }

@@ -27,10 +27,10 @@ impl DaemonContext {
 /// An error that a restart cannot cure, such as a bad config or a daemon's removal from its cluster.
 #[derive(Debug, thiserror::Error)]
 #[error("{0:#}")]
-pub struct Lasting(anyhow::Error);
+pub struct PermanentError(anyhow::Error);
 
-pub fn lasting(error: impl Into<anyhow::Error>) -> anyhow::Error {
-    Lasting(error.into()).into()
+pub fn permanent(error: impl Into<anyhow::Error>) -> anyhow::Error {
+    PermanentError(error.into()).into()
 }
 
 pub fn resolve(address: &str) -> Result<SocketAddr> {

@@ -2,7 +2,7 @@
 
 use berth_sched::job::Uid;
 
-use crate::{Badge, Call, Certificate, Fault, Invitation, Key, OnBehalf, Role, Uids};
+use crate::{Call, CertIdentity, Certificate, Invitation, Key, OnBehalf, Role, RpcError, Uids};
 
 /// `berth_formats` links another build of this crate, whose `Call` is not this one.
 fn call<C: Call>() -> [berth_formats::Root; 2] {
@@ -33,7 +33,7 @@ fn formats_match_the_recordings() {
         call::<jobs::DryRun>(),
         call::<agents::Hello>(),
         call::<agents::Inspect>(),
-        call::<queues::ListAccounts>(),
+        call::<queues::ListUsage>(),
         call::<resources::ListForeign>(),
         call::<jobs::ListJobs>(),
         call::<resources::ListNodes>(),
@@ -41,28 +41,28 @@ fn formats_match_the_recordings() {
         call::<queues::ListQueues>(),
         call::<queues::ListReservations>(),
         call::<resources::ListResources>(),
-        call::<steps::Meet>(),
-        call::<agents::Nudge>(),
+        call::<steps::JoinBarrier>(),
+        call::<agents::WakeAgent>(),
         call::<servers::Probe>(),
         call::<steps::ReadOutput>(),
-        call::<servers::ShowCost>(),
+        call::<servers::ShowProcessStats>(),
         call::<jobs::ShowGrant>(),
         call::<jobs::ShowJob>(),
         call::<queues::ShowSettings>(),
         call::<steps::StepCall>(),
         call::<jobs::Submit>(),
-        call::<servers::TakeCensus>(),
-        call::<agents::Tell>(),
+        call::<servers::CountJobs>(),
+        call::<agents::SendReport>(),
         call::<agents::Watch>(),
         call::<jobs::Why>(),
-        call::<bridge::Confer>(),
+        call::<bridge::BridgeSync>(),
         call::<events::ListEvents>(),
         call::<cluster::Backup>(),
         call::<cluster::StepDown>(),
         call::<cluster::Upgrade>(),
         call::<cluster::WhoLeads>(),
-        call::<joining::Declare>(),
-        call::<joining::Expel>(),
+        call::<joining::ReportHardware>(),
+        call::<joining::RemoveMember>(),
         call::<joining::Invite>(),
         call::<joining::IssueAdmin>(),
         call::<joining::Join>(),
@@ -71,7 +71,7 @@ fn formats_match_the_recordings() {
         call::<joining::ShareAuthority>(),
         call::<joining::ShowIssuer>(),
         call::<joining::Renew>(),
-        call::<joining::Seat>(),
+        call::<joining::AddServer>(),
         call::<joining::ShowRoster>(),
         call::<overview::ShowOverview>(),
         call::<tokens::CheckToken>(),
@@ -82,7 +82,7 @@ fn formats_match_the_recordings() {
         call::<OnBehalf<jobs::Why>>(),
     ];
     let others = [
-        Root::of::<Result<(), Fault>>("failed reply"),
+        Root::of::<Result<(), RpcError>>("failed reply"),
         Root::of::<crate::client::Target>("relay header"),
         Root::of::<(Key, Certificate, Certificate, Vec<(u64, String)>)>("join token"),
     ];
@@ -91,7 +91,10 @@ fn formats_match_the_recordings() {
 
 #[test]
 fn the_prefix_of_a_users_call_never_changes() {
-    assert_eq!(crate::transport::vouch(Uid(1000), b"call").unwrap(), b"\x01\x08for-user\xfb\xe8\x03call");
+    assert_eq!(
+        crate::transport::wrap_for_user(Uid(1000), b"call").unwrap(),
+        b"\x01\x08for-user\xfb\xe8\x03call"
+    );
 }
 
 #[test]
@@ -107,14 +110,14 @@ fn the_uri_in_a_certificate_never_changes() {
         (Role::Invited(Invitation::Login("a".into())), "berth:new-login/7/9/1-5/a"),
     ];
     for (role, uri) in uris {
-        let badge = Badge {
+        let identity = CertIdentity {
             role,
             uids: "1-5".parse::<Uids>().unwrap(),
             epoch: 7,
             expires: Some(9),
             label: String::new(),
         };
-        assert_eq!(badge.uri(), uri);
-        assert_eq!(Badge::from_uri(uri), Some(badge));
+        assert_eq!(identity.uri(), uri);
+        assert_eq!(CertIdentity::from_uri(uri), Some(identity));
     }
 }

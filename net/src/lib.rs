@@ -16,14 +16,15 @@ mod transport;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use self::client::{
-    Client, Directory, KnownServers, LeaseHolder, Leases, Link, Relay, renewal, short_socket_path,
+    AgentLink, Client, Directory, KnownServers, LeaseHolder, Leases, Relay, renewal, short_socket_path,
 };
 pub use self::clock::{now, simulate_clock};
-pub use self::shared_run::Turns;
+pub use self::shared_run::SharedRun;
 pub use self::throttle::Throttle;
 pub use self::transport::{
-    Authority, Badge, Call, Certificate, Credentials, Dialer, Endpoint, Fault, Ground, Incoming, Invitation,
-    Key, Line, OnBehalf, Peer, PublicKey, Responded, Role, Uids, codec, replace_file,
+    Authority, Call, CertIdentity, Certificate, Credentials, Dialer, EncodedReply, Endpoint, Incoming,
+    Invitation, Key, OnBehalf, Peer, PublicKey, RefusalKind, Role, RpcError, Transport, Uids, codec,
+    replace_file,
 };
 
 pub type ServerId = u64;

@@ -4,21 +4,21 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use tokio::sync::Mutex;
 
-pub struct Turns<T> {
+pub struct SharedRun<T> {
     asked: AtomicU64,
     /// How many of those have been served, and what the last run gave.
     served: Mutex<Option<(u64, T)>>,
 }
 
-impl<T> Default for Turns<T> {
+impl<T> Default for SharedRun<T> {
     fn default() -> Self {
         Self { asked: AtomicU64::new(0), served: Mutex::new(None) }
     }
 }
 
-impl<T: Clone> Turns<T> {
+impl<T: Clone> SharedRun<T> {
     /// Returns the result of a run that began after this call did.
-    pub async fn share(&self, run: impl Future<Output = T>) -> T {
+    pub async fn join(&self, run: impl Future<Output = T>) -> T {
         let ticket = self.asked.fetch_add(1, Ordering::SeqCst);
         let mut served = self.served.lock().await;
         if let Some((_, result)) = served.as_ref().filter(|(count, _)| *count > ticket) {
@@ -31,9 +31,9 @@ impl<T: Clone> Turns<T> {
 
 #[tokio::test]
 async fn those_who_ask_during_a_run_share_the_next() {
-    let (turns, runs) = (Turns::default(), AtomicU64::new(0));
+    let (turns, runs) = (SharedRun::default(), AtomicU64::new(0));
     let ask = |_| {
-        turns.share(async {
+        turns.join(async {
             tokio::task::yield_now().await;
             runs.fetch_add(1, Ordering::SeqCst)
         })

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use berth_sched::job::Uid;
 use tokio::sync::{OwnedMutexGuard, OwnedSemaphorePermit, Semaphore, SemaphorePermit};
 
-use crate::{Fault, lock};
+use crate::{RpcError, lock};
 
 const MOST_AT_ONCE: usize = 4096;
 /// How many bytes of one user's submissions may be under way. Every other write waits for the log entry that has them.
@@ -37,8 +37,8 @@ impl Throttle {
     }
 
     /// Waits until a user has no other forecast under way, so that users take turns at them.
-    pub async fn enter_forecast(&self, asker: Option<Uid>) -> OwnedMutexGuard<()> {
-        let own = lock(&self.forecasts).entry(asker).or_default().clone();
+    pub async fn enter_forecast(&self, caller: Option<Uid>) -> OwnedMutexGuard<()> {
+        let own = lock(&self.forecasts).entry(caller).or_default().clone();
         own.lock_owned().await
     }
 
@@ -50,15 +50,15 @@ impl Throttle {
     }
 
     /// Keep the permit until the write is answered. An admin has no rate.
-    pub fn enter(&self, asker: Option<Uid>, now: Instant) -> Result<SemaphorePermit<'_>, Fault> {
-        let crowded = |_| Fault::Busy(format!("the leader has {MOST_AT_ONCE} requests under way"));
+    pub fn enter(&self, caller: Option<Uid>, now: Instant) -> Result<SemaphorePermit<'_>, RpcError> {
+        let crowded = |_| RpcError::Busy(format!("the leader has {MOST_AT_ONCE} requests under way"));
         let permit = self.under_way.try_acquire().map_err(crowded)?;
-        let Some(user) = asker else { return Ok(permit) };
+        let Some(user) = caller else { return Ok(permit) };
         let mut all = lock(&self.busy_until);
         let until = all.entry(user).or_insert(now);
         if *until >= now + BURST {
             let (user, rate) = (user.0, self.rate);
-            return Err(Fault::Busy(format!(
+            return Err(RpcError::Busy(format!(
                 "user {user} is over `jobs.user_rate`, {rate} requests a second"
             )));
         }

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use berth_net::Credentials;
 use berth_net::config::{Config, Setting};
-use berth_net::daemon::{DaemonContext, lasting};
+use berth_net::daemon::{DaemonContext, permanent};
 use rustix::process::{Resource, Rlimit, Signal, geteuid, getrlimit, setrlimit};
 use tokio::signal::unix;
 use tokio::signal::unix::SignalKind;
@@ -35,13 +35,13 @@ pub(crate) struct Daemon {
 impl Daemon {
     /// Takes the data directory for this process alone, and writes the pid file.
     pub(crate) fn start(path: &Path, flags: &[Setting]) -> Result<Self> {
-        let config = Config::load_with(path, flags).map_err(lasting)?;
-        let credentials = Credentials::load(&config.credentials).map_err(lasting)?;
+        let config = Config::load_with(path, flags).map_err(permanent)?;
+        let credentials = Credentials::load(&config.credentials).map_err(permanent)?;
         let dir = config
             .data_dir
             .clone()
             .with_context(|| format!("{}: a daemon needs a `data_dir`", path.display()))
-            .map_err(lasting)?;
+            .map_err(permanent)?;
         make_private_dir(&dir)?;
         let mut locks = vec![lock(File::open(&dir), &dir)?];
         if let Some(path) = &config.pid_file {
@@ -50,7 +50,7 @@ impl Daemon {
             file.write_all(format!("{}\n", std::process::id()).as_bytes())?;
             locks.push(file);
         }
-        start_logging().map_err(lasting)?;
+        start_logging().map_err(permanent)?;
         let context = DaemonContext { config, credentials, dir, on_ready: announce_readiness };
         Ok(Self { context, _locks: locks })
     }
@@ -96,7 +96,7 @@ impl Daemon {
         runtime.shutdown_timeout(Duration::from_secs(1));
         if result.as_ref().is_err_and(berth_agent::daemon::is_dismissal) {
             self.reap_jobs()?;
-            return result.map_err(lasting);
+            return result.map_err(permanent);
         }
         result
     }

@@ -1,9 +1,9 @@
 //! What agents and supervisors store and say, against the recordings of each release.
 
-use berth_agent::supervisor::wire::{Control, Opening, Ready, Status};
+use berth_agent::supervisor::wire::{Control, FirstMessage, Ready, Status};
 use berth_formats::Root;
-use berth_net::api::steps::StepNews;
-use berth_net::{Call, Fault};
+use berth_net::api::steps::StepReply;
+use berth_net::{Call, RpcError};
 use berth_server::ShowCheckpoint;
 
 #[test]
@@ -12,9 +12,9 @@ fn formats_match_the_recordings() {
         Root::stored::<berth_agent::daemon::Record>("attempt record"),
         Root::stored::<Status>("supervisor status"),
         Root::of::<Ready>("supervisor greeting"),
-        Root::of::<Opening>("supervisor opening"),
+        Root::of::<FirstMessage>("supervisor opening"),
         Root::of::<Control>("supervisor control"),
-        Root::of::<Option<Result<StepNews, Fault>>>("supervisor reply"),
+        Root::of::<Option<Result<StepReply, RpcError>>>("supervisor reply"),
     ];
     let call = Root::call::<ShowCheckpoint, <ShowCheckpoint as Call>::Reply>(ShowCheckpoint::METHOD);
     berth_formats::check("node", roots.into_iter().chain(call));

@@ -20,7 +20,7 @@ fn main() -> ExitCode {
             return ExitCode::SUCCESS;
         }
         cli::say(format_args!("{error:#}"));
-        if error.is::<berth_net::daemon::Lasting>() {
+        if error.is::<berth_net::daemon::PermanentError>() {
             daemon::LASTING_STATUS.into()
         } else {
             ExitCode::FAILURE

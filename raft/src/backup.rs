@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use berth_net::api::cluster::{Backup, Piece};
-use berth_net::{Fault, lock};
+use berth_net::{RpcError, lock};
 use berth_sched::ledger::Ledger;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared};
@@ -24,7 +24,7 @@ const HOLD: Duration = Duration::from_secs(1);
 /// A copy that nobody has asked for in this time is dropped.
 const ABANDONED: Duration = Duration::from_secs(20);
 
-type Making = Shared<BoxFuture<'static, Result<Arc<dyn Blob>, Fault>>>;
+type Making = Shared<BoxFuture<'static, Result<Arc<dyn Blob>, RpcError>>>;
 /// The copies that are being fetched, and when each was last asked for.
 pub(crate) type Copies = BTreeMap<Uuid, (Making, Instant)>;
 
@@ -34,7 +34,7 @@ pub fn read_backup(file: impl Read) -> io::Result<Ledger> {
 }
 
 impl Replica {
-    pub(crate) async fn back_up(&self, call: Backup) -> Result<Piece, Fault> {
+    pub(crate) async fn back_up(&self, call: Backup) -> Result<Piece, RpcError> {
         if call.offset == 0 {
             self.catch_up().await?;
             self.begin_copy(call.id)?;
@@ -42,7 +42,7 @@ impl Replica {
         self.piece_of_copy(call).await
     }
 
-    pub(crate) async fn piece_of_copy(&self, Backup { id, offset }: Backup) -> Result<Piece, Fault> {
+    pub(crate) async fn piece_of_copy(&self, Backup { id, offset }: Backup) -> Result<Piece, RpcError> {
         let renew = |(making, asked): &mut (Making, Instant)| {
             *asked = Instant::now();
             making.clone()
@@ -57,19 +57,19 @@ impl Replica {
         bytes.map(Piece::Bytes)
     }
 
-    fn failed(&self, error: &io::Error) -> Fault {
-        Fault::Refused(format!("server {} cannot make a backup: {error}", self.id))
+    fn failed(&self, error: &io::Error) -> RpcError {
+        RpcError::Refused(format!("server {} cannot make a backup: {error}", self.id))
     }
 
-    pub(crate) fn begin_copy(&self, id: Uuid) -> Result<(), Fault> {
+    pub(crate) fn begin_copy(&self, id: Uuid) -> Result<(), RpcError> {
         let mut copies = lock(&self.copies);
         if copies.contains_key(&id) {
             return Ok(());
         }
         if copies.len() >= AT_ONCE {
-            return Err(Fault::Refused(format!("{AT_ONCE} backups are under way; try again after them")));
+            return Err(RpcError::Refused(format!("{AT_ONCE} backups are under way; try again after them")));
         }
-        let making = tokio::spawn(self.clone().copy()).map(|made| made.map_err(Fault::unavailable)?);
+        let making = tokio::spawn(self.clone().copy()).map(|made| made.map_err(RpcError::unavailable)?);
         copies.insert(id, (making.boxed().shared(), Instant::now()));
         let copies = self.copies.clone();
         tokio::spawn(async move {
@@ -81,7 +81,7 @@ impl Replica {
         Ok(())
     }
 
-    async fn copy(self) -> Result<Arc<dyn Blob>, Fault> {
+    async fn copy(self) -> Result<Arc<dyn Blob>, RpcError> {
         let shared = self.shared.clone();
         let write = move || {
             let (meta, contents) = shared.copy();

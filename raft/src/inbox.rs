@@ -4,13 +4,13 @@ use std::io::Write;
 use std::sync::Arc;
 
 use berth_net::api::cluster::{Backup, StepDown, WhoLeads};
-use berth_net::{Call, Fault, Incoming, Responded, lock};
+use berth_net::{Call, EncodedReply, Incoming, RpcError, lock};
 use openraft::raft::{SnapshotResponse, TransferLeaderResponse, VoteRequest, VoteResponse};
 
 use crate::disk::Blob;
-use crate::messages::{Append, Appended, Canvass, Chunk, Locate, Transfer};
+use crate::messages::{Append, Appended, Chunk, GetMemberStatus, RequestVote, Transfer};
 use crate::repair::{BeginCopy, FetchCopy, ShowVote};
-use crate::snapshot::Image;
+use crate::snapshot::SnapshotData;
 use crate::{LogId, Replica, Snapshot, Types, Vote, snapshot};
 
 /// The part of a snapshot that has arrived.
@@ -27,18 +27,20 @@ impl Replica {
     }
 
     /// Whether it is the call by which a server learns that it has been removed.
-    pub fn is_roll_call(incoming: &Incoming) -> bool {
-        incoming.method() == Locate::METHOD
+    pub fn is_membership_check(incoming: &Incoming) -> bool {
+        incoming.method() == GetMemberStatus::METHOD
     }
 
     /// Answers Raft's own calls, and those that operate the group.
-    pub async fn answer(&self, incoming: Incoming) -> Responded {
+    pub async fn answer(&self, incoming: Incoming) -> EncodedReply {
         match incoming.method() {
             Append::METHOD => self.answer_peer(incoming, |call| self.append(call)).await,
-            Canvass::METHOD => self.answer_peer(incoming, |call| self.vote(call)).await,
+            RequestVote::METHOD => self.answer_peer(incoming, |call| self.vote(call)).await,
             Transfer::METHOD => self.answer_peer(incoming, |call| self.take_over(call)).await,
             Chunk::METHOD => self.answer_peer(incoming, |call| self.receive(call)).await,
-            Locate::METHOD => self.answer_peer(incoming, async |Locate(id)| Ok(self.locate(id))).await,
+            GetMemberStatus::METHOD => {
+                self.answer_peer(incoming, async |GetMemberStatus(id)| Ok(self.locate(id))).await
+            }
             BeginCopy::METHOD => incoming.answer(|call| self.begin_copy_for_repair(call)).await,
             FetchCopy::METHOD => incoming.answer(|FetchCopy(call)| self.piece_of_copy(call)).await,
             ShowVote::METHOD => incoming.answer(|_: ShowVote| self.own_vote()).await,
@@ -51,28 +53,28 @@ impl Replica {
         }
     }
 
-    pub(crate) async fn append(&self, Append(request): Append) -> Result<Appended, Fault> {
+    pub(crate) async fn append(&self, Append(request): Append) -> Result<Appended, RpcError> {
         if let Some(previous) = request.prev_log_id
             && self.differs_in_first_entry(previous).await?
         {
             return Ok(Appended::Conflict);
         }
         let last = request.last_log_id();
-        let result = self.raft().append_entries(request).await.map_err(Fault::unavailable)?;
+        let result = self.raft().append_entries(request).await.map_err(RpcError::unavailable)?;
         Ok(Appended::of(result, last))
     }
 
     /// Each founder writes a first entry of its own, with the members. openraft would cut that off before the leader's
     /// has come, and a server that knows no members never stands for election.
-    async fn differs_in_first_entry(&self, leaders: LogId) -> Result<bool, Fault> {
+    async fn differs_in_first_entry(&self, leaders: LogId) -> Result<bool, RpcError> {
         if leaders.index > 0 {
             return Ok(false);
         }
         let own = self.raft().with_raft_state(|state| state.log_ids.last().copied()).await;
-        Ok(own.map_err(Fault::unavailable)?.is_some_and(|own| own.index == 0 && own != leaders))
+        Ok(own.map_err(RpcError::unavailable)?.is_some_and(|own| own.index == 0 && own != leaders))
     }
 
-    async fn vote(&self, canvass: Canvass) -> Result<VoteResponse<Types>, Fault> {
+    async fn vote(&self, canvass: RequestVote) -> Result<VoteResponse<Types>, RpcError> {
         let mut request = VoteRequest::new(canvass.vote, canvass.last_log_id);
         // openraft wants to know which leader asked, and the call does not say. That matters only to reads under a
         // lease, and berth makes none. So this names whichever leader this server follows.
@@ -81,24 +83,27 @@ impl Replica {
         }
         let raft = self.raft();
         let response = if canvass.binding { raft.vote(request).await } else { raft.pre_vote(request).await };
-        response.map_err(Fault::unavailable)
+        response.map_err(RpcError::unavailable)
     }
 
-    pub(crate) async fn own_vote(&self) -> Result<Vote, Fault> {
-        self.raft().with_raft_state(|state| *state.vote_ref()).await.map_err(Fault::unavailable)
+    pub(crate) async fn own_vote(&self) -> Result<Vote, RpcError> {
+        self.raft().with_raft_state(|state| *state.vote_ref()).await.map_err(RpcError::unavailable)
     }
 
-    async fn take_over(&self, Transfer(request): Transfer) -> Result<TransferLeaderResponse<Types>, Fault> {
-        self.raft().handle_transfer_leader(request).await.map_err(Fault::unavailable)
+    async fn take_over(
+        &self,
+        Transfer(request): Transfer,
+    ) -> Result<TransferLeaderResponse<Types>, RpcError> {
+        self.raft().handle_transfer_leader(request).await.map_err(RpcError::unavailable)
     }
 
-    async fn receive(&self, chunk: Chunk) -> Result<Option<SnapshotResponse<Types>>, Fault> {
+    async fn receive(&self, chunk: Chunk) -> Result<Option<SnapshotResponse<Types>>, RpcError> {
         let (Chunk { vote, offset, bytes, last }, disk) = (chunk, self.disk());
         let earlier = lock(&self.arriving).take();
         let draft = match earlier {
-            _ if offset == 0 => disk.draft().map_err(Fault::unavailable)?,
+            _ if offset == 0 => disk.draft().map_err(RpcError::unavailable)?,
             Some(Arriving { sender, draft, length }) if (sender, length) == (vote, offset) => draft,
-            _ => return Err(Fault::unavailable("a piece of the snapshot came out of order")),
+            _ => return Err(RpcError::unavailable("a piece of the snapshot came out of order")),
         };
         let (length, file) = (offset + bytes.len() as u64, draft.clone());
         let store = move || {
@@ -108,11 +113,11 @@ impl Replica {
         };
         let stored = disk.offload(store).await;
         let stored = stored.inspect_err(|error| tracing::warn!(%error, "cannot take the leader's snapshot"));
-        let Some((meta, ledger)) = stored.map_err(Fault::unavailable)? else {
+        let Some((meta, ledger)) = stored.map_err(RpcError::unavailable)? else {
             *lock(&self.arriving) = Some(Arriving { sender: vote, draft, length });
             return Ok(None);
         };
-        let snapshot = Snapshot { meta, snapshot: Image::Arrived(draft, Box::new(ledger)) };
-        self.raft().install_full_snapshot(vote, snapshot).await.map(Some).map_err(Fault::unavailable)
+        let snapshot = Snapshot { meta, snapshot: SnapshotData::Arrived(draft, Box::new(ledger)) };
+        self.raft().install_full_snapshot(vote, snapshot).await.map(Some).map_err(RpcError::unavailable)
     }
 }

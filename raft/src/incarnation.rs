@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use berth_net::api::agents::Inspect;
-use berth_net::{Call, Fault, Incoming, Responded, Role};
+use berth_net::{Call, EncodedReply, Incoming, Role, RpcError};
 use berth_sched::ledger::{Command, Ledger};
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
@@ -13,7 +13,7 @@ use tokio::time::sleep;
 
 use crate::Replica;
 use crate::replica::QUORUM_TIMEOUT;
-use crate::state_machine::aside;
+use crate::state_machine::blocking;
 
 const SWEEP_PERIOD: Duration = Duration::from_millis(500);
 
@@ -56,9 +56,9 @@ impl Replica {
         &self,
         call: Incoming,
         handler: impl FnOnce(C) -> F,
-    ) -> Responded
+    ) -> EncodedReply
     where
-        F: Future<Output = Result<C::Reply, Fault>>,
+        F: Future<Output = Result<C::Reply, RpcError>>,
     {
         let incarnation = &self.shared.incarnation;
         let answer = |Stamped(theirs, call)| async move {
@@ -68,7 +68,7 @@ impl Replica {
             if theirs > incarnation.number() {
                 if self.metrics(|metrics| metrics.last_log_index.is_some()) {
                     incarnation.superseded.notify_one();
-                    return Err(Fault::unavailable("its data is from before a restore"));
+                    return Err(RpcError::unavailable("its data is from before a restore"));
                 }
                 incarnation.own.fetch_max(theirs, Ordering::SeqCst);
             }
@@ -94,9 +94,9 @@ impl Replica {
             self.propose(None, Command::Sweep { node, found: seen.shares.unwrap_or_default() }).await
         };
         loop {
-            self.wait_for(|standing| standing.leads && self.shared.incarnation.number() > 0).await;
+            self.wait_for(|status| status.leads && self.shared.incarnation.number() > 0).await;
             // What fails is tried again.
-            join_all(aside(|| self.read(Ledger::sweepers)).into_iter().map(sweep)).await;
+            join_all(blocking(|| self.read(Ledger::sweepers)).into_iter().map(sweep)).await;
             sleep(SWEEP_PERIOD).await;
         }
     }

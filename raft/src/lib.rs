@@ -33,10 +33,10 @@ pub use self::disk::DAMAGED;
 #[cfg(any(test, feature = "simulation"))]
 pub use self::disk::ModelDisk;
 use self::proposer::Proposal;
-pub use self::replica::{Replica, Standing};
-pub use self::restore::Seed;
+pub use self::replica::{RaftStatus, Replica};
+pub use self::restore::RestorePlan;
 pub use self::state_machine::{Applied, Checkpoint};
-pub use self::subscription::{Feed, Update};
+pub use self::subscription::{Subscription, Update};
 
 openraft::declare_raft_types!(Types: D = Proposal, R = Vec<Response>, AsyncRuntime = Runtime);
 
@@ -49,7 +49,7 @@ type LogId = alias::LogIdOf<Types>;
 type Vote = alias::VoteOf<Types>;
 type Members = alias::StoredMembershipOf<Types>;
 type SnapshotMeta = alias::SnapshotMetaOf<Types>;
-type Snapshot = alias::SnapshotOf<Types, snapshot::Image>;
+type Snapshot = alias::SnapshotOf<Types, snapshot::SnapshotData>;
 
 /// Whether a server's data directory has its log. A new disk may have other things, such as `lost+found`.
 pub fn has_log(dir: &std::path::Path) -> bool {

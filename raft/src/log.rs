@@ -10,7 +10,7 @@ use openraft::{LogState, RaftLogReader};
 use serde::de::DeserializeOwned;
 
 use crate::disk::{Disk, Edit, about, damage};
-use crate::stored::{Ballot, Position};
+use crate::stored::{Position, StoredVote};
 use crate::{LogEntry, LogId, Types, Vote, stored};
 
 const VOTE: &str = "vote";
@@ -42,14 +42,14 @@ impl Log {
     /// The vote and the index after the last entry. It reads no record, so it works while some are damaged.
     pub(crate) fn head(disk: &Arc<dyn Disk>) -> io::Result<(Option<Vote>, u64)> {
         let log = Self { disk: disk.clone(), first: Arc::default() };
-        Ok((log.setting::<Ballot>(VOTE)?.map(Vote::from), disk.end()?))
+        Ok((log.setting::<StoredVote>(VOTE)?.map(Vote::from), disk.end()?))
     }
 
     /// Replaces a log by one that has a vote, and no entry after a snapshot's last. It blocks.
     pub(crate) fn replace(disk: &dyn Disk, vote: Option<Vote>, last: Option<LogId>) -> io::Result<()> {
         let mut edits = Vec::new();
         if let Some(vote) = vote {
-            edits.push(Edit::Set(VOTE, stored::encode(&Ballot::from(&vote))?));
+            edits.push(Edit::Set(VOTE, stored::encode(&StoredVote::from(&vote))?));
         }
         if let Some(last) = last {
             edits.push(Edit::Set(PURGED, stored::encode(&Position::from(last))?));
@@ -58,7 +58,7 @@ impl Log {
     }
 
     fn check(&self, mut next: u64) -> io::Result<()> {
-        self.setting::<Ballot>(VOTE)?;
+        self.setting::<StoredVote>(VOTE)?;
         let end = self.disk.end()?;
         while next < end {
             let entries = self.read(next..end, MAX_APPEND_BYTES)?;
@@ -114,7 +114,7 @@ impl RaftLogReader<Types> for Log {
     }
 
     async fn read_vote(&mut self) -> io::Result<Option<Vote>> {
-        Ok(self.setting::<Ballot>(VOTE)?.map(Vote::from))
+        Ok(self.setting::<StoredVote>(VOTE)?.map(Vote::from))
     }
 }
 
@@ -134,7 +134,7 @@ impl RaftLogStorage<Types> for Log {
     }
 
     async fn save_vote(&mut self, vote: &Vote) -> io::Result<()> {
-        self.disk.write(Edit::Set(VOTE, stored::encode(&Ballot::from(vote))?))?;
+        self.disk.write(Edit::Set(VOTE, stored::encode(&StoredVote::from(vote))?))?;
         self.disk.synced().await
     }
 

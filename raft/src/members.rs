@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use berth_net::api::cluster::StepDown;
-use berth_net::{Fault, Peer, ServerId};
+use berth_net::{Peer, RpcError, ServerId};
 use openraft::errors::{ClientWriteError, RaftError};
 use openraft::{BasicNode, ChangeMembers, Instant, Precondition};
 use tokio::time::timeout;
@@ -49,9 +49,9 @@ impl Replica {
         members
     }
 
-    pub fn peer(&self, id: ServerId) -> Result<Peer, Fault> {
+    pub fn peer(&self, id: ServerId) -> Result<Peer, RpcError> {
         let address = self.metrics(|metrics| Some(metrics.membership_config.get_node(&id)?.addr.clone()));
-        Ok(self.peers.get(&address.ok_or_else(|| Fault::unavailable(format!("there is no server {id}")))?))
+        Ok(self.peers.get(&address.ok_or_else(|| RpcError::unavailable(format!("there is no server {id}")))?))
     }
 
     /// Each is a connection of its own.
@@ -66,11 +66,13 @@ impl Replica {
 
     /// Adds a learner, and gives it a vote once it has caught up. Until then the result is
     /// `Unavailable`, and a repeat goes on from there.
-    pub async fn add_server(&self, id: ServerId, address: &str) -> Result<(), Fault> {
+    pub async fn add_server(&self, id: ServerId, address: &str) -> Result<(), RpcError> {
         let mut group = self.settled_group().await?;
         let clashes = |(other, node): &(&ServerId, &BasicNode)| (**other == id) != (node.addr == address);
         if let Some((other, node)) = group.nodes().find(clashes) {
-            return Err(Fault::Refused(format!("server {other} is in the group at {node}; remove it first")));
+            return Err(RpcError::Refused(format!(
+                "server {other} is in the group at {node}; remove it first"
+            )));
         }
         if group.voter_ids().any(|voter| voter == id) {
             return Ok(());
@@ -81,17 +83,19 @@ impl Replica {
         }
         let goal = Some(self.last_applied());
         let caught_up = || self.confirmed(id) >= goal && self.live_members().contains(&id);
-        timeout(CATCH_UP, self.wait_for(|standing| !standing.leads || caught_up())).await.map_err(|_| {
-            Fault::unavailable(format!("server {id} at {address} has not caught up yet, and so has no vote"))
+        timeout(CATCH_UP, self.wait_for(|status| !status.leads || caught_up())).await.map_err(|_| {
+            RpcError::unavailable(format!(
+                "server {id} at {address} has not caught up yet, and so has no vote"
+            ))
         })?;
         if !caught_up() {
-            return Err(Fault::NotLeader);
+            return Err(RpcError::NotLeader);
         }
         self.change(&group, ChangeMembers::AddVoterIds([id].into())).await.map(drop)
     }
 
     /// Asked to remove itself, a leader hands over and says `NotLeader`: its successor does the rest.
-    pub async fn remove_server(&self, id: ServerId) -> Result<(), Fault> {
+    pub async fn remove_server(&self, id: ServerId) -> Result<(), RpcError> {
         let group = self.settled_group().await?;
         let mut voters: BTreeSet<_> = group.voter_ids().collect();
         if !voters.remove(&id) {
@@ -101,13 +105,13 @@ impl Replica {
             };
         }
         if voters.is_empty() {
-            return Err(Fault::Refused(format!("server {id} is the only voter; add another first")));
+            return Err(RpcError::Refused(format!("server {id} is the only voter; add another first")));
         }
         let live = || self.live_members().into_iter().filter(|id| voters.contains(id)).count();
         // A new leader may not have heard from everyone yet.
         if timeout(2 * self.lease, self.wait_for(|_| live() > voters.len() / 2)).await.is_err() {
             self.catch_up().await?;
-            return Err(Fault::Refused(format!(
+            return Err(RpcError::Refused(format!(
                 "without server {id}, {} of {} voters would be running, which is no quorum; \
                  start or remove the silent ones first",
                 live(),
@@ -115,13 +119,13 @@ impl Replica {
             )));
         }
         if id == self.id {
-            return self.step_down(StepDown::From(id)).await.and(Err(Fault::NotLeader));
+            return self.step_down(StepDown::From(id)).await.and(Err(RpcError::NotLeader));
         }
         self.change(&group, ChangeMembers::RemoveVoters([id].into())).await.map(drop)
     }
 
     /// On the leader: the group, once it has finished any change that a crash cut short.
-    pub(crate) async fn settled_group(&self) -> Result<Members, Fault> {
+    pub(crate) async fn settled_group(&self) -> Result<Members, RpcError> {
         self.catch_up().await?;
         let group = self.group();
         if group.get_joint_config().len() > 1 {
@@ -136,23 +140,22 @@ impl Replica {
         &self,
         from: &Members,
         how: ChangeMembers<ServerId, BasicNode>,
-    ) -> Result<Members, Fault> {
+    ) -> Result<Members, RpcError> {
         let unchanged = Precondition::LastMembershipLogId { last_membership_log_id: *from.log_id() };
         let raft = self.raft();
         let change = timeout(QUORUM_TIMEOUT, raft.change_membership_if(how, false, [unchanged]));
         match change.await.map_err(|_| no_quorum())? {
             Ok(done) => {
-                self.wait_for(|standing| !standing.leads || self.group().log_id() >= &Some(done.log_id))
-                    .await;
+                self.wait_for(|status| !status.leads || self.group().log_id() >= &Some(done.log_id)).await;
                 Ok(Members::new(Some(done.log_id), done.membership.unwrap_or_default()))
             }
-            Err(RaftError::APIError(ClientWriteError::ForwardToLeader(_))) => Err(Fault::NotLeader),
-            Err(error) => Err(Fault::unavailable(error)),
+            Err(RaftError::APIError(ClientWriteError::ForwardToLeader(_))) => Err(RpcError::NotLeader),
+            Err(error) => Err(RpcError::unavailable(error)),
         }
     }
 
     /// Hands the lead over, and says to whom.
-    pub(crate) async fn step_down(&self, wish: StepDown) -> Result<ServerId, Fault> {
+    pub(crate) async fn step_down(&self, wish: StepDown) -> Result<ServerId, RpcError> {
         self.catch_up().await?;
         let (to, voters) = match wish {
             StepDown::From(old) if old != self.id => return Ok(self.id),
@@ -162,7 +165,7 @@ impl Replica {
         };
         let nobody = |why: &str| {
             let who = to.map_or("no other server".into(), |to| format!("no server {to}"));
-            Fault::Refused(format!("there is {who} that {why}; see `berth status`"))
+            RpcError::Refused(format!("there is {who} that {why}; see `berth status`"))
         };
         if voters.is_empty() {
             return Err(nobody("votes"));
@@ -173,15 +176,15 @@ impl Replica {
             let live = self.live_members().into_iter().filter(|id| voters.contains(id));
             live.max_by_key(|&id| self.confirmed(id)).filter(|&id| self.confirmed(id) >= goal)
         };
-        let _ = timeout(QUORUM_TIMEOUT, self.wait_for(|standing| !standing.leads || heir().is_some())).await;
+        let _ = timeout(QUORUM_TIMEOUT, self.wait_for(|status| !status.leads || heir().is_some())).await;
         let Some(heir) = heir() else {
             return self.catch_up().await.and(Err(nobody("is running and up to date")));
         };
-        self.raft().trigger().transfer_leader(heir).await.map_err(Fault::unavailable)?;
-        let handed = self.wait_for(|standing| standing.leader.is_some_and(|leader| leader != self.id));
-        match timeout(QUORUM_TIMEOUT, handed).await.ok().and_then(|standing| standing.leader) {
+        self.raft().trigger().transfer_leader(heir).await.map_err(RpcError::unavailable)?;
+        let handed = self.wait_for(|status| status.leader.is_some_and(|leader| leader != self.id));
+        match timeout(QUORUM_TIMEOUT, handed).await.ok().and_then(|status| status.leader) {
             Some(leader) if to.is_none_or(|to| to == leader) => Ok(leader),
-            _ => Err(Fault::unavailable(format!("server {heir} has not taken over"))),
+            _ => Err(RpcError::unavailable(format!("server {heir} has not taken over"))),
         }
     }
 }

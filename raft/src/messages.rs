@@ -36,7 +36,7 @@ impl Appended {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Canvass {
+pub(crate) struct RequestVote {
     pub(crate) vote: Vote,
     pub(crate) last_log_id: Option<LogId>,
     /// Whether the leader has asked the candidate to take over, so that voters need not wait for its lease to end.
@@ -59,18 +59,18 @@ pub(crate) struct Chunk {
 
 /// Asks what the leader knows of a server. Any other has no answer.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Locate(pub(crate) ServerId);
+pub(crate) struct GetMemberStatus(pub(crate) ServerId);
 
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Place {
+pub(crate) struct MemberStatus {
     pub(crate) term: u64,
     pub(crate) is_member: bool,
     /// The last index that it has confirmed.
     pub(crate) confirmed: Option<u64>,
 }
 
-call!(Locate, "raft.locate" -> Option<Place>, by Server(_));
+call!(GetMemberStatus, "raft.locate" -> Option<MemberStatus>, by Server(_));
 call!(Append, "raft.append" -> Appended, by Server(_));
-call!(Canvass, "raft.vote" -> VoteResponse<Types>, by Server(_));
+call!(RequestVote, "raft.vote" -> VoteResponse<Types>, by Server(_));
 call!(Transfer, "raft.transfer" -> TransferLeaderResponse<Types>, by Server(_));
 call!(Chunk, "raft.snapshot" -> Option<SnapshotResponse<Types>>, by Server(_));

@@ -6,7 +6,7 @@ use std::io::Read;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
-use berth_net::{Call, Dialer, Fault, Peer, ServerId, lock};
+use berth_net::{Call, Dialer, Peer, RpcError, ServerId, lock};
 use openraft::async_runtime::WatchReceiver;
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
 use openraft::network::RPCOption;
@@ -19,8 +19,8 @@ use openraft::{BasicNode, RaftNetworkFactory, RaftNetworkV2};
 
 use crate::disk::{Blob, Disk};
 use crate::members::confirmed;
-use crate::messages::{Append, Appended, Canvass, Chunk, Transfer};
-use crate::snapshot::Image;
+use crate::messages::{Append, Appended, Chunk, RequestVote, Transfer};
+use crate::snapshot::SnapshotData;
 use crate::state_machine::Shared;
 use crate::{Metrics, Snapshot, Types, Vote};
 
@@ -96,9 +96,9 @@ pub(crate) async fn piece(
 impl Link {
     async fn send<C: Call>(&self, call: C, timeout: Duration) -> Result<C::Reply, Unreachable<Types>> {
         let reply = self.peer.call(&self.shared.incarnation.stamp(call), timeout).await;
-        reply.map_err(|fault| Unreachable::new(&fault))?.ok_or_else(|| {
+        reply.map_err(|error| Unreachable::new(&error))?.ok_or_else(|| {
             self.shared.incarnation.superseded.notify_one();
-            Unreachable::new(&Fault::unavailable("it has been restored"))
+            Unreachable::new(&RpcError::unavailable("it has been restored"))
         })
     }
 
@@ -115,7 +115,7 @@ impl Link {
             };
             match self.send(Chunk { vote, offset, bytes, last }, CHUNK_TIMEOUT).await {
                 Ok(Some(reply)) => return Ok(reply),
-                Ok(None) if last => break Unreachable::new(&Fault::unavailable("it was not installed")),
+                Ok(None) if last => break Unreachable::new(&RpcError::unavailable("it was not installed")),
                 Ok(None) => offset += CHUNK_BYTES,
                 Err(failure) if last => break failure,
                 Err(failure) => return Err(failure),
@@ -127,15 +127,15 @@ impl Link {
     }
 }
 
-fn canvass(request: VoteRequest<Types>, binding: bool) -> Canvass {
+fn canvass(request: VoteRequest<Types>, binding: bool) -> RequestVote {
     let VoteRequest { vote, last_log_id, leadership_transfer_from } = request;
-    Canvass { vote, last_log_id, leadership_transfer: leadership_transfer_from.is_some(), binding }
+    RequestVote { vote, last_log_id, leadership_transfer: leadership_transfer_from.is_some(), binding }
 }
 
 type Sent<T> = Result<T, RPCError<Types>>;
 
 impl RaftNetworkV2<Types> for Link {
-    type SnapshotData = Image;
+    type SnapshotData = SnapshotData;
 
     async fn append_entries(
         &mut self,
@@ -153,7 +153,8 @@ impl RaftNetworkV2<Types> for Link {
                 Some(log_id) => Ok(Err(AppendError::Conflict { log_id, hint: None })),
                 // openraft asserts that this never happens. The server learns of it by the roll call, and stops.
                 None => {
-                    Err(Unreachable::new(&Fault::unavailable("it has lost entries that it confirmed")).into())
+                    Err(Unreachable::new(&RpcError::unavailable("it has lost entries that it confirmed"))
+                        .into())
                 }
             },
         }
@@ -186,7 +187,7 @@ impl RaftNetworkV2<Types> for Link {
         cancel: impl Future<Output = ReplicationClosed> + Send + 'static,
         _: RPCOption,
     ) -> Result<SnapshotResponse<Types>, StreamingError<Types>> {
-        let (Image::Kept(file) | Image::Arrived(file, _)) = snapshot.snapshot;
+        let (SnapshotData::Kept(file) | SnapshotData::Arrived(file, _)) = snapshot.snapshot;
         tokio::select! {
             biased;
             reply = self.send_snapshot(vote, file) => Ok(reply?),

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use berth_net::Fault;
+use berth_net::RpcError;
 use berth_net::codec::MAX_FRAME;
 use berth_sched::job::dedup;
 use berth_sched::ledger::{Command, Entry, Reply, RequestKey};
@@ -41,12 +41,12 @@ pub(crate) struct Waiting {
     bytes: usize,
     /// It was decided under this leadership, and is not proposed under another.
     leader: CommittedLeaderIdOf<Types>,
-    caller: oneshot::Sender<Result<(u64, Reply), Fault>>,
+    caller: oneshot::Sender<Result<(u64, Reply), RpcError>>,
 }
 
 impl Replica {
     /// Commits a command if this server leads. After an `Unavailable`, it may yet take effect.
-    pub async fn propose(&self, request: Option<RequestKey>, command: Command) -> Result<Reply, Fault> {
+    pub async fn propose(&self, request: Option<RequestKey>, command: Command) -> Result<Reply, RpcError> {
         self.propose_at(request, command).await.map(|(_, reply)| reply)
     }
 
@@ -55,9 +55,9 @@ impl Replica {
         &self,
         request: Option<RequestKey>,
         command: Command,
-    ) -> Result<(u64, Reply), Fault> {
+    ) -> Result<(u64, Reply), RpcError> {
         let leader =
-            self.raft().as_leader().ok().filter(|_| self.standing().leads).ok_or(Fault::NotLeader)?;
+            self.raft().as_leader().ok().filter(|_| self.status().leads).ok_or(RpcError::NotLeader)?;
         let entry = Entry { at: berth_net::now(), request, command };
         let (version, bytes) = stored::measure(&entry)?;
         // This keeps all that is new out of the log until every server can apply it.
@@ -67,11 +67,11 @@ impl Replica {
         let (caller, outcome) = oneshot::channel();
         if bytes > MAX_COMMAND_BYTES {
             let most = MAX_COMMAND_BYTES >> 20;
-            return Err(Fault::Refused(format!("the request is larger than the limit of {most} MiB")));
+            return Err(RpcError::Refused(format!("the request is larger than the limit of {most} MiB")));
         }
         let waiting = Waiting { entry, bytes, leader: leader.to_committed_leader_id(), caller };
-        self.proposals.send(waiting).map_err(|_| Fault::NotLeader)?;
-        timeout(QUORUM_TIMEOUT, outcome).await.map_err(|_| no_quorum())?.map_err(|_| Fault::NotLeader)?
+        self.proposals.send(waiting).map_err(|_| RpcError::NotLeader)?;
+        timeout(QUORUM_TIMEOUT, outcome).await.map_err(|_| no_quorum())?.map_err(|_| RpcError::NotLeader)?
     }
 
     /// One entry at a time. Each costs every server a sync, so they should be few.
@@ -96,8 +96,8 @@ impl Replica {
         let (raft, (responder, outcome)) = (self.raft(), ProgressResponder::complete_only());
         let write = async {
             let write = raft.write(Proposal(entries)).with_leader(leader);
-            write.responder(responder).await.map_err(Fault::unavailable)?;
-            outcome.await.map_err(Fault::unavailable)?.map_err(|_| Fault::NotLeader)
+            write.responder(responder).await.map_err(RpcError::unavailable)?;
+            outcome.await.map_err(RpcError::unavailable)?.map_err(|_| RpcError::NotLeader)
         };
         match timeout(QUORUM_TIMEOUT, write).await.unwrap_or_else(|_| Err(no_quorum())) {
             Ok(written) => {
@@ -106,7 +106,7 @@ impl Replica {
                         caller.send(response.map(|reply| (written.log_id.index, reply)).map_err(Into::into));
                 }
             }
-            Err(fault) => callers.into_iter().for_each(|caller| _ = caller.send(Err(fault.clone()))),
+            Err(error) => callers.into_iter().for_each(|caller| _ = caller.send(Err(error.clone()))),
         }
     }
 }

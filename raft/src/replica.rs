@@ -3,8 +3,8 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use berth_net::{Fault, ServerId, Turns, lock};
-use berth_sched::ledger::{Ledger, Members};
+use berth_net::{RpcError, ServerId, SharedRun, lock};
+use berth_sched::ledger::{Ledger, Revocations};
 use berth_sched::version::Version;
 use openraft::async_runtime::WatchReceiver;
 use openraft::{Instant, ReadPolicy, ServerState};
@@ -19,7 +19,7 @@ use crate::proposer::Waiting;
 use crate::restart::Health;
 use crate::start::Starter;
 use crate::state_machine::Shared;
-use crate::{Checkpoint, Feed, Metrics, Raft};
+use crate::{Checkpoint, Metrics, Raft, Subscription};
 
 /// A leader that has lost its quorum leaves writes and reads hanging.
 pub(crate) const QUORUM_TIMEOUT: Duration = Duration::from_secs(3);
@@ -30,11 +30,11 @@ pub struct Replica {
     /// Replaced when a failed disk works again.
     pub(crate) running: watch::Sender<Raft>,
     pub(crate) health: watch::Sender<Health>,
-    pub(crate) standings: watch::Sender<Standing>,
+    pub(crate) standings: watch::Sender<RaftStatus>,
     pub(crate) starter: Arc<Starter>,
     pub(crate) shared: Arc<Shared>,
     pub(crate) peers: Peers,
-    pub(crate) confirmations: Arc<Turns<bool>>,
+    pub(crate) confirmations: Arc<SharedRun<bool>>,
     pub(crate) proposals: mpsc::UnboundedSender<Waiting>,
     pub(crate) arriving: Arc<Mutex<Option<Arriving>>>,
     pub(crate) copies: Arc<Mutex<Copies>>,
@@ -45,7 +45,7 @@ pub struct Replica {
 
 /// This server's place in the group.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Standing {
+pub struct RaftStatus {
     pub term: u64,
     pub leader: Option<ServerId>,
     /// Whether it leads and a quorum has answered it lately.
@@ -72,10 +72,10 @@ impl Replica {
     }
 
     /// Returns, on the leader only, once its ledger holds every write acknowledged before the call.
-    pub async fn catch_up(&self) -> Result<(), Fault> {
+    pub async fn catch_up(&self) -> Result<(), RpcError> {
         let confirm = async { self.raft().ensure_linearizable(ReadPolicy::ReadIndex).await.is_ok() };
-        let confirmed = timeout(QUORUM_TIMEOUT, self.confirmations.share(confirm)).await;
-        confirmed.map_err(|_| no_quorum())?.then_some(()).ok_or(Fault::NotLeader)
+        let confirmed = timeout(QUORUM_TIMEOUT, self.confirmations.join(confirm)).await;
+        confirmed.map_err(|_| no_quorum())?.then_some(()).ok_or(RpcError::NotLeader)
     }
 
     /// Reads this server's copy, which may lag. Applying waits meanwhile, so be brief.
@@ -84,12 +84,12 @@ impl Replica {
     }
 
     /// Reads the ledger's members, without waiting for the ledger.
-    pub fn read_members<T>(&self, read: impl FnOnce(&Members) -> T) -> T {
+    pub fn read_revocations<T>(&self, read: impl FnOnce(&Revocations) -> T) -> T {
         read(&lock(&self.shared.members))
     }
 
     /// Reads, and returns a feed that starts exactly where the read ended.
-    pub fn follow<T>(&self, read: impl FnOnce(&Ledger) -> T) -> (T, Feed) {
+    pub fn follow<T>(&self, read: impl FnOnce(&Ledger) -> T) -> (T, Subscription) {
         let state = self.shared.read();
         (read(&state.ledger), state.feed())
     }
@@ -104,11 +104,11 @@ impl Replica {
     }
 
     /// Waits for this server to apply an index.
-    pub async fn reach(&self, index: u64, patience: Duration) -> Result<(), Fault> {
+    pub async fn reach(&self, index: u64, patience: Duration) -> Result<(), RpcError> {
         let reached = timeout(patience, self.applied().wait_for(|&applied| applied >= index)).await.is_ok();
         reached
             .then_some(())
-            .ok_or_else(|| Fault::unavailable(format!("server {} is behind the log", self.id)))
+            .ok_or_else(|| RpcError::unavailable(format!("server {} is behind the log", self.id)))
     }
 
     /// What this replica found when it applied the checkpoint at an index, if it remembers.
@@ -125,13 +125,13 @@ impl Replica {
         read(&self.raft().metrics().borrow_watched())
     }
 
-    pub fn standing(&self) -> Standing {
+    pub fn status(&self) -> RaftStatus {
         self.metrics(|metrics| {
             let mut voters = metrics.membership_config.voter_ids();
             let alone = metrics.membership_config.voter_ids().count() == 1;
             let backed = alone || metrics.last_quorum_acked.is_some_and(|at| at.elapsed() < self.lease);
             let runs = metrics.running_state.is_ok();
-            Standing {
+            RaftStatus {
                 term: metrics.current_term,
                 leader: metrics.current_leader.filter(|_| runs),
                 leads: runs && metrics.state == ServerState::Leader && backed,
@@ -140,9 +140,9 @@ impl Replica {
         })
     }
 
-    /// Whether it leads, or has heard from a leader lately. Without a quorum, [`Standing::leader`] stays the last one.
+    /// Whether it leads, or has heard from a leader lately. Without a quorum, [`RaftStatus::leader`] stays the last one.
     pub async fn is_in_touch(&self) -> bool {
-        let (own, raft) = (self.standing(), self.raft());
+        let (own, raft) = (self.status(), self.raft());
         if own.leader.is_none_or(|leader| leader == self.id) {
             return own.leads;
         }
@@ -151,26 +151,26 @@ impl Replica {
     }
 
     /// For other threads than Raft's. [`Self::wait_for`] would wake them at each of its ticks and messages.
-    pub fn standings(&self) -> watch::Receiver<Standing> {
+    pub fn standings(&self) -> watch::Receiver<RaftStatus> {
         self.standings.subscribe()
     }
 
     /// Waits until the group is not what it was at the call, and this server has a vote in it.
-    pub fn regrouped(&self) -> impl Future<Output = Standing> {
+    pub fn regrouped(&self) -> impl Future<Output = RaftStatus> {
         let group = || self.metrics(|metrics| *metrics.membership_config.log_id());
         let old = group();
         self.wait_for(move |own| own.votes && group() != old)
     }
 
     /// Waits until this server's standing satisfies a condition.
-    pub async fn wait_for(&self, condition: impl Fn(Standing) -> bool) -> Standing {
+    pub async fn wait_for(&self, condition: impl Fn(RaftStatus) -> bool) -> RaftStatus {
         let mut running = self.running.subscribe();
         loop {
             let mut metrics = running.borrow_and_update().metrics();
             loop {
-                let standing = self.standing();
-                if condition(standing) {
-                    return standing;
+                let status = self.status();
+                if condition(status) {
+                    return status;
                 }
                 tokio::select! {
                     biased;
@@ -182,6 +182,6 @@ impl Replica {
     }
 }
 
-pub(crate) fn no_quorum() -> Fault {
-    Fault::unavailable("the leader has no answer from a quorum")
+pub(crate) fn no_quorum() -> RpcError {
+    RpcError::unavailable("the leader has no answer from a quorum")
 }

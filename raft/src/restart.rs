@@ -39,7 +39,7 @@ impl Replica {
         };
         self.health.send_replace(Health::Stopped(why));
         let _ = self.raft().shutdown().await;
-        self.standings.send_replace(self.standing());
+        self.standings.send_replace(self.status());
     }
 
     async fn announce_standing(&self) -> String {
@@ -119,7 +119,7 @@ impl Replica {
     async fn finish_changes(&self) -> String {
         let is_joint = || self.metrics(|metrics| metrics.membership_config.get_joint_config().len() > 1);
         loop {
-            self.wait_for(|standing| standing.leads && is_joint()).await;
+            self.wait_for(|status| status.leads && is_joint()).await;
             // A change that is under way finishes itself.
             sleep(self.lease).await;
             let _ = self.settled_group().await;
@@ -161,10 +161,10 @@ impl Replica {
 
     /// A leader hands over first, which spares the others an election timeout.
     pub async fn shut_down(&self) {
-        if self.standing().leads
-            && let Err(fault) = self.step_down(StepDown::From(self.id)).await
+        if self.status().leads
+            && let Err(error) = self.step_down(StepDown::From(self.id)).await
         {
-            tracing::debug!(%fault, "stopping without a successor");
+            tracing::debug!(%error, "stopping without a successor");
         }
         self.report(Health::Stopped("it was shut down".into()));
         let _ = self.raft().shutdown().await;

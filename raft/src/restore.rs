@@ -18,11 +18,11 @@ use uuid::Uuid;
 use crate::disk::{Directory, Disk, about};
 use crate::log::Log;
 use crate::proposer::Proposal;
-use crate::snapshot::{Contents, Shelf};
+use crate::snapshot::{Contents, SnapshotStore};
 use crate::{LogId, Members, SnapshotMeta, Vote, snapshot};
 
 /// What a new incarnation would start from. Nothing is changed until it is planted.
-pub struct Seed {
+pub struct RestorePlan {
     home: Home,
     address: String,
     /// Open only if it was there before: a server tells by a missing log that it has lost its data.
@@ -59,7 +59,7 @@ impl Home {
     }
 }
 
-impl Seed {
+impl RestorePlan {
     /// For a server whose data directory is empty.
     pub fn from_backup(id: ServerId, dir: &Path, config: &Config, backup: impl Read) -> io::Result<Self> {
         let ((meta, ledger), home) = (snapshot::read(backup)?, Home::new(id, dir, config)?);
@@ -78,7 +78,7 @@ impl Seed {
             let (meta, ledger) = File::open(&path).and_then(snapshot::read).map_err(about(path))?;
             return Ok(Self { home, address: address(id, config, &meta)?, disk: None, meta, ledger });
         };
-        let (mut meta, mut ledger) = Shelf::new(disk.clone()).load()?;
+        let (mut meta, mut ledger) = SnapshotStore::new(disk.clone()).load()?;
         let mut log = Log::open(disk.clone(), snapshot::next_index(&meta))?;
         while let entries = log.limited_get_log_entries(snapshot::next_index(&meta), disk.end()?).await?
             && !entries.is_empty()
@@ -112,9 +112,9 @@ impl Seed {
     }
 
     /// The snapshot's rename is the one step that counts, and openraft then drops the log that it covers.
-    pub async fn plant(mut self, choices: Restore) -> io::Result<Restored> {
+    pub async fn install(mut self, choices: Restore) -> io::Result<Restored> {
         let (id, (last_term, _)) = (self.home.id, self.position());
-        if !self.ledger.members().admits_server(id) {
+        if !self.ledger.revocations().admits_server(id) {
             return Err(io::Error::other(format!("server {id} had been removed; use another")));
         }
         let last_server = self.members().map(|(id, _)| id).fold(id, u64::max);
@@ -128,7 +128,8 @@ impl Seed {
         let last_log_id = Some(LogId::new(RaftLeaderId::new(term, id), self.ledger.index()));
         let alone = Membership::new(vec![[id].into()], BTreeMap::from([(id, BasicNode::new(self.address))]));
         let last_membership = Members::new(last_log_id, alone.map_err(io::Error::other)?);
-        Shelf::new(disk).save(SnapshotMeta { last_log_id, last_membership }, Contents::of(&self.ledger))?;
+        SnapshotStore::new(disk)
+            .save(SnapshotMeta { last_log_id, last_membership }, Contents::of(&self.ledger))?;
         Ok(restored)
     }
 }

@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::disk::{Blob, Disk, about, damage};
-use crate::stored::{Group, Position};
+use crate::stored::{Position, StoredMembership};
 use crate::{LogId, Members, Snapshot, SnapshotMeta};
 
 const SNAPSHOT: Format = Format::new("snapshot");
@@ -24,7 +24,7 @@ const VERSION_DAMAGED: &str = "the format version at offset 0 is damaged";
 pub(crate) struct Header {
     last: Option<Position>,
     members_since: Option<Position>,
-    members: Group,
+    members: StoredMembership,
 }
 
 /// A copy of a ledger, so that entries can be applied while it is encoded and written.
@@ -159,7 +159,7 @@ fn verify(file: impl Read) -> io::Result<SnapshotMeta> {
 }
 
 /// A snapshot's data, as openraft passes it around.
-pub(crate) enum Image {
+pub(crate) enum SnapshotData {
     Kept(Arc<dyn Blob>),
     /// A draft from the leader, and the ledger that it proved to hold.
     Arrived(Arc<dyn Blob>, Box<Ledger>),
@@ -167,13 +167,13 @@ pub(crate) enum Image {
 
 /// Where the latest snapshot is kept.
 #[derive(Clone)]
-pub(crate) struct Shelf {
+pub(crate) struct SnapshotStore {
     pub(crate) disk: Arc<dyn Disk>,
     /// What the file covers. A slow build must not overwrite a later snapshot from the leader.
     covers: Arc<Mutex<Option<LogId>>>,
 }
 
-impl Shelf {
+impl SnapshotStore {
     pub(crate) fn new(disk: Arc<dyn Disk>) -> Self {
         Self { disk, covers: Arc::default() }
     }
@@ -191,7 +191,7 @@ impl Shelf {
     }
 
     pub(crate) fn current(&self) -> io::Result<Option<Snapshot>> {
-        self.open(|file| Ok(Snapshot { meta: read_meta(file.at(0))?, snapshot: Image::Kept(file) }))
+        self.open(|file| Ok(Snapshot { meta: read_meta(file.at(0))?, snapshot: SnapshotData::Kept(file) }))
     }
 
     /// Fails unless the file is whole, and is there if one has been kept.
@@ -208,13 +208,13 @@ impl Shelf {
         let draft = self.disk.draft()?;
         write(draft.at(0), &meta, contents)?;
         self.keep(&meta, &*draft)?;
-        Ok(Snapshot { meta, snapshot: Image::Kept(draft) })
+        Ok(Snapshot { meta, snapshot: SnapshotData::Kept(draft) })
     }
 
-    pub(crate) fn install(&self, meta: &SnapshotMeta, image: Image) -> io::Result<Ledger> {
-        match image {
-            Image::Arrived(draft, ledger) => self.keep(meta, &*draft).map(|()| *ledger),
-            Image::Kept(file) => {
+    pub(crate) fn install(&self, meta: &SnapshotMeta, data: SnapshotData) -> io::Result<Ledger> {
+        match data {
+            SnapshotData::Arrived(draft, ledger) => self.keep(meta, &*draft).map(|()| *ledger),
+            SnapshotData::Kept(file) => {
                 let (_, ledger) = read(file.at(0))?;
                 self.save(meta.clone(), Contents::of(&ledger)).map(|_| ledger)
             }

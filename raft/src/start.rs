@@ -19,8 +19,8 @@ use crate::log::Log;
 use crate::network::{Links, Peers, Progress};
 use crate::repair::Repair;
 use crate::restart::Health;
-use crate::snapshot::Shelf;
-use crate::state_machine::{Shared, StateMachine, Witness};
+use crate::snapshot::SnapshotStore;
+use crate::state_machine::{ApplyObserver, Shared, StateMachine};
 use crate::{Raft, Replica, Runtime};
 
 /// Election timeouts, in heartbeats. The longer is also the leader's lease.
@@ -100,7 +100,7 @@ struct Parts {
     peers: Peers,
     /// Of the election timeouts.
     seed: u64,
-    witness: Option<Witness>,
+    witness: Option<ApplyObserver>,
     newest_version: Version,
 }
 
@@ -123,7 +123,7 @@ impl Parts {
         let known = KnownServers::of(config).get();
         let repair = Repair {
             id: self.id,
-            shelf: Shelf::new(self.disk.clone()),
+            shelf: SnapshotStore::new(self.disk.clone()),
             peers: self.peers.clone(),
             servers: known.into_iter().map(|server| (server.id, server.address)).collect(),
         };
@@ -172,12 +172,15 @@ impl Replica {
         dialer: impl Dialer + 'static,
         seed: u64,
         newest_version: Version,
-        witness: impl Fn(crate::Applied<'_>) + Send + Sync + 'static,
+        observer: impl Fn(crate::Applied<'_>) + Send + Sync + 'static,
     ) -> io::Result<Self> {
         let disk = Arc::new(disk.clone());
-        let witness: Option<Witness> = Some(Arc::new(witness));
-        Self::start(Parts { id, disk, peers: Peers::new(dialer), seed, witness, newest_version }, config)
-            .await
+        let observer: Option<ApplyObserver> = Some(Arc::new(observer));
+        Self::start(
+            Parts { id, disk, peers: Peers::new(dialer), seed, witness: observer, newest_version },
+            config,
+        )
+        .await
     }
 
     async fn start(parts: Parts, config: &Config) -> io::Result<Self> {

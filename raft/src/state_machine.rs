@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGua
 use berth_net::codec::Digest;
 use berth_net::{ServerId, lock};
 use berth_sched::ledger;
-use berth_sched::ledger::{Command, Entry, Event, Ledger, Reply, Response};
+use berth_sched::ledger::{Command, Entry, Ledger, Reply, Response, StateChange};
 use berth_sched::version::Version;
 use futures_util::{Stream, TryStreamExt};
 use openraft::storage::{EntryResponder, RaftStateMachine};
@@ -20,9 +20,9 @@ use tokio::sync::{Notify, watch};
 use crate::disk::Disk;
 use crate::incarnation::Incarnation;
 use crate::proposer::Proposal;
-use crate::snapshot::{Contents, Image, Shelf};
-use crate::subscription::Feeds;
-use crate::{Feed, LogEntry, LogId, Members, Snapshot, SnapshotMeta, Types, Update, snapshot};
+use crate::snapshot::{Contents, SnapshotData, SnapshotStore};
+use crate::subscription::Subscriptions;
+use crate::{LogEntry, LogId, Members, Snapshot, SnapshotMeta, Subscription, Types, Update, snapshot};
 
 const CHECKPOINTS_KEPT: usize = 16;
 /// An entry that weighs no more is applied on the thread of Raft, since handing it over would take longer.
@@ -33,24 +33,24 @@ pub(crate) struct Shared {
     state: RwLock<State>,
     pub(crate) applied: watch::Sender<u64>,
     /// These two are copies, for Raft's threads, which never wait for the ledger.
-    pub(crate) members: Mutex<ledger::Members>,
+    pub(crate) members: Mutex<ledger::Revocations>,
     pub(crate) version: Mutex<Version>,
-    pub(crate) tally: watch::Sender<Tally>,
-    pub(crate) shelf: Shelf,
+    pub(crate) tally: watch::Sender<SnapshotTrigger>,
+    pub(crate) shelf: SnapshotStore,
     pub(crate) incarnation: Incarnation,
     /// Rung if applying an entry panics, which openraft would not notice.
     pub(crate) panicked: Notify,
-    witness: Option<Witness>,
+    witness: Option<ApplyObserver>,
 }
 
-pub(crate) type Witness = Arc<dyn Fn(Applied<'_>) + Send + Sync>;
+pub(crate) type ApplyObserver = Arc<dyn Fn(Applied<'_>) + Send + Sync>;
 
 /// How much that users have submitted the log may hold beyond the snapshot, and again behind it.
 pub(crate) const LOG_BYTES: u64 = 64 << 20;
 
 /// The commands applied since this process began, how many of those a snapshot covers, and the jobs that one would hold.
 #[derive(Default)]
-pub(crate) struct Tally {
+pub(crate) struct SnapshotTrigger {
     pub(crate) commands: u64,
     saved: u64,
     jobs: u64,
@@ -60,7 +60,7 @@ pub(crate) struct Tally {
     held_bytes: u64,
 }
 
-impl Tally {
+impl SnapshotTrigger {
     /// A larger ledger waits longer, so that snapshots cost each command the same.
     pub(crate) fn is_snapshot_due(&self, least: u64) -> bool {
         self.commands - self.saved >= least.max(2 * self.jobs)
@@ -69,7 +69,7 @@ impl Tally {
 }
 
 /// Does work that may take long, or wait for the ledger, while another thread takes over this one's tasks.
-pub(crate) fn aside<T>(work: impl FnOnce() -> T) -> T {
+pub(crate) fn blocking<T>(work: impl FnOnce() -> T) -> T {
     match Handle::current().runtime_flavor() {
         RuntimeFlavor::MultiThread => tokio::task::block_in_place(work),
         _ => work(),
@@ -80,7 +80,7 @@ pub(crate) fn aside<T>(work: impl FnOnce() -> T) -> T {
 fn weight(entry: &Entry) -> usize {
     match &entry.command {
         Command::Submit { .. } | Command::Report { .. } => 1,
-        Command::Grant(grants) => grants.iter().map(|grant| grant.holds.len()).sum(),
+        Command::Grant(grants) => grants.iter().map(|grant| grant.resources.len()).sum(),
         _ => BRIEF + 1,
     }
 }
@@ -96,7 +96,7 @@ pub struct Applied<'a> {
     /// As of this entry. There are two sets during a change.
     pub voters: &'a [BTreeSet<ServerId>],
     pub response: &'a Response,
-    pub events: &'a [Event],
+    pub events: &'a [StateChange],
     pub ledger: &'a Ledger,
 }
 
@@ -106,7 +106,7 @@ pub(crate) struct State {
     meta: SnapshotMeta,
     pub(crate) checkpoints: VecDeque<(u64, Checkpoint)>,
     /// Replaced along with the ledger, which closes every feed.
-    feeds: Feeds,
+    feeds: Subscriptions,
 }
 
 /// A replica's account of itself at one log index.
@@ -117,20 +117,20 @@ pub struct Checkpoint {
 }
 
 impl Shared {
-    pub(crate) fn load(disk: Arc<dyn Disk>, witness: Option<Witness>) -> io::Result<Self> {
-        let shelf = Shelf::new(disk);
-        let (meta, ledger) = shelf.load()?;
+    pub(crate) fn load(disk: Arc<dyn Disk>, observer: Option<ApplyObserver>) -> io::Result<Self> {
+        let snapshots = SnapshotStore::new(disk);
+        let (meta, ledger) = snapshots.load()?;
         let (applied, incarnation) = (watch::Sender::new(ledger.index()), Incarnation::of(&ledger));
         Ok(Self {
-            members: Mutex::new(ledger.members().clone()),
+            members: Mutex::new(ledger.revocations().clone()),
             version: Mutex::new(ledger.version()),
             tally: watch::Sender::default(),
             state: RwLock::new(State::new(meta, ledger)),
             applied,
-            shelf,
+            shelf: snapshots,
             incarnation,
             panicked: Notify::new(),
-            witness,
+            witness: observer,
         })
     }
 
@@ -149,21 +149,21 @@ impl Shared {
     }
 
     fn update_copies(&self, ledger: &Ledger) {
-        lock(&self.members).clone_from(ledger.members());
+        lock(&self.members).clone_from(ledger.revocations());
         *lock(&self.version) = ledger.version();
     }
 }
 
 impl State {
     fn new(meta: SnapshotMeta, ledger: Ledger) -> Self {
-        Self { ledger, meta, checkpoints: VecDeque::new(), feeds: Feeds::new() }
+        Self { ledger, meta, checkpoints: VecDeque::new(), feeds: Subscriptions::new() }
     }
 
-    pub(crate) fn feed(&self) -> Feed {
+    pub(crate) fn feed(&self) -> Subscription {
         self.feeds.open()
     }
 
-    fn apply(&mut self, index: u64, entry: Option<&Entry>) -> io::Result<(Response, Vec<Event>)> {
+    fn apply(&mut self, index: u64, entry: Option<&Entry>) -> io::Result<(Response, Vec<StateChange>)> {
         let Some(entry) = entry else {
             self.ledger.advance(index);
             return Ok((Ok(Reply::Done), Vec::new()));
@@ -224,7 +224,7 @@ impl StateMachine {
         let weight: usize = entries.iter().map(weight).sum();
         match self.shared.state.try_write().ok().filter(|state| weight + state.ledger.waits() <= BRIEF) {
             Some(state) => self.apply_all(state, log_id, &entries),
-            None => aside(|| self.apply_all(self.shared.write(), log_id, &entries)),
+            None => blocking(|| self.apply_all(self.shared.write(), log_id, &entries)),
         }
     }
 
@@ -241,10 +241,10 @@ impl StateMachine {
         }
         for (part, entry) in (0..entries.len().max(1)).map(|part| (part, entries.get(part))) {
             let (response, mut events) = state.apply(index, entry)?;
-            if let Some(witness) = &self.shared.witness {
+            if let Some(observer) = &self.shared.witness {
                 let (term, voters) = (log_id.leader_id.term, self.meta.last_membership.get_joint_config());
                 let (response, events, ledger) = (&response, &events, &state.ledger);
-                witness(Applied { index, part, term, entry, voters, response, events, ledger });
+                observer(Applied { index, part, term, entry, voters, response, events, ledger });
             }
             if entry.is_some_and(|entry| matches!(entry.command, Command::Members(_) | Command::Upgrade(_))) {
                 self.shared.update_copies(&state.ledger);
@@ -272,7 +272,7 @@ impl StateMachine {
 }
 
 impl RaftStateMachine<Types> for StateMachine {
-    type SnapshotData = Image;
+    type SnapshotData = SnapshotData;
     type SnapshotBuilder = Builder;
 
     async fn applied_state(&mut self) -> io::Result<(Option<LogId>, Members)> {
@@ -302,7 +302,7 @@ impl RaftStateMachine<Types> for StateMachine {
     }
 
     async fn get_snapshot_builder(&mut self) -> Builder {
-        let contents = Some(aside(|| Contents::of(&self.shared.read().ledger)));
+        let contents = Some(blocking(|| Contents::of(&self.shared.read().ledger)));
         self.shared.tally.send_modify(|tally| {
             tally.saved = tally.commands;
             tally.saved_bytes = tally.bytes;
@@ -310,11 +310,11 @@ impl RaftStateMachine<Types> for StateMachine {
         Builder { meta: self.meta.clone(), contents, shelf: self.shared.shelf.clone() }
     }
 
-    async fn install_snapshot(&mut self, meta: &SnapshotMeta, image: Image) -> io::Result<()> {
+    async fn install_snapshot(&mut self, meta: &SnapshotMeta, data: SnapshotData) -> io::Result<()> {
         self.meta = meta.clone();
-        let (shelf, meta) = (self.shared.shelf.clone(), meta.clone());
-        let ledger = self.shared.shelf.disk.offload(move || shelf.install(&meta, image)).await?;
-        aside(|| self.adopt(ledger));
+        let (snapshots, meta) = (self.shared.shelf.clone(), meta.clone());
+        let ledger = self.shared.shelf.disk.offload(move || snapshots.install(&meta, data)).await?;
+        blocking(|| self.adopt(ledger));
         Ok(())
     }
 
@@ -330,17 +330,17 @@ pub(crate) struct Builder {
     meta: SnapshotMeta,
     /// `None` once it has been written.
     contents: Option<Contents>,
-    shelf: Shelf,
+    shelf: SnapshotStore,
 }
 
 impl RaftSnapshotBuilder<Types> for Builder {
-    type SnapshotData = Image;
+    type SnapshotData = SnapshotData;
 
     async fn build_snapshot(&mut self) -> io::Result<Snapshot> {
         let contents =
             self.contents.take().ok_or_else(|| io::Error::other("the snapshot is built already"))?;
         let meta = self.meta.clone();
-        let shelf = self.shelf.clone();
-        self.shelf.disk.offload(move || shelf.save(meta, contents)).await
+        let snapshots = self.shelf.clone();
+        self.shelf.disk.offload(move || snapshots.save(meta, contents)).await
     }
 }

@@ -65,42 +65,42 @@ impl From<Position> for LogId {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Ballot {
+pub(crate) struct StoredVote {
     term: u64,
     leader: ServerId,
     committed: bool,
 }
 
-impl From<&Vote> for Ballot {
+impl From<&Vote> for StoredVote {
     fn from(vote: &Vote) -> Self {
         Self { term: vote.leader_id.term, leader: vote.leader_id.node_id, committed: vote.committed }
     }
 }
 
-impl From<Ballot> for Vote {
-    fn from(ballot: Ballot) -> Self {
+impl From<StoredVote> for Vote {
+    fn from(ballot: StoredVote) -> Self {
         Self { leader_id: LeaderId::new(ballot.term, ballot.leader), committed: ballot.committed }
     }
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Group {
+pub(crate) struct StoredMembership {
     /// Two sets during a change of membership.
     voters: Vec<BTreeSet<ServerId>>,
     addresses: BTreeMap<ServerId, String>,
 }
 
-impl From<&Membership<ServerId, BasicNode>> for Group {
+impl From<&Membership<ServerId, BasicNode>> for StoredMembership {
     fn from(members: &Membership<ServerId, BasicNode>) -> Self {
         let addresses = members.nodes().map(|(&id, node)| (id, node.addr.clone())).collect();
         Self { voters: members.get_joint_config().clone(), addresses }
     }
 }
 
-impl TryFrom<Group> for Membership<ServerId, BasicNode> {
+impl TryFrom<StoredMembership> for Membership<ServerId, BasicNode> {
     type Error = CodecError;
 
-    fn try_from(group: Group) -> Result<Self, CodecError> {
+    fn try_from(group: StoredMembership) -> Result<Self, CodecError> {
         if group.voters.is_empty() {
             return Ok(Self::default());
         }
@@ -114,7 +114,7 @@ impl TryFrom<Group> for Membership<ServerId, BasicNode> {
 pub(crate) enum Payload<'a> {
     Blank,
     One(Cow<'a, ledger::Entry>),
-    Members(Group),
+    Members(StoredMembership),
     Several(Cow<'a, Proposal>),
 }
 

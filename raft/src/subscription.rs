@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use berth_sched::ledger::Event;
+use berth_sched::ledger::StateChange;
 use tokio::sync::broadcast;
 use tokio::sync::broadcast::error::TryRecvError;
 
@@ -13,19 +13,19 @@ const FEED_CAPACITY: usize = 1 << 14;
 #[derive(Debug)]
 pub struct Update {
     pub index: u64,
-    pub events: Vec<Event>,
+    pub events: Vec<StateChange>,
 }
 
 /// The sending end of every feed. Dropping it closes them.
-pub(crate) struct Feeds(broadcast::Sender<Arc<Update>>);
+pub(crate) struct Subscriptions(broadcast::Sender<Arc<Update>>);
 
-impl Feeds {
+impl Subscriptions {
     pub(crate) fn new() -> Self {
         Self(broadcast::Sender::new(FEED_CAPACITY))
     }
 
-    pub(crate) fn open(&self) -> Feed {
-        Feed { updates: self.0.subscribe(), peeked: None }
+    pub(crate) fn open(&self) -> Subscription {
+        Subscription { updates: self.0.subscribe(), peeked: None }
     }
 
     pub(crate) fn send(&self, update: Update) {
@@ -38,12 +38,12 @@ impl Feeds {
 
 /// Every update after some state of the ledger, in order.
 #[derive(Debug)]
-pub struct Feed {
+pub struct Subscription {
     updates: broadcast::Receiver<Arc<Update>>,
     peeked: Option<Arc<Update>>,
 }
 
-impl Feed {
+impl Subscription {
     /// The updates applied so far, up to an index. `None` means that some are lost: start afresh.
     pub fn drain(&mut self, through: u64) -> Option<Vec<Arc<Update>>> {
         let mut updates = Vec::new();

@@ -5,24 +5,24 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use berth_sched::formats::graph::Uniform;
-use berth_sched::graph::{Graph, Hold, Inventory};
-use berth_sched::matcher::{Machine, Policy, Shape};
+use berth_sched::graph::{Graph, Inventory, ResourceUnits};
+use berth_sched::matcher::{MatchPolicy, ResourceState, Shape};
 use berth_sched::request::Flags;
 use berth_sched::text::units::GIB;
-use berth_sched::time::{Term, Timestamp, When};
+use berth_sched::time::{Interval, StartTime, Timestamp};
 use criterion::{BenchmarkId, Criterion, criterion_group, criterion_main};
 
 const SIZES: [u32; 2] = [1000, 100_000];
 const HOUR: Timestamp = Timestamp(3_600_000);
 
 /// About 16 nodes to a rack.
-fn machine(nodes: u32) -> Machine {
+fn machine(nodes: u32) -> ResourceState {
     let machine =
         Uniform { racks: nodes / 16, nodes, cores: 64, gpus: 4, memory: 512 * GIB, ssd: 16_384 * GIB };
-    Machine::new(Arc::new(Graph::new(Inventory::parse(machine.to_toml().as_bytes()).unwrap()).unwrap()))
+    ResourceState::new(Arc::new(Graph::new(Inventory::parse(machine.to_toml().as_bytes()).unwrap()).unwrap()))
 }
 
-fn shape(machine: &Machine, flags: &Flags) -> Arc<Shape> {
+fn shape(machine: &ResourceState, flags: &Flags) -> Arc<Shape> {
     Arc::new(Shape::runnable(machine.graph(), Arc::new(flags.request(machine.graph()).unwrap())).unwrap())
 }
 
@@ -32,20 +32,20 @@ fn whole(nodes: u32) -> Flags {
 
 /// Matches, books and releases one job, on a machine whose preferred half is taken.
 fn life_cycle(criterion: &mut Criterion, name: &str, flags: &Flags) {
-    let (mut group, when, term) =
-        (criterion.benchmark_group(name), When::Now { until: HOUR }, Term::held_until(HOUR));
+    let (mut group, when, interval) =
+        (criterion.benchmark_group(name), StartTime::Now { until: HOUR }, Interval::held_until(HOUR));
     for nodes in SIZES {
         let empty = machine(nodes);
         for name in ["first", "lonode", "high"] {
-            let (mut machine, policy): (_, Policy) = (empty.clone(), name.parse().unwrap());
+            let (mut machine, policy): (_, MatchPolicy) = (empty.clone(), name.parse().unwrap());
             let half = machine.place(&shape(&machine, &whole(nodes / 2)), policy, when).unwrap();
-            machine.book(&half.holds, term);
+            machine.book(&half.resources, interval);
             let shape = shape(&machine, flags);
             group.bench_function(BenchmarkId::new(name, nodes), |bencher| {
                 bencher.iter(|| {
                     let found = machine.place(black_box(&shape), policy, when).unwrap();
-                    machine.book(&found.holds, term);
-                    machine.release(&found.holds, term);
+                    machine.book(&found.resources, interval);
+                    machine.release(&found.resources, interval);
                 });
             });
         }
@@ -64,7 +64,7 @@ fn wide_match(criterion: &mut Criterion) {
 /// The first ten of those nodes are drained.
 fn constrained_match(criterion: &mut Criterion) {
     let (mut group, when) =
-        (criterion.benchmark_group("100 cores with a property"), When::Now { until: HOUR });
+        (criterion.benchmark_group("100 cores with a property"), StartTime::Now { until: HOUR });
     for nodes in [1024, 16_384] {
         let part = |(name, racks): (&str, u32)| {
             let (last_rack, last) = (racks - 1, 16 * racks - 1);
@@ -75,20 +75,20 @@ fn constrained_match(criterion: &mut Criterion) {
         };
         let toml = [("red", nodes / 32), ("green", nodes / 64), ("blue", nodes / 64)].map(part).concat();
         let mut machine =
-            Machine::new(Arc::new(Graph::new(Inventory::parse(toml.as_bytes()).unwrap()).unwrap()));
+            ResourceState::new(Arc::new(Graph::new(Inventory::parse(toml.as_bytes()).unwrap()).unwrap()));
         for node in 0..10 {
             let vertex = machine.graph().node(&format!("blue{node}")).unwrap();
-            machine.mark(Hold { vertex, share: 1 }, true);
+            machine.mark(ResourceUnits { vertex, units: 1 }, true);
         }
         let shape = shape(&machine, &Flags { requires: "blue".parse().unwrap(), ..Flags::default() });
         group.bench_function(BenchmarkId::from_parameter(nodes), |bencher| {
             bencher.iter(|| {
                 let jobs = [(); 100].map(|()| {
-                    let found = machine.place(black_box(&shape), Policy::default(), when).unwrap();
-                    machine.book(&found.holds, Term::held_until(HOUR));
+                    let found = machine.place(black_box(&shape), MatchPolicy::default(), when).unwrap();
+                    machine.book(&found.resources, Interval::held_until(HOUR));
                     found
                 });
-                jobs.iter().for_each(|found| machine.release(&found.holds, Term::held_until(HOUR)));
+                jobs.iter().for_each(|found| machine.release(&found.resources, Interval::held_until(HOUR)));
             });
         });
     }
@@ -96,15 +96,16 @@ fn constrained_match(criterion: &mut Criterion) {
 
 /// The earliest start for a quarter of the machine, behind a hundred reservations.
 fn reservation(criterion: &mut Criterion) {
-    let (mut machine, policy) = (machine(SIZES[0]), Policy::default());
-    let all = machine.place(&shape(&machine, &whole(SIZES[0])), policy, When::Now { until: HOUR }).unwrap();
-    machine.book(&all.holds, Term::held_until(HOUR));
+    let (mut machine, policy) = (machine(SIZES[0]), MatchPolicy::default());
+    let all =
+        machine.place(&shape(&machine, &whole(SIZES[0])), policy, StartTime::Now { until: HOUR }).unwrap();
+    machine.book(&all.resources, Interval::held_until(HOUR));
     let minutes = |minutes: u32| Some(Duration::from_secs(60 * u64::from(minutes)));
     for job in 0..100 {
         let shape = shape(&machine, &whole(SIZES[0] >> (1 + job % 7)));
-        let (found, term) =
+        let (found, interval) =
             machine.earliest(&shape, policy, Timestamp(0), minutes(10 + job * 37 % 200)).unwrap();
-        machine.book(&found.holds, term);
+        machine.book(&found.resources, interval);
     }
     let quarter = shape(&machine, &whole(SIZES[0] / 4));
     criterion.bench_function("reservation", |bencher| {

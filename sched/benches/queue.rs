@@ -7,10 +7,10 @@ use berth_sched::allocator::Admission;
 use berth_sched::formats::graph::Uniform;
 use berth_sched::formats::swf::Trace;
 use berth_sched::graph::{Graph, Inventory};
-use berth_sched::job::{Spec, Uid, Wishes};
+use berth_sched::job::{PlacementRules, Spec, Uid};
 use berth_sched::ledger::{Command, Entry, Ledger};
 use berth_sched::plugin::{Affinity, Allocation, Plugin, Plugins, Site};
-use berth_sched::policy::Policy;
+use berth_sched::policy::QueuePolicy;
 use berth_sched::request::Flags;
 use berth_sched::sim::{Bench, Local, replay};
 use berth_sched::time::Timestamp;
@@ -55,10 +55,10 @@ fn commit(ledger: &mut Ledger, command: Command) {
     ledger.apply(ledger.index() + 1, &Entry { at: Timestamp(0), request: None, command }).0.unwrap();
 }
 
-fn submit(ledger: &mut Ledger, flags: &Flags, urgency: u8, wishes: Wishes) {
+fn submit(ledger: &mut Ledger, flags: &Flags, urgency: u8, placement_rules: PlacementRules) {
     let (request, tasks) =
         (Arc::new(flags.request(ledger.graph().unwrap()).unwrap()), vec![flags.task(vec!["job".into()])]);
-    let spec = Spec { request, tasks, urgency, wishes, ..Spec::default() };
+    let spec = Spec { request, tasks, urgency, placement_rules, ..Spec::default() };
     let spec =
         Arc::new(Admission::new(ledger.graph().unwrap().clone()).admit(spec, ledger.queues()).unwrap());
     commit(
@@ -85,11 +85,16 @@ fn busy_cluster() -> Ledger {
     );
     for job in 0..RUNNING {
         let labels = vec![if job % 10 == 0 { "noisy" } else { "quiet" }.to_owned()];
-        submit(&mut ledger, &Flags::default(), (job % 7) as u8, Wishes { labels, ..Wishes::default() });
+        submit(
+            &mut ledger,
+            &Flags::default(),
+            (job % 7) as u8,
+            PlacementRules { labels, ..PlacementRules::default() },
+        );
     }
-    let mut verdicts = Local::new(&ledger, Plugins::none()).unwrap().pass(&ledger, Timestamp(0)).unwrap();
-    verdicts.take_commands().for_each(|command| commit(&mut ledger, command));
-    assert_eq!(ledger.load().tally("default", None).jobs, u64::from(RUNNING));
+    let mut decisions = Local::new(&ledger, Plugins::none()).unwrap().pass(&ledger, Timestamp(0)).unwrap();
+    decisions.take_commands().for_each(|command| commit(&mut ledger, command));
+    assert_eq!(ledger.running_totals().tally("default", None).jobs, u64::from(RUNNING));
     ledger
 }
 
@@ -101,7 +106,7 @@ fn preemption(criterion: &mut Criterion) {
         let (mut ledger, avoid) = (busy_cluster(), vec![format!("{scope}noisy").parse().unwrap()]);
         let pinned = "not host:node[1000-1023]".parse().unwrap();
         let flags = Flags { nodes: Some(nodes), cores: 4, requires: pinned, ..Flags::default() };
-        submit(&mut ledger, &flags, 20, Wishes { avoid, ..Wishes::default() });
+        submit(&mut ledger, &flags, 20, PlacementRules { avoid, ..PlacementRules::default() });
         let variants = [
             ("updater", Plugins::none().with(Affinity)),
             ("recomputed", Plugins::none().with(Recomputed(Affinity))),
@@ -122,7 +127,7 @@ fn trace(criterion: &mut Criterion) {
     let bench = Bench::flat(trace.processors.unwrap()).unwrap();
     let ((rows, _), mut group) = (trace.rows(bench.cores, false), criterion.benchmark_group("replay"));
     group.sample_size(10).sampling_mode(SamplingMode::Flat);
-    for policy in Policy::ALL {
+    for policy in QueuePolicy::ALL {
         group.bench_function(policy.to_string(), |bencher| {
             bencher.iter(|| replay(&rows, &bench, policy, &[], drop).unwrap())
         });

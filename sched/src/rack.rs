@@ -4,37 +4,39 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::graph::Hold;
+use crate::graph::ResourceUnits;
 use crate::matcher;
-use crate::matcher::{Best, Change, Contents, Goal, Offer, Placement, Question, Row, Shape, Shard};
+use crate::matcher::{
+    Best, Candidate, Change, Contents, FreeCounts, Goal, Placement, RackQuery, Shape, Shard,
+};
 use crate::request::Request;
-use crate::time::{Term, Timestamp, When};
+use crate::time::{Interval, StartTime, Timestamp};
 
 /// What the allocator wants of one rack in one exchange.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Script {
+pub struct RackRequest {
     /// How many of this pass's tentative bookings still stand.
     keep: usize,
     requests: Vec<Arc<Request>>,
-    pub(super) steps: Vec<Step>,
+    pub(super) ops: Vec<RackOp>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) enum Step {
-    Ask(Ask),
+pub(super) enum RackOp {
+    Ask(QueryOp),
     /// Books the holds, and the first `amount` of what each question would be offered.
     Book {
-        term: Term,
-        holds: Vec<Hold>,
-        takes: Vec<(Ask, u64)>,
+        interval: Interval,
+        resources: Vec<ResourceUnits>,
+        takes: Vec<(QueryOp, u64)>,
     },
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Ask {
+pub(super) struct QueryOp {
     /// An index into the script's requests.
     request: usize,
-    question: Question,
+    question: RackQuery,
 }
 
 /// One answer per step of a script.
@@ -43,22 +45,22 @@ pub struct Answers(pub(super) Vec<Answer>);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) enum Answer {
-    Offers(Vec<Offer>),
-    Booked { holds: Vec<Hold>, free: Row },
+    Offers(Vec<Candidate>),
+    Booked { resources: Vec<ResourceUnits>, free: FreeCounts },
 }
 
-impl Script {
+impl RackRequest {
     pub(super) fn keeping(keep: usize) -> Self {
-        Self { keep, requests: Vec::new(), steps: Vec::new() }
+        Self { keep, requests: Vec::new(), ops: Vec::new() }
     }
 
-    pub(super) fn ask(&mut self, shape: &Shape, question: &Question) -> Ask {
+    pub(super) fn ask(&mut self, shape: &Shape, question: &RackQuery) -> QueryOp {
         let known = self.requests.iter().position(|request| Arc::ptr_eq(request, &shape.request));
         let request = known.unwrap_or_else(|| {
             self.requests.push(shape.request.clone());
             self.requests.len() - 1
         });
-        Ask { request, question: question.clone() }
+        QueryOp { request, question: question.clone() }
     }
 
     /// To be compiled, in this order, for [`Rack::run`].
@@ -71,7 +73,7 @@ impl Script {
 #[derive(Debug)]
 pub struct Rack {
     shard: Shard,
-    tentative: Vec<(Vec<Hold>, Term)>,
+    tentative: Vec<(Vec<ResourceUnits>, Interval)>,
 }
 
 impl Rack {
@@ -80,8 +82,8 @@ impl Rack {
     }
 
     fn undo_to(&mut self, keep: usize) {
-        for (holds, term) in self.tentative.drain(keep..).rev() {
-            self.shard.release(&holds, term);
+        for (resources, interval) in self.tentative.drain(keep..).rev() {
+            self.shard.release(&resources, interval);
         }
     }
 
@@ -97,22 +99,22 @@ impl Rack {
         self.shard.contents()
     }
 
-    pub fn run(&mut self, script: Script, shapes: &[Arc<Shape>]) -> Result<Answers, String> {
+    pub fn run(&mut self, script: RackRequest, shapes: &[Arc<Shape>]) -> Result<Answers, String> {
         if script.keep > self.tentative.len() {
             return Err("the shard was rebuilt during the pass".into());
         }
         self.undo_to(script.keep);
-        let answers = script.steps.into_iter().map(|step| match step {
-            Step::Ask(ask) => self.offers(ask, shapes).map(Answer::Offers),
-            Step::Book { term, holds, takes } => self.book(term, holds, takes, shapes),
+        let answers = script.ops.into_iter().map(|step| match step {
+            RackOp::Ask(ask) => self.offers(ask, shapes).map(Answer::Offers),
+            RackOp::Book { interval, resources, takes } => self.book(interval, resources, takes, shapes),
         });
         answers.collect::<Option<_>>().map(Answers).ok_or_else(|| "the script is malformed".into())
     }
 
-    fn offers(&self, ask: Ask, shapes: &[Arc<Shape>]) -> Option<Vec<Offer>> {
+    fn offers(&self, ask: QueryOp, shapes: &[Arc<Shape>]) -> Option<Vec<Candidate>> {
         let shape = shapes.get(ask.request)?;
         let is_known = |part: u16| usize::from(part) < shape.levels.len();
-        let sound = ask.question.avoid.iter().all(|&hold| self.shard.owns(hold))
+        let sound = ask.question.avoid.iter().all(|&units| self.shard.owns(units))
             && match ask.question.goal {
                 Goal::Instances { part, .. } => is_known(part),
                 Goal::At { vertex, part, .. } => is_known(part) && self.shard.has(vertex),
@@ -123,29 +125,32 @@ impl Rack {
 
     fn book(
         &mut self,
-        term: Term,
-        mut holds: Vec<Hold>,
-        takes: Vec<(Ask, u64)>,
+        interval: Interval,
+        mut resources: Vec<ResourceUnits>,
+        takes: Vec<(QueryOp, u64)>,
         shapes: &[Arc<Shape>],
     ) -> Option<Answer> {
         let graph = self.shard.graph().clone();
-        let mut taken = Offer::default();
+        let mut taken = Candidate::default();
         for (ask, amount) in takes {
             let mut best = Best::new(amount);
             self.offers(ask, shapes)?.into_iter().for_each(|offer| best.push(offer));
             best.deal(&graph, amount, &mut taken);
         }
-        holds.extend(Placement::new(&graph, taken).holds);
-        if !holds.iter().all(|&hold| self.shard.owns(hold)) {
+        resources.extend(Placement::new(&graph, taken).resources);
+        if !resources.iter().all(|&units| self.shard.owns(units)) {
             return None;
         }
-        graph.tidy(&mut holds);
+        graph.normalize(&mut resources);
         // A booking that rests on wrong guesses may not fit. The allocator will see that and undo it.
-        if !holds.iter().all(|&hold| self.shard.has_room(hold, When::Now { until: Timestamp::NEVER })) {
-            holds.clear();
+        if !resources
+            .iter()
+            .all(|&units| self.shard.has_room(units, StartTime::Now { until: Timestamp::NEVER }))
+        {
+            resources.clear();
         }
-        self.shard.book(&holds, term);
-        self.tentative.push((holds.clone(), term));
-        Some(Answer::Booked { holds, free: self.shard.summary().into() })
+        self.shard.book(&resources, interval);
+        self.tentative.push((resources.clone(), interval));
+        Some(Answer::Booked { resources, free: self.shard.summary().into() })
     }
 }

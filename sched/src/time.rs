@@ -27,7 +27,7 @@ impl Timestamp {
 
 /// The period for which a request needs its resources.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum When {
+pub enum StartTime {
     /// From this moment. Whatever is held is in the way, even past its planned end.
     Now { until: Timestamp },
     /// In the future, trusting planned ends.
@@ -36,7 +36,7 @@ pub enum When {
     Ever,
 }
 
-impl When {
+impl StartTime {
     pub(crate) fn later(from: Timestamp, limit: Option<Duration>) -> Self {
         Self::Later { from, until: from.after(limit) }
     }
@@ -44,13 +44,13 @@ impl When {
 
 /// The period for which resources are booked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Term {
+pub struct Interval {
     /// `None` if they are held already; otherwise this is a reservation.
     pub start: Option<Timestamp>,
     pub end: Timestamp,
 }
 
-impl Term {
+impl Interval {
     pub fn held_until(end: Timestamp) -> Self {
         Self { start: None, end }
     }

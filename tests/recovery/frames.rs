@@ -3,21 +3,21 @@
 use std::marker::PhantomData;
 use std::time::Duration;
 
-use berth_net::api::agents::{Hello, Tell};
+use berth_net::api::agents::{Hello, SendReport};
 use berth_net::api::cluster::{Backup, StepDown};
 use berth_net::api::control::{Action, Control, Reserve};
 use berth_net::api::jobs::{DryRun, ListJobs, Resources, ShowGrant, ShowJob, Submission, Submit, Why};
 use berth_net::api::resources::Draw;
 use berth_net::api::servers::Probe;
-use berth_net::api::time_spec::Moment;
+use berth_net::api::time_spec::TimeSpec;
 use berth_net::codec::{Format, MAX_FRAME};
 use berth_net::config::Config;
-use berth_net::{Call, Client, Fault, Peer, Role};
+use berth_net::{Call, Client, Peer, Role, RpcError};
 use berth_sched::formats::jobspec::Jobspec;
 use berth_sched::formats::write::Drawing;
 use berth_sched::graph::Inventory;
 use berth_sched::job::{Environment, JobId, Uid};
-use berth_sched::ledger::{Listing, Selection, Update, Verb};
+use berth_sched::ledger::{JobAction, Listing, Selection, Update};
 use berth_sched::policy::QueueEdit;
 use berth_sched::request::Flags;
 use serde::ser::SerializeTuple;
@@ -71,12 +71,12 @@ impl Fuzzer {
         let call = Raw::<C>(bytes, PhantomData);
         let mut answer = self.server.call(&call, TIMEOUT).await;
         // A starved host may drop the connection. A frame that does harm would do it again.
-        if matches!(answer, Err(Fault::Unavailable(_))) {
+        if matches!(answer, Err(RpcError::Unavailable(_))) {
             answer = self.server.call(&call, TIMEOUT).await;
         }
         match answer {
-            Err(Fault::Refused(why)) => self.malformed += usize::from(why.contains("malformed")),
-            Err(Fault::Unavailable(why)) if why.contains(self.server.address()) => {
+            Err(RpcError::Refused(why)) => self.malformed += usize::from(why.contains("malformed")),
+            Err(RpcError::Unavailable(why)) if why.contains(self.server.address()) => {
                 panic!("{why}: {} {:?}", C::METHOD, &call.0[..call.0.len().min(999)])
             }
             _ => {}
@@ -127,11 +127,11 @@ fn jobs() -> [Submission; 2] {
 fn actions() -> Vec<Action> {
     let (nodes, pairs) = (vec!["node1".to_owned()], |key: &str| vec![(key.to_owned(), "9".to_owned())]);
     let update = Update { limit: Some(Some(Duration::from_secs(9))), urgency: Some(3), queue: None };
-    let (start, duration) = (Moment::In(Duration::from_secs(9)), Some(Duration::from_secs(9)));
+    let (start, duration) = (TimeSpec::In(Duration::from_secs(9)), Some(Duration::from_secs(9)));
     let (name, reason) = ("a".to_owned(), "b".to_owned());
     let larger = berth_sched::formats::graph::Uniform { racks: 3, nodes: 6, ..FOUR_NODES };
     vec![
-        Action::Jobs(Selection::These(vec![JobId(1).into()]), Verb::Update(update)),
+        Action::Jobs(Selection::These(vec![JobId(1).into()]), JobAction::Update(update)),
         Action::Drain { nodes: nodes.clone(), reason: reason.clone() },
         Action::Configure(pairs("queue.depth")),
         Action::EditQueue(name.clone(), QueueEdit::Create(pairs("max-time"))),
@@ -185,7 +185,7 @@ fn malformed_and_oversized_frames_never_crash_a_server() {
 
         let (mut agent, node) = (Fuzzer::new(&cluster.local.dir().join("node0.toml")), "node0".to_owned());
         agent.damage(Hello { node: node.clone(), identity: Default::default() }).await;
-        agent.damage(Tell { node, report: Default::default() }).await;
+        agent.damage(SendReport { node, report: Default::default() }).await;
         assert!(admin.malformed > 5 * admin.rounds && agent.malformed > agent.rounds / 2);
     });
     let log = cluster.lines(&format!("{}.log", cluster.home(1)));

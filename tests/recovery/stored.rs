@@ -6,16 +6,16 @@ use std::sync::Arc;
 
 use berth_formats::{recording_folder, recordings, released_versions};
 use berth_net::api::allocations::{ListAllocations, Match, Mode};
-use berth_net::api::bridge::Confer;
+use berth_net::api::bridge::BridgeSync;
 use berth_net::api::jobs::{ListJobs, ShowJob, Submission, Submit};
-use berth_net::api::queues::{ListAccounts, ListQueues, ListReservations, ShowSettings};
+use berth_net::api::queues::{ListQueues, ListReservations, ListUsage, ShowSettings};
 use berth_net::api::resources::{ListForeign, ListNodes, ListResources};
 use berth_net::api::tokens::ListTokens;
 use berth_net::config::Config;
-use berth_net::{Call, Fault};
+use berth_net::{Call, RpcError};
 use berth_sched::job::{Environment, JobId, Uid};
-use berth_sched::ledger::{Dispatch, Listing, PodChange};
-use berth_sched::pods::{Gang, Host, Pod, Resident, Traits};
+use berth_sched::ledger::{BridgeUpdate, Listing, PodChange};
+use berth_sched::pods::{ForeignPod, Gang, Host, Pod, PodInfo};
 use berth_sched::request::Flags;
 use uuid::Uuid;
 
@@ -47,7 +47,7 @@ fn start() -> Cluster {
 }
 
 /// Calls the only server. A client would follow it to the port that it had when it was recorded.
-fn try_call<C: Call>(cluster: &Cluster, call: &C) -> Result<C::Reply, Fault> {
+fn try_call<C: Call>(cluster: &Cluster, call: &C) -> Result<C::Reply, RpcError> {
     let config = Config::load(&cluster.local.config_path()).unwrap();
     block_on(async {
         cluster.local.client().unwrap().dialer().server(&config.servers[0].address).call(call, PATIENCE).await
@@ -55,10 +55,10 @@ fn try_call<C: Call>(cluster: &Cluster, call: &C) -> Result<C::Reply, Fault> {
 }
 
 fn call<C: Call>(cluster: &Cluster, call: &C) -> C::Reply {
-    let mut reply = Err(Fault::NotLeader);
+    let mut reply = Err(RpcError::NotLeader);
     until(&format!("`{}` is answered", C::METHOD), || {
         reply = try_call(cluster, call);
-        !matches!(reply, Err(Fault::NotLeader | Fault::Unavailable(_)))
+        !matches!(reply, Err(RpcError::NotLeader | RpcError::Unavailable(_)))
     });
     reply.unwrap()
 }
@@ -91,19 +91,30 @@ fn allocate(cluster: &Cluster) -> JobId {
 
 /// Speaks as the Kubernetes bridge, and returns all that the ledger tells a new one.
 fn confer(cluster: &Cluster, changes: Vec<PodChange>) -> Value {
-    let dispatch = Dispatch { bridge: Uuid::from_u128(2), number: 1, user: Uid(1000), rack_ssd: 0, changes };
-    let briefing = call(cluster, &Confer { dispatch, since: None, explain: Vec::new() }).unwrap();
+    let dispatch =
+        BridgeUpdate { bridge: Uuid::from_u128(2), number: 1, user: Uid(1000), rack_ssd: 0, changes };
+    let briefing = call(cluster, &BridgeSync { dispatch, since: None, explain: Vec::new() }).unwrap();
     assert_eq!(briefing.refused, []);
-    json!({"stamps": briefing.news.all, "jobs": briefing.news.jobs})
+    json!({"stamps": briefing.job_updates.all, "jobs": briefing.job_updates.jobs})
 }
 
 fn start_pods(cluster: &Cluster) {
     let capacity = [("cpu".into(), 4000), ("pods".into(), 9)].into();
-    let host = Host { capacity, stamp: 11, ..Host::default() };
-    let traits =
-        Arc::new(Traits { namespace: "x".into(), needs: [("cpu".into(), 1000)].into(), ..Traits::default() });
-    let resident = Resident { node: "kube0".into(), is_static: true, traits: traits.clone(), stamp: 12 };
-    let pod = Pod { uid: "u1".into(), name: "trainer".into(), traits, stamps: [13, 14], ..Pod::default() };
+    let host = Host { capacity, fingerprint: 11, ..Host::default() };
+    let traits = Arc::new(PodInfo {
+        namespace: "x".into(),
+        requests: [("cpu".into(), 1000)].into(),
+        ..PodInfo::default()
+    });
+    let resident =
+        ForeignPod { node: "kube0".into(), is_static: true, info: traits.clone(), fingerprint: 12 };
+    let pod = Pod {
+        uid: "u1".into(),
+        name: "trainer".into(),
+        info: traits,
+        fingerprints: [13, 14],
+        ..Pod::default()
+    };
     let changes = vec![
         PodChange::Host("kube0".into(), Some(host)),
         PodChange::Resident("u2".into(), Some(resident)),
@@ -129,7 +140,7 @@ fn describe(cluster: &Cluster) -> Value {
         "queues": call(cluster, &ListQueues),
         "settings": call(cluster, &ShowSettings),
         "reservations": call(cluster, &ListReservations),
-        "usage": call(cluster, &ListAccounts),
+        "usage": call(cluster, &ListUsage),
         "tokens": call(cluster, &ListTokens),
         "foreign": call(cluster, &ListForeign { after: None }),
         "nodes": call(cluster, &ListNodes),

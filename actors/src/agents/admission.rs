@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use berth_net::api::agents::Inspect;
-use berth_net::{Fault, lock};
+use berth_net::{RpcError, lock};
 use berth_sched::agent::Identity;
 use berth_sched::graph::VertexId;
 use berth_sched::ledger::{Command, Ledger, MemberChange, NodeChange};
@@ -20,10 +20,10 @@ const PROBE_TIMEOUT: Duration = Duration::from_millis(700);
 const STILL_WAITING: Duration = Duration::from_secs(5);
 
 /// Refuses any agent but the node's own. Format version 1 does not tell agents apart.
-pub(crate) fn check_admitted(ledger: &Ledger, id: VertexId, process: Uuid) -> Result<(), Fault> {
+pub(crate) fn check_admitted(ledger: &Ledger, id: VertexId, process: Uuid) -> Result<(), RpcError> {
     let admitted = ledger.nodes().get(&id).and_then(|node| node.agent);
     if ledger.version() >= Version(2) && admitted.is_none_or(|agent| agent.process != process) {
-        return Err(Fault::NotAdmitted("this agent has yet to be admitted".into()));
+        return Err(RpcError::NotAdmitted("this agent has yet to be admitted".into()));
     }
     Ok(())
 }
@@ -39,7 +39,7 @@ impl Actors {
 
 impl Context {
     /// On a leader that has caught up. Returns a log index as of which the agent is its node's.
-    pub(crate) async fn admit(&self, name: String, identity: Identity) -> Result<u64, Fault> {
+    pub(crate) async fn admit(&self, name: String, identity: Identity) -> Result<u64, RpcError> {
         let id = self.replica.read(|ledger| ledger.node_id(&name))?;
         let known = |ledger: &Ledger| check_admitted(ledger, id, identity.process).map(|()| ledger.index());
         if let Ok(index) = self.replica.read(known) {
@@ -48,13 +48,13 @@ impl Context {
         if let Some(address) = self.answering_agent(id, &name, identity).await {
             let event = format!("refused a second agent for {name}, whose agent at {address} answers");
             self.replica.propose(None, Command::Members(MemberChange::Record(event))).await?;
-            return Err(Fault::Refused(format!(
+            return Err(RpcError::Refused(format!(
                 "{name} has an agent already, at {address}; stop that one, or join this host under its own name"
             )));
         }
         let wait = |why: String| {
             lock(&self.rivals).insert(name.clone(), Instant::now());
-            Fault::NotAdmitted(why)
+            RpcError::NotAdmitted(why)
         };
         self.replica
             .read(|ledger| ledger.check_admission(id, identity))
@@ -65,8 +65,8 @@ impl Context {
                 Ok(index)
             }
             // The node has been given a job meanwhile.
-            Err(Fault::Refused(why)) => Err(wait(why)),
-            Err(fault) => Err(fault),
+            Err(RpcError::Refused(why)) => Err(wait(why)),
+            Err(error) => Err(error),
         }
     }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use berth_net::Role::Server;
 use berth_net::codec::Format;
-use berth_net::{Fault, call, lock};
+use berth_net::{RpcError, call, lock};
 use berth_sched::agent::{Identity, Report};
 use berth_sched::ledger::Command;
 use berth_sched::version::ShownSince;
@@ -25,7 +25,7 @@ const MEASURED: Format = Format::new("report");
 
 /// An agent's report or, without one, its hello.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Word {
+pub(crate) struct AgentMessage {
     pub(crate) node: String,
     pub(crate) report: Option<Report>,
     /// Of the agent that says hello.
@@ -34,18 +34,18 @@ pub(crate) struct Word {
 }
 
 /// The leader's log index.
-type Answer = Result<u64, Fault>;
+type Answer = Result<u64, RpcError>;
 
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Forward(Vec<Word>);
+pub(crate) struct Forward(Vec<AgentMessage>);
 
 call!(Forward, "forward" -> Vec<Answer>, by Server(_));
 
 #[derive(Default)]
-pub(crate) struct Outbox(Mutex<Vec<(Word, oneshot::Sender<Answer>)>>);
+pub(crate) struct Outbox(Mutex<Vec<(AgentMessage, oneshot::Sender<Answer>)>>);
 
 impl Context {
-    pub(crate) async fn forward(self: &Arc<Self>, word: Word) -> Answer {
+    pub(crate) async fn forward(self: &Arc<Self>, word: AgentMessage) -> Answer {
         if *self.leader.borrow() == Some(self.replica.id()) {
             return self.take_in(word).await;
         }
@@ -59,7 +59,7 @@ impl Context {
             }
             waiting.push((word, caller));
         }
-        answer.await.map_err(Fault::unavailable)?
+        answer.await.map_err(RpcError::unavailable)?
     }
 
     async fn empty_outbox(self: Arc<Self>) {
@@ -73,35 +73,35 @@ impl Context {
         join_all(Vec::from_iter(batches)).await;
     }
 
-    async fn deliver_all(&self, words: Vec<Word>, callers: Vec<oneshot::Sender<Answer>>) {
+    async fn deliver_all(&self, words: Vec<AgentMessage>, callers: Vec<oneshot::Sender<Answer>>) {
         let answers =
-            self.ask_leader(Forward(words)).await.unwrap_or_else(|fault| vec![Err(fault); callers.len()]);
+            self.ask_leader(Forward(words)).await.unwrap_or_else(|error| vec![Err(error); callers.len()]);
         for (caller, answer) in callers.into_iter().zip(answers) {
             // An agent that has gone will ask again.
             let _ = caller.send(answer);
         }
     }
 
-    async fn ask_leader(&self, call: Forward) -> Result<Vec<Answer>, Fault> {
+    async fn ask_leader(&self, call: Forward) -> Result<Vec<Answer>, RpcError> {
         let mut known = self.leader.subscribe();
         // Held through an election, the call goes on the moment that there is a leader, and causes no retries.
         let leader = async { *known.wait_for(Option::is_some).await.ok()? };
-        let leader = timeout(ELECTION, leader).await.ok().flatten().ok_or(Fault::NotLeader)?;
+        let leader = timeout(ELECTION, leader).await.ok().flatten().ok_or(RpcError::NotLeader)?;
         if leader == self.replica.id() {
             return self.forwarded(call).await;
         }
         let peer = self.replica.peer(leader)?;
         tokio::select! {
             reply = peer.call(&call, TIMEOUT) => reply,
-            _ = known.wait_for(|known| *known != Some(leader)) => Err(Fault::NotLeader),
+            _ = known.wait_for(|known| *known != Some(leader)) => Err(RpcError::NotLeader),
         }
     }
 
-    pub(crate) async fn forwarded(&self, Forward(words): Forward) -> Result<Vec<Answer>, Fault> {
+    pub(crate) async fn forwarded(&self, Forward(words): Forward) -> Result<Vec<Answer>, RpcError> {
         Ok(join_all(words.into_iter().map(|word| self.take_in(word))).await)
     }
 
-    async fn take_in(&self, Word { node, report, identity }: Word) -> Answer {
+    async fn take_in(&self, AgentMessage { node, report, identity }: AgentMessage) -> Answer {
         if let Some(report) = report {
             return Ok(self.replica.propose_at(None, Command::Report { node, report }).await?.0);
         }

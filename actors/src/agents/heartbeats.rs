@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use berth_net::{Fault, lock};
+use berth_net::{RpcError, lock};
 use berth_sched::agent::lease::Uptime;
 use berth_sched::graph::VertexId;
 use berth_sched::version::Version;
@@ -11,7 +11,7 @@ use tokio::time::{Instant, timeout};
 use uuid::Uuid;
 
 use crate::Context;
-use crate::runtime::envelope::{Confirmed, Heard};
+use crate::runtime::envelope::{Confirmed, Heartbeats};
 
 pub(crate) const PERIOD: Duration = Duration::from_millis(100);
 const TIMEOUT: Duration = Duration::from_millis(300);
@@ -29,23 +29,23 @@ pub(crate) struct Heartbeat {
 }
 
 #[derive(Default)]
-pub(crate) struct Heartbeats {
+pub(crate) struct HeartbeatBuffer {
     heard: BTreeMap<VertexId, Heartbeat>,
     /// Each node's last that the leader has taken as a renewal of its leases.
     confirmed: BTreeMap<VertexId, Heartbeat>,
     failing_since: Option<Instant>,
 }
 
-impl Heartbeats {
+impl HeartbeatBuffer {
     pub(crate) fn confirmed(&self, node: VertexId, process: Uuid) -> Option<Uptime> {
         self.confirmed.get(&node).filter(|own| own.process == process).map(|own| own.sent)
     }
 
-    pub(crate) fn heard(&mut self, node: VertexId, heartbeat: Heartbeat) -> Result<(), Fault> {
+    pub(crate) fn heard(&mut self, node: VertexId, heartbeat: Heartbeat) -> Result<(), RpcError> {
         self.heard.insert(node, heartbeat);
         match self.failing_since {
             Some(since) if since.elapsed() > MAX_CUT_OFF => {
-                Err(Fault::unavailable("this server cannot reach a leader"))
+                Err(RpcError::unavailable("this server cannot reach a leader"))
             }
             _ => Ok(()),
         }
@@ -60,21 +60,21 @@ pub(crate) async fn relay(context: &Context) {
             lock(&context.heartbeats).failing_since = None;
             continue;
         }
-        let letter = Heard {
+        let call = Heartbeats {
             nodes: heard.keys().copied().collect(),
             versions: heard.values().map(|own| own.version).collect(),
             agents: heard.values().map(|own| (own.process, own.index)).collect(),
         };
-        let sent = match context.replica.standing().leader {
+        let sent = match context.replica.status().leader {
             // A leader that has lost its quorum may be stuck in a proposal, and then does not answer even itself.
-            Some(leader) => {
-                timeout(TIMEOUT, context.send(leader, letter, TIMEOUT)).await.unwrap_or(Err(Fault::NotLeader))
-            }
-            None => Err(Fault::NotLeader),
+            Some(leader) => timeout(TIMEOUT, context.send(leader, call, TIMEOUT))
+                .await
+                .unwrap_or(Err(RpcError::NotLeader)),
+            None => Err(RpcError::NotLeader),
         };
         let mut heartbeats = lock(&context.heartbeats);
-        if let Ok(Confirmed(verdicts)) = sent {
-            let confirmed = heard.into_iter().zip(verdicts).filter(|(_, is_confirmed)| *is_confirmed);
+        if let Ok(Confirmed(decisions)) = sent {
+            let confirmed = heard.into_iter().zip(decisions).filter(|(_, is_confirmed)| *is_confirmed);
             heartbeats.confirmed.extend(confirmed.map(|(heartbeat, _)| heartbeat));
             heartbeats.failing_since = None;
         } else {

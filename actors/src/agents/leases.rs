@@ -72,8 +72,8 @@ impl Leases {
         let silent = |cut_off: &CutOff| {
             let renewed = self.renewed.get(&(cut_off.node, cut_off.disk.unwrap_or_default()));
             let silence = asked - *renewed.unwrap_or(&self.since);
-            let wait = lease::with_margin(cut_off.grace?, context.replica.lease());
-            (silence >= wait).then(|| Silent { cut_off: cut_off.clone(), silence, wait })
+            let reason = lease::with_margin(cut_off.grace?, context.replica.lease());
+            (silence >= reason).then(|| Silent { cut_off: cut_off.clone(), silence, wait: reason })
         };
         let silent = context.replica.read(|ledger| Vec::from_iter(ledger.cut_offs().filter_map(silent)));
         if !silent.is_empty() {
@@ -93,10 +93,10 @@ async fn expire(context: Arc<Context>, silent: Vec<Silent>, asked: Instant) {
     let answers = join_all(witnesses.iter().map(|&node| ask(&context, node, asked))).await;
     let answers = BTreeMap::from_iter(witnesses.into_iter().zip(answers));
     let mut expired = Vec::new();
-    for Silent { cut_off, silence, wait } in silent {
+    for Silent { cut_off, silence, wait: reason } in silent {
         let of_set = |set: &Vec<VertexId>| set.iter().map(|node| answers[node].unwrap_or_default()).collect();
         let sets = Vec::from_iter(cut_off.witnesses.iter().map(of_set));
-        if lease::has_expired(wait, silence, &sets) {
+        if lease::has_expired(reason, silence, &sets) {
             expired.push((cut_off.attempt, cut_off.node));
         }
     }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use berth_net::Fault;
+use berth_net::RpcError;
 use berth_sched::graph::VertexId;
 use berth_sched::ledger::{Command, Ledger, NodeChange};
 use berth_sched::text::hostlist;
@@ -13,10 +13,10 @@ use ractor::ActorRef;
 use tokio::time::Instant;
 
 use super::leases::Leases;
-use super::wake::Nudges;
+use super::wake::AgentWaker;
 use crate::Context;
-use crate::runtime::envelope::{Confirmed, Envelope, Heard, Reply, misdelivered};
-use crate::runtime::{Mail, Worker};
+use crate::runtime::envelope::{Confirmed, Envelope, Heartbeats, Reply, misdelivered};
+use crate::runtime::{Message, Worker};
 
 /// Ticks further apart than this mean that this process, not the nodes, was out of action.
 const STALL: Duration = Duration::from_secs(1);
@@ -38,7 +38,7 @@ pub(crate) struct Liveness {
     has_caught_up: bool,
     last_tick: Instant,
     next_survey: Instant,
-    nudges: Nudges,
+    nudges: AgentWaker,
     leases: Leases,
 }
 
@@ -49,7 +49,7 @@ impl Liveness {
     }
 
     fn suspects(&self) -> Vec<VertexId> {
-        let heartbeats = self.context.hold(self.heard.len()) * 5 / 2;
+        let heartbeats = self.context.poll_timeout(self.heard.len()) * 5 / 2;
         self.silent_for(SUSPICION.max(heartbeats).min(self.context.config.nodes.grace / 2))
     }
 
@@ -92,7 +92,7 @@ impl Liveness {
         }
     }
 
-    fn hear(&mut self, Heard { nodes, versions, agents }: Heard) -> Confirmed {
+    fn receive(&mut self, Heartbeats { nodes, versions, agents }: Heartbeats) -> Confirmed {
         let context = self.context.clone();
         context.note_agent_versions(&nodes, &versions);
         let now = Instant::now();
@@ -125,7 +125,7 @@ impl Worker for Liveness {
     const PERIOD: Duration = Duration::from_millis(200);
     const EAGER: bool = true;
 
-    fn new(context: Arc<Context>, _: ActorRef<Mail>) -> Self {
+    fn new(context: Arc<Context>, _: ActorRef<Message>) -> Self {
         let now = Instant::now();
         context.forget_clients();
         Self {
@@ -135,7 +135,7 @@ impl Worker for Liveness {
             has_caught_up: false,
             last_tick: now,
             next_survey: now,
-            nudges: Nudges::default(),
+            nudges: AgentWaker::default(),
             leases: Leases::new(),
         }
     }
@@ -145,12 +145,12 @@ impl Worker for Liveness {
         let replica = &context.replica;
         let now = Instant::now();
         let since = now - std::mem::replace(&mut self.last_tick, now);
-        if since > STALL || !replica.standing().leads {
+        if since > STALL || !replica.status().leads {
             excuse(&mut self.heard, since, now);
             context.forget_clients();
         }
         self.nudges.send(&context);
-        if !self.has_caught_up && replica.standing().leads {
+        if !self.has_caught_up && replica.status().leads {
             self.has_caught_up = replica.catch_up().await.is_ok();
         }
         if now < self.next_survey && self.returned.is_empty() {
@@ -172,11 +172,11 @@ impl Worker for Liveness {
         }
     }
 
-    async fn answer(&mut self, envelope: Envelope) -> Result<Reply, Fault> {
+    async fn answer(&mut self, envelope: Envelope) -> Result<Reply, RpcError> {
         match envelope {
             // Without a quorum it may be deposed. Agents must look for its successor, or that one will lose them.
-            Envelope::Heard(_) if !self.context.replica.standing().leads => Err(Fault::NotLeader),
-            Envelope::Heard(heard) => Ok(Reply::Heard(self.hear(heard))),
+            Envelope::Heartbeats(_) if !self.context.replica.status().leads => Err(RpcError::NotLeader),
+            Envelope::Heartbeats(heard) => Ok(Reply::Heartbeats(self.receive(heard))),
             // From format version 2 the ledger has them, and a node is shown as suspect only once it gets no work.
             Envelope::Suspects(_) if self.context.replica.version() >= Version(2) => {
                 Ok(Reply::Suspects(Vec::new()))

@@ -8,5 +8,5 @@ mod leases;
 mod liveness;
 mod wake;
 
-pub(crate) use self::forward::{Forward, Outbox, Word};
+pub(crate) use self::forward::{AgentMessage, Forward, Outbox};
 pub(crate) use self::liveness::Liveness;

@@ -5,11 +5,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use berth_net::api::agents::Nudge;
+use berth_net::api::agents::WakeAgent;
 use berth_net::{Peer, ServerId};
-use berth_raft::Feed;
+use berth_raft::Subscription;
 use berth_sched::graph::VertexId;
-use berth_sched::ledger::{Event, Ledger};
+use berth_sched::ledger::{Ledger, StateChange};
 
 use super::calls::SHORTEST_HOLD;
 use crate::Context;
@@ -19,7 +19,7 @@ const MOST: usize = 256;
 const TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
-pub(crate) struct Nudges {
+pub(crate) struct AgentWaker {
     /// `None` until this leader has looked.
     live: Option<Vec<ServerId>>,
     doubt: Option<Doubt>,
@@ -28,13 +28,13 @@ pub(crate) struct Nudges {
 struct Doubt {
     /// The nodes that have not been heard since the death.
     unheard: BTreeSet<VertexId>,
-    feed: Feed,
+    feed: Subscription,
     sent: usize,
     /// Simulated agents share an address.
     agents: BTreeMap<String, Peer>,
 }
 
-impl Nudges {
+impl AgentWaker {
     pub(crate) fn heard(&mut self, node: VertexId) {
         self.doubt.iter_mut().for_each(|doubt| _ = doubt.unheard.remove(&node));
     }
@@ -43,7 +43,7 @@ impl Nudges {
         let live = context.replica.live_members();
         if self.live.replace(live.clone()).is_none_or(|old| old.iter().any(|id| !live.contains(id))) {
             let (unheard, feed) = context.replica.follow(|ledger| {
-                let is_slow = context.hold(ledger.nodes().len()) > SHORTEST_HOLD;
+                let is_slow = context.poll_timeout(ledger.nodes().len()) > SHORTEST_HOLD;
                 ledger.nodes().iter().filter(|(_, node)| is_slow && node.is_up()).map(|(&id, _)| id).collect()
             });
             self.doubt = Some(Doubt { unheard, feed, sent: 0, agents: BTreeMap::new() });
@@ -57,7 +57,7 @@ impl Doubt {
     fn send(&mut self, context: &Context) -> Option<()> {
         for update in self.feed.drain(u64::MAX)? {
             for event in &update.events {
-                let &Event::Orders(id) = event else { continue };
+                let &StateChange::Orders(id) = event else { continue };
                 let find = |ledger: &Ledger| {
                     Some((ledger.nodes().get(&id)?.address.clone()?, ledger.graph().ok()?[id].name()))
                 };
@@ -68,7 +68,7 @@ impl Doubt {
                 let agent =
                     self.agents.entry(address).or_insert_with_key(|at| context.replica.agent(at)).clone();
                 let leader = context.replica.peer(context.replica.id()).ok()?.address().to_owned();
-                let nudge = Nudge { node, index: update.index, leader };
+                let nudge = WakeAgent { node, index: update.index, leader };
                 tokio::spawn(async move { agent.call(&nudge, TIMEOUT).await });
                 self.sent += 1;
             }

@@ -3,28 +3,28 @@
 use std::time::Duration;
 
 use berth_net::Role::Server;
-use berth_net::{Fault, ServerId, call, lock};
+use berth_net::{RpcError, ServerId, call, lock};
 use berth_sched::allocator::Forecast;
 use berth_sched::graph::{ShardId, VertexId};
-use berth_sched::job::{JobId, Ticket};
+use berth_sched::job::{JobId, QueuedJob};
 use berth_sched::matcher::Contents;
-use berth_sched::queue::{Round, Wait, Waits};
-use berth_sched::rack::{Answers, Script};
+use berth_sched::queue::{PassJobs, PendingReason, PendingReasons};
+use berth_sched::rack::{Answers, RackRequest};
 use berth_sched::time::Timestamp;
 use berth_sched::version::{ShownSince, Since, Version};
 use ractor::rpc::CallResult;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::{Mail, Office};
+use super::{ActorKind, Message};
 use crate::Context;
-use crate::shard_assignment::Spread;
+use crate::shard_assignment::ShardAssignment;
 
 /// The longest that any actor may take over a message.
 pub(crate) const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A message, with the type of its reply.
-pub(crate) trait Letter: Into<Envelope> {
+pub(crate) trait ActorCall: Into<Envelope> {
     type Reply;
 
     fn unwrap(reply: Reply) -> Option<Self::Reply>;
@@ -43,9 +43,9 @@ macro_rules! letters {
         }
 
         impl Envelope {
-            fn office(&self) -> Office {
+            fn office(&self) -> ActorKind {
                 match self {
-                    $(Self::$letter(_) => Office::$office,)*
+                    $(Self::$letter(_) => ActorKind::$office,)*
                 }
             }
         }
@@ -56,7 +56,7 @@ macro_rules! letters {
             }
         }
 
-        impl Letter for $letter {
+        impl ActorCall for $letter {
             type Reply = $reply;
 
             fn unwrap(reply: Reply) -> Option<$reply> {
@@ -67,13 +67,13 @@ macro_rules! letters {
 }
 
 letters! {
-    Schedule to Allocator -> Waits;
-    Foresee to Allocator -> Forecast;
+    Schedule to Allocator -> PendingReasons;
+    GetForecast to Allocator -> Forecast;
     AuditShards to Allocator -> Vec<String>;
     Batch to ShardHost -> Option<Vec<(ShardId, Done)>>;
-    Reasons to QueueManager -> Vec<Option<Wait>>;
-    Ahead to QueueManager -> Round;
-    Heard to Liveness -> Confirmed;
+    Reasons to QueueManager -> Vec<Option<PendingReason>>;
+    JobsAhead to QueueManager -> PassJobs;
+    Heartbeats to Liveness -> Confirmed;
     Suspects to Liveness -> Vec<VertexId>;
 }
 
@@ -81,16 +81,16 @@ call!(Envelope, "actors" -> Reply, by Server(_));
 
 /// Plan these jobs, commit the grants, and say why the rest wait.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Schedule(pub(crate) Round);
+pub(crate) struct Schedule(pub(crate) PassJobs);
 
 /// The jobs that a pass would look at before this one.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Ahead(pub(crate) Ticket);
+pub(crate) struct JobsAhead(pub(crate) QueuedJob);
 
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Foresee {
-    pub(crate) ahead: Round,
-    pub(crate) job: Ticket,
+pub(crate) struct GetForecast {
+    pub(crate) ahead: PassJobs,
+    pub(crate) job: QueuedJob,
     pub(crate) begin: Timestamp,
 }
 
@@ -100,10 +100,10 @@ pub(crate) struct AuditShards;
 /// Work for all the shards on one server. The reply is `None` if some are past `index` already.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Batch {
-    pub(crate) epoch: Epoch,
+    pub(crate) epoch: PassId,
     /// The shards answer as of exactly this log index, so that a replica's lag changes nothing.
     pub(crate) index: u64,
-    pub(crate) spread: Spread,
+    pub(crate) assignment: ShardAssignment,
     pub(crate) work: Vec<(ShardId, Work)>,
     /// The newest that its sender knows. Releases may match differently, so a host takes only its own release's work.
     #[serde(with = "Since::<2>")]
@@ -112,7 +112,7 @@ pub(crate) struct Batch {
 
 /// Names a pass. A batch from an earlier one is dropped.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) struct Epoch {
+pub(crate) struct PassId {
     pub(crate) term: u64,
     /// openraft lets a higher id take over within a term.
     pub(crate) leader: ServerId,
@@ -121,7 +121,7 @@ pub(crate) struct Epoch {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Work {
-    Run(Script),
+    Run(RackRequest),
     Show,
 }
 
@@ -135,7 +135,7 @@ pub(crate) enum Done {
 pub(crate) struct Reasons(pub(crate) Vec<JobId>);
 
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Heard {
+pub(crate) struct Heartbeats {
     pub(crate) nodes: Vec<VertexId>,
     /// For each of them, the newest format version that both its agent and the sender know.
     #[serde(with = "ShownSince::<2>")]
@@ -154,13 +154,13 @@ pub(crate) struct Confirmed(#[serde(with = "ShownSince::<2>")] pub(crate) Vec<bo
 pub(crate) struct Suspects;
 
 impl Context {
-    pub(crate) async fn send<L: Letter>(
+    pub(crate) async fn send<L: ActorCall>(
         &self,
         to: ServerId,
-        letter: L,
+        call: L,
         timeout: Duration,
-    ) -> Result<L::Reply, Fault> {
-        let envelope = letter.into();
+    ) -> Result<L::Reply, RpcError> {
+        let envelope = call.into();
         let reply = match to == self.replica.id() && !self.always_quic {
             true => self.deliver(envelope).await?,
             false => self.replica.peer(to)?.call(&envelope, timeout).await?,
@@ -168,23 +168,23 @@ impl Context {
         L::unwrap(reply).ok_or_else(misdelivered)
     }
 
-    pub(crate) async fn send_here<L: Letter>(&self, letter: L) -> Result<L::Reply, Fault> {
-        self.send(self.replica.id(), letter, TIMEOUT).await
+    pub(crate) async fn send_here<L: ActorCall>(&self, call: L) -> Result<L::Reply, RpcError> {
+        self.send(self.replica.id(), call, TIMEOUT).await
     }
 
-    pub(crate) async fn deliver(&self, envelope: Envelope) -> Result<Reply, Fault> {
-        let office = envelope.office();
-        let actor = lock(&self.mailboxes).get(&office).cloned().ok_or(Fault::NotLeader)?;
-        if let Envelope::Foresee(letter) = envelope {
-            return self.foresee(letter).await.map(Reply::Foresee);
+    pub(crate) async fn deliver(&self, envelope: Envelope) -> Result<Reply, RpcError> {
+        let kind = envelope.office();
+        let actor = lock(&self.mailboxes).get(&kind).cloned().ok_or(RpcError::NotLeader)?;
+        if let Envelope::GetForecast(call) = envelope {
+            return self.foresee(call).await.map(Reply::GetForecast);
         }
-        match actor.call(|reply| Mail::Letter(envelope, reply), Some(TIMEOUT)).await {
+        match actor.call(|reply| Message::Call(envelope, reply), Some(TIMEOUT)).await {
             Ok(CallResult::Success(reply)) => reply,
-            _ => Err(Fault::unavailable(format!("the {office:?} actor did not answer"))),
+            _ => Err(RpcError::unavailable(format!("the {kind:?} actor did not answer"))),
         }
     }
 }
 
-pub(crate) fn misdelivered() -> Fault {
-    Fault::unavailable("a message reached the wrong actor")
+pub(crate) fn misdelivered() -> RpcError {
+    RpcError::unavailable("a message reached the wrong actor")
 }

@@ -6,6 +6,6 @@ mod runner;
 pub(crate) mod supervisor;
 mod waiters;
 
-pub(crate) use self::message::{Mail, Office};
+pub(crate) use self::message::{ActorKind, Message};
 pub(crate) use self::runner::Worker;
-pub(crate) use self::waiters::{Bells, Topic};
+pub(crate) use self::waiters::{Topic, Waiters};

@@ -4,12 +4,12 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 use std::time::Duration;
 
-use berth_net::Fault;
-use berth_sched::queue::Waits;
+use berth_net::RpcError;
+use berth_sched::queue::PendingReasons;
 use ractor::rpc::CallResult;
 use ractor::{Actor, ActorCell, ActorId, ActorProcessingErr, ActorRef, SpawnErr, SupervisionEvent};
 
-use super::Mail;
+use super::Message;
 use super::envelope::{Envelope, Reply, misdelivered};
 use crate::Context;
 
@@ -19,45 +19,45 @@ pub(crate) trait Worker: Send + Sized + 'static {
     /// Whether it also ticks as soon as the ledger changes, while this server leads.
     const EAGER: bool = false;
 
-    fn new(context: Arc<Context>, myself: ActorRef<Mail>) -> Self;
+    fn new(context: Arc<Context>, myself: ActorRef<Message>) -> Self;
 
     fn tick(&mut self) -> impl Future<Output = ()> + Send;
 
-    fn answer(&mut self, _: Envelope) -> impl Future<Output = Result<Reply, Fault>> + Send {
+    fn answer(&mut self, _: Envelope) -> impl Future<Output = Result<Reply, RpcError>> + Send {
         async { Err(misdelivered()) }
     }
 
-    fn decided(&mut self, _: Result<Waits, Fault>) {}
+    fn decided(&mut self, _: Result<PendingReasons, RpcError>) {}
 
     fn child_stopped(&mut self, _: ActorId) {}
 }
 
-pub(crate) struct Shell<W>(PhantomData<fn() -> W>);
+pub(crate) struct ActorRunner<W>(PhantomData<fn() -> W>);
 
-impl<W: Worker> Shell<W> {
+impl<W: Worker> ActorRunner<W> {
     /// Unnamed, because ractor's names are shared by the whole process.
     pub(crate) async fn start(
         context: Arc<Context>,
         supervisor: ActorCell,
-    ) -> Result<ActorRef<Mail>, SpawnErr> {
+    ) -> Result<ActorRef<Message>, SpawnErr> {
         Ok(Actor::spawn_linked(None, Self(PhantomData), context, supervisor).await?.0)
     }
 }
 
-impl<W: Worker> Actor for Shell<W> {
-    type Msg = Mail;
+impl<W: Worker> Actor for ActorRunner<W> {
+    type Msg = Message;
     type State = W;
     type Arguments = Arc<Context>;
 
     async fn pre_start(
         &self,
-        myself: ActorRef<Mail>,
+        myself: ActorRef<Message>,
         context: Arc<Context>,
     ) -> Result<W, ActorProcessingErr> {
         let (mut applied, mut leading) = (context.replica.applied(), context.leading.subscribe());
         let actor = myself.clone();
         tokio::spawn(async move {
-            while let Ok(CallResult::Success(())) = actor.call(Mail::Tick, None).await {
+            while let Ok(CallResult::Success(())) = actor.call(Message::Tick, None).await {
                 let leads = leading.borrow().is_some();
                 tokio::select! {
                     Ok(()) = applied.changed(), if W::EAGER && leads => {}
@@ -69,24 +69,29 @@ impl<W: Worker> Actor for Shell<W> {
         Ok(W::new(context, myself))
     }
 
-    async fn handle(&self, _: ActorRef<Mail>, mail: Mail, worker: &mut W) -> Result<(), ActorProcessingErr> {
+    async fn handle(
+        &self,
+        _: ActorRef<Message>,
+        message: Message,
+        worker: &mut W,
+    ) -> Result<(), ActorProcessingErr> {
         // A sender that has given up on its reply will ask again.
-        match mail {
-            Mail::Letter(envelope, reply) => _ = reply.send(worker.answer(envelope).await),
-            Mail::Tick(reply) => {
+        match message {
+            Message::Call(envelope, reply) => _ = reply.send(worker.answer(envelope).await),
+            Message::Tick(reply) => {
                 worker.tick().await;
                 let _ = reply.send(());
             }
-            Mail::Decided(waits) => worker.decided(waits),
+            Message::Decided(pending_reasons) => worker.decided(pending_reasons),
             #[cfg(test)]
-            Mail::Panic => panic!("a test asked for this"),
+            Message::Panic => panic!("a test asked for this"),
         }
         Ok(())
     }
 
     async fn handle_supervisor_evt(
         &self,
-        _: ActorRef<Mail>,
+        _: ActorRef<Message>,
         event: SupervisionEvent,
         worker: &mut W,
     ) -> Result<(), ActorProcessingErr> {

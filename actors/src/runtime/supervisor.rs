@@ -4,29 +4,29 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use berth_net::lock;
-use berth_raft::Standing;
+use berth_raft::RaftStatus;
 use ractor::{Actor, ActorProcessingErr, ActorRef, SupervisionEvent};
 
-use super::Office;
-use super::runner::{Shell, stopped_child};
+use super::ActorKind;
+use super::runner::{ActorRunner, stopped_child};
 use crate::Context;
 use crate::agents::Liveness;
 use crate::allocator::AllocatorActor;
-use crate::housekeeper::Steward;
+use crate::housekeeper::Housekeeper;
 use crate::queue_manager::QueueManager;
 use crate::shard_host::ShardHost;
 
 /// Keeps an actor that fails at once from spinning.
 const RESTART_DELAY: Duration = Duration::from_millis(100);
 
-const EVERYONES: [Office; 2] = [Office::ShardHost, Office::QueueManager];
+const EVERYONES: [ActorKind; 2] = [ActorKind::ShardHost, ActorKind::QueueManager];
 
-pub(crate) struct Supervisor(pub(crate) Arc<Context>);
+pub(crate) struct ActorSupervisor(pub(crate) Arc<Context>);
 
 /// The term in which this server leads, if it does.
 pub(crate) struct Leading(Option<u64>);
 
-impl Actor for Supervisor {
+impl Actor for ActorSupervisor {
     type Msg = Leading;
     type State = Leading;
     type Arguments = ();
@@ -35,7 +35,7 @@ impl Actor for Supervisor {
         let context = self.0.clone();
         tokio::spawn(async move {
             let replica = &context.replica;
-            let view = |own: Standing| (own.leader, (own.leader == Some(replica.id())).then_some(own.term));
+            let view = |own: RaftStatus| (own.leader, (own.leader == Some(replica.id())).then_some(own.term));
             let (mut leader, mut term, mut standings) = (None, None, replica.standings());
             while myself.cast(Leading(term)).is_ok()
                 && let Ok(now) = standings.wait_for(|&own| view(own) != (leader, term)).await.map(|own| *own)
@@ -53,11 +53,11 @@ impl Actor for Supervisor {
         now: Leading,
         state: &mut Leading,
     ) -> Result<(), ActorProcessingErr> {
-        lock(&self.0.mailboxes).retain(|&office, actor| {
-            if !EVERYONES.contains(&office) {
+        lock(&self.0.mailboxes).retain(|&kind, actor| {
+            if !EVERYONES.contains(&kind) {
                 actor.kill();
             }
-            EVERYONES.contains(&office)
+            EVERYONES.contains(&kind)
         });
         if let Some(term) = now.0 {
             tracing::info!(term, "this server leads");
@@ -85,27 +85,27 @@ impl Actor for Supervisor {
     }
 }
 
-impl Supervisor {
+impl ActorSupervisor {
     async fn fill_offices(&self, myself: &ActorRef<Leading>, leading: &Leading) {
-        use Office::*;
-        let offices: &[Office] = match leading.0 {
-            Some(_) => &[ShardHost, Allocator, QueueManager, Liveness, Steward],
+        use ActorKind::*;
+        let offices: &[ActorKind] = match leading.0 {
+            Some(_) => &[ShardHost, Allocator, QueueManager, Liveness, Housekeeper],
             None => &EVERYONES,
         };
-        for &office in offices {
-            while !lock(&self.0.mailboxes).contains_key(&office) {
+        for &kind in offices {
+            while !lock(&self.0.mailboxes).contains_key(&kind) {
                 let (context, parent) = (self.0.clone(), myself.get_cell());
-                let started = match office {
-                    ShardHost => Shell::<self::ShardHost>::start(context, parent).await,
-                    Allocator => Shell::<AllocatorActor>::start(context, parent).await,
-                    QueueManager => Shell::<self::QueueManager>::start(context, parent).await,
-                    Liveness => Shell::<self::Liveness>::start(context, parent).await,
-                    Steward => Shell::<self::Steward>::start(context, parent).await,
+                let started = match kind {
+                    ShardHost => ActorRunner::<self::ShardHost>::start(context, parent).await,
+                    Allocator => ActorRunner::<AllocatorActor>::start(context, parent).await,
+                    QueueManager => ActorRunner::<self::QueueManager>::start(context, parent).await,
+                    Liveness => ActorRunner::<self::Liveness>::start(context, parent).await,
+                    Housekeeper => ActorRunner::<self::Housekeeper>::start(context, parent).await,
                 };
                 match started {
-                    Ok(actor) => _ = lock(&self.0.mailboxes).insert(office, actor),
+                    Ok(actor) => _ = lock(&self.0.mailboxes).insert(kind, actor),
                     Err(error) => {
-                        tracing::error!(?office, %error, "an actor did not start");
+                        tracing::error!(?kind, %error, "an actor did not start");
                         tokio::time::sleep(RESTART_DELAY).await;
                     }
                 }

@@ -5,13 +5,13 @@ use std::time::Duration;
 use berth_raft::Replica;
 use berth_sched::graph::VertexId;
 use berth_sched::job::JobId;
-use berth_sched::ledger::Event;
+use berth_sched::ledger::StateChange;
 use tokio::sync::Notify;
 
 /// Jobs and nodes share bells, so that nothing needs cleaning up. A needless ring costs one check.
 const BELLS: usize = 4099;
 
-pub(crate) struct Bells(Vec<Notify>);
+pub(crate) struct Waiters(Vec<Notify>);
 
 #[derive(Clone, Copy)]
 pub(crate) enum Topic {
@@ -19,13 +19,13 @@ pub(crate) enum Topic {
     Node(VertexId),
 }
 
-impl Default for Bells {
+impl Default for Waiters {
     fn default() -> Self {
         Self(std::iter::repeat_with(Notify::new).take(BELLS).collect())
     }
 }
 
-impl Bells {
+impl Waiters {
     fn bell(&self, topic: Topic) -> &Notify {
         let number = match topic {
             Topic::Job(job) => job.0 as usize,
@@ -35,8 +35,8 @@ impl Bells {
     }
 
     /// Waits for a condition that only news of the topic can make true, and tells whether it came in time.
-    pub(crate) async fn wait(&self, topic: Topic, patience: Duration, condition: impl Fn() -> bool) -> bool {
-        let wait = async {
+    pub(crate) async fn wait(&self, topic: Topic, timeout: Duration, condition: impl Fn() -> bool) -> bool {
+        let reason = async {
             loop {
                 let rung = self.bell(topic).notified();
                 if condition() {
@@ -45,7 +45,7 @@ impl Bells {
                 rung.await;
             }
         };
-        tokio::time::timeout(patience, wait).await.is_ok()
+        tokio::time::timeout(timeout, reason).await.is_ok()
     }
 
     /// Follows the ledger for as long as it runs.
@@ -59,8 +59,8 @@ impl Bells {
             };
             for event in updates.iter().flat_map(|update| &update.events) {
                 match *event {
-                    Event::Job(job) => self.bell(Topic::Job(job)).notify_waiters(),
-                    Event::Orders(node) => self.bell(Topic::Node(node)).notify_waiters(),
+                    StateChange::Job(job) => self.bell(Topic::Job(job)).notify_waiters(),
+                    StateChange::Orders(node) => self.bell(Topic::Node(node)).notify_waiters(),
                     _ => {}
                 }
             }

@@ -4,19 +4,19 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use berth_raft::Applied;
-use berth_sched::graph::{Graph, Hold, VertexId};
+use berth_sched::graph::{Graph, ResourceUnits, VertexId};
 use berth_sched::job::{Attempt, JobId, State};
-use berth_sched::ledger::{Command, Grant, Job, Ledger, Reply, ShareId, ShareState};
+use berth_sched::ledger::{Command, Grant, Job, Ledger, Reply, SsdShareId, SsdShareState};
 use serde::Deserialize;
 
 use super::outcomes::Outcomes;
 use super::{Steps, require};
-use crate::faults::Step;
-use crate::model::Floor;
+use crate::faults::TriggerPoint;
+use crate::model::GroundTruth;
 use crate::setup::Setup;
 use crate::trace;
 
-pub(crate) struct Book {
+pub(crate) struct ExpectedAllocations {
     pub(super) graph: Arc<Graph>,
     /// Since which index each attempt that has yet to start has been pending.
     pub(super) pending: BTreeMap<Attempt, u64>,
@@ -25,10 +25,10 @@ pub(crate) struct Book {
     /// The nodes of every attempt that was ever granted.
     pub(super) granted: BTreeMap<Attempt, BTreeSet<VertexId>>,
     /// What is still held on each node, by each attempt that has not finished.
-    pub(super) held: BTreeMap<Attempt, BTreeMap<VertexId, Vec<Hold>>>,
-    pub(super) shares: BTreeMap<ShareId, (ShareState, Vec<Hold>)>,
+    pub(super) held: BTreeMap<Attempt, BTreeMap<VertexId, Vec<ResourceUnits>>>,
+    pub(super) shares: BTreeMap<SsdShareId, (SsdShareState, Vec<ResourceUnits>)>,
     /// The shares that an admin has vouched for, rightly or not.
-    pub(super) freed: BTreeSet<ShareId>,
+    pub(super) freed: BTreeSet<SsdShareId>,
     pub(super) outcomes: Outcomes,
 }
 
@@ -60,7 +60,7 @@ fn holds_resources(job: &&Job) -> bool {
     matches!(job.state, State::Running | State::Completing) && job.array.is_none()
 }
 
-impl Book {
+impl ExpectedAllocations {
     pub(super) fn new(setup: &Setup) -> Self {
         let (pending, claims, granted, held, shares, freed) = Default::default();
         let (graph, outcomes) = (setup.graph.clone(), Outcomes::new(setup.harms_nodes));
@@ -68,7 +68,8 @@ impl Book {
     }
 
     pub(crate) fn quarantined(&self) -> impl Iterator<Item = JobId> {
-        let shares = self.shares.iter().filter(|(_, (state, _))| matches!(state, ShareState::Quarantined(_)));
+        let shares =
+            self.shares.iter().filter(|(_, (state, _))| matches!(state, SsdShareState::Quarantined(_)));
         shares.map(|(id, _)| id.attempt.job)
     }
 
@@ -83,12 +84,12 @@ impl Book {
         self.pending.get(&job.attempt()).or_else(as_array).copied()
     }
 
-    pub(super) fn follow(&mut self, applied: &Applied<'_>, floor: &Floor) -> Steps {
+    pub(super) fn follow(&mut self, applied: &Applied<'_>, ground_truth: &GroundTruth) -> Steps {
         let (ledger, mut steps) = (applied.ledger, Steps::new());
         let lost = self.outcomes.note_command(applied, &self.held);
         if let Some(Preemption { grant, victims }) = preemption(applied) {
             let node = victims.first().and_then(|victim| self.held.get(victim)?.keys().next().copied());
-            steps.push((Step::Preemption, node));
+            steps.push((TriggerPoint::Preemption, node));
             self.outcomes.note_victims(victims);
             self.claims.insert(grant.attempt, grant);
         }
@@ -100,15 +101,15 @@ impl Book {
                 continue;
             }
             match offered.remove(&attempt).cloned().or(self.claims.remove(&attempt)) {
-                Some(grant) => self.open(ledger, job, &grant.holds),
+                Some(grant) => self.open(ledger, job, &grant.resources),
                 None => require!(OneRecord, false, "{attempt} runs, and no entry has granted it"),
             }
-            steps.push((Step::Grant, job.nodes.first().copied()));
+            steps.push((TriggerPoint::Grant, job.nodes.first().copied()));
         }
         require!(OneRecord, offered.is_empty(), "{:?} were granted, and did not start", offered.keys());
-        self.release_nodes(ledger, &lost, floor, &mut steps);
-        self.release_shares(ledger, floor, &mut steps);
-        self.outcomes.judge(applied, &self.granted, floor);
+        self.release_nodes(ledger, &lost, ground_truth, &mut steps);
+        self.release_shares(ledger, ground_truth, &mut steps);
+        self.outcomes.judge(applied, &self.granted, ground_truth);
 
         let pending = ledger.active_jobs(None).filter(|job| job.state == State::Pending);
         let since = |job: &Job| (job.attempt(), self.pending_since(job).unwrap_or(applied.index));
@@ -116,7 +117,7 @@ impl Book {
         steps
     }
 
-    fn open(&mut self, ledger: &Ledger, job: &Job, holds: &[Hold]) {
+    fn open(&mut self, ledger: &Ledger, job: &Job, resources: &[ResourceUnits]) {
         let (attempt, graph) = (job.attempt(), &self.graph);
         trace::count("attempts granted");
         require!(
@@ -125,13 +126,13 @@ impl Book {
             "{attempt} was granted while it was not pending"
         );
         let mut nodes = BTreeMap::<_, Vec<_>>::new();
-        for &hold in holds {
-            match graph.lineage(hold.vertex).find(|vertex| ledger.nodes().contains_key(vertex)) {
-                Some(node) => nodes.entry(node).or_default().push(hold),
+        for &units in resources {
+            match graph.ancestors(units.vertex).find(|vertex| ledger.nodes().contains_key(vertex)) {
+                Some(node) => nodes.entry(node).or_default().push(units),
                 None => {
                     let id =
-                        ShareId { attempt, rack: graph.rack_of(hold.vertex).expect("SSDs are in racks") };
-                    self.shares.entry(id).or_insert((ShareState::InUse, Vec::new())).1.push(hold);
+                        SsdShareId { attempt, rack: graph.rack_of(units.vertex).expect("SSDs are in racks") };
+                    self.shares.entry(id).or_insert((SsdShareState::InUse, Vec::new())).1.push(units);
                 }
             }
         }
@@ -142,13 +143,24 @@ impl Book {
             require!(OneRecord, node.attempts().contains(&attempt), "{attempt} lacks {name} of its grant");
         }
         let is_whole = job.held_nodes().eq(nodes.keys().copied()) && job.nodes.iter().eq(nodes.keys());
-        require!(OneRecord, is_whole, "{attempt} has the nodes {:?}, and was granted {holds:?}", job.nodes);
+        require!(
+            OneRecord,
+            is_whole,
+            "{attempt} has the nodes {:?}, and was granted {resources:?}",
+            job.nodes
+        );
         let is_first = self.granted.insert(attempt, nodes.keys().copied().collect()).is_none();
         require!(HeldOnce, is_first, "{attempt} was granted twice");
         self.held.insert(attempt, nodes);
     }
 
-    fn release_nodes(&mut self, ledger: &Ledger, lost: &[VertexId], floor: &Floor, steps: &mut Steps) {
+    fn release_nodes(
+        &mut self,
+        ledger: &Ledger,
+        lost: &[VertexId],
+        ground_truth: &GroundTruth,
+        steps: &mut Steps,
+    ) {
         self.held.retain(|&attempt, nodes| {
             let job = ledger.job(attempt.job).ok().filter(|job| job.attempt() == attempt);
             let kept = BTreeSet::from_iter(job.iter().flat_map(|job| job.held_nodes()));
@@ -160,40 +172,40 @@ impl Book {
                 "{attempt} has gained a node"
             );
             for (node, _) in nodes.extract_if(.., |node, _| !kept.contains(node)) {
-                let runs = floor.tasks.get(&(node, attempt)).is_some_and(|task| task.end().is_none());
+                let runs = ground_truth.tasks.get(&(node, attempt)).is_some_and(|task| task.end().is_none());
                 let name = self.graph[node].name();
                 require!(HeldOnce, !runs || lost.contains(&node), "{attempt} gave up {name}, and runs there");
-                steps.extend(kept.first().map(|&other| (Step::PartialRelease, Some(other))));
+                steps.extend(kept.first().map(|&other| (TriggerPoint::PartialRelease, Some(other))));
             }
             is_active
         });
     }
 
-    fn release_shares(&mut self, ledger: &Ledger, floor: &Floor, steps: &mut Steps) {
-        self.shares.retain(|id @ ShareId { attempt, .. }, (state, holds)| {
-            let now = ledger.shares().get(id).map(|share| &share.state);
+    fn release_shares(&mut self, ledger: &Ledger, ground_truth: &GroundTruth, steps: &mut Steps) {
+        self.shares.retain(|id @ SsdShareId { attempt, .. }, (state, resources)| {
+            let now = ledger.ssd_shares().get(id).map(|share| &share.state);
             let nodes = self.held.get(attempt);
             let is_needed = nodes.is_some_and(|nodes| !nodes.is_empty());
             require!(
                 NoLeak,
-                is_needed == (now == Some(&ShareState::InUse)),
+                is_needed == (now == Some(&SsdShareState::InUse)),
                 "the SSD of {attempt} is {now:?}"
             );
             match now {
                 None => {
-                    let is_there = floor.directories.contains(id);
+                    let is_there = ground_truth.directories.contains(id);
                     require!(NoLeak, !is_there, "the SSD of {attempt} was released with its directory on it");
-                    steps.push((Step::Teardown, None));
+                    steps.push((TriggerPoint::Teardown, None));
                 }
-                Some(ShareState::TearingDown) => {
+                Some(SsdShareState::TearingDown) => {
                     require!(NoLeak, nodes.is_some(), "{attempt} has finished, and still holds SSD")
                 }
-                Some(ShareState::Quarantined(_)) if !matches!(state, ShareState::Quarantined(_)) => {
+                Some(SsdShareState::Quarantined(_)) if !matches!(state, SsdShareState::Quarantined(_)) => {
                     trace::count("shares quarantined")
                 }
-                Some(ShareState::Freed) => {
+                Some(SsdShareState::Freed) => {
                     self.freed.insert(*id);
-                    holds.clear();
+                    resources.clear();
                 }
                 Some(_) => {}
             }
@@ -201,7 +213,7 @@ impl Book {
         });
         require!(
             NoLeak,
-            self.shares.keys().eq(ledger.shares().keys()),
+            self.shares.keys().eq(ledger.ssd_shares().keys()),
             "the ledger has a share that no grant made"
         );
     }

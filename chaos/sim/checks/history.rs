@@ -3,10 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use berth_net::codec::Format;
-use berth_net::{Fault, ServerId};
+use berth_net::{RpcError, ServerId};
 use berth_raft::{Applied, ModelDisk};
 use berth_sched::job::{JobId, Uid};
-use berth_sched::ledger::{Command, Entry, Event, Ledger, Record, Refusal, Reply, RequestKey, Response};
+use berth_sched::ledger::{
+    Command, Entry, Ledger, Record, Refusal, Reply, RequestKey, Response, StateChange,
+};
 use berth_sched::version::Version;
 use uuid::Uuid;
 
@@ -33,7 +35,7 @@ struct Commit {
     term: u64,
     entry: Option<Entry>,
     response: Response,
-    events: Vec<Event>,
+    events: Vec<StateChange>,
 }
 
 struct Request {
@@ -82,8 +84,9 @@ impl History {
         require!(Replicas, is_next, "entry {index} was applied out of turn");
         // A change may be over before the entries from its middle commit, so the old voters prove nothing.
         let group = voters.last().expect("there are voters");
-        let holds = |id: &&ServerId| servers.disk(**id).is_some_and(|disk| disk.holds(index, term));
-        let has_quorum = |group: &BTreeSet<ServerId>| group.iter().filter(holds).count() > group.len() / 2;
+        let resources = |id: &&ServerId| servers.disk(**id).is_some_and(|disk| disk.holds(index, term));
+        let has_quorum =
+            |group: &BTreeSet<ServerId>| group.iter().filter(resources).count() > group.len() / 2;
         // A change of one voter counts from when it is logged, so its quorum commits the entries before it too.
         let next_groups = || {
             let logged =
@@ -158,7 +161,7 @@ impl History {
     }
 
     /// `known` is what was committed before the client asked.
-    pub(crate) fn answered(&self, key: RequestKey, known: u64, answer: &Result<(u64, Reply), Fault>) {
+    pub(crate) fn answered(&self, key: RequestKey, known: u64, answer: &Result<(u64, Reply), RpcError>) {
         let first = self.requests.get(&(key.user, key.id));
         match answer {
             Ok((index, reply)) => {
@@ -219,15 +222,15 @@ impl History {
             "version": |it| it.version();
             "time": |it| (it.now(), it.next_due());
             "nodes": |it| it.nodes();
-            "shares": |it| it.shares();
+            "shares": |it| it.ssd_shares();
             "jobs": |it| Vec::from_iter(it.active_jobs(None).chain(it.finished_jobs(None)));
             "request ids": |it| Vec::from_iter(self.requests.values().map(|request| it.recall(request.key)));
-            "rules": |it| (it.settings(), it.queues(), it.load());
+            "rules": |it| (it.settings(), it.queues(), it.running_totals());
             "leases": |it| (it.grace(), it.witnesses_changed_at(), Vec::from_iter(it.cut_offs()));
             "clients": |it| it.jobs_with_clients();
             "accounts": |it| Vec::from_iter(it.accounts(it.now()));
             "orders": |it| Vec::from_iter(it.nodes().keys().map(|&node| it.orders(node, &[])));
-            "bookings": |it| it.machine().map(|all| Vec::from_iter(all.graph().shards().map(|id| all.shard(id).contents())));
+            "bookings": |it| it.resource_state().map(|all| Vec::from_iter(all.graph().shards().map(|id| all.shard(id).contents())));
             "records": |it| Vec::from_iter(it.records());
         }
     }

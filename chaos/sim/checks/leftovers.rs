@@ -10,10 +10,11 @@ use crate::world::World;
 
 /// Something that has yet to happen, if anything has.
 pub(crate) fn unfinished(world: &World) -> Option<String> {
-    let Some(leader) = world.leader().filter(|leader| leader.standing().leads) else {
+    let Some(leader) = world.leader().filter(|leader| leader.status().leads) else {
         return Some("there is no leader".into());
     };
-    let (history, floor, servers) = (&lock(&world.checker).history, lock(&world.floor), lock(&world.servers));
+    let (history, ground_truth, servers) =
+        (&lock(&world.checker).history, lock(&world.ground_truth), lock(&world.servers));
     let [voters] = &history.voters[..] else { return Some("the group is between two sets of voters".into()) };
     let is_abreast = |id: &&_| {
         servers.running().any(|own| own.id() == **id && own.read(Ledger::index) == history.committed())
@@ -27,22 +28,31 @@ pub(crate) fn unfinished(world: &World) -> Option<String> {
         (node.map(|(&id, _)| format!("{} is down or drained", graph[id].name())))
             .or(job.map(|job| format!("{} is {}", job.attempt(), job.state)))
             .or(ledger
-                .shares()
+                .ssd_shares()
                 .iter()
                 .next()
                 .map(|(id, share)| format!("the SSD of {} is {:?}", id.attempt, share.state)))
     };
     (leader.read(in_ledger))
-        .or(floor.records.keys().next().map(|(_, attempt)| format!("an agent has a record of {attempt}")))
+        .or(ground_truth
+            .records
+            .keys()
+            .next()
+            .map(|(_, attempt)| format!("an agent has a record of {attempt}")))
         .or(voters.iter().find(|id| !is_abreast(id)).map(|id| format!("server {id} is behind")))
 }
 
 pub(crate) fn at_the_end(world: &World) {
-    let (checker, floor) = (lock(&world.checker), lock(&world.floor));
+    let (checker, ground_truth) = (lock(&world.checker), lock(&world.ground_truth));
     let unfinished = Vec::from_iter(checker.history.submitted.difference(&checker.book.outcomes.finished));
     require!(Durable, unfinished.is_empty(), "the jobs {unfinished:?} were submitted, and never finished");
-    require!(NoLeak, floor.directories.is_empty(), "directories are left: {:?}", floor.directories);
-    floor.running().for_each(|(_, attempt, _)| require!(NoLeak, false, "{attempt} is still running"));
+    require!(
+        NoLeak,
+        ground_truth.directories.is_empty(),
+        "directories are left: {:?}",
+        ground_truth.directories
+    );
+    ground_truth.running().for_each(|(_, attempt, _)| require!(NoLeak, false, "{attempt} is still running"));
     let expected = if world.setup.plan == Plan::Stay { Version::FIRST } else { Version::NEWEST };
     require!(Versions, checker.history.version == expected, "the cluster is not at version {expected}");
     for replica in lock(&world.servers).running() {

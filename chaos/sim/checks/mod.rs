@@ -16,13 +16,13 @@ use berth_net::{ServerId, lock};
 use berth_raft::Applied;
 use berth_sched::graph::VertexId;
 
-use self::allocations::Book;
+use self::allocations::ExpectedAllocations;
 use self::history::History;
 pub(crate) use self::leftovers::{at_the_end, unfinished};
 use self::placement::Placements;
 use self::pools::Pools;
 pub(crate) use self::tasks::{on_freeze, on_prepare, on_run, on_share_removal, on_start, on_stop};
-use crate::faults::Step;
+use crate::faults::TriggerPoint;
 use crate::setup::Setup;
 use crate::world::World;
 
@@ -81,19 +81,19 @@ use require;
 
 pub(crate) struct Checker {
     pub(crate) history: History,
-    pub(crate) book: Book,
+    pub(crate) book: ExpectedAllocations,
     pools: Pools,
     placements: Placements,
 }
 
 /// The steps that an entry is part of, each with a node that it concerns.
-type Steps = Vec<(Step, Option<VertexId>)>;
+type Steps = Vec<(TriggerPoint, Option<VertexId>)>;
 
 impl Checker {
     pub(crate) fn new(setup: &Setup) -> Self {
         Self {
             history: History::default(),
-            book: Book::new(setup),
+            book: ExpectedAllocations::new(setup),
             pools: Pools::default(),
             placements: Placements::new(setup),
         }
@@ -106,7 +106,9 @@ pub(crate) fn on_apply(world: &World, server: ServerId, applied: &Applied<'_>, i
         (&mut *lock(&world.checker), Steps::new());
     let is_news = history.is_news(applied);
     if is_news {
-        steps.extend(history.commit(applied, &lock(&world.servers)).then_some((Step::Membership, None)));
+        steps.extend(
+            history.commit(applied, &lock(&world.servers)).then_some((TriggerPoint::Membership, None)),
+        );
     } else {
         history.confirm(server, applied);
     }
@@ -116,7 +118,7 @@ pub(crate) fn on_apply(world: &World, server: ServerId, applied: &Applied<'_>, i
     }
     if is_news && applied.ledger.graph().is_ok() {
         placements.check(applied, book);
-        steps.extend(book.follow(applied, &lock(&world.floor)));
+        steps.extend(book.follow(applied, &lock(&world.ground_truth)));
         pools.check(applied, book);
         if applied.index.is_multiple_of(8) || book.quarantined().next().is_some() {
             history.try_snapshot(applied.ledger);

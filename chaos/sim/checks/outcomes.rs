@@ -3,14 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use berth_raft::Applied;
-use berth_sched::graph::{Hold, VertexId};
+use berth_sched::graph::{ResourceUnits, VertexId};
 use berth_sched::job::{Attempt, JobId, Outcome, State};
-use berth_sched::ledger::{Command, Event, Job, LeaseChange, NodeChange, Selection, Verb};
+use berth_sched::ledger::{Command, Job, JobAction, LeaseChange, NodeChange, Selection, StateChange};
 use berth_sched::version::Version;
 use uuid::Uuid;
 
 use super::require;
-use crate::model::{End, Floor, Mishap};
+use crate::model::{End, GroundTruth, Mishap};
 use crate::trace;
 
 #[derive(Default)]
@@ -43,7 +43,7 @@ impl Outcomes {
     pub(super) fn note_command(
         &mut self,
         applied: &Applied<'_>,
-        held: &BTreeMap<Attempt, BTreeMap<VertexId, Vec<Hold>>>,
+        held: &BTreeMap<Attempt, BTreeMap<VertexId, Vec<ResourceUnits>>>,
     ) -> Vec<VertexId> {
         let (ledger, mut lost) = (applied.ledger, Vec::new());
         let on_node =
@@ -103,8 +103,8 @@ impl Outcomes {
                     named.iter().any(|name| name.id == attempt.job || Some(name.id) == array)
                 };
                 match verb {
-                    Verb::Cancel => self.canceled.extend(held.keys().filter(is_named)),
-                    Verb::Requeue => self.requeued.extend(held.keys().filter(is_named)),
+                    JobAction::Cancel => self.canceled.extend(held.keys().filter(is_named)),
+                    JobAction::Requeue => self.requeued.extend(held.keys().filter(is_named)),
                     _ => {}
                 }
             }
@@ -128,13 +128,13 @@ impl Outcomes {
         &mut self,
         applied: &Applied<'_>,
         granted: &BTreeMap<Attempt, BTreeSet<VertexId>>,
-        floor: &Floor,
+        ground_truth: &GroundTruth,
     ) {
         let ledger = applied.ledger;
         let mentioned = applied
             .events
             .iter()
-            .filter_map(|event| if let Event::Job(id) = event { Some(*id) } else { None });
+            .filter_map(|event| if let StateChange::Job(id) = event { Some(*id) } else { None });
         let active = ledger.active_jobs(None).map(|job| job.id).chain(self.active.keys().copied());
         for id in BTreeSet::from_iter(active.chain(mentioned)) {
             let before = self.active.remove(&id);
@@ -145,10 +145,10 @@ impl Outcomes {
             let attempt = job.attempt();
             if let Some(last) = before.filter(|last| *last != attempt) {
                 self.concluded.insert(last);
-                self.judge_rerun(job, last, floor);
+                self.judge_rerun(job, last, ground_truth);
             }
             if job.outcome.is_some() && job.array.is_none() && self.concluded.insert(attempt) {
-                self.judge_end(job, granted.get(&attempt), floor);
+                self.judge_end(job, granted.get(&attempt), ground_truth);
             }
             if job.state != State::Finished {
                 require!(
@@ -164,21 +164,21 @@ impl Outcomes {
         }
     }
 
-    fn was_cut_off(&self, attempt: Attempt, floor: &Floor) -> bool {
-        self.lost.contains(&attempt) || floor.mishaps.contains(&(attempt, Mishap::Interrupted))
+    fn was_cut_off(&self, attempt: Attempt, ground_truth: &GroundTruth) -> bool {
+        self.lost.contains(&attempt) || ground_truth.mishaps.contains(&(attempt, Mishap::Interrupted))
     }
 
-    fn judge_rerun(&self, job: &Job, last: Attempt, floor: &Floor) {
+    fn judge_rerun(&self, job: &Job, last: Attempt, ground_truth: &GroundTruth) {
         trace::count("attempts after the first");
         let has_cause = (job.spec.requeue
-            && (self.was_cut_off(last, floor) || self.preempted.contains(&last)))
+            && (self.was_cut_off(last, ground_truth) || self.preempted.contains(&last)))
             || self.requeued.contains(&last)
-            || floor.mishaps.contains(&(last, Mishap::LaunchFailed));
+            || ground_truth.mishaps.contains(&(last, Mishap::LaunchFailed));
         let is_next = job.attempt().number == last.number + 1;
         require!(StartsOnce, has_cause && is_next, "{last} is followed by {} for no cause", job.attempt());
     }
 
-    fn judge_end(&self, job: &Job, nodes: Option<&BTreeSet<VertexId>>, floor: &Floor) {
+    fn judge_end(&self, job: &Job, nodes: Option<&BTreeSet<VertexId>>, ground_truth: &GroundTruth) {
         let (attempt, outcome, code) = (job.attempt(), job.outcome, job.exit_code);
         let Some(nodes) = nodes else {
             return require!(
@@ -187,17 +187,17 @@ impl Outcomes {
                 "{attempt} never ran, and is {outcome:?}"
             );
         };
-        let ends = Vec::from_iter(nodes.iter().map(|&node| floor.tasks.get(&(node, attempt))?.end()));
+        let ends = Vec::from_iter(nodes.iter().map(|&node| ground_truth.tasks.get(&(node, attempt))?.end()));
         let exit = |end: &Option<End>| if let Some(End::Exited(code)) = end { Some(*code) } else { None };
         let highest =
             ends.iter().map(exit).collect::<Option<Vec<_>>>().and_then(|codes| codes.into_iter().max());
-        let had = |mishap| floor.mishaps.contains(&(attempt, mishap));
+        let had = |mishap| ground_truth.mishaps.contains(&(attempt, mishap));
         let is_true = match outcome {
             Some(Outcome::Completed) => highest == Some(0) && code == highest,
             Some(Outcome::Failed) if job.reason.is_none() => highest > Some(0) && code == highest,
             Some(Outcome::Failed) => had(Mishap::HookFailed) || had(Mishap::LaunchFailed),
             Some(Outcome::Timeout) => had(Mishap::TimedOut),
-            Some(Outcome::NodeLost) => self.was_cut_off(attempt, floor),
+            Some(Outcome::NodeLost) => self.was_cut_off(attempt, ground_truth),
             Some(Outcome::Preempted) => self.preempted.contains(&attempt),
             Some(Outcome::Canceled) | None => {
                 self.canceled.contains(&attempt) || self.requeued.contains(&attempt)

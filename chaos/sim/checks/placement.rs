@@ -6,38 +6,41 @@
 use std::collections::BTreeMap;
 
 use berth_raft::Applied;
-use berth_sched::job::Wishes;
+use berth_sched::job::PlacementRules;
 use berth_sched::ledger::{Command, Grant, Job};
 use berth_sched::matcher;
-use berth_sched::matcher::{Machine, Shapes};
-use berth_sched::policy::Policy;
-use berth_sched::time::{Term, Timestamp, When};
+use berth_sched::matcher::{ResourceState, Shapes};
+use berth_sched::policy::QueuePolicy;
+use berth_sched::time::{Interval, StartTime, Timestamp};
 
-use super::allocations::{Book, grants};
+use super::allocations::{ExpectedAllocations, grants};
 use super::require;
 use crate::setup::Setup;
 use crate::trace;
 
 pub(super) struct Placements {
     is_on: bool,
-    matching: matcher::Policy,
+    matching: matcher::MatchPolicy,
     shapes: Shapes,
     /// After each entry, with the ledger's time. A pass goes by that if it is later than the clock's.
-    machines: BTreeMap<u64, (Machine, Timestamp)>,
+    machines: BTreeMap<u64, (ResourceState, Timestamp)>,
 }
 
 impl Placements {
     pub(super) fn new(setup: &Setup) -> Self {
-        let (is_on, shapes) = (setup.policy == Policy::Fcfs, Shapes::new(setup.graph.clone()));
+        let (is_on, shapes) = (setup.policy == QueuePolicy::Fcfs, Shapes::new(setup.graph.clone()));
         Self { is_on, matching: setup.matching, shapes, machines: BTreeMap::new() }
     }
 
     /// Before the book has taken the entry in.
-    pub(super) fn check(&mut self, applied: &Applied<'_>, book: &Book) {
-        let (true, Ok(machine)) = (self.is_on, applied.ledger.machine()) else { return };
+    pub(super) fn check(&mut self, applied: &Applied<'_>, book: &ExpectedAllocations) {
+        let (true, Ok(machine)) = (self.is_on, applied.ledger.resource_state()) else { return };
         if let Some(Command::Grant(proposed)) = applied.entry.map(|entry| &entry.command)
             && grants(applied).len() == proposed.len()
-            && applied.ledger.active_jobs(None).all(|job| job.spec.wishes == Wishes::default())
+            && applied
+                .ledger
+                .active_jobs(None)
+                .all(|job| job.spec.placement_rules == PlacementRules::default())
         {
             let jobs = proposed
                 .iter()
@@ -51,9 +54,9 @@ impl Placements {
                 let mut machine = machine.clone();
                 jobs.iter().all(|(grant, job): &(&Grant, &Job)| {
                     let (shape, until) = (shapes.get(&job.spec.request).unwrap(), now.after(job.spec.limit));
-                    let found = machine.place(&shape, self.matching, When::Now { until });
-                    let same = found.filter(|found| found.holds == grant.holds);
-                    same.map(|found| machine.book(&found.holds, Term::held_until(until))).is_some()
+                    let found = machine.place(&shape, self.matching, StartTime::Now { until });
+                    let same = found.filter(|found| found.resources == grant.resources);
+                    same.map(|found| machine.book(&found.resources, Interval::held_until(until))).is_some()
                 })
             });
             require!(

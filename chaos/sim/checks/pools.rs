@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 
 use berth_raft::Applied;
-use berth_sched::graph::{Form, Graph, Hold, VertexId};
+use berth_sched::graph::{Graph, ResourceUnits, Sharing, VertexId};
 use berth_sched::job::Attempt;
-use berth_sched::ledger::{Event, Ledger, ShareState};
+use berth_sched::ledger::{Ledger, SsdShareState, StateChange};
 use berth_sched::matcher::Change;
 
-use super::allocations::Book;
+use super::allocations::ExpectedAllocations;
 use super::require;
 
 #[derive(Default)]
@@ -21,17 +21,19 @@ pub(super) struct Pools {
 type Holders = BTreeMap<VertexId, Vec<(Option<Attempt>, u64)>>;
 
 impl Pools {
-    pub(super) fn check(&mut self, applied: &Applied<'_>, book: &Book) {
+    pub(super) fn check(&mut self, applied: &Applied<'_>, book: &ExpectedAllocations) {
         let on_nodes = book
             .held
             .iter()
-            .flat_map(|(&attempt, nodes)| nodes.values().map(move |holds| (Some(attempt), holds)));
-        let on_racks = book.shares.iter().map(|(id, (state, holds))| {
-            (Some(id.attempt).filter(|_| !matches!(state, ShareState::Quarantined(_))), holds)
+            .flat_map(|(&attempt, nodes)| nodes.values().map(move |resources| (Some(attempt), resources)));
+        let on_racks = book.shares.iter().map(|(id, (state, resources))| {
+            (Some(id.attempt).filter(|_| !matches!(state, SsdShareState::Quarantined(_))), resources)
         });
         let mut holders = Holders::new();
-        for (holder, holds) in on_nodes.chain(on_racks) {
-            holds.iter().for_each(|hold| holders.entry(hold.vertex).or_default().push((holder, hold.share)));
+        for (holder, resources) in on_nodes.chain(on_racks) {
+            resources
+                .iter()
+                .for_each(|units| holders.entry(units.vertex).or_default().push((holder, units.units)));
         }
         overlaps(&book.graph, &holders);
         self.bookings(&book.graph, applied.events, &holders);
@@ -40,15 +42,19 @@ impl Pools {
         require!(NoLeak, problems.is_empty(), "the ledger's own audit finds {problems:?}");
     }
 
-    fn bookings(&mut self, graph: &Graph, events: &[Event], holders: &Holders) {
+    fn bookings(&mut self, graph: &Graph, events: &[StateChange], holders: &Holders) {
         for event in events {
             // What has a start is only kept for a preemptor.
-            let (holds, sign) = match event {
-                Event::Resources(Change::Booked(holds, term)) if term.start.is_none() => (holds, 1),
-                Event::Resources(Change::Released(holds, term)) if term.start.is_none() => (holds, -1),
+            let (resources, sign) = match event {
+                StateChange::Resources(Change::Booked(resources, term)) if term.start.is_none() => {
+                    (resources, 1)
+                }
+                StateChange::Resources(Change::Released(resources, term)) if term.start.is_none() => {
+                    (resources, -1)
+                }
                 _ => continue,
             };
-            for &Hold { vertex, share } in holds {
+            for &ResourceUnits { vertex, units: share } in resources {
                 *self.booked.entry(vertex).or_default() += sign * i128::from(share);
             }
         }
@@ -76,8 +82,8 @@ fn overlaps(graph: &Graph, holders: &Holders) {
     for (&id, shares) in holders {
         let (sum, union) =
             shares.iter().fold((0, 0), |(sum, union), (_, share)| (sum + share, union | share));
-        let fits = if graph[id].form == Form::Pool { sum <= graph[id].size } else { sum == union };
-        let mut owners = graph.lineage(id).skip(1).filter_map(|above| holders.get(&above)).flatten();
+        let fits = if graph[id].sharing == Sharing::Pool { sum <= graph[id].size } else { sum == union };
+        let mut owners = graph.ancestors(id).skip(1).filter_map(|above| holders.get(&above)).flatten();
         let trespasses = owners.any(|(owner, _)| shares.iter().any(|(holder, _)| holder != owner));
         require!(HeldOnce, fits && !trespasses, "{} is overfull or another's: {shares:?}", graph.path(id));
     }
@@ -87,7 +93,7 @@ fn overlaps(graph: &Graph, holders: &Holders) {
 fn counts(graph: &Graph, ledger: &Ledger, holders: &Holders) {
     let mut expected = BTreeMap::<_, [u64; 3]>::new();
     for (id, vertex) in
-        graph.vertices().map(|id| (id, &graph[id])).filter(|(_, own)| own.form != Form::Branch)
+        graph.vertices().map(|id| (id, &graph[id])).filter(|(_, own)| own.sharing != Sharing::Branch)
     {
         let total = vertex.amount(vertex.everything());
         let sum = |is_held: bool| {
@@ -95,9 +101,9 @@ fn counts(graph: &Graph, ledger: &Ledger, holders: &Holders) {
                 holders.get(&id).into_iter().flatten().filter(|(holder, _)| holder.is_some() == is_held);
             shares.map(|(_, share)| vertex.amount(*share)).sum::<u64>()
         };
-        let is_whole = graph.lineage(id).skip(1).any(|above| holders.contains_key(&above));
+        let is_whole = graph.ancestors(id).skip(1).any(|above| holders.contains_key(&above));
         let allocated = if is_whole { total } else { sum(true) };
-        let mut nodes = graph.lineage(id).filter_map(|above| ledger.nodes().get(&above));
+        let mut nodes = graph.ancestors(id).filter_map(|above| ledger.nodes().get(&above));
         let is_out = nodes.any(|node| !node.is_up() || node.is_suspect || node.drained.is_some());
         let unavailable = if is_out { total.saturating_sub(allocated) } else { sum(false) };
         let sums = expected.entry((graph.rack_of(id), vertex.kind)).or_default();

@@ -4,7 +4,7 @@ use berth_net::lock;
 use berth_sched::agent::{Launch, Started, Units};
 use berth_sched::graph::VertexId;
 use berth_sched::job::Attempt;
-use berth_sched::ledger::ShareId;
+use berth_sched::ledger::SsdShareId;
 
 use super::require;
 use crate::model::Mishap;
@@ -12,26 +12,30 @@ use crate::trace;
 use crate::world::World;
 
 pub(crate) fn on_prepare(world: &World, node: VertexId, attempt: Attempt) {
-    let (book, floor) = (&lock(&world.checker).book, lock(&world.floor));
+    let (book, ground_truth) = (&lock(&world.checker).book, lock(&world.ground_truth));
     let name = world.setup.graph[node].name();
     let is_granted = book.granted.get(&attempt).is_some_and(|nodes| nodes.contains(&node));
     require!(StartsOnce, is_granted, "{name} prepares {attempt}, which no committed entry puts there");
-    let record = floor.records.get(&(node, attempt));
-    let may_have_started = floor.tasks.contains_key(&(node, attempt))
+    let record = ground_truth.records.get(&(node, attempt));
+    let may_have_started = ground_truth.tasks.contains_key(&(node, attempt))
         || record.is_some_and(|record| record.started != Started::No);
     require!(StartsOnce, !may_have_started, "{name} prepares {attempt}, which may have started there");
     trace::add("attempts prepared again by a new agent", u64::from(record.is_some()));
 }
 
 pub(crate) fn on_start(world: &World, node: VertexId, attempt: Attempt, launch: &Launch) {
-    let (book, floor) = (&lock(&world.checker).book, lock(&world.floor));
-    let (graph, slice) = (&world.setup.graph, &launch.slice);
+    let (book, ground_truth) = (&lock(&world.checker).book, lock(&world.ground_truth));
+    let (graph, slice) = (&world.setup.graph, &launch.resources);
     let name = graph[node].name();
     trace::count("tasks started");
-    require!(StartsOnce, !floor.tasks.contains_key(&(node, attempt)), "{attempt} starts again on {name}");
+    require!(
+        StartsOnce,
+        !ground_truth.tasks.contains_key(&(node, attempt)),
+        "{attempt} starts again on {name}"
+    );
     let (overlap, mut memory) =
         (|a: &Units, b: &Units| a.held.iter().any(|unit| b.held.contains(unit)), slice.memory);
-    for (_, other, task) in floor.running().filter(|(at, ..)| *at == node) {
+    for (_, other, task) in ground_truth.running().filter(|(at, ..)| *at == node) {
         memory += task.slice.memory;
         let clashes = overlap(&slice.cores, &task.slice.cores) || overlap(&slice.gpus, &task.slice.gpus);
         let fits = memory <= world.setup.machine.memory;
@@ -40,9 +44,9 @@ pub(crate) fn on_start(world: &World, node: VertexId, attempt: Attempt, launch: 
     // A node that is cut off may start an attempt that is over.
     if !book.outcomes.concluded.contains(&attempt) {
         let mut shares = book.shares.keys().filter(|share| share.attempt == attempt);
-        let is_ready = shares.all(|share| floor.directories.contains(share));
+        let is_ready = shares.all(|share| ground_truth.directories.contains(share));
         let nodes = book.granted.get(&attempt).into_iter().flatten();
-        let is_whole = nodes.copied().all(|node| floor.records.contains_key(&(node, attempt)));
+        let is_whole = nodes.copied().all(|node| ground_truth.records.contains_key(&(node, attempt)));
         require!(OneRecord, is_ready && is_whole, "{attempt} starts on {name} before all of it is set up");
     }
 }
@@ -50,9 +54,9 @@ pub(crate) fn on_start(world: &World, node: VertexId, attempt: Attempt, launch: 
 /// An attempt's tasks begin to run on a node, or are thawed there.
 pub(crate) fn on_run(world: &World, node: VertexId, attempt: Attempt) {
     let outcomes = &lock(&world.checker).book.outcomes;
-    let mut floor = lock(&world.floor);
+    let mut ground_truth = lock(&world.ground_truth);
     let graph = &world.setup.graph;
-    for (&(at, other), task) in &floor.tasks {
+    for (&(at, other), task) in &ground_truth.tasks {
         if other.job != attempt.job || other == attempt {
             continue;
         }
@@ -73,7 +77,7 @@ pub(crate) fn on_run(world: &World, node: VertexId, attempt: Attempt) {
             u64::from(task.end().is_none() && task.is_frozen()),
         );
     }
-    if let Some(task) = floor.tasks.get_mut(&(node, attempt)) {
+    if let Some(task) = ground_truth.tasks.get_mut(&(node, attempt)) {
         trace::add("tasks thawed", u64::from(task.has_run));
         task.has_run = true;
     }
@@ -91,21 +95,21 @@ pub(crate) fn on_freeze(world: &World, node: VertexId, attempt: Attempt) {
 
 /// Tells whether it is for a preemption.
 pub(crate) fn on_stop(world: &World, node: VertexId, attempt: Attempt) -> bool {
-    let (outcomes, floor) = (&lock(&world.checker).book.outcomes, lock(&world.floor));
+    let (outcomes, ground_truth) = (&lock(&world.checker).book.outcomes, lock(&world.ground_truth));
     let has_cause =
-        outcomes.concluded.contains(&attempt) || floor.mishaps.contains(&(attempt, Mishap::TimedOut));
+        outcomes.concluded.contains(&attempt) || ground_truth.mishaps.contains(&(attempt, Mishap::TimedOut));
     let name = world.setup.graph[node].name();
     require!(Deposed, has_cause, "{name} kills {attempt}, which the committed log has running");
     outcomes.preempted.contains(&attempt)
 }
 
-pub(crate) fn on_share_removal(world: &World, share: ShareId) {
-    let (book, floor) = (&lock(&world.checker).book, lock(&world.floor));
+pub(crate) fn on_share_removal(world: &World, share: SsdShareId) {
+    let (book, ground_truth) = (&lock(&world.checker).book, lock(&world.ground_truth));
     let (graph, attempt) = (&world.setup.graph, share.attempt);
     let is_held = book.held.get(&attempt).is_some_and(|nodes| !nodes.is_empty());
     require!(NoLeak, !is_held, "the SSD of {attempt} is torn down before its last node is released");
     let is_used =
-        floor.running().any(|(node, of, _)| of == attempt && graph.rack_of(node) == Some(share.rack));
+        ground_truth.running().any(|(node, of, _)| of == attempt && graph.rack_of(node) == Some(share.rack));
     let is_fenced = world.setup.config.hooks.ssd_teardown_revokes || book.freed.contains(&share);
     require!(HeldOnce, !is_used || is_fenced, "the SSD of {attempt} is torn down under its tasks");
 }

@@ -11,7 +11,7 @@ use berth_net::{ServerId, lock};
 use berth_sched::graph::VertexId;
 use tokio::time::sleep;
 
-pub(crate) use self::triggered::{Ambush, Step, Target};
+pub(crate) use self::triggered::{Target, TriggerPoint, TriggeredFault};
 use crate::dice::{among, any_scale, millis, number, one_in, pick};
 use crate::model::{Host, IDLE, Network, Node};
 use crate::setup::Plan;

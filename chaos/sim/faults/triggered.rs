@@ -16,7 +16,7 @@ use crate::world::World;
 const AFTERMATH: u64 = 1000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Step {
+pub(crate) enum TriggerPoint {
     Submit,
     Grant,
     Launch,
@@ -35,14 +35,14 @@ pub(crate) enum Target {
     Network,
 }
 
-pub(crate) struct Ambush {
-    step: Step,
+pub(crate) struct TriggeredFault {
+    step: TriggerPoint,
     target: Target,
     /// In virtual milliseconds.
     not_before: u64,
 }
 
-impl Step {
+impl TriggerPoint {
     pub(crate) const ALL: [Self; 9] = [
         Self::Submit,
         Self::Grant,
@@ -60,7 +60,7 @@ impl Target {
     pub(crate) const ALL: [Self; 3] = [Self::Server, Self::Agent, Self::Network];
 
     /// The name under which its hits are counted.
-    pub(crate) fn at(self, step: Step) -> String {
+    pub(crate) fn at(self, step: TriggerPoint) -> String {
         let blow = ["server crashes", "agent crashes", "partitions"][self as usize];
         format!("{blow} at the step {step:?}")
     }
@@ -68,11 +68,11 @@ impl Target {
 
 pub(super) fn lay(world: &World) {
     // These steps come seldom, if at all.
-    let regroups = world.setup.faults.contains(&Fault::Membership).then_some(Step::Membership);
-    let upgrades = (world.setup.plan == Plan::Upgrade).then_some(Step::Upgrade);
-    let steps = (0..number(1..=4)).map(|_| pick(Step::ALL));
-    let steps = steps.chain(regroups).chain(upgrades).chain([Step::Preemption]);
-    let ambush = |step| Ambush {
+    let regroups = world.setup.faults.contains(&Fault::Membership).then_some(TriggerPoint::Membership);
+    let upgrades = (world.setup.plan == Plan::Upgrade).then_some(TriggerPoint::Upgrade);
+    let steps = (0..number(1..=4)).map(|_| pick(TriggerPoint::ALL));
+    let steps = steps.chain(regroups).chain(upgrades).chain([TriggerPoint::Preemption]);
+    let triggered = |step| TriggeredFault {
         step,
         target: if world.setup.harms_nodes {
             pick(Target::ALL)
@@ -81,17 +81,26 @@ pub(super) fn lay(world: &World) {
         },
         not_before: number(0..=world.setup.storm.as_millis() as u64 / 2),
     };
-    *lock(&world.ambushes) = steps.map(ambush).collect();
+    *lock(&world.ambushes) = steps.map(triggered).collect();
 }
 
 impl World {
     /// A step is under way, on a server or a node or both. An ambush strikes at once, or within a few messages.
-    pub(crate) fn reach(self: &Arc<Self>, step: Step, server: Option<ServerId>, node: Option<VertexId>) {
+    pub(crate) fn reach(
+        self: &Arc<Self>,
+        step: TriggerPoint,
+        server: Option<ServerId>,
+        node: Option<VertexId>,
+    ) {
         if trace::millis() > self.setup.storm.as_millis() as u64 + AFTERMATH {
             return;
         }
-        let is_due = |ambush: &mut Ambush| ambush.step == step && ambush.not_before <= trace::millis();
-        let Some(Ambush { target, .. }) = lock(&self.ambushes).extract_if(.., is_due).next() else { return };
+        let is_due = |triggered: &mut TriggeredFault| {
+            triggered.step == step && triggered.not_before <= trace::millis()
+        };
+        let Some(TriggeredFault { target, .. }) = lock(&self.ambushes).extract_if(.., is_due).next() else {
+            return;
+        };
         let strike = move |world: &Arc<Self>| {
             if world.spring(target, server, node) {
                 trace::event(format!("that was an ambush at {step:?}"));

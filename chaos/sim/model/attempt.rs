@@ -8,23 +8,23 @@ use berth_sched::agent::lease::Lease;
 use berth_sched::agent::{Effect, Failure, Input, Launch, Started, Teardown, TornDown};
 use berth_sched::graph::VertexId;
 use berth_sched::job::{Abort, Attempt, Outcome};
-use berth_sched::ledger::ShareId;
+use berth_sched::ledger::SsdShareId;
 use tokio::sync::{mpsc, watch};
 use tokio::time::sleep;
 
 use super::ground_truth::{Record, Task};
 use super::leases::{Holder, run_for, uptime};
-use super::process_run::Life;
+use super::process_run::ProcessRun;
 use super::{End, Mishap};
 use crate::dice::{any_scale, millis, one_in, pick};
-use crate::faults::{Fault, Step};
+use crate::faults::{Fault, TriggerPoint};
 use crate::world::World;
 use crate::{checks, trace};
 
 #[derive(Clone)]
 pub(super) struct Daemon {
     pub(super) world: Arc<World>,
-    pub(super) life: Life,
+    pub(super) life: ProcessRun,
     pub(super) node: VertexId,
     pub(super) name: String,
     pub(super) inputs: mpsc::UnboundedSender<Input>,
@@ -41,12 +41,12 @@ impl Daemon {
         trace::event(format!("{}: {attempt} {what}", self.name));
     }
 
-    fn reach(&self, step: Step) {
+    fn reach(&self, step: TriggerPoint) {
         self.world.reach(step, None, Some(self.node));
     }
 
-    fn share(&self, attempt: Attempt) -> ShareId {
-        ShareId { attempt, rack: self.world.setup.graph.rack_of(self.node).expect("nodes are in racks") }
+    fn share(&self, attempt: Attempt) -> SsdShareId {
+        SsdShareId { attempt, rack: self.world.setup.graph.rack_of(self.node).expect("nodes are in racks") }
     }
 
     fn has_bad_luck(&self) -> bool {
@@ -61,16 +61,16 @@ impl Daemon {
     pub(super) async fn tear_down(self, order: Teardown) {
         let share = self.share(order.attempt);
         self.note(order.attempt, "is being torn down");
-        self.reach(Step::Teardown);
+        self.reach(TriggerPoint::Teardown);
         if !order.suspects.is_empty() || order.bytes == 0 {
-            lock(&self.world.floor).tombstones.insert(share);
+            lock(&self.world.ground_truth).tombstones.insert(share);
         }
         let result = match self.hook("ssd_teardown").await {
             Err(why) => TornDown::Failed(why),
             Ok(()) => {
                 checks::on_share_removal(&self.world, share);
-                lock(&self.world.floor).directories.remove(&share);
-                self.reach(Step::Teardown);
+                lock(&self.world.ground_truth).directories.remove(&share);
+                self.reach(TriggerPoint::Teardown);
                 sleep(millis(1..=3)).await;
                 let revokes = self.world.setup.config.hooks.ssd_teardown_revokes;
                 if revokes { TornDown::Revoked } else { TornDown::Removed }
@@ -140,11 +140,11 @@ impl Running {
     }
 
     fn save(&self, edit: impl FnOnce(&mut Record)) {
-        lock(&self.daemon.world.floor).records.get_mut(&(self.daemon.node, self.attempt)).map(edit);
+        lock(&self.daemon.world.ground_truth).records.get_mut(&(self.daemon.node, self.attempt)).map(edit);
     }
 
     fn blame(&self, mishap: Mishap) {
-        lock(&self.daemon.world.floor).mishaps.insert((self.attempt, mishap));
+        lock(&self.daemon.world.ground_truth).mishaps.insert((self.attempt, mishap));
     }
 
     async fn hook(&self, name: &str, failure: fn(String) -> Failure) -> Result<(), Failure> {
@@ -166,20 +166,20 @@ impl Running {
             daemon.leases.last_renewal().into_iter().for_each(|renewal| lease.renew(renewal, uptime()));
             lock(&daemon.holder.prepared).insert(attempt, lease);
         }
-        daemon.reach(Step::Launch);
+        daemon.reach(TriggerPoint::Launch);
         sleep(millis(1..=3)).await;
-        lock(&world.floor).records.insert((*node, attempt), Record::default());
+        lock(&world.ground_truth).records.insert((*node, attempt), Record::default());
         if daemon.has_bad_luck() {
             self.blame(Mishap::LaunchFailed);
             return Err(Failure::Launch("cannot make the job's cgroup".into()));
         }
-        if launch.ssd.is_some_and(|ssd| ssd.keeper) {
+        if launch.ssd.is_some_and(|ssd| ssd.is_setup_node) {
             self.hook("ssd_setup", Failure::Job).await?;
-            let mut floor = lock(&world.floor);
-            if floor.tombstones.contains(&daemon.share(attempt)) {
+            let mut ground_truth = lock(&world.ground_truth);
+            if ground_truth.tombstones.contains(&daemon.share(attempt)) {
                 return Err(Failure::Job("its share has been torn down already".into()));
             }
-            floor.directories.insert(daemon.share(attempt));
+            ground_truth.directories.insert(daemon.share(attempt));
         }
         self.hook("prolog", Failure::Prolog).await
     }
@@ -196,14 +196,14 @@ impl Running {
             None => trace::count("tasks taken over by a new agent"),
         }
         let known = |task: &Task| (!task.is_forgotten).then(|| (task.stop.clone(), task.end.subscribe()));
-        let task = lock(&world.floor).tasks.get(&(*node, attempt)).and_then(known);
+        let task = lock(&world.ground_truth).tasks.get(&(*node, attempt)).and_then(known);
         let mut end = None;
         if let Some((stop, mut ended)) = task {
             let relay = async {
                 raised(&self.stop).await;
                 daemon.note(attempt, "is told to stop");
                 if checks::on_stop(world, *node, attempt) {
-                    daemon.reach(Step::Preemption);
+                    daemon.reach(TriggerPoint::Preemption);
                 }
                 stop.send_replace(true);
                 std::future::pending().await
@@ -248,15 +248,15 @@ impl Running {
         let leased = lease.subscribe();
         let span = self.span(&launch);
         let task = Task {
-            slice: launch.slice,
+            slice: launch.resources,
             lease,
             has_run: false,
             stop: stop.clone(),
             end: end.clone(),
             is_forgotten: false,
         };
-        lock(&daemon.world.floor).tasks.insert((daemon.node, attempt), task);
-        daemon.reach(Step::Launch);
+        lock(&daemon.world.ground_truth).tasks.insert((daemon.node, attempt), task);
+        daemon.reach(TriggerPoint::Launch);
         let natural = match launch.spec.limit.filter(|limit| *limit < span) {
             Some(limit) => (limit, End::TimedOut),
             None => (span, End::Exited(pick([0, 0, 0, 0, 0, 0, 1, 2, 7]))),
@@ -276,7 +276,7 @@ impl Running {
             };
             daemon.note(attempt, &format!("ends: {how:?}"));
             if how == End::TimedOut {
-                lock(&daemon.world.floor).mishaps.insert((attempt, Mishap::TimedOut));
+                lock(&daemon.world.ground_truth).mishaps.insert((attempt, Mishap::TimedOut));
             }
             if lock(&daemon.world.servers).running().next().is_none() {
                 trace::count("tasks that ended with no server running");

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use berth_actors::Actors;
 use berth_net::Role::Admin;
-use berth_net::api::servers::{Probe, Standing};
-use berth_net::config::Member;
-use berth_net::{Call, Fault, Incoming, Responded, ServerId, call};
+use berth_net::api::servers::{Probe, ProbeReply};
+use berth_net::config::ServerAddress;
+use berth_net::{Call, EncodedReply, Incoming, RpcError, ServerId, call};
 use berth_raft::Replica;
 use berth_sched::ledger::{Command, Ledger, Reply, RequestKey};
 use serde::{Deserialize, Serialize};
@@ -39,11 +39,11 @@ pub(super) struct Front {
     pub(super) replica: Replica,
     pub(super) actors: Actors,
     /// All that may ever be members, as a client's config would list them.
-    pub(super) servers: Vec<Member>,
+    pub(super) servers: Vec<ServerAddress>,
 }
 
 impl Front {
-    pub(super) async fn answer(self: Arc<Self>, incoming: Incoming) -> Responded {
+    pub(super) async fn answer(self: Arc<Self>, incoming: Incoming) -> EncodedReply {
         let Self { replica, actors, .. } = &*self;
         if let Err(fault) = replica.check_caller(&incoming) {
             return incoming.refuse(fault);
@@ -60,22 +60,22 @@ impl Front {
         }
     }
 
-    async fn probe(&self, probe: Probe) -> Result<Standing, Fault> {
+    async fn probe(&self, probe: Probe) -> Result<ProbeReply, RpcError> {
         if let Some(term) = probe.await_term_after {
             let leads = self.replica.wait_for(|own| own.leads && own.term > term);
-            let _ = tokio::time::timeout(Probe::HOLD, leads).await;
+            let _ = tokio::time::timeout(Probe::POLL_TIMEOUT, leads).await;
         }
-        let berth_raft::Standing { term, leads, votes, .. } = self.replica.standing();
+        let berth_raft::RaftStatus { term, leads, votes, .. } = self.replica.status();
         let newest_format_version = self.replica.newest_version();
         let servers = self.servers.clone();
-        Ok(Standing { term, leads, votes, servers, newest_format_version, ..Standing::default() })
+        Ok(ProbeReply { term, leads, votes, servers, newest_format_version, ..ProbeReply::default() })
     }
 
-    async fn read(&self) -> Result<u64, Fault> {
+    async fn read(&self) -> Result<u64, RpcError> {
         self.replica.catch_up().await.map(|()| self.replica.read(Ledger::index))
     }
 
-    async fn regroup(&self, change: Regroup) -> Result<(), Fault> {
+    async fn regroup(&self, change: Regroup) -> Result<(), RpcError> {
         match change {
             Regroup::Add(id) => self.replica.add_server(id, &address(id)).await,
             Regroup::Remove(id) => self.replica.remove_server(id).await,

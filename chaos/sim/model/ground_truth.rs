@@ -3,29 +3,29 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use berth_sched::agent::lease::{Lease, Witnesses};
-use berth_sched::agent::{Progress, Slice, Started};
+use berth_sched::agent::{NodeResources, Progress, Started};
 use berth_sched::graph::VertexId;
 use berth_sched::job::Attempt;
-use berth_sched::ledger::ShareId;
+use berth_sched::ledger::SsdShareId;
 use tokio::sync::watch;
 
 use super::leases::uptime;
 
 #[derive(Default)]
-pub(crate) struct Floor {
+pub(crate) struct GroundTruth {
     /// All that ever started.
     pub(crate) tasks: BTreeMap<(VertexId, Attempt), Task>,
     /// What agents keep on disk.
     pub(crate) records: BTreeMap<(VertexId, Attempt), Record>,
     pub(super) witnesses: BTreeMap<VertexId, Witnesses>,
-    pub(crate) directories: BTreeSet<ShareId>,
-    pub(super) tombstones: BTreeSet<ShareId>,
+    pub(crate) directories: BTreeSet<SsdShareId>,
+    pub(super) tombstones: BTreeSet<SsdShareId>,
     pub(crate) mishaps: BTreeSet<(Attempt, Mishap)>,
 }
 
 /// An attempt's processes on one node.
 pub(crate) struct Task {
-    pub(crate) slice: Slice,
+    pub(crate) slice: NodeResources,
     pub(super) lease: watch::Sender<Option<Lease>>,
     /// Whether it has ever been free to run.
     pub(crate) has_run: bool,
@@ -69,7 +69,7 @@ impl Task {
     }
 }
 
-impl Floor {
+impl GroundTruth {
     pub(crate) fn running(&self) -> impl Iterator<Item = (VertexId, Attempt, &Task)> {
         let running = self.tasks.iter().filter(|(_, task)| task.end().is_none());
         running.map(|(&(node, attempt), task)| (node, attempt, task))

@@ -40,7 +40,7 @@ impl LeaseHolder for Holder {
     fn renew(&self, renewal: Renewal) {
         let renew = |lease: &mut Lease| lease.renew(renewal, uptime());
         lock(&self.prepared).values_mut().for_each(renew);
-        for (.., task) in lock(&self.world.floor).running().filter(|(node, ..)| *node == self.node) {
+        for (.., task) in lock(&self.world.ground_truth).running().filter(|(node, ..)| *node == self.node) {
             task.lease.send_modify(|lease| lease.iter_mut().for_each(renew));
         }
         if let Renewal::Witnesses(_) = renewal {
@@ -49,7 +49,7 @@ impl LeaseHolder for Holder {
     }
 
     fn store(&self, witnesses: &Witnesses) {
-        lock(&self.world.floor).witnesses.insert(self.node, witnesses.clone());
+        lock(&self.world.ground_truth).witnesses.insert(self.node, witnesses.clone());
     }
 }
 

@@ -13,7 +13,7 @@ mod server;
 mod user;
 
 pub(crate) use self::agent::Node;
-pub(crate) use self::ground_truth::{End, Floor, Mishap};
+pub(crate) use self::ground_truth::{End, GroundTruth, Mishap};
 pub(crate) use self::network::{Host, IDLE, Network};
 pub(crate) use self::operator::operator;
 pub(crate) use self::rollout::rollout;

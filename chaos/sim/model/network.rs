@@ -5,16 +5,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use berth_net::codec::Format;
-use berth_net::{Dialer, Fault, Incoming, Line, Peer, Role, ServerId, lock};
+use berth_net::{Dialer, Incoming, Peer, Role, RpcError, ServerId, Transport, lock};
 use berth_sched::graph::VertexId;
 use berth_sched::version::Version;
 use futures_util::future::BoxFuture;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep};
 
-use super::process_run::Life;
+use super::process_run::ProcessRun;
 use crate::dice::{any_scale, millis, one_in};
-use crate::faults::Step;
+use crate::faults::TriggerPoint;
 use crate::trace;
 use crate::world::World;
 
@@ -80,19 +80,19 @@ impl Network {
 pub(super) struct Socket {
     pub(super) world: Arc<World>,
     pub(super) host: Host,
-    pub(super) life: Life,
+    pub(super) life: ProcessRun,
     /// The newest format version that the process's release knows.
     pub(super) newest: Version,
 }
 
 impl Socket {
     /// For a process that starts now, from the release that its host has.
-    pub(super) fn new(world: &Arc<World>, host: Host, life: Life) -> Self {
+    pub(super) fn new(world: &Arc<World>, host: Host, process_run: ProcessRun) -> Self {
         let is_older = lock(&world.older_hosts).contains(&host);
         Self {
             world: world.clone(),
             host,
-            life,
+            life: process_run,
             newest: if is_older { Version::FIRST } else { Version::NEWEST },
         }
     }
@@ -102,7 +102,7 @@ impl Socket {
 fn refuse_unknown(frame: &[u8], newest: Version) -> Option<Vec<u8>> {
     let format = Format::new("message").at(newest);
     let unknown = format.open(frame).err()?;
-    format.encode(&Err::<(), _>(Fault::from(unknown))).ok()
+    format.encode(&Err::<(), _>(RpcError::from(unknown))).ok()
 }
 
 impl Dialer for Socket {
@@ -132,8 +132,8 @@ struct Wire {
     address: String,
 }
 
-impl Line for Wire {
-    fn exchange<'a>(&'a self, frame: &'a [u8]) -> BoxFuture<'a, Result<Vec<u8>, Fault>> {
+impl Transport for Wire {
+    fn exchange<'a>(&'a self, frame: &'a [u8]) -> BoxFuture<'a, Result<Vec<u8>, RpcError>> {
         Box::pin(async move {
             // Raft's and ractor's own tasks outlast a crash for a moment.
             if self.from.life.is_over() {
@@ -145,7 +145,7 @@ impl Line for Wire {
             }
             let Ok((delay, reply)) = self.send(frame).await else {
                 sleep(any_scale(8..=if one_in(10) { IDLE } else { 1000 })).await;
-                return Err(Fault::unavailable("the connection was lost"));
+                return Err(RpcError::unavailable("the connection was lost"));
             };
             sleep(delay).await;
             trace::message(&reply, format_args!("{:?} hears from {:?}", self.from.host, self.to));
@@ -196,16 +196,16 @@ impl Wire {
 
     async fn ask_server(&self, id: ServerId, frame: &[u8]) -> Option<Vec<u8>> {
         let world = &self.from.world;
-        let (life, front) = lock(&world.servers).listener(id)?;
+        let (process_run, front) = lock(&world.servers).listener(id)?;
         let incoming = match self.receive(frame, front.replica.newest_version()) {
             Ok(incoming) => incoming,
             Err(refusal) => return Some(refusal),
         };
         if incoming.method() == "raft.snapshot" {
             trace::count("snapshots sent");
-            world.reach(Step::Snapshot, Some(id), None);
+            world.reach(TriggerPoint::Snapshot, Some(id), None);
         }
-        Some(life.run(front.answer(incoming)).await?.0)
+        Some(process_run.run(front.answer(incoming)).await?.0)
     }
 
     async fn ask_agent(&self, id: VertexId, frame: &[u8]) -> Option<Vec<u8>> {

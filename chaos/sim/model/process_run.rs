@@ -3,9 +3,9 @@
 use tokio::sync::watch;
 
 #[derive(Clone, Default)]
-pub(super) struct Life(watch::Sender<bool>);
+pub(super) struct ProcessRun(watch::Sender<bool>);
 
-impl Life {
+impl ProcessRun {
     pub(super) fn end(&self) {
         self.0.send_replace(true);
     }
@@ -25,7 +25,7 @@ impl Life {
     }
 
     pub(super) fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) {
-        let life = self.clone();
-        tokio::spawn(async move { life.run(work).await });
+        let process_run = self.clone();
+        tokio::spawn(async move { process_run.run(work).await });
     }
 }

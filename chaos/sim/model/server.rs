@@ -16,9 +16,9 @@ use berth_sched::ledger::{Command, Entry};
 use super::Host;
 use super::front::Front;
 use super::network::Socket;
-use super::process_run::Life;
+use super::process_run::ProcessRun;
 use crate::checks::Check;
-use crate::faults::Step;
+use crate::faults::TriggerPoint;
 use crate::world::World;
 use crate::{checks, dice, trace};
 
@@ -31,7 +31,7 @@ pub(crate) struct Servers(BTreeMap<ServerId, Server>);
 #[derive(Default)]
 struct Server {
     disk: ModelDisk,
-    life: Option<Life>,
+    life: Option<ProcessRun>,
     /// Once it has started.
     front: Option<Arc<Front>>,
     /// Whether its removal has been asked for, and whether it is never to start again.
@@ -40,7 +40,7 @@ struct Server {
 }
 
 impl Servers {
-    pub(super) fn listener(&self, id: ServerId) -> Option<(Life, Arc<Front>)> {
+    pub(super) fn listener(&self, id: ServerId) -> Option<(ProcessRun, Arc<Front>)> {
         self.0.get(&id).and_then(|server| server.life.clone().zip(server.front.clone()))
     }
 
@@ -75,8 +75,8 @@ impl World {
     /// The running server that led last, as far as it knows.
     pub(crate) fn leader(&self) -> Option<Replica> {
         let servers = lock(&self.servers);
-        let claimants = servers.running().filter(|replica| replica.standing().leader == Some(replica.id()));
-        claimants.max_by_key(|replica| replica.standing().term).cloned()
+        let claimants = servers.running().filter(|replica| replica.status().leader == Some(replica.id()));
+        claimants.max_by_key(|replica| replica.status().term).cloned()
     }
 
     pub(crate) fn add_server(self: &Arc<Self>, id: ServerId) {
@@ -91,9 +91,9 @@ impl World {
             return;
         };
         trace::event(format!("server {id} starts"));
-        let life = server.life.insert(Life::default()).clone();
+        let process_run = server.life.insert(ProcessRun::default()).clone();
         server.disk.set_delay(dice::any_scale(1..=12));
-        let socket = Socket::new(self, Host::Server(id), life);
+        let socket = Socket::new(self, Host::Server(id), process_run);
         tokio::spawn(Process { id, socket }.run(server.disk.clone()));
     }
 
@@ -105,7 +105,7 @@ impl World {
         };
         let unsynced = server.disk.unsynced() as u64;
         let lost = if dice::one_in(2) { unsynced } else { dice::number(0..=unsynced) };
-        server.life.take().inspect(|life| life.end());
+        server.life.take().inspect(|process_run| process_run.end());
         (server.front, server.disk) = (None, server.disk.after_power_cut((unsynced - lost) as usize));
         trace::event(format!("server {id} crashes, and loses {lost} of {unsynced} unsynced writes"));
         trace::count("server crashes");
@@ -129,9 +129,9 @@ struct Process {
 
 impl Process {
     async fn run(self, disk: ModelDisk) {
-        let (id, Socket { world, life, .. }) = (self.id, &self.socket);
+        let (id, Socket { world, life: process_run, .. }) = (self.id, &self.socket);
         let (logging, snapshotting, applying) = (self.clone(), self.clone(), self.clone());
-        disk.watch(move |entry| logging.logs(entry), move || snapshotting.reach(Step::Snapshot));
+        disk.watch(move |entry| logging.logs(entry), move || snapshotting.reach(TriggerPoint::Snapshot));
         let next = AtomicU64::new(0);
         let witness = move |applied: Applied<'_>| applying.applies(&applied, &next);
         let config = &world.setup.config;
@@ -139,8 +139,10 @@ impl Process {
         let replica =
             Replica::simulate(id, &disk, config, self.socket.clone(), dice::any(), newest, witness).await;
         let exit = match &replica {
-            Ok(replica) => life.run(self.serve(replica.clone())).await,
-            Err(error) => life.run(async { Some(error.to_string()).filter(|why| !is_disk_full(why)) }).await,
+            Ok(replica) => process_run.run(self.serve(replica.clone())).await,
+            Err(error) => {
+                process_run.run(async { Some(error.to_string()).filter(|why| !is_disk_full(why)) }).await
+            }
         };
         if let Some(complaint) = exit {
             let is_leaving = lock(&world.servers).0[&id].is_leaving;
@@ -162,10 +164,10 @@ impl Process {
 
     /// Returns when the server would exit, with its complaint unless it was told to.
     async fn serve(&self, replica: Replica) -> Option<String> {
-        let Socket { world, life, .. } = &self.socket;
+        let Socket { world, life: process_run, .. } = &self.socket;
         let (config, inventory) = (world.setup.config.clone(), world.setup.graph.inventory().clone());
         let actors = Actors::start(replica.clone(), config, Some(inventory)).await.expect("the actors start");
-        life.spawn(actors.clone().relay());
+        process_run.spawn(actors.clone().relay());
         let front = Arc::new(Front {
             replica: replica.clone(),
             actors,
@@ -178,7 +180,7 @@ impl Process {
         }
     }
 
-    fn reach(&self, step: Step) {
+    fn reach(&self, step: TriggerPoint) {
         if !self.socket.life.is_over() {
             self.socket.world.reach(step, Some(self.id), None);
         }
@@ -187,10 +189,10 @@ impl Process {
     /// The entry is written, but neither synced nor committed.
     fn logs(&self, entry: &Entry) {
         match entry.command {
-            Command::Submit { .. } => self.reach(Step::Submit),
-            Command::Grant(_) => self.reach(Step::Grant),
-            Command::Preempt(_) => self.reach(Step::Preemption),
-            Command::Upgrade(_) => self.reach(Step::Upgrade),
+            Command::Submit { .. } => self.reach(TriggerPoint::Submit),
+            Command::Grant(_) => self.reach(TriggerPoint::Grant),
+            Command::Preempt(_) => self.reach(TriggerPoint::Preemption),
+            Command::Upgrade(_) => self.reach(TriggerPoint::Upgrade),
             _ => {}
         }
     }

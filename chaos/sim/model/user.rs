@@ -4,11 +4,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use berth_net::codec::Format;
-use berth_net::{Call, Client, Fault, codec, lock};
+use berth_net::{Call, Client, RpcError, codec, lock};
 use berth_sched::allocator::Admission;
-use berth_sched::job::{After, Conditions, Dependencies, Environment, JobId, Spec, Uid};
+use berth_sched::job::{Conditions, Dependencies, DependencyKind, Environment, JobId, Spec, Uid};
 use berth_sched::ledger::{
-    Command, MemberChange, NodeChange, Reply, RequestKey, Selection, Token, TokenChange, Verb,
+    ApiToken, Command, JobAction, MemberChange, NodeChange, Reply, RequestKey, Selection, TokenChange,
 };
 use berth_sched::request::Flags;
 use berth_sched::text::units::GIB;
@@ -18,7 +18,7 @@ use uuid::Uuid;
 use super::Host;
 use super::front::{AuditShards, Read, Write};
 use super::network::Socket;
-use super::process_run::Life;
+use super::process_run::ProcessRun;
 use crate::checks::Check;
 use crate::dice::{among, any_scale, millis, number, one_in, pick};
 use crate::world::{World, true_time};
@@ -27,7 +27,7 @@ use crate::{dice, trace};
 const PAYLOAD: Format = Format::new("request");
 
 pub(super) fn client(world: &Arc<World>) -> Client {
-    Client::over(Socket::new(world, Host::Client, Life::default()), &world.setup.outside)
+    Client::over(Socket::new(world, Host::Client, ProcessRun::default()), &world.setup.outside)
 }
 
 /// A job to submit.
@@ -82,7 +82,7 @@ impl User {
     }
 
     /// Now and then as one who interrupts a command and types it again.
-    async fn call<C: Call>(&self, call: &C) -> Result<C::Reply, Fault> {
+    async fn call<C: Call>(&self, call: &C) -> Result<C::Reply, RpcError> {
         if one_in(5)
             && let Ok(reply) = timeout(any_scale(1..=30), self.client.call_patiently(call)).await
         {
@@ -119,7 +119,13 @@ impl User {
     }
 
     fn control(&self, job: JobId) -> Command {
-        let verb = pick([Verb::Cancel, Verb::Cancel, Verb::Requeue, Verb::Hold, Verb::Release]);
+        let verb = pick([
+            JobAction::Cancel,
+            JobAction::Cancel,
+            JobAction::Requeue,
+            JobAction::Hold,
+            JobAction::Release,
+        ]);
         let jobs = Selection::These(vec![job.into()]);
         if one_in(3) {
             return Command::AdminControl { user: Uid(0), jobs, verb };
@@ -148,7 +154,7 @@ impl User {
     /// These matter to no job here, but every replica must agree on them.
     fn change_of_trust(&self) -> Command {
         let expires = true_time().after(Some(millis(0..=5000)));
-        let token = Token {
+        let token = ApiToken {
             name: String::new(),
             user: self.uid,
             is_admin: true,
@@ -163,7 +169,7 @@ impl User {
             Command::Members(MemberChange::RevokeAdmin("ada".into())),
             Command::Members(MemberChange::Trust((number(0..=1), vec![vec![1], vec![2]]))),
             Command::Tokens(TokenChange::Create(dice::uuid().into_bytes(), token)),
-            Command::Tokens(TokenChange::Renew { id: 1, asker: None, expires }),
+            Command::Tokens(TokenChange::Renew { id: 1, caller: None, expires }),
         ])
     }
 
@@ -185,7 +191,9 @@ impl User {
             comment: one_in(6).then(|| "new".into()),
             ..Spec::default()
         };
-        let after = |job: JobId| (pick([After::Start, After::Success, After::End]), job.into());
+        let after = |job: JobId| {
+            (pick([DependencyKind::Start, DependencyKind::Success, DependencyKind::End]), job.into())
+        };
         let conditions = Conditions {
             hold: one_in(20),
             dependencies: Dependencies(earlier.filter(|_| one_in(8)).map(after).into_iter().collect()),

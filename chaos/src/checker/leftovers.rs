@@ -6,7 +6,7 @@ use berth_net::api::view::{Audit, Resources};
 
 use super::Check;
 
-pub(crate) struct Remains {
+pub(crate) struct Leftovers {
     /// The counts before the first job, and now.
     pub(crate) before: Resources,
     pub(crate) after: Resources,
@@ -16,7 +16,7 @@ pub(crate) struct Remains {
     pub(crate) processes: Vec<String>,
 }
 
-impl Remains {
+impl Leftovers {
     pub(crate) fn checks(&self) -> [Check; 3] {
         [
             ("every count is back at its start", self.counts()),

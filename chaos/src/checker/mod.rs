@@ -14,7 +14,7 @@ use serde::Serialize;
 
 pub(crate) use self::history::{History, Record};
 pub(crate) use self::journal::Journal;
-pub(crate) use self::leftovers::{Remains, audit, audited};
+pub(crate) use self::leftovers::{Leftovers, audit, audited};
 
 /// A promise, and every way in which it was broken.
 #[derive(Debug, Serialize)]

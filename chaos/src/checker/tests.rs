@@ -186,10 +186,11 @@ fn ssd(allocated: f64) -> Resources {
 
 #[test]
 fn a_leak_is_caught() {
-    let left = |spoil: fn(&mut Remains)| {
-        let mut remains = Remains { before: ssd(0.0), after: ssd(0.0), shares: vec![], processes: vec![] };
-        spoil(&mut remains);
-        violations(remains.checks())
+    let left = |spoil: fn(&mut Leftovers)| {
+        let mut leftovers =
+            Leftovers { before: ssd(0.0), after: ssd(0.0), shares: vec![], processes: vec![] };
+        spoil(&mut leftovers);
+        violations(leftovers.checks())
     };
     assert_eq!(left(|_| {}), [""; 0]);
     assert_eq!(left(|left| left.after = ssd(30.0)), ["ssd: of 100, 30 allocated and 0 unavailable"]);

@@ -9,8 +9,8 @@ use berth_sched::request::Flags;
 use berth_sched::text::hostlist;
 use berth_sched::text::units::GIB;
 
-use super::cluster::Stage;
-use super::submitter::{Ticket, UNTIL_TOLD};
+use super::cluster::DrillCluster;
+use super::submitter::{SubmittedJob, UNTIL_TOLD};
 use super::{until, until_true, within};
 use crate::checker::Order;
 
@@ -18,16 +18,16 @@ use crate::checker::Order;
 const EXIT_CODE: i32 = 42;
 
 /// A job with SSD on two racks, which runs until it is dismissed.
-pub(super) struct Witness {
-    pub(super) ticket: Ticket,
+pub(super) struct CanaryJob {
+    pub(super) ticket: SubmittedJob,
     pub(super) id: JobId,
     pub(super) nodes: [Node; 2],
 }
 
-impl Stage<'_> {
+impl DrillCluster<'_> {
     /// A job that goes ahead of the workload's.
-    pub(super) fn urgent(&self, order: Order, beats: u32) -> Ticket {
-        let mut ticket = self.desk.ticket(order, beats);
+    pub(super) fn urgent(&self, order: Order, beats: u32) -> SubmittedJob {
+        let mut ticket = self.submitter.ticket(order, beats);
         ticket.call.job.urgency = Some(31);
         ticket
     }
@@ -36,21 +36,21 @@ impl Stage<'_> {
     pub(super) async fn run_job(&self, on: Option<&Node>) -> Result<()> {
         let flags = with_ssd(on.as_slice())?;
         let ticket = self.urgent(Order { flags, requeue: true, ..Order::default() }, 0);
-        let job = within("a new job has run", self.desk.see_through(&ticket)).await?;
+        let job = within("a new job has run", self.submitter.see_through(&ticket)).await?;
         self.timeline.seen(format!("a new job, {}, has run on {}", job.id, hostlist::compress(&job.nodes)));
         Ok(())
     }
 
-    pub(super) async fn start_witness(&self) -> Result<Witness> {
+    pub(super) async fn start_witness(&self) -> Result<CanaryJob> {
         let first = self.rng().usize(..self.nodes.len());
         let nodes =
             [first, first + self.nodes.len() / 2].map(|index| self.nodes[index % self.nodes.len()].clone());
         let order = Order { flags: with_ssd(&nodes.each_ref())?, exit_code: EXIT_CODE, ..Order::default() };
         let start = async || {
             let ticket = self.urgent(order.clone(), UNTIL_TOLD);
-            let id = self.desk.send(&ticket).await?;
+            let id = self.submitter.send(&ticket).await?;
             let has_begun = async || {
-                let is_running = self.desk.job(id, State::Running).await?.state == State::Running;
+                let is_running = self.submitter.job(id, State::Running).await?.state == State::Running;
                 Ok((!is_running || self.journal()?.of(id).count() == nodes.len()).then_some(is_running))
             };
             Ok(until("its tasks start", has_begun).await?.then_some((ticket, id)))
@@ -59,25 +59,25 @@ impl Stage<'_> {
         let (ticket, id) = until("a long job runs", start).await?;
         let [one, other] = nodes.each_ref().map(|node| &node.name);
         self.timeline.note(format!("job {id} runs on {one} and {other}, with SSD in two racks"));
-        Ok(Witness { ticket, id, nodes })
+        Ok(CanaryJob { ticket, id, nodes })
     }
 
-    pub(super) async fn job(&self, witness: &Witness, state: State) -> Result<Job> {
-        within(&format!("job {} is {state}", witness.id), self.desk.job(witness.id, state)).await
+    pub(super) async fn job(&self, canary: &CanaryJob, state: State) -> Result<Job> {
+        within(&format!("job {} is {state}", canary.id), self.submitter.job(canary.id, state)).await
     }
 
     /// Waits for a new sign of life from its task on a node.
-    pub(super) async fn hear_from(&self, witness: &Witness, node: &Node) -> Result<()> {
+    pub(super) async fn hear_from(&self, canary: &CanaryJob, node: &Node) -> Result<()> {
         let before = self.journal()?.len();
-        until_true(&format!("job {} shows life on {}", witness.id, node.name), async || {
-            Ok(self.journal()?.of(witness.id).any(|run| run.node == node.name && run.last > before))
+        until_true(&format!("job {} shows life on {}", canary.id, node.name), async || {
+            Ok(self.journal()?.of(canary.id).any(|run| run.node == node.name && run.last > before))
         })
         .await
     }
 
     /// Tells its tasks to end. This needs no server or agent.
-    pub(super) fn dismiss(&self, witness: &Witness) -> Result<()> {
-        Ok(fs::write(self.work.join(format!("go-{}", witness.id)), "")?)
+    pub(super) fn dismiss(&self, canary: &CanaryJob) -> Result<()> {
+        Ok(fs::write(self.work.join(format!("go-{}", canary.id)), "")?)
     }
 }
 

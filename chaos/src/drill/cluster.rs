@@ -12,7 +12,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use berth_net::api::jobs::Submission;
 use berth_net::api::view::Node;
-use berth_net::config::Member;
+use berth_net::config::ServerAddress;
 use berth_net::{Client, Peer, ServerId};
 use berth_sched::formats::graph::Uniform;
 use berth_sched::text::units::GIB;
@@ -20,11 +20,11 @@ use fastrand::Rng;
 
 use super::Options;
 use super::definition::Need;
-use super::submitter::{Desk, JOURNAL};
+use super::submitter::{JOURNAL, Submitter};
 use super::timeline::Timeline;
 use crate::checker::Journal;
 use crate::network::{Firewall, Network};
-use crate::{Blueprint, Daemon, LocalCluster};
+use crate::{ClusterSpec, Daemon, LocalCluster};
 
 /// As many racks as servers, so that each server hosts a shard.
 pub(super) const MACHINE: Uniform =
@@ -40,9 +40,9 @@ cd "$(dirname "$0")" || exit
 while [ -e "hang-$BERTH_JOB_ID" ]; do sleep 0.1; done
 "#;
 
-pub(super) struct Stage<'a> {
+pub(super) struct DrillCluster<'a> {
     pub(super) cluster: LocalCluster,
-    pub(super) desk: Desk,
+    pub(super) submitter: Submitter,
     /// For asking one server, whether or not it leads.
     pub(super) peers: BTreeMap<ServerId, Peer>,
     pub(super) timeline: &'a Timeline,
@@ -61,7 +61,7 @@ pub(super) struct Stage<'a> {
     rng: RefCell<Rng>,
 }
 
-impl<'a> Stage<'a> {
+impl<'a> DrillCluster<'a> {
     pub(super) async fn set_up(
         dir: &Path,
         needs: &[Need],
@@ -71,8 +71,8 @@ impl<'a> Stage<'a> {
     ) -> Result<Self> {
         let work = dir.canonicalize()?.join("work");
         fs::create_dir(&work)?;
-        let blueprint = blueprint(&work, needs, options)?;
-        let cluster = LocalCluster::lay_out(&options.program, Some(&dir.join("cluster")), &blueprint)?;
+        let spec = blueprint(&work, needs, options)?;
+        let cluster = LocalCluster::lay_out(&options.program, Some(&dir.join("cluster")), &spec)?;
         let network = match needs.contains(&Need::Network) {
             true => Some(Network::wire(&cluster, firewall, options.seed).await?),
             false => None,
@@ -80,10 +80,10 @@ impl<'a> Stage<'a> {
         let cwd = work.to_str().context("the temporary directory's name is not UTF-8")?.to_owned();
         let template = Submission { name: "drill".into(), cwd, limit: Some(LIMIT), ..Submission::default() };
         let client = cluster.client()?;
-        let peer = |member: &Member| (member.id, client.dialer().server(&member.address));
+        let peer = |member: &ServerAddress| (member.id, client.dialer().server(&member.address));
         let mut stage = Self {
             peers: cluster.config().servers.iter().map(peer).collect(),
-            desk: Desk::new(client, template, Some(JOURNAL)),
+            submitter: Submitter::new(client, template, Some(JOURNAL)),
             unread: RefCell::new((File::create_new(work.join(JOURNAL))?, String::new())),
             rng: RefCell::new(Rng::with_seed(options.seed)),
             nodes: Vec::new(),
@@ -114,7 +114,7 @@ impl<'a> Stage<'a> {
     }
 
     pub(super) fn client(&self) -> &Client {
-        &self.desk.client
+        &self.submitter.client
     }
 
     pub(super) fn network(&self) -> Result<&Network> {
@@ -140,7 +140,7 @@ pub(super) fn servers() -> [Daemon; 3] {
     SERVERS.map(Daemon::Server)
 }
 
-fn blueprint(work: &Path, needs: &[Need], options: &Options) -> Result<Blueprint> {
+fn blueprint(work: &Path, needs: &[Need], options: &Options) -> Result<ClusterSpec> {
     let mut settings = Vec::new();
     for need in needs {
         match need {
@@ -157,7 +157,7 @@ fn blueprint(work: &Path, needs: &[Need], options: &Options) -> Result<Blueprint
         }
     }
     let settings = settings.iter().map(|text| text.parse()).chain(options.settings.iter().cloned().map(Ok));
-    Ok(Blueprint {
+    Ok(ClusterSpec {
         is_simulated: false,
         servers: SERVERS.len() as u64,
         resources: MACHINE.to_toml().into_bytes(),

@@ -3,11 +3,11 @@
 use anyhow::Result;
 use futures_util::future::LocalBoxFuture;
 
-use super::canary::Witness;
-use super::cluster::Stage;
+use super::canary::CanaryJob;
+use super::cluster::DrillCluster;
 
 /// Strikes once, shows that this took effect, and repairs it.
-type Fault = for<'a> fn(&'a Stage<'a>, &'a Witness) -> LocalBoxFuture<'a, Result<()>>;
+type Fault = for<'a> fn(&'a DrillCluster<'a>, &'a CanaryJob) -> LocalBoxFuture<'a, Result<()>>;
 
 pub struct Drill {
     pub name: &'static str,

@@ -9,11 +9,11 @@ use berth_net::api::servers::Audit;
 use berth_net::api::steps::{ReadOutput, Stream};
 use berth_net::api::view::ServerRole;
 use berth_net::{Client, ServerId};
-use berth_sched::job::{Attempt, Audience, JobId, Signal, State};
-use berth_sched::ledger::Verb;
+use berth_sched::job::{Attempt, JobId, Signal, SignalTarget, State};
+use berth_sched::ledger::JobAction;
 use berth_sched::text::hostlist;
 
-use super::submitter::{Desk, Ticket, UNTIL_TOLD};
+use super::submitter::{SubmittedJob, Submitter, UNTIL_TOLD};
 use super::timeline::Timeline;
 use super::workload::Workload;
 use super::{Listener, Report, until_true, within};
@@ -27,7 +27,7 @@ const LIMIT: Duration = Duration::from_secs(300);
 const CALL_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Live {
-    desk: Desk,
+    submitter: Submitter,
     pub leader: ServerId,
 }
 
@@ -46,7 +46,7 @@ impl Live {
         ensure!(has_follower, "the cluster has no follower to hand over to");
         let (name, cwd, urgency) = ("drill-canary".into(), "/".into(), Some(0));
         let template = Submission { name, cwd, queue, urgency, limit: Some(LIMIT), ..Submission::default() };
-        Ok(Self { desk: Desk::new(client, template, None), leader })
+        Ok(Self { submitter: Submitter::new(client, template, None), leader })
     }
 
     /// Fails, with the lead where it was, if the canaries cannot start. However it ends, it cancels what is left of them.
@@ -57,7 +57,7 @@ impl Live {
             () = stop => Err(anyhow!("interrupted")),
         };
         if !matches!(played, Ok(Ok(()))) {
-            let _ = tokio::time::timeout(CALL_TIMEOUT, self.desk.cancel_all()).await;
+            let _ = tokio::time::timeout(CALL_TIMEOUT, self.submitter.cancel_all()).await;
         }
         Ok(timeline.close(played?))
     }
@@ -65,7 +65,7 @@ impl Live {
     async fn play(&self, timeline: &Timeline) -> Result<Result<()>> {
         let mut canaries = Vec::new();
         for exit_code in EXIT_CODES {
-            let ticket = self.desk.ticket(Order { exit_code, ..Order::default() }, UNTIL_TOLD);
+            let ticket = self.submitter.ticket(Order { exit_code, ..Order::default() }, UNTIL_TOLD);
             let id = self
                 .start(&ticket, timeline)
                 .await
@@ -73,7 +73,7 @@ impl Live {
             canaries.push((ticket, id));
         }
         Ok(async {
-            let mut workload = Workload::start(&self.desk);
+            let mut workload = Workload::start(&self.submitter);
             timeline.measure(&workload, self.step_down(timeline)).await?;
             workload.finish().await?;
             self.judge(&canaries, timeline).await
@@ -81,19 +81,22 @@ impl Live {
         .await)
     }
 
-    async fn start(&self, ticket: &Ticket, timeline: &Timeline) -> Result<JobId> {
-        let trial =
-            self.desk.client.call(&DryRun { user: ticket.call.user, job: ticket.call.job.clone() }).await?;
+    async fn start(&self, ticket: &SubmittedJob, timeline: &Timeline) -> Result<JobId> {
+        let trial = self
+            .submitter
+            .client
+            .call(&DryRun { user: ticket.call.user, job: ticket.call.job.clone() })
+            .await?;
         ensure!(trial.victims.is_empty(), "it would preempt another job; name another --queue, or try later");
         ensure!(
             trial.reason.is_none(),
             "{}; name another --queue, or try later",
             trial.reason.unwrap_or_default()
         );
-        let id = within("it is accepted", self.desk.send(ticket)).await?;
-        let job = within("it starts", self.desk.job(id, State::Running)).await?;
+        let id = within("it is accepted", self.submitter.send(ticket)).await?;
+        let job = within("it starts", self.submitter.job(id, State::Running)).await?;
         until_true("it writes its first line", async || {
-            let job = self.desk.job(id, State::Running).await?;
+            let job = self.submitter.job(id, State::Running).await?;
             ensure!(job.state == State::Running, "job {id} ended early; see `berth show {id}`");
             Ok(self.output(id).await?.contains('\n'))
         })
@@ -103,7 +106,7 @@ impl Live {
     }
 
     async fn step_down(&self, timeline: &Timeline) -> Result<()> {
-        let client = &self.desk.client;
+        let client = &self.submitter.client;
         let old = client.call(&WhoLeads).await?;
         timeline.fault(format!("asked server {old}, the leader, to step down"));
         let new = client.call(&StepDown::From(old)).await?;
@@ -114,10 +117,10 @@ impl Live {
 
     /// What a job has written, fetched from its node, because the cluster may share no files with this machine.
     async fn output(&self, id: JobId) -> Result<String> {
-        let detail = self.desk.client.call(&ShowJob { id: id.into(), awaiting: None }).await?;
+        let detail = self.submitter.client.call(&ShowJob { id: id.into(), awaiting: None }).await?;
         let address =
             detail.agents.into_iter().flatten().next().with_context(|| format!("job {id}'s node is down"))?;
-        let (agent, mut bytes) = (self.desk.client.dialer().agent(&address), Vec::new());
+        let (agent, mut bytes) = (self.submitter.client.dialer().agent(&address), Vec::new());
         let attempt = Attempt { job: id, number: detail.job.attempt };
         loop {
             let read = ReadOutput { attempt, stream: Stream::Out, offset: bytes.len() as u64 };
@@ -132,25 +135,25 @@ impl Live {
         }
     }
 
-    async fn judge(&self, canaries: &[(Ticket, JobId)], timeline: &Timeline) -> Result<()> {
-        let (desk, mut journal) = (&self.desk, Journal::default());
+    async fn judge(&self, canaries: &[(SubmittedJob, JobId)], timeline: &Timeline) -> Result<()> {
+        let (submitter, mut journal) = (&self.submitter, Journal::default());
         for &(ref ticket, id) in canaries {
             within(&format!("job {id} has finished"), async {
-                desk.send(ticket).await?;
-                desk.control(id, Verb::Signal(Signal::Usr1, Audience::Busy)).await?;
-                desk.job(id, State::Finished).await
+                submitter.send(ticket).await?;
+                submitter.control(id, JobAction::Signal(Signal::Usr1, SignalTarget::Busy)).await?;
+                submitter.job(id, State::Finished).await
             })
             .await?;
             self.output(id).await?.lines().for_each(|line| journal.add(line));
             timeline.seen(format!("canary job {id} ran through it, and ended when told to"));
         }
-        let mut history = History { requests: desk.requests(), journal, ..History::default() };
+        let mut history = History { requests: submitter.requests(), journal, ..History::default() };
         for &id in history.requests.iter().flat_map(|request| &request.answers) {
             // A job that cannot be shown counts as lost.
-            let job = desk.client.call(&ShowJob { id: id.into(), awaiting: None }).await;
+            let job = submitter.client.call(&ShowJob { id: id.into(), awaiting: None }).await;
             history.ledger.extend(job.map(|detail| Record::of(detail.job)));
         }
-        let audit = within("the cluster is audited", desk.client.call_patiently(&Audit)).await?;
+        let audit = within("the cluster is audited", submitter.client.call_patiently(&Audit)).await?;
         timeline.note(format!("checked {}; {}", history.size(), checker::audited(&audit)));
         timeline.judge(history.checks());
         timeline.judge([checker::audit(&audit, false)]);

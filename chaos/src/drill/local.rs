@@ -14,12 +14,12 @@ use berth_sched::job::Outcome;
 use berth_sched::ledger::Listing;
 use tokio::sync::oneshot;
 
-use super::cluster::{MACHINE, Stage};
+use super::cluster::{DrillCluster, MACHINE};
 use super::definition::Need;
 use super::timeline::Timeline;
 use super::workload::Workload;
 use super::{Drill, Options, Report, until_true, within};
-use crate::checker::{History, Record, Remains};
+use crate::checker::{History, Leftovers, Record};
 use crate::network::Firewall;
 use crate::{checker, processes};
 
@@ -84,10 +84,10 @@ impl Drill {
         firewall: Option<Firewall>,
         timeline: &Timeline,
     ) -> Result<Result<()>> {
-        let stage = Stage::set_up(dir, self.needs, options, firewall, timeline).await?;
+        let stage = DrillCluster::set_up(dir, self.needs, options, firewall, timeline).await?;
         let idle = within("the ledger can be read", stage.client().call_patiently(&ListResources)).await?;
-        let mut workload = Workload::start(&stage.desk);
-        workload.add_users(&stage.desk, &mut stage.rng());
+        let mut workload = Workload::start(&stage.submitter);
+        workload.add_users(&stage.submitter, &mut stage.rng());
         Ok(async {
             for round in 1..=options.rounds {
                 if options.rounds > 1 {
@@ -103,16 +103,17 @@ impl Drill {
     }
 
     /// One fault, with a job that runs from before it to after.
-    async fn round(&self, stage: &Stage<'_>, workload: &Workload) -> Result<()> {
-        let witness = stage.start_witness().await?;
+    async fn round(&self, stage: &DrillCluster<'_>, workload: &Workload) -> Result<()> {
+        let canary = stage.start_witness().await?;
         let strike = async {
-            (self.fault)(stage, &witness).await?;
+            (self.fault)(stage, &canary).await?;
             stage.await_whole().await
         };
         stage.timeline.measure(workload, strike).await?;
-        stage.dismiss(&witness)?;
-        let id = witness.id;
-        let job = within(&format!("job {id} has finished"), stage.desk.see_through(&witness.ticket)).await?;
+        stage.dismiss(&canary)?;
+        let id = canary.id;
+        let job =
+            within(&format!("job {id} has finished"), stage.submitter.see_through(&canary.ticket)).await?;
         let outcome = job.outcome.context("a finished job has no outcome")?;
         let story = match (outcome, job.exit_code) {
             (Outcome::Failed, Some(code)) => {
@@ -126,7 +127,7 @@ impl Drill {
     }
 }
 
-async fn judge(stage: &Stage<'_>, idle: Resources) -> Result<()> {
+async fn judge(stage: &DrillCluster<'_>, idle: Resources) -> Result<()> {
     // A quarantined share outlasts its job, and a busy server may miss an audit. What lasts is reported below.
     let counts = async || within("the counts are read", stage.client().call_patiently(&ListResources)).await;
     let _ = until_true("all is released", async || Ok(counts().await? == idle)).await;
@@ -135,7 +136,7 @@ async fn judge(stage: &Stage<'_>, idle: Resources) -> Result<()> {
     let shares = storage.flat_map(|rack| fs::read_dir(rack.path())).flatten().flatten();
     let shares = shares.map(|share| share.path()).filter(|share| share.is_dir()).collect();
     let processes = processes::working_in(&stage.work).map(processes::describe).collect();
-    let remains = Remains { before: idle, after, shares, processes };
+    let leftovers = Leftovers { before: idle, after, shares, processes };
     let mut audit = None;
     let _ = until_true("every daemon is audited", async || {
         let audit = audit.insert(stage.client().call_patiently(&Audit).await?);
@@ -154,11 +155,12 @@ async fn judge(stage: &Stage<'_>, idle: Resources) -> Result<()> {
     })
     .await?;
     let journal = std::mem::take(&mut *stage.journal()?);
-    let history = History { requests: stage.desk.requests(), journal, ledger, losable: stage.losable.take() };
+    let history =
+        History { requests: stage.submitter.requests(), journal, ledger, losable: stage.losable.take() };
     stage.timeline.note(format!("checked {}; {}", history.size(), checker::audited(&audit)));
     stage.timeline.judge(history.checks());
     stage.timeline.judge([history.check_capacity(MACHINE)]);
-    stage.timeline.judge(remains.checks());
+    stage.timeline.judge(leftovers.checks());
     stage.timeline.judge([checker::audit(&audit, true)]);
     Ok(())
 }

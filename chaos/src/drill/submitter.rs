@@ -7,9 +7,9 @@ use std::time::Duration;
 use berth_net::api::control::{Action, Control};
 use berth_net::api::jobs::{Resources, ShowJob, Submission, Submit};
 use berth_net::api::view::Job;
-use berth_net::{Client, Fault, lock};
+use berth_net::{Client, RpcError, lock};
 use berth_sched::job::{Environment, JobId, State, Uid};
-use berth_sched::ledger::{Selection, Verb};
+use berth_sched::ledger::{JobAction, Selection};
 use uuid::Uuid;
 
 use crate::checker::{Order, Request};
@@ -20,24 +20,24 @@ pub(super) const JOURNAL: &str = "journal";
 pub(super) const UNTIL_TOLD: u32 = u32::MAX >> 1;
 
 #[derive(Clone)]
-pub(super) struct Desk {
+pub(super) struct Submitter {
     pub(super) client: Client,
     /// What its jobs have in common.
     template: Arc<Submission>,
     /// Where tasks write; with none, it is their standard output.
     journal: Option<&'static str>,
     requests: Arc<Mutex<Vec<Request>>>,
-    unanswered: Arc<Mutex<BTreeMap<usize, Ticket>>>,
+    unanswered: Arc<Mutex<BTreeMap<usize, SubmittedJob>>>,
 }
 
 /// A request, to be sent any number of times.
 #[derive(Clone)]
-pub(super) struct Ticket {
+pub(super) struct SubmittedJob {
     index: usize,
     pub(super) call: Submit,
 }
 
-impl Desk {
+impl Submitter {
     pub(super) fn new(client: Client, template: Submission, journal: Option<&'static str>) -> Self {
         Self {
             client,
@@ -49,7 +49,7 @@ impl Desk {
     }
 
     /// A job whose tasks last for this many tenths of a second.
-    pub(super) fn ticket(&self, order: Order, beats: u32) -> Ticket {
+    pub(super) fn ticket(&self, order: Order, beats: u32) -> SubmittedJob {
         let (beats, exit_code) = (beats.to_string(), order.exit_code.to_string());
         let command = ["sh", "-c", include_str!("task.sh"), "sh", &beats, &exit_code];
         let command = command.into_iter().chain(self.journal).map(str::to_owned).collect();
@@ -72,7 +72,7 @@ impl Desk {
             refusal: None,
             canceled: false,
         });
-        Ticket {
+        SubmittedJob {
             index: requests.len() - 1,
             call: Submit {
                 id: Uuid::new_v4(),
@@ -85,7 +85,7 @@ impl Desk {
     }
 
     /// Tries until there is an answer.
-    pub(super) async fn send(&self, ticket: &Ticket) -> Result<JobId, Fault> {
+    pub(super) async fn send(&self, ticket: &SubmittedJob) -> Result<JobId, RpcError> {
         lock(&self.unanswered).insert(ticket.index, ticket.clone());
         let answer = self.client.call_patiently(&ticket.call).await;
         lock(&self.unanswered).remove(&ticket.index);
@@ -98,18 +98,18 @@ impl Desk {
     }
 
     /// Notes the answer to a request that a command has made in the desk's place.
-    pub(super) fn note_answer(&self, ticket: &Ticket, id: JobId) {
+    pub(super) fn note_answer(&self, ticket: &SubmittedJob, id: JobId) {
         lock(&self.requests)[ticket.index].answers.push(id);
     }
 
     /// Sends it, and stops listening after a while, as a client that crashes does.
-    pub(super) async fn send_and_leave(&self, ticket: &Ticket, after: Duration) {
+    pub(super) async fn send_and_leave(&self, ticket: &SubmittedJob, after: Duration) {
         let _ = tokio::time::timeout(after, self.send(ticket)).await;
     }
 
-    pub(super) async fn cancel(&self, ticket: &Ticket, id: JobId) -> Result<(), Fault> {
+    pub(super) async fn cancel(&self, ticket: &SubmittedJob, id: JobId) -> Result<(), RpcError> {
         lock(&self.requests)[ticket.index].canceled = true;
-        self.control(id, Verb::Cancel).await
+        self.control(id, JobAction::Cancel).await
     }
 
     /// Cancels its own jobs, and no other. An unanswered request is sent again, to learn its job.
@@ -119,17 +119,17 @@ impl Desk {
             let _ = self.send(ticket).await;
         }
         for id in self.requests().into_iter().flat_map(|request| request.answers) {
-            let _ = self.control(id, Verb::Cancel).await;
+            let _ = self.control(id, JobAction::Cancel).await;
         }
     }
 
-    pub(super) async fn control(&self, id: JobId, verb: Verb) -> Result<(), Fault> {
+    pub(super) async fn control(&self, id: JobId, verb: JobAction) -> Result<(), RpcError> {
         let action = Action::Jobs(Selection::These(vec![id.into()]), verb);
         self.client.call_patiently(&Control { id: Uuid::new_v4(), user: user(), action }).await
     }
 
     /// The job, once it is in this state or a later one.
-    pub(super) async fn job(&self, id: JobId, state: State) -> Result<Job, Fault> {
+    pub(super) async fn job(&self, id: JobId, state: State) -> Result<Job, RpcError> {
         loop {
             let job =
                 self.client.call_patiently(&ShowJob { id: id.into(), awaiting: Some(state) }).await?.job;
@@ -140,7 +140,7 @@ impl Desk {
     }
 
     /// Sends a request, and returns its job once that has finished.
-    pub(super) async fn see_through(&self, ticket: &Ticket) -> Result<Job, Fault> {
+    pub(super) async fn see_through(&self, ticket: &SubmittedJob) -> Result<Job, RpcError> {
         self.job(self.send(ticket).await?, State::Finished).await
     }
 

@@ -8,11 +8,11 @@ use berth_net::api::view::{NodeState, ServerRole, Status};
 use berth_sched::text::hostlist;
 use futures_util::future::select_ok;
 
-use super::cluster::{SERVERS, Stage};
+use super::cluster::{DrillCluster, SERVERS};
 use super::{until, until_true};
 use crate::Daemon;
 
-impl Stage<'_> {
+impl DrillCluster<'_> {
     pub(super) async fn status<T>(&self, what: &str, find: impl Fn(&Status) -> Option<T>) -> Result<T> {
         until(what, async || Ok(find(&self.client().status().await?))).await
     }
@@ -22,7 +22,7 @@ impl Stage<'_> {
         let claim = |id| {
             Box::pin(until("there is a leader", async move || {
                 let standing =
-                    self.peers[&id].call(&Probe { await_term_after: Some(0) }, 2 * Probe::HOLD).await;
+                    self.peers[&id].call(&Probe { await_term_after: Some(0) }, 2 * Probe::POLL_TIMEOUT).await;
                 Ok(standing.ok().filter(|standing| standing.leads).map(|standing| (id, standing.term)))
             }))
         };
@@ -42,8 +42,9 @@ impl Stage<'_> {
     /// Waits until a server is done starting, whether or not it has a leader.
     pub(super) async fn await_answer(&self, server: &Daemon) -> Result<()> {
         let Daemon::Server(id) = server else { bail!("{server} is no server") };
-        let answers =
-            async || Ok(self.peers[id].call(&Probe { await_term_after: None }, Probe::HOLD).await.is_ok());
+        let answers = async || {
+            Ok(self.peers[id].call(&Probe { await_term_after: None }, Probe::POLL_TIMEOUT).await.is_ok())
+        };
         until_true(&format!("{server} answers"), answers).await
     }
 

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use berth_net::Fault;
+use berth_net::RpcError;
 use berth_sched::job::State;
 use berth_sched::request::Flags;
 use berth_sched::text::units::GIB;
@@ -12,7 +12,7 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
-use super::submitter::{Desk, Ticket};
+use super::submitter::{SubmittedJob, Submitter};
 use super::within;
 use crate::checker::Order;
 
@@ -21,7 +21,7 @@ const USERS: usize = 5;
 const BETWEEN_WRITES: Duration = Duration::from_millis(20);
 
 pub(super) struct Workload {
-    clients: JoinSet<Result<(), Fault>>,
+    clients: JoinSet<Result<(), RpcError>>,
     closing: watch::Sender<bool>,
     /// When each of the probe's writes was acknowledged.
     writes: watch::Receiver<Vec<Instant>>,
@@ -29,18 +29,18 @@ pub(super) struct Workload {
 
 impl Workload {
     /// Starts the probe, which measures service: it submits a held job, cancels it, and so on.
-    pub(super) fn start(desk: &Desk) -> Self {
+    pub(super) fn start(submitter: &Submitter) -> Self {
         let (closing, (written, writes)) = (watch::Sender::new(false), watch::channel(Vec::new()));
         Self {
-            clients: JoinSet::from_iter([probe(desk.clone(), written, closing.subscribe())]),
+            clients: JoinSet::from_iter([probe(submitter.clone(), written, closing.subscribe())]),
             closing,
             writes,
         }
     }
 
-    pub(super) fn add_users(&mut self, desk: &Desk, rng: &mut Rng) {
+    pub(super) fn add_users(&mut self, submitter: &Submitter, rng: &mut Rng) {
         for _ in 0..USERS {
-            self.clients.spawn(user(desk.clone(), rng.fork(), self.closing.subscribe()));
+            self.clients.spawn(user(submitter.clone(), rng.fork(), self.closing.subscribe()));
         }
     }
 
@@ -69,42 +69,42 @@ impl Workload {
 }
 
 async fn probe(
-    desk: Desk,
+    submitter: Submitter,
     written: watch::Sender<Vec<Instant>>,
     closing: watch::Receiver<bool>,
-) -> Result<(), Fault> {
+) -> Result<(), RpcError> {
     let note = async || {
         written.send_modify(|writes| writes.push(Instant::now()));
         sleep(BETWEEN_WRITES).await;
     };
     while !*closing.borrow() {
-        let ticket = desk.ticket(Order { hold: true, ..Order::default() }, 0);
-        let id = desk.send(&ticket).await?;
+        let ticket = submitter.ticket(Order { hold: true, ..Order::default() }, 0);
+        let id = submitter.send(&ticket).await?;
         note().await;
         // A refusal means that the job is gone, which the checker will report.
-        let _ = desk.cancel(&ticket, id).await;
+        let _ = submitter.cancel(&ticket, id).await;
         note().await;
     }
     Ok(())
 }
 
-async fn user(desk: Desk, mut rng: Rng, closing: watch::Receiver<bool>) -> Result<(), Fault> {
-    let mut past = Vec::<Ticket>::new();
+async fn user(submitter: Submitter, mut rng: Rng, closing: watch::Receiver<bool>) -> Result<(), RpcError> {
+    let mut past = Vec::<SubmittedJob>::new();
     while !*closing.borrow() {
-        let ticket = desk.ticket(order(&mut rng), rng.u32(0..6));
+        let ticket = submitter.ticket(order(&mut rng), rng.u32(0..6));
         if rng.u8(..4) == 0 {
-            desk.send_and_leave(&ticket, Duration::from_millis(rng.u64(..4))).await;
+            submitter.send_and_leave(&ticket, Duration::from_millis(rng.u64(..4))).await;
         }
-        let id = desk.send(&ticket).await?;
+        let id = submitter.send(&ticket).await?;
         if rng.u8(..6) == 0 {
             sleep(Duration::from_millis(rng.u64(..300))).await;
-            desk.cancel(&ticket, id).await?;
+            submitter.cancel(&ticket, id).await?;
         }
-        desk.job(id, State::Finished).await?;
+        submitter.job(id, State::Finished).await?;
         past.push(ticket);
         // By now the cluster may have another leader, or have restarted.
         if rng.u8(..3) == 0 {
-            desk.send(&past[rng.usize(..past.len())]).await?;
+            submitter.send(&past[rng.usize(..past.len())]).await?;
         }
     }
     Ok(())

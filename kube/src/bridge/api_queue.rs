@@ -4,10 +4,10 @@ use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
 use std::time::{Duration, Instant};
 
 use berth_sched::job;
-use berth_sched::ledger::{Fate, PodJob};
+use berth_sched::ledger::{PodJob, PodOutcome};
 
 use super::{Bridge, RETRY};
-use crate::api::{Act, Outcome, Sentence};
+use crate::api::{ApiRequest, Eviction, Outcome};
 use crate::read::{Notice, Pod, PodRef};
 
 /// Most waits are over before this, and not worth a write.
@@ -19,28 +19,28 @@ const MOST_TALK: usize = 4;
 const MOST_ANNOUNCEMENTS: usize = 10_000;
 
 #[derive(Default)]
-pub(super) struct Errands {
-    urgent: VecDeque<Act>,
+pub(super) struct ApiQueue {
+    urgent: VecDeque<ApiRequest>,
     /// Evictions that are tried again at some time.
     retries: BTreeSet<(Instant, String)>,
-    condemned: HashMap<String, Sentence>,
+    condemned: HashMap<String, Eviction>,
     looked_for: HashSet<String>,
     notices: HashMap<String, Notice>,
     due: BTreeSet<(Instant, String)>,
     /// When each waiting pod was last told.
     told: HashMap<String, Instant>,
-    announcements: VecDeque<Act>,
+    announcements: VecDeque<ApiRequest>,
     talking: usize,
 }
 
-impl Errands {
-    pub(super) fn push(&mut self, act: Act) {
-        self.urgent.push_back(act);
+impl ApiQueue {
+    pub(super) fn push(&mut self, request: ApiRequest) {
+        self.urgent.push_back(request);
     }
 
     pub(super) fn look_up(&mut self, pod: PodRef) {
         if self.looked_for.insert(pod.uid.clone()) {
-            self.push(Act::LookUp(pod));
+            self.push(ApiRequest::LookUp(pod));
         }
     }
 
@@ -69,7 +69,7 @@ impl Errands {
 
     pub(super) fn announce(&mut self, pod: PodRef, node: String) {
         if self.announcements.len() < MOST_ANNOUNCEMENTS {
-            self.announcements.push_back(Act::Announce { pod, node });
+            self.announcements.push_back(ApiRequest::Announce { pod, node });
         }
     }
 
@@ -86,30 +86,32 @@ impl Errands {
 
 impl Bridge {
     /// Has a pod deleted, because its job is ending.
-    pub(super) fn condemn(&mut self, uid: &str, job: &PodJob) {
-        let errands = &mut self.duty.errands;
+    pub(super) fn evict(&mut self, uid: &str, job: &PodJob) {
+        let errands = &mut self.active.api_queue;
         let Some(pod) = self.cluster.pod(uid).filter(|pod| pod.is_alive() && !errands.is_condemned(uid))
         else {
             return;
         };
         let message =
             format!("berth ends job {}: {}", job.id, job.reason.as_deref().unwrap_or("it was stopped"));
-        let sentence = Sentence { is_preemption: job.outcome == Some(job::Outcome::Preempted), message };
-        errands.condemned.insert(uid.into(), sentence.clone());
-        errands.push(Act::Evict(pod.id.clone(), sentence));
+        let eviction = Eviction { is_preemption: job.outcome == Some(job::Outcome::Preempted), message };
+        errands.condemned.insert(uid.into(), eviction.clone());
+        errands.push(ApiRequest::Evict(pod.id.clone(), eviction));
     }
 
     pub(super) fn condemn_if_unbound(&mut self, uid: &str, job: &PodJob) {
         if self.cluster.pod(uid).is_some_and(Pod::is_waiting) {
-            self.condemn(uid, job);
+            self.evict(uid, job);
         }
     }
 
-    pub(super) fn next_errand(&mut self) -> Option<Act> {
-        let errands = &mut self.duty.errands;
+    pub(super) fn next_errand(&mut self) -> Option<ApiRequest> {
+        let errands = &mut self.active.api_queue;
         while let Some(uid) = pop_due(&mut errands.retries, self.now) {
             let again = self.cluster.pod(&uid).zip(errands.condemned.get(&uid));
-            errands.urgent.extend(again.map(|(pod, sentence)| Act::Evict(pod.id.clone(), sentence.clone())));
+            errands
+                .urgent
+                .extend(again.map(|(pod, eviction)| ApiRequest::Evict(pod.id.clone(), eviction.clone())));
         }
         while errands.urgent.is_empty()
             && errands.talking < MOST_TALK
@@ -120,36 +122,36 @@ impl Bridge {
             {
                 errands.told.insert(uid, self.now);
                 errands.talking += 1;
-                return Some(Act::Tell { pod: pod.id.clone(), version: pod.version.clone(), notice });
+                return Some(ApiRequest::Tell { pod: pod.id.clone(), version: pod.version.clone(), notice });
             }
         }
         errands.urgent.pop_front()
     }
 
     /// They wait for a lull.
-    pub(super) fn next_announcement(&mut self) -> Option<Act> {
-        let errands = &mut self.duty.errands;
-        let is_free = errands.talking < MOST_TALK && self.duty.bindings.is_idle();
+    pub(super) fn next_announcement(&mut self) -> Option<ApiRequest> {
+        let errands = &mut self.active.api_queue;
+        let is_free = errands.talking < MOST_TALK && self.active.bindings.is_idle();
         is_free.then(|| errands.announcements.pop_front())?.inspect(|_| errands.talking += 1)
     }
 
-    pub(super) fn ran(&mut self, errand: Act, outcome: Outcome) {
-        let errands = &mut self.duty.errands;
-        if matches!(errand, Act::Tell { .. } | Act::Announce { .. }) {
+    pub(super) fn ran(&mut self, errand: ApiRequest, outcome: Outcome) {
+        let errands = &mut self.active.api_queue;
+        if matches!(errand, ApiRequest::Tell { .. } | ApiRequest::Announce { .. }) {
             errands.talking = errands.talking.saturating_sub(1);
         }
         match (errand, outcome) {
-            (Act::LookUp(PodRef { uid, .. }), found) => {
+            (ApiRequest::LookUp(PodRef { uid, .. }), found) => {
                 errands.looked_for.remove(&uid);
                 if found.is_ok_and(|uids| !uids.contains(&uid))
-                    && let Some(job) = self.duty.job_of(&uid)
+                    && let Some(job) = self.active.job_of(&uid)
                 {
-                    self.duty.departed.insert(uid, Fate::Deleted);
-                    self.duty.mark([job]);
+                    self.active.departed.insert(uid, PodOutcome::Deleted);
+                    self.active.mark([job]);
                 }
             }
-            (Act::Evict(pod, _), Err(_)) => _ = errands.retries.insert((self.now + RETRY, pod.uid)),
-            (Act::Tell { pod, notice, .. }, Err(_)) if !errands.notices.contains_key(&pod.uid) => {
+            (ApiRequest::Evict(pod, _), Err(_)) => _ = errands.retries.insert((self.now + RETRY, pod.uid)),
+            (ApiRequest::Tell { pod, notice, .. }, Err(_)) if !errands.notices.contains_key(&pod.uid) => {
                 let waiting = self.cluster.pod(&pod.uid).filter(|pod| pod.is_waiting());
                 waiting.inspect(|pod| errands.post(pod, notice, self.now + RETRY));
             }

@@ -6,24 +6,24 @@ use std::collections::BTreeSet;
 use berth_sched::job::{JobId, State};
 use berth_sched::ledger::PodChange;
 use berth_sched::pods;
-use berth_sched::pods::{Gang, Stamp};
+use berth_sched::pods::{Fingerprint, Gang};
 
 use super::{Bridge, RETRY, Topic, ledger_sync};
-use crate::cluster::Unit;
-use crate::read::{GROUP_SIZE, Hindrance, Notice, Own, Pod, stamp};
+use crate::cluster::GroupKey;
+use crate::read::{GROUP_SIZE, Notice, Pod, SchedulingSpec, Unschedulable, fingerprint};
 
 /// It must fit one entry of the log.
 const LARGEST_GANG: usize = 8 << 20;
 
 /// A unit's pods that have not ended, by what has become of them.
 #[derive(Default)]
-pub(super) struct Muster<'a> {
+pub(super) struct PodsByState<'a> {
     /// Bound or granted.
     pub(super) placed: usize,
     /// Each one's job.
     queued: Vec<JobId>,
     /// In no job, oldest first.
-    loose: Vec<(&'a Pod, &'a Own)>,
+    loose: Vec<(&'a Pod, &'a SchedulingSpec)>,
     flawed: Vec<(&'a Pod, &'a String)>,
     pub(super) size: Option<usize>,
 }
@@ -32,7 +32,7 @@ impl Bridge {
     /// Submits the most important of all that is ready. The rest stays stale.
     pub(super) fn review_units(&mut self, most: usize, most_bytes: usize) -> Vec<(Topic, PodChange)> {
         let (mut ready, mut changes, mut bytes) = (Vec::new(), Vec::new(), 0);
-        for topic in std::mem::take(&mut self.duty.stale) {
+        for topic in std::mem::take(&mut self.active.stale) {
             let Topic::Unit(unit) = topic else { continue };
             let (gangs, stragglers) = self.review_unit(&unit);
             ready.extend(gangs.into_iter().map(|(gang, queue)| (unit.clone(), gang, queue)));
@@ -48,7 +48,7 @@ impl Bridge {
         });
         for (unit, gang, queue) in ready {
             if changes.len() >= most || bytes >= most_bytes {
-                self.duty.mark([Topic::Unit(unit)]);
+                self.active.mark([Topic::Unit(unit)]);
                 continue;
             }
             let change = PodChange::Submit { gang, queue };
@@ -57,80 +57,80 @@ impl Bridge {
                 changes.push((Topic::Unit(unit), change));
             } else {
                 let why = format!("its group takes over {} MiB to describe; split it", LARGEST_GANG >> 20);
-                self.duty.snub(unit.clone(), self.now + 60 * RETRY, Some(why));
-                self.duty.mark([Topic::Unit(unit)]);
+                self.active.snub(unit.clone(), self.now + 60 * RETRY, Some(why));
+                self.active.mark([Topic::Unit(unit)]);
             }
         }
         changes
     }
 
     /// Gives each new job with its queue, and those to withdraw. It tells the other loose pods why they wait.
-    fn review_unit(&mut self, unit: &Unit) -> (Vec<(Gang, Option<String>)>, BTreeSet<JobId>) {
-        if self.duty.snubs.get(unit).is_some_and(|(until, _)| *until <= self.now) {
-            self.duty.snubs.remove(unit);
+    fn review_unit(&mut self, unit: &GroupKey) -> (Vec<(Gang, Option<String>)>, BTreeSet<JobId>) {
+        if self.active.backoff.get(unit).is_some_and(|(until, _)| *until <= self.now) {
+            self.active.backoff.remove(unit);
         }
-        let muster = self.muster(unit);
-        let (taken, each, why) = match self.duty.snubs.get(unit) {
+        let by_state = self.muster(unit);
+        let (taken, each, why) = match self.active.backoff.get(unit) {
             Some((_, reason)) => (0, 1, reason.clone()),
-            None => muster.divide(),
+            None => by_state.divide(),
         };
-        let (taken, left) = muster.loose.split_at(taken);
+        let (taken, left) = by_state.loose.split_at(taken);
         let gangs = taken.chunks(each).map(|pods| self.gang(unit, pods)).collect();
-        let stragglers = muster.stragglers();
-        let notices = left.iter().filter_map(|(pod, _)| Some((*pod, why.as_ref()?))).chain(muster.flawed);
+        let stragglers = by_state.stragglers();
+        let notices = left.iter().filter_map(|(pod, _)| Some((*pod, why.as_ref()?))).chain(by_state.flawed);
         for (uid, message) in Vec::from_iter(notices.map(|(pod, why)| (pod.id.uid.clone(), why.clone()))) {
             let notice = Notice { message, nominated: None };
-            self.cluster.pod(&uid).inspect(|pod| self.duty.errands.post(pod, notice, self.now));
+            self.cluster.pod(&uid).inspect(|pod| self.active.api_queue.post(pod, notice, self.now));
         }
         (gangs, stragglers)
     }
 
-    pub(super) fn muster(&self, unit: &Unit) -> Muster<'_> {
-        let mut muster = Muster::default();
+    pub(super) fn muster(&self, unit: &GroupKey) -> PodsByState<'_> {
+        let mut by_state = PodsByState::default();
         let pods = self.cluster.members.of(unit).filter_map(|uid| self.cluster.pod(uid));
-        for pod in pods.filter(|pod| pod.is_alive() && !self.duty.errands.is_condemned(&pod.id.uid)) {
+        for pod in pods.filter(|pod| pod.is_alive() && !self.active.api_queue.is_condemned(&pod.id.uid)) {
             let Some(own) = &pod.own else { continue };
-            muster.size = muster.size.max(self.size_for(pod));
-            let job = self.duty.seat(&pod.id.uid).map(|(job, _)| job);
+            by_state.size = by_state.size.max(self.size_for(pod));
+            let job = self.active.seat(&pod.id.uid).map(|(job, _)| job);
             match (job.map(|job| job.state), &own.hindrance) {
                 (Some(State::Completing), _) => {}
-                (Some(State::Running), _) => muster.placed += 1,
-                _ if pod.node.is_some() => muster.placed += 1,
-                (Some(_), _) => muster.queued.extend(job.map(|job| job.id)),
-                (None, None) => muster.loose.push((pod, own)),
-                (None, Some(Hindrance::Flaw(why))) => muster.flawed.push((pod, why)),
-                (None, Some(Hindrance::Gated)) => {}
+                (Some(State::Running), _) => by_state.placed += 1,
+                _ if pod.node.is_some() => by_state.placed += 1,
+                (Some(_), _) => by_state.queued.extend(job.map(|job| job.id)),
+                (None, None) => by_state.loose.push((pod, own)),
+                (None, Some(Unschedulable::Flaw(why))) => by_state.flawed.push((pod, why)),
+                (None, Some(Unschedulable::Gated)) => {}
             }
         }
-        muster.loose.sort_by_key(|&(pod, own)| (own.created, &pod.id.name));
-        muster
+        by_state.loose.sort_by_key(|&(pod, own)| (own.created, &pod.id.name));
+        by_state
     }
 
     /// How many pods must start together, if that is known.
     fn size_for(&self, pod: &Pod) -> Option<usize> {
-        match Unit::of(pod)? {
-            Unit::Group(name) => {
+        match GroupKey::of(pod)? {
+            GroupKey::Group(name) => {
                 self.cluster.groups.get(&name).map(|own| own.size).or(pod.own.as_ref()?.group_size)
             }
-            Unit::Lone(_) => Some(1),
+            GroupKey::Lone(_) => Some(1),
         }
     }
 
-    pub(super) fn stamps_of(&self, pod: &Pod) -> [Stamp; 2] {
-        let traits = stamp(&pod.traits);
-        [traits, stamp((traits, &pod.own, self.size_for(pod)))]
+    pub(super) fn stamps_of(&self, pod: &Pod) -> [Fingerprint; 2] {
+        let traits = fingerprint(&pod.info);
+        [traits, fingerprint((traits, &pod.own, self.size_for(pod)))]
     }
 
-    fn gang(&self, unit: &Unit, members: &[(&Pod, &Own)]) -> (Gang, Option<String>) {
-        let member = |(pod, own): &(&Pod, &Own)| pods::Pod {
+    fn gang(&self, unit: &GroupKey, members: &[(&Pod, &SchedulingSpec)]) -> (Gang, Option<String>) {
+        let member = |(pod, own): &(&Pod, &SchedulingSpec)| pods::Pod {
             uid: pod.id.uid.clone(),
             name: pod.id.name.clone(),
-            traits: pod.traits.clone(),
-            demands: own.demands.clone(),
-            stamps: self.stamps_of(pod),
+            info: pod.info.clone(),
+            constraints: own.constraints.clone(),
+            fingerprints: self.stamps_of(pod),
         };
         let all = || members.iter().map(|(_, own)| *own);
-        let group = if let Unit::Group(name) = unit { self.cluster.groups.get(name) } else { None };
+        let group = if let GroupKey::Group(name) = unit { self.cluster.groups.get(name) } else { None };
         let gang = Gang {
             group: all().find_map(|own| own.group.clone()),
             // One member cannot lend its rights to the others.
@@ -144,7 +144,7 @@ impl Bridge {
     }
 }
 
-impl Muster<'_> {
+impl PodsByState<'_> {
     /// Jobs of pods that outlasted their group in the queue, once newcomers can make a new one with them.
     fn stragglers(&self) -> BTreeSet<JobId> {
         let queued = self.queued.len();

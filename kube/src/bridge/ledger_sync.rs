@@ -3,13 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::{Duration, Instant};
 
-use berth_net::api::bridge::{Briefing, Confer};
+use berth_net::api::bridge::{BridgeSync, BridgeSyncReply};
 use berth_net::codec::Format;
 use berth_sched::job::{JobId, State};
-use berth_sched::ledger::{Dispatch, Fate, PodChange, PodJob, Seated, Stamps};
+use berth_sched::ledger::{BridgeUpdate, Fingerprints, PodChange, PodJob, PodOutcome, PodPlacement};
 
-use super::{Bridge, Duty, Job, RETRY, TICK, Topic};
-use crate::cluster::Unit;
+use super::{ActiveState, Bridge, Job, RETRY, TICK, Topic};
+use crate::cluster::GroupKey;
 use crate::read::Notice;
 
 /// Per call. Small entries let the first pods be bound while the rest are on their way.
@@ -32,7 +32,7 @@ pub(super) fn size(change: &PodChange) -> usize {
 
 impl Bridge {
     /// The next call, which replaces any that is under way.
-    pub(crate) fn confer(&mut self) -> Option<Confer> {
+    pub(crate) fn confer(&mut self) -> Option<BridgeSync> {
         // One that cannot see Kubernetes falls silent, so that one that can takes over.
         if self.is_blind()
             || self.next_bid > Some(self.now)
@@ -46,21 +46,21 @@ impl Bridge {
             return None;
         }
         (self.call, self.calls) = (Some(Call { sent: self.now, is_idle, topics }), self.calls + 1);
-        let dispatch = Dispatch {
+        let dispatch = BridgeUpdate {
             bridge: self.id,
             number: self.calls,
             user: self.user,
             rack_ssd: self.rack_ssd,
             changes,
         };
-        Some(Confer { dispatch, since: self.duty.briefed.map(|(index, _)| index), explain })
+        Some(BridgeSync { dispatch, since: self.active.briefed.map(|(index, _)| index), explain })
     }
 
     fn review(&mut self) -> (Vec<Topic>, Vec<PodChange>) {
         let (mut all, mut bytes) = (Vec::new(), 0);
         while all.len() < MOST_CHANGES
             && bytes < MOST_BYTES
-            && let Some(topic) = self.duty.stale.pop_first()
+            && let Some(topic) = self.active.stale.pop_first()
         {
             let changes = match &topic {
                 Topic::Host(name) => Vec::from_iter(self.review_host(name)),
@@ -68,7 +68,7 @@ impl Bridge {
                 Topic::Resident(uid) => Vec::from_iter(self.review_resident(uid)),
                 Topic::Job(id) => self.review_job(*id),
                 Topic::Unit(_) => {
-                    self.duty.stale.insert(topic);
+                    self.active.stale.insert(topic);
                     all.extend(self.review_units(MOST_CHANGES - all.len(), MOST_BYTES - bytes));
                     break;
                 }
@@ -81,28 +81,28 @@ impl Bridge {
 
     /// Some of the waiting jobs, in turn.
     fn questions(&mut self) -> Vec<JobId> {
-        let (due, from) = *self.duty.next_questions.get_or_insert((self.now + BETWEEN_QUESTIONS, JobId(0)));
+        let (due, from) = *self.active.next_questions.get_or_insert((self.now + BETWEEN_QUESTIONS, JobId(0)));
         if self.now < due {
             return Vec::new();
         }
-        let waiting = self.duty.jobs.range(from..).filter(|(_, job)| job.record.state <= State::Pending);
+        let waiting = self.active.jobs.range(from..).filter(|(_, job)| job.record.state <= State::Pending);
         let mut waiting = waiting.map(|(id, _)| *id);
         let asked = waiting.by_ref().take(MOST_QUESTIONS).collect();
-        self.duty.next_questions = Some((self.now + BETWEEN_QUESTIONS, waiting.next().unwrap_or(JobId(0))));
+        self.active.next_questions = Some((self.now + BETWEEN_QUESTIONS, waiting.next().unwrap_or(JobId(0))));
         asked
     }
 
-    pub(crate) fn hear(&mut self, briefing: Option<Briefing>) {
+    pub(crate) fn receive(&mut self, reply: Option<BridgeSyncReply>) {
         let Some(Call { sent, topics, .. }) = self.call.take() else { return };
-        let Some(Briefing { refused, news, reasons }) = briefing else {
+        let Some(BridgeSyncReply { refused, job_updates: news, reasons }) = reply else {
             if self.next_bid.replace(self.now + TICK).is_none() {
                 tracing::info!("standing by, since another bridge is active");
             }
-            self.duty = Duty::default();
+            self.active = ActiveState::default();
             return;
         };
         self.next_bid = None;
-        if self.duty.briefed.replace((news.index, sent)).is_none() {
+        if self.active.briefed.replace((news.index, sent)).is_none() {
             tracing::info!(
                 nodes = self.cluster.hosts.len(),
                 pods = self.cluster.pods().len(),
@@ -113,45 +113,47 @@ impl Bridge {
         {
             self.take_refusal(topic.clone(), why);
         }
-        if let Some(stamps) = news.all {
-            self.start_over(stamps, &news.jobs);
+        if let Some(fingerprints) = news.all {
+            self.start_over(fingerprints, &news.jobs);
         }
         news.jobs.into_iter().for_each(|job| self.hear_of(job));
         for (id, message) in reasons {
-            let waiting = self.duty.jobs.get(&id).filter(|job| job.record.state <= State::Pending);
+            let waiting = self.active.jobs.get(&id).filter(|job| job.record.state <= State::Pending);
             for seat in waiting.iter().flat_map(|job| &job.record.pods) {
                 let notice = Notice { message: message.clone(), nominated: seat.node.clone() };
-                self.cluster.pod(&seat.uid).inspect(|pod| self.duty.errands.post(pod, notice, self.now));
+                self.cluster.pod(&seat.uid).inspect(|pod| self.active.api_queue.post(pod, notice, self.now));
             }
         }
     }
 
     fn take_refusal(&mut self, topic: Topic, why: String) {
-        let (again, stamps) = (self.now + 5 * RETRY, &mut self.duty.stamps);
+        let (again, fingerprints) = (self.now + 5 * RETRY, &mut self.active.fingerprints);
         match &topic {
             Topic::Unit(unit) => {
-                self.duty.snub(unit.clone(), again, Some(why));
-                return self.duty.mark([topic]);
+                self.active.snub(unit.clone(), again, Some(why));
+                return self.active.mark([topic]);
             }
-            Topic::Host(name) => _ = stamps.hosts.remove(name),
-            Topic::Resident(uid) => _ = stamps.residents.remove(uid),
+            Topic::Host(name) => _ = fingerprints.hosts.remove(name),
+            Topic::Resident(uid) => _ = fingerprints.foreign_pods.remove(uid),
             Topic::Budget(_) | Topic::Job(_) => {}
         }
         tracing::warn!(?topic, why, "berth refused a change");
-        self.duty.later.insert((again, topic));
+        self.active.later.insert((again, topic));
     }
 
-    fn start_over(&mut self, stamps: Stamps, active: &[PodJob]) {
+    fn start_over(&mut self, fingerprints: Fingerprints, active: &[PodJob]) {
         let active = BTreeSet::from_iter(active.iter().map(|job| job.id));
-        for id in Vec::from_iter(self.duty.jobs.keys().copied().filter(|id| !active.contains(id))) {
+        for id in Vec::from_iter(self.active.jobs.keys().copied().filter(|id| !active.contains(id))) {
             self.forget(id);
         }
-        let (cluster, duty) = (&self.cluster, &mut self.duty);
-        duty.mark(cluster.hosts.keys().chain(stamps.hosts.keys()).cloned().map(Topic::Host));
-        duty.mark(cluster.budgets.keys().chain(stamps.budgets.keys()).cloned().map(Topic::Budget));
-        duty.mark(cluster.pods().keys().chain(stamps.residents.keys()).cloned().map(Topic::Resident));
+        let (cluster, duty) = (&self.cluster, &mut self.active);
+        duty.mark(cluster.hosts.keys().chain(fingerprints.hosts.keys()).cloned().map(Topic::Host));
+        duty.mark(cluster.budgets.keys().chain(fingerprints.budgets.keys()).cloned().map(Topic::Budget));
+        duty.mark(
+            cluster.pods().keys().chain(fingerprints.foreign_pods.keys()).cloned().map(Topic::Resident),
+        );
         duty.mark(cluster.members.keys().cloned().map(Topic::Unit));
-        duty.stamps = stamps;
+        duty.fingerprints = fingerprints;
     }
 
     fn hear_of(&mut self, record: PodJob) {
@@ -163,12 +165,12 @@ impl Bridge {
         if record.state == State::Finished {
             return;
         }
-        let is_open = |seat: &Seated| record.state <= State::Pending || seat.node.is_some();
+        let is_open = |seat: &PodPlacement| record.state <= State::Pending || seat.node.is_some();
         for (position, seat) in record.pods.iter().enumerate().filter(|(_, seat)| is_open(seat)) {
-            self.duty.owners.insert(seat.uid.clone(), (id, position));
-            self.duty.departed.extend(gone.remove_entry(&seat.uid));
+            self.active.owners.insert(seat.uid.clone(), (id, position));
+            self.active.departed.extend(gone.remove_entry(&seat.uid));
             if record.state > State::Pending {
-                self.duty.errands.retract(&seat.uid);
+                self.active.api_queue.retract(&seat.uid);
             }
         }
         self.mark_pods(&record);
@@ -176,18 +178,18 @@ impl Bridge {
             Some(old) => Job { record, ..old },
             None => Job { record, contested: None, surveys: BTreeMap::new(), torn: None, next_look: None },
         };
-        self.duty.jobs.insert(id, job);
-        self.duty.mark([Topic::Job(id)]);
+        self.active.jobs.insert(id, job);
+        self.active.mark([Topic::Job(id)]);
     }
 
     /// Returns the job, and those of its pods that have gone.
-    fn forget(&mut self, id: JobId) -> (Option<Job>, HashMap<String, Fate>) {
-        let (duty, mut gone) = (&mut self.duty, HashMap::new());
-        let Some(job) = duty.jobs.remove(&id) else { return (None, gone) };
+    fn forget(&mut self, id: JobId) -> (Option<Job>, HashMap<String, PodOutcome>) {
+        let (active, mut gone) = (&mut self.active, HashMap::new());
+        let Some(job) = active.jobs.remove(&id) else { return (None, gone) };
         for seat in &job.record.pods {
-            if duty.owners.get(&seat.uid).is_some_and(|(owner, _)| *owner == id) {
-                duty.owners.remove(&seat.uid);
-                gone.extend(duty.departed.remove_entry(&seat.uid));
+            if active.owners.get(&seat.uid).is_some_and(|(owner, _)| *owner == id) {
+                active.owners.remove(&seat.uid);
+                gone.extend(active.departed.remove_entry(&seat.uid));
             }
         }
         self.mark_pods(&job.record);
@@ -196,8 +198,8 @@ impl Bridge {
 
     fn mark_pods(&mut self, job: &PodJob) {
         for pod in job.pods.iter().filter_map(|seat| self.cluster.pod(&seat.uid)) {
-            self.duty.mark(
-                Unit::of(pod).map(Topic::Unit).into_iter().chain([Topic::Resident(pod.id.uid.clone())]),
+            self.active.mark(
+                GroupKey::of(pod).map(Topic::Unit).into_iter().chain([Topic::Resident(pod.id.uid.clone())]),
             );
         }
     }

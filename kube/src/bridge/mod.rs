@@ -15,17 +15,17 @@ mod watch_events;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::{Duration, Instant};
 
-use berth_net::api::bridge::Confer;
+use berth_net::api::bridge::BridgeSync;
 use berth_sched::job::{JobId, Uid};
-use berth_sched::ledger::{Fate, PodJob, Seated, Stamps};
+use berth_sched::ledger::{Fingerprints, PodJob, PodOutcome, PodPlacement};
 use uuid::Uuid;
 
-use self::api_queue::Errands;
+use self::api_queue::ApiQueue;
 use self::binding::Bindings;
 use self::ledger_sync::Call;
 use crate::Options;
-use crate::api::{Act, Failure, Outcome};
-use crate::cluster::{Cluster, Unit};
+use crate::api::{ApiRequest, Failure, Outcome};
+use crate::cluster::{Cluster, GroupKey};
 use crate::watch::Kind;
 
 pub(crate) const TICK: Duration = Duration::from_millis(100);
@@ -47,27 +47,27 @@ pub(crate) struct Bridge {
     calls: u64,
     next_bid: Option<Instant>,
     /// All that it knows only while it is the active bridge.
-    duty: Duty,
+    active: ActiveState,
 }
 
 #[derive(Default)]
-struct Duty {
+struct ActiveState {
     /// The index of the last news, and when that was asked for.
     briefed: Option<(u64, Instant)>,
-    stamps: Stamps,
+    fingerprints: Fingerprints,
     jobs: BTreeMap<JobId, Job>,
     /// The job and position of each pod that waits in a job or holds a share of one.
     owners: HashMap<String, (JobId, usize)>,
     /// Those of them that are known to have gone.
-    departed: HashMap<String, Fate>,
+    departed: HashMap<String, PodOutcome>,
     stale: BTreeSet<Topic>,
     later: BTreeSet<(Instant, Topic)>,
     /// Units that may not be submitted until some time, with any reason to show.
-    snubs: HashMap<Unit, (Instant, Option<String>)>,
+    backoff: HashMap<GroupKey, (Instant, Option<String>)>,
     /// When reasons are next asked for, and from which job on.
     next_questions: Option<(Instant, JobId)>,
     bindings: Bindings,
-    errands: Errands,
+    api_queue: ApiQueue,
 }
 
 /// They are reviewed in this order, so the ledger knows what is taken before it has anything to place.
@@ -77,7 +77,7 @@ enum Topic {
     Budget(String),
     Resident(String),
     Job(JobId),
-    Unit(Unit),
+    Unit(GroupKey),
 }
 
 struct Job {
@@ -87,7 +87,7 @@ struct Job {
     surveys: BTreeMap<String, bool>,
     /// When it was first found bound only in part, with no grant for the rest.
     torn: Option<Instant>,
-    /// Its one place in [`Duty::later`].
+    /// Its one place in [`ActiveState::later`].
     next_look: Option<Instant>,
 }
 
@@ -105,19 +105,19 @@ impl Bridge {
             call: None,
             calls: 0,
             next_bid: None,
-            duty: Duty::default(),
+            active: ActiveState::default(),
         }
     }
 
     /// Call it at least every [`TICK`].
     pub(crate) fn set_time(&mut self, now: Instant) {
         // The process has stalled, and news has piled up.
-        if now > self.now + Confer::LEASE {
+        if now > self.now + BridgeSync::LEASE {
             self.blind_until = self.blind_until.max(now + 3 * TICK);
         }
         self.now = now;
-        while self.duty.later.first().is_some_and(|(due, _)| *due <= now) {
-            self.duty.stale.extend(self.duty.later.pop_first().map(|(_, topic)| topic));
+        while self.active.later.first().is_some_and(|(due, _)| *due <= now) {
+            self.active.stale.extend(self.active.later.pop_first().map(|(_, topic)| topic));
         }
     }
 
@@ -126,31 +126,31 @@ impl Bridge {
     }
 
     /// None once another bridge may have taken over.
-    pub(crate) fn next_act(&mut self) -> Option<Act> {
-        self.duty.briefed.filter(|(_, asked)| self.now < *asked + Confer::LEASE && !self.is_blind())?;
+    pub(crate) fn next_act(&mut self) -> Option<ApiRequest> {
+        self.active.briefed.filter(|(_, asked)| self.now < *asked + BridgeSync::LEASE && !self.is_blind())?;
         self.next_errand().or_else(|| self.next_binding()).or_else(|| self.next_announcement())
     }
 
-    pub(crate) fn learn(&mut self, act: Act, outcome: Outcome) {
+    pub(crate) fn learn(&mut self, request: ApiRequest, outcome: Outcome) {
         if let Err(Failure::Refused(why) | Failure::Unsure(why)) = &outcome {
-            tracing::warn!(?act, why, "a request to Kubernetes failed");
+            tracing::warn!(?request, why, "a request to Kubernetes failed");
         }
-        match act {
-            Act::Bind { pod, node } => self.bound(pod, node, outcome),
-            Act::Survey { job, node } => self.surveyed(job, node, outcome),
+        match request {
+            ApiRequest::Bind { pod, node } => self.bound(pod, node, outcome),
+            ApiRequest::Survey { job, node } => self.surveyed(job, node, outcome),
             errand => self.ran(errand, outcome),
         }
     }
 }
 
-impl Duty {
+impl ActiveState {
     fn mark(&mut self, topics: impl IntoIterator<Item = Topic>) {
         if self.briefed.is_some() {
             self.stale.extend(topics);
         }
     }
 
-    fn seat(&self, uid: &str) -> Option<(&PodJob, &Seated)> {
+    fn seat(&self, uid: &str) -> Option<(&PodJob, &PodPlacement)> {
         let (job, position) = self.owners.get(uid)?;
         let record = &self.jobs.get(job)?.record;
         Some((record, record.pods.get(*position)?))
@@ -166,8 +166,8 @@ impl Duty {
         self.later.insert((at, Topic::Job(id)));
     }
 
-    fn snub(&mut self, unit: Unit, until: Instant, reason: Option<String>) {
-        self.snubs.insert(unit.clone(), (until, reason));
+    fn snub(&mut self, unit: GroupKey, until: Instant, reason: Option<String>) {
+        self.backoff.insert(unit.clone(), (until, reason));
         self.later.insert((until, Topic::Unit(unit)));
     }
 }

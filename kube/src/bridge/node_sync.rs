@@ -4,53 +4,61 @@ use std::collections::BTreeMap;
 
 use berth_sched::job::State;
 use berth_sched::ledger::PodChange;
-use berth_sched::pods::{Resident, Stamp};
+use berth_sched::pods::{Fingerprint, ForeignPod};
 
 use super::{Bridge, Topic};
-use crate::read::{Pod, stamp};
+use crate::read::{Pod, fingerprint};
 
 impl Bridge {
     pub(super) fn review_host(&mut self, name: &String) -> Option<PodChange> {
         let host = self.cluster.hosts.get(name);
-        restamp(&mut self.duty.stamps.hosts, name, host.map(|host| host.stamp))?;
-        self.duty.mark(self.cluster.occupants.of(name).cloned().map(Topic::Resident));
+        restamp(&mut self.active.fingerprints.hosts, name, host.map(|host| host.fingerprint))?;
+        self.active.mark(self.cluster.occupants.of(name).cloned().map(Topic::Resident));
         Some(PodChange::Host(name.clone(), host.cloned()))
     }
 
     pub(super) fn review_budget(&mut self, name: &str) -> Option<PodChange> {
         let budget = self.cluster.budgets.get(name);
-        restamp(&mut self.duty.stamps.budgets, name, budget.map(|budget| budget.stamp))?;
+        restamp(&mut self.active.fingerprints.budgets, name, budget.map(|budget| budget.fingerprint))?;
         Some(PodChange::Budget(name.into(), budget.cloned()))
     }
 
     pub(super) fn review_resident(&mut self, uid: &str) -> Option<PodChange> {
         let resident = self.cluster.pod(uid).and_then(|pod| self.as_resident(pod));
-        restamp(&mut self.duty.stamps.residents, uid, resident.as_ref().map(|own| own.stamp))?;
+        restamp(
+            &mut self.active.fingerprints.foreign_pods,
+            uid,
+            resident.as_ref().map(|own| own.fingerprint),
+        )?;
         Some(PodChange::Resident(uid.into(), resident))
     }
 
-    fn as_resident(&self, pod: &Pod) -> Option<Resident> {
-        let node = pod.home().filter(|node| self.duty.stamps.hosts.contains_key(*node))?;
-        let is_as_granted = self.duty.seat(&pod.id.uid).is_some_and(|(job, seat)| {
+    fn as_resident(&self, pod: &Pod) -> Option<ForeignPod> {
+        let node = pod.home().filter(|node| self.active.fingerprints.hosts.contains_key(*node))?;
+        let is_as_granted = self.active.seat(&pod.id.uid).is_some_and(|(job, seat)| {
             job.state > State::Pending
                 && seat.node.as_ref() == Some(node)
-                && seat.stamps[0] == stamp(&pod.traits)
+                && seat.fingerprints[0] == fingerprint(&pod.info)
         });
-        let (traits, is_static) = (pod.traits.clone(), pod.is_static);
-        (!is_as_granted).then(|| Resident {
-            stamp: stamp((node, is_static, &traits)),
+        let (traits, is_static) = (pod.info.clone(), pod.is_static);
+        (!is_as_granted).then(|| ForeignPod {
+            fingerprint: fingerprint((node, is_static, &traits)),
             node: node.clone(),
             is_static,
-            traits,
+            info: traits,
         })
     }
 }
 
 /// `None` if nothing changes.
-fn restamp(stamps: &mut BTreeMap<String, Stamp>, key: &str, new: Option<Stamp>) -> Option<()> {
+fn restamp(
+    fingerprints: &mut BTreeMap<String, Fingerprint>,
+    key: &str,
+    new: Option<Fingerprint>,
+) -> Option<()> {
     let old = match new {
-        Some(new) => stamps.insert(key.into(), new),
-        None => stamps.remove(key),
+        Some(new) => fingerprints.insert(key.into(), new),
+        None => fingerprints.remove(key),
     };
     (old != new).then_some(())
 }

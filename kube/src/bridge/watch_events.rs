@@ -2,38 +2,40 @@
 
 use std::collections::{HashMap, HashSet};
 
-use berth_sched::ledger::Fate;
+use berth_sched::ledger::PodOutcome;
 
 use super::{Bridge, Topic};
-use crate::cluster::Unit;
+use crate::cluster::GroupKey;
 use crate::read::Pod;
-use crate::watch::{PAUSE, Sight, Update};
+use crate::watch::{PAUSE, Update, WatchEvent};
 
 impl Bridge {
-    pub(crate) fn see(&mut self, sight: Sight) {
-        let (cluster, duty) = (&mut self.cluster, &mut self.duty);
-        match sight {
-            Sight::Pods(update) => {
+    pub(crate) fn see(&mut self, event: WatchEvent) {
+        let (cluster, active) = (&mut self.cluster, &mut self.active);
+        match event {
+            WatchEvent::Pods(update) => {
                 entries(update, cluster.pods()).into_iter().for_each(|(uid, pod)| self.see_pod(&uid, pod));
             }
-            Sight::Nodes(update) => duty.mark(apply(update, &mut cluster.hosts).map(Topic::Host)),
-            Sight::Budgets(update) => duty.mark(apply(update, &mut cluster.budgets).map(Topic::Budget)),
-            Sight::Groups(update) => {
-                for unit in apply(update, &mut cluster.groups).map(Unit::Group) {
-                    let jobs = Vec::from_iter(cluster.members.of(&unit).filter_map(|uid| duty.job_of(uid)));
-                    duty.mark(jobs.into_iter().chain([Topic::Unit(unit)]));
+            WatchEvent::Nodes(update) => active.mark(apply(update, &mut cluster.hosts).map(Topic::Host)),
+            WatchEvent::Budgets(update) => {
+                active.mark(apply(update, &mut cluster.budgets).map(Topic::Budget))
+            }
+            WatchEvent::Groups(update) => {
+                for unit in apply(update, &mut cluster.groups).map(GroupKey::Group) {
+                    let jobs = Vec::from_iter(cluster.members.of(&unit).filter_map(|uid| active.job_of(uid)));
+                    active.mark(jobs.into_iter().chain([Topic::Unit(unit)]));
                 }
             }
-            Sight::Namespaces(update) => {
+            WatchEvent::Namespaces(update) => {
                 let changed = HashSet::<_>::from_iter(apply(update, &mut cluster.namespaces));
                 let pods = cluster.pods().iter().filter(|(_, pod)| changed.contains(&pod.id.namespace));
                 for (uid, pod) in Vec::from_iter(pods.map(|(uid, pod)| (uid.clone(), pod.clone()))) {
                     self.see_pod(&uid, Some(pod));
                 }
             }
-            Sight::Listing(kind) => _ = self.unlisted.insert(kind),
-            Sight::Listed(kind) => _ = self.unlisted.remove(&kind),
-            Sight::Trouble => self.blind_until = self.now + 4 * PAUSE,
+            WatchEvent::Listing(kind) => _ = self.unlisted.insert(kind),
+            WatchEvent::Listed(kind) => _ = self.unlisted.remove(&kind),
+            WatchEvent::Trouble => self.blind_until = self.now + 4 * PAUSE,
         }
     }
 
@@ -47,15 +49,15 @@ impl Bridge {
         if was_rival != is_rival || (had_rivals && has_freed_room) {
             self.stirred = Some(self.now);
         }
-        if let (Some(old), None, true) = (old, new, self.duty.owners.contains_key(uid)) {
-            self.duty.departed.insert(uid.into(), old.fate.unwrap_or(Fate::Deleted));
+        if let (Some(old), None, true) = (old, new, self.active.owners.contains_key(uid)) {
+            self.active.departed.insert(uid.into(), old.fate.unwrap_or(PodOutcome::Deleted));
         }
         if !new.is_some_and(Pod::is_waiting) {
-            self.duty.bindings.remove(uid);
+            self.active.bindings.remove(uid);
         }
-        self.duty.errands.notice_change(uid, new);
-        let units = old.into_iter().chain(new).filter_map(Unit::of).map(Topic::Unit);
-        self.duty.mark(units.chain(self.duty.job_of(uid)).chain([Topic::Resident(uid.into())]));
+        self.active.api_queue.notice_change(uid, new);
+        let units = old.into_iter().chain(new).filter_map(GroupKey::of).map(Topic::Unit);
+        self.active.mark(units.chain(self.active.job_of(uid)).chain([Topic::Resident(uid.into())]));
     }
 }
 

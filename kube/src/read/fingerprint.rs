@@ -9,27 +9,27 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use berth_sched::pods::{
-    Budget, Demands, Host, Operator, Peers, Port, Requirement, Selector, SpreadRule, Stamp, Taint,
-    Toleration, Traits,
+    DisruptionBudget, Fingerprint, Host, Operator, Peers, PodConstraints, PodInfo, Port, Requirement,
+    Selector, SpreadRule, Taint, Toleration,
 };
 use berth_sched::time::Timestamp;
 use siphasher::sip::SipHasher13;
 
-use super::{Hindrance, Own};
+use super::{SchedulingSpec, Unschedulable};
 
-pub(crate) fn stamp(value: impl Stamped) -> Stamp {
+pub(crate) fn fingerprint(value: impl Fingerprinted) -> Fingerprint {
     let mut hasher = SipHasher13::new_with_keys(0, 0);
     value.write(&mut hasher);
     hasher.finish()
 }
 
-pub(crate) trait Stamped {
+pub(crate) trait Fingerprinted {
     fn write(&self, hasher: &mut SipHasher13);
 }
 
 macro_rules! numbers {
     ($($type:ty),*) => {$(
-        impl Stamped for $type {
+        impl Fingerprinted for $type {
             fn write(&self, hasher: &mut SipHasher13) {
                 hasher.write(&self.to_le_bytes());
             }
@@ -40,7 +40,7 @@ macro_rules! numbers {
 /// A struct gives its fields in the order that is written here. One that is left out does not compile.
 macro_rules! structs {
     ($($type:ident { $($field:ident),* })*) => {$(
-        impl Stamped for $type {
+        impl Fingerprinted for $type {
             fn write(&self, hasher: &mut SipHasher13) {
                 let Self { $($field),* } = self;
                 $($field.write(hasher);)*
@@ -52,26 +52,26 @@ macro_rules! structs {
 numbers!(u8, u32, u64, i32, i64);
 
 structs! {
-    Host { rack, labels, taints, capacity, stamp }
+    Host { rack, labels, taints, capacity, fingerprint }
     Taint { key, value, effect }
     Toleration { key, value, effect }
-    Traits { namespace, namespace_labels, labels, needs, ports, avoid, is_terminating }
-    Demands { nodes, tolerations, near, spread, ssd }
+    PodInfo { namespace, namespace_labels, labels, requests, ports, avoid, is_terminating }
+    PodConstraints { nodes, tolerations, near, spread, ssd }
     Port { protocol, address, number }
     Peers { topology, pods, namespaces, namespace_labels }
     SpreadRule { topology, pods, max_skew, min_domains, honours_affinity, honours_taints }
-    Budget { namespace, pods, allowed, stamp }
+    DisruptionBudget { namespace, pods, allowed, fingerprint }
     Requirement { key, operator }
-    Own { group, group_size, queue, priority, may_preempt, grace, created, demands, hindrance }
+    SchedulingSpec { group, group_size, queue, priority, may_preempt, grace, created, constraints, hindrance }
 }
 
-impl Stamped for Selector {
+impl Fingerprinted for Selector {
     fn write(&self, hasher: &mut SipHasher13) {
         self.0.write(hasher);
     }
 }
 
-impl Stamped for Operator {
+impl Fingerprinted for Operator {
     fn write(&self, hasher: &mut SipHasher13) {
         match self {
             Self::In(values) => (0_u64, values).write(hasher),
@@ -84,7 +84,7 @@ impl Stamped for Operator {
     }
 }
 
-impl Stamped for Hindrance {
+impl Fingerprinted for Unschedulable {
     fn write(&self, hasher: &mut SipHasher13) {
         match self {
             Self::Gated => 0_u64.write(hasher),
@@ -93,31 +93,31 @@ impl Stamped for Hindrance {
     }
 }
 
-impl Stamped for Timestamp {
+impl Fingerprinted for Timestamp {
     fn write(&self, hasher: &mut SipHasher13) {
         self.0.write(hasher);
     }
 }
 
-impl Stamped for Duration {
+impl Fingerprinted for Duration {
     fn write(&self, hasher: &mut SipHasher13) {
         (self.as_secs(), self.subsec_nanos()).write(hasher);
     }
 }
 
-impl Stamped for bool {
+impl Fingerprinted for bool {
     fn write(&self, hasher: &mut SipHasher13) {
         u8::from(*self).write(hasher);
     }
 }
 
-impl Stamped for usize {
+impl Fingerprinted for usize {
     fn write(&self, hasher: &mut SipHasher13) {
         (*self as u64).write(hasher);
     }
 }
 
-impl Stamped for String {
+impl Fingerprinted for String {
     fn write(&self, hasher: &mut SipHasher13) {
         hasher.write(self.as_bytes());
         // No text has this byte, so it marks the end.
@@ -125,7 +125,7 @@ impl Stamped for String {
     }
 }
 
-impl<T: Stamped> Stamped for Option<T> {
+impl<T: Fingerprinted> Fingerprinted for Option<T> {
     fn write(&self, hasher: &mut SipHasher13) {
         match self {
             None => 0_u64.write(hasher),
@@ -134,40 +134,40 @@ impl<T: Stamped> Stamped for Option<T> {
     }
 }
 
-impl<T: Stamped> Stamped for Vec<T> {
+impl<T: Fingerprinted> Fingerprinted for Vec<T> {
     fn write(&self, hasher: &mut SipHasher13) {
         self.len().write(hasher);
         self.iter().for_each(|item| item.write(hasher));
     }
 }
 
-impl<K: Stamped, V: Stamped> Stamped for BTreeMap<K, V> {
+impl<K: Fingerprinted, V: Fingerprinted> Fingerprinted for BTreeMap<K, V> {
     fn write(&self, hasher: &mut SipHasher13) {
         self.len().write(hasher);
         self.iter().for_each(|entry| entry.write(hasher));
     }
 }
 
-impl<T: Stamped> Stamped for &T {
+impl<T: Fingerprinted> Fingerprinted for &T {
     fn write(&self, hasher: &mut SipHasher13) {
         T::write(self, hasher);
     }
 }
 
-impl<T: Stamped> Stamped for Arc<T> {
+impl<T: Fingerprinted> Fingerprinted for Arc<T> {
     fn write(&self, hasher: &mut SipHasher13) {
         T::write(self, hasher);
     }
 }
 
-impl<A: Stamped, B: Stamped> Stamped for (A, B) {
+impl<A: Fingerprinted, B: Fingerprinted> Fingerprinted for (A, B) {
     fn write(&self, hasher: &mut SipHasher13) {
         self.0.write(hasher);
         self.1.write(hasher);
     }
 }
 
-impl<A: Stamped, B: Stamped, C: Stamped> Stamped for (A, B, C) {
+impl<A: Fingerprinted, B: Fingerprinted, C: Fingerprinted> Fingerprinted for (A, B, C) {
     fn write(&self, hasher: &mut SipHasher13) {
         (&self.0, &self.1).write(hasher);
         self.2.write(hasher);

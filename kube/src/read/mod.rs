@@ -6,14 +6,14 @@ mod quantity;
 mod requests;
 mod selectors;
 
-use berth_sched::pods::{Budget, Host, Taint};
+use berth_sched::pods::{DisruptionBudget, Host, Taint};
 use berth_sched::time::Timestamp;
 use k8s_openapi::api::core::v1::Node;
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use kube::api::{DynamicObject, ObjectMeta};
 
-pub(crate) use self::fingerprint::stamp;
-pub(crate) use self::pod::{GROUP_SIZE, Hindrance, Notice, Own, Pod, PodRef, pod};
+pub(crate) use self::fingerprint::fingerprint;
+pub(crate) use self::pod::{GROUP_SIZE, Notice, Pod, PodRef, SchedulingSpec, Unschedulable, pod};
 use self::selectors::Doubts;
 
 /// A PodGroup.
@@ -38,7 +38,7 @@ pub(crate) fn host(Node { metadata, spec, status }: Node, rack_label: &str) -> H
         labels,
         taints: taints.collect(),
         capacity: requests::amounts(status.allocatable.as_ref()),
-        stamp: 0,
+        fingerprint: 0,
     };
     // A controller adds these too, but later.
     let ready = status.conditions.iter().flatten().find(|own| own.type_ == "Ready").map(|own| &*own.status);
@@ -53,17 +53,19 @@ pub(crate) fn host(Node { metadata, spec, status }: Node, rack_label: &str) -> H
             host.taints.push(taint);
         }
     }
-    Host { stamp: stamp(&host), ..host }
+    Host { fingerprint: fingerprint(&host), ..host }
 }
 
-pub(crate) fn budget(PodDisruptionBudget { metadata, spec, status }: PodDisruptionBudget) -> Budget {
-    let budget = Budget {
+pub(crate) fn budget(
+    PodDisruptionBudget { metadata, spec, status }: PodDisruptionBudget,
+) -> DisruptionBudget {
+    let budget = DisruptionBudget {
         namespace: metadata.namespace.unwrap_or_default(),
         pods: Doubts::default().labels(spec.and_then(|spec| spec.selector).as_ref()),
         allowed: status.map_or(0, |status| status.disruptions_allowed.max(0) as u32),
-        stamp: 0,
+        fingerprint: 0,
     };
-    Budget { stamp: stamp(&budget), ..budget }
+    DisruptionBudget { fingerprint: fingerprint(&budget), ..budget }
 }
 
 pub(crate) fn group(object: DynamicObject) -> Group {

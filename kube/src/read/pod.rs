@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use berth_sched::ledger::Fate;
-use berth_sched::pods::{Demands, Labels, Port, Toleration, Traits};
+use berth_sched::ledger::PodOutcome;
+use berth_sched::pods::{Labels, PodConstraints, PodInfo, Port, Toleration};
 use berth_sched::text::units::parse_size;
 use berth_sched::time::Timestamp;
 use k8s_openapi::api::core::v1 as core;
@@ -32,13 +32,13 @@ pub(crate) struct Pod {
     pub(crate) version: String,
     pub(crate) node: Option<String>,
     /// Once it has ended.
-    pub(crate) fate: Option<Fate>,
+    pub(crate) fate: Option<PodOutcome>,
     pub(crate) is_static: bool,
-    pub(crate) traits: Arc<Traits>,
+    pub(crate) info: Arc<PodInfo>,
     /// What its status says of why it waits.
     pub(crate) notice: Notice,
     /// If it names this scheduler.
-    pub(crate) own: Option<Own>,
+    pub(crate) own: Option<SchedulingSpec>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -48,7 +48,7 @@ pub(crate) struct Notice {
 }
 
 #[derive(Clone, Debug)]
-pub(crate) struct Own {
+pub(crate) struct SchedulingSpec {
     pub(crate) group: Option<String>,
     pub(crate) group_size: Option<usize>,
     pub(crate) queue: Option<String>,
@@ -56,12 +56,12 @@ pub(crate) struct Own {
     pub(crate) may_preempt: bool,
     pub(crate) grace: Duration,
     pub(crate) created: Timestamp,
-    pub(crate) demands: Arc<Demands>,
-    pub(crate) hindrance: Option<Hindrance>,
+    pub(crate) constraints: Arc<PodConstraints>,
+    pub(crate) hindrance: Option<Unschedulable>,
 }
 
 #[derive(Clone, Debug)]
-pub(crate) enum Hindrance {
+pub(crate) enum Unschedulable {
     /// The API server says so itself.
     Gated,
     Flaw(String),
@@ -74,7 +74,7 @@ impl Pod {
     }
 
     pub(crate) fn is_alive(&self) -> bool {
-        self.fate.is_none() && !self.traits.is_terminating
+        self.fate.is_none() && !self.info.is_terminating
     }
 
     /// The node on which it takes room.
@@ -90,18 +90,18 @@ pub(crate) fn pod(core::Pod { metadata, spec, status }: core::Pod, scheduler: &s
         (metadata.namespace.clone().unwrap_or_default(), metadata.labels.clone().unwrap_or_default());
     let apart = spec.affinity.as_ref().and_then(|own| own.pod_anti_affinity.as_ref());
     let apart = apart.and_then(|own| own.required_during_scheduling_ignored_during_execution.as_ref());
-    let traits = Traits {
+    let traits = PodInfo {
         avoid: doubts.peers(apart, &namespace),
         namespace: namespace.clone(),
         namespace_labels: Labels::new(),
         labels,
-        needs: requests::of_pod(&spec, &status),
+        requests: requests::of_pod(&spec, &status),
         ports: ports(&spec),
         is_terminating: metadata.deletion_timestamp.is_some(),
     };
-    let fate = match status.phase.as_deref() {
-        Some("Succeeded") => Some(Fate::Succeeded),
-        Some("Failed") => Some(if traits.is_terminating { Fate::Deleted } else { Fate::Failed }),
+    let outcome = match status.phase.as_deref() {
+        Some("Succeeded") => Some(PodOutcome::Succeeded),
+        Some("Failed") => Some(if traits.is_terminating { PodOutcome::Deleted } else { PodOutcome::Failed }),
         _ => None,
     };
     Pod {
@@ -115,8 +115,8 @@ pub(crate) fn pod(core::Pod { metadata, spec, status }: core::Pod, scheduler: &s
         },
         version: metadata.resource_version.unwrap_or_default(),
         node: spec.node_name.filter(|name| !name.is_empty()),
-        fate,
-        traits: Arc::new(traits),
+        fate: outcome,
+        info: Arc::new(traits),
         notice: notice(status),
     }
 }
@@ -143,7 +143,7 @@ fn ports(spec: &PodSpec) -> Vec<Port> {
     all.filter_map(port).collect()
 }
 
-fn own(metadata: &ObjectMeta, spec: &PodSpec, traits: &Traits, mut doubts: Doubts) -> Own {
+fn own(metadata: &ObjectMeta, spec: &PodSpec, traits: &PodInfo, mut doubts: Doubts) -> SchedulingSpec {
     let annotation = |key| metadata.annotations.as_ref()?.get(key);
     let ssd = annotation(SSD).map_or(Ok(0), |text| {
         let size = quantity::parse(text.trim(), 0).or_else(|| parse_size(text).ok());
@@ -155,7 +155,7 @@ fn own(metadata: &ObjectMeta, spec: &PodSpec, traits: &Traits, mut doubts: Doubt
     });
     let near = spec.affinity.as_ref().and_then(|own| own.pod_affinity.as_ref());
     let near = near.and_then(|own| own.required_during_scheduling_ignored_during_execution.as_ref());
-    let demands = Demands {
+    let demands = PodConstraints {
         nodes: doubts.nodes(spec),
         tolerations: spec.tolerations.iter().flatten().filter_map(toleration).collect(),
         near: doubts.peers(near, &traits.namespace),
@@ -166,7 +166,7 @@ fn own(metadata: &ObjectMeta, spec: &PodSpec, traits: &Traits, mut doubts: Doubt
     let flaw = (!lacking.is_empty()).then(|| format!("berth does not implement {}", lacking.join(", or ")));
     let flaw = flaw.or(ssd.err()).or(group_size.clone().and_then(Result::err));
     let is_gated = spec.scheduling_gates.as_ref().is_some_and(|gates| !gates.is_empty());
-    Own {
+    SchedulingSpec {
         group: traits.labels.get(GROUP).filter(|name| !name.is_empty()).cloned(),
         group_size: group_size.and_then(Result::ok),
         queue: annotation(QUEUE).cloned(),
@@ -176,8 +176,8 @@ fn own(metadata: &ObjectMeta, spec: &PodSpec, traits: &Traits, mut doubts: Doubt
             spec.termination_grace_period_seconds.unwrap_or(30).clamp(0, i32::MAX.into()) as u64,
         ),
         created: created(metadata),
-        demands: Arc::new(demands),
-        hindrance: if is_gated { Some(Hindrance::Gated) } else { flaw.map(Hindrance::Flaw) },
+        constraints: Arc::new(demands),
+        hindrance: if is_gated { Some(Unschedulable::Gated) } else { flaw.map(Unschedulable::Flaw) },
     }
 }
 

@@ -2,25 +2,25 @@
 
 use std::collections::BTreeMap;
 
-use berth_sched::pods::Needs;
+use berth_sched::pods::PodRequests;
 use k8s_openapi::api::core::v1::{Container, PodSpec, PodStatus, ResourceRequirements};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 
 use super::quantity;
 
 /// The API server lets no malformed quantity in, so one that cannot be read has too many digits.
-pub(super) fn amounts(list: Option<&BTreeMap<String, Quantity>>) -> Needs {
+pub(super) fn amounts(list: Option<&BTreeMap<String, Quantity>>) -> PodRequests {
     let amount = |(name, Quantity(text)): (&String, &Quantity)| {
         (name.clone(), quantity::parse(text, if name == "cpu" { 3 } else { 0 }).unwrap_or(u64::MAX))
     };
     list.into_iter().flatten().map(amount).collect()
 }
 
-fn requests(resources: Option<&ResourceRequirements>) -> Needs {
+fn requests(resources: Option<&ResourceRequirements>) -> PodRequests {
     amounts(resources.and_then(|own| own.requests.as_ref()))
 }
 
-fn merge(into: &mut Needs, other: &Needs, how: fn(u64, u64) -> u64) {
+fn merge(into: &mut PodRequests, other: &PodRequests, how: fn(u64, u64) -> u64) {
     for (name, &amount) in other {
         into.entry(name.clone()).and_modify(|own| *own = how(*own, amount)).or_insert(amount);
     }
@@ -30,7 +30,7 @@ pub(super) fn is_sidecar(container: &Container) -> bool {
     container.restart_policy.as_deref() == Some("Always")
 }
 
-pub(super) fn of_pod(spec: &PodSpec, status: &PodStatus) -> Needs {
+pub(super) fn of_pod(spec: &PodSpec, status: &PodStatus) -> PodRequests {
     // During a resize it may hold the old amounts or the new.
     let largest = |container: &Container| {
         let mut needs = requests(container.resources.as_ref());
@@ -41,7 +41,7 @@ pub(super) fn of_pod(spec: &PodSpec, status: &PodStatus) -> Needs {
         }
         needs
     };
-    let (mut running, mut peak) = (Needs::new(), Needs::new());
+    let (mut running, mut peak) = (PodRequests::new(), PodRequests::new());
     for container in spec.init_containers.iter().flatten() {
         let mut needs = largest(container);
         merge(&mut needs, &running, u64::saturating_add);

@@ -22,9 +22,9 @@ pub struct Hello {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Welcome {
-    pub floor: u64,
+    pub min_index: u64,
     /// As in [`Watched`].
-    pub hold: Duration,
+    pub poll_timeout: Duration,
     /// The cluster's.
     #[serde(with = "ShownSince::<2>")]
     pub version: Version,
@@ -37,12 +37,12 @@ call!(Hello, "hello" -> Welcome, by role if call => role.speaks_for(&call.node))
 pub struct Watch {
     pub node: String,
     /// Orders from before this log index are of no use.
-    pub floor: u64,
+    pub min_index: u64,
     /// Whether the agent has the orders as of `floor`, and so wants only changes.
     pub current: bool,
     pub known: Vec<Attempt>,
     /// How long the server may wait for a change.
-    pub hold: Duration,
+    pub poll_timeout: Duration,
     /// From the agent's [`Identity`].
     #[serde(with = "ShownSince::<2>")]
     pub process: Uuid,
@@ -54,9 +54,9 @@ pub struct Watch {
 pub struct Watched {
     pub orders: Option<Orders>,
     /// The `hold` to ask for next. A larger cluster sends heartbeats less often.
-    pub hold: Duration,
+    pub poll_timeout: Duration,
     /// It rises when the servers change.
-    pub group: u64,
+    pub membership_version: u64,
     /// When the agent sent the last heartbeat that a leader with a quorum has taken. Leases count from then.
     #[serde(with = "ShownSince::<2>")]
     pub confirmed: Option<Uptime>,
@@ -91,23 +91,23 @@ call!(IsAgent, "is-agent" -> bool, by Agent(_) | Login(_) | Simulator);
 
 /// The leader tells an agent that it has orders as of this index, in case the server that it waits at has died.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Nudge {
+pub struct WakeAgent {
     pub node: String,
     pub index: u64,
     /// The leader's address.
     pub leader: String,
 }
 
-call!(Nudge, "nudge" -> (), by Server(_));
+call!(WakeAgent, "nudge" -> (), by Server(_));
 
 /// An agent's news, to any server. The reply means that it is committed.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Tell {
+pub struct SendReport {
     pub node: String,
     pub report: Report,
 }
 
-call!(Tell, "tell" -> (), by role if call => role.speaks_for(&call.node));
+call!(SendReport, "tell" -> (), by role if call => role.speaks_for(&call.node));
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Inspect {

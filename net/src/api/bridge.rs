@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use berth_sched::job::JobId;
-use berth_sched::ledger::{Dispatch, News};
+use berth_sched::ledger::{BridgeUpdate, JobUpdates};
 use serde::{Deserialize, Serialize};
 
 use crate::Role::Admin;
@@ -11,15 +11,15 @@ use crate::call;
 
 /// Commits any changes, and brings back news. It is also the bridge's heartbeat, and a standby's bid to take over.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Confer {
-    pub dispatch: Dispatch,
+pub struct BridgeSync {
+    pub dispatch: BridgeUpdate,
     /// The index of the last news.
     pub since: Option<u64>,
     /// Waiting jobs whose reasons are wanted.
     pub explain: Vec<JobId>,
 }
 
-impl Confer {
+impl BridgeSync {
     /// How long the leader may wait for news.
     pub const HOLD: Duration = Duration::from_millis(200);
     /// A bridge that has been silent for this long can be replaced.
@@ -27,12 +27,12 @@ impl Confer {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Briefing {
+pub struct BridgeSyncReply {
     /// The changes that were refused, by position.
     pub refused: Vec<(u32, String)>,
-    pub news: News,
+    pub job_updates: JobUpdates,
     pub reasons: Vec<(JobId, String)>,
 }
 
 // No briefing means that another bridge is active, and that nothing was changed.
-call!(Confer, "confer" -> Option<Briefing>, by Admin);
+call!(BridgeSync, "confer" -> Option<BridgeSyncReply>, by Admin);

@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use berth_sched::graph::Inventory;
 use berth_sched::job::{JobId, Uid};
-use berth_sched::ledger::{Selection, Verb};
+use berth_sched::ledger::{JobAction, Selection};
 use berth_sched::policy::QueueEdit;
 use berth_sched::version::NewIn;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::time_spec::Moment;
+use super::time_spec::TimeSpec;
 use crate::Role::{Admin, User};
 use crate::call;
 
@@ -24,7 +24,7 @@ pub struct Control {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Action {
-    Jobs(Selection, Verb),
+    Jobs(Selection, JobAction),
     Drain {
         nodes: Vec<String>,
         reason: String,
@@ -55,9 +55,9 @@ pub enum Action {
 pub struct Reserve {
     pub name: String,
     pub nodes: Vec<String>,
-    pub start: Moment,
+    pub start: TimeSpec,
     pub duration: Option<Duration>,
-    pub end: Option<Moment>,
+    pub end: Option<TimeSpec>,
     pub users: Vec<Uid>,
     pub reason: String,
 }

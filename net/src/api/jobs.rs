@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use berth_sched::formats::write::Format;
 use berth_sched::job::{
-    Dependencies, Environment, Inherited, JobId, JobRef, Lead, Output, State, Uid, Warning, Wishes,
+    Dependencies, Environment, Inherited, JobId, JobKind, JobRef, Output, PlacementRules, State,
+    TimeLimitSignal, Uid,
 };
 use berth_sched::ledger::Listing;
 use berth_sched::request::{Flags, Request, Task};
@@ -12,7 +13,7 @@ use berth_sched::version::{NewIn, ShownSince, Since};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::time_spec::Moment;
+use super::time_spec::TimeSpec;
 use super::view;
 use crate::Role::{Admin, User};
 use crate::call;
@@ -36,23 +37,23 @@ pub struct Submission {
     pub resources: Resources,
     pub tasks: Vec<Task>,
     pub limit: Option<Duration>,
-    pub warning: Option<Warning>,
+    pub warning: Option<TimeLimitSignal>,
     pub urgency: Option<u8>,
     pub requeue: bool,
     pub cwd: String,
     pub output: Output,
     pub error: Option<String>,
     pub append: bool,
-    pub lead: Lead,
+    pub kind: JobKind,
     #[serde(with = "serde_bytes")]
     pub script: Vec<u8>,
     pub speaks_slurm: bool,
     pub has_input: bool,
     pub queue: Option<String>,
-    pub wishes: Wishes,
+    pub placement_rules: PlacementRules,
     pub hold: bool,
     pub dependencies: Dependencies,
-    pub begin: Option<Moment>,
+    pub begin: Option<TimeSpec>,
     pub array: Option<String>,
     /// Keeps it to a reservation's nodes, from that one's start.
     pub reservation: Option<String>,

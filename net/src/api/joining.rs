@@ -6,13 +6,13 @@ use std::time::Duration;
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use berth_sched::graph::Hardware;
-use berth_sched::ledger::Members;
+use berth_sched::ledger::Revocations;
 use berth_sched::version::{NewIn, ShownSince};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::Role::{Admin, Agent, Invited, Login, Server};
-use crate::config::Member;
+use crate::config::ServerAddress;
 use crate::transport::codec::Format;
 use crate::{Authority, Certificate, Credentials, Invitation, PublicKey, ServerId, Uids, call};
 
@@ -22,12 +22,12 @@ const PREFIX: &str = "berth-";
 
 /// A short-lived certificate, so that even joining is mutual TLS. It pins the authority.
 #[derive(Clone)]
-pub struct Token {
+pub struct JoinToken {
     pub credentials: Credentials,
-    pub servers: Vec<Member>,
+    pub servers: Vec<ServerAddress>,
 }
 
-impl Token {
+impl JoinToken {
     /// One or more, as a file has them. Each may be broken over several lines.
     pub fn parse_all(text: &str) -> Result<Vec<Self>, String> {
         let text: String = text.trim_start_matches('\u{feff}').split_whitespace().collect();
@@ -36,7 +36,7 @@ impl Token {
     }
 }
 
-impl fmt::Display for Token {
+impl fmt::Display for JoinToken {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Credentials { key, certificate, authorities, .. } = &self.credentials;
         let servers = Vec::from_iter(self.servers.iter().map(|server| (server.id, &server.address)));
@@ -46,7 +46,7 @@ impl fmt::Display for Token {
     }
 }
 
-impl std::str::FromStr for Token {
+impl std::str::FromStr for JoinToken {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -59,7 +59,7 @@ impl std::str::FromStr for Token {
             format.last(body).map_err(|_| DAMAGED)?;
         Ok(Self {
             credentials: Credentials::new(certificate, key, vec![authority]).map_err(|_| DAMAGED)?,
-            servers: servers.into_iter().map(|(id, address)| Member { id, address }).collect(),
+            servers: servers.into_iter().map(|(id, address)| ServerAddress { id, address }).collect(),
         })
     }
 }
@@ -95,7 +95,7 @@ pub enum Joiner {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Welcome {
+pub struct JoinReply {
     pub certificate: Certificate,
     /// For a server, which issues certificates when it leads.
     pub authority: Option<Authority>,
@@ -104,7 +104,7 @@ pub struct Welcome {
     pub authorities: Vec<Certificate>,
 }
 
-call!(Join, "join" -> Welcome, by Invited(_));
+call!(Join, "join" -> JoinReply, by Invited(_));
 
 /// Asks any server for a certificate like the caller's, but newer.
 #[derive(Debug, Serialize, Deserialize)]
@@ -162,18 +162,18 @@ call!(ShowIssuer, "issuer" -> Certificate, by Server(_));
 
 /// A starting agent says what its machine has.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Declare {
+pub struct ReportHardware {
     pub node: String,
     pub hardware: Hardware,
 }
 
-call!(Declare, "declare" -> (), by Agent(node) if call => *node == call.node);
+call!(ReportHardware, "declare" -> (), by Agent(node) if call => *node == call.node);
 
 /// Adds a server that has its certificate to the group: first as a learner, and once it has caught up as a voter.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Seat(pub Member);
+pub struct AddServer(pub ServerAddress);
 
-impl crate::Call for Seat {
+impl crate::Call for AddServer {
     const METHOD: &'static str = "seat";
     type Reply = ();
 
@@ -184,20 +184,20 @@ impl crate::Call for Seat {
 
 /// Removes a member, and locks it out.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Expel {
+pub struct RemoveMember {
     pub id: Uuid,
-    pub member: Leaver,
+    pub member: MemberRef,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Leaver {
+pub enum MemberRef {
     Server(ServerId),
     Agent(String),
     /// Every certificate that has been issued under this name so far.
     Admin(#[serde(with = "NewIn::<2>")] String),
 }
 
-call!(Expel, "expel" -> (), by Admin);
+call!(RemoveMember, "expel" -> (), by Admin);
 
 /// Asks any server who is in the cluster, as far as it knows.
 #[derive(Debug, Serialize, Deserialize)]
@@ -205,8 +205,8 @@ pub struct ShowRoster;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Roster {
-    pub servers: Vec<Member>,
-    pub members: Members,
+    pub servers: Vec<ServerAddress>,
+    pub revocations: Revocations,
 }
 
 call!(ShowRoster, "roster" -> Roster, by Admin | Agent(_) | Login(_));

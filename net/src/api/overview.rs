@@ -22,11 +22,11 @@ pub struct Overview {
     pub counts: Counts,
     pub totals: BTreeMap<String, Pool>,
     /// Nodes outside any rack come last, as a rack without a name.
-    pub racks: Vec<RackGlance>,
+    pub racks: Vec<RackSummary>,
     /// The first few of each, and the last few to finish.
-    pub running: Vec<JobGlance>,
-    pub waiting: Vec<JobGlance>,
-    pub finished: Vec<JobGlance>,
+    pub running: Vec<JobSummary>,
+    pub waiting: Vec<JobSummary>,
+    pub finished: Vec<JobSummary>,
     pub reservations: Vec<Window>,
 }
 
@@ -43,7 +43,7 @@ pub struct Counts {
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
-pub struct RackGlance {
+pub struct RackSummary {
     pub name: String,
     /// A letter for each node: `i`dle, `b`usy, in `f`oreign use, `d`rained, or `x` for down.
     pub nodes: String,
@@ -52,7 +52,7 @@ pub struct RackGlance {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
-pub struct JobGlance {
+pub struct JobSummary {
     #[schema(value_type = u64)]
     pub id: JobId,
     /// Long texts are cut.

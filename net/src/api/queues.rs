@@ -17,9 +17,9 @@ pub struct ShowSettings;
 call!(ShowSettings, "settings" -> Vec<(String, String)>, by Admin | User(_));
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct ListAccounts;
+pub struct ListUsage;
 
-call!(ListAccounts, "accounts" -> Vec<view::Account>, by Admin | User(_));
+call!(ListUsage, "accounts" -> Vec<view::UserUsage>, by Admin | User(_));
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ListReservations;

@@ -9,22 +9,22 @@ use serde::{Deserialize, Serialize};
 
 use super::view;
 use crate::Role::{Admin, Simulator, User};
-use crate::config::Member;
+use crate::config::ServerAddress;
 use crate::{ServerId, call};
 
 /// Asks any server about itself.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Probe {
-    /// If set, the server waits up to [`Self::HOLD`] to lead in a later term before it answers.
+    /// If set, the server waits up to [`Self::POLL_TIMEOUT`] to lead in a later term before it answers.
     pub await_term_after: Option<u64>,
 }
 
 impl Probe {
-    pub const HOLD: Duration = Duration::from_millis(500);
+    pub const POLL_TIMEOUT: Duration = Duration::from_millis(500);
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Standing {
+pub struct ProbeReply {
     pub term: u64,
     /// Only with a quorum behind it.
     pub leads: bool,
@@ -33,7 +33,7 @@ pub struct Standing {
     /// From the leader, when it is not asked to wait: the shards on each server.
     pub shards: BTreeMap<ServerId, Vec<String>>,
     /// The group, as far as it knows.
-    pub servers: Vec<Member>,
+    pub servers: Vec<ServerAddress>,
     /// Its release.
     pub version: String,
     /// What keeps it from acknowledging anything.
@@ -53,7 +53,7 @@ pub struct Standing {
     pub outdated_nodes: Option<String>,
 }
 
-call!(Probe, "probe" -> Standing, by _);
+call!(Probe, "probe" -> ProbeReply, by _);
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Audit;
@@ -62,10 +62,10 @@ call!(Audit, "audit" -> view::Audit, by Admin);
 
 /// Asks any server for its own counts, which may lag. It is cheap enough to ask often.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct TakeCensus;
+pub struct CountJobs;
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct Census {
+pub struct JobCounts {
     /// Ids given out, and records of jobs that have not finished, and of those that hold resources.
     pub submitted: u64,
     pub active: u64,
@@ -74,18 +74,18 @@ pub struct Census {
     pub machine: (u64, u64),
 }
 
-call!(TakeCensus, "census" -> Census, by Admin | Simulator | User(_));
+call!(CountJobs, "census" -> JobCounts, by Admin | Simulator | User(_));
 
 /// Asks any server what its process has used.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct ShowCost;
+pub struct ShowProcessStats;
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct Cost {
+pub struct ProcessStats {
     /// Resident, in bytes.
     pub memory: u64,
     pub peak_memory: u64,
     pub cpu: Duration,
 }
 
-call!(ShowCost, "cost" -> Cost, by Admin | User(_));
+call!(ShowProcessStats, "cost" -> ProcessStats, by Admin | User(_));

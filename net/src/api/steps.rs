@@ -30,12 +30,12 @@ call!(ReadOutput, "output" -> serde_bytes::ByteBuf, by Admin | User(_));
 pub struct StepCall {
     pub attempt: Attempt,
     pub step: Uuid,
-    pub ask: StepAsk,
+    pub request: StepRequest,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub enum StepAsk {
-    Begin(StepPlan),
+pub enum StepRequest {
+    Begin(StepSpec),
     /// Waits a while for output beyond this many chunks.
     Read {
         after: u64,
@@ -60,7 +60,7 @@ pub struct Window {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct StepPlan {
+pub struct StepSpec {
     pub command: Vec<String>,
     pub environment: Environment,
     pub cwd: String,
@@ -75,7 +75,7 @@ pub struct StepPlan {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub enum StepNews {
+pub enum StepReply {
     Done,
     /// With the highest exit code, once no more output will come.
     Output {
@@ -96,11 +96,11 @@ pub struct Chunk {
     pub bytes: Vec<u8>,
 }
 
-call!(StepCall, "step" -> StepNews, by Admin | User(_));
+call!(StepCall, "step" -> StepReply, by Admin | User(_));
 
 /// One node's tasks have all reached an MPI barrier.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Fence {
+pub struct Barrier {
     /// Names the job's own tasks, or a step's.
     pub gang: Uuid,
     pub round: u32,
@@ -113,10 +113,10 @@ pub struct Fence {
 
 /// An agent brings a fence to its job's first node. The reply has every node's values.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Meet {
+pub struct JoinBarrier {
     pub node: String,
     pub attempt: Attempt,
-    pub fence: Fence,
+    pub barrier: Barrier,
 }
 
-call!(Meet, "meet" -> Vec<(String, String)>, by role if call => role.speaks_for(&call.node));
+call!(JoinBarrier, "meet" -> Vec<(String, String)>, by role if call => role.speaks_for(&call.node));

@@ -10,12 +10,12 @@ use serde::{Deserialize, Serialize};
 
 /// A time that the server works out, so that a retry is the same request.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub enum Moment {
+pub enum TimeSpec {
     In(Duration),
     At(Timestamp),
 }
 
-impl Moment {
+impl TimeSpec {
     pub fn resolve(self, now: Timestamp) -> Timestamp {
         match self {
             Self::In(span) => now.after(Some(span)),
@@ -25,11 +25,11 @@ impl Moment {
 }
 
 /// `now`, `+2h`, `now+2h`, `18:00` (the next one), or `2030-01-31 18:00` with or without an offset.
-pub fn moment(text: &str) -> Result<Moment, String> {
+pub fn parse_time(text: &str) -> Result<TimeSpec, String> {
     let text = text.trim();
     match text.strip_prefix("now").unwrap_or(text) {
-        "" if !text.is_empty() => return Ok(Moment::In(Default::default())),
-        rest if rest.starts_with('+') => return parse_duration(&rest[1..]).map(Moment::In),
+        "" if !text.is_empty() => return Ok(TimeSpec::In(Default::default())),
+        rest if rest.starts_with('+') => return parse_duration(&rest[1..]).map(TimeSpec::In),
         _ => {}
     }
     let now = Zoned::now();
@@ -44,5 +44,5 @@ pub fn moment(text: &str) -> Result<Moment, String> {
     let time = time.ok_or_else(|| {
         format!("`{text}` is not a time; write it like now, +2h, 18:00 or 2030-01-31T18:00")
     })?;
-    Ok(Moment::At(Timestamp(time.as_millisecond().max(0) as u64)))
+    Ok(TimeSpec::At(Timestamp(time.as_millisecond().max(0) as u64)))
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use berth_sched::job::Uid;
-use berth_sched::ledger::{Token, TokenHash};
+use berth_sched::ledger::{ApiToken, TokenHash};
 use berth_sched::version::NewIn;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
@@ -72,4 +72,4 @@ call!(ListTokens, "tokens" -> Vec<view::Token>, by Admin | User(_));
 #[derive(Debug, Serialize, Deserialize)]
 pub struct CheckToken(pub TokenHash);
 
-call!(CheckToken, "check-token" -> Option<Token>, by Server(_));
+call!(CheckToken, "check-token" -> Option<ApiToken>, by Server(_));

@@ -8,10 +8,10 @@ use berth_sched::job::Attempt;
 use tokio::sync::{mpsc, watch};
 use tokio::time::sleep;
 
-use crate::api::agents::{Hello, Nudge, Tell, Watch, Welcome};
-use crate::config::{Config, Member};
+use crate::api::agents::{Hello, SendReport, WakeAgent, Watch, Welcome};
+use crate::config::{Config, ServerAddress};
 use crate::transport::codec;
-use crate::{Call, Dialer, Fault, KnownServers, Leases, Peer, lock};
+use crate::{Call, Dialer, KnownServers, Leases, Peer, RpcError, lock};
 
 /// How much later than promised a server may answer before it is taken for dead.
 const SLACK: Duration = Duration::from_millis(250);
@@ -24,7 +24,7 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 /// How long an agent that may not be its node's yet waits before it asks again.
 const ADMISSION_PAUSE: Duration = Duration::from_secs(1);
 
-pub struct Link {
+pub struct AgentLink {
     node: String,
     servers: Mutex<Vec<Peer>>,
     current: watch::Sender<usize>,
@@ -38,7 +38,7 @@ pub struct Link {
     inputs: mpsc::UnboundedSender<Input>,
 }
 
-impl Link {
+impl AgentLink {
     /// Orders and acknowledgements go to `inputs`.
     pub fn new(
         dialer: &dyn Dialer,
@@ -69,7 +69,7 @@ impl Link {
         self
     }
 
-    fn tell(&self, input: Input) {
+    fn send_report(&self, input: Input) {
         // It fails only while the agent exits.
         let _ = self.inputs.send(input);
     }
@@ -80,9 +80,9 @@ impl Link {
     }
 
     /// Follows a change of the group.
-    pub fn redial(&self, dialer: &dyn Dialer, members: &[Member]) {
+    pub fn redial(&self, dialer: &dyn Dialer, members: &[ServerAddress]) {
         let mut servers = lock(&self.servers);
-        let peer = |Member { address, .. }: &Member| {
+        let peer = |ServerAddress { address, .. }: &ServerAddress| {
             let known = servers.iter().find(|peer| peer.address() == address).cloned();
             known.unwrap_or_else(|| dialer.server(address))
         };
@@ -105,18 +105,18 @@ impl Link {
     }
 
     /// Waits for a leader to admit this agent and name a fresh log index. Fails only if the cluster refuses it.
-    pub async fn hello(&self, identity: Identity) -> Result<Welcome, Fault> {
+    pub async fn hello(&self, identity: Identity) -> Result<Welcome, RpcError> {
         let call = Hello { node: self.node.clone(), identity };
         let mut has_warned = false;
         loop {
             match self.call(&call).await {
-                Err(Fault::NotAdmitted(why)) => {
+                Err(RpcError::NotAdmitted(why)) => {
                     if !std::mem::replace(&mut has_warned, true) {
                         tracing::warn!("{why}");
                     }
                     sleep(ADMISSION_PAUSE).await;
                 }
-                reply => return reply.inspect(|welcome| *lock(&self.pace) = welcome.hold),
+                reply => return reply.inspect(|welcome| *lock(&self.pace) = welcome.poll_timeout),
             }
         }
     }
@@ -126,7 +126,7 @@ impl Link {
         lock(&self.servers).iter().any(|server| server.address() == address)
     }
 
-    pub fn nudge(&self, Nudge { index, leader, .. }: Nudge) {
+    pub fn nudge(&self, WakeAgent { index, leader, .. }: WakeAgent) {
         self.nudged.send_replace((index, leader));
     }
 
@@ -150,13 +150,13 @@ impl Link {
     }
 
     /// Tries each server in turn until one answers.
-    pub async fn call<C: Call>(&self, call: &C) -> Result<C::Reply, Fault> {
+    pub async fn call<C: Call>(&self, call: &C) -> Result<C::Reply, RpcError> {
         let (mut pause, mut strangers, mut failures) = (FIRST_PAUSE, 0, 0u32);
         loop {
             match self.server().call(call, self.patience(failures)).await {
-                Err(Fault::NotLeader | Fault::Unavailable(_) | Fault::Busy(_)) => strangers = 0,
+                Err(RpcError::NotLeader | RpcError::Unavailable(_) | RpcError::Busy(_)) => strangers = 0,
                 // The host of a former server may have gone to another cluster.
-                Err(Fault::Untrusted(_)) if strangers < self.count() => strangers += 1,
+                Err(RpcError::Untrusted(_)) if strangers < self.count() => strangers += 1,
                 reply => return reply,
             }
             failures = failures.saturating_add(1);
@@ -172,15 +172,15 @@ impl Link {
         self: Arc<Self>,
         identity: Identity,
         leases: Arc<Leases>,
-        floor: u64,
+        min_index: u64,
         mut attempts: watch::Receiver<Vec<Attempt>>,
-    ) -> Fault {
+    ) -> RpcError {
         let mut call = Watch {
             node: self.node.clone(),
-            floor,
+            min_index,
             current: false,
             known: Vec::new(),
-            hold: Duration::ZERO,
+            poll_timeout: Duration::ZERO,
             process: identity.process,
             sent: leases.now(),
         };
@@ -192,18 +192,18 @@ impl Link {
             call.sent = leases.now();
             let server = self.server();
             let is_deaf = async {
-                while nudged.changed().await.is_ok() && nudged.borrow().0 <= call.floor {}
+                while nudged.changed().await.is_ok() && nudged.borrow().0 <= call.min_index {}
                 sleep(NUDGED_SLACK).await;
             };
             let reply = tokio::select! {
                 biased;
-                reply = server.call(&call, call.hold + self.slack(failures)) => reply,
+                reply = server.call(&call, call.poll_timeout + self.slack(failures)) => reply,
                 () = is_deaf => {
                     // The next server in turn might be the dead one.
                     let leader = lock(&self.servers).iter().position(|own| own.address() == nudged.borrow().1);
                     leader.map_or_else(|| self.move_on(), |leader| _ = self.current.send_replace(leader));
                     // The orders are there already, so silence need not be borne for a whole heartbeat.
-                    call.hold = Duration::ZERO;
+                    call.poll_timeout = Duration::ZERO;
                     continue;
                 }
             };
@@ -212,35 +212,37 @@ impl Link {
                     if failures > self.count() {
                         tracing::info!(server = self.server().address(), "in touch with the cluster again");
                     }
-                    (failures, pause, call.hold) = (0, FIRST_PAUSE, watched.hold);
-                    *lock(&self.pace) = watched.hold;
-                    self.group.send_if_modified(|own| std::mem::replace(own, watched.group) != watched.group);
+                    (failures, pause, call.poll_timeout) = (0, FIRST_PAUSE, watched.poll_timeout);
+                    *lock(&self.pace) = watched.poll_timeout;
+                    self.group.send_if_modified(|own| {
+                        std::mem::replace(own, watched.membership_version) != watched.membership_version
+                    });
                     if let Some(sent) = watched.confirmed {
                         leases.confirm(sent);
                     }
                     if let Some(orders) = watched.orders {
                         leases.follow(&orders.witnesses);
-                        (call.floor, call.current) = (call.floor.max(orders.index), !orders.partial);
+                        (call.min_index, call.current) = (call.min_index.max(orders.index), !orders.partial);
                         attempts.mark_unchanged();
-                        self.tell(Input::Orders(orders));
+                        self.send_report(Input::Orders(orders));
                         let _ = attempts.changed().await;
                     }
                 }
                 // The cluster has been upgraded or restored, or has admitted another agent.
-                Err(Fault::NotAdmitted(_)) => {
+                Err(RpcError::NotAdmitted(_)) => {
                     match self.hello(Identity { is_new: false, ..identity }).await {
                         Ok(welcome) => {
-                            call.floor = call.floor.max(welcome.floor);
+                            call.min_index = call.min_index.max(welcome.min_index);
                             call.current = false;
                         }
                         Err(refusal) => return refusal,
                     }
                 }
-                Err(fault) => {
+                Err(error) => {
                     if failures == self.count() {
-                        tracing::warn!(%fault, "no server can reach a leader; jobs run on, and their results are kept");
+                        tracing::warn!(%error, "no server can reach a leader; jobs run on, and their results are kept");
                     }
-                    (failures, call.hold) = (failures.saturating_add(1), Duration::ZERO);
+                    (failures, call.poll_timeout) = (failures.saturating_add(1), Duration::ZERO);
                     self.move_on();
                     pause = self.back_off(pause).await;
                 }
@@ -256,7 +258,7 @@ impl Link {
             else {
                 return;
             };
-            let call = Tell { node: self.node.clone(), report };
+            let call = SendReport { node: self.node.clone(), report };
             moved.mark_unchanged();
             let server = self.server();
             let sent = tokio::select! {
@@ -269,7 +271,7 @@ impl Link {
             }
             pause = FIRST_PAUSE;
             reports.mark_unchanged();
-            self.tell(Input::Acknowledged(call.report));
+            self.send_report(Input::Acknowledged(call.report));
             // The report is out of date until the acknowledgement has been taken in.
             let _ = reports.changed().await;
         }
@@ -281,7 +283,7 @@ async fn after_a_long_outage_one_lost_call_does_not_use_up_the_grace() {
     let config = "credentials = ''\nservers = [{ id = 1, address = 'a:1' }]\nnodes.grace = '3s'";
     let (config, nowhere) =
         (Config::parse(config, "".as_ref()).unwrap(), super::relay::Relayed::new("".into()));
-    let link = Link::new(&nowhere, &config, "node0", mpsc::unbounded_channel().0);
+    let link = AgentLink::new(&nowhere, &config, "node0", mpsc::unbounded_channel().0);
     assert_eq!([0, 1, 1000].map(|failures| link.slack(failures).as_millis()), [250, 500, 750]);
     assert_eq!([0, 1000].map(|failures| link.patience(failures).as_millis()), [750, 750]);
 }

@@ -5,18 +5,18 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-use crate::config::{Config, Member};
+use crate::config::{Config, ServerAddress};
 use crate::replace_file;
 
 #[derive(Clone)]
 pub struct KnownServers {
-    pub(crate) list: watch::Sender<Vec<Member>>,
+    pub(crate) list: watch::Sender<Vec<ServerAddress>>,
     file: Option<PathBuf>,
 }
 
 #[derive(Serialize, Deserialize)]
 struct File {
-    servers: Vec<Member>,
+    servers: Vec<ServerAddress>,
 }
 
 impl KnownServers {
@@ -29,18 +29,18 @@ impl KnownServers {
         known
     }
 
-    pub(crate) fn new(servers: Vec<Member>) -> Self {
+    pub(crate) fn new(servers: Vec<ServerAddress>) -> Self {
         Self { list: watch::Sender::new(servers), file: None }
     }
 
-    pub fn get(&self) -> Vec<Member> {
+    pub fn get(&self) -> Vec<ServerAddress> {
         self.list.borrow().clone()
     }
 
     /// Takes in the word of a server that may be behind.
-    pub(crate) fn add(&self, servers: &[Member]) {
+    pub(crate) fn add(&self, servers: &[ServerAddress]) {
         self.list.send_if_modified(|list| {
-            let is_new = |server: &&Member| list.iter().all(|known| known.id != server.id);
+            let is_new = |server: &&ServerAddress| list.iter().all(|known| known.id != server.id);
             let new = Vec::from_iter(servers.iter().filter(is_new).cloned());
             list.extend(new.iter().cloned());
             !new.is_empty()
@@ -48,7 +48,7 @@ impl KnownServers {
     }
 
     /// Takes in the word of one that is not, and keeps it for the next process if it may.
-    pub fn replace(&self, servers: Vec<Member>) {
+    pub fn replace(&self, servers: Vec<ServerAddress>) {
         if servers.is_empty() || *self.list.borrow() == servers {
             return;
         }

@@ -10,7 +10,7 @@ use tokio::sync::watch;
 use tokio::time::sleep;
 
 use crate::api::agents::{AskWitness, ShowWitness};
-use crate::{Dialer, Fault, lock};
+use crate::{Dialer, RpcError, lock};
 
 /// The longest that a node waits for a witness.
 const LONGEST_CALL: Duration = Duration::from_secs(5);
@@ -76,11 +76,11 @@ impl Leases {
         state.confirmed.is_none_or(|(_, learned)| self.now().0.saturating_sub(learned.0) >= silence)
     }
 
-    fn check_name(&self, node: &str) -> Result<(), Fault> {
-        if node == self.node { Ok(()) } else { Err(Fault::unavailable(format!("this is not {node}"))) }
+    fn check_name(&self, node: &str) -> Result<(), RpcError> {
+        if node == self.node { Ok(()) } else { Err(RpcError::unavailable(format!("this is not {node}"))) }
     }
 
-    pub fn ask(&self, call: &AskWitness) -> Result<bool, Fault> {
+    pub fn ask(&self, call: &AskWitness) -> Result<bool, RpcError> {
         self.check_name(&call.node)?;
         let mut state = lock(&self.state);
         let helps = self.hears_no_leader(&state, call.silence);
@@ -90,7 +90,7 @@ impl Leases {
         Ok(helps)
     }
 
-    pub fn show(&self, call: &ShowWitness) -> Result<Duration, Fault> {
+    pub fn show(&self, call: &ShowWitness) -> Result<Duration, RpcError> {
         self.check_name(&call.node)?;
         Ok(self.now().0.saturating_sub(lock(&self.state).last_help.0))
     }

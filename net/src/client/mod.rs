@@ -17,15 +17,15 @@ use futures_util::stream::FuturesUnordered;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
-pub use self::agent_link::Link;
+pub use self::agent_link::AgentLink;
 pub use self::known_servers::KnownServers;
 pub use self::leases::{LeaseHolder, Leases};
 use self::relay::Relayed;
 pub(crate) use self::relay::Target;
 pub use self::relay::{Directory, Relay, short_socket_path};
-use crate::api::servers::{Probe, Standing};
-use crate::config::{Config, Member};
-use crate::{Call, Credentials, Dialer, Endpoint, Fault, Peer, Role, ServerId, lock};
+use crate::api::servers::{Probe, ProbeReply};
+use crate::config::{Config, ServerAddress};
+use crate::{Call, Credentials, Dialer, Endpoint, Peer, Role, RpcError, ServerId, lock};
 
 /// How long a command waits for a leader.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -53,7 +53,7 @@ pub struct Client {
 struct Seen {
     peers: BTreeMap<String, Peer>,
     /// What each server last said or did, to explain a failure.
-    servers: BTreeMap<ServerId, Fault>,
+    servers: BTreeMap<ServerId, RpcError>,
 }
 
 impl Client {
@@ -61,7 +61,7 @@ impl Client {
     pub fn new(config: &Config) -> io::Result<Self> {
         match (Credentials::load(&config.credentials), &config.socket) {
             (Ok(credentials), socket) if socket.is_none() || *credentials.role() == Role::Admin => {
-                if *credentials.role() == Role::Admin && credentials.badge().has_expired() {
+                if *credentials.role() == Role::Admin && credentials.identity().has_expired() {
                     return Err(io::Error::other(format!(
                         "the certificate in {} has expired; see `berth cluster admin issue --help`",
                         config.credentials.display()
@@ -88,11 +88,11 @@ impl Client {
         Self { waits_while_busy: false, ..self }
     }
 
-    pub fn invited(token: &crate::api::joining::Token) -> io::Result<Self> {
+    pub fn invited(token: &crate::api::joining::JoinToken) -> io::Result<Self> {
         Ok(Self::among(Endpoint::outgoing(&token.credentials)?, KnownServers::new(token.servers.clone())))
     }
 
-    pub fn servers(&self) -> Vec<Member> {
+    pub fn servers(&self) -> Vec<ServerAddress> {
         self.servers.get()
     }
 
@@ -104,7 +104,7 @@ impl Client {
         lock(&self.seen)
     }
 
-    fn dial(&self, Member { address, .. }: &Member) -> Peer {
+    fn dial(&self, ServerAddress { address, .. }: &ServerAddress) -> Peer {
         let known = self.seen().peers.get(address).cloned();
         known.unwrap_or_else(|| {
             self.seen().peers.entry(address.clone()).or_insert(self.dialer.server(address)).clone()
@@ -115,22 +115,22 @@ impl Client {
         self.servers.list.borrow().iter().map(|server| (server.id, self.dial(server))).collect()
     }
 
-    async fn probe(&self, peer: &Peer, probe: &Probe) -> Result<Standing, Fault> {
-        let standing = peer.call(probe, Probe::HOLD + PROBE_TIMEOUT).await?;
-        match standing.leads {
-            true => self.servers.replace(standing.servers.clone()),
-            false => self.servers.add(&standing.servers),
+    async fn probe(&self, peer: &Peer, probe: &Probe) -> Result<ProbeReply, RpcError> {
+        let status = peer.call(probe, Probe::POLL_TIMEOUT + PROBE_TIMEOUT).await?;
+        match status.leads {
+            true => self.servers.replace(status.servers.clone()),
+            false => self.servers.add(&status.servers),
         }
-        Ok(standing)
+        Ok(status)
     }
 
     /// Retries until the leader answers or patience runs out. The call must be safe to repeat.
-    pub async fn call<C: Call>(&self, call: &C) -> Result<C::Reply, Fault> {
+    pub async fn call<C: Call>(&self, call: &C) -> Result<C::Reply, RpcError> {
         timeout(PATIENCE, self.call_patiently(call)).await.unwrap_or_else(|_| Err(self.no_leader()))
     }
 
     /// The same, for as long as it takes.
-    pub async fn call_patiently<C: Call>(&self, call: &C) -> Result<C::Reply, Fault> {
+    pub async fn call_patiently<C: Call>(&self, call: &C) -> Result<C::Reply, RpcError> {
         let mut pause = FIRST_PAUSE;
         loop {
             let known = *self.leader.borrow();
@@ -139,34 +139,34 @@ impl Client {
                 None => self.await_leader(None).await?,
             };
             let listed = self.servers.list.borrow().iter().find(|own| own.id == id).map(|own| self.dial(own));
-            let answer = async { listed.ok_or(Fault::NotLeader)?.call(call, CALL_TIMEOUT).await };
+            let answer = async { listed.ok_or(RpcError::NotLeader)?.call(call, CALL_TIMEOUT).await };
             let successor = async {
                 sleep(SUSPICION).await;
                 if self.await_leader(Some((id, term))).await.is_err() {
                     std::future::pending().await
                 }
             };
-            let fault = tokio::select! {
+            let error = tokio::select! {
                 biased;
                 reply = answer => match reply {
                     Ok(_) => return reply,
-                    Err(fault) if fault.is_final() => return Err(fault),
-                    Err(Fault::Busy(_)) if !self.waits_while_busy => return reply,
-                    Err(fault) => fault,
+                    Err(error) if error.is_final() => return Err(error),
+                    Err(RpcError::Busy(_)) if !self.waits_while_busy => return reply,
+                    Err(error) => error,
                 },
                 () = successor => continue,
             };
-            if !matches!(fault, Fault::Busy(_)) {
+            if !matches!(error, RpcError::Busy(_)) {
                 self.leader.send_if_modified(|known| known.take_if(|known| *known == (id, term)).is_some());
             }
-            self.seen().servers.insert(id, fault);
+            self.seen().servers.insert(id, error);
             sleep(pause).await;
             pause = longer(pause);
         }
     }
 
     /// Returns once this call or another has found any leader, or one that has deposed `old`.
-    async fn await_leader(&self, old: Option<(ServerId, u64)>) -> Result<(ServerId, u64), Fault> {
+    async fn await_leader(&self, old: Option<(ServerId, u64)>) -> Result<(ServerId, u64), RpcError> {
         let mut known = self.leader.subscribe();
         let found = async { *known.wait_for(|known| known.is_some() && *known != old).await.ok()? };
         // A search for a successor would never find the old leader, so a search for any does not wait for one.
@@ -182,8 +182,8 @@ impl Client {
     }
 
     /// Waits for a server to say that it leads: any, or one that has deposed `old`.
-    async fn find_leader(&self, old: Option<(ServerId, u64)>) -> Result<(ServerId, u64), Fault> {
-        let (mut news, mut refusal) = (self.servers.list.subscribe(), Fault::NotLeader);
+    async fn find_leader(&self, old: Option<(ServerId, u64)>) -> Result<(ServerId, u64), RpcError> {
+        let (mut news, mut refusal) = (self.servers.list.subscribe(), RpcError::NotLeader);
         let (mut watched, mut watches) = (Vec::from_iter(old.map(|(old, _)| old)), FuturesUnordered::new());
         loop {
             for (id, peer) in self.peers() {
@@ -196,7 +196,7 @@ impl Client {
                 biased;
                 claim = watches.next() => match claim {
                     Some(Ok(leader)) => return Ok(leader),
-                    Some(Err(fault)) => refusal = fault,
+                    Some(Err(error)) => refusal = error,
                     None => return Err(refusal),
                 },
                 _ = news.changed() => {}
@@ -209,48 +209,48 @@ impl Client {
         id: ServerId,
         peer: &Peer,
         old: Option<(ServerId, u64)>,
-    ) -> Result<(ServerId, u64), Fault> {
+    ) -> Result<(ServerId, u64), RpcError> {
         // openraft lets a higher id take over within a term.
         let after = old.map_or(0, |(old, term)| if id > old { term.saturating_sub(1) } else { term });
         loop {
             // The server answers as soon as it leads, so an election is noticed without polling.
-            let fault = match self.probe(peer, &Probe { await_term_after: Some(after) }).await {
-                Ok(standing) if standing.leads && standing.term > after => return Ok((id, standing.term)),
-                Ok(_) => Fault::NotLeader,
-                Err(fault) => fault,
+            let error = match self.probe(peer, &Probe { await_term_after: Some(after) }).await {
+                Ok(status) if status.leads && status.term > after => return Ok((id, status.term)),
+                Ok(_) => RpcError::NotLeader,
+                Err(error) => error,
             };
-            self.seen().servers.insert(id, fault.clone());
-            match fault {
-                _ if fault.is_final() => return Err(fault),
-                Fault::NotLeader => {}
+            self.seen().servers.insert(id, error.clone());
+            match error {
+                _ if error.is_final() => return Err(error),
+                RpcError::NotLeader => {}
                 _ => sleep(SUSPICION).await,
             }
         }
     }
 
-    fn no_leader(&self) -> Fault {
+    fn no_leader(&self) -> RpcError {
         let (servers, seen) = (self.peers(), self.seen());
         let leaders = self.leader.borrow().and_then(|(id, _)| seen.servers.get(&id));
-        let busy = leaders.filter(|fault| matches!(fault, Fault::Busy(_)));
-        if let Some(fault) = seen.servers.values().find(|fault| is_local(fault)).or(busy) {
-            return fault.clone();
+        let busy = leaders.filter(|error| matches!(error, RpcError::Busy(_)));
+        if let Some(error) = seen.servers.values().find(|error| is_local(error)).or(busy) {
+            return error.clone();
         }
         let account = |id: &ServerId| match seen.servers.get(id) {
-            Some(Fault::NotLeader) => format!("server {id} is up but does not lead"),
-            Some(fault) => format!("server {id}: {fault}"),
+            Some(RpcError::NotLeader) => format!("server {id} is up but does not lead"),
+            Some(error) => format!("server {id}: {error}"),
             None => format!("server {id} has not answered"),
         };
         let accounts: Vec<String> = servers.keys().map(account).collect();
         let (seconds, quorum) = (PATIENCE.as_secs(), servers.len() / 2 + 1);
-        Fault::Unavailable(format!(
+        RpcError::Unavailable(format!(
             "no leader answered within {seconds} seconds ({}); a quorum of {quorum} must be running: see `berth status`",
             accounts.join("; ")
         ))
     }
 }
 
-fn is_local(fault: &Fault) -> bool {
-    matches!(fault, Fault::NoAgent(_))
+fn is_local(error: &RpcError) -> bool {
+    matches!(error, RpcError::NoAgent(_))
 }
 
 fn longer(pause: Duration) -> Duration {

@@ -4,12 +4,12 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Result;
-use berth_sched::ledger::Members;
+use berth_sched::ledger::Revocations;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 use crate::api::joining::Issued;
-use crate::{Badge, Certificate, Credentials, Endpoint, Fault, PublicKey};
+use crate::{CertIdentity, Certificate, Credentials, Endpoint, PublicKey, RpcError};
 
 const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(86_400);
@@ -18,7 +18,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(86_400);
 const LONGEST_RETRY: Duration = Duration::from_secs(60);
 
 /// Empty until the first authority has been replaced.
-pub fn authorities_of(members: &Members) -> Vec<Certificate> {
+pub fn authorities_of(members: &Revocations) -> Vec<Certificate> {
     members.authorities().iter().cloned().map(Certificate).collect()
 }
 
@@ -33,11 +33,11 @@ pub async fn keep_fresh<I, F, T>(
     mut news: watch::Receiver<T>,
     authorities: fn(&T) -> Vec<Certificate>,
 ) where
-    I: Fn(Badge, PublicKey) -> F,
-    F: Future<Output = Result<Issued, Fault>>,
+    I: Fn(CertIdentity, PublicKey) -> F,
+    F: Future<Output = Result<Issued, RpcError>>,
 {
     let mut retry = SHORTEST_PAUSE;
-    let mut is_due = credentials.badge().expires.is_some();
+    let mut is_due = credentials.identity().expires.is_some();
     loop {
         if is_due {
             match renew(&credentials, &endpoint, &path, &issue).await {
@@ -56,7 +56,7 @@ pub async fn keep_fresh<I, F, T>(
             continue;
         }
         retry = SHORTEST_PAUSE;
-        let left = credentials.badge().time_left();
+        let left = credentials.identity().time_left();
         let pause = left.map_or(Duration::MAX, |left| (left / 3).clamp(SHORTEST_PAUSE, LONGEST_PAUSE));
         let changed = async {
             if news.wait_for(is_outdated).await.is_err() {
@@ -67,13 +67,13 @@ pub async fn keep_fresh<I, F, T>(
     }
 }
 
-async fn renew<F: Future<Output = Result<Issued, Fault>>>(
+async fn renew<F: Future<Output = Result<Issued, RpcError>>>(
     old: &Credentials,
     endpoint: &Endpoint,
     path: &Path,
-    issue: &impl Fn(Badge, PublicKey) -> F,
+    issue: &impl Fn(CertIdentity, PublicKey) -> F,
 ) -> Result<Credentials> {
-    let issued = issue(old.badge().clone(), old.key().public()?).await?;
+    let issued = issue(old.identity().clone(), old.key().public()?).await?;
     let fresh = old.with(old.key().clone(), issued.certificate, issued.authorities)?;
     if let Err(error) = fresh.save(path) {
         tracing::warn!(%error, "the renewed certificate will not outlast this process");

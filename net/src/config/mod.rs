@@ -27,7 +27,7 @@ pub struct Config {
     pub authority: Option<PathBuf>,
     /// Where an agent answers users, who have no certificate.
     pub socket: Option<PathBuf>,
-    pub servers: Vec<Member>,
+    pub servers: Vec<ServerAddress>,
     /// Keeps the list of servers as it changes.
     pub known_servers: Option<PathBuf>,
     /// How others reach a server that `servers` does not list, or an agent's host.
@@ -64,7 +64,7 @@ pub struct Config {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Member {
+pub struct ServerAddress {
     #[serde(deserialize_with = "id")]
     pub id: ServerId,
     pub address: String,

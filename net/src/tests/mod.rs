@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
 use super::*;
-use crate::api::agents::Tell;
+use crate::api::agents::SendReport;
 use crate::api::resources::ListResources;
 use crate::config::Config;
 use crate::transport::WIRE;
@@ -50,7 +50,7 @@ fn serve_at(credentials: &Credentials, address: &str) -> String {
     tokio::spawn(endpoint.serve(|incoming: Incoming| async move {
         match incoming.method() {
             Echo::METHOD => incoming.answer(async |Echo(text)| Ok(text)).await,
-            Tell::METHOD => incoming.answer(async |_: Tell| Ok(())).await,
+            SendReport::METHOD => incoming.answer(async |_: SendReport| Ok(())).await,
             _ => incoming.unknown(),
         }
     }));
@@ -59,7 +59,7 @@ fn serve_at(credentials: &Credentials, address: &str) -> String {
 
 async fn refusal<C: Call>(peer: &Peer, call: C) -> String {
     match peer.call(&call, TIMEOUT).await.err() {
-        Some(fault) if fault.is_final() => fault.to_string(),
+        Some(error) if error.is_final() => error.to_string(),
         other => panic!("expected a refusal, got {other:?}"),
     }
 }
@@ -82,8 +82,8 @@ fn a_restarted_server_resets_each_of_its_many_old_connections() {
         serve_at(&credentials, &address);
         futures_util::future::join_all(peers.iter().map(|peer| peer.call(&echo, TIMEOUT))).await
     });
-    let faults = replies.into_iter().filter_map(Result::err).map(|fault| fault.to_string());
-    assert_eq!(faults.filter(|fault| fault.ends_with("timed out")).count(), 0);
+    let faults = replies.into_iter().filter_map(Result::err).map(|error| error.to_string());
+    assert_eq!(faults.filter(|error| error.ends_with("timed out")).count(), 0);
 }
 
 #[tokio::test]
@@ -101,7 +101,7 @@ async fn a_role_may_make_only_its_own_calls() {
     );
 
     let agent = site.caller(Role::Agent("node0".into()), &address);
-    let report_for = |node: &str| Tell { node: node.into(), report: Report::default() };
+    let report_for = |node: &str| SendReport { node: node.into(), report: Report::default() };
     assert_eq!(agent.call(&report_for("node0"), TIMEOUT).await, Ok(()));
     assert_eq!(
         refusal(&agent, report_for("node1")).await,
@@ -113,14 +113,14 @@ async fn a_role_may_make_only_its_own_calls() {
 async fn only_a_server_calls_on_anothers_behalf_and_then_has_only_their_rights() {
     let site = Site::new();
     let address = site.serve(Role::Server(1));
-    let echo = |asker| OnBehalf::of(asker, Echo(String::new()));
+    let echo = |caller| OnBehalf::of(caller, Echo(String::new()));
     for role in [Role::Admin, Role::Agent("node0".into()), Role::Simulator] {
         let why = refusal(&site.caller(role, &address), echo(None)).await;
         assert!(why.ends_with("may not call on another's behalf"), "{why}");
     }
-    for asker in [None, Some(berth_sched::job::Uid(1))] {
-        let reply = site.caller(Role::Server(2), &address).call(&echo(asker), TIMEOUT).await;
-        assert!(matches!(reply, Err(Fault::Declined(Ground::Forbidden, _))), "{reply:?}");
+    for caller in [None, Some(berth_sched::job::Uid(1))] {
+        let reply = site.caller(Role::Server(2), &address).call(&echo(caller), TIMEOUT).await;
+        assert!(matches!(reply, Err(RpcError::Declined(RefusalKind::Forbidden, _))), "{reply:?}");
     }
 }
 
@@ -150,8 +150,9 @@ async fn bad_frames_are_refused_and_the_server_carries_on() {
         (vec![1; MAX_FRAME + 1], "larger than the limit"),
     ];
     for (frame, expected) in frames {
-        let reply: Result<String, Fault> = WIRE.decode(&peer.line.exchange(&frame).await.unwrap()).unwrap();
-        assert!(matches!(&reply, Err(Fault::Refused(why)) if why.contains(expected)), "{reply:?}");
+        let reply: Result<String, RpcError> =
+            WIRE.decode(&peer.line.exchange(&frame).await.unwrap()).unwrap();
+        assert!(matches!(&reply, Err(RpcError::Refused(why)) if why.contains(expected)), "{reply:?}");
     }
     assert!(refusal(&peer, ListResources).await.contains("unknown method"));
     assert!(refusal(&peer, Echo("x".repeat(MAX_FRAME))).await.contains("larger than the limit"));
@@ -226,7 +227,7 @@ async fn only_servers_are_answered_on_the_listeners_own_threads() {
     let address = endpoint.address().unwrap().to_string();
     tokio::spawn(endpoint.serve_apart(others.handle().clone(), move |_| async move {
         let place = if tokio::runtime::Handle::current().id() == own { "here" } else { "apart" };
-        super::Responded::refusal(&[], Fault::Refused(place.into()))
+        super::EncodedReply::refusal(&[], RpcError::Refused(place.into()))
     }));
     for (role, place) in
         [(Role::Server(2), "here"), (Role::Admin, "apart"), (Role::Agent("a".into()), "apart")]

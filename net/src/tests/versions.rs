@@ -9,8 +9,8 @@ use futures_util::future::BoxFuture;
 use serde::{Deserialize, Serialize};
 
 use crate::transport::codec::CodecError;
-use crate::transport::{WIRE, encode_call, vouch};
-use crate::{Badge, Fault, Incoming, Line, Peer, Role, call, lock};
+use crate::transport::{WIRE, encode_call, wrap_for_user};
+use crate::{CertIdentity, Incoming, Peer, Role, RpcError, Transport, call, lock};
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -26,15 +26,15 @@ call!(Question, "question" -> Answer, by _);
 struct Release {
     newest: Version,
     seen: Arc<Mutex<Vec<u8>>>,
-    answer: fn() -> Result<Answer, Fault>,
+    answer: fn() -> Result<Answer, RpcError>,
 }
 
-impl Line for Release {
-    fn exchange<'a>(&'a self, frame: &'a [u8]) -> BoxFuture<'a, Result<Vec<u8>, Fault>> {
+impl Transport for Release {
+    fn exchange<'a>(&'a self, frame: &'a [u8]) -> BoxFuture<'a, Result<Vec<u8>, RpcError>> {
         lock(&self.seen).push(frame[0]);
         Box::pin(async move {
             if let Err(unknown) = WIRE.at(self.newest).open(frame) {
-                return Ok(WIRE.at(self.newest).encode(&Err::<(), _>(Fault::from(unknown)))?);
+                return Ok(WIRE.at(self.newest).encode(&Err::<(), _>(RpcError::from(unknown)))?);
             }
             let incoming = Incoming::parse(Role::Admin, frame.into()).unwrap();
             Ok(incoming.answer(async |_: Question| (self.answer)()).await.0)
@@ -45,8 +45,8 @@ impl Line for Release {
 async fn ask(
     newest: u8,
     question: Question,
-    answer: fn() -> Result<Answer, Fault>,
-) -> (Result<Answer, Fault>, Vec<u8>) {
+    answer: fn() -> Result<Answer, RpcError>,
+) -> (Result<Answer, RpcError>, Vec<u8>) {
     let seen = Arc::default();
     let peer = Peer::new("peer", Release { newest: Version(newest), seen: Arc::clone(&seen), answer });
     let reply = peer.call(&question, TIMEOUT).await;
@@ -77,38 +77,41 @@ async fn a_call_is_repeated_in_an_older_peers_version_unless_it_needs_a_later_on
     let answer = || Ok(Answer(1, 2));
     assert_eq!(ask(2, Question(0, Some(1)), answer).await, (Ok(Answer(1, 2)), vec![2]));
     assert_eq!(ask(1, Question(0, None), answer).await, (Ok(Answer(1, 0)), vec![2, 1]));
-    assert_eq!(ask(1, Question(0, Some(1)), answer).await, (Err(Fault::NeedsUpgrade(Version(2))), vec![2]));
+    assert_eq!(
+        ask(1, Question(0, Some(1)), answer).await,
+        (Err(RpcError::NeedsUpgrade(Version(2))), vec![2])
+    );
 }
 
 #[tokio::test]
 async fn a_refusal_is_not_repeated_and_a_removal_keeps_its_type_in_every_version() {
-    let refused = || Err(Fault::Refused("no".into()));
+    let refused = || Err(RpcError::Refused("no".into()));
     assert_eq!(ask(2, Question(0, None), refused).await, (refused(), vec![2]));
     assert_eq!(ask(1, Question(0, None), refused).await, (refused(), vec![2, 1]));
-    let removed = || Err(Fault::Removed("a".into()));
+    let removed = || Err(RpcError::Removed("a".into()));
     for newest in [1, 2] {
         assert_eq!(ask(newest, Question(0, None), removed).await.0, removed());
     }
-    let lookalike = || Err(Fault::Refused(Fault::Removed("a".into()).to_string()));
+    let lookalike = || Err(RpcError::Refused(RpcError::Removed("a".into()).to_string()));
     assert_eq!(ask(2, Question(0, None), lookalike).await.0, lookalike());
 }
 
 #[test]
 fn the_words_that_the_first_release_acts_on_never_change() {
-    let words = |fault: Fault| fault.written_in(Version::FIRST);
+    let words = |error: RpcError| error.written_in(Version::FIRST);
     let removed = "a has been removed from the cluster; it can come back only with a new token";
-    assert_eq!(words(Fault::Removed("a".into())), Fault::Refused(removed.into()));
+    assert_eq!(words(RpcError::Removed("a".into())), RpcError::Refused(removed.into()));
     let untrusted = "a; use `credentials` that this cluster issued";
-    assert_eq!(words(Fault::Untrusted("a".into())), Fault::Refused(untrusted.into()));
+    assert_eq!(words(RpcError::Untrusted("a".into())), RpcError::Refused(untrusted.into()));
 }
 
 #[test]
 fn a_users_call_has_its_own_version_whatever_the_relays() {
-    let badge = Badge { uids: "7".parse().unwrap(), ..Role::Login("a".into()).into() };
+    let identity = CertIdentity { uids: "7".parse().unwrap(), ..Role::Login("a".into()).into() };
     for version in [Version::FIRST, Version::NEWEST] {
-        let frame = vouch(Uid(7), &encode_call(&Question(0, None), version).unwrap()).unwrap();
-        assert_eq!(Incoming::parse(badge.clone(), frame).unwrap().version(), version);
+        let frame = wrap_for_user(Uid(7), &encode_call(&Question(0, None), version).unwrap()).unwrap();
+        assert_eq!(Incoming::parse(identity.clone(), frame).unwrap().version(), version);
     }
-    let refusal = Incoming::parse(badge, vouch(Uid(7), &[99]).unwrap()).unwrap_err();
+    let refusal = Incoming::parse(identity, wrap_for_user(Uid(7), &[99]).unwrap()).unwrap_err();
     assert_eq!(refusal.0[0], Version::NEWEST.0);
 }

@@ -6,7 +6,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::codec::{Format, MAX_FRAME};
-use crate::{Badge, Fault, Ground, Role};
+use crate::{CertIdentity, RefusalKind, Role, RpcError};
 
 pub(crate) const WIRE: Format = Format::new("message");
 /// What a relay reads or adds. It stays in the first version, so that an agent can relay calls of any release.
@@ -45,8 +45,8 @@ macro_rules! call {
 pub struct OnBehalf<C>(Option<Uid>, String, C);
 
 impl<C: Call> OnBehalf<C> {
-    pub fn of(asker: Option<Uid>, call: C) -> Self {
-        Self(asker, C::METHOD.into(), call)
+    pub fn of(caller: Option<Uid>, call: C) -> Self {
+        Self(caller, C::METHOD.into(), call)
     }
 }
 
@@ -59,26 +59,26 @@ impl<C: Call> Call for OnBehalf<C> {
     }
 }
 
-pub(crate) fn encode_call<C: Call>(call: &C, version: Version) -> Result<Vec<u8>, Fault> {
+pub(crate) fn encode_call<C: Call>(call: &C, version: Version) -> Result<Vec<u8>, RpcError> {
     within_limit(WIRE.at(version).encode(&(C::METHOD, call))?)
 }
 
-pub(crate) fn vouch(user: Uid, frame: &[u8]) -> Result<Vec<u8>, Fault> {
+pub(crate) fn wrap_for_user(user: Uid, frame: &[u8]) -> Result<Vec<u8>, RpcError> {
     within_limit([&PREFIX.encode(&(VOUCH, user))?, frame].concat())
 }
 
-fn within_limit(frame: Vec<u8>) -> Result<Vec<u8>, Fault> {
+fn within_limit(frame: Vec<u8>) -> Result<Vec<u8>, RpcError> {
     if frame.len() <= MAX_FRAME { Ok(frame) } else { Err(too_large()) }
 }
 
-pub(crate) fn too_large() -> Fault {
-    Fault::Refused(format!("the message is larger than the limit of {} MiB", MAX_FRAME >> 20))
+pub(crate) fn too_large() -> RpcError {
+    RpcError::Refused(format!("the message is larger than the limit of {} MiB", MAX_FRAME >> 20))
 }
 
 /// A call that has arrived, with its arguments still encoded.
 #[derive(Debug)]
 pub struct Incoming {
-    badge: Badge,
+    identity: CertIdentity,
     caller: Role,
     method: String,
     /// Of the call, and so of its reply.
@@ -88,42 +88,42 @@ pub struct Incoming {
 
 /// An encoded reply.
 #[derive(Debug)]
-pub struct Responded(pub Vec<u8>);
+pub struct EncodedReply(pub Vec<u8>);
 
-impl Responded {
+impl EncodedReply {
     /// The reply to a frame that may not be readable. It is in the frame's version, or else in the nearest known one.
-    pub fn refusal(frame: &[u8], fault: Fault) -> Self {
+    pub fn refusal(frame: &[u8], error: RpcError) -> Self {
         let version = frame.first().copied().map(Version).unwrap_or_default();
-        Self::exactly(version.clamp(Version::FIRST, Version::NEWEST), fault.without_ground())
+        Self::exactly(version.clamp(Version::FIRST, Version::NEWEST), error.without_kind())
     }
 
-    fn exactly(version: Version, fault: Fault) -> Self {
-        Self(WIRE.at(version).encode(&Err::<(), _>(fault.written_in(version))).unwrap_or_default())
+    fn exactly(version: Version, error: RpcError) -> Self {
+        Self(WIRE.at(version).encode(&Err::<(), _>(error.written_in(version))).unwrap_or_default())
     }
 }
 
 impl Incoming {
     /// A call in an unknown version is refused in the newest known one, so that its caller can repeat it in that.
-    pub fn parse(badge: impl Into<Badge>, mut frame: Vec<u8>) -> Result<Self, Responded> {
+    pub fn parse(identity: impl Into<CertIdentity>, mut frame: Vec<u8>) -> Result<Self, EncodedReply> {
         let mut call = &frame[..];
-        let (head, arguments) = match Self::read_head(badge.into(), &mut call) {
+        let (head, arguments) = match Self::read_head(identity.into(), &mut call) {
             Ok(read) => read,
-            Err(fault) => return Err(Responded::refusal(call, fault)),
+            Err(error) => return Err(EncodedReply::refusal(call, error)),
         };
         frame.drain(..frame.len() - arguments);
         Ok(Self { arguments: frame, ..head })
     }
 
     /// Takes any user's prefix off a call. It returns all but the arguments, and how many bytes those have.
-    fn read_head(badge: Badge, call: &mut &[u8]) -> Result<(Self, usize), Fault> {
+    fn read_head(identity: CertIdentity, call: &mut &[u8]) -> Result<(Self, usize), RpcError> {
         let (mut format, mut rest) = WIRE.open(call)?;
-        let mut caller = badge.role.clone();
+        let mut caller = identity.role.clone();
         let mut method: String = format.next(&mut rest)?;
         if method == VOUCH {
             let user: Uid = format.next(&mut rest)?;
             *call = rest;
-            if caller.host().is_none() || !badge.uids.contains(user) {
-                return Err(Fault::Refused(format!(
+            if caller.host().is_none() || !identity.uids.contains(user) {
+                return Err(RpcError::Refused(format!(
                     "{caller} may not vouch for user {}; an admin chooses whom with `berth cluster token --uids`",
                     user.0
                 )));
@@ -133,13 +133,13 @@ impl Incoming {
             method = format.next(&mut rest)?;
         } else if method == ON_BEHALF {
             if !matches!(caller, Role::Server(_)) {
-                return Err(Fault::Refused(format!("{caller} may not call on another's behalf")));
+                return Err(RpcError::Refused(format!("{caller} may not call on another's behalf")));
             }
-            let asker: Option<Uid> = format.next(&mut rest)?;
-            caller = asker.map_or(Role::Admin, Role::User);
+            let user: Option<Uid> = format.next(&mut rest)?;
+            caller = user.map_or(Role::Admin, Role::User);
             method = format.next(&mut rest)?;
         }
-        Ok((Self { badge, caller, method, format, arguments: Vec::new() }, rest.len()))
+        Ok((Self { identity, caller, method, format, arguments: Vec::new() }, rest.len()))
     }
 
     /// The newest format version that both the caller and this process know.
@@ -148,8 +148,8 @@ impl Incoming {
     }
 
     /// Of the certificate that it came with.
-    pub fn badge(&self) -> &Badge {
-        &self.badge
+    pub fn identity(&self) -> &CertIdentity {
+        &self.identity
     }
 
     /// The user that it is for. An admin acts for anyone.
@@ -162,9 +162,9 @@ impl Incoming {
     }
 
     /// Runs the handler, but only for a caller whose role permits the call.
-    pub async fn answer<C: Call, F>(self, handler: impl FnOnce(C) -> F) -> Responded
+    pub async fn answer<C: Call, F>(self, handler: impl FnOnce(C) -> F) -> EncodedReply
     where
-        F: Future<Output = Result<C::Reply, Fault>>,
+        F: Future<Output = Result<C::Reply, RpcError>>,
     {
         let reply = async {
             let call: C = self.format.last(&self.arguments)?;
@@ -176,21 +176,24 @@ impl Incoming {
                     }
                     _ => format!("the certificate of {caller} does not permit `{method}`"),
                 };
-                return Err(Fault::Declined(Ground::Forbidden, why));
+                return Err(RpcError::Declined(RefusalKind::Forbidden, why));
             }
-            within_limit(self.format.encode(&Ok::<_, Fault>(handler(call).await?))?)
+            within_limit(self.format.encode(&Ok::<_, RpcError>(handler(call).await?))?)
         };
         // Otherwise every call would be moved about at the size of the largest handler.
         let reply = Box::pin(reply).await;
-        reply.map_or_else(|fault| self.refuse(fault), Responded)
+        reply.map_or_else(|error| self.refuse(error), EncodedReply)
     }
 
-    pub fn refuse(&self, fault: Fault) -> Responded {
-        let is_on_behalf = matches!(self.badge.role, Role::Server(_)) && self.caller != self.badge.role;
-        Responded::exactly(self.version(), if is_on_behalf { fault } else { fault.without_ground() })
+    pub fn refuse(&self, error: RpcError) -> EncodedReply {
+        let is_on_behalf = matches!(self.identity.role, Role::Server(_)) && self.caller != self.identity.role;
+        EncodedReply::exactly(self.version(), if is_on_behalf { error } else { error.without_kind() })
     }
 
-    pub fn unknown(self) -> Responded {
-        self.refuse(Fault::Refused(format!("unknown method {:?}; it may need a newer release", self.method)))
+    pub fn unknown(self) -> EncodedReply {
+        self.refuse(RpcError::Refused(format!(
+            "unknown method {:?}; it may need a newer release",
+            self.method
+        )))
     }
 }

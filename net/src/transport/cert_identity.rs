@@ -40,7 +40,7 @@ pub enum Invitation {
 pub struct Uids(String);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Badge {
+pub struct CertIdentity {
     pub role: Role,
     pub uids: Uids,
     /// Of the ledger's members, when its holder joined.
@@ -98,7 +98,7 @@ impl FromStr for Uids {
     }
 }
 
-impl From<Role> for Badge {
+impl From<Role> for CertIdentity {
     /// One that lasts for good, and vouches for nobody.
     fn from(role: Role) -> Self {
         Self { role, uids: Uids::default(), epoch: 0, expires: None, label: String::new() }
@@ -110,7 +110,7 @@ fn unix_time() -> Duration {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
 }
 
-impl Badge {
+impl CertIdentity {
     /// The name of the admin who founds a cluster.
     pub const FIRST_ADMIN: &str = "admin";
 

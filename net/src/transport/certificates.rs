@@ -20,7 +20,7 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::codec;
-use crate::{Badge, Role};
+use crate::{CertIdentity, Role};
 
 /// The TLS names that callers expect. Only certificates of that role carry them.
 pub(crate) const SERVER_NAME: &str = "server.berth";
@@ -147,7 +147,7 @@ impl Authority {
     pub fn load(path: &Path) -> io::Result<Self> {
         let read = || {
             let (key, certificate, older) = load(path)?;
-            if Badge::of(&certificate.der()).is_some() {
+            if CertIdentity::of(&certificate.der()).is_some() {
                 return Err(io::Error::other("it holds a member's certificate"));
             }
             Ok(Self { key, certificate, older })
@@ -160,13 +160,13 @@ impl Authority {
         self.credentials(&role.clone().into())?.save(path)
     }
 
-    pub fn credentials(&self, badge: &Badge) -> io::Result<Credentials> {
+    pub fn credentials(&self, identity: &CertIdentity) -> io::Result<Credentials> {
         let key = Key::generate()?;
-        Credentials::new(self.sign(badge, &key.public()?)?, key, self.trusted())
+        Credentials::new(self.sign(identity, &key.public()?)?, key, self.trusted())
     }
 
-    pub fn sign(&self, badge: &Badge, key: &PublicKey) -> io::Result<Certificate> {
-        let name = match badge.role {
+    pub fn sign(&self, identity: &CertIdentity, key: &PublicKey) -> io::Result<Certificate> {
+        let name = match identity.role {
             Role::Server(_) => Some(SERVER_NAME.to_owned()),
             Role::Agent(_) | Role::Simulator => Some(AGENT_NAME.to_owned()),
             _ => None,
@@ -174,11 +174,11 @@ impl Authority {
         let own = self.key.pair()?;
         let sign = || {
             let mut params = CertificateParams::new(Vec::from_iter(name))?;
-            params.distinguished_name.push(DnType::CommonName, badge.role.to_string());
-            params.subject_alt_names.push(SanType::URI(badge.uri().try_into()?));
+            params.distinguished_name.push(DnType::CommonName, identity.role.to_string());
+            params.subject_alt_names.push(SanType::URI(identity.uri().try_into()?));
             params.extended_key_usages =
                 vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
-            let expires = badge.expires.unwrap_or(END_OF_TIME).min(END_OF_TIME);
+            let expires = identity.expires.unwrap_or(END_OF_TIME).min(END_OF_TIME);
             params.not_after = rcgen::date_time_ymd(1970, 1, 1) + Duration::from_secs(expires);
             params.signed_by(key, &Issuer::new(Self::params(&own), &own))
         };
@@ -193,7 +193,7 @@ pub struct Credentials {
     pub(crate) certificate: Certificate,
     /// Newest first, and never empty. The first has signed the certificate.
     pub(crate) authorities: Vec<Certificate>,
-    badge: Badge,
+    identity: CertIdentity,
 }
 
 impl Credentials {
@@ -201,9 +201,9 @@ impl Credentials {
         if authorities.is_empty() {
             return Err(io::Error::other("it holds 1 certificate, and should hold the authority's too"));
         }
-        let badge = Badge::of(&certificate.der());
-        let badge = badge.ok_or_else(|| io::Error::other("its certificate names no berth role"))?;
-        Ok(Self { key, certificate, authorities, badge })
+        let identity = CertIdentity::of(&certificate.der());
+        let identity = identity.ok_or_else(|| io::Error::other("its certificate names no berth role"))?;
+        Ok(Self { key, certificate, authorities, identity })
     }
 
     pub fn load(path: &Path) -> io::Result<Self> {
@@ -249,12 +249,12 @@ impl Credentials {
         &self.key
     }
 
-    pub fn badge(&self) -> &Badge {
-        &self.badge
+    pub fn identity(&self) -> &CertIdentity {
+        &self.identity
     }
 
     pub fn role(&self) -> &Role {
-        &self.badge.role
+        &self.identity.role
     }
 
     /// Names the cluster, by its authority.

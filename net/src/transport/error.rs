@@ -13,7 +13,7 @@ const REMOVED: &str = " has been removed from the cluster; it can come back only
 const UNTRUSTED: &str = "; use `credentials` that this cluster issued";
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
-pub enum Fault {
+pub enum RpcError {
     /// Final: asking again gets the same answer.
     #[error("{0}")]
     Refused(String),
@@ -27,7 +27,7 @@ pub enum Fault {
     Busy(String),
     /// Final too. Only a call [`OnBehalf`](crate::OnBehalf) of another is told the ground; any other gets `Refused`.
     #[error("{1}")]
-    Declined(Ground, String),
+    Declined(RefusalKind, String),
     /// Final: the caller, whom this names, is no longer a member. An agent that hears it kills its jobs.
     #[error("{0}{REMOVED}")]
     Removed(#[serde(with = "NewIn::<2>")] String),
@@ -49,7 +49,7 @@ pub enum Fault {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Ground {
+pub enum RefusalKind {
     Forbidden,
     Unknown,
     Conflict,
@@ -57,7 +57,7 @@ pub enum Ground {
     Forgotten,
 }
 
-impl Fault {
+impl RpcError {
     pub fn unavailable(why: impl Display) -> Self {
         Self::Unavailable(why.to_string())
     }
@@ -78,7 +78,7 @@ impl Fault {
         }
     }
 
-    pub(crate) fn without_ground(self) -> Self {
+    pub(crate) fn without_kind(self) -> Self {
         if let Self::Declined(_, why) = self { Self::Refused(why) } else { self }
     }
 
@@ -107,23 +107,23 @@ impl Fault {
     }
 }
 
-impl From<Refusal> for Fault {
+impl From<Refusal> for RpcError {
     fn from(refusal: Refusal) -> Self {
         let why = refusal.to_string();
         match refusal {
             // A new cluster's first leader installs it within moments.
             Refusal::NoInventory => Self::Unavailable(why),
             Refusal::UnknownJob(_) | Refusal::UnknownElement(..) | Refusal::UnknownNode(_) => {
-                Self::Declined(Ground::Unknown, why)
+                Self::Declined(RefusalKind::Unknown, why)
             }
-            Refusal::RequestReused(_) => Self::Declined(Ground::Conflict, why),
-            Refusal::QueueFull(_) => Self::Declined(Ground::Full, why),
+            Refusal::RequestReused(_) => Self::Declined(RefusalKind::Conflict, why),
+            Refusal::QueueFull(_) => Self::Declined(RefusalKind::Full, why),
             _ => Self::Refused(why),
         }
     }
 }
 
-impl From<CodecError> for Fault {
+impl From<CodecError> for RpcError {
     fn from(error: CodecError) -> Self {
         match error {
             CodecError::NeedsVersion { needed, .. } => Self::NeedsUpgrade(needed),

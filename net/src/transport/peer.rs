@@ -7,11 +7,11 @@ use berth_sched::version::Version;
 use futures_util::future::BoxFuture;
 
 use super::{WIRE, encode_call};
-use crate::{Call, Fault};
+use crate::{Call, RpcError};
 
 /// Carries one encoded call, and brings back its encoded reply.
-pub trait Line: Send + Sync {
-    fn exchange<'a>(&'a self, frame: &'a [u8]) -> BoxFuture<'a, Result<Vec<u8>, Fault>>;
+pub trait Transport: Send + Sync {
+    fn exchange<'a>(&'a self, frame: &'a [u8]) -> BoxFuture<'a, Result<Vec<u8>, RpcError>>;
 }
 
 /// Reaches servers and agents by their addresses.
@@ -27,11 +27,11 @@ pub trait Dialer: Send + Sync {
 #[derive(Clone)]
 pub struct Peer {
     address: Arc<str>,
-    pub(crate) line: Arc<dyn Line>,
+    pub(crate) line: Arc<dyn Transport>,
 }
 
 impl Peer {
-    pub fn new(address: &str, line: impl Line + 'static) -> Self {
+    pub fn new(address: &str, line: impl Transport + 'static) -> Self {
         Self { address: address.into(), line: Arc::new(line) }
     }
 
@@ -39,26 +39,26 @@ impl Peer {
         &self.address
     }
 
-    pub async fn call<C: Call>(&self, call: &C, timeout: Duration) -> Result<C::Reply, Fault> {
+    pub async fn call<C: Call>(&self, call: &C, timeout: Duration) -> Result<C::Reply, RpcError> {
         let reply = tokio::time::timeout(timeout, self.call_in_any_version(call)).await;
         reply.unwrap_or_else(|_| Err(silent(&self.address)))
     }
 
     /// An older peer refuses a version that it does not know before it runs anything, and does so in its own version.
     /// The call is then repeated in that one. Nothing is remembered, since the peer may be replaced at any time.
-    async fn call_in_any_version<C: Call>(&self, call: &C) -> Result<C::Reply, Fault> {
+    async fn call_in_any_version<C: Call>(&self, call: &C) -> Result<C::Reply, RpcError> {
         let mut version = Version::NEWEST;
         loop {
             let frame = self.line.exchange(&encode_call(call, version)?).await?;
             let (format, body) = WIRE.open(&frame)?;
-            match format.last::<Result<C::Reply, Fault>>(body)? {
-                Err(Fault::Refused(_)) if format.version() < version => version = format.version(),
-                reply => return reply.map_err(|fault| fault.read_in(format.version())),
+            match format.last::<Result<C::Reply, RpcError>>(body)? {
+                Err(RpcError::Refused(_)) if format.version() < version => version = format.version(),
+                reply => return reply.map_err(|error| error.read_in(format.version())),
             }
         }
     }
 }
 
-pub(crate) fn silent(address: &str) -> Fault {
-    Fault::Unavailable(format!("{address} does not answer"))
+pub(crate) fn silent(address: &str) -> RpcError {
+    RpcError::Unavailable(format!("{address} does not answer"))
 }

@@ -9,7 +9,7 @@ use quinn::{Connection, ConnectionError};
 
 use super::codec::MAX_FRAME;
 use super::silent;
-use crate::{Endpoint, Fault, Line, Peer, lock};
+use crate::{Endpoint, Peer, RpcError, Transport, lock};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 /// A killed peer sends nothing, and QUIC's retries back off. A new connection finds its successor sooner.
@@ -25,7 +25,7 @@ struct Inner {
 }
 
 pub(super) struct Link {
-    connection: Shared<BoxFuture<'static, Result<Connection, Fault>>>,
+    connection: Shared<BoxFuture<'static, Result<Connection, RpcError>>>,
     /// How many packets had arrived when a call last found that number changed, and when that was.
     heard: (u64, Instant),
 }
@@ -46,8 +46,8 @@ impl Link {
     }
 }
 
-impl Line for Quic {
-    fn exchange<'a>(&'a self, frame: &'a [u8]) -> BoxFuture<'a, Result<Vec<u8>, Fault>> {
+impl Transport for Quic {
+    fn exchange<'a>(&'a self, frame: &'a [u8]) -> BoxFuture<'a, Result<Vec<u8>, RpcError>> {
         self.send(frame).boxed()
     }
 }
@@ -58,7 +58,7 @@ impl Quic {
         Peer::new(address, Self(Arc::new(inner)))
     }
 
-    async fn send(&self, frame: &[u8]) -> Result<Vec<u8>, Fault> {
+    async fn send(&self, frame: &[u8]) -> Result<Vec<u8>, RpcError> {
         let connection = self.connection().await?;
         let exchange = async {
             let (mut send, mut receive) = connection.open_bi().await?;
@@ -74,13 +74,14 @@ impl Quic {
         })
     }
 
-    fn connection(&self) -> Shared<BoxFuture<'static, Result<Connection, Fault>>> {
+    fn connection(&self) -> Shared<BoxFuture<'static, Result<Connection, RpcError>>> {
         let mut link = lock(&self.0.link);
         link.take_if(|link| !link.is_alive());
         let link = link.get_or_insert_with(|| {
             // On its own task, a handshake outlives callers whose deadlines are shorter than it is.
             let task = self.0.endpoint.runtime.spawn(self.0.clone().connect());
-            let connection = task.map(|joined| joined.unwrap_or_else(|error| Err(Fault::unavailable(error))));
+            let connection =
+                task.map(|joined| joined.unwrap_or_else(|error| Err(RpcError::unavailable(error))));
             Link { connection: connection.boxed().shared(), heard: (0, Instant::now()) }
         });
         link.connection.clone()
@@ -88,7 +89,7 @@ impl Quic {
 }
 
 impl Inner {
-    async fn connect(self: Arc<Self>) -> Result<Connection, Fault> {
+    async fn connect(self: Arc<Self>) -> Result<Connection, RpcError> {
         let connect = async {
             let has_v6 = self.endpoint.address().is_ok_and(|own| own.is_ipv6());
             let found =
@@ -103,20 +104,20 @@ impl Inner {
         tokio::time::timeout(CONNECT_TIMEOUT, connect).await.unwrap_or_else(|_| Err(silent(&self.address)))
     }
 
-    fn unavailable(&self, why: impl std::fmt::Display) -> Fault {
-        Fault::Unavailable(format!("{}: {why}", self.address))
+    fn unavailable(&self, why: impl std::fmt::Display) -> RpcError {
+        RpcError::Unavailable(format!("{}: {why}", self.address))
     }
 
-    fn closed(&self, error: &ConnectionError) -> Fault {
-        if !is_distrust(error) {
+    fn closed(&self, error: &ConnectionError) -> RpcError {
+        if !is_untrusted(error) {
             return self.unavailable(error);
         }
-        Fault::Untrusted(format!("TLS with {} failed ({error})", self.address))
+        RpcError::Untrusted(format!("TLS with {} failed ({error})", self.address))
     }
 }
 
 /// Whether TLS itself refused. QUIC gives its alerts the codes 0x100 to 0x1ff.
-pub(crate) fn is_distrust(error: &ConnectionError) -> bool {
+pub(crate) fn is_untrusted(error: &ConnectionError) -> bool {
     let code = match error {
         ConnectionError::TransportError(error) => error.code,
         ConnectionError::ConnectionClosed(close) => close.error_code,

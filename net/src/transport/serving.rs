@@ -9,9 +9,9 @@ use tokio::runtime::Handle;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::codec::MAX_FRAME;
-use super::quic::is_distrust;
+use super::quic::is_untrusted;
 use super::{handoff, too_large};
-use crate::{Badge, Endpoint, Fault, Incoming, Responded, Role};
+use crate::{CertIdentity, EncodedReply, Endpoint, Incoming, Role, RpcError};
 
 /// What all the calls being answered may take together, beyond a little each. Servers' own calls do not count.
 const CALL_BUDGET: usize = 256 << 20;
@@ -22,7 +22,7 @@ impl Endpoint {
     pub async fn serve<H, F>(self, handler: H)
     where
         H: Fn(Incoming) -> F + Clone + Send + 'static,
-        F: Future<Output = Responded> + Send + 'static,
+        F: Future<Output = EncodedReply> + Send + 'static,
     {
         self.serve_apart(Handle::current(), handler).await;
     }
@@ -31,7 +31,7 @@ impl Endpoint {
     pub async fn serve_apart<H, F>(self, others: Handle, handler: H)
     where
         H: Fn(Incoming) -> F + Clone + Send + 'static,
-        F: Future<Output = Responded> + Send + 'static,
+        F: Future<Output = EncodedReply> + Send + 'static,
     {
         let budget = Arc::new(Semaphore::new(CALL_BUDGET));
         while let Some(incoming) = self.quic.accept().await {
@@ -47,14 +47,14 @@ impl Endpoint {
                     Ok((None, connection, _)) => {
                         connection.close(1u32.into(), b"the certificate names no berth role")
                     }
-                    Ok((Some(badge @ Badge { role: Role::Server(_), .. }), connection, _)) => {
-                        serve_connection(connection, badge, None, retired, handler).await
+                    Ok((Some(identity @ CertIdentity { role: Role::Server(_), .. }), connection, _)) => {
+                        serve_connection(connection, identity, None, retired, handler).await
                     }
-                    Ok((Some(badge), connection, mover)) => {
-                        others.spawn(serve_connection(connection, badge, Some(budget), retired, handler));
+                    Ok((Some(identity), connection, mover)) => {
+                        others.spawn(serve_connection(connection, identity, Some(budget), retired, handler));
                         let _ = mover.send(others);
                     }
-                    Err(error) if is_distrust(&error) => {
+                    Err(error) if is_untrusted(&error) => {
                         tracing::warn!(%from, %error, "refused a peer")
                     }
                     Err(error) => tracing::debug!(%from, %error, "a handshake failed"),
@@ -77,24 +77,24 @@ impl Endpoint {
     }
 }
 
-fn badge_of(connection: &Connection) -> Option<Badge> {
-    Badge::of(connection.peer_identity()?.downcast::<Vec<CertificateDer>>().ok()?.first()?)
+fn badge_of(connection: &Connection) -> Option<CertIdentity> {
+    CertIdentity::of(connection.peer_identity()?.downcast::<Vec<CertificateDer>>().ok()?.first()?)
 }
 
 async fn serve_connection<H, F>(
     connection: Connection,
-    badge: Badge,
+    identity: CertIdentity,
     budget: Option<Arc<Semaphore>>,
     retired: impl Future<Output = ()>,
     handler: H,
 ) where
     H: Fn(Incoming) -> F + Clone + Send + 'static,
-    F: Future<Output = Responded> + Send + 'static,
+    F: Future<Output = EncodedReply> + Send + 'static,
 {
-    let (accepting, time_left) = (connection.clone(), badge.time_left().unwrap_or(Duration::MAX));
+    let (accepting, time_left) = (connection.clone(), identity.time_left().unwrap_or(Duration::MAX));
     let serve = async move {
         while let Ok(streams) = accepting.accept_bi().await {
-            tokio::spawn(serve_call(badge.clone(), streams, budget.clone(), handler.clone()));
+            tokio::spawn(serve_call(identity.clone(), streams, budget.clone(), handler.clone()));
         }
     };
     // TLS looks at a certificate only once. A caller that has renewed its own just connects again.
@@ -110,12 +110,12 @@ async fn serve_connection<H, F>(
 }
 
 async fn serve_call<F>(
-    caller: Badge,
+    caller: CertIdentity,
     (mut send, receive): (SendStream, RecvStream),
     budget: Option<Arc<Semaphore>>,
     handler: impl FnOnce(Incoming) -> F,
 ) where
-    F: Future<Output = Responded>,
+    F: Future<Output = EncodedReply>,
 {
     let mut charges = Vec::new();
     let Some(frame) = read_frame(receive, budget, &mut charges).await else { return };
@@ -132,20 +132,20 @@ async fn read_frame(
     mut receive: RecvStream,
     budget: Option<Arc<Semaphore>>,
     charges: &mut Vec<OwnedSemaphorePermit>,
-) -> Option<Result<Vec<u8>, Responded>> {
+) -> Option<Result<Vec<u8>, EncodedReply>> {
     let (mut frame, mut paid) = (Vec::new(), FREE_BYTES);
     while let Some(chunk) = receive.read_chunk(usize::MAX, true).await.ok()? {
         frame.extend_from_slice(&chunk.bytes);
         if frame.len() > MAX_FRAME {
-            return Some(Err(Responded::refusal(&frame, too_large())));
+            return Some(Err(EncodedReply::refusal(&frame, too_large())));
         }
         if let Some(budget) = budget.as_ref().filter(|_| frame.capacity() > paid) {
             let more = frame.capacity() - std::mem::replace(&mut paid, frame.capacity());
             match budget.clone().try_acquire_many_owned(more as u32) {
                 Ok(charge) => charges.push(charge),
                 Err(_) => {
-                    let busy = Fault::Busy("too many large requests are under way".into());
-                    return Some(Err(Responded::refusal(&frame, busy)));
+                    let busy = RpcError::Busy("too many large requests are under way".into());
+                    return Some(Err(EncodedReply::refusal(&frame, busy)));
                 }
             }
         }

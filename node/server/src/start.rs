@@ -7,8 +7,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail};
 use berth_actors::Actors;
 use berth_net::api::joining::Renew;
-use berth_net::config::Member;
-use berth_net::daemon::{DaemonContext, lasting};
+use berth_net::config::ServerAddress;
+use berth_net::daemon::{DaemonContext, permanent};
 use berth_net::{Authority, Client, Dialer, Endpoint, KnownServers, Role, Throttle, renewal};
 use berth_raft::Replica;
 use tokio::runtime::{Builder, Runtime};
@@ -76,10 +76,10 @@ pub async fn serve(
     let address = listed.or(config.address.clone()).with_context(|| {
         format!("the certificate is for server {id}, which `servers` does not list; give its `address`")
     })?;
-    let (own, mark) = (Member { id, address }, config.used_mark());
+    let (own, mark) = (ServerAddress { id, address }, config.used_mark());
     let lost = || {
         let dir = daemon.dir.display();
-        lasting(anyhow!(
+        permanent(anyhow!(
             "{dir} has no log or an old copy, but server {id} has held the log before; put its data back, or run `berth cluster remove {id}` and join again"
         ))
     };
@@ -87,9 +87,9 @@ pub async fn serve(
     if mark.exists() && !berth_raft::has_log(&daemon.dir) {
         return Err(lost());
     }
-    let issuer = config.authority.clone().map(Issuer::load).transpose().map_err(lasting)?;
-    let graph = config.resources.as_deref().map(read_cluster_graph).transpose().map_err(lasting)?;
-    graph.iter().try_for_each(|graph| graph.check_node_names()).map_err(|why| lasting(anyhow!(why)))?;
+    let issuer = config.authority.clone().map(Issuer::load).transpose().map_err(permanent)?;
+    let graph = config.resources.as_deref().map(read_cluster_graph).transpose().map_err(permanent)?;
+    graph.iter().try_for_each(|graph| graph.check_node_names()).map_err(|why| permanent(anyhow!(why)))?;
     let endpoint = Endpoint::listen(&daemon.credentials, daemon.listen_address(&own.address)?)?;
     let listener = http::Listener::bind(&config.http, &own.address, endpoint.address()?.port())?;
     let url = listener.as_ref().map(|listener| listener.url.clone());
@@ -126,7 +126,7 @@ pub async fn serve(
     calls.spawn(server.actors.clone().relay());
     if let Some(issuer) = &server.issuer {
         let issuing = server.clone();
-        let issue = move |badge, key| std::future::ready(issuing.renew(badge, Renew(key)));
+        let issue = move |identity, key| std::future::ready(issuing.renew(identity, Renew(key)));
         let changes = issuer.authority.subscribe();
         tokio::spawn(renewal::keep_fresh(
             daemon.credentials.clone(),
@@ -146,8 +146,8 @@ pub async fn serve(
     tokio::spawn(server.replica.clone().report_isolation());
     (daemon.on_ready)();
     let belong = async {
-        if !server.replica.standing().votes {
-            server.take_seat(own, known.clone()).await?;
+        if !server.replica.status().votes {
+            server.become_voter(own, known.clone()).await?;
             let seated = tokio::time::timeout(FIRST_NEWS, server.replica.wait_for(|own| own.votes)).await;
             seated.map_err(|_| lost())?;
         }
@@ -157,7 +157,7 @@ pub async fn serve(
             tracing::warn!(%error, "a loss of this server's data may go unnoticed");
         }
         // Every tick of Raft's polls it, which here would wake one more thread.
-        tokio::spawn(server.clone().follow_group(known));
+        tokio::spawn(server.clone().follow_membership(known));
         std::future::pending().await
     };
     let result = tokio::select! {

@@ -13,7 +13,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use berth_agent::supervisor;
 use berth_net::Client;
-use berth_sched::ledger::Verb;
+use berth_sched::ledger::JobAction;
 use berth_server::http;
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use rustix::process::{Signal, getppid};
@@ -265,11 +265,11 @@ impl ClientCommand {
             Self::Jobs(list) => list.run(client).await?,
             Self::Show(show) => show.run(client).await?,
             Self::Logs(logs) => logs.run(client).await?,
-            Self::Cancel(which) => which.run(client, Verb::Cancel).await?,
+            Self::Cancel(which) => which.run(client, JobAction::Cancel).await?,
             Self::Kill(kill) => kill.run(client).await?,
-            Self::Hold(which) => which.run(client, Verb::Hold).await?,
-            Self::Release(which) => which.run(client, Verb::Release).await?,
-            Self::Requeue(which) => which.run(client, Verb::Requeue).await?,
+            Self::Hold(which) => which.run(client, JobAction::Hold).await?,
+            Self::Release(which) => which.run(client, JobAction::Release).await?,
+            Self::Requeue(which) => which.run(client, JobAction::Requeue).await?,
             Self::Update(update) => update.run(client).await?,
             Self::Why(why) => why.run(client).await?,
             Self::Events(events) => events.run(client).await?,

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use berth_net::api::cluster::{Backup, Piece};
-use berth_net::{Fault, Peer, ServerId};
+use berth_net::{Peer, RpcError, ServerId};
 use openraft::RaftLogReader;
 use openraft::storage::RaftLogStorage;
 use uuid::Uuid;
@@ -16,7 +16,7 @@ use super::{BeginCopy, FetchCopy};
 use crate::disk::{Blob, Disk, Edit, is_damage};
 use crate::log::Log;
 use crate::network::Peers;
-use crate::snapshot::Shelf;
+use crate::snapshot::SnapshotStore;
 use crate::{LogId, SnapshotMeta, Vote, snapshot};
 
 /// Longer than a leader takes to hear from the others and to commit an entry.
@@ -24,7 +24,7 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(crate) struct Repair {
     pub(crate) id: ServerId,
-    pub(crate) shelf: Shelf,
+    pub(crate) shelf: SnapshotStore,
     pub(crate) peers: Peers,
     /// The addresses of the servers that it knows of.
     pub(crate) servers: BTreeMap<ServerId, String>,
@@ -90,20 +90,20 @@ impl Repair {
             self.disk().write(Edit::Truncate(last.index))?;
         }
         log.purge(last).await?;
-        let shelf = self.shelf.clone();
+        let snapshots = self.shelf.clone();
         let keep = move || {
-            shelf.disk.set_snapshot_aside();
-            shelf.keep(&fetched.meta, &*fetched.draft)
+            snapshots.disk.set_snapshot_aside();
+            snapshots.keep(&fetched.meta, &*fetched.draft)
         };
         self.disk().offload(keep).await
     }
 
     async fn replace_log(&self, peer: &Peer) -> io::Result<()> {
         let Fetched { draft, meta, vote } = self.fetch(peer, true).await?;
-        let shelf = self.shelf.clone();
+        let snapshots = self.shelf.clone();
         let replace = move || {
-            shelf.keep(&meta, &*draft)?;
-            Log::replace(&*shelf.disk, Some(vote), meta.last_log_id)
+            snapshots.keep(&meta, &*draft)?;
+            Log::replace(&*snapshots.disk, Some(vote), meta.last_log_id)
         };
         self.disk().offload(replace).await
     }
@@ -136,9 +136,11 @@ impl Repair {
     }
 }
 
-fn explain(fault: Fault) -> io::Error {
-    match fault {
-        Fault::NeedsUpgrade(_) => io::Error::other("it runs 0.1.0, and must be upgraded before it can help"),
-        _ => io::Error::other(fault),
+fn explain(error: RpcError) -> io::Error {
+    match error {
+        RpcError::NeedsUpgrade(_) => {
+            io::Error::other("it runs 0.1.0, and must be upgraded before it can help")
+        }
+        _ => io::Error::other(error),
     }
 }

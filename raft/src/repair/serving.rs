@@ -1,6 +1,6 @@
 //! The side of the server that gives its ledger to a damaged one.
 
-use berth_net::Fault;
+use berth_net::RpcError;
 use berth_sched::ledger::Command;
 use futures_util::future::try_join_all;
 
@@ -12,10 +12,10 @@ impl Replica {
     /// A server that has lost its log takes the vote in the reply for its own. That is safe if no other server has a
     /// later one, since each vote that it gave went to one of them. It must also get back every entry that it has
     /// confirmed, committed or not. Committing one more entry, which it cannot confirm, brings them all into the copy.
-    pub(crate) async fn begin_copy_for_repair(&self, call: BeginCopy) -> Result<Vote, Fault> {
+    pub(crate) async fn begin_copy_for_repair(&self, call: BeginCopy) -> Result<Vote, RpcError> {
         let mut others = self.members();
         if !others.contains(&call.caller) {
-            return Err(Fault::Refused(format!("server {} is not in its group", call.caller)));
+            return Err(RpcError::Refused(format!("server {} is not in its group", call.caller)));
         }
         let vote = self.own_vote().await?;
         if call.has_lost_its_log {
@@ -26,7 +26,7 @@ impl Replica {
             self.propose(None, Command::Tick).await?;
             let is_latest = votes.iter().all(|other| *other <= vote) && self.own_vote().await? == vote;
             if !is_latest {
-                return Err(Fault::unavailable("an election is under way"));
+                return Err(RpcError::unavailable("an election is under way"));
             }
         }
         self.begin_copy(call.id)?;

@@ -167,13 +167,13 @@ async fn looking_at_a_server_without_its_log_does_not_give_it_one() {
     fs::remove_dir_all(dir.join("log")).unwrap();
     fs::remove_file(dir.join("synced")).unwrap();
     let backup = fs::File::open(dir.join("snapshot")).unwrap();
-    let refusal = Seed::from_backup(1, &dir, &config, backup).err().unwrap().to_string();
+    let refusal = RestorePlan::from_backup(1, &dir, &config, backup).err().unwrap().to_string();
     assert!(refusal.contains("holds a server's data"), "{refusal}");
-    let seed = Seed::from_survivor(1, &dir, &config).await.unwrap();
+    let seed = RestorePlan::from_survivor(1, &dir, &config).await.unwrap();
     let jobs = seed.ledger().active_jobs(None).count();
     assert!(jobs > 0 && !has_log(&dir));
 
-    seed.plant(Default::default()).await.unwrap();
+    seed.install(Default::default()).await.unwrap();
     super::group::until(|| is_free(&dir)).await;
     group.start(1).await;
     assert_eq!(group.agreed_jobs().await, jobs);

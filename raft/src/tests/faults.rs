@@ -1,7 +1,7 @@
 //! A group whose servers restart, starve, lose their disks and are restored.
 
 use berth_net::api::cluster::{Backup, Piece};
-use berth_net::{Call, Fault, Incoming, Role, lock};
+use berth_net::{Call, Incoming, Role, RpcError, lock};
 use berth_sched::job::JobId;
 use berth_sched::ledger::{Reply, Restore};
 use futures_util::future::join_all;
@@ -10,7 +10,7 @@ use tokio::time::{sleep, timeout};
 use super::group::{Group, until};
 use super::*;
 use crate::incarnation::Stamped;
-use crate::messages::{Append, Canvass, Chunk, Locate, Transfer};
+use crate::messages::{Append, Chunk, GetMemberStatus, RequestVote, Transfer};
 
 async fn purge_point(replica: &Replica) -> Option<u64> {
     let state = Log::open(replica.disk(), u64::MAX).unwrap().get_log_state().await.unwrap();
@@ -76,7 +76,7 @@ async fn a_starved_leader_that_is_deposed_with_writes_pending_answers_them_and_c
         lock(&group.wires).cut_off.insert(old.id());
         let pending = join_all((0..20).map(|_| old.propose(None, submit(1))));
         let write_on = async {
-            old.wait_for(|standing| !standing.leads).await;
+            old.wait_for(|status| !status.leads).await;
             let behind = old.metrics(|metrics| metrics.last_log_index);
             join_all((1..=30).map(|request| group.commit(1000 * round + request, submit(1)))).await;
             let purged =
@@ -87,7 +87,11 @@ async fn a_starved_leader_that_is_deposed_with_writes_pending_answers_them_and_c
             lock(&group.wires).cut_off.clear();
         };
         let (answers, ()) = timeout(PATIENCE, async { tokio::join!(pending, write_on) }).await.unwrap();
-        assert!(answers.iter().all(|answer| matches!(answer, Err(Fault::NotLeader | Fault::Unavailable(_)))));
+        assert!(
+            answers
+                .iter()
+                .all(|answer| matches!(answer, Err(RpcError::NotLeader | RpcError::Unavailable(_))))
+        );
         assert_eq!(group.agreed_jobs().await as u128, 30 * (round + 1));
     }
     assert!((1..=3).all(|id| group.replica(id).trouble().is_none()));
@@ -99,7 +103,7 @@ async fn a_leader_outlasts_a_follower_that_returns_empty_or_with_an_old_copy_and
         let (group, disks) = modelled(3).await;
         group.agreed_jobs().await;
         let leader = group.replica(group.leader().await);
-        let (id, term) = (leader.id() % 3 + 1, leader.standing().term);
+        let (id, term) = (leader.id() % 3 + 1, leader.status().term);
         let old = if is_empty { ModelDisk::default() } else { disks[id as usize - 1].after_power_cut(0) };
         let (index, _) = group.commit(1, submit(1)).await;
         until(|| leader.confirmed(id) >= Some(index)).await;
@@ -111,7 +115,7 @@ async fn a_leader_outlasts_a_follower_that_returns_empty_or_with_an_old_copy_and
         returned.wait_for(|own| own.leader == Some(leader.id())).await;
         group.commit(2, submit(1)).await;
         assert!(returned.has_lost_its_log().await);
-        assert_eq!((leader.trouble(), leader.standing().term), (None, term));
+        assert_eq!((leader.trouble(), leader.status().term), (None, term));
     }
 }
 
@@ -121,9 +125,9 @@ async fn an_idle_group_keeps_its_leader_and_replaces_it_within_a_lease_and_an_el
     // The last founder's own campaign may still depose the first leader.
     group.agreed_jobs().await;
     let (leader, heartbeat) = (group.replica(group.leader().await), group.config.raft.heartbeat);
-    let before = leader.standing();
+    let before = leader.status();
     sleep(200 * heartbeat).await;
-    assert_eq!(leader.standing(), before);
+    assert_eq!(leader.status(), before);
 
     lock(&group.wires).cut_off.insert(leader.id());
     let follower = group.replica(leader.id() % 3 + 1);
@@ -133,8 +137,8 @@ async fn an_idle_group_keeps_its_leader_and_replaces_it_within_a_lease_and_an_el
 #[tokio::test]
 async fn a_server_whose_raft_task_dies_says_so() {
     let group = Group::new(1);
-    let witness = |applied: Applied<'_>| assert!(applied.entry.is_none(), "a bug, for the test");
-    let replica = group.start_watched(1, &ModelDisk::default(), witness).await;
+    let observer = |applied: Applied<'_>| assert!(applied.entry.is_none(), "a bug, for the test");
+    let replica = group.start_watched(1, &ModelDisk::default(), observer).await;
     assert!(group.replica(group.leader().await).propose(None, install()).await.is_err());
     let why = timeout(PATIENCE, replica.stopped()).await.unwrap();
     assert!(why.contains("panicked"), "{why}");
@@ -209,7 +213,7 @@ async fn a_backup_comes_in_pieces_and_leaves_nothing_on_the_server() {
     let ask = async |id, offset| leader.back_up(Backup { id: uuid::Uuid::from_u128(id), offset }).await;
     assert!(matches!(ask(1, 7).await, Ok(Piece::Gone)));
     assert!(ask(1, 0).await.is_ok() && ask(2, 0).await.is_ok());
-    assert!(matches!(ask(3, 0).await, Err(Fault::Refused(_))));
+    assert!(matches!(ask(3, 0).await, Err(RpcError::Refused(_))));
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -226,8 +230,8 @@ async fn the_old_majority_stops_when_it_meets_a_recovered_server_and_a_new_one_j
     group.commit(31, submit(1)).await;
     let _ = group.replica(group.leader().await).step_down(berth_net::api::cluster::StepDown::To(2)).await;
 
-    let seed = Seed::from_survivor(1, &group.dir(1), &group.config_of(1)).await.unwrap();
-    let restored = seed.plant(Restore::default()).await.unwrap();
+    let seed = RestorePlan::from_survivor(1, &group.dir(1), &group.config_of(1)).await.unwrap();
+    let restored = seed.install(Restore::default()).await.unwrap();
     assert_eq!(restored.held.len(), 30);
     until(|| is_free(&group.dir(1))).await;
     group.start(1).await;
@@ -254,7 +258,7 @@ async fn decodes<C: Call>(frame: &[u8]) -> bool {
     };
     let note = |_: Stamped<C>| {
         decoded = true;
-        async { Err(Fault::NotLeader) }
+        async { Err(RpcError::NotLeader) }
     };
     incoming.answer(note).await;
     decoded
@@ -278,10 +282,10 @@ async fn no_damage_to_one_of_rafts_frames_upsets_the_decoder() {
     let mut rng = fastrand::Rng::with_seed(1);
     let any = async |frame: &[u8]| {
         decodes::<Append>(frame).await
-            | decodes::<Canvass>(frame).await
+            | decodes::<RequestVote>(frame).await
             | decodes::<Chunk>(frame).await
             | decodes::<Transfer>(frame).await
-            | decodes::<Locate>(frame).await
+            | decodes::<GetMemberStatus>(frame).await
     };
     let mut refused = 0;
     for frame in frames.values() {
@@ -308,7 +312,7 @@ async fn commands_that_come_together_share_entries_and_each_gets_its_own_answer(
     let command = |turn| if turn % 10 == 9 { Command::Undrain(Vec::new()) } else { submit(100_000) };
     let answers =
         futures_util::future::join_all((0..200).map(|turn| replica.propose_at(None, command(turn)))).await;
-    assert!(answers.iter().skip(9).step_by(10).all(|answer| matches!(answer, Err(Fault::Refused(_)))));
+    assert!(answers.iter().skip(9).step_by(10).all(|answer| matches!(answer, Err(RpcError::Refused(_)))));
     let (mut indexes, replies): (Vec<_>, Vec<_>) = answers.into_iter().flatten().unzip();
     assert!(replies.into_iter().eq((1..=180).map(|id| Reply::Submitted(berth_sched::job::JobId(id)))));
     indexes.dedup();
@@ -353,7 +357,7 @@ async fn a_successor_is_not_caught_up_until_it_has_applied_what_its_predecessor_
     let release = others.each_ref().map(hold_ledger);
     let (index, _) = group.commit(2, submit(1)).await;
     lock(&group.wires).cut_off.insert(old);
-    let successor = || others.iter().find(|own| own.standing().leads);
+    let successor = || others.iter().find(|own| own.status().leads);
     until(|| successor().is_some()).await;
     assert!(others.iter().all(|own| own.last_applied() < index));
     assert!(join_all(others.iter().map(Replica::catch_up)).await.iter().all(Result::is_err));

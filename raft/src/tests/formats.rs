@@ -5,9 +5,9 @@ use berth_net::Call;
 use berth_sched::ledger::Record;
 
 use crate::incarnation::Stamped;
-use crate::messages::{Append, Canvass, Chunk, Locate, Transfer};
+use crate::messages::{Append, Chunk, GetMemberStatus, RequestVote, Transfer};
 use crate::repair::{BeginCopy, FetchCopy, ShowVote};
-use crate::stored::{Ballot, Payload, Position};
+use crate::stored::{Payload, Position, StoredVote};
 
 fn call<C: Call>() -> [Root; 2] {
     Root::call::<C, C::Reply>(C::METHOD)
@@ -17,7 +17,7 @@ fn call<C: Call>() -> [Root; 2] {
 fn formats_match_the_recordings() {
     let stored = [
         Root::stored::<(Position, Payload<'static>)>("log entry"),
-        Root::stored::<Ballot>("vote"),
+        Root::stored::<StoredVote>("vote"),
         Root::stored::<Position>("purge mark"),
         Root::stored::<crate::disk::Head>("log head"),
         Root::stored::<crate::snapshot::Header>("snapshot header"),
@@ -25,9 +25,9 @@ fn formats_match_the_recordings() {
     ];
     let calls = [
         call::<Stamped<Append>>(),
-        call::<Stamped<Canvass>>(),
+        call::<Stamped<RequestVote>>(),
         call::<Stamped<Chunk>>(),
-        call::<Stamped<Locate>>(),
+        call::<Stamped<GetMemberStatus>>(),
         call::<Stamped<Transfer>>(),
         call::<BeginCopy>(),
         call::<FetchCopy>(),

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use berth_net::config::Config;
-use berth_net::{Authority, Dialer, Fault, Incoming, Line, Peer, Role, ServerId, lock};
+use berth_net::{Authority, Dialer, Incoming, Peer, Role, RpcError, ServerId, Transport, lock};
 use berth_sched::ledger::{Reply, RequestKey};
 use berth_sched::version::Version;
 use futures_util::future::BoxFuture;
@@ -37,8 +37,8 @@ impl Dialer for Wire {
     }
 }
 
-impl Line for Wire {
-    fn exchange<'a>(&'a self, frame: &'a [u8]) -> BoxFuture<'a, Result<Vec<u8>, Fault>> {
+impl Transport for Wire {
+    fn exchange<'a>(&'a self, frame: &'a [u8]) -> BoxFuture<'a, Result<Vec<u8>, RpcError>> {
         Box::pin(async move {
             let incoming = Incoming::parse(Role::Server(self.ends[0]), frame.into()).unwrap();
             let callee = {
@@ -47,7 +47,7 @@ impl Line for Wire {
                 let is_whole = self.ends.iter().all(|end| !wires.cut_off.contains(end));
                 wires.running.get(&self.ends[1]).filter(|_| is_whole).cloned()
             };
-            Ok(callee.ok_or_else(|| Fault::unavailable("no answer"))?.answer(incoming).await.0)
+            Ok(callee.ok_or_else(|| RpcError::unavailable("no answer"))?.answer(incoming).await.0)
         })
     }
 }
@@ -105,18 +105,18 @@ impl Group {
         &self,
         id: ServerId,
         disk: &ModelDisk,
-        witness: fn(Applied<'_>),
+        observer: fn(Applied<'_>),
     ) -> Replica {
-        self.try_start_on(id, disk, witness).await.unwrap()
+        self.try_start_on(id, disk, observer).await.unwrap()
     }
 
     pub(super) async fn try_start_on(
         &self,
         id: ServerId,
         disk: &ModelDisk,
-        witness: fn(Applied<'_>),
+        observer: fn(Applied<'_>),
     ) -> std::io::Result<Replica> {
-        let started = Replica::simulate(id, disk, &self.config, self.wire(id), id, Version::NEWEST, witness);
+        let started = Replica::simulate(id, disk, &self.config, self.wire(id), id, Version::NEWEST, observer);
         started.await.map(|replica| self.plug_in(replica))
     }
 
@@ -145,7 +145,7 @@ impl Group {
     pub(super) async fn leader(&self) -> ServerId {
         let mut leader = None;
         until(|| {
-            leader = lock(&self.wires).running.values().find(|own| own.standing().leads).map(Replica::id);
+            leader = lock(&self.wires).running.values().find(|own| own.status().leads).map(Replica::id);
             leader.is_some()
         })
         .await;
@@ -158,7 +158,9 @@ impl Group {
         let retry = async {
             loop {
                 match self.replica(self.leader().await).propose_at(Some(key), command.clone()).await {
-                    Err(Fault::NotLeader | Fault::Unavailable(_)) => sleep(Duration::from_millis(10)).await,
+                    Err(RpcError::NotLeader | RpcError::Unavailable(_)) => {
+                        sleep(Duration::from_millis(10)).await
+                    }
                     result => return result.unwrap(),
                 }
             }

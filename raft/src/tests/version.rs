@@ -1,6 +1,6 @@
 //! The cluster's format version, as a gate on the log and on what is stored.
 
-use berth_net::Fault;
+use berth_net::RpcError;
 use berth_sched::ledger::Reply;
 use berth_sched::version::Version;
 
@@ -22,7 +22,7 @@ async fn nothing_new_is_stored_before_the_upgrade_and_all_of_it_is_kept_after() 
         group.commit(request, submit(1)).await;
     }
     let leader = group.replica(group.leader().await);
-    assert_eq!(leader.propose(None, commented()).await, Err(Fault::NeedsUpgrade(Version(2))));
+    assert_eq!(leader.propose(None, commented()).await, Err(RpcError::NeedsUpgrade(Version(2))));
     assert!(disks.iter().all(|disk| disk.newest_version() == Version::FIRST));
     assert_eq!(backup_of(&leader).await[0], 1);
 
@@ -46,8 +46,8 @@ async fn a_new_cluster_asks_for_a_retry_until_it_has_settled_its_version() {
     let group = Group::new(1);
     let founder = group.start_on(1, &ModelDisk::default()).await;
     group.leader().await;
-    assert!(matches!(founder.require(Version(2)).await, Err(Fault::Unavailable(_))));
+    assert!(matches!(founder.require(Version(2)).await, Err(RpcError::Unavailable(_))));
 
     group.commit(1, install()).await;
-    assert_eq!(founder.require(Version(2)).await, Err(Fault::NeedsUpgrade(Version(2))));
+    assert_eq!(founder.require(Version(2)).await, Err(RpcError::NeedsUpgrade(Version(2))));
 }

@@ -8,8 +8,10 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::lease::Witnesses;
-use crate::job::dedup::Bulky;
-use crate::job::{Abort, Attempt, Audience, Element, Environment, Ranks, Signal, Spec, Uid, Used, dedup};
+use crate::job::dedup::HasSpec;
+use crate::job::{
+    Abort, Attempt, Element, Environment, Ranks, ResourceUse, Signal, SignalTarget, Spec, Uid, dedup,
+};
 use crate::version::{ShownSince, Since, Version};
 
 /// Tells one agent from another that has the same node's name.
@@ -45,8 +47,8 @@ pub struct Orders {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Order {
     pub(crate) attempt: Attempt,
-    pub(crate) goal: Goal,
-    pub(crate) steering: Steering,
+    pub(crate) desired: DesiredState,
+    pub(crate) controls: RuntimeControls,
     /// From SIGTERM to SIGKILL, if not the agent's usual time.
     pub(crate) grace: Option<Duration>,
     pub(crate) launch: Option<Box<Launch>>,
@@ -55,31 +57,31 @@ pub(crate) struct Order {
     pub(crate) reason: Option<String>,
 }
 
-impl Bulky for Order {
-    fn is_bulky(&self) -> bool {
+impl HasSpec for Order {
+    fn has_spec(&self) -> bool {
         self.launch.is_some()
     }
 
-    fn bulk(&mut self) -> Option<(&mut Arc<Spec>, &mut Arc<Environment>)> {
+    fn spec_and_environment(&mut self) -> Option<(&mut Arc<Spec>, &mut Arc<Environment>)> {
         self.launch.as_deref_mut().map(|launch| (&mut launch.spec, &mut launch.environment))
     }
 }
 
 /// What may change while an attempt runs.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Steering {
+pub struct RuntimeControls {
     pub limit: Option<Duration>,
     /// All that it has been sent so far, so that each arrives once however often this does.
-    pub signals: Vec<(Signal, Audience)>,
+    pub signals: Vec<(Signal, SignalTarget)>,
     /// If it has several nodes, where the first one's agent listens. Their MPI barriers meet there.
-    pub hub: Option<String>,
+    pub barrier_address: Option<String>,
     /// Whether some node's tasks have all ended, and so will come to no barrier.
     #[serde(with = "ShownSince::<2>")]
     pub has_ended_node: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) enum Goal {
+pub(crate) enum DesiredState {
     Prepare,
     Run,
     Stop,
@@ -100,7 +102,7 @@ pub struct Launch {
     /// With no other node to wait for, it cleans up as soon as its tasks end.
     pub(crate) alone: bool,
     pub ranks: Vec<Ranks>,
-    pub slice: Slice,
+    pub resources: NodeResources,
     pub ssd: Option<Ssd>,
     /// How long its lease lasts, if it has one.
     #[serde(with = "Since::<2>")]
@@ -109,7 +111,7 @@ pub struct Launch {
 
 /// What an attempt holds of one node.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Slice {
+pub struct NodeResources {
     pub cores: Units,
     pub gpus: Units,
     /// In bytes. Zero is no limit.
@@ -162,7 +164,7 @@ pub struct Ssd {
     /// The job's whole share in this rack.
     pub bytes: u64,
     /// Whether this is the node that sets it up.
-    pub keeper: bool,
+    pub is_setup_node: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -185,10 +187,10 @@ pub struct Report {
 pub struct Progress {
     pub(crate) stage: Stage,
     pub(crate) exit_code: Option<i32>,
-    pub(crate) used: Option<Used>,
+    pub(crate) used: Option<ResourceUse>,
     pub(crate) abort: Option<Abort>,
     /// Why this node should take no more work.
-    pub(crate) fault: Option<String>,
+    pub(crate) node_error: Option<String>,
     /// Whether that fault kept the tasks from starting, through no doing of the job's.
     pub(crate) is_blameless: bool,
 }
@@ -217,7 +219,7 @@ pub(crate) struct Join {
     pub(crate) seen: u64,
     pub(crate) address: String,
     /// Why cleaning up after the rest failed, if it did.
-    pub(crate) fault: Option<String>,
+    pub(crate) node_error: Option<String>,
 }
 
 /// What an agent really has, for an audit.

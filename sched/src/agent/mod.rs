@@ -6,11 +6,12 @@ mod messages;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-pub(crate) use self::messages::{Goal, Join, Order, Stage};
+pub(crate) use self::messages::{DesiredState, Join, Order, Stage};
 pub use self::messages::{
-    Identity, Inspection, Launch, Orders, Progress, Report, Slice, Ssd, Steering, Teardown, TornDown, Units,
+    Identity, Inspection, Launch, NodeResources, Orders, Progress, Report, RuntimeControls, Ssd, Teardown,
+    TornDown, Units,
 };
-use crate::job::{Abort, Attempt, Cause, Used};
+use crate::job::{Abort, Attempt, Cause, ResourceUse};
 use crate::version::Version;
 
 #[derive(Debug)]
@@ -26,17 +27,17 @@ pub struct Agent {
     is_closing: bool,
     joined: Option<bool>,
     /// A failed cleanup of something that the ledger had dropped, to report on joining.
-    fault: Option<String>,
+    node_error: Option<String>,
     attempts: BTreeMap<Attempt, Local>,
-    teardowns: BTreeMap<Attempt, Chore>,
+    teardowns: BTreeMap<Attempt, TeardownState>,
 }
 
 #[derive(Debug)]
 struct Local {
-    goal: Goal,
+    desired: DesiredState,
     alone: bool,
     /// The last that was passed on.
-    steering: Option<Steering>,
+    controls: Option<RuntimeControls>,
     stop: Stop,
     /// Whether the ledger still lists it.
     listed: bool,
@@ -50,7 +51,7 @@ struct Local {
 }
 
 #[derive(Debug)]
-struct Chore {
+struct TeardownState {
     order: Teardown,
     /// `None` while it runs.
     result: Option<TornDown>,
@@ -75,7 +76,7 @@ pub enum Effect {
     Start(Attempt),
     /// Cut short the `Prepare` or `Start` that is under way.
     Stop(Attempt, Stop),
-    Steer(Attempt, Steering),
+    Control(Attempt, RuntimeControls),
     /// Record this progress, which a restart must not lose, then run the epilog.
     Clean(Attempt, Progress),
     Record(Attempt, Progress),
@@ -90,7 +91,7 @@ pub enum Input {
     /// The job must end, for a cause found here. Its tasks may still be running.
     Abort(Attempt, Abort),
     /// Every task is gone. This is their highest exit code, if there were any.
-    Ended(Attempt, Option<i32>, Option<Used>),
+    Ended(Attempt, Option<i32>, Option<ResourceUse>),
     Cleaned(Attempt, Result<(), String>),
     TornDown(Attempt, TornDown),
     /// This report is committed.
@@ -132,7 +133,7 @@ impl Agent {
             version,
             is_closing: false,
             joined: None,
-            fault: None,
+            node_error: None,
             attempts: BTreeMap::new(),
             teardowns: BTreeMap::new(),
         }
@@ -140,7 +141,7 @@ impl Agent {
 
     /// Takes over an attempt that an earlier agent recorded.
     pub fn recover(&mut self, attempt: Attempt, progress: Progress, started: Started) -> Option<Effect> {
-        let mut local = Local { progress, ..Local::new(Goal::Prepare, false) };
+        let mut local = Local { progress, ..Local::new(DesiredState::Prepare, false) };
         if !local.progress.has_ended() {
             // The job's other nodes start on the word that this one is prepared, so that word must be sure.
             local.progress.stage = if started == Started::Yes { Stage::Prepared } else { Stage::Assigned };
@@ -191,7 +192,7 @@ impl Agent {
             Input::Cleaned(attempt, result) => {
                 self.finish(attempt, |progress| {
                     progress.stage = Stage::Cleaned;
-                    progress.fault = progress.fault.take().or(result.err());
+                    progress.node_error = progress.node_error.take().or(result.err());
                 });
                 effects.extend(
                     self.attempts.get(&attempt).map(|local| Effect::Record(attempt, local.progress.clone())),
@@ -215,8 +216,12 @@ impl Agent {
             }
             let effect = local.next(attempt);
             let keep = !matches!(effect, Some(Effect::Forget(_)));
-            if !keep && local.progress.fault != local.acknowledged.fault && self.joined != Some(true) {
-                self.fault = local.progress.fault.take().map(|fault| format!("job {}: {fault}", attempt.job));
+            if !keep
+                && local.progress.node_error != local.acknowledged.node_error
+                && self.joined != Some(true)
+            {
+                self.node_error =
+                    local.progress.node_error.take().map(|fault| format!("job {}: {fault}", attempt.job));
             }
             effects.extend(effect);
             keep
@@ -236,9 +241,9 @@ impl Agent {
         self.index = orders.index;
         self.version = orders.version;
         self.joined = Some(orders.address.as_ref() == Some(&self.address));
-        self.fault.take_if(|_| self.joined == Some(true));
+        self.node_error.take_if(|_| self.joined == Some(true));
         self.attempts.values_mut().for_each(|local| local.listed = false);
-        for Order { attempt, goal, steering, grace, launch, reason } in orders.attempts {
+        for Order { attempt, desired: goal, controls, grace, launch, reason } in orders.attempts {
             let is_due = |local: &Local| local.lacks_launch && launch.is_some();
             let is_resumed = self.attempts.get(&attempt).is_some_and(is_due);
             if is_resumed {
@@ -247,20 +252,21 @@ impl Agent {
             match (self.attempts.get_mut(&attempt), launch) {
                 (Some(local), _) => {
                     local.listed = true;
-                    local.goal = local.goal.max(goal);
+                    local.desired = local.desired.max(goal);
                     local.stop = Stop { grace, reason };
-                    effects.extend(local.steer(attempt, steering));
+                    effects.extend(local.steer(attempt, controls));
                 }
                 // It ended before it began here, so there is nothing to clean up.
-                (None, _) if goal == Goal::Stop => {
+                (None, _) if goal == DesiredState::Stop => {
                     let progress = Progress { stage: Stage::Cleaned, ..Progress::default() };
                     self.attempts.insert(attempt, Local { progress, ..Local::new(goal, false) });
                 }
                 (None, Some(launch)) if is_resumed || !self.is_closing => {
                     let mut local = Local { busy: true, ..Local::new(goal, launch.alone) };
-                    local.steering = Some(Steering { limit: launch.spec.limit, ..Steering::default() });
+                    local.controls =
+                        Some(RuntimeControls { limit: launch.spec.limit, ..RuntimeControls::default() });
                     effects.push(Effect::Prepare(attempt, launch));
-                    effects.extend(local.steer(attempt, steering));
+                    effects.extend(local.steer(attempt, controls));
                     self.attempts.insert(attempt, local);
                 }
                 (None, _) => {}
@@ -278,7 +284,8 @@ impl Agent {
                 }
                 None => {
                     effects.push(Effect::TearDown(order.clone()));
-                    self.teardowns.insert(order.attempt, Chore { order, result: None, acknowledged: false });
+                    self.teardowns
+                        .insert(order.attempt, TeardownState { order, result: None, acknowledged: false });
                 }
             }
         }
@@ -303,7 +310,7 @@ impl Agent {
             join: (self.joined == Some(false) && clean).then(|| Join {
                 seen: self.index,
                 address: self.address.clone(),
-                fault: self.fault.clone(),
+                node_error: self.node_error.clone(),
             }),
         };
         (report != Report::default()).then_some(report)
@@ -341,17 +348,17 @@ impl Progress {
         self.abort = self.abort.take().or(abort);
         self.is_blameless = matches!(result, Err(Failure::Launch(_)));
         if let Err(Failure::Prolog(why) | Failure::Launch(why)) = result {
-            self.fault = Some(why);
+            self.node_error = Some(why);
         }
     }
 }
 
 impl Local {
-    fn new(goal: Goal, alone: bool) -> Self {
+    fn new(goal: DesiredState, alone: bool) -> Self {
         Self {
-            goal,
+            desired: goal,
             alone,
-            steering: None,
+            controls: None,
             stop: Stop::default(),
             listed: true,
             lacks_launch: false,
@@ -362,9 +369,9 @@ impl Local {
         }
     }
 
-    fn steer(&mut self, attempt: Attempt, steering: Steering) -> Option<Effect> {
-        let is_news = self.steering.replace(steering.clone()).as_ref() != Some(&steering);
-        (is_news && self.progress.stage < Stage::Ended).then_some(Effect::Steer(attempt, steering))
+    fn steer(&mut self, attempt: Attempt, controls: RuntimeControls) -> Option<Effect> {
+        let is_news = self.controls.replace(controls.clone()).as_ref() != Some(&controls);
+        (is_news && self.progress.stage < Stage::Ended).then_some(Effect::Control(attempt, controls))
     }
 
     /// Whether its tasks have yet to be handed to the supervisor.
@@ -377,7 +384,7 @@ impl Local {
     }
 
     fn must_stop(&self) -> bool {
-        self.goal == Goal::Stop || !self.listed || self.progress.abort.is_some()
+        self.desired == DesiredState::Stop || !self.listed || self.progress.abort.is_some()
     }
 
     fn how_to_stop(&self) -> Stop {
@@ -407,7 +414,7 @@ impl Local {
             self.lacks_launch = false;
         }
         let effect = match self.progress.stage {
-            Stage::Prepared if self.goal == Goal::Run => Effect::Start(attempt),
+            Stage::Prepared if self.desired == DesiredState::Run => Effect::Start(attempt),
             Stage::Ended if self.may_clean() => Effect::Clean(attempt, self.progress.clone()),
             Stage::Cleaned if !self.listed => Effect::Forget(attempt),
             _ => return None,
@@ -417,7 +424,7 @@ impl Local {
     }
 }
 
-impl Chore {
+impl TeardownState {
     fn has_failed(&self) -> bool {
         matches!(self.result, Some(TornDown::Failed(_)))
     }

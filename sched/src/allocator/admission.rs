@@ -5,9 +5,9 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use crate::graph::{Amounts, Graph};
 use crate::job::Spec;
-use crate::matcher::{Machine, Shape};
+use crate::matcher::{ResourceState, Shape};
 use crate::policy::Queues;
-use crate::request::{Request, Seat};
+use crate::request::{Request, TaskSlots};
 
 /// Remembering more requests, or more seats in all, starts afresh.
 const MOST_REQUESTS: usize = 128;
@@ -15,7 +15,7 @@ const MOST_SEATS: usize = 1 << 20;
 
 /// An empty machine, and what recent requests would get on it.
 pub struct Admission {
-    machine: Machine,
+    machine: ResourceState,
     known: Mutex<Known>,
 }
 
@@ -26,13 +26,13 @@ struct Known {
 }
 
 struct Fit {
-    seats: Vec<Seat>,
+    seats: Vec<TaskSlots>,
     size: Amounts,
 }
 
 impl Admission {
     pub fn new(graph: Arc<Graph>) -> Self {
-        Self { machine: Machine::new(graph), known: Mutex::default() }
+        Self { machine: ResourceState::new(graph), known: Mutex::default() }
     }
 
     pub fn graph(&self) -> &Arc<Graph> {
@@ -81,7 +81,10 @@ impl Admission {
 
     fn search(&self, request: &Arc<Request>) -> Result<Arc<Fit>, String> {
         let placement = self.machine.satisfy(&Arc::new(Shape::runnable(self.graph(), request.clone())?))?;
-        let fit = Arc::new(Fit { size: Amounts::of(self.graph(), &placement.holds), seats: placement.seats });
+        let fit = Arc::new(Fit {
+            size: Amounts::of(self.graph(), &placement.resources),
+            seats: placement.task_slots,
+        });
         let mut known = self.known();
         if known.fits.len() >= MOST_REQUESTS || known.seats >= MOST_SEATS {
             *known = Known::default();

@@ -5,33 +5,38 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::pass_state::Wanted;
-use crate::graph::{Graph, Hold};
+use super::pass_state::PassJob;
+use crate::graph::{Graph, ResourceUnits};
 use crate::ledger::Reservation;
-use crate::time::{Timestamp, When};
+use crate::time::{StartTime, Timestamp};
 
 #[derive(Clone, Debug)]
-pub(super) struct Windows {
+pub(super) struct AdvanceReservations {
     pub(super) graph: Arc<Graph>,
     pub(super) all: Arc<[Arc<Reservation>]>,
 }
 
 /// Some of the reservations, by position.
-pub(super) type Barring = SmallVec<[usize; 2]>;
+pub(super) type Blocking = SmallVec<[usize; 2]>;
 
-impl Windows {
-    pub(super) fn barring(&self, job: &Wanted, when: When) -> Barring {
-        (0..self.all.len()).filter(|&position| self.all[position].bars(job.ticket.user, when)).collect()
+impl AdvanceReservations {
+    pub(super) fn barring(&self, job: &PassJob, when: StartTime) -> Blocking {
+        (0..self.all.len()).filter(|&position| self.all[position].bars(job.queued.user, when)).collect()
     }
 
     /// Tidy holds on all that a job must keep off in a period: reserved nodes, what plugins bar, and `more`.
-    pub(super) fn fence<'a>(&'a self, job: &'a Wanted, when: When, more: &'a [Hold]) -> Cow<'a, [Hold]> {
+    pub(super) fn fence<'a>(
+        &'a self,
+        job: &'a PassJob,
+        when: StartTime,
+        more: &'a [ResourceUnits],
+    ) -> Cow<'a, [ResourceUnits]> {
         let reserved = self.barring(job, when).into_iter().map(|position| &*self.all[position].nodes);
         let mut lists = reserved.chain([&*job.barred, more]).filter(|list| !list.is_empty());
         let mut fence = Cow::Borrowed(lists.next().unwrap_or_default());
         lists.for_each(|list| fence.to_mut().extend(list));
-        if let Cow::Owned(holds) = &mut fence {
-            self.graph.tidy(holds);
+        if let Cow::Owned(resources) = &mut fence {
+            self.graph.normalize(resources);
         }
         fence
     }

@@ -7,9 +7,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::pass_state::Wanted;
+use super::pass_state::PassJob;
 use crate::job::{JobId, Spec, Uid};
-use crate::queue::Wait;
+use crate::queue::PendingReason;
 
 /// A user's first jobs may take this long, and those whose turn it is as long again.
 const TIME: Duration = Duration::from_millis(8);
@@ -51,7 +51,7 @@ struct Spent {
 
 struct Searched {
     spec: Arc<Spec>,
-    wait: Wait,
+    wait: PendingReason,
     sweep: u64,
 }
 
@@ -95,34 +95,40 @@ impl Budgets {
     /// The reason that a job keeps, if it gets no search in this pass.
     ///
     /// Until some job waits for room, one that did so last time always gets a search, or it would lose its place.
-    pub(super) fn skip(&mut self, job: &Wanted, some_job_lacks_room: bool) -> Option<Wait> {
-        let [first, turns] = self.spent.get(&job.ticket.user).filter(|[first, _]| first.is_used_up())?;
-        let Some(known) = self.searched_before.remove(&job.id()).filter(|own| own.spec == job.ticket.spec)
+    pub(super) fn skip(&mut self, job: &PassJob, some_job_lacks_room: bool) -> Option<PendingReason> {
+        let [first, turns] = self.spent.get(&job.queued.user).filter(|[first, _]| first.is_used_up())?;
+        let Some(known) = self.searched_before.remove(&job.id()).filter(|own| own.spec == job.queued.spec)
         else {
             self.is_cut_short |= turns.is_used_up();
-            return turns.last.or(first.last).filter(|_| turns.is_used_up()).map(Wait::Behind);
+            return turns.last.or(first.last).filter(|_| turns.is_used_up()).map(PendingReason::Behind);
         };
-        let lacked_room =
-            matches!(known.wait, Wait::Resources | Wait::Promised(_) | Wait::WouldDelay(_) | Wait::Behind(_));
+        let lacked_room = matches!(
+            known.wait,
+            PendingReason::Resources
+                | PendingReason::Promised(_)
+                | PendingReason::WouldDelay(_)
+                | PendingReason::Behind(_)
+        );
         let has_had_turn = known.sweep == self.sweep;
         if (lacked_room && !some_job_lacks_room) || (!has_had_turn && !turns.is_used_up()) {
             return None;
         }
         self.has_reused |= has_had_turn;
         self.is_cut_short |= !has_had_turn;
-        let wait = known.wait.clone();
+        let reason = known.wait.clone();
         self.searched.insert(job.id(), known);
-        Some(wait)
+        Some(reason)
     }
 
     /// Counts a search that began at some time, and found that the job must wait.
-    pub(super) fn charge(&mut self, job: &Wanted, began: Option<Duration>, wait: &Wait) {
+    pub(super) fn charge(&mut self, job: &PassJob, began: Option<Duration>, reason: &PendingReason) {
         let Some(time) = self.since(began) else { return };
-        let [first, turns] = self.spent.entry(job.ticket.user).or_default();
+        let [first, turns] = self.spent.entry(job.queued.user).or_default();
         let mut spent = first;
         if spent.is_used_up() {
             spent = turns;
-            let searched = Searched { spec: job.ticket.spec.clone(), wait: wait.clone(), sweep: self.sweep };
+            let searched =
+                Searched { spec: job.queued.spec.clone(), wait: reason.clone(), sweep: self.sweep };
             self.searched.insert(job.id(), searched);
         }
         spent.time += time;

@@ -3,21 +3,21 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::advance_reservations::Barring;
-use super::backfill_reservations::Promises;
+use super::advance_reservations::Blocking;
+use super::backfill_reservations::BackfillReservations;
 use super::budgets::Budgets;
-use super::pass_state::{Scene, Wanted};
-use super::pods::Yard;
-use super::preemption_budget::Trials;
-use super::remote::Dry;
-use super::{Clock, Plan};
-use crate::graph::{Graph, Hold};
-use crate::job::Ticket;
+use super::pass_state::{PassJob, PassState};
+use super::pods::PodState;
+use super::preemption_budget::PreemptionBudget;
+use super::remote::NoFitCache;
+use super::{Clock, Pass};
+use crate::graph::{Graph, ResourceUnits};
+use crate::job::QueuedJob;
 use crate::ledger::{Ledger, Refusal, Reservation};
-use crate::matcher::{Policy, Shape, Shapes};
+use crate::matcher::{MatchPolicy, Shape, Shapes};
 use crate::plugin::Plugins;
-use crate::queue::{Round, Wait};
-use crate::time::{Timestamp, When};
+use crate::queue::{PassJobs, PendingReason};
+use crate::time::{StartTime, Timestamp};
 
 /// Nothing here is needed after a failover, though promises are then made afresh.
 #[derive(Default)]
@@ -25,15 +25,15 @@ pub struct Allocator {
     plugins: Plugins,
     clock: Option<Clock>,
     shapes: Option<(Arc<Graph>, Shapes)>,
-    pub(super) memory: Memory,
+    pub(super) caches: Caches,
 }
 
 #[derive(Default)]
-pub(super) struct Memory {
-    pub(super) dry: Dry,
-    pub(super) viable: Viable,
-    pub(super) promises: Promises,
-    pub(super) trials: Trials,
+pub(super) struct Caches {
+    pub(super) dry: NoFitCache,
+    pub(super) feasibility: FeasibilityCache,
+    pub(super) promises: BackfillReservations,
+    pub(super) trials: PreemptionBudget,
     pub(super) budgets: Budgets,
 }
 
@@ -48,116 +48,126 @@ impl Allocator {
     }
 
     /// Starts a pass. It copies what it needs, so the ledger is free again afterwards.
-    pub fn plan(&mut self, ledger: &Ledger, round: &Round, now: Timestamp) -> Result<Plan, Refusal> {
+    pub fn begin_pass(
+        &mut self,
+        ledger: &Ledger,
+        pass_jobs: &PassJobs,
+        now: Timestamp,
+    ) -> Result<Pass, Refusal> {
         let began = self.clock.map(|clock| clock());
-        let tickets = round.jobs.iter().filter_map(|&attempt| ledger.ticket(attempt));
-        let (gangs, tickets): (Vec<_>, Vec<_>) = tickets.partition(|ticket| ticket.spec.gang().is_some());
-        let mut scene = self.scene(ledger, now)?;
-        let may_preempt = |ticket: &Ticket| {
-            let spec = &ticket.spec;
+        let tickets = pass_jobs.jobs.iter().filter_map(|&attempt| ledger.queued_job(attempt));
+        let (gangs, tickets): (Vec<_>, Vec<_>) = tickets.partition(|queued| queued.spec.gang().is_some());
+        let mut state = self.state(ledger, now)?;
+        let may_preempt = |queued: &QueuedJob| {
+            let spec = &queued.spec;
             ledger.lowest_urgency().is_some_and(|lowest| {
                 lowest < spec.urgency
-                    || scene.load.owed(&scene.queues, &spec.queue, &spec.size).next().is_some()
+                    || state.running_totals.owed(&state.queues, &spec.queue, &spec.size).next().is_some()
             })
         };
-        let jobs = self.compile(&scene, tickets);
+        let jobs = self.compile(&state, tickets);
         let mut compiled = jobs.iter().flatten();
-        let concerns_plugins = compiled.clone().any(|job| self.plugins.concern(&job.ticket.spec));
-        let preemptor = compiled.find(|job| scene.settings.preempt && may_preempt(&job.ticket));
-        self.memory.trials.need_all_holders &= preemptor.is_some();
-        if concerns_plugins || self.memory.trials.need_all_holders {
-            scene.survey(ledger);
+        let concerns_plugins = compiled.clone().any(|job| self.plugins.concern(&job.queued.spec));
+        let preemptor = compiled.find(|job| state.settings.preempt && may_preempt(&job.queued));
+        self.caches.trials.need_all_holders &= preemptor.is_some();
+        if concerns_plugins || self.caches.trials.need_all_holders {
+            state.survey(ledger);
         } else if let Some(job) = preemptor {
-            scene.sample(ledger, job);
+            state.sample(ledger, job);
         }
-        let yard = Yard::survey(ledger, scene.graph(), &gangs);
-        self.memory.budgets.begin_pass(self.clock, began, scene.index);
-        let mut plan = Plan::new(scene, jobs, std::mem::take(&mut self.memory)).with_pods(yard, gangs);
-        let in_depth = ledger.settings().depth.saturating_sub(round.held_back.len());
-        plan.past_depth = round.jobs.iter().skip(in_depth).map(|attempt| attempt.job).collect();
-        plan.verdicts.waits.reasons.extend_from_slice(&round.held_back);
-        Ok(plan)
+        let pod_state = PodState::survey(ledger, state.graph(), &gangs);
+        self.caches.budgets.begin_pass(self.clock, began, state.index);
+        let mut pass = Pass::new(state, jobs, std::mem::take(&mut self.caches)).with_pods(pod_state, gangs);
+        let in_depth = ledger.settings().depth.saturating_sub(pass_jobs.held_back.len());
+        pass.past_depth = pass_jobs.jobs.iter().skip(in_depth).map(|attempt| attempt.job).collect();
+        pass.decisions.pending_reasons.reasons.extend_from_slice(&pass_jobs.held_back);
+        Ok(pass)
     }
 
     /// Another that has made the same promises, so that a forecast holds this one up no longer than that takes.
     pub fn fork(&self) -> Self {
-        let memory = Memory { promises: self.memory.promises.clone(), ..Memory::default() };
+        let memory = Caches { promises: self.caches.promises.clone(), ..Caches::default() };
         let shapes = self.shapes.as_ref().map(|(graph, _)| (graph.clone(), Shapes::new(graph.clone())));
-        Self { plugins: self.plugins.clone(), clock: None, shapes, memory }
+        Self { plugins: self.plugins.clone(), clock: None, shapes, caches: memory }
     }
 
-    pub(super) fn scene(&self, ledger: &Ledger, now: Timestamp) -> Result<Scene, Refusal> {
-        Scene::of(ledger, self.plugins.clone(), now.max(ledger.now()))
+    pub(super) fn state(&self, ledger: &Ledger, now: Timestamp) -> Result<PassState, Refusal> {
+        PassState::of(ledger, self.plugins.clone(), now.max(ledger.now()))
     }
 
     /// A request that the machine's graph no longer allows comes back as it was.
-    pub(super) fn compile(&mut self, scene: &Scene, tickets: Vec<Ticket>) -> Vec<Result<Wanted, Ticket>> {
-        if self.shapes.take_if(|(graph, _)| !Arc::ptr_eq(graph, scene.graph())).is_some() {
-            self.memory = Memory::default();
+    pub(super) fn compile(
+        &mut self,
+        state: &PassState,
+        tickets: Vec<QueuedJob>,
+    ) -> Vec<Result<PassJob, QueuedJob>> {
+        if self.shapes.take_if(|(graph, _)| !Arc::ptr_eq(graph, state.graph())).is_some() {
+            self.caches = Caches::default();
         }
         let (_, shapes) =
-            self.shapes.get_or_insert_with(|| (scene.graph().clone(), Shapes::new(scene.graph().clone())));
+            self.shapes.get_or_insert_with(|| (state.graph().clone(), Shapes::new(state.graph().clone())));
         // Like jobs share their spec, and its address is far cheaper to look up than a request.
-        let (mut seen, barred) = (BTreeMap::new(), Arc::<[Hold]>::default());
-        let compile = |ticket: Ticket| {
-            let fresh = || (ticket.spec.clone(), shapes.get(&scene.queues.request(&ticket.spec)).ok());
-            match seen.entry(Arc::as_ptr(&ticket.spec).addr()).or_insert_with(fresh).1.clone() {
-                Some(shape) => Ok(Wanted { ticket, shape, barred: barred.clone() }),
-                None => Err(ticket),
+        let (mut seen, barred) = (BTreeMap::new(), Arc::<[ResourceUnits]>::default());
+        let compile = |queued: QueuedJob| {
+            let fresh = || (queued.spec.clone(), shapes.get(&state.queues.request(&queued.spec)).ok());
+            match seen.entry(Arc::as_ptr(&queued.spec).addr()).or_insert_with(fresh).1.clone() {
+                Some(shape) => Ok(PassJob { queued, shape, barred: barred.clone() }),
+                None => Err(queued),
             }
         };
         tickets.into_iter().map(compile).collect()
     }
 
     /// Takes back what a plan learned. Call it before proposing, so that the ledger has its racks to itself again.
-    pub fn learn(&mut self, plan: Plan) {
-        self.memory = plan.into_memory();
+    pub fn learn(&mut self, pass: Pass) {
+        self.caches = pass.into_memory();
     }
 
     /// Some of the last plan's grants were not committed, so racks that it found full may not be.
-    pub fn doubt(&mut self) {
-        self.memory.dry = Dry::default();
+    pub fn invalidate(&mut self) {
+        self.caches.dry = NoFitCache::default();
     }
 }
 
 /// Tells a job that waits for other jobs to end from one that would wait even then.
 #[derive(Default)]
-pub(super) struct Viable {
+pub(super) struct FeasibilityCache {
     /// The machine's losses, and the advance reservations, that `known` holds for.
     basis: (u64, Arc<[Arc<Reservation>]>),
     /// By the address of the shape, which the value keeps from being reused.
-    known: BTreeMap<(usize, Barring), Arc<Shape>>,
+    known: BTreeMap<(usize, Blocking), Arc<Shape>>,
 }
 
-impl Viable {
+impl FeasibilityCache {
     const CAPACITY: usize = 4096;
 
-    pub(super) fn refresh(&mut self, scene: &Scene) {
-        let basis = (scene.machine.losses, scene.windows.all.clone());
+    pub(super) fn refresh(&mut self, state: &PassState) {
+        let basis = (state.machine.losses, state.windows.all.clone());
         if std::mem::replace(&mut self.basis, basis) != self.basis || self.known.len() > Self::CAPACITY {
             self.known.clear();
         }
     }
 
     /// The job's own reason not to start, if it has one.
-    pub(super) fn reason(&mut self, scene: &Scene, job: &Wanted) -> Option<Wait> {
-        let when = job.starting(scene.now);
-        let key = (Arc::as_ptr(&job.shape).addr(), scene.windows.barring(job, when));
+    pub(super) fn reason(&mut self, state: &PassState, job: &PassJob) -> Option<PendingReason> {
+        let when = job.starting(state.now);
+        let key = (Arc::as_ptr(&job.shape).addr(), state.windows.barring(job, when));
         if job.barred.is_empty() && self.known.contains_key(&key) {
             return None;
         }
-        let some_day = When::later(Timestamp::SOME_DAY, None);
-        let fits =
-            |avoid: &[_]| scene.machine.place_avoiding(&job.shape, Policy::FIRST, some_day, avoid).is_some();
-        if fits(&scene.windows.fence(job, when, &[])) {
+        let some_day = StartTime::later(Timestamp::SOME_DAY, None);
+        let fits = |avoid: &[_]| {
+            state.machine.place_avoiding(&job.shape, MatchPolicy::FIRST, some_day, avoid).is_some()
+        };
+        if fits(&state.windows.fence(job, when, &[])) {
             self.known.insert(key, job.shape.clone());
             return None;
         }
-        let windows = || key.1.iter().map(|&position| &scene.windows.all[position]);
+        let windows = || key.1.iter().map(|&position| &state.windows.all[position]);
         Some(match windows().find(|window| !fits(&window.nodes)).or(windows().next()) {
-            _ if !job.barred.is_empty() => Wait::Plugin(scene.judge(job).objection(&job.barred)),
-            Some(window) if fits(&[]) => Wait::Reserved(window.name.clone()),
-            _ => Wait::Unavailable,
+            _ if !job.barred.is_empty() => PendingReason::Plugin(state.runner(job).objection(&job.barred)),
+            Some(window) if fits(&[]) => PendingReason::Reserved(window.name.clone()),
+            _ => PendingReason::Unavailable,
         })
     }
 }

@@ -20,7 +20,7 @@ mod tests;
 
 pub use self::admission::Admission;
 pub use self::budgets::Clock;
-pub(crate) use self::decisions::Verdicts;
+pub(crate) use self::decisions::Decisions;
 pub use self::engine::Allocator;
 pub use self::forecast::{Forecast, Shortage};
-pub use self::pass::Plan;
+pub use self::pass::Pass;

@@ -3,15 +3,15 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::advance_reservations::Windows;
-use crate::graph::{Amounts, Graph, Hold};
-use crate::job::{JobId, Ticket};
-use crate::ledger::{Holder, Ledger, Refusal};
-use crate::matcher::{Machine, Placement, Shape};
-use crate::plugin::{Allocation, Judge, Plugins, Site};
-use crate::policy::{Load, Queues, Settings};
-use crate::queue::Wait;
-use crate::time::{Term, Timestamp, When};
+use super::advance_reservations::AdvanceReservations;
+use crate::graph::{Amounts, Graph, ResourceUnits};
+use crate::job::{JobId, QueuedJob};
+use crate::ledger::{AllocatedJob, Ledger, Refusal};
+use crate::matcher::{Placement, ResourceState, Shape};
+use crate::plugin::{Allocation, PluginRunner, Plugins, Site};
+use crate::policy::{Queues, RunningTotals, Settings};
+use crate::queue::PendingReason;
+use crate::time::{Interval, StartTime, Timestamp};
 use crate::version::Version;
 
 /// A job that has outlived its limit, or is still cleaning up, is planned to end this soon.
@@ -22,43 +22,43 @@ const SAMPLED_NODES: usize = 64;
 
 /// A job in a pass.
 #[derive(Clone, Debug)]
-pub(super) struct Wanted {
-    pub(super) ticket: Ticket,
+pub(super) struct PassJob {
+    pub(super) queued: QueuedJob,
     pub(super) shape: Arc<Shape>,
     /// The nodes that plugins keep it from, once its turn has come.
-    pub(super) barred: Arc<[Hold]>,
+    pub(super) barred: Arc<[ResourceUnits]>,
 }
 
-impl Wanted {
+impl PassJob {
     pub(super) fn id(&self) -> JobId {
-        self.ticket.attempt.job
+        self.queued.attempt.job
     }
 
     pub(super) fn limit(&self) -> Option<Duration> {
-        self.ticket.spec.limit
+        self.queued.spec.limit
     }
 
-    pub(super) fn starting(&self, now: Timestamp) -> When {
-        When::Now { until: now.after(self.limit()) }
+    pub(super) fn starting(&self, now: Timestamp) -> StartTime {
+        StartTime::Now { until: now.after(self.limit()) }
     }
 }
 
-pub(super) struct Scene {
+pub(super) struct PassState {
     pub(super) now: Timestamp,
     /// The ledger's log index.
     pub(super) index: u64,
     pub(super) settings: Settings,
     pub(super) queues: Arc<Queues>,
-    pub(super) load: Load,
-    pub(super) windows: Windows,
+    pub(super) running_totals: RunningTotals,
+    pub(super) windows: AdvanceReservations,
     pub(super) plugins: Plugins,
     /// It lacks this pass's grants until [`Self::catch_up`], which most passes never need.
-    pub(super) machine: Machine,
-    unbooked: Vec<(Vec<Hold>, Term)>,
+    pub(super) machine: ResourceState,
+    unbooked: Vec<(Vec<ResourceUnits>, Interval)>,
     /// The machine's, in all, before this pass.
     pub(super) gains: u64,
     /// The jobs that hold resources, if this pass has a use for them. The allocations are theirs.
-    pub(super) holders: Vec<Holder>,
+    pub(super) holders: Vec<AllocatedJob>,
     pub(super) allocations: Arc<[Allocation]>,
     /// Whether those are only some of them, which is enough for most preemptions.
     pub(super) is_sample: bool,
@@ -66,19 +66,19 @@ pub(super) struct Scene {
     pub(super) granted: Vec<Allocation>,
     pub(super) version: Version,
     /// Nodes where whatever comes free goes to foreign use.
-    pub(super) overcommitted: Vec<Hold>,
+    pub(super) overcommitted: Vec<ResourceUnits>,
 }
 
-impl Scene {
-    pub(super) fn new(machine: Machine, settings: Settings, now: Timestamp) -> Self {
-        let windows = Windows { graph: machine.graph().clone(), all: Arc::default() };
+impl PassState {
+    pub(super) fn new(machine: ResourceState, settings: Settings, now: Timestamp) -> Self {
+        let windows = AdvanceReservations { graph: machine.graph().clone(), all: Arc::default() };
         Self {
             now,
             index: 0,
             gains: machine.gains.iter().sum(),
             settings,
             queues: Arc::default(),
-            load: Load::default(),
+            running_totals: RunningTotals::default(),
             windows,
             plugins: Plugins::default(),
             machine,
@@ -93,15 +93,15 @@ impl Scene {
     }
 
     pub(super) fn of(ledger: &Ledger, plugins: Plugins, now: Timestamp) -> Result<Self, Refusal> {
-        let mut scene = Self::new(ledger.machine()?.clone(), ledger.settings().clone(), now);
-        scene.windows.all = ledger.reservations().cloned().collect();
+        let mut state = Self::new(ledger.resource_state()?.clone(), ledger.settings().clone(), now);
+        state.windows.all = ledger.reservations().cloned().collect();
         Ok(Self {
             queues: ledger.queues().clone(),
-            load: ledger.load().clone(),
+            running_totals: ledger.running_totals().clone(),
             plugins,
             version: ledger.version(),
             index: ledger.index(),
-            ..scene
+            ..state
         })
     }
 
@@ -111,8 +111,8 @@ impl Scene {
     }
 
     /// Takes in only the jobs on some nodes that suit a preemptor, so that the other running jobs cost it nothing.
-    pub(super) fn sample(&mut self, ledger: &Ledger, job: &Wanted) {
-        let own = self.graph().kind("node").map_or(0, |kind| job.ticket.spec.size.get(kind) as usize);
+    pub(super) fn sample(&mut self, ledger: &Ledger, job: &PassJob) {
+        let own = self.graph().kind("node").map_or(0, |kind| job.queued.spec.size.get(kind) as usize);
         let nodes = SAMPLED_NODES.saturating_add(own.saturating_mul(4));
         if nodes >= ledger.nodes().len() {
             return self.survey(ledger);
@@ -121,11 +121,11 @@ impl Scene {
         self.take_in(ledger, ledger.sample_holders(nodes, |node| job.shape.allows(node)));
     }
 
-    fn take_in(&mut self, ledger: &Ledger, holders: Vec<Holder>) {
+    fn take_in(&mut self, ledger: &Ledger, holders: Vec<AllocatedJob>) {
         let graph = self.graph().clone();
         self.holders = holders;
         self.allocations =
-            self.holders.iter().map(|holder| allocation(&graph, &holder.ticket, &holder.holds)).collect();
+            self.holders.iter().map(|holder| allocation(&graph, &holder.queued, &holder.resources)).collect();
         self.overcommitted = ledger.overcommitted().map(|node| graph.all_of(node)).collect();
     }
 
@@ -143,43 +143,49 @@ impl Scene {
         ends
     }
 
-    pub(super) fn judge(&self, job: &Wanted) -> Judge<'_> {
-        let own = allocation(self.graph(), &job.ticket, &[]);
-        let mut judge = Judge::new(&self.plugins, self.graph(), own, &self.allocations);
-        if judge.has_plugins() {
-            self.granted.iter().cloned().for_each(|granted| judge.push(granted));
+    pub(super) fn runner(&self, job: &PassJob) -> PluginRunner<'_> {
+        let own = allocation(self.graph(), &job.queued, &[]);
+        let mut runner = PluginRunner::new(&self.plugins, self.graph(), own, &self.allocations);
+        if runner.has_plugins() {
+            self.granted.iter().cloned().for_each(|granted| runner.push(granted));
         }
-        judge
+        runner
     }
 
     /// Places a job on the copy of the machine, off its fence.
-    pub(super) fn place(&self, job: &Wanted, when: When, avoid: &[Hold]) -> Option<Placement> {
+    pub(super) fn place(&self, job: &PassJob, when: StartTime, avoid: &[ResourceUnits]) -> Option<Placement> {
         let avoid = self.windows.fence(job, when, avoid);
         self.machine.place_avoiding(&job.shape, self.settings.matching, when, &avoid)
     }
 
     /// The limit that a job of this size would pass.
-    pub(super) fn limit(&self, Ticket { user, spec, .. }: &Ticket, size: &Amounts) -> Option<Wait> {
-        self.load.obstacle(self.graph(), &self.queues, (&spec.queue, *user), size).map(Wait::Limit)
+    pub(super) fn limit(
+        &self,
+        QueuedJob { user, spec, .. }: &QueuedJob,
+        size: &Amounts,
+    ) -> Option<PendingReason> {
+        self.running_totals
+            .obstacle(self.graph(), &self.queues, (&spec.queue, *user), size)
+            .map(PendingReason::Limit)
     }
 
-    pub(super) fn term(&self, ticket: &Ticket) -> Term {
-        Term::held_until(self.now.after(ticket.spec.limit))
+    pub(super) fn interval(&self, queued: &QueuedJob) -> Interval {
+        Interval::held_until(self.now.after(queued.spec.limit))
     }
 
-    pub(super) fn grant(&mut self, ticket: &Ticket, holds: &[Hold], size: &Amounts) {
-        self.load.add(&ticket.spec.queue, ticket.user, size);
-        self.granted.push(allocation(self.machine.graph(), ticket, holds));
-        self.unbooked.push((holds.to_vec(), self.term(ticket)));
+    pub(super) fn grant(&mut self, queued: &QueuedJob, resources: &[ResourceUnits], size: &Amounts) {
+        self.running_totals.add(&queued.spec.queue, queued.user, size);
+        self.granted.push(allocation(self.machine.graph(), queued, resources));
+        self.unbooked.push((resources.to_vec(), self.interval(queued)));
     }
 
     pub(super) fn catch_up(&mut self) {
-        self.unbooked.drain(..).for_each(|(holds, term)| self.machine.book(&holds, term));
+        self.unbooked.drain(..).for_each(|(resources, interval)| self.machine.book(&resources, interval));
     }
 }
 
-pub(super) fn allocation(graph: &Graph, ticket: &Ticket, holds: &[Hold]) -> Allocation {
-    let sites = graph.nodes_of(holds.iter().copied()).into_iter().map(|node| Site::of(graph, node));
-    let family = ticket.array.unwrap_or(ticket.attempt.job);
-    Allocation { user: Some(ticket.user), ..Allocation::new(family, ticket.spec.clone(), sites.collect()) }
+pub(super) fn allocation(graph: &Graph, queued: &QueuedJob, resources: &[ResourceUnits]) -> Allocation {
+    let sites = graph.nodes_of(resources.iter().copied()).into_iter().map(|node| Site::of(graph, node));
+    let family = queued.array.unwrap_or(queued.attempt.job);
+    Allocation { user: Some(queued.user), ..Allocation::new(family, queued.spec.clone(), sites.collect()) }
 }

@@ -5,16 +5,16 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::pass_state::{Scene, Wanted};
-use crate::graph::{Amounts, Hold, ShardId, VertexId};
-use crate::job::Ticket;
-use crate::ledger::{Grant, Holder, Preemption, Standing};
+use super::pass_state::{PassJob, PassState};
+use crate::graph::{Amounts, ResourceUnits, ShardId, VertexId};
+use crate::job::QueuedJob;
+use crate::ledger::{AllocatedJob, AllocationPhase, Grant, Preemption};
 use crate::matcher;
-use crate::matcher::{Level, Machine, Offer, Placement, Question, Racks, Shape};
-use crate::plugin::Judge;
-use crate::policy::{Load, lineage};
+use crate::matcher::{Candidate, Level, Placement, RackQuery, Racks, ResourceState, Shape};
+use crate::plugin::PluginRunner;
+use crate::policy::{RunningTotals, ancestors};
 use crate::request::PartId;
-use crate::time::{Timestamp, When};
+use crate::time::{StartTime, Timestamp};
 use crate::version::Version;
 
 const HOPEFUL_MATCHES: usize = 3;
@@ -28,59 +28,63 @@ const MATCHED_HOLDS: usize = 1 << 14;
 const LEAST_MATCHES: usize = 16;
 
 /// The latest that a preemptor would end, if its victims take as long as they may.
-pub(super) fn latest_end(scene: &Scene, job: &Wanted) -> Timestamp {
-    scene.now.after(Some(scene.settings.patience())).after(job.limit())
+pub(super) fn latest_end(state: &PassState, job: &PassJob) -> Timestamp {
+    state.now.after(Some(state.settings.patience())).after(job.limit())
 }
 
 /// The fewest and least important victims that make room for a job, clear of `spoken_for`.
-pub(super) fn choose(scene: &Scene, job: &Wanted, spoken_for: &[Hold]) -> Option<Preemption> {
-    let rights = Rights::new(scene, job);
-    let mut candidates: Vec<usize> = (0..scene.holders.len()).filter(|&one| rights.may_evict(one)).collect();
+pub(super) fn choose(state: &PassState, job: &PassJob, spoken_for: &[ResourceUnits]) -> Option<Preemption> {
+    let rights = VictimFilter::new(state, job);
+    let mut candidates: Vec<usize> = (0..state.holders.len()).filter(|&one| rights.may_evict(one)).collect();
     if candidates.is_empty() {
         return None;
     }
     candidates.sort_by_key(|&one| {
-        let Holder { ticket, started, .. } = &scene.holders[one];
-        (Reverse(ticket.spec.urgency), *started, ticket.attempt)
+        let AllocatedJob { queued, started, .. } = &state.holders[one];
+        (Reverse(queued.spec.urgency), *started, queued.attempt)
     });
-    let mut trial = Trial::new(scene, job, spoken_for);
+    let mut trial = Trial::new(state, job, spoken_for);
     let mut options = vec![trial.run(&candidates, None)?.victims];
     if !rights.keeps_guarantees(&options[0]) {
-        options = Vec::from_iter(trial.run(&rights.spare(&candidates), None).map(|plan| plan.victims));
+        options = Vec::from_iter(trial.run(&rights.spare(&candidates), None).map(|pass| pass.victims));
     }
     // A job of one node can do better than the order of reprieve: it can compare nodes.
-    if scene.graph().kind("node").is_some_and(|kind| job.ticket.spec.size.get(kind) == 1) {
+    if state.graph().kind("node").is_some_and(|kind| job.queued.spec.size.get(kind) == 1) {
         let mut by_node = BTreeMap::<VertexId, Vec<usize>>::new();
         for &one in &candidates {
-            scene.allocations[one]
+            state.allocations[one]
                 .sites
                 .iter()
                 .for_each(|site| by_node.entry(site.node).or_default().push(one));
         }
         let plans = by_node.into_iter().filter_map(|(node, there)| trial.run(&there, Some(node)));
-        options.extend(plans.map(|plan| plan.victims).filter(|victims| rights.keeps_guarantees(victims)));
+        options.extend(plans.map(|pass| pass.victims).filter(|victims| rights.keeps_guarantees(victims)));
     }
     let best =
-        options.into_iter().min_by_key(|victims| harm(victims.iter().map(|&one| &scene.holders[one])))?;
+        options.into_iter().min_by_key(|victims| harm(victims.iter().map(|&one| &state.holders[one])))?;
     // Victims chosen for one node may also clear others, and so make one another needless.
     let Outcome { victims, placement } = trial.run(&best, None)?;
     // It may have come out larger than the size that the limits were tested with.
-    if trial.load.is_none()
-        && scene.limit(&job.ticket, &Amounts::of(scene.graph(), &placement.holds)).is_some()
+    if trial.running_totals.is_none()
+        && state.limit(&job.queued, &Amounts::of(state.graph(), &placement.resources)).is_some()
     {
         return None;
     }
     Some(Preemption {
-        grant: Grant { attempt: job.ticket.attempt, holds: placement.holds, seats: placement.seats },
-        victims: victims.into_iter().map(|one| scene.holders[one].ticket.attempt).collect(),
+        grant: Grant {
+            attempt: job.queued.attempt,
+            resources: placement.resources,
+            task_slots: placement.task_slots,
+        },
+        victims: victims.into_iter().map(|one| state.holders[one].queued.attempt).collect(),
     })
 }
 
 /// Less is better: the top urgency, the sum of urgencies, the count, and how long the oldest has run.
 fn harm<'a>(
-    victims: impl ExactSizeIterator<Item = &'a Holder> + Clone,
+    victims: impl ExactSizeIterator<Item = &'a AllocatedJob> + Clone,
 ) -> (Option<u64>, u64, usize, Reverse<Option<Timestamp>>) {
-    let urgencies = victims.clone().map(|victim| u64::from(victim.ticket.spec.urgency));
+    let urgencies = victims.clone().map(|victim| u64::from(victim.queued.spec.urgency));
     (
         urgencies.clone().max(),
         urgencies.sum::<u64>(),
@@ -90,45 +94,45 @@ fn harm<'a>(
 }
 
 /// Whom one job may evict.
-struct Rights<'a> {
-    scene: &'a Scene,
-    job: &'a Wanted,
+struct VictimFilter<'a> {
+    state: &'a PassState,
+    job: &'a PassJob,
     /// Without the jobs that are leaving anyway.
-    load: Load,
+    running_totals: RunningTotals,
     /// The job's queues that are short of their guarantees.
     owed: Vec<&'a str>,
 }
 
-impl<'a> Rights<'a> {
-    fn new(scene: &'a Scene, job: &'a Wanted) -> Self {
-        let (mut load, spec) = (scene.load.clone(), &job.ticket.spec);
-        scene
+impl<'a> VictimFilter<'a> {
+    fn new(state: &'a PassState, job: &'a PassJob) -> Self {
+        let (mut load, spec) = (state.running_totals.clone(), &job.queued.spec);
+        state
             .holders
             .iter()
-            .filter(|holder| holder.is_leaving(&scene.settings, scene.now))
+            .filter(|holder| holder.is_leaving(&state.settings, state.now))
             .for_each(|holder| unload(&mut load, holder));
-        let owed = load.owed(&scene.queues, &spec.queue, &spec.size).collect();
-        Self { scene, job, load, owed }
+        let owed = load.owed(&state.queues, &spec.queue, &spec.size).collect();
+        Self { state, job, running_totals: load, owed }
     }
 
     fn may_evict(&self, one: usize) -> bool {
-        let Holder { ticket, standing, .. } = &self.scene.holders[one];
-        let (ours, theirs) = (&self.job.ticket.spec, &ticket.spec);
-        let borrows = || self.owed.iter().any(|owed| !lineage(&theirs.queue).any(|name| name == *owed));
-        *standing == Standing::Running
+        let AllocatedJob { queued, phase: standing, .. } = &self.state.holders[one];
+        let (ours, theirs) = (&self.job.queued.spec, &queued.spec);
+        let borrows = || self.owed.iter().any(|owed| !ancestors(&theirs.queue).any(|name| name == *owed));
+        *standing == AllocationPhase::Running
             // Pods give way only to pods.
             && theirs.gang().is_none()
-            && (theirs.key().is_none() || self.scene.version >= Version(2))
+            && (theirs.key().is_none() || self.state.version >= Version(2))
             && (theirs.urgency < ours.urgency || (theirs.urgency == ours.urgency && borrows()))
             // A trial takes them all away at first, and the job could not be near one that is gone.
-            && (ticket.user != self.job.ticket.user || !ours.wishes.near.iter().any(|company| theirs.wishes.labels.contains(&company.label)))
+            && (queued.user != self.job.queued.user || !ours.placement_rules.near.iter().any(|company| theirs.placement_rules.labels.contains(&company.label)))
             && self.keeps_guarantees(&[one])
     }
 
     /// Takes a victim off a load, and tells whether each other queue is left with its guarantee.
     /// A queue has that once it has the guaranteed amount of any one kind, since it could then start no more within it.
-    fn evict(&self, load: &mut Load, one: usize) -> bool {
-        let victim = &self.scene.holders[one];
+    fn evict(&self, load: &mut RunningTotals, one: usize) -> bool {
+        let victim = &self.state.holders[one];
         unload(load, victim);
         self.guarded(victim).all(|(name, due)| {
             let left = load.tally(name, None).amounts;
@@ -137,28 +141,28 @@ impl<'a> Rights<'a> {
     }
 
     /// The guarantees that cover a job. A queue that it shares with the preemptor loses nothing.
-    fn guarded(&self, victim: &'a Holder) -> impl Iterator<Item = (&'a str, &'a Amounts)> {
+    fn guarded(&self, victim: &'a AllocatedJob) -> impl Iterator<Item = (&'a str, &'a Amounts)> {
         let over =
-            self.scene.queues.over(&victim.ticket.spec.queue).map(|(name, rules)| (name, &rules.guaranteed));
-        over.filter(|(name, _)| !lineage(&self.job.ticket.spec.queue).any(|ours| ours == *name))
+            self.state.queues.over(&victim.queued.spec.queue).map(|(name, rules)| (name, &rules.guaranteed));
+        over.filter(|(name, _)| !ancestors(&self.job.queued.spec.queue).any(|ours| ours == *name))
             .filter(|(_, due)| due.iter().any(|(kind, _)| victim.size.get(kind) > 0))
     }
 
     fn keeps_guarantees(&self, victims: &[usize]) -> bool {
         let mut guarded =
-            victims.iter().filter(|&&one| self.guarded(&self.scene.holders[one]).next().is_some()).peekable();
-        let mut load = guarded.peek().map(|_| self.load.clone()).unwrap_or_default();
+            victims.iter().filter(|&&one| self.guarded(&self.state.holders[one]).next().is_some()).peekable();
+        let mut load = guarded.peek().map(|_| self.running_totals.clone()).unwrap_or_default();
         guarded.all(|&one| self.evict(&mut load, one))
     }
 
     /// The least important candidates that could all go with every guarantee kept.
     fn spare(&self, candidates: &[usize]) -> Vec<usize> {
-        let (mut load, mut spare) = (self.load.clone(), Vec::new());
+        let (mut load, mut spare) = (self.running_totals.clone(), Vec::new());
         for &one in candidates.iter().rev() {
-            let Holder { ticket, size, .. } = &self.scene.holders[one];
+            let AllocatedJob { queued, size, .. } = &self.state.holders[one];
             match self.evict(&mut load, one) {
                 true => spare.push(one),
-                false => load.add(&ticket.spec.queue, ticket.user, size),
+                false => load.add(&queued.spec.queue, queued.user, size),
             }
         }
         spare.reverse();
@@ -166,8 +170,8 @@ impl<'a> Rights<'a> {
     }
 }
 
-fn unload(load: &mut Load, Holder { ticket, size, .. }: &Holder) {
-    load.remove(&ticket.spec.queue, ticket.user, size);
+fn unload(load: &mut RunningTotals, AllocatedJob { queued, size, .. }: &AllocatedJob) {
+    load.remove(&queued.spec.queue, queued.user, size);
 }
 
 struct Outcome {
@@ -177,48 +181,49 @@ struct Outcome {
 
 /// Copies of the machine and of the plugins' state, with some jobs taken away.
 struct Trial<'a> {
-    scene: &'a Scene,
-    job: &'a Wanted,
-    when: When,
-    machine: Machine,
-    judge: Judge<'a>,
+    state: &'a PassState,
+    job: &'a PassJob,
+    when: StartTime,
+    machine: ResourceState,
+    runner: PluginRunner<'a>,
     /// Only if a limit is in the job's way too.
-    load: Option<Load>,
+    running_totals: Option<RunningTotals>,
     /// Tidy.
-    avoid: Vec<Hold>,
+    avoid: Vec<ResourceUnits>,
     /// The same, with nodes that are unlikely to do: plugins barred them, or a job came back there.
-    shunned: Vec<Hold>,
+    shunned: Vec<ResourceUnits>,
 }
 
 impl<'a> Trial<'a> {
-    fn new(scene: &'a Scene, job: &'a Wanted, spoken_for: &[Hold]) -> Self {
-        let when = When::Now { until: latest_end(scene, job) };
+    fn new(state: &'a PassState, job: &'a PassJob, spoken_for: &[ResourceUnits]) -> Self {
+        let when = StartTime::Now { until: latest_end(state, job) };
         // What plugins bar depends on who is left.
-        let unbarred = Wanted { barred: Arc::default(), ..job.clone() };
-        let mut avoid = [&scene.windows.fence(&unbarred, when, spoken_for), &*scene.overcommitted].concat();
-        scene.graph().tidy(&mut avoid);
-        let (machine, judge) = (scene.machine.clone(), scene.judge(job));
-        let load = scene.limit(&job.ticket, &job.ticket.spec.size).map(|_| scene.load.clone());
-        let mut trial = Self { scene, job, when, machine, judge, load, shunned: avoid.clone(), avoid };
+        let unbarred = PassJob { barred: Arc::default(), ..job.clone() };
+        let mut avoid = [&state.windows.fence(&unbarred, when, spoken_for), &*state.overcommitted].concat();
+        state.graph().normalize(&mut avoid);
+        let (machine, runner) = (state.machine.clone(), state.runner(job));
+        let load = state.limit(&job.queued, &job.queued.spec.size).map(|_| state.running_totals.clone());
+        let mut trial =
+            Self { state, job, when, machine, runner, running_totals: load, shunned: avoid.clone(), avoid };
         let leaving =
-            (0..scene.holders.len()).filter(|&one| scene.holders[one].is_leaving(&scene.settings, scene.now));
+            (0..state.holders.len()).filter(|&one| state.holders[one].is_leaving(&state.settings, state.now));
         leaving.for_each(|one| trial.set_present(one, false));
         trial
     }
 
     fn set_present(&mut self, one: usize, present: bool) {
-        let holder @ Holder { ticket, holds, term, size, .. } = &self.scene.holders[one];
-        match &mut self.load {
-            Some(load) if present => load.add(&ticket.spec.queue, ticket.user, size),
+        let holder @ AllocatedJob { queued, resources, interval, size, .. } = &self.state.holders[one];
+        match &mut self.running_totals {
+            Some(load) if present => load.add(&queued.spec.queue, queued.user, size),
             Some(load) => unload(load, holder),
             None => {}
         }
         if present {
-            self.machine.book(holds, *term)
+            self.machine.book(resources, *interval)
         } else {
-            self.machine.release(holds, *term)
+            self.machine.release(resources, *interval)
         }
-        self.judge.set_present(one, present);
+        self.runner.set_present(one, present);
     }
 
     /// Candidates come most important first. The trial is as before afterwards.
@@ -237,12 +242,12 @@ impl<'a> Trial<'a> {
         }
         let mut victims = Vec::new();
         let mut nodes = self.nodes(&placement);
-        let mut matches = LEAST_MATCHES.max(MATCHED_HOLDS / placement.holds.len().max(1));
+        let mut matches = LEAST_MATCHES.max(MATCHED_HOLDS / placement.resources.len().max(1));
         for &one in &candidates[staying..] {
             self.set_present(one, true);
             if self.is_undisturbed(&placement, one)
                 && self.is_within_limits(&placement)
-                && (!self.judge.has_plugins() || nodes.iter().all(|&node| self.judge.allows(node)))
+                && (!self.runner.has_plugins() || nodes.iter().all(|&node| self.runner.allows(node)))
             {
                 continue;
             }
@@ -286,30 +291,31 @@ impl<'a> Trial<'a> {
 
     /// Jobs come back in the order in which they were placed, so the room beside one is the next to go.
     fn shun(&mut self, one: usize) {
-        let graph = self.scene.graph();
-        self.shunned.extend(self.scene.allocations[one].sites.iter().map(|site| graph.all_of(site.node)));
-        graph.tidy(&mut self.shunned);
+        let graph = self.state.graph();
+        self.shunned.extend(self.state.allocations[one].sites.iter().map(|site| graph.all_of(site.node)));
+        graph.normalize(&mut self.shunned);
     }
 
     fn nodes(&self, placement: &Placement) -> Vec<VertexId> {
-        self.scene.graph().nodes_of(placement.holds.iter().copied())
+        self.state.graph().nodes_of(placement.resources.iter().copied())
     }
 
     /// Whether a placement still has room after a job came back. Only the racks that they share can have changed.
-    fn is_undisturbed(&self, Placement { holds, .. }: &Placement, one: usize) -> bool {
-        let (graph, theirs) = (self.scene.graph(), &self.scene.holders[one].holds);
-        let has_room = |holds| self.machine.obstacle(holds, self.when).is_none();
-        has_room(graph.in_shard(holds, ShardId::TRUNK))
+    fn is_undisturbed(&self, Placement { resources, .. }: &Placement, one: usize) -> bool {
+        let (graph, theirs) = (self.state.graph(), &self.state.holders[one].resources);
+        let has_room = |resources| self.machine.obstacle(resources, self.when).is_none();
+        has_room(graph.in_shard(resources, ShardId::TRUNK))
             && graph.by_shard(theirs).all(|(shard, _)| {
-                has_room(if shard == ShardId::TRUNK { holds } else { graph.in_shard(holds, shard) })
+                has_room(if shard == ShardId::TRUNK { resources } else { graph.in_shard(resources, shard) })
             })
     }
 
     fn is_within_limits(&self, placement: &Placement) -> bool {
-        let (Trial { scene, load, .. }, Ticket { user, spec, .. }) = (self, &self.job.ticket);
-        let size = || Amounts::of(scene.graph(), &placement.holds);
+        let (Trial { state, running_totals: load, .. }, QueuedJob { user, spec, .. }) =
+            (self, &self.job.queued);
+        let size = || Amounts::of(state.graph(), &placement.resources);
         load.as_ref().is_none_or(|load| {
-            load.obstacle(scene.graph(), &scene.queues, (&spec.queue, *user), &size()).is_none()
+            load.obstacle(state.graph(), &state.queues, (&spec.queue, *user), &size()).is_none()
         })
     }
 
@@ -319,39 +325,41 @@ impl<'a> Trial<'a> {
 
     /// Filtering every node costs more than a match, so it goes by earlier answers until those let it down.
     fn place_anywhere(&mut self) -> Option<Placement> {
-        let (graph, matching) = (self.scene.graph(), self.scene.settings.matching);
-        let place = |avoid: &[Hold]| self.machine.place_avoiding(&self.job.shape, matching, self.when, avoid);
+        let (graph, matching) = (self.state.graph(), self.state.settings.matching);
+        let place = |avoid: &[ResourceUnits]| {
+            self.machine.place_avoiding(&self.job.shape, matching, self.when, avoid)
+        };
         for _ in 0..HOPEFUL_MATCHES {
             let Some(hopeful) = place(&self.shunned) else { break };
-            let (known, nodes) = (self.shunned.len(), graph.nodes_of(hopeful.holds.iter().copied()));
+            let (known, nodes) = (self.shunned.len(), graph.nodes_of(hopeful.resources.iter().copied()));
             self.shunned.extend(
-                nodes.into_iter().filter(|&node| !self.judge.allows(node)).map(|node| graph.all_of(node)),
+                nodes.into_iter().filter(|&node| !self.runner.allows(node)).map(|node| graph.all_of(node)),
             );
             if self.shunned.len() == known {
                 return Some(hopeful);
             }
-            graph.tidy(&mut self.shunned);
+            graph.normalize(&mut self.shunned);
         }
         if self.shunned.len() == self.avoid.len() {
             return None;
         }
-        self.shunned = [&*self.avoid, &self.judge.barred()].concat();
-        graph.tidy(&mut self.shunned);
+        self.shunned = [&*self.avoid, &self.runner.barred()].concat();
+        graph.normalize(&mut self.shunned);
         place(&self.shunned)
     }
 
     fn place(&mut self, only: Option<VertexId>) -> Option<Placement> {
-        let (graph, matching) = (self.scene.graph(), self.scene.settings.matching);
+        let (graph, matching) = (self.state.graph(), self.state.settings.matching);
         let Some(node) = only else { return self.place_anywhere() };
-        let shard = Some(graph.shard_of(node)).filter(|_| self.judge.allows(node))?;
+        let shard = Some(graph.shard_of(node)).filter(|_| self.runner.allows(node))?;
         let others =
             graph.region(shard).vertices.iter().filter(|&&other| other != node && graph.is_node(other));
-        let mut avoid: Vec<Hold> =
-            others.map(|&other| graph.all_of(other)).filter(|hold| hold.share != 0).collect();
+        let mut avoid: Vec<ResourceUnits> =
+            others.map(|&other| graph.all_of(other)).filter(|units| units.units != 0).collect();
         [ShardId::TRUNK, shard]
             .into_iter()
             .for_each(|shard| avoid.extend(graph.in_shard(&self.avoid, shard)));
-        graph.tidy(&mut avoid);
+        graph.normalize(&mut avoid);
         let trunk = self.machine.shard(ShardId::TRUNK);
         matcher::place(
             trunk,
@@ -365,18 +373,18 @@ impl<'a> Trial<'a> {
 }
 
 /// A machine in which only one rack has anything to offer.
-struct OneRack<'a>(&'a Machine, ShardId);
+struct OneRack<'a>(&'a ResourceState, ShardId);
 
 impl Racks for OneRack<'_> {
-    fn may_offer(&self, shard: ShardId, shape: &Arc<Shape>, part: PartId, when: When) -> bool {
+    fn may_offer(&self, shard: ShardId, shape: &Arc<Shape>, part: PartId, when: StartTime) -> bool {
         shard == self.1 && self.0.may_offer(shard, shape, part, when)
     }
 
-    fn offers(&mut self, shard: ShardId, shape: &Arc<Shape>, question: Question) -> Vec<Offer> {
+    fn offers(&mut self, shard: ShardId, shape: &Arc<Shape>, question: RackQuery) -> Vec<Candidate> {
         self.0.offers(shard, shape, question)
     }
 
-    fn next_stocked(&self, shards: Range<u32>, _: bool, _: &Level, _: When) -> Option<ShardId> {
+    fn next_stocked(&self, shards: Range<u32>, _: bool, _: &Level, _: StartTime) -> Option<ShardId> {
         shards.contains(&self.1.0).then_some(self.1)
     }
 }

@@ -3,15 +3,15 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::pass_state::{Scene, Wanted};
+use super::pass_state::{PassJob, PassState};
 use crate::job::{JobId, Spec};
 
 const PER_PASS: usize = 16;
 
 #[derive(Default)]
-pub(super) struct Trials {
+pub(super) struct PreemptionBudget {
     /// Those made in this pass, and in the earlier ones of this sweep through the queue.
-    made: Vec<Wanted>,
+    made: Vec<PassJob>,
     earlier: BTreeMap<JobId, Arc<Spec>>,
     /// The machine's gains when the sweep began.
     gains: u64,
@@ -20,24 +20,31 @@ pub(super) struct Trials {
     pub(super) need_all_holders: bool,
 }
 
-impl Trials {
-    pub(super) fn begin_pass(&mut self, scene: &Scene) {
-        self.earlier.extend(self.made.drain(..).map(|job| (job.id(), job.ticket.spec)));
+impl PreemptionBudget {
+    pub(super) fn begin_pass(&mut self, state: &PassState) {
+        self.earlier.extend(self.made.drain(..).map(|job| (job.id(), job.queued.spec)));
         if !std::mem::take(&mut self.is_cut_short) {
-            (self.earlier, self.gains) = (BTreeMap::new(), scene.gains);
+            (self.earlier, self.gains) = (BTreeMap::new(), state.gains);
         }
     }
 
     /// Whether a job gets a trial now. One that is like an earlier job would fail as that did.
-    pub(super) fn admit(&mut self, job: &Wanted) -> bool {
-        let is_alike = |other: &Wanted| {
-            let [ours, theirs] = [job, other].map(|Wanted { ticket, shape, .. }| {
-                let spec = &ticket.spec;
-                (Arc::as_ptr(shape), ticket.user, spec.urgency, &spec.queue, spec.limit, &spec.wishes)
+    pub(super) fn admit(&mut self, job: &PassJob) -> bool {
+        let is_alike = |other: &PassJob| {
+            let [ours, theirs] = [job, other].map(|PassJob { queued, shape, .. }| {
+                let spec = &queued.spec;
+                (
+                    Arc::as_ptr(shape),
+                    queued.user,
+                    spec.urgency,
+                    &spec.queue,
+                    spec.limit,
+                    &spec.placement_rules,
+                )
             });
             ours == theirs
         };
-        if self.earlier.get(&job.id()) == Some(&job.ticket.spec) || self.made.iter().any(is_alike) {
+        if self.earlier.get(&job.id()) == Some(&job.queued.spec) || self.made.iter().any(is_alike) {
             return false;
         }
         self.is_cut_short |= self.made.len() == PER_PASS;
@@ -53,7 +60,7 @@ impl Trials {
     }
 
     /// Whether some job has had no trial on the machine as it is now.
-    pub(super) fn are_unfinished(&self, scene: &Scene) -> bool {
-        self.is_cut_short || self.gains != scene.gains
+    pub(super) fn are_unfinished(&self, state: &PassState) -> bool {
+        self.is_cut_short || self.gains != state.gains
     }
 }

@@ -7,19 +7,19 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use crate::graph::{Form, Graph, Hold, ShardId};
-use crate::matcher::{Goal, Machine, Offer, Pick, Placement, Question, Racks, Row, Shape};
-use crate::rack::{Answer, Answers, Script, Step};
+use crate::graph::{Graph, ResourceUnits, ShardId, Sharing};
+use crate::matcher::{Candidate, FreeCounts, Goal, Pick, Placement, RackQuery, Racks, ResourceState, Shape};
+use crate::rack::{Answer, Answers, RackOp, RackRequest};
 use crate::request::PartId;
-use crate::time::{Term, When};
+use crate::time::{Interval, StartTime};
 
 #[derive(Debug)]
 pub(super) struct Remote {
     graph: Arc<Graph>,
-    summaries: Vec<Row>,
+    summaries: Vec<FreeCounts>,
     gains: Vec<u64>,
-    dry: Dry,
-    lines: BTreeMap<ShardId, Line>,
+    dry: NoFitCache,
+    lines: BTreeMap<ShardId, RackHistory>,
     /// The lines that have moved since the last final decision.
     moved: Vec<ShardId>,
     /// The questions that were guessed at in this run.
@@ -30,12 +30,12 @@ pub(super) struct Remote {
 #[derive(Clone, Debug)]
 struct Ask {
     shape: Arc<Shape>,
-    question: Question,
+    question: RackQuery,
 }
 
 /// The states that this pass takes one rack through.
 #[derive(Debug)]
-struct Line {
+struct RackHistory {
     stages: Vec<Stage>,
     /// The last stage that final decisions lead to, that this run has reached, and that the rack has.
     settled: usize,
@@ -47,30 +47,30 @@ struct Line {
 struct Stage {
     /// What led here from the stage before.
     booking: Option<Booking>,
-    free: Row,
-    asks: Vec<(Ask, Option<Vec<Offer>>)>,
+    free: FreeCounts,
+    asks: Vec<(Ask, Option<Vec<Candidate>>)>,
 }
 
 #[derive(Debug)]
 struct Booking {
-    term: Term,
-    holds: Vec<Hold>,
+    interval: Interval,
+    resources: Vec<ResourceUnits>,
     /// Amounts to take from answers not yet seen. The rack turns them into holds.
     takes: Vec<(Ask, u64)>,
 }
 
 /// Racks known to have nothing for a part of a shape, each with its count of gains at the time.
 #[derive(Debug, Default)]
-pub(super) struct Dry(HashMap<(usize, PartId), DryRacks>);
+pub(super) struct NoFitCache(HashMap<(usize, PartId), NoFitRacks>);
 
 #[derive(Debug)]
-struct DryRacks {
+struct NoFitRacks {
     /// Keeps the shape's address, which is the key, from being reused.
     _shape: Arc<Shape>,
     gains: BTreeMap<ShardId, u64>,
 }
 
-impl Dry {
+impl NoFitCache {
     const CAPACITY: usize = 1024;
 
     fn key(shape: &Arc<Shape>, part: PartId) -> (usize, PartId) {
@@ -81,13 +81,13 @@ impl Dry {
         if self.0.len() >= Self::CAPACITY {
             self.0.clear();
         }
-        let fresh = || DryRacks { _shape: shape.clone(), gains: BTreeMap::new() };
+        let fresh = || NoFitRacks { _shape: shape.clone(), gains: BTreeMap::new() };
         self.0.entry(Self::key(shape, part)).or_insert_with(fresh).gains.insert(shard, gains);
     }
 }
 
 impl Remote {
-    pub(super) fn new(machine: &Machine, dry: Dry) -> Self {
+    pub(super) fn new(machine: &ResourceState, dry: NoFitCache) -> Self {
         Self {
             graph: machine.graph().clone(),
             summaries: machine.shards.iter().map(|shard| shard.summary().into()).collect(),
@@ -100,7 +100,7 @@ impl Remote {
         }
     }
 
-    pub(super) fn into_dry(self) -> Dry {
+    pub(super) fn into_dry(self) -> NoFitCache {
         self.dry
     }
 
@@ -127,10 +127,10 @@ impl Remote {
         self.survey = false;
     }
 
-    fn line(&mut self, shard: ShardId) -> &mut Line {
+    fn line(&mut self, shard: ShardId) -> &mut RackHistory {
         self.lines.entry(shard).or_insert_with(|| {
             let first = Stage { free: self.summaries[shard.index()].clone(), ..Stage::default() };
-            Line { stages: vec![first], settled: 0, cursor: 0, reached: 0 }
+            RackHistory { stages: vec![first], settled: 0, cursor: 0, reached: 0 }
         })
     }
 
@@ -138,20 +138,20 @@ impl Remote {
         self.lines.get(&shard).map_or(&self.summaries[shard.index()], |line| &line.stages[line.cursor].free)
     }
 
-    pub(super) fn book(&mut self, placement: &Placement, term: Term) {
+    pub(super) fn book(&mut self, placement: &Placement, interval: Interval) {
         let mut bookings = BTreeMap::<ShardId, Booking>::new();
-        let empty = || Booking { term, holds: Vec::new(), takes: Vec::new() };
-        for (shard, holds) in
-            self.graph.by_shard(&placement.holds).filter(|(shard, _)| *shard != ShardId::TRUNK)
+        let empty = || Booking { interval, resources: Vec::new(), takes: Vec::new() };
+        for (shard, resources) in
+            self.graph.by_shard(&placement.resources).filter(|(shard, _)| *shard != ShardId::TRUNK)
         {
-            bookings.insert(shard, Booking { holds: holds.to_vec(), ..empty() });
+            bookings.insert(shard, Booking { resources: resources.to_vec(), ..empty() });
         }
         let mut amounts = BTreeMap::<u32, u64>::new();
-        for &(ticket, amount) in &placement.guesses {
-            *amounts.entry(ticket).or_default() += amount;
+        for &(queued, amount) in &placement.guesses {
+            *amounts.entry(queued).or_default() += amount;
         }
         for ((shard, ask), amount) in
-            amounts.into_iter().map(|(ticket, amount)| (&self.tickets[ticket as usize], amount))
+            amounts.into_iter().map(|(queued, amount)| (&self.tickets[queued as usize], amount))
         {
             bookings.entry(*shard).or_insert_with(empty).takes.push((ask.clone(), amount));
         }
@@ -161,7 +161,7 @@ impl Remote {
             let line = self.line(shard);
             let done = line.stages.get(line.cursor + 1).and_then(|stage| stage.booking.as_ref());
             if !done.is_some_and(|done| {
-                booking.takes.is_empty() && (done.term, &done.holds) == (term, &booking.holds)
+                booking.takes.is_empty() && (done.interval, &done.resources) == (interval, &booking.resources)
             }) {
                 line.drop_future();
                 line.stages.push(Stage { booking: Some(booking), free, asks: Vec::new() });
@@ -170,9 +170,9 @@ impl Remote {
         }
     }
 
-    fn guess(&self, shard: ShardId, ask: &Ask) -> Option<Offer> {
+    fn guess(&self, shard: ShardId, ask: &Ask) -> Option<Candidate> {
         let region = self.graph.region(shard);
-        let Question { goal, policy, .. } = ask.question;
+        let RackQuery { goal, policy, .. } = ask.question;
         let (amount, score) = match goal {
             Goal::Everything | Goal::At { .. } => (1, 0),
             Goal::Instances { part, want } => {
@@ -182,35 +182,35 @@ impl Remote {
             }
         };
         let pick = Pick::Guess { ticket: self.tickets.len() as u32, amount };
-        (amount > 0 && !self.survey).then(|| Offer::divisible(score, amount, pick))
+        (amount > 0 && !self.survey).then(|| Candidate::divisible(score, amount, pick))
     }
 
     /// What each rack must do to answer the open questions.
-    pub(super) fn scripts(&self) -> Vec<(ShardId, Script)> {
+    pub(super) fn scripts(&self) -> Vec<(ShardId, RackRequest)> {
         let open = self.lines.iter().filter(|(_, line)| line.has_open_asks());
-        let script = |line: &Line| {
-            let mut script = Script::keeping(line.reached);
+        let request = |line: &RackHistory| {
+            let mut request = RackRequest::keeping(line.reached);
             for (number, stage) in line.stages.iter().enumerate().skip(line.reached) {
                 if let Some(booking) = stage.booking.as_ref().filter(|_| number > line.reached) {
                     let takes = booking
                         .takes
                         .iter()
-                        .map(|(ask, amount)| (script.ask(&ask.shape, &ask.question), *amount));
-                    let step = Step::Book {
-                        term: booking.term,
-                        holds: booking.holds.clone(),
+                        .map(|(ask, amount)| (request.ask(&ask.shape, &ask.question), *amount));
+                    let step = RackOp::Book {
+                        interval: booking.interval,
+                        resources: booking.resources.clone(),
                         takes: takes.collect(),
                     };
-                    script.steps.push(step);
+                    request.ops.push(step);
                 }
                 for (ask, _) in stage.asks.iter().filter(|(_, offers)| offers.is_none()) {
-                    let step = Step::Ask(script.ask(&ask.shape, &ask.question));
-                    script.steps.push(step);
+                    let step = RackOp::Ask(request.ask(&ask.shape, &ask.question));
+                    request.ops.push(step);
                 }
             }
-            script
+            request
         };
-        open.map(|(&shard, line)| (shard, script(line))).collect()
+        open.map(|(&shard, line)| (shard, request(line))).collect()
     }
 
     /// Fills in what [`Self::scripts`] left open. `None` if the answers do not fit it.
@@ -219,8 +219,8 @@ impl Remote {
         let mut answers = answers.0.into_iter();
         for (number, stage) in line.stages.iter_mut().enumerate().skip(line.reached) {
             if let Some(booking) = stage.booking.as_mut().filter(|_| number > line.reached) {
-                let Answer::Booked { holds, free } = answers.next()? else { return None };
-                (booking.holds, booking.takes) = (holds, Vec::new());
+                let Answer::Booked { resources, free } = answers.next()? else { return None };
+                (booking.resources, booking.takes) = (resources, Vec::new());
                 stage.free = Some(free).filter(|free| free.len() == stage.free.len())?;
             }
             for (_, slot) in stage.asks.iter_mut().filter(|(_, offers)| offers.is_none()) {
@@ -235,7 +235,7 @@ impl Remote {
     }
 }
 
-impl Line {
+impl RackHistory {
     /// The run has left the path that was foreseen: the rack must undo its way back to here.
     fn drop_future(&mut self) {
         self.stages.truncate(self.cursor + 1);
@@ -249,11 +249,11 @@ impl Line {
 
 impl Booking {
     /// What stays free after it: an upper bound if it has no takes, and otherwise an estimate.
-    fn leaves(&self, graph: &Graph, free: &[u64]) -> Row {
-        let mut free = Row::from_slice(free);
+    fn leaves(&self, graph: &Graph, free: &[u64]) -> FreeCounts {
+        let mut free = FreeCounts::from_slice(free);
         let mut take = |kind: usize, amount: u64| free[kind] = free[kind].saturating_sub(amount);
-        for hold in self.holds.iter().filter(|hold| graph[hold.vertex].form != Form::Branch) {
-            take(graph[hold.vertex].kind.index(), graph[hold.vertex].amount(hold.share));
+        for units in self.resources.iter().filter(|units| graph[units.vertex].sharing != Sharing::Branch) {
+            take(graph[units.vertex].kind.index(), graph[units.vertex].amount(units.units));
         }
         for (ask, amount) in &self.takes {
             let Goal::Instances { part, .. } = ask.question.goal else { continue };
@@ -266,12 +266,12 @@ impl Booking {
 }
 
 impl Racks for Remote {
-    fn may_offer(&self, shard: ShardId, shape: &Arc<Shape>, part: PartId, _: When) -> bool {
-        let was_dry = || self.dry.0.get(&Dry::key(shape, part))?.gains.get(&shard);
+    fn may_offer(&self, shard: ShardId, shape: &Arc<Shape>, part: PartId, _: StartTime) -> bool {
+        let was_dry = || self.dry.0.get(&NoFitCache::key(shape, part))?.gains.get(&shard);
         shape.level(part).may_fit(self.free(shard)) && was_dry() != Some(&self.gains[shard.index()])
     }
 
-    fn offers(&mut self, shard: ShardId, shape: &Arc<Shape>, question: Question) -> Vec<Offer> {
+    fn offers(&mut self, shard: ShardId, shape: &Arc<Shape>, question: RackQuery) -> Vec<Candidate> {
         let ask = Ask { shape: shape.clone(), question };
         let line = self.line(shard);
         let same = |known: &Ask| Arc::ptr_eq(&known.shape, shape) && known.question == ask.question;
@@ -279,7 +279,7 @@ impl Racks for Remote {
             Some((_, Some(offers))) => {
                 let offers = offers.clone();
                 // Greedy choices among overlapping parts can succeed with less where they failed with more.
-                if let Question { goal: Goal::Instances { part, .. }, avoid, .. } = &ask.question
+                if let RackQuery { goal: Goal::Instances { part, .. }, avoid, .. } = &ask.question
                     && (offers.is_empty() && avoid.is_empty() && !shape.overlapping && !self.has_guessed())
                 {
                     self.dry.insert(shape, *part, shard, self.gains[shard.index()]);

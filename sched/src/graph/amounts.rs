@@ -3,23 +3,24 @@
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-use super::{Form, Graph, Hold, Kind, VertexId};
+use super::{Graph, ResourceType, ResourceUnits, Sharing, VertexId};
 use crate::text::{spelling, units};
 
 /// In the graph's steps, and in order of kind. A limit bounds only the kinds that it lists.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Amounts(SmallVec<[(Kind, u64); 3]>);
+pub struct Amounts(SmallVec<[(ResourceType, u64); 3]>);
 
 impl Amounts {
     /// The leaves that some tidy holds keep from other jobs, and the nodes that they touch.
-    pub(crate) fn of(graph: &Graph, holds: &[Hold]) -> Self {
-        let is_branch = |vertex: &VertexId| graph[*vertex].form == Form::Branch;
-        let mut branches: Vec<VertexId> = holds.iter().map(|hold| hold.vertex).filter(is_branch).collect();
+    pub(crate) fn of(graph: &Graph, resources: &[ResourceUnits]) -> Self {
+        let is_branch = |vertex: &VertexId| graph[*vertex].sharing == Sharing::Branch;
+        let mut branches: Vec<VertexId> =
+            resources.iter().map(|units| units.vertex).filter(is_branch).collect();
         branches.sort_unstable();
         let (mut amounts, mut nodes, node_kind) = (Self::default(), Vec::new(), graph.kind("node"));
-        let counts = |kind: &Kind| !graph.facts(*kind).only_branches || Some(*kind) == node_kind;
-        for &Hold { vertex, share } in holds {
-            if graph.lineage(vertex).skip(1).any(|above| branches.binary_search(&above).is_ok()) {
+        let counts = |kind: &ResourceType| !graph.facts(*kind).only_branches || Some(*kind) == node_kind;
+        for &ResourceUnits { vertex, units: share } in resources {
+            if graph.ancestors(vertex).skip(1).any(|above| branches.binary_search(&above).is_ok()) {
                 continue;
             }
             nodes.extend(graph.node_of(vertex));
@@ -38,7 +39,7 @@ impl Amounts {
         amounts
     }
 
-    pub(crate) fn one(kind: Kind, amount: u64) -> Self {
+    pub(crate) fn one(kind: ResourceType, amount: u64) -> Self {
         Self(smallvec::smallvec![(kind, amount)])
     }
 
@@ -51,20 +52,20 @@ impl Amounts {
                 .ok_or_else(|| format!("`{item}` is not an amount; write it like core=64,gpu=8,memory=1T"))?;
             let kind = kind_named(graph, name.trim())?;
             let Err(position) = amounts.find(kind) else { return Err(format!("`{name}` is given twice")) };
-            amounts.0.insert(position, (kind, steps(graph, kind, amount.trim())?));
+            amounts.0.insert(position, (kind, base_units(graph, kind, amount.trim())?));
         }
         Ok(amounts)
     }
 
-    fn find(&self, kind: Kind) -> Result<usize, usize> {
+    fn find(&self, kind: ResourceType) -> Result<usize, usize> {
         self.0.binary_search_by_key(&kind, |(kind, _)| *kind)
     }
 
-    pub fn get(&self, kind: Kind) -> u64 {
+    pub fn get(&self, kind: ResourceType) -> u64 {
         self.find(kind).map_or(0, |position| self.0[position].1)
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (Kind, u64)> {
+    pub fn iter(&self) -> impl Iterator<Item = (ResourceType, u64)> {
         self.0.iter().copied()
     }
 
@@ -72,7 +73,7 @@ impl Amounts {
         self.0.is_empty()
     }
 
-    pub(crate) fn put(&mut self, kind: Kind, amount: u64) {
+    pub(crate) fn put(&mut self, kind: ResourceType, amount: u64) {
         match self.find(kind) {
             Ok(position) => self.0[position].1 = self.0[position].1.saturating_add(amount),
             Err(position) if amount > 0 => self.0.insert(position, (kind, amount)),
@@ -92,12 +93,12 @@ impl Amounts {
     }
 
     /// Takes this as a limit, and finds a kind in which `more` on top of `used` would pass it.
-    pub(crate) fn passed_by(&self, used: &Self, more: &Self) -> Option<(Kind, u64)> {
+    pub(crate) fn passed_by(&self, used: &Self, more: &Self) -> Option<(ResourceType, u64)> {
         self.iter().find(|&(kind, most)| more.get(kind) > most.saturating_sub(used.get(kind)))
     }
 }
 
-fn kind_named(graph: &Graph, name: &str) -> Result<Kind, String> {
+fn kind_named(graph: &Graph, name: &str) -> Result<ResourceType, String> {
     let lower = name.to_ascii_lowercase();
     let usual = match lower.strip_suffix('s').unwrap_or(&lower) {
         "cpu" => "core",
@@ -110,7 +111,7 @@ fn kind_named(graph: &Graph, name: &str) -> Result<Kind, String> {
 }
 
 /// Rounds up to what can be granted.
-fn steps(graph: &Graph, kind: Kind, text: &str) -> Result<u64, String> {
+fn base_units(graph: &Graph, kind: ResourceType, text: &str) -> Result<u64, String> {
     if let Some(step) = graph.step_bytes(kind) {
         return Ok(units::parse_size(text)?.div_ceil(step));
     }

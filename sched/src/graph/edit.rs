@@ -1,6 +1,6 @@
 //! Growing and shrinking a machine. Vertices keep their ids, so every hold stays valid.
 
-use super::{Form, Graph, Hold, Inventory, Kind, MAX_KINDS, Vertex, VertexId};
+use super::{Graph, Inventory, MAX_KINDS, ResourceType, ResourceUnits, Sharing, Vertex, VertexId};
 
 impl Graph {
     /// This machine with whatever `addition` has that it lacks. Resources are the same if their paths are.
@@ -28,7 +28,7 @@ impl Graph {
                 };
                 let has_children = !addition.children(id).is_empty();
                 if (self[known.vertex].kind, self[known.vertex].size) != (kind, vertex.size)
-                    || (has_children && self[known.vertex].form != Form::Branch)
+                    || (has_children && self[known.vertex].sharing != Sharing::Branch)
                 {
                     return Err(format!(
                         "{} is there already, with another type or size; remove it first",
@@ -36,7 +36,7 @@ impl Graph {
                     ));
                 }
                 places[id.index()] = Some(known.vertex);
-                gone |= if vertex.form == Form::Pool { u64::MAX } else { 1 << member };
+                gone |= if vertex.sharing == Sharing::Pool { u64::MAX } else { 1 << member };
             }
             let mut new = Vertex { kind, parent, gone, ..vertex.clone() };
             // A file that lists only the new nodes counts their ranks from zero again.
@@ -106,7 +106,7 @@ impl Graph {
         for node in self.nodes() {
             let vertex = &mut inventory.vertices[node.index()];
             let may_move = vertex.id == vertex.rank && u64::try_from(vertex.rank).is_ok_and(&is_rank_taken);
-            if may_move && vertex.form == Form::Branch {
+            if may_move && vertex.sharing == Sharing::Branch {
                 vertex.stem = vertex.name().into();
                 vertex.numbered = false;
             }
@@ -119,14 +119,14 @@ impl Graph {
     }
 
     /// This machine without some resources and all beneath them.
-    pub(crate) fn remove(&self, what: &[Hold]) -> Result<Self, String> {
+    pub(crate) fn remove(&self, what: &[ResourceUnits]) -> Result<Self, String> {
         let mut inventory = self.inventory.clone();
-        for hold in what {
-            if hold.vertex == VertexId::ROOT {
+        for units in what {
+            if units.vertex == VertexId::ROOT {
                 return Err("the root cannot be removed".into());
             }
-            inventory.vertices[hold.vertex.index()].gone |= hold.share;
-            self.subtree(hold.vertex)
+            inventory.vertices[units.vertex.index()].gone |= units.units;
+            self.subtree(units.vertex)
                 .skip(1)
                 .for_each(|below| inventory.vertices[below.index()].gone = u64::MAX);
         }
@@ -140,11 +140,11 @@ impl Inventory {
         VertexId(self.vertices.len() as u32 - 1)
     }
 
-    fn adopt_kind(&mut self, other: &Graph, kind: Kind) -> Result<Kind, String> {
+    fn adopt_kind(&mut self, other: &Graph, kind: ResourceType) -> Result<ResourceType, String> {
         let info = &other.inventory.kinds[kind.index()];
-        let position = self.named(&info.name).map_or(self.kinds.len(), Kind::index);
+        let position = self.named(&info.name).map_or(self.kinds.len(), ResourceType::index);
         match self.kinds.get(position) {
-            Some(own) if own.steps != info.steps => {
+            Some(own) if own.base_units != info.base_units => {
                 return Err(format!(
                     "`{}` is divisible in one graph and whole in the other; use the same format",
                     info.name
@@ -156,18 +156,19 @@ impl Inventory {
             None => self.kinds.push(info.clone()),
             Some(_) => {}
         }
-        Ok(Kind(position as u8))
+        Ok(ResourceType(position as u8))
     }
 
     /// Sets a property on one resource. A member of a run moves to a vertex of its own, which is returned.
-    pub(crate) fn set_property(&mut self, what: Hold, name: &str, value: &str) -> VertexId {
+    pub(crate) fn set_property(&mut self, what: ResourceUnits, name: &str, value: &str) -> VertexId {
         let mut id = what.vertex;
         let vertex = &mut self.vertices[id.index()];
-        if matches!(vertex.form, Form::Run(2..)) {
-            let member = what.share.trailing_zeros();
+        if matches!(vertex.sharing, Sharing::Bitmap(2..)) {
+            let member = what.units.trailing_zeros();
             let (id_in_run, down) = (vertex.id.saturating_add(member.into()), vertex.down >> member & 1);
-            let alone = Vertex { form: Form::Run(1), id: id_in_run, down, gone: 0, ..vertex.clone() };
-            vertex.gone |= what.share;
+            let alone =
+                Vertex { sharing: Sharing::Bitmap(1), id: id_in_run, down, gone: 0, ..vertex.clone() };
+            vertex.gone |= what.units;
             id = self.append(alone);
         }
         let properties = &mut self.vertices[id.index()].properties;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::{
-    Form, Graph, HOST_KINDS, Inventory, KindFacts, Link, MAX_KINDS, RACK_KINDS, Region, ShardId, Vertex,
+    Graph, HOST_KINDS, Inventory, Link, MAX_KINDS, RACK_KINDS, Region, ShardId, Sharing, TypeFacts, Vertex,
     VertexId, id_key,
 };
 use crate::text::hostlist;
@@ -58,7 +58,7 @@ impl Graph {
             self.inventory.kinds.iter().map(|kind| names.contains(&&*kind.name)).collect()
         };
         let (is_host, is_rack) = (named(HOST_KINDS), named(RACK_KINDS));
-        self.kinds = is_host.iter().map(|&is_host| KindFacts::new(is_host)).collect();
+        self.kinds = is_host.iter().map(|&is_host| TypeFacts::new(is_host)).collect();
         self.branches = vec![Vec::new(); self.kinds.len()];
         let mut rows = 0;
         for (id, vertex) in (0..).map(VertexId).zip(&self.inventory.vertices) {
@@ -83,11 +83,11 @@ impl Graph {
                 child_kinds: 0,
                 crosses: false,
             });
-            rows += u32::from(vertex.form == Form::Branch);
+            rows += u32::from(vertex.sharing == Sharing::Branch);
             if vertex.everything() == 0 {
                 continue;
             }
-            self.branches[kind].extend((vertex.form == Form::Branch).then_some(id));
+            self.branches[kind].extend((vertex.sharing == Sharing::Branch).then_some(id));
             self.kinds[kind].include(vertex, host.is_some());
             self.kinds[kind].hosts_nest |= is_host[kind] && host != Some(id);
             if host == Some(id) {
@@ -114,7 +114,7 @@ impl Graph {
             above.child_kinds |= vertex.kind.bit();
             let sums = above.row as usize * width;
             self.totals[sums + vertex.kind.index()] += vertex.amount(vertex.everything());
-            if vertex.form == Form::Branch {
+            if vertex.sharing == Sharing::Branch {
                 for kind in 0..width {
                     self.totals[sums + kind] += self.totals[row as usize * width + kind];
                 }
@@ -192,7 +192,7 @@ impl Graph {
             BTreeMap::new(),
         );
         for (parent, child) in self.inventory.cross_edges.clone() {
-            if !self.contains(parent) || !self.contains(child) || self[parent].form != Form::Branch {
+            if !self.contains(parent) || !self.contains(child) || self[parent].sharing != Sharing::Branch {
                 return Err("the graph's list of edges is damaged".into());
             }
             let Some(first) = self[child]
@@ -206,7 +206,7 @@ impl Graph {
             *above |= self[parent].kind.bit();
             if twice
                 || self.link(parent).rack.or(self.link(parent).host).is_some()
-                || self.lineage(parent).any(|above| above == child)
+                || self.ancestors(parent).any(|above| above == child)
             {
                 let (parent, child) = (self.path(parent), self.path(child));
                 return Err(format!(
@@ -214,11 +214,11 @@ impl Graph {
                 ));
             }
             let mut amounts = vec![0; width];
-            if self[child].form == Form::Branch {
+            if self[child].sharing == Sharing::Branch {
                 amounts.copy_from_slice(&own_totals[self.link(child).row as usize * width..][..width]);
             }
             amounts[self[child].kind.index()] += self[child].amount(self[child].everything());
-            for above in self.lineage(parent).collect::<Vec<_>>() {
+            for above in self.ancestors(parent).collect::<Vec<_>>() {
                 let link = &mut self.links[above.index()];
                 link.crosses = true;
                 self.totals[link.row as usize * width..]
@@ -274,7 +274,7 @@ impl Graph {
     }
 }
 
-impl KindFacts {
+impl TypeFacts {
     fn new(is_host: bool) -> Self {
         let (smallest, lowest_id) = (u64::MAX, u32::MAX);
         Self {
@@ -293,11 +293,11 @@ impl KindFacts {
     }
 
     fn include(&mut self, vertex: &Vertex, in_host: bool) {
-        let granule = if vertex.form == Form::Pool { 1 } else { vertex.size };
+        let granule = if vertex.sharing == Sharing::Pool { 1 } else { vertex.size };
         let last = vertex.members(vertex.everything()).last().unwrap_or(0);
         self.only_in_hosts &= in_host;
         self.any_in_hosts |= in_host;
-        self.only_branches &= vertex.form == Form::Branch;
+        self.only_branches &= vertex.sharing == Sharing::Branch;
         self.waste = self.waste.max(granule - 1);
         self.largest = self.largest.max(vertex.size);
         self.smallest = self.smallest.min(granule);
@@ -312,22 +312,22 @@ fn check(inventory: &Inventory) -> Result<(), String> {
     if vertices.is_empty() {
         return Err("the graph has no resources".into());
     }
-    if kinds.len() > MAX_KINDS || kinds.iter().any(|kind| kind.steps == 0) {
+    if kinds.len() > MAX_KINDS || kinds.iter().any(|kind| kind.base_units == 0) {
         return Err("the graph's table of resource types is damaged".into());
     }
     let mut depths: Vec<u8> = Vec::with_capacity(vertices.len());
     let mut total = 0u64;
     for vertex in vertices {
         let depth = match vertex.parent {
-            None if depths.is_empty() && vertex.form == Form::Branch => Some(0),
+            None if depths.is_empty() && vertex.sharing == Sharing::Branch => Some(0),
             None => None,
             Some(parent) => depths
                 .get(parent.index())
-                .filter(|_| vertices[parent.index()].form == Form::Branch)
+                .filter(|_| vertices[parent.index()].sharing == Sharing::Branch)
                 .map(|d| d + 1),
         };
         let sound = vertex.kind.index() < kinds.len()
-            && !matches!(vertex.form, Form::Run(0 | 65..))
+            && !matches!(vertex.sharing, Sharing::Bitmap(0 | 65..))
             && depth.is_some()
             && match vertex.parent {
                 Some(parent) => vertex.everything() == 0 || vertices[parent.index()].everything() != 0,

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use serde::{Deserialize, Serialize};
 
-use super::{HOST_KINDS, Kind, MAX_KINDS, RACK_KINDS, VertexId};
+use super::{HOST_KINDS, MAX_KINDS, RACK_KINDS, ResourceType, VertexId};
 use crate::text::units;
 
 /// A run counts as one.
@@ -15,7 +15,7 @@ pub(crate) const MAX_NAME: usize = 255;
 /// A machine's resources, with parents before their children. This is what the log stores.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Inventory {
-    pub(crate) kinds: Vec<KindInfo>,
+    pub(crate) kinds: Vec<TypeInfo>,
     pub(crate) vertices: Vec<Vertex>,
     /// In a tree of another subsystem, the containment path of each vertex that has one, in order.
     pub(crate) aliases: Vec<(VertexId, String)>,
@@ -25,28 +25,28 @@ pub struct Inventory {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct KindInfo {
+pub(crate) struct TypeInfo {
     pub(crate) name: String,
     /// What a request without a unit counts in.
     pub(crate) unit: String,
     /// How many steps of `Vertex::size` make one unit.
-    pub(crate) steps: u64,
+    pub(crate) base_units: u64,
 }
 
-impl KindInfo {
+impl TypeInfo {
     pub(crate) fn step_bytes(&self) -> Option<u64> {
         // Flux graphs often leave the unit off, and mean GiB.
         let assumed = matches!(&*self.name, "memory" | "ssd").then_some(units::GIB);
-        Some((units::unit_bytes(&self.unit).or(assumed)? / self.steps).max(1))
+        Some((units::unit_bytes(&self.unit).or(assumed)? / self.base_units).max(1))
     }
 }
 
 /// One resource, or a run of sibling leaves that differ only in their ids.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Vertex {
-    pub kind: Kind,
+    pub kind: ResourceType,
     pub(crate) parent: Option<VertexId>,
-    pub form: Form,
+    pub sharing: Sharing,
     /// The name, less the id if `numbered`.
     pub(super) stem: Box<str>,
     pub(super) numbered: bool,
@@ -67,11 +67,11 @@ pub struct Vertex {
 
 /// How a vertex is shared out, and so what the `u64` of a hold on it means.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Form {
+pub enum Sharing {
     /// It may have children. Holding it (bit 0) keeps every other job out of its subtree.
     Branch,
     /// Up to 64 leaves, each granted whole: a bitmap.
-    Run(u8),
+    Bitmap(u8),
     /// A divisible leaf: a counter.
     Pool,
 }
@@ -79,42 +79,42 @@ pub enum Form {
 impl Vertex {
     /// The share that stands for all of it.
     pub fn everything(&self) -> u64 {
-        let all = match self.form {
-            Form::Branch => 1,
-            Form::Run(members) => u64::MAX >> (64 - members),
-            Form::Pool => self.size,
+        let all = match self.sharing {
+            Sharing::Branch => 1,
+            Sharing::Bitmap(members) => u64::MAX >> (64 - members),
+            Sharing::Pool => self.size,
         };
         all & !self.gone
     }
 
     /// How much a share of it is worth.
     pub fn amount(&self, share: u64) -> u64 {
-        match self.form {
-            Form::Pool => share,
+        match self.sharing {
+            Sharing::Pool => share,
             _ => u64::from(share.count_ones()) * self.size,
         }
     }
 
     /// What is left of `share` without `other`.
     pub(crate) fn without(&self, share: u64, other: u64) -> u64 {
-        match self.form {
-            Form::Pool => share.saturating_sub(other),
+        match self.sharing {
+            Sharing::Pool => share.saturating_sub(other),
             _ => share & !other,
         }
     }
 
     /// Two shares together.
     pub(crate) fn with(&self, share: u64, other: u64) -> u64 {
-        match self.form {
-            Form::Pool => share.saturating_add(other),
+        match self.sharing {
+            Sharing::Pool => share.saturating_add(other),
             _ => share | other,
         }
     }
 
     /// As much of a share as is worth an amount, rounded up to whole members.
     pub(crate) fn portion(&self, share: u64, amount: u64) -> u64 {
-        match self.form {
-            Form::Pool => share.min(amount),
+        match self.sharing {
+            Sharing::Pool => share.min(amount),
             _ => {
                 let count = amount.div_ceil(self.size.max(1)).min(64) as usize;
                 self.members(share).take(count).fold(0, |portion, member| portion | 1 << member)
@@ -124,7 +124,7 @@ impl Vertex {
 
     /// The positions of the members in a share.
     pub(crate) fn members(&self, share: u64) -> impl Iterator<Item = u32> + use<> {
-        let mut rest = if self.form == Form::Pool { share.min(1) } else { share };
+        let mut rest = if self.sharing == Sharing::Pool { share.min(1) } else { share };
         std::iter::from_fn(move || {
             let member = (rest != 0).then(|| rest.trailing_zeros());
             rest &= rest.wrapping_sub(1);
@@ -155,7 +155,7 @@ impl Vertex {
 
 /// One resource as a reader finds it.
 #[derive(Debug, Default)]
-pub(crate) struct Draft<'a> {
+pub(crate) struct NewVertex<'a> {
     pub(crate) kind: Cow<'a, str>,
     /// `None` for the kind followed by the id.
     pub(crate) name: Option<Cow<'a, str>>,
@@ -171,7 +171,7 @@ pub(crate) struct Draft<'a> {
     pub(crate) properties: Vec<(String, String)>,
 }
 
-impl<'a> Draft<'a> {
+impl<'a> NewVertex<'a> {
     pub(crate) fn branch(kind: &'a str, name: impl Into<Cow<'a, str>>, id: i64) -> Self {
         let (kind, name) = (kind.into(), Some(name.into()));
         Self { kind, name, id, rank: -1, size: 1, has_children: true, ..Self::default() }
@@ -205,12 +205,16 @@ pub(crate) fn split_name(name: &str, id: i64) -> (&str, bool) {
 }
 
 impl Inventory {
-    pub(crate) fn named(&self, name: &str) -> Option<Kind> {
-        self.kinds.iter().position(|kind| kind.name == name).map(|position| Kind(position as u8))
+    pub(crate) fn named(&self, name: &str) -> Option<ResourceType> {
+        self.kinds.iter().position(|kind| kind.name == name).map(|position| ResourceType(position as u8))
     }
 
     /// Adds a resource, as one more bit of the last vertex if it continues that run.
-    pub(crate) fn push(&mut self, parent: Option<VertexId>, draft: Draft<'_>) -> Result<VertexId, String> {
+    pub(crate) fn push(
+        &mut self,
+        parent: Option<VertexId>,
+        draft: NewVertex<'_>,
+    ) -> Result<VertexId, String> {
         let name = draft.name.as_deref().map_or((&*draft.kind, true), |name| split_name(name, draft.id));
         self.push_many(parent, &draft, name, 1, true)
     }
@@ -220,7 +224,7 @@ impl Inventory {
     pub(crate) fn push_many(
         &mut self,
         parent: Option<VertexId>,
-        draft: &Draft<'_>,
+        draft: &NewVertex<'_>,
         (stem, numbered): (&str, bool),
         count: u32,
         may_join: bool,
@@ -232,16 +236,16 @@ impl Inventory {
         let structural =
             parent.is_none() || HOST_KINDS.iter().chain(&RACK_KINDS).any(|name| *name == draft.kind);
         let form = match draft.divisible {
-            _ if draft.has_children || structural => Form::Branch,
-            Some(_) => Form::Pool,
-            None => Form::Run(1),
+            _ if draft.has_children || structural => Sharing::Branch,
+            Some(_) => Sharing::Pool,
+            None => Sharing::Bitmap(1),
         };
-        let plain = form == Form::Run(1) && numbered && draft.segment.is_none();
+        let plain = form == Sharing::Bitmap(1) && numbered && draft.segment.is_none();
         let mut done = 0;
         while done < count {
             let id = draft.id.saturating_add(done.into());
             if let Some(last) = self.vertices.last_mut()
-                && let Form::Run(members @ ..64) = last.form
+                && let Sharing::Bitmap(members @ ..64) = last.sharing
                 && plain
                 && (may_join || done > 0)
                 && (last.parent, last.kind, last.rank, last.size) == (parent, kind, draft.rank, draft.size)
@@ -250,7 +254,7 @@ impl Inventory {
                 && *last.properties == *draft.properties
             {
                 let more = (count - done).min(64 - u32::from(members));
-                last.form = Form::Run(members + more as u8);
+                last.sharing = Sharing::Bitmap(members + more as u8);
                 last.down |= if draft.down { (u64::MAX >> (64 - more)) << members } else { 0 };
                 done += more;
                 continue;
@@ -261,7 +265,7 @@ impl Inventory {
             let mut vertex = Vertex {
                 kind,
                 parent,
-                form,
+                sharing: form,
                 stem: stem.into(),
                 numbered,
                 segment: draft.segment.as_deref().map(Into::into),
@@ -279,7 +283,7 @@ impl Inventory {
         Ok(VertexId(self.vertices.len().saturating_sub(1) as u32))
     }
 
-    pub(crate) fn intern(&mut self, draft: &Draft<'_>) -> Result<Kind, String> {
+    pub(crate) fn intern(&mut self, draft: &NewVertex<'_>) -> Result<ResourceType, String> {
         if let Some(known) = self.named(&draft.kind) {
             return Ok(known);
         }
@@ -287,7 +291,7 @@ impl Inventory {
             return Err(format!("a graph may have {MAX_KINDS} resource types; `{}` is one more", draft.kind));
         }
         let (name, unit) = (draft.kind.to_string(), draft.unit.to_string());
-        self.kinds.push(KindInfo { name, unit, steps: draft.divisible.unwrap_or(1) });
-        Ok(Kind(self.kinds.len() as u8 - 1))
+        self.kinds.push(TypeInfo { name, unit, base_units: draft.divisible.unwrap_or(1) });
+        Ok(ResourceType(self.kinds.len() as u8 - 1))
     }
 }

@@ -17,8 +17,8 @@ use smallvec::SmallVec;
 pub use self::amounts::Amounts;
 pub use self::hardware::Hardware;
 pub(crate) use self::index::MAX_DEPTH;
-pub(crate) use self::inventory::{Draft, MAX_NAME, MAX_VERTICES, split_name, too_many_vertices};
-pub use self::inventory::{Form, Inventory, Vertex};
+pub use self::inventory::{Inventory, Sharing, Vertex};
+pub(crate) use self::inventory::{MAX_NAME, MAX_VERTICES, NewVertex, split_name, too_many_vertices};
 pub(crate) use self::paths::check_node_name;
 pub use self::usage::Usage;
 use crate::text::units;
@@ -34,7 +34,7 @@ pub struct VertexId(pub(crate) u32);
 
 /// An interned resource type.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Kind(pub(crate) u8);
+pub struct ResourceType(pub(crate) u8);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ShardId(pub(crate) u32);
@@ -47,7 +47,7 @@ impl VertexId {
     }
 }
 
-impl Kind {
+impl ResourceType {
     pub(crate) fn index(self) -> usize {
         self.0.into()
     }
@@ -66,11 +66,11 @@ impl ShardId {
     }
 }
 
-/// A share of one vertex: a bitmap or an amount, according to its [`Form`].
+/// A share of one vertex: a bitmap or an amount, according to its [`Sharing`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Hold {
+pub struct ResourceUnits {
     pub vertex: VertexId,
-    pub share: u64,
+    pub units: u64,
 }
 
 /// An inventory with the indexes that matching needs.
@@ -81,9 +81,9 @@ pub struct Graph {
     children: Vec<VertexId>,
     /// For each branch, a row with the amount of every kind beneath it.
     totals: Vec<u64>,
-    kinds: Vec<KindFacts>,
+    kinds: Vec<TypeFacts>,
     regions: Vec<Region>,
-    node_kind: Option<Kind>,
+    node_kind: Option<ResourceType>,
     /// The children that each second parent has elsewhere in the tree.
     stepchildren: BTreeMap<VertexId, Vec<VertexId>>,
     /// By kind.
@@ -120,7 +120,7 @@ pub(crate) struct Link {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct KindFacts {
+pub(crate) struct TypeFacts {
     pub(crate) only_in_hosts: bool,
     /// The most that rounding up to a whole member can add.
     pub(crate) waste: u64,
@@ -194,13 +194,13 @@ impl Graph {
         self.stepchildren.get(&vertex).map_or(&[], Vec::as_slice)
     }
 
-    pub(crate) fn branches(&self, kind: Kind) -> &[VertexId] {
+    pub(crate) fn branches(&self, kind: ResourceType) -> &[VertexId] {
         &self.branches[kind.index()]
     }
 
     /// A hold on all of a vertex.
-    pub(crate) fn all_of(&self, vertex: VertexId) -> Hold {
-        Hold { vertex, share: self[vertex].everything() }
+    pub(crate) fn all_of(&self, vertex: VertexId) -> ResourceUnits {
+        ResourceUnits { vertex, units: self[vertex].everything() }
     }
 
     /// The path of a vertex in the containment subsystem, if this tree is of another and it has one.
@@ -209,7 +209,7 @@ impl Graph {
         aliases.binary_search_by_key(&vertex, |(vertex, _)| *vertex).ok().map(|found| &*aliases[found].1)
     }
 
-    pub(crate) fn unit(&self, kind: Kind) -> &str {
+    pub(crate) fn unit(&self, kind: ResourceType) -> &str {
         &self.inventory.kinds[kind.index()].unit
     }
 
@@ -224,7 +224,7 @@ impl Graph {
     }
 
     /// The vertex, then its ancestors.
-    pub fn lineage(&self, vertex: VertexId) -> impl Iterator<Item = VertexId> {
+    pub fn ancestors(&self, vertex: VertexId) -> impl Iterator<Item = VertexId> {
         std::iter::successors(Some(vertex), |&vertex| self[vertex].parent)
     }
 
@@ -234,11 +234,11 @@ impl Graph {
         &self.totals[self.link(branch).row as usize * width..][..width]
     }
 
-    pub(crate) fn kinds(&self) -> impl ExactSizeIterator<Item = Kind> + use<> {
-        (0..self.kinds.len() as u8).map(Kind)
+    pub(crate) fn kinds(&self) -> impl ExactSizeIterator<Item = ResourceType> + use<> {
+        (0..self.kinds.len() as u8).map(ResourceType)
     }
 
-    pub(crate) fn kind(&self, name: &str) -> Option<Kind> {
+    pub(crate) fn kind(&self, name: &str) -> Option<ResourceType> {
         self.inventory.named(name)
     }
 
@@ -248,26 +248,26 @@ impl Graph {
         format!("the machine has no `{name}`; ask only for what it has: {}", known.join(", "))
     }
 
-    pub fn kind_name(&self, kind: Kind) -> &str {
+    pub fn kind_name(&self, kind: ResourceType) -> &str {
         &self.inventory.kinds[kind.index()].name
     }
 
-    pub(crate) fn facts(&self, kind: Kind) -> KindFacts {
+    pub(crate) fn facts(&self, kind: ResourceType) -> TypeFacts {
         self.kinds[kind.index()]
     }
 
     /// How many steps of an amount make one of the kind's own units.
-    pub fn steps_per_unit(&self, kind: Kind) -> u64 {
-        self.inventory.kinds[kind.index()].steps
+    pub fn steps_per_unit(&self, kind: ResourceType) -> u64 {
+        self.inventory.kinds[kind.index()].base_units
     }
 
     /// The bytes in one step of an amount, if the kind is measured in bytes.
-    pub fn step_bytes(&self, kind: Kind) -> Option<u64> {
+    pub fn step_bytes(&self, kind: ResourceType) -> Option<u64> {
         self.inventory.kinds[kind.index()].step_bytes()
     }
 
     /// An amount for people: `4 core`, `10 GiB of ssd`.
-    pub(crate) fn describe(&self, kind: Kind, amount: u64) -> String {
+    pub(crate) fn describe(&self, kind: ResourceType, amount: u64) -> String {
         let name = self.kind_name(kind);
         match self.step_bytes(kind).is_some() || !self.unit(kind).is_empty() {
             true => format!("{} of {name}", self.quantity(kind, amount)),
@@ -279,7 +279,7 @@ impl Graph {
     }
 
     /// The same without the kind: `4`, `10 GiB`.
-    pub(crate) fn quantity(&self, kind: Kind, amount: u64) -> String {
+    pub(crate) fn quantity(&self, kind: ResourceType, amount: u64) -> String {
         match self.step_bytes(kind) {
             Some(bytes) => units::format_size(amount.saturating_mul(bytes)),
             None if self.steps_per_unit(kind) > 1 => {
@@ -295,7 +295,7 @@ impl Graph {
     }
 
     /// The kind of the outermost racks.
-    pub(crate) fn rack_kind(&self) -> Option<Kind> {
+    pub(crate) fn rack_kind(&self) -> Option<ResourceType> {
         self.present().find_map(|vertex| self.link(vertex).rack).map(|rack| self[rack].kind)
     }
 
@@ -340,8 +340,8 @@ impl Graph {
     }
 
     /// The nodes that some holds lie on, in order.
-    pub(crate) fn nodes_of(&self, holds: impl Iterator<Item = Hold>) -> Vec<VertexId> {
-        let mut nodes: Vec<VertexId> = holds.filter_map(|hold| self.node_of(hold.vertex)).collect();
+    pub(crate) fn nodes_of(&self, resources: impl Iterator<Item = ResourceUnits>) -> Vec<VertexId> {
+        let mut nodes: Vec<VertexId> = resources.filter_map(|units| self.node_of(units.vertex)).collect();
         nodes.sort_unstable();
         nodes.dedup();
         nodes
@@ -375,28 +375,31 @@ impl Graph {
     }
 
     /// Sorts holds by shard and then by vertex, and joins those on one vertex.
-    pub(crate) fn tidy(&self, holds: &mut Vec<Hold>) {
-        holds.sort_unstable_by_key(|hold| (self.shard_of(hold.vertex), hold.vertex));
-        holds.dedup_by(|next, kept| {
+    pub(crate) fn normalize(&self, resources: &mut Vec<ResourceUnits>) {
+        resources.sort_unstable_by_key(|units| (self.shard_of(units.vertex), units.vertex));
+        resources.dedup_by(|next, kept| {
             let same = next.vertex == kept.vertex;
             if same {
-                kept.share =
-                    self[kept.vertex].with(kept.share, next.share).min(self[kept.vertex].everything());
+                kept.units =
+                    self[kept.vertex].with(kept.units, next.units).min(self[kept.vertex].everything());
             }
             same
         });
     }
 
     /// Tidy holds, a shard at a time.
-    pub(crate) fn by_shard<'a>(&'a self, holds: &'a [Hold]) -> impl Iterator<Item = (ShardId, &'a [Hold])> {
-        holds
+    pub(crate) fn by_shard<'a>(
+        &'a self,
+        resources: &'a [ResourceUnits],
+    ) -> impl Iterator<Item = (ShardId, &'a [ResourceUnits])> {
+        resources
             .chunk_by(|a, b| self.shard_of(a.vertex) == self.shard_of(b.vertex))
             .map(|chunk| (self.shard_of(chunk[0].vertex), chunk))
     }
 
     /// Those of some tidy holds that lie in one shard.
-    pub(crate) fn in_shard<'a>(&self, holds: &'a [Hold], shard: ShardId) -> &'a [Hold] {
-        let rest = &holds[holds.partition_point(|hold| self.shard_of(hold.vertex) < shard)..];
-        &rest[..rest.partition_point(|hold| self.shard_of(hold.vertex) == shard)]
+    pub(crate) fn in_shard<'a>(&self, resources: &'a [ResourceUnits], shard: ShardId) -> &'a [ResourceUnits] {
+        let rest = &resources[resources.partition_point(|units| self.shard_of(units.vertex) < shard)..];
+        &rest[..rest.partition_point(|units| self.shard_of(units.vertex) == shard)]
     }
 }

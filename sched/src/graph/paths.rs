@@ -1,6 +1,6 @@
 //! How people name resources: by path, and nodes by name.
 
-use super::{Form, Graph, Hold, VertexId};
+use super::{Graph, ResourceUnits, Sharing, VertexId};
 
 impl Graph {
     pub fn path(&self, vertex: VertexId) -> String {
@@ -17,7 +17,11 @@ impl Graph {
     }
 
     /// All of each child, or else of the root, that this part of a path names.
-    pub(super) fn children_at(&self, parent: Option<VertexId>, segment: &str) -> impl Iterator<Item = Hold> {
+    pub(super) fn children_at(
+        &self,
+        parent: Option<VertexId>,
+        segment: &str,
+    ) -> impl Iterator<Item = ResourceUnits> {
         // Looking a node up by name spares a scan of what may be thousands of siblings.
         let named = self.hosts_named(segment);
         let among = parent.map_or(&[VertexId::ROOT][..], |parent| self.children(parent));
@@ -38,26 +42,29 @@ impl Graph {
                         .filter(|&member| vertex.member_name(member) == segment)?
                 }
             };
-            let share =
-                if vertex.form == Form::Pool && member == 0 { u64::MAX } else { 1u64.checked_shl(member)? };
-            Some(Hold { vertex: id, share: share & vertex.everything() })
-                .filter(|hold| hold.share != 0 && (member == 0 || vertex.form != Form::Pool))
+            let share = if vertex.sharing == Sharing::Pool && member == 0 {
+                u64::MAX
+            } else {
+                1u64.checked_shl(member)?
+            };
+            Some(ResourceUnits { vertex: id, units: share & vertex.everything() })
+                .filter(|units| units.units != 0 && (member == 0 || vertex.sharing != Sharing::Pool))
         })
     }
 
     /// All of the resource at a path such as `/cluster0/rack0/node1/core3`.
-    pub(crate) fn lookup(&self, path: &str) -> Option<Hold> {
+    pub(crate) fn lookup(&self, path: &str) -> Option<ResourceUnits> {
         self.lookup_all(path).first().copied()
     }
 
     /// Several ranks may share a host name, and so a path.
-    pub(crate) fn lookup_all(&self, path: &str) -> Vec<Hold> {
+    pub(crate) fn lookup_all(&self, path: &str) -> Vec<ResourceUnits> {
         let Some(mut segments) = path.strip_prefix('/').map(|rest| rest.trim_end_matches('/').split('/'))
         else {
             return Vec::new();
         };
         let root = self.children_at(None, segments.next().unwrap_or_default()).collect();
-        segments.fold(root, |found: Vec<Hold>, segment| {
+        segments.fold(root, |found: Vec<ResourceUnits>, segment| {
             found.iter().flat_map(|above| self.children_at(Some(above.vertex), segment)).collect()
         })
     }

@@ -9,12 +9,12 @@ const MAX_RUNS: usize = 10_000;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Indices {
     /// In order, and apart.
-    runs: Vec<Run>,
+    runs: Vec<IndexRange>,
     pub(crate) throttle: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-struct Run {
+struct IndexRange {
     first: u32,
     last: u32,
     step: u32,
@@ -22,7 +22,7 @@ struct Run {
     before: u64,
 }
 
-impl Run {
+impl IndexRange {
     fn parse(text: &str) -> Option<Self> {
         let (range, step) = text.split_once(':').unwrap_or((text, "1"));
         let (first, last) = range.split_once('-').unwrap_or((range, range));
@@ -48,8 +48,8 @@ impl std::str::FromStr for Indices {
             }
             None => (text, None),
         };
-        let mut runs: Vec<Run> =
-            list.split(',').map(Run::parse).collect::<Option<_>>().ok_or_else(malformed)?;
+        let mut runs: Vec<IndexRange> =
+            list.split(',').map(IndexRange::parse).collect::<Option<_>>().ok_or_else(malformed)?;
         runs.sort_unstable();
         if let Some(pair) = runs.windows(2).find(|pair| pair[0].last >= pair[1].first) {
             return Err(format!("the array's ranges overlap at {}; name each index once", pair[1].first));

@@ -26,22 +26,22 @@ pub struct Conditions {
 
 /// Such as `afterok:3:4,afterany:7_1`. All must be met.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Dependencies(pub Vec<(After, JobRef)>);
+pub struct Dependencies(pub Vec<(DependencyKind, JobRef)>);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum After {
+pub enum DependencyKind {
     Start,
     Success,
     Failure,
     End,
 }
 
-impl After {
+impl DependencyKind {
     const NAMES: [&str; 4] = ["after", "afterok", "afternotok", "afterany"];
     const ALL: [Self; 4] = [Self::Start, Self::Success, Self::Failure, Self::End];
 }
 
-impl fmt::Display for After {
+impl fmt::Display for DependencyKind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(Self::NAMES[*self as usize])
     }
@@ -54,9 +54,10 @@ impl std::str::FromStr for Dependencies {
         let mut all = Vec::new();
         for clause in text.split(',') {
             let (name, jobs) = clause.split_once(':').ok_or("write it like afterok:7 or afterany:7:8")?;
-            let known = After::NAMES.iter().position(|known| known.eq_ignore_ascii_case(name.trim()));
-            let after =
-                After::ALL[known.ok_or_else(|| spelling::unknown("dependency", name, &After::NAMES))?];
+            let known =
+                DependencyKind::NAMES.iter().position(|known| known.eq_ignore_ascii_case(name.trim()));
+            let after = DependencyKind::ALL
+                [known.ok_or_else(|| spelling::unknown("dependency", name, &DependencyKind::NAMES))?];
             for job in jobs.split(':') {
                 all.push((after, job.trim().parse()?));
             }

@@ -14,20 +14,22 @@ use super::{Environment, Spec};
 const RECENT: usize = 64;
 
 /// Something that may carry a job.
-pub trait Bulky: Clone {
-    fn is_bulky(&self) -> bool;
+pub trait HasSpec: Clone {
+    fn has_spec(&self) -> bool;
 
-    fn bulk(&mut self) -> Option<(&mut Arc<Spec>, &mut Arc<Environment>)>;
+    fn spec_and_environment(&mut self) -> Option<(&mut Arc<Spec>, &mut Arc<Environment>)>;
 }
 
 /// Each item has blanks in place of its bulk, and the positions of that in the two tables.
 type Packed<'a, T> = (Vec<Arc<Spec>>, Vec<Arc<Environment>>, Vec<(Cow<'a, T>, u32, u32)>);
 
-pub fn serialize<T: Bulky + Serialize, S: Serializer>(items: &[T], to: S) -> Result<S::Ok, S::Error> {
+pub fn serialize<T: HasSpec + Serialize, S: Serializer>(items: &[T], to: S) -> Result<S::Ok, S::Error> {
     let (mut packed, blank): (Packed<'_, T>, (Arc<Spec>, Arc<Environment>)) = Default::default();
     for item in items {
         let mut row = (Cow::Borrowed(item), 0, 0);
-        if let Some((spec, environment)) = item.is_bulky().then(|| row.0.to_mut().bulk()).flatten() {
+        if let Some((spec, environment)) =
+            item.has_spec().then(|| row.0.to_mut().spec_and_environment()).flatten()
+        {
             row.1 = enter(&mut packed.0, std::mem::replace(spec, blank.0.clone()));
             row.2 = enter(&mut packed.1, std::mem::replace(environment, blank.1.clone()));
         }
@@ -42,13 +44,13 @@ fn enter<T: Eq>(table: &mut Vec<Arc<T>>, value: Arc<T>) -> u32 {
     known.unwrap_or(table.len() - 1) as u32
 }
 
-pub fn deserialize<'de, T: Bulky + Deserialize<'de>, D: Deserializer<'de>>(
+pub fn deserialize<'de, T: HasSpec + Deserialize<'de>, D: Deserializer<'de>>(
     from: D,
 ) -> Result<Vec<T>, D::Error> {
     let (specs, environments, rows) = Packed::<T>::deserialize(from)?;
     let unpack = |(item, spec, environment): (Cow<'_, T>, u32, u32)| {
         let mut item = item.into_owned();
-        if let Some(bulk) = item.bulk() {
+        if let Some(bulk) = item.spec_and_environment() {
             *bulk.0 = specs.get(spec as usize)?.clone();
             *bulk.1 = environments.get(environment as usize)?.clone();
         }
@@ -62,7 +64,7 @@ pub fn deserialize<'de, T: Bulky + Deserialize<'de>, D: Deserializer<'de>>(
 pub(crate) struct Specs(Vec<Arc<Spec>>);
 
 impl Specs {
-    pub(crate) fn share(&mut self, spec: &Arc<Spec>) -> Arc<Spec> {
+    pub(crate) fn intern(&mut self, spec: &Arc<Spec>) -> Arc<Spec> {
         let shared = match self.0.iter().rposition(|known| known == spec) {
             Some(position) => self.0.remove(position),
             None => match self.0.iter().rfind(|known| known.request == spec.request) {

@@ -19,14 +19,14 @@ use serde::{Deserialize, Serialize};
 
 pub use self::abort::{Abort, Cause};
 pub use self::array::Indices;
-pub use self::conditions::{After, Conditions, Dependencies, JobRef};
+pub use self::conditions::{Conditions, Dependencies, DependencyKind, JobRef};
 pub use self::inherited::{Inherited, Rlimit};
 pub(crate) use self::placement_rules::Scope;
-pub use self::placement_rules::{Company, Wishes, parse_label};
-pub use self::queued::Ticket;
+pub use self::placement_rules::{LabelTarget, PlacementRules, parse_label};
+pub use self::queued::QueuedJob;
 pub use self::ranks::Ranks;
 pub use self::reason::{Reason, ReasonCode};
-pub use self::signal::{Audience, Signal, Warning};
+pub use self::signal::{Signal, SignalTarget, TimeLimitSignal};
 use crate::graph::Amounts;
 use crate::pods::Gang;
 use crate::request::{Request, Task};
@@ -135,13 +135,13 @@ pub struct Spec {
     pub name: String,
     pub request: Arc<Request>,
     pub limit: Option<Duration>,
-    pub warning: Option<Warning>,
+    pub warning: Option<TimeLimitSignal>,
     pub urgency: u8,
     /// Empty for the default one, until the job is admitted.
     pub queue: String,
     /// What it would hold on the empty machine. Limits and shares judge it by this until it starts.
     pub size: Amounts,
-    pub wishes: Wishes,
+    pub placement_rules: PlacementRules,
     /// Whether to run it again if it is preempted, or one of its nodes is lost.
     pub requeue: bool,
     pub tasks: Vec<Task>,
@@ -150,7 +150,7 @@ pub struct Spec {
     /// A file for standard error alone, and whether files keep what they had.
     pub error: Option<String>,
     pub append: bool,
-    pub lead: Lead,
+    pub kind: JobKind,
     /// Whether its tasks get Slurm's variables too.
     pub speaks_slurm: bool,
     /// Whether an attached client feeds the standard input of its first task.
@@ -164,7 +164,7 @@ pub struct Spec {
 
 /// What runs in a job unasked, and so what its end is.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Lead {
+pub enum JobKind {
     #[default]
     Tasks,
     /// Once, on its first node, with the rest of its first task's command as arguments.
@@ -249,13 +249,13 @@ impl Environment {
 
 /// What an attempt's processes used: on one node, or on all together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Used {
+pub struct ResourceUse {
     /// In bytes, on the node where it was highest.
     pub peak_memory: Option<u64>,
     pub cpu: Duration,
 }
 
-impl Used {
+impl ResourceUse {
     pub(crate) fn and(self, other: Self) -> Self {
         Self { peak_memory: self.peak_memory.max(other.peak_memory), cpu: self.cpu.saturating_add(other.cpu) }
     }
@@ -275,21 +275,21 @@ impl Spec {
     }
 
     /// Whether it has no processes of berth's.
-    pub fn is_outside(&self) -> bool {
-        matches!(self.lead, Lead::Allocation { .. } | Lead::Pods(_))
+    pub fn is_external(&self) -> bool {
+        matches!(self.kind, JobKind::Allocation { .. } | JobKind::Pods(_))
     }
 
     pub fn key(&self) -> Option<&str> {
-        if let Lead::Allocation { key, .. } = &self.lead { Some(key) } else { None }
+        if let JobKind::Allocation { key, .. } = &self.kind { Some(key) } else { None }
     }
 
     pub fn gang(&self) -> Option<&Gang> {
-        if let Lead::Pods(gang) = &self.lead { Some(gang) } else { None }
+        if let JobKind::Pods(gang) = &self.kind { Some(gang) } else { None }
     }
 
     pub(crate) fn check(&self) -> Result<(), String> {
         match self.urgency {
-            ..=Self::MAX_URGENCY => self.wishes.check(),
+            ..=Self::MAX_URGENCY => self.placement_rules.check(),
             _ => Err(format!("urgency goes from 0 to {}", Self::MAX_URGENCY)),
         }
     }

@@ -8,16 +8,16 @@ const MAX_WISHES: usize = 32;
 const MAX_LABEL: usize = 255;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Wishes {
+pub struct PlacementRules {
     pub labels: Vec<String>,
     pub spread: bool,
-    pub near: Vec<Company>,
-    pub avoid: Vec<Company>,
+    pub near: Vec<LabelTarget>,
+    pub avoid: Vec<LabelTarget>,
 }
 
 /// The running jobs that have a label, as `db`, `node:db` or `rack:db`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Company {
+pub struct LabelTarget {
     pub(crate) label: String,
     pub(crate) scope: Option<Scope>,
 }
@@ -38,7 +38,7 @@ pub fn parse_label(text: &str) -> Result<String, String> {
     }
 }
 
-impl Wishes {
+impl PlacementRules {
     /// Whether either avoids the other.
     pub(crate) fn clash(&self, other: &Self) -> bool {
         let avoids =
@@ -55,7 +55,7 @@ impl Wishes {
     }
 }
 
-impl std::str::FromStr for Company {
+impl std::str::FromStr for LabelTarget {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -69,7 +69,7 @@ impl std::str::FromStr for Company {
     }
 }
 
-impl fmt::Display for Company {
+impl fmt::Display for LabelTarget {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let scope = self.scope.map_or("", |scope| if scope == Scope::Node { "node:" } else { "rack:" });
         write!(f, "{scope}{}", self.label)

@@ -7,12 +7,12 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::{Attempt, JobId, Spec, Uid};
-use crate::queue::{Lane, Place};
+use crate::queue::{Lane, SortKey};
 use crate::time::Timestamp;
 
 /// A pending job, or all the elements of an array that have yet to start.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Ticket {
+pub struct QueuedJob {
     pub attempt: Attempt,
     pub(crate) user: Uid,
     pub(crate) spec: Arc<Spec>,
@@ -21,9 +21,9 @@ pub struct Ticket {
     pub(crate) array: Option<JobId>,
 }
 
-impl Ticket {
+impl QueuedJob {
     pub(crate) fn lane(&self) -> Lane {
-        let Spec { queue, size, wishes, request, .. } = &*self.spec;
+        let Spec { queue, size, placement_rules, request, .. } = &*self.spec;
         let mut constraint = DefaultHasher::new();
         request.constraint.hash(&mut constraint);
         Lane {
@@ -31,11 +31,11 @@ impl Ticket {
             user: self.user,
             scale: size.iter().map(|(kind, amount)| (kind, amount.max(1).ilog2())).collect(),
             constraint: constraint.finish(),
-            wishes: wishes.clone(),
+            placement_rules: placement_rules.clone(),
         }
     }
 
-    pub(crate) fn place(&self) -> Place {
+    pub(crate) fn place(&self) -> SortKey {
         (Reverse(self.spec.urgency), self.submitted, self.attempt.job)
     }
 }

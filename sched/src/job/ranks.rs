@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Spec;
 use crate::graph::VertexId;
-use crate::request::{MAX_TASKS_PER_NODE, Seat};
+use crate::request::{MAX_TASKS_PER_NODE, TaskSlots};
 
 const MAX_TASKS: u64 = 1 << 24;
 
@@ -19,20 +19,20 @@ pub struct Ranks {
 
 impl Spec {
     /// Numbers the tasks and deals them out over the seats that a match found.
-    pub(crate) fn lay_out(&self, seats: &[Seat]) -> Result<Vec<(VertexId, Ranks)>, String> {
+    pub(crate) fn lay_out(&self, task_slots: &[TaskSlots]) -> Result<Vec<(VertexId, Ranks)>, String> {
         let mut layout = Vec::new();
-        if self.is_outside() {
+        if self.is_external() {
             return Ok(layout);
         }
         let mut next = 0;
         for (index, task) in (0..).zip(&self.tasks) {
-            let label = |seat: &Seat| self.request.parts.get(usize::from(seat.part))?.seat.as_ref();
-            let own: Vec<&Seat> =
-                seats.iter().filter(|seat| seat.count > 0 && label(seat) == Some(&task.seat)).collect();
+            let label = |seat: &TaskSlots| self.request.parts.get(usize::from(seat.part))?.slot.as_ref();
+            let own: Vec<&TaskSlots> =
+                task_slots.iter().filter(|seat| seat.count > 0 && label(seat) == Some(&task.slot)).collect();
             if own.is_empty() {
                 return Err(format!(
                     "tasks have nowhere to run: the job needs a slot `{}` on a node",
-                    task.seat
+                    task.slot
                 ));
             }
             for (seat, count) in own.iter().zip(task.count.spread(&own)).filter(|(_, count)| *count > 0) {

@@ -49,7 +49,7 @@ const SIGNALS: [(Signal, &str, u8); 15] = [
 
 /// Which processes of a batch job a signal is for. In other jobs, every task gets it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Audience {
+pub enum SignalTarget {
     /// On each node its steps, or if there are none, the script with its children.
     Busy,
     Steps,
@@ -60,9 +60,9 @@ pub enum Audience {
 
 /// A signal some time before the time limit, as in `USR2@90s` or `script:USR2@90s`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Warning {
+pub struct TimeLimitSignal {
     pub signal: Signal,
-    pub audience: Audience,
+    pub audience: SignalTarget,
     pub before: Duration,
 }
 
@@ -86,14 +86,14 @@ impl std::str::FromStr for Signal {
     }
 }
 
-impl std::str::FromStr for Warning {
+impl std::str::FromStr for TimeLimitSignal {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
         let (audience, text) = match text.split_once(':') {
-            Some(("steps", rest)) => (Audience::Steps, rest),
-            Some(("script", rest)) => (Audience::Script, rest),
-            _ => (Audience::Busy, text),
+            Some(("steps", rest)) => (SignalTarget::Steps, rest),
+            Some(("script", rest)) => (SignalTarget::Script, rest),
+            _ => (SignalTarget::Busy, text),
         };
         let (signal, before) = text.split_once('@').unwrap_or((text, "1m"));
         // Slurm reads a bare number here as seconds, and berth everywhere else as minutes.

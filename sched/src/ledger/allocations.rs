@@ -5,8 +5,8 @@ use std::ops::Bound;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Event, Job, Ledger, Refusal};
-use crate::job::{Attempt, JobId, Lead, Outcome, State, Uid};
+use super::{Job, Ledger, Refusal, StateChange};
+use crate::job::{Attempt, JobId, JobKind, Outcome, State, Uid};
 use crate::time::Timestamp;
 
 const MAX_KEY: usize = 255;
@@ -30,11 +30,11 @@ pub(super) struct Allocations {
 }
 
 impl Allocations {
-    pub(super) fn enrol(&mut self, job: &Job) {
+    pub(super) fn insert_job(&mut self, job: &Job) {
         if let Some(key) = job.spec.key() {
             let latest = self.keys.entry((job.user, key.to_owned())).or_insert(job.id);
             *latest = job.id.max(*latest);
-            self.running.extend(job.run.is_some().then_some(job.id));
+            self.running.extend(job.active.is_some().then_some(job.id));
         }
     }
 
@@ -73,7 +73,7 @@ impl Ledger {
         }
         let stands = |job: &&Job| job.state != State::Finished || job.started.is_some();
         match self.allocation(user, key).filter(stands) {
-            Some(job) if job.spec.lead != (Lead::Allocation { key: key.into(), digest }) => {
+            Some(job) if job.spec.kind != (JobKind::Allocation { key: key.into(), digest }) => {
                 Err(format!("key `{key}` was already used for a different request; use a new one").into())
             }
             earlier => Ok(earlier.map(|job| job.id)),
@@ -108,13 +108,13 @@ impl Ledger {
                 self.cancel(attempt.job, "released before it was granted".into())
             }
             _ if names.is_none() || nodes == held => {
-                self.conclude(attempt, Outcome::Completed, None);
+                self.set_outcome(attempt, Outcome::Completed, None);
                 self.vacate(attempt);
             }
             _ => {
                 nodes.iter().for_each(|&node| self.release_member(attempt, node));
                 self.note(attempt.job, format!("released {}", self.nodelist(&Vec::from_iter(nodes))));
-                self.events.push(Event::Job(attempt.job));
+                self.events.push(StateChange::Job(attempt.job));
             }
         }
         Ok(Released::Released)
@@ -131,12 +131,12 @@ impl Ledger {
 
     pub(super) fn allocation_ends(&self) -> impl Iterator<Item = (Timestamp, Attempt)> {
         let jobs = self.allocations.running.iter().filter_map(|id| self.active.get(id));
-        jobs.filter_map(|job| Some((job.run.as_ref()?.term.end, job.attempt())))
+        jobs.filter_map(|job| Some((job.active.as_ref()?.interval.end, job.attempt())))
     }
 
     pub(super) fn end_overdue_allocations(&mut self) {
         for (_, attempt) in Vec::from_iter(self.allocation_ends().filter(|(end, _)| *end <= self.now)) {
-            self.conclude(
+            self.set_outcome(
                 attempt,
                 Outcome::Timeout,
                 Some("it was not released within its time limit".into()),

@@ -9,14 +9,14 @@ use std::ops::RangeInclusive;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Event, Job, Ledger, Refusal, Subject};
+use super::{Job, Ledger, Refusal, StateChange, Subject};
 use crate::job::{Element, Indices, JobId, JobRef, Outcome, State};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Array {
     indices: Indices,
     /// Runs of ids, from the first to the last.
-    unborn: BTreeMap<JobId, JobId>,
+    unstarted: BTreeMap<JobId, JobId>,
     /// Of the born elements: those not finished, those that hold resources, and those that ever have.
     pub active: u64,
     pub running: u64,
@@ -28,7 +28,7 @@ pub struct Array {
 impl Array {
     pub(super) fn new(id: JobId, indices: Indices) -> Self {
         let unborn = [(JobId(id.0 + 1), JobId(id.0 + indices.len()))].into();
-        Self { indices, unborn, active: 0, running: 0, started: 0, failure: None }
+        Self { indices, unstarted: unborn, active: 0, running: 0, started: 0, failure: None }
     }
 
     pub fn size(&self) -> u64 {
@@ -40,7 +40,7 @@ impl Array {
     }
 
     pub fn unborn_count(&self) -> u64 {
-        self.unborn.iter().map(|(first, last)| last.0 - first.0 + 1).sum()
+        self.unstarted.iter().map(|(first, last)| last.0 - first.0 + 1).sum()
     }
 
     /// How many more elements may start now.
@@ -48,13 +48,13 @@ impl Array {
         self.throttle().map_or(usize::MAX, |most| u64::from(most).saturating_sub(self.running) as usize)
     }
 
-    pub(crate) fn unborn(&self, after: Option<JobId>) -> impl Iterator<Item = JobId> {
+    pub(crate) fn unstarted(&self, after: Option<JobId>) -> impl Iterator<Item = JobId> {
         let from = after.map_or(0, |after| after.0.saturating_add(1));
-        self.unborn.iter().flat_map(move |(first, last)| (first.0.max(from)..=last.0).map(JobId))
+        self.unstarted.iter().flat_map(move |(first, last)| (first.0.max(from)..=last.0).map(JobId))
     }
 
     fn run_of(&self, id: JobId) -> Option<(JobId, JobId)> {
-        self.unborn
+        self.unstarted
             .range(..=id)
             .next_back()
             .map(|(&first, &last)| (first, last))
@@ -78,7 +78,7 @@ impl Job {
     }
 
     /// One of an array's unborn elements.
-    pub(super) fn unborn(&self, id: JobId) -> Option<Self> {
+    pub(super) fn unstarted(&self, id: JobId) -> Option<Self> {
         let array = self.array.as_ref().filter(|array| array.run_of(id).is_some())?;
         let element = Some(Element { array: self.id, index: array.indices.at(id.0 - self.id.0 - 1) });
         let job = Self::new(id, self.user, self.spec.clone(), self.environment, self.submitted);
@@ -104,7 +104,7 @@ impl Ledger {
     /// A job or an array, or an element as it would be if it were born now.
     pub fn find(&self, id: JobId) -> Result<Cow<'_, Job>, Refusal> {
         self.job(id).map(Cow::Borrowed).or_else(|unknown| {
-            self.array_of(id).and_then(|array| array.unborn(id)).map(Cow::Owned).ok_or(unknown)
+            self.array_of(id).and_then(|array| array.unstarted(id)).map(Cow::Owned).ok_or(unknown)
         })
     }
 
@@ -126,13 +126,13 @@ impl Ledger {
         let (Some(element), true) = (job.element, job.state < State::Finished) else { return };
         let Some(array) = self.array_mut(job.element) else { return };
         let Some((first, last)) = array.run_of(id) else { return };
-        array.unborn.remove(&first);
+        array.unstarted.remove(&first);
         let sides = [(first, JobId(id.0 - 1)), (JobId(id.0 + 1), last)];
-        array.unborn.extend(sides.into_iter().filter(|(first, last)| first <= last));
+        array.unstarted.extend(sides.into_iter().filter(|(first, last)| first <= last));
         array.active += 1;
-        let is_last = array.unborn.is_empty();
-        self.enrol(job);
-        self.line_up(id);
+        let is_last = array.unstarted.is_empty();
+        self.insert_job(job);
+        self.update_pending(id);
         if is_last {
             self.close_array(element.array, Outcome::Completed, None);
         }
@@ -143,10 +143,10 @@ impl Ledger {
         let Some(job) = self.active.get_mut(&id).filter(|job| job.state < State::Completing) else { return };
         let (ids, text) = (job.ids(), reason.as_ref().map(|reason| format!("{outcome}: {reason}")));
         (job.state, job.outcome, job.reason) = (State::Completing, Some(outcome), reason);
-        text.iter().for_each(|text| self.journal.tell(Subject::Job(id), text.clone()));
+        text.iter().for_each(|text| self.event_log.record(Subject::Job(id), text.clone()));
         job.events.extend(text.map(|text| (self.now, text)));
-        self.events.extend([Event::Dequeued(id), Event::Job(id)]);
-        self.news.push(ids);
+        self.events.extend([StateChange::Dequeued(id), StateChange::Job(id)]);
+        self.job_updates.push(ids);
         self.finish_array_if_done(id);
     }
 
@@ -154,7 +154,7 @@ impl Ledger {
         let Some(job) = self.active.get_mut(&element.array) else { return };
         job.started.get_or_insert(self.now);
         job.array.iter_mut().for_each(|array| array.started += 1);
-        self.news.push(job.id..=job.id);
+        self.job_updates.push(job.id..=job.id);
     }
 
     /// An array ends with the highest exit code of its elements, and completes only if they all do.

@@ -3,27 +3,29 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::bookings::Owner;
-use super::{Job, Ledger, ShareState};
+use super::{Job, Ledger, SsdShareState};
 use crate::agent::{Inspection, Stage};
-use crate::graph::{Form, Graph, Hold, VertexId};
+use crate::graph::{Graph, ResourceUnits, Sharing, VertexId};
 use crate::job::{Attempt, JobId, State};
-use crate::matcher::{Change, Machine};
-use crate::policy::Load;
+use crate::matcher::{Change, ResourceState};
+use crate::policy::RunningTotals;
 
 impl Ledger {
     /// Every broken promise within this ledger.
     pub fn audit(&self) -> Vec<String> {
-        let Ok(machine) = self.machine() else { return Vec::new() };
+        let Ok(machine) = self.resource_state() else { return Vec::new() };
         let mut found = self.double_bookings(machine.graph());
         found.extend(self.loose_ends());
         found.extend(self.miscounts());
         found.extend(self.misseated());
         found.extend(self.audit_leases());
-        let mut rebuilt = Machine::new(machine.graph().clone());
+        let mut rebuilt = ResourceState::new(machine.graph().clone());
         for (&vertex, _) in self.nodes.iter().filter(|(id, node)| !self.takes_work(**id, node)) {
-            rebuilt.apply(&Change::Marked { what: Hold { vertex, share: 1 }, down: true });
+            rebuilt.apply(&Change::Marked { what: ResourceUnits { vertex, units: 1 }, down: true });
         }
-        self.bookings().for_each(|(_, holds, term)| rebuilt.apply(&Change::Booked(holds.to_vec(), term)));
+        self.bookings().for_each(|(_, resources, interval)| {
+            rebuilt.apply(&Change::Booked(resources.to_vec(), interval))
+        });
         for (expected, actual) in rebuilt.shards.iter().zip(&machine.shards) {
             found.extend(expected.contents().differences(&actual.contents(), machine.graph()));
         }
@@ -37,16 +39,16 @@ impl Ledger {
             Owner::Foreign => "foreign use".into(),
         };
         let mut holders = BTreeMap::<VertexId, Vec<(Owner, u64)>>::new();
-        for (owner, holds, _) in self.bookings().filter(|(owner, ..)| !matches!(owner, Owner::Claim(_))) {
-            for hold in holds {
-                holders.entry(hold.vertex).or_default().push((owner, hold.share));
+        for (owner, resources, _) in self.bookings().filter(|(owner, ..)| !matches!(owner, Owner::Claim(_))) {
+            for units in resources {
+                holders.entry(units.vertex).or_default().push((owner, units.units));
             }
         }
         let mut found = Vec::new();
         for (&vertex, shares) in &holders {
             let sum = shares.iter().map(|(_, share)| u128::from(graph[vertex].amount(*share))).sum::<u128>();
             let union = shares.iter().fold(0, |union, (_, share)| union | share);
-            let room = graph[vertex].amount(if graph[vertex].form == Form::Pool {
+            let room = graph[vertex].amount(if graph[vertex].sharing == Sharing::Pool {
                 graph[vertex].size
             } else {
                 union
@@ -56,7 +58,7 @@ impl Ledger {
                 found.push(format!("{} is held twice, by {}", graph.path(vertex), names.join(" and ")));
             }
             let owners =
-                graph.lineage(vertex).skip(1).flat_map(|above| holders.get(&above).into_iter().flatten());
+                graph.ancestors(vertex).skip(1).flat_map(|above| holders.get(&above).into_iter().flatten());
             for (owner, _) in owners {
                 // A job's own share may be quarantined while it still holds the rack around it.
                 for (job, _) in shares.iter().filter(|(job, _)| *job != Owner::Quarantine && job != owner) {
@@ -74,7 +76,7 @@ impl Ledger {
 
     /// Limits and throttles are only as good as the counts that they are checked against.
     fn miscounts(&self) -> Vec<String> {
-        let (mut load, mut arrays) = (Load::default(), BTreeMap::<JobId, (u64, u64)>::new());
+        let (mut load, mut arrays) = (RunningTotals::default(), BTreeMap::<JobId, (u64, u64)>::new());
         for job in self.active.values() {
             job.counted().into_iter().for_each(|size| load.add(&job.spec.queue, job.user, size));
             if let Some(element) = job.element {
@@ -91,7 +93,9 @@ impl Ledger {
             .values()
             .filter(is_wrong)
             .map(|job| format!("array {} miscounts its elements", job.id));
-        wrong.chain((load != self.load).then(|| "the queues' use is not that of their jobs".into())).collect()
+        wrong
+            .chain((load != self.running_totals).then(|| "the queues' use is not that of their jobs".into()))
+            .collect()
     }
 
     fn loose_ends(&self) -> Vec<String> {
@@ -99,7 +103,7 @@ impl Ledger {
         let mut expected = BTreeSet::new();
         for job in self.active.values().chain(self.finished_jobs(None)) {
             let holding = matches!(job.state, State::Running | State::Completing) && job.array.is_none();
-            if holding != job.run.is_some() || job.outcome.is_some() != (job.state >= State::Completing) {
+            if holding != job.active.is_some() || job.outcome.is_some() != (job.state >= State::Completing) {
                 found.push(format!(
                     "job {} is {}, which its holdings or its outcome contradict",
                     job.id, job.state
@@ -126,14 +130,14 @@ impl Ledger {
                 self.name(*node)
             ));
         }
-        for (id, share) in &self.shares {
+        for (id, share) in &self.ssd_shares {
             let live = self
                 .active
                 .get(&id.attempt.job)
-                .is_some_and(|job| job.attempt() == id.attempt && job.run.is_some());
-            let keeper = share.keeper.and_then(|keeper| self.nodes.get(&keeper));
-            let tended = keeper.is_some_and(|node| node.is_up() && node.chores.contains(&id.attempt));
-            if (share.is_the_jobs() && !live) || (share.state == ShareState::TearingDown && !tended) {
+                .is_some_and(|job| job.attempt() == id.attempt && job.active.is_some());
+            let keeper = share.setup_node.and_then(|keeper| self.nodes.get(&keeper));
+            let tended = keeper.is_some_and(|node| node.is_up() && node.teardowns.contains(&id.attempt));
+            if (share.is_the_jobs() && !live) || (share.state == SsdShareState::TearingDown && !tended) {
                 found.push(format!(
                     "the SSD share of job {} on {} has leaked",
                     id.attempt.job,
@@ -149,7 +153,7 @@ impl Ledger {
         let Some(node) = self.nodes.get(&id) else { return Vec::new() };
         let name = self.name(id);
         let job = |attempt: Attempt| self.active.get(&attempt.job);
-        let stage = |job: &Job| Some(job.run.as_deref()?.members.get(&id)?.stage);
+        let stage = |job: &Job| Some(job.active.as_deref()?.nodes.get(&id)?.stage);
         let mut found = Vec::new();
         if node.agent.zip(seen.process).is_some_and(|(admitted, process)| admitted.process != process) {
             found.push(format!("{name} has a second agent: the one at its address is not the one admitted"));
@@ -160,7 +164,7 @@ impl Ledger {
                 attempt.job, attempt.number
             ));
         }
-        for &attempt in node.attempts.iter().filter(|&&attempt| !self.is_outside(attempt)) {
+        for &attempt in node.attempts.iter().filter(|&&attempt| !self.is_external(attempt)) {
             if !seen.attempts.contains(&attempt) {
                 found.push(format!(
                     "the ledger has job {} on {name}, whose agent does not know it",
@@ -171,14 +175,16 @@ impl Ledger {
                 .is_some_and(|job| job.state == State::Running && stage(job) >= Some(Stage::Prepared));
             let keeps = self
                 .share_id(attempt, id)
-                .and_then(|share| self.shares.get(&share))
-                .is_some_and(|share| share.keeper == Some(id));
+                .and_then(|share| self.ssd_shares.get(&share))
+                .is_some_and(|share| share.setup_node == Some(id));
             if in_use && keeps && seen.shares.as_ref().is_some_and(|shares| !shares.contains(&attempt)) {
                 found.push(format!("the SSD directory of job {} is missing on {name}", attempt.job));
             }
         }
         for &attempt in seen.shares.iter().flatten() {
-            if let Some(share) = self.share_id(attempt, id).filter(|share| !self.shares.contains_key(share)) {
+            if let Some(share) =
+                self.share_id(attempt, id).filter(|share| !self.ssd_shares.contains_key(share))
+            {
                 found.push(format!(
                     "{} has an SSD directory `{attempt}` that no job holds",
                     self.name(share.rack)

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use crate::job::{After, JobId};
+use crate::job::{DependencyKind, JobId};
 
 /// It is stored as a list, in the order in which they were given. An array's elements share theirs.
 #[derive(Clone, Debug, Default)]
@@ -13,7 +13,7 @@ pub(super) struct Awaits(Option<Arc<Open>>);
 
 #[derive(Clone, Debug, Default)]
 struct Open {
-    by_position: BTreeMap<usize, (After, JobId)>,
+    by_position: BTreeMap<usize, (DependencyKind, JobId)>,
     /// Lets one job's end cost the same however many others are awaited.
     by_job: BTreeSet<(JobId, usize)>,
 }
@@ -27,12 +27,12 @@ impl Awaits {
         self.len() == 0
     }
 
-    pub(super) fn iter(&self) -> impl Iterator<Item = (After, JobId)> {
+    pub(super) fn iter(&self) -> impl Iterator<Item = (DependencyKind, JobId)> {
         self.0.iter().flat_map(|open| open.by_position.values().copied())
     }
 
     /// Those on one job, each with its position.
-    pub(super) fn on(&self, job: JobId) -> Vec<(usize, After)> {
+    pub(super) fn on(&self, job: JobId) -> Vec<(usize, DependencyKind)> {
         let Some(open) = &self.0 else { return Vec::new() };
         let positions = open.by_job.range((job, 0)..=(job, usize::MAX));
         positions.map(|(_, position)| (*position, open.by_position[position].0)).collect()
@@ -46,8 +46,8 @@ impl Awaits {
     }
 }
 
-impl FromIterator<(After, JobId)> for Awaits {
-    fn from_iter<I: IntoIterator<Item = (After, JobId)>>(all: I) -> Self {
+impl FromIterator<(DependencyKind, JobId)> for Awaits {
+    fn from_iter<I: IntoIterator<Item = (DependencyKind, JobId)>>(all: I) -> Self {
         let by_position = BTreeMap::from_iter(all.into_iter().enumerate());
         let by_job = by_position.iter().map(|(&position, &(_, job))| (job, position)).collect();
         Self((!by_position.is_empty()).then(|| Arc::new(Open { by_position, by_job })))
@@ -70,6 +70,6 @@ impl Serialize for Awaits {
 
 impl<'de> Deserialize<'de> for Awaits {
     fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
-        Vec::<(After, JobId)>::deserialize(from).map(Self::from_iter)
+        Vec::<(DependencyKind, JobId)>::deserialize(from).map(Self::from_iter)
     }
 }

@@ -6,13 +6,13 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::{Dispatch, LeaseChange, MemberChange, NodeChange, Released, Reservation, TokenChange};
+use super::{BridgeUpdate, LeaseChange, MemberChange, NodeChange, Released, Reservation, TokenChange};
 use crate::agent::Report;
-use crate::graph::{Hold, Inventory};
-use crate::job::dedup::Bulky;
-use crate::job::{Attempt, Audience, Conditions, Environment, JobId, JobRef, Signal, Spec, Uid};
+use crate::graph::{Inventory, ResourceUnits};
+use crate::job::dedup::HasSpec;
+use crate::job::{Attempt, Conditions, Environment, JobId, JobRef, Signal, SignalTarget, Spec, Uid};
 use crate::policy::QueueEdit;
-use crate::request::Seat;
+use crate::request::TaskSlots;
 use crate::time::Timestamp;
 use crate::version::{InItself, NewIn, Version};
 
@@ -33,12 +33,12 @@ impl Entry {
     }
 }
 
-impl Bulky for Entry {
-    fn is_bulky(&self) -> bool {
+impl HasSpec for Entry {
+    fn has_spec(&self) -> bool {
         matches!(self.command, Command::Submit { .. })
     }
 
-    fn bulk(&mut self) -> Option<(&mut Arc<Spec>, &mut Arc<Environment>)> {
+    fn spec_and_environment(&mut self) -> Option<(&mut Arc<Spec>, &mut Arc<Environment>)> {
         let Command::Submit { spec, environment, .. } = &mut self.command else { return None };
         Some((spec, environment))
     }
@@ -68,7 +68,7 @@ pub enum Command {
     Control {
         user: Uid,
         jobs: Selection,
-        verb: Verb,
+        verb: JobAction,
     },
     Report {
         node: String,
@@ -129,11 +129,11 @@ pub enum Command {
         nodes: Option<Vec<String>>,
     },
     /// Lets another Kubernetes bridge speak.
-    SeatBridge {
+    ElectBridge {
         old: Option<Uuid>,
         new: Uuid,
     },
-    Dispatch(Dispatch),
+    Dispatch(BridgeUpdate),
     Tokens(TokenChange),
     /// Raises the cluster's format version, which never falls.
     Upgrade(#[serde(with = "InItself")] Version),
@@ -142,7 +142,7 @@ pub enum Command {
         #[serde(with = "NewIn::<2>")]
         user: Uid,
         jobs: Selection,
-        verb: Verb,
+        verb: JobAction,
     },
     Nodes(#[serde(with = "NewIn::<2>")] NodeChange),
     Leases(#[serde(with = "NewIn::<2>")] LeaseChange),
@@ -151,13 +151,13 @@ pub enum Command {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Verb {
+pub enum JobAction {
     Cancel,
     Hold,
     Release,
     Requeue,
     Update(Update),
-    Signal(Signal, Audience),
+    Signal(Signal, SignalTarget),
     /// The client that leads a job is done with it, with this exit code.
     End(i32),
 }
@@ -180,8 +180,8 @@ pub struct Preemption {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Grant {
     pub attempt: Attempt,
-    pub holds: Vec<Hold>,
-    pub(crate) seats: Vec<Seat>,
+    pub resources: Vec<ResourceUnits>,
+    pub(crate) task_slots: Vec<TaskSlots>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::records::Again;
-use super::{Event, Job, Ledger, Refusal, Selection, Update, Verb};
-use crate::job::{Audience, JobId, Lead, Outcome, Signal, Spec, State, Uid};
+use super::records::RequeuePolicy;
+use super::{Job, JobAction, Ledger, Refusal, Selection, StateChange, Update};
+use crate::job::{JobId, JobKind, Outcome, Signal, SignalTarget, Spec, State, Uid};
 use crate::text::units::format_duration;
-use crate::time::When;
+use crate::time::StartTime;
 use crate::version::Version;
 
 const MAX_SIGNALS: usize = 10_000;
@@ -21,34 +21,39 @@ pub(super) enum By {
 
 impl Ledger {
     /// It changes every job or none. Of an array, or of all jobs, it passes over those that are past it.
-    pub(super) fn control(&mut self, asker: By, jobs: &Selection, verb: &Verb) -> Result<(), Refusal> {
-        let (By::User(user) | By::Admin(user)) = asker;
-        let is_bound = matches!(asker, By::User(_)) && self.version >= Version(2);
-        let mut ids = self.select(user, jobs, verb)?;
-        if is_bound && *verb == Verb::Release {
+    pub(super) fn control(
+        &mut self,
+        caller: By,
+        jobs: &Selection,
+        action: &JobAction,
+    ) -> Result<(), Refusal> {
+        let (By::User(user) | By::Admin(user)) = caller;
+        let is_bound = matches!(caller, By::User(_)) && self.version >= Version(2);
+        let mut ids = self.select(user, jobs, action)?;
+        if is_bound && *action == JobAction::Release {
             self.pass_over_admins_holds(jobs, &mut ids)?;
         }
-        let specs = match verb {
-            Verb::Update(update) => self.updated(&ids, update, is_bound)?,
+        let specs = match action {
+            JobAction::Update(update) => self.updated(&ids, update, is_bound)?,
             _ => Vec::new(),
         };
         let by = format!("by user {}", user.0);
         let mut specs = specs.into_iter();
         for id in ids {
             self.bear(id);
-            if let (By::Admin(_), Some(job)) = (asker, self.active.get_mut(&id)) {
-                job.imposed.record(verb);
+            if let (By::Admin(_), Some(job)) = (caller, self.active.get_mut(&id)) {
+                job.imposed.record(action);
             }
-            match verb {
-                Verb::Cancel => self.cancel(id, format!("canceled {by}")),
-                Verb::Hold => self.set_held(id, true, format!("held {by}")),
-                Verb::Release => self.set_held(id, false, format!("released {by}")),
-                Verb::Requeue => self.requeue(id, format!("requeued {by}")),
-                Verb::Signal(signal, audience) => {
+            match action {
+                JobAction::Cancel => self.cancel(id, format!("canceled {by}")),
+                JobAction::Hold => self.set_held(id, true, format!("held {by}")),
+                JobAction::Release => self.set_held(id, false, format!("released {by}")),
+                JobAction::Requeue => self.requeue(id, format!("requeued {by}")),
+                JobAction::Signal(signal, audience) => {
                     self.signal(id, (*signal, *audience), format!("sent {signal} {by}"))
                 }
-                Verb::End(code) => self.end(id, *code),
-                Verb::Update(update) => {
+                JobAction::End(code) => self.end(id, *code),
+                JobAction::Update(update) => {
                     specs.next().into_iter().for_each(|spec| self.replace_spec(id, spec));
                     self.note(id, format!("updated {by}: {}", update.describe()));
                 }
@@ -70,8 +75,8 @@ impl Ledger {
     }
 
     /// The jobs that a command is for, each array before its elements.
-    pub fn select(&self, user: Uid, jobs: &Selection, verb: &Verb) -> Result<Vec<JobId>, Refusal> {
-        let applies = |job: &&Job| verb.objection(job).is_none();
+    pub fn select(&self, user: Uid, jobs: &Selection, action: &JobAction) -> Result<Vec<JobId>, Refusal> {
+        let applies = |job: &&Job| action.objection(job).is_none();
         let names = match jobs {
             Selection::All => {
                 return Ok(self
@@ -95,7 +100,7 @@ impl Ledger {
                 Some(_) => ids.extend(self.active.range(job.ids()).filter(applies).map(|job| job.id)),
                 None => ids.extend(applies(&&*job).then_some(job.id)),
             }
-            if let Some(why) = verb.objection(&job).filter(|_| ids.len() == count) {
+            if let Some(why) = action.objection(&job).filter(|_| ids.len() == count) {
                 return Err(format!("job {name} is {}; {why}", job.shown_state()).into());
             }
         }
@@ -118,20 +123,20 @@ impl Ledger {
     }
 
     pub(super) fn cancel(&mut self, id: JobId, reason: String) {
-        self.stop(id, reason, Again::Never);
+        self.stop(id, reason, RequeuePolicy::Never);
     }
 
-    pub(super) fn stop(&mut self, id: JobId, reason: String, again: Again) {
+    pub(super) fn stop(&mut self, id: JobId, reason: String, again: RequeuePolicy) {
         self.drop_claim(id);
         let Some(job) = self.active.get_mut(&id) else { return };
         if job.array.is_some() {
             return self.close_array(id, Outcome::Canceled, Some(reason));
         }
         job.again = again;
-        let (attempt, unstarted) = (job.attempt(), job.run.is_none());
-        self.conclude(attempt, Outcome::Canceled, Some(reason));
+        let (attempt, unstarted) = (job.attempt(), job.active.is_none());
+        self.set_outcome(attempt, Outcome::Canceled, Some(reason));
         if unstarted {
-            self.events.push(Event::Dequeued(id));
+            self.events.push(StateChange::Dequeued(id));
             self.finish(id);
         }
         self.vacate(attempt);
@@ -141,16 +146,16 @@ impl Ledger {
         let changes = |job: &&mut Job| job.state <= State::Pending && (job.state == State::Held) != held;
         if let Some(job) = self.active.get_mut(&id).filter(changes) {
             job.state = if held { State::Held } else { State::Pending };
-            self.line_up(id);
+            self.update_pending(id);
             self.note(id, text);
         }
     }
 
     fn requeue(&mut self, id: JobId, reason: String) {
-        if let Some(job) = self.active.get_mut(&id).filter(|job| job.run.is_some()) {
-            job.again = Again::Once;
+        if let Some(job) = self.active.get_mut(&id).filter(|job| job.active.is_some()) {
+            job.again = RequeuePolicy::Once;
             let attempt = job.attempt();
-            self.conclude(attempt, Outcome::Canceled, Some(reason));
+            self.set_outcome(attempt, Outcome::Canceled, Some(reason));
         }
     }
 
@@ -158,11 +163,11 @@ impl Ledger {
         if let Some(job) = self.active.get_mut(&id).filter(|job| job.state == State::Running) {
             job.exit_code = Some(code);
             let attempt = job.attempt();
-            self.conclude(attempt, if code == 0 { Outcome::Completed } else { Outcome::Failed }, None);
+            self.set_outcome(attempt, if code == 0 { Outcome::Completed } else { Outcome::Failed }, None);
         }
     }
 
-    fn signal(&mut self, id: JobId, signal: (Signal, Audience), text: String) {
+    fn signal(&mut self, id: JobId, signal: (Signal, SignalTarget), text: String) {
         let Some(attempt) = self.active.get(&id).map(Job::attempt) else { return };
         self.run(attempt).into_iter().for_each(|run| run.signals.push(signal));
         self.touch_members(attempt);
@@ -199,13 +204,13 @@ impl Ledger {
         } else if update.limit.is_some() {
             self.queues.check_time(&spec)?;
         }
-        if let Some((run, started)) = job.run.as_ref().zip(job.started)
-            && started.after(spec.limit) > run.term.end
+        if let Some((run, started)) = job.active.as_ref().zip(job.started)
+            && started.after(spec.limit) > run.interval.end
         {
             self.check_reservations(
                 job.user,
                 job.held_nodes(),
-                When::Now { until: started.after(spec.limit) },
+                StartTime::Now { until: started.after(spec.limit) },
             )?;
         }
         Ok(spec)
@@ -215,23 +220,23 @@ impl Ledger {
         self.drop_claim(id);
         let Some(job) = self.active.get_mut(&id) else { return };
         let (old, attempt) = (std::mem::replace(&mut job.spec, spec.clone()), job.attempt());
-        if let Some(started) = job.started.filter(|_| job.run.is_some()) {
+        if let Some(started) = job.started.filter(|_| job.active.is_some()) {
             self.holding.remove(&(old.urgency, id));
             self.holding.insert((spec.urgency, id));
             self.move_end(attempt, started.after(spec.limit));
             self.touch_members(attempt);
         }
-        self.line_up(id);
+        self.update_pending(id);
         // Whatever a pass has found out about it may no longer hold.
-        self.events.push(Event::Rules);
+        self.events.push(StateChange::Rules);
     }
 }
 
-impl Verb {
+impl JobAction {
     /// Why it is too late to do this to a job.
     fn objection(&self, job: &Job) -> Option<&'static str> {
         match self {
-            Self::Requeue | Self::Signal(..) if job.spec.is_outside() => {
+            Self::Requeue | Self::Signal(..) if job.spec.is_external() => {
                 Some("berth runs no processes for it")
             }
             Self::Update(_) if job.spec.gang().is_some() => Some("change its pods in Kubernetes"),
@@ -243,8 +248,8 @@ impl Verb {
             Self::Update(Update { queue: Some(_), .. }) if job.state > State::Pending => {
                 Some("only a job that has not started can change its queue")
             }
-            Self::End(_) if job.spec.lead != Lead::Client => Some("it ends with its own tasks"),
-            Self::Signal(..) => match job.run.as_ref().map(|run| run.signals.len()) {
+            Self::End(_) if job.spec.kind != JobKind::Client => Some("it ends with its own tasks"),
+            Self::Signal(..) => match job.active.as_ref().map(|run| run.signals.len()) {
                 None => Some("it has no processes to signal"),
                 Some(MAX_SIGNALS..) => Some("it has had as many signals as an attempt may; cancel it"),
                 Some(_) => None,

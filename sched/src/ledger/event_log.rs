@@ -34,7 +34,7 @@ pub enum Subject {
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub struct Happening {
+pub struct ClusterEvent {
     pub position: Position,
     pub at: Timestamp,
     pub subject: Subject,
@@ -46,10 +46,10 @@ pub struct Happening {
 }
 
 #[derive(Debug, Default)]
-pub struct Journal {
-    kept: VecDeque<Happening>,
+pub struct EventLog {
+    kept: VecDeque<ClusterEvent>,
     /// All that came after this is kept.
-    floor: Position,
+    min_index: Position,
     /// Of the command that is being applied.
     fresh: Vec<(Subject, Cow<'static, str>)>,
 }
@@ -81,22 +81,22 @@ impl std::str::FromStr for Position {
     }
 }
 
-impl Journal {
+impl EventLog {
     pub(super) fn starting_after(index: u64) -> Self {
-        Self { floor: Position::end_of(index), ..Self::default() }
+        Self { min_index: Position::end_of(index), ..Self::default() }
     }
 
-    pub fn floor(&self) -> Position {
-        self.floor
+    pub fn min_index(&self) -> Position {
+        self.min_index
     }
 
     /// `None` if some of it is not kept.
-    pub fn after(&self, position: Position) -> Option<impl ExactSizeIterator<Item = &Happening>> {
-        let first = self.kept.partition_point(|happening| happening.position <= position);
-        (position >= self.floor).then(|| self.kept.range(first..))
+    pub fn after(&self, position: Position) -> Option<impl ExactSizeIterator<Item = &ClusterEvent>> {
+        let first = self.kept.partition_point(|event| event.position <= position);
+        (position >= self.min_index).then(|| self.kept.range(first..))
     }
 
-    pub(super) fn tell(&mut self, subject: Subject, text: impl Into<Cow<'static, str>>) {
+    pub(super) fn record(&mut self, subject: Subject, text: impl Into<Cow<'static, str>>) {
         let mut text = text.into();
         if text.len() > MAX_TEXT {
             text = format!("{}...", &text[..text.floor_char_boundary(MAX_TEXT)]).into();
@@ -120,7 +120,7 @@ impl Journal {
             Command::AddForeign { key, .. } => (Subject::Foreign(key.clone()), "recorded"),
             _ => return,
         };
-        self.tell(subject, text);
+        self.record(subject, text);
     }
 
     fn next_position(&self, index: u64) -> Position {
@@ -128,31 +128,31 @@ impl Journal {
         Position { index, part: last.map_or(0, |last| last.part.saturating_add(1)) }
     }
 
-    fn keep(&mut self, happening: Happening) {
+    fn keep(&mut self, event: ClusterEvent) {
         if self.kept.len() == KEPT
             && let Some(oldest) = self.kept.pop_front()
         {
-            self.floor = oldest.position;
+            self.min_index = oldest.position;
         }
-        self.kept.push_back(happening);
+        self.kept.push_back(event);
     }
 }
 
 impl Ledger {
-    pub fn journal(&self) -> &Journal {
-        &self.journal
+    pub fn event_log(&self) -> &EventLog {
+        &self.event_log
     }
 
     /// Numbers what a command has told of.
     pub(super) fn write_journal(&mut self, by: Option<Uid>) {
-        for (subject, text) in std::mem::take(&mut self.journal.fresh) {
+        for (subject, text) in std::mem::take(&mut self.event_log.fresh) {
             let job = if let Subject::Job(id) = subject { self.job(id).ok() } else { None };
             let job = job.map(|job| {
                 let state = job.shown_state();
                 (job.user, state, job.outcome.filter(|_| state > State::Running))
             });
-            let position = self.journal.next_position(self.index);
-            self.journal.keep(Happening { position, at: self.now, subject, text, job, by });
+            let position = self.event_log.next_position(self.index);
+            self.event_log.keep(ClusterEvent { position, at: self.now, subject, text, job, by });
         }
     }
 }

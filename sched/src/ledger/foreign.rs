@@ -5,9 +5,9 @@ use std::ops::Bound;
 use serde::{Deserialize, Serialize};
 
 use super::bookings::FOR_GOOD;
-use super::{Event, Ledger, Refusal, Subject};
-use crate::graph::{Amounts, Form, Hold, VertexId};
-use crate::matcher::{Change, Machine};
+use super::{Ledger, Refusal, StateChange, Subject};
+use crate::graph::{Amounts, ResourceUnits, Sharing, VertexId};
+use crate::matcher::{Change, ResourceState};
 
 const MAX_KEY: usize = 255;
 const MAX_FOREIGN: usize = 1 << 20;
@@ -84,7 +84,7 @@ impl Ledger {
 
     pub(super) fn remove_foreign(&mut self, key: &str) {
         if let Some(Foreign { node, amounts, .. }) = self.foreign.remove(key) {
-            self.journal.tell(Subject::Foreign(key.into()), "removed");
+            self.event_log.record(Subject::Foreign(key.into()), "removed");
             self.nodes.entry(node).and_modify(|node| node.foreign.subtract(&amounts));
             self.fit_foreign(node);
         }
@@ -92,7 +92,7 @@ impl Ledger {
 
     /// Books as much of a node's foreign use as its jobs leave room for, so that the matcher keeps off it.
     pub(super) fn fit_foreign(&mut self, id: VertexId) {
-        let (Some(machine), Some(node)) = (&self.machine, self.nodes.get_mut(&id)) else { return };
+        let (Some(machine), Some(node)) = (&self.resource_state, self.nodes.get_mut(&id)) else { return };
         let taken = unheld(machine, id, node.foreign.clone());
         if taken != node.taken {
             let old = std::mem::replace(&mut node.taken, taken.clone());
@@ -105,33 +105,34 @@ impl Ledger {
             self.overcommitted.insert(id);
         } else if self.overcommitted.remove(&id) {
             // Trials may use the node again, even if nothing on it has come free.
-            self.events.push(Event::Rules);
+            self.events.push(StateChange::Rules);
         }
     }
 }
 
 /// Up to some amounts of what no job holds in a node.
-fn unheld(machine: &Machine, node: VertexId, mut wanted: Amounts) -> Vec<Hold> {
+fn unheld(machine: &ResourceState, node: VertexId, mut wanted: Amounts) -> Vec<ResourceUnits> {
     let graph = machine.graph();
     let by_jobs = |id: VertexId| {
         let spans = machine
             .shard_of(id)
             .spans(id)
             .iter()
-            .filter(|(term, _)| term.start.is_none() && *term != FOR_GOOD);
+            .filter(|(interval, _)| interval.start.is_none() && *interval != FOR_GOOD);
         spans.fold(0, |held, (_, share)| graph[id].with(held, *share))
     };
-    let (mut holds, most) = (Vec::new(), if wanted.is_empty() { 0 } else { usize::MAX });
-    for id in graph.subtree(node).take(most).filter(|&id| graph[id].form != Form::Branch) {
+    let (mut resources, most) = (Vec::new(), if wanted.is_empty() { 0 } else { usize::MAX });
+    for id in graph.subtree(node).take(most).filter(|&id| graph[id].sharing != Sharing::Branch) {
         let (vertex, want) = (&graph[id], wanted.get(graph[id].kind));
-        if want == 0 || graph.lineage(id).skip(1).any(|above| by_jobs(above) != 0) {
+        if want == 0 || graph.ancestors(id).skip(1).any(|above| by_jobs(above) != 0) {
             continue;
         }
         let free = vertex.without(vertex.everything(), by_jobs(id));
-        let share = vertex.portion(if vertex.form == Form::Pool { free } else { free & !vertex.down }, want);
-        holds.extend((share != 0).then_some(Hold { vertex: id, share }));
+        let share =
+            vertex.portion(if vertex.sharing == Sharing::Pool { free } else { free & !vertex.down }, want);
+        resources.extend((share != 0).then_some(ResourceUnits { vertex: id, units: share }));
         wanted.subtract(&Amounts::one(vertex.kind, vertex.amount(share)));
     }
-    graph.tidy(&mut holds);
-    holds
+    graph.normalize(&mut resources);
+    resources
 }

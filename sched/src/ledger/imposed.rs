@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Job, Ledger, Update, Verb};
+use super::{Job, JobAction, Ledger, Update};
 use crate::job::{Spec, State};
 use crate::text::units::format_duration;
 
@@ -18,16 +18,16 @@ pub(super) struct Imposed {
 }
 
 impl Imposed {
-    pub(super) fn record(&mut self, verb: &Verb) {
-        match verb {
-            Verb::Hold => self.hold = true,
-            Verb::Release => self.hold = false,
-            Verb::Update(update) => {
+    pub(super) fn record(&mut self, action: &JobAction) {
+        match action {
+            JobAction::Hold => self.hold = true,
+            JobAction::Release => self.hold = false,
+            JobAction::Update(update) => {
                 self.urgency = update.urgency.or(self.urgency);
                 self.limit = update.limit.unwrap_or(self.limit);
                 self.queue |= update.queue.is_some();
             }
-            Verb::Cancel | Verb::Requeue | Verb::Signal(..) | Verb::End(_) => {}
+            JobAction::Cancel | JobAction::Requeue | JobAction::Signal(..) | JobAction::End(_) => {}
         }
     }
 }
@@ -69,7 +69,7 @@ impl Ledger {
     /// Waiting jobs were planned around the limits of the running ones.
     pub(super) fn check_extension(&self, jobs: &[(&Job, &Spec)]) -> Result<(), String> {
         let is_extended =
-            |(job, spec): &&(&Job, &Spec)| job.run.is_some() && is_longer(spec.limit, job.spec.limit);
+            |(job, spec): &&(&Job, &Spec)| job.active.is_some() && is_longer(spec.limit, job.spec.limit);
         let Some((job, _)) = jobs.iter().find(is_extended) else { return Ok(()) };
         let is_other =
             |other: &Job| other.ticket_array().is_none() || other.ticket_array() != job.ticket_array();

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use super::bookings::FOR_GOOD;
-use super::{Job, Journal, Ledger, Refusal, Share, ShareId, ShareState};
+use super::{EventLog, Job, Ledger, Refusal, SsdShare, SsdShareId, SsdShareState};
 use crate::agent::{Progress, Stage};
 use crate::graph::VertexId;
 use crate::job::{Attempt, JobId, Outcome, State};
@@ -72,10 +72,10 @@ impl Ledger {
             return Err(format!("the next job id must be between {} and {MAX_FIRST_JOB}", self.last_job + 1));
         }
         (self.index, self.last_job, self.now) = (fresh, next_job.0 - 1, self.now.max(now));
-        self.members.skip_to(fresh, last_server);
+        self.revocations.skip_to(fresh, last_server);
         // Any of them may have been revoked since.
         self.tokens.revoke_all();
-        let running = self.active.values().filter(|job| job.run.is_some() && !job.spec.is_outside());
+        let running = self.active.values().filter(|job| job.active.is_some() && !job.spec.is_external());
         self.incarnation = Incarnation {
             since: now,
             index: fresh,
@@ -98,7 +98,7 @@ impl Ledger {
         self.settle();
         self.reset_journal();
         self.events.clear();
-        self.journal = Journal::starting_after(fresh);
+        self.event_log = EventLog::starting_after(fresh);
         Ok(Restored { next_job, held, running: self.incarnation.inherited.len() })
     }
 
@@ -112,12 +112,12 @@ impl Ledger {
         if is_blank && self.incarnation.inherited.contains(&attempt) {
             let reason =
                 format!("{} did not have it after a restore, so its result is lost", self.name(node));
-            self.conclude(attempt, Outcome::NodeLost, Some(reason));
+            self.set_outcome(attempt, Outcome::NodeLost, Some(reason));
         }
     }
 
     /// A node has joined. An attempt that all its nodes still run is an ordinary one again.
-    pub(super) fn hear(&mut self, id: VertexId) {
+    pub(super) fn receive_report(&mut self, id: VertexId) {
         if !self.incarnation.unheard.remove(&id) {
             return;
         }
@@ -156,10 +156,16 @@ impl Ledger {
         let near = self.nodes.keys().copied().filter(|&id| graph.rack_of(id) == Some(rack));
         let suspects: BTreeSet<_> = near.filter(|&id| !self.has_joined(id)).collect();
         for &attempt in found {
-            if let Entry::Vacant(stray) = self.shares.entry(ShareId { attempt, rack }) {
-                let state = ShareState::Quarantined("it was left by a job from before a restore".into());
+            if let Entry::Vacant(stray) = self.ssd_shares.entry(SsdShareId { attempt, rack }) {
+                let state = SsdShareState::Quarantined("it was left by a job from before a restore".into());
                 let suspects = suspects.clone();
-                stray.insert(Share { state, holds: Vec::new(), term: FOR_GOOD, keeper: None, suspects });
+                stray.insert(SsdShare {
+                    state,
+                    resources: Vec::new(),
+                    interval: FOR_GOOD,
+                    setup_node: None,
+                    suspects,
+                });
                 self.pass_over(attempt);
             }
         }
@@ -176,6 +182,6 @@ impl Ledger {
         let is_first = std::mem::replace(&mut job.attempt, number.saturating_add(1)) == 1;
         job.element.filter(|_| is_first).into_iter().for_each(|element| self.element_started(element));
         self.note(id, format!("attempt {number} was started before the restore"));
-        self.line_up(id);
+        self.update_pending(id);
     }
 }

@@ -2,15 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use super::records::{Again, Member, Run};
-use super::{Event, Grant, Job, Ledger, ShareId, Subject};
+use super::records::{ActiveAttempt, NodeAllocation, RequeuePolicy};
+use super::{Grant, Job, Ledger, SsdShareId, StateChange, Subject};
 use crate::agent::{Progress, Stage};
-use crate::graph::{Amounts, Graph, Hold, VertexId};
-use crate::job::{Abort, Attempt, JobId, Lead, Outcome, State, Used};
-use crate::matcher::{Change, Machine};
-use crate::policy::Load;
+use crate::graph::{Amounts, Graph, ResourceUnits, VertexId};
+use crate::job::{Abort, Attempt, JobId, JobKind, Outcome, ResourceUse, State};
+use crate::matcher::{Change, ResourceState};
+use crate::policy::RunningTotals;
 use crate::text::hostlist;
-use crate::time::{Term, Timestamp, When};
+use crate::time::{Interval, StartTime, Timestamp};
 use crate::version::Version;
 
 /// A job that keeps losing nodes is probably what kills them.
@@ -19,7 +19,7 @@ const MAX_EVENTS: usize = 100;
 
 impl Ledger {
     pub(super) fn note(&mut self, id: JobId, text: String) {
-        self.journal.tell(Subject::Job(id), text.clone());
+        self.event_log.record(Subject::Job(id), text.clone());
         let job = self.active.get_mut(&id).or_else(|| self.finished.get_mut(&id));
         if let Some(job) = job.filter(|job| job.events.len() < MAX_EVENTS) {
             job.events.push((self.now, text));
@@ -31,34 +31,39 @@ impl Ledger {
         self.active.get_mut(&attempt.job).filter(|job| job.attempt == attempt.number)
     }
 
-    pub(super) fn run(&mut self, attempt: Attempt) -> Option<&mut Run> {
-        self.current(attempt)?.run.as_deref_mut()
+    pub(super) fn run(&mut self, attempt: Attempt) -> Option<&mut ActiveAttempt> {
+        self.current(attempt)?.active.as_deref_mut()
     }
 
     /// Whether it is a job that agents have no part in.
-    pub(super) fn is_outside(&self, attempt: Attempt) -> bool {
-        self.active.get(&attempt.job).is_some_and(|job| job.spec.is_outside())
+    pub(super) fn is_external(&self, attempt: Attempt) -> bool {
+        self.active.get(&attempt.job).is_some_and(|job| job.spec.is_external())
     }
 
     /// What a grant would start, if it can be had on a machine. The allocator's view may have gone stale.
-    pub(super) fn vet(&self, grant: &Grant, machine: &Machine, load: &Load) -> Result<Run, String> {
+    pub(super) fn validate_grant(
+        &self,
+        grant: &Grant,
+        machine: &ResourceState,
+        load: &RunningTotals,
+    ) -> Result<ActiveAttempt, String> {
         let (job, graph) = (self.grantable(grant.attempt).ok_or("it is not pending")?, machine.graph());
-        let term = Term::held_until(self.now.after(job.spec.limit));
-        machine.check(&grant.holds, When::Now { until: term.end })?;
+        let interval = Interval::held_until(self.now.after(job.spec.limit));
+        machine.check(&grant.resources, StartTime::Now { until: interval.end })?;
         let ((mut members, brokerless), size) =
-            (by_node(graph, &grant.holds), Amounts::of(graph, &grant.holds));
-        self.check_reservations(job.user, members.keys().copied(), When::Now { until: term.end })?;
+            (by_node(graph, &grant.resources), Amounts::of(graph, &grant.resources));
+        self.check_reservations(job.user, members.keys().copied(), StartTime::Now { until: interval.end })?;
         self.limit(&job, &size, load).map_or(Ok(()), Err)?;
         self.vet_seating(&job.spec, grant, &members)?;
-        for (node, ranks) in job.spec.lay_out(&grant.seats)? {
+        for (node, ranks) in job.spec.lay_out(&grant.task_slots)? {
             members.get_mut(&node).ok_or("it has tasks on a node that it does not hold")?.ranks.push(ranks);
         }
         let tasks = members.values().flat_map(|member| &member.ranks).map(|ranks| ranks.count).sum();
         // A lone node waits for nobody.
-        Ok(Run {
-            term,
+        Ok(ActiveAttempt {
+            interval,
             launched: members.len() == 1,
-            members,
+            nodes: members,
             brokerless,
             size,
             stopped: None,
@@ -72,15 +77,16 @@ impl Ledger {
     }
 
     pub(super) fn grant(&mut self, grant: &Grant) -> Result<(), String> {
-        let machine = self.machine().map_err(|refusal| refusal.to_string())?;
-        let (mut run, graph) = (self.vet(grant, machine, &self.load)?, machine.graph().clone());
+        let machine = self.resource_state().map_err(|refusal| refusal.to_string())?;
+        let (mut run, graph) =
+            (self.validate_grant(grant, machine, &self.running_totals)?, machine.graph().clone());
         let attempt @ Attempt { job: id, number } = grant.attempt;
         self.bear(id);
-        self.change(Change::Booked(grant.holds.clone(), run.term));
-        let nodes: Vec<VertexId> = run.members.keys().copied().collect();
+        self.change(Change::Booked(grant.resources.clone(), run.interval));
+        let nodes: Vec<VertexId> = run.nodes.keys().copied().collect();
         // No agent makes a directory for a job without processes.
-        if self.active.get(&id).is_some_and(|job| !job.spec.is_outside()) {
-            run.brokerless = self.open_shares(&graph, attempt, &nodes, run.brokerless, run.term);
+        if self.active.get(&id).is_some_and(|job| !job.spec.is_external()) {
+            run.brokerless = self.open_shares(&graph, attempt, &nodes, run.brokerless, run.interval);
         }
         self.seat_gang(grant);
         for &node in &nodes {
@@ -92,16 +98,16 @@ impl Ledger {
         self.charge(id, &run.size, true);
         let counts_slots = self.version() >= Version(2);
         let Some(job) = self.active.get_mut(&id) else { return Ok(()) };
-        job.granted.clone_from(&grant.holds);
+        job.granted.clone_from(&grant.resources);
         if counts_slots {
-            job.slots = grant.seats.iter().fold(0, |slots, seat| seat.count.saturating_add(slots));
+            job.slots = grant.task_slots.iter().fold(0, |slots, seat| seat.count.saturating_add(slots));
         }
-        (job.state, job.nodes, job.started, job.run) =
+        (job.state, job.nodes, job.started, job.active) =
             (State::Running, nodes, Some(self.now), Some(Box::new(run)));
         self.holding.insert((job.spec.urgency, id));
-        self.allocations.enrol(job);
-        self.events.extend([Event::Dequeued(id), Event::Job(id)]);
-        self.news.push(id..=id);
+        self.allocations.insert_job(job);
+        self.events.extend([StateChange::Dequeued(id), StateChange::Job(id)]);
+        self.job_updates.push(id..=id);
         if let Some(element) = job.element.filter(|_| number == 1) {
             self.element_started(element);
         }
@@ -115,29 +121,29 @@ impl Ledger {
     /// Books what an attempt holds until another time.
     pub(super) fn move_end(&mut self, attempt: Attempt, end: Timestamp) {
         let Some(holder) = self.active.get(&attempt.job).and_then(|job| self.holder(job)) else { return };
-        let term = Term::held_until(end);
-        self.release(holder.holds.clone(), holder.term);
-        self.change(Change::Booked(holder.holds, term));
-        self.run(attempt).into_iter().for_each(|run| run.term = term);
-        let shares = self.shares.range_mut(ShareId { attempt, rack: VertexId::ROOT }..);
+        let interval = Interval::held_until(end);
+        self.release(holder.resources.clone(), holder.interval);
+        self.change(Change::Booked(holder.resources, interval));
+        self.run(attempt).into_iter().for_each(|run| run.interval = interval);
+        let shares = self.ssd_shares.range_mut(SsdShareId { attempt, rack: VertexId::ROOT }..);
         let own = shares.take_while(|(id, _)| id.attempt == attempt).filter(|(_, share)| share.is_the_jobs());
-        own.for_each(|(_, share)| share.term = term);
+        own.for_each(|(_, share)| share.interval = interval);
     }
 
     /// Records why an attempt ends, unless it has a cause already, and tells its nodes to stop.
-    pub(super) fn conclude(&mut self, attempt: Attempt, outcome: Outcome, reason: Option<String>) {
+    pub(super) fn set_outcome(&mut self, attempt: Attempt, outcome: Outcome, reason: Option<String>) {
         let now = self.now;
         let Some(job) = self.current(attempt).filter(|job| job.outcome.is_none()) else { return };
-        job.run.iter_mut().for_each(|run| run.stopped = Some(now));
+        job.active.iter_mut().for_each(|run| run.stopped = Some(now));
         let text =
             reason.as_ref().map_or_else(|| outcome.to_string(), |reason| format!("{outcome}: {reason}"));
         (job.state, job.outcome, job.reason) = (State::Completing, Some(outcome), reason);
-        if job.run.is_some() {
+        if job.active.is_some() {
             self.stopping.insert(attempt.job);
         }
         self.note(attempt.job, text);
         self.touch_members(attempt);
-        self.events.push(Event::Job(attempt.job));
+        self.events.push(StateChange::Job(attempt.job));
     }
 
     pub(super) fn touch_members(&mut self, attempt: Attempt) {
@@ -147,36 +153,36 @@ impl Ledger {
 
     /// Takes in a node's news of an attempt. Repeats, and news of older attempts, change nothing.
     pub(super) fn progress(&mut self, node: VertexId, attempt: Attempt, progress: &Progress) {
-        if self.is_outside(attempt) {
+        if self.is_external(attempt) {
             return;
         }
-        let Some(member) = self.run(attempt).and_then(|run| run.members.get_mut(&node)) else { return };
+        let Some(member) = self.run(attempt).and_then(|run| run.nodes.get_mut(&node)) else { return };
         let used = progress.used.filter(|_| member.stage < Stage::Ended && progress.stage >= Stage::Ended);
         member.stage = member.stage.max(progress.stage);
         if let Some(job) = self.current(attempt) {
-            job.used = job.used.into_iter().chain(used).reduce(Used::and);
+            job.used = job.used.into_iter().chain(used).reduce(ResourceUse::and);
             if progress.is_blameless && job.outcome.is_none() {
-                job.again = Again::Once;
+                job.again = RequeuePolicy::Once;
             }
         }
         if let Some(Abort { outcome, reason, cause }) = &progress.abort {
             if let Some(job) = self.current(attempt).filter(|job| job.outcome.is_none()) {
                 job.cause = *cause;
             }
-            self.conclude(attempt, *outcome, Some(format!("{}: {reason}", self.name(node))));
+            self.set_outcome(attempt, *outcome, Some(format!("{}: {reason}", self.name(node))));
         }
         let tells_of_ends = self.version >= Version(2);
         let Some(job) = self.current(attempt) else { return };
         job.exit_code = job.exit_code.max(progress.exit_code);
         let (running, failed) = (job.state == State::Running, job.exit_code.is_some_and(|code| code != 0));
-        let ends_script = matches!(job.spec.lead, Lead::Script { .. })
+        let ends_script = matches!(job.spec.kind, JobKind::Script { .. })
             && job.nodes.first() == Some(&node)
             && progress.has_ended();
-        let Some(run) = job.run.as_deref_mut() else { return };
+        let Some(run) = job.active.as_deref_mut() else { return };
         // From the last, since nodes tend to report in order.
-        let all_reached = |stage| run.members.values().rev().all(|member| member.stage >= stage);
+        let all_reached = |stage| run.nodes.values().rev().all(|member| member.stage >= stage);
         if running && (ends_script || all_reached(Stage::Ended)) {
-            self.conclude(attempt, if failed { Outcome::Failed } else { Outcome::Completed }, None);
+            self.set_outcome(attempt, if failed { Outcome::Failed } else { Outcome::Completed }, None);
         } else if running && !run.launched && all_reached(Stage::Prepared) {
             run.launched = true;
             self.touch_members(attempt);
@@ -186,12 +192,12 @@ impl Ledger {
             self.touch_members(attempt);
         }
         if progress.stage == Stage::Cleaned {
-            if let Some(fault) = &progress.fault {
+            if let Some(fault) = &progress.node_error {
                 self.note(attempt.job, format!("{} drained: {fault}", self.name(node)));
                 self.drain_for_fault(node, format!("job {}: {fault}", attempt.job));
             }
             // Only an agent that is out of step cleans up under a job that is still running.
-            self.conclude(
+            self.set_outcome(
                 attempt,
                 Outcome::NodeLost,
                 Some(format!("{} left the job early", self.name(node))),
@@ -202,9 +208,9 @@ impl Ledger {
 
     pub(super) fn release_member(&mut self, attempt: Attempt, node: VertexId) {
         let Some(run) = self.run(attempt) else { return };
-        let Some(member) = run.members.remove(&node) else { return };
-        let (term, last) = (run.term, run.members.is_empty());
-        self.release(member.holds, term);
+        let Some(member) = run.nodes.remove(&node) else { return };
+        let (interval, last) = (run.interval, run.nodes.is_empty());
+        self.release(member.resources, interval);
         self.touch(node, |node| node.attempts.remove(&attempt));
         if last {
             self.close_shares(attempt);
@@ -217,11 +223,11 @@ impl Ledger {
         if self.shares_of(attempt).any(|(_, share)| share.is_the_jobs()) {
             return;
         }
-        let Some(run) = self.current(attempt).and_then(|job| job.run.take_if(|run| run.members.is_empty()))
+        let Some(run) = self.current(attempt).and_then(|job| job.active.take_if(|run| run.nodes.is_empty()))
         else {
             return;
         };
-        self.release(run.brokerless, run.term);
+        self.release(run.brokerless, run.interval);
         self.count(attempt.job, &run.size, false);
         self.charge(attempt.job, &run.size, false);
         self.finish(attempt.job);
@@ -233,14 +239,14 @@ impl Ledger {
         self.holding.remove(&(job.spec.urgency, id));
         self.stopping.remove(&id);
         self.retire_gang(&job);
-        self.events.push(Event::Job(id));
+        self.events.push(StateChange::Job(id));
         job.losses += u8::from(job.outcome == Some(Outcome::NodeLost) && job.losses < MAX_LOSSES);
         let was_cut_off = matches!(job.outcome, Some(Outcome::NodeLost | Outcome::Preempted));
         let runs_again = match job.again {
-            Again::AsAsked => {
+            RequeuePolicy::AsAsked => {
                 job.spec.requeue && was_cut_off && job.losses < MAX_LOSSES && job.array.is_none()
             }
-            again => again == Again::Once,
+            again => again == RequeuePolicy::Once,
         };
         let is_inherited = self.incarnation.inherited.remove(&job.attempt());
         if runs_again {
@@ -255,7 +261,7 @@ impl Ledger {
                 cut_offs,
                 ..fresh
             });
-            self.line_up(id);
+            self.update_pending(id);
             self.note(id, format!("requeued as attempt {}", attempt + 1));
             if is_inherited {
                 self.hold_in_doubt(id);
@@ -275,8 +281,8 @@ impl Ledger {
         job.begin.take().into_iter().for_each(|begin| _ = self.begins.remove(&(begin, id)));
         self.environments.release(job.environment);
         self.history.insert((job.ended, id));
-        self.journal.tell(Subject::Job(id), "finished");
-        self.news.push(id..=id);
+        self.event_log.record(Subject::Job(id), "finished");
+        self.job_updates.push(id..=id);
         let (element, outcome, exit_code) = (job.element, job.outcome, job.exit_code);
         self.finished.insert(job);
         element.into_iter().for_each(|element| self.element_finished(element, outcome, exit_code));
@@ -284,12 +290,15 @@ impl Ledger {
 }
 
 /// Splits holds into each node's own and the brokerless rest.
-fn by_node(graph: &Graph, holds: &[Hold]) -> (BTreeMap<VertexId, Member>, Vec<Hold>) {
-    let (mut members, mut brokerless) = (BTreeMap::<VertexId, Member>::new(), Vec::new());
-    for &hold in holds {
-        match graph.node_of(hold.vertex) {
-            Some(node) => members.entry(node).or_default().holds.push(hold),
-            None => brokerless.push(hold),
+fn by_node(
+    graph: &Graph,
+    resources: &[ResourceUnits],
+) -> (BTreeMap<VertexId, NodeAllocation>, Vec<ResourceUnits>) {
+    let (mut members, mut brokerless) = (BTreeMap::<VertexId, NodeAllocation>::new(), Vec::new());
+    for &units in resources {
+        match graph.node_of(units.vertex) {
+            Some(node) => members.entry(node).or_default().resources.push(units),
+            None => brokerless.push(units),
         }
     }
     (members, brokerless)

@@ -71,12 +71,12 @@ impl Ledger {
 
     /// How long a new attempt's lease lasts, if it needs one.
     pub(super) fn lease_for(&self, spec: &Spec) -> Option<Duration> {
-        let is_needed = self.version >= Version(2) && spec.requeue && !spec.is_outside();
+        let is_needed = self.version >= Version(2) && spec.requeue && !spec.is_external();
         is_needed.then_some(self.leases.grace)
     }
 
     fn shortest_lease(&self, node: &Node) -> Option<Duration> {
-        let lease = |attempt: &Attempt| self.active.get(&attempt.job)?.run.as_ref()?.lease;
+        let lease = |attempt: &Attempt| self.active.get(&attempt.job)?.active.as_ref()?.lease;
         node.attempts.iter().filter_map(lease).min()
     }
 
@@ -169,8 +169,8 @@ impl Ledger {
         let disk = self.nodes.get(&node).and_then(|own| own.agent).map(|agent| agent.disk);
         let witnesses = self.leases.sets.clone();
         let Some(job) = self.current(attempt) else { return };
-        let Some(run) = &job.run else { return };
-        let has_ended = run.members.get(&node).is_none_or(|member| member.stage >= Stage::Ended);
+        let Some(run) = &job.active else { return };
+        let has_ended = run.nodes.get(&node).is_none_or(|member| member.stage >= Stage::Ended);
         if run.launched && !has_ended {
             job.cut_offs.push(CutOff { attempt, node, disk, grace: run.lease, witnesses });
             self.cut_off_jobs.insert(attempt.job);
@@ -180,7 +180,7 @@ impl Ledger {
     /// Those that some job waits for.
     pub fn cut_offs(&self) -> impl Iterator<Item = &CutOff> {
         let jobs = self.cut_off_jobs.iter().filter_map(|id| self.active.get(id));
-        jobs.filter(|job| job.run.is_none()).flat_map(|job| &job.cut_offs)
+        jobs.filter(|job| job.active.is_none()).flat_map(|job| &job.cut_offs)
     }
 
     /// Nothing of these attempts runs any more.
@@ -194,7 +194,7 @@ impl Ledger {
         let Some(job) = self.active.get_mut(&id) else { return };
         job.cut_offs.retain(|own| !has_ended(own));
         if job.cut_offs.is_empty() && self.cut_off_jobs.remove(&id) {
-            self.line_up(id);
+            self.update_pending(id);
         }
     }
 

@@ -97,10 +97,10 @@ impl Ledger {
             .filter_map(|&id| self.job(id).ok())
             .filter(|job| finished_too || job.state < State::Completing);
         let unborn = arrays.flat_map(|job| {
-            let ids = job.array.iter().flat_map(move |array| array.unborn(after.filter(|_| !folded)));
+            let ids = job.array.iter().flat_map(move |array| array.unstarted(after.filter(|_| !folded)));
             let ids = ids.take(if folded { 1 } else { most }).filter(move |&id| Some(id) > after);
             // They are all alike.
-            ids.filter_map(|id| job.unborn(id)).take_while(|element| listing.wants(element))
+            ids.filter_map(|id| job.unstarted(id)).take_while(|element| listing.wants(element))
         });
         jobs.extend(unborn.take(most).map(Cow::Owned));
         jobs.retain(|job| job.id <= horizon);

@@ -51,13 +51,13 @@ pub use self::arrays::Array;
 pub use self::backlog::Backlog;
 use self::backlog::Backlogs;
 use self::bridge::Kubernetes;
-pub use self::bridge::{Dispatch, Fate, News, PodChange, PodJob, Seated, Stamps};
+pub use self::bridge::{BridgeUpdate, Fingerprints, JobUpdates, PodChange, PodJob, PodOutcome, PodPlacement};
 pub use self::command::{
-    Command, Entry, Grant, Preemption, Refusal, Reply, RequestKey, Response, Selection, Update, Verb,
+    Command, Entry, Grant, JobAction, Preemption, Refusal, Reply, RequestKey, Response, Selection, Update,
 };
 use self::control::By;
 use self::environments::Environments;
-pub use self::event_log::{Happening, Journal, Position, Subject};
+pub use self::event_log::{ClusterEvent, EventLog, Position, Subject};
 pub use self::foreign::Foreign;
 use self::incarnation::Incarnation;
 pub use self::incarnation::{Restore, Restored};
@@ -66,21 +66,21 @@ pub use self::leases::{CutOff, LeaseChange};
 pub use self::listing::Listing;
 pub use self::nodes::NodeChange;
 use self::pending_grants::Blocked;
-pub(crate) use self::pending_grants::{Holder, Standing};
-pub use self::records::{Job, Node, Share, ShareId, ShareState};
+pub(crate) use self::pending_grants::{AllocatedJob, AllocationPhase};
+pub use self::records::{Job, Node, SsdShare, SsdShareId, SsdShareState};
 pub use self::reservations::Reservation;
-use self::retry_cache::{Answer, Requests};
-pub use self::revocations::{MemberChange, Members};
+use self::retry_cache::{Answer, RetryCache};
+pub use self::revocations::{MemberChange, Revocations};
 pub use self::snapshot::Record;
 use self::table::Table;
-pub use self::tokens::{Token, TokenChange, TokenHash, Tokens};
-pub use self::user_usage::Account;
-use crate::graph::{Graph, Hold, VertexId};
+pub use self::tokens::{ApiToken, ApiTokens, TokenChange, TokenHash};
+pub use self::user_usage::UserUsage;
+use crate::graph::{Graph, ResourceUnits, VertexId};
 use crate::job::dedup::Specs;
-use crate::job::{JobId, Lead, Ticket, Uid};
-use crate::matcher::{Change, Machine};
-use crate::policy::{Load, QueueEdit, Queues, Settings};
-use crate::time::{Term, Timestamp};
+use crate::job::{JobId, JobKind, QueuedJob, Uid};
+use crate::matcher::{Change, ResourceState};
+use crate::policy::{QueueEdit, Queues, RunningTotals, Settings};
+use crate::time::{Interval, Timestamp};
 use crate::version::Version;
 
 /// An entry that is this much older than the last shows that a clock has been set back.
@@ -94,22 +94,22 @@ pub struct Ledger {
     /// The cluster's format version. What a command does depends on this, and never on the release that applies it.
     version: Version,
     last_job: u64,
-    machine: Option<Machine>,
+    resource_state: Option<ResourceState>,
     active: Table,
     finished: Table,
     environments: Environments,
     nodes: BTreeMap<VertexId, Node>,
-    shares: BTreeMap<ShareId, Share>,
-    requests: Requests,
+    ssd_shares: BTreeMap<SsdShareId, SsdShare>,
+    retry_cache: RetryCache,
     settings: Settings,
     queues: Arc<Queues>,
-    accounts: BTreeMap<String, BTreeMap<Uid, Account>>,
+    user_usage: BTreeMap<String, BTreeMap<Uid, UserUsage>>,
     reservations: BTreeMap<String, Arc<Reservation>>,
     foreign: BTreeMap<String, Foreign>,
-    members: Members,
+    revocations: Revocations,
     incarnation: Incarnation,
     kubernetes: Kubernetes,
-    tokens: Tokens,
+    tokens: ApiTokens,
     leases: Leases,
 
     // The rest is derived, and left out of snapshots.
@@ -123,7 +123,7 @@ pub struct Ledger {
     begins: BTreeSet<(Timestamp, JobId)>,
     /// The running and completing jobs by urgency, and the preemptors that wait for their victims.
     holding: BTreeSet<(u8, JobId)>,
-    claims: BTreeSet<JobId>,
+    pending_grants: BTreeSet<JobId>,
     blocked: BTreeMap<JobId, Blocked>,
     /// The completing jobs that still hold resources.
     stopping: BTreeSet<JobId>,
@@ -132,23 +132,23 @@ pub struct Ledger {
     backlogs: Backlogs,
     /// The active jobs that end if their client falls silent.
     with_clients: BTreeSet<JobId>,
-    load: Load,
+    running_totals: RunningTotals,
     overcommitted: BTreeSet<VertexId>,
     /// The jobs that have started or finished in this entry.
-    news: Vec<RangeInclusive<JobId>>,
-    events: Vec<Event>,
-    journal: Journal,
+    job_updates: Vec<RangeInclusive<JobId>>,
+    events: Vec<StateChange>,
+    event_log: EventLog,
 }
 
 /// What an entry changed, for those who keep state derived from the ledger.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Event {
+pub enum StateChange {
     /// The machine has a new graph.
     Installed,
     /// Settings, queues or reservations have changed.
     Rules,
     /// It replaces any ticket that the job has.
-    Queued(Ticket),
+    Queued(QueuedJob),
     Dequeued(JobId),
     Resources(Change),
     /// The job's state moved.
@@ -168,7 +168,7 @@ impl Ledger {
     }
 
     /// The entries of one log record share its index.
-    pub fn apply(&mut self, index: u64, entry: &Entry) -> (Response, Vec<Event>) {
+    pub fn apply(&mut self, index: u64, entry: &Entry) -> (Response, Vec<StateChange>) {
         self.advance(index);
         self.set_time(entry.at);
         if let Some(first) = entry.request.and_then(|key| self.recall(key)) {
@@ -176,13 +176,13 @@ impl Ledger {
         }
         let response = self.execute(&entry.command);
         if response.is_ok() {
-            self.journal.tell_of(&entry.command);
+            self.event_log.tell_of(&entry.command);
             self.settle();
         }
         self.write_journal(entry.request.map(|key| key.user));
         // A refusal changed nothing, so its retry may as well be judged afresh.
         if let (Some(key), Ok(reply)) = (entry.request, &response) {
-            self.requests.remember(Answer { key, at: self.now, reply: reply.clone() });
+            self.retry_cache.remember(Answer { key, at: self.now, reply: reply.clone() });
         }
         (response, std::mem::take(&mut self.events))
     }
@@ -204,19 +204,19 @@ impl Ledger {
 
     /// The answer to a request that was carried out before.
     pub fn recall(&self, key: RequestKey) -> Option<Response> {
-        self.requests.recall(key)
+        self.retry_cache.recall(key)
     }
 
     fn execute(&mut self, command: &Command) -> Response {
         match command {
             Command::Install(inventory) => self.install(inventory)?,
             Command::Submit { user, spec, conditions, environment } => {
-                if let Lead::Allocation { key, digest } = &spec.lead
+                if let JobKind::Allocation { key, digest } = &spec.kind
                     && let Some(earlier) = self.earlier_allocation(*user, key, *digest)?
                 {
                     return Ok(Reply::Submitted(earlier));
                 }
-                let spec = self.specs.share(spec);
+                let spec = self.specs.intern(spec);
                 return self.submit(self.draft(*user, &spec, conditions)?, environment);
             }
             Command::Grant(grants) => {
@@ -224,8 +224,10 @@ impl Ledger {
                     grants.iter().filter_map(|grant| Some((grant.attempt, self.grant(grant).err()?)));
                 return Ok(Reply::Granted { refused: refused.collect() });
             }
-            Command::Control { user, jobs, verb } => self.control(By::User(*user), jobs, verb)?,
-            Command::AdminControl { user, jobs, verb } => self.control(By::Admin(*user), jobs, verb)?,
+            Command::Control { user, jobs, verb: action } => self.control(By::User(*user), jobs, action)?,
+            Command::AdminControl { user, jobs, verb: action } => {
+                self.control(By::Admin(*user), jobs, action)?
+            }
             Command::Nodes(change) => self.change_nodes(change)?,
             Command::ClientsLost(jobs) => self.lose_clients(jobs),
             Command::Leases(change) => self.change_leases(change)?,
@@ -253,7 +255,7 @@ impl Ledger {
             Command::Tick => self.tick(),
             Command::Configure(changes) => {
                 self.settings = self.settings.clone().with(changes)?;
-                self.events.push(Event::Rules);
+                self.events.push(StateChange::Rules);
             }
             Command::EditQueue { name, edit } => self.edit_queue(name, edit)?,
             Command::Reserve(reservation) => self.reserve(reservation)?,
@@ -274,8 +276,8 @@ impl Ledger {
             Command::Release { user, key, nodes } => {
                 return self.release_allocation(*user, key, nodes.as_deref()).map(Reply::Released);
             }
-            Command::SeatBridge { old, new } => self.seat_bridge(*old, *new),
-            Command::Dispatch(dispatch) => return self.dispatch(dispatch),
+            Command::ElectBridge { old, new } => self.elect_bridge(*old, *new),
+            Command::Dispatch(update) => return self.dispatch(update),
             Command::Tokens(change) => return self.change_tokens(change),
             Command::Upgrade(version) => self.upgrade(*version),
         }
@@ -284,11 +286,12 @@ impl Ledger {
 
     /// What follows from any command: foreign use, and then preemptors, take what came free, and dependents hear.
     fn settle(&mut self) {
-        if self.events.iter().any(|event| matches!(event, Event::Resources(_) | Event::Installed)) {
+        if self.events.iter().any(|event| matches!(event, StateChange::Resources(_) | StateChange::Installed))
+        {
             self.overcommitted.clone().into_iter().for_each(|node| self.fit_foreign(node));
             self.review_claims();
         }
-        self.spread_news();
+        self.resolve_dependencies();
         self.keep_journal();
     }
 
@@ -302,7 +305,10 @@ impl Ledger {
 
     /// The next time at which a `Tick` would change something.
     pub fn next_due(&self) -> Option<Timestamp> {
-        let claims = self.claims.iter().filter_map(|id| Some(self.active.get(id)?.claim.as_ref()?.deadline));
+        let claims = self
+            .pending_grants
+            .iter()
+            .filter_map(|id| Some(self.active.get(id)?.pending_grant.as_ref()?.deadline));
         let reservations = self.reservations().map(|own| own.until);
         let limits = self.allocation_ends().map(|(end, _)| end).filter(|&end| end < Timestamp::SOME_DAY);
         self.begins
@@ -328,12 +334,12 @@ impl Ledger {
             .into());
         }
         self.queues = Arc::new(queues);
-        self.events.push(Event::Rules);
+        self.events.push(StateChange::Rules);
         Ok(())
     }
 
     fn expire(&mut self, requests_before: Timestamp, jobs_before: Timestamp, keep_jobs: u64) {
-        self.requests.forget_before(requests_before);
+        self.retry_cache.forget_before(requests_before);
         while let Some(&(ended, id)) = self.history.first()
             && (ended < Some(jobs_before) || self.history.len() as u64 > keep_jobs)
         {
@@ -347,19 +353,19 @@ impl Ledger {
     pub fn has_expired(&self, requests_before: Timestamp, jobs_before: Timestamp, keep_jobs: u64) -> bool {
         self.history.len() as u64 > keep_jobs
             || self.history.first().is_some_and(|(ended, _)| *ended < Some(jobs_before))
-            || self.requests.has_any_before(requests_before)
+            || self.retry_cache.has_any_before(requests_before)
     }
 
     fn change(&mut self, change: Change) {
-        if let Some(machine) = &mut self.machine {
+        if let Some(machine) = &mut self.resource_state {
             machine.apply(&change);
-            self.events.push(Event::Resources(change));
+            self.events.push(StateChange::Resources(change));
         }
     }
 
-    fn release(&mut self, holds: Vec<Hold>, term: Term) {
-        if !holds.is_empty() {
-            self.change(Change::Released(holds, term));
+    fn release(&mut self, resources: Vec<ResourceUnits>, interval: Interval) {
+        if !resources.is_empty() {
+            self.change(Change::Released(resources, interval));
         }
     }
 
@@ -394,16 +400,16 @@ impl Ledger {
         &self.queues
     }
 
-    pub fn load(&self) -> &Load {
-        &self.load
+    pub fn running_totals(&self) -> &RunningTotals {
+        &self.running_totals
     }
 
-    pub fn machine(&self) -> Result<&Machine, Refusal> {
-        self.machine.as_ref().ok_or(Refusal::NoInventory)
+    pub fn resource_state(&self) -> Result<&ResourceState, Refusal> {
+        self.resource_state.as_ref().ok_or(Refusal::NoInventory)
     }
 
     pub fn graph(&self) -> Result<&Arc<Graph>, Refusal> {
-        self.machine().map(Machine::graph)
+        self.resource_state().map(ResourceState::graph)
     }
 
     fn name(&self, vertex: VertexId) -> String {
@@ -438,7 +444,7 @@ impl Ledger {
         names.iter().map(|name| self.node_id(name)).collect()
     }
 
-    pub fn shares(&self) -> &BTreeMap<ShareId, Share> {
-        &self.shares
+    pub fn ssd_shares(&self) -> &BTreeMap<SsdShareId, SsdShare> {
+        &self.ssd_shares
     }
 }

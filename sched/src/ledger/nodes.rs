@@ -2,9 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Event, Ledger, Node, Refusal, Subject};
+use super::{Ledger, Node, Refusal, StateChange, Subject};
 use crate::agent::{Identity, Join, Report};
-use crate::graph::{Hold, VertexId};
+use crate::graph::{ResourceUnits, VertexId};
 use crate::job::Outcome;
 use crate::matcher::Change;
 use crate::version::Version;
@@ -26,16 +26,16 @@ impl Ledger {
     pub(super) fn touch(&mut self, id: VertexId, edit: impl FnOnce(&mut Node) -> bool) {
         let Some(node) = self.nodes.get_mut(&id) else { return };
         if edit(node) && std::mem::replace(&mut node.version, self.index) != self.index {
-            self.events.push(Event::Orders(id));
+            self.events.push(StateChange::Orders(id));
         }
     }
 
     /// Makes the machine agree with a node's record on whether it takes work.
     pub(super) fn mark(&mut self, id: VertexId) {
-        let (Some(machine), Some(node)) = (&self.machine, self.nodes.get(&id)) else { return };
+        let (Some(machine), Some(node)) = (&self.resource_state, self.nodes.get(&id)) else { return };
         let down = !self.takes_work(id, node) || machine.graph()[id].down != 0;
         if down != (machine.down(id) != 0) {
-            self.change(Change::Marked { what: Hold { vertex: id, share: 1 }, down });
+            self.change(Change::Marked { what: ResourceUnits { vertex: id, units: 1 }, down });
         }
     }
 
@@ -58,7 +58,7 @@ impl Ledger {
             }
             NodeChange::Dead(names) => {
                 for id in self.node_ids(names)? {
-                    self.journal.tell(Subject::Node(self.name(id)), "declared dead");
+                    self.event_log.record(Subject::Node(self.name(id)), "declared dead");
                     self.lose(id);
                     self.end_all_cut_offs(|own| own.node == id);
                 }
@@ -77,7 +77,7 @@ impl Ledger {
     /// Refuses an agent that has no records of the node's jobs, since it would start them a second time.
     pub fn check_admission(&self, id: VertexId, agent: Identity) -> Result<(), Refusal> {
         let Some(node) = self.nodes.get(&id) else { return Ok(()) };
-        let has_jobs = node.attempts.iter().any(|&attempt| !self.is_outside(attempt));
+        let has_jobs = node.attempts.iter().any(|&attempt| !self.is_external(attempt));
         // Just after an upgrade, the ledger does not know the node's agent yet.
         let is_another = node.agent.map_or(agent.is_new, |old| old.disk != agent.disk);
         if has_jobs && is_another {
@@ -106,7 +106,7 @@ impl Ledger {
     fn set_suspect(&mut self, id: VertexId, is_suspect: bool) {
         let Some(node) = self.nodes.get_mut(&id).filter(|node| node.is_up()) else { return };
         if std::mem::replace(&mut node.is_suspect, is_suspect) != is_suspect {
-            self.journal.tell(Subject::Node(self.name(id)), if is_suspect { "suspect" } else { "up" });
+            self.event_log.record(Subject::Node(self.name(id)), if is_suspect { "suspect" } else { "up" });
             self.mark(id);
         }
     }
@@ -122,7 +122,7 @@ impl Ledger {
     pub(super) fn set_drained(&mut self, id: VertexId, reason: Option<String>) {
         if self.nodes.get(&id).is_some_and(|node| node.drained != reason) {
             let text = reason.as_ref().map_or("undrained".into(), |reason| format!("drained: {reason}"));
-            self.journal.tell(Subject::Node(self.name(id)), text);
+            self.event_log.record(Subject::Node(self.name(id)), text);
         }
         if let Some(node) = self.nodes.get_mut(&id) {
             node.drained = reason;
@@ -153,7 +153,7 @@ impl Ledger {
         let disk = node.agent.map(|agent| agent.disk);
         let has_moved = node.address.as_ref() != Some(&join.address);
         if !node.is_up() {
-            self.journal.tell(Subject::Node(self.name(id)), "up");
+            self.event_log.record(Subject::Node(self.name(id)), "up");
         }
         // The other nodes of its jobs need its new address.
         node.attempts.clone().into_iter().for_each(|attempt| self.touch_members(attempt));
@@ -161,8 +161,8 @@ impl Ledger {
         if has_moved {
             self.note_new_address(id);
         }
-        self.hear(id);
-        match &join.fault {
+        self.receive_report(id);
+        match &join.node_error {
             Some(fault) => self.drain_for_fault(id, fault.clone()),
             None => self.mark(id),
         }
@@ -172,7 +172,7 @@ impl Ledger {
 
     pub(super) fn lose(&mut self, id: VertexId) {
         let Some(node) = self.nodes.get(&id).filter(|node| node.is_up()) else { return };
-        let own = node.attempts.iter().copied().filter(|&attempt| !self.is_outside(attempt));
+        let own = node.attempts.iter().copied().filter(|&attempt| !self.is_external(attempt));
         let (attempts, index) = (Vec::from_iter(own), self.index);
         self.touch(id, |node| {
             node.address = None;
@@ -180,11 +180,15 @@ impl Ledger {
             node.is_suspect = false;
             true
         });
-        self.journal.tell(Subject::Node(self.name(id)), "down");
+        self.event_log.record(Subject::Node(self.name(id)), "down");
         self.incarnation.unheard.remove(&id);
         self.mark(id);
         for attempt in attempts {
-            self.conclude(attempt, Outcome::NodeLost, Some(format!("{} stopped answering", self.name(id))));
+            self.set_outcome(
+                attempt,
+                Outcome::NodeLost,
+                Some(format!("{} stopped answering", self.name(id))),
+            );
             self.cut_off(attempt, id);
             self.add_suspect(attempt, id);
             self.release_member(attempt, id);

@@ -3,9 +3,10 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use super::{Array, Event, Job, Ledger, Refusal, Reply, Response, Subject};
+use super::{Array, Job, Ledger, Refusal, Reply, Response, StateChange, Subject};
 use crate::job::{
-    After, Attempt, Conditions, Environment, Indices, JobId, JobRef, Outcome, Spec, State, Ticket, Uid,
+    Attempt, Conditions, DependencyKind, Environment, Indices, JobId, JobRef, Outcome, QueuedJob, Spec,
+    State, Uid,
 };
 
 const MAX_ACTIVE_JOBS: usize = 2_000_000;
@@ -14,7 +15,7 @@ const MAX_DEPENDENCIES: usize = 10_000;
 impl Ledger {
     /// The record that a submission would make.
     pub fn draft(&self, user: Uid, spec: &Arc<Spec>, conditions: &Conditions) -> Result<Job, Refusal> {
-        let Conditions { hold, dependencies, begin, array } = conditions;
+        let Conditions { hold: units, dependencies, begin, array } = conditions;
         if self.active.len() >= MAX_ACTIVE_JOBS {
             return Err(Refusal::QueueFull(self.active.len() as u64));
         }
@@ -40,66 +41,72 @@ impl Ledger {
             begin: begin.filter(|&begin| begin > self.now),
             ..Job::new(id, user, spec.clone(), 0, self.now)
         };
-        job.state = if *hold { State::Held } else { job.unheld_state() };
+        job.state = if *units { State::Held } else { job.unheld_state() };
         Ok(job)
     }
 
     pub(super) fn submit(&mut self, draft: Job, environment: &Arc<Environment>) -> Response {
         let (id, environment) = (draft.id, self.environments.intern(environment, draft.id.0));
         let doomed = draft.awaits.iter().find(|&(after, other)| self.is_met(after, other) == Some(false));
-        self.news.extend(doomed.map(|(_, other)| other..=other));
+        self.job_updates.extend(doomed.map(|(_, other)| other..=other));
         self.last_job = draft.ids().end().0;
-        self.enrol(Job { environment, ..draft });
-        self.journal.tell(Subject::Job(id), "submitted");
-        self.line_up(id);
+        self.insert_job(Job { environment, ..draft });
+        self.event_log.record(Subject::Job(id), "submitted");
+        self.update_pending(id);
         Ok(Reply::Submitted(id))
     }
 
     /// Adds an active job, and all that is derived from one that has not started.
-    pub(super) fn enrol(&mut self, job: Job) {
+    pub(super) fn insert_job(&mut self, job: Job) {
         self.environments.hold(job.environment);
         self.dependents.extend(job.awaits.iter().map(|(_, other)| (other, job.id)));
         self.backlogs.add(&job, self.environment_bytes(&job));
         self.begins.extend(job.begin.map(|begin| (begin, job.id)));
         self.arrays.extend(job.array.is_some().then_some(job.id));
         self.with_clients.extend(job.spec.needs_client.then_some(job.id));
-        self.allocations.enrol(&job);
+        self.allocations.insert_job(&job);
         self.enrol_gang(&job);
         self.active.insert(job);
     }
 
     /// Brings the state of a job that has not started up to date, and tells the queue.
-    pub(super) fn line_up(&mut self, id: JobId) {
+    pub(super) fn update_pending(&mut self, id: JobId) {
         self.drop_claim(id);
         let Some(job) = self.active.get_mut(&id).filter(|job| job.state <= State::Pending) else { return };
         if (job.state, job.unheld_state()) == (State::Waiting, State::Pending) {
-            self.journal.tell(Subject::Job(id), "stopped waiting");
+            self.event_log.record(Subject::Job(id), "stopped waiting");
         }
         if job.state != State::Held {
             job.state = job.unheld_state();
         }
-        self.events.push(if job.is_in_line() { Event::Queued(job.ticket()) } else { Event::Dequeued(id) });
+        self.events.push(if job.is_in_line() {
+            StateChange::Queued(job.queued_job())
+        } else {
+            StateChange::Dequeued(id)
+        });
     }
 
     /// Whether a dependency is met. `None` while that is open.
-    pub(super) fn is_met(&self, after: After, other: JobId) -> Option<bool> {
+    pub(super) fn is_met(&self, after: DependencyKind, other: JobId) -> Option<bool> {
         let job = self.find(other).ok()?;
         let (finished, began) = (job.state == State::Finished, job.started.is_some() || job.attempt > 1);
         let completed = job.outcome == Some(Outcome::Completed);
         match after {
-            After::Start if began && job.array.as_ref().is_none_or(|array| array.started == array.size()) => {
+            DependencyKind::Start
+                if began && job.array.as_ref().is_none_or(|array| array.started == array.size()) =>
+            {
                 Some(true)
             }
-            After::Start => finished.then_some(false),
-            After::Success => finished.then_some(completed),
-            After::Failure => finished.then_some(!completed),
-            After::End => finished.then_some(true),
+            DependencyKind::Start => finished.then_some(false),
+            DependencyKind::Success => finished.then_some(completed),
+            DependencyKind::Failure => finished.then_some(!completed),
+            DependencyKind::End => finished.then_some(true),
         }
     }
 
     /// Tells the jobs that wait for those in `news`. A cancel makes more news, so a chain needs no recursion.
-    pub(super) fn spread_news(&mut self) {
-        while let Some(ids) = self.news.pop() {
+    pub(super) fn resolve_dependencies(&mut self) {
+        while let Some(ids) = self.job_updates.pop() {
             let pairs = self.dependents.range((*ids.start(), JobId(0))..=(*ids.end(), JobId(u64::MAX)));
             for (other, id) in pairs.copied().collect::<Vec<_>>() {
                 self.review_dependency(id, other);
@@ -126,7 +133,7 @@ impl Ledger {
             job.awaits.remove(position);
             self.backlogs.remove_dependency(job.user);
         }
-        self.line_up(id);
+        self.update_pending(id);
     }
 
     /// Lets in the jobs whose time has come.
@@ -134,7 +141,7 @@ impl Ledger {
         while let Some(&(_, id)) = self.begins.first().filter(|(begin, _)| *begin <= self.now) {
             self.begins.pop_first();
             self.active.get_mut(&id).into_iter().for_each(|job| job.begin = None);
-            self.line_up(id);
+            self.update_pending(id);
         }
     }
 
@@ -150,8 +157,8 @@ impl Ledger {
         job.filter(|job| job.is_in_line() && job.attempt() == attempt && job.array.is_none())
     }
 
-    pub(crate) fn ticket(&self, attempt: Attempt) -> Option<Ticket> {
-        self.grantable(attempt).map(|job| job.ticket())
+    pub(crate) fn queued_job(&self, attempt: Attempt) -> Option<QueuedJob> {
+        self.grantable(attempt).map(|job| job.queued_job())
     }
 }
 
@@ -162,15 +169,15 @@ impl Job {
     }
 
     pub(crate) fn is_in_line(&self) -> bool {
-        self.state == State::Pending && self.claim.is_none()
+        self.state == State::Pending && self.pending_grant.is_none()
     }
 
     pub(super) fn ticket_array(&self) -> Option<JobId> {
         self.element.map(|element| element.array).or(self.array.is_some().then_some(self.id))
     }
 
-    pub fn ticket(&self) -> Ticket {
+    pub fn queued_job(&self) -> QueuedJob {
         let (attempt, spec, array) = (self.attempt(), self.spec.clone(), self.ticket_array());
-        Ticket { attempt, user: self.user, spec, submitted: self.submitted, array }
+        QueuedJob { attempt, user: self.user, spec, submitted: self.submitted, array }
     }
 }

@@ -4,21 +4,21 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Event, Grant, Job, Ledger, Preemption};
-use crate::graph::{Amounts, Hold, VertexId};
-use crate::job::{Attempt, JobId, Outcome, Spec, State, Ticket};
-use crate::matcher::{Change, Machine};
+use super::{Grant, Job, Ledger, Preemption, StateChange};
+use crate::graph::{Amounts, ResourceUnits, VertexId};
+use crate::job::{Attempt, JobId, Outcome, QueuedJob, Spec, State};
+use crate::matcher::{Change, ResourceState};
 use crate::plugin::Site;
 use crate::pods::Gang;
 use crate::policy::Settings;
-use crate::time::{Term, Timestamp, When};
+use crate::time::{Interval, StartTime, Timestamp};
 use crate::version::Version;
 
 /// A grant that must wait. It is booked as a reservation, which no other grant may overlap.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Claim {
+pub(super) struct PendingGrant {
     pub(super) grant: Grant,
-    pub(super) term: Term,
+    pub(super) interval: Interval,
     pub(super) size: Amounts,
     pub(super) victims: Vec<Attempt>,
     /// Those that must have left even though they hold nothing of its grant.
@@ -31,49 +31,49 @@ pub(super) struct Claim {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Blocked {
     /// One of its holds that another job has.
-    hold: Hold,
+    hold: ResourceUnits,
     /// The machine's at the time.
     losses: u64,
 }
 
 /// Only what is held is in the way of this period, and no reservation is.
-const THIS_INSTANT: When = When::Now { until: Timestamp(0) };
+const THIS_INSTANT: StartTime = StartTime::Now { until: Timestamp(0) };
 
 /// A job that holds resources, as a trial or a plugin sees it.
 #[derive(Clone, Debug)]
-pub(crate) struct Holder {
-    pub(crate) ticket: Ticket,
-    pub(crate) standing: Standing,
+pub(crate) struct AllocatedJob {
+    pub(crate) queued: QueuedJob,
+    pub(crate) phase: AllocationPhase,
     pub(crate) started: Option<Timestamp>,
-    pub(crate) term: Term,
+    pub(crate) interval: Interval,
     /// Tidy.
-    pub(crate) holds: Vec<Hold>,
+    pub(crate) resources: Vec<ResourceUnits>,
     pub(crate) size: Amounts,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Standing {
+pub(crate) enum AllocationPhase {
     Claiming,
     Running,
     /// Since this time.
     Stopping(Timestamp),
 }
 
-impl Holder {
+impl AllocatedJob {
     /// A job that has been stopping for too long is not counted on any more.
     pub(crate) fn is_leaving(&self, settings: &Settings, now: Timestamp) -> bool {
-        matches!(self.standing, Standing::Stopping(since) if now < since.after(Some(settings.patience_with(&self.ticket.spec))))
+        matches!(self.phase, AllocationPhase::Stopping(since) if now < since.after(Some(settings.patience_with(&self.queued.spec))))
     }
 }
 
 impl Ledger {
-    pub(crate) fn holders(&self) -> impl Iterator<Item = Holder> {
-        let ids = self.holding.iter().map(|(_, id)| id).chain(&self.claims);
+    pub(crate) fn holders(&self) -> impl Iterator<Item = AllocatedJob> {
+        let ids = self.holding.iter().map(|(_, id)| id).chain(&self.pending_grants);
         ids.filter_map(|id| self.holder(self.active.get(id)?))
     }
 
     /// Some holders: all that stop or preempt, and all on the first nodes that have the least important jobs.
-    pub(crate) fn sample_holders(&self, nodes: usize, suits: impl Fn(VertexId) -> bool) -> Vec<Holder> {
+    pub(crate) fn sample_holders(&self, nodes: usize, suits: impl Fn(VertexId) -> bool) -> Vec<AllocatedJob> {
         let of_urgency = |urgency| self.holding.range((urgency, JobId(0))..=(urgency, JobId(u64::MAX)));
         let youngest_first = (0..=Spec::MAX_URGENCY).flat_map(|urgency| of_urgency(urgency).rev());
         let jobs = youngest_first.filter_map(|(_, id)| self.active.get(id));
@@ -85,22 +85,34 @@ impl Ledger {
             }
         }
         let attempts = chosen.iter().filter_map(|id| self.nodes.get(id)).flat_map(|node| &node.attempts);
-        let others = self.stopping.iter().chain(&self.claims).copied();
+        let others = self.stopping.iter().chain(&self.pending_grants).copied();
         let ids = BTreeSet::from_iter(attempts.map(|attempt| attempt.job).chain(others));
         ids.iter().filter_map(|id| self.holder(self.active.get(id)?)).collect()
     }
 
-    pub(crate) fn holder(&self, job: &Job) -> Option<Holder> {
-        let (standing, term, size, mut holds) = match (&job.run, &job.claim) {
+    pub(crate) fn holder(&self, job: &Job) -> Option<AllocatedJob> {
+        let (standing, interval, size, mut resources) = match (&job.active, &job.pending_grant) {
             (Some(run), _) => {
-                let standing = run.stopped.map_or(Standing::Running, Standing::Stopping);
-                (standing, run.term, &run.size, self.holds_of(job).collect())
+                let standing = run.stopped.map_or(AllocationPhase::Running, AllocationPhase::Stopping);
+                (standing, run.interval, &run.size, self.holds_of(job).collect())
             }
-            (None, Some(claim)) => (Standing::Claiming, claim.term, &claim.size, claim.grant.holds.clone()),
+            (None, Some(pending_grant)) => (
+                AllocationPhase::Claiming,
+                pending_grant.interval,
+                &pending_grant.size,
+                pending_grant.grant.resources.clone(),
+            ),
             (None, None) => return None,
         };
-        self.graph().ok()?.tidy(&mut holds);
-        Some(Holder { ticket: job.ticket(), standing, started: job.started, term, holds, size: size.clone() })
+        self.graph().ok()?.normalize(&mut resources);
+        Some(AllocatedJob {
+            queued: job.queued_job(),
+            phase: standing,
+            started: job.started,
+            interval,
+            resources,
+            size: size.clone(),
+        })
     }
 
     pub(crate) fn lowest_urgency(&self) -> Option<u8> {
@@ -109,9 +121,9 @@ impl Ledger {
 
     /// Evicts nobody unless the whole grant fits once the victims, and the jobs that are stopping, are gone.
     pub(super) fn preempt(&mut self, Preemption { grant, victims }: &Preemption) -> Result<(), String> {
-        let mut machine = self.machine().map_err(|refusal| refusal.to_string())?.clone();
+        let mut machine = self.resource_state().map_err(|refusal| refusal.to_string())?.clone();
         let (doomed, mut found, mut load, mut leaving) =
-            (BTreeSet::from_iter(victims), 0, self.load.clone(), Vec::new());
+            (BTreeSet::from_iter(victims), 0, self.running_totals.clone(), Vec::new());
         let ids = victims.iter().map(|victim| &victim.job).chain(&self.stopping);
         let jobs = ids.filter_map(|id| self.active.get(id));
         for job in BTreeMap::from_iter(jobs.map(|job| ((job.spec.urgency, job.id), job))).into_values() {
@@ -122,7 +134,7 @@ impl Ledger {
             else {
                 continue;
             };
-            machine.release(&holder.holds, holder.term);
+            machine.release(&holder.resources, holder.interval);
             load.remove(&job.spec.queue, job.user, &holder.size);
             leaving.extend((is_victim || holder.is_leaving(&self.settings, self.now)).then_some(holder));
         }
@@ -130,14 +142,14 @@ impl Ledger {
         if !(self.settings.preempt || is_pods) || found != victims.len() {
             return Err("preemption is off, or a victim is not running".into());
         }
-        let (id, size) = (grant.attempt.job, self.vet(grant, &machine, &load)?.size);
+        let (id, size) = (grant.attempt.job, self.validate_grant(grant, &machine, &load)?.size);
         let neighbours = self.neighbours(grant, &leaving);
 
         self.bear(id);
         let (name, now, grace) = (self.name_of(id), self.now, self.settings.preempt_grace);
         for &victim in victims {
             self.run(victim).into_iter().for_each(|run| run.grace = Some(grace));
-            self.conclude(victim, Outcome::Preempted, Some(format!("preempted by job {name}")));
+            self.set_outcome(victim, Outcome::Preempted, Some(format!("preempted by job {name}")));
             // No signal reaches an allocation without processes, so it has the grace to be released in.
             let has_grace =
                 self.version >= Version(2) && self.job(victim.job).is_ok_and(|job| job.spec.key().is_some());
@@ -147,14 +159,21 @@ impl Ledger {
         let patience = specs.map(|spec| self.settings.patience_with(spec)).max();
         let deadline = now.after(patience.or(Some(self.settings.patience())));
         let Some(job) = self.active.get_mut(&id) else { return Ok(()) };
-        let term = Term { start: Some(now), end: deadline.after(job.spec.limit) };
+        let interval = Interval { start: Some(now), end: deadline.after(job.spec.limit) };
         let (grant, victims) = (grant.clone(), victims.clone());
-        let booking = Change::Booked(grant.holds.clone(), term);
-        job.claim = Some(Box::new(Claim { grant, term, size: size.clone(), victims, neighbours, deadline }));
-        self.claims.insert(id);
+        let booking = Change::Booked(grant.resources.clone(), interval);
+        job.pending_grant = Some(Box::new(PendingGrant {
+            grant,
+            interval,
+            size: size.clone(),
+            victims,
+            neighbours,
+            deadline,
+        }));
+        self.pending_grants.insert(id);
         self.count(id, &size, true);
         self.change(booking);
-        self.events.push(Event::Dequeued(id));
+        self.events.push(StateChange::Dequeued(id));
         // The job's events store this wording.
         if let Some(text) = self.job(id).ok().and_then(|job| Some(self.obstacle(job)?.text)) {
             self.note(id, text);
@@ -163,43 +182,44 @@ impl Ledger {
     }
 
     /// Those of some jobs that a grant's `--avoid`, or their own, may keep it from sharing a rack with.
-    fn neighbours(&self, grant: &Grant, leaving: &[Holder]) -> Vec<Attempt> {
+    fn neighbours(&self, grant: &Grant, leaving: &[AllocatedJob]) -> Vec<Attempt> {
         let (Ok(graph), Ok(job)) = (self.graph(), self.find(grant.attempt.job)) else { return Vec::new() };
         if let Some(ours) = job.spec.gang() {
             let matters = |theirs: &Gang| ours.minds_others() || theirs.minds_others();
-            let clashing = leaving.iter().filter(|other| other.ticket.spec.gang().is_some_and(matters));
-            return clashing.map(|other| other.ticket.attempt).collect();
+            let clashing = leaving.iter().filter(|other| other.queued.spec.gang().is_some_and(matters));
+            return clashing.map(|other| other.queued.attempt).collect();
         }
-        let racks = |holds: &[Hold]| {
+        let racks = |resources: &[ResourceUnits]| {
             BTreeSet::from_iter(
-                graph.nodes_of(holds.iter().copied()).into_iter().map(|node| Site::of(graph, node).rack),
+                graph.nodes_of(resources.iter().copied()).into_iter().map(|node| Site::of(graph, node).rack),
             )
         };
-        let ours = racks(&grant.holds);
-        let shares_labels = |other: &&Holder| self.version < Version(2) || other.ticket.user == job.user;
+        let ours = racks(&grant.resources);
+        let shares_labels =
+            |other: &&AllocatedJob| self.version < Version(2) || other.queued.user == job.user;
         let clashing = leaving
             .iter()
             .filter(shares_labels)
-            .filter(|other| job.spec.wishes.clash(&other.ticket.spec.wishes));
+            .filter(|other| job.spec.placement_rules.clash(&other.queued.spec.placement_rules));
         clashing
-            .filter(|other| !ours.is_disjoint(&racks(&other.holds)))
-            .map(|other| other.ticket.attempt)
+            .filter(|other| !ours.is_disjoint(&racks(&other.resources)))
+            .map(|other| other.queued.attempt)
             .collect()
     }
 
     /// The caller tells the queue.
     pub(super) fn drop_claim(&mut self, id: JobId) -> Option<Grant> {
-        let claim = self.active.get_mut(&id)?.claim.take()?;
-        self.claims.remove(&id);
+        let pending_grant = self.active.get_mut(&id)?.pending_grant.take()?;
+        self.pending_grants.remove(&id);
         self.blocked.remove(&id);
-        self.count(id, &claim.size, false);
-        self.release(claim.grant.holds.clone(), claim.term);
-        Some(claim.grant)
+        self.count(id, &pending_grant.size, false);
+        self.release(pending_grant.grant.resources.clone(), pending_grant.interval);
+        Some(pending_grant.grant)
     }
 
     /// Starts each preemptor whose way is clear, and gives up on those whose way will not be.
     pub(super) fn review_claims(&mut self) {
-        for id in self.claims.clone() {
+        for id in self.pending_grants.clone() {
             let verdict = match self.prospect(id) {
                 Some(Prospect::Clear) => self.drop_claim(id).map_or(Ok(()), |grant| self.grant(&grant)),
                 Some(Prospect::Hopeless(why)) => Err(why.to_owned()),
@@ -207,32 +227,37 @@ impl Ledger {
             };
             if let Err(why) = verdict {
                 self.note(id, format!("gave up on the resources that were kept for it: {why}"));
-                self.line_up(id);
+                self.update_pending(id);
             }
         }
     }
 
     /// `None` while it is worth waiting.
     fn prospect(&mut self, id: JobId) -> Option<Prospect> {
-        let (job, machine) = (self.active.get(&id)?, self.machine.as_mut()?);
-        let Claim { grant, term, size, neighbours, deadline, .. } = job.claim.as_deref()?;
-        let is_held = |machine: &Machine, hold: Hold| machine.obstacle(&[hold], THIS_INSTANT).is_some();
+        let (job, machine) = (self.active.get(&id)?, self.resource_state.as_mut()?);
+        let PendingGrant { grant, interval, size, neighbours, deadline, .. } =
+            job.pending_grant.as_deref()?;
+        let is_held = |machine: &ResourceState, units: ResourceUnits| {
+            machine.obstacle(&[units], THIS_INSTANT).is_some()
+        };
         let stands = |known: &Blocked| known.losses == machine.losses && is_held(machine, known.hold);
         if self.now < *deadline && self.blocked.get(&id).is_some_and(stands) {
             return None;
         }
         // Victims tend to leave in order, so by the time that the middle one has, half of them have.
-        let held = Vec::from_iter(grant.holds.iter().copied().filter(|&hold| is_held(machine, hold)));
-        if let Some(&hold) = held.get(held.len() / 2) {
-            self.blocked.insert(id, Blocked { hold, losses: machine.losses });
+        let held = Vec::from_iter(grant.resources.iter().copied().filter(|&units| is_held(machine, units)));
+        if let Some(&units) = held.get(held.len() / 2) {
+            self.blocked.insert(id, Blocked { hold: units, losses: machine.losses });
         }
-        machine.release(&grant.holds, *term);
-        let [now, ever] =
-            [When::Now { until: self.now.after(job.spec.limit) }, When::later(Timestamp::SOME_DAY, None)]
-                .map(|when| machine.obstacle(&grant.holds, when).is_none());
-        machine.book(&grant.holds, *term);
+        machine.release(&grant.resources, *interval);
+        let [now, ever] = [
+            StartTime::Now { until: self.now.after(job.spec.limit) },
+            StartTime::later(Timestamp::SOME_DAY, None),
+        ]
+        .map(|when| machine.obstacle(&grant.resources, when).is_none());
+        machine.book(&grant.resources, *interval);
         let is_within_limits = || {
-            let mut load = self.load.clone();
+            let mut load = self.running_totals.clone();
             load.remove(&job.spec.queue, job.user, size);
             load.reached(&self.queues, (&job.spec.queue, job.user), size).is_none()
         };
@@ -243,7 +268,7 @@ impl Ledger {
         }
         let ends =
             [(!ever, "some are unavailable"), (*deadline <= self.now, "the jobs in its way have not left")];
-        ends.into_iter().find(|(holds, _)| *holds).map(|(_, why)| Prospect::Hopeless(why))
+        ends.into_iter().find(|(resources, _)| *resources).map(|(_, why)| Prospect::Hopeless(why))
     }
 }
 

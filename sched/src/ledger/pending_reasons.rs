@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use super::{Array, Job, Ledger};
-use crate::graph::{Amounts, Kind};
+use crate::graph::{Amounts, ResourceType};
 use crate::job::{JobId, Reason, ReasonCode, State, Uid};
-use crate::policy::{Load, lineage};
+use crate::policy::{RunningTotals, ancestors};
 use crate::time::Timestamp;
 
 impl Ledger {
@@ -14,7 +14,7 @@ impl Ledger {
     }
 
     /// The limit that keeps a job of this size from starting now, if one does.
-    pub(super) fn limit(&self, job: &Job, size: &Amounts, load: &Load) -> Option<String> {
+    pub(super) fn limit(&self, job: &Job, size: &Amounts, load: &RunningTotals) -> Option<String> {
         match self.throttled(job) {
             Some(array) => Some(format!("over a limit: its array may run {} at once", array.running)),
             None => load.obstacle(self.graph().ok()?, &self.queues, (&job.spec.queue, job.user), size),
@@ -23,17 +23,23 @@ impl Ledger {
 
     /// Whether a user's job in a queue is within the limits, or may preempt its way there.
     pub(crate) fn is_worth_a_look(&self, job: (&str, Uid), size: &Amounts) -> bool {
-        self.graph().is_ok_and(|graph| self.load.obstacle(graph, &self.queues, job, size).is_none())
-            || (self.settings.preempt && self.load.may_reclaim(&self.queues, job, size))
+        self.graph().is_ok_and(|graph| self.running_totals.obstacle(graph, &self.queues, job, size).is_none())
+            || (self.settings.preempt && self.running_totals.may_reclaim(&self.queues, job, size))
     }
 
     /// When the jobs under a queue's limit, or under one user's there, are planned to have freed an amount.
-    pub(crate) fn frees_by(&self, queue: &str, user: Option<Uid>, kind: Kind, amount: u64) -> Timestamp {
+    pub(crate) fn frees_by(
+        &self,
+        queue: &str,
+        user: Option<Uid>,
+        kind: ResourceType,
+        amount: u64,
+    ) -> Timestamp {
         let counts = |job: &&Job| {
-            user.is_none_or(|user| user == job.user) && lineage(&job.spec.queue).any(|name| name == queue)
+            user.is_none_or(|user| user == job.user) && ancestors(&job.spec.queue).any(|name| name == queue)
         };
-        let runs = self.holding_jobs().filter(counts).filter_map(|job| job.run.as_deref());
-        let mut ends = Vec::from_iter(runs.map(|run| (run.term.end, run.size.get(kind))));
+        let runs = self.holding_jobs().filter(counts).filter_map(|job| job.active.as_deref());
+        let mut ends = Vec::from_iter(runs.map(|run| (run.interval.end, run.size.get(kind))));
         ends.sort_unstable();
         let mut freed = 0;
         for (end, held) in ends {
@@ -51,7 +57,7 @@ impl Ledger {
             && job.awaits.is_empty()
             && job.cut_offs.is_empty();
         (is_due
-            && job.claim.is_none()
+            && job.pending_grant.is_none()
             && self.throttled(job).is_none()
             && self.is_worth_a_look((&job.spec.queue, job.user), &job.spec.size))
         .then_some(job.begin.unwrap_or_default())
@@ -62,7 +68,7 @@ impl Ledger {
         let mut counts = BTreeMap::new();
         for job in self.active.values().filter(|job| job.state <= State::Pending) {
             let count = job.array.as_ref().map_or(1, |array| array.unborn_count());
-            lineage(&job.spec.queue).for_each(|name| *counts.entry(name).or_default() += count);
+            ancestors(&job.spec.queue).for_each(|name| *counts.entry(name).or_default() += count);
         }
         counts
     }
@@ -70,11 +76,11 @@ impl Ledger {
     /// The running jobs that count against a limit that holds a job back.
     pub fn rivals(&self, job: &Job) -> Vec<JobId> {
         let others = self.holding.iter().filter_map(|(_, id)| self.active.get(id));
-        let reached = self.load.reached(&self.queues, (&job.spec.queue, job.user), &job.spec.size);
+        let reached = self.running_totals.reached(&self.queues, (&job.spec.queue, job.user), &job.spec.size);
         let counts = |other: &&Job| match reached {
             _ if self.throttled(job).is_some() => other.ticket_array() == job.ticket_array(),
             Some((queue, user)) => {
-                lineage(&other.spec.queue).any(|name| name == queue)
+                ancestors(&other.spec.queue).any(|name| name == queue)
                     && user.is_none_or(|user| user == other.user)
             }
             None => false,
@@ -86,7 +92,7 @@ impl Ledger {
 
     /// Why a job waits, if the ledger alone can tell.
     pub fn obstacle(&self, job: &Job) -> Option<Reason> {
-        let reason = match (job.state, &job.claim) {
+        let reason = match (job.state, &job.pending_grant) {
             (State::Held, _) if job.imposed.hold => {
                 ReasonCode::Held.with("held by an admin, who can let it run with `berth release`")
             }
@@ -110,14 +116,17 @@ impl Ledger {
                     job.awaits.iter().map(|(after, other)| format!("{after}:{}", self.name_of(other)));
                 ReasonCode::Dependency.with(format!("waiting for {}", list(names, job.awaits.len())))
             }
-            (State::Pending, Some(claim)) if claim.victims.is_empty() => {
+            (State::Pending, Some(pending_grant)) if pending_grant.victims.is_empty() => {
                 ReasonCode::Preempting.with("waiting for jobs to clean up")
             }
-            (State::Pending, Some(claim)) => {
-                let names = claim.victims.iter().map(|victim| self.name_of(victim.job).to_string());
-                ReasonCode::Preempting.with(format!("preempting job {}", list(names, claim.victims.len())))
+            (State::Pending, Some(pending_grant)) => {
+                let names = pending_grant.victims.iter().map(|victim| self.name_of(victim.job).to_string());
+                ReasonCode::Preempting
+                    .with(format!("preempting job {}", list(names, pending_grant.victims.len())))
             }
-            (State::Pending, None) => ReasonCode::Limit.with(self.limit(job, &job.spec.size, &self.load)?),
+            (State::Pending, None) => {
+                ReasonCode::Limit.with(self.limit(job, &job.spec.size, &self.running_totals)?)
+            }
             _ => return None,
         };
         Some(reason)

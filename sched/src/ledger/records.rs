@@ -8,12 +8,14 @@ use serde::{Deserialize, Serialize};
 
 use super::awaits::Awaits;
 use super::imposed::Imposed;
-use super::pending_grants::Claim;
+use super::pending_grants::PendingGrant;
 use super::{Array, CutOff};
 use crate::agent::{Identity, Stage};
-use crate::graph::{Amounts, Graph, Hold, VertexId};
-use crate::job::{Attempt, Audience, Cause, Element, JobId, Outcome, Ranks, Signal, Spec, State, Uid, Used};
-use crate::time::{Term, Timestamp};
+use crate::graph::{Amounts, Graph, ResourceUnits, VertexId};
+use crate::job::{
+    Attempt, Cause, Element, JobId, Outcome, Ranks, ResourceUse, Signal, SignalTarget, Spec, State, Uid,
+};
+use crate::time::{Interval, Timestamp};
 use crate::version::Since;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -28,10 +30,10 @@ pub struct Job {
     pub outcome: Option<Outcome>,
     /// The highest among its tasks, with 128 + N for signal N.
     pub exit_code: Option<i32>,
-    pub used: Option<Used>,
+    pub used: Option<ResourceUse>,
     pub reason: Option<String>,
     pub(super) attempt: u32,
-    pub(super) again: Again,
+    pub(super) again: RequeuePolicy,
     /// How many of its attempts have lost a node.
     pub(super) losses: u8,
     /// The dependencies that are still open, and a begin time that has not come.
@@ -40,16 +42,16 @@ pub struct Job {
     /// Set on an array's own record, whose state is that of its unborn elements.
     pub array: Option<Box<Array>>,
     pub element: Option<Element>,
-    pub(super) claim: Option<Box<Claim>>,
+    pub(super) pending_grant: Option<Box<PendingGrant>>,
     /// The nodes of its latest attempt, released ones too.
     pub nodes: Vec<VertexId>,
     /// All that its latest attempt was granted.
-    pub granted: Vec<Hold>,
+    pub granted: Vec<ResourceUnits>,
     pub submitted: Timestamp,
     pub started: Option<Timestamp>,
     pub ended: Option<Timestamp>,
     pub events: Vec<(Timestamp, String)>,
-    pub(super) run: Option<Box<Run>>,
+    pub(super) active: Option<Box<ActiveAttempt>>,
     #[serde(with = "Since::<2>")]
     pub(super) cause: Option<Cause>,
     #[serde(with = "Since::<2>")]
@@ -63,7 +65,7 @@ pub struct Job {
 
 /// Whether a job runs again once this attempt has ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) enum Again {
+pub(super) enum RequeuePolicy {
     /// If it asked to, and was preempted or lost a node.
     AsAsked,
     Once,
@@ -74,12 +76,12 @@ pub(super) type EnvironmentId = u64;
 
 /// What a running or completing job still holds, less its SSD shares.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Run {
-    pub(super) term: Term,
+pub(super) struct ActiveAttempt {
+    pub(super) interval: Interval,
     /// The nodes that are not released yet.
-    pub(super) members: BTreeMap<VertexId, Member>,
+    pub(super) nodes: BTreeMap<VertexId, NodeAllocation>,
     /// What belongs to no node.
-    pub(super) brokerless: Vec<Hold>,
+    pub(super) brokerless: Vec<ResourceUnits>,
     /// Whether every node has prepared, so that tasks may start.
     pub(super) launched: bool,
     /// All that it was granted, which counts against its limits until it has finished.
@@ -87,7 +89,7 @@ pub(super) struct Run {
     /// When it began to complete, and how long its tasks have after SIGTERM if not the agent's usual time.
     pub(super) stopped: Option<Timestamp>,
     pub(super) grace: Option<Duration>,
-    pub(super) signals: Vec<(Signal, Audience)>,
+    pub(super) signals: Vec<(Signal, SignalTarget)>,
     pub(super) tasks: u32,
     /// Derived. Every node's orders have it, and making it for each would take the square of their number.
     #[serde(skip)]
@@ -101,9 +103,9 @@ pub(super) struct Run {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Member {
+pub(super) struct NodeAllocation {
     pub(super) stage: Stage,
-    pub(super) holds: Vec<Hold>,
+    pub(super) resources: Vec<ResourceUnits>,
     pub(super) ranks: Vec<Ranks>,
 }
 
@@ -118,10 +120,10 @@ pub struct Node {
     pub(super) version: u64,
     pub(super) attempts: BTreeSet<Attempt>,
     /// The shares that it is to tear down.
-    pub(super) chores: BTreeSet<Attempt>,
+    pub(super) teardowns: BTreeSet<Attempt>,
     /// Its foreign use in all, and what is booked for as much of that as there is room for.
     pub foreign: Amounts,
-    pub(super) taken: Vec<Hold>,
+    pub(super) taken: Vec<ResourceUnits>,
     /// The one agent that gets its orders.
     #[serde(with = "Since::<2>")]
     pub agent: Option<Identity>,
@@ -134,25 +136,25 @@ pub struct Node {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct ShareId {
+pub struct SsdShareId {
     pub attempt: Attempt,
     pub rack: VertexId,
 }
 
 /// One attempt's directory on one rack's storage, and the SSD behind it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Share {
-    pub state: ShareState,
-    pub holds: Vec<Hold>,
-    pub(super) term: Term,
+pub struct SsdShare {
+    pub state: SsdShareState,
+    pub resources: Vec<ResourceUnits>,
+    pub(super) interval: Interval,
     /// The node that sets it up, and later the one that tears it down.
-    pub(super) keeper: Option<VertexId>,
+    pub(super) setup_node: Option<VertexId>,
     /// Lost nodes that may still be writing to it.
     pub(super) suspects: BTreeSet<VertexId>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum ShareState {
+pub enum SsdShareState {
     InUse,
     TearingDown,
     /// It has left its job, and counts as unavailable for this reason.
@@ -180,13 +182,13 @@ impl Job {
             used: None,
             reason: None,
             attempt: 1,
-            again: Again::AsAsked,
+            again: RequeuePolicy::AsAsked,
             losses: 0,
             awaits: Awaits::default(),
             begin: None,
             array: None,
             element: None,
-            claim: None,
+            pending_grant: None,
             nodes: Vec::new(),
             granted: Vec::new(),
             slots: 0,
@@ -194,7 +196,7 @@ impl Job {
             started: None,
             ended: None,
             events: Vec::new(),
-            run: None,
+            active: None,
             cause: None,
             imposed: Imposed::default(),
             cut_offs: Vec::new(),
@@ -212,17 +214,20 @@ impl Job {
 
     /// The nodes that are kept for it while its victims stop, those victims, and when they were told to.
     pub fn claimed(&self, graph: &Graph) -> Option<(Vec<VertexId>, Vec<JobId>, Timestamp)> {
-        let Claim { grant, victims, term, .. } = self.claim.as_deref()?;
+        let PendingGrant { grant, victims, interval, .. } = self.pending_grant.as_deref()?;
         Some((
-            graph.nodes_of(grant.holds.iter().copied()),
+            graph.nodes_of(grant.resources.iter().copied()),
             victims.iter().map(|victim| victim.job).collect(),
-            term.start?,
+            interval.start?,
         ))
     }
 
     /// What counts against its limits.
     pub(super) fn counted(&self) -> Option<&Amounts> {
-        self.run.as_ref().map(|run| &run.size).or(self.claim.as_ref().map(|claim| &claim.size))
+        self.active
+            .as_ref()
+            .map(|run| &run.size)
+            .or(self.pending_grant.as_ref().map(|pending_grant| &pending_grant.size))
     }
 
     /// What its latest attempt was granted, or else what it is expected to need.
@@ -236,13 +241,13 @@ impl Job {
 
     /// How many tasks it has room for on each of its nodes, while it runs.
     pub fn slots(&self) -> Vec<u32> {
-        let members = self.run.iter().flat_map(|run| run.members.values());
+        let members = self.active.iter().flat_map(|run| run.nodes.values());
         members.map(|member| member.ranks.iter().map(|ranks| ranks.count).sum()).collect()
     }
 
     /// The nodes that it has yet to release.
     pub fn held_nodes(&self) -> impl Iterator<Item = VertexId> {
-        self.run.iter().flat_map(|run| run.members.keys().copied())
+        self.active.iter().flat_map(|run| run.nodes.keys().copied())
     }
 }
 
@@ -260,9 +265,9 @@ impl Node {
     }
 }
 
-impl Share {
+impl SsdShare {
     /// Whether its job still holds it.
     pub(super) fn is_the_jobs(&self) -> bool {
-        matches!(self.state, ShareState::InUse | ShareState::TearingDown)
+        matches!(self.state, SsdShareState::InUse | SsdShareState::TearingDown)
     }
 }

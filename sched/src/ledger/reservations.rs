@@ -5,17 +5,17 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Event, Ledger, Refusal};
-use crate::graph::{Hold, VertexId};
+use super::{Ledger, Refusal, StateChange};
+use crate::graph::{ResourceUnits, VertexId};
 use crate::job::Uid;
-use crate::time::{Timestamp, When};
+use crate::time::{StartTime, Timestamp};
 
 const MAX_RESERVATIONS: usize = 1024;
 const MAX_NAME: usize = 255;
 
 /// Its nodes are names in a command, and tidy holds in the ledger.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Reservation<Node = Hold> {
+pub struct Reservation<Node = ResourceUnits> {
     pub name: String,
     pub nodes: Vec<Node>,
     pub from: Timestamp,
@@ -28,11 +28,11 @@ pub struct Reservation<Node = Hold> {
 
 impl Reservation {
     /// Whether it keeps a user's job off its nodes for a period.
-    pub(crate) fn bars(&self, user: Uid, when: When) -> bool {
+    pub(crate) fn bars(&self, user: Uid, when: StartTime) -> bool {
         let overlaps = match when {
-            When::Now { until } => self.from < until,
-            When::Later { from, until } => self.from < until && from < self.until,
-            When::Ever => false,
+            StartTime::Now { until } => self.from < until,
+            StartTime::Later { from, until } => self.from < until && from < self.until,
+            StartTime::Ever => false,
         };
         overlaps && !self.users.contains(&user)
     }
@@ -54,7 +54,7 @@ impl Ledger {
         let Reservation { name, nodes, from, until, users, reason } = wish.clone();
         let graph = self.graph()?;
         let mut nodes = self.node_ids(&nodes)?.into_iter().map(|node| graph.all_of(node)).collect();
-        graph.tidy(&mut nodes);
+        graph.normalize(&mut nodes);
         let rules = [
             ((1..=MAX_NAME).contains(&name.len()), format!("a reservation's name has 1 to {MAX_NAME} bytes")),
             (!self.reservations.contains_key(&name), format!("reservation `{name}` exists; remove it first")),
@@ -64,18 +64,18 @@ impl Ledger {
             ),
             (from.max(self.now) < until, "a reservation must end after it starts, and in the future".into()),
         ];
-        if let Some((_, rule)) = rules.into_iter().find(|(holds, _)| !holds) {
+        if let Some((_, rule)) = rules.into_iter().find(|(resources, _)| !resources) {
             return Err(rule.into());
         }
         self.reservations
             .insert(name.clone(), Arc::new(Reservation { name, nodes, from, until, users, reason }));
-        self.events.push(Event::Rules);
+        self.events.push(StateChange::Rules);
         Ok(())
     }
 
     pub(super) fn drop_reservations(&mut self, is_over: impl Fn(&Reservation) -> bool) {
         if self.reservations.extract_if(.., |_, own| is_over(own)).count() > 0 {
-            self.events.push(Event::Rules);
+            self.events.push(StateChange::Rules);
         }
     }
 
@@ -83,11 +83,11 @@ impl Ledger {
         &self,
         user: Uid,
         nodes: impl Iterator<Item = VertexId>,
-        when: When,
+        when: StartTime,
     ) -> Result<(), String> {
         let mut barring = self.reservations().filter(|own| own.bars(user, when)).peekable();
         let nodes: BTreeSet<_> = nodes.take(if barring.peek().is_some() { usize::MAX } else { 0 }).collect();
-        match barring.find(|own| own.nodes.iter().any(|hold| nodes.contains(&hold.vertex))) {
+        match barring.find(|own| own.nodes.iter().any(|units| nodes.contains(&units.vertex))) {
             Some(own) => Err(format!("it would run into reservation `{}`", own.name)),
             None => Ok(()),
         }

@@ -4,14 +4,14 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::bookings::Owner;
-use super::{Event, Ledger, Node, Refusal};
-use crate::graph::{Graph, Hold, Inventory};
-use crate::matcher::Machine;
+use super::{Ledger, Node, Refusal, StateChange};
+use crate::graph::{Graph, Inventory, ResourceUnits};
+use crate::matcher::ResourceState;
 use crate::version::Version;
 
 impl Ledger {
     pub(super) fn install(&mut self, inventory: &Inventory) -> Result<(), Refusal> {
-        if self.machine.is_some() {
+        if self.resource_state.is_some() {
             return Err(Refusal::Invalid("the cluster already has an inventory".into()));
         }
         self.replace_graph(Graph::new(inventory.clone())?)
@@ -35,12 +35,13 @@ impl Ledger {
                 .ok_or_else(|| Refusal::Invalid(format!("there is no {name}; see `berth resources --tree`"))),
             false => self.node_id(name).map(|node| graph.all_of(node)),
         };
-        let what: Vec<Hold> = names.iter().map(find).collect::<Result<_, _>>()?;
+        let what: Vec<ResourceUnits> = names.iter().map(find).collect::<Result<_, _>>()?;
         let smaller = graph.remove(&what)?;
-        let lost =
-            |hold: &&Hold| smaller[hold.vertex].without(hold.share, smaller[hold.vertex].everything()) != 0;
-        for (owner, hold) in
-            self.bookings().filter_map(|(owner, holds, _)| Some((owner, holds.iter().find(lost)?)))
+        let lost = |units: &&ResourceUnits| {
+            smaller[units.vertex].without(units.units, smaller[units.vertex].everything()) != 0
+        };
+        for (owner, units) in
+            self.bookings().filter_map(|(owner, resources, _)| Some((owner, resources.iter().find(lost)?)))
         {
             let advice = match owner {
                 Owner::Job(job) | Owner::Claim(job) => {
@@ -49,9 +50,9 @@ impl Ledger {
                 Owner::Quarantine => "it is quarantined; see `berth quarantine list`".into(),
                 Owner::Foreign => continue,
             };
-            return Err(Refusal::Invalid(format!("cannot remove {}: {advice}", graph.path(hold.vertex))));
+            return Err(Refusal::Invalid(format!("cannot remove {}: {advice}", graph.path(units.vertex))));
         }
-        for (id, share) in &self.shares {
+        for (id, share) in &self.ssd_shares {
             if let Some(&node) = share.suspects.iter().find(|&&node| smaller[node].everything() == 0) {
                 let (node, job) = (graph[node].name(), id.attempt.job);
                 return Err(Refusal::Invalid(format!(
@@ -75,30 +76,32 @@ impl Ledger {
             self.nodes.entry(id).or_insert(Node { version: self.index, ..Node::default() });
         }
         // Shards may have been renumbered, and holds are kept in their order.
-        for &id in self.holding.iter().map(|(_, id)| id).chain(&self.claims) {
+        for &id in self.holding.iter().map(|(_, id)| id).chain(&self.pending_grants) {
             let Some(job) = self.active.get_mut(&id) else { continue };
-            job.run.iter_mut().for_each(|run| graph.tidy(&mut run.brokerless));
-            job.claim.iter_mut().for_each(|claim| graph.tidy(&mut claim.grant.holds));
+            job.active.iter_mut().for_each(|run| graph.normalize(&mut run.brokerless));
+            job.pending_grant
+                .iter_mut()
+                .for_each(|pending_grant| graph.normalize(&mut pending_grant.grant.resources));
         }
         for reservation in self.reservations.values_mut().map(Arc::make_mut) {
-            reservation.nodes.retain(|hold| nodes.contains(&hold.vertex));
-            graph.tidy(&mut reservation.nodes);
+            reservation.nodes.retain(|units| nodes.contains(&units.vertex));
+            graph.normalize(&mut reservation.nodes);
         }
         self.foreign.retain(|_, foreign| nodes.contains(&foreign.node));
         self.forget_hosts(&graph);
         self.overcommitted.clear();
         self.nodes.values_mut().for_each(|node| node.taken.clear());
-        self.shares.retain(|id, _| graph[id.rack].everything() != 0);
-        let mut machine = Machine::new(graph);
-        self.bookings().for_each(|(_, holds, term)| machine.book(holds, term));
-        self.machine = Some(machine);
+        self.ssd_shares.retain(|id, _| graph[id.rack].everything() != 0);
+        let mut machine = ResourceState::new(graph);
+        self.bookings().for_each(|(_, resources, interval)| machine.book(resources, interval));
+        self.resource_state = Some(machine);
         for node in nodes {
             self.mark(node);
             self.fit_foreign(node);
         }
         // Listeners start afresh from the new machine, so the marks are no news to them.
-        self.events.retain(|event| !matches!(event, Event::Resources(_)));
-        self.events.push(Event::Installed);
+        self.events.retain(|event| !matches!(event, StateChange::Resources(_)));
+        self.events.push(StateChange::Installed);
         self.blocked.clear();
         for node in removed {
             self.review_shares_near(node);

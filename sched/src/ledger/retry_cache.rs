@@ -12,7 +12,7 @@ use crate::time::Timestamp;
 pub(super) const MOST_PER_USER: usize = 100_000;
 
 #[derive(Debug, Default)]
-pub(super) struct Requests(BTreeMap<Uid, Answered>);
+pub(super) struct RetryCache(BTreeMap<Uid, Answered>);
 
 #[derive(Debug, Default)]
 struct Answered {
@@ -39,7 +39,7 @@ impl Answered {
     }
 }
 
-impl Requests {
+impl RetryCache {
     pub(super) fn recall(&self, key: RequestKey) -> Option<Response> {
         let own = self.0.get(&key.user)?;
         let first = own.order.get(own.positions.get(&key.id)? - own.forgotten)?;

@@ -11,7 +11,7 @@ use crate::version::{NewIn, Since, Version};
 
 /// Each removal begins an epoch. A certificate or token names the epoch in which it was issued.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Members {
+pub struct Revocations {
     epoch: u64,
     /// Each removed agent's name, with the first epoch in which it may be a member again.
     expelled: BTreeMap<String, u64>,
@@ -52,7 +52,7 @@ pub enum MemberChange {
     Trust(#[serde(with = "NewIn::<2>")] (u64, Vec<Vec<u8>>)),
 }
 
-impl Members {
+impl Revocations {
     pub fn epoch(&self) -> u64 {
         self.epoch
     }
@@ -105,19 +105,19 @@ impl Members {
 }
 
 impl Ledger {
-    pub fn members(&self) -> &Members {
-        &self.members
+    pub fn revocations(&self) -> &Revocations {
+        &self.revocations
     }
 
     pub(super) fn change_members(&mut self, change: &MemberChange) -> Response {
-        let members = &mut self.members;
+        let members = &mut self.revocations;
         match *change {
             MemberChange::Expel(ref name) => {
                 members.epoch += 1;
                 members.expelled.insert(name.clone(), members.epoch);
                 let Ok(node) = self.node_id(name) else { return Ok(Reply::Done) };
                 for attempt in self.nodes.get(&node).map(|node| node.attempts.clone()).unwrap_or_default() {
-                    self.conclude(
+                    self.set_outcome(
                         attempt,
                         Outcome::NodeLost,
                         Some(format!("{name} was removed from the cluster")),
@@ -135,7 +135,7 @@ impl Ledger {
                 members.last_server = members.last_server.max(above).saturating_add(1);
                 return Ok(Reply::Numbered(members.last_server));
             }
-            MemberChange::Record(ref text) => self.journal.tell(Subject::Cluster, text.clone()),
+            MemberChange::Record(ref text) => self.event_log.record(Subject::Cluster, text.clone()),
             MemberChange::UseToken((ref token, request)) => {
                 if *members.used_tokens.entry(token.clone()).or_insert(request) != request {
                     let why = "this token has been used; a server's works once, so ask for a new one";
@@ -144,14 +144,14 @@ impl Ledger {
             }
             MemberChange::NameAdmin(ref name) => {
                 members.admins.insert(name.clone());
-                self.journal.tell(Subject::Cluster, format!("admin `{name}` was issued a certificate"));
+                self.event_log.record(Subject::Cluster, format!("admin `{name}` was issued a certificate"));
             }
             MemberChange::RevokeAdmin(ref name) => {
                 self.tokens.revoke_made_by(name);
                 members.epoch += 1;
                 members.revoked_admins.insert(name.clone(), members.epoch);
-                self.journal
-                    .tell(Subject::Cluster, format!("the certificates of admin `{name}` are revoked"));
+                self.event_log
+                    .record(Subject::Cluster, format!("the certificates of admin `{name}` are revoked"));
             }
             MemberChange::Trust((epoch, ref authorities)) => {
                 if epoch != members.epoch {
@@ -167,7 +167,7 @@ impl Ledger {
                 } else {
                     "the authority's old keys are retired"
                 };
-                self.journal.tell(Subject::Cluster, text);
+                self.event_log.record(Subject::Cluster, text);
             }
         }
         Ok(Reply::Done)

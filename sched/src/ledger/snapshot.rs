@@ -5,19 +5,19 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::bridge::{Seating, Territory};
+use super::bridge::{KubeState, PodNodes};
 use super::incarnation::Incarnation;
 use super::leases::Leases;
 use super::records::EnvironmentId;
 use super::retry_cache::Answer;
 use super::{
-    Account, Foreign, Job, Journal, Ledger, Members, Node, RequestKey, Reservation, Response, Share, ShareId,
-    Tokens,
+    ApiTokens, EventLog, Foreign, Job, Ledger, Node, RequestKey, Reservation, Response, Revocations,
+    SsdShare, SsdShareId, UserUsage,
 };
-use crate::graph::{Hold, Inventory, VertexId};
+use crate::graph::{Inventory, ResourceUnits, VertexId};
 use crate::job::{Environment, JobId, Spec, State, Uid};
 use crate::matcher::Change;
-use crate::pods::Resident;
+use crate::pods::ForeignPod;
 use crate::policy::{Queues, Settings};
 use crate::time::Timestamp;
 use crate::version::{InItself, NewIn, Version};
@@ -40,22 +40,22 @@ enum Item {
     Node(VertexId, Node),
     Environment(EnvironmentId, Arc<Environment>),
     Job(Arc<Job>),
-    Share(ShareId, Share),
+    Share(SsdShareId, SsdShare),
     Request(RequestKey, Timestamp, Response),
     /// Of the jobs that follow.
     Spec(Arc<Spec>),
     Rules(Settings, Arc<Queues>),
-    Account(String, Uid, Account),
+    Account(String, Uid, UserUsage),
     Reservation(Arc<Reservation>),
     Foreign(String, Foreign),
-    Members(Members),
+    Members(Revocations),
     Incarnation(Incarnation),
     /// An earlier `Spec`, by position. Positions start again after every [`NUMBERED_SPECS`] of them.
     SpecAgain(u16),
-    Territory(Territory),
-    Resident(String, Resident),
-    Seating(JobId, Seating),
-    Tokens(Tokens),
+    Territory(KubeState),
+    Resident(String, ForeignPod),
+    Seating(JobId, PodNodes),
+    Tokens(ApiTokens),
     /// Absent in the first.
     Version(#[serde(with = "InItself")] Version),
     Leases(#[serde(with = "NewIn::<2>")] Leases),
@@ -109,14 +109,14 @@ impl Ledger {
         let (jobs, mut written) =
             (Vec::from_iter(self.active.shared().chain(self.finished.shared())), Written::default());
         let with_spec = move |job: Arc<Job>| written.mention(&job.spec).into_iter().chain([Item::Job(job)]);
-        let accounts = self.accounts.iter().flat_map(|(queue, users)| {
+        let accounts = self.user_usage.iter().flat_map(|(queue, users)| {
             users.iter().map(|(&user, account)| Item::Account(queue.clone(), user, account.clone()))
         });
         let before_jobs =
             std::iter::once(Item::Counters { index: self.index, now: self.now, last_job: self.last_job })
                 .chain([
                     Item::Rules(self.settings.clone(), self.queues.clone()),
-                    Item::Members(self.members.clone()),
+                    Item::Members(self.revocations.clone()),
                 ])
                 .chain((self.version > Version::FIRST).then_some(Item::Version(self.version)))
                 .chain((self.incarnation.index > 0).then(|| Item::Incarnation(self.incarnation.clone())))
@@ -126,7 +126,7 @@ impl Ledger {
                 .chain(self.bridge().map(|_| Item::Territory(self.kubernetes.territory.clone())))
                 .chain(
                     self.kubernetes
-                        .residents
+                        .foreign_pods
                         .iter()
                         .map(|(uid, own)| Item::Resident(uid.clone(), own.clone())),
                 )
@@ -142,13 +142,13 @@ impl Ledger {
         let after_jobs = accounts
             .chain(self.reservations().cloned().map(Item::Reservation))
             .chain(self.foreign.iter().map(|(key, foreign)| Item::Foreign(key.clone(), foreign.clone())))
-            .chain(self.shares.iter().map(|(&id, share)| Item::Share(id, share.clone())));
+            .chain(self.ssd_shares.iter().map(|(&id, share)| Item::Share(id, share.clone())));
         let request = |Answer { key, at, reply }| Item::Request(key, at, Ok(reply));
         Vec::from_iter(before_jobs)
             .into_iter()
             .chain(jobs.into_iter().flat_map(with_spec))
             .chain(Vec::from_iter(after_jobs))
-            .chain(Vec::from_iter(self.requests.iter().cloned()).into_iter().map(request))
+            .chain(Vec::from_iter(self.retry_cache.iter().cloned()).into_iter().map(request))
             .map(Record)
     }
 
@@ -164,14 +164,16 @@ impl Ledger {
             }
             ledger.restore_item(item, &mut specs)?;
         }
-        let bookings: Vec<_> =
-            ledger.bookings().map(|(_, holds, term)| Change::Booked(holds.to_vec(), term)).collect();
+        let bookings: Vec<_> = ledger
+            .bookings()
+            .map(|(_, resources, interval)| Change::Booked(resources.to_vec(), interval))
+            .collect();
         bookings.into_iter().for_each(|booking| ledger.change(booking));
         ledger.overcommitted =
             ledger.nodes.keys().copied().filter(|&node| !ledger.overcommit(node).is_empty()).collect();
         ledger.reset_journal();
         ledger.events.clear();
-        ledger.journal = Journal::starting_after(ledger.index);
+        ledger.event_log = EventLog::starting_after(ledger.index);
         Ok(ledger)
     }
 
@@ -187,7 +189,7 @@ impl Ledger {
             }
             Item::Environment(id, environment) => _ = self.environments.intern(&environment, id),
             Item::Incarnation(incarnation) => self.incarnation = incarnation,
-            Item::Spec(spec) => specs.add(self.specs.share(&spec)),
+            Item::Spec(spec) => specs.add(self.specs.intern(&spec)),
             Item::SpecAgain(position) => {
                 specs.current = specs.known.get(usize::from(position)).ok_or("a job lacks its spec")?.clone()
             }
@@ -196,46 +198,46 @@ impl Ledger {
             }
             Item::Rules(settings, queues) => (self.settings, self.queues) = (settings, queues),
             Item::Account(queue, user, account) => {
-                _ = self.accounts.entry(queue).or_default().insert(user, account)
+                _ = self.user_usage.entry(queue).or_default().insert(user, account)
             }
             Item::Reservation(own) => _ = self.reservations.insert(own.name.clone(), own),
             Item::Foreign(key, foreign) => _ = self.foreign.insert(key, foreign),
             Item::Territory(territory) => self.kubernetes.territory = territory,
-            Item::Resident(uid, resident) => _ = self.kubernetes.residents.insert(uid, resident),
+            Item::Resident(uid, foreign_pod) => _ = self.kubernetes.foreign_pods.insert(uid, foreign_pod),
             Item::Seating(id, seating) => _ = self.kubernetes.seatings.insert(id, seating),
             Item::Tokens(tokens) => self.tokens = tokens,
             Item::Version(version) => self.version = version,
             Item::Leases(leases) => self.leases = leases,
-            Item::Members(members) => self.members = members,
-            Item::Share(id, share) => _ = self.shares.insert(id, share),
+            Item::Members(members) => self.revocations = members,
+            Item::Share(id, share) => _ = self.ssd_shares.insert(id, share),
             Item::Request(key, at, response) => {
-                response.into_iter().for_each(|reply| self.requests.remember(Answer { key, at, reply }))
+                response.into_iter().for_each(|reply| self.retry_cache.remember(Answer { key, at, reply }))
             }
         }
         Ok(())
     }
 
     fn restore_job(&mut self, mut job: Job) {
-        job.run.iter_mut().for_each(|run| run.nodelist = self.nodelist(&job.nodes));
+        job.active.iter_mut().for_each(|run| run.nodelist = self.nodelist(&job.nodes));
         if job.state == State::Finished {
             self.history.insert((job.ended, job.id));
             self.arrays.extend(job.array.is_some().then_some(job.id));
-            self.allocations.enrol(&job);
+            self.allocations.insert_job(&job);
             self.finished.insert(job);
             return;
         }
-        self.holding.extend(job.run.is_some().then_some((job.spec.urgency, job.id)));
-        self.stopping.extend((job.run.is_some() && job.state == State::Completing).then_some(job.id));
+        self.holding.extend(job.active.is_some().then_some((job.spec.urgency, job.id)));
+        self.stopping.extend((job.active.is_some() && job.state == State::Completing).then_some(job.id));
         self.cut_off_jobs.extend((!job.cut_offs.is_empty()).then_some(job.id));
-        self.claims.extend(job.claim.is_some().then_some(job.id));
-        job.counted().into_iter().for_each(|size| self.load.add(&job.spec.queue, job.user, size));
-        self.enrol(job);
+        self.pending_grants.extend(job.pending_grant.is_some().then_some(job.id));
+        job.counted().into_iter().for_each(|size| self.running_totals.add(&job.spec.queue, job.user, size));
+        self.insert_job(job);
     }
 }
 
 impl Item {
     fn vertices(&self) -> Vec<VertexId> {
-        let of = |holds: &[Hold]| holds.iter().map(|hold| hold.vertex).collect::<Vec<_>>();
+        let of = |resources: &[ResourceUnits]| resources.iter().map(|units| units.vertex).collect::<Vec<_>>();
         match self {
             Self::Node(id, node) => [of(&node.taken), vec![*id]].concat(),
             Self::Reservation(reservation) => of(&reservation.nodes),
@@ -245,17 +247,17 @@ impl Item {
             Self::Seating(_, seating) => seating.iter().flatten().copied().collect(),
             Self::Job(job) => job
                 .own_holds()
-                .flat_map(|(holds, _)| of(holds))
+                .flat_map(|(resources, _)| of(resources))
                 .chain(of(&job.granted))
-                .chain(job.claim.iter().flat_map(|claim| of(&claim.grant.holds)))
+                .chain(job.pending_grant.iter().flat_map(|pending_grant| of(&pending_grant.grant.resources)))
                 .chain(job.held_nodes())
                 .chain(job.cut_offs.iter().flat_map(|own| [own.witnesses.concat(), vec![own.node]].concat()))
                 .chain(job.nodes.clone())
                 .collect(),
-            Self::Share(id, share) => of(&share.holds)
+            Self::Share(id, share) => of(&share.resources)
                 .into_iter()
                 .chain([id.rack])
-                .chain(share.keeper)
+                .chain(share.setup_node)
                 .chain(share.suspects.clone())
                 .collect(),
             Self::Counters { .. }

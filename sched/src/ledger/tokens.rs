@@ -18,7 +18,7 @@ pub type TokenHash = [u8; 16];
 
 /// Stored.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Token {
+pub struct ApiToken {
     pub name: String,
     /// An admin's jobs need a user too.
     pub user: Uid,
@@ -33,43 +33,43 @@ pub struct Token {
 /// Stored: add variants at the end.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum TokenChange {
-    Create(TokenHash, Token),
+    Create(TokenHash, ApiToken),
     /// An admin asks as nobody in particular.
     Revoke {
         id: u64,
-        asker: Option<Uid>,
+        caller: Option<Uid>,
     },
     /// Sets when one that has not expired will.
     Renew {
         #[serde(with = "NewIn::<2>")]
         id: u64,
-        asker: Option<Uid>,
+        caller: Option<Uid>,
         expires: Timestamp,
     },
 }
 
 /// Stored.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Tokens {
+pub struct ApiTokens {
     last_id: u64,
-    by_hash: BTreeMap<TokenHash, (u64, Token)>,
+    by_hash: BTreeMap<TokenHash, (u64, ApiToken)>,
 }
 
-impl Token {
+impl ApiToken {
     /// Whether someone may see and revoke it.
-    pub fn is_in_reach_of(&self, asker: Option<Uid>) -> bool {
-        asker.is_none_or(|asker| asker == self.user && !self.is_admin)
+    pub fn is_in_reach_of(&self, caller: Option<Uid>) -> bool {
+        caller.is_none_or(|caller| caller == self.user && !self.is_admin)
     }
 }
 
-impl Tokens {
+impl ApiTokens {
     /// Unless it has expired.
-    pub fn find(&self, hash: &TokenHash, now: Timestamp) -> Option<&Token> {
+    pub fn find(&self, hash: &TokenHash, now: Timestamp) -> Option<&ApiToken> {
         self.by_hash.get(hash).map(|(_, token)| token).filter(|token| now < token.expires)
     }
 
     /// Those that have not expired, with their ids.
-    pub fn live(&self, now: Timestamp) -> impl Iterator<Item = &(u64, Token)> {
+    pub fn live(&self, now: Timestamp) -> impl Iterator<Item = &(u64, ApiToken)> {
         self.by_hash.values().filter(move |(_, token)| now < token.expires)
     }
 
@@ -85,8 +85,8 @@ impl Tokens {
         self.by_hash.retain(|_, (_, token)| token.maker.as_deref() != Some(admin));
     }
 
-    fn check_new(&self, hash: &TokenHash, new: &Token, now: Timestamp) -> Result<(), String> {
-        let is_alike = |(_, old): &&(u64, Token)| (old.user, old.is_admin) == (new.user, new.is_admin);
+    fn check_new(&self, hash: &TokenHash, new: &ApiToken, now: Timestamp) -> Result<(), String> {
+        let is_alike = |(_, old): &&(u64, ApiToken)| (old.user, old.is_admin) == (new.user, new.is_admin);
         if new.name.len() > MAX_NAME {
             Err(format!("a token's name may have {MAX_NAME} bytes"))
         } else if self.by_hash.contains_key(hash) {
@@ -102,7 +102,7 @@ impl Tokens {
 }
 
 impl Ledger {
-    pub fn tokens(&self) -> &Tokens {
+    pub fn tokens(&self) -> &ApiTokens {
         &self.tokens
     }
 
@@ -116,16 +116,16 @@ impl Ledger {
                 tokens.by_hash.insert(hash, (tokens.last_id, token.clone()));
                 Ok(Reply::Numbered(tokens.last_id))
             }
-            TokenChange::Renew { id, asker, expires } => {
+            TokenChange::Renew { id, caller, expires } => {
                 let mut live = tokens.by_hash.values_mut().filter(|(_, token)| now < token.expires);
-                let found = live.find(|(own, token)| *own == id && token.is_in_reach_of(asker));
+                let found = live.find(|(own, token)| *own == id && token.is_in_reach_of(caller));
                 let (_, token) = found.ok_or_else(|| no_such_token(id))?;
                 token.expires = expires;
                 Ok(Reply::Done)
             }
-            TokenChange::Revoke { id, asker } => {
+            TokenChange::Revoke { id, caller } => {
                 let count = tokens.by_hash.len();
-                tokens.by_hash.retain(|_, (own, token)| *own != id || !token.is_in_reach_of(asker));
+                tokens.by_hash.retain(|_, (own, token)| *own != id || !token.is_in_reach_of(caller));
                 match tokens.by_hash.len() < count {
                     true => Ok(Reply::Done),
                     false => Err(no_such_token(id).into()),

@@ -14,7 +14,7 @@ impl Ledger {
             return;
         }
         self.version = version;
-        self.journal.tell(Subject::Cluster, format!("upgraded to format version {version}"));
+        self.event_log.record(Subject::Cluster, format!("upgraded to format version {version}"));
         // Agents learn the version from their orders.
         for node in Vec::from_iter(self.nodes.keys().copied()) {
             self.touch(node, |_| true);

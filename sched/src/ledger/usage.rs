@@ -4,14 +4,15 @@ use std::collections::BTreeMap;
 
 use super::bookings::Owner;
 use super::{Job, Ledger, Refusal};
-use crate::graph::{Amounts, Form, Hold, Kind, Usage, VertexId};
+use crate::graph::{Amounts, ResourceType, ResourceUnits, Sharing, Usage, VertexId};
 
 impl Ledger {
     /// The use of each kind of leaf, and of nodes, in each rack, and under `None` outside the racks.
-    pub fn usage(&self) -> Result<BTreeMap<(Option<VertexId>, Kind), Usage>, Refusal> {
+    pub fn usage(&self) -> Result<BTreeMap<(Option<VertexId>, ResourceType), Usage>, Refusal> {
         let (graph, by_vertex) = (self.graph()?, self.usage_by_vertex()?);
         let mut usage = BTreeMap::<_, Usage>::new();
-        for id in graph.present().filter(|id| graph[*id].form != Form::Branch || self.nodes.contains_key(id))
+        for id in
+            graph.present().filter(|id| graph[*id].sharing != Sharing::Branch || self.nodes.contains_key(id))
         {
             *usage.entry((graph.rack_of(id), graph[id].kind)).or_default() += by_vertex[id.index()];
         }
@@ -26,17 +27,17 @@ impl Ledger {
 
     /// A node counts as allocated while any job is on it, and otherwise as foreign while anything else is.
     pub fn usage_by_vertex(&self) -> Result<Vec<Usage>, Refusal> {
-        let machine = self.machine()?;
+        let machine = self.resource_state()?;
         let graph = machine.graph();
         let [mut held, mut taken, mut barred] = [(); 3].map(|()| vec![0; graph.vertices().len()]);
         graph.present().for_each(|id| barred[id.index()] = machine.down(id));
-        for (owner, holds, _) in self.bookings() {
+        for (owner, resources, _) in self.bookings() {
             let shares = match owner {
                 Owner::Job(_) => &mut held,
                 Owner::Foreign => &mut taken,
                 Owner::Claim(_) | Owner::Quarantine => &mut barred,
             };
-            for &Hold { vertex, share } in holds {
+            for &ResourceUnits { vertex, units: share } in resources {
                 shares[vertex.index()] = graph[vertex].with(shares[vertex.index()], share);
             }
         }
@@ -55,8 +56,8 @@ impl Ledger {
             let allocated = vertex.amount(used).min(total);
             let taken = if node.is_some_and(|node| !node.taken.is_empty()) { 1 & !used } else { taken[at] };
             let foreign = vertex.amount(taken).min(total - allocated);
-            let unavailable = match vertex.form {
-                Form::Pool => barred[at].min(total - allocated - foreign),
+            let unavailable = match vertex.sharing {
+                Sharing::Pool => barred[at].min(total - allocated - foreign),
                 _ => vertex.amount(barred[at] & !used & !taken & vertex.everything()),
             };
             usage[at] = Usage { total, allocated, foreign, unavailable, overcommit: 0 };
@@ -67,8 +68,8 @@ impl Ledger {
     /// The amount of each kind of leaf that a job holds now.
     pub fn holdings(&self, job: &Job) -> Amounts {
         let (Ok(graph), mut amounts) = (self.graph(), Amounts::default()) else { return Amounts::default() };
-        for hold in self.holds_of(job).filter(|hold| graph[hold.vertex].form != Form::Branch) {
-            amounts.put(graph[hold.vertex].kind, graph[hold.vertex].amount(hold.share));
+        for units in self.holds_of(job).filter(|units| graph[units.vertex].sharing != Sharing::Branch) {
+            amounts.put(graph[units.vertex].kind, graph[units.vertex].amount(units.units));
         }
         amounts
     }

@@ -6,26 +6,26 @@ use std::f64::consts::LN_2;
 use serde::{Deserialize, Serialize};
 
 use super::Ledger;
-use crate::graph::{Amounts, Graph, Kind, VertexId};
+use crate::graph::{Amounts, Graph, ResourceType, VertexId};
 use crate::job::{JobId, Uid};
 use crate::time::Timestamp;
 
-/// The whole machine, in [`Account::recent`].
+/// The whole machine, in [`UserUsage::recent`].
 const WHOLE: f64 = (1u64 << 52) as f64;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Account {
+pub struct UserUsage {
     /// Attempts that have started, and what those that have not finished were granted.
     pub runs: u64,
     pub held: Amounts,
     /// Steps times milliseconds.
-    pub used: BTreeMap<Kind, u128>,
+    pub used: BTreeMap<ResourceType, u128>,
     /// A decaying average of its largest part of any kind of resource.
     recent: u64,
     at: Timestamp,
 }
 
-impl Account {
+impl UserUsage {
     /// As a fraction of the machine.
     pub fn recent(&self) -> f64 {
         self.recent as f64 / WHOLE
@@ -39,7 +39,7 @@ impl Account {
         }
         // A node may be shared, so being on one says nothing about how much of it is used.
         let leaves = self.held.iter().filter(|(kind, _)| !graph.facts(*kind).only_branches);
-        let part = |(kind, amount): (Kind, u64)| {
+        let part = |(kind, amount): (ResourceType, u64)| {
             amount as f64 / graph.totals(VertexId::ROOT)[kind.index()].max(amount) as f64
         };
         let held = WHOLE * leaves.map(part).fold(0.0, f64::max);
@@ -55,14 +55,14 @@ fn halved(times: f64) -> f64 {
 }
 
 impl Ledger {
-    fn account(&self, queue: &str, user: Uid, now: Timestamp) -> Option<Account> {
+    fn account(&self, queue: &str, user: Uid, now: Timestamp) -> Option<UserUsage> {
         let half_life = self.settings.half_life.as_millis() as f64;
-        Some(self.accounts.get(queue)?.get(&user)?.advanced(self.graph().ok()?, half_life, now))
+        Some(self.user_usage.get(queue)?.get(&user)?.advanced(self.graph().ok()?, half_life, now))
     }
 
-    pub fn accounts(&self, now: Timestamp) -> impl Iterator<Item = (&str, Uid, Account)> {
+    pub fn accounts(&self, now: Timestamp) -> impl Iterator<Item = (&str, Uid, UserUsage)> {
         let keys =
-            self.accounts.iter().flat_map(|(queue, users)| users.keys().map(move |&user| (&**queue, user)));
+            self.user_usage.iter().flat_map(|(queue, users)| users.keys().map(move |&user| (&**queue, user)));
         keys.filter_map(move |(queue, user)| Some((queue, user, self.account(queue, user, now)?)))
     }
 
@@ -72,7 +72,7 @@ impl Ledger {
 
     /// No use would be counted until the clock had caught up with the accounts.
     pub(super) fn set_accounts_back(&mut self) {
-        for account in self.accounts.values_mut().flat_map(BTreeMap::values_mut) {
+        for account in self.user_usage.values_mut().flat_map(BTreeMap::values_mut) {
             account.at = account.at.min(self.now);
         }
     }
@@ -80,7 +80,7 @@ impl Ledger {
     /// Starts or stops charging for a job's attempt.
     pub(super) fn charge(&mut self, id: JobId, size: &Amounts, on: bool) {
         let Some(job) = self.active.get(&id) else { return };
-        let fresh = || Account { at: self.now, ..Account::default() };
+        let fresh = || UserUsage { at: self.now, ..UserUsage::default() };
         let mut account = self.account(&job.spec.queue, job.user, self.now).unwrap_or_else(fresh);
         if on {
             account.held.add(size)
@@ -88,7 +88,7 @@ impl Ledger {
             account.held.subtract(size)
         }
         account.runs += u64::from(on);
-        self.accounts.entry(job.spec.queue.clone()).or_default().insert(job.user, account);
+        self.user_usage.entry(job.spec.queue.clone()).or_default().insert(job.user, account);
     }
 
     /// Counts a job, or no longer, against the limits of its queues and its array.
@@ -96,9 +96,9 @@ impl Ledger {
         let Some(job) = self.active.get(&id) else { return };
         let (queue, user) = (&job.spec.queue, job.user);
         if on {
-            self.load.add(queue, user, size)
+            self.running_totals.add(queue, user, size)
         } else {
-            self.load.remove(queue, user, size)
+            self.running_totals.remove(queue, user, size)
         }
         if let Some(array) = self.array_mut(job.element) {
             array.running = array.running.saturating_add_signed(if on { 1 } else { -1 });

@@ -4,13 +4,13 @@ use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use super::{Note, Score};
-use crate::graph::{Graph, Hold, ShardId};
-use crate::request::Seat;
+use crate::graph::{Graph, ResourceUnits, ShardId};
+use crate::request::TaskSlots;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Pick {
-    Hold(Hold),
-    Seat(Seat),
+    Hold(ResourceUnits),
+    Seat(TaskSlots),
     Note(Note),
     /// Stands for part of an answer that a shard has yet to give.
     Guess {
@@ -21,7 +21,7 @@ pub(crate) enum Pick {
 
 /// One instance of a part, with all that it would take.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Offer {
+pub(crate) struct Candidate {
     pub(crate) score: Score,
     /// What it adds to the part's count.
     pub(crate) amount: u64,
@@ -30,7 +30,7 @@ pub(crate) struct Offer {
     pub(crate) picks: SmallVec<[Pick; 2]>,
 }
 
-impl Offer {
+impl Candidate {
     pub(crate) fn new(score: Score, amount: u64) -> Self {
         Self { score, amount, ..Self::default() }
     }
@@ -41,7 +41,7 @@ impl Offer {
 
     fn resize(&mut self, to: u64) {
         self.amount = to;
-        if let Some(Pick::Hold(Hold { share: amount, .. }) | Pick::Guess { amount, .. }) =
+        if let Some(Pick::Hold(ResourceUnits { units: amount, .. }) | Pick::Guess { amount, .. }) =
             self.picks.first_mut()
         {
             *amount = to;
@@ -55,13 +55,13 @@ impl Offer {
             (&mut self.picks[..], picks)
             && (cores.vertex, memory.vertex) == (core.vertex, more.vertex)
         {
-            cores.share = graph[core.vertex].with(cores.share, core.share);
-            memory.share = graph[more.vertex].with(memory.share, more.share);
+            cores.units = graph[core.vertex].with(cores.units, core.units);
+            memory.units = graph[more.vertex].with(memory.units, more.units);
             return;
         }
         match (self.picks.last_mut(), picks) {
-            (Some(Pick::Hold(last)), [Pick::Hold(hold), rest @ ..]) if last.vertex == hold.vertex => {
-                last.share = graph[hold.vertex].with(last.share, hold.share);
+            (Some(Pick::Hold(last)), [Pick::Hold(units), rest @ ..]) if last.vertex == units.vertex => {
+                last.units = graph[units.vertex].with(last.units, units.units);
                 rest.iter().for_each(|&pick| self.picks.push(pick));
             }
             (_, &[only]) => self.picks.push(only),
@@ -74,15 +74,17 @@ impl Offer {
         let inside = |vertex| graph.contains(vertex) && graph.shard_of(vertex) == shard;
         self.amount <= graph.region(shard).totals.iter().sum()
             && self.picks.iter().all(|pick| match pick {
-                Pick::Hold(Hold { vertex, .. }) | Pick::Seat(Seat { node: vertex, .. }) => inside(*vertex),
+                Pick::Hold(ResourceUnits { vertex, .. }) | Pick::Seat(TaskSlots { node: vertex, .. }) => {
+                    inside(*vertex)
+                }
                 Pick::Note(note) => matches!(note, Note::Label { vertex, .. } if inside(*vertex)),
                 Pick::Guess { .. } => false,
             })
     }
 
-    pub(crate) fn holds(&self) -> impl Iterator<Item = Hold> {
+    pub(crate) fn resources(&self) -> impl Iterator<Item = ResourceUnits> {
         self.picks.iter().filter_map(|pick| match pick {
-            Pick::Hold(hold) => Some(*hold),
+            Pick::Hold(units) => Some(*units),
             _ => None,
         })
     }
@@ -93,7 +95,7 @@ impl Offer {
 pub(crate) struct Best {
     want: u64,
     amount: u64,
-    offers: Vec<Offer>,
+    offers: Vec<Candidate>,
     dealt: usize,
 }
 
@@ -113,8 +115,8 @@ impl Best {
 
     /// How much of something that scores `bound` or worse could still be of use.
     pub(crate) fn room_for(&self, bound: Score) -> u64 {
-        let worse = self.offers.iter().rev().take_while(|offer| offer.score > bound);
-        self.want.saturating_sub(self.amount - worse.map(|offer| offer.amount).sum::<u64>())
+        let worse = self.offers.iter().rev().take_while(|candidate| candidate.score > bound);
+        self.want.saturating_sub(self.amount - worse.map(|candidate| candidate.amount).sum::<u64>())
     }
 
     pub(crate) fn is_full(&self) -> bool {
@@ -122,11 +124,12 @@ impl Best {
     }
 
     /// Takes in another list of the best, made for the same amount.
-    pub(crate) fn extend(&mut self, offers: Vec<Offer>) {
+    pub(crate) fn extend(&mut self, candidates: Vec<Candidate>) {
         if self.offers.is_empty() {
-            (self.amount, self.offers) = (offers.iter().map(|offer| offer.amount).sum(), offers);
+            (self.amount, self.offers) =
+                (candidates.iter().map(|candidate| candidate.amount).sum(), candidates);
         } else {
-            offers.into_iter().for_each(|offer| self.push(offer));
+            candidates.into_iter().for_each(|candidate| self.push(candidate));
         }
     }
 
@@ -136,13 +139,14 @@ impl Best {
     }
 
     /// Among equal scores, the earlier offer wins.
-    pub(crate) fn push(&mut self, offer: Offer) {
-        self.amount += offer.amount;
+    pub(crate) fn push(&mut self, candidate: Candidate) {
+        self.amount += candidate.amount;
         match self.offers.last() {
-            Some(last) if last.score > offer.score => {
-                self.offers.insert(self.offers.partition_point(|kept| kept.score <= offer.score), offer);
+            Some(last) if last.score > candidate.score => {
+                self.offers
+                    .insert(self.offers.partition_point(|kept| kept.score <= candidate.score), candidate);
             }
-            _ => self.offers.push(offer),
+            _ => self.offers.push(candidate),
         }
         while let Some(spare) = self.offers.pop_if(|last| self.amount - last.amount >= self.want) {
             self.amount -= spare.amount;
@@ -150,26 +154,26 @@ impl Best {
     }
 
     /// Moves the best offers that make up `amount` into `into`, and returns the sum of their scores.
-    pub(crate) fn deal(&mut self, graph: &Graph, mut amount: u64, into: &mut Offer) -> Score {
+    pub(crate) fn deal(&mut self, graph: &Graph, mut amount: u64, into: &mut Candidate) -> Score {
         let mut sum: Score = 0;
-        while let Some(offer) = self.offers.get_mut(self.dealt).filter(|_| amount > 0) {
-            let spare = if offer.divisible { offer.amount.saturating_sub(amount) } else { 0 };
+        while let Some(candidate) = self.offers.get_mut(self.dealt).filter(|_| amount > 0) {
+            let spare = if candidate.divisible { candidate.amount.saturating_sub(amount) } else { 0 };
             if spare > 0 {
-                offer.resize(amount);
+                candidate.resize(amount);
             }
-            into.add(graph, &offer.picks);
-            sum = sum.saturating_add(offer.score);
-            amount = amount.saturating_sub(offer.amount);
-            self.amount -= offer.amount;
+            into.add(graph, &candidate.picks);
+            sum = sum.saturating_add(candidate.score);
+            amount = amount.saturating_sub(candidate.amount);
+            self.amount -= candidate.amount;
             match spare {
                 0 => self.dealt += 1,
-                _ => offer.resize(spare),
+                _ => candidate.resize(spare),
             }
         }
         sum
     }
 
-    pub(crate) fn into_offers(self) -> Vec<Offer> {
+    pub(crate) fn into_offers(self) -> Vec<Candidate> {
         self.offers
     }
 }

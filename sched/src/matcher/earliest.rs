@@ -4,24 +4,24 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Machine, Placement, Policy, Shape};
-use crate::graph::Kind;
-use crate::time::{Term, Timestamp, When};
+use super::{MatchPolicy, Placement, ResourceState, Shape};
+use crate::graph::ResourceType;
+use crate::time::{Interval, StartTime, Timestamp};
 
-impl Machine {
+impl ResourceState {
     /// The first time after `now` at which a shape fits for its whole duration.
     pub fn earliest(
         &self,
         shape: &Arc<Shape>,
-        policy: Policy,
+        policy: MatchPolicy,
         now: Timestamp,
         limit: Option<Duration>,
-    ) -> Option<(Placement, Term)> {
+    ) -> Option<(Placement, Interval)> {
         // Room appears only when something ends.
         let starts = self.ends.keys().copied().filter(|&end| now < end && end < Timestamp::SOME_DAY);
         self.possible_starts(shape, starts.collect(), limit).into_iter().find_map(|start| {
-            let placement = self.place(shape, policy, When::later(start, limit))?;
-            Some((placement, Term { start: Some(start), end: start.after(limit) }))
+            let placement = self.place(shape, policy, StartTime::later(start, limit))?;
+            Some((placement, Interval { start: Some(start), end: start.after(limit) }))
         })
     }
 
@@ -47,9 +47,9 @@ impl Machine {
     }
 
     /// For each start, how much of a kind of branch nobody holds for the duration. One sweep spares a search at each.
-    fn unheld(&self, kind: Kind, starts: &[Timestamp], limit: Option<Duration>) -> Vec<u64> {
+    fn unheld(&self, kind: ResourceType, starts: &[Timestamp], limit: Option<Duration>) -> Vec<u64> {
         let (graph, mut steps) = (self.graph(), vec![0u64; starts.len() + 1]);
-        let mut count = |spans: &[(Term, u64)], amount: u64| {
+        let mut count = |spans: &[(Interval, u64)], amount: u64| {
             // Most gaps are too short, and so cost no look at the starts.
             for gap in gaps(spans).filter(|gap| gap.start.after(limit) <= gap.end) {
                 let first = starts.partition_point(|&start| start < gap.start);
@@ -59,7 +59,7 @@ impl Machine {
             }
         };
         // Neighbours mostly share their jobs, and so their timelines.
-        let mut alike: (&[(Term, u64)], u64) = (&[], 0);
+        let mut alike: (&[(Interval, u64)], u64) = (&[], 0);
         for &vertex in graph.branches(kind) {
             let spans = self.shard_of(vertex).spans(vertex);
             if !std::ptr::eq(spans, alike.0) && spans != alike.0 {
@@ -79,8 +79,8 @@ impl Machine {
 }
 
 /// The periods before, between and after the spans of a timeline. Some may be empty.
-fn gaps(spans: &[(Term, u64)]) -> impl Iterator<Item = Range<Timestamp>> {
-    let terms = spans.iter().map(|(term, _)| (term.start.unwrap_or_default(), term.end));
+fn gaps(spans: &[(Interval, u64)]) -> impl Iterator<Item = Range<Timestamp>> {
+    let terms = spans.iter().map(|(interval, _)| (interval.start.unwrap_or_default(), interval.end));
     let mut free_from = Timestamp::default();
     terms.chain([(Timestamp::NEVER, Timestamp::NEVER)]).map(move |(start, end)| {
         let gap = free_from..start;

@@ -3,15 +3,15 @@
 use std::sync::Arc;
 
 use super::search::Search;
-use super::{Machine, Placement, Policy, Shape, Target};
-use crate::graph::{Form, Graph, VertexId};
-use crate::request::{Group, PartId};
-use crate::time::When;
+use super::{MatchPolicy, Placement, ResourceState, Shape, Target};
+use crate::graph::{Graph, Sharing, VertexId};
+use crate::request::{Bundle, PartId};
+use crate::time::StartTime;
 
-impl Machine {
+impl ResourceState {
     /// Places a shape on this machine as if it were empty and healthy, or names the level that falls short.
     pub(crate) fn satisfy(&self, shape: &Arc<Shape>) -> Result<Placement, String> {
-        self.place(shape, Policy::FIRST, When::Ever).ok_or_else(|| self.shortfall(shape))
+        self.place(shape, MatchPolicy::FIRST, StartTime::Ever).ok_or_else(|| self.shortfall(shape))
     }
 
     fn shortfall(&self, shape: &Arc<Shape>) -> String {
@@ -24,13 +24,13 @@ impl Machine {
             });
             return format!("no node meets the job's constraints; {advice}");
         }
-        let (racks, policy, when) = (&mut &*self, Policy::FIRST, When::Ever);
+        let (racks, policy, when) = (&mut &*self, MatchPolicy::FIRST, StartTime::Ever);
         // Of several alternatives, the first stands for all. The deepest cause is the most telling.
         let mut parts = roots.clone();
         for next in 0.. {
             let Some(&part) = parts.get(next) else { break };
             let level = shape.level(part);
-            parts.extend(level.children.iter().filter(|_| level.target != Target::Group(Group::Either)));
+            parts.extend(level.children.iter().filter(|_| level.target != Target::Bundle(Bundle::Either)));
         }
         for part in parts.into_iter().rev() {
             let need = shape.level(part).count.min;
@@ -62,18 +62,18 @@ impl Machine {
 /// Whether a part's children could be looked for beneath this vertex.
 fn may_be(graph: &Graph, shape: &Shape, part: PartId, vertex: VertexId) -> bool {
     let level = shape.level(part);
-    graph[vertex].form == Form::Branch
+    graph[vertex].sharing == Sharing::Branch
         && graph.link(vertex).host.is_none_or(|host| shape.allows(host))
-        && (level.target == Target::Kind(graph[vertex].kind) || level.is_hosted_by(graph, vertex))
+        && (level.target == Target::Type(graph[vertex].kind) || level.is_hosted_by(graph, vertex))
 }
 
 fn too_few(graph: &Graph, shape: &Shape, part: PartId, most: u64) -> String {
     let need = amount(graph, shape, part, shape.level(part).count.min);
     let advice = match shape.level(part).target {
-        Target::Group(Group::Slot) if most == 0 => {
+        Target::Bundle(Bundle::Slot) if most == 0 => {
             "a slot's resources must all be direct children of one vertex".into()
         }
-        Target::Group(Group::InRack) => {
+        Target::Bundle(Bundle::InRack) => {
             let there =
                 most_in_a_rack(graph, shape, part).map(|most| format!("no rack has more than {most}, so "));
             format!("{}ask for fewer nodes, or for less SSD per node", there.unwrap_or_default())
@@ -81,7 +81,7 @@ fn too_few(graph: &Graph, shape: &Shape, part: PartId, most: u64) -> String {
         _ => "ask for less".into(),
     };
     let most = match shape.level(part).target {
-        Target::Kind(kind) => graph.quantity(kind, most),
+        Target::Type(kind) => graph.quantity(kind, most),
         _ => most.to_string(),
     };
     format!("the job needs {need}, but the whole machine has room for {most}; {advice}")
@@ -89,7 +89,7 @@ fn too_few(graph: &Graph, shape: &Shape, part: PartId, most: u64) -> String {
 
 /// The storage of the best-stocked rack, of the kind that a group takes from its own.
 fn most_in_a_rack(graph: &Graph, shape: &Shape, group: PartId) -> Option<String> {
-    let Target::Kind(kind) = shape.level(*shape.level(group).children.first()?).target else { return None };
+    let Target::Type(kind) = shape.level(*shape.level(group).children.first()?).target else { return None };
     graph.racks().map(|rack| graph.totals(rack)[kind.index()]).max().map(|most| graph.describe(kind, most))
 }
 
@@ -100,13 +100,13 @@ fn amount(graph: &Graph, shape: &Shape, part: PartId, count: u64) -> String {
     let members = || members().collect::<Vec<_>>().join(" and ");
     let plural = if count == 1 { "" } else { "s" };
     match level.target {
-        Target::Kind(kind) => graph.describe(kind, count),
-        Target::Group(Group::Slot) => format!("{count} slot{plural} of {}", members()),
-        Target::Group(Group::Either) => {
+        Target::Type(kind) => graph.describe(kind, count),
+        Target::Bundle(Bundle::Slot) => format!("{count} slot{plural} of {}", members()),
+        Target::Bundle(Bundle::Either) => {
             format!("{count} slot{plural} of any of its {} shapes", level.children.len())
         }
-        Target::Group(Group::OnNode) => format!("{count} task{plural} of {}", members()),
-        Target::Group(Group::InRack) => {
+        Target::Bundle(Bundle::OnNode) => format!("{count} task{plural} of {}", members()),
+        Target::Bundle(Bundle::InRack) => {
             let storage = level
                 .children
                 .first()

@@ -6,22 +6,22 @@
 use smallvec::SmallVec;
 
 use super::search::Search;
-use super::{Offer, Pick, Racks};
-use crate::graph::{Form, Hold, VertexId};
+use super::{Candidate, Pick, Racks};
+use crate::graph::{ResourceUnits, Sharing, VertexId};
 
 /// One node's free memory and free cores.
 pub(super) struct Dealt {
     node: VertexId,
     per_core: u64,
-    pools: SmallVec<[Hold; 2]>,
+    pools: SmallVec<[ResourceUnits; 2]>,
     /// In the order in which they are offered.
-    cores: SmallVec<[Hold; 4]>,
+    cores: SmallVec<[ResourceUnits; 4]>,
 }
 
 impl<R: Racks> Search<'_, R> {
     /// If this is such a core, adds its memory to its offer. Tells whether it may be offered.
     #[inline]
-    pub(super) fn add_memory(&mut self, id: VertexId, member: u32, offer: &mut Offer) -> bool {
+    pub(super) fn add_memory(&mut self, id: VertexId, member: u32, candidate: &mut Candidate) -> bool {
         if self.shape.memory_per_core.is_none_or(|(core, _)| core != self.graph[id].kind) {
             return true;
         }
@@ -31,7 +31,7 @@ impl<R: Racks> Search<'_, R> {
             self.dealt = self.deal_memory(node);
         }
         let backwards = self.policy.prefers_high();
-        self.dealt.as_ref().is_none_or(|dealt| dealt.add(dealt.rank(id, member, backwards), offer))
+        self.dealt.as_ref().is_none_or(|dealt| dealt.add(dealt.rank(id, member, backwards), candidate))
     }
 
     fn deal_memory(&self, node: VertexId) -> Option<Dealt> {
@@ -52,12 +52,12 @@ impl<R: Racks> Search<'_, R> {
         let Some((core, memory)) = self.shape.memory_per_core else { return };
         for &id in self.graph.children(branch) {
             let vertex = &self.graph[id];
-            let free = Hold { vertex: id, share: self.available(id) };
-            if vertex.kind == memory && vertex.form == Form::Pool {
+            let free = ResourceUnits { vertex: id, units: self.available(id) };
+            if vertex.kind == memory && vertex.sharing == Sharing::Pool {
                 dealt.pools.push(free);
             } else if vertex.kind == core {
                 dealt.cores.push(free);
-            } else if vertex.form == Form::Branch && free.share != 0 {
+            } else if vertex.sharing == Sharing::Branch && free.units != 0 {
                 self.collect_beneath(id, dealt);
             }
         }
@@ -71,22 +71,22 @@ impl Dealt {
         let mut rank = 0;
         for free in &self.cores {
             if free.vertex == id {
-                return rank + u64::from((free.share & earlier_members).count_ones());
+                return rank + u64::from((free.units & earlier_members).count_ones());
             }
-            rank += u64::from(free.share.count_ones());
+            rank += u64::from(free.units.count_ones());
         }
         rank
     }
 
-    fn add(&self, rank: u64, offer: &mut Offer) -> bool {
+    fn add(&self, rank: u64, candidate: &mut Candidate) -> bool {
         let mut skipped = rank * self.per_core;
         let mut wanted = self.per_core;
         for pool in &self.pools {
-            let share = pool.share.saturating_sub(skipped).min(wanted);
-            skipped = skipped.saturating_sub(pool.share);
+            let share = pool.units.saturating_sub(skipped).min(wanted);
+            skipped = skipped.saturating_sub(pool.units);
             wanted -= share;
             if share > 0 {
-                offer.picks.push(Pick::Hold(Hold { vertex: pool.vertex, share }));
+                candidate.picks.push(Pick::Hold(ResourceUnits { vertex: pool.vertex, units: share }));
             }
         }
         wanted == 0

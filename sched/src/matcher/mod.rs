@@ -21,20 +21,20 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::candidate::{Best, Offer, Pick};
-pub use self::policy::Policy;
+pub(crate) use self::candidate::{Best, Candidate, Pick};
+pub use self::policy::MatchPolicy;
 pub(crate) use self::policy::{Score, Weights};
-pub use self::resource_state::Machine;
-pub(crate) use self::scored::Taste;
+pub use self::resource_state::ResourceState;
+pub(crate) use self::scored::NodeScorer;
 use self::search::Search;
 pub(crate) use self::shape::{Level, Target};
 pub use self::shape::{Shape, Shapes};
 pub use self::shard::{Change, Contents};
-pub(crate) use self::shard::{Row, Shard};
+pub(crate) use self::shard::{FreeCounts, Shard};
 pub(crate) use self::slots::Mixes;
-use crate::graph::{Graph, Hold, ShardId, VertexId};
-use crate::request::{PartId, Seat};
-use crate::time::When;
+use crate::graph::{Graph, ResourceUnits, ShardId, VertexId};
+use crate::request::{PartId, TaskSlots};
+use crate::time::StartTime;
 
 /// Something that shows when a match is printed, and holds nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -49,8 +49,8 @@ pub(crate) enum Note {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Placement {
     /// Sorted by shard and vertex, with one hold per vertex.
-    pub holds: Vec<Hold>,
-    pub(crate) seats: Vec<Seat>,
+    pub resources: Vec<ResourceUnits>,
+    pub(crate) task_slots: Vec<TaskSlots>,
     pub(crate) notes: Vec<Note>,
     /// Tickets and amounts. A placement with any is only a forecast.
     pub(crate) guesses: Vec<(u32, u64)>,
@@ -58,12 +58,12 @@ pub struct Placement {
 
 /// What the trunk asks of a rack about one shape.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Question {
+pub(crate) struct RackQuery {
     pub(crate) goal: Goal,
-    pub(crate) policy: Policy,
-    pub(crate) when: When,
+    pub(crate) policy: MatchPolicy,
+    pub(crate) when: StartTime,
     /// Resources to treat as taken.
-    pub(crate) avoid: Vec<Hold>,
+    pub(crate) avoid: Vec<ResourceUnits>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -79,23 +79,23 @@ pub(crate) enum Goal {
 /// The racks as the trunk sees them: in this process, or behind the network.
 pub(crate) trait Racks {
     /// A cheap test that is never wrongly false.
-    fn may_offer(&self, shard: ShardId, shape: &Arc<Shape>, part: PartId, when: When) -> bool;
+    fn may_offer(&self, shard: ShardId, shape: &Arc<Shape>, part: PartId, when: StartTime) -> bool;
 
-    fn offers(&mut self, shard: ShardId, shape: &Arc<Shape>, question: Question) -> Vec<Offer>;
+    fn offers(&mut self, shard: ShardId, shape: &Arc<Shape>, question: RackQuery) -> Vec<Candidate>;
 
     /// The first shard of a range, or else the last, that is not plainly full for a part.
-    fn next_stocked(&self, shards: Range<u32>, backwards: bool, _: &Level, _: When) -> Option<ShardId> {
+    fn next_stocked(&self, shards: Range<u32>, backwards: bool, _: &Level, _: StartTime) -> Option<ShardId> {
         if backwards { shards.last() } else { shards.min() }.map(ShardId)
     }
 }
 
-impl Racks for &Machine {
-    fn may_offer(&self, shard: ShardId, shape: &Arc<Shape>, part: PartId, when: When) -> bool {
-        !matches!(when, When::Now { .. }) || shape.level(part).may_fit(self.shard(shard).summary())
+impl Racks for &ResourceState {
+    fn may_offer(&self, shard: ShardId, shape: &Arc<Shape>, part: PartId, when: StartTime) -> bool {
+        !matches!(when, StartTime::Now { .. }) || shape.level(part).may_fit(self.shard(shard).summary())
     }
 
-    fn offers(&mut self, shard: ShardId, shape: &Arc<Shape>, question: Question) -> Vec<Offer> {
-        answer(self.shard(shard), shape, question)
+    fn offers(&mut self, shard: ShardId, shape: &Arc<Shape>, query: RackQuery) -> Vec<Candidate> {
+        answer(self.shard(shard), shape, query)
     }
 
     fn next_stocked(
@@ -103,9 +103,9 @@ impl Racks for &Machine {
         shards: Range<u32>,
         backwards: bool,
         level: &Level,
-        when: When,
+        when: StartTime,
     ) -> Option<ShardId> {
-        let needs = if matches!(when, When::Now { .. }) { &level.needs[..] } else { &[] };
+        let needs = if matches!(when, StartTime::Now { .. }) { &level.needs[..] } else { &[] };
         let bits = |word: u32| {
             let from_start = u64::MAX << shards.start.saturating_sub(64 * word);
             let to_end = u64::MAX >> (64 * word + 64).saturating_sub(shards.end);
@@ -124,18 +124,18 @@ impl Racks for &Machine {
 struct NoRacks;
 
 impl Racks for NoRacks {
-    fn may_offer(&self, _: ShardId, _: &Arc<Shape>, _: PartId, _: When) -> bool {
+    fn may_offer(&self, _: ShardId, _: &Arc<Shape>, _: PartId, _: StartTime) -> bool {
         false
     }
 
-    fn offers(&mut self, _: ShardId, _: &Arc<Shape>, _: Question) -> Vec<Offer> {
+    fn offers(&mut self, _: ShardId, _: &Arc<Shape>, _: RackQuery) -> Vec<Candidate> {
         Vec::new()
     }
 }
 
 /// A rack's side of a match.
-pub(crate) fn answer(rack: &Shard, shape: &Arc<Shape>, question: Question) -> Vec<Offer> {
-    let Question { goal, policy, when, avoid } = question;
+pub(crate) fn answer(rack: &Shard, shape: &Arc<Shape>, query: RackQuery) -> Vec<Candidate> {
+    let RackQuery { goal, policy, when, avoid } = query;
     let racks = &mut NoRacks;
     let mut search = Search::new(rack, racks, shape, policy, when, &[]);
     search.taken = avoid;
@@ -147,15 +147,16 @@ pub(crate) fn answer(rack: &Shard, shape: &Arc<Shape>, question: Question) -> Ve
                 Goal::At { vertex, .. } => search.visit_from_aside(vertex, part, &mut best),
                 _ => search.gather(roots, part, &mut best),
             }
-            let mut offers = best.into_offers();
-            offers.iter_mut().for_each(|offer| search.widen(offer));
-            offers
+            let mut candidates = best.into_offers();
+            candidates.iter_mut().for_each(|candidate| search.widen(candidate));
+            candidates
         }
         Goal::Everything => {
-            let mut offer = Offer::new(Score::default(), 1);
-            let idle =
-                roots.iter().all(|&root| search.is_idle(root) && search.take_everything(root, &mut offer));
-            idle.then_some(offer).into_iter().collect()
+            let mut candidate = Candidate::new(Score::default(), 1);
+            let idle = roots
+                .iter()
+                .all(|&root| search.is_idle(root) && search.take_everything(root, &mut candidate));
+            idle.then_some(candidate).into_iter().collect()
         }
     }
 }
@@ -165,14 +166,14 @@ pub(crate) fn place(
     trunk: &Shard,
     racks: &mut impl Racks,
     shape: &Arc<Shape>,
-    policy: Policy,
-    when: When,
-    avoid: &[Hold],
+    policy: MatchPolicy,
+    when: StartTime,
+    avoid: &[ResourceUnits],
 ) -> Option<Placement> {
     let graph = trunk.graph();
     let mut search = Search::new(trunk, racks, shape, policy, when, avoid);
     shape.variants.iter().find_map(|roots| {
-        let mut chosen = Offer::default();
+        let mut chosen = Candidate::default();
         search.fill(None, roots, &mut chosen).then(|| {
             search.widen(&mut chosen);
             Placement::new(graph, chosen)
@@ -181,19 +182,19 @@ pub(crate) fn place(
 }
 
 impl Placement {
-    pub(crate) fn new(graph: &Graph, offer: Offer) -> Self {
-        let mut placement = Self { holds: Vec::with_capacity(offer.picks.len()), ..Self::default() };
-        for &pick in &offer.picks {
+    pub(crate) fn new(graph: &Graph, candidate: Candidate) -> Self {
+        let mut placement = Self { resources: Vec::with_capacity(candidate.picks.len()), ..Self::default() };
+        for &pick in &candidate.picks {
             match pick {
-                Pick::Hold(hold) => placement.holds.push(hold),
-                Pick::Seat(seat) => placement.seats.push(seat),
+                Pick::Hold(units) => placement.resources.push(units),
+                Pick::Seat(seat) => placement.task_slots.push(seat),
                 Pick::Note(note) => placement.notes.push(note),
                 Pick::Guess { ticket, amount } => placement.guesses.push((ticket, amount)),
             }
         }
-        graph.tidy(&mut placement.holds);
-        placement.seats.sort_unstable();
-        placement.seats.dedup_by(|next, kept| {
+        graph.normalize(&mut placement.resources);
+        placement.task_slots.sort_unstable();
+        placement.task_slots.dedup_by(|next, kept| {
             let same = (next.node, next.part) == (kept.node, kept.part);
             if same {
                 kept.count = kept.count.saturating_add(next.count);

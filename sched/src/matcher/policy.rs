@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::graph::{Graph, KindFacts, Link, VertexId, id_key};
+use crate::graph::{Graph, Link, TypeFacts, VertexId, id_key};
 
 /// Lower is better. A slot scores the sum of its members.
 pub(crate) type Score = i64;
@@ -12,7 +12,7 @@ const NODE_WEIGHT: i64 = 10_000;
 const WORST_CLASS: i64 = 9999;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Policy {
+pub struct MatchPolicy {
     order: Order,
     node_centric: bool,
     /// Whether a job gets all of every node that it touches.
@@ -29,14 +29,14 @@ enum Order {
     Class,
 }
 
-impl Default for Policy {
+impl Default for MatchPolicy {
     /// `lonode`, which packs.
     fn default() -> Self {
         Self { order: Order::Low, node_centric: true, whole_nodes: false }
     }
 }
 
-impl std::str::FromStr for Policy {
+impl std::str::FromStr for MatchPolicy {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -57,7 +57,7 @@ impl std::str::FromStr for Policy {
     }
 }
 
-impl Policy {
+impl MatchPolicy {
     pub(crate) const FIRST: Self = Self { order: Order::Any, node_centric: true, whole_nodes: false };
 
     fn custom(options: &str) -> Result<Self, String> {
@@ -153,7 +153,7 @@ impl Side {
 }
 
 impl Weights {
-    pub(crate) fn of_kind(facts: KindFacts) -> Self {
+    pub(crate) fn of_kind(facts: TypeFacts) -> Self {
         let side = |inside: bool, id: u32| match facts.is_host && !facts.hosts_nest {
             true => Side { hosts: 1, inside: 0, ids: 1 },
             false => Side { hosts: 0, inside: inside.into(), ids: i64::from(id) + 1 },

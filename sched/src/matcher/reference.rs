@@ -9,11 +9,11 @@ use proptest::prelude::*;
 use proptest::sample::Index;
 use serde_json::{Value, json};
 
-use super::{Machine, Shape};
-use crate::graph::{Graph, Hold, VertexId};
-use crate::request::{Part, Request, What};
+use super::{ResourceState, Shape};
+use crate::graph::{Graph, ResourceUnits, VertexId};
+use crate::request::{Part, PartKind, Request};
 use crate::testing::*;
-use crate::time::{Term, Timestamp, When};
+use crate::time::{Interval, StartTime, Timestamp};
 
 struct Resource {
     path: String,
@@ -26,7 +26,7 @@ struct Resource {
 }
 
 #[derive(Clone, Default)]
-struct Candidate {
+struct Choice {
     score: i64,
     amount: u64,
     held: BTreeSet<usize>,
@@ -131,9 +131,9 @@ impl Trial<'_> {
     }
 
     fn is_exclusive(&self, part: usize) -> bool {
-        let Part { what, exclusive, parent, .. } = &self.parts[part];
+        let Part { kind: what, exclusive, parent, .. } = &self.parts[part];
         *exclusive == Some(true)
-            || matches!(what, What::Group(_))
+            || matches!(what, PartKind::Bundle(_))
             || parent.is_some_and(|parent| self.is_exclusive(parent.into()))
     }
 
@@ -156,16 +156,16 @@ impl Trial<'_> {
     }
 
     fn is(&self, at: usize, part: usize) -> bool {
-        matches!(&self.parts[part].what, What::Resource(kind) if *kind == self.of.resources[at].kind)
+        matches!(&self.parts[part].kind, PartKind::Resource(kind) if *kind == self.of.resources[at].kind)
     }
 
     fn hosts(&self, at: usize, part: usize) -> bool {
         let has = |member| self.children(at).into_iter().any(|child| self.is(child, member));
-        matches!(self.parts[part].what, What::Group(_)) && self.members(part).into_iter().all(has)
+        matches!(self.parts[part].kind, PartKind::Bundle(_)) && self.members(part).into_iter().all(has)
     }
 
     /// Candidates for the top level, which may lie at any depth.
-    fn anywhere(&self, at: usize, part: usize) -> Vec<Candidate> {
+    fn anywhere(&self, at: usize, part: usize) -> Vec<Choice> {
         if self.is(at, part) {
             return self.instance(at, part).into_iter().collect();
         }
@@ -183,14 +183,16 @@ impl Trial<'_> {
         (if hosts { self.slots(at, part) } else { Vec::new() }).into_iter().chain(below).collect()
     }
 
-    fn beneath(&self, at: usize, part: usize) -> Vec<Candidate> {
+    fn beneath(&self, at: usize, part: usize) -> Vec<Choice> {
         if self.hosts(at, part) {
             return self.slots(at, part);
         }
         let parent = self.parts[part].parent.map(|parent| &self.parts[usize::from(parent)]);
         let is_whole =
             self.of.policy.ends_with('x') || parent.is_some_and(|parent| parent.exclusive == Some(true));
-        if is_whole && self.of.resources[at].kind == "node" && matches!(self.parts[part].what, What::Group(_))
+        if is_whole
+            && self.of.resources[at].kind == "node"
+            && matches!(self.parts[part].kind, PartKind::Bundle(_))
         {
             return self.anywhere(at, part);
         }
@@ -201,7 +203,7 @@ impl Trial<'_> {
             .collect()
     }
 
-    fn instance(&self, at: usize, part: usize) -> Option<Candidate> {
+    fn instance(&self, at: usize, part: usize) -> Option<Choice> {
         let exclusive = self.is_exclusive(part);
         if !self.is_open(at) || (exclusive && !self.is_idle(at)) {
             return None;
@@ -213,10 +215,10 @@ impl Trial<'_> {
         if self.parts[part].exclusive == Some(true) {
             held.extend(self.all_up(at));
         }
-        Some(Candidate { score: self.of.score(at), amount: self.of.resources[at].size, held })
+        Some(Choice { score: self.of.score(at), amount: self.of.resources[at].size, held })
     }
 
-    fn slots(&self, host: usize, part: usize) -> Vec<Candidate> {
+    fn slots(&self, host: usize, part: usize) -> Vec<Choice> {
         let ranked = |member| {
             let mut candidates = self.beneath(host, member);
             candidates.sort_by_key(|candidate| candidate.score);
@@ -231,7 +233,7 @@ impl Trial<'_> {
                 .iter_mut()
                 .map(|(candidates, each)| take(candidates, (*each)?))
                 .collect::<Option<Vec<_>>>()?;
-            Some(Candidate {
+            Some(Choice {
                 amount: 1,
                 ..take(&mut shares.iter().cloned(), shares.iter().map(|share| share.amount).sum())?
             })
@@ -239,7 +241,7 @@ impl Trial<'_> {
         std::iter::from_fn(one_more).collect()
     }
 
-    fn choose(&self, part: usize, mut candidates: Vec<Candidate>) -> Option<Candidate> {
+    fn choose(&self, part: usize, mut candidates: Vec<Choice>) -> Option<Choice> {
         candidates.sort_by_key(|candidate| candidate.score);
         let amount = self.parts[part]
             .count
@@ -249,8 +251,8 @@ impl Trial<'_> {
 }
 
 /// The sum of the next candidates that make up an amount.
-fn take(candidates: &mut impl Iterator<Item = Candidate>, amount: u64) -> Option<Candidate> {
-    let mut sum = Candidate::default();
+fn take(candidates: &mut impl Iterator<Item = Choice>, amount: u64) -> Option<Choice> {
+    let mut sum = Choice::default();
     while sum.amount < amount {
         let next = candidates.next()?;
         (sum.score, sum.amount) = (sum.score + next.score, sum.amount + next.amount);
@@ -301,17 +303,17 @@ fn any_resource() -> impl Strategy<Value = Value> {
 }
 
 #[derive(Clone, Debug)]
-enum Step {
+enum Operation {
     Match(Value, u64, bool),
     Cancel(Index),
     Flip(Index),
 }
 
-fn any_step() -> impl Strategy<Value = Step> {
+fn any_step() -> impl Strategy<Value = Operation> {
     prop_oneof![
-        6 => (any_resource(), 1..6u64, any::<bool>()).prop_map(|(resource, minutes, reserve)| Step::Match(resource, 60 * minutes, reserve)),
-        1 => any::<Index>().prop_map(Step::Cancel),
-        1 => any::<Index>().prop_map(Step::Flip),
+        6 => (any_resource(), 1..6u64, any::<bool>()).prop_map(|(resource, minutes, reserve)| Operation::Match(resource, 60 * minutes, reserve)),
+        1 => any::<Index>().prop_map(Operation::Cancel),
+        1 => any::<Index>().prop_map(Operation::Flip),
     ]
 }
 
@@ -325,39 +327,39 @@ proptest! {
         steps in prop::collection::vec(any_step(), 1..40),
     ) {
         let graph = Arc::new(Graph::new(inventory).unwrap());
-        let (mut machine, mut reference) = (Machine::new(graph.clone()), Reference::new(&graph, policy));
-        let mut jobs = Vec::<(Vec<Hold>, Term)>::new();
+        let (mut machine, mut reference) = (ResourceState::new(graph.clone()), Reference::new(&graph, policy));
+        let mut jobs = Vec::<(Vec<ResourceUnits>, Interval)>::new();
         for step in steps {
             match step {
-                Step::Match(resource, seconds, reserve) => {
+                Operation::Match(resource, seconds, reserve) => {
                     let request = jobspec(&[resource], seconds).request;
                     let expected = reference.earliest(&request, seconds, reserve);
                     let shape = Arc::new(Shape::new(&graph, Arc::new(request), policy.parse().unwrap(), false).unwrap());
                     let (limit, policy) = (Some(Duration::from_secs(seconds)), policy.parse().unwrap());
                     let until = Timestamp(0).after(limit);
-                    let now = machine.place(&shape, policy, When::Now { until }).map(|found| (found, Term::held_until(until)));
+                    let now = machine.place(&shape, policy, StartTime::Now { until }).map(|found| (found, Interval::held_until(until)));
                     let found = now.or_else(|| machine.earliest(&shape, policy, Timestamp(0), limit).filter(|_| reserve));
 
-                    let paths = |holds: &[Hold]| -> BTreeSet<String> {
-                        holds.iter().flat_map(|hold| graph[hold.vertex].members(hold.share).map(|member| graph.member_path(hold.vertex, member))).collect()
+                    let paths = |holds: &[ResourceUnits]| -> BTreeSet<String> {
+                        holds.iter().flat_map(|hold| graph[hold.vertex].members(hold.units).map(|member| graph.member_path(hold.vertex, member))).collect()
                     };
                     prop_assert_eq!(
-                        found.as_ref().map(|(found, term)| (paths(&found.holds), term.start.map_or(0, |start| start.0 / 1000))),
+                        found.as_ref().map(|(found, term)| (paths(&found.resources), term.start.map_or(0, |start| start.0 / 1000))),
                         expected.as_ref().map(|(held, start)| (held.iter().map(|&at| reference.resources[at].path.clone()).collect(), *start))
                     );
                     if let Some(((found, term), (held, start))) = found.zip(expected).filter(|(_, (held, _))| !held.is_empty()) {
-                        machine.book(&found.holds, term);
-                        jobs.push((found.holds, term));
+                        machine.book(&found.resources, term);
+                        jobs.push((found.resources, term));
                         reference.bookings.push((held, start, start + seconds));
                     }
                 }
-                Step::Cancel(_) if jobs.is_empty() => {}
-                Step::Cancel(which) => {
+                Operation::Cancel(_) if jobs.is_empty() => {}
+                Operation::Cancel(which) => {
                     reference.bookings.remove(which.index(jobs.len()));
                     let (holds, term) = jobs.remove(which.index(jobs.len()));
                     machine.release(&holds, term);
                 }
-                Step::Flip(which) => {
+                Operation::Flip(which) => {
                     let resource = which.get_mut(&mut reference.resources);
                     resource.down = !resource.down;
                     machine.mark(graph.lookup(&resource.path).unwrap(), resource.down);

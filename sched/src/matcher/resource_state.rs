@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::sync::Arc;
 
-use super::{Change, Placement, Policy, Shape, Shard};
-use crate::graph::{Form, Graph, Hold, ShardId, VertexId};
-use crate::time::{Term, Timestamp, When};
+use super::{Change, MatchPolicy, Placement, Shape, Shard};
+use crate::graph::{Graph, ResourceUnits, ShardId, Sharing, VertexId};
+use crate::time::{Interval, StartTime, Timestamp};
 
 #[derive(Clone, Debug)]
-pub struct Machine {
+pub struct ResourceState {
     graph: Arc<Graph>,
     /// Copied on write, so that a copy of the machine costs only the racks that it changes.
     pub(crate) shards: Vec<Arc<Shard>>,
@@ -23,7 +23,7 @@ pub struct Machine {
     pub(crate) stocked: Vec<Vec<u64>>,
 }
 
-impl Machine {
+impl ResourceState {
     pub fn new(graph: Arc<Graph>) -> Self {
         let ids = std::iter::once(ShardId::TRUNK).chain(graph.shards());
         let shards: Vec<_> = ids.map(|id| Arc::new(Shard::new(&graph, id))).collect();
@@ -58,29 +58,29 @@ impl Machine {
 
     pub(crate) fn apply(&mut self, change: &Change) {
         match change {
-            Change::Booked(holds, term) => self.book(holds, *term),
-            Change::Released(holds, term) => self.release(holds, *term),
+            Change::Booked(resources, interval) => self.book(resources, *interval),
+            Change::Released(resources, interval) => self.release(resources, *interval),
             Change::Marked { what, down } => self.mark(*what, *down),
         }
     }
 
     /// The holds must be tidy.
-    pub fn book(&mut self, holds: &[Hold], term: Term) {
-        for (shard, holds) in self.graph.clone().by_shard(holds) {
-            self.edit(shard, false, |shard| shard.book(holds, term));
+    pub fn book(&mut self, resources: &[ResourceUnits], interval: Interval) {
+        for (shard, resources) in self.graph.clone().by_shard(resources) {
+            self.edit(shard, false, |shard| shard.book(resources, interval));
         }
-        self.losses += u64::from(term.end == Timestamp::NEVER);
-        if !holds.is_empty() {
-            *self.ends.entry(term.end).or_default() += holds.len();
+        self.losses += u64::from(interval.end == Timestamp::NEVER);
+        if !resources.is_empty() {
+            *self.ends.entry(interval.end).or_default() += resources.len();
         }
     }
 
-    pub fn release(&mut self, holds: &[Hold], term: Term) {
-        for (shard, holds) in self.graph.clone().by_shard(holds) {
-            self.edit(shard, true, |shard| shard.release(holds, term));
+    pub fn release(&mut self, resources: &[ResourceUnits], interval: Interval) {
+        for (shard, resources) in self.graph.clone().by_shard(resources) {
+            self.edit(shard, true, |shard| shard.release(resources, interval));
         }
-        if let Entry::Occupied(mut count) = self.ends.entry(term.end) {
-            match count.get().saturating_sub(holds.len()) {
+        if let Entry::Occupied(mut count) = self.ends.entry(interval.end) {
+            match count.get().saturating_sub(resources.len()) {
                 0 => _ = count.remove(),
                 left => *count.get_mut() = left,
             }
@@ -88,7 +88,7 @@ impl Machine {
     }
 
     /// Takes something out of service, or puts it back.
-    pub fn mark(&mut self, what: Hold, down: bool) {
+    pub fn mark(&mut self, what: ResourceUnits, down: bool) {
         self.losses += u64::from(down);
         self.edit(self.graph.shard_of(what.vertex), !down, |shard| shard.mark(what, down));
     }
@@ -98,44 +98,45 @@ impl Machine {
         self.shard_of(vertex).down(vertex)
     }
 
-    pub fn place(&self, shape: &Arc<Shape>, policy: Policy, when: When) -> Option<Placement> {
+    pub fn place(&self, shape: &Arc<Shape>, policy: MatchPolicy, when: StartTime) -> Option<Placement> {
         self.place_avoiding(shape, policy, when, &[])
     }
 
     pub(crate) fn place_avoiding(
         &self,
         shape: &Arc<Shape>,
-        policy: Policy,
-        when: When,
-        avoid: &[Hold],
+        policy: MatchPolicy,
+        when: StartTime,
+        avoid: &[ResourceUnits],
     ) -> Option<Placement> {
         super::place(&self.shards[0], &mut &*self, shape, policy, when, avoid)
     }
 
     /// Checks, without trusting the matcher, that holds are well formed and can all be granted for a period.
-    pub(crate) fn check(&self, holds: &[Hold], when: When) -> Result<(), String> {
+    pub(crate) fn check(&self, resources: &[ResourceUnits], when: StartTime) -> Result<(), String> {
         let graph = &self.graph;
-        let known = |hold: &Hold| graph.contains(hold.vertex) && self.shard_of(hold.vertex).owns(*hold);
-        let key = |hold: &Hold| (graph.shard_of(hold.vertex), hold.vertex);
-        if !holds.iter().all(known) || !holds.is_sorted_by(|a, b| key(a) < key(b)) {
+        let known =
+            |units: &ResourceUnits| graph.contains(units.vertex) && self.shard_of(units.vertex).owns(*units);
+        let key = |units: &ResourceUnits| (graph.shard_of(units.vertex), units.vertex);
+        if !resources.iter().all(known) || !resources.is_sorted_by(|a, b| key(a) < key(b)) {
             return Err("its list of resources is malformed".into());
         }
-        let obstacle = self.obstacle(holds, when);
+        let obstacle = self.obstacle(resources, when);
         obstacle.map_or(Ok(()), |vertex| Err(format!("{} is held or unavailable", graph.path(vertex))))
     }
 
     /// The first of some well-formed holds that cannot be granted for a period.
-    pub(crate) fn obstacle(&self, holds: &[Hold], when: When) -> Option<VertexId> {
-        let is_free = |hold: &Hold| {
-            let mut above = self.graph.lineage(hold.vertex).skip(1);
-            self.shard_of(hold.vertex).has_room(*hold, when)
+    pub(crate) fn obstacle(&self, resources: &[ResourceUnits], when: StartTime) -> Option<VertexId> {
+        let is_free = |units: &ResourceUnits| {
+            let mut above = self.graph.ancestors(units.vertex).skip(1);
+            self.shard_of(units.vertex).has_room(*units, when)
                 && above.all(|vertex| self.shard_of(vertex).available(vertex, when) != 0)
-                && (self.graph[hold.vertex].form != Form::Branch || self.is_idle(hold.vertex, when))
+                && (self.graph[units.vertex].sharing != Sharing::Branch || self.is_idle(units.vertex, when))
         };
-        holds.iter().find(|hold| !is_free(hold)).map(|hold| hold.vertex)
+        resources.iter().find(|units| !is_free(units)).map(|units| units.vertex)
     }
 
-    fn is_idle(&self, vertex: VertexId, when: When) -> bool {
+    fn is_idle(&self, vertex: VertexId, when: StartTime) -> bool {
         let shard = self.shard_of(vertex);
         shard.is_idle(vertex, when)
             && (shard.id() != ShardId::TRUNK

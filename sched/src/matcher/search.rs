@@ -5,10 +5,12 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::memory::Dealt;
-use super::{Best, Goal, Level, Note, Offer, Pick, Policy, Question, Racks, Score, Shape, Shard, Target};
-use crate::graph::{Form, Graph, Hold, ShardId, VertexId};
-use crate::request::{Group, PartId, Seat};
-use crate::time::When;
+use super::{
+    Best, Candidate, Goal, Level, MatchPolicy, Note, Pick, RackQuery, Racks, Score, Shape, Shard, Target,
+};
+use crate::graph::{Graph, ResourceUnits, ShardId, Sharing, VertexId};
+use crate::request::{Bundle, PartId, TaskSlots};
+use crate::time::StartTime;
 
 /// A divisible pool could otherwise be cut into more slots than memory holds.
 const MAX_SLOTS: u64 = 1 << 22;
@@ -18,14 +20,14 @@ pub(super) struct Search<'a, R> {
     pub(super) shard: &'a Shard,
     pub(super) racks: &'a mut R,
     pub(super) shape: &'a Arc<Shape>,
-    pub(super) policy: Policy,
-    pub(super) when: When,
+    pub(super) policy: MatchPolicy,
+    pub(super) when: StartTime,
     /// Tidy holds that the racks must keep clear of.
-    avoid: &'a [Hold],
+    avoid: &'a [ResourceUnits],
     /// What this shard must keep clear of, followed by the match's own picks if its parts overlap.
-    pub(super) taken: Vec<Hold>,
+    pub(super) taken: Vec<ResourceUnits>,
     /// The last node that a part took whole, and its offer.
-    twin: Option<(PartId, VertexId, Offer)>,
+    twin: Option<(PartId, VertexId, Candidate)>,
     /// Of the last node whose cores came with memory.
     pub(super) dealt: Option<Dealt>,
 }
@@ -36,9 +38,9 @@ impl<'a, R: Racks> Search<'a, R> {
         shard: &'a Shard,
         racks: &'a mut R,
         shape: &'a Arc<Shape>,
-        policy: Policy,
-        when: When,
-        avoid: &'a [Hold],
+        policy: MatchPolicy,
+        when: StartTime,
+        avoid: &'a [ResourceUnits],
     ) -> Self {
         let graph = shard.graph();
         let taken = graph.in_shard(avoid, ShardId::TRUNK).to_vec();
@@ -50,7 +52,7 @@ impl<'a, R: Racks> Search<'a, R> {
     }
 
     /// Satisfies each of `parts` beneath a vertex, or anywhere if there is none.
-    pub(super) fn fill(&mut self, under: Option<VertexId>, parts: &[PartId], into: &mut Offer) -> bool {
+    pub(super) fn fill(&mut self, under: Option<VertexId>, parts: &[PartId], into: &mut Candidate) -> bool {
         let mark = self.taken.len();
         let filled = parts.iter().all(|&part| {
             let count = &self.level(part).count;
@@ -64,15 +66,15 @@ impl<'a, R: Racks> Search<'a, R> {
         filled
     }
 
-    pub(super) fn remember(&mut self, mark: usize, picked: &Offer) {
+    pub(super) fn remember(&mut self, mark: usize, picked: &Candidate) {
         if self.shape.overlapping {
             self.taken.truncate(mark);
-            self.taken.extend(picked.holds());
+            self.taken.extend(picked.resources());
         }
     }
 
     pub(super) fn supply(&mut self, under: Option<VertexId>, part: PartId, want: u64) -> Best {
-        let is_group = matches!(self.level(part).target, Target::Group(_));
+        let is_group = matches!(self.level(part).target, Target::Bundle(_));
         let mut best = Best::new(if is_group { want.min(MAX_SLOTS) } else { want });
         match under {
             Some(vertex) => self.beneath(vertex, part, &mut best),
@@ -86,7 +88,7 @@ impl<'a, R: Racks> Search<'a, R> {
         if level.is_hosted_by(self.graph, vertex) {
             self.bundle(vertex, part, best);
             // A cluster with a stray node of its own must not hide the nodes in its racks.
-            if !level.deep || matches!(level.target, Target::Group(Group::OnNode | Group::InRack)) {
+            if !level.deep || matches!(level.target, Target::Bundle(Bundle::OnNode | Bundle::InRack)) {
                 return;
             }
         }
@@ -107,9 +109,9 @@ impl<'a, R: Racks> Search<'a, R> {
             }
             _ => {}
         }
-        for mut offer in found.into_offers() {
-            offer.picks.push(Pick::Note(Note::Via { vertex, parent }));
-            best.push(offer);
+        for mut candidate in found.into_offers() {
+            candidate.picks.push(Pick::Note(Note::Via { vertex, parent }));
+            best.push(candidate);
         }
     }
 
@@ -122,7 +124,7 @@ impl<'a, R: Racks> Search<'a, R> {
     /// Whether its ancestors in this shard would let a search through.
     fn is_reachable(&self, vertex: VertexId) -> bool {
         self.graph
-            .lineage(vertex)
+            .ancestors(vertex)
             .skip(1)
             .filter(|&above| self.graph.shard_of(above) == self.shard.id())
             .all(|above| self.is_open(above))
@@ -171,10 +173,10 @@ impl<'a, R: Racks> Search<'a, R> {
         }
     }
 
-    fn offers(&mut self, shard: ShardId, goal: Goal) -> Vec<Offer> {
-        let own = self.taken.iter().filter(|hold| self.graph.shard_of(hold.vertex) == shard);
+    fn offers(&mut self, shard: ShardId, goal: Goal) -> Vec<Candidate> {
+        let own = self.taken.iter().filter(|units| self.graph.shard_of(units.vertex) == shard);
         let avoid = self.graph.in_shard(self.avoid, shard).iter().chain(own).copied().collect();
-        self.racks.offers(shard, self.shape, Question { goal, policy: self.policy, when: self.when, avoid })
+        self.racks.offers(shard, self.shape, RackQuery { goal, policy: self.policy, when: self.when, avoid })
     }
 
     /// Most siblings are turned away here, which costs less than a call would.
@@ -182,16 +184,16 @@ impl<'a, R: Racks> Search<'a, R> {
     fn visit(&mut self, id: VertexId, part: PartId, best: &mut Best) {
         let (vertex, level) = (&self.graph[id], self.level(part));
         match level.target {
-            Target::Kind(kind) if kind == vertex.kind => match vertex.form {
-                Form::Branch if !self.may_hold(id, level) => {}
-                Form::Branch => self.offer_branch(id, part, best),
+            Target::Type(kind) if kind == vertex.kind => match vertex.sharing {
+                Sharing::Branch if !self.may_hold(id, level) => {}
+                Sharing::Branch => self.offer_branch(id, part, best),
                 _ if level.children.is_empty() => self.offer_leaves(id, part, best),
                 _ => {}
             },
-            _ if vertex.form != Form::Branch => {}
+            _ if vertex.sharing != Sharing::Branch => {}
             _ if !level.deep => {}
             // Its parent has bundled it into slots already.
-            Target::Group(_)
+            Target::Bundle(_)
                 if level.host_kinds & vertex.kind.bit() != 0
                     && vertex.parent.is_some_and(|parent| level.is_hosted_by(self.graph, parent)) => {}
             _ if !self.may_hold(id, level) || !self.is_open(id) => {}
@@ -205,15 +207,17 @@ impl<'a, R: Racks> Search<'a, R> {
         let own = self.graph[branch].kind;
         let free = match self.when {
             // The trunk's counts leave out the racks.
-            When::Now { .. } if self.shard.id() != ShardId::TRUNK => self.shard.free_beneath(branch),
+            StartTime::Now { .. } if self.shard.id() != ShardId::TRUNK => self.shard.free_beneath(branch),
             _ => self.graph.totals(branch),
         };
         level.needs.iter().all(|&(kind, need)| kind == own || free[kind.index()] >= need)
     }
 
     pub(super) fn available(&self, id: VertexId) -> u64 {
-        let taken = self.taken.iter().filter(|hold| hold.vertex == id);
-        taken.fold(self.shard.available(id, self.when), |left, hold| self.graph[id].without(left, hold.share))
+        let taken = self.taken.iter().filter(|units| units.vertex == id);
+        taken.fold(self.shard.available(id, self.when), |left, units| {
+            self.graph[id].without(left, units.units)
+        })
     }
 
     fn is_open(&self, branch: VertexId) -> bool {
@@ -227,12 +231,12 @@ impl<'a, R: Racks> Search<'a, R> {
     /// Whether nobody else uses anything in a subtree, as far as it lies in this shard.
     pub(super) fn is_idle(&self, branch: VertexId) -> bool {
         self.shard.is_idle(branch, self.when)
-            && !self.taken.iter().any(|hold| self.graph.lineage(hold.vertex).any(|above| above == branch))
+            && !self.taken.iter().any(|units| self.graph.ancestors(units.vertex).any(|above| above == branch))
     }
 
     fn offer_leaves(&mut self, id: VertexId, part: PartId, best: &mut Best) {
         let (vertex, level, free) = (&self.graph[id], self.level(part), self.available(id));
-        let mut rest = if vertex.form == Form::Pool { free.min(1) } else { free };
+        let mut rest = if vertex.sharing == Sharing::Pool { free.min(1) } else { free };
         while rest != 0 {
             let member = if self.policy.prefers_high() { rest.ilog2() } else { rest.trailing_zeros() };
             rest ^= 1 << member;
@@ -240,23 +244,23 @@ impl<'a, R: Racks> Search<'a, R> {
             if best.excludes(score) {
                 return;
             }
-            if vertex.form == Form::Pool {
-                return best.push(Offer::divisible(
+            if vertex.sharing == Sharing::Pool {
+                return best.push(Candidate::divisible(
                     score,
                     free,
-                    Pick::Hold(Hold { vertex: id, share: free }),
+                    Pick::Hold(ResourceUnits { vertex: id, units: free }),
                 ));
             }
-            let mut offer = Offer::new(score, vertex.size);
+            let mut candidate = Candidate::new(score, vertex.size);
             if level.exclusive {
-                offer.picks.push(Pick::Hold(Hold { vertex: id, share: 1 << member }));
-                if !self.add_memory(id, member, &mut offer) {
+                candidate.picks.push(Pick::Hold(ResourceUnits { vertex: id, units: 1 << member }));
+                if !self.add_memory(id, member, &mut candidate) {
                     return;
                 }
             }
-            self.seat(id, part, &mut offer);
-            self.label(id, member, level, &mut offer);
-            best.push(offer);
+            self.seat(id, part, &mut candidate);
+            self.label(id, member, level, &mut candidate);
+            best.push(candidate);
         }
     }
 
@@ -265,72 +269,72 @@ impl<'a, R: Racks> Search<'a, R> {
         if (level.exclusive && !self.is_idle(id)) || !self.is_open(id) {
             return;
         }
-        let mut offer = Offer::new(self.policy.score(self.graph, id, 0), self.graph[id].size);
-        if best.excludes(offer.score) {
+        let mut candidate = Candidate::new(self.policy.score(self.graph, id, 0), self.graph[id].size);
+        if best.excludes(candidate.score) {
             return;
         }
-        if self.take_twin(id, part, &mut offer) {
-            return best.push(offer);
+        if self.take_twin(id, part, &mut candidate) {
+            return best.push(candidate);
         }
-        if !self.fill(Some(id), &level.children, &mut offer) {
+        if !self.fill(Some(id), &level.children, &mut candidate) {
             return;
         }
         if level.whole {
             // What it has through a second parent is not in its own subtree.
             let crosses = self.graph.link(id).crosses;
-            let outside = |vertex| crosses && !self.graph.lineage(vertex).any(|above| above == id);
-            offer.picks.retain(|pick| match pick {
-                Pick::Hold(hold) => outside(hold.vertex),
+            let outside = |vertex| crosses && !self.graph.ancestors(vertex).any(|above| above == id);
+            candidate.picks.retain(|pick| match pick {
+                Pick::Hold(units) => outside(units.vertex),
                 other => matches!(other, Pick::Seat(_) | Pick::Note(_)),
             });
-            if !self.take_everything(id, &mut offer) {
+            if !self.take_everything(id, &mut candidate) {
                 return;
             }
         } else if level.exclusive {
             // Only a trunk vertex has racks beneath it whose idleness is still unknown.
-            if self.shard.id() == ShardId::TRUNK && !self.take_everything(id, &mut Offer::default()) {
+            if self.shard.id() == ShardId::TRUNK && !self.take_everything(id, &mut Candidate::default()) {
                 return;
             }
-            offer.picks.push(Pick::Hold(Hold { vertex: id, share: 1 }));
+            candidate.picks.push(Pick::Hold(ResourceUnits { vertex: id, units: 1 }));
         }
-        if level.exclusive && !self.add_memory(id, 0, &mut offer) {
+        if level.exclusive && !self.add_memory(id, 0, &mut candidate) {
             return;
         }
-        self.seat(id, part, &mut offer);
-        self.label(id, 0, level, &mut offer);
+        self.seat(id, part, &mut candidate);
+        self.label(id, 0, level, &mut candidate);
         let is_complete = |pick: &Pick| match pick {
-            Pick::Hold(hold) => hold.share == self.graph[hold.vertex].everything(),
+            Pick::Hold(units) => units.units == self.graph[units.vertex].everything(),
             Pick::Seat(_) => true,
             Pick::Note(_) | Pick::Guess { .. } => false,
         };
-        if level.whole && self.graph.link(id).host == Some(id) && offer.picks.iter().all(is_complete) {
-            self.twin =
-                (self.graph.subtree(id).count() == offer.holds().count()).then(|| (part, id, offer.clone()));
+        if level.whole && self.graph.link(id).host == Some(id) && candidate.picks.iter().all(is_complete) {
+            self.twin = (self.graph.subtree(id).count() == candidate.resources().count())
+                .then(|| (part, id, candidate.clone()));
         }
-        best.push(offer);
+        best.push(candidate);
     }
 
     /// Takes an idle node whole without a search inside it, if it is built like the last one that fitted.
-    fn take_twin(&self, node: VertexId, part: PartId, offer: &mut Offer) -> bool {
+    fn take_twin(&self, node: VertexId, part: PartId, candidate: &mut Candidate) -> bool {
         let Some((_, twin, model)) = self.twin.as_ref().filter(|(of, ..)| *of == part) else { return false };
         let (graph, shift) = (self.graph, node.0.wrapping_sub(twin.0));
         let shifted = |id: VertexId| VertexId(id.0.wrapping_add(shift));
-        let is_alike = |Hold { vertex, share }: Hold| {
+        let is_alike = |ResourceUnits { vertex, units: share }: ResourceUnits| {
             let (old, id) = (&graph[vertex], shifted(vertex));
             graph.contains(id)
-                && (graph[id].kind, graph[id].form, graph[id].size, graph[id].everything())
-                    == (old.kind, old.form, old.size, share)
+                && (graph[id].kind, graph[id].sharing, graph[id].size, graph[id].everything())
+                    == (old.kind, old.sharing, old.size, share)
                 && (id == node || graph[id].parent == old.parent.map(shifted))
                 && graph.children(id).len() == graph.children(vertex).len()
                 && self.shard.down(id) == 0
         };
-        if graph.link(node).host != Some(node) || !model.holds().all(is_alike) {
+        if graph.link(node).host != Some(node) || !model.resources().all(is_alike) {
             return false;
         }
-        offer.picks = SmallVec::from_slice(&model.picks);
-        for pick in &mut offer.picks {
+        candidate.picks = SmallVec::from_slice(&model.picks);
+        for pick in &mut candidate.picks {
             match pick {
-                Pick::Hold(hold) => hold.vertex = shifted(hold.vertex),
+                Pick::Hold(units) => units.vertex = shifted(units.vertex),
                 Pick::Seat(seat) => seat.node = node,
                 Pick::Note(_) | Pick::Guess { .. } => {}
             }
@@ -338,14 +342,14 @@ impl<'a, R: Racks> Search<'a, R> {
         true
     }
 
-    fn label(&self, vertex: VertexId, member: u32, level: &Level, offer: &mut Offer) {
+    fn label(&self, vertex: VertexId, member: u32, level: &Level, candidate: &mut Candidate) {
         if level.labelled {
-            offer.picks.push(Pick::Note(Note::Label { vertex, member: member as u8, part: level.part }));
+            candidate.picks.push(Pick::Note(Note::Label { vertex, member: member as u8, part: level.part }));
         }
     }
 
     /// Takes all that is up in an idle subtree. Fails if a rack beneath it turns out to be busy.
-    pub(super) fn take_everything(&mut self, id: VertexId, into: &mut Offer) -> bool {
+    pub(super) fn take_everything(&mut self, id: VertexId, into: &mut Candidate) -> bool {
         let shard = self.graph.shard_of(id);
         if shard != self.shard.id() {
             return self.graph.region(shard).roots[0] != id
@@ -362,29 +366,30 @@ impl<'a, R: Racks> Search<'a, R> {
                 .graph
                 .children(id)
                 .iter()
-                .all(|&child| self.take_everything(child, &mut Offer::default()));
+                .all(|&child| self.take_everything(child, &mut Candidate::default()));
         }
-        into.picks.push(Pick::Hold(Hold { vertex: id, share }));
+        into.picks.push(Pick::Hold(ResourceUnits { vertex: id, units: share }));
         self.graph.children(id).iter().all(|&child| self.take_everything(child, into))
     }
 
     /// Notes that tasks run on an instance: on the node it lies in, or else on the first that it holds.
-    pub(super) fn seat(&self, at: VertexId, part: PartId, offer: &mut Offer) {
-        if self.level(part).seat {
-            let held = || offer.holds().filter_map(|hold| self.graph.node_of(hold.vertex)).min();
+    pub(super) fn seat(&self, at: VertexId, part: PartId, candidate: &mut Candidate) {
+        if self.level(part).is_task_slot {
+            let held = || candidate.resources().filter_map(|units| self.graph.node_of(units.vertex)).min();
             if let Some(node) = self.graph.node_of(at).or_else(held) {
-                offer.picks.push(Pick::Seat(Seat { node, part: self.level(part).part, count: 1 }));
+                candidate.picks.push(Pick::Seat(TaskSlots { node, part: self.level(part).part, count: 1 }));
             }
         }
     }
 
     /// Under a policy of whole nodes, adds the rest of each of this shard's nodes that an offer touches.
-    pub(super) fn widen(&mut self, offer: &mut Offer) {
+    pub(super) fn widen(&mut self, candidate: &mut Candidate) {
         if self.policy.whole_nodes {
-            let own = offer.holds().filter(|hold| self.graph.shard_of(hold.vertex) == self.shard.id());
-            let mut nodes: Vec<VertexId> = own.filter_map(|hold| self.graph.node_of(hold.vertex)).collect();
+            let own =
+                candidate.resources().filter(|units| self.graph.shard_of(units.vertex) == self.shard.id());
+            let mut nodes: Vec<VertexId> = own.filter_map(|units| self.graph.node_of(units.vertex)).collect();
             nodes.dedup();
-            nodes.into_iter().for_each(|node| _ = self.take_everything(node, offer));
+            nodes.into_iter().for_each(|node| _ = self.take_everything(node, candidate));
         }
     }
 

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use super::search::Search;
-use super::{Best, Level, Offer, Racks, Target};
-use crate::graph::{Kind, VertexId};
-use crate::request::{Group, PartId};
+use super::{Best, Candidate, Level, Racks, Target};
+use crate::graph::{ResourceType, VertexId};
+use crate::request::{Bundle, PartId};
 
 /// Beyond this many sets of leftovers, a mix of or-slots is no longer the best but the first found.
 const MAX_MIXES: usize = 1 << 11;
@@ -33,7 +33,7 @@ impl<R: Racks> Search<'_, R> {
     pub(super) fn bundle(&mut self, host: VertexId, part: PartId, best: &mut Best) {
         let (level, mark) = (self.level(part), self.taken.len());
         let mut wanted = best.room_for(self.bound(host, level));
-        if level.target == Target::Group(Group::Either) {
+        if level.target == Target::Bundle(Bundle::Either) {
             for option in self.best_mix(host, level) {
                 if best.excludes(self.bound(host, level)) {
                     break;
@@ -53,7 +53,7 @@ impl<R: Racks> Search<'_, R> {
             let slots = self.deal_slots(host, part, at_once);
             let made = slots.len() as u64;
             // A slot that holds nothing yet would be found again for ever.
-            let again = level.members_overlap && slots.iter().any(|slot| slot.holds().next().is_some());
+            let again = level.members_overlap && slots.iter().any(|slot| slot.resources().next().is_some());
             for mut slot in slots {
                 self.remember(self.taken.len(), &slot);
                 self.seat(host, part, &mut slot);
@@ -64,14 +64,14 @@ impl<R: Racks> Search<'_, R> {
         self.taken.truncate(mark);
     }
 
-    fn deal_slots(&mut self, host: VertexId, part: PartId, mut most: u64) -> Vec<Offer> {
-        let mut slots: Vec<Offer> = Vec::new();
+    fn deal_slots(&mut self, host: VertexId, part: PartId, mut most: u64) -> Vec<Candidate> {
+        let mut slots: Vec<Candidate> = Vec::new();
         let mark = self.taken.len();
         for &member in &self.level(part).children {
             let Level { count, target, .. } = self.level(member);
             let waste = match *target {
-                Target::Kind(kind) => self.graph.facts(kind).waste,
-                Target::Group(_) => 0,
+                Target::Type(kind) => self.graph.facts(kind).waste,
+                Target::Bundle(_) => 0,
             };
             // The last slot's waste is beyond what is asked for anyway.
             let want = most.saturating_mul(count.max.saturating_add(waste)) - waste;
@@ -80,7 +80,7 @@ impl<R: Racks> Search<'_, R> {
             let mut dealt = 0;
             while (dealt as u64) < most && supply.amount() >= each {
                 if dealt == slots.len() {
-                    slots.push(Offer::new(0, 1));
+                    slots.push(Candidate::new(0, 1));
                 }
                 let sum = supply.deal(self.graph, each, &mut slots[dealt]);
                 slots[dealt].score = slots[dealt].score.saturating_add(sum);
@@ -143,14 +143,14 @@ impl<R: Racks> Search<'_, R> {
 }
 
 /// What is on offer of each kind, or of each nested slot.
-type Amounts = BTreeMap<Result<Kind, PartId>, u64>;
+type Amounts = BTreeMap<Result<ResourceType, PartId>, u64>;
 /// A way to make one more slot, and what it leaves.
 type Choice = (PartId, Amounts);
 
-fn stock_of(level: &Level, part: PartId) -> Result<Kind, PartId> {
+fn stock_of(level: &Level, part: PartId) -> Result<ResourceType, PartId> {
     match level.target {
-        Target::Kind(kind) => Ok(kind),
-        Target::Group(_) => Err(part),
+        Target::Type(kind) => Ok(kind),
+        Target::Bundle(_) => Err(part),
     }
 }
 

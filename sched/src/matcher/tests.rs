@@ -2,26 +2,26 @@
 
 use std::sync::Arc;
 
-use super::{Machine, Offer, Question, Racks, Shape, place};
+use super::{Candidate, RackQuery, Racks, ResourceState, Shape, place};
 use crate::formats::graph::Uniform;
 use crate::graph::{Graph, Inventory, ShardId};
 use crate::request::{Flags, PartId};
 use crate::text::units::GIB;
-use crate::time::When;
+use crate::time::StartTime;
 
 struct Counted<'a> {
-    machine: &'a Machine,
+    machine: &'a ResourceState,
     questions: usize,
 }
 
 impl Racks for Counted<'_> {
-    fn may_offer(&self, shard: ShardId, shape: &Arc<Shape>, part: PartId, when: When) -> bool {
+    fn may_offer(&self, shard: ShardId, shape: &Arc<Shape>, part: PartId, when: StartTime) -> bool {
         self.machine.may_offer(shard, shape, part, when)
     }
 
-    fn offers(&mut self, shard: ShardId, shape: &Arc<Shape>, question: Question) -> Vec<Offer> {
+    fn offers(&mut self, shard: ShardId, shape: &Arc<Shape>, query: RackQuery) -> Vec<Candidate> {
         self.questions += 1;
-        self.machine.offers(shard, shape, question)
+        self.machine.offers(shard, shape, query)
     }
 }
 
@@ -31,10 +31,10 @@ fn a_job_with_ssd_asks_only_the_racks_that_it_takes() {
     let graph = Arc::new(Graph::new(Inventory::parse(uniform.to_toml().as_bytes()).unwrap()).unwrap());
     let flags = Flags { nodes: Some(8), ssd: 100 * GIB, ..Flags::default() };
     let shape = Arc::new(Shape::runnable(&graph, Arc::new(flags.request(&graph).unwrap())).unwrap());
-    let machine = Machine::new(graph);
+    let machine = ResourceState::new(graph);
     for policy in ["first", "low", "high", "lonode", "hinode"] {
         let (trunk, mut racks) = (machine.shard(ShardId::TRUNK), Counted { machine: &machine, questions: 0 });
-        assert!(place(trunk, &mut racks, &shape, policy.parse().unwrap(), When::Ever, &[]).is_some());
+        assert!(place(trunk, &mut racks, &shape, policy.parse().unwrap(), StartTime::Ever, &[]).is_some());
         assert_eq!(racks.questions, 2, "{policy}");
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{Allocation, Plugin, Presence, Site, Updater};
 use crate::graph::{Graph, VertexId};
-use crate::job::{Company, Scope, Spec, Uid};
+use crate::job::{LabelTarget, Scope, Spec, Uid};
 
 /// `--near` needs the rack of a job with the label, and prefers its node. `--avoid` needs another node,
 /// prefers another rack, and binds later jobs that have the label too.
@@ -22,7 +22,7 @@ pub struct Neighbours {
     shunned: Presence,
 }
 
-impl Company {
+impl LabelTarget {
     fn place(&self, site: Site, usual: Scope) -> VertexId {
         if self.scope.unwrap_or(usual) == Scope::Node { site.node } else { site.rack }
     }
@@ -33,7 +33,7 @@ impl Neighbours {
         if other.user != self.user {
             return;
         }
-        let (ours, theirs) = (&self.spec.wishes, &other.spec.wishes);
+        let (ours, theirs) = (&self.spec.placement_rules, &other.spec.placement_rules);
         for (company, presence) in
             ours.near.iter().zip(&mut self.near).chain(ours.avoid.iter().zip(&mut self.avoid))
         {
@@ -50,14 +50,16 @@ impl Neighbours {
 impl Plugin for Affinity {
     type State = Neighbours;
 
-    fn concerns(&self, Spec { wishes, .. }: &Spec) -> bool {
-        !(wishes.labels.is_empty() && wishes.near.is_empty() && wishes.avoid.is_empty())
+    fn concerns(&self, Spec { placement_rules, .. }: &Spec) -> bool {
+        !(placement_rules.labels.is_empty()
+            && placement_rules.near.is_empty()
+            && placement_rules.avoid.is_empty())
     }
 
-    fn rule(&self, Spec { wishes, .. }: &Spec) -> String {
-        let near = wishes.near.iter().map(|company| format!("--near {company}"));
-        let avoid = wishes.avoid.iter().map(|company| format!("--avoid {company}"));
-        let shunned = (!wishes.labels.is_empty()).then(|| "other jobs' --avoid".to_owned());
+    fn rule(&self, Spec { placement_rules, .. }: &Spec) -> String {
+        let near = placement_rules.near.iter().map(|company| format!("--near {company}"));
+        let avoid = placement_rules.avoid.iter().map(|company| format!("--avoid {company}"));
+        let shunned = (!placement_rules.labels.is_empty()).then(|| "other jobs' --avoid".to_owned());
         near.chain(avoid).chain(shunned).collect::<Vec<_>>().join(" and ")
     }
 
@@ -67,8 +69,8 @@ impl Plugin for Affinity {
         job: &Allocation,
         running: impl Iterator<Item = &'a Allocation>,
     ) -> Neighbours {
-        let [near, avoid] =
-            [&job.spec.wishes.near, &job.spec.wishes.avoid].map(|all| vec![Presence::default(); all.len()]);
+        let [near, avoid] = [&job.spec.placement_rules.near, &job.spec.placement_rules.avoid]
+            .map(|all| vec![Presence::default(); all.len()]);
         let mut state =
             Neighbours { user: job.user, spec: job.spec.clone(), near, avoid, shunned: Presence::default() };
         running.for_each(|other| state.count(other, 1));
@@ -76,20 +78,21 @@ impl Plugin for Affinity {
     }
 
     fn are_alike(&self, one: &Allocation, other: &Allocation) -> bool {
-        one.user == other.user && one.spec.wishes == other.spec.wishes
+        one.user == other.user && one.spec.placement_rules == other.spec.placement_rules
     }
 
     fn filter(&self, Neighbours { spec, near, avoid, shunned, .. }: &Neighbours, site: Site) -> bool {
         // The first of a group that wants to be near itself may go anywhere.
-        let is_near = |(company, presence): (&Company, &Presence)| {
+        let is_near = |(company, presence): (&LabelTarget, &Presence)| {
             presence.at(company.place(site, Scope::Rack)) > 0
-                || (presence.0.is_empty() && spec.wishes.labels.contains(&company.label))
+                || (presence.0.is_empty() && spec.placement_rules.labels.contains(&company.label))
         };
-        let is_apart =
-            |(company, presence): (&Company, &Presence)| presence.at(company.place(site, Scope::Node)) == 0;
+        let is_apart = |(company, presence): (&LabelTarget, &Presence)| {
+            presence.at(company.place(site, Scope::Node)) == 0
+        };
         shunned.at(site.node) + shunned.at(site.rack) == 0
-            && spec.wishes.near.iter().zip(near).all(is_near)
-            && spec.wishes.avoid.iter().zip(avoid).all(is_apart)
+            && spec.placement_rules.near.iter().zip(near).all(is_near)
+            && spec.placement_rules.avoid.iter().zip(avoid).all(is_apart)
     }
 
     fn score(&self, state: &Neighbours, site: Site) -> i64 {

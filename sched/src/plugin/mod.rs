@@ -14,14 +14,14 @@ use std::collections::btree_map::Entry;
 use std::sync::Arc;
 
 pub use self::affinity::Affinity;
-pub(crate) use self::pods::Seeker;
-use self::pods::{Apart, Even, Near, Ports, Rule};
-use self::runner::Enrolled;
-pub(crate) use self::runner::Judge;
+pub(crate) use self::pods::PodToPlace;
+use self::pods::{PodAffinity, PodAntiAffinity, Ports, Rule, TopologySpread};
+use self::runner::DynPlugin;
+pub(crate) use self::runner::PluginRunner;
 pub use self::spread::Spread;
 use crate::graph::{Graph, VertexId};
 use crate::job::{JobId, Spec, Uid};
-use crate::pods::Traits;
+use crate::pods::PodInfo;
 
 /// A node, with its rack. A node outside any rack is its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,8 +40,8 @@ pub struct Allocation {
     pub user: Option<Uid>,
     pub spec: Arc<Spec>,
     pub sites: Vec<Site>,
-    pub(crate) traits: Option<Arc<Traits>>,
-    pub(crate) seeker: Option<Arc<Seeker>>,
+    pub(crate) pod: Option<Arc<PodInfo>>,
+    pub(crate) pod_to_place: Option<Arc<PodToPlace>>,
 }
 
 pub trait Plugin: Send + Sync + 'static {
@@ -91,16 +91,16 @@ pub trait Updater<State> {
 
 /// The default is those that berth ships.
 #[derive(Clone)]
-pub struct Plugins(Vec<Arc<dyn Enrolled>>);
+pub struct Plugins(Vec<Arc<dyn DynPlugin>>);
 
 impl Default for Plugins {
     fn default() -> Self {
         let for_jobs = Self::none().with(Affinity).with(Spread);
         for_jobs
             .with(Rule::<Ports>::default())
-            .with(Rule::<Near>::default())
-            .with(Rule::<Apart>::default())
-            .with(Rule::<Even>::default())
+            .with(Rule::<PodAffinity>::default())
+            .with(Rule::<PodAntiAffinity>::default())
+            .with(Rule::<TopologySpread>::default())
     }
 }
 
@@ -129,7 +129,7 @@ impl Plugins {
 
 impl Allocation {
     pub(crate) fn new(family: JobId, spec: Arc<Spec>, sites: Vec<Site>) -> Self {
-        Self { family, user: None, spec, sites, traits: None, seeker: None }
+        Self { family, user: None, spec, sites, pod: None, pod_to_place: None }
     }
 }
 

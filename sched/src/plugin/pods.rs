@@ -7,36 +7,36 @@ use std::sync::Arc;
 use super::{Allocation, Plugin, Presence, Site, Updater};
 use crate::graph::{Graph, VertexId};
 use crate::job::Spec;
-use crate::pods::{Demands, Host, Hosts, Pod, SpreadRule, Traits};
+use crate::pods::{Host, Hosts, Pod, PodConstraints, PodInfo, SpreadRule};
 
 /// The pod that is being placed, and the nodes that there are.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Seeker {
-    pub(crate) traits: Arc<Traits>,
-    pub(crate) demands: Arc<Demands>,
+pub(crate) struct PodToPlace {
+    pub(crate) info: Arc<PodInfo>,
+    pub(crate) constraints: Arc<PodConstraints>,
     pub(crate) hosts: Arc<Hosts>,
 }
 
-impl Seeker {
+impl PodToPlace {
     fn domain(&self, node: VertexId, topology: &str) -> Option<&String> {
         self.hosts.get(&node)?.labels.get(topology)
     }
 }
 
 /// What one rule knows about one pod.
-pub(super) trait Tally: Clone + Send + Sync + 'static {
+pub(super) trait DomainCounts: Clone + Send + Sync + 'static {
     const RULE: &str;
 
     fn concerns(pod: &Pod) -> bool;
 
-    fn new(graph: &Graph, seeker: Seeker) -> Self;
+    fn new(graph: &Graph, seeker: PodToPlace) -> Self;
 
-    fn count(&mut self, other: &Traits, node: VertexId, step: i64);
+    fn count(&mut self, other: &PodInfo, node: VertexId, step: i64);
 
     fn allows(&self, node: VertexId) -> bool;
 }
 
-/// Makes a plugin of a [`Tally`].
+/// Makes a plugin of a [`DomainCounts`].
 pub(super) struct Rule<T>(std::marker::PhantomData<T>);
 
 impl<T> Default for Rule<T> {
@@ -45,13 +45,13 @@ impl<T> Default for Rule<T> {
     }
 }
 
-fn count(tally: &mut impl Tally, allocation: &Allocation, step: i64) {
-    if let Some((traits, site)) = allocation.traits.as_ref().zip(allocation.sites.first()) {
-        tally.count(traits, site.node, step);
+fn count(tally: &mut impl DomainCounts, allocation: &Allocation, step: i64) {
+    if let Some((info, site)) = allocation.pod.as_ref().zip(allocation.sites.first()) {
+        tally.count(info, site.node, step);
     }
 }
 
-impl<T: Tally> Plugin for Rule<T> {
+impl<T: DomainCounts> Plugin for Rule<T> {
     type State = T;
 
     fn concerns(&self, job: &Spec) -> bool {
@@ -68,7 +68,7 @@ impl<T: Tally> Plugin for Rule<T> {
         job: &Allocation,
         running: impl Iterator<Item = &'a Allocation>,
     ) -> T {
-        let mut tally = T::new(graph, job.seeker.as_deref().cloned().unwrap_or_default());
+        let mut tally = T::new(graph, job.pod_to_place.as_deref().cloned().unwrap_or_default());
         running.for_each(|other| count(&mut tally, other, 1));
         tally
     }
@@ -82,7 +82,7 @@ impl<T: Tally> Plugin for Rule<T> {
     }
 }
 
-impl<T: Tally> Updater<T> for Rule<T> {
+impl<T: DomainCounts> Updater<T> for Rule<T> {
     fn add(&self, tally: &mut T, allocation: &Allocation) {
         count(tally, allocation, 1);
     }
@@ -97,58 +97,62 @@ impl<T: Tally> Updater<T> for Rule<T> {
 struct Domains(BTreeMap<String, Presence<String>>);
 
 impl Domains {
-    fn count(&mut self, seeker: &Seeker, node: VertexId, topology: &str, step: i64) {
-        if let Some(domain) = seeker.domain(node, topology) {
+    fn count(&mut self, pod_to_place: &PodToPlace, node: VertexId, topology: &str, step: i64) {
+        if let Some(domain) = pod_to_place.domain(node, topology) {
             self.0.entry(topology.to_owned()).or_default().count([domain.clone()], step);
         }
     }
 
-    fn has_any_with(&self, seeker: &Seeker, node: VertexId, topology: &str) -> bool {
-        let both = self.0.get(topology).zip(seeker.domain(node, topology));
+    fn has_any_with(&self, pod_to_place: &PodToPlace, node: VertexId, topology: &str) -> bool {
+        let both = self.0.get(topology).zip(pod_to_place.domain(node, topology));
         both.is_some_and(|(presence, domain)| presence.0.contains_key(domain))
     }
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct Near(Seeker, Domains);
+pub(super) struct PodAffinity(PodToPlace, Domains);
 
-impl Tally for Near {
+impl DomainCounts for PodAffinity {
     const RULE: &str = "pod affinity";
 
     fn concerns(pod: &Pod) -> bool {
-        !pod.demands.near.is_empty()
+        !pod.constraints.near.is_empty()
     }
 
-    fn new(_: &Graph, seeker: Seeker) -> Self {
-        Self(seeker, Domains::default())
+    fn new(_: &Graph, pod_to_place: PodToPlace) -> Self {
+        Self(pod_to_place, Domains::default())
     }
 
     /// As in kube-scheduler, a pod counts only if it meets every term.
-    fn count(&mut self, other: &Traits, node: VertexId, step: i64) {
-        let Self(seeker, found) = self;
-        if seeker.demands.near.iter().all(|peers| peers.include(other)) {
-            seeker.demands.near.iter().for_each(|peers| found.count(seeker, node, &peers.topology, step));
+    fn count(&mut self, other: &PodInfo, node: VertexId, step: i64) {
+        let Self(pod_to_place, found) = self;
+        if pod_to_place.constraints.near.iter().all(|peers| peers.include(other)) {
+            pod_to_place
+                .constraints
+                .near
+                .iter()
+                .for_each(|peers| found.count(pod_to_place, node, &peers.topology, step));
         }
     }
 
     fn allows(&self, node: VertexId) -> bool {
-        let Self(seeker, found) = self;
-        let terms = || seeker.demands.near.iter();
+        let Self(pod_to_place, found) = self;
+        let terms = || pod_to_place.constraints.near.iter();
         // The first of some pods that want to be with one another may go wherever the labels exist.
         let is_first = || {
             found.0.values().all(|presence| presence.0.is_empty())
                 && terms().all(|peers| {
-                    peers.include(&seeker.traits) && seeker.domain(node, &peers.topology).is_some()
+                    peers.include(&pod_to_place.info) && pod_to_place.domain(node, &peers.topology).is_some()
                 })
         };
-        terms().all(|peers| found.has_any_with(seeker, node, &peers.topology)) || is_first()
+        terms().all(|peers| found.has_any_with(pod_to_place, node, &peers.topology)) || is_first()
     }
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct Apart(Seeker, Domains);
+pub(super) struct PodAntiAffinity(PodToPlace, Domains);
 
-impl Tally for Apart {
+impl DomainCounts for PodAntiAffinity {
     const RULE: &str = "pod anti-affinity";
 
     /// Another pod's terms bind one that has none.
@@ -156,39 +160,39 @@ impl Tally for Apart {
         true
     }
 
-    fn new(_: &Graph, seeker: Seeker) -> Self {
-        Self(seeker, Domains::default())
+    fn new(_: &Graph, pod_to_place: PodToPlace) -> Self {
+        Self(pod_to_place, Domains::default())
     }
 
-    fn count(&mut self, other: &Traits, node: VertexId, step: i64) {
-        let Self(seeker, barred) = self;
-        let ours = seeker.traits.avoid.iter().filter(|peers| peers.include(other));
-        let theirs = other.avoid.iter().filter(|peers| peers.include(&seeker.traits));
-        ours.chain(theirs).for_each(|peers| barred.count(seeker, node, &peers.topology, step));
+    fn count(&mut self, other: &PodInfo, node: VertexId, step: i64) {
+        let Self(pod_to_place, barred) = self;
+        let ours = pod_to_place.info.avoid.iter().filter(|peers| peers.include(other));
+        let theirs = other.avoid.iter().filter(|peers| peers.include(&pod_to_place.info));
+        ours.chain(theirs).for_each(|peers| barred.count(pod_to_place, node, &peers.topology, step));
     }
 
     fn allows(&self, node: VertexId) -> bool {
-        let Self(seeker, barred) = self;
-        !barred.0.keys().any(|topology| barred.has_any_with(seeker, node, topology))
+        let Self(pod_to_place, barred) = self;
+        !barred.0.keys().any(|topology| barred.has_any_with(pod_to_place, node, topology))
     }
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct Ports(Seeker, Presence);
+pub(super) struct Ports(PodToPlace, Presence);
 
-impl Tally for Ports {
+impl DomainCounts for Ports {
     const RULE: &str = "host ports";
 
     fn concerns(pod: &Pod) -> bool {
-        !pod.traits.ports.is_empty()
+        !pod.info.ports.is_empty()
     }
 
-    fn new(_: &Graph, seeker: Seeker) -> Self {
-        Self(seeker, Presence::default())
+    fn new(_: &Graph, pod_to_place: PodToPlace) -> Self {
+        Self(pod_to_place, Presence::default())
     }
 
-    fn count(&mut self, other: &Traits, node: VertexId, step: i64) {
-        self.1.count(self.0.traits.shares_a_port(other).then_some(node), step);
+    fn count(&mut self, other: &PodInfo, node: VertexId, step: i64) {
+        self.1.count(self.0.info.shares_a_port(other).then_some(node), step);
     }
 
     fn allows(&self, node: VertexId) -> bool {
@@ -198,7 +202,7 @@ impl Tally for Ports {
 
 /// One [`Skew`] for each of the pod's rules.
 #[derive(Clone, Debug)]
-pub(super) struct Even(Seeker, Vec<Skew>);
+pub(super) struct TopologySpread(PodToPlace, Vec<Skew>);
 
 #[derive(Clone, Debug, Default)]
 struct Skew {
@@ -209,23 +213,23 @@ struct Skew {
     levels: Presence<i64>,
 }
 
-impl Tally for Even {
+impl DomainCounts for TopologySpread {
     const RULE: &str = "topology spread";
 
     fn concerns(pod: &Pod) -> bool {
-        !pod.demands.spread.is_empty()
+        !pod.constraints.spread.is_empty()
     }
 
-    fn new(graph: &Graph, seeker: Seeker) -> Self {
-        let demands = &seeker.demands;
+    fn new(graph: &Graph, pod_to_place: PodToPlace) -> Self {
+        let constraints = &pod_to_place.constraints;
         let counts = |rule: &SpreadRule, node: VertexId, host: &Host| {
-            demands.spread.iter().all(|rule| host.labels.contains_key(&rule.topology))
-                && (!rule.honours_affinity || demands.selects(|| graph[node].name(), host))
-                && (!rule.honours_taints || demands.repelled_by(host).is_none())
+            constraints.spread.iter().all(|rule| host.labels.contains_key(&rule.topology))
+                && (!rule.honours_affinity || constraints.selects(|| graph[node].name(), host))
+                && (!rule.honours_taints || constraints.repelled_by(host).is_none())
         };
         let survey = |rule: &SpreadRule| {
             let mut skew = Skew::default();
-            for (&node, host) in seeker.hosts.iter().filter(|(node, host)| counts(rule, **node, host)) {
+            for (&node, host) in pod_to_place.hosts.iter().filter(|(node, host)| counts(rule, **node, host)) {
                 skew.nodes.push(node);
                 if let Some(Entry::Vacant(new)) =
                     host.labels.get(&rule.topology).map(|own| skew.pods.entry(own.clone()))
@@ -235,20 +239,21 @@ impl Tally for Even {
             }
             skew
         };
-        let skews = demands.spread.iter().map(survey).collect();
-        Self(seeker, skews)
+        let skews = constraints.spread.iter().map(survey).collect();
+        Self(pod_to_place, skews)
     }
 
-    fn count(&mut self, other: &Traits, node: VertexId, step: i64) {
-        let Self(seeker, skews) = self;
-        for (rule, skew) in seeker.demands.spread.iter().zip(skews) {
+    fn count(&mut self, other: &PodInfo, node: VertexId, step: i64) {
+        let Self(pod_to_place, skews) = self;
+        for (rule, skew) in pod_to_place.constraints.spread.iter().zip(skews) {
             // kube-scheduler counts nothing for an empty selector.
-            if other.namespace == seeker.traits.namespace
+            if other.namespace == pod_to_place.info.namespace
                 && !other.is_terminating
                 && !rule.pods.0.is_empty()
                 && rule.pods.matches(&other.labels)
                 && skew.nodes.binary_search(&node).is_ok()
-                && let Some(pods) = seeker.domain(node, &rule.topology).and_then(|own| skew.pods.get_mut(own))
+                && let Some(pods) =
+                    pod_to_place.domain(node, &rule.topology).and_then(|own| skew.pods.get_mut(own))
             {
                 skew.levels.count([*pods], -1);
                 *pods += step;
@@ -258,12 +263,12 @@ impl Tally for Even {
     }
 
     fn allows(&self, node: VertexId) -> bool {
-        let Self(seeker, skews) = self;
-        seeker.demands.spread.iter().zip(skews).all(|(rule, skew)| {
-            let Some(domain) = seeker.domain(node, &rule.topology) else { return false };
+        let Self(pod_to_place, skews) = self;
+        pod_to_place.constraints.spread.iter().zip(skews).all(|(rule, skew)| {
+            let Some(domain) = pod_to_place.domain(node, &rule.topology) else { return false };
             let fewest = skew.levels.0.keys().next().filter(|_| skew.pods.len() >= rule.min_domains as usize);
             let here =
-                skew.pods.get(domain).unwrap_or(&0) + i64::from(rule.pods.matches(&seeker.traits.labels));
+                skew.pods.get(domain).unwrap_or(&0) + i64::from(rule.pods.matches(&pod_to_place.info.labels));
             here - fewest.unwrap_or(&0) <= rule.max_skew.into()
         })
     }

@@ -1,22 +1,22 @@
 //! Every plugin's view of one job, kept right while allocations come and go in a trial.
 
 use super::{Allocation, Plugin, Plugins, Site};
-use crate::graph::{Graph, Hold, VertexId};
+use crate::graph::{Graph, ResourceUnits, VertexId};
 use crate::job::Spec;
-use crate::matcher::Taste;
+use crate::matcher::NodeScorer;
 
 type Running<'a, 'b> = &'a mut dyn Iterator<Item = &'b Allocation>;
 
 /// A plugin without its type.
-pub(super) trait Enrolled: Send + Sync {
+pub(super) trait DynPlugin: Send + Sync {
     fn concerns(&self, job: &Spec) -> bool;
     fn are_alike(&self, one: &Allocation, other: &Allocation) -> bool;
 
-    fn study(&self, graph: &Graph, job: &Allocation, running: Running<'_, '_>) -> Box<dyn Opinion + '_>;
+    fn study(&self, graph: &Graph, job: &Allocation, running: Running<'_, '_>) -> Box<dyn PluginState + '_>;
 }
 
 /// A plugin with its state.
-pub(super) trait Opinion {
+pub(super) trait PluginState {
     fn rule(&self, job: &Spec) -> String;
 
     fn filter(&self, site: Site) -> bool;
@@ -26,12 +26,12 @@ pub(super) trait Opinion {
     /// False if it has no updater.
     fn adjust(&mut self, allocation: &Allocation, present: bool) -> bool;
 
-    fn copy<'a>(&self) -> Box<dyn Opinion + 'a>
+    fn copy<'a>(&self) -> Box<dyn PluginState + 'a>
     where
         Self: 'a;
 }
 
-impl<P: Plugin> Enrolled for P {
+impl<P: Plugin> DynPlugin for P {
     fn concerns(&self, job: &Spec) -> bool {
         Plugin::concerns(self, job)
     }
@@ -40,12 +40,12 @@ impl<P: Plugin> Enrolled for P {
         Plugin::are_alike(self, one, other)
     }
 
-    fn study(&self, graph: &Graph, job: &Allocation, running: Running<'_, '_>) -> Box<dyn Opinion + '_> {
+    fn study(&self, graph: &Graph, job: &Allocation, running: Running<'_, '_>) -> Box<dyn PluginState + '_> {
         Box::new((self, self.precompute(graph, job, running)))
     }
 }
 
-impl<P: Plugin> Opinion for (&P, P::State) {
+impl<P: Plugin> PluginState for (&P, P::State) {
     fn rule(&self, job: &Spec) -> String {
         self.0.rule(job)
     }
@@ -67,7 +67,7 @@ impl<P: Plugin> Opinion for (&P, P::State) {
         true
     }
 
-    fn copy<'a>(&self) -> Box<dyn Opinion + 'a>
+    fn copy<'a>(&self) -> Box<dyn PluginState + 'a>
     where
         Self: 'a,
     {
@@ -75,29 +75,28 @@ impl<P: Plugin> Opinion for (&P, P::State) {
     }
 }
 
-pub(crate) struct Judge<'a> {
+pub(crate) struct PluginRunner<'a> {
     graph: &'a Graph,
     job: Allocation,
     running: &'a [Allocation],
     /// Which of those a trial has removed, and what the job itself has been given so far.
     absent: Vec<bool>,
     picks: Vec<Allocation>,
-    panel: Vec<Seat<'a>>,
+    panel: Vec<PluginSlot<'a>>,
 }
 
 /// The opinion is `None` until it is needed, and again once it is out of date.
-type Seat<'a> = (&'a dyn Enrolled, Option<Box<dyn Opinion + 'a>>);
+type PluginSlot<'a> = (&'a dyn DynPlugin, Option<Box<dyn PluginState + 'a>>);
 
-impl Clone for Judge<'_> {
+impl Clone for PluginRunner<'_> {
     fn clone(&self) -> Self {
-        let copies =
-            self.panel.iter().map(|(plugin, opinion)| (*plugin, opinion.as_ref().map(|own| own.copy())));
+        let copies = self.panel.iter().map(|(plugin, state)| (*plugin, state.as_ref().map(|own| own.copy())));
         let (job, absent, picks) = (self.job.clone(), self.absent.clone(), self.picks.clone());
         Self { job, absent, picks, panel: copies.collect(), ..*self }
     }
 }
 
-impl<'a> Judge<'a> {
+impl<'a> PluginRunner<'a> {
     pub(crate) fn new(
         plugins: &'a Plugins,
         graph: &'a Graph,
@@ -106,24 +105,24 @@ impl<'a> Judge<'a> {
     ) -> Self {
         let concerned = plugins.0.iter().filter(|plugin| plugin.concerns(&job.spec));
         let panel = concerned.map(|plugin| (&**plugin, None)).collect();
-        let mut judge =
+        let mut runner =
             Self { graph, job, running, absent: vec![false; running.len()], picks: Vec::new(), panel };
-        judge.opinions().for_each(drop);
-        judge
+        runner.opinions().for_each(drop);
+        runner
     }
 
-    fn opinions(&mut self) -> impl Iterator<Item = &(dyn Opinion + 'a)> {
-        self.panel.iter_mut().map(|(plugin, opinion)| {
+    fn opinions(&mut self) -> impl Iterator<Item = &(dyn PluginState + 'a)> {
+        self.panel.iter_mut().map(|(plugin, state)| {
             let present = self.running.iter().zip(&self.absent).filter(|(_, absent)| !**absent);
             let mut all = present.map(|(allocation, _)| allocation).chain(&self.picks);
-            &**opinion.get_or_insert_with(|| plugin.study(self.graph, &self.job, &mut all))
+            &**state.get_or_insert_with(|| plugin.study(self.graph, &self.job, &mut all))
         })
     }
 
     fn adjust(&mut self, allocation: &Allocation, present: bool) {
         self.panel
             .iter_mut()
-            .for_each(|(_, opinion)| _ = opinion.take_if(|own| !own.adjust(allocation, present)));
+            .for_each(|(_, state)| _ = state.take_if(|own| !own.adjust(allocation, present)));
     }
 
     /// Goes on with another job, if every plugin sees that alike. Tells whether it did.
@@ -164,29 +163,30 @@ impl<'a> Judge<'a> {
 
     pub(crate) fn allows(&mut self, node: VertexId) -> bool {
         let site = Site::of(self.graph, node);
-        self.opinions().all(|opinion| opinion.filter(site))
+        self.opinions().all(|state| state.filter(site))
     }
 
     /// Tidy holds on the nodes that the job may not use.
-    pub(crate) fn barred(&mut self) -> Vec<Hold> {
+    pub(crate) fn barred(&mut self) -> Vec<ResourceUnits> {
         let graph = self.graph;
         if !self.has_plugins() {
             return Vec::new();
         }
-        let mut holds =
+        let mut resources =
             graph.nodes().filter(|&node| !self.allows(node)).map(|node| graph.all_of(node)).collect();
-        graph.tidy(&mut holds);
-        holds
+        graph.normalize(&mut resources);
+        resources
     }
 
     /// Why the job may not use these nodes.
-    pub(crate) fn objection(&mut self, barred: &[Hold]) -> String {
+    pub(crate) fn objection(&mut self, barred: &[ResourceUnits]) -> String {
         let (graph, spec) = (self.graph, self.job.spec.clone());
-        let objects =
-            |opinion: &&dyn Opinion| barred.iter().any(|hold| !opinion.filter(Site::of(graph, hold.vertex)));
+        let objects = |state: &&dyn PluginState| {
+            barred.iter().any(|units| !state.filter(Site::of(graph, units.vertex)))
+        };
         let rules: Vec<_> = self
             .opinions()
-            .map(|own| own as &dyn Opinion)
+            .map(|own| own as &dyn PluginState)
             .filter(objects)
             .map(|own| own.rule(&spec))
             .collect();
@@ -194,10 +194,10 @@ impl<'a> Judge<'a> {
     }
 }
 
-impl Taste for Judge<'_> {
+impl NodeScorer for PluginRunner<'_> {
     fn score(&mut self, node: VertexId) -> i64 {
         let site = Site::of(self.graph, node);
-        self.opinions().fold(0, |sum, opinion| sum.saturating_add(opinion.score(site)))
+        self.opinions().fold(0, |sum, state| sum.saturating_add(state.score(site)))
     }
 
     fn take(&mut self, nodes: &[VertexId]) {

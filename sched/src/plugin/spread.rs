@@ -23,8 +23,14 @@ pub struct Kin {
 
 impl Kin {
     fn count(&mut self, other: &Allocation, step: i64) {
-        let shares_label =
-            || other.spec.wishes.labels.iter().any(|label| self.spec.wishes.labels.contains(label));
+        let shares_label = || {
+            other
+                .spec
+                .placement_rules
+                .labels
+                .iter()
+                .any(|label| self.spec.placement_rules.labels.contains(label))
+        };
         if other.family == self.family || (other.user == self.user && shares_label()) {
             self.presence.count_sites(&other.sites, step);
         }
@@ -35,7 +41,7 @@ impl Plugin for Spread {
     type State = Kin;
 
     fn concerns(&self, job: &Spec) -> bool {
-        job.wishes.spread
+        job.placement_rules.spread
     }
 
     fn rule(&self, _: &Spec) -> String {
@@ -56,9 +62,9 @@ impl Plugin for Spread {
 
     /// A label of theirs covers each one's own family too.
     fn are_alike(&self, one: &Allocation, other: &Allocation) -> bool {
-        let labels = &one.spec.wishes.labels;
+        let labels = &one.spec.placement_rules.labels;
         let has_same_kin = one.family == other.family || (one.user == other.user && !labels.is_empty());
-        has_same_kin && *labels == other.spec.wishes.labels
+        has_same_kin && *labels == other.spec.placement_rules.labels
     }
 
     fn score(&self, Kin { presence, .. }: &Kin, site: Site) -> i64 {

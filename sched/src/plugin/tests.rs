@@ -8,7 +8,7 @@ use crate::sim::Local;
 use crate::testing::*;
 
 fn place(world: &mut World, flags: &Flags, text: &str) -> String {
-    let job = world.submit_with(flags, None, |spec| spec.wishes = wishes(text));
+    let job = world.submit_with(flags, None, |spec| spec.placement_rules = placement_rules(text));
     world.launch();
     world.standings(&[job]).remove(0)
 }
@@ -25,7 +25,7 @@ fn spread_deals_nodes_tasks_and_elements_over_the_racks_that_have_room() {
     );
 
     let mut world = World::new(uniform(2, 4));
-    let spec = Spec { wishes: wishes("spread="), ..spec(&world.graph, &nodes(1), None) };
+    let spec = Spec { placement_rules: placement_rules("spread="), ..spec(&world.graph, &nodes(1), None) };
     world.submit_as(1, spec, Conditions { array: Some("1-4".into()), ..Conditions::default() }).unwrap();
     world.schedule();
     assert_eq!(world.standings(&[2, 3, 4, 5].map(JobId)), ["node0", "node2", "node1", "node3"]);
@@ -46,8 +46,9 @@ fn near_needs_the_rack_and_prefers_the_node() {
 #[test]
 fn avoid_binds_both_ways_and_within_one_pass() {
     let mut world = World::new(uniform(2, 4));
-    let jobs =
-        [(); 5].map(|()| world.submit_with(&nodes(1), None, |spec| spec.wishes = wishes("label=a avoid=a")));
+    let jobs = [(); 5].map(|()| {
+        world.submit_with(&nodes(1), None, |spec| spec.placement_rules = placement_rules("label=a avoid=a"))
+    });
     world.schedule();
     assert_eq!(world.standings(&jobs[..4]), ["node0", "node2", "node1", "node3"]);
     assert_eq!(place(&mut world, &nodes(1), "label=a"), "too few nodes suit other jobs' --avoid");
@@ -99,11 +100,12 @@ fn a_sites_own_plugin_without_an_updater_is_recomputed_in_trials() {
     assert_eq!(world.job(jobs[2]).state, State::Pending);
 }
 
-type Sketch = (u64, crate::job::Wishes, Vec<Index>);
+type Sketch = (u64, crate::job::PlacementRules, Vec<Index>);
 
 fn any_sketch() -> impl Strategy<Value = Sketch> {
     let texts = ["label=a", "label=b", "near=a", "near=node:b", "avoid=a", "avoid=rack:b", "spread="];
-    let wished = prop::sample::subsequence(texts.to_vec(), 0..5).prop_map(|texts| wishes(&texts.join(" ")));
+    let wished =
+        prop::sample::subsequence(texts.to_vec(), 0..5).prop_map(|texts| placement_rules(&texts.join(" ")));
     (0..4u64, wished, prop::collection::vec(any::<Index>(), 1..4))
 }
 
@@ -137,12 +139,12 @@ proptest! {
     ) {
         let graph = Graph::new(inventory).unwrap();
         let nodes: Vec<VertexId> = graph.nodes().collect();
-        let allocation = |(family, wishes, places): Sketch| Allocation {
+        let allocation = |(family, placement_rules, places): Sketch| Allocation {
             user: None,
-            traits: None,
-            seeker: None,
+            pod: None,
+            pod_to_place: None,
             family: JobId(family),
-            spec: Arc::new(Spec { wishes, ..Spec::default() }),
+            spec: Arc::new(Spec { placement_rules, ..Spec::default() }),
             sites: places.iter().map(|place| Site::of(&graph, *place.get(&nodes))).collect(),
         };
         let all: Vec<Allocation> = sketches.into_iter().map(allocation).collect();

@@ -10,15 +10,15 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::nodes::Survey;
+pub(crate) use self::nodes::NodeEdits;
 pub use self::selector::{Labels, Operator, Requirement, Selector};
 use crate::graph::VertexId;
 use crate::time::Timestamp;
 
 /// By Kubernetes's names. `cpu` is in millicores, and sizes are in bytes.
-pub type Needs = BTreeMap<String, u64>;
+pub type PodRequests = BTreeMap<String, u64>;
 /// The bridge's digest of an object, by which a new bridge tells what it need not send again.
-pub type Stamp = u64;
+pub type Fingerprint = u64;
 pub(crate) type Hosts = BTreeMap<VertexId, Arc<Host>>;
 
 /// A Kubernetes node.
@@ -28,8 +28,8 @@ pub struct Host {
     pub labels: Labels,
     /// Only those that keep pods off. A cordon is one too.
     pub taints: Vec<Taint>,
-    pub capacity: Needs,
-    pub stamp: Stamp,
+    pub capacity: PodRequests,
+    pub fingerprint: Fingerprint,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -49,11 +49,11 @@ pub struct Toleration {
 
 /// What a pod means for others, whoever placed it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Traits {
+pub struct PodInfo {
     pub namespace: String,
     pub namespace_labels: Labels,
     pub labels: Labels,
-    pub needs: Needs,
+    pub requests: PodRequests,
     pub ports: Vec<Port>,
     /// Its required anti-affinity.
     pub avoid: Vec<Peers>,
@@ -62,7 +62,7 @@ pub struct Traits {
 
 /// What else a pod requires of its place.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Demands {
+pub struct PodConstraints {
     /// A node must match one of these, by its labels and by its name.
     pub nodes: Option<Vec<(Selector, Selector)>>,
     pub tolerations: Vec<Toleration>,
@@ -107,10 +107,10 @@ pub struct SpreadRule {
 pub struct Pod {
     pub uid: String,
     pub name: String,
-    pub traits: Arc<Traits>,
-    pub demands: Arc<Demands>,
+    pub info: Arc<PodInfo>,
+    pub constraints: Arc<PodConstraints>,
     /// Of its traits, and of all that it was submitted with.
-    pub stamps: [Stamp; 2],
+    pub fingerprints: [Fingerprint; 2],
 }
 
 /// Pods of one namespace that are granted together or not at all. A lone pod is a gang of one.
@@ -127,20 +127,20 @@ pub struct Gang {
 
 /// A bound pod that no grant accounts for, or not as it is now.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Resident {
+pub struct ForeignPod {
     pub node: String,
     pub is_static: bool,
-    pub traits: Arc<Traits>,
-    pub stamp: Stamp,
+    pub info: Arc<PodInfo>,
+    pub fingerprint: Fingerprint,
 }
 
 /// A PodDisruptionBudget.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Budget {
+pub struct DisruptionBudget {
     pub namespace: String,
     pub pods: Selector,
     pub allowed: u32,
-    pub stamp: Stamp,
+    pub fingerprint: Fingerprint,
 }
 
 impl Taint {
@@ -162,7 +162,7 @@ impl Host {
     }
 }
 
-impl Demands {
+impl PodConstraints {
     /// The first taint that keeps the pod off a node.
     pub fn repelled_by<'a>(&self, host: &'a Host) -> Option<&'a Taint> {
         let tolerates = |Toleration { key, value, effect }: &Toleration, taint: &Taint| {
@@ -183,13 +183,13 @@ impl Demands {
 }
 
 impl Peers {
-    pub(crate) fn include(&self, pod: &Traits) -> bool {
+    pub(crate) fn include(&self, pod: &PodInfo) -> bool {
         (self.namespaces.contains(&pod.namespace) || self.namespace_labels.matches(&pod.namespace_labels))
             && self.pods.matches(&pod.labels)
     }
 }
 
-impl Traits {
+impl PodInfo {
     pub(crate) fn shares_a_port(&self, other: &Self) -> bool {
         let meet = |ours: &Port, theirs: &Port| {
             (ours.number, &ours.protocol) == (theirs.number, &theirs.protocol)
@@ -210,7 +210,8 @@ impl Traits {
 impl Pod {
     /// Whether it cares about other pods for more than the room that they take.
     pub(crate) fn minds_others(&self) -> bool {
-        let (Traits { ports, avoid, .. }, Demands { near, spread, .. }) = (&*self.traits, &*self.demands);
+        let (PodInfo { ports, avoid, .. }, PodConstraints { near, spread, .. }) =
+            (&*self.info, &*self.constraints);
         !(ports.is_empty() && avoid.is_empty() && near.is_empty() && spread.is_empty())
     }
 }
@@ -225,6 +226,6 @@ impl Gang {
     /// Such as `default/trainer`.
     pub(crate) fn name(&self) -> Option<String> {
         let first = self.pods.first()?;
-        Some(format!("{}/{}", first.traits.namespace, self.group.as_ref().unwrap_or(&first.name)))
+        Some(format!("{}/{}", first.info.namespace, self.group.as_ref().unwrap_or(&first.name)))
     }
 }

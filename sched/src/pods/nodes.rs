@@ -2,8 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use super::{Host, Needs};
-use crate::graph::{Amounts, Draft, Form, Graph, Hold, Inventory, Kind, MAX_NAME, VertexId};
+use super::{Host, PodRequests};
+use crate::graph::{
+    Amounts, Graph, Inventory, MAX_NAME, NewVertex, ResourceType, ResourceUnits, Sharing, VertexId,
+};
 use crate::text::units::{GIB, MIB};
 
 const PROPERTY: &str = "kubernetes";
@@ -22,11 +24,11 @@ impl Graph {
     }
 
     /// Rounded up. Also gives a resource that no node has ever had.
-    pub(crate) fn pod_amounts<'a>(&self, needs: &'a Needs) -> (Amounts, Option<&'a str>) {
+    pub(crate) fn pod_amounts<'a>(&self, needs: &'a PodRequests) -> (Amounts, Option<&'a str>) {
         let (mut amounts, mut unknown) = (Amounts::default(), None);
         for (name, &need) in needs.iter().filter(|(_, need)| **need > 0) {
             match self.inventory.kind_of(name) {
-                Some(kind) => amounts.put(kind, self.inventory.steps(kind, name, need, u64::div_ceil)),
+                Some(kind) => amounts.put(kind, self.inventory.base_units(kind, name, need, u64::div_ceil)),
                 None => unknown = Some(&**name),
             }
         }
@@ -34,15 +36,20 @@ impl Graph {
     }
 
     /// Tidy holds on these amounts of a node, or else a kind that it lacks.
-    pub(crate) fn pod_holds(&self, node: VertexId, amounts: &Amounts) -> Result<Vec<Hold>, Kind> {
-        let hold = |(kind, share)| Ok(Hold { vertex: self.pool(node, kind).ok_or(kind)?, share });
-        let mut holds = amounts.iter().map(hold).collect::<Result<_, _>>()?;
-        self.tidy(&mut holds);
-        Ok(holds)
+    pub(crate) fn pod_holds(
+        &self,
+        node: VertexId,
+        amounts: &Amounts,
+    ) -> Result<Vec<ResourceUnits>, ResourceType> {
+        let units =
+            |(kind, share)| Ok(ResourceUnits { vertex: self.pool(node, kind).ok_or(kind)?, units: share });
+        let mut resources = amounts.iter().map(units).collect::<Result<_, _>>()?;
+        self.normalize(&mut resources);
+        Ok(resources)
     }
 
-    fn pool(&self, node: VertexId, kind: Kind) -> Option<VertexId> {
-        let is_it = |id: &VertexId| (self[*id].kind, self[*id].form) == (kind, Form::Pool);
+    fn pool(&self, node: VertexId, kind: ResourceType) -> Option<VertexId> {
+        let is_it = |id: &VertexId| (self[*id].kind, self[*id].sharing) == (kind, Sharing::Pool);
         self.children(node).iter().copied().find(is_it)
     }
 
@@ -52,7 +59,7 @@ impl Graph {
 }
 
 /// Collects edits, since a new graph costs as much for one as for many.
-pub(crate) struct Survey<'a> {
+pub(crate) struct NodeEdits<'a> {
     graph: &'a Graph,
     /// `None` until something changes.
     edited: Option<Inventory>,
@@ -63,7 +70,7 @@ pub(crate) struct Survey<'a> {
     rack_ssd: u64,
 }
 
-impl<'a> Survey<'a> {
+impl<'a> NodeEdits<'a> {
     pub(crate) fn new(graph: &'a Graph, rack_ssd: u64) -> Self {
         let racks = graph.racks().map(|id| (graph[id].name(), id)).collect();
         let last = graph.hosts().iter().map(|&host| graph[host].id.max(graph[host].rank)).max();
@@ -87,8 +94,8 @@ impl<'a> Survey<'a> {
         let (rank, properties) = (self.next, vec![(PROPERTY.into(), "outpost".into())]);
         let inventory = self.edit();
         inventory.intern(&inventory.pool_draft("pods"))?;
-        let node =
-            inventory.push(Some(parent), Draft { rank, properties, ..Draft::branch("node", name, rank) })?;
+        let node = inventory
+            .push(Some(parent), NewVertex { rank, properties, ..NewVertex::branch("node", name, rank) })?;
         host.capacity.iter().for_each(|(name, &amount)| inventory.add_pool(node, name, amount));
         self.next = rank.saturating_add(1);
         Ok(node)
@@ -99,7 +106,7 @@ impl<'a> Survey<'a> {
             return Ok(known);
         }
         let (id, ssd) = (self.racks.len() as i64, self.rack_ssd);
-        let rack = self.edit().push(Some(VertexId::ROOT), Draft::branch("rack", name, id))?;
+        let rack = self.edit().push(Some(VertexId::ROOT), NewVertex::branch("rack", name, id))?;
         self.edit().add_pool(rack, "ssd", ssd);
         self.racks.insert(name.to_owned(), rack);
         Ok(rack)
@@ -109,7 +116,7 @@ impl<'a> Survey<'a> {
     pub(crate) fn resize(
         &mut self,
         node: VertexId,
-        capacity: &Needs,
+        capacity: &PodRequests,
         held: impl Fn(VertexId) -> u64,
     ) -> bool {
         let (graph, mut wanted, mut is_done) = (self.graph, BTreeMap::new(), true);
@@ -122,7 +129,7 @@ impl<'a> Survey<'a> {
                 None => {}
             }
         }
-        for &pool in graph.children(node).iter().filter(|&&id| graph[id].form == Form::Pool) {
+        for &pool in graph.children(node).iter().filter(|&&id| graph[id].sharing == Sharing::Pool) {
             let wanted = wanted.get(&pool).copied().unwrap_or(0);
             let size = wanted.max(held(pool).min(graph[pool].size));
             is_done &= size == wanted;
@@ -138,38 +145,45 @@ impl<'a> Survey<'a> {
 
 impl Inventory {
     /// Kubernetes's `cpu` is `core`, unless the machine also has cores that are granted whole.
-    fn kind_of(&self, resource: &str) -> Option<Kind> {
+    fn kind_of(&self, resource: &str) -> Option<ResourceType> {
         let mut cores = ["cpu", "core"].into_iter().filter_map(|name| self.named(name));
         match resource {
-            "cpu" => cores.find(|kind| self.kinds[kind.index()].steps == MILLI),
+            "cpu" => cores.find(|kind| self.kinds[kind.index()].base_units == MILLI),
             other => self.named(other),
         }
     }
 
     /// Leaves the name `core` to whole cores that are about to be added.
     pub(crate) fn make_way_for_cores(&mut self, addition: &Self) {
-        let has_whole = addition.named("core").is_some_and(|kind| addition.kinds[kind.index()].steps == 1);
+        let has_whole =
+            addition.named("core").is_some_and(|kind| addition.kinds[kind.index()].base_units == 1);
         if let Some(kind) = self.kind_of("cpu").filter(|_| has_whole && self.named("cpu").is_none()) {
             self.kinds[kind.index()].name = "cpu".into();
         }
     }
 
-    fn steps(&self, kind: Kind, resource: &str, amount: u64, divide: fn(u64, u64) -> u64) -> u64 {
+    fn base_units(
+        &self,
+        kind: ResourceType,
+        resource: &str,
+        amount: u64,
+        divide: fn(u64, u64) -> u64,
+    ) -> u64 {
         let info = &self.kinds[kind.index()];
         let steps = match info.step_bytes() {
             Some(bytes) => divide(amount, bytes),
             None if resource == "cpu" => amount,
-            None => amount.saturating_mul(info.steps),
+            None => amount.saturating_mul(info.base_units),
         };
         // What is beyond any pool stays so.
         steps.min(MOST + 1)
     }
 
-    fn whole_steps(&self, kind: Kind, resource: &str, amount: u64) -> u64 {
-        self.steps(kind, resource, amount, u64::div_euclid).min(MOST)
+    fn whole_steps(&self, kind: ResourceType, resource: &str, amount: u64) -> u64 {
+        self.base_units(kind, resource, amount, u64::div_euclid).min(MOST)
     }
 
-    fn pool_draft(&self, resource: &str) -> Draft<'static> {
+    fn pool_draft(&self, resource: &str) -> NewVertex<'static> {
         let is_size =
             matches!(resource, "memory" | "ssd" | "ephemeral-storage") || resource.starts_with("hugepages-");
         let (kind, unit, steps) = match (self.kind_of(resource), resource) {
@@ -178,7 +192,12 @@ impl Inventory {
             (None, _) if is_size => (resource, "GiB", GIB / MIB),
             (None, _) => (resource, "", 1),
         };
-        Draft { kind: kind.to_owned().into(), unit: unit.into(), divisible: Some(steps), ..Draft::default() }
+        NewVertex {
+            kind: kind.to_owned().into(),
+            unit: unit.into(),
+            divisible: Some(steps),
+            ..NewVertex::default()
+        }
     }
 
     fn would_add(&self, resource: &str, amount: u64) -> bool {
@@ -196,12 +215,12 @@ impl Inventory {
 
     /// A resource that the graph has no room for is left out, so a pod that needs it waits.
     fn add_pool(&mut self, parent: VertexId, resource: &str, amount: u64) {
-        let draft = Draft { rank: self.vertices[parent.index()].rank, ..self.pool_draft(resource) };
+        let draft = NewVertex { rank: self.vertices[parent.index()].rank, ..self.pool_draft(resource) };
         if self.would_add(resource, amount)
             && let Ok(kind) = self.intern(&draft)
             && let size @ 1.. = self.whole_steps(kind, resource, amount)
         {
-            let _ = self.push(Some(parent), Draft { size, ..draft });
+            let _ = self.push(Some(parent), NewVertex { size, ..draft });
         }
     }
 }

@@ -2,23 +2,23 @@
 
 use std::collections::BTreeMap;
 
-use super::{Cap, Queues, Rules, lineage};
+use super::{Limit, QueueConfig, Queues, ancestors};
 use crate::graph::{Amounts, Graph};
-use crate::job::{Ticket, Uid};
+use crate::job::{QueuedJob, Uid};
 
 /// A job counts in its queue and in all above it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Load(BTreeMap<String, BTreeMap<Option<Uid>, Tally>>);
+pub struct RunningTotals(BTreeMap<String, BTreeMap<Option<Uid>, Totals>>);
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Tally {
+pub struct Totals {
     pub jobs: u64,
     pub amounts: Amounts,
 }
 
-impl Load {
+impl RunningTotals {
     pub(crate) fn add(&mut self, queue: &str, user: Uid, amounts: &Amounts) {
-        for name in lineage(queue) {
+        for name in ancestors(queue) {
             let tallies = self.0.entry(name.to_owned()).or_default();
             for whose in [None, Some(user)] {
                 let tally = tallies.entry(whose).or_default();
@@ -29,7 +29,7 @@ impl Load {
     }
 
     pub(crate) fn remove(&mut self, queue: &str, user: Uid, amounts: &Amounts) {
-        for name in lineage(queue) {
+        for name in ancestors(queue) {
             let Some(tallies) = self.0.get_mut(name) else { continue };
             for whose in [None, Some(user)] {
                 match tallies.get_mut(&whose) {
@@ -47,7 +47,7 @@ impl Load {
     }
 
     /// One user's, or everyone's.
-    pub fn tally(&self, queue: &str, user: Option<Uid>) -> Tally {
+    pub fn tally(&self, queue: &str, user: Option<Uid>) -> Totals {
         self.0.get(queue).and_then(|tallies| tallies.get(&user)).cloned().unwrap_or_default()
     }
 
@@ -76,9 +76,9 @@ impl Load {
     }
 
     /// Whether some maximum that binds two jobs has no room for both.
-    pub(crate) fn is_short_for_both(&self, queues: &Queues, one: &Ticket, other: &Ticket) -> bool {
+    pub(crate) fn is_short_for_both(&self, queues: &Queues, one: &QueuedJob, other: &QueuedJob) -> bool {
         let binds_other = |name: &str, whose: Option<Uid>| {
-            whose.is_none_or(|user| user == other.user) && lineage(&other.spec.queue).any(|own| own == name)
+            whose.is_none_or(|user| user == other.user) && ancestors(&other.spec.queue).any(|own| own == name)
         };
         caps(queues, (&one.spec.queue, one.user)).any(|(name, whose, cap)| {
             let mut tally = self.tally(name, whose);
@@ -147,9 +147,9 @@ impl Load {
 fn caps<'a>(
     queues: &'a Queues,
     (queue, user): (&'a str, Uid),
-) -> impl Iterator<Item = (&'a str, Option<Uid>, &'a Cap)> {
-    let both = move |(name, rules): (&'a str, &'a Rules)| {
+) -> impl Iterator<Item = (&'a str, Option<Uid>, &'a Limit)> {
+    let both = move |(name, rules): (&'a str, &'a QueueConfig)| {
         [None, Some(user)].map(|whose| (name, whose, rules.cap(whose)))
     };
-    queues.over(queue).flat_map(both).filter(|(.., cap)| **cap != Cap::default())
+    queues.over(queue).flat_map(both).filter(|(.., cap)| **cap != Limit::default())
 }

@@ -4,7 +4,7 @@ mod limits;
 mod queues;
 mod settings;
 
-pub use self::limits::{Load, Tally};
-pub use self::queues::{Cap, QueueEdit, Queues, Rules};
-pub(crate) use self::queues::{lineage, parent};
-pub use self::settings::{Policy, Settings};
+pub use self::limits::{RunningTotals, Totals};
+pub use self::queues::{Limit, QueueConfig, QueueEdit, Queues};
+pub(crate) use self::queues::{ancestors, parent};
+pub use self::settings::{QueuePolicy, Settings};

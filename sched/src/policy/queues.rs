@@ -20,13 +20,13 @@ const MAX_NAME: usize = 255;
 /// A tree by name: `lab.ml` lies in `lab`, whose rules bind its jobs too.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Queues {
-    pub rules: BTreeMap<String, Rules>,
+    pub rules: BTreeMap<String, QueueConfig>,
     /// For jobs that name none.
     pub default: String,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Rules {
+pub struct QueueConfig {
     /// A stopped queue starts no job, and a disabled one accepts none.
     pub stopped: bool,
     pub disabled: bool,
@@ -42,15 +42,15 @@ pub struct Rules {
     pub weight: Option<u32>,
     pub guaranteed: Amounts,
     /// For all its running jobs together, and for each user's.
-    pub max: Cap,
-    pub max_per_user: Cap,
+    pub max: Limit,
+    pub max_per_user: Limit,
     /// The most that a user may ask for.
     #[serde(with = "Since::<2>")]
     pub max_urgency: Option<u8>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Cap {
+pub struct Limit {
     pub jobs: Option<u64>,
     pub amounts: Amounts,
 }
@@ -73,12 +73,12 @@ impl QueueEdit {
 
 impl Default for Queues {
     fn default() -> Self {
-        Self { rules: [("default".into(), Rules::default())].into(), default: "default".into() }
+        Self { rules: [("default".into(), QueueConfig::default())].into(), default: "default".into() }
     }
 }
 
 /// A queue's name, then its ancestors'.
-pub(crate) fn lineage(name: &str) -> impl Iterator<Item = &str> {
+pub(crate) fn ancestors(name: &str) -> impl Iterator<Item = &str> {
     std::iter::successors(Some(name), |name| parent(name))
 }
 
@@ -87,7 +87,7 @@ pub(crate) fn parent(name: &str) -> Option<&str> {
 }
 
 impl Queues {
-    pub(crate) fn get(&self, name: &str) -> Result<&Rules, String> {
+    pub(crate) fn get(&self, name: &str) -> Result<&QueueConfig, String> {
         self.rules.get(name).ok_or_else(|| {
             let guess = spelling::meant(name, &Vec::from_iter(self.rules.keys().map(String::as_str)));
             let advice = guess
@@ -97,8 +97,8 @@ impl Queues {
     }
 
     /// Every queue whose rules bind the jobs of this one, from the innermost.
-    pub(crate) fn over<'a>(&'a self, name: &'a str) -> impl Iterator<Item = (&'a str, &'a Rules)> {
-        lineage(name).filter_map(|name| Some((name, self.rules.get(name)?)))
+    pub(crate) fn over<'a>(&'a self, name: &'a str) -> impl Iterator<Item = (&'a str, &'a QueueConfig)> {
+        ancestors(name).filter_map(|name| Some((name, self.rules.get(name)?)))
     }
 
     fn name_or_default<'a>(&'a self, queue: &'a str) -> &'a str {
@@ -141,7 +141,7 @@ impl Queues {
     pub(crate) fn request(&self, spec: &Spec) -> Arc<Request> {
         let mut request = spec.request.clone();
         for (_, constraint) in self.over(&spec.queue).filter_map(|(_, rules)| rules.requires.as_ref()) {
-            Arc::make_mut(&mut request).confine(constraint);
+            Arc::make_mut(&mut request).constrain(constraint);
         }
         request
     }
@@ -151,7 +151,7 @@ impl Queues {
         let mut all = Request::default();
         self.over(name)
             .filter_map(|(_, rules)| rules.requires.as_ref())
-            .for_each(|(_, constraint)| all.confine(constraint));
+            .for_each(|(_, constraint)| all.constrain(constraint));
         (all != Request::default()).then(|| all.nodes(graph))
     }
 
@@ -196,7 +196,7 @@ impl Queues {
         edit: &QueueEdit,
     ) -> Result<(), String> {
         let (mut rules, changes) = match edit {
-            QueueEdit::Create(changes) => self.check_new(name).map(|()| (Rules::default(), changes))?,
+            QueueEdit::Create(changes) => self.check_new(name).map(|()| (QueueConfig::default(), changes))?,
             QueueEdit::Set(changes) => (self.get(name)?.clone(), changes),
             QueueEdit::Remove => return self.remove(name),
         };
@@ -207,7 +207,7 @@ impl Queues {
             }
         }
         self.rules.insert(name.to_owned(), rules);
-        lineage(name).try_for_each(|name| self.check_shares(graph, name))
+        ancestors(name).try_for_each(|name| self.check_shares(graph, name))
     }
 
     fn check_new(&self, name: &str) -> Result<(), String> {
@@ -229,7 +229,7 @@ impl Queues {
         parent(name).map_or(Ok(()), |parent| self.get(parent).map(drop))
     }
 
-    fn children<'a>(&'a self, name: &'a str) -> impl Iterator<Item = (&'a String, &'a Rules)> {
+    fn children<'a>(&'a self, name: &'a str) -> impl Iterator<Item = (&'a String, &'a QueueConfig)> {
         self.rules.iter().filter(move |(child, _)| parent(child) == Some(name))
     }
 
@@ -265,9 +265,9 @@ impl Queues {
     }
 }
 
-impl Rules {
+impl QueueConfig {
     /// One user's, or everyone's.
-    pub(crate) fn cap(&self, user: Option<Uid>) -> &Cap {
+    pub(crate) fn cap(&self, user: Option<Uid>) -> &Limit {
         if user.is_some() { &self.max_per_user } else { &self.max }
     }
 

@@ -15,7 +15,7 @@ const MAX_DEPTH: usize = 100_000;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Policy {
+pub enum QueuePolicy {
     /// Nothing passes a job that is waiting for room.
     Fcfs,
     /// A later job may start if the first waiting job can still start as early, on any resources.
@@ -27,17 +27,17 @@ pub enum Policy {
     Conservative,
 }
 
-impl Policy {
+impl QueuePolicy {
     pub const ALL: [Self; 4] = [Self::Fcfs, Self::Easy, Self::Hybrid, Self::Conservative];
 }
 
-impl fmt::Display for Policy {
+impl fmt::Display for QueuePolicy {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.serialize(f)
     }
 }
 
-impl std::str::FromStr for Policy {
+impl std::str::FromStr for QueuePolicy {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -50,7 +50,7 @@ impl std::str::FromStr for Policy {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Settings {
-    pub(crate) policy: Policy,
+    pub(crate) policy: QueuePolicy,
     /// How many pending jobs one pass looks at, and how many of them `hybrid` makes promises to.
     pub(crate) depth: usize,
     pub(crate) reservation_depth: usize,
@@ -61,14 +61,14 @@ pub struct Settings {
     /// From a victim's SIGTERM to its SIGKILL, and from then until the preemptor gives up on it.
     pub preempt_grace: Duration,
     pub(crate) preempt_wait: Duration,
-    pub(crate) matching: matcher::Policy,
+    pub(crate) matching: matcher::MatchPolicy,
     matching_name: String,
 }
 
 impl Default for Settings {
     fn default() -> Self {
         Self {
-            policy: Policy::default(),
+            policy: QueuePolicy::default(),
             depth: 1000,
             reservation_depth: 64,
             fair_share: Duration::from_secs(86_400),
@@ -76,7 +76,7 @@ impl Default for Settings {
             preempt: false,
             preempt_grace: Duration::from_secs(10),
             preempt_wait: Duration::from_secs(60),
-            matching: matcher::Policy::default(),
+            matching: matcher::MatchPolicy::default(),
             matching_name: "lonode".into(),
         }
     }

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 
 use serde::Deserialize;
 
-use crate::graph::{Form, Graph, Hold, VertexId};
+use crate::graph::{Graph, ResourceUnits, Sharing, VertexId};
 use crate::text;
 use crate::text::{ParseError, idset};
 
@@ -111,17 +111,17 @@ impl Listing {
     }
 
     /// What a job that was given this listing holds.
-    pub(super) fn holds(&self, graph: &Graph, subsystem: &str) -> Result<Vec<Hold>, String> {
-        let mut holds = Vec::new();
+    pub(super) fn resources(&self, graph: &Graph, subsystem: &str) -> Result<Vec<ResourceUnits>, String> {
+        let mut resources = Vec::new();
         match &self.0 {
             Contents::Vertices { listed, shorthand } => {
-                for (hold, _) in
+                for (units, _) in
                     find_all(graph, listed, subsystem)?.into_iter().filter(|(_, exclusive)| *exclusive)
                 {
-                    holds.push(hold);
-                    holds.extend(
+                    resources.push(units);
+                    resources.extend(
                         graph
-                            .subtree(hold.vertex)
+                            .subtree(units.vertex)
                             .skip(1)
                             .take_while(|_| *shorthand)
                             .map(|below| graph.all_of(below)),
@@ -134,12 +134,12 @@ impl Listing {
                     .flat_map(|(ranks, children)| ranks.iter().map(move |range| (range, children)))
                 {
                     hosts(graph, range)?
-                        .try_for_each(|host| take_children(graph, host, children, &mut holds))?;
+                        .try_for_each(|host| take_children(graph, host, children, &mut resources))?;
                 }
             }
         }
-        graph.tidy(&mut holds);
-        Ok(holds)
+        graph.normalize(&mut resources);
+        Ok(resources)
     }
 
     /// The share of each vertex that releasing this listing gives up. A rank goes whole, whatever children are listed.
@@ -150,8 +150,8 @@ impl Listing {
     ) -> Result<impl Fn(VertexId) -> u64 + use<'a>, String> {
         let mut named = BTreeMap::<VertexId, u64>::new();
         if let Contents::Vertices { listed, .. } = &self.0 {
-            for (hold, _) in find_all(graph, listed, subsystem)? {
-                *named.entry(hold.vertex).or_default() |= hold.share;
+            for (units, _) in find_all(graph, listed, subsystem)? {
+                *named.entry(units.vertex).or_default() |= units.units;
             }
         }
         if let Contents::Ranks(entries) = &self.0 {
@@ -181,12 +181,16 @@ fn hosts(graph: &Graph, ranks: &RangeInclusive<u64>) -> Result<impl Iterator<Ite
 }
 
 /// Each listed vertex, and whether it is exclusive. It must have the rank that it is listed with.
-fn find_all(graph: &Graph, listed: &[Metadata], subsystem: &str) -> Result<Vec<(Hold, bool)>, String> {
+fn find_all(
+    graph: &Graph,
+    listed: &[Metadata],
+    subsystem: &str,
+) -> Result<Vec<(ResourceUnits, bool)>, String> {
     let find = |vertex: &Metadata, path: &String| {
         let found = graph
             .lookup_all(path)
             .into_iter()
-            .find(|hold| vertex.rank.is_none_or(|rank| rank == graph[hold.vertex].rank));
+            .find(|units| vertex.rank.is_none_or(|rank| rank == graph[units.vertex].rank));
         Ok((
             found.ok_or_else(|| format!("the graph has no {path} of rank {}", vertex.rank.unwrap_or(-1)))?,
             vertex.exclusive,
@@ -200,9 +204,10 @@ fn take_children(
     graph: &Graph,
     host: VertexId,
     children: &BTreeMap<String, String>,
-    holds: &mut Vec<Hold>,
+    resources: &mut Vec<ResourceUnits>,
 ) -> Result<(), String> {
-    let leaves: Vec<VertexId> = graph.subtree(host).filter(|&id| graph[id].form != Form::Branch).collect();
+    let leaves: Vec<VertexId> =
+        graph.subtree(host).filter(|&id| graph[id].sharing != Sharing::Branch).collect();
     let mut whole = 0;
     for (kind, text) in children {
         let (ids, mut found) = (idset::ranges(text)?, 0);
@@ -215,15 +220,16 @@ fn take_children(
                 .members(vertex.everything())
                 .filter(is_listed)
                 .fold(0u64, |share, member| share | 1 << member);
-            let share = if vertex.form == Form::Pool && members != 0 { vertex.everything() } else { members };
+            let share =
+                if vertex.sharing == Sharing::Pool && members != 0 { vertex.everything() } else { members };
             found += u128::from(members.count_ones());
             whole += usize::from(share == vertex.everything());
-            holds.extend((share != 0).then_some(Hold { vertex: id, share }));
+            resources.extend((share != 0).then_some(ResourceUnits { vertex: id, units: share }));
         }
         if found < ids.iter().map(|range| u128::from(range.end() - range.start()) + 1).sum() {
             return Err(format!("{} lacks some of {kind} {text}", graph[host].name()));
         }
     }
-    holds.extend((whole == leaves.len()).then(|| graph.all_of(host)));
+    resources.extend((whole == leaves.len()).then(|| graph.all_of(host)));
     Ok(())
 }

@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::Session;
-use crate::graph::{Graph, Hold, Inventory, VertexId};
-use crate::matcher::Machine;
+use crate::graph::{Graph, Inventory, ResourceUnits, VertexId};
+use crate::matcher::ResourceState;
 use crate::text::idset;
 
 /// For members that have left their runs: the vertex that each has become.
-type Moves = BTreeMap<Hold, VertexId>;
+type Moves = BTreeMap<ResourceUnits, VertexId>;
 
 impl Session {
     pub fn attach(&mut self, addition: Inventory) -> Result<(), String> {
@@ -31,7 +31,7 @@ impl Session {
         self.settle()?;
         let (graph, ranges) = (self.machine.graph(), idset::ranges(ranks)?);
         let named = |rank: u64| ranges.iter().any(|range| range.contains(&rank));
-        let what: Vec<Hold> = graph
+        let what: Vec<ResourceUnits> = graph
             .present()
             .filter(|&id| graph.rank_of(id).is_some_and(named))
             .map(|id| graph.all_of(id))
@@ -57,7 +57,7 @@ impl Session {
         }
         let (mut inventory, mut moves) = (self.machine.graph().inventory().clone(), Moves::new());
         for (what, name, value) in std::mem::take(&mut self.unset) {
-            let moved = moves.get(&what).map(|&vertex| Hold { vertex, share: 1 });
+            let moved = moves.get(&what).map(|&vertex| ResourceUnits { vertex, units: 1 });
             let vertex = inventory.set_property(moved.unwrap_or(what), &name, &value);
             moves.extend((vertex != what.vertex).then_some((what, vertex)));
         }
@@ -66,27 +66,31 @@ impl Session {
     }
 
     fn replace(&mut self, graph: Graph, moves: &Moves) {
-        let old = std::mem::replace(&mut self.machine, Machine::new(Arc::new(graph)));
+        let old = std::mem::replace(&mut self.machine, ResourceState::new(Arc::new(graph)));
         let graph = self.machine.graph().clone();
-        let carry = |hold: Hold| {
-            let of_vertex = moves.range(Hold { share: 0, ..hold }..=Hold { share: u64::MAX, ..hold });
+        let carry = |units: ResourceUnits| {
+            let of_vertex =
+                moves.range(ResourceUnits { units: 0, ..units }..=ResourceUnits { units: u64::MAX, ..units });
             let moved = of_vertex
-                .filter(move |(member, _)| member.share & hold.share != 0)
-                .map(|(_, &vertex)| Hold { vertex, share: 1 });
-            let stays = Hold { share: hold.share & !graph[hold.vertex].gone, ..hold };
-            moved.chain([stays]).filter(|hold| hold.share != 0 && graph[hold.vertex].everything() != 0)
+                .filter(move |(member, _)| member.units & units.units != 0)
+                .map(|(_, &vertex)| ResourceUnits { vertex, units: 1 });
+            let stays = ResourceUnits { units: units.units & !graph[units.vertex].gone, ..units };
+            moved.chain([stays]).filter(|units| units.units != 0 && graph[units.vertex].everything() != 0)
         };
         for vertex in old.graph().present() {
             let (down, all) = (old.down(vertex), old.graph()[vertex].everything());
             if down != old.graph()[vertex].down {
-                carry(Hold { vertex, share: all & !down }).for_each(|up| self.machine.mark(up, false));
-                carry(Hold { vertex, share: down }).for_each(|down| self.machine.mark(down, true));
+                carry(ResourceUnits { vertex, units: all & !down })
+                    .for_each(|up| self.machine.mark(up, false));
+                carry(ResourceUnits { vertex, units: down }).for_each(|down| self.machine.mark(down, true));
             }
         }
-        for (holds, term) in self.jobs.iter_mut().filter_map(|job| Some((job.holds.as_mut()?, job.term))) {
-            *holds = holds.iter().flat_map(|&hold| carry(hold)).collect();
-            graph.tidy(holds);
-            self.machine.book(holds, term);
+        for (resources, interval) in
+            self.jobs.iter_mut().filter_map(|job| Some((job.resources.as_mut()?, job.interval)))
+        {
+            *resources = resources.iter().flat_map(|&units| carry(units)).collect();
+            graph.normalize(resources);
+            self.machine.book(resources, interval);
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::Session;
-use crate::graph::{Form, Hold, VertexId};
+use crate::graph::{ResourceUnits, Sharing, VertexId};
 use crate::text::hostlist;
 
 /// Also bounds the recursion.
@@ -26,18 +26,18 @@ impl Session {
         if let Some(word) = rest.first() {
             return Err(format!("unexpected `{word}`"));
         }
-        let (graph, mut holds) = (self.machine.graph(), Vec::new());
+        let (graph, mut resources) = (self.machine.graph(), Vec::new());
         for id in graph.present().rev() {
             let (vertex, found) = (&graph[id], members[id.index()]);
-            let share =
-                if vertex.form == Form::Pool && found != 0 { u64::MAX } else { found } & vertex.everything();
+            let share = if vertex.sharing == Sharing::Pool && found != 0 { u64::MAX } else { found }
+                & vertex.everything();
             if share != 0 {
-                holds.push(Hold { vertex: id, share });
+                resources.push(ResourceUnits { vertex: id, units: share });
                 vertex.parent.into_iter().for_each(|parent| members[parent.index()] = 1);
             }
         }
-        holds.reverse();
-        self.writer.write_found(graph, &holds, out);
+        resources.reverse();
+        self.writer.write_found(graph, &resources, out);
         Ok(())
     }
 
@@ -73,7 +73,7 @@ impl Session {
             self.inherit(each(&|id| {
                 let spans = self.machine.shard_of(id).spans(id).iter();
                 spans
-                    .filter(|(term, _)| term.start.is_some() == reserved)
+                    .filter(|(interval, _)| interval.start.is_some() == reserved)
                     .fold(0, |all, (_, share)| all | share)
             }))
         };
@@ -82,7 +82,11 @@ impl Session {
             graph
                 .vertices()
                 .zip(members)
-                .map(|(id, found)| if graph[id].form == Form::Pool { (found == 0).into() } else { !found })
+                .map(
+                    |(id, found)| {
+                        if graph[id].sharing == Sharing::Pool { (found == 0).into() } else { !found }
+                    },
+                )
                 .collect()
         };
         let (name, value) = word.split_once('=').unwrap_or((word, ""));
@@ -95,11 +99,11 @@ impl Session {
             ("sched-future", "free") => not(booked(true)),
             ("jobid-alloc" | "jobid-reserved", id) => {
                 let job = self.jobs.get(id.parse().map_err(|_| format!("`{id}` is not a job id"))?);
-                let holds = job
-                    .filter(|job| job.term.start.is_none() == (name == "jobid-alloc"))
-                    .and_then(|job| job.holds.as_ref());
+                let resources = job
+                    .filter(|job| job.interval.start.is_none() == (name == "jobid-alloc"))
+                    .and_then(|job| job.resources.as_ref());
                 let held: BTreeMap<_, _> =
-                    holds.into_iter().flatten().map(|hold| (hold.vertex, hold.share)).collect();
+                    resources.into_iter().flatten().map(|units| (units.vertex, units.units)).collect();
                 each(&|id| held.get(&id).copied().unwrap_or(0))
             }
             ("names", _) => {

@@ -3,21 +3,21 @@
 use std::sync::Arc;
 
 use super::NOW;
-use crate::graph::Hold;
-use crate::time::{Term, Timestamp};
+use crate::graph::ResourceUnits;
+use crate::time::{Interval, Timestamp};
 
 #[derive(Debug)]
 pub struct Job {
     /// `None` once it is canceled.
-    pub(super) holds: Option<Vec<Hold>>,
-    pub(super) term: Term,
+    pub(super) resources: Option<Vec<ResourceUnits>>,
+    pub(super) interval: Interval,
     /// The file that it came from.
     pub source: Arc<str>,
 }
 
 impl Job {
     pub fn state(&self) -> &'static str {
-        match (&self.holds, self.term.start) {
+        match (&self.resources, self.interval.start) {
             (None, _) => "CANCELED",
             (_, None) => "ALLOCATED",
             (_, Some(_)) => "RESERVED",
@@ -25,7 +25,7 @@ impl Job {
     }
 
     pub fn start(&self) -> Timestamp {
-        self.term.start.unwrap_or(NOW)
+        self.interval.start.unwrap_or(NOW)
     }
 }
 
@@ -50,7 +50,7 @@ impl Jobs {
     }
 
     pub(super) fn is_active(&self, id: u64) -> bool {
-        self.get(id).is_some_and(|job| job.holds.is_some())
+        self.get(id).is_some_and(|job| job.resources.is_some())
     }
 
     pub(super) fn insert(&mut self, id: u64, job: Job) {

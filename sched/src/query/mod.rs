@@ -17,10 +17,10 @@ pub use self::jobs::Job;
 use self::jobs::Jobs;
 use crate::formats::jobspec::Jobspec;
 use crate::formats::write::Writer;
-use crate::graph::{Graph, Hold};
-use crate::matcher::{Machine, Policy, Shape, Target};
-use crate::request::What;
-use crate::time::{Term, Timestamp, When};
+use crate::graph::{Graph, ResourceUnits};
+use crate::matcher::{MatchPolicy, ResourceState, Shape, Target};
+use crate::request::PartKind;
+use crate::time::{Interval, StartTime, Timestamp};
 
 const NOW: Timestamp = Timestamp(0);
 /// Fluxion's graphs end after a hundred years, and so, as it prints them, do jobs without a limit.
@@ -30,8 +30,8 @@ const COMMON_KINDS: [&str; 8] = ["cluster", "rack", "node", "storage_node", "soc
 
 #[derive(Debug)]
 pub struct Session {
-    machine: Machine,
-    policy: Policy,
+    machine: ResourceState,
+    policy: MatchPolicy,
     flexible: bool,
     writer: Writer,
     /// The kinds of a second subsystem, which a jobspec may name but never gets.
@@ -39,12 +39,12 @@ pub struct Session {
     next_job: u64,
     jobs: Jobs,
     /// Properties that are set but not yet in the graph, which is rebuilt once for many.
-    unset: Vec<(Hold, String, String)>,
+    unset: Vec<(ResourceUnits, String, String)>,
 }
 
 /// A jobspec, compiled for a session's graph as it is now.
 #[derive(Clone, Debug)]
-pub struct Wish {
+pub struct CompiledJobspec {
     shape: Arc<Shape>,
     limit: Option<Duration>,
     source: Arc<str>,
@@ -66,8 +66,8 @@ pub struct Answer {
 }
 
 impl Session {
-    pub fn new(graph: Graph, policy: Policy, flexible: bool, writer: Writer) -> Self {
-        let machine = Machine::new(Arc::new(graph));
+    pub fn new(graph: Graph, policy: MatchPolicy, flexible: bool, writer: Writer) -> Self {
+        let machine = ResourceState::new(Arc::new(graph));
         Self {
             machine,
             policy,
@@ -90,25 +90,25 @@ impl Session {
     }
 
     /// Whether fewer nodes are up, and allowed, than a wish needs. Fluxion then gives no further verdict.
-    pub fn lacks_nodes(&self, wish: &Wish) -> bool {
+    pub fn lacks_nodes(&self, wish: &CompiledJobspec) -> bool {
         fn nodes(graph: &Graph, shape: &Shape, parts: &[u16]) -> u64 {
             let of = |level: &crate::matcher::Level| match level.target {
-                Target::Kind(kind) if graph.kind_name(kind) == "node" => level.count.min,
+                Target::Type(kind) if graph.kind_name(kind) == "node" => level.count.min,
                 _ => level.count.min.saturating_mul(nodes(graph, shape, &level.children)),
             };
             parts.iter().map(|&part| of(shape.level(part))).fold(0, u64::saturating_add)
         }
         let (graph, shape) = (self.machine.graph(), &wish.shape);
         let usable = graph.nodes().filter(|&node| {
-            shape.allows(node) && graph.lineage(node).all(|above| self.machine.down(above) == 0)
+            shape.allows(node) && graph.ancestors(node).all(|above| self.machine.down(above) == 0)
         });
         shape.variants.iter().map(|roots| nodes(graph, shape, roots)).min() > Some(usable.count() as u64)
     }
 
-    pub fn compile(&mut self, jobspec: Jobspec, source: &str) -> Result<Wish, String> {
+    pub fn compile(&mut self, jobspec: Jobspec, source: &str) -> Result<CompiledJobspec, String> {
         self.settle()?;
         for part in &jobspec.request.parts {
-            if let What::Resource(name) = &part.what
+            if let PartKind::Resource(name) = &part.kind
                 && self.machine.graph().kind(name).is_none()
                 && !COMMON_KINDS.contains(&&**name)
                 && !self.other_kinds.contains(name)
@@ -117,45 +117,45 @@ impl Session {
             }
         }
         let shape = Shape::new(self.machine.graph(), Arc::new(jobspec.request), self.policy, self.flexible)?;
-        Ok(Wish { shape: Arc::new(shape), limit: jobspec.limit, source: source.into() })
+        Ok(CompiledJobspec { shape: Arc::new(shape), limit: jobspec.limit, source: source.into() })
     }
 
     /// Whether it would fit on the empty, healthy machine, and if not, why.
-    pub fn satisfiable(&self, wish: &Wish) -> Result<(), String> {
+    pub fn satisfiable(&self, wish: &CompiledJobspec) -> Result<(), String> {
         self.machine.satisfy(&wish.shape).map(drop)
     }
 
     /// Matches, and writes out what was found.
-    pub fn place(&mut self, wish: &Wish, mode: Mode, out: &mut impl Write) -> io::Result<Answer> {
+    pub fn place(&mut self, wish: &CompiledJobspec, mode: Mode, out: &mut impl Write) -> io::Result<Answer> {
         // An `update` may have set the ids back.
         while self.jobs.is_active(self.next_job) {
             self.next_job = self.next_job.wrapping_add(1);
         }
         let (machine, until, job) = (&self.machine, NOW.after(wish.limit), self.next_job);
         let now = machine
-            .place(&wish.shape, self.policy, When::Now { until })
-            .map(|found| (found, Term::held_until(until)));
+            .place(&wish.shape, self.policy, StartTime::Now { until })
+            .map(|found| (found, Interval::held_until(until)));
         let found = now.or_else(|| {
             mode.later_too.then(|| machine.earliest(&wish.shape, self.policy, NOW, wish.limit))?
         });
         self.next_job = job.saturating_add(mode.keep.into());
-        let Some((placement, term)) = found else { return Ok(Answer { job, start: None }) };
+        let Some((placement, interval)) = found else { return Ok(Answer { job, start: None }) };
         self.writer.write_match(
             machine.graph(),
             &wish.shape.request,
             &placement,
-            Term { end: term.end.min(HORIZON), ..term },
+            Interval { end: interval.end.min(HORIZON), ..interval },
             out,
         )?;
         if mode.keep {
-            self.admit(job, placement.holds, term, wish.source.clone());
+            self.admit(job, placement.resources, interval, wish.source.clone());
         }
-        Ok(Answer { job, start: Some(term.start.unwrap_or(NOW)) })
+        Ok(Answer { job, start: Some(interval.start.unwrap_or(NOW)) })
     }
 
-    fn admit(&mut self, id: u64, holds: Vec<Hold>, term: Term, source: Arc<str>) {
-        self.machine.book(&holds, term);
-        self.jobs.insert(id, Job { holds: Some(holds), term, source });
+    fn admit(&mut self, id: u64, resources: Vec<ResourceUnits>, interval: Interval, source: Arc<str>) {
+        self.machine.book(&resources, interval);
+        self.jobs.insert(id, Job { resources: Some(resources), interval, source });
     }
 
     /// Books resources that were chosen elsewhere, unless they are taken. Later ids follow this one.
@@ -173,16 +173,20 @@ impl Session {
             return Err(format!("job {job} exists already"));
         }
         self.next_job = job.saturating_add(1);
-        let term = Term { start: (start > NOW).then_some(start), end: start.after(Some(limit)) };
-        let when = if start > NOW { When::later(start, Some(limit)) } else { When::Now { until: term.end } };
-        let holds = listing.holds(self.machine.graph(), self.writer.subsystem());
-        match holds.and_then(|holds| self.machine.check(&holds, when).map(|()| holds)) {
-            Ok(holds) => {
+        let interval = Interval { start: (start > NOW).then_some(start), end: start.after(Some(limit)) };
+        let when = if start > NOW {
+            StartTime::later(start, Some(limit))
+        } else {
+            StartTime::Now { until: interval.end }
+        };
+        let resources = listing.resources(self.machine.graph(), self.writer.subsystem());
+        match resources.and_then(|resources| self.machine.check(&resources, when).map(|()| resources)) {
+            Ok(resources) => {
                 // A listing that was made in another subsystem has no edges in this one to print.
                 if listing.is_rooted(self.machine.graph(), self.writer.subsystem()) {
-                    self.writer.write(self.machine.graph(), &holds, Some(term), out);
+                    self.writer.write(self.machine.graph(), &resources, Some(interval), out);
                 }
-                self.admit(job, holds, term, source.into());
+                self.admit(job, resources, interval, source.into());
                 Ok((Answer { job, start: Some(start) }, None))
             }
             Err(why) => Ok((Answer { job, start: None }, Some(why))),
@@ -195,7 +199,7 @@ impl Session {
 
     pub fn cancel(&mut self, id: u64) -> Result<(), String> {
         let job = self.jobs.get_mut(id).ok_or_else(|| unknown(id))?;
-        self.machine.release(&job.holds.take().ok_or_else(|| unknown(id))?, job.term);
+        self.machine.release(&job.resources.take().ok_or_else(|| unknown(id))?, job.interval);
         Ok(())
     }
 
@@ -204,35 +208,35 @@ impl Session {
         self.settle()?;
         let graph = self.machine.graph().clone();
         let leaving = listing.leaving(&graph, self.writer.subsystem())?;
-        let Some(Job { holds: Some(holds), term, .. }) = self.jobs.get_mut(id) else {
+        let Some(Job { resources: Some(resources), interval, .. }) = self.jobs.get_mut(id) else {
             return Err(unknown(id));
         };
-        if term.start.is_some() {
+        if interval.start.is_some() {
             return Err(format!("job {id} is only reserved; cancel it whole"));
         }
         let (mut released, mut remainders) = (Vec::new(), Vec::new());
-        holds.retain_mut(|hold| {
-            let left = graph[hold.vertex].without(hold.share, leaving(hold.vertex));
-            if left != hold.share {
-                released.push(*hold);
-                hold.share = left;
-                remainders.extend((left != 0).then_some(*hold));
+        resources.retain_mut(|units| {
+            let left = graph[units.vertex].without(units.units, leaving(units.vertex));
+            if left != units.units {
+                released.push(*units);
+                units.units = left;
+                remainders.extend((left != 0).then_some(*units));
             }
             left != 0
         });
         if released.is_empty() {
             return Err(format!("job {id} holds none of it"));
         }
-        self.machine.release(&released, *term);
-        self.machine.book(&remainders, *term);
-        if holds.is_empty() {
+        self.machine.release(&released, *interval);
+        self.machine.book(&remainders, *interval);
+        if resources.is_empty() {
             self.cancel(id)?;
         }
         Ok(())
     }
 
     /// Everything at a path. Several ranks may share one.
-    fn lookup(&mut self, path: &str) -> Result<Vec<Hold>, String> {
+    fn lookup(&mut self, path: &str) -> Result<Vec<ResourceUnits>, String> {
         self.settle()?;
         Ok(self.machine.graph().lookup_all(path))
     }
@@ -242,13 +246,13 @@ impl Session {
         Ok(self
             .lookup(path)?
             .into_iter()
-            .map(|hold| self.machine.down(hold.vertex) & hold.share == 0)
+            .map(|units| self.machine.down(units.vertex) & units.units == 0)
             .collect())
     }
 
     /// Tells whether there is anything at the path.
     pub fn set_up(&mut self, path: &str, up: bool) -> Result<bool, String> {
-        Ok(self.lookup(path)?.into_iter().map(|hold| self.machine.mark(hold, !up)).count() > 0)
+        Ok(self.lookup(path)?.into_iter().map(|units| self.machine.mark(units, !up)).count() > 0)
     }
 
     /// The properties of each resource at a path.
@@ -256,7 +260,7 @@ impl Session {
         Ok(self
             .lookup(path)?
             .into_iter()
-            .map(|hold| &*self.machine.graph()[hold.vertex].properties)
+            .map(|units| &*self.machine.graph()[units.vertex].properties)
             .collect())
     }
 }

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::{Listing, Mode, Session};
 use crate::formats::write::{Format, Writer};
 use crate::graph::{Graph, Inventory};
-use crate::matcher::{Machine, Shape};
+use crate::matcher::{ResourceState, Shape};
 use crate::testing::*;
 use crate::time::Timestamp;
 
@@ -69,9 +69,9 @@ fn an_xor_slot_that_cannot_match_leaves_the_next() {
 fn only_a_cluster_looks_for_a_nodes_slots_beneath_its_sockets() {
     let resources = [want("node", 1, &[slot(2, 2)])];
     assert_eq!(allocate(&mut session(cores(1, 4, true), "low", Format::Simple), &resources).1, "");
-    let machine = Machine::new(Graph::new(cores(1, 4, true)).unwrap().into());
+    let machine = ResourceState::new(Graph::new(cores(1, 4, true)).unwrap().into());
     let shape = Shape::runnable(machine.graph(), jobspec(&resources, 0).request.into()).unwrap();
-    assert_eq!(machine.satisfy(&shape.into()).unwrap().holds.len(), 2);
+    assert_eq!(machine.satisfy(&shape.into()).unwrap().resources.len(), 2);
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::job::Uid;
 use crate::ledger::Ledger;
-use crate::policy::{lineage, parent};
+use crate::policy::{ancestors, parent};
 use crate::time::Timestamp;
 
 /// By how many milliseconds each of the users who are waiting in some queue is put back.
@@ -23,7 +23,7 @@ pub(super) fn delays<'a>(
         |name: &str| f64::from(ledger.queues().get(name).ok().and_then(|rules| rules.weight).unwrap_or(1));
     // A queue's share is dealt among its queues by weight, and its own users count 1 each.
     let mut dealt = BTreeMap::<Option<&str>, f64>::new();
-    let busy: BTreeSet<&str> = contenders.iter().flat_map(|(queue, _)| lineage(queue)).collect();
+    let busy: BTreeSet<&str> = contenders.iter().flat_map(|(queue, _)| ancestors(queue)).collect();
     busy.iter().for_each(|name| *dealt.entry(parent(name)).or_default() += weight(name));
     contenders.iter().for_each(|(queue, _)| *dealt.entry(Some(queue)).or_default() += 1.0);
 
@@ -31,7 +31,7 @@ pub(super) fn delays<'a>(
         contenders.iter().map(|&(queue, user)| ledger.recent_use(queue, user, now)).collect();
     let total = recent.iter().sum::<f64>().max(f64::MIN_POSITIVE);
     let delay = |(&(queue, user), used): (&(&'a str, Uid), f64)| {
-        let of_queue: f64 = lineage(queue).map(|name| weight(name) / dealt[&parent(name)]).product();
+        let of_queue: f64 = ancestors(queue).map(|name| weight(name) / dealt[&parent(name)]).product();
         let due = of_queue / dealt[&Some(queue)];
         ((queue, user), (most * (1.0 - (-used / total / due).exp2())) as u64)
     };

@@ -9,21 +9,21 @@ use crate::time::Timestamp;
 
 /// What a pass tells the queue manager.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Waits {
-    pub(crate) reasons: Vec<(JobId, Wait)>,
+pub struct PendingReasons {
+    pub(crate) reasons: Vec<(JobId, PendingReason)>,
     /// When promises or trials need another pass, even if nothing happens until then.
     pub wake: Option<Timestamp>,
 }
 
-impl Waits {
+impl PendingReasons {
     pub(crate) fn promises(&self) -> impl Iterator<Item = (JobId, Timestamp)> {
-        self.reasons.iter().filter_map(|(job, wait)| Some((*job, wait.start()?)))
+        self.reasons.iter().filter_map(|(job, reason)| Some((*job, reason.start()?)))
     }
 }
 
 /// Why a job did not start.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Wait {
+pub enum PendingReason {
     Resources,
     /// The same, with a start that later jobs will not delay.
     Promised(Timestamp),
@@ -40,7 +40,7 @@ pub enum Wait {
     Pods(String),
 }
 
-impl Wait {
+impl PendingReason {
     pub fn code(&self) -> ReasonCode {
         match self {
             Self::Resources | Self::Promised(_) => ReasonCode::Resources,
@@ -57,7 +57,7 @@ impl Wait {
     }
 }
 
-impl fmt::Display for Wait {
+impl fmt::Display for PendingReason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Resources | Self::Promised(_) => write!(f, "waiting for resources"),

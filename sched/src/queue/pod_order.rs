@@ -3,25 +3,25 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::Wait;
+use super::PendingReason;
 use crate::job::{Attempt, JobId};
 use crate::pods::Gang;
 use crate::time::Timestamp;
 
-type Place = (Reverse<i32>, Timestamp, Attempt);
+type SortKey = (Reverse<i32>, Timestamp, Attempt);
 
 #[derive(Debug, Default)]
-pub(super) struct Line {
-    jobs: BTreeMap<JobId, (Place, Option<Wait>)>,
-    order: BTreeSet<Place>,
+pub(super) struct PodOrder {
+    jobs: BTreeMap<JobId, (SortKey, Option<PendingReason>)>,
+    order: BTreeSet<SortKey>,
     /// Those that the next passes must look at.
-    unseen: BTreeSet<Place>,
+    unseen: BTreeSet<SortKey>,
     /// Where a sweep through all of them has got to, and whether another is called for.
-    sweep: Option<Place>,
+    sweep: Option<SortKey>,
     is_due: bool,
 }
 
-impl Line {
+impl PodOrder {
     pub(super) fn len(&self) -> usize {
         self.jobs.len()
     }
@@ -44,7 +44,7 @@ impl Line {
         self.is_due = true;
     }
 
-    pub(super) fn round(&mut self, depth: usize) -> impl Iterator<Item = Attempt> {
+    pub(super) fn jobs_for_pass(&mut self, depth: usize) -> impl Iterator<Item = Attempt> {
         if self.sweep.is_none() && std::mem::take(&mut self.is_due) {
             self.sweep = self.order.first().copied();
         }
@@ -57,7 +57,7 @@ impl Line {
     }
 
     /// Gives the reason back if the job is not one of these.
-    pub(super) fn note(&mut self, job: JobId, wait: Wait) -> Option<(JobId, Wait)> {
+    pub(super) fn note(&mut self, job: JobId, wait: PendingReason) -> Option<(JobId, PendingReason)> {
         let Some((place, reason)) = self.jobs.get_mut(&job) else { return Some((job, wait)) };
         self.unseen.remove(place);
         *reason = Some(wait);
@@ -68,7 +68,7 @@ impl Line {
         !self.order.is_empty() && (self.is_due || self.sweep.is_some() || !self.unseen.is_empty())
     }
 
-    pub(super) fn reason(&self, job: JobId) -> Option<&Wait> {
+    pub(super) fn reason(&self, job: JobId) -> Option<&PendingReason> {
         self.jobs.get(&job)?.1.as_ref()
     }
 }

@@ -10,10 +10,10 @@ const MAX_TERMS: usize = 1024;
 
 /// An expression in postfix order. Empty means any node.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Constraint(Vec<Term>);
+pub struct Constraint(Vec<ConstraintOp>);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(crate) enum Term {
+pub(crate) enum ConstraintOp {
     Property(String),
     Hosts(String),
     Ranks(String),
@@ -25,15 +25,15 @@ pub(crate) enum Term {
 
 /// Checks terms as they are read, so that a mistake is found where it was written.
 #[derive(Default)]
-pub(crate) struct Builder {
-    terms: Vec<Term>,
+pub(crate) struct ConstraintBuilder {
+    terms: Vec<ConstraintOp>,
     names: u64,
 }
 
-impl Builder {
-    pub(crate) fn push(&mut self, term: Term) -> Result<(), String> {
-        if !matches!(term, Term::All(1) | Term::Any(1)) {
-            self.terms.push(term);
+impl ConstraintBuilder {
+    pub(crate) fn push(&mut self, interval: ConstraintOp) -> Result<(), String> {
+        if !matches!(interval, ConstraintOp::All(1) | ConstraintOp::Any(1)) {
+            self.terms.push(interval);
         }
         within_limits(self.terms.len(), self.names)
     }
@@ -47,8 +47,8 @@ impl Builder {
         if let Some(c) = name.chars().find(|&c| "!&'\"^`|()".contains(c)) {
             return Err(format!("`{property}` is not a valid property name: it may not contain {c:?}"));
         }
-        self.push(Term::Property(name.to_owned()))?;
-        if name == property { Ok(()) } else { self.push(Term::Not) }
+        self.push(ConstraintOp::Property(name.to_owned()))?;
+        if name == property { Ok(()) } else { self.push(ConstraintOp::Not) }
     }
 
     pub(crate) fn count_hosts(&mut self, list: &str) -> Result<(), String> {
@@ -58,7 +58,7 @@ impl Builder {
 
     pub(crate) fn finish(self) -> Constraint {
         // `{}` allows everything, and need not cost a set of hosts.
-        Constraint(if self.terms == [Term::All(0)] { Vec::new() } else { self.terms })
+        Constraint(if self.terms == [ConstraintOp::All(0)] { Vec::new() } else { self.terms })
     }
 }
 
@@ -115,15 +115,17 @@ impl Constraint {
     }
 
     pub(crate) fn and(&mut self, other: &Self) {
-        let both = (!self.is_empty() && !other.is_empty()).then_some(Term::All(2));
+        let both = (!self.is_empty() && !other.is_empty()).then_some(ConstraintOp::All(2));
         self.0.extend(other.0.iter().cloned().chain(both));
     }
 
     /// A property that it names and no node has.
     pub(crate) fn unknown_property(&self, graph: &Graph) -> Option<&str> {
         let has = |host: VertexId, name: &str| graph[host].has_property(name);
-        self.0.iter().find_map(|term| match term {
-            Term::Property(name) if !graph.hosts().iter().any(|&host| has(host, name)) => Some(&**name),
+        self.0.iter().find_map(|interval| match interval {
+            ConstraintOp::Property(name) if !graph.hosts().iter().any(|&host| has(host, name)) => {
+                Some(&**name)
+            }
             _ => None,
         })
     }
@@ -133,28 +135,28 @@ impl Constraint {
         within_limits(self.0.len(), 0)?;
         let malformed = || "the constraint is malformed".to_owned();
         let (mut stack, mut names) = (Vec::<HostSet>::new(), 0);
-        for term in &self.0 {
-            let set = match term {
-                Term::Property(name) => {
+        for interval in &self.0 {
+            let set = match interval {
+                ConstraintOp::Property(name) => {
                     let has = |host: &VertexId| graph[*host].has_property(name);
                     HostSet::of(graph, graph.hosts().iter().copied().filter(has))
                 }
-                Term::Hosts(list) => {
+                ConstraintOp::Hosts(list) => {
                     let (list, mut set) = (Hostlist::parse(list)?, HostSet::new(graph, false));
                     names += list.names;
                     within_limits(0, names)?;
                     list.for_each(|name| graph.hosts_named(name).iter().for_each(|&host| set.insert(host)));
                     set
                 }
-                Term::Ranks(set) => HostSet::of(
+                ConstraintOp::Ranks(set) => HostSet::of(
                     graph,
                     idset::ranges(set)?.into_iter().flat_map(|ranks| graph.hosts_ranked(ranks)),
                 ),
-                Term::Not => {
+                ConstraintOp::Not => {
                     HostSet(stack.pop().ok_or_else(malformed)?.0.into_iter().map(|word| !word).collect())
                 }
-                Term::All(count) | Term::Any(count) => {
-                    let all = matches!(term, Term::All(_));
+                ConstraintOp::All(count) | ConstraintOp::Any(count) => {
+                    let all = matches!(interval, ConstraintOp::All(_));
                     let first = stack.len().checked_sub(*count as usize).ok_or_else(malformed)?;
                     let join = |mut joined: HostSet, operand: HostSet| {
                         for (word, other) in joined.0.iter_mut().zip(operand.0) {

@@ -10,12 +10,12 @@ const MAX_RUNS: usize = 1024;
 pub(crate) struct Count {
     pub(crate) min: u64,
     pub(crate) max: u64,
-    pub(crate) step: Step,
+    pub(crate) step: Increment,
 }
 
 /// Leads from one acceptable count to the next.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(crate) enum Step {
+pub(crate) enum Increment {
     Add(u64),
     Multiply(u64),
     Power(u32),
@@ -26,7 +26,7 @@ pub(crate) enum Step {
     },
 }
 
-impl Step {
+impl Increment {
     pub(crate) fn new(operator: &str, operand: u64) -> Result<Self, String> {
         match operator {
             "+" => Ok(Self::Add(operand)),
@@ -40,7 +40,7 @@ impl Step {
 
 impl Count {
     pub(crate) fn exactly(count: u64) -> Self {
-        Self { min: count, max: count, step: Step::Add(1) }
+        Self { min: count, max: count, step: Increment::Add(1) }
     }
 
     /// Reads an idset (RFC 22) such as `4,9,16` or a range (RFC 45) such as `2-64:2:*` or `8+`.
@@ -63,12 +63,12 @@ impl Count {
             (None, None) => return Self::exactly(number(inner)?).check(),
         };
         let operand = fields.next().map_or(Ok(1), number)?;
-        Self { min, max, step: Step::new(fields.next().unwrap_or("+"), operand)? }.check()
+        Self { min, max, step: Increment::new(fields.next().unwrap_or("+"), operand)? }.check()
     }
 
     fn listed(runs: Vec<(u64, u64)>, stride: u64) -> Self {
         let (min, max) = (runs.first().map_or(0, |run| run.0), runs.last().map_or(0, |run| run.1));
-        Self { min, max, step: Step::Listed { runs, stride } }
+        Self { min, max, step: Increment::Listed { runs, stride } }
     }
 
     pub(crate) fn is_fixed(&self) -> bool {
@@ -79,15 +79,15 @@ impl Count {
         match self.step {
             _ if self.min == 0 => Err("a count must be at least 1".into()),
             _ if self.max < self.min => Err(format!("`max` is {}, less than `min`, {}", self.max, self.min)),
-            Step::Add(0) => Err("`operand` must be at least 1".into()),
-            Step::Multiply(..2) | Step::Power(..2) => {
+            Increment::Add(0) => Err("`operand` must be at least 1".into()),
+            Increment::Multiply(..2) | Increment::Power(..2) => {
                 Err("`operand` must be at least 2 with `*` or `^`".into())
             }
-            Step::Power(_) if self.min < 2 => Err("`min` must be at least 2 with `^`".into()),
-            Step::Listed { ref runs, .. } if runs.len() > MAX_RUNS => {
+            Increment::Power(_) if self.min < 2 => Err("`min` must be at least 2 with `^`".into()),
+            Increment::Listed { ref runs, .. } if runs.len() > MAX_RUNS => {
                 Err(format!("a count may list {MAX_RUNS} numbers and ranges"))
             }
-            Step::Listed { ref runs, stride } => {
+            Increment::Listed { ref runs, stride } => {
                 let bounds = runs.iter().flat_map(|&(low, high)| [low, high]);
                 let ends = (bounds.clone().next(), bounds.clone().next_back());
                 let sound = stride > 0 && ends == (Some(self.min), Some(self.max)) && bounds.is_sorted();
@@ -100,8 +100,8 @@ impl Count {
     /// The same count in another unit.
     pub(crate) fn converted(&self, convert: impl Fn(u64) -> u64) -> Self {
         let step = match &self.step {
-            Step::Add(operand) => Step::Add(convert(*operand)),
-            Step::Listed { runs, stride } => Step::Listed {
+            Increment::Add(operand) => Increment::Add(convert(*operand)),
+            Increment::Listed { runs, stride } => Increment::Listed {
                 runs: runs.iter().map(|&(low, high)| (convert(low), convert(high))).collect(),
                 stride: convert(*stride),
             },
@@ -119,10 +119,10 @@ impl Count {
         let limit = available.min(self.max);
         let spare = limit.checked_sub(self.min)?;
         match &self.step {
-            Step::Add(1) => Some(limit),
-            Step::Add(operand) => Some(limit - spare % operand),
-            Step::Multiply(_) | Step::Power(_) => self.rungs(limit).last(),
-            Step::Listed { runs, stride } => {
+            Increment::Add(1) => Some(limit),
+            Increment::Add(operand) => Some(limit - spare % operand),
+            Increment::Multiply(_) | Increment::Power(_) => self.rungs(limit).last(),
+            Increment::Listed { runs, stride } => {
                 let &(low, high) = runs[..runs.partition_point(|run| run.0 <= limit)].last()?;
                 Some(if high <= limit { high } else { limit - (limit - low) % stride })
             }
@@ -133,9 +133,9 @@ impl Count {
     fn rungs(&self, limit: u64) -> impl Iterator<Item = u64> {
         std::iter::successors(Some(self.min), move |count| {
             let next = match self.step {
-                Step::Multiply(operand) => count.checked_mul(operand),
-                Step::Power(operand) => count.checked_pow(operand),
-                Step::Add(_) | Step::Listed { .. } => None,
+                Increment::Multiply(operand) => count.checked_mul(operand),
+                Increment::Power(operand) => count.checked_pow(operand),
+                Increment::Add(_) | Increment::Listed { .. } => None,
             };
             next.filter(|next| next > count && *next <= limit)
         })
@@ -151,10 +151,10 @@ mod tests {
     #[test]
     fn a_range_takes_the_largest_count_on_its_ladder() {
         let largest = |step, available| Count { min: 2, max: 100, step }.largest_within(available);
-        assert_eq!(largest(Step::Add(3), 10), Some(8));
-        assert_eq!(largest(Step::Multiply(2), 500), Some(64));
-        assert_eq!(largest(Step::Power(2), 99), Some(16));
-        assert_eq!(largest(Step::Add(1), 1), None);
+        assert_eq!(largest(Increment::Add(3), 10), Some(8));
+        assert_eq!(largest(Increment::Multiply(2), 500), Some(64));
+        assert_eq!(largest(Increment::Power(2), 99), Some(16));
+        assert_eq!(largest(Increment::Add(1), 1), None);
     }
 
     fn accepted(count: &Count, limit: u64) -> Vec<u64> {

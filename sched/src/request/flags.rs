@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Constraint, Count, Group, Part, PartId, Request, Task, TaskCount, What};
+use super::{Bundle, Constraint, Count, Part, PartId, PartKind, Request, Task, TaskCount};
 use crate::graph::Graph;
 
 const SEAT: &str = "task";
@@ -27,13 +27,13 @@ pub struct Flags {
 
 impl Flags {
     pub fn task(&self, command: Vec<String>) -> Task {
-        Task { command, seat: SEAT.into(), count: self.tasks.map_or(TaskCount::PerSeat(1), TaskCount::Total) }
+        Task { command, slot: SEAT.into(), count: self.tasks.map_or(TaskCount::PerSlot(1), TaskCount::Total) }
     }
 
     pub fn request(&self, graph: &Graph) -> Result<Request, String> {
         let mut request = Request { constraint: self.requires.clone(), ..Request::default() };
         let mut add =
-            |part: Part| request.push(Part { deep: part.what != resource("ssd"), ..part }).map(Some);
+            |part: Part| request.push(Part { deep: part.kind != resource("ssd"), ..part }).map(Some);
         let mut parent = None;
         if self.same_rack {
             let rack = graph.rack_kind().ok_or("--same-rack needs racks, and this machine has none")?;
@@ -43,7 +43,7 @@ impl Flags {
         if let Some(mut nodes) = self.node_count(graph)? {
             tasks = tasks.div_ceil(nodes.max(1));
             if self.ssd > 0 {
-                let pair = Part::new(parent, What::Group(Group::InRack), Count::exactly(nodes));
+                let pair = Part::new(parent, PartKind::Bundle(Bundle::InRack), Count::exactly(nodes));
                 (parent, nodes) = (add(pair)?, 1);
                 add(bytes(parent, "ssd", self.ssd))?;
             }
@@ -57,8 +57,8 @@ impl Flags {
                 add(Part { exclusive: Some(true), ..gpus })?;
             }
         }
-        let seats = Part::new(parent, What::Group(Group::OnNode), Count::exactly(tasks));
-        let seats = add(Part { seat: Some(SEAT.into()), ..seats })?;
+        let seats = Part::new(parent, PartKind::Bundle(Bundle::OnNode), Count::exactly(tasks));
+        let seats = add(Part { slot: Some(SEAT.into()), ..seats })?;
         for (kind, count) in self.per_task() {
             add(Part::new(seats, resource(kind), Count::exactly(count)))?;
         }
@@ -105,8 +105,8 @@ impl Flags {
     }
 }
 
-fn resource(kind: &str) -> What {
-    What::Resource(kind.to_owned())
+fn resource(kind: &str) -> PartKind {
+    PartKind::Resource(kind.to_owned())
 }
 
 fn bytes(parent: Option<PartId>, kind: &str, bytes: u64) -> Part {

@@ -10,10 +10,10 @@ use serde::{Deserialize, Serialize};
 
 pub use self::constraint::Constraint;
 pub(crate) use self::constraint::HostSet;
-pub(crate) use self::count::{Count, Step};
+pub(crate) use self::count::{Count, Increment};
 pub use self::flags::Flags;
 pub use self::tasks::Task;
-pub(crate) use self::tasks::{MAX_TASKS_PER_NODE, Seat, TaskCount};
+pub(crate) use self::tasks::{MAX_TASKS_PER_NODE, TaskCount, TaskSlots};
 use crate::graph::{Graph, VertexId};
 use crate::version::Since;
 
@@ -34,7 +34,7 @@ pub(crate) type PartId = u16;
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct Part {
     pub(crate) parent: Option<PartId>,
-    pub(crate) what: What,
+    pub(crate) kind: PartKind,
     pub(crate) count: Count,
     pub(crate) unit: Option<String>,
     /// `None` inherits: exclusive under a slot, shared elsewhere.
@@ -42,19 +42,19 @@ pub(crate) struct Part {
     /// Whether levels may lie between it and its parent.
     pub(crate) deep: bool,
     /// Set if tasks run here; they refer to the part by this name.
-    pub(crate) seat: Option<String>,
+    pub(crate) slot: Option<String>,
     pub(crate) label: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(crate) enum What {
+pub(crate) enum PartKind {
     Resource(String),
-    Group(Group),
+    Bundle(Bundle),
 }
 
 /// A bundle of resources that is not itself a vertex. Its members all come from beneath one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(crate) enum Group {
+pub(crate) enum Bundle {
     /// RFC 14's slot: its members are direct children of one vertex.
     Slot,
     /// One task's worth, from anywhere in one node.
@@ -66,8 +66,8 @@ pub(crate) enum Group {
 }
 
 impl Part {
-    pub(crate) fn new(parent: Option<PartId>, what: What, count: Count) -> Self {
-        Self { parent, what, count, unit: None, exclusive: None, deep: false, seat: None, label: None }
+    pub(crate) fn new(parent: Option<PartId>, what: PartKind, count: Count) -> Self {
+        Self { parent, kind: what, count, unit: None, exclusive: None, deep: false, slot: None, label: None }
     }
 }
 
@@ -80,7 +80,7 @@ impl Request {
 
     /// Has each core come with its part of its node's memory, unless the request names some memory itself.
     pub fn add_default_memory(&mut self) {
-        let is_memory = |part: &Part| matches!(&part.what, What::Resource(kind) if kind == "memory");
+        let is_memory = |part: &Part| matches!(&part.kind, PartKind::Resource(kind) if kind == "memory");
         self.memory_per_core = !self.parts.iter().any(is_memory);
     }
 
@@ -89,7 +89,7 @@ impl Request {
     }
 
     /// Keeps it to the nodes that also meet another constraint.
-    pub fn confine(&mut self, to: &Constraint) {
+    pub fn constrain(&mut self, to: &Constraint) {
         self.constraint.and(to);
     }
 

@@ -1,8 +1,8 @@
 //! Constraints as typed after `--requires` (Flux RFC 35): `host:node[0-3] and not (gpu or rank:7)`.
 
 use super::Constraint;
-use super::constraint::{Builder, Term};
-use crate::text::{MAX_DEPTH, Mistake, idset, spelling};
+use super::constraint::{ConstraintBuilder, ConstraintOp};
+use crate::text::{MAX_DEPTH, SyntaxError, idset, spelling};
 
 const OPERATORS: [&str; 6] = ["properties", "host", "hosts", "hostlist", "rank", "ranks"];
 
@@ -10,10 +10,10 @@ impl std::str::FromStr for Constraint {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let mut parser = Parser { text, at: 0, builder: Builder::default() };
+        let mut parser = Parser { text, at: 0, builder: ConstraintBuilder::default() };
         let read = parser.any(0).and_then(|()| match parser.rest() {
             "" => Ok(()),
-            _ => Err(Mistake::new(parser.at, "`)` closes nothing")),
+            _ => Err(SyntaxError::new(parser.at, "`)` closes nothing")),
         });
         read.map_err(|mistake| mistake.in_text(text).to_string())?;
         Ok(parser.builder.finish())
@@ -23,7 +23,7 @@ impl std::str::FromStr for Constraint {
 struct Parser<'a> {
     text: &'a str,
     at: usize,
-    builder: Builder,
+    builder: ConstraintBuilder,
 }
 
 fn ends_word(c: char) -> bool {
@@ -53,21 +53,21 @@ impl<'a> Parser<'a> {
         self.sees(spellings).inspect(|length| self.at += length).is_some()
     }
 
-    fn push(&mut self, term: Term) -> Result<(), Mistake> {
-        self.builder.push(term).map_err(|why| Mistake::new(self.at, why))
+    fn push(&mut self, interval: ConstraintOp) -> Result<(), SyntaxError> {
+        self.builder.push(interval).map_err(|why| SyntaxError::new(self.at, why))
     }
 
-    fn any(&mut self, depth: usize) -> Result<(), Mistake> {
+    fn any(&mut self, depth: usize) -> Result<(), SyntaxError> {
         self.all(depth)?;
         let mut count = 1;
         while self.eat(&["||", "|", "or"]) {
             self.all(depth)?;
             count += 1;
         }
-        self.push(Term::Any(count))
+        self.push(ConstraintOp::Any(count))
     }
 
-    fn all(&mut self, depth: usize) -> Result<(), Mistake> {
+    fn all(&mut self, depth: usize) -> Result<(), SyntaxError> {
         self.one(depth)?;
         let mut count = 1;
         while self.eat(&["&&", "&", "and"])
@@ -76,49 +76,53 @@ impl<'a> Parser<'a> {
             self.one(depth)?;
             count += 1;
         }
-        self.push(Term::All(count))
+        self.push(ConstraintOp::All(count))
     }
 
-    fn one(&mut self, depth: usize) -> Result<(), Mistake> {
+    fn one(&mut self, depth: usize) -> Result<(), SyntaxError> {
         self.rest();
         let start = self.at;
         if depth > MAX_DEPTH {
-            return Err(Mistake::too_deep(start));
+            return Err(SyntaxError::too_deep(start));
         }
         if self.eat(&["("]) {
             self.any(depth + 1)?;
-            return if self.eat(&[")"]) { Ok(()) } else { Err(Mistake::new(start, "`(` is never closed")) };
+            return if self.eat(&[")"]) {
+                Ok(())
+            } else {
+                Err(SyntaxError::new(start, "`(` is never closed"))
+            };
         }
         if self.eat(&["not"]) {
             self.one(depth + 1)?;
         } else if !self.eat(&["-"]) {
             return self.term();
         } else if self.sees(&["("]).is_some() {
-            return Err(Mistake::new(start, "`-` negates one term; write `not (...)`"));
+            return Err(SyntaxError::new(start, "`-` negates one term; write `not (...)`"));
         } else {
             self.term()?;
         }
-        self.push(Term::Not)
+        self.push(ConstraintOp::Not)
     }
 
-    fn term(&mut self) -> Result<(), Mistake> {
+    fn term(&mut self) -> Result<(), SyntaxError> {
         if self.rest().is_empty() || self.sees(&[")", "|", "&", "-", "or", "and", "not"]).is_some() {
-            return Err(Mistake::new(self.at, "expected a property, `host:LIST` or `rank:IDS`"));
+            return Err(SyntaxError::new(self.at, "expected a property, `host:LIST` or `rank:IDS`"));
         }
         let start = self.at;
         let word = self.word()?;
         let (operator, operand) = word.split_once(':').unwrap_or(("properties", &word));
-        self.apply(operator, operand).map_err(|why| Mistake::new(start, why))
+        self.apply(operator, operand).map_err(|why| SyntaxError::new(start, why))
     }
 
     /// Reads up to a space or a sign that is outside quotes, and drops the quotes.
-    fn word(&mut self) -> Result<String, Mistake> {
+    fn word(&mut self) -> Result<String, SyntaxError> {
         let mut word = String::new();
         while let Some(c) = self.text[self.at..].chars().next().filter(|&c| !ends_word(c)) {
             if matches!(c, '\'' | '"') {
                 let quoted = self.text[self.at + 1..].split_once(c);
                 let (quoted, _) =
-                    quoted.ok_or_else(|| Mistake::new(self.at, format!("`{c}` is never closed")))?;
+                    quoted.ok_or_else(|| SyntaxError::new(self.at, format!("`{c}` is never closed")))?;
                 word.push_str(quoted);
                 self.at += quoted.len() + 2;
             } else {
@@ -130,18 +134,18 @@ impl<'a> Parser<'a> {
     }
 
     fn apply(&mut self, operator: &str, operand: &str) -> Result<(), String> {
-        let term = match operator {
+        let interval = match operator {
             _ if !OPERATORS.contains(&operator) => {
                 return Err(spelling::unknown("operator", operator, &OPERATORS));
             }
             _ if operand.is_empty() => return Err(format!("`{operator}:` needs a value")),
             "properties" => {
                 operand.split(',').try_for_each(|property| self.builder.property(property))?;
-                Term::All(operand.split(',').count() as u32)
+                ConstraintOp::All(operand.split(',').count() as u32)
             }
-            "rank" | "ranks" => idset::ranges(operand).map(|_| Term::Ranks(operand.to_owned()))?,
-            _ => self.builder.count_hosts(operand).map(|()| Term::Hosts(operand.to_owned()))?,
+            "rank" | "ranks" => idset::ranges(operand).map(|_| ConstraintOp::Ranks(operand.to_owned()))?,
+            _ => self.builder.count_hosts(operand).map(|()| ConstraintOp::Hosts(operand.to_owned()))?,
         };
-        self.builder.push(term)
+        self.builder.push(interval)
     }
 }

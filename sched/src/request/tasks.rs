@@ -11,22 +11,22 @@ pub(crate) const MAX_TASKS_PER_NODE: u64 = 1 << 14;
 pub struct Task {
     pub command: Vec<String>,
     /// The part of the request that it runs on.
-    pub(crate) seat: String,
+    pub(crate) slot: String,
     pub(crate) count: TaskCount,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) enum TaskCount {
-    PerSeat(u32),
+    PerSlot(u32),
     Total(u32),
 }
 
 impl TaskCount {
     /// How many tasks each node gets. A total is dealt in turn, so that no node is left without.
-    pub(crate) fn spread(self, seats: &[&Seat]) -> Vec<u64> {
+    pub(crate) fn spread(self, seats: &[&TaskSlots]) -> Vec<u64> {
         let capacity: u64 = seats.iter().map(|seat| u64::from(seat.count)).sum();
         let (each, mut rest) = match self {
-            Self::PerSeat(each) => (u64::from(each), 0),
+            Self::PerSlot(each) => (u64::from(each), 0),
             Self::Total(total) => (u64::from(total) / capacity, u64::from(total) % capacity),
         };
         let mut counts: Vec<u64> = seats.iter().map(|seat| u64::from(seat.count) * each).collect();
@@ -47,7 +47,7 @@ impl TaskCount {
 
 /// How many instances of a part that runs tasks lie on one node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) struct Seat {
+pub(crate) struct TaskSlots {
     pub(crate) node: VertexId,
     pub(crate) part: PartId,
     pub(crate) count: u32,

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use crate::allocator::{Allocator, Plan, Verdicts};
+use crate::allocator::{Allocator, Decisions, Pass};
 use crate::graph::{Graph, ShardId};
-use crate::ledger::{Event, Ledger, Refusal};
-use crate::matcher::{Change, Machine, Shapes};
+use crate::ledger::{Ledger, Refusal, StateChange};
+use crate::matcher::{Change, ResourceState, Shapes};
 use crate::plugin::Plugins;
 use crate::queue::Queue;
 use crate::rack::Rack;
@@ -24,37 +24,40 @@ impl Local {
         Ok(Self {
             queue: Queue::new(ledger),
             allocator: Allocator::new(plugins),
-            shards: Shards::new(ledger.machine()?),
+            shards: Shards::new(ledger.resource_state()?),
         })
     }
 
     /// Takes in the events of one entry.
-    pub fn follow(&mut self, ledger: &Ledger, events: &[Event]) {
+    pub fn follow(&mut self, ledger: &Ledger, events: &[StateChange]) {
         for event in events {
             self.queue.apply(event);
         }
         // The entry's changes may name resources that the old shards do not have.
-        if let Some(machine) = ledger.machine().ok().filter(|_| events.contains(&Event::Installed)) {
+        if let Some(machine) =
+            ledger.resource_state().ok().filter(|_| events.contains(&StateChange::Installed))
+        {
             self.shards = Shards::new(machine);
             return;
         }
         for event in events {
-            if let Event::Resources(change) = event {
+            if let StateChange::Resources(change) = event {
                 self.shards.apply(change);
             }
         }
     }
 
     /// The caller commits the verdicts' commands.
-    pub fn pass(&mut self, ledger: &Ledger, now: Timestamp) -> Result<Verdicts, String> {
-        let round = self.queue.round(ledger, now);
-        if round.is_empty() {
-            return Ok(Verdicts::default());
+    pub fn pass(&mut self, ledger: &Ledger, now: Timestamp) -> Result<Decisions, String> {
+        let pass_jobs = self.queue.jobs_for_pass(ledger, now);
+        if pass_jobs.is_empty() {
+            return Ok(Decisions::default());
         }
-        let mut plan = self.allocator.plan(ledger, &round, now).map_err(|refusal| refusal.to_string())?;
-        let verdicts = self.shards.carry_out(&mut plan)?;
-        self.allocator.learn(plan);
-        Ok(verdicts)
+        let mut pass =
+            self.allocator.begin_pass(ledger, &pass_jobs, now).map_err(|refusal| refusal.to_string())?;
+        let decisions = self.shards.carry_out(&mut pass)?;
+        self.allocator.learn(pass);
+        Ok(decisions)
     }
 }
 
@@ -67,7 +70,7 @@ pub(crate) struct Shards {
 }
 
 impl Shards {
-    pub(crate) fn new(machine: &Machine) -> Self {
+    pub(crate) fn new(machine: &ResourceState) -> Self {
         let graph = machine.graph().clone();
         let racks = graph.shards().map(|shard| (shard, Rack::new(machine.shard(shard).clone()))).collect();
         Self { racks, shapes: Shapes::new(graph.clone()), graph, exchanges: 0 }
@@ -84,18 +87,18 @@ impl Shards {
         self.racks.values_mut().map(Rack::contents).collect()
     }
 
-    pub(crate) fn carry_out(&mut self, plan: &mut Plan) -> Result<Verdicts, String> {
-        while let scripts = plan.advance()
-            && !scripts.is_empty()
+    pub(crate) fn carry_out(&mut self, pass: &mut Pass) -> Result<Decisions, String> {
+        while let requests = pass.advance()
+            && !requests.is_empty()
         {
             self.exchanges += 1;
-            for (shard, script) in scripts {
+            for (shard, script) in requests {
                 let shapes = script.requests().iter().map(|request| self.shapes.get(request));
                 let shapes: Vec<_> = shapes.collect::<Result<_, _>>()?;
                 let rack = self.racks.get_mut(&shard).ok_or("a script is for a shard that is not here")?;
-                plan.absorb(shard, rack.run(script, &shapes)?)?;
+                pass.absorb(shard, rack.run(script, &shapes)?)?;
             }
         }
-        Ok(plan.take_verdicts())
+        Ok(pass.take_decisions())
     }
 }

@@ -18,11 +18,11 @@ use crate::formats::swf::Row;
 use crate::graph::{Graph, Inventory, VertexId};
 use crate::job::{Attempt, Conditions, JobId, Spec};
 use crate::ledger::{Command, Entry, Ledger, Reply};
-use crate::matcher::Machine;
+use crate::matcher::ResourceState;
 use crate::plugin::Plugins;
-use crate::policy::Policy;
+use crate::policy::QueuePolicy;
 use crate::request::Flags;
-use crate::time::{Timestamp, When};
+use crate::time::{StartTime, Timestamp};
 
 /// Under `fcfs` nothing behind a waiting job matters, so short rounds give the same schedule sooner.
 const FCFS_DEPTH: usize = 8;
@@ -46,11 +46,11 @@ impl Bench {
 
     /// A job may have its cores anywhere on it.
     pub fn of(graph: Graph) -> Self {
-        let (inventory, machine) = (graph.inventory().clone(), Machine::new(Arc::new(graph)));
+        let (inventory, machine) = (graph.inventory().clone(), ResourceState::new(Arc::new(graph)));
         let graph = machine.graph();
         let cores = |node| Some(machine.shard_of(node).free_beneath(node)[graph.kind("core")?.index()]);
         let is_up = |&node: &VertexId| {
-            machine.obstacle(&[graph.all_of(node)], When::later(Timestamp(0), None)).is_none()
+            machine.obstacle(&[graph.all_of(node)], StartTime::later(Timestamp(0), None)).is_none()
         };
         Self { inventory, is_flat: false, cores: graph.nodes().filter(is_up).filter_map(cores).sum() }
     }
@@ -58,14 +58,14 @@ impl Bench {
 
 /// One job of a replay. Times are in milliseconds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Run {
+pub struct ReplayedJob {
     pub row: Row,
     pub start: u64,
     /// The start that it was first promised, if it was promised one.
     pub promised: Option<u64>,
 }
 
-impl Run {
+impl ReplayedJob {
     pub fn wait(&self) -> u64 {
         self.start - self.row.submit
     }
@@ -92,13 +92,14 @@ struct Cluster {
 pub fn replay(
     rows: &[Row],
     bench: &Bench,
-    policy: Policy,
+    policy: QueuePolicy,
     settings: &[(String, String)],
     mut progress: impl FnMut(usize),
-) -> Result<Vec<Run>, String> {
+) -> Result<Vec<ReplayedJob>, String> {
     let mut cluster = Cluster::start(bench, policy, settings)?;
     let empty = Admission::new(cluster.ledger.graph().map_err(|why| why.to_string())?.clone());
-    let mut runs: Vec<Run> = rows.iter().map(|&row| Run { row, start: 0, promised: None }).collect();
+    let mut runs: Vec<ReplayedJob> =
+        rows.iter().map(|&row| ReplayedJob { row, start: 0, promised: None }).collect();
     let (mut arrivals, mut specs, mut started) = (rows.iter().peekable(), BTreeMap::new(), 0);
     while started < rows.len() {
         let (end, arrival) =
@@ -129,8 +130,8 @@ fn spec(empty: &Admission, ledger: &Ledger, bench: &Bench, size: u32) -> Result<
 }
 
 impl Cluster {
-    fn start(bench: &Bench, policy: Policy, settings: &[(String, String)]) -> Result<Self, String> {
-        let depth = if policy == Policy::Fcfs { FCFS_DEPTH } else { usize::MAX };
+    fn start(bench: &Bench, policy: QueuePolicy, settings: &[(String, String)]) -> Result<Self, String> {
+        let depth = if policy == QueuePolicy::Fcfs { FCFS_DEPTH } else { usize::MAX };
         let mut ledger = Ledger::simulated(depth);
         let install =
             Entry { at: Timestamp(0), request: None, command: Command::Install(bench.inventory.clone()) };
@@ -138,7 +139,7 @@ impl Cluster {
         let local = Local::new(&ledger, Plugins::default()).map_err(|why| why.to_string())?;
         let mut cluster = Self { ledger, local, now: Timestamp(0), wake: None, ends: BTreeSet::new() };
         cluster.commit(Command::Configure([settings, &[("policy".into(), policy.to_string())]].concat()))?;
-        let join = Some(Join { seen: 0, address: "simulated".into(), fault: None });
+        let join = Some(Join { seen: 0, address: "simulated".into(), node_error: None });
         let nodes: Vec<VertexId> = cluster.ledger.nodes().keys().copied().collect();
         cluster.report(&nodes, Report { join, ..Report::default() }).map(|()| cluster)
     }
@@ -175,24 +176,27 @@ impl Cluster {
     }
 
     /// One pass, in as many rounds as it takes. Returns how many jobs it started.
-    fn schedule(&mut self, runs: &mut [Run]) -> Result<usize, String> {
+    fn schedule(&mut self, runs: &mut [ReplayedJob]) -> Result<usize, String> {
         // Ids count from 1, in order of submission.
         let (position, mut started) = (|job: JobId| job.0 as usize - 1, 0);
         loop {
-            let mut verdicts = self.local.pass(&self.ledger, self.now)?;
-            for Attempt { job, number } in verdicts.grants.iter().map(|grant| grant.attempt) {
+            let mut decisions = self.local.pass(&self.ledger, self.now)?;
+            for Attempt { job, number } in decisions.grants.iter().map(|grant| grant.attempt) {
                 runs[position(job)].start = self.now.0;
                 self.ends.insert((Timestamp(runs[position(job)].end()), Attempt { job, number }));
             }
-            for (job, start) in verdicts.waits.promises() {
+            for (job, start) in decisions.pending_reasons.promises() {
                 runs[position(job)].promised.get_or_insert(start.0);
             }
-            let (granted, waiting) = (verdicts.grants.len(), verdicts.waits.reasons.len());
-            (started, self.wake) = (started + granted, verdicts.waits.wake);
-            verdicts.take_commands().try_for_each(|command| self.commit(command))?;
-            let is_cut_short = granted > 0 && (waiting == 0 || self.ledger.settings().policy != Policy::Fcfs);
+            let (granted, waiting) = (decisions.grants.len(), decisions.pending_reasons.reasons.len());
+            (started, self.wake) = (started + granted, decisions.pending_reasons.wake);
+            decisions.take_commands().try_for_each(|command| self.commit(command))?;
+            let is_cut_short =
+                granted > 0 && (waiting == 0 || self.ledger.settings().policy != QueuePolicy::Fcfs);
             let pending = self.local.queue.pending();
-            if !(self.local.queue.note(&self.ledger, verdicts.waits) || (is_cut_short && waiting < pending)) {
+            if !(self.local.queue.note(&self.ledger, decisions.pending_reasons)
+                || (is_cut_short && waiting < pending))
+            {
                 return Ok(started);
             }
         }

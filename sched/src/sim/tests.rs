@@ -16,7 +16,7 @@ const TRACE: &str = "; MaxProcs: 4\n\
     7 -1 -1 10 1 -1 -1 1 45\n\
     8 5 -1 -1 1 -1 -1 1 -1\n";
 
-fn starts(text: &[u8], policy: Policy, exact: bool) -> Vec<(i64, u64)> {
+fn starts(text: &[u8], policy: QueuePolicy, exact: bool) -> Vec<(i64, u64)> {
     let trace = Trace::parse(text).unwrap();
     let bench = Bench::flat(trace.processors.unwrap()).unwrap();
     let (rows, skipped) = trace.rows(bench.cores, exact);
@@ -30,9 +30,9 @@ fn starts(text: &[u8], policy: Policy, exact: bool) -> Vec<(i64, u64)> {
 
 #[test]
 fn a_trace_is_replayed_by_the_rules() {
-    assert_eq!(starts(TRACE.as_bytes(), Policy::Fcfs, false), [(1, 0), (2, 60), (3, 90), (4, 90)]);
-    assert_eq!(starts(TRACE.as_bytes(), Policy::Easy, false), [(1, 0), (2, 60), (3, 90), (4, 5)]);
-    assert_eq!(starts(TRACE.as_bytes(), Policy::Easy, true), [(1, 0), (2, 60), (3, 0), (4, 90)]);
+    assert_eq!(starts(TRACE.as_bytes(), QueuePolicy::Fcfs, false), [(1, 0), (2, 60), (3, 90), (4, 90)]);
+    assert_eq!(starts(TRACE.as_bytes(), QueuePolicy::Easy, false), [(1, 0), (2, 60), (3, 90), (4, 5)]);
+    assert_eq!(starts(TRACE.as_bytes(), QueuePolicy::Easy, true), [(1, 0), (2, 60), (3, 0), (4, 90)]);
 }
 
 #[test]
@@ -55,7 +55,10 @@ fn a_trace_reads_the_same_however_it_was_saved() {
     for saved in
         others.map(String::into_bytes).into_iter().chain([wide, TRACE.replace(" 45", " 45.0").into()])
     {
-        assert_eq!(starts(&saved, Policy::Easy, false), starts(TRACE.as_bytes(), Policy::Easy, false));
+        assert_eq!(
+            starts(&saved, QueuePolicy::Easy, false),
+            starts(TRACE.as_bytes(), QueuePolicy::Easy, false)
+        );
     }
 }
 
@@ -112,12 +115,12 @@ proptest! {
             let busy = runs.iter().filter(|other| (other.start..other.end()).contains(&run.start));
             prop_assert!(busy.map(|other| other.row.size).sum::<u32>() <= 8);
             prop_assert!(run.promised.is_none_or(|promised| run.start <= promised), "{run:?}");
-            prop_assert!(policy != Policy::Conservative || run.wait() == 0 || run.promised.is_some());
+            prop_assert!(policy != QueuePolicy::Conservative || run.wait() == 0 || run.promised.is_some());
         }
     }
 
     #[test]
-    fn cores_anywhere_on_racks_schedule_like_one_core_nodes(rows in any_rows(), policy in prop::sample::select(vec![Policy::Fcfs, Policy::Easy])) {
+    fn cores_anywhere_on_racks_schedule_like_one_core_nodes(rows in any_rows(), policy in prop::sample::select(vec![QueuePolicy::Fcfs, QueuePolicy::Easy])) {
         let [flat, racked] = [Bench::flat(8).unwrap(), Bench::of(Graph::new(uniform(2, 2)).unwrap())]
             .map(|bench| replay(&rows, &bench, policy, &[], drop).unwrap());
         prop_assert_eq!(flat, racked);

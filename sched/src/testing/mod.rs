@@ -13,7 +13,7 @@ pub(crate) use self::world::{World, pairs};
 use crate::formats::graph::Uniform;
 use crate::formats::jobspec::Jobspec;
 use crate::graph::{Graph, Inventory};
-use crate::job::{Spec, Wishes};
+use crate::job::{PlacementRules, Spec};
 use crate::ledger::{Command, Reservation};
 use crate::request::{Flags, Request};
 use crate::text::hostlist;
@@ -202,12 +202,12 @@ pub(crate) fn any_jobspec() -> impl Strategy<Value = Jobspec> {
 
 /// A way to ask for resources, before it meets a graph.
 #[derive(Clone, Debug)]
-pub(crate) enum Wish {
+pub(crate) enum SampleRequest {
     Flags(Flags),
     Jobspec(Jobspec),
 }
 
-impl Wish {
+impl SampleRequest {
     pub(crate) fn spec(&self, graph: &Graph, minutes: Option<u64>) -> Option<Spec> {
         let (request, tasks): (Request, _) = match self {
             Self::Flags(flags) => (flags.request(graph).ok()?, vec![flags.task(vec!["true".into()])]),
@@ -217,38 +217,38 @@ impl Wish {
     }
 }
 
-pub(crate) fn any_wish() -> impl Strategy<Value = Wish> {
-    prop_oneof![any_flags().prop_map(Wish::Flags), any_jobspec().prop_map(Wish::Jobspec)]
+pub(crate) fn any_request() -> impl Strategy<Value = SampleRequest> {
+    prop_oneof![any_flags().prop_map(SampleRequest::Flags), any_jobspec().prop_map(SampleRequest::Jobspec)]
 }
 
-pub(crate) fn any_policy() -> impl Strategy<Value = crate::matcher::Policy> {
+pub(crate) fn any_policy() -> impl Strategy<Value = crate::matcher::MatchPolicy> {
     let names = ["first", "firstnodex", "low", "high", "lonode", "hinode", "lonodex", "hinodex", "variation"];
     prop::sample::select(names.to_vec()).prop_map(|name| name.parse().unwrap())
 }
 
-pub(crate) fn any_queue_policy() -> impl Strategy<Value = crate::policy::Policy> {
-    prop::sample::select(crate::policy::Policy::ALL.to_vec())
+pub(crate) fn any_queue_policy() -> impl Strategy<Value = crate::policy::QueuePolicy> {
+    prop::sample::select(crate::policy::QueuePolicy::ALL.to_vec())
 }
 
 /// Such as `label=db avoid=rack:db spread=`.
-pub(crate) fn wishes(text: &str) -> Wishes {
-    let mut wishes = Wishes::default();
+pub(crate) fn placement_rules(text: &str) -> PlacementRules {
+    let mut placement_rules = PlacementRules::default();
     for (key, value) in pairs(text) {
         match &*key {
-            "label" => wishes.labels.push(value),
-            "near" => wishes.near.push(value.parse().unwrap()),
-            "avoid" => wishes.avoid.push(value.parse().unwrap()),
-            _ => wishes.spread = true,
+            "label" => placement_rules.labels.push(value),
+            "near" => placement_rules.near.push(value.parse().unwrap()),
+            "avoid" => placement_rules.avoid.push(value.parse().unwrap()),
+            _ => placement_rules.spread = true,
         }
     }
-    wishes
+    placement_rules
 }
 
 /// None of them can keep a job waiting on an empty machine.
-pub(crate) fn any_wishes() -> impl Strategy<Value = Wishes> {
+pub(crate) fn any_wishes() -> impl Strategy<Value = PlacementRules> {
     let texts =
         ["", "", "", "label=a", "label=b spread=", "avoid=a", "label=a avoid=rack:b", "label=b near=b"];
-    prop::sample::select(texts.to_vec()).prop_map(wishes)
+    prop::sample::select(texts.to_vec()).prop_map(placement_rules)
 }
 
 pub(crate) fn minute(minute: u64) -> Timestamp {

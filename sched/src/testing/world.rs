@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::agent::{Agent, Effect, Input, TornDown};
-use crate::allocator::{Forecast, Verdicts};
+use crate::allocator::{Decisions, Forecast};
 use crate::graph::{Graph, Inventory, Usage};
 use crate::job::{Attempt, Conditions, JobId, JobRef, Spec, Uid};
-use crate::ledger::{Command, Entry, Event, Job, Ledger, Reply, Response, Selection, Verb};
+use crate::ledger::{Command, Entry, Job, JobAction, Ledger, Reply, Response, Selection, StateChange};
 use crate::plugin::Plugins;
 use crate::policy::QueueEdit;
 use crate::request::Flags;
@@ -72,7 +72,7 @@ impl World {
         let (response, events) = self.ledger.apply(self.ledger.index() + 1, &entry);
         self.log.push(entry);
         self.local.follow(&self.ledger, &events);
-        if events.contains(&Event::Installed) {
+        if events.contains(&StateChange::Installed) {
             self.graph = self.ledger.graph().unwrap().clone();
             self.agents.retain(|name, _| self.graph.node(name).is_some());
             for name in self.graph.nodes().map(|node| self.graph[node].name()) {
@@ -117,12 +117,12 @@ impl World {
         self.commit(command).map(drop).map_err(|why| why.to_string())
     }
 
-    pub(crate) fn control_as_admin(&mut self, job: impl Into<JobRef>, verb: Verb) -> Result<(), String> {
+    pub(crate) fn control_as_admin(&mut self, job: impl Into<JobRef>, verb: JobAction) -> Result<(), String> {
         let command = Command::AdminControl { user: Uid(0), jobs: Selection::These(vec![job.into()]), verb };
         self.commit(command).map(drop).map_err(|why| why.to_string())
     }
 
-    pub(crate) fn control(&mut self, job: impl Into<JobRef>, verb: Verb) -> Result<(), String> {
+    pub(crate) fn control(&mut self, job: impl Into<JobRef>, verb: JobAction) -> Result<(), String> {
         let command = Command::Control { user: Uid(1), jobs: Selection::These(vec![job.into()]), verb };
         self.commit(command).map(drop).map_err(|why| why.to_string())
     }
@@ -164,18 +164,20 @@ impl World {
         self.submit_as(1, spec, Conditions::default()).unwrap()
     }
 
-    pub(crate) fn plan(&mut self) -> Verdicts {
+    pub(crate) fn plan(&mut self) -> Decisions {
         self.local.pass(&self.ledger, self.now).unwrap()
     }
 
     /// One pass. Tells whether another could decide something new.
     pub(crate) fn schedule(&mut self) -> bool {
-        let (mut verdicts, index) = (self.plan(), self.ledger.index());
-        for command in verdicts.take_commands() {
+        let (mut decisions, index) = (self.plan(), self.ledger.index());
+        for command in decisions.take_commands() {
             assert_eq!(self.commit(command), Ok(Reply::Granted { refused: Vec::new() }));
         }
-        let is_due = verdicts.waits.wake == Some(self.now);
-        self.local.queue.note(&self.ledger, verdicts.waits) || is_due || self.ledger.index() > index
+        let is_due = decisions.pending_reasons.wake == Some(self.now);
+        self.local.queue.note(&self.ledger, decisions.pending_reasons)
+            || is_due
+            || self.ledger.index() > index
     }
 
     pub(crate) fn tell(&mut self, node: &str, input: Input) {
@@ -185,7 +187,7 @@ impl World {
                     assert!(self.started.insert((node.into(), attempt)), "{attempt} started twice")
                 }
                 Effect::Prepare(..) | Effect::Clean(..) | Effect::TearDown(_) | Effect::Stop(..) => {}
-                Effect::Steer(..) | Effect::Record(..) | Effect::Forget(_) => continue,
+                Effect::Control(..) | Effect::Record(..) | Effect::Forget(_) => continue,
             }
             self.busy.push((node.into(), effect));
         }
@@ -232,7 +234,7 @@ impl World {
                     self.busy.iter().position(|busy| *busy == (node.clone(), Effect::Start(attempt)));
                 return running.into_iter().for_each(|position| self.complete(position, false));
             }
-            Effect::Steer(..) | Effect::Record(..) | Effect::Forget(_) => unreachable!(),
+            Effect::Control(..) | Effect::Record(..) | Effect::Forget(_) => unreachable!(),
         };
         self.tell(&node, input);
     }
@@ -278,22 +280,22 @@ impl World {
     pub(crate) fn standings(&self, jobs: &[JobId]) -> Vec<String> {
         let standing = |&id: &JobId| {
             let job = self.ledger.find(id).unwrap();
-            let waits = || self.local.queue.reason(&self.ledger, id).map(|wait| wait.to_string());
+            let pending_reasons = || self.local.queue.reason(&self.ledger, id).map(|wait| wait.to_string());
             let nodes = || {
                 hostlist::compress(&job.nodes.iter().map(|&node| self.graph[node].name()).collect::<Vec<_>>())
             };
             let ended = job.outcome.map(|outcome| outcome.to_string());
             let obstacle = self.ledger.obstacle(&job).map(|reason| reason.text);
-            ended.or(obstacle).or_else(waits).unwrap_or_else(nodes)
+            ended.or(obstacle).or_else(pending_reasons).unwrap_or_else(nodes)
         };
         jobs.iter().map(standing).collect()
     }
 
     pub(crate) fn forecast(&mut self, job: &Job) -> Forecast {
         let Local { queue, allocator, .. } = &mut self.local;
-        let ahead = queue.ahead_of(&self.ledger, &job.ticket(), self.now);
-        let plan = allocator.rehearse(&self.ledger, &ahead, job.ticket(), self.now).unwrap();
-        plan.forecast(job.id, self.ledger.eligible_from(job).unwrap(), || false)
+        let ahead = queue.ahead_of(&self.ledger, &job.queued_job(), self.now);
+        let pass = allocator.dry_run(&self.ledger, &ahead, job.queued_job(), self.now).unwrap();
+        pass.forecast(job.id, self.ledger.eligible_from(job).unwrap(), || false)
     }
 
     /// The use of a kind over the whole machine, in its own units.

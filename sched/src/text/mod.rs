@@ -12,7 +12,7 @@ use std::io::Read;
 
 use flate2::read::MultiGzDecoder;
 
-pub(crate) use self::syntax_error::{MAX_DEPTH, Mistake};
+pub(crate) use self::syntax_error::{MAX_DEPTH, SyntaxError};
 
 pub(crate) const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 pub(crate) const BAD_UTF8: &str = "this is not UTF-8 text; save it as UTF-8";

@@ -7,12 +7,12 @@ pub(crate) const MAX_DEPTH: usize = 128;
 
 /// What is wrong, at a byte offset. Lines are counted only if it is shown.
 #[derive(Debug)]
-pub(crate) struct Mistake {
+pub(crate) struct SyntaxError {
     at: usize,
     message: String,
 }
 
-impl Mistake {
+impl SyntaxError {
     pub(crate) fn new(at: usize, message: impl Into<String>) -> Self {
         Self { at, message: message.into() }
     }

@@ -36,7 +36,7 @@ impl Replay {
     /// The digest covers the whole ledger, whether the command was refused, and the ids of its events.
     fn apply(&mut self, index: u64, entry: &Entry) -> [u8; 4] {
         let (response, _) = self.ledger.apply(index, entry);
-        let events = Vec::from_iter(self.ledger.journal().after(self.last_event).unwrap());
+        let events = Vec::from_iter(self.ledger.event_log().after(self.last_event).unwrap());
         let ids = Vec::from_iter(events.iter().map(|event| event.position));
         self.last_event = ids.last().copied().unwrap_or(self.last_event);
         self.seen.extend(events.iter().map(|event| without_values(&event.text)));

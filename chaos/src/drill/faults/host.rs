@@ -3,21 +3,21 @@
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, ensure};
-use berth_net::api::time_spec::Moment;
+use berth_net::api::time_spec::TimeSpec;
 use berth_net::api::view::Status;
 use berth_sched::job::State;
 
 use crate::Daemon;
 use crate::checker::Order;
-use crate::drill::canary::Witness;
-use crate::drill::cluster::Stage;
+use crate::drill::canary::CanaryJob;
+use crate::drill::cluster::DrillCluster;
 use crate::drill::{until, within};
 
 /// In seconds, and longer than any job's time limit.
 const JUMP: i64 = 3600;
 const DAY: Duration = Duration::from_secs(86_400);
 
-pub(in crate::drill) async fn clock_jump(stage: &Stage<'_>, witness: &Witness) -> Result<()> {
+pub(in crate::drill) async fn clock_jump(stage: &DrillCluster<'_>, canary: &CanaryJob) -> Result<()> {
     let all = stage.cluster.daemons();
     for (seconds, way) in [(JUMP, "ahead"), (-JUMP, "behind")] {
         stage.timeline.fault(format!("set the clocks of the leader and every agent an hour {way}"));
@@ -33,8 +33,8 @@ pub(in crate::drill) async fn clock_jump(stage: &Stage<'_>, witness: &Witness) -
         let offset = (stamp - SystemTime::UNIX_EPOCH.elapsed()?.as_secs_f64()) as i64;
         ensure!((offset - seconds).abs() < JUMP / 10, "the ledger's time does not follow the leader's clock");
         stage.timeline.seen(format!("the leader's clock is off by {ahead:+} s"));
-        stage.run_job(Some(&witness.nodes[0])).await?;
-        stage.hear_from(witness, &witness.nodes[0]).await?;
+        stage.run_job(Some(&canary.nodes[0])).await?;
+        stage.hear_from(canary, &canary.nodes[0]).await?;
     }
     stage.timeline.repair("set every clock right");
     all.iter().try_for_each(|daemon| stage.set_clock(daemon, 0))?;
@@ -42,17 +42,17 @@ pub(in crate::drill) async fn clock_jump(stage: &Stage<'_>, witness: &Witness) -
 }
 
 /// How many seconds the leader's clock is ahead, which a begin time gives away, and the ledger's time.
-async fn read_clock(stage: &Stage<'_>) -> Result<(i64, f64)> {
-    let mut ticket = stage.desk.ticket(Order { hold: true, ..Order::default() }, 0);
-    ticket.call.job.begin = Some(Moment::In(DAY));
-    let id = stage.desk.send(&ticket).await?;
-    let job = stage.desk.job(id, State::Held).await?;
-    stage.desk.cancel(&ticket, id).await?;
+async fn read_clock(stage: &DrillCluster<'_>) -> Result<(i64, f64)> {
+    let mut ticket = stage.submitter.ticket(Order { hold: true, ..Order::default() }, 0);
+    ticket.call.job.begin = Some(TimeSpec::In(DAY));
+    let id = stage.submitter.send(&ticket).await?;
+    let job = stage.submitter.job(id, State::Held).await?;
+    stage.submitter.cancel(&ticket, id).await?;
     let due = (SystemTime::UNIX_EPOCH.elapsed()? + DAY).as_secs_f64();
     Ok(((job.begin.context("a job lost its begin time")?.0 - due).round() as i64, job.submitted.0))
 }
 
-pub(in crate::drill) async fn full_disk(stage: &Stage<'_>, _: &Witness) -> Result<()> {
+pub(in crate::drill) async fn full_disk(stage: &DrillCluster<'_>, _: &CanaryJob) -> Result<()> {
     let leader = stage.leader().await?;
     let server = Daemon::Server(leader);
     stage.timeline.fault(format!("every write to disk by {server}, the leader, fails"));

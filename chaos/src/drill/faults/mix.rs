@@ -7,8 +7,8 @@ use fastrand::Rng;
 use tokio::time::sleep;
 
 use crate::Daemon;
-use crate::drill::canary::Witness;
-use crate::drill::cluster::{SERVERS, Stage, servers};
+use crate::drill::canary::CanaryJob;
+use crate::drill::cluster::{DrillCluster, SERVERS, servers};
 use crate::drill::until_true;
 use crate::network::Damage;
 
@@ -17,7 +17,7 @@ const AT_ONCE: usize = 3;
 
 /// A fault that is in force.
 #[derive(Clone, Copy)]
-enum Harm {
+enum ActiveFault {
     Killed,
     Frozen,
     Isolated,
@@ -27,18 +27,25 @@ enum Harm {
     Lossy,
 }
 
-const TO_SERVERS: [Harm; 6] =
-    [Harm::Killed, Harm::Frozen, Harm::Isolated, Harm::Skewed, Harm::FullDisk, Harm::Lossy];
-const TO_NODES: [Harm; 4] = [Harm::Killed, Harm::Frozen, Harm::Isolated, Harm::PoweredOff];
+const TO_SERVERS: [ActiveFault; 6] = [
+    ActiveFault::Killed,
+    ActiveFault::Frozen,
+    ActiveFault::Isolated,
+    ActiveFault::Skewed,
+    ActiveFault::FullDisk,
+    ActiveFault::Lossy,
+];
+const TO_NODES: [ActiveFault; 4] =
+    [ActiveFault::Killed, ActiveFault::Frozen, ActiveFault::Isolated, ActiveFault::PoweredOff];
 
 struct Mix<'a> {
-    stage: &'a Stage<'a>,
+    stage: &'a DrillCluster<'a>,
     rng: Rng,
     /// A daemon suffers one at a time.
-    harms: Vec<(Daemon, Harm)>,
+    harms: Vec<(Daemon, ActiveFault)>,
 }
 
-pub(in crate::drill) async fn random_mix(stage: &Stage<'_>, _: &Witness) -> Result<()> {
+pub(in crate::drill) async fn random_mix(stage: &DrillCluster<'_>, _: &CanaryJob) -> Result<()> {
     let mut mix = Mix { stage, rng: stage.rng(), harms: Vec::new() };
     for _ in 0..STRIKES {
         mix.strike().await?;
@@ -64,38 +71,38 @@ impl Mix<'_> {
         let daemon = spared.swap_remove(self.rng.usize(..spared.len()));
         let (harms, role) =
             if hits_server { (&TO_SERVERS[..], "a server") } else { (&TO_NODES[..], "an agent") };
-        let harm = harms[self.rng.usize(..harms.len())];
-        self.harms.push((daemon.clone(), harm));
-        match harm {
-            Harm::Killed => stage.kill(&daemon, role).await,
-            Harm::Frozen => stage.freeze(&daemon, role).await,
-            Harm::Isolated => self.damage(format!("cut {daemon} off from the servers")).await,
-            Harm::Lossy => self.damage("the network drops 10% more of all packets".into()).await,
-            Harm::Skewed => {
+        let active = harms[self.rng.usize(..harms.len())];
+        self.harms.push((daemon.clone(), active));
+        match active {
+            ActiveFault::Killed => stage.kill(&daemon, role).await,
+            ActiveFault::Frozen => stage.freeze(&daemon, role).await,
+            ActiveFault::Isolated => self.damage(format!("cut {daemon} off from the servers")).await,
+            ActiveFault::Lossy => self.damage("the network drops 10% more of all packets".into()).await,
+            ActiveFault::Skewed => {
                 let minutes = self.rng.i64(-90..=90);
                 stage.timeline.fault(format!("set the clock of {daemon} off by {minutes:+} minutes"));
                 stage.set_clock(&daemon, minutes * 60)
             }
-            Harm::FullDisk => {
+            ActiveFault::FullDisk => {
                 // A server that is still starting would rightly exit.
                 stage.await_answer(&daemon).await?;
                 stage.timeline.fault(format!("every write to disk by {daemon} fails"));
                 stage.set_disk(&daemon, false)
             }
-            Harm::PoweredOff => stage.power_off(&daemon.to_string()).await,
+            ActiveFault::PoweredOff => stage.power_off(&daemon.to_string()).await,
         }
     }
 
     fn repair(&mut self) -> Result<()> {
-        let (stage, (daemon, harm)) =
+        let (stage, (daemon, active)) =
             (self.stage, self.harms.swap_remove(self.rng.usize(..self.harms.len())));
-        let (text, done) = match harm {
-            Harm::Killed | Harm::PoweredOff => return stage.restart(&daemon),
-            Harm::Frozen => return stage.thaw(&daemon),
-            Harm::Isolated => (format!("reconnected {daemon}"), self.rewire()),
-            Harm::Lossy => ("the network drops 10% fewer packets".into(), self.rewire()),
-            Harm::Skewed => (format!("set the clock of {daemon} right"), stage.set_clock(&daemon, 0)),
-            Harm::FullDisk => (format!("{daemon} has room again"), stage.set_disk(&daemon, true)),
+        let (text, done) = match active {
+            ActiveFault::Killed | ActiveFault::PoweredOff => return stage.restart(&daemon),
+            ActiveFault::Frozen => return stage.thaw(&daemon),
+            ActiveFault::Isolated => (format!("reconnected {daemon}"), self.rewire()),
+            ActiveFault::Lossy => ("the network drops 10% fewer packets".into(), self.rewire()),
+            ActiveFault::Skewed => (format!("set the clock of {daemon} right"), stage.set_clock(&daemon, 0)),
+            ActiveFault::FullDisk => (format!("{daemon} has room again"), stage.set_disk(&daemon, true)),
         };
         stage.timeline.repair(text);
         done
@@ -115,10 +122,10 @@ impl Mix<'_> {
 
     fn rewire(&self) -> Result<()> {
         let mut damage = Damage::default();
-        for (daemon, harm) in &self.harms {
-            match harm {
-                Harm::Isolated => damage.cuts.extend(Damage::isolating(daemon, servers()).cuts),
-                Harm::Lossy => damage.loss += 10,
+        for (daemon, active) in &self.harms {
+            match active {
+                ActiveFault::Isolated => damage.cuts.extend(Damage::isolating(daemon, servers()).cuts),
+                ActiveFault::Lossy => damage.loss += 10,
                 _ => {}
             }
         }

@@ -13,13 +13,13 @@ use std::path::PathBuf;
 use anyhow::Result;
 use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, kill_process, prlimit, test_kill_process};
 
-use super::cluster::Stage;
+use super::cluster::DrillCluster;
 use super::until_true;
 use crate::{Daemon, processes};
 
 const SKEW_FILE: &str = "BERTH_CLOCK_SKEW_FILE";
 
-impl Stage<'_> {
+impl DrillCluster<'_> {
     fn skew_file(&self, daemon: &Daemon) -> PathBuf {
         daemon.file(self.cluster.dir(), "skew")
     }

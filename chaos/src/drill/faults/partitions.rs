@@ -8,8 +8,8 @@ use tokio::time::sleep;
 
 use crate::Daemon;
 use crate::checker::Order;
-use crate::drill::canary::Witness;
-use crate::drill::cluster::{Stage, servers};
+use crate::drill::canary::CanaryJob;
+use crate::drill::cluster::{DrillCluster, servers};
 use crate::drill::{until, within};
 use crate::network::Damage;
 
@@ -18,7 +18,7 @@ const LOSS: u8 = 20;
 /// Longer than a leader waits for a quorum.
 const WRITE_TIMEOUT: Duration = Duration::from_secs(5);
 
-impl Stage<'_> {
+impl DrillCluster<'_> {
     /// Keeps up some damage until the work is done and the damage has cost a packet. Returns how many it cost.
     async fn with_damage(&self, damage: &Damage, work: impl Future<Output = Result<()>>) -> Result<u64> {
         let network = self.network()?;
@@ -36,13 +36,13 @@ impl Stage<'_> {
     }
 }
 
-pub(in crate::drill) async fn leader(stage: &Stage<'_>, _: &Witness) -> Result<()> {
+pub(in crate::drill) async fn leader(stage: &DrillCluster<'_>, _: &CanaryJob) -> Result<()> {
     let leader = stage.leader().await?;
     stage.timeline.fault(format!("cut server {leader}, the leader, off from the other servers"));
     depose(stage, leader, &Damage::isolating(&Daemon::Server(leader), servers())).await
 }
 
-pub(in crate::drill) async fn one_way(stage: &Stage<'_>, _: &Witness) -> Result<()> {
+pub(in crate::drill) async fn one_way(stage: &DrillCluster<'_>, _: &CanaryJob) -> Result<()> {
     for (is_deaf, what) in [(true, "hear"), (false, "be heard by")] {
         let leader = stage.leader().await?;
         let mut damage = Damage::isolating(&Daemon::Server(leader), servers());
@@ -55,7 +55,7 @@ pub(in crate::drill) async fn one_way(stage: &Stage<'_>, _: &Witness) -> Result<
 }
 
 /// A write goes to the leader as soon as it is cut off, while it still believes that it leads.
-async fn depose(stage: &Stage<'_>, leader: ServerId, damage: &Damage) -> Result<()> {
+async fn depose(stage: &DrillCluster<'_>, leader: ServerId, damage: &Damage) -> Result<()> {
     let ticket = stage.urgent(Order::default(), 0);
     let write = async {
         match stage.peers[&leader].call(&ticket.call, WRITE_TIMEOUT).await {
@@ -70,13 +70,13 @@ async fn depose(stage: &Stage<'_>, leader: ServerId, damage: &Damage) -> Result<
     };
     stage
         .note_healed(stage.with_damage(damage, async { tokio::try_join!(write, takeover).map(drop) }).await?);
-    let job = within("the write is retried", stage.desk.see_through(&ticket)).await?;
+    let job = within("the write is retried", stage.submitter.see_through(&ticket)).await?;
     stage.timeline.seen(format!("the same write became job {}, which has run", job.id));
     Ok(())
 }
 
 /// Some cuts are too short for an election, and some end in the middle of one.
-pub(in crate::drill) async fn flapping(stage: &Stage<'_>, _: &Witness) -> Result<()> {
+pub(in crate::drill) async fn flapping(stage: &DrillCluster<'_>, _: &CanaryJob) -> Result<()> {
     let mut rng = stage.rng();
     for _ in 0..FLAPS {
         let (leader, [down, up]) = (stage.leader().await?, [rng.u64(50..800), rng.u64(50..300)]);
@@ -93,7 +93,7 @@ pub(in crate::drill) async fn flapping(stage: &Stage<'_>, _: &Witness) -> Result
     stage.run_job(None).await
 }
 
-pub(in crate::drill) async fn packet_loss(stage: &Stage<'_>, _: &Witness) -> Result<()> {
+pub(in crate::drill) async fn packet_loss(stage: &DrillCluster<'_>, _: &CanaryJob) -> Result<()> {
     stage.timeline.fault(format!("the network drops {LOSS}% of all packets"));
     let run_jobs = async {
         for node in &stage.nodes {

@@ -2,16 +2,16 @@
 
 use anyhow::{Result, bail, ensure};
 use berth_net::api::view::{ServerRole, Status};
-use berth_net::{Fault, ServerId};
+use berth_net::{RpcError, ServerId};
 use rustix::process::Signal;
 
 use crate::Daemon;
 use crate::checker::Order;
-use crate::drill::canary::Witness;
-use crate::drill::cluster::{SERVERS, SNAPSHOT_EVERY, Stage, servers};
+use crate::drill::canary::CanaryJob;
+use crate::drill::cluster::{DrillCluster, SERVERS, SNAPSHOT_EVERY, servers};
 use crate::drill::{until_true, within};
 
-pub(in crate::drill) async fn leader_kill(stage: &Stage<'_>, _: &Witness) -> Result<()> {
+pub(in crate::drill) async fn leader_kill(stage: &DrillCluster<'_>, _: &CanaryJob) -> Result<()> {
     let leader = stage.leader().await?;
     stage.kill(&Daemon::Server(leader), "the leader").await?;
     stage.await_successor(leader).await?;
@@ -19,7 +19,7 @@ pub(in crate::drill) async fn leader_kill(stage: &Stage<'_>, _: &Witness) -> Res
     stage.restart(&Daemon::Server(leader))
 }
 
-pub(in crate::drill) async fn leader_pause(stage: &Stage<'_>, _: &Witness) -> Result<()> {
+pub(in crate::drill) async fn leader_pause(stage: &DrillCluster<'_>, _: &CanaryJob) -> Result<()> {
     let leader = stage.leader().await?;
     stage.freeze(&Daemon::Server(leader), "the leader").await?;
     stage.await_successor(leader).await?;
@@ -28,13 +28,13 @@ pub(in crate::drill) async fn leader_pause(stage: &Stage<'_>, _: &Witness) -> Re
     stage.run_job(None).await
 }
 
-async fn follower(stage: &Stage<'_>) -> Result<ServerId> {
+async fn follower(stage: &DrillCluster<'_>) -> Result<ServerId> {
     let leader = stage.leader().await?;
     let followers: Vec<_> = SERVERS.into_iter().filter(|&id| id != leader).collect();
     Ok(followers[stage.rng().usize(..followers.len())])
 }
 
-pub(in crate::drill) async fn follower_kill(stage: &Stage<'_>, _: &Witness) -> Result<()> {
+pub(in crate::drill) async fn follower_kill(stage: &DrillCluster<'_>, _: &CanaryJob) -> Result<()> {
     let follower = follower(stage).await?;
     stage.kill(&Daemon::Server(follower), "a follower").await?;
     let is_missed = |status: &Status| {
@@ -49,7 +49,7 @@ pub(in crate::drill) async fn follower_kill(stage: &Stage<'_>, _: &Witness) -> R
     stage.restart(&Daemon::Server(follower))
 }
 
-pub(in crate::drill) async fn shard_host_kill(stage: &Stage<'_>, _: &Witness) -> Result<()> {
+pub(in crate::drill) async fn shard_host_kill(stage: &DrillCluster<'_>, _: &CanaryJob) -> Result<()> {
     let host = follower(stage).await?;
     let first_shard =
         |status: &Status| status.servers.iter().find(|server| server.id == host)?.shards.first().cloned();
@@ -68,7 +68,7 @@ pub(in crate::drill) async fn shard_host_kill(stage: &Stage<'_>, _: &Witness) ->
     stage.restart(&Daemon::Server(host))
 }
 
-pub(in crate::drill) async fn majority_loss(stage: &Stage<'_>, witness: &Witness) -> Result<()> {
+pub(in crate::drill) async fn majority_loss(stage: &DrillCluster<'_>, canary: &CanaryJob) -> Result<()> {
     let survivor = if stage.rng().bool() { stage.leader().await? } else { follower(stage).await? };
     let victims: Vec<_> =
         servers().into_iter().filter(|server| *server != Daemon::Server(survivor)).collect();
@@ -76,24 +76,24 @@ pub(in crate::drill) async fn majority_loss(stage: &Stage<'_>, witness: &Witness
     stage.stop(&victims, Signal::KILL).await?;
     let ticket = stage.urgent(Order::default(), 0);
     match within("a write fails", async { anyhow::Ok(stage.client().call(&ticket.call).await) }).await? {
-        Err(Fault::Unavailable(why)) => stage.timeline.seen(format!("a write failed: {why}")),
+        Err(RpcError::Unavailable(why)) => stage.timeline.seen(format!("a write failed: {why}")),
         Err(fault) => bail!("a write failed for the wrong reason: {fault}"),
         Ok(id) => bail!("job {id} was acknowledged without a quorum"),
     }
     ensure!(stage.client().status().await?.leader.is_none(), "a server leads without a quorum");
-    end_unwatched(stage, witness).await?;
+    end_unwatched(stage, canary).await?;
     stage.restart(&victims[0])?;
     // The write that failed may have been logged, and its retry must make one job either way.
-    let job = within("the write is retried", stage.desk.see_through(&ticket)).await?;
+    let job = within("the write is retried", stage.submitter.see_through(&ticket)).await?;
     stage.timeline.seen(format!("with two servers, the same write became job {}, which has run", job.id));
     stage.restart(&victims[1])
 }
 
-pub(in crate::drill) async fn full_restart(stage: &Stage<'_>, witness: &Witness) -> Result<()> {
+pub(in crate::drill) async fn full_restart(stage: &DrillCluster<'_>, canary: &CanaryJob) -> Result<()> {
     let mut all = stage.cluster.daemons();
     stage.timeline.fault("SIGKILL to every server and agent");
     stage.stop(&all, Signal::KILL).await?;
-    end_unwatched(stage, witness).await?;
+    end_unwatched(stage, canary).await?;
     stage.rng().shuffle(&mut all);
     all.iter().try_for_each(|daemon| stage.start(daemon))?;
     stage.timeline.repair("started them all again, in no order");
@@ -101,14 +101,14 @@ pub(in crate::drill) async fn full_restart(stage: &Stage<'_>, witness: &Witness)
 }
 
 /// Lets a job end while there is nobody to tell.
-async fn end_unwatched(stage: &Stage<'_>, witness: &Witness) -> Result<()> {
-    stage.dismiss(witness)?;
-    until_true("its tasks end", async || Ok(stage.journal()?.of(witness.id).all(|run| run.ended))).await?;
-    stage.timeline.seen(format!("job {} ran on, and its tasks have ended", witness.id));
+async fn end_unwatched(stage: &DrillCluster<'_>, canary: &CanaryJob) -> Result<()> {
+    stage.dismiss(canary)?;
+    until_true("its tasks end", async || Ok(stage.journal()?.of(canary.id).all(|run| run.ended))).await?;
+    stage.timeline.seen(format!("job {} ran on, and its tasks have ended", canary.id));
     Ok(())
 }
 
-pub(in crate::drill) async fn rolling_restart(stage: &Stage<'_>, _: &Witness) -> Result<()> {
+pub(in crate::drill) async fn rolling_restart(stage: &DrillCluster<'_>, _: &CanaryJob) -> Result<()> {
     for id in SERVERS {
         let (server, leads) = (Daemon::Server(id), stage.leader().await? == id);
         stage

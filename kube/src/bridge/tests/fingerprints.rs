@@ -65,12 +65,12 @@ fn the_stamps_of_nodes_and_budgets_never_change() {
         "spec": {"selector": {"matchExpressions": expressions()}},
         "status": {"disruptionsAllowed": 2, "currentHealthy": 0, "desiredHealthy": 0, "expectedPods": 0},
     });
-    let stamps = [
-        read::host(from_value(node).unwrap(), "rack").stamp,
-        read::host(from_value(json!({})).unwrap(), "rack").stamp,
-        read::budget(from_value(budget).unwrap()).stamp,
+    let fingerprints = [
+        read::host(from_value(node).unwrap(), "rack").fingerprint,
+        read::host(from_value(json!({})).unwrap(), "rack").fingerprint,
+        read::budget(from_value(budget).unwrap()).fingerprint,
     ];
-    assert_eq!(stamps, [18066626216988159467, 9947701623212590258, 7537859059009853980]);
+    assert_eq!(fingerprints, [18066626216988159467, 9947701623212590258, 7537859059009853980]);
 }
 
 #[test]
@@ -97,9 +97,9 @@ fn the_stamps_of_pods_never_change() {
         ("foreign", [8004483394108656338, 871231373804867674]),
         ("plain", [8517048265878288498, 16953974749519747858]),
     ];
-    for (name, stamps) in recorded {
-        assert_eq!(stamps_of(name), stamps, "{name}");
+    for (name, fingerprints) in recorded {
+        assert_eq!(stamps_of(name), fingerprints, "{name}");
     }
     stage.talk(2);
-    assert_eq!(stage.ledger.news(None).all.unwrap().residents["foreign"], 9956928231690846397);
+    assert_eq!(stage.ledger.job_updates(None).all.unwrap().foreign_pods["foreign"], 9956928231690846397);
 }

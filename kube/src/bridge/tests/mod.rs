@@ -2,7 +2,7 @@
 
 mod fingerprints;
 
-use berth_net::api::bridge::Briefing;
+use berth_net::api::bridge::BridgeSyncReply;
 use berth_sched::formats::graph::Uniform;
 use berth_sched::graph::Inventory;
 use berth_sched::job::State;
@@ -15,7 +15,7 @@ use serde_json::{Value, from_value, json};
 
 use super::*;
 use crate::read;
-use crate::watch::{Sight, Update};
+use crate::watch::{Update, WatchEvent};
 
 struct Stage {
     bridge: Bridge,
@@ -42,7 +42,7 @@ fn entry(command: Command) -> Entry {
 
 fn new_bridge(now: Instant) -> Bridge {
     let mut bridge = Bridge::new(&Options::new("berth".into(), "rack".into(), Uid(1)), now);
-    Kind::ALL.into_iter().for_each(|kind| bridge.see(Sight::Listed(kind)));
+    Kind::ALL.into_iter().for_each(|kind| bridge.see(WatchEvent::Listed(kind)));
     bridge
 }
 
@@ -67,9 +67,9 @@ impl Stage {
         self.bridge = new_bridge(self.bridge.now);
         let node = json!({"status": {"allocatable": {"cpu": "4", "pods": "9"}}});
         let host = |number| (format!("n{number}"), read::host(from_value(node.clone()).unwrap(), "rack"));
-        self.bridge.see(Sight::Nodes(Update::All((0..self.nodes).map(host).collect())));
+        self.bridge.see(WatchEvent::Nodes(Update::All((0..self.nodes).map(host).collect())));
         self.objects.clone().keys().for_each(|name| self.edit(name, |_| {}));
-        self.commit(Command::SeatBridge { old: self.ledger.bridge(), new: self.bridge.id }).unwrap();
+        self.commit(Command::ElectBridge { old: self.ledger.bridge(), new: self.bridge.id }).unwrap();
     }
 
     fn commit(&mut self, command: Command) -> Response {
@@ -84,7 +84,7 @@ impl Stage {
         let object = self.objects.entry(name.into()).or_default();
         edit(object);
         let pod = read::pod(from_value(object.clone()).unwrap(), "berth");
-        self.bridge.see(Sight::Pods(Update::One(name.into(), Some(pod.into()))));
+        self.bridge.see(WatchEvent::Pods(Update::One(name.into(), Some(pod.into()))));
     }
 
     fn add(&mut self, name: &str, cpu: u32, labels: Value, mut spec: Value) {
@@ -111,46 +111,46 @@ impl Stage {
 
     fn delete(&mut self, name: &str) {
         self.objects.remove(name);
-        self.bridge.see(Sight::Pods(Update::One(name.into(), None)));
+        self.bridge.see(WatchEvent::Pods(Update::One(name.into(), None)));
     }
 
     /// The bridge and the ledger talk for some ticks, while Kubernetes is asked nothing.
     fn talk(&mut self, ticks: u32) {
         for _ in 0..ticks {
             self.bridge.set_time(self.bridge.now + TICK);
-            let Some(Confer { dispatch, since, explain }) = self.bridge.confer() else { continue };
+            let Some(BridgeSync { dispatch, since, explain }) = self.bridge.confer() else { continue };
             let Ok(Reply::Dispatched { refused }) = self.commit(Command::Dispatch(dispatch)) else {
                 panic!()
             };
-            let mut verdicts = self.local.pass(&self.ledger, Timestamp(1)).unwrap();
-            for command in verdicts.take_commands() {
+            let mut decisions = self.local.pass(&self.ledger, Timestamp(1)).unwrap();
+            for command in decisions.take_commands() {
                 assert_eq!(self.commit(command), Ok(Reply::Granted { refused: Vec::new() }));
             }
             let mut queue = Queue::new(&self.ledger);
-            queue.note(&self.ledger, verdicts.waits);
+            queue.note(&self.ledger, decisions.pending_reasons);
             let reasons =
                 explain.into_iter().filter_map(|id| Some((id, queue.reason(&self.ledger, id)?.to_string())));
-            self.bridge.hear(Some(Briefing {
+            self.bridge.receive(Some(BridgeSyncReply {
                 refused,
-                news: self.ledger.news(since),
+                job_updates: self.ledger.job_updates(since),
                 reasons: reasons.collect(),
             }));
         }
     }
 
-    fn obey(&mut self, act: Act) {
+    fn obey(&mut self, request: ApiRequest) {
         let mut found = Vec::new();
-        match &act {
-            Act::Bind { pod, node } => self.edit(&pod.name, |pod| {
+        match &request {
+            ApiRequest::Bind { pod, node } => self.edit(&pod.name, |pod| {
                 assert_eq!(std::mem::replace(&mut pod["spec"]["nodeName"], json!(node)), Value::Null)
             }),
-            Act::Evict(pod, _) => self
+            ApiRequest::Evict(pod, _) => self
                 .edit(&pod.name, |pod| pod["metadata"]["deletionTimestamp"] = json!("2030-01-01T00:00:00Z")),
-            Act::Tell { pod, notice, .. } => self.edit(&pod.name, |pod| {
+            ApiRequest::Tell { pod, notice, .. } => self.edit(&pod.name, |pod| {
                 let condition = json!({"type": "PodScheduled", "status": "False", "message": notice.message});
                 pod["status"] = json!({"conditions": [condition], "nominatedNodeName": notice.nominated});
             }),
-            Act::Survey { node, .. } => {
+            ApiRequest::Survey { node, .. } => {
                 found.extend(
                     self.objects
                         .iter()
@@ -158,24 +158,26 @@ impl Stage {
                         .map(|(uid, _)| uid.clone()),
                 );
             }
-            Act::LookUp(pod) => found.extend(self.objects.get(&pod.name).map(|_| pod.uid.clone())),
-            Act::Announce { .. } => {}
+            ApiRequest::LookUp(pod) => found.extend(self.objects.get(&pod.name).map(|_| pod.uid.clone())),
+            ApiRequest::Announce { .. } => {}
         }
-        self.bridge.learn(act, Ok(found));
+        self.bridge.learn(request, Ok(found));
     }
 
     fn run(&mut self, ticks: u32) {
         for _ in 0..ticks {
             self.talk(1);
-            while let Some(act) = self.bridge.next_act() {
-                self.obey(act);
+            while let Some(request) = self.bridge.next_act() {
+                self.obey(request);
             }
         }
     }
 
-    fn next_binding(&mut self) -> Act {
+    fn next_binding(&mut self) -> ApiRequest {
         self.talk(4);
-        std::iter::from_fn(|| self.bridge.next_act()).find(|act| matches!(act, Act::Bind { .. })).unwrap()
+        std::iter::from_fn(|| self.bridge.next_act())
+            .find(|request| matches!(request, ApiRequest::Bind { .. }))
+            .unwrap()
     }
 
     /// Such as `a@n0 b@n1! c`, where `b` is terminating and `c` is not bound.
@@ -257,8 +259,8 @@ fn a_binding_is_tried_again_unless_it_is_refused_or_the_pod_is_bound_elsewhere()
     for failure in [Failure::Throttled(RETRY), Failure::Unsure(String::new()), Failure::Conflict] {
         let mut stage = Stage::new(1);
         stage.add_own("a", 1, 0);
-        let act = stage.next_binding();
-        stage.bridge.learn(act, Err(failure));
+        let request = stage.next_binding();
+        stage.bridge.learn(request, Err(failure));
         stage.run(15);
         assert_eq!((&*stage.picture(), stage.states()), ("a@n0", vec![State::Running]));
     }
@@ -270,7 +272,7 @@ fn a_binding_is_tried_again_unless_it_is_refused_or_the_pod_is_bound_elsewhere()
     stage.edit("a", |pod| pod["spec"]["nodeName"] = json!("n1"));
     stage.run(15);
     assert_eq!(stage.states(), [State::Finished; 2]);
-    assert_eq!(Vec::from_iter(stage.ledger.news(None).all.unwrap().residents.into_keys()), ["a"]);
+    assert_eq!(Vec::from_iter(stage.ledger.job_updates(None).all.unwrap().foreign_pods.into_keys()), ["a"]);
     assert_eq!(stage.objects["b"]["status"]["conditions"][0]["message"], "Kubernetes refused to bind b: no");
 }
 
@@ -292,9 +294,9 @@ fn a_bridge_that_is_blind_or_out_of_touch_binds_nothing_and_a_deposed_one_change
     let mut stage = Stage::new(1);
     stage.add_own("a", 1, 0);
     stage.talk(4);
-    stage.bridge.see(Sight::Listing(Kind::Pods));
+    stage.bridge.see(WatchEvent::Listing(Kind::Pods));
     assert!(stage.bridge.next_act().is_none() && stage.bridge.confer().is_none());
-    stage.bridge.see(Sight::Listed(Kind::Pods));
+    stage.bridge.see(WatchEvent::Listed(Kind::Pods));
     (0..13).for_each(|_| stage.bridge.set_time(stage.bridge.now + TICK));
     assert_eq!(stage.bridge.next_act(), None);
     stage.delete("a");
@@ -348,7 +350,7 @@ fn preemption_spares_budgets_and_equals_and_keeps_the_nominated_room() {
     let budget = json!({"metadata": {"namespace": "x"}, "spec": {"selector": {"matchLabels": {"app": "a"}}}});
     stage
         .bridge
-        .see(Sight::Budgets(Update::One("x/a".into(), Some(read::budget(from_value(budget).unwrap())))));
+        .see(WatchEvent::Budgets(Update::One("x/a".into(), Some(read::budget(from_value(budget).unwrap())))));
     stage.add(
         "meek",
         4,

@@ -119,7 +119,7 @@ pub struct Job {
 
 impl Job {
     /// Whether something other than berth runs it, and ends it.
-    pub fn is_outside(&self) -> bool {
+    pub fn is_external(&self) -> bool {
         self.key.is_some() || !self.pods.is_empty()
     }
 

@@ -13,7 +13,7 @@ use utoipa::ToSchema;
 pub use self::cluster::{Audit, Event, EventKind, ServerRole, ServerStatus, Status, Token};
 pub use self::jobs::{Array, Forecast, Job, JobDetail, JobEvent, JobWithEvents, Shortage};
 pub(crate) use self::jobs::{JobOutcome, JobState};
-pub use self::queues::{Account, Queue, Reservation};
+pub use self::queues::{Queue, Reservation, UserUsage};
 pub use self::resources::{Foreign, ForeignKind, Node, NodeState, Pool, Quarantined, Rack, Resources};
 
 /// A number that JSON shows without a fraction when it has none.

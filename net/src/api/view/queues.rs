@@ -43,7 +43,7 @@ pub struct Queue {
 
 /// One user's use of one queue.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Account {
+pub struct UserUsage {
     pub user: u32,
     pub queue: String,
     /// Attempts that have started.

@@ -16,8 +16,8 @@ use tokio::task::JoinSet;
 use super::{read_body, read_head, write};
 use crate::client::Target;
 use crate::transport::codec::MAX_FRAME;
-use crate::transport::{PREFIX, silent, vouch};
-use crate::{Dialer, Fault, Peer, Responded, lock, short_socket_path};
+use crate::transport::{PREFIX, silent, wrap_for_user};
+use crate::{Dialer, EncodedReply, Peer, RpcError, lock, short_socket_path};
 
 /// Longer than any caller waits.
 const CALL_TIMEOUT: Duration = Duration::from_secs(20);
@@ -99,9 +99,9 @@ impl Relay {
                             .forward(user, target, frame)
                             .await
                             .and_then(|reply| charge(allowance, reply));
-                        charged.unwrap_or_else(|fault| (Responded::refusal(frame, fault).0, None))
+                        charged.unwrap_or_else(|error| (EncodedReply::refusal(frame, error).0, None))
                     }
-                    Err(fault) => (Responded::refusal(&[], fault).0, None),
+                    Err(error) => (EncodedReply::refusal(&[], error).0, None),
                 };
                 let _ = (write(&mut *to.lock().await, number, &reply).await, cost, more);
             });
@@ -109,30 +109,32 @@ impl Relay {
     }
 
     /// A refusal is not final, since the caller may know of a change sooner or later than the agent does.
-    async fn check_member(&self, target: &Target) -> Result<(), Fault> {
+    async fn check_member(&self, target: &Target) -> Result<(), RpcError> {
         let is_known = lock(&self.peers).contains_key(target);
         let (address, is_member) = match target {
             Target::Server(address) => (address, self.directory.is_server(address)),
             Target::Agent(address) => (address, is_known || self.directory.is_agent(address).await),
         };
         if !is_member {
-            return Err(Fault::unavailable(format!("this host's agent knows no member at {address}")));
+            return Err(RpcError::unavailable(format!("this host's agent knows no member at {address}")));
         }
         Ok(())
     }
 
-    async fn forward(&self, user: Uid, target: Target, frame: &[u8]) -> Result<Vec<u8>, Fault> {
+    async fn forward(&self, user: Uid, target: Target, frame: &[u8]) -> Result<Vec<u8>, RpcError> {
         if let Some(own) = self.only.filter(|&own| own != user) {
             let own = own.0;
-            return Err(Fault::Refused(format!("this host's agent runs as user {own}, and serves no other")));
+            return Err(RpcError::Refused(format!(
+                "this host's agent runs as user {own}, and serves no other"
+            )));
         }
         if matches!(&target, Target::Server(address) | Target::Agent(address) if address.len() > MAX_ADDRESS)
         {
-            return Err(Fault::Refused(format!("an address may have {MAX_ADDRESS} bytes")));
+            return Err(RpcError::Refused(format!("an address may have {MAX_ADDRESS} bytes")));
         }
         tokio::time::timeout(CALL_TIMEOUT, self.check_member(&target))
             .await
-            .map_err(Fault::unavailable)??;
+            .map_err(RpcError::unavailable)??;
         let peer = {
             let mut peers = lock(&self.peers);
             if peers.len() >= MAX_PEERS {
@@ -144,13 +146,14 @@ impl Relay {
             };
             peers.entry(target).or_insert_with_key(dial).clone()
         };
-        let reply = tokio::time::timeout(CALL_TIMEOUT, peer.line.exchange(&vouch(user, frame)?)).await;
+        let reply =
+            tokio::time::timeout(CALL_TIMEOUT, peer.line.exchange(&wrap_for_user(user, frame)?)).await;
         reply.unwrap_or_else(|_| Err(silent(peer.address())))
     }
 }
 
 /// Where a call is to go, and the call.
-fn split_header(body: &[u8]) -> Result<(Target, &[u8]), Fault> {
+fn split_header(body: &[u8]) -> Result<(Target, &[u8]), RpcError> {
     let (_, mut frame) = PREFIX.open(body)?;
     let target = PREFIX.next(&mut frame)?;
     Ok((target, frame))
@@ -160,9 +163,9 @@ fn split_header(body: &[u8]) -> Result<(Target, &[u8]), Fault> {
 fn charge(
     allowance: Arc<Semaphore>,
     reply: Vec<u8>,
-) -> Result<(Vec<u8>, Option<OwnedSemaphorePermit>), Fault> {
+) -> Result<(Vec<u8>, Option<OwnedSemaphorePermit>), RpcError> {
     match allowance.try_acquire_many_owned((reply.len() as u32).saturating_sub(CALL_BYTES)) {
         Ok(more) => Ok((reply, Some(more))),
-        Err(_) => Err(Fault::unavailable("too many replies are unread; slow down")),
+        Err(_) => Err(RpcError::unavailable("too many replies are unread; slow down")),
     }
 }

@@ -14,9 +14,9 @@ use super::{read_body, read_head, write};
 use crate::client::Target;
 use crate::transport::codec::MAX_FRAME;
 use crate::transport::{PREFIX, too_large};
-use crate::{Dialer, Fault, Line, Peer, lock, short_socket_path};
+use crate::{Dialer, Peer, RpcError, Transport, lock, short_socket_path};
 
-type Waiting = oneshot::Sender<Result<Vec<u8>, Fault>>;
+type Waiting = oneshot::Sender<Result<Vec<u8>, RpcError>>;
 
 /// It connects again when the agent has restarted.
 pub(crate) struct Relayed(mpsc::UnboundedSender<(Vec<u8>, Waiting)>);
@@ -30,7 +30,7 @@ impl Relayed {
             while let Some(first) = queue.recv().await {
                 let waiting = Mutex::default();
                 let Err(error) = converse(&path, first, &mut queue, &waiting).await else { return };
-                let fault = Fault::NoAgent(format!("{}: {error}", path.display()));
+                let fault = RpcError::NoAgent(format!("{}: {error}", path.display()));
                 for (_, caller) in std::mem::take(&mut *lock(&waiting)) {
                     let _ = caller.send(Err(fault.clone()));
                 }
@@ -81,15 +81,15 @@ impl Dialer for Relayed {
     }
 }
 
-impl Line for Route {
-    fn exchange<'a>(&'a self, frame: &'a [u8]) -> BoxFuture<'a, Result<Vec<u8>, Fault>> {
+impl Transport for Route {
+    fn exchange<'a>(&'a self, frame: &'a [u8]) -> BoxFuture<'a, Result<Vec<u8>, RpcError>> {
         let send = async move {
             let (body, (caller, reply)) = ([&PREFIX.encode(&self.0)?, frame].concat(), oneshot::channel());
             if body.len() > MAX_FRAME {
                 return Err(too_large());
             }
             let _ = self.1.send((body, caller));
-            reply.await.map_err(Fault::unavailable)?
+            reply.await.map_err(RpcError::unavailable)?
         };
         send.boxed()
     }

@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use berth_net::api::steps::{Fence, Meet};
-use berth_net::{Dialer, Fault, Peer};
+use berth_net::api::steps::{Barrier, JoinBarrier};
+use berth_net::{Dialer, Peer, RpcError};
 use berth_sched::job::Attempt;
 use berth_sched::text::hostlist;
 use tokio::sync::watch;
 use uuid::Uuid;
 
-use super::Node;
+use super::AgentContext;
 use crate::supervisor::wire::Control;
 
 const HOLD: Duration = Duration::from_secs(1);
@@ -21,19 +21,20 @@ type Values = Vec<(String, String)>;
 
 /// The attempts that this node is first in.
 #[derive(Default)]
-pub(super) struct Hub(watch::Sender<BTreeMap<Attempt, Meeting>>);
+pub(super) struct BarrierServer(watch::Sender<BTreeMap<Attempt, BarrierState>>);
 
-struct Meeting {
+struct BarrierState {
     nodes: Vec<String>,
     /// By gang and round, each node's part by its first rank.
-    fences: BTreeMap<(Uuid, u32), BTreeMap<u32, Fence>>,
+    fences: BTreeMap<(Uuid, u32), BTreeMap<u32, Barrier>>,
 }
 
-impl Hub {
+impl BarrierServer {
     pub(super) fn open(&self, attempt: Attempt, own: &str, nodelist: &str) {
         let nodes = hostlist::expand(nodelist).unwrap_or_default();
         if nodes.len() > 1 && nodes[0] == own {
-            self.0.send_modify(|all| _ = all.insert(attempt, Meeting { nodes, fences: BTreeMap::new() }));
+            self.0
+                .send_modify(|all| _ = all.insert(attempt, BarrierState { nodes, fences: BTreeMap::new() }));
         }
     }
 
@@ -42,18 +43,21 @@ impl Hub {
     }
 
     /// Waits a while for the other nodes.
-    pub(super) async fn meet(&self, Meet { node, attempt, fence }: Meet) -> Result<Values, Fault> {
-        let (key @ (gang, round), size) = ((fence.gang, fence.round), u64::from(fence.size));
+    pub(super) async fn meet(
+        &self,
+        JoinBarrier { node, attempt, barrier }: JoinBarrier,
+    ) -> Result<Values, RpcError> {
+        let (key @ (gang, round), size) = ((barrier.gang, barrier.round), u64::from(barrier.size));
         let is_member = self.0.send_if_modified(|all| {
             let Some(meeting) = all.get_mut(&attempt).filter(|meeting| meeting.nodes.contains(&node)) else {
                 return false;
             };
             // Every node has passed the round before the last.
             round.checked_sub(2).map(|old| meeting.fences.remove(&(gang, old)));
-            meeting.fences.entry(key).or_default().insert(fence.first_rank, fence);
+            meeting.fences.entry(key).or_default().insert(barrier.first_rank, barrier);
             true
         });
-        let gathered = |all: &BTreeMap<Attempt, Meeting>| {
+        let gathered = |all: &BTreeMap<Attempt, BarrierState>| {
             let parts = all.get(&attempt)?.fences.get(&key)?.values();
             let is_complete = parts.clone().map(|part| u64::from(part.tasks)).sum::<u64>() >= size;
             is_complete.then(|| parts.flat_map(|part| part.values.clone()).collect())
@@ -65,27 +69,28 @@ impl Hub {
         .await;
         gathered(&self.0.borrow())
             .filter(|_| is_member)
-            .ok_or_else(|| Fault::unavailable("not every node is there yet"))
+            .ok_or_else(|| RpcError::unavailable("not every node is there yet"))
     }
 }
 
 /// Sees one barrier through, however long the other nodes take.
 pub(super) async fn relay(
-    node: Arc<Node>,
+    node: Arc<AgentContext>,
     attempt: Attempt,
-    fence: Fence,
+    barrier: Barrier,
     control: watch::Receiver<Control>,
 ) {
-    let (call, mut hub) = (Meet { node: node.name.clone(), attempt, fence }, None::<Peer>);
+    let (call, mut hub) = (JoinBarrier { node: node.name.clone(), attempt, barrier }, None::<Peer>);
     loop {
-        let address = control.borrow().steering.as_ref().and_then(|steering| steering.hub.clone());
+        let address =
+            control.borrow().controls.as_ref().and_then(|controls| controls.barrier_address.clone());
         if hub.as_ref().map(Peer::address) != address.as_deref() {
             hub = address.map(|address| node.endpoint.agent(&address));
         }
         if let Some(hub) = &hub
             && let Ok(values) = hub.call(&call, 3 * HOLD).await
         {
-            return node.supervisors.pass(attempt, &call.fence, values).await;
+            return node.supervisors.pass(attempt, &call.barrier, values).await;
         }
         tokio::time::sleep(RETRY).await;
     }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
 use berth_net::lock;
-use berth_sched::agent::{Slice, Units};
+use berth_sched::agent::{NodeResources, Units};
 use berth_sched::graph::Hardware;
 use rustix::thread::{CpuSet, sched_getaffinity};
 
@@ -14,7 +14,7 @@ use super::gpus;
 use super::gpus::Gpus;
 use crate::supervisor::Limits;
 
-pub struct Machine {
+pub struct LocalHardware {
     /// The CPUs that the agent may use, a physical core at a time, and socket by socket.
     cores: Vec<Vec<u64>>,
     sockets: u64,
@@ -44,11 +44,11 @@ fn by_id_within(units: &Units, count: u32) -> Units {
 }
 
 /// Where the agent has found no GPUs, it has only the inventory's word for them.
-fn own_gpus(found: &Gpus, slice: &Slice) -> Units {
+fn own_gpus(found: &Gpus, slice: &NodeResources) -> Units {
     by_id_within(&slice.gpus, if found.count() == 0 { u32::MAX } else { found.count() })
 }
 
-impl Machine {
+impl LocalHardware {
     pub fn find(gpu_devices: Option<Vec<PathBuf>>) -> Self {
         let allowed = sched_getaffinity(None).unwrap_or_default();
         let cpus = (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).map(|cpu| cpu as u64);
@@ -83,7 +83,7 @@ impl Machine {
     }
 
     /// The machine's GPUs, and which of them a slice has. It looks again if some may have appeared.
-    fn gpus_of(&self, slice: &Slice) -> (Gpus, Units) {
+    fn gpus_of(&self, slice: &NodeResources) -> (Gpus, Units) {
         let mut gpus = lock(&self.gpus).clone();
         if gpus.count() < slice.gpus.by_id().map_or(slice.gpus.of, |by_id| by_id.of) {
             gpus = self.find_gpus();
@@ -93,7 +93,7 @@ impl Machine {
     }
 
     /// The inventory may count cores or threads. A node with more than there are is invented, and gets no such limit.
-    fn cpus_of(&self, slice: &Slice) -> Option<Vec<u64>> {
+    fn cpus_of(&self, slice: &NodeResources) -> Option<Vec<u64>> {
         let mut units = self.cores.clone();
         if slice.cores.of as usize > units.len() {
             units = self.cores.iter().flatten().map(|&cpu| vec![cpu]).collect();
@@ -104,7 +104,7 @@ impl Machine {
         (cores.of as usize <= units.len() && !cpus.is_empty()).then(|| cpus.into_iter().collect())
     }
 
-    pub(super) fn limits(&self, slice: &Slice, processes: u64) -> Limits {
+    pub(super) fn limits(&self, slice: &NodeResources, processes: u64) -> Limits {
         let (gpus, own) = self.gpus_of(slice);
         Limits {
             cpus: self.cpus_of(slice),
@@ -115,7 +115,7 @@ impl Machine {
     }
 
     /// On a node with GPUs, a job sees only its own, which may be none.
-    pub(super) fn gpu_variables(&self, slice: &Slice, is_fenced: bool) -> Vec<(String, String)> {
+    pub(super) fn gpu_variables(&self, slice: &NodeResources, is_fenced: bool) -> Vec<(String, String)> {
         let gpus = lock(&self.gpus).clone();
         let own = own_gpus(&gpus, slice);
         let variables = gpus.variables(&own.held, is_fenced).into_iter().filter(|_| own.of > 0);
@@ -137,20 +137,24 @@ mod tests {
     fn gpus_that_appear_after_the_agent_has_started_are_barred() {
         let dir = tempfile::tempdir().unwrap();
         let files = ["null", "zero"].map(|name| dir.path().join(name));
-        let machine = Machine::find(Some(files.to_vec()));
+        let machine = LocalHardware::find(Some(files.to_vec()));
         assert_eq!(machine.hardware().gpus, 0);
         for file in &files {
             std::os::unix::fs::symlink(Path::new("/dev").join(file.file_name().unwrap()), file).unwrap();
         }
-        let slice = Slice { gpus: Units { held: vec![0], of: 2, ids: Vec::new() }, ..Slice::default() };
+        let slice = NodeResources {
+            gpus: Units { held: vec![0], of: 2, ids: Vec::new() },
+            ..NodeResources::default()
+        };
         assert_eq!(machine.limits(&slice, 1).barred, [rustix::fs::makedev(1, 5)]);
     }
 
     #[test]
     fn a_job_gets_the_cores_and_gpus_that_its_ids_name() {
         let cores = vec![vec![0], vec![1]];
-        let machine = Machine { cores, sockets: 1, gpu_devices: Some(Vec::new()), gpus: Mutex::default() };
-        let mut slice = Slice {
+        let machine =
+            LocalHardware { cores, sockets: 1, gpu_devices: Some(Vec::new()), gpus: Mutex::default() };
+        let mut slice = NodeResources {
             cores: Units { held: vec![0], of: 1, ids: vec![1] },
             gpus: Units { held: vec![0], of: 2, ids: vec![2, 3] },
             memory: 0,

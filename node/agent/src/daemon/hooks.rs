@@ -11,8 +11,8 @@ use std::time::Duration;
 use berth_sched::job::Attempt;
 use berth_sched::text::units::format_duration;
 
-use super::Node;
-use crate::supervisor::{Group, Mark};
+use super::AgentContext;
+use crate::supervisor::{ProcessGroup, ProcessGroupId};
 
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// How much of a failed hook's output goes into the reason.
@@ -22,7 +22,7 @@ const TAIL_BYTES: u64 = 400;
 pub(super) type Variables = Vec<(String, String)>;
 
 pub(super) fn variables(
-    node: &Node,
+    node: &AgentContext,
     attempt: Attempt,
     more: impl IntoIterator<Item = (&'static str, String)>,
 ) -> Variables {
@@ -36,7 +36,7 @@ pub(super) fn variables(
 
 pub(super) struct Hook {
     name: &'static str,
-    group: Group,
+    group: ProcessGroup,
     output: File,
     timeout: Duration,
     kill_timeout: Duration,
@@ -44,7 +44,7 @@ pub(super) struct Hook {
 
 impl Hook {
     pub(super) fn start(
-        node: &Node,
+        node: &AgentContext,
         name: &'static str,
         program: &Path,
         variables: &Variables,
@@ -61,7 +61,7 @@ impl Hook {
             command.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output.try_clone()?);
             Ok(Self {
                 name,
-                group: Group::spawn(&mut command)?,
+                group: ProcessGroup::spawn(&mut command)?,
                 output,
                 timeout: node.config.hooks.timeout,
                 kill_timeout: node.config.jobs.kill_timeout,
@@ -70,7 +70,7 @@ impl Hook {
         start().map_err(|error| format!("cannot run the {name} hook {}: {error}", program.display()))
     }
 
-    pub(super) fn mark(&self) -> Option<Mark> {
+    pub(super) fn mark(&self) -> Option<ProcessGroupId> {
         self.group.mark()
     }
 

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{fs, io};
 
-use berth_net::Fault;
+use berth_net::RpcError;
 use berth_net::api::permissions::check_owner;
 use berth_net::api::steps::{ReadOutput, Stream};
 use berth_sched::job::{Attempt, Uid};
@@ -45,20 +45,20 @@ impl Kept {
     }
 
     /// A file of output belongs to its job's user, so that is known for as long as the file is there.
-    pub(super) fn read(&self, call: &ReadOutput, asker: Option<Uid>) -> Result<ByteBuf, Fault> {
+    pub(super) fn read(&self, call: &ReadOutput, caller: Option<Uid>) -> Result<ByteBuf, RpcError> {
         let mut file = match File::open(self.path(call.attempt, call.stream)) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(ByteBuf::new()),
-            opened => opened.map_err(Fault::unavailable)?,
+            opened => opened.map_err(RpcError::unavailable)?,
         };
-        let found = file.metadata().map_err(Fault::unavailable)?;
+        let found = file.metadata().map_err(RpcError::unavailable)?;
         // It is handed over while it is empty.
         if found.len() == 0 {
             return Ok(ByteBuf::new());
         }
-        check_owner(call.attempt.job, Uid(found.uid()), asker)?;
+        check_owner(call.attempt.job, Uid(found.uid()), caller)?;
         let mut bytes = Vec::new();
-        file.seek(io::SeekFrom::Start(call.offset)).map_err(Fault::unavailable)?;
-        file.take(CHUNK).read_to_end(&mut bytes).map_err(Fault::unavailable)?;
+        file.seek(io::SeekFrom::Start(call.offset)).map_err(RpcError::unavailable)?;
+        file.take(CHUNK).read_to_end(&mut bytes).map_err(RpcError::unavailable)?;
         Ok(bytes.into())
     }
 

@@ -16,7 +16,7 @@ use crate::supervisor::uptime;
 
 const WITNESSES: Format = Format::new("list of witnesses");
 
-pub(super) struct Holder {
+pub(super) struct NodeLeases {
     path: PathBuf,
     /// The leases of the attempts that this agent has prepared. One may wait long for its other nodes to start.
     prepared: Mutex<BTreeMap<Attempt, Lease>>,
@@ -26,7 +26,7 @@ pub(super) struct Holder {
     has_leases: AtomicBool,
 }
 
-impl Holder {
+impl NodeLeases {
     pub(super) fn open(dir: &Path) -> (Self, Witnesses) {
         let path = dir.join("witnesses");
         let stored = std::fs::read(&path).ok().and_then(|bytes| WITNESSES.decode(&bytes).ok());
@@ -49,7 +49,7 @@ impl Holder {
     }
 }
 
-impl LeaseHolder for Holder {
+impl LeaseHolder for NodeLeases {
     fn now(&self) -> Uptime {
         uptime()
     }

@@ -7,11 +7,11 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use berth_net::api::agents::IsAgent;
 use berth_net::api::joining::{Renew, Roster, ShowRoster};
-use berth_net::config::Member;
+use berth_net::config::ServerAddress;
 use berth_net::daemon::DaemonContext;
-use berth_net::{Directory, Endpoint, KnownServers, Link, Relay, renewal};
+use berth_net::{AgentLink, Directory, Endpoint, KnownServers, Relay, renewal};
 use berth_sched::job::Uid;
-use berth_sched::ledger::Members;
+use berth_sched::ledger::Revocations;
 use futures_util::future::BoxFuture;
 use tokio::sync::watch;
 
@@ -20,9 +20,9 @@ const LONGEST_BETWEEN_ROSTERS: Duration = Duration::from_secs(30);
 
 /// The members that a user's call may be relayed to.
 struct Cluster {
-    link: Arc<Link>,
+    link: Arc<AgentLink>,
     /// The agent's config may name a server otherwise than the cluster does.
-    configured: Vec<Member>,
+    configured: Vec<ServerAddress>,
 }
 
 impl Directory for Cluster {
@@ -40,8 +40,8 @@ impl Directory for Cluster {
 pub(super) async fn keep(
     daemon: &DaemonContext,
     endpoint: &Endpoint,
-    link: &Arc<Link>,
-    members: &watch::Sender<Members>,
+    link: &Arc<AgentLink>,
+    members: &watch::Sender<Revocations>,
 ) -> Result<Infallible> {
     if let Some(path) = &daemon.config.socket {
         let own = Some(rustix::process::geteuid()).filter(|own| !own.is_root()).map(|own| Uid(own.as_raw()));
@@ -66,7 +66,7 @@ pub(super) async fn keep(
     let roll_call = async {
         loop {
             let mut group = link.group();
-            let Roster { servers, members: latest } = link.call(&ShowRoster).await?;
+            let Roster { servers, revocations: latest } = link.call(&ShowRoster).await?;
             link.redial(endpoint, &servers);
             known.replace(servers);
             // The next server that it asks may be further behind.

@@ -24,49 +24,49 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use berth_net::api::agents::{AskWitness, Inspect, Nudge, ShowWitness, Welcome};
+use berth_net::api::agents::{AskWitness, Inspect, ShowWitness, WakeAgent, Welcome};
 use berth_net::api::joining::ShowIssuer;
 use berth_net::api::permissions::check_member;
-use berth_net::api::steps::{Meet, ReadOutput, StepCall};
+use berth_net::api::steps::{JoinBarrier, ReadOutput, StepCall};
 use berth_net::config::{AGENT_PORT, Config};
-use berth_net::daemon::{DaemonContext, lasting, resolve};
-use berth_net::{Call, Endpoint, Fault, Incoming, Leases, Link, Responded, Role};
+use berth_net::daemon::{DaemonContext, permanent, resolve};
+use berth_net::{AgentLink, Call, EncodedReply, Endpoint, Incoming, Leases, Role, RpcError};
 use berth_sched::agent::{Agent, Effect, Identity, Input, Inspection};
 use berth_sched::job::Attempt;
-use berth_sched::ledger::Members;
+use berth_sched::ledger::Revocations;
 use tokio::sync::{mpsc, watch};
 
 use self::attempt::Worker;
-use self::barriers::Hub;
-pub use self::hardware::Machine;
+use self::barriers::BarrierServer;
+pub use self::hardware::LocalHardware;
 use self::kept::Kept;
-use self::leases::Holder;
+use self::leases::NodeLeases;
 pub use self::record::Record;
 use self::spool::Spool;
 pub use self::spool::UNREADABLE;
 pub use self::ssd::check_storage;
-use self::supervisor_client::Supervisors;
+use self::supervisor_client::SupervisorClient;
 use crate::supervisor::Hierarchies;
-use crate::supervisor::wire::{Control, Opening};
+use crate::supervisor::wire::{Control, FirstMessage};
 
 const TEARDOWN_RETRY: Duration = Duration::from_secs(10);
 
 /// What the agent's tasks share.
-struct Node {
+struct AgentContext {
     name: String,
     config: Config,
     endpoint: Endpoint,
-    link: Arc<Link>,
-    hub: Hub,
+    link: Arc<AgentLink>,
+    barriers: BarrierServer,
     identity: Identity,
-    holder: Arc<Holder>,
+    holder: Arc<NodeLeases>,
     leases: Arc<Leases>,
     spool: Spool,
     kept: Kept,
-    supervisors: Supervisors,
+    supervisors: SupervisorClient,
     hierarchies: Hierarchies,
-    machine: Machine,
-    members: watch::Sender<Members>,
+    machine: LocalHardware,
+    members: watch::Sender<Revocations>,
     /// Bounded by the work in hand: each effect sends a few inputs at most.
     inputs: mpsc::UnboundedSender<Input>,
     attempts: watch::Sender<Vec<Attempt>>,
@@ -98,20 +98,20 @@ pub async fn serve(daemon: &DaemonContext, stop: &watch::Sender<()>) -> Result<(
 ///
 /// The ledger has then given its jobs up, and no later agent will end them, so the caller must [`reap`] them.
 pub fn is_dismissal(error: &anyhow::Error) -> bool {
-    error.is::<Replaced>() || matches!(error.downcast_ref(), Some(Fault::Removed(_)))
+    error.is::<Replaced>() || matches!(error.downcast_ref(), Some(RpcError::Removed(_)))
 }
 
 /// Kills the jobs of an agent that has gone for good.
 pub async fn reap(daemon: &DaemonContext) -> Result<()> {
-    let supervisors = Supervisors::of(&daemon.dir);
+    let supervisors = SupervisorClient::of(&daemon.dir);
     let control = watch::Sender::new(Control { stop: Some(Some(Duration::ZERO)), ..Control::default() });
     for (attempt, mut record, _) in Spool::open(&daemon.dir)?.recover(daemon.config.jobs.kill_timeout).await?
     {
         for id in supervisors.all() {
             let Ok(connection) = supervisors.connect(&id).await else { continue };
-            let _ = supervisor_client::attend(
+            let _ = supervisor_client::attach(
                 connection,
-                Opening::Attend(attempt, None),
+                FirstMessage::Attach(attempt, None),
                 control.subscribe(),
                 |_| {},
             )
@@ -129,7 +129,7 @@ fn find_cgroups(config: &Config, has_gpus: bool) -> Result<Hierarchies> {
         found = Hierarchies::find(config.job_cgroup.as_deref())?;
     }
     found.enable_controllers();
-    if Machine::has_mig_instances() {
+    if LocalHardware::has_mig_instances() {
         tracing::warn!("a GPU is split by MIG; berth grants whole GPUs, and counts it as one");
     }
     if !found.are_any() {
@@ -157,13 +157,13 @@ fn listen_address(config: &Config) -> Result<SocketAddr> {
 }
 
 async fn serve_node(daemon: &DaemonContext, closing: &watch::Sender<()>) -> Result<()> {
-    let (config, badge) = (daemon.config.clone(), daemon.credentials.badge());
-    let (path, role) = (config.credentials.display(), &badge.role);
+    let (config, identity) = (daemon.config.clone(), daemon.credentials.identity());
+    let (path, role) = (config.credentials.display(), &identity.role);
     let Some(name) = role.host().map(str::to_owned) else {
-        return Err(lasting(anyhow!("{path} belongs to {role}; an agent needs its node's")));
+        return Err(permanent(anyhow!("{path} belongs to {role}; an agent needs its node's")));
     };
-    if badge.has_expired() {
-        return Err(lasting(anyhow!("the certificate in {path} has expired; join again with a new token")));
+    if identity.has_expired() {
+        return Err(permanent(anyhow!("the certificate in {path} has expired; join again with a new token")));
     }
     let is_login = matches!(role, Role::Login(_));
     let endpoint = match is_login {
@@ -171,30 +171,30 @@ async fn serve_node(daemon: &DaemonContext, closing: &watch::Sender<()>) -> Resu
         false => Endpoint::listen(&daemon.credentials, listen_address(&config)?)?,
     };
     let ((inputs, received), members) = (mpsc::unbounded_channel(), watch::Sender::default());
-    let link = Arc::new(Link::new(&endpoint, &config, &name, inputs.clone()));
+    let link = Arc::new(AgentLink::new(&endpoint, &config, &name, inputs.clone()));
     (daemon.on_ready)();
     let work = async {
         if is_login {
             tracing::info!(host = name, "agent started, for users only");
             return std::future::pending().await;
         }
-        let machine = Machine::find(config.nodes.gpu_devices.clone());
+        let machine = LocalHardware::find(config.nodes.gpu_devices.clone());
         let unusable = || format!("cannot use {}", daemon.dir.display());
         let spool = Spool::open(&daemon.dir).with_context(unusable)?;
-        let (holder, witnesses) = Holder::open(&daemon.dir);
+        let (holder, witnesses) = NodeLeases::open(&daemon.dir);
         let holder = Arc::new(holder);
-        let node = Node {
+        let node = AgentContext {
             identity: spool.identity().with_context(unusable)?,
             leases: Arc::new(Leases::new(&name, holder.clone(), witnesses)),
             holder,
             spool,
             kept: Kept::open(&daemon.dir).with_context(unusable)?,
-            supervisors: Supervisors::of(&daemon.dir),
+            supervisors: SupervisorClient::of(&daemon.dir),
             hierarchies: find_cgroups(&config, machine.hardware().gpus > 0)?,
             endpoint: endpoint.clone(),
             link: link.clone(),
             members: members.clone(),
-            hub: Hub::default(),
+            barriers: BarrierServer::default(),
             attempts: watch::Sender::default(),
             has_started: AtomicBool::new(false),
             name,
@@ -212,11 +212,11 @@ async fn serve_node(daemon: &DaemonContext, closing: &watch::Sender<()>) -> Resu
 
 /// Returns once it has been told to close, and can.
 async fn run_jobs(
-    node: Arc<Node>,
+    node: Arc<AgentContext>,
     mut received: mpsc::UnboundedReceiver<Input>,
     closing: &watch::Sender<()>,
 ) -> Result<()> {
-    let Node { name, config, endpoint, link, .. } = &*node;
+    let AgentContext { name, config, endpoint, link, .. } = &*node;
     let hardware = node.machine.hardware();
     // Leases and witnesses must work even while all servers are down.
     let answering = node.clone();
@@ -229,7 +229,7 @@ async fn run_jobs(
         (None, any) if any.ip().is_unspecified() => format!("{name}:{}", any.port()),
         (None, own) => own.to_string(),
     };
-    let Welcome { floor, version, .. } = link.hello(node.identity).await?;
+    let Welcome { min_index, version, .. } = link.hello(node.identity).await?;
     node.spool.note_admission();
     if config.nodes.check_hardware {
         watchdog::declare(&node, hardware).await?;
@@ -237,7 +237,7 @@ async fn run_jobs(
     }
     tracing::info!(node = name, address, ?hardware, "agent started");
 
-    let mut agent = Agent::new(address, node.config.hooks.ssd_teardown_revokes, floor, version);
+    let mut agent = Agent::new(address, node.config.hooks.ssd_teardown_revokes, min_index, version);
     let mut workers = BTreeMap::new();
     for (attempt, record, found) in recovered {
         let take_over = agent.recover(attempt, record.progress.clone(), found.started);
@@ -247,7 +247,7 @@ async fn run_jobs(
     node.attempts.send_replace(agent.attempts());
     let reports = watch::Sender::new(None);
     node.has_started.store(true, Ordering::Relaxed);
-    let watch = link.clone().watch(node.identity, node.leases.clone(), floor, node.attempts.subscribe());
+    let watch = link.clone().watch(node.identity, node.leases.clone(), min_index, node.attempts.subscribe());
     let mut replaced = tokio::spawn(watch);
     tokio::spawn(link.clone().report(reports.subscribe()));
     tokio::spawn(watchdog::watch_supervisors(node.clone()));
@@ -278,27 +278,27 @@ async fn run_jobs(
         reports.send_replace(agent.report());
         // Tasks that it has only now started reach their supervisor in one more turn.
         if agent.may_exit() {
-            node.tell(Input::Close);
+            node.send(Input::Close);
         }
     }
 }
 
-fn dispatch(node: &Arc<Node>, workers: &mut BTreeMap<Attempt, Worker>, effect: Effect) {
+fn dispatch(node: &Arc<AgentContext>, workers: &mut BTreeMap<Attempt, Worker>, effect: Effect) {
     match effect {
         Effect::TearDown(order) => {
             let node = node.clone();
             tokio::spawn(async move {
-                node.tell(Input::TornDown(order.attempt, ssd::tear_down(&node, &order).await))
+                node.send(Input::TornDown(order.attempt, ssd::tear_down(&node, &order).await))
             });
         }
         Effect::Forget(attempt) => {
             workers.remove(&attempt).inspect(|worker| worker.push(effect));
-            node.hub.close(attempt);
+            node.barriers.close(attempt);
         }
         Effect::Prepare(attempt, _)
         | Effect::Start(attempt)
         | Effect::Stop(attempt, _)
-        | Effect::Steer(attempt, _)
+        | Effect::Control(attempt, _)
         | Effect::Clean(attempt, _)
         | Effect::Record(attempt, _) => {
             workers
@@ -309,30 +309,30 @@ fn dispatch(node: &Arc<Node>, workers: &mut BTreeMap<Attempt, Worker>, effect: E
     }
 }
 
-impl Node {
-    fn tell(&self, input: Input) {
+impl AgentContext {
+    fn send(&self, input: Input) {
         // It fails only while the agent exits.
         let _ = self.inputs.send(input);
     }
 
-    async fn answer(self: Arc<Self>, incoming: Incoming) -> Responded {
-        if let Err(fault) = check_member(&self.members.borrow(), incoming.badge()) {
-            return incoming.refuse(fault);
+    async fn answer(self: Arc<Self>, incoming: Incoming) -> EncodedReply {
+        if let Err(error) = check_member(&self.members.borrow(), incoming.identity()) {
+            return incoming.refuse(error);
         }
-        let asker = incoming.user();
+        let caller = incoming.user();
         match incoming.method() {
             AskWitness::METHOD => incoming.answer(async |call| self.leases.ask(&call)).await,
             ShowWitness::METHOD => incoming.answer(async |call| self.leases.show(&call)).await,
             _ if !self.has_started.load(Ordering::Relaxed) => {
-                incoming.refuse(Fault::unavailable("its agent is starting"))
+                incoming.refuse(RpcError::unavailable("its agent is starting"))
             }
             ShowIssuer::METHOD => incoming.answer(async |ShowIssuer(())| Ok(self.endpoint.issuer())).await,
-            ReadOutput::METHOD => incoming.answer(async |call| self.kept.read(&call, asker)).await,
-            StepCall::METHOD => incoming.answer(|call| self.supervisors.step(call, asker)).await,
-            Meet::METHOD => incoming.answer(|call| self.hub.meet(call)).await,
+            ReadOutput::METHOD => incoming.answer(async |call| self.kept.read(&call, caller)).await,
+            StepCall::METHOD => incoming.answer(|call| self.supervisors.step(call, caller)).await,
+            JoinBarrier::METHOD => incoming.answer(|call| self.barriers.meet(call)).await,
             Inspect::METHOD => incoming.answer(async |call| self.inspect(&call)).await,
-            Nudge::METHOD => {
-                let nudge = async |nudge: Nudge| {
+            WakeAgent::METHOD => {
+                let nudge = async |nudge: WakeAgent| {
                     self.link.nudge(nudge);
                     Ok(())
                 };
@@ -342,12 +342,17 @@ impl Node {
         }
     }
 
-    fn inspect(&self, Inspect { node }: &Inspect) -> Result<Inspection, Fault> {
+    fn inspect(&self, Inspect { node }: &Inspect) -> Result<Inspection, RpcError> {
         if *node != self.name {
-            return Err(Fault::unavailable(format!("the agent of {} is at its address", self.name)));
+            return Err(RpcError::unavailable(format!("the agent of {} is at its address", self.name)));
         }
-        let shares =
-            self.config.ssd_dir.as_deref().map(spool::attempts_in).transpose().map_err(Fault::unavailable)?;
+        let shares = self
+            .config
+            .ssd_dir
+            .as_deref()
+            .map(spool::attempts_in)
+            .transpose()
+            .map_err(RpcError::unavailable)?;
         Ok(Inspection {
             attempts: self.attempts.borrow().clone(),
             shares,

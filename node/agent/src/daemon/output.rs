@@ -6,15 +6,15 @@ use std::path::{Path, PathBuf};
 
 use berth_net::api::steps::Stream;
 use berth_sched::agent::{Failure, Launch};
-use berth_sched::job::{Attempt, Lead, Output, expand_path};
+use berth_sched::job::{Attempt, JobKind, Output, expand_path};
 
-use super::Node;
+use super::AgentContext;
 use crate::supervisor::Owner;
 use crate::supervisor::wire::Destination;
 
 /// Returns where standard output and standard error go. It may block.
 pub(super) fn prepare(
-    node: &Node,
+    node: &AgentContext,
     attempt: Attempt,
     launch: &Launch,
     owner: &Owner,
@@ -39,14 +39,14 @@ pub(super) fn prepare(
         // The elements of an array that share a file must not empty it for one another.
         let is_own = launch.element.is_none() || pattern.contains("%j") || pattern.contains("%a");
         // No task starts before every node is past this point for the first time.
-        let may_be_in_use = is_repeated && spec.lead == Lead::Tasks && launch.nodes > 1;
+        let may_be_in_use = is_repeated && spec.kind == JobKind::Tasks && launch.nodes > 1;
         // A device cannot be truncated, and need not be.
         if attempt.number == 1 && is_own && !spec.append && !may_be_in_use {
             let _ = owner.act(|| file.set_len(0));
         }
         Ok(Destination::Named(path))
     };
-    if spec.lead == Lead::Client || (spec.lead != Lead::Tasks && launch.node_index > 0) {
+    if spec.kind == JobKind::Client || (spec.kind != JobKind::Tasks && launch.node_index > 0) {
         return Ok([Destination::Nowhere, Destination::Nowhere]);
     }
     owner.check_directory(&spec.cwd).map_err(Failure::Job)?;

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::hooks::Variables;
 use super::supervisor_client::SupervisorId;
-use crate::supervisor::{Mark, Pen};
+use crate::supervisor::{ProcessGroupId, ProcessTracker};
 
 const RECORD: Format = Format::new("attempt record");
 
@@ -22,8 +22,8 @@ const RECORD: Format = Format::new("attempt record");
 pub struct Record {
     pub(super) variables: Variables,
     pub(super) progress: Progress,
-    pub(super) groups: Vec<Mark>,
-    pub(super) pen: Option<Pen>,
+    pub(super) groups: Vec<ProcessGroupId>,
+    pub(super) tracker: Option<ProcessTracker>,
     /// Whether its tasks may have been handed to the supervisor.
     pub(super) is_supervised: bool,
     /// Whether some of its processes have outlasted SIGKILL.
@@ -42,15 +42,15 @@ pub(super) struct Found {
 
 impl Record {
     /// Kills every process that it names.
-    pub(super) async fn kill(&mut self, patience: Duration) {
+    pub(super) async fn kill(&mut self, timeout: Duration) {
         let groups = std::mem::take(&mut self.groups);
-        let pen = self.pen.take();
+        let tracker = self.tracker.take();
         let kill = async {
-            join_all(groups.iter().map(Mark::kill)).await;
-            OptionFuture::from(pen.as_ref().map(Pen::empty)).await;
+            join_all(groups.iter().map(ProcessGroupId::kill)).await;
+            OptionFuture::from(tracker.as_ref().map(ProcessTracker::empty)).await;
         };
-        self.is_stuck |= tokio::time::timeout(patience, kill).await.is_err();
-        OptionFuture::from(pen.as_ref().map(Pen::remove)).await;
+        self.is_stuck |= tokio::time::timeout(timeout, kill).await.is_err();
+        OptionFuture::from(tracker.as_ref().map(ProcessTracker::remove)).await;
     }
 
     /// It has the lowest version that holds it, so that an agent can be rolled back until the cluster is upgraded.

@@ -5,15 +5,17 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::Result;
-use berth_net::api::agents::{Inspect, Nudge, ShowWitness, Welcome};
+use berth_net::api::agents::{Inspect, ShowWitness, WakeAgent, Welcome};
 use berth_net::api::resources::ListNodes;
-use berth_net::api::servers::TakeCensus;
+use berth_net::api::servers::CountJobs;
 use berth_net::api::steps::{ReadOutput, StepCall};
 use berth_net::daemon::DaemonContext;
-use berth_net::{Call, Client, Dialer, Endpoint, Fault, Incoming, LeaseHolder, Leases, Link, Peer, lock};
+use berth_net::{
+    AgentLink, Call, Client, Dialer, Endpoint, Incoming, LeaseHolder, Leases, Peer, RpcError, lock,
+};
 use berth_sched::agent::lease::{Renewal, Uptime, Witnesses};
 use berth_sched::agent::{Agent, Effect, Identity, Input, Inspection, Launch, TornDown};
-use berth_sched::job::{Abort, Attempt, Lead, Outcome};
+use berth_sched::job::{Abort, Attempt, JobKind, Outcome};
 use berth_sched::text::units::format_duration;
 use tokio::sync::{Semaphore, mpsc, watch};
 use tokio::task::JoinSet;
@@ -35,7 +37,7 @@ struct Rack {
 
 struct Node {
     rack: Arc<Rack>,
-    link: Arc<Link>,
+    link: Arc<AgentLink>,
     identity: Identity,
     leases: Arc<Leases>,
     attempts: watch::Sender<Vec<Attempt>>,
@@ -76,7 +78,7 @@ pub(super) async fn serve(daemon: &DaemonContext) -> Result<()> {
     let identity = Identity { process: Uuid::new_v4(), ..Identity::default() };
     let starting = Arc::new(Semaphore::new(STARTING_AT_ONCE));
     loop {
-        let now = Some(client.call_patiently(&TakeCensus).await?.machine);
+        let now = Some(client.call_patiently(&CountJobs).await?.machine);
         if std::mem::replace(&mut machine, now) == now {
             tokio::time::sleep(MACHINE_POLL).await;
             continue;
@@ -94,7 +96,7 @@ pub(super) async fn serve(daemon: &DaemonContext) -> Result<()> {
             lock(&nodes).entry(name).or_insert_with_key(|name| {
                 let inputs = mpsc::unbounded_channel();
                 let link =
-                    Link::new(&**rack, &daemon.config, name, inputs.0.clone()).placed_by(&place).into();
+                    AgentLink::new(&**rack, &daemon.config, name, inputs.0.clone()).placed_by(&place).into();
                 let leases = Arc::new(Leases::new(name, Arc::new(NoLeases), Witnesses::default()));
                 let node = Arc::new(Node {
                     rack: rack.clone(),
@@ -110,9 +112,9 @@ pub(super) async fn serve(daemon: &DaemonContext) -> Result<()> {
     }
 }
 
-async fn answer(nodes: Nodes, incoming: Incoming) -> berth_net::Responded {
+async fn answer(nodes: Nodes, incoming: Incoming) -> berth_net::EncodedReply {
     let find =
-        |node| lock(&nodes).get(&node).cloned().ok_or_else(|| Fault::unavailable("it has not started"));
+        |node| lock(&nodes).get(&node).cloned().ok_or_else(|| RpcError::unavailable("it has not started"));
     let inspect = async |Inspect { node }| {
         let node = find(node)?;
         let shares = lock(&node.rack.shares).iter().copied().collect();
@@ -124,8 +126,10 @@ async fn answer(nodes: Nodes, incoming: Incoming) -> berth_net::Responded {
     };
     match incoming.method() {
         Inspect::METHOD => incoming.answer(inspect).await,
-        Nudge::METHOD => {
-            incoming.answer(async |call: Nudge| find(call.node.clone()).map(|own| own.link.nudge(call))).await
+        WakeAgent::METHOD => {
+            incoming
+                .answer(async |call: WakeAgent| find(call.node.clone()).map(|own| own.link.nudge(call)))
+                .await
         }
         ShowWitness::METHOD => {
             incoming.answer(async |call: ShowWitness| find(call.node.clone())?.leases.show(&call)).await
@@ -133,7 +137,7 @@ async fn answer(nodes: Nodes, incoming: Incoming) -> berth_net::Responded {
         ReadOutput::METHOD => incoming.answer(async |_: ReadOutput| Ok(Default::default())).await,
         StepCall::METHOD => {
             incoming
-                .answer(async |_: StepCall| Err(Fault::Refused("simulated nodes run no steps".into())))
+                .answer(async |_: StepCall| Err(RpcError::Refused("simulated nodes run no steps".into())))
                 .await
         }
         _ => incoming.unknown(),
@@ -144,9 +148,14 @@ type Channel = (mpsc::UnboundedSender<Input>, mpsc::UnboundedReceiver<Input>);
 
 async fn play(node: Arc<Node>, address: String, starting: Arc<Semaphore>, (inputs, mut received): Channel) {
     let (link, mut turn) = (node.link.clone(), starting.acquire().await.ok());
-    let Ok(Welcome { floor, version, .. }) = link.hello(node.identity).await else { return };
-    let (mut agent, reports) = (Agent::new(address, false, floor, version), watch::Sender::new(None));
-    tokio::spawn(link.clone().watch(node.identity, node.leases.clone(), floor, node.attempts.subscribe()));
+    let Ok(Welcome { min_index, version, .. }) = link.hello(node.identity).await else { return };
+    let (mut agent, reports) = (Agent::new(address, false, min_index, version), watch::Sender::new(None));
+    tokio::spawn(link.clone().watch(
+        node.identity,
+        node.leases.clone(),
+        min_index,
+        node.attempts.subscribe(),
+    ));
     tokio::spawn(link.report(reports.subscribe()));
     let mut stage = Stage { rack: node.rack.clone(), inputs, tasks: BTreeMap::new() };
     while let Some(input) = received.recv().await {
@@ -187,7 +196,9 @@ impl Task {
     fn of(Launch { spec, node_index, .. }: &Launch) -> Self {
         let words = spec.tasks.first().map_or(&[][..], |task| &task.command);
         let (lasts, exit_code) = match words.first().and_then(|program| program.rsplit('/').next()) {
-            _ if spec.lead == Lead::Client || (spec.lead != Lead::Tasks && *node_index > 0) => (None, 0),
+            _ if spec.kind == JobKind::Client || (spec.kind != JobKind::Tasks && *node_index > 0) => {
+                (None, 0)
+            }
             Some("sleep") => {
                 (words.get(1).and_then(|span| Duration::try_from_secs_f64(span.parse().ok()?).ok()), 0)
             }
@@ -201,7 +212,7 @@ impl Stage {
     fn perform(&mut self, effect: Effect) -> Option<Input> {
         match effect {
             Effect::Prepare(attempt, launch) => {
-                lock(&self.rack.shares).extend(launch.ssd.filter(|ssd| ssd.keeper).map(|_| attempt));
+                lock(&self.rack.shares).extend(launch.ssd.filter(|ssd| ssd.is_setup_node).map(|_| attempt));
                 self.tasks.insert(attempt, Task::of(&launch));
                 Some(Input::Prepared(attempt, Ok(())))
             }
@@ -218,7 +229,7 @@ impl Stage {
                 lock(&self.rack.shares).remove(&order.attempt);
                 Some(Input::TornDown(order.attempt, TornDown::Removed))
             }
-            Effect::Steer(..) | Effect::Record(..) | Effect::Forget(_) => None,
+            Effect::Control(..) | Effect::Record(..) | Effect::Forget(_) => None,
         }
     }
 

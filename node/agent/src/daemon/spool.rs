@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 use std::{fs, io};
 
-use berth_net::{Turns, codec};
+use berth_net::{SharedRun, codec};
 use berth_sched::agent::{Identity, Progress, Started};
 use berth_sched::job::{Abort, Attempt, Outcome};
 use uuid::Uuid;
@@ -15,7 +15,7 @@ use uuid::Uuid;
 use super::Record;
 use super::record::Found;
 use crate::supervisor::wire::Status;
-use crate::supervisor::{BOOT_ID, Mark, wire};
+use crate::supervisor::{BOOT_ID, ProcessGroupId, wire};
 
 /// It holds the records and results that could not be decoded, for an admin to look at.
 pub const UNREADABLE: &str = "unreadable";
@@ -31,7 +31,7 @@ pub(super) struct Spool {
     id: PathBuf,
     /// A link that is there until an agent with this directory has been admitted.
     new: PathBuf,
-    syncs: Turns<Result<(), String>>,
+    syncs: SharedRun<Result<(), String>>,
 }
 
 /// The entries of a directory that are named for an attempt.
@@ -53,7 +53,7 @@ impl Spool {
             boot: dir.join("boot"),
             id: dir.join("id"),
             new: dir.join("new"),
-            syncs: Turns::default(),
+            syncs: SharedRun::default(),
         };
         // A link takes no block, so even a full disk has room for it.
         if !spool.attempts.exists() && spool.new.symlink_metadata().is_err() {
@@ -82,19 +82,19 @@ impl Spool {
     }
 
     /// The records of an earlier agent, once the hooks that it left running are dead.
-    pub(super) async fn recover(&self, patience: Duration) -> io::Result<Vec<(Attempt, Record, Found)>> {
+    pub(super) async fn recover(&self, timeout: Duration) -> io::Result<Vec<(Attempt, Record, Found)>> {
         let mut records = Vec::new();
         for attempt in attempts_in(&self.attempts)? {
             let (mut record, found) = self.load(attempt)?;
             if record.progress.has_ended() || found.started == Started::No {
-                record.kill(patience).await;
+                record.kill(timeout).await;
             }
             records.push((attempt, record, found));
         }
         for attempt in attempts_in(&self.teardowns)? {
             let path = self.teardowns.join(attempt.to_string());
             let (record, unreadable) = Record::load(&path)?;
-            record.unwrap_or_default().kill(patience).await;
+            record.unwrap_or_default().kill(timeout).await;
             match unreadable {
                 Some(why) => {
                     report_unreadable(&path, &why);
@@ -148,7 +148,7 @@ impl Spool {
     }
 
     /// Records the hook that is tearing a share down, or that there is none any more.
-    pub(super) fn note_teardown(&self, attempt: Attempt, hook: Option<Mark>) -> io::Result<()> {
+    pub(super) fn note_teardown(&self, attempt: Attempt, hook: Option<ProcessGroupId>) -> io::Result<()> {
         let path = self.teardowns.join(attempt.to_string());
         match hook {
             Some(mark) => fs::write(path, Record { groups: vec![mark], ..Record::default() }.encode()?),
@@ -174,7 +174,7 @@ impl Spool {
         let dir = self.attempts.clone();
         let sync = async { tokio::task::spawn_blocking(|| File::open(dir)?.sync_all()).await? };
         self.syncs
-            .share(async { sync.await.map_err(|error| error.to_string()) })
+            .join(async { sync.await.map_err(|error| error.to_string()) })
             .await
             .map_err(io::Error::other)
     }

@@ -12,13 +12,13 @@ use berth_sched::text::hostlist;
 use rustix::process::Pid;
 
 use super::hooks::Hook;
-use super::{Node, hooks};
+use super::{AgentContext, hooks};
 use crate::supervisor::Owner;
 
 /// The unit of `st_blocks`.
 const STAT_BLOCK: u64 = 512;
 
-pub(super) struct Share(PathBuf);
+pub(super) struct SsdDir(PathBuf);
 
 /// A user could plant a link where root is about to write.
 pub fn check_storage(storage: &Path) -> Result<(), String> {
@@ -32,8 +32,8 @@ pub fn check_storage(storage: &Path) -> Result<(), String> {
     Ok(())
 }
 
-impl Share {
-    pub(super) fn of(node: &Node, attempt: Attempt) -> Result<Self, String> {
+impl SsdDir {
+    pub(super) fn of(node: &AgentContext, attempt: Attempt) -> Result<Self, String> {
         let storage = node.config.ssd_dir.as_ref().ok_or("the agent's config has no `ssd_dir`")?;
         check_storage(storage)?;
         Ok(Self(storage.join(attempt.to_string())))
@@ -107,9 +107,9 @@ impl Share {
     }
 }
 
-pub(super) async fn tear_down(node: &Node, order: &Teardown) -> TornDown {
+pub(super) async fn tear_down(node: &AgentContext, order: &Teardown) -> TornDown {
     let remove = async {
-        let share = Share::of(node, order.attempt)?;
+        let share = SsdDir::of(node, order.attempt)?;
         let failed = |error: io::Error| format!("cannot remove {}: {error}", share.0.display());
         // A share that an admin freed has no bytes left, and may have had lost nodes too.
         if !order.suspects.is_empty() || order.bytes == 0 {

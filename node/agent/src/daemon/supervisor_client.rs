@@ -11,9 +11,9 @@ use std::sync::Mutex;
 use std::time::Duration;
 use std::{fs, io};
 
-use berth_net::api::steps::{Fence, StepCall, StepNews};
+use berth_net::api::steps::{Barrier, StepCall, StepReply};
 use berth_net::codec::CodecError;
-use berth_net::{Fault, lock, short_socket_path};
+use berth_net::{RpcError, lock, short_socket_path};
 use berth_sched::agent::lease::Renewal;
 use berth_sched::job::{Attempt, Uid};
 use berth_sched::version::Version;
@@ -26,7 +26,7 @@ use tokio::process::Command;
 use tokio::sync::watch;
 
 use crate::supervisor::Hierarchies;
-use crate::supervisor::wire::{Control, FORMAT, Opening, Ready, Status, receive, send};
+use crate::supervisor::wire::{Control, FORMAT, FirstMessage, Ready, Status, receive, send};
 
 /// A supervisor on a busy node may be slow, so it has at least this long to answer.
 const LEAST_PATIENCE: Duration = Duration::from_secs(10);
@@ -70,7 +70,7 @@ impl SupervisorId {
     }
 }
 
-pub(super) struct Supervisors {
+pub(super) struct SupervisorClient {
     dir: PathBuf,
     current: Mutex<Current>,
     /// Held while one is being started.
@@ -93,7 +93,7 @@ pub(super) struct Connection {
     version: Version,
 }
 
-impl Supervisors {
+impl SupervisorClient {
     pub(super) fn of(dir: &Path) -> Self {
         Self {
             dir: dir.into(),
@@ -145,18 +145,18 @@ impl Supervisors {
         self.connect(&id).await.ok()
     }
 
-    pub(super) async fn step(&self, call: StepCall, asker: Option<Uid>) -> Result<StepNews, Fault> {
-        let absent = || Fault::unavailable("the job is not running on this node");
+    pub(super) async fn step(&self, call: StepCall, caller: Option<Uid>) -> Result<StepReply, RpcError> {
+        let absent = || RpcError::unavailable("the job is not running on this node");
         let Connection { mut stream, version } =
             self.connect_to_host(call.attempt).await.ok_or_else(absent)?;
-        let opening = Opening::Step(call, asker);
-        if let Err(CodecError::NeedsVersion { .. }) = FORMAT.at(version).size(&opening) {
+        let first_message = FirstMessage::Step(call, caller);
+        if let Err(CodecError::NeedsVersion { .. }) = FORMAT.at(version).size(&first_message) {
             let why =
                 "the job started before the cluster's upgrade, so its steps cannot use what is new since";
-            return Err(Fault::Refused(why.into()));
+            return Err(RpcError::Refused(why.into()));
         }
-        send(&mut stream, version, &opening).await.map_err(|_| absent())?;
-        let reply = receive::<Option<Result<StepNews, Fault>>>(&mut stream).await;
+        send(&mut stream, version, &first_message).await.map_err(|_| absent())?;
+        let reply = receive::<Option<Result<StepReply, RpcError>>>(&mut stream).await;
         reply.ok().flatten().ok_or_else(absent)?
     }
 
@@ -164,11 +164,11 @@ impl Supervisors {
     pub(super) async fn pass(
         &self,
         attempt: Attempt,
-        &Fence { gang, round, .. }: &Fence,
+        &Barrier { gang, round, .. }: &Barrier,
         values: Vec<(String, String)>,
     ) {
         if let Some(Connection { mut stream, version }) = self.connect_to_host(attempt).await {
-            let _ = send(&mut stream, version, &Opening::Pass { attempt, gang, round, values }).await;
+            let _ = send(&mut stream, version, &FirstMessage::Pass { attempt, gang, round, values }).await;
         }
     }
 
@@ -176,18 +176,18 @@ impl Supervisors {
         if id.version >= Version(2)
             && let Ok(Connection { mut stream, version }) = self.connect(id).await
         {
-            let _ = send(&mut stream, version, &Opening::Renew(renewal)).await;
+            let _ = send(&mut stream, version, &FirstMessage::Renew(renewal)).await;
         }
     }
 
     /// Kills a supervisor that is there, but does not answer in time.
-    pub(super) async fn kill_if_frozen(&self, id: &SupervisorId, patience: Duration) {
+    pub(super) async fn kill_if_frozen(&self, id: &SupervisorId, timeout: Duration) {
         let Ok((_dir, socket)) = self.socket(id) else { return };
         let Ok(mut stream) = UnixStream::connect(socket).await else { return };
         let pid = stream.peer_cred().ok().and_then(|peer| Pid::from_raw(peer.pid()?));
         // It waits in steps, so that a pause of the whole host counts as one step.
         for _ in 0..PATIENCE_STEPS {
-            if tokio::time::timeout(patience.max(LEAST_PATIENCE) / PATIENCE_STEPS, stream.read_u8())
+            if tokio::time::timeout(timeout.max(LEAST_PATIENCE) / PATIENCE_STEPS, stream.read_u8())
                 .await
                 .is_ok()
             {
@@ -243,23 +243,23 @@ fn is_absence(error: &io::Error) -> bool {
 }
 
 /// If this is dropped unsigned, the supervisor leaves the result in a file for the next agent.
-pub(super) struct Receipt(OwnedWriteHalf, Version);
+pub(super) struct ResultAck(OwnedWriteHalf, Version);
 
-impl Receipt {
+impl ResultAck {
     pub(super) async fn sign(mut self) {
         let _ = send(&mut self.0, self.1, &Control { has_recorded: true, ..Control::default() }).await;
     }
 }
 
 /// Passes controls one way and each status the other, until the tasks have ended or the supervisor has.
-pub(super) async fn attend(
+pub(super) async fn attach(
     Connection { stream, version }: Connection,
-    opening: Opening,
+    first_message: FirstMessage,
     mut control: watch::Receiver<Control>,
     mut hear: impl FnMut(&Status),
-) -> io::Result<(Status, Receipt)> {
+) -> io::Result<(Status, ResultAck)> {
     let (mut from, mut to) = stream.into_split();
-    send(&mut to, version, &opening).await?;
+    send(&mut to, version, &first_message).await?;
     let steer = async {
         loop {
             let latest = control.borrow_and_update().clone();
@@ -281,5 +281,5 @@ pub(super) async fn attend(
         never = steer => never,
         last = listen => last,
     };
-    Ok((last?, Receipt(to, version)))
+    Ok((last?, ResultAck(to, version)))
 }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{fs, io};
 
-use berth_sched::job::Used;
+use berth_sched::job::ResourceUse;
 use berth_sched::text::idset;
 use rustix::fs::{major, minor};
 use rustix::process::{Pid, Signal, kill_process};
@@ -242,12 +242,12 @@ impl Cgroup {
     }
 
     /// Keeps it from some devices, if it can, and tells whether it did.
-    pub(crate) fn bar(&self, barred: &[u64]) -> io::Result<bool> {
+    pub(crate) fn deny_devices(&self, barred: &[u64]) -> io::Result<bool> {
         let deny =
             |&device: &u64| self.write("devices.deny", format!("c {}:{} rwm", major(device), minor(device)));
         match self.is_unified {
             _ if barred.is_empty() || !self.can_bar() => return Ok(false),
-            true => self.dirs.iter().try_for_each(|dir| devices::bar(dir, barred))?,
+            true => self.dirs.iter().try_for_each(|dir| devices::deny_devices(dir, barred))?,
             false => barred.iter().try_for_each(deny)?,
         }
         Ok(true)
@@ -340,7 +340,7 @@ impl Cgroup {
             .is_some_and(|(peak, limit)| peak >= limit / 100 * 99)
     }
 
-    pub(super) fn used(&self) -> Option<Used> {
+    pub(super) fn used(&self) -> Option<ResourceUse> {
         let (peak_memory, cpu) = match self.is_unified {
             true => (
                 self.number("memory.peak", ""),
@@ -351,7 +351,7 @@ impl Cgroup {
                 self.number("cpuacct.usage", "").map(Duration::from_nanos),
             ),
         };
-        Some(Used { peak_memory, cpu: cpu? })
+        Some(ResourceUse { peak_memory, cpu: cpu? })
     }
 
     pub(super) async fn remove(&self) {

@@ -56,7 +56,7 @@ fn program(barred: &[u64]) -> Vec<Instruction> {
 }
 
 #[expect(unsafe_code, reason = "no maintained crate makes this system call without a BPF toolchain")]
-pub(super) fn bar(cgroup: &Path, barred: &[u64]) -> io::Result<()> {
+pub(super) fn deny_devices(cgroup: &Path, barred: &[u64]) -> io::Result<()> {
     let checked =
         |result: libc::c_long| if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result as i32) };
     let (program, cgroup) = (program(barred), File::open(cgroup)?);

@@ -37,11 +37,11 @@ pub(crate) use self::cgroup::Limits;
 pub(crate) use self::lease::uptime;
 pub(crate) use self::owner::Owner;
 pub use self::process::shell_code;
-pub(crate) use self::process::{BOOT_ID, Group, Mark};
-pub(crate) use self::process_tracker::Pen;
+pub(crate) use self::process::{BOOT_ID, ProcessGroup, ProcessGroupId};
+pub(crate) use self::process_tracker::ProcessTracker;
 pub use self::rlimits::own_inheritance;
 use self::tasks::Tasks;
-use self::wire::{Control, Opening, Ready, receive, receive_with_version, send};
+use self::wire::{Control, FirstMessage, Ready, receive, receive_with_version, send};
 
 const BACKLOG: i32 = 4096;
 
@@ -80,22 +80,22 @@ pub async fn run() -> io::Result<()> {
 async fn serve(mut stream: UnixStream, runs: Runs) -> io::Result<()> {
     let runs = || lock(&runs);
     send(&mut stream, Version::FIRST, &Ready).await?;
-    let (version, opening) = receive_with_version(&mut stream).await?;
-    let (attempt, plan) = match opening {
-        Opening::Attend(attempt, plan) => (attempt, plan),
-        Opening::Pass { attempt, gang, round, values } => {
+    let (version, first_message) = receive_with_version(&mut stream).await?;
+    let (attempt, plan) = match first_message {
+        FirstMessage::Attach(attempt, plan) => (attempt, plan),
+        FirstMessage::Pass { attempt, gang, round, values } => {
             runs()
                 .get(&attempt)
                 .inspect(|tasks| tasks.passed.send_modify(|passed| _ = passed.insert(gang, (round, values))));
             return Ok(());
         }
-        Opening::Renew(renewal) => {
+        FirstMessage::Renew(renewal) => {
             runs().values().for_each(|tasks| tasks.lease.renew(renewal));
             return Ok(());
         }
-        Opening::Step(StepCall { attempt, step, ask }, asker) => {
+        FirstMessage::Step(StepCall { attempt, step, request: ask }, caller) => {
             let tasks = runs().get(&attempt).cloned();
-            let news = async { tasks?.step(step, ask, asker).await.transpose() }.await;
+            let news = async { tasks?.step(step, ask, caller).await.transpose() }.await;
             return send(&mut stream, version, &news).await;
         }
     };
@@ -127,12 +127,12 @@ async fn relay(
     let (mut from, mut to) = stream.into_split();
     let obey = async {
         loop {
-            let Control { steering, stop, has_recorded, reason } = receive(&mut from).await?;
+            let Control { controls, stop, has_recorded, reason } = receive(&mut from).await?;
             if has_recorded {
                 return Ok(());
             }
             control.send_modify(|own| {
-                own.steering = steering.or(own.steering.take());
+                own.controls = controls.or(own.controls.take());
                 own.stop = own.stop.or(stop);
                 own.reason = own.reason.take().or(reason);
             });

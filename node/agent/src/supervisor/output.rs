@@ -12,13 +12,13 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use berth_net::lock;
-use berth_sched::job::{Lead, Output};
+use berth_sched::job::{JobKind, Output};
 use berth_sched::text::units::{GIB, MIB, format_size};
 use tokio::net::unix::pipe::Receiver;
 use tokio::sync::watch;
 use tokio::task::{JoinSet, spawn_blocking};
 
-use super::wire::{Destination, Plan};
+use super::wire::{Destination, LaunchSpec};
 use super::{Owner, pipes};
 
 const READ_BYTES: usize = 64 << 10;
@@ -67,7 +67,7 @@ pub(super) struct Outputs {
 
 impl Sink {
     /// It may block.
-    fn open(plan: &Plan, destination: &Destination) -> io::Result<Option<Arc<Self>>> {
+    fn open(plan: &LaunchSpec, destination: &Destination) -> io::Result<Option<Arc<Self>>> {
         let (path, opened, owner) = match destination {
             Destination::Nowhere => return Ok(None),
             Destination::Kept(path) => (path, File::options().append(true).open(path), None),
@@ -142,8 +142,8 @@ impl Sink {
 }
 
 impl Outputs {
-    pub(super) async fn open(plan: Arc<Plan>) -> io::Result<Self> {
-        let is_shared = plan.launch.tasks > 1 && plan.launch.spec.lead == Lead::Tasks;
+    pub(super) async fn open(plan: Arc<LaunchSpec>) -> io::Result<Self> {
+        let is_shared = plan.launch.tasks > 1 && plan.launch.spec.kind == JobKind::Tasks;
         let is_named = plan.output.iter().any(|own| matches!(own, Destination::Named(_)));
         let open = move || {
             let [stdout, stderr] = &plan.output;

@@ -21,10 +21,10 @@ pub(super) const USUAL_UMASK: u32 = 0o022;
 
 /// `None` if it is the agent's own user.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Owner(Option<Account>);
+pub(crate) struct Owner(Option<UnixUser>);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-struct Account {
+struct UnixUser {
     uid: u32,
     gid: u32,
     groups: Vec<u32>,
@@ -72,11 +72,11 @@ impl Owner {
         let groups: Vec<u32> = groups.into_iter().map(|group| group.as_raw()).collect();
         // The submitter's word is no proof of membership.
         let allowed = group.filter(|&group| groups.contains(&group) || (uid == 0 && group != u32::MAX));
-        Ok(Self(Some(Account { uid, gid: allowed.unwrap_or(user.gid.as_raw()), groups })))
+        Ok(Self(Some(UnixUser { uid, gid: allowed.unwrap_or(user.gid.as_raw()), groups })))
     }
 
     pub(super) fn ids(&self) -> Option<Ids> {
-        let Account { uid, gid, groups } = self.0.as_ref()?;
+        let UnixUser { uid, gid, groups } = self.0.as_ref()?;
         let groups = groups.iter().copied().map(Gid::from_raw).collect();
         Some(Ids(rustix::fs::Uid::from_raw(*uid), Gid::from_raw(*gid), groups))
     }

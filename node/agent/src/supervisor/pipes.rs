@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
-use berth_net::api::steps::{StepNews, Window};
+use berth_net::api::steps::{StepReply, Window};
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 use rustix::termios::{Winsize, tcsetwinsize};
@@ -71,7 +71,7 @@ impl Feed {
     }
 
     /// Only bytes that come next are taken, so a call is safe to repeat. No bytes end the input.
-    pub(super) async fn write(&self, offset: u64, bytes: &[u8]) -> StepNews {
+    pub(super) async fn write(&self, offset: u64, bytes: &[u8]) -> StepReply {
         let (taken, end) = &mut *self.0.lock().await;
         if let Some(mut end) = end.take_if(|_| bytes.is_empty()).filter(|end| rustix::termios::isatty(end)) {
             let _ = tokio::time::timeout(HOLD, end.write(END_OF_INPUT)).await;
@@ -83,6 +83,6 @@ impl Feed {
                 Err(_) => {}
             }
         }
-        StepNews::Taken(end.is_some().then_some(*taken))
+        StepReply::Taken(end.is_some().then_some(*taken))
     }
 }

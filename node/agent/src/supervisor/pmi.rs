@@ -6,15 +6,15 @@ use std::os::fd::AsRawFd;
 use std::os::unix::net;
 use std::time::Duration;
 
-use berth_net::api::steps::Fence;
+use berth_net::api::steps::Barrier;
 use futures_util::future::try_join_all;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 use tokio::sync::watch;
 use uuid::Uuid;
 
-use super::Group;
-use super::spawn::Birth;
+use super::ProcessGroup;
+use super::spawn::Spawn;
 use super::tasks::Place;
 use super::wire::Status;
 
@@ -28,16 +28,16 @@ const MAX_LINE: u64 = 4096;
 const VALUES_PER_TASK: usize = 64;
 
 /// The tasks of a job, or of one step, on this node.
-pub(super) struct Gang {
+pub(super) struct PmiGroup {
     id: Uuid,
     /// The ranks that are here, and how many there are in all.
     ranks: Vec<u32>,
     pub(super) size: u32,
-    board: watch::Sender<Board>,
+    board: watch::Sender<KeyValueStore>,
 }
 
 #[derive(Default)]
-struct Board {
+struct KeyValueStore {
     values: BTreeMap<String, String>,
     /// What has been put here since the last barrier, and how many tasks have reached the next.
     fresh: Vec<(String, String)>,
@@ -54,7 +54,7 @@ struct Board {
 pub(super) type Passed = BTreeMap<Uuid, (u32, Vec<(String, String)>)>;
 
 /// Starts a task, and returns the socket that it may speak PMI on.
-pub(super) async fn spawn(mut birth: Birth, place: Place) -> io::Result<(Group, UnixStream)> {
+pub(super) async fn spawn(mut birth: Spawn, place: Place) -> io::Result<(ProcessGroup, UnixStream)> {
     let (ours, theirs) = net::UnixStream::pair()?;
     let numbers = [("FD", theirs.as_raw_fd() as u32), ("RANK", place.rank), ("SIZE", place.tasks)];
     birth
@@ -62,11 +62,12 @@ pub(super) async fn spawn(mut birth: Birth, place: Place) -> io::Result<(Group, 
         .extend(numbers.map(|(name, number)| (format!("PMI_{name}").into(), number.to_string().into())));
     ours.set_nonblocking(true)?;
     // It returns only after exec, and the program may be on a file system that hangs.
-    let group = tokio::task::spawn_blocking(move || birth.give(theirs.into()).map(Group::led_by)).await??;
+    let group =
+        tokio::task::spawn_blocking(move || birth.give(theirs.into()).map(ProcessGroup::led_by)).await??;
     Ok((group, UnixStream::from_std(ours)?))
 }
 
-impl Gang {
+impl PmiGroup {
     pub(super) fn new(id: Uuid, ranks: impl Iterator<Item = u32>, size: u32) -> Self {
         Self { id, ranks: ranks.collect(), size, board: watch::Sender::default() }
     }
@@ -122,7 +123,7 @@ impl Gang {
             let _ = board.subscribe().wait_for(|board| board.arrived == self.ranks.len()).await;
             let mut values = board.borrow().fresh.clone();
             if tasks < size {
-                let fence = Fence {
+                let barrier = Barrier {
                     gang,
                     round,
                     first_rank: self.ranks[0],
@@ -130,13 +131,13 @@ impl Gang {
                     size,
                     values: std::mem::take(&mut values),
                 };
-                status.send_modify(|status| status.fences.push(fence));
+                status.send_modify(|status| status.fences.push(barrier));
                 let _ = passed
                     .subscribe()
                     .wait_for(|passed| passed.get(&gang).is_some_and(|(own, _)| *own == round))
                     .await;
                 passed.send_modify(|passed| values = passed.remove(&gang).unwrap_or_default().1);
-                status.send_modify(|status| status.fences.retain(|fence| fence.gang != gang));
+                status.send_modify(|status| status.fences.retain(|barrier| barrier.gang != gang));
             }
             board.send_modify(|board| {
                 board.values.extend(values);

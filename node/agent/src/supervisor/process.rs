@@ -20,21 +20,21 @@ use tokio::signal::unix::{SignalKind, signal};
 const POLL: Duration = Duration::from_millis(10);
 
 /// Dropping it kills the group, unless it has been let go.
-pub(crate) struct Group {
+pub(crate) struct ProcessGroup {
     exit: Shared<BoxFuture<'static, i32>>,
     id: Option<Pid>,
 }
 
 /// Names a group for a later agent, which must not mistake another process for it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Mark {
+pub(crate) struct ProcessGroupId {
     group: i32,
     /// In clock ticks since boot.
     started: u64,
     boot: String,
 }
 
-impl Group {
+impl ProcessGroup {
     /// The command must make its process the leader of a group.
     pub(crate) fn spawn(command: &mut Command) -> io::Result<Self> {
         Ok(Self::led_by(Pid::from_child(&command.spawn()?)))
@@ -45,9 +45,9 @@ impl Group {
         Self { id: Some(id), exit: reap(id).boxed().shared() }
     }
 
-    pub(crate) fn mark(&self) -> Option<Mark> {
+    pub(crate) fn mark(&self) -> Option<ProcessGroupId> {
         let group = self.id?.as_raw_pid();
-        Some(Mark { group, started: Stat::of(group)?.started, boot: BOOT_ID.clone() })
+        Some(ProcessGroupId { group, started: Stat::of(group)?.started, boot: BOOT_ID.clone() })
     }
 
     /// The exit code of the first process. Its children may live on.
@@ -56,11 +56,11 @@ impl Group {
     }
 
     /// Asks the group to end, and waits a while for it to.
-    pub(super) async fn terminate(&mut self, patience: Duration) {
+    pub(super) async fn terminate(&mut self, timeout: Duration) {
         let Some(id) = self.id else { return };
         // A stopped process acts on nothing until it is continued.
         let _ = (kill_process_group(id, Signal::TERM), kill_process_group(id, Signal::CONT));
-        let _ = tokio::time::timeout(patience, async { (self.wait().await, emptied(id).await) }).await;
+        let _ = tokio::time::timeout(timeout, async { (self.wait().await, emptied(id).await) }).await;
     }
 
     /// Kills what is left of the group, and returns the exit code once all of it is gone.
@@ -78,7 +78,7 @@ impl Group {
     }
 }
 
-impl Drop for Group {
+impl Drop for ProcessGroup {
     fn drop(&mut self) {
         if let Some(id) = self.id {
             let _ = kill_process_group(id, Signal::KILL);
@@ -109,7 +109,7 @@ async fn reap(child: Pid) -> i32 {
     }
 }
 
-impl Mark {
+impl ProcessGroupId {
     /// `None` if its number has gone to another process.
     fn id(&self) -> Option<Pid> {
         // A number is not reused while a group still has it, so a missing leader is no cause for doubt.

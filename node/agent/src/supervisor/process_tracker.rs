@@ -13,13 +13,13 @@ use uuid::Uuid;
 
 use super::cgroup::Cgroup;
 use super::process::{kill_tagged, tagged};
-use super::{Hierarchies, Limits, Mark, Owner};
+use super::{Hierarchies, Limits, Owner, ProcessGroupId};
 
 const TAG: &str = "BERTH_TAG";
 
 /// A cgroup where there can be one, and otherwise a mark in the environment, which a process can shed.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Pen {
+pub(crate) struct ProcessTracker {
     tag: Uuid,
     pub(crate) cgroup: Cgroup,
     /// Where a batch script goes. Its user cannot look into the agent's directory, and others
@@ -27,7 +27,7 @@ pub(crate) struct Pen {
     pub(super) script: PathBuf,
 }
 
-impl Pen {
+impl ProcessTracker {
     /// Nothing is created yet, so that it can be recorded first.
     pub(crate) fn new(
         hierarchies: &Hierarchies,
@@ -58,7 +58,7 @@ impl Pen {
     }
 
     /// Freezes or thaws every process in it, and in these groups. Without a freezer it uses signals.
-    pub(super) async fn set_frozen(&self, groups: &[Mark], is_frozen: bool) {
+    pub(super) async fn set_frozen(&self, groups: &[ProcessGroupId], is_frozen: bool) {
         if self.cgroup.set_frozen(is_frozen) {
             return;
         }

@@ -70,7 +70,7 @@ fn set_blocked(set: &libc::sigset_t) -> libc::sigset_t {
     old
 }
 
-pub(super) struct Birth {
+pub(super) struct Spawn {
     pub(super) words: Vec<String>,
     /// Of two with one name, the later counts.
     pub(super) variables: Vec<(Vec<u8>, Vec<u8>)>,
@@ -87,8 +87,8 @@ pub(super) struct Birth {
 }
 
 /// What the new process sees.
-struct Newborn<'a> {
-    birth: &'a Birth,
+struct ChildSetup<'a> {
+    birth: &'a Spawn,
     inherited: &'a OwnedFd,
     /// Those that must get their default action back.
     signals: &'a [c_int],
@@ -101,7 +101,7 @@ struct Newborn<'a> {
     failure: OwnedFd,
 }
 
-impl Birth {
+impl Spawn {
     /// Returns after exec. Only this process gets `inherited`, whatever other threads start meanwhile.
     pub(super) fn give(self, inherited: OwnedFd) -> io::Result<Pid> {
         let variables =
@@ -111,7 +111,7 @@ impl Birth {
         let entries = c_strings(variables.iter().map(|(name, value)| [name, &b"="[..], value].concat()))?;
         let arguments = [SHELL].into_iter().chain(words.iter().map(CString::as_c_str)).map(CStr::as_ptr);
         let (verdict, failure) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
-        let newborn = Newborn {
+        let newborn = ChildSetup {
             birth: &self,
             inherited: &inherited,
             signals: &SIGNALS,
@@ -159,15 +159,15 @@ fn paths(program: Option<&String>, search: &[u8]) -> io::Result<Vec<CString>> {
 
 extern "C" fn live(newborn: *mut c_void) -> c_int {
     // SAFETY: it is the one that `give` passed, which outlives this.
-    let newborn = unsafe { &*newborn.cast::<Newborn<'_>>() };
+    let newborn = unsafe { &*newborn.cast::<ChildSetup<'_>>() };
     let Err(failure) = newborn.settle().and_then(|()| newborn.exec());
     let _ = rustix::io::write(&newborn.failure, &failure.raw_os_error().to_ne_bytes());
     1
 }
 
-impl Newborn<'_> {
+impl ChildSetup<'_> {
     fn settle(&self) -> Result<(), Errno> {
-        let Birth { streams: [input, output, errors], doors, user, umask, limits, cwd, has_terminal, .. } =
+        let Spawn { streams: [input, output, errors], doors, user, umask, limits, cwd, has_terminal, .. } =
             self.birth;
         for &signal in self.signals {
             // SAFETY: the default action runs no code, and this process has its own table of them.

@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use berth_net::api::steps::{Chunk, StepAsk, StepNews, StepPlan, Stream, Window};
+use berth_net::api::steps::{Chunk, StepReply, StepRequest, StepSpec, Stream, Window};
 use berth_sched::job::Signal;
 use futures_util::future::join_all;
 use tokio::io::AsyncReadExt;
@@ -17,10 +17,10 @@ use tokio::time::timeout;
 use uuid::Uuid;
 
 use super::pipes::{Feed, HOLD, Terminal};
-use super::pmi::Gang;
-use super::spawn::Birth;
+use super::pmi::PmiGroup;
+use super::spawn::Spawn;
 use super::tasks::{KILLED, Place, Tasks, launch_failure};
-use super::{Group, Mark, Owner, pipes, pmi, rlimits};
+use super::{Owner, ProcessGroup, ProcessGroupId, pipes, pmi, rlimits};
 
 /// Tasks block on their output once this much is unread, so a slow client costs no memory.
 const MAX_CHUNKS: usize = 16;
@@ -50,7 +50,7 @@ struct Ends {
 #[derive(Default)]
 struct State {
     /// `None` until they have started, and empty once they have ended.
-    groups: Option<Vec<Mark>>,
+    groups: Option<Vec<ProcessGroupId>>,
     /// Unread output, after this many chunks that have been read.
     chunks: VecDeque<Chunk>,
     read: u64,
@@ -87,17 +87,17 @@ impl Step {
         self.state.borrow().groups.iter().flatten().inspect(|group| group.signal(signal)).count() > 0
     }
 
-    pub(super) async fn answer(&self, ask: StepAsk) -> StepNews {
+    pub(super) async fn answer(&self, ask: StepRequest) -> StepReply {
         self.called.notify_one();
         let mut state = self.state.subscribe();
         let _ = state.wait_for(|state| state.groups.is_some()).await;
         match ask {
-            StepAsk::Begin(_) => StepNews::Done,
-            StepAsk::Signal(signal) => {
+            StepRequest::Begin(_) => StepReply::Done,
+            StepRequest::Signal(signal) => {
                 self.signal(signal);
-                StepNews::Done
+                StepReply::Done
             }
-            StepAsk::Read { after } => {
+            StepRequest::Read { after } => {
                 self.state.send_modify(|state| {
                     let seen = (after.saturating_sub(state.read) as usize).min(state.chunks.len());
                     state.read += state.chunks.drain(..seen).count() as u64;
@@ -114,33 +114,33 @@ impl Step {
                 });
                 let state = state.borrow();
                 if let Some(how) = state.broken.clone().filter(|_| state.chunks.is_empty()) {
-                    return StepNews::Broken(how);
+                    return StepReply::Broken(how);
                 }
-                StepNews::Output {
+                StepReply::Output {
                     chunks: state.chunks.iter().cloned().collect(),
                     exit_code: state.exit_code,
                 }
             }
-            StepAsk::Write { offset, bytes } => self.feed.write(offset, &bytes).await,
-            StepAsk::NodeEnded(()) => {
+            StepRequest::Write { offset, bytes } => self.feed.write(offset, &bytes).await,
+            StepRequest::NodeEnded(()) => {
                 self.node_ended.notify_one();
-                StepNews::Done
+                StepReply::Done
             }
-            StepAsk::Resize(window) => {
+            StepRequest::Resize(window) => {
                 self.terminal.lock().await.iter().for_each(|terminal| terminal.resize(window));
-                StepNews::Done
+                StepReply::Done
             }
         }
     }
 
-    pub(super) async fn run(self: Arc<Self>, id: Uuid, plan: StepPlan, tasks: &Tasks) {
+    pub(super) async fn run(self: Arc<Self>, id: Uuid, plan: StepSpec, tasks: &Tasks) {
         let mut ends = Ends::default();
         let (started, mut unstarted) = self.start(&plan, tasks, &mut ends).await;
-        let (groups, sockets): (Vec<Group>, _) = started.into_iter().unzip();
+        let (groups, sockets): (Vec<ProcessGroup>, _) = started.into_iter().unzip();
         self.feed.attach(ends.input).await;
         *self.terminal.lock().await = ends.terminal;
         let pumps = ends.outputs.into_iter().map(|(rank, stream, end)| self.pump(rank, stream, end));
-        let marks = groups.iter().filter_map(Group::mark).collect();
+        let marks = groups.iter().filter_map(ProcessGroup::mark).collect();
         self.state.send_modify(|state| state.groups = Some(marks));
         let running = async {
             let codes = join_all(groups.into_iter().map(|group| tasks.see_out(group))).await;
@@ -149,7 +149,7 @@ impl Step {
         };
         let abandoned = async { while timeout(ABANDONED, self.called.notified()).await.is_ok() {} };
         let ranks = (0..plan.count).map(|local_rank| plan.first_rank.saturating_add(local_rank));
-        let gang = Gang::new(id, ranks, plan.tasks);
+        let gang = PmiGroup::new(id, ranks, plan.tasks);
         let blame = |how: Option<String>| {
             let how = how.filter(|_| tasks.minds(&gang));
             self.state.send_modify(|state| state.broken = state.broken.take().or(how));
@@ -173,7 +173,7 @@ impl Step {
         blame(gang.desertion());
         self.feed.attach(None).await;
         *self.terminal.lock().await = None;
-        tasks.status.send_modify(|status| status.fences.retain(|fence| fence.gang != id));
+        tasks.status.send_modify(|status| status.fences.retain(|barrier| barrier.gang != id));
         self.state.send_modify(|state| {
             (state.groups, state.exit_code) = (Some(Vec::new()), unstarted.or(Some(KILLED)))
         });
@@ -194,10 +194,10 @@ impl Step {
     /// With the exit code of a task that could not be started. If one cannot, none runs.
     async fn start(
         &self,
-        plan: &StepPlan,
+        plan: &StepSpec,
         tasks: &Tasks,
         ends: &mut Ends,
-    ) -> (Vec<(Group, UnixStream)>, Option<i32>) {
+    ) -> (Vec<(ProcessGroup, UnixStream)>, Option<i32>) {
         let spawn_all = async {
             let mut groups = Vec::new();
             for local_rank in 0..plan.count {
@@ -207,7 +207,7 @@ impl Step {
                 tasks.may_start().await?;
                 let streams = ends.open(tasks.owner(), place.rank, window)?;
                 let birth = tasks.birth(&plan.command, &plan.environment, &plan.cwd, place, streams)?;
-                let birth = Birth {
+                let birth = Spawn {
                     has_terminal: window.is_some(),
                     limits: rlimits::to_set(&plan.inherited),
                     ..birth

@@ -9,11 +9,13 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::{Duration, Instant};
 
 use berth_net::api::permissions::check_owner;
-use berth_net::api::steps::{StepAsk, StepNews};
+use berth_net::api::steps::{StepReply, StepRequest};
 use berth_net::codec::with_checksum;
-use berth_net::{Fault, lock};
-use berth_sched::agent::Steering;
-use berth_sched::job::{Abort, Audience, Cause, Environment, Lead, Outcome, Output, Signal, Uid, Warning};
+use berth_net::{RpcError, lock};
+use berth_sched::agent::RuntimeControls;
+use berth_sched::job::{
+    Abort, Cause, Environment, JobKind, Outcome, Output, Signal, SignalTarget, TimeLimitSignal, Uid,
+};
 use berth_sched::text::units::{format_duration, format_size};
 use berth_sched::version::Version;
 use futures_util::future::join_all;
@@ -24,11 +26,11 @@ use uuid::Uuid;
 use super::lease::HeldLease;
 use super::output::Outputs;
 use super::pipes::Feed;
-use super::pmi::{Gang, Passed};
-use super::spawn::Birth;
+use super::pmi::{Passed, PmiGroup};
+use super::spawn::Spawn;
 use super::step::Step;
-use super::wire::{Control, FORMAT, Plan, Status};
-use super::{Group, Mark, Owner, pipes, pmi, rlimits, variables};
+use super::wire::{Control, FORMAT, LaunchSpec, Status};
+use super::{Owner, ProcessGroup, ProcessGroupId, pipes, pmi, rlimits, variables};
 
 pub(super) const KILLED: i32 = 128 + 9;
 const WATCH_PERIOD: Duration = Duration::from_secs(1);
@@ -36,7 +38,7 @@ const MAX_STEP_TASKS: u32 = 1 << 14;
 const MAX_STEPS: usize = 100_000;
 
 pub(super) struct Tasks {
-    plan: Arc<Plan>,
+    plan: Arc<LaunchSpec>,
     pub(super) lease: HeldLease,
     outputs: OnceLock<Outputs>,
     pub(super) control: watch::Sender<Control>,
@@ -57,7 +59,7 @@ pub(super) struct Place {
 }
 
 impl Tasks {
-    pub(super) fn new(plan: Plan) -> Self {
+    pub(super) fn new(plan: LaunchSpec) -> Self {
         Self {
             lease: HeldLease::new(plan.lease),
             plan: Arc::new(plan),
@@ -84,17 +86,17 @@ impl Tasks {
 
     /// Keeps its processes frozen while its lease is not valid. It never returns.
     async fn keep_lease<T>(&self) -> T {
-        let pen = &self.plan.pen;
+        let tracker = &self.plan.tracker;
         loop {
             self.lease.expired().await;
             while !self.lease.is_valid() {
                 let groups = self.status.borrow().groups.clone();
-                pen.set_frozen(&groups, true).await;
+                tracker.set_frozen(&groups, true).await;
                 tokio::select! {
                     () = self.lease.valid() => {}
                     // A successor may be running, so these get no time to write a last checkpoint.
                     _ = self.told_to_stop() => {
-                        pen.empty().await;
+                        tracker.empty().await;
                         groups.iter().for_each(|group| group.signal(Signal::Kill));
                         return std::future::pending().await;
                     }
@@ -103,7 +105,7 @@ impl Tasks {
                 }
             }
             let groups = self.status.borrow().groups.clone();
-            pen.set_frozen(&groups, false).await;
+            tracker.set_frozen(&groups, false).await;
         }
     }
 
@@ -117,7 +119,7 @@ impl Tasks {
     }
 
     /// Ends the job if it runs out of memory or its output is lost, and tells MPI of other nodes. It never returns.
-    async fn watch<T>(&self, gang: &Gang) -> T {
+    async fn watch<T>(&self, gang: &PmiGroup) -> T {
         let memory = async {
             loop {
                 tokio::time::sleep(WATCH_PERIOD).await;
@@ -131,7 +133,7 @@ impl Tasks {
         };
         let others = async {
             let has_ended =
-                |control: &Control| control.steering.as_ref().is_some_and(|own| own.has_ended_node);
+                |control: &Control| control.controls.as_ref().is_some_and(|own| own.has_ended_node);
             let _ = self.control.subscribe().wait_for(has_ended).await;
             gang.note_ended_node();
         };
@@ -193,8 +195,8 @@ impl Tasks {
     async fn run_to_end(&self) {
         let (started, unstarted) = self.start().await;
         self.has_started.send_replace(true);
-        let (groups, sockets): (Vec<Group>, _) = started.into_iter().unzip();
-        let marks: Vec<Mark> = groups.iter().filter_map(Group::mark).collect();
+        let (groups, sockets): (Vec<ProcessGroup>, _) = started.into_iter().unzip();
+        let marks: Vec<ProcessGroupId> = groups.iter().filter_map(ProcessGroup::mark).collect();
         self.status.send_modify(|status| status.groups.clone_from(&marks));
         let running = async {
             // A node without tasks of its own is there for steps.
@@ -224,15 +226,15 @@ impl Tasks {
             never = self.watch(&gang) => never,
         };
         blame(gang.desertion());
-        let (pen, steps) = (&self.plan.pen, self.steps().take());
+        let (tracker, steps) = (&self.plan.tracker, self.steps().take());
         steps.iter().flat_map(BTreeMap::values).for_each(|step| _ = step.signal(Signal::Kill));
         // Those that have outlasted their own deadline get no second one.
         let is_stuck = self.status.borrow().is_stuck;
-        self.within(if is_stuck { Duration::ZERO } else { self.plan.kill_timeout }, pen.empty()).await;
+        self.within(if is_stuck { Duration::ZERO } else { self.plan.kill_timeout }, tracker.empty()).await;
         self.check_memory();
         self.finish_output().await;
-        let ended = Some((unstarted.or(codes.into_iter().max()), pen.cgroup.used()));
-        pen.remove().await;
+        let ended = Some((unstarted.or(codes.into_iter().max()), tracker.cgroup.used()));
+        tracker.remove().await;
         self.status.send_modify(|status| (status.groups, status.ended) = (Vec::new(), ended));
     }
 
@@ -248,12 +250,12 @@ impl Tasks {
     pub(super) async fn step(
         self: Arc<Self>,
         id: Uuid,
-        ask: StepAsk,
-        asker: Option<Uid>,
-    ) -> Result<Option<StepNews>, Fault> {
-        check_owner(self.plan.attempt.job, self.plan.launch.user, asker)?;
+        ask: StepRequest,
+        caller: Option<Uid>,
+    ) -> Result<Option<StepReply>, RpcError> {
+        check_owner(self.plan.attempt.job, self.plan.launch.user, caller)?;
         match ask {
-            StepAsk::Write { offset, bytes } if id.is_nil() => {
+            StepRequest::Write { offset, bytes } if id.is_nil() => {
                 let _ = self.has_started.subscribe().wait_for(|&has| has).await;
                 Ok(Some(self.feed.write(offset, &bytes).await))
             }
@@ -261,11 +263,11 @@ impl Tasks {
         }
     }
 
-    async fn ask_step(self: Arc<Self>, id: Uuid, ask: StepAsk) -> Result<Option<StepNews>, Fault> {
+    async fn ask_step(self: Arc<Self>, id: Uuid, ask: StepRequest) -> Result<Option<StepReply>, RpcError> {
         let step = {
             let mut guard = self.steps();
             let Some(steps) = guard.as_mut() else { return Ok(None) };
-            if let StepAsk::Begin(plan) = &ask
+            if let StepRequest::Begin(plan) = &ask
                 && !steps.contains_key(&id)
             {
                 check_room(steps.len(), plan.count)?;
@@ -276,23 +278,23 @@ impl Tasks {
             step.clone()
         };
         // The client was in the script's process group, and passes on the signal that the step has had already.
-        if matches!(ask, StepAsk::Signal(Signal::Term)) && self.is_stopping() {
-            return Ok(Some(StepNews::Done));
+        if matches!(ask, StepRequest::Signal(Signal::Term)) && self.is_stopping() {
+            return Ok(Some(StepReply::Done));
         }
         Ok(Some(step.answer(ask).await))
     }
 
-    fn gang(&self) -> Gang {
-        let Plan { attempt, launch, .. } = &*self.plan;
+    fn gang(&self) -> PmiGroup {
+        let LaunchSpec { attempt, launch, .. } = &*self.plan;
         let (id, ranks) = (
             Uuid::from_u64_pair(attempt.job.0, attempt.number.into()),
             self.commands().into_iter().map(|(_, rank)| rank),
         );
-        Gang::new(id, ranks, if launch.spec.lead == Lead::Tasks { launch.tasks } else { 1 })
+        PmiGroup::new(id, ranks, if launch.spec.kind == JobKind::Tasks { launch.tasks } else { 1 })
     }
 
     /// Whether a rank's going is the cause of anything: it has others to keep waiting, and nothing killed it.
-    pub(super) fn minds(&self, gang: &Gang) -> bool {
+    pub(super) fn minds(&self, gang: &PmiGroup) -> bool {
         if gang.size <= 1 {
             return false;
         }
@@ -325,26 +327,28 @@ impl Tasks {
 
     /// Each command to start here, with its rank.
     fn commands(&self) -> Vec<(Vec<String>, u32)> {
-        let (launch, script) = (&self.plan.launch, self.plan.pen.script.display().to_string());
+        let (launch, script) = (&self.plan.launch, self.plan.tracker.script.display().to_string());
         let words = |task: u32| launch.spec.tasks.get(task as usize).map_or(&[][..], |task| &task.command);
-        match &launch.spec.lead {
-            Lead::Tasks => {
+        match &launch.spec.kind {
+            JobKind::Tasks => {
                 let ranks =
                     launch.ranks.iter().flat_map(|own| (0..own.count).map(|n| (own.task, own.first + n)));
                 ranks.map(|(task, rank)| (words(task).to_vec(), rank)).collect()
             }
-            Lead::Script { interpreter } if launch.node_index == 0 => {
+            JobKind::Script { interpreter } if launch.node_index == 0 => {
                 vec![(
                     interpreter.iter().chain([&script]).chain(words(0).iter().skip(1)).cloned().collect(),
                     0,
                 )]
             }
-            Lead::Script { .. } | Lead::Client | Lead::Allocation { .. } | Lead::Pods(_) => Vec::new(),
+            JobKind::Script { .. } | JobKind::Client | JobKind::Allocation { .. } | JobKind::Pods(_) => {
+                Vec::new()
+            }
         }
     }
 
     /// With the exit code of a task that could not be started.
-    async fn start(&self) -> (Vec<(Group, UnixStream)>, Option<i32>) {
+    async fn start(&self) -> (Vec<(ProcessGroup, UnixStream)>, Option<i32>) {
         let (launch, mut groups) = (&self.plan.launch, Vec::new());
         for (local_rank, (words, rank)) in (0..).zip(self.commands()).take_while(|_| !self.is_stopping()) {
             if self.may_start().await.is_err() {
@@ -366,8 +370,8 @@ impl Tasks {
         (groups, None)
     }
 
-    async fn spawn(&self, words: &[String], place: Place) -> io::Result<(Group, UnixStream)> {
-        let Plan { launch, owner, .. } = &*self.plan;
+    async fn spawn(&self, words: &[String], place: Place) -> io::Result<(ProcessGroup, UnixStream)> {
+        let LaunchSpec { launch, owner, .. } = &*self.plan;
         let [stdout, stderr] = self.open_output().await?.streams(owner)?;
         let stdin = match launch.spec.has_input && place.rank == 0 {
             true => {
@@ -380,7 +384,7 @@ impl Tasks {
         let birth =
             self.birth(words, &launch.environment, &launch.spec.cwd, place, [stdin, stdout, stderr])?;
         // A script is not one of the job's tasks, so a program that it starts itself is alone.
-        let place = if launch.spec.lead == Lead::Tasks { place } else { Place { tasks: 1, ..place } };
+        let place = if launch.spec.kind == JobKind::Tasks { place } else { Place { tasks: 1, ..place } };
         pmi::spawn(birth, place).await
     }
 
@@ -391,23 +395,23 @@ impl Tasks {
         cwd: &str,
         place: Place,
         streams: [OwnedFd; 3],
-    ) -> io::Result<Birth> {
-        let Plan { pen, owner, launch, variables: of_job, limits, .. } = &*self.plan;
-        if let Some(limits) = limits.as_ref().filter(|_| pen.cgroup.is_missing()) {
-            pen.cgroup.create(limits)?;
-            pen.cgroup.bar(&limits.barred)?;
+    ) -> io::Result<Spawn> {
+        let LaunchSpec { tracker, owner, launch, variables: of_job, limits, .. } = &*self.plan;
+        if let Some(limits) = limits.as_ref().filter(|_| tracker.cgroup.is_missing()) {
+            tracker.cgroup.create(limits)?;
+            tracker.cgroup.deny_devices(&limits.barred)?;
         }
-        let gpu_filters = variables::GPU_FILTERS.iter().filter(|_| launch.slice.gpus.of > 0);
+        let gpu_filters = variables::GPU_FILTERS.iter().filter(|_| launch.resources.gpus.of > 0);
         let dropped =
             Vec::from_iter(variables::NOT_INHERITED.iter().chain(gpu_filters).map(|own| own.as_bytes()));
         let inherited = environment.iter().filter(|(name, _)| !dropped.contains(name));
-        let own = variables::of_task(launch, of_job, place).into_iter().chain([pen.variable()]);
+        let own = variables::of_task(launch, of_job, place).into_iter().chain([tracker.variable()]);
         let own = own.map(|(name, value)| (name.into_bytes(), value.into_bytes()));
-        Ok(Birth {
+        Ok(Spawn {
             words: words.to_vec(),
             variables: inherited.map(|(name, value)| (name.to_vec(), value.to_vec())).chain(own).collect(),
             streams,
-            doors: pen.cgroup.doors()?,
+            doors: tracker.cgroup.doors()?,
             user: owner.ids(),
             umask: environment.umask,
             limits: rlimits::to_set(&environment.inherited),
@@ -417,7 +421,7 @@ impl Tasks {
     }
 
     /// Returns a task's exit code, once its group is gone.
-    pub(super) async fn see_out(&self, mut group: Group) -> i32 {
+    pub(super) async fn see_out(&self, mut group: ProcessGroup) -> i32 {
         tokio::select! {
             _ = group.wait() => {}
             grace = self.told_to_stop() => {
@@ -431,8 +435,8 @@ impl Tasks {
     }
 
     /// A process that is stuck in the kernel must not keep its job from ending.
-    async fn within<T>(&self, patience: Duration, killing: impl Future<Output = T>) -> Option<T> {
-        let killed = tokio::time::timeout(patience, killing).await.ok();
+    async fn within<T>(&self, timeout: Duration, killing: impl Future<Output = T>) -> Option<T> {
+        let killed = tokio::time::timeout(timeout, killing).await.ok();
         self.status
             .send_if_modified(|status| killed.is_none() && !std::mem::replace(&mut status.is_stuck, true));
         killed
@@ -443,9 +447,9 @@ impl Tasks {
     }
 
     fn check_memory(&self) {
-        let cgroup = &self.plan.pen.cgroup;
+        let cgroup = &self.plan.tracker.cgroup;
         if cgroup.has_oom_kills() {
-            let limit = self.plan.launch.slice.memory;
+            let limit = self.plan.launch.resources.memory;
             let detail = if limit > 0 && cgroup.has_reached_memory_limit() {
                 let is_default = self.plan.launch.spec.request.has_default_memory();
                 let advice = if is_default {
@@ -461,29 +465,31 @@ impl Tasks {
         }
     }
 
-    fn signal(&self, groups: &[Mark], signal: Signal, audience: Audience) {
+    fn signal(&self, groups: &[ProcessGroupId], signal: Signal, audience: SignalTarget) {
         let steps = self.steps();
-        let steps = steps.iter().flat_map(BTreeMap::values).filter(|_| audience != Audience::Script);
+        let steps = steps.iter().flat_map(BTreeMap::values).filter(|_| audience != SignalTarget::Script);
         let any_steps = steps.filter(|step| step.signal(signal)).count() > 0;
         match audience {
-            _ if self.plan.launch.spec.lead == Lead::Tasks => {
+            _ if self.plan.launch.spec.kind == JobKind::Tasks => {
                 groups.iter().for_each(|group| group.signal(signal))
             }
-            Audience::Busy if !any_steps => groups.iter().for_each(|group| group.signal(signal)),
+            SignalTarget::Busy if !any_steps => groups.iter().for_each(|group| group.signal(signal)),
             // Its children include the clients of its steps, which a signal would end.
-            Audience::Script | Audience::Both => groups.iter().for_each(|group| group.signal_leader(signal)),
-            Audience::Busy | Audience::Steps => {}
+            SignalTarget::Script | SignalTarget::Both => {
+                groups.iter().for_each(|group| group.signal_leader(signal))
+            }
+            SignalTarget::Busy | SignalTarget::Steps => {}
         }
     }
 
     /// Passes on signals, and enforces the time limit, counted from now, however that changes. It never returns.
-    async fn steer<T>(&self, groups: &[Mark]) -> T {
+    async fn steer<T>(&self, groups: &[ProcessGroupId]) -> T {
         let (spec, started, mut control) = (&self.plan.launch.spec, Instant::now(), self.control.subscribe());
         let (mut warning, mut sent) = (spec.warning, 0);
         loop {
-            let steering = control.borrow_and_update().steering.clone();
-            let Steering { limit, signals, .. } =
-                steering.unwrap_or(Steering { limit: spec.limit, ..Steering::default() });
+            let controls = control.borrow_and_update().controls.clone();
+            let RuntimeControls { limit, signals, .. } =
+                controls.unwrap_or(RuntimeControls { limit: spec.limit, ..RuntimeControls::default() });
             signals.iter().skip(sent).for_each(|&(signal, audience)| self.signal(groups, signal, audience));
             sent = sent.max(signals.len());
             let due = limit
@@ -492,7 +498,7 @@ impl Tasks {
                 () = tokio::time::sleep(due.unwrap_or_default().saturating_sub(started.elapsed())), if due.is_some() => {}
                 _ = control.changed() => continue,
             }
-            let Some(Warning { signal, audience, .. }) = warning.take() else {
+            let Some(TimeLimitSignal { signal, audience, .. }) = warning.take() else {
                 let limit = format_duration(limit.unwrap_or_default());
                 self.abort(Abort::new(Outcome::Timeout, format!("the time limit of {limit} has passed")));
                 return std::future::pending().await;
@@ -503,14 +509,14 @@ impl Tasks {
 }
 
 /// It must be a refusal: a client retries anything else for as long as the job runs.
-fn check_room(earlier_steps: usize, tasks: u32) -> Result<(), Fault> {
+fn check_room(earlier_steps: usize, tasks: u32) -> Result<(), RpcError> {
     if tasks > MAX_STEP_TASKS {
-        return Err(Fault::Refused(format!(
+        return Err(RpcError::Refused(format!(
             "a step may have {MAX_STEP_TASKS} tasks on a node, not {tasks}; spread it over more nodes"
         )));
     }
     if earlier_steps >= MAX_STEPS {
-        return Err(Fault::Refused(format!(
+        return Err(RpcError::Refused(format!(
             "a job may run {MAX_STEPS} steps on a node; go on in another job"
         )));
     }

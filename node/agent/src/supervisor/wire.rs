@@ -6,18 +6,18 @@ use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use berth_net::api::steps::{Fence, StepCall};
+use berth_net::api::steps::{Barrier, StepCall};
 use berth_net::codec::Format;
 use berth_sched::agent::lease::{Lease, Renewal};
-use berth_sched::agent::{Launch, Steering};
-use berth_sched::job::{Abort, Attempt, Uid, Used};
+use berth_sched::agent::{Launch, RuntimeControls};
+use berth_sched::job::{Abort, Attempt, ResourceUse, Uid};
 use berth_sched::version::{NewIn, ShownSince, Since, Version};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use uuid::Uuid;
 
-use super::{Limits, Mark, Owner, Pen};
+use super::{Limits, Owner, ProcessGroupId, ProcessTracker};
 
 /// A supervisor outlives an upgrade of its agent, so all that is said of an attempt has the version that it began in.
 pub(crate) const FORMAT: Format = Format::new("supervisor's message");
@@ -29,9 +29,9 @@ pub struct Ready;
 
 /// The agent's first message. Its version is that of all the rest.
 #[derive(Serialize, Deserialize)]
-pub enum Opening {
+pub enum FirstMessage {
     /// Without a plan, it takes the attempt over.
-    Attend(Attempt, Option<Box<Plan>>),
+    Attach(Attempt, Option<Box<LaunchSpec>>),
     /// A call from a user or an admin. The one reply is its result, or none if the attempt is not running here.
     Step(StepCall, Option<Uid>),
     /// Every node has reached this barrier, and these are their values. There is no reply.
@@ -41,14 +41,14 @@ pub enum Opening {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Plan {
+pub struct LaunchSpec {
     pub(crate) attempt: Attempt,
     pub(crate) launch: Launch,
     pub(crate) owner: Owner,
     pub(crate) variables: Vec<(String, String)>,
     /// Standard output and standard error.
     pub(crate) output: [Destination; 2],
-    pub(crate) pen: Pen,
+    pub(crate) tracker: ProcessTracker,
     pub(crate) kill_wait: Duration,
     pub(crate) kill_timeout: Duration,
     /// Where to leave the last [`Status`], for an agent that is not there to hear it.
@@ -73,7 +73,7 @@ pub(crate) enum Destination {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Control {
     /// `None` leaves it as it is.
-    pub(crate) steering: Option<Steering>,
+    pub(crate) controls: Option<RuntimeControls>,
     /// With the time from SIGTERM to SIGKILL, if not the usual.
     pub(crate) stop: Option<Option<Duration>>,
     /// The last [`Status`] is in the attempt's record, so it needs no file of its own.
@@ -86,12 +86,12 @@ pub struct Control {
 /// From the supervisor.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Status {
-    pub(crate) groups: Vec<Mark>,
+    pub(crate) groups: Vec<ProcessGroupId>,
     /// The barriers at which its tasks wait for other nodes.
-    pub(crate) fences: Vec<Fence>,
+    pub(crate) fences: Vec<Barrier>,
     pub(crate) abort: Option<Abort>,
     /// Once every process is gone: the highest exit code, and what they used.
-    pub(crate) ended: Option<(Option<i32>, Option<Used>)>,
+    pub(crate) ended: Option<(Option<i32>, Option<ResourceUse>)>,
     /// Whether it has given up on processes that outlast SIGKILL.
     pub(crate) is_stuck: bool,
 }

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use berth_net::Fault;
+use berth_net::RpcError;
 use berth_net::api::allocations::{ListAllocations, Match, Matched, Mode, Release, ShowAllocation, Verdict};
 use berth_net::api::jobs::{ShowJob, Submission};
 use berth_net::api::permissions::check_user;
 use berth_net::api::view;
-use berth_sched::job::{JobId, Lead, State, Uid};
-use berth_sched::ledger::{Command, Ledger, Refusal, Released, Reply, Selection, Verb};
+use berth_sched::job::{JobId, JobKind, State, Uid};
+use berth_sched::ledger::{Command, JobAction, Ledger, Refusal, Released, Reply, Selection};
 
 use super::clients::{request_digest, request_key};
 use super::{PAGE, Server, views};
@@ -20,13 +20,22 @@ const GRANT_PATIENCE: Duration = Duration::from_secs(5);
 impl Server {
     pub(super) async fn match_now(
         &self,
-        asker: Option<Uid>,
+        caller: Option<Uid>,
         Match { user, key, mode, job }: Match,
-    ) -> Result<Matched, Fault> {
-        self.check_submission(asker, user, &job).await?;
-        let _turn = self.throttle.enter(asker, Instant::now())?;
+    ) -> Result<Matched, RpcError> {
+        self.check_submission(caller, user, &job).await?;
+        let _turn = self.throttle.enter(caller, Instant::now())?;
         let Submission {
-            name, resources, limit, urgency, queue, wishes, begin, reservation, comment, ..
+            name,
+            resources,
+            limit,
+            urgency,
+            queue,
+            placement_rules,
+            begin,
+            reservation,
+            comment,
+            ..
         } = job;
         let name = if name.is_empty() { key.clone() } else { name };
         let mut job = Submission {
@@ -35,7 +44,7 @@ impl Server {
             limit,
             urgency,
             queue,
-            wishes,
+            placement_rules,
             begin,
             reservation,
             comment,
@@ -47,9 +56,9 @@ impl Server {
         {
             return self.outcome(user, id, mode, mode == Mode::Allocate).await;
         }
-        job.lead = Lead::Allocation { key, digest };
+        job.kind = JobKind::Allocation { key, digest };
         let (spec, conditions) = self.prepare(user, job).await?;
-        let own_turn = self.throttle.enter_forecast(asker).await;
+        let own_turn = self.throttle.enter_forecast(caller).await;
         let draft = self.read(|ledger| ledger.draft(user, &spec, &conditions)).await?;
         let forecast = self.forecast(draft).await?;
         drop(own_turn);
@@ -58,15 +67,21 @@ impl Server {
             let result = if fits { Verdict::Fits } else { Verdict::Busy };
             return Ok(Matched { result, job: None, forecast: Some(forecast) });
         }
-        self.check_backlog(asker).await?;
+        self.check_backlog(caller).await?;
         let submit = Command::Submit { user, spec, conditions, environment: Arc::default() };
         let Reply::Submitted(id) = self.replica.propose(None, submit).await? else {
-            return Err(Fault::unavailable("the ledger gave no job id"));
+            return Err(RpcError::unavailable("the ledger gave no job id"));
         };
         self.outcome(user, id, mode, fits).await
     }
 
-    async fn outcome(&self, user: Uid, id: JobId, mode: Mode, is_expected: bool) -> Result<Matched, Fault> {
+    async fn outcome(
+        &self,
+        user: Uid,
+        id: JobId,
+        mode: Mode,
+        is_expected: bool,
+    ) -> Result<Matched, RpcError> {
         let waits =
             || self.replica.read(|ledger| ledger.job(id).is_ok_and(|job| job.state <= State::Pending));
         if is_expected {
@@ -75,11 +90,12 @@ impl Server {
         let forecast = if waits() { Some(self.forecast_job(id.into()).await?) } else { None };
         if mode == Mode::Allocate && forecast.is_some() {
             // Another job took the room. Unlike a cancel, a hold is refused if the grant has come after all.
-            let control = |verb| Command::Control { user, jobs: Selection::These(vec![id.into()]), verb };
-            match self.replica.propose(None, control(Verb::Hold)).await {
-                Ok(_) => _ = self.replica.propose(None, control(Verb::Cancel)).await?,
-                Err(Fault::Refused(_)) => {}
-                Err(fault) => return Err(fault),
+            let control =
+                |action| Command::Control { user, jobs: Selection::These(vec![id.into()]), verb: action };
+            match self.replica.propose(None, control(JobAction::Hold)).await {
+                Ok(_) => _ = self.replica.propose(None, control(JobAction::Cancel)).await?,
+                Err(RpcError::Refused(_)) => {}
+                Err(error) => return Err(error),
             }
         }
         let job = self.show_job(Some(user), ShowJob { id: id.into(), awaiting: None }).await?.job;
@@ -94,11 +110,11 @@ impl Server {
 
     pub(super) async fn release(
         &self,
-        asker: Option<Uid>,
+        caller: Option<Uid>,
         Release { id, user, key, nodes }: Release,
-    ) -> Result<Released, Fault> {
-        check_user(asker, user)?;
-        let _turn = self.throttle.enter(asker, Instant::now())?;
+    ) -> Result<Released, RpcError> {
+        check_user(caller, user)?;
+        let _turn = self.throttle.enter(caller, Instant::now())?;
         if self.read(|ledger| Ok(ledger.allocation(user, &key).is_none())).await? {
             return Ok(Released::NoSuchAllocation);
         }
@@ -112,7 +128,7 @@ impl Server {
     pub(super) async fn show_allocation(
         &self,
         ShowAllocation { user, key }: ShowAllocation,
-    ) -> Result<Option<view::Job>, Fault> {
+    ) -> Result<Option<view::Job>, RpcError> {
         let mut job = self
             .read(|ledger| ledger.allocation(user, &key).map(|job| views::job(ledger, job)).transpose())
             .await?;
@@ -123,7 +139,7 @@ impl Server {
     pub(super) async fn list_allocations(
         &self,
         ListAllocations { after }: ListAllocations,
-    ) -> Result<Vec<view::Job>, Fault> {
+    ) -> Result<Vec<view::Job>, RpcError> {
         let page = |ledger: &Ledger| {
             ledger.allocations(after).take(PAGE).map(|job| views::job(ledger, job)).collect()
         };

@@ -6,7 +6,7 @@ use std::time::Duration;
 use berth_net::Role::Server as ServerRole;
 use berth_net::api::agents::Inspect;
 use berth_net::api::view;
-use berth_net::{Dialer, Fault, Peer, ServerId, call};
+use berth_net::{Dialer, Peer, RpcError, ServerId, call};
 use berth_raft::Checkpoint;
 use berth_sched::graph::VertexId;
 use berth_sched::ledger::Command;
@@ -29,7 +29,7 @@ pub struct ShowCheckpoint(u64);
 call!(ShowCheckpoint, "checkpoint" -> Checkpoint, by ServerRole(_));
 
 impl Server {
-    pub(super) async fn audit(&self) -> Result<view::Audit, Fault> {
+    pub(super) async fn audit(&self) -> Result<view::Audit, RpcError> {
         let mut audit = view::Audit { mismatches: self.actors.audit_shards().await?, ..Default::default() };
         audit.shards = self.replica.read(|ledger| ledger.graph().map(|graph| graph.shards().len()))?;
         self.audit_servers(&mut audit).await?;
@@ -43,27 +43,29 @@ impl Server {
     pub(super) async fn show_checkpoint(
         &self,
         ShowCheckpoint(index): ShowCheckpoint,
-    ) -> Result<Checkpoint, Fault> {
-        let behind = |_| Fault::Refused("it answers, but has not kept up with the log".into());
+    ) -> Result<Checkpoint, RpcError> {
+        let behind = |_| RpcError::Refused("it answers, but has not kept up with the log".into());
         self.replica.reach(index, CATCH_UP).await.map_err(behind)?;
-        self.replica.checkpoint(index).ok_or_else(|| Fault::unavailable("it passed that point by snapshot"))
+        self.replica
+            .checkpoint(index)
+            .ok_or_else(|| RpcError::unavailable("it passed that point by snapshot"))
     }
 
     /// Replicas run ahead of one another, so they compare their states at one logged point.
-    async fn audit_servers(&self, audit: &mut view::Audit) -> Result<(), Fault> {
+    async fn audit_servers(&self, audit: &mut view::Audit) -> Result<(), RpcError> {
         // Followers may miss heartbeats while they work out the checkpoint.
         let live = self.replica.live_members();
         let (index, _) = self.replica.propose_at(None, Command::Checkpoint).await?;
         let own = self.show_checkpoint(ShowCheckpoint(index)).await?;
         let ask = async |id: ServerId| match live.contains(&id) {
             true => self.replica.peer(id)?.call(&ShowCheckpoint(index), CATCH_UP + AGENT_TIMEOUT).await,
-            false => Err(Fault::unavailable("it does not answer")),
+            false => Err(RpcError::unavailable("it does not answer")),
         };
         let members = self.replica.members();
         for (id, checkpoint) in members.iter().zip(join_all(members.iter().copied().map(ask)).await) {
             match checkpoint {
-                Err(Fault::Refused(why)) => audit.mismatches.push(format!("server {id}: {why}")),
-                Err(fault) => audit.skipped.push(format!("server {id}: {fault}")),
+                Err(RpcError::Refused(why)) => audit.mismatches.push(format!("server {id}: {why}")),
+                Err(error) => audit.skipped.push(format!("server {id}: {error}")),
                 Ok(checkpoint) => {
                     audit.servers += 1;
                     audit
@@ -100,12 +102,12 @@ impl Server {
                     audit.agents += 1;
                     audit.mismatches.extend(mismatches);
                 }
-                Err(fault) => {
+                Err(error) => {
                     let name = self
                         .replica
                         .read(|ledger| ledger.graph().map(|graph| graph[id].name()))
                         .unwrap_or_default();
-                    audit.skipped.push(format!("{name}: {fault}"));
+                    audit.skipped.push(format!("{name}: {error}"));
                 }
             }
         }
@@ -114,13 +116,13 @@ impl Server {
         audit.mismatches.retain(|mismatch| seen.insert(mismatch.clone()));
     }
 
-    async fn audit_agent(&self, id: VertexId, peer: Option<Peer>) -> Result<Vec<String>, Fault> {
-        let peer = peer.ok_or_else(|| Fault::unavailable("it is down"))?;
+    async fn audit_agent(&self, id: VertexId, peer: Option<Peer>) -> Result<Vec<String>, RpcError> {
+        let peer = peer.ok_or_else(|| RpcError::unavailable("it is down"))?;
         let call =
             Inspect { node: self.replica.read(|ledger| ledger.graph().map(|graph| graph[id].name()))? };
         let look = async || {
             let seen = peer.call(&call, AGENT_TIMEOUT).await?;
-            Ok::<_, Fault>(self.replica.read(|ledger| ledger.audit_node(id, &seen)))
+            Ok::<_, RpcError>(self.replica.read(|ledger| ledger.audit_node(id, &seen)))
         };
         let mut lasting = look().await?;
         for _ in 1..LOOKS {

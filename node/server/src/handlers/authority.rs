@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use berth_net::api::joining::{ReplaceAuthority, RetireAuthorities, ShareAuthority, ShowIssuer};
 use berth_net::renewal::authorities_of;
-use berth_net::{Authority, Certificate, Dialer, Fault, Peer};
+use berth_net::{Authority, Certificate, Dialer, Peer, RpcError};
 use berth_sched::ledger::{Command, Ledger, MemberChange, Node};
 use berth_sched::text::hostlist;
 use berth_sched::version::Version;
@@ -58,14 +58,14 @@ impl Issuer {
 }
 
 impl Server {
-    fn issuer(&self) -> Result<&Issuer, Fault> {
+    fn issuer(&self) -> Result<&Issuer, RpcError> {
         let id = self.replica.id();
         let missing =
             || refused(format!("server {id} issues no certificates: its config has no `authority`"));
         self.issuer.as_ref().ok_or_else(missing)
     }
 
-    pub(super) fn authority(&self) -> Result<Authority, Fault> {
+    pub(super) fn authority(&self) -> Result<Authority, RpcError> {
         Ok(self.issuer()?.authority.borrow().clone())
     }
 
@@ -88,7 +88,7 @@ impl Server {
 
     /// The authority that the ledger lists, if it is not this server's already and its key is to be had.
     async fn listed_authority(&self, issuer: &Issuer) -> Option<Authority> {
-        let listed = self.replica.read_members(authorities_of);
+        let listed = self.replica.read_revocations(authorities_of);
         let (newest, older) = listed.split_first()?;
         let own = issuer.authority.borrow().clone();
         let trusted = own.trusted();
@@ -109,12 +109,13 @@ impl Server {
         Some(found?.with_older(older.to_vec()))
     }
 
-    pub(super) async fn replace_authority(&self, _: ReplaceAuthority) -> Result<(), Fault> {
+    pub(super) async fn replace_authority(&self, _: ReplaceAuthority) -> Result<(), RpcError> {
         self.replica.require(Version(2)).await?;
         let issuer = self.issuer()?;
         let _turn = issuer.replacing.lock().await;
-        let (epoch, listed) =
-            self.read(|ledger| Ok((ledger.members().epoch(), authorities_of(ledger.members())))).await?;
+        let (epoch, listed) = self
+            .read(|ledger| Ok((ledger.revocations().epoch(), authorities_of(ledger.revocations()))))
+            .await?;
         let own = self.authority()?;
         // A retry finds the work done.
         if listed.len() > 1 && listed.first().is_some_and(|newest| issuer.find(newest).is_some()) {
@@ -127,15 +128,16 @@ impl Server {
         self.trust(epoch, [vec![next.certificate().clone()], older].concat()).await
     }
 
-    pub(super) async fn retire_authorities(&self, call: RetireAuthorities) -> Result<(), Fault> {
-        let (epoch, listed) =
-            self.read(|ledger| Ok((ledger.members().epoch(), authorities_of(ledger.members())))).await?;
+    pub(super) async fn retire_authorities(&self, call: RetireAuthorities) -> Result<(), RpcError> {
+        let (epoch, listed) = self
+            .read(|ledger| Ok((ledger.revocations().epoch(), authorities_of(ledger.revocations()))))
+            .await?;
         let [newest, _, ..] = &listed[..] else { return Ok(()) };
         if !call.force {
             self.check_renewed(newest).await?;
         }
         if self.authority()?.certificate() != newest {
-            return Err(Fault::Busy("the leader does not have the new key yet".into()));
+            return Err(RpcError::Busy("the leader does not have the new key yet".into()));
         }
         if call.is_trial {
             return Ok(());
@@ -143,7 +145,7 @@ impl Server {
         self.trust(epoch, vec![newest.clone()]).await
     }
 
-    async fn trust(&self, epoch: u64, authorities: Vec<Certificate>) -> Result<(), Fault> {
+    async fn trust(&self, epoch: u64, authorities: Vec<Certificate>) -> Result<(), RpcError> {
         let certificates = authorities.into_iter().map(|certificate| certificate.0).collect();
         self.replica
             .propose(None, Command::Members(MemberChange::Trust((epoch, certificates))))
@@ -152,7 +154,7 @@ impl Server {
     }
 
     /// Refuses while any server or node may still have a certificate from an older authority.
-    async fn check_renewed(&self, newest: &Certificate) -> Result<(), Fault> {
+    async fn check_renewed(&self, newest: &Certificate) -> Result<(), RpcError> {
         let servers = self.replica.members().into_iter().map(|id| (id, self.replica.peer(id).ok()));
         let servers = unrenewed(servers.collect(), newest).await;
         let agents = |ledger: &Ledger| {

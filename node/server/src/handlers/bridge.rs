@@ -3,8 +3,8 @@
 use std::sync::Mutex;
 use std::time::Instant;
 
-use berth_net::api::bridge::{Briefing, Confer};
-use berth_net::{Fault, lock};
+use berth_net::api::bridge::{BridgeSync, BridgeSyncReply};
+use berth_net::{RpcError, lock};
 use berth_sched::job::JobId;
 use berth_sched::ledger::{Command, Ledger, Reply};
 use uuid::Uuid;
@@ -20,20 +20,20 @@ impl Lease {
     fn review(&self, holder: (u64, Uuid), is_heard: bool) -> bool {
         let mut last = lock(&self.0);
         last.take_if(|(known, _)| is_heard || *known != holder);
-        last.get_or_insert((holder, Instant::now())).1.elapsed() > Confer::LEASE
+        last.get_or_insert((holder, Instant::now())).1.elapsed() > BridgeSync::LEASE
     }
 }
 
 impl Server {
-    pub(super) async fn confer(
+    pub(super) async fn sync_bridge(
         &self,
-        Confer { dispatch, since, explain }: Confer,
-    ) -> Result<Option<Briefing>, Fault> {
+        BridgeSync { dispatch, since, explain }: BridgeSync,
+    ) -> Result<Option<BridgeSyncReply>, RpcError> {
         let (caller, old) =
             (dispatch.bridge, self.read(|ledger| ledger.graph().map(|_| ledger.bridge())).await?);
-        let has_lapsed = |holder| self.lease.review((self.replica.standing().term, holder), holder == caller);
+        let has_lapsed = |holder| self.lease.review((self.replica.status().term, holder), holder == caller);
         if old.is_none_or(has_lapsed) {
-            self.replica.propose(None, Command::SeatBridge { old, new: caller }).await?;
+            self.replica.propose(None, Command::ElectBridge { old, new: caller }).await?;
         }
         let is_active = || self.replica.read(Ledger::bridge) == Some(caller);
         // One that has only now taken over may have been active before, and made its changes on what it knew then.
@@ -44,8 +44,8 @@ impl Server {
         if !dispatch.changes.is_empty() {
             match self.replica.propose(None, Command::Dispatch(dispatch)).await {
                 Ok(Reply::Dispatched { refused: some }) => refused = some,
-                Err(Fault::Refused(_)) | Ok(_) => return Ok(None),
-                Err(fault) => return Err(fault),
+                Err(RpcError::Refused(_)) | Ok(_) => return Ok(None),
+                Err(error) => return Err(error),
             }
         } else if explain.is_empty() {
             let mut applied = self.replica.applied();
@@ -53,12 +53,13 @@ impl Server {
                 while !self.replica.read(|ledger| ledger.has_news(since)) && applied.changed().await.is_ok() {
                 }
             };
-            let _ = tokio::time::timeout(Confer::HOLD, news).await;
+            let _ = tokio::time::timeout(BridgeSync::HOLD, news).await;
         }
-        let (reasons, news) = (self.reasons(explain).await, self.replica.read(|ledger| ledger.news(since)));
+        let (reasons, news) =
+            (self.reasons(explain).await, self.replica.read(|ledger| ledger.job_updates(since)));
         Ok(is_active().then(|| {
             has_lapsed(caller);
-            Briefing { refused, news, reasons }
+            BridgeSyncReply { refused, job_updates: news, reasons }
         }))
     }
 

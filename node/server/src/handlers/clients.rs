@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use berth_net::api::jobs::{JobPage, ListJobs, ShowJob};
 use berth_net::api::permissions::hide_arguments;
-use berth_net::api::servers::{Probe, Standing};
+use berth_net::api::servers::{Probe, ProbeReply};
 use berth_net::api::view;
 use berth_net::codec::Format;
-use berth_net::{Fault, codec};
+use berth_net::{RpcError, codec};
 use berth_sched::job::{State, Uid};
 use berth_sched::ledger::{Ledger, Listing, Refusal, RequestKey};
-use berth_sched::queue::Wait;
+use berth_sched::queue::PendingReason;
 use serde::Serialize;
 use uuid::Uuid;
 
@@ -26,19 +26,19 @@ const MAX_FILTERS: usize = 1000;
 const JOB_HOLD: Duration = Duration::from_secs(2);
 
 /// The ledger stores it. A request that an older release could have made keeps the digest that it had there.
-pub(super) fn request_digest(payload: &impl Serialize) -> Result<[u8; 16], Fault> {
+pub(super) fn request_digest(payload: &impl Serialize) -> Result<[u8; 16], RpcError> {
     Ok(codec::digest(&PAYLOAD.encode_lowest(payload)?))
 }
 
-pub(super) fn request_key(user: Uid, id: Uuid, payload: &impl Serialize) -> Result<RequestKey, Fault> {
+pub(super) fn request_key(user: Uid, id: Uuid, payload: &impl Serialize) -> Result<RequestKey, RpcError> {
     Ok(RequestKey { user, id, digest: request_digest(payload)? })
 }
 
-pub(super) fn at_most(what: &str, size: usize, limit: usize) -> Result<(), Fault> {
+pub(super) fn at_most(what: &str, size: usize, limit: usize) -> Result<(), RpcError> {
     match size <= limit {
         true => Ok(()),
         false => {
-            Err(Fault::Refused(format!("{what} has {size} bytes, and the limit is {limit}; shorten it")))
+            Err(RpcError::Refused(format!("{what} has {size} bytes, and the limit is {limit}; shorten it")))
         }
     }
 }
@@ -46,7 +46,10 @@ pub(super) fn at_most(what: &str, size: usize, limit: usize) -> Result<(), Fault
 impl Server {
     /// A linearizable read. It fails, with an error worth a retry, until a new cluster has its inventory, because
     /// only then is the cluster's first format version settled.
-    pub(super) async fn read<T>(&self, view: impl FnOnce(&Ledger) -> Result<T, Refusal>) -> Result<T, Fault> {
+    pub(super) async fn read<T>(
+        &self,
+        view: impl FnOnce(&Ledger) -> Result<T, Refusal>,
+    ) -> Result<T, RpcError> {
         self.replica.catch_up().await?;
         Ok(self.replica.read(|ledger| {
             ledger.graph()?;
@@ -54,17 +57,19 @@ impl Server {
         })?)
     }
 
-    pub(super) async fn probe(&self, probe: Probe) -> Result<Standing, Fault> {
+    pub(super) async fn probe(&self, probe: Probe) -> Result<ProbeReply, RpcError> {
         if let Some(term) = probe.await_term_after {
-            let _ =
-                tokio::time::timeout(Probe::HOLD, self.replica.wait_for(|own| own.leads && own.term > term))
-                    .await;
+            let _ = tokio::time::timeout(
+                Probe::POLL_TIMEOUT,
+                self.replica.wait_for(|own| own.leads && own.term > term),
+            )
+            .await;
         }
-        let berth_raft::Standing { term, leads, votes, .. } = self.replica.standing();
+        let berth_raft::RaftStatus { term, leads, votes, .. } = self.replica.status();
         let tells_all = leads && probe.await_term_after.is_none();
         let shards = if tells_all { self.actors.shards() } else { Default::default() };
         let (applied, version) = (self.replica.last_applied(), env!("CARGO_PKG_VERSION").into());
-        Ok(Standing {
+        Ok(ProbeReply {
             term,
             leads,
             votes,
@@ -83,12 +88,12 @@ impl Server {
 
     pub(super) async fn list_jobs(
         &self,
-        asker: Option<Uid>,
+        caller: Option<Uid>,
         ListJobs(listing): ListJobs,
-    ) -> Result<JobPage, Fault> {
+    ) -> Result<JobPage, RpcError> {
         let Listing { users, names, queues, states, .. } = &listing;
         if users.len() + names.len() + queues.len() + states.len() > MAX_FILTERS {
-            return Err(Fault::Refused(format!(
+            return Err(RpcError::Refused(format!(
                 "a listing may name {MAX_FILTERS} users, names, queues and states"
             )));
         }
@@ -97,7 +102,7 @@ impl Server {
             let mut page = JobPage { jobs: Vec::new(), next };
             for record in records {
                 let mut job = views::job(ledger, &record)?;
-                hide_arguments(&mut job, asker);
+                hide_arguments(&mut job, caller);
                 if listing.folded && matches!(record, Cow::Owned(_)) {
                     job.array = job.array_id.and_then(|id| views::array(ledger.job(id).ok()?));
                 }
@@ -125,9 +130,9 @@ impl Server {
 
     pub(super) async fn show_job(
         &self,
-        asker: Option<Uid>,
+        caller: Option<Uid>,
         ShowJob { id, awaiting }: ShowJob,
-    ) -> Result<view::JobDetail, Fault> {
+    ) -> Result<view::JobDetail, RpcError> {
         if let (Some(state), Ok(id)) = (awaiting, self.replica.read(|ledger| ledger.resolve(id))) {
             let arrived =
                 || self.replica.read(|ledger| ledger.find(id).map_or(true, |job| job.shown_state() >= state));
@@ -135,7 +140,7 @@ impl Server {
         }
         let view = |ledger: &Ledger| {
             let mut detail = views::job_detail(ledger, &*ledger.find(ledger.resolve(id)?)?)?;
-            hide_arguments(&mut detail.job, asker);
+            hide_arguments(&mut detail.job, caller);
             Ok(detail)
         };
         // A job that has finished stays so, whoever leads by now.
@@ -156,13 +161,13 @@ impl Server {
         }
         let reasons = self.actors.reasons(pending.iter().map(|job| job.id).collect()).await;
         for (job, wait) in pending.into_iter().zip(reasons.unwrap_or_default()) {
-            job.promised_start = wait.as_ref().and_then(Wait::start).map(views::seconds);
-            job.reason_code = wait.as_ref().map(Wait::code);
+            job.promised_start = wait.as_ref().and_then(PendingReason::start).map(views::seconds);
+            job.reason_code = wait.as_ref().map(PendingReason::code);
             job.reason = wait.map(|wait| wait.to_string());
         }
     }
 
-    pub(super) async fn list_nodes(&self) -> Result<Vec<view::Node>, Fault> {
+    pub(super) async fn list_nodes(&self) -> Result<Vec<view::Node>, RpcError> {
         let suspects = self.actors.suspects().await?;
         self.read(|ledger| views::nodes(ledger, &suspects)).await
     }

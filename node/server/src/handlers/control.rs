@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use berth_net::Fault;
+use berth_net::RpcError;
 use berth_net::api::control::{Action, Control, Reserve};
 use berth_net::api::permissions::{check_owner, check_urgency, check_user, needs_admin};
 use berth_sched::graph::Graph;
 use berth_sched::job::{Spec, Uid};
-use berth_sched::ledger::{Command, Ledger, NodeChange, Refusal, Reservation, Selection, Update, Verb};
+use berth_sched::ledger::{Command, JobAction, Ledger, NodeChange, Refusal, Reservation, Selection, Update};
 use berth_sched::time::Timestamp;
 use berth_sched::version::Version;
 
@@ -18,12 +18,12 @@ use super::clients::{MAX_TEXT, at_most, request_key};
 impl Server {
     pub(super) async fn control(
         &self,
-        asker: Option<Uid>,
+        caller: Option<Uid>,
         Control { id, user, action }: Control,
-    ) -> Result<(), Fault> {
-        let _turn = self.throttle.enter(asker, Instant::now())?;
-        if let Some(asker) = asker {
-            self.check_action(asker, user, &action).await?;
+    ) -> Result<(), RpcError> {
+        let _turn = self.throttle.enter(caller, Instant::now())?;
+        if let Some(caller) = caller {
+            self.check_action(caller, user, &action).await?;
         }
         let key = request_key(user, id, &action)?;
         let command = match action {
@@ -33,7 +33,7 @@ impl Server {
                     self.check_move(user, &jobs, &verb).await?;
                 }
                 // A new leader may not have applied the upgrade yet.
-                if asker.is_none() && self.read(|ledger| Ok(ledger.version())).await? >= Version(2) {
+                if caller.is_none() && self.read(|ledger| Ok(ledger.version())).await? >= Version(2) {
                     Command::AdminControl { user, jobs, verb }
                 } else {
                     Command::Control { user, jobs, verb }
@@ -51,11 +51,11 @@ impl Server {
             }
             Action::Undrain(nodes) => Command::Undrain(nodes),
             Action::Attach(inventory) => {
-                let addition = Graph::new(inventory).map_err(Fault::Refused)?;
+                let addition = Graph::new(inventory).map_err(RpcError::Refused)?;
                 let graph = self.read(|ledger| ledger.graph().cloned()).await?;
                 if !graph.missing_properties(&addition).is_empty() {
                     let explain =
-                        |fault| Fault::Refused(format!("properties for nodes that are there: {fault}"));
+                        |error| RpcError::Refused(format!("properties for nodes that are there: {error}"));
                     self.replica.require(Version(2)).await.map_err(explain)?;
                 }
                 Command::Attach(addition.as_addition(|rank| graph.has_rank(rank)))
@@ -91,11 +91,11 @@ impl Server {
     }
 
     /// Refuses to move jobs to a queue whose nodes could never run them. The ledger does not match, so it cannot tell.
-    async fn check_move(&self, user: Uid, jobs: &Selection, verb: &Verb) -> Result<(), Fault> {
-        let Verb::Update(update @ Update { queue: Some(_), .. }) = verb else { return Ok(()) };
+    async fn check_move(&self, user: Uid, jobs: &Selection, action: &JobAction) -> Result<(), RpcError> {
+        let JobAction::Update(update @ Update { queue: Some(_), .. }) = action else { return Ok(()) };
         let gather = |ledger: &Ledger| {
             let specs = ledger
-                .select(user, jobs, verb)?
+                .select(user, jobs, action)?
                 .into_iter()
                 .map(|id| ledger.find(id).map(|job| job.spec.clone()));
             Ok((ledger.graph()?.clone(), ledger.queues().clone(), specs.collect::<Result<Vec<_>, _>>()?))
@@ -103,13 +103,13 @@ impl Server {
         let (graph, queues, mut specs) = self.read(gather).await?;
         specs.dedup_by(|a, b| a.request == b.request);
         let admit = |spec: Arc<Spec>| self.admit(graph.clone(), &queues, update.apply(&spec)).map(drop);
-        specs.into_iter().try_for_each(admit).map_err(Fault::Refused)
+        specs.into_iter().try_for_each(admit).map_err(RpcError::Refused)
     }
 
-    async fn check_action(&self, asker: Uid, user: Uid, action: &Action) -> Result<(), Fault> {
-        check_user(Some(asker), user)?;
+    async fn check_action(&self, caller: Uid, user: Uid, action: &Action) -> Result<(), RpcError> {
+        check_user(Some(caller), user)?;
         let Action::Jobs(jobs, verb) = action else { return Err(needs_admin(user)) };
-        if let Verb::Update(update @ Update { urgency: Some(_), .. }) = verb {
+        if let JobAction::Update(update @ Update { urgency: Some(_), .. }) = verb {
             self.read(|ledger| Ok(check_new_urgency(ledger, user, jobs, update))).await??;
         }
         let Selection::These(names) = jobs else { return Ok(()) };
@@ -124,8 +124,8 @@ impl Server {
 }
 
 /// The ledger checks this too from format version 2, and also what an admin has set for each job.
-fn check_new_urgency(ledger: &Ledger, user: Uid, jobs: &Selection, update: &Update) -> Result<(), Fault> {
-    for id in ledger.select(user, jobs, &Verb::Update(update.clone())).unwrap_or_default() {
+fn check_new_urgency(ledger: &Ledger, user: Uid, jobs: &Selection, update: &Update) -> Result<(), RpcError> {
+    for id in ledger.select(user, jobs, &JobAction::Update(update.clone())).unwrap_or_default() {
         let job = ledger.find(id)?;
         if !job.has_admins_urgency() {
             check_urgency(ledger.queues(), update.queue.as_ref().unwrap_or(&job.spec.queue), update.urgency)?;

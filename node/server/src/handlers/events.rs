@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use berth_net::api::events::{EventPage, ListEvents, Start};
 use berth_net::api::view::{Event, EventKind};
-use berth_net::{Fault, Ground};
-use berth_sched::ledger::{Happening, Ledger, Position, Subject};
+use berth_net::{RefusalKind, RpcError};
+use berth_sched::ledger::{ClusterEvent, Ledger, Position, Subject};
 
 use super::views::seconds;
 use super::{PAGE, Server};
@@ -16,14 +16,14 @@ impl Server {
     pub(super) async fn list_events(
         &self,
         ListEvents { start, waits }: ListEvents,
-    ) -> Result<EventPage, Fault> {
+    ) -> Result<EventPage, RpcError> {
         let mut applied = self.replica.applied();
         let first = self.read(|ledger| Ok(page(ledger, start))).await??;
         if !waits || !first.events.is_empty() {
             return Ok(first);
         }
         let is_quiet =
-            |ledger: &Ledger| ledger.journal().after(first.next).is_some_and(|rest| rest.len() == 0);
+            |ledger: &Ledger| ledger.event_log().after(first.next).is_some_and(|rest| rest.len() == 0);
         let news = async { while self.replica.read(is_quiet) && applied.changed().await.is_ok() {} };
         let _ = tokio::time::timeout(HOLD, news).await;
         // Whatever has been applied is committed, whoever leads by now.
@@ -31,25 +31,25 @@ impl Server {
     }
 }
 
-fn page(ledger: &Ledger, start: Start) -> Result<EventPage, Fault> {
-    let (floor, end) = (ledger.journal().floor(), Position::end_of(ledger.index()));
+fn page(ledger: &Ledger, start: Start) -> Result<EventPage, RpcError> {
+    let (floor, end) = (ledger.event_log().min_index(), Position::end_of(ledger.index()));
     let after = match start {
         Start::Oldest => floor,
         Start::Now => end,
         Start::After(position) => position,
     };
-    let rest = ledger.journal().after(after).filter(|_| after <= end).ok_or_else(|| {
+    let rest = ledger.event_log().after(after).filter(|_| after <= end).ok_or_else(|| {
         let why = format!(
             "the events after {after} are not kept, only those between {floor} and {end}; start afresh, and list what you need"
         );
-        Fault::Declined(Ground::Forgotten, why)
+        RpcError::Declined(RefusalKind::Forgotten, why)
     })?;
     let (has_more, happenings) = (rest.len() > PAGE, Vec::from_iter(rest.take(PAGE)));
     let next = happenings.last().filter(|_| has_more).map_or(end, |last| last.position);
     Ok(EventPage { events: happenings.into_iter().map(event).collect(), next, has_more })
 }
 
-fn event(happening: &Happening) -> Event {
+fn event(happening: &ClusterEvent) -> Event {
     let (kind, name, job) = match &happening.subject {
         Subject::Job(id) => (EventKind::Job, None, Some(*id)),
         Subject::Node(name) => (EventKind::Node, Some(name), None),

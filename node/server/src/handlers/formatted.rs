@@ -3,7 +3,7 @@
 use berth_sched::formats::write::{Drawing, Format, Writer};
 use berth_sched::job::JobRef;
 use berth_sched::ledger::{Ledger, Refusal};
-use berth_sched::time::Term;
+use berth_sched::time::Interval;
 
 pub(super) fn draw(ledger: &Ledger, drawing: Drawing) -> Result<String, Refusal> {
     Ok(drawing.draw(ledger.graph()?, &ledger.usage_by_vertex()?))
@@ -17,7 +17,7 @@ pub(super) fn write_grant(ledger: &Ledger, job: JobRef, format: Format) -> Resul
     let Some(started) = job.started.filter(|_| job.array.is_none()) else {
         return Err(Refusal::Invalid(format!("job {id} has not been granted any resources of its own")));
     };
-    let interval = Term { start: Some(started), end: started.after(job.spec.limit) };
+    let interval = Interval { start: Some(started), end: started.after(job.spec.limit) };
     let mut text = Vec::new();
     Writer::for_job(format, job.slots).write(graph, &job.granted, Some(interval), &mut text);
     Ok(String::from_utf8_lossy(&text).into_owned())

@@ -3,11 +3,12 @@
 use std::time::Duration;
 
 use berth_net::api::joining::{
-    Declare, Expel, Invite, IssueAdmin, Issued, Join, Joiner, Leaver, Renew, Roster, Seat, Token, Welcome,
+    AddServer, Invite, IssueAdmin, Issued, Join, JoinReply, JoinToken, Joiner, MemberRef, RemoveMember,
+    Renew, ReportHardware, Roster,
 };
 use berth_net::api::permissions::{check_member, stale_token};
-use berth_net::config::{Member, has_port};
-use berth_net::{Badge, Fault, Invitation, PublicKey, Role, ServerId};
+use berth_net::config::{ServerAddress, has_port};
+use berth_net::{CertIdentity, Invitation, PublicKey, Role, RpcError, ServerId};
 use berth_sched::graph::Hardware;
 use berth_sched::job::Uid;
 use berth_sched::ledger::{Command, Ledger, MemberChange, NodeChange, Reply};
@@ -24,11 +25,11 @@ const MAX_ADMIN_NAME: usize = 64;
 const MAX_ADDRESS: usize = 300;
 const MAX_TOKEN_LIFETIME: Duration = Duration::from_secs(366 * 86_400);
 
-pub(super) fn refused(why: impl ToString) -> Fault {
-    Fault::Refused(why.to_string())
+pub(super) fn refused(why: impl ToString) -> RpcError {
+    RpcError::Refused(why.to_string())
 }
 
-fn check_admin_name(name: &str) -> Result<(), Fault> {
+fn check_admin_name(name: &str) -> Result<(), RpcError> {
     let is_plain = name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.@".contains(c));
     if !is_plain || !(1..=MAX_ADMIN_NAME).contains(&name.len()) {
         return Err(refused(format!("an admin's name has 1 to {MAX_ADMIN_NAME} letters, digits and `-_.@`")));
@@ -37,12 +38,15 @@ fn check_admin_name(name: &str) -> Result<(), Fault> {
 }
 
 impl Server {
-    pub(super) fn servers(&self) -> Vec<Member> {
-        self.replica.addresses().into_iter().map(|(id, address)| Member { id, address }).collect()
+    pub(super) fn servers(&self) -> Vec<ServerAddress> {
+        self.replica.addresses().into_iter().map(|(id, address)| ServerAddress { id, address }).collect()
     }
 
     pub(super) fn roster(&self, version: Version) -> Roster {
-        Roster { servers: self.servers(), members: self.replica.read_members(|all| all.limited_to(version)) }
+        Roster {
+            servers: self.servers(),
+            revocations: self.replica.read_revocations(|all| all.limited_to(version)),
+        }
     }
 
     pub(super) fn is_agent(&self, address: &str) -> bool {
@@ -53,24 +57,24 @@ impl Server {
     pub(super) async fn invite(
         &self,
         Invite { invitation, uids, lifetime }: Invite,
-    ) -> Result<String, Fault> {
+    ) -> Result<String, RpcError> {
         if let Invitation::Agent(names) | Invitation::Login(names) = &invitation {
             hostlist::expand(names).map_err(refused)?;
         }
         if lifetime.is_zero() || lifetime > MAX_TOKEN_LIFETIME {
             return Err(refused("a token must last for some time, and a year at most"));
         }
-        let epoch = self.read(|ledger| Ok(ledger.members().epoch())).await?;
+        let epoch = self.read(|ledger| Ok(ledger.revocations().epoch())).await?;
         let label = Uuid::new_v4().simple().to_string();
-        let badge =
-            Badge { role: Role::Invited(invitation), uids, epoch, expires: None, label }.lasting(lifetime);
-        let credentials = self.authority()?.credentials(&badge).map_err(refused)?;
-        Ok(Token { credentials, servers: self.servers() }.to_string())
+        let identity = CertIdentity { role: Role::Invited(invitation), uids, epoch, expires: None, label }
+            .lasting(lifetime);
+        let credentials = self.authority()?.credentials(&identity).map_err(refused)?;
+        Ok(JoinToken { credentials, servers: self.servers() }.to_string())
     }
 
-    pub(super) async fn join(&self, token: Badge, call: Join) -> Result<Welcome, Fault> {
+    pub(super) async fn join(&self, token: CertIdentity, call: Join) -> Result<JoinReply, RpcError> {
         let authority = self.authority()?;
-        let members = self.read(|ledger| Ok(ledger.members().clone())).await?;
+        let members = self.read(|ledger| Ok(ledger.revocations().clone())).await?;
         check_member(&members, &token)?;
         let check_name = |names: &str, name: &String| match hostlist::expand(names).map_err(refused)? {
             all if !all.contains(name) => {
@@ -99,10 +103,10 @@ impl Server {
         };
         self.change_members_if_upgraded(MemberChange::Record(who)).await?;
         let is_server = matches!(role, Role::Server(_));
-        let badge = Badge { role, epoch: members.epoch(), label: String::new(), ..token };
+        let identity = CertIdentity { role, epoch: members.epoch(), label: String::new(), ..token };
         let certificate =
-            authority.sign(&badge.lasting(self.certificates.lifetime), &call.key).map_err(refused)?;
-        Ok(Welcome {
+            authority.sign(&identity.lasting(self.certificates.lifetime), &call.key).map_err(refused)?;
+        Ok(JoinReply {
             certificate,
             authorities: authority.trusted(),
             authority: is_server.then_some(authority),
@@ -110,19 +114,21 @@ impl Server {
     }
 
     /// Format version 1 has no record of joins.
-    async fn change_members_if_upgraded(&self, change: MemberChange) -> Result<(), Fault> {
+    async fn change_members_if_upgraded(&self, change: MemberChange) -> Result<(), RpcError> {
         if self.replica.version() >= Version(2) {
             self.replica.propose(None, Command::Members(change)).await?;
         }
         Ok(())
     }
 
-    async fn number(&self, token: &Badge, call: &Join, address: &str) -> Result<u64, Fault> {
+    async fn number(&self, token: &CertIdentity, call: &Join, address: &str) -> Result<u64, RpcError> {
         at_most("a server's address", address.len(), MAX_ADDRESS)?;
         if !has_port(address) {
             return Err(refused("a server's address must be HOST:PORT"));
         }
-        if let Some(Member { id, .. }) = self.servers().into_iter().find(|server| server.address == address) {
+        if let Some(ServerAddress { id, .. }) =
+            self.servers().into_iter().find(|server| server.address == address)
+        {
             return Err(refused(format!(
                 "server {id} is at {address}; first run `berth cluster remove {id}`"
             )));
@@ -138,7 +144,7 @@ impl Server {
     }
 
     /// Adds a node that the inventory lacks, as its agent found it.
-    async fn list(&self, name: &str, rack: Option<&str>, hardware: &Hardware) -> Result<(), Fault> {
+    async fn list(&self, name: &str, rack: Option<&str>, hardware: &Hardware) -> Result<(), RpcError> {
         let graph = self.read(|ledger| ledger.graph().cloned()).await?;
         if graph.node(name).is_none() {
             let addition = hardware.as_node(&graph, rack, name).map_err(refused)?;
@@ -147,32 +153,35 @@ impl Server {
         Ok(())
     }
 
-    pub(crate) fn renew(&self, badge: Badge, Renew(key): Renew) -> Result<Issued, Fault> {
-        if badge.role != Role::Admin {
-            return self.issue(&badge.lasting(self.certificates.lifetime), &key);
+    pub(crate) fn renew(&self, identity: CertIdentity, Renew(key): Renew) -> Result<Issued, RpcError> {
+        if identity.role != Role::Admin {
+            return self.issue(&identity.lasting(self.certificates.lifetime), &key);
         }
         // This server may not have heard of a revocation, but the epoch stays, and so the new one is revoked too.
-        self.issue(&badge.lasting(self.certificates.admin_lifetime), &key)
+        self.issue(&identity.lasting(self.certificates.admin_lifetime), &key)
     }
 
-    fn issue(&self, badge: &Badge, key: &PublicKey) -> Result<Issued, Fault> {
+    fn issue(&self, identity: &CertIdentity, key: &PublicKey) -> Result<Issued, RpcError> {
         let authority = self.authority()?;
         Ok(Issued {
-            certificate: authority.sign(badge, key).map_err(refused)?,
+            certificate: authority.sign(identity, key).map_err(refused)?,
             authorities: authority.trusted(),
         })
     }
 
-    pub(super) async fn issue_admin(&self, IssueAdmin { name, key }: IssueAdmin) -> Result<Issued, Fault> {
+    pub(super) async fn issue_admin(&self, IssueAdmin { name, key }: IssueAdmin) -> Result<Issued, RpcError> {
         check_admin_name(&name)?;
-        let epoch = self.read(|ledger| Ok(ledger.members().epoch())).await?;
+        let epoch = self.read(|ledger| Ok(ledger.revocations().epoch())).await?;
         self.replica.propose(None, Command::Members(MemberChange::NameAdmin(name.clone()))).await?;
-        let badge = Badge { epoch, label: name, ..Role::Admin.into() };
-        self.issue(&badge.lasting(self.certificates.admin_lifetime), &key)
+        let identity = CertIdentity { epoch, label: name, ..Role::Admin.into() };
+        self.issue(&identity.lasting(self.certificates.admin_lifetime), &key)
     }
 
     /// An admin's own reason for draining the node stays.
-    pub(super) async fn declare(&self, Declare { node, hardware }: Declare) -> Result<(), Fault> {
+    pub(super) async fn report_hardware(
+        &self,
+        ReportHardware { node, hardware }: ReportHardware,
+    ) -> Result<(), RpcError> {
         let change = |ledger: &Ledger| {
             let id = ledger.node_id(&node)?;
             let shortfall = hardware.shortfall(ledger.graph()?, id);
@@ -190,8 +199,11 @@ impl Server {
         Ok(())
     }
 
-    pub(super) async fn seat(&self, Seat(Member { id, address }): Seat) -> Result<(), Fault> {
-        let members = self.read(|ledger| Ok(ledger.members().clone())).await?;
+    pub(super) async fn add_server(
+        &self,
+        AddServer(ServerAddress { id, address }): AddServer,
+    ) -> Result<(), RpcError> {
+        let members = self.read(|ledger| Ok(ledger.revocations().clone())).await?;
         check_member(&members, &Role::Server(id).into())?;
         if !members.has_numbered(id) && !self.replica.members().contains(&id) {
             return Err(refused(format!("no server {id} has joined; start one with `berth server --join`")));
@@ -203,14 +215,17 @@ impl Server {
         self.replica.members().into_iter().max().unwrap_or(0)
     }
 
-    pub(super) async fn expel(&self, Expel { id, member }: Expel) -> Result<(), Fault> {
+    pub(super) async fn remove_member(
+        &self,
+        RemoveMember { id, member }: RemoveMember,
+    ) -> Result<(), RpcError> {
         let key = Some(request_key(ADMIN, id, &member)?);
         let change = async |key, change| self.replica.propose(key, Command::Members(change)).await.map(drop);
         let server = match member {
-            Leaver::Agent(name) => return change(key, MemberChange::Expel(name)).await,
-            Leaver::Admin(name) => {
-                let mut known = self.read(|ledger| Ok(ledger.members().admins().clone())).await?;
-                known.insert(Badge::FIRST_ADMIN.into());
+            MemberRef::Agent(name) => return change(key, MemberChange::Expel(name)).await,
+            MemberRef::Admin(name) => {
+                let mut known = self.read(|ledger| Ok(ledger.revocations().admins().clone())).await?;
+                known.insert(CertIdentity::FIRST_ADMIN.into());
                 if !known.contains(&name) {
                     let known = Vec::from_iter(known).join(", ");
                     return Err(refused(format!(
@@ -219,9 +234,9 @@ impl Server {
                 }
                 return change(key, MemberChange::RevokeAdmin(name)).await;
             }
-            Leaver::Server(server) => server,
+            MemberRef::Server(server) => server,
         };
-        if !self.read(|ledger| Ok(ledger.members().has_numbered(server))).await? {
+        if !self.read(|ledger| Ok(ledger.revocations().has_numbered(server))).await? {
             if !(1..=self.highest_id()).contains(&server) {
                 return Err(refused(format!("there is no server {server}; `berth status` lists them")));
             }

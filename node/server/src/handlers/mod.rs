@@ -21,9 +21,9 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
 use berth_actors::Actors;
-use berth_net::api::joining::Seat;
-use berth_net::config::{Certificates, Jobs, Member};
-use berth_net::{Client, Endpoint, Fault, KnownServers, Throttle};
+use berth_net::api::joining::AddServer;
+use berth_net::config::{Certificates, Jobs, ServerAddress};
+use berth_net::{Client, Endpoint, KnownServers, RpcError, Throttle};
 use berth_raft::Replica;
 use berth_sched::allocator::Admission;
 use tokio::runtime::Handle;
@@ -48,7 +48,7 @@ pub(crate) struct Server {
 }
 
 impl Server {
-    pub(crate) async fn follow_group(self: Arc<Self>, known: KnownServers) {
+    pub(crate) async fn follow_membership(self: Arc<Self>, known: KnownServers) {
         loop {
             let regrouped = self.replica.regrouped();
             known.replace(self.servers());
@@ -57,8 +57,8 @@ impl Server {
     }
 
     /// A server that has joined asks for its vote itself. A founder has it within moments.
-    pub(crate) async fn take_seat(&self, own: Member, known: KnownServers) -> Result<(), Fault> {
-        let (client, seat) = (Client::among(self.endpoint.clone(), known), Seat(own));
+    pub(crate) async fn become_voter(&self, own: ServerAddress, known: KnownServers) -> Result<(), RpcError> {
+        let (client, seat) = (Client::among(self.endpoint.clone(), known), AddServer(own));
         tokio::select! {
             seated = client.call_patiently(&seat) => seated,
             _ = self.replica.wait_for(|own| own.votes) => Ok(()),

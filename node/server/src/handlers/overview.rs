@@ -2,8 +2,8 @@
 
 use std::collections::HashMap;
 
-use berth_net::Fault;
-use berth_net::api::overview::{Counts, JobGlance, Overview, RackGlance, Window};
+use berth_net::RpcError;
+use berth_net::api::overview::{Counts, JobSummary, Overview, RackSummary, Window};
 use berth_net::api::view;
 use berth_net::api::view::{NodeState, Number, Pool};
 use berth_sched::job::State;
@@ -18,7 +18,7 @@ const MOST_FINISHED: usize = 20;
 const MOST_TEXT: usize = 200;
 
 impl Server {
-    pub(super) async fn overview(&self) -> Result<Overview, Fault> {
+    pub(super) async fn overview(&self) -> Result<Overview, RpcError> {
         let mut overview = self.read(|ledger| Ok(with_jobs(ledger, of_machine(ledger)?))).await?;
         let pending =
             overview.waiting.iter_mut().filter(|job| job.state == State::Pending && job.reason.is_none());
@@ -55,8 +55,8 @@ pub(crate) fn of_machine(ledger: &Ledger) -> Result<Overview, Refusal> {
         counts.drained += u64::from(letter == 'd');
         letters.entry(node.rack).or_default().push(letter);
     }
-    let loose = letters.remove(&None).map(|nodes| RackGlance { nodes, ..RackGlance::default() });
-    let glance = |view::Rack { name, totals }| RackGlance {
+    let loose = letters.remove(&None).map(|nodes| RackSummary { nodes, ..RackSummary::default() });
+    let glance = |view::Rack { name, totals }| RackSummary {
         nodes: letters.remove(&Some(name.clone())).unwrap_or_default(),
         used: totals.into_iter().map(|(kind, pool)| (kind, fractions(&pool))).collect(),
         name,
@@ -89,7 +89,7 @@ fn fractions(pool: &Pool) -> Vec<Number> {
 }
 
 fn with_jobs(ledger: &Ledger, machine: Overview) -> Overview {
-    let glance = |job: &Job| JobGlance {
+    let glance = |job: &Job| JobSummary {
         id: job.id,
         name: cut(&job.spec.name),
         user: job.user.0,

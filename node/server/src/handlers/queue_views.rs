@@ -18,7 +18,7 @@ pub(super) fn queues(ledger: &Ledger) -> Result<Vec<view::Queue>, Refusal> {
     let (graph, queues, waiting) = (ledger.graph()?, ledger.queues(), ledger.waiting_by_queue());
     let time = |time: Option<Duration>| time.map(|time| Number(time.as_secs_f64()));
     let views = queues.rules.iter().map(|(name, rules)| {
-        let tally = ledger.load().tally(name, None);
+        let tally = ledger.running_totals().tally(name, None);
         view::Queue {
             name: name.clone(),
             default: *name == queues.default,
@@ -50,13 +50,13 @@ pub(super) fn settings(ledger: &Ledger) -> Result<Vec<(String, String)>, Refusal
     Ok(ledger.settings().entries().map(|(key, value)| (key.to_owned(), value)).into())
 }
 
-pub(super) fn accounts(ledger: &Ledger) -> Result<Vec<view::Account>, Refusal> {
+pub(super) fn accounts(ledger: &Ledger) -> Result<Vec<view::UserUsage>, Refusal> {
     let graph = ledger.graph()?;
     let views = ledger.accounts(berth_net::now()).map(|(queue, user, account)| {
         let hours = account.used.iter().map(|(&kind, &used)| {
             (graph.kind_name(kind).to_owned(), Number(amount(graph, kind, 1).0 * used as f64 / HOUR_MILLIS))
         });
-        view::Account {
+        view::UserUsage {
             user: user.0,
             queue: queue.to_owned(),
             runs: account.runs,
@@ -71,7 +71,7 @@ pub(super) fn accounts(ledger: &Ledger) -> Result<Vec<view::Account>, Refusal> {
 pub(super) fn reservations(ledger: &Ledger) -> Result<Vec<view::Reservation>, Refusal> {
     let graph = ledger.graph()?;
     let views = ledger.reservations().map(|own| {
-        let nodes = || own.nodes.iter().map(|hold| hold.vertex);
+        let nodes = || own.nodes.iter().map(|units| units.vertex);
         let there = nodes().filter_map(|node| ledger.nodes().get(&node)).flat_map(|node| node.attempts());
         let in_the_way = there.filter_map(|attempt| ledger.job(attempt.job).ok()).filter(|job| {
             let outlasts = job.started.is_some_and(|started| started.after(job.spec.limit) > own.from);

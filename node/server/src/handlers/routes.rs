@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use berth_net::api::agents::*;
 use berth_net::api::allocations::{ListAllocations, Match, Release, ShowAllocation};
-use berth_net::api::bridge::Confer;
+use berth_net::api::bridge::BridgeSync;
 use berth_net::api::control::*;
 use berth_net::api::events::ListEvents;
 use berth_net::api::jobs::*;
 use berth_net::api::joining::{
-    Declare, Expel, Invite, IssueAdmin, Join, Renew, ReplaceAuthority, RetireAuthorities, Seat,
-    ShareAuthority, ShowIssuer, ShowRoster,
+    AddServer, Invite, IssueAdmin, Join, RemoveMember, Renew, ReplaceAuthority, ReportHardware,
+    RetireAuthorities, ShareAuthority, ShowIssuer, ShowRoster,
 };
 use berth_net::api::overview::ShowOverview;
 use berth_net::api::permissions;
@@ -18,7 +18,7 @@ use berth_net::api::queues::*;
 use berth_net::api::resources::*;
 use berth_net::api::servers::*;
 use berth_net::api::tokens::{CheckToken, CreateToken, ListTokens, RenewToken, RevokeToken};
-use berth_net::{Call, Fault, Incoming, Responded, Role};
+use berth_net::{Call, EncodedReply, Incoming, Role, RpcError};
 use berth_raft::Replica;
 use tokio::runtime::Handle;
 
@@ -26,10 +26,10 @@ use super::{PAGE, Server, ShowCheckpoint, formatted, queue_views, stats, views};
 
 impl Server {
     /// Raft is answered on the network's threads. Any other call may wait for the ledger, so it leaves them.
-    pub(crate) async fn answer(self: Arc<Self>, incoming: Incoming) -> Responded {
-        if !Replica::is_roll_call(&incoming)
+    pub(crate) async fn answer(self: Arc<Self>, incoming: Incoming) -> EncodedReply {
+        if !Replica::is_membership_check(&incoming)
             && let Err(fault) =
-                self.replica.read_members(|all| permissions::check_member(all, incoming.badge()))
+                self.replica.read_revocations(|all| permissions::check_member(all, incoming.identity()))
         {
             return incoming.refuse(fault);
         }
@@ -50,42 +50,45 @@ impl Server {
         if Handle::current().id() == calls.id() {
             return answer.await;
         }
-        calls.spawn(answer).await.unwrap_or_else(|error| Responded::refusal(&[], Fault::unavailable(error)))
+        calls
+            .spawn(answer)
+            .await
+            .unwrap_or_else(|error| EncodedReply::refusal(&[], RpcError::unavailable(error)))
     }
 
     /// The agent of a node that has left the inventory speaks for nobody. This server may be behind the one
     /// that let a node in, so only the leader's refusal is final.
-    async fn check_node(&self, incoming: &Incoming) -> Result<(), Fault> {
-        let Role::Agent(node) = &incoming.badge().role else { return Ok(()) };
+    async fn check_node(&self, incoming: &Incoming) -> Result<(), RpcError> {
+        let Role::Agent(node) = &incoming.identity().role else { return Ok(()) };
         if incoming.method() == Probe::METHOD || self.replica.read(|ledger| ledger.node_id(node).is_ok()) {
             return Ok(());
         }
         self.read(|ledger| ledger.node_id(node).map(drop)).await
     }
 
-    async fn route(&self, incoming: Incoming) -> Responded {
-        let asker = incoming.user();
+    async fn route(&self, incoming: Incoming) -> EncodedReply {
+        let caller = incoming.user();
         match incoming.method() {
             Probe::METHOD => incoming.answer(|call| self.probe(call)).await,
-            Submit::METHOD => incoming.answer(|call| self.submit(asker, call)).await,
-            DryRun::METHOD => incoming.answer(|call| self.dry_run(asker, call)).await,
-            Why::METHOD => incoming.answer(|call| self.why(asker, call)).await,
-            KeepAlive::METHOD => incoming.answer(|call| self.keep_alive(asker, call)).await,
-            Control::METHOD => incoming.answer(|call| self.control(asker, call)).await,
-            Match::METHOD => incoming.answer(|call| self.match_now(asker, call)).await,
-            Release::METHOD => incoming.answer(|call| self.release(asker, call)).await,
+            Submit::METHOD => incoming.answer(|call| self.submit(caller, call)).await,
+            DryRun::METHOD => incoming.answer(|call| self.dry_run(caller, call)).await,
+            Why::METHOD => incoming.answer(|call| self.why(caller, call)).await,
+            KeepAlive::METHOD => incoming.answer(|call| self.keep_alive(caller, call)).await,
+            Control::METHOD => incoming.answer(|call| self.control(caller, call)).await,
+            Match::METHOD => incoming.answer(|call| self.match_now(caller, call)).await,
+            Release::METHOD => incoming.answer(|call| self.release(caller, call)).await,
             ShowAllocation::METHOD => incoming.answer(|call| self.show_allocation(call)).await,
             ListAllocations::METHOD => incoming.answer(|call| self.list_allocations(call)).await,
-            Confer::METHOD => incoming.answer(|call| self.confer(call)).await,
-            ListJobs::METHOD => incoming.answer(|call| self.list_jobs(asker, call)).await,
-            ShowJob::METHOD => incoming.answer(|call| self.show_job(asker, call)).await,
+            BridgeSync::METHOD => incoming.answer(|call| self.sync_bridge(call)).await,
+            ListJobs::METHOD => incoming.answer(|call| self.list_jobs(caller, call)).await,
+            ShowJob::METHOD => incoming.answer(|call| self.show_job(caller, call)).await,
             ShowOverview::METHOD => incoming.answer(|ShowOverview| self.overview()).await,
             ListNodes::METHOD => incoming.answer(|ListNodes| self.list_nodes()).await,
             ListResources::METHOD => incoming.answer(|ListResources| self.read(views::resources)).await,
             ListQuarantine::METHOD => incoming.answer(|ListQuarantine| self.read(views::quarantine)).await,
             ListQueues::METHOD => incoming.answer(|ListQueues| self.read(queue_views::queues)).await,
             ShowSettings::METHOD => incoming.answer(|ShowSettings| self.read(queue_views::settings)).await,
-            ListAccounts::METHOD => incoming.answer(|ListAccounts| self.read(queue_views::accounts)).await,
+            ListUsage::METHOD => incoming.answer(|ListUsage| self.read(queue_views::accounts)).await,
             ListReservations::METHOD => {
                 incoming.answer(|ListReservations| self.read(queue_views::reservations)).await
             }
@@ -107,34 +110,32 @@ impl Server {
                     })
                     .await
             }
-            TakeCensus::METHOD => {
-                incoming.answer(async |TakeCensus| Ok(self.replica.read(stats::take))).await
-            }
-            ShowCost::METHOD => incoming.answer(async |ShowCost| Ok(stats::cost())).await,
+            CountJobs::METHOD => incoming.answer(async |CountJobs| Ok(self.replica.read(stats::take))).await,
+            ShowProcessStats::METHOD => incoming.answer(async |ShowProcessStats| Ok(stats::cost())).await,
             Audit::METHOD => incoming.answer(|Audit| self.audit()).await,
             ShowCheckpoint::METHOD => incoming.answer(|call| self.show_checkpoint(call)).await,
             ListEvents::METHOD => incoming.answer(|call| self.list_events(call)).await,
             CreateToken::METHOD => {
-                let badge = incoming.badge();
-                let admin = (badge.role == Role::Admin).then(|| badge.admin_name().to_owned());
-                incoming.answer(|call| self.create_token(asker, admin, call)).await
+                let identity = incoming.identity();
+                let admin = (identity.role == Role::Admin).then(|| identity.admin_name().to_owned());
+                incoming.answer(|call| self.create_token(caller, admin, call)).await
             }
-            RevokeToken::METHOD => incoming.answer(|call| self.revoke_token(asker, call)).await,
-            RenewToken::METHOD => incoming.answer(|call| self.renew_token(asker, call)).await,
-            ListTokens::METHOD => incoming.answer(|ListTokens| self.list_tokens(asker)).await,
+            RevokeToken::METHOD => incoming.answer(|call| self.revoke_token(caller, call)).await,
+            RenewToken::METHOD => incoming.answer(|call| self.renew_token(caller, call)).await,
+            ListTokens::METHOD => incoming.answer(|ListTokens| self.list_tokens(caller)).await,
             CheckToken::METHOD => incoming.answer(|call| self.check_token(call)).await,
             Invite::METHOD => incoming.answer(|call| self.invite(call)).await,
             Join::METHOD => {
-                let token = incoming.badge().clone();
+                let token = incoming.identity().clone();
                 incoming.answer(|call| self.join(token, call)).await
             }
             Renew::METHOD => {
-                let badge = incoming.badge().clone();
-                incoming.answer(async |call| self.renew(badge, call)).await
+                let identity = incoming.identity().clone();
+                incoming.answer(async |call| self.renew(identity, call)).await
             }
-            Declare::METHOD => incoming.answer(|call| self.declare(call)).await,
-            Seat::METHOD => incoming.answer(|call| self.seat(call)).await,
-            Expel::METHOD => incoming.answer(|call| self.expel(call)).await,
+            ReportHardware::METHOD => incoming.answer(|call| self.report_hardware(call)).await,
+            AddServer::METHOD => incoming.answer(|call| self.add_server(call)).await,
+            RemoveMember::METHOD => incoming.answer(|call| self.remove_member(call)).await,
             ShowRoster::METHOD => {
                 let version = incoming.version();
                 incoming.answer(async |ShowRoster| Ok(self.roster(version))).await

@@ -7,10 +7,10 @@ use berth_net::api::jobs::{DryRun, KeepAlive, Resources, Submission, Submit, Why
 use berth_net::api::permissions::{check_owner, check_urgency, check_user};
 use berth_net::api::view;
 use berth_net::config::Jobs;
-use berth_net::{Fault, Ground, lock};
+use berth_net::{RefusalKind, RpcError, lock};
 use berth_sched::allocator::Admission;
 use berth_sched::graph::Graph;
-use berth_sched::job::{Conditions, JobId, JobRef, Lead, Spec, Uid};
+use berth_sched::job::{Conditions, JobId, JobKind, JobRef, Spec, Uid};
 use berth_sched::ledger::{Backlog, Command, Job, Ledger, Refusal, Reply, RequestKey, Response};
 use berth_sched::policy::Queues;
 use berth_sched::text::hostlist;
@@ -30,16 +30,16 @@ const MAX_ENVIRONMENT_BYTES: usize = 4 << 20;
 impl Server {
     pub(super) async fn submit(
         &self,
-        asker: Option<Uid>,
+        caller: Option<Uid>,
         Submit { id, user, mut job, mut environment, inherited }: Submit,
-    ) -> Result<JobId, Fault> {
-        self.check_submission(asker, user, &job).await?;
+    ) -> Result<JobId, RpcError> {
+        self.check_submission(caller, user, &job).await?;
         check_has_processes(&job)?;
-        let _turn = self.throttle.enter(asker, Instant::now())?;
+        let _turn = self.throttle.enter(caller, Instant::now())?;
         let environment_bytes = PAYLOAD.size(&environment)?;
         at_most("the job's environment", environment_bytes, MAX_ENVIRONMENT_BYTES)?;
         let bytes = environment_bytes + PAYLOAD.size(&job)?;
-        let _room = OptionFuture::from(asker.map(|user| self.throttle.enter_submission(user, bytes))).await;
+        let _room = OptionFuture::from(caller.map(|user| self.throttle.enter_submission(user, bytes))).await;
         let key = request_key(user, id, &job)?;
         // A retry gets the first answer, even if the job would not be admitted any more.
         let reply = match self.recall(key, &job)? {
@@ -51,7 +51,7 @@ impl Server {
                 if self.replica.version() >= Version(2) {
                     environment.inherited = inherited;
                 }
-                self.check_backlog(asker).await?;
+                self.check_backlog(caller).await?;
                 let environment = Arc::new(environment);
                 self.replica
                     .propose(Some(key), Command::Submit { user, spec, conditions, environment })
@@ -65,12 +65,12 @@ impl Server {
 
     pub(super) async fn check_submission(
         &self,
-        asker: Option<Uid>,
+        caller: Option<Uid>,
         user: Uid,
         job: &Submission,
-    ) -> Result<(), Fault> {
-        check_user(asker, user)?;
-        if asker.is_none() || job.urgency.is_none() {
+    ) -> Result<(), RpcError> {
+        check_user(caller, user)?;
+        if caller.is_none() || job.urgency.is_none() {
             return Ok(());
         }
         let queues = self.read(|ledger| Ok(ledger.queues().clone())).await?;
@@ -78,8 +78,8 @@ impl Server {
     }
 
     /// Refuses a user whose jobs take as much of the servers' memory as one user's may. An admin has no such limit.
-    pub(super) async fn check_backlog(&self, asker: Option<Uid>) -> Result<(), Fault> {
-        let Some(user) = asker else { return Ok(()) };
+    pub(super) async fn check_backlog(&self, caller: Option<Uid>) -> Result<(), RpcError> {
+        let Some(user) = caller else { return Ok(()) };
         let Jobs { user_jobs, user_bytes, .. } = self.jobs;
         let is_full = |backlog: Backlog| backlog.jobs >= user_jobs || backlog.bytes >= user_bytes;
         if !is_full(self.replica.read(|ledger| ledger.backlog(user))) {
@@ -96,22 +96,22 @@ impl Server {
         };
         if is_full(backlog) {
             let why = format!("user {} {what}; wait for some to finish, or submit an array", user.0);
-            return Err(Fault::Declined(Ground::Full, why));
+            return Err(RpcError::Declined(RefusalKind::Full, why));
         }
         Ok(())
     }
 
     pub(super) async fn keep_alive(
         &self,
-        asker: Option<Uid>,
+        caller: Option<Uid>,
         KeepAlive(job): KeepAlive,
-    ) -> Result<Duration, Fault> {
-        check_owner(job, self.read(|ledger| Ok(ledger.job(job)?.user)).await?, asker)?;
+    ) -> Result<Duration, RpcError> {
+        check_owner(job, self.read(|ledger| Ok(ledger.job(job)?.user)).await?, caller)?;
         Ok(self.actors.hear_client(job))
     }
 
     /// Slurm's `--comment` is dropped before an upgrade, so the first try of a retry may have lacked it.
-    fn recall(&self, key: RequestKey, job: &Submission) -> Result<Option<Response>, Fault> {
+    fn recall(&self, key: RequestKey, job: &Submission) -> Result<Option<Response>, RpcError> {
         let recall = |key| self.replica.read(|ledger| ledger.recall(key));
         match recall(key) {
             Some(Err(_)) if job.comment.is_some() => {
@@ -122,7 +122,11 @@ impl Server {
     }
 
     /// A refusal may come from a ledger that is behind, so it counts only after catching up.
-    pub(super) async fn prepare(&self, user: Uid, job: Submission) -> Result<(Arc<Spec>, Conditions), Fault> {
+    pub(super) async fn prepare(
+        &self,
+        user: Uid,
+        job: Submission,
+    ) -> Result<(Arc<Spec>, Conditions), RpcError> {
         at_most("the job's name", job.name.len(), MAX_TEXT)?;
         let (version, bytes) = PAYLOAD.measure(&job)?;
         at_most("the job's description", bytes, MAX_JOB_BYTES)?;
@@ -137,7 +141,17 @@ impl Server {
 
     fn compile(&self, user: Uid, job: Submission) -> Result<(Arc<Spec>, Conditions), Refusal> {
         let Submission {
-            name, resources, tasks, limit, warning, requeue, cwd, output, queue, wishes, ..
+            name,
+            resources,
+            tasks,
+            limit,
+            warning,
+            requeue,
+            cwd,
+            output,
+            queue,
+            placement_rules,
+            ..
         } = job;
         let (graph, queues, reserved) = self.replica.read(|ledger| {
             let reserved = job.reservation.as_deref().map(|name| reserved(ledger, name, user)).transpose()?;
@@ -148,7 +162,7 @@ impl Server {
             Resources::Request(request) => request,
         };
         if let Some((nodes, _)) = &reserved {
-            request.confine(&format!("host:{nodes}").parse()?);
+            request.constrain(&format!("host:{nodes}").parse()?);
         }
         let is_upgraded = self.replica.version() >= Version(2);
         if is_upgraded {
@@ -164,14 +178,14 @@ impl Server {
             warning,
             urgency,
             queue,
-            wishes,
+            placement_rules,
             requeue,
             tasks,
             cwd,
             output,
             error: job.error,
             append: job.append,
-            lead: job.lead,
+            kind: job.kind,
             speaks_slurm: job.speaks_slurm,
             has_input: job.has_input,
             comment: job.comment,
@@ -197,43 +211,43 @@ impl Server {
 
     pub(super) async fn dry_run(
         &self,
-        asker: Option<Uid>,
+        caller: Option<Uid>,
         DryRun { user, job }: DryRun,
-    ) -> Result<view::Forecast, Fault> {
-        self.check_submission(asker, user, &job).await?;
+    ) -> Result<view::Forecast, RpcError> {
+        self.check_submission(caller, user, &job).await?;
         check_has_processes(&job)?;
-        let _turn = self.throttle.enter(asker, Instant::now())?;
+        let _turn = self.throttle.enter(caller, Instant::now())?;
         let (spec, conditions) = self.prepare(user, job).await?;
-        let _own = self.throttle.enter_forecast(asker).await;
+        let _own = self.throttle.enter_forecast(caller).await;
         self.forecast(self.read(|ledger| ledger.draft(user, &spec, &conditions)).await?).await
     }
 
-    pub(super) async fn why(&self, asker: Option<Uid>, Why(job): Why) -> Result<view::Forecast, Fault> {
-        let _turn = self.throttle.enter(asker, Instant::now())?;
-        let _own = self.throttle.enter_forecast(asker).await;
+    pub(super) async fn why(&self, caller: Option<Uid>, Why(job): Why) -> Result<view::Forecast, RpcError> {
+        let _turn = self.throttle.enter(caller, Instant::now())?;
+        let _own = self.throttle.enter_forecast(caller).await;
         self.forecast_job(job).await
     }
 
-    pub(super) async fn forecast_job(&self, job: JobRef) -> Result<view::Forecast, Fault> {
+    pub(super) async fn forecast_job(&self, job: JobRef) -> Result<view::Forecast, RpcError> {
         self.forecast(
             self.read(|ledger| ledger.find(ledger.resolve(job)?).map(|job| job.into_owned())).await?,
         )
         .await
     }
 
-    pub(super) async fn forecast(&self, job: Job) -> Result<view::Forecast, Fault> {
+    pub(super) async fn forecast(&self, job: Job) -> Result<view::Forecast, RpcError> {
         let forecast = match self.replica.read(|ledger| ledger.eligible_from(&job)) {
-            Some(begin) => Some(self.actors.forecast(job.ticket(), begin).await?),
+            Some(begin) => Some(self.actors.forecast(job.queued_job(), begin).await?),
             None => None,
         };
         Ok(self.replica.read(|ledger| views::forecast(ledger, &job, forecast))?)
     }
 }
 
-fn check_has_processes(job: &Submission) -> Result<(), Fault> {
-    match job.lead {
-        Lead::Allocation { .. } | Lead::Pods(_) => {
-            Err(Fault::Refused("allocations and pods are not submitted as jobs".into()))
+fn check_has_processes(job: &Submission) -> Result<(), RpcError> {
+    match job.kind {
+        JobKind::Allocation { .. } | JobKind::Pods(_) => {
+            Err(RpcError::Refused("allocations and pods are not submitted as jobs".into()))
         }
         _ => Ok(()),
     }
@@ -245,6 +259,6 @@ fn reserved(ledger: &Ledger, name: &str, user: Uid) -> Result<(String, Timestamp
     if !reservation.users.contains(&user) || reservation.nodes.is_empty() {
         return Err(format!("reservation `{name}` has no nodes for user {}", user.0).into());
     }
-    let nodes = reservation.nodes.iter().map(|hold| hold.vertex);
+    let nodes = reservation.nodes.iter().map(|units| units.vertex);
     Ok((hostlist::compress(&views::names(ledger.graph()?, nodes)), reservation.from))
 }

@@ -2,12 +2,12 @@
 
 use std::time::Instant;
 
-use berth_net::Fault;
+use berth_net::RpcError;
 use berth_net::api::permissions::{check_user, needs_admin};
 use berth_net::api::tokens::{CheckToken, CreateToken, RenewToken, RevokeToken, USUAL_LIFETIME};
 use berth_net::api::view;
 use berth_sched::job::Uid;
-use berth_sched::ledger::{Command, Ledger, Refusal, Reply, Token, TokenChange};
+use berth_sched::ledger::{ApiToken, Command, Ledger, Refusal, Reply, TokenChange};
 use berth_sched::time::Timestamp;
 use berth_sched::version::Version;
 use uuid::Uuid;
@@ -19,45 +19,45 @@ use super::views::seconds;
 impl Server {
     pub(super) async fn create_token(
         &self,
-        asker: Option<Uid>,
+        caller: Option<Uid>,
         admin: Option<String>,
         call: CreateToken,
-    ) -> Result<u64, Fault> {
-        let _turn = self.throttle.enter(asker, Instant::now())?;
+    ) -> Result<u64, RpcError> {
+        let _turn = self.throttle.enter(caller, Instant::now())?;
         let key = request_key(call.user, Uuid::from_bytes(call.hash), &call)?;
         let (CreateToken { hash, name, user, is_admin, lifetime }, created) = (call, berth_net::now());
-        if let Some(asker) = asker.filter(|_| is_admin) {
-            return Err(needs_admin(asker));
+        if let Some(caller) = caller.filter(|_| is_admin) {
+            return Err(needs_admin(caller));
         }
-        check_user(asker, user)?;
+        check_user(caller, user)?;
         let lifetime = lifetime.or(is_admin.then_some(USUAL_LIFETIME));
         let is_upgraded = self.read(|ledger| Ok(ledger.version() >= Version(2))).await?;
         let maker = admin.filter(|_| is_upgraded);
-        let token = Token { name, user, is_admin, created, expires: created.after(lifetime), maker };
+        let token = ApiToken { name, user, is_admin, created, expires: created.after(lifetime), maker };
         match self.replica.propose(Some(key), Command::Tokens(TokenChange::Create(hash, token))).await? {
             Reply::Numbered(id) => Ok(id),
             _ => Err(Refusal::RequestReused(key.id).into()),
         }
     }
 
-    pub(super) async fn revoke_token(&self, asker: Option<Uid>, call: RevokeToken) -> Result<(), Fault> {
-        let _turn = self.throttle.enter(asker, Instant::now())?;
-        check_user(asker, call.user)?;
+    pub(super) async fn revoke_token(&self, caller: Option<Uid>, call: RevokeToken) -> Result<(), RpcError> {
+        let _turn = self.throttle.enter(caller, Instant::now())?;
+        check_user(caller, call.user)?;
         let (key, id) = (request_key(call.user, call.id, &call)?, call.token);
-        self.replica.propose(Some(key), Command::Tokens(TokenChange::Revoke { id, asker })).await.map(drop)
+        self.replica.propose(Some(key), Command::Tokens(TokenChange::Revoke { id, caller })).await.map(drop)
     }
 
-    pub(super) async fn renew_token(&self, asker: Option<Uid>, call: RenewToken) -> Result<(), Fault> {
-        let _turn = self.throttle.enter(asker, Instant::now())?;
+    pub(super) async fn renew_token(&self, caller: Option<Uid>, call: RenewToken) -> Result<(), RpcError> {
+        let _turn = self.throttle.enter(caller, Instant::now())?;
         let expires = berth_net::now().after(Some(call.lifetime));
         self.replica
-            .propose(None, Command::Tokens(TokenChange::Renew { id: call.token, asker, expires }))
+            .propose(None, Command::Tokens(TokenChange::Renew { id: call.token, caller, expires }))
             .await
             .map(drop)
     }
 
-    pub(super) async fn list_tokens(&self, asker: Option<Uid>) -> Result<Vec<view::Token>, Fault> {
-        let view = |(id, token): &(u64, Token)| view::Token {
+    pub(super) async fn list_tokens(&self, caller: Option<Uid>) -> Result<Vec<view::Token>, RpcError> {
+        let view = |(id, token): &(u64, ApiToken)| view::Token {
             id: *id,
             name: token.name.clone(),
             user: token.user.0,
@@ -67,14 +67,17 @@ impl Server {
         };
         let list = |ledger: &Ledger| {
             let live = ledger.tokens().live(berth_net::now());
-            Ok(Vec::from_iter(live.filter(|(_, token)| token.is_in_reach_of(asker)).map(view)))
+            Ok(Vec::from_iter(live.filter(|(_, token)| token.is_in_reach_of(caller)).map(view)))
         };
         let mut tokens = self.read(list).await?;
         tokens.sort_by_key(|token| token.id);
         Ok(tokens)
     }
 
-    pub(super) async fn check_token(&self, CheckToken(hash): CheckToken) -> Result<Option<Token>, Fault> {
+    pub(super) async fn check_token(
+        &self,
+        CheckToken(hash): CheckToken,
+    ) -> Result<Option<ApiToken>, RpcError> {
         self.read(|ledger| Ok(ledger.tokens().find(&hash, berth_net::now()).cloned())).await
     }
 }

@@ -6,9 +6,9 @@ use std::path::Path;
 use berth_net::api::view;
 use berth_net::api::view::{NodeState, Number};
 use berth_sched::allocator::{Forecast, Shortage};
-use berth_sched::graph::{Amounts, Graph, Kind, Usage, VertexId};
+use berth_sched::graph::{Amounts, Graph, ResourceType, Usage, VertexId};
 use berth_sched::job::{Reason, State, expand_path};
-use berth_sched::ledger::{Job, Ledger, Refusal, ShareState};
+use berth_sched::ledger::{Job, Ledger, Refusal, SsdShareState};
 use berth_sched::pods::{Host, Taint};
 use berth_sched::text::units::GIB;
 use berth_sched::time::Timestamp;
@@ -18,7 +18,7 @@ pub(super) fn seconds(time: Timestamp) -> Number {
 }
 
 /// Anything measured in bytes is shown in GiB.
-pub(super) fn amount(graph: &Graph, kind: Kind, steps: u64) -> Number {
+pub(super) fn amount(graph: &Graph, kind: ResourceType, steps: u64) -> Number {
     let whole = || steps as f64 / graph.steps_per_unit(kind) as f64;
     Number(graph.step_bytes(kind).map_or_else(whole, |bytes| steps as f64 * (bytes as f64 / GIB as f64)))
 }
@@ -79,7 +79,7 @@ pub(super) fn job(ledger: &Ledger, job: &Job) -> Result<view::Job, Refusal> {
             .map(|bytes| Number(bytes as f64 / GIB as f64)),
         cpu_time: job.used.map(|used| Number(used.cpu.as_secs_f64())),
         queue: spec.queue.clone(),
-        labels: spec.wishes.labels.clone(),
+        labels: spec.placement_rules.labels.clone(),
         size: amounts(graph, &job.size(graph)),
         begin: job.begin.map(seconds),
         promised_start: None,
@@ -149,7 +149,7 @@ pub(super) fn job_detail(ledger: &Ledger, record: &Job) -> Result<view::JobDetai
 
 pub(super) fn resources(ledger: &Ledger) -> Result<view::Resources, Refusal> {
     let graph = ledger.graph()?;
-    let pool = |kind: Kind, usage: Usage| {
+    let pool = |kind: ResourceType, usage: Usage| {
         let [total, free, allocated, foreign, unavailable, overcommit] =
             [usage.total, usage.free(), usage.allocated, usage.foreign, usage.unavailable, usage.overcommit]
                 .map(|steps| amount(graph, kind, steps));
@@ -160,7 +160,7 @@ pub(super) fn resources(ledger: &Ledger) -> Result<view::Resources, Refusal> {
         )
     };
     let (mut totals, mut racks) =
-        (BTreeMap::<Kind, Usage>::new(), BTreeMap::<VertexId, BTreeMap<_, _>>::new());
+        (BTreeMap::<ResourceType, Usage>::new(), BTreeMap::<VertexId, BTreeMap<_, _>>::new());
     for ((rack, kind), usage) in ledger.usage()? {
         *totals.entry(kind).or_default() += usage;
         if let Some(rack) = rack {
@@ -216,8 +216,8 @@ fn host_state(host: &Host, is_drained: bool) -> (NodeState, Option<&'static str>
 
 pub(super) fn quarantine(ledger: &Ledger) -> Result<Vec<view::Quarantined>, Refusal> {
     let graph = ledger.graph()?;
-    let shares = ledger.shares().iter().filter_map(|(id, share)| {
-        let ShareState::Quarantined(reason) = &share.state else { return None };
+    let shares = ledger.ssd_shares().iter().filter_map(|(id, share)| {
+        let SsdShareState::Quarantined(reason) = &share.state else { return None };
         let (rack, ssd) = (graph[id.rack].name(), Number(ledger.bytes(share) as f64 / GIB as f64));
         Some(view::Quarantined {
             job: id.attempt.job,

@@ -12,10 +12,10 @@ use axum::response::Response;
 use berth_net::api::control::{Action, Control};
 use berth_net::api::tokens::CheckToken;
 use berth_net::api::{tokens, view};
-use berth_net::{Call, Client, Fault, OnBehalf, codec};
+use berth_net::{Call, Client, OnBehalf, RpcError, codec};
 use berth_raft::Replica;
 use berth_sched::job::Uid;
-use berth_sched::ledger::{Token, TokenHash};
+use berth_sched::ledger::{ApiToken, TokenHash};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use uuid::Uuid;
 
@@ -32,7 +32,7 @@ const STATUS: &str = "/v1/status";
 pub(super) const METRICS: &str = "/metrics";
 const STATUS_PATIENCE: Duration = Duration::from_secs(1);
 
-pub(super) struct Gate {
+pub(super) struct Authenticator {
     client: Client,
     replica: Replica,
     allowances: Mutex<BTreeMap<Option<Uid>, Arc<Semaphore>>>,
@@ -42,10 +42,10 @@ pub(super) struct Gate {
 /// Until its last copy is dropped, it counts against its user's allowance.
 #[derive(Clone)]
 pub(super) struct Caller {
-    gate: Arc<Gate>,
+    gate: Arc<Authenticator>,
     hash: TokenHash,
     /// `None` for an admin.
-    asker: Option<Uid>,
+    caller: Option<Uid>,
     pub(super) user: Uid,
     /// Makes a write safe to repeat.
     pub(super) request: Uuid,
@@ -53,7 +53,7 @@ pub(super) struct Caller {
 }
 
 pub(super) async fn admit(
-    State(gate): State<Arc<Gate>>,
+    State(gate): State<Arc<Authenticator>>,
     mut request: Request,
     next: Next,
 ) -> Result<Response> {
@@ -62,9 +62,9 @@ pub(super) async fn admit(
         STATUS | METRICS => gate.check_even_alone(hash).await?,
         _ => gate.check(hash).await?,
     };
-    let (user, asker) = (token.user, (!token.is_admin).then_some(token.user));
-    let (_place, id) = (Arc::new(gate.enter(asker)?), request_id(request.headers()));
-    let caller = Caller { gate, hash, asker, user, request: id, _place };
+    let (user, acting_as) = (token.user, (!token.is_admin).then_some(token.user));
+    let (_place, id) = (Arc::new(gate.enter(acting_as)?), request_id(request.headers()));
+    let caller = Caller { gate, hash, caller: acting_as, user, request: id, _place };
     request.extensions_mut().insert(caller.clone());
     let (method, uri) = (request.method().clone(), request.uri().clone());
     let response = next.run(request).await;
@@ -91,36 +91,36 @@ fn request_id(headers: &HeaderMap) -> Uuid {
     key.map_or_else(Uuid::new_v4, |key| Uuid::from_bytes(codec::digest(key.as_bytes())))
 }
 
-impl Gate {
+impl Authenticator {
     pub(super) fn new(client: Client, replica: Replica) -> Arc<Self> {
         let (allowances, streams) = (Mutex::default(), Arc::new(Semaphore::new(MOST_STREAMS)));
         Arc::new(Self { client: client.passing_on_busy(), replica, allowances, streams })
     }
 
-    async fn check(&self, hash: TokenHash) -> Result<Token> {
-        self.client.call(&CheckToken(hash)).await.map_err(Fault::unavailable)?.ok_or_else(wrong_token)
+    async fn check(&self, hash: TokenHash) -> Result<ApiToken> {
+        self.client.call(&CheckToken(hash)).await.map_err(RpcError::unavailable)?.ok_or_else(wrong_token)
     }
 
     /// If no leader answers, it goes by this server's own ledger.
-    async fn check_even_alone(&self, hash: TokenHash) -> Result<Token> {
+    async fn check_even_alone(&self, hash: TokenHash) -> Result<ApiToken> {
         tokio::time::timeout(STATUS_PATIENCE, self.check(hash)).await.unwrap_or_else(|_| {
             let own = self.replica.read(|ledger| ledger.tokens().find(&hash, berth_net::now()).cloned());
             own.ok_or_else(wrong_token)
         })
     }
 
-    fn enter(&self, asker: Option<Uid>) -> Result<OwnedSemaphorePermit, Fault> {
+    fn enter(&self, caller: Option<Uid>) -> Result<OwnedSemaphorePermit, RpcError> {
         let mut all = berth_net::lock(&self.allowances);
-        let own = all.entry(asker).or_insert_with(|| Semaphore::new(MOST_PER_USER).into()).clone();
+        let own = all.entry(caller).or_insert_with(|| Semaphore::new(MOST_PER_USER).into()).clone();
         let crowded =
-            |_| Fault::Busy(format!("you have {MOST_PER_USER} requests and streams open at this server"));
+            |_| RpcError::Busy(format!("you have {MOST_PER_USER} requests and streams open at this server"));
         own.try_acquire_owned().map_err(crowded)
     }
 }
 
 impl Caller {
     pub(super) async fn call<C: Call>(&self, call: C) -> Result<C::Reply> {
-        Ok(self.gate.client.call(&OnBehalf::of(self.asker, call)).await?)
+        Ok(self.gate.client.call(&OnBehalf::of(self.caller, call)).await?)
     }
 
     pub(super) async fn control(&self, action: Action) -> Result<StatusCode> {
@@ -137,8 +137,8 @@ impl Caller {
     }
 
     /// Keep the permit while the stream is open.
-    pub(super) fn open_stream(&self) -> Result<OwnedSemaphorePermit, Fault> {
-        let crowded = |_| Fault::Busy(format!("this server has {MOST_STREAMS} streams open"));
+    pub(super) fn open_stream(&self) -> Result<OwnedSemaphorePermit, RpcError> {
+        let crowded = |_| RpcError::Busy(format!("this server has {MOST_STREAMS} streams open"));
         self.gate.streams.clone().try_acquire_owned().map_err(crowded)
     }
 }

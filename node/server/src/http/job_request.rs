@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use berth_net::api::jobs::{Resources, Submission};
-use berth_net::api::time_spec::moment;
+use berth_net::api::time_spec::parse_time;
 use berth_sched::formats::jobspec::Jobspec;
-use berth_sched::job::{Dependencies, Environment, Output, Uid, Wishes, parse_label};
+use berth_sched::job::{Dependencies, Environment, Output, PlacementRules, Uid, parse_label};
 use berth_sched::request::Flags;
 use berth_sched::text::units::{parse_duration, parse_size};
 use serde::Deserialize;
@@ -131,7 +131,7 @@ impl JobRequest {
             error,
             append: self.append,
             queue: self.queue.or(jobspec.queue),
-            wishes: Wishes {
+            placement_rules: PlacementRules {
                 labels: each("labels", self.labels, parse_label)?,
                 spread: self.spread,
                 near: each("near", self.near, str::parse)?,
@@ -140,7 +140,7 @@ impl JobRequest {
             hold: self.hold,
             dependencies: optional("dependency", self.dependency, str::parse::<Dependencies>)?
                 .unwrap_or_default(),
-            begin: optional("begin", self.begin, moment)?,
+            begin: optional("begin", self.begin, parse_time)?,
             array: self.array,
             reservation: self.reservation,
             comment: self.comment.filter(|comment| !comment.is_empty()),

@@ -7,8 +7,8 @@ use axum::{Extension, Json};
 use berth_net::api::control::Action;
 use berth_net::api::jobs::{DryRun, ListJobs, ShowJob, Submit, Why};
 use berth_net::api::view::{Forecast, Job, JobDetail, JobWithEvents};
-use berth_sched::job::{Audience, JobRef, State, Uid};
-use berth_sched::ledger::{Listing, Selection, Update, Verb};
+use berth_sched::job::{JobRef, SignalTarget, State, Uid};
+use berth_sched::ledger::{JobAction, Listing, Selection, Update};
 use berth_sched::text::units::parse_duration;
 use serde::de::value::{Error, StrDeserializer};
 use serde::{Deserialize, Serialize};
@@ -102,8 +102,8 @@ impl Named {
     }
 
     /// What the ledger refuses here, it refuses for the state that the job is in.
-    async fn control(&self, caller: &Caller, verb: Verb) -> Result<StatusCode> {
-        let done = caller.control(Action::Jobs(Selection::These(vec![self.job()?]), verb)).await;
+    async fn control(&self, caller: &Caller, action: JobAction) -> Result<StatusCode> {
+        let done = caller.control(Action::Jobs(Selection::These(vec![self.job()?]), action)).await;
         done.map_err(|problem| problem.recast(StatusCode::UNPROCESSABLE_ENTITY, StatusCode::CONFLICT))
     }
 }
@@ -191,31 +191,31 @@ async fn update_job(
     if update == Update::default() {
         return Err(Problem::invalid("give a `time`, an `urgency` or a `queue`"));
     }
-    caller.control(Action::Jobs(Selection::These(vec![named.job()?]), Verb::Update(update))).await
+    caller.control(Action::Jobs(Selection::These(vec![named.job()?]), JobAction::Update(update))).await
 }
 
 /// Cancel a job; one that has ended stays as it is
 #[utoipa::path(post, path = "/v1/jobs/{id}/cancel", params(Named), responses((status = 204)))]
 async fn cancel_job(Extension(caller): Extension<Caller>, Path(named): Path<Named>) -> Result<StatusCode> {
-    named.control(&caller, Verb::Cancel).await
+    named.control(&caller, JobAction::Cancel).await
 }
 
 /// Keep a job from starting
 #[utoipa::path(post, path = "/v1/jobs/{id}/hold", params(Named), responses((status = 204)))]
 async fn hold_job(Extension(caller): Extension<Caller>, Path(named): Path<Named>) -> Result<StatusCode> {
-    named.control(&caller, Verb::Hold).await
+    named.control(&caller, JobAction::Hold).await
 }
 
 /// Let a held job start
 #[utoipa::path(post, path = "/v1/jobs/{id}/release", params(Named), responses((status = 204)))]
 async fn release_job(Extension(caller): Extension<Caller>, Path(named): Path<Named>) -> Result<StatusCode> {
-    named.control(&caller, Verb::Release).await
+    named.control(&caller, JobAction::Release).await
 }
 
 /// Stop a running job, and queue it again
 #[utoipa::path(post, path = "/v1/jobs/{id}/requeue", params(Named), responses((status = 204)))]
 async fn requeue_job(Extension(caller): Extension<Caller>, Path(named): Path<Named>) -> Result<StatusCode> {
-    named.control(&caller, Verb::Requeue).await
+    named.control(&caller, JobAction::Requeue).await
 }
 
 /// Send a signal to a job's tasks
@@ -226,5 +226,10 @@ async fn signal_job(
     Object(JobSignal { signal, script }): Object<JobSignal>,
 ) -> Result<StatusCode> {
     let signal = of("signal", signal.as_deref().unwrap_or("TERM").parse())?;
-    named.control(&caller, Verb::Signal(signal, if script { Audience::Script } else { Audience::Busy })).await
+    named
+        .control(
+            &caller,
+            JobAction::Signal(signal, if script { SignalTarget::Script } else { SignalTarget::Busy }),
+        )
+        .await
 }

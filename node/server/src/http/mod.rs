@@ -22,7 +22,7 @@ use berth_net::Client;
 use berth_raft::Replica;
 use utoipa_axum::router::OpenApiRouter;
 
-use self::caller::Gate;
+use self::caller::Authenticator;
 pub use self::listener::Listener;
 pub use self::openapi::document;
 
@@ -37,7 +37,7 @@ pub(crate) fn router(client: Client, replica: Replica, credentials: PathBuf) -> 
     let guarded = Router::from(routes())
         .merge(monitoring::metrics(replica.clone(), credentials))
         .layer(DefaultBodyLimit::max(input::MAX_BODY))
-        .layer(middleware::from_fn_with_state(Gate::new(client, replica.clone()), caller::admit));
+        .layer(middleware::from_fn_with_state(Authenticator::new(client, replica.clone()), caller::admit));
     dashboard::files()
         .merge(monitoring::probes(replica))
         .fallback_service(guarded)

@@ -17,10 +17,10 @@ use crate::handlers::{overview, stats};
 
 pub(super) fn probes(replica: Replica) -> Router {
     let ready = async move || {
-        let standing = replica.standing();
+        let status = replica.status();
         let obstacles = [
             (replica.trouble().is_some(), "this server cannot write; see `berth status`"),
-            (!standing.votes, "this server has no vote yet"),
+            (!status.votes, "this server has no vote yet"),
             (!replica.is_in_touch().await, "this server is in touch with no leader"),
         ];
         let first = obstacles.into_iter().find(|(applies, _)| *applies);
@@ -61,8 +61,8 @@ impl Page {
 }
 
 async fn measure(replica: &Replica, credentials: &Path) -> String {
-    let (mut page, standing, cost) = (Page::default(), replica.standing(), stats::cost());
-    page.one("berth_server_is_leader", "Whether this server leads, with a quorum behind it.", standing.leads);
+    let (mut page, status, cost) = (Page::default(), replica.status(), stats::cost());
+    page.one("berth_server_is_leader", "Whether this server leads, with a quorum behind it.", status.leads);
     page.one(
         "berth_server_has_leader",
         "Whether this server is in touch with a leader.",
@@ -73,7 +73,7 @@ async fn measure(replica: &Replica, credentials: &Path) -> String {
         "Whether this server acknowledges nothing, as after a disk failure.",
         replica.trouble().is_some(),
     );
-    page.one("berth_raft_term", "It rises with each election.", standing.term as f64);
+    page.one("berth_raft_term", "It rises with each election.", status.term as f64);
     page.one(
         "berth_raft_applied_index",
         "The last log entry that this server has applied.",
@@ -89,7 +89,7 @@ async fn measure(replica: &Replica, credentials: &Path) -> String {
     page.family("berth_build_info", "This server's release, as a label.", [(release, 1.0)]);
     page.one("process_resident_memory_bytes", "This server's memory.", cost.memory as f64);
     page.one("process_cpu_seconds_total", "This server's processor time.", cost.cpu.as_secs_f64());
-    if let Some(expires) = Credentials::load(credentials).ok().and_then(|own| own.badge().expires) {
+    if let Some(expires) = Credentials::load(credentials).ok().and_then(|own| own.identity().expires) {
         page.one(
             "berth_certificate_expiry_timestamp_seconds",
             "When this server's certificate expires.",

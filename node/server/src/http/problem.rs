@@ -4,7 +4,7 @@ use axum::Json;
 use axum::http::header::{ALLOW, CONNECTION, CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
 use axum::http::{HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
-use berth_net::{Fault, Ground};
+use berth_net::{RefusalKind, RpcError};
 use serde::Serialize;
 use utoipa::ToSchema;
 
@@ -48,22 +48,24 @@ impl Problem {
     }
 }
 
-impl From<Fault> for Problem {
-    fn from(fault: Fault) -> Self {
-        let status = match fault {
-            Fault::Refused(_) | Fault::NeedsUpgrade(_) => StatusCode::UNPROCESSABLE_ENTITY,
-            Fault::Declined(Ground::Forbidden, _) => StatusCode::FORBIDDEN,
-            Fault::Declined(Ground::Unknown, _) => StatusCode::NOT_FOUND,
-            Fault::Declined(Ground::Conflict, _) => StatusCode::CONFLICT,
-            Fault::Declined(Ground::Forgotten, _) => StatusCode::GONE,
-            Fault::Declined(Ground::Full, _) | Fault::Busy(_) => StatusCode::TOO_MANY_REQUESTS,
-            Fault::NotLeader | Fault::Unavailable(_) | Fault::NotAdmitted(_) => {
+impl From<RpcError> for Problem {
+    fn from(error: RpcError) -> Self {
+        let status = match error {
+            RpcError::Refused(_) | RpcError::NeedsUpgrade(_) => StatusCode::UNPROCESSABLE_ENTITY,
+            RpcError::Declined(RefusalKind::Forbidden, _) => StatusCode::FORBIDDEN,
+            RpcError::Declined(RefusalKind::Unknown, _) => StatusCode::NOT_FOUND,
+            RpcError::Declined(RefusalKind::Conflict, _) => StatusCode::CONFLICT,
+            RpcError::Declined(RefusalKind::Forgotten, _) => StatusCode::GONE,
+            RpcError::Declined(RefusalKind::Full, _) | RpcError::Busy(_) => StatusCode::TOO_MANY_REQUESTS,
+            RpcError::NotLeader | RpcError::Unavailable(_) | RpcError::NotAdmitted(_) => {
                 StatusCode::SERVICE_UNAVAILABLE
             }
             // These are about this server, so another may do better.
-            Fault::Removed(_) | Fault::Untrusted(_) | Fault::NoAgent(_) => StatusCode::SERVICE_UNAVAILABLE,
+            RpcError::Removed(_) | RpcError::Untrusted(_) | RpcError::NoAgent(_) => {
+                StatusCode::SERVICE_UNAVAILABLE
+            }
         };
-        Self::new(status, fault)
+        Self::new(status, error)
     }
 }
 

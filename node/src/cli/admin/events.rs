@@ -3,7 +3,7 @@
 use anyhow::Result;
 use berth_net::api::events::{EventPage, ListEvents, Start};
 use berth_net::api::view::Event;
-use berth_net::{Client, Fault};
+use berth_net::{Client, RpcError};
 use berth_sched::ledger::Position;
 use clap::Args;
 
@@ -43,13 +43,13 @@ impl Events {
     }
 
     /// A busy cluster drops its oldest events while they are being read. That is an error only after `--after`.
-    async fn page(&self, client: &Client, start: Start) -> Result<EventPage, Fault> {
+    async fn page(&self, client: &Client, start: Start) -> Result<EventPage, RpcError> {
         let fetch = async |start| {
             let call = ListEvents { start, waits: self.follow };
             if self.follow { client.call_patiently(&call).await } else { client.call(&call).await }
         };
         match fetch(start).await {
-            Err(Fault::Refused(_)) if self.after.is_none() && matches!(start, Start::After(_)) => {
+            Err(RpcError::Refused(_)) if self.after.is_none() && matches!(start, Start::After(_)) => {
                 say(
                     "some events were dropped before they could be read; going on with the oldest that is kept",
                 );

@@ -6,7 +6,7 @@ use anyhow::Result;
 use berth_net::Client;
 use berth_net::api::control::{Action, Reserve};
 use berth_net::api::queues::ListReservations;
-use berth_net::api::time_spec::{Moment, moment};
+use berth_net::api::time_spec::{TimeSpec, parse_time};
 use berth_sched::job::Uid;
 use berth_sched::text::hostlist::compress;
 use berth_sched::text::units::parse_duration;
@@ -29,14 +29,14 @@ pub(crate) enum ReservationCommand {
         #[arg(long, value_name = "HOSTLIST")]
         nodes: Hosts,
         /// Such as +2h, 18:00 or 2030-01-31T18:00
-        #[arg(long, value_name = "TIME", default_value = "now", value_parser = moment)]
-        start: Moment,
+        #[arg(long, value_name = "TIME", default_value = "now", value_parser = parse_time)]
+        start: TimeSpec,
         /// How long it lasts [default: until it is removed]
         #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
         duration: Option<Duration>,
         /// When it ends
-        #[arg(long, value_name = "TIME", conflicts_with = "duration", value_parser = moment)]
-        end: Option<Moment>,
+        #[arg(long, value_name = "TIME", conflicts_with = "duration", value_parser = parse_time)]
+        end: Option<TimeSpec>,
         /// Whose jobs may use the nodes
         #[arg(long, value_name = "USER,...", value_delimiter = ',', value_parser = words::user)]
         users: Vec<Uid>,

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use berth_net::Client;
-use berth_net::api::overview::{Counts, JobGlance, Overview, ShowOverview};
+use berth_net::api::overview::{Counts, JobSummary, Overview, ShowOverview};
 use berth_net::api::view::{Number, Pool, Status};
 use berth_sched::text::units::parse_duration;
 use clap::Args;
@@ -131,7 +131,7 @@ fn picture(overview: &Overview, rows: usize) -> String {
     });
     let room = rows.saturating_sub(overview.totals.len() + 6);
     let shown = overview.running.iter().take((room / 2).max(room.saturating_sub(overview.waiting.len())));
-    let row = |job: &JobGlance| {
+    let row = |job: &JobSummary| {
         let ran = job
             .start
             .filter(|_| !job.nodes.is_empty())

@@ -5,9 +5,9 @@ use std::io::Write;
 
 use anyhow::{Result, ensure};
 use berth_net::Client;
-use berth_net::api::queues::{ListAccounts, ListQueues};
+use berth_net::api::queues::{ListQueues, ListUsage};
 use berth_net::api::resources::ListResources;
-use berth_net::api::view::{Account, Job, Number};
+use berth_net::api::view::{Job, Number, UserUsage};
 use berth_sched::formats::swf;
 use berth_sched::formats::swf::{Past, Row};
 use berth_sched::job::{Outcome, Uid};
@@ -45,7 +45,7 @@ impl Usage {
         if self.export.is_some() {
             return self.export(client).await;
         }
-        let mut accounts = client.call(&ListAccounts).await?;
+        let mut accounts = client.call(&ListUsage).await?;
         accounts.retain(|account| self.covers(account.user, &account.queue));
         // A queue that has been removed keeps its accounts.
         if let Some(name) = self.queue.as_ref().filter(|_| accounts.is_empty()) {
@@ -56,7 +56,7 @@ impl Usage {
             return Ok(print::json(&accounts)?);
         }
         let mut names = BTreeMap::new();
-        let row = |Account { user, queue, runs, hours, held, recent }| {
+        let row = |UserUsage { user, queue, runs, hours, held, recent }| {
             let [cores, gpus, nodes] =
                 ["core", "gpu", "node"].map(|kind| number(hours.get(kind).copied().unwrap_or_default()));
             let name = names.entry(user).or_insert_with(|| words::user_name(user)).clone();

@@ -52,7 +52,7 @@ pub(crate) fn replace_own(config: &Config, fresh: &Credentials) -> Result<()> {
 
 /// Renews an admin's certificate once half of its life is over.
 pub(crate) async fn renew_if_due(client: &Client, config: &Config) {
-    let left = own_credentials(config).ok().and_then(|own| own.badge().time_left());
+    let left = own_credentials(config).ok().and_then(|own| own.identity().time_left());
     let Some(left) = left.filter(|&left| left < config.certificates.admin_lifetime / 2) else { return };
     if let Ok(Err(error)) = tokio::time::timeout(RENEWAL_TIMEOUT, renew(client, config)).await
         && left < WARNING_TIME

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use berth_net::api::cluster::{Upgrade, Upgraded, WhoLeads};
 use berth_net::api::view::Status;
-use berth_net::{Client, Fault, ServerId};
+use berth_net::{Client, RpcError, ServerId};
 use berth_sched::version::Version;
 
 use super::print;
@@ -27,11 +27,11 @@ pub(crate) async fn run(client: &Client) -> Result<()> {
             Ok(print::line(format_args!("the cluster has gone from format version {from} to {to}"))?)
         }
         // The leader's own release is too old to be asked.
-        Err(Fault::NeedsUpgrade(needed)) => {
+        Err(RpcError::NeedsUpgrade(needed)) => {
             let older = client.status().await?.servers_before(needed);
             bail!("the cluster stays at format version {}: {}", Version::FIRST, run_older(&older).join("; "))
         }
-        Err(fault) => Err(fault.into()),
+        Err(error) => Err(error.into()),
     }
 }
 

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use berth_net::api::allocations::{ListAllocations, Match, Matched, Mode, Release, ShowAllocation, Verdict};
 use berth_net::api::jobs::Submission;
 use berth_net::api::view::Job;
-use berth_net::{Client, Fault};
+use berth_net::{Client, RpcError};
 use berth_sched::job::Uid;
 use berth_sched::ledger::Released;
 use berth_sched::text::hostlist;
@@ -147,9 +147,9 @@ async fn release(client: &Client, which: Which, nodes: Option<String>) -> Result
     let call = Release { id: Uuid::new_v4(), user: which.owner(), key: which.key, nodes };
     let (result, is_gone) = match client.call(&call).await {
         Ok(result) => (word(result), result != Released::NoSuchAllocation),
-        Err(fault) if fault.is_final() || matches!(fault, Fault::Busy(_)) => return Err(fault.into()),
-        Err(fault) => {
-            say(format_args!("could not reach the cluster, so it may still be held: {fault}"));
+        Err(error) if error.is_final() || matches!(error, RpcError::Busy(_)) => return Err(error.into()),
+        Err(error) => {
+            say(format_args!("could not reach the cluster, so it may still be held: {error}"));
             ("unreachable".to_owned(), false)
         }
     };

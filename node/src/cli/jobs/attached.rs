@@ -10,8 +10,8 @@ use berth_net::Client;
 use berth_net::api::control::{Action, Control};
 use berth_net::api::jobs::{KeepAlive, ShowJob};
 use berth_net::api::view::Job;
-use berth_sched::job::{JobId, Lead, Output, State};
-use berth_sched::ledger::{Selection, Verb};
+use berth_sched::job::{JobId, JobKind, Output, State};
+use berth_sched::ledger::{JobAction, Selection};
 use berth_sched::text::hostlist;
 use uuid::Uuid;
 
@@ -38,7 +38,7 @@ async fn keep_alive(client: Client, job: JobId) -> Infallible {
 }
 
 /// It keeps trying, or the job would be left running.
-async fn tell(client: &Client, job: JobId, verb: Verb) -> Result<()> {
+async fn tell(client: &Client, job: JobId, verb: JobAction) -> Result<()> {
     let action = Action::Jobs(Selection::These(vec![job.into()]), verb);
     Ok(client.call_patiently(&Control { id: Uuid::new_v4(), user: user(), action }).await?)
 }
@@ -106,7 +106,7 @@ async fn follow(client: &Client, mut call: JobCall, mut signals: StopSignals) ->
             signals.next().await;
         }
         say(format_args!("canceling job {id}; signal again to leave without waiting"));
-        let canceled = async { tell(client, id, Verb::Cancel).await.map_err(say) };
+        let canceled = async { tell(client, id, JobAction::Cancel).await.map_err(say) };
         let second = async { exit_code(128 + signals.next().await.as_raw()) };
         tokio::pin!(second);
         tokio::select! {
@@ -119,7 +119,7 @@ async fn follow(client: &Client, mut call: JobCall, mut signals: StopSignals) ->
         result = attached => {
             if result.is_err() {
                 // Nobody reads its output any more.
-                let _ = tokio::time::timeout(10 * LAST_CHANCE, tell(client, id, Verb::Cancel)).await;
+                let _ = tokio::time::timeout(10 * LAST_CHANCE, tell(client, id, JobAction::Cancel)).await;
             }
             result
         }
@@ -165,7 +165,7 @@ async fn hold(
 ) -> Result<ExitCode> {
     let mut call = options.into_call(Output::Merged)?;
     let job = &mut call.submit.job;
-    (job.lead, job.output, job.error, job.requeue) = (Lead::Client, Output::Merged, None, false);
+    (job.kind, job.output, job.error, job.requeue) = (JobKind::Client, Output::Merged, None, false);
     job.needs_client = true;
     let (id, early) = submit(client, &call, signals).await?;
     let started = async {
@@ -186,9 +186,9 @@ async fn hold(
         Some(job) => Some(work(&job, signals).await),
         None => None,
     };
-    let verb = if let Some(Ok(code)) = result { Verb::End(code) } else { Verb::Cancel };
+    let action = if let Some(Ok(code)) = result { JobAction::End(code) } else { JobAction::Cancel };
     let ended = async {
-        tell(client, id, verb).await?;
+        tell(client, id, action).await?;
         anyhow::Ok(list::finished(client, id.into()).await?)
     };
     let left = || format!("job {id} may still hold its resources; see `berth jobs`");

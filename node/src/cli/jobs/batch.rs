@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, ensure};
 use berth_net::Client;
 use berth_net::api::jobs::Submit;
-use berth_sched::job::Lead;
+use berth_sched::job::JobKind;
 use berth_sched::text;
 use clap::{CommandFactory, FromArgMatches, Parser};
 
@@ -128,7 +128,7 @@ impl Script {
         // As for the kernel, all that follows the program is one argument.
         let line = first.strip_prefix("#!").unwrap_or("/bin/sh").trim();
         let interpreter = line.splitn(2, [' ', '\t']).map(|word| word.trim().to_owned()).collect();
-        (call.job.lead, call.job.script) = (Lead::Script { interpreter }, self.bytes);
+        (call.job.kind, call.job.script) = (JobKind::Script { interpreter }, self.bytes);
     }
 }
 

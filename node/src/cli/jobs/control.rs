@@ -5,9 +5,9 @@ use std::time::Duration;
 use anyhow::Result;
 use berth_net::Client;
 use berth_net::api::control::Action;
-use berth_sched::job::{Audience, JobRef, Signal};
+use berth_sched::job::{JobRef, Signal, SignalTarget};
 use berth_sched::ledger;
-use berth_sched::ledger::{Selection, Verb};
+use berth_sched::ledger::{JobAction, Selection};
 use berth_sched::text::units::parse_duration;
 use clap::{Args, value_parser};
 
@@ -59,10 +59,10 @@ struct Changes {
 }
 
 impl Which {
-    pub(crate) async fn run(self, client: &Client, verb: Verb) -> Result<()> {
+    pub(crate) async fn run(self, client: &Client, action: JobAction) -> Result<()> {
         control(
             client,
-            Action::Jobs(if self.all { Selection::All } else { Selection::These(self.ids) }, verb),
+            Action::Jobs(if self.all { Selection::All } else { Selection::These(self.ids) }, action),
         )
         .await
     }
@@ -73,7 +73,10 @@ impl Kill {
         self.which
             .run(
                 client,
-                Verb::Signal(self.signal, if self.script { Audience::Script } else { Audience::Busy }),
+                JobAction::Signal(
+                    self.signal,
+                    if self.script { SignalTarget::Script } else { SignalTarget::Busy },
+                ),
             )
             .await
     }
@@ -83,6 +86,6 @@ impl Update {
     pub(crate) async fn run(self, client: &Client) -> Result<()> {
         let Changes { time, urgency, queue } = self.changes;
         let limit = time.map(|time| Some(time).filter(|time| !time.is_zero()));
-        self.which.run(client, Verb::Update(ledger::Update { limit, urgency, queue })).await
+        self.which.run(client, JobAction::Update(ledger::Update { limit, urgency, queue })).await
     }
 }

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, anyhow};
 use berth_net::api::jobs::{DryRun, Submit};
-use berth_net::{Client, Fault};
+use berth_net::{Client, RpcError};
 use berth_sched::job::JobId;
 
 use super::why;
@@ -17,16 +17,19 @@ pub(crate) struct JobCall {
 
 impl JobCall {
     /// Makes a call, and makes it again without the comment if only that needs an upgrade and may be dropped.
-    pub(crate) async fn send<T>(&self, call: impl AsyncFn(&Submit) -> Result<T, Fault>) -> Result<T, Fault> {
+    pub(crate) async fn send<T>(
+        &self,
+        call: impl AsyncFn(&Submit) -> Result<T, RpcError>,
+    ) -> Result<T, RpcError> {
         match call(&self.submit).await {
-            Err(Fault::NeedsUpgrade(_)) if self.may_drop_comment => {
+            Err(RpcError::NeedsUpgrade(_)) if self.may_drop_comment => {
                 say("--comment is not kept until an admin has run `berth cluster upgrade`");
                 let mut plain = self.submit.clone();
                 plain.job.comment = None;
                 call(&plain).await
             }
-            Err(fault @ Fault::NeedsUpgrade(_)) if self.submit.job.comment.is_some() => {
-                Err(Fault::Refused(format!("--comment: {fault}")))
+            Err(error @ RpcError::NeedsUpgrade(_)) if self.submit.job.comment.is_some() => {
+                Err(RpcError::Refused(format!("--comment: {error}")))
             }
             reply => reply,
         }

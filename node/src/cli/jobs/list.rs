@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use berth_net::api::jobs::{JobPage, ListJobs, ShowGrant, ShowJob};
 use berth_net::api::view::{Job, JobDetail, JobWithEvents, Number};
-use berth_net::{Client, Fault};
+use berth_net::{Client, RpcError};
 use berth_sched::formats::write;
 use berth_sched::job::{JobRef, Outcome, State, Uid};
 use berth_sched::ledger::Listing;
@@ -71,7 +71,7 @@ pub(crate) struct Show {
 /// Hands each page of a listing to `take`.
 pub(crate) async fn each_page(
     listing: Listing,
-    fetch: impl AsyncFn(&ListJobs) -> Result<JobPage, Fault>,
+    fetch: impl AsyncFn(&ListJobs) -> Result<JobPage, RpcError>,
     mut take: impl FnMut(Vec<Job>) -> std::io::Result<()>,
 ) -> Result<()> {
     let mut call = ListJobs(listing);
@@ -86,7 +86,7 @@ pub(crate) async fn each_page(
 /// Gathers every page.
 pub(crate) async fn list(
     listing: Listing,
-    fetch: impl AsyncFn(&ListJobs) -> Result<JobPage, Fault>,
+    fetch: impl AsyncFn(&ListJobs) -> Result<JobPage, RpcError>,
 ) -> Result<Vec<Job>> {
     let mut all = Vec::new();
     let gather = |jobs| {
@@ -237,7 +237,7 @@ pub(crate) fn whole(job: &Job) -> JobRef {
     job.array_id.filter(|_| job.array.is_some()).unwrap_or(job.id).into()
 }
 
-pub(crate) async fn finished(client: &Client, id: JobRef) -> Result<Job, Fault> {
+pub(crate) async fn finished(client: &Client, id: JobRef) -> Result<Job, RpcError> {
     loop {
         let job = client.call_patiently(&ShowJob { id, awaiting: Some(State::Finished) }).await?.job;
         if job.state == State::Finished {

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail};
 use berth_net::api::jobs::{ListJobs, ShowJob};
 use berth_net::api::steps::{ReadOutput, Stream};
 use berth_net::api::view::{Job, JobDetail};
-use berth_net::{Client, Fault, Peer};
+use berth_net::{Client, Peer, RpcError};
 use berth_sched::job::{Attempt, JobId, JobRef, State};
 use berth_sched::ledger::Listing;
 use berth_sched::text::hostlist;
@@ -211,8 +211,8 @@ impl Reader {
 }
 
 impl Source {
-    async fn fetch(&self) -> Result<Vec<u8>, Fault> {
-        let agent = self.agent.as_ref().ok_or_else(|| Fault::unavailable("the node is down"))?;
+    async fn fetch(&self) -> Result<Vec<u8>, RpcError> {
+        let agent = self.agent.as_ref().ok_or_else(|| RpcError::unavailable("the node is down"))?;
         Ok(agent.call(&self.call, AGENT_TIMEOUT).await?.into_vec())
     }
 

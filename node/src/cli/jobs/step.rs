@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use berth_agent::supervisor::own_inheritance;
 use berth_net::api::jobs::ShowJob;
-use berth_net::api::steps::{StepAsk, StepCall, StepNews, StepPlan};
+use berth_net::api::steps::{StepCall, StepReply, StepRequest, StepSpec};
 use berth_net::api::view::JobDetail;
 use berth_net::{Client, Peer};
 use berth_sched::job::{Attempt, Environment, JobId, Signal, State};
@@ -89,7 +89,7 @@ impl Step {
         let sink = Mutex::new(sink.open(&detail.job, tasks, has_terminal)?);
         let begin = |Range { start, end }: Range<u32>| {
             let (command, environment, cwd) = (command.clone(), environment.clone(), cwd.clone());
-            StepAsk::Begin(StepPlan {
+            StepRequest::Begin(StepSpec {
                 command,
                 environment,
                 cwd,
@@ -110,7 +110,7 @@ impl Step {
         let tell_of_first_end = async {
             let _ = has_part_ended.subscribe().wait_for(|&has_ended| has_ended).await;
             if parts.len() > 1 {
-                join_all(parts.iter().map(|part| part.ask(StepAsk::NodeEnded(())))).await;
+                join_all(parts.iter().map(|part| part.ask(StepRequest::NodeEnded(())))).await;
             }
         };
         let running = async {
@@ -127,7 +127,7 @@ impl Step {
             }
         };
         let signal_all =
-            async |signal| _ = join_all(parts.iter().map(|part| part.ask(StepAsk::Signal(signal)))).await;
+            async |signal| _ = join_all(parts.iter().map(|part| part.ask(StepRequest::Signal(signal)))).await;
         let interrupted = async {
             let first = signals.next().await;
             let gently = async {
@@ -180,14 +180,15 @@ impl Step {
 
 impl Part<'_> {
     /// Retries for as long as the attempt runs: its agent may be restarting, or not have started it yet.
-    async fn ask(&self, ask: StepAsk) -> Result<StepNews> {
-        let (call, job) = (StepCall { attempt: self.attempt, step: self.step, ask }, self.attempt.job);
+    async fn ask(&self, ask: StepRequest) -> Result<StepReply> {
+        let (call, job) =
+            (StepCall { attempt: self.attempt, step: self.step, request: ask }, self.attempt.job);
         let mut pause = FIRST_PAUSE;
         loop {
             let agent = self.agent.lock().await.clone();
             if let Some(agent) = agent {
                 match agent.call(&call, AGENT_TIMEOUT).await {
-                    Err(fault) if !fault.is_final() => {}
+                    Err(error) if !error.is_final() => {}
                     reply => return Ok(reply?),
                 }
             }
@@ -212,9 +213,9 @@ impl Part<'_> {
     async fn pass_output(&self, sink: &Mutex<crate::cli::common::sink::Open>) -> Result<i32> {
         let mut after = 0;
         loop {
-            let (chunks, exit_code) = match self.ask(StepAsk::Read { after }).await? {
-                StepNews::Output { chunks, exit_code } => (chunks, exit_code),
-                StepNews::Broken(how) => bail!("{how}"),
+            let (chunks, exit_code) = match self.ask(StepRequest::Read { after }).await? {
+                StepReply::Output { chunks, exit_code } => (chunks, exit_code),
+                StepReply::Broken(how) => bail!("{how}"),
                 _ => bail!("an agent's answer does not fit the question"),
             };
             // The call that finds nothing more also lets the supervisor forget the last chunks.
@@ -232,7 +233,7 @@ impl Part<'_> {
             let keep_alive = async {
                 loop {
                     tokio::time::sleep(10 * AGENT_TIMEOUT).await;
-                    let _ = self.ask(StepAsk::Read { after }).await;
+                    let _ = self.ask(StepRequest::Read { after }).await;
                 }
             };
             tokio::select! {
@@ -245,21 +246,21 @@ impl Part<'_> {
     async fn pass_input(&self, input: &mut Input) -> Result<()> {
         let mut offset = 0;
         while input.fill().await {
-            let StepNews::Taken(Some(taken)) =
-                self.ask(StepAsk::Write { offset, bytes: input.held.clone() }).await?
+            let StepReply::Taken(Some(taken)) =
+                self.ask(StepRequest::Write { offset, bytes: input.held.clone() }).await?
             else {
                 return Ok(());
             };
             input.held.drain(..(taken.saturating_sub(offset) as usize).min(input.held.len()));
             offset = taken;
         }
-        self.ask(StepAsk::Write { offset, bytes: Vec::new() }).await.map(drop)
+        self.ask(StepRequest::Write { offset, bytes: Vec::new() }).await.map(drop)
     }
 
     async fn pass_resizes(&self) -> Result<()> {
         let mut resizes = signal(SignalKind::window_change())?;
         while resizes.recv().await.is_some() {
-            self.ask(StepAsk::Resize(input::window())).await?;
+            self.ask(StepRequest::Resize(input::window())).await?;
         }
         Ok(())
     }

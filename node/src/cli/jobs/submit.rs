@@ -8,9 +8,11 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use berth_agent::supervisor::own_inheritance;
 use berth_net::Client;
 use berth_net::api::jobs::{Resources, Submission, Submit};
-use berth_net::api::time_spec::{Moment, moment};
+use berth_net::api::time_spec::{TimeSpec, parse_time};
 use berth_sched::formats::jobspec::Jobspec;
-use berth_sched::job::{Company, Dependencies, Environment, Indices, Output, Warning, Wishes, parse_label};
+use berth_sched::job::{
+    Dependencies, Environment, Indices, LabelTarget, Output, PlacementRules, TimeLimitSignal, parse_label,
+};
 use berth_sched::request::{Constraint, Flags};
 use berth_sched::text::units::{parse_duration, parse_size};
 use clap::{Args, value_parser};
@@ -37,11 +39,11 @@ pub(crate) struct JobOptions {
     time: Option<Duration>,
     /// Send this signal before the time limit, as in USR2@90s [default time: 1m]
     #[arg(long, value_name = "SIGNAL[@DURATION]")]
-    signal: Option<Warning>,
+    signal: Option<TimeLimitSignal>,
     #[command(flatten)]
-    turn: TurnOptions,
+    turn: QueueOptions,
     #[command(flatten)]
-    wishes: WishOptions,
+    placement_rules: PlacementOptions,
     /// Run the job again if it is preempted, or one of its nodes is lost
     #[arg(long)]
     requeue: bool,
@@ -108,7 +110,7 @@ pub(crate) struct RequestOptions {
 }
 
 #[derive(Args)]
-struct TurnOptions {
+struct QueueOptions {
     /// The queue [default: the cluster's default one]
     #[arg(short, long, value_name = "NAME")]
     queue: Option<String>,
@@ -122,8 +124,8 @@ struct TurnOptions {
     #[arg(short, long, value_name = "KIND:ID")]
     dependency: Vec<Dependencies>,
     /// Start no sooner than this, such as +2h, 18:00 or 2030-01-31T18:00
-    #[arg(long, visible_alias = "begin-time", value_name = "TIME", value_parser = moment)]
-    begin: Option<Moment>,
+    #[arg(long, visible_alias = "begin-time", value_name = "TIME", value_parser = parse_time)]
+    begin: Option<TimeSpec>,
     /// Run once for each index, as in 0-99, 1,5,7 or 0-99:2; %10 lets ten run at once
     #[arg(short, long, value_name = "INDICES", value_parser = |text: &str| text.parse::<Indices>().map(|_| text.to_owned()))]
     array: Option<String>,
@@ -133,7 +135,7 @@ struct TurnOptions {
 }
 
 #[derive(Args)]
-struct WishOptions {
+struct PlacementOptions {
     /// A name for other jobs' --near, --avoid and --spread to go by
     #[arg(long = "label", value_name = "LABEL", value_delimiter = ',', value_parser = parse_label)]
     labels: Vec<String>,
@@ -142,10 +144,10 @@ struct WishOptions {
     spread: bool,
     /// Run only in a rack where a job with this label runs; node:LABEL for its node
     #[arg(long, value_name = "LABEL", value_delimiter = ',')]
-    near: Vec<Company>,
+    near: Vec<LabelTarget>,
     /// Share no node with a job that has this label; rack:LABEL for no rack
     #[arg(long, value_name = "LABEL", value_delimiter = ',')]
-    avoid: Vec<Company>,
+    avoid: Vec<LabelTarget>,
 }
 
 #[derive(Args)]
@@ -272,8 +274,8 @@ impl JobOptions {
         jobspec.environment.extend(self.slurm_variables());
         let output = pattern(self.output)?.map_or(kept, Output::File);
         let error = pattern(self.error)?;
-        let TurnOptions { queue, urgency, hold, dependency, begin, array, reservation } = self.turn;
-        let WishOptions { labels, spread, near, avoid } = self.wishes;
+        let QueueOptions { queue, urgency, hold, dependency, begin, array, reservation } = self.turn;
+        let PlacementOptions { labels, spread, near, avoid } = self.placement_rules;
         let may_drop_comment = self.comment.is_none() && self.slurm_comment.is_some();
         let job = Submission {
             name: self.name.unwrap_or_else(|| jobspec.job_name()),
@@ -289,7 +291,7 @@ impl JobOptions {
             speaks_slurm: self.slurm,
             queue: queue.or(jobspec.queue),
             urgency,
-            wishes: Wishes { labels, spread, near, avoid },
+            placement_rules: PlacementRules { labels, spread, near, avoid },
             hold,
             dependencies: Dependencies(dependency.into_iter().flat_map(|given| given.0).collect()),
             begin,
@@ -327,7 +329,7 @@ impl JobOptions {
 
     /// Refuses what only a whole job can have.
     pub(crate) fn check_is_step(&self) -> Result<()> {
-        let (resources, turn, wishes) = (&self.request.resources, &self.turn, &self.wishes);
+        let (resources, turn, placement_rules) = (&self.request.resources, &self.turn, &self.placement_rules);
         let sizes = [resources.mem, resources.mem_per_task, resources.slurm_mem_per_cpu, resources.ssd];
         if self.slurm_comment.is_some() {
             say("--comment has no effect on a step");
@@ -347,7 +349,9 @@ impl JobOptions {
             ("--comment", self.comment.is_some()),
             (
                 "--spread, --near or --avoid",
-                wishes.spread || !wishes.near.is_empty() || !wishes.avoid.is_empty(),
+                placement_rules.spread
+                    || !placement_rules.near.is_empty()
+                    || !placement_rules.avoid.is_empty(),
             ),
         ];
         match whole.into_iter().find(|(_, given)| *given) {

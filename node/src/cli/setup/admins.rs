@@ -4,9 +4,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use berth_net::api::joining::{Expel, IssueAdmin, Leaver, ReplaceAuthority, RetireAuthorities};
+use berth_net::api::joining::{IssueAdmin, MemberRef, RemoveMember, ReplaceAuthority, RetireAuthorities};
 use berth_net::config::Config;
-use berth_net::{Authority, Badge, Client, Credentials, Endpoint, Key, Role};
+use berth_net::{Authority, CertIdentity, Client, Credentials, Endpoint, Key, Role};
 use clap::Subcommand;
 use uuid::Uuid;
 
@@ -54,10 +54,10 @@ impl AdminCommand {
             Self::Revoke { name } => {
                 let own = own_credentials(config)?;
                 ensure!(
-                    own.badge().admin_name() != name,
+                    own.identity().admin_name() != name,
                     "your own certificate is `{name}`'s; issue yourself one under another name, and revoke with that"
                 );
-                let call = Expel { id: Uuid::new_v4(), member: Leaver::Admin(name) };
+                let call = RemoveMember { id: Uuid::new_v4(), member: MemberRef::Admin(name) };
                 Ok(Client::new(config)?.call(&call).await?)
             }
         }
@@ -83,8 +83,8 @@ impl AuthorityCommand {
 async fn issue(config: &Config, name: String, file: &Path, authority: Option<&Path>) -> Result<()> {
     let own = match authority {
         Some(path) => {
-            let badge = Badge { label: Uuid::new_v4().to_string(), ..Role::Admin.into() };
-            Authority::load(path)?.credentials(&badge.lasting(BRIEF_LIFETIME))?
+            let identity = CertIdentity { label: Uuid::new_v4().to_string(), ..Role::Admin.into() };
+            Authority::load(path)?.credentials(&identity.lasting(BRIEF_LIFETIME))?
         }
         None => own_credentials(config)?,
     };

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use berth_net::config::{Config, Member};
+use berth_net::config::{Config, ServerAddress};
 use berth_net::{Authority, Credentials, replace_file};
 use toml::{Table, Value};
 
@@ -12,7 +12,7 @@ pub(crate) const CLIENT_CONFIG: &str = "berth.toml";
 const KNOWN_SERVERS: &str = "known-servers";
 
 /// A daemon's config file. Its other files are named after it.
-pub(crate) struct Home {
+pub(crate) struct DaemonFiles {
     pub(crate) config: PathBuf,
     dir: PathBuf,
     stem: String,
@@ -22,7 +22,7 @@ pub(crate) fn text(path: &Path) -> Result<Value> {
     Ok(path.to_str().with_context(|| format!("{} is not UTF-8", path.display()))?.into())
 }
 
-impl Home {
+impl DaemonFiles {
     pub(crate) fn new(config: &Path) -> Result<Self> {
         let config = std::path::absolute(config)?;
         let stem = config.file_stem().and_then(|stem| stem.to_str()).filter(|_| config.extension().is_some());
@@ -58,7 +58,7 @@ impl Home {
         &self,
         credentials: &Credentials,
         authority: Option<&Authority>,
-        servers: &[Member],
+        servers: &[ServerAddress],
         keys: Table,
     ) -> Result<Config> {
         std::fs::create_dir_all(&self.dir)
@@ -84,7 +84,7 @@ impl Home {
     pub(crate) fn write_for_clients(
         &self,
         credentials: &Path,
-        servers: &[Member],
+        servers: &[ServerAddress],
         keys: Table,
     ) -> Result<()> {
         let (path, credentials) =

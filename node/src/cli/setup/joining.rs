@@ -4,17 +4,17 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use berth_agent::daemon::Machine;
-use berth_net::api::joining::{Join, Joiner, Token, Welcome};
-use berth_net::config::{AGENT_PORT, Certificates, Config, Member, Setting, has_port};
-use berth_net::{Authority, Badge, Client, Credentials, Key, Role};
+use berth_agent::daemon::LocalHardware;
+use berth_net::api::joining::{Join, JoinReply, JoinToken, Joiner};
+use berth_net::config::{AGENT_PORT, Certificates, Config, ServerAddress, Setting, has_port};
+use berth_net::{Authority, CertIdentity, Client, Credentials, Key, Role};
 use berth_sched::formats::graph::Uniform;
 use berth_server::graph_file::read_cluster_graph;
 use clap::Args;
 use toml::Table;
 use uuid::Uuid;
 
-use super::daemon_files::{CLIENT_CONFIG, Home, SYSTEM_DIR, text};
+use super::daemon_files::{CLIENT_CONFIG, DaemonFiles, SYSTEM_DIR, text};
 use crate::cli::common::files::{MAX_GRAPH_MIB, read_file};
 use crate::cli::say;
 use crate::daemon::block_on;
@@ -123,7 +123,7 @@ impl Placing {
 
 impl Init {
     pub(crate) fn run(self) -> Result<()> {
-        let home = Home::new(&self.dir.join("server.toml"))?;
+        let home = DaemonFiles::new(&self.dir.join("server.toml"))?;
         let own =
             ["server.toml", "server.pem", "server-authority.pem", "admin.pem", "inventory", CLIENT_CONFIG];
         if let Some(taken) = own.map(|name| home.file(name)).iter().find(|path| path.exists()) {
@@ -139,11 +139,11 @@ impl Init {
         };
         let (address, mut keys) = self.placing.keys(None, PORT)?;
         keys.insert("resources".into(), "inventory".into());
-        let (authority, servers) = (Authority::generate()?, [Member { id: 1, address }]);
-        let badge = Badge::from(Role::Server(1)).lasting(Certificates::default().lifetime);
-        let config = home.write(&authority.credentials(&badge)?, Some(&authority), &servers, keys)?;
+        let (authority, servers) = (Authority::generate()?, [ServerAddress { id: 1, address }]);
+        let identity = CertIdentity::from(Role::Server(1)).lasting(Certificates::default().lifetime);
+        let config = home.write(&authority.credentials(&identity)?, Some(&authority), &servers, keys)?;
         std::fs::write(home.file("inventory"), inventory)?;
-        let admin = Badge::from(Role::Admin).lasting(config.certificates.admin_lifetime);
+        let admin = CertIdentity::from(Role::Admin).lasting(config.certificates.admin_lifetime);
         authority.credentials(&admin)?.save(&home.file("admin.pem"))?;
         home.write_for_clients(Path::new("admin.pem"), &servers, Table::new())?;
         let (server, client) = (home.config.display(), home.file(CLIENT_CONFIG));
@@ -176,9 +176,9 @@ impl Joining {
             Some(path) => berth_sched::text::decode(&read_file(path.as_ref(), 1)?)?.into_owned(),
             None => given.clone(),
         };
-        let tokens = Token::parse_all(&listed).map_err(anyhow::Error::msg)?;
+        let tokens = JoinToken::parse_all(&listed).map_err(anyhow::Error::msg)?;
         let token = &tokens[0];
-        let home = Home::new(config)?;
+        let home = DaemonFiles::new(config)?;
         let old = home.existing()?;
         if let Some(old) = &old
             && is_member(old, token)?
@@ -186,7 +186,7 @@ impl Joining {
             say(format_args!("it has joined before, and goes by {}", config.display()));
             return Ok(());
         }
-        ensure!(!token.credentials.badge().has_expired(), "the token has expired; ask for a new one");
+        ensure!(!token.credentials.identity().has_expired(), "the token has expired; ask for a new one");
         let (address, mut keys) = self.placing.keys(old.as_ref(), if node.is_some() { 0 } else { PORT })?;
         let joiner = match node {
             None => Joiner::Server { address },
@@ -203,13 +203,13 @@ impl Joining {
                     keys.get("nodes").and_then(|nodes| nodes.get("gpu_devices")?.clone().try_into().ok());
                 let devices = set.or(old.as_ref().and_then(|old| old.nodes.gpu_devices.clone()));
                 let (name, hardware) =
-                    (name.clone().unwrap_or_else(short), Machine::find(devices).hardware());
+                    (name.clone().unwrap_or_else(short), LocalHardware::find(devices).hardware());
                 Joiner::Agent { name, rack: rack.clone(), hardware }
             }
         };
         let key = Key::generate()?;
         let call = Join { id: Uuid::new_v4(), key: key.public()?, joiner };
-        let (Welcome { certificate, authority, authorities }, servers) = block_on(join(&tokens, &call))?;
+        let (JoinReply { certificate, authority, authorities }, servers) = block_on(join(&tokens, &call))?;
         let credentials = token.credentials.with(key, certificate, authorities)?;
         let config = home.write(&credentials, authority.as_ref(), &servers, keys)?;
         if let Some(socket) = config.socket.filter(|_| node.is_some()) {
@@ -222,12 +222,12 @@ impl Joining {
 }
 
 /// Tries each token in turn, since a server's works only once.
-async fn join(tokens: &[Token], call: &Join) -> Result<(Welcome, Vec<Member>)> {
+async fn join(tokens: &[JoinToken], call: &Join) -> Result<(JoinReply, Vec<ServerAddress>)> {
     let mut untried = tokens;
     while let [token, rest @ ..] = untried {
         let client = Client::invited(token)?;
         match client.call(call).await {
-            Err(fault) if fault.is_final() && !rest.is_empty() => untried = rest,
+            Err(error) if error.is_final() && !rest.is_empty() => untried = rest,
             reply => return Ok((reply.context("cannot join")?, client.servers())),
         }
     }
@@ -235,7 +235,7 @@ async fn join(tokens: &[Token], call: &Join) -> Result<(Welcome, Vec<Member>)> {
 }
 
 /// Whether a daemon that has been here before can go on as it is.
-fn is_member(config: &Config, token: &Token) -> Result<bool> {
+fn is_member(config: &Config, token: &JoinToken) -> Result<bool> {
     if !config.credentials.exists() {
         return Ok(false);
     }
@@ -251,7 +251,7 @@ fn is_member(config: &Config, token: &Token) -> Result<bool> {
         Role::Admin => bail!("that config is the admin's; give the daemon its own file with --config"),
         // Another token may be the way back after a removal, or to other users.
         _ => {
-            let (own, offered) = (own.badge(), token.credentials.badge());
+            let (own, offered) = (own.identity(), token.credentials.identity());
             let is_news = offered.epoch > own.epoch || offered.uids != own.uids;
             !own.has_expired() && (!is_news || offered.has_expired())
         }

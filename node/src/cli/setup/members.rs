@@ -5,9 +5,9 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use berth_net::api::joining::{Expel, Invite, Leaver, Seat};
+use berth_net::api::joining::{AddServer, Invite, MemberRef, RemoveMember};
 use berth_net::api::resources::ListNodes;
-use berth_net::config::{Config, Member};
+use berth_net::config::{Config, ServerAddress};
 use berth_net::{Client, Invitation, ServerId, Uids};
 use berth_sched::text::hostlist;
 use berth_sched::text::units::parse_duration;
@@ -16,7 +16,7 @@ use uuid::Uuid;
 
 use super::admins::{AdminCommand, AuthorityCommand};
 use super::joining::Init;
-use super::servers::GroupCommand;
+use super::servers::ServersCommand;
 use crate::cli::common::client::{config_path, with_client};
 use crate::cli::common::print;
 use crate::cli::common::words::Hosts;
@@ -34,7 +34,7 @@ pub(crate) enum ClusterCommand {
     #[command(flatten)]
     Member(MemberCommand),
     #[command(flatten)]
-    Group(GroupCommand),
+    Group(ServersCommand),
 }
 
 #[derive(Subcommand)]
@@ -120,18 +120,18 @@ impl MemberCommand {
                     print::line(client.call(&invite).await?)?;
                 }
             }
-            Self::Add { id, address } => client.call(&Seat(Member { id, address })).await?,
+            Self::Add { id, address } => client.call(&AddServer(ServerAddress { id, address })).await?,
             Self::Remove { members: Hosts(members), login } => {
                 let nodes = if login { Vec::new() } else { client.call(&ListNodes).await? };
                 // A slip of the hand must not pass for a removal.
                 let find = |name: String| match name.parse() {
-                    Ok(id) if !login => Ok(Leaver::Server(id)),
-                    _ if login || nodes.iter().any(|node| node.name == name) => Ok(Leaver::Agent(name)),
+                    Ok(id) if !login => Ok(MemberRef::Server(id)),
+                    _ if login || nodes.iter().any(|node| node.name == name) => Ok(MemberRef::Agent(name)),
                     _ => bail!("there is no node `{name}`; for a name that the inventory lacks, add --login"),
                 };
                 let members: Vec<_> = members.into_iter().map(find).collect::<Result<_>>()?;
                 for member in members {
-                    client.call(&Expel { id: Uuid::new_v4(), member }).await?;
+                    client.call(&RemoveMember { id: Uuid::new_v4(), member }).await?;
                 }
             }
         }

@@ -8,15 +8,15 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use berth_agent::supervisor::shell_code;
-use berth_chaos::{Blueprint, LocalCluster};
+use berth_chaos::{ClusterSpec, LocalCluster};
 use berth_net::Client;
 use berth_net::api::control::Action;
 use berth_net::api::view::Job;
 use berth_net::config::Setting;
-use berth_sched::formats::graph::{Reading, Uniform};
+use berth_sched::formats::graph::{ReadOptions, Uniform};
 use berth_sched::graph::Inventory;
 use berth_sched::job::{ReasonCode, State};
-use berth_sched::ledger::{Selection, Verb};
+use berth_sched::ledger::{JobAction, Selection};
 use berth_sched::text::units::parse_size;
 use clap::{Args, value_parser};
 use rustix::process::{Pid, kill_process};
@@ -93,7 +93,7 @@ impl Start {
         let resources = match &self.resources {
             Some(path) => {
                 let bytes = read_file(path, MAX_GRAPH_MIB)?;
-                Inventory::read(&bytes[..], &Reading::for_cluster())
+                Inventory::read(&bytes[..], &ReadOptions::for_cluster())
                     .with_context(|| path.display().to_string())?;
                 bytes
             }
@@ -103,10 +103,10 @@ impl Start {
         settings.extend(self.settings);
         // A cluster that resumes has its settings in the ledger, where its config no longer reaches.
         let changes: Vec<_> = settings.iter().filter_map(Setting::for_ledger).collect();
-        let blueprint =
-            Blueprint { servers: self.servers, resources, settings, is_simulated: self.simulated };
+        let cluster_spec =
+            ClusterSpec { servers: self.servers, resources, settings, is_simulated: self.simulated };
         let mut signals = StopSignals::listen()?;
-        let cluster = LocalCluster::start(&std::env::current_exe()?, self.dir.as_deref(), &blueprint)?;
+        let cluster = LocalCluster::start(&std::env::current_exe()?, self.dir.as_deref(), &cluster_spec)?;
         let nodes = tokio::select! {
             ready = cluster.ready() => ready?,
             signal = signals.next() => return Ok(exit_code(128 + signal.as_raw())),
@@ -199,7 +199,7 @@ async fn active_jobs(client: &Client) -> Result<Vec<Job>> {
         .await
     {
         // Pods and allocations end when their orchestrator says so.
-        Ok(jobs) => Ok(jobs?.into_iter().filter(|job| !job.is_outside()).collect()),
+        Ok(jobs) => Ok(jobs?.into_iter().filter(|job| !job.is_external()).collect()),
         Err(_) => bail!("no quorum for {} seconds; giving up on the jobs", QUORUM_PATIENCE.as_secs()),
     }
 }
@@ -230,7 +230,7 @@ async fn cancel_all(client: &Client) -> Result<()> {
         }
         let live: Vec<_> = jobs.iter().filter(|job| job.outcome.is_none()).map(list::whole).collect();
         if !live.is_empty() {
-            control(client, Action::Jobs(Selection::These(live), Verb::Cancel)).await?;
+            control(client, Action::Jobs(Selection::These(live), JobAction::Cancel)).await?;
         }
         sleep(POLL).await;
     }

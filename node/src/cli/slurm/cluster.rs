@@ -10,7 +10,7 @@ use berth_net::api::queues::ListQueues;
 use berth_net::api::resources::ListNodes;
 use berth_net::api::view::{Node, NodeState};
 use berth_sched::job::JobRef;
-use berth_sched::ledger::{Selection, Verb};
+use berth_sched::ledger::{JobAction, Selection};
 use berth_sched::text::hostlist;
 use clap::{Args, Subcommand};
 
@@ -128,13 +128,13 @@ impl Sinfo {
 
 impl Scontrol {
     pub(super) async fn run(self, client: &Client) -> Result<()> {
-        let (Jobs { ids }, verb) = match self.command {
-            Command::Hold(jobs) => (jobs, Verb::Hold),
-            Command::Release(jobs) => (jobs, Verb::Release),
-            Command::Requeue(jobs) => (jobs, Verb::Requeue),
+        let (Jobs { ids }, action) = match self.command {
+            Command::Hold(jobs) => (jobs, JobAction::Hold),
+            Command::Release(jobs) => (jobs, JobAction::Release),
+            Command::Requeue(jobs) => (jobs, JobAction::Requeue),
             Command::Show(show) => return show.run(client).await,
         };
-        control(client, Action::Jobs(Selection::These(ids), verb)).await
+        control(client, Action::Jobs(Selection::These(ids), action)).await
     }
 }
 

@@ -5,9 +5,9 @@ use std::io;
 
 use anyhow::{Context, Result};
 use berth_net::api::jobs::ShowJob;
-use berth_net::api::time_spec::{Moment, moment};
+use berth_net::api::time_spec::{TimeSpec, parse_time};
 use berth_net::api::view::{Job, Number};
-use berth_net::{Client, Fault};
+use berth_net::{Client, RpcError};
 use berth_sched::job::{JobId, JobRef, Outcome, State, Uid};
 use berth_sched::ledger::Listing;
 use berth_sched::text::hostlist::compress;
@@ -71,10 +71,10 @@ pub(crate) struct Sacct {
     state: Vec<String>,
     #[arg(long, value_delimiter = ',')]
     name: Vec<String>,
-    #[arg(short = 'S', long, value_parser = moment)]
-    starttime: Option<Moment>,
-    #[arg(short = 'E', long, value_parser = moment)]
-    endtime: Option<Moment>,
+    #[arg(short = 'S', long, value_parser = parse_time)]
+    starttime: Option<TimeSpec>,
+    #[arg(short = 'E', long, value_parser = parse_time)]
+    endtime: Option<TimeSpec>,
     #[command(flatten)]
     filter: Filter,
 }
@@ -233,8 +233,8 @@ impl Filter {
             let job = match client.call(&ShowJob { id, awaiting: None }).await {
                 Ok(detail) => detail.job,
                 // As in Slurm, a job that is not known has no line.
-                Err(Fault::Refused(_)) => continue,
-                Err(fault) => return Err(fault.into()),
+                Err(RpcError::Refused(_)) => continue,
+                Err(error) => return Err(error.into()),
             };
             let elements = job.array.filter(|_| job.array_index.is_none()).map_or(0, |array| array.size);
             ranges.push((Some(JobId(job.id.0 - 1)), Some(JobId(job.id.0 + elements))));

@@ -10,9 +10,9 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, bail, ensure};
 use berth_net::api::control::Action;
 use berth_net::api::jobs::ShowJob;
-use berth_net::{Client, Fault};
-use berth_sched::job::{Audience, JobRef, Output, Signal, State, Uid};
-use berth_sched::ledger::{Listing, Selection, Verb};
+use berth_net::{Client, RpcError};
+use berth_sched::job::{JobRef, Output, Signal, SignalTarget, State, Uid};
+use berth_sched::ledger::{JobAction, Listing, Selection};
 use clap::{Args, CommandFactory, Parser, Subcommand};
 
 use super::common::{exit_code, print, words};
@@ -240,18 +240,18 @@ impl Scancel {
             }
         }
         let audience = if self.full {
-            Audience::Both
+            SignalTarget::Both
         } else if self.batch {
-            Audience::Script
+            SignalTarget::Script
         } else {
-            Audience::Steps
+            SignalTarget::Steps
         };
         let signal = self.signal.filter(|&signal| signal != Signal::Kill);
-        let (verb, mut failure) =
-            (signal.map_or(Verb::Cancel, |signal| Verb::Signal(signal, audience)), Ok(()));
+        let (action, mut failure) =
+            (signal.map_or(JobAction::Cancel, |signal| JobAction::Signal(signal, audience)), Ok(()));
         // As in Slurm, one bad id does not spare the other jobs.
         for id in self.ids {
-            let result = control(client, Action::Jobs(Selection::These(vec![id]), verb.clone())).await;
+            let result = control(client, Action::Jobs(Selection::These(vec![id]), action.clone())).await;
             if self.quiet && result.is_err() && is_unknown_or_over(client, id).await {
                 continue;
             }
@@ -264,6 +264,6 @@ impl Scancel {
 async fn is_unknown_or_over(client: &Client, id: JobRef) -> bool {
     match client.call(&ShowJob { id, awaiting: None }).await {
         Ok(detail) => detail.job.state >= State::Completing,
-        Err(fault) => matches!(fault, Fault::Refused(_)),
+        Err(error) => matches!(error, RpcError::Refused(_)),
     }
 }

@@ -8,107 +8,113 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use self::search::Search;
-use super::Verdicts;
-use super::pass_state::Scene;
+use super::Decisions;
+use super::pass_state::PassState;
 use crate::graph::{Amounts, Graph, VertexId};
-use crate::job::{JobId, Spec, State, Ticket};
-use crate::ledger::{Grant, Holder, Ledger};
+use crate::job::{JobId, QueuedJob, Spec, State};
+use crate::ledger::{AllocatedJob, Grant, Ledger};
 use crate::plugin::{Allocation, Site};
-use crate::pods::{Budget, Gang, Hosts, Traits};
-use crate::queue::Wait;
+use crate::pods::{DisruptionBudget, Gang, Hosts, PodInfo};
+use crate::queue::PendingReason;
 
 /// The next pass goes on from there.
 const TRIALS_PER_PASS: usize = 16;
 
 /// What a pass knows of Kubernetes.
 #[derive(Default)]
-pub(super) struct Yard {
+pub(super) struct PodState {
     hosts: Arc<Hosts>,
-    budgets: Arc<BTreeMap<String, Budget>>,
+    budgets: Arc<BTreeMap<String, DisruptionBudget>>,
     /// Every pod that is bound, granted a node, or nominated for one.
     pods: Vec<Allocation>,
     /// The jobs that some job of this pass outranks, and those that are ending.
-    rivals: Vec<Rival>,
+    rivals: Vec<PodVictim>,
     /// In order. Whatever comes free on these goes to foreign use.
     overcommitted: Vec<VertexId>,
 }
 
-struct Rival {
-    holder: Holder,
+struct PodVictim {
+    holder: AllocatedJob,
     priority: i32,
-    /// Its positions in [`Yard::pods`].
+    /// Its positions in [`PodState::pods`].
     pods: Range<usize>,
 }
 
-fn allocation(graph: &Graph, job: (JobId, &Arc<Spec>), traits: &Arc<Traits>, node: VertexId) -> Allocation {
+fn allocation(graph: &Graph, job: (JobId, &Arc<Spec>), traits: &Arc<PodInfo>, node: VertexId) -> Allocation {
     let mut allocation = Allocation::new(job.0, job.1.clone(), vec![Site::of(graph, node)]);
-    allocation.traits = Some(traits.clone());
+    allocation.pod = Some(traits.clone());
     allocation
 }
 
-impl Yard {
-    pub(super) fn survey(ledger: &Ledger, graph: &Graph, tickets: &[Ticket]) -> Self {
+impl PodState {
+    pub(super) fn survey(ledger: &Ledger, graph: &Graph, tickets: &[QueuedJob]) -> Self {
         if tickets.is_empty() {
             return Self::default();
         }
         let (hosts, budgets, nobody) = (ledger.hosts().clone(), ledger.budgets().clone(), Arc::default());
         let foreign =
-            ledger.strangers().map(|(pod, node)| allocation(graph, (JobId(0), &nobody), &pod.traits, node));
+            ledger.strangers().map(|(pod, node)| allocation(graph, (JobId(0), &nobody), &pod.info, node));
         let (pods, overcommitted) = (foreign.collect(), ledger.overcommitted().collect());
-        let mut yard = Self { hosts, budgets, pods, rivals: Vec::new(), overcommitted };
+        let mut pod_state = Self { hosts, budgets, pods, rivals: Vec::new(), overcommitted };
         let preemptors =
-            tickets.iter().filter_map(|ticket| ticket.spec.gang()).filter(|gang| gang.may_preempt);
+            tickets.iter().filter_map(|queued| queued.spec.gang()).filter(|gang| gang.may_preempt);
         let top = preemptors.map(|gang| gang.priority).max();
         for (job, gang) in ledger.gangs() {
-            let first = yard.pods.len();
+            let first = pod_state.pods.len();
             for (pod, node) in gang.pods.iter().zip(ledger.seating(job)) {
-                let traits = ledger.resident(&pod.uid).map_or(&pod.traits, |changed| &changed.traits);
-                yard.pods.extend(node.map(|node| allocation(graph, (job.id, &job.spec), traits, node)));
+                let traits = ledger.resident(&pod.uid).map_or(&pod.info, |changed| &changed.info);
+                pod_state.pods.extend(node.map(|node| allocation(graph, (job.id, &job.spec), traits, node)));
             }
             if job.state == State::Completing || (job.state == State::Running && Some(gang.priority) < top) {
-                let (priority, pods) = (gang.priority, first..yard.pods.len());
-                yard.rivals.extend(ledger.holder(job).map(|holder| Rival { holder, priority, pods }));
+                let (priority, pods) = (gang.priority, first..pod_state.pods.len());
+                pod_state.rivals.extend(ledger.holder(job).map(|holder| PodVictim {
+                    holder,
+                    priority,
+                    pods,
+                }));
             }
         }
-        yard
+        pod_state
     }
 
     /// Decides about jobs in turn, until one preempts or the grants have `most` holds.
     pub(super) fn decide(
         mut self,
-        scene: &mut Scene,
-        tickets: &[Ticket],
-        verdicts: &mut Verdicts,
+        state: &mut PassState,
+        tickets: &[QueuedJob],
+        decisions: &mut Decisions,
         most: usize,
     ) {
-        let (mut trials, mut holds, mut last) = (0, 0, None::<(&Ticket, Wait)>);
-        for (ticket, gang) in tickets.iter().filter_map(|ticket| Some((ticket, ticket.spec.gang()?))) {
-            if holds >= most || trials == TRIALS_PER_PASS || verdicts.preemption.is_some() {
+        let (mut trials, mut resources, mut last) = (0, 0, None::<(&QueuedJob, PendingReason)>);
+        for (queued, gang) in tickets.iter().filter_map(|queued| Some((queued, queued.spec.gang()?))) {
+            if resources >= most || trials == TRIALS_PER_PASS || decisions.preemption.is_some() {
                 return;
             }
-            scene.catch_up();
-            let repeated = last.take().filter(|(other, _)| are_alike(ticket, other)).map(|(_, wait)| wait);
-            let verdict = match repeated.or_else(|| scene.limit(ticket, &ticket.spec.size)) {
-                Some(wait) => Err(wait),
+            state.catch_up();
+            let repeated =
+                last.take().filter(|(other, _)| are_alike(queued, other)).map(|(_, reason)| reason);
+            let verdict = match repeated.or_else(|| state.limit(queued, &queued.spec.size)) {
+                Some(reason) => Err(reason),
                 None => {
-                    let mut search = Search::new(scene, &self, ticket, gang);
+                    let mut search = Search::new(state, &self, queued, gang);
                     search.place().map(|found| search.grant(&found)).map_err(|why| {
-                        if gang.may_preempt && self.rivals.iter().any(|rival| rival.priority < gang.priority)
+                        if gang.may_preempt
+                            && self.rivals.iter().any(|victim| victim.priority < gang.priority)
                         {
-                            (trials, verdicts.preemption) = (trials + 1, preempt::choose(search));
+                            (trials, decisions.preemption) = (trials + 1, preempt::choose(search));
                         }
-                        Wait::Pods(why)
+                        PendingReason::Pods(why)
                     })
                 }
             };
-            match verdict.and_then(|grant| self.grant(scene, ticket, gang, grant)) {
+            match verdict.and_then(|grant| self.grant(state, queued, gang, grant)) {
                 Ok(grant) => {
-                    holds += grant.holds.len();
-                    verdicts.grants.push(grant);
+                    resources += grant.resources.len();
+                    decisions.grants.push(grant);
                 }
-                Err(wait) => {
-                    verdicts.waits.reasons.push((ticket.attempt.job, wait.clone()));
-                    last = Some((ticket, wait));
+                Err(reason) => {
+                    decisions.pending_reasons.reasons.push((queued.attempt.job, reason.clone()));
+                    last = Some((queued, reason));
                 }
             }
         }
@@ -116,26 +122,26 @@ impl Yard {
 
     fn grant(
         &mut self,
-        scene: &mut Scene,
-        ticket: &Ticket,
+        state: &mut PassState,
+        queued: &QueuedJob,
         gang: &Gang,
         grant: Grant,
-    ) -> Result<Grant, Wait> {
-        let size = Amounts::of(scene.graph(), &grant.holds);
-        scene.limit(ticket, &size).map_or(Ok(()), Err)?;
-        scene.grant(ticket, &grant.holds, &size);
-        let (job, seats) = ((ticket.attempt.job, &ticket.spec), gang.pods.iter().zip(&grant.seats));
-        self.pods.extend(seats.map(|(pod, seat)| allocation(scene.graph(), job, &pod.traits, seat.node)));
+    ) -> Result<Grant, PendingReason> {
+        let size = Amounts::of(state.graph(), &grant.resources);
+        state.limit(queued, &size).map_or(Ok(()), Err)?;
+        state.grant(queued, &grant.resources, &size);
+        let (job, seats) = ((queued.attempt.job, &queued.spec), gang.pods.iter().zip(&grant.task_slots));
+        self.pods.extend(seats.map(|(pod, seat)| allocation(state.graph(), job, &pod.info, seat.node)));
         Ok(grant)
     }
 }
 
 /// Whether two lone pods would fare the same, as the replicas of one template do.
-fn are_alike(one: &Ticket, other: &Ticket) -> bool {
-    let [ours, theirs] = [one, other].map(|Ticket { user, spec, .. }| {
+fn are_alike(one: &QueuedJob, other: &QueuedJob) -> bool {
+    let [ours, theirs] = [one, other].map(|QueuedJob { user, spec, .. }| {
         let Gang { priority, may_preempt, pods, .. } = spec.gang()?;
         let [pod] = &pods[..] else { return None };
-        Some((user, &spec.queue, priority, may_preempt, &pod.traits, &pod.demands))
+        Some((user, &spec.queue, priority, may_preempt, &pod.info, &pod.constraints))
     });
     ours.is_some() && ours == theirs
 }

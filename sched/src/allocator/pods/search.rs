@@ -7,24 +7,24 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
-use super::{Rival, Yard, allocation};
-use crate::allocator::pass_state::Scene;
-use crate::graph::{Amounts, Form, Graph, Hold, Kind, VertexId};
-use crate::job::Ticket;
+use super::{PodState, PodVictim, allocation};
+use crate::allocator::pass_state::PassState;
+use crate::graph::{Amounts, Graph, ResourceType, ResourceUnits, Sharing, VertexId};
+use crate::job::QueuedJob;
 use crate::ledger::Grant;
-use crate::matcher::Machine;
-use crate::plugin::{Allocation, Judge, Seeker};
+use crate::matcher::ResourceState;
+use crate::plugin::{Allocation, PluginRunner, PodToPlace};
 use crate::pods::{Gang, Host, Pod, Taint};
-use crate::request::Seat;
-use crate::time::{Timestamp, When};
+use crate::request::TaskSlots;
+use crate::time::{StartTime, Timestamp};
 
 /// Bin packing is hard. These bound how many nodes it looks at again after a dead end, and from other first nodes.
 const BACKING_UP: usize = 20_000;
 const STARTING_OVER: usize = 1_000_000;
-const FROM_NOW_ON: When = When::Now { until: Timestamp::SOME_DAY };
+const FROM_NOW_ON: StartTime = StartTime::Now { until: Timestamp::SOME_DAY };
 
 /// In the order of search, each pod's position among the nodes, and its holds.
-pub(super) type Found = Vec<(usize, Vec<Hold>)>;
+pub(super) type Found = Vec<(usize, Vec<ResourceUnits>)>;
 
 /// The nodes that pods may take, by position.
 #[derive(Clone, Copy)]
@@ -37,12 +37,12 @@ pub(super) enum Among<'a> {
 }
 
 pub(super) struct Search<'a> {
-    pub(super) scene: &'a Scene,
-    pub(super) yard: &'a Yard,
-    pub(super) ticket: &'a Ticket,
+    pub(super) state: &'a PassState,
+    pub(super) pod_state: &'a PodState,
+    pub(super) queued: &'a QueuedJob,
     pub(super) gang: &'a Gang,
     pub(super) nodes: Vec<Spot<'a>>,
-    machine: Machine,
+    machine: ResourceState,
     classes: Vec<Class<'a>>,
     /// Each pod's position in its job, and its class.
     order: Vec<(usize, usize)>,
@@ -63,40 +63,46 @@ struct Class<'a> {
     needs: Amounts,
     /// A resource that no node has.
     unknown: Option<&'a str>,
-    judge: Judge<'a>,
+    runner: PluginRunner<'a>,
 }
 
 /// Why a node does not suit a pod.
-enum Flaw<'a> {
+enum Mismatch<'a> {
     Plain(&'static str),
     Taint(&'a Taint),
-    Short(Kind),
+    Short(ResourceType),
     Unknown(&'a str),
     Plugin,
 }
 
 impl<'a> Search<'a> {
-    pub(super) fn new(scene: &'a Scene, yard: &'a Yard, ticket: &'a Ticket, gang: &'a Gang) -> Self {
-        let (graph, mut classes, mut known) = (&**scene.graph(), Vec::new(), HashMap::new());
+    pub(super) fn new(
+        state: &'a PassState,
+        pod_state: &'a PodState,
+        queued: &'a QueuedJob,
+        gang: &'a Gang,
+    ) -> Self {
+        let (graph, mut classes, mut known) = (&**state.graph(), Vec::new(), HashMap::new());
         let mut class_of = |pod: &'a Pod| {
-            *known.entry((&pod.traits, &pod.demands)).or_insert_with(|| {
-                let (traits, demands, hosts) = (pod.traits.clone(), pod.demands.clone(), yard.hosts.clone());
-                let mut job = Allocation::new(ticket.attempt.job, ticket.spec.clone(), Vec::new());
-                job.seeker = Some(Arc::new(Seeker { traits, demands, hosts }));
-                let (needs, unknown) = graph.pod_amounts(&pod.traits.needs);
+            *known.entry((&pod.info, &pod.constraints)).or_insert_with(|| {
+                let (traits, demands, hosts) =
+                    (pod.info.clone(), pod.constraints.clone(), pod_state.hosts.clone());
+                let mut job = Allocation::new(queued.attempt.job, queued.spec.clone(), Vec::new());
+                job.pod_to_place = Some(Arc::new(PodToPlace { info: traits, constraints: demands, hosts }));
+                let (needs, unknown) = graph.pod_amounts(&pod.info.requests);
                 classes.push(Class {
                     pod,
                     needs,
                     unknown,
-                    judge: Judge::new(&scene.plugins, graph, job, &yard.pods),
+                    runner: PluginRunner::new(&state.plugins, graph, job, &pod_state.pods),
                 });
                 classes.len() - 1
             })
         };
         let mut order: Vec<_> = gang.pods.iter().map(&mut class_of).enumerate().collect();
         order.sort_by_cached_key(|&(_, class)| (classes[class].ease(graph), class));
-        let (nodes, machine) = (spots(scene, yard, ticket), scene.machine.clone());
-        Self { scene, yard, ticket, gang, nodes, machine, classes, order, looks: 0 }
+        let (nodes, machine) = (spots(state, pod_state, queued), state.machine.clone());
+        Self { state, pod_state, queued, gang, nodes, machine, classes, order, looks: 0 }
     }
 
     /// Its best effort, or else why the first try failed.
@@ -112,7 +118,7 @@ impl<'a> Search<'a> {
             .gang
             .pods
             .iter()
-            .find_map(|pod| pod.demands.near.first())
+            .find_map(|pod| pod.constraints.near.first())
             .filter(|_| self.order.len() > 1)?;
         let (mut domains, most) = (BTreeMap::<_, Vec<_>>::new(), self.looks + STARTING_OVER);
         for (position, spot) in self.nodes.iter().enumerate() {
@@ -132,9 +138,9 @@ impl<'a> Search<'a> {
     ) -> Option<Found> {
         let (mut found, mut from, mut most) = (Found::new(), 0, None);
         while let Some(&(_, class)) = self.order.get(found.len()) {
-            if let Some((position, holds)) = self.next_node(class, among, found.len(), from) {
-                self.seat(class, position, &holds);
-                found.push((position, holds));
+            if let Some((position, resources)) = self.next_node(class, among, found.len(), from) {
+                self.seat(class, position, &resources);
+                found.push((position, resources));
                 // What did not suit a pod will not suit its like, unless where the others are matters.
                 let is_alike = self.order.get(found.len()).is_some_and(|(_, next)| *next == class);
                 from = if is_alike && !self.classes[class].pod.minds_others() { position } else { 0 };
@@ -145,11 +151,11 @@ impl<'a> Search<'a> {
             if is_hopeless || self.looks >= *most.get_or_insert(self.looks + effort) {
                 break;
             }
-            let Some((position, holds)) = found.pop() else { break };
-            self.unseat(&holds);
+            let Some((position, resources)) = found.pop() else { break };
+            self.unseat(&resources);
             from = position + 1;
         }
-        found.iter().rev().for_each(|(_, holds)| self.unseat(holds));
+        found.iter().rev().for_each(|(_, resources)| self.unseat(resources));
         (found.len() == self.order.len()).then_some(found)
     }
 
@@ -159,7 +165,7 @@ impl<'a> Search<'a> {
         among: Among<'_>,
         turn: usize,
         from: usize,
-    ) -> Option<(usize, Vec<Hold>)> {
+    ) -> Option<(usize, Vec<ResourceUnits>)> {
         let (listed, all) = match among {
             Among::First(nodes) if turn == 0 => (nodes, 0..0),
             Among::Exactly(nodes) => (nodes.get(turn..=turn)?, 0..0),
@@ -174,113 +180,113 @@ impl<'a> Search<'a> {
         })
     }
 
-    fn shortage(&self, class: usize, node: VertexId) -> Option<Kind> {
+    fn shortage(&self, class: usize, node: VertexId) -> Option<ResourceType> {
         let free = self.machine.shard_of(node).free_beneath(node);
         self.classes[class].needs.iter().find(|(kind, need)| free[kind.index()] < *need).map(|(kind, _)| kind)
     }
 
-    fn fit(&mut self, class: usize, position: usize) -> Result<Vec<Hold>, Flaw<'a>> {
-        let (&Spot { id, host, bar }, graph) = (&self.nodes[position], self.scene.graph());
-        let Class { pod: Pod { demands, .. }, ref needs, unknown, .. } = self.classes[class];
+    fn fit(&mut self, class: usize, position: usize) -> Result<Vec<ResourceUnits>, Mismatch<'a>> {
+        let (&Spot { id, host, bar }, graph) = (&self.nodes[position], self.state.graph());
+        let Class { pod: Pod { constraints: demands, .. }, ref needs, unknown, .. } = self.classes[class];
         let unselected = || {
             (!demands.selects(|| graph[id].name(), host))
                 .then_some("not matching its node selector or affinity")
         };
-        let flaw = (bar.map(Flaw::Plain))
-            .or_else(|| demands.repelled_by(host).map(Flaw::Taint))
-            .or_else(|| unselected().map(Flaw::Plain))
-            .or(unknown.map(Flaw::Unknown));
+        let flaw = (bar.map(Mismatch::Plain))
+            .or_else(|| demands.repelled_by(host).map(Mismatch::Taint))
+            .or_else(|| unselected().map(Mismatch::Plain))
+            .or(unknown.map(Mismatch::Unknown));
         flaw.map_or(Ok(()), Err)?;
-        let mut holds = graph.pod_holds(id, needs).map_err(Flaw::Short)?;
-        match self.machine.obstacle(&holds, FROM_NOW_ON) {
+        let mut resources = graph.pod_holds(id, needs).map_err(Mismatch::Short)?;
+        match self.machine.obstacle(&resources, FROM_NOW_ON) {
             Some(_)
                 if graph
-                    .lineage(id)
+                    .ancestors(id)
                     .any(|above| self.machine.shard_of(above).available(above, FROM_NOW_ON) == 0) =>
             {
-                return Err(Flaw::Plain("drained or unavailable"));
+                return Err(Mismatch::Plain("drained or unavailable"));
             }
-            Some(pool) => return Err(Flaw::Short(graph[pool].kind)),
+            Some(pool) => return Err(Mismatch::Short(graph[pool].kind)),
             None => {}
         }
         if demands.ssd > 0 {
             let ssd = graph.is_in_its_rack(id, host).then(|| self.rack_ssd(id, demands.ssd)).flatten();
-            holds.extend(ssd.ok_or(Flaw::Plain("short of SSD in the rack"))?);
-            graph.tidy(&mut holds);
+            resources.extend(ssd.ok_or(Mismatch::Plain("short of SSD in the rack"))?);
+            graph.normalize(&mut resources);
         }
-        if self.classes[class].judge.allows(id) { Ok(holds) } else { Err(Flaw::Plugin) }
+        if self.classes[class].runner.allows(id) { Ok(resources) } else { Err(Mismatch::Plugin) }
     }
 
-    fn rack_ssd(&self, node: VertexId, bytes: u64) -> Option<Vec<Hold>> {
-        let graph = self.scene.graph();
+    fn rack_ssd(&self, node: VertexId, bytes: u64) -> Option<Vec<ResourceUnits>> {
+        let graph = self.state.graph();
         let (kind, rack) = (graph.kind("ssd")?, graph.rack_of(node)?);
-        let (mut wanted, mut holds) = (bytes.div_ceil(graph.step_bytes(kind)?), Vec::new());
+        let (mut wanted, mut resources) = (bytes.div_ceil(graph.step_bytes(kind)?), Vec::new());
         for &vertex in graph
             .children(rack)
             .iter()
-            .filter(|&&id| graph[id].kind == kind && graph[id].form != Form::Branch)
+            .filter(|&&id| graph[id].kind == kind && graph[id].sharing != Sharing::Branch)
         {
             let share =
                 graph[vertex].portion(self.machine.shard_of(vertex).available(vertex, FROM_NOW_ON), wanted);
-            holds.extend((share != 0).then_some(Hold { vertex, share }));
+            resources.extend((share != 0).then_some(ResourceUnits { vertex, units: share }));
             wanted = wanted.saturating_sub(graph[vertex].amount(share));
         }
-        (wanted == 0).then_some(holds)
+        (wanted == 0).then_some(resources)
     }
 
-    fn seat(&mut self, class: usize, position: usize, holds: &[Hold]) {
-        let (job, traits) = ((self.ticket.attempt.job, &self.ticket.spec), &self.classes[class].pod.traits);
-        let pick = allocation(self.scene.graph(), job, traits, self.nodes[position].id);
-        self.classes.iter_mut().for_each(|class| class.judge.push(pick.clone()));
-        self.machine.book(holds, self.scene.term(self.ticket));
+    fn seat(&mut self, class: usize, position: usize, resources: &[ResourceUnits]) {
+        let (job, traits) = ((self.queued.attempt.job, &self.queued.spec), &self.classes[class].pod.info);
+        let pick = allocation(self.state.graph(), job, traits, self.nodes[position].id);
+        self.classes.iter_mut().for_each(|class| class.runner.push(pick.clone()));
+        self.machine.book(resources, self.state.interval(self.queued));
     }
 
-    fn unseat(&mut self, holds: &[Hold]) {
-        self.classes.iter_mut().for_each(|class| class.judge.pop());
-        self.machine.release(holds, self.scene.term(self.ticket));
+    fn unseat(&mut self, resources: &[ResourceUnits]) {
+        self.classes.iter_mut().for_each(|class| class.runner.pop());
+        self.machine.release(resources, self.state.interval(self.queued));
     }
 
     /// Takes a job away, or puts it back.
-    pub(super) fn set_present(&mut self, Rival { holder, pods, .. }: &Rival, present: bool) {
+    pub(super) fn set_present(&mut self, PodVictim { holder, pods, .. }: &PodVictim, present: bool) {
         match present {
-            true => self.machine.book(&holder.holds, holder.term),
-            false => self.machine.release(&holder.holds, holder.term),
+            true => self.machine.book(&holder.resources, holder.interval),
+            false => self.machine.release(&holder.resources, holder.interval),
         }
         for class in &mut self.classes {
-            pods.clone().for_each(|position| class.judge.set_present(position, present));
+            pods.clone().for_each(|position| class.runner.set_present(position, present));
         }
     }
 
     pub(super) fn grant(&self, found: &Found) -> Grant {
-        let mut holds = found.iter().flat_map(|(_, holds)| holds).copied().collect();
-        self.scene.graph().tidy(&mut holds);
+        let mut resources = found.iter().flat_map(|(_, resources)| resources).copied().collect();
+        self.state.graph().normalize(&mut resources);
         let seats = self.order.iter().zip(found);
         let mut seats: Vec<_> = seats
-            .map(|(&(pod, _), (position, _))| Seat {
+            .map(|(&(pod, _), (position, _))| TaskSlots {
                 node: self.nodes[*position].id,
                 part: pod as u16,
                 count: 1,
             })
             .collect();
         seats.sort_by_key(|seat| seat.part);
-        Grant { attempt: self.ticket.attempt, holds, seats }
+        Grant { attempt: self.queued.attempt, resources, task_slots: seats }
     }
 
     /// Counts the nodes that each cause keeps from the pod whose turn it is.
     fn explain(&mut self, turn: usize) -> String {
         let ((pod, class), graph, mut causes) =
-            (self.order[turn], self.scene.graph(), BTreeMap::<_, usize>::new());
+            (self.order[turn], self.state.graph(), BTreeMap::<_, usize>::new());
         for position in 0..self.nodes.len() {
             let cause = match self.fit(class, position) {
                 Ok(_) => "already ruled out".to_owned(),
-                Err(Flaw::Plain(text)) => text.to_owned(),
-                Err(Flaw::Taint(taint)) if taint.key == Taint::CORDON => "cordoned".to_owned(),
-                Err(Flaw::Taint(taint)) => format!("with the untolerated taint {taint}"),
-                Err(Flaw::Short(kind)) => format!("short of {}", graph.kind_name(kind)),
-                Err(Flaw::Unknown(name)) => format!("short of {name}"),
-                Err(Flaw::Plugin) => {
+                Err(Mismatch::Plain(text)) => text.to_owned(),
+                Err(Mismatch::Taint(taint)) if taint.key == Taint::CORDON => "cordoned".to_owned(),
+                Err(Mismatch::Taint(taint)) => format!("with the untolerated taint {taint}"),
+                Err(Mismatch::Short(kind)) => format!("short of {}", graph.kind_name(kind)),
+                Err(Mismatch::Unknown(name)) => format!("short of {name}"),
+                Err(Mismatch::Plugin) => {
                     let node = graph.all_of(self.nodes[position].id);
-                    format!("ruled out by {}", self.classes[class].judge.objection(&[node]))
+                    format!("ruled out by {}", self.classes[class].runner.objection(&[node]))
                 }
             };
             *causes.entry(cause).or_default() += 1;
@@ -304,21 +310,27 @@ impl<'a> Search<'a> {
 impl Class<'_> {
     /// Less goes first: those that need no other pod, those that only some nodes suit, and the large.
     fn ease(&self, graph: &Graph) -> (bool, bool, Reverse<u128>) {
-        let (Pod { traits, demands, .. }, totals) = (self.pod, graph.totals(VertexId::ROOT));
-        let share =
-            |(kind, need): (Kind, u64)| (u128::from(need) << 32) / u128::from(totals[kind.index()].max(1));
+        let (Pod { info: traits, constraints: demands, .. }, totals) =
+            (self.pod, graph.totals(VertexId::ROOT));
+        let share = |(kind, need): (ResourceType, u64)| {
+            (u128::from(need) << 32) / u128::from(totals[kind.index()].max(1))
+        };
         let needs_others = !demands.near.iter().all(|peers| peers.include(traits));
         (needs_others, demands.nodes.is_none(), Reverse(self.needs.iter().map(share).max().unwrap_or(0)))
     }
 }
 
-fn spots<'a>(scene: &Scene, yard: &'a Yard, Ticket { user, spec, .. }: &Ticket) -> Vec<Spot<'a>> {
-    let barring = scene.windows.all.iter().filter(|window| window.bars(*user, FROM_NOW_ON));
-    let reserved = BTreeSet::from_iter(barring.flat_map(|window| &window.nodes).map(|hold| hold.vertex));
-    let allowed = scene.queues.nodes(scene.graph(), &spec.queue).map(BTreeSet::from_iter);
+fn spots<'a>(
+    state: &PassState,
+    pod_state: &'a PodState,
+    QueuedJob { user, spec, .. }: &QueuedJob,
+) -> Vec<Spot<'a>> {
+    let barring = state.windows.all.iter().filter(|window| window.bars(*user, FROM_NOW_ON));
+    let reserved = BTreeSet::from_iter(barring.flat_map(|window| &window.nodes).map(|units| units.vertex));
+    let allowed = state.queues.nodes(state.graph(), &spec.queue).map(BTreeSet::from_iter);
     let bar = |id| match allowed.as_ref().is_some_and(|allowed| !allowed.contains(id)) {
         true => Some("outside its queue"),
         false => reserved.contains(id).then_some("reserved"),
     };
-    yard.hosts.iter().map(|(id, host)| Spot { id: *id, host, bar: bar(id) }).collect()
+    pod_state.hosts.iter().map(|(id, host)| Spot { id: *id, host, bar: bar(id) }).collect()
 }

@@ -4,10 +4,10 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::ledger::{Command, Reservation, Selection};
-use crate::matcher::{Machine, Shape};
-use crate::time::{Timestamp, When};
+use crate::matcher::{ResourceState, Shape};
+use crate::time::{StartTime, Timestamp};
 
-fn four_jobs(policy: Policy) -> Vec<String> {
+fn four_jobs(policy: QueuePolicy) -> Vec<String> {
     let mut world = under(policy, uniform(2, 4));
     let jobs = [(3, 60), (4, 30), (1, 90), (1, 45)]
         .map(|(count, minutes)| world.submit(&whole_nodes(count), Some(minutes)));
@@ -18,14 +18,17 @@ fn four_jobs(policy: Policy) -> Vec<String> {
 #[test]
 fn fcfs_lets_nothing_pass_a_waiting_job() {
     assert_eq!(
-        four_jobs(Policy::Fcfs),
+        four_jobs(QueuePolicy::Fcfs),
         ["node[0-2]", "waiting for resources", "waiting behind job 2", "waiting behind job 2"]
     );
 }
 
 #[test]
 fn easy_backfills_only_what_ends_before_the_reservation() {
-    assert_eq!(four_jobs(Policy::Easy), ["node[0-2]", "waiting for resources", "would delay job 2", "node3"]);
+    assert_eq!(
+        four_jobs(QueuePolicy::Easy),
+        ["node[0-2]", "waiting for resources", "would delay job 2", "node3"]
+    );
 }
 
 #[test]
@@ -77,7 +80,7 @@ fn a_planned_end_frees_nothing() {
 
 #[test]
 fn a_cleanup_that_outlasts_the_limit_keeps_the_next_job_waiting() {
-    for policy in Policy::ALL {
+    for policy in QueuePolicy::ALL {
         let mut world = under(policy, uniform(1, 1));
         let jobs = [(); 2].map(|()| world.submit(&whole_nodes(1), Some(1)));
         for _ in 0..3 {
@@ -100,15 +103,17 @@ fn the_hundredth_job_with_ssd_starts_with_no_more_work_than_the_first() {
         assert_eq!(world.job(job).state, State::Running);
         let work = world.local.shards.exchanges - exchanges;
         world.run_all();
-        (work, world.local.shards.contents(), world.ledger.machine().unwrap().ends.len())
+        (work, world.local.shards.contents(), world.ledger.resource_state().unwrap().ends.len())
     });
     let rounds = Vec::from_iter(rounds);
-    assert!(rounds.iter().all(|round| *round == rounds[0]));
+    assert!(rounds.iter().all(|pass_jobs| *pass_jobs == rounds[0]));
 }
 
 #[test]
 fn no_start_is_promised_behind_a_job_that_may_never_end() {
-    for (policy, limit) in Policy::ALL.into_iter().flat_map(|own| [(own, None), (own, Some(u64::MAX / 60))]) {
+    for (policy, limit) in
+        QueuePolicy::ALL.into_iter().flat_map(|own| [(own, None), (own, Some(u64::MAX / 60))])
+    {
         let mut world = under(policy, uniform(1, 2));
         world.pass_minutes(1);
         let jobs = [(1, limit), (1, Some(10)), (1, Some(5)), (2, Some(5))]
@@ -137,13 +142,13 @@ fn the_longest_limit_does_not_wrap_around() {
 
 #[test]
 fn a_job_that_needs_a_drained_node_blocks_nobody_and_can_be_canceled() {
-    for policy in Policy::ALL {
+    for policy in QueuePolicy::ALL {
         let mut world = under(policy, uniform(1, 2));
         world.commit(Command::Drain { nodes: vec!["node1".into()], reason: "fan".into() }).unwrap();
         let (parked, other) = (world.submit(&nodes(2), None), world.submit(&whole_nodes(1), None));
         world.schedule();
-        assert_eq!(world.standings(&[parked, other]), [&*Wait::Unavailable.to_string(), "node0"]);
-        world.control(parked, Verb::Cancel).unwrap();
+        assert_eq!(world.standings(&[parked, other]), [&*PendingReason::Unavailable.to_string(), "node0"]);
+        world.control(parked, JobAction::Cancel).unwrap();
         assert_eq!((world.local.queue.pending(), world.local.queue.reason(&world.ledger, parked)), (0, None));
     }
 }
@@ -153,9 +158,9 @@ fn a_job_whose_node_returns_during_its_pass_starts_in_the_next() {
     let mut world = World::new(uniform(1, 2));
     world.commit(Command::Drain { nodes: vec!["node1".into()], reason: "fan".into() }).unwrap();
     let job = world.submit(&nodes(2), None);
-    let verdicts = world.plan();
+    let decisions = world.plan();
     world.commit(Command::Undrain(vec!["node1".into()])).unwrap();
-    assert!(world.local.queue.note(&world.ledger, verdicts.waits));
+    assert!(world.local.queue.note(&world.ledger, decisions.pending_reasons));
     assert_eq!(Vec::from_iter(world.plan().take_commands()).len(), 1, "job {job} is granted");
 }
 
@@ -190,7 +195,7 @@ fn many_jobs_share_one_exchange_and_a_known_misfit_needs_none() {
 
 #[test]
 fn jobs_that_wait_for_reasons_of_their_own_use_no_depth() {
-    for policy in Policy::ALL {
+    for policy in QueuePolicy::ALL {
         let mut world = under(policy, uniform(1, 3));
         world.configure("depth=2");
         world.edit_queue("full", "max-jobs=0").unwrap();
@@ -199,9 +204,9 @@ fn jobs_that_wait_for_reasons_of_their_own_use_no_depth() {
         let mut parked = Vec::new();
         for _ in 0..5 {
             let held = world.submit(&nodes(1), None);
-            world.control(held, Verb::Hold).unwrap();
+            world.control(held, JobAction::Hold).unwrap();
             world.submit_with(&nodes(1), None, |spec| spec.queue = "full".into());
-            world.submit_with(&nodes(1), None, |spec| spec.wishes = wishes("near=nobody"));
+            world.submit_with(&nodes(1), None, |spec| spec.placement_rules = placement_rules("near=nobody"));
             parked.push(world.submit(&pinned, None));
         }
         let last = world.submit(&whole_nodes(2), None);
@@ -215,7 +220,7 @@ fn jobs_that_wait_for_reasons_of_their_own_use_no_depth() {
 
 #[test]
 fn a_whole_machine_job_starts_when_the_limits_allow_though_small_jobs_keep_coming() {
-    for policy in Policy::ALL {
+    for policy in QueuePolicy::ALL {
         let mut world = under(policy, uniform(2, 4));
         let mut small = Vec::from_iter((1..=4).map(|turn| world.submit(&whole_nodes(1), Some(5 * turn))));
         world.launch();
@@ -254,12 +259,15 @@ fn promised(world: &World, job: JobId) -> Option<Timestamp> {
 
 #[test]
 fn a_more_urgent_job_takes_the_promise_and_the_displaced_one_gets_a_new_estimate() {
-    for policy in Policy::ALL {
+    for policy in QueuePolicy::ALL {
         let mut world = under(policy, uniform(1, 1));
         // `fcfs` and `easy` may have no promise to show, but never an old one.
         let expect = |world: &mut World, job, at| {
-            let (at, promise) = (Some(minute(at)), promised(world, job));
-            assert!(promise == at || (promise.is_none() && policy != Policy::Conservative), "{policy}");
+            let (at, reservation) = (Some(minute(at)), promised(world, job));
+            assert!(
+                reservation == at || (reservation.is_none() && policy != QueuePolicy::Conservative),
+                "{policy}"
+            );
             assert_eq!(world.forecast(&world.job(job).clone()).start, at, "{policy}");
         };
         let [_, head] = [10, 20].map(|minutes| world.submit(&whole_nodes(1), Some(minutes)));
@@ -274,7 +282,7 @@ fn a_more_urgent_job_takes_the_promise_and_the_displaced_one_gets_a_new_estimate
 
 #[test]
 fn a_late_job_pushes_promises_back_in_their_order() {
-    let mut world = under(Policy::Conservative, uniform(1, 1));
+    let mut world = under(QueuePolicy::Conservative, uniform(1, 1));
     let jobs = [10, 10, 10].map(|minutes| world.submit(&whole_nodes(1), Some(minutes)));
     world.launch();
     world.pass_minutes(13);
@@ -285,7 +293,7 @@ fn a_late_job_pushes_promises_back_in_their_order() {
 
 #[test]
 fn backfill_plans_around_maintenance() {
-    for policy in Policy::ALL {
+    for policy in QueuePolicy::ALL {
         let mut world = under(policy, uniform(1, 2));
         world.commit(maintenance("fans", "node[0-1]", 60, 30)).unwrap();
         let jobs = [None, Some(61), Some(60)].map(|minutes| world.submit(&whole_nodes(1), minutes));
@@ -304,7 +312,7 @@ fn backfill_plans_around_maintenance() {
 
 #[test]
 fn a_job_whose_turn_would_come_too_close_to_maintenance_is_planned_after_it() {
-    for policy in [Policy::Easy, Policy::Conservative] {
+    for policy in [QueuePolicy::Easy, QueuePolicy::Conservative] {
         let mut world = under(policy, uniform(1, 2));
         world.commit(maintenance("fans", "node1", 60, 30)).unwrap();
         let jobs = [(1, 40), (2, 30), (1, 55)]
@@ -326,14 +334,14 @@ fn only_its_users_run_in_a_reservation_whoever_proposes_the_grant() {
     world.commit(Command::Reserve(Reservation { users: [Uid(2)].into(), ..window })).unwrap();
     let refused = vec![(world.job(other).attempt(), "it would run into reservation `course`".to_owned())];
     assert_eq!(world.commit(Command::Grant(stale)), Ok(Reply::Granted { refused }));
-    world.local.allocator.doubt();
+    world.local.allocator.invalidate();
     world.launch();
     assert_eq!(world.standings(&[other, named]), ["would run into reservation `course`", "node0"]);
 }
 
 #[test]
 fn a_forecast_names_what_is_short_who_holds_it_and_who_is_ahead() {
-    for policy in Policy::ALL {
+    for policy in QueuePolicy::ALL {
         let mut world = under(policy, uniform(2, 4));
         let jobs = [(3, 60), (1, 10), (4, 30), (2, 90)]
             .map(|(count, minutes)| world.submit(&whole_nodes(count), Some(minutes)));
@@ -363,13 +371,14 @@ fn play(
     while arrivals.peek().is_some() || world.ledger.active_jobs(None).next().is_some() {
         for (&job, &run) in jobs.iter().zip(&runs) {
             if world.job(job).started.is_some_and(|at| at.0 + minute(run).0 == world.now.0) {
-                world.control(job, Verb::Cancel).unwrap();
+                world.control(job, JobAction::Cancel).unwrap();
             }
         }
         world.settle(|_, effect| !matches!(effect, Effect::Start(_)));
         while let Some((flags, limit, run, next)) = arrivals.next_if(|_| gap == 0) {
-            let job =
-                Wish::Flags(flags).spec(&world.graph, Some(limit)).and_then(|spec| world.submit_spec(spec));
+            let job = SampleRequest::Flags(flags)
+                .spec(&world.graph, Some(limit))
+                .and_then(|spec| world.submit_spec(spec));
             jobs.extend(job);
             runs.extend(job.map(|_| run.min(limit)));
             gap = next;
@@ -388,7 +397,7 @@ proptest! {
     #[test]
     fn under_conservative_no_job_starts_later_than_first_promised(inventory in any_small_inventory(), workload in any_workload()) {
         let mut first = std::collections::BTreeMap::new();
-        play(under(Policy::Conservative, inventory), workload, |world, jobs| {
+        play(under(QueuePolicy::Conservative, inventory), workload, |world, jobs| {
             for &job in jobs {
                 let start = world.job(job).started.or(promised(world, job)).expect("every waiting job has a promise");
                 assert!(start <= *first.entry(job).or_insert(start), "job {job} has slipped to {start:?}");
@@ -401,15 +410,15 @@ proptest! {
     fn under_easy_backfill_never_delays_the_reserved_job(inventory in any_small_inventory(), workload in any_workload()) {
         play(World::new(inventory), workload, |world, jobs| {
             let Some(&head) = jobs.iter().find(|&&job| world.job(job).state == State::Pending) else { return };
-            let (spec, machine) = (&world.job(head).spec, world.ledger.machine().unwrap());
+            let (spec, machine) = (&world.job(head).spec, world.ledger.resource_state().unwrap());
             let shape = Arc::new(Shape::runnable(&world.graph, spec.request.clone()).unwrap());
-            let earliest = |machine: &Machine| {
+            let earliest = |machine: &ResourceState| {
                 let mut starts = (1..).map(|later| Timestamp(world.now.0 + minute(later).0));
-                starts.find(|&start| machine.place(&shape, Default::default(), When::later(start, spec.limit)).is_some())
+                starts.find(|&start| machine.place(&shape, Default::default(), StartTime::later(start, spec.limit)).is_some())
             };
             let mut without = machine.clone();
-            let backfilled = world.ledger.holders().filter(|own| own.ticket.attempt.job > head && own.started == Some(world.now));
-            backfilled.for_each(|own| without.release(&own.holds, own.term));
+            let backfilled = world.ledger.holders().filter(|own| own.queued.attempt.job > head && own.started == Some(world.now));
+            backfilled.for_each(|own| without.release(&own.resources, own.interval));
             assert_eq!(earliest(machine), earliest(&without));
         });
     }
@@ -449,7 +458,7 @@ proptest! {
             let next = running.iter().map(end).min().unwrap();
             world.pass_minutes(next - std::mem::replace(&mut minute, next));
             let ended = running.extract_if(.., |run| end(run) == next).map(|(job, _)| ids[job].into()).collect();
-            world.commit(Command::Control { user: Uid(1), jobs: Selection::These(ended), verb: Verb::Cancel }).unwrap();
+            world.commit(Command::Control { user: Uid(1), jobs: Selection::These(ended), verb: JobAction::Cancel }).unwrap();
             world.settle(|_, effect| !matches!(effect, crate::agent::Effect::Start(_)));
         }
     }

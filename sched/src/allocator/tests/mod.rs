@@ -10,14 +10,14 @@ use super::*;
 use crate::agent::Effect;
 use crate::graph::Inventory;
 use crate::job::{Conditions, JobId, Spec, State, Uid};
-use crate::ledger::{Reply, Verb};
+use crate::ledger::{JobAction, Reply};
 use crate::policy::*;
 use crate::queue::*;
 use crate::request::Flags;
 use crate::testing::*;
 use crate::text::units::GIB;
 
-fn under(policy: Policy, inventory: Inventory) -> World {
+fn under(policy: QueuePolicy, inventory: Inventory) -> World {
     let mut world = World::new(inventory);
     world.configure(&format!("policy={policy}"));
     world

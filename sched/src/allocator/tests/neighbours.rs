@@ -4,10 +4,10 @@ use std::cell::Cell;
 use std::time::Duration;
 
 use super::*;
-use crate::job::{Lead, Outcome};
+use crate::job::{JobKind, Outcome};
 
 fn submit_as(world: &mut World, user: u32, flags: &Flags, text: &str) -> JobId {
-    let spec = Spec { wishes: wishes(text), ..spec(&world.graph, flags, Some(10)) };
+    let spec = Spec { placement_rules: placement_rules(text), ..spec(&world.graph, flags, Some(10)) };
     world.submit_as(user, spec, Conditions::default()).unwrap()
 }
 
@@ -30,7 +30,7 @@ fn a_job_that_names_no_memory_holds_its_cores_share_and_waits_for_it() {
 
 #[test]
 fn jobs_that_wait_for_gpus_do_not_use_up_the_depth() {
-    let mut world = under(Policy::Easy, uniform(1, 1));
+    let mut world = under(QueuePolicy::Easy, uniform(1, 1));
     world.configure("depth=4");
     let on_gpus = [(); 10].map(|()| world.submit(&Flags { gpus: 1, ..cores(1) }, Some(10)));
     let on_cores = world.submit(&cores(1), Some(10));
@@ -56,7 +56,7 @@ fn starts_among_small_jobs(world: &mut World, small: &str, large: (&Flags, &str)
 
 #[test]
 fn a_large_job_under_a_limit_or_with_avoid_starts_in_the_end() {
-    for policy in Policy::ALL {
+    for policy in QueuePolicy::ALL {
         let mut limited = under(policy, uniform(1, 4));
         limited.edit_queue("default", "max-per-user=core=4").unwrap();
         assert!(starts_among_small_jobs(&mut limited, "", (&cores(4), "")), "{policy}");
@@ -79,7 +79,7 @@ fn an_allocation_is_preempted_after_the_grace() {
     let mut world = World::new(uniform(1, 1));
     world.configure("preempt=true preempt_grace=1m");
     let allocation = world.submit_with(&whole_nodes(1), None, |spec| {
-        spec.lead = Lead::Allocation { key: "mine".into(), digest: [0; 16] };
+        spec.kind = JobKind::Allocation { key: "mine".into(), digest: [0; 16] };
         spec.tasks.clear();
     });
     world.launch();
@@ -112,7 +112,7 @@ fn slow_clock() -> Duration {
 
 #[test]
 fn a_pass_searches_for_only_a_few_of_one_users_costly_jobs_and_the_rest_take_turns() {
-    for policy in [Policy::Easy, Policy::Hybrid, Policy::Conservative] {
+    for policy in [QueuePolicy::Easy, QueuePolicy::Hybrid, QueuePolicy::Conservative] {
         let mut world = under(policy, uniform(1, 2));
         world.local.allocator = Allocator::default().with_clock(slow_clock);
         submit_as(&mut world, 1, &whole_nodes(1), "");
@@ -147,7 +147,7 @@ fn separate_jobs_that_share_a_label_spread_and_a_slow_pass_ends_early() {
 
 #[test]
 fn no_job_past_the_depth_overtakes_the_first_in_line() {
-    let mut world = under(Policy::Fcfs, uniform(1, 1));
+    let mut world = under(QueuePolicy::Fcfs, uniform(1, 1));
     world.configure("depth=2 fair_share=0");
     let jobs = [1, 1, 1, 1, 2].map(|count| world.submit(&cores(count), Some(10)));
     world.launch();

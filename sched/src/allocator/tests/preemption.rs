@@ -5,10 +5,10 @@ use proptest::prelude::*;
 use super::*;
 use crate::agent::Input;
 use crate::job::{Attempt, Outcome};
-use crate::ledger::{Command, Holder, Preemption};
+use crate::ledger::{AllocatedJob, Command, Preemption};
 use crate::matcher::Shape;
-use crate::plugin::{Allocation, Judge, Plugins, Site};
-use crate::time::{Timestamp, When};
+use crate::plugin::{Allocation, PluginRunner, Plugins, Site};
+use crate::time::{StartTime, Timestamp};
 
 fn preempting(inventory: Inventory) -> World {
     let mut world = World::new(inventory);
@@ -53,7 +53,7 @@ fn nobody_is_preempted_by_default_nor_by_an_equal() {
 
 #[test]
 fn freed_nodes_are_kept_for_the_preemptor_across_a_failover_while_a_victim_lingers() {
-    for policy in Policy::ALL {
+    for policy in QueuePolicy::ALL {
         let mut world = preempting(uniform(2, 2));
         world.configure(&format!("policy={policy}"));
         let with_ssd = |count| Flags { ssd: 80 * GIB, ..whole_nodes(count) };
@@ -63,10 +63,10 @@ fn freed_nodes_are_kept_for_the_preemptor_across_a_failover_while_a_victim_linge
         let preemptor = urgent(&mut world, &with_ssd(2), 20);
         launch_but(&mut world, victims[1]);
         world.fail_over();
-        let rival = urgent(&mut world, &cores(1), 31);
+        let victim = urgent(&mut world, &cores(1), 31);
         launch_but(&mut world, victims[1]);
         assert_eq!(world.standings(&[preemptor]), ["preempting job 1, 2"]);
-        assert_eq!([victims[0], rival].map(|job| world.job(job).state), [State::Pending; 2], "{policy}");
+        assert_eq!([victims[0], victim].map(|job| world.job(job).state), [State::Pending; 2], "{policy}");
         assert!(
             world
                 .busy
@@ -74,7 +74,7 @@ fn freed_nodes_are_kept_for_the_preemptor_across_a_failover_while_a_victim_linge
                 .any(|(_, effect)| matches!(effect, Effect::Stop(_, stop) if stop.grace.is_some_and(|grace| grace.as_secs() == 60)))
         );
 
-        world.control(rival, Verb::Cancel).unwrap();
+        world.control(victim, JobAction::Cancel).unwrap();
         world.settle(|_, effect| !matches!(effect, Effect::Start(_)));
         assert_eq!(world.standings(&[preemptor, victims[1]]), ["node[0-1]", "preempted"]);
         world.end(preemptor);
@@ -146,7 +146,7 @@ fn canceling_a_preemptor_frees_what_was_kept_for_it() {
     let (victim, _) = (start(&mut world, &whole_nodes(1), 10), start(&mut world, &whole_nodes(1), 10));
     let (preemptor, next) = (urgent(&mut world, &whole_nodes(2), 20), urgent(&mut world, &whole_nodes(1), 5));
     launch_but(&mut world, victim);
-    world.control(preemptor, Verb::Cancel).unwrap();
+    world.control(preemptor, JobAction::Cancel).unwrap();
     launch_but(&mut world, victim);
     assert_eq!(world.standings(&[next]), ["node1"]);
 }
@@ -179,12 +179,13 @@ fn a_job_on_another_node_is_evicted_for_its_ssd() {
 #[test]
 fn a_job_that_is_only_in_the_way_of_an_avoid_is_evicted() {
     let mut world = preempting(uniform(1, 1));
-    ["", "label=noisy"]
-        .into_iter()
-        .for_each(|text| _ = world.submit_with(&cores(1), None, |spec| spec.wishes = wishes(text)));
+    ["", "label=noisy"].into_iter().for_each(|text| {
+        _ = world.submit_with(&cores(1), None, |spec| spec.placement_rules = placement_rules(text))
+    });
     world.launch();
-    let preemptor =
-        world.submit_with(&cores(1), None, |spec| (spec.urgency, spec.wishes) = (20, wishes("avoid=noisy")));
+    let preemptor = world.submit_with(&cores(1), None, |spec| {
+        (spec.urgency, spec.placement_rules) = (20, placement_rules("avoid=noisy"))
+    });
     launch_but(&mut world, JobId(2));
     assert_eq!(world.standings(&[preemptor]), ["preempting job 2"]);
     world.launch();
@@ -279,19 +280,19 @@ fn the_end_of_an_overcommit_reopens_its_node_to_trials() {
 
 /// Whether a job fits once some holders are gone, by plain recomputation.
 fn fits_without(world: &World, spec: &Arc<Spec>, gone: &[Attempt]) -> bool {
-    let (graph, mut machine) = (&world.graph, world.ledger.machine().unwrap().clone());
-    let (gone, left): (Vec<Holder>, _) =
-        world.ledger.holders().partition(|own| gone.contains(&own.ticket.attempt));
-    gone.iter().for_each(|own| machine.release(&own.holds, own.term));
-    let allocation = |spec: &Arc<Spec>, holds: &[_]| {
-        let sites = graph.nodes_of(holds.iter().copied()).into_iter().map(|node| Site::of(graph, node));
+    let (graph, mut machine) = (&world.graph, world.ledger.resource_state().unwrap().clone());
+    let (gone, left): (Vec<AllocatedJob>, _) =
+        world.ledger.holders().partition(|own| gone.contains(&own.queued.attempt));
+    gone.iter().for_each(|own| machine.release(&own.resources, own.interval));
+    let allocation = |spec: &Arc<Spec>, resources: &[_]| {
+        let sites = graph.nodes_of(resources.iter().copied()).into_iter().map(|node| Site::of(graph, node));
         Allocation::new(JobId(0), spec.clone(), sites.collect())
     };
-    let left: Vec<_> = left.iter().map(|own| allocation(&own.ticket.spec, &own.holds)).collect();
-    let barred = Judge::new(&Plugins::default(), graph, allocation(spec, &[]), &left).barred();
+    let left: Vec<_> = left.iter().map(|own| allocation(&own.queued.spec, &own.resources)).collect();
+    let barred = PluginRunner::new(&Plugins::default(), graph, allocation(spec, &[]), &left).barred();
     let shape = Arc::new(Shape::runnable(graph, spec.request.clone()).unwrap());
     machine
-        .place_avoiding(&shape, Default::default(), When::Now { until: Timestamp::SOME_DAY }, &barred)
+        .place_avoiding(&shape, Default::default(), StartTime::Now { until: Timestamp::SOME_DAY }, &barred)
         .is_some()
 }
 
@@ -302,36 +303,36 @@ proptest! {
     fn a_trial_leaves_no_trace_and_no_victim_could_have_been_spared(
         inventory in any_small_inventory(),
         running in prop::collection::vec((any_flags(), 0..6u8, any_wishes()), 5..40),
-        (flags, wishes) in (any_flags(), any_wishes()),
+        (flags, placement_rules) in (any_flags(), any_wishes()),
     ) {
         let mut world = World::new(inventory);
-        let submit = |world: &mut World, flags, urgency, wishes| {
-            let spec = Wish::Flags(flags).spec(&world.graph, None)?;
-            world.submit_spec(Spec { urgency, wishes, ..spec })
+        let submit = |world: &mut World, flags, urgency, placement_rules| {
+            let spec = SampleRequest::Flags(flags).spec(&world.graph, None)?;
+            world.submit_spec(Spec { urgency, placement_rules, ..spec })
         };
-        for (flags, urgency, wishes) in running {
-            let job = submit(&mut world, flags, urgency, wishes);
+        for (flags, urgency, placement_rules) in running {
+            let job = submit(&mut world, flags, urgency, placement_rules);
             world.launch();
-            job.into_iter().for_each(|job| _ = world.control(job, Verb::Hold));
+            job.into_iter().for_each(|job| _ = world.control(job, JobAction::Hold));
         }
         world.configure("preempt=true");
-        let Some(job) = submit(&mut world, flags, 5, wishes) else { return Ok(()) };
+        let Some(job) = submit(&mut world, flags, 5, placement_rules) else { return Ok(()) };
         let spec = world.job(job).spec.clone();
 
         let state = |world: &mut World| {
-            let shards = world.ledger.machine().unwrap().shards.iter().map(|shard| shard.contents());
+            let shards = world.ledger.resource_state().unwrap().shards.iter().map(|shard| shard.contents());
             (Vec::from_iter(world.ledger.records()), Vec::from_iter(shards), world.local.shards.contents())
         };
-        let (before, verdicts) = (state(&mut world), world.plan());
+        let (before, decisions) = (state(&mut world), world.plan());
         prop_assert!(state(&mut world) == before);
-        world.local.allocator.doubt();
-        prop_assert_eq!(&world.plan(), &verdicts);
+        world.local.allocator.invalidate();
+        prop_assert_eq!(&world.plan(), &decisions);
 
-        let Some(Preemption { victims, .. }) = &verdicts.preemption else {
-            let is_needed = |own: &Holder| spec.wishes.near.iter().any(|near| own.ticket.spec.wishes.labels.contains(&near.label));
-            let lower = world.ledger.holders().filter(|own| own.ticket.spec.urgency < 5 && !is_needed(own));
-            let lower: Vec<_> = lower.map(|own| own.ticket.attempt).collect();
-            prop_assert!(!verdicts.grants.is_empty() || !fits_without(&world, &spec, &lower), "a chance was missed");
+        let Some(Preemption { victims, .. }) = &decisions.preemption else {
+            let is_needed = |own: &AllocatedJob| spec.placement_rules.near.iter().any(|near| own.queued.spec.placement_rules.labels.contains(&near.label));
+            let lower = world.ledger.holders().filter(|own| own.queued.spec.urgency < 5 && !is_needed(own));
+            let lower: Vec<_> = lower.map(|own| own.queued.attempt).collect();
+            prop_assert!(!decisions.grants.is_empty() || !fits_without(&world, &spec, &lower), "a chance was missed");
             return Ok(());
         };
         prop_assert!(fits_without(&world, &spec, victims));

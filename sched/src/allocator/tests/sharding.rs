@@ -3,16 +3,16 @@
 use proptest::prelude::*;
 
 use super::*;
-use crate::allocator::pass_state::Scene;
-use crate::graph::{Graph, Hold};
-use crate::job::{Attempt, Ticket};
-use crate::matcher::{Change, Machine};
+use crate::allocator::pass_state::PassState;
+use crate::graph::{Graph, ResourceUnits};
+use crate::job::{Attempt, QueuedJob};
+use crate::matcher::{Change, ResourceState};
 use crate::sim::Shards;
-use crate::time::{Term, Timestamp, When};
+use crate::time::{Interval, StartTime, Timestamp};
 
 #[derive(Clone, Debug)]
 enum Step {
-    Submit(Wish, Option<u64>),
+    Submit(SampleRequest, Option<u64>),
     End(prop::sample::Index),
     Flip(prop::sample::Index),
     Wait(u64),
@@ -21,7 +21,7 @@ enum Step {
 
 fn any_step() -> impl Strategy<Value = Step> {
     prop_oneof![
-        6 => (any_wish(), prop::option::weighted(0.8, 1..60u64)).prop_map(|(wish, minutes)| Step::Submit(wish, minutes)),
+        6 => (any_request(), prop::option::weighted(0.8, 1..60u64)).prop_map(|(wish, minutes)| Step::Submit(wish, minutes)),
         2 => any::<prop::sample::Index>().prop_map(Step::End),
         1 => any::<prop::sample::Index>().prop_map(Step::Flip),
         1 => (1..30u64).prop_map(Step::Wait),
@@ -30,28 +30,28 @@ fn any_step() -> impl Strategy<Value = Step> {
 }
 
 /// A machine with its allocator, given holds in any order.
-struct Side(Machine, Shards, Allocator);
+struct Side(ResourceState, Shards, Allocator);
 
 impl Side {
     fn new(graph: Graph) -> Self {
-        let machine = Machine::new(Arc::new(graph));
+        let machine = ResourceState::new(Arc::new(graph));
         let shards = Shards::new(&machine);
         Self(machine, shards, Allocator::default())
     }
 
-    fn pass(&mut self, settings: &Settings, jobs: &[Ticket], now: Timestamp) -> Verdicts {
+    fn pass(&mut self, settings: &Settings, jobs: &[QueuedJob], now: Timestamp) -> Decisions {
         let Self(machine, shards, allocator) = self;
-        let scene = Scene::new(machine.clone(), settings.clone(), now);
-        let jobs = allocator.compile(&scene, jobs.to_vec());
-        let mut plan = Plan::new(scene, jobs, std::mem::take(&mut allocator.memory));
-        let verdicts = shards.carry_out(&mut plan).unwrap();
-        allocator.learn(plan);
-        verdicts
+        let state = PassState::new(machine.clone(), settings.clone(), now);
+        let jobs = allocator.compile(&state, jobs.to_vec());
+        let mut pass = Pass::new(state, jobs, std::mem::take(&mut allocator.caches));
+        let decisions = shards.carry_out(&mut pass).unwrap();
+        allocator.learn(pass);
+        decisions
     }
 
     fn apply(&mut self, mut change: Change) {
-        if let Change::Booked(holds, _) | Change::Released(holds, _) = &mut change {
-            self.0.graph().tidy(holds);
+        if let Change::Booked(resources, _) | Change::Released(resources, _) = &mut change {
+            self.0.graph().normalize(resources);
         }
         self.0.apply(&change);
         self.1.apply(&change);
@@ -65,17 +65,17 @@ proptest! {
     fn sharded_placement_equals_unsharded_placement(
         inventory in any_inventory(),
         steps in prop::collection::vec(any_step(), 1..60),
-        policy in prop_oneof![any_queue_policy(), Just(Policy::Easy)],
+        policy in prop_oneof![any_queue_policy(), Just(QueuePolicy::Easy)],
         matching in any_policy(),
     ) {
         let mut sides = [Graph::new(inventory.clone()), Graph::unsharded(inventory)].map(|graph| Side::new(graph.unwrap()));
         let graph = sides[0].0.graph().clone();
-        let (mut pending, mut running, mut now) = (Vec::<Ticket>::new(), Vec::<(Vec<Hold>, Term)>::new(), Timestamp(0));
+        let (mut pending, mut running, mut now) = (Vec::<QueuedJob>::new(), Vec::<(Vec<ResourceUnits>, Interval)>::new(), Timestamp(0));
         for (number, step) in (1..).zip(steps.into_iter().chain([Step::Pass])) {
             let mut changes = Vec::new();
             match step {
                 Step::Submit(wish, minutes) => pending.extend(wish.spec(&graph, minutes).map(|spec| {
-                    Ticket { attempt: Attempt { job: JobId(number), number: 1 }, user: Uid(1), spec: Arc::new(spec), submitted: now, array: None }
+                    QueuedJob { attempt: Attempt { job: JobId(number), number: 1 }, user: Uid(1), spec: Arc::new(spec), submitted: now, array: None }
                 })),
                 Step::End(_) if running.is_empty() => {}
                 Step::End(which) => {
@@ -84,21 +84,21 @@ proptest! {
                 }
                 Step::Flip(which) => {
                     let vertex = *which.get(graph.hosts());
-                    changes.push(Change::Marked { what: Hold { vertex, share: 1 }, down: sides[0].0.down(vertex) == 0 });
+                    changes.push(Change::Marked { what: ResourceUnits { vertex, units: 1 }, down: sides[0].0.down(vertex) == 0 });
                 }
                 Step::Wait(minutes) => now.0 += 60_000 * minutes,
                 Step::Pass => {
                     let mut settings = Settings::default();
                     (settings.policy, settings.matching, settings.reservation_depth) = (policy, matching, 2);
                     let [sharded, mut whole] = sides.each_mut().map(|side| side.pass(&settings, &pending, now));
-                    whole.grants.iter_mut().for_each(|grant| graph.tidy(&mut grant.holds));
+                    whole.grants.iter_mut().for_each(|grant| graph.normalize(&mut grant.resources));
                     prop_assert_eq!(&sharded, &whole);
                     for grant in sharded.grants {
                         let job = pending.remove(pending.iter().position(|job| job.attempt == grant.attempt).unwrap());
-                        let term = Term::held_until(now.after(job.spec.limit));
-                        prop_assert_eq!(sides[0].0.check(&grant.holds, When::Now { until: term.end }), Ok(()));
-                        sides.iter_mut().for_each(|side| side.apply(Change::Booked(grant.holds.clone(), term)));
-                        running.push((grant.holds, term));
+                        let term = Interval::held_until(now.after(job.spec.limit));
+                        prop_assert_eq!(sides[0].0.check(&grant.resources, StartTime::Now { until: term.end }), Ok(()));
+                        sides.iter_mut().for_each(|side| side.apply(Change::Booked(grant.resources.clone(), term)));
+                        running.push((grant.resources, term));
                     }
                 }
             }

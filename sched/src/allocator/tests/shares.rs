@@ -36,7 +36,7 @@ fn a_queue_refuses_what_its_rules_or_its_parents_forbid() {
         jobs.map(|job| world.job(job).spec.limit),
         [3600, 300].map(|limit| Some(Duration::from_secs(limit)))
     );
-    let longer = Verb::Update(Update { limit: Some(None), ..Update::default() });
+    let longer = JobAction::Update(Update { limit: Some(None), ..Update::default() });
     assert_eq!(
         world.control(jobs[1], longer).unwrap_err(),
         "job 2: queue `lab` allows a time limit of 1:00:00; ask for less"
@@ -90,7 +90,7 @@ fn a_bad_edit_changes_nothing() {
 
 #[test]
 fn a_stopped_queue_starts_nothing_and_a_disabled_one_accepts_nothing() {
-    let mut world = under(Policy::Fcfs, uniform(1, 1));
+    let mut world = under(QueuePolicy::Fcfs, uniform(1, 1));
     world.edit_queue("a", "stopped=true").and(world.edit_queue("a.x", "")).unwrap();
     let jobs = ["a.x", "default"].map(|queue| submit_to(&mut world, queue, 1, &nodes(1)).unwrap());
     world.launch();
@@ -106,7 +106,7 @@ fn a_stopped_queue_starts_nothing_and_a_disabled_one_accepts_nothing() {
 
 #[test]
 fn maximums_bind_within_one_pass_and_across_nested_queues() {
-    let mut world = under(Policy::Fcfs, uniform(1, 4));
+    let mut world = under(QueuePolicy::Fcfs, uniform(1, 4));
     world.edit_queue("a", "max=core=6").and(world.edit_queue("a.x", "max-jobs-per-user=1")).unwrap();
     let wanted = [("a.x", 1, 2), ("a.x", 1, 1), ("a.x", 2, 2), ("a", 1, 3), ("a", 1, 2), ("default", 1, 4)];
     let jobs = wanted.map(|(queue, user, count)| submit_to(&mut world, queue, user, &cores(count)).unwrap());
@@ -239,7 +239,7 @@ fn busy_queues_share_the_machine_by_weight() {
     world.launch();
     for _ in 1..40 {
         world.pass_minutes(10);
-        let running = world.ledger.holders().next().unwrap().ticket.attempt.job;
+        let running = world.ledger.holders().next().unwrap().queued.attempt.job;
         world.end(running);
     }
     assert_eq!(arrays.map(|id| 99 - world.job(id).array.as_ref().unwrap().unborn_count()), [30, 10]);

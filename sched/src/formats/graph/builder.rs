@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::rc::Rc;
 
 use super::{MAX_RESOURCES, too_many_resources};
-use crate::graph::{Draft, Inventory, MAX_DEPTH, VertexId};
+use crate::graph::{Inventory, MAX_DEPTH, NewVertex, VertexId};
 
 const NO_PARENT: u32 = u32::MAX;
 const MAX_CROSS_EDGES: usize = 1 << 22;
@@ -13,7 +13,7 @@ const MAX_TEXT: usize = 1 << 30;
 
 /// All of a resource but its id and rank. Millions of resources share a handful of these.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub(super) struct Traits {
+pub(super) struct VertexInfo {
     pub(super) kind: String,
     /// The name, less the id if `numbered`.
     pub(super) stem: String,
@@ -36,7 +36,7 @@ struct Span {
     count: u32,
     id: i64,
     rank: i64,
-    traits: Rc<Traits>,
+    info: Rc<VertexInfo>,
 }
 
 /// Part of a span that goes into the inventory at once: sibling leaves, or any one resource.
@@ -56,8 +56,8 @@ struct Role {
 
 /// Resources are known by their positions, in the order of adding.
 #[derive(Default)]
-pub(super) struct Forest {
-    traits: HashSet<Rc<Traits>>,
+pub(super) struct GraphBuilder {
+    info: HashSet<Rc<VertexInfo>>,
     text: usize,
     spans: Vec<Span>,
     parents: Vec<u32>,
@@ -65,33 +65,33 @@ pub(super) struct Forest {
 }
 
 /// What is wrong, and with the resource at which position.
-pub(super) struct Flaw(pub(super) Option<u32>, pub(super) String);
+pub(super) struct GraphError(pub(super) Option<u32>, pub(super) String);
 
-impl Forest {
+impl GraphBuilder {
     pub(super) fn len(&self) -> u32 {
         self.spans.last().map_or(0, |span| span.first + span.count)
     }
 
     /// Adds `count` resources with rising ids, and returns the position of the first.
-    pub(super) fn add(&mut self, traits: &Traits, id: i64, rank: i64, count: u32) -> Result<u32, String> {
+    pub(super) fn add(&mut self, traits: &VertexInfo, id: i64, rank: i64, count: u32) -> Result<u32, String> {
         let first = self.len();
         if count > MAX_RESOURCES - first {
             return Err(too_many_resources());
         }
         if let Some(last) = self.spans.last_mut()
             && (last.id.checked_add(last.count.into()), last.rank) == (Some(id), rank)
-            && *last.traits == *traits
+            && *last.info == *traits
         {
             last.count += count;
         } else {
             let traits = self.intern(traits)?;
-            self.spans.push(Span { first, count, id, rank, traits });
+            self.spans.push(Span { first, count, id, rank, info: traits });
         }
         Ok(first)
     }
 
-    fn intern(&mut self, traits: &Traits) -> Result<Rc<Traits>, String> {
-        if let Some(known) = self.traits.get(traits) {
+    fn intern(&mut self, traits: &VertexInfo) -> Result<Rc<VertexInfo>, String> {
+        if let Some(known) = self.info.get(traits) {
             return Ok(known.clone());
         }
         let properties = traits.properties.iter().flat_map(|(key, value)| [key, value]);
@@ -102,7 +102,7 @@ impl Forest {
             return Err(format!("a graph's names and properties may take {} MiB", MAX_TEXT >> 20));
         }
         let traits = Rc::new(traits.clone());
-        self.traits.insert(traits.clone());
+        self.info.insert(traits.clone());
         Ok(traits)
     }
 
@@ -125,7 +125,7 @@ impl Forest {
     }
 
     /// Lays out the tree depth first. `subsystem` is only for messages.
-    pub(super) fn inventory(mut self, subsystem: &str) -> Result<Inventory, Flaw> {
+    pub(super) fn inventory(mut self, subsystem: &str) -> Result<Inventory, GraphError> {
         self.parents.resize(self.len() as usize, NO_PARENT);
         let roles = self.roles();
         let pieces = self.pieces(&roles);
@@ -133,7 +133,7 @@ impl Forest {
             let start = pieces.partition_point(|piece| piece.parent < parent);
             start..start + pieces[start..].partition_point(|piece| piece.parent == parent)
         };
-        let required = |&piece: &usize| self.span(&pieces[piece]).traits.required;
+        let required = |&piece: &usize| self.span(&pieces[piece]).info.required;
         let root = children(NO_PARENT).filter(required).min_by_key(|&piece| pieces[piece].first);
 
         let mut inventory = Inventory::default();
@@ -144,7 +144,7 @@ impl Forest {
         let mut stack: Vec<_> = root.map(|root| (root, None, 0)).into_iter().collect();
         while let Some((index, parent, depth)) = stack.pop() {
             let piece = &pieces[index];
-            let (role, alias) = (roles[piece.first as usize], &self.span(piece).traits.alias);
+            let (role, alias) = (roles[piece.first as usize], &self.span(piece).info.alias);
             if depth == MAX_DEPTH {
                 return Err(self.flaw(piece, &format!("is more than {MAX_DEPTH} levels deep")));
             }
@@ -159,7 +159,9 @@ impl Forest {
         }
         let lost = (0..pieces.len()).filter(|piece| !reached[*piece] && required(piece));
         match (root, lost.map(|piece| &pieces[piece]).min_by_key(|piece| piece.first)) {
-            (None, None) => return Err(Flaw(None, format!("the graph has no `{subsystem}` subsystem"))),
+            (None, None) => {
+                return Err(GraphError(None, format!("the graph has no `{subsystem}` subsystem")));
+            }
             (None, Some(piece)) => {
                 return Err(self.flaw(piece, "has no root above it: the edges form a loop"));
             }
@@ -176,7 +178,7 @@ impl Forest {
             let position =
                 crossed.iter().find_map(|(position, found)| (*found == vertex).then_some(*position));
             let name = inventory.vertices[vertex.index()].name();
-            Flaw(position, format!("the edges to {name} form a loop, or more than {MAX_DEPTH} levels"))
+            GraphError(position, format!("the edges to {name} form a loop, or more than {MAX_DEPTH} levels"))
         })?;
         inventory.vertices.shrink_to_fit();
         Ok(inventory)
@@ -197,7 +199,7 @@ impl Forest {
     /// Sorted by parent, and then by type so that leaves form runs however a file interleaves them.
     fn pieces(&self, roles: &[Role]) -> Vec<Piece> {
         let mut pieces = Vec::<Piece>::with_capacity(self.spans.len());
-        for (span, Span { first, count, traits, .. }) in (0..).zip(&self.spans) {
+        for (span, Span { first, count, info: traits, .. }) in (0..).zip(&self.spans) {
             let mut open = false;
             for position in *first..first + count {
                 let parent = self.parents[position as usize];
@@ -210,7 +212,7 @@ impl Forest {
                 open = plain && (parent != NO_PARENT || !traits.required);
             }
         }
-        let kind = |piece: &Piece| (&self.span(piece).traits.kind, piece.first);
+        let kind = |piece: &Piece| (&self.span(piece).info.kind, piece.first);
         pieces.sort_by(|a, b| a.parent.cmp(&b.parent).then_with(|| kind(a).cmp(&kind(b))));
         pieces
     }
@@ -231,9 +233,9 @@ impl Forest {
         piece: &Piece,
         role: Role,
         may_join: bool,
-    ) -> Result<VertexId, Flaw> {
-        let Span { rank, traits, .. } = self.span(piece);
-        let draft = Draft {
+    ) -> Result<VertexId, GraphError> {
+        let Span { rank, info: traits, .. } = self.span(piece);
+        let draft = NewVertex {
             kind: (&traits.kind).into(),
             segment: traits.segment.as_ref().map(Into::into),
             id: self.id(piece),
@@ -243,17 +245,17 @@ impl Forest {
             has_children: role.has_children,
             down: traits.down,
             properties: traits.properties.clone(),
-            ..Draft::default()
+            ..NewVertex::default()
         };
         let pushed =
             inventory.push_many(parent, &draft, (&traits.stem, traits.numbered), piece.count, may_join);
-        pushed.map_err(|why| Flaw(Some(piece.first), why))
+        pushed.map_err(|why| GraphError(Some(piece.first), why))
     }
 
-    fn flaw(&self, piece: &Piece, problem: &str) -> Flaw {
-        let traits = &self.span(piece).traits;
+    fn flaw(&self, piece: &Piece, problem: &str) -> GraphError {
+        let traits = &self.span(piece).info;
         let number = if traits.numbered { self.id(piece).to_string() } else { String::new() };
-        Flaw(Some(piece.first), format!("{}{number} {problem}", traits.stem))
+        GraphError(Some(piece.first), format!("{}{number} {problem}", traits.stem))
     }
 }
 

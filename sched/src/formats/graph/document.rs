@@ -2,21 +2,21 @@
 
 use super::json::{Json, Object};
 use super::source::Source;
-use super::{Format, Reading, jgf, rv1};
+use super::{Format, ReadOptions, jgf, rv1};
 use crate::graph::Inventory;
 use crate::text::ParseError;
 
-pub(super) fn read(source: Source<'_>, reading: &Reading) -> Result<Inventory, ParseError> {
+pub(super) fn read(source: Source<'_>, options: &ReadOptions) -> Result<Inventory, ParseError> {
     let json = &mut Json::new(source);
-    let wants = |format| reading.format.is_none_or(|asked| asked == format);
+    let wants = |format| options.format.is_none_or(|asked| asked == format);
     let (mut graph, mut execution, mut version, mut inner) = (None, None, None, None);
     let mut document = json.object()?;
     while json.key()? {
         match json.token() {
             b"graph" if wants(Format::Jgf) && graph.is_none() => {
-                graph = Some(jgf::read(json, reading.tree())?)
+                graph = Some(jgf::read(json, options.tree())?)
             }
-            b"scheduling" if wants(Format::Jgf) => inner = Some(scheduling(json, reading, &mut graph)?),
+            b"scheduling" if wants(Format::Jgf) => inner = Some(scheduling(json, options, &mut graph)?),
             b"execution" if wants(Format::Rv1) => execution = Some(rv1::Execution::read(json)?),
             b"version" => version = Some((json.at()?, json.string()?.to_owned())),
             b"graph" | b"scheduling" | b"execution" => json.skip_large()?,
@@ -38,10 +38,10 @@ pub(super) fn read(source: Source<'_>, reading: &Reading) -> Result<Inventory, P
             Err(at.mistake(format!("this R document has version {version:.20}; berth reads version 1")))
         }
         (Some(execution), _) => {
-            reading.ensure_containment()?;
+            options.ensure_containment()?;
             execution?.inventory()
         }
-        (None, _) if reading.format == Some(Format::Rv1) => {
+        (None, _) if options.format == Some(Format::Rv1) => {
             Err(document.lacks("this R document", "execution"))
         }
         (None, _) => {
@@ -53,13 +53,13 @@ pub(super) fn read(source: Source<'_>, reading: &Reading) -> Result<Inventory, P
 
 fn scheduling(
     json: &mut Json<'_>,
-    reading: &Reading,
+    options: &ReadOptions,
     graph: &mut Option<Inventory>,
 ) -> Result<Object, ParseError> {
     let mut object = json.object()?;
     while json.key()? {
         match json.token() {
-            b"graph" if graph.is_none() => *graph = Some(jgf::read(json, reading.tree())?),
+            b"graph" if graph.is_none() => *graph = Some(jgf::read(json, options.tree())?),
             b"graph" => json.skip_large()?,
             _ => object.skip(json)?,
         }

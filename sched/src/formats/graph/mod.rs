@@ -38,7 +38,7 @@ pub enum Format {
 
 /// How to read a graph. The default tells the format from the content, and keeps all of its containment.
 #[derive(Clone, Debug, Default)]
-pub struct Reading {
+pub struct ReadOptions {
     pub format: Option<Format>,
     /// Take the tree from this subsystem's edges, such as `power`, instead.
     pub subsystem: Option<String>,
@@ -48,7 +48,7 @@ pub struct Reading {
     pub is_for_cluster: bool,
 }
 
-impl Reading {
+impl ReadOptions {
     pub fn for_cluster() -> Self {
         Self { is_for_cluster: true, ..Self::default() }
     }
@@ -81,27 +81,27 @@ impl Reading {
 
 impl Inventory {
     /// Reads a graph file. JSON is streamed, so `input` needs no buffer.
-    pub fn read(mut input: impl Read, reading: &Reading) -> Result<Self, ParseError> {
-        read(Source::open(&mut input)?, reading)
+    pub fn read(mut input: impl Read, options: &ReadOptions) -> Result<Self, ParseError> {
+        read(Source::open(&mut input)?, options)
     }
 
     pub fn parse(bytes: &[u8]) -> Result<Self, ParseError> {
-        Self::read(bytes, &Reading::default())
+        Self::read(bytes, &ReadOptions::default())
     }
 }
 
-fn read(source: Source<'_>, reading: &Reading) -> Result<Inventory, ParseError> {
-    match (source.first_sign(), reading.format) {
+fn read(source: Source<'_>, options: &ReadOptions) -> Result<Inventory, ParseError> {
+    match (source.first_sign(), options.format) {
         (Some(b'{' | b'/'), _) | (Some(..b'<' | b'='..) | None, Some(Format::Jgf | Format::Rv1)) => {
-            reading.ensure_among(&[Format::Jgf, Format::Rv1], "JSON")?;
-            document::read(source, reading)
+            options.ensure_among(&[Format::Jgf, Format::Rv1], "JSON")?;
+            document::read(source, options)
         }
         (Some(b'<'), _) | (_, Some(Format::Grug | Format::Hwloc)) => {
-            reading.ensure_among(&[Format::Grug, Format::Hwloc], "XML")?;
-            xml::read(text::utf8(&source.whole()?)?, reading)
+            options.ensure_among(&[Format::Grug, Format::Hwloc], "XML")?;
+            xml::read(text::utf8(&source.whole()?)?, options)
         }
         _ => {
-            reading.ensure_containment()?;
+            options.ensure_containment()?;
             racks::parse(text::utf8(&source.whole()?)?)
         }
     }

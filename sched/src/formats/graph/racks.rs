@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Deserialize;
 use toml::Spanned;
 
-use crate::graph::{Draft, Inventory, VertexId};
+use crate::graph::{Inventory, NewVertex, VertexId};
 use crate::text;
 use crate::text::units::{MIB, Scalar};
 use crate::text::{ParseError, hostlist, units};
@@ -96,7 +96,7 @@ pub(super) fn parse(text: &str) -> Result<Inventory, ParseError> {
         return Err("the inventory is empty; add a [[rack]] with [[rack.nodes]]".to_owned().into());
     }
     let mut builder = Builder { text, ..Builder::default() };
-    let cluster = Draft::branch("cluster", file.name.unwrap_or_else(|| "cluster0".into()), 0);
+    let cluster = NewVertex::branch("cluster", file.name.unwrap_or_else(|| "cluster0".into()), 0);
     let root = builder.inventory.push(None, cluster)?;
     builder.add_pools(root, &file.resources)?;
     for rack in &file.rack {
@@ -146,7 +146,8 @@ impl Builder<'_> {
         let groups: Vec<_> =
             rack.nodes.iter().map(|group| self.claim(&group.names)).collect::<Result<_, _>>()?;
         for (position, name) in names.iter().enumerate() {
-            let vertex = self.inventory.push(Some(root), Draft::branch("rack", name.clone(), self.racks))?;
+            let vertex =
+                self.inventory.push(Some(root), NewVertex::branch("rack", name.clone(), self.racks))?;
             self.racks += 1;
             self.add_pool(vertex, "ssd", rack.ssd, -1)?;
             self.add_pools(vertex, &rack.resources)?;
@@ -166,7 +167,7 @@ impl Builder<'_> {
         let properties = group.properties.iter().map(|property| (property.clone(), String::new())).collect();
         let node = self
             .inventory
-            .push(Some(parent), Draft { rank, properties, ..Draft::branch("node", name, rank) })?;
+            .push(Some(parent), NewVertex { rank, properties, ..NewVertex::branch("node", name, rank) })?;
         if let Some(kind) = RESERVED.iter().find(|kind| group.resources.contains_key(**kind)) {
             return Err(self.mistake(&group.names, format!("`{kind}` cannot be listed under `resources`")));
         }
@@ -178,8 +179,10 @@ impl Builder<'_> {
                     .mistake(&group.names, format!("an inventory may have {MAX_UNITS} cores and devices")));
             }
             for id in 0..count.into() {
-                self.inventory
-                    .push(Some(node), Draft { kind: kind.into(), id, rank, size: 1, ..Draft::default() })?;
+                self.inventory.push(
+                    Some(node),
+                    NewVertex { kind: kind.into(), id, rank, size: 1, ..NewVertex::default() },
+                )?;
             }
         }
         self.add_pool(node, "memory", group.memory, rank)
@@ -194,12 +197,12 @@ impl Builder<'_> {
             match amount.get_ref().0.parse::<u32>() {
                 Ok(0) => {}
                 Ok(size) => {
-                    let pool = Draft {
+                    let pool = NewVertex {
                         kind: kind.into(),
                         rank: -1,
                         size: size.into(),
                         divisible: Some(1),
-                        ..Draft::default()
+                        ..NewVertex::default()
                     };
                     self.inventory.push(Some(parent), pool)?;
                 }
@@ -213,7 +216,7 @@ impl Builder<'_> {
 
     fn add_pool(&mut self, parent: VertexId, kind: &str, bytes: u64, rank: i64) -> Result<(), ParseError> {
         if bytes > 0 {
-            self.inventory.push(Some(parent), Draft::pool_of_bytes(kind, bytes, rank))?;
+            self.inventory.push(Some(parent), NewVertex::pool_of_bytes(kind, bytes, rank))?;
         }
         Ok(())
     }

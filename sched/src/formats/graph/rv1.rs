@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 
 use super::json::{At, Json};
 use super::{MAX_RESOURCES, host_number, too_many_resources};
-use crate::graph::{Draft, Inventory, MAX_NAME, VertexId};
+use crate::graph::{Inventory, MAX_NAME, NewVertex, VertexId};
 use crate::text::{ParseError, hostlist, idset};
 
 const MAX_RANKS: u64 = 1 << 20;
@@ -124,17 +124,17 @@ impl Execution {
         let names = self.names(ranks.len())?;
         let tags = self.tags(&ranks)?;
         let mut inventory = Inventory::default();
-        let branch = |kind: &'static str| Draft { kind: kind.into(), size: 1, ..Draft::default() };
-        inventory.push(None, Draft { rank: -1, ..branch("cluster") })?;
+        let branch = |kind: &'static str| NewVertex { kind: kind.into(), size: 1, ..NewVertex::default() };
+        inventory.push(None, NewVertex { rank: -1, ..branch("cluster") })?;
         for ((&(rank, entry), name), properties) in ranks.iter().zip(names).zip(tags) {
             let (rank, id) = (rank as i64, host_number(&name).unwrap_or(-1));
-            let node = Draft { name: Some(name.into()), id, rank, properties, ..branch("node") };
+            let node = NewVertex { name: Some(name.into()), id, rank, properties, ..branch("node") };
             let node =
                 inventory.push(Some(VertexId::ROOT), node).map_err(|why| entry.ranks.at.mistake(why))?;
             for (kind, ids) in &entry.children {
                 for range in &ids.ranges {
                     let (id, count) = (*range.start() as i64, (range.end() - range.start() + 1) as u32);
-                    let first = Draft { kind: kind.into(), id, rank, size: 1, ..Draft::default() };
+                    let first = NewVertex { kind: kind.into(), id, rank, size: 1, ..NewVertex::default() };
                     let pushed = inventory.push_many(Some(node), &first, (kind, true), count, true);
                     pushed.map_err(|why| ids.at.mistake(why))?;
                 }

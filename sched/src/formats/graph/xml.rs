@@ -3,7 +3,7 @@
 use roxmltree::{Document, ParsingOptions};
 
 use super::xml_elements::mistake;
-use super::{Format, Reading, grug, hint, hwloc};
+use super::{Format, ReadOptions, grug, hint, hwloc};
 use crate::graph::Inventory;
 use crate::text::ParseError;
 
@@ -12,7 +12,7 @@ const MAX_ATTRIBUTES: usize = 256;
 const MAX_NAMESPACES: usize = 64;
 const MAX_NODES: u32 = 1 << 21;
 
-pub(super) fn read(text: &str, reading: &Reading) -> Result<Inventory, ParseError> {
+pub(super) fn read(text: &str, reading: &ReadOptions) -> Result<Inventory, ParseError> {
     let text = without_remarks(text);
     guard(&text)?;
     // hwloc names a DTD. It is never fetched.

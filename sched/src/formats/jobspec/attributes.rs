@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::tree::{Entry, Field, Value};
 use super::{Jobspec, Node};
-use crate::text::{Mistake, units};
+use crate::text::{SyntaxError, units};
 
 /// `None` unsets a variable.
 pub(super) type Variables = BTreeMap<String, Option<String>>;
@@ -14,20 +14,20 @@ pub(super) type Variables = BTreeMap<String, Option<String>>;
 #[derive(Default)]
 pub(super) struct Caveats {
     /// The first reason why it cannot run as written.
-    pub(super) refusal: Option<Mistake>,
-    pub(super) ignored: Vec<Mistake>,
+    pub(super) refusal: Option<SyntaxError>,
+    pub(super) ignored: Vec<SyntaxError>,
 }
 
 impl Caveats {
     const MAX_IGNORED: usize = 16;
 
-    pub(super) fn refuse(&mut self, mistake: Mistake) {
+    pub(super) fn refuse(&mut self, mistake: SyntaxError) {
         self.refusal.get_or_insert(mistake);
     }
 
     pub(super) fn ignore(&mut self, at: usize, key: &str) {
         if self.ignored.len() < Self::MAX_IGNORED {
-            self.ignored.push(Mistake::new(at, format!("`{key}` has no effect in berth")));
+            self.ignored.push(SyntaxError::new(at, format!("`{key}` has no effect in berth")));
         }
     }
 
@@ -38,7 +38,7 @@ impl Caveats {
     }
 }
 
-pub(super) fn read(node: &Node<'_>, jobspec: &mut Jobspec, caveats: &mut Caveats) -> Result<(), Mistake> {
+pub(super) fn read(node: &Node<'_>, jobspec: &mut Jobspec, caveats: &mut Caveats) -> Result<(), SyntaxError> {
     if node.is_null() {
         return Ok(());
     }
@@ -72,7 +72,7 @@ pub(super) fn read(node: &Node<'_>, jobspec: &mut Jobspec, caveats: &mut Caveats
 }
 
 /// A task's own changes to the environment.
-pub(super) fn read_task(node: &Node<'_>, caveats: &mut Caveats) -> Result<Variables, Mistake> {
+pub(super) fn read_task(node: &Node<'_>, caveats: &mut Caveats) -> Result<Variables, SyntaxError> {
     let [environment] =
         node.open_fields("attributes", ["environment"], |entry| caveats.ignore_entry(entry))?;
     variables(environment, caveats)
@@ -86,14 +86,14 @@ fn is_blank(node: &Node<'_>) -> bool {
     }
 }
 
-fn seconds(node: &Node<'_>) -> Result<Duration, Mistake> {
+fn seconds(node: &Node<'_>) -> Result<Duration, SyntaxError> {
     let seconds = node.scalar().and_then(|text| text.trim().parse().ok());
     node.locate(units::seconds_to_duration(
         seconds.ok_or_else(|| node.expected("duration", "a number of seconds"))?,
     ))
 }
 
-fn variables(field: Field<'_>, caveats: &mut Caveats) -> Result<Variables, Mistake> {
+fn variables(field: Field<'_>, caveats: &mut Caveats) -> Result<Variables, SyntaxError> {
     let mut variables = Variables::new();
     let Some(node) = field.given() else { return Ok(variables) };
     for entry in node.entries(field.name)? {

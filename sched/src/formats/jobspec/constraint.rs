@@ -2,17 +2,17 @@
 
 use super::tree::Node;
 use crate::request::Constraint;
-use crate::request::constraint::{Builder, Term};
-use crate::text::{Mistake, idset};
+use crate::request::constraint::{ConstraintBuilder, ConstraintOp};
+use crate::text::{SyntaxError, idset};
 
-pub(super) fn read(node: &Node<'_>) -> Result<Constraint, Mistake> {
-    let mut builder = Builder::default();
+pub(super) fn read(node: &Node<'_>) -> Result<Constraint, SyntaxError> {
+    let mut builder = ConstraintBuilder::default();
     read_object(&mut builder, node)?;
     Ok(builder.finish())
 }
 
 /// Reads the RFC's JSON form. Several operators in one object must all hold.
-fn read_object(builder: &mut Builder, node: &Node<'_>) -> Result<(), Mistake> {
+fn read_object(builder: &mut ConstraintBuilder, node: &Node<'_>) -> Result<(), SyntaxError> {
     let operators = ["properties", "hostlist", "ranks", "and", "or", "not"];
     let mut operands = 0;
     for field in node.fields("a constraint", operators)? {
@@ -21,22 +21,22 @@ fn read_object(builder: &mut Builder, node: &Node<'_>) -> Result<(), Mistake> {
             operands += 1;
         }
     }
-    node.locate(builder.push(Term::All(operands)))
+    node.locate(builder.push(ConstraintOp::All(operands)))
 }
 
-fn read_operator(builder: &mut Builder, name: &str, node: &Node<'_>) -> Result<(), Mistake> {
+fn read_operator(builder: &mut ConstraintBuilder, name: &str, node: &Node<'_>) -> Result<(), SyntaxError> {
     let values = node.list(name)?;
     let count = values.len() as u32;
-    let term = match name {
+    let interval = match name {
         "properties" => {
             values.iter().try_for_each(|value| value.locate(builder.property(value.text(name)?)))?;
-            Term::All(count)
+            ConstraintOp::All(count)
         }
         // However many lists or sets there are, they make one term.
         "hostlist" => {
             values.iter().try_for_each(|value| value.locate(builder.count_hosts(value.text(name)?)))?;
             let lists: Vec<_> = values.iter().map(|value| value.text(name)).collect::<Result<_, _>>()?;
-            Term::Hosts(lists.join(","))
+            ConstraintOp::Hosts(lists.join(","))
         }
         "ranks" => {
             let mut ranges = Vec::new();
@@ -44,14 +44,14 @@ fn read_operator(builder: &mut Builder, name: &str, node: &Node<'_>) -> Result<(
                 ranges.append(&mut value.locate(idset::ranges(value.text(name)?))?);
             }
             ranges.sort_unstable_by_key(|range| *range.start());
-            Term::Ranks(idset::compress_ranges(ranges))
+            ConstraintOp::Ranks(idset::compress_ranges(ranges))
         }
         _ => {
             values.iter().try_for_each(|value| read_object(builder, value))?;
             // The RFC makes an empty `or` true, like an empty `and`.
-            if name == "or" && count > 0 { Term::Any(count) } else { Term::All(count) }
+            if name == "or" && count > 0 { ConstraintOp::Any(count) } else { ConstraintOp::All(count) }
         }
     };
-    node.locate(builder.push(term))?;
-    if name == "not" { node.locate(builder.push(Term::Not)) } else { Ok(()) }
+    node.locate(builder.push(interval))?;
+    if name == "not" { node.locate(builder.push(ConstraintOp::Not)) } else { Ok(()) }
 }

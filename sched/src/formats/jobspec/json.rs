@@ -4,10 +4,10 @@ use std::borrow::Cow;
 
 use super::tree::{Budget, Entry, Value};
 use super::{Node, yaml};
-use crate::text::Mistake;
+use crate::text::SyntaxError;
 
 /// Reads JSON, or else YAML.
-pub(super) fn parse_or_yaml(text: &str) -> Result<Node<'_>, Mistake> {
+pub(super) fn parse_or_yaml(text: &str) -> Result<Node<'_>, SyntaxError> {
     let mut parser = Parser { text, at: 0, budget: Budget::default(), slashes: false };
     parser.skip()?;
     if !text[parser.at..].starts_with('{') {
@@ -24,14 +24,14 @@ pub(super) fn parse_or_yaml(text: &str) -> Result<Node<'_>, Mistake> {
 }
 
 /// Reads the string whose opening quote is at `at`, and moves past it.
-pub(super) fn string<'a>(text: &'a str, at: &mut usize) -> Result<Cow<'a, str>, Mistake> {
+pub(super) fn string<'a>(text: &'a str, at: &mut usize) -> Result<Cow<'a, str>, SyntaxError> {
     let (start, bytes) = (*at, text.as_bytes());
     let (mut end, mut escaped) = (start + 1, false);
     loop {
         match bytes.get(end) {
             Some(b'"') => break,
             Some(b'\\') => (end, escaped) = (end + 2, true),
-            None | Some(b'\n') => return Err(Mistake::new(start, "`\"` is never closed")),
+            None | Some(b'\n') => return Err(SyntaxError::new(start, "`\"` is never closed")),
             Some(_) => end += 1,
         }
     }
@@ -41,7 +41,7 @@ pub(super) fn string<'a>(text: &'a str, at: &mut usize) -> Result<Cow<'a, str>, 
     }
     serde_json::from_str(&text[start..=end].replace('\t', "\\t"))
         .map(Cow::Owned)
-        .map_err(|_| Mistake::new(start, r"this string has a bad escape; write a backslash as `\\`"))
+        .map_err(|_| SyntaxError::new(start, r"this string has a bad escape; write a backslash as `\\`"))
 }
 
 struct Parser<'a> {
@@ -53,17 +53,17 @@ struct Parser<'a> {
 }
 
 impl<'a> Parser<'a> {
-    fn document(&mut self) -> Result<Node<'a>, Mistake> {
+    fn document(&mut self) -> Result<Node<'a>, SyntaxError> {
         let node = self.node(1)?;
         match self.skip()? {
             None => Ok(node),
-            Some(_) => Err(Mistake::new(self.at, "there is more after the jobspec's closing `}`")),
+            Some(_) => Err(SyntaxError::new(self.at, "there is more after the jobspec's closing `}`")),
         }
     }
 
     /// Moves past spaces and comments, to the byte that it returns.
     #[inline]
-    fn skip(&mut self) -> Result<Option<u8>, Mistake> {
+    fn skip(&mut self) -> Result<Option<u8>, SyntaxError> {
         loop {
             match self.text.as_bytes().get(self.at) {
                 Some(b' ' | b'\t' | b'\n' | b'\r') => self.at += 1,
@@ -75,7 +75,7 @@ impl<'a> Parser<'a> {
 
     /// Tells whether there was one.
     #[cold]
-    fn skip_comment(&mut self) -> Result<bool, Mistake> {
+    fn skip_comment(&mut self) -> Result<bool, SyntaxError> {
         match &self.text.as_bytes()[self.at..] {
             rest @ ([b'#', ..] | [b'/', b'/', ..]) => {
                 self.slashes |= rest[0] == b'/';
@@ -84,7 +84,7 @@ impl<'a> Parser<'a> {
             [b'/', b'*', ..] => {
                 self.slashes = true;
                 let length = self.text[self.at + 2..].find("*/");
-                self.at += length.ok_or_else(|| Mistake::new(self.at, "`/*` is never closed"))? + 4;
+                self.at += length.ok_or_else(|| SyntaxError::new(self.at, "`/*` is never closed"))? + 4;
             }
             _ => return Ok(false),
         }
@@ -93,12 +93,12 @@ impl<'a> Parser<'a> {
 
     /// The next byte inside the bracket at `open`.
     #[inline]
-    fn inside(&mut self, open: usize) -> Result<u8, Mistake> {
+    fn inside(&mut self, open: usize) -> Result<u8, SyntaxError> {
         let next = self.skip()?;
-        next.ok_or_else(|| Mistake::new(open, format!("`{}` is never closed", &self.text[open..=open])))
+        next.ok_or_else(|| SyntaxError::new(open, format!("`{}` is never closed", &self.text[open..=open])))
     }
 
-    fn node(&mut self, depth: usize) -> Result<Node<'a>, Mistake> {
+    fn node(&mut self, depth: usize) -> Result<Node<'a>, SyntaxError> {
         let at = self.at;
         self.budget.admit(at, depth)?;
         let value = match self.text.as_bytes().get(at) {
@@ -113,8 +113,8 @@ impl<'a> Parser<'a> {
     fn items<T>(
         &mut self,
         close: u8,
-        mut item: impl FnMut(&mut Self) -> Result<T, Mistake>,
-    ) -> Result<Vec<T>, Mistake> {
+        mut item: impl FnMut(&mut Self) -> Result<T, SyntaxError>,
+    ) -> Result<Vec<T>, SyntaxError> {
         let (open, mut items) = (self.at, Vec::new());
         self.at += 1;
         while self.inside(open)? != close {
@@ -122,33 +122,38 @@ impl<'a> Parser<'a> {
             match self.inside(open)? {
                 b',' => self.at += 1,
                 next if next == close => break,
-                _ => return Err(Mistake::new(self.at, format!("expected `,` or `{}`", char::from(close)))),
+                _ => {
+                    return Err(SyntaxError::new(
+                        self.at,
+                        format!("expected `,` or `{}`", char::from(close)),
+                    ));
+                }
             }
         }
         self.at += 1;
         Ok(items)
     }
 
-    fn entry(&mut self, open: usize, depth: usize) -> Result<Entry<'a>, Mistake> {
+    fn entry(&mut self, open: usize, depth: usize) -> Result<Entry<'a>, SyntaxError> {
         let at = self.at;
         if self.inside(open)? != b'"' {
-            return Err(Mistake::new(at, "expected a key in double quotes"));
+            return Err(SyntaxError::new(at, "expected a key in double quotes"));
         }
         let key = string(self.text, &mut self.at)?;
         if self.inside(open)? != b':' {
-            return Err(Mistake::new(self.at, "expected `:`"));
+            return Err(SyntaxError::new(self.at, "expected `:`"));
         }
         self.at += 1;
         self.inside(open)?;
         Ok(Entry { at, key, node: self.node(depth)? })
     }
 
-    fn literal(&mut self) -> Result<&'a str, Mistake> {
+    fn literal(&mut self) -> Result<&'a str, SyntaxError> {
         let rest = &self.text[self.at..];
         let part = |byte: &u8| byte.is_ascii_alphanumeric() || matches!(byte, b'+' | b'-' | b'.');
         let word = &rest[..rest.bytes().take_while(part).count()];
         if !matches!(word.as_bytes(), b"true" | b"false" | b"null" | [b'0'..=b'9' | b'-', ..]) {
-            return Err(Mistake::new(self.at, "expected a value; a string needs double quotes"));
+            return Err(SyntaxError::new(self.at, "expected a value; a string needs double quotes"));
         }
         self.at += word.len();
         Ok(word)

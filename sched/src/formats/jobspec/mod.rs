@@ -20,7 +20,7 @@ use self::resources::Resources;
 pub(crate) use self::tree::Node;
 use crate::request::{Request, Task, TaskCount};
 use crate::text;
-use crate::text::{Mistake, ParseError};
+use crate::text::{ParseError, SyntaxError};
 
 const MAX_MIB: usize = 16;
 const MAX_TASK_ENTRIES: usize = 4096;
@@ -47,32 +47,32 @@ impl Jobspec {
     /// Reads a jobspec to match it. As in Fluxion, one that could not run still matches.
     pub fn parse(bytes: &[u8]) -> Result<Self, ParseError> {
         let text = text::decode(bytes)?;
-        Ok(Reading::of(&text).map_err(|mistake| mistake.in_text(&text))?.jobspec)
+        Ok(JobspecReader::of(&text).map_err(|mistake| mistake.in_text(&text))?.jobspec)
     }
 
     /// Reads a jobspec to run it, and warns of what will have no effect.
     /// A `command` that is not empty replaces those of its tasks.
     pub fn parse_to_run(bytes: &[u8], command: &[String]) -> Result<(Self, Vec<ParseError>), ParseError> {
         let text = text::decode(bytes)?;
-        let locate = |mistake: Mistake| mistake.in_text(&text);
-        let mut reading = Reading::of(&text).map_err(locate)?;
-        reading.prepare(command).map_err(locate)?;
-        Ok((reading.jobspec, reading.caveats.ignored.into_iter().map(locate).collect()))
+        let locate = |mistake: SyntaxError| mistake.in_text(&text);
+        let mut options = JobspecReader::of(&text).map_err(locate)?;
+        options.prepare(command).map_err(locate)?;
+        Ok((options.jobspec, options.caveats.ignored.into_iter().map(locate).collect()))
     }
 }
 
 #[derive(Default)]
-struct Reading {
+struct JobspecReader {
     jobspec: Jobspec,
     caveats: Caveats,
     /// Where each task is written, and its own variables.
     overrides: Vec<(usize, Variables)>,
 }
 
-impl Reading {
-    fn of(text: &str) -> Result<Self, Mistake> {
+impl JobspecReader {
+    fn of(text: &str) -> Result<Self, SyntaxError> {
         if text.len() > MAX_MIB << 20 {
-            return Err(Mistake::new(0, format!("a jobspec may have {MAX_MIB} MiB of text")));
+            return Err(SyntaxError::new(0, format!("a jobspec may have {MAX_MIB} MiB of text")));
         }
         let document = json::parse_or_yaml(text)?;
         let [version, resources, tasks, attributes] =
@@ -81,19 +81,19 @@ impl Reading {
         if !matches!(version.as_whole(), Some(1..=9999)) {
             return Err(version.expected("version", "a number from 1 to 9999"));
         }
-        let (mut reading, mut resources) = (Self::default(), Resources::read(resources.required()?)?);
+        let (mut options, mut resources) = (Self::default(), Resources::read(resources.required()?)?);
         let tasks = tasks.required()?;
         let entries = tasks.list("tasks")?;
         if !(1..=MAX_TASK_ENTRIES).contains(&entries.len()) {
             return Err(tasks.mistake(format!("`tasks` needs between 1 and {MAX_TASK_ENTRIES} entries")));
         }
-        entries.iter().try_for_each(|task| reading.task(task, &mut resources))?;
-        reading.jobspec.request = resources.request;
-        attributes::read(attributes.required()?, &mut reading.jobspec, &mut reading.caveats)?;
-        Ok(reading)
+        entries.iter().try_for_each(|task| options.task(task, &mut resources))?;
+        options.jobspec.request = resources.request;
+        attributes::read(attributes.required()?, &mut options.jobspec, &mut options.caveats)?;
+        Ok(options)
     }
 
-    fn task(&mut self, node: &Node<'_>, resources: &mut Resources<'_>) -> Result<(), Mistake> {
+    fn task(&mut self, node: &Node<'_>, resources: &mut Resources<'_>) -> Result<(), SyntaxError> {
         let [command, slot, count, distribution, attributes] =
             node.fields("a task", ["command", "slot", "count", "distribution", "attributes"])?;
         let words = command.required()?.list("command")?.iter();
@@ -112,11 +112,11 @@ impl Reading {
         }
         let variables = attributes.given().map(|node| attributes::read_task(node, &mut self.caveats));
         self.overrides.push((node.at, variables.transpose()?.unwrap_or_default()));
-        self.jobspec.tasks.push(Task { command, seat, count });
+        self.jobspec.tasks.push(Task { command, slot: seat, count });
         Ok(())
     }
 
-    fn prepare(&mut self, command: &[String]) -> Result<(), Mistake> {
+    fn prepare(&mut self, command: &[String]) -> Result<(), SyntaxError> {
         self.caveats.refusal.take().map_or(Ok(()), Err)?;
         let Jobspec { tasks, name, environment, .. } = &mut self.jobspec;
         let alike = self.overrides.windows(2).all(|pair| pair[0].1 == pair[1].1);
@@ -125,13 +125,13 @@ impl Reading {
                 task.command = command.to_vec();
             }
             let program =
-                task.command.first().ok_or_else(|| Mistake::new(at, "this task's `command` is empty"))?;
+                task.command.first().ok_or_else(|| SyntaxError::new(at, "this task's `command` is empty"))?;
             // Otherwise the job could be named after `env`.
             name.get_or_insert_with(|| name_after(program));
             if alike || variables.is_empty() {
                 environment.extend(variables);
             } else if program.contains('=') {
-                return Err(Mistake::new(
+                return Err(SyntaxError::new(
                     at,
                     "a task with its own `environment` cannot have `=` in its program's name",
                 ));
@@ -158,18 +158,18 @@ fn through_env(variables: &Variables) -> Vec<String> {
 }
 
 /// The count, and the type of resource that it is per, if that is not the slot.
-fn task_count<'t>(node: &'t Node<'t>) -> Result<(Option<&'t str>, TaskCount), Mistake> {
+fn task_count<'t>(node: &'t Node<'t>) -> Result<(Option<&'t str>, TaskCount), SyntaxError> {
     let number = |node: &Node<'_>, name| {
         u32::try_from(node.whole(name)?).map_err(|_| node.mistake("that is too many tasks"))
     };
     match node.fields("count", ["per_slot", "per_resource", "total"])?.map(|field| field.given()) {
-        [Some(count), None, None] => Ok((None, TaskCount::PerSeat(number(count, "per_slot")?))),
+        [Some(count), None, None] => Ok((None, TaskCount::PerSlot(number(count, "per_slot")?))),
         [None, None, Some(count)] => Ok((None, TaskCount::Total(number(count, "total")?))),
         [None, Some(per), None] => {
             let [kind, count] = per.fields("per_resource", ["type", "count"])?;
             Ok((
                 Some(kind.required()?.text("type")?),
-                TaskCount::PerSeat(number(count.required()?, "count")?),
+                TaskCount::PerSlot(number(count.required()?, "count")?),
             ))
         }
         _ => {

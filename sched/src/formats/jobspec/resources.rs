@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use super::Node;
 use super::tree::Value;
-use crate::request::{Count, Group, Part, PartId, Request, Step, What};
-use crate::text::Mistake;
+use crate::request::{Bundle, Count, Increment, Part, PartId, PartKind, Request};
+use crate::text::SyntaxError;
 
 /// For the least counts along a path, multiplied. An exbibyte counted in bytes fits.
 const MAX_PRODUCT: u64 = 1 << 60;
@@ -18,16 +18,16 @@ pub(super) struct Resources<'t> {
     pub(super) slots: Vec<(&'t str, Range<usize>)>,
 }
 
-pub(super) fn slot_group(kind: &str) -> Option<Group> {
+pub(super) fn slot_group(kind: &str) -> Option<Bundle> {
     match kind {
-        "slot" => Some(Group::Slot),
-        "xor_slot" => Some(Group::Either),
+        "slot" => Some(Bundle::Slot),
+        "xor_slot" => Some(Bundle::Either),
         _ => None,
     }
 }
 
 impl<'t> Resources<'t> {
-    pub(super) fn read(list: &'t Node<'t>) -> Result<Self, Mistake> {
+    pub(super) fn read(list: &'t Node<'t>) -> Result<Self, SyntaxError> {
         let mut resources = Self::default();
         list.list("resources")?.iter().try_for_each(|node| resources.add(node, None, 1))?;
         if resources.request.parts.is_empty() {
@@ -36,7 +36,7 @@ impl<'t> Resources<'t> {
         Ok(resources)
     }
 
-    fn add(&mut self, node: &'t Node<'t>, parent: Option<PartId>, instances: u64) -> Result<(), Mistake> {
+    fn add(&mut self, node: &'t Node<'t>, parent: Option<PartId>, instances: u64) -> Result<(), SyntaxError> {
         let [kind, count, unit, exclusive, label, id, with] =
             node.fields("a resource", ["type", "count", "unit", "exclusive", "label", "id", "with"])?;
         let kind = kind.required()?.text("type")?;
@@ -55,7 +55,7 @@ impl<'t> Resources<'t> {
         let children = with.given().map_or(Ok(&[][..]), |with| with.list("with"))?;
         let written = label.text()?.map(str::to_owned);
         let (what, label) = match (slot_group(kind), label.text()?) {
-            (None, _) => (What::Resource(kind.to_owned()), None),
+            (None, _) => (PartKind::Resource(kind.to_owned()), None),
             (Some(_), None) => return Err(node.mistake("a slot needs a `label`, for tasks to refer to")),
             (Some(_), Some(label)) if label.len() > MAX_LABEL => {
                 return Err(node.mistake(format!("a slot's label may have {MAX_LABEL} bytes")));
@@ -63,7 +63,7 @@ impl<'t> Resources<'t> {
             (Some(_), Some(label)) if children.is_empty() => {
                 return Err(node.mistake(format!("slot `{label}` needs resources under `with`")));
             }
-            (Some(group), label) => (What::Group(group), label),
+            (Some(group), label) => (PartKind::Bundle(group), label),
         };
         let part = node.locate(self.request.push(Part {
             label: written,
@@ -81,8 +81,10 @@ impl<'t> Resources<'t> {
         let mut found = false;
         for (_, span) in self.slots.iter().filter(|slot| slot.0 == label) {
             for (index, part) in self.request.parts[span.clone()].iter_mut().enumerate() {
-                if kind.map_or(index == 0, |kind| matches!(&part.what, What::Resource(own) if own == kind)) {
-                    if part.seat.get_or_insert_with(|| seat.to_owned()) != seat {
+                if kind
+                    .map_or(index == 0, |kind| matches!(&part.kind, PartKind::Resource(own) if own == kind))
+                {
+                    if part.slot.get_or_insert_with(|| seat.to_owned()) != seat {
                         return Err("nested slots cannot both count tasks by the same resource".into());
                     }
                     found = true;
@@ -99,7 +101,7 @@ impl<'t> Resources<'t> {
     }
 }
 
-fn read_count(node: &Node<'_>) -> Result<Count, Mistake> {
+fn read_count(node: &Node<'_>) -> Result<Count, SyntaxError> {
     match (&node.value, node.as_whole()) {
         (_, Some(count)) => node.locate(Count::exactly(count).check()),
         _ if node.is_null() => Err(node.expected("count", "a number or a range")),
@@ -109,12 +111,12 @@ fn read_count(node: &Node<'_>) -> Result<Count, Mistake> {
     }
 }
 
-fn read_range(node: &Node<'_>) -> Result<Count, Mistake> {
+fn read_range(node: &Node<'_>) -> Result<Count, SyntaxError> {
     let [min, max, operator, operand] = node.fields("count", ["min", "max", "operator", "operand"])?;
     let min = min.required()?.whole("min")?;
     let max = max.node.map(|max| max.whole("max")).transpose()?;
     let step = match (operator.node, operand.node) {
-        (None, None) => Step::Add(1),
+        (None, None) => Increment::Add(1),
         // The RFC's prose allows this, but its schema and Fluxion do not.
         (Some(_), Some(_)) if max.is_none() => {
             return Err(
@@ -122,7 +124,7 @@ fn read_range(node: &Node<'_>) -> Result<Count, Mistake> {
             );
         }
         (Some(operator), Some(operand)) => {
-            operator.locate(Step::new(operator.text("operator")?, operand.whole("operand")?))?
+            operator.locate(Increment::new(operator.text("operator")?, operand.whole("operand")?))?
         }
         _ => return Err(node.mistake("`operator` and `operand` go together; give both or neither")),
     };

@@ -7,8 +7,8 @@ use std::borrow::Cow;
 use super::resources::{Resources, slot_group};
 use super::tree::{Budget, Entry, Value};
 use super::{Jobspec, Node, json};
-use crate::request::{Task, TaskCount, What};
-use crate::text::{Mistake, ParseError};
+use crate::request::{PartKind, Task, TaskCount};
+use crate::text::{ParseError, SyntaxError};
 
 const DEFAULT_LABEL: &str = "default";
 
@@ -19,30 +19,33 @@ impl Jobspec {
     }
 }
 
-fn read(text: &str, command: Vec<String>) -> Result<Jobspec, Mistake> {
+fn read(text: &str, command: Vec<String>) -> Result<Jobspec, SyntaxError> {
     let mut parser = Parser { text, at: 0, budget: Budget::default(), slots: 0, unlabelled: None };
     let list = parser.list(1)?;
     match (parser.rest().chars().next(), parser.unlabelled) {
         (Some(';'), _) => return Err(parser.mistake("siblings need brackets, as in `[core;gpu]`")),
         (Some(c), _) => return Err(parser.mistake(format!("unexpected `{c}`"))),
         (None, Some(at)) if parser.slots > 1 => {
-            return Err(Mistake::new(at, "with several slots each needs a label, as in `slot{name}`"));
+            return Err(SyntaxError::new(at, "with several slots each needs a label, as in `slot{name}`"));
         }
         _ => {}
     }
     let Resources { mut request, slots } = Resources::read(&list)?;
     // One seat for all, so that it does not matter which of several alternatives the job gets.
     let &(seat, _) = slots.first().ok_or_else(|| {
-        Mistake::new(0, "the shape has no slot; put `slot/` before what one task gets, as in `slot=4/node`")
+        SyntaxError::new(
+            0,
+            "the shape has no slot; put `slot/` before what one task gets, as in `slot=4/node`",
+        )
     })?;
     for (_, span) in &slots {
         if let [slot, inside @ ..] = &mut request.parts[span.clone()]
-            && inside.iter().all(|part| matches!(part.what, What::Resource(_)))
+            && inside.iter().all(|part| matches!(part.kind, PartKind::Resource(_)))
         {
-            slot.seat = Some(seat.into());
+            slot.slot = Some(seat.into());
         }
     }
-    let tasks = vec![Task { command, seat: seat.into(), count: TaskCount::PerSeat(1) }];
+    let tasks = vec![Task { command, slot: seat.into(), count: TaskCount::PerSlot(1) }];
     Ok(Jobspec { request, tasks, ..Jobspec::default() })
 }
 
@@ -73,12 +76,12 @@ impl<'a> Parser<'a> {
         found
     }
 
-    fn mistake(&self, message: impl Into<String>) -> Mistake {
-        Mistake::new(self.at, message)
+    fn mistake(&self, message: impl Into<String>) -> SyntaxError {
+        SyntaxError::new(self.at, message)
     }
 
     /// Moves to the next value, and counts it.
-    fn start(&mut self, depth: usize) -> Result<usize, Mistake> {
+    fn start(&mut self, depth: usize) -> Result<usize, SyntaxError> {
         self.rest();
         self.budget.admit(self.at, depth).map(|()| self.at)
     }
@@ -87,12 +90,12 @@ impl<'a> Parser<'a> {
     fn items<T>(
         &mut self,
         [open, separator, close]: [char; 3],
-        mut item: impl FnMut(&mut Self) -> Result<T, Mistake>,
-    ) -> Result<Vec<T>, Mistake> {
+        mut item: impl FnMut(&mut Self) -> Result<T, SyntaxError>,
+    ) -> Result<Vec<T>, SyntaxError> {
         let (opened, mut items) = (self.at - 1, Vec::new());
         while !self.eat(close) {
             if self.rest().is_empty() {
-                return Err(Mistake::new(opened, format!("`{open}` is never closed")));
+                return Err(SyntaxError::new(opened, format!("`{open}` is never closed")));
             }
             if !items.is_empty() && !self.eat(separator) {
                 return Err(self.mistake(format!("expected `{separator}` or `{close}`")));
@@ -102,19 +105,19 @@ impl<'a> Parser<'a> {
         Ok(items)
     }
 
-    fn list(&mut self, depth: usize) -> Result<Node<'a>, Mistake> {
+    fn list(&mut self, depth: usize) -> Result<Node<'a>, SyntaxError> {
         let at = self.start(depth)?;
         let vertices = match self.eat('[') {
             true => self.items(['[', ';', ']'], |parser| parser.vertex(depth + 1))?,
             false => vec![self.vertex(depth + 1)?],
         };
         if vertices.is_empty() {
-            return Err(Mistake::new(at, "the brackets need at least one resource"));
+            return Err(SyntaxError::new(at, "the brackets need at least one resource"));
         }
         Ok(Node { at, value: Value::List(vertices) })
     }
 
-    fn vertex(&mut self, depth: usize) -> Result<Node<'a>, Mistake> {
+    fn vertex(&mut self, depth: usize) -> Result<Node<'a>, SyntaxError> {
         let at = self.start(depth)?;
         let kind = self.string("a type of resource, such as `node`")?;
         let mut needs_label = slot_group(&kind).is_some();
@@ -136,7 +139,7 @@ impl<'a> Parser<'a> {
         Ok(Node { at, value: Value::Map(entries) })
     }
 
-    fn count(&mut self) -> Result<Entry<'a>, Mistake> {
+    fn count(&mut self) -> Result<Entry<'a>, SyntaxError> {
         if !self.eat('=') {
             return Ok(entry("count", self.at, Value::Plain("1".into())));
         }
@@ -149,31 +152,31 @@ impl<'a> Parser<'a> {
         Ok(entry("count", at, Value::Quoted(rest[..length].into())))
     }
 
-    fn label(&mut self) -> Result<Entry<'a>, Mistake> {
+    fn label(&mut self) -> Result<Entry<'a>, SyntaxError> {
         let (signed, at) = (self.rest().starts_with(['+', '-']), self.at);
         let label = self.string("the slot's label")?;
         if signed || self.eat(':') {
-            return Err(Mistake::new(at, "a slot's braces start with its label, as in `slot{name,-x}`"));
+            return Err(SyntaxError::new(at, "a slot's braces start with its label, as in `slot{name,-x}`"));
         }
         Ok(entry("label", at, Value::Quoted(label)))
     }
 
     /// `key:value`, or a boolean as `key`, `+key` or `-key`.
-    fn item(&mut self, depth: usize) -> Result<Entry<'a>, Mistake> {
+    fn item(&mut self, depth: usize) -> Result<Entry<'a>, SyntaxError> {
         let at = self.start(depth)?;
         let sign = if self.eat('-') { Some("false") } else { self.eat('+').then_some("true") };
         let key = self.string("a key")?;
         let node = match sign.is_none() && self.eat(':') {
             true => self.value(depth)?,
             false if matches!(&*key, "unit" | "label") => {
-                return Err(Mistake::new(at, format!("`{key}` needs a value, after a `:`")));
+                return Err(SyntaxError::new(at, format!("`{key}` needs a value, after a `:`")));
             }
             false => Node { at, value: Value::Plain(sign.unwrap_or("true").into()) },
         };
         Ok(Entry { at, key: if key == "x" { "exclusive".into() } else { key }, node })
     }
 
-    fn value(&mut self, depth: usize) -> Result<Node<'a>, Mistake> {
+    fn value(&mut self, depth: usize) -> Result<Node<'a>, SyntaxError> {
         let at = self.start(depth)?;
         let value = if self.eat('{') {
             Value::Map(self.items(['{', ',', '}'], |parser| parser.item(depth + 1))?)
@@ -187,7 +190,7 @@ impl<'a> Parser<'a> {
         Ok(Node { at, value })
     }
 
-    fn string(&mut self, wanted: &str) -> Result<Cow<'a, str>, Mistake> {
+    fn string(&mut self, wanted: &str) -> Result<Cow<'a, str>, SyntaxError> {
         let rest = self.rest();
         if rest.starts_with('"') {
             return json::string(self.text, &mut self.at);

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::*;
 use crate::graph::{Graph, Inventory};
-use crate::request::{Constraint, Part, TaskCount, What};
+use crate::request::{Constraint, Part, PartKind, TaskCount};
 use crate::testing;
 
 pub(super) const YAML: &str = "\
@@ -60,13 +60,13 @@ fn assert_starts(text: &str, start: &str) {
 /// Each part as `parent>what=min`, with `!` or `?` if it is exclusive or shared, and `@seat`.
 fn outline(jobspec: &Jobspec) -> String {
     let part = |part: &Part| {
-        let what = match &part.what {
-            What::Resource(kind) => kind.clone(),
-            What::Group(group) => format!("{group:?}"),
+        let what = match &part.kind {
+            PartKind::Resource(kind) => kind.clone(),
+            PartKind::Bundle(group) => format!("{group:?}"),
         };
         let parent = part.parent.map(|parent| format!("{parent}>")).unwrap_or_default();
         let exclusive = part.exclusive.map_or("", |exclusive| if exclusive { "!" } else { "?" });
-        let seat = part.seat.as_ref().map(|seat| format!("@{seat}")).unwrap_or_default();
+        let seat = part.slot.as_ref().map(|seat| format!("@{seat}")).unwrap_or_default();
         format!("{parent}{what}={}{}{exclusive}{seat}", part.count.min, part.unit.as_deref().unwrap_or(""))
     };
     jobspec.request.parts.iter().map(part).collect::<Vec<_>>().join(" ")
@@ -228,7 +228,7 @@ fn shapes_expand_to_resources() {
     for (text, parts) in cases {
         let jobspec = Jobspec::from_shape(text, vec!["app".into()]).unwrap();
         assert_eq!(outline(&jobspec), parts);
-        assert!(parts.contains(&format!("@{} ", jobspec.tasks[0].seat)));
+        assert!(parts.contains(&format!("@{} ", jobspec.tasks[0].slot)));
     }
     let mistakes = [
         ("", "1: expected a type"),

@@ -4,7 +4,7 @@
 
 use std::borrow::Cow;
 
-use crate::text::{MAX_DEPTH, Mistake, spelling};
+use crate::text::{MAX_DEPTH, SyntaxError, spelling};
 
 const MAX_VALUES: usize = 1_000_000;
 
@@ -15,12 +15,12 @@ pub(super) struct Budget {
 }
 
 impl Budget {
-    pub(super) fn admit(&mut self, at: usize, depth: usize) -> Result<(), Mistake> {
+    pub(super) fn admit(&mut self, at: usize, depth: usize) -> Result<(), SyntaxError> {
         self.values += 1;
         if self.values > MAX_VALUES {
-            return Err(Mistake::new(at, format!("a jobspec may have {MAX_VALUES} values")));
+            return Err(SyntaxError::new(at, format!("a jobspec may have {MAX_VALUES} values")));
         }
-        if depth > MAX_DEPTH { Err(Mistake::too_deep(at)) } else { Ok(()) }
+        if depth > MAX_DEPTH { Err(SyntaxError::too_deep(at)) } else { Ok(()) }
     }
 }
 
@@ -47,11 +47,11 @@ pub(super) struct Entry<'a> {
 }
 
 impl Entry<'_> {
-    pub(super) fn mistake(&self, message: impl Into<String>) -> Mistake {
-        Mistake::new(self.at, message)
+    pub(super) fn mistake(&self, message: impl Into<String>) -> SyntaxError {
+        SyntaxError::new(self.at, message)
     }
 
-    pub(super) fn repeated(&self) -> Mistake {
+    pub(super) fn repeated(&self) -> SyntaxError {
         self.mistake(format!("`{}` is given twice; keep one", self.key))
     }
 }
@@ -65,7 +65,7 @@ pub(super) struct Field<'t> {
 }
 
 impl<'t> Field<'t> {
-    pub(super) fn required(self) -> Result<&'t Node<'t>, Mistake> {
+    pub(super) fn required(self) -> Result<&'t Node<'t>, SyntaxError> {
         self.node.ok_or_else(|| self.owner.mistake(format!("missing field `{}`", self.name)))
     }
 
@@ -74,21 +74,21 @@ impl<'t> Field<'t> {
         self.node.filter(|node| !node.is_null())
     }
 
-    pub(super) fn text(self) -> Result<Option<&'t str>, Mistake> {
+    pub(super) fn text(self) -> Result<Option<&'t str>, SyntaxError> {
         self.given().map(|node| node.text(self.name)).transpose()
     }
 }
 
 impl<'t> Node<'t> {
-    pub(super) fn mistake(&self, message: impl Into<String>) -> Mistake {
-        Mistake::new(self.at, message)
+    pub(super) fn mistake(&self, message: impl Into<String>) -> SyntaxError {
+        SyntaxError::new(self.at, message)
     }
 
-    pub(super) fn locate<T>(&self, result: Result<T, String>) -> Result<T, Mistake> {
+    pub(super) fn locate<T>(&self, result: Result<T, String>) -> Result<T, SyntaxError> {
         result.map_err(|why| self.mistake(why))
     }
 
-    pub(super) fn expected(&self, name: &str, wanted: &str) -> Mistake {
+    pub(super) fn expected(&self, name: &str, wanted: &str) -> SyntaxError {
         let found = match &self.value {
             _ if self.is_null() => "empty".into(),
             Value::Plain(text) | Value::Quoted(text) => format!("`{text}`"),
@@ -112,11 +112,11 @@ impl<'t> Node<'t> {
         }
     }
 
-    pub(super) fn text(&self, name: &str) -> Result<&str, Mistake> {
+    pub(super) fn text(&self, name: &str) -> Result<&str, SyntaxError> {
         self.scalar().ok_or_else(|| self.expected(name, "a string"))
     }
 
-    pub(super) fn boolean(&self, name: &str) -> Result<bool, Mistake> {
+    pub(super) fn boolean(&self, name: &str) -> Result<bool, SyntaxError> {
         let text = self.scalar().unwrap_or_default().trim();
         let among = |words: [&str; 3]| words.iter().any(|word| text.eq_ignore_ascii_case(word));
         match (among(["true", "yes", "on"]), among(["false", "no", "off"])) {
@@ -135,19 +135,19 @@ impl<'t> Node<'t> {
         text.parse().ok().or_else(|| text.parse().ok().filter(exact).map(|number| number as u64))
     }
 
-    pub(super) fn whole(&self, name: &str) -> Result<u64, Mistake> {
+    pub(super) fn whole(&self, name: &str) -> Result<u64, SyntaxError> {
         let number = self.as_whole().filter(|&number| number > 0);
         number.ok_or_else(|| self.expected(name, "a whole number of at least 1"))
     }
 
-    pub(super) fn list(&self, name: &str) -> Result<&[Node<'t>], Mistake> {
+    pub(super) fn list(&self, name: &str) -> Result<&[Node<'t>], SyntaxError> {
         match &self.value {
             Value::List(items) => Ok(items),
             _ => Err(self.expected(name, "a list")),
         }
     }
 
-    pub(super) fn entries(&self, name: &str) -> Result<&[Entry<'t>], Mistake> {
+    pub(super) fn entries(&self, name: &str) -> Result<&[Entry<'t>], SyntaxError> {
         match &self.value {
             Value::Map(entries) => Ok(entries),
             _ => Err(self.expected(name, "a mapping")),
@@ -159,7 +159,7 @@ impl<'t> Node<'t> {
         &'t self,
         name: &str,
         keys: [&'static str; N],
-    ) -> Result<[Field<'t>; N], Mistake> {
+    ) -> Result<[Field<'t>; N], SyntaxError> {
         self.sort(name, keys, |entry| Err(entry.mistake(spelling::unknown("field", &entry.key, &keys))))
     }
 
@@ -169,7 +169,7 @@ impl<'t> Node<'t> {
         name: &str,
         keys: [&'static str; N],
         mut other: impl FnMut(&Entry<'t>),
-    ) -> Result<[Field<'t>; N], Mistake> {
+    ) -> Result<[Field<'t>; N], SyntaxError> {
         self.sort(name, keys, |entry| {
             if spelling::meant(&entry.key, &keys).is_some() {
                 return Err(entry.mistake(spelling::unknown("field", &entry.key, &keys)));
@@ -183,8 +183,8 @@ impl<'t> Node<'t> {
         &'t self,
         name: &str,
         keys: [&'static str; N],
-        mut other: impl FnMut(&Entry<'t>) -> Result<(), Mistake>,
-    ) -> Result<[Field<'t>; N], Mistake> {
+        mut other: impl FnMut(&Entry<'t>) -> Result<(), SyntaxError>,
+    ) -> Result<[Field<'t>; N], SyntaxError> {
         let mut fields = keys.map(|name| Field { name, node: None, owner: self });
         for entry in self.entries(name)? {
             match fields.iter_mut().find(|field| field.name == entry.key) {

@@ -6,13 +6,13 @@ use serde_saphyr::granit_parser::{ErrorKind, Event, Marker, Parser, ScalarStyle,
 
 use super::Node;
 use super::tree::{Budget, Entry, Value};
-use crate::text::{MAX_DEPTH, Mistake};
+use crate::text::{MAX_DEPTH, SyntaxError};
 
 /// What anchors and aliases may copy in all. A value counts as its text and `VALUE_BYTES`.
 const MAX_COPIED_MIB: usize = 16;
 const VALUE_BYTES: usize = 64;
 
-pub(super) fn parse(text: &str) -> Result<Node<'_>, Mistake> {
+pub(super) fn parse(text: &str) -> Result<Node<'_>, SyntaxError> {
     let mut reader = Reader {
         text,
         events: Parser::new_from_str(text),
@@ -31,7 +31,7 @@ pub(super) fn parse(text: &str) -> Result<Node<'_>, Mistake> {
         }
         document = Some(node);
     }
-    document.ok_or_else(|| Mistake::new(0, "the jobspec is empty"))
+    document.ok_or_else(|| SyntaxError::new(0, "the jobspec is empty"))
 }
 
 struct Reader<'a> {
@@ -49,13 +49,13 @@ impl<'a> Reader<'a> {
     }
 
     /// `None` ends a list, a mapping or the file.
-    fn node(&mut self, depth: usize) -> Result<Option<Node<'a>>, Mistake> {
+    fn node(&mut self, depth: usize) -> Result<Option<Node<'a>>, SyntaxError> {
         loop {
             let Some(next) = self.events.next_event() else { return Ok(None) };
             let (event, span) = next.map_err(|error| match error.kind() {
                 // The scanner looks ahead, so it can reach its own limit first.
-                ErrorKind::RecursionLimitExceeded => Mistake::too_deep(self.offset(error.marker())),
-                _ => Mistake::new(self.offset(error.marker()), error.info()),
+                ErrorKind::RecursionLimitExceeded => SyntaxError::too_deep(self.offset(error.marker())),
+                _ => SyntaxError::new(self.offset(error.marker()), error.info()),
             })?;
             let at = self.offset(&span.start);
             let (value, anchor) = match event {
@@ -83,7 +83,7 @@ impl<'a> Reader<'a> {
                 Event::Alias { anchor_id, .. } => {
                     let node = self.anchors.get(&anchor_id);
                     let node =
-                        node.ok_or_else(|| Mistake::new(at, "an alias cannot be inside its own anchor"))?;
+                        node.ok_or_else(|| SyntaxError::new(at, "an alias cannot be inside its own anchor"))?;
                     charge(&mut self.copied, node, at, depth)?;
                     (node.value.clone(), 0)
                 }
@@ -98,10 +98,10 @@ impl<'a> Reader<'a> {
         }
     }
 
-    fn entries(&mut self, depth: usize) -> Result<Vec<Entry<'a>>, Mistake> {
+    fn entries(&mut self, depth: usize) -> Result<Vec<Entry<'a>>, SyntaxError> {
         let (mut entries, mut merged) = (Vec::new(), Vec::new());
         while let Some(Node { at, value: key }) = self.node(depth)? {
-            let mut node = self.node(depth)?.ok_or_else(|| Mistake::new(at, "this key has no value"))?;
+            let mut node = self.node(depth)?.ok_or_else(|| SyntaxError::new(at, "this key has no value"))?;
             // A missing value has no place of its own.
             if node.is_null() {
                 node.at = at;
@@ -109,7 +109,7 @@ impl<'a> Reader<'a> {
             match key {
                 Value::Plain(key) if key == "<<" => merge(node, &mut merged)?,
                 Value::Plain(key) | Value::Quoted(key) => entries.push(Entry { at, key, node }),
-                Value::List(_) | Value::Map(_) => return Err(Mistake::new(at, "a key must be a string")),
+                Value::List(_) | Value::Map(_) => return Err(SyntaxError::new(at, "a key must be a string")),
             }
         }
         if !merged.is_empty() {
@@ -120,7 +120,7 @@ impl<'a> Reader<'a> {
     }
 }
 
-fn merge<'a>(node: Node<'a>, merged: &mut Vec<Entry<'a>>) -> Result<(), Mistake> {
+fn merge<'a>(node: Node<'a>, merged: &mut Vec<Entry<'a>>) -> Result<(), SyntaxError> {
     match node.value {
         Value::Map(entries) => merged.extend(entries),
         Value::List(items) => items.into_iter().try_for_each(|item| merge(item, merged))?,
@@ -130,13 +130,13 @@ fn merge<'a>(node: Node<'a>, merged: &mut Vec<Entry<'a>>) -> Result<(), Mistake>
 }
 
 /// Pays for a copy before it is made.
-fn charge(copied: &mut usize, node: &Node<'_>, at: usize, depth: usize) -> Result<(), Mistake> {
+fn charge(copied: &mut usize, node: &Node<'_>, at: usize, depth: usize) -> Result<(), SyntaxError> {
     *copied += VALUE_BYTES + node.scalar().map_or(0, str::len);
     if *copied > MAX_COPIED_MIB << 20 {
-        return Err(Mistake::new(at, format!("anchors and aliases may expand to {MAX_COPIED_MIB} MiB")));
+        return Err(SyntaxError::new(at, format!("anchors and aliases may expand to {MAX_COPIED_MIB} MiB")));
     }
     match &node.value {
-        _ if depth > MAX_DEPTH => Err(Mistake::too_deep(at)),
+        _ if depth > MAX_DEPTH => Err(SyntaxError::too_deep(at)),
         Value::Plain(_) | Value::Quoted(_) => Ok(()),
         Value::List(items) => items.iter().try_for_each(|item| charge(copied, item, at, depth + 1)),
         Value::Map(entries) => entries.iter().try_for_each(|entry| {

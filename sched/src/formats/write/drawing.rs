@@ -5,7 +5,7 @@ use std::fmt::Write;
 
 use serde::{Deserialize, Serialize};
 
-use crate::graph::{Form, Graph, Kind, Usage, VertexId};
+use crate::graph::{Graph, ResourceType, Sharing, Usage, VertexId};
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Drawing {
@@ -63,10 +63,11 @@ impl Sheet<'_> {
     }
 
     fn children(&self, item: &Item) -> Vec<Item> {
-        let (graph, mut leaves, mut branches) = (self.graph, BTreeMap::<Kind, Usage>::new(), Vec::new());
+        let (graph, mut leaves, mut branches) =
+            (self.graph, BTreeMap::<ResourceType, Usage>::new(), Vec::new());
         for &child in item.branch.map_or(&[][..], |branch| graph.children(branch)) {
-            match graph[child].form {
-                Form::Branch => branches.push(self.branch(child)),
+            match graph[child].sharing {
+                Sharing::Branch => branches.push(self.branch(child)),
                 _ => *leaves.entry(graph[child].kind).or_default() += self.usage[child.index()],
             }
         }

@@ -5,16 +5,21 @@ use std::collections::BTreeSet;
 use serde_json::{Map, Value, json};
 
 use super::View;
-use crate::graph::{Graph, Hold, VertexId};
+use crate::graph::{Graph, ResourceUnits, VertexId};
 
 /// A vertex's members need ids of their own, and 64 is the most that it has.
 fn key(vertex: VertexId, member: u32) -> String {
     (64 * vertex.index() + member as usize).to_string()
 }
 
-pub(super) fn document(view: &View<'_>, entries: &[Hold], subsystem: &str, shorthand: bool) -> Value {
+pub(super) fn document(
+    view: &View<'_>,
+    entries: &[ResourceUnits],
+    subsystem: &str,
+    shorthand: bool,
+) -> Value {
     let exclusive: BTreeSet<VertexId> =
-        entries.iter().filter(|entry| shorthand && entry.share != 0).map(|entry| entry.vertex).collect();
+        entries.iter().filter(|entry| shorthand && entry.units != 0).map(|entry| entry.vertex).collect();
     let (mut nodes, mut edges, mut shortened) = (Vec::new(), Vec::new(), false);
     for &entry in entries {
         let (vertex, parent) = (&view.graph[entry.vertex], view.parent(entry.vertex));
@@ -22,7 +27,7 @@ pub(super) fn document(view: &View<'_>, entries: &[Hold], subsystem: &str, short
             shortened = true;
             continue;
         }
-        for member in vertex.members(entry.share.max(1)) {
+        for member in vertex.members(entry.units.max(1)) {
             let id = key(entry.vertex, member);
             if let Some(parent) = parent {
                 let mut edge = json!({ "source": key(parent, 0), "target": id });
@@ -46,7 +51,7 @@ pub(super) fn document(view: &View<'_>, entries: &[Hold], subsystem: &str, short
 }
 
 /// Leaves out what a reader would assume.
-fn metadata(graph: &Graph, entry: Hold, member: u32, subsystem: &str) -> Value {
+fn metadata(graph: &Graph, entry: ResourceUnits, member: u32, subsystem: &str) -> Value {
     let (vertex, kind) = (&graph[entry.vertex], graph[entry.vertex].kind);
     let mut paths = json!({ subsystem: graph.member_path(entry.vertex, member) });
     if let Some(path) = graph.alias(entry.vertex) {
@@ -65,7 +70,7 @@ fn metadata(graph: &Graph, entry: Hold, member: u32, subsystem: &str) -> Value {
     let properties: Map<_, _> =
         vertex.properties.iter().map(|(name, value)| (name.clone(), value.as_str().into())).collect();
     let optional: [(_, Value, _); 4] = [
-        ("exclusive", true.into(), entry.share != 0),
+        ("exclusive", true.into(), entry.units != 0),
         ("size", size.into(), size != 1),
         ("unit", graph.unit(kind).into(), !graph.unit(kind).is_empty()),
         ("properties", properties.into(), !vertex.properties.is_empty()),

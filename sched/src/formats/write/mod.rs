@@ -11,10 +11,10 @@ use std::io;
 use std::io::Write;
 
 pub use self::drawing::Drawing;
-use crate::graph::{Graph, Hold, VertexId};
+use crate::graph::{Graph, ResourceUnits, VertexId};
 use crate::matcher::{Note, Placement};
 use crate::request::Request;
-use crate::time::Term;
+use crate::time::Interval;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Format {
@@ -51,9 +51,9 @@ pub struct Writer {
     /// How many slots a job was granted, or zero.
     slots: u32,
     /// The holds, and with a share of zero the vertices that they lie in; children first.
-    entries: Vec<Hold>,
+    entries: Vec<ResourceUnits>,
     /// The last hold met and the vertices around it, outermost first.
-    around: Vec<Hold>,
+    around: Vec<ResourceUnits>,
     lines: tree::Lines,
 }
 
@@ -79,12 +79,12 @@ impl<'a> View<'a> {
         if self.parents.is_empty() {
             self.graph.link(vertex).depth.into()
         } else {
-            self.lineage(vertex).count() - 1
+            self.ancestors(vertex).count() - 1
         }
     }
 
     /// Bounded, since second parents could lead in a circle.
-    fn lineage(&self, vertex: VertexId) -> impl Iterator<Item = VertexId> {
+    fn ancestors(&self, vertex: VertexId) -> impl Iterator<Item = VertexId> {
         std::iter::successors(Some(vertex), |&vertex| self.parent(vertex)).take(u8::MAX.into())
     }
 }
@@ -103,13 +103,19 @@ impl Writer {
     }
 
     /// Appends the holds and the vertices that they lie in. Nothing is written for no holds.
-    pub fn write(&mut self, graph: &Graph, holds: &[Hold], term: Option<Term>, out: &mut Vec<u8>) {
+    pub fn write(
+        &mut self,
+        graph: &Graph,
+        resources: &[ResourceUnits],
+        interval: Option<Interval>,
+        out: &mut Vec<u8>,
+    ) {
         // Writing to memory cannot fail.
-        let _ = self.write_seen(&View::new(graph), holds, term, out);
+        let _ = self.write_seen(&View::new(graph), resources, interval, out);
     }
 
     /// The same for what `find` found. There an exclusive vertex does not stand for its contents, so none are left out.
-    pub(crate) fn write_found(&mut self, graph: &Graph, found: &[Hold], out: &mut Vec<u8>) {
+    pub(crate) fn write_found(&mut self, graph: &Graph, found: &[ResourceUnits], out: &mut Vec<u8>) {
         let format = match self.format {
             Format::JgfShorthand => Format::Jgf,
             Format::Rv1Shorthand => Format::Rv1,
@@ -124,7 +130,7 @@ impl Writer {
         graph: &Graph,
         request: &Request,
         found: &Placement,
-        term: Term,
+        interval: Interval,
         out: &mut impl Write,
     ) -> io::Result<()> {
         let mut view = View::new(graph);
@@ -141,17 +147,17 @@ impl Writer {
                 }
             }
         }
-        self.write_seen(&view, &found.holds, Some(term), out)
+        self.write_seen(&view, &found.resources, Some(interval), out)
     }
 
     fn write_seen(
         &mut self,
         view: &View<'_>,
-        holds: &[Hold],
-        term: Option<Term>,
+        resources: &[ResourceUnits],
+        interval: Option<Interval>,
         out: &mut impl Write,
     ) -> io::Result<()> {
-        self.order(view, holds);
+        self.order(view, resources);
         let (graph, entries) = (view.graph, &self.entries);
         let jgf = |shorthand| jgf::document(view, entries, self.subsystem(), shorthand);
         let value = match self.format {
@@ -165,7 +171,7 @@ impl Writer {
                 .map(|execution| {
                     let scheduling =
                         (self.format != Format::Rv1Nosched).then(|| jgf(self.format == Format::Rv1Shorthand));
-                    execution.into_document(term, self.slots, scheduling)
+                    execution.into_document(interval, self.slots, scheduling)
                 }),
         };
         let Some(value) = value else { return Ok(()) };
@@ -173,30 +179,31 @@ impl Writer {
         writeln!(out)
     }
 
-    fn order(&mut self, view: &View<'_>, holds: &[Hold]) {
+    fn order(&mut self, view: &View<'_>, resources: &[ResourceUnits]) {
         let Self { entries, around, .. } = self;
         entries.clear();
         // A vertex is entered once the holds have left it, which mostly leaves nothing to sort.
-        for &hold in holds {
+        for &units in resources {
             let position = |vertex| around.iter().rposition(|open| open.vertex == vertex);
-            let known = view.lineage(hold.vertex).skip(1).find_map(position).map_or(0, |nearest| nearest + 1);
+            let known =
+                view.ancestors(units.vertex).skip(1).find_map(position).map_or(0, |nearest| nearest + 1);
             entries.extend(around.drain(known..).rev());
             let nearest = around.last().map(|open| open.vertex);
-            around.push(hold);
-            if view.parent(hold.vertex) != nearest {
-                let fresh = view.lineage(hold.vertex).skip(1).take_while(|&above| Some(above) != nearest);
-                around.extend(fresh.map(|vertex| Hold { vertex, share: 0 }));
+            around.push(units);
+            if view.parent(units.vertex) != nearest {
+                let fresh = view.ancestors(units.vertex).skip(1).take_while(|&above| Some(above) != nearest);
+                around.extend(fresh.map(|vertex| ResourceUnits { vertex, units: 0 }));
                 around[known..].reverse();
             }
         }
         entries.extend(around.drain(..).rev());
         let key = |vertex| (view.graph.link(vertex).postorder, vertex);
         if view.parents.is_empty() {
-            entries.sort_by_key(|entry| (key(entry.vertex), Reverse(entry.share)));
+            entries.sort_by_key(|entry| (key(entry.vertex), Reverse(entry.units)));
         } else {
             let last = (u32::MAX, VertexId::ROOT);
             let path = |vertex| {
-                view.lineage(vertex)
+                view.ancestors(vertex)
                     .map(key)
                     .collect::<Vec<_>>()
                     .into_iter()
@@ -204,15 +211,15 @@ impl Writer {
                     .chain([last])
                     .collect::<Vec<_>>()
             };
-            entries.sort_by_cached_key(|entry| (path(entry.vertex), Reverse(entry.share)));
+            entries.sort_by_cached_key(|entry| (path(entry.vertex), Reverse(entry.units)));
         }
         entries.dedup_by_key(|entry| entry.vertex);
     }
 }
 
 /// The amount to show for each member of an entry, in the graph's own unit.
-fn member_amount(graph: &Graph, entry: Hold) -> f64 {
+fn member_amount(graph: &Graph, entry: ResourceUnits) -> f64 {
     let vertex = &graph[entry.vertex];
-    let steps = if vertex.form == crate::graph::Form::Pool { entry.share } else { vertex.size };
+    let steps = if vertex.sharing == crate::graph::Sharing::Pool { entry.units } else { vertex.size };
     steps as f64 / graph.steps_per_unit(vertex.kind) as f64
 }

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::{Value, json};
 
-use crate::graph::{Graph, Hold, VertexId};
+use crate::graph::{Graph, ResourceUnits, VertexId};
 use crate::text::{hostlist, idset};
-use crate::time::{Term, Timestamp};
+use crate::time::{Interval, Timestamp};
 
 pub(super) struct Execution {
     /// Ranks with the same children share an entry.
@@ -17,13 +17,13 @@ pub(super) struct Execution {
 
 impl Execution {
     /// `None` if no node has a core or GPU among the entries.
-    pub(super) fn of(graph: &Graph, entries: &[Hold]) -> Option<Self> {
+    pub(super) fn of(graph: &Graph, entries: &[ResourceUnits]) -> Option<Self> {
         let mut hosts = BTreeMap::<(i64, VertexId), BTreeMap<&str, BTreeSet<u64>>>::new();
         for entry in entries {
             let (vertex, kind) = (&graph[entry.vertex], graph.kind_name(graph[entry.vertex].kind));
             if let Some(host) = graph.link(entry.vertex).host.filter(|_| ["core", "gpu"].contains(&kind)) {
                 let ids = vertex
-                    .members(entry.share.max(1))
+                    .members(entry.units.max(1))
                     .filter_map(|member| u64::try_from(vertex.id).ok()?.checked_add(member.into()));
                 hosts.entry((graph[host].rank, host)).or_default().entry(kind).or_default().extend(ids);
             }
@@ -62,11 +62,11 @@ impl Execution {
     /// An allocation has a term. `slots` is zero if it is not known.
     pub(super) fn into_document(
         mut self,
-        term: Option<Term>,
+        interval: Option<Interval>,
         slots: u32,
         scheduling: Option<Value>,
     ) -> Value {
-        if term.is_some() {
+        if interval.is_some() {
             // The RFC keeps these within the instance that has them.
             self.properties.retain(|name, _| !name.starts_with('+'));
         }
@@ -77,8 +77,8 @@ impl Execution {
         let mut execution = json!({
             "R_lite": self.entries,
             "nodelist": [self.nodelist],
-            "starttime": seconds(term.and_then(|term| term.start)),
-            "expiration": seconds(term.map(|term| term.end)),
+            "starttime": seconds(interval.and_then(|interval| interval.start)),
+            "expiration": seconds(interval.map(|interval| interval.end)),
         });
         if slots > 0 {
             execution["nslots"] = json!(slots);

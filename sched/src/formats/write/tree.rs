@@ -4,7 +4,7 @@ use std::io;
 use std::io::Write;
 
 use super::View;
-use crate::graph::{Form, Graph, Hold, Vertex};
+use crate::graph::{Graph, ResourceUnits, Sharing, Vertex};
 
 /// The text last written for each kind. Nodes are mostly alike, so their cores mostly repeat it.
 #[derive(Debug, Default)]
@@ -35,7 +35,7 @@ impl Lines {
     pub(super) fn write(
         &mut self,
         view: &View<'_>,
-        entries: &[Hold],
+        entries: &[ResourceUnits],
         pretty: bool,
         out: &mut impl Write,
     ) -> io::Result<()> {
@@ -45,14 +45,14 @@ impl Lines {
         while let Some(&entry) = if pretty { rest.split_off_last() } else { rest.split_off_first() } {
             let (vertex, depth) = (&graph[entry.vertex], view.depth(entry.vertex));
             let ((stem, first), recent) = (vertex.name_parts(0), &mut self.0[vertex.kind.index()]);
-            let is_pool = vertex.form == Form::Pool;
-            let amount = if is_pool { entry.share } else { vertex.size };
-            let style = Style { depth, amount, is_pool, exclusive: entry.share != 0 };
+            let is_pool = vertex.sharing == Sharing::Pool;
+            let amount = if is_pool { entry.units } else { vertex.size };
+            let style = Style { depth, amount, is_pool, exclusive: entry.units != 0 };
             if recent.style != style || recent.stem != stem {
                 recent.restyle(graph, entry, style, pretty)?;
-                recent.list(vertex, entry.share);
-            } else if recent.members != (first, entry.share) {
-                recent.list(vertex, entry.share);
+                recent.list(vertex, entry.units);
+            } else if recent.members != (first, entry.units) {
+                recent.list(vertex, entry.units);
             }
             out.write_all(&recent.text)?;
         }
@@ -61,7 +61,7 @@ impl Lines {
 }
 
 impl Recent {
-    fn restyle(&mut self, graph: &Graph, entry: Hold, style: Style, pretty: bool) -> io::Result<()> {
+    fn restyle(&mut self, graph: &Graph, entry: ResourceUnits, style: Style, pretty: bool) -> io::Result<()> {
         let mode = [["s", "x"], ["shared", "exclusive"]][usize::from(pretty)][usize::from(style.exclusive)];
         self.style = style;
         graph[entry.vertex].name_parts(0).0.clone_into(&mut self.stem);

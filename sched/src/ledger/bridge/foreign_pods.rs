@@ -2,19 +2,23 @@
 
 use crate::graph::VertexId;
 use crate::ledger::{Foreign, Ledger, Refusal};
-use crate::pods::{Pod, Resident};
+use crate::pods::{ForeignPod, Pod};
 
 impl Ledger {
-    pub(super) fn set_resident(&mut self, uid: &str, resident: Option<&Resident>) -> Result<(), Refusal> {
-        match resident {
-            Some(resident) => {
+    pub(super) fn set_resident(
+        &mut self,
+        uid: &str,
+        foreign_pod: Option<&ForeignPod>,
+    ) -> Result<(), Refusal> {
+        match foreign_pod {
+            Some(foreign_pod) => {
                 self.check_foreign_key(uid)?;
-                self.host(self.node_id(&resident.node)?)
-                    .ok_or_else(|| Refusal::UnknownNode(resident.node.clone()))?;
-                self.kubernetes.residents.insert(uid.to_owned(), resident.clone());
+                self.host(self.node_id(&foreign_pod.node)?)
+                    .ok_or_else(|| Refusal::UnknownNode(foreign_pod.node.clone()))?;
+                self.kubernetes.foreign_pods.insert(uid.to_owned(), foreign_pod.clone());
                 self.count_resident(uid);
             }
-            None if self.kubernetes.residents.remove(uid).is_some() => self.remove_foreign(uid),
+            None if self.kubernetes.foreign_pods.remove(uid).is_some() => self.remove_foreign(uid),
             None => {}
         }
         Ok(())
@@ -22,14 +26,16 @@ impl Ledger {
 
     /// Records what a pod uses beyond any grant that it has on its node.
     pub(super) fn count_resident(&mut self, uid: &str) {
-        let (Ok(graph), Some(resident)) = (self.graph(), self.kubernetes.residents.get(uid)) else { return };
-        let Some(node) = graph.node(&resident.node) else { return };
+        let (Ok(graph), Some(foreign_pod)) = (self.graph(), self.kubernetes.foreign_pods.get(uid)) else {
+            return;
+        };
+        let Some(node) = graph.node(&foreign_pod.node) else { return };
         let (mut amounts, granted) =
-            (graph.pod_amounts(&resident.traits.needs).0, self.granted_pod(uid, node));
-        granted.inspect(|pod| amounts.subtract(&graph.pod_amounts(&pod.traits.needs).0));
+            (graph.pod_amounts(&foreign_pod.info.requests).0, self.granted_pod(uid, node));
+        granted.inspect(|pod| amounts.subtract(&graph.pod_amounts(&pod.info.requests).0));
         match granted.is_some() && amounts.is_empty() {
             true => self.remove_foreign(uid),
-            false => self.set_foreign(uid, Foreign { node, is_static: resident.is_static, amounts }),
+            false => self.set_foreign(uid, Foreign { node, is_static: foreign_pod.is_static, amounts }),
         }
     }
 
@@ -39,15 +45,15 @@ impl Ledger {
         self.active.get(&job)?.spec.gang()?.pods.get(position)
     }
 
-    pub(crate) fn resident(&self, uid: &str) -> Option<&Resident> {
-        self.kubernetes.residents.get(uid)
+    pub(crate) fn resident(&self, uid: &str) -> Option<&ForeignPod> {
+        self.kubernetes.foreign_pods.get(uid)
     }
 
     /// The pods that are in no job's grant, with their nodes.
-    pub(crate) fn strangers(&self) -> impl Iterator<Item = (&Resident, VertexId)> {
-        self.kubernetes.residents.iter().filter_map(|(uid, resident)| {
-            let node = self.node_id(&resident.node).ok()?;
-            self.granted_pod(uid, node).is_none().then_some((resident, node))
+    pub(crate) fn strangers(&self) -> impl Iterator<Item = (&ForeignPod, VertexId)> {
+        self.kubernetes.foreign_pods.iter().filter_map(|(uid, foreign_pod)| {
+            let node = self.node_id(&foreign_pod.node).ok()?;
+            self.granted_pod(uid, node).is_none().then_some((foreign_pod, node))
         })
     }
 

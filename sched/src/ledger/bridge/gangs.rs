@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use crate::graph::{Amounts, Graph, Hold, VertexId};
-use crate::job::{Conditions, JobId, Lead, Outcome, Spec, State, Uid};
-use crate::ledger::records::{Again, Member};
-use crate::ledger::{Event, Fate, Grant, Job, Ledger, Refusal};
+use crate::graph::{Amounts, Graph, ResourceUnits, VertexId};
+use crate::job::{Conditions, JobId, JobKind, Outcome, Spec, State, Uid};
+use crate::ledger::records::{NodeAllocation, RequeuePolicy};
+use crate::ledger::{Grant, Job, Ledger, PodOutcome, Refusal, StateChange};
 use crate::matcher::Change;
 use crate::pods::{Gang, Pod};
 
@@ -20,11 +20,11 @@ impl Ledger {
         }
         let (graph, mut size) = (self.graph()?, Amounts::default());
         for pod in &gang.pods {
-            size.add(&graph.pod_amounts(&pod.traits.needs).0);
-            size.add(&graph.pod_amounts(&[("ssd".into(), pod.demands.ssd)].into()).0);
+            size.add(&graph.pod_amounts(&pod.info.requests).0);
+            size.add(&graph.pod_amounts(&[("ssd".into(), pod.constraints.ssd)].into()).0);
         }
-        let (lead, queue) = (Lead::Pods(Arc::new(gang.clone())), queue.unwrap_or_default().to_owned());
-        let mut spec = Spec { name, queue, size, lead, urgency: Spec::URGENCY, ..Spec::default() };
+        let (lead, queue) = (JobKind::Pods(Arc::new(gang.clone())), queue.unwrap_or_default().to_owned());
+        let mut spec = Spec { name, queue, size, kind: lead, urgency: Spec::URGENCY, ..Spec::default() };
         self.queues.fill_in(&mut spec)?;
         let mut draft = self.draft(user, &Arc::new(spec), &Conditions::default())?;
         // Kubernetes decides how long a pod lives.
@@ -58,20 +58,20 @@ impl Ledger {
         &self,
         spec: &Spec,
         grant: &Grant,
-        members: &BTreeMap<VertexId, Member>,
+        members: &BTreeMap<VertexId, NodeAllocation>,
     ) -> Result<(), String> {
         if members.keys().any(|&node| self.host(node).is_some() != spec.gang().is_some()) {
             return Err("only pods run on Kubernetes nodes, and only there".into());
         }
         let (Some(gang), Ok(graph)) = (spec.gang(), self.graph()) else { return Ok(()) };
         let mut wanted = BTreeMap::<VertexId, Amounts>::new();
-        for (pod, seat) in gang.pods.iter().zip(&grant.seats) {
-            wanted.entry(seat.node).or_default().add(&graph.pod_amounts(&pod.traits.needs).0);
+        for (pod, seat) in gang.pods.iter().zip(&grant.task_slots) {
+            wanted.entry(seat.node).or_default().add(&graph.pod_amounts(&pod.info.requests).0);
         }
-        let granted = members.iter().map(|(node, member)| (node, Ok(member.holds.clone())));
+        let granted = members.iter().map(|(node, member)| (node, Ok(member.resources.clone())));
         let is_exact =
             wanted.iter().map(|(node, amounts)| (node, graph.pod_holds(*node, amounts))).eq(granted);
-        match is_exact && grant.seats.len() == gang.pods.len() {
+        match is_exact && grant.task_slots.len() == gang.pods.len() {
             true => Ok(()),
             false => Err("it does not give each pod what it needs".into()),
         }
@@ -79,15 +79,20 @@ impl Ledger {
 
     pub(in crate::ledger) fn seat_gang(&mut self, grant: &Grant) {
         if self.kubernetes.jobs.contains(&grant.attempt.job) {
-            let seating = grant.seats.iter().map(|seat| Some(seat.node)).collect();
+            let seating = grant.task_slots.iter().map(|seat| Some(seat.node)).collect();
             self.kubernetes.seatings.insert(grant.attempt.job, seating);
         }
     }
 
     /// The node of each of a job's pods: granted, or else kept for it while its victims stop.
     pub(crate) fn seating(&self, job: &Job) -> Vec<Option<VertexId>> {
-        let claimed =
-            || job.claim.iter().flat_map(|claim| &claim.grant.seats).map(|seat| Some(seat.node)).collect();
+        let claimed = || {
+            job.pending_grant
+                .iter()
+                .flat_map(|pending_grant| &pending_grant.grant.task_slots)
+                .map(|seat| Some(seat.node))
+                .collect()
+        };
         self.kubernetes.seatings.get(&job.id).cloned().unwrap_or_else(claimed)
     }
 
@@ -98,7 +103,7 @@ impl Ledger {
     }
 
     /// What belongs to no node goes with the last pod.
-    pub(super) fn release_pod(&mut self, id: JobId, position: usize, fate: Fate) {
+    pub(super) fn release_pod(&mut self, id: JobId, position: usize, outcome: PodOutcome) {
         let (Ok(graph), Some(job)) = (self.graph().cloned(), self.active.get(&id)) else { return };
         let (attempt, spec) = (job.attempt(), job.spec.clone());
         let (Some(gang), Some(seating)) = (spec.gang(), self.kubernetes.seatings.get_mut(&id)) else {
@@ -110,40 +115,40 @@ impl Ledger {
         };
         let (is_last, is_last_there) = (seating.iter().all(Option::is_none), !seating.contains(&Some(node)));
         self.kubernetes.owners.remove(&pod.uid);
-        self.record_fate(id, pod, fate, is_last);
+        self.record_fate(id, pod, outcome, is_last);
         if is_last_there {
             self.release_member(attempt, node);
         } else if let Some(run) = self.run(attempt)
-            && let Some(member) = run.members.get_mut(&node)
+            && let Some(member) = run.nodes.get_mut(&node)
         {
-            let (rest, term) = (without(&graph, node, &member.holds, pod), run.term);
-            let before = std::mem::replace(&mut member.holds, rest.clone());
-            self.release(before, term);
-            self.change(Change::Booked(rest, term));
+            let (rest, interval) = (without(&graph, node, &member.resources, pod), run.interval);
+            let before = std::mem::replace(&mut member.resources, rest.clone());
+            self.release(before, interval);
+            self.change(Change::Booked(rest, interval));
         }
         self.count_resident(&pod.uid);
-        self.events.push(Event::Job(id));
+        self.events.push(StateChange::Job(id));
     }
 
     /// The job runs on until its last pod has ended. It has failed if any did.
-    fn record_fate(&mut self, id: JobId, pod: &Pod, fate: Fate, is_last: bool) {
+    fn record_fate(&mut self, id: JobId, pod: &Pod, fate: PodOutcome, is_last: bool) {
         let (outcome, what) = match fate {
-            Fate::Succeeded => (Outcome::Completed, "succeeded"),
-            Fate::Failed => (Outcome::Failed, "failed"),
-            Fate::Deleted => (Outcome::Canceled, "was deleted"),
-            Fate::Unplaced => (Outcome::Canceled, "was not bound to the node that it was granted"),
-            Fate::NodeGone => (Outcome::NodeLost, "lost its node"),
+            PodOutcome::Succeeded => (Outcome::Completed, "succeeded"),
+            PodOutcome::Failed => (Outcome::Failed, "failed"),
+            PodOutcome::Deleted => (Outcome::Canceled, "was deleted"),
+            PodOutcome::Unplaced => (Outcome::Canceled, "was not bound to the node that it was granted"),
+            PodOutcome::NodeGone => (Outcome::NodeLost, "lost its node"),
         };
         let (Some(job), text) = (self.active.get_mut(&id), format!("pod {} {what}", pod.name)) else {
             return;
         };
-        if matches!(fate, Fate::Succeeded | Fate::Failed) {
-            job.exit_code = job.exit_code.max(Some((fate == Fate::Failed).into()));
+        if matches!(fate, PodOutcome::Succeeded | PodOutcome::Failed) {
+            job.exit_code = job.exit_code.max(Some((fate == PodOutcome::Failed).into()));
         }
         let (attempt, outcome) =
             (job.attempt(), if job.exit_code == Some(1) { Outcome::Failed } else { outcome });
         match is_last && job.outcome.is_none() {
-            true => self.conclude(attempt, outcome, (fate != Fate::Succeeded).then_some(text)),
+            true => self.set_outcome(attempt, outcome, (fate != PodOutcome::Succeeded).then_some(text)),
             false => self.note(id, text),
         }
     }
@@ -151,7 +156,7 @@ impl Ledger {
     pub(super) fn withdraw_gang(&mut self, id: JobId, reason: &str) {
         let is_live = |job: &&Job| job.spec.gang().is_some() && job.state <= State::Running;
         if self.active.get(&id).filter(is_live).is_some() {
-            self.stop(id, reason.to_owned(), Again::AsAsked);
+            self.stop(id, reason.to_owned(), RequeuePolicy::AsAsked);
         }
     }
 
@@ -168,10 +173,11 @@ impl Ledger {
 }
 
 /// Some holds on a node, less one pod's.
-fn without(graph: &Graph, node: VertexId, holds: &[Hold], pod: &Pod) -> Vec<Hold> {
-    let own = graph.pod_holds(node, &graph.pod_amounts(&pod.traits.needs).0).unwrap_or_default();
-    let share = |vertex| own.iter().find(|hold| hold.vertex == vertex).map_or(0, |hold| hold.share);
-    let rest =
-        holds.iter().map(|hold| Hold { share: hold.share.saturating_sub(share(hold.vertex)), ..*hold });
-    rest.filter(|hold| hold.share > 0).collect()
+fn without(graph: &Graph, node: VertexId, resources: &[ResourceUnits], pod: &Pod) -> Vec<ResourceUnits> {
+    let own = graph.pod_holds(node, &graph.pod_amounts(&pod.info.requests).0).unwrap_or_default();
+    let share = |vertex| own.iter().find(|units| units.vertex == vertex).map_or(0, |units| units.units);
+    let rest = resources
+        .iter()
+        .map(|units| ResourceUnits { units: units.units.saturating_sub(share(units.vertex)), ..*units });
+    rest.filter(|units| units.units > 0).collect()
 }

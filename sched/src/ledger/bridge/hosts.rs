@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use crate::graph::{Graph, VertexId, check_node_name};
 use crate::ledger::bookings::FOR_GOOD;
-use crate::ledger::{Fate, Ledger, PodChange, Refusal};
-use crate::pods::{Host, Survey};
+use crate::ledger::{Ledger, PodChange, PodOutcome, Refusal};
+use crate::pods::{Host, NodeEdits};
 
 impl Ledger {
     /// Carries out the changes to nodes, and earlier ones that had to wait. Returns those that it refuses.
@@ -20,7 +20,7 @@ impl Ledger {
         if named.is_empty() && self.kubernetes.territory.misfits.is_empty() {
             return refused;
         }
-        let (mut survey, mut added) = (Survey::new(&graph, rack_ssd), Vec::new());
+        let (mut survey, mut added) = (NodeEdits::new(&graph, rack_ssd), Vec::new());
         for (name, &(position, host)) in &named {
             match (graph.node(name).filter(|&node| self.host(node).is_some()), host) {
                 (Some(node), Some(host)) => {
@@ -81,12 +81,12 @@ impl Ledger {
                 .foreign
                 .values_mut()
                 .map(|own| &mut own.node)
-                .chain(reserved.map(|hold| &mut hold.vertex));
+                .chain(reserved.map(|units| &mut units.vertex));
             mentions.filter(|mention| **mention == former).for_each(|mention| *mention = node);
         }
         self.replace_graph(new)?;
         if has_new_kinds {
-            Vec::from_iter(self.kubernetes.residents.keys().cloned())
+            Vec::from_iter(self.kubernetes.foreign_pods.keys().cloned())
                 .iter()
                 .for_each(|uid| self.count_resident(uid));
         }
@@ -95,8 +95,8 @@ impl Ledger {
 
     /// How much of a pool is granted, or kept for a preemptor.
     fn held_by_jobs(&self, pool: VertexId) -> u64 {
-        let spans = self.machine.iter().flat_map(|machine| machine.shard_of(pool).spans(pool));
-        spans.filter(|(term, _)| *term != FOR_GOOD).map(|(_, share)| share).sum()
+        let spans = self.resource_state.iter().flat_map(|machine| machine.shard_of(pool).spans(pool));
+        spans.filter(|(interval, _)| *interval != FOR_GOOD).map(|(_, share)| share).sum()
     }
 
     /// Takes every job off a node that has gone.
@@ -104,13 +104,15 @@ impl Ledger {
         for attempt in self.nodes.get(&node).map(|own| own.attempts.clone()).unwrap_or_default() {
             let seating = self.kubernetes.seatings.get(&attempt.job).cloned().unwrap_or_default();
             for (pod, _) in seating.into_iter().enumerate().filter(|(_, seat)| *seat == Some(node)) {
-                self.release_pod(attempt.job, pod, Fate::NodeGone);
+                self.release_pod(attempt.job, pod, PodOutcome::NodeGone);
             }
         }
-        for id in self.claims.clone() {
-            let claim = self.active.get(&id).and_then(|job| job.claim.as_ref());
-            if claim.is_some_and(|claim| claim.grant.seats.iter().any(|seat| seat.node == node)) {
-                self.line_up(id);
+        for id in self.pending_grants.clone() {
+            let pending_grant = self.active.get(&id).and_then(|job| job.pending_grant.as_ref());
+            if pending_grant.is_some_and(|pending_grant| {
+                pending_grant.grant.task_slots.iter().any(|seat| seat.node == node)
+            }) {
+                self.update_pending(id);
             }
         }
     }
@@ -121,7 +123,7 @@ impl Ledger {
         if kubernetes.territory.hosts.keys().any(is_gone) {
             Arc::make_mut(&mut kubernetes.territory.hosts).retain(|node, _| !is_gone(node));
             kubernetes.territory.misfits.retain(|node| !is_gone(node));
-            kubernetes.residents.retain(|_, resident| graph.node(&resident.node).is_some());
+            kubernetes.foreign_pods.retain(|_, foreign_pod| graph.node(&foreign_pod.node).is_some());
         }
     }
 }

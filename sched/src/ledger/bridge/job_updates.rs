@@ -5,34 +5,34 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use serde::{Deserialize, Serialize};
 
 use crate::job::{JobId, Outcome, State};
-use crate::ledger::records::Again;
-use crate::ledger::{Event, Job, Ledger};
-use crate::pods::Stamp;
+use crate::ledger::records::RequeuePolicy;
+use crate::ledger::{Job, Ledger, StateChange};
+use crate::pods::Fingerprint;
 
 /// A bridge that is further behind is told everything.
 const KEPT: usize = 1 << 16;
 
 /// The jobs of pods that have changed, each with a log index.
 #[derive(Debug, Default)]
-pub(super) struct Journal {
+pub(super) struct ChangedJobs {
     entries: VecDeque<(u64, JobId)>,
     /// It has every change after this index.
-    floor: u64,
+    min_index: u64,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct News {
+pub struct JobUpdates {
     pub index: u64,
     /// Set if `jobs` has all the active ones, and not only those that have changed.
-    pub all: Option<Stamps>,
+    pub all: Option<Fingerprints>,
     pub jobs: Vec<PodJob>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Stamps {
-    pub hosts: BTreeMap<String, Stamp>,
-    pub residents: BTreeMap<String, Stamp>,
-    pub budgets: BTreeMap<String, Stamp>,
+pub struct Fingerprints {
+    pub hosts: BTreeMap<String, Fingerprint>,
+    pub foreign_pods: BTreeMap<String, Fingerprint>,
+    pub budgets: BTreeMap<String, Fingerprint>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -45,14 +45,14 @@ pub struct PodJob {
     pub reason: Option<String>,
     /// Whether someone canceled it, other than the bridge.
     pub is_canceled: bool,
-    pub pods: Vec<Seated>,
+    pub pods: Vec<PodPlacement>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Seated {
+pub struct PodPlacement {
     pub uid: String,
     pub name: String,
-    pub stamps: [Stamp; 2],
+    pub fingerprints: [Fingerprint; 2],
     /// Until it is released, the node that it is granted. Before the grant, one that is nominated.
     pub node: Option<String>,
 }
@@ -64,62 +64,71 @@ impl Ledger {
             return;
         }
         let changed = self.events.iter().filter_map(|event| match event {
-            Event::Job(id) | Event::Dequeued(id) => Some(*id),
-            Event::Queued(ticket) => Some(ticket.attempt.job),
+            StateChange::Job(id) | StateChange::Dequeued(id) => Some(*id),
+            StateChange::Queued(queued) => Some(queued.attempt.job),
             _ => None,
         });
         let changed: BTreeSet<_> =
             changed.filter(|id| self.job(*id).is_ok_and(|job| job.spec.gang().is_some())).collect();
-        let Journal { entries, floor } = &mut self.kubernetes.journal;
+        let ChangedJobs { entries, min_index: floor } = &mut self.kubernetes.changed_jobs;
         entries.extend(changed.into_iter().map(|id| (self.index, id)));
         entries.drain(..entries.len().saturating_sub(KEPT)).for_each(|(index, _)| *floor = index);
     }
 
     /// Has the bridge told everything again, after a change that the journal does not show.
     pub(in crate::ledger) fn reset_journal(&mut self) {
-        self.kubernetes.journal = Journal { entries: VecDeque::new(), floor: self.index };
+        self.kubernetes.changed_jobs = ChangedJobs { entries: VecDeque::new(), min_index: self.index };
     }
 
     pub fn has_news(&self, since: Option<u64>) -> bool {
-        let Journal { entries, floor } = &self.kubernetes.journal;
+        let ChangedJobs { entries, min_index: floor } = &self.kubernetes.changed_jobs;
         since < Some(entries.back().map_or(*floor, |(index, _)| *index))
     }
 
-    pub fn news(&self, since: Option<u64>) -> News {
-        let Journal { entries, floor } = &self.kubernetes.journal;
+    pub fn job_updates(&self, since: Option<u64>) -> JobUpdates {
+        let ChangedJobs { entries, min_index: floor } = &self.kubernetes.changed_jobs;
         let recent = entries.iter().rev().take_while(|(index, _)| Some(*index) > since);
         let changed = BTreeSet::from_iter(recent.map(|(_, id)| *id)).into_iter().map(|id| self.job(id).ok());
         // One that has already expired from history cannot be told of.
         let changed = (since >= Some(*floor)).then(|| changed.collect::<Option<Vec<_>>>()).flatten();
-        let all = changed.is_none().then(|| self.stamps());
+        let all = changed.is_none().then(|| self.fingerprints());
         let jobs = changed.unwrap_or_else(|| self.gangs().map(|(job, _)| job).collect());
-        News { index: self.index, all, jobs: jobs.into_iter().filter_map(|job| self.pod_job(job)).collect() }
+        JobUpdates {
+            index: self.index,
+            all,
+            jobs: jobs.into_iter().filter_map(|job| self.pod_job(job)).collect(),
+        }
     }
 
-    fn stamps(&self) -> Stamps {
-        Stamps {
-            hosts: self.hosts().iter().map(|(&node, host)| (self.name(node), host.stamp)).collect(),
-            residents: self.kubernetes.residents.iter().map(|(uid, own)| (uid.clone(), own.stamp)).collect(),
-            budgets: self.budgets().iter().map(|(key, budget)| (key.clone(), budget.stamp)).collect(),
+    fn fingerprints(&self) -> Fingerprints {
+        Fingerprints {
+            hosts: self.hosts().iter().map(|(&node, host)| (self.name(node), host.fingerprint)).collect(),
+            foreign_pods: self
+                .kubernetes
+                .foreign_pods
+                .iter()
+                .map(|(uid, own)| (uid.clone(), own.fingerprint))
+                .collect(),
+            budgets: self.budgets().iter().map(|(key, budget)| (key.clone(), budget.fingerprint)).collect(),
         }
     }
 
     fn pod_job(&self, job: &Job) -> Option<PodJob> {
         let (gang, nodes) = (job.spec.gang()?, self.seating(job).into_iter().chain(std::iter::repeat(None)));
-        let pods = gang.pods.iter().zip(nodes).map(|(pod, node)| Seated {
+        let pods = gang.pods.iter().zip(nodes).map(|(pod, node)| PodPlacement {
             uid: pod.uid.clone(),
             name: pod.name.clone(),
-            stamps: pod.stamps,
+            fingerprints: pod.fingerprints,
             node: node.map(|node| self.name(node)),
         });
         Some(PodJob {
             id: job.id,
-            namespace: gang.pods.first()?.traits.namespace.clone(),
+            namespace: gang.pods.first()?.info.namespace.clone(),
             group: gang.group.clone(),
             state: job.state,
             outcome: job.outcome,
             reason: job.reason.clone(),
-            is_canceled: job.again == Again::Never,
+            is_canceled: job.again == RequeuePolicy::Never,
             pods: pods.collect(),
         })
     }

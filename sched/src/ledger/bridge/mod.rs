@@ -11,16 +11,16 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use self::job_updates::Journal;
-pub use self::job_updates::{News, PodJob, Seated, Stamps};
-use super::{Event, Ledger, Refusal, Reply, Response};
+use self::job_updates::ChangedJobs;
+pub use self::job_updates::{Fingerprints, JobUpdates, PodJob, PodPlacement};
+use super::{Ledger, Refusal, Reply, Response, StateChange};
 use crate::graph::VertexId;
 use crate::job::{JobId, Uid};
-use crate::pods::{Budget, Gang, Host, Hosts, Resident};
+use crate::pods::{DisruptionBudget, ForeignPod, Gang, Host, Hosts};
 
 /// Stored.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Dispatch {
+pub struct BridgeUpdate {
     pub bridge: Uuid,
     /// It rises, so that a copy which arrives late undoes nothing.
     pub number: u64,
@@ -36,8 +36,8 @@ pub struct Dispatch {
 pub enum PodChange {
     Host(String, Option<Host>),
     /// By the pod's UID.
-    Resident(String, Option<Resident>),
-    Budget(String, Option<Budget>),
+    Resident(String, Option<ForeignPod>),
+    Budget(String, Option<DisruptionBudget>),
     /// It does nothing if one of the pods is in a job already.
     Submit {
         gang: Gang,
@@ -47,7 +47,7 @@ pub enum PodChange {
     Release {
         job: JobId,
         pod: u32,
-        fate: Fate,
+        fate: PodOutcome,
     },
     /// A job that has no grant ends. One that has ends once its pods have.
     Withdraw {
@@ -57,7 +57,7 @@ pub enum PodChange {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Fate {
+pub enum PodOutcome {
     Succeeded,
     Failed,
     Deleted,
@@ -68,32 +68,32 @@ pub enum Fate {
 
 /// The part that a snapshot stores as one record.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Territory {
+pub(super) struct KubeState {
     /// The bridge that may speak, and the number of its last dispatch.
     bridge: Option<(Uuid, u64)>,
     hosts: Arc<Hosts>,
     /// The nodes whose rack or capacity cannot follow Kubernetes until pods have left them.
     misfits: BTreeSet<VertexId>,
-    budgets: Arc<BTreeMap<String, Budget>>,
+    budgets: Arc<BTreeMap<String, DisruptionBudget>>,
 }
 
 /// For each pod of a granted job, its node until it is released.
-pub(super) type Seating = Vec<Option<VertexId>>;
+pub(super) type PodNodes = Vec<Option<VertexId>>;
 
 #[derive(Debug, Default)]
 pub(super) struct Kubernetes {
-    pub(super) territory: Territory,
-    pub(super) residents: BTreeMap<String, Resident>,
-    pub(super) seatings: BTreeMap<JobId, Seating>,
+    pub(super) territory: KubeState,
+    pub(super) foreign_pods: BTreeMap<String, ForeignPod>,
+    pub(super) seatings: BTreeMap<JobId, PodNodes>,
 
     // The rest is derived.
     jobs: BTreeSet<JobId>,
     /// The job and position of each pod that waits in a job or holds a share of one.
     owners: BTreeMap<String, (JobId, usize)>,
-    journal: Journal,
+    changed_jobs: ChangedJobs,
 }
 
-impl Territory {
+impl KubeState {
     pub(super) fn nodes(&self) -> impl Iterator<Item = VertexId> {
         self.hosts.keys().chain(&self.misfits).copied()
     }
@@ -112,19 +112,19 @@ impl Ledger {
         &self.kubernetes.territory.hosts
     }
 
-    pub(crate) fn budgets(&self) -> &Arc<BTreeMap<String, Budget>> {
+    pub(crate) fn budgets(&self) -> &Arc<BTreeMap<String, DisruptionBudget>> {
         &self.kubernetes.territory.budgets
     }
 
     /// Of two bridges that would replace the same one, only the first does.
-    pub(super) fn seat_bridge(&mut self, old: Option<Uuid>, new: Uuid) {
+    pub(super) fn elect_bridge(&mut self, old: Option<Uuid>, new: Uuid) {
         if self.bridge() == old {
             self.kubernetes.territory.bridge = Some((new, 0));
         }
     }
 
-    pub(super) fn dispatch(&mut self, dispatch: &Dispatch) -> Response {
-        let &Dispatch { bridge, number, user, rack_ssd, ref changes } = dispatch;
+    pub(super) fn dispatch(&mut self, update: &BridgeUpdate) -> Response {
+        let &BridgeUpdate { bridge, number, user, rack_ssd, ref changes } = update;
         self.graph()?;
         let Some((_, last)) =
             self.kubernetes.territory.bridge.as_mut().filter(|own| own.0 == bridge && own.1 <= number)
@@ -137,7 +137,7 @@ impl Ledger {
         for (position, change) in (0..).zip(changes) {
             let result = match change {
                 PodChange::Host(..) => Ok(()),
-                PodChange::Resident(uid, resident) => self.set_resident(uid, resident.as_ref()),
+                PodChange::Resident(uid, foreign_pod) => self.set_resident(uid, foreign_pod.as_ref()),
                 PodChange::Budget(key, budget) => {
                     let budgets = Arc::make_mut(&mut self.kubernetes.territory.budgets);
                     budgets.remove(key);
@@ -145,8 +145,8 @@ impl Ledger {
                     Ok(())
                 }
                 PodChange::Submit { gang, queue } => self.submit_gang(user, gang, queue.as_deref()),
-                &PodChange::Release { job, pod, fate } => {
-                    self.release_pod(job, pod as usize, fate);
+                &PodChange::Release { job, pod, fate: outcome } => {
+                    self.release_pod(job, pod as usize, outcome);
                     Ok(())
                 }
                 PodChange::Withdraw { job, reason } => {
@@ -157,7 +157,7 @@ impl Ledger {
             refused.extend(result.err().map(|why| (position, why.to_string())));
         }
         self.change_hosts(&[], rack_ssd);
-        self.events.push(Event::Pods);
+        self.events.push(StateChange::Pods);
         Ok(Reply::Dispatched { refused })
     }
 }

@@ -1,11 +1,11 @@
 //! The commands that the other tests and the simulation seldom commit. Their logs are recorded with each release.
 
 use super::*;
-use crate::job::Lead;
+use crate::job::JobKind;
 
 fn allocate(world: &mut World, key: &str, minutes: Option<u64>) -> JobId {
-    let lead = Lead::Allocation { key: key.into(), digest: [0; 16] };
-    let job = world.submit_with(&nodes(2), minutes, |spec| spec.lead = lead);
+    let lead = JobKind::Allocation { key: key.into(), digest: [0; 16] };
+    let job = world.submit_with(&nodes(2), minutes, |spec| spec.kind = lead);
     world.launch();
     job
 }
@@ -41,7 +41,7 @@ fn removed_members_are_not_admitted_and_their_jobs_end() {
     world.cut_off.insert("node1".into());
     world.commit(Command::Members(MemberChange::Expel("node1".into()))).unwrap();
     world.run_all();
-    let members = world.ledger.members();
+    let members = world.ledger.revocations();
     assert!(!members.admits_server(2) && !members.admits_agent("node1", 0));
     assert_eq!(ending(&world, job), (State::Finished, Some(Outcome::NodeLost)));
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::*;
-use crate::agent::Steering;
+use crate::agent::RuntimeControls;
 use crate::job::JobRef;
 
 fn submit_if(world: &mut World, conditions: Conditions) -> JobId {
@@ -37,7 +37,7 @@ fn each_kind_of_dependency_starts_its_job_or_cancels_it_with_the_cause() {
         let jobs = ["after:1", "afterok:1", "afternotok:1", "afterany:1"].map(|text| after(&mut world, text));
         world.launch();
         assert_eq!(world.standings(&jobs[..1]), ["waiting for after:1"]);
-        world.control(first, Verb::Release).unwrap();
+        world.control(first, JobAction::Release).unwrap();
         world.launch();
         world.fail_over();
         assert_eq!(world.standings(&jobs[..2]), ["node0", "waiting for afterok:1"]);
@@ -54,7 +54,7 @@ fn each_kind_of_dependency_starts_its_job_or_cancels_it_with_the_cause() {
 fn a_dependency_on_a_finished_job_is_settled_at_once_and_one_on_no_job_is_refused() {
     let mut world = World::new(uniform(1, 1));
     let first = world.submit(&nodes(1), None);
-    world.control(first, Verb::Cancel).unwrap();
+    world.control(first, JobAction::Cancel).unwrap();
     let jobs = ["afterany:1", "after:1", "afterany:1,afterok:1"].map(|text| after(&mut world, text));
     assert_eq!(jobs.map(|job| world.job(job).state), [State::Pending, State::Finished, State::Finished]);
     let reason = world.job(jobs[2]).reason.as_deref();
@@ -87,8 +87,8 @@ fn a_long_chain_is_canceled_without_recursion() {
 #[test]
 fn a_begin_time_and_a_hold_must_both_pass() {
     let mut world = World::new(uniform(1, 1));
-    let jobs = [false, true].map(|hold| {
-        submit_if(&mut world, Conditions { hold, begin: Some(minute(10)), ..Conditions::default() })
+    let jobs = [false, true].map(|units| {
+        submit_if(&mut world, Conditions { hold: units, begin: Some(minute(10)), ..Conditions::default() })
     });
     world.pass_minutes(9);
     world.launch();
@@ -99,7 +99,7 @@ fn a_begin_time_and_a_hold_must_both_pass() {
     world.launch();
     assert_eq!(jobs.map(|job| world.job(job).state), [State::Running, State::Held]);
     assert_eq!(
-        world.control(jobs[0], Verb::Hold).unwrap_err(),
+        world.control(jobs[0], JobAction::Hold).unwrap_err(),
         "job 1 is running; only a job that has not started can be held"
     );
 }
@@ -109,11 +109,11 @@ fn a_requeued_job_runs_again_and_its_dependents_go_on_waiting() {
     let mut world = World::new(uniform(1, 1));
     let (job, next) = (world.submit(&nodes(1), None), after(&mut world, "afterany:1"));
     world.launch();
-    world.control(job, Verb::Requeue).unwrap();
+    world.control(job, JobAction::Requeue).unwrap();
     world.launch();
     assert_eq!((ending(&world, job), world.job(job).attempt().number), ((State::Running, None), 2));
     assert_eq!(world.job(next).state, State::Waiting);
-    world.control(job, Verb::Requeue).and(world.control(job, Verb::Cancel)).unwrap();
+    world.control(job, JobAction::Requeue).and(world.control(job, JobAction::Cancel)).unwrap();
     world.launch();
     assert_eq!(world.standings(&[job, next]), ["canceled", "node0"]);
 }
@@ -128,24 +128,29 @@ fn an_update_moves_a_job_in_the_queue_and_a_running_jobs_end() {
     assert_eq!(world.standings(&jobs[2..]), ["would delay job 2"]);
     let limit = Some(Duration::from_secs(3600));
     world
-        .control_as_admin(jobs[0], Verb::Update(Update { limit: Some(limit), ..Update::default() }))
+        .control_as_admin(jobs[0], JobAction::Update(Update { limit: Some(limit), ..Update::default() }))
         .unwrap();
     let orders =
         world.ledger.orders(world.graph.node("node0").unwrap(), &world.agents["node0"].attempts()).unwrap();
     let effects = world.agents.get_mut("node0").unwrap().handle(Input::Orders(orders));
     assert_eq!(
         effects,
-        [Effect::Steer(world.job(jobs[0]).attempt(), Steering { limit, ..Steering::default() })]
+        [Effect::Control(
+            world.job(jobs[0]).attempt(),
+            RuntimeControls { limit, ..RuntimeControls::default() }
+        )]
     );
     world.launch();
     assert_eq!(world.standings(&jobs[2..]), ["node1"]);
 
     let late = world.submit(&whole_nodes(1), None);
-    world.control_as_admin(late, Verb::Update(Update { urgency: Some(17), ..Update::default() })).unwrap();
+    world
+        .control_as_admin(late, JobAction::Update(Update { urgency: Some(17), ..Update::default() }))
+        .unwrap();
     world.end(jobs[2]);
     assert_eq!(world.standings(&[late]), ["node1"]);
     world.commit(maintenance("fans", "node0", 70, 5)).unwrap();
-    let endless = Verb::Update(Update { limit: Some(None), ..Update::default() });
+    let endless = JobAction::Update(Update { limit: Some(None), ..Update::default() });
     assert_eq!(world.control(jobs[0], endless).unwrap_err(), "job 1: it would run into reservation `fans`");
 }
 
@@ -156,7 +161,7 @@ fn an_array_is_one_record_however_large_even_when_canceled() {
     let id = array(&mut world, "1-100000000");
     assert_eq!(world.ledger.records().count() - before, 3, "the job, its spec and its environment");
     world.launch();
-    world.control(id, Verb::Cancel).unwrap();
+    world.control(id, JobAction::Cancel).unwrap();
     world.launch();
     world.fail_over();
     assert_eq!(
@@ -192,10 +197,10 @@ fn elements_can_be_named_alone_and_the_first_failure_decides_the_arrays_outcome(
     let mut world = World::new(uniform(1, 1));
     let id = array(&mut world, "10-15%1");
     let (one, never) = (after(&mut world, "afternotok:1_10"), after(&mut world, "afterok:1_15"));
-    world.control(name("1_11"), Verb::Hold).unwrap();
+    world.control(name("1_11"), JobAction::Hold).unwrap();
     world.launch();
     fail(&mut world, JobId(2));
-    world.control(name("1_13"), Verb::Cancel).unwrap();
+    world.control(name("1_13"), JobAction::Cancel).unwrap();
     let listed = |world: &World, after, folded| {
         let (jobs, _) =
             world.ledger.page(&Listing { finished_too: true, folded, after, ..Listing::default() }, 5);
@@ -208,8 +213,8 @@ fn elements_can_be_named_alone_and_the_first_failure_decides_the_arrays_outcome(
     assert_eq!(listed(&world, Some(JobId(6)), false), ["1_15 pending", "8 running", "9 waiting"]);
     assert_eq!(listed(&world, Some(JobId(5)), true), ["1_14 pending", "8 running", "9 waiting"]);
     assert_eq!(listed(&world, Some(JobId(6)), true), ["8 running", "9 waiting"]);
-    assert_eq!(world.control(name("1_9"), Verb::Cancel).unwrap_err(), "job 1 has no array element 9");
-    world.control(id, Verb::Cancel).unwrap();
+    assert_eq!(world.control(name("1_9"), JobAction::Cancel).unwrap_err(), "job 1 has no array element 9");
+    world.control(id, JobAction::Cancel).unwrap();
     world.launch();
     assert_eq!(world.standings(&[id, one, never]), ["failed", "node0", "canceled"]);
     assert_eq!(world.job(id).exit_code, Some(1));
@@ -222,12 +227,12 @@ fn a_command_that_applies_to_no_element_is_refused_and_after_needs_them_all() {
     let dependent = after(&mut world, &format!("after:{large}"));
     world.launch();
     assert_eq!(
-        world.control(small, Verb::Hold).unwrap_err(),
+        world.control(small, JobAction::Hold).unwrap_err(),
         "job 1 is running; only a job that has not started can be held"
     );
-    world.control(small, Verb::Update(Update { urgency: Some(3), ..Update::default() })).unwrap();
+    world.control(small, JobAction::Update(Update { urgency: Some(3), ..Update::default() })).unwrap();
     assert_eq!([1, 2, 3].map(|id| world.job(JobId(id)).spec.urgency), [3; 3]);
-    world.control(large, Verb::Cancel).unwrap();
+    world.control(large, JobAction::Cancel).unwrap();
     world.launch();
     assert_eq!(world.standings(&[dependent]), ["canceled"]);
 }

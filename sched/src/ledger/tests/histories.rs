@@ -4,12 +4,12 @@ use proptest::prelude::*;
 use proptest::sample::Index;
 
 use super::*;
-use crate::job::{After, Dependencies, Wishes};
+use crate::job::{Dependencies, DependencyKind, PlacementRules};
 
 #[derive(Clone, Debug)]
 enum Step {
-    Submit(Wish, Box<Extras>),
-    Control(Index, Verb),
+    Submit(SampleRequest, Box<Extras>),
+    Control(Index, JobAction),
     /// Up to some cores of a node, under one of a few keys.
     Foreign(u8, Index, u8),
     Reserve(Index, u64),
@@ -36,15 +36,23 @@ struct Extras {
     urgency: u8,
     minutes: Option<u64>,
     queue: &'static str,
-    wishes: Wishes,
+    placement_rules: PlacementRules,
     array: Option<&'static str>,
-    after: Option<(After, Index)>,
+    after: Option<(DependencyKind, Index)>,
 }
 
 fn any_extras() -> impl Strategy<Value = Box<Extras>> {
     use prop::option::weighted;
     use prop::sample::select;
-    let after = (select(vec![After::Start, After::Success, After::Failure, After::End]), any::<Index>());
+    let after = (
+        select(vec![
+            DependencyKind::Start,
+            DependencyKind::Success,
+            DependencyKind::Failure,
+            DependencyKind::End,
+        ]),
+        any::<Index>(),
+    );
     let turn = (weighted(0.2, select(vec!["0-2", "1-4%2"])), weighted(0.2, after));
     (
         any::<bool>(),
@@ -54,25 +62,26 @@ fn any_extras() -> impl Strategy<Value = Box<Extras>> {
         any_wishes(),
         turn,
     )
-        .prop_map(|(requeue, urgency, minutes, queue, wishes, (array, after))| {
-            Box::new(Extras { requeue, urgency, minutes, queue, wishes, array, after })
+        .prop_map(|(requeue, urgency, minutes, queue, placement_rules, (array, after))| {
+            Box::new(Extras { requeue, urgency, minutes, queue, placement_rules, array, after })
         })
 }
 
-fn any_verb() -> impl Strategy<Value = Verb> {
+fn any_verb() -> impl Strategy<Value = JobAction> {
     let limit = |minutes: u64| Update {
         limit: Some(Some(std::time::Duration::from_secs(60 * minutes))),
         ..Update::default()
     };
-    let updates = [limit(2), limit(50), Update { urgency: Some(20), ..Update::default() }].map(Verb::Update);
-    prop::sample::select([&[Verb::Hold, Verb::Release, Verb::Requeue][..], &updates].concat())
+    let updates =
+        [limit(2), limit(50), Update { urgency: Some(20), ..Update::default() }].map(JobAction::Update);
+    prop::sample::select([&[JobAction::Hold, JobAction::Release, JobAction::Requeue][..], &updates].concat())
 }
 
 fn any_step() -> impl Strategy<Value = Step> {
     let index = any::<Index>;
     prop_oneof![
-        4 => (any_wish(), any_extras()).prop_map(|(wish, extras)| Step::Submit(wish, extras)),
-        2 => (index(), any_verb()).prop_map(|(which, verb)| Step::Control(which, verb)),
+        4 => (any_request(), any_extras()).prop_map(|(wish, extras)| Step::Submit(wish, extras)),
+        2 => (index(), any_verb()).prop_map(|(which, action)| Step::Control(which, action)),
         1 => (0..3u8, index(), 0..6u8).prop_map(|(key, node, cores)| Step::Foreign(key, node, cores)),
         1 => (index(), 0..20u64).prop_map(|(node, minutes)| Step::Reserve(node, minutes)),
         1 => (1..10u64).prop_map(Step::Wait),
@@ -96,7 +105,7 @@ fn take_step(world: &mut World, late: &mut Vec<Command>, step: Step) {
     let job = |which: Index| JobId(1 + which.index(world.ledger.last_job as usize + 1) as u64);
     match step {
         Step::Submit(wish, extras) => {
-            let Extras { requeue, urgency, minutes, queue, wishes, array, after } = *extras;
+            let Extras { requeue, urgency, minutes, queue, placement_rules, array, after } = *extras;
             let dependencies =
                 Dependencies(Vec::from_iter(after.map(|(after, which)| (after, job(which).into()))));
             let conditions =
@@ -104,11 +113,11 @@ fn take_step(world: &mut World, late: &mut Vec<Command>, step: Step) {
             let Some(spec) = wish.spec(&world.graph, minutes) else { return };
             _ = world.submit_as(
                 urgency.into(),
-                Spec { requeue, urgency, queue: queue.into(), wishes, ..spec },
+                Spec { requeue, urgency, queue: queue.into(), placement_rules, ..spec },
                 conditions,
             );
         }
-        Step::Control(which, verb) => _ = world.control(job(which), verb),
+        Step::Control(which, action) => _ = world.control(job(which), action),
         Step::Foreign(key, node, cores) => {
             let (key, node, amounts) = (key.to_string(), node.get(&nodes).clone(), format!("core={cores}"));
             _ = world.commit(Command::AddForeign { key, node, is_static: false, amounts });
@@ -175,12 +184,12 @@ proptest! {
         (0..3).for_each(|key: u8| _ = world.commit(Command::RemoveForeign(key.to_string())));
         world.commit(Command::Configure(pairs("preempt=false"))).unwrap();
         for user in 15..18 {
-            world.commit(Command::Control { user: Uid(user), jobs: Selection::All, verb: Verb::Release }).unwrap();
+            world.commit(Command::Control { user: Uid(user), jobs: Selection::All, verb: JobAction::Release }).unwrap();
         }
         world.pass_minutes(60);
         world.run_all();
         prop_assert_eq!(world.standings(&Vec::from_iter(world.ledger.active_jobs(None).map(|job| job.id))), [""; 0]);
-        prop_assert_eq!((totals(&world), world.ledger.shares().len()), (idle, 0));
+        prop_assert_eq!((totals(&world), world.ledger.ssd_shares().len()), (idle, 0));
         prop_assert!(world.agents.values().all(|agent| agent.attempts().is_empty()));
 
         let mut replica = Ledger::default();

@@ -4,22 +4,22 @@ use std::time::Duration;
 
 use super::*;
 
-fn limit(minutes: u64) -> Verb {
-    Verb::Update(Update { limit: Some(Some(Duration::from_secs(60 * minutes))), ..Update::default() })
+fn limit(minutes: u64) -> JobAction {
+    JobAction::Update(Update { limit: Some(Some(Duration::from_secs(60 * minutes))), ..Update::default() })
 }
 
-fn urgency(urgency: u8) -> Verb {
-    Verb::Update(Update { urgency: Some(urgency), ..Update::default() })
+fn urgency(urgency: u8) -> JobAction {
+    JobAction::Update(Update { urgency: Some(urgency), ..Update::default() })
 }
 
-fn queue(name: &str) -> Verb {
-    Verb::Update(Update { queue: Some(name.into()), ..Update::default() })
+fn queue(name: &str) -> JobAction {
+    JobAction::Update(Update { queue: Some(name.into()), ..Update::default() })
 }
 
 #[test]
 fn a_user_cannot_undo_what_an_admin_did() {
     let undoings = [
-        (Verb::Hold, Verb::Release),
+        (JobAction::Hold, JobAction::Release),
         (urgency(3), urgency(4)),
         (limit(5), limit(6)),
         (queue("slow"), queue("default")),
@@ -41,10 +41,10 @@ fn an_admins_hold_binds_an_arrays_elements_and_outlasts_the_users_own() {
     let mut world = World::new(uniform(1, 1));
     let conditions = Conditions { array: Some("0-3".into()), ..Conditions::default() };
     let array = world.submit_as(1, spec(&world.graph, &nodes(1), None), conditions).unwrap();
-    world.control_as_admin(array, Verb::Hold).unwrap();
-    world.control(array, Verb::Hold).unwrap();
-    world.control(array, Verb::Release).unwrap_err();
-    world.control(crate::job::JobRef { id: array, index: Some(2) }, Verb::Release).unwrap_err();
+    world.control_as_admin(array, JobAction::Hold).unwrap();
+    world.control(array, JobAction::Hold).unwrap();
+    world.control(array, JobAction::Release).unwrap_err();
+    world.control(crate::job::JobRef { id: array, index: Some(2) }, JobAction::Release).unwrap_err();
     world.launch();
     assert!(world.started.is_empty());
 }

@@ -1,7 +1,7 @@
 use super::*;
 
-fn after(world: &World, position: Position) -> Option<Vec<&Happening>> {
-    world.ledger.journal().after(position).map(Iterator::collect)
+fn after(world: &World, position: Position) -> Option<Vec<&ClusterEvent>> {
+    world.ledger.event_log().after(position).map(Iterator::collect)
 }
 
 fn end(world: &World) -> Position {
@@ -28,8 +28,8 @@ fn a_jobs_life_is_told_in_order_and_can_be_read_from_any_point() {
         (job, "finished", Some(State::Finished)),
     ];
     assert_eq!(told, expected);
-    for (count, happening) in all.iter().enumerate() {
-        let written = happening.position.to_string();
+    for (count, event) in all.iter().enumerate() {
+        let written = event.position.to_string();
         assert_eq!(after(&world, written.parse().unwrap()).unwrap(), all[count + 1..]);
     }
 }
@@ -44,12 +44,12 @@ fn what_is_not_kept_is_never_passed_over() {
 
     let (start, index) = (end(&world), world.ledger.index() + 1);
     for told in 0..=crate::ledger::event_log::KEPT {
-        assert!(world.ledger.journal().after(start).is_some_and(|rest| rest.len() == told));
+        assert!(world.ledger.event_log().after(start).is_some_and(|rest| rest.len() == told));
         let command = Command::Drain { nodes: vec!["node0".into()], reason: format!("{told}{:é<200}", "") };
         world.ledger.apply(index, &Entry { at: minute(1), request: None, command }).0.unwrap();
     }
     assert_eq!(after(&world, start), None);
-    let kept = after(&world, world.ledger.journal().floor()).unwrap();
+    let kept = after(&world, world.ledger.event_log().min_index()).unwrap();
     assert_eq!(kept[0].position.to_string(), format!("{index}.1"));
-    assert!(kept.iter().all(|happening| happening.text.len() < 300));
+    assert!(kept.iter().all(|event| event.text.len() < 300));
 }

@@ -21,7 +21,7 @@ fn after_a_restart_of_every_server_cleanup_waits_for_the_agents_and_then_happens
     world.cut_off.clear();
     world.run_all();
     assert_eq!(world.standings(&jobs), ["completed", "canceled"]);
-    assert_eq!((world.ledger.usage(), world.ledger.shares().len()), (idle, 0));
+    assert_eq!((world.ledger.usage(), world.ledger.ssd_shares().len()), (idle, 0));
 }
 
 #[test]

@@ -30,7 +30,7 @@ fn all_ssd() -> Flags {
 }
 
 fn cancel(job: JobId) -> Command {
-    Command::Control { user: Uid(1), jobs: Selection::These(vec![job.into()]), verb: Verb::Cancel }
+    Command::Control { user: Uid(1), jobs: Selection::These(vec![job.into()]), verb: JobAction::Cancel }
 }
 
 fn lose(world: &mut World, node: &str) {
@@ -182,10 +182,10 @@ fn a_freed_share_stays_on_record_until_its_directory_has_gone() {
     world.talk_all();
     world.complete(0, false);
     world.run_all();
-    assert_eq!((world.usage("ssd").free(), world.ledger.shares().len()), (100, 1));
+    assert_eq!((world.usage("ssd").free(), world.ledger.ssd_shares().len()), (100, 1));
     world.tell("node0", Input::Retry);
     world.run_all();
-    assert!(world.ledger.shares().is_empty());
+    assert!(world.ledger.ssd_shares().is_empty());
 }
 
 #[test]
@@ -274,12 +274,15 @@ fn the_ledger_refuses_overlapping_unavailable_stale_and_malformed_grants() {
     assert_eq!(refusal(&mut world, &second), "/cluster0/rack0/node0/core0 is held or unavailable");
     let node = world.graph.lookup("/cluster0/rack0/node0").unwrap();
     assert_eq!(
-        refusal(&mut world, &Grant { holds: vec![node], ..second.clone() }),
+        refusal(&mut world, &Grant { resources: vec![node], ..second.clone() }),
         "/cluster0/rack0/node0 is held or unavailable"
     );
-    for hold in [Hold { vertex: VertexId(999), share: 1 }, Hold { share: 1 << 9, ..grant.holds[0] }] {
+    for units in [
+        ResourceUnits { vertex: VertexId(999), units: 1 },
+        ResourceUnits { units: 1 << 9, ..grant.resources[0] },
+    ] {
         assert_eq!(
-            refusal(&mut world, &Grant { holds: vec![hold], ..second.clone() }),
+            refusal(&mut world, &Grant { resources: vec![units], ..second.clone() }),
             "its list of resources is malformed"
         );
     }
@@ -317,7 +320,8 @@ fn a_command_that_names_nothing_or_something_unknown_changes_nothing() {
     let mut world = World::new(uniform(1, 1));
     let job = world.submit(&nodes(1), None);
     let before: Vec<_> = world.ledger.records().skip(1).collect();
-    let cancel = |ids| Command::Control { user: Uid(1), jobs: Selection::These(ids), verb: Verb::Cancel };
+    let cancel =
+        |ids| Command::Control { user: Uid(1), jobs: Selection::These(ids), verb: JobAction::Cancel };
     let drain = |nodes| Command::Drain { nodes, reason: String::new() };
     for command in [
         cancel(vec![]),
@@ -353,11 +357,11 @@ fn the_audit_names_each_way_that_a_state_can_be_broken() {
         world.ledger.audit()
     };
     assert_eq!(
-        broken(|ledger| _ = ledger.shares.pop_first()),
+        broken(|ledger| _ = ledger.ssd_shares.pop_first()),
         ["/cluster0/rack0/ssd0 is booked, but no job holds it"]
     );
     let twice = broken(|ledger| {
-        ledger.active.get_mut(&JobId(2)).unwrap().run = ledger.job(JobId(1)).unwrap().run.clone()
+        ledger.active.get_mut(&JobId(2)).unwrap().active = ledger.job(JobId(1)).unwrap().active.clone()
     });
     assert_eq!(twice[0], "/cluster0/rack0/node0/core0 is held twice, by job 1 and job 2");
     let leaked = broken(|ledger| _ = ledger.active.remove(&JobId(1)));
@@ -432,8 +436,10 @@ fn the_machine_grows_and_shrinks_around_a_running_job() {
 fn a_pool_above_the_racks_is_held_until_the_last_node_is_released() {
     let mut world = World::new(uniform(2, 4));
     world.commit(attach("resources.licence = 3")).unwrap();
-    let wish =
-        Wish::Jobspec(jobspec(&[want("slot", 2, &[want("node", 1, &[])]), want("licence", 2, &[])], 0));
+    let wish = SampleRequest::Jobspec(jobspec(
+        &[want("slot", 2, &[want("node", 1, &[])]), want("licence", 2, &[])],
+        0,
+    ));
     let jobs = [(); 2].map(|()| world.submit_spec(wish.spec(&world.graph, None).unwrap()).unwrap());
     world.run(|node, effect| node == "node0" || !matches!(effect, Effect::Clean(..)));
     assert_eq!((world.usage("licence").allocated, world.job(jobs[1]).state), (2, State::Pending));
@@ -477,7 +483,7 @@ fn a_removed_member_stays_out_across_a_snapshot_and_no_server_id_comes_twice() {
     world.commit(Command::Members(MemberChange::Expel("node1".into()))).unwrap();
     world.commit(Command::Members(MemberChange::Retire(7))).unwrap();
     world.fail_over();
-    let members = world.ledger.members();
+    let members = world.ledger.revocations();
     assert_eq!(
         [("node1", 0), ("node1", 1), ("node2", 0)].map(|(name, epoch)| members.admits_agent(name, epoch)),
         [false, true, true]

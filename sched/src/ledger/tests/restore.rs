@@ -44,7 +44,7 @@ fn a_restore_adopts_what_still_runs_stops_what_it_never_knew_and_starts_nothing_
     assert_eq!(world.ledger.job(unknown), Err(Refusal::UnknownJob(unknown)));
 
     // Once its nodes have vouched for it, it is requeued like any other.
-    world.control(lasting, Verb::Requeue).unwrap();
+    world.control(lasting, JobAction::Requeue).unwrap();
     world.run_all();
     assert_eq!((world.job(lasting).attempt, world.job(lasting).outcome), (2, Some(Outcome::Completed)));
     assert_eq!(world.ledger.usage(), idle);
@@ -91,12 +91,12 @@ fn a_share_that_a_restore_forgot_is_torn_down_once_its_whole_rack_has_joined() {
     assert_eq!(world.ledger.sweepers(), [("node0".into(), "node0".into())]);
     world.commit(Command::Sweep { node: "node0".into(), found: vec![stray] }).unwrap();
     world.launch();
-    assert_eq!((world.ledger.shares().len(), world.ledger.sweepers()), (1, vec![]));
+    assert_eq!((world.ledger.ssd_shares().len(), world.ledger.sweepers()), (1, vec![]));
 
     world.cut_off.clear();
     world.launch();
-    assert!(world.ledger.shares().is_empty());
-    world.control(job, Verb::Release).unwrap();
+    assert!(world.ledger.ssd_shares().is_empty());
+    world.control(job, JobAction::Release).unwrap();
     world.run_all();
     assert_eq!((world.job(job).attempt, world.job(job).outcome), (2, Some(Outcome::Completed)));
 }

@@ -56,7 +56,7 @@ fn a_filtered_listing_finds_every_match_however_far_apart() {
         (admitted(&world), Conditions { array: Some("1-3".into()), ..Conditions::default() });
     world.submit_as(2, Spec::clone(&usual), array.clone()).unwrap();
     world.submit_as(1, Spec::clone(&usual), array).unwrap();
-    world.control(JobId(3), Verb::Cancel).unwrap();
+    world.control(JobId(3), JobAction::Cancel).unwrap();
     submit_all(
         &mut world.ledger,
         (9..=45_000).map(|id| (1 + u32::from(id % 22_500 == 0), Spec::clone(&usual))),

@@ -2,7 +2,7 @@ use super::*;
 
 fn create(world: &mut World, hash: u8, is_admin: bool, expires: Timestamp) -> Response {
     let token =
-        Token { name: String::new(), user: Uid(1), is_admin, created: minute(0), expires, maker: None };
+        ApiToken { name: String::new(), user: Uid(1), is_admin, created: minute(0), expires, maker: None };
     world.commit(Command::Tokens(TokenChange::Create([hash; 16], token)))
 }
 
@@ -19,10 +19,10 @@ fn only_its_owner_or_an_admin_revokes_a_token_and_no_snapshot_or_restore_brings_
     create(&mut world, 1, true, Timestamp::NEVER).unwrap_err();
     let tries =
         [(1, Some(2), false), (2, Some(1), false), (1, Some(1), true), (2, None, true), (2, None, false)];
-    for (id, asker, may) in tries {
+    for (id, caller, may) in tries {
         world.fail_over();
-        let revoke = TokenChange::Revoke { id, asker: asker.map(Uid) };
-        assert_eq!(world.commit(Command::Tokens(revoke)).is_ok(), may, "{id} by {asker:?}");
+        let revoke = TokenChange::Revoke { id, caller: caller.map(Uid) };
+        assert_eq!(world.commit(Command::Tokens(revoke)).is_ok(), may, "{id} by {caller:?}");
     }
     assert_eq!([1, 2, 3].map(|hash| works(&world, hash)), [false, false, true]);
     world.ledger.reincarnate(Timestamp(1_800_000_000_000), 1, Restore::default()).unwrap();

@@ -2,10 +2,10 @@
 
 use smallvec::SmallVec;
 
-use super::Reading;
-use crate::graph::{Graph, Kind};
+use super::MatchOptions;
+use crate::graph::{Graph, ResourceType};
 use crate::matcher::{Level, Target, Weights};
-use crate::request::{Count, Group, PartId, Request, What};
+use crate::request::{Bundle, Count, PartId, PartKind, Request};
 use crate::text::units;
 
 const MAX_LEVELS: usize = 1 << 14;
@@ -14,7 +14,7 @@ const MAX_VARIANTS: usize = 1024;
 pub(super) struct Builder<'a> {
     pub(super) graph: &'a Graph,
     pub(super) request: &'a Request,
-    pub(super) reading: Reading,
+    pub(super) reading: MatchOptions,
     /// Children come before their parents, and variants share the levels that they have in common.
     pub(super) levels: Vec<Level>,
     /// Why the first part that can match nothing cannot. Another alternative still may.
@@ -36,8 +36,8 @@ impl Builder<'_> {
                 return Ok(self.rule_out("as in Fluxion, siblings must differ in type, and a slot can have none; merge them, or move them into the slot".into()));
             }
             let levels = self.part(id, exclusive)?;
-            match part.what {
-                What::Group(Group::Either) => either.get_or_insert_default().extend(levels),
+            match part.kind {
+                PartKind::Bundle(Bundle::Either) => either.get_or_insert_default().extend(levels),
                 _ => choices.push((id, levels)),
             }
         }
@@ -71,10 +71,12 @@ impl Builder<'_> {
 
     /// Whether Fluxion's traverser would give up on these siblings.
     fn clash(&self, a: PartId, b: PartId) -> bool {
-        match [a, b].map(|id| &self.request.parts[usize::from(id)].what) {
-            [What::Resource(one), What::Resource(other)] => one == other,
-            [What::Group(Group::Either), What::Group(Group::Either)] => false,
-            [What::Group(_), What::Group(_)] => !self.reading.flexible && !self.are_alternatives(a, b),
+        match [a, b].map(|id| &self.request.parts[usize::from(id)].kind) {
+            [PartKind::Resource(one), PartKind::Resource(other)] => one == other,
+            [PartKind::Bundle(Bundle::Either), PartKind::Bundle(Bundle::Either)] => false,
+            [PartKind::Bundle(_), PartKind::Bundle(_)] => {
+                !self.reading.flexible && !self.are_alternatives(a, b)
+            }
             _ => true,
         }
     }
@@ -83,20 +85,20 @@ impl Builder<'_> {
     fn part(&mut self, id: PartId, inherited: bool) -> Result<Vec<PartId>, String> {
         let (graph, part) = (self.graph, &self.request.parts[usize::from(id)]);
         let count = part.count.clone().check()?;
-        let (target, count) = match &part.what {
-            What::Group(Group::Either) => (Target::Group(Group::Slot), count),
-            What::Group(group) => (Target::Group(*group), count),
-            What::Resource(name) => {
+        let (target, count) = match &part.kind {
+            PartKind::Bundle(Bundle::Either) => (Target::Bundle(Bundle::Slot), count),
+            PartKind::Bundle(group) => (Target::Bundle(*group), count),
+            PartKind::Resource(name) => {
                 let Some(kind) = graph.kind(name) else { return Ok(self.rule_out(graph.lacks(name))) };
                 if inherited && part.exclusive == Some(false) {
                     return Ok(self.rule_out(format!("`{name}` cannot be shared inside a slot or an exclusive resource; drop `exclusive: false`")));
                 }
-                (Target::Kind(kind), in_steps(graph, kind, &count, part.unit.as_deref()))
+                (Target::Type(kind), in_steps(graph, kind, &count, part.unit.as_deref()))
             }
         };
         let exclusive = inherited
             || part.exclusive == Some(true)
-            || matches!(target, Target::Group(Group::Slot | Group::OnNode));
+            || matches!(target, Target::Bundle(Bundle::Slot | Bundle::OnNode));
         let variants = self.children(Some(id), exclusive)?;
         let level = |children| {
             let mut level = self.level(id, target, count.clone(), children)?;
@@ -122,7 +124,7 @@ impl Builder<'_> {
         let join = |set: Vec<PartId>| match set[..] {
             [_, .., last] => {
                 let Level { part, count, .. } = &self.levels[usize::from(last)];
-                let level = self.level(*part, Target::Group(Group::Either), count.clone(), set)?;
+                let level = self.level(*part, Target::Bundle(Bundle::Either), count.clone(), set)?;
                 self.push(level)
             }
             _ => Ok(set[0]),
@@ -132,7 +134,7 @@ impl Builder<'_> {
 
     fn are_alternatives(&self, a: PartId, b: PartId) -> bool {
         let [a, b] = [a, b].map(|id| &self.request.parts[usize::from(id)]);
-        [a, b].iter().all(|part| part.what == What::Group(Group::Slot))
+        [a, b].iter().all(|part| part.kind == PartKind::Bundle(Bundle::Slot))
             && (self.reading.flexible || (a.label.is_some() && a.label == b.label))
     }
 
@@ -143,15 +145,15 @@ impl Builder<'_> {
         count: Count,
         children: Vec<PartId>,
     ) -> Result<Level, String> {
-        if children.is_empty() && matches!(target, Target::Group(_)) {
+        if children.is_empty() && matches!(target, Target::Bundle(_)) {
             return Err("a slot needs resources in it".into());
         }
         let part = &self.request.parts[usize::from(id)];
         // Fluxion finds a slot beneath sockets only in a node that is taken whole; a cluster does so in any node.
         let parent = part.parent.map(|parent| &self.request.parts[usize::from(parent)]);
-        let skips = matches!(target, Target::Group(_))
-            && parent.is_some_and(|parent| match &parent.what {
-                What::Resource(kind) if kind == "node" => {
+        let skips = matches!(target, Target::Bundle(_))
+            && parent.is_some_and(|parent| match &parent.kind {
+                PartKind::Resource(kind) if kind == "node" => {
                     !self.reading.as_fluxion || self.reading.whole_nodes || parent.exclusive == Some(true)
                 }
                 _ => false,
@@ -166,7 +168,7 @@ impl Builder<'_> {
             exclusive: true,
             labelled: self.reading.as_fluxion && part.label.is_some(),
             whole: part.exclusive == Some(true),
-            seat: part.seat.is_some(),
+            is_task_slot: part.slot.is_some(),
             host_kinds: 0,
             options: Vec::new(),
             needs: SmallVec::new(),
@@ -189,31 +191,31 @@ impl Builder<'_> {
             level.children.iter().map(|&child| &self.levels[usize::from(child)]).collect();
         level.kinds = children.iter().fold(0, |kinds, child| kinds | child.kinds);
         match level.target {
-            Target::Kind(kind) => {
+            Target::Type(kind) => {
                 (level.in_hosts, level.weights) =
                     (graph.facts(kind).only_in_hosts, Weights::of_kind(graph.facts(kind)));
                 level.kinds |= kind.bit();
                 level.needs.extend(level.exclusive.then_some((kind, 1)));
             }
-            Target::Group(Group::Either) => {
+            Target::Bundle(Bundle::Either) => {
                 level.in_hosts = children.iter().all(|option| option.in_hosts);
                 level.weights = Weights::of_any(children.iter().map(|option| &option.weights));
                 level.options = children.iter().map(|option| option.host_kinds).collect();
                 level.host_kinds = level.options.iter().fold(0, |all, kinds| all | kinds);
             }
-            Target::Group(_) => {
+            Target::Bundle(_) => {
                 level.in_hosts = children.iter().any(|member| member.in_hosts);
                 level.weights =
                     Weights::of_all(children.iter().map(|member| (&member.weights, member.instances(graph))));
             }
         }
-        if level.target != Target::Group(Group::Either) {
+        if level.target != Target::Bundle(Bundle::Either) {
             level.members_overlap = overlap(children.iter().copied());
             children.iter().for_each(|child| level.include(graph, child));
         }
         // Each such slot searches its host again, so nesting them would multiply the work at every level.
-        let own_turns = level.target == Target::Group(Group::Either)
-            || (level.members_overlap && matches!(level.target, Target::Group(_)));
+        let own_turns = level.target == Target::Bundle(Bundle::Either)
+            || (level.members_overlap && matches!(level.target, Target::Bundle(_)));
         level.takes_turns = children.iter().any(|child| child.takes_turns);
         if own_turns && level.takes_turns {
             return Err("or-slots, and slots that name a type twice, cannot be nested in one another; use xor_slot, or merge the entries".into());
@@ -229,7 +231,7 @@ impl Level {
     /// The fewest and the most vertices or slots that can make up its count.
     pub(crate) fn instances(&self, graph: &Graph) -> (u64, u64) {
         match self.target {
-            Target::Kind(kind) => {
+            Target::Type(kind) => {
                 let facts = graph.facts(kind);
                 // A pool's smallest part is tiny, but a count cannot come from more pools than lie side by side.
                 let within_reach = if self.deep { u64::MAX } else { facts.most_siblings };
@@ -238,17 +240,17 @@ impl Level {
                     self.count.max.div_ceil(facts.smallest).min(within_reach),
                 )
             }
-            Target::Group(_) => (self.count.min, self.count.max),
+            Target::Bundle(_) => (self.count.min, self.count.max),
         }
     }
 
     fn include(&mut self, graph: &Graph, child: &Level) {
         let own = match child.target {
-            Target::Kind(kind) => Some(kind),
-            Target::Group(_) => None,
+            Target::Type(kind) => Some(kind),
+            Target::Bundle(_) => None,
         };
         if !child.deep && child.options.is_empty() {
-            self.host_kinds |= own.map_or(child.host_kinds, Kind::bit);
+            self.host_kinds |= own.map_or(child.host_kinds, ResourceType::bit);
         }
         for &(kind, amount) in &child.needs {
             // One large vertex may stand for many units of a count, and holds its children only once.
@@ -280,7 +282,7 @@ fn too_many() -> String {
 }
 
 /// Converts a count from the request's unit, or else the graph's, to the steps that sizes are in.
-fn in_steps(graph: &Graph, kind: Kind, count: &Count, unit: Option<&str>) -> Count {
+fn in_steps(graph: &Graph, kind: ResourceType, count: &Count, unit: Option<&str>) -> Count {
     let (times, over) = match (unit.and_then(units::unit_bytes), graph.step_bytes(kind)) {
         (Some(unit), Some(step)) => (unit, step),
         _ => (graph.steps_per_unit(kind), 1),

@@ -9,9 +9,9 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use self::build::Builder;
-use super::{Mixes, Policy, Weights};
-use crate::graph::{Graph, Kind, ShardId, VertexId};
-use crate::request::{Count, Group, HostSet, MAX_PARTS, PartId, Request, What};
+use super::{MatchPolicy, Mixes, Weights};
+use crate::graph::{Graph, ResourceType, ShardId, VertexId};
+use crate::request::{Bundle, Count, HostSet, MAX_PARTS, PartId, PartKind, Request};
 
 #[derive(Debug)]
 pub struct Shape {
@@ -24,7 +24,7 @@ pub struct Shape {
     /// Whether two parts could want the same vertex, so that a match must remember its own picks.
     pub(crate) overlapping: bool,
     /// The kinds of cores and of memory, if each core comes with its part of its node's memory.
-    pub(crate) memory_per_core: Option<(Kind, Kind)>,
+    pub(crate) memory_per_core: Option<(ResourceType, ResourceType)>,
     pub(crate) mixes: Mixes,
     allowed: Option<Allowed>,
 }
@@ -40,14 +40,14 @@ struct Allowed {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Target {
-    Kind(Kind),
+    Type(ResourceType),
     /// Here `Either` stands for or-slots: each instance is any one of its children.
-    Group(Group),
+    Bundle(Bundle),
 }
 
 /// How to read a request.
 #[derive(Clone, Copy, Debug, Default)]
-struct Reading {
+struct MatchOptions {
     /// Whether all sibling slots are or-slots. Otherwise only those with one label are.
     flexible: bool,
     /// Whether to answer as Fluxion does: note labels, and match no siblings that could want the same vertex.
@@ -73,13 +73,13 @@ pub(crate) struct Level {
     pub(crate) labelled: bool,
     /// Whether it also takes everything beneath it.
     pub(crate) whole: bool,
-    pub(crate) seat: bool,
+    pub(crate) is_task_slot: bool,
     /// The kinds that a group's host must have as direct children.
     pub(crate) host_kinds: u128,
     /// The same for each of its or-slots.
     options: Vec<u128>,
     /// The least that one instance takes for itself alone.
-    pub(crate) needs: SmallVec<[(Kind, u64); 4]>,
+    pub(crate) needs: SmallVec<[(ResourceType, u64); 4]>,
     /// Whether every instance uses a node.
     pub(crate) in_hosts: bool,
     /// Every kind at or beneath it, and whether two of its children share one.
@@ -95,13 +95,18 @@ impl Shape {
     pub(crate) fn new(
         graph: &Graph,
         request: Arc<Request>,
-        policy: Policy,
+        policy: MatchPolicy,
         flexible: bool,
     ) -> Result<Self, String> {
         Self::compile(
             graph,
             request,
-            Reading { flexible, as_fluxion: true, whole_nodes: policy.whole_nodes, ..Reading::default() },
+            MatchOptions {
+                flexible,
+                as_fluxion: true,
+                whole_nodes: policy.whole_nodes,
+                ..MatchOptions::default()
+            },
         )
     }
 
@@ -111,11 +116,11 @@ impl Shape {
         let named = request
             .parts
             .iter()
-            .any(|part| matches!(&part.what, What::Resource(kind) if kind == "storage_node"));
+            .any(|part| matches!(&part.kind, PartKind::Resource(kind) if kind == "storage_node"));
         Self::compile(
             graph,
             request,
-            Reading {
+            MatchOptions {
                 flexible: false,
                 as_fluxion: false,
                 whole_nodes: false,
@@ -125,7 +130,7 @@ impl Shape {
         )
     }
 
-    fn compile(graph: &Graph, request: Arc<Request>, reading: Reading) -> Result<Self, String> {
+    fn compile(graph: &Graph, request: Arc<Request>, reading: MatchOptions) -> Result<Self, String> {
         let in_order = (0..).zip(&request.parts).all(|(id, part)| part.parent < Some(id));
         if !(1..=MAX_PARTS).contains(&request.parts.len()) || !in_order {
             return Err(format!("a request must be a tree of between 1 and {MAX_PARTS} resource entries"));
@@ -143,7 +148,7 @@ impl Shape {
         let overlapping = variants.iter().any(|roots| roots.len() > 1)
             || levels
                 .iter()
-                .any(|level| level.members_overlap || level.target == Target::Group(Group::Either));
+                .any(|level| level.members_overlap || level.target == Target::Bundle(Bundle::Either));
         let constrained = reading.only_nodes || reading.no_outposts || !request.constraint.is_empty();
         let allowed = constrained.then(|| Allowed::new(graph, &request, reading)).transpose()?;
         let memory_per_core =
@@ -161,8 +166,8 @@ impl Shape {
         let level = self.level(part);
         // What is shared uses nothing up, but each instance still needs one of its own.
         let vertices = |level: &Level| match level.target {
-            Target::Kind(kind) => Some(totals[kind.index()]),
-            Target::Group(_) => None,
+            Target::Type(kind) => Some(totals[kind.index()]),
+            Target::Bundle(_) => None,
         };
         let members = level.children.iter().filter_map(|&child| vertices(self.level(child)));
         let amounts = level.needs.iter().map(|(kind, need)| free[kind.index()] / need);
@@ -193,7 +198,7 @@ impl Shape {
 }
 
 impl Allowed {
-    fn new(graph: &Graph, request: &Request, reading: Reading) -> Result<Self, String> {
+    fn new(graph: &Graph, request: &Request, reading: MatchOptions) -> Result<Self, String> {
         let mut hosts = request.constraint.hosts(graph)?;
         let mut shards = vec![false; graph.shards().len() + 1];
         if reading.only_nodes || reading.no_outposts {
@@ -215,11 +220,11 @@ impl Level {
         let link = graph.link(vertex);
         let has_members = link.child_kinds & self.host_kinds == self.host_kinds;
         match self.target {
-            Target::Kind(_) => false,
-            Target::Group(Group::Slot) => has_members,
-            Target::Group(Group::Either) => self.options.iter().any(|kinds| kinds & !link.child_kinds == 0),
-            Target::Group(Group::OnNode) => link.host == Some(vertex) && graph.is_node(vertex),
-            Target::Group(Group::InRack) => has_members && link.rack.is_some() && link.host.is_none(),
+            Target::Type(_) => false,
+            Target::Bundle(Bundle::Slot) => has_members,
+            Target::Bundle(Bundle::Either) => self.options.iter().any(|kinds| kinds & !link.child_kinds == 0),
+            Target::Bundle(Bundle::OnNode) => link.host == Some(vertex) && graph.is_node(vertex),
+            Target::Bundle(Bundle::InRack) => has_members && link.rack.is_some() && link.host.is_none(),
         }
     }
 

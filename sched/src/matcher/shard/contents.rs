@@ -2,15 +2,15 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::graph::{Graph, Hold};
+use crate::graph::{Graph, ResourceUnits};
 use crate::matcher::Shard;
-use crate::time::Term;
+use crate::time::Interval;
 
 /// Everything a shard knows, in a form that can be compared.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Contents {
-    bookings: Vec<(Hold, Term)>,
-    down: Vec<Hold>,
+    bookings: Vec<(ResourceUnits, Interval)>,
+    down: Vec<ResourceUnits>,
     free: Vec<u64>,
 }
 
@@ -18,10 +18,13 @@ impl Shard {
     pub fn contents(&self) -> Contents {
         let mut contents = Contents { free: self.free.clone(), ..Contents::default() };
         for (&vertex, cell) in self.graph.region(self.id).vertices.iter().zip(&self.cells) {
-            contents
-                .bookings
-                .extend(cell.timeline.spans().iter().map(|&(term, share)| (Hold { vertex, share }, term)));
-            contents.down.extend((cell.down != 0).then_some(Hold { vertex, share: cell.down }));
+            contents.bookings.extend(
+                cell.timeline
+                    .spans()
+                    .iter()
+                    .map(|&(interval, share)| (ResourceUnits { vertex, units: share }, interval)),
+            );
+            contents.down.extend((cell.down != 0).then_some(ResourceUnits { vertex, units: cell.down }));
         }
         contents.bookings.sort_unstable();
         contents
@@ -35,7 +38,7 @@ impl Contents {
             |vertex| if graph.contains(vertex) { graph.path(vertex) } else { "an unknown resource".into() };
         let only_in = |one: &Self, other: &Self| -> Vec<String> {
             let extra = one.bookings.iter().filter(|booking| other.bookings.binary_search(booking).is_err());
-            extra.map(|(hold, _)| path(hold.vertex)).collect()
+            extra.map(|(units, _)| path(units.vertex)).collect()
         };
         let leaked =
             only_in(actual, self).into_iter().map(|path| format!("{path} is booked, but no job holds it"));
@@ -46,8 +49,8 @@ impl Contents {
             .down
             .iter()
             .chain(&actual.down)
-            .filter(|hold| self.down.contains(hold) != actual.down.contains(hold));
-        found.extend(marks.map(|hold| format!("{} is marked up or down wrongly", path(hold.vertex))));
+            .filter(|units| self.down.contains(units) != actual.down.contains(units));
+        found.extend(marks.map(|units| format!("{} is marked up or down wrongly", path(units.vertex))));
         if found.is_empty() && self != actual {
             found.push("the free counts do not add up".into());
         }

@@ -9,11 +9,11 @@ use smallvec::SmallVec;
 
 pub use self::contents::Contents;
 use self::timeline::{Editor, Timeline};
-use crate::graph::{Form, Graph, Hold, ShardId, Vertex, VertexId};
-use crate::time::{Term, Timestamp, When};
+use crate::graph::{Graph, ResourceUnits, ShardId, Sharing, Vertex, VertexId};
+use crate::time::{Interval, StartTime, Timestamp};
 
 /// An amount of every kind.
-pub(crate) type Row = SmallVec<[u64; 8]>;
+pub(crate) type FreeCounts = SmallVec<[u64; 8]>;
 
 #[derive(Clone, Debug)]
 pub struct Shard {
@@ -49,16 +49,16 @@ impl Cell {
     /// Whether any of the vertex is free, and the share of it that counts as free: a branch must be idle.
     fn openness(&self, vertex: &Vertex) -> (bool, u64) {
         let open = vertex.without(vertex.without(vertex.everything(), self.held), self.down);
-        (open != 0, if vertex.form == Form::Branch && self.busy > 0 { 0 } else { open })
+        (open != 0, if vertex.sharing == Sharing::Branch && self.busy > 0 { 0 } else { open })
     }
 }
 
 /// One step that keeps a copy of a shard equal to the ledger's.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Change {
-    Booked(Vec<Hold>, Term),
-    Released(Vec<Hold>, Term),
-    Marked { what: Hold, down: bool },
+    Booked(Vec<ResourceUnits>, Interval),
+    Released(Vec<ResourceUnits>, Interval),
+    Marked { what: ResourceUnits, down: bool },
 }
 
 impl Shard {
@@ -72,7 +72,7 @@ impl Shard {
                 row: shard.free.len() as u32,
                 ..Cell::default()
             });
-            if graph[vertex].form == Form::Branch {
+            if graph[vertex].sharing == Sharing::Branch {
                 shard.free.extend(std::iter::repeat_n(0, width));
             }
         }
@@ -82,7 +82,7 @@ impl Shard {
             let parent = vertex.parent.filter(|&parent| graph.shard_of(parent) == shard.id);
             let above = parent.map_or(0, |parent| shard.cell(parent).row as usize);
             shard.free[above + vertex.kind.index()] += vertex.amount(own);
-            if is_open && vertex.form == Form::Branch {
+            if is_open && vertex.sharing == Sharing::Branch {
                 (0..width).for_each(|kind| shard.free[above + kind] += shard.free[row + kind]);
             }
         }
@@ -115,15 +115,15 @@ impl Shard {
     /// reservations. Siblings' changes go up through the counts above them together.
     fn update_each(
         &mut self,
-        holds: &[Hold],
+        resources: &[ResourceUnits],
         held: bool,
         step: i32,
         mut edit: impl FnMut(&Vertex, &mut Cell, u64) -> bool,
     ) {
-        let (mut effect, mut rest) = (Effect::default(), holds);
+        let (mut effect, mut rest) = (Effect::default(), resources);
         // Children come last, and so are met first: a whole node then takes one walk up.
         let mut pending: Option<VertexId> = None;
-        while let Some(&Hold { vertex: id, share }) = rest.split_off_last() {
+        while let Some(&ResourceUnits { vertex: id, units: share }) = rest.split_off_last() {
             let parent = self.parent(id);
             let absorbs = pending == Some(id);
             if !absorbs && pending != parent {
@@ -172,7 +172,7 @@ impl Shard {
         cell.busy = cell.busy.wrapping_add_signed(if absorbs { effect.busy } else { busy });
         cell.reserved = cell.reserved.wrapping_add_signed(if absorbs { effect.reserved } else { reserved });
         let (is_open, has) = cell.openness(vertex);
-        if vertex.form == Form::Branch {
+        if vertex.sharing == Sharing::Branch {
             let row = &mut self.free[cell.row as usize..][..self.graph.kinds().len()];
             if absorbs {
                 effect.amounts.iter().for_each(|&(kind, delta)| row[kind] = row[kind].wrapping_add(delta));
@@ -191,20 +191,20 @@ impl Shard {
         }
     }
 
-    pub(crate) fn book(&mut self, holds: &[Hold], term: Term) {
-        let held = term.start.is_none();
-        let mut editor = Editor::new(|timeline: &mut Timeline, share| timeline.insert((term, share)));
-        self.update_each(holds, held, 1, |vertex, cell, share| {
+    pub(crate) fn book(&mut self, resources: &[ResourceUnits], interval: Interval) {
+        let held = interval.start.is_none();
+        let mut editor = Editor::new(|timeline: &mut Timeline, share| timeline.insert((interval, share)));
+        self.update_each(resources, held, 1, |vertex, cell, share| {
             cell.held = vertex.with(cell.held, if held { share } else { 0 });
             editor.apply(&mut cell.timeline, share)
         });
     }
 
     /// Undoes [`Self::book`]. A hold that is not booked is ignored, so counts never go wrong.
-    pub(crate) fn release(&mut self, holds: &[Hold], term: Term) {
-        let held = term.start.is_none();
-        let mut editor = Editor::new(|timeline: &mut Timeline, share| timeline.remove((term, share)));
-        self.update_each(holds, held, -1, |vertex, cell, share| {
+    pub(crate) fn release(&mut self, resources: &[ResourceUnits], interval: Interval) {
+        let held = interval.start.is_none();
+        let mut editor = Editor::new(|timeline: &mut Timeline, share| timeline.remove((interval, share)));
+        self.update_each(resources, held, -1, |vertex, cell, share| {
             let was_booked = editor.apply(&mut cell.timeline, share);
             cell.held = vertex.without(cell.held, if held && was_booked { share } else { 0 });
             was_booked
@@ -214,20 +214,24 @@ impl Shard {
     /// Carries out the part of a change that falls in this shard.
     pub(crate) fn apply(&mut self, change: &Change) {
         match change {
-            Change::Booked(holds, term) => self.book(self.graph.in_shard(holds, self.id), *term),
-            Change::Released(holds, term) => self.release(self.graph.in_shard(holds, self.id), *term),
+            Change::Booked(resources, interval) => {
+                self.book(self.graph.in_shard(resources, self.id), *interval)
+            }
+            Change::Released(resources, interval) => {
+                self.release(self.graph.in_shard(resources, self.id), *interval)
+            }
             Change::Marked { what, down } => self.mark(*what, *down),
         }
     }
 
-    pub(crate) fn mark(&mut self, what: Hold, down: bool) {
+    pub(crate) fn mark(&mut self, what: ResourceUnits, down: bool) {
         self.update_each(&[what], true, 0, |_, cell, share| {
             cell.down = if down { cell.down | share } else { cell.down & !share };
             true
         });
     }
 
-    pub(crate) fn spans(&self, vertex: VertexId) -> &[(Term, u64)] {
+    pub(crate) fn spans(&self, vertex: VertexId) -> &[(Interval, u64)] {
         self.cell(vertex).timeline.spans()
     }
 
@@ -236,41 +240,41 @@ impl Shard {
     }
 
     /// The share of a vertex that is neither down nor booked at any time in a period.
-    pub(crate) fn available(&self, id: VertexId, when: When) -> u64 {
+    pub(crate) fn available(&self, id: VertexId, when: StartTime) -> u64 {
         let (vertex, cell) = (&self.graph[id], self.cell(id));
         match when {
-            When::Ever => vertex.everything(),
+            StartTime::Ever => vertex.everything(),
             _ => vertex.without(vertex.without(vertex.everything(), cell.down), self.booked(id, when)),
         }
     }
 
-    fn booked(&self, id: VertexId, when: When) -> u64 {
+    fn booked(&self, id: VertexId, when: StartTime) -> u64 {
         let (vertex, cell) = (&self.graph[id], self.cell(id));
         let (from, until) = match when {
-            When::Ever => return 0,
-            When::Now { .. } if cell.reserved == 0 => return cell.held,
-            When::Now { until } => (None, until),
-            When::Later { from, until } => (Some(from), until),
+            StartTime::Ever => return 0,
+            StartTime::Now { .. } if cell.reserved == 0 => return cell.held,
+            StartTime::Now { until } => (None, until),
+            StartTime::Later { from, until } => (Some(from), until),
         };
         let overlapping = || cell.timeline.during(from, until);
-        if vertex.form != Form::Pool || cell.reserved == 0 {
+        if vertex.sharing != Sharing::Pool || cell.reserved == 0 {
             return overlapping().fold(0, |used, (_, share)| vertex.with(used, *share));
         }
         // A pool's use peaks when the period or some span in it starts.
         let used_at = |time: Option<Timestamp>| {
             overlapping()
-                .filter(|(term, _)| term.start <= time && Some(term.end) > time)
+                .filter(|(interval, _)| interval.start <= time && Some(interval.end) > time)
                 .map(|(_, share)| share)
                 .sum()
         };
-        overlapping().map(|(term, _)| used_at(term.start.max(from))).max().unwrap_or(0)
+        overlapping().map(|(interval, _)| used_at(interval.start.max(from))).max().unwrap_or(0)
     }
 
     /// Whether nothing on or beneath a vertex, within this shard, is booked in a period.
-    pub(crate) fn is_idle(&self, vertex: VertexId, when: When) -> bool {
+    pub(crate) fn is_idle(&self, vertex: VertexId, when: StartTime) -> bool {
         let cell = self.cell(vertex);
         match when {
-            When::Now { .. } if cell.busy > 0 => false,
+            StartTime::Now { .. } if cell.busy > 0 => false,
             _ if cell.busy + cell.reserved == 0 => true,
             _ if self.booked(vertex, when) != 0 => false,
             _ if (cell.busy + cell.reserved) as usize == cell.timeline.spans().len() => true,
@@ -292,15 +296,15 @@ impl Shard {
     }
 
     /// Whether the shard has this vertex and the share is a part of it.
-    pub(crate) fn owns(&self, Hold { vertex, share }: Hold) -> bool {
+    pub(crate) fn owns(&self, ResourceUnits { vertex, units: share }: ResourceUnits) -> bool {
         self.has(vertex)
             && share != 0
             && self.graph[vertex].without(share, self.graph[vertex].everything()) == 0
     }
 
     /// Whether the share itself is there to be had, whatever the state of its ancestors and children.
-    pub(crate) fn has_room(&self, hold: Hold, when: When) -> bool {
-        self.graph[hold.vertex].without(hold.share, self.available(hold.vertex, when)) == 0
+    pub(crate) fn has_room(&self, units: ResourceUnits, when: StartTime) -> bool {
+        self.graph[units.vertex].without(units.units, self.available(units.vertex, when)) == 0
     }
 }
 
@@ -308,8 +312,8 @@ impl Change {
     /// The shards that this change concerns.
     pub fn shards(&self, graph: &Graph) -> Vec<ShardId> {
         match self {
-            Self::Booked(holds, _) | Self::Released(holds, _) => {
-                graph.by_shard(holds).map(|(shard, _)| shard).collect()
+            Self::Booked(resources, _) | Self::Released(resources, _) => {
+                graph.by_shard(resources).map(|(shard, _)| shard).collect()
             }
             Self::Marked { what, .. } => vec![graph.shard_of(what.vertex)],
         }

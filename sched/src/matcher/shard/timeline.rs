@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use crate::time::{Term, Timestamp};
+use crate::time::{Interval, Timestamp};
 
 /// A share, and when it is booked.
-pub(super) type Span = (Term, u64);
+pub(super) type Span = (Interval, u64);
 
 /// How many recent edits to look through: enough for the vertices of a node or two.
 const RECALLED: usize = 8;
@@ -31,12 +31,15 @@ impl Timeline {
 
     /// The spans that overlap a period. With no start, it also meets what is held past its end.
     pub(super) fn during(&self, from: Option<Timestamp>, until: Timestamp) -> impl Iterator<Item = &Span> {
-        let is_over = move |(term, _): &Span| Some(term.end) <= from;
+        let is_over = move |(interval, _): &Span| Some(interval.end) <= from;
         let spans = match self.0.as_deref() {
             Some(List { spans, overlapped: false }) => &spans[spans.partition_point(is_over)..],
             _ => self.spans(),
         };
-        spans.iter().take_while(move |(term, _)| term.start < Some(until)).filter(move |span| !is_over(span))
+        spans
+            .iter()
+            .take_while(move |(interval, _)| interval.start < Some(until))
+            .filter(move |span| !is_over(span))
     }
 
     fn is(&self, other: &Self) -> bool {
@@ -76,7 +79,7 @@ pub(super) struct Editor<F> {
 }
 
 struct Edit {
-    share: u64,
+    units: u64,
     before: Timeline,
     after: Timeline,
 }
@@ -92,14 +95,14 @@ impl<F: Fn(&mut Timeline, u64) -> bool> Editor<F> {
             return (self.edit)(timeline, share);
         }
         let mut recent = self.done.iter().rev().take(RECALLED);
-        if let Some(same) = recent.find(|done| done.share == share && done.before.is(timeline)) {
+        if let Some(same) = recent.find(|done| done.units == share && done.before.is(timeline)) {
             *timeline = same.after.clone();
             return true;
         }
         let before = timeline.clone();
         let changed = (self.edit)(timeline, share);
         if changed {
-            self.done.push(Edit { share, before, after: timeline.clone() });
+            self.done.push(Edit { units: share, before, after: timeline.clone() });
         }
         changed
     }
@@ -111,8 +114,8 @@ mod tests {
 
     use super::*;
 
-    fn any_term() -> impl Strategy<Value = Term> {
-        (prop::option::of(0..6u64), 1..3u64).prop_map(|(start, length)| Term {
+    fn any_term() -> impl Strategy<Value = Interval> {
+        (prop::option::of(0..6u64), 1..3u64).prop_map(|(start, length)| Interval {
             start: start.map(Timestamp),
             end: Timestamp(start.unwrap_or(0) + length),
         })
@@ -122,8 +125,8 @@ mod tests {
     fn timelines_that_are_edited_alike_share_a_list() {
         let mut timelines = vec![Timeline::default(); 3];
         for end in [1, 2] {
-            let term = Term::held_until(Timestamp(end));
-            let mut editor = Editor::new(|timeline: &mut Timeline, share| timeline.insert((term, share)));
+            let interval = Interval::held_until(Timestamp(end));
+            let mut editor = Editor::new(|timeline: &mut Timeline, share| timeline.insert((interval, share)));
             timelines
                 .iter_mut()
                 .zip([1, 2, 1])

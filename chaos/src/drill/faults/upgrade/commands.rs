@@ -9,8 +9,8 @@ use tokio::process::{Child, Command};
 
 use super::Release;
 use crate::checker::Order;
-use crate::drill::canary::Witness;
-use crate::drill::cluster::Stage;
+use crate::drill::canary::CanaryJob;
+use crate::drill::cluster::DrillCluster;
 use crate::drill::{until_true, within};
 
 /// Each task says when it begins, and when it has seen the file that ends it.
@@ -21,7 +21,7 @@ fn text(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes).trim().to_owned()
 }
 
-impl Stage<'_> {
+impl DrillCluster<'_> {
     pub(super) fn program(&self, release: Release) -> Result<&Path> {
         match release {
             Release::Old => self.older_program.as_deref().context("this drill needs --from"),
@@ -65,13 +65,13 @@ impl Stage<'_> {
         verb: &str,
         rest: &[&str],
     ) -> Result<Option<String>> {
-        let ticket = self.desk.ticket(Order { hold: true, ..Order::default() }, 0);
+        let ticket = self.submitter.ticket(Order { hold: true, ..Order::default() }, 0);
         let words = [&[verb, "--hold", "--name", &ticket.call.job.name], rest].concat();
         let printed = self.expect_success(release, &words).await?;
         let id: JobId = printed.parse().map_err(anyhow::Error::msg)?;
-        self.desk.note_answer(&ticket, id);
-        within("a job is canceled", self.desk.cancel(&ticket, id)).await?;
-        Ok(within("a job is shown", self.desk.job(id, State::Finished)).await?.comment)
+        self.submitter.note_answer(&ticket, id);
+        within("a job is canceled", self.submitter.cancel(&ticket, id)).await?;
+        Ok(within("a job is shown", self.submitter.job(id, State::Finished)).await?.comment)
     }
 
     /// The same for a script with Slurm's `--comment`.
@@ -80,9 +80,9 @@ impl Stage<'_> {
         self.kept_comment(release, "batch", &["slurm-script"]).await
     }
 
-    fn step(&self, release: Release, witness: &Witness, script: &str) -> Result<Child> {
+    fn step(&self, release: Release, canary: &CanaryJob, script: &str) -> Result<Child> {
         let mut command = self.command(release, &["run", "-N2", "sh", "-c", script])?;
-        Ok(command.env("BERTH_JOB_ID", witness.id.to_string()).spawn()?)
+        Ok(command.env("BERTH_JOB_ID", canary.id.to_string()).spawn()?)
     }
 
     fn step_beginnings(&self) -> usize {
@@ -90,18 +90,18 @@ impl Stage<'_> {
     }
 
     /// Has the old release begin a step on each of the long job's nodes.
-    pub(super) async fn begin_step(&self, witness: &Witness) -> Result<Child> {
-        let step = self.step(Release::Old, witness, STEP)?;
-        until_true("a step begins", async || Ok(self.step_beginnings() >= witness.nodes.len())).await?;
-        self.timeline.note(format!("a step runs in job {}", witness.id));
+    pub(super) async fn begin_step(&self, canary: &CanaryJob) -> Result<Child> {
+        let step = self.step(Release::Old, canary, STEP)?;
+        until_true("a step begins", async || Ok(self.step_beginnings() >= canary.nodes.len())).await?;
+        self.timeline.note(format!("a step runs in job {}", canary.id));
         Ok(step)
     }
 
     /// Ends that step, and has the new release run another in the same job.
-    pub(super) async fn end_step(&self, witness: &Witness, first: Child) -> Result<()> {
+    pub(super) async fn end_step(&self, canary: &CanaryJob, first: Child) -> Result<()> {
         std::fs::write(self.work.join("go-step"), "")?;
-        let second = self.step(Release::New, witness, r#"echo "ended $BERTH_NODE""#)?;
-        let mut expected = witness.nodes.each_ref().map(|node| format!("ended {}", node.name));
+        let second = self.step(Release::New, canary, r#"echo "ended $BERTH_NODE""#)?;
+        let mut expected = canary.nodes.each_ref().map(|node| format!("ended {}", node.name));
         expected.sort();
         for step in [first, second] {
             let output = within("a step ends", step.wait_with_output()).await?;

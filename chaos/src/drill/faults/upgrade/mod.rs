@@ -9,15 +9,15 @@ use berth_net::api::cluster::StepDown;
 use berth_net::api::events::{ListEvents, Start};
 use berth_net::api::servers::Audit;
 use berth_net::api::view::Status;
-use berth_net::{Fault, ServerId};
+use berth_net::{RpcError, ServerId};
 use berth_sched::job::State;
 use berth_sched::ledger::Position;
 use berth_sched::version::Version;
 use rustix::process::Signal;
 
 use super::SKEW_FILE;
-use crate::drill::canary::Witness;
-use crate::drill::cluster::{SERVERS, SNAPSHOT_EVERY, Stage, servers};
+use crate::drill::canary::CanaryJob;
+use crate::drill::cluster::{DrillCluster, SERVERS, SNAPSHOT_EVERY, servers};
 use crate::drill::{until, until_true, within};
 use crate::{Daemon, processes};
 
@@ -38,25 +38,25 @@ impl Release {
     }
 }
 
-pub(in crate::drill) async fn upgrade(stage: &Stage<'_>, witness: &Witness) -> Result<()> {
+pub(in crate::drill) async fn upgrade(stage: &DrillCluster<'_>, canary: &CanaryJob) -> Result<()> {
     let version = stage.status("a server answers", |status| status.format_version).await?;
     ensure!(version < Version::NEWEST, "--from names a release that has format version {version} already");
-    let step = stage.begin_step(witness).await?;
+    let step = stage.begin_step(canary).await?;
     let mut agents = Vec::from_iter(stage.nodes.iter().map(|node| Daemon::Agent(node.name.clone())));
     stage.rng().shuffle(&mut agents);
 
-    let first_new = mix_releases(stage, witness, &agents).await?;
+    let first_new = mix_releases(stage, canary, &agents).await?;
     stage.hand_over(first_new).await?;
     stage.install(&Daemon::Server(first_new), Release::Old).await?;
     for agent in &agents {
         stage.install(agent, Release::Old).await?;
     }
-    stage.check_service(witness).await?;
+    stage.check_service(canary).await?;
     stage.timeline.seen("every daemon is back on the old release");
 
-    roll_out(stage, witness, &agents).await?;
+    roll_out(stage, canary, &agents).await?;
     upgrade_through_a_takeover(stage).await?;
-    stage.check_service(witness).await?;
+    stage.check_service(canary).await?;
     let kept = [
         stage.kept_comment(Release::New, "submit", &COMMENT).await?,
         stage.kept_slurm_comment(Release::New).await?,
@@ -68,12 +68,12 @@ pub(in crate::drill) async fn upgrade(stage: &Stage<'_>, witness: &Witness) -> R
     stage.kept_slurm_comment(Release::Old).await?;
     stage.expect_success(Release::Old, &["jobs"]).await?;
     stage.timeline.seen("comments are kept, and the old release's commands still work");
-    stage.end_step(witness, step).await?;
-    await_old_supervisors(stage, witness, &agents).await
+    stage.end_step(canary, step).await?;
+    await_old_supervisors(stage, canary, &agents).await
 }
 
 /// Gives one server and every agent the new release, and has each release lead. Returns that server.
-async fn mix_releases(stage: &Stage<'_>, witness: &Witness, agents: &[Daemon]) -> Result<ServerId> {
+async fn mix_releases(stage: &DrillCluster<'_>, canary: &CanaryJob, agents: &[Daemon]) -> Result<ServerId> {
     let leader = stage.leader().await?;
     let mut followers = Vec::from_iter(SERVERS.into_iter().filter(|&id| id != leader));
     stage.rng().shuffle(&mut followers);
@@ -86,13 +86,13 @@ async fn mix_releases(stage: &Stage<'_>, witness: &Witness, agents: &[Daemon]) -
         }
         stage.expect_refusal(&UPGRADE, &format!("server {old}")).await?;
         stage.check_comments_wait().await?;
-        stage.check_service(witness).await?;
+        stage.check_service(canary).await?;
     }
     Ok(new)
 }
 
 /// Gives every server the new release, and then every agent.
-async fn roll_out(stage: &Stage<'_>, witness: &Witness, agents: &[Daemon]) -> Result<()> {
+async fn roll_out(stage: &DrillCluster<'_>, canary: &CanaryJob, agents: &[Daemon]) -> Result<()> {
     let mut servers = servers();
     stage.rng().shuffle(&mut servers);
     let (last, others) = agents.split_last().context("there are no agents")?;
@@ -105,10 +105,10 @@ async fn roll_out(stage: &Stage<'_>, witness: &Witness, agents: &[Daemon]) -> Re
     stage.status("the status names the last old agent", |status| names_it(status).then_some(())).await?;
     stage.install(last, Release::New).await?;
     stage.check_comments_wait().await?;
-    stage.check_service(witness).await
+    stage.check_service(canary).await
 }
 
-async fn upgrade_through_a_takeover(stage: &Stage<'_>) -> Result<()> {
+async fn upgrade_through_a_takeover(stage: &DrillCluster<'_>) -> Result<()> {
     let leader = stage.leader().await?;
     let command = stage.command(Release::New, &UPGRADE)?.spawn()?;
     let delay = stage.rng().u64(..LATEST_KILL);
@@ -139,21 +139,25 @@ async fn upgrade_through_a_takeover(stage: &Stage<'_>) -> Result<()> {
         .await
 }
 
-async fn await_old_supervisors(stage: &Stage<'_>, witness: &Witness, agents: &[Daemon]) -> Result<()> {
+async fn await_old_supervisors(
+    stage: &DrillCluster<'_>,
+    canary: &CanaryJob,
+    agents: &[Daemon],
+) -> Result<()> {
     let program = stage.program(Release::Old)?;
     // A supervisor has its agent's environment, in which this file's name is unique.
     let has_one = |agent: &Daemon| {
         processes::with_variable(SKEW_FILE, &stage.skew_file(agent)).any(|pid| processes::runs(pid, program))
     };
-    let hosts = witness.nodes.each_ref().map(|node| Daemon::Agent(node.name.clone()));
-    ensure!(hosts.iter().all(has_one), "job {} is not under the old release's supervisors", witness.id);
-    stage.dismiss(witness)?;
+    let hosts = canary.nodes.each_ref().map(|node| Daemon::Agent(node.name.clone()));
+    ensure!(hosts.iter().all(has_one), "job {} is not under the old release's supervisors", canary.id);
+    stage.dismiss(canary)?;
     until_true("the old supervisors have exited", async || Ok(!agents.iter().any(has_one))).await?;
     stage.timeline.seen("the old release's supervisors have exited, after their last jobs");
     Ok(())
 }
 
-impl Stage<'_> {
+impl DrillCluster<'_> {
     fn choose_release(&self, daemon: &Daemon, release: Release) {
         match release {
             Release::Old => self.older.borrow_mut().insert(daemon.clone()),
@@ -215,7 +219,7 @@ impl Stage<'_> {
     async fn leader_lacks_events_after(&self, index: u64) -> Result<bool> {
         let missed = ListEvents { start: Start::After(Position::end_of(index)), waits: false };
         let read = async { anyhow::Ok(self.client().call_patiently(&missed).await) };
-        Ok(matches!(within("its events are read", read).await?, Err(Fault::Refused(_))))
+        Ok(matches!(within("its events are read", read).await?, Err(RpcError::Refused(_))))
     }
 
     async fn check_comments_wait(&self) -> Result<()> {
@@ -228,19 +232,18 @@ impl Stage<'_> {
     }
 
     /// The long job runs, its request is still known, a new job runs, and every server has the same ledger.
-    async fn check_service(&self, witness: &Witness) -> Result<()> {
-        let retried = within("a request is retried", self.desk.send(&witness.ticket)).await?;
-        ensure!(retried == witness.id, "the request of job {} has made job {retried} too", witness.id);
-        let state = self.job(witness, State::Running).await?.state;
-        ensure!(state == State::Running, "job {} is {state}", witness.id);
+    async fn check_service(&self, canary: &CanaryJob) -> Result<()> {
+        let retried = within("a request is retried", self.submitter.send(&canary.ticket)).await?;
+        ensure!(retried == canary.id, "the request of job {} has made job {retried} too", canary.id);
+        let state = self.job(canary, State::Running).await?.state;
+        ensure!(state == State::Running, "job {} is {state}", canary.id);
         self.run_job(None).await?;
         let whole = async || {
             Ok(Some(self.client().call_patiently(&Audit).await?).filter(|audit| audit.skipped.is_empty()))
         };
         let audit = until("every daemon is audited", whole).await?;
         ensure!(audit.mismatches.is_empty(), "the audit is not clean: {}", audit.mismatches.join("; "));
-        self.timeline
-            .seen(format!("job {} runs on, a retry gets its id, and the audit is clean", witness.id));
+        self.timeline.seen(format!("job {} runs on, a retry gets its id, and the audit is clean", canary.id));
         Ok(())
     }
 }

@@ -15,11 +15,11 @@ use tokio::task::JoinSet;
 
 use super::hooks::Hook;
 use super::record::Found;
-use super::ssd::Share;
+use super::ssd::SsdDir;
 use super::supervisor_client::Connection;
-use super::{Node, Record, hooks, output, supervisor_client, watchdog};
-use crate::supervisor::wire::{Control, Plan};
-use crate::supervisor::{Owner, Pen};
+use super::{AgentContext, Record, hooks, output, supervisor_client, watchdog};
+use crate::supervisor::wire::{Control, LaunchSpec};
+use crate::supervisor::{Owner, ProcessTracker};
 
 pub(super) struct Worker {
     effects: mpsc::UnboundedSender<Effect>,
@@ -28,7 +28,12 @@ pub(super) struct Worker {
 
 impl Worker {
     /// `found` is for an attempt that an earlier agent recorded.
-    pub(super) fn spawn(node: Arc<Node>, attempt: Attempt, record: Record, found: Option<Found>) -> Self {
+    pub(super) fn spawn(
+        node: Arc<AgentContext>,
+        attempt: Attempt,
+        record: Record,
+        found: Option<Found>,
+    ) -> Self {
         let (effects, queue) = mpsc::unbounded_channel();
         let control = watch::Sender::default();
         let running = Running {
@@ -52,8 +57,8 @@ impl Worker {
                 control.stop = Some(stop.grace);
                 control.reason = stop.reason;
             }),
-            Effect::Steer(_, steering) => {
-                self.control.send_modify(|control| control.steering = Some(steering))
+            Effect::Control(_, controls) => {
+                self.control.send_modify(|control| control.controls = Some(controls))
             }
             effect => _ = self.effects.send(effect),
         }
@@ -61,13 +66,13 @@ impl Worker {
 }
 
 struct Running {
-    node: Arc<Node>,
+    node: Arc<AgentContext>,
     attempt: Attempt,
     record: Record,
     found: Option<Found>,
     control: watch::Receiver<Control>,
-    prepared: Option<(Connection, Plan)>,
-    receipt: Option<supervisor_client::Receipt>,
+    prepared: Option<(Connection, LaunchSpec)>,
+    receipt: Option<supervisor_client::ResultAck>,
     /// Whether this node set its SSD share up. An agent that has taken the attempt over cannot tell, and assumes so.
     is_keeper: bool,
 }
@@ -89,12 +94,12 @@ impl Running {
                 }
                 Effect::Start(_) => {
                     tracing::debug!("starting its tasks");
-                    if let Some((bytes, pen)) = self.share_bytes().zip(self.record.pen.clone()) {
+                    if let Some((bytes, tracker)) = self.share_bytes().zip(self.record.tracker.clone()) {
                         measuring.spawn(watchdog::watch_share(
                             self.node.clone(),
                             attempt,
                             bytes,
-                            pen,
+                            tracker,
                             self.is_keeper,
                         ));
                     }
@@ -116,9 +121,9 @@ impl Running {
                     continue;
                 }
                 Effect::Forget(_) => return self.forget(),
-                Effect::Stop(..) | Effect::Steer(..) | Effect::TearDown(_) => continue,
+                Effect::Stop(..) | Effect::Control(..) | Effect::TearDown(_) => continue,
             };
-            self.node.tell(input);
+            self.node.send(input);
         }
     }
 
@@ -225,7 +230,7 @@ impl Running {
     async fn prepare(&mut self, launch: Launch) -> Result<(), Failure> {
         let node = self.node.clone();
         let attempt = self.attempt;
-        self.is_keeper = launch.ssd.is_some_and(|ssd| ssd.keeper);
+        self.is_keeper = launch.ssd.is_some_and(|ssd| ssd.is_setup_node);
         if let Some(grace) = launch.lease {
             node.holder.begin(attempt, grace, node.leases.last_renewal());
         }
@@ -235,7 +240,7 @@ impl Running {
             self.clean().await.map_err(Failure::Prolog)?;
         }
         self.record.supervisor = node.supervisors.current();
-        let share = launch.ssd.map(|ssd| Share::of(&node, attempt).map(|share| (ssd, share))).transpose();
+        let share = launch.ssd.map(|ssd| SsdDir::of(&node, attempt).map(|share| (ssd, share))).transpose();
         let own = [("NODELIST", launch.nodelist.clone()), ("UID", launch.user.0.to_string())];
         let storage = share.iter().flatten().flat_map(|(ssd, share)| share.variables(ssd.bytes));
         let array = launch
@@ -243,14 +248,15 @@ impl Running {
             .iter()
             .flat_map(|own| [("ARRAY_ID", own.array.to_string()), ("ARRAY_INDEX", own.index.to_string())]);
         self.record.variables = hooks::variables(&node, attempt, own.into_iter().chain(storage).chain(array));
-        let limits = node.machine.limits(&launch.slice, node.config.jobs.max_processes);
-        let pen = Pen::new(&node.hierarchies, attempt, &limits, launch.lease.is_some());
-        self.record.pen = Some(pen.clone());
+        let limits = node.machine.limits(&launch.resources, node.config.jobs.max_processes);
+        let tracker = ProcessTracker::new(&node.hierarchies, attempt, &limits, launch.lease.is_some());
+        self.record.tracker = Some(tracker.clone());
         let cannot = |what: &'static str| move |error| Failure::Launch(format!("cannot {what}: {error}"));
         let recorded = async { node.spool.save(attempt, &self.record).and(node.spool.sync().await) };
         recorded.await.map_err(cannot("record the job"))?;
-        pen.cgroup.create(&limits).map_err(cannot("make the job's cgroup"))?;
-        let is_fenced = pen.cgroup.bar(&limits.barred).map_err(cannot("fence off the other GPUs"))?;
+        tracker.cgroup.create(&limits).map_err(cannot("make the job's cgroup"))?;
+        let is_fenced =
+            tracker.cgroup.deny_devices(&limits.barred).map_err(cannot("fence off the other GPUs"))?;
         let user = launch.user;
         let group = launch.environment.inherited.group;
         let owner = match Owner::own(user, group) {
@@ -258,7 +264,7 @@ impl Running {
             None => self.unless_stopped(move || Owner::other(user, group)).await?,
         };
 
-        if let Some((_, share)) = share.map_err(Failure::Launch)?.filter(|(ssd, _)| ssd.keeper) {
+        if let Some((_, share)) = share.map_err(Failure::Launch)?.filter(|(ssd, _)| ssd.is_setup_node) {
             share.check_not_gone().map_err(Failure::Job)?;
             self.hook("ssd_setup", node.config.hooks.ssd_setup.clone(), self.stopped())
                 .await
@@ -280,23 +286,23 @@ impl Running {
             () = self.stopped() => return Err(Failure::Stopped),
         };
         if !launch.environment.script.is_empty() {
-            pen.store_script(&launch.environment.script, &owner).map_err(cannot("store the script"))?;
+            tracker.store_script(&launch.environment.script, &owner).map_err(cannot("store the script"))?;
         }
         let variables = self
             .record
             .variables
             .iter()
             .cloned()
-            .chain(node.machine.gpu_variables(&launch.slice, is_fenced))
+            .chain(node.machine.gpu_variables(&launch.resources, is_fenced))
             .collect();
         let Jobs { kill_wait, kill_timeout, .. } = node.config.jobs;
-        let plan = Plan {
+        let plan = LaunchSpec {
             attempt,
             launch,
             owner,
             variables,
             output,
-            pen,
+            tracker,
             kill_wait,
             kill_timeout,
             result: node.spool.result_path(attempt),

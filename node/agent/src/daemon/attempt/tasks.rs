@@ -12,7 +12,7 @@ use super::Running;
 use crate::daemon::spool::report_unreadable;
 use crate::daemon::supervisor_client::Connection;
 use crate::daemon::{barriers, supervisor_client};
-use crate::supervisor::wire::{Opening, Plan, Status};
+use crate::supervisor::wire::{FirstMessage, LaunchSpec, Status};
 
 impl Running {
     /// Starts the tasks, or takes over those that an earlier agent started. Returns once every process is gone.
@@ -25,7 +25,7 @@ impl Running {
                 if !self.save() {
                     return self.give_up(Abort::failed(Cause::LaunchFailed, "cannot record the job")).await;
                 }
-                self.attend(connection, Some(Box::new(plan))).await
+                self.attach(connection, Some(Box::new(plan))).await
             }
             None => self.take_over().await,
         };
@@ -39,10 +39,10 @@ impl Running {
             Err(error) => return self.give_up(self.loss(Some(&error.to_string()))).await,
         };
         self.record.groups.clear();
-        self.record.pen = None;
+        self.record.tracker = None;
         self.record.is_stuck = last.is_stuck;
         if let Some(abort) = last.abort {
-            self.node.tell(Input::Abort(self.attempt, abort));
+            self.node.send(Input::Abort(self.attempt, abort));
         }
         let (code, used) = last.ended.unwrap_or_default();
         Input::Ended(self.attempt, code, used)
@@ -57,7 +57,7 @@ impl Running {
         for id in candidates {
             let Ok(connection) = self.node.supervisors.connect(&id).await else { continue };
             self.record.supervisor = id;
-            match self.attend(connection, None).await {
+            match self.attach(connection, None).await {
                 Err(error) if !is_undecodable(&error) => {}
                 heard => return heard,
             }
@@ -66,24 +66,24 @@ impl Running {
     }
 
     /// Returns the last status. It fails if the supervisor does not have the attempt, or goes.
-    async fn attend(&mut self, connection: Connection, plan: Option<Box<Plan>>) -> io::Result<Status> {
+    async fn attach(&mut self, connection: Connection, plan: Option<Box<LaunchSpec>>) -> io::Result<Status> {
         let node = self.node.clone();
         let attempt = self.attempt;
         let control = self.control.clone();
         node.supervisors.set_host(attempt, self.record.supervisor.clone());
         if let Some(nodelist) = self.variable("BERTH_NODELIST") {
-            node.hub.open(attempt, &node.name, nodelist);
+            node.barriers.open(attempt, &node.name, nodelist);
         }
         // Dropping a set cancels its relay.
         let mut relays = BTreeMap::<_, JoinSet<()>>::new();
         let hear = |status: &Status| {
             if let Some(abort) = &status.abort {
-                node.tell(Input::Abort(attempt, abort.clone()));
+                node.send(Input::Abort(attempt, abort.clone()));
             }
-            relays.retain(|&key, _| status.fences.iter().any(|fence| (fence.gang, fence.round) == key));
-            for fence in &status.fences {
-                let relay = || barriers::relay(node.clone(), attempt, fence.clone(), self.control.clone());
-                relays.entry((fence.gang, fence.round)).or_insert_with(|| JoinSet::from_iter([relay()]));
+            relays.retain(|&key, _| status.fences.iter().any(|barrier| (barrier.gang, barrier.round) == key));
+            for barrier in &status.fences {
+                let relay = || barriers::relay(node.clone(), attempt, barrier.clone(), self.control.clone());
+                relays.entry((barrier.gang, barrier.round)).or_insert_with(|| JoinSet::from_iter([relay()]));
             }
             if self.record.groups.len() != status.groups.len() {
                 self.record.groups.clone_from(&status.groups);
@@ -91,7 +91,7 @@ impl Running {
             }
         };
         let (last, receipt) =
-            supervisor_client::attend(connection, Opening::Attend(attempt, plan), control, hear).await?;
+            supervisor_client::attach(connection, FirstMessage::Attach(attempt, plan), control, hear).await?;
         self.receipt = Some(receipt);
         Ok(last)
     }
@@ -116,7 +116,7 @@ impl Running {
 
     async fn give_up(&mut self, abort: Abort) -> Input {
         self.record.kill(self.node.config.jobs.kill_timeout).await;
-        self.node.tell(Input::Abort(self.attempt, abort));
+        self.node.send(Input::Abort(self.attempt, abort));
         Input::Ended(self.attempt, None, None)
     }
 }

@@ -6,8 +6,8 @@ use std::time::Duration;
 use berth_net::api::overview::{Counts, ShowOverview};
 use berth_net::api::servers::Probe;
 use berth_net::api::view::Status;
-use berth_net::config::{Config, Member};
-use berth_net::{Client, Credentials, Endpoint, Fault};
+use berth_net::config::{Config, ServerAddress};
+use berth_net::{Client, Credentials, Endpoint, RpcError};
 
 use super::Report;
 use crate::cli::common::upgrade;
@@ -83,35 +83,39 @@ fn format_version(status: &Status, report: &mut Report) {
 }
 
 /// Returns the server's release.
-async fn probe(client: &Client, Member { id, address }: &Member, report: &mut Report) -> Option<String> {
+async fn probe(
+    client: &Client,
+    ServerAddress { id, address }: &ServerAddress,
+    report: &mut Report,
+) -> Option<String> {
     let (peer, probe) = (client.dialer().server(address), Probe { await_term_after: None });
     let timed = async {
         // The first call also shakes hands.
         peer.call(&probe, PATIENCE).await?;
-        Ok::<_, Fault>((berth_net::now().0, peer.call(&probe, PATIENCE).await?, berth_net::now().0))
+        Ok::<_, RpcError>((berth_net::now().0, peer.call(&probe, PATIENCE).await?, berth_net::now().0))
     };
-    let (sent, standing, back) = match timed.await {
+    let (sent, status, back) = match timed.await {
         Ok(answer) => answer,
-        Err(fault) => {
+        Err(error) => {
             let fix =
-                if fault.is_final() { IF_REFUSED } else { "start it, and let UDP through to that port" };
-            report.fail("server", format_args!("{id}: {fault}"), fix);
+                if error.is_final() { IF_REFUSED } else { "start it, and let UDP through to that port" };
+            report.fail("server", format_args!("{id}: {error}"), fix);
             return None;
         }
     };
-    match standing.trouble {
+    match status.trouble {
         Some(trouble) => report.fail("server", format_args!("{id}: {trouble}"), "see docs/runbook.md"),
         None => {
             report.ok("server", format_args!("{id} answers at {address} in {} ms", back.saturating_sub(sent)))
         }
     }
     // Its time was read between the two.
-    let skew = sent.saturating_sub(standing.now.0).max(standing.now.0.saturating_sub(back));
+    let skew = sent.saturating_sub(status.now.0).max(status.now.0.saturating_sub(back));
     let detail = format!("server {id} differs from this host by {skew} ms");
     if skew > MOST_SKEW {
         report.warn("clock", detail, "run chrony or another NTP client on both")
     } else {
         report.ok("clock", detail)
     }
-    Some(standing.version)
+    Some(status.version)
 }

@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use berth_agent::daemon::{Machine, UNREADABLE, check_storage};
+use berth_agent::daemon::{LocalHardware, UNREADABLE, check_storage};
 use berth_agent::supervisor::Hierarchies;
 use berth_net::config::Config;
 use berth_net::daemon::resolve;
@@ -66,13 +66,13 @@ pub(super) fn examine(config: &Config, report: &mut Report) -> Option<Route> {
     }
     let is_direct =
         config.data_dir.is_some() || config.socket.is_none() || *credentials.role() == Role::Admin;
-    (!credentials.badge().has_expired()).then_some(if is_direct { Route::Direct } else { Route::Socket })
+    (!credentials.identity().has_expired()).then_some(if is_direct { Route::Direct } else { Route::Socket })
 }
 
 fn certificate(config: &Config, credentials: &Credentials, report: &mut Report) {
-    let (badge, role) = (credentials.badge(), credentials.role());
-    match badge.time_left() {
-        _ if badge.has_expired() => {
+    let (identity, role) = (credentials.identity(), credentials.role());
+    match identity.time_left() {
+        _ if identity.has_expired() => {
             report.fail(
                 "certificate",
                 format_args!("that of {role} has expired"),
@@ -182,7 +182,7 @@ fn agent(config: &Config, report: &mut Report) {
         }
     }
 
-    let has_gpus = Machine::find(config.nodes.gpu_devices.clone()).hardware().gpus > 0;
+    let has_gpus = LocalHardware::find(config.nodes.gpu_devices.clone()).hardware().gpus > 0;
     let fix = "run the agent as root, with berth-agent.service; its log says what it has there";
     let found = match Hierarchies::find(config.job_cgroup.as_deref()) {
         Ok(found) => found,

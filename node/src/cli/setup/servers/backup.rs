@@ -9,8 +9,8 @@ use anyhow::{Context, Result, bail, ensure};
 use berth_net::api::cluster::{Backup, Piece};
 use berth_net::api::servers::Probe;
 use berth_net::config::Config;
-use berth_net::{Client, Credentials, Dialer, Endpoint, Fault, KnownServers, Role, ServerId};
-use berth_raft::Seed;
+use berth_net::{Client, Credentials, Dialer, Endpoint, KnownServers, Role, RpcError, ServerId};
+use berth_raft::RestorePlan;
 use berth_sched::job::JobId;
 use berth_sched::ledger::{Ledger, Restore};
 use clap::Args;
@@ -72,13 +72,14 @@ fn contents(ledger: &Ledger) -> String {
 pub(super) async fn restore(config: &Path, backup: &Path, choices: Choices) -> Result<()> {
     let file = File::open(backup).with_context(|| format!("cannot read {}", backup.display()))?;
     let (daemon, id) = take_over(config)?;
-    let seed = Seed::from_backup(id, &daemon.context.dir, &daemon.context.config, BufReader::new(file));
-    plant(seed.with_context(|| format!("cannot restore {}", backup.display()))?, &daemon, id, choices).await
+    let seed =
+        RestorePlan::from_backup(id, &daemon.context.dir, &daemon.context.config, BufReader::new(file));
+    install(seed.with_context(|| format!("cannot restore {}", backup.display()))?, &daemon, id, choices).await
 }
 
 pub(super) async fn recover(config: &Path, choices: Choices, is_confirmed: bool) -> Result<()> {
     let (daemon, id) = take_over(config)?;
-    let seed = Seed::from_survivor(id, &daemon.context.dir, &daemon.context.config)
+    let seed = RestorePlan::from_survivor(id, &daemon.context.dir, &daemon.context.config)
         .await
         .context("cannot recover")?;
     let (term, index) = seed.position();
@@ -89,7 +90,7 @@ pub(super) async fn recover(config: &Path, choices: Choices, is_confirmed: bool)
          with their data; confirm with --yes",
         contents(seed.ledger())
     );
-    plant(seed, &daemon, id, choices).await
+    install(seed, &daemon, id, choices).await
 }
 
 /// Locks a stopped server's directory, as the server would.
@@ -104,23 +105,24 @@ fn take_over(config: &Path) -> Result<(Daemon, ServerId)> {
     Ok((Daemon::start(config, &[])?, id))
 }
 
-async fn plant(seed: Seed, daemon: &Daemon, id: ServerId, choices: Choices) -> Result<()> {
+async fn install(seed: RestorePlan, daemon: &Daemon, id: ServerId, choices: Choices) -> Result<()> {
     let endpoint = Endpoint::outgoing(&daemon.context.credentials)?;
     let known = KnownServers::of(&daemon.context.config).get();
     let listed = known.iter().map(|server| (server.id, &*server.address));
     let servers: BTreeMap<_, _> = seed.members().chain(listed).map(|(id, address)| (address, id)).collect();
     let check_silent = async |(address, id): (&str, ServerId)| {
-        let answer = endpoint.server(address).call(&Probe { await_term_after: None }, 3 * Probe::HOLD).await;
+        let answer =
+            endpoint.server(address).call(&Probe { await_term_after: None }, 3 * Probe::POLL_TIMEOUT).await;
         // A refusal is an answer too: it is what a removed server gets.
         let is_silent =
-            answer.is_err_and(|fault| matches!(fault, Fault::Unavailable(_) | Fault::Untrusted(_)));
+            answer.is_err_and(|error| matches!(error, RpcError::Unavailable(_) | RpcError::Untrusted(_)));
         ensure!(is_silent, "server {id} is running at {address}; stop every server first");
         Ok(())
     };
     join_all(servers.into_iter().map(check_silent)).await.into_iter().collect::<Result<()>>()?;
 
     let choices = Restore { next_job: choices.next_job_id.map(JobId), run_pending: choices.run_pending };
-    let restored = seed.plant(choices).await.context("cannot start a new incarnation")?;
+    let restored = seed.install(choices).await.context("cannot start a new incarnation")?;
     say(format_args!(
         "server {id} is now the only server: start it, and let others join it. Job ids go on from {}. \
          {} jobs were running, and go on if their nodes still have them. {} that had not started are held.",

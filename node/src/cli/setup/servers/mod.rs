@@ -15,7 +15,7 @@ use crate::cli::common::{print, upgrade};
 use crate::daemon::block_on;
 
 #[derive(Subcommand)]
-pub(crate) enum GroupCommand {
+pub(crate) enum ServersCommand {
     /// Hand the lead to another server
     StepDown {
         /// The successor [default: the most up-to-date voter]
@@ -48,7 +48,7 @@ pub(crate) enum GroupCommand {
     },
 }
 
-impl GroupCommand {
+impl ServersCommand {
     pub(crate) fn run(self, config: &Path) -> Result<ExitCode> {
         let done = |result: Result<()>| result.map(|()| ExitCode::SUCCESS);
         match self {

@@ -10,7 +10,7 @@ use berth_net::Client;
 use berth_net::api::control::Action;
 use berth_net::api::jobs::{ListJobs, ShowJob, Submit};
 use berth_net::api::resources::ListNodes;
-use berth_net::api::servers::{Census, Cost, ShowCost, TakeCensus};
+use berth_net::api::servers::{CountJobs, JobCounts, ProcessStats, ShowProcessStats};
 use berth_sched::job::{JobId, Outcome};
 use berth_sched::ledger::Listing;
 use berth_sched::policy::QueueEdit;
@@ -65,7 +65,7 @@ pub(super) struct Run<'a> {
 /// The servers at one moment.
 pub(super) struct Reading {
     term: u64,
-    costs: Vec<Cost>,
+    costs: Vec<ProcessStats>,
 }
 
 impl Run<'_> {
@@ -91,7 +91,7 @@ impl Run<'_> {
         let status = self.client.status().await?;
         let peers =
             Vec::from_iter(status.servers.iter().map(|server| self.client.dialer().server(&server.address)));
-        let costs = join_all(peers.iter().map(|peer| peer.call(&ShowCost, COST_TIMEOUT))).await;
+        let costs = join_all(peers.iter().map(|peer| peer.call(&ShowProcessStats, COST_TIMEOUT))).await;
         Ok(Reading { term: status.term.unwrap_or(0), costs: costs.into_iter().flatten().collect() })
     }
 
@@ -99,7 +99,7 @@ impl Run<'_> {
     pub(super) async fn figures(&self, measure: Measure, jobs: u64, before: Reading) -> Result<Figures> {
         let after = self.read().await?;
         let cpu = |reading: &Reading| reading.costs.iter().map(|cost| cost.cpu).sum::<Duration>();
-        let most = |of: fn(&Cost) -> u64| after.costs.iter().map(of).max().unwrap_or(0) >> 20;
+        let most = |of: fn(&ProcessStats) -> u64| after.costs.iter().map(of).max().unwrap_or(0) >> 20;
         let spent = cpu(&after).saturating_sub(cpu(&before)).as_secs_f64() * 1e6;
         Ok(Figures {
             memory_mib: Some(Memory { last: most(|cost| cost.memory), peak: most(|cost| cost.peak_memory) }),
@@ -127,8 +127,8 @@ impl Run<'_> {
         Ok(())
     }
 
-    pub(super) async fn census(&self) -> Result<Census> {
-        Ok(self.client.call_patiently(&TakeCensus).await?)
+    pub(super) async fn census(&self) -> Result<JobCounts> {
+        Ok(self.client.call_patiently(&CountJobs).await?)
     }
 
     pub(super) async fn await_holding(&self, jobs: u64) -> Result<()> {
@@ -225,7 +225,7 @@ impl Run<'_> {
         };
         let load =
             stream::iter(mix.iter().cycle()).map(submit).buffer_unordered(SUBMITTERS).try_collect::<()>();
-        let finished = |census: Census| census.submitted - census.active;
+        let finished = |counts: JobCounts| counts.submitted - counts.active;
         let (before, first, began) = (self.read().await?, finished(self.census().await?), Instant::now());
         let count = async {
             let mut done = 0;

@@ -9,7 +9,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use berth_chaos::{Blueprint, LocalCluster};
+use berth_chaos::{ClusterSpec, LocalCluster};
 use berth_net::Client;
 use berth_net::config::{Config, Setting};
 use berth_sched::text::units::parse_duration;
@@ -142,9 +142,9 @@ impl Bench {
 
     fn start(&self) -> Result<LocalCluster> {
         let (resources, settings) = (self.machine.uniform().to_toml().into_bytes(), self.settings.clone());
-        let blueprint =
-            Blueprint { servers: self.servers, resources, settings, is_simulated: self.simulated };
-        LocalCluster::start(&std::env::current_exe()?, None, &blueprint)
+        let cluster_spec =
+            ClusterSpec { servers: self.servers, resources, settings, is_simulated: self.simulated };
+        LocalCluster::start(&std::env::current_exe()?, None, &cluster_spec)
     }
 
     async fn measure(

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use berth_net::api::control::Action;
 use berth_net::api::jobs::Submit;
 use berth_net::api::resources::{ListNodes, ListResources};
-use berth_sched::ledger::{Selection, Verb};
+use berth_sched::ledger::{JobAction, Selection};
 use berth_sched::request::Flags;
 use tokio::time::sleep;
 
@@ -28,7 +28,7 @@ impl Run<'_> {
         self.await_holding(count).await?;
         self.stage("canceling", count);
         let (began, mut times) = (Instant::now(), Vec::new());
-        control(&self.client, Action::Jobs(Selection::All, Verb::Cancel)).await?;
+        control(&self.client, Action::Jobs(Selection::All, JobAction::Cancel)).await?;
         loop {
             let submitted = Instant::now();
             self.complete(self.submit(&self.trivial()).await?).await?;

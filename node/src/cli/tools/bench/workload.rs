@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use berth_net::api::jobs::{DryRun, Resources, Submission, Submit};
-use berth_net::{Client, Fault};
+use berth_net::{Client, RpcError};
 use berth_sched::job::Output;
 use berth_sched::request::Flags;
 use berth_sched::text::units::GIB;
@@ -55,8 +55,8 @@ pub(super) async fn mix(client: &Client, queue: Option<&str>) -> Result<Vec<Subm
         match client.call(&DryRun { user: call.user, job: call.job.clone() }).await {
             // Each shape is spread evenly over the round.
             Ok(_) => all.extend((0..share).map(|turn| ((2 * turn + 1) * 1000 / share, call.clone()))),
-            Err(Fault::Refused(why)) => refusal = why,
-            Err(fault) => return Err(fault.into()),
+            Err(RpcError::Refused(why)) => refusal = why,
+            Err(error) => return Err(error.into()),
         }
     }
     ensure!(!all.is_empty(), refusal);

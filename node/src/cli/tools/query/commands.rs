@@ -6,12 +6,12 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Error, Result, anyhow, bail, ensure};
-use berth_sched::formats::graph::Reading;
+use berth_sched::formats::graph::ReadOptions;
 use berth_sched::query::{Answer, Listing, Mode, Session};
 use berth_sched::time::Timestamp;
 use berth_server::graph_file::read_inventory;
 
-use super::jobspec_cache::Wishes;
+use super::jobspec_cache::JobspecCache;
 use super::line_reader;
 use super::printer::Printer;
 use crate::cli::common::files::{MAX_GRAPH_MIB, read_file};
@@ -37,8 +37,8 @@ help|h                               quit|q
 
 pub(super) struct Shell {
     session: Session,
-    reading: Reading,
-    wishes: Wishes,
+    reading: ReadOptions,
+    jobspecs: JobspecCache,
     out: Printer,
 }
 
@@ -57,13 +57,18 @@ fn listing(format: &str, file: &str) -> Result<Listing> {
 }
 
 impl Shell {
-    pub(super) fn new(session: Session, reading: Reading, out: Printer) -> Self {
-        Self { session, reading: Reading { format: None, ..reading }, wishes: Wishes::default(), out }
+    pub(super) fn new(session: Session, reading: ReadOptions, out: Printer) -> Self {
+        Self {
+            session,
+            reading: ReadOptions { format: None, ..reading },
+            jobspecs: JobspecCache::default(),
+            out,
+        }
     }
 
     /// Answers are written in bulk, but always before waiting for more input.
     pub(super) fn await_input(&mut self) -> io::Result<()> {
-        self.wishes.next_turn();
+        self.jobspecs.next_turn();
         self.out.start()
     }
 
@@ -163,7 +168,7 @@ impl Shell {
 
     fn change_graph(&mut self, words: &[&str]) -> Result<()> {
         let (session, out) = (&mut self.session, &mut self.out);
-        self.wishes.clear();
+        self.jobspecs.clear();
         match *words {
             ["set-property", path, setting] => {
                 match setting.split_once('=').filter(|(name, value)| !name.is_empty() && !value.is_empty()) {
@@ -195,7 +200,7 @@ impl Shell {
             "without_allocating_future" => (true, false, true),
             _ => bail!("cannot match by `{how}`; `help` lists the ways"),
         };
-        let wish = match self.wishes.get(&mut self.session, file)? {
+        let wish = match self.jobspecs.get(&mut self.session, file)? {
             Ok(wish) => wish,
             Err(mistake) => {
                 match how {

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use berth_sched::formats::jobspec::Jobspec;
-use berth_sched::query::{Session, Wish};
+use berth_sched::query::{CompiledJobspec, Session};
 use berth_sched::text::ParseError;
 
 use crate::cli::common::files::{MAX_JOBSPEC_MIB, read_file};
@@ -13,7 +13,7 @@ use crate::cli::common::files::{MAX_JOBSPEC_MIB, read_file};
 const CAPACITY: usize = 1024;
 
 #[derive(Default)]
-pub(super) struct Wishes {
+pub(super) struct JobspecCache {
     by_path: HashMap<String, Known>,
     /// Counts the times that the program has read more input.
     turn: u64,
@@ -21,12 +21,12 @@ pub(super) struct Wishes {
 
 struct Known {
     contents: Vec<u8>,
-    wish: Result<Wish, ParseError>,
+    wish: Result<CompiledJobspec, ParseError>,
     /// The last turn in which the file was read.
     checked: u64,
 }
 
-impl Wishes {
+impl JobspecCache {
     /// A change that must count for a command comes before that command is sent, so once a turn is enough to look.
     pub(super) fn next_turn(&mut self) {
         self.turn += 1;
@@ -38,7 +38,11 @@ impl Wishes {
     }
 
     /// Fails if the file cannot be read. The inner result is what it holds.
-    pub(super) fn get(&mut self, session: &mut Session, path: &str) -> Result<Result<Wish, ParseError>> {
+    pub(super) fn get(
+        &mut self,
+        session: &mut Session,
+        path: &str,
+    ) -> Result<Result<CompiledJobspec, ParseError>> {
         let known = self.by_path.get_mut(path);
         if let Some(known) = known.as_ref().filter(|known| known.checked == self.turn) {
             return Ok(known.wish.clone());

@@ -5,13 +5,13 @@ use std::io::{BufRead, BufReader, Read};
 
 const INPUT_BYTES: usize = 1 << 16;
 
-pub(super) struct Script<R> {
+pub(super) struct LineReader<R> {
     input: BufReader<R>,
     /// What has come since the last line's end.
     pending: Vec<u8>,
 }
 
-impl<R: Read> Script<R> {
+impl<R: Read> LineReader<R> {
     pub(super) fn new(input: R) -> Self {
         Self { input: BufReader::with_capacity(INPUT_BYTES, input), pending: Vec::new() }
     }

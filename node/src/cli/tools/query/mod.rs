@@ -12,17 +12,17 @@ use std::os::fd::AsFd;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use berth_sched::formats::graph::{Format, Reading};
+use berth_sched::formats::graph::{Format, ReadOptions};
 use berth_sched::formats::write;
 use berth_sched::formats::write::Writer;
-use berth_sched::matcher::Policy;
+use berth_sched::matcher::MatchPolicy;
 use berth_sched::query::Session;
 use berth_server::graph_file::read_graph;
 use clap::Args;
 use rustyline::error::ReadlineError;
 
 use self::commands::{HELP, Shell};
-use self::line_reader::Script;
+use self::line_reader::LineReader;
 use self::printer::Printer;
 use crate::cli::common::words::named;
 
@@ -54,7 +54,7 @@ pub(crate) struct Query {
     /// first, firstnodex, low, high, lonode, hinode, lonodex, hinodex, locality, variation, or
     /// options such as 'policy=low node_centric=true node_exclusive=true'
     #[arg(short = 'P', long, value_name = "POLICY", default_value = "first")]
-    match_policy: Policy,
+    match_policy: MatchPolicy,
     /// How to print resources
     #[arg(short = 'F', long, value_name = "FORMAT", default_value = "simple", value_parser = named(&write::Format::NAMES))]
     match_format: write::Format,
@@ -78,7 +78,7 @@ pub(crate) struct Query {
 impl Query {
     pub(crate) fn run(self) -> Result<()> {
         let subsystem = self.match_subsystems.eq_ignore_ascii_case("PA").then(|| "power".to_owned());
-        let reading = Reading {
+        let reading = ReadOptions {
             format: self.load_format,
             subsystem: subsystem.clone(),
             allowlist: self.load_allowlist,
@@ -91,7 +91,7 @@ impl Query {
             // Fluxion's policies match nothing in the second subsystem of a pair either.
             session.know_kinds_of(&read_graph(
                 &self.load_file,
-                &Reading { subsystem: Some("power".into()), ..reading.clone() },
+                &ReadOptions { subsystem: Some("power".into()), ..reading.clone() },
             )?);
         }
         let out = match &self.test_output {
@@ -130,7 +130,7 @@ fn converse(shell: &mut Shell) -> Result<()> {
 }
 
 fn run_script(shell: &mut Shell) -> Result<()> {
-    let mut script = Script::new(io::stdin().lock());
+    let mut script = LineReader::new(io::stdin().lock());
     while let Some(lines) = script.next_lines()? {
         for line in lines.lines() {
             if !shell.obey(line)? {

@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use berth_sched::formats::swf::Trace;
-use berth_sched::policy::{Policy, Settings};
-use berth_sched::sim::{Bench, Run, replay};
+use berth_sched::policy::{QueuePolicy, Settings};
+use berth_sched::sim::{Bench, ReplayedJob, replay};
 use berth_server::graph_file::read_cluster_graph;
 use clap::{Args, value_parser};
 use indicatif::{ProgressBar, ProgressStyle};
@@ -31,7 +31,7 @@ pub(crate) struct Sim {
     trace: PathBuf,
     /// fcfs, easy, hybrid or conservative; several are compared
     #[arg(long = "policy", value_name = "POLICY,...", value_delimiter = ',', default_value = "easy")]
-    policies: Vec<Policy>,
+    policies: Vec<QueuePolicy>,
     /// The number of one-core nodes [default: the trace's MaxProcs]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=MAX_PROCESSORS.into()))]
     procs: Option<u32>,
@@ -65,7 +65,7 @@ fn setting(text: &str) -> Result<(String, String), String> {
 /// One policy's schedule. Times are in seconds.
 #[derive(Serialize)]
 struct Outcome {
-    policy: Policy,
+    policy: QueuePolicy,
     jobs: usize,
     skipped: usize,
     processors: u64,
@@ -79,7 +79,7 @@ struct Outcome {
     utilisation: f64,
     /// In order of submission.
     #[serde(skip)]
-    runs: Vec<Run>,
+    runs: Vec<ReplayedJob>,
 }
 
 const COLUMNS: [&str; 7] = [
@@ -94,13 +94,13 @@ const COLUMNS: [&str; 7] = [
 
 impl Outcome {
     /// There must be some runs.
-    fn new(policy: Policy, runs: Vec<Run>, skipped: usize, processors: u64) -> Self {
-        let mut waits: Vec<u64> = runs.iter().map(Run::wait).collect();
+    fn new(policy: QueuePolicy, runs: Vec<ReplayedJob>, skipped: usize, processors: u64) -> Self {
+        let mut waits: Vec<u64> = runs.iter().map(ReplayedJob::wait).collect();
         waits.sort_unstable();
         let wait_at =
             |part: f64| waits[((waits.len() as f64 * part).ceil() as usize).max(1) - 1] as f64 / 1000.0;
-        let sum = |each: fn(&Run) -> f64| runs.iter().map(each).sum::<f64>();
-        let span = (runs.iter().map(Run::end).max().unwrap_or(0) - runs[0].row.submit) as f64;
+        let sum = |each: fn(&ReplayedJob) -> f64| runs.iter().map(each).sum::<f64>();
+        let span = (runs.iter().map(ReplayedJob::end).max().unwrap_or(0) - runs[0].row.submit) as f64;
         Self {
             policy,
             jobs: runs.len(),
@@ -110,7 +110,7 @@ impl Outcome {
             median_wait: wait_at(0.5),
             p95_wait: wait_at(0.95),
             max_wait: wait_at(1.0),
-            mean_bounded_slowdown: sum(Run::bounded_slowdown) / runs.len() as f64,
+            mean_bounded_slowdown: sum(ReplayedJob::bounded_slowdown) / runs.len() as f64,
             makespan: span / 1000.0,
             utilisation: sum(|run| run.row.run as f64 * f64::from(run.row.size)) / span / processors as f64,
             runs,

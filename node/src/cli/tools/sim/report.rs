@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use berth_sched::sim::Run;
+use berth_sched::sim::ReplayedJob;
 
 use super::plot::{Axis, Plot};
 use super::{COLUMNS, Outcome};
@@ -53,7 +53,7 @@ pub(super) fn page(title: &str, outcomes: &[Outcome]) -> String {
 }
 
 /// Seconds from the first submission.
-fn since_first(runs: &[Run], time: u64) -> f64 {
+fn since_first(runs: &[ReplayedJob], time: u64) -> f64 {
     (time - runs[0].row.submit) as f64 / 1000.0
 }
 
@@ -101,8 +101,8 @@ fn wait_over_time(outcomes: &[Outcome]) -> String {
     let step = span(outcomes) / STEPS as f64;
     let mut plot = Plot::new(Axis::time(0.0, span(outcomes)), wait_axis(outcomes));
     for Outcome { policy, runs, .. } in outcomes {
-        let position = |run: &Run| (since_first(runs, run.row.submit) / step).floor();
-        let point = |alike: &[Run]| {
+        let position = |run: &ReplayedJob| (since_first(runs, run.row.submit) / step).floor();
+        let point = |alike: &[ReplayedJob]| {
             let mean = alike.iter().map(|run| run.wait() as f64 / 1000.0).sum::<f64>() / alike.len() as f64;
             ((position(&alike[0]) + 0.5) * step, wait_scale(mean))
         };
@@ -127,8 +127,8 @@ fn wait_distribution(outcomes: &[Outcome]) -> String {
 }
 
 /// `None` if the whole replay can be shown. Otherwise it is at least as long as most of those jobs take.
-fn busiest_period(runs: &[Run]) -> Option<(u64, u64)> {
-    let length = |jobs: &&[Run]| jobs[SHOWN_JOBS].row.submit - jobs[0].row.submit;
+fn busiest_period(runs: &[ReplayedJob]) -> Option<(u64, u64)> {
+    let length = |jobs: &&[ReplayedJob]| jobs[SHOWN_JOBS].row.submit - jobs[0].row.submit;
     let jobs = runs.windows(SHOWN_JOBS + 1).min_by_key(length)?;
     let work: u64 = jobs.iter().map(|run| run.row.run).sum();
     Some((jobs[0].row.submit, jobs[0].row.submit + length(&jobs).max(work / 40)))
@@ -142,7 +142,7 @@ fn schedule(
     let (from, to) = period.unwrap_or((runs[0].row.submit, runs[0].row.submit + (makespan * 1000.0) as u64));
     let x = Axis::time(since_first(runs, from), since_first(runs, to));
     let mut plot = Plot::new(x, Axis::linear(0.0, *processors as f64, 1.0, ""));
-    let mut shown: Vec<&Run> = runs.iter().filter(|run| run.start < to && run.end() > from).collect();
+    let mut shown: Vec<&ReplayedJob> = runs.iter().filter(|run| run.start < to && run.end() > from).collect();
     shown.sort_by_key(|run| run.start);
     // Ranges of processors: the free ones by their first, and the taken ones by when they come free.
     let (mut free, mut taken) = (BTreeMap::from([(0, *processors)]), BTreeSet::<(u64, u64, u64)>::new());

@@ -7,57 +7,65 @@ use roxmltree::Node;
 
 use self::plan::{Batch, Plan};
 use super::CONTAINMENT;
-use super::builder::{Flaw, Forest, Traits};
+use super::builder::{GraphBuilder, GraphError, VertexInfo};
 use super::xml_elements::mistake;
 use crate::graph::Inventory;
 use crate::text::ParseError;
 
 pub(super) fn read<'a>(graphml: Node<'a, 'a>, subsystem: &str) -> Result<Inventory, ParseError> {
     let moulds = recipe::read(graphml)?;
-    if !moulds.iter().any(|mould| mould.root && mould.subsystem == subsystem) {
+    if !moulds.iter().any(|template| template.root && template.subsystem == subsystem) {
         let message =
             format!("the graph has no `{subsystem}` subsystem: none of its nodes has `root` set to 1");
         return Err(mistake(graphml, message));
     }
     let plan = Plan::new(&moulds)?;
-    let blame = |Flaw(position, message)| {
+    let blame = |GraphError(position, message)| {
         mistake(position.map_or(graphml, |position| plan.batch(position).mould.element), message)
     };
     generate(&plan, subsystem).map_err(blame)
 }
 
-fn generate(plan: &Plan<'_>, subsystem: &str) -> Result<Inventory, Flaw> {
-    let mut forest = Forest::default();
+fn generate(plan: &Plan<'_>, subsystem: &str) -> Result<Inventory, GraphError> {
+    let mut builder = GraphBuilder::default();
     let made =
         plan.batches.iter().filter(|batch| batch.edges == subsystem).flat_map(|batch| {
             batch.positions.clone().filter_map(|child| Some((batch.parent(child)?, child)))
         });
     let joined = plan.joins.get(subsystem).into_iter().flatten().copied();
-    made.chain(joined)
-        .try_for_each(|(parent, child)| forest.link(parent, child).map_err(|why| Flaw(Some(child), why)))?;
+    made.chain(joined).try_for_each(|(parent, child)| {
+        builder.link(parent, child).map_err(|why| GraphError(Some(child), why))
+    })?;
     for batch in &plan.batches {
-        add(&mut forest, plan, batch, subsystem).map_err(|why| Flaw(Some(batch.positions.start), why))?;
+        add(&mut builder, plan, batch, subsystem)
+            .map_err(|why| GraphError(Some(batch.positions.start), why))?;
     }
-    forest.inventory(subsystem)
+    builder.inventory(subsystem)
 }
 
-fn add(forest: &mut Forest, plan: &Plan<'_>, batch: &Batch<'_>, subsystem: &str) -> Result<(), String> {
-    let mould = batch.mould;
-    let mut traits = Traits {
-        kind: mould.kind.into(),
-        stem: mould.basename.into(),
-        size: mould.size,
-        unit: (!mould.unit.is_empty()).then(|| mould.unit.into()),
-        required: batch.sources.is_none() && mould.subsystem == subsystem,
-        ..Traits::default()
+fn add(
+    builder: &mut GraphBuilder,
+    plan: &Plan<'_>,
+    batch: &Batch<'_>,
+    subsystem: &str,
+) -> Result<(), String> {
+    let template = batch.mould;
+    let mut traits = VertexInfo {
+        kind: template.kind.into(),
+        stem: template.basename.into(),
+        size: template.size,
+        unit: (!template.unit.is_empty()).then(|| template.unit.into()),
+        required: batch.sources.is_none() && template.subsystem == subsystem,
+        ..VertexInfo::default()
     };
-    let may_alias = subsystem != CONTAINMENT && batch.positions.clone().any(|child| forest.has_parent(child));
+    let may_alias =
+        subsystem != CONTAINMENT && batch.positions.clone().any(|child| builder.has_parent(child));
     let count = if batch.is_regular() && !may_alias { batch.scale } else { 1 };
     for position in batch.positions.clone().step_by(count as usize) {
         let id = batch.id(position);
         traits.numbered = id != -1;
-        traits.alias = (may_alias && forest.has_parent(position)).then(|| path(plan, position)).flatten();
-        forest.add(&traits, id, batch.rank(position), count)?;
+        traits.alias = (may_alias && builder.has_parent(position)).then(|| path(plan, position)).flatten();
+        builder.add(&traits, id, batch.rank(position), count)?;
     }
     Ok(())
 }

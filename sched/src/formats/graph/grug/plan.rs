@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::rc::Rc;
 
-use super::recipe::{Method, Mould, Step};
+use super::recipe::{Generator, Method, Template};
 use crate::formats::graph::xml_elements::mistake;
 use crate::formats::graph::{MAX_RESOURCES, too_many_resources};
 use crate::graph::{MAX_DEPTH, MAX_VERTICES, too_many_vertices};
@@ -38,7 +38,7 @@ impl Set {
 
 /// A root, or the resources of one `MULTIPLY` step: `scale` of them for each source in turn.
 pub(super) struct Batch<'a> {
-    pub(super) mould: &'a Mould<'a>,
+    pub(super) mould: &'a Template<'a>,
     pub(super) positions: Range<u32>,
     /// `None` for a root.
     pub(super) sources: Option<Set>,
@@ -90,16 +90,16 @@ pub(super) struct Plan<'a> {
 
 impl<'a> Plan<'a> {
     /// Ids and ranks depend on the order of the steps: depth first, entering each mould only once.
-    pub(super) fn new(moulds: &'a [Mould<'a>]) -> Result<Self, ParseError> {
+    pub(super) fn new(moulds: &'a [Template<'a>]) -> Result<Self, ParseError> {
         let mut plan = Self::default();
         let mut seen = vec![false; moulds.len()];
         // Starting at the roots lets a file list its nodes in any order.
-        for (start, root) in moulds.iter().enumerate().filter(|(_, mould)| mould.root) {
+        for (start, root) in moulds.iter().enumerate().filter(|(_, template)| template.root) {
             if std::mem::replace(&mut seen[start], true) {
                 continue;
             }
             let mut stack =
-                vec![(plan.root(root).map_err(|why| mistake(root.element, why))?, root.steps.iter())];
+                vec![(plan.root(root).map_err(|why| mistake(root.element, why))?, root.generators.iter())];
             while let Some((sources, steps)) = stack.last_mut() {
                 let Some(step) = steps.next() else {
                     // Fluxion drops a scale even on leaving an association, which added none.
@@ -111,7 +111,7 @@ impl<'a> Plan<'a> {
                     let target = &moulds[step.target];
                     let made =
                         plan.follow(sources, step, target).map_err(|why| mistake(step.element, why))?;
-                    stack.push((made, target.steps.iter()));
+                    stack.push((made, target.generators.iter()));
                 }
             }
         }
@@ -119,16 +119,21 @@ impl<'a> Plan<'a> {
     }
 
     /// The roots of one subsystem are all the same resource.
-    fn root(&mut self, mould: &'a Mould<'a>) -> Result<Set, String> {
-        if let Some(&root) = self.roots.get(mould.subsystem) {
+    fn root(&mut self, template: &'a Template<'a>) -> Result<Set, String> {
+        if let Some(&root) = self.roots.get(template.subsystem) {
             return Ok(Set::Range(root..root + 1));
         }
-        let made = self.add(mould, None, 1, mould.subsystem, (0, 1, 1))?;
-        self.roots.insert(mould.subsystem, made.get(0));
+        let made = self.add(template, None, 1, template.subsystem, (0, 1, 1))?;
+        self.roots.insert(template.subsystem, made.get(0));
         Ok(made)
     }
 
-    fn follow(&mut self, sources: &Set, step: &Step<'a>, target: &'a Mould<'a>) -> Result<Set, String> {
+    fn follow(
+        &mut self,
+        sources: &Set,
+        step: &Generator<'a>,
+        target: &'a Template<'a>,
+    ) -> Result<Set, String> {
         match step.method {
             Method::Multiply { scale, scope, start, stride } => {
                 let scales = self.scales.iter().rev().take(scope.clamp(0, MAX_DEPTH.into()) as usize);
@@ -154,7 +159,7 @@ impl<'a> Plan<'a> {
 
     fn add(
         &mut self,
-        mould: &'a Mould<'a>,
+        template: &'a Template<'a>,
         sources: Option<Set>,
         scale: u32,
         edges: &'a str,
@@ -165,16 +170,27 @@ impl<'a> Plan<'a> {
         let count = parents.checked_mul(scale).filter(|&count| count <= MAX_RESOURCES - first);
         let positions = first..first + count.ok_or_else(too_many_resources)?;
         if !positions.is_empty() {
-            let first_rank = (mould.kind == "node").then_some(self.ranks);
+            let first_rank = (template.kind == "node").then_some(self.ranks);
             self.ranks += first_rank.map_or(0, |_| positions.len() as i64);
             let positions = positions.clone();
-            let batch = Batch { mould, positions, sources, scale, edges, start, stride, period, first_rank };
-            let each = if batch.is_regular() && mould.steps.is_empty() { scale.div_ceil(64) } else { scale };
+            let batch = Batch {
+                mould: template,
+                positions,
+                sources,
+                scale,
+                edges,
+                start,
+                stride,
+                period,
+                first_rank,
+            };
+            let each =
+                if batch.is_regular() && template.generators.is_empty() { scale.div_ceil(64) } else { scale };
             self.vertices += (parents * each) as usize;
             if self.vertices > MAX_VERTICES {
                 return Err(too_many_vertices());
             }
-            self.by_kind.entry(mould.kind).or_default().push(batch.positions.clone());
+            self.by_kind.entry(template.kind).or_default().push(batch.positions.clone());
             self.batches.push(batch);
         }
         Ok(Set::Range(positions))
@@ -184,8 +200,8 @@ impl<'a> Plan<'a> {
     fn associate(
         &mut self,
         sources: &Set,
-        step: &Step<'a>,
-        target: &Mould<'a>,
+        step: &Generator<'a>,
+        target: &Template<'a>,
         source_key: impl Fn(&Self, u32) -> Option<u32>,
         target_key: impl Fn(&Self, u32) -> Option<u32>,
     ) -> Result<Set, String> {

@@ -32,7 +32,7 @@ const SETTINGS: [&str; 17] = [
 ];
 
 /// A `<node>`: what the resources generated from it have in common.
-pub(super) struct Mould<'a> {
+pub(super) struct Template<'a> {
     pub(super) element: Node<'a, 'a>,
     pub(super) root: bool,
     pub(super) kind: &'a str,
@@ -40,11 +40,11 @@ pub(super) struct Mould<'a> {
     pub(super) size: u64,
     pub(super) unit: &'a str,
     pub(super) subsystem: &'a str,
-    pub(super) steps: Vec<Step<'a>>,
+    pub(super) generators: Vec<Generator<'a>>,
 }
 
 /// An `<edge>`.
-pub(super) struct Step<'a> {
+pub(super) struct Generator<'a> {
     pub(super) element: Node<'a, 'a>,
     pub(super) target: usize,
     pub(super) subsystem: &'a str,
@@ -138,7 +138,7 @@ impl<'a> Keys<'a> {
 }
 
 /// The moulds, and each one's steps, in the order of the file.
-pub(super) fn read<'a>(graphml: Node<'a, 'a>) -> Result<Vec<Mould<'a>>, ParseError> {
+pub(super) fn read<'a>(graphml: Node<'a, 'a>) -> Result<Vec<Template<'a>>, ParseError> {
     let keys = Keys::read(graphml)?;
     let all = |tag| elements(graphml, "graph").flat_map(move |graph| elements(graph, tag));
     if let Some(excess) = all("node").chain(all("edge")).nth(MAX_ELEMENTS) {
@@ -165,12 +165,12 @@ pub(super) fn read<'a>(graphml: Node<'a, 'a>) -> Result<Vec<Mould<'a>>, ParseErr
         };
         let (source, target, settings) = (end("source")?, end("target")?, keys.settings(element)?);
         let subsystem = settings.name("e_subsystem", CONTAINMENT);
-        moulds[source].steps.push(Step { element, target, subsystem, method: method(&settings)? });
+        moulds[source].generators.push(Generator { element, target, subsystem, method: method(&settings)? });
     }
     Ok(moulds)
 }
 
-fn mould<'a>(element: Node<'a, 'a>, settings: &Settings<'a>) -> Result<Mould<'a>, ParseError> {
+fn mould<'a>(element: Node<'a, 'a>, settings: &Settings<'a>) -> Result<Template<'a>, ParseError> {
     let kind = settings.name("type", "");
     if kind.is_empty() {
         return Err(mistake(element, "this <node> has no `type`"));
@@ -179,7 +179,7 @@ fn mould<'a>(element: Node<'a, 'a>, settings: &Settings<'a>) -> Result<Mould<'a>
         Some(word @ ("true" | "false")) => word == "true",
         _ => settings.int("root", 0, 0)? != 0,
     };
-    Ok(Mould {
+    Ok(Template {
         element,
         root,
         kind,
@@ -187,7 +187,7 @@ fn mould<'a>(element: Node<'a, 'a>, settings: &Settings<'a>) -> Result<Mould<'a>
         size: settings.number("size", 1, 1, i64::MAX)? as u64,
         unit: settings.name("unit", ""),
         subsystem: settings.name("subsystem", CONTAINMENT),
-        steps: Vec::new(),
+        generators: Vec::new(),
     })
 }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::plain;
 use super::topology::{Device, Object, Topology, Type, info};
-use crate::formats::graph::builder::Traits;
+use crate::formats::graph::builder::VertexInfo;
 use crate::formats::graph::{host_number, whole_number};
 
 fn name<'a>(object: &Object<'a>) -> &'a str {
@@ -12,7 +12,7 @@ fn name<'a>(object: &Object<'a>) -> &'a str {
 }
 
 /// What a device is to Fluxion, which takes each driver's entry for a GPU.
-pub(super) fn resource(topology: &Topology<'_>, object: &Object<'_>) -> Option<(Traits, i64)> {
+pub(super) fn resource(topology: &Topology<'_>, object: &Object<'_>) -> Option<(VertexInfo, i64)> {
     let name = name(object);
     match topology.device(object.element)? {
         Device::Disk => {
@@ -20,7 +20,7 @@ pub(super) fn resource(topology: &Topology<'_>, object: &Object<'_>) -> Option<(
             let size = u64::try_from(kilobytes).ok()? / 1_000_000;
             let device = info(object.element, "LinuxDeviceID").unwrap_or("-1");
             let properties = vec![("LinuxDeviceID".into(), device.into())];
-            Some((Traits { size, properties, ..plain("storage") }, object.index))
+            Some((VertexInfo { size, properties, ..plain("storage") }, object.index))
         }
         Device::Display if !name.starts_with("rsmi") => None,
         Device::Display | Device::Coprocessor => {

@@ -5,7 +5,7 @@ mod node;
 
 use self::keys::{Key, Keys};
 use self::node::Node;
-use super::builder::{Flaw, Forest};
+use super::builder::{GraphBuilder, GraphError};
 use super::json::{At, Json};
 use super::{CONTAINMENT, MAX_RESOURCES};
 use crate::graph::Inventory;
@@ -17,7 +17,7 @@ const UPWARD: [&[u8]; 4] = [b"in", b"draws_from", b"connected_up", b"flows_up"];
 #[derive(Default)]
 struct Reader<'a> {
     subsystem: &'a str,
-    forest: Forest,
+    forest: GraphBuilder,
     keys: Keys,
     /// Reused for every vertex, to keep its strings' memory.
     node: Node,
@@ -56,10 +56,10 @@ pub(super) fn read(json: &mut Json<'_>, subsystem: &str) -> Result<Inventory, Pa
     for edge in std::mem::take(&mut reader.early) {
         reader.link(&edge)?;
     }
-    let Reader { forest, places, keys, .. } = reader;
+    let Reader { forest: builder, places, keys, .. } = reader;
     drop(keys);
     let place = |position: Option<u32>| position.map_or(graph.at, |position| places[position as usize]);
-    forest.inventory(subsystem).map_err(|Flaw(position, message)| place(position).mistake(message))
+    builder.inventory(subsystem).map_err(|GraphError(position, message)| place(position).mistake(message))
 }
 
 impl Reader<'_> {
@@ -82,7 +82,7 @@ impl Reader<'_> {
             return Err(object.lacks("this vertex", "metadata"));
         }
         let id = self.node.settle(key.number().unwrap_or(self.forest.len()).into());
-        let added = self.forest.add(&self.node.traits, id, self.node.rank, 1);
+        let added = self.forest.add(&self.node.info, id, self.node.rank, 1);
         if !self.keys.define(key, added.map_err(|why| object.at.mistake(why))?) {
             return Err(object.at.mistake(format!("vertex id `{}` is used twice", self.keys.show(key))));
         }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::formats::graph::builder::Traits;
+use crate::formats::graph::builder::VertexInfo;
 use crate::formats::graph::json::Json;
 use crate::formats::graph::{CONTAINMENT, host_number};
 use crate::graph::split_name;
@@ -10,7 +10,7 @@ use crate::text::ParseError;
 
 #[derive(Default)]
 pub(super) struct Node {
-    pub(super) traits: Traits,
+    pub(super) info: VertexInfo,
     pub(super) rank: i64,
     id: Option<i64>,
     uniq_id: Option<i64>,
@@ -26,7 +26,7 @@ impl Node {
         for text in [&mut self.name, &mut self.basename, &mut self.segment] {
             text.clear();
         }
-        let traits = &mut self.traits;
+        let traits = &mut self.info;
         (traits.size, traits.down, traits.alias, traits.required) =
             (1, false, None, subsystem == CONTAINMENT);
         traits.properties.clear();
@@ -36,17 +36,17 @@ impl Node {
         let mut object = json.object()?;
         while json.key()? {
             match json.token() {
-                b"type" => typed = set(&mut self.traits.kind, json)?,
-                b"unit" => self.traits.unit = Some(json.string()?.to_owned()).filter(|unit| !unit.is_empty()),
+                b"type" => typed = set(&mut self.info.kind, json)?,
+                b"unit" => self.info.unit = Some(json.string()?.to_owned()).filter(|unit| !unit.is_empty()),
                 b"name" => _ = set(&mut self.name, json)?,
                 b"basename" => _ = set(&mut self.basename, json)?,
                 b"id" => self.id = Some(json.integer()?),
                 b"uniq_id" => self.uniq_id = Some(json.integer()?),
                 b"rank" => self.rank = json.integer()?,
-                b"size" => self.traits.size = size(json)?,
-                b"status" => self.traits.down = json.integer()? != 0,
+                b"size" => self.info.size = size(json)?,
+                b"status" => self.info.down = json.integer()? != 0,
                 b"paths" => self.paths(json, subsystem)?,
-                b"properties" => self.traits.properties = properties(json)?,
+                b"properties" => self.info.properties = properties(json)?,
                 b"exclusive" => json.skip()?,
                 _ => object.skip(json)?,
             }
@@ -65,16 +65,16 @@ impl Node {
                 self.segment.clear();
                 self.segment.push_str(str::from_utf8(last).unwrap_or_default());
             } else if json.token() == CONTAINMENT.as_bytes() {
-                self.traits.alias = Some(json.string()?.to_owned());
+                self.info.alias = Some(json.string()?.to_owned());
             } else {
                 json.skip()?;
             }
         }
         if any {
-            self.traits.required = inside;
+            self.info.required = inside;
         }
         if !inside {
-            self.traits.alias = None;
+            self.info.alias = None;
         }
         Ok(())
     }
@@ -82,7 +82,7 @@ impl Node {
     /// Works out the name, and returns the id: if none is given, a node takes the number in its name
     /// and anything else the number of its `key`.
     pub(super) fn settle(&mut self, key: i64) -> i64 {
-        let traits = &mut self.traits;
+        let traits = &mut self.info;
         let numbered = || host_number(&self.name).filter(|_| traits.kind == "node");
         let id = self.id.or_else(numbered).or(self.uniq_id).unwrap_or(key);
         let name = match (&*self.name, &*self.basename) {

@@ -168,7 +168,7 @@ fn hwloc_2_keeps_only_what_is_allowed() {
         "/cluster0/box/L2cache1/core2 core:2 x2",
         "/cluster0/box/gpu1 gpu:1",
     ];
-    assert_eq!(outline(read(HWLOC_2, &Reading { allowlist, ..Reading::default() })), expected);
+    assert_eq!(outline(read(HWLOC_2, &ReadOptions { allowlist, ..ReadOptions::default() })), expected);
 }
 
 #[test]
@@ -195,5 +195,5 @@ fn a_cluster_takes_cores_memory_and_one_gpu_for_each_card_from_hwloc_3() {
         "/cluster0/box/storage4 storage:4 size=480 LinuxDeviceID=-1",
         "/cluster0/box/memory0 memory:0 rank=0 size=2048GiB",
     ];
-    assert_eq!(outline(read(text, &Reading::for_cluster())), expected);
+    assert_eq!(outline(read(text, &ReadOptions::for_cluster())), expected);
 }

@@ -79,8 +79,8 @@ fn apply(bytes: Vec<u8>, damage: &Damage) -> Vec<u8> {
 
 fn survive(sample: impl Into<Vec<u8>>, damage: &[Damage]) {
     let bytes = damage.iter().fold(sample.into(), apply);
-    for reading in [Reading::default(), power()] {
-        if let Ok(inventory) = Inventory::read(&bytes[..], &reading) {
+    for options in [ReadOptions::default(), power()] {
+        if let Ok(inventory) = Inventory::read(&bytes[..], &options) {
             // Only the graph adds up sizes.
             assert!(Graph::new(inventory).err().is_none_or(|why| why.ends_with("out of range")));
         }

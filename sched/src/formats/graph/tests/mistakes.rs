@@ -2,14 +2,14 @@
 
 use super::*;
 
-fn refusal(bytes: impl AsRef<[u8]>, reading: &Reading) -> String {
-    Inventory::read(bytes.as_ref(), reading).unwrap_err().to_string()
+fn refusal(bytes: impl AsRef<[u8]>, options: &ReadOptions) -> String {
+    Inventory::read(bytes.as_ref(), options).unwrap_err().to_string()
 }
 
 /// Each case spoils `text` by one replacement, and gives how the refusal starts.
 fn check(text: &str, cases: &[(&str, &str, &str)]) {
     for (good, bad, expected) in cases {
-        let found = refusal(text.replacen(good, bad, 1), &Reading::default());
+        let found = refusal(text.replacen(good, bad, 1), &ReadOptions::default());
         assert!(found.starts_with(expected), "{bad:.60}: {found}");
     }
 }
@@ -96,7 +96,7 @@ fn grug_mistakes() {
 fn hwloc_and_toml_mistakes() {
     let deep = format!("{}{}</topology>", "<object type='Group'>".repeat(50_000), "</object>".repeat(50_000));
     let wide: String = (0..300).map(|n| format!(" a{n}='1'")).collect();
-    assert!(refusal(format!("<topology>{deep}"), &Reading::default()).ends_with("may have 64 levels"));
+    assert!(refusal(format!("<topology>{deep}"), &ReadOptions::default()).ends_with("may have 64 levels"));
     check(
         HWLOC_2,
         &[
@@ -115,7 +115,7 @@ fn the_wrong_format_or_subsystem_is_named() {
     assert!(refusal(GRUG, &only(Format::Jgf)).starts_with("this is XML, not JGF"));
     assert!(refusal(JGF, &only(Format::Rv1)).ends_with("has no `execution`"));
     assert!(refusal(RV1, &only(Format::Jgf)).ends_with("has no `graph`"));
-    let network = Reading { subsystem: Some("network".into()), ..Reading::default() };
+    let network = ReadOptions { subsystem: Some("network".into()), ..ReadOptions::default() };
     for text in [JGF, RV1, GRUG, HWLOC_1, TOML] {
         assert!(refusal(text, &network).contains("no `network` subsystem"));
     }
@@ -125,14 +125,15 @@ fn the_wrong_format_or_subsystem_is_named() {
 fn endless_and_damaged_streams_are_refused() {
     for (head, filler, limit) in [("", 0, "32 MiB"), ("<a>", b' ', "32 MiB"), ("{", b' ', "16 MiB")] {
         let endless = head.as_bytes().chain(std::io::repeat(filler));
-        assert!(Inventory::read(endless, &Reading::default()).unwrap_err().message.contains(limit));
+        assert!(Inventory::read(endless, &ReadOptions::default()).unwrap_err().message.contains(limit));
     }
     let word = format!("\"{}\",", "x".repeat(1000));
     let idle = format!("{{\"notes\": [{}", word.repeat(70_000));
-    assert!(refusal(idle, &Reading::default()).contains("64 MiB without a vertex or an edge"));
+    assert!(refusal(idle, &ReadOptions::default()).contains("64 MiB without a vertex or an edge"));
     let packed = gzip(JGF.as_bytes());
-    assert!(refusal(&packed[..packed.len() - 2], &Reading::default()).contains("gzip"));
+    assert!(refusal(&packed[..packed.len() - 2], &ReadOptions::default()).contains("gzip"));
     assert!(
-        refusal(b"{\"caf\xe9\": 1}", &Reading::default()).starts_with("line 1, column 2: this is not UTF-8")
+        refusal(b"{\"caf\xe9\": 1}", &ReadOptions::default())
+            .starts_with("line 1, column 2: this is not UTF-8")
     );
 }

@@ -7,7 +7,7 @@ mod saved;
 
 use std::io::Read;
 
-use super::{Format, Reading};
+use super::{Format, ReadOptions};
 use crate::graph::{Graph, Inventory};
 
 const JGF: &str = r#"{"graph": {"nodes": [
@@ -99,16 +99,16 @@ fn parse(text: &str) -> Inventory {
     Inventory::parse(text.as_bytes()).unwrap()
 }
 
-fn read(text: &str, reading: &Reading) -> Inventory {
-    Inventory::read(text.as_bytes(), reading).unwrap()
+fn read(text: &str, options: &ReadOptions) -> Inventory {
+    Inventory::read(text.as_bytes(), options).unwrap()
 }
 
-fn power() -> Reading {
-    Reading { subsystem: Some("power".into()), ..Reading::default() }
+fn power() -> ReadOptions {
+    ReadOptions { subsystem: Some("power".into()), ..ReadOptions::default() }
 }
 
-fn only(format: Format) -> Reading {
-    Reading { format: Some(format), ..Reading::default() }
+fn only(format: Format) -> ReadOptions {
+    ReadOptions { format: Some(format), ..ReadOptions::default() }
 }
 
 fn gzip(bytes: &[u8]) -> Vec<u8> {

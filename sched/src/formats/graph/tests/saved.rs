@@ -54,7 +54,7 @@ fn comments_escapes_and_loose_numbers_change_nothing() {
 fn a_token_or_a_character_may_straddle_a_block() {
     let start = JGF.find('🏔').unwrap();
     let padded = format!("{{{}{}", " ".repeat(1 << 16), &JGF[1..]);
-    assert_eq!(Inventory::read(Trickle(padded.as_bytes()), &Reading::default()).unwrap(), parse(JGF));
+    assert_eq!(Inventory::read(Trickle(padded.as_bytes()), &ReadOptions::default()).unwrap(), parse(JGF));
     for shift in 0..4 {
         let padded = " ".repeat((1 << 15) - start + shift - 2) + JGF;
         assert_eq!(Inventory::parse(&utf16(&padded, u16::to_be_bytes)).unwrap(), parse(JGF));
