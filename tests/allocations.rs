@@ -36,6 +36,8 @@ fn an_allocation_is_matched_once_released_in_parts_and_outlasts_its_leader() {
     cluster.local.spawn(&dead).unwrap();
     cluster.assert_idle();
 
-    cluster.servers().for_each(|server| cluster.local.kill(&server).unwrap());
+    for server in cluster.servers() {
+        cluster.local.kill(&server).unwrap();
+    }
     line("cancel first").failed(1, "could not reach the cluster");
 }

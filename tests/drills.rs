@@ -89,7 +89,8 @@ fn an_interrupted_drill_leaves_nothing_behind() {
 fn a_live_drill_asks_first_and_touches_only_its_own_jobs() {
     let cluster = Cluster::start(&["raft.heartbeat=200ms"]);
     cluster.script("task", "await go");
-    let (running, held) = (cluster.submit("./task"), cluster.submit("--hold true"));
+    let running = cluster.submit("./task");
+    let held = cluster.submit("--hold true");
     cluster.await_state(running, "running");
     cluster.sh("berth drill --live").failed(1, "confirm with --yes");
     assert_eq!(cluster.json("jobs -a").as_array().unwrap().len(), 2);

@@ -50,12 +50,13 @@ fn a_hung_epilog_holds_its_node_and_the_ssd_through_failover_and_restart() {
     still_completing();
     let dead = cluster.kill_leader();
     still_completing();
-    cluster
-        .servers()
-        .filter(|server| *server != dead)
-        .for_each(|server| cluster.local.kill(&server).unwrap());
+    for server in cluster.servers().filter(|server| *server != dead) {
+        cluster.local.kill(&server).unwrap();
+    }
     assert!(cluster.local.dir().join("server-1/snapshot").exists());
-    cluster.servers().for_each(|server| cluster.local.spawn(&server).unwrap());
+    for server in cluster.servers() {
+        cluster.local.spawn(&server).unwrap();
+    }
     still_completing();
 
     cluster.write("go", "");
@@ -70,7 +71,9 @@ fn a_job_ends_with_every_server_down_and_its_exit_code_arrives_later() {
     cluster.script("task", HOLD_SSD);
     let job = cluster.submit("-N2 --ssd 1G ./task");
     until("both tasks run", || cluster.lines("journal").len() == 2);
-    cluster.servers().for_each(|server| cluster.local.kill(&server).unwrap());
+    for server in cluster.servers() {
+        cluster.local.kill(&server).unwrap();
+    }
     let mut waiting = cluster.command(&format!("berth wait {job}")).spawn().unwrap();
     cluster.write("go", "");
     until("both tasks end", || cluster.lines("journal").len() == 4);

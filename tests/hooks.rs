@@ -74,7 +74,8 @@ fn teardown_follows_no_symlink_and_removes_read_only_directories() {
 #[test]
 fn a_restarted_agent_stops_its_old_teardown_before_the_share_is_freed() {
     let cluster = Cluster::start(&["hooks.ssd_teardown=[ -e first ] || { echo $$ > first; await never; }"]);
-    let (job, agent) = (cluster.submit("--ssd 1G true"), Daemon::Agent("node0".into()));
+    let job = cluster.submit("--ssd 1G true");
+    let agent = Daemon::Agent("node0".into());
     until("the hook runs", || !cluster.lines("first").is_empty());
     cluster.sh("berth audit").ok();
     cluster.local.kill(&agent).unwrap();

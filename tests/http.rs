@@ -92,7 +92,8 @@ fn a_follower_runs_and_controls_jobs_and_shows_what_the_command_line_shows() {
 #[test]
 fn allocations_are_matched_listed_and_released() {
     let cluster = Cluster::simulated(1, &[]);
-    let (api, whole) = (admin(&cluster, 1), json!({"nodes": 4, "exclusive": true}));
+    let api = admin(&cluster, 1);
+    let whole = json!({"nodes": 4, "exclusive": true});
     let result = |request: &str| api.send(request, &whole).expect(200)["result"].clone();
     let matches = ["a%2Fb?mode=test", "a%2Fb", "a%2Fb", "c", "c?mode=reserve"]
         .map(|rest| result(&format!("PUT /v1/allocations/{rest}")));
@@ -135,7 +136,9 @@ fn every_listing_is_paged_and_jobs_are_filtered() {
     block_on(async {
         let client = cluster.local.client().unwrap();
         let add = async |key: u32| {
-            let (key, node, amounts) = (key.to_string(), "node0".into(), "core=1".into());
+            let key = key.to_string();
+            let node = "node0".into();
+            let amounts = "core=1".into();
             let action = Action::AddForeign { key, node, is_static: false, amounts };
             client.call(&Control { id: uuid::Uuid::new_v4(), user: Uid(0), action }).await.unwrap()
         };
@@ -173,7 +176,9 @@ fn every_mistake_gets_a_problem_with_a_fitting_status() {
         ("POST /v1/jobs/1/kill", 409, "no processes"),
         ("POST /v1/jobs", 422, "give a `command`"),
     ];
-    requests.into_iter().for_each(|(request, status, detail)| api.ask(request).problem(status, detail));
+    for (request, status, detail) in requests {
+        api.ask(request).problem(status, detail);
+    }
     let wrong_method = api.ask("DELETE /v1/nodes");
     wrong_method.problem(405, "`Allow`");
     assert_eq!(wrong_method.header("allow"), "GET,HEAD");
@@ -239,8 +244,9 @@ fn a_users_token_has_that_users_rights_rate_and_allowance() {
 #[test]
 fn no_operation_answers_without_a_token_or_with_a_wrong_revoked_or_expired_one() {
     let cluster = Cluster::simulated(1, &[]);
-    let (api, revoked, expired) =
-        (Api::of(&cluster, 1), token(&cluster, "--admin"), token(&cluster, "--admin --expires 1s"));
+    let api = Api::of(&cluster, 1);
+    let revoked = token(&cluster, "--admin");
+    let expired = token(&cluster, "--admin --expires 1s");
     let document = api.holding(&revoked).get("/v1/openapi.json");
     assert_eq!(document, serde_json::from_str::<Value>(&Shell::new().sh("berth openapi").ok()).unwrap());
     let mut stream = api.holding(&revoked).follow();
@@ -278,7 +284,9 @@ fn a_user_makes_sees_and_revokes_only_their_own_tokens() {
     own.ask("POST /v1/nodes/node0/drain").problem(403, "admin");
     user("create --admin").failed(1, "needs the admin's certificate");
     user("create --user 4242").failed(1, "cannot act as user 4242");
-    ["revoke 1", "revoke 2"].into_iter().for_each(|line| user(line).failed(1, "you have no token"));
+    for line in ["revoke 1", "revoke 2"] {
+        user(line).failed(1, "you have no token");
+    }
     let listed = user("list").ok();
     assert!(listed.lines().count() == 2 && listed.contains("laptop"), "{listed}");
     user("revoke 3").ok();
@@ -292,7 +300,8 @@ fn requests_and_streams_carry_on_through_a_failover_and_fail_clearly_without_a_q
     let cluster = Cluster::simulated(3, &[]);
     let (leader, follower) = leader_and_follower(&cluster);
     let [doomed, api] = [leader, follower].map(|server| admin(&cluster, server));
-    let (first, lasting) = (doomed.follow(), api.follow());
+    let first = doomed.follow();
+    let lasting = api.follow();
     let mut cli = cluster.command("exec berth events -f --json > followed").spawn().unwrap();
     assert_eq!(doomed.with("Idempotency-Key: one").submit(held()), 1);
     let mut seen = Vec::from_iter(first.take(1));
@@ -325,7 +334,9 @@ fn requests_and_streams_carry_on_through_a_failover_and_fail_clearly_without_a_q
 #[test]
 fn tokens_and_revocations_outlast_a_snapshot_and_older_events_are_said_to_be_gone() {
     let cluster = Cluster::simulated(1, &["raft.snapshot_every=5"]);
-    let (revoked, api, server) = (admin(&cluster, 1), admin(&cluster, 1), Daemon::Server(1));
+    let revoked = admin(&cluster, 1);
+    let api = admin(&cluster, 1);
+    let server = Daemon::Server(1);
     cluster.sh("berth token revoke 1").ok();
     let snapshot = || std::fs::read(cluster.local.dir().join("server-1/snapshot")).ok();
     // The second was begun after the revocation.
@@ -342,7 +353,8 @@ fn tokens_and_revocations_outlast_a_snapshot_and_older_events_are_said_to_be_gon
 
 #[test]
 fn it_speaks_tls_and_will_not_start_beyond_loopback_without_it() {
-    let (shell, made) = (Shell::new(), rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap());
+    let shell = Shell::new();
+    let made = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
     shell.write("certificate", made.cert.pem());
     shell.write("key", made.signing_key.serialize_pem());
     let start = |rest: &str| shell.sh(&format!("berth start --servers 1 --agents 0 {rest}"));
@@ -356,7 +368,8 @@ fn it_speaks_tls_and_will_not_start_beyond_loopback_without_it() {
     let [certificate, key] =
         ["certificate", "key"].map(|name| format!("http.{name}={}", shell.path(name).display()));
     let cluster = Cluster::simulated(1, &[&certificate, &key, "http.listen=127.0.0.1:0"]);
-    let (api, mut roots) = (admin(&cluster, 1), rustls::RootCertStore::empty());
+    let api = admin(&cluster, 1);
+    let mut roots = rustls::RootCertStore::empty();
     roots.add(made.cert.der().clone()).unwrap();
     #[expect(deprecated, reason = "the server uses ring too")]
     let config = rustls::ClientConfig::builder().with_root_certificates(roots);
@@ -364,7 +377,8 @@ fn it_speaks_tls_and_will_not_start_beyond_loopback_without_it() {
         rustls::ClientConnection::new(config.with_no_client_auth().into(), "127.0.0.1".try_into().unwrap());
     let status = api.send_over(rustls::StreamOwned::new(tls.unwrap(), api.connect()), "GET /v1/status", "");
     assert_eq!(status.expect(200)["servers"][0]["url"], format!("https://{}", api.address));
-    let (mut plain, mut answer) = (api.connect(), Vec::new());
+    let mut plain = api.connect();
+    let mut answer = Vec::new();
     plain.write_all(b"GET /v1/status HTTP/1.0\r\n\r\n").unwrap();
     plain.read_to_end(&mut answer).unwrap();
     assert!(!answer.starts_with(b"HTTP"));
@@ -374,7 +388,8 @@ fn it_speaks_tls_and_will_not_start_beyond_loopback_without_it() {
 #[ignore = "it needs the Python packages of tests/clients/requirements.txt"]
 fn schemathesis_finds_no_server_error_and_no_mismatch() {
     let cluster = Cluster::simulated(1, &[]);
-    let (address, token) = (Api::of(&cluster, 1).address, token(&cluster, "--admin"));
+    let address = Api::of(&cluster, 1).address;
+    let token = token(&cluster, "--admin");
     cluster.sh("berth submit --hold true; berth submit -t 1h sleep 3000; berth submit --array 1-3 true").ok();
     let report = cluster.sh(&format!(
         "schemathesis --config-file $REPO/tests/clients/schemathesis.toml run http://{address}/v1/openapi.json \

@@ -63,7 +63,8 @@ fn every_ending_has_its_outcome_code_and_reason() {
     }
     cluster.sh("berth run --output missing/file true").failed(1, "cannot open");
 
-    let (running, queued) = (cluster.submit("--exclusive ./deaf"), cluster.submit("-N4 true"));
+    let running = cluster.submit("--exclusive ./deaf");
+    let queued = cluster.submit("-N4 true");
     until("the task has a child", || !cluster.lines("child").is_empty());
     until("the reason shows", || cluster.job(queued)["reason"] == "waiting for resources");
     cluster.sh("berth cancel --all").ok();

@@ -107,10 +107,9 @@ impl Site {
 
     #[track_caller]
     fn clear(&self) {
-        self.plane
-            .list(PODS)
-            .iter()
-            .for_each(|pod| self.plane.delete(PODS, pod["metadata"]["name"].as_str().unwrap()));
+        for pod in self.plane.list(PODS).iter() {
+            self.plane.delete(PODS, pod["metadata"]["name"].as_str().unwrap());
+        }
         until("nothing is left", || {
             json!([self.cluster.json("jobs"), self.cluster.json("foreign list")]) == json!([[], []])
         });
@@ -148,7 +147,9 @@ fn interleaved_groups_run_in_turn_and_only_a_group_that_would_fit_evicts() {
     let _bridge = site.bridge("--rack-ssd 100G");
     let ssd = json!({"annotations": {"berth/ssd": "40Gi"}});
     for number in 0..4 {
-        ["a", "b"].into_iter().for_each(|group| site.add(with(member(group, number, 4, "4"), ssd.clone())));
+        for group in ["a", "b"] {
+            site.add(with(member(group, number, 4, "4"), ssd.clone()));
+        }
         if number == 1 {
             site.await_reason("a0", "2 of 4 pods");
         }
@@ -162,7 +163,9 @@ fn interleaved_groups_run_in_turn_and_only_a_group_that_would_fit_evicts() {
     );
     assert_eq!(site.cluster.json("queue list")[0]["used"]["core"], 16);
 
-    ["a0", "a1", "a2"].into_iter().for_each(|name| site.finish(name));
+    for name in ["a0", "a1", "a2"] {
+        site.finish(name);
+    }
     site.await_total("core", "allocated", 4.0);
     assert_eq!((site.cluster.pool("ssd"), site.bound("b").len()), ([40, 160, 0], 0));
     site.finish("a3");
@@ -174,17 +177,23 @@ fn interleaved_groups_run_in_turn_and_only_a_group_that_would_fit_evicts() {
         json!({"metadata": {"name": "high"}, "value": 9}),
     );
     let urgent = |pod| site.add(with(pod, json!({"priorityClassName": "high"})));
-    (0..4).for_each(|number| urgent(member("vast", number, 4, if number == 3 { "5" } else { "1" })));
+    for number in 0..4 {
+        urgent(member("vast", number, 4, if number == 3 { "5" } else { "1" }));
+    }
     site.await_reason("vast0", "no node suits vast3");
     assert_eq!((site.terminating(), &site.cluster.job(2)["state"]), (vec![], &json!("running")));
 
-    (0..2).for_each(|number| urgent(member("c", number, 2, if number == 0 { "500m" } else { "3" })));
+    for number in 0..2 {
+        urgent(member("c", number, 2, if number == 0 { "500m" } else { "3" }));
+    }
     until("the whole group is evicted", || site.terminating() == ["b0", "b1", "b2", "b3"]);
     until("a node is nominated", || site.pod("c1")["status"]["nominatedNodeName"].is_string());
     let nominated = site.pod("c1")["status"]["nominatedNodeName"].clone();
     assert_eq!(condition(&site.pod("b2"), "DisruptionTarget")["reason"], "PreemptionByScheduler");
     assert_eq!(site.bound("c").len(), 0);
-    site.terminating().iter().for_each(|name| site.plane.delete(PODS, name));
+    for name in site.terminating().iter() {
+        site.plane.delete(PODS, name);
+    }
     site.await_bound("c", 2);
     assert_eq!(
         (nominated, &site.cluster.job(2)["outcome"]),
@@ -202,7 +211,8 @@ fn beside_kube_scheduler_no_pod_is_bound_onto_room_that_another_holds() {
         pod("static", "default-scheduler", "1"),
         json!({"nodeName": "n0", "ownerReferences": owner}),
     ));
-    let (_theirs, bridge) = (site.plane.start_kube_scheduler(), site.bridge(""));
+    let _theirs = site.plane.start_kube_scheduler();
+    let bridge = site.bridge("");
     site.add(pod("their-first", "default-scheduler", "1"));
     site.await_total("core", "foreign", 2.0);
     let kinds = site
@@ -219,7 +229,9 @@ fn beside_kube_scheduler_no_pod_is_bound_onto_room_that_another_holds() {
     let both = |number| {
         [pod(&format!("their{number}"), "default-scheduler", "1"), pod(&format!("our{number}"), "berth", "1")]
     };
-    (0..8).for_each(|number| site.add(pod(&format!("our-early{number}"), "berth", "1")));
+    for number in 0..8 {
+        site.add(pod(&format!("our-early{number}"), "berth", "1"));
+    }
     site.await_bound("our", 8);
     site.plane.create_all(PODS, (0..40).flat_map(both));
     let is_settled = |pod: &Value| {
@@ -228,7 +240,8 @@ fn beside_kube_scheduler_no_pod_is_bound_onto_room_that_another_holds() {
     until("all is settled", || site.bound("").len() >= 48 && site.plane.list(PODS).iter().all(is_settled));
 
     // Nothing has written to a bound pod since its Binding, so versions give the order of those.
-    let (mut pods, mut used) = (site.plane.list(PODS), BTreeMap::<_, u32>::new());
+    let mut pods = site.plane.list(PODS);
+    let mut used = BTreeMap::<_, u32>::new();
     pods.retain(|pod| pod["spec"]["nodeName"].is_string());
     pods.sort_by_key(|pod| pod["metadata"]["resourceVersion"].as_str().unwrap().parse::<u64>().unwrap());
     for pod in &pods {
@@ -242,9 +255,9 @@ fn beside_kube_scheduler_no_pod_is_bound_onto_room_that_another_holds() {
     }
 
     drop(bridge);
-    site.plane.list(PODS).iter().filter(|pod| pod["spec"]["nodeName"].is_null()).for_each(|pod| {
+    for pod in site.plane.list(PODS).iter().filter(|pod| pod["spec"]["nodeName"].is_null()) {
         site.plane.delete(PODS, pod["metadata"]["name"].as_str().unwrap());
-    });
+    }
     site.plane.delete(PODS, "their-first");
     let _bridge = site.bridge("");
     until("each is counted once", || {
@@ -308,7 +321,8 @@ fn each_hard_requirement_is_kept_or_named_in_an_event() {
     site.await_bound("gated", 1);
 
     let term = |app, key| json!({"requiredDuringSchedulingIgnoredDuringExecution": [{"labelSelector": {"matchLabels": {"app": app}}, "topologyKey": key}]});
-    let (rack, host) = ("topology.kubernetes.io/rack", "kubernetes.io/hostname");
+    let rack = "topology.kubernetes.io/rack";
+    let host = "kubernetes.io/hostname";
     let by_name = json!({"nodeSelectorTerms": [{"matchFields": [{"key": "metadata.name", "operator": "In", "values": ["n2"]}]}]});
     let affinity = json!({"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": by_name}, "podAntiAffinity": term("noisy", host)});
     add("base", json!({"labels": {"app": "base"}, "affinity": affinity}));
@@ -316,14 +330,14 @@ fn each_hard_requirement_is_kept_or_named_in_an_event() {
     add("noisy", json!({"labels": {"app": "noisy"}, "affinity": {"podAffinity": term("base", rack)}}));
     assert_eq!(site.await_bound("noisy", 1), ["n3"]);
     let rule = json!([{"maxSkew": 1, "topologyKey": rack, "whenUnsatisfiable": "DoNotSchedule", "labelSelector": {"matchLabels": {"app": "even"}}}]);
-    (0..4).for_each(|number| {
+    for number in 0..4 {
         add(&format!("even{number}"), json!({"labels": {"app": "even"}, "topologySpreadConstraints": rule}))
-    });
+    }
     assert_eq!(site.await_bound("even", 4), ["n0", "n0", "n2", "n2"]);
     let web = json!([{"name": "main", "image": "none", "ports": [{"containerPort": 80, "hostPort": 80}]}]);
-    (0..3).for_each(|number| {
+    for number in 0..3 {
         add(&format!("web{number}"), json!({"containers": web, "nodeSelector": {rack: "r0"}}))
-    });
+    }
     assert_eq!(site.await_bound("web", 2), ["n0", "n1"]);
     site.await_reason("web2", "2 ruled out by host ports");
 
@@ -363,7 +377,9 @@ fn nodes_and_pod_groups_are_followed_through_an_outage_of_the_api_server() {
             json!({"labels": {"scheduling.x-k8s.io/pod-group": "g"}}),
         )
     };
-    (0..3).for_each(|number| site.add(grouped(number)));
+    for number in 0..3 {
+        site.add(grouped(number));
+    }
     site.await_reason("g0", "its group has no size");
     let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
     let spec = json!({

@@ -35,10 +35,14 @@ fn witnesses_keep_a_job_running_while_all_servers_are_down() {
     cluster.script("task", TICKER);
     let job = cluster.submit("--requeue ./task");
     await_more_ticks(&cluster, 40);
-    cluster.servers().for_each(|server| cluster.local.kill(&server).unwrap());
+    for server in cluster.servers() {
+        cluster.local.kill(&server).unwrap();
+    }
     // These take longer than the lease.
     await_more_ticks(&cluster, 160);
-    cluster.servers().for_each(|server| cluster.local.spawn(&server).unwrap());
+    for server in cluster.servers() {
+        cluster.local.spawn(&server).unwrap();
+    }
     cluster.sh(&format!("touch stop; berth wait {job}")).ok();
     assert_eq!(cluster.job(job)["attempt"], 1);
 }

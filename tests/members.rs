@@ -19,8 +19,8 @@ const ANYONE: &str = "agent --uids 0-4294967294";
 
 /// Makes one call to the first server, with a member's own certificate.
 fn call_as<C: Call>(site: &Site, member: &str, call: &C) -> Result<C::Reply, RpcError> {
-    let (config, credentials) =
-        (Config::load(&site.path("head1/berth.toml")), Credentials::load(&site.path(member)));
+    let config = Config::load(&site.path("head1/berth.toml"));
+    let credentials = Credentials::load(&site.path(member));
     block_on(async {
         let server =
             Endpoint::outgoing(&credentials.unwrap()).unwrap().server(&config.unwrap().servers[0].address);
@@ -196,7 +196,8 @@ fn an_agents_certificate_cannot_vote_report_for_another_node_or_act_as_admin() {
 
     let mut site = Site::found("");
     site.join_agent("node0", ANYONE, "");
-    let (agent, id) = ("node0/agent.pem", uuid::Uuid::new_v4());
+    let agent = "node0/agent.pem";
+    let id = uuid::Uuid::new_v4();
     let seat = AddServer(berth_net::config::ServerAddress { id: 2, address: "127.0.0.1:1".into() });
     let refusals = [
         ("raft.vote", call_as(&site, agent, &Vote([0, 99, 2, 0, 0, 0, 1]))),

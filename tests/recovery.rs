@@ -53,7 +53,8 @@ impl Cluster {
 fn a_restore_keeps_what_still_runs_clears_away_what_it_never_knew_and_reuses_no_id() {
     let cluster = Cluster::start(&[]);
     cluster.script("task", TASK);
-    let (lasting, brief) = (cluster.start_task("lasting", 4), cluster.start_task("brief", 1));
+    let lasting = cluster.start_task("lasting", 4);
+    let brief = cluster.start_task("brief", 1);
     let next = cluster.submit(&format!("--dependency afterany:{brief} --ssd 1G ./task next"));
     let report = cluster.sh("berth cluster backup ledger.backup").ok();
     assert!(report.starts_with("ledger.backup: 3 active and 0 finished jobs"), "{report}");
@@ -105,7 +106,9 @@ fn a_survivor_recovers_from_the_loss_of_a_quorum_and_the_others_cannot_come_back
     assert_eq!(cluster.sh(&format!("{recover} --yes --next-job-id 1000 --run-pending")).ok(), "");
     cluster.start_server(3);
     assert_eq!(cluster.submit("--hold true"), 1000);
-    (1..=2).for_each(|id| cluster.serve(id).failed(1, "has been restored or recovered without"));
+    for id in 1..=2 {
+        cluster.serve(id).failed(1, "has been restored or recovered without");
+    }
     cluster.end_task("running", running);
     cluster.end_task("pending", pending);
     assert_eq!(["running", "pending"].map(|name| cluster.starts_of(name)), [4, 4]);
@@ -136,11 +139,13 @@ fn a_backup_that_fails_spares_the_last_one_and_a_damaged_one_is_not_restored() {
 
 #[test]
 fn a_server_refuses_a_second_process_and_another_clusters_data_or_peers() {
-    let (cluster, other) = (Cluster::start(&[]), Cluster::start_with(1, FOUR_NODES.to_toml(), &[]));
+    let cluster = Cluster::start(&[]);
+    let other = Cluster::start_with(1, FOUR_NODES.to_toml(), &[]);
     cluster.serve(1).failed(1, "another berth process is using");
     cluster.local.kill(&Daemon::Server(1)).unwrap();
     other.stop_servers();
-    let (ours, theirs) = (cluster.home(1), other.home(1));
+    let ours = cluster.home(1);
+    let theirs = other.home(1);
     cluster.sh(&format!("mv {ours} kept; cp -r {theirs} {ours}")).ok();
     cluster.serve(1).failed(1, "says that the data belongs to server 1 of cluster");
 
@@ -203,7 +208,9 @@ fn a_lone_server_with_a_damaged_log_names_the_place() {
 fn a_joined_server_is_restored_and_the_group_grows_again_under_new_ids() {
     let mut site = three_servers();
     site.sh("berth cluster backup b").ok();
-    ["head1", "head2", "head3"].iter().for_each(|name| site.kill(name));
+    for name in ["head1", "head2", "head3"].iter() {
+        site.kill(name);
+    }
     site.sh("rm -r head2/server head3 && berth cluster restore b --config head2/server.toml").ok();
     site.start("head2", "server --config head2/server.toml");
     assert_whole(&site, &[2]);

@@ -58,8 +58,8 @@ fn a_piped_run_stays_attached_through_the_death_of_the_leader_and_of_its_agent()
         .stdout(Stdio::piped())
         .spawn()
         .unwrap();
-    let (mut input, mut output) =
-        (run.stdin.take().unwrap(), BufReader::new(run.stdout.take().unwrap()).lines());
+    let mut input = run.stdin.take().unwrap();
+    let mut output = BufReader::new(run.stdout.take().unwrap()).lines();
     let mut echo = |text: &str| {
         writeln!(input, "{text}").unwrap();
         assert_eq!(output.next().unwrap().unwrap(), text);
@@ -130,8 +130,8 @@ fn a_terminal_passes_its_size_its_keys_and_its_interrupts_and_is_restored() {
     use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
     use rustix::termios::{Winsize, tcgetattr, tcsetwinsize};
 
-    let (cluster, flags) =
-        (Cluster::start(&[]), OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC);
+    let cluster = Cluster::start(&[]);
+    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
     let mut keyboard = std::fs::File::from(openpt(flags).unwrap());
     let terminal = unlockpt(&keyboard).and_then(|()| ioctl_tiocgptpeer(&keyboard, flags)).unwrap();
     let resize = |rows| {

@@ -54,10 +54,14 @@ fn a_job_that_ends_with_its_agent_and_every_server_dead_delivers_its_exit_code()
     let job = cluster.submit("./task");
     let pids = await_lines(&cluster, "pids", 1).remove(0);
     let all: Vec<Daemon> = cluster.servers().chain([agent()]).collect();
-    all.iter().for_each(|daemon| cluster.local.kill(daemon).unwrap());
+    for daemon in all.iter() {
+        cluster.local.kill(daemon).unwrap();
+    }
     cluster.write("go", "");
     until("the task and its supervisor have gone", || !pids.split(' ').any(is_alive));
-    all.iter().for_each(|daemon| cluster.local.spawn(daemon).unwrap());
+    for daemon in all.iter() {
+        cluster.local.spawn(daemon).unwrap();
+    }
     cluster.await_state(job, "finished");
     assert_eq!(cluster.ending(job), json!(["finished", "failed", 42]));
 }
@@ -135,9 +139,10 @@ fn a_job_whose_agent_dies_in_the_prolog_runs_once_unless_its_node_has_rebooted()
         await_lines(&cluster, "journal", if has_rebooted { 2 } else { 3 });
         cluster.write("go", "");
         cluster.await_state(job, "finished");
-        let (outcome, journal) = match has_rebooted {
-            true => ("node-lost", "prolog epilog"),
-            false => ("completed", "prolog epilog prolog task epilog"),
+        let (outcome, journal) = if has_rebooted {
+            ("node-lost", "prolog epilog")
+        } else {
+            ("completed", "prolog epilog prolog task epilog")
         };
         assert_eq!(
             (&cluster.job(job)["outcome"], cluster.lines("journal").join(" ")),
@@ -288,7 +293,8 @@ fn a_node_whose_processes_will_not_die_is_drained_and_its_job_ends() {
     until("it is frozen", || cluster.sh(&format!("cat {dir}/freezer.state")).ok() == "FROZEN\n");
     cluster.sh(&format!("berth cancel {job}")).ok();
     cluster.await_state(job, "finished");
-    let (node, events) = (cluster.node(2), cluster.job(job)["events"].to_string());
+    let node = cluster.node(2);
+    let events = cluster.job(job)["events"].to_string();
     assert!(node["reason"].as_str().unwrap().contains("still there 5s after SIGKILL"), "{node} {events}");
     assert_eq!((cluster.pool("core"), cluster.pool("ssd")), ([12, 0, 4], [200, 0, 0]));
     let cgroups = cluster.sh(&format!("grep -o 'berth-[0-9].*' /proc/{pid}/cgroup | sort -u")).ok();

@@ -13,12 +13,16 @@ fn at_first_version(settings: &[&str]) -> Cluster {
     let machine = berth_sched::formats::graph::Uniform { racks: 1, nodes: 2, ..FOUR_NODES };
     let cluster = Cluster::start_with(1, machine.to_toml(), settings);
     let daemons = cluster.local.daemons();
-    daemons.iter().for_each(|daemon| cluster.local.kill(daemon).unwrap());
+    for daemon in daemons.iter() {
+        cluster.local.kill(daemon).unwrap();
+    }
     let home = cluster.local.dir().join("server-1");
     fs::remove_dir_all(&home).unwrap();
     let backup = recordings(Version::FIRST).join("backup");
     cluster.sh(&format!("berth cluster restore {} --config {}.toml", backup.display(), home.display())).ok();
-    daemons.iter().for_each(|daemon| cluster.local.spawn(daemon).unwrap());
+    for daemon in daemons.iter() {
+        cluster.local.spawn(daemon).unwrap();
+    }
     cluster.sh("berth slurm install bin && berth reservation remove later && berth run true").ok();
     cluster
 }

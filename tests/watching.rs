@@ -13,7 +13,8 @@ fn metric(page: &Value, name: &str) -> f64 {
 #[test]
 fn probes_and_metrics_follow_the_cluster_and_answer_without_a_quorum() {
     let cluster = Cluster::start(&[]);
-    let (open, token) = (Api::of(&cluster, 1), cluster.sh("berth token create").ok());
+    let open = Api::of(&cluster, 1);
+    let token = cluster.sh("berth token create").ok();
     let api = open.holding(token.trim());
     cluster.sh("berth submit -N2 --ssd 10G sleep 600; berth submit --hold true; berth node drain node3").ok();
     until("the metrics have caught up", || {
@@ -37,7 +38,9 @@ fn probes_and_metrics_follow_the_cluster_and_answer_without_a_quorum() {
     open.ask("GET /metrics").expect(401);
     until("it is ready", || open.ask("GET /readyz").status == 200);
 
-    cluster.servers().skip(1).for_each(|server| cluster.local.kill(&server).unwrap());
+    for server in cluster.servers().skip(1) {
+        cluster.local.kill(&server).unwrap();
+    }
     until("it is not ready", || open.ask("GET /readyz").status == 503);
     let warned = format!("grep 'in touch with no leader' {}/server-1.log", cluster.local.dir().display());
     until("it has said so", || cluster.sh(&warned).code == 0);
@@ -89,7 +92,9 @@ fn doctor_passes_a_sound_host_and_names_each_fault() {
         1,
         &["failed config typo.toml: line 2, column 1: unknown field `grase`; did you mean `grace`?"],
     );
-    cluster.servers().skip(1).for_each(|server| cluster.local.kill(&server).unwrap());
+    for server in cluster.servers().skip(1) {
+        cluster.local.kill(&server).unwrap();
+    }
     until("it has lost its quorum", || cluster.json("status")["leader"].is_null());
     expect("berth doctor", 1, &["ok server 1", "failed server 2", "failed quorum"]);
 }
@@ -115,7 +120,8 @@ fn top_shows_the_servers_the_use_and_names_as_text() {
 #[test]
 fn a_daemon_announces_itself_takes_flags_over_variables_over_its_file_and_logs_ids_as_json() {
     let cluster = Cluster::start_with(1, FOUR_NODES.to_toml(), &["http.listen=off"]);
-    let (server, systemd) = (Daemon::Server(1), UnixDatagram::bind(cluster.path("notify")).unwrap());
+    let server = Daemon::Server(1);
+    let systemd = UnixDatagram::bind(cluster.path("notify")).unwrap();
     systemd.set_read_timeout(Some(PATIENCE)).unwrap();
     let restart = |variables: &str, flags: &str| {
         cluster.local.kill(&server).unwrap();

@@ -82,7 +82,8 @@ impl AllocatorActor {
         pass_context: &PassContext,
         batches: BTreeMap<ServerId, Vec<(ShardId, Work)>>,
     ) -> Result<Vec<(ShardId, Done)>, RpcError> {
-        let (context, here) = (&self.context, self.context.replica.id());
+        let context = &self.context;
+        let here = self.context.replica.id();
         let calls = batches.into_iter().map(|(host, work)| async move {
             let batch = Batch {
                 epoch: pass_context.epoch,
@@ -96,7 +97,8 @@ impl AllocatorActor {
                 context.send(host, batch, if host == here { envelope::TIMEOUT } else { HOST_TIMEOUT }).await,
             )
         });
-        let (mut done, mut failure) = (Vec::new(), None);
+        let mut done = Vec::new();
+        let mut failure = None;
         for (host, reply) in join_all(calls).await {
             match reply {
                 Ok(Some(part)) => done.extend(part),
@@ -171,7 +173,8 @@ impl AllocatorActor {
             .context
             .replica
             .read(|ledger| ledger.resource_state().map(|machine| (ledger.index(), machine.clone())))?;
-        let (pass_context, graph) = (self.sit(index), machine.graph());
+        let pass_context = self.sit(index);
+        let graph = machine.graph();
         let mut shown = BTreeMap::from_iter(
             self.exchange(&pass_context, graph.shards().map(|shard| (shard, Work::Show)).collect()).await?,
         );

@@ -47,7 +47,8 @@ impl Housekeeper {
         }
         self.last_expiry = Instant::now();
         let now = berth_net::now();
-        let (requests_before, jobs_before) = (now.before(REQUEST_WINDOW), now.before(config.jobs.keep_for));
+        let requests_before = now.before(REQUEST_WINDOW);
+        let jobs_before = now.before(config.jobs.keep_for);
         let due = replica.read(|ledger| ledger.has_expired(requests_before, jobs_before, config.jobs.keep));
         due.then_some(Command::Expire { requests_before, jobs_before, keep_jobs: config.jobs.keep })
     }

@@ -59,7 +59,8 @@ impl QueueManager {
         if pass_jobs.is_empty() {
             return;
         }
-        let (context, myself) = (self.context.clone(), self.myself.clone());
+        let context = self.context.clone();
+        let myself = self.myself.clone();
         self.passing = true;
         tokio::spawn(async move {
             let pending_reasons = context.send_here(Schedule(pass_jobs)).await;

@@ -100,7 +100,8 @@ impl ShardHost {
             let Some(rack) = hosted.racks.get(&shard).filter(current) else { return Ok(None) };
             let requests = if let Work::Run(script) = &work { script.requests() } else { &[] };
             let shapes = requests.iter().map(|request| hosted.shapes.get(request)).collect::<Result<_, _>>();
-            let (shapes, actor) = (shapes.map_err(RpcError::unavailable)?, rack.actor.clone());
+            let shapes = shapes.map_err(RpcError::unavailable)?;
+            let actor = rack.actor.clone();
             calls.push(async move {
                 match actor.call(|reply| RackMessage::Work(work, shapes, reply), Some(TIMEOUT)).await {
                     Ok(CallResult::Success(done)) => {
@@ -121,7 +122,8 @@ impl ShardHost {
             Some(hosted) => hosted,
             empty => {
                 let (graph, feed) = replica.follow(|ledger| ledger.graph().cloned());
-                let (graph, racks) = (graph?, BTreeMap::new());
+                let graph = graph?;
+                let racks = BTreeMap::new();
                 empty.insert(HostedShards {
                     shapes: Shapes::new(graph.clone()),
                     graph,

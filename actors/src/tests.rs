@@ -39,9 +39,10 @@ async fn until<T>(check: impl AsyncFn() -> Option<T>) -> T {
 impl Cluster {
     /// One node of one core in each of six racks, all up.
     async fn start() -> Self {
-        let (dir, authority) = (TempDir::new().unwrap(), Authority::generate().unwrap());
-        let (mut text, mut endpoints) =
-            ("credentials = 'issued.pem'\nnodes.grace = '1h'\n".to_owned(), Vec::new());
+        let dir = TempDir::new().unwrap();
+        let authority = Authority::generate().unwrap();
+        let mut text = "credentials = 'issued.pem'\nnodes.grace = '1h'\n".to_owned();
+        let mut endpoints = Vec::new();
         for id in 1..=3 {
             let path = dir.path().join("issued.pem");
             authority.issue(&Role::Server(id), &path).unwrap();
@@ -94,8 +95,8 @@ impl Cluster {
         let flags = Flags { nodes: Some(nodes), ..Flags::default() };
         let graph =
             until(async || self.leader().await.0.replica.read(|ledger| ledger.graph().cloned().ok())).await;
-        let (request, tasks) =
-            (Arc::new(flags.request(&graph).unwrap()), vec![flags.task(vec!["true".into()])]);
+        let request = Arc::new(flags.request(&graph).unwrap());
+        let tasks = vec![flags.task(vec!["true".into()])];
         let spec = Arc::new(Spec { request, tasks, queue: "default".into(), ..Spec::default() });
         let (conditions, environment) = Default::default();
         let Reply::Submitted(job) =

@@ -33,7 +33,8 @@ pub(crate) struct Campaign {
 
 impl Campaign {
     pub(crate) fn run(&mut self, seeds: impl Iterator<Item = u64> + Send) {
-        let (began, shared) = (Instant::now(), Mutex::new((seeds, &mut *self)));
+        let began = Instant::now();
+        let shared = Mutex::new((seeds, &mut *self));
         let next = || {
             let (seeds, campaign) = &mut *lock(&shared);
             seeds.next().filter(|_| campaign.failures.len() < ENOUGH)
@@ -67,9 +68,12 @@ impl Campaign {
 
     /// Prints what happened, and fails if any seed did.
     pub(crate) fn conclude(&self) {
-        self.tally.iter().for_each(|(what, count)| println!("{count:>12} {what}"));
+        for (what, count) in self.tally.iter() {
+            println!("{count:>12} {what}");
+        }
         let digests = Vec::from_iter(self.digests.values().flat_map(|digest| digest.to_le_bytes()));
-        let (seeds, digest) = (self.digests.len(), u128::from_le_bytes(codec::digest(&digests)) as u64);
+        let seeds = self.digests.len();
+        let digest = u128::from_le_bytes(codec::digest(&digests)) as u64;
         println!("{seeds} seeds in {:.1} s, with the digest {digest:016x}", self.seconds);
         let report = self.failures.iter().map(|(seed, failure)| {
             format!(

@@ -41,10 +41,15 @@ pub(crate) fn play<F: Future<Output = ()> + Send + 'static>(
         let world = Arc::new(World::new(setup()));
         let clock = world.clone();
         berth_net::simulate_clock(move || clock.wall_clock());
-        let (started, script) = (world.clone(), script(world.clone()));
+        let started = world.clone();
+        let script = script(world.clone());
         let whole = async move {
-            started.setup.config.servers.iter().for_each(|founder| started.add_server(founder.id));
-            started.nodes.iter().for_each(|node| node.start_agent(&started));
+            for founder in started.setup.config.servers.iter() {
+                started.add_server(founder.id);
+            }
+            for node in started.nodes.iter() {
+                node.start_agent(&started);
+            }
             script.await;
         };
         tokio::select! {

@@ -82,7 +82,8 @@ fn a_new_leader_loses_no_healthy_node_and_a_dead_one_within_the_grace() {
 #[test]
 fn a_job_whose_nodes_lost_power_in_the_prolog_is_canceled_within_the_grace_of_a_restart() {
     play(|world| async move {
-        let (user, job) = (User::new(&world, Uid(1)), JobId(1));
+        let user = User::new(&world, Uid(1));
+        let job = JobId(1);
         let cut = async {
             until(|| !lock(&world.ground_truth).records.is_empty()).await;
             world.nodes.iter().for_each(|node| _ = node.cut_power(&world));

@@ -51,7 +51,8 @@ pub(crate) enum Plan {
 impl Setup {
     pub(crate) fn draw() -> Self {
         let storm = Duration::from_millis(if one_in(16) { 6000 } else { pick([1500, 1500, 2500]) });
-        let (founders, harms_nodes) = (if one_in(6) { pick([1, 5]) } else { 3 }, !one_in(8));
+        let founders = if one_in(6) { pick([1, 5]) } else { 3 };
+        let harms_nodes = !one_in(8);
         let (racks, nodes) = pick([(2, 4), (2, 4), (3, 3)]);
         let machine = Uniform { racks, nodes, cores: 2, gpus: 1, memory: 4 * GIB, ssd: 100 * GIB };
         let policy = pick([

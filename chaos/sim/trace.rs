@@ -62,7 +62,8 @@ static DETAIL: LazyLock<Detail> = LazyLock::new(|| {
 /// Starts this thread's trace. The result resolves at the first failure.
 pub(crate) fn begin() -> oneshot::Receiver<()> {
     LazyLock::force(&DETAIL);
-    let ((alarm, failed), (story, hasher)) = (oneshot::channel(), Default::default());
+    let (alarm, failed) = oneshot::channel();
+    let (story, hasher) = Default::default();
     TRACE.set(Some(Trace { story, hasher, began: Instant::now(), alarm: Some(alarm) }));
     failed
 }

@@ -63,7 +63,9 @@ impl LocalCluster {
     /// They end with the calling thread, however that ends.
     pub fn start(program: &Path, dir: Option<&Path>, spec: &ClusterSpec) -> Result<Self> {
         let cluster = Self::lay_out(program, dir, spec)?;
-        cluster.daemons().iter().try_for_each(|daemon| cluster.spawn(daemon))?;
+        for daemon in cluster.daemons().iter() {
+            cluster.spawn(daemon)?;
+        }
         Ok(cluster)
     }
 
@@ -199,7 +201,8 @@ impl LocalCluster {
 
     /// Waits for a leader, every server and every node, and returns the nodes.
     pub async fn ready(&self) -> Result<Vec<Node>> {
-        let (client, deadline) = (self.client()?, Instant::now() + START_TIMEOUT);
+        let client = self.client()?;
+        let deadline = Instant::now() + START_TIMEOUT;
         let simulator = self.simulator();
         loop {
             let status = client.status().await?;
@@ -234,7 +237,8 @@ impl LocalCluster {
         if self.simulator().is_some() {
             return std::future::pending().await;
         }
-        let (client, mut machine) = (self.client()?, None);
+        let client = self.client()?;
+        let mut machine = None;
         loop {
             tokio::time::sleep(NODE_POLL).await;
             let now = Some(client.call_patiently(&CountJobs).await?.machine);

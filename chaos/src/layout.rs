@@ -46,7 +46,9 @@ pub(crate) fn prepare(dir: &Path, spec: &ClusterSpec) -> Result<Config> {
     for daemon in daemons(dir).iter().filter(|_| !spec.settings.is_empty()) {
         let path = daemon.file(dir, "toml");
         let mut table = read_table(&path)?;
-        spec.settings.iter().for_each(|setting| setting.apply(&mut table));
+        for setting in spec.settings.iter() {
+            setting.apply(&mut table);
+        }
         Config::parse(&table.to_string(), dir).map_err(|error| anyhow!(error.message))?;
         fs::write(path, table.to_string())?;
     }
@@ -87,8 +89,12 @@ fn create(dir: &Path, spec: &ClusterSpec) -> Result<()> {
     let daemons = (1..=spec.servers)
         .map(Daemon::Server)
         .chain(nodes.iter().map(|(name, _)| Daemon::Agent(name.clone())));
-    daemons.into_iter().try_for_each(|daemon| check_room(dir, &daemon))?;
-    OWN_FILES.iter().try_for_each(|name| check_absent(&dir.join(name)))?;
+    for daemon in daemons {
+        check_room(dir, &daemon)?;
+    }
+    for name in OWN_FILES.iter() {
+        check_absent(&dir.join(name))?;
+    }
 
     fs::DirBuilder::new().mode(0o700).create(dir.join("tls"))?;
     fs::write(dir.join(INVENTORY), &spec.resources)?;
@@ -106,7 +112,9 @@ fn create(dir: &Path, spec: &ClusterSpec) -> Result<()> {
         config.insert("authority".into(), AUTHORITY.into());
         write_config(dir, &authority, Role::Server(id), config)?;
     }
-    nodes.iter().try_for_each(|(name, rack)| add_node(dir, name, rack.as_deref()))?;
+    for (name, rack) in nodes.iter() {
+        add_node(dir, name, rack.as_deref())?;
+    }
     if spec.is_simulated {
         check_absent(&Daemon::Agent(SIMULATOR.into()).file(dir, "toml"))?;
         write_config(dir, &authority, Role::Simulator, common.clone())?;

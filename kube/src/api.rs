@@ -153,7 +153,8 @@ impl Kubernetes {
     }
 
     async fn record(&self, pod: &PodRef, kind: &str, reason: &str, message: &str) -> Result<(), Error> {
-        let (PodRef { uid, namespace, name }, now) = (pod, Time(Timestamp::now()));
+        let PodRef { uid, namespace, name } = pod;
+        let now = Time(Timestamp::now());
         let event = json!({
             "metadata": { "generateName": format!("{}-", &name[..name.floor_char_boundary(200)]) },
             "involvedObject": { "apiVersion": "v1", "kind": "Pod", "namespace": namespace, "name": name, "uid": uid },
@@ -176,7 +177,8 @@ impl Kubernetes {
     }
 
     async fn patch(&self, pod: &PodRef, body: Value) -> Result<(), Error> {
-        let (how, patch) = (PatchParams::default(), Patch::Strategic(body));
+        let how = PatchParams::default();
+        let patch = Patch::Strategic(body);
         let request = within(pod, "pods").patch_subresource("status", &pod.name, &how, &patch);
         self.client.request_text(request.map_err(Error::BuildRequest)?).await.map(drop)
     }

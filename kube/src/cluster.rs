@@ -101,7 +101,9 @@ impl Cluster {
         pod.node = pod.node.take().or_else(|| old.as_ref()?.node.clone());
         let labels = self.namespaces.get(&pod.id.namespace).cloned().unwrap_or_default();
         Arc::make_mut(&mut pod.info).namespace_labels = labels;
-        pod.home().into_iter().for_each(|node| self.occupants.insert(node.clone(), uid));
+        if let Some(node) = pod.home() {
+            self.occupants.insert(node.clone(), uid);
+        }
         match GroupKey::of(&pod) {
             Some(unit) => self.members.insert(unit, uid),
             None => self.rivals.extend(pod.is_waiting().then(|| uid.to_owned())),
@@ -127,7 +129,8 @@ impl Cluster {
         if !is_welcome || !fits(&pod.info.requests, &free) {
             return Room::Lacking;
         }
-        let (mut rest, rivals) = (free.clone(), self.rivals.iter().filter_map(|uid| self.pod(uid)));
+        let mut rest = free.clone();
+        let rivals = self.rivals.iter().filter_map(|uid| self.pod(uid));
         let is_contested = rivals.filter(|rival| fits(&rival.info.requests, &free)).any(|rival| {
             take(&mut rest, &rival.info.requests);
             !fits(&pod.info.requests, &rest) || pod.info.clashes(&rival.info, host)
@@ -142,6 +145,8 @@ fn fits(needs: &PodRequests, free: &PodRequests) -> bool {
 
 fn take(free: &mut PodRequests, needs: &PodRequests) {
     for (name, need) in needs {
-        free.get_mut(name).into_iter().for_each(|free| *free = free.saturating_sub(*need));
+        if let Some(free) = free.get_mut(name) {
+            *free = free.saturating_sub(*need);
+        }
     }
 }

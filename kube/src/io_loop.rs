@@ -24,16 +24,21 @@ pub async fn run(client: Client, options: Options) -> Error {
     };
     let (sender, mut sights) = mpsc::channel(MOST_SIGHTS);
     let _watches = watch::start(&kubernetes.client, &options, &sender);
-    let (mut bridge, mut ticks) = (Bridge::new(&options, Instant::now()), interval(TICK));
+    let mut bridge = Bridge::new(&options, Instant::now());
+    let mut ticks = interval(TICK);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let gap = options.qps.map_or(Duration::ZERO, |qps| Duration::from_secs(1) / qps.max(1));
-    let (mut call, mut requests, mut next_turn, mut seen) =
-        (None, JoinSet::new(), Instant::now(), Vec::new());
+    let mut call = None;
+    let mut requests = JoinSet::new();
+    let mut next_turn = Instant::now();
+    let mut seen = Vec::new();
     loop {
         bridge.set_time(Instant::now());
         // What has arrived comes first, so that no Binding goes by less than is known.
         seen.extend(std::iter::from_fn(|| sights.try_recv().ok()).take(MOST_SIGHTS));
-        seen.drain(..).for_each(|event| bridge.see(event));
+        for event in seen.drain(..) {
+            bridge.see(event);
+        }
         if let Some(confer) = bridge.confer() {
             let client = &client;
             call = Some(async move { client.call_patiently(&confer).await }.boxed());

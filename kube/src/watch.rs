@@ -65,12 +65,14 @@ pub(crate) fn full_name(namespace: Option<&str>, name: &str) -> String {
 
 /// They end when the set is dropped.
 pub(crate) fn start(client: &Client, options: &Options, sights: &Sender<WatchEvent>) -> JoinSet<()> {
-    let (Options { scheduler_name, rack_label, .. }, mut all) = (options.clone(), JoinSet::new());
+    let Options { scheduler_name, rack_label, .. } = options.clone();
+    let mut all = JoinSet::new();
     let pod = move |object| Box::new(read::pod(object, &scheduler_name));
     let host = move |object| read::host(object, &rack_label);
     let labels = |object: PartialObjectMeta<Namespace>| object.metadata.labels.unwrap_or_default();
     let groups = ApiResource::from_gvk(&GroupVersionKind::gvk("scheduling.x-k8s.io", "v1alpha1", "PodGroup"));
-    let (groups, to) = (Api::<DynamicObject>::all_with(client.clone(), &groups), || sights.clone());
+    let groups = Api::<DynamicObject>::all_with(client.clone(), &groups);
+    let to = || sights.clone();
     all.spawn(follow(Kind::Pods, Api::all(client.clone()), pod, WatchEvent::Pods, to()));
     all.spawn(follow(Kind::Nodes, Api::all(client.clone()), host, WatchEvent::Nodes, to()));
     all.spawn(follow(Kind::Namespaces, Api::all(client.clone()), labels, WatchEvent::Namespaces, to()));
@@ -94,7 +96,9 @@ async fn follow<K, T>(
     };
     let send = async |sight| _ = sights.send(sight).await;
     let mut events = pin!(watcher(api, watcher::Config::default().timeout(WATCH_TIMEOUT)));
-    let (mut listed, mut complaint, mut is_absent) = (Vec::new(), None, false);
+    let mut listed = Vec::new();
+    let mut complaint = None;
+    let mut is_absent = false;
     while let Some(event) = events.next().await {
         match event {
             Ok(Event::Init) if is_absent => listed.clear(),

@@ -31,7 +31,8 @@ impl<T: Clone> SharedRun<T> {
 
 #[tokio::test]
 async fn those_who_ask_during_a_run_share_the_next() {
-    let (turns, runs) = (SharedRun::default(), AtomicU64::new(0));
+    let turns = SharedRun::default();
+    let runs = AtomicU64::new(0);
     let ask = |_| {
         turns.join(async {
             tokio::task::yield_now().await;

@@ -57,7 +57,8 @@ impl Throttle {
         let mut all = lock(&self.busy_until);
         let until = all.entry(user).or_insert(now);
         if *until >= now + BURST {
-            let (user, rate) = (user.0, self.rate);
+            let user = user.0;
+            let rate = self.rate;
             return Err(RpcError::Busy(format!(
                 "user {user} is over `jobs.user_rate`, {rate} requests a second"
             )));
@@ -75,7 +76,8 @@ mod tests {
 
     #[test]
     fn a_user_gets_a_burst_and_then_the_rate_and_holds_nobody_else_up() {
-        let (throttle, start) = (Throttle::new(4), Instant::now());
+        let throttle = Throttle::new(4);
+        let start = Instant::now();
         let taken = |user, now| (0..1000).take_while(|_| throttle.enter(user, now).is_ok()).count();
         assert_eq!(taken(Some(Uid(1)), start), 40);
         assert_eq!(taken(Some(Uid(1)), start + Duration::from_secs(2)), 8);
@@ -94,7 +96,8 @@ mod tests {
 
     #[test]
     fn writes_under_way_are_bounded_even_for_an_admin() {
-        let (throttle, now) = (Throttle::new(1), Instant::now());
+        let throttle = Throttle::new(1);
+        let now = Instant::now();
         let mut permits = Vec::from_iter(std::iter::from_fn(|| throttle.enter(None, now).ok()));
         assert_eq!(permits.len(), MOST_AT_ONCE);
         permits.pop();

@@ -112,7 +112,8 @@ fn make_private_dir(dir: &Path) -> Result<()> {
     let made = dir.parent().map_or(Ok(()), std::fs::create_dir_all);
     made.and_then(|()| DirBuilder::new().recursive(true).mode(0o700).create(dir))
         .with_context(|| format!("cannot create {}", dir.display()))?;
-    let (found, name) = (dir.metadata()?, dir.display());
+    let found = dir.metadata()?;
+    let name = dir.display();
     ensure!(
         found.uid() == geteuid().as_raw(),
         "{name} belongs to user {}; run as that user, or choose another `data_dir`",

@@ -98,14 +98,16 @@ impl Replica {
     }
 
     async fn receive(&self, chunk: Chunk) -> Result<Option<SnapshotResponse<Types>>, RpcError> {
-        let (Chunk { vote, offset, bytes, last }, disk) = (chunk, self.disk());
+        let Chunk { vote, offset, bytes, last } = chunk;
+        let disk = self.disk();
         let earlier = lock(&self.arriving).take();
         let draft = match earlier {
             _ if offset == 0 => disk.draft().map_err(RpcError::unavailable)?,
             Some(Arriving { sender, draft, length }) if (sender, length) == (vote, offset) => draft,
             _ => return Err(RpcError::unavailable("a piece of the snapshot came out of order")),
         };
-        let (length, file) = (offset + bytes.len() as u64, draft.clone());
+        let length = offset + bytes.len() as u64;
+        let file = draft.clone();
         let store = move || {
             file.at(offset).write_all(&bytes)?;
             // Raft stops if it cannot install a snapshot, so a bad one must not reach it.

@@ -44,7 +44,8 @@ impl Replica {
     }
 
     pub(crate) fn locate(&self, id: ServerId) -> Option<MemberStatus> {
-        let (status, is_member) = (self.status(), self.members().contains(&id));
+        let status = self.status();
+        let is_member = self.members().contains(&id);
         status.leads.then(|| MemberStatus { term: status.term, is_member, confirmed: self.confirmed(id) })
     }
 

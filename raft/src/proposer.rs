@@ -93,7 +93,8 @@ impl Replica {
         batch.retain(|waiting| !waiting.caller.is_closed());
         let Some(leader) = batch.first().map(|first| first.leader) else { return };
         let (entries, callers): (_, Vec<_>) = batch.into_iter().map(|own| (own.entry, own.caller)).unzip();
-        let (raft, (responder, outcome)) = (self.raft(), ProgressResponder::complete_only());
+        let raft = self.raft();
+        let (responder, outcome) = ProgressResponder::complete_only();
         let write = async {
             let write = raft.write(Proposal(entries)).with_leader(leader);
             write.responder(responder).await.map_err(RpcError::unavailable)?;
@@ -113,7 +114,8 @@ impl Replica {
 
 /// What can go in one entry with the first, and the one that could not.
 fn fill(first: Waiting, queue: &mut mpsc::UnboundedReceiver<Waiting>) -> (Vec<Waiting>, Option<Waiting>) {
-    let (mut bytes, mut batch) = (first.bytes, vec![first]);
+    let mut bytes = first.bytes;
+    let mut batch = vec![first];
     while let Ok(next) = queue.try_recv() {
         bytes += next.bytes;
         if batch.len() == MAX_COMMANDS || bytes > MAX_BYTES || next.leader != batch[0].leader {

@@ -142,7 +142,8 @@ impl Replica {
 
     /// Whether it leads, or has heard from a leader lately. Without a quorum, [`RaftStatus::leader`] stays the last one.
     pub async fn is_in_touch(&self) -> bool {
-        let (own, raft) = (self.status(), self.raft());
+        let own = self.status();
+        let raft = self.raft();
         if own.leader.is_none_or(|leader| leader == self.id) {
             return own.leads;
         }

@@ -62,7 +62,8 @@ impl Home {
 impl RestorePlan {
     /// For a server whose data directory is empty.
     pub fn from_backup(id: ServerId, dir: &Path, config: &Config, backup: impl Read) -> io::Result<Self> {
-        let ((meta, ledger), home) = (snapshot::read(backup)?, Home::new(id, dir, config)?);
+        let (meta, ledger) = snapshot::read(backup)?;
+        let home = Home::new(id, dir, config)?;
         let disk = home.open_if_it_has_a_log()?;
         if home.snapshot().is_some() || disk.as_ref().map_or(Ok(0), |disk| disk.end())? > 0 {
             return Err(home.refuse("holds a server's data; move it away first"));
@@ -113,7 +114,8 @@ impl RestorePlan {
 
     /// The snapshot's rename is the one step that counts, and openraft then drops the log that it covers.
     pub async fn install(mut self, choices: Restore) -> io::Result<Restored> {
-        let (id, (last_term, _)) = (self.home.id, self.position());
+        let id = self.home.id;
+        let (last_term, _) = self.position();
         if !self.ledger.revocations().admits_server(id) {
             return Err(io::Error::other(format!("server {id} had been removed; use another")));
         }

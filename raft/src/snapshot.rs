@@ -48,7 +48,9 @@ pub(crate) fn write(mut file: impl Write, meta: &SnapshotMeta, contents: Content
         members_since: meta.last_membership.log_id().map(Position::from),
         members: meta.last_membership.membership().into(),
     };
-    let (mut records, mut block, mut sum) = (contents.records.fuse(), Vec::new(), crc32fast::Hasher::new());
+    let mut records = contents.records.fuse();
+    let mut block = Vec::new();
+    let mut sum = crc32fast::Hasher::new();
     file.write_all(&[contents.version.0])?;
     format.append(&mut block, &header)?;
     loop {
@@ -97,7 +99,8 @@ impl<R: Read> Blocks<R> {
     }
 
     fn next_block(&mut self) -> io::Result<Vec<u8>> {
-        let (start, length) = (self.offset, self.take(4)?);
+        let start = self.offset;
+        let length = self.take(4)?;
         let block = self.take(length.first_chunk().map_or(0, |length| u32::from_le_bytes(*length)))?;
         self.sum.update(&length);
         self.sum.update(&block);
@@ -124,7 +127,8 @@ pub(crate) fn read_meta(file: impl Read) -> io::Result<SnapshotMeta> {
 }
 
 pub(crate) fn read(file: impl Read) -> io::Result<(SnapshotMeta, Ledger)> {
-    let ((meta, mut blocks), mut failure) = (Blocks::open(file)?, None);
+    let (meta, mut blocks) = Blocks::open(file)?;
+    let mut failure = None;
     let next = || blocks.next().map_err(|error| failure = Some(error)).ok().filter(|block| !block.is_empty());
     let ledger = Ledger::restore(std::iter::from_fn(next).flatten());
     failure.map_or(Ok(()), Err)?;

@@ -208,7 +208,8 @@ impl Replica {
             newest_version: parts.newest_version,
         };
         tokio::spawn(replica.clone().keep_up());
-        let (worker, snapshot_every) = (replica.clone(), config.raft.snapshot_every);
+        let worker = replica.clone();
+        let snapshot_every = config.raft.snapshot_every;
         tokio::spawn(async move {
             tokio::select! {
                 biased;

@@ -120,7 +120,8 @@ impl Shared {
     pub(crate) fn load(disk: Arc<dyn Disk>, observer: Option<ApplyObserver>) -> io::Result<Self> {
         let snapshots = SnapshotStore::new(disk);
         let (meta, ledger) = snapshots.load()?;
-        let (applied, incarnation) = (watch::Sender::new(ledger.index()), Incarnation::of(&ledger));
+        let applied = watch::Sender::new(ledger.index());
+        let incarnation = Incarnation::of(&ledger);
         Ok(Self {
             members: Mutex::new(ledger.revocations().clone()),
             version: Mutex::new(ledger.version()),
@@ -202,7 +203,8 @@ impl StateMachine {
     }
 
     fn adopt(&self, ledger: Ledger) {
-        let (mut state, index) = (self.shared.write(), ledger.index());
+        let mut state = self.shared.write();
+        let index = ledger.index();
         if index >= state.ledger.index() {
             self.shared.update_copies(&ledger);
             let _old = std::mem::replace(&mut *state, State::new(self.meta.clone(), ledger));
@@ -235,15 +237,19 @@ impl StateMachine {
         entries: &[Entry],
     ) -> io::Result<Vec<Response>> {
         let index = log_id.index;
-        let (mut responses, mut update) = (Vec::new(), Update { index, events: Vec::new() });
+        let mut responses = Vec::new();
+        let mut update = Update { index, events: Vec::new() };
         if index <= state.ledger.index() && state.ledger.index() > 0 {
             return Ok(responses);
         }
         for (part, entry) in (0..entries.len().max(1)).map(|part| (part, entries.get(part))) {
             let (response, mut events) = state.apply(index, entry)?;
             if let Some(observer) = &self.shared.witness {
-                let (term, voters) = (log_id.leader_id.term, self.meta.last_membership.get_joint_config());
-                let (response, events, ledger) = (&response, &events, &state.ledger);
+                let term = log_id.leader_id.term;
+                let voters = self.meta.last_membership.get_joint_config();
+                let response = &response;
+                let events = &events;
+                let ledger = &state.ledger;
                 observer(Applied { index, part, term, entry, voters, response, events, ledger });
             }
             if entry.is_some_and(|entry| matches!(entry.command, Command::Members(_) | Command::Upgrade(_))) {
@@ -312,7 +318,8 @@ impl RaftStateMachine<Types> for StateMachine {
 
     async fn install_snapshot(&mut self, meta: &SnapshotMeta, data: SnapshotData) -> io::Result<()> {
         self.meta = meta.clone();
-        let (snapshots, meta) = (self.shared.shelf.clone(), meta.clone());
+        let snapshots = self.shared.shelf.clone();
+        let meta = meta.clone();
         let ledger = self.shared.shelf.disk.offload(move || snapshots.install(&meta, data)).await?;
         blocking(|| self.adopt(ledger));
         Ok(())

@@ -32,8 +32,9 @@ fn whole(nodes: u32) -> Flags {
 
 /// Matches, books and releases one job, on a machine whose preferred half is taken.
 fn life_cycle(criterion: &mut Criterion, name: &str, flags: &Flags) {
-    let (mut group, when, interval) =
-        (criterion.benchmark_group(name), StartTime::Now { until: HOUR }, Interval::held_until(HOUR));
+    let mut group = criterion.benchmark_group(name);
+    let when = StartTime::Now { until: HOUR };
+    let interval = Interval::held_until(HOUR);
     for nodes in SIZES {
         let empty = machine(nodes);
         for name in ["first", "lonode", "high"] {
@@ -63,11 +64,12 @@ fn wide_match(criterion: &mut Criterion) {
 /// A hundred jobs of one core, on nodes with a property that only the last quarter of the racks have.
 /// The first ten of those nodes are drained.
 fn constrained_match(criterion: &mut Criterion) {
-    let (mut group, when) =
-        (criterion.benchmark_group("100 cores with a property"), StartTime::Now { until: HOUR });
+    let mut group = criterion.benchmark_group("100 cores with a property");
+    let when = StartTime::Now { until: HOUR };
     for nodes in [1024, 16_384] {
         let part = |(name, racks): (&str, u32)| {
-            let (last_rack, last) = (racks - 1, 16 * racks - 1);
+            let last_rack = racks - 1;
+            let last = 16 * racks - 1;
             format!(
                 "[[rack]]\nname = '{name}-rack[0-{last_rack}]'\n[[rack.nodes]]\nnames = '{name}[0-{last}]'\n\
                  cores = 64\ngpus = 4\nproperties = ['{name}']\n"
@@ -88,7 +90,9 @@ fn constrained_match(criterion: &mut Criterion) {
                     machine.book(&found.resources, Interval::held_until(HOUR));
                     found
                 });
-                jobs.iter().for_each(|found| machine.release(&found.resources, Interval::held_until(HOUR)));
+                for found in jobs.iter() {
+                    machine.release(&found.resources, Interval::held_until(HOUR));
+                }
             });
         });
     }
@@ -96,7 +100,8 @@ fn constrained_match(criterion: &mut Criterion) {
 
 /// The earliest start for a quarter of the machine, behind a hundred reservations.
 fn reservation(criterion: &mut Criterion) {
-    let (mut machine, policy) = (machine(SIZES[0]), MatchPolicy::default());
+    let mut machine = machine(SIZES[0]);
+    let policy = MatchPolicy::default();
     let all =
         machine.place(&shape(&machine, &whole(SIZES[0])), policy, StartTime::Now { until: HOUR }).unwrap();
     machine.book(&all.resources, Interval::held_until(HOUR));

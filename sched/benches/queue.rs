@@ -56,8 +56,8 @@ fn commit(ledger: &mut Ledger, command: Command) {
 }
 
 fn submit(ledger: &mut Ledger, flags: &Flags, urgency: u8, placement_rules: PlacementRules) {
-    let (request, tasks) =
-        (Arc::new(flags.request(ledger.graph().unwrap()).unwrap()), vec![flags.task(vec!["job".into()])]);
+    let request = Arc::new(flags.request(ledger.graph().unwrap()).unwrap());
+    let tasks = vec![flags.task(vec!["job".into()])];
     let spec = Spec { request, tasks, urgency, placement_rules, ..Spec::default() };
     let spec =
         Arc::new(Admission::new(ledger.graph().unwrap().clone()).admit(spec, ledger.queues()).unwrap());
@@ -69,10 +69,8 @@ fn submit(ledger: &mut Ledger, flags: &Flags, urgency: u8, placement_rules: Plac
 
 /// Nodes of ten cores, nearly all taken by one-core jobs. One in ten is labelled `noisy`.
 fn busy_cluster() -> Ledger {
-    let (mut ledger, machine) = (
-        Ledger::default(),
-        Uniform { racks: NODES / 16, nodes: NODES, cores: 10, gpus: 0, memory: 0, ssd: 0 },
-    );
+    let mut ledger = Ledger::default();
+    let machine = Uniform { racks: NODES / 16, nodes: NODES, cores: 10, gpus: 0, memory: 0, ssd: 0 };
     commit(&mut ledger, Command::Install(Inventory::parse(machine.to_toml().as_bytes()).unwrap()));
     for node in (0..NODES).map(|node| format!("node{node}")) {
         let mut agent = Agent::new("nowhere".into(), false, 0, Default::default());
@@ -93,7 +91,9 @@ fn busy_cluster() -> Ledger {
         );
     }
     let mut decisions = Local::new(&ledger, Plugins::none()).unwrap().pass(&ledger, Timestamp(0)).unwrap();
-    decisions.take_commands().for_each(|command| commit(&mut ledger, command));
+    for command in decisions.take_commands() {
+        commit(&mut ledger, command);
+    }
     assert_eq!(ledger.running_totals().tally("default", None).jobs, u64::from(RUNNING));
     ledger
 }
@@ -103,7 +103,8 @@ fn preemption(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("preemption");
     group.sample_size(10).sampling_mode(SamplingMode::Flat);
     for (nodes, scope) in [(1, "rack:"), (64, "")] {
-        let (mut ledger, avoid) = (busy_cluster(), vec![format!("{scope}noisy").parse().unwrap()]);
+        let mut ledger = busy_cluster();
+        let avoid = vec![format!("{scope}noisy").parse().unwrap()];
         let pinned = "not host:node[1000-1023]".parse().unwrap();
         let flags = Flags { nodes: Some(nodes), cores: 4, requires: pinned, ..Flags::default() };
         submit(&mut ledger, &flags, 20, PlacementRules { avoid, ..PlacementRules::default() });
@@ -125,7 +126,8 @@ fn trace(criterion: &mut Criterion) {
     let Some(path) = std::env::var_os("BERTH_TRACE") else { return };
     let trace = Trace::parse(&std::fs::read(path).unwrap()).unwrap();
     let bench = Bench::flat(trace.processors.unwrap()).unwrap();
-    let ((rows, _), mut group) = (trace.rows(bench.cores, false), criterion.benchmark_group("replay"));
+    let (rows, _) = trace.rows(bench.cores, false);
+    let mut group = criterion.benchmark_group("replay");
     group.sample_size(10).sampling_mode(SamplingMode::Flat);
     for policy in QueuePolicy::ALL {
         group.bench_function(policy.to_string(), |bencher| {

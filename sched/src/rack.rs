@@ -134,7 +134,9 @@ impl Rack {
         let mut taken = Candidate::default();
         for (ask, amount) in takes {
             let mut best = Best::new(amount);
-            self.offers(ask, shapes)?.into_iter().for_each(|offer| best.push(offer));
+            for offer in self.offers(ask, shapes)? {
+                best.push(offer);
+            }
             best.deal(&graph, amount, &mut taken);
         }
         resources.extend(Placement::new(&graph, taken).resources);

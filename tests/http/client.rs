@@ -47,7 +47,8 @@ impl Api {
         let text =
             format!("{request} HTTP/1.0\r\n{}Content-Length: {}\r\n\r\n{body}", self.headers, body.len());
         over.write_all(text.as_bytes()).unwrap();
-        let (mut reader, mut head) = (BufReader::new(over), String::new());
+        let mut reader = BufReader::new(over);
+        let mut head = String::new();
         while reader.read_line(&mut head).unwrap() > 2 {}
         let status = head.split(' ').nth(1).and_then(|status| status.parse().ok()).unwrap();
         (Answer { status, head, body: Value::Null }, reader)
@@ -81,7 +82,8 @@ impl Api {
     /// Every page of a listing whose path has a query.
     #[track_caller]
     pub(crate) fn pages(&self, path: &str) -> Vec<Vec<Value>> {
-        let (mut pages, mut after) = (Vec::new(), String::new());
+        let mut pages = Vec::new();
+        let mut after = String::new();
         loop {
             let page = self.get(&format!("{path}{after}"));
             pages.push(page["items"].as_array().unwrap().clone());
@@ -123,7 +125,9 @@ impl Iterator for Stream {
     type Item = Value;
 
     fn next(&mut self) -> Option<Value> {
-        let (mut id, mut data, deadline) = (Value::Null, None, std::time::Instant::now() + PATIENCE);
+        let mut id = Value::Null;
+        let mut data = None;
+        let deadline = std::time::Instant::now() + PATIENCE;
         loop {
             assert!(std::time::Instant::now() < deadline, "no event came");
             let line = self.0.by_ref().lines().next()?.unwrap();

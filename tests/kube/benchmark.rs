@@ -28,7 +28,8 @@ fn bindings<T>(plane: &Plane, count: usize, begin: impl AsyncFnOnce() -> T) -> (
     let list: Value = plane.block_on(plane.client().request(list)).unwrap();
     let mut version = list["metadata"]["resourceVersion"].as_str().unwrap().to_owned();
     let watch = async {
-        let (mut times, unbound) = (Vec::new(), WatchParams::default().fields("spec.nodeName="));
+        let mut times = Vec::new();
+        let unbound = WatchParams::default().fields("spec.nodeName=");
         while times.len() < count {
             let request = Request::new(PODS).watch_metadata(&unbound, &version).unwrap();
             let mut lines = pin!(plane.client().request_stream(request).await.unwrap().lines());
@@ -94,14 +95,14 @@ fn main() {
         let plane = backlog("default-scheduler");
         let theirs = contest(&plane, "default-scheduler", || plane.start_kube_scheduler());
         drop(plane);
-        let (plane, nothing) = (backlog("berth"), Uniform { nodes: 0, racks: 0, ..FOUR_NODES });
-        let (cluster, line) = (
-            Cluster::start_with(3, nothing.to_toml(), &[]),
-            format!("berth kube --kubeconfig {}", plane.kubeconfig()),
-        );
+        let plane = backlog("berth");
+        let nothing = Uniform { nodes: 0, racks: 0, ..FOUR_NODES };
+        let cluster = Cluster::start_with(3, nothing.to_toml(), &[]);
+        let line = format!("berth kube --kubeconfig {}", plane.kubeconfig());
         let ours = contest(&plane, "berth", || Process::start(&cluster, "bridge.log", &line));
         drop((cluster, plane));
-        let (faster, sooner) = (ours.0 / theirs.0, theirs.1.div_duration_f64(ours.1));
+        let faster = ours.0 / theirs.0;
+        let sooner = theirs.1.div_duration_f64(ours.1);
         println!(
             "{:.0} {:.0} {:.0} {faster:.2}; {:.2?} {:.2?} {sooner:.1}",
             ceiling(),

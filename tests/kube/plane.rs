@@ -53,10 +53,11 @@ fn free_port() -> TcpListener {
 
 impl Plane {
     pub(crate) fn start() -> Self {
-        let (shell, key) = (Shell::new(), rcgen::KeyPair::generate().unwrap());
+        let shell = Shell::new();
+        let key = rcgen::KeyPair::generate().unwrap();
         let ports = [(); 3].map(|()| free_port()).map(|socket| socket.local_addr().unwrap().port());
-        let (token, [_, clients, peers]) =
-            (uuid::Uuid::new_v4(), ports.map(|port| format!("http://127.0.0.1:{port}")));
+        let token = uuid::Uuid::new_v4();
+        let [_, clients, peers] = ports.map(|port| format!("http://127.0.0.1:{port}"));
         shell.sh("command -v etcd kube-apiserver").ok();
         shell.write("signing.key", key.serialize_pem());
         shell.write("signing.pub", key.public_key_pem());
@@ -65,10 +66,9 @@ impl Plane {
             "etcd --data-dir etcd --listen-client-urls {clients} --advertise-client-urls {clients} --listen-peer-urls {peers} \
              --initial-advertise-peer-urls {peers} --initial-cluster default={peers} --experimental-watch-progress-notify-interval 1s"
         );
-        let (_etcd, runtime) = (
-            Process::start(&shell, "etcd.log", &line),
-            tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap(),
-        );
+        let _etcd = Process::start(&shell, "etcd.log", &line);
+        let runtime =
+            tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
         let mut plane = Self { api_server: None, _etcd, client: None, runtime, ports, shell };
         plane.write_kubeconfig("kubeconfig", &token.to_string());
         plane.start_api_server();
@@ -108,7 +108,8 @@ impl Plane {
             let ended = self.api_server.as_mut().unwrap().0.try_wait().unwrap();
             assert_eq!(ended, None, "{:#?}", self.shell.lines("api.log"));
             self.client = self.runtime.block_on(async {
-                let (file, choice) = (Kubeconfig::read_from(self.kubeconfig()).unwrap(), Default::default());
+                let file = Kubeconfig::read_from(self.kubeconfig()).unwrap();
+                let choice = Default::default();
                 let client: kube::Client =
                     kube::Config::from_custom_kubeconfig(file, &choice).await.ok()?.try_into().ok()?;
                 client
@@ -184,8 +185,8 @@ impl Plane {
     /// Nodes `n0` and on, so many to a rack.
     pub(crate) fn add_nodes(&self, numbers: std::ops::Range<usize>, per_rack: usize, cpu: u32) {
         let node = |number: usize| {
-            let (name, has) =
-                (format!("n{number}"), json!({"cpu": cpu.to_string(), "memory": "16Gi", "pods": "110"}));
+            let name = format!("n{number}");
+            let has = json!({"cpu": cpu.to_string(), "memory": "16Gi", "pods": "110"});
             let labels = json!({"kubernetes.io/hostname": name, "topology.kubernetes.io/rack": format!("r{}", number / per_rack)});
             json!({"metadata": {"name": name, "labels": labels}, "status": {"capacity": has, "allocatable": has}})
         };

@@ -16,7 +16,9 @@ impl<'a> Mounted<'a> {
             let home = cluster.home(id);
             cluster.sh(&format!("mv {home} disk/{id} && ln -s $PWD/disk/{id} {home} && sync -f disk")).ok();
         }
-        cluster.servers().for_each(|server| cluster.local.spawn(&server).unwrap());
+        for server in cluster.servers() {
+            cluster.local.spawn(&server).unwrap();
+        }
         mounted
     }
 }
@@ -57,7 +59,9 @@ fn a_power_cut_to_every_server_loses_no_acknowledged_job_large_or_small() {
         cluster.sh("echo lost > disk/unsynced && cp --sparse=always image copy").ok();
         until("the old image is unmounted", || cluster.sh("umount disk").code == 0);
         cluster.sh(&format!("mv copy image && {MOUNT} disk && test ! -s disk/unsynced")).ok();
-        (1..=3).for_each(|id| cluster.start_server(id));
+        for id in 1..=3 {
+            cluster.start_server(id);
+        }
     }
     cluster.write("stop", "");
     users.into_iter().for_each(|mut user| _ = user.wait().unwrap());
@@ -77,8 +81,8 @@ fn a_server_whose_disk_is_full_acknowledges_nothing_and_goes_on_once_there_is_ro
     let _mounted = Mounted::new(&cluster, "mount -t tmpfs -o size=16m tmpfs", &[1]);
     let large = "--hold true $(seq 20000)";
     let before = cluster.submit(large);
-    let (fill, free) =
-        ("cat /dev/zero > disk/filler", || fs::remove_file(cluster.path("disk/filler")).unwrap());
+    let fill = "cat /dev/zero > disk/filler";
+    let free = || fs::remove_file(cluster.path("disk/filler")).unwrap();
     cluster.sh(fill).failed(1, "No space left");
     // sled may have taken the rest of its current segment already.
     let submit = format!("berth submit {large} >> acknowledged");

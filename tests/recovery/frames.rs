@@ -35,7 +35,9 @@ struct Raw<C>(Vec<u8>, PhantomData<C>);
 impl<C> Serialize for Raw<C> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let mut bytes = serializer.serialize_tuple(self.0.len())?;
-        self.0.iter().try_for_each(|byte| bytes.serialize_element(byte))?;
+        for byte in self.0.iter() {
+            bytes.serialize_element(byte)?;
+        }
         bytes.end()
     }
 }
@@ -87,7 +89,8 @@ impl Fuzzer {
         let mut good = Vec::new();
         Format::new("call").append(&mut good, &call).unwrap();
         for _ in 0..self.rounds {
-            let (mut bytes, at) = (good.clone(), self.rng.usize(..good.len()));
+            let mut bytes = good.clone();
+            let at = self.rng.usize(..good.len());
             // A new request id, where it has one, so that no answer is merely recalled.
             if bytes[0] == 16 && at > 16 {
                 self.rng.fill(&mut bytes[1..=16]);
@@ -110,7 +113,9 @@ impl Fuzzer {
 fn jobs() -> [Submission; 2] {
     let flags = Flags { nodes: Some(2), cores: 1, ssd: 1 << 30, ..Flags::default() };
     let tasks = vec![flags.task(vec!["true".into()])];
-    let (cwd, array, limit) = ("/".into(), Some("0-3".into()), Some(Duration::from_secs(60)));
+    let cwd = "/".into();
+    let array = Some("0-3".into());
+    let limit = Some(Duration::from_secs(60));
     let plain = Submission { resources: Resources::Flags(flags), tasks, cwd, limit, ..Submission::default() };
     let shape = Jobspec::from_shape("node=2/slot=1/[core=2;gpu]", vec!["true".into()]).unwrap();
     [
@@ -125,10 +130,13 @@ fn jobs() -> [Submission; 2] {
 }
 
 fn actions() -> Vec<Action> {
-    let (nodes, pairs) = (vec!["node1".to_owned()], |key: &str| vec![(key.to_owned(), "9".to_owned())]);
+    let nodes = vec!["node1".to_owned()];
+    let pairs = |key: &str| vec![(key.to_owned(), "9".to_owned())];
     let update = Update { limit: Some(Some(Duration::from_secs(9))), urgency: Some(3), queue: None };
-    let (start, duration) = (TimeSpec::In(Duration::from_secs(9)), Some(Duration::from_secs(9)));
-    let (name, reason) = ("a".to_owned(), "b".to_owned());
+    let start = TimeSpec::In(Duration::from_secs(9));
+    let duration = Some(Duration::from_secs(9));
+    let name = "a".to_owned();
+    let reason = "b".to_owned();
     let larger = berth_sched::formats::graph::Uniform { racks: 3, nodes: 6, ..FOUR_NODES };
     vec![
         Action::Jobs(Selection::These(vec![JobId(1).into()]), JobAction::Update(update)),
@@ -154,7 +162,9 @@ fn malformed_and_oversized_frames_never_crash_a_server() {
     agents.for_each(|agent| cluster.local.kill(&agent).unwrap());
     let pid = cluster.local.pid(&Daemon::Server(1));
     tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
-        let (mut admin, id, user) = (Fuzzer::new(&cluster.local.config_path()), Uuid::nil(), Uid(1));
+        let mut admin = Fuzzer::new(&cluster.local.config_path());
+        let id = Uuid::nil();
+        let user = Uid(1);
         for job in jobs() {
             admin.damage(DryRun { user, job: job.clone() }).await;
             admin
@@ -183,7 +193,8 @@ fn malformed_and_oversized_frames_never_crash_a_server() {
         // The largest frame that may be sent. The transport's own tests send a larger one.
         admin.send::<Submit>(vec![255; MAX_FRAME - 8]).await;
 
-        let (mut agent, node) = (Fuzzer::new(&cluster.local.dir().join("node0.toml")), "node0".to_owned());
+        let mut agent = Fuzzer::new(&cluster.local.dir().join("node0.toml"));
+        let node = "node0".to_owned();
         agent.damage(Hello { node: node.clone(), identity: Default::default() }).await;
         agent.damage(SendReport { node, report: Default::default() }).await;
         assert!(admin.malformed > 5 * admin.rounds && agent.malformed > agent.rounds / 2);

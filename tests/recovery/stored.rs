@@ -151,7 +151,9 @@ fn describe(cluster: &Cluster) -> Value {
 /// Starts a cluster's only server on what a shell line puts in its directory, `$home`.
 fn open(prepare: &str) -> Value {
     let cluster = start();
-    cluster.local.daemons().iter().for_each(|daemon| cluster.local.kill(daemon).unwrap());
+    for daemon in cluster.local.daemons().iter() {
+        cluster.local.kill(daemon).unwrap();
+    }
     let home = cluster.home(1);
     fs::remove_dir_all(&home).unwrap();
     cluster.sh(&format!("home={home}; {prepare}")).ok();

@@ -118,7 +118,9 @@ fn names(ledger: &Ledger, nodes: impl IntoIterator<Item = VertexId>) -> Vec<Stri
 
 /// A leader's own stall counts against no node. Starting afresh would let one that often stalls lose none.
 fn excuse(heard: &mut BTreeMap<VertexId, Instant>, stall: Duration, now: Instant) {
-    heard.values_mut().for_each(|at| *at = now.min(*at + stall));
+    for at in heard.values_mut() {
+        *at = now.min(*at + stall);
+    }
 }
 
 impl Worker for Liveness {
@@ -189,8 +191,10 @@ impl Worker for Liveness {
 
 #[test]
 fn a_stall_pauses_a_nodes_silence_and_does_not_end_it() {
-    let (start, seconds) = (Instant::now(), Duration::from_secs);
-    let (mut heard, now) = (BTreeMap::from([(VertexId::ROOT, start)]), start + seconds(10));
+    let start = Instant::now();
+    let seconds = Duration::from_secs;
+    let mut heard = BTreeMap::from([(VertexId::ROOT, start)]);
+    let now = start + seconds(10);
     excuse(&mut heard, seconds(3), now);
     assert_eq!(now - heard[&VertexId::ROOT], seconds(7));
     excuse(&mut heard, seconds(60), now);

@@ -161,9 +161,10 @@ impl Context {
         timeout: Duration,
     ) -> Result<L::Reply, RpcError> {
         let envelope = call.into();
-        let reply = match to == self.replica.id() && !self.always_quic {
-            true => self.deliver(envelope).await?,
-            false => self.replica.peer(to)?.call(&envelope, timeout).await?,
+        let reply = if to == self.replica.id() && !self.always_quic {
+            self.deliver(envelope).await?
+        } else {
+            self.replica.peer(to)?.call(&envelope, timeout).await?
         };
         L::unwrap(reply).ok_or_else(misdelivered)
     }

@@ -54,7 +54,8 @@ impl<W: Worker> Actor for ActorRunner<W> {
         myself: ActorRef<Message>,
         context: Arc<Context>,
     ) -> Result<W, ActorProcessingErr> {
-        let (mut applied, mut leading) = (context.replica.applied(), context.leading.subscribe());
+        let mut applied = context.replica.applied();
+        let mut leading = context.leading.subscribe();
         let actor = myself.clone();
         tokio::spawn(async move {
             while let Ok(CallResult::Success(())) = actor.call(Message::Tick, None).await {

@@ -36,7 +36,9 @@ impl Actor for ActorSupervisor {
         tokio::spawn(async move {
             let replica = &context.replica;
             let view = |own: RaftStatus| (own.leader, (own.leader == Some(replica.id())).then_some(own.term));
-            let (mut leader, mut term, mut standings) = (None, None, replica.standings());
+            let mut leader = None;
+            let mut term = None;
+            let mut standings = replica.standings();
             while myself.cast(Leading(term)).is_ok()
                 && let Ok(now) = standings.wait_for(|&own| view(own) != (leader, term)).await.map(|own| *own)
             {
@@ -94,7 +96,8 @@ impl ActorSupervisor {
         };
         for &kind in offices {
             while !lock(&self.0.mailboxes).contains_key(&kind) {
-                let (context, parent) = (self.0.clone(), myself.get_cell());
+                let context = self.0.clone();
+                let parent = myself.get_cell();
                 let started = match kind {
                     ShardHost => ActorRunner::<self::ShardHost>::start(context, parent).await,
                     Allocator => ActorRunner::<AllocatorActor>::start(context, parent).await,

@@ -50,7 +50,8 @@ impl Waiters {
 
     /// Follows the ledger for as long as it runs.
     pub(crate) async fn ring_for(&self, replica: &Replica) {
-        let (mut applied, ((), mut feed)) = (replica.applied(), replica.follow(|_| ()));
+        let mut applied = replica.applied();
+        let ((), mut feed) = replica.follow(|_| ());
         while applied.changed().await.is_ok() {
             let Some(updates) = feed.drain(u64::MAX) else {
                 ((), feed) = replica.follow(|_| ());

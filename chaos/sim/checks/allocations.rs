@@ -63,7 +63,8 @@ fn holds_resources(job: &&Job) -> bool {
 impl ExpectedAllocations {
     pub(super) fn new(setup: &Setup) -> Self {
         let (pending, claims, granted, held, shares, freed) = Default::default();
-        let (graph, outcomes) = (setup.graph.clone(), Outcomes::new(setup.harms_nodes));
+        let graph = setup.graph.clone();
+        let outcomes = Outcomes::new(setup.harms_nodes);
         Self { graph, pending, claims, granted, held, shares, freed, outcomes }
     }
 
@@ -85,7 +86,8 @@ impl ExpectedAllocations {
     }
 
     pub(super) fn follow(&mut self, applied: &Applied<'_>, ground_truth: &GroundTruth) -> Steps {
-        let (ledger, mut steps) = (applied.ledger, Steps::new());
+        let ledger = applied.ledger;
+        let mut steps = Steps::new();
         let lost = self.outcomes.note_command(applied, &self.held);
         if let Some(Preemption { grant, victims }) = preemption(applied) {
             let node = victims.first().and_then(|victim| self.held.get(victim)?.keys().next().copied());
@@ -118,7 +120,8 @@ impl ExpectedAllocations {
     }
 
     fn open(&mut self, ledger: &Ledger, job: &Job, resources: &[ResourceUnits]) {
-        let (attempt, graph) = (job.attempt(), &self.graph);
+        let attempt = job.attempt();
+        let graph = &self.graph;
         trace::count("attempts granted");
         require!(
             HeldOnce,
@@ -137,8 +140,8 @@ impl ExpectedAllocations {
             }
         }
         for (id, node) in nodes.keys().map(|id| (id, &ledger.nodes()[id])) {
-            let (name, is_usable) =
-                (graph[*id].name(), node.is_up() && node.drained.is_none() && !node.is_suspect);
+            let name = graph[*id].name();
+            let is_usable = node.is_up() && node.drained.is_none() && !node.is_suspect;
             require!(HeldOnce, is_usable, "{attempt} was granted {name}, which is down, suspect or drained");
             require!(OneRecord, node.attempts().contains(&attempt), "{attempt} lacks {name} of its grant");
         }

@@ -99,7 +99,9 @@ impl History {
         if let Some(key) = entry.and_then(|entry| entry.request) {
             self.request(key, applied);
         }
-        let (entry, response, events) = (entry.cloned(), response.clone(), events.to_vec());
+        let entry = entry.cloned();
+        let response = response.clone();
+        let events = events.to_vec();
         self.commits[index as usize].push(Commit { term, entry, response, events });
         std::mem::replace(&mut self.voters, voters.to_vec()) != voters && index > 0
     }
@@ -149,10 +151,12 @@ impl History {
     }
 
     pub(super) fn confirm(&self, server: ServerId, applied: &Applied<'_>) {
-        let (index, first) = (applied.index, &self.commits[applied.index as usize][applied.part]);
+        let index = applied.index;
+        let first = &self.commits[applied.index as usize][applied.part];
         let is_same = (first.term, first.entry.as_ref()) == (applied.term, applied.entry);
         require!(Durable, is_same, "server {server} committed another entry at index {index}");
-        let (expected, found) = ((&first.response, &*first.events), (applied.response, applied.events));
+        let expected = (&first.response, &*first.events);
+        let found = (applied.response, applied.events);
         require!(
             Replicas,
             expected == found,
@@ -188,7 +192,8 @@ impl History {
 
     /// Holds a ledger to one that has seen the whole log and no snapshot.
     pub(super) fn compare(&self, server: ServerId, ledger: &Ledger, last_part: usize) {
-        let (mut whole, index) = (Ledger::default(), ledger.index());
+        let mut whole = Ledger::default();
+        let index = ledger.index();
         for (at, parts) in (0..=index).zip(&self.commits) {
             whole.advance(at);
             let applied = parts.iter().zip(0..).filter(|&(_, part)| at < index || part <= last_part);

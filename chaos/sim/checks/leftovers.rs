@@ -13,8 +13,9 @@ pub(crate) fn unfinished(world: &World) -> Option<String> {
     let Some(leader) = world.leader().filter(|leader| leader.status().leads) else {
         return Some("there is no leader".into());
     };
-    let (history, ground_truth, servers) =
-        (&lock(&world.checker).history, lock(&world.ground_truth), lock(&world.servers));
+    let history = &lock(&world.checker).history;
+    let ground_truth = lock(&world.ground_truth);
+    let servers = lock(&world.servers);
     let [voters] = &history.voters[..] else { return Some("the group is between two sets of voters".into()) };
     let is_abreast = |id: &&_| {
         servers.running().any(|own| own.id() == **id && own.read(Ledger::index) == history.committed())
@@ -43,7 +44,8 @@ pub(crate) fn unfinished(world: &World) -> Option<String> {
 }
 
 pub(crate) fn at_the_end(world: &World) {
-    let (checker, ground_truth) = (lock(&world.checker), lock(&world.ground_truth));
+    let checker = lock(&world.checker);
+    let ground_truth = lock(&world.ground_truth);
     let unfinished = Vec::from_iter(checker.history.submitted.difference(&checker.book.outcomes.finished));
     require!(Durable, unfinished.is_empty(), "the jobs {unfinished:?} were submitted, and never finished");
     require!(
@@ -52,7 +54,9 @@ pub(crate) fn at_the_end(world: &World) {
         "directories are left: {:?}",
         ground_truth.directories
     );
-    ground_truth.running().for_each(|(_, attempt, _)| require!(NoLeak, false, "{attempt} is still running"));
+    for (_, attempt, _) in ground_truth.running() {
+        require!(NoLeak, false, "{attempt} is still running");
+    }
     let expected = if world.setup.plan == Plan::Stay { Version::FIRST } else { Version::NEWEST };
     require!(Versions, checker.history.version == expected, "the cluster is not at version {expected}");
     for replica in lock(&world.servers).running() {

@@ -102,8 +102,8 @@ impl Checker {
 
 /// The first server to apply an entry shows that it is committed. The others must agree with it.
 pub(crate) fn on_apply(world: &World, server: ServerId, applied: &Applied<'_>, is_restored: bool) -> Steps {
-    let (Checker { history, book, pools, placements }, mut steps) =
-        (&mut *lock(&world.checker), Steps::new());
+    let Checker { history, book, pools, placements } = &mut *lock(&world.checker);
+    let mut steps = Steps::new();
     let is_news = history.is_news(applied);
     if is_news {
         steps.extend(

@@ -45,7 +45,8 @@ impl Outcomes {
         applied: &Applied<'_>,
         held: &BTreeMap<Attempt, BTreeMap<VertexId, Vec<ResourceUnits>>>,
     ) -> Vec<VertexId> {
-        let (ledger, mut lost) = (applied.ledger, Vec::new());
+        let ledger = applied.ledger;
+        let mut lost = Vec::new();
         let on_node =
             |node| held.iter().filter(move |(_, nodes)| nodes.contains_key(&node)).map(|(&id, _)| id);
         match applied.entry.filter(|_| applied.response.is_ok()).map(|entry| &entry.command) {
@@ -179,7 +180,9 @@ impl Outcomes {
     }
 
     fn judge_end(&self, job: &Job, nodes: Option<&BTreeSet<VertexId>>, ground_truth: &GroundTruth) {
-        let (attempt, outcome, code) = (job.attempt(), job.outcome, job.exit_code);
+        let attempt = job.attempt();
+        let outcome = job.outcome;
+        let code = job.exit_code;
         let Some(nodes) = nodes else {
             return require!(
                 Outlives,

@@ -28,7 +28,8 @@ pub(super) struct Placements {
 
 impl Placements {
     pub(super) fn new(setup: &Setup) -> Self {
-        let (is_on, shapes) = (setup.policy == QueuePolicy::Fcfs, Shapes::new(setup.graph.clone()));
+        let is_on = setup.policy == QueuePolicy::Fcfs;
+        let shapes = Shapes::new(setup.graph.clone());
         Self { is_on, matching: setup.matching, shapes, machines: BTreeMap::new() }
     }
 
@@ -45,15 +46,18 @@ impl Placements {
             let jobs = proposed
                 .iter()
                 .filter_map(|grant| Some((grant, applied.ledger.job(grant.attempt.job).ok()?)));
-            let (jobs, index) = (Vec::from_iter(jobs), applied.index);
+            let jobs = Vec::from_iter(jobs);
+            let index = applied.index;
             let since = jobs.iter().filter_map(|(_, job)| book.pending_since(job)).max().unwrap_or(0);
             let mut machines = self.machines.range(since..).rev().map(|(_, machine)| machine);
-            let (shapes, now) = (&mut self.shapes, applied.ledger.now());
+            let shapes = &mut self.shapes;
+            let now = applied.ledger.now();
             let is_explained = machines.any(|(machine, then)| {
                 let now = now.max(*then);
                 let mut machine = machine.clone();
                 jobs.iter().all(|(grant, job): &(&Grant, &Job)| {
-                    let (shape, until) = (shapes.get(&job.spec.request).unwrap(), now.after(job.spec.limit));
+                    let shape = shapes.get(&job.spec.request).unwrap();
+                    let until = now.after(job.spec.limit);
                     let found = machine.place(&shape, self.matching, StartTime::Now { until });
                     let same = found.filter(|found| found.resources == grant.resources);
                     same.map(|found| machine.book(&found.resources, Interval::held_until(until))).is_some()

@@ -31,9 +31,9 @@ impl Pools {
         });
         let mut holders = Holders::new();
         for (holder, resources) in on_nodes.chain(on_racks) {
-            resources
-                .iter()
-                .for_each(|units| holders.entry(units.vertex).or_default().push((holder, units.units)));
+            for units in resources.iter() {
+                holders.entry(units.vertex).or_default().push((holder, units.units));
+            }
         }
         overlaps(&book.graph, &holders);
         self.bookings(&book.graph, applied.events, &holders);

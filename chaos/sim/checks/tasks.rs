@@ -12,7 +12,8 @@ use crate::trace;
 use crate::world::World;
 
 pub(crate) fn on_prepare(world: &World, node: VertexId, attempt: Attempt) {
-    let (book, ground_truth) = (&lock(&world.checker).book, lock(&world.ground_truth));
+    let book = &lock(&world.checker).book;
+    let ground_truth = lock(&world.ground_truth);
     let name = world.setup.graph[node].name();
     let is_granted = book.granted.get(&attempt).is_some_and(|nodes| nodes.contains(&node));
     require!(StartsOnce, is_granted, "{name} prepares {attempt}, which no committed entry puts there");
@@ -24,8 +25,10 @@ pub(crate) fn on_prepare(world: &World, node: VertexId, attempt: Attempt) {
 }
 
 pub(crate) fn on_start(world: &World, node: VertexId, attempt: Attempt, launch: &Launch) {
-    let (book, ground_truth) = (&lock(&world.checker).book, lock(&world.ground_truth));
-    let (graph, slice) = (&world.setup.graph, &launch.resources);
+    let book = &lock(&world.checker).book;
+    let ground_truth = lock(&world.ground_truth);
+    let graph = &world.setup.graph;
+    let slice = &launch.resources;
     let name = graph[node].name();
     trace::count("tasks started");
     require!(
@@ -33,8 +36,8 @@ pub(crate) fn on_start(world: &World, node: VertexId, attempt: Attempt, launch: 
         !ground_truth.tasks.contains_key(&(node, attempt)),
         "{attempt} starts again on {name}"
     );
-    let (overlap, mut memory) =
-        (|a: &Units, b: &Units| a.held.iter().any(|unit| b.held.contains(unit)), slice.memory);
+    let overlap = |a: &Units, b: &Units| a.held.iter().any(|unit| b.held.contains(unit));
+    let mut memory = slice.memory;
     for (_, other, task) in ground_truth.running().filter(|(at, ..)| *at == node) {
         memory += task.slice.memory;
         let clashes = overlap(&slice.cores, &task.slice.cores) || overlap(&slice.gpus, &task.slice.gpus);
@@ -95,7 +98,8 @@ pub(crate) fn on_freeze(world: &World, node: VertexId, attempt: Attempt) {
 
 /// Tells whether it is for a preemption.
 pub(crate) fn on_stop(world: &World, node: VertexId, attempt: Attempt) -> bool {
-    let (outcomes, ground_truth) = (&lock(&world.checker).book.outcomes, lock(&world.ground_truth));
+    let outcomes = &lock(&world.checker).book.outcomes;
+    let ground_truth = lock(&world.ground_truth);
     let has_cause =
         outcomes.concluded.contains(&attempt) || ground_truth.mishaps.contains(&(attempt, Mishap::TimedOut));
     let name = world.setup.graph[node].name();
@@ -104,8 +108,10 @@ pub(crate) fn on_stop(world: &World, node: VertexId, attempt: Attempt) -> bool {
 }
 
 pub(crate) fn on_share_removal(world: &World, share: SsdShareId) {
-    let (book, ground_truth) = (&lock(&world.checker).book, lock(&world.ground_truth));
-    let (graph, attempt) = (&world.setup.graph, share.attempt);
+    let book = &lock(&world.checker).book;
+    let ground_truth = lock(&world.ground_truth);
+    let graph = &world.setup.graph;
+    let attempt = share.attempt;
     let is_held = book.held.get(&attempt).is_some_and(|nodes| !nodes.is_empty());
     require!(NoLeak, !is_held, "the SSD of {attempt} is torn down before its last node is released");
     let is_used =

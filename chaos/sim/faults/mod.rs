@@ -117,7 +117,8 @@ impl World {
     }
 
     fn strike(self: &Arc<Self>, fault: Fault) {
-        let (id, span) = (self.any_server(), any_scale(100..=1500));
+        let id = self.any_server();
+        let span = any_scale(100..=1500);
         match fault {
             Fault::ServerCrash => _ = self.fell_server(id),
             Fault::AllServersCrash => _ = self.fell_all_servers(),
@@ -220,7 +221,8 @@ impl World {
 
     /// Alone or with its rack, from the servers and perhaps from the other nodes, and at times for longer than a lease.
     fn cut_off_node(&self, node: &Node) {
-        let (rack_of, whole_rack) = (|id| self.setup.graph.rack_of(id), one_in(4));
+        let rack_of = |id| self.setup.graph.rack_of(id);
+        let whole_rack = one_in(4);
         let is_cut = |id: &_| *id == node.id || (whole_rack && rack_of(*id) == rack_of(node.id));
         let nodes = Vec::from_iter(self.nodes.iter().map(|node| node.id).filter(is_cut));
         let span =

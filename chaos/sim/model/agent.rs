@@ -142,8 +142,9 @@ impl Node {
 }
 
 async fn serve(socket: Socket, node: VertexId, name: String, identity: Identity) {
-    let (world, process_run, (inputs, mut received)) =
-        (&socket.world, &socket.life, mpsc::unbounded_channel());
+    let world = &socket.world;
+    let process_run = &socket.life;
+    let (inputs, mut received) = mpsc::unbounded_channel();
     let link = Arc::new(AgentLink::new(&socket, &world.setup.outside, &name, inputs.clone()));
     let address = format!("{name}:{}", dice::pick([1, 1, 1, 2]));
     let holder = Arc::new(Holder::new(world, node));
@@ -178,9 +179,12 @@ async fn serve(socket: Socket, node: VertexId, name: String, identity: Identity)
     let records = lock(&world.ground_truth).records.clone();
     for ((_, attempt), record) in records.into_iter().filter(|((at, _), _)| *at == node) {
         let take_over = agent.recover(attempt, record.progress, record.started);
-        take_over.into_iter().for_each(|effect| dispatch(&daemon, &mut workers, effect));
+        if let Some(effect) = take_over {
+            dispatch(&daemon, &mut workers, effect);
+        }
     }
-    let (attempts, reports) = (watch::Sender::new(agent.attempts()), watch::Sender::new(None));
+    let attempts = watch::Sender::new(agent.attempts());
+    let reports = watch::Sender::new(None);
     let watching = link.clone().watch(identity, leases, ground_truth, attempts.subscribe());
     process_run.spawn(async move {
         trace::fail(Check::Running, format!("the agent of {name} is put out: {}", watching.await))
@@ -192,7 +196,9 @@ async fn serve(socket: Socket, node: VertexId, name: String, identity: Identity)
             Some(input) = received.recv() => input,
             _ = retry.tick() => Input::Retry,
         };
-        agent.handle(input).into_iter().for_each(|effect| dispatch(&daemon, &mut workers, effect));
+        for effect in agent.handle(input) {
+            dispatch(&daemon, &mut workers, effect);
+        }
         attempts.send_replace(agent.attempts());
         reports.send_replace(agent.report());
     }

@@ -87,7 +87,8 @@ pub(super) struct Worker {
 
 impl Worker {
     pub(super) fn spawn(daemon: Daemon, attempt: Attempt) -> Self {
-        let ((effects, queue), stop) = (mpsc::unbounded_channel(), watch::Sender::new(false));
+        let (effects, queue) = mpsc::unbounded_channel();
+        let stop = watch::Sender::new(false);
         daemon.life.clone().spawn(Running { daemon, attempt, stop: stop.clone(), launch: None }.work(queue));
         Self { effects, stop }
     }
@@ -158,12 +159,15 @@ impl Running {
     }
 
     async fn prepare(&self, launch: &Launch) -> Result<(), Failure> {
-        let (daemon @ Daemon { world, node, .. }, attempt) = (&self.daemon, self.attempt);
+        let daemon @ Daemon { world, node, .. } = &self.daemon;
+        let attempt = self.attempt;
         daemon.note(attempt, "is being prepared");
         checks::on_prepare(world, *node, attempt);
         if let Some(grace) = launch.lease {
             let mut lease = Lease::new(grace);
-            daemon.leases.last_renewal().into_iter().for_each(|renewal| lease.renew(renewal, uptime()));
+            if let Some(renewal) = daemon.leases.last_renewal() {
+                lease.renew(renewal, uptime());
+            }
             lock(&daemon.holder.prepared).insert(attempt, lease);
         }
         daemon.reach(TriggerPoint::Launch);
@@ -187,7 +191,8 @@ impl Running {
     /// Starts the tasks, or takes over those that an earlier agent started.
     async fn run_tasks(&mut self) -> Input {
         let launch = self.launch.take();
-        let (daemon @ Daemon { world, node, .. }, attempt) = (&self.daemon, self.attempt);
+        let daemon @ Daemon { world, node, .. } = &self.daemon;
+        let attempt = self.attempt;
         match launch {
             Some(launch) => {
                 self.save(|record| record.started = Started::Yes);
@@ -240,10 +245,12 @@ impl Running {
     }
 
     fn start(&self, launch: Launch) {
-        let (daemon, attempt) = (self.daemon.clone(), self.attempt);
+        let daemon = self.daemon.clone();
+        let attempt = self.attempt;
         daemon.note(attempt, "starts");
         checks::on_start(&daemon.world, daemon.node, attempt, &launch);
-        let (stop, end) = (watch::Sender::new(false), watch::Sender::new(None));
+        let stop = watch::Sender::new(false);
+        let end = watch::Sender::new(None);
         let lease = watch::Sender::new(lock(&daemon.holder.prepared).remove(&attempt));
         let leased = lease.subscribe();
         let span = self.span(&launch);

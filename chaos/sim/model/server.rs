@@ -129,8 +129,11 @@ struct Process {
 
 impl Process {
     async fn run(self, disk: ModelDisk) {
-        let (id, Socket { world, life: process_run, .. }) = (self.id, &self.socket);
-        let (logging, snapshotting, applying) = (self.clone(), self.clone(), self.clone());
+        let id = self.id;
+        let Socket { world, life: process_run, .. } = &self.socket;
+        let logging = self.clone();
+        let snapshotting = self.clone();
+        let applying = self.clone();
         disk.watch(move |entry| logging.logs(entry), move || snapshotting.reach(TriggerPoint::Snapshot));
         let next = AtomicU64::new(0);
         let witness = move |applied: Applied<'_>| applying.applies(&applied, &next);
@@ -165,7 +168,8 @@ impl Process {
     /// Returns when the server would exit, with its complaint unless it was told to.
     async fn serve(&self, replica: Replica) -> Option<String> {
         let Socket { world, life: process_run, .. } = &self.socket;
-        let (config, inventory) = (world.setup.config.clone(), world.setup.graph.inventory().clone());
+        let config = world.setup.config.clone();
+        let inventory = world.setup.graph.inventory().clone();
         let actors = Actors::start(replica.clone(), config, Some(inventory)).await.expect("the actors start");
         process_run.spawn(actors.clone().relay());
         let front = Arc::new(Front {

@@ -53,7 +53,8 @@ impl User {
 
     /// Until the faults stop.
     pub(crate) async fn work(self) {
-        let (mut jobs, mut submissions) = (Vec::new(), Vec::<Write>::new());
+        let mut jobs = Vec::new();
+        let mut submissions = Vec::<Write>::new();
         while !self.world.is_calm() {
             sleep(any_scale(16..=500)).await;
             let recent = among(jobs.iter().rev().take(3).copied());

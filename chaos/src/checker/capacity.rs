@@ -18,7 +18,8 @@ impl History {
         let mut tasks: Vec<Task> =
             self.jobs().flat_map(|(id, request, _)| of_job(id, &request.order.flags)).collect();
         tasks.sort_by_key(|(run, _)| run.first);
-        let (mut alive, mut violations) = (Vec::<Task>::new(), Vec::new());
+        let mut alive = Vec::<Task>::new();
+        let mut violations = Vec::new();
         for task @ (run, _) in tasks {
             alive.retain(|(other, _)| other.last > run.first);
             alive.push(task);

@@ -55,7 +55,8 @@ impl History {
         let ran = self.jobs().filter(|&(id, ..)| self.journal.of(id).next().is_some()).count();
         let retries: usize =
             self.requests.iter().map(|request| request.answers.len().saturating_sub(1)).sum();
-        let (jobs, tasks) = (self.ledger.len(), self.journal.runs().count());
+        let jobs = self.ledger.len();
+        let tasks = self.journal.runs().count();
         format!("{jobs} jobs, of which {ran} ran {tasks} tasks, and {retries} repeated answers")
     }
 
@@ -99,9 +100,9 @@ impl History {
         let mut problems = Vec::new();
         for (id, request, record) in self.jobs() {
             let mut starts = BTreeMap::<_, u32>::new();
-            self.journal
-                .of(id)
-                .for_each(|run| *starts.entry((run.attempt, run.rank)).or_default() += run.starts);
+            for run in self.journal.of(id) {
+                *starts.entry((run.attempt, run.rank)).or_default() += run.starts;
+            }
             for ((attempt, rank), count) in starts.into_iter().filter(|&(_, count)| count != 1) {
                 problems.push(format!("task {rank} of attempt {attempt} started {count} times"));
             }
@@ -117,7 +118,8 @@ impl History {
         let problem = |(id, request, record): (JobId, &Request, &Record)| {
             let latest = || self.journal.of(id).filter(|run| run.attempt.number >= record.attempt);
             let nodes: BTreeSet<&String> = latest().map(|run| &run.node).collect();
-            let (ended, tasks) = (latest().filter(|run| run.ended).count(), request.order.tasks());
+            let ended = latest().filter(|run| run.ended).count();
+            let tasks = request.order.tasks();
             let ran_to_its_end = matches!(record.outcome, Some(Outcome::Completed | Outcome::Failed));
             let granted = hostlist::compress(&record.nodes);
             Some(if request.order.hold && !nodes.is_empty() {
@@ -138,7 +140,8 @@ impl History {
 
     fn misreported(&self) -> Vec<String> {
         let problem = |(id, request, record): (JobId, &Request, &Record)| {
-            let (outcome, own) = (record.outcome?, request.order.exit_code);
+            let outcome = record.outcome?;
+            let own = request.order.exit_code;
             let is_true = match outcome {
                 Outcome::Completed => own == 0 && record.exit_code == Some(0),
                 Outcome::Failed => own != 0 && record.exit_code == Some(own),

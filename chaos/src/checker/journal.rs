@@ -41,7 +41,8 @@ impl Journal {
     fn parse(&mut self, line: &str) -> Option<()> {
         let fields: Vec<&str> = line.splitn(6, ' ').collect();
         let &[what, attempt, node, rank, gpus, share] = &fields[..] else { return None };
-        let (attempt, rank) = (attempt.parse().ok()?, rank.parse().ok()?);
+        let attempt = attempt.parse().ok()?;
+        let rank = rank.parse().ok()?;
         let run = self.runs.entry((attempt, node.to_owned(), rank)).or_insert_with(|| Run {
             attempt,
             node: node.to_owned(),

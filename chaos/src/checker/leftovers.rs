@@ -31,7 +31,9 @@ impl Leftovers {
             self.after.totals.iter().filter(|&(kind, pool)| self.before.totals.get(kind) != Some(pool));
         let mut problems: Vec<String> = changed
             .map(|(kind, pool)| {
-                let (total, allocated, unavailable) = (pool.total.0, pool.allocated.0, pool.unavailable.0);
+                let total = pool.total.0;
+                let allocated = pool.allocated.0;
+                let unavailable = pool.unavailable.0;
                 format!("{kind}: of {total}, {allocated} allocated and {unavailable} unavailable")
             })
             .collect();

@@ -22,7 +22,9 @@ end 1.1 b 1 0 /ssd/1.1
 
 fn history(journal: &str) -> History {
     let mut history = History::default();
-    journal.lines().for_each(|line| history.journal.add(line));
+    for line in journal.lines() {
+        history.journal.add(line);
+    }
     for (id, nodes, ssd, outcome, exit_code) in
         [(1, &["a", "b"][..], 30, Outcome::Completed, 0), (2, &["a"], 40, Outcome::Failed, 7)]
     {
@@ -31,7 +33,9 @@ fn history(journal: &str) -> History {
         let order = Order { flags, exit_code, ..Order::default() };
         let request =
             Request { name: name.clone(), order, answers: vec![id, id], refusal: None, canceled: false };
-        let (state, outcome, exit_code) = (State::Finished, Some(outcome), Some(exit_code));
+        let state = State::Finished;
+        let outcome = Some(outcome);
+        let exit_code = Some(exit_code);
         let nodes = nodes.iter().map(ToString::to_string).collect();
         history.requests.push(request);
         history

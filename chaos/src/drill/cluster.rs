@@ -73,9 +73,10 @@ impl<'a> DrillCluster<'a> {
         fs::create_dir(&work)?;
         let spec = blueprint(&work, needs, options)?;
         let cluster = LocalCluster::lay_out(&options.program, Some(&dir.join("cluster")), &spec)?;
-        let network = match needs.contains(&Need::Network) {
-            true => Some(Network::wire(&cluster, firewall, options.seed).await?),
-            false => None,
+        let network = if needs.contains(&Need::Network) {
+            Some(Network::wire(&cluster, firewall, options.seed).await?)
+        } else {
+            None
         };
         let cwd = work.to_str().context("the temporary directory's name is not UTF-8")?.to_owned();
         let template = Submission { name: "drill".into(), cwd, limit: Some(LIMIT), ..Submission::default() };
@@ -99,13 +100,16 @@ impl<'a> DrillCluster<'a> {
         if needs.contains(&Need::OlderRelease) {
             stage.older.get_mut().extend(stage.cluster.daemons());
         }
-        stage.cluster.daemons().iter().try_for_each(|daemon| stage.start(daemon))?;
+        for daemon in stage.cluster.daemons().iter() {
+            stage.start(daemon)?;
+        }
         stage.nodes = stage.cluster.ready().await?;
         if needs.contains(&Need::ShortGrace) {
             stage.losable.get_mut().extend(stage.nodes.iter().map(|node| node.name.clone()));
         }
         let behind = stage.network.as_ref().map(|network| format!(", behind {}", network.name()));
-        let (servers, Uniform { nodes, racks, .. }) = (SERVERS.len(), MACHINE);
+        let servers = SERVERS.len();
+        let Uniform { nodes, racks, .. } = MACHINE;
         timeline.note(format!(
             "{servers} servers and {nodes} nodes in {racks} racks are up{}",
             behind.unwrap_or_default()
@@ -128,10 +132,13 @@ impl<'a> DrillCluster<'a> {
 
     /// All that tasks have written so far.
     pub(super) fn journal(&self) -> Result<RefMut<'_, Journal>> {
-        let ((file, text), mut journal) = (&mut *self.unread.borrow_mut(), self.journal.borrow_mut());
+        let (file, text) = &mut *self.unread.borrow_mut();
+        let mut journal = self.journal.borrow_mut();
         file.read_to_string(text)?;
         let whole = text.rfind('\n').map_or(0, |end| end + 1);
-        text.drain(..whole).as_str().lines().for_each(|line| journal.add(line));
+        for line in text.drain(..whole).as_str().lines() {
+            journal.add(line);
+        }
         Ok(journal)
     }
 }

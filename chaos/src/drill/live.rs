@@ -44,7 +44,9 @@ impl Live {
         }
         let has_follower = status.servers.iter().any(|server| server.role == ServerRole::Follower);
         ensure!(has_follower, "the cluster has no follower to hand over to");
-        let (name, cwd, urgency) = ("drill-canary".into(), "/".into(), Some(0));
+        let name = "drill-canary".into();
+        let cwd = "/".into();
+        let urgency = Some(0);
         let template = Submission { name, cwd, queue, urgency, limit: Some(LIMIT), ..Submission::default() };
         Ok(Self { submitter: Submitter::new(client, template, None), leader })
     }
@@ -120,7 +122,8 @@ impl Live {
         let detail = self.submitter.client.call(&ShowJob { id: id.into(), awaiting: None }).await?;
         let address =
             detail.agents.into_iter().flatten().next().with_context(|| format!("job {id}'s node is down"))?;
-        let (agent, mut bytes) = (self.submitter.client.dialer().agent(&address), Vec::new());
+        let agent = self.submitter.client.dialer().agent(&address);
+        let mut bytes = Vec::new();
         let attempt = Attempt { job: id, number: detail.job.attempt };
         loop {
             let read = ReadOutput { attempt, stream: Stream::Out, offset: bytes.len() as u64 };
@@ -136,7 +139,8 @@ impl Live {
     }
 
     async fn judge(&self, canaries: &[(SubmittedJob, JobId)], timeline: &Timeline) -> Result<()> {
-        let (submitter, mut journal) = (&self.submitter, Journal::default());
+        let submitter = &self.submitter;
+        let mut journal = Journal::default();
         for &(ref ticket, id) in canaries {
             within(&format!("job {id} has finished"), async {
                 submitter.send(ticket).await?;
@@ -144,7 +148,9 @@ impl Live {
                 submitter.job(id, State::Finished).await
             })
             .await?;
-            self.output(id).await?.lines().for_each(|line| journal.add(line));
+            for line in self.output(id).await?.lines() {
+                journal.add(line);
+            }
             timeline.seen(format!("canary job {id} ran through it, and ended when told to"));
         }
         let mut history = History { requests: submitter.requests(), journal, ..History::default() };

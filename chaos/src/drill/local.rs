@@ -145,8 +145,8 @@ async fn judge(stage: &DrillCluster<'_>, idle: Resources) -> Result<()> {
     .await;
     let audit = audit.context("the cluster cannot be audited")?;
 
-    let (mut ledger, mut list) =
-        (BTreeMap::new(), ListJobs(Listing { finished_too: true, ..Listing::default() }));
+    let mut ledger = BTreeMap::new();
+    let mut list = ListJobs(Listing { finished_too: true, ..Listing::default() });
     until_true("the jobs are listed", async || {
         let page = stage.client().call_patiently(&list).await?;
         ledger.extend(page.jobs.into_iter().map(Record::of));

@@ -50,7 +50,8 @@ impl Submitter {
 
     /// A job whose tasks last for this many tenths of a second.
     pub(super) fn ticket(&self, order: Order, beats: u32) -> SubmittedJob {
-        let (beats, exit_code) = (beats.to_string(), order.exit_code.to_string());
+        let beats = beats.to_string();
+        let exit_code = order.exit_code.to_string();
         let command = ["sh", "-c", include_str!("task.sh"), "sh", &beats, &exit_code];
         let command = command.into_iter().chain(self.journal).map(str::to_owned).collect();
         let mut environment = Environment::default();

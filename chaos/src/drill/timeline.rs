@@ -65,7 +65,8 @@ impl Timeline {
             let longest = if is_takeover { &mut takeover } else { &mut longest_other };
             *longest = (pair[1] - pair[0]).max(*longest);
         }
-        let (takeover, other) = (takeover.as_millis(), longest_other.as_millis());
+        let takeover = takeover.as_millis();
+        let other = longest_other.as_millis();
         let figures = format!("the takeover took {takeover} ms, and the slowest other write {other} ms");
         self.note(&figures);
         let violations = Vec::from_iter((other > takeover).then_some(figures));

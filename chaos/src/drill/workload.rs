@@ -30,7 +30,8 @@ pub(super) struct Workload {
 impl Workload {
     /// Starts the probe, which measures service: it submits a held job, cancels it, and so on.
     pub(super) fn start(submitter: &Submitter) -> Self {
-        let (closing, (written, writes)) = (watch::Sender::new(false), watch::channel(Vec::new()));
+        let closing = watch::Sender::new(false);
+        let (written, writes) = watch::channel(Vec::new());
         Self {
             clients: JoinSet::from_iter([probe(submitter.clone(), written, closing.subscribe())]),
             closing,
@@ -46,7 +47,8 @@ impl Workload {
 
     /// Returns when the probe's next write was acknowledged.
     pub(super) async fn next_write(&self) -> Result<Instant> {
-        let (mut writes, now) = (self.writes.clone(), Instant::now());
+        let mut writes = self.writes.clone();
+        let now = Instant::now();
         let written = writes.wait_for(|writes| writes.last().is_some_and(|&last| last > now));
         within("the cluster takes a write", written).await.map(|writes| writes[writes.len() - 1])
     }
@@ -112,7 +114,8 @@ async fn user(submitter: Submitter, mut rng: Rng, closing: watch::Receiver<bool>
 
 /// Any of these fits beside a drill's own long job.
 fn order(rng: &mut Rng) -> Order {
-    let (nodes, tasks_per_node) = (rng.u32(1..=4), if rng.u8(..4) == 0 { 2 } else { 1 });
+    let nodes = rng.u32(1..=4);
+    let tasks_per_node = if rng.u8(..4) == 0 { 2 } else { 1 };
     let flags = Flags {
         nodes: Some(nodes),
         tasks: Some(nodes * tasks_per_node),

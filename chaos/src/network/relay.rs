@@ -81,7 +81,8 @@ struct Route {
 impl Route {
     /// Each caller gets a socket of its own towards the server, by which its replies are told apart.
     async fn carry_calls(self) {
-        let (mut backs, mut replies) = (HashMap::<SocketAddr, Weak<UdpSocket>>::new(), JoinSet::new());
+        let mut backs = HashMap::<SocketAddr, Weak<UdpSocket>>::new();
+        let mut replies = JoinSet::new();
         let mut buffer = vec![0; MAX_DATAGRAM];
         while let Ok((length, caller)) = self.front.recv_from(&mut buffer).await {
             if !self.gate.passes(caller, self.server) {

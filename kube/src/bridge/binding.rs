@@ -66,7 +66,9 @@ impl Bridge {
     pub(super) fn plan_bindings(&mut self, job: &PodJob, unbound: &[usize], is_whole: bool) -> Vec<usize> {
         let has_begun = self.has_begun(job);
         let may_go_on = job.state == State::Running && (has_begun || is_whole);
-        let (mut lost, mut added, mut contested) = (Vec::new(), Vec::new(), BTreeSet::new());
+        let mut lost = Vec::new();
+        let mut added = Vec::new();
+        let mut contested = BTreeSet::new();
         for &position in unbound {
             let seat = &job.pods[position];
             let Some((pod, node)) = self.cluster.pod(&seat.uid).zip(seat.node.as_ref()) else { continue };
@@ -79,9 +81,9 @@ impl Bridge {
                 }
                 Some(BindingState::Refused(why)) => {
                     let why = format!("Kubernetes refused to bind {}: {why}", seat.name);
-                    GroupKey::of(pod)
-                        .into_iter()
-                        .for_each(|unit| self.active.snub(unit, self.now + 10 * RETRY, Some(why.clone())));
+                    if let Some(unit) = GroupKey::of(pod) {
+                        self.active.snub(unit, self.now + 10 * RETRY, Some(why.clone()));
+                    }
                     lost.push(position);
                     continue;
                 }
@@ -101,7 +103,9 @@ impl Bridge {
         } else if self.is_cleared(job.id, contested) {
             self.active.bindings.queue.extend(added);
         } else {
-            added.iter().for_each(|uid| self.active.bindings.remove(uid));
+            for uid in added.iter() {
+                self.active.bindings.remove(uid);
+            }
         }
         for seat in lost.iter().map(|&position| &job.pods[position]) {
             self.active.bindings.remove(&seat.uid);

@@ -31,7 +31,9 @@ pub(super) struct PodsByState<'a> {
 impl Bridge {
     /// Submits the most important of all that is ready. The rest stays stale.
     pub(super) fn review_units(&mut self, most: usize, most_bytes: usize) -> Vec<(Topic, PodChange)> {
-        let (mut ready, mut changes, mut bytes) = (Vec::new(), Vec::new(), 0);
+        let mut ready = Vec::new();
+        let mut changes = Vec::new();
+        let mut bytes = 0;
         for topic in std::mem::take(&mut self.active.stale) {
             let Topic::Unit(unit) = topic else { continue };
             let (gangs, stragglers) = self.review_unit(&unit);
@@ -154,7 +156,9 @@ impl PodsByState<'_> {
 
     /// How many loose pods to submit, how many to a job, and why the others wait.
     fn divide(&self) -> (usize, usize, Option<String>) {
-        let (placed, queued, loose) = (self.placed, self.queued.len(), self.loose.len());
+        let placed = self.placed;
+        let queued = self.queued.len();
+        let loose = self.loose.len();
         let Some(size) = self.size else {
             return (
                 0,

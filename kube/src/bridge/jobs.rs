@@ -21,7 +21,9 @@ impl Bridge {
             let reason = job.pods.iter().find_map(|seat| self.outdated(seat));
             return Vec::from_iter(reason.map(|reason| PodChange::Withdraw { job: id, reason }));
         }
-        let (mut released, mut unbound, mut is_whole) = (Vec::new(), Vec::new(), true);
+        let mut released = Vec::new();
+        let mut unbound = Vec::new();
+        let mut is_whole = true;
         for (position, seat) in job.pods.iter().enumerate() {
             let (Some(node), pod) = (&seat.node, self.cluster.pod(&seat.uid)) else {
                 is_whole = false;

@@ -40,7 +40,8 @@ impl Bridge {
         {
             return None;
         }
-        let ((topics, changes), explain) = (self.review(), self.questions());
+        let (topics, changes) = self.review();
+        let explain = self.questions();
         let is_idle = changes.is_empty() && explain.is_empty();
         if is_idle && self.call.is_some() {
             return None;
@@ -57,7 +58,8 @@ impl Bridge {
     }
 
     fn review(&mut self) -> (Vec<Topic>, Vec<PodChange>) {
-        let (mut all, mut bytes) = (Vec::new(), 0);
+        let mut all = Vec::new();
+        let mut bytes = 0;
         while all.len() < MOST_CHANGES
             && bytes < MOST_BYTES
             && let Some(topic) = self.active.stale.pop_first()
@@ -116,7 +118,9 @@ impl Bridge {
         if let Some(fingerprints) = news.all {
             self.start_over(fingerprints, &news.jobs);
         }
-        news.jobs.into_iter().for_each(|job| self.hear_of(job));
+        for job in news.jobs {
+            self.hear_of(job);
+        }
         for (id, message) in reasons {
             let waiting = self.active.jobs.get(&id).filter(|job| job.record.state <= State::Pending);
             for seat in waiting.iter().flat_map(|job| &job.record.pods) {
@@ -127,7 +131,8 @@ impl Bridge {
     }
 
     fn take_refusal(&mut self, topic: Topic, why: String) {
-        let (again, fingerprints) = (self.now + 5 * RETRY, &mut self.active.fingerprints);
+        let again = self.now + 5 * RETRY;
+        let fingerprints = &mut self.active.fingerprints;
         match &topic {
             Topic::Unit(unit) => {
                 self.active.snub(unit.clone(), again, Some(why));
@@ -146,7 +151,8 @@ impl Bridge {
         for id in Vec::from_iter(self.active.jobs.keys().copied().filter(|id| !active.contains(id))) {
             self.forget(id);
         }
-        let (cluster, duty) = (&self.cluster, &mut self.active);
+        let cluster = &self.cluster;
+        let duty = &mut self.active;
         duty.mark(cluster.hosts.keys().chain(fingerprints.hosts.keys()).cloned().map(Topic::Host));
         duty.mark(cluster.budgets.keys().chain(fingerprints.budgets.keys()).cloned().map(Topic::Budget));
         duty.mark(
@@ -157,10 +163,13 @@ impl Bridge {
     }
 
     fn hear_of(&mut self, record: PodJob) {
-        let (id, (old, mut gone)) = (record.id, self.forget(record.id));
+        let id = record.id;
+        let (old, mut gone) = self.forget(record.id);
         if record.is_canceled {
             // They would otherwise come back as a new job.
-            record.pods.iter().for_each(|seat| self.condemn_if_unbound(&seat.uid, &record));
+            for seat in record.pods.iter() {
+                self.condemn_if_unbound(&seat.uid, &record);
+            }
         }
         if record.state == State::Finished {
             return;
@@ -184,7 +193,8 @@ impl Bridge {
 
     /// Returns the job, and those of its pods that have gone.
     fn forget(&mut self, id: JobId) -> (Option<Job>, HashMap<String, PodOutcome>) {
-        let (active, mut gone) = (&mut self.active, HashMap::new());
+        let active = &mut self.active;
+        let mut gone = HashMap::new();
         let Some(job) = active.jobs.remove(&id) else { return (None, gone) };
         for seat in &job.record.pods {
             if active.owners.get(&seat.uid).is_some_and(|(owner, _)| *owner == id) {

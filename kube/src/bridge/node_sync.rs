@@ -40,7 +40,8 @@ impl Bridge {
                 && seat.node.as_ref() == Some(node)
                 && seat.fingerprints[0] == fingerprint(&pod.info)
         });
-        let (traits, is_static) = (pod.info.clone(), pod.is_static);
+        let traits = pod.info.clone();
+        let is_static = pod.is_static;
         (!is_as_granted).then(|| ForeignPod {
             fingerprint: fingerprint((node, is_static, &traits)),
             node: node.clone(),

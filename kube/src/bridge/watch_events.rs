@@ -11,10 +11,13 @@ use crate::watch::{PAUSE, Update, WatchEvent};
 
 impl Bridge {
     pub(crate) fn see(&mut self, event: WatchEvent) {
-        let (cluster, active) = (&mut self.cluster, &mut self.active);
+        let cluster = &mut self.cluster;
+        let active = &mut self.active;
         match event {
             WatchEvent::Pods(update) => {
-                entries(update, cluster.pods()).into_iter().for_each(|(uid, pod)| self.see_pod(&uid, pod));
+                for (uid, pod) in entries(update, cluster.pods()) {
+                    self.see_pod(&uid, pod);
+                }
             }
             WatchEvent::Nodes(update) => active.mark(apply(update, &mut cluster.hosts).map(Topic::Host)),
             WatchEvent::Budgets(update) => {
@@ -42,7 +45,8 @@ impl Bridge {
     pub(super) fn see_pod(&mut self, uid: &str, new: Option<Box<Pod>>) {
         let had_rivals = self.cluster.has_rivals();
         let old = self.cluster.set_pod(uid, new);
-        let (old, new) = (old.as_deref(), self.cluster.pod(uid));
+        let old = old.as_deref();
+        let new = self.cluster.pod(uid);
         let [was_rival, is_rival] =
             [old, new].map(|pod| pod.is_some_and(|pod| pod.own.is_none() && pod.is_waiting()));
         let has_freed_room = old.and_then(Pod::home).is_some() && new.and_then(Pod::home).is_none();

@@ -137,14 +137,18 @@ impl<T: Fingerprinted> Fingerprinted for Option<T> {
 impl<T: Fingerprinted> Fingerprinted for Vec<T> {
     fn write(&self, hasher: &mut SipHasher13) {
         self.len().write(hasher);
-        self.iter().for_each(|item| item.write(hasher));
+        for item in self.iter() {
+            item.write(hasher);
+        }
     }
 }
 
 impl<K: Fingerprinted, V: Fingerprinted> Fingerprinted for BTreeMap<K, V> {
     fn write(&self, hasher: &mut SipHasher13) {
         self.len().write(hasher);
-        self.iter().for_each(|entry| entry.write(hasher));
+        for entry in self.iter() {
+            entry.write(hasher);
+        }
     }
 }
 

@@ -28,7 +28,8 @@ fn created(metadata: &ObjectMeta) -> Timestamp {
 }
 
 pub(crate) fn host(Node { metadata, spec, status }: Node, rack_label: &str) -> Host {
-    let (spec, status) = (spec.unwrap_or_default(), status.unwrap_or_default());
+    let spec = spec.unwrap_or_default();
+    let status = status.unwrap_or_default();
     let hard = spec.taints.into_iter().flatten().filter(|taint| taint.effect != "PreferNoSchedule");
     let taints =
         hard.map(|own| Taint { key: own.key, value: own.value.unwrap_or_default(), effect: own.effect });

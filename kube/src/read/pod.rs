@@ -84,10 +84,11 @@ impl Pod {
 }
 
 pub(crate) fn pod(core::Pod { metadata, spec, status }: core::Pod, scheduler: &str) -> Pod {
-    let (spec, status, mut doubts) =
-        (spec.unwrap_or_default(), status.unwrap_or_default(), Doubts::default());
-    let (namespace, labels) =
-        (metadata.namespace.clone().unwrap_or_default(), metadata.labels.clone().unwrap_or_default());
+    let spec = spec.unwrap_or_default();
+    let status = status.unwrap_or_default();
+    let mut doubts = Doubts::default();
+    let namespace = metadata.namespace.clone().unwrap_or_default();
+    let labels = metadata.labels.clone().unwrap_or_default();
     let apart = spec.affinity.as_ref().and_then(|own| own.pod_anti_affinity.as_ref());
     let apart = apart.and_then(|own| own.required_during_scheduling_ignored_during_execution.as_ref());
     let traits = PodInfo {

@@ -16,7 +16,8 @@ pub(super) fn parse(text: &str, decimals: i32) -> Option<u64> {
         (0, suffix.strip_prefix(['e', 'E'])?.parse::<i16>().ok()?.into())
     };
     let tens = tens + decimals - i32::try_from(fraction.len()).ok()?;
-    let (scaled, power) = (digits.saturating_mul(1 << twos), 10u128.saturating_pow(tens.unsigned_abs()));
+    let scaled = digits.saturating_mul(1 << twos);
+    let power = 10u128.saturating_pow(tens.unsigned_abs());
     let value = if tens < 0 { scaled.div_ceil(power) } else { scaled.saturating_mul(power) };
     Some(value.try_into().unwrap_or(u64::MAX))
 }

@@ -41,7 +41,8 @@ pub(super) fn of_pod(spec: &PodSpec, status: &PodStatus) -> PodRequests {
         }
         needs
     };
-    let (mut running, mut peak) = (PodRequests::new(), PodRequests::new());
+    let mut running = PodRequests::new();
+    let mut peak = PodRequests::new();
     for container in spec.init_containers.iter().flatten() {
         let mut needs = largest(container);
         merge(&mut needs, &running, u64::saturating_add);
@@ -50,7 +51,9 @@ pub(super) fn of_pod(spec: &PodSpec, status: &PodStatus) -> PodRequests {
             running = needs;
         }
     }
-    spec.containers.iter().for_each(|own| merge(&mut running, &largest(own), u64::saturating_add));
+    for own in spec.containers.iter() {
+        merge(&mut running, &largest(own), u64::saturating_add);
+    }
     merge(&mut peak, &running, u64::max);
     peak.extend(requests(spec.resources.as_ref()));
     merge(&mut peak, &amounts(spec.overhead.as_ref()), u64::saturating_add);
@@ -73,8 +76,8 @@ mod tests {
 
     #[test]
     fn a_request_is_the_peak_over_the_pods_life() {
-        let (sidecar, main) =
-            (container("100m", Some("Always")), [container("1", None), container("2", None)]);
+        let sidecar = container("100m", Some("Always"));
+        let main = [container("1", None), container("2", None)];
         let spec = |init: Value| json!({ "containers": main, "initContainers": init });
         assert_eq!(cpu(spec(json!([sidecar, container("2500m", None)])), json!({})), 3100);
         assert_eq!(cpu(spec(json!([sidecar, container("4", None)])), json!({})), 4100);

@@ -32,8 +32,8 @@ impl Doubts {
         let Some(LabelSelector { match_labels, match_expressions }) = selector else {
             return Selector::nothing();
         };
-        let (mut all, more) =
-            (Selector::of(match_labels.clone().unwrap_or_default()), match_expressions.iter().flatten());
+        let mut all = Selector::of(match_labels.clone().unwrap_or_default());
+        let more = match_expressions.iter().flatten();
         all.0.extend(more.filter_map(|own| self.requirement(&own.key, &own.operator, &own.values)));
         all
     }
@@ -53,7 +53,8 @@ impl Doubts {
             return (!plain.0.is_empty()).then(|| vec![(plain, Selector::default())]);
         };
         let terms = required.node_selector_terms.iter().filter_map(|term| {
-            let (labels, names) = (self.of_node(&term.match_expressions), self.of_node(&term.match_fields));
+            let labels = self.of_node(&term.match_expressions);
+            let names = self.of_node(&term.match_fields);
             let others = names.0.iter().filter(|own| own.key != "metadata.name");
             self.0.extend(others.map(|own| format!("the node field `{}`", own.key)));
             // An empty term matches nothing.
@@ -82,8 +83,8 @@ impl Doubts {
 
     pub(super) fn spread(&mut self, spec: &PodSpec, labels: &Labels) -> Vec<SpreadRule> {
         let rule = |own: &TopologySpreadConstraint| {
-            let (mut pods, keys) =
-                (self.labels(own.label_selector.as_ref()), own.match_label_keys.iter().flatten());
+            let mut pods = self.labels(own.label_selector.as_ref());
+            let keys = own.match_label_keys.iter().flatten();
             pods.0
                 .extend(Selector::of(keys.filter_map(|key| Some((key.clone(), labels.get(key)?.clone())))).0);
             SpreadRule {

@@ -43,6 +43,7 @@ pub struct Counts {
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[schema(as = RackGlance)]
 pub struct RackSummary {
     pub name: String,
     /// A letter for each node: `i`dle, `b`usy, in `f`oreign use, `d`rained, or `x` for down.
@@ -52,6 +53,7 @@ pub struct RackSummary {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[schema(as = JobGlance)]
 pub struct JobSummary {
     #[schema(value_type = u64)]
     pub id: JobId,

@@ -42,9 +42,10 @@ pub fn needs_admin(user: Uid) -> RpcError {
 
 /// An admin asks as nobody in particular.
 pub fn check_owner(job: impl Display, owner: Uid, caller: Option<Uid>) -> Result<(), RpcError> {
-    match caller.is_none_or(|caller| caller == owner) {
-        true => Ok(()),
-        false => Err(forbidden(format!("job {job} belongs to user {}", owner.0))),
+    if caller.is_none_or(|caller| caller == owner) {
+        Ok(())
+    } else {
+        Err(forbidden(format!("job {job} belongs to user {}", owner.0)))
     }
 }
 

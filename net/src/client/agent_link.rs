@@ -48,7 +48,8 @@ impl AgentLink {
     ) -> Self {
         let servers: Vec<Peer> =
             KnownServers::of(config).get().iter().map(|server| dialer.server(&server.address)).collect();
-        let (servers, current) = (Mutex::new(servers), watch::Sender::new(0));
+        let servers = Mutex::new(servers);
+        let current = watch::Sender::new(0);
         let (pace, nudged, group) = Default::default();
         Self {
             node: node.to_owned(),
@@ -151,7 +152,9 @@ impl AgentLink {
 
     /// Tries each server in turn until one answers.
     pub async fn call<C: Call>(&self, call: &C) -> Result<C::Reply, RpcError> {
-        let (mut pause, mut strangers, mut failures) = (FIRST_PAUSE, 0, 0u32);
+        let mut pause = FIRST_PAUSE;
+        let mut strangers = 0;
+        let mut failures = 0u32;
         loop {
             match self.server().call(call, self.patience(failures)).await {
                 Err(RpcError::NotLeader | RpcError::Unavailable(_) | RpcError::Busy(_)) => strangers = 0,
@@ -252,7 +255,8 @@ impl AgentLink {
 
     /// Sends the latest report until it is acknowledged, for ever.
     pub async fn report(self: Arc<Self>, mut reports: watch::Receiver<Option<Report>>) {
-        let (mut moved, mut pause) = (self.current.subscribe(), FIRST_PAUSE);
+        let mut moved = self.current.subscribe();
+        let mut pause = FIRST_PAUSE;
         loop {
             let Some(report) = reports.wait_for(Option::is_some).await.ok().and_then(|report| report.clone())
             else {
@@ -281,8 +285,8 @@ impl AgentLink {
 #[tokio::test]
 async fn after_a_long_outage_one_lost_call_does_not_use_up_the_grace() {
     let config = "credentials = ''\nservers = [{ id = 1, address = 'a:1' }]\nnodes.grace = '3s'";
-    let (config, nowhere) =
-        (Config::parse(config, "".as_ref()).unwrap(), super::relay::Relayed::new("".into()));
+    let config = Config::parse(config, "".as_ref()).unwrap();
+    let nowhere = super::relay::Relayed::new("".into());
     let link = AgentLink::new(&nowhere, &config, "node0", mpsc::unbounded_channel().0);
     assert_eq!([0, 1, 1000].map(|failures| link.slack(failures).as_millis()), [250, 500, 750]);
     assert_eq!([0, 1000].map(|failures| link.patience(failures).as_millis()), [750, 750]);

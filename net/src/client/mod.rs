@@ -117,9 +117,10 @@ impl Client {
 
     async fn probe(&self, peer: &Peer, probe: &Probe) -> Result<ProbeReply, RpcError> {
         let status = peer.call(probe, Probe::POLL_TIMEOUT + PROBE_TIMEOUT).await?;
-        match status.leads {
-            true => self.servers.replace(status.servers.clone()),
-            false => self.servers.add(&status.servers),
+        if status.leads {
+            self.servers.replace(status.servers.clone())
+        } else {
+            self.servers.add(&status.servers)
         }
         Ok(status)
     }
@@ -183,8 +184,10 @@ impl Client {
 
     /// Waits for a server to say that it leads: any, or one that has deposed `old`.
     async fn find_leader(&self, old: Option<(ServerId, u64)>) -> Result<(ServerId, u64), RpcError> {
-        let (mut news, mut refusal) = (self.servers.list.subscribe(), RpcError::NotLeader);
-        let (mut watched, mut watches) = (Vec::from_iter(old.map(|(old, _)| old)), FuturesUnordered::new());
+        let mut news = self.servers.list.subscribe();
+        let mut refusal = RpcError::NotLeader;
+        let mut watched = Vec::from_iter(old.map(|(old, _)| old));
+        let mut watches = FuturesUnordered::new();
         loop {
             for (id, peer) in self.peers() {
                 if !watched.contains(&id) {
@@ -229,7 +232,8 @@ impl Client {
     }
 
     fn no_leader(&self) -> RpcError {
-        let (servers, seen) = (self.peers(), self.seen());
+        let servers = self.peers();
+        let seen = self.seen();
         let leaders = self.leader.borrow().and_then(|(id, _)| seen.servers.get(&id));
         let busy = leaders.filter(|error| matches!(error, RpcError::Busy(_)));
         if let Some(error) = seen.servers.values().find(|error| is_local(error)).or(busy) {
@@ -241,7 +245,8 @@ impl Client {
             None => format!("server {id} has not answered"),
         };
         let accounts: Vec<String> = servers.keys().map(account).collect();
-        let (seconds, quorum) = (PATIENCE.as_secs(), servers.len() / 2 + 1);
+        let seconds = PATIENCE.as_secs();
+        let quorum = servers.len() / 2 + 1;
         RpcError::Unavailable(format!(
             "no leader answered within {seconds} seconds ({}); a quorum of {quorum} must be running: see `berth status`",
             accounts.join("; ")

@@ -227,16 +227,18 @@ impl Config {
     pub fn load_with(path: &Path, flags: &[Setting]) -> io::Result<Self> {
         let problem = |why: &dyn std::fmt::Display| io::Error::other(format!("{}: {why}", path.display()));
         let bytes = std::fs::read(path).map_err(|error| problem(&error))?;
-        let (file, text) =
-            (std::path::absolute(path)?, text::decode(&bytes).map_err(|error| problem(&error))?);
-        let (base, variables) =
-            (file.parent().unwrap_or(&file), Setting::of_environment().map_err(io::Error::other)?);
+        let file = std::path::absolute(path)?;
+        let text = text::decode(&bytes).map_err(|error| problem(&error))?;
+        let base = file.parent().unwrap_or(&file);
+        let variables = Setting::of_environment().map_err(io::Error::other)?;
         let alone = Self::parse(&text, base).map_err(|error| problem(&error));
         if variables.is_empty() && flags.is_empty() {
             return alone;
         }
         let mut table = text::from_toml(&text).map_err(|error| problem(&error))?;
-        variables.iter().chain(flags).for_each(|setting| setting.apply(&mut table));
+        for setting in variables.iter().chain(flags) {
+            setting.apply(&mut table);
+        }
         // Only the file's own error knows the line.
         Self::parse(&table.to_string(), base)
             .map_err(|error| alone.err().unwrap_or_else(|| problem(&error.message)))

@@ -67,13 +67,15 @@ async fn refusal<C: Call>(peer: &Peer, call: C) -> String {
 #[test]
 fn a_restarted_server_resets_each_of_its_many_old_connections() {
     let site = Site::new();
-    let (credentials, runtime) =
-        (site.credentials(Role::Server(1)), || tokio::runtime::Runtime::new().unwrap());
-    let (old, callers) = (runtime(), runtime());
+    let credentials = site.credentials(Role::Server(1));
+    let runtime = || tokio::runtime::Runtime::new().unwrap();
+    let old = runtime();
+    let callers = runtime();
     let address = old.block_on(async { serve_at(&credentials, "127.0.0.1:0") });
     let endpoint =
         callers.block_on(async { Endpoint::outgoing(&site.credentials(Role::Server(2))).unwrap() });
-    let (peers, echo) = (Vec::from_iter((0..200).map(|_| endpoint.server(&address))), Echo("hi".into()));
+    let peers = Vec::from_iter((0..200).map(|_| endpoint.server(&address)));
+    let echo = Echo("hi".into());
     for peer in &peers {
         callers.block_on(peer.call(&echo, TIMEOUT)).unwrap();
     }
@@ -188,12 +190,14 @@ async fn a_flood_of_large_calls_is_told_to_slow_down_and_small_ones_get_through(
     struct Hold(serde_bytes::ByteBuf);
     call!(Hold, "hold" -> (), by _);
 
-    let (site, (arrived, mut arrivals)) = (Site::new(), tokio::sync::mpsc::unbounded_channel());
+    let site = Site::new();
+    let (arrived, mut arrivals) = tokio::sync::mpsc::unbounded_channel();
     let endpoint =
         Endpoint::listen(&site.credentials(Role::Server(1)), "127.0.0.1:0".parse().unwrap()).unwrap();
     let peer = site.caller(Role::Admin, &endpoint.address().unwrap().to_string());
     tokio::spawn(endpoint.serve(move |incoming: Incoming| {
-        let (arrived, (release, released)) = (arrived.clone(), tokio::sync::oneshot::channel::<()>());
+        let arrived = arrived.clone();
+        let (release, released) = tokio::sync::oneshot::channel::<()>();
         incoming.answer(async move |Hold(_)| {
             arrived.send(release).unwrap();
             released.await.or(Ok(()))
@@ -221,7 +225,8 @@ async fn a_flood_of_large_calls_is_told_to_slow_down_and_small_ones_get_through(
 #[tokio::test]
 async fn only_servers_are_answered_on_the_listeners_own_threads() {
     let others = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
-    let (site, own) = (Site::new(), tokio::runtime::Handle::current().id());
+    let site = Site::new();
+    let own = tokio::runtime::Handle::current().id();
     let credentials = site.credentials(Role::Server(1));
     let endpoint = Endpoint::listen(&credentials, "127.0.0.1:0".parse().unwrap()).unwrap();
     let address = endpoint.address().unwrap().to_string();

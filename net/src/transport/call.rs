@@ -169,7 +169,8 @@ impl Incoming {
         let reply = async {
             let call: C = self.format.last(&self.arguments)?;
             if !call.permits(&self.caller) {
-                let (caller, method) = (&self.caller, C::METHOD);
+                let caller = &self.caller;
+                let method = C::METHOD;
                 let why = match caller {
                     Role::User(_) => {
                         format!("that needs the admin's certificate, which {caller} lacks")

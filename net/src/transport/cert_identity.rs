@@ -144,7 +144,8 @@ impl CertIdentity {
             Role::Invited(Invitation::Login(names)) => ("new-login", names.clone()),
             Role::User(_) => ("nobody", String::new()),
         };
-        let (uids, expires) = (self.uids.0.replace('/', ""), self.expires.unwrap_or(0));
+        let uids = self.uids.0.replace('/', "");
+        let expires = self.expires.unwrap_or(0);
         format!("berth:{kind}/{}/{expires}/{uids}/{name}", self.epoch)
     }
 

@@ -60,7 +60,8 @@ impl Endpoint {
         config.cid_generator(move || Box::new(quinn_proto::HashedConnectionIdGenerator::from_key(id_key)));
         // At quinn's fifty a second, most would time out first. Only an id made with that key earns a reset.
         config.min_reset_interval(Duration::ZERO);
-        let (listens, tls) = (server.is_some(), client_config(credentials).map_err(io::Error::other)?);
+        let listens = server.is_some();
+        let tls = client_config(credentials).map_err(io::Error::other)?;
         let quic = quinn::Endpoint::new(config, server, socket, Arc::new(Movable))?;
         let authorities = watch::Sender::new(credentials.authorities.clone());
         Ok(Self { quic, tls: Arc::new(Mutex::new(tls)), authorities, listens, runtime: Handle::current() })

@@ -35,7 +35,9 @@ impl Endpoint {
     {
         let budget = Arc::new(Semaphore::new(CALL_BUDGET));
         while let Some(incoming) = self.quic.accept().await {
-            let (handler, budget, others) = (handler.clone(), budget.clone(), others.clone());
+            let handler = handler.clone();
+            let budget = budget.clone();
+            let others = others.clone();
             let retired = self.retirement();
             tokio::spawn(async move {
                 let from = incoming.remote_address();
@@ -91,7 +93,8 @@ async fn serve_connection<H, F>(
     H: Fn(Incoming) -> F + Clone + Send + 'static,
     F: Future<Output = EncodedReply> + Send + 'static,
 {
-    let (accepting, time_left) = (connection.clone(), identity.time_left().unwrap_or(Duration::MAX));
+    let accepting = connection.clone();
+    let time_left = identity.time_left().unwrap_or(Duration::MAX);
     let serve = async move {
         while let Ok(streams) = accepting.accept_bi().await {
             tokio::spawn(serve_call(identity.clone(), streams, budget.clone(), handler.clone()));
@@ -133,7 +136,8 @@ async fn read_frame(
     budget: Option<Arc<Semaphore>>,
     charges: &mut Vec<OwnedSemaphorePermit>,
 ) -> Option<Result<Vec<u8>, EncodedReply>> {
-    let (mut frame, mut paid) = (Vec::new(), FREE_BYTES);
+    let mut frame = Vec::new();
+    let mut paid = FREE_BYTES;
     while let Some(chunk) = receive.read_chunk(usize::MAX, true).await.ok()? {
         frame.extend_from_slice(&chunk.bytes);
         if frame.len() > MAX_FRAME {

@@ -76,7 +76,8 @@ pub async fn serve(
     let address = listed.or(config.address.clone()).with_context(|| {
         format!("the certificate is for server {id}, which `servers` does not list; give its `address`")
     })?;
-    let (own, mark) = (ServerAddress { id, address }, config.used_mark());
+    let own = ServerAddress { id, address };
+    let mark = config.used_mark();
     let lost = || {
         let dir = daemon.dir.display();
         permanent(anyhow!(

@@ -207,7 +207,8 @@ pub(crate) fn run() -> Result<ExitCode> {
         let parsed = Cli::from_arg_matches_mut(&mut command.get_matches_mut());
         return parsed.unwrap_or_else(|error| error.format(&mut command).exit()).run();
     }
-    let (command, named) = (Slurm::parse(), std::env::var_os("BERTH_CONFIG").map(PathBuf::from));
+    let command = Slurm::parse();
+    let named = std::env::var_os("BERTH_CONFIG").map(PathBuf::from);
     with_client(config_path(named.as_deref())?, async |client| command.run(client).await)
 }
 
@@ -238,7 +239,8 @@ impl Cli {
             Command::Kube(kube) => block_on(kube.run(config()?))?,
             Command::Supervisor => block_on(async { Ok(supervisor::run().await?) })?,
             Command::Agent { options, node, reap: false } => {
-                let (parent, daemon) = (getppid(), options.start(named, Some(&node))?);
+                let parent = getppid();
+                let daemon = options.start(named, Some(&node))?;
                 daemon.run_agent()?;
                 // A local cluster that was killed outright cannot stop its jobs itself.
                 if options.end_with_parent && getppid() != parent {

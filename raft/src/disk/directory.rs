@@ -41,7 +41,8 @@ impl Directory {
 
     /// Opens it for one server of one cluster, and marks it as theirs if it is nobody's.
     pub(crate) fn claim(path: &Path, server: ServerId, cluster: Uuid) -> io::Result<Self> {
-        let (file, own) = (path.join("owner"), format!("server {server} of cluster {cluster}"));
+        let file = path.join("owner");
+        let own = format!("server {server} of cluster {cluster}");
         match fs::read(&file) {
             Ok(owner) if owner.trim_ascii() == own.as_bytes() => {}
             Ok(owner) => {

@@ -76,8 +76,11 @@ impl Platter {
 
     fn surviving(&self, spared: usize) -> Contents {
         // A log is read up to its first gap, so nothing behind a failed write counts.
-        let (mut contents, spared) = (self.durable.clone(), if self.broken { 0 } else { spared });
-        self.unsynced().take(spared).for_each(|edit| contents.apply(edit.clone()));
+        let mut contents = self.durable.clone();
+        let spared = if self.broken { 0 } else { spared };
+        for edit in self.unsynced().take(spared) {
+            contents.apply(edit.clone());
+        }
         contents
     }
 }
@@ -114,7 +117,8 @@ impl ModelDisk {
     pub fn after_power_cut(&self, spared: usize) -> Self {
         let platter = lock(&self.0);
         let durable = platter.surviving(spared);
-        let (visible, snapshot) = (durable.clone(), platter.snapshot.clone());
+        let visible = durable.clone();
+        let snapshot = platter.snapshot.clone();
         Self(Arc::new(Mutex::new(Platter { visible, durable, snapshot, ..Platter::default() })))
     }
 
@@ -198,7 +202,8 @@ impl ModelDisk {
     }
 
     fn finish_sync(&self, number: u64) {
-        let (mut platter, mut waiting) = (lock(&self.0), Vec::new());
+        let mut platter = lock(&self.0);
+        let mut waiting = Vec::new();
         platter.broken |= platter.failing;
         while let Some((_, pending)) = platter.queue.pop_front_if(|(queued, _)| *queued <= number) {
             match pending {
@@ -209,7 +214,9 @@ impl ModelDisk {
         }
         let broken = platter.broken;
         drop(platter);
-        waiting.into_iter().for_each(|then| then(fails_if(broken)));
+        for then in waiting {
+            then(fails_if(broken));
+        }
     }
 }
 
@@ -237,7 +244,8 @@ impl Disk for ModelDisk {
     }
 
     fn sync(&self, then: Synced) {
-        let (disk, number) = (self.clone(), lock(&self.0).push(Pending::Sync(then)));
+        let disk = self.clone();
+        let number = lock(&self.0).push(Pending::Sync(then));
         self.run(Box::new(move || disk.finish_sync(number)));
     }
 
@@ -246,7 +254,8 @@ impl Disk for ModelDisk {
     }
 
     fn read(&self, range: Range<u64>, max_bytes: usize) -> io::Result<Vec<Record>> {
-        let (platter, mut bytes) = (lock(&self.0), 0);
+        let platter = lock(&self.0);
+        let mut bytes = 0;
         let records = platter.visible.records.range(range.start..range.end.max(range.start));
         let fitting = records.take_while(|(_, record)| {
             bytes += record.len();
@@ -285,7 +294,9 @@ impl Disk for ModelDisk {
         let mut platter = lock(&self.0);
         fails_if(platter.failing)?;
         platter.durable = Contents::default();
-        edits.into_iter().for_each(|edit| platter.durable.apply(edit));
+        for edit in edits {
+            platter.durable.apply(edit);
+        }
         drop(platter);
         self.cut_power(0);
         Ok(())

@@ -15,7 +15,9 @@ const CAP: u8 = 2;
 /// The offset of the oldest message that cannot be read, which in a sound file is its end.
 pub(super) fn first_break(path: &Path) -> u64 {
     let Ok(file) = File::open(path) else { return 0 };
-    let (mut breaks, mut start, mut segment) = (BTreeMap::new(), 0, Vec::new());
+    let mut breaks = BTreeMap::new();
+    let mut start = 0;
+    let mut segment = Vec::new();
     while (&file).take(SEGMENT as u64).read_to_end(&mut segment).is_ok_and(|count| count > 0) {
         match number(&segment) {
             Some(number) => breaks.extend(walk(&segment, number).map(|at| (number, start + at as u64))),
@@ -51,8 +53,11 @@ fn walk(segment: &[u8], number: u64) -> Option<usize> {
 fn message(bytes: &[u8], segment: u64) -> Option<(u8, usize)> {
     let (sum, rest) = bytes.split_first_chunk()?;
     let (&kind, mut rest) = rest.split_first()?;
-    let (length, number, _page) = (varint(&mut rest)?, varint(&mut rest)?, varint(&mut rest)?);
-    let (header, body) = (&bytes[4..bytes.len() - rest.len()], rest.get(..usize::try_from(length).ok()?)?);
+    let length = varint(&mut rest)?;
+    let number = varint(&mut rest)?;
+    let _page = varint(&mut rest)?;
+    let header = &bytes[4..bytes.len() - rest.len()];
+    let body = rest.get(..usize::try_from(length).ok()?)?;
     let is_whole = u32::from_le_bytes(*sum) == !crc32fast::hash(&[body, header].concat());
     (is_whole && number == segment).then_some((kind, 4 + header.len() + body.len()))
 }

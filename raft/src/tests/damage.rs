@@ -20,7 +20,9 @@ fn files(dir: &Path) -> Files {
 fn with_db(files: &Files, db: &[u8]) -> TempDir {
     let dir = TempDir::new().unwrap();
     fs::create_dir_all(dir.path().join("log/blobs")).unwrap();
-    files.iter().for_each(|(name, bytes)| fs::write(dir.path().join(name), bytes).unwrap());
+    for (name, bytes) in files.iter() {
+        fs::write(dir.path().join(name), bytes).unwrap();
+    }
     fs::write(dir.path().join("log/db"), db).unwrap();
     dir
 }
@@ -37,7 +39,8 @@ async fn entries(mut log: Log) -> Vec<Vec<u8>> {
 /// The files once all but the last entry are synced, and the log's file once that is too.
 async fn last_write(commands: &[Command]) -> (Files, Vec<u8>) {
     let dir = TempDir::new().unwrap();
-    let (mut log, mut before) = (reopen(dir.path()), Files::new());
+    let mut log = reopen(dir.path());
+    let mut before = Files::new();
     for (index, command) in (0..).zip(commands) {
         before = files(dir.path());
         log.blocking_append([entry(index, command.clone())]).await.unwrap();
@@ -48,7 +51,8 @@ async fn last_write(commands: &[Command]) -> (Files, Vec<u8>) {
 /// What a crash may leave of a write: its start, with the rest missing or still zero.
 fn tears(before: &[u8], after: &[u8], count: usize) -> Vec<Vec<u8>> {
     let written = |bytes: &[u8]| bytes.iter().rposition(|&byte| byte != 0).unwrap();
-    let (from, to) = (written(before) + 1, written(after));
+    let from = written(before) + 1;
+    let to = written(after);
     let cuts = (from..to).step_by((to - from) / count).chain([to]);
     cuts.flat_map(|cut| [after[..cut].into(), [&after[..cut], &vec![0; after.len() - cut]].concat()])
         .collect()
@@ -102,7 +106,8 @@ async fn a_crash_within_a_grant_leaves_its_job_running_with_all_it_holds_or_pend
     let (before, after) = last_write(&site.log).await;
     let mut seen = std::collections::BTreeSet::new();
     for torn in tears(db(&before), &after, 8).into_iter().chain([after]) {
-        let (dir, mut ledger) = (with_db(&before, &torn), Ledger::default());
+        let dir = with_db(&before, &torn);
+        let mut ledger = Ledger::default();
         for entry in reopen(dir.path()).try_get_log_entries(..).await.unwrap() {
             let EntryPayload::Normal(Proposal(proposal)) = entry.payload else { unreachable!() };
             ledger.apply(entry.log_id.index + 1, &proposal[0]).0.unwrap();
@@ -124,13 +129,16 @@ async fn a_zeroed_block_is_refused_by_file_and_offset_unless_nothing_in_it_is_ne
             log.blocking_append([entry(index, submit(1000))]).await.unwrap();
         }
     }
-    let (whole, mut refusals) = (files(dir.path()), 0);
+    let whole = files(dir.path());
+    let mut refusals = 0;
     let expected = entries(reopen(dir.path())).await;
     let segments = (0..db(&whole).len()).step_by(512 << 10);
     for start in (0..db(&whole).len() - BLOCK).step_by(db(&whole).len() / BLOCK / 30 * BLOCK).chain(segments)
     {
         let mut damaged = db(&whole).to_vec();
-        damaged[start..].iter_mut().take(BLOCK).for_each(|byte| *byte = 0);
+        for byte in damaged[start..].iter_mut().take(BLOCK) {
+            *byte = 0;
+        }
         let dir = with_db(&whole, &damaged);
         match try_reopen(dir.path()) {
             Ok(log) => assert!(entries(log).await == expected, "damage at {start} went unnoticed"),
@@ -163,7 +171,8 @@ async fn compacted() -> Group {
 #[tokio::test(flavor = "multi_thread")]
 async fn looking_at_a_server_without_its_log_does_not_give_it_one() {
     let group = compacted().await;
-    let (dir, config) = (group.dir(1), group.config_of(1));
+    let dir = group.dir(1);
+    let config = group.config_of(1);
     fs::remove_dir_all(dir.join("log")).unwrap();
     fs::remove_file(dir.join("synced")).unwrap();
     let backup = fs::File::open(dir.join("snapshot")).unwrap();

@@ -52,7 +52,8 @@ async fn a_leader_without_a_quorum_neither_writes_nor_reads() {
 }
 
 pub(super) async fn modelled(servers: u64) -> (Group, Vec<ModelDisk>) {
-    let (group, disks) = (Group::new(servers), Vec::from_iter((0..servers).map(|_| ModelDisk::default())));
+    let group = Group::new(servers);
+    let disks = Vec::from_iter((0..servers).map(|_| ModelDisk::default()));
     for (id, disk) in (1..).zip(&disks) {
         group.start_on(id, disk).await;
     }
@@ -63,7 +64,9 @@ pub(super) async fn modelled(servers: u64) -> (Group, Vec<ModelDisk>) {
 #[tokio::test]
 async fn a_starved_leader_that_is_deposed_with_writes_pending_answers_them_and_catches_up_by_snapshot() {
     let (group, disks) = modelled(3).await;
-    disks.iter().for_each(|disk| disk.set_delay(Duration::from_millis(3)));
+    for disk in disks.iter() {
+        disk.set_delay(Duration::from_millis(3));
+    }
     // Everything shares one thread, which this takes away for up to an election timeout at a time.
     tokio::spawn(async {
         for millis in [10, 60, 25, 180].into_iter().cycle() {
@@ -103,7 +106,8 @@ async fn a_leader_outlasts_a_follower_that_returns_empty_or_with_an_old_copy_and
         let (group, disks) = modelled(3).await;
         group.agreed_jobs().await;
         let leader = group.replica(group.leader().await);
-        let (id, term) = (leader.id() % 3 + 1, leader.status().term);
+        let id = leader.id() % 3 + 1;
+        let term = leader.status().term;
         let old = if is_empty { ModelDisk::default() } else { disks[id as usize - 1].after_power_cut(0) };
         let (index, _) = group.commit(1, submit(1)).await;
         until(|| leader.confirmed(id) >= Some(index)).await;
@@ -124,7 +128,8 @@ async fn an_idle_group_keeps_its_leader_and_replaces_it_within_a_lease_and_an_el
     let (group, _disks) = modelled(3).await;
     // The last founder's own campaign may still depose the first leader.
     group.agreed_jobs().await;
-    let (leader, heartbeat) = (group.replica(group.leader().await), group.config.raft.heartbeat);
+    let leader = group.replica(group.leader().await);
+    let heartbeat = group.config.raft.heartbeat;
     let before = leader.status();
     sleep(200 * heartbeat).await;
     assert_eq!(leader.status(), before);
@@ -187,7 +192,8 @@ async fn a_directory_serves_one_server_of_one_cluster() {
 }
 
 pub(super) async fn backup_of(leader: &Replica) -> Vec<u8> {
-    let (id, mut backup) = (uuid::Uuid::new_v4(), Vec::new());
+    let id = uuid::Uuid::new_v4();
+    let mut backup = Vec::new();
     loop {
         match leader.back_up(Backup { id, offset: backup.len() as u64 }).await {
             Ok(Piece::Bytes(bytes)) if bytes.is_empty() => return backup,
@@ -291,7 +297,8 @@ async fn no_damage_to_one_of_rafts_frames_upsets_the_decoder() {
     for frame in frames.values() {
         assert!(any(frame).await);
         for _ in 0..200 {
-            let (mut frame, at) = (frame.clone(), rng.usize(..frame.len()));
+            let mut frame = frame.clone();
+            let at = rng.usize(..frame.len());
             match rng.u8(..3) {
                 0 => frame.truncate(at),
                 1 => frame[at] = rng.u8(..),
@@ -322,8 +329,9 @@ async fn commands_that_come_together_share_entries_and_each_gets_its_own_answer(
 /// With one thread for all, a replica that waited on it for its ledger would stop the whole group.
 /// Keeps a server from applying anything until the result is dropped.
 fn hold_ledger(replica: &Replica) -> std::sync::mpsc::Sender<()> {
-    let (reader, (held, holds), (release, released)) =
-        (replica.clone(), std::sync::mpsc::channel(), std::sync::mpsc::channel::<()>());
+    let reader = replica.clone();
+    let (held, holds) = std::sync::mpsc::channel();
+    let (release, released) = std::sync::mpsc::channel::<()>();
     std::thread::spawn(move || reader.read(|_| (held.send(()), released.recv_timeout(PATIENCE))));
     holds.recv().unwrap();
     release

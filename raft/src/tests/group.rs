@@ -62,7 +62,8 @@ pub(super) struct Group {
 
 impl Group {
     pub(super) fn new(servers: ServerId) -> Self {
-        let (dir, authority) = (TempDir::new().unwrap(), Authority::generate().unwrap());
+        let dir = TempDir::new().unwrap();
+        let authority = Authority::generate().unwrap();
         let listed: String =
             (1..=servers).map(|id| format!("{{ id = {id}, address = 'server:{id}' }},")).collect();
         let text = format!("credentials = ''\nraft.snapshot_every = 20\nservers = [{listed}]");

@@ -37,10 +37,8 @@ impl Site {
                     .unwrap(),
             );
         }
-        let (local, agent) = (
-            Local::new(&ledger, Plugins::default()).unwrap(),
-            Agent::new("a".into(), false, 0, Default::default()),
-        );
+        let local = Local::new(&ledger, Plugins::default()).unwrap();
+        let agent = Agent::new("a".into(), false, 0, Default::default());
         let mut site = Self { ledger, local, agent, job, log: vec![command] };
         site.run();
         site
@@ -55,12 +53,16 @@ impl Site {
     }
 
     pub(super) fn submit(&mut self, jobs: usize) {
-        (0..jobs).for_each(|_| self.commit(self.job.clone()));
+        for _ in 0..jobs {
+            self.commit(self.job.clone());
+        }
     }
 
     pub(super) fn grant(&mut self) {
         let mut verdicts = self.local.pass(&self.ledger, Timestamp(0)).unwrap();
-        verdicts.take_commands().for_each(|command| self.commit(command));
+        for command in verdicts.take_commands() {
+            self.commit(command);
+        }
     }
 
     /// Until the agent has nothing more to say. Every step of every job succeeds at once.
@@ -93,11 +95,14 @@ fn used(path: &Path) -> u64 {
 #[tokio::test(flavor = "multi_thread")]
 async fn disk_use_levels_off_as_jobs_come_and_go() {
     let jobs: u64 = std::env::var("BERTH_JOBS").map_or(5000, |jobs| jobs.parse().unwrap());
-    let (mut group, mut site) = (Group::new(1), Site::new());
+    let mut group = Group::new(1);
+    let mut site = Site::new();
     group.config.raft.snapshot_every = jobs / 50;
-    let (replica, mut peaks) = (group.start(1).await, Vec::new());
+    let replica = group.start(1).await;
+    let mut peaks = Vec::new();
     group.leader().await;
-    let (mut requests_before, mut next_before) = (Timestamp(0), Timestamp(0));
+    let mut requests_before = Timestamp(0);
+    let mut next_before = Timestamp(0);
     for _ in 0..20 {
         let mut peak = 0;
         for _ in 0..jobs / 20 / CORES as u64 {

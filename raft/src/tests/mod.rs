@@ -54,7 +54,8 @@ fn install() -> Command {
 
 fn submit(environment_bytes: usize) -> Command {
     let Command::Install(inventory) = install() else { unreachable!() };
-    let (flags, graph) = (Flags::default(), berth_sched::graph::Graph::new(inventory).unwrap());
+    let flags = Flags::default();
+    let graph = berth_sched::graph::Graph::new(inventory).unwrap();
     let spec = Spec {
         name: "a".into(),
         request: Arc::new(flags.request(&graph).unwrap()),
@@ -142,7 +143,8 @@ fn hex(bytes: &[u8]) -> String {
 /// `golden.hex` has the bytes of format version 1, with their checksums and framing.
 #[test]
 fn stored_bytes_do_not_change() {
-    let (mut ledger, mut records) = (Ledger::default(), Vec::new());
+    let mut ledger = Ledger::default();
+    let mut records = Vec::new();
     for entry in [entry(1, install()), entry(2, submit(1))] {
         records.push(hex(&stored::encode_entry(&entry).unwrap()));
         let EntryPayload::Normal(Proposal(proposal)) = entry.payload else { unreachable!() };

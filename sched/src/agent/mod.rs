@@ -242,7 +242,9 @@ impl Agent {
         self.version = orders.version;
         self.joined = Some(orders.address.as_ref() == Some(&self.address));
         self.node_error.take_if(|_| self.joined == Some(true));
-        self.attempts.values_mut().for_each(|local| local.listed = false);
+        for local in self.attempts.values_mut() {
+            local.listed = false;
+        }
         for Order { attempt, desired: goal, controls, grace, launch, reason } in orders.attempts {
             let is_due = |local: &Local| local.lacks_launch && launch.is_some();
             let is_resumed = self.attempts.get(&attempt).is_some_and(is_due);
@@ -293,7 +295,9 @@ impl Agent {
         if self.joined == Some(false) && was_joined != Some(false) {
             let listed = self.attempts.values_mut().filter(|local| local.listed);
             listed.for_each(|local| local.acknowledged = Progress::default());
-            self.teardowns.values_mut().for_each(|chore| chore.acknowledged = false);
+            for chore in self.teardowns.values_mut() {
+                chore.acknowledged = false;
+            }
         }
     }
 

@@ -60,9 +60,10 @@ impl Admission {
             }
             let fit = fit?;
             spec.lay_out(&fit.seats)?;
-            match spec.tasks.iter().any(|task| task.command.is_empty()) {
-                true => Err("a task has no command".to_owned()),
-                false => Ok(fit.size.clone()),
+            if spec.tasks.iter().any(|task| task.command.is_empty()) {
+                Err("a task has no command".to_owned())
+            } else {
+                Ok(fit.size.clone())
             }
         };
         let size = size().map_err(|why| {

@@ -72,8 +72,8 @@ impl Backfill {
         if let (QueuePolicy::Fcfs, Some(head)) = (state.settings.policy, &self.head) {
             return Err(PendingReason::Behind(head.id()));
         }
-        let (barring, end) =
-            (state.windows.barring(job, job.starting(state.now)), state.now.after(job.limit()));
+        let barring = state.windows.barring(job, job.starting(state.now));
+        let end = state.now.after(job.limit());
         let outlasts = self.reservation.as_ref().is_some_and(|own| own.is_outlasted_by(end));
         let applies = |known: &&Failure| {
             Arc::ptr_eq(&known.shape, &job.shape)

@@ -46,7 +46,8 @@ pub(super) struct BackfillReservation {
 impl BackfillReservation {
     /// The earliest that a job fits in a range of times, or else the resources that it must wait for.
     pub(super) fn find(state: &PassState, job: &PassJob, from: Timestamp, before: Timestamp) -> Option<Self> {
-        let (limit, shape) = (job.limit(), job.shape.clone());
+        let limit = job.limit();
+        let shape = job.shape.clone();
         let mut starts = state.ends();
         starts.retain(|&start| from < start && start < before);
         starts.splice(..0, (state.now < from && from < before).then_some(from));
@@ -99,7 +100,9 @@ impl BackfillReservations {
             QueuePolicy::Hybrid => state.settings.reservation_depth,
             QueuePolicy::Conservative => usize::MAX,
         };
-        let (mut old, mut kept, mut newest) = (std::mem::take(&mut self.made), Vec::new(), 0);
+        let mut old = std::mem::take(&mut self.made);
+        let mut kept = Vec::new();
+        let mut newest = 0;
         let count = old.len();
         for job in jobs {
             let urgency = job.queued.spec.urgency;
@@ -154,7 +157,8 @@ impl BackfillReservations {
             return Err(PendingReason::Promised(start));
         }
         let old = self.withdraw(state, job.id());
-        let (was, when) = (old.as_ref().map(|reservation| reservation.start), job.starting(state.now));
+        let was = old.as_ref().map(|reservation| reservation.start);
+        let when = job.starting(state.now);
         // It gives way to a job ahead of it whose start is unknown, or each would wait for the other.
         let old = old.filter(|old| standing.is_some() && old.is_free_at(state, old.start));
         let before = old.as_ref().map_or(Timestamp::NEVER, |old| old.start);

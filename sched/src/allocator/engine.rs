@@ -107,7 +107,8 @@ impl Allocator {
         let (_, shapes) =
             self.shapes.get_or_insert_with(|| (state.graph().clone(), Shapes::new(state.graph().clone())));
         // Like jobs share their spec, and its address is far cheaper to look up than a request.
-        let (mut seen, barred) = (BTreeMap::new(), Arc::<[ResourceUnits]>::default());
+        let mut seen = BTreeMap::new();
+        let barred = Arc::<[ResourceUnits]>::default();
         let compile = |queued: QueuedJob| {
             let fresh = || (queued.spec.clone(), shapes.get(&state.queues.request(&queued.spec)).ok());
             match seen.entry(Arc::as_ptr(&queued.spec).addr()).or_insert_with(fresh).1.clone() {

@@ -79,8 +79,10 @@ impl Pass {
         if let Some(reason) = self.held_back.take() {
             return Forecast { wait: Some(reason), ..Forecast::default() };
         }
-        let (graph, now) = (self.state.graph().clone(), self.state.now);
-        let (job, is_pods) = (self.jobs.last().filter(|job| job.id() == id).cloned(), self.pods.is_some());
+        let graph = self.state.graph().clone();
+        let now = self.state.now;
+        let job = self.jobs.last().filter(|job| job.id() == id).cloned();
+        let is_pods = self.pods.is_some();
         if job.is_none() && !is_pods {
             return Forecast { wait: Some(PendingReason::Unavailable), ..Forecast::default() };
         }
@@ -89,7 +91,8 @@ impl Pass {
         let ahead = self.jobs.len();
         self.advance();
         let at = |resources: &[ResourceUnits], start| {
-            let (nodes, size) = (graph.nodes_of(resources.iter().copied()), Amounts::of(&graph, resources));
+            let nodes = graph.nodes_of(resources.iter().copied());
+            let size = Amounts::of(&graph, resources);
             Forecast { start, nodes, size, ..Forecast::default() }
         };
         if let Some(grant) = self.decisions.grants.iter().find(|grant| grant.attempt.job == id) {
@@ -192,7 +195,9 @@ fn shortages(state: &PassState, PassJob { shape, .. }: &PassJob) -> Vec<Shortage
     let mut needs = Amounts::default();
     for level in shape.variants.iter().take(1).flatten().map(|&root| shape.level(root)) {
         let instances = level.instances(state.graph()).0;
-        level.needs.iter().for_each(|&(kind, need)| needs.put(kind, need.saturating_mul(instances)));
+        for &(kind, need) in level.needs.iter() {
+            needs.put(kind, need.saturating_mul(instances));
+        }
     }
     let free =
         |kind: ResourceType| state.machine.shards.iter().map(|shard| shard.summary()[kind.index()]).sum();

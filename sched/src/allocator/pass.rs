@@ -65,14 +65,15 @@ pub struct Pass {
 
 impl Pass {
     pub(super) fn new(state: PassState, compiled: Vec<Result<PassJob, QueuedJob>>, memory: Caches) -> Self {
-        let (Caches { dry, feasibility, promises, trials, budgets }, mut decisions) =
-            (memory, Decisions::default());
+        let Caches { dry, feasibility, promises, trials, budgets } = memory;
+        let mut decisions = Decisions::default();
         let mut unfit = |queued: QueuedJob| {
             decisions.pending_reasons.reasons.push((queued.attempt.job, PendingReason::Unavailable))
         };
         let jobs = compiled.into_iter().filter_map(|job| job.map_err(&mut unfit).ok());
-        let (jobs, trunk, racks) =
-            (jobs.collect(), state.machine.shards[0].clone(), Remote::new(&state.machine, dry));
+        let jobs = jobs.collect();
+        let trunk = state.machine.shards[0].clone();
+        let racks = Remote::new(&state.machine, dry);
         let (is_rehearsal, backfill, next, exchanges, resources, objection) = Default::default();
         Self {
             state,
@@ -207,7 +208,8 @@ impl Pass {
         plugins: &mut PassPlugins<'_>,
         position: usize,
     ) -> Result<Placement, PendingReason> {
-        let (job, state) = (&mut self.jobs[position], &mut self.state);
+        let job = &mut self.jobs[position];
+        let state = &mut self.state;
         state.catch_up();
         if state.plugins.concern(&job.queued.spec) {
             let is_alike = |(other, grants, _): &&(PassJob, usize, PendingReason)| {
@@ -231,7 +233,8 @@ impl Pass {
         plugins: &mut PassPlugins<'_>,
         position: usize,
     ) -> Result<Placement, PendingReason> {
-        let (job, state) = (&self.jobs[position], &mut self.state);
+        let job = &self.jobs[position];
+        let state = &mut self.state;
         match state.settings.policy {
             QueuePolicy::Fcfs | QueuePolicy::Easy => self.backfill.decide(state, plugins, job),
             QueuePolicy::Hybrid | QueuePolicy::Conservative => {
@@ -290,7 +293,8 @@ impl Pass {
 
     /// Plays the next jobs on guesses, only to find out which questions they will raise.
     fn run_ahead(&mut self, position: usize, mut guess: Option<Placement>) {
-        let (mut trunk, most) = (self.trunk.clone(), if self.exchanges < 2 { LOOKAHEAD } else { 0 });
+        let mut trunk = self.trunk.clone();
+        let most = if self.exchanges < 2 { LOOKAHEAD } else { 0 };
         for [job, next] in self.jobs[position..].array_windows().take(most) {
             let Some(placement) = guess.filter(|_| self.is_for_shards(next)) else { return };
             book(&self.state, &mut trunk, &mut self.racks, job, &placement);
@@ -307,8 +311,10 @@ impl Pass {
     /// Tries again on idle nodes alone, as on the empty machine that the job was measured on.
     fn pack(&mut self, plugins: &mut PassPlugins<'_>, position: usize) -> Option<(Placement, Amounts)> {
         self.state.catch_up();
-        let (state, job) = (&self.state, &mut self.jobs[position]);
-        let (graph, when) = (state.graph(), job.starting(state.now));
+        let state = &self.state;
+        let job = &mut self.jobs[position];
+        let graph = state.graph();
+        let when = job.starting(state.now);
         let busy = graph.nodes().filter(|&node| !state.machine.shard_of(node).is_idle(node, when));
         let mut barred = busy.map(|node| graph.all_of(node)).chain(job.barred.iter().copied()).collect();
         graph.normalize(&mut barred);
@@ -333,8 +339,9 @@ impl Pass {
                 book(&self.state, &mut self.trunk, &mut self.racks, job, &placement);
                 self.state.grant(&job.queued, &placement.resources, &size);
                 self.resources += placement.resources.len();
-                let (attempt, resources, seats) =
-                    (job.queued.attempt, placement.resources, placement.task_slots);
+                let attempt = job.queued.attempt;
+                let resources = placement.resources;
+                let seats = placement.task_slots;
                 self.decisions.grants.push(Grant { attempt, resources, task_slots: seats });
             }
             Err(reason) => {
@@ -350,8 +357,8 @@ impl Pass {
     }
 
     fn look_for_victims(&mut self, position: usize, reason: &PendingReason) {
-        let (job @ PassJob { queued: QueuedJob { user, spec, .. }, .. }, state) =
-            (&self.jobs[position], &mut self.state);
+        let job @ PassJob { queued: QueuedJob { user, spec, .. }, .. } = &self.jobs[position];
+        let state = &mut self.state;
         let could_help = match reason {
             PendingReason::Limit(_) => {
                 state.running_totals.may_reclaim(&state.queues, (&spec.queue, *user), &spec.size)
@@ -371,7 +378,9 @@ impl Pass {
             None if state.is_sample => self.trials.repeat_with_all_holders(),
             None => {}
         }
-        reservation.into_iter().for_each(|reservation| self.promises.make(state, job.id(), reservation));
+        if let Some(reservation) = reservation {
+            self.promises.make(state, job.id(), reservation);
+        }
     }
 
     /// Takes in a rack's answers to the script that [`Self::advance`] gave it.
@@ -398,8 +407,8 @@ fn ask(state: &PassState, trunk: &Shard, racks: &mut Remote, job: &PassJob) -> O
 }
 
 fn book(state: &PassState, trunk: &mut Arc<Shard>, racks: &mut Remote, job: &PassJob, placement: &Placement) {
-    let (own, interval) =
-        (state.graph().in_shard(&placement.resources, ShardId::TRUNK), state.interval(&job.queued));
+    let own = state.graph().in_shard(&placement.resources, ShardId::TRUNK);
+    let interval = state.interval(&job.queued);
     if !own.is_empty() {
         Arc::make_mut(trunk).book(own, interval);
     }

@@ -147,7 +147,9 @@ impl PassState {
         let own = allocation(self.graph(), &job.queued, &[]);
         let mut runner = PluginRunner::new(&self.plugins, self.graph(), own, &self.allocations);
         if runner.has_plugins() {
-            self.granted.iter().cloned().for_each(|granted| runner.push(granted));
+            for granted in self.granted.iter().cloned() {
+                runner.push(granted);
+            }
         }
         runner
     }
@@ -180,7 +182,9 @@ impl PassState {
     }
 
     pub(super) fn catch_up(&mut self) {
-        self.unbooked.drain(..).for_each(|(resources, interval)| self.machine.book(&resources, interval));
+        for (resources, interval) in self.unbooked.drain(..) {
+            self.machine.book(&resources, interval);
+        }
     }
 }
 

@@ -52,10 +52,9 @@ pub(super) fn choose(state: &PassState, job: &PassJob, spoken_for: &[ResourceUni
     if state.graph().kind("node").is_some_and(|kind| job.queued.spec.size.get(kind) == 1) {
         let mut by_node = BTreeMap::<VertexId, Vec<usize>>::new();
         for &one in &candidates {
-            state.allocations[one]
-                .sites
-                .iter()
-                .for_each(|site| by_node.entry(site.node).or_default().push(one));
+            for site in state.allocations[one].sites.iter() {
+                by_node.entry(site.node).or_default().push(one);
+            }
         }
         let plans = by_node.into_iter().filter_map(|(node, there)| trial.run(&there, Some(node)));
         options.extend(plans.map(|pass| pass.victims).filter(|victims| rights.keeps_guarantees(victims)));
@@ -105,19 +104,19 @@ struct VictimFilter<'a> {
 
 impl<'a> VictimFilter<'a> {
     fn new(state: &'a PassState, job: &'a PassJob) -> Self {
-        let (mut load, spec) = (state.running_totals.clone(), &job.queued.spec);
-        state
-            .holders
-            .iter()
-            .filter(|holder| holder.is_leaving(&state.settings, state.now))
-            .for_each(|holder| unload(&mut load, holder));
+        let mut load = state.running_totals.clone();
+        let spec = &job.queued.spec;
+        for holder in state.holders.iter().filter(|holder| holder.is_leaving(&state.settings, state.now)) {
+            unload(&mut load, holder);
+        }
         let owed = load.owed(&state.queues, &spec.queue, &spec.size).collect();
         Self { state, job, running_totals: load, owed }
     }
 
     fn may_evict(&self, one: usize) -> bool {
         let AllocatedJob { queued, phase: standing, .. } = &self.state.holders[one];
-        let (ours, theirs) = (&self.job.queued.spec, &queued.spec);
+        let ours = &self.job.queued.spec;
+        let theirs = &queued.spec;
         let borrows = || self.owed.iter().any(|owed| !ancestors(&theirs.queue).any(|name| name == *owed));
         *standing == AllocationPhase::Running
             // Pods give way only to pods.
@@ -157,12 +156,14 @@ impl<'a> VictimFilter<'a> {
 
     /// The least important candidates that could all go with every guarantee kept.
     fn spare(&self, candidates: &[usize]) -> Vec<usize> {
-        let (mut load, mut spare) = (self.running_totals.clone(), Vec::new());
+        let mut load = self.running_totals.clone();
+        let mut spare = Vec::new();
         for &one in candidates.iter().rev() {
             let AllocatedJob { queued, size, .. } = &self.state.holders[one];
-            match self.evict(&mut load, one) {
-                true => spare.push(one),
-                false => load.add(&queued.spec.queue, queued.user, size),
+            if self.evict(&mut load, one) {
+                spare.push(one)
+            } else {
+                load.add(&queued.spec.queue, queued.user, size)
             }
         }
         spare.reverse();
@@ -201,7 +202,8 @@ impl<'a> Trial<'a> {
         let unbarred = PassJob { barred: Arc::default(), ..job.clone() };
         let mut avoid = [&state.windows.fence(&unbarred, when, spoken_for), &*state.overcommitted].concat();
         state.graph().normalize(&mut avoid);
-        let (machine, runner) = (state.machine.clone(), state.runner(job));
+        let machine = state.machine.clone();
+        let runner = state.runner(job);
         let load = state.limit(&job.queued, &job.queued.spec.size).map(|_| state.running_totals.clone());
         let mut trial =
             Self { state, job, when, machine, runner, running_totals: load, shunned: avoid.clone(), avoid };
@@ -231,9 +233,13 @@ impl<'a> Trial<'a> {
         if only.is_none() {
             self.shunned.clone_from(&self.avoid);
         }
-        candidates.iter().for_each(|&one| self.set_present(one, false));
+        for &one in candidates.iter() {
+            self.set_present(one, false);
+        }
         let Some(mut placement) = self.fit(only) else {
-            candidates.iter().for_each(|&one| self.set_present(one, true));
+            for &one in candidates.iter() {
+                self.set_present(one, true);
+            }
             return None;
         };
         let mut staying = 0;
@@ -267,7 +273,9 @@ impl<'a> Trial<'a> {
                 }
             }
         }
-        victims.iter().for_each(|&one| self.set_present(one, true));
+        for &one in victims.iter() {
+            self.set_present(one, true);
+        }
         Some(Outcome { victims, placement })
     }
 
@@ -277,12 +285,16 @@ impl<'a> Trial<'a> {
         let mut too_many = candidates.len() + 1;
         while too_many - staying > 1 {
             let middle = staying.midpoint(too_many);
-            candidates[staying..middle].iter().for_each(|&one| self.set_present(one, true));
+            for &one in candidates[staying..middle].iter() {
+                self.set_present(one, true);
+            }
             if let Some(found) = self.fit(None) {
                 *placement = found;
                 staying = middle;
             } else {
-                candidates[staying..middle].iter().for_each(|&one| self.set_present(one, false));
+                for &one in candidates[staying..middle].iter() {
+                    self.set_present(one, false);
+                }
                 too_many = middle;
             }
         }
@@ -302,7 +314,8 @@ impl<'a> Trial<'a> {
 
     /// Whether a placement still has room after a job came back. Only the racks that they share can have changed.
     fn is_undisturbed(&self, Placement { resources, .. }: &Placement, one: usize) -> bool {
-        let (graph, theirs) = (self.state.graph(), &self.state.holders[one].resources);
+        let graph = self.state.graph();
+        let theirs = &self.state.holders[one].resources;
         let has_room = |resources| self.machine.obstacle(resources, self.when).is_none();
         has_room(graph.in_shard(resources, ShardId::TRUNK))
             && graph.by_shard(theirs).all(|(shard, _)| {
@@ -311,8 +324,8 @@ impl<'a> Trial<'a> {
     }
 
     fn is_within_limits(&self, placement: &Placement) -> bool {
-        let (Trial { state, running_totals: load, .. }, QueuedJob { user, spec, .. }) =
-            (self, &self.job.queued);
+        let Trial { state, running_totals: load, .. } = self;
+        let QueuedJob { user, spec, .. } = &self.job.queued;
         let size = || Amounts::of(state.graph(), &placement.resources);
         load.as_ref().is_none_or(|load| {
             load.obstacle(state.graph(), &state.queues, (&spec.queue, *user), &size()).is_none()
@@ -325,13 +338,15 @@ impl<'a> Trial<'a> {
 
     /// Filtering every node costs more than a match, so it goes by earlier answers until those let it down.
     fn place_anywhere(&mut self) -> Option<Placement> {
-        let (graph, matching) = (self.state.graph(), self.state.settings.matching);
+        let graph = self.state.graph();
+        let matching = self.state.settings.matching;
         let place = |avoid: &[ResourceUnits]| {
             self.machine.place_avoiding(&self.job.shape, matching, self.when, avoid)
         };
         for _ in 0..HOPEFUL_MATCHES {
             let Some(hopeful) = place(&self.shunned) else { break };
-            let (known, nodes) = (self.shunned.len(), graph.nodes_of(hopeful.resources.iter().copied()));
+            let known = self.shunned.len();
+            let nodes = graph.nodes_of(hopeful.resources.iter().copied());
             self.shunned.extend(
                 nodes.into_iter().filter(|&node| !self.runner.allows(node)).map(|node| graph.all_of(node)),
             );
@@ -349,16 +364,17 @@ impl<'a> Trial<'a> {
     }
 
     fn place(&mut self, only: Option<VertexId>) -> Option<Placement> {
-        let (graph, matching) = (self.state.graph(), self.state.settings.matching);
+        let graph = self.state.graph();
+        let matching = self.state.settings.matching;
         let Some(node) = only else { return self.place_anywhere() };
         let shard = Some(graph.shard_of(node)).filter(|_| self.runner.allows(node))?;
         let others =
             graph.region(shard).vertices.iter().filter(|&&other| other != node && graph.is_node(other));
         let mut avoid: Vec<ResourceUnits> =
             others.map(|&other| graph.all_of(other)).filter(|units| units.units != 0).collect();
-        [ShardId::TRUNK, shard]
-            .into_iter()
-            .for_each(|shard| avoid.extend(graph.in_shard(&self.avoid, shard)));
+        for shard in [ShardId::TRUNK, shard] {
+            avoid.extend(graph.in_shard(&self.avoid, shard));
+        }
         graph.normalize(&mut avoid);
         let trunk = self.machine.shard(ShardId::TRUNK);
         matcher::place(

@@ -215,7 +215,8 @@ impl Remote {
 
     /// Fills in what [`Self::scripts`] left open. `None` if the answers do not fit it.
     pub(super) fn absorb(&mut self, shard: ShardId, answers: Answers) -> Option<()> {
-        let (graph, line) = (&self.graph, self.lines.get_mut(&shard)?);
+        let graph = &self.graph;
+        let line = self.lines.get_mut(&shard)?;
         let mut answers = answers.0.into_iter();
         for (number, stage) in line.stages.iter_mut().enumerate().skip(line.reached) {
             if let Some(booking) = stage.booking.as_mut().filter(|_| number > line.reached) {

@@ -46,7 +46,8 @@ pub struct Row {
 impl Trace {
     pub fn parse(bytes: &[u8]) -> Result<Self, ParseError> {
         let text = text::decode_up_to(bytes, MAX_UNPACKED)?;
-        let (mut trace, mut nodes) = (Self::default(), None);
+        let mut trace = Self::default();
+        let mut nodes = None;
         let lines = text.split('\n').flat_map(|line| line.strip_suffix('\r').unwrap_or(line).split('\r'));
         for (number, line) in (1..).zip(lines) {
             let (data, comment) = line.split_once(';').unwrap_or((line, ""));
@@ -57,9 +58,10 @@ impl Trace {
                 trace.lines.push(Line::parse(data).map_err(mistake)?);
             }
         }
-        match trace.lines.is_empty() {
-            true => Err("the trace has no jobs".to_owned().into()),
-            false => Ok(Self { processors: trace.processors.or(nodes), ..trace }),
+        if trace.lines.is_empty() {
+            Err("the trace has no jobs".to_owned().into())
+        } else {
+            Ok(Self { processors: trace.processors.or(nodes), ..trace })
         }
     }
 
@@ -74,7 +76,8 @@ impl Trace {
         let millis = |seconds: f64| (seconds * 1000.0).round() as u64;
         let row = |&Line { job, submit, run, given, asked, limit, user }: &Line| {
             let limit = if limit > 0.0 { limit } else { run };
-            let (size, run) = (if asked > 0.0 { asked } else { given }.ceil(), millis(run.min(limit)));
+            let size = if asked > 0.0 { asked } else { given }.ceil();
+            let run = millis(run.min(limit));
             (size > 0.0 && run > 0 && submit >= 0.0 && given.max(asked) <= processors as f64).then(|| Row {
                 job: job as i64,
                 user: Uid(user as u32),
@@ -100,7 +103,8 @@ fn header(comment: &str, name: &str) -> Option<u32> {
 impl Line {
     /// A mistake comes with its position in the line.
     fn parse(data: &str) -> Result<Self, (usize, String)> {
-        let (mut numbers, mut count) = ([-1.0; COLUMNS], 0);
+        let mut numbers = [-1.0; COLUMNS];
+        let mut count = 0;
         for field in data.split_whitespace() {
             let at = || data[..field.as_ptr().addr() - data.as_ptr().addr()].chars().count() + 1;
             let slot = numbers
@@ -152,8 +156,9 @@ pub fn write(jobs: &[Past<'_>], processors: u64) -> String {
     (1..).zip(&queues).for_each(|(number, name): (u32, _)| _ = writeln!(text, "; Queue: {number} {name}"));
     for &Past { row: Row { job, user: Uid(user), submit, run, limit, size }, wait, status, queue } in jobs {
         let [run, limit] = [run, limit].map(|millis| millis.div_ceil(1000).max(1));
-        let (submit, wait, queue) =
-            (submit / 1000 - epoch, wait / 1000, queues.partition_point(|name| *name < queue) + 1);
+        let submit = submit / 1000 - epoch;
+        let wait = wait / 1000;
+        let queue = queues.partition_point(|name| *name < queue) + 1;
         let _ = writeln!(
             text,
             "{job} {submit} {wait} {run} {size} -1 -1 {size} {limit} -1 {status} {user} -1 -1 {queue} -1 -1 -1"

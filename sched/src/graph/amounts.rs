@@ -17,7 +17,9 @@ impl Amounts {
         let mut branches: Vec<VertexId> =
             resources.iter().map(|units| units.vertex).filter(is_branch).collect();
         branches.sort_unstable();
-        let (mut amounts, mut nodes, node_kind) = (Self::default(), Vec::new(), graph.kind("node"));
+        let mut amounts = Self::default();
+        let mut nodes = Vec::new();
+        let node_kind = graph.kind("node");
         let counts = |kind: &ResourceType| !graph.facts(*kind).only_branches || Some(*kind) == node_kind;
         for &ResourceUnits { vertex, units: share } in resources {
             if graph.ancestors(vertex).skip(1).any(|above| branches.binary_search(&above).is_ok()) {
@@ -25,17 +27,18 @@ impl Amounts {
             }
             nodes.extend(graph.node_of(vertex));
             if is_branch(&vertex) {
-                graph
-                    .kinds()
-                    .filter(counts)
-                    .for_each(|kind| amounts.put(kind, graph.totals(vertex)[kind.index()]));
+                for kind in graph.kinds().filter(counts) {
+                    amounts.put(kind, graph.totals(vertex)[kind.index()]);
+                }
             } else {
                 amounts.put(graph[vertex].kind, graph[vertex].amount(share));
             }
         }
         nodes.sort_unstable();
         nodes.dedup();
-        node_kind.into_iter().for_each(|kind| amounts.put(kind, nodes.len() as u64));
+        if let Some(kind) = node_kind {
+            amounts.put(kind, nodes.len() as u64);
+        }
         amounts
     }
 
@@ -82,7 +85,9 @@ impl Amounts {
     }
 
     pub(crate) fn add(&mut self, other: &Self) {
-        other.iter().for_each(|(kind, amount)| self.put(kind, amount));
+        for (kind, amount) in other.iter() {
+            self.put(kind, amount);
+        }
     }
 
     pub(crate) fn subtract(&mut self, other: &Self) {

@@ -58,7 +58,8 @@ impl Graph {
                 continue;
             }
             if parent.is_none() {
-                let (theirs, ours) = (addition.path(id), self.path(VertexId::ROOT));
+                let theirs = addition.path(id);
+                let ours = self.path(VertexId::ROOT);
                 return Err(format!(
                     "its root is {theirs}, but this machine's is {ours}; give the paths from the same root"
                 ));
@@ -126,9 +127,9 @@ impl Graph {
                 return Err("the root cannot be removed".into());
             }
             inventory.vertices[units.vertex.index()].gone |= units.units;
-            self.subtree(units.vertex)
-                .skip(1)
-                .for_each(|below| inventory.vertices[below.index()].gone = u64::MAX);
+            for below in self.subtree(units.vertex).skip(1) {
+                inventory.vertices[below.index()].gone = u64::MAX;
+            }
         }
         Self::new(inventory)
     }
@@ -165,7 +166,8 @@ impl Inventory {
         let vertex = &mut self.vertices[id.index()];
         if matches!(vertex.sharing, Sharing::Bitmap(2..)) {
             let member = what.units.trailing_zeros();
-            let (id_in_run, down) = (vertex.id.saturating_add(member.into()), vertex.down >> member & 1);
+            let id_in_run = vertex.id.saturating_add(member.into());
+            let down = vertex.down >> member & 1;
             let alone =
                 Vertex { sharing: Sharing::Bitmap(1), id: id_in_run, down, gone: 0, ..vertex.clone() };
             vertex.gone |= what.units;

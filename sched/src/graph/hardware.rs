@@ -48,7 +48,8 @@ impl Hardware {
         let quoted = |text: &str| toml::Value::from(text);
         let place = rack
             .map_or("[[nodes]]".into(), |rack| format!("[[rack]]\nname = {}\n[[rack.nodes]]", quoted(rack)));
-        let (cluster, name) = (quoted(&graph[VertexId::ROOT].name()), quoted(name));
+        let cluster = quoted(&graph[VertexId::ROOT].name());
+        let name = quoted(name);
         let Self { cores, gpus, .. } = self;
         let memory = (self.memory - self.system_memory()) / MIB;
         let text = format!(

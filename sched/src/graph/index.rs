@@ -57,13 +57,14 @@ impl Graph {
         let named = |names: [&str; 2]| -> Vec<bool> {
             self.inventory.kinds.iter().map(|kind| names.contains(&&*kind.name)).collect()
         };
-        let (is_host, is_rack) = (named(HOST_KINDS), named(RACK_KINDS));
+        let is_host = named(HOST_KINDS);
+        let is_rack = named(RACK_KINDS);
         self.kinds = is_host.iter().map(|&is_host| TypeFacts::new(is_host)).collect();
         self.branches = vec![Vec::new(); self.kinds.len()];
         let mut rows = 0;
         for (id, vertex) in (0..).map(VertexId).zip(&self.inventory.vertices) {
-            let (parent, kind) =
-                (vertex.parent.map(|parent| &self.links[parent.index()]), vertex.kind.index());
+            let parent = vertex.parent.map(|parent| &self.links[parent.index()]);
+            let kind = vertex.kind.index();
             let host = parent.and_then(|parent| parent.host).or(is_host[kind].then_some(id));
             let rack =
                 parent.and_then(|parent| parent.rack).or((is_rack[kind] && host.is_none()).then_some(id));
@@ -126,7 +127,8 @@ impl Graph {
         let mut children: Vec<VertexId> = self.present().skip(1).collect();
         children
             .sort_by_cached_key(|&child| (self[child].parent, self.link(child).lowest_host, self[child].id));
-        let (vertices, mut start) = (&self.inventory.vertices, 0);
+        let vertices = &self.inventory.vertices;
+        let mut start = 0;
         for siblings in children.chunk_by(|a, b| vertices[a.index()].parent == vertices[b.index()].parent) {
             let mut highest = 0;
             for (position, child) in (0..).zip(siblings) {
@@ -134,14 +136,13 @@ impl Graph {
                 highest = link.highest_host.max(highest);
                 (link.position, link.highest_host) = (position, highest);
             }
-            let (parent, end) = (
-                vertices[siblings[0].index()].parent.unwrap_or(VertexId::ROOT),
-                start + siblings.len() as u32,
-            );
+            let parent = vertices[siblings[0].index()].parent.unwrap_or(VertexId::ROOT);
+            let end = start + siblings.len() as u32;
             self.links[parent.index()].children = std::mem::replace(&mut start, end)..end;
         }
         self.children = children;
-        let (mut stack, mut next) = (vec![VertexId::ROOT], self.links.len() as u32);
+        let mut stack = vec![VertexId::ROOT];
+        let mut next = self.links.len() as u32;
         while let Some(vertex) = stack.pop() {
             next -= 1;
             self.links[vertex.index()].postorder = next;
@@ -186,11 +187,9 @@ impl Graph {
 
     /// A second parent offers another way to a resource. Its totals, and its ancestors', become upper bounds.
     fn adopt_stepchildren(&mut self) -> Result<(), String> {
-        let (own_totals, width, mut kinds_above) = (
-            if self.inventory.cross_edges.is_empty() { Vec::new() } else { self.totals.clone() },
-            self.kinds.len(),
-            BTreeMap::new(),
-        );
+        let own_totals = if self.inventory.cross_edges.is_empty() { Vec::new() } else { self.totals.clone() };
+        let width = self.kinds.len();
+        let mut kinds_above = BTreeMap::new();
         for (parent, child) in self.inventory.cross_edges.clone() {
             if !self.contains(parent) || !self.contains(child) || self[parent].sharing != Sharing::Branch {
                 return Err("the graph's list of edges is damaged".into());
@@ -208,7 +207,8 @@ impl Graph {
                 || self.link(parent).rack.or(self.link(parent).host).is_some()
                 || self.ancestors(parent).any(|above| above == child)
             {
-                let (parent, child) = (self.path(parent), self.path(child));
+                let parent = self.path(parent);
+                let child = self.path(child);
                 return Err(format!(
                     "{parent} cannot be a second parent of {child}: it must lie outside racks and nodes, and differ in type from the others"
                 ));
@@ -221,13 +221,13 @@ impl Graph {
             for above in self.ancestors(parent).collect::<Vec<_>>() {
                 let link = &mut self.links[above.index()];
                 link.crosses = true;
-                self.totals[link.row as usize * width..]
-                    .iter_mut()
-                    .zip(&amounts)
-                    .for_each(|(total, amount)| *total = total.saturating_add(*amount));
+                for (total, amount) in self.totals[link.row as usize * width..].iter_mut().zip(&amounts) {
+                    *total = total.saturating_add(*amount);
+                }
             }
             self.links[parent.index()].child_kinds |= self[child].kind.bit();
-            let (kind, members) = (self[child].kind, self[child].members(self[child].everything()).count());
+            let kind = self[child].kind;
+            let members = self[child].members(self[child].everything()).count();
             self.kinds[kind.index()].most_siblings += members as u64;
             self.stepchildren.entry(parent).or_default().push(child);
         }
@@ -250,7 +250,8 @@ impl Graph {
         }
         self.regions[0].roots = vec![VertexId::ROOT];
         let follows = |&a: &ShardId, &b: &ShardId| {
-            let (first, next) = (self.region(a).roots[0], self.region(b).roots[0]);
+            let first = self.region(a).roots[0];
+            let next = self.region(b).roots[0];
             let end = self.link(first).position as usize + self.region(a).roots.len();
             self[first].parent == self[next].parent && end == self.link(next).position as usize
         };
@@ -260,7 +261,9 @@ impl Graph {
             .map(|chunk| chunk[0].0..chunk[0].0 + chunk.len() as u32)
             .collect::<Vec<_>>()
         {
-            stretch.clone().for_each(|shard| self.regions[shard as usize].stretch = stretch.clone());
+            for shard in stretch.clone() {
+                self.regions[shard as usize].stretch = stretch.clone();
+            }
         }
         let mut uses = BTreeMap::<String, u32>::new();
         for region in &self.regions {
@@ -276,7 +279,8 @@ impl Graph {
 
 impl TypeFacts {
     fn new(is_host: bool) -> Self {
-        let (smallest, lowest_id) = (u64::MAX, u32::MAX);
+        let smallest = u64::MAX;
+        let lowest_id = u32::MAX;
         Self {
             only_in_hosts: true,
             any_in_hosts: false,

@@ -173,7 +173,8 @@ pub(crate) struct NewVertex<'a> {
 
 impl<'a> NewVertex<'a> {
     pub(crate) fn branch(kind: &'a str, name: impl Into<Cow<'a, str>>, id: i64) -> Self {
-        let (kind, name) = (kind.into(), Some(name.into()));
+        let kind = kind.into();
+        let name = Some(name.into());
         Self { kind, name, id, rank: -1, size: 1, has_children: true, ..Self::default() }
     }
 
@@ -191,7 +192,8 @@ pub(crate) fn too_many_vertices() -> String {
 
 /// A name as a stem, and whether the id follows it.
 pub(crate) fn split_name(name: &str, id: i64) -> (&str, bool) {
-    let (mut stem, mut rest) = (name, id.unsigned_abs());
+    let mut stem = name;
+    let mut rest = id.unsigned_abs();
     loop {
         let Some(shorter) = stem.strip_suffix(char::from(b'0' + (rest % 10) as u8)) else {
             return (name, false);
@@ -290,7 +292,8 @@ impl Inventory {
         if self.kinds.len() == MAX_KINDS {
             return Err(format!("a graph may have {MAX_KINDS} resource types; `{}` is one more", draft.kind));
         }
-        let (name, unit) = (draft.kind.to_string(), draft.unit.to_string());
+        let name = draft.kind.to_string();
+        let unit = draft.unit.to_string();
         self.kinds.push(TypeInfo { name, unit, base_units: draft.divisible.unwrap_or(1) });
         Ok(ResourceType(self.kinds.len() as u8 - 1))
     }

@@ -75,7 +75,8 @@ impl Graph {
             let name = self[node].name();
             check_node_name(&name)?;
             if let Some(first) = self.node(&name).filter(|&first| first != node) {
-                let (first, second) = (self.path(first), self.path(node));
+                let first = self.path(first);
+                let second = self.path(node);
                 return Err(format!("{first} and {second} have the same name; give every node its own"));
             }
         }
@@ -85,8 +86,9 @@ impl Graph {
 
 pub(crate) fn check_node_name(name: &str) -> Result<(), String> {
     let plain = name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
-    match plain && name.starts_with(|c: char| c.is_ascii_alphanumeric()) {
-        true => Ok(()),
-        false => Err(format!("{name:?} cannot name a node; use letters, digits, `-`, `_` and `.`")),
+    if plain && name.starts_with(|c: char| c.is_ascii_alphanumeric()) {
+        Ok(())
+    } else {
+        Err(format!("{name:?} cannot name a node; use letters, digits, `-`, `_` and `.`"))
     }
 }

@@ -27,7 +27,8 @@ impl IndexRange {
         let (range, step) = text.split_once(':').unwrap_or((text, "1"));
         let (first, last) = range.split_once('-').unwrap_or((range, range));
         let [first, last, step] = [first, last, step].map(|number| number.trim().parse::<u32>().ok());
-        let (first, step) = (first?, step.filter(|&step| step > 0)?);
+        let first = first?;
+        let step = step.filter(|&step| step > 0)?;
         Some(Self { first, last: first + last?.checked_sub(first)? / step * step, step, before: 0 })
     }
 

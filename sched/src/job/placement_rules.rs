@@ -30,11 +30,10 @@ pub(crate) enum Scope {
 
 pub fn parse_label(text: &str) -> Result<String, String> {
     let plain = text.chars().all(|c| c.is_alphanumeric() || "-_./=".contains(c));
-    match plain && (1..=MAX_LABEL).contains(&text.len()) {
-        true => Ok(text.to_owned()),
-        false => {
-            Err(format!("a label has 1 to {MAX_LABEL} letters, digits and `-_./=`, as in db or app=web"))
-        }
+    if plain && (1..=MAX_LABEL).contains(&text.len()) {
+        Ok(text.to_owned())
+    } else {
+        Err(format!("a label has 1 to {MAX_LABEL} letters, digits and `-_./=`, as in db or app=web"))
     }
 }
 

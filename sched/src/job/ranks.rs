@@ -45,9 +45,10 @@ impl Spec {
                 next += count;
             }
         }
-        match layout.is_empty() {
-            true => Err("the job has no tasks; give each a count of at least 1".into()),
-            false => Ok(layout),
+        if layout.is_empty() {
+            Err("the job has no tasks; give each a count of at least 1".into())
+        } else {
+            Ok(layout)
         }
     }
 }

@@ -88,7 +88,8 @@ impl Ledger {
         names: Option<&[String]>,
     ) -> Result<Released, Refusal> {
         let Some(job) = self.allocation(user, key) else { return Ok(Released::NoSuchAllocation) };
-        let (attempt, mut nodes) = (job.attempt(), Vec::new());
+        let attempt = job.attempt();
+        let mut nodes = Vec::new();
         if names.is_some_and(<[_]>::is_empty) {
             return Err(Refusal::Invalid("no node was named; to release everything, give no list".into()));
         }
@@ -112,7 +113,9 @@ impl Ledger {
                 self.vacate(attempt);
             }
             _ => {
-                nodes.iter().for_each(|&node| self.release_member(attempt, node));
+                for &node in nodes.iter() {
+                    self.release_member(attempt, node);
+                }
                 self.note(attempt.job, format!("released {}", self.nodelist(&Vec::from_iter(nodes))));
                 self.events.push(StateChange::Job(attempt.job));
             }
@@ -124,7 +127,9 @@ impl Ledger {
     pub(super) fn vacate(&mut self, attempt: Attempt) {
         if self.allocations.running.remove(&attempt.job) {
             let nodes = Vec::from_iter(self.current(attempt).iter().flat_map(|job| job.held_nodes()));
-            nodes.into_iter().for_each(|node| self.release_member(attempt, node));
+            for node in nodes {
+                self.release_member(attempt, node);
+            }
             self.finish_if_released(attempt);
         }
     }

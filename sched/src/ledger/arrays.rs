@@ -82,15 +82,13 @@ impl Job {
         let array = self.array.as_ref().filter(|array| array.run_of(id).is_some())?;
         let element = Some(Element { array: self.id, index: array.indices.at(id.0 - self.id.0 - 1) });
         let job = Self::new(id, self.user, self.spec.clone(), self.environment, self.submitted);
-        Some(match self.state < State::Completing {
-            true => {
-                let awaits = self.awaits.clone();
-                Self { element, state: self.state, awaits, begin: self.begin, imposed: self.imposed, ..job }
-            }
-            false => {
-                let (outcome, ended) = (Some(Outcome::Canceled), self.events.last().map(|(at, _)| *at));
-                Self { element, state: State::Finished, outcome, reason: self.reason.clone(), ended, ..job }
-            }
+        Some(if self.state < State::Completing {
+            let awaits = self.awaits.clone();
+            Self { element, state: self.state, awaits, begin: self.begin, imposed: self.imposed, ..job }
+        } else {
+            let outcome = Some(Outcome::Canceled);
+            let ended = self.events.last().map(|(at, _)| *at);
+            Self { element, state: State::Finished, outcome, reason: self.reason.clone(), ended, ..job }
         })
     }
 }
@@ -141,9 +139,12 @@ impl Ledger {
     /// No more of its elements will be born.
     pub(super) fn close_array(&mut self, id: JobId, outcome: Outcome, reason: Option<String>) {
         let Some(job) = self.active.get_mut(&id).filter(|job| job.state < State::Completing) else { return };
-        let (ids, text) = (job.ids(), reason.as_ref().map(|reason| format!("{outcome}: {reason}")));
+        let ids = job.ids();
+        let text = reason.as_ref().map(|reason| format!("{outcome}: {reason}"));
         (job.state, job.outcome, job.reason) = (State::Completing, Some(outcome), reason);
-        text.iter().for_each(|text| self.event_log.record(Subject::Job(id), text.clone()));
+        for text in text.iter() {
+            self.event_log.record(Subject::Job(id), text.clone());
+        }
         job.events.extend(text.map(|text| (self.now, text)));
         self.events.extend([StateChange::Dequeued(id), StateChange::Job(id)]);
         self.job_updates.push(ids);
@@ -153,7 +154,9 @@ impl Ledger {
     pub(super) fn element_started(&mut self, element: Element) {
         let Some(job) = self.active.get_mut(&element.array) else { return };
         job.started.get_or_insert(self.now);
-        job.array.iter_mut().for_each(|array| array.started += 1);
+        for array in job.array.iter_mut() {
+            array.started += 1;
+        }
         self.job_updates.push(job.id..=job.id);
     }
 

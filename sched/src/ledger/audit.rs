@@ -23,9 +23,9 @@ impl Ledger {
         for (&vertex, _) in self.nodes.iter().filter(|(id, node)| !self.takes_work(**id, node)) {
             rebuilt.apply(&Change::Marked { what: ResourceUnits { vertex, units: 1 }, down: true });
         }
-        self.bookings().for_each(|(_, resources, interval)| {
+        for (_, resources, interval) in self.bookings() {
             rebuilt.apply(&Change::Booked(resources.to_vec(), interval))
-        });
+        }
         for (expected, actual) in rebuilt.shards.iter().zip(&machine.shards) {
             found.extend(expected.contents().differences(&actual.contents(), machine.graph()));
         }
@@ -76,9 +76,12 @@ impl Ledger {
 
     /// Limits and throttles are only as good as the counts that they are checked against.
     fn miscounts(&self) -> Vec<String> {
-        let (mut load, mut arrays) = (RunningTotals::default(), BTreeMap::<JobId, (u64, u64)>::new());
+        let mut load = RunningTotals::default();
+        let mut arrays = BTreeMap::<JobId, (u64, u64)>::new();
         for job in self.active.values() {
-            job.counted().into_iter().for_each(|size| load.add(&job.spec.queue, job.user, size));
+            if let Some(size) = job.counted() {
+                load.add(&job.spec.queue, job.user, size);
+            }
             if let Some(element) = job.element {
                 let (active, running) = arrays.entry(element.array).or_default();
                 (*active, *running) = (*active + 1, *running + u64::from(job.counted().is_some()));

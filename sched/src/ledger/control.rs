@@ -54,7 +54,9 @@ impl Ledger {
                 }
                 JobAction::End(code) => self.end(id, *code),
                 JobAction::Update(update) => {
-                    specs.next().into_iter().for_each(|spec| self.replace_spec(id, spec));
+                    if let Some(spec) = specs.next() {
+                        self.replace_spec(id, spec);
+                    }
                     self.note(id, format!("updated {by}: {}", update.describe()));
                 }
             }
@@ -133,7 +135,8 @@ impl Ledger {
             return self.close_array(id, Outcome::Canceled, Some(reason));
         }
         job.again = again;
-        let (attempt, unstarted) = (job.attempt(), job.active.is_none());
+        let attempt = job.attempt();
+        let unstarted = job.active.is_none();
         self.set_outcome(attempt, Outcome::Canceled, Some(reason));
         if unstarted {
             self.events.push(StateChange::Dequeued(id));
@@ -169,7 +172,9 @@ impl Ledger {
 
     fn signal(&mut self, id: JobId, signal: (Signal, SignalTarget), text: String) {
         let Some(attempt) = self.active.get(&id).map(Job::attempt) else { return };
-        self.run(attempt).into_iter().for_each(|run| run.signals.push(signal));
+        if let Some(run) = self.run(attempt) {
+            run.signals.push(signal);
+        }
         self.touch_members(attempt);
         self.note(id, text);
     }
@@ -219,7 +224,8 @@ impl Ledger {
     fn replace_spec(&mut self, id: JobId, spec: Arc<Spec>) {
         self.drop_claim(id);
         let Some(job) = self.active.get_mut(&id) else { return };
-        let (old, attempt) = (std::mem::replace(&mut job.spec, spec.clone()), job.attempt());
+        let old = std::mem::replace(&mut job.spec, spec.clone());
+        let attempt = job.attempt();
         if let Some(started) = job.started.filter(|_| job.active.is_some()) {
             self.holding.remove(&(old.urgency, id));
             self.holding.insert((spec.urgency, id));
@@ -272,10 +278,8 @@ impl Update {
     fn describe(&self) -> String {
         let limit =
             self.limit.map(|limit| format!("time limit {}", limit.map_or("none".into(), format_duration)));
-        let (urgency, queue) = (
-            self.urgency.map(|urgency| format!("urgency {urgency}")),
-            self.queue.as_ref().map(|name| format!("queue {name}")),
-        );
+        let urgency = self.urgency.map(|urgency| format!("urgency {urgency}"));
+        let queue = self.queue.as_ref().map(|name| format!("queue {name}"));
         [limit, urgency, queue].into_iter().flatten().collect::<Vec<_>>().join(", ")
     }
 }

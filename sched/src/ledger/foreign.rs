@@ -47,7 +47,8 @@ impl Ledger {
         is_static: bool,
         amounts: &str,
     ) -> Result<(), Refusal> {
-        let (graph, node) = (self.graph()?, self.node_id(node)?);
+        let graph = self.graph()?;
+        let node = self.node_id(node)?;
         let amounts = Amounts::parse(graph, amounts)?;
         self.check_foreign_key(key)?;
         let outside =
@@ -64,13 +65,12 @@ impl Ledger {
     }
 
     pub(super) fn check_foreign_key(&self, key: &str) -> Result<(), String> {
-        match (1..=MAX_KEY).contains(&key.len())
+        if (1..=MAX_KEY).contains(&key.len())
             && (self.foreign.len() < MAX_FOREIGN || self.foreign.contains_key(key))
         {
-            true => Ok(()),
-            false => Err(format!(
-                "there may be {MAX_FOREIGN} foreign allocations, with keys of 1 to {MAX_KEY} bytes"
-            )),
+            Ok(())
+        } else {
+            Err(format!("there may be {MAX_FOREIGN} foreign allocations, with keys of 1 to {MAX_KEY} bytes"))
         }
     }
 
@@ -121,9 +121,11 @@ fn unheld(machine: &ResourceState, node: VertexId, mut wanted: Amounts) -> Vec<R
             .filter(|(interval, _)| interval.start.is_none() && *interval != FOR_GOOD);
         spans.fold(0, |held, (_, share)| graph[id].with(held, *share))
     };
-    let (mut resources, most) = (Vec::new(), if wanted.is_empty() { 0 } else { usize::MAX });
+    let mut resources = Vec::new();
+    let most = if wanted.is_empty() { 0 } else { usize::MAX };
     for id in graph.subtree(node).take(most).filter(|&id| graph[id].sharing != Sharing::Branch) {
-        let (vertex, want) = (&graph[id], wanted.get(graph[id].kind));
+        let vertex = &graph[id];
+        let want = wanted.get(graph[id].kind);
         if want == 0 || graph.ancestors(id).skip(1).any(|above| by_jobs(above) != 0) {
             continue;
         }

@@ -94,7 +94,9 @@ impl Ledger {
                 && job.spec.gang().is_none()
         };
         let held: Vec<_> = self.active.values().filter(is_due).map(|job| job.id).collect();
-        held.iter().for_each(|&id| self.hold_in_doubt(id));
+        for &id in held.iter() {
+            self.hold_in_doubt(id);
+        }
         self.settle();
         self.reset_journal();
         self.events.clear();
@@ -180,7 +182,9 @@ impl Ledger {
             |job: &&mut Job| job.state <= State::Pending && job.array.is_none() && job.attempt <= number;
         let Some(job) = self.active.get_mut(&id).filter(waits) else { return };
         let is_first = std::mem::replace(&mut job.attempt, number.saturating_add(1)) == 1;
-        job.element.filter(|_| is_first).into_iter().for_each(|element| self.element_started(element));
+        if let Some(element) = job.element.filter(|_| is_first) {
+            self.element_started(element);
+        }
         self.note(id, format!("attempt {number} was started before the restore"));
         self.update_pending(id);
     }

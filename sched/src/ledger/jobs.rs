@@ -47,11 +47,12 @@ impl Ledger {
         machine: &ResourceState,
         load: &RunningTotals,
     ) -> Result<ActiveAttempt, String> {
-        let (job, graph) = (self.grantable(grant.attempt).ok_or("it is not pending")?, machine.graph());
+        let job = self.grantable(grant.attempt).ok_or("it is not pending")?;
+        let graph = machine.graph();
         let interval = Interval::held_until(self.now.after(job.spec.limit));
         machine.check(&grant.resources, StartTime::Now { until: interval.end })?;
-        let ((mut members, brokerless), size) =
-            (by_node(graph, &grant.resources), Amounts::of(graph, &grant.resources));
+        let (mut members, brokerless) = by_node(graph, &grant.resources);
+        let size = Amounts::of(graph, &grant.resources);
         self.check_reservations(job.user, members.keys().copied(), StartTime::Now { until: interval.end })?;
         self.limit(&job, &size, load).map_or(Ok(()), Err)?;
         self.vet_seating(&job.spec, grant, &members)?;
@@ -78,8 +79,8 @@ impl Ledger {
 
     pub(super) fn grant(&mut self, grant: &Grant) -> Result<(), String> {
         let machine = self.resource_state().map_err(|refusal| refusal.to_string())?;
-        let (mut run, graph) =
-            (self.validate_grant(grant, machine, &self.running_totals)?, machine.graph().clone());
+        let mut run = self.validate_grant(grant, machine, &self.running_totals)?;
+        let graph = machine.graph().clone();
         let attempt @ Attempt { job: id, number } = grant.attempt;
         self.bear(id);
         self.change(Change::Booked(grant.resources.clone(), run.interval));
@@ -124,7 +125,9 @@ impl Ledger {
         let interval = Interval::held_until(end);
         self.release(holder.resources.clone(), holder.interval);
         self.change(Change::Booked(holder.resources, interval));
-        self.run(attempt).into_iter().for_each(|run| run.interval = interval);
+        if let Some(run) = self.run(attempt) {
+            run.interval = interval;
+        }
         let shares = self.ssd_shares.range_mut(SsdShareId { attempt, rack: VertexId::ROOT }..);
         let own = shares.take_while(|(id, _)| id.attempt == attempt).filter(|(_, share)| share.is_the_jobs());
         own.for_each(|(_, share)| share.interval = interval);
@@ -134,7 +137,9 @@ impl Ledger {
     pub(super) fn set_outcome(&mut self, attempt: Attempt, outcome: Outcome, reason: Option<String>) {
         let now = self.now;
         let Some(job) = self.current(attempt).filter(|job| job.outcome.is_none()) else { return };
-        job.active.iter_mut().for_each(|run| run.stopped = Some(now));
+        for run in job.active.iter_mut() {
+            run.stopped = Some(now);
+        }
         let text =
             reason.as_ref().map_or_else(|| outcome.to_string(), |reason| format!("{outcome}: {reason}"));
         (job.state, job.outcome, job.reason) = (State::Completing, Some(outcome), reason);
@@ -148,7 +153,9 @@ impl Ledger {
 
     pub(super) fn touch_members(&mut self, attempt: Attempt) {
         let nodes: Vec<VertexId> = self.current(attempt).iter().flat_map(|job| job.held_nodes()).collect();
-        nodes.into_iter().for_each(|node| self.touch(node, |_| true));
+        for node in nodes {
+            self.touch(node, |_| true);
+        }
     }
 
     /// Takes in a node's news of an attempt. Repeats, and news of older attempts, change nothing.
@@ -174,7 +181,8 @@ impl Ledger {
         let tells_of_ends = self.version >= Version(2);
         let Some(job) = self.current(attempt) else { return };
         job.exit_code = job.exit_code.max(progress.exit_code);
-        let (running, failed) = (job.state == State::Running, job.exit_code.is_some_and(|code| code != 0));
+        let running = job.state == State::Running;
+        let failed = job.exit_code.is_some_and(|code| code != 0);
         let ends_script = matches!(job.spec.kind, JobKind::Script { .. })
             && job.nodes.first() == Some(&node)
             && progress.has_ended();
@@ -209,7 +217,8 @@ impl Ledger {
     pub(super) fn release_member(&mut self, attempt: Attempt, node: VertexId) {
         let Some(run) = self.run(attempt) else { return };
         let Some(member) = run.nodes.remove(&node) else { return };
-        let (interval, last) = (run.interval, run.nodes.is_empty());
+        let interval = run.interval;
+        let last = run.nodes.is_empty();
         self.release(member.resources, interval);
         self.touch(node, |node| node.attempts.remove(&attempt));
         if last {
@@ -283,9 +292,13 @@ impl Ledger {
         self.history.insert((job.ended, id));
         self.event_log.record(Subject::Job(id), "finished");
         self.job_updates.push(id..=id);
-        let (element, outcome, exit_code) = (job.element, job.outcome, job.exit_code);
+        let element = job.element;
+        let outcome = job.outcome;
+        let exit_code = job.exit_code;
         self.finished.insert(job);
-        element.into_iter().for_each(|element| self.element_finished(element, outcome, exit_code));
+        if let Some(element) = element {
+            self.element_finished(element, outcome, exit_code);
+        }
     }
 }
 
@@ -294,7 +307,8 @@ fn by_node(
     graph: &Graph,
     resources: &[ResourceUnits],
 ) -> (BTreeMap<VertexId, NodeAllocation>, Vec<ResourceUnits>) {
-    let (mut members, mut brokerless) = (BTreeMap::<VertexId, NodeAllocation>::new(), Vec::new());
+    let mut members = BTreeMap::<VertexId, NodeAllocation>::new();
+    let mut brokerless = Vec::new();
     for &units in resources {
         match graph.node_of(units.vertex) {
             Some(node) => members.entry(node).or_default().resources.push(units),

@@ -75,7 +75,8 @@ impl Ledger {
     /// The first jobs of a listing, and the `after` of its next page if it may have one.
     pub fn page(&self, listing: &Listing, most: usize) -> (Vec<Cow<'_, Job>>, Option<JobId>) {
         let &Listing { finished_too, folded, after, through, .. } = listing;
-        let (last, mut jobs) = (through.unwrap_or(JobId(u64::MAX)), Vec::new());
+        let last = through.unwrap_or(JobId(u64::MAX));
+        let mut jobs = Vec::new();
         // Each of the three sources is complete up to here.
         let mut horizon = last;
         for table in [&self.active].into_iter().chain(finished_too.then_some(&self.finished)) {

@@ -234,9 +234,9 @@ impl Ledger {
             Command::Report { node, report } => self.report(self.node_id(node)?, report),
             Command::NodesLost(names) => self.node_ids(names)?.into_iter().for_each(|node| self.lose(node)),
             Command::Drain { nodes, reason } => {
-                self.node_ids(nodes)?
-                    .into_iter()
-                    .for_each(|node| self.set_drained(node, Some(reason.clone())));
+                for node in self.node_ids(nodes)? {
+                    self.set_drained(node, Some(reason.clone()));
+                }
             }
             Command::Undrain(nodes) => {
                 self.node_ids(nodes)?.into_iter().for_each(|node| self.set_drained(node, None))
@@ -288,7 +288,9 @@ impl Ledger {
     fn settle(&mut self) {
         if self.events.iter().any(|event| matches!(event, StateChange::Resources(_) | StateChange::Installed))
         {
-            self.overcommitted.clone().into_iter().for_each(|node| self.fit_foreign(node));
+            for node in self.overcommitted.clone() {
+                self.fit_foreign(node);
+            }
             self.review_claims();
         }
         self.resolve_dependencies();

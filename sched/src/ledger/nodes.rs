@@ -156,7 +156,9 @@ impl Ledger {
             self.event_log.record(Subject::Node(self.name(id)), "up");
         }
         // The other nodes of its jobs need its new address.
-        node.attempts.clone().into_iter().for_each(|attempt| self.touch_members(attempt));
+        for attempt in node.attempts.clone() {
+            self.touch_members(attempt);
+        }
         self.touch(id, |node| node.address.replace(join.address.clone()).as_ref() != Some(&join.address));
         if has_moved {
             self.note_new_address(id);
@@ -173,7 +175,8 @@ impl Ledger {
     pub(super) fn lose(&mut self, id: VertexId) {
         let Some(node) = self.nodes.get(&id).filter(|node| node.is_up()) else { return };
         let own = node.attempts.iter().copied().filter(|&attempt| !self.is_external(attempt));
-        let (attempts, index) = (Vec::from_iter(own), self.index);
+        let attempts = Vec::from_iter(own);
+        let index = self.index;
         self.touch(id, |node| {
             node.address = None;
             node.lost_at = Some(index);

@@ -12,7 +12,8 @@ impl Ledger {
     /// The whole desired state of a node, less the launch details of attempts that it knows.
     pub fn orders(&self, id: VertexId, known: &[Attempt]) -> Option<Orders> {
         let node = self.nodes.get(&id)?;
-        let (mut bytes, mut partial) = (0, false);
+        let mut bytes = 0;
+        let mut partial = false;
         let order = |&attempt: &Attempt| {
             let job = self.active.get(&attempt.job).filter(|job| !job.spec.is_external())?;
             let run = job.active.as_deref()?;
@@ -104,7 +105,8 @@ fn slice(graph: &Graph, node: VertexId, resources: &[ResourceUnits], memory_per_
     };
     let mut slice = NodeResources::default();
     for id in graph.subtree(node) {
-        let (vertex, is_covered) = (&graph[id], graph.ancestors(id).skip(1).any(|above| own(above) != 0));
+        let vertex = &graph[id];
+        let is_covered = graph.ancestors(id).skip(1).any(|above| own(above) != 0);
         let share = if is_covered { vertex.everything() } else { own(id) };
         let units = match graph.kind_name(vertex.kind) {
             "core" => &mut slice.cores,

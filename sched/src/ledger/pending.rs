@@ -46,7 +46,8 @@ impl Ledger {
     }
 
     pub(super) fn submit(&mut self, draft: Job, environment: &Arc<Environment>) -> Response {
-        let (id, environment) = (draft.id, self.environments.intern(environment, draft.id.0));
+        let id = draft.id;
+        let environment = self.environments.intern(environment, draft.id.0);
         let doomed = draft.awaits.iter().find(|&(after, other)| self.is_met(after, other) == Some(false));
         self.job_updates.extend(doomed.map(|(_, other)| other..=other));
         self.last_job = draft.ids().end().0;
@@ -89,7 +90,8 @@ impl Ledger {
     /// Whether a dependency is met. `None` while that is open.
     pub(super) fn is_met(&self, after: DependencyKind, other: JobId) -> Option<bool> {
         let job = self.find(other).ok()?;
-        let (finished, began) = (job.state == State::Finished, job.started.is_some() || job.attempt > 1);
+        let finished = job.state == State::Finished;
+        let began = job.started.is_some() || job.attempt > 1;
         let completed = job.outcome == Some(Outcome::Completed);
         match after {
             DependencyKind::Start
@@ -120,7 +122,8 @@ impl Ledger {
         let fate = |(position, after)| (position, after, self.is_met(after, other));
         let fates = Vec::from_iter(job.awaits.on(other).into_iter().map(fate));
         if let Some((_, after, _)) = fates.iter().find(|(.., met)| *met == Some(false)) {
-            let (name, ending) = (self.name_of(other), self.find(other).ok().and_then(|job| job.outcome));
+            let name = self.name_of(other);
+            let ending = self.find(other).ok().and_then(|job| job.outcome);
             let ending = ending.map_or("ended".into(), |outcome| format!("ended as {outcome}"));
             return self
                 .cancel(id, format!("its dependency {after}:{name} can never be met: job {name} {ending}"));
@@ -140,7 +143,9 @@ impl Ledger {
     pub(super) fn let_begin(&mut self) {
         while let Some(&(_, id)) = self.begins.first().filter(|(begin, _)| *begin <= self.now) {
             self.begins.pop_first();
-            self.active.get_mut(&id).into_iter().for_each(|job| job.begin = None);
+            if let Some(job) = self.active.get_mut(&id) {
+                job.begin = None;
+            }
             self.update_pending(id);
         }
     }
@@ -177,7 +182,9 @@ impl Job {
     }
 
     pub fn queued_job(&self) -> QueuedJob {
-        let (attempt, spec, array) = (self.attempt(), self.spec.clone(), self.ticket_array());
+        let attempt = self.attempt();
+        let spec = self.spec.clone();
+        let array = self.ticket_array();
         QueuedJob { attempt, user: self.user, spec, submitted: self.submitted, array }
     }
 }

@@ -122,8 +122,10 @@ impl Ledger {
     /// Evicts nobody unless the whole grant fits once the victims, and the jobs that are stopping, are gone.
     pub(super) fn preempt(&mut self, Preemption { grant, victims }: &Preemption) -> Result<(), String> {
         let mut machine = self.resource_state().map_err(|refusal| refusal.to_string())?.clone();
-        let (doomed, mut found, mut load, mut leaving) =
-            (BTreeSet::from_iter(victims), 0, self.running_totals.clone(), Vec::new());
+        let doomed = BTreeSet::from_iter(victims);
+        let mut found = 0;
+        let mut load = self.running_totals.clone();
+        let mut leaving = Vec::new();
         let ids = victims.iter().map(|victim| &victim.job).chain(&self.stopping);
         let jobs = ids.filter_map(|id| self.active.get(id));
         for job in BTreeMap::from_iter(jobs.map(|job| ((job.spec.urgency, job.id), job))).into_values() {
@@ -142,13 +144,18 @@ impl Ledger {
         if !(self.settings.preempt || is_pods) || found != victims.len() {
             return Err("preemption is off, or a victim is not running".into());
         }
-        let (id, size) = (grant.attempt.job, self.validate_grant(grant, &machine, &load)?.size);
+        let id = grant.attempt.job;
+        let size = self.validate_grant(grant, &machine, &load)?.size;
         let neighbours = self.neighbours(grant, &leaving);
 
         self.bear(id);
-        let (name, now, grace) = (self.name_of(id), self.now, self.settings.preempt_grace);
+        let name = self.name_of(id);
+        let now = self.now;
+        let grace = self.settings.preempt_grace;
         for &victim in victims {
-            self.run(victim).into_iter().for_each(|run| run.grace = Some(grace));
+            if let Some(run) = self.run(victim) {
+                run.grace = Some(grace);
+            }
             self.set_outcome(victim, Outcome::Preempted, Some(format!("preempted by job {name}")));
             // No signal reaches an allocation without processes, so it has the grace to be released in.
             let has_grace =
@@ -160,7 +167,8 @@ impl Ledger {
         let deadline = now.after(patience.or(Some(self.settings.patience())));
         let Some(job) = self.active.get_mut(&id) else { return Ok(()) };
         let interval = Interval { start: Some(now), end: deadline.after(job.spec.limit) };
-        let (grant, victims) = (grant.clone(), victims.clone());
+        let grant = grant.clone();
+        let victims = victims.clone();
         let booking = Change::Booked(grant.resources.clone(), interval);
         job.pending_grant = Some(Box::new(PendingGrant {
             grant,
@@ -234,7 +242,8 @@ impl Ledger {
 
     /// `None` while it is worth waiting.
     fn prospect(&mut self, id: JobId) -> Option<Prospect> {
-        let (job, machine) = (self.active.get(&id)?, self.resource_state.as_mut()?);
+        let job = self.active.get(&id)?;
+        let machine = self.resource_state.as_mut()?;
         let PendingGrant { grant, interval, size, neighbours, deadline, .. } =
             job.pending_grant.as_deref()?;
         let is_held = |machine: &ResourceState, units: ResourceUnits| {

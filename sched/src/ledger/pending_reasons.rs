@@ -68,7 +68,9 @@ impl Ledger {
         let mut counts = BTreeMap::new();
         for job in self.active.values().filter(|job| job.state <= State::Pending) {
             let count = job.array.as_ref().map_or(1, |array| array.unborn_count());
-            ancestors(&job.spec.queue).for_each(|name| *counts.entry(name).or_default() += count);
+            for name in ancestors(&job.spec.queue) {
+                *counts.entry(name).or_default() += count;
+            }
         }
         counts
     }

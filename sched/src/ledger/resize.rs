@@ -29,11 +29,14 @@ impl Ledger {
     /// Removes resources by path or by node name, but none that anything still holds.
     pub(super) fn remove(&mut self, names: &[String]) -> Result<(), Refusal> {
         let graph = self.graph()?;
-        let find = |name: &String| match name.starts_with('/') {
-            true => graph
-                .lookup(name)
-                .ok_or_else(|| Refusal::Invalid(format!("there is no {name}; see `berth resources --tree`"))),
-            false => self.node_id(name).map(|node| graph.all_of(node)),
+        let find = |name: &String| {
+            if name.starts_with('/') {
+                graph.lookup(name).ok_or_else(|| {
+                    Refusal::Invalid(format!("there is no {name}; see `berth resources --tree`"))
+                })
+            } else {
+                self.node_id(name).map(|node| graph.all_of(node))
+            }
         };
         let what: Vec<ResourceUnits> = names.iter().map(find).collect::<Result<_, _>>()?;
         let smaller = graph.remove(&what)?;
@@ -54,7 +57,8 @@ impl Ledger {
         }
         for (id, share) in &self.ssd_shares {
             if let Some(&node) = share.suspects.iter().find(|&&node| smaller[node].everything() == 0) {
-                let (node, job) = (graph[node].name(), id.attempt.job);
+                let node = graph[node].name();
+                let job = id.attempt.job;
                 return Err(Refusal::Invalid(format!(
                     "cannot remove {node}: it may still be writing to the SSD of job {job}; \
                      once it is off, run `berth quarantine free {job}`"
@@ -78,10 +82,12 @@ impl Ledger {
         // Shards may have been renumbered, and holds are kept in their order.
         for &id in self.holding.iter().map(|(_, id)| id).chain(&self.pending_grants) {
             let Some(job) = self.active.get_mut(&id) else { continue };
-            job.active.iter_mut().for_each(|run| graph.normalize(&mut run.brokerless));
-            job.pending_grant
-                .iter_mut()
-                .for_each(|pending_grant| graph.normalize(&mut pending_grant.grant.resources));
+            for run in job.active.iter_mut() {
+                graph.normalize(&mut run.brokerless);
+            }
+            for pending_grant in job.pending_grant.iter_mut() {
+                graph.normalize(&mut pending_grant.grant.resources);
+            }
         }
         for reservation in self.reservations.values_mut().map(Arc::make_mut) {
             reservation.nodes.retain(|units| nodes.contains(&units.vertex));
@@ -90,10 +96,14 @@ impl Ledger {
         self.foreign.retain(|_, foreign| nodes.contains(&foreign.node));
         self.forget_hosts(&graph);
         self.overcommitted.clear();
-        self.nodes.values_mut().for_each(|node| node.taken.clear());
+        for node in self.nodes.values_mut() {
+            node.taken.clear();
+        }
         self.ssd_shares.retain(|id, _| graph[id.rack].everything() != 0);
         let mut machine = ResourceState::new(graph);
-        self.bookings().for_each(|(_, resources, interval)| machine.book(resources, interval));
+        for (_, resources, interval) in self.bookings() {
+            machine.book(resources, interval);
+        }
         self.resource_state = Some(machine);
         for node in nodes {
             self.mark(node);

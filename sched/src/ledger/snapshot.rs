@@ -106,8 +106,8 @@ impl Read {
 impl Ledger {
     /// It copies little and borrows nothing, so most of the work can be done away from the ledger.
     pub fn records(&self) -> impl Iterator<Item = Record> + Send + Sync + use<> {
-        let (jobs, mut written) =
-            (Vec::from_iter(self.active.shared().chain(self.finished.shared())), Written::default());
+        let jobs = Vec::from_iter(self.active.shared().chain(self.finished.shared()));
+        let mut written = Written::default();
         let with_spec = move |job: Arc<Job>| written.mention(&job.spec).into_iter().chain([Item::Job(job)]);
         let accounts = self.user_usage.iter().flat_map(|(queue, users)| {
             users.iter().map(|(&user, account)| Item::Account(queue.clone(), user, account.clone()))
@@ -153,7 +153,8 @@ impl Ledger {
     }
 
     pub fn restore(records: impl IntoIterator<Item = Record>) -> Result<Self, String> {
-        let (mut ledger, mut specs) = (Self::default(), Read::default());
+        let mut ledger = Self::default();
+        let mut specs = Read::default();
         for Record(item) in records {
             if !item
                 .vertices()
@@ -168,7 +169,9 @@ impl Ledger {
             .bookings()
             .map(|(_, resources, interval)| Change::Booked(resources.to_vec(), interval))
             .collect();
-        bookings.into_iter().for_each(|booking| ledger.change(booking));
+        for booking in bookings {
+            ledger.change(booking);
+        }
         ledger.overcommitted =
             ledger.nodes.keys().copied().filter(|&node| !ledger.overcommit(node).is_empty()).collect();
         ledger.reset_journal();
@@ -218,7 +221,9 @@ impl Ledger {
     }
 
     fn restore_job(&mut self, mut job: Job) {
-        job.active.iter_mut().for_each(|run| run.nodelist = self.nodelist(&job.nodes));
+        for run in job.active.iter_mut() {
+            run.nodelist = self.nodelist(&job.nodes);
+        }
         if job.state == State::Finished {
             self.history.insert((job.ended, job.id));
             self.arrays.extend(job.array.is_some().then_some(job.id));
@@ -230,7 +235,9 @@ impl Ledger {
         self.stopping.extend((job.active.is_some() && job.state == State::Completing).then_some(job.id));
         self.cut_off_jobs.extend((!job.cut_offs.is_empty()).then_some(job.id));
         self.pending_grants.extend(job.pending_grant.is_some().then_some(job.id));
-        job.counted().into_iter().for_each(|size| self.running_totals.add(&job.spec.queue, job.user, size));
+        if let Some(size) = job.counted() {
+            self.running_totals.add(&job.spec.queue, job.user, size);
+        }
         self.insert_job(job);
     }
 }

@@ -37,7 +37,9 @@ impl Ledger {
             let rack =
                 graph.rack_of(units.vertex).filter(|_| graph.kind_name(graph[units.vertex].kind) == "ssd");
             let (Some(rack), Some(&keeper)) = (rack, first_nodes.get(&rack)) else { return true };
-            let (state, keeper, suspects) = (SsdShareState::InUse, Some(keeper), BTreeSet::new());
+            let state = SsdShareState::InUse;
+            let keeper = Some(keeper);
+            let suspects = BTreeSet::new();
             let share = SsdShare { state, resources: Vec::new(), interval, setup_node: keeper, suspects };
             self.ssd_shares.entry(SsdShareId { attempt, rack }).or_insert(share).resources.push(units);
             false
@@ -119,8 +121,8 @@ impl Ledger {
         if std::mem::replace(&mut share.state, SsdShareState::Quarantined(reason.clone()))
             == SsdShareState::TearingDown
         {
-            let (resources, interval) =
-                (share.resources.clone(), std::mem::replace(&mut share.interval, FOR_GOOD));
+            let resources = share.resources.clone();
+            let interval = std::mem::replace(&mut share.interval, FOR_GOOD);
             self.release(resources.clone(), interval);
             self.change(Change::Booked(resources, FOR_GOOD));
             self.note(id.attempt.job, format!("SSD share on {} quarantined: {reason}", self.name(id.rack)));

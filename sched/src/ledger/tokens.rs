@@ -107,7 +107,8 @@ impl Ledger {
     }
 
     pub(super) fn change_tokens(&mut self, change: &TokenChange) -> Response {
-        let (tokens, now) = (&mut self.tokens, self.now);
+        let tokens = &mut self.tokens;
+        let now = self.now;
         match *change {
             TokenChange::Create(hash, ref token) => {
                 tokens.check_new(&hash, token, now)?;
@@ -126,10 +127,7 @@ impl Ledger {
             TokenChange::Revoke { id, caller } => {
                 let count = tokens.by_hash.len();
                 tokens.by_hash.retain(|_, (own, token)| *own != id || !token.is_in_reach_of(caller));
-                match tokens.by_hash.len() < count {
-                    true => Ok(Reply::Done),
-                    false => Err(no_such_token(id).into()),
-                }
+                if tokens.by_hash.len() < count { Ok(Reply::Done) } else { Err(no_such_token(id).into()) }
             }
         }
     }

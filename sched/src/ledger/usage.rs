@@ -9,7 +9,8 @@ use crate::graph::{Amounts, ResourceType, ResourceUnits, Sharing, Usage, VertexI
 impl Ledger {
     /// The use of each kind of leaf, and of nodes, in each rack, and under `None` outside the racks.
     pub fn usage(&self) -> Result<BTreeMap<(Option<VertexId>, ResourceType), Usage>, Refusal> {
-        let (graph, by_vertex) = (self.graph()?, self.usage_by_vertex()?);
+        let graph = self.graph()?;
+        let by_vertex = self.usage_by_vertex()?;
         let mut usage = BTreeMap::<_, Usage>::new();
         for id in
             graph.present().filter(|id| graph[*id].sharing != Sharing::Branch || self.nodes.contains_key(id))
@@ -30,7 +31,9 @@ impl Ledger {
         let machine = self.resource_state()?;
         let graph = machine.graph();
         let [mut held, mut taken, mut barred] = [(); 3].map(|()| vec![0; graph.vertices().len()]);
-        graph.present().for_each(|id| barred[id.index()] = machine.down(id));
+        for id in graph.present() {
+            barred[id.index()] = machine.down(id);
+        }
         for (owner, resources, _) in self.bookings() {
             let shares = match owner {
                 Owner::Job(_) => &mut held,
@@ -43,7 +46,8 @@ impl Ledger {
         }
         let mut usage = vec![Usage::default(); held.len()];
         for id in graph.present() {
-            let (vertex, at) = (&graph[id], id.index());
+            let vertex = &graph[id];
+            let at = id.index();
             // Nobody else can use what lies beneath an exclusive or unavailable vertex.
             for shares in [&mut held, &mut barred] {
                 if vertex.parent.is_some_and(|parent| shares[parent.index()] != 0) {

@@ -32,7 +32,8 @@ impl UserUsage {
     }
 
     fn advanced(&self, graph: &Graph, half_life: f64, now: Timestamp) -> Self {
-        let (mut account, elapsed) = (self.clone(), now.0.saturating_sub(self.at.0));
+        let mut account = self.clone();
+        let elapsed = now.0.saturating_sub(self.at.0);
         for (kind, amount) in self.held.iter() {
             let used = account.used.entry(kind).or_default();
             *used = used.saturating_add(u128::from(amount) * u128::from(elapsed));
@@ -50,7 +51,8 @@ impl UserUsage {
 
 /// `2^-times`. The library's `exp2` may differ between replicas' platforms; sums and products do not.
 fn halved(times: f64) -> f64 {
-    let (whole, power) = (times.min(63.0) as u32, -times.fract() * LN_2);
+    let whole = times.min(63.0) as u32;
+    let power = -times.fract() * LN_2;
     (1..20).rev().fold(1.0, |sum, n| 1.0 + sum * power / f64::from(n)) / (1u64 << whole) as f64
 }
 
@@ -94,7 +96,8 @@ impl Ledger {
     /// Counts a job, or no longer, against the limits of its queues and its array.
     pub(super) fn count(&mut self, id: JobId, size: &Amounts, on: bool) {
         let Some(job) = self.active.get(&id) else { return };
-        let (queue, user) = (&job.spec.queue, job.user);
+        let queue = &job.spec.queue;
+        let user = job.user;
         if on {
             self.running_totals.add(queue, user, size)
         } else {

@@ -62,7 +62,9 @@ impl Candidate {
         match (self.picks.last_mut(), picks) {
             (Some(Pick::Hold(last)), [Pick::Hold(units), rest @ ..]) if last.vertex == units.vertex => {
                 last.units = graph[units.vertex].with(last.units, units.units);
-                rest.iter().for_each(|&pick| self.picks.push(pick));
+                for &pick in rest.iter() {
+                    self.picks.push(pick);
+                }
             }
             (_, &[only]) => self.picks.push(only),
             _ => self.picks.extend_from_slice(picks),
@@ -129,7 +131,9 @@ impl Best {
             (self.amount, self.offers) =
                 (candidates.iter().map(|candidate| candidate.amount).sum(), candidates);
         } else {
-            candidates.into_iter().for_each(|candidate| self.push(candidate));
+            for candidate in candidates {
+                self.push(candidate);
+            }
         }
     }
 

@@ -48,7 +48,8 @@ impl ResourceState {
 
     /// For each start, how much of a kind of branch nobody holds for the duration. One sweep spares a search at each.
     fn unheld(&self, kind: ResourceType, starts: &[Timestamp], limit: Option<Duration>) -> Vec<u64> {
-        let (graph, mut steps) = (self.graph(), vec![0u64; starts.len() + 1]);
+        let graph = self.graph();
+        let mut steps = vec![0u64; starts.len() + 1];
         let mut count = |spans: &[(Interval, u64)], amount: u64| {
             // Most gaps are too short, and so cost no look at the starts.
             for gap in gaps(spans).filter(|gap| gap.start.after(limit) <= gap.end) {

@@ -24,7 +24,9 @@ impl ResourceState {
             });
             return format!("no node meets the job's constraints; {advice}");
         }
-        let (racks, policy, when) = (&mut &*self, MatchPolicy::FIRST, StartTime::Ever);
+        let racks = &mut &*self;
+        let policy = MatchPolicy::FIRST;
+        let when = StartTime::Ever;
         // Of several alternatives, the first stands for all. The deepest cause is the most telling.
         let mut parts = roots.clone();
         for next in 0.. {
@@ -48,8 +50,10 @@ impl ResourceState {
             let roomiest =
                 places.rev().map(|vertex| (most_under(Some(vertex)), vertex)).max_by_key(|(most, _)| *most);
             if let Some((most, vertex)) = roomiest.filter(|(most, _)| *most < need) {
-                let (kind, name) = (graph.kind_name(graph[vertex].kind), graph[vertex].name());
-                let (need, most) = (amount(graph, shape, part, need), amount(graph, shape, part, most));
+                let kind = graph.kind_name(graph[vertex].kind);
+                let name = graph[vertex].name();
+                let need = amount(graph, shape, part, need);
+                let most = amount(graph, shape, part, most);
                 return format!(
                     "the job needs {need} in one {kind}, but the largest, {name}, has {most}; ask for less per {kind}"
                 );

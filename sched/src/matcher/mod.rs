@@ -148,7 +148,9 @@ pub(crate) fn answer(rack: &Shard, shape: &Arc<Shape>, query: RackQuery) -> Vec<
                 _ => search.gather(roots, part, &mut best),
             }
             let mut candidates = best.into_offers();
-            candidates.iter_mut().for_each(|candidate| search.widen(candidate));
+            for candidate in candidates.iter_mut() {
+                search.widen(candidate);
+            }
             candidates
         }
         Goal::Everything => {

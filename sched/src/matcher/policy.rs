@@ -67,7 +67,10 @@ impl MatchPolicy {
                  locality, variation, or `policy=low|high` with node_centric, node_exclusive or stop_on_1_matches =true"
             )
         };
-        let (mut order, mut node_centric, mut whole_nodes, mut first) = (None, false, false, false);
+        let mut order = None;
+        let mut node_centric = false;
+        let mut whole_nodes = false;
+        let mut first = false;
         for option in options.split_whitespace() {
             match option.split_once('=').map(|(name, value)| (name, value, value.parse::<bool>())) {
                 Some(("policy", "low", _)) => order = Some(Order::Low),
@@ -154,9 +157,12 @@ impl Side {
 
 impl Weights {
     pub(crate) fn of_kind(facts: TypeFacts) -> Self {
-        let side = |inside: bool, id: u32| match facts.is_host && !facts.hosts_nest {
-            true => Side { hosts: 1, inside: 0, ids: 1 },
-            false => Side { hosts: 0, inside: inside.into(), ids: i64::from(id) + 1 },
+        let side = |inside: bool, id: u32| {
+            if facts.is_host && !facts.hosts_nest {
+                Side { hosts: 1, inside: 0, ids: 1 }
+            } else {
+                Side { hosts: 0, inside: inside.into(), ids: i64::from(id) + 1 }
+            }
         };
         Self {
             least: side(facts.only_in_hosts && !facts.is_host, facts.lowest_id),

@@ -56,12 +56,11 @@ impl Reference {
     fn copy(&mut self, graph: &Graph, id: VertexId, parent: Option<usize>) {
         let vertex = &graph[id];
         for member in vertex.members(vertex.everything()) {
-            let (path, kind, own) = (
-                graph.member_path(id, member),
-                graph.kind_name(vertex.kind).to_owned(),
-                self.resources.len(),
-            );
-            let (number, size) = (vertex.id + i64::from(member), vertex.size);
+            let path = graph.member_path(id, member);
+            let kind = graph.kind_name(vertex.kind).to_owned();
+            let own = self.resources.len();
+            let number = vertex.id + i64::from(member);
+            let size = vertex.size;
             self.resources.push(Resource {
                 path,
                 kind,
@@ -71,8 +70,12 @@ impl Reference {
                 children: Vec::new(),
                 down: false,
             });
-            parent.into_iter().for_each(|parent| self.resources[parent].children.push(own));
-            graph.children(id).iter().for_each(|&child| self.copy(graph, child, Some(own)));
+            if let Some(parent) = parent {
+                self.resources[parent].children.push(own);
+            }
+            for &child in graph.children(id).iter() {
+                self.copy(graph, child, Some(own));
+            }
         }
     }
 
@@ -149,9 +152,10 @@ impl Trial<'_> {
     }
 
     fn all_up(&self, at: usize) -> Vec<usize> {
-        match self.of.resources[at].down {
-            true => Vec::new(),
-            false => self.children(at).into_iter().flat_map(|child| self.all_up(child)).chain([at]).collect(),
+        if self.of.resources[at].down {
+            Vec::new()
+        } else {
+            self.children(at).into_iter().flat_map(|child| self.all_up(child)).chain([at]).collect()
         }
     }
 

@@ -30,13 +30,16 @@ impl ResourceState {
         let stocked = vec![vec![0; shards.len().div_ceil(64)]; graph.kinds().len()];
         let mut machine =
             Self { graph, gains: vec![0; shards.len()], losses: 0, shards, ends: BTreeMap::new(), stocked };
-        (0..machine.shards.len()).for_each(|shard| machine.edit(ShardId(shard as u32), false, |_| {}));
+        for shard in 0..machine.shards.len() {
+            machine.edit(ShardId(shard as u32), false, |_| {});
+        }
         machine
     }
 
     fn edit(&mut self, id: ShardId, gains: bool, edit: impl FnOnce(&mut Shard)) {
-        let (shard, word, bit) =
-            (Arc::make_mut(&mut self.shards[id.index()]), id.index() / 64, id.index() % 64);
+        let shard = Arc::make_mut(&mut self.shards[id.index()]);
+        let word = id.index() / 64;
+        let bit = id.index() % 64;
         edit(shard);
         self.gains[id.index()] += u64::from(gains);
         for (stocked, &free) in self.stocked.iter_mut().zip(shard.summary()) {

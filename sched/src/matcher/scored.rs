@@ -27,7 +27,9 @@ impl ResourceState {
         avoid: &[ResourceUnits],
         scorer: &mut impl NodeScorer,
     ) -> Option<Placement> {
-        let (graph, shard, racks) = (&**self.graph(), self.shard(ShardId::TRUNK), &mut &*self);
+        let graph = &**self.graph();
+        let shard = self.shard(ShardId::TRUNK);
+        let racks = &mut &*self;
         let mut search = Search::new(shard, racks, shape, policy, when, avoid);
         let mark = search.taken.len();
         shape.variants.iter().find_map(|roots| {

@@ -95,7 +95,9 @@ impl<'a, R: Racks> Search<'a, R> {
         self.gather(self.graph.children(vertex), part, best);
         // A search at any depth meets them beneath their first parents.
         if self.graph.link(vertex).crosses && !level.deep {
-            self.graph.stepchildren(vertex).iter().for_each(|&child| self.cross(vertex, child, part, best));
+            for &child in self.graph.stepchildren(vertex).iter() {
+                self.cross(vertex, child, part, best);
+            }
         }
     }
 
@@ -132,7 +134,8 @@ impl<'a, R: Racks> Search<'a, R> {
 
     /// Collects instances of a part at or beneath some siblings.
     pub(super) fn gather(&mut self, siblings: &[VertexId], part: PartId, best: &mut Best) {
-        let (level, backwards) = (self.level(part), self.policy.prefers_high());
+        let level = self.level(part);
+        let backwards = self.policy.prefers_high();
         let mut rest = siblings;
         while let Some(&vertex) = if backwards { rest.split_off_last() } else { rest.split_off_first() } {
             let mut shard = self.graph.shard_of(vertex);
@@ -182,7 +185,8 @@ impl<'a, R: Racks> Search<'a, R> {
     /// Most siblings are turned away here, which costs less than a call would.
     #[inline(always)]
     fn visit(&mut self, id: VertexId, part: PartId, best: &mut Best) {
-        let (vertex, level) = (&self.graph[id], self.level(part));
+        let vertex = &self.graph[id];
+        let level = self.level(part);
         match level.target {
             Target::Type(kind) if kind == vertex.kind => match vertex.sharing {
                 Sharing::Branch if !self.may_hold(id, level) => {}
@@ -235,7 +239,9 @@ impl<'a, R: Racks> Search<'a, R> {
     }
 
     fn offer_leaves(&mut self, id: VertexId, part: PartId, best: &mut Best) {
-        let (vertex, level, free) = (&self.graph[id], self.level(part), self.available(id));
+        let vertex = &self.graph[id];
+        let level = self.level(part);
+        let free = self.available(id);
         let mut rest = if vertex.sharing == Sharing::Pool { free.min(1) } else { free };
         while rest != 0 {
             let member = if self.policy.prefers_high() { rest.ilog2() } else { rest.trailing_zeros() };
@@ -317,10 +323,12 @@ impl<'a, R: Racks> Search<'a, R> {
     /// Takes an idle node whole without a search inside it, if it is built like the last one that fitted.
     fn take_twin(&self, node: VertexId, part: PartId, candidate: &mut Candidate) -> bool {
         let Some((_, twin, model)) = self.twin.as_ref().filter(|(of, ..)| *of == part) else { return false };
-        let (graph, shift) = (self.graph, node.0.wrapping_sub(twin.0));
+        let graph = self.graph;
+        let shift = node.0.wrapping_sub(twin.0);
         let shifted = |id: VertexId| VertexId(id.0.wrapping_add(shift));
         let is_alike = |ResourceUnits { vertex, units: share }: ResourceUnits| {
-            let (old, id) = (&graph[vertex], shifted(vertex));
+            let old = &graph[vertex];
+            let id = shifted(vertex);
             graph.contains(id)
                 && (graph[id].kind, graph[id].sharing, graph[id].size, graph[id].everything())
                     == (old.kind, old.sharing, old.size, share)

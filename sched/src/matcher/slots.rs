@@ -31,7 +31,8 @@ impl Mixes {
 impl<R: Racks> Search<'_, R> {
     /// Makes as many instances of a group on its host as are still of use.
     pub(super) fn bundle(&mut self, host: VertexId, part: PartId, best: &mut Best) {
-        let (level, mark) = (self.level(part), self.taken.len());
+        let level = self.level(part);
+        let mark = self.taken.len();
         let mut wanted = best.room_for(self.bound(host, level));
         if level.target == Target::Bundle(Bundle::Either) {
             for option in self.best_mix(host, level) {

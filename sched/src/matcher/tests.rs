@@ -33,7 +33,8 @@ fn a_job_with_ssd_asks_only_the_racks_that_it_takes() {
     let shape = Arc::new(Shape::runnable(&graph, Arc::new(flags.request(&graph).unwrap())).unwrap());
     let machine = ResourceState::new(graph);
     for policy in ["first", "low", "high", "lonode", "hinode"] {
-        let (trunk, mut racks) = (machine.shard(ShardId::TRUNK), Counted { machine: &machine, questions: 0 });
+        let trunk = machine.shard(ShardId::TRUNK);
+        let mut racks = Counted { machine: &machine, questions: 0 };
         assert!(place(trunk, &mut racks, &shape, policy.parse().unwrap(), StartTime::Ever, &[]).is_some());
         assert_eq!(racks.questions, 2, "{policy}");
     }

@@ -33,7 +33,8 @@ impl Neighbours {
         if other.user != self.user {
             return;
         }
-        let (ours, theirs) = (&self.spec.placement_rules, &other.spec.placement_rules);
+        let ours = &self.spec.placement_rules;
+        let theirs = &other.spec.placement_rules;
         for (company, presence) in
             ours.near.iter().zip(&mut self.near).chain(ours.avoid.iter().zip(&mut self.avoid))
         {

@@ -127,11 +127,9 @@ impl DomainCounts for PodAffinity {
     fn count(&mut self, other: &PodInfo, node: VertexId, step: i64) {
         let Self(pod_to_place, found) = self;
         if pod_to_place.constraints.near.iter().all(|peers| peers.include(other)) {
-            pod_to_place
-                .constraints
-                .near
-                .iter()
-                .for_each(|peers| found.count(pod_to_place, node, &peers.topology, step));
+            for peers in pod_to_place.constraints.near.iter() {
+                found.count(pod_to_place, node, &peers.topology, step);
+            }
         }
     }
 
@@ -168,7 +166,9 @@ impl DomainCounts for PodAntiAffinity {
         let Self(pod_to_place, barred) = self;
         let ours = pod_to_place.info.avoid.iter().filter(|peers| peers.include(other));
         let theirs = other.avoid.iter().filter(|peers| peers.include(&pod_to_place.info));
-        ours.chain(theirs).for_each(|peers| barred.count(pod_to_place, node, &peers.topology, step));
+        for peers in ours.chain(theirs) {
+            barred.count(pod_to_place, node, &peers.topology, step);
+        }
     }
 
     fn allows(&self, node: VertexId) -> bool {

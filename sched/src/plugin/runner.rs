@@ -91,7 +91,9 @@ type PluginSlot<'a> = (&'a dyn DynPlugin, Option<Box<dyn PluginState + 'a>>);
 impl Clone for PluginRunner<'_> {
     fn clone(&self) -> Self {
         let copies = self.panel.iter().map(|(plugin, state)| (*plugin, state.as_ref().map(|own| own.copy())));
-        let (job, absent, picks) = (self.job.clone(), self.absent.clone(), self.picks.clone());
+        let job = self.job.clone();
+        let absent = self.absent.clone();
+        let picks = self.picks.clone();
         Self { job, absent, picks, panel: copies.collect(), ..*self }
     }
 }
@@ -158,7 +160,9 @@ impl<'a> PluginRunner<'a> {
 
     /// Takes the last of those back.
     pub(crate) fn pop(&mut self) {
-        self.picks.pop().into_iter().for_each(|pick| self.adjust(&pick, false));
+        if let Some(pick) = self.picks.pop() {
+            self.adjust(&pick, false);
+        }
     }
 
     pub(crate) fn allows(&mut self, node: VertexId) -> bool {
@@ -180,7 +184,8 @@ impl<'a> PluginRunner<'a> {
 
     /// Why the job may not use these nodes.
     pub(crate) fn objection(&mut self, barred: &[ResourceUnits]) -> String {
-        let (graph, spec) = (self.graph, self.job.spec.clone());
+        let graph = self.graph;
+        let spec = self.job.spec.clone();
         let objects = |state: &&dyn PluginState| {
             barred.iter().any(|units| !state.filter(Site::of(graph, units.vertex)))
         };

@@ -116,12 +116,14 @@ fn check_updater<P: Plugin<State: PartialEq + std::fmt::Debug>>(
     flips: &[Index],
 ) {
     let (job, others) = all.split_first().unwrap();
-    let (mut state, mut present) = (plugin.precompute(graph, job, others.iter()), vec![true; others.len()]);
+    let mut state = plugin.precompute(graph, job, others.iter());
+    let mut present = vec![true; others.len()];
     for one in flips.iter().map(|flip| flip.index(others.len())) {
         present[one] ^= true;
-        match present[one] {
-            true => plugin.updater().unwrap().add(&mut state, &others[one]),
-            false => plugin.updater().unwrap().remove(&mut state, &others[one]),
+        if present[one] {
+            plugin.updater().unwrap().add(&mut state, &others[one])
+        } else {
+            plugin.updater().unwrap().remove(&mut state, &others[one])
         }
         let left = others.iter().zip(&present).filter(|(_, present)| **present).map(|(other, _)| other);
         assert_eq!(state, plugin.precompute(graph, job, left));

@@ -210,8 +210,8 @@ impl PodInfo {
 impl Pod {
     /// Whether it cares about other pods for more than the room that they take.
     pub(crate) fn minds_others(&self) -> bool {
-        let (PodInfo { ports, avoid, .. }, PodConstraints { near, spread, .. }) =
-            (&*self.info, &*self.constraints);
+        let PodInfo { ports, avoid, .. } = &*self.info;
+        let PodConstraints { near, spread, .. } = &*self.constraints;
         !(ports.is_empty() && avoid.is_empty() && near.is_empty() && spread.is_empty())
     }
 }

@@ -25,7 +25,8 @@ impl Graph {
 
     /// Rounded up. Also gives a resource that no node has ever had.
     pub(crate) fn pod_amounts<'a>(&self, needs: &'a PodRequests) -> (Amounts, Option<&'a str>) {
-        let (mut amounts, mut unknown) = (Amounts::default(), None);
+        let mut amounts = Amounts::default();
+        let mut unknown = None;
         for (name, &need) in needs.iter().filter(|(_, need)| **need > 0) {
             match self.inventory.kind_of(name) {
                 Some(kind) => amounts.put(kind, self.inventory.base_units(kind, name, need, u64::div_ceil)),
@@ -86,17 +87,22 @@ impl<'a> NodeEdits<'a> {
     }
 
     pub(crate) fn remove(&mut self, node: VertexId) {
-        self.graph.subtree(node).for_each(|id| self.edit().vertices[id.index()].gone = u64::MAX);
+        for id in self.graph.subtree(node) {
+            self.edit().vertices[id.index()].gone = u64::MAX;
+        }
     }
 
     pub(crate) fn add(&mut self, name: &str, host: &Host) -> Result<VertexId, String> {
         let parent = host.rack.as_deref().map_or(Ok(VertexId::ROOT), |rack| self.rack(rack))?;
-        let (rank, properties) = (self.next, vec![(PROPERTY.into(), "outpost".into())]);
+        let rank = self.next;
+        let properties = vec![(PROPERTY.into(), "outpost".into())];
         let inventory = self.edit();
         inventory.intern(&inventory.pool_draft("pods"))?;
         let node = inventory
             .push(Some(parent), NewVertex { rank, properties, ..NewVertex::branch("node", name, rank) })?;
-        host.capacity.iter().for_each(|(name, &amount)| inventory.add_pool(node, name, amount));
+        for (name, &amount) in host.capacity.iter() {
+            inventory.add_pool(node, name, amount);
+        }
         self.next = rank.saturating_add(1);
         Ok(node)
     }
@@ -105,7 +111,8 @@ impl<'a> NodeEdits<'a> {
         if let Some(&known) = self.racks.get(name) {
             return Ok(known);
         }
-        let (id, ssd) = (self.racks.len() as i64, self.rack_ssd);
+        let id = self.racks.len() as i64;
+        let ssd = self.rack_ssd;
         let rack = self.edit().push(Some(VertexId::ROOT), NewVertex::branch("rack", name, id))?;
         self.edit().add_pool(rack, "ssd", ssd);
         self.racks.insert(name.to_owned(), rack);
@@ -119,7 +126,9 @@ impl<'a> NodeEdits<'a> {
         capacity: &PodRequests,
         held: impl Fn(VertexId) -> u64,
     ) -> bool {
-        let (graph, mut wanted, mut is_done) = (self.graph, BTreeMap::new(), true);
+        let graph = self.graph;
+        let mut wanted = BTreeMap::new();
+        let mut is_done = true;
         for (name, &amount) in capacity {
             match graph.inventory.kind_of(name).and_then(|kind| Some((kind, graph.pool(node, kind)?))) {
                 Some((kind, pool)) => {

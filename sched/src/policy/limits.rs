@@ -109,7 +109,8 @@ impl RunningTotals {
             }
         }
         let (name, whose) = self.reached(queues, job, size)?;
-        let (cap, tally) = (queues.get(name).ok()?.cap(whose), self.tally(name, whose));
+        let cap = queues.get(name).ok()?.cap(whose);
+        let tally = self.tally(name, whose);
         let (most, used) = match (cap.amounts.passed_by(&tally.amounts, size), cap.jobs.unwrap_or(0)) {
             (Some((kind, most)), _) => {
                 (graph.describe(kind, most), graph.quantity(kind, tally.amounts.get(kind)))

@@ -149,9 +149,9 @@ impl Queues {
     /// The nodes that a queue is kept to, if it is.
     pub fn nodes(&self, graph: &Graph, name: &str) -> Option<Vec<VertexId>> {
         let mut all = Request::default();
-        self.over(name)
-            .filter_map(|(_, rules)| rules.requires.as_ref())
-            .for_each(|(_, constraint)| all.constrain(constraint));
+        for (_, constraint) in self.over(name).filter_map(|(_, rules)| rules.requires.as_ref()) {
+            all.constrain(constraint);
+        }
         (all != Request::default()).then(|| all.nodes(graph))
     }
 
@@ -167,8 +167,8 @@ impl Queues {
             }
             for limit in [&rules.max_per_job, &rules.max_per_user.amounts, &rules.max.amounts] {
                 if let Some((kind, most)) = limit.passed_by(&Amounts::default(), &spec.size) {
-                    let (need, most) =
-                        (graph.describe(kind, spec.size.get(kind)), graph.quantity(kind, most));
+                    let need = graph.describe(kind, spec.size.get(kind));
+                    let most = graph.quantity(kind, most);
                     return Err(format!(
                         "the job needs {need}, but queue `{name}` allows {most}; ask for less"
                     ));
@@ -235,14 +235,18 @@ impl Queues {
 
     /// A guarantee that a maximum, or the parent's guarantee, contradicts could never be kept.
     fn check_shares(&self, graph: &Graph, name: &str) -> Result<(), String> {
-        let (rules, none, mut promised) = (self.get(name)?, Amounts::default(), Amounts::default());
+        let rules = self.get(name)?;
+        let none = Amounts::default();
+        let mut promised = Amounts::default();
         if let Some((kind, most)) = rules.max.amounts.passed_by(&none, &rules.guaranteed) {
             return Err(format!(
                 "queue `{name}` is guaranteed more than its maximum, {}",
                 graph.describe(kind, most)
             ));
         }
-        self.children(name).for_each(|(_, child)| promised.add(&child.guaranteed));
+        for (_, child) in self.children(name) {
+            promised.add(&child.guaranteed);
+        }
         match rules.guaranteed.passed_by(&none, &promised).or(rules.max.amounts.passed_by(&none, &promised)) {
             Some((kind, most)) => Err(format!(
                 "the queues in `{name}` are guaranteed more than its own {}",

@@ -158,10 +158,9 @@ impl Listing {
             if entries.is_empty() {
                 return Err("it names no rank; what has none is released by `cancel`".into());
             }
-            entries
-                .iter()
-                .flat_map(|(ranks, _)| ranks)
-                .try_for_each(|range| hosts(graph, range).map(drop))?;
+            for range in entries.iter().flat_map(|(ranks, _)| ranks) {
+                hosts(graph, range).map(drop)?;
+            }
         }
         Ok(move |vertex| match &self.0 {
             Contents::Vertices { .. } => named.get(&vertex).copied().unwrap_or(0),
@@ -174,9 +173,10 @@ impl Listing {
 }
 
 fn hosts(graph: &Graph, ranks: &RangeInclusive<u64>) -> Result<impl Iterator<Item = VertexId>, String> {
-    match graph.has_ranks(ranks.clone()) {
-        true => Ok(graph.hosts_ranked(ranks.clone())),
-        false => Err(format!("the graph lacks some of the ranks {} to {}", ranks.start(), ranks.end())),
+    if graph.has_ranks(ranks.clone()) {
+        Ok(graph.hosts_ranked(ranks.clone()))
+    } else {
+        Err(format!("the graph lacks some of the ranks {} to {}", ranks.start(), ranks.end()))
     }
 }
 
@@ -210,7 +210,8 @@ fn take_children(
         graph.subtree(host).filter(|&id| graph[id].sharing != Sharing::Branch).collect();
     let mut whole = 0;
     for (kind, text) in children {
-        let (ids, mut found) = (idset::ranges(text)?, 0);
+        let ids = idset::ranges(text)?;
+        let mut found = 0;
         for &id in leaves.iter().filter(|&&id| graph.kind_name(graph[id].kind) == kind) {
             let vertex = &graph[id];
             let is_listed = |member: &u32| {

@@ -29,7 +29,8 @@ impl Session {
 
     pub fn remove_ranks(&mut self, ranks: &str) -> Result<(), String> {
         self.settle()?;
-        let (graph, ranges) = (self.machine.graph(), idset::ranges(ranks)?);
+        let graph = self.machine.graph();
+        let ranges = idset::ranges(ranks)?;
         let named = |rank: u64| ranges.iter().any(|range| range.contains(&rank));
         let what: Vec<ResourceUnits> = graph
             .present()
@@ -55,7 +56,8 @@ impl Session {
         if self.unset.is_empty() {
             return Ok(());
         }
-        let (mut inventory, mut moves) = (self.machine.graph().inventory().clone(), Moves::new());
+        let mut inventory = self.machine.graph().inventory().clone();
+        let mut moves = Moves::new();
         for (what, name, value) in std::mem::take(&mut self.unset) {
             let moved = moves.get(&what).map(|&vertex| ResourceUnits { vertex, units: 1 });
             let vertex = inventory.set_property(moved.unwrap_or(what), &name, &value);
@@ -78,11 +80,15 @@ impl Session {
             moved.chain([stays]).filter(|units| units.units != 0 && graph[units.vertex].everything() != 0)
         };
         for vertex in old.graph().present() {
-            let (down, all) = (old.down(vertex), old.graph()[vertex].everything());
+            let down = old.down(vertex);
+            let all = old.graph()[vertex].everything();
             if down != old.graph()[vertex].down {
-                carry(ResourceUnits { vertex, units: all & !down })
-                    .for_each(|up| self.machine.mark(up, false));
-                carry(ResourceUnits { vertex, units: down }).for_each(|down| self.machine.mark(down, true));
+                for up in carry(ResourceUnits { vertex, units: all & !down }) {
+                    self.machine.mark(up, false);
+                }
+                for down in carry(ResourceUnits { vertex, units: down }) {
+                    self.machine.mark(down, true);
+                }
             }
         }
         for (resources, interval) in

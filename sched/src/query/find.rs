@@ -26,14 +26,18 @@ impl Session {
         if let Some(word) = rest.first() {
             return Err(format!("unexpected `{word}`"));
         }
-        let (graph, mut resources) = (self.machine.graph(), Vec::new());
+        let graph = self.machine.graph();
+        let mut resources = Vec::new();
         for id in graph.present().rev() {
-            let (vertex, found) = (&graph[id], members[id.index()]);
+            let vertex = &graph[id];
+            let found = members[id.index()];
             let share = if vertex.sharing == Sharing::Pool && found != 0 { u64::MAX } else { found }
                 & vertex.everything();
             if share != 0 {
                 resources.push(ResourceUnits { vertex: id, units: share });
-                vertex.parent.into_iter().for_each(|parent| members[parent.index()] = 1);
+                if let Some(parent) = vertex.parent {
+                    members[parent.index()] = 1;
+                }
             }
         }
         resources.reverse();
@@ -45,7 +49,9 @@ impl Session {
         let mut members = self.all(words)?;
         while let ["or", rest @ ..] = *words {
             *words = rest;
-            members.iter_mut().zip(self.all(words)?).for_each(|(either, other)| *either |= other);
+            for (either, other) in members.iter_mut().zip(self.all(words)?) {
+                *either |= other;
+            }
         }
         Ok(members)
     }
@@ -54,7 +60,9 @@ impl Session {
         let mut members = self.one(words)?;
         while !matches!(words, [] | [")" | "or", ..]) {
             *words = words.strip_prefix(&["and"]).unwrap_or(words);
-            members.iter_mut().zip(self.one(words)?).for_each(|(both, other)| *both &= other);
+            for (both, other) in members.iter_mut().zip(self.one(words)?) {
+                *both &= other;
+            }
         }
         Ok(members)
     }

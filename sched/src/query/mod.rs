@@ -98,7 +98,8 @@ impl Session {
             };
             parts.iter().map(|&part| of(shape.level(part))).fold(0, u64::saturating_add)
         }
-        let (graph, shape) = (self.machine.graph(), &wish.shape);
+        let graph = self.machine.graph();
+        let shape = &wish.shape;
         let usable = graph.nodes().filter(|&node| {
             shape.allows(node) && graph.ancestors(node).all(|above| self.machine.down(above) == 0)
         });
@@ -131,7 +132,9 @@ impl Session {
         while self.jobs.is_active(self.next_job) {
             self.next_job = self.next_job.wrapping_add(1);
         }
-        let (machine, until, job) = (&self.machine, NOW.after(wish.limit), self.next_job);
+        let machine = &self.machine;
+        let until = NOW.after(wish.limit);
+        let job = self.next_job;
         let now = machine
             .place(&wish.shape, self.policy, StartTime::Now { until })
             .map(|found| (found, Interval::held_until(until)));
@@ -214,7 +217,8 @@ impl Session {
         if interval.start.is_some() {
             return Err(format!("job {id} is only reserved; cancel it whole"));
         }
-        let (mut released, mut remainders) = (Vec::new(), Vec::new());
+        let mut released = Vec::new();
+        let mut remainders = Vec::new();
         resources.retain_mut(|units| {
             let left = graph[units.vertex].without(units.units, leaving(units.vertex));
             if left != units.units {

@@ -21,14 +21,17 @@ fn cores(nodes: usize, count: usize, sockets: bool) -> Inventory {
         let node = jgf.add(Some(cluster), "node", id, 1);
         let parents =
             if sockets { [0, 1].map(|id| jgf.add(Some(node), "socket", id, 1)).to_vec() } else { vec![node] };
-        parents.iter().for_each(|&parent| jgf.add_many(parent, "core", count / parents.len(), 1));
+        for &parent in parents.iter() {
+            jgf.add_many(parent, "core", count / parents.len(), 1);
+        }
     }
     jgf.inventory()
 }
 
 /// The job's id and what was printed.
 fn allocate(session: &mut Session, resources: &[Value]) -> (u64, String) {
-    let (wish, mut out) = (session.compile(jobspec(resources, 60), "test").unwrap(), Vec::new());
+    let wish = session.compile(jobspec(resources, 60), "test").unwrap();
+    let mut out = Vec::new();
     (
         session.place(&wish, Mode { later_too: false, keep: true }, &mut out).unwrap().job,
         String::from_utf8(out).unwrap(),
@@ -79,7 +82,8 @@ fn a_second_parent_leads_to_resources_in_the_racks() {
     let mut jgf = Jgf::default();
     let cluster = jgf.add(None, "cluster", 0, 1);
     let rack = jgf.add(Some(cluster), "rack", 0, 1);
-    let (ssd, pool) = (jgf.add(Some(rack), "ssd", 0, 8), jgf.add(Some(cluster), "pool", 0, 1));
+    let ssd = jgf.add(Some(rack), "ssd", 0, 8);
+    let pool = jgf.add(Some(cluster), "pool", 0, 1);
     let mut document: Value = serde_json::from_str(&jgf.text()).unwrap();
     document["graph"]["edges"]
         .as_array_mut()

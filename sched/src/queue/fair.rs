@@ -24,8 +24,12 @@ pub(super) fn delays<'a>(
     // A queue's share is dealt among its queues by weight, and its own users count 1 each.
     let mut dealt = BTreeMap::<Option<&str>, f64>::new();
     let busy: BTreeSet<&str> = contenders.iter().flat_map(|(queue, _)| ancestors(queue)).collect();
-    busy.iter().for_each(|name| *dealt.entry(parent(name)).or_default() += weight(name));
-    contenders.iter().for_each(|(queue, _)| *dealt.entry(Some(queue)).or_default() += 1.0);
+    for name in busy.iter() {
+        *dealt.entry(parent(name)).or_default() += weight(name);
+    }
+    for (queue, _) in contenders.iter() {
+        *dealt.entry(Some(queue)).or_default() += 1.0;
+    }
 
     let recent: Vec<f64> =
         contenders.iter().map(|&(queue, user)| ledger.recent_use(queue, user, now)).collect();

@@ -83,7 +83,9 @@ impl HostSet {
 
     fn of(graph: &Graph, hosts: impl IntoIterator<Item = VertexId>) -> Self {
         let mut set = Self::new(graph, false);
-        hosts.into_iter().for_each(|host| set.insert(host));
+        for host in hosts {
+            set.insert(host);
+        }
         set
     }
 
@@ -134,7 +136,8 @@ impl Constraint {
     pub(crate) fn hosts(&self, graph: &Graph) -> Result<HostSet, String> {
         within_limits(self.0.len(), 0)?;
         let malformed = || "the constraint is malformed".to_owned();
-        let (mut stack, mut names) = (Vec::<HostSet>::new(), 0);
+        let mut stack = Vec::<HostSet>::new();
+        let mut names = 0;
         for interval in &self.0 {
             let set = match interval {
                 ConstraintOp::Property(name) => {
@@ -142,7 +145,8 @@ impl Constraint {
                     HostSet::of(graph, graph.hosts().iter().copied().filter(has))
                 }
                 ConstraintOp::Hosts(list) => {
-                    let (list, mut set) = (Hostlist::parse(list)?, HostSet::new(graph, false));
+                    let list = Hostlist::parse(list)?;
+                    let mut set = HostSet::new(graph, false);
                     names += list.names;
                     within_limits(0, names)?;
                     list.for_each(|name| graph.hosts_named(name).iter().for_each(|&host| set.insert(host)));

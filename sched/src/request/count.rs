@@ -67,7 +67,8 @@ impl Count {
     }
 
     fn listed(runs: Vec<(u64, u64)>, stride: u64) -> Self {
-        let (min, max) = (runs.first().map_or(0, |run| run.0), runs.last().map_or(0, |run| run.1));
+        let min = runs.first().map_or(0, |run| run.0);
+        let max = runs.last().map_or(0, |run| run.1);
         Self { min, max, step: Increment::Listed { runs, stride } }
     }
 

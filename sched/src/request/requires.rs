@@ -140,7 +140,9 @@ impl<'a> Parser<'a> {
             }
             _ if operand.is_empty() => return Err(format!("`{operator}:` needs a value")),
             "properties" => {
-                operand.split(',').try_for_each(|property| self.builder.property(property))?;
+                for property in operand.split(',') {
+                    self.builder.property(property)?;
+                }
                 ConstraintOp::All(operand.split(',').count() as u32)
             }
             "rank" | "ranks" => idset::ranges(operand).map(|_| ConstraintOp::Ranks(operand.to_owned()))?,

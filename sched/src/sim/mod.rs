@@ -46,7 +46,8 @@ impl Bench {
 
     /// A job may have its cores anywhere on it.
     pub fn of(graph: Graph) -> Self {
-        let (inventory, machine) = (graph.inventory().clone(), ResourceState::new(Arc::new(graph)));
+        let inventory = graph.inventory().clone();
+        let machine = ResourceState::new(Arc::new(graph));
         let graph = machine.graph();
         let cores = |node| Some(machine.shard_of(node).free_beneath(node)[graph.kind("core")?.index()]);
         let is_up = |&node: &VertexId| {
@@ -100,10 +101,12 @@ pub fn replay(
     let empty = Admission::new(cluster.ledger.graph().map_err(|why| why.to_string())?.clone());
     let mut runs: Vec<ReplayedJob> =
         rows.iter().map(|&row| ReplayedJob { row, start: 0, promised: None }).collect();
-    let (mut arrivals, mut specs, mut started) = (rows.iter().peekable(), BTreeMap::new(), 0);
+    let mut arrivals = rows.iter().peekable();
+    let mut specs = BTreeMap::new();
+    let mut started = 0;
     while started < rows.len() {
-        let (end, arrival) =
-            (cluster.ends.first().map(|(end, _)| *end), arrivals.peek().map(|row| Timestamp(row.submit)));
+        let end = cluster.ends.first().map(|(end, _)| *end);
+        let arrival = arrivals.peek().map(|row| Timestamp(row.submit));
         let next = [end, arrival, cluster.wake.take()].into_iter().flatten().min();
         cluster.now = next.ok_or("some jobs can never start on this machine")?;
         cluster.end_jobs()?;
@@ -111,7 +114,8 @@ pub fn replay(
             let usual =
                 specs.entry(row.size).or_insert_with(|| spec(&empty, &cluster.ledger, bench, row.size));
             let spec = Arc::new(Spec { limit: Some(Duration::from_millis(row.limit)), ..usual.clone()? });
-            let (conditions, environment) = (Conditions::default(), Arc::default());
+            let conditions = Conditions::default();
+            let environment = Arc::default();
             cluster.commit(Command::Submit { user: row.user, spec, conditions, environment })?;
         }
         started += cluster.schedule(&mut runs)?;
@@ -121,11 +125,13 @@ pub fn replay(
 }
 
 fn spec(empty: &Admission, ledger: &Ledger, bench: &Bench, size: u32) -> Result<Spec, String> {
-    let flags = match bench.is_flat {
-        true => Flags { nodes: Some(size), exclusive: true, ..Flags::default() },
-        false => Flags { tasks: Some(size), ..Flags::default() },
+    let flags = if bench.is_flat {
+        Flags { nodes: Some(size), exclusive: true, ..Flags::default() }
+    } else {
+        Flags { tasks: Some(size), ..Flags::default() }
     };
-    let (request, tasks) = (Arc::new(flags.request(empty.graph())?), vec![flags.task(vec!["job".into()])]);
+    let request = Arc::new(flags.request(empty.graph())?);
+    let tasks = vec![flags.task(vec!["job".into()])];
     empty.admit(Spec { request, tasks, urgency: Spec::URGENCY, ..Spec::default() }, ledger.queues())
 }
 
@@ -178,7 +184,8 @@ impl Cluster {
     /// One pass, in as many rounds as it takes. Returns how many jobs it started.
     fn schedule(&mut self, runs: &mut [ReplayedJob]) -> Result<usize, String> {
         // Ids count from 1, in order of submission.
-        let (position, mut started) = (|job: JobId| job.0 as usize - 1, 0);
+        let position = |job: JobId| job.0 as usize - 1;
+        let mut started = 0;
         loop {
             let mut decisions = self.local.pass(&self.ledger, self.now)?;
             for Attempt { job, number } in decisions.grants.iter().map(|grant| grant.attempt) {
@@ -188,9 +195,12 @@ impl Cluster {
             for (job, start) in decisions.pending_reasons.promises() {
                 runs[position(job)].promised.get_or_insert(start.0);
             }
-            let (granted, waiting) = (decisions.grants.len(), decisions.pending_reasons.reasons.len());
+            let granted = decisions.grants.len();
+            let waiting = decisions.pending_reasons.reasons.len();
             (started, self.wake) = (started + granted, decisions.pending_reasons.wake);
-            decisions.take_commands().try_for_each(|command| self.commit(command))?;
+            for command in decisions.take_commands() {
+                self.commit(command)?;
+            }
             let is_cut_short =
                 granted > 0 && (waiting == 0 || self.ledger.settings().policy != QueuePolicy::Fcfs);
             let pending = self.local.queue.pending();

@@ -22,7 +22,8 @@ use crate::time::Timestamp;
 
 /// The same cases on every run. `PROPTEST_RNG_SEED` and `PROPTEST_CASES` choose others.
 pub(crate) fn seeded(cases: u32) -> Config {
-    let (chosen, unset) = (Config::default(), |name| std::env::var_os(name).is_none());
+    let chosen = Config::default();
+    let unset = |name| std::env::var_os(name).is_none();
     Config {
         cases: if unset("PROPTEST_CASES") { cases } else { chosen.cases },
         rng_seed: if unset("PROPTEST_RNG_SEED") { RngSeed::Fixed(1) } else { chosen.rng_seed },
@@ -115,7 +116,8 @@ pub(crate) fn any_fluxion_inventory() -> impl Strategy<Value = Inventory> {
     let rack = (0..3usize, 0..4usize, any::<bool>());
     (prop::collection::vec(rack, 1..5), 0..3usize, any::<bool>(), 1..12usize).prop_map(
         |(racks, strays, rows, stride)| {
-            let (mut jgf, mut count) = (Jgf::default(), 0);
+            let mut jgf = Jgf::default();
+            let mut count = 0;
             let mut node = |jgf: &mut Jgf, parent, sockets: bool| {
                 count += 1;
                 let node = jgf.add(Some(parent), "node", count * stride % 23, 1);
@@ -133,9 +135,13 @@ pub(crate) fn any_fluxion_inventory() -> impl Strategy<Value = Inventory> {
             for (id, (ssds, nodes, sockets)) in racks.into_iter().enumerate() {
                 let rack = jgf.add(Some(rows[id % 2]), "rack", id, 1);
                 jgf.add_many(rack, "ssd", ssds + usize::from(id == 0), 40);
-                (0..nodes + usize::from(id == 0)).for_each(|_| node(&mut jgf, rack, sockets));
+                for _ in 0..nodes + usize::from(id == 0) {
+                    node(&mut jgf, rack, sockets);
+                }
             }
-            (0..strays).for_each(|_| node(&mut jgf, cluster, false));
+            for _ in 0..strays {
+                node(&mut jgf, cluster, false);
+            }
             jgf.inventory()
         },
     )
@@ -257,7 +263,8 @@ pub(crate) fn minute(minute: u64) -> Timestamp {
 
 /// A reservation for nobody, from one minute and for some more.
 pub(crate) fn maintenance(name: &str, nodes: &str, from: u64, minutes: u64) -> Command {
-    let (nodes, (users, reason)) = (hostlist::expand(nodes).unwrap(), Default::default());
+    let nodes = hostlist::expand(nodes).unwrap();
+    let (users, reason) = Default::default();
     Command::Reserve(Reservation {
         name: name.into(),
         nodes,

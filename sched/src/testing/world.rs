@@ -170,7 +170,8 @@ impl World {
 
     /// One pass. Tells whether another could decide something new.
     pub(crate) fn schedule(&mut self) -> bool {
-        let (mut decisions, index) = (self.plan(), self.ledger.index());
+        let mut decisions = self.plan();
+        let index = self.ledger.index();
         for command in decisions.take_commands() {
             assert_eq!(self.commit(command), Ok(Reply::Granted { refused: Vec::new() }));
         }
@@ -300,13 +301,11 @@ impl World {
 
     /// The use of a kind over the whole machine, in its own units.
     pub(crate) fn usage(&self, name: &str) -> Usage {
-        let (kind, mut sum) = (self.graph.kind(name).unwrap(), Usage::default());
-        self.ledger
-            .usage()
-            .unwrap()
-            .into_iter()
-            .filter(|((_, of), _)| *of == kind)
-            .for_each(|(_, usage)| sum += usage);
+        let kind = self.graph.kind(name).unwrap();
+        let mut sum = Usage::default();
+        for (_, usage) in self.ledger.usage().unwrap().into_iter().filter(|((_, of), _)| *of == kind) {
+            sum += usage;
+        }
         let steps = self.graph.steps_per_unit(kind);
         Usage {
             total: sum.total / steps,

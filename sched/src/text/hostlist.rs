@@ -139,7 +139,8 @@ impl Group<'_> {
         if self.runs.len() <= 1 && self.runs.iter().all(|(first, last)| first == last) {
             return self.name.to_owned();
         }
-        let (mut text, width) = (self.prefix.to_owned(), self.width);
+        let mut text = self.prefix.to_owned();
+        let width = self.width;
         for (index, (first, last)) in self.runs.iter().enumerate() {
             let _ = write!(text, "{}{first:0width$}", if index == 0 { '[' } else { ',' });
             if first != last {

@@ -26,7 +26,8 @@ pub(crate) fn unknown(what: &str, word: &str, known: &[&str]) -> String {
 /// Whether `edits` turn one word into the other. A swap of neighbours is one edit, and case is free.
 fn within(edits: usize, a: &[u8], b: &[u8]) -> bool {
     let same = a.iter().zip(b).take_while(|(a, b)| a.eq_ignore_ascii_case(b)).count();
-    let (a, b) = (&a[same..], &b[same..]);
+    let a = &a[same..];
+    let b = &b[same..];
     if a.is_empty() || b.is_empty() || edits == 0 || a.len().abs_diff(b.len()) > edits {
         return a.len().max(b.len()) <= edits;
     }

@@ -37,7 +37,9 @@ pub(in crate::drill) async fn clock_jump(stage: &DrillCluster<'_>, canary: &Cana
         stage.hear_from(canary, &canary.nodes[0]).await?;
     }
     stage.timeline.repair("set every clock right");
-    all.iter().try_for_each(|daemon| stage.set_clock(daemon, 0))?;
+    for daemon in all.iter() {
+        stage.set_clock(daemon, 0)?;
+    }
     stage.run_job(None).await
 }
 

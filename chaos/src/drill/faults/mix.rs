@@ -62,7 +62,8 @@ pub(in crate::drill) async fn random_mix(stage: &DrillCluster<'_>, _: &CanaryJob
 
 impl Mix<'_> {
     async fn strike(&mut self) -> Result<()> {
-        let (stage, hits_server) = (self.stage, self.rng.u8(..3) > 0);
+        let stage = self.stage;
+        let hits_server = self.rng.u8(..3) > 0;
         let mut spared = stage.cluster.daemons();
         spared.retain(|daemon| matches!(daemon, Daemon::Server(_)) == hits_server);
         spared.retain(|daemon| self.harms.iter().all(|(harmed, _)| harmed != daemon));
@@ -94,8 +95,8 @@ impl Mix<'_> {
     }
 
     fn repair(&mut self) -> Result<()> {
-        let (stage, (daemon, active)) =
-            (self.stage, self.harms.swap_remove(self.rng.usize(..self.harms.len())));
+        let stage = self.stage;
+        let (daemon, active) = self.harms.swap_remove(self.rng.usize(..self.harms.len()));
         let (text, done) = match active {
             ActiveFault::Killed | ActiveFault::PoweredOff => return stage.restart(&daemon),
             ActiveFault::Frozen => return stage.thaw(&daemon),

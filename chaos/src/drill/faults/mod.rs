@@ -43,7 +43,9 @@ impl DrillCluster<'_> {
     /// They all get the signal before any is waited for.
     async fn stop(&self, daemons: &[Daemon], signal: Signal) -> Result<()> {
         let pids = daemons.iter().map(|daemon| self.cluster.running(daemon)).collect::<Result<Vec<_>>>()?;
-        daemons.iter().try_for_each(|daemon| self.signal(daemon, signal))?;
+        for daemon in daemons.iter() {
+            self.signal(daemon, signal)?;
+        }
         for (daemon, pid) in daemons.iter().zip(pids) {
             // A job does not survive an agent that is killed at the very moment of handing its tasks over.
             if let (Daemon::Agent(node), Signal::KILL) = (daemon, signal) {

@@ -27,7 +27,8 @@ pub(in crate::drill) async fn agent_kill(stage: &DrillCluster<'_>, canary: &Cana
 }
 
 pub(in crate::drill) async fn node_loss(stage: &DrillCluster<'_>, canary: &CanaryJob) -> Result<()> {
-    let (node, network) = (&canary.nodes[0], stage.network()?);
+    let node = &canary.nodes[0];
+    let network = stage.network()?;
     stage.timeline.fault(format!("cut {} off from the servers", node.name));
     network.set(&Damage::isolating(&Daemon::Agent(node.name.clone()), servers()))?;
     await_loss(stage, canary, &[&node.name]).await?;
@@ -48,13 +49,16 @@ pub(in crate::drill) async fn rack_loss(stage: &DrillCluster<'_>, canary: &Canar
     }
     await_loss(stage, canary, &nodes).await?;
     stage.run_job(None).await?;
-    nodes.iter().try_for_each(|&node| stage.restart(&Daemon::Agent(node.clone())))?;
+    for &node in nodes.iter() {
+        stage.restart(&Daemon::Agent(node.clone()))?;
+    }
     await_release(stage, canary).await?;
     stage.run_job(Some(&canary.nodes[0])).await
 }
 
 pub(in crate::drill) async fn hung_teardown(stage: &DrillCluster<'_>, canary: &CanaryJob) -> Result<()> {
-    let (id, hang) = (canary.id, stage.work.join(format!("hang-{}", canary.id)));
+    let id = canary.id;
+    let hang = stage.work.join(format!("hang-{}", canary.id));
     stage.timeline.fault(format!("job {id} is told to end, and its teardown hook to hang"));
     fs::write(&hang, "")?;
     stage.dismiss(canary)?;

@@ -79,7 +79,8 @@ async fn depose(stage: &DrillCluster<'_>, leader: ServerId, damage: &Damage) -> 
 pub(in crate::drill) async fn flapping(stage: &DrillCluster<'_>, _: &CanaryJob) -> Result<()> {
     let mut rng = stage.rng();
     for _ in 0..FLAPS {
-        let (leader, [down, up]) = (stage.leader().await?, [rng.u64(50..800), rng.u64(50..300)]);
+        let leader = stage.leader().await?;
+        let [down, up] = [rng.u64(50..800), rng.u64(50..300)];
         stage.timeline.fault(format!("cut server {leader}, the leader, off for {down} ms"));
         let wait = async {
             sleep(Duration::from_millis(down)).await;

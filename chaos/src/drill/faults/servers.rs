@@ -95,7 +95,9 @@ pub(in crate::drill) async fn full_restart(stage: &DrillCluster<'_>, canary: &Ca
     stage.stop(&all, Signal::KILL).await?;
     end_unwatched(stage, canary).await?;
     stage.rng().shuffle(&mut all);
-    all.iter().try_for_each(|daemon| stage.start(daemon))?;
+    for daemon in all.iter() {
+        stage.start(daemon)?;
+    }
     stage.timeline.repair("started them all again, in no order");
     stage.run_job(None).await
 }
@@ -110,7 +112,8 @@ async fn end_unwatched(stage: &DrillCluster<'_>, canary: &CanaryJob) -> Result<(
 
 pub(in crate::drill) async fn rolling_restart(stage: &DrillCluster<'_>, _: &CanaryJob) -> Result<()> {
     for id in SERVERS {
-        let (server, leads) = (Daemon::Server(id), stage.leader().await? == id);
+        let server = Daemon::Server(id);
+        let leads = stage.leader().await? == id;
         stage
             .timeline
             .fault(format!("SIGTERM to {server}, {}", if leads { "the leader" } else { "a follower" }));

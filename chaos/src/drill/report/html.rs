@@ -66,13 +66,17 @@ fn chart(report: &Report) -> String {
     let span = report.seconds.max(1.0);
     let x = |time: f64| (time / span * WIDTH * 10.0).round() / 10.0;
     let outages = report.outages.iter().map(|outage| {
-        let (left, width, millis) = (x(outage.time), x(outage.millis as f64 / 1000.0), outage.millis);
+        let left = x(outage.time);
+let width = x(outage.millis as f64 / 1000.0);
+let millis = outage.millis;
         format!(r#"<rect class="outage" x="{left}" y="16" width="{width}" height="28"><title>{millis} ms</title></rect>"#)
     });
     let writes: String = report.writes.iter().map(|&time| format!("M{} 16v28", x(time))).collect();
     let pins = report.timeline.iter().filter(|event| matches!(event.kind, Kind::Fault | Kind::Repair)).map(
         |event| {
-            let (class, at, text) = (event.kind.word(), x(event.time), escape(&event.text));
+            let class = event.kind.word();
+            let at = x(event.time);
+            let text = escape(&event.text);
             format!(r#"<path class="{class}" d="M{at} 14l-5-11h10z"><title>{text}</title></path>"#)
         },
     );

@@ -96,7 +96,8 @@ impl Report {
     }
 
     fn conclusion(&self) -> String {
-        let (gap, rounds) = (self.gap, self.outages.len());
+        let gap = self.gap;
+        let rounds = self.outages.len();
         match self.without_service.as_ref().filter(|_| self.passed) {
             Some(Spread { max, .. }) if rounds == 1 => format!("{gap} took {max} ms"),
             Some(Spread { min, median, p90, p99, max }) => format!(
@@ -145,7 +146,9 @@ impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for check in &self.checks {
             writeln!(f, "{:>9}  {}", check.word(), check.promise)?;
-            check.some_violations().try_for_each(|violation| writeln!(f, "{:13}{violation}", ""))?;
+            for violation in check.some_violations() {
+                writeln!(f, "{:13}{violation}", "")?;
+            }
         }
         write!(f, "\n{}: {}", self.verdict(), self.conclusion())
     }

@@ -42,7 +42,9 @@ fn entry(command: Command) -> Entry {
 
 fn new_bridge(now: Instant) -> Bridge {
     let mut bridge = Bridge::new(&Options::new("berth".into(), "rack".into(), Uid(1)), now);
-    Kind::ALL.into_iter().for_each(|kind| bridge.see(WatchEvent::Listed(kind)));
+    for kind in Kind::ALL {
+        bridge.see(WatchEvent::Listed(kind));
+    }
     bridge
 }
 
@@ -68,7 +70,9 @@ impl Stage {
         let node = json!({"status": {"allocatable": {"cpu": "4", "pods": "9"}}});
         let host = |number| (format!("n{number}"), read::host(from_value(node.clone()).unwrap(), "rack"));
         self.bridge.see(WatchEvent::Nodes(Update::All((0..self.nodes).map(host).collect())));
-        self.objects.clone().keys().for_each(|name| self.edit(name, |_| {}));
+        for name in self.objects.clone().keys() {
+            self.edit(name, |_| {});
+        }
         self.commit(Command::ElectBridge { old: self.ledger.bridge(), new: self.bridge.id }).unwrap();
     }
 
@@ -244,7 +248,9 @@ fn a_group_that_was_finished_elsewhere_is_preempted_whole() {
 #[test]
 fn a_new_bridge_releases_pods_that_went_meanwhile_but_not_those_that_it_has_yet_to_see() {
     let mut stage = Stage::new(2);
-    ["gone", "unseen"].into_iter().for_each(|name| stage.add_own(name, 1, 0));
+    for name in ["gone", "unseen"] {
+        stage.add_own(name, 1, 0);
+    }
     stage.run(5);
     stage.objects.remove("gone");
     let unseen = stage.objects.remove("unseen").unwrap();
@@ -265,7 +271,9 @@ fn a_binding_is_tried_again_unless_it_is_refused_or_the_pod_is_bound_elsewhere()
         assert_eq!((&*stage.picture(), stage.states()), ("a@n0", vec![State::Running]));
     }
     let mut stage = Stage::new(2);
-    ["a", "b"].into_iter().for_each(|name| stage.add_own(name, 1, 0));
+    for name in ["a", "b"] {
+        stage.add_own(name, 1, 0);
+    }
     let [a, b] = [(); 2].map(|()| stage.next_binding());
     stage.bridge.learn(a, Err(Failure::Conflict));
     stage.bridge.learn(b, Err(Failure::Refused("no".into())));
@@ -297,7 +305,9 @@ fn a_bridge_that_is_blind_or_out_of_touch_binds_nothing_and_a_deposed_one_change
     stage.bridge.see(WatchEvent::Listing(Kind::Pods));
     assert!(stage.bridge.next_act().is_none() && stage.bridge.confer().is_none());
     stage.bridge.see(WatchEvent::Listed(Kind::Pods));
-    (0..13).for_each(|_| stage.bridge.set_time(stage.bridge.now + TICK));
+    for _ in 0..13 {
+        stage.bridge.set_time(stage.bridge.now + TICK);
+    }
     assert_eq!(stage.bridge.next_act(), None);
     stage.delete("a");
     let late = stage.bridge.confer().unwrap().dispatch;
@@ -314,7 +324,9 @@ fn members_beyond_a_groups_size_go_singly_and_its_name_can_be_used_again() {
     stage.add_own("urgent", 4, 1);
     stage.run(10);
     assert_eq!(stage.picture(), "g0@n0 g1@n1 g2@n2! g3 urgent");
-    stage.objects.clone().keys().for_each(|name| stage.delete(name));
+    for name in stage.objects.clone().keys() {
+        stage.delete(name);
+    }
     stage.add_members(4..5, 2);
     stage.run(10);
     assert_eq!(stage.picture(), "g4");
@@ -328,8 +340,12 @@ fn a_member_that_outlasts_its_group_in_the_queue_starts_with_the_next() {
     let mut stage = Stage::new(2);
     stage.add_members(0..3, 2);
     stage.run(10);
-    ["n0", "n1"].into_iter().for_each(|node| stage.intrude(node));
-    ["g0", "g1"].into_iter().for_each(|name| stage.delete(name));
+    for node in ["n0", "n1"] {
+        stage.intrude(node);
+    }
+    for name in ["g0", "g1"] {
+        stage.delete(name);
+    }
     stage.add_members(3..4, 2);
     stage.run(10);
     stage.delete("on-n0");

@@ -84,12 +84,15 @@ impl Relay {
         let allowance =
             lock(&self.allowances).entry(user).or_insert_with(|| Semaphore::new(USER_BYTES).into()).clone();
         let _connection = allowance.try_acquire_many(CONNECTION_BYTES).map_err(io::Error::other)?;
-        let ((mut from, to), mut calls) = (stream.into_split(), JoinSet::new());
+        let (mut from, to) = stream.into_split();
+        let mut calls = JoinSet::new();
         let to = Arc::new(tokio::sync::Mutex::new(to));
         loop {
             let (number, length) = read_head(&mut from).await?;
             let cost = allowance.clone().acquire_many_owned(length.max(CALL_BYTES)).await;
-            let (body, relay, to) = (read_body(&mut from, length).await?, self.clone(), to.clone());
+            let body = read_body(&mut from, length).await?;
+            let relay = self.clone();
+            let to = to.clone();
             let allowance = allowance.clone();
             while calls.try_join_next().is_some() {}
             calls.spawn(async move {

@@ -84,7 +84,8 @@ impl Dialer for Relayed {
 impl Transport for Route {
     fn exchange<'a>(&'a self, frame: &'a [u8]) -> BoxFuture<'a, Result<Vec<u8>, RpcError>> {
         let send = async move {
-            let (body, (caller, reply)) = ([&PREFIX.encode(&self.0)?, frame].concat(), oneshot::channel());
+            let body = [&PREFIX.encode(&self.0)?, frame].concat();
+            let (caller, reply) = oneshot::channel();
             if body.len() > MAX_FRAME {
                 return Err(too_large());
             }

@@ -47,7 +47,8 @@ impl BarrierServer {
         &self,
         JoinBarrier { node, attempt, barrier }: JoinBarrier,
     ) -> Result<Values, RpcError> {
-        let (key @ (gang, round), size) = ((barrier.gang, barrier.round), u64::from(barrier.size));
+        let key @ (gang, round) = (barrier.gang, barrier.round);
+        let size = u64::from(barrier.size);
         let is_member = self.0.send_if_modified(|all| {
             let Some(meeting) = all.get_mut(&attempt).filter(|meeting| meeting.nodes.contains(&node)) else {
                 return false;
@@ -80,7 +81,8 @@ pub(super) async fn relay(
     barrier: Barrier,
     control: watch::Receiver<Control>,
 ) {
-    let (call, mut hub) = (JoinBarrier { node: node.name.clone(), attempt, barrier }, None::<Peer>);
+    let call = JoinBarrier { node: node.name.clone(), attempt, barrier };
+    let mut hub = None::<Peer>;
     loop {
         let address =
             control.borrow().controls.as_ref().and_then(|controls| controls.barrier_address.clone());

@@ -100,7 +100,9 @@ fn to_remove<T: Ord>(files: impl Iterator<Item = (u32, u64, T)>, mut free: u64) 
         *total += size;
         own.push((size, file));
     }
-    by_user.values_mut().for_each(|(_, own)| own.sort_unstable());
+    for (_, own) in by_user.values_mut() {
+        own.sort_unstable();
+    }
     let mut kept: u64 = by_user.values().map(|(total, _)| total).sum();
     let mut removed = Vec::new();
     while kept > free {

@@ -157,8 +157,10 @@ fn listen_address(config: &Config) -> Result<SocketAddr> {
 }
 
 async fn serve_node(daemon: &DaemonContext, closing: &watch::Sender<()>) -> Result<()> {
-    let (config, identity) = (daemon.config.clone(), daemon.credentials.identity());
-    let (path, role) = (config.credentials.display(), &identity.role);
+    let config = daemon.config.clone();
+    let identity = daemon.credentials.identity();
+    let path = config.credentials.display();
+    let role = &identity.role;
     let Some(name) = role.host().map(str::to_owned) else {
         return Err(permanent(anyhow!("{path} belongs to {role}; an agent needs its node's")));
     };
@@ -166,11 +168,13 @@ async fn serve_node(daemon: &DaemonContext, closing: &watch::Sender<()>) -> Resu
         return Err(permanent(anyhow!("the certificate in {path} has expired; join again with a new token")));
     }
     let is_login = matches!(role, Role::Login(_));
-    let endpoint = match is_login {
-        true => Endpoint::outgoing(&daemon.credentials)?,
-        false => Endpoint::listen(&daemon.credentials, listen_address(&config)?)?,
+    let endpoint = if is_login {
+        Endpoint::outgoing(&daemon.credentials)?
+    } else {
+        Endpoint::listen(&daemon.credentials, listen_address(&config)?)?
     };
-    let ((inputs, received), members) = (mpsc::unbounded_channel(), watch::Sender::default());
+    let (inputs, received) = mpsc::unbounded_channel();
+    let members = watch::Sender::default();
     let link = Arc::new(AgentLink::new(&endpoint, &config, &name, inputs.clone()));
     (daemon.on_ready)();
     let work = async {
@@ -242,7 +246,9 @@ async fn run_jobs(
     for (attempt, record, found) in recovered {
         let take_over = agent.recover(attempt, record.progress.clone(), found.started);
         workers.insert(attempt, Worker::spawn(node.clone(), attempt, record, Some(found)));
-        take_over.into_iter().for_each(|effect| dispatch(&node, &mut workers, effect));
+        if let Some(effect) = take_over {
+            dispatch(&node, &mut workers, effect);
+        }
     }
     node.attempts.send_replace(agent.attempts());
     let reports = watch::Sender::new(None);
@@ -263,7 +269,9 @@ async fn run_jobs(
         };
         let mut take_in = |agent: &mut Agent, first: Option<Input>| {
             for input in first.into_iter().chain(std::iter::from_fn(|| received.try_recv().ok())) {
-                agent.handle(input).into_iter().for_each(|effect| dispatch(&node, &mut workers, effect));
+                for effect in agent.handle(input) {
+                    dispatch(&node, &mut workers, effect);
+                }
             }
             node.supervisors.set_version(agent.version());
             node.attempts.send_replace(agent.attempts());

@@ -20,7 +20,8 @@ pub(super) fn prepare(
     owner: &Owner,
     is_repeated: bool,
 ) -> Result<[Destination; 2], Failure> {
-    let (spec, cwd) = (&launch.spec, Path::new(&launch.spec.cwd));
+    let spec = &launch.spec;
+    let cwd = Path::new(&launch.spec.cwd);
     let cannot_open = |path: &Path, error| format!("cannot open {}: {error}", path.display());
     let kept = |stream| {
         let path = node.kept.path(attempt, stream);

@@ -70,11 +70,13 @@ impl Dialer for Rack {
 
 pub(super) async fn serve(daemon: &DaemonContext) -> Result<()> {
     let endpoint = Endpoint::listen(&daemon.credentials, daemon.listen_address("127.0.0.1:0")?)?;
-    let (address, nodes) = (endpoint.address()?.to_string(), Nodes::default());
+    let address = endpoint.address()?.to_string();
+    let nodes = Nodes::default();
     let answering = nodes.clone();
     tokio::spawn(endpoint.clone().serve(move |incoming| answer(answering.clone(), incoming)));
-    let (client, mut racks, mut machine) =
-        (Client::over(endpoint.clone(), &daemon.config), BTreeMap::new(), None);
+    let client = Client::over(endpoint.clone(), &daemon.config);
+    let mut racks = BTreeMap::new();
+    let mut machine = None;
     let identity = Identity { process: Uuid::new_v4(), ..Identity::default() };
     let starting = Arc::new(Semaphore::new(STARTING_AT_ONCE));
     loop {
@@ -84,7 +86,8 @@ pub(super) async fn serve(daemon: &DaemonContext) -> Result<()> {
             continue;
         }
         for listed in client.call_patiently(&ListNodes).await? {
-            let (name, place) = (listed.name, listed.rack.unwrap_or_default());
+            let name = listed.name;
+            let place = listed.rack.unwrap_or_default();
             let new_rack = || {
                 Arc::new(Rack {
                     endpoint: endpoint.clone(),
@@ -147,9 +150,11 @@ async fn answer(nodes: Nodes, incoming: Incoming) -> berth_net::EncodedReply {
 type Channel = (mpsc::UnboundedSender<Input>, mpsc::UnboundedReceiver<Input>);
 
 async fn play(node: Arc<Node>, address: String, starting: Arc<Semaphore>, (inputs, mut received): Channel) {
-    let (link, mut turn) = (node.link.clone(), starting.acquire().await.ok());
+    let link = node.link.clone();
+    let mut turn = starting.acquire().await.ok();
     let Ok(Welcome { min_index, version, .. }) = link.hello(node.identity).await else { return };
-    let (mut agent, reports) = (Agent::new(address, false, min_index, version), watch::Sender::new(None));
+    let mut agent = Agent::new(address, false, min_index, version);
+    let reports = watch::Sender::new(None);
     tokio::spawn(link.clone().watch(
         node.identity,
         node.leases.clone(),
@@ -234,7 +239,8 @@ impl Stage {
     }
 
     fn start(&mut self, attempt: Attempt) -> Option<Input> {
-        let (task, inputs) = (self.tasks.get_mut(&attempt)?, self.inputs.clone());
+        let task = self.tasks.get_mut(&attempt)?;
+        let inputs = self.inputs.clone();
         task.has_started = true;
         let ended = task.lasts.map(|lasts| (lasts, Input::Ended(attempt, Some(task.exit_code), None)));
         let timed_out = task.limit.map(|limit| {

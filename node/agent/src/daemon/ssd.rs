@@ -85,9 +85,10 @@ impl SsdDir {
     }
 
     pub(super) fn check_not_gone(&self) -> Result<(), String> {
-        match self.tombstone().exists() {
-            true => Err(format!("{} has been torn down already", self.0.display())),
-            false => Ok(()),
+        if self.tombstone().exists() {
+            Err(format!("{} has been torn down already", self.0.display()))
+        } else {
+            Ok(())
         }
     }
 

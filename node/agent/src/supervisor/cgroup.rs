@@ -105,9 +105,12 @@ impl Hierarchies {
             .0
             .read(if self.can_enable() { "cgroup.controllers" } else { "cgroup.subtree_control" })
             .unwrap_or_default();
-        let has = |controller: &&str| match self.0.is_unified {
-            true => enabled.split_whitespace().any(|name| name == *controller),
-            false => self.0.dir_of(controller).is_some(),
+        let has = |controller: &&str| {
+            if self.0.is_unified {
+                enabled.split_whitespace().any(|name| name == *controller)
+            } else {
+                self.0.dir_of(controller).is_some()
+            }
         };
         ["memory", "cpuset", "pids"]
             .into_iter()
@@ -259,14 +262,18 @@ impl Cgroup {
         for file in ["cpuset.mems", "cpuset.cpus"].into_iter().filter(|_| !self.is_unified) {
             let inherited =
                 self.dir_of(file).and_then(|dir| fs::read_to_string(dir.with_file_name(file)).ok());
-            inherited.into_iter().try_for_each(|value| self.write(file, value))?;
+            if let Some(value) = inherited {
+                self.write(file, value)?;
+            }
         }
         if let Some(cpus) = cpus {
             self.write("cpuset.cpus", idset::compress(cpus.iter().copied()))?;
         }
         if let Some(bytes) = memory {
             let files = ["memory.max", "memory.limit_in_bytes", "memory.memsw.limit_in_bytes"];
-            files.into_iter().try_for_each(|file| self.write(file, bytes))?;
+            for file in files {
+                self.write(file, bytes)?;
+            }
             self.write("memory.swap.max", 0)?;
         }
         self.write("pids.max", processes)
@@ -341,15 +348,16 @@ impl Cgroup {
     }
 
     pub(super) fn used(&self) -> Option<ResourceUse> {
-        let (peak_memory, cpu) = match self.is_unified {
-            true => (
+        let (peak_memory, cpu) = if self.is_unified {
+            (
                 self.number("memory.peak", ""),
                 self.number("cpu.stat", "usage_usec ").map(Duration::from_micros),
-            ),
-            false => (
+            )
+        } else {
+            (
                 self.number("memory.max_usage_in_bytes", ""),
                 self.number("cpuacct.usage", "").map(Duration::from_nanos),
-            ),
+            )
         };
         Some(ResourceUse { peak_memory, cpu: cpu? })
     }

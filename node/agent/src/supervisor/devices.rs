@@ -59,7 +59,8 @@ fn program(barred: &[u64]) -> Vec<Instruction> {
 pub(super) fn deny_devices(cgroup: &Path, barred: &[u64]) -> io::Result<()> {
     let checked =
         |result: libc::c_long| if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result as i32) };
-    let (program, cgroup) = (program(barred), File::open(cgroup)?);
+    let program = program(barred);
+    let cgroup = File::open(cgroup)?;
     let load = Load {
         kind: PROG_TYPE_CGROUP_DEVICE,
         count: program.len() as u32,

@@ -61,7 +61,9 @@ pub async fn run() -> io::Result<()> {
     // Those who connect are told the pid of the last process to listen, and an agent may need to kill this one.
     socket2::SockRef::from(&listener).listen(BACKLOG)?;
     let mut agent = UnixStream::from_std(inherited(io::stdout())?.into())?;
-    let (runs, mut work, mut has_agent) = (Runs::default(), JoinSet::new(), true);
+    let runs = Runs::default();
+    let mut work = JoinSet::new();
+    let mut has_agent = true;
     while has_agent || !work.is_empty() {
         tokio::select! {
             accepted = listener.accept() => match accepted {
@@ -90,7 +92,9 @@ async fn serve(mut stream: UnixStream, runs: Runs) -> io::Result<()> {
             return Ok(());
         }
         FirstMessage::Renew(renewal) => {
-            runs().values().for_each(|tasks| tasks.lease.renew(renewal));
+            for tasks in runs().values() {
+                tasks.lease.renew(renewal);
+            }
             return Ok(());
         }
         FirstMessage::Step(StepCall { attempt, step, request: ask }, caller) => {

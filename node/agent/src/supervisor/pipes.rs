@@ -52,7 +52,8 @@ impl Terminal {
     }
 
     pub(super) fn ends(&self) -> io::Result<(Sender, Receiver)> {
-        let (keys, screen) = (self.0.try_clone()?, self.0.try_clone()?);
+        let keys = self.0.try_clone()?;
+        let screen = self.0.try_clone()?;
         Ok((Sender::from_owned_fd_unchecked(keys)?, Receiver::from_owned_fd_unchecked(screen)?))
     }
 

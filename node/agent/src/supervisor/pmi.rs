@@ -118,7 +118,10 @@ impl PmiGroup {
 
     /// Once all the tasks here are at a barrier, the agent takes their values to the other nodes and brings theirs back.
     async fn hold_barriers<T>(&self, status: &watch::Sender<Status>, passed: &watch::Sender<Passed>) -> T {
-        let (board, gang, tasks, size) = (&self.board, self.id, self.ranks.len() as u32, self.size);
+        let board = &self.board;
+        let gang = self.id;
+        let tasks = self.ranks.len() as u32;
+        let size = self.size;
         for round in (0..).take_while(|_| tasks > 0) {
             let _ = board.subscribe().wait_for(|board| board.arrived == self.ranks.len()).await;
             let mut values = board.borrow().fresh.clone();
@@ -148,7 +151,8 @@ impl PmiGroup {
     }
 
     async fn converse(&self, rank: u32, socket: UnixStream) -> Result<(), String> {
-        let (mut socket, board) = (BufReader::new(socket), &self.board);
+        let mut socket = BufReader::new(socket);
+        let board = &self.board;
         loop {
             let mut line = String::new();
             if (&mut socket).take(MAX_LINE).read_line(&mut line).await.unwrap_or(0) == 0 {

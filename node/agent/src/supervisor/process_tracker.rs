@@ -63,7 +63,9 @@ impl ProcessTracker {
             return;
         }
         let signal = if is_frozen { job::Signal::Stop } else { job::Signal::Cont };
-        groups.iter().for_each(|group| group.signal(signal));
+        for group in groups.iter() {
+            group.signal(signal);
+        }
         for pid in self.processes().await {
             let _ = kill_process(pid, if is_frozen { Signal::STOP } else { Signal::CONT });
         }
@@ -79,9 +81,6 @@ impl ProcessTracker {
 
     /// Returns once every process in it is dead.
     pub(crate) async fn empty(&self) {
-        match self.cgroup.is_real() {
-            true => self.cgroup.kill().await,
-            false => kill_tagged(self.tag()).await,
-        }
+        if self.cgroup.is_real() { self.cgroup.kill().await } else { kill_tagged(self.tag()).await }
     }
 }

@@ -122,7 +122,8 @@ impl Spawn {
         };
         let mut stack = Box::<[u128]>::new_uninit_slice(STACK_BYTES / size_of::<u128>());
         let memory = if self.user.is_some() && !is_undumpable_as_user() { 0 } else { libc::CLONE_VM };
-        let (top, flags) = (stack.as_mut_ptr_range().end, memory | libc::CLONE_VFORK | libc::SIGCHLD);
+        let top = stack.as_mut_ptr_range().end;
+        let flags = memory | libc::CLONE_VFORK | libc::SIGCHLD;
         // No handler of this process may run on its memory in the new one.
         let blocked = set_blocked(&signal_set(libc::sigfillset));
         // SAFETY: this thread sleeps until the process has called exec or ended, so the stack and `newborn` are
@@ -178,7 +179,9 @@ impl ChildSetup<'_> {
         rustix::stdio::dup2_stdout(output)?;
         rustix::stdio::dup2_stderr(errors)?;
         fcntl_setfd(self.inherited, FdFlags::empty())?;
-        doors.iter().try_for_each(|door| rustix::io::write(door, b"0").map(drop))?;
+        for door in doors.iter() {
+            rustix::io::write(door, b"0").map(drop)?;
+        }
         if *has_terminal {
             rustix::process::setsid()?;
             rustix::process::ioctl_tiocsctty(input)?;
@@ -186,7 +189,9 @@ impl ChildSetup<'_> {
             rustix::process::setpgid(None, None)?;
         }
         user.iter().try_for_each(Ids::assume)?;
-        limits.iter().try_for_each(|&(resource, limit)| setrlimit(resource, limit))?;
+        for &(resource, limit) in limits.iter() {
+            setrlimit(resource, limit)?;
+        }
         rustix::process::umask(Mode::from_raw_mode(umask.unwrap_or(USUAL_UMASK) & 0o777));
         rustix::process::chdir(&**cwd)
     }

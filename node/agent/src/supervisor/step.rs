@@ -127,7 +127,9 @@ impl Step {
                 StepReply::Done
             }
             StepRequest::Resize(window) => {
-                self.terminal.lock().await.iter().for_each(|terminal| terminal.resize(window));
+                for terminal in self.terminal.lock().await.iter() {
+                    terminal.resize(window);
+                }
                 StepReply::Done
             }
         }

@@ -226,7 +226,8 @@ impl Tasks {
             never = self.watch(&gang) => never,
         };
         blame(gang.desertion());
-        let (tracker, steps) = (&self.plan.tracker, self.steps().take());
+        let tracker = &self.plan.tracker;
+        let steps = self.steps().take();
         steps.iter().flat_map(BTreeMap::values).for_each(|step| _ = step.signal(Signal::Kill));
         // Those that have outlasted their own deadline get no second one.
         let is_stuck = self.status.borrow().is_stuck;
@@ -271,7 +272,9 @@ impl Tasks {
                 && !steps.contains_key(&id)
             {
                 check_room(steps.len(), plan.count)?;
-                let (step, plan, tasks) = (steps.entry(id).or_default().clone(), plan.clone(), self.clone());
+                let step = steps.entry(id).or_default().clone();
+                let plan = plan.clone();
+                let tasks = self.clone();
                 tokio::spawn(async move { step.run(id, plan, &tasks).await });
             }
             let Some(step) = steps.get(&id) else { return Ok(None) };
@@ -286,10 +289,8 @@ impl Tasks {
 
     fn gang(&self) -> PmiGroup {
         let LaunchSpec { attempt, launch, .. } = &*self.plan;
-        let (id, ranks) = (
-            Uuid::from_u64_pair(attempt.job.0, attempt.number.into()),
-            self.commands().into_iter().map(|(_, rank)| rank),
-        );
+        let id = Uuid::from_u64_pair(attempt.job.0, attempt.number.into());
+        let ranks = self.commands().into_iter().map(|(_, rank)| rank);
         PmiGroup::new(id, ranks, if launch.spec.kind == JobKind::Tasks { launch.tasks } else { 1 })
     }
 
@@ -312,7 +313,8 @@ impl Tasks {
 
     /// Returns the time from SIGTERM to SIGKILL.
     async fn told_to_stop(&self) -> Duration {
-        let (mut control, mut status) = (self.control.subscribe(), self.status.subscribe());
+        let mut control = self.control.subscribe();
+        let mut status = self.status.subscribe();
         let told = async { control.wait_for(|control| control.stop.is_some()).await.ok()?.stop? };
         let aborted = async { status.wait_for(|status| status.abort.is_some()).await.is_ok() };
         tokio::select! {
@@ -327,7 +329,8 @@ impl Tasks {
 
     /// Each command to start here, with its rank.
     fn commands(&self) -> Vec<(Vec<String>, u32)> {
-        let (launch, script) = (&self.plan.launch, self.plan.tracker.script.display().to_string());
+        let launch = &self.plan.launch;
+        let script = self.plan.tracker.script.display().to_string();
         let words = |task: u32| launch.spec.tasks.get(task as usize).map_or(&[][..], |task| &task.command);
         match &launch.spec.kind {
             JobKind::Tasks => {
@@ -349,7 +352,8 @@ impl Tasks {
 
     /// With the exit code of a task that could not be started.
     async fn start(&self) -> (Vec<(ProcessGroup, UnixStream)>, Option<i32>) {
-        let (launch, mut groups) = (&self.plan.launch, Vec::new());
+        let launch = &self.plan.launch;
+        let mut groups = Vec::new();
         for (local_rank, (words, rank)) in (0..).zip(self.commands()).take_while(|_| !self.is_stopping()) {
             if self.may_start().await.is_err() {
                 return (groups, Some(KILLED));
@@ -373,13 +377,12 @@ impl Tasks {
     async fn spawn(&self, words: &[String], place: Place) -> io::Result<(ProcessGroup, UnixStream)> {
         let LaunchSpec { launch, owner, .. } = &*self.plan;
         let [stdout, stderr] = self.open_output().await?.streams(owner)?;
-        let stdin = match launch.spec.has_input && place.rank == 0 {
-            true => {
-                let (ours, theirs) = pipes::input(owner)?;
-                self.feed.attach(Some(ours)).await;
-                theirs
-            }
-            false => pipes::nowhere()?,
+        let stdin = if launch.spec.has_input && place.rank == 0 {
+            let (ours, theirs) = pipes::input(owner)?;
+            self.feed.attach(Some(ours)).await;
+            theirs
+        } else {
+            pipes::nowhere()?
         };
         let birth =
             self.birth(words, &launch.environment, &launch.spec.cwd, place, [stdin, stdout, stderr])?;
@@ -484,13 +487,18 @@ impl Tasks {
 
     /// Passes on signals, and enforces the time limit, counted from now, however that changes. It never returns.
     async fn steer<T>(&self, groups: &[ProcessGroupId]) -> T {
-        let (spec, started, mut control) = (&self.plan.launch.spec, Instant::now(), self.control.subscribe());
-        let (mut warning, mut sent) = (spec.warning, 0);
+        let spec = &self.plan.launch.spec;
+        let started = Instant::now();
+        let mut control = self.control.subscribe();
+        let mut warning = spec.warning;
+        let mut sent = 0;
         loop {
             let controls = control.borrow_and_update().controls.clone();
             let RuntimeControls { limit, signals, .. } =
                 controls.unwrap_or(RuntimeControls { limit: spec.limit, ..RuntimeControls::default() });
-            signals.iter().skip(sent).for_each(|&(signal, audience)| self.signal(groups, signal, audience));
+            for &(signal, audience) in signals.iter().skip(sent) {
+                self.signal(groups, signal, audience);
+            }
             sent = sent.max(signals.len());
             let due = limit
                 .map(|limit| limit.saturating_sub(warning.map_or(Duration::ZERO, |warning| warning.before)));
@@ -530,7 +538,8 @@ pub(super) async fn launch_failure(
     cwd: &str,
     error: &io::Error,
 ) -> (i32, String) {
-    let (owner, dir) = (owner.clone(), cwd.to_owned());
+    let owner = owner.clone();
+    let dir = cwd.to_owned();
     if let Ok(Err(why)) = tokio::task::spawn_blocking(move || owner.check_directory(&dir)).await {
         return (1, why);
     }

@@ -57,9 +57,12 @@ impl Server {
         let live = self.replica.live_members();
         let (index, _) = self.replica.propose_at(None, Command::Checkpoint).await?;
         let own = self.show_checkpoint(ShowCheckpoint(index)).await?;
-        let ask = async |id: ServerId| match live.contains(&id) {
-            true => self.replica.peer(id)?.call(&ShowCheckpoint(index), CATCH_UP + AGENT_TIMEOUT).await,
-            false => Err(RpcError::unavailable("it does not answer")),
+        let ask = async |id: ServerId| {
+            if live.contains(&id) {
+                self.replica.peer(id)?.call(&ShowCheckpoint(index), CATCH_UP + AGENT_TIMEOUT).await
+            } else {
+                Err(RpcError::unavailable("it does not answer"))
+            }
         };
         let members = self.replica.members();
         for (id, checkpoint) in members.iter().zip(join_all(members.iter().copied().map(ask)).await) {

@@ -29,15 +29,16 @@ impl Server {
         &self,
         BridgeSync { dispatch, since, explain }: BridgeSync,
     ) -> Result<Option<BridgeSyncReply>, RpcError> {
-        let (caller, old) =
-            (dispatch.bridge, self.read(|ledger| ledger.graph().map(|_| ledger.bridge())).await?);
+        let caller = dispatch.bridge;
+        let old = self.read(|ledger| ledger.graph().map(|_| ledger.bridge())).await?;
         let has_lapsed = |holder| self.lease.review((self.replica.status().term, holder), holder == caller);
         if old.is_none_or(has_lapsed) {
             self.replica.propose(None, Command::ElectBridge { old, new: caller }).await?;
         }
         let is_active = || self.replica.read(Ledger::bridge) == Some(caller);
         // One that has only now taken over may have been active before, and made its changes on what it knew then.
-        let (is_new, mut refused) = (old != Some(caller), Vec::new());
+        let is_new = old != Some(caller);
+        let mut refused = Vec::new();
         if !is_active() || (is_new && since.is_some()) {
             return Ok(None);
         }
@@ -55,8 +56,8 @@ impl Server {
             };
             let _ = tokio::time::timeout(BridgeSync::HOLD, news).await;
         }
-        let (reasons, news) =
-            (self.reasons(explain).await, self.replica.read(|ledger| ledger.job_updates(since)));
+        let reasons = self.reasons(explain).await;
+        let news = self.replica.read(|ledger| ledger.job_updates(since));
         Ok(is_active().then(|| {
             has_lapsed(caller);
             BridgeSyncReply { refused, job_updates: news, reasons }

@@ -35,11 +35,10 @@ pub(super) fn request_key(user: Uid, id: Uuid, payload: &impl Serialize) -> Resu
 }
 
 pub(super) fn at_most(what: &str, size: usize, limit: usize) -> Result<(), RpcError> {
-    match size <= limit {
-        true => Ok(()),
-        false => {
-            Err(RpcError::Refused(format!("{what} has {size} bytes, and the limit is {limit}; shorten it")))
-        }
+    if size <= limit {
+        Ok(())
+    } else {
+        Err(RpcError::Refused(format!("{what} has {size} bytes, and the limit is {limit}; shorten it")))
     }
 }
 
@@ -68,7 +67,8 @@ impl Server {
         let berth_raft::RaftStatus { term, leads, votes, .. } = self.replica.status();
         let tells_all = leads && probe.await_term_after.is_none();
         let shards = if tells_all { self.actors.shards() } else { Default::default() };
-        let (applied, version) = (self.replica.last_applied(), env!("CARGO_PKG_VERSION").into());
+        let applied = self.replica.last_applied();
+        let version = env!("CARGO_PKG_VERSION").into();
         Ok(ProbeReply {
             term,
             leads,
@@ -98,7 +98,8 @@ impl Server {
             )));
         }
         let page = |ledger: &Ledger| {
-            let ((records, next), mut bytes) = (ledger.page(&listing, PAGE), 0);
+            let (records, next) = ledger.page(&listing, PAGE);
+            let mut bytes = 0;
             let mut page = JobPage { jobs: Vec::new(), next };
             for record in records {
                 let mut job = views::job(ledger, &record)?;

@@ -69,7 +69,8 @@ impl Server {
             }
             Action::Reserve(Reserve { name, nodes, start, duration, end, users, reason }) => {
                 at_most("the reason", reason.len(), MAX_TEXT)?;
-                let (now, users) = (berth_net::now(), users.into_iter().collect());
+                let now = berth_net::now();
+                let users = users.into_iter().collect();
                 let from = start.resolve(now);
                 let until = end.map(|end| end.resolve(now)).or(duration.map(|span| from.after(Some(span))));
                 Command::Reserve(Reservation {

@@ -32,7 +32,8 @@ impl Server {
 }
 
 fn page(ledger: &Ledger, start: Start) -> Result<EventPage, RpcError> {
-    let (floor, end) = (ledger.event_log().min_index(), Position::end_of(ledger.index()));
+    let floor = ledger.event_log().min_index();
+    let end = Position::end_of(ledger.index());
     let after = match start {
         Start::Oldest => floor,
         Start::Now => end,
@@ -44,7 +45,8 @@ fn page(ledger: &Ledger, start: Start) -> Result<EventPage, RpcError> {
         );
         RpcError::Declined(RefusalKind::Forgotten, why)
     })?;
-    let (has_more, happenings) = (rest.len() > PAGE, Vec::from_iter(rest.take(PAGE)));
+    let has_more = rest.len() > PAGE;
+    let happenings = Vec::from_iter(rest.take(PAGE));
     let next = happenings.last().filter(|_| has_more).map_or(end, |last| last.position);
     Ok(EventPage { events: happenings.into_iter().map(event).collect(), next, has_more })
 }

@@ -58,7 +58,8 @@ impl Server {
 
     /// A server that has joined asks for its vote itself. A founder has it within moments.
     pub(crate) async fn become_voter(&self, own: ServerAddress, known: KnownServers) -> Result<(), RpcError> {
-        let (client, seat) = (Client::among(self.endpoint.clone(), known), AddServer(own));
+        let client = Client::among(self.endpoint.clone(), known);
+        let seat = AddServer(own);
         tokio::select! {
             seated = client.call_patiently(&seat) => seated,
             _ = self.replica.wait_for(|own| own.votes) => Ok(()),

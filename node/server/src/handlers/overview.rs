@@ -38,7 +38,8 @@ fn cut(text: &str) -> String {
 
 /// It lists no jobs.
 pub(crate) fn of_machine(ledger: &Ledger) -> Result<Overview, Refusal> {
-    let ([.., running], view::Resources { totals, racks }) = (ledger.counts(), views::resources(ledger)?);
+    let [.., running] = ledger.counts();
+    let view::Resources { totals, racks } = views::resources(ledger)?;
     let quarantined = views::quarantine(ledger)?.len() as u64;
     let mut counts = Counts { running, waiting: ledger.waiting_count(), quarantined, ..Counts::default() };
     let mut letters = HashMap::<_, String>::new();

@@ -15,7 +15,9 @@ use super::views::{amount, amounts, names, seconds};
 const HOUR_MILLIS: f64 = 3_600_000.0;
 
 pub(super) fn queues(ledger: &Ledger) -> Result<Vec<view::Queue>, Refusal> {
-    let (graph, queues, waiting) = (ledger.graph()?, ledger.queues(), ledger.waiting_by_queue());
+    let graph = ledger.graph()?;
+    let queues = ledger.queues();
+    let waiting = ledger.waiting_by_queue();
     let time = |time: Option<Duration>| time.map(|time| Number(time.as_secs_f64()));
     let views = queues.rules.iter().map(|(name, rules)| {
         let tally = ledger.running_totals().tally(name, None);

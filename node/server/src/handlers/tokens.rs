@@ -25,7 +25,8 @@ impl Server {
     ) -> Result<u64, RpcError> {
         let _turn = self.throttle.enter(caller, Instant::now())?;
         let key = request_key(call.user, Uuid::from_bytes(call.hash), &call)?;
-        let (CreateToken { hash, name, user, is_admin, lifetime }, created) = (call, berth_net::now());
+        let CreateToken { hash, name, user, is_admin, lifetime } = call;
+        let created = berth_net::now();
         if let Some(caller) = caller.filter(|_| is_admin) {
             return Err(needs_admin(caller));
         }
@@ -43,7 +44,8 @@ impl Server {
     pub(super) async fn revoke_token(&self, caller: Option<Uid>, call: RevokeToken) -> Result<(), RpcError> {
         let _turn = self.throttle.enter(caller, Instant::now())?;
         check_user(caller, call.user)?;
-        let (key, id) = (request_key(call.user, call.id, &call)?, call.token);
+        let key = request_key(call.user, call.id, &call)?;
+        let id = call.token;
         self.replica.propose(Some(key), Command::Tokens(TokenChange::Revoke { id, caller })).await.map(drop)
     }
 

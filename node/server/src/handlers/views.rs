@@ -36,13 +36,16 @@ pub(super) fn names(graph: &Graph, nodes: impl IntoIterator<Item = VertexId>) ->
 
 pub(super) fn array(job: &Job) -> Option<view::Array> {
     let array = job.array.as_ref()?;
-    let (size, unstarted, running) = (array.size(), array.unborn_count(), array.running);
+    let size = array.size();
+    let unstarted = array.unborn_count();
+    let running = array.running;
     let finished = size - array.active - if job.state < State::Completing { unstarted } else { 0 };
     Some(view::Array { size, throttle: array.throttle(), unstarted, running, finished })
 }
 
 pub(super) fn job(ledger: &Ledger, job: &Job) -> Result<view::Job, Refusal> {
-    let (graph, spec) = (ledger.graph()?, &job.spec);
+    let graph = ledger.graph()?;
+    let spec = &job.spec;
     let has_ended = job.array.is_none() || job.state == State::Finished;
     let obstacle = ledger.obstacle(job);
     Ok(view::Job {
@@ -159,8 +162,8 @@ pub(super) fn resources(ledger: &Ledger) -> Result<view::Resources, Refusal> {
             view::Pool { total, free, allocated, foreign, unavailable, unit, overcommit },
         )
     };
-    let (mut totals, mut racks) =
-        (BTreeMap::<ResourceType, Usage>::new(), BTreeMap::<VertexId, BTreeMap<_, _>>::new());
+    let mut totals = BTreeMap::<ResourceType, Usage>::new();
+    let mut racks = BTreeMap::<VertexId, BTreeMap<_, _>>::new();
     for ((rack, kind), usage) in ledger.usage()? {
         *totals.entry(kind).or_default() += usage;
         if let Some(rack) = rack {
@@ -218,7 +221,8 @@ pub(super) fn quarantine(ledger: &Ledger) -> Result<Vec<view::Quarantined>, Refu
     let graph = ledger.graph()?;
     let shares = ledger.ssd_shares().iter().filter_map(|(id, share)| {
         let SsdShareState::Quarantined(reason) = &share.state else { return None };
-        let (rack, ssd) = (graph[id.rack].name(), Number(ledger.bytes(share) as f64 / GIB as f64));
+        let rack = graph[id.rack].name();
+        let ssd = Number(ledger.bytes(share) as f64 / GIB as f64);
         Some(view::Quarantined {
             job: id.attempt.job,
             attempt: id.attempt.number,

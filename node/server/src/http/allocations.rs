@@ -116,7 +116,8 @@ async fn release_allocation(
     Path(Key { key }): Path<Key>,
     Query(Part { nodes, user }): Query<Part>,
 ) -> Result<Json<Freed>> {
-    let (nodes, user) = (optional("nodes", nodes, hostlist::expand)?, user.map_or(caller.user, Uid));
+    let nodes = optional("nodes", nodes, hostlist::expand)?;
+    let user = user.map_or(caller.user, Uid);
     match caller.call(Release { id: caller.request, user, key: key.clone(), nodes }).await? {
         Released::NoSuchAllocation => Err(unknown(&key)),
         result => Ok(Json(Freed { result })),

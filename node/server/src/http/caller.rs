@@ -62,11 +62,14 @@ pub(super) async fn admit(
         STATUS | METRICS => gate.check_even_alone(hash).await?,
         _ => gate.check(hash).await?,
     };
-    let (user, acting_as) = (token.user, (!token.is_admin).then_some(token.user));
-    let (_place, id) = (Arc::new(gate.enter(acting_as)?), request_id(request.headers()));
+    let user = token.user;
+    let acting_as = (!token.is_admin).then_some(token.user);
+    let _place = Arc::new(gate.enter(acting_as)?);
+    let id = request_id(request.headers());
     let caller = Caller { gate, hash, caller: acting_as, user, request: id, _place };
     request.extensions_mut().insert(caller.clone());
-    let (method, uri) = (request.method().clone(), request.uri().clone());
+    let method = request.method().clone();
+    let uri = request.uri().clone();
     let response = next.run(request).await;
     tracing::debug!(request = %id, user = user.0, %method, path = uri.path(), status = response.status().as_u16(), "answered");
     Ok(response)
@@ -93,7 +96,8 @@ fn request_id(headers: &HeaderMap) -> Uuid {
 
 impl Authenticator {
     pub(super) fn new(client: Client, replica: Replica) -> Arc<Self> {
-        let (allowances, streams) = (Mutex::default(), Arc::new(Semaphore::new(MOST_STREAMS)));
+        let allowances = Mutex::default();
+        let streams = Arc::new(Semaphore::new(MOST_STREAMS));
         Arc::new(Self { client: client.passing_on_busy(), replica, allowances, streams })
     }
 

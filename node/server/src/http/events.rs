@@ -100,8 +100,9 @@ impl Follower {
 
 /// A page without events still has a position, which also keeps the connection alive.
 fn messages(EventPage { events, next, .. }: EventPage) -> Messages {
-    match events.is_empty() {
-        true => vec![Ok(sse::Event::default().id(next.to_string()))],
-        false => events.iter().map(|event| sse::Event::default().id(&event.id).json_data(event)).collect(),
+    if events.is_empty() {
+        vec![Ok(sse::Event::default().id(next.to_string()))]
+    } else {
+        events.iter().map(|event| sse::Event::default().id(&event.id).json_data(event)).collect()
     }
 }

@@ -115,7 +115,8 @@ impl JobRequest {
             return Err(Problem::invalid("`cwd` must be an absolute path"));
         }
         let file = |key, path: Option<String>| optional(key, path, |path| Output::path_from(&cwd, path));
-        let (output, error) = (file("output", self.output)?, file("error", self.error)?);
+        let output = file("output", self.output)?;
+        let error = file("error", self.error)?;
         let job = Submission {
             name,
             resources,
@@ -152,7 +153,8 @@ impl JobRequest {
     }
 
     fn resources(&self) -> Result<(Resources, Jobspec, Vec<String>)> {
-        let (flags, command) = (self.flags()?, self.command.clone());
+        let flags = self.flags()?;
+        let command = self.command.clone();
         let has_flags = flags != Flags::default();
         let (mut jobspec, warnings) = match (&self.jobspec, &self.shape) {
             (Some(spec), None) if !has_flags => {

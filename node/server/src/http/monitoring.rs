@@ -61,7 +61,9 @@ impl Page {
 }
 
 async fn measure(replica: &Replica, credentials: &Path) -> String {
-    let (mut page, status, cost) = (Page::default(), replica.status(), stats::cost());
+    let mut page = Page::default();
+    let status = replica.status();
+    let cost = stats::cost();
     page.one("berth_server_is_leader", "Whether this server leads, with a quorum behind it.", status.leads);
     page.one(
         "berth_server_has_leader",

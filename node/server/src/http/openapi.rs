@@ -13,7 +13,10 @@ use super::caller::IDEMPOTENCY_KEY;
 use super::problem::{MEDIA_TYPE, Problem};
 
 #[derive(OpenApi)]
-#[openapi(components(schemas(Problem, berth_net::api::view::Event)))]
+#[openapi(
+    info(title = "berth", description = "A highly available batch scheduler for HPC and AI clusters"),
+    components(schemas(Problem, berth_net::api::view::Event))
+)]
 struct Base;
 
 pub(super) fn routes() -> OpenApiRouter {
@@ -35,7 +38,9 @@ pub fn document() -> &'static Value {
             json!({ "type": "http", "scheme": "bearer", "description": "From `berth token create`." });
         let schemas = document["components"]["schemas"].clone();
         for (path, item) in entries(&mut document["paths"]) {
-            entries(item).for_each(|(method, operation)| complete(path, method, operation, &schemas));
+            for (method, operation) in entries(item) {
+                complete(path, method, operation, &schemas);
+            }
         }
         widen(&mut document);
         document
@@ -48,7 +53,8 @@ fn entries(object: &mut Value) -> impl Iterator<Item = (&String, &mut Value)> {
 }
 
 fn complete(path: &str, method: &str, operation: &mut Value, schemas: &Value) {
-    let (writes, has_body) = (method != "get", operation.get("requestBody").is_some());
+    let writes = method != "get";
+    let has_body = operation.get("requestBody").is_some();
     for (status, response) in entries(&mut operation["responses"]) {
         if response["description"].as_str().is_none_or(str::is_empty) {
             response["description"] =

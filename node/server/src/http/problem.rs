@@ -27,7 +27,8 @@ pub(super) struct Problem {
 
 impl Problem {
     pub(super) fn new(status: StatusCode, detail: impl ToString) -> Self {
-        let (title, mut detail) = (status.canonical_reason().unwrap_or_default(), detail.to_string());
+        let title = status.canonical_reason().unwrap_or_default();
+        let mut detail = detail.to_string();
         detail.truncate(detail.floor_char_boundary(MAX_DETAIL));
         Self { kind: "about:blank", title, status: status.as_u16(), detail }
     }
@@ -87,7 +88,8 @@ impl IntoResponse for Problem {
 
 /// Makes problems of axum's own refusals, which are plain text or empty.
 pub(super) async fn ensure(response: Response) -> Response {
-    let (status, kind) = (response.status(), response.headers().get(CONTENT_TYPE));
+    let status = response.status();
+    let kind = response.headers().get(CONTENT_TYPE);
     if status.is_success() || kind.is_some_and(|kind| kind == MEDIA_TYPE) {
         return response;
     }

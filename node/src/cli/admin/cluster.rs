@@ -127,12 +127,15 @@ pub(crate) async fn status(client: &Client, format: Format) -> Result<ExitCode> 
         }
     }
     for server in status.servers.iter().filter(|_| !format.json) {
-        server.trouble.iter().for_each(|trouble| say(format_args!("server {}: {trouble}", server.id)));
+        for trouble in server.trouble.iter() {
+            say(format_args!("server {}: {trouble}", server.id));
+        }
     }
     let voters = || status.servers.iter().filter(|server| server.role != ServerRole::Learner);
-    let (total, answering) =
-        (voters().count(), voters().filter(|server| server.role != ServerRole::Unreachable).count());
-    let (quorum, sound) = (total / 2 + 1, voters().filter(|server| server.trouble.is_none()).count());
+    let total = voters().count();
+    let answering = voters().filter(|server| server.role != ServerRole::Unreachable).count();
+    let quorum = total / 2 + 1;
+    let sound = voters().filter(|server| server.trouble.is_none()).count();
     match status.leader {
         Some(_) => {}
         None if sound >= quorum => say("no leader just now; an election is under way"),
@@ -151,7 +154,9 @@ pub(crate) async fn audit(client: &Client, format: Format) -> Result<ExitCode> {
     if format.json {
         print::json(&audit)?;
     } else {
-        audit.skipped.iter().for_each(|skipped| say(format_args!("not checked: {skipped}")));
+        for skipped in audit.skipped.iter() {
+            say(format_args!("not checked: {skipped}"));
+        }
         audit.mismatches.iter().map(print::plain).try_for_each(print::line)?;
         let verdict = match audit.mismatches.len() {
             0 => "clean".to_owned(),

@@ -66,8 +66,8 @@ impl Use {
             self.mem.filter(|&bytes| bytes > 0).map(|bytes| format!("memory={bytes}B")),
             self.resources,
         ];
-        let (is_static, used) =
-            (self.is_static || self.kind == "static", Vec::from_iter(parts.into_iter().flatten()));
+        let is_static = self.is_static || self.kind == "static";
+        let used = Vec::from_iter(parts.into_iter().flatten());
         let add =
             Action::AddForeign { key: self.key, node: self.node.clone(), is_static, amounts: used.join(",") };
         control(client, add).await?;

@@ -140,9 +140,10 @@ impl Rules {
 
 impl Names {
     async fn switch(self, client: &Client, key: &str, on: bool) -> Result<()> {
-        let names = match self.all {
-            true => client.call(&ListQueues).await?.into_iter().map(|queue| queue.name).collect(),
-            false => self.names,
+        let names = if self.all {
+            client.call(&ListQueues).await?.into_iter().map(|queue| queue.name).collect()
+        } else {
+            self.names
         };
         for name in names {
             control(client, Action::EditQueue(name, QueueEdit::Set(vec![(key.into(), on.to_string())])))
@@ -195,7 +196,8 @@ fn state(queue: &Queue) -> String {
 fn list(queues: Vec<Queue>) -> std::io::Result<()> {
     let rows = queues.iter().map(|queue| {
         let [used, guaranteed, max] = [&queue.used, &queue.guaranteed, &queue.max].map(amounts);
-        let (running, waiting) = (queue.running.to_string(), queue.waiting.to_string());
+        let running = queue.running.to_string();
+        let waiting = queue.waiting.to_string();
         [
             queue.name.clone(),
             state(queue),

@@ -70,7 +70,8 @@ impl ReservationCommand {
                     } else {
                         words::user_names(&own.users)
                     };
-                    let (start, end) = (local_second(own.start), own.end.map_or("open".into(), local_second));
+                    let start = local_second(own.start);
+                    let end = own.end.map_or("open".into(), local_second);
                     [
                         own.name,
                         compress(&own.nodes),

@@ -69,7 +69,8 @@ impl Dashboard {
         let url = url.context(
             "no server answers HTTP; see `berth status`, and `http.listen` in the servers' configs",
         )?;
-        let ((token, hash), lifetime) = (tokens::generate(), Some(Duration::from_secs(12 * 3600)));
+        let (token, hash) = tokens::generate();
+        let lifetime = Some(Duration::from_secs(12 * 3600));
         client
             .call(&CreateToken {
                 hash,
@@ -104,7 +105,8 @@ impl Create {
     async fn run(self, client: &Client) -> Result<()> {
         ensure!(self.expires != Some(Duration::ZERO), "--expires must be more than zero, or be left out");
         let (token, hash) = tokens::generate();
-        let (name, user) = (self.name.unwrap_or_default(), self.user.unwrap_or_else(user));
+        let name = self.name.unwrap_or_default();
+        let user = self.user.unwrap_or_else(user);
         let id = client
             .call(&CreateToken { hash, name, user, is_admin: self.admin, lifetime: self.expires })
             .await?;

@@ -64,14 +64,16 @@ impl Top {
             return Ok(print::json(&client.call(&ShowOverview).await?)?);
         }
         if self.once || !io::stdout().is_terminal() {
-            let (overview, status) = (client.call(&ShowOverview).await?, client.status().await?);
+            let overview = client.call(&ShowOverview).await?;
+            let status = client.status().await?;
             return Ok(print::line(format_args!(
                 "{}\n{}",
                 servers(&status),
                 picture(&overview, usize::MAX)
             ))?);
         }
-        let (mut signals, screen) = (StopSignals::listen()?, Screen::enter()?);
+        let mut signals = StopSignals::listen()?;
+        let screen = Screen::enter()?;
         tokio::select! {
             result = self.follow(client, &screen) => result,
             () = quit_key() => Ok(()),
@@ -136,10 +138,8 @@ fn picture(overview: &Overview, rows: usize) -> String {
             .start
             .filter(|_| !job.nodes.is_empty())
             .map(|start| duration(Number((overview.now.0 - start.0).round())));
-        let (name, place) = (
-            console::truncate_str(&plain(&job.name), 32, "…").into_owned(),
-            job.reason.clone().unwrap_or(job.nodes.clone()),
-        );
+        let name = console::truncate_str(&plain(&job.name), 32, "…").into_owned();
+        let place = job.reason.clone().unwrap_or(job.nodes.clone());
         [
             job.id.to_string(),
             name,

@@ -89,7 +89,8 @@ impl Usage {
 fn past(job: &Job) -> Option<Past<'_>> {
     let millis = |Number(seconds): Number| (seconds * 1000.0).round() as u64;
     let [submit, start, end] = [job.submitted, job.started?, job.ended?].map(millis);
-    let (run, size) = (end.saturating_sub(start), job.size.get("core").map_or(0, |cores| cores.0 as u32));
+    let run = end.saturating_sub(start);
+    let size = job.size.get("core").map_or(0, |cores| cores.0 as u32);
     let row = Row {
         job: job.id.0 as i64,
         user: Uid(job.user),

@@ -46,7 +46,8 @@ impl Sink {
         let own = |stream: std::os::fd::BorrowedFd<'_>| {
             stream.try_clone_to_owned().map(|own| Arc::new(File::from(own)))
         };
-        let (mut files, mut streams) = (BTreeMap::<PathBuf, Arc<File>>::new(), BTreeMap::new());
+        let mut files = BTreeMap::<PathBuf, Arc<File>>::new();
+        let mut streams = BTreeMap::new();
         for (stream, pattern, usual) in [
             (Stream::Out, self.output.as_ref(), own(io::stdout().as_fd())?),
             (Stream::Err, self.error.as_ref().or(self.output.as_ref()), own(io::stderr().as_fd())?),

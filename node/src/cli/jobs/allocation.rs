@@ -104,15 +104,16 @@ impl MatchOptions {
     async fn run(self, client: &Client) -> Result<ExitCode> {
         // Nothing runs, but a jobspec's reader wants a command.
         let (resources, jobspec) = self.request.read(&["true".into()])?;
-        let (limit, queue) =
-            (self.time.or(jobspec.limit).filter(|limit| !limit.is_zero()), self.queue.or(jobspec.queue));
+        let limit = self.time.or(jobspec.limit).filter(|limit| !limit.is_zero());
+        let queue = self.queue.or(jobspec.queue);
         let job = Submission { resources, limit, queue, urgency: self.urgency, ..Submission::default() };
         let mode = match (self.test, self.reserve) {
             (true, _) => Mode::Test,
             (_, true) => Mode::Reserve,
             _ => Mode::Allocate,
         };
-        let (user, Which { key, format, .. }) = (self.which.owner(), self.which);
+        let user = self.which.owner();
+        let Which { key, format, .. } = self.which;
         let matched = client.call(&Match { user, key, mode, job }).await?;
         let code = success_if(!matches!(matched.result, Verdict::Busy | Verdict::Released));
         match matched {
@@ -153,15 +154,17 @@ async fn release(client: &Client, which: Which, nodes: Option<String>) -> Result
             ("unreachable".to_owned(), false)
         }
     };
-    match which.format.json {
-        true => print::json(&json!({ "result": result }))?,
-        false => print::line(result.replace('-', " "))?,
+    if which.format.json {
+        print::json(&json!({ "result": result }))?
+    } else {
+        print::line(result.replace('-', " "))?
     }
     Ok(success_if(is_gone))
 }
 
 async fn list(client: &Client, format: Format) -> Result<()> {
-    let (mut all, place) = (Vec::<Job>::new(), |job: &Job| Some((Uid(job.user), job.key.clone()?)));
+    let mut all = Vec::<Job>::new();
+    let place = |job: &Job| Some((Uid(job.user), job.key.clone()?));
     while let page = client.call(&ListAllocations { after: all.last().and_then(place) }).await?
         && !page.is_empty()
     {
@@ -171,7 +174,8 @@ async fn list(client: &Client, format: Format) -> Result<()> {
         return Ok(print::json(&all)?);
     }
     let rows = all.into_iter().map(|job| {
-        let (nodes, held) = (hostlist::compress(&job.held_nodes), amounts(&job.resources));
+        let nodes = hostlist::compress(&job.held_nodes);
+        let held = amounts(&job.resources);
         [or_blank(job.key), job.user.to_string(), job.id.to_string(), job.state.to_string(), nodes, held]
     });
     Ok(print::table(["KEY", "USER", "JOB", "STATE", "NODES", "RESOURCES"], rows)?)

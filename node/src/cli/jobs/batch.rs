@@ -83,7 +83,9 @@ impl Script {
         let mut bytes = with_unix_line_ends(bytes);
         // With only the classic Mac's line ends, all of it would be one comment.
         if !bytes.contains(&b'\n') {
-            bytes.iter_mut().filter(|byte| **byte == b'\r').for_each(|byte| *byte = b'\n');
+            for byte in bytes.iter_mut().filter(|byte| **byte == b'\r') {
+                *byte = b'\n';
+            }
         }
         ensure!(!bytes.trim_ascii().is_empty(), "{name} is empty");
         ensure!(
@@ -103,7 +105,8 @@ impl Script {
         marker: &str,
         check: impl Fn(&[String]) -> Result<()>,
     ) -> Result<Vec<String>> {
-        let (mut all, mut in_header) = (Vec::new(), true);
+        let mut all = Vec::new();
+        let mut in_header = true;
         for (number, line) in (1..).zip(String::from_utf8_lossy(&self.bytes).lines().map(str::trim)) {
             in_header &= line.is_empty() || line.starts_with('#');
             let Some(rest) = line.strip_prefix(marker).filter(|rest| rest.starts_with(char::is_whitespace))
@@ -148,7 +151,8 @@ pub(crate) async fn run(client: &Client, given: JobOptions) -> Result<()> {
     let directives = theirs.into_iter().chain(ours).map(OsString::from);
     let typed = std::env::args_os().skip_while(|word| word != "batch").skip(1);
     let options = parse_in_order(directives.chain(typed))?;
-    let (dry_run, mut call) = (options.dry_run_format(), options.into_detached_call()?);
+    let dry_run = options.dry_run_format();
+    let mut call = options.into_detached_call()?;
     script.lead(&mut call.submit);
     call.queue_or_try(client, dry_run).await
 }

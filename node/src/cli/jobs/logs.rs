@@ -43,8 +43,11 @@ impl Logs {
                 print(client, self.id).await
             };
         }
-        let (last, mut files) = (job.id.0 + job.array.map_or(0, |array| array.size), BTreeSet::new());
-        let (folded, after, through) = (!self.follow, Some(job.id), Some(JobId(last)));
+        let last = job.id.0 + job.array.map_or(0, |array| array.size);
+        let mut files = BTreeSet::new();
+        let folded = !self.follow;
+        let after = Some(job.id);
+        let through = Some(JobId(last));
         let mut call = ListJobs(Listing { finished_too: true, folded, after, through, ..Listing::default() });
         while call.0.after.is_some() {
             let page = client.call_patiently(&call).await?;
@@ -73,7 +76,8 @@ async fn print(client: &Client, id: JobRef) -> Result<()> {
 
 /// Prints a job's output until it has finished. Output keeps coming while there is no leader.
 pub(crate) async fn follow(client: &Client, id: JobRef) -> Result<Job> {
-    let (mut reader, mut awaiting) = (Reader::default(), State::Running);
+    let mut reader = Reader::default();
+    let mut awaiting = State::Running;
     let mut detail: Option<JobDetail> = None;
     loop {
         let call = ShowJob { id, awaiting: Some(awaiting) };
@@ -152,7 +156,9 @@ impl Reader {
                 let agent = address
                     .as_deref()
                     .map(|at| peers.entry(at).or_insert_with(|| client.dialer().agent(at)).clone());
-                pair.iter_mut().for_each(|source| source.agent.clone_from(&agent));
+                for source in pair.iter_mut() {
+                    source.agent.clone_from(&agent);
+                }
             }
         }
         let by_line = job.nodes.len() > 1;

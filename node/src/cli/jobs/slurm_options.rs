@@ -118,7 +118,8 @@ impl Options {
         if self.notes.mail_type.as_ref().is_some_and(|kind| !kind.eq_ignore_ascii_case("none")) {
             say("--mail-type has no effect: berth sends no mail");
         }
-        let (name, (nodes, tasks)) = (self.job_name.as_deref().unwrap_or(name), self.counts()?);
+        let name = self.job_name.as_deref().unwrap_or(name);
+        let (nodes, tasks) = self.counts()?;
         let unlimited =
             |time: &String| ["unlimited", "infinite", "-1"].contains(&&*time.to_ascii_lowercase());
         let number = |number: Option<u32>| number.map(|number| number.to_string());
@@ -162,8 +163,8 @@ impl Options {
         let least =
             |range: &String| range.split('-').next().unwrap_or_default().parse::<u32>().context("--nodes");
         let named = self.nodelist.as_deref().map(hostlist::expand).transpose().map_err(anyhow::Error::msg)?;
-        let (nodes, named) =
-            (self.nodes.as_ref().map(least).transpose()?, named.map(|names| names.len() as u32));
+        let nodes = self.nodes.as_ref().map(least).transpose()?;
+        let named = named.map(|names| names.len() as u32);
         let (nodes, Some(each)) = (nodes.or(named), self.ntasks_per_node) else {
             return Ok((nodes.or(named), self.ntasks));
         };

@@ -75,7 +75,9 @@ impl Step {
             "job {job} is {}, so no step can run in it",
             detail.job.state
         );
-        let (attempt, step, mut tasks) = (Attempt { job, number: detail.job.attempt }, Uuid::new_v4(), 0);
+        let attempt = Attempt { job, number: detail.job.attempt };
+        let step = Uuid::new_v4();
+        let mut tasks = 0;
         let parts = self.lay_out(&detail)?.into_iter().enumerate().filter(|(_, count)| *count > 0).map(
             |(node, count)| {
                 tasks += count;
@@ -88,7 +90,9 @@ impl Step {
         let _raw = has_terminal.then(RawMode::enter);
         let sink = Mutex::new(sink.open(&detail.job, tasks, has_terminal)?);
         let begin = |Range { start, end }: Range<u32>| {
-            let (command, environment, cwd) = (command.clone(), environment.clone(), cwd.clone());
+            let command = command.clone();
+            let environment = environment.clone();
+            let cwd = cwd.clone();
             StepRequest::Begin(StepSpec {
                 command,
                 environment,
@@ -116,7 +120,8 @@ impl Step {
         let running = async {
             try_join_all(parts.iter().map(|part| part.ask(begin(part.ranks.clone())))).await?;
             let input = async {
-                let (first, mut input) = (&parts[0], Input::default());
+                let first = &parts[0];
+                let mut input = Input::default();
                 let resizes = async { if has_terminal { first.pass_resizes().await } else { Ok(()) } };
                 let _ = tokio::join!(first.pass_input(&mut input), resizes, tell_of_first_end);
                 std::future::pending().await
@@ -173,7 +178,9 @@ impl Step {
         let most = slots.iter().copied().max().unwrap_or(0);
         let asked = (0..most).flat_map(|turn| (0..nodes).filter(move |&node| slots[node] > turn));
         let mut counts = vec![0; nodes];
-        asked.chain((0..nodes).cycle()).take(tasks as usize).for_each(|node| counts[node] += 1);
+        for node in asked.chain((0..nodes).cycle()).take(tasks as usize) {
+            counts[node] += 1;
+        }
         Ok(counts)
     }
 }
@@ -181,8 +188,8 @@ impl Step {
 impl Part<'_> {
     /// Retries for as long as the attempt runs: its agent may be restarting, or not have started it yet.
     async fn ask(&self, ask: StepRequest) -> Result<StepReply> {
-        let (call, job) =
-            (StepCall { attempt: self.attempt, step: self.step, request: ask }, self.attempt.job);
+        let call = StepCall { attempt: self.attempt, step: self.step, request: ask };
+        let job = self.attempt.job;
         let mut pause = FIRST_PAUSE;
         loop {
             let agent = self.agent.lock().await.clone();
@@ -268,7 +275,8 @@ impl Part<'_> {
 
 /// Gives this process's standard input to the first task of a job. A later attempt gets what is left of it.
 pub(crate) async fn feed(client: &Client, job: JobId) -> Result<Infallible> {
-    let (mut input, mut fed) = (Input::default(), 0);
+    let mut input = Input::default();
+    let mut fed = 0;
     loop {
         let detail =
             client.call_patiently(&ShowJob { id: job.into(), awaiting: Some(State::Running) }).await?;

@@ -240,8 +240,8 @@ fn split_request(mut jobspec: Jobspec) -> (Resources, Jobspec) {
 
 /// This process's environment, or what `--export` names of it, with a jobspec's changes.
 pub(crate) fn environment(export: Option<&str>, changes: &BTreeMap<String, Option<String>>) -> Environment {
-    let (items, mut environment) =
-        (Vec::from_iter(export.unwrap_or("ALL").split(',')), Environment::default());
+    let items = Vec::from_iter(export.unwrap_or("ALL").split(','));
+    let mut environment = Environment::default();
     let is_kept = |name: &str| {
         items.iter().any(|item| item.eq_ignore_ascii_case("all") || *item == name)
             || ESSENTIAL.contains(&name)
@@ -329,7 +329,9 @@ impl JobOptions {
 
     /// Refuses what only a whole job can have.
     pub(crate) fn check_is_step(&self) -> Result<()> {
-        let (resources, turn, placement_rules) = (&self.request.resources, &self.turn, &self.placement_rules);
+        let resources = &self.request.resources;
+        let turn = &self.turn;
+        let placement_rules = &self.placement_rules;
         let sizes = [resources.mem, resources.mem_per_task, resources.slurm_mem_per_cpu, resources.ssd];
         if self.slurm_comment.is_some() {
             say("--comment has no effect on a step");
@@ -364,8 +366,8 @@ impl JobOptions {
 
     pub(crate) fn step(&self) -> Result<Step> {
         ensure!(!self.command.is_empty(), "name a command");
-        let (ResourceOptions { nodes, tasks, cores, gpus, gpus_per_node, .. }, cwd) =
-            (&self.request.resources, self.directory(None)?);
+        let ResourceOptions { nodes, tasks, cores, gpus, gpus_per_node, .. } = &self.request.resources;
+        let cwd = self.directory(None)?;
         // A step keeps what it does not set itself, and the directory that its job came from.
         let mut own = self.slurm_variables();
         own.retain(|name, value| {

@@ -87,8 +87,8 @@ impl DaemonFiles {
         servers: &[ServerAddress],
         keys: Table,
     ) -> Result<()> {
-        let (path, credentials) =
-            (self.file(CLIENT_CONFIG), credentials.strip_prefix(&self.dir).unwrap_or(credentials));
+        let path = self.file(CLIENT_CONFIG);
+        let credentials = credentials.strip_prefix(&self.dir).unwrap_or(credentials);
         let usual = vec![("credentials", text(credentials)?), ("servers", Value::try_from(servers)?)];
         Ok(replace_file(&path, &merged(&path, usual, keys)?, 0o644)?)
     }

@@ -116,7 +116,9 @@ impl Placing {
         if let Some(dir) = &self.data_dir {
             keys.insert("data_dir".into(), text(&std::path::absolute(dir)?)?);
         }
-        self.settings.iter().for_each(|setting| setting.apply(&mut keys));
+        for setting in self.settings.iter() {
+            setting.apply(&mut keys);
+        }
         Ok((address, keys))
     }
 }
@@ -139,14 +141,16 @@ impl Init {
         };
         let (address, mut keys) = self.placing.keys(None, PORT)?;
         keys.insert("resources".into(), "inventory".into());
-        let (authority, servers) = (Authority::generate()?, [ServerAddress { id: 1, address }]);
+        let authority = Authority::generate()?;
+        let servers = [ServerAddress { id: 1, address }];
         let identity = CertIdentity::from(Role::Server(1)).lasting(Certificates::default().lifetime);
         let config = home.write(&authority.credentials(&identity)?, Some(&authority), &servers, keys)?;
         std::fs::write(home.file("inventory"), inventory)?;
         let admin = CertIdentity::from(Role::Admin).lasting(config.certificates.admin_lifetime);
         authority.credentials(&admin)?.save(&home.file("admin.pem"))?;
         home.write_for_clients(Path::new("admin.pem"), &servers, Table::new())?;
-        let (server, client) = (home.config.display(), home.file(CLIENT_CONFIG));
+        let server = home.config.display();
+        let client = home.file(CLIENT_CONFIG);
         say(format_args!(
             "start the first server with `berth server --config {server}`; with {} you are its admin, and \
              `berth cluster token` lets others in",
@@ -202,8 +206,8 @@ impl Joining {
                 let set =
                     keys.get("nodes").and_then(|nodes| nodes.get("gpu_devices")?.clone().try_into().ok());
                 let devices = set.or(old.as_ref().and_then(|old| old.nodes.gpu_devices.clone()));
-                let (name, hardware) =
-                    (name.clone().unwrap_or_else(short), LocalHardware::find(devices).hardware());
+                let name = name.clone().unwrap_or_else(short);
+                let hardware = LocalHardware::find(devices).hardware();
                 Joiner::Agent { name, rack: rack.clone(), hardware }
             }
         };
@@ -251,7 +255,8 @@ fn is_member(config: &Config, token: &JoinToken) -> Result<bool> {
         Role::Admin => bail!("that config is the admin's; give the daemon its own file with --config"),
         // Another token may be the way back after a removal, or to other users.
         _ => {
-            let (own, offered) = (own.identity(), token.credentials.identity());
+            let own = own.identity();
+            let offered = token.credentials.identity();
             let is_news = offered.epoch > own.epoch || offered.uids != own.uids;
             !own.has_expired() && (!is_news || offered.has_expired())
         }

@@ -126,14 +126,14 @@ impl Start {
             let code = shell_code(child.wait().await?);
             if code == 0 {
                 let left = settle(&client).await?;
-                left.iter().for_each(|job| {
+                for job in left.iter() {
                     say(format_args!(
                         "job {} is left {}: {}",
                         list::whole(job),
                         job.state,
                         job.reason.as_deref().unwrap_or("queued")
                     ))
-                });
+                }
             }
             anyhow::Ok(code)
         };

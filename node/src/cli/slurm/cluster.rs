@@ -93,7 +93,8 @@ impl Sinfo {
         let (columns, after) = Column::parse(&self.format)?;
         let header = |letter: char| COLUMNS.iter().find(|column| column.0 == letter).map(|column| column.1);
         let headers = Column::headers(&columns, header)?;
-        let (queues, nodes) = (client.call(&ListQueues).await?, client.call(&ListNodes).await?);
+        let queues = client.call(&ListQueues).await?;
+        let nodes = client.call(&ListNodes).await?;
         if !self.noheader {
             Column::line(&columns, &after, headers.into_iter())?;
         }
@@ -149,8 +150,8 @@ impl Show {
                 hostlist::expand(&hostlist.context("give a hostlist")?).map_err(|why| anyhow!(why))?
             }
             Self::Job { id } => {
-                let (job, mut fields) =
-                    (client.call(&ShowJob { id, awaiting: None }).await?.job, Fields::default());
+                let job = client.call(&ShowJob { id, awaiting: None }).await?.job;
+                let mut fields = Fields::default();
                 let keys = "A:JobId j:JobName u:UserId T:JobState r:Reason =:ExitCode M:RunTime l:TimeLimit V:SubmitTime \
                             S:StartTime e:EndTime P:Partition N:NodeList D:NumNodes C:NumCPUs Z:WorkDir";
                 let pairs = keys.split(' ').filter_map(|key| Some((key.chars().next()?, key.get(2..)?)));

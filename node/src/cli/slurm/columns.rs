@@ -18,13 +18,14 @@ impl Column {
     /// Reads a format such as `%.18i|%T`, and returns what follows the last field too.
     pub(super) fn parse(format: &str) -> Result<(Vec<Self>, String)> {
         let mut pieces = format.split('%');
-        let (mut before, mut columns) = (pieces.next().unwrap_or_default().to_owned(), Vec::new());
+        let mut before = pieces.next().unwrap_or_default().to_owned();
+        let mut columns = Vec::new();
         for piece in pieces {
             let (size, rest) =
                 piece.split_at(piece.find(|c: char| c != '.' && !c.is_ascii_digit()).unwrap_or(piece.len()));
             let mut rest = rest.chars();
-            let (letter, width) =
-                (rest.next().context("a `%` in the format names no field")?, size.trim_start_matches('.'));
+            let letter = rest.next().context("a `%` in the format names no field")?;
+            let width = size.trim_start_matches('.');
             let before = std::mem::replace(&mut before, rest.collect());
             columns.push(Self {
                 before,

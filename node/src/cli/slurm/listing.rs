@@ -155,8 +155,8 @@ impl Fields {
         let time = |time: Option<Number>| {
             time.map_or("Unknown".into(), |time| print::local_second(time).replace(' ', "T"))
         };
-        let (reason, amount) =
-            (job.reason.as_deref().unwrap_or("None"), |kind| or_blank(job.size.get(kind).map(|own| own.0)));
+        let reason = job.reason.as_deref().unwrap_or("None");
+        let amount = |kind| or_blank(job.size.get(kind).map(|own| own.0));
         match letter {
             'i' => job.name_in_commands().to_string(),
             'A' => job.id.to_string(),
@@ -298,7 +298,9 @@ impl Squeue {
         let header = |letter: char| FIELDS.iter().find(|field| field.0 == letter).map(|field| field.1);
         let headers = Column::headers(&columns, header)?;
         self.filter.user.extend(self.me.then(crate::cli::common::client::user));
-        let (finished_too, names, queues) = (!self.states.is_empty(), self.name, self.partition);
+        let finished_too = !self.states.is_empty();
+        let names = self.name;
+        let queues = self.partition;
         let listing = Listing { finished_too, names, queues, ..Listing::default() };
         let print_header = || {
             if self.noheader {
@@ -319,7 +321,8 @@ impl Squeue {
 impl Sacct {
     pub(super) async fn run(self, client: &Client) -> Result<()> {
         let is_parsable = self.parsable || self.parsable2;
-        let (mut columns, mut headers) = (Vec::new(), Vec::new());
+        let mut columns = Vec::new();
+        let mut headers = Vec::new();
         for field in &self.format {
             let (name, size) = field.split_once('%').unwrap_or((field, "10"));
             let width = if is_parsable {

@@ -140,7 +140,8 @@ fn without_rank(word: &str) -> String {
 
 impl SlurmCommand {
     pub(super) fn run(self) -> Result<()> {
-        let (Self::Install { dir }, program) = (self, std::env::current_exe()?);
+        let Self::Install { dir } = self;
+        let program = std::env::current_exe()?;
         let links: Vec<_> =
             Slurm::command().get_subcommands().map(|command| dir.join(command.get_name())).collect();
         let is_ours =
@@ -228,15 +229,15 @@ impl Scancel {
             self.name.is_some() && self.ids.is_empty() && super::common::client::user() != Uid(0);
         let user = self.user.or((self.me || is_by_name).then(super::common::client::user));
         if user.is_some() || self.name.is_some() {
-            let (users, names) = (user.into_iter().collect(), self.name.take().into_iter().collect());
+            let users = user.into_iter().collect();
+            let names = self.name.take().into_iter().collect();
             let meant = Listing { users, names, ..list::active() };
             let meant = list::list(meant, async |page| client.call(page).await).await?;
             // A row may stand for many elements, which share their array's user and name.
-            match self.ids.is_empty() {
-                true => self.ids = meant.iter().map(list::whole).collect(),
-                false => {
-                    self.ids.retain(|name| meant.iter().any(|job| listing::is_named(job, &name.id.into())))
-                }
+            if self.ids.is_empty() {
+                self.ids = meant.iter().map(list::whole).collect()
+            } else {
+                self.ids.retain(|name| meant.iter().any(|job| listing::is_named(job, &name.id.into())))
             }
         }
         let audience = if self.full {
@@ -247,8 +248,8 @@ impl Scancel {
             SignalTarget::Steps
         };
         let signal = self.signal.filter(|&signal| signal != Signal::Kill);
-        let (action, mut failure) =
-            (signal.map_or(JobAction::Cancel, |signal| JobAction::Signal(signal, audience)), Ok(()));
+        let action = signal.map_or(JobAction::Cancel, |signal| JobAction::Signal(signal, audience));
+        let mut failure = Ok(());
         // As in Slurm, one bad id does not spare the other jobs.
         for id in self.ids {
             let result = control(client, Action::Jobs(Selection::These(vec![id]), action.clone())).await;

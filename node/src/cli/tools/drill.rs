@@ -100,10 +100,7 @@ impl Drill {
     }
 
     fn listener(&self) -> Listener {
-        match self.json {
-            true => |line| _ = writeln!(io::stderr(), "{line}"),
-            false => |line| _ = print::line(line),
-        }
+        if self.json { |line| _ = writeln!(io::stderr(), "{line}") } else { |line| _ = print::line(line) }
     }
 
     fn chosen(&self) -> Result<Vec<&'static drill::Drill>> {
@@ -130,8 +127,9 @@ impl Drill {
             |path: &PathBuf| path.canonicalize().with_context(|| format!("cannot find {}", path.display()));
         let older_program = self.from.as_ref().map(find).transpose()?;
         let seed = self.seed.unwrap_or_else(|| uuid::Uuid::new_v4().as_fields().0.into());
-        let (program, settings, listener) =
-            (std::env::current_exe()?, self.settings.clone(), self.listener());
+        let program = std::env::current_exe()?;
+        let settings = self.settings.clone();
+        let listener = self.listener();
         let options = Options {
             program,
             older_program,
@@ -141,7 +139,8 @@ impl Drill {
             settings,
             listener,
         };
-        let (mut signals, mut reports) = (StopSignals::listen()?, Vec::new());
+        let mut signals = StopSignals::listen()?;
+        let mut reports = Vec::new();
         for drill in drills {
             let gap = if reports.is_empty() { "" } else { "\n" };
             listener(&format_args!("{gap}{}, seed {seed}: {}\n", drill.name, drill.summary));
@@ -160,7 +159,9 @@ impl Drill {
         if !self.yes {
             confirm(&live, config)?;
         }
-        let (mut signals, mut stopped, listener) = (StopSignals::listen()?, None, self.listener());
+        let mut signals = StopSignals::listen()?;
+        let mut stopped = None;
+        let listener = self.listener();
         let report = live.run(listener, async { stopped = Some(signals.next().await) }).await;
         if let Some(signal) = stopped {
             return Ok(Err(exit_code(128 + signal.as_raw())));

@@ -64,8 +64,11 @@ impl Records {
         }
         dir.parent().map_or(Ok(()), |parent| File::open(parent)?.sync_all())?;
 
-        let (syncs, purges, head) = (mpsc::channel(), mpsc::channel(), Arc::new(Mutex::new(head)));
-        let (syncer, purged) = (Syncer { db: db.clone(), file, head: head.clone(), mark }, db.clone());
+        let syncs = mpsc::channel();
+        let purges = mpsc::channel();
+        let head = Arc::new(Mutex::new(head));
+        let syncer = Syncer { db: db.clone(), file, head: head.clone(), mark };
+        let purged = db.clone();
         std::thread::Builder::new().name("log-sync".into()).spawn(move || syncer.serve(&syncs.1))?;
         std::thread::Builder::new().name("log-purge".into()).spawn(move || purge(&purged, &purges.1))?;
         Ok(Self { db, head, syncs: syncs.0, purges: purges.0 })
@@ -73,7 +76,8 @@ impl Records {
 
     pub(super) fn write(&self, edit: Edit) -> io::Result<()> {
         let mut current = lock(&self.head);
-        let (mut head, mut batch) = (current.clone(), sled::Batch::default());
+        let mut head = current.clone();
+        let mut batch = sled::Batch::default();
         head.writes += 1;
         match edit {
             Edit::Append(records) => {
@@ -113,7 +117,8 @@ impl Records {
     }
 
     pub(super) fn read(&self, range: Range<u64>, max_bytes: usize) -> io::Result<Vec<Record>> {
-        let (mut records, mut bytes) = (Vec::<Record>::new(), 0);
+        let mut records = Vec::<Record>::new();
+        let mut bytes = 0;
         for item in self.db.range(key(range.start, 0)..key(range.end.max(range.start), 0)) {
             let (key, chunk) = item.map_err(plain)?;
             match records.last_mut() {

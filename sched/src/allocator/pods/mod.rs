@@ -51,10 +51,13 @@ impl PodState {
         if tickets.is_empty() {
             return Self::default();
         }
-        let (hosts, budgets, nobody) = (ledger.hosts().clone(), ledger.budgets().clone(), Arc::default());
+        let hosts = ledger.hosts().clone();
+        let budgets = ledger.budgets().clone();
+        let nobody = Arc::default();
         let foreign =
             ledger.strangers().map(|(pod, node)| allocation(graph, (JobId(0), &nobody), &pod.info, node));
-        let (pods, overcommitted) = (foreign.collect(), ledger.overcommitted().collect());
+        let pods = foreign.collect();
+        let overcommitted = ledger.overcommitted().collect();
         let mut pod_state = Self { hosts, budgets, pods, rivals: Vec::new(), overcommitted };
         let preemptors =
             tickets.iter().filter_map(|queued| queued.spec.gang()).filter(|gang| gang.may_preempt);
@@ -66,7 +69,8 @@ impl PodState {
                 pod_state.pods.extend(node.map(|node| allocation(graph, (job.id, &job.spec), traits, node)));
             }
             if job.state == State::Completing || (job.state == State::Running && Some(gang.priority) < top) {
-                let (priority, pods) = (gang.priority, first..pod_state.pods.len());
+                let priority = gang.priority;
+                let pods = first..pod_state.pods.len();
                 pod_state.rivals.extend(ledger.holder(job).map(|holder| PodVictim {
                     holder,
                     priority,
@@ -85,7 +89,9 @@ impl PodState {
         decisions: &mut Decisions,
         most: usize,
     ) {
-        let (mut trials, mut resources, mut last) = (0, 0, None::<(&QueuedJob, PendingReason)>);
+        let mut trials = 0;
+        let mut resources = 0;
+        let mut last = None::<(&QueuedJob, PendingReason)>;
         for (queued, gang) in tickets.iter().filter_map(|queued| Some((queued, queued.spec.gang()?))) {
             if resources >= most || trials == TRIALS_PER_PASS || decisions.preemption.is_some() {
                 return;
@@ -130,7 +136,8 @@ impl PodState {
         let size = Amounts::of(state.graph(), &grant.resources);
         state.limit(queued, &size).map_or(Ok(()), Err)?;
         state.grant(queued, &grant.resources, &size);
-        let (job, seats) = ((queued.attempt.job, &queued.spec), gang.pods.iter().zip(&grant.task_slots));
+        let job = (queued.attempt.job, &queued.spec);
+        let seats = gang.pods.iter().zip(&grant.task_slots);
         self.pods.extend(seats.map(|(pod, seat)| allocation(state.graph(), job, &pod.info, seat.node)));
         Ok(grant)
     }

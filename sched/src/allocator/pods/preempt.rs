@@ -38,11 +38,14 @@ type Outcome<'a> = (Vec<&'a PodVictim>, Found);
 
 /// A lone pod can compare nodes.
 fn best_node<'a>(search: &mut Search<'a>, candidates: &[&'a PodVictim]) -> Option<Outcome<'a>> {
-    let (pod_state, mut by_node) = (search.pod_state, BTreeMap::<_, Vec<_>>::new());
+    let pod_state = search.pod_state;
+    let mut by_node = BTreeMap::<_, Vec<_>>::new();
     for &victim in candidates {
         let nodes =
             pod_state.pods[victim.pods.clone()].iter().flat_map(|pod| &pod.sites).map(|site| site.node);
-        BTreeSet::from_iter(nodes).into_iter().for_each(|node| by_node.entry(node).or_default().push(victim));
+        for node in BTreeSet::from_iter(nodes) {
+            by_node.entry(node).or_default().push(victim);
+        }
     }
     let outcomes = by_node.iter().filter_map(|(node, there)| {
         let position = search.nodes.binary_search_by_key(node, |spot| spot.id).ok()?;
@@ -53,10 +56,14 @@ fn best_node<'a>(search: &mut Search<'a>, candidates: &[&'a PodVictim]) -> Optio
 
 /// Takes every candidate away, and puts back each that still lets the job fit. They come most important first.
 fn trial<'a>(search: &mut Search<'a>, candidates: &[&'a PodVictim], among: Among<'_>) -> Option<Outcome<'a>> {
-    candidates.iter().for_each(|victim| search.set_present(victim, false));
+    for victim in candidates.iter() {
+        search.set_present(victim, false);
+    }
     let first = if let Among::Any = among { search.place().ok() } else { search.run(among, 0, None) };
     let Some(mut found) = first else {
-        candidates.iter().for_each(|victim| search.set_present(victim, true));
+        for victim in candidates.iter() {
+            search.set_present(victim, true);
+        }
         return None;
     };
     let mut ranked = Vec::from_iter(violations(search.pod_state, candidates).zip(candidates.iter().copied()));
@@ -77,7 +84,9 @@ fn trial<'a>(search: &mut Search<'a>, candidates: &[&'a PodVictim], among: Among
     }
     // A site's own plugin may mind a job that seemed beside the point.
     let found = stay(search, &found);
-    victims.iter().for_each(|victim| search.set_present(victim, true));
+    for victim in victims.iter() {
+        search.set_present(victim, true);
+    }
     Some((victims, found?))
 }
 

@@ -82,11 +82,14 @@ impl<'a> Search<'a> {
         queued: &'a QueuedJob,
         gang: &'a Gang,
     ) -> Self {
-        let (graph, mut classes, mut known) = (&**state.graph(), Vec::new(), HashMap::new());
+        let graph = &**state.graph();
+        let mut classes = Vec::new();
+        let mut known = HashMap::new();
         let mut class_of = |pod: &'a Pod| {
             *known.entry((&pod.info, &pod.constraints)).or_insert_with(|| {
-                let (traits, demands, hosts) =
-                    (pod.info.clone(), pod.constraints.clone(), pod_state.hosts.clone());
+                let traits = pod.info.clone();
+                let demands = pod.constraints.clone();
+                let hosts = pod_state.hosts.clone();
                 let mut job = Allocation::new(queued.attempt.job, queued.spec.clone(), Vec::new());
                 job.pod_to_place = Some(Arc::new(PodToPlace { info: traits, constraints: demands, hosts }));
                 let (needs, unknown) = graph.pod_amounts(&pod.info.requests);
@@ -101,7 +104,8 @@ impl<'a> Search<'a> {
         };
         let mut order: Vec<_> = gang.pods.iter().map(&mut class_of).enumerate().collect();
         order.sort_by_cached_key(|&(_, class)| (classes[class].ease(graph), class));
-        let (nodes, machine) = (spots(state, pod_state, queued), state.machine.clone());
+        let nodes = spots(state, pod_state, queued);
+        let machine = state.machine.clone();
         Self { state, pod_state, queued, gang, nodes, machine, classes, order, looks: 0 }
     }
 
@@ -120,7 +124,8 @@ impl<'a> Search<'a> {
             .iter()
             .find_map(|pod| pod.constraints.near.first())
             .filter(|_| self.order.len() > 1)?;
-        let (mut domains, most) = (BTreeMap::<_, Vec<_>>::new(), self.looks + STARTING_OVER);
+        let mut domains = BTreeMap::<_, Vec<_>>::new();
+        let most = self.looks + STARTING_OVER;
         for (position, spot) in self.nodes.iter().enumerate() {
             domains.entry(spot.host.labels.get(&peers.topology)).or_default().push(position);
         }
@@ -136,7 +141,9 @@ impl<'a> Search<'a> {
         effort: usize,
         mut reason: Option<&mut String>,
     ) -> Option<Found> {
-        let (mut found, mut from, mut most) = (Found::new(), 0, None);
+        let mut found = Found::new();
+        let mut from = 0;
+        let mut most = None;
         while let Some(&(_, class)) = self.order.get(found.len()) {
             if let Some((position, resources)) = self.next_node(class, among, found.len(), from) {
                 self.seat(class, position, &resources);
@@ -146,7 +153,9 @@ impl<'a> Search<'a> {
                 from = if is_alike && !self.classes[class].pod.minds_others() { position } else { 0 };
                 continue;
             }
-            reason.take().into_iter().for_each(|reason| *reason = self.explain(found.len()));
+            if let Some(reason) = reason.take() {
+                *reason = self.explain(found.len());
+            }
             let is_hopeless = self.classes.len() == 1 && !self.classes[0].pod.minds_others();
             if is_hopeless || self.looks >= *most.get_or_insert(self.looks + effort) {
                 break;
@@ -155,7 +164,9 @@ impl<'a> Search<'a> {
             self.unseat(&resources);
             from = position + 1;
         }
-        found.iter().rev().for_each(|(_, resources)| self.unseat(resources));
+        for (_, resources) in found.iter().rev() {
+            self.unseat(resources);
+        }
         (found.len() == self.order.len()).then_some(found)
     }
 
@@ -186,7 +197,8 @@ impl<'a> Search<'a> {
     }
 
     fn fit(&mut self, class: usize, position: usize) -> Result<Vec<ResourceUnits>, Mismatch<'a>> {
-        let (&Spot { id, host, bar }, graph) = (&self.nodes[position], self.state.graph());
+        let &Spot { id, host, bar } = &self.nodes[position];
+        let graph = self.state.graph();
         let Class { pod: Pod { constraints: demands, .. }, ref needs, unknown, .. } = self.classes[class];
         let unselected = || {
             (!demands.selects(|| graph[id].name(), host))
@@ -219,8 +231,10 @@ impl<'a> Search<'a> {
 
     fn rack_ssd(&self, node: VertexId, bytes: u64) -> Option<Vec<ResourceUnits>> {
         let graph = self.state.graph();
-        let (kind, rack) = (graph.kind("ssd")?, graph.rack_of(node)?);
-        let (mut wanted, mut resources) = (bytes.div_ceil(graph.step_bytes(kind)?), Vec::new());
+        let kind = graph.kind("ssd")?;
+        let rack = graph.rack_of(node)?;
+        let mut wanted = bytes.div_ceil(graph.step_bytes(kind)?);
+        let mut resources = Vec::new();
         for &vertex in graph
             .children(rack)
             .iter()
@@ -235,25 +249,33 @@ impl<'a> Search<'a> {
     }
 
     fn seat(&mut self, class: usize, position: usize, resources: &[ResourceUnits]) {
-        let (job, traits) = ((self.queued.attempt.job, &self.queued.spec), &self.classes[class].pod.info);
+        let job = (self.queued.attempt.job, &self.queued.spec);
+        let traits = &self.classes[class].pod.info;
         let pick = allocation(self.state.graph(), job, traits, self.nodes[position].id);
-        self.classes.iter_mut().for_each(|class| class.runner.push(pick.clone()));
+        for class in self.classes.iter_mut() {
+            class.runner.push(pick.clone());
+        }
         self.machine.book(resources, self.state.interval(self.queued));
     }
 
     fn unseat(&mut self, resources: &[ResourceUnits]) {
-        self.classes.iter_mut().for_each(|class| class.runner.pop());
+        for class in self.classes.iter_mut() {
+            class.runner.pop();
+        }
         self.machine.release(resources, self.state.interval(self.queued));
     }
 
     /// Takes a job away, or puts it back.
     pub(super) fn set_present(&mut self, PodVictim { holder, pods, .. }: &PodVictim, present: bool) {
-        match present {
-            true => self.machine.book(&holder.resources, holder.interval),
-            false => self.machine.release(&holder.resources, holder.interval),
+        if present {
+            self.machine.book(&holder.resources, holder.interval)
+        } else {
+            self.machine.release(&holder.resources, holder.interval)
         }
         for class in &mut self.classes {
-            pods.clone().for_each(|position| class.runner.set_present(position, present));
+            for position in pods.clone() {
+                class.runner.set_present(position, present);
+            }
         }
     }
 
@@ -274,8 +296,9 @@ impl<'a> Search<'a> {
 
     /// Counts the nodes that each cause keeps from the pod whose turn it is.
     fn explain(&mut self, turn: usize) -> String {
-        let ((pod, class), graph, mut causes) =
-            (self.order[turn], self.state.graph(), BTreeMap::<_, usize>::new());
+        let (pod, class) = self.order[turn];
+        let graph = self.state.graph();
+        let mut causes = BTreeMap::<_, usize>::new();
         for position in 0..self.nodes.len() {
             let cause = match self.fit(class, position) {
                 Ok(_) => "already ruled out".to_owned(),
@@ -310,8 +333,8 @@ impl<'a> Search<'a> {
 impl Class<'_> {
     /// Less goes first: those that need no other pod, those that only some nodes suit, and the large.
     fn ease(&self, graph: &Graph) -> (bool, bool, Reverse<u128>) {
-        let (Pod { info: traits, constraints: demands, .. }, totals) =
-            (self.pod, graph.totals(VertexId::ROOT));
+        let Pod { info: traits, constraints: demands, .. } = self.pod;
+        let totals = graph.totals(VertexId::ROOT);
         let share = |(kind, need): (ResourceType, u64)| {
             (u128::from(need) << 32) / u128::from(totals[kind.index()].max(1))
         };
@@ -328,9 +351,12 @@ fn spots<'a>(
     let barring = state.windows.all.iter().filter(|window| window.bars(*user, FROM_NOW_ON));
     let reserved = BTreeSet::from_iter(barring.flat_map(|window| &window.nodes).map(|units| units.vertex));
     let allowed = state.queues.nodes(state.graph(), &spec.queue).map(BTreeSet::from_iter);
-    let bar = |id| match allowed.as_ref().is_some_and(|allowed| !allowed.contains(id)) {
-        true => Some("outside its queue"),
-        false => reserved.contains(id).then_some("reserved"),
+    let bar = |id| {
+        if allowed.as_ref().is_some_and(|allowed| !allowed.contains(id)) {
+            Some("outside its queue")
+        } else {
+            reserved.contains(id).then_some("reserved")
+        }
     };
     pod_state.hosts.iter().map(|(id, host)| Spot { id: *id, host, bar: bar(id) }).collect()
 }

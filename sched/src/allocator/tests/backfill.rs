@@ -69,7 +69,8 @@ fn endless_small_jobs_do_not_starve_a_wide_one() {
 #[test]
 fn a_planned_end_frees_nothing() {
     let mut world = World::new(uniform(1, 1));
-    let (late, next) = (world.submit(&whole_nodes(1), Some(1)), world.submit(&whole_nodes(1), Some(1)));
+    let late = world.submit(&whole_nodes(1), Some(1));
+    let next = world.submit(&whole_nodes(1), Some(1));
     world.launch();
     world.pass_minutes(10);
     world.launch();
@@ -97,8 +98,8 @@ fn a_cleanup_that_outlasts_the_limit_keeps_the_next_job_waiting() {
 fn the_hundredth_job_with_ssd_starts_with_no_more_work_than_the_first() {
     let mut world = World::new(uniform(2, 4));
     let rounds = (0..100).map(|_| {
-        let (exchanges, job) =
-            (world.local.shards.exchanges, world.submit(&Flags { ssd: 50 * GIB, ..nodes(4) }, None));
+        let exchanges = world.local.shards.exchanges;
+        let job = world.submit(&Flags { ssd: 50 * GIB, ..nodes(4) }, None);
         world.schedule();
         assert_eq!(world.job(job).state, State::Running);
         let work = world.local.shards.exchanges - exchanges;
@@ -145,7 +146,8 @@ fn a_job_that_needs_a_drained_node_blocks_nobody_and_can_be_canceled() {
     for policy in QueuePolicy::ALL {
         let mut world = under(policy, uniform(1, 2));
         world.commit(Command::Drain { nodes: vec!["node1".into()], reason: "fan".into() }).unwrap();
-        let (parked, other) = (world.submit(&nodes(2), None), world.submit(&whole_nodes(1), None));
+        let parked = world.submit(&nodes(2), None);
+        let other = world.submit(&whole_nodes(1), None);
         world.schedule();
         assert_eq!(world.standings(&[parked, other]), [&*PendingReason::Unavailable.to_string(), "node0"]);
         world.control(parked, JobAction::Cancel).unwrap();
@@ -263,7 +265,8 @@ fn a_more_urgent_job_takes_the_promise_and_the_displaced_one_gets_a_new_estimate
         let mut world = under(policy, uniform(1, 1));
         // `fcfs` and `easy` may have no promise to show, but never an old one.
         let expect = |world: &mut World, job, at| {
-            let (at, reservation) = (Some(minute(at)), promised(world, job));
+            let at = Some(minute(at));
+            let reservation = promised(world, job);
             assert!(
                 reservation == at || (reservation.is_none() && policy != QueuePolicy::Conservative),
                 "{policy}"
@@ -366,7 +369,9 @@ fn play(
     workload: Vec<(Flags, u64, u64, u64)>,
     mut watch: impl FnMut(&mut World, &[JobId]),
 ) {
-    let (mut jobs, mut runs, mut gap) = (Vec::new(), Vec::new(), 0u64);
+    let mut jobs = Vec::new();
+    let mut runs = Vec::new();
+    let mut gap = 0u64;
     let mut arrivals = workload.into_iter().peekable();
     while arrivals.peek().is_some() || world.ledger.active_jobs(None).next().is_some() {
         for (&job, &run) in jobs.iter().zip(&runs) {

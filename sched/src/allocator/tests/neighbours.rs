@@ -48,9 +48,13 @@ fn starts_among_small_jobs(world: &mut World, small: &str, large: (&Flags, &str)
         world.pass_minutes(3);
         end_overdue(world, &jobs);
     };
-    (0..3).for_each(|_| submit_small(world));
+    for _ in 0..3 {
+        submit_small(world);
+    }
     let large = submit_as(world, 1, large.0, large.1);
-    (0..8).for_each(|_| submit_small(world));
+    for _ in 0..8 {
+        submit_small(world);
+    }
     world.job(large).started.is_some()
 }
 

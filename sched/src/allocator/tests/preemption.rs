@@ -123,9 +123,11 @@ fn a_victims_late_timer_and_exit_leave_its_next_run_on_the_same_node_alone() {
     let mut world = preempting(uniform(1, 1));
     let victim = world.submit_with(&whole_nodes(1), None, |spec| spec.requeue = true);
     world.launch();
-    let (first, preemptor) = (world.job(victim).attempt(), start(&mut world, &whole_nodes(1), 20));
+    let first = world.job(victim).attempt();
+    let preemptor = start(&mut world, &whole_nodes(1), 20);
     world.end(preemptor);
-    let (second, reports) = (world.job(victim).attempt(), world.log.clone());
+    let second = world.job(victim).attempt();
+    let reports = world.log.clone();
     assert_eq!(second.number, 2);
 
     world.tell("node0", Input::Abort(first, crate::job::Abort::new(Outcome::Timeout, "too long")));
@@ -144,7 +146,8 @@ fn a_victims_late_timer_and_exit_leave_its_next_run_on_the_same_node_alone() {
 fn canceling_a_preemptor_frees_what_was_kept_for_it() {
     let mut world = preempting(uniform(1, 2));
     let (victim, _) = (start(&mut world, &whole_nodes(1), 10), start(&mut world, &whole_nodes(1), 10));
-    let (preemptor, next) = (urgent(&mut world, &whole_nodes(2), 20), urgent(&mut world, &whole_nodes(1), 5));
+    let preemptor = urgent(&mut world, &whole_nodes(2), 20);
+    let next = urgent(&mut world, &whole_nodes(1), 5);
     launch_but(&mut world, victim);
     world.control(preemptor, JobAction::Cancel).unwrap();
     launch_but(&mut world, victim);
@@ -179,9 +182,9 @@ fn a_job_on_another_node_is_evicted_for_its_ssd() {
 #[test]
 fn a_job_that_is_only_in_the_way_of_an_avoid_is_evicted() {
     let mut world = preempting(uniform(1, 1));
-    ["", "label=noisy"].into_iter().for_each(|text| {
+    for text in ["", "label=noisy"] {
         _ = world.submit_with(&cores(1), None, |spec| spec.placement_rules = placement_rules(text))
-    });
+    }
     world.launch();
     let preemptor = world.submit_with(&cores(1), None, |spec| {
         (spec.urgency, spec.placement_rules) = (20, placement_rules("avoid=noisy"))
@@ -235,9 +238,9 @@ fn a_guarantee_is_restored_under_a_parents_maximum_though_nodes_are_idle() {
 fn a_queue_far_past_its_guarantee_of_cores_is_not_saved_by_one_of_memory() {
     let mut world = preempting(uniform(1, 2));
     world.edit_queue("a", "guaranteed=core=4,memory=16G").unwrap();
-    (0..2).for_each(|_| {
+    for _ in 0..2 {
         _ = world.submit_with(&Flags { memory: GIB, ..cores(4) }, None, |spec| spec.queue = "a".into())
-    });
+    }
     world.launch();
     let jobs = [(); 2].map(|()| start(&mut world, &cores(4), 20));
     assert_eq!(jobs.map(|job| world.job(job).state), [State::Running, State::Pending]);
@@ -280,10 +283,13 @@ fn the_end_of_an_overcommit_reopens_its_node_to_trials() {
 
 /// Whether a job fits once some holders are gone, by plain recomputation.
 fn fits_without(world: &World, spec: &Arc<Spec>, gone: &[Attempt]) -> bool {
-    let (graph, mut machine) = (&world.graph, world.ledger.resource_state().unwrap().clone());
+    let graph = &world.graph;
+    let mut machine = world.ledger.resource_state().unwrap().clone();
     let (gone, left): (Vec<AllocatedJob>, _) =
         world.ledger.holders().partition(|own| gone.contains(&own.queued.attempt));
-    gone.iter().for_each(|own| machine.release(&own.resources, own.interval));
+    for own in gone.iter() {
+        machine.release(&own.resources, own.interval);
+    }
     let allocation = |spec: &Arc<Spec>, resources: &[_]| {
         let sites = graph.nodes_of(resources.iter().copied()).into_iter().map(|node| Site::of(graph, node));
         Allocation::new(JobId(0), spec.clone(), sites.collect())

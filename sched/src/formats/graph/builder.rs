@@ -144,7 +144,8 @@ impl GraphBuilder {
         let mut stack: Vec<_> = root.map(|root| (root, None, 0)).into_iter().collect();
         while let Some((index, parent, depth)) = stack.pop() {
             let piece = &pieces[index];
-            let (role, alias) = (roles[piece.first as usize], &self.span(piece).info.alias);
+            let role = roles[piece.first as usize];
+            let alias = &self.span(piece).info.alias;
             if depth == MAX_DEPTH {
                 return Err(self.flaw(piece, &format!("is more than {MAX_DEPTH} levels deep")));
             }

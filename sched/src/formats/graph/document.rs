@@ -9,7 +9,10 @@ use crate::text::ParseError;
 pub(super) fn read(source: Source<'_>, options: &ReadOptions) -> Result<Inventory, ParseError> {
     let json = &mut Json::new(source);
     let wants = |format| options.format.is_none_or(|asked| asked == format);
-    let (mut graph, mut execution, mut version, mut inner) = (None, None, None, None);
+    let mut graph = None;
+    let mut execution = None;
+    let mut version = None;
+    let mut inner = None;
     let mut document = json.object()?;
     while json.key()? {
         match json.token() {

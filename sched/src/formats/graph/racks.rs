@@ -80,7 +80,8 @@ impl Uniform {
             0 => String::new(),
             _ => format!("{stem}[0-{}]", count - 1),
         };
-        let (memory, ssd) = (memory.div_ceil(MIB), ssd.div_ceil(MIB));
+        let memory = memory.div_ceil(MIB);
+        let ssd = ssd.div_ceil(MIB);
         let head = match racks {
             0 => "[[nodes]]".to_owned(),
             _ => format!("[[rack]]\nname = \"{}\"\nssd = \"{ssd}M\"\n\n[[rack.nodes]]", names("rack", racks)),

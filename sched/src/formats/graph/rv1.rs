@@ -55,7 +55,8 @@ impl Ids {
         let mut named = BTreeMap::new();
         json.object()?;
         while json.key()? {
-            let (name, ids) = (json.text().to_owned(), Self::read(json)?);
+            let name = json.text().to_owned();
+            let ids = Self::read(json)?;
             if name.len() > MAX_NAME {
                 return Err(ids.at.mistake(format!("a type or a property may have {MAX_NAME} characters")));
             }
@@ -75,7 +76,8 @@ impl Ids {
 
 impl Entry {
     fn read(json: &mut Json<'_>) -> Result<Self, ParseError> {
-        let (mut ranks, mut children) = (None, None);
+        let mut ranks = None;
+        let mut children = None;
         let mut object = json.object()?;
         while json.key()? {
             match json.token() {
@@ -127,13 +129,15 @@ impl Execution {
         let branch = |kind: &'static str| NewVertex { kind: kind.into(), size: 1, ..NewVertex::default() };
         inventory.push(None, NewVertex { rank: -1, ..branch("cluster") })?;
         for ((&(rank, entry), name), properties) in ranks.iter().zip(names).zip(tags) {
-            let (rank, id) = (rank as i64, host_number(&name).unwrap_or(-1));
+            let rank = rank as i64;
+            let id = host_number(&name).unwrap_or(-1);
             let node = NewVertex { name: Some(name.into()), id, rank, properties, ..branch("node") };
             let node =
                 inventory.push(Some(VertexId::ROOT), node).map_err(|why| entry.ranks.at.mistake(why))?;
             for (kind, ids) in &entry.children {
                 for range in &ids.ranges {
-                    let (id, count) = (*range.start() as i64, (range.end() - range.start() + 1) as u32);
+                    let id = *range.start() as i64;
+                    let count = (range.end() - range.start() + 1) as u32;
                     let first = NewVertex { kind: kind.into(), id, rank, size: 1, ..NewVertex::default() };
                     let pushed = inventory.push_many(Some(node), &first, (kind, true), count, true);
                     pushed.map_err(|why| ids.at.mistake(why))?;
@@ -145,7 +149,8 @@ impl Execution {
 
     /// Every rank in rising order, which is the order of the node list.
     fn ranks(&self) -> Result<Vec<(u64, &Entry)>, ParseError> {
-        let (mut ranks, mut resources) = (Vec::new(), 0);
+        let mut ranks = Vec::new();
+        let mut resources = 0;
         for entry in &self.entries {
             let count = entry.ranks.count();
             if ranks.len() as u64 + count > MAX_RANKS {
@@ -182,7 +187,8 @@ impl Execution {
 
     /// The properties of each of `ranks`.
     fn tags(&self, ranks: &[(u64, &Entry)]) -> Result<Vec<Vec<(String, String)>>, ParseError> {
-        let (mut found, mut count) = (Vec::new(), 0);
+        let mut found = Vec::new();
+        let mut count = 0;
         let position = |id: u64| ranks.partition_point(|(rank, _)| *rank < id);
         for (name, ids) in &self.properties {
             for range in &ids.ranges {
@@ -196,7 +202,9 @@ impl Execution {
         }
         let mut tags = vec![Vec::new(); ranks.len()];
         for (name, positions) in found {
-            tags[positions].iter_mut().for_each(|tags| tags.push((name.clone(), String::new())));
+            for tags in tags[positions].iter_mut() {
+                tags.push((name.clone(), String::new()));
+            }
         }
         Ok(tags)
     }

@@ -39,7 +39,8 @@ pub(super) fn read(text: &str, reading: &ReadOptions) -> Result<Inventory, Parse
 /// Blanks out comments and declarations, keeping every position. Strict XML forbids `--` in a comment
 /// and anything before the declaration, but Fluxion accepts both, and the encoding is already settled.
 fn without_remarks(text: &str) -> String {
-    let (mut plain, mut rest) = (String::with_capacity(text.len()), text);
+    let mut plain = String::with_capacity(text.len());
+    let mut rest = text;
     while let Some(start) = rest.find('<') {
         plain.push_str(&rest[..start]);
         rest = &rest[start..];

@@ -47,7 +47,9 @@ fn read_operator(builder: &mut ConstraintBuilder, name: &str, node: &Node<'_>) -
             ConstraintOp::Ranks(idset::compress_ranges(ranges))
         }
         _ => {
-            values.iter().try_for_each(|value| read_object(builder, value))?;
+            for value in values.iter() {
+                read_object(builder, value)?;
+            }
             // The RFC makes an empty `or` true, like an empty `and`.
             if name == "or" && count > 0 { ConstraintOp::Any(count) } else { ConstraintOp::All(count) }
         }

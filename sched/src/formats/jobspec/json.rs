@@ -25,8 +25,10 @@ pub(super) fn parse_or_yaml(text: &str) -> Result<Node<'_>, SyntaxError> {
 
 /// Reads the string whose opening quote is at `at`, and moves past it.
 pub(super) fn string<'a>(text: &'a str, at: &mut usize) -> Result<Cow<'a, str>, SyntaxError> {
-    let (start, bytes) = (*at, text.as_bytes());
-    let (mut end, mut escaped) = (start + 1, false);
+    let start = *at;
+    let bytes = text.as_bytes();
+    let mut end = start + 1;
+    let mut escaped = false;
     loop {
         match bytes.get(end) {
             Some(b'"') => break,
@@ -115,7 +117,8 @@ impl<'a> Parser<'a> {
         close: u8,
         mut item: impl FnMut(&mut Self) -> Result<T, SyntaxError>,
     ) -> Result<Vec<T>, SyntaxError> {
-        let (open, mut items) = (self.at, Vec::new());
+        let open = self.at;
+        let mut items = Vec::new();
         self.at += 1;
         while self.inside(open)? != close {
             items.push(item(self)?);

@@ -81,13 +81,16 @@ impl JobspecReader {
         if !matches!(version.as_whole(), Some(1..=9999)) {
             return Err(version.expected("version", "a number from 1 to 9999"));
         }
-        let (mut options, mut resources) = (Self::default(), Resources::read(resources.required()?)?);
+        let mut options = Self::default();
+        let mut resources = Resources::read(resources.required()?)?;
         let tasks = tasks.required()?;
         let entries = tasks.list("tasks")?;
         if !(1..=MAX_TASK_ENTRIES).contains(&entries.len()) {
             return Err(tasks.mistake(format!("`tasks` needs between 1 and {MAX_TASK_ENTRIES} entries")));
         }
-        entries.iter().try_for_each(|task| options.task(task, &mut resources))?;
+        for task in entries.iter() {
+            options.task(task, &mut resources)?;
+        }
         options.jobspec.request = resources.request;
         attributes::read(attributes.required()?, &mut options.jobspec, &mut options.caveats)?;
         Ok(options)

@@ -29,7 +29,9 @@ pub(super) fn slot_group(kind: &str) -> Option<Bundle> {
 impl<'t> Resources<'t> {
     pub(super) fn read(list: &'t Node<'t>) -> Result<Self, SyntaxError> {
         let mut resources = Self::default();
-        list.list("resources")?.iter().try_for_each(|node| resources.add(node, None, 1))?;
+        for node in list.list("resources")?.iter() {
+            resources.add(node, None, 1)?;
+        }
         if resources.request.parts.is_empty() {
             return Err(list.mistake("`resources` needs at least one entry"));
         }
@@ -71,7 +73,9 @@ impl<'t> Resources<'t> {
             exclusive: exclusive.given().map(|node| node.boolean("exclusive")).transpose()?,
             ..Part::new(parent, what, count)
         }))?;
-        children.iter().try_for_each(|child| self.add(child, Some(part), instances))?;
+        for child in children.iter() {
+            self.add(child, Some(part), instances)?;
+        }
         self.slots.extend(label.map(|label| (label, part.into()..self.request.parts.len())));
         Ok(())
     }

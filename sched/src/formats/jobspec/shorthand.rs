@@ -92,7 +92,8 @@ impl<'a> Parser<'a> {
         [open, separator, close]: [char; 3],
         mut item: impl FnMut(&mut Self) -> Result<T, SyntaxError>,
     ) -> Result<Vec<T>, SyntaxError> {
-        let (opened, mut items) = (self.at - 1, Vec::new());
+        let opened = self.at - 1;
+        let mut items = Vec::new();
         while !self.eat(close) {
             if self.rest().is_empty() {
                 return Err(SyntaxError::new(opened, format!("`{open}` is never closed")));
@@ -107,9 +108,10 @@ impl<'a> Parser<'a> {
 
     fn list(&mut self, depth: usize) -> Result<Node<'a>, SyntaxError> {
         let at = self.start(depth)?;
-        let vertices = match self.eat('[') {
-            true => self.items(['[', ';', ']'], |parser| parser.vertex(depth + 1))?,
-            false => vec![self.vertex(depth + 1)?],
+        let vertices = if self.eat('[') {
+            self.items(['[', ';', ']'], |parser| parser.vertex(depth + 1))?
+        } else {
+            vec![self.vertex(depth + 1)?]
         };
         if vertices.is_empty() {
             return Err(SyntaxError::new(at, "the brackets need at least one resource"));
@@ -124,9 +126,8 @@ impl<'a> Parser<'a> {
         self.slots += usize::from(needs_label);
         let mut entries = vec![entry("type", at, Value::Quoted(kind)), self.count()?];
         if self.eat('{') {
-            entries.extend(self.items(['{', ',', '}'], |parser| match std::mem::take(&mut needs_label) {
-                true => parser.label(),
-                false => parser.item(depth + 1),
+            entries.extend(self.items(['{', ',', '}'], |parser| {
+                if std::mem::take(&mut needs_label) { parser.label() } else { parser.item(depth + 1) }
             })?);
         }
         if needs_label {
@@ -143,17 +144,20 @@ impl<'a> Parser<'a> {
         if !self.eat('=') {
             return Ok(entry("count", self.at, Value::Plain("1".into())));
         }
-        let (rest, at) = (self.rest(), self.at);
-        let length = match rest.starts_with('[') {
-            true => rest.find(']').ok_or_else(|| self.mistake("`[` is never closed"))? + 1,
-            false => rest.find(['{', '}', '/', ';', ']']).unwrap_or(rest.len()),
+        let rest = self.rest();
+        let at = self.at;
+        let length = if rest.starts_with('[') {
+            rest.find(']').ok_or_else(|| self.mistake("`[` is never closed"))? + 1
+        } else {
+            rest.find(['{', '}', '/', ';', ']']).unwrap_or(rest.len())
         };
         self.at += length;
         Ok(entry("count", at, Value::Quoted(rest[..length].into())))
     }
 
     fn label(&mut self) -> Result<Entry<'a>, SyntaxError> {
-        let (signed, at) = (self.rest().starts_with(['+', '-']), self.at);
+        let signed = self.rest().starts_with(['+', '-']);
+        let at = self.at;
         let label = self.string("the slot's label")?;
         if signed || self.eat(':') {
             return Err(SyntaxError::new(at, "a slot's braces start with its label, as in `slot{name,-x}`"));

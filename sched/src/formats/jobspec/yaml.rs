@@ -99,7 +99,8 @@ impl<'a> Reader<'a> {
     }
 
     fn entries(&mut self, depth: usize) -> Result<Vec<Entry<'a>>, SyntaxError> {
-        let (mut entries, mut merged) = (Vec::new(), Vec::new());
+        let mut entries = Vec::new();
+        let mut merged = Vec::new();
         while let Some(Node { at, value: key }) = self.node(depth)? {
             let mut node = self.node(depth)?.ok_or_else(|| SyntaxError::new(at, "this key has no value"))?;
             // A missing value has no place of its own.

@@ -23,7 +23,8 @@ struct Item {
 impl Drawing {
     /// `usage` has an entry for every vertex.
     pub fn draw(self, graph: &Graph, usage: &[Usage]) -> String {
-        let (sheet, mut out) = (Sheet { graph, usage }, String::new());
+        let sheet = Sheet { graph, usage };
+        let mut out = String::new();
         let root = sheet.branch(VertexId::ROOT);
         match self {
             Self::Tree => {
@@ -47,8 +48,10 @@ struct Sheet<'a> {
 
 impl Sheet<'_> {
     fn branch(&self, id: VertexId) -> Item {
-        let (vertex, usage) = (&self.graph[id], self.usage[id.index()]);
-        let (mut label, kind) = (vertex.name(), self.graph.kind_name(vertex.kind));
+        let vertex = &self.graph[id];
+        let usage = self.usage[id.index()];
+        let mut label = vertex.name();
+        let kind = self.graph.kind_name(vertex.kind);
         let notes = [
             (!label.starts_with(kind), kind),
             (usage.allocated > 0, "in use"),
@@ -63,8 +66,9 @@ impl Sheet<'_> {
     }
 
     fn children(&self, item: &Item) -> Vec<Item> {
-        let (graph, mut leaves, mut branches) =
-            (self.graph, BTreeMap::<ResourceType, Usage>::new(), Vec::new());
+        let graph = self.graph;
+        let mut leaves = BTreeMap::<ResourceType, Usage>::new();
+        let mut branches = Vec::new();
         for &child in item.branch.map_or(&[][..], |branch| graph.children(branch)) {
             match graph[child].sharing {
                 Sharing::Branch => branches.push(self.branch(child)),

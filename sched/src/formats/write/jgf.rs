@@ -20,9 +20,12 @@ pub(super) fn document(
 ) -> Value {
     let exclusive: BTreeSet<VertexId> =
         entries.iter().filter(|entry| shorthand && entry.units != 0).map(|entry| entry.vertex).collect();
-    let (mut nodes, mut edges, mut shortened) = (Vec::new(), Vec::new(), false);
+    let mut nodes = Vec::new();
+    let mut edges = Vec::new();
+    let mut shortened = false;
     for &entry in entries {
-        let (vertex, parent) = (&view.graph[entry.vertex], view.parent(entry.vertex));
+        let vertex = &view.graph[entry.vertex];
+        let parent = view.parent(entry.vertex);
         if parent.is_some_and(|parent| exclusive.contains(&parent)) {
             shortened = true;
             continue;
@@ -52,7 +55,8 @@ pub(super) fn document(
 
 /// Leaves out what a reader would assume.
 fn metadata(graph: &Graph, entry: ResourceUnits, member: u32, subsystem: &str) -> Value {
-    let (vertex, kind) = (&graph[entry.vertex], graph[entry.vertex].kind);
+    let vertex = &graph[entry.vertex];
+    let kind = graph[entry.vertex].kind;
     let mut paths = json!({ subsystem: graph.member_path(entry.vertex, member) });
     if let Some(path) = graph.alias(entry.vertex) {
         paths["containment"] = path.into();

@@ -158,7 +158,8 @@ impl Writer {
         out: &mut impl Write,
     ) -> io::Result<()> {
         self.order(view, resources);
-        let (graph, entries) = (view.graph, &self.entries);
+        let graph = view.graph;
+        let entries = &self.entries;
         let jgf = |shorthand| jgf::document(view, entries, self.subsystem(), shorthand);
         let value = match self.format {
             _ if entries.is_empty() => return Ok(()),

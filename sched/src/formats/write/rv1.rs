@@ -20,7 +20,8 @@ impl Execution {
     pub(super) fn of(graph: &Graph, entries: &[ResourceUnits]) -> Option<Self> {
         let mut hosts = BTreeMap::<(i64, VertexId), BTreeMap<&str, BTreeSet<u64>>>::new();
         for entry in entries {
-            let (vertex, kind) = (&graph[entry.vertex], graph.kind_name(graph[entry.vertex].kind));
+            let vertex = &graph[entry.vertex];
+            let kind = graph.kind_name(graph[entry.vertex].kind);
             if let Some(host) = graph.link(entry.vertex).host.filter(|_| ["core", "gpu"].contains(&kind)) {
                 let ids = vertex
                     .members(entry.units.max(1))
@@ -28,8 +29,8 @@ impl Execution {
                 hosts.entry((graph[host].rank, host)).or_default().entry(kind).or_default().extend(ids);
             }
         }
-        let (mut alike, mut properties) =
-            (BTreeMap::<_, Vec<i64>>::new(), BTreeMap::<String, Vec<i64>>::new());
+        let mut alike = BTreeMap::<_, Vec<i64>>::new();
+        let mut properties = BTreeMap::<String, Vec<i64>>::new();
         for (&(rank, host), children) in &hosts {
             let children: BTreeMap<_, _> =
                 children.iter().map(|(kind, ids)| (*kind, idset::compress(ids.iter().copied()))).collect();

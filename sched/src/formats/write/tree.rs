@@ -43,8 +43,10 @@ impl Lines {
         self.0.resize_with(graph.kinds().len(), Recent::default);
         let mut rest = entries;
         while let Some(&entry) = if pretty { rest.split_off_last() } else { rest.split_off_first() } {
-            let (vertex, depth) = (&graph[entry.vertex], view.depth(entry.vertex));
-            let ((stem, first), recent) = (vertex.name_parts(0), &mut self.0[vertex.kind.index()]);
+            let vertex = &graph[entry.vertex];
+            let depth = view.depth(entry.vertex);
+            let (stem, first) = vertex.name_parts(0);
+            let recent = &mut self.0[vertex.kind.index()];
             let is_pool = vertex.sharing == Sharing::Pool;
             let amount = if is_pool { entry.units } else { vertex.size };
             let style = Style { depth, amount, is_pool, exclusive: entry.units != 0 };
@@ -70,9 +72,10 @@ impl Recent {
         self.head.resize(self.head.len() + 3 * style.depth, b'-');
         self.head.extend_from_slice(self.stem.as_bytes());
         self.tail.clear();
-        match style.is_pool {
-            true => writeln!(self.tail, "[{}:{mode}]", super::member_amount(graph, entry)),
-            false => writeln!(self.tail, "[{}:{mode}]", style.amount),
+        if style.is_pool {
+            writeln!(self.tail, "[{}:{mode}]", super::member_amount(graph, entry))
+        } else {
+            writeln!(self.tail, "[{}:{mode}]", style.amount)
         }
     }
 

@@ -30,12 +30,13 @@ impl Ledger {
             return;
         };
         let Some(node) = graph.node(&foreign_pod.node) else { return };
-        let (mut amounts, granted) =
-            (graph.pod_amounts(&foreign_pod.info.requests).0, self.granted_pod(uid, node));
+        let mut amounts = graph.pod_amounts(&foreign_pod.info.requests).0;
+        let granted = self.granted_pod(uid, node);
         granted.inspect(|pod| amounts.subtract(&graph.pod_amounts(&pod.info.requests).0));
-        match granted.is_some() && amounts.is_empty() {
-            true => self.remove_foreign(uid),
-            false => self.set_foreign(uid, Foreign { node, is_static: foreign_pod.is_static, amounts }),
+        if granted.is_some() && amounts.is_empty() {
+            self.remove_foreign(uid)
+        } else {
+            self.set_foreign(uid, Foreign { node, is_static: foreign_pod.is_static, amounts })
         }
     }
 

@@ -18,12 +18,14 @@ impl Ledger {
         if uids.iter().any(|uid| self.kubernetes.owners.contains_key(*uid)) {
             return Ok(());
         }
-        let (graph, mut size) = (self.graph()?, Amounts::default());
+        let graph = self.graph()?;
+        let mut size = Amounts::default();
         for pod in &gang.pods {
             size.add(&graph.pod_amounts(&pod.info.requests).0);
             size.add(&graph.pod_amounts(&[("ssd".into(), pod.constraints.ssd)].into()).0);
         }
-        let (lead, queue) = (JobKind::Pods(Arc::new(gang.clone())), queue.unwrap_or_default().to_owned());
+        let lead = JobKind::Pods(Arc::new(gang.clone()));
+        let queue = queue.unwrap_or_default().to_owned();
         let mut spec = Spec { name, queue, size, kind: lead, urgency: Spec::URGENCY, ..Spec::default() };
         self.queues.fill_in(&mut spec)?;
         let mut draft = self.draft(user, &Arc::new(spec), &Conditions::default())?;
@@ -71,9 +73,10 @@ impl Ledger {
         let granted = members.iter().map(|(node, member)| (node, Ok(member.resources.clone())));
         let is_exact =
             wanted.iter().map(|(node, amounts)| (node, graph.pod_holds(*node, amounts))).eq(granted);
-        match is_exact && grant.task_slots.len() == gang.pods.len() {
-            true => Ok(()),
-            false => Err("it does not give each pod what it needs".into()),
+        if is_exact && grant.task_slots.len() == gang.pods.len() {
+            Ok(())
+        } else {
+            Err("it does not give each pod what it needs".into())
         }
     }
 
@@ -105,7 +108,8 @@ impl Ledger {
     /// What belongs to no node goes with the last pod.
     pub(super) fn release_pod(&mut self, id: JobId, position: usize, outcome: PodOutcome) {
         let (Ok(graph), Some(job)) = (self.graph().cloned(), self.active.get(&id)) else { return };
-        let (attempt, spec) = (job.attempt(), job.spec.clone());
+        let attempt = job.attempt();
+        let spec = job.spec.clone();
         let (Some(gang), Some(seating)) = (spec.gang(), self.kubernetes.seatings.get_mut(&id)) else {
             return;
         };
@@ -113,7 +117,8 @@ impl Ledger {
         else {
             return;
         };
-        let (is_last, is_last_there) = (seating.iter().all(Option::is_none), !seating.contains(&Some(node)));
+        let is_last = seating.iter().all(Option::is_none);
+        let is_last_there = !seating.contains(&Some(node));
         self.kubernetes.owners.remove(&pod.uid);
         self.record_fate(id, pod, outcome, is_last);
         if is_last_there {
@@ -121,7 +126,8 @@ impl Ledger {
         } else if let Some(run) = self.run(attempt)
             && let Some(member) = run.nodes.get_mut(&node)
         {
-            let (rest, interval) = (without(&graph, node, &member.resources, pod), run.interval);
+            let rest = without(&graph, node, &member.resources, pod);
+            let interval = run.interval;
             let before = std::mem::replace(&mut member.resources, rest.clone());
             self.release(before, interval);
             self.change(Change::Booked(rest, interval));
@@ -145,11 +151,12 @@ impl Ledger {
         if matches!(fate, PodOutcome::Succeeded | PodOutcome::Failed) {
             job.exit_code = job.exit_code.max(Some((fate == PodOutcome::Failed).into()));
         }
-        let (attempt, outcome) =
-            (job.attempt(), if job.exit_code == Some(1) { Outcome::Failed } else { outcome });
-        match is_last && job.outcome.is_none() {
-            true => self.set_outcome(attempt, outcome, (fate != PodOutcome::Succeeded).then_some(text)),
-            false => self.note(id, text),
+        let attempt = job.attempt();
+        let outcome = if job.exit_code == Some(1) { Outcome::Failed } else { outcome };
+        if is_last && job.outcome.is_none() {
+            self.set_outcome(attempt, outcome, (fate != PodOutcome::Succeeded).then_some(text))
+        } else {
+            self.note(id, text)
         }
     }
 

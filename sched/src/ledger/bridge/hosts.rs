@@ -16,11 +16,13 @@ impl Ledger {
             PodChange::Host(name, host) => Some((name, (position, host))),
             _ => None,
         });
-        let (named, mut refused) = (BTreeMap::from_iter(named), Vec::new());
+        let named = BTreeMap::from_iter(named);
+        let mut refused = Vec::new();
         if named.is_empty() && self.kubernetes.territory.misfits.is_empty() {
             return refused;
         }
-        let (mut survey, mut added) = (NodeEdits::new(&graph, rack_ssd), Vec::new());
+        let mut survey = NodeEdits::new(&graph, rack_ssd);
+        let mut added = Vec::new();
         for (name, &(position, host)) in &named {
             match (graph.node(name).filter(|&node| self.host(node).is_some()), host) {
                 (Some(node), Some(host)) => {
@@ -82,13 +84,15 @@ impl Ledger {
                 .values_mut()
                 .map(|own| &mut own.node)
                 .chain(reserved.map(|units| &mut units.vertex));
-            mentions.filter(|mention| **mention == former).for_each(|mention| *mention = node);
+            for mention in mentions.filter(|mention| **mention == former) {
+                *mention = node;
+            }
         }
         self.replace_graph(new)?;
         if has_new_kinds {
-            Vec::from_iter(self.kubernetes.foreign_pods.keys().cloned())
-                .iter()
-                .for_each(|uid| self.count_resident(uid));
+            for uid in Vec::from_iter(self.kubernetes.foreign_pods.keys().cloned()).iter() {
+                self.count_resident(uid);
+            }
         }
         Ok(())
     }
@@ -119,7 +123,8 @@ impl Ledger {
 
     /// Drops what was known of the nodes that a new graph lacks.
     pub(in crate::ledger) fn forget_hosts(&mut self, graph: &Graph) {
-        let (kubernetes, is_gone) = (&mut self.kubernetes, |node: &VertexId| graph[*node].everything() == 0);
+        let kubernetes = &mut self.kubernetes;
+        let is_gone = |node: &VertexId| graph[*node].everything() == 0;
         if kubernetes.territory.hosts.keys().any(is_gone) {
             Arc::make_mut(&mut kubernetes.territory.hosts).retain(|node, _| !is_gone(node));
             kubernetes.territory.misfits.retain(|node| !is_gone(node));

@@ -72,7 +72,9 @@ impl Ledger {
             changed.filter(|id| self.job(*id).is_ok_and(|job| job.spec.gang().is_some())).collect();
         let ChangedJobs { entries, min_index: floor } = &mut self.kubernetes.changed_jobs;
         entries.extend(changed.into_iter().map(|id| (self.index, id)));
-        entries.drain(..entries.len().saturating_sub(KEPT)).for_each(|(index, _)| *floor = index);
+        for (index, _) in entries.drain(..entries.len().saturating_sub(KEPT)) {
+            *floor = index;
+        }
     }
 
     /// Has the bridge told everything again, after a change that the journal does not show.
@@ -114,7 +116,8 @@ impl Ledger {
     }
 
     fn pod_job(&self, job: &Job) -> Option<PodJob> {
-        let (gang, nodes) = (job.spec.gang()?, self.seating(job).into_iter().chain(std::iter::repeat(None)));
+        let gang = job.spec.gang()?;
+        let nodes = self.seating(job).into_iter().chain(std::iter::repeat(None));
         let pods = gang.pods.iter().zip(nodes).map(|(pod, node)| PodPlacement {
             uid: pod.uid.clone(),
             name: pod.name.clone(),

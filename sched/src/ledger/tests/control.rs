@@ -71,7 +71,8 @@ fn a_dependency_on_a_finished_job_is_settled_at_once_and_one_on_no_job_is_refuse
 #[test]
 fn a_long_chain_is_canceled_without_recursion() {
     let mut world = World::new(uniform(1, 1));
-    let (spec, mut ledger) = (admitted(&world), std::mem::take(&mut world.ledger));
+    let spec = admitted(&world);
+    let mut ledger = std::mem::take(&mut world.ledger);
     let mut commit =
         |command| ledger.apply(9, &Entry { at: Timestamp(0), request: None, command }).0.unwrap();
     for before in 0..50_000 {
@@ -107,7 +108,8 @@ fn a_begin_time_and_a_hold_must_both_pass() {
 #[test]
 fn a_requeued_job_runs_again_and_its_dependents_go_on_waiting() {
     let mut world = World::new(uniform(1, 1));
-    let (job, next) = (world.submit(&nodes(1), None), after(&mut world, "afterany:1"));
+    let job = world.submit(&nodes(1), None);
+    let next = after(&mut world, "afterany:1");
     world.launch();
     world.control(job, JobAction::Requeue).unwrap();
     world.launch();
@@ -179,7 +181,8 @@ fn an_array_is_one_record_however_large_even_when_canceled() {
 fn a_throttle_holds_across_failovers_and_blocks_nobody() {
     let mut world = World::new(uniform(1, 2));
     world.configure("policy=fcfs");
-    let (id, other) = (array(&mut world, "0-8:2%2"), world.submit(&nodes(1), None));
+    let id = array(&mut world, "0-8:2%2");
+    let other = world.submit(&nodes(1), None);
     let all = after(&mut world, "afterok:1");
     for element in 2..=6 {
         world.launch();
@@ -196,7 +199,8 @@ fn a_throttle_holds_across_failovers_and_blocks_nobody() {
 fn elements_can_be_named_alone_and_the_first_failure_decides_the_arrays_outcome() {
     let mut world = World::new(uniform(1, 1));
     let id = array(&mut world, "10-15%1");
-    let (one, never) = (after(&mut world, "afternotok:1_10"), after(&mut world, "afterok:1_15"));
+    let one = after(&mut world, "afternotok:1_10");
+    let never = after(&mut world, "afterok:1_15");
     world.control(name("1_11"), JobAction::Hold).unwrap();
     world.launch();
     fail(&mut world, JobId(2));

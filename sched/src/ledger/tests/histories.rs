@@ -119,7 +119,9 @@ fn take_step(world: &mut World, late: &mut Vec<Command>, step: Step) {
         }
         Step::Control(which, action) => _ = world.control(job(which), action),
         Step::Foreign(key, node, cores) => {
-            let (key, node, amounts) = (key.to_string(), node.get(&nodes).clone(), format!("core={cores}"));
+            let key = key.to_string();
+            let node = node.get(&nodes).clone();
+            let amounts = format!("core={cores}");
             _ = world.commit(Command::AddForeign { key, node, is_static: false, amounts });
         }
         Step::Reserve(node, minutes) => {
@@ -150,7 +152,8 @@ fn take_step(world: &mut World, late: &mut Vec<Command>, step: Step) {
         Step::Repeat(which) => _ = world.commit_entry(which.get(&world.log).clone()),
         Step::FailOver => world.fail_over(),
         Step::Replace(which) => {
-            let (graph, busy) = (world.graph.clone(), world.busy.clone());
+            let graph = world.graph.clone();
+            let busy = world.busy.clone();
             let vertex = *which.get(&graph.present().collect::<Vec<_>>());
             let is_quiet = |node: VertexId| busy.iter().all(|(name, _)| *name != graph[node].name());
             if graph.subtree(vertex).all(is_quiet)

@@ -19,7 +19,8 @@ fn a_jobs_life_is_told_in_order_and_can_be_read_from_any_point() {
 
     let all = after(&world, start).unwrap();
     let told = Vec::from_iter(all.iter().map(|own| (&own.subject, &*own.text, own.job.map(|job| job.1))));
-    let (job, node) = (&Subject::Job(job), &Subject::Node("node0".into()));
+    let job = &Subject::Job(job);
+    let node = &Subject::Node("node0".into());
     let expected = [
         (job, "submitted", Some(State::Pending)),
         (job, "attempt 1 granted node0", Some(State::Running)),
@@ -42,7 +43,8 @@ fn what_is_not_kept_is_never_passed_over() {
     world.fail_over();
     assert_eq!((after(&world, start), after(&world, end(&world))), (None, Some(Vec::new())));
 
-    let (start, index) = (end(&world), world.ledger.index() + 1);
+    let start = end(&world);
+    let index = world.ledger.index() + 1;
     for told in 0..=crate::ledger::event_log::KEPT {
         assert!(world.ledger.event_log().after(start).is_some_and(|rest| rest.len() == told));
         let command = Command::Drain { nodes: vec!["node0".into()], reason: format!("{told}{:é<200}", "") };

@@ -76,7 +76,9 @@ fn marked(marks: &[(&str, serde_json::Value)]) -> Inventory {
         let [ssd, node] = [("ssd", 40), ("node", 1)].map(|(kind, size)| jgf.add(Some(rack), kind, id, size));
         jgf.add_many(node, "core", 4, 1);
         for (vertex, name) in [(ssd, format!("ssd{id}")), (node, format!("node{id}"))] {
-            marks.iter().filter(|(own, _)| *own == name).for_each(|(_, more)| jgf.annotate(vertex, more));
+            for (_, more) in marks.iter().filter(|(own, _)| *own == name) {
+                jgf.annotate(vertex, more);
+            }
         }
     }
     jgf.inventory()
@@ -102,8 +104,8 @@ fn no_job_goes_to_an_excluded_node_or_to_one_whose_agent_has_never_reported() {
 
 #[test]
 fn ssds_that_are_marked_down_and_the_properties_of_nodes_survive_a_snapshot() {
-    let (down, tag) =
-        (serde_json::json!({ "status": 1 }), serde_json::json!({ "properties": { "suspect": "" } }));
+    let down = serde_json::json!({ "status": 1 });
+    let tag = serde_json::json!({ "properties": { "suspect": "" } });
     let mut world = World::new(marked(&[("ssd0", down), ("node0", tag)]));
     world.fail_over();
     assert_eq!(world.usage("ssd"), Usage { total: 80, unavailable: 40, ..Usage::default() });

@@ -12,6 +12,7 @@ mod scale;
 mod tokens;
 mod upgrade;
 
+use crate::time::Interval;
 use std::sync::Arc;
 
 use uuid::Uuid;
@@ -45,11 +46,12 @@ fn ending(world: &World, job: JobId) -> (State, Option<Outcome>) {
 /// A job's grant as a Flux R document.
 fn grant_as_rv1(world: &World, job: JobId) -> String {
     let job = world.ledger.job(job).unwrap();
+    let interval = Interval { start: job.started, end: Timestamp::SOME_DAY };
     let mut text = Vec::new();
     Writer::for_job(Format::Rv1Nosched, job.slots).write(
         world.ledger.graph().unwrap(),
         &job.granted,
-        None,
+        Some(interval),
         &mut text,
     );
     String::from_utf8(text).unwrap()
@@ -67,7 +69,8 @@ fn admitted(world: &World) -> Arc<Spec> {
 /// Each job brings its own copy of the environment, as it would over the wire.
 fn submit_sharing(world: &mut World, jobs: usize, environment: &Environment) {
     for _ in 0..jobs {
-        let (spec, conditions) = (admitted(world), Conditions::default());
+        let spec = admitted(world);
+        let conditions = Conditions::default();
         let environment = Arc::new(environment.clone());
         world.commit(Command::Submit { user: Uid(1), spec, conditions, environment }).unwrap();
     }
@@ -245,8 +248,8 @@ fn a_node_is_down_until_its_agent_reports() {
 #[test]
 fn draining_a_busy_node_survives_a_snapshot_and_keeps_the_counts_right() {
     let mut world = World::new(uniform(1, 1));
-    let (busy, next) =
-        (world.submit(&Flags { cores: 3, ..nodes(1) }, None), world.submit(&whole_nodes(1), None));
+    let busy = world.submit(&Flags { cores: 3, ..nodes(1) }, None);
+    let next = world.submit(&whole_nodes(1), None);
     world.launch();
     world.commit(Command::Drain { nodes: vec!["node0".into()], reason: "fan".into() }).unwrap();
     world.fail_over();
@@ -379,8 +382,9 @@ fn the_audit_compares_an_agent_with_the_ledger() {
     let mut world = World::new(uniform(1, 2));
     let job = world.submit(&Flags { ssd: GIB, ..nodes(2) }, None);
     world.launch();
-    let (node, real, stray) =
-        (world.graph.node("node0").unwrap(), world.job(job).attempt(), Attempt { job: JobId(9), number: 1 });
+    let node = world.graph.node("node0").unwrap();
+    let real = world.job(job).attempt();
+    let stray = Attempt { job: JobId(9), number: 1 };
     let audit = |attempt| {
         world.ledger.audit_node(
             node,
@@ -404,8 +408,8 @@ fn attach(toml: &str) -> Command {
 #[test]
 fn the_machine_grows_and_shrinks_around_a_running_job() {
     let mut world = World::new(uniform(2, 2));
-    let (first, second) =
-        (world.submit(&Flags { ssd: GIB, ..whole_nodes(2) }, None), world.submit(&nodes(1), None));
+    let first = world.submit(&Flags { ssd: GIB, ..whole_nodes(2) }, None);
+    let second = world.submit(&nodes(1), None);
     world.launch();
     world.commit(attach("[[rack]]\nname = 'rack1'\n[[rack.nodes]]\nnames = 'extra'\ncores = 8")).unwrap();
     world.launch();

@@ -23,12 +23,15 @@ fn restore(world: &mut World, backup: &[Record], now: Timestamp) -> Restored {
 fn a_restore_adopts_what_still_runs_stops_what_it_never_knew_and_starts_nothing_twice() {
     let mut world = World::new(uniform(2, 4));
     let idle = world.ledger.usage();
-    let (lasting, brief) = (world.submit(&with_ssd(2), None), world.submit(&with_ssd(1), None));
+    let lasting = world.submit(&with_ssd(2), None);
+    let brief = world.submit(&with_ssd(1), None);
     let repeatable = world.submit_with(&nodes(1), None, |spec| spec.requeue = true);
     world.launch();
     let pending = world.submit(&nodes(1), None);
     let backup = back_up(&world);
-    [brief, repeatable, pending].into_iter().for_each(|job| world.end(job));
+    for job in [brief, repeatable, pending] {
+        world.end(job);
+    }
     let unknown = world.submit(&nodes(4), None);
     world.launch();
 
@@ -82,7 +85,8 @@ fn no_job_id_is_given_twice_even_if_one_backup_is_restored_twice() {
 fn a_share_that_a_restore_forgot_is_torn_down_once_its_whole_rack_has_joined() {
     let mut world = World::new(uniform(1, 2));
     let job = world.submit(&with_ssd(2), None);
-    let (backup, stray) = (back_up(&world), world.job(job).attempt());
+    let backup = back_up(&world);
+    let stray = world.job(job).attempt();
     world.launch();
     restore(&mut world, &backup, NOW);
     assert_eq!(world.ledger.sweepers(), []);

@@ -52,8 +52,8 @@ fn like_jobs_share_a_spec_and_a_snapshot_keeps_every_one() {
 #[test]
 fn a_filtered_listing_finds_every_match_however_far_apart() {
     let mut world = World::new(uniform(1, 1));
-    let (usual, array) =
-        (admitted(&world), Conditions { array: Some("1-3".into()), ..Conditions::default() });
+    let usual = admitted(&world);
+    let array = Conditions { array: Some("1-3".into()), ..Conditions::default() };
     world.submit_as(2, Spec::clone(&usual), array.clone()).unwrap();
     world.submit_as(1, Spec::clone(&usual), array).unwrap();
     world.control(JobId(3), JobAction::Cancel).unwrap();

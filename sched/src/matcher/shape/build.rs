@@ -29,7 +29,8 @@ impl Builder<'_> {
         exclusive: bool,
     ) -> Result<Vec<Vec<PartId>>, String> {
         // Each entry is one child, or all of the xor-slots, with the levels that could stand for it.
-        let (mut choices, mut either) = (Vec::new(), None::<Vec<PartId>>);
+        let mut choices = Vec::new();
+        let mut either = None::<Vec<PartId>>;
         let siblings = || (0..).zip(&self.request.parts).filter(move |(_, part)| part.parent == parent);
         for (id, part) in siblings() {
             if self.reading.as_fluxion && siblings().any(|(other, _)| other != id && self.clash(id, other)) {
@@ -83,7 +84,8 @@ impl Builder<'_> {
 
     /// Each level that could stand for a part.
     fn part(&mut self, id: PartId, inherited: bool) -> Result<Vec<PartId>, String> {
-        let (graph, part) = (self.graph, &self.request.parts[usize::from(id)]);
+        let graph = self.graph;
+        let part = &self.request.parts[usize::from(id)];
         let count = part.count.clone().check()?;
         let (target, count) = match &part.kind {
             PartKind::Bundle(Bundle::Either) => (Target::Bundle(Bundle::Slot), count),
@@ -185,7 +187,8 @@ impl Builder<'_> {
         if self.levels.len() == MAX_LEVELS {
             return Err(too_many());
         }
-        let (graph, id) = (self.graph, self.levels.len() as PartId);
+        let graph = self.graph;
+        let id = self.levels.len() as PartId;
         level.children.iter().for_each(|&child| _ = self.levels[usize::from(child)].parent.get_or_insert(id));
         let children: SmallVec<[&Level; 4]> =
             level.children.iter().map(|&child| &self.levels[usize::from(child)]).collect();
@@ -211,7 +214,9 @@ impl Builder<'_> {
         }
         if level.target != Target::Bundle(Bundle::Either) {
             level.members_overlap = overlap(children.iter().copied());
-            children.iter().for_each(|child| level.include(graph, child));
+            for child in children.iter() {
+                level.include(graph, child);
+            }
         }
         // Each such slot searches its host again, so nesting them would multiply the work at every level.
         let own_turns = level.target == Target::Bundle(Bundle::Either)
@@ -269,7 +274,8 @@ impl Level {
 
 /// Whether two of these siblings could want the same vertex.
 fn overlap<'a>(siblings: impl Iterator<Item = &'a Level>) -> bool {
-    let (mut seen, mut found) = (0, false);
+    let mut seen = 0;
+    let mut found = false;
     for level in siblings {
         found |= seen & level.kinds != 0;
         seen |= level.kinds;

@@ -203,9 +203,12 @@ impl Allowed {
         let mut shards = vec![false; graph.shards().len() + 1];
         if reading.only_nodes || reading.no_outposts {
             let is_out = |host| (reading.only_nodes && !graph.is_node(host)) || graph.is_outpost(host);
-            graph.hosts().iter().filter(|&&host| is_out(host)).for_each(|&host| hosts.remove(host));
+            for &host in graph.hosts().iter().filter(|&&host| is_out(host)) {
+                hosts.remove(host);
+            }
         }
-        let (mut first, mut end) = (u32::MAX, 0);
+        let mut first = u32::MAX;
+        let mut end = 0;
         for shard in hosts.iter(graph).map(|host| graph.shard_of(host)) {
             shards[shard.index()] = true;
             (first, end) = (first.min(shard.0), end.max(shard.0 + 1));

@@ -77,13 +77,17 @@ impl Shard {
             }
         }
         for &id in region.vertices.iter().rev() {
-            let (vertex, cell) = (&graph[id], shard.cell(id));
-            let ((is_open, own), row) = (cell.openness(vertex), cell.row as usize);
+            let vertex = &graph[id];
+            let cell = shard.cell(id);
+            let (is_open, own) = cell.openness(vertex);
+            let row = cell.row as usize;
             let parent = vertex.parent.filter(|&parent| graph.shard_of(parent) == shard.id);
             let above = parent.map_or(0, |parent| shard.cell(parent).row as usize);
             shard.free[above + vertex.kind.index()] += vertex.amount(own);
             if is_open && vertex.sharing == Sharing::Branch {
-                (0..width).for_each(|kind| shard.free[above + kind] += shard.free[row + kind]);
+                for kind in 0..width {
+                    shard.free[above + kind] += shard.free[row + kind];
+                }
             }
         }
         shard
@@ -120,7 +124,8 @@ impl Shard {
         step: i32,
         mut edit: impl FnMut(&Vertex, &mut Cell, u64) -> bool,
     ) {
-        let (mut effect, mut rest) = (Effect::default(), resources);
+        let mut effect = Effect::default();
+        let mut rest = resources;
         // Children come last, and so are met first: a whole node then takes one walk up.
         let mut pending: Option<VertexId> = None;
         while let Some(&ResourceUnits { vertex: id, units: share }) = rest.split_off_last() {
@@ -149,10 +154,9 @@ impl Shard {
             self.pass(id, true, effect, &mut |_, _| (0, 0));
             next = self.parent(id);
         }
-        effect
-            .amounts
-            .drain(..)
-            .for_each(|(kind, delta)| self.free[kind] = self.free[kind].wrapping_add(delta));
+        for (kind, delta) in effect.amounts.drain(..) {
+            self.free[kind] = self.free[kind].wrapping_add(delta);
+        }
         (effect.busy, effect.reserved) = (0, 0);
     }
 
@@ -165,7 +169,8 @@ impl Shard {
         effect: &mut Effect,
         edit: &mut impl FnMut(&Vertex, &mut Cell) -> (i32, i32),
     ) {
-        let (vertex, cell) = (&self.graph[id], &mut self.cells[self.graph.link(id).cell as usize]);
+        let vertex = &self.graph[id];
+        let cell = &mut self.cells[self.graph.link(id).cell as usize];
         let (was_open, had) = cell.openness(vertex);
         let (busy, reserved) = edit(vertex, cell);
         (effect.busy, effect.reserved) = (effect.busy + busy, effect.reserved + reserved);
@@ -175,15 +180,16 @@ impl Shard {
         if vertex.sharing == Sharing::Branch {
             let row = &mut self.free[cell.row as usize..][..self.graph.kinds().len()];
             if absorbs {
-                effect.amounts.iter().for_each(|&(kind, delta)| row[kind] = row[kind].wrapping_add(delta));
+                for &(kind, delta) in effect.amounts.iter() {
+                    row[kind] = row[kind].wrapping_add(delta);
+                }
                 effect.amounts.truncate(if was_open { usize::MAX } else { 0 });
             }
             if was_open != is_open {
                 let signed = |amount: u64| if is_open { amount } else { amount.wrapping_neg() };
-                row.iter()
-                    .enumerate()
-                    .filter(|(_, amount)| **amount > 0)
-                    .for_each(|(kind, &amount)| effect.amounts.push((kind, signed(amount))));
+                for (kind, &amount) in row.iter().enumerate().filter(|(_, amount)| **amount > 0) {
+                    effect.amounts.push((kind, signed(amount)));
+                }
             }
         }
         if had != has {
@@ -241,7 +247,8 @@ impl Shard {
 
     /// The share of a vertex that is neither down nor booked at any time in a period.
     pub(crate) fn available(&self, id: VertexId, when: StartTime) -> u64 {
-        let (vertex, cell) = (&self.graph[id], self.cell(id));
+        let vertex = &self.graph[id];
+        let cell = self.cell(id);
         match when {
             StartTime::Ever => vertex.everything(),
             _ => vertex.without(vertex.without(vertex.everything(), cell.down), self.booked(id, when)),
@@ -249,7 +256,8 @@ impl Shard {
     }
 
     fn booked(&self, id: VertexId, when: StartTime) -> u64 {
-        let (vertex, cell) = (&self.graph[id], self.cell(id));
+        let vertex = &self.graph[id];
+        let cell = self.cell(id);
         let (from, until) = match when {
             StartTime::Ever => return 0,
             StartTime::Now { .. } if cell.reserved == 0 => return cell.held,

@@ -77,7 +77,8 @@ async fn mix_releases(stage: &DrillCluster<'_>, canary: &CanaryJob, agents: &[Da
     let leader = stage.leader().await?;
     let mut followers = Vec::from_iter(SERVERS.into_iter().filter(|&id| id != leader));
     stage.rng().shuffle(&mut followers);
-    let (new, old) = (followers[0], followers[1]);
+    let new = followers[0];
+    let old = followers[1];
     let (early_agents, late_agents) = agents.split_at(stage.rng().usize(..=agents.len()));
     for (server, release, agents) in [(new, Release::New, early_agents), (old, Release::Old, late_agents)] {
         stage.lead_from_a_snapshot(server, release).await?;

@@ -275,7 +275,9 @@ impl Running {
             .await
             .map_err(Failure::Prolog)?;
 
-        let (opener, opened, user) = (node.clone(), launch.clone(), owner.clone());
+        let opener = node.clone();
+        let opened = launch.clone();
+        let user = owner.clone();
         let output = self
             .unless_stopped(move || output::prepare(&opener, attempt, &opened, &user, is_repeated))
             .await?;

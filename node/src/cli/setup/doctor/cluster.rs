@@ -88,7 +88,8 @@ async fn probe(
     ServerAddress { id, address }: &ServerAddress,
     report: &mut Report,
 ) -> Option<String> {
-    let (peer, probe) = (client.dialer().server(address), Probe { await_term_after: None });
+    let peer = client.dialer().server(address);
+    let probe = Probe { await_term_after: None };
     let timed = async {
         // The first call also shakes hands.
         peer.call(&probe, PATIENCE).await?;

@@ -70,7 +70,8 @@ pub(super) fn examine(config: &Config, report: &mut Report) -> Option<Route> {
 }
 
 fn certificate(config: &Config, credentials: &Credentials, report: &mut Report) {
-    let (identity, role) = (credentials.identity(), credentials.role());
+    let identity = credentials.identity();
+    let role = credentials.role();
     match identity.time_left() {
         _ if identity.has_expired() => {
             report.fail(
@@ -105,7 +106,8 @@ fn certificate(config: &Config, credentials: &Credentials, report: &mut Report) 
 fn disk(dir: &Path, heartbeat: Duration, report: &mut Report) {
     let dir = dir.ancestors().find(|dir| dir.exists()).unwrap_or(dir);
     let measure = || {
-        let (mut file, mut times) = (tempfile::tempfile_in(dir)?, [Duration::ZERO; SYNCS]);
+        let mut file = tempfile::tempfile_in(dir)?;
+        let mut times = [Duration::ZERO; SYNCS];
         for time in &mut times {
             let start = Instant::now();
             file.write_all(&[0; 4096]).and_then(|()| file.sync_data())?;
@@ -123,11 +125,10 @@ fn disk(dir: &Path, heartbeat: Duration, report: &mut Report) {
         ),
         Ok((median, free)) => {
             let detail = format!("{median:.1?} in {}", dir.display());
-            match median > heartbeat / 2 {
-                true => {
-                    report.warn("sync", detail, "put `data_dir` on a local SSD, or raise `raft.heartbeat`")
-                }
-                false => report.ok("sync", detail),
+            if median > heartbeat / 2 {
+                report.warn("sync", detail, "put `data_dir` on a local SSD, or raise `raft.heartbeat`")
+            } else {
+                report.ok("sync", detail)
             }
             if free < GIB {
                 report.warn(

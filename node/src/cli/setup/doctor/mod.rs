@@ -63,7 +63,8 @@ pub(crate) async fn run(named: Option<&Path>, format: Format) -> Result<ExitCode
     let usual = [CLIENT_CONFIG, "server.toml", "agent.toml"].map(|name| Path::new(SYSTEM_DIR).join(name));
     let paths: Vec<PathBuf> = named
         .map_or_else(|| usual.into_iter().filter(|path| path.exists()).collect(), |path| vec![path.into()]);
-    let (mut report, mut usable) = (Report::default(), Vec::new());
+    let mut report = Report::default();
+    let mut usable = Vec::new();
     if paths.is_empty() {
         let fix = "run `berth cluster init`, or join a cluster with --join, or name a config with --config";
         report.fail("config", format_args!("there is none in {SYSTEM_DIR}"), fix);
@@ -89,7 +90,9 @@ pub(crate) async fn run(named: Option<&Path>, format: Format) -> Result<ExitCode
     }
     for Finding { check, result, detail, fix } in report.0.iter().filter(|_| !format.json) {
         print::line(format_args!("{:9}{check:13}{}", word(result), plain(detail)))?;
-        fix.iter().try_for_each(|fix| print::line(format_args!("{:22}to fix: {}", "", plain(fix))))?;
+        for fix in fix.iter() {
+            print::line(format_args!("{:22}to fix: {}", "", plain(fix)))?;
+        }
     }
     Ok(success_if(report.0.iter().all(|finding| finding.result != Verdict::Failed)))
 }

@@ -65,7 +65,8 @@ pub(super) async fn back_up(client: &Client, path: &Path) -> Result<()> {
 }
 
 fn contents(ledger: &Ledger) -> String {
-    let (active, finished) = (ledger.active_jobs(None).count(), ledger.finished_jobs(None).count());
+    let active = ledger.active_jobs(None).count();
+    let finished = ledger.finished_jobs(None).count();
     format!("{active} active and {finished} finished jobs")
 }
 

@@ -35,7 +35,8 @@ const COST_TIMEOUT: Duration = Duration::from_secs(5);
 pub(super) const STALL: Duration = Duration::from_secs(60);
 
 pub(super) async fn xargs(count: u64) -> Result<Figures> {
-    let (cores, began) = (std::thread::available_parallelism()?, Instant::now());
+    let cores = std::thread::available_parallelism()?;
+    let began = Instant::now();
     let mut command = tokio::process::Command::new("xargs");
     let command =
         command.args([&format!("-P{cores}"), "-n1", "/bin/true"]).stdin(Stdio::piped()).kill_on_drop(true);
@@ -133,7 +134,8 @@ impl Run<'_> {
 
     pub(super) async fn await_holding(&self, jobs: u64) -> Result<()> {
         self.stage("starting", jobs);
-        let (mut most, mut since) = (0, Instant::now());
+        let mut most = 0;
+        let mut since = Instant::now();
         while let holding = self.census().await?.holding
             && holding < jobs
         {
@@ -148,7 +150,9 @@ impl Run<'_> {
     }
 
     async fn idle(&self) -> Result<Figures> {
-        let (count, call, mut times) = (20 * u64::from(self.sizes.rounds), self.trivial(), Vec::new());
+        let count = 20 * u64::from(self.sizes.rounds);
+        let call = self.trivial();
+        let mut times = Vec::new();
         self.stage("running jobs", count);
         let before = self.read().await?;
         for _ in self.bar.wrap_iter(0..count) {
@@ -163,10 +167,12 @@ impl Run<'_> {
     }
 
     async fn array(&self) -> Result<Figures> {
-        let (count, mut call) = (self.sizes.jobs, self.trivial());
+        let count = self.sizes.jobs;
+        let mut call = self.trivial();
         call.job.array = Some(format!("1-{count}"));
         self.stage("running elements", count);
-        let (before, began) = (self.read().await?, Instant::now());
+        let before = self.read().await?;
+        let began = Instant::now();
         let id = self.submit(&call).await?;
         let show = async {
             loop {
@@ -186,7 +192,8 @@ impl Run<'_> {
     /// Submits so many jobs, going round the calls, and returns the rate.
     pub(super) async fn fill(&self, calls: &[Submit], count: u64) -> Result<f64> {
         self.stage("submitting", count);
-        let (began, calls) = (Instant::now(), stream::iter(calls.iter().cycle().take(count as usize)));
+        let began = Instant::now();
+        let calls = stream::iter(calls.iter().cycle().take(count as usize));
         let submitted = calls.map(|call| self.submit(call)).buffer_unordered(SUBMITTERS);
         submitted
             .try_for_each(async |_| {
@@ -204,8 +211,8 @@ impl Run<'_> {
 
     /// Submits a job for each that finishes. On a site's own cluster, others' jobs count too.
     async fn cycle(&self) -> Result<Figures> {
-        let (mix, backlog) =
-            (workload::mix(&self.client, self.queue.as_deref()).await?, self.sizes.pending.max(1));
+        let mix = workload::mix(&self.client, self.queue.as_deref()).await?;
+        let backlog = self.sizes.pending.max(1);
         let is_ours = self.local.is_some();
         if is_ours {
             self.set_started(false).await?;
@@ -215,7 +222,9 @@ impl Run<'_> {
             self.set_started(true).await?;
         }
         self.stage("seconds", self.sizes.duration.as_secs());
-        let (room, times, last) = (Semaphore::new(0), RefCell::new(Vec::new()), Cell::new(JobId(0)));
+        let room = Semaphore::new(0);
+        let times = RefCell::new(Vec::new());
+        let last = Cell::new(JobId(0));
         let submit = async |call| {
             room.acquire().await?.forget();
             let began = Instant::now();
@@ -226,7 +235,9 @@ impl Run<'_> {
         let load =
             stream::iter(mix.iter().cycle()).map(submit).buffer_unordered(SUBMITTERS).try_collect::<()>();
         let finished = |counts: JobCounts| counts.submitted - counts.active;
-        let (before, first, began) = (self.read().await?, finished(self.census().await?), Instant::now());
+        let before = self.read().await?;
+        let first = finished(self.census().await?);
+        let began = Instant::now();
         let count = async {
             let mut done = 0;
             while began.elapsed() < self.sizes.duration || times.borrow().is_empty() {
@@ -243,8 +254,8 @@ impl Run<'_> {
             done = count => done?,
             Err(error) = load => return Err(error),
         };
-        let (rate, figures) =
-            (Some(per_second(done, began)), self.figures(Measure::Cycle, done, before).await?);
+        let rate = Some(per_second(done, began));
+        let figures = self.figures(Measure::Cycle, done, before).await?;
         self.check_outcomes(JobId(last.get().0.saturating_sub(backlog + done.min(1000)))).await?;
         Ok(Figures { rate, submit_rate, latency_ms: Percentiles::of(times.take()), ..figures })
     }
@@ -267,7 +278,8 @@ impl Run<'_> {
 
     /// Fills nodes with jobs that do not end, and the queue with less urgent ones that need some of those nodes.
     async fn occupy(&self) -> Result<()> {
-        let (nodes, running) = (self.client.call(&ListNodes).await?.len() as u32, self.sizes.running);
+        let nodes = self.client.call(&ListNodes).await?.len() as u32;
+        let running = self.sizes.running;
         ensure!(running < nodes, "--running must leave one of the {nodes} nodes free");
         if running == 0 {
             return Ok(());
@@ -282,14 +294,16 @@ impl Run<'_> {
     }
 
     async fn failover(&self) -> Result<Figures> {
-        let (cluster, call, mut times) =
-            (self.local.context("no local cluster")?, self.trivial(), Vec::new());
+        let cluster = self.local.context("no local cluster")?;
+        let call = self.trivial();
+        let mut times = Vec::new();
         self.occupy().await?;
         self.stage("killing leaders", self.sizes.rounds.into());
         let before = self.read().await?;
         for _ in self.bar.wrap_iter(0..self.sizes.rounds) {
             self.complete(self.submit(&call).await?).await?;
-            let (leader, began) = (Daemon::Server(self.await_calm().await?), Instant::now());
+            let leader = Daemon::Server(self.await_calm().await?);
+            let began = Instant::now();
             cluster.kill(&leader)?;
             // That it has been granted would not show that its agent has heard.
             self.complete(self.submit(&call).await?).await?;

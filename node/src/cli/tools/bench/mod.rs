@@ -141,7 +141,8 @@ impl Bench {
     }
 
     fn start(&self) -> Result<LocalCluster> {
-        let (resources, settings) = (self.machine.uniform().to_toml().into_bytes(), self.settings.clone());
+        let resources = self.machine.uniform().to_toml().into_bytes();
+        let settings = self.settings.clone();
         let cluster_spec =
             ClusterSpec { servers: self.servers, resources, settings, is_simulated: self.simulated };
         LocalCluster::start(&std::env::current_exe()?, None, &cluster_spec)

@@ -23,11 +23,13 @@ impl Run<'_> {
             let requires = format!("host:{}", node.name).parse().map_err(anyhow::Error::msg)?;
             calls.push(workload::job(Flags { requires, ..Flags::default() }, &["sleep", "86400"], None));
         }
-        let (before, count) = (self.read().await?, calls.len() as u64);
+        let before = self.read().await?;
+        let count = calls.len() as u64;
         let submit_rate = Some(self.fill(&calls, count).await?);
         self.await_holding(count).await?;
         self.stage("canceling", count);
-        let (began, mut times) = (Instant::now(), Vec::new());
+        let began = Instant::now();
+        let mut times = Vec::new();
         control(&self.client, Action::Jobs(Selection::All, JobAction::Cancel)).await?;
         loop {
             let submitted = Instant::now();
@@ -38,7 +40,8 @@ impl Run<'_> {
                 left => ensure!(began.elapsed() < STALL, "{left} canceled jobs have not finished"),
             }
         }
-        let (rate, latency_ms) = (Some(per_second(count, began)), Percentiles::of(times));
+        let rate = Some(per_second(count, began));
+        let latency_ms = Percentiles::of(times);
         Ok(Figures { rate, submit_rate, latency_ms, ..self.figures(Measure::Pinned, count, before).await? })
     }
 
@@ -53,7 +56,8 @@ impl Run<'_> {
         };
         let calls: Vec<Submit> =
             (2..9).cycle().zip((0..100).map(|turn| 10 + turn * 37 % 200)).map(wide).collect();
-        let (before, mut times) = (self.read().await?, Vec::new());
+        let before = self.read().await?;
+        let mut times = Vec::new();
         control(&self.client, Action::Configure(vec![("queue.policy".into(), "conservative".into())]))
             .await?;
         self.fill(&calls, self.sizes.pending).await?;

@@ -48,7 +48,8 @@ pub(super) async fn mix(client: &Client, queue: Option<&str>) -> Result<Vec<Subm
         (4, Flags { ssd: 2 * GIB, ..on(2) }),
         (1, Flags { ssd: 4 * GIB, ..whole_nodes(4) }),
     ];
-    let (mut all, mut refusal) = (Vec::new(), String::new());
+    let mut all = Vec::new();
+    let mut refusal = String::new();
     for (share, flags) in shapes {
         let mut call = job(flags, &["/bin/true"], queue);
         call.job.limit = Some(Duration::from_secs(600));

@@ -94,7 +94,8 @@ impl Shell {
     }
 
     fn execute(&mut self, words: &[&str]) -> Result<()> {
-        let (session, out) = (&mut self.session, &mut self.out);
+        let session = &mut self.session;
+        let out = &mut self.out;
         let no_such =
             |out: &mut Printer, path| writeln!(out, "Could not find path {path} in resource graph.");
         match *words {
@@ -109,7 +110,8 @@ impl Shell {
             }
             ["cancel" | "c", job] => session.cancel(number(job)?).map_err(Error::msg)?,
             ["partial-cancel" | "pc", job, format, file] => {
-                let (job, listing) = (number(job)?, listing(format, file)?);
+                let job = number(job)?;
+                let listing = listing(format, file)?;
                 let is_active = session.job(job).is_ok_and(|job| job.state() == "ALLOCATED");
                 if let Err(why) = session.release(job, &listing) {
                     if is_active {
@@ -123,12 +125,12 @@ impl Shell {
                 writeln!(out, "INFO: {id}, {}, {}, {}, 0", job.state(), seconds(job.start()), job.source)?;
             }
             ["update" | "u", "allocate" | "reserve", format, file, job, start, duration] => {
-                let (start, limit) = (
-                    Timestamp(0).after(Some(Duration::from_secs(number(start)?))),
-                    Duration::from_secs(number(duration)?),
-                );
+                let start = Timestamp(0).after(Some(Duration::from_secs(number(start)?)));
+                let limit = Duration::from_secs(number(duration)?);
                 ensure!(!limit.is_zero(), "the duration must be more than zero");
-                let (job, listing, mut text) = (number(job)?, listing(format, file)?, Vec::new());
+                let job = number(job)?;
+                let listing = listing(format, file)?;
+                let mut text = Vec::new();
                 let (answer, obstacle) =
                     session.update(job, &listing, file, start, limit, &mut text).map_err(Error::msg)?;
                 out.write_all(&text)?;
@@ -136,7 +138,8 @@ impl Shell {
                 obstacle.map_or(Ok(()), |why| Err(anyhow!("{file}: {why}")))?;
             }
             ["find" | "f", ref terms @ ..] => {
-                let (expression, mut text) = (terms.join(" "), Vec::new());
+                let expression = terms.join(" ");
+                let mut text = Vec::new();
                 session.find(&expression, &mut text).map_err(Error::msg)?;
                 out.write_all(&text)?;
                 writeln!(out, "{BANNER}\nINFO: EXPRESSION=\"{expression}\"\n{BANNER}")?;
@@ -167,7 +170,8 @@ impl Shell {
     }
 
     fn change_graph(&mut self, words: &[&str]) -> Result<()> {
-        let (session, out) = (&mut self.session, &mut self.out);
+        let session = &mut self.session;
+        let out = &mut self.out;
         self.jobspecs.clear();
         match *words {
             ["set-property", path, setting] => {
@@ -223,7 +227,9 @@ impl Shell {
             }
             None => self.verdict(never.is_none())?,
         }
-        never.iter().try_for_each(|why| self.complain(format_args!("{file}: {why}")))?;
+        for why in never.iter() {
+            self.complain(format_args!("{file}: {why}"))?;
+        }
         Ok(answer.map_or(never.is_none(), |answer| answer.start.is_some()))
     }
 

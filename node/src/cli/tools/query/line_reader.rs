@@ -18,7 +18,8 @@ impl<R: Read> LineReader<R> {
 
     /// Waits for more input, and gives the lines that it completes. A CR ends a line too, and becomes an LF.
     pub(super) fn next_lines(&mut self) -> io::Result<Option<String>> {
-        let (old, fresh) = (self.pending.len(), self.input.fill_buf()?);
+        let old = self.pending.len();
+        let fresh = self.input.fill_buf()?;
         self.pending.extend(fresh.iter().map(|&byte| if byte == b'\r' { b'\n' } else { byte }));
         self.input.consume(self.pending.len() - old);
         let complete = match &self.pending[old..] {

@@ -84,8 +84,8 @@ impl Query {
             allowlist: self.load_allowlist,
             is_for_cluster: false,
         };
-        let (graph, writer) =
-            (read_graph(&self.load_file, &reading)?, Writer::new(self.match_format, subsystem));
+        let graph = read_graph(&self.load_file, &reading)?;
+        let writer = Writer::new(self.match_format, subsystem);
         let mut session = Session::new(graph, self.match_policy, self.traverser_policy == "flexible", writer);
         if self.match_subsystems.eq_ignore_ascii_case("C+PA") {
             // Fluxion's policies match nothing in the second subsystem of a pair either.

@@ -27,7 +27,8 @@ impl Printer {
     pub(super) fn new(mut file: File) -> io::Result<Self> {
         // It fails for anything but a pipe.
         let _ = rustix::pipe::fcntl_setpipe_size(&file, PIPE_BYTES);
-        let ((full, to_write), (written, emptied)) = (mpsc::channel::<Vec<u8>>(), mpsc::channel());
+        let (full, to_write) = mpsc::channel::<Vec<u8>>();
+        let (written, emptied) = mpsc::channel();
         std::thread::Builder::new().spawn(move || {
             to_write.into_iter().try_for_each(|piece| written.send(file.write_all(&piece).map(|()| piece)))
         })?;

@@ -23,7 +23,8 @@ impl Axis {
         let rough = (to - from) / unit / 8.0;
         let power = 10f64.powf(rough.log10().floor());
         let step = [1.0, 2.0, 5.0].into_iter().find(|step| step * power >= rough).unwrap_or(10.0) * power;
-        let (first, decimals) = ((from / unit / step).ceil(), (-step.log10().floor()).max(0.0) as usize);
+        let first = (from / unit / step).ceil();
+        let decimals = (-step.log10().floor()).max(0.0) as usize;
         let values =
             (0..=8).map(|count| (first + f64::from(count)) * step).filter(|value| value * unit <= to);
         Self {
@@ -83,7 +84,8 @@ impl Plot {
     pub(super) fn svg(&self, label: &str) -> String {
         let mut svg = format!(r#"<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img" aria-label="{label}">"#);
         for (value, text) in &self.y.ticks {
-            let ((_, y), right) = (self.at((0.0, *value)), WIDTH - RIGHT);
+            let (_, y) = self.at((0.0, *value));
+            let right = WIDTH - RIGHT;
             let _ = writeln!(svg, r#"<path class="grid" d="M{LEFT} {y:.1}H{right}"/>"#);
             let _ = writeln!(
                 svg,
@@ -93,7 +95,8 @@ impl Plot {
             );
         }
         for (value, text) in &self.x.ticks {
-            let ((x, _), bottom) = (self.at((*value, 0.0)), HEIGHT - BOTTOM);
+            let (x, _) = self.at((*value, 0.0));
+            let bottom = HEIGHT - BOTTOM;
             let _ = writeln!(svg, r#"<path class="grid" d="M{x:.1} {TOP}V{bottom}"/>"#);
             let _ =
                 writeln!(svg, r#"<text x="{x:.1}" y="{}" text-anchor="middle">{text}</text>"#, bottom + 18.0);

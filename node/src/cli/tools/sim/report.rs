@@ -145,13 +145,15 @@ fn schedule(
     let mut shown: Vec<&ReplayedJob> = runs.iter().filter(|run| run.start < to && run.end() > from).collect();
     shown.sort_by_key(|run| run.start);
     // Ranges of processors: the free ones by their first, and the taken ones by when they come free.
-    let (mut free, mut taken) = (BTreeMap::from([(0, *processors)]), BTreeSet::<(u64, u64, u64)>::new());
+    let mut free = BTreeMap::from([(0, *processors)]);
+    let mut taken = BTreeSet::<(u64, u64, u64)>::new();
     for run in shown {
         while let Some(&(_, first, end)) = taken.first().filter(|(until, ..)| *until <= run.start) {
             taken.pop_first();
             free.insert(first, end);
         }
-        let (mut wanted, mut ranges) = (u64::from(run.row.size), Vec::<(u64, u64)>::new());
+        let mut wanted = u64::from(run.row.size);
+        let mut ranges = Vec::<(u64, u64)>::new();
         while let Some((first, end)) = (wanted > 0).then(|| free.pop_first()).flatten() {
             let cut = end.min(first + wanted);
             free.extend((cut < end).then_some((cut, end)));
@@ -162,8 +164,8 @@ fn schedule(
             }
         }
         taken.extend(ranges.iter().map(|&(first, end)| (run.end(), first, end)));
-        let (wait, [start, end]) =
-            (run.wait() as f64 / 1000.0, [run.start, run.end()].map(|time| since_first(runs, time)));
+        let wait = run.wait() as f64 / 1000.0;
+        let [start, end] = [run.start, run.end()].map(|time| since_first(runs, time));
         let class = WAIT_CLASSES.iter().take_while(|(below, _)| wait >= *below).count();
         let tip = format!(
             "job {}: {} processors, waited {wait:.0} s, ran {:.0} s",

@@ -241,9 +241,8 @@ impl<'a> Plan<'a> {
     pub(super) fn lineage(&self, position: u32, subsystem: &str) -> impl Iterator<Item = u32> {
         let is_native = move |position| self.batch(position).mould.subsystem == subsystem;
         let adopter = move |position| self.adopters.get(subsystem)?.get(&position).copied();
-        let parent = move |&position: &u32| match is_native(position) {
-            true => self.batch(position).parent(position),
-            false => adopter(position),
+        let parent = move |&position: &u32| {
+            if is_native(position) { self.batch(position).parent(position) } else { adopter(position) }
         };
         let first = Some(position).filter(|&position| is_native(position) || adopter(position).is_some());
         std::iter::successors(first, parent).take(MAX_DEPTH.into())

@@ -112,7 +112,8 @@ impl<'a> Keys<'a> {
         for key in elements(graphml, "key") {
             let id = required(key, "id")?;
             let name = key.attribute("attr.name").unwrap_or(id);
-            let (known, hint) = (SETTINGS.contains(&name), hint(name, SETTINGS));
+            let known = SETTINGS.contains(&name);
+            let hint = hint(name, SETTINGS);
             if !known && !hint.is_empty() {
                 return Err(mistake(key, format!("unknown setting `{name}`{hint}")));
             }
@@ -144,7 +145,8 @@ pub(super) fn read<'a>(graphml: Node<'a, 'a>) -> Result<Vec<Template<'a>>, Parse
     if let Some(excess) = all("node").chain(all("edge")).nth(MAX_ELEMENTS) {
         return Err(mistake(excess, format!("a recipe may have {MAX_ELEMENTS} nodes and edges")));
     }
-    let (mut moulds, mut positions) = (Vec::new(), HashMap::new());
+    let mut moulds = Vec::new();
+    let mut positions = HashMap::new();
     for element in all("node") {
         let id = required(element, "id")?;
         if id.len() > MAX_NAME {
@@ -163,7 +165,9 @@ pub(super) fn read<'a>(graphml: Node<'a, 'a>) -> Result<Vec<Template<'a>>, Parse
                 mistake(element, format!("there is no node `{id}`{hint}"))
             })
         };
-        let (source, target, settings) = (end("source")?, end("target")?, keys.settings(element)?);
+        let source = end("source")?;
+        let target = end("target")?;
+        let settings = keys.settings(element)?;
         let subsystem = settings.name("e_subsystem", CONTAINMENT);
         moulds[source].generators.push(Generator { element, target, subsystem, method: method(&settings)? });
     }

@@ -97,8 +97,8 @@ impl<'a> Topology<'a> {
         };
         let root = elements(topology, "object").next();
         let root = root.ok_or_else(|| mistake(topology, "the topology has no <object>"))?;
-        let (allowed_cpus, allowed_memory) =
-            (bitmap(root, "allowed_cpuset"), bitmap(root, "allowed_nodeset"));
+        let allowed_cpus = bitmap(root, "allowed_cpuset");
+        let allowed_memory = bitmap(root, "allowed_nodeset");
         let mut this = Self { objects: Vec::new(), version, allowed_cpus, allowed_memory };
         let mut children = Vec::new();
         this.add(root, Type::Machine, Vec::new());
@@ -224,13 +224,15 @@ impl<'a> Topology<'a> {
     /// Slices the tree into levels of one type each, from the top. Branches may skip a level.
     fn levels(&self) -> Option<Vec<Vec<usize>>> {
         let kind = |object: usize| self.objects[object].kind;
-        let (mut levels, mut front) = (Vec::new(), vec![0]);
+        let mut levels = Vec::new();
+        let mut front = vec![0];
         while let Some(&first) = front.iter().find(|&&object| kind(object) != Type::Pu).or(front.first()) {
             let higher = |top, &object: &usize| {
                 if kind(object) != top && self.has_below(object, top) { kind(object) } else { top }
             };
             let top = front.iter().fold(kind(first), higher);
-            let (mut level, mut next) = (Vec::new(), Vec::new());
+            let mut level = Vec::new();
+            let mut next = Vec::new();
             for object in front {
                 if kind(object) == top {
                     level.push(object);
@@ -251,8 +253,10 @@ impl<'a> Topology<'a> {
     /// Drops each level of caches or groups that only repeats its neighbour, and numbers the rest.
     fn merge(&mut self, mut levels: Vec<Vec<usize>>) {
         for depth in (1..levels.len()).rev() {
-            let (upper, lower) = (&levels[depth - 1], &levels[depth]);
-            let (above, below) = (self.objects[upper[0]].kind, self.objects[lower[0]].kind);
+            let upper = &levels[depth - 1];
+            let lower = &levels[depth];
+            let above = self.objects[upper[0]].kind;
+            let below = self.objects[lower[0]].kind;
             let pinned = |level: &[usize]| {
                 level.iter().any(|&object| number(self.objects[object].element, "dont_merge") == Some(1))
             };

@@ -65,7 +65,8 @@ pub(super) fn read(json: &mut Json<'_>, subsystem: &str) -> Result<Inventory, Pa
 impl Reader<'_> {
     fn node(&mut self, json: &mut Json<'_>) -> Result<(), ParseError> {
         json.progress();
-        let (mut key, mut described) = (None, false);
+        let mut key = None;
+        let mut described = false;
         let mut object = json.object()?;
         while json.key()? {
             match json.token() {
@@ -92,7 +93,9 @@ impl Reader<'_> {
 
     fn edge(&mut self, json: &mut Json<'_>) -> Result<(), ParseError> {
         json.progress();
-        let (mut source, mut target, mut wanted) = (None, None, self.subsystem == CONTAINMENT);
+        let mut source = None;
+        let mut target = None;
+        let mut wanted = self.subsystem == CONTAINMENT;
         let mut object = json.object()?;
         while json.key()? {
             match json.token() {
@@ -118,7 +121,8 @@ impl Reader<'_> {
 
     /// Whether an edge leads down the tree that is being read, if its metadata says.
     fn is_wanted(&self, json: &mut Json<'_>) -> Result<Option<bool>, ParseError> {
-        let (mut stated, mut named) = (None, None);
+        let mut stated = None;
+        let mut named = None;
         json.object()?;
         while json.key()? {
             let is_name = json.token() == b"name";
@@ -145,7 +149,8 @@ impl Reader<'_> {
                 || format!("this edge names vertex `{}`, which is not in `nodes`", self.keys.show(key));
             self.keys.position(key).ok_or_else(|| edge.at.mistake(unknown()))
         };
-        let (parent, child) = (position(edge.source)?, position(edge.target)?);
+        let parent = position(edge.source)?;
+        let child = position(edge.target)?;
         self.forest.link(parent, child).map_err(|why| edge.at.mistake(why))
     }
 }

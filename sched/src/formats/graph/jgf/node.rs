@@ -56,7 +56,8 @@ impl Node {
 
     fn paths(&mut self, json: &mut Json<'_>, subsystem: &str) -> Result<(), ParseError> {
         json.object()?;
-        let (mut inside, mut any) = (false, false);
+        let mut inside = false;
+        let mut any = false;
         while json.key()? {
             any = true;
             if json.token() == subsystem.as_bytes() {

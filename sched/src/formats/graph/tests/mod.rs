@@ -121,8 +121,10 @@ fn gzip(bytes: &[u8]) -> Vec<u8> {
 fn outline(inventory: Inventory) -> Vec<String> {
     let graph = Graph::new(inventory).unwrap();
     let line = |id| {
-        let (vertex, inventory) = (&graph[id], graph.inventory());
-        let (members, unit) = (vertex.everything().count_ones(), &inventory.kinds[vertex.kind.index()].unit);
+        let vertex = &graph[id];
+        let inventory = graph.inventory();
+        let members = vertex.everything().count_ones();
+        let unit = &inventory.kinds[vertex.kind.index()].unit;
         let mut words = vec![graph.path(id), format!("{}:{}", graph.kind_name(vertex.kind), vertex.id)];
         words.extend((members > 1).then(|| format!("x{members}")));
         words.extend((vertex.rank != -1).then(|| format!("rank={}", vertex.rank)));

@@ -39,7 +39,8 @@ impl Json<'_> {
     pub(in crate::formats::graph) fn usual_number(&mut self) -> Option<u32> {
         let window: &[u8; 12] = self.buffer.get(self.next..)?.first_chunk()?;
         let first = usize::from(window[0] == b'"');
-        let (mut end, mut number) = (first, 0);
+        let mut end = first;
+        let mut number = 0;
         while end < first + 9 && window[end].is_ascii_digit() {
             (end, number) = (end + 1, number * 10 + u32::from(window[end] - b'0'));
         }
