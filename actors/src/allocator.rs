@@ -1,4 +1,5 @@
-//! The allocator: plans a round with the shards, and proposes its grants as one log entry and any preemption as another.
+//! The allocator actor, on the leader. It runs one scheduling pass at a time with the rack shards, and
+//! proposes the pass's grants as one command and any preemption as another.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering;
@@ -8,7 +9,6 @@ use std::time::Duration;
 use berth_net::{RpcError, ServerId, lock};
 use berth_sched::allocator::{Allocator, Pass};
 use berth_sched::graph::ShardId;
-use berth_sched::job::Attempt;
 use berth_sched::ledger;
 use berth_sched::ledger::Command;
 use berth_sched::queue::{PassJobs, PendingReasons};
@@ -21,37 +21,41 @@ use crate::runtime::envelope::{Batch, Done, Envelope, PassId, Reply, Schedule, W
 use crate::runtime::{Message, Worker, envelope};
 use crate::shard_assignment::ShardAssignment;
 
-/// A host that takes longer loses its shards for a while, so that it never stalls the queue.
+/// How long another server may take over a batch. A slower one loses its shards for `EXCLUSION`, so that it
+/// cannot stall the queue.
 const HOST_TIMEOUT: Duration = Duration::from_millis(400);
-const SHUN: Duration = Duration::from_secs(2);
+const EXCLUSION: Duration = Duration::from_secs(2);
 
 pub(crate) struct AllocatorActor {
     context: Arc<Context>,
     term: u64,
     allocator: Allocator,
-    /// Whether this leader has applied everything that may have been committed.
+    /// Whether this leader has applied every entry that may have been committed. It is false after a proposal
+    /// whose outcome is unknown.
     caught_up: bool,
     excluded: BTreeMap<ServerId, Instant>,
-    /// The index and spread that every host was last brought to.
+    /// The log index and the assignment of shards that every server was last brought up to.
     warm: Option<(u64, ShardAssignment)>,
 }
 
 /// What all the batches of one pass have in common.
 struct PassContext {
-    epoch: PassId,
+    pass_id: PassId,
     index: u64,
     assignment: ShardAssignment,
 }
 
 impl AllocatorActor {
-    fn sit(&mut self, index: u64) -> PassContext {
+    /// Starts a pass as of a log index: gives it the next id, and assigns the shards to the servers that are
+    /// alive.
+    fn start_pass(&mut self, index: u64) -> PassContext {
         let replica = &self.context.replica;
-        self.excluded.retain(|_, since| since.elapsed() < SHUN);
+        self.excluded.retain(|_, since| since.elapsed() < EXCLUSION);
         let mut assignment = ShardAssignment { members: replica.members(), live: replica.live_members() };
         assignment.live.retain(|id| !self.excluded.contains_key(id));
         lock(&self.context.assignment).clone_from(&assignment);
         PassContext {
-            epoch: PassId {
+            pass_id: PassId {
                 term: self.term,
                 leader: replica.id(),
                 pass: self.context.passes.fetch_add(1, Ordering::Relaxed),
@@ -61,7 +65,7 @@ impl AllocatorActor {
         }
     }
 
-    /// Sends each host its shards' work in one message.
+    /// Sends each server the work for its shards in one batch, and returns all their results.
     async fn exchange(
         &mut self,
         pass_context: &PassContext,
@@ -86,16 +90,14 @@ impl AllocatorActor {
         let here = self.context.replica.id();
         let calls = batches.into_iter().map(|(host, work)| async move {
             let batch = Batch {
-                epoch: pass_context.epoch,
+                pass_id: pass_context.pass_id,
                 index: pass_context.index,
                 assignment: pass_context.assignment.clone(),
                 work,
                 version: context.replica.newest_version(),
             };
-            (
-                host,
-                context.send(host, batch, if host == here { envelope::TIMEOUT } else { HOST_TIMEOUT }).await,
-            )
+            let timeout = if host == here { envelope::TIMEOUT } else { HOST_TIMEOUT };
+            (host, context.send(host, batch, timeout).await)
         });
         let mut done = Vec::new();
         let mut failure = None;
@@ -107,7 +109,8 @@ impl AllocatorActor {
                         Some(RpcError::unavailable(format!("server {host} has only just built its shards")))
                 }
                 Err(error) => {
-                    // A server of an older release hosts no shards, for as long as the upgrade takes.
+                    // `NeedsUpgrade` comes from a server of an older release. It hosts no shards during the
+                    // whole upgrade, which is not worth a log line.
                     if host != here && !matches!(error, RpcError::NeedsUpgrade(_)) {
                         tracing::info!(server = host, %error, "moving a server's shards elsewhere");
                     }
@@ -121,6 +124,7 @@ impl AllocatorActor {
         failure.map_or(Ok(done), Err)
     }
 
+    /// Runs a pass over these jobs, commits what it decides, and returns why the other jobs wait.
     async fn schedule(&mut self, pass_jobs: PassJobs) -> Result<PendingReasons, RpcError> {
         let replica = self.context.replica.clone();
         if !self.caught_up {
@@ -130,10 +134,10 @@ impl AllocatorActor {
         let (index, mut pass) = replica.read(|ledger| {
             self.allocator.begin_pass(ledger, &pass_jobs, berth_net::now()).map(|pass| (ledger.index(), pass))
         })?;
-        let pass_context = self.sit(index);
+        let pass_context = self.start_pass(index);
         let planned = self.carry_out(&pass_context, &mut pass).await;
 
-        // Decisions made before a host failed still stand.
+        // If a server failed in the middle of the pass, the decisions made before that are still committed.
         let mut decisions = pass.take_decisions();
         self.allocator.learn(pass);
         *lock(&self.context.forecaster) = self.allocator.fork();
@@ -149,11 +153,13 @@ impl AllocatorActor {
         let ledger::Reply::Granted { refused } = self.context.replica.propose(None, command).await? else {
             return Ok(());
         };
-        let refusal =
-            |(attempt, why): &(Attempt, String)| format!("the ledger refused job {}: {why}", attempt.job);
-        refused.first().map(refusal).map_or(Ok(()), |why| Err(RpcError::unavailable(why)))
+        if let Some((attempt, why)) = refused.first() {
+            return Err(RpcError::unavailable(format!("the ledger refused job {}: {why}", attempt.job)));
+        }
+        Ok(())
     }
 
+    /// Exchanges requests and answers with the shards until the pass needs no more.
     async fn carry_out(&mut self, pass_context: &PassContext, pass: &mut Pass) -> Result<(), RpcError> {
         loop {
             let work: Vec<_> =
@@ -168,12 +174,13 @@ impl AllocatorActor {
         }
     }
 
+    /// Compares every shard with the ledger, and describes each difference.
     async fn audit(&mut self) -> Result<Vec<String>, RpcError> {
         let (index, machine) = self
             .context
             .replica
             .read(|ledger| ledger.resource_state().map(|machine| (ledger.index(), machine.clone())))?;
-        let pass_context = self.sit(index);
+        let pass_context = self.start_pass(index);
         let graph = machine.graph();
         let mut shown = BTreeMap::from_iter(
             self.exchange(&pass_context, graph.shards().map(|shard| (shard, Work::Show)).collect()).await?,
@@ -205,12 +212,12 @@ impl Worker for AllocatorActor {
         }
     }
 
-    /// Keeps the shards where they belong and up to date, so that the next pass finds them ready.
+    /// Sends each server an empty batch, so that it has its shards built and up to date before the next pass.
     async fn tick(&mut self) {
         let Ok(index) = self.context.replica.read(|ledger| ledger.graph().map(|_| ledger.index())) else {
             return;
         };
-        let pass_context = self.sit(index);
+        let pass_context = self.start_pass(index);
         let wanted = Some((index, pass_context.assignment.clone()));
         if self.warm != wanted {
             let batches = pass_context.assignment.live.iter().map(|&host| (host, Vec::new())).collect();
@@ -227,7 +234,8 @@ impl Worker for AllocatorActor {
     }
 }
 
-/// It is tokio's, which stands still during a pass in a simulation.
+/// The clock that the allocator's time budgets use. It is tokio's, so in the simulation no time passes during
+/// a pass and a seed replays exactly.
 fn clock() -> Duration {
     static START: LazyLock<std::time::Instant> = LazyLock::new(std::time::Instant::now);
     tokio::time::Instant::now().into_std().saturating_duration_since(*START)

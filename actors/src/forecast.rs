@@ -1,4 +1,5 @@
-//! Forecasts for `berth why` and dry runs. They run beside the allocator, so that none holds up a pass.
+//! Forecasts for `berth why` and dry runs. Each runs on a thread of its own with a copy of the allocator, so
+//! that it holds up no scheduling pass.
 
 use std::time::{Duration, Instant};
 
@@ -8,11 +9,12 @@ use berth_sched::allocator::Forecast;
 use crate::Context;
 use crate::runtime::envelope::GetForecast;
 
-/// How long one may plan the jobs ahead. After that, its start is only a lower bound.
+/// How long a forecast may spend on planning the jobs ahead. If it runs out of time, the start that it gives
+/// is only a lower bound.
 const BUDGET: Duration = Duration::from_millis(250);
 
 impl Context {
-    pub(crate) async fn foresee(
+    pub(crate) async fn run_forecast(
         &self,
         GetForecast { ahead, job, begin }: GetForecast,
     ) -> Result<Forecast, RpcError> {

@@ -1,4 +1,6 @@
-//! The leader's chores: setting a new cluster up, and letting time pass in the ledger through the log.
+//! The housekeeper actor, on the leader. It sets up a new cluster. After that it proposes the commands by
+//! which time passes in the ledger, which reads no clock: ticks for deadlines, and the expiry of old jobs and
+//! requests.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,7 +13,7 @@ use tokio::time::Instant;
 use crate::Context;
 use crate::runtime::{Message, Worker};
 
-/// How long a retry with the same request id gets the first answer.
+/// For how long a retry with the same request id gets the answer of the first try.
 const REQUEST_WINDOW: Duration = Duration::from_secs(24 * 3600);
 const EXPIRY_PERIOD: Duration = Duration::from_secs(1);
 
@@ -29,7 +31,8 @@ impl Housekeeper {
             if !commands.is_empty() || replica.version() >= Version(2) {
                 commands.push(Command::Leases(LeaseChange::SetGrace(config.nodes.grace)));
             }
-            // The settings come before the inventory, so that no job meets the defaults.
+            // No job is accepted until there is an inventory. The settings go first, so that no job runs
+            // under the default ones.
             commands.extend([Command::Configure(config.settings()), Command::Install(inventory)]);
             return commands;
         }
@@ -37,9 +40,18 @@ impl Housekeeper {
         let is_due = replica.read(Ledger::next_due).is_some_and(|due| due <= now);
         let is_set_back =
             replica.version() >= Version(2) && now < replica.read(Ledger::now).before(CLOCK_STEP);
-        (is_due || is_set_back).then_some(Command::Tick).into_iter().chain(self.expiry()).collect()
+        let mut commands = Vec::new();
+        if is_due || is_set_back {
+            commands.push(Command::Tick);
+        }
+        if let Some(expiry) = self.expiry() {
+            commands.push(expiry);
+        }
+        commands
     }
 
+    /// The command that forgets old jobs and request ids, if any are due. This looks once every
+    /// `EXPIRY_PERIOD`.
     fn expiry(&mut self) -> Option<Command> {
         let Context { replica, config, .. } = &*self.context;
         if self.last_expiry.elapsed() < EXPIRY_PERIOD {
@@ -62,7 +74,8 @@ impl Worker for Housekeeper {
     }
 
     async fn tick(&mut self) {
-        // Until it has caught up, a new leader cannot tell whether there is an inventory.
+        // A new leader whose ledger has no inventory may only be behind, so it catches up before it installs
+        // one.
         if self.context.replica.read(|ledger| ledger.graph().is_err())
             && self.context.replica.catch_up().await.is_err()
         {

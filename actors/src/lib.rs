@@ -1,7 +1,9 @@
-//! The actors of one server: thin, supervised shells around `berth_sched`.
+//! The actors of one server. Each unpacks messages and calls `berth_sched`, which makes the decisions.
 //!
-//! Every server hosts rack shards and a queue manager. The leader also runs the allocator, node
-//! liveness and a steward. None holds anything that a restart cannot rebuild from the ledger.
+//! Every server runs a `queue_manager`, and a `shard_host` with a `rack_shard` for each rack that it is
+//! assigned. The leader also runs the `allocator`, the `housekeeper` and the liveness actor in `agents`.
+//! `runtime` starts, restarts and connects them. No actor holds anything that a restart cannot rebuild from
+//! the ledger.
 
 mod agents;
 mod allocator;
@@ -49,32 +51,39 @@ pub struct Actors(Arc<Context>);
 struct Context {
     replica: Replica,
     config: Config,
-    /// The machine to install, if the ledger has none yet.
+    /// The inventory from this server's config. It is installed if this server leads a cluster that has none
+    /// yet.
     inventory: Option<Inventory>,
     mailboxes: Mutex<BTreeMap<ActorKind, ActorRef<Message>>>,
-    /// Sends even local messages over the network, to show that all of them can travel.
+    /// Set by tests, to send even messages within one server over the network, which shows that all of them
+    /// can be encoded.
     always_quic: bool,
-    /// Outlives any one allocator, so that a restarted one is not taken for stale.
+    /// The number of the next scheduling pass. It is kept here so that it goes on rising when the allocator
+    /// restarts, since shards drop batches of earlier passes.
     passes: AtomicU64,
     leader: watch::Sender<Option<ServerId>>,
-    /// The term in which this server leads, once the leader's actors are there.
+    /// The Raft term in which this server leads, or `None` if it does not. It is set once the leader's actors
+    /// have started.
     leading: watch::Sender<Option<u64>>,
     assignment: Mutex<ShardAssignment>,
     heartbeats: Mutex<HeartbeatBuffer>,
     outbox: Outbox,
     waiters: Waiters,
     agent_versions: Mutex<AgentVersions>,
-    /// A fork of the allocator as of its last pass, and the turn to make a forecast from it.
+    /// A copy of the allocator as of its last pass, from which forecasts start. `forecasting` lets one run at
+    /// a time.
     forecaster: Mutex<Allocator>,
     forecasting: tokio::sync::Mutex<()>,
-    /// On the leader: when the client of each job that needs one was last heard.
+    /// On the leader: for each job that ends with its client, such as `berth alloc`, when that client last
+    /// called.
     clients: Mutex<BTreeMap<JobId, Instant>>,
-    /// On the leader: when a second agent last asked for each node, and was told to wait.
-    rivals: Mutex<BTreeMap<String, Instant>>,
+    /// On the leader: for each node, when a second agent last asked to be admitted and was told to wait.
+    second_agents: Mutex<BTreeMap<String, Instant>>,
 }
 
 impl Actors {
-    /// Starts them on the current runtime. Matching can occupy a thread for long, so give them one apart from Raft's.
+    /// Starts the actors on the current runtime. Matching can occupy a thread for long, so use another
+    /// runtime than Raft's.
     pub async fn start(
         replica: Replica,
         config: Config,
@@ -106,40 +115,43 @@ impl Actors {
             forecaster: Mutex::default(),
             forecasting: tokio::sync::Mutex::default(),
             clients: Mutex::default(),
-            rivals: Mutex::default(),
+            second_agents: Mutex::default(),
         });
         Actor::spawn(None, supervisor::ActorSupervisor(context.clone()), ()).await?;
         Ok(Self(context))
     }
 
-    /// Keeps passing heartbeats to the leader, and news to the calls that wait. Run it where matching cannot delay it.
+    /// Passes heartbeats to the leader, and wakes the calls that wait for a job or a node to change. It never
+    /// returns. Run it on a runtime where matching cannot delay it.
     pub async fn relay(self) {
-        tokio::join!(heartbeats::relay(&self.0), self.0.waiters.ring_for(&self.0.replica));
+        tokio::join!(heartbeats::relay(&self.0), self.0.waiters.follow_ledger(&self.0.replica));
     }
 
-    /// Waits for a condition that only news of a job can make true, and tells whether it came in time.
+    /// Waits until `condition` is true, checking it whenever the job changes. Returns false if the timeout
+    /// came first.
     pub async fn await_job(&self, job: JobId, timeout: Duration, condition: impl Fn() -> bool) -> bool {
         self.0.waiters.wait(Topic::Job(job), timeout, condition).await
     }
 
-    /// On the leader: why each of these jobs waits, if the last pass got that far.
+    /// On the leader: why each of these jobs is pending, or `None` for a job that no pass has reached yet.
     pub async fn reasons(&self, jobs: Vec<JobId>) -> Result<Vec<Option<PendingReason>>, RpcError> {
         self.0.send_here(Reasons(jobs)).await
     }
 
-    /// On the leader: when and where a job would start, which need not have been submitted.
+    /// On the leader: when and where a job would start. The job need not have been submitted.
     pub async fn forecast(&self, job: QueuedJob, begin: Timestamp) -> Result<Forecast, RpcError> {
         let _turn = self.0.forecasting.lock().await;
         let ahead = self.0.send_here(JobsAhead(job.clone())).await?;
         self.0.send_here(GetForecast { ahead, job, begin }).await
     }
 
-    /// On the leader: the nodes that are silent but not yet lost.
+    /// On the leader, under format version 1: the nodes that are silent but not yet lost. Later versions keep
+    /// that in the ledger.
     pub async fn suspects(&self) -> Result<Vec<VertexId>, RpcError> {
         self.0.send_here(Suspects).await
     }
 
-    /// On the leader: how each shard differs from the ledger.
+    /// On the leader: a description of each difference between a rack shard and the ledger.
     pub async fn audit_shards(&self) -> Result<Vec<String>, RpcError> {
         self.0.send_here(AuditShards).await
     }

@@ -1,6 +1,7 @@
-//! The queue manager: keeps the order, and starts a pass whenever one could decide something new.
+//! The queue manager actor. It keeps the pending jobs in order, and on the leader it starts a scheduling pass
+//! whenever one could decide something new.
 //!
-//! A follower keeps the order too, so that a takeover costs the same however many jobs wait.
+//! Followers keep the order too, so that a takeover costs the same however many jobs wait.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -21,38 +22,44 @@ pub(crate) struct QueueManager {
     context: Arc<Context>,
     myself: ActorRef<Message>,
     queue: Queue,
-    feed: Subscription,
-    /// Whether anything has changed since the last pass began.
+    subscription: Subscription,
+    /// Whether anything that could start a job has changed since the last pass began.
     stale: bool,
-    /// When a pass is due even if nothing changes.
+    /// When the next pass is due even if nothing changes, such as when a backfill reservation begins.
     wake: Option<Timestamp>,
-    /// One pass at a time, so a burst of events costs one more.
-    passing: bool,
-    /// The term in which it last led.
+    /// Whether a pass is under way. Only one runs at a time, so a burst of changes causes just one more.
+    is_in_pass: bool,
+    /// The Raft term in which this server last led.
     term: Option<u64>,
 }
 
 impl QueueManager {
+    /// Applies the ledger's latest changes to the queue, or rebuilds the queue if some were missed.
     fn follow(&mut self) {
-        match self.feed.drain(u64::MAX) {
+        match self.subscription.drain(u64::MAX) {
             Some(updates) => {
                 for event in updates.iter().flat_map(|update| &update.events) {
                     self.stale |= self.queue.apply(event);
                 }
             }
-            None => ((self.queue, self.feed), self.stale) = (self.context.replica.follow(Queue::new), true),
+            None => {
+                (self.queue, self.subscription) = self.context.replica.follow(Queue::new);
+                self.stale = true;
+            }
         }
     }
 
+    /// Asks the allocator for a pass, if this server leads, one is needed and none is under way.
     fn schedule(&mut self) {
         self.follow();
-        let (Some(term), now) = (*self.context.leading.borrow(), berth_net::now()) else { return };
+        let Some(term) = *self.context.leading.borrow() else { return };
+        let now = berth_net::now();
         if self.term.replace(term) != Some(term) {
             self.queue.reconsider();
             self.stale = true;
         }
         self.stale |= self.wake.take_if(|wake| *wake <= now).is_some();
-        if self.passing || !std::mem::take(&mut self.stale) {
+        if self.is_in_pass || !std::mem::take(&mut self.stale) {
             return;
         }
         let pass_jobs = self.context.replica.read(|ledger| self.queue.jobs_for_pass(ledger, now));
@@ -61,7 +68,7 @@ impl QueueManager {
         }
         let context = self.context.clone();
         let myself = self.myself.clone();
-        self.passing = true;
+        self.is_in_pass = true;
         tokio::spawn(async move {
             let pending_reasons = context.send_here(Schedule(pass_jobs)).await;
             if let Err(error) = &pending_reasons {
@@ -78,8 +85,8 @@ impl Worker for QueueManager {
     const EAGER: bool = true;
 
     fn new(context: Arc<Context>, myself: ActorRef<Message>) -> Self {
-        let (queue, feed) = context.replica.follow(Queue::new);
-        Self { context, myself, queue, feed, stale: true, wake: None, passing: false, term: None }
+        let (queue, subscription) = context.replica.follow(Queue::new);
+        Self { context, myself, queue, subscription, stale: true, wake: None, is_in_pass: false, term: None }
     }
 
     async fn tick(&mut self) {
@@ -107,7 +114,7 @@ impl Worker for QueueManager {
             }
             Err(_) => self.stale = true,
         }
-        self.passing = false;
+        self.is_in_pass = false;
         self.schedule();
     }
 }

@@ -1,4 +1,5 @@
-//! The rack shard: one rack's graph and timeline.
+//! The rack shard actor. It holds a copy of what is booked in one rack, and answers the allocator's placement
+//! queries for it.
 
 use std::sync::Arc;
 
@@ -13,9 +14,11 @@ use crate::runtime::envelope::{Done, Work};
 pub(crate) struct RackShard;
 
 pub(crate) enum RackMessage {
-    /// Events of committed entries, by position.
+    /// Changes from committed log entries. Each is an entry's update, and the position of the change among
+    /// its events.
     Apply(Vec<(Arc<Update>, usize)>),
-    /// With the work's requests compiled.
+    /// Work from the allocator, with the compiled shape of each request in it, and the channel for the
+    /// result.
     Work(Work, Vec<Arc<Shape>>, RpcReplyPort<Result<Done, String>>),
     #[cfg(test)]
     Panic,
@@ -44,7 +47,8 @@ impl Actor for RackShard {
                     }
                 }
             }
-            // Bookings stay tentative: if the allocator has gone, the next pass undoes them.
+            // The bookings that a request makes are tentative. If the allocator dies before it commits them,
+            // the next pass undoes them.
             RackMessage::Work(Work::Run(request), shapes, reply) => {
                 _ = reply.send(rack.run(request, &shapes).map(Done::Ran))
             }

@@ -1,4 +1,5 @@
-//! The shard host: builds this server's rack shards from its own ledger, feeds them, and routes batches.
+//! The shard host actor. It builds this server's rack shards from this server's ledger, keeps them up to
+//! date, and hands each its part of the allocator's batches.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -20,31 +21,32 @@ use crate::runtime::envelope::{Batch, Done, Envelope, PassId, Reply, TIMEOUT, Wo
 use crate::runtime::{Message, Worker};
 use crate::shard_assignment::ShardAssignment;
 
-/// How long a batch waits for this replica to apply the index that it names.
+/// How long a batch waits for this server to apply the log up to the batch's index.
 const CATCH_UP: Duration = Duration::from_millis(300);
 
 pub(crate) struct ShardHost {
     context: Arc<Context>,
     myself: ActorRef<Message>,
-    epoch: PassId,
-    tenancy: Option<HostedShards>,
+    pass_id: PassId,
+    hosted: Option<HostedShards>,
 }
 
-/// All that depends on one unbroken feed from the ledger.
+/// The rack shards on this server. All are dropped and built again if the graph changes or a change of the
+/// ledger is missed.
 struct HostedShards {
     graph: Arc<Graph>,
     shapes: Shapes,
-    feed: Subscription,
-    /// The index that the feed has been read to.
+    subscription: Subscription,
+    /// The log index up to which the shards have been given changes.
     index: u64,
-    /// The spread that `racks` is complete for.
+    /// The assignment under which `racks` has all of this server's shards, or `None` if some may be missing.
     assignment: Option<ShardAssignment>,
     racks: BTreeMap<ShardId, Hosted>,
 }
 
 struct Hosted {
     actor: ActorRef<RackMessage>,
-    /// The index of the ledger that it was built from.
+    /// The log index of the ledger that the shard was copied from.
     since: u64,
 }
 
@@ -55,10 +57,11 @@ impl Drop for Hosted {
 }
 
 impl HostedShards {
-    /// Hands the shards every change up to an index. `None` if the feed has broken, or the graph changed.
+    /// Hands the shards every change up to a log index. Returns `None` if changes were missed or the graph
+    /// was replaced, so that the shards must be rebuilt.
     fn advance(&mut self, index: u64) -> Option<()> {
-        let mut news = BTreeMap::<ShardId, Vec<_>>::new();
-        for update in self.feed.drain(index)? {
+        let mut changes_by_shard = BTreeMap::<ShardId, Vec<_>>::new();
+        for update in self.subscription.drain(index)? {
             for (position, event) in update.events.iter().enumerate() {
                 let change = match event {
                     StateChange::Resources(change) => change,
@@ -68,12 +71,13 @@ impl HostedShards {
                 let is_news =
                     |shard: &ShardId| self.racks.get(shard).is_some_and(|rack| rack.since < update.index);
                 for shard in change.shards(&self.graph).into_iter().filter(is_news) {
-                    news.entry(shard).or_default().push((update.clone(), position));
+                    changes_by_shard.entry(shard).or_default().push((update.clone(), position));
                 }
             }
         }
-        for (shard, changes) in news {
-            // One that has failed is rebuilt from the ledger, changes and all.
+        for (shard, changes) in changes_by_shard {
+            // Sending fails only if the shard has died. It is then rebuilt from the ledger, which has these
+            // changes.
             let _ = self.racks.get(&shard)?.actor.cast(RackMessage::Apply(changes));
         }
         self.index = self.index.max(index);
@@ -86,19 +90,19 @@ impl ShardHost {
         if batch.version != self.context.replica.newest_version() {
             return Err(RpcError::unavailable("this server runs another release than the leader"));
         }
-        if batch.epoch < self.epoch {
+        if batch.pass_id < self.pass_id {
             return Err(RpcError::unavailable("the batch belongs to an earlier pass"));
         }
-        self.epoch = batch.epoch;
+        self.pass_id = batch.pass_id;
         self.context.replica.reach(batch.index, CATCH_UP).await?;
-        self.tenancy.take_if(|hosted| hosted.advance(batch.index).is_none());
-        let Some(hosted) = self.settle(batch.assignment).await? else { return Ok(None) };
+        self.hosted.take_if(|hosted| hosted.advance(batch.index).is_none());
+        let Some(hosted) = self.start_and_stop_shards(batch.assignment).await? else { return Ok(None) };
 
         let mut calls = Vec::new();
         for (shard, work) in batch.work {
             let current = |rack: &&Hosted| rack.since.max(hosted.index) <= batch.index;
             let Some(rack) = hosted.racks.get(&shard).filter(current) else { return Ok(None) };
-            let requests = if let Work::Run(script) = &work { script.requests() } else { &[] };
+            let requests = if let Work::Run(request) = &work { request.requests() } else { &[] };
             let shapes = requests.iter().map(|request| hosted.shapes.get(request)).collect::<Result<_, _>>();
             let shapes = shapes.map_err(RpcError::unavailable)?;
             let actor = rack.actor.clone();
@@ -114,20 +118,23 @@ impl ShardHost {
         try_join_all(calls).await.map(Some)
     }
 
-    /// Starts and stops shards until this server has exactly those that the spread gives it.
-    /// `None` if the ledger has moved on to another graph.
-    async fn settle(&mut self, assignment: ShardAssignment) -> Result<Option<&mut HostedShards>, RpcError> {
+    /// Starts and stops shards until this server has exactly those that the assignment gives it. Returns
+    /// `None` if the ledger has a newer graph than the shards.
+    async fn start_and_stop_shards(
+        &mut self,
+        assignment: ShardAssignment,
+    ) -> Result<Option<&mut HostedShards>, RpcError> {
         let replica = &self.context.replica;
-        let hosted = match &mut self.tenancy {
+        let hosted = match &mut self.hosted {
             Some(hosted) => hosted,
             empty => {
-                let (graph, feed) = replica.follow(|ledger| ledger.graph().cloned());
+                let (graph, subscription) = replica.follow(|ledger| ledger.graph().cloned());
                 let graph = graph?;
                 let racks = BTreeMap::new();
                 empty.insert(HostedShards {
                     shapes: Shapes::new(graph.clone()),
                     graph,
-                    feed,
+                    subscription,
                     index: 0,
                     assignment: None,
                     racks,
@@ -161,10 +168,10 @@ impl Worker for ShardHost {
     const PERIOD: Duration = Duration::from_secs(3600);
 
     fn new(context: Arc<Context>, myself: ActorRef<Message>) -> Self {
-        Self { context, myself, epoch: PassId::default(), tenancy: None }
+        Self { context, myself, pass_id: PassId::default(), hosted: None }
     }
 
-    /// It moves only when a batch names an index.
+    /// Does nothing: the shards advance only when a batch names a log index.
     async fn tick(&mut self) {}
 
     async fn answer(&mut self, envelope: Envelope) -> Result<Reply, RpcError> {
@@ -173,7 +180,7 @@ impl Worker for ShardHost {
     }
 
     fn child_stopped(&mut self, child: ActorId) {
-        if let Some(hosted) = &mut self.tenancy
+        if let Some(hosted) = &mut self.hosted
             && hosted.racks.extract_if(.., |_, rack| rack.actor.get_id() == child).count() > 0
         {
             hosted.assignment = None;

@@ -1,4 +1,4 @@
-//! Three servers in one process, with every message, local ones too, sent over QUIC.
+//! Tests of the actors on three servers in one process. Every message goes over QUIC, even within a server.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -23,9 +23,9 @@ struct Cluster {
     _dir: TempDir,
 }
 
-/// Waits for a check to give a value.
+/// Repeats a check until it returns a value.
 async fn until<T>(check: impl AsyncFn() -> Option<T>) -> T {
-    let reason = async {
+    let wait = async {
         loop {
             match check().await {
                 Some(value) => return value,
@@ -33,11 +33,11 @@ async fn until<T>(check: impl AsyncFn() -> Option<T>) -> T {
             }
         }
     };
-    tokio::time::timeout(TIMEOUT, reason).await.expect("the condition never came")
+    tokio::time::timeout(TIMEOUT, wait).await.expect("the condition never came")
 }
 
 impl Cluster {
-    /// One node of one core in each of six racks, all up.
+    /// Starts a cluster with six racks of one single-core node each, all up.
     async fn start() -> Self {
         let dir = TempDir::new().unwrap();
         let authority = Authority::generate().unwrap();
@@ -119,6 +119,7 @@ impl Cluster {
         nodes
     }
 
+    /// Waits until the servers host these numbers of shards.
     async fn hosts(&self, expected: &[usize]) {
         until(async || {
             self.leader().await.shards().values().map(Vec::len).eq(expected.iter().copied()).then_some(())
@@ -154,7 +155,7 @@ async fn every_message_travels_over_quic() {
     assert_eq!(until(async || cluster.leader().await.suspects().await.ok()).await, []);
 
     let stale = |version| Batch {
-        epoch: PassId::default(),
+        pass_id: PassId::default(),
         index: 0,
         assignment: ShardAssignment::default(),
         work: Vec::new(),
@@ -182,14 +183,14 @@ async fn a_dead_hosts_shards_are_rebuilt_on_the_others() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_panicked_actor_restarts_from_the_ledger() {
     let cluster = Cluster::start().await;
-    let offices = [
+    let kinds = [
         ActorKind::QueueManager,
         ActorKind::Allocator,
         ActorKind::ShardHost,
         ActorKind::Liveness,
         ActorKind::Housekeeper,
     ];
-    for (number, kind) in offices.into_iter().enumerate() {
+    for (number, kind) in kinds.into_iter().enumerate() {
         let holder = async || lock(&cluster.leader().await.0.mailboxes).get(&kind).cloned();
         let old = until(holder).await;
         old.cast(Message::Panic).unwrap();
@@ -234,12 +235,13 @@ async fn a_leader_without_a_quorum_takes_no_heartbeats() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn words_that_are_forwarded_together_each_get_their_own_answer() {
+async fn messages_that_are_forwarded_together_each_get_their_own_answer() {
     let cluster = Cluster::start().await;
     let name = |number| if number % 3 == 0 { format!("stranger{number}") } else { "node1".into() };
     let answers = until(async || {
         let (follower, _) = cluster.servers.iter().find(|(actors, _)| !actors.0.replica.status().leads)?;
-        // More than one call holds, and one that travels alone.
+        // These are more messages than one call holds, and the last is so large that it goes in a call of its
+        // own.
         let names = (0..1200).map(name).chain(["x".repeat(20_000)]);
         let all = join_all(names.map(|node| {
             follower.0.forward(AgentMessage { node, report: None, identity: Default::default() })

@@ -17,13 +17,14 @@ use crate::agents::heartbeats;
 use crate::{Actors, Context};
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
-/// How much later than promised a heartbeat may come.
+/// How much longer than the heartbeat interval the leader waits for each agent's heartbeat.
 const HEARTBEAT_SLACK: Duration = Duration::from_secs(2);
 
-/// On the leader, while an upgrade is pending: the version of each node's last heartbeat, and when that came.
+/// Kept on the leader while an upgrade is pending: for each node, the format version of its last heartbeat,
+/// and when that arrived.
 pub(crate) type AgentVersions = BTreeMap<VertexId, (Version, Instant)>;
 
-/// The servers or the nodes that stand in the way of an upgrade.
+/// The servers or nodes that block an upgrade, because they run an older release or do not answer.
 struct Unready<T> {
     older: Vec<T>,
     silent: Vec<T>,
@@ -44,7 +45,8 @@ impl<T> Unready<T> {
 }
 
 impl Actors {
-    /// On the leader: a hostlist of the nodes that are up, and whose agents are known to be of an older release.
+    /// On the leader: a hostlist of the nodes that are up and whose agents run an older release, or `None` if
+    /// there are none.
     pub fn outdated_nodes(&self) -> Option<String> {
         if !self.0.is_upgrade_pending() {
             return None;
@@ -59,7 +61,8 @@ impl Context {
         self.replica.version() < self.replica.newest_version()
     }
 
-    /// A server of the first release gives no versions, so those of its agents are unknown.
+    /// Records the format version of each node's heartbeat. A server of the first release sends no versions,
+    /// so its agents' become unknown.
     pub(crate) fn note_agent_versions(&self, nodes: &[VertexId], versions: &[Version]) {
         if !self.is_upgrade_pending() {
             return;
@@ -82,7 +85,8 @@ impl Context {
         let to = self.replica.newest_version();
         let obstacles = self.obstacles().await;
         if !obstacles.is_empty() {
-            // A server that has lost the lead hears from nobody.
+            // If this server has lost the lead, everyone looks silent. Then fail with `NotLeader`, so that
+            // the client asks the new leader.
             self.replica.catch_up().await?;
             let obstacles = obstacles.join("; ");
             return Err(RpcError::Refused(format!(
@@ -107,7 +111,8 @@ impl Context {
         if !nodes.older.is_empty() {
             obstacles.push(format!("an older release runs on {}", self.hostlist(&nodes.older)));
         }
-        // An older server does not say which release its agents run.
+        // An older server does not say which release its agents run, so they would wrongly be reported as
+        // silent.
         if !nodes.silent.is_empty() && servers.older.is_empty() {
             let silent = self.hostlist(&nodes.silent);
             obstacles
@@ -116,7 +121,8 @@ impl Context {
         obstacles
     }
 
-    /// A new cluster has nothing to go back to, so it starts in the newest version, unless a founder is older.
+    /// The command that gives a new cluster the newest format version, unless a founding server is older. A
+    /// new cluster has no older release to roll back to.
     pub(crate) async fn first_upgrade(&self) -> Option<Command> {
         let is_due = self.is_upgrade_pending() && self.unready_servers().await.older.is_empty();
         is_due.then(|| Command::Upgrade(self.replica.newest_version()))
@@ -136,7 +142,7 @@ impl Context {
 
     /// Waits for a new heartbeat from each node that is up, since an agent may have been replaced a moment ago.
     async fn await_heartbeats(&self) -> Unready<VertexId> {
-        // Those that arrive before this may have been sent before the call.
+        // Heartbeats that arrive before `since` may have been sent before the upgrade was asked for.
         let since = Instant::now() + 2 * heartbeats::PERIOD;
         let deadline =
             since + self.poll_timeout(self.replica.read(|ledger| ledger.nodes().len())) + HEARTBEAT_SLACK;
@@ -149,7 +155,8 @@ impl Context {
         }
     }
 
-    /// A node counts as silent unless it has been heard since a time.
+    /// The nodes that are up and block an upgrade. A node counts as silent if its version is unknown, or was
+    /// last seen before `since`.
     fn unready_nodes(&self, since: Option<Instant>) -> Unready<VertexId> {
         let up = self.replica.read(|ledger| {
             Vec::from_iter(ledger.nodes().iter().filter(|(_, node)| node.is_up()).map(|(&id, _)| id))

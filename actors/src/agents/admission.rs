@@ -1,4 +1,4 @@
-//! One agent for each node. Two would each run every job that the node is given.
+//! Admits one agent for each node. Two agents under one name would each run every job that the node is given.
 
 use std::time::Duration;
 
@@ -13,13 +13,15 @@ use uuid::Uuid;
 
 use crate::{Actors, Context};
 
-/// How long a node's agent has to answer before another may take its place.
+/// How long a node's present agent has to answer before a new agent may take its place.
 const PROBE_TIMEOUT: Duration = Duration::from_millis(700);
 
-/// An agent that waits to be admitted asks more often than this.
+/// An agent that waits to be admitted asks more often than this, so one that has been silent for longer has
+/// gone.
 const STILL_WAITING: Duration = Duration::from_secs(5);
 
-/// Refuses any agent but the node's own. Format version 1 does not tell agents apart.
+/// Refuses any agent process but the one that the ledger has admitted for the node. Under format version 1
+/// the ledger does not tell agents apart, so all pass.
 pub(crate) fn check_admitted(ledger: &Ledger, id: VertexId, process: Uuid) -> Result<(), RpcError> {
     let admitted = ledger.nodes().get(&id).and_then(|node| node.agent);
     if ledger.version() >= Version(2) && admitted.is_none_or(|agent| agent.process != process) {
@@ -29,16 +31,19 @@ pub(crate) fn check_admitted(ledger: &Ledger, id: VertexId, process: Uuid) -> Re
 }
 
 impl Actors {
-    /// On the leader: the nodes for which a second agent is waiting.
+    /// On the leader: the nodes for which a second agent is waiting to be admitted. `berth audit` reports
+    /// them.
     pub fn nodes_with_rivals(&self) -> Vec<String> {
-        let mut rivals = lock(&self.0.rivals);
-        rivals.retain(|_, asked| asked.elapsed() < STILL_WAITING);
-        rivals.keys().cloned().collect()
+        let mut second_agents = lock(&self.0.second_agents);
+        second_agents.retain(|_, asked| asked.elapsed() < STILL_WAITING);
+        second_agents.keys().cloned().collect()
     }
 }
 
 impl Context {
-    /// On a leader that has caught up. Returns a log index as of which the agent is its node's.
+    /// Makes an agent its node's one agent, unless the present one still answers or may still have jobs
+    /// running. Returns a log index at which the agent is admitted. Call it only on a leader that has caught
+    /// up.
     pub(crate) async fn admit(&self, name: String, identity: Identity) -> Result<u64, RpcError> {
         let id = self.replica.read(|ledger| ledger.node_id(&name))?;
         let known = |ledger: &Ledger| check_admitted(ledger, id, identity.process).map(|()| ledger.index());
@@ -53,7 +58,7 @@ impl Context {
             )));
         }
         let wait = |why: String| {
-            lock(&self.rivals).insert(name.clone(), Instant::now());
+            lock(&self.second_agents).insert(name.clone(), Instant::now());
             RpcError::NotAdmitted(why)
         };
         self.replica
@@ -61,22 +66,23 @@ impl Context {
             .map_err(|why| wait(why.to_string()))?;
         match self.replica.propose_at(None, Command::Nodes(NodeChange::Admit(name.clone(), identity))).await {
             Ok((index, _)) => {
-                lock(&self.rivals).remove(&name);
+                lock(&self.second_agents).remove(&name);
                 Ok(index)
             }
-            // The node has been given a job meanwhile.
+            // The ledger's own check failed: the node was given a job after the check above.
             Err(RpcError::Refused(why)) => Err(wait(why)),
             Err(error) => Err(error),
         }
     }
 
-    /// The address of the node's present agent, if that is another and answers.
+    /// The address of the node's present agent, if that agent answers and is not the new one.
     async fn answering_agent(&self, id: VertexId, name: &str, new: Identity) -> Option<String> {
         let (old, address) = self.replica.read(|ledger| {
             let node = ledger.nodes().get(&id)?;
             Some((node.agent, node.address.clone()?))
         })?;
-        // The new one has the lock on the old one's directory.
+        // On the same data directory and boot, the new agent holds the directory's lock, so the old agent is
+        // dead.
         if old.is_some_and(|old| old.disk == new.disk && old.boot == new.boot) {
             return None;
         }

@@ -1,4 +1,5 @@
-//! The calls that agents make. An agent stays with one server, which deals with the leader for it.
+//! Answers the calls that agents make. An agent stays with one server, which passes its reports and
+//! heartbeats on to the leader, so an election makes no agent reconnect.
 
 use std::time::Duration;
 
@@ -16,14 +17,17 @@ use crate::runtime::Topic;
 use crate::runtime::envelope::Envelope;
 use crate::{Actors, Context};
 
-pub(crate) const SHORTEST_HOLD: Duration = Duration::from_millis(200);
-const LONGEST_HOLD: Duration = Duration::from_secs(10);
+/// The shortest and the longest time that a server holds an agent's `Watch` call open when it has no new
+/// orders.
+pub(crate) const MIN_POLL_TIMEOUT: Duration = Duration::from_millis(200);
+const MAX_POLL_TIMEOUT: Duration = Duration::from_secs(10);
 
 impl Actors {
     /// Answers a call from an agent, or from another server's actors or Raft, or one that operates the group.
     pub async fn answer(&self, incoming: Incoming) -> EncodedReply {
         let version = incoming.version();
-        // An older agent could not carry out its orders. Older clients, and agents that only relay, can go on.
+        // An agent of an older release could not carry out its orders. Older clients, and agents that only
+        // relay users' calls, are still served.
         if [Hello::METHOD, Watch::METHOD, SendReport::METHOD].contains(&incoming.method())
             && let Err(error) = self.0.replica.check_release("agent", version)
         {
@@ -53,22 +57,25 @@ impl Actors {
             .map(drop)
     }
 
+    /// Counts the call as a heartbeat, and waits until the node has new orders or the poll times out.
     async fn watch(&self, watch: Watch, version: Version) -> Result<Watched, RpcError> {
-        let poll_timeout = watch.poll_timeout.min(LONGEST_HOLD);
-        self.0.replica.reach(watch.min_index, SHORTEST_HOLD).await?;
+        let poll_timeout = watch.poll_timeout.min(MAX_POLL_TIMEOUT);
+        self.0.replica.reach(watch.min_index, MIN_POLL_TIMEOUT).await?;
         let (id, nodes) = self.0.replica.read(|ledger| {
             let id = ledger.node_id(&watch.node)?;
             check_admitted(ledger, id, watch.process).map(|()| (id, ledger.nodes().len()))
         })?;
         let index = if watch.current { watch.min_index } else { 0 };
         let heartbeat = Heartbeat { version, process: watch.process, index, sent: watch.sent };
-        // New orders are worth passing on even by a server that is cut off.
+        // A server that cannot reach the leader sends the agent away to another server, unless it has new
+        // orders to give it first.
         let changed = |ledger: &Ledger| {
             !watch.current || ledger.nodes().get(&id).is_some_and(|node| node.version() > watch.min_index)
         };
-        lock(&self.0.heartbeats)
-            .heard(id, heartbeat)
-            .or_else(|error| if self.0.replica.read(changed) { Ok(()) } else { Err(error) })?;
+        let noted = lock(&self.0.heartbeats).heard(id, heartbeat);
+        if noted.is_err() && !self.0.replica.read(changed) {
+            noted?;
+        }
         let changed =
             self.0.waiters.wait(Topic::Node(id), poll_timeout, || self.0.replica.read(changed)).await;
         let read_orders = |ledger: &Ledger| {
@@ -86,10 +93,11 @@ impl Actors {
 }
 
 impl Context {
-    /// For about a thousand heartbeats a second in all, and several from each node in every grace period.
+    /// The interval between an agent's heartbeats. It is 1 ms for each node, so that the cluster sends about
+    /// a thousand a second in all, and short enough for six in every grace period.
     pub(crate) fn poll_timeout(&self, nodes: usize) -> Duration {
         Duration::from_millis(nodes as u64)
-            .clamp(SHORTEST_HOLD, LONGEST_HOLD)
+            .clamp(MIN_POLL_TIMEOUT, MAX_POLL_TIMEOUT)
             .min(self.config.nodes.grace / 6)
     }
 }

@@ -13,34 +13,44 @@ use uuid::Uuid;
 use crate::Context;
 use crate::runtime::envelope::{Confirmed, Heartbeats};
 
+/// How often a server sends the heartbeats that it has gathered to the leader.
 pub(crate) const PERIOD: Duration = Duration::from_millis(100);
 const TIMEOUT: Duration = Duration::from_millis(300);
-/// Longer than an election, so that one does not send every agent to another server.
+/// How long a server may fail to reach a leader before it refuses heartbeats, so that its agents move to
+/// another server. It is longer than an election, so that an election moves none.
 const MAX_CUT_OFF: Duration = Duration::from_secs(1);
 
+/// One `Watch` call of an agent, which is its heartbeat.
 #[derive(Clone, Copy)]
 pub(crate) struct Heartbeat {
-    /// Of its call.
+    /// The format version of the call, which tells what release the agent runs.
     pub(crate) version: Version,
     pub(crate) process: Uuid,
-    /// The log index of the orders that its agent has, or zero.
+    /// The log index of the orders that the agent has, or zero if it has none.
     pub(crate) index: u64,
     pub(crate) sent: Uptime,
 }
 
+/// The heartbeats of this server's agents, on their way to the leader and back.
 #[derive(Default)]
 pub(crate) struct HeartbeatBuffer {
     heard: BTreeMap<VertexId, Heartbeat>,
-    /// Each node's last that the leader has taken as a renewal of its leases.
+    /// For each node, the last heartbeat that the leader accepted as a renewal of the node's leases.
     confirmed: BTreeMap<VertexId, Heartbeat>,
     failing_since: Option<Instant>,
 }
 
 impl HeartbeatBuffer {
+    /// When this agent process sent its last heartbeat that renewed its leases, by the agent's own clock.
     pub(crate) fn confirmed(&self, node: VertexId, process: Uuid) -> Option<Uptime> {
-        self.confirmed.get(&node).filter(|own| own.process == process).map(|own| own.sent)
+        self.confirmed
+            .get(&node)
+            .filter(|heartbeat| heartbeat.process == process)
+            .map(|heartbeat| heartbeat.sent)
     }
 
+    /// Keeps a heartbeat for the next message to the leader. Fails if no leader has been reached for
+    /// `MAX_CUT_OFF`.
     pub(crate) fn heard(&mut self, node: VertexId, heartbeat: Heartbeat) -> Result<(), RpcError> {
         self.heard.insert(node, heartbeat);
         match self.failing_since {
@@ -52,6 +62,8 @@ impl HeartbeatBuffer {
     }
 }
 
+/// Sends the gathered heartbeats to the leader every `PERIOD`, for ever. Those that fail to arrive are sent
+/// again.
 pub(crate) async fn relay(context: &Context) {
     loop {
         tokio::time::sleep(PERIOD).await;
@@ -62,19 +74,20 @@ pub(crate) async fn relay(context: &Context) {
         }
         let call = Heartbeats {
             nodes: heard.keys().copied().collect(),
-            versions: heard.values().map(|own| own.version).collect(),
-            agents: heard.values().map(|own| (own.process, own.index)).collect(),
+            versions: heard.values().map(|heartbeat| heartbeat.version).collect(),
+            agents: heard.values().map(|heartbeat| (heartbeat.process, heartbeat.index)).collect(),
         };
         let sent = match context.replica.status().leader {
-            // A leader that has lost its quorum may be stuck in a proposal, and then does not answer even itself.
+            // The outer timeout also covers a message to this server itself: a leader that has lost its
+            // quorum may be stuck in a proposal, and then does not answer.
             Some(leader) => timeout(TIMEOUT, context.send(leader, call, TIMEOUT))
                 .await
                 .unwrap_or(Err(RpcError::NotLeader)),
             None => Err(RpcError::NotLeader),
         };
         let mut heartbeats = lock(&context.heartbeats);
-        if let Ok(Confirmed(decisions)) = sent {
-            let confirmed = heard.into_iter().zip(decisions).filter(|(_, is_confirmed)| *is_confirmed);
+        if let Ok(Confirmed(renewals)) = sent {
+            let confirmed = heard.into_iter().zip(renewals).filter(|(_, is_confirmed)| *is_confirmed);
             heartbeats.confirmed.extend(confirmed.map(|(heartbeat, _)| heartbeat));
             heartbeats.failing_since = None;
         } else {

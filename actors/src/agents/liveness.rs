@@ -1,4 +1,5 @@
-//! Notes which nodes are silent. One is suspect after a few seconds of that, and lost after the whole grace.
+//! The liveness actor, on the leader: notes which nodes are silent. A node becomes suspect after about ten
+//! seconds without a heartbeat, and lost after the whole of `nodes.grace`.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -18,27 +19,30 @@ use crate::Context;
 use crate::runtime::envelope::{Confirmed, Envelope, Heartbeats, Reply, misdelivered};
 use crate::runtime::{Message, Worker};
 
-/// Ticks further apart than this mean that this process, not the nodes, was out of action.
+/// A gap between two ticks that is longer than this means that this server was stalled. The nodes are not
+/// blamed for it.
 const STALL: Duration = Duration::from_secs(1);
 
-/// How often in each grace period it goes through all the nodes, at least.
-const SURVEYS: u32 = 30;
-const LONGEST_BETWEEN_SURVEYS: Duration = Duration::from_secs(1);
+/// The actor checks every node at least this many times in each grace period.
+const CHECKS_PER_GRACE: u32 = 30;
+const MAX_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
-/// A node is suspect after this much silence, or after two and a half heartbeats if those are further apart.
+/// A node is suspect after this much silence, or after two and a half heartbeat intervals if that is longer,
+/// but always by half of the grace period.
 const SUSPICION: Duration = Duration::from_secs(10);
 
 pub(crate) struct Liveness {
     context: Arc<Context>,
-    /// When each node that is up was last heard, or first seen up by this leader.
+    /// For each node that is up: when it last sent a heartbeat, or when this leader first saw it up.
     heard: BTreeMap<VertexId, Instant>,
-    /// The nodes that the ledger has as suspect, and that have been heard since.
+    /// The nodes that the ledger has as suspect, but that have sent a heartbeat since.
     returned: BTreeSet<VertexId>,
-    /// Until then, its ledger may lack the loss of a node, so it renews no lease.
+    /// Whether this leader has applied the whole committed log. Until it has, it may not know that a node was
+    /// lost, so it renews no lease.
     has_caught_up: bool,
     last_tick: Instant,
-    next_survey: Instant,
-    nudges: AgentWaker,
+    next_check: Instant,
+    waker: AgentWaker,
     leases: Leases,
 }
 
@@ -53,6 +57,7 @@ impl Liveness {
         self.silent_for(SUSPICION.max(heartbeats).min(self.context.config.nodes.grace / 2))
     }
 
+    /// Starts to track the nodes that the ledger has as up, and stops tracking the others.
     fn follow(&mut self, ledger: &Ledger, now: Instant) {
         self.heard.retain(|id, _| ledger.nodes().contains_key(id));
         for (&id, node) in ledger.nodes() {
@@ -64,7 +69,8 @@ impl Liveness {
         }
     }
 
-    /// What the ledger has yet to be told, beyond the loss of nodes.
+    /// The commands that mark nodes as suspect or as no longer so, and that change the leases' grace period
+    /// or witnesses.
     fn changes(&mut self, ledger: &Ledger) -> Vec<Command> {
         let is_news = |id: &VertexId| ledger.nodes().get(id).is_some_and(|node| !node.is_suspect);
         let suspects = names(ledger, self.suspects().into_iter().filter(is_news));
@@ -75,8 +81,9 @@ impl Liveness {
                 commands.push(Command::Nodes(NodeChange::SetSuspect(nodes, is_suspect)));
             }
         }
-        commands
-            .extend(self.leases.next_change(ledger, self.context.config.nodes.grace).map(Command::Leases));
+        if let Some(change) = self.leases.next_change(ledger, self.context.config.nodes.grace) {
+            commands.push(Command::Leases(change));
+        }
         commands
     }
 
@@ -92,13 +99,14 @@ impl Liveness {
         }
     }
 
+    /// Notes the heartbeats that a server has gathered, and answers which of them renew their node's leases.
     fn receive(&mut self, Heartbeats { nodes, versions, agents }: Heartbeats) -> Confirmed {
         let context = self.context.clone();
         context.note_agent_versions(&nodes, &versions);
         let now = Instant::now();
         for &node in &nodes {
             self.heard.entry(node).and_modify(|at| *at = now);
-            self.nudges.heard(node);
+            self.waker.heard(node);
         }
         context.replica.read(|ledger| {
             let is_suspect = |id: &&VertexId| ledger.nodes().get(id).is_some_and(|node| node.is_suspect);
@@ -116,8 +124,9 @@ fn names(ledger: &Ledger, nodes: impl IntoIterator<Item = VertexId>) -> Vec<Stri
     nodes.into_iter().map(|node| graph[node].name()).collect()
 }
 
-/// A leader's own stall counts against no node. Starting afresh would let one that often stalls lose none.
-fn excuse(heard: &mut BTreeMap<VertexId, Instant>, stall: Duration, now: Instant) {
+/// Moves every node's last heartbeat forward by the length of this leader's own stall. Resetting them to now
+/// instead would let a leader that stalls often never lose a node.
+fn discount_stall(heard: &mut BTreeMap<VertexId, Instant>, stall: Duration, now: Instant) {
     for at in heard.values_mut() {
         *at = now.min(*at + stall);
     }
@@ -136,8 +145,8 @@ impl Worker for Liveness {
             returned: BTreeSet::new(),
             has_caught_up: false,
             last_tick: now,
-            next_survey: now,
-            nudges: AgentWaker::default(),
+            next_check: now,
+            waker: AgentWaker::default(),
             leases: Leases::new(),
         }
     }
@@ -148,17 +157,17 @@ impl Worker for Liveness {
         let now = Instant::now();
         let since = now - std::mem::replace(&mut self.last_tick, now);
         if since > STALL || !replica.status().leads {
-            excuse(&mut self.heard, since, now);
+            discount_stall(&mut self.heard, since, now);
             context.forget_clients();
         }
-        self.nudges.send(&context);
+        self.waker.send(&context);
         if !self.has_caught_up && replica.status().leads {
             self.has_caught_up = replica.catch_up().await.is_ok();
         }
-        if now < self.next_survey && self.returned.is_empty() {
+        if now < self.next_check && self.returned.is_empty() {
             return;
         }
-        self.next_survey = now + LONGEST_BETWEEN_SURVEYS.min(context.config.nodes.grace / SURVEYS);
+        self.next_check = now + MAX_CHECK_INTERVAL.min(context.config.nodes.grace / CHECKS_PER_GRACE);
         replica.read(|ledger| self.follow(ledger, now));
         self.lose_silent_nodes().await;
         if replica.version() < Version(2) || !self.has_caught_up {
@@ -167,7 +176,7 @@ impl Worker for Liveness {
         self.leases.inquire(&context);
         let changes = replica.read(|ledger| self.changes(ledger));
         for command in changes.into_iter().chain(context.lost_clients()) {
-            // The next survey finds the same.
+            // The next check of the nodes finds the same changes, and proposes them again.
             if replica.propose(None, command).await.is_err() {
                 return;
             }
@@ -176,10 +185,12 @@ impl Worker for Liveness {
 
     async fn answer(&mut self, envelope: Envelope) -> Result<Reply, RpcError> {
         match envelope {
-            // Without a quorum it may be deposed. Agents must look for its successor, or that one will lose them.
+            // A leader without a quorum may already be deposed. It refuses heartbeats so that agents look for
+            // the new leader, which would otherwise take them for lost.
             Envelope::Heartbeats(_) if !self.context.replica.status().leads => Err(RpcError::NotLeader),
             Envelope::Heartbeats(heard) => Ok(Reply::Heartbeats(self.receive(heard))),
-            // From format version 2 the ledger has them, and a node is shown as suspect only once it gets no work.
+            // From format version 2, the ledger records which nodes are suspect, and listings read them
+            // there. A node is then shown as suspect only once it gets no new work.
             Envelope::Suspects(_) if self.context.replica.version() >= Version(2) => {
                 Ok(Reply::Suspects(Vec::new()))
             }
@@ -195,8 +206,8 @@ fn a_stall_pauses_a_nodes_silence_and_does_not_end_it() {
     let seconds = Duration::from_secs;
     let mut heard = BTreeMap::from([(VertexId::ROOT, start)]);
     let now = start + seconds(10);
-    excuse(&mut heard, seconds(3), now);
+    discount_stall(&mut heard, seconds(3), now);
     assert_eq!(now - heard[&VertexId::ROOT], seconds(7));
-    excuse(&mut heard, seconds(60), now);
+    discount_stall(&mut heard, seconds(60), now);
     assert_eq!(heard[&VertexId::ROOT], now);
 }

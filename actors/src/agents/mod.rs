@@ -1,4 +1,8 @@
-//! The server's side of agents: their calls, their heartbeats, their leases, and noticing when one is silent.
+//! The server's side of agents.
+//!
+//! `calls` answers agents on any server. `forward` and `heartbeats` pass what they say on to the leader.
+//! There, `admission` allows one agent for each node, `liveness` notices silent nodes, `leases` decides when
+//! a cut-off attempt has surely stopped, and `wake` reaches agents whose server has died.
 
 mod admission;
 mod calls;

@@ -1,6 +1,8 @@
-//! After a server has died, tells agents with new orders to look for them elsewhere.
+//! After a server has died, the leader calls the silent agents that have new orders, so that they fetch them
+//! from another server.
 //!
-//! A dead server says nothing, so its agents would notice only at their next heartbeat. In a large cluster that is seconds.
+//! A dead server closes no connection, so its agents would otherwise notice only at their next heartbeat. In
+//! a large cluster that takes seconds.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -11,68 +13,75 @@ use berth_raft::Subscription;
 use berth_sched::graph::VertexId;
 use berth_sched::ledger::{Ledger, StateChange};
 
-use super::calls::SHORTEST_HOLD;
+use super::calls::MIN_POLL_TIMEOUT;
 use crate::Context;
 
-/// For each death. A nudge costs a handshake, so past these the rest wait for their heartbeats.
-const MOST: usize = 256;
+/// The most agents to wake after one server's death. Each call costs a TLS handshake, so any others are left
+/// to notice at their next heartbeat.
+const MAX_WOKEN: usize = 256;
 const TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(crate) struct AgentWaker {
-    /// `None` until this leader has looked.
+    /// The servers that were alive when this leader last looked, or `None` before its first look.
     live: Option<Vec<ServerId>>,
-    doubt: Option<Doubt>,
+    waking: Option<Waking>,
 }
 
-struct Doubt {
-    /// The nodes that have not been heard since the death.
+/// The state of waking agents after one server's death, or after this server took the lead.
+struct Waking {
+    /// The nodes that have sent no heartbeat since the server died.
     unheard: BTreeSet<VertexId>,
-    feed: Subscription,
+    subscription: Subscription,
     sent: usize,
-    /// Simulated agents share an address.
+    /// A connection for each address. Simulated agents share one address, and so one connection.
     agents: BTreeMap<String, Peer>,
 }
 
 impl AgentWaker {
     pub(crate) fn heard(&mut self, node: VertexId) {
-        self.doubt.iter_mut().for_each(|doubt| _ = doubt.unheard.remove(&node));
+        if let Some(waking) = &mut self.waking {
+            waking.unheard.remove(&node);
+        }
     }
 
+    /// Notices a server's death, and wakes the silent agents that have been given orders since the last call.
     pub(crate) fn send(&mut self, context: &Context) {
         let live = context.replica.live_members();
-        if self.live.replace(live.clone()).is_none_or(|old| old.iter().any(|id| !live.contains(id))) {
-            let (unheard, feed) = context.replica.follow(|ledger| {
-                let is_slow = context.poll_timeout(ledger.nodes().len()) > SHORTEST_HOLD;
+        let before = self.live.replace(live.clone());
+        let has_lost_a_server = before.is_none_or(|before| before.iter().any(|id| !live.contains(id)));
+        if has_lost_a_server {
+            let (unheard, subscription) = context.replica.follow(|ledger| {
+                let is_slow = context.poll_timeout(ledger.nodes().len()) > MIN_POLL_TIMEOUT;
                 ledger.nodes().iter().filter(|(_, node)| is_slow && node.is_up()).map(|(&id, _)| id).collect()
             });
-            self.doubt = Some(Doubt { unheard, feed, sent: 0, agents: BTreeMap::new() });
+            self.waking = Some(Waking { unheard, subscription, sent: 0, agents: BTreeMap::new() });
         }
-        self.doubt.take_if(|doubt| doubt.send(context).is_none());
+        self.waking.take_if(|waking| waking.send(context).is_none());
     }
 }
 
-impl Doubt {
-    /// `None` once it is over.
+impl Waking {
+    /// Wakes the silent agents that have new orders. Returns `None` once no more agents are to be woken.
     fn send(&mut self, context: &Context) -> Option<()> {
-        for update in self.feed.drain(u64::MAX)? {
+        for update in self.subscription.drain(u64::MAX)? {
             for event in &update.events {
                 let &StateChange::Orders(id) = event else { continue };
                 let find = |ledger: &Ledger| {
                     Some((ledger.nodes().get(&id)?.address.clone()?, ledger.graph().ok()?[id].name()))
                 };
-                let is_due = self.sent < MOST && self.unheard.remove(&id);
-                let Some((address, node)) = is_due.then(|| context.replica.read(find)).flatten() else {
+                if self.sent >= MAX_WOKEN || !self.unheard.remove(&id) {
                     continue;
-                };
+                }
+                let Some((address, node)) = context.replica.read(find) else { continue };
                 let agent =
                     self.agents.entry(address).or_insert_with_key(|at| context.replica.agent(at)).clone();
                 let leader = context.replica.peer(context.replica.id()).ok()?.address().to_owned();
-                let nudge = WakeAgent { node, index: update.index, leader };
-                tokio::spawn(async move { agent.call(&nudge, TIMEOUT).await });
+                let call = WakeAgent { node, index: update.index, leader };
+                tokio::spawn(async move { agent.call(&call, TIMEOUT).await });
                 self.sent += 1;
             }
         }
-        (self.sent < MOST && !self.unheard.is_empty()).then_some(())
+        (self.sent < MAX_WOKEN && !self.unheard.is_empty()).then_some(())
     }
 }

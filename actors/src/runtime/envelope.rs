@@ -1,4 +1,5 @@
-//! The one envelope that actors exchange: by mailbox within a server, and over QUIC between two.
+//! The calls that actors make to one another. Each travels in an `Envelope`: by mailbox within a server, and
+//! over QUIC between two.
 
 use std::time::Duration;
 
@@ -23,14 +24,16 @@ use crate::shard_assignment::ShardAssignment;
 /// The longest that any actor may take over a message.
 pub(crate) const TIMEOUT: Duration = Duration::from_secs(60);
 
-/// A message, with the type of its reply.
+/// A call to an actor, with the type of its reply.
 pub(crate) trait ActorCall: Into<Envelope> {
     type Reply;
 
     fn unwrap(reply: Reply) -> Option<Self::Reply>;
 }
 
-macro_rules! letters {
+// Declares `Envelope` and `Reply`, with a variant for each call. A line names a call, the actor that answers
+// it, and its reply.
+macro_rules! actor_calls {
     ($($letter:ident to $office:ident -> $reply:ty;)*) => {
         #[derive(Debug, Serialize, Deserialize)]
         pub(crate) enum Envelope {
@@ -43,7 +46,7 @@ macro_rules! letters {
         }
 
         impl Envelope {
-            fn office(&self) -> ActorKind {
+            fn actor_kind(&self) -> ActorKind {
                 match self {
                     $(Self::$letter(_) => ActorKind::$office,)*
                 }
@@ -51,8 +54,8 @@ macro_rules! letters {
         }
 
         $(impl From<$letter> for Envelope {
-            fn from(letter: $letter) -> Self {
-                Self::$letter(letter)
+            fn from(call: $letter) -> Self {
+                Self::$letter(call)
             }
         }
 
@@ -66,7 +69,7 @@ macro_rules! letters {
     };
 }
 
-letters! {
+actor_calls! {
     Schedule to Allocator -> PendingReasons;
     GetForecast to Allocator -> Forecast;
     AuditShards to Allocator -> Vec<String>;
@@ -79,14 +82,16 @@ letters! {
 
 call!(Envelope, "actors" -> Reply, by Server(_));
 
-/// Plan these jobs, commit the grants, and say why the rest wait.
+/// Asks the allocator to run a pass over these jobs and commit its grants. The reply says why the other jobs
+/// wait.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Schedule(pub(crate) PassJobs);
 
-/// The jobs that a pass would look at before this one.
+/// Asks the queue manager which jobs a pass would look at before this one.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct JobsAhead(pub(crate) QueuedJob);
 
+/// Asks when and where `job` would start behind the jobs `ahead`, and no earlier than `begin`.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct GetForecast {
     pub(crate) ahead: PassJobs,
@@ -94,66 +99,79 @@ pub(crate) struct GetForecast {
     pub(crate) begin: Timestamp,
 }
 
+/// Asks the allocator to compare every rack shard with the ledger. The reply describes each difference.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct AuditShards;
 
-/// Work for all the shards on one server. The reply is `None` if some are past `index` already.
+/// The allocator's work for all the shards on one server. The reply is `None` if some shard was built from a
+/// later log index than `index`, and so cannot answer.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Batch {
-    pub(crate) epoch: PassId,
-    /// The shards answer as of exactly this log index, so that a replica's lag changes nothing.
+    pub(crate) pass_id: PassId,
+    /// The shards answer as of exactly this log index, so the answer does not depend on how far their server
+    /// has applied the log.
     pub(crate) index: u64,
     pub(crate) assignment: ShardAssignment,
     pub(crate) work: Vec<(ShardId, Work)>,
-    /// The newest that its sender knows. Releases may match differently, so a host takes only its own release's work.
+    /// The newest format version that the sender knows. Releases may place jobs differently, so a server
+    /// refuses a batch from another release.
     #[serde(with = "Since::<2>")]
     pub(crate) version: Version,
 }
 
-/// Names a pass. A batch from an earlier one is dropped.
+/// Identifies a scheduling pass. Ids rise from pass to pass and from leader to leader, and a shard host
+/// refuses a batch from an earlier pass.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct PassId {
     pub(crate) term: u64,
-    /// openraft lets a higher id take over within a term.
+    /// A term alone is not enough, because openraft lets a server with a higher id take over within a term.
     pub(crate) leader: ServerId,
     pub(crate) pass: u64,
 }
 
+/// What the allocator asks of one shard: to run placement queries and bookings, or to show its contents for
+/// an audit.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Work {
     Run(RackRequest),
     Show,
 }
 
+/// A shard's result for the `Work` of the same position.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Done {
     Ran(Answers),
     Shown(Contents),
 }
 
+/// Asks the queue manager why each of these jobs is pending.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Reasons(pub(crate) Vec<JobId>);
 
+/// The heartbeats that one server has gathered from its agents, sent to the leader.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Heartbeats {
     pub(crate) nodes: Vec<VertexId>,
-    /// For each of them, the newest format version that both its agent and the sender know.
+    /// For each of `nodes`, the newest format version that both its agent and the sending server know.
     #[serde(with = "ShownSince::<2>")]
     pub(crate) versions: Vec<Version>,
-    /// For each of them, its agent's process and the log index of the orders that this has.
+    /// For each of `nodes`, the id of its agent's process, and the log index of the orders that the agent
+    /// has.
     #[serde(with = "ShownSince::<2>")]
     pub(crate) agents: Vec<(Uuid, u64)>,
 }
 
-/// For each node that was heard, whether its leases are renewed.
+/// The leader's reply to `Heartbeats`: for each node, whether its leases were renewed.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(transparent)]
 pub(crate) struct Confirmed(#[serde(with = "ShownSince::<2>")] pub(crate) Vec<bool>);
 
+/// Asks the liveness actor which nodes are silent but not yet lost.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Suspects;
 
 impl Context {
+    /// Calls an actor on a server, which may be this one. The timeout applies only to another server.
     pub(crate) async fn send<L: ActorCall>(
         &self,
         to: ServerId,
@@ -173,11 +191,13 @@ impl Context {
         self.send(self.replica.id(), call, TIMEOUT).await
     }
 
+    /// Hands a call to the actor on this server that answers it. A missing actor means that this server does
+    /// not lead.
     pub(crate) async fn deliver(&self, envelope: Envelope) -> Result<Reply, RpcError> {
-        let kind = envelope.office();
+        let kind = envelope.actor_kind();
         let actor = lock(&self.mailboxes).get(&kind).cloned().ok_or(RpcError::NotLeader)?;
         if let Envelope::GetForecast(call) = envelope {
-            return self.foresee(call).await.map(Reply::GetForecast);
+            return self.run_forecast(call).await.map(Reply::GetForecast);
         }
         match actor.call(|reply| Message::Call(envelope, reply), Some(TIMEOUT)).await {
             Ok(CallResult::Success(reply)) => reply,

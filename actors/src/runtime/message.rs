@@ -6,7 +6,7 @@ use ractor::RpcReplyPort;
 
 use super::envelope::{Envelope, Reply};
 
-/// The jobs that a supervisor keeps filled.
+/// The actors that the supervisor keeps running, one of each kind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum ActorKind {
     ShardHost,
@@ -16,11 +16,13 @@ pub(crate) enum ActorKind {
     Housekeeper,
 }
 
-/// Mailboxes are unbounded, but every sender waits for its reply, and senders are bounded.
+/// What an actor's mailbox holds. ractor's mailboxes are unbounded, but every sender waits for its reply, and
+/// the number of senders is bounded.
 pub(crate) enum Message {
     Call(Envelope, RpcReplyPort<Result<Reply, RpcError>>),
     Tick(RpcReplyPort<()>),
-    /// The allocator's reply, which the queue manager must not block on.
+    /// The outcome of a pass. It comes to the queue manager as a message, so that the queue manager can
+    /// answer calls while a pass runs.
     Decided(Result<PendingReasons, RpcError>),
     #[cfg(test)]
     Panic,

@@ -1,4 +1,4 @@
-//! The ractor shell that every supervised actor shares.
+//! Turns a `Worker` into a ractor actor, so that each actor's own file has only its logic.
 
 use std::marker::PhantomData;
 use std::sync::Arc;
@@ -13,10 +13,11 @@ use super::Message;
 use super::envelope::{Envelope, Reply, misdelivered};
 use crate::Context;
 
+/// An actor's state and logic: what it does on each tick, and how it answers calls.
 pub(crate) trait Worker: Send + Sized + 'static {
     /// The longest time between ticks.
     const PERIOD: Duration;
-    /// Whether it also ticks as soon as the ledger changes, while this server leads.
+    /// Whether the actor also ticks as soon as the ledger changes, while this server leads.
     const EAGER: bool = false;
 
     fn new(context: Arc<Context>, myself: ActorRef<Message>) -> Self;
@@ -27,15 +28,18 @@ pub(crate) trait Worker: Send + Sized + 'static {
         async { Err(misdelivered()) }
     }
 
+    /// Receives the outcome of a scheduling pass. Only the queue manager gets these.
     fn decided(&mut self, _: Result<PendingReasons, RpcError>) {}
 
     fn child_stopped(&mut self, _: ActorId) {}
 }
 
+/// The ractor actor that ticks a `Worker` and hands it its messages.
 pub(crate) struct ActorRunner<W>(PhantomData<fn() -> W>);
 
 impl<W: Worker> ActorRunner<W> {
-    /// Unnamed, because ractor's names are shared by the whole process.
+    /// Starts the actor under a supervisor. It has no ractor name, because those are global and tests run
+    /// several servers in one process.
     pub(crate) async fn start(
         context: Arc<Context>,
         supervisor: ActorCell,
@@ -76,7 +80,7 @@ impl<W: Worker> Actor for ActorRunner<W> {
         message: Message,
         worker: &mut W,
     ) -> Result<(), ActorProcessingErr> {
-        // A sender that has given up on its reply will ask again.
+        // Sending a reply fails only if the caller has given up, and it then asks again.
         match message {
             Message::Call(envelope, reply) => _ = reply.send(worker.answer(envelope).await),
             Message::Tick(reply) => {
@@ -103,7 +107,8 @@ impl<W: Worker> Actor for ActorRunner<W> {
     }
 }
 
-/// ractor would stop a parent along with its child. Here the parent replaces it instead.
+/// The child that an event says has stopped, if any. By default ractor would stop the parent too; berth's
+/// parents replace the child instead.
 pub(crate) fn stopped_child(event: SupervisionEvent) -> Option<ActorId> {
     match event {
         SupervisionEvent::ActorFailed(child, error) => {

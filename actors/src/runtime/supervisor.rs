@@ -1,4 +1,5 @@
-//! Keeps the right actors running: a shard host and a queue manager always, and the leader's for one term at a time.
+//! Keeps the right actors running. Every server has a shard host and a queue manager. The leader's other
+//! actors are started afresh for each Raft term.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,10 +17,10 @@ use crate::housekeeper::Housekeeper;
 use crate::queue_manager::QueueManager;
 use crate::shard_host::ShardHost;
 
-/// Keeps an actor that fails at once from spinning.
+/// The pause before an actor is restarted, so that one which fails at once does not use a whole core.
 const RESTART_DELAY: Duration = Duration::from_millis(100);
 
-const EVERYONES: [ActorKind; 2] = [ActorKind::ShardHost, ActorKind::QueueManager];
+const ON_EVERY_SERVER: [ActorKind; 2] = [ActorKind::ShardHost, ActorKind::QueueManager];
 
 pub(crate) struct ActorSupervisor(pub(crate) Arc<Context>);
 
@@ -35,12 +36,15 @@ impl Actor for ActorSupervisor {
         let context = self.0.clone();
         tokio::spawn(async move {
             let replica = &context.replica;
-            let view = |own: RaftStatus| (own.leader, (own.leader == Some(replica.id())).then_some(own.term));
+            let view = |status: RaftStatus| {
+                (status.leader, (status.leader == Some(replica.id())).then_some(status.term))
+            };
             let mut leader = None;
             let mut term = None;
             let mut standings = replica.standings();
             while myself.cast(Leading(term)).is_ok()
-                && let Ok(now) = standings.wait_for(|&own| view(own) != (leader, term)).await.map(|own| *own)
+                && let Ok(now) =
+                    standings.wait_for(|&status| view(status) != (leader, term)).await.map(|status| *status)
             {
                 (leader, term) = view(now);
                 context.leader.send_replace(leader);
@@ -56,16 +60,16 @@ impl Actor for ActorSupervisor {
         state: &mut Leading,
     ) -> Result<(), ActorProcessingErr> {
         lock(&self.0.mailboxes).retain(|&kind, actor| {
-            if !EVERYONES.contains(&kind) {
+            if !ON_EVERY_SERVER.contains(&kind) {
                 actor.kill();
             }
-            EVERYONES.contains(&kind)
+            ON_EVERY_SERVER.contains(&kind)
         });
         if let Some(term) = now.0 {
             tracing::info!(term, "this server leads");
         }
         *state = now;
-        self.fill_offices(&myself, state).await;
+        self.start_missing_actors(&myself, state).await;
         self.0.leading.send_replace(state.0);
         Ok(())
     }
@@ -77,24 +81,24 @@ impl Actor for ActorSupervisor {
         state: &mut Leading,
     ) -> Result<(), ActorProcessingErr> {
         let child = stopped_child(event);
-        let vacated =
+        let stopped =
             lock(&self.0.mailboxes).extract_if(.., |_, actor| Some(actor.get_id()) == child).count();
-        if vacated > 0 {
+        if stopped > 0 {
             tokio::time::sleep(RESTART_DELAY).await;
-            self.fill_offices(&myself, state).await;
+            self.start_missing_actors(&myself, state).await;
         }
         Ok(())
     }
 }
 
 impl ActorSupervisor {
-    async fn fill_offices(&self, myself: &ActorRef<Leading>, leading: &Leading) {
+    async fn start_missing_actors(&self, myself: &ActorRef<Leading>, leading: &Leading) {
         use ActorKind::*;
-        let offices: &[ActorKind] = match leading.0 {
+        let kinds: &[ActorKind] = match leading.0 {
             Some(_) => &[ShardHost, Allocator, QueueManager, Liveness, Housekeeper],
-            None => &EVERYONES,
+            None => &ON_EVERY_SERVER,
         };
-        for &kind in offices {
+        for &kind in kinds {
             while !lock(&self.0.mailboxes).contains_key(&kind) {
                 let context = self.0.clone();
                 let parent = myself.get_cell();

@@ -1,4 +1,4 @@
-//! Wakes the calls that wait for news of one job or one node.
+//! Wakes the calls that wait for one job or one node to change.
 
 use std::time::Duration;
 
@@ -8,8 +8,9 @@ use berth_sched::job::JobId;
 use berth_sched::ledger::StateChange;
 use tokio::sync::Notify;
 
-/// Jobs and nodes share bells, so that nothing needs cleaning up. A needless ring costs one check.
-const BELLS: usize = 4099;
+/// Job and node ids map onto this many `Notify` slots, so there are no entries to remove. A waiter that is
+/// woken for another id checks its condition and sleeps again.
+const SLOTS: usize = 4099;
 
 pub(crate) struct Waiters(Vec<Notify>);
 
@@ -21,47 +22,49 @@ pub(crate) enum Topic {
 
 impl Default for Waiters {
     fn default() -> Self {
-        Self(std::iter::repeat_with(Notify::new).take(BELLS).collect())
+        Self(std::iter::repeat_with(Notify::new).take(SLOTS).collect())
     }
 }
 
 impl Waiters {
-    fn bell(&self, topic: Topic) -> &Notify {
+    fn slot(&self, topic: Topic) -> &Notify {
         let number = match topic {
             Topic::Job(job) => job.0 as usize,
             Topic::Node(node) => node.index(),
         };
-        &self.0[number % BELLS]
+        &self.0[number % SLOTS]
     }
 
-    /// Waits for a condition that only news of the topic can make true, and tells whether it came in time.
+    /// Waits until `condition` is true, checking it whenever the topic's job or node changes. Returns false
+    /// if the timeout came first.
     pub(crate) async fn wait(&self, topic: Topic, timeout: Duration, condition: impl Fn() -> bool) -> bool {
-        let reason = async {
+        let wait = async {
             loop {
-                let rung = self.bell(topic).notified();
+                let notified = self.slot(topic).notified();
                 if condition() {
                     return;
                 }
-                rung.await;
+                notified.await;
             }
         };
-        tokio::time::timeout(timeout, reason).await.is_ok()
+        tokio::time::timeout(timeout, wait).await.is_ok()
     }
 
-    /// Follows the ledger for as long as it runs.
-    pub(crate) async fn ring_for(&self, replica: &Replica) {
+    /// Follows the ledger for as long as the replica runs, and wakes the waiters of each job and node that
+    /// changes.
+    pub(crate) async fn follow_ledger(&self, replica: &Replica) {
         let mut applied = replica.applied();
-        let ((), mut feed) = replica.follow(|_| ());
+        let ((), mut subscription) = replica.follow(|_| ());
         while applied.changed().await.is_ok() {
-            let Some(updates) = feed.drain(u64::MAX) else {
-                ((), feed) = replica.follow(|_| ());
+            let Some(updates) = subscription.drain(u64::MAX) else {
+                ((), subscription) = replica.follow(|_| ());
                 self.0.iter().for_each(Notify::notify_waiters);
                 continue;
             };
             for event in updates.iter().flat_map(|update| &update.events) {
                 match *event {
-                    StateChange::Job(job) => self.bell(Topic::Job(job)).notify_waiters(),
-                    StateChange::Orders(node) => self.bell(Topic::Node(node)).notify_waiters(),
+                    StateChange::Job(job) => self.slot(Topic::Job(job)).notify_waiters(),
+                    StateChange::Orders(node) => self.slot(Topic::Node(node)).notify_waiters(),
                     _ => {}
                 }
             }
