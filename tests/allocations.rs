@@ -1,4 +1,4 @@
-//! Allocations without processes.
+//! Tests of allocations without processes, which an outside orchestrator matches and releases by a key.
 
 use crate::harness::*;
 

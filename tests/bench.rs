@@ -1,4 +1,4 @@
-//! Simulated agents, and that the benchmark runs. No test looks at how fast.
+//! Tests that simulated agents work and that `berth bench` runs. No test checks how fast anything is.
 
 use crate::harness::*;
 
@@ -25,7 +25,11 @@ fn every_measure_reports_its_figures() {
     let all = shell.json("bench --simulated --jobs 20 --pending 20 --running 2 --duration 0.1s --rounds 1");
     let has = |key: &str| {
         Vec::from_iter(
-            all.as_array().unwrap().iter().filter(|own| !own[key].is_null()).map(|own| &own["measure"]),
+            all.as_array()
+                .unwrap()
+                .iter()
+                .filter(|figures| !figures[key].is_null())
+                .map(|figures| &figures["measure"]),
         )
     };
     assert_eq!(has("against_xargs"), ["array", "cycle"]);

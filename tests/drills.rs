@@ -1,4 +1,4 @@
-//! Drills, as an admin runs them. `.ci/run` runs the whole set.
+//! Tests of `berth drill`, run as an admin would. Only a few drills run here; `.ci/run` runs all of them.
 
 use rustix::process::{Pid, Signal, kill_process};
 
@@ -8,7 +8,7 @@ fn parse(text: &str) -> Value {
     serde_json::from_str(text).unwrap()
 }
 
-/// Promises, with their violations.
+/// The promises that a drill's JSON report shows as broken, each with its violations.
 fn broken(drill: &Value) -> Vec<(&str, &Value)> {
     let checks = drill["checks"].as_array().unwrap().iter().filter(|check| check["violations"] != json!([]));
     checks.map(|check| (check["promise"].as_str().unwrap(), &check["violations"])).collect()

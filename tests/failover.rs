@@ -1,3 +1,5 @@
+//! Tests that jobs and their SSD shares survive the death, freezing and restart of servers.
+
 use crate::harness::*;
 
 const HOLD_SSD: &str = r#"echo "start $BERTH_JOB_ID $BERTH_NODE" >> journal; touch "$BERTH_SSD/$BERTH_NODE"; await go
@@ -26,7 +28,7 @@ fn a_job_holding_all_the_ssd_outlives_the_leader_and_runs_once() {
     let journal = cluster.lines("journal");
     let each_node = |what: &str| (0..4).map(|node| format!("{what} {holder} node{node}")).collect::<Vec<_>>();
     assert_eq!(sorted(journal[..8].to_vec()), [each_node("end"), each_node("start")].concat());
-    // It goes to whichever rack is torn down first.
+    // The waiting job starts in whichever rack has its SSD share torn down first.
     let node = cluster.job(waiter)["nodes"][0].as_str().unwrap().to_owned();
     assert_eq!(journal[8..], [format!("start {waiter} {node}"), format!("end {waiter} {node}")]);
     cluster.assert_idle();
@@ -78,7 +80,7 @@ fn a_job_ends_with_every_server_down_and_its_exit_code_arrives_later() {
     cluster.write("go", "");
     until("both tasks end", || cluster.lines("journal").len() == 4);
 
-    // One server is no quorum, and a write that it refuses never happens.
+    // One server of three is not a quorum. The write that it refuses here must not take effect later.
     cluster.local.spawn(&Daemon::Server(1)).unwrap();
     cluster.sh("berth submit true").failed(1, "a quorum of 2 must be running");
     let status = cluster.sh("berth status --json");
@@ -116,7 +118,8 @@ fn run_stays_attached_through_a_failover() {
     );
 }
 
-/// As on a machine with near-node storage: whole SSDs in a chassis, a storage node, and a node outside any.
+/// The machine has near-node storage: SSDs that a chassis grants whole, a storage node, and a node outside
+/// any chassis.
 #[test]
 fn twenty_jobs_on_a_fluxion_graph_leak_nothing_across_a_leader_kill() {
     let cluster = Cluster::start_with(3, include_str!("data/chassis.json").into(), &[]);
@@ -146,7 +149,8 @@ fn a_server_whose_data_is_gone_says_so_and_stops() {
     let id = cluster.json("status")["leader"].as_u64().unwrap() % 3 + 1;
     cluster.local.kill(&Daemon::Server(id)).unwrap();
     let files = cluster.local.dir().join(format!("server-{id}")).display().to_string();
-    // A new disk, a snapshot alone, and with even the mark gone, the leader's word.
+    // Three ways to lose the data: an empty new disk, only a snapshot left, and everything gone including the
+    // `.used` file, so that only the leader can tell.
     for loss in
         ["rm -r $at/*; mkdir $at/lost+found", "touch $at/snapshot", "rm -r $at ${at%/*}/*/server-$id.used"]
     {

@@ -1,4 +1,5 @@
-//! A local cluster, driven through the command line.
+//! What the end-to-end tests share: a local cluster of real processes, and a shell in which to run `berth`
+//! commands against it.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -14,9 +15,10 @@ pub(crate) use serde_json::{Value, json};
 pub(crate) use tempfile::TempDir;
 
 const PROGRAM: &str = env!("CARGO_BIN_EXE_berth");
-/// Only a hung test gets this far.
+/// How long a test waits for a condition. It is so long that only a test which has hung reaches it.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(90);
-/// A shell line may be a whole fuzzing run, which takes minutes on a slow or busy host.
+/// How long one shell command may take. It may be a whole fuzzing run, which takes minutes on a slow or busy
+/// host.
 const LINE_PATIENCE: Duration = Duration::from_secs(300);
 
 pub(crate) const FOUR_NODES: Uniform =
@@ -119,7 +121,7 @@ impl Shell {
         fs::write(self.path(name), contents).unwrap();
     }
 
-    /// A file's lines; none if it is not there yet.
+    /// The lines of a file in the shell's directory, or no lines if the file does not exist yet.
     pub(crate) fn lines(&self, name: &str) -> Vec<String> {
         fs::read_to_string(self.path(name)).unwrap_or_default().lines().map(str::to_owned).collect()
     }
@@ -130,14 +132,16 @@ impl Shell {
         let wait = format!("await() {{ while [ ! -e \"$1\" ] && [ -d '{dir}' ]; do sleep 0.02; done; }}");
         self.write("new-script", format!("#!/bin/sh\ncd '{dir}'\n{wait}\n{body}\n"));
         fs::set_permissions(self.path("new-script"), fs::Permissions::from_mode(0o755)).unwrap();
-        // Another thread's fork could keep this process's own handle open, and so the file busy.
+        // Copy the script in a child process. If another test's thread forked while this process had the file
+        // open for writing, running it would fail with "text file busy".
         self.sh(&format!("cp new-script {name}")).ok();
         self.path(name).display().to_string()
     }
 }
 
 pub(crate) struct Cluster {
-    // Declared first, so that it stops before its scripts' directory goes.
+    // This field is declared first so that it is dropped first: the daemons stop before the directory with
+    // their scripts is removed.
     pub(crate) local: LocalCluster,
     shell: Shell,
 }
@@ -160,7 +164,8 @@ impl Drop for Cluster {
 }
 
 impl Cluster {
-    /// Three servers and four nodes. A setting `hooks.NAME=BODY` gets a script with that body.
+    /// Starts three servers and four nodes with these config settings. A setting `hooks.NAME=BODY` makes the
+    /// hook a script with that body.
     pub(crate) fn start(settings: &[&str]) -> Self {
         Self::start_with(3, FOUR_NODES.to_toml(), settings)
     }
@@ -169,7 +174,7 @@ impl Cluster {
         Self::launch(servers, resources, settings, false)
     }
 
-    /// Four nodes that run nothing, and so take any user's jobs.
+    /// Starts four simulated nodes. They run no processes, so they accept the jobs of any uid.
     pub(crate) fn simulated(servers: u64, settings: &[&str]) -> Self {
         Self::launch(servers, FOUR_NODES.to_toml(), settings, true)
     }
@@ -195,7 +200,7 @@ impl Cluster {
         Self { local, shell }
     }
 
-    /// Returns the job's id.
+    /// Runs `berth submit` with these arguments, and returns the job's id.
     #[track_caller]
     pub(crate) fn submit(&self, arguments: &str) -> u64 {
         self.sh(&format!("berth submit {arguments}")).ok().strip_suffix('\n').unwrap().parse().unwrap()
@@ -205,7 +210,7 @@ impl Cluster {
         self.json(&format!("show {id}"))
     }
 
-    /// The state, outcome and exit code.
+    /// A job's state, outcome and exit code, as a JSON array.
     pub(crate) fn ending(&self, id: u64) -> Value {
         let job = self.job(id);
         json!([job["state"], job["outcome"], job["exit_code"]])
@@ -216,7 +221,7 @@ impl Cluster {
         until(&format!("job {id} is {state}"), || self.job(id)["state"] == state);
     }
 
-    /// Free, allocated and unavailable.
+    /// How much of one resource type is free, allocated and unavailable.
     pub(crate) fn pool(&self, kind: &str) -> [u64; 3] {
         let totals = self.json("resources");
         ["free", "allocated", "unavailable"].map(|key| totals["totals"][kind][key].as_u64().unwrap())
@@ -241,13 +246,14 @@ impl Cluster {
         self.local.daemons().into_iter().filter(|daemon| matches!(daemon, Daemon::Server(_)))
     }
 
-    /// The share directories on every rack's storage.
+    /// The directories of all SSD shares, on every rack's storage.
     pub(crate) fn shares(&self) -> Vec<PathBuf> {
         let entries = |dir: PathBuf| fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path());
         entries(self.local.dir().join("ssd")).flat_map(entries).filter(|path| path.is_dir()).collect()
     }
 
-    /// Nothing is held or unavailable, on paper or on disk, and the audit agrees.
+    /// Asserts that nothing is allocated or unavailable, that no SSD directory is left, and that `berth
+    /// audit` is clean.
     #[track_caller]
     pub(crate) fn assert_idle(&self) {
         for (kind, pool) in self.json("resources")["totals"].as_object().unwrap() {

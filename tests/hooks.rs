@@ -1,3 +1,5 @@
+//! Tests of the site's hooks: the prolog, the epilog, and the setup and teardown of SSD shares.
+
 use crate::harness::*;
 
 #[test]

@@ -1,3 +1,5 @@
+//! Tests of a job's life through the command line: submitting, output, exit status, signals and time limits.
+
 use crate::harness::*;
 
 #[test]
@@ -30,7 +32,8 @@ fn output_reaches_run_logs_and_files_on_a_single_server() {
     assert_eq!(cluster.lines("job-3.txt").join("\n"), merged);
     assert_eq!(cluster.sh("berth run -N2 seq 100000 | sort -n | uniq -c | grep -c '^ *2 '").ok(), "100000\n");
 
-    // A reader that has seen enough ends the job, and is no error.
+    // When the reader of `berth run` closes the pipe, as `head` does, the job is canceled and the command
+    // reports no error.
     let closed = cluster.sh(
         "{ berth run sh -c 'while echo y; do sleep 0.01; done'; echo $? >&2; } | head -n1; berth wait --all",
     );
@@ -171,7 +174,7 @@ fn a_task_ignores_no_signal_that_its_agent_does() {
     let ran =
         Shell::new().sh(&format!("trap '' HUP QUIT USR1; berth start --servers 1 --agents 1 -- {inner}"));
     let ignored = u64::from_str_radix(ran.ok().trim_start_matches("SigIgn:").trim(), 16).unwrap();
-    // The C library keeps signals 32 and 33 for itself.
+    // The C library reserves signals 32 and 33, so they are left out of the comparison.
     assert_eq!(ignored & !(0b11 << 31), 0);
 }
 

@@ -1,4 +1,5 @@
-//! `berth kube` against a real control plane. They need `etcd`, `kubectl`, `kube-apiserver` and `kube-scheduler` on the path.
+//! Tests of `berth kube` against a real Kubernetes control plane. They need `etcd`, `kubectl`,
+//! `kube-apiserver` and `kube-scheduler` on the path.
 
 mod plane;
 
@@ -27,7 +28,8 @@ impl Drop for Site {
 }
 
 impl Site {
-    /// Two nodes to a rack, with four processors each.
+    /// Starts berth's servers and a control plane. Each Kubernetes node has four CPUs, and each rack has two
+    /// nodes.
     fn start(servers: u64, nodes: usize) -> Self {
         let plane = Plane::start();
         plane.add_nodes(0..nodes, 2, 4);
@@ -38,7 +40,7 @@ impl Site {
         Self { cluster: Cluster::start_with(servers, nothing.to_toml(), &[]), plane }
     }
 
-    /// It has only the rights that the manifests give it.
+    /// Starts a bridge that has only the Kubernetes rights which the manifests in `deploy/` give it.
     fn bridge(&self, options: &str) -> Process {
         let line = format!("berth kube --kubeconfig {} {options}", self.plane.shell.path("bridge").display());
         Process::start(&self.cluster, "bridge.log", &line)
@@ -52,7 +54,7 @@ impl Site {
         self.plane.get(&format!("{PODS}/{name}"))
     }
 
-    /// The nodes of the bound pods whose names start so.
+    /// The node of each bound pod whose name starts with `prefix`, by the pod's name.
     fn bound(&self, prefix: &str) -> BTreeMap<String, String> {
         let place = |pod: &Value| {
             Some((pod["metadata"]["name"].as_str()?.to_owned(), pod["spec"]["nodeName"].as_str()?.to_owned()))
@@ -60,7 +62,7 @@ impl Site {
         self.plane.list(PODS).iter().filter_map(place).filter(|(name, _)| name.starts_with(prefix)).collect()
     }
 
-    /// Returns their nodes, in order.
+    /// Waits until `count` pods whose names start with `prefix` are bound, and returns their nodes, sorted.
     #[track_caller]
     fn await_bound(&self, prefix: &str, count: usize) -> Vec<String> {
         until(&format!("{count} of {prefix} are bound"), || self.bound(prefix).len() >= count);
@@ -73,7 +75,8 @@ impl Site {
         events.map(|event| (text(&event["involvedObject"]["name"]), text(&event["message"]))).collect()
     }
 
-    /// Waits until an unbound pod's condition, and an event, say this. Returns all that the condition says.
+    /// Waits until an unbound pod's `PodScheduled` condition and one of its Events both contain these words.
+    /// Returns the condition's whole message.
     #[track_caller]
     fn await_reason(&self, name: &str, words: &str) -> String {
         let mut message = String::new();
@@ -122,10 +125,11 @@ impl Site {
 
 fn condition(pod: &Value, kind: &str) -> Value {
     let mut conditions = pod["status"]["conditions"].as_array().into_iter().flatten();
-    conditions.find(|own| own["type"] == kind).cloned().unwrap_or_default()
+    conditions.find(|object| object["type"] == kind).cloned().unwrap_or_default()
 }
 
-/// Sets keys of a pod's spec, or else of its metadata.
+/// Adds keys to a pod. Labels, annotations and owner references go in its metadata, and all other keys in its
+/// spec.
 fn with(mut pod: Value, keys: Value) -> Value {
     for (key, value) in keys.as_object().unwrap() {
         let part =
@@ -221,11 +225,11 @@ fn beside_kube_scheduler_no_pod_is_bound_onto_room_that_another_holds() {
         .as_array()
         .unwrap()
         .iter()
-        .map(|own| own["kind"].to_string())
+        .map(|object| object["kind"].to_string())
         .collect();
     assert_eq!(sorted(kinds), [r#""default""#, r#""static""#]);
 
-    // Together they want twice what there is.
+    // The pods of the two schedulers together want twice as many CPUs as the nodes have.
     let both = |number| {
         [pod(&format!("their{number}"), "default-scheduler", "1"), pod(&format!("our{number}"), "berth", "1")]
     };
@@ -239,7 +243,8 @@ fn beside_kube_scheduler_no_pod_is_bound_onto_room_that_another_holds() {
     };
     until("all is settled", || site.bound("").len() >= 48 && site.plane.list(PODS).iter().all(is_settled));
 
-    // Nothing has written to a bound pod since its Binding, so versions give the order of those.
+    // Nothing writes to a pod after its Binding, so the pods' resource versions give the order of the
+    // Bindings.
     let mut pods = site.plane.list(PODS);
     let mut used = BTreeMap::<_, u32>::new();
     pods.retain(|pod| pod["spec"]["nodeName"].is_string());

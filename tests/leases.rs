@@ -1,10 +1,11 @@
-//! Nothing runs twice, and nothing that has died holds resources for ever.
+//! Tests that no job runs twice when nodes are cut off or cloned, and that nothing which has died keeps
+//! resources for ever.
 
 use std::process::Stdio;
 
 use crate::harness::*;
 
-/// It writes its attempt's number many times a second.
+/// A task that appends its attempt's number to the file `ticks` twenty times a second.
 const TICKER: &str = "while [ ! -e stop ] && [ -e task ]; do echo $BERTH_ATTEMPT >> ticks; sleep 0.05; done";
 
 fn await_more_ticks(cluster: &Cluster, count: usize) {
@@ -38,7 +39,7 @@ fn witnesses_keep_a_job_running_while_all_servers_are_down() {
     for server in cluster.servers() {
         cluster.local.kill(&server).unwrap();
     }
-    // These take longer than the lease.
+    // 160 ticks take longer than the lease, so the job can only go on if the witnesses renew it.
     await_more_ticks(&cluster, 160);
     for server in cluster.servers() {
         cluster.local.spawn(&server).unwrap();

@@ -8,6 +8,7 @@ mod failover;
 mod harness;
 mod hooks;
 mod http;
+mod imports;
 mod jobs;
 mod kube;
 mod leases;

@@ -1,8 +1,9 @@
-//! The manual's commands work as they are printed.
+//! Tests that the commands in the README, the tutorial and `--help` work exactly as they are printed.
 
 use crate::harness::*;
 
-/// The lines of a page's shell blocks, from the first that is typed inside a cluster until `exit`.
+/// The commands in a page's shell blocks that are typed inside a cluster: those between `berth start` and
+/// `exit`.
 fn session(page: &str) -> String {
     let blocks = page.split("```sh\n").skip(1).map(|rest| rest.split("```").next().unwrap());
     let lines = blocks.flat_map(str::lines).skip_while(|line| !line.starts_with("berth start")).skip(1);
@@ -39,7 +40,8 @@ fn every_example_in_the_help_is_understood() {
     let examples = Vec::from_iter(help.lines().filter_map(|line| line.strip_prefix("  berth ")));
     assert!(examples.len() > 25, "{examples:#?}");
     for example in examples {
-        // These would act on this host, and the rest stop for want of a cluster. Only a mistake in usage gives 2.
+        // These commands would really act on this host, so they get `--help`. The others stop because there
+        // is no cluster. Either way, only bad usage exits with 2.
         let acts = ["start --agents", "cluster", "server", "agent", "manual", "drill", "bench", "kube"];
         let stop = if acts.iter().any(|word| example.starts_with(word)) { "--help" } else { "" };
         let ran = shell.sh(&format!("berth {} {stop}", example.split(" #").next().unwrap()));

@@ -1,4 +1,4 @@
-//! Founding a cluster, and servers and agents joining and leaving it.
+//! Tests of founding a cluster, and of servers and agents joining and leaving it.
 
 use std::os::unix::fs::PermissionsExt;
 
@@ -14,7 +14,8 @@ use serde::{Deserialize, Serialize};
 use crate::harness::*;
 use crate::site::Site;
 
-/// Lets a test that runs as root be a user too.
+/// The arguments for an agent's token that may vouch for every uid, so that a test which runs as root can act
+/// as a user too.
 const ANYONE: &str = "agent --uids 0-4294967294";
 
 /// Makes one call to the first server, with a member's own certificate.
@@ -53,7 +54,7 @@ fn every_server_is_replaced_under_load_and_nothing_is_lost() {
     site.sh("berth cluster recover --yes --config head1/server.toml").failed(1, "stop every server first");
     await_more(&site);
 
-    // A server whose disk is gone comes back only under a new id.
+    // A server whose disk is gone must be refused under its old id, and may come back only under a new one.
     site.kill("head4");
     site.sh("rm -r head4/server").ok();
     site.sh("berth server --config head4/server.toml").failed(78, "server 4 has held the log before");
@@ -135,8 +136,8 @@ fn members_outlive_their_first_certificates() {
     site.await_voters(&[1, 2]);
     let restart = site.join_agent("node0", ANYONE, "");
     let first = ["head1/server.pem", "head2/server.pem", "node0/agent.pem"]
-        .map(|own| Credentials::load(&site.path(own)).unwrap());
-    until("they have expired", || first.iter().all(|own| own.identity().has_expired()));
+        .map(|member| Credentials::load(&site.path(member)).unwrap());
+    until("they have expired", || first.iter().all(|member| member.identity().has_expired()));
     assert_eq!(site.sh("berth --config node0/berth.toml run echo on").ok(), "on\n");
     first[2].save(&site.path("old.pem")).unwrap();
     let refusal = call_as(&site, "old.pem", &Probe { await_term_after: None }).unwrap_err();
@@ -189,7 +190,8 @@ fn a_node_with_less_than_its_inventory_is_drained_and_a_login_node_only_serves_u
 
 #[test]
 fn an_agents_certificate_cannot_vote_report_for_another_node_or_act_as_admin() {
-    /// A vote with its incarnation, its term and its candidate's last entry, as openraft lays one out.
+    /// A Raft vote request in the layout that servers send: the cluster's incarnation, the term, and the
+    /// candidate's last log entry.
     #[derive(Serialize, Deserialize)]
     struct Vote([u8; 7]);
     call!(Vote, "raft.vote" -> (), by _);

@@ -1,6 +1,9 @@
+//! Tests of PMI-1, by which the ranks of an MPI program find one another.
+
 use crate::harness::*;
 
-/// Each rank puts a value, and after the barrier prints the next rank's. It does so twice.
+/// A script that speaks PMI-1. Each rank stores a value, waits at the barrier, and prints the next rank's
+/// value. It does this twice.
 const RING: &str = r#"ask() { echo "cmd=$1" >&$PMI_FD; read -r reply <&$PMI_FD; }
 ask 'init pmi_version=1 pmi_subversion=1'
 [ "$1" != $PMI_RANK ] || exit 0
@@ -32,7 +35,8 @@ fn tasks_and_steps_exchange_values_across_nodes_and_a_deserter_ends_them_all() {
 fn an_mpich_program_sums_over_four_nodes() {
     let cluster = Cluster::start(&[]);
     cluster.sh("mpicc.mpich -o sum $REPO/tests/clients/all_reduce.c").ok();
-    // The nodes are one machine, so shared memory serves, and nothing need listen on its network.
+    // All nodes are on one machine, so the ranks can use shared memory, and nothing listens on the machine's
+    // network.
     let run = |options| cluster.sh(&format!("UCX_TLS=self,sm berth run {options}"));
     assert_eq!(run("-N4 -n6 ./sum").ok(), "21\n".repeat(6));
     assert_eq!(run("-i -N4 ./sum").ok(), "10\n".repeat(4));

@@ -1,3 +1,5 @@
+//! Tests of nodes that are lost, paused or drained, and of what becomes of their jobs and SSD shares.
+
 use crate::harness::*;
 
 const TASK: &str = "echo $$ >> pids.$BERTH_NODE; [ $BERTH_ATTEMPT = 2 ] || await never";
@@ -12,7 +14,8 @@ fn a_lost_nodes_share_is_quarantined_until_the_node_returns_clean() {
     cluster.script("task", TASK);
     let job = cluster.submit("-N4 --ssd 50G ./task");
     until("the task runs", || !cluster.lines("pids.node1").is_empty());
-    // No healthy node may be taken for lost along with it.
+    // Kill the leader together with one agent. The new leader must lose that agent's node, and no healthy
+    // one.
     cluster.kill_leader();
     cluster.local.kill(&agent("node1")).unwrap();
     cluster.sh(&format!("berth wait {job}")).failed(143, "node-lost: node1 stopped answering");

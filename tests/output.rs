@@ -1,4 +1,5 @@
-//! A job starts as its user left things, its output is whole, and listings are too.
+//! Tests that a job starts with its user's limits and settings, and that neither its output nor a listing is
+//! cut short.
 
 use crate::harness::*;
 

@@ -1,4 +1,5 @@
-//! Queues, control, arrays, reservations, foreign use and preemption, with the leader dying in between.
+//! Tests of queues, job control, arrays, reservations, foreign use and preemption. The leader is killed in
+//! the middle of them.
 
 use crate::harness::*;
 
@@ -9,7 +10,7 @@ fn await_reason(cluster: &Cluster, job: u64, reason: &str) {
 #[test]
 fn the_preemptor_starts_though_the_leader_dies_after_choosing_its_victims() {
     let cluster = Cluster::start(&["queue.preempt=true", "queue.preempt_grace=10m"]);
-    // A victim outlasts its signal until the test lets it go.
+    // Each preempted job traps SIGTERM, and exits only when the test creates the file `leave`.
     cluster.script("victim", "trap 'echo $BERTH_JOB_ID >> signaled; await leave; exit 3' TERM\necho $BERTH_JOB_ID >> up\nwhile :; do sleep 0.02; done");
     cluster.script("urgent", "echo $BERTH_NODE >> ran; await done");
     let victims = ["--requeue", ""]

@@ -1,4 +1,5 @@
-//! Operating the group of servers, and recovering from damaged or lost storage.
+//! Tests of operating the servers (step-down, backup and restore), and of recovering from damaged or lost
+//! storage.
 
 mod disks;
 mod frames;
@@ -13,7 +14,8 @@ use crate::site::Site;
 const TASK: &str = r#"echo "$1 $BERTH_NODE" >> journal; echo $$ > "pid-$1"; await "go-$1"; exit 7"#;
 
 impl Cluster {
-    /// A server's data directory. Its other files have this name with an extension.
+    /// The path of a server's data directory. Its config, log and pid file have the same path with an
+    /// extension.
     fn home(&self, id: u64) -> String {
         self.local.dir().join(format!("server-{id}")).display().to_string()
     }
@@ -27,7 +29,7 @@ impl Cluster {
         self.local.spawn(&Daemon::Server(id)).unwrap();
     }
 
-    /// Runs a server until it gives up.
+    /// Runs a server in the foreground until it exits with an error.
     fn serve(&self, id: u64) -> Ran {
         self.sh(&format!("berth server --config {}.toml", self.home(id)))
     }
@@ -149,7 +151,8 @@ fn a_server_refuses_a_second_process_and_another_clusters_data_or_peers() {
     cluster.sh(&format!("mv {ours} kept; cp -r {theirs} {ours}")).ok();
     cluster.serve(1).failed(1, "says that the data belongs to server 1 of cluster");
 
-    // The other cluster's server, as if it were this one's first.
+    // Give the other cluster's server a config with this cluster's addresses, so that it poses as this
+    // cluster's first server.
     let servers = |home: &str| format!("sed -n '/^..servers/,$p' {home}.toml");
     let keys = "credentials = 'tls/server-1.pem'\ndata_dir = 'new'\npid_file = 'server-1.pid'";
     cluster.sh(&format!("(echo \"{keys}\"; {}) > {theirs}.toml", servers(&ours))).ok();
@@ -163,7 +166,7 @@ fn a_server_refuses_a_second_process_and_another_clusters_data_or_peers() {
     assert_eq!(cluster.json("status")["servers"][0]["role"], "unreachable");
 }
 
-/// Three servers and no agent, with ten jobs.
+/// Starts a cluster with three servers and no agent, and submits ten jobs.
 fn three_servers() -> Site {
     let mut site = Site::found("--resources $REPO/tests/data/chassis.json");
     for id in [2, 3] {

@@ -1,3 +1,5 @@
+//! Tests of adding resources to a running cluster, and of removing them, and of Flux's R documents.
+
 use crate::harness::*;
 
 #[test]

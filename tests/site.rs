@@ -1,4 +1,5 @@
-//! A cluster put together as an admin does it, with `cluster init` and tokens.
+//! A cluster for tests that is put together as an admin would do it, with `berth cluster init` and join
+//! tokens.
 
 use std::collections::BTreeMap;
 use std::net::UdpSocket;
@@ -19,14 +20,16 @@ impl std::ops::Deref for Site {
     }
 }
 
-/// Below the ports that the kernel hands out, and apart from those of local clusters.
+/// A free UDP address on loopback. Its port is below those that the kernel hands out, and apart from those of
+/// local clusters.
 pub(crate) fn free_address() -> String {
     let random = || format!("127.0.0.1:{}", 30_000 + uuid::Uuid::new_v4().as_u128() % 2_700);
     std::iter::repeat_with(random).find(|address| UdpSocket::bind(address).is_ok()).unwrap()
 }
 
 impl Site {
-    /// Its first server's files are in `head1`, and commands run as its admin.
+    /// Founds a cluster and starts its first server, whose files are in `head1`. Shell commands then run as
+    /// the admin.
     pub(crate) fn found(options: &str) -> Self {
         let mut site = Self { daemons: BTreeMap::new(), shell: Shell::new() };
         site.sh(&format!("berth cluster init --dir head1 --address {} {options}", free_address())).ok();
@@ -49,14 +52,14 @@ impl Site {
         child.kill().and(child.wait()).unwrap();
     }
 
-    /// Waits for a daemon to stop by itself, and returns its last words.
+    /// Waits for a daemon to exit by itself, and returns the last line of its log.
     pub(crate) fn last_words(&mut self, name: &str) -> String {
         until(&format!("{name} exits"), || self.daemons.get_mut(name).unwrap().try_wait().unwrap().is_some());
         self.daemons.remove(name);
         self.lines(&format!("{name}.log")).pop().unwrap()
     }
 
-    /// Returns the command's arguments, which also do for a restart.
+    /// Has a new server join. Returns the arguments that started it, with which a test can also restart it.
     pub(crate) fn join_server(&mut self, name: &str, options: &str) -> String {
         self.sh(&format!("berth cluster token server > {name}.token")).ok();
         let arguments = format!(
@@ -67,7 +70,8 @@ impl Site {
         arguments
     }
 
-    /// `kind` is what `cluster token` takes, less the name.
+    /// Has a new agent join. `kind` is the arguments of `berth cluster token` before the name, such as
+    /// `agent` or `login`.
     pub(crate) fn join_agent(&mut self, name: &str, kind: &str, options: &str) -> String {
         self.sh(&format!("berth cluster token {kind} {name} > {name}.token")).ok();
         let arguments = format!(

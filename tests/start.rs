@@ -1,3 +1,5 @@
+//! Tests of `berth start`: running a command in a local cluster, stopping the cluster, and resuming it.
+
 use crate::harness::*;
 
 fn assert_stopped(shell: &Shell) {

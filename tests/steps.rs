@@ -1,4 +1,4 @@
-//! Batch scripts, allocations, and the steps that run in them.
+//! Tests of batch scripts, `berth alloc`, and the steps that run inside them.
 
 use std::io::{BufRead, BufReader, Write};
 use std::process::Stdio;
@@ -137,7 +137,8 @@ fn a_terminal_passes_its_size_its_keys_and_its_interrupts_and_is_restored() {
     let resize = |rows| {
         tcsetwinsize(&terminal, Winsize { ws_row: rows, ws_col: 99, ws_xpixel: 0, ws_ypixel: 0 }).unwrap()
     };
-    let (modes, _) = (tcgetattr(&terminal).unwrap().local_modes, resize(33));
+    let modes = tcgetattr(&terminal).unwrap().local_modes;
+    resize(33);
     cluster.script("task", "trap 'exit 9' INT; trap 'stty size >> got' WINCH; stty size > got; read word; echo $word >> got; await never");
     let mut run = cluster
         .command("exec setsid -c berth run --pty ./task > shown")

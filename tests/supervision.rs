@@ -1,4 +1,4 @@
-//! Jobs outlive their agent, and nothing outlives its job.
+//! Tests that jobs outlive their agent, and that no process outlives its job.
 
 use std::time::SystemTime;
 
@@ -30,7 +30,8 @@ fn a_restarted_agent_adopts_its_jobs_with_their_output_signals_and_limits() {
         await_lines(&cluster, "signals", round);
         cluster.sh(&format!("kill -{signal} {}", cluster.local.pid(&agent()).unwrap().as_raw_pid())).ok();
         until("the agent has gone", || cluster.local.pid(&agent()).is_none());
-        // As if it had died in the middle of a write.
+        // Append two stray bytes to the agent's record of the job, as if the agent had died in the middle of
+        // a write.
         cluster
             .sh(&format!("printf '\\1\\7' >> {}/node0/attempts/{job}.1", cluster.local.dir().display()))
             .ok();
@@ -151,7 +152,7 @@ fn a_job_whose_agent_dies_in_the_prolog_runs_once_unless_its_node_has_rebooted()
     }
 }
 
-/// To an agent that starts afterwards, this is what a reboot looks like.
+/// To an agent that starts afterwards, a killed supervisor looks the same as a reboot of the node.
 #[test]
 fn a_job_whose_supervisor_is_killed_is_lost_and_never_started_again() {
     for agent_too in [false, true] {
@@ -239,12 +240,12 @@ fn a_job_is_held_to_its_memory_processes_and_cores_and_leaves_nothing_behind() {
 
     cluster.script("hide", "cat /proc/self/cgroup > where; env -i setsid sh -c 'echo $$ > hidden; exec sleep 600' & await hidden");
     cluster.sh("berth run ./hide").ok();
-    let own = cluster
+    let tag = cluster
         .lines("where")
         .into_iter()
         .find_map(|line| Some(line.split_once("/berth-")?.1.to_owned()))
         .unwrap();
-    assert_eq!(cluster.sh(&format!("find /sys/fs/cgroup -name 'berth-{own}' 2> /dev/null")).out, "");
+    assert_eq!(cluster.sh(&format!("find /sys/fs/cgroup -name 'berth-{tag}' 2> /dev/null")).out, "");
     assert!(cluster.lines("hidden").iter().all(|pid| !is_alive(pid)));
 
     assert_ne!(cluster.sh("berth run sh -c 'for n in $(seq 30); do sleep 600 & done'").code, 0);
@@ -255,7 +256,8 @@ fn a_job_is_held_to_its_memory_processes_and_cores_and_leaves_nothing_behind() {
     );
 }
 
-/// Two harmless devices stand in for GPUs. The second cluster is shown only cgroup version 2.
+/// Two harmless devices stand in for GPUs. The test runs twice, and the second cluster can see only cgroup
+/// version 2.
 #[test]
 #[ignore = "it needs root, and cgroups"]
 fn a_job_can_open_only_its_own_gpus_under_either_version_of_cgroups() {

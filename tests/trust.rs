@@ -1,4 +1,5 @@
-//! Tokens, admins' certificates and the authority's key: each expires, or can be replaced.
+//! Tests that join tokens, admins' certificates, API tokens and the authority's key each expire or can be
+//! replaced.
 
 use std::io::ErrorKind;
 use std::net::UdpSocket;
@@ -48,7 +49,8 @@ fn an_admins_certificate_expires_renews_itself_and_can_be_revoked() {
     site.sh("berth cluster admin issue ada head1/ada.pem && chmod 640 head1/ada.pem").ok();
     let ada = admin(&site, "ada");
 
-    // For a client that expects a longer life, half of it is over.
+    // A client renews when less than half of `admin_lifetime` is left. Raising that setting makes the renewal
+    // due at once.
     let issued = site.lines("head1/ada.pem");
     site.sh(&format!("{ada} audit")).ok();
     assert_eq!(site.lines("head1/ada.pem"), issued);

@@ -1,4 +1,5 @@
-//! A cluster at format version 1, and its upgrade. `berth drill upgrade` does the same with the real older release.
+//! Tests of a cluster at format version 1, and of its upgrade. `berth drill upgrade` tests the same with the
+//! real older release.
 
 use std::fs;
 
@@ -8,7 +9,8 @@ use berth_sched::version::Version;
 use crate::harness::*;
 use crate::http::client::Api;
 
-/// One server that is restored from the first release's backup, and the agents of its two nodes.
+/// Starts a cluster at format version 1, by restoring the first release's backup on one server with two
+/// nodes.
 fn at_first_version(settings: &[&str]) -> Cluster {
     let machine = berth_sched::formats::graph::Uniform { racks: 1, nodes: 2, ..FOUR_NODES };
     let cluster = Cluster::start_with(1, machine.to_toml(), settings);

@@ -1,11 +1,12 @@
-//! Real Unix users on one cluster. They are accounts that every Debian system has, so none is made.
+//! Tests with several real Unix users on one cluster. They use accounts that every Debian system has, so no
+//! account is created.
 
 use crate::harness::*;
 
 const ALICE: &str = "daemon";
 const BOB: &str = "nobody";
 
-/// A cluster whose working directory and program those users can reach.
+/// Starts a cluster whose working directory and `berth` binary other Unix users can reach.
 fn shared(settings: &[&str]) -> Cluster {
     let cluster = Cluster::start(settings);
     let dir = cluster.local.dir().display();
@@ -62,8 +63,8 @@ fn neither_user_can_touch_or_read_the_others_job() {
     for user in [ALICE, BOB] {
         as_user(&cluster, user, &format!("SECRET=of-{user} berth submit ./task")).ok();
     }
-    for (user, own, other) in [(ALICE, 1, 2), (BOB, 2, 1)] {
-        until("both run", || [own, other].iter().all(|job| cluster.lines(&format!("pid.{job}")).len() == 1));
+    for (user, mine, other) in [(ALICE, 1, 2), (BOB, 2, 1)] {
+        until("both run", || [mine, other].iter().all(|job| cluster.lines(&format!("pid.{job}")).len() == 1));
         let run = |line: &str| as_user(&cluster, user, line);
         for action in ["cancel", "kill", "requeue", "update -t 1s", "logs", "logs -f"] {
             run(&format!("berth {action} {other}")).failed(1, &format!("job {other} belongs to user"));
@@ -76,7 +77,7 @@ fn neither_user_can_touch_or_read_the_others_job() {
             run(&format!("berth show {other} --json; berth jobs --json; grep -rs -e of- -e PRIVATE {dir}"))
                 .out;
         assert!(seen.contains("running") && !seen.contains("of-") && !seen.contains("PRIVATE"), "{seen}");
-        assert_eq!(run(&format!("berth logs {own}")).ok(), format!("of-{user}\n"));
+        assert_eq!(run(&format!("berth logs {mine}")).ok(), format!("of-{user}\n"));
     }
     as_user(&cluster, ALICE, "berth cancel --all && berth wait 1").failed(143, "canceled by user 1");
     assert_eq!(cluster.job(2)["state"], "running");
@@ -100,7 +101,7 @@ fn scancel_leaves_the_other_users_jobs_and_says_so_if_they_are_named() {
 #[ignore = "it needs root, to act as two users"]
 fn an_unprivileged_agent_serves_and_runs_only_its_own_user() {
     let cluster = shared(&[]);
-    let mut own = cluster.command(&format!(
+    let mut mine = cluster.command(&format!(
         "exec setpriv --reuid {ALICE} --regid 1 --clear-groups bin/berth start --servers 1 --agents 1 --dir own -- sh -c 'touch up; while [ -e up ]; do sleep 0.05; done'"
     )).spawn().unwrap();
     until("her cluster is up", || cluster.path("up").exists());
@@ -114,7 +115,7 @@ fn an_unprivileged_agent_serves_and_runs_only_its_own_user() {
         .sh("berth --config own/berth.toml run true")
         .failed(1, "runs as user 1, and so runs no job of user 0");
     cluster.sh("rm up").ok();
-    assert!(own.wait().unwrap().success());
+    assert!(mine.wait().unwrap().success());
 }
 
 #[test]

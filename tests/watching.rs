@@ -1,4 +1,5 @@
-//! What an admin watches a cluster with: probes, metrics, logs, `doctor`, `top` and the dashboard.
+//! Tests of what an admin watches a cluster with: health probes, metrics, logs, `berth doctor`, `berth top`
+//! and the dashboard.
 
 use std::os::unix::net::UnixDatagram;
 
@@ -29,9 +30,10 @@ fn probes_and_metrics_follow_the_cluster_and_answer_without_a_quorum() {
     let page = api.get("/metrics");
     assert_eq!(metric(&page, r#"berth_resources{type="ssd",state="allocated"}"#), 20.0);
     assert_eq!(metric(&page, "berth_jobs_submitted_total"), 2.0);
-    // Only a certificate that expires has the one that is left out.
+    // Every metric that the alerting rules name must exist. The certificate's is skipped, because this
+    // cluster's certificates do not expire.
     let words = include_str!("../deploy/prometheus/alerts.yaml")
-        .split(|own: char| !own.is_alphanumeric() && own != '_');
+        .split(|letter: char| !letter.is_alphanumeric() && letter != '_');
     for name in words.filter(|word| word.starts_with("berth_") && !word.contains("certificate")) {
         assert!(page.as_str().unwrap().contains(&format!("# TYPE {name} ")), "an alert needs {name}");
     }
@@ -52,7 +54,8 @@ fn probes_and_metrics_follow_the_cluster_and_answer_without_a_quorum() {
     );
 }
 
-/// Each finding that is not `ok` says how to fix it.
+/// Runs `berth doctor`, and returns its exit status and its findings. Asserts that each finding which is not
+/// `ok` says how to fix it.
 fn findings(cluster: &Cluster, line: &str) -> (i32, Vec<String>) {
     let ran = cluster.sh(&format!("{line} --json"));
     let all: Vec<Value> = serde_json::from_str(&ran.out).unwrap();
@@ -67,9 +70,9 @@ fn doctor_passes_a_sound_host_and_names_each_fault() {
     let cluster = Cluster::start(&[]);
     let dir = cluster.local.dir().display();
     let expect = |line: &str, code, wanted: &[&str]| {
-        let (own, all) = findings(&cluster, line);
+        let (status, all) = findings(&cluster, line);
         let has = |words: &&str| all.iter().any(|finding| finding.starts_with(words));
-        assert!(own == code && wanted.iter().all(has), "{line}: {own} {all:#?}");
+        assert!(status == code && wanted.iter().all(has), "{line}: {status} {all:#?}");
     };
     let agent = format!("berth doctor --config {dir}/node0.toml");
     expect(

@@ -1,4 +1,5 @@
-//! A small HTTP client. It speaks version 1.0, so that an answer is whatever comes until the connection ends.
+//! A small HTTP client for the tests. It speaks HTTP/1.0, so that an answer is simply everything until the
+//! connection ends.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
@@ -21,7 +22,7 @@ pub(crate) struct Answer {
 pub(crate) struct Stream(BufReader<TcpStream>);
 
 impl Api {
-    /// Without a token.
+    /// A client of one server, with no token yet.
     pub(crate) fn of(cluster: &Cluster, server: u64) -> Self {
         let status = cluster.json("status");
         let (_, address) =
@@ -60,7 +61,7 @@ impl Api {
         Answer { body: serde_json::from_str(&text).unwrap_or(text.into()), ..answer }
     }
 
-    /// `request` is a method and a path.
+    /// Sends a request, such as `"GET /v1/jobs"`, and returns the whole answer.
     pub(crate) fn send(&self, request: &str, body: impl ToString) -> Answer {
         self.send_over(self.connect(), request, &body.to_string())
     }
@@ -79,7 +80,7 @@ impl Api {
         self.send("POST /v1/jobs", job).expect(201)["id"].as_u64().unwrap()
     }
 
-    /// Every page of a listing whose path has a query.
+    /// Fetches every page of a listing, and returns all the items. The path must already have a query string.
     #[track_caller]
     pub(crate) fn pages(&self, path: &str) -> Vec<Vec<Value>> {
         let mut pages = Vec::new();
@@ -115,13 +116,13 @@ impl Answer {
     pub(crate) fn problem(&self, status: u16, detail: &str) {
         let is_problem =
             self.header("content-type") == "application/problem+json" && self.body["status"] == status;
-        let says = self.body["detail"].as_str().is_some_and(|own| own.contains(detail));
+        let says = self.body["detail"].as_str().is_some_and(|shown| shown.contains(detail));
         assert!(self.status == status && is_problem && says, "expected {status} and {detail:?}: {self:?}");
     }
 }
 
 impl Iterator for Stream {
-    /// A message's data, which must have the message's id if that has one.
+    /// The data of one server-sent event. If the event has an id, the data must have the same id.
     type Item = Value;
 
     fn next(&mut self) -> Option<Value> {

@@ -1,4 +1,5 @@
-//! `berth kube` beside kube-scheduler, and beside bare Bindings. Each run has a control plane of its own.
+//! Measures how fast `berth kube` binds pods, beside kube-scheduler and beside a client that only sends
+//! Bindings. Each run has a fresh control plane.
 
 #[allow(dead_code)]
 mod plane;
@@ -22,7 +23,8 @@ const NODES: usize = 500;
 const COUNT: usize = 3000;
 const ROUNDS: usize = 3;
 
-/// When each of the next pods is bound, once `begin` has run. A pod leaves this watch as it is bound.
+/// Runs `begin`, and returns the time at which each of the next `count` pods is bound. It watches unbound
+/// pods, so a Binding shows as a pod leaving the watch.
 fn bindings<T>(plane: &Plane, count: usize, begin: impl AsyncFnOnce() -> T) -> (Vec<Instant>, T) {
     let list = Request::new(PODS).list(&ListParams::default().limit(1)).unwrap();
     let list: Value = plane.block_on(plane.client().request(list)).unwrap();
@@ -75,11 +77,12 @@ fn ceiling() -> f64 {
     )
 }
 
-/// Pods a second from the first Binding to the last, and the time from a SIGKILL to the standby's first.
+/// Measures one scheduler. Returns the pods bound per second, from the first Binding to the last, and the
+/// time from killing the scheduler until its standby binds a pod.
 fn contest(plane: &Plane, scheduler: &str, start: impl Fn() -> Process) -> (f64, Duration) {
     let (times, active) = bindings(plane, COUNT, async || start());
     let _standby = start();
-    // Neither says in a way that both share when its standby has listed everything.
+    // The two schedulers have no common way to say that their standby has listed everything, so give it time.
     std::thread::sleep(Duration::from_secs(10));
     let killed = Instant::now();
     drop(active);

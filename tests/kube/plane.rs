@@ -1,4 +1,5 @@
-//! A real etcd and kube-apiserver on loopback. There is no kubelet and no controller, so tests play those.
+//! A real etcd and kube-apiserver on loopback. There is no kubelet and there are no controllers, so the tests
+//! do their part.
 
 use std::fs::File;
 use std::net::TcpListener;
@@ -14,7 +15,7 @@ use crate::harness::*;
 pub(crate) const PODS: &str = "/api/v1/namespaces/default/pods";
 pub(crate) const NODES: &str = "/api/v1/nodes";
 
-/// It is killed when this is dropped.
+/// A child process that is killed when this value is dropped.
 pub(crate) struct Process(Child);
 
 impl Drop for Process {
@@ -46,7 +47,8 @@ pub(crate) struct Plane {
     pub(crate) shell: Shell,
 }
 
-/// Apart from the servers' ports, and from those that the kernel hands out.
+/// A free TCP port from a range below the ports that the kernel hands out, and apart from the ports of local
+/// clusters.
 fn free_port() -> TcpListener {
     (0..100).find_map(|_| TcpListener::bind(("127.0.0.1", fastrand::u16(30_000..32_700))).ok()).unwrap()
 }
@@ -79,7 +81,7 @@ impl Plane {
         plane
     }
 
-    /// Returns its path.
+    /// Writes a kubeconfig that uses this token, and returns its path.
     pub(crate) fn write_kubeconfig(&self, name: &str, token: &str) -> String {
         let cluster = json!({"server": format!("https://127.0.0.1:{}", self.ports[0]), "certificate-authority": self.shell.path("apiserver.crt")});
         let config = json!({
@@ -122,7 +124,7 @@ impl Plane {
         });
     }
 
-    /// With its rate limit lifted.
+    /// Starts kube-scheduler with its limit on the rate of requests lifted.
     pub(crate) fn start_kube_scheduler(&self) -> Process {
         let line = "kube-scheduler --kubeconfig kubeconfig --secure-port 0 --kube-api-qps 5000 --kube-api-burst 5000";
         Process::start(&self.shell, "scheduler.log", line)
@@ -151,7 +153,7 @@ impl Plane {
         self.try_create(path, &object).unwrap()
     }
 
-    /// Several at a time.
+    /// Creates objects under an API path, several at a time.
     pub(crate) fn create_all(&self, path: &str, objects: impl IntoIterator<Item = Value>) {
         let create = async |object| _ = self.post(path, &object).await.unwrap();
         self.block_on(futures_util::stream::iter(objects).for_each_concurrent(16, create));
@@ -175,14 +177,14 @@ impl Plane {
         self.block_on(self.client().request_text(request.unwrap())).unwrap();
     }
 
-    /// At once, as when a kubelet has finished with it.
+    /// Deletes a pod with no grace period, as a kubelet does once the pod's containers have stopped.
     #[track_caller]
     pub(crate) fn delete(&self, path: &str, name: &str) {
         let request = Request::new(path).delete(name, &DeleteParams::default().grace_period(0));
         self.block_on(self.client().request_text(request.unwrap())).unwrap();
     }
 
-    /// Nodes `n0` and on, so many to a rack.
+    /// Adds nodes with these numbers, named `n0`, `n1` and so on, with `per_rack` of them in each rack.
     pub(crate) fn add_nodes(&self, numbers: std::ops::Range<usize>, per_rack: usize, cpu: u32) {
         let node = |number: usize| {
             let name = format!("n{number}");

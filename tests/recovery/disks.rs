@@ -1,10 +1,10 @@
-//! Servers on file systems that fill up and lose power.
+//! Tests of servers on real file systems that fill up or lose power.
 
 use std::fs;
 
 use crate::harness::*;
 
-/// A file system at `disk`, with servers' data on it.
+/// A small file system that is mounted at `disk` and holds the servers' data.
 struct Mounted<'a>(&'a Cluster);
 
 impl<'a> Mounted<'a> {
@@ -29,7 +29,8 @@ impl Drop for Mounted<'_> {
     }
 }
 
-/// Each job's arguments and environment have a size, which the job checks. An acknowledged one is noted.
+/// A script that submits jobs until told to stop, and notes each acknowledged one. Each job has arguments and
+/// a variable of the given size, and checks them against a checksum when it runs.
 const SUBMIT: &str = r#"big=$(head -c "$1" /dev/urandom | base64 -w0 | head -c "$1")
 sum=$(echo "$big $big $big $big $big" | cksum)
 while [ ! -e stop ] && [ -e task ]; do
@@ -51,7 +52,8 @@ fn a_power_cut_to_every_server_loses_no_acknowledged_job_large_or_small() {
     for cut in 0..cuts {
         let due = cluster.lines("acknowledged").len() + 12 + 5 * (cut % 3);
         until("more jobs are acknowledged", || cluster.lines("acknowledged").len() >= due);
-        // The copy has only what reached the device.
+        // Simulate a power cut: kill the servers and copy the disk image, which has only what was synced to
+        // the device.
         cluster.sh(&format!("kill -9 $(cat {}/server-?.pid)", cluster.local.dir().display())).ok();
         until("the servers are gone", || {
             cluster.servers().all(|server| cluster.local.pid(&server).is_none())
@@ -84,14 +86,16 @@ fn a_server_whose_disk_is_full_acknowledges_nothing_and_goes_on_once_there_is_ro
     let fill = "cat /dev/zero > disk/filler";
     let free = || fs::remove_file(cluster.path("disk/filler")).unwrap();
     cluster.sh(fill).failed(1, "No space left");
-    // sled may have taken the rest of its current segment already.
+    // The first few submissions may still succeed, because sled may already have allocated room in its
+    // current segment.
     let submit = format!("berth submit {large} >> acknowledged");
     cluster.sh(&format!("for try in $(seq 9); do {submit} || exit; done")).failed(1, "no leader answered");
     assert!(cluster.lines(&format!("{}.log", cluster.home(1))).concat().contains("No space left"));
     free();
     let after = cluster.submit(large);
 
-    // Nor does a start on a full disk do harm. The second gets further, since sled has its segment by then.
+    // Starting on a full disk must do no harm either. Try twice, since the second start gets further: sled
+    // has allocated its segment by then.
     for _ in 0..2 {
         cluster.stop_servers();
         cluster.sh(fill).failed(1, "No space left");

@@ -1,4 +1,4 @@
-//! A real server is sent damaged copies of good calls.
+//! Tests that a real server survives calls whose bytes have been damaged at random.
 
 use std::marker::PhantomData;
 use std::time::Duration;
@@ -28,7 +28,7 @@ use crate::harness::*;
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 
-/// Any bytes, in the place of a call's arguments.
+/// A call with the method name of `C`, but with arbitrary bytes as its arguments.
 #[derive(Deserialize)]
 struct Raw<C>(Vec<u8>, PhantomData<C>);
 
@@ -68,11 +68,12 @@ impl Fuzzer {
         Self { server, rng: fastrand::Rng::with_seed(1), rounds, malformed: 0 }
     }
 
-    /// Whatever a frame holds, the server must answer it.
+    /// Sends these bytes as a call. Whatever they are, the server must answer.
     async fn send<C: Call>(&mut self, bytes: Vec<u8>) {
         let call = Raw::<C>(bytes, PhantomData);
         let mut answer = self.server.call(&call, TIMEOUT).await;
-        // A starved host may drop the connection. A frame that does harm would do it again.
+        // An overloaded host may drop the connection, so try once more. A frame that really crashes the
+        // server would do so again.
         if matches!(answer, Err(RpcError::Unavailable(_))) {
             answer = self.server.call(&call, TIMEOUT).await;
         }
@@ -91,7 +92,8 @@ impl Fuzzer {
         for _ in 0..self.rounds {
             let mut bytes = good.clone();
             let at = self.rng.usize(..good.len());
-            // A new request id, where it has one, so that no answer is merely recalled.
+            // If the call starts with a request id, give it a new one, so that the server does not just
+            // repeat its earlier answer.
             if bytes[0] == 16 && at > 16 {
                 self.rng.fill(&mut bytes[1..=16]);
             }
@@ -99,10 +101,10 @@ impl Fuzzer {
                 0 => bytes.truncate(at),
                 1 => bytes[at] = self.rng.u8(..),
                 2 => bytes[at] = self.rng.u8(..4),
-                // The largest numbers and lengths that there are.
+                // Insert the largest 64-bit or 32-bit number, which may be read as a length.
                 3 => _ = bytes.splice(at..=at, [253].into_iter().chain([255; 8])),
                 4 => _ = bytes.splice(at..=at, [252].into_iter().chain([255; 4])),
-                // It would nest deeply, if anything could.
+                // Insert a pattern that would nest 10,000 levels deep if any type were recursive.
                 _ => _ = bytes.splice(at..at, [self.rng.u8(..4), 1].repeat(10_000)),
             }
             self.send::<C>(bytes).await;
@@ -157,7 +159,8 @@ fn actions() -> Vec<Action> {
 #[test]
 fn malformed_and_oversized_frames_never_crash_a_server() {
     let cluster = Cluster::start_with(1, FOUR_NODES.to_toml(), &["nodes.grace=1h"]);
-    // Some of these calls are still valid, and no command that they make up may run.
+    // Kill the agents first. Some damaged calls are still valid submissions, and their random commands must
+    // not run.
     let agents = cluster.local.daemons().into_iter().filter(|daemon| matches!(daemon, Daemon::Agent(_)));
     agents.for_each(|agent| cluster.local.kill(&agent).unwrap());
     let pid = cluster.local.pid(&Daemon::Server(1));
@@ -202,6 +205,6 @@ fn malformed_and_oversized_frames_never_crash_a_server() {
     let log = cluster.lines(&format!("{}.log", cluster.home(1)));
     assert!(!log.concat().contains("panicked"), "{log:#?}");
     assert_eq!(cluster.local.pid(&Daemon::Server(1)), pid);
-    // The audit reports a second agent for a while after each of those hellos.
+    // Each of the hellos above makes the audit report a second agent for a few seconds.
     until("the audit is clean", || cluster.sh("berth audit").code == 0);
 }

@@ -1,4 +1,5 @@
-//! A data directory and a backup that each release wrote, and what that release showed on opening them.
+//! Tests that the data directory and the backup which each release wrote still open, and show what that
+//! release showed.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -21,10 +22,12 @@ use uuid::Uuid;
 
 use crate::harness::*;
 
-/// The recording's clock is this far ahead, so that its history and request ids have not expired when it is opened.
+/// The recording was made with the clock this far ahead, so that its finished jobs and request ids have not
+/// expired when a test opens it.
 const CENTURY_IN_MILLISECONDS: u64 = 100 * 365 * 86_400_000;
 
-/// Commands see nothing of this host's environment, since jobs would keep it.
+/// The commands that make the recorded history. They run with an empty environment, because jobs would store
+/// this host's.
 const HISTORY: &str = r#"
 set -eu
 program=$(command -v berth)
@@ -46,7 +49,8 @@ fn start() -> Cluster {
     Cluster::start_with(1, machine.to_toml(), &["nodes.grace=1h", "raft.snapshot_every=48"])
 }
 
-/// Calls the only server. A client would follow it to the port that it had when it was recorded.
+/// Calls the cluster's only server directly. An ordinary client would learn the server's recorded address,
+/// and follow that instead.
 fn try_call<C: Call>(cluster: &Cluster, call: &C) -> Result<C::Reply, RpcError> {
     let config = Config::load(&cluster.local.config_path()).unwrap();
     block_on(async {
@@ -68,7 +72,7 @@ fn submission() -> Submission {
     Submission { name: "retried".into(), tasks, cwd: "/".into(), ..Submission::default() }
 }
 
-/// The same request each time.
+/// Submits a job with a fixed request id, so that calling this again is a retry.
 fn submit(cluster: &Cluster) -> JobId {
     let job = Submission { hold: true, ..submission() };
     call(
@@ -83,13 +87,13 @@ fn submit(cluster: &Cluster) -> JobId {
     )
 }
 
-/// The same request each time.
+/// Matches an allocation with a fixed key, so that calling this again is a retry.
 fn allocate(cluster: &Cluster) -> JobId {
     let request = Match { user: Uid(1000), key: "kept".into(), mode: Mode::Allocate, job: submission() };
     call(cluster, &request).job.unwrap().id
 }
 
-/// Speaks as the Kubernetes bridge, and returns all that the ledger tells a new one.
+/// Sends changes as the Kubernetes bridge would, and returns everything that the ledger tells a new bridge.
 fn confer(cluster: &Cluster, changes: Vec<PodChange>) -> Value {
     let dispatch =
         BridgeUpdate { bridge: Uuid::from_u128(2), number: 1, user: Uid(1000), rack_ssd: 0, changes };
@@ -124,7 +128,7 @@ fn start_pods(cluster: &Cluster) {
     until("the pod runs", || confer(cluster, Vec::new())["jobs"][0]["state"] == "running");
 }
 
-/// All that the server shows of its ledger, and its answers to two retries.
+/// Everything that the server shows of its ledger, and its answers to the retries of `submit` and `allocate`.
 fn describe(cluster: &Cluster) -> Value {
     let retries = json!({"job": submit(cluster), "allocation": allocate(cluster)});
     let listing = Listing { finished_too: true, ..Listing::default() };
@@ -148,7 +152,8 @@ fn describe(cluster: &Cluster) -> Value {
     })
 }
 
-/// Starts a cluster's only server on what a shell line puts in its directory, `$home`.
+/// Starts a one-server cluster on the data that the shell command `prepare` puts in `$home`, and describes
+/// its ledger.
 fn open(prepare: &str) -> Value {
     let cluster = start();
     for daemon in cluster.local.daemons().iter() {
@@ -169,7 +174,8 @@ fn restore_backup(recording: &Path) -> Value {
     open(&format!("berth cluster restore {}/backup --run-pending --config $home.toml", recording.display()))
 }
 
-/// A later release may show more keys, but no other values.
+/// Asserts that what is shown has every recorded value. A later release may show more keys, but may not
+/// change a value.
 #[track_caller]
 fn assert_has(shown: &Value, recorded: &Value, path: &str) {
     match (shown, recorded) {
@@ -183,7 +189,7 @@ fn assert_has(shown: &Value, recorded: &Value, path: &str) {
                 assert_has(&shown[index], value, &format!("{path}[{index}]"));
             }
         }
-        // Reading JSON may change a fraction's last digit.
+        // Parsing JSON may change the last digit of a fraction, so compare within a tolerance.
         (Value::Number(shown), Value::Number(recorded)) if recorded.is_f64() => {
             let ratio = shown.as_f64().unwrap() / recorded.as_f64().unwrap();
             assert!((ratio - 1.0).abs() < 1e-14, "{path}: {shown} is not {recorded}");
@@ -207,7 +213,7 @@ fn a_data_directory_of_each_release_opens_whole() {
 fn a_backup_of_each_release_is_restored_whole() {
     for recording in released_versions().map(recordings) {
         assert_has(&restore_backup(&recording), &read_json(recording.join("backup.json")), "");
-        // A restore revokes every token, so only the backup itself shows them.
+        // A restore revokes every API token, so read the backup file itself to check that it has them.
         let ledger = berth_raft::read_backup(fs::File::open(recording.join("backup")).unwrap()).unwrap();
         let tokens = ledger.tokens().live(ledger.now());
         assert_eq!(Vec::from_iter(tokens.map(|(_, token)| &token.name)), ["stored"]);
@@ -227,14 +233,16 @@ fn the_newest_version_is_recorded_and_opens() {
     let allocation = allocate(&cluster);
     start_pods(&cluster);
     let home = cluster.home(1);
-    // The snapshot has all that, and the log the rest.
+    // Wait for a snapshot of the history so far. What follows is then only in the log, so the recording
+    // covers both.
     until("there is a snapshot", || cluster.sh(&format!("berth audit; test -e {home}/snapshot")).code == 0);
     let retries = json!({"job": submit(&cluster), "allocation": allocation});
     cluster.sh("berth node drain node1 --reason stored").ok();
     let to = recording.display();
     cluster.sh(&format!("berth cluster backup {to}/backup")).ok();
     cluster.stop_servers();
-    // The certificates are not kept, so the directory must be free for any cluster's.
+    // The recording has no certificates, so remove the `owner` file, which ties the directory to this
+    // cluster.
     cluster.sh(&format!("rm -rf {to}/data && cp -r {home} {to}/data && rm {to}/data/owner")).ok();
     for (name, shown) in
         [("data.json", open_directory(&recording)), ("backup.json", restore_backup(&recording))]

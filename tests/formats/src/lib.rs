@@ -1,6 +1,8 @@
-//! Holds the types that berth stores and sends to what each release recorded of them, in `tests/data/formats`.
+//! Checks that the types which berth stores and sends are still encoded as each release recorded them in
+//! `tests/data/formats`.
 //!
-//! Each crate lists its own roots in a test, since many of them are private.
+//! A *root* is a type that is stored or sent whole. Each crate lists its own roots in a test, since many of
+//! them are private.
 
 mod schema;
 mod tracer;
@@ -20,21 +22,22 @@ pub const FORMAT: Format = Format::new("sample");
 /// The newest format version of the last release. Its recordings and all earlier ones never change.
 const RELEASED: Version = Version(1);
 
-/// The bytes of a value that the tracer has made up, and its shape.
+/// A sample value that the tracer has made up: its encoded bytes, and their layout.
 type Sample = (Vec<u8>, Shape);
 
 /// A type whose values are stored or sent whole.
 pub struct Root {
     name: String,
     is_stored: bool,
-    /// `None` if the value would need a later version.
+    /// Makes up a value and encodes it in a format version. Returns `None` if the value would need a later
+    /// version.
     sample: fn(&mut Tracer, Choices, Version) -> Option<Sample>,
     /// Decodes a value, and encodes it again in a version.
     recode: fn(&[u8], Version) -> Result<Vec<u8>, CodecError>,
 }
 
 impl Root {
-    /// The name stands in the recordings, so it never changes.
+    /// A root for the type `T`. The recordings refer to it by `name`, so that name must never change.
     pub fn of<T: Serialize + DeserializeOwned>(name: &str) -> Self {
         Self {
             name: name.into(),
@@ -50,12 +53,13 @@ impl Root {
         }
     }
 
-    /// One that must lose nothing in any version that it can be written in.
+    /// A root that is stored on disk, and so must lose no data in any format version that it can be written
+    /// in.
     pub fn stored<T: Serialize + DeserializeOwned>(name: &str) -> Self {
         Self { is_stored: true, ..Self::of::<T>(name) }
     }
 
-    /// A call and its reply.
+    /// The two roots of a call: its arguments and its reply.
     pub fn call<C, R>(method: &str) -> [Self; 2]
     where
         C: Serialize + DeserializeOwned,
@@ -87,7 +91,8 @@ pub fn recording_folder() -> Option<PathBuf> {
     Some(recordings(Version::NEWEST))
 }
 
-/// The schema of some roots in a version, and golden bytes for each root and each variant within them.
+/// Returns the layout of some roots in a format version, and sample bytes for each root and each enum variant
+/// within them.
 fn trace<'a>(
     roots: impl IntoIterator<Item = &'a Root>,
     version: Version,
@@ -136,7 +141,8 @@ fn check_version(name: &str, roots: &[Root], version: Version) {
     }
 }
 
-/// A stored value that an older version writes at all must come back whole. `ShownSince` would break that.
+/// Checks that a stored value which an older format version can write at all is read back unchanged. A field
+/// marked `ShownSince` would fail this, because older versions drop its value.
 fn check_nothing_is_dropped(roots: &[Root]) {
     let (_, samples) = trace(roots.iter().filter(|root| root.is_stored), Version::NEWEST);
     for (root, bytes) in samples {

@@ -1,7 +1,8 @@
-//! A deserializer that makes up values, and notes the shape of all that it is asked for.
+//! A deserializer that makes up values, and records the layout of everything that it is asked for.
 //!
-//! `serde-reflection` does the same, but it tells types apart by their bare names and must be given each nested enum
-//! by hand. Many of berth's types share a name or are private. This one goes by Rust's paths, and finds the enums itself.
+//! The crate `serde-reflection` does the same, but it tells types apart by their bare names and must be given
+//! each nested enum by hand. Many of berth's types share a name or are private, so this tracer goes by full
+//! Rust paths and finds the enums itself.
 
 use std::any::type_name;
 use std::collections::BTreeMap;
@@ -12,7 +13,8 @@ use serde::de::{DeserializeOwned, DeserializeSeed, IntoDeserializer, Visitor};
 
 use crate::schema::{Definition, Fields, Schema, Shape};
 
-/// The variant to make of each enum. For any other enum it is the first.
+/// Which variant to make for each enum, by the enum's path. An enum that is not listed gets its first
+/// variant.
 pub(crate) type Choices = BTreeMap<&'static str, u32>;
 
 #[derive(Default)]
@@ -43,8 +45,8 @@ impl Tracer {
 struct Value<'a> {
     tracer: &'a mut Tracer,
     shape: &'a mut Shape,
-    /// Numbers in fields differ. Those in tuples and collections are zero, since they may be positions or keys
-    /// that must agree.
+    /// Whether the value is a struct's field. Each field gets a different number, so that swapped fields
+    /// show. Numbers in tuples and collections are zero, since they may be positions or keys that must agree.
     is_field: bool,
 }
 
@@ -107,7 +109,8 @@ macro_rules! numbers {
 impl<'de> de::Deserializer<'de> for Value<'_> {
     type Error = Error;
 
-    // Doubled, about half of them take more than one byte.
+    // The numbers are doubled so that about half of them need more than one byte in bincode's variable-length
+    // encoding.
     numbers! {
         deserialize_u16 visit_u16 u16,
         deserialize_u32 visit_u32 u32,
@@ -130,7 +133,7 @@ impl<'de> de::Deserializer<'de> for Value<'_> {
         Err(de::Error::custom(format!("`{}` needs a format that describes itself", type_name::<V::Value>())))
     }
 
-    /// It is always 1, since a byte may be a format version.
+    /// A `u8` is always 1, because a byte may be a format version, and 1 is a valid one.
     fn deserialize_u8<V: Visitor<'de>>(mut self, visitor: V) -> Result<V::Value, Error> {
         self.primitive("u8");
         visitor.visit_u8(1)
@@ -148,7 +151,7 @@ impl<'de> de::Deserializer<'de> for Value<'_> {
         self.deserialize_str(visitor)
     }
 
-    /// There are as many as a UUID has.
+    /// A byte string always has 16 bytes, because it may be a UUID.
     fn deserialize_bytes<V: Visitor<'de>>(mut self, visitor: V) -> Result<V::Value, Error> {
         visitor.visit_bytes(&[self.primitive("bytes"); 16])
     }

@@ -1,16 +1,17 @@
-//! A call that no crate lists among its roots could change unnoticed.
+//! Checks that every declared call is listed in some crate's test of the recorded formats. The encoding of a
+//! call that is not listed could change unnoticed.
 
 use std::fs;
 use std::path::Path;
 
-/// The Rust sources, less the calls that tests declare for themselves.
+/// The text of all Rust sources under a folder, without the calls that tests declare for themselves.
 fn texts_under(dir: &Path) -> String {
     let mut texts = String::new();
     for entry in fs::read_dir(dir).unwrap() {
         let path = entry.unwrap().path();
         if path.is_dir() {
             texts += &texts_under(&path);
-        } else if path.extension().is_some_and(|own| own == "rs") {
+        } else if path.extension().is_some_and(|extension| extension == "rs") {
             let text = fs::read_to_string(&path).unwrap();
             let is_test =
                 path.iter().any(|part| part == "tests.rs") || path.parent().unwrap().ends_with("tests");

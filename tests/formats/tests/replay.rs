@@ -1,7 +1,8 @@
-//! Logs that a release applied, with a digest of its ledger after each entry. Every later release must get the same.
+//! Replays logs that a release has applied, and compares the ledger after each entry with the digest that the
+//! release recorded. Every later release must reach the same ledgers.
 //!
-//! The simulation and the ledger's own tests write their logs to the folder that `BERTH_LOGS` names. Recording keeps
-//! those among them that show something new.
+//! To record a release, the simulation and the ledger's own tests write their logs to the folder that
+//! `BERTH_LOGS` names. Only the logs that show a new kind of answer or event are kept.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -17,23 +18,25 @@ use flate2::read::GzDecoder;
 use flate2::write::GzEncoder;
 use serde_bytes::ByteBuf;
 
-/// Each entry costs a snapshot, so longer logs would make the test slow.
+/// The longest log that is recorded. The replay takes a snapshot after each entry, so longer logs would make
+/// it slow.
 const MAX_ENTRIES: usize = 400;
 const MAX_BYTES: u64 = 400_000;
 
-/// An entry's log index, its bytes, and the digest of what it led to.
+/// One recorded entry: its log index, its encoded bytes, and the digest of the ledger after it.
 type Step = (u64, ByteBuf, [u8; 4]);
 
 #[derive(Default)]
 struct Replay {
     ledger: Ledger,
     last_event: Position,
-    /// The kinds of answer and event so far.
+    /// The kinds of answer and event that the replay has produced so far.
     seen: BTreeSet<String>,
 }
 
 impl Replay {
-    /// The digest covers the whole ledger, whether the command was refused, and the ids of its events.
+    /// Applies an entry, and returns a digest of the whole ledger, of whether the command was refused, and of
+    /// the ids of its events.
     fn apply(&mut self, index: u64, entry: &Entry) -> [u8; 4] {
         let (response, _) = self.ledger.apply(index, entry);
         let events = Vec::from_iter(self.ledger.event_log().after(self.last_event).unwrap());
@@ -87,7 +90,7 @@ fn record(folder: &Path, to: &Path) {
     file.finish().unwrap();
 }
 
-/// Returns the names of the commands that the logs have.
+/// Replays one release's logs, and returns the names of all the commands in them.
 fn replay(folder: &Path) -> BTreeSet<String> {
     let mut bytes = Vec::new();
     GzDecoder::new(File::open(folder.join("logs.gz")).unwrap()).read_to_end(&mut bytes).unwrap();
@@ -117,7 +120,7 @@ fn recorded_logs_give_the_same_ledgers_and_event_ids() {
     }
     for version in released_versions() {
         let commands = replay(&recordings(version));
-        // The first version has this many.
+        // Format version 1 has 27 commands, and the logs must cover each.
         assert!(commands.len() >= 27, "{commands:?}");
     }
 }
