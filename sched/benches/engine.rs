@@ -1,4 +1,4 @@
-//! The engine alone, with no reading or printing: `cargo bench -p berth-sched`.
+//! Benchmarks of the matcher alone, with no parsing or printing. Run them with `cargo bench -p berth-sched`.
 
 use std::hint::black_box;
 use std::sync::Arc;
@@ -12,10 +12,11 @@ use berth_sched::text::units::GIB;
 use berth_sched::time::{Interval, StartTime, Timestamp};
 use criterion::{BenchmarkId, Criterion, criterion_group, criterion_main};
 
+/// The sizes of the machines, in nodes.
 const SIZES: [u32; 2] = [1000, 100_000];
 const HOUR: Timestamp = Timestamp(3_600_000);
 
-/// About 16 nodes to a rack.
+/// An empty machine with about 16 nodes in each rack.
 fn machine(nodes: u32) -> ResourceState {
     let machine =
         Uniform { racks: nodes / 16, nodes, cores: 64, gpus: 4, memory: 512 * GIB, ssd: 16_384 * GIB };
@@ -26,11 +27,13 @@ fn shape(machine: &ResourceState, flags: &Flags) -> Arc<Shape> {
     Arc::new(Shape::runnable(machine.graph(), Arc::new(flags.request(machine.graph()).unwrap())).unwrap())
 }
 
+/// A request for this many whole nodes.
 fn whole(nodes: u32) -> Flags {
     Flags { nodes: Some(nodes), exclusive: true, ..Flags::default() }
 }
 
-/// Matches, books and releases one job, on a machine whose preferred half is taken.
+/// Measures matching, booking and releasing one job. The half of the machine that the policy prefers is
+/// already taken.
 fn life_cycle(criterion: &mut Criterion, name: &str, flags: &Flags) {
     let mut group = criterion.benchmark_group(name);
     let when = StartTime::Now { until: HOUR };
@@ -38,7 +41,8 @@ fn life_cycle(criterion: &mut Criterion, name: &str, flags: &Flags) {
     for nodes in SIZES {
         let empty = machine(nodes);
         for name in ["first", "lonode", "high"] {
-            let (mut machine, policy): (_, MatchPolicy) = (empty.clone(), name.parse().unwrap());
+            let mut machine = empty.clone();
+            let policy: MatchPolicy = name.parse().unwrap();
             let half = machine.place(&shape(&machine, &whole(nodes / 2)), policy, when).unwrap();
             machine.book(&half.resources, interval);
             let shape = shape(&machine, flags);
@@ -61,8 +65,8 @@ fn wide_match(criterion: &mut Criterion) {
     life_cycle(criterion, "128 nodes with SSD", &Flags { ssd: 512 * GIB, ..whole(128) });
 }
 
-/// A hundred jobs of one core, on nodes with a property that only the last quarter of the racks have.
-/// The first ten of those nodes are drained.
+/// Measures a hundred one-core jobs that require a property which only the last quarter of the racks have.
+/// The first ten nodes with the property are drained.
 fn constrained_match(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("100 cores with a property");
     let when = StartTime::Now { until: HOUR };
@@ -98,7 +102,7 @@ fn constrained_match(criterion: &mut Criterion) {
     }
 }
 
-/// The earliest start for a quarter of the machine, behind a hundred reservations.
+/// Measures finding the earliest start for a quarter of the machine, behind a hundred reservations.
 fn reservation(criterion: &mut Criterion) {
     let mut machine = machine(SIZES[0]);
     let policy = MatchPolicy::default();

@@ -1,4 +1,5 @@
-//! Preemption trials, and the replay of the job log that `BERTH_TRACE` names: `cargo bench --bench queue`.
+//! Benchmarks of whole passes: preemption, and the replay of the job log that `BERTH_TRACE` names. Run them
+//! with `cargo bench --bench queue`.
 
 use std::sync::Arc;
 
@@ -19,7 +20,7 @@ use criterion::{BenchmarkId, Criterion, SamplingMode, criterion_group, criterion
 const NODES: u32 = 1024;
 const RUNNING: u32 = 10_000;
 
-/// The same plugin, less its updater.
+/// Wraps a plugin and hides its updater, so that its state is computed again after every change.
 struct Recomputed<P>(P);
 
 impl<P: Plugin> Plugin for Recomputed<P> {
@@ -67,7 +68,7 @@ fn submit(ledger: &mut Ledger, flags: &Flags, urgency: u8, placement_rules: Plac
     );
 }
 
-/// Nodes of ten cores, nearly all taken by one-core jobs. One in ten is labelled `noisy`.
+/// A cluster of ten-core nodes that is nearly full of one-core jobs. One job in ten has the label `noisy`.
 fn busy_cluster() -> Ledger {
     let mut ledger = Ledger::default();
     let machine = Uniform { racks: NODES / 16, nodes: NODES, cores: 10, gpus: 0, memory: 0, ssd: 0 };
@@ -98,7 +99,8 @@ fn busy_cluster() -> Ledger {
     ledger
 }
 
-/// One whole pass that ends in a choice of victims, for a job that needs cores and wants no noisy neighbour.
+/// Measures one pass that ends in a choice of victims, for an urgent job that needs cores and avoids `noisy`
+/// jobs.
 fn preemption(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("preemption");
     group.sample_size(10).sampling_mode(SamplingMode::Flat);
@@ -122,6 +124,7 @@ fn preemption(criterion: &mut Criterion) {
     }
 }
 
+/// Measures the replay of the job log under each queue policy. It does nothing unless `BERTH_TRACE` is set.
 fn trace(criterion: &mut Criterion) {
     let Some(path) = std::env::var_os("BERTH_TRACE") else { return };
     let trace = Trace::parse(&std::fs::read(path).unwrap()).unwrap();

@@ -1,4 +1,4 @@
-//! How much of each kind of resource: the measure of jobs, limits and shares.
+//! Amounts of resources by type: the measure of job sizes, limits and fair share.
 
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
@@ -6,12 +6,14 @@ use smallvec::SmallVec;
 use super::{Graph, ResourceType, ResourceUnits, Sharing, VertexId};
 use crate::text::{spelling, units};
 
-/// In the graph's steps, and in order of kind. A limit bounds only the kinds that it lists.
+/// An amount, in base units, for each of some resource types, sorted by type. When it is used as a limit, it
+/// bounds only the types that it lists.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Amounts(SmallVec<[(ResourceType, u64); 3]>);
 
 impl Amounts {
-    /// The leaves that some tidy holds keep from other jobs, and the nodes that they touch.
+    /// Measures a normalized list of granted resources: the leaves that they keep from other jobs, and the
+    /// number of nodes that they touch. A branch counts with all the leaves and nodes beneath it.
     pub(crate) fn of(graph: &Graph, resources: &[ResourceUnits]) -> Self {
         let is_branch = |vertex: &VertexId| graph[*vertex].sharing == Sharing::Branch;
         let mut branches: Vec<VertexId> =
@@ -19,24 +21,27 @@ impl Amounts {
         branches.sort_unstable();
         let mut amounts = Self::default();
         let mut nodes = Vec::new();
-        let node_kind = graph.kind("node");
-        let counts = |kind: &ResourceType| !graph.facts(*kind).only_branches || Some(*kind) == node_kind;
-        for &ResourceUnits { vertex, units: share } in resources {
+        let node_type = graph.kind("node");
+        let is_counted = |kind: &ResourceType| !graph.facts(*kind).only_branches || Some(*kind) == node_type;
+        for &ResourceUnits { vertex, units } in resources {
+            // A vertex beneath a granted branch is counted in that branch's totals.
             if graph.ancestors(vertex).skip(1).any(|above| branches.binary_search(&above).is_ok()) {
                 continue;
             }
-            nodes.extend(graph.node_of(vertex));
+            if let Some(node) = graph.node_of(vertex) {
+                nodes.push(node);
+            }
             if is_branch(&vertex) {
-                for kind in graph.kinds().filter(counts) {
+                for kind in graph.kinds().filter(is_counted) {
                     amounts.put(kind, graph.totals(vertex)[kind.index()]);
                 }
             } else {
-                amounts.put(graph[vertex].kind, graph[vertex].amount(share));
+                amounts.put(graph[vertex].kind, graph[vertex].amount(units));
             }
         }
         nodes.sort_unstable();
         nodes.dedup();
-        if let Some(kind) = node_kind {
+        if let Some(kind) = node_type {
             amounts.put(kind, nodes.len() as u64);
         }
         amounts
@@ -46,20 +51,21 @@ impl Amounts {
         Self(smallvec::smallvec![(kind, amount)])
     }
 
-    /// Reads `core=64,gpu=8,memory=1T`.
+    /// Parses a list such as `core=64,gpu=8,memory=1T`.
     pub(crate) fn parse(graph: &Graph, text: &str) -> Result<Self, String> {
         let mut amounts = Self::default();
         for item in text.split(',').map(str::trim).filter(|item| !item.is_empty()) {
             let (name, amount) = item
                 .split_once('=')
                 .ok_or_else(|| format!("`{item}` is not an amount; write it like core=64,gpu=8,memory=1T"))?;
-            let kind = kind_named(graph, name.trim())?;
+            let kind = type_named(graph, name.trim())?;
             let Err(position) = amounts.find(kind) else { return Err(format!("`{name}` is given twice")) };
             amounts.0.insert(position, (kind, base_units(graph, kind, amount.trim())?));
         }
         Ok(amounts)
     }
 
+    /// The position of a type in the list, or else the position at which to insert it.
     fn find(&self, kind: ResourceType) -> Result<usize, usize> {
         self.0.binary_search_by_key(&kind, |(kind, _)| *kind)
     }
@@ -76,6 +82,7 @@ impl Amounts {
         self.0.is_empty()
     }
 
+    /// Adds to the amount of one type.
     pub(crate) fn put(&mut self, kind: ResourceType, amount: u64) {
         match self.find(kind) {
             Ok(position) => self.0[position].1 = self.0[position].1.saturating_add(amount),
@@ -90,6 +97,7 @@ impl Amounts {
         }
     }
 
+    /// Subtracts type by type, stopping at zero. A type that reaches zero leaves the list.
     pub(crate) fn subtract(&mut self, other: &Self) {
         self.0.retain(|(kind, amount)| {
             *amount = amount.saturating_sub(other.get(*kind));
@@ -97,13 +105,15 @@ impl Amounts {
         });
     }
 
-    /// Takes this as a limit, and finds a kind in which `more` on top of `used` would pass it.
+    /// Treats `self` as a limit, and finds a resource type in which `more` on top of `used` would exceed it.
+    /// Returns the type and its limit.
     pub(crate) fn passed_by(&self, used: &Self, more: &Self) -> Option<(ResourceType, u64)> {
-        self.iter().find(|&(kind, most)| more.get(kind) > most.saturating_sub(used.get(kind)))
+        self.iter().find(|&(kind, limit)| more.get(kind) > limit.saturating_sub(used.get(kind)))
     }
 }
 
-fn kind_named(graph: &Graph, name: &str) -> Result<ResourceType, String> {
+/// Looks up a resource type as a user writes it, allowing plurals, upper case, `cpu` and `mem`.
+fn type_named(graph: &Graph, name: &str) -> Result<ResourceType, String> {
     let lower = name.to_ascii_lowercase();
     let usual = match lower.strip_suffix('s').unwrap_or(&lower) {
         "cpu" => "core",
@@ -115,10 +125,10 @@ fn kind_named(graph: &Graph, name: &str) -> Result<ResourceType, String> {
     })
 }
 
-/// Rounds up to what can be granted.
+/// Parses an amount of one resource type, rounding it up to whole base units.
 fn base_units(graph: &Graph, kind: ResourceType, text: &str) -> Result<u64, String> {
-    if let Some(step) = graph.step_bytes(kind) {
-        return Ok(units::parse_size(text)?.div_ceil(step));
+    if let Some(base_unit_bytes) = graph.step_bytes(kind) {
+        return Ok(units::parse_size(text)?.div_ceil(base_unit_bytes));
     }
     let count = text.parse::<f64>().ok().filter(|count| (0.0..1e15).contains(count));
     let count = count.ok_or_else(|| format!("`{text}` is not a number of {}s", graph.kind_name(kind)))?;

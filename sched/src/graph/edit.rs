@@ -1,13 +1,15 @@
-//! Growing and shrinking a machine. Vertices keep their ids, so every hold stays valid.
+//! Makes a new graph with resources added or removed. Vertices keep their ids, so the resources of running
+//! jobs stay valid.
 
-use super::{Graph, Inventory, MAX_KINDS, ResourceType, ResourceUnits, Sharing, Vertex, VertexId};
+use super::{Graph, Inventory, MAX_TYPES, ResourceType, ResourceUnits, Sharing, Vertex, VertexId};
 
 impl Graph {
-    /// This machine with whatever `addition` has that it lacks. Resources are the same if their paths are.
+    /// Returns this graph plus every resource of `addition` that it lacks. Two resources are the same if
+    /// their paths are equal.
     pub(crate) fn attach(&self, addition: &Graph) -> Result<Self, String> {
         let mut inventory = self.inventory.clone();
         inventory.make_way_for_cores(&addition.inventory);
-        // Where each of the addition's branches is in the result.
+        // For each vertex of the addition, its id in the new graph, once that is known.
         let mut places: Vec<Option<VertexId>> = vec![None; addition.vertices().len()];
         let mut last_rank = [self, addition]
             .iter()
@@ -16,14 +18,14 @@ impl Graph {
             .unwrap_or(0);
         for id in addition.present() {
             let vertex = &addition[id];
-            let kind = inventory.adopt_kind(addition, vertex.kind)?;
+            let kind = inventory.import_type(addition, vertex.kind)?;
             let parent = vertex.parent.and_then(|parent| places[parent.index()]);
+            // Mark as gone whatever this graph has already. Nothing can exist yet beneath a new parent.
             let mut gone = vertex.gone;
-            for member in vertex
-                .members(vertex.everything())
-                .filter(|_| parent.is_none_or(|parent| self.contains(parent)))
-            {
-                let Some(known) = self.children_at(parent, &addition.segment(id, member)).next() else {
+            let is_parent_old = parent.is_none_or(|parent| self.contains(parent));
+            let may_exist = if is_parent_old { vertex.everything() } else { 0 };
+            for offset in vertex.members(may_exist) {
+                let Some(known) = self.children_at(parent, &addition.segment(id, offset)).next() else {
                     continue;
                 };
                 let has_children = !addition.children(id).is_empty();
@@ -32,14 +34,15 @@ impl Graph {
                 {
                     return Err(format!(
                         "{} is there already, with another type or size; remove it first",
-                        addition.member_path(id, member)
+                        addition.member_path(id, offset)
                     ));
                 }
                 places[id.index()] = Some(known.vertex);
-                gone |= if vertex.sharing == Sharing::Pool { u64::MAX } else { 1 << member };
+                gone |= if vertex.sharing == Sharing::Pool { u64::MAX } else { 1 << offset };
             }
             let mut new = Vertex { kind, parent, gone, ..vertex.clone() };
-            // A file that lists only the new nodes counts their ranks from zero again.
+            // A file that lists only the new nodes numbers their ranks from zero again. A new host whose rank
+            // is taken therefore gets the next free rank, and so do the resources inside it.
             if let Ok(rank) = u64::try_from(new.rank)
                 && addition.link(id).host == Some(id)
                 && new.everything() != 0
@@ -58,35 +61,40 @@ impl Graph {
                 continue;
             }
             if parent.is_none() {
-                let theirs = addition.path(id);
-                let ours = self.path(VertexId::ROOT);
+                let new_root = addition.path(id);
+                let old_root = self.path(VertexId::ROOT);
                 return Err(format!(
-                    "its root is {theirs}, but this machine's is {ours}; give the paths from the same root"
+                    "its root is {new_root}, but this machine's is {old_root}; give the paths from the same root"
                 ));
             }
             places[id.index()] = Some(inventory.append(new));
         }
         for &(parent, child) in &addition.inventory.cross_edges {
-            let edge = places[parent.index()].zip(places[child.index()]);
-            inventory.cross_edges.extend(edge.filter(|edge| !self.inventory.cross_edges.contains(edge)));
+            if let Some(edge) = places[parent.index()].zip(places[child.index()])
+                && !self.inventory.cross_edges.contains(&edge)
+            {
+                inventory.cross_edges.push(edge);
+            }
         }
         Self::new(inventory)
     }
 
-    /// The properties that `addition` gives to nodes which this machine has without them.
+    /// The properties that a node has in `addition` but lacks in this graph, each with the node's id in this
+    /// graph.
     pub fn missing_properties<'a>(&self, addition: &'a Graph) -> Vec<(VertexId, &'a (String, String))> {
         let mut missing = Vec::new();
-        for theirs in addition.nodes() {
-            let Some(own) = self.node(&addition[theirs].name()) else { continue };
-            let lacking = addition[theirs]
-                .properties
-                .iter()
-                .filter(|property| !self[own].properties.contains(property));
-            missing.extend(lacking.map(|property| (own, property)));
+        for added in addition.nodes() {
+            let Some(node) = self.node(&addition[added].name()) else { continue };
+            for property in &addition[added].properties {
+                if !self[node].properties.contains(property) {
+                    missing.push((node, property));
+                }
+            }
         }
         missing
     }
 
+    /// Returns this graph with the properties that `addition` gives to its nodes.
     pub(crate) fn with_properties_of(self, addition: &Graph) -> Result<Self, String> {
         let missing = self.missing_properties(addition);
         if missing.is_empty() {
@@ -99,9 +107,11 @@ impl Graph {
         Self::new(inventory)
     }
 
-    /// This graph as an addition, whose nodes get new ids wherever they get new ranks. Policies order nodes by id.
+    /// Prepares this graph for `attach`, so that a node which gets a new rank there also gets a new id. That
+    /// matters because match policies order nodes by id.
     ///
-    /// `attach` keeps an id that a name ends in, as `node10` does in 0 if it is a file's first node.
+    /// `attach` keeps an id that the node's name ends in, as `node10` does in 0 if it is a file's first node.
+    /// So each node whose rank is taken stores its whole name here, apart from its id.
     pub fn as_addition(&self, is_rank_taken: impl Fn(u64) -> bool) -> Inventory {
         let mut inventory = self.inventory.clone();
         for node in self.nodes() {
@@ -119,10 +129,10 @@ impl Graph {
         self.hosts_ranked(rank..=rank).next().is_some()
     }
 
-    /// This machine without some resources and all beneath them.
-    pub(crate) fn remove(&self, what: &[ResourceUnits]) -> Result<Self, String> {
+    /// Returns this graph without some resources and everything beneath them.
+    pub(crate) fn remove(&self, resources: &[ResourceUnits]) -> Result<Self, String> {
         let mut inventory = self.inventory.clone();
-        for units in what {
+        for units in resources {
             if units.vertex == VertexId::ROOT {
                 return Err("the root cannot be removed".into());
             }
@@ -141,18 +151,19 @@ impl Inventory {
         VertexId(self.vertices.len() as u32 - 1)
     }
 
-    fn adopt_kind(&mut self, other: &Graph, kind: ResourceType) -> Result<ResourceType, String> {
+    /// Finds a resource type of another graph in this inventory by its name, and adds it if it is new.
+    fn import_type(&mut self, other: &Graph, kind: ResourceType) -> Result<ResourceType, String> {
         let info = &other.inventory.kinds[kind.index()];
         let position = self.named(&info.name).map_or(self.kinds.len(), ResourceType::index);
         match self.kinds.get(position) {
-            Some(own) if own.base_units != info.base_units => {
+            Some(known) if known.base_units != info.base_units => {
                 return Err(format!(
                     "`{}` is divisible in one graph and whole in the other; use the same format",
                     info.name
                 ));
             }
-            None if position == MAX_KINDS => {
-                return Err(format!("a graph may have {MAX_KINDS} resource types"));
+            None if position == MAX_TYPES => {
+                return Err(format!("a graph may have {MAX_TYPES} resource types"));
             }
             None => self.kinds.push(info.clone()),
             Some(_) => {}
@@ -160,17 +171,17 @@ impl Inventory {
         Ok(ResourceType(position as u8))
     }
 
-    /// Sets a property on one resource. A member of a run moves to a vertex of its own, which is returned.
-    pub(crate) fn set_property(&mut self, what: ResourceUnits, name: &str, value: &str) -> VertexId {
-        let mut id = what.vertex;
+    /// Sets a property on one resource, and returns the resource's vertex. The leaves of a bitmap have the
+    /// same properties, so a leaf with neighbours first moves to a new vertex.
+    pub(crate) fn set_property(&mut self, resources: ResourceUnits, name: &str, value: &str) -> VertexId {
+        let mut id = resources.vertex;
         let vertex = &mut self.vertices[id.index()];
         if matches!(vertex.sharing, Sharing::Bitmap(2..)) {
-            let member = what.units.trailing_zeros();
-            let id_in_run = vertex.id.saturating_add(member.into());
-            let down = vertex.down >> member & 1;
-            let alone =
-                Vertex { sharing: Sharing::Bitmap(1), id: id_in_run, down, gone: 0, ..vertex.clone() };
-            vertex.gone |= what.units;
+            let offset = resources.units.trailing_zeros();
+            let leaf_id = vertex.id.saturating_add(offset.into());
+            let down = vertex.down >> offset & 1;
+            let alone = Vertex { sharing: Sharing::Bitmap(1), id: leaf_id, down, gone: 0, ..vertex.clone() };
+            vertex.gone |= resources.units;
             id = self.append(alone);
         }
         let properties = &mut self.vertices[id.index()].properties;

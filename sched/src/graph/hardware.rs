@@ -1,33 +1,39 @@
-//! What a node's agent finds on its machine, beside what the inventory says of it.
+//! The hardware that an agent detects on its node, and how it compares with the inventory.
 
 use serde::{Deserialize, Serialize};
 
 use super::{Graph, Inventory, VertexId};
 use crate::text::units::{GIB, MIB, format_size};
 
-/// Firmware and the kernel keep part of what is installed, and inventories quote the whole.
+/// The percentage of a node's listed memory that its agent must detect. Firmware and the kernel keep part of
+/// the installed memory, while inventories list all of it.
 const MEMORY_PERCENT: u64 = 94;
 
+/// The hardware that an agent detects on its node.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Hardware {
     pub sockets: u64,
     pub cores: u64,
     pub threads: u64,
-    /// In bytes.
+    /// The node's memory, in bytes.
     pub memory: u64,
     pub gpus: u64,
 }
 
 impl Hardware {
-    /// How it falls short of a node of the inventory, which may count threads as cores.
+    /// Describes what this hardware lacks, compared with a node of the inventory; `None` if it lacks nothing.
+    /// Listed cores are compared with threads, since an inventory may count threads as cores.
     pub fn shortfall(&self, graph: &Graph, node: VertexId) -> Option<String> {
         let listed = |name| graph.kind(name).map_or(0, |kind| graph.totals(node)[kind.index()]);
         let counts = [("socket", self.sockets), ("core", self.threads), ("gpu", self.gpus)];
-        let short = counts.into_iter().filter(|&(kind, found)| found < listed(kind));
-        let mut lacks: Vec<_> =
-            short.map(|(kind, found)| format!("{found} of {} {kind}s", listed(kind))).collect();
-        let step = graph.kind("memory").and_then(|kind| graph.step_bytes(kind));
-        let memory = listed("memory").saturating_mul(step.unwrap_or(0));
+        let mut lacks = Vec::new();
+        for (kind, found) in counts {
+            if found < listed(kind) {
+                lacks.push(format!("{found} of {} {kind}s", listed(kind)));
+            }
+        }
+        let base_unit_bytes = graph.kind("memory").and_then(|kind| graph.step_bytes(kind));
+        let memory = listed("memory").saturating_mul(base_unit_bytes.unwrap_or(0));
         if self.memory < memory / 100 * MEMORY_PERCENT {
             lacks.push(format!(
                 "{} of {} of memory",
@@ -35,15 +41,19 @@ impl Hardware {
                 format_size(memory)
             ));
         }
-        (!lacks.is_empty()).then(|| format!("it has less than the inventory says: {}", lacks.join(", ")))
+        if lacks.is_empty() {
+            return None;
+        }
+        Some(format!("it has less than the inventory says: {}", lacks.join(", ")))
     }
 
-    /// What a node that the inventory lacks keeps from jobs: 3% or 1 GiB, but no more than a quarter.
+    /// The bytes of memory kept from jobs on a node that joins without being in the inventory: the larger of
+    /// 3% and 1 GiB, but no more than a quarter.
     fn system_memory(&self) -> u64 {
         (self.memory / 100 * 3).max(GIB).min(self.memory / 4)
     }
 
-    /// An inventory that adds it to a machine, as one node.
+    /// Builds an inventory that adds this hardware to `graph` as one node, in a rack if one is named.
     pub fn as_node(&self, graph: &Graph, rack: Option<&str>, name: &str) -> Result<Inventory, String> {
         let quoted = |text: &str| toml::Value::from(text);
         let place = rack
@@ -56,7 +66,7 @@ impl Hardware {
             "name = {cluster}\n{place}\nnames = {name}\ncores = {cores}\ngpus = {gpus}\nmemory = '{memory}M'"
         );
         let inventory = Inventory::parse(text.as_bytes()).map_err(|error| error.message)?;
-        // Another node may join between now and this one's entry in the log.
+        // Treat every rank as taken, since another node may join before this node's entry reaches the log.
         Ok(Graph::new(inventory)?.as_addition(|_| true))
     }
 }

@@ -1,24 +1,24 @@
-//! Checks an inventory and derives a graph's indexes and shards from it.
+//! Validates an inventory, and builds a graph's indexes and shards from it.
 
 use std::collections::BTreeMap;
 
 use super::{
-    Graph, HOST_KINDS, Inventory, Link, MAX_KINDS, RACK_KINDS, Region, ShardId, Sharing, TypeFacts, Vertex,
+    Graph, HOST_TYPES, Inventory, Link, MAX_TYPES, RACK_TYPES, Region, ShardId, Sharing, TypeFacts, Vertex,
     VertexId, id_key,
 };
 use crate::text::hostlist;
 
-/// Matching recurses once per level.
+/// The limit on the depth of the tree. It bounds the matcher's stack, since matching recurses at each level.
 pub(crate) const MAX_DEPTH: u8 = 32;
-/// Nodes outside any rack are sharded in runs of this many.
-const NODES_PER_RUN: usize = 32;
+/// The most hosts in one shard, for hosts that lie outside any rack.
+const HOSTS_PER_SHARD: usize = 32;
 
 impl Graph {
     pub fn new(inventory: Inventory) -> Result<Self, String> {
         Self::build(inventory, true)
     }
 
-    /// The same graph with everything in the trunk, to show that sharding changes no answer.
+    /// Builds a graph with every vertex in the trunk, so that tests can show that sharding changes no answer.
     #[cfg(test)]
     pub(crate) fn unsharded(inventory: Inventory) -> Result<Self, String> {
         Self::build(inventory, false)
@@ -31,43 +31,52 @@ impl Graph {
             links: Vec::new(),
             children: Vec::new(),
             totals: Vec::new(),
-            kinds: Vec::new(),
+            type_facts: Vec::new(),
             regions: vec![Region::default()],
-            node_kind: None,
-            stepchildren: BTreeMap::new(),
+            node_type: None,
+            cross_children: BTreeMap::new(),
             branches: Vec::new(),
             hosts: Vec::new(),
             by_name: BTreeMap::new(),
             by_rank: Vec::new(),
         };
-        graph.node_kind = graph.kind(HOST_KINDS[0]);
+        graph.node_type = graph.kind(HOST_TYPES[0]);
         graph.link_downwards();
         graph.sum_upwards();
         graph.order_children();
         graph.count_siblings();
         if sharded {
-            graph.cut(VertexId::ROOT);
+            graph.cut_into_shards(VertexId::ROOT);
         }
         graph.fill_regions();
-        graph.adopt_stepchildren()?;
+        graph.find_adjacent_shards();
+        graph.make_shard_names_unique();
+        graph.index_cross_edges()?;
         Ok(graph)
     }
 
+    /// Visits parents before children, to give each vertex its host, rack and depth. It also collects the
+    /// lists of hosts and branches, and the facts about each resource type.
     fn link_downwards(&mut self) {
         let named = |names: [&str; 2]| -> Vec<bool> {
             self.inventory.kinds.iter().map(|kind| names.contains(&&*kind.name)).collect()
         };
-        let is_host = named(HOST_KINDS);
-        let is_rack = named(RACK_KINDS);
-        self.kinds = is_host.iter().map(|&is_host| TypeFacts::new(is_host)).collect();
-        self.branches = vec![Vec::new(); self.kinds.len()];
+        let is_host = named(HOST_TYPES);
+        let is_rack = named(RACK_TYPES);
+        self.type_facts = is_host.iter().map(|&is_host| TypeFacts::new(is_host)).collect();
+        self.branches = vec![Vec::new(); self.type_facts.len()];
         let mut rows = 0;
         for (id, vertex) in (0..).map(VertexId).zip(&self.inventory.vertices) {
             let parent = vertex.parent.map(|parent| &self.links[parent.index()]);
             let kind = vertex.kind.index();
-            let host = parent.and_then(|parent| parent.host).or(is_host[kind].then_some(id));
-            let rack =
-                parent.and_then(|parent| parent.rack).or((is_rack[kind] && host.is_none()).then_some(id));
+            let mut host = parent.and_then(|parent| parent.host);
+            if host.is_none() && is_host[kind] {
+                host = Some(id);
+            }
+            let mut rack = parent.and_then(|parent| parent.rack);
+            if rack.is_none() && host.is_none() && is_rack[kind] {
+                rack = Some(id);
+            }
             let key = host.map(|host| id_key(self[host].id));
             self.links.push(Link {
                 children: 0..0,
@@ -81,16 +90,18 @@ impl Graph {
                 position: 0,
                 postorder: 0,
                 depth: parent.map_or(0, |parent| parent.depth + 1),
-                child_kinds: 0,
-                crosses: false,
+                child_types: 0,
+                has_cross_edges: false,
             });
             rows += u32::from(vertex.sharing == Sharing::Branch);
             if vertex.everything() == 0 {
                 continue;
             }
-            self.branches[kind].extend((vertex.sharing == Sharing::Branch).then_some(id));
-            self.kinds[kind].include(vertex, host.is_some());
-            self.kinds[kind].hosts_nest |= is_host[kind] && host != Some(id);
+            if vertex.sharing == Sharing::Branch {
+                self.branches[kind].push(id);
+            }
+            self.type_facts[kind].include(vertex, host.is_some());
+            self.type_facts[kind].hosts_nest |= is_host[kind] && host != Some(id);
             if host == Some(id) {
                 self.hosts.push(id);
                 self.by_name.entry(vertex.name()).or_default().push(id);
@@ -100,19 +111,24 @@ impl Graph {
             }
         }
         self.by_rank.sort_unstable();
-        self.totals = vec![0; rows as usize * self.kinds.len()];
+        self.totals = vec![0; rows as usize * self.type_facts.len()];
     }
 
+    /// Visits children before parents, to give each branch its totals, the types of its children and the
+    /// range of the host ids beneath it.
     fn sum_upwards(&mut self) {
-        let width = self.kinds.len();
+        let width = self.type_facts.len();
         for id in self.vertices().rev() {
             let vertex = &self.inventory.vertices[id.index()];
-            let Some(parent) = vertex.parent.filter(|_| vertex.everything() != 0) else { continue };
+            let Some(parent) = vertex.parent else { continue };
+            if vertex.everything() == 0 {
+                continue;
+            }
             let Link { row, lowest_host, highest_host, .. } = self.links[id.index()];
             let above = &mut self.links[parent.index()];
             above.lowest_host = above.lowest_host.min(lowest_host);
             above.highest_host = above.highest_host.max(highest_host);
-            above.child_kinds |= vertex.kind.bit();
+            above.child_types |= vertex.kind.bit();
             let sums = above.row as usize * width;
             self.totals[sums + vertex.kind.index()] += vertex.amount(vertex.everything());
             if vertex.sharing == Sharing::Branch {
@@ -123,6 +139,7 @@ impl Graph {
         }
     }
 
+    /// Sorts each vertex's children into matching order, and numbers the vertices in postorder.
     fn order_children(&mut self) {
         let mut children: Vec<VertexId> = self.present().skip(1).collect();
         children
@@ -134,11 +151,13 @@ impl Graph {
             for (position, child) in (0..).zip(siblings) {
                 let link = &mut self.links[child.index()];
                 highest = link.highest_host.max(highest);
-                (link.position, link.highest_host) = (position, highest);
+                link.position = position;
+                link.highest_host = highest;
             }
             let parent = vertices[siblings[0].index()].parent.unwrap_or(VertexId::ROOT);
             let end = start + siblings.len() as u32;
-            self.links[parent.index()].children = std::mem::replace(&mut start, end)..end;
+            self.links[parent.index()].children = start..end;
+            start = end;
         }
         self.children = children;
         let mut stack = vec![VertexId::ROOT];
@@ -150,31 +169,33 @@ impl Graph {
         }
     }
 
+    /// Finds, for each resource type, the most resources of that type that one branch has as direct children.
     fn count_siblings(&mut self) {
-        let mut counts = vec![0; self.kinds.len()];
+        let mut counts = vec![0; self.type_facts.len()];
         for &branch in self.branches.iter().flatten() {
             for &child in self.children(branch) {
                 counts[self[child].kind.index()] +=
                     self[child].members(self[child].everything()).count() as u64;
             }
-            for (facts, count) in self.kinds.iter_mut().zip(&mut counts) {
-                facts.most_siblings = facts.most_siblings.max(std::mem::take(count));
+            for (facts, count) in self.type_facts.iter_mut().zip(&mut counts) {
+                facts.max_siblings = facts.max_siblings.max(std::mem::take(count));
             }
         }
     }
 
-    /// Makes a shard of each rack, and of each run of other nodes, beneath a trunk vertex.
-    fn cut(&mut self, trunk: VertexId) {
+    /// Makes a shard of each rack beneath a trunk vertex, and of each batch of adjacent hosts outside the
+    /// racks. Only the roots are assigned here; `fill_regions` assigns the vertices beneath them.
+    fn cut_into_shards(&mut self, trunk: VertexId) {
         if self.link(trunk).host.is_some() {
             return;
         }
         let children = self.children(trunk).to_vec();
         let is_host = |child: &VertexId| self.link(*child).host.is_some();
-        let groups = children.chunk_by(|a, b| is_host(a) && is_host(b));
-        for roots in groups.flat_map(|group| group.chunks(NODES_PER_RUN)).collect::<Vec<_>>() {
+        let batches = children.chunk_by(|a, b| is_host(a) && is_host(b));
+        for roots in batches.flat_map(|batch| batch.chunks(HOSTS_PER_SHARD)).collect::<Vec<_>>() {
             let first = self.link(roots[0]);
             if first.host.is_none() && first.rack != Some(roots[0]) {
-                self.cut(roots[0]);
+                self.cut_into_shards(roots[0]);
                 continue;
             }
             let name = hostlist::compress(&roots.iter().map(|&root| self[root].name()).collect::<Vec<_>>());
@@ -185,25 +206,27 @@ impl Graph {
         }
     }
 
-    /// A second parent offers another way to a resource. Its totals, and its ancestors', become upper bounds.
-    fn adopt_stepchildren(&mut self) -> Result<(), String> {
-        let own_totals = if self.inventory.cross_edges.is_empty() { Vec::new() } else { self.totals.clone() };
-        let width = self.kinds.len();
-        let mut kinds_above = BTreeMap::new();
+    /// Validates and indexes the cross edges, each of which gives a resource a second parent.
+    ///
+    /// The resource is added to the totals of the second parent and of its ancestors. An ancestor of both
+    /// parents then counts it twice, so those totals are only upper bounds.
+    fn index_cross_edges(&mut self) -> Result<(), String> {
+        let tree_totals =
+            if self.inventory.cross_edges.is_empty() { Vec::new() } else { self.totals.clone() };
+        let width = self.type_facts.len();
+        let mut parent_types = BTreeMap::new();
         for (parent, child) in self.inventory.cross_edges.clone() {
             if !self.contains(parent) || !self.contains(child) || self[parent].sharing != Sharing::Branch {
                 return Err("the graph's list of edges is damaged".into());
             }
-            let Some(first) = self[child]
-                .parent
-                .filter(|_| self[parent].everything() != 0 && self[child].everything() != 0)
-            else {
+            let Some(first_parent) = self[child].parent else { continue };
+            if self[parent].everything() == 0 || self[child].everything() == 0 {
                 continue;
-            };
-            let above = kinds_above.entry(child).or_insert(self[first].kind.bit());
-            let twice = *above & self[parent].kind.bit() != 0;
-            *above |= self[parent].kind.bit();
-            if twice
+            }
+            let types_above = parent_types.entry(child).or_insert(self[first_parent].kind.bit());
+            let repeats_type = *types_above & self[parent].kind.bit() != 0;
+            *types_above |= self[parent].kind.bit();
+            if repeats_type
                 || self.link(parent).rack.or(self.link(parent).host).is_some()
                 || self.ancestors(parent).any(|above| above == child)
             {
@@ -215,28 +238,29 @@ impl Graph {
             }
             let mut amounts = vec![0; width];
             if self[child].sharing == Sharing::Branch {
-                amounts.copy_from_slice(&own_totals[self.link(child).row as usize * width..][..width]);
+                amounts.copy_from_slice(&tree_totals[self.link(child).row as usize * width..][..width]);
             }
             amounts[self[child].kind.index()] += self[child].amount(self[child].everything());
             for above in self.ancestors(parent).collect::<Vec<_>>() {
                 let link = &mut self.links[above.index()];
-                link.crosses = true;
+                link.has_cross_edges = true;
                 for (total, amount) in self.totals[link.row as usize * width..].iter_mut().zip(&amounts) {
                     *total = total.saturating_add(*amount);
                 }
             }
-            self.links[parent.index()].child_kinds |= self[child].kind.bit();
+            self.links[parent.index()].child_types |= self[child].kind.bit();
             let kind = self[child].kind;
-            let members = self[child].members(self[child].everything()).count();
-            self.kinds[kind.index()].most_siblings += members as u64;
-            self.stepchildren.entry(parent).or_default().push(child);
+            let resources = self[child].members(self[child].everything()).count();
+            self.type_facts[kind.index()].max_siblings += resources as u64;
+            self.cross_children.entry(parent).or_default().push(child);
         }
         Ok(())
     }
 
+    /// Assigns every vertex to the shard of its root, and lists each shard's vertices and totals.
     fn fill_regions(&mut self) {
         for region in &mut self.regions {
-            region.totals = vec![0; self.kinds.len()];
+            region.totals = vec![0; self.type_facts.len()];
         }
         for id in self.present().collect::<Vec<_>>() {
             let vertex = &self.inventory.vertices[id.index()];
@@ -249,6 +273,10 @@ impl Graph {
             region.totals[vertex.kind.index()] += vertex.amount(vertex.everything());
         }
         self.regions[0].roots = vec![VertexId::ROOT];
+    }
+
+    /// Records, for each shard, the range of shards whose roots are adjacent siblings.
+    fn find_adjacent_shards(&mut self) {
         let follows = |&a: &ShardId, &b: &ShardId| {
             let first = self.region(a).roots[0];
             let next = self.region(b).roots[0];
@@ -256,15 +284,17 @@ impl Graph {
             self[first].parent == self[next].parent && end == self.link(next).position as usize
         };
         let shards: Vec<ShardId> = self.shards().collect();
-        for stretch in shards
-            .chunk_by(follows)
-            .map(|chunk| chunk[0].0..chunk[0].0 + chunk.len() as u32)
-            .collect::<Vec<_>>()
-        {
-            for shard in stretch.clone() {
-                self.regions[shard as usize].stretch = stretch.clone();
+        let ranges: Vec<_> =
+            shards.chunk_by(follows).map(|chunk| chunk[0].0..chunk[0].0 + chunk.len() as u32).collect();
+        for range in ranges {
+            for shard in range.clone() {
+                self.regions[shard as usize].adjacent_shards = range.clone();
             }
         }
+    }
+
+    /// Names a shard by the path of its first root if another shard has the same name.
+    fn make_shard_names_unique(&mut self) {
         let mut uses = BTreeMap::<String, u32>::new();
         for region in &self.regions {
             *uses.entry(region.name.clone()).or_default() += 1;
@@ -278,9 +308,8 @@ impl Graph {
 }
 
 impl TypeFacts {
+    /// The facts about a resource type before any of its vertices has been included.
     fn new(is_host: bool) -> Self {
-        let smallest = u64::MAX;
-        let lowest_id = u32::MAX;
         Self {
             only_in_hosts: true,
             any_in_hosts: false,
@@ -289,13 +318,14 @@ impl TypeFacts {
             only_branches: true,
             waste: 0,
             largest: 1,
-            most_siblings: 0,
-            smallest,
-            lowest_id,
+            max_siblings: 0,
+            smallest: u64::MAX,
+            lowest_id: u32::MAX,
             highest_id: 0,
         }
     }
 
+    /// Updates the facts with one more vertex of the type.
     fn include(&mut self, vertex: &Vertex, in_host: bool) {
         let granule = if vertex.sharing == Sharing::Pool { 1 } else { vertex.size };
         let last = vertex.members(vertex.everything()).last().unwrap_or(0);
@@ -310,44 +340,46 @@ impl TypeFacts {
     }
 }
 
-/// An inventory also arrives from peers and from disk, so nothing in it is taken on trust.
+/// Checks that an inventory is a well-formed tree within the limits. Inventories also arrive from peers and
+/// from disk, so nothing in one is trusted.
 fn check(inventory: &Inventory) -> Result<(), String> {
     let Inventory { kinds, vertices, .. } = inventory;
     if vertices.is_empty() {
         return Err("the graph has no resources".into());
     }
-    if kinds.len() > MAX_KINDS || kinds.iter().any(|kind| kind.base_units == 0) {
+    if kinds.len() > MAX_TYPES || kinds.iter().any(|kind| kind.base_units == 0) {
         return Err("the graph's table of resource types is damaged".into());
     }
     let mut depths: Vec<u8> = Vec::with_capacity(vertices.len());
     let mut total = 0u64;
     for vertex in vertices {
-        let depth = match vertex.parent {
-            None if depths.is_empty() && vertex.sharing == Sharing::Branch => Some(0),
-            None => None,
-            Some(parent) => depths
-                .get(parent.index())
-                .filter(|_| vertices[parent.index()].sharing == Sharing::Branch)
-                .map(|d| d + 1),
-        };
-        let sound = vertex.kind.index() < kinds.len()
-            && !matches!(vertex.sharing, Sharing::Bitmap(0 | 65..))
-            && depth.is_some()
-            && match vertex.parent {
-                Some(parent) => vertex.everything() == 0 || vertices[parent.index()].everything() != 0,
-                None => vertex.everything() != 0,
-            };
-        match depth.filter(|_| sound) {
-            None => return Err(format!("{} is not a valid member of the tree", vertex.name())),
-            Some(MAX_DEPTH..) => {
-                return Err(format!("{} is more than {MAX_DEPTH} levels deep", vertex.name()));
-            }
-            Some(depth) => depths.push(depth),
+        let invalid = || format!("{} is not a valid member of the tree", vertex.name());
+        // This comes first, since `everything` needs a bitmap of a valid size.
+        if matches!(vertex.sharing, Sharing::Bitmap(0 | 65..)) {
+            return Err(invalid());
         }
+        let is_present = vertex.everything() != 0;
+        // The root comes first. Any other vertex comes after its parent, and is removed if its parent is.
+        let has_valid_parent = match vertex.parent {
+            None => depths.is_empty() && vertex.sharing == Sharing::Branch && is_present,
+            Some(parent) if parent.index() < depths.len() => {
+                let parent = &vertices[parent.index()];
+                parent.sharing == Sharing::Branch && (!is_present || parent.everything() != 0)
+            }
+            Some(_) => false,
+        };
+        if !has_valid_parent || vertex.kind.index() >= kinds.len() {
+            return Err(invalid());
+        }
+        let depth = vertex.parent.map_or(0, |parent| depths[parent.index()] + 1);
+        if depth >= MAX_DEPTH {
+            return Err(format!("{} is more than {MAX_DEPTH} levels deep", vertex.name()));
+        }
+        depths.push(depth);
         if vertex.stem.is_empty() && !vertex.numbered {
             return Err(format!("a {} has an empty name", kinds[vertex.kind.index()].name));
         }
-        // Bounding the sum here lets every later sum of amounts be plain addition.
+        // Bounding the sum of all sizes here lets later sums of amounts use plain addition without overflow.
         total = total.saturating_add(vertex.size.saturating_mul(64));
         if vertex.size == 0 || total == u64::MAX {
             return Err(format!("{} has a size of {}, which is out of range", vertex.name(), vertex.size));

@@ -1,63 +1,78 @@
-//! How people name resources: by path, and nodes by name.
+//! How people name resources: any resource by its path, and a node by its name.
 
 use super::{Graph, ResourceUnits, Sharing, VertexId};
 
 impl Graph {
+    /// The path of a vertex, such as `/cluster0/rack0/node1`. A bitmap gives the path of its first leaf.
     pub fn path(&self, vertex: VertexId) -> String {
         self.member_path(vertex, self[vertex].members(self[vertex].everything()).next().unwrap_or(0))
     }
 
-    pub(crate) fn member_path(&self, vertex: VertexId, member: u32) -> String {
+    /// The path of the resource at an offset in a vertex.
+    pub(crate) fn member_path(&self, vertex: VertexId, offset: u32) -> String {
         let parent = self[vertex].parent.map(|parent| self.path(parent)).unwrap_or_default();
-        format!("{parent}/{}", self.segment(vertex, member))
+        format!("{parent}/{}", self.segment(vertex, offset))
     }
 
-    pub(super) fn segment(&self, vertex: VertexId, member: u32) -> String {
-        self[vertex].segment.as_deref().map_or_else(|| self[vertex].member_name(member), str::to_owned)
+    /// The last segment of the path of the resource at an offset in a vertex.
+    pub(super) fn segment(&self, vertex: VertexId, offset: u32) -> String {
+        self[vertex].segment.as_deref().map_or_else(|| self[vertex].member_name(offset), str::to_owned)
     }
 
-    /// All of each child, or else of the root, that this part of a path names.
+    /// The children of `parent` that one segment of a path names, each with all of its units. With no parent,
+    /// the segment is compared with the root.
     pub(super) fn children_at(
         &self,
         parent: Option<VertexId>,
         segment: &str,
     ) -> impl Iterator<Item = ResourceUnits> {
-        // Looking a node up by name spares a scan of what may be thousands of siblings.
+        // Looking a host up by its name avoids a scan of what may be thousands of siblings.
         let named = self.hosts_named(segment);
-        let among = parent.map_or(&[VertexId::ROOT][..], |parent| self.children(parent));
-        let among = if named.iter().any(|&host| self[host].parent == parent && self[host].segment.is_none()) {
-            named
-        } else {
-            among
+        let is_child_host =
+            named.iter().any(|&host| self[host].parent == parent && self[host].segment.is_none());
+        let among = match parent {
+            _ if is_child_host => named,
+            Some(parent) => self.children(parent),
+            None => &[VertexId::ROOT],
         };
-        among.iter().filter(move |&&id| self[id].parent == parent).filter_map(move |&id| {
-            let vertex = &self[id];
-            let member = match &vertex.segment {
-                Some(own) => (**own == *segment).then_some(0)?,
-                None if !vertex.numbered => (*vertex.stem == *segment).then_some(0)?,
-                None => {
-                    let number: i64 = segment.strip_prefix(&*vertex.stem)?.parse().ok()?;
-                    u32::try_from(number.checked_sub(vertex.id)?)
-                        .ok()
-                        .filter(|&member| vertex.member_name(member) == segment)?
-                }
-            };
-            let share = if vertex.sharing == Sharing::Pool && member == 0 {
-                u64::MAX
-            } else {
-                1u64.checked_shl(member)?
-            };
-            Some(ResourceUnits { vertex: id, units: share & vertex.everything() })
-                .filter(|units| units.units != 0 && (member == 0 || vertex.sharing != Sharing::Pool))
-        })
+        among
+            .iter()
+            .filter(move |&&id| self[id].parent == parent)
+            .filter_map(move |&id| self.named_by(id, segment))
     }
 
-    /// All of the resource at a path such as `/cluster0/rack0/node1/core3`.
+    /// The resource in a vertex whose path ends in `segment`; `None` if there is none, or it was removed.
+    fn named_by(&self, id: VertexId, segment: &str) -> Option<ResourceUnits> {
+        let vertex = &self[id];
+        let offset = match &vertex.segment {
+            Some(custom) if **custom == *segment => 0,
+            None if !vertex.numbered && *vertex.stem == *segment => 0,
+            None if vertex.numbered => {
+                let number: i64 = segment.strip_prefix(&*vertex.stem)?.parse().ok()?;
+                let offset = u32::try_from(number.checked_sub(vertex.id)?).ok()?;
+                // A segment such as `core03` has the right number, but is not the name.
+                if vertex.member_name(offset) != segment {
+                    return None;
+                }
+                offset
+            }
+            _ => return None,
+        };
+        let selected = match vertex.sharing {
+            Sharing::Pool if offset == 0 => u64::MAX,
+            Sharing::Pool => return None,
+            _ => 1u64.checked_shl(offset)?,
+        };
+        let units = selected & vertex.everything();
+        if units == 0 { None } else { Some(ResourceUnits { vertex: id, units }) }
+    }
+
+    /// Finds the first resource at a path such as `/cluster0/rack0/node1/core3`, with all of its units.
     pub(crate) fn lookup(&self, path: &str) -> Option<ResourceUnits> {
         self.lookup_all(path).first().copied()
     }
 
-    /// Several ranks may share a host name, and so a path.
+    /// Finds every resource at a path. There may be several, since ranks may share a host name.
     pub(crate) fn lookup_all(&self, path: &str) -> Vec<ResourceUnits> {
         let Some(mut segments) = path.strip_prefix('/').map(|rest| rest.trim_end_matches('/').split('/'))
         else {
@@ -69,7 +84,8 @@ impl Graph {
         })
     }
 
-    /// Checks what a cluster needs beyond a valid graph: an agent is found by its node's name.
+    /// Checks that every node has a valid and unique name. A cluster needs that, because it finds an agent by
+    /// its node's name; a graph alone does not.
     pub fn check_node_names(&self) -> Result<(), String> {
         for node in self.nodes() {
             let name = self[node].name();
@@ -84,6 +100,7 @@ impl Graph {
     }
 }
 
+/// Checks that a name has only ASCII letters, digits, `-`, `_` and `.`, and starts with a letter or a digit.
 pub(crate) fn check_node_name(name: &str) -> Result<(), String> {
     let plain = name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
     if plain && name.starts_with(|c: char| c.is_ascii_alphanumeric()) {

@@ -1,14 +1,16 @@
 //! How much of one type of resource is allocated, in foreign use, unavailable and free.
 
-/// Amounts of one kind, in the graph's steps.
+/// The use of one resource type, in its base units.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Usage {
     pub total: u64,
     pub allocated: u64,
+    /// The amount in use by work that berth did not place.
     pub foreign: u64,
-    /// Idle, but drained, down, quarantined or kept for a preemptor.
+    /// The amount that is idle but cannot be granted: drained, down, quarantined or kept for a preempting
+    /// job.
     pub unavailable: u64,
-    /// Foreign use that there is no room for. It is no part of the total.
+    /// The foreign use that exceeds the capacity. It is not part of `total`.
     pub overcommit: u64,
 }
 

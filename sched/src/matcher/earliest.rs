@@ -1,4 +1,8 @@
-//! The earliest time at which a shape fits around everything that is booked.
+//! Finds the earliest time at which a shape fits around everything that is booked.
+//!
+//! Resources become free only when a booking ends, so only those times can be the answer. A full search at
+//! each of them would be slow. One sweep over the timelines therefore first drops the times at which too few
+//! whole nodes or racks are unbooked. The search then runs at the remaining times, in order.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -9,7 +13,8 @@ use crate::graph::ResourceType;
 use crate::time::{Interval, StartTime, Timestamp};
 
 impl ResourceState {
-    /// The first time after `now` at which a shape fits for its whole duration.
+    /// Places a shape at the first time after `now` at which it fits for its whole time limit. Returns the
+    /// placement and the interval to book it for; `None` if there is no such time.
     pub fn earliest(
         &self,
         shape: &Arc<Shape>,
@@ -17,7 +22,7 @@ impl ResourceState {
         now: Timestamp,
         limit: Option<Duration>,
     ) -> Option<(Placement, Interval)> {
-        // Room appears only when something ends.
+        // Resources become free only when a booking ends. A job without a time limit gives no usable end.
         let starts = self.ends.keys().copied().filter(|&end| now < end && end < Timestamp::SOME_DAY);
         self.possible_starts(shape, starts.collect(), limit).into_iter().find_map(|start| {
             let placement = self.place(shape, policy, StartTime::later(start, limit))?;
@@ -25,7 +30,9 @@ impl ResourceState {
         })
     }
 
-    /// Some starts, which are in order, less those at which too few nodes or racks are unheld for a shape.
+    /// Filters sorted start times, dropping those at which too few branches, such as whole nodes or racks,
+    /// are unbooked for a shape. A start that remains may still not fit. A shape with several variants keeps
+    /// every start.
     pub(crate) fn possible_starts(
         &self,
         shape: &Shape,
@@ -37,53 +44,61 @@ impl ResourceState {
                 for &(kind, need) in
                     level.needs.iter().filter(|(kind, _)| self.graph().facts(*kind).only_branches)
                 {
-                    let mut unheld = self.unheld(kind, &starts, limit).into_iter();
-                    let need = need.saturating_mul(level.instances(self.graph()).0);
-                    starts.retain(|_| unheld.next() >= Some(need));
+                    let mut unbooked = self.unbooked(kind, &starts, limit).into_iter();
+                    let (fewest_instances, _) = level.instances(self.graph());
+                    let need = need.saturating_mul(fewest_instances);
+                    starts.retain(|_| unbooked.next() >= Some(need));
                 }
             }
         }
         starts
     }
 
-    /// For each start, how much of a kind of branch nobody holds for the duration. One sweep spares a search at each.
-    fn unheld(&self, kind: ResourceType, starts: &[Timestamp], limit: Option<Duration>) -> Vec<u64> {
+    /// For each of the sorted start times, the amount of a type of branch that has no booking of its own from
+    /// then until the time limit.
+    ///
+    /// Each gap in a timeline suits a range of the starts. The gap adds its amount to `deltas` at the
+    /// beginning of that range and subtracts it at the end, so a running sum gives the amount at each start.
+    fn unbooked(&self, kind: ResourceType, starts: &[Timestamp], limit: Option<Duration>) -> Vec<u64> {
         let graph = self.graph();
-        let mut steps = vec![0u64; starts.len() + 1];
-        let mut count = |spans: &[(Interval, u64)], amount: u64| {
-            // Most gaps are too short, and so cost no look at the starts.
+        let mut deltas = vec![0u64; starts.len() + 1];
+        let mut count_gaps = |spans: &[(Interval, u64)], amount: u64| {
+            // Most gaps are shorter than the time limit, and need no search among the starts.
             for gap in gaps(spans).filter(|gap| gap.start.after(limit) <= gap.end) {
                 let first = starts.partition_point(|&start| start < gap.start);
-                let last = first + starts[first..].partition_point(|start| start.after(limit) <= gap.end);
-                steps[first] = steps[first].wrapping_add(amount);
-                steps[last] = steps[last].wrapping_sub(amount);
+                let end = first + starts[first..].partition_point(|start| start.after(limit) <= gap.end);
+                deltas[first] = deltas[first].wrapping_add(amount);
+                deltas[end] = deltas[end].wrapping_sub(amount);
             }
         };
-        // Neighbours mostly share their jobs, and so their timelines.
-        let mut alike: (&[(Interval, u64)], u64) = (&[], 0);
+        // Neighbouring branches mostly have the same jobs, so those with equal timelines are counted as one
+        // batch.
+        let mut batch_spans: &[(Interval, u64)] = &[];
+        let mut batch_amount = 0;
         for &vertex in graph.branches(kind) {
             let spans = self.shard_of(vertex).spans(vertex);
-            if !std::ptr::eq(spans, alike.0) && spans != alike.0 {
-                count(alike.0, alike.1);
-                alike = (spans, 0);
+            if !std::ptr::eq(spans, batch_spans) && spans != batch_spans {
+                count_gaps(batch_spans, batch_amount);
+                batch_amount = 0;
             }
-            alike = (spans, alike.1 + graph[vertex].size);
+            batch_spans = spans;
+            batch_amount += graph[vertex].size;
         }
-        count(alike.0, alike.1);
-        let mut unheld = 0u64;
-        let sum = |step: &u64| {
-            unheld = unheld.wrapping_add(*step);
-            unheld
-        };
-        steps.iter().map(sum).collect()
+        count_gaps(batch_spans, batch_amount);
+        let mut sum = 0u64;
+        for delta in &mut deltas {
+            sum = sum.wrapping_add(*delta);
+            *delta = sum;
+        }
+        deltas
     }
 }
 
-/// The periods before, between and after the spans of a timeline. Some may be empty.
+/// The unbooked periods before, between and after the spans of a timeline. Some of them may be empty.
 fn gaps(spans: &[(Interval, u64)]) -> impl Iterator<Item = Range<Timestamp>> {
-    let terms = spans.iter().map(|(interval, _)| (interval.start.unwrap_or_default(), interval.end));
+    let periods = spans.iter().map(|(interval, _)| (interval.start.unwrap_or_default(), interval.end));
     let mut free_from = Timestamp::default();
-    terms.chain([(Timestamp::NEVER, Timestamp::NEVER)]).map(move |(start, end)| {
+    periods.chain([(Timestamp::NEVER, Timestamp::NEVER)]).map(move |(start, end)| {
         let gap = free_from..start;
         free_from = free_from.max(end);
         gap

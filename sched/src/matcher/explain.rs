@@ -1,4 +1,7 @@
-//! Says why a request can never fit.
+//! Explains why a request can never fit the machine.
+//!
+//! It tries each level of the shape alone on the empty machine, from the deepest level to the top, and
+//! reports the first level that falls short.
 
 use std::sync::Arc;
 
@@ -9,11 +12,12 @@ use crate::request::{Bundle, PartId};
 use crate::time::StartTime;
 
 impl ResourceState {
-    /// Places a shape on this machine as if it were empty and healthy, or names the level that falls short.
+    /// Places a shape as if the machine were empty and healthy. The error tells the user what falls short.
     pub(crate) fn satisfy(&self, shape: &Arc<Shape>) -> Result<Placement, String> {
         self.place(shape, MatchPolicy::FIRST, StartTime::Ever).ok_or_else(|| self.shortfall(shape))
     }
 
+    /// The message for a shape that does not fit even the empty machine.
     fn shortfall(&self, shape: &Arc<Shape>) -> String {
         let graph = &**self.graph();
         let Some(roots) = shape.variants.first() else { return shape.obstacle.clone().unwrap_or_default() };
@@ -27,33 +31,42 @@ impl ResourceState {
         let racks = &mut &*self;
         let policy = MatchPolicy::FIRST;
         let when = StartTime::Ever;
-        // Of several alternatives, the first stands for all. The deepest cause is the most telling.
+        // List the levels breadth first, and try them in reverse, since the deepest cause helps most. Only
+        // the first variant is explained, and or-slots are not explained one by one.
         let mut parts = roots.clone();
-        for next in 0.. {
-            let Some(&part) = parts.get(next) else { break };
+        let mut next = 0;
+        while let Some(&part) = parts.get(next) {
             let level = shape.level(part);
-            parts.extend(level.children.iter().filter(|_| level.target != Target::Bundle(Bundle::Either)));
+            if level.target != Target::Bundle(Bundle::Either) {
+                parts.extend(&level.children);
+            }
+            next += 1;
         }
         for part in parts.into_iter().rev() {
             let need = shape.level(part).count.min;
             let mut most_under = |under: Option<VertexId>| {
                 let shard = self.shard(graph.shard_of(under.unwrap_or(VertexId::ROOT)));
-                Search::new(shard, racks, shape, policy, when, &[]).supply(under, part, need).amount()
+                Search::new(shard, racks, shape, policy, when, &[])
+                    .find_candidates(under, part, need)
+                    .amount()
             };
             let Some(parent) = shape.level(part).parent else {
-                match most_under(None) {
-                    most if most < need => return too_few(graph, shape, part, most),
-                    _ => continue,
+                let most = most_under(None);
+                if most < need {
+                    return too_few(graph, shape, part, most);
                 }
+                continue;
             };
-            let places = graph.present().filter(|&vertex| may_be(graph, shape, parent, vertex));
+            let places = graph.present().filter(|&vertex| could_match(graph, shape, parent, vertex));
             let roomiest =
                 places.rev().map(|vertex| (most_under(Some(vertex)), vertex)).max_by_key(|(most, _)| *most);
-            if let Some((most, vertex)) = roomiest.filter(|(most, _)| *most < need) {
+            if let Some((most, vertex)) = roomiest
+                && most < need
+            {
                 let kind = graph.kind_name(graph[vertex].kind);
                 let name = graph[vertex].name();
-                let need = amount(graph, shape, part, need);
-                let most = amount(graph, shape, part, most);
+                let need = describe_count(graph, shape, part, need);
+                let most = describe_count(graph, shape, part, most);
                 return format!(
                     "the job needs {need} in one {kind}, but the largest, {name}, has {most}; ask for less per {kind}"
                 );
@@ -63,24 +76,26 @@ impl ResourceState {
     }
 }
 
-/// Whether a part's children could be looked for beneath this vertex.
-fn may_be(graph: &Graph, shape: &Shape, part: PartId, vertex: VertexId) -> bool {
+/// Whether a vertex could be an instance of a level, or form one if the level is a bundle. The level's
+/// children are then looked for beneath that vertex.
+fn could_match(graph: &Graph, shape: &Shape, part: PartId, vertex: VertexId) -> bool {
     let level = shape.level(part);
     graph[vertex].sharing == Sharing::Branch
         && graph.link(vertex).host.is_none_or(|host| shape.allows(host))
-        && (level.target == Target::Type(graph[vertex].kind) || level.is_hosted_by(graph, vertex))
+        && (level.target == Target::Type(graph[vertex].kind) || level.can_form_under(graph, vertex))
 }
 
+/// The message for a top level of which the whole machine has only `most`.
 fn too_few(graph: &Graph, shape: &Shape, part: PartId, most: u64) -> String {
-    let need = amount(graph, shape, part, shape.level(part).count.min);
+    let need = describe_count(graph, shape, part, shape.level(part).count.min);
     let advice = match shape.level(part).target {
         Target::Bundle(Bundle::Slot) if most == 0 => {
             "a slot's resources must all be direct children of one vertex".into()
         }
         Target::Bundle(Bundle::InRack) => {
-            let there =
+            let reason =
                 most_in_a_rack(graph, shape, part).map(|most| format!("no rack has more than {most}, so "));
-            format!("{}ask for fewer nodes, or for less SSD per node", there.unwrap_or_default())
+            format!("{}ask for fewer nodes, or for less SSD per node", reason.unwrap_or_default())
         }
         _ => "ask for less".into(),
     };
@@ -91,30 +106,29 @@ fn too_few(graph: &Graph, shape: &Shape, part: PartId, most: u64) -> String {
     format!("the job needs {need}, but the whole machine has room for {most}; {advice}")
 }
 
-/// The storage of the best-stocked rack, of the kind that a group takes from its own.
-fn most_in_a_rack(graph: &Graph, shape: &Shape, group: PartId) -> Option<String> {
-    let Target::Type(kind) = shape.level(*shape.level(group).children.first()?).target else { return None };
-    graph.racks().map(|rack| graph.totals(rack)[kind.index()]).max().map(|most| graph.describe(kind, most))
+/// Describes the most storage that any rack has, of the type that an `InRack` bundle takes from its rack.
+fn most_in_a_rack(graph: &Graph, shape: &Shape, bundle: PartId) -> Option<String> {
+    let storage = *shape.level(bundle).children.first()?;
+    let Target::Type(kind) = shape.level(storage).target else { return None };
+    let most = graph.racks().map(|rack| graph.totals(rack)[kind.index()]).max()?;
+    Some(graph.describe(kind, most))
 }
 
-fn amount(graph: &Graph, shape: &Shape, part: PartId, count: u64) -> String {
+/// Describes a count of a level for the user, such as `2 slots of 4 cores and 1 gpu`.
+fn describe_count(graph: &Graph, shape: &Shape, part: PartId, count: u64) -> String {
     let level = shape.level(part);
-    let members =
-        || level.children.iter().map(|&child| amount(graph, shape, child, shape.level(child).count.min));
-    let members = || members().collect::<Vec<_>>().join(" and ");
+    let describe_child = |&child: &PartId| describe_count(graph, shape, child, shape.level(child).count.min);
+    let describe_children = || level.children.iter().map(describe_child).collect::<Vec<_>>().join(" and ");
     let plural = if count == 1 { "" } else { "s" };
     match level.target {
         Target::Type(kind) => graph.describe(kind, count),
-        Target::Bundle(Bundle::Slot) => format!("{count} slot{plural} of {}", members()),
+        Target::Bundle(Bundle::Slot) => format!("{count} slot{plural} of {}", describe_children()),
         Target::Bundle(Bundle::Either) => {
             format!("{count} slot{plural} of any of its {} shapes", level.children.len())
         }
-        Target::Bundle(Bundle::OnNode) => format!("{count} task{plural} of {}", members()),
+        Target::Bundle(Bundle::OnNode) => format!("{count} task{plural} of {}", describe_children()),
         Target::Bundle(Bundle::InRack) => {
-            let storage = level
-                .children
-                .first()
-                .map(|&child| amount(graph, shape, child, shape.level(child).count.min));
+            let storage = level.children.first().map(describe_child);
             format!("{count} node{plural}, each with {} from its own rack", storage.unwrap_or_default())
         }
     }

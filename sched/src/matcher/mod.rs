@@ -1,4 +1,44 @@
-//! Finds resources for a shape. The search starts in the trunk and asks each rack in turn.
+//! The matcher finds resources for one request. It chooses resources but books nothing; the caller books the
+//! [`Placement`] that it returns. See `crate::graph` for vertex, units, host, shard and trunk.
+//!
+//! # How a match works
+//!
+//! A request is first compiled to a [`Shape`], a tree of *levels*. Each level asks for a count of one
+//! resource type, or of a *bundle* such as a slot. One resource or bundle that satisfies a level, together
+//! with everything that its child levels need, is an *instance* of the level. A `Candidate` is an instance
+//! that the search has found, with its score. Lower scores are better.
+//!
+//! Take the request `node[2] -> slot[1] -> core[4]`, under a policy that prefers low ids:
+//!
+//! 1. The search starts in the trunk, at the root, and looks for instances of the level `node`.
+//! 2. When it reaches a rack, it sends that rack's shard a `RackQuery` for its best 2 instances. It skips a
+//!    rack whose free counts show that no instance can fit.
+//! 3. The rack searches its own vertices in the same way. In each node it looks for 1 slot of 4 free cores.
+//!    A node that has them becomes a candidate, whose picks are those cores.
+//! 4. The trunk keeps the best 2 candidates of all the answers. It stops as soon as no later rack could
+//!    have a better score, so on an idle machine it asks only the first rack.
+//! 5. The picks of those 2 candidates become the placement.
+//!
+//! The trunk reaches the racks through the `Racks` trait, so the same search runs whether they are in this
+//! process or on other servers.
+//!
+//! # What is where
+//!
+//! | File | Contents |
+//! | --- | --- |
+//! | `mod.rs` | The entry points: `place` for the trunk, and `answer` for a rack |
+//! | `shape/` | Compiling a request to levels |
+//! | `shard/` | The bookings and free counts of one shard |
+//! | `resource_state.rs` | All the shards of a graph, in one process |
+//! | `search.rs` | The walk over one shard's vertices; read it first |
+//! | `candidate.rs` | Candidates, and the list that keeps the best of them |
+//! | `policy.rs` | Scores, and the bounds that let a search stop early |
+//! | `slots.rs` | Making bundles, including the best mix of or-slots |
+//! | `memory.rs` | The default memory that comes with each core |
+//! | `earliest.rs` | The earliest time at which a shape fits |
+//! | `scored.rs` | Choosing by the scores of plugins |
+//! | `explain.rs` | Why a request can never fit |
+//! | `reference.rs`, `tests.rs` | Tests, including a slow matcher to compare with |
 
 mod candidate;
 mod earliest;
@@ -36,27 +76,29 @@ use crate::graph::{Graph, ResourceUnits, ShardId, VertexId};
 use crate::request::{PartId, TaskSlots};
 use crate::time::StartTime;
 
-/// Something that shows when a match is printed, and holds nothing.
+/// A detail of a match that is shown when the match is printed. It takes no resources.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Note {
-    /// This member was matched by a part that has a label.
+    /// The resource at this offset in the vertex was matched by a part of the request that has a label.
     Label { vertex: VertexId, member: u8, part: PartId },
-    /// This vertex was reached through its second parent.
+    /// The vertex was reached through `parent`, which is its second parent.
     Via { vertex: VertexId, parent: VertexId },
 }
 
 /// The resources chosen for a request.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Placement {
-    /// Sorted by shard and vertex, with one hold per vertex.
+    /// The resources to book, normalized: sorted by shard and vertex, with one entry per vertex.
     pub resources: Vec<ResourceUnits>,
+    /// How many task slots each node has, sorted by node and by part of the request.
     pub(crate) task_slots: Vec<TaskSlots>,
     pub(crate) notes: Vec<Note>,
-    /// Tickets and amounts. A placement with any is only a forecast.
+    /// The query index and the amount of each [`Pick::Guess`]. A placement with any guess is provisional, and
+    /// must be made again once the racks have answered.
     pub(crate) guesses: Vec<(u32, u64)>,
 }
 
-/// What the trunk asks of a rack about one shape.
+/// A question that the trunk's search asks a rack about one shape.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct RackQuery {
     pub(crate) goal: Goal,
@@ -66,24 +108,28 @@ pub(crate) struct RackQuery {
     pub(crate) avoid: Vec<ResourceUnits>,
 }
 
+/// What a [`RackQuery`] asks the rack to find.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Goal {
-    /// The best instances of a part, up to an amount.
+    /// The rack's best instances of a level, until their amounts add up to `want`.
     Instances { part: PartId, want: u64 },
-    /// The same at one vertex, which a second parent in the trunk leads to.
+    /// The best instances of a level at one vertex, which the trunk has reached through a cross edge.
     At { vertex: VertexId, part: PartId, want: u64 },
-    /// One offer of the whole shard, if it is idle.
+    /// One candidate that takes the whole shard, or none if anything in the shard is in use.
     Everything,
 }
 
-/// The racks as the trunk sees them: in this process, or behind the network.
+/// The rack shards as the trunk's search sees them. They may be in this process or on other servers.
 pub(crate) trait Racks {
-    /// A cheap test that is never wrongly false.
+    /// A cheap test of whether a shard may have an instance of a level. It may be wrongly true, but is never
+    /// wrongly false.
     fn may_offer(&self, shard: ShardId, shape: &Arc<Shape>, part: PartId, when: StartTime) -> bool;
 
-    fn offers(&mut self, shard: ShardId, shape: &Arc<Shape>, question: RackQuery) -> Vec<Candidate>;
+    /// Asks a shard for candidates, which it returns best first.
+    fn offers(&mut self, shard: ShardId, shape: &Arc<Shape>, query: RackQuery) -> Vec<Candidate>;
 
-    /// The first shard of a range, or else the last, that is not plainly full for a part.
+    /// The first shard in a range, or the last if `backwards`, that is not known to be too full for a level.
+    /// `None` if every shard in the range is. This default skips no shard.
     fn next_stocked(&self, shards: Range<u32>, backwards: bool, _: &Level, _: StartTime) -> Option<ShardId> {
         if backwards { shards.last() } else { shards.min() }.map(ShardId)
     }
@@ -105,22 +151,27 @@ impl Racks for &ResourceState {
         level: &Level,
         when: StartTime,
     ) -> Option<ShardId> {
+        // The bitmaps say what is free now, so they cannot rule out a later start.
         let needs = if matches!(when, StartTime::Now { .. }) { &level.needs[..] } else { &[] };
-        let bits = |word: u32| {
+        let find_in_word = |word: u32| {
             let from_start = u64::MAX << shards.start.saturating_sub(64 * word);
             let to_end = u64::MAX >> (64 * word + 64).saturating_sub(shards.end);
-            let bits = needs.iter().fold(from_start & to_end, |bits, (kind, _)| {
-                bits & self.stocked[kind.index()][word as usize]
-            });
-            (bits != 0)
-                .then(|| ShardId(64 * word + if backwards { bits.ilog2() } else { bits.trailing_zeros() }))
+            let mut bits = from_start & to_end;
+            for (kind, _) in needs {
+                bits &= self.shards_with_free[kind.index()][word as usize];
+            }
+            if bits == 0 {
+                return None;
+            }
+            let bit = if backwards { bits.ilog2() } else { bits.trailing_zeros() };
+            Some(ShardId(64 * word + bit))
         };
         let mut words = shards.start / 64..shards.end.div_ceil(64);
-        if backwards { words.rev().find_map(bits) } else { words.find_map(bits) }
+        if backwards { words.rev().find_map(find_in_word) } else { words.find_map(find_in_word) }
     }
 }
 
-/// What a rack has beneath it.
+/// The [`Racks`] for a search inside a rack, which has no other shards beneath it.
 struct NoRacks;
 
 impl Racks for NoRacks {
@@ -133,7 +184,7 @@ impl Racks for NoRacks {
     }
 }
 
-/// A rack's side of a match.
+/// Answers the trunk's query by searching one rack's shard. The candidates come best first.
 pub(crate) fn answer(rack: &Shard, shape: &Arc<Shape>, query: RackQuery) -> Vec<Candidate> {
     let RackQuery { goal, policy, when, avoid } = query;
     let racks = &mut NoRacks;
@@ -144,12 +195,12 @@ pub(crate) fn answer(rack: &Shard, shape: &Arc<Shape>, query: RackQuery) -> Vec<
         Goal::Instances { part, want } | Goal::At { part, want, .. } => {
             let mut best = Best::new(want);
             match goal {
-                Goal::At { vertex, .. } => search.visit_from_aside(vertex, part, &mut best),
-                _ => search.gather(roots, part, &mut best),
+                Goal::At { vertex, .. } => search.visit_via_cross_edge(vertex, part, &mut best),
+                _ => search.search_siblings(roots, part, &mut best),
             }
-            let mut candidates = best.into_offers();
+            let mut candidates = best.into_candidates();
             for candidate in candidates.iter_mut() {
-                search.widen(candidate);
+                search.extend_to_whole_nodes(candidate);
             }
             candidates
         }
@@ -158,12 +209,13 @@ pub(crate) fn answer(rack: &Shard, shape: &Arc<Shape>, query: RackQuery) -> Vec<
             let idle = roots
                 .iter()
                 .all(|&root| search.is_idle(root) && search.take_everything(root, &mut candidate));
-            idle.then_some(candidate).into_iter().collect()
+            if idle { vec![candidate] } else { Vec::new() }
         }
     }
 }
 
-/// Places a shape without booking it. `avoid` must be tidy.
+/// Finds resources for a shape, without booking them; `None` if the shape does not fit. `avoid` is a
+/// normalized list of resources to treat as taken.
 pub(crate) fn place(
     trunk: &Shard,
     racks: &mut impl Racks,
@@ -174,22 +226,24 @@ pub(crate) fn place(
 ) -> Option<Placement> {
     let graph = trunk.graph();
     let mut search = Search::new(trunk, racks, shape, policy, when, avoid);
-    shape.variants.iter().find_map(|roots| {
+    for roots in &shape.variants {
         let mut chosen = Candidate::default();
-        search.fill(None, roots, &mut chosen).then(|| {
-            search.widen(&mut chosen);
-            Placement::new(graph, chosen)
-        })
-    })
+        if search.satisfy_all(None, roots, &mut chosen) {
+            search.extend_to_whole_nodes(&mut chosen);
+            return Some(Placement::new(graph, chosen));
+        }
+    }
+    None
 }
 
 impl Placement {
+    /// Sorts the picks of a finished match by what they are, and merges repeated entries.
     pub(crate) fn new(graph: &Graph, candidate: Candidate) -> Self {
         let mut placement = Self { resources: Vec::with_capacity(candidate.picks.len()), ..Self::default() };
         for &pick in &candidate.picks {
             match pick {
-                Pick::Hold(units) => placement.resources.push(units),
-                Pick::Seat(seat) => placement.task_slots.push(seat),
+                Pick::Units(units) => placement.resources.push(units),
+                Pick::TaskSlots(slots) => placement.task_slots.push(slots),
                 Pick::Note(note) => placement.notes.push(note),
                 Pick::Guess { ticket, amount } => placement.guesses.push((ticket, amount)),
             }

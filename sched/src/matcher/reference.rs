@@ -1,5 +1,7 @@
-//! A slow, plain matcher to hold the fast one to. It has a record per resource and a list of
-//! bookings, looks at every candidate, and knows nothing of bitmaps, counts, bounds or shards.
+//! A slow, simple matcher, and a property test that the real matcher agrees with it.
+//!
+//! The reference has one record for each resource and one list of bookings. It looks at every candidate, and
+//! uses no bitmaps, free counts, bounds or shards.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -15,6 +17,7 @@ use crate::request::{Part, PartKind, Request};
 use crate::testing::*;
 use crate::time::{Interval, StartTime, Timestamp};
 
+/// One resource. Resources refer to each other by their positions in `Reference::resources`.
 struct Resource {
     path: String,
     kind: String,
@@ -25,24 +28,27 @@ struct Resource {
     down: bool,
 }
 
+/// A candidate for a part of a request, with the resources that it takes.
 #[derive(Clone, Default)]
 struct Choice {
     score: i64,
     amount: u64,
-    held: BTreeSet<usize>,
+    taken: BTreeSet<usize>,
 }
 
+/// The reference matcher: the machine, its policy and its bookings.
 struct Reference {
     resources: Vec<Resource>,
     policy: &'static str,
-    /// What each job holds, from when and until when.
+    /// The resources of each job, with its start and end in seconds.
     bookings: Vec<(BTreeSet<usize>, u64, u64)>,
 }
 
-/// One match at one time.
+/// One attempt to match a request at one start time.
 struct Trial<'a> {
-    of: &'a Reference,
+    reference: &'a Reference,
     parts: &'a [Part],
+    /// The resources that other jobs have at some time during the request's period.
     booked: BTreeSet<usize>,
 }
 
@@ -53,13 +59,14 @@ impl Reference {
         reference
     }
 
+    /// Adds the resources of a vertex and of everything beneath it.
     fn copy(&mut self, graph: &Graph, id: VertexId, parent: Option<usize>) {
         let vertex = &graph[id];
-        for member in vertex.members(vertex.everything()) {
-            let path = graph.member_path(id, member);
+        for offset in vertex.members(vertex.everything()) {
+            let path = graph.member_path(id, offset);
             let kind = graph.kind_name(vertex.kind).to_owned();
-            let own = self.resources.len();
-            let number = vertex.id + i64::from(member);
+            let position = self.resources.len();
+            let number = vertex.id + i64::from(offset);
             let size = vertex.size;
             self.resources.push(Resource {
                 path,
@@ -71,10 +78,10 @@ impl Reference {
                 down: false,
             });
             if let Some(parent) = parent {
-                self.resources[parent].children.push(own);
+                self.resources[parent].children.push(position);
             }
             for &child in graph.children(id).iter() {
-                self.copy(graph, child, Some(own));
+                self.copy(graph, child, Some(position));
             }
         }
     }
@@ -85,7 +92,7 @@ impl Reference {
     }
 
     fn score(&self, at: usize) -> i64 {
-        let node = self.node_around(at).filter(|_| self.policy.contains("node"));
+        let node = if self.policy.contains("node") { self.node_around(at) } else { None };
         let rank = node.map_or(0, |node| 10_000 * (self.resources[node].id + 2)) + self.resources[at].id + 1;
         match &self.policy[..2] {
             "lo" => rank,
@@ -98,45 +105,55 @@ impl Reference {
         let overlapping =
             self.bookings.iter().filter(|(_, from, until)| *from < start + seconds && start < *until);
         let trial = Trial {
-            of: self,
+            reference: self,
             parts: &request.parts,
-            booked: overlapping.flat_map(|(held, ..)| held).copied().collect(),
+            booked: overlapping.flat_map(|(taken, ..)| taken).copied().collect(),
         };
-        let mut held = trial.choose(0, trial.anywhere(0, 0))?.held;
+        let mut taken = trial.choose(0, trial.anywhere(0, 0))?.taken;
         if self.policy.ends_with('x') {
-            let nodes = held
+            let nodes: Vec<usize> = taken
                 .iter()
-                .filter_map(|&at| self.node_around(at).or((self.resources[at].kind == "node").then_some(at)));
-            held.extend(nodes.flat_map(|node| trial.all_up(node)).collect::<Vec<_>>());
+                .filter_map(
+                    |&at| if self.resources[at].kind == "node" { Some(at) } else { self.node_around(at) },
+                )
+                .collect();
+            for node in nodes {
+                taken.extend(trial.all_up(node));
+            }
         }
-        Some(held)
+        Some(taken)
     }
 
+    /// The resources and the start of the earliest match. Without `reserve`, only a start now is tried.
     fn earliest(&self, request: &Request, seconds: u64, reserve: bool) -> Option<(BTreeSet<usize>, u64)> {
-        let ends = self.bookings.iter().map(|(.., until)| *until).filter(|_| reserve);
-        BTreeSet::from_iter(ends.chain([0]))
-            .into_iter()
-            .find_map(|start| Some((self.place(request, start, seconds)?, start)))
+        let mut starts = BTreeSet::from([0]);
+        if reserve {
+            starts.extend(self.bookings.iter().map(|(.., until)| *until));
+        }
+        starts.into_iter().find_map(|start| Some((self.place(request, start, seconds)?, start)))
     }
 }
 
 impl Trial<'_> {
+    /// A resource's children, in the order in which the policy visits them.
     fn children(&self, at: usize) -> Vec<usize> {
-        let mut children = self.of.resources[at].children.clone();
-        if self.of.policy.starts_with("hi") {
+        let mut children = self.reference.resources[at].children.clone();
+        if self.reference.policy.starts_with("hi") {
             children.reverse();
         }
         children
     }
 
-    fn members(&self, part: usize) -> Vec<usize> {
-        (0..self.parts.len()).filter(|&member| self.parts[member].parent == Some(part as u16)).collect()
+    fn child_parts(&self, part: usize) -> Vec<usize> {
+        (0..self.parts.len())
+            .filter(|&child_part| self.parts[child_part].parent == Some(part as u16))
+            .collect()
     }
 
     fn is_exclusive(&self, part: usize) -> bool {
-        let Part { kind: what, exclusive, parent, .. } = &self.parts[part];
+        let Part { kind, exclusive, parent, .. } = &self.parts[part];
         *exclusive == Some(true)
-            || matches!(what, PartKind::Bundle(_))
+            || matches!(kind, PartKind::Bundle(_))
             || parent.is_some_and(|parent| self.is_exclusive(parent.into()))
     }
 
@@ -145,106 +162,119 @@ impl Trial<'_> {
     }
 
     fn is_open(&self, at: usize) -> bool {
-        let resource = &self.of.resources[at];
+        let resource = &self.reference.resources[at];
         !resource.down
             && !self.booked.contains(&at)
-            && (resource.kind != "node" || !self.of.policy.ends_with('x') || self.is_idle(at))
+            && (resource.kind != "node" || !self.reference.policy.ends_with('x') || self.is_idle(at))
     }
 
+    /// A resource and everything beneath it, without the subtrees that are down.
     fn all_up(&self, at: usize) -> Vec<usize> {
-        if self.of.resources[at].down {
+        if self.reference.resources[at].down {
             Vec::new()
         } else {
             self.children(at).into_iter().flat_map(|child| self.all_up(child)).chain([at]).collect()
         }
     }
 
-    fn is(&self, at: usize, part: usize) -> bool {
-        matches!(&self.parts[part].kind, PartKind::Resource(kind) if *kind == self.of.resources[at].kind)
+    /// Whether a resource has the type that a part asks for.
+    fn is_of_type(&self, at: usize, part: usize) -> bool {
+        matches!(&self.parts[part].kind, PartKind::Resource(kind) if *kind == self.reference.resources[at].kind)
     }
 
-    fn hosts(&self, at: usize, part: usize) -> bool {
-        let has = |member| self.children(at).into_iter().any(|child| self.is(child, member));
-        matches!(self.parts[part].kind, PartKind::Bundle(_)) && self.members(part).into_iter().all(has)
+    /// Whether a part is a bundle, and the resource has a child of the type of each of its child parts.
+    fn can_form_bundle(&self, at: usize, part: usize) -> bool {
+        let has = |child_part| self.children(at).into_iter().any(|child| self.is_of_type(child, child_part));
+        matches!(self.parts[part].kind, PartKind::Bundle(_)) && self.child_parts(part).into_iter().all(has)
     }
 
-    /// Candidates for the top level, which may lie at any depth.
+    /// The candidates for a part at any depth, at or beneath a resource.
     fn anywhere(&self, at: usize, part: usize) -> Vec<Choice> {
-        if self.is(at, part) {
-            return self.instance(at, part).into_iter().collect();
+        if self.is_of_type(at, part) {
+            return Vec::from_iter(self.instance(at, part));
         }
         if !self.is_open(at) {
             return Vec::new();
         }
-        let hosts = self.hosts(at, part);
-        let bundled =
-            |child: &usize| hosts && self.members(part).into_iter().any(|member| self.is(*child, member));
+        let can_form_bundle = self.can_form_bundle(at, part);
+        let bundled = |child: &usize| {
+            can_form_bundle
+                && self.child_parts(part).into_iter().any(|child_part| self.is_of_type(*child, child_part))
+        };
         let below = self
             .children(at)
             .into_iter()
             .filter(|child| !bundled(child))
             .flat_map(|child| self.anywhere(child, part));
-        (if hosts { self.slots(at, part) } else { Vec::new() }).into_iter().chain(below).collect()
+        (if can_form_bundle { self.slots(at, part) } else { Vec::new() }).into_iter().chain(below).collect()
     }
 
+    /// The candidates for a part directly beneath the resource that its parent part matched.
     fn beneath(&self, at: usize, part: usize) -> Vec<Choice> {
-        if self.hosts(at, part) {
+        if self.can_form_bundle(at, part) {
             return self.slots(at, part);
         }
         let parent = self.parts[part].parent.map(|parent| &self.parts[usize::from(parent)]);
-        let is_whole =
-            self.of.policy.ends_with('x') || parent.is_some_and(|parent| parent.exclusive == Some(true));
+        let is_whole = self.reference.policy.ends_with('x')
+            || parent.is_some_and(|parent| parent.exclusive == Some(true));
         if is_whole
-            && self.of.resources[at].kind == "node"
+            && self.reference.resources[at].kind == "node"
             && matches!(self.parts[part].kind, PartKind::Bundle(_))
         {
             return self.anywhere(at, part);
         }
         self.children(at)
             .into_iter()
-            .filter(|&child| self.is(child, part))
+            .filter(|&child| self.is_of_type(child, part))
             .filter_map(|child| self.instance(child, part))
             .collect()
     }
 
+    /// The candidate that one resource makes for a part, if the resource is usable and has all that the
+    /// part's children need.
     fn instance(&self, at: usize, part: usize) -> Option<Choice> {
         let exclusive = self.is_exclusive(part);
         if !self.is_open(at) || (exclusive && !self.is_idle(at)) {
             return None;
         }
-        let mut held = BTreeSet::from_iter(exclusive.then_some(at));
-        for member in self.members(part) {
-            held.extend(self.choose(member, self.beneath(at, member))?.held);
+        let mut taken = BTreeSet::new();
+        if exclusive {
+            taken.insert(at);
+        }
+        for child_part in self.child_parts(part) {
+            taken.extend(self.choose(child_part, self.beneath(at, child_part))?.taken);
         }
         if self.parts[part].exclusive == Some(true) {
-            held.extend(self.all_up(at));
+            taken.extend(self.all_up(at));
         }
-        Some(Choice { score: self.of.score(at), amount: self.of.resources[at].size, held })
+        Some(Choice { score: self.reference.score(at), amount: self.reference.resources[at].size, taken })
     }
 
-    fn slots(&self, host: usize, part: usize) -> Vec<Choice> {
-        let ranked = |member| {
-            let mut candidates = self.beneath(host, member);
+    /// Every slot that can be made from the children of a resource, best first.
+    fn slots(&self, at: usize, part: usize) -> Vec<Choice> {
+        let ranked = |child_part| {
+            let mut candidates = self.beneath(at, child_part);
             candidates.sort_by_key(|candidate| candidate.score);
-            let each = self.parts[member]
+            let each = self.parts[child_part]
                 .count
                 .largest_within(candidates.iter().map(|candidate| candidate.amount).sum());
             (candidates.into_iter(), each)
         };
-        let mut supplies: Vec<_> = self.members(part).into_iter().map(ranked).collect();
+        let mut supplies: Vec<_> = self.child_parts(part).into_iter().map(ranked).collect();
         let one_more = || {
-            let shares = supplies
+            let portions = supplies
                 .iter_mut()
                 .map(|(candidates, each)| take(candidates, (*each)?))
                 .collect::<Option<Vec<_>>>()?;
             Some(Choice {
                 amount: 1,
-                ..take(&mut shares.iter().cloned(), shares.iter().map(|share| share.amount).sum())?
+                ..take(&mut portions.iter().cloned(), portions.iter().map(|units| units.amount).sum())?
             })
         };
         std::iter::from_fn(one_more).collect()
     }
 
+    /// The best candidates that make up the largest count which the part accepts.
     fn choose(&self, part: usize, mut candidates: Vec<Choice>) -> Option<Choice> {
         candidates.sort_by_key(|candidate| candidate.score);
         let amount = self.parts[part]
@@ -254,13 +284,14 @@ impl Trial<'_> {
     }
 }
 
-/// The sum of the next candidates that make up an amount.
+/// Merges the next candidates until they make up an amount; `None` if they run out first.
 fn take(candidates: &mut impl Iterator<Item = Choice>, amount: u64) -> Option<Choice> {
     let mut sum = Choice::default();
     while sum.amount < amount {
         let next = candidates.next()?;
-        (sum.score, sum.amount) = (sum.score + next.score, sum.amount + next.amount);
-        sum.held.extend(next.held);
+        sum.score += next.score;
+        sum.amount += next.amount;
+        sum.taken.extend(next.taken);
     }
     Some(sum)
 }
@@ -273,7 +304,8 @@ fn any_count() -> impl Strategy<Value = Value> {
     ]
 }
 
-/// A chain of levels from some height down to a slot's leaves, with side branches.
+/// A random jobspec resource: a slot of leaves, perhaps inside nodes and racks, and perhaps with an SSD
+/// beside the nodes.
 fn any_resource() -> impl Strategy<Value = Value> {
     let flags = prop::collection::vec(prop::bool::weighted(0.25), 8);
     (prop::collection::vec(any_count(), 6), flags, 0..3usize, 1..9u64).prop_map(
@@ -281,8 +313,12 @@ fn any_resource() -> impl Strategy<Value = Value> {
             let whole = |kind: &str, flag: bool| if flag { format!("!{kind}") } else { kind.to_owned() };
             let cores = want("core", counts[0].clone(), &[]);
             let mut leaves = vec![if flags[0] { want("socket", 1, &[cores]) } else { cores }];
-            leaves.extend(flags[1].then(|| want("memory", memory, &[])));
-            leaves.extend(flags[2].then(|| want("gpu", 1, &[])));
+            if flags[1] {
+                leaves.push(want("memory", memory, &[]));
+            }
+            if flags[2] {
+                leaves.push(want("gpu", 1, &[]));
+            }
             let slot = want("slot", counts[1].clone(), &leaves);
             if height == 0 {
                 return slot;
@@ -293,7 +329,9 @@ fn any_resource() -> impl Strategy<Value = Value> {
                 if flags[7] { &leaves } else { std::slice::from_ref(&slot) },
             );
             let mut level = vec![node];
-            level.extend(flags[4].then(|| want("!ssd", 10 * memory, &[])));
+            if flags[4] {
+                level.push(want("!ssd", 10 * memory, &[]));
+            }
             if flags[5] || (height == 1 && flags[4]) {
                 level = vec![want("slot", counts[3].clone(), &level)];
             }
@@ -306,14 +344,17 @@ fn any_resource() -> impl Strategy<Value = Value> {
     )
 }
 
+/// Something that the test does to both matchers.
 #[derive(Clone, Debug)]
 enum Operation {
+    /// Matches a resource for this many seconds, and reserves it for later if the flag is set.
     Match(Value, u64, bool),
     Cancel(Index),
+    /// Marks a resource as down if it is up, or as up if it is down.
     Flip(Index),
 }
 
-fn any_step() -> impl Strategy<Value = Operation> {
+fn any_operation() -> impl Strategy<Value = Operation> {
     prop_oneof![
         6 => (any_resource(), 1..6u64, any::<bool>()).prop_map(|(resource, minutes, reserve)| Operation::Match(resource, 60 * minutes, reserve)),
         1 => any::<Index>().prop_map(Operation::Cancel),
@@ -328,40 +369,43 @@ proptest! {
     fn the_fast_matcher_agrees_with_the_plain_one(
         inventory in any_fluxion_inventory(),
         policy in prop::sample::select(vec!["first", "firstnodex", "low", "high", "lonode", "hinode", "lonodex", "hinodex"]),
-        steps in prop::collection::vec(any_step(), 1..40),
+        operations in prop::collection::vec(any_operation(), 1..40),
     ) {
         let graph = Arc::new(Graph::new(inventory).unwrap());
-        let (mut machine, mut reference) = (ResourceState::new(graph.clone()), Reference::new(&graph, policy));
+        let mut machine = ResourceState::new(graph.clone());
+        let mut reference = Reference::new(&graph, policy);
         let mut jobs = Vec::<(Vec<ResourceUnits>, Interval)>::new();
-        for step in steps {
-            match step {
+        for operation in operations {
+            match operation {
                 Operation::Match(resource, seconds, reserve) => {
                     let request = jobspec(&[resource], seconds).request;
                     let expected = reference.earliest(&request, seconds, reserve);
                     let shape = Arc::new(Shape::new(&graph, Arc::new(request), policy.parse().unwrap(), false).unwrap());
-                    let (limit, policy) = (Some(Duration::from_secs(seconds)), policy.parse().unwrap());
+                    let limit = Some(Duration::from_secs(seconds));
+                    let policy = policy.parse().unwrap();
                     let until = Timestamp(0).after(limit);
                     let now = machine.place(&shape, policy, StartTime::Now { until }).map(|found| (found, Interval::held_until(until)));
-                    let found = now.or_else(|| machine.earliest(&shape, policy, Timestamp(0), limit).filter(|_| reserve));
+                    let later = || if reserve { machine.earliest(&shape, policy, Timestamp(0), limit) } else { None };
+                    let found = now.or_else(later);
 
-                    let paths = |holds: &[ResourceUnits]| -> BTreeSet<String> {
-                        holds.iter().flat_map(|hold| graph[hold.vertex].members(hold.units).map(|member| graph.member_path(hold.vertex, member))).collect()
+                    let paths = |resources: &[ResourceUnits]| -> BTreeSet<String> {
+                        resources.iter().flat_map(|entry| graph[entry.vertex].members(entry.units).map(|offset| graph.member_path(entry.vertex, offset))).collect()
                     };
                     prop_assert_eq!(
-                        found.as_ref().map(|(found, term)| (paths(&found.resources), term.start.map_or(0, |start| start.0 / 1000))),
-                        expected.as_ref().map(|(held, start)| (held.iter().map(|&at| reference.resources[at].path.clone()).collect(), *start))
+                        found.as_ref().map(|(found, interval)| (paths(&found.resources), interval.start.map_or(0, |start| start.0 / 1000))),
+                        expected.as_ref().map(|(taken, start)| (taken.iter().map(|&at| reference.resources[at].path.clone()).collect(), *start))
                     );
-                    if let Some(((found, term), (held, start))) = found.zip(expected).filter(|(_, (held, _))| !held.is_empty()) {
-                        machine.book(&found.resources, term);
-                        jobs.push((found.resources, term));
-                        reference.bookings.push((held, start, start + seconds));
+                    if let Some(((found, interval), (taken, start))) = found.zip(expected).filter(|(_, (taken, _))| !taken.is_empty()) {
+                        machine.book(&found.resources, interval);
+                        jobs.push((found.resources, interval));
+                        reference.bookings.push((taken, start, start + seconds));
                     }
                 }
                 Operation::Cancel(_) if jobs.is_empty() => {}
                 Operation::Cancel(which) => {
                     reference.bookings.remove(which.index(jobs.len()));
-                    let (holds, term) = jobs.remove(which.index(jobs.len()));
-                    machine.release(&holds, term);
+                    let (resources, interval) = jobs.remove(which.index(jobs.len()));
+                    machine.release(&resources, interval);
                 }
                 Operation::Flip(which) => {
                     let resource = which.get_mut(&mut reference.resources);

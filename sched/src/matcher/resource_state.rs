@@ -1,4 +1,5 @@
-//! Every shard of a graph in one place, as the ledger and `berth query` keep them.
+//! The bookings of a whole machine: every shard of a graph, in one process. The ledger and `berth query` keep
+//! their bookings in this form.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
@@ -8,42 +9,54 @@ use super::{Change, MatchPolicy, Placement, Shape, Shard};
 use crate::graph::{Graph, ResourceUnits, ShardId, Sharing, VertexId};
 use crate::time::{Interval, StartTime, Timestamp};
 
+/// What is booked and what is down, in every shard of a graph.
 #[derive(Clone, Debug)]
 pub struct ResourceState {
     graph: Arc<Graph>,
-    /// Copied on write, so that a copy of the machine costs only the racks that it changes.
+    /// The shards, by id. Each is copied on write, so a clone of the state pays only for the racks that it
+    /// changes.
     pub(crate) shards: Vec<Arc<Shard>>,
-    /// How often each shard has gained room. What did not fit there cannot fit until this moves.
+    /// For each shard, how many times resources were released or marked up in it. A shape that did not fit in
+    /// a shard cannot fit there until this count changes.
     pub(crate) gains: Vec<u64>,
-    /// How often it has lost room that no job's end will bring back.
+    /// How many times resources were marked down or booked for ever, so that no job's end will free them.
     pub(crate) losses: u64,
-    /// The times at which bookings end, with the number of holds that end then.
+    /// The times at which bookings end, each with the number of booked vertices that it frees.
     pub(crate) ends: BTreeMap<Timestamp, usize>,
-    /// For each kind, a bit for each shard that has some free now. A search skips full racks 64 at a time.
-    pub(crate) stocked: Vec<Vec<u64>>,
+    /// For each resource type, a bitmap of the shards that have some of that type free now. It lets a search
+    /// skip full racks 64 at a time.
+    pub(crate) shards_with_free: Vec<Vec<u64>>,
 }
 
 impl ResourceState {
     pub fn new(graph: Arc<Graph>) -> Self {
         let ids = std::iter::once(ShardId::TRUNK).chain(graph.shards());
         let shards: Vec<_> = ids.map(|id| Arc::new(Shard::new(&graph, id))).collect();
-        let stocked = vec![vec![0; shards.len().div_ceil(64)]; graph.kinds().len()];
-        let mut machine =
-            Self { graph, gains: vec![0; shards.len()], losses: 0, shards, ends: BTreeMap::new(), stocked };
-        for shard in 0..machine.shards.len() {
-            machine.edit(ShardId(shard as u32), false, |_| {});
+        let shards_with_free = vec![vec![0; shards.len().div_ceil(64)]; graph.kinds().len()];
+        let mut state = Self {
+            graph,
+            gains: vec![0; shards.len()],
+            losses: 0,
+            shards,
+            ends: BTreeMap::new(),
+            shards_with_free,
+        };
+        // An empty edit fills in the shard's bits of `shards_with_free`.
+        for shard in 0..state.shards.len() {
+            state.edit(ShardId(shard as u32), false, |_| {});
         }
-        machine
+        state
     }
 
+    /// Changes one shard, and updates the indexes about it. `gains` says whether the change frees resources.
     fn edit(&mut self, id: ShardId, gains: bool, edit: impl FnOnce(&mut Shard)) {
         let shard = Arc::make_mut(&mut self.shards[id.index()]);
         let word = id.index() / 64;
         let bit = id.index() % 64;
         edit(shard);
         self.gains[id.index()] += u64::from(gains);
-        for (stocked, &free) in self.stocked.iter_mut().zip(shard.summary()) {
-            stocked[word] = stocked[word] & !(1 << bit) | u64::from(free > 0) << bit;
+        for (bitmap, &free) in self.shards_with_free.iter_mut().zip(shard.summary()) {
+            bitmap[word] = bitmap[word] & !(1 << bit) | u64::from(free > 0) << bit;
         }
     }
 
@@ -67,7 +80,7 @@ impl ResourceState {
         }
     }
 
-    /// The holds must be tidy.
+    /// Books a normalized list of resources for an interval. It does not check that they are free.
     pub fn book(&mut self, resources: &[ResourceUnits], interval: Interval) {
         for (shard, resources) in self.graph.clone().by_shard(resources) {
             self.edit(shard, false, |shard| shard.book(resources, interval));
@@ -78,6 +91,7 @@ impl ResourceState {
         }
     }
 
+    /// Undoes [`Self::book`], for all or some of the vertices that were booked for this interval.
     pub fn release(&mut self, resources: &[ResourceUnits], interval: Interval) {
         for (shard, resources) in self.graph.clone().by_shard(resources) {
             self.edit(shard, true, |shard| shard.release(resources, interval));
@@ -90,21 +104,23 @@ impl ResourceState {
         }
     }
 
-    /// Takes something out of service, or puts it back.
+    /// Marks resources as down, or as up again.
     pub fn mark(&mut self, what: ResourceUnits, down: bool) {
         self.losses += u64::from(down);
         self.edit(self.graph.shard_of(what.vertex), !down, |shard| shard.mark(what, down));
     }
 
-    /// The members of a vertex that are themselves marked down.
+    /// The units of a vertex that are marked down. A mark on one of its ancestors does not count.
     pub(crate) fn down(&self, vertex: VertexId) -> u64 {
         self.shard_of(vertex).down(vertex)
     }
 
+    /// Finds resources for a shape, without booking them; `None` if the shape does not fit.
     pub fn place(&self, shape: &Arc<Shape>, policy: MatchPolicy, when: StartTime) -> Option<Placement> {
         self.place_avoiding(shape, policy, when, &[])
     }
 
+    /// Like [`Self::place`], but treats the normalized resources in `avoid` as taken.
     pub(crate) fn place_avoiding(
         &self,
         shape: &Arc<Shape>,
@@ -115,7 +131,8 @@ impl ResourceState {
         super::place(&self.shards[0], &mut &*self, shape, policy, when, avoid)
     }
 
-    /// Checks, without trusting the matcher, that holds are well formed and can all be granted for a period.
+    /// Checks that a list of resources is normalized, belongs to the graph, and is free for a period. It does
+    /// not rely on the search, so it can check a placement that was made elsewhere.
     pub(crate) fn check(&self, resources: &[ResourceUnits], when: StartTime) -> Result<(), String> {
         let graph = &self.graph;
         let known =
@@ -124,11 +141,14 @@ impl ResourceState {
         if !resources.iter().all(known) || !resources.is_sorted_by(|a, b| key(a) < key(b)) {
             return Err("its list of resources is malformed".into());
         }
-        let obstacle = self.obstacle(resources, when);
-        obstacle.map_or(Ok(()), |vertex| Err(format!("{} is held or unavailable", graph.path(vertex))))
+        match self.obstacle(resources, when) {
+            Some(vertex) => Err(format!("{} is held or unavailable", graph.path(vertex))),
+            None => Ok(()),
+        }
     }
 
-    /// The first of some well-formed holds that cannot be granted for a period.
+    /// The first vertex of a well-formed list of resources that cannot be granted for a period; `None` if all
+    /// of them can.
     pub(crate) fn obstacle(&self, resources: &[ResourceUnits], when: StartTime) -> Option<VertexId> {
         let is_free = |units: &ResourceUnits| {
             let mut above = self.graph.ancestors(units.vertex).skip(1);
@@ -139,6 +159,8 @@ impl ResourceState {
         resources.iter().find(|units| !is_free(units)).map(|units| units.vertex)
     }
 
+    /// Whether nothing at or beneath a vertex is booked in a period, including in the racks beneath a trunk
+    /// vertex.
     fn is_idle(&self, vertex: VertexId, when: StartTime) -> bool {
         let shard = self.shard_of(vertex);
         shard.is_idle(vertex, when)

@@ -1,4 +1,7 @@
-//! Matching for a job that likes some nodes better than others.
+//! Matching for a job whose plugins score nodes, as `--spread` does.
+//!
+//! The plain search stops early by the match policy's bounds, which do not apply to plugins' scores. This
+//! search therefore collects every instance of each top level, and then chooses greedily among them.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -9,16 +12,18 @@ use super::{Best, Candidate, MatchPolicy, Placement, ResourceState, Shape};
 use crate::graph::{Graph, ResourceUnits, ShardId, VertexId};
 use crate::time::StartTime;
 
+/// Scores nodes for one job. The scores may depend on which nodes the job has been given so far.
 pub(crate) trait NodeScorer {
-    /// Higher is better.
+    /// The score of a node. Higher is better, unlike the scores of a match policy.
     fn score(&mut self, node: VertexId) -> i64;
 
-    /// The job has been given something on these nodes, which may lower later scores.
+    /// Records that the job has been given resources on these nodes, which may lower later scores.
     fn take(&mut self, nodes: &[VertexId]);
 }
 
 impl ResourceState {
-    /// Like [`super::place`], but chooses by taste among all instances of each top level of the shape.
+    /// Like [`super::place`], but chooses the instances of each top level by the scorer's scores. The match
+    /// policy breaks ties.
     pub(crate) fn place_scored(
         &self,
         shape: &Arc<Shape>,
@@ -31,24 +36,28 @@ impl ResourceState {
         let shard = self.shard(ShardId::TRUNK);
         let racks = &mut &*self;
         let mut search = Search::new(shard, racks, shape, policy, when, avoid);
-        let mark = search.taken.len();
+        let taken_len = search.taken.len();
         shape.variants.iter().find_map(|roots| {
             let mut chosen = Candidate::default();
-            search.taken.truncate(mark);
+            search.taken.truncate(taken_len);
             for &root in roots {
-                let supply = search.supply(None, root, u64::MAX);
+                let supply = search.find_candidates(None, root, u64::MAX);
                 let amount = shape.level(root).count.largest_within(supply.amount())?;
-                favourites(graph, supply.into_offers(), amount, scorer).deal(graph, amount, &mut chosen);
-                search.remember(mark, &chosen);
+                let mut best = choose_greedily(graph, supply.into_candidates(), amount, scorer);
+                best.deal(graph, amount, &mut chosen);
+                search.record_taken(taken_len, &chosen);
             }
-            search.widen(&mut chosen);
+            search.extend_to_whole_nodes(&mut chosen);
             Some(Placement::new(graph, chosen))
         })
     }
 }
 
-/// Takes the best offer again and again. A score is worked out afresh only when its offer is on top.
-fn favourites(
+/// Chooses the highest-scoring candidate again and again, until the chosen ones make up `amount`.
+///
+/// Each choice may lower the scores of the others. To save work, a candidate is scored again only when it
+/// reaches the top of the heap, and goes back into the heap if its score has dropped.
+fn choose_greedily(
     graph: &Graph,
     mut candidates: Vec<Candidate>,
     amount: u64,
@@ -61,14 +70,17 @@ fn favourites(
         .map(|(position, candidate)| (score(scorer, &nodes(candidate)), Reverse(position)))
         .collect();
     let mut best = Best::new(amount);
-    while let Some((old, Reverse(position))) = ranked.pop().filter(|_| !best.is_full()) {
+    while !best.is_full()
+        && let Some((old_score, Reverse(position))) = ranked.pop()
+    {
         let nodes = nodes(&candidates[position]);
-        match score(scorer, &nodes) {
-            new if new < old => ranked.push((new, Reverse(position))),
-            _ => {
-                scorer.take(&nodes);
-                best.push(Candidate { score: 0, ..std::mem::take(&mut candidates[position]) });
-            }
+        let new_score = score(scorer, &nodes);
+        if new_score < old_score {
+            ranked.push((new_score, Reverse(position)));
+        } else {
+            scorer.take(&nodes);
+            // With equal scores, the list keeps the order in which the candidates were chosen.
+            best.push(Candidate { score: 0, ..std::mem::take(&mut candidates[position]) });
         }
     }
     best

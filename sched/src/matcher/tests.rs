@@ -1,4 +1,4 @@
-//! How much of a machine a search looks at. What it finds is held to the reference matcher.
+//! Tests how much of a machine a search looks at. `reference.rs` tests what the search finds.
 
 use std::sync::Arc;
 
@@ -9,18 +9,19 @@ use crate::request::{Flags, PartId};
 use crate::text::units::GIB;
 use crate::time::StartTime;
 
-struct Counted<'a> {
+/// Racks that count the queries that they are sent.
+struct CountingRacks<'a> {
     machine: &'a ResourceState,
-    questions: usize,
+    queries: usize,
 }
 
-impl Racks for Counted<'_> {
+impl Racks for CountingRacks<'_> {
     fn may_offer(&self, shard: ShardId, shape: &Arc<Shape>, part: PartId, when: StartTime) -> bool {
         self.machine.may_offer(shard, shape, part, when)
     }
 
     fn offers(&mut self, shard: ShardId, shape: &Arc<Shape>, query: RackQuery) -> Vec<Candidate> {
-        self.questions += 1;
+        self.queries += 1;
         self.machine.offers(shard, shape, query)
     }
 }
@@ -34,8 +35,8 @@ fn a_job_with_ssd_asks_only_the_racks_that_it_takes() {
     let machine = ResourceState::new(graph);
     for policy in ["first", "low", "high", "lonode", "hinode"] {
         let trunk = machine.shard(ShardId::TRUNK);
-        let mut racks = Counted { machine: &machine, questions: 0 };
+        let mut racks = CountingRacks { machine: &machine, queries: 0 };
         assert!(place(trunk, &mut racks, &shape, policy.parse().unwrap(), StartTime::Ever, &[]).is_some());
-        assert_eq!(racks.questions, 2, "{policy}");
+        assert_eq!(racks.queries, 2, "{policy}");
     }
 }

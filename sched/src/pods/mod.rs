@@ -1,4 +1,7 @@
-//! Kubernetes nodes and pods, cut down to what placement depends on. The log stores these types.
+//! Kubernetes nodes and pods, reduced to what placement depends on. The Raft log stores these types.
+//!
+//! This file has the data types, `selector.rs` has label selectors, and `nodes.rs` puts Kubernetes nodes into
+//! the resource graph. The `berth-kube` crate builds these types from Kubernetes objects.
 
 mod nodes;
 mod selector;
@@ -15,23 +18,28 @@ pub use self::selector::{Labels, Operator, Requirement, Selector};
 use crate::graph::VertexId;
 use crate::time::Timestamp;
 
-/// By Kubernetes's names. `cpu` is in millicores, and sizes are in bytes.
+/// Amounts of resources by their Kubernetes names. `cpu` is in millicores, and sizes are in bytes.
 pub type PodRequests = BTreeMap<String, u64>;
-/// The bridge's digest of an object, by which a new bridge tells what it need not send again.
+/// The bridge's hash of a Kubernetes object. A bridge compares it with the hash in the ledger, so that it
+/// sends only the objects that have changed.
 pub type Fingerprint = u64;
+/// The Kubernetes nodes, by their vertex in the graph.
 pub(crate) type Hosts = BTreeMap<VertexId, Arc<Host>>;
 
 /// A Kubernetes node.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Host {
+    /// The value of the node's rack label; `None` if it has no such label.
     pub rack: Option<String>,
     pub labels: Labels,
-    /// Only those that keep pods off. A cordon is one too.
+    /// The taints that keep pods off the node, so not `PreferNoSchedule`. A cordon appears as a taint too.
     pub taints: Vec<Taint>,
+    /// The node's allocatable resources.
     pub capacity: PodRequests,
     pub fingerprint: Fingerprint,
 }
 
+/// A Kubernetes taint, which keeps the pods that do not tolerate it off a node.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Taint {
     pub key: String,
@@ -39,7 +47,7 @@ pub struct Taint {
     pub effect: String,
 }
 
-/// What is `None` matches anything.
+/// A pod's toleration of taints. A field that is `None` matches anything.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Toleration {
     pub key: Option<String>,
@@ -47,98 +55,111 @@ pub struct Toleration {
     pub effect: Option<String>,
 }
 
-/// What a pod means for others, whoever placed it.
+/// The facts about a pod that affect where other pods may go, whichever scheduler placed it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct PodInfo {
     pub namespace: String,
     pub namespace_labels: Labels,
     pub labels: Labels,
     pub requests: PodRequests,
+    /// The host ports that the pod uses.
     pub ports: Vec<Port>,
-    /// Its required anti-affinity.
+    /// The pod's required anti-affinity: the pods that it must not be placed with.
     pub avoid: Vec<Peers>,
     pub is_terminating: bool,
 }
 
-/// What else a pod requires of its place.
+/// What a pod requires of its node, beyond the requests, ports and anti-affinity in [`PodInfo`].
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct PodConstraints {
-    /// A node must match one of these, by its labels and by its name.
+    /// The pod's node selector and required node affinity, as pairs of a selector on labels and a selector on
+    /// the node's name. A node must match one pair. `None` allows every node.
     pub nodes: Option<Vec<(Selector, Selector)>>,
     pub tolerations: Vec<Toleration>,
-    /// Its required affinity.
+    /// The pod's required affinity: the pods that it must be placed with.
     pub near: Vec<Peers>,
     pub spread: Vec<SpreadRule>,
-    /// In bytes, from its node's rack.
+    /// The bytes of SSD that the pod needs from its node's rack.
     pub ssd: u64,
 }
 
+/// A port that a pod opens on its node (a `hostPort`).
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Port {
     pub protocol: String,
-    /// `None` for all of the node's.
+    /// The IP address that the port is opened on; `None` for all of the node's addresses.
     pub address: Option<String>,
     pub number: i32,
 }
 
-/// Some pods, and the node label whose value says what counts as being with them.
+/// One entry of a pod's affinity or anti-affinity (a `PodAffinityTerm`): it selects some other pods, and says
+/// what counts as being placed with them.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Peers {
+    /// The topology key, a node label. Pods are together if their nodes have the same value for it.
     pub topology: String,
     pub pods: Selector,
-    /// A pod's namespace must be named here, or match the selector.
+    /// The namespaces to select pods from. A namespace also counts if it matches `namespace_labels`.
     pub namespaces: Vec<String>,
     pub namespace_labels: Selector,
 }
 
-/// A topology spread constraint that must be kept.
+/// A topology spread constraint that is mandatory (`DoNotSchedule`).
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct SpreadRule {
+    /// The topology key, a node label. The nodes that have one value for it form a domain.
     pub topology: String,
     pub pods: Selector,
     pub max_skew: u32,
     pub min_domains: u32,
-    /// Whether nodes that the pod's node affinity, or their taints, keep it from are left out of the count.
+    /// Whether to leave out of the counts the nodes that the pod's node affinity rules out.
     pub honours_affinity: bool,
+    /// Whether to leave out of the counts the nodes with a taint that the pod does not tolerate.
     pub honours_taints: bool,
 }
 
+/// A pod that berth schedules, as part of a [`Gang`].
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Pod {
     pub uid: String,
     pub name: String,
     pub info: Arc<PodInfo>,
     pub constraints: Arc<PodConstraints>,
-    /// Of its traits, and of all that it was submitted with.
+    /// Two hashes: of `info` alone, and of everything that the pod was submitted with.
     pub fingerprints: [Fingerprint; 2],
 }
 
-/// Pods of one namespace that are granted together or not at all. A lone pod is a gang of one.
+/// Pods of one namespace that are granted together or not at all, as one job. A pod outside any PodGroup is a
+/// gang of one.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Gang {
+    /// The name of the PodGroup, if the pods belong to one.
     pub group: Option<String>,
     pub priority: i32,
     pub created: Timestamp,
     pub may_preempt: bool,
-    /// The longest that one of its pods may take to terminate.
+    /// The longest termination grace period among the pods.
     pub grace: Duration,
     pub pods: Vec<Pod>,
 }
 
-/// A bound pod that no grant accounts for, or not as it is now.
+/// A bound pod that counts as foreign use: berth did not grant it its node, or it has changed since the
+/// grant.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct ForeignPod {
     pub node: String,
+    /// Whether it is a static pod, which its node's kubelet owns.
     pub is_static: bool,
     pub info: Arc<PodInfo>,
     pub fingerprint: Fingerprint,
 }
 
-/// A PodDisruptionBudget.
+/// A Kubernetes PodDisruptionBudget.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct DisruptionBudget {
     pub namespace: String,
     pub pods: Selector,
+    /// How many more of the selected pods may be disrupted.
     pub allowed: u32,
     pub fingerprint: Fingerprint,
 }
@@ -163,26 +184,31 @@ impl Host {
 }
 
 impl PodConstraints {
-    /// The first taint that keeps the pod off a node.
+    /// The first of a node's taints that the pod does not tolerate, if there is one.
     pub fn repelled_by<'a>(&self, host: &'a Host) -> Option<&'a Taint> {
         let tolerates = |Toleration { key, value, effect }: &Toleration, taint: &Taint| {
             [(key, &taint.key), (value, &taint.value), (effect, &taint.effect)]
                 .iter()
-                .all(|(wanted, own)| wanted.as_ref().is_none_or(|wanted| wanted == *own))
+                .all(|(wanted, actual)| wanted.as_ref().is_none_or(|wanted| wanted == *actual))
         };
-        host.taints.iter().find(|taint| !self.tolerations.iter().any(|own| tolerates(own, taint)))
+        host.taints
+            .iter()
+            .find(|taint| !self.tolerations.iter().any(|toleration| tolerates(toleration, taint)))
     }
 
-    /// The name is worked out only if a term asks about it.
+    /// Whether a node meets the pod's node selector and node affinity. `name` gives the node's name, and is
+    /// called only if a requirement asks about the name.
     pub fn selects(&self, name: impl Fn() -> String, host: &Host) -> bool {
         let matches = |(labels, names): &(Selector, Selector)| {
-            labels.matches(&host.labels) && names.0.iter().all(|own| own.is_met_by(Some(&name())))
+            labels.matches(&host.labels)
+                && names.0.iter().all(|requirement| requirement.is_met_by(Some(&name())))
         };
-        self.nodes.as_ref().is_none_or(|terms| terms.iter().any(matches))
+        self.nodes.as_ref().is_none_or(|alternatives| alternatives.iter().any(matches))
     }
 }
 
 impl Peers {
+    /// Whether a pod is among the selected pods, by its namespace and its labels.
     pub(crate) fn include(&self, pod: &PodInfo) -> bool {
         (self.namespaces.contains(&pod.namespace) || self.namespace_labels.matches(&pod.namespace_labels))
             && self.pods.matches(&pod.labels)
@@ -190,15 +216,17 @@ impl Peers {
 }
 
 impl PodInfo {
+    /// Whether two pods need the same host port, and so cannot run on one node.
     pub(crate) fn shares_a_port(&self, other: &Self) -> bool {
-        let meet = |ours: &Port, theirs: &Port| {
+        let conflict = |ours: &Port, theirs: &Port| {
             (ours.number, &ours.protocol) == (theirs.number, &theirs.protocol)
                 && (ours.address.is_none() || theirs.address.is_none() || ours.address == theirs.address)
         };
-        self.ports.iter().any(|ours| other.ports.iter().any(|theirs| meet(ours, theirs)))
+        self.ports.iter().any(|ours| other.ports.iter().any(|theirs| conflict(ours, theirs)))
     }
 
-    /// Whether two pods cannot both be on a node, however large it is.
+    /// Whether a host port or an anti-affinity keeps two pods from running together on a node, however large
+    /// the node is.
     pub fn clashes(&self, other: &Self, host: &Host) -> bool {
         let avoids = |one: &Self, other: &Self| {
             one.avoid.iter().any(|peers| host.labels.contains_key(&peers.topology) && peers.include(other))
@@ -208,7 +236,8 @@ impl PodInfo {
 }
 
 impl Pod {
-    /// Whether it cares about other pods for more than the room that they take.
+    /// Whether the pod has host ports, affinity, anti-affinity or spread constraints. If so, where it may go
+    /// depends on other pods, and not only on free resources.
     pub(crate) fn minds_others(&self) -> bool {
         let PodInfo { ports, avoid, .. } = &*self.info;
         let PodConstraints { near, spread, .. } = &*self.constraints;
@@ -219,11 +248,13 @@ impl Pod {
 impl Gang {
     pub(crate) const MAX_PODS: usize = 10_000;
 
+    /// Whether any of the pods has a rule that depends on other pods.
     pub(crate) fn minds_others(&self) -> bool {
         self.pods.iter().any(Pod::minds_others)
     }
 
-    /// Such as `default/trainer`.
+    /// The namespace and the name of the PodGroup, or else of the first pod, such as `default/trainer`.
+    /// `None` if the gang has no pods.
     pub(crate) fn name(&self) -> Option<String> {
         let first = self.pods.first()?;
         Some(format!("{}/{}", first.info.namespace, self.group.as_ref().unwrap_or(&first.name)))

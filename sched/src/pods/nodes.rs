@@ -1,4 +1,5 @@
-//! Kubernetes nodes in the graph: a node with one divisible pool for each of its resources, and no agent.
+//! Puts Kubernetes nodes into the resource graph. Each becomes a `node` vertex with one divisible pool for
+//! each of its resources, and has no agent.
 
 use std::collections::BTreeMap;
 
@@ -8,27 +9,32 @@ use crate::graph::{
 };
 use crate::text::units::{GIB, MIB};
 
+/// The name and the value of the property that marks a Kubernetes node. Both are stored in the log.
 const PROPERTY: &str = "kubernetes";
+const PROPERTY_VALUE: &str = "outpost";
+/// The millicores in one core.
 const MILLI: u64 = 1000;
-/// In steps. It keeps sums over the whole machine from overflowing.
-const MOST: u64 = 1 << 40;
+/// The largest size of a pool, in base units. It keeps sums over the whole machine from overflowing.
+const MAX_POOL_SIZE: u64 = 1 << 40;
 
 impl Graph {
-    pub(crate) fn is_outpost(&self, node: VertexId) -> bool {
-        self[node].properties.iter().any(|(name, value)| name == PROPERTY && value == "outpost")
+    pub(crate) fn is_kubernetes_node(&self, node: VertexId) -> bool {
+        self[node].properties.iter().any(|(name, value)| name == PROPERTY && value == PROPERTY_VALUE)
     }
 
-    /// False only if there is none.
-    pub(crate) fn may_have_outposts(&self) -> bool {
+    /// A quick test that is false only if the graph has no Kubernetes node. Adding the first one adds the
+    /// resource type `pods`.
+    pub(crate) fn may_have_kubernetes_nodes(&self) -> bool {
         self.kind("pods").is_some()
     }
 
-    /// Rounded up. Also gives a resource that no node has ever had.
-    pub(crate) fn pod_amounts<'a>(&self, needs: &'a PodRequests) -> (Amounts, Option<&'a str>) {
+    /// Converts a pod's requests to base units, rounded up. It also returns the name of a requested resource
+    /// that no node has ever had, if there is one.
+    pub(crate) fn pod_amounts<'a>(&self, requests: &'a PodRequests) -> (Amounts, Option<&'a str>) {
         let mut amounts = Amounts::default();
         let mut unknown = None;
-        for (name, &need) in needs.iter().filter(|(_, need)| **need > 0) {
-            match self.inventory.kind_of(name) {
+        for (name, &need) in requests.iter().filter(|(_, need)| **need > 0) {
+            match self.inventory.type_of(name) {
                 Some(kind) => amounts.put(kind, self.inventory.base_units(kind, name, need, u64::div_ceil)),
                 None => unknown = Some(&**name),
             }
@@ -36,38 +42,45 @@ impl Graph {
         (amounts, unknown)
     }
 
-    /// Tidy holds on these amounts of a node, or else a kind that it lacks.
+    /// The normalized resources that take these amounts from a node's pools. The error is a resource type for
+    /// which the node has no pool.
     pub(crate) fn pod_holds(
         &self,
         node: VertexId,
         amounts: &Amounts,
     ) -> Result<Vec<ResourceUnits>, ResourceType> {
-        let units =
-            |(kind, share)| Ok(ResourceUnits { vertex: self.pool(node, kind).ok_or(kind)?, units: share });
-        let mut resources = amounts.iter().map(units).collect::<Result<_, _>>()?;
+        let mut resources = Vec::new();
+        for (kind, units) in amounts.iter() {
+            let vertex = self.pool(node, kind).ok_or(kind)?;
+            resources.push(ResourceUnits { vertex, units });
+        }
         self.normalize(&mut resources);
         Ok(resources)
     }
 
+    /// A node's pool of one resource type.
     fn pool(&self, node: VertexId, kind: ResourceType) -> Option<VertexId> {
-        let is_it = |id: &VertexId| (self[*id].kind, self[*id].sharing) == (kind, Sharing::Pool);
-        self.children(node).iter().copied().find(is_it)
+        let is_wanted = |id: &VertexId| (self[*id].kind, self[*id].sharing) == (kind, Sharing::Pool);
+        self.children(node).iter().copied().find(is_wanted)
     }
 
+    /// Whether the graph has the node in the rack that the node's label names.
     pub(crate) fn is_in_its_rack(&self, node: VertexId, host: &Host) -> bool {
         self.rack_of(node).map(|rack| self[rack].name()) == host.rack
     }
 }
 
-/// Collects edits, since a new graph costs as much for one as for many.
+/// A batch of changes to the Kubernetes nodes of a graph. Building a new graph costs as much for one change
+/// as for many.
 pub(crate) struct NodeEdits<'a> {
     graph: &'a Graph,
-    /// `None` until something changes.
+    /// The changed copy of the graph's inventory; `None` until something changes.
     edited: Option<Inventory>,
+    /// The racks by name, including those added by this batch.
     racks: BTreeMap<String, VertexId>,
-    /// The id and rank of the next node.
+    /// The id and rank for the next node that is added.
     next: i64,
-    /// In bytes, for each rack that it adds.
+    /// The bytes of SSD to give each rack that this batch adds.
     rack_ssd: u64,
 }
 
@@ -78,10 +91,12 @@ impl<'a> NodeEdits<'a> {
         Self { graph, edited: None, racks, next: last.unwrap_or(-1).saturating_add(1), rack_ssd }
     }
 
+    /// The inventory to change, which is copied from the graph on first use.
     fn edit(&mut self) -> &mut Inventory {
         self.edited.get_or_insert_with(|| self.graph.inventory.clone())
     }
 
+    /// Builds the new graph; `None` if nothing has changed.
     pub(crate) fn finish(self) -> Result<Option<Graph>, String> {
         self.edited.map(Graph::new).transpose()
     }
@@ -95,9 +110,9 @@ impl<'a> NodeEdits<'a> {
     pub(crate) fn add(&mut self, name: &str, host: &Host) -> Result<VertexId, String> {
         let parent = host.rack.as_deref().map_or(Ok(VertexId::ROOT), |rack| self.rack(rack))?;
         let rank = self.next;
-        let properties = vec![(PROPERTY.into(), "outpost".into())];
+        let properties = vec![(PROPERTY.into(), PROPERTY_VALUE.into())];
         let inventory = self.edit();
-        inventory.intern(&inventory.pool_draft("pods"))?;
+        inventory.intern(&inventory.new_pool("pods"))?;
         let node = inventory
             .push(Some(parent), NewVertex { rank, properties, ..NewVertex::branch("node", name, rank) })?;
         for (name, &amount) in host.capacity.iter() {
@@ -107,6 +122,7 @@ impl<'a> NodeEdits<'a> {
         Ok(node)
     }
 
+    /// Finds a rack by its name, and adds it with its SSD if it is new.
     fn rack(&mut self, name: &str) -> Result<VertexId, String> {
         if let Some(&known) = self.racks.get(name) {
             return Ok(known);
@@ -119,20 +135,21 @@ impl<'a> NodeEdits<'a> {
         Ok(rack)
     }
 
-    /// Gives a node a capacity, but shrinks no pool below what is `held` of it. Tells whether it got there.
+    /// Resizes a node's pools to match `capacity`, but shrinks no pool below the amount of it that
+    /// `allocated` gives. Returns whether every pool has reached its new size.
     pub(crate) fn resize(
         &mut self,
         node: VertexId,
         capacity: &PodRequests,
-        held: impl Fn(VertexId) -> u64,
+        allocated: impl Fn(VertexId) -> u64,
     ) -> bool {
         let graph = self.graph;
         let mut wanted = BTreeMap::new();
         let mut is_done = true;
         for (name, &amount) in capacity {
-            match graph.inventory.kind_of(name).and_then(|kind| Some((kind, graph.pool(node, kind)?))) {
+            match graph.inventory.type_of(name).and_then(|kind| Some((kind, graph.pool(node, kind)?))) {
                 Some((kind, pool)) => {
-                    _ = wanted.insert(pool, graph.inventory.whole_steps(kind, name, amount))
+                    wanted.insert(pool, graph.inventory.pool_size(kind, name, amount));
                 }
                 None if graph.inventory.would_add(name, amount) => self.edit().add_pool(node, name, amount),
                 None => {}
@@ -140,7 +157,7 @@ impl<'a> NodeEdits<'a> {
         }
         for &pool in graph.children(node).iter().filter(|&&id| graph[id].sharing == Sharing::Pool) {
             let wanted = wanted.get(&pool).copied().unwrap_or(0);
-            let size = wanted.max(held(pool).min(graph[pool].size));
+            let size = wanted.max(allocated(pool).min(graph[pool].size));
             is_done &= size == wanted;
             match size {
                 0 => self.edit().vertices[pool.index()].gone = u64::MAX,
@@ -153,8 +170,9 @@ impl<'a> NodeEdits<'a> {
 }
 
 impl Inventory {
-    /// Kubernetes's `cpu` is `core`, unless the machine also has cores that are granted whole.
-    fn kind_of(&self, resource: &str) -> Option<ResourceType> {
+    /// The resource type for a Kubernetes resource name. Kubernetes's `cpu` is the type `core`, unless the
+    /// machine also has cores that are granted whole; then it is the type `cpu`.
+    fn type_of(&self, resource: &str) -> Option<ResourceType> {
         let mut cores = ["cpu", "core"].into_iter().filter_map(|name| self.named(name));
         match resource {
             "cpu" => cores.find(|kind| self.kinds[kind.index()].base_units == MILLI),
@@ -162,15 +180,20 @@ impl Inventory {
         }
     }
 
-    /// Leaves the name `core` to whole cores that are about to be added.
+    /// If `addition` has cores that are granted whole, renames the type of Kubernetes's divisible cores from
+    /// `core` to `cpu`, so that the two types can exist in one graph.
     pub(crate) fn make_way_for_cores(&mut self, addition: &Self) {
         let has_whole =
             addition.named("core").is_some_and(|kind| addition.kinds[kind.index()].base_units == 1);
-        if let Some(kind) = self.kind_of("cpu").filter(|_| has_whole && self.named("cpu").is_none()) {
+        if has_whole
+            && self.named("cpu").is_none()
+            && let Some(kind) = self.type_of("cpu")
+        {
             self.kinds[kind.index()].name = "cpu".into();
         }
     }
 
+    /// Converts an amount of a Kubernetes resource to base units. `divide` decides how bytes are rounded.
     fn base_units(
         &self,
         kind: ResourceType,
@@ -179,23 +202,25 @@ impl Inventory {
         divide: fn(u64, u64) -> u64,
     ) -> u64 {
         let info = &self.kinds[kind.index()];
-        let steps = match info.step_bytes() {
+        let base_units = match info.step_bytes() {
             Some(bytes) => divide(amount, bytes),
             None if resource == "cpu" => amount,
             None => amount.saturating_mul(info.base_units),
         };
-        // What is beyond any pool stays so.
-        steps.min(MOST + 1)
+        // A request that is too large for any pool must still be too large after it is clamped.
+        base_units.min(MAX_POOL_SIZE + 1)
     }
 
-    fn whole_steps(&self, kind: ResourceType, resource: &str, amount: u64) -> u64 {
-        self.base_units(kind, resource, amount, u64::div_euclid).min(MOST)
+    /// The size of a pool with this capacity, in base units, rounded down.
+    fn pool_size(&self, kind: ResourceType, resource: &str, amount: u64) -> u64 {
+        self.base_units(kind, resource, amount, u64::div_euclid).min(MAX_POOL_SIZE)
     }
 
-    fn pool_draft(&self, resource: &str) -> NewVertex<'static> {
+    /// Describes a pool of a Kubernetes resource, without its size.
+    fn new_pool(&self, resource: &str) -> NewVertex<'static> {
         let is_size =
             matches!(resource, "memory" | "ssd" | "ephemeral-storage") || resource.starts_with("hugepages-");
-        let (kind, unit, steps) = match (self.kind_of(resource), resource) {
+        let (kind, unit, base_units) = match (self.type_of(resource), resource) {
             (Some(kind), _) => (&*self.kinds[kind.index()].name, "", 1),
             (None, "cpu") => (if self.named("core").is_some() { "cpu" } else { "core" }, "", MILLI),
             (None, _) if is_size => (resource, "GiB", GIB / MIB),
@@ -204,32 +229,35 @@ impl Inventory {
         NewVertex {
             kind: kind.to_owned().into(),
             unit: unit.into(),
-            divisible: Some(steps),
+            divisible: Some(base_units),
             ..NewVertex::default()
         }
     }
 
+    /// Whether `add_pool` would try to add a pool: the amount is not too small, and the resource type exists
+    /// or can be added.
     fn would_add(&self, resource: &str, amount: u64) -> bool {
-        match self.kind_of(resource) {
-            Some(kind) => self.whole_steps(kind, resource, amount) > 0,
+        match self.type_of(resource) {
+            Some(kind) => self.pool_size(kind, resource, amount) > 0,
             None => {
-                let is_new = self.named(&self.pool_draft(resource).kind).is_none();
+                let is_new = self.named(&self.new_pool(resource).kind).is_none();
                 amount > 0
                     && is_new
-                    && self.kinds.len() < crate::graph::MAX_KINDS
+                    && self.kinds.len() < crate::graph::MAX_TYPES
                     && resource.len() <= MAX_NAME
             }
         }
     }
 
-    /// A resource that the graph has no room for is left out, so a pod that needs it waits.
+    /// Adds a pool of a Kubernetes resource beneath a vertex. A resource that would exceed the graph's limits
+    /// is left out, so a pod that needs it waits.
     fn add_pool(&mut self, parent: VertexId, resource: &str, amount: u64) {
-        let draft = NewVertex { rank: self.vertices[parent.index()].rank, ..self.pool_draft(resource) };
+        let new_vertex = NewVertex { rank: self.vertices[parent.index()].rank, ..self.new_pool(resource) };
         if self.would_add(resource, amount)
-            && let Ok(kind) = self.intern(&draft)
-            && let size @ 1.. = self.whole_steps(kind, resource, amount)
+            && let Ok(kind) = self.intern(&new_vertex)
+            && let size @ 1.. = self.pool_size(kind, resource, amount)
         {
-            let _ = self.push(Some(parent), NewVertex { size, ..draft });
+            let _ = self.push(Some(parent), NewVertex { size, ..new_vertex });
         }
     }
 }

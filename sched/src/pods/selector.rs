@@ -1,4 +1,4 @@
-//! Label selectors.
+//! Kubernetes label selectors, which choose pods, nodes or namespaces by their labels.
 
 use std::collections::BTreeMap;
 
@@ -6,16 +6,19 @@ use serde::{Deserialize, Serialize};
 
 pub type Labels = BTreeMap<String, String>;
 
-/// All of its requirements must be met, so an empty one matches everything.
+/// A label selector. Labels must meet all of its requirements, so an empty selector matches everything.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Selector(pub Vec<Requirement>);
 
+/// A condition on the value of one label.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Requirement {
     pub key: String,
     pub operator: Operator,
 }
 
+/// The test that a [`Requirement`] applies. `Absent`, `Above` and `Below` are Kubernetes's `DoesNotExist`,
+/// `Gt` and `Lt`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Operator {
     In(Vec<String>),
@@ -27,11 +30,12 @@ pub enum Operator {
 }
 
 impl Selector {
+    /// A selector that matches no labels at all.
     pub fn nothing() -> Self {
         Self(vec![Requirement { key: String::new(), operator: Operator::In(Vec::new()) }])
     }
 
-    /// Matches whatever has all of these labels.
+    /// A selector that matches an object which has all of these labels.
     pub fn of(labels: impl IntoIterator<Item = (String, String)>) -> Self {
         let exactly = |(key, value)| Requirement { key, operator: Operator::In(vec![value]) };
         Self(labels.into_iter().map(exactly).collect())
@@ -43,6 +47,7 @@ impl Selector {
 }
 
 impl Requirement {
+    /// Tests the value of the label; `None` means that the object lacks the label.
     pub(super) fn is_met_by(&self, value: Option<&String>) -> bool {
         let number = || value?.parse::<i64>().ok();
         match &self.operator {

@@ -1,4 +1,11 @@
-//! Turns a request's parts into levels, multiplying out its xor-slots.
+//! Compiles the parts of a request to the levels of a shape.
+//!
+//! Each part normally becomes one level. Two kinds of alternatives need more:
+//!
+//! - Among sibling **xor-slots**, the job gets exactly one. They are multiplied out, so `node -> {xor A, xor
+//!   B}` becomes the two variants `node -> A` and `node -> B`, which the matcher tries in order.
+//! - Sibling **or-slots** may be mixed. They become the children of one extra level, whose target is
+//!   `Bundle::Either`.
 
 use smallvec::SmallVec;
 
@@ -8,51 +15,60 @@ use crate::matcher::{Level, Target, Weights};
 use crate::request::{Bundle, Count, PartId, PartKind, Request};
 use crate::text::units;
 
+/// The limits on what xor-slots may multiply out to, in levels and in variants.
 const MAX_LEVELS: usize = 1 << 14;
 const MAX_VARIANTS: usize = 1024;
 
+/// The state of the compilation of one request.
 pub(super) struct Builder<'a> {
     pub(super) graph: &'a Graph,
     pub(super) request: &'a Request,
-    pub(super) reading: MatchOptions,
-    /// Children come before their parents, and variants share the levels that they have in common.
+    pub(super) options: MatchOptions,
+    /// The levels built so far. Children come before their parents, and a level may belong to several
+    /// variants.
     pub(super) levels: Vec<Level>,
-    /// Why the first part that can match nothing cannot. Another alternative still may.
+    /// Why the first part that can match nothing is ruled out. Another alternative may still match.
     pub(super) obstacle: Option<String>,
 }
 
 impl Builder<'_> {
-    /// Each list of levels that could stand for a part's children.
+    /// Compiles the children of a part, or the top parts if `parent` is `None`. Returns one list of levels
+    /// for each variant, and no list if the children can match nothing. `exclusive` is inherited from the
+    /// parent.
     pub(super) fn children(
         &mut self,
         parent: Option<PartId>,
         exclusive: bool,
     ) -> Result<Vec<Vec<PartId>>, String> {
-        // Each entry is one child, or all of the xor-slots, with the levels that could stand for it.
+        // Each choice is one child, or all the xor-slots together, with the levels that could stand for it.
         let mut choices = Vec::new();
-        let mut either = None::<Vec<PartId>>;
+        let mut xor_slots = None::<Vec<PartId>>;
         let siblings = || (0..).zip(&self.request.parts).filter(move |(_, part)| part.parent == parent);
         for (id, part) in siblings() {
-            if self.reading.as_fluxion && siblings().any(|(other, _)| other != id && self.clash(id, other)) {
+            if self.options.as_fluxion && siblings().any(|(other, _)| other != id && self.clash(id, other)) {
                 return Ok(self.rule_out("as in Fluxion, siblings must differ in type, and a slot can have none; merge them, or move them into the slot".into()));
             }
             let levels = self.part(id, exclusive)?;
             match part.kind {
-                PartKind::Bundle(Bundle::Either) => either.get_or_insert_default().extend(levels),
+                PartKind::Bundle(Bundle::Either) => xor_slots.get_or_insert_default().extend(levels),
                 _ => choices.push((id, levels)),
             }
         }
-        // An or-slot that can match nothing leaves the others.
+        // Drop an or-slot that can match nothing, as long as one of its alternatives can match.
         let live: Vec<PartId> =
             choices.iter().filter(|(_, levels)| !levels.is_empty()).map(|(id, _)| *id).collect();
         choices.retain(|(id, levels)| {
             !levels.is_empty() || !live.iter().any(|&other| self.are_alternatives(*id, other))
         });
-        let choices = choices.into_iter().map(|(_, levels)| levels).chain(either);
+        let choices = choices.into_iter().map(|(_, levels)| levels).chain(xor_slots);
         let mut variants = vec![Vec::new()];
         for options in choices {
             match options[..] {
-                [only] => variants.iter_mut().for_each(|variant| variant.push(only)),
+                [only] => {
+                    for variant in &mut variants {
+                        variant.push(only);
+                    }
+                }
                 _ if variants.len() * options.len() > MAX_VARIANTS => return Err(too_many()),
                 _ => {
                     let with = |variant: &Vec<PartId>| {
@@ -65,37 +81,39 @@ impl Builder<'_> {
         variants.into_iter().map(|variant| self.join_or_slots(variant)).collect()
     }
 
+    /// Records why a part can match nothing, and returns the empty list of alternatives.
     fn rule_out<T>(&mut self, why: String) -> Vec<T> {
         self.obstacle.get_or_insert(why);
         Vec::new()
     }
 
-    /// Whether Fluxion's traverser would give up on these siblings.
+    /// Whether Fluxion's traverser would refuse to match these two sibling parts together.
     fn clash(&self, a: PartId, b: PartId) -> bool {
         match [a, b].map(|id| &self.request.parts[usize::from(id)].kind) {
             [PartKind::Resource(one), PartKind::Resource(other)] => one == other,
             [PartKind::Bundle(Bundle::Either), PartKind::Bundle(Bundle::Either)] => false,
             [PartKind::Bundle(_), PartKind::Bundle(_)] => {
-                !self.reading.flexible && !self.are_alternatives(a, b)
+                !self.options.flexible && !self.are_alternatives(a, b)
             }
             _ => true,
         }
     }
 
-    /// Each level that could stand for a part.
+    /// Compiles a part to one level for each variant of its children. `inherited` says whether the part lies
+    /// in a slot or in an exclusive resource.
     fn part(&mut self, id: PartId, inherited: bool) -> Result<Vec<PartId>, String> {
         let graph = self.graph;
         let part = &self.request.parts[usize::from(id)];
         let count = part.count.clone().check()?;
         let (target, count) = match &part.kind {
             PartKind::Bundle(Bundle::Either) => (Target::Bundle(Bundle::Slot), count),
-            PartKind::Bundle(group) => (Target::Bundle(*group), count),
+            PartKind::Bundle(bundle) => (Target::Bundle(*bundle), count),
             PartKind::Resource(name) => {
                 let Some(kind) = graph.kind(name) else { return Ok(self.rule_out(graph.lacks(name))) };
                 if inherited && part.exclusive == Some(false) {
                     return Ok(self.rule_out(format!("`{name}` cannot be shared inside a slot or an exclusive resource; drop `exclusive: false`")));
                 }
-                (Target::Type(kind), in_steps(graph, kind, &count, part.unit.as_deref()))
+                (Target::Type(kind), in_base_units(graph, kind, &count, part.unit.as_deref()))
             }
         };
         let exclusive = inherited
@@ -110,7 +128,8 @@ impl Builder<'_> {
         variants.into_iter().map(level).collect()
     }
 
-    /// Replaces sibling slots that are alternatives with one level. The last one's count holds, as in Fluxion.
+    /// Replaces each set of sibling or-slots with one level that has them as its children. That level takes
+    /// the count of the last or-slot, as in Fluxion.
     fn join_or_slots(&mut self, siblings: Vec<PartId>) -> Result<Vec<PartId>, String> {
         if siblings.len() < 2 {
             return Ok(siblings);
@@ -134,12 +153,14 @@ impl Builder<'_> {
         sets.into_iter().map(join).collect()
     }
 
+    /// Whether two sibling parts are or-slots of each other.
     fn are_alternatives(&self, a: PartId, b: PartId) -> bool {
         let [a, b] = [a, b].map(|id| &self.request.parts[usize::from(id)]);
         [a, b].iter().all(|part| part.kind == PartKind::Bundle(Bundle::Slot))
-            && (self.reading.flexible || (a.label.is_some() && a.label == b.label))
+            && (self.options.flexible || (a.label.is_some() && a.label == b.label))
     }
 
+    /// Makes a level with the fields that its own part decides. `push` fills in the others.
     fn level(
         &self,
         id: PartId,
@@ -151,12 +172,13 @@ impl Builder<'_> {
             return Err("a slot needs resources in it".into());
         }
         let part = &self.request.parts[usize::from(id)];
-        // Fluxion finds a slot beneath sockets only in a node that is taken whole; a cluster does so in any node.
+        // Whether this is a slot that may lie deeper in its node, such as beneath a socket. Fluxion allows
+        // that only in a node that is taken whole, and a berth cluster allows it in any node.
         let parent = part.parent.map(|parent| &self.request.parts[usize::from(parent)]);
-        let skips = matches!(target, Target::Bundle(_))
+        let may_lie_deeper = matches!(target, Target::Bundle(_))
             && parent.is_some_and(|parent| match &parent.kind {
                 PartKind::Resource(kind) if kind == "node" => {
-                    !self.reading.as_fluxion || self.reading.whole_nodes || parent.exclusive == Some(true)
+                    !self.options.as_fluxion || self.options.whole_nodes || parent.exclusive == Some(true)
                 }
                 _ => false,
             });
@@ -166,66 +188,73 @@ impl Builder<'_> {
             target,
             count,
             children,
-            deep: part.deep || skips || part.parent.is_none(),
+            deep: part.deep || may_lie_deeper || part.parent.is_none(),
             exclusive: true,
-            labelled: self.reading.as_fluxion && part.label.is_some(),
+            labelled: self.options.as_fluxion && part.label.is_some(),
             whole: part.exclusive == Some(true),
             is_task_slot: part.slot.is_some(),
-            host_kinds: 0,
-            options: Vec::new(),
+            required_child_types: 0,
+            or_slot_child_types: Vec::new(),
             needs: SmallVec::new(),
             in_hosts: false,
-            kinds: 0,
-            members_overlap: false,
-            takes_turns: false,
+            types: 0,
+            children_overlap: false,
+            is_one_at_a_time: false,
             weights: Weights::default(),
         })
     }
 
-    /// Fills in what follows from a level's children, and stores it.
+    /// Fills in the fields that follow from a level's children, stores the level, and returns its index.
     fn push(&mut self, mut level: Level) -> Result<PartId, String> {
         if self.levels.len() == MAX_LEVELS {
             return Err(too_many());
         }
         let graph = self.graph;
         let id = self.levels.len() as PartId;
-        level.children.iter().for_each(|&child| _ = self.levels[usize::from(child)].parent.get_or_insert(id));
+        for &child in &level.children {
+            self.levels[usize::from(child)].parent.get_or_insert(id);
+        }
         let children: SmallVec<[&Level; 4]> =
             level.children.iter().map(|&child| &self.levels[usize::from(child)]).collect();
-        level.kinds = children.iter().fold(0, |kinds, child| kinds | child.kinds);
+        level.types = children.iter().fold(0, |kinds, child| kinds | child.types);
         match level.target {
             Target::Type(kind) => {
-                (level.in_hosts, level.weights) =
-                    (graph.facts(kind).only_in_hosts, Weights::of_kind(graph.facts(kind)));
-                level.kinds |= kind.bit();
-                level.needs.extend(level.exclusive.then_some((kind, 1)));
+                level.in_hosts = graph.facts(kind).only_in_hosts;
+                level.weights = Weights::of_type(graph.facts(kind));
+                level.types |= kind.bit();
+                if level.exclusive {
+                    level.needs.push((kind, 1));
+                }
             }
             Target::Bundle(Bundle::Either) => {
                 level.in_hosts = children.iter().all(|option| option.in_hosts);
                 level.weights = Weights::of_any(children.iter().map(|option| &option.weights));
-                level.options = children.iter().map(|option| option.host_kinds).collect();
-                level.host_kinds = level.options.iter().fold(0, |all, kinds| all | kinds);
+                level.or_slot_child_types =
+                    children.iter().map(|option| option.required_child_types).collect();
+                level.required_child_types =
+                    level.or_slot_child_types.iter().fold(0, |all, kinds| all | kinds);
             }
             Target::Bundle(_) => {
-                level.in_hosts = children.iter().any(|member| member.in_hosts);
+                level.in_hosts = children.iter().any(|child| child.in_hosts);
                 level.weights =
-                    Weights::of_all(children.iter().map(|member| (&member.weights, member.instances(graph))));
+                    Weights::of_all(children.iter().map(|child| (&child.weights, child.instances(graph))));
             }
         }
         if level.target != Target::Bundle(Bundle::Either) {
-            level.members_overlap = overlap(children.iter().copied());
+            level.children_overlap = overlap(children.iter().copied());
             for child in children.iter() {
                 level.include(graph, child);
             }
         }
-        // Each such slot searches its host again, so nesting them would multiply the work at every level.
-        let own_turns = level.target == Target::Bundle(Bundle::Either)
-            || (level.members_overlap && matches!(level.target, Target::Bundle(_)));
-        level.takes_turns = children.iter().any(|child| child.takes_turns);
-        if own_turns && level.takes_turns {
+        // Slots that are made one at a time each repeat the search beneath their vertex, so nesting them
+        // would multiply the work at every level.
+        let makes_slots_singly = level.target == Target::Bundle(Bundle::Either)
+            || (level.children_overlap && matches!(level.target, Target::Bundle(_)));
+        level.is_one_at_a_time = children.iter().any(|child| child.is_one_at_a_time);
+        if makes_slots_singly && level.is_one_at_a_time {
             return Err("or-slots, and slots that name a type twice, cannot be nested in one another; use xor_slot, or merge the entries".into());
         }
-        level.takes_turns |= own_turns;
+        level.is_one_at_a_time |= makes_slots_singly;
         drop(children);
         self.levels.push(level);
         Ok(id)
@@ -233,33 +262,35 @@ impl Builder<'_> {
 }
 
 impl Level {
-    /// The fewest and the most vertices or slots that can make up its count.
+    /// The fewest and the most resources or bundles that can make up the level's count.
     pub(crate) fn instances(&self, graph: &Graph) -> (u64, u64) {
         match self.target {
             Target::Type(kind) => {
                 let facts = graph.facts(kind);
-                // A pool's smallest part is tiny, but a count cannot come from more pools than lie side by side.
-                let within_reach = if self.deep { u64::MAX } else { facts.most_siblings };
-                (
-                    self.count.min.div_ceil(facts.largest),
-                    self.count.max.div_ceil(facts.smallest).min(within_reach),
-                )
+                // A pool can be granted in tiny pieces, but direct children cannot come from more pools than
+                // one vertex has.
+                let within_reach = if self.deep { u64::MAX } else { facts.max_siblings };
+                let fewest = self.count.min.div_ceil(facts.largest);
+                let most = self.count.max.div_ceil(facts.smallest).min(within_reach);
+                (fewest, most)
             }
             Target::Bundle(_) => (self.count.min, self.count.max),
         }
     }
 
+    /// Adds what a child level requires to this level's `needs` and `required_child_types`.
     fn include(&mut self, graph: &Graph, child: &Level) {
-        let own = match child.target {
+        let child_type = match child.target {
             Target::Type(kind) => Some(kind),
             Target::Bundle(_) => None,
         };
-        if !child.deep && child.options.is_empty() {
-            self.host_kinds |= own.map_or(child.host_kinds, ResourceType::bit);
+        if !child.deep && child.or_slot_child_types.is_empty() {
+            self.required_child_types |= child_type.map_or(child.required_child_types, ResourceType::bit);
         }
         for &(kind, amount) in &child.needs {
-            // One large vertex may stand for many units of a count, and holds its children only once.
-            let amount = if own == Some(kind) {
+            // One large vertex may cover much of the child's count, yet it contains what lies beneath it only
+            // once. Those amounts are therefore multiplied by the fewest instances, not by the count.
+            let amount = if child_type == Some(kind) {
                 child.count.min
             } else {
                 amount.saturating_mul(child.instances(graph).0)
@@ -272,13 +303,13 @@ impl Level {
     }
 }
 
-/// Whether two of these siblings could want the same vertex.
+/// Whether two of these sibling levels have a resource type in common, and so could want the same vertex.
 fn overlap<'a>(siblings: impl Iterator<Item = &'a Level>) -> bool {
     let mut seen = 0;
     let mut found = false;
     for level in siblings {
-        found |= seen & level.kinds != 0;
-        seen |= level.kinds;
+        found |= seen & level.types != 0;
+        seen |= level.types;
     }
     found
 }
@@ -287,10 +318,11 @@ fn too_many() -> String {
     format!("the xor-slots allow more than {MAX_VARIANTS} combinations; offer fewer")
 }
 
-/// Converts a count from the request's unit, or else the graph's, to the steps that sizes are in.
-fn in_steps(graph: &Graph, kind: ResourceType, count: &Count, unit: Option<&str>) -> Count {
+/// Converts a count to base units, rounding up. The count is in the request's unit if that is a unit of bytes
+/// and the type is measured in bytes, and otherwise in the graph's unit.
+fn in_base_units(graph: &Graph, kind: ResourceType, count: &Count, unit: Option<&str>) -> Count {
     let (times, over) = match (unit.and_then(units::unit_bytes), graph.step_bytes(kind)) {
-        (Some(unit), Some(step)) => (unit, step),
+        (Some(unit_bytes), Some(base_unit_bytes)) => (unit_bytes, base_unit_bytes),
         _ => (graph.steps_per_unit(kind), 1),
     };
     let convert =

@@ -1,4 +1,7 @@
-//! A request compiled against one graph, so that matching does no string work.
+//! Shapes: requests compiled against one graph, so that matching does no string work.
+//!
+//! This file has the compiled form and the cache of shapes, and `build.rs` has the compiler. In the matcher,
+//! a [`PartId`] usually indexes a shape's levels; `Level::part` leads back to the part of the request.
 
 mod build;
 
@@ -13,124 +16,138 @@ use super::{MatchPolicy, Mixes, Weights};
 use crate::graph::{Graph, ResourceType, ShardId, VertexId};
 use crate::request::{Bundle, Count, HostSet, MAX_PARTS, PartId, PartKind, Request};
 
+/// A request compiled for one graph: a tree of levels, with resource types resolved, counts in base units,
+/// and the constraint evaluated to a set of hosts.
 #[derive(Debug)]
 pub struct Shape {
     pub(crate) request: Arc<Request>,
+    /// The levels of all the variants, with children before their parents.
     pub(crate) levels: Vec<Level>,
-    /// The top levels of each way to choose among xor-slots, in order of preference.
+    /// The top levels of each variant, in order of preference. A variant is one way to choose among the
+    /// request's xor-slots, so most shapes have exactly one.
     pub(crate) variants: Vec<Vec<PartId>>,
-    /// Why there are no variants, if there are none.
+    /// Why the request can match nothing, if `variants` is empty.
     pub(crate) obstacle: Option<String>,
-    /// Whether two parts could want the same vertex, so that a match must remember its own picks.
+    /// Whether two levels could want the same vertex. If so, a search must record its own picks as taken.
     pub(crate) overlapping: bool,
-    /// The kinds of cores and of memory, if each core comes with its part of its node's memory.
+    /// The resource types of cores and of memory, if each core comes with its part of its node's memory.
     pub(crate) memory_per_core: Option<(ResourceType, ResourceType)>,
     pub(crate) mixes: Mixes,
+    /// The hosts that the job may use; `None` if it may use all of them.
     allowed: Option<Allowed>,
 }
 
+/// The hosts that a job may use, with indexes that let a search skip the other shards.
 #[derive(Debug)]
 struct Allowed {
     hosts: HostSet,
-    /// Whether each shard has any of them.
+    /// For each shard, whether it has an allowed host.
     shards: Vec<bool>,
-    /// From the first shard that has any to the last.
+    /// The range of shard ids from the first shard with an allowed host to the last.
     extent: Range<u32>,
 }
 
+/// What a level asks for: resources of one type, or bundles of its child levels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Target {
     Type(ResourceType),
-    /// Here `Either` stands for or-slots: each instance is any one of its children.
+    /// In a level, `Bundle::Either` stands for or-slots: each instance is any one of the level's children.
     Bundle(Bundle),
 }
 
-/// How to read a request.
+/// The options that decide how a request is compiled.
 #[derive(Clone, Copy, Debug, Default)]
 struct MatchOptions {
-    /// Whether all sibling slots are or-slots. Otherwise only those with one label are.
+    /// Whether all sibling slots are or-slots, as in Fluxion's flexible traverser. Otherwise only sibling
+    /// slots with the same label are.
     flexible: bool,
-    /// Whether to answer as Fluxion does: note labels, and match no siblings that could want the same vertex.
+    /// Whether to answer as Fluxion does: record labels for printing, and refuse siblings that could want the
+    /// same vertex.
     as_fluxion: bool,
+    /// Whether the match policy gives a job whole nodes.
     whole_nodes: bool,
+    /// Whether to rule out storage nodes.
     only_nodes: bool,
-    no_outposts: bool,
+    /// Whether to rule out Kubernetes nodes.
+    no_kubernetes_nodes: bool,
 }
 
-/// One compiled part.
+/// One compiled part of a request: a count of resources or bundles, each of which must contain the child
+/// levels.
 #[derive(Debug)]
 pub(crate) struct Level {
-    /// The part that it was made from. A part beneath xor-slots makes several levels.
+    /// The part of the request that the level was made from. A part with xor-slots beneath it makes one level
+    /// for each variant.
     pub(crate) part: PartId,
     pub(crate) parent: Option<PartId>,
     pub(crate) target: Target,
-    /// In the graph's own steps.
+    /// How much the level asks for: base units of a resource type, or a number of bundles.
     pub(crate) count: Count,
     pub(crate) children: Vec<PartId>,
+    /// Whether an instance may lie at any depth beneath its parent's vertex, and not only as a direct child.
     pub(crate) deep: bool,
+    /// Whether the job takes the matched resource for itself. Otherwise other jobs may use it too.
     pub(crate) exclusive: bool,
-    /// Whether a match notes which resources it took, to print its label on them.
+    /// Whether a match notes which resources the level matched, so that its label can be printed on them.
     pub(crate) labelled: bool,
-    /// Whether it also takes everything beneath it.
+    /// Whether the job also takes everything beneath the matched resource.
     pub(crate) whole: bool,
+    /// Whether tasks run on each instance.
     pub(crate) is_task_slot: bool,
-    /// The kinds that a group's host must have as direct children.
-    pub(crate) host_kinds: u128,
-    /// The same for each of its or-slots.
-    options: Vec<u128>,
-    /// The least that one instance takes for itself alone.
+    /// For a bundle, the set of resource types that a vertex must have as direct children to form it. For
+    /// or-slots, it is the union of their sets.
+    pub(crate) required_child_types: u128,
+    /// For a level of or-slots, the `required_child_types` of each or-slot. Otherwise it is empty.
+    or_slot_child_types: Vec<u128>,
+    /// The least amount of each resource type that one instance takes exclusively. A search compares these
+    /// amounts with free counts to skip subtrees.
     pub(crate) needs: SmallVec<[(ResourceType, u64); 4]>,
-    /// Whether every instance uses a node.
+    /// Whether every instance uses a host, so that the job's constraint applies to it.
     pub(crate) in_hosts: bool,
-    /// Every kind at or beneath it, and whether two of its children share one.
-    kinds: u128,
-    pub(crate) members_overlap: bool,
-    /// Whether it, or something in it, makes its slots one at a time.
-    takes_turns: bool,
+    /// The set of the resource types of this level and of all the levels beneath it.
+    types: u128,
+    /// Whether two child levels have a resource type in common, and so could want the same vertex.
+    pub(crate) children_overlap: bool,
+    /// Whether this level, or a level beneath it, makes its slots one at a time.
+    is_one_at_a_time: bool,
     pub(crate) weights: Weights,
 }
 
 impl Shape {
-    /// Compiles a request as Fluxion reads it, with its simple traverser or its flexible one.
+    /// Compiles a request as Fluxion reads it, with Fluxion's simple traverser or its `flexible` one.
     pub(crate) fn new(
         graph: &Graph,
         request: Arc<Request>,
         policy: MatchPolicy,
         flexible: bool,
     ) -> Result<Self, String> {
-        Self::compile(
-            graph,
-            request,
-            MatchOptions {
-                flexible,
-                as_fluxion: true,
-                whole_nodes: policy.whole_nodes,
-                ..MatchOptions::default()
-            },
-        )
+        let options = MatchOptions {
+            flexible,
+            as_fluxion: true,
+            whole_nodes: policy.whole_nodes,
+            ..MatchOptions::default()
+        };
+        Self::compile(graph, request, options)
     }
 
-    /// Compiles a request whose tasks will run: storage nodes have no agent, so it gets none unasked,
-    /// and it never gets a Kubernetes node.
+    /// Compiles the request of a job whose tasks will run on agents. The job never gets a Kubernetes node.
+    /// Storage nodes have no agent, so it gets one only if the request names that type.
     pub fn runnable(graph: &Graph, request: Arc<Request>) -> Result<Self, String> {
-        let named = request
+        let names_storage_node = request
             .parts
             .iter()
             .any(|part| matches!(&part.kind, PartKind::Resource(kind) if kind == "storage_node"));
-        Self::compile(
-            graph,
-            request,
-            MatchOptions {
-                flexible: false,
-                as_fluxion: false,
-                whole_nodes: false,
-                only_nodes: !named && graph.kind("storage_node").is_some(),
-                no_outposts: graph.may_have_outposts(),
-            },
-        )
+        let options = MatchOptions {
+            flexible: false,
+            as_fluxion: false,
+            whole_nodes: false,
+            only_nodes: !names_storage_node && graph.kind("storage_node").is_some(),
+            no_kubernetes_nodes: graph.may_have_kubernetes_nodes(),
+        };
+        Self::compile(graph, request, options)
     }
 
-    fn compile(graph: &Graph, request: Arc<Request>, reading: MatchOptions) -> Result<Self, String> {
+    fn compile(graph: &Graph, request: Arc<Request>, options: MatchOptions) -> Result<Self, String> {
         let in_order = (0..).zip(&request.parts).all(|(id, part)| part.parent < Some(id));
         if !(1..=MAX_PARTS).contains(&request.parts.len()) || !in_order {
             return Err(format!("a request must be a tree of between 1 and {MAX_PARTS} resource entries"));
@@ -138,21 +155,22 @@ impl Shape {
         let mut builder = Builder {
             graph,
             request: &request,
-            reading,
+            options,
             levels: Vec::with_capacity(request.parts.len()),
             obstacle: None,
         };
         let variants = builder.children(None, false)?;
         let Builder { levels, obstacle, .. } = builder;
-        // One top level may lie inside what another takes whole, whatever their kinds.
+        // Several top levels always count as overlapping: one may lie inside what another takes whole,
+        // whatever their types.
         let overlapping = variants.iter().any(|roots| roots.len() > 1)
             || levels
                 .iter()
-                .any(|level| level.members_overlap || level.target == Target::Bundle(Bundle::Either));
-        let constrained = reading.only_nodes || reading.no_outposts || !request.constraint.is_empty();
-        let allowed = constrained.then(|| Allowed::new(graph, &request, reading)).transpose()?;
+                .any(|level| level.children_overlap || level.target == Target::Bundle(Bundle::Either));
+        let constrained = options.only_nodes || options.no_kubernetes_nodes || !request.constraint.is_empty();
+        let allowed = if constrained { Some(Allowed::new(graph, &request, options)?) } else { None };
         let memory_per_core =
-            graph.kind("core").zip(graph.kind("memory")).filter(|_| request.memory_per_core);
+            if request.memory_per_core { graph.kind("core").zip(graph.kind("memory")) } else { None };
         let mixes = Mixes::default();
         Ok(Self { request, levels, variants, obstacle, overlapping, memory_per_core, mixes, allowed })
     }
@@ -161,31 +179,35 @@ impl Shape {
         &self.levels[usize::from(part)]
     }
 
-    /// An estimate of how many instances of a part a shard with these amounts can offer.
+    /// Estimates how many instances of a level a shard can offer, from its free and total amounts of each
+    /// resource type.
     pub(crate) fn most_instances(&self, part: PartId, free: &[u64], totals: &[u64]) -> u64 {
         let level = self.level(part);
-        // What is shared uses nothing up, but each instance still needs one of its own.
+        // A shared resource is not used up, but each instance still needs a different one.
         let vertices = |level: &Level| match level.target {
             Target::Type(kind) => Some(totals[kind.index()]),
             Target::Bundle(_) => None,
         };
-        let members = level.children.iter().filter_map(|&child| vertices(self.level(child)));
+        let children = level.children.iter().filter_map(|&child| vertices(self.level(child)));
         let amounts = level.needs.iter().map(|(kind, need)| free[kind.index()] / need);
-        amounts.chain(members).chain(vertices(level)).min().unwrap_or(1)
+        amounts.chain(children).chain(vertices(level)).min().unwrap_or(1)
     }
 
+    /// Whether the job may use a host.
     pub(crate) fn allows(&self, host: VertexId) -> bool {
         self.allowed.as_ref().is_none_or(|allowed| allowed.hosts.contains(host))
     }
 
-    /// Whether the constraint leaves a part any chance in a shard.
+    /// Whether the job's constraint lets a shard have an instance of a level. A level that needs no host is
+    /// allowed in every shard.
     pub(crate) fn allows_shard(&self, part: PartId, shard: ShardId) -> bool {
         self.allowed
             .as_ref()
             .is_none_or(|allowed| allowed.shards[shard.index()] || !self.level(part).in_hosts)
     }
 
-    /// Some shards, less those that lie before or after all that the constraint allows a part.
+    /// Trims a range of shards to the extent in which the job's constraint allows a level; `None` if nothing
+    /// is left.
     pub(crate) fn narrow(&self, part: PartId, shards: Range<u32>) -> Option<Range<u32>> {
         let shards = match &self.allowed {
             Some(Allowed { extent, .. }) if self.level(part).in_hosts => {
@@ -193,16 +215,17 @@ impl Shape {
             }
             _ => shards,
         };
-        (!shards.is_empty()).then_some(shards)
+        if shards.is_empty() { None } else { Some(shards) }
     }
 }
 
 impl Allowed {
-    fn new(graph: &Graph, request: &Request, reading: MatchOptions) -> Result<Self, String> {
+    fn new(graph: &Graph, request: &Request, options: MatchOptions) -> Result<Self, String> {
         let mut hosts = request.constraint.hosts(graph)?;
         let mut shards = vec![false; graph.shards().len() + 1];
-        if reading.only_nodes || reading.no_outposts {
-            let is_out = |host| (reading.only_nodes && !graph.is_node(host)) || graph.is_outpost(host);
+        if options.only_nodes || options.no_kubernetes_nodes {
+            let is_out =
+                |host| (options.only_nodes && !graph.is_node(host)) || graph.is_kubernetes_node(host);
             for &host in graph.hosts().iter().filter(|&&host| is_out(host)) {
                 hosts.remove(host);
             }
@@ -211,32 +234,38 @@ impl Allowed {
         let mut end = 0;
         for shard in hosts.iter(graph).map(|host| graph.shard_of(host)) {
             shards[shard.index()] = true;
-            (first, end) = (first.min(shard.0), end.max(shard.0 + 1));
+            first = first.min(shard.0);
+            end = end.max(shard.0 + 1);
         }
         Ok(Self { hosts, shards, extent: first..end })
     }
 }
 
 impl Level {
-    /// Whether this is a group whose members can be looked for beneath a vertex.
-    pub(crate) fn is_hosted_by(&self, graph: &Graph, vertex: VertexId) -> bool {
+    /// Whether this level is a bundle that can be formed from the resources beneath a vertex. It looks at
+    /// what the vertex is and has as children, not at what is free.
+    pub(crate) fn can_form_under(&self, graph: &Graph, vertex: VertexId) -> bool {
         let link = graph.link(vertex);
-        let has_members = link.child_kinds & self.host_kinds == self.host_kinds;
+        let has_children = link.child_types & self.required_child_types == self.required_child_types;
         match self.target {
             Target::Type(_) => false,
-            Target::Bundle(Bundle::Slot) => has_members,
-            Target::Bundle(Bundle::Either) => self.options.iter().any(|kinds| kinds & !link.child_kinds == 0),
+            Target::Bundle(Bundle::Slot) => has_children,
+            Target::Bundle(Bundle::Either) => {
+                self.or_slot_child_types.iter().any(|types| types & !link.child_types == 0)
+            }
             Target::Bundle(Bundle::OnNode) => link.host == Some(vertex) && graph.is_node(vertex),
-            Target::Bundle(Bundle::InRack) => has_members && link.rack.is_some() && link.host.is_none(),
+            Target::Bundle(Bundle::InRack) => has_children && link.rack.is_some() && link.host.is_none(),
         }
     }
 
+    /// Whether these amounts, by resource type, are enough for one instance.
     pub(crate) fn may_fit(&self, free: &[u64]) -> bool {
         self.needs.iter().all(|(kind, need)| free[kind.index()] >= *need)
     }
 }
 
-/// Compiles each distinct request once. Equal requests get the same `Arc`.
+/// A cache of the shapes for one graph. Equal requests get the same `Arc`, until the cache fills up and is
+/// emptied.
 #[derive(Debug)]
 pub struct Shapes {
     graph: Arc<Graph>,
@@ -250,6 +279,7 @@ impl Shapes {
         Self { graph, known: HashMap::new() }
     }
 
+    /// The shape of a request, compiled with [`Shape::runnable`] unless it is in the cache.
     pub fn get(&mut self, request: &Arc<Request>) -> Result<Arc<Shape>, String> {
         if let Some(shape) = self.known.get(request) {
             return Ok(shape.clone());

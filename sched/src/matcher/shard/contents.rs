@@ -1,4 +1,4 @@
-//! Compares copies of a shard, for an audit.
+//! Compares two copies of a shard, so that an audit can find a copy that has gone wrong.
 
 use serde::{Deserialize, Serialize};
 
@@ -6,7 +6,7 @@ use crate::graph::{Graph, ResourceUnits};
 use crate::matcher::Shard;
 use crate::time::Interval;
 
-/// Everything a shard knows, in a form that can be compared.
+/// A shard's bookings, down marks and free counts, in a form that can be sent and compared.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Contents {
     bookings: Vec<(ResourceUnits, Interval)>,
@@ -18,13 +18,12 @@ impl Shard {
     pub fn contents(&self) -> Contents {
         let mut contents = Contents { free: self.free.clone(), ..Contents::default() };
         for (&vertex, cell) in self.graph.region(self.id).vertices.iter().zip(&self.cells) {
-            contents.bookings.extend(
-                cell.timeline
-                    .spans()
-                    .iter()
-                    .map(|&(interval, share)| (ResourceUnits { vertex, units: share }, interval)),
-            );
-            contents.down.extend((cell.down != 0).then_some(ResourceUnits { vertex, units: cell.down }));
+            for &(interval, units) in cell.timeline.spans() {
+                contents.bookings.push((ResourceUnits { vertex, units }, interval));
+            }
+            if cell.down != 0 {
+                contents.down.push(ResourceUnits { vertex, units: cell.down });
+            }
         }
         contents.bookings.sort_unstable();
         contents
@@ -32,7 +31,8 @@ impl Shard {
 }
 
 impl Contents {
-    /// How `actual` differs from this, which is taken to be right.
+    /// Describes each way in which `actual` differs from `self`, which is taken to be right. The list is
+    /// empty if they are equal.
     pub fn differences(&self, actual: &Self, graph: &Graph) -> Vec<String> {
         let path =
             |vertex| if graph.contains(vertex) { graph.path(vertex) } else { "an unknown resource".into() };

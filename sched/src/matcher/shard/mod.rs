@@ -1,4 +1,14 @@
-//! Who holds what, and until when, in one shard of the graph.
+//! The changing state of one shard of the graph: which resources are booked, until when, and which are down.
+//!
+//! Each vertex has a `Cell` with a timeline of its bookings. A booking is an *allocation* if it has started,
+//! and a *reservation* if it starts later. A shard does not know which job a booking is for.
+//!
+//! Each branch also has a row of *free counts*: how much of every resource type beneath it is free now. They
+//! let a search skip a full subtree without entering it, and every change updates them on the way up to the
+//! shard's roots. For example, allocating 2 cores of an idle node takes 2 cores off the rows of the node, of
+//! its rack and of the whole shard. It also takes 1 node off the last two, since the node is no longer idle.
+//!
+//! `timeline.rs` has the lists of bookings, and `contents.rs` compares copies of a shard for audits.
 
 mod contents;
 mod timeline;
@@ -12,48 +22,60 @@ use self::timeline::{Editor, Timeline};
 use crate::graph::{Graph, ResourceUnits, ShardId, Sharing, Vertex, VertexId};
 use crate::time::{Interval, StartTime, Timestamp};
 
-/// An amount of every kind.
+/// The free amount of every resource type, by the type's index.
 pub(crate) type FreeCounts = SmallVec<[u64; 8]>;
 
+/// The bookings, down marks and free counts of one shard of the graph.
 #[derive(Clone, Debug)]
 pub struct Shard {
     graph: Arc<Graph>,
     id: ShardId,
+    /// The state of each vertex, by `Link::cell`.
     cells: Vec<Cell>,
-    /// Rows of what is free now: first for the whole shard, then beneath each branch.
+    /// The free counts, as rows with one amount for each resource type. The first row is for the whole shard,
+    /// and then there is one for what lies beneath each branch.
     free: Vec<u64>,
 }
 
+/// The state of one vertex.
 #[derive(Clone, Debug, Default)]
 struct Cell {
-    held: u64,
+    /// The units that are allocated now.
+    allocated: u64,
+    /// The units that are marked down.
     down: u64,
-    /// How many holds, and how many reservations, there are on it and beneath it.
-    busy: u32,
-    reserved: u32,
-    /// Where its row starts in `free`, if it is a branch.
+    /// How many allocations there are on the vertex and beneath it.
+    allocations: u32,
+    /// How many reservations there are on the vertex and beneath it.
+    reservations: u32,
+    /// For a branch, where its row starts in `Shard::free`.
     row: u32,
     timeline: Timeline,
 }
 
-/// What changes beneath a vertex mean for it.
+/// The changes to some vertices that their ancestors have yet to take into their counts.
 #[derive(Default)]
-struct Effect {
-    busy: i32,
-    reserved: i32,
-    /// The kinds whose free amounts change, each with a difference that wraps around if negative.
+struct CountChanges {
+    /// The change in the number of allocations.
+    allocations: i32,
+    /// The change in the number of reservations.
+    reservations: i32,
+    /// Changes to the free counts: the index of a resource type, and a difference that wraps around if it is
+    /// negative.
     amounts: SmallVec<[(usize, u64); 16]>,
 }
 
 impl Cell {
-    /// Whether any of the vertex is free, and the share of it that counts as free: a branch must be idle.
+    /// Returns whether the vertex is open, which means that some of it is neither allocated nor down, and the
+    /// units that count as free. A branch counts as free only if nothing beneath it is allocated either.
     fn openness(&self, vertex: &Vertex) -> (bool, u64) {
-        let open = vertex.without(vertex.without(vertex.everything(), self.held), self.down);
-        (open != 0, if vertex.sharing == Sharing::Branch && self.busy > 0 { 0 } else { open })
+        let open = vertex.without(vertex.without(vertex.everything(), self.allocated), self.down);
+        (open != 0, if vertex.sharing == Sharing::Branch && self.allocations > 0 { 0 } else { open })
     }
 }
 
-/// One step that keeps a copy of a shard equal to the ledger's.
+/// One change to the bookings or the down marks. Applying the ledger's changes in order keeps a copy of a
+/// shard equal to the ledger's.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Change {
     Booked(Vec<ResourceUnits>, Interval),
@@ -62,6 +84,7 @@ pub enum Change {
 }
 
 impl Shard {
+    /// A shard with nothing booked, and with the resources down that the graph file marks so.
     pub(crate) fn new(graph: &Arc<Graph>, id: ShardId) -> Self {
         let region = graph.region(id);
         let width = region.totals.len();
@@ -76,14 +99,15 @@ impl Shard {
                 shard.free.extend(std::iter::repeat_n(0, width));
             }
         }
+        // Sum the free counts, from children to parents. The shard's roots add to the first row.
         for &id in region.vertices.iter().rev() {
             let vertex = &graph[id];
             let cell = shard.cell(id);
-            let (is_open, own) = cell.openness(vertex);
+            let (is_open, free_units) = cell.openness(vertex);
             let row = cell.row as usize;
             let parent = vertex.parent.filter(|&parent| graph.shard_of(parent) == shard.id);
             let above = parent.map_or(0, |parent| shard.cell(parent).row as usize);
-            shard.free[above + vertex.kind.index()] += vertex.amount(own);
+            shard.free[above + vertex.kind.index()] += vertex.amount(free_units);
             if is_open && vertex.sharing == Sharing::Branch {
                 for kind in 0..width {
                     shard.free[above + kind] += shard.free[row + kind];
@@ -105,119 +129,146 @@ impl Shard {
         &self.cells[self.graph.link(vertex).cell as usize]
     }
 
-    /// What is free now in the whole shard. A branch counts only if nothing in it is held.
+    /// The amount of each resource type that is free now in the whole shard. A branch counts only if nothing
+    /// in it is allocated.
     pub(crate) fn summary(&self) -> &[u64] {
         &self.free[..self.graph.kinds().len()]
     }
 
+    /// The amount of each resource type that is free now beneath a branch.
     #[inline]
     pub(crate) fn free_beneath(&self, branch: VertexId) -> &[u64] {
         &self.free[self.cell(branch).row as usize..][..self.graph.kinds().len()]
     }
 
-    /// Edits the cell of each hold, and where that says so, adds `step` to its count of holds or else of
-    /// reservations. Siblings' changes go up through the counts above them together.
+    /// Calls `edit` on the cell of each resource, and updates the counts of the ancestors.
+    ///
+    /// Where `edit` returns true, `delta` is added to the number of allocations if `is_allocation`, and
+    /// otherwise to the number of reservations. The changes of siblings are collected and carried up
+    /// together.
     fn update_each(
         &mut self,
         resources: &[ResourceUnits],
-        held: bool,
-        step: i32,
+        is_allocation: bool,
+        delta: i32,
         mut edit: impl FnMut(&Vertex, &mut Cell, u64) -> bool,
     ) {
-        let mut effect = Effect::default();
-        let mut rest = resources;
-        // Children come last, and so are met first: a whole node then takes one walk up.
+        let mut changes = CountChanges::default();
+        // The vertex that `changes` must be applied to next: the parent of the last vertex that was edited.
         let mut pending: Option<VertexId> = None;
-        while let Some(&ResourceUnits { vertex: id, units: share }) = rest.split_off_last() {
+        // In reverse, children come before their parents, so a whole node takes only one walk up the tree.
+        for &ResourceUnits { vertex: id, units } in resources.iter().rev() {
             let parent = self.parent(id);
-            let absorbs = pending == Some(id);
-            if !absorbs && pending != parent {
-                self.carry_up(pending, &mut effect);
+            let is_from_children = pending == Some(id);
+            if !is_from_children && pending != parent {
+                self.carry_up(pending, &mut changes);
             }
-            let mut own = |vertex: &Vertex, cell: &mut Cell| {
-                let step = if edit(vertex, cell, share) { step } else { 0 };
-                if held { (step, 0) } else { (0, step) }
+            let mut edit_cell = |vertex: &Vertex, cell: &mut Cell| {
+                let delta = if edit(vertex, cell, units) { delta } else { 0 };
+                if is_allocation { (delta, 0) } else { (0, delta) }
             };
-            self.pass(id, absorbs, &mut effect, &mut own);
+            self.update_cell(id, is_from_children, &mut changes, &mut edit_cell);
             pending = parent;
         }
-        self.carry_up(pending, &mut effect);
+        self.carry_up(pending, &mut changes);
     }
 
+    /// The parent of a vertex; `None` if the vertex is a root of this shard.
     fn parent(&self, vertex: VertexId) -> Option<VertexId> {
         self.graph[vertex].parent.filter(|&parent| self.graph.shard_of(parent) == self.id)
     }
 
-    /// Applies an effect to a vertex, to all above it and to the summary, which uses it up.
-    fn carry_up(&mut self, mut next: Option<VertexId>, effect: &mut Effect) {
+    /// Applies the changes to a vertex, to its ancestors in this shard and to the shard's summary, and leaves
+    /// `changes` empty.
+    fn carry_up(&mut self, mut next: Option<VertexId>, changes: &mut CountChanges) {
         while let Some(id) = next {
-            self.pass(id, true, effect, &mut |_, _| (0, 0));
+            self.update_cell(id, true, changes, &mut |_, _| (0, 0));
             next = self.parent(id);
         }
-        for (kind, delta) in effect.amounts.drain(..) {
+        for (kind, delta) in changes.amounts.drain(..) {
             self.free[kind] = self.free[kind].wrapping_add(delta);
         }
-        (effect.busy, effect.reserved) = (0, 0);
+        changes.allocations = 0;
+        changes.reservations = 0;
     }
 
-    /// Edits one cell, and leaves in `effect` what its parent must take in. If it `absorbs` the effect so far,
-    /// that came from its children; otherwise from its siblings.
-    fn pass(
+    /// Edits one cell, and leaves in `changes` what its parent must add. `edit` returns the changes in the
+    /// numbers of allocations and of reservations.
+    ///
+    /// If `is_from_children`, the changes so far came from the vertex's children, and apply to this cell too.
+    /// Otherwise they came from siblings, and this cell only adds to them.
+    fn update_cell(
         &mut self,
         id: VertexId,
-        absorbs: bool,
-        effect: &mut Effect,
+        is_from_children: bool,
+        changes: &mut CountChanges,
         edit: &mut impl FnMut(&Vertex, &mut Cell) -> (i32, i32),
     ) {
         let vertex = &self.graph[id];
         let cell = &mut self.cells[self.graph.link(id).cell as usize];
-        let (was_open, had) = cell.openness(vertex);
-        let (busy, reserved) = edit(vertex, cell);
-        (effect.busy, effect.reserved) = (effect.busy + busy, effect.reserved + reserved);
-        cell.busy = cell.busy.wrapping_add_signed(if absorbs { effect.busy } else { busy });
-        cell.reserved = cell.reserved.wrapping_add_signed(if absorbs { effect.reserved } else { reserved });
-        let (is_open, has) = cell.openness(vertex);
+        let (was_open, old_free) = cell.openness(vertex);
+        let (allocations, reservations) = edit(vertex, cell);
+        changes.allocations += allocations;
+        changes.reservations += reservations;
+        let allocations_here = if is_from_children { changes.allocations } else { allocations };
+        let reservations_here = if is_from_children { changes.reservations } else { reservations };
+        cell.allocations = cell.allocations.wrapping_add_signed(allocations_here);
+        cell.reservations = cell.reservations.wrapping_add_signed(reservations_here);
+        let (is_open, new_free) = cell.openness(vertex);
         if vertex.sharing == Sharing::Branch {
             let row = &mut self.free[cell.row as usize..][..self.graph.kinds().len()];
-            if absorbs {
-                for &(kind, delta) in effect.amounts.iter() {
+            if is_from_children {
+                for &(kind, delta) in changes.amounts.iter() {
                     row[kind] = row[kind].wrapping_add(delta);
                 }
-                effect.amounts.truncate(if was_open { usize::MAX } else { 0 });
+                // The ancestors do not count what lies beneath an allocated or down branch, so the changes
+                // stop here.
+                if !was_open {
+                    changes.amounts.clear();
+                }
             }
+            // A branch that becomes allocated or down takes its whole row off its ancestors' counts, and puts
+            // it back when it is open again.
             if was_open != is_open {
                 let signed = |amount: u64| if is_open { amount } else { amount.wrapping_neg() };
                 for (kind, &amount) in row.iter().enumerate().filter(|(_, amount)| **amount > 0) {
-                    effect.amounts.push((kind, signed(amount)));
+                    changes.amounts.push((kind, signed(amount)));
                 }
             }
         }
-        if had != has {
-            effect.amounts.push((vertex.kind.index(), vertex.amount(has).wrapping_sub(vertex.amount(had))));
+        if old_free != new_free {
+            let delta = vertex.amount(new_free).wrapping_sub(vertex.amount(old_free));
+            changes.amounts.push((vertex.kind.index(), delta));
         }
     }
 
+    /// Books resources of this shard for an interval. It does not check that they are free.
     pub(crate) fn book(&mut self, resources: &[ResourceUnits], interval: Interval) {
-        let held = interval.start.is_none();
-        let mut editor = Editor::new(|timeline: &mut Timeline, share| timeline.insert((interval, share)));
-        self.update_each(resources, held, 1, |vertex, cell, share| {
-            cell.held = vertex.with(cell.held, if held { share } else { 0 });
-            editor.apply(&mut cell.timeline, share)
+        let is_allocation = interval.start.is_none();
+        let mut editor = Editor::new(|timeline: &mut Timeline, units| timeline.insert((interval, units)));
+        self.update_each(resources, is_allocation, 1, |vertex, cell, units| {
+            if is_allocation {
+                cell.allocated = vertex.with(cell.allocated, units);
+            }
+            editor.apply(&mut cell.timeline, units)
         });
     }
 
-    /// Undoes [`Self::book`]. A hold that is not booked is ignored, so counts never go wrong.
+    /// Undoes [`Self::book`]. Units that were not booked exactly so are ignored, which keeps the counts
+    /// right.
     pub(crate) fn release(&mut self, resources: &[ResourceUnits], interval: Interval) {
-        let held = interval.start.is_none();
-        let mut editor = Editor::new(|timeline: &mut Timeline, share| timeline.remove((interval, share)));
-        self.update_each(resources, held, -1, |vertex, cell, share| {
-            let was_booked = editor.apply(&mut cell.timeline, share);
-            cell.held = vertex.without(cell.held, if held && was_booked { share } else { 0 });
+        let is_allocation = interval.start.is_none();
+        let mut editor = Editor::new(|timeline: &mut Timeline, units| timeline.remove((interval, units)));
+        self.update_each(resources, is_allocation, -1, |vertex, cell, units| {
+            let was_booked = editor.apply(&mut cell.timeline, units);
+            if is_allocation && was_booked {
+                cell.allocated = vertex.without(cell.allocated, units);
+            }
             was_booked
         });
     }
 
-    /// Carries out the part of a change that falls in this shard.
+    /// Applies the part of a change that falls in this shard. A `Marked` change must be about this shard.
     pub(crate) fn apply(&mut self, change: &Change) {
         match change {
             Change::Booked(resources, interval) => {
@@ -230,22 +281,26 @@ impl Shard {
         }
     }
 
+    /// Marks resources as down, or as up again.
     pub(crate) fn mark(&mut self, what: ResourceUnits, down: bool) {
-        self.update_each(&[what], true, 0, |_, cell, share| {
-            cell.down = if down { cell.down | share } else { cell.down & !share };
+        self.update_each(&[what], true, 0, |_, cell, units| {
+            cell.down = if down { cell.down | units } else { cell.down & !units };
             true
         });
     }
 
+    /// The bookings on a vertex, each with its interval and its units, in order of start.
     pub(crate) fn spans(&self, vertex: VertexId) -> &[(Interval, u64)] {
         self.cell(vertex).timeline.spans()
     }
 
+    /// The units of a vertex that are marked down.
     pub(crate) fn down(&self, vertex: VertexId) -> u64 {
         self.cell(vertex).down
     }
 
-    /// The share of a vertex that is neither down nor booked at any time in a period.
+    /// The units of a vertex that are neither down nor booked at any time in a period. The state of its
+    /// ancestors and children is not considered.
     pub(crate) fn available(&self, id: VertexId, when: StartTime) -> u64 {
         let vertex = &self.graph[id];
         let cell = self.cell(id);
@@ -255,24 +310,25 @@ impl Shard {
         }
     }
 
+    /// The units of a vertex that are booked at some time in a period. For a pool, that is its peak use.
     fn booked(&self, id: VertexId, when: StartTime) -> u64 {
         let vertex = &self.graph[id];
         let cell = self.cell(id);
         let (from, until) = match when {
             StartTime::Ever => return 0,
-            StartTime::Now { .. } if cell.reserved == 0 => return cell.held,
+            StartTime::Now { .. } if cell.reservations == 0 => return cell.allocated,
             StartTime::Now { until } => (None, until),
             StartTime::Later { from, until } => (Some(from), until),
         };
         let overlapping = || cell.timeline.during(from, until);
-        if vertex.sharing != Sharing::Pool || cell.reserved == 0 {
-            return overlapping().fold(0, |used, (_, share)| vertex.with(used, *share));
+        if vertex.sharing != Sharing::Pool || cell.reservations == 0 {
+            return overlapping().fold(0, |used, (_, units)| vertex.with(used, *units));
         }
-        // A pool's use peaks when the period or some span in it starts.
+        // A pool's use peaks at the start of the period, or at the start of some booking within it.
         let used_at = |time: Option<Timestamp>| {
             overlapping()
                 .filter(|(interval, _)| interval.start <= time && Some(interval.end) > time)
-                .map(|(_, share)| share)
+                .map(|(_, units)| units)
                 .sum()
         };
         overlapping().map(|(interval, _)| used_at(interval.start.max(from))).max().unwrap_or(0)
@@ -282,42 +338,42 @@ impl Shard {
     pub(crate) fn is_idle(&self, vertex: VertexId, when: StartTime) -> bool {
         let cell = self.cell(vertex);
         match when {
-            StartTime::Now { .. } if cell.busy > 0 => false,
-            _ if cell.busy + cell.reserved == 0 => true,
+            StartTime::Now { .. } if cell.allocations > 0 => false,
+            _ if cell.allocations + cell.reservations == 0 => true,
             _ if self.booked(vertex, when) != 0 => false,
-            _ if (cell.busy + cell.reserved) as usize == cell.timeline.spans().len() => true,
+            // Every booking is on the vertex itself, so there is none to look for beneath it.
+            _ if (cell.allocations + cell.reservations) as usize == cell.timeline.spans().len() => true,
             _ => {
-                let mut own = self
-                    .graph
-                    .children(vertex)
-                    .iter()
-                    .filter(|&&child| self.graph.shard_of(child) == self.id);
-                own.all(|&child| self.is_idle(child, when))
+                let children = self.graph.children(vertex).iter();
+                let mut local = children.filter(|&&child| self.graph.shard_of(child) == self.id);
+                local.all(|&child| self.is_idle(child, when))
             }
         }
     }
 
+    /// Whether a vertex id is valid, belongs to this shard, and has not been removed.
     pub(crate) fn has(&self, vertex: VertexId) -> bool {
         self.graph.contains(vertex)
             && self.graph.shard_of(vertex) == self.id
             && self.graph[vertex].everything() != 0
     }
 
-    /// Whether the shard has this vertex and the share is a part of it.
-    pub(crate) fn owns(&self, ResourceUnits { vertex, units: share }: ResourceUnits) -> bool {
+    /// Whether the vertex belongs to this shard, and the units are a part of the vertex that is not empty.
+    pub(crate) fn owns(&self, ResourceUnits { vertex, units }: ResourceUnits) -> bool {
         self.has(vertex)
-            && share != 0
-            && self.graph[vertex].without(share, self.graph[vertex].everything()) == 0
+            && units != 0
+            && self.graph[vertex].without(units, self.graph[vertex].everything()) == 0
     }
 
-    /// Whether the share itself is there to be had, whatever the state of its ancestors and children.
+    /// Whether the units are up and unbooked for a period, whatever the state of the vertex's ancestors and
+    /// children.
     pub(crate) fn has_room(&self, units: ResourceUnits, when: StartTime) -> bool {
         self.graph[units.vertex].without(units.units, self.available(units.vertex, when)) == 0
     }
 }
 
 impl Change {
-    /// The shards that this change concerns.
+    /// The shards that the change affects.
     pub fn shards(&self, graph: &Graph) -> Vec<ShardId> {
         match self {
             Self::Booked(resources, _) | Self::Released(resources, _) => {

@@ -1,4 +1,7 @@
-//! What is booked on one vertex. Vertices with the same bookings, as a job's nodes mostly are, share one list.
+//! The timeline of one vertex: its bookings, in order of start.
+//!
+//! The vertices of a job's nodes mostly have identical bookings, so timelines are copied on write and may
+//! point to the same list. An [`Editor`] keeps them so when it makes the same change to each.
 
 use std::sync::Arc;
 
@@ -6,21 +9,24 @@ use smallvec::SmallVec;
 
 use crate::time::{Interval, Timestamp};
 
-/// A share, and when it is booked.
+/// One booking on a vertex: its interval and its units.
 pub(super) type Span = (Interval, u64);
 
-/// How many recent edits to look through: enough for the vertices of a node or two.
-const RECALLED: usize = 8;
+/// How many of its latest edits an [`Editor`] looks through for one to reuse: enough for the vertices of a
+/// node or two.
+const RECENT_EDITS: usize = 8;
 
-/// Where nothing is planned, it has no allocation.
+/// The bookings on one vertex. An empty timeline is `None`, and uses no heap memory.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Timeline(Option<Arc<List>>);
 
+/// The bookings that one or more timelines point to.
 #[derive(Clone, Debug, Default)]
 struct List {
-    /// In order of start.
+    /// The bookings in order of start, so allocations come before reservations.
     spans: SmallVec<[Span; 1]>,
-    /// Whether two spans have ever overlapped. If not, they are in order of end too.
+    /// Whether two spans have ever overlapped. If not, the spans are in order of end too, which allows a
+    /// binary search.
     overlapped: bool,
 }
 
@@ -29,7 +35,8 @@ impl Timeline {
         self.0.as_ref().map_or(&[], |list| &list.spans)
     }
 
-    /// The spans that overlap a period. With no start, it also meets what is held past its end.
+    /// The spans that overlap a period. If `from` is `None`, the period starts now, and every allocation
+    /// counts even if it is past its planned end.
     pub(super) fn during(&self, from: Option<Timestamp>, until: Timestamp) -> impl Iterator<Item = &Span> {
         let is_over = move |(interval, _): &Span| Some(interval.end) <= from;
         let spans = match self.0.as_deref() {
@@ -42,14 +49,17 @@ impl Timeline {
             .filter(move |span| !is_over(span))
     }
 
-    fn is(&self, other: &Self) -> bool {
+    /// Whether both timelines point to the same list, or are both empty.
+    fn is_same_list(&self, other: &Self) -> bool {
         self.0.as_ref().map(Arc::as_ptr) == other.0.as_ref().map(Arc::as_ptr)
     }
 
+    /// Whether the timeline has a list that nothing else points to.
     fn is_unshared(&self) -> bool {
         self.0.as_ref().is_some_and(|list| Arc::strong_count(list) == 1)
     }
 
+    /// Adds a booking. It always returns true, since an [`Editor`] asks whether the timeline changed.
     pub(super) fn insert(&mut self, span: Span) -> bool {
         let List { spans, overlapped } = Arc::make_mut(self.0.get_or_insert_default());
         let position =
@@ -61,6 +71,7 @@ impl Timeline {
         true
     }
 
+    /// Removes one booking that equals `span`. Returns whether there was one.
     pub(super) fn remove(&mut self, span: Span) -> bool {
         let Some(position) = self.spans().iter().position(|other| *other == span) else { return false };
         match &mut self.0 {
@@ -71,13 +82,15 @@ impl Timeline {
     }
 }
 
-/// Makes one kind of edit to many timelines, so that those that shared a list before still do after.
+/// Makes one kind of edit to many timelines. Timelines that pointed to the same list, and get the same units,
+/// point to one new list afterwards.
 pub(super) struct Editor<F> {
-    /// Takes a share, and tells whether it changed the timeline.
+    /// The edit, which takes a timeline and units, and returns whether it changed the timeline.
     edit: F,
-    done: SmallVec<[Edit; RECALLED]>,
+    done: SmallVec<[Edit; RECENT_EDITS]>,
 }
 
+/// An edit that has been made, and whose result another timeline can reuse.
 struct Edit {
     units: u64,
     before: Timeline,
@@ -89,20 +102,20 @@ impl<F: Fn(&mut Timeline, u64) -> bool> Editor<F> {
         Self { edit, done: SmallVec::new() }
     }
 
-    /// Tells whether the timeline changed.
-    pub(super) fn apply(&mut self, timeline: &mut Timeline, share: u64) -> bool {
+    /// Edits one timeline. Returns whether it changed.
+    pub(super) fn apply(&mut self, timeline: &mut Timeline, units: u64) -> bool {
         if timeline.is_unshared() {
-            return (self.edit)(timeline, share);
+            return (self.edit)(timeline, units);
         }
-        let mut recent = self.done.iter().rev().take(RECALLED);
-        if let Some(same) = recent.find(|done| done.units == share && done.before.is(timeline)) {
+        let mut recent = self.done.iter().rev().take(RECENT_EDITS);
+        if let Some(same) = recent.find(|done| done.units == units && done.before.is_same_list(timeline)) {
             *timeline = same.after.clone();
             return true;
         }
         let before = timeline.clone();
-        let changed = (self.edit)(timeline, share);
+        let changed = (self.edit)(timeline, units);
         if changed {
-            self.done.push(Edit { units: share, before, after: timeline.clone() });
+            self.done.push(Edit { units, before, after: timeline.clone() });
         }
         changed
     }
@@ -114,7 +127,7 @@ mod tests {
 
     use super::*;
 
-    fn any_term() -> impl Strategy<Value = Interval> {
+    fn any_interval() -> impl Strategy<Value = Interval> {
         (prop::option::of(0..6u64), 1..3u64).prop_map(|(start, length)| Interval {
             start: start.map(Timestamp),
             end: Timestamp(start.unwrap_or(0) + length),
@@ -126,41 +139,41 @@ mod tests {
         let mut timelines = vec![Timeline::default(); 3];
         for end in [1, 2] {
             let interval = Interval::held_until(Timestamp(end));
-            let mut editor = Editor::new(|timeline: &mut Timeline, share| timeline.insert((interval, share)));
-            timelines
-                .iter_mut()
-                .zip([1, 2, 1])
-                .for_each(|(timeline, share)| _ = editor.apply(timeline, share));
+            let mut editor = Editor::new(|timeline: &mut Timeline, units| timeline.insert((interval, units)));
+            for (timeline, units) in timelines.iter_mut().zip([1, 2, 1]) {
+                editor.apply(timeline, units);
+            }
         }
-        assert!(timelines[0].is(&timelines[2]) && !timelines[0].is(&timelines[1]));
+        assert!(timelines[0].is_same_list(&timelines[2]) && !timelines[0].is_same_list(&timelines[1]));
     }
 
     proptest! {
         #![proptest_config(crate::testing::seeded(256))]
 
         #[test]
-        fn sharing_and_skipping_change_nothing(
-            edits in prop::collection::vec((any::<bool>(), any_term(), prop::collection::vec((0..4usize, 1..3u64), 0..12)), 0..20),
-            period in any_term(),
+        fn shared_timelines_agree_with_plain_lists(
+            edits in prop::collection::vec((any::<bool>(), any_interval(), prop::collection::vec((0..4usize, 1..3u64), 0..12)), 0..20),
+            period in any_interval(),
         ) {
-            let (mut timelines, mut plain) = (vec![Timeline::default(); 4], vec![Vec::<Span>::new(); 4]);
-            for (inserts, term, holds) in edits {
+            let mut timelines = vec![Timeline::default(); 4];
+            let mut plain = vec![Vec::<Span>::new(); 4];
+            for (inserts, interval, bookings) in edits {
                 let edit = if inserts { Timeline::insert } else { Timeline::remove };
-                let mut editor = Editor::new(|timeline: &mut Timeline, share| edit(timeline, (term, share)));
-                for (vertex, share) in holds {
-                    let known = plain[vertex].iter().position(|span| *span == (term, share));
+                let mut editor = Editor::new(|timeline: &mut Timeline, units| edit(timeline, (interval, units)));
+                for (vertex, units) in bookings {
+                    let known = plain[vertex].iter().position(|span| *span == (interval, units));
                     match known {
-                        _ if inserts => plain[vertex].push((term, share)),
+                        _ if inserts => plain[vertex].push((interval, units)),
                         Some(position) => _ = plain[vertex].remove(position),
                         None => {}
                     }
-                    prop_assert_eq!(editor.apply(&mut timelines[vertex], share), inserts || known.is_some());
+                    prop_assert_eq!(editor.apply(&mut timelines[vertex], units), inserts || known.is_some());
                 }
             }
             for (timeline, mut plain) in timelines.iter().zip(plain) {
-                plain.sort_by_key(|(term, _)| term.start);
+                plain.sort_by_key(|(interval, _)| interval.start);
                 prop_assert_eq!(timeline.spans(), &plain);
-                plain.retain(|(term, _)| Some(term.end) > period.start && term.start < Some(period.end));
+                plain.retain(|(interval, _)| Some(interval.end) > period.start && interval.start < Some(period.end));
                 prop_assert!(timeline.during(period.start, period.end).eq(&plain));
             }
         }
