@@ -1,4 +1,5 @@
-//! Every plugin's view of one job, kept right while allocations come and go in a trial.
+//! Runs every plugin for one job, and keeps their states right while the allocator tries out placements and
+//! preemptions.
 
 use super::{Allocation, Plugin, Plugins, Site};
 use crate::graph::{Graph, ResourceUnits, VertexId};
@@ -7,15 +8,21 @@ use crate::matcher::NodeScorer;
 
 type Running<'a, 'b> = &'a mut dyn Iterator<Item = &'b Allocation>;
 
-/// A plugin without its type.
+/// A [`Plugin`] with its state type erased, so that different plugins fit in one list.
 pub(super) trait DynPlugin: Send + Sync {
     fn concerns(&self, job: &Spec) -> bool;
     fn are_alike(&self, one: &Allocation, other: &Allocation) -> bool;
 
-    fn study(&self, graph: &Graph, job: &Allocation, running: Running<'_, '_>) -> Box<dyn PluginState + '_>;
+    /// Calls [`Plugin::precompute`], and boxes the result together with the plugin.
+    fn compute_state(
+        &self,
+        graph: &Graph,
+        job: &Allocation,
+        running: Running<'_, '_>,
+    ) -> Box<dyn PluginState + '_>;
 }
 
-/// A plugin with its state.
+/// A plugin together with the state that it computed for one job.
 pub(super) trait PluginState {
     fn rule(&self, job: &Spec) -> String;
 
@@ -23,7 +30,8 @@ pub(super) trait PluginState {
 
     fn score(&self, site: Site) -> i64;
 
-    /// False if it has no updater.
+    /// Adds an allocation to the state if `present`, or else removes it. Returns false, and changes nothing,
+    /// if the plugin has no updater.
     fn adjust(&mut self, allocation: &Allocation, present: bool) -> bool;
 
     fn copy<'a>(&self) -> Box<dyn PluginState + 'a>
@@ -40,7 +48,12 @@ impl<P: Plugin> DynPlugin for P {
         Plugin::are_alike(self, one, other)
     }
 
-    fn study(&self, graph: &Graph, job: &Allocation, running: Running<'_, '_>) -> Box<dyn PluginState + '_> {
+    fn compute_state(
+        &self,
+        graph: &Graph,
+        job: &Allocation,
+        running: Running<'_, '_>,
+    ) -> Box<dyn PluginState + '_> {
         Box::new((self, self.precompute(graph, job, running)))
     }
 }
@@ -75,26 +88,33 @@ impl<P: Plugin> PluginState for (&P, P::State) {
     }
 }
 
+/// The plugins that apply to one job, each with its state for that job.
 pub(crate) struct PluginRunner<'a> {
     graph: &'a Graph,
     job: Allocation,
     running: &'a [Allocation],
-    /// Which of those a trial has removed, and what the job itself has been given so far.
+    /// For each of the running jobs, whether a preemption trial has removed it.
     absent: Vec<bool>,
+    /// What the job itself has been given so far. Plugins count these like running jobs.
     picks: Vec<Allocation>,
-    panel: Vec<PluginSlot<'a>>,
+    slots: Vec<PluginSlot<'a>>,
 }
 
-/// The opinion is `None` until it is needed, and again once it is out of date.
+/// A plugin and its state. The state is `None` when it is out of date, and is computed again when it is next
+/// needed.
 type PluginSlot<'a> = (&'a dyn DynPlugin, Option<Box<dyn PluginState + 'a>>);
 
 impl Clone for PluginRunner<'_> {
     fn clone(&self) -> Self {
-        let copies = self.panel.iter().map(|(plugin, state)| (*plugin, state.as_ref().map(|own| own.copy())));
+        let slots = self
+            .slots
+            .iter()
+            .map(|(plugin, state)| (*plugin, state.as_ref().map(|state| state.copy())))
+            .collect();
         let job = self.job.clone();
         let absent = self.absent.clone();
         let picks = self.picks.clone();
-        Self { job, absent, picks, panel: copies.collect(), ..*self }
+        Self { job, absent, picks, slots, ..*self }
     }
 }
 
@@ -106,28 +126,36 @@ impl<'a> PluginRunner<'a> {
         running: &'a [Allocation],
     ) -> Self {
         let concerned = plugins.0.iter().filter(|plugin| plugin.concerns(&job.spec));
-        let panel = concerned.map(|plugin| (&**plugin, None)).collect();
+        let slots = concerned.map(|plugin| (&**plugin, None)).collect();
         let mut runner =
-            Self { graph, job, running, absent: vec![false; running.len()], picks: Vec::new(), panel };
-        runner.opinions().for_each(drop);
+            Self { graph, job, running, absent: vec![false; running.len()], picks: Vec::new(), slots };
+        // Compute every state before anything changes, so that clones of the runner need not.
+        for _ in runner.states() {}
         runner
     }
 
-    fn opinions(&mut self) -> impl Iterator<Item = &(dyn PluginState + 'a)> {
-        self.panel.iter_mut().map(|(plugin, state)| {
+    /// Each plugin's state, which is computed first if it is out of date.
+    fn states(&mut self) -> impl Iterator<Item = &(dyn PluginState + 'a)> {
+        self.slots.iter_mut().map(|(plugin, state)| {
             let present = self.running.iter().zip(&self.absent).filter(|(_, absent)| !**absent);
             let mut all = present.map(|(allocation, _)| allocation).chain(&self.picks);
-            &**state.get_or_insert_with(|| plugin.study(self.graph, &self.job, &mut all))
+            &**state.get_or_insert_with(|| plugin.compute_state(self.graph, &self.job, &mut all))
         })
     }
 
+    /// Tells every state that an allocation was added or removed. A state that cannot be updated is dropped.
     fn adjust(&mut self, allocation: &Allocation, present: bool) {
-        self.panel
-            .iter_mut()
-            .for_each(|(_, state)| _ = state.take_if(|own| !own.adjust(allocation, present)));
+        for (_, slot) in &mut self.slots {
+            if let Some(state) = slot
+                && !state.adjust(allocation, present)
+            {
+                *slot = None;
+            }
+        }
     }
 
-    /// Goes on with another job, if every plugin sees that alike. Tells whether it did.
+    /// Reuses the runner for another job, if every plugin's state is right for that job too. Returns whether
+    /// it did.
     pub(crate) fn switch_to(&mut self, plugins: &Plugins, job: &Allocation) -> bool {
         let is_alike = plugins.are_alike(&self.job, job);
         if is_alike {
@@ -136,41 +164,42 @@ impl<'a> PluginRunner<'a> {
         is_alike
     }
 
-    /// Takes one of the running jobs away, or puts it back.
+    /// Removes the running job at a position from the plugins' view, or puts it back.
     pub(crate) fn set_present(&mut self, position: usize, present: bool) {
         self.absent[position] = !present;
         self.adjust(&self.running[position], present);
     }
 
-    /// Adds something that the job has been given.
+    /// Records something that the job has been given, so that the plugins take it into account.
     pub(crate) fn push(&mut self, pick: Allocation) {
         self.adjust(&pick, true);
         self.picks.push(pick);
     }
 
-    /// How many of those there are.
+    /// How many allocations have been pushed and not popped.
     pub(crate) fn picks(&self) -> usize {
         self.picks.len()
     }
 
-    /// Whether any plugin has a say about the job.
+    /// Whether any plugin applies to the job.
     pub(crate) fn has_plugins(&self) -> bool {
-        !self.panel.is_empty()
+        !self.slots.is_empty()
     }
 
-    /// Takes the last of those back.
+    /// Undoes the last [`Self::push`].
     pub(crate) fn pop(&mut self) {
         if let Some(pick) = self.picks.pop() {
             self.adjust(&pick, false);
         }
     }
 
+    /// Whether every plugin lets the job use a node.
     pub(crate) fn allows(&mut self, node: VertexId) -> bool {
         let site = Site::of(self.graph, node);
-        self.opinions().all(|state| state.filter(site))
+        self.states().all(|state| state.filter(site))
     }
 
-    /// Tidy holds on the nodes that the job may not use.
+    /// The nodes that some plugin forbids to the job, as a normalized list of resources.
     pub(crate) fn barred(&mut self) -> Vec<ResourceUnits> {
         let graph = self.graph;
         if !self.has_plugins() {
@@ -182,19 +211,16 @@ impl<'a> PluginRunner<'a> {
         resources
     }
 
-    /// Why the job may not use these nodes.
+    /// Names the rules that forbid the job any of these nodes, for its pending reason.
     pub(crate) fn objection(&mut self, barred: &[ResourceUnits]) -> String {
         let graph = self.graph;
         let spec = self.job.spec.clone();
-        let objects = |state: &&dyn PluginState| {
-            barred.iter().any(|units| !state.filter(Site::of(graph, units.vertex)))
-        };
-        let rules: Vec<_> = self
-            .opinions()
-            .map(|own| own as &dyn PluginState)
-            .filter(objects)
-            .map(|own| own.rule(&spec))
-            .collect();
+        let mut rules = Vec::new();
+        for state in self.states() {
+            if barred.iter().any(|units| !state.filter(Site::of(graph, units.vertex))) {
+                rules.push(state.rule(&spec));
+            }
+        }
         rules.join(" and ")
     }
 }
@@ -202,7 +228,7 @@ impl<'a> PluginRunner<'a> {
 impl NodeScorer for PluginRunner<'_> {
     fn score(&mut self, node: VertexId) -> i64 {
         let site = Site::of(self.graph, node);
-        self.opinions().fold(0, |sum, state| sum.saturating_add(state.score(site)))
+        self.states().fold(0, |sum, state| sum.saturating_add(state.score(site)))
     }
 
     fn take(&mut self, nodes: &[VertexId]) {

@@ -1,4 +1,4 @@
-//! `--spread`.
+//! The plugin for `--spread`, which spreads related jobs over racks and nodes.
 
 use std::sync::Arc;
 
@@ -6,39 +6,38 @@ use super::{Allocation, Plugin, Presence, Site, Updater};
 use crate::graph::Graph;
 use crate::job::{JobId, Spec, Uid};
 
-/// One more in a rack outweighs any number on a node.
+/// The weight of a rack's count in a score. It is large so that one more in a rack outweighs any count on a
+/// node.
 const RACK_WEIGHT: i64 = 1 << 20;
 
-/// Prefers the rack, and then the node, with the least of the job, its array, and its user's jobs that share a label.
+/// The plugin for `--spread`. It prefers the rack, and then the node, that has the least of the related jobs:
+/// the job itself, its array, and its user's jobs that have a label in common with it.
 #[derive(Debug)]
 pub struct Spread;
 
+/// Where the jobs are that one job should be spread away from.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Kin {
+pub struct SpreadState {
     family: JobId,
     user: Option<Uid>,
     spec: Arc<Spec>,
     presence: Presence,
 }
 
-impl Kin {
-    fn count(&mut self, other: &Allocation, step: i64) {
-        let shares_label = || {
-            other
-                .spec
-                .placement_rules
-                .labels
-                .iter()
-                .any(|label| self.spec.placement_rules.labels.contains(label))
-        };
-        if other.family == self.family || (other.user == self.user && shares_label()) {
-            self.presence.count_sites(&other.sites, step);
+impl SpreadState {
+    /// Counts a running job in (`delta` is 1) or out (`delta` is -1), if it is related to this job.
+    fn count(&mut self, other: &Allocation, delta: i64) {
+        let labels = &self.spec.placement_rules.labels;
+        let has_common_label =
+            || other.spec.placement_rules.labels.iter().any(|label| labels.contains(label));
+        if other.family == self.family || (other.user == self.user && has_common_label()) {
+            self.presence.count_sites(&other.sites, delta);
         }
     }
 }
 
 impl Plugin for Spread {
-    type State = Kin;
+    type State = SpreadState;
 
     fn concerns(&self, job: &Spec) -> bool {
         job.placement_rules.spread
@@ -53,35 +52,43 @@ impl Plugin for Spread {
         _: &Graph,
         job: &Allocation,
         running: impl Iterator<Item = &'a Allocation>,
-    ) -> Kin {
-        let mut kin =
-            Kin { family: job.family, user: job.user, spec: job.spec.clone(), presence: Presence::default() };
-        running.for_each(|other| kin.count(other, 1));
-        kin
+    ) -> SpreadState {
+        let mut state = SpreadState {
+            family: job.family,
+            user: job.user,
+            spec: job.spec.clone(),
+            presence: Presence::default(),
+        };
+        for other in running {
+            state.count(other, 1);
+        }
+        state
     }
 
-    /// A label of theirs covers each one's own family too.
+    /// Two jobs of one user with the same labels are related to the same jobs, since those labels also cover
+    /// each job's array.
     fn are_alike(&self, one: &Allocation, other: &Allocation) -> bool {
         let labels = &one.spec.placement_rules.labels;
-        let has_same_kin = one.family == other.family || (one.user == other.user && !labels.is_empty());
-        has_same_kin && *labels == other.spec.placement_rules.labels
+        let has_same_related_jobs =
+            one.family == other.family || (one.user == other.user && !labels.is_empty());
+        has_same_related_jobs && *labels == other.spec.placement_rules.labels
     }
 
-    fn score(&self, Kin { presence, .. }: &Kin, site: Site) -> i64 {
+    fn score(&self, SpreadState { presence, .. }: &SpreadState, site: Site) -> i64 {
         -(RACK_WEIGHT * presence.at(site.rack) + presence.at(site.node))
     }
 
-    fn updater(&self) -> Option<&dyn Updater<Kin>> {
+    fn updater(&self) -> Option<&dyn Updater<SpreadState>> {
         Some(self)
     }
 }
 
-impl Updater<Kin> for Spread {
-    fn add(&self, kin: &mut Kin, allocation: &Allocation) {
-        kin.count(allocation, 1);
+impl Updater<SpreadState> for Spread {
+    fn add(&self, state: &mut SpreadState, allocation: &Allocation) {
+        state.count(allocation, 1);
     }
 
-    fn remove(&self, kin: &mut Kin, allocation: &Allocation) {
-        kin.count(allocation, -1);
+    fn remove(&self, state: &mut SpreadState, allocation: &Allocation) {
+        state.count(allocation, -1);
     }
 }

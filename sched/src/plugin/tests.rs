@@ -1,3 +1,6 @@
+//! Tests `--near`, `--avoid` and `--spread` on a simulated cluster, and that updaters agree with
+//! `precompute`.
+
 use proptest::prelude::*;
 use proptest::sample::Index;
 
@@ -7,6 +10,7 @@ use crate::request::Flags;
 use crate::sim::Local;
 use crate::testing::*;
 
+/// Submits a job with the placement rules in `text`, and schedules. Returns the job's nodes, or why it waits.
 fn place(world: &mut World, flags: &Flags, text: &str) -> String {
     let job = world.submit_with(flags, None, |spec| spec.placement_rules = placement_rules(text));
     world.launch();
@@ -14,7 +18,7 @@ fn place(world: &mut World, flags: &Flags, text: &str) -> String {
 }
 
 #[test]
-fn spread_deals_nodes_tasks_and_elements_over_the_racks_that_have_room() {
+fn spread_distributes_nodes_tasks_and_elements_over_the_racks_that_have_room() {
     let mut world = World::new(uniform(3, 9));
     assert_eq!(place(&mut world, &whole_nodes(2), ""), "node[0-1]");
     assert_eq!(place(&mut world, &nodes(3), "spread="), "node[2-3,6]");
@@ -44,7 +48,7 @@ fn near_needs_the_rack_and_prefers_the_node() {
 }
 
 #[test]
-fn avoid_binds_both_ways_and_within_one_pass() {
+fn avoid_applies_in_both_directions_and_within_one_pass() {
     let mut world = World::new(uniform(2, 4));
     let jobs = [(); 5].map(|()| {
         world.submit_with(&nodes(1), None, |spec| spec.placement_rules = placement_rules("label=a avoid=a"))
@@ -58,10 +62,10 @@ fn avoid_binds_both_ways_and_within_one_pass() {
     assert_eq!(place(&mut world, &nodes(1), "avoid=rack:a"), "too few nodes suit --avoid rack:a");
 }
 
-/// One job to a rack. It has no updater.
-struct Lonely;
+/// A plugin that allows only one job in each rack. It has no updater.
+struct OneJobPerRack;
 
-impl Plugin for Lonely {
+impl Plugin for OneJobPerRack {
     type State = Vec<VertexId>;
 
     fn concerns(&self, _: &Spec) -> bool {
@@ -87,9 +91,9 @@ impl Plugin for Lonely {
 }
 
 #[test]
-fn a_sites_own_plugin_without_an_updater_is_recomputed_in_trials() {
+fn a_custom_plugin_without_an_updater_is_recomputed_in_preemption_trials() {
     let mut world = World::new(uniform(2, 4));
-    world.local = Local::new(&world.ledger, Plugins::none().with(Lonely)).unwrap();
+    world.local = Local::new(&world.ledger, Plugins::none().with(OneJobPerRack)).unwrap();
     world.configure("preempt=true");
     let jobs = [18, 16, 16].map(|urgency| world.submit_with(&nodes(1), None, |spec| spec.urgency = urgency));
     world.launch();
@@ -100,15 +104,18 @@ fn a_sites_own_plugin_without_an_updater_is_recomputed_in_trials() {
     assert_eq!(world.job(jobs[2]).state, State::Pending);
 }
 
-type Sketch = (u64, crate::job::PlacementRules, Vec<Index>);
+/// What the test makes an allocation from: its family, its placement rules and its nodes.
+type AllocationRecipe = (u64, crate::job::PlacementRules, Vec<Index>);
 
-fn any_sketch() -> impl Strategy<Value = Sketch> {
+fn any_recipe() -> impl Strategy<Value = AllocationRecipe> {
     let texts = ["label=a", "label=b", "near=a", "near=node:b", "avoid=a", "avoid=rack:b", "spread="];
-    let wished =
+    let rules =
         prop::sample::subsequence(texts.to_vec(), 0..5).prop_map(|texts| placement_rules(&texts.join(" ")));
-    (0..4u64, wished, prop::collection::vec(any::<Index>(), 1..4))
+    (0..4u64, rules, prop::collection::vec(any::<Index>(), 1..4))
 }
 
+/// Removes and adds jobs at random, and checks each time that the updated state equals a recomputed one. The
+/// first allocation is the job that is being placed.
 fn check_updater<P: Plugin<State: PartialEq + std::fmt::Debug>>(
     plugin: P,
     graph: &Graph,
@@ -136,12 +143,12 @@ proptest! {
     #[test]
     fn updated_state_equals_recomputed_state(
         inventory in any_small_inventory(),
-        sketches in prop::collection::vec(any_sketch(), 2..12),
+        recipes in prop::collection::vec(any_recipe(), 2..12),
         flips in prop::collection::vec(any::<Index>(), 1..30),
     ) {
         let graph = Graph::new(inventory).unwrap();
         let nodes: Vec<VertexId> = graph.nodes().collect();
-        let allocation = |(family, placement_rules, places): Sketch| Allocation {
+        let allocation = |(family, placement_rules, places): AllocationRecipe| Allocation {
             user: None,
             pod: None,
             pod_to_place: None,
@@ -149,7 +156,7 @@ proptest! {
             spec: Arc::new(Spec { placement_rules, ..Spec::default() }),
             sites: places.iter().map(|place| Site::of(&graph, *place.get(&nodes))).collect(),
         };
-        let all: Vec<Allocation> = sketches.into_iter().map(allocation).collect();
+        let all: Vec<Allocation> = recipes.into_iter().map(allocation).collect();
         check_updater(Affinity, &graph, &all, &flips);
         check_updater(Spread, &graph, &all, &flips);
     }

@@ -1,4 +1,5 @@
-//! Files that list some of a machine's resources: parts of JGF graphs, and R documents.
+//! Reads the files that list some of a machine's resources, for the commands that book or release them. Such
+//! a file is part of a JGF graph, or an R document (Flux's RFC 20).
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
@@ -9,19 +10,24 @@ use crate::graph::{Graph, ResourceUnits, Sharing, VertexId};
 use crate::text;
 use crate::text::{ParseError, idset};
 
+/// A set of ranks or of resource ids, as ranges.
 type Ids = Vec<RangeInclusive<u64>>;
 
+/// The resources that a JGF or R file lists, before they are looked up in a graph.
 #[derive(Debug)]
 pub struct Listing(Contents);
 
 #[derive(Debug)]
 enum Contents {
-    /// In shorthand, an exclusive vertex stands for all that is in it.
+    /// The vertices of a JGF file. If `shorthand` is set, an exclusive vertex also stands for everything
+    /// beneath it.
     Vertices { listed: Vec<Metadata>, shorthand: bool },
-    /// Ranks, each with its children's ids by kind.
+    /// The entries of an R document. Each has some ranks, and an idset of their children for each resource
+    /// type.
     Ranks(Vec<(Ids, BTreeMap<String, String>)>),
 }
 
+/// The part of a JGF file that is read. The graph may also be inside the `scheduling` key of an R document.
 #[derive(Deserialize)]
 struct Jgf {
     graph: Option<Nodes>,
@@ -39,14 +45,17 @@ struct Node {
     metadata: Metadata,
 }
 
+/// What a JGF file says about one vertex.
 #[derive(Debug, Deserialize)]
 struct Metadata {
+    /// The vertex's path in each subsystem.
     paths: BTreeMap<String, String>,
     rank: Option<i64>,
     #[serde(default)]
     exclusive: bool,
 }
 
+/// The part of an R document that is read.
 #[derive(Deserialize)]
 struct R {
     execution: Execution,
@@ -69,7 +78,7 @@ fn contains(ids: &Ids, id: u64) -> bool {
     ids.iter().any(|range| range.contains(&id))
 }
 
-/// Joins neighbours, which some writers list one by one.
+/// Merges adjacent ranges, since some programs list consecutive ids one by one.
 fn joined(mut ids: Ids) -> Ids {
     ids.dedup_by(|next, kept| {
         let adjoins = *next.start() == kept.end() + 1;
@@ -95,46 +104,45 @@ impl Listing {
 
     pub fn from_rv1(bytes: &[u8]) -> Result<Self, ParseError> {
         let document: R = serde_json::from_str(&text::decode(bytes)?)?;
-        let ranked = document.execution.entries.into_iter().filter(|entry| entry.rank != "-1");
-        Ok(Self(Contents::Ranks(
-            ranked
-                .map(|entry| Ok((joined(idset::ranges(&entry.rank)?), entry.children)))
-                .collect::<Result<_, String>>()?,
-        )))
+        let mut entries = Vec::new();
+        for entry in document.execution.entries {
+            if entry.rank != "-1" {
+                entries.push((joined(idset::ranges(&entry.rank)?), entry.children));
+            }
+        }
+        Ok(Self(Contents::Ranks(entries)))
     }
 
-    /// Whether it describes its resources from this graph's root.
+    /// Whether the listing includes this graph's root in a subsystem. It is always true of an R document.
     pub(super) fn is_rooted(&self, graph: &Graph, subsystem: &str) -> bool {
         let Contents::Vertices { listed, .. } = &self.0 else { return true };
         let root = graph.path(VertexId::ROOT);
         listed.iter().any(|vertex| vertex.paths.get(subsystem) == Some(&root))
     }
 
-    /// What a job that was given this listing holds.
+    /// The normalized resources that a job with this listing is granted.
     pub(super) fn resources(&self, graph: &Graph, subsystem: &str) -> Result<Vec<ResourceUnits>, String> {
         let mut resources = Vec::new();
         match &self.0 {
             Contents::Vertices { listed, shorthand } => {
-                for (units, _) in
-                    find_all(graph, listed, subsystem)?.into_iter().filter(|(_, exclusive)| *exclusive)
-                {
+                for (units, is_exclusive) in find_all(graph, listed, subsystem)? {
+                    if !is_exclusive {
+                        continue;
+                    }
                     resources.push(units);
-                    resources.extend(
-                        graph
-                            .subtree(units.vertex)
-                            .skip(1)
-                            .take_while(|_| *shorthand)
-                            .map(|below| graph.all_of(below)),
-                    );
+                    if *shorthand {
+                        resources
+                            .extend(graph.subtree(units.vertex).skip(1).map(|below| graph.all_of(below)));
+                    }
                 }
             }
             Contents::Ranks(entries) => {
-                for (range, children) in entries
-                    .iter()
-                    .flat_map(|(ranks, children)| ranks.iter().map(move |range| (range, children)))
-                {
-                    hosts(graph, range)?
-                        .try_for_each(|host| take_children(graph, host, children, &mut resources))?;
+                for (ranks, children) in entries {
+                    for range in ranks {
+                        for host in hosts(graph, range)? {
+                            take_children(graph, host, children, &mut resources)?;
+                        }
+                    }
                 }
             }
         }
@@ -142,8 +150,9 @@ impl Listing {
         Ok(resources)
     }
 
-    /// The share of each vertex that releasing this listing gives up. A rank goes whole, whatever children are listed.
-    pub(super) fn leaving<'a>(
+    /// Returns a function that gives, for each vertex, the units that releasing this listing gives up. A rank
+    /// is released whole, whichever of its children are listed.
+    pub(super) fn released_units<'a>(
         &'a self,
         graph: &'a Graph,
         subsystem: &str,
@@ -172,6 +181,7 @@ impl Listing {
     }
 }
 
+/// The hosts that have a range of ranks. It is an error if any of the ranks is missing.
 fn hosts(graph: &Graph, ranks: &RangeInclusive<u64>) -> Result<impl Iterator<Item = VertexId>, String> {
     if graph.has_ranks(ranks.clone()) {
         Ok(graph.hosts_ranked(ranks.clone()))
@@ -180,26 +190,28 @@ fn hosts(graph: &Graph, ranks: &RangeInclusive<u64>) -> Result<impl Iterator<Ite
     }
 }
 
-/// Each listed vertex, and whether it is exclusive. It must have the rank that it is listed with.
+/// Looks up each listed vertex that has a path in the subsystem, and returns it with whether it is exclusive.
+/// A vertex that is listed with a rank must have that rank in the graph.
 fn find_all(
     graph: &Graph,
     listed: &[Metadata],
     subsystem: &str,
 ) -> Result<Vec<(ResourceUnits, bool)>, String> {
-    let find = |vertex: &Metadata, path: &String| {
-        let found = graph
-            .lookup_all(path)
-            .into_iter()
-            .find(|units| vertex.rank.is_none_or(|rank| rank == graph[units.vertex].rank));
-        Ok((
-            found.ok_or_else(|| format!("the graph has no {path} of rank {}", vertex.rank.unwrap_or(-1)))?,
-            vertex.exclusive,
-        ))
-    };
-    listed.iter().filter_map(|vertex| Some(find(vertex, vertex.paths.get(subsystem)?))).collect()
+    let mut all = Vec::new();
+    for vertex in listed {
+        let Some(path) = vertex.paths.get(subsystem) else { continue };
+        let has_rank =
+            |units: &ResourceUnits| vertex.rank.is_none_or(|rank| rank == graph[units.vertex].rank);
+        let Some(units) = graph.lookup_all(path).into_iter().find(has_rank) else {
+            return Err(format!("the graph has no {path} of rank {}", vertex.rank.unwrap_or(-1)));
+        };
+        all.push((units, vertex.exclusive));
+    }
+    Ok(all)
 }
 
-/// A rank with all of its leaves listed is held whole.
+/// Adds the listed children of a host to `resources`. If all of the host's leaves are listed, the host itself
+/// is added too.
 fn take_children(
     graph: &Graph,
     host: VertexId,
@@ -214,23 +226,26 @@ fn take_children(
         let mut found = 0;
         for &id in leaves.iter().filter(|&&id| graph.kind_name(graph[id].kind) == kind) {
             let vertex = &graph[id];
-            let is_listed = |member: &u32| {
-                u64::try_from(vertex.id).is_ok_and(|first| contains(&ids, first + u64::from(*member)))
+            let is_listed = |offset: &u32| {
+                u64::try_from(vertex.id).is_ok_and(|first| contains(&ids, first + u64::from(*offset)))
             };
-            let members = vertex
+            let bits = vertex
                 .members(vertex.everything())
                 .filter(is_listed)
-                .fold(0u64, |share, member| share | 1 << member);
-            let share =
-                if vertex.sharing == Sharing::Pool && members != 0 { vertex.everything() } else { members };
-            found += u128::from(members.count_ones());
-            whole += usize::from(share == vertex.everything());
-            resources.extend((share != 0).then_some(ResourceUnits { vertex: id, units: share }));
+                .fold(0u64, |units, offset| units | 1 << offset);
+            let units = if vertex.sharing == Sharing::Pool && bits != 0 { vertex.everything() } else { bits };
+            found += u128::from(bits.count_ones());
+            whole += usize::from(units == vertex.everything());
+            if units != 0 {
+                resources.push(ResourceUnits { vertex: id, units });
+            }
         }
         if found < ids.iter().map(|range| u128::from(range.end() - range.start()) + 1).sum() {
             return Err(format!("{} lacks some of {kind} {text}", graph[host].name()));
         }
     }
-    resources.extend((whole == leaves.len()).then(|| graph.all_of(host)));
+    if whole == leaves.len() {
+        resources.push(graph.all_of(host));
+    }
     Ok(())
 }

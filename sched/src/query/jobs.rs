@@ -1,4 +1,4 @@
-//! A session's jobs, by id.
+//! The table of the jobs in a `berth query` session.
 
 use std::sync::Arc;
 
@@ -6,16 +6,18 @@ use super::NOW;
 use crate::graph::ResourceUnits;
 use crate::time::{Interval, Timestamp};
 
+/// A job that a session has matched, or was given by an `update`.
 #[derive(Debug)]
 pub struct Job {
-    /// `None` once it is canceled.
+    /// The job's resources; `None` once it is canceled.
     pub(super) resources: Option<Vec<ResourceUnits>>,
     pub(super) interval: Interval,
-    /// The file that it came from.
+    /// The name of the file that the job came from.
     pub source: Arc<str>,
 }
 
 impl Job {
+    /// The job's state as Fluxion prints it.
     pub fn state(&self) -> &'static str {
         match (&self.resources, self.interval.start) {
             (None, _) => "CANCELED",
@@ -29,11 +31,13 @@ impl Job {
     }
 }
 
-/// In order of id. Only an `update` adds one anywhere but at the end.
+/// The jobs, sorted by id. A sorted list is enough, since only an `update` adds a job anywhere but at the
+/// end.
 #[derive(Debug, Default)]
 pub(super) struct Jobs(Vec<(u64, Job)>);
 
 impl Jobs {
+    /// The position of a job in the list, or else the position at which to insert it.
     fn position(&self, id: u64) -> Result<usize, usize> {
         match self.0.last() {
             Some((last, _)) if *last < id => Err(self.0.len()),
@@ -49,6 +53,7 @@ impl Jobs {
         self.position(id).ok().map(|position| &mut self.0[position].1)
     }
 
+    /// Whether the job exists and is not canceled.
     pub(super) fn is_active(&self, id: u64) -> bool {
         self.get(id).is_some_and(|job| job.resources.is_some())
     }

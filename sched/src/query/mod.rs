@@ -1,4 +1,15 @@
-//! The engine without a cluster, as Fluxion's `resource-query` presents it. The clock stays at zero.
+//! The matcher without a cluster, for `berth query`, which behaves like Fluxion's `resource-query`.
+//!
+//! A [`Session`] has one graph and the jobs that were matched on it. Its clock stays at zero, so no job ends
+//! unless it is canceled.
+//!
+//! | File | Contents |
+//! | --- | --- |
+//! | `mod.rs` | The session, and the commands that match, update and cancel jobs |
+//! | `jobs.rs` | The table of the session's jobs |
+//! | `documents.rs` | JGF and R files that list a job's resources |
+//! | `elastic.rs` | Adding and removing resources, and setting properties |
+//! | `find.rs` | The `find` command |
 
 mod documents;
 mod elastic;
@@ -18,50 +29,58 @@ use self::jobs::Jobs;
 use crate::formats::jobspec::Jobspec;
 use crate::formats::write::Writer;
 use crate::graph::{Graph, ResourceUnits};
-use crate::matcher::{MatchPolicy, ResourceState, Shape, Target};
+use crate::matcher::{Level, MatchPolicy, ResourceState, Shape, Target};
 use crate::request::PartKind;
 use crate::time::{Interval, StartTime, Timestamp};
 
 const NOW: Timestamp = Timestamp(0);
-/// Fluxion's graphs end after a hundred years, and so, as it prints them, do jobs without a limit.
+/// The end time that is printed for a job without a time limit. Fluxion's graphs end after a hundred years,
+/// and it prints that time for such jobs.
 const HORIZON: Timestamp = Timestamp(100 * 365 * 86_400_000);
-/// A jobspec that names one of these is valid, even for a graph that has none.
-const COMMON_KINDS: [&str; 8] = ["cluster", "rack", "node", "storage_node", "socket", "core", "gpu", "ssd"];
+/// The resource types that a jobspec may name even if the graph has none of them. Such a jobspec is valid,
+/// but matches nothing.
+const COMMON_TYPES: [&str; 8] = ["cluster", "rack", "node", "storage_node", "socket", "core", "gpu", "ssd"];
 
+/// The state of one `berth query` session: a graph, its bookings and its jobs.
 #[derive(Debug)]
 pub struct Session {
     machine: ResourceState,
     policy: MatchPolicy,
+    /// Whether all sibling slots are or-slots, as in Fluxion's flexible traverser.
     flexible: bool,
     writer: Writer,
-    /// The kinds of a second subsystem, which a jobspec may name but never gets.
-    other_kinds: Vec<String>,
+    /// The resource types of a second subsystem. A jobspec may name them, but never gets them.
+    other_types: Vec<String>,
     next_job: u64,
     jobs: Jobs,
-    /// Properties that are set but not yet in the graph, which is rebuilt once for many.
-    unset: Vec<(ResourceUnits, String, String)>,
+    /// Properties that have been set but are not in the graph yet, each with its resource, name and value.
+    /// They wait so that the graph is rebuilt once for many of them.
+    pending_properties: Vec<(ResourceUnits, String, String)>,
 }
 
-/// A jobspec, compiled for a session's graph as it is now.
+/// A jobspec compiled for a session's graph. It must be compiled again after the graph changes.
 #[derive(Clone, Debug)]
 pub struct CompiledJobspec {
     shape: Arc<Shape>,
     limit: Option<Duration>,
+    /// The name of the file that the jobspec came from.
     source: Arc<str>,
 }
 
+/// What a match command does.
 #[derive(Clone, Copy, Debug)]
 pub struct Mode {
-    /// Whether to look for the earliest time, if it does not fit now.
+    /// Whether to look for the earliest later start, if the job does not fit now.
     pub later_too: bool,
-    /// Whether to hold what is found. If so, even a failed match uses up a job id.
+    /// Whether to book the resources that are found. If so, even a failed match uses up a job id.
     pub keep: bool,
 }
 
+/// The result of a match or an update.
 #[derive(Clone, Copy, Debug)]
 pub struct Answer {
     pub job: u64,
-    /// When it starts, if it matched.
+    /// When the job starts; `None` if it did not match.
     pub start: Option<Timestamp>,
 }
 
@@ -73,46 +92,51 @@ impl Session {
             policy,
             flexible,
             writer,
-            other_kinds: Vec::new(),
+            other_types: Vec::new(),
             next_job: 1,
             jobs: Jobs::default(),
-            unset: Vec::new(),
+            pending_properties: Vec::new(),
         }
     }
 
+    /// Lets jobspecs name the resource types of another subsystem's graph.
     pub fn know_kinds_of(&mut self, other: &Graph) {
-        self.other_kinds.extend(other.kinds().map(|kind| other.kind_name(kind).to_owned()));
+        self.other_types.extend(other.kinds().map(|kind| other.kind_name(kind).to_owned()));
     }
 
-    /// The answer to a jobspec that is not valid. It uses up no id.
+    /// The answer to a jobspec that is not valid. It uses up no job id.
     pub fn rejection(&self) -> Answer {
         Answer { job: self.next_job, start: None }
     }
 
-    /// Whether fewer nodes are up, and allowed, than a wish needs. Fluxion then gives no further verdict.
-    pub fn lacks_nodes(&self, wish: &CompiledJobspec) -> bool {
+    /// Whether a jobspec needs more nodes than are up and meet its constraint. In that case Fluxion does not
+    /// go on to say whether the jobspec is satisfiable.
+    pub fn lacks_nodes(&self, compiled: &CompiledJobspec) -> bool {
+        /// The fewest nodes that some sibling levels need together.
         fn nodes(graph: &Graph, shape: &Shape, parts: &[u16]) -> u64 {
-            let of = |level: &crate::matcher::Level| match level.target {
+            let of_level = |level: &Level| match level.target {
                 Target::Type(kind) if graph.kind_name(kind) == "node" => level.count.min,
                 _ => level.count.min.saturating_mul(nodes(graph, shape, &level.children)),
             };
-            parts.iter().map(|&part| of(shape.level(part))).fold(0, u64::saturating_add)
+            parts.iter().map(|&part| of_level(shape.level(part))).fold(0, u64::saturating_add)
         }
         let graph = self.machine.graph();
-        let shape = &wish.shape;
+        let shape = &compiled.shape;
         let usable = graph.nodes().filter(|&node| {
             shape.allows(node) && graph.ancestors(node).all(|above| self.machine.down(above) == 0)
         });
-        shape.variants.iter().map(|roots| nodes(graph, shape, roots)).min() > Some(usable.count() as u64)
+        let fewest_needed = shape.variants.iter().map(|roots| nodes(graph, shape, roots)).min();
+        fewest_needed.is_some_and(|needed| needed > usable.count() as u64)
     }
 
+    /// Compiles a jobspec for the session's graph. `source` is the name of its file.
     pub fn compile(&mut self, jobspec: Jobspec, source: &str) -> Result<CompiledJobspec, String> {
-        self.settle()?;
+        self.apply_pending_properties()?;
         for part in &jobspec.request.parts {
             if let PartKind::Resource(name) = &part.kind
                 && self.machine.graph().kind(name).is_none()
-                && !COMMON_KINDS.contains(&&**name)
-                && !self.other_kinds.contains(name)
+                && !COMMON_TYPES.contains(&&**name)
+                && !self.other_types.contains(name)
             {
                 return Err(self.machine.graph().lacks(name));
             }
@@ -121,47 +145,55 @@ impl Session {
         Ok(CompiledJobspec { shape: Arc::new(shape), limit: jobspec.limit, source: source.into() })
     }
 
-    /// Whether it would fit on the empty, healthy machine, and if not, why.
-    pub fn satisfiable(&self, wish: &CompiledJobspec) -> Result<(), String> {
-        self.machine.satisfy(&wish.shape).map(drop)
+    /// Checks that a jobspec would fit the machine if it were empty and healthy. The error says why it would
+    /// not.
+    pub fn satisfiable(&self, compiled: &CompiledJobspec) -> Result<(), String> {
+        self.machine.satisfy(&compiled.shape).map(drop)
     }
 
-    /// Matches, and writes out what was found.
-    pub fn place(&mut self, wish: &CompiledJobspec, mode: Mode, out: &mut impl Write) -> io::Result<Answer> {
-        // An `update` may have set the ids back.
+    /// Matches a jobspec, and writes the resources that it found to `out`.
+    pub fn place(
+        &mut self,
+        compiled: &CompiledJobspec,
+        mode: Mode,
+        out: &mut impl Write,
+    ) -> io::Result<Answer> {
+        // An `update` may have set the next id back to one that is in use.
         while self.jobs.is_active(self.next_job) {
             self.next_job = self.next_job.wrapping_add(1);
         }
         let machine = &self.machine;
-        let until = NOW.after(wish.limit);
+        let until = NOW.after(compiled.limit);
         let job = self.next_job;
-        let now = machine
-            .place(&wish.shape, self.policy, StartTime::Now { until })
-            .map(|found| (found, Interval::held_until(until)));
-        let found = now.or_else(|| {
-            mode.later_too.then(|| machine.earliest(&wish.shape, self.policy, NOW, wish.limit))?
-        });
+        let found = match machine.place(&compiled.shape, self.policy, StartTime::Now { until }) {
+            Some(placement) => Some((placement, Interval::held_until(until))),
+            None if mode.later_too => machine.earliest(&compiled.shape, self.policy, NOW, compiled.limit),
+            None => None,
+        };
         self.next_job = job.saturating_add(mode.keep.into());
         let Some((placement, interval)) = found else { return Ok(Answer { job, start: None }) };
         self.writer.write_match(
             machine.graph(),
-            &wish.shape.request,
+            &compiled.shape.request,
             &placement,
             Interval { end: interval.end.min(HORIZON), ..interval },
             out,
         )?;
         if mode.keep {
-            self.admit(job, placement.resources, interval, wish.source.clone());
+            self.book_job(job, placement.resources, interval, compiled.source.clone());
         }
         Ok(Answer { job, start: Some(interval.start.unwrap_or(NOW)) })
     }
 
-    fn admit(&mut self, id: u64, resources: Vec<ResourceUnits>, interval: Interval, source: Arc<str>) {
+    /// Books a job's resources, and adds the job to the table.
+    fn book_job(&mut self, id: u64, resources: Vec<ResourceUnits>, interval: Interval, source: Arc<str>) {
         self.machine.book(&resources, interval);
         self.jobs.insert(id, Job { resources: Some(resources), interval, source });
     }
 
-    /// Books resources that were chosen elsewhere, unless they are taken. Later ids follow this one.
+    /// Books resources that were chosen elsewhere as a job with the given id, and writes them to `out`. Later
+    /// job ids follow this one. If the resources cannot be booked, the answer has no start and comes with the
+    /// reason.
     pub fn update(
         &mut self,
         job: u64,
@@ -171,25 +203,25 @@ impl Session {
         limit: Duration,
         out: &mut Vec<u8>,
     ) -> Result<(Answer, Option<String>), String> {
-        self.settle()?;
+        self.apply_pending_properties()?;
         if self.jobs.is_active(job) {
             return Err(format!("job {job} exists already"));
         }
         self.next_job = job.saturating_add(1);
-        let interval = Interval { start: (start > NOW).then_some(start), end: start.after(Some(limit)) };
-        let when = if start > NOW {
-            StartTime::later(start, Some(limit))
+        let end = start.after(Some(limit));
+        let (interval, when) = if start > NOW {
+            (Interval { start: Some(start), end }, StartTime::later(start, Some(limit)))
         } else {
-            StartTime::Now { until: interval.end }
+            (Interval::held_until(end), StartTime::Now { until: end })
         };
         let resources = listing.resources(self.machine.graph(), self.writer.subsystem());
         match resources.and_then(|resources| self.machine.check(&resources, when).map(|()| resources)) {
             Ok(resources) => {
-                // A listing that was made in another subsystem has no edges in this one to print.
+                // A listing that was made in another subsystem has no edges in this subsystem to print.
                 if listing.is_rooted(self.machine.graph(), self.writer.subsystem()) {
                     self.writer.write(self.machine.graph(), &resources, Some(interval), out);
                 }
-                self.admit(job, resources, interval, source.into());
+                self.book_job(job, resources, interval, source.into());
                 Ok((Answer { job, start: Some(start) }, None))
             }
             Err(why) => Ok((Answer { job, start: None }, Some(why))),
@@ -197,22 +229,23 @@ impl Session {
     }
 
     pub fn job(&self, id: u64) -> Result<&Job, String> {
-        self.jobs.get(id).ok_or_else(|| unknown(id))
+        self.jobs.get(id).ok_or_else(|| unknown_job(id))
     }
 
     pub fn cancel(&mut self, id: u64) -> Result<(), String> {
-        let job = self.jobs.get_mut(id).ok_or_else(|| unknown(id))?;
-        self.machine.release(&job.resources.take().ok_or_else(|| unknown(id))?, job.interval);
+        let job = self.jobs.get_mut(id).ok_or_else(|| unknown_job(id))?;
+        self.machine.release(&job.resources.take().ok_or_else(|| unknown_job(id))?, job.interval);
         Ok(())
     }
 
-    /// Releases the ranks or vertices of a listing. What has no rank stays with a job until it is canceled.
+    /// Releases from a job the ranks or the vertices that a listing names. Releasing ranks leaves the job any
+    /// resources that have no rank, until it is canceled.
     pub fn release(&mut self, id: u64, listing: &Listing) -> Result<(), String> {
-        self.settle()?;
+        self.apply_pending_properties()?;
         let graph = self.machine.graph().clone();
-        let leaving = listing.leaving(&graph, self.writer.subsystem())?;
+        let released_units = listing.released_units(&graph, self.writer.subsystem())?;
         let Some(Job { resources: Some(resources), interval, .. }) = self.jobs.get_mut(id) else {
-            return Err(unknown(id));
+            return Err(unknown_job(id));
         };
         if interval.start.is_some() {
             return Err(format!("job {id} is only reserved; cancel it whole"));
@@ -220,17 +253,20 @@ impl Session {
         let mut released = Vec::new();
         let mut remainders = Vec::new();
         resources.retain_mut(|units| {
-            let left = graph[units.vertex].without(units.units, leaving(units.vertex));
+            let left = graph[units.vertex].without(units.units, released_units(units.vertex));
             if left != units.units {
                 released.push(*units);
                 units.units = left;
-                remainders.extend((left != 0).then_some(*units));
+                if left != 0 {
+                    remainders.push(*units);
+                }
             }
             left != 0
         });
         if released.is_empty() {
             return Err(format!("job {id} holds none of it"));
         }
+        // A booking can only be released whole, so book again what is left of each vertex.
         self.machine.release(&released, *interval);
         self.machine.book(&remainders, *interval);
         if resources.is_empty() {
@@ -239,36 +275,35 @@ impl Session {
         Ok(())
     }
 
-    /// Everything at a path. Several ranks may share one.
+    /// Every resource at a path. There may be several, since ranks may share a host name.
     fn lookup(&mut self, path: &str) -> Result<Vec<ResourceUnits>, String> {
-        self.settle()?;
+        self.apply_pending_properties()?;
         Ok(self.machine.graph().lookup_all(path))
     }
 
     /// Whether each resource at a path is up.
     pub fn statuses(&mut self, path: &str) -> Result<Vec<bool>, String> {
-        Ok(self
-            .lookup(path)?
-            .into_iter()
-            .map(|units| self.machine.down(units.vertex) & units.units == 0)
-            .collect())
+        let found = self.lookup(path)?;
+        Ok(found.iter().map(|units| self.machine.down(units.vertex) & units.units == 0).collect())
     }
 
-    /// Tells whether there is anything at the path.
+    /// Marks the resources at a path as up or as down. Returns whether there is anything at the path.
     pub fn set_up(&mut self, path: &str, up: bool) -> Result<bool, String> {
-        Ok(self.lookup(path)?.into_iter().map(|units| self.machine.mark(units, !up)).count() > 0)
+        let found = self.lookup(path)?;
+        for &units in &found {
+            self.machine.mark(units, !up);
+        }
+        Ok(!found.is_empty())
     }
 
     /// The properties of each resource at a path.
     pub fn properties(&mut self, path: &str) -> Result<Vec<&[(String, String)]>, String> {
-        Ok(self
-            .lookup(path)?
-            .into_iter()
-            .map(|units| &*self.machine.graph()[units.vertex].properties)
-            .collect())
+        let found = self.lookup(path)?;
+        let graph = self.machine.graph();
+        Ok(found.iter().map(|units| &*graph[units.vertex].properties).collect())
     }
 }
 
-fn unknown(job: u64) -> String {
+fn unknown_job(job: u64) -> String {
     format!("job {job} holds nothing; it never matched, or is canceled already")
 }

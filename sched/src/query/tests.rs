@@ -1,3 +1,5 @@
+//! Tests `berth query` sessions on small graphs: or-slots and xor-slots, cross edges, updates and releases.
+
 use std::time::Duration;
 
 use serde_json::{Value, json};
@@ -13,7 +15,7 @@ fn session(inventory: Inventory, policy: &str, format: Format) -> Session {
     Session::new(Graph::new(inventory).unwrap(), policy.parse().unwrap(), true, Writer::new(format, None))
 }
 
-/// Nodes with this many cores each, directly or in two sockets.
+/// A machine with `count` cores in each node, either directly in the node or split between two sockets.
 fn cores(nodes: usize, count: usize, sockets: bool) -> Inventory {
     let mut jgf = Jgf::default();
     let cluster = jgf.add(None, "cluster", 0, 1);
@@ -28,14 +30,13 @@ fn cores(nodes: usize, count: usize, sockets: bool) -> Inventory {
     jgf.inventory()
 }
 
-/// The job's id and what was printed.
+/// Matches and books a jobspec. Returns the job's id and the printed resources, which are empty if it did not
+/// match.
 fn allocate(session: &mut Session, resources: &[Value]) -> (u64, String) {
-    let wish = session.compile(jobspec(resources, 60), "test").unwrap();
+    let compiled = session.compile(jobspec(resources, 60), "test").unwrap();
     let mut out = Vec::new();
-    (
-        session.place(&wish, Mode { later_too: false, keep: true }, &mut out).unwrap().job,
-        String::from_utf8(out).unwrap(),
-    )
+    let answer = session.place(&compiled, Mode { later_too: false, keep: true }, &mut out).unwrap();
+    (answer.job, String::from_utf8(out).unwrap())
 }
 
 fn slot(count: u64, cores: u64) -> Value {
@@ -60,7 +61,7 @@ fn nested_or_slots_are_refused_at_once() {
 }
 
 #[test]
-fn an_xor_slot_that_cannot_match_leaves_the_next() {
+fn an_xor_slot_that_cannot_match_falls_back_to_the_next() {
     let options = [want("xor_slot", 1, &[want("gpu", 1, &[])]), want("xor_slot", 1, &[want("core", 2, &[])])];
     assert_eq!(
         allocate(&mut session(cores(1, 4, false), "high", Format::Rlite), &options).1,
@@ -121,7 +122,7 @@ fn an_update_never_lets_a_later_match_replace_a_live_job() {
 }
 
 #[test]
-fn find_is_never_shortened() {
+fn find_writes_every_match_even_in_the_shorthand_format() {
     let mut out = Vec::new();
     session(cores(2, 1, false), "low", Format::JgfShorthand).find("names=node1", &mut out).unwrap();
     assert!(String::from_utf8(out).unwrap().contains("/cluster0/node1"));
