@@ -1,4 +1,7 @@
-//! What the bridge asks of Kubernetes. Every write names a pod's UID or version, so none hits a namesake.
+//! The requests that the bridge sends to the Kubernetes API server.
+//!
+//! Every write to a pod names the pod's UID or resource version, so it cannot affect a newer pod with the
+//! same name.
 
 use std::time::Duration;
 
@@ -13,69 +16,72 @@ use kube::{Api, Client, Config, Error};
 use serde_json::{Value, json};
 
 use crate::Options;
-use crate::read::{Notice, PodRef};
+use crate::read::{PendingStatus, PodRef};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
-const LONGEST_PAUSE: u32 = 30;
-/// Kubernetes refuses an event with more.
-const LONGEST_MESSAGE: usize = 1024;
+/// The longest pause, in seconds, that the bridge accepts from a throttled reply.
+const MAX_THROTTLE_SECONDS: u32 = 30;
+/// The longest message of an event, in bytes. Kubernetes refuses an event with a longer one.
+const MAX_EVENT_MESSAGE: usize = 1024;
 
+/// One thing that the bridge wants done or looked up in Kubernetes.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum ApiRequest {
-    Bind {
-        pod: PodRef,
-        node: String,
-    },
-    /// Finds the unfinished pods of a node, in case the watch is behind.
-    Survey {
-        job: JobId,
-        node: String,
-    },
-    /// Finds whichever pod has this one's name.
+    /// Binds a pod to a node.
+    Bind { pod: PodRef, node: String },
+    /// Lists the pods on a node that have not finished, in case the watch is behind. `job` is the job that
+    /// waits for the answer.
+    ListPodsOnNode { job: JobId, node: String },
+    /// Gets the UID of the pod that has this pod's name now, if there is one.
     LookUp(PodRef),
+    /// Deletes a pod, and records an event that says why.
     Evict(PodRef, Eviction),
-    Tell {
-        pod: PodRef,
-        version: String,
-        notice: Notice,
-    },
-    Announce {
-        pod: PodRef,
-        node: String,
-    },
+    /// Writes why a pod is waiting to its status, and records a `FailedScheduling` event.
+    UpdateStatus { pod: PodRef, version: String, pending_status: PendingStatus },
+    /// Records a `Scheduled` event for a pod that has been bound.
+    RecordScheduled { pod: PodRef, node: String },
 }
 
+/// Why a pod is being deleted.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Eviction {
     pub(crate) is_preemption: bool,
     pub(crate) message: String,
 }
 
+/// How a request to Kubernetes failed.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Failure {
+    /// The object does not exist.
     Gone,
-    /// The pod is no longer as it was seen, and the watch will say how.
+    /// The pod has changed since the bridge saw it. The watch will deliver the change.
     Conflict,
+    /// The API server rejected the request as invalid or forbidden, with this message.
     Refused(String),
-    /// Nothing has happened, and nothing should be asked for so long.
+    /// The request had no effect, and the API server wants no more requests for this long.
     Throttled(Duration),
-    /// It may have happened.
+    /// The request may or may not have taken effect, as after a timeout.
     Unsure(String),
 }
 
-/// The UIDs of any pods that were found.
+/// The result of a request: the UIDs of the pods that it found, which is an empty list for a write.
 pub(crate) type Outcome = Result<Vec<String>, Failure>;
 
+/// A connection to the Kubernetes API server.
 #[derive(Clone)]
 pub(crate) struct Kubernetes {
     pub(crate) client: Client,
+    /// The scheduler's name, which events give as their source.
     scheduler: String,
 }
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         let Error::Api(status) = error else { return Self::Unsure(error.to_string()) };
-        let pause = status.details.as_ref().map_or(1, |own| own.retry_after_seconds.clamp(1, LONGEST_PAUSE));
+        let pause = status
+            .details
+            .as_ref()
+            .map_or(1, |details| details.retry_after_seconds.clamp(1, MAX_THROTTLE_SECONDS));
         match status.code {
             404 => Self::Gone,
             409 => Self::Conflict,
@@ -94,22 +100,23 @@ impl Kubernetes {
             (None, Some(_)) => Config::from_kubeconfig(&choice).await?,
             (None, None) => Config::infer().await?,
         };
-        // A Binding is checked again before each try.
+        // The client must not retry by itself, since the bridge checks a Binding again before each try.
         config.default_retry = false;
         config.connect_timeout = Some(Duration::from_secs(1));
         Ok(Self { client: config.try_into()?, scheduler: options.scheduler_name.clone() })
     }
 
+    /// Sends a request, and waits for its result until the timeout.
     pub(crate) async fn carry_out(&self, request: &ApiRequest) -> Outcome {
-        match tokio::time::timeout(TIMEOUT, self.ask(request)).await {
+        match tokio::time::timeout(TIMEOUT, self.send(request)).await {
             Ok(outcome) => Ok(outcome?),
             Err(_) => Err(Failure::Unsure("the API server did not answer in time".into())),
         }
     }
 
-    async fn ask(&self, request: &ApiRequest) -> Result<Vec<String>, Error> {
+    async fn send(&self, request: &ApiRequest) -> Result<Vec<String>, Error> {
         match request {
-            ApiRequest::Survey { node, .. } => {
+            ApiRequest::ListPodsOnNode { node, .. } => {
                 let fields = format!("spec.nodeName={node},status.phase!=Succeeded,status.phase!=Failed");
                 let pods = Api::<Pod>::all(self.client.clone());
                 let found = pods.list_metadata(&ListParams::default().fields(&fields)).await?;
@@ -118,7 +125,7 @@ impl Kubernetes {
             ApiRequest::LookUp(PodRef { namespace, name, .. }) => {
                 let found =
                     Api::<Pod>::namespaced(self.client.clone(), namespace).get_metadata_opt(name).await?;
-                return Ok(found.and_then(|pod| pod.metadata.uid).into_iter().collect());
+                return Ok(Vec::from_iter(found.and_then(|pod| pod.metadata.uid)));
             }
             ApiRequest::Bind { pod, node } => {
                 let metadata = json!({ "name": pod.name, "uid": pod.uid });
@@ -126,16 +133,20 @@ impl Kubernetes {
                 self.post(pod, &format!("pods/{}/binding", pod.name), binding).await?;
             }
             ApiRequest::Evict(pod, eviction) => self.evict(pod, eviction).await?,
-            ApiRequest::Tell { pod, version, notice: Notice { message, nominated } } => {
+            ApiRequest::UpdateStatus {
+                pod,
+                version,
+                pending_status: PendingStatus { message, nominated },
+            } => {
                 let condition = condition("PodScheduled", "False", "Unschedulable", message);
                 let status = json!({ "conditions": [condition], "nominatedNodeName": nominated });
                 self.patch(pod, json!({ "metadata": { "resourceVersion": version }, "status": status }))
                     .await?;
-                self.record(pod, "Warning", "FailedScheduling", message).await?;
+                self.record_event(pod, "Warning", "FailedScheduling", message).await?;
             }
-            ApiRequest::Announce { pod, node } => {
+            ApiRequest::RecordScheduled { pod, node } => {
                 let message = format!("Successfully assigned {}/{} to {node}", pod.namespace, pod.name);
-                self.record(pod, "Normal", "Scheduled", &message).await?;
+                self.record_event(pod, "Normal", "Scheduled", &message).await?;
             }
         }
         Ok(Vec::new())
@@ -143,16 +154,18 @@ impl Kubernetes {
 
     async fn evict(&self, pod: &PodRef, Eviction { is_preemption, message }: &Eviction) -> Result<(), Error> {
         if *is_preemption {
-            let status = json!({ "conditions": [condition("DisruptionTarget", "True", "PreemptionByScheduler", message)] });
+            let condition = condition("DisruptionTarget", "True", "PreemptionByScheduler", message);
+            let status = json!({ "conditions": [condition] });
             self.patch(pod, json!({ "metadata": { "uid": pod.uid }, "status": status })).await?;
         }
-        let only_it = Preconditions { uid: Some(pod.uid.clone()), resource_version: None };
-        let request = within(pod, "pods").delete(&pod.name, &DeleteParams::default().preconditions(only_it));
+        let same_uid = Preconditions { uid: Some(pod.uid.clone()), resource_version: None };
+        let request = within(pod, "pods").delete(&pod.name, &DeleteParams::default().preconditions(same_uid));
         self.client.request_text(request.map_err(Error::BuildRequest)?).await?;
-        self.record(pod, "Normal", if *is_preemption { "Preempted" } else { "Stopped" }, message).await
+        self.record_event(pod, "Normal", if *is_preemption { "Preempted" } else { "Stopped" }, message).await
     }
 
-    async fn record(&self, pod: &PodRef, kind: &str, reason: &str, message: &str) -> Result<(), Error> {
+    /// Creates a Kubernetes event about a pod. `kind` is `Normal` or `Warning`.
+    async fn record_event(&self, pod: &PodRef, kind: &str, reason: &str, message: &str) -> Result<(), Error> {
         let PodRef { uid, namespace, name } = pod;
         let now = Time(Timestamp::now());
         let event = json!({
@@ -160,7 +173,7 @@ impl Kubernetes {
             "involvedObject": { "apiVersion": "v1", "kind": "Pod", "namespace": namespace, "name": name, "uid": uid },
             "type": kind,
             "reason": reason,
-            "message": message[..message.floor_char_boundary(LONGEST_MESSAGE)],
+            "message": message[..message.floor_char_boundary(MAX_EVENT_MESSAGE)],
             "source": { "component": self.scheduler },
             "reportingComponent": self.scheduler,
             "firstTimestamp": now,
@@ -170,12 +183,13 @@ impl Kubernetes {
         self.post(pod, "events", event).await
     }
 
-    /// The answer is not worth parsing.
+    /// Creates an object in the pod's namespace. The reply is not parsed, since nothing in it is needed.
     async fn post(&self, pod: &PodRef, path: &str, body: Value) -> Result<(), Error> {
         let request = within(pod, path).create(&PostParams::default(), body.to_string().into());
         self.client.request_text(request.map_err(Error::BuildRequest)?).await.map(drop)
     }
 
+    /// Applies a strategic merge patch to the pod's status.
     async fn patch(&self, pod: &PodRef, body: Value) -> Result<(), Error> {
         let how = PatchParams::default();
         let patch = Patch::Strategic(body);
@@ -184,10 +198,12 @@ impl Kubernetes {
     }
 }
 
+/// A request builder for a path within the pod's namespace.
 fn within(pod: &PodRef, path: &str) -> Request {
     Request::new(format!("/api/v1/namespaces/{}/{path}", pod.namespace))
 }
 
+/// A condition for a pod's status, which changed just now.
 fn condition(kind: &str, status: &str, reason: &str, message: &str) -> Value {
     let now = Time(Timestamp::now());
     json!({ "type": kind, "status": status, "reason": reason, "message": message, "lastTransitionTime": now })

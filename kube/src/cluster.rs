@@ -1,4 +1,5 @@
-//! Kubernetes as last seen.
+//! The bridge's view of Kubernetes, as its watches last reported it, and the check of whether a pod fits on a
+//! node.
 
 use std::collections::{BTreeSet, HashMap};
 use std::hash::Hash;
@@ -9,59 +10,69 @@ use berth_sched::pods::{DisruptionBudget, Host, Labels, PodRequests};
 use crate::read::{Group, Pod};
 use crate::watch::full_name;
 
-/// The pods that are scheduled together.
+/// Identifies the pods that are scheduled together: a PodGroup, or one pod that is in none.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) enum GroupKey {
-    /// By its full name.
+    /// A PodGroup, by its `namespace/name`.
     Group(String),
-    /// By its UID.
+    /// A pod outside any PodGroup, by its UID.
     Lone(String),
 }
 
-/// Sets of pods' UIDs, none of them empty.
-pub(crate) struct Index<K>(HashMap<K, BTreeSet<String>>);
+/// The UIDs of the pods that have each key. A key without pods has no entry.
+pub(crate) struct PodIndex<K>(HashMap<K, BTreeSet<String>>);
 
+/// The Kubernetes objects that the bridge knows. Pods are keyed by UID, and other objects by [`full_name`].
 #[derive(Default)]
 pub(crate) struct Cluster {
     pub(crate) hosts: HashMap<String, Host>,
+    /// The labels of each namespace.
     pub(crate) namespaces: HashMap<String, Labels>,
     pub(crate) budgets: HashMap<String, DisruptionBudget>,
     pub(crate) groups: HashMap<String, Group>,
     pods: HashMap<String, Box<Pod>>,
-    pub(crate) occupants: Index<String>,
-    pub(crate) members: Index<GroupKey>,
-    /// The pods that wait for other schedulers.
-    rivals: BTreeSet<String>,
+    /// The pods that are bound to each node and have not ended.
+    pub(crate) pods_by_node: PodIndex<String>,
+    /// The pods of each PodGroup, and the lone pods, that name this scheduler.
+    pub(crate) pods_by_group: PodIndex<GroupKey>,
+    /// The UIDs of the unbound pods that wait for other schedulers.
+    other_schedulers_pods: BTreeSet<String>,
 }
 
+/// Whether a node has room for a pod.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Room {
     Enough,
-    /// Enough, unless another scheduler is about to use it.
+    /// There is room, but a pod that waits for another scheduler could take it first.
     Contested,
     Lacking,
 }
 
 impl GroupKey {
+    /// The key of a pod; `None` if the pod does not name this scheduler.
     pub(crate) fn of(pod: &Pod) -> Option<Self> {
-        let group = |name: &String| Self::Group(full_name(Some(&pod.id.namespace), name));
-        Some(pod.own.as_ref()?.group.as_ref().map_or_else(|| Self::Lone(pod.id.uid.clone()), group))
+        Some(match &pod.scheduling.as_ref()?.group {
+            Some(name) => Self::Group(full_name(Some(&pod.id.namespace), name)),
+            None => Self::Lone(pod.id.uid.clone()),
+        })
     }
 }
 
-impl<K> Default for Index<K> {
+impl<K> Default for PodIndex<K> {
     fn default() -> Self {
         Self(HashMap::new())
     }
 }
 
-impl<K: Eq + Hash> Index<K> {
+impl<K: Eq + Hash> PodIndex<K> {
     pub(crate) fn insert(&mut self, key: K, uid: &str) {
         self.0.entry(key).or_default().insert(uid.into());
     }
 
     pub(crate) fn remove(&mut self, key: &K, uid: &str) {
-        if self.0.get_mut(key).is_some_and(|uids| uids.remove(uid) && uids.is_empty()) {
+        let Some(uids) = self.0.get_mut(key) else { return };
+        uids.remove(uid);
+        if uids.is_empty() {
             self.0.remove(key);
         }
     }
@@ -84,39 +95,51 @@ impl Cluster {
         &self.pods
     }
 
-    pub(crate) fn has_rivals(&self) -> bool {
-        !self.rivals.is_empty()
+    /// Whether any pod is waiting for another scheduler.
+    pub(crate) fn has_other_schedulers_pods(&self) -> bool {
+        !self.other_schedulers_pods.is_empty()
     }
 
-    /// Returns the pod as it was.
+    /// Stores a pod, or removes it if `new` is `None`, and updates the indexes. Returns the pod as it was
+    /// before.
     pub(crate) fn set_pod(&mut self, uid: &str, new: Option<Box<Pod>>) -> Option<Box<Pod>> {
         let old = self.pods.remove(uid);
         if let Some(old) = &old {
-            old.home().inspect(|node| self.occupants.remove(node, uid));
-            GroupKey::of(old).inspect(|unit| self.members.remove(unit, uid));
-            self.rivals.remove(uid);
+            if let Some(node) = old.occupied_node() {
+                self.pods_by_node.remove(node, uid);
+            }
+            if let Some(key) = GroupKey::of(old) {
+                self.pods_by_group.remove(&key, uid);
+            }
+            self.other_schedulers_pods.remove(uid);
         }
         let Some(mut pod) = new else { return old };
-        // A Binding is for good, and its answer can come before older news.
+        // A pod never loses its node. The reply to a Binding can arrive before an older watch event that
+        // shows the pod unbound.
         pod.node = pod.node.take().or_else(|| old.as_ref()?.node.clone());
         let labels = self.namespaces.get(&pod.id.namespace).cloned().unwrap_or_default();
         Arc::make_mut(&mut pod.info).namespace_labels = labels;
-        if let Some(node) = pod.home() {
-            self.occupants.insert(node.clone(), uid);
+        if let Some(node) = pod.occupied_node() {
+            self.pods_by_node.insert(node.clone(), uid);
         }
-        match GroupKey::of(&pod) {
-            Some(unit) => self.members.insert(unit, uid),
-            None => self.rivals.extend(pod.is_waiting().then(|| uid.to_owned())),
+        if let Some(key) = GroupKey::of(&pod) {
+            self.pods_by_group.insert(key, uid);
+        } else if pod.is_waiting() {
+            self.other_schedulers_pods.insert(uid.to_owned());
         }
         self.pods.insert(uid.into(), pod);
         old
     }
 
-    /// For a pod on a node, beside those that are there and those that are `headed` there.
-    pub(crate) fn room(&self, pod: &Pod, node: &String, headed: &Index<String>) -> Room {
-        let Some((host, own)) = self.hosts.get(node).zip(pod.own.as_ref()) else { return Room::Lacking };
-        let coming = headed.of(node).filter_map(|uid| self.pod(uid)).filter(|other| other.node.is_none());
-        let others = self.occupants.of(node).filter_map(|uid| self.pod(uid)).chain(coming);
+    /// Whether a node has room for a pod, beside the pods that are on the node and the `incoming` pods that
+    /// are about to be bound to it. It also checks taints, node affinity, host ports and anti-affinity on
+    /// that node.
+    pub(crate) fn room(&self, pod: &Pod, node: &String, incoming: &PodIndex<String>) -> Room {
+        let Some((host, spec)) = self.hosts.get(node).zip(pod.scheduling.as_ref()) else {
+            return Room::Lacking;
+        };
+        let coming = incoming.of(node).filter_map(|uid| self.pod(uid)).filter(|other| other.node.is_none());
+        let others = self.pods_by_node.of(node).filter_map(|uid| self.pod(uid)).chain(coming);
         let mut free = host.capacity.clone();
         for other in others.filter(|other| other.id.uid != pod.id.uid) {
             if pod.info.clashes(&other.info, host) {
@@ -124,27 +147,32 @@ impl Cluster {
             }
             take(&mut free, &other.info.requests);
         }
-        let is_welcome =
-            own.constraints.repelled_by(host).is_none() && own.constraints.selects(|| node.clone(), host);
-        if !is_welcome || !fits(&pod.info.requests, &free) {
+        let is_allowed =
+            spec.constraints.repelled_by(host).is_none() && spec.constraints.selects(|| node.clone(), host);
+        if !is_allowed || !fits(&pod.info.requests, &free) {
             return Room::Lacking;
         }
-        let mut rest = free.clone();
-        let rivals = self.rivals.iter().filter_map(|uid| self.pod(uid));
-        let is_contested = rivals.filter(|rival| fits(&rival.info.requests, &free)).any(|rival| {
-            take(&mut rest, &rival.info.requests);
-            !fits(&pod.info.requests, &rest) || pod.info.clashes(&rival.info, host)
-        });
-        if is_contested { Room::Contested } else { Room::Enough }
+        // Suppose that every pod of another scheduler that fits here is bound here first.
+        let mut left = free.clone();
+        for other in self.other_schedulers_pods.iter().filter_map(|uid| self.pod(uid)) {
+            if fits(&other.info.requests, &free) {
+                take(&mut left, &other.info.requests);
+                if !fits(&pod.info.requests, &left) || pod.info.clashes(&other.info, host) {
+                    return Room::Contested;
+                }
+            }
+        }
+        Room::Enough
     }
 }
 
-fn fits(needs: &PodRequests, free: &PodRequests) -> bool {
-    needs.iter().all(|(name, need)| free.get(name).is_some_and(|free| free >= need))
+fn fits(requests: &PodRequests, free: &PodRequests) -> bool {
+    requests.iter().all(|(name, need)| free.get(name).is_some_and(|free| free >= need))
 }
 
-fn take(free: &mut PodRequests, needs: &PodRequests) {
-    for (name, need) in needs {
+/// Subtracts a pod's requests from what is free, stopping at zero.
+fn take(free: &mut PodRequests, requests: &PodRequests) {
+    for (name, need) in requests {
         if let Some(free) = free.get_mut(name) {
             *free = free.saturating_sub(*need);
         }

@@ -1,4 +1,5 @@
-//! The I/O around the bridge: watches, one call to berth at a time, and requests to Kubernetes.
+//! The event loop that does the bridge's I/O: the watches, one call to the berth servers at a time, and
+//! concurrent requests to Kubernetes.
 
 use std::time::{Duration, Instant};
 
@@ -13,16 +14,19 @@ use crate::api::{Failure, Kubernetes};
 use crate::bridge::{Bridge, TICK};
 use crate::{Error, Options, watch};
 
-const MOST_REQUESTS: usize = 32;
-const MOST_SIGHTS: usize = 1024;
+/// The most requests to Kubernetes that are in flight at once.
+const MAX_REQUESTS: usize = 32;
+/// The capacity of the channel of watch events, and the most events that one turn of the loop drains from it.
+const MAX_WATCH_EVENTS: usize = 1024;
 
-/// It outlasts outages of both sides, and returns only what cannot mend.
+/// Runs the bridge. It keeps going through outages of Kubernetes and of berth, and returns only with an error
+/// that retrying cannot fix.
 pub async fn run(client: Client, options: Options) -> Error {
     let kubernetes = match Kubernetes::connect(&options).await {
         Ok(kubernetes) => kubernetes,
         Err(error) => return Error::Config(error.to_string()),
     };
-    let (sender, mut sights) = mpsc::channel(MOST_SIGHTS);
+    let (sender, mut receiver) = mpsc::channel(MAX_WATCH_EVENTS);
     let _watches = watch::start(&kubernetes.client, &options, &sender);
     let mut bridge = Bridge::new(&options, Instant::now());
     let mut ticks = interval(TICK);
@@ -30,46 +34,48 @@ pub async fn run(client: Client, options: Options) -> Error {
     let gap = options.qps.map_or(Duration::ZERO, |qps| Duration::from_secs(1) / qps.max(1));
     let mut call = None;
     let mut requests = JoinSet::new();
-    let mut next_turn = Instant::now();
-    let mut seen = Vec::new();
+    let mut next_request_at = Instant::now();
+    let mut events = Vec::new();
     loop {
         bridge.set_time(Instant::now());
-        // What has arrived comes first, so that no Binding goes by less than is known.
-        seen.extend(std::iter::from_fn(|| sights.try_recv().ok()).take(MOST_SIGHTS));
-        for event in seen.drain(..) {
-            bridge.see(event);
+        // Handle the events that have arrived first, so that each Binding is checked against the latest
+        // state.
+        events.extend(std::iter::from_fn(|| receiver.try_recv().ok()).take(MAX_WATCH_EVENTS));
+        for event in events.drain(..) {
+            bridge.handle_watch_event(event);
         }
-        if let Some(confer) = bridge.confer() {
+        if let Some(sync) = bridge.next_sync() {
             let client = &client;
-            call = Some(async move { client.call_patiently(&confer).await }.boxed());
+            call = Some(async move { client.call_patiently(&sync).await }.boxed());
         }
-        while requests.len() < MOST_REQUESTS
-            && next_turn <= Instant::now()
-            && let Some(request) = bridge.next_act()
+        while requests.len() < MAX_REQUESTS
+            && next_request_at <= Instant::now()
+            && let Some(request) = bridge.next_request()
         {
-            next_turn = Instant::now() + gap;
+            next_request_at = Instant::now() + gap;
             let kubernetes = kubernetes.clone();
             requests.spawn(async move { (kubernetes.carry_out(&request).await, request) });
         }
         tokio::select! {
-            Some(event) = sights.recv() => seen.push(event),
+            Some(event) = receiver.recv() => events.push(event),
             Some(reply) = OptionFuture::from(call.as_mut()) => {
                 call = None;
                 match reply {
-                    Ok(briefing) => bridge.receive(briefing),
-                    Err(fault) => return Error::Refused(fault),
+                    Ok(reply) => bridge.receive(reply),
+                    Err(error) => return Error::Refused(error),
                 }
             }
             Some(first) = requests.join_next() => {
-                for (outcome, request) in std::iter::once(first).chain(std::iter::from_fn(|| requests.try_join_next())).flatten() {
+                let others = std::iter::from_fn(|| requests.try_join_next());
+                for (outcome, request) in std::iter::once(first).chain(others).flatten() {
                     if let Err(Failure::Throttled(pause)) = outcome {
-                        next_turn = Instant::now() + pause;
+                        next_request_at = Instant::now() + pause;
                     }
-                    bridge.learn(request, outcome);
+                    bridge.handle_outcome(request, outcome);
                 }
             }
             _ = ticks.tick() => {}
-            () = sleep_until(next_turn.into()), if next_turn > Instant::now() => {}
+            () = sleep_until(next_request_at.into()), if next_request_at > Instant::now() => {}
         }
     }
 }

@@ -1,6 +1,19 @@
-//! The bridge to Kubernetes. It tells the ledger of nodes and pods, and binds the pods that the ledger has granted.
+//! The bridge between Kubernetes and berth. It reports nodes and pods to the ledger, and binds each pod to
+//! the node that the ledger has granted it.
 //!
-//! It stores nothing. Whatever it must do follows from those two, so another can take over at any moment.
+//! The bridge is an ordinary client of the servers, and stores nothing. Everything that it must do follows
+//! from the state of Kubernetes and of the ledger, so a standby bridge can take over at any moment.
+//!
+//! # The path of one pod
+//!
+//! 1. A watch sees a new pod that names this scheduler (`watch.rs`), and reduces it to what placement
+//!    depends on (`read/`). The bridge keeps the result in its view of Kubernetes (`cluster.rs`).
+//! 2. Once the pod's PodGroup is complete, the bridge submits its pods as one job (`bridge/groups.rs`).
+//! 3. The ledger grants the job its nodes, and the bridge learns of it (`bridge/ledger_sync.rs`).
+//! 4. The bridge checks that each pod still fits (`bridge/binding.rs`), and sends its Binding (`api.rs`).
+//! 5. When the pod ends, the bridge releases its resources in the ledger (`bridge/jobs.rs`).
+//!
+//! `bridge/` makes every decision and does no I/O. `io_loop.rs` connects it to the network.
 
 mod api;
 mod bridge;
@@ -16,19 +29,23 @@ use berth_sched::job::Uid;
 
 pub use self::io_loop::run;
 
+/// The settings of a bridge.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Options {
+    /// The bridge schedules the pods whose `schedulerName` is this.
     pub scheduler_name: String,
     /// The node label that names a node's rack.
     pub rack_label: String,
-    /// The owner of the pods' jobs.
+    /// The user who owns the jobs of the pods.
     pub user: Uid,
+    /// The kubeconfig file to use; `None` for the usual one, or for the service account inside a pod.
     pub kubeconfig: Option<PathBuf>,
+    /// The kubeconfig context to use; `None` for the current context.
     pub context: Option<String>,
-    /// In bytes, for each rack that the machine does not have yet.
+    /// The bytes of SSD to give each rack that the bridge adds to the machine.
     pub rack_ssd: u64,
-    /// The most requests a second, apart from watches.
+    /// The most requests to send to Kubernetes in one second, apart from watches; `None` for no limit.
     pub qps: Option<u32>,
 }
 
@@ -38,6 +55,7 @@ impl Options {
     }
 }
 
+/// An error that stops the bridge, because retrying cannot help.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {

@@ -1,4 +1,5 @@
-//! Follows Kubernetes's objects. kube-rs resumes a watch, and lists again if it has expired.
+//! Watches the Kubernetes objects that placement depends on, and sends their changes to the event loop. The
+//! `kube` crate resumes a broken watch, and lists the objects again if the watch has expired.
 
 use std::fmt::Debug;
 use std::pin::pin;
@@ -19,12 +20,14 @@ use tokio::time::sleep;
 use crate::read::{Group, Pod};
 use crate::{Options, read};
 
+/// How long a watch waits after an error before it tries again.
 pub(crate) const PAUSE: Duration = Duration::from_millis(500);
-/// How often it asks whether PodGroups have been installed.
+/// How often to check again whether PodGroups have been installed, or may be read.
 const PAUSE_IF_ABSENT: Duration = Duration::from_secs(2);
-/// In seconds. It bounds how long a dead connection goes unnoticed.
+/// The timeout of one watch request, in seconds. It bounds how long a dead connection goes unnoticed.
 const WATCH_TIMEOUT: u32 = 30;
 
+/// The kinds of Kubernetes object that the bridge watches.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Kind {
     Pods,
@@ -34,24 +37,27 @@ pub(crate) enum Kind {
     Groups,
 }
 
+/// A change to the objects of one kind, by their keys.
 pub(crate) enum Update<T> {
-    /// `None` removes.
+    /// The new value of one object; `None` if the object was deleted.
     One(String, Option<T>),
+    /// The complete list of the objects. Any object that is not in it was deleted.
     All(Vec<(String, T)>),
 }
 
-/// Pods go by their UIDs, and the rest by [`full_name`].
+/// What a watch reports. The key of a pod is its UID, and the key of any other object is its [`full_name`].
 pub(crate) enum WatchEvent {
     Pods(Update<Box<Pod>>),
     Nodes(Update<Host>),
     Namespaces(Update<Labels>),
     Budgets(Update<DisruptionBudget>),
     Groups(Update<Group>),
-    /// What is known of a kind is out of date until it has been listed.
+    /// The watch has begun to list this kind again. What the bridge knows of the kind is out of date until
+    /// `Listed` arrives.
     Listing(Kind),
     Listed(Kind),
-    /// A watch has failed. While that lasts, this comes again after each [`PAUSE`].
-    Trouble,
+    /// A watch has failed. While it keeps failing, this event repeats after each [`PAUSE`].
+    Failed,
 }
 
 impl Kind {
@@ -59,12 +65,13 @@ impl Kind {
         [Self::Pods, Self::Nodes, Self::Namespaces, Self::Budgets, Self::Groups];
 }
 
+/// `namespace/name`, or the name alone for an object that has no namespace.
 pub(crate) fn full_name(namespace: Option<&str>, name: &str) -> String {
     namespace.map_or_else(|| name.to_owned(), |namespace| format!("{namespace}/{name}"))
 }
 
-/// They end when the set is dropped.
-pub(crate) fn start(client: &Client, options: &Options, sights: &Sender<WatchEvent>) -> JoinSet<()> {
+/// Starts one task for each watch. The tasks end when the returned set is dropped.
+pub(crate) fn start(client: &Client, options: &Options, sender: &Sender<WatchEvent>) -> JoinSet<()> {
     let Options { scheduler_name, rack_label, .. } = options.clone();
     let mut all = JoinSet::new();
     let pod = move |object| Box::new(read::pod(object, &scheduler_name));
@@ -72,7 +79,7 @@ pub(crate) fn start(client: &Client, options: &Options, sights: &Sender<WatchEve
     let labels = |object: PartialObjectMeta<Namespace>| object.metadata.labels.unwrap_or_default();
     let groups = ApiResource::from_gvk(&GroupVersionKind::gvk("scheduling.x-k8s.io", "v1alpha1", "PodGroup"));
     let groups = Api::<DynamicObject>::all_with(client.clone(), &groups);
-    let to = || sights.clone();
+    let to = || sender.clone();
     all.spawn(follow(Kind::Pods, Api::all(client.clone()), pod, WatchEvent::Pods, to()));
     all.spawn(follow(Kind::Nodes, Api::all(client.clone()), host, WatchEvent::Nodes, to()));
     all.spawn(follow(Kind::Namespaces, Api::all(client.clone()), labels, WatchEvent::Namespaces, to()));
@@ -81,12 +88,13 @@ pub(crate) fn start(client: &Client, options: &Options, sights: &Sender<WatchEve
     all
 }
 
+/// Runs the watch of one kind. `read` reduces each object, and `wrap` makes an event of an update.
 async fn follow<K, T>(
     kind: Kind,
     api: Api<K>,
     read: impl Fn(K) -> T,
     wrap: fn(Update<T>) -> WatchEvent,
-    sights: Sender<WatchEvent>,
+    sender: Sender<WatchEvent>,
 ) where
     K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
 {
@@ -94,10 +102,10 @@ async fn follow<K, T>(
         Kind::Pods => object.uid().unwrap_or_default(),
         _ => full_name(object.meta().namespace.as_deref(), &object.name_any()),
     };
-    let send = async |sight| _ = sights.send(sight).await;
+    let send = async |event| _ = sender.send(event).await;
     let mut events = pin!(watcher(api, watcher::Config::default().timeout(WATCH_TIMEOUT)));
     let mut listed = Vec::new();
-    let mut complaint = None;
+    let mut last_error = None;
     let mut is_absent = false;
     while let Some(event) = events.next().await {
         match event {
@@ -108,35 +116,40 @@ async fn follow<K, T>(
             }
             Ok(Event::InitApply(object)) => listed.push((key(&object), read(object))),
             Ok(Event::InitDone) => {
-                (complaint, is_absent) = (None, false);
+                last_error = None;
+                is_absent = false;
                 send(wrap(Update::All(std::mem::take(&mut listed)))).await;
                 send(WatchEvent::Listed(kind)).await;
             }
             Ok(Event::Apply(object)) => send(wrap(Update::One(key(&object), Some(read(object))))).await,
             Ok(Event::Delete(object)) => send(wrap(Update::One(key(&object), None))).await,
+            // PodGroups are optional: the cluster may lack their definition, or forbid reading them.
             Err(error) if kind == Kind::Groups && matches!(code(&error), Some(403 | 404)) => {
-                if !std::mem::replace(&mut is_absent, true) && code(&error) == Some(403) {
+                if !is_absent && code(&error) == Some(403) {
                     tracing::warn!("may not read PodGroups, so only labels give groups their sizes");
                 }
+                is_absent = true;
                 send(WatchEvent::Listed(kind)).await;
                 sleep(PAUSE_IF_ABSENT).await;
             }
             Err(error) => {
                 let error = Some(error.to_string());
-                if std::mem::replace(&mut complaint, error.clone()) != error {
+                if last_error != error {
                     tracing::warn!(
                         ?kind,
                         error,
                         "cannot follow Kubernetes; placing nothing until that works again"
                     );
                 }
-                send(WatchEvent::Trouble).await;
+                last_error = error;
+                send(WatchEvent::Failed).await;
                 sleep(PAUSE).await;
             }
         }
     }
 }
 
+/// The HTTP status code of a list or a watch that the API server refused.
 fn code(error: &watcher::Error) -> Option<u16> {
     match error {
         watcher::Error::InitialListFailed(kube::Error::Api(status))

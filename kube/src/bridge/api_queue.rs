@@ -1,4 +1,7 @@
-//! Every request but a Binding: evictions, questions, and what users are told.
+//! Queues every request to Kubernetes other than Bindings: evictions, lookups, status updates and events.
+//!
+//! Evictions and lookups go first. Status updates and events only inform users, so they are delayed and
+//! limited to leave the API server's time to Bindings.
 
 use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
 use std::time::{Duration, Instant};
@@ -6,31 +9,41 @@ use std::time::{Duration, Instant};
 use berth_sched::job;
 use berth_sched::ledger::{PodJob, PodOutcome};
 
-use super::{Bridge, RETRY};
+use super::{Bridge, RETRY, pop_due};
 use crate::api::{ApiRequest, Eviction, Outcome};
-use crate::read::{Notice, Pod, PodRef};
+use crate::read::{PendingStatus, Pod, PodRef};
 
-/// Most waits are over before this, and not worth a write.
-const FIRST_NOTICE: Duration = Duration::from_millis(300);
-/// Between two notices to one pod, since the counts in a reason keep changing.
-const NEXT_NOTICE: Duration = Duration::from_secs(3);
-/// Notices and announcements at once. They leave the API server's time to Bindings.
-const MOST_TALK: usize = 4;
-const MOST_ANNOUNCEMENTS: usize = 10_000;
+/// How long a pod's new status waits before it is written. Most pods are bound sooner, which saves the write.
+const STATUS_DELAY: Duration = Duration::from_millis(300);
+/// The least time between two status updates of one pod, since the counts in a pending reason keep changing.
+const STATUS_INTERVAL: Duration = Duration::from_secs(3);
+/// The most status updates and `Scheduled` events that are in flight at once. The limit leaves the API
+/// server's time to Bindings.
+const MAX_REPORTS_IN_FLIGHT: usize = 4;
+/// The most `Scheduled` events that wait to be sent. Further events are dropped.
+const MAX_SCHEDULED_EVENTS: usize = 10_000;
 
+/// The requests that wait to be sent to Kubernetes. Pods are keyed by UID.
 #[derive(Default)]
 pub(super) struct ApiQueue {
+    /// Evictions and lookups, which are sent before anything else.
     urgent: VecDeque<ApiRequest>,
-    /// Evictions that are tried again at some time.
+    /// When to try each failed eviction again.
     retries: BTreeSet<(Instant, String)>,
-    condemned: HashMap<String, Eviction>,
-    looked_for: HashSet<String>,
-    notices: HashMap<String, Notice>,
+    /// The pods that are being evicted, until the watch shows them terminating or gone.
+    evicting: HashMap<String, Eviction>,
+    /// The pods with a lookup that is queued or in flight.
+    looking_up: HashSet<String>,
+    /// The status that each pod should get next.
+    statuses: HashMap<String, PendingStatus>,
+    /// When to write the status of each pod.
     due: BTreeSet<(Instant, String)>,
-    /// When each waiting pod was last told.
-    told: HashMap<String, Instant>,
-    announcements: VecDeque<ApiRequest>,
-    talking: usize,
+    /// When the status of each waiting pod was last written.
+    last_written: HashMap<String, Instant>,
+    /// The `Scheduled` events that wait to be recorded.
+    scheduled_events: VecDeque<ApiRequest>,
+    /// How many status updates and `Scheduled` events are in flight.
+    reports_in_flight: usize,
 }
 
 impl ApiQueue {
@@ -38,129 +51,147 @@ impl ApiQueue {
         self.urgent.push_back(request);
     }
 
+    /// Queues a request for whether a pod still exists, unless one is under way.
     pub(super) fn look_up(&mut self, pod: PodRef) {
-        if self.looked_for.insert(pod.uid.clone()) {
+        if self.looking_up.insert(pod.uid.clone()) {
             self.push(ApiRequest::LookUp(pod));
         }
     }
 
-    pub(super) fn is_condemned(&self, uid: &str) -> bool {
-        self.condemned.contains_key(uid)
+    pub(super) fn is_evicting(&self, uid: &str) -> bool {
+        self.evicting.contains_key(uid)
     }
 
-    /// Sees to it that a pod's status comes to say this.
-    pub(super) fn post(&mut self, pod: &Pod, notice: Notice, now: Instant) {
+    /// Schedules a write of a pod's status, unless the pod has that status already. A change of the nominated
+    /// node is due at once.
+    pub(super) fn update_status(&mut self, pod: &Pod, pending_status: PendingStatus, now: Instant) {
         let uid = &pod.id.uid;
-        let due = match self.told.get(uid) {
-            _ if notice.nominated != pod.notice.nominated => now,
-            Some(last) => (*last + NEXT_NOTICE).max(now + FIRST_NOTICE),
-            None => now + FIRST_NOTICE,
+        let due = match self.last_written.get(uid) {
+            _ if pending_status.nominated != pod.pending_status.nominated => now,
+            Some(last) => (*last + STATUS_INTERVAL).max(now + STATUS_DELAY),
+            None => now + STATUS_DELAY,
         };
-        if notice == pod.notice {
-            self.retract(uid);
-        } else if self.notices.insert(uid.clone(), notice).is_none() || due == now {
+        if pending_status == pod.pending_status {
+            self.cancel_status(uid);
+        } else if self.statuses.insert(uid.clone(), pending_status).is_none() || due == now {
             self.due.insert((due, uid.clone()));
         }
     }
 
-    pub(super) fn retract(&mut self, uid: &str) {
-        self.notices.remove(uid);
+    /// Cancels any status update that a pod is waiting for.
+    pub(super) fn cancel_status(&mut self, uid: &str) {
+        self.statuses.remove(uid);
     }
 
-    pub(super) fn announce(&mut self, pod: PodRef, node: String) {
-        if self.announcements.len() < MOST_ANNOUNCEMENTS {
-            self.announcements.push_back(ApiRequest::Announce { pod, node });
+    /// Queues the `Scheduled` event of a pod that has been bound.
+    pub(super) fn record_scheduled(&mut self, pod: PodRef, node: String) {
+        if self.scheduled_events.len() < MAX_SCHEDULED_EVENTS {
+            self.scheduled_events.push_back(ApiRequest::RecordScheduled { pod, node });
         }
     }
 
-    pub(super) fn notice_change(&mut self, uid: &str, pod: Option<&Pod>) {
+    /// Drops the work that a change to a pod has made needless. `pod` is `None` if the pod was deleted.
+    pub(super) fn pod_changed(&mut self, uid: &str, pod: Option<&Pod>) {
         if !pod.is_some_and(Pod::is_waiting) {
-            self.retract(uid);
-            self.told.remove(uid);
+            self.cancel_status(uid);
+            self.last_written.remove(uid);
         }
         if !pod.is_some_and(Pod::is_alive) {
-            self.condemned.remove(uid);
+            self.evicting.remove(uid);
         }
     }
 }
 
 impl Bridge {
-    /// Has a pod deleted, because its job is ending.
+    /// Queues the deletion of a pod because its job is ending, unless the pod is already being deleted.
     pub(super) fn evict(&mut self, uid: &str, job: &PodJob) {
-        let errands = &mut self.active.api_queue;
-        let Some(pod) = self.cluster.pod(uid).filter(|pod| pod.is_alive() && !errands.is_condemned(uid))
+        let api_queue = &mut self.active.api_queue;
+        let Some(pod) = self.cluster.pod(uid).filter(|pod| pod.is_alive() && !api_queue.is_evicting(uid))
         else {
             return;
         };
         let message =
             format!("berth ends job {}: {}", job.id, job.reason.as_deref().unwrap_or("it was stopped"));
         let eviction = Eviction { is_preemption: job.outcome == Some(job::Outcome::Preempted), message };
-        errands.condemned.insert(uid.into(), eviction.clone());
-        errands.push(ApiRequest::Evict(pod.id.clone(), eviction));
+        api_queue.evicting.insert(uid.into(), eviction.clone());
+        api_queue.push(ApiRequest::Evict(pod.id.clone(), eviction));
     }
 
-    pub(super) fn condemn_if_unbound(&mut self, uid: &str, job: &PodJob) {
+    /// Evicts a pod if it is still waiting for a node.
+    pub(super) fn evict_if_unbound(&mut self, uid: &str, job: &PodJob) {
         if self.cluster.pod(uid).is_some_and(Pod::is_waiting) {
             self.evict(uid, job);
         }
     }
 
-    pub(super) fn next_errand(&mut self) -> Option<ApiRequest> {
-        let errands = &mut self.active.api_queue;
-        while let Some(uid) = pop_due(&mut errands.retries, self.now) {
-            let again = self.cluster.pod(&uid).zip(errands.condemned.get(&uid));
-            errands
-                .urgent
-                .extend(again.map(|(pod, eviction)| ApiRequest::Evict(pod.id.clone(), eviction.clone())));
-        }
-        while errands.urgent.is_empty()
-            && errands.talking < MOST_TALK
-            && let Some(uid) = pop_due(&mut errands.due, self.now)
-        {
-            if let Some((notice, pod)) = errands.notices.remove(&uid).zip(self.cluster.pod(&uid))
-                && notice != pod.notice
+    /// The next eviction or lookup, or else the next status update that is due.
+    pub(super) fn next_queued_request(&mut self) -> Option<ApiRequest> {
+        let api_queue = &mut self.active.api_queue;
+        while let Some(uid) = pop_due(&mut api_queue.retries, self.now) {
+            if let Some(pod) = self.cluster.pod(&uid)
+                && let Some(eviction) = api_queue.evicting.get(&uid)
             {
-                errands.told.insert(uid, self.now);
-                errands.talking += 1;
-                return Some(ApiRequest::Tell { pod: pod.id.clone(), version: pod.version.clone(), notice });
+                api_queue.urgent.push_back(ApiRequest::Evict(pod.id.clone(), eviction.clone()));
             }
         }
-        errands.urgent.pop_front()
-    }
-
-    /// They wait for a lull.
-    pub(super) fn next_announcement(&mut self) -> Option<ApiRequest> {
-        let errands = &mut self.active.api_queue;
-        let is_free = errands.talking < MOST_TALK && self.active.bindings.is_idle();
-        is_free.then(|| errands.announcements.pop_front())?.inspect(|_| errands.talking += 1)
-    }
-
-    pub(super) fn ran(&mut self, errand: ApiRequest, outcome: Outcome) {
-        let errands = &mut self.active.api_queue;
-        if matches!(errand, ApiRequest::Tell { .. } | ApiRequest::Announce { .. }) {
-            errands.talking = errands.talking.saturating_sub(1);
+        while api_queue.urgent.is_empty()
+            && api_queue.reports_in_flight < MAX_REPORTS_IN_FLIGHT
+            && let Some(uid) = pop_due(&mut api_queue.due, self.now)
+        {
+            if let Some((pending_status, pod)) = api_queue.statuses.remove(&uid).zip(self.cluster.pod(&uid))
+                && pending_status != pod.pending_status
+            {
+                api_queue.last_written.insert(uid, self.now);
+                api_queue.reports_in_flight += 1;
+                return Some(ApiRequest::UpdateStatus {
+                    pod: pod.id.clone(),
+                    version: pod.version.clone(),
+                    pending_status,
+                });
+            }
         }
-        match (errand, outcome) {
+        api_queue.urgent.pop_front()
+    }
+
+    /// The next `Scheduled` event. These events wait until no Binding is queued or under way.
+    pub(super) fn next_scheduled_event(&mut self) -> Option<ApiRequest> {
+        let api_queue = &mut self.active.api_queue;
+        if api_queue.reports_in_flight >= MAX_REPORTS_IN_FLIGHT || !self.active.bindings.is_idle() {
+            return None;
+        }
+        let request = api_queue.scheduled_events.pop_front()?;
+        api_queue.reports_in_flight += 1;
+        Some(request)
+    }
+
+    /// Handles the result of an eviction, a lookup, a status update or an event. Failed evictions and status
+    /// updates are tried again.
+    pub(super) fn handle_queued_outcome(&mut self, request: ApiRequest, outcome: Outcome) {
+        let api_queue = &mut self.active.api_queue;
+        if matches!(request, ApiRequest::UpdateStatus { .. } | ApiRequest::RecordScheduled { .. }) {
+            api_queue.reports_in_flight = api_queue.reports_in_flight.saturating_sub(1);
+        }
+        match (request, outcome) {
             (ApiRequest::LookUp(PodRef { uid, .. }), found) => {
-                errands.looked_for.remove(&uid);
+                api_queue.looking_up.remove(&uid);
                 if found.is_ok_and(|uids| !uids.contains(&uid))
                     && let Some(job) = self.active.job_of(&uid)
                 {
-                    self.active.departed.insert(uid, PodOutcome::Deleted);
-                    self.active.mark([job]);
+                    self.active.deleted.insert(uid, PodOutcome::Deleted);
+                    self.active.mark_stale([job]);
                 }
             }
-            (ApiRequest::Evict(pod, _), Err(_)) => _ = errands.retries.insert((self.now + RETRY, pod.uid)),
-            (ApiRequest::Tell { pod, notice, .. }, Err(_)) if !errands.notices.contains_key(&pod.uid) => {
-                let waiting = self.cluster.pod(&pod.uid).filter(|pod| pod.is_waiting());
-                waiting.inspect(|pod| errands.post(pod, notice, self.now + RETRY));
+            (ApiRequest::Evict(pod, _), Err(_)) => _ = api_queue.retries.insert((self.now + RETRY, pod.uid)),
+            (ApiRequest::UpdateStatus { pod, pending_status, .. }, Err(_))
+                if !api_queue.statuses.contains_key(&pod.uid) =>
+            {
+                if let Some(pod) = self.cluster.pod(&pod.uid)
+                    && pod.is_waiting()
+                {
+                    api_queue.update_status(pod, pending_status, self.now + RETRY);
+                }
             }
             _ => {}
         }
     }
-}
-
-fn pop_due(timers: &mut BTreeSet<(Instant, String)>, now: Instant) -> Option<String> {
-    timers.first().filter(|(due, _)| *due <= now)?;
-    timers.pop_first().map(|(_, uid)| uid)
 }

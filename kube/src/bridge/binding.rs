@@ -1,4 +1,11 @@
-//! Binds granted pods. The API server checks no Binding, so this checks each against all that is known by then.
+//! Binds granted pods to their nodes.
+//!
+//! The API server does not check that a Binding fits, and the ledger's view may be behind. So the bridge
+//! checks each pod against its own view of the node, once when it queues the Binding and again just before it
+//! sends it.
+//!
+//! Room is *contested* if a pod that waits for another scheduler could take it. The bridge then lets the
+//! other schedulers go first, and lists the node's pods to make sure that its watch has caught up.
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::time::{Duration, Instant};
@@ -8,61 +15,74 @@ use berth_sched::ledger::{PodJob, PodPlacement};
 
 use super::{Bridge, RETRY, TICK, Topic};
 use crate::api::{ApiRequest, Failure, Outcome};
-use crate::cluster::{GroupKey, Index, Room};
+use crate::cluster::{GroupKey, PodIndex, Room};
 use crate::read::{Pod, PodRef};
 
-/// Contested room is left to other schedulers until they have been quiet for the first, but at most for the second.
-const QUIET: Duration = Duration::from_millis(300);
-const LONGEST_DEFERENCE: Duration = Duration::from_secs(3);
+/// Contested room is left to other schedulers until they have shown no activity for this long.
+const QUIET_PERIOD: Duration = Duration::from_millis(300);
+/// The longest that a job leaves contested room to other schedulers.
+const MAX_CONTESTED_WAIT: Duration = Duration::from_secs(3);
 
+/// The Bindings that are queued or under way. Pods are keyed by UID.
 #[derive(Default)]
 pub(super) struct Bindings {
-    /// Each pod's node, and how far it has got.
-    steps: HashMap<String, (String, BindingState)>,
-    headed: Index<String>,
+    /// The node of each pod's Binding, and the Binding's state.
+    states: HashMap<String, (String, BindingState)>,
+    /// The pods of `states` by node, so that a check of a node's room can count them.
+    by_node: PodIndex<String>,
+    /// The pods in the order in which to bind them. An entry whose state is no longer `Queued` is skipped.
     queue: VecDeque<String>,
 }
 
+/// How far one pod's Binding has got.
 #[derive(Clone, PartialEq)]
 enum BindingState {
     Queued,
     Sent,
-    /// It may have been bound. It is tried again at that time.
-    Doubtful(Instant),
+    /// The request failed without being rejected, so the pod may have been bound. It is tried again at this
+    /// time.
+    Uncertain(Instant),
+    /// The API server rejected the Binding, with this message.
     Refused(String),
 }
 
 impl Bindings {
     pub(super) fn is_idle(&self) -> bool {
-        self.steps.is_empty()
+        self.states.is_empty()
     }
 
     pub(super) fn remove(&mut self, uid: &str) {
-        self.steps.remove(uid).inspect(|(node, _)| self.headed.remove(node, uid));
+        if let Some((node, _)) = self.states.remove(uid) {
+            self.by_node.remove(&node, uid);
+        }
     }
 
-    fn step(&self, uid: &str) -> Option<&BindingState> {
-        self.steps.get(uid).map(|(_, step)| step)
+    fn state_of(&self, uid: &str) -> Option<&BindingState> {
+        self.states.get(uid).map(|(_, state)| state)
     }
 
-    fn set(&mut self, uid: &str, node: &str, step: BindingState) {
+    fn set(&mut self, uid: &str, node: &str, state: BindingState) {
         self.remove(uid);
-        self.headed.insert(node.into(), uid);
-        self.steps.insert(uid.into(), (node.into(), step));
+        self.by_node.insert(node.into(), uid);
+        self.states.insert(uid.into(), (node.into(), state));
     }
 
-    /// Takes back those of a job's pods that have not been sent.
-    fn recall(&mut self, job: &PodJob) {
-        for seat in &job.pods {
-            if self.step(&seat.uid) == Some(&BindingState::Queued) {
-                self.remove(&seat.uid);
+    /// Cancels the Bindings of a job that are queued and have not been sent.
+    fn cancel_queued(&mut self, job: &PodJob) {
+        for placement in &job.pods {
+            if self.state_of(&placement.uid) == Some(&BindingState::Queued) {
+                self.remove(&placement.uid);
             }
         }
     }
 }
 
 impl Bridge {
-    /// Queues a job's unbound pods, by position. Returns those that must give their grants up.
+    /// Queues Bindings for the pods at the `unbound` positions of a granted job. Returns the positions of the
+    /// pods that must give up their grants.
+    ///
+    /// `is_whole` says whether every pod of the job still has its grant. Until the first Binding is sent, the
+    /// job is all or nothing: if one pod has lost its room, every unbound pod gives up its grant.
     pub(super) fn plan_bindings(&mut self, job: &PodJob, unbound: &[usize], is_whole: bool) -> Vec<usize> {
         let has_begun = self.has_begun(job);
         let may_go_on = job.state == State::Running && (has_begun || is_whole);
@@ -70,143 +90,164 @@ impl Bridge {
         let mut added = Vec::new();
         let mut contested = BTreeSet::new();
         for &position in unbound {
-            let seat = &job.pods[position];
-            let Some((pod, node)) = self.cluster.pod(&seat.uid).zip(seat.node.as_ref()) else { continue };
-            match self.active.bindings.step(&seat.uid).cloned() {
+            let placement = &job.pods[position];
+            let Some((pod, node)) = self.cluster.pod(&placement.uid).zip(placement.node.as_ref()) else {
+                continue;
+            };
+            match self.active.bindings.state_of(&placement.uid).cloned() {
                 Some(BindingState::Sent) => continue,
                 Some(BindingState::Queued) if may_go_on => continue,
-                Some(BindingState::Doubtful(due)) if self.now < due => {
-                    self.active.look_again(job.id, due);
+                Some(BindingState::Uncertain(due)) if self.now < due => {
+                    self.active.review_later(job.id, due);
                     continue;
                 }
                 Some(BindingState::Refused(why)) => {
-                    let why = format!("Kubernetes refused to bind {}: {why}", seat.name);
-                    if let Some(unit) = GroupKey::of(pod) {
-                        self.active.snub(unit, self.now + 10 * RETRY, Some(why.clone()));
+                    let why = format!("Kubernetes refused to bind {}: {why}", placement.name);
+                    if let Some(key) = GroupKey::of(pod) {
+                        self.active.back_off(key, self.now + 10 * RETRY, Some(why.clone()));
                     }
                     lost.push(position);
                     continue;
                 }
                 _ => {}
             }
-            let room = self.cluster.room(pod, node, &self.active.bindings.headed);
+            let room = self.cluster.room(pod, node, &self.active.bindings.by_node);
             if !may_go_on || room == Room::Lacking {
                 lost.push(position);
                 continue;
             }
-            contested.extend((room == Room::Contested).then_some(node));
-            self.active.bindings.set(&seat.uid, node, BindingState::Queued);
-            added.push(seat.uid.clone());
+            if room == Room::Contested {
+                contested.insert(node);
+            }
+            self.active.bindings.set(&placement.uid, node, BindingState::Queued);
+            added.push(placement.uid.clone());
         }
         if !has_begun && !lost.is_empty() {
             lost = unbound.to_vec();
-        } else if self.is_cleared(job.id, contested) {
+        } else if self.may_bind_contested(job.id, contested) {
             self.active.bindings.queue.extend(added);
         } else {
             for uid in added.iter() {
                 self.active.bindings.remove(uid);
             }
         }
-        for seat in lost.iter().map(|&position| &job.pods[position]) {
-            self.active.bindings.remove(&seat.uid);
-            // A pause keeps any lasting disagreement with the ledger from spinning.
-            let unit = self.cluster.pod(&seat.uid).and_then(GroupKey::of);
-            if let Some(unit) = unit.filter(|unit| !self.active.backoff.contains_key(unit)) {
-                self.active.snub(unit, self.now + TICK, None);
+        for placement in lost.iter().map(|&position| &job.pods[position]) {
+            self.active.bindings.remove(&placement.uid);
+            // Wait before submitting the pod again, so that a lasting disagreement with the ledger cannot
+            // become a busy loop.
+            let key = self.cluster.pod(&placement.uid).and_then(GroupKey::of);
+            if let Some(key) = key
+                && !self.active.backoff.contains_key(&key)
+            {
+                self.active.back_off(key, self.now + TICK, None);
             }
         }
         lost
     }
 
-    /// Whether any of a job's pods is bound, or may be.
+    /// Whether any of a job's pods is bound, or has a Binding that may have taken effect.
     fn has_begun(&self, job: &PodJob) -> bool {
-        job.pods.iter().any(|seat| {
+        job.pods.iter().any(|placement| {
             matches!(
-                self.active.bindings.step(&seat.uid),
-                Some(BindingState::Sent | BindingState::Doubtful(_))
-            ) || self.cluster.pod(&seat.uid).is_some_and(|pod| pod.node.is_some())
+                self.active.bindings.state_of(&placement.uid),
+                Some(BindingState::Sent | BindingState::Uncertain(_))
+            ) || self.cluster.pod(&placement.uid).is_some_and(|pod| pod.node.is_some())
         })
     }
 
-    fn can_bind(&self, seat: &PodPlacement) -> bool {
-        self.cluster.pod(&seat.uid).zip(seat.node.as_ref()).is_some_and(|(pod, node)| {
-            pod.is_waiting() && self.cluster.room(pod, node, &self.active.bindings.headed) != Room::Lacking
+    /// Whether a pod is still waiting, and its granted node still has room for it.
+    fn can_bind(&self, placement: &PodPlacement) -> bool {
+        self.cluster.pod(&placement.uid).zip(placement.node.as_ref()).is_some_and(|(pod, node)| {
+            pod.is_waiting() && self.cluster.room(pod, node, &self.active.bindings.by_node) != Room::Lacking
         })
     }
 
-    /// Lets other schedulers finish, and then asks Kubernetes itself what is on the contested nodes.
-    fn is_cleared(&mut self, id: JobId, contested: BTreeSet<&String>) -> bool {
-        let Some(job) = self.active.jobs.get_mut(&id).filter(|_| !contested.is_empty()) else { return true };
+    /// Whether a job may bind its pods now, given the nodes on which its room is contested. It first waits
+    /// for other schedulers to be quiet, and then for a list of each contested node's pods. If the answer is
+    /// no, the job is reviewed again after a tick.
+    fn may_bind_contested(&mut self, id: JobId, contested: BTreeSet<&String>) -> bool {
+        if contested.is_empty() {
+            return true;
+        }
+        let Some(job) = self.active.jobs.get_mut(&id) else { return true };
         let since = *job.contested.get_or_insert(self.now);
-        if self.stirred.is_some_and(|last| self.now < last + QUIET) && self.now < since + LONGEST_DEFERENCE {
-            job.surveys.clear();
-        } else if contested.iter().all(|node| job.surveys.get(*node) == Some(&true)) {
+        if self.last_other_activity.is_some_and(|last| self.now < last + QUIET_PERIOD)
+            && self.now < since + MAX_CONTESTED_WAIT
+        {
+            job.node_listings.clear();
+        } else if contested.iter().all(|node| job.node_listings.get(*node) == Some(&true)) {
             return true;
         } else {
             for node in contested {
-                job.surveys.entry(node.clone()).or_insert_with(|| {
-                    self.active.api_queue.push(ApiRequest::Survey { job: id, node: node.clone() });
-                    false
-                });
+                if !job.node_listings.contains_key(node) {
+                    job.node_listings.insert(node.clone(), false);
+                    self.active.api_queue.push(ApiRequest::ListPodsOnNode { job: id, node: node.clone() });
+                }
             }
         }
-        self.active.look_again(id, self.now + TICK);
+        self.active.review_later(id, self.now + TICK);
         false
     }
 
-    pub(super) fn surveyed(&mut self, id: JobId, node: String, found: Outcome) {
+    /// Handles the list of a contested node's pods. The node passes if the bridge knows of every pod on it.
+    /// Otherwise the watch is behind, and the node is listed again at the job's next review.
+    pub(super) fn handle_node_listing(&mut self, id: JobId, node: String, found: Outcome) {
         let Some(job) = self.active.jobs.get_mut(&id) else { return };
         let is_known = |uid: &String| {
             self.cluster.pod(uid).is_some_and(|pod| pod.node.is_some())
-                || self.active.bindings.step(uid).is_some()
+                || self.active.bindings.state_of(uid).is_some()
         };
-        if job.surveys.remove(&node).is_some() && found.is_ok_and(|uids| uids.iter().all(is_known)) {
-            job.surveys.insert(node, true);
-            self.active.mark([Topic::Job(id)]);
+        if job.node_listings.remove(&node).is_some() && found.is_ok_and(|uids| uids.iter().all(is_known)) {
+            job.node_listings.insert(node, true);
+            self.active.mark_stale([Topic::Job(id)]);
         }
     }
 
+    /// Returns the next queued Binding that is still valid, and records it as sent.
     pub(super) fn next_binding(&mut self) -> Option<ApiRequest> {
         loop {
             let uid = self.active.bindings.queue.pop_front()?;
-            let Some((node, BindingState::Queued)) = self.active.bindings.steps.get(&uid).cloned() else {
+            let Some((node, BindingState::Queued)) = self.active.bindings.states.get(&uid).cloned() else {
                 continue;
             };
-            let Some(((job, seat), pod)) = self.active.seat(&uid).zip(self.cluster.pod(&uid)) else {
+            let Some(((job, placement), pod)) = self.active.placement_of(&uid).zip(self.cluster.pod(&uid))
+            else {
                 self.active.bindings.remove(&uid);
                 continue;
             };
-            let is_granted = job.state == State::Running && seat.node.as_ref() == Some(&node);
-            // The first Binding commits the whole group.
-            let at_stake = if self.has_begun(job) { std::slice::from_ref(seat) } else { &job.pods[..] };
-            if is_granted && at_stake.iter().all(|seat| self.can_bind(seat)) {
+            let is_granted = job.state == State::Running && placement.node.as_ref() == Some(&node);
+            // The first Binding commits the whole job, so every pod must fit before it is sent.
+            let at_stake = if self.has_begun(job) { std::slice::from_ref(placement) } else { &job.pods[..] };
+            if is_granted && at_stake.iter().all(|placement| self.can_bind(placement)) {
                 self.active.bindings.set(&uid, &node, BindingState::Sent);
                 return Some(ApiRequest::Bind { pod: pod.id.clone(), node });
             }
-            // The whole job is checked again.
+            // Something has changed since the Binding was queued, so review the whole job again.
             let job = job.clone();
-            self.active.bindings.recall(&job);
-            self.active.mark([Topic::Job(job.id)]);
+            self.active.bindings.cancel_queued(&job);
+            self.active.mark_stale([Topic::Job(job.id)]);
         }
     }
 
-    pub(super) fn bound(&mut self, id: PodRef, node: String, outcome: Outcome) {
-        let step = match outcome {
+    /// Handles the result of a Binding. After a success the pod counts as bound at once, without waiting for
+    /// the watch.
+    pub(super) fn handle_bind_outcome(&mut self, id: PodRef, node: String, outcome: Outcome) {
+        let state = match outcome {
             Ok(_) => {
                 if let Some(pod) = self.cluster.pod(&id.uid).filter(|pod| pod.node.is_none()) {
-                    self.see_pod(&id.uid, Some(Box::new(Pod { node: Some(node.clone()), ..pod.clone() })));
+                    self.update_pod(&id.uid, Some(Box::new(Pod { node: Some(node.clone()), ..pod.clone() })));
                 }
-                return self.active.api_queue.announce(id, node);
+                return self.active.api_queue.record_scheduled(id, node);
             }
             Err(Failure::Refused(why)) => BindingState::Refused(why),
-            Err(_) => BindingState::Doubtful(self.now + RETRY),
+            Err(_) => BindingState::Uncertain(self.now + RETRY),
         };
-        if self.active.bindings.step(&id.uid) == Some(&BindingState::Sent) {
-            match self.active.seat(&id.uid) {
-                Some(_) => self.active.bindings.set(&id.uid, &node, step),
+        if self.active.bindings.state_of(&id.uid) == Some(&BindingState::Sent) {
+            match self.active.placement_of(&id.uid) {
+                Some(_) => self.active.bindings.set(&id.uid, &node, state),
                 None => self.active.bindings.remove(&id.uid),
             }
-            self.active.mark(self.active.job_of(&id.uid));
+            self.active.mark_stale(self.active.job_of(&id.uid));
         }
     }
 }

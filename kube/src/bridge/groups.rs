@@ -1,4 +1,7 @@
-//! Makes jobs of the pods that are in none.
+//! Submits waiting pods to the ledger as jobs.
+//!
+//! A lone pod becomes one job. The first `size` pods of a PodGroup become one job, once that many exist. When
+//! that many are placed, each further pod becomes a job of its own.
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
@@ -10,175 +13,215 @@ use berth_sched::pods::{Fingerprint, Gang};
 
 use super::{Bridge, RETRY, Topic, ledger_sync};
 use crate::cluster::GroupKey;
-use crate::read::{GROUP_SIZE, Notice, Pod, SchedulingSpec, Unschedulable, fingerprint};
+use crate::read::{GROUP_SIZE, PendingStatus, Pod, SchedulingSpec, Unschedulable, fingerprint};
 
-/// It must fit one entry of the log.
-const LARGEST_GANG: usize = 8 << 20;
+/// The largest size of one submitted gang, in encoded bytes. A gang must fit in one entry of the Raft log.
+const MAX_GANG_BYTES: usize = 8 << 20;
 
-/// A unit's pods that have not ended, by what has become of them.
+/// The live pods of one PodGroup, or one lone pod, sorted by how far they have got.
 #[derive(Default)]
 pub(super) struct PodsByState<'a> {
-    /// Bound or granted.
+    /// How many pods are bound or granted.
     pub(super) placed: usize,
-    /// Each one's job.
+    /// For each pod that is in a pending job, that job's id.
     queued: Vec<JobId>,
-    /// In no job, oldest first.
-    loose: Vec<(&'a Pod, &'a SchedulingSpec)>,
-    flawed: Vec<(&'a Pod, &'a String)>,
+    /// The pods that can be scheduled but are in no job, oldest first.
+    unsubmitted: Vec<(&'a Pod, &'a SchedulingSpec)>,
+    /// The pods that cannot be scheduled as they are, each with the reason.
+    invalid: Vec<(&'a Pod, &'a String)>,
+    /// How many pods must start together; `None` if nothing gives the PodGroup a size.
     pub(super) size: Option<usize>,
 }
 
 impl Bridge {
-    /// Submits the most important of all that is ready. The rest stays stale.
-    pub(super) fn review_units(&mut self, most: usize, most_bytes: usize) -> Vec<(Topic, PodChange)> {
+    /// Reviews every stale PodGroup and lone pod, and submits the gangs that are ready, by priority and then
+    /// by age. Those beyond the limits on changes and bytes stay stale for the next call.
+    pub(super) fn review_groups(&mut self, max_changes: usize, max_bytes: usize) -> Vec<(Topic, PodChange)> {
         let mut ready = Vec::new();
         let mut changes = Vec::new();
         let mut bytes = 0;
         for topic in std::mem::take(&mut self.active.stale) {
-            let Topic::Unit(unit) = topic else { continue };
-            let (gangs, stragglers) = self.review_unit(&unit);
-            ready.extend(gangs.into_iter().map(|(gang, queue)| (unit.clone(), gang, queue)));
+            let Topic::Group(key) = topic else { continue };
+            let (gangs, jobs_to_regroup) = self.review_group(&key);
+            ready.extend(gangs.into_iter().map(|(gang, queue)| (key.clone(), gang, queue)));
             let withdraw = |job| PodChange::Withdraw { job, reason: "its pods wait in a new group".into() };
-            changes.extend(stragglers.into_iter().map(|job| (Topic::Job(job), withdraw(job))));
+            changes.extend(jobs_to_regroup.into_iter().map(|job| (Topic::Job(job), withdraw(job))));
         }
         ready.sort_by_cached_key(|(_, gang, _)| {
-            (
-                Reverse(gang.priority),
-                gang.created,
-                gang.group.clone().or_else(|| Some(gang.pods.first()?.name.clone())),
-            )
+            let name = gang.group.clone().or_else(|| Some(gang.pods.first()?.name.clone()));
+            (Reverse(gang.priority), gang.created, name)
         });
-        for (unit, gang, queue) in ready {
-            if changes.len() >= most || bytes >= most_bytes {
-                self.active.mark([Topic::Unit(unit)]);
+        for (key, gang, queue) in ready {
+            if changes.len() >= max_changes || bytes >= max_bytes {
+                self.active.mark_stale([Topic::Group(key)]);
                 continue;
             }
             let change = PodChange::Submit { gang, queue };
-            if let size @ ..=LARGEST_GANG = ledger_sync::size(&change) {
+            let size = ledger_sync::size(&change);
+            if size <= MAX_GANG_BYTES {
                 bytes += size;
-                changes.push((Topic::Unit(unit), change));
+                changes.push((Topic::Group(key), change));
             } else {
-                let why = format!("its group takes over {} MiB to describe; split it", LARGEST_GANG >> 20);
-                self.active.snub(unit.clone(), self.now + 60 * RETRY, Some(why));
-                self.active.mark([Topic::Unit(unit)]);
+                let why = format!("its group takes over {} MiB to describe; split it", MAX_GANG_BYTES >> 20);
+                self.active.back_off(key.clone(), self.now + 60 * RETRY, Some(why));
+                self.active.mark_stale([Topic::Group(key)]);
             }
         }
         changes
     }
 
-    /// Gives each new job with its queue, and those to withdraw. It tells the other loose pods why they wait.
-    fn review_unit(&mut self, unit: &GroupKey) -> (Vec<(Gang, Option<String>)>, BTreeSet<JobId>) {
-        if self.active.backoff.get(unit).is_some_and(|(until, _)| *until <= self.now) {
-            self.active.backoff.remove(unit);
+    /// Reviews one PodGroup or lone pod. Returns the gangs to submit, each with its queue, and the jobs to
+    /// withdraw. Pods that are not submitted get a status that says why.
+    fn review_group(&mut self, key: &GroupKey) -> (Vec<(Gang, Option<String>)>, BTreeSet<JobId>) {
+        if self.active.backoff.get(key).is_some_and(|(until, _)| *until <= self.now) {
+            self.active.backoff.remove(key);
         }
-        let by_state = self.muster(unit);
-        let (taken, each, why) = match self.active.backoff.get(unit) {
-            Some((_, reason)) => (0, 1, reason.clone()),
+        let by_state = self.pods_by_state(key);
+        let Division { to_submit, gang_size, why_waiting } = match self.active.backoff.get(key) {
+            Some((_, reason)) => Division::none(reason.clone()),
             None => by_state.divide(),
         };
-        let (taken, left) = by_state.loose.split_at(taken);
-        let gangs = taken.chunks(each).map(|pods| self.gang(unit, pods)).collect();
-        let stragglers = by_state.stragglers();
-        let notices = left.iter().filter_map(|(pod, _)| Some((*pod, why.as_ref()?))).chain(by_state.flawed);
-        for (uid, message) in Vec::from_iter(notices.map(|(pod, why)| (pod.id.uid.clone(), why.clone()))) {
-            let notice = Notice { message, nominated: None };
-            self.cluster.pod(&uid).inspect(|pod| self.active.api_queue.post(pod, notice, self.now));
+        let (submitted, left) = by_state.unsubmitted.split_at(to_submit);
+        let gangs = submitted.chunks(gang_size).map(|pods| self.gang(key, pods)).collect();
+        let jobs_to_regroup = by_state.jobs_to_regroup();
+        let waiting = left.iter().filter_map(|(pod, _)| Some((*pod, why_waiting.as_ref()?)));
+        let messages: Vec<_> =
+            waiting.chain(by_state.invalid).map(|(pod, why)| (pod.id.uid.clone(), why.clone())).collect();
+        for (uid, message) in messages {
+            if let Some(pod) = self.cluster.pod(&uid) {
+                self.active.api_queue.update_status(
+                    pod,
+                    PendingStatus { message, nominated: None },
+                    self.now,
+                );
+            }
         }
-        (gangs, stragglers)
+        (gangs, jobs_to_regroup)
     }
 
-    pub(super) fn muster(&self, unit: &GroupKey) -> PodsByState<'_> {
+    /// Sorts the pods of a PodGroup, or a lone pod, by state. Pods that have ended or are being deleted are
+    /// left out.
+    pub(super) fn pods_by_state(&self, key: &GroupKey) -> PodsByState<'_> {
         let mut by_state = PodsByState::default();
-        let pods = self.cluster.members.of(unit).filter_map(|uid| self.cluster.pod(uid));
-        for pod in pods.filter(|pod| pod.is_alive() && !self.active.api_queue.is_condemned(&pod.id.uid)) {
-            let Some(own) = &pod.own else { continue };
+        let pods = self.cluster.pods_by_group.of(key).filter_map(|uid| self.cluster.pod(uid));
+        for pod in pods.filter(|pod| pod.is_alive() && !self.active.api_queue.is_evicting(&pod.id.uid)) {
+            let Some(spec) = &pod.scheduling else { continue };
             by_state.size = by_state.size.max(self.size_for(pod));
-            let job = self.active.seat(&pod.id.uid).map(|(job, _)| job);
-            match (job.map(|job| job.state), &own.hindrance) {
-                (Some(State::Completing), _) => {}
-                (Some(State::Running), _) => by_state.placed += 1,
+            let job = self.active.placement_of(&pod.id.uid).map(|(job, _)| (job.id, job.state));
+            match (job, &spec.unschedulable) {
+                (Some((_, State::Completing)), _) => {}
+                (Some((_, State::Running)), _) => by_state.placed += 1,
                 _ if pod.node.is_some() => by_state.placed += 1,
-                (Some(_), _) => by_state.queued.extend(job.map(|job| job.id)),
-                (None, None) => by_state.loose.push((pod, own)),
-                (None, Some(Unschedulable::Flaw(why))) => by_state.flawed.push((pod, why)),
+                (Some((id, _)), _) => by_state.queued.push(id),
+                (None, None) => by_state.unsubmitted.push((pod, spec)),
+                (None, Some(Unschedulable::Invalid(why))) => by_state.invalid.push((pod, why)),
                 (None, Some(Unschedulable::Gated)) => {}
             }
         }
-        by_state.loose.sort_by_key(|&(pod, own)| (own.created, &pod.id.name));
+        by_state.unsubmitted.sort_by_key(|&(pod, spec)| (spec.created, &pod.id.name));
         by_state
     }
 
-    /// How many pods must start together, if that is known.
+    /// How many pods must start together with this one, counting itself. The PodGroup object decides, or else
+    /// the pod's label; `None` if neither does.
     fn size_for(&self, pod: &Pod) -> Option<usize> {
         match GroupKey::of(pod)? {
             GroupKey::Group(name) => {
-                self.cluster.groups.get(&name).map(|own| own.size).or(pod.own.as_ref()?.group_size)
+                self.cluster.groups.get(&name).map(|group| group.size).or(pod.scheduling.as_ref()?.group_size)
             }
             GroupKey::Lone(_) => Some(1),
         }
     }
 
-    pub(super) fn stamps_of(&self, pod: &Pod) -> [Fingerprint; 2] {
-        let traits = fingerprint(&pod.info);
-        [traits, fingerprint((traits, &pod.own, self.size_for(pod)))]
+    /// The two fingerprints that the ledger stores for a submitted pod: of its `info` alone, and of
+    /// everything that it is submitted with.
+    pub(super) fn fingerprints_of(&self, pod: &Pod) -> [Fingerprint; 2] {
+        let of_info = fingerprint(&pod.info);
+        [of_info, fingerprint((of_info, &pod.scheduling, self.size_for(pod)))]
     }
 
-    fn gang(&self, unit: &GroupKey, members: &[(&Pod, &SchedulingSpec)]) -> (Gang, Option<String>) {
-        let member = |(pod, own): &(&Pod, &SchedulingSpec)| pods::Pod {
+    /// Builds the gang of some pods, and returns it with the first queue that one of them names.
+    fn gang(&self, key: &GroupKey, pods: &[(&Pod, &SchedulingSpec)]) -> (Gang, Option<String>) {
+        let for_ledger = |(pod, spec): &(&Pod, &SchedulingSpec)| pods::Pod {
             uid: pod.id.uid.clone(),
             name: pod.id.name.clone(),
             info: pod.info.clone(),
-            constraints: own.constraints.clone(),
-            fingerprints: self.stamps_of(pod),
+            constraints: spec.constraints.clone(),
+            fingerprints: self.fingerprints_of(pod),
         };
-        let all = || members.iter().map(|(_, own)| *own);
-        let group = if let GroupKey::Group(name) = unit { self.cluster.groups.get(name) } else { None };
+        let all = || pods.iter().map(|(_, spec)| *spec);
+        let group = if let GroupKey::Group(name) = key { self.cluster.groups.get(name) } else { None };
         let gang = Gang {
-            group: all().find_map(|own| own.group.clone()),
-            // One member cannot lend its rights to the others.
-            priority: all().map(|own| own.priority).min().unwrap_or_default(),
-            may_preempt: all().all(|own| own.may_preempt),
-            created: group.map(|own| own.created).or(all().map(|own| own.created).min()).unwrap_or_default(),
-            grace: all().map(|own| own.grace).max().unwrap_or_default(),
-            pods: members.iter().map(member).collect(),
+            group: all().find_map(|spec| spec.group.clone()),
+            // The gang gets the least that any of its pods is allowed, so that one pod cannot lend its
+            // priority or its right to preempt to the others.
+            priority: all().map(|spec| spec.priority).min().unwrap_or_default(),
+            may_preempt: all().all(|spec| spec.may_preempt),
+            created: group
+                .map(|group| group.created)
+                .or(all().map(|spec| spec.created).min())
+                .unwrap_or_default(),
+            grace: all().map(|spec| spec.grace).max().unwrap_or_default(),
+            pods: pods.iter().map(for_ledger).collect(),
         };
-        (gang, all().find_map(|own| own.queue.clone()))
+        (gang, all().find_map(|spec| spec.queue.clone()))
+    }
+}
+
+/// How to divide a group's unsubmitted pods into jobs.
+struct Division {
+    /// How many of the pods to submit, starting with the oldest.
+    to_submit: usize,
+    /// How many pods go into each job. It is at least 1.
+    gang_size: usize,
+    /// Why the other pods wait; `None` leaves their status as it is.
+    why_waiting: Option<String>,
+}
+
+impl Division {
+    /// Submits no pod.
+    fn none(why_waiting: Option<String>) -> Self {
+        Self { to_submit: 0, gang_size: 1, why_waiting }
     }
 }
 
 impl PodsByState<'_> {
-    /// Jobs of pods that outlasted their group in the queue, once newcomers can make a new one with them.
-    fn stragglers(&self) -> BTreeSet<JobId> {
+    /// The pending jobs to withdraw, so that their pods can form a new gang with newer pods. That happens
+    /// when none of the group is placed, and the queued pods are too few alone but enough with the
+    /// unsubmitted ones.
+    fn jobs_to_regroup(&self) -> BTreeSet<JobId> {
         let queued = self.queued.len();
-        let can_regroup = |size| self.placed == 0 && queued < size && size <= queued + self.loose.len();
-        self.queued.iter().copied().filter(|_| self.size.is_some_and(can_regroup)).collect()
+        let can_regroup = |size| self.placed == 0 && queued < size && size <= queued + self.unsubmitted.len();
+        if self.size.is_some_and(can_regroup) {
+            self.queued.iter().copied().collect()
+        } else {
+            BTreeSet::new()
+        }
     }
 
-    /// How many loose pods to submit, how many to a job, and why the others wait.
-    fn divide(&self) -> (usize, usize, Option<String>) {
+    /// Decides which of the unsubmitted pods to submit now.
+    fn divide(&self) -> Division {
         let placed = self.placed;
         let queued = self.queued.len();
-        let loose = self.loose.len();
+        let unsubmitted = self.unsubmitted.len();
         let Some(size) = self.size else {
-            return (
-                0,
-                1,
-                Some(format!("its group has no size; create its PodGroup, or give the label {GROUP_SIZE}")),
-            );
+            let why = format!("its group has no size; create its PodGroup, or give the label {GROUP_SIZE}");
+            return Division::none(Some(why));
         };
-        let taken = match (placed, queued) {
-            _ if placed >= size => return (loose, 1, None),
-            (0, 0) if loose < size => {
-                return (
-                    0,
-                    1,
-                    Some(format!("waiting for its group: {loose} of {size} pods are ready to be placed")),
-                );
+        if placed >= size {
+            return Division { to_submit: unsubmitted, gang_size: 1, why_waiting: None };
+        }
+        let to_submit = match (placed, queued) {
+            (0, 0) if unsubmitted < size => {
+                let why =
+                    format!("waiting for its group: {unsubmitted} of {size} pods are ready to be placed");
+                return Division::none(Some(why));
             }
             (0, 1..) => 0,
-            // These start a group, or fill the gaps in one that runs.
-            _ => loose.min(size.saturating_sub(placed + queued)),
+            // These pods start the group, or fill the gaps in a group that is partly placed.
+            _ => unsubmitted.min(size.saturating_sub(placed + queued)),
         };
-        (taken, taken.max(1), Some(format!("waiting for the first {size} pods of its group to be placed")))
+        let why = format!("waiting for the first {size} pods of its group to be placed");
+        Division { to_submit, gang_size: to_submit.max(1), why_waiting: Some(why) }
     }
 }

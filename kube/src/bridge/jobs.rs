@@ -1,4 +1,4 @@
-//! Follows a job from the queue to the release of its last pod.
+//! Reviews a job of pods at each stage, from the queue to the release of its last pod.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -11,43 +11,52 @@ use crate::cluster::GroupKey;
 use crate::read::{Pod, PodRef};
 use crate::watch::full_name;
 
-/// How long some of a group may stay bound while the rest, having lost their room, find no other.
-const TORN_PATIENCE: Duration = Duration::from_secs(30);
+/// How long part of a PodGroup may stay bound while its other pods, which lost their room, wait for new
+/// nodes. After that the group's jobs are withdrawn.
+const PARTLY_BOUND_TIMEOUT: Duration = Duration::from_secs(30);
 
 impl Bridge {
+    /// Compares a job with its pods in Kubernetes, and returns the changes for the ledger.
+    ///
+    /// A pending job is withdrawn if one of its pods has changed. In a granted job, the bridge binds the pods
+    /// that are waiting, releases those that have ended or went to another node, and evicts the rest if the
+    /// job is ending.
     pub(super) fn review_job(&mut self, id: JobId) -> Vec<PodChange> {
         let Some(job) = self.active.jobs.get(&id).map(|job| job.record.clone()) else { return Vec::new() };
         if job.state <= State::Pending {
-            let reason = job.pods.iter().find_map(|seat| self.outdated(seat));
-            return Vec::from_iter(reason.map(|reason| PodChange::Withdraw { job: id, reason }));
+            return match job.pods.iter().find_map(|placement| self.outdated(placement)) {
+                Some(reason) => vec![PodChange::Withdraw { job: id, reason }],
+                None => Vec::new(),
+            };
         }
         let mut released = Vec::new();
         let mut unbound = Vec::new();
         let mut is_whole = true;
-        for (position, seat) in job.pods.iter().enumerate() {
-            let (Some(node), pod) = (&seat.node, self.cluster.pod(&seat.uid)) else {
+        for (position, placement) in job.pods.iter().enumerate() {
+            let Some(node) = &placement.node else {
                 is_whole = false;
                 continue;
             };
-            match (pod, self.active.departed.get(&seat.uid)) {
-                (None, Some(&outcome)) | (Some(&Pod { fate: Some(outcome), .. }), _) => {
+            match (self.cluster.pod(&placement.uid), self.active.deleted.get(&placement.uid)) {
+                (None, Some(&outcome)) | (Some(&Pod { outcome: Some(outcome), .. }), _) => {
                     released.push((position, outcome))
                 }
                 (None, None) => {
-                    // The bridge that submitted it may have seen more than this one has.
+                    // This bridge has never seen the pod. Its watch may be behind that of the bridge which
+                    // submitted the pod, so ask Kubernetes before releasing it.
                     self.active.api_queue.look_up(PodRef {
-                        uid: seat.uid.clone(),
+                        uid: placement.uid.clone(),
                         namespace: job.namespace.clone(),
-                        name: seat.name.clone(),
+                        name: placement.name.clone(),
                     });
-                    self.active.look_again(id, self.now + RETRY);
+                    self.active.review_later(id, self.now + RETRY);
                     return Vec::new();
                 }
                 (Some(pod), _) if pod.is_waiting() => unbound.push(position),
                 (Some(pod), _) if pod.node.as_ref() != Some(node) => {
                     released.push((position, PodOutcome::Unplaced))
                 }
-                (Some(_), _) if job.state == State::Completing => self.evict(&seat.uid, &job),
+                (Some(_), _) if job.state == State::Completing => self.evict(&placement.uid, &job),
                 (Some(_), _) => {}
             }
         }
@@ -58,56 +67,64 @@ impl Bridge {
             pod: pod as u32,
             fate: outcome,
         };
-        released.into_iter().map(release).chain(self.undo_remnants(&job)).collect()
+        released.into_iter().map(release).chain(self.withdraw_incomplete_group(&job)).collect()
     }
 
-    /// Why a waiting job no longer describes one of its pods.
-    fn outdated(&self, seat: &PodPlacement) -> Option<String> {
-        let what = match self.cluster.pod(&seat.uid) {
+    /// Why a pending job no longer describes one of its pods; `None` if it still does.
+    fn outdated(&self, placement: &PodPlacement) -> Option<String> {
+        let what = match self.cluster.pod(&placement.uid) {
             Some(pod) if pod.node.is_some() => "was bound by another",
-            Some(pod) if pod.is_alive() && self.stamps_of(pod) == seat.fingerprints => return None,
+            Some(pod) if pod.is_alive() && self.fingerprints_of(pod) == placement.fingerprints => {
+                return None;
+            }
             Some(pod) if pod.is_alive() => "has changed, and waits in a new job",
             _ => "was deleted",
         };
-        Some(format!("pod {} {what}", seat.name))
+        Some(format!("pod {} {what}", placement.name))
     }
 
-    /// Ends what is left of a group that cannot be whole.
-    fn undo_remnants(&mut self, job: &PodJob) -> Vec<PodChange> {
+    /// Withdraws the remaining jobs of a PodGroup that has fallen below its size, because this job was
+    /// preempted or has been partly bound for too long.
+    fn withdraw_incomplete_group(&mut self, job: &PodJob) -> Vec<PodChange> {
         let Some(group) = &job.group else { return Vec::new() };
         let reason = match job.outcome {
             Some(Outcome::Preempted) => "the rest of its group was preempted",
-            None if self.has_been_torn_too_long(job) => {
+            None if self.is_partly_bound_too_long(job) => {
                 "the rest of its group lost its room, and found no other"
             }
             _ => return Vec::new(),
         };
-        let unit = GroupKey::Group(full_name(Some(&job.namespace), group));
-        let by_state = self.muster(&unit);
+        let key = GroupKey::Group(full_name(Some(&job.namespace), group));
+        let by_state = self.pods_by_state(&key);
         let Some(size) = by_state.size.filter(|size| by_state.placed < *size) else { return Vec::new() };
-        let jobs = self.cluster.members.of(&unit).filter_map(|uid| self.active.seat(uid)).map(|(own, _)| own);
-        let jobs = BTreeMap::from_iter(jobs.map(|own| (own.id, own)));
-        // Pods that lost their room went on in a later job, so the earlier one is not whole without it.
-        let uids = BTreeSet::from_iter(job.pods.iter().map(|seat| &seat.uid));
-        let is_origin =
-            |own: &PodJob| own.id <= job.id && own.pods.iter().any(|seat| uids.contains(&seat.uid));
+        let jobs = self.cluster.pods_by_group.of(&key).filter_map(|uid| self.active.placement_of(uid));
+        let jobs = BTreeMap::from_iter(jobs.map(|(other, _)| (other.id, other)));
+        // Pods that lost their room were submitted again in a later job. The job that they came from is
+        // incomplete without that later job, so it is withdrawn too.
+        let uids = BTreeSet::from_iter(job.pods.iter().map(|placement| &placement.uid));
+        let is_origin = |other: &PodJob| {
+            other.id <= job.id && other.pods.iter().any(|placement| uids.contains(&placement.uid))
+        };
         let remnants = jobs
             .into_values()
-            .filter(|&own| own.state <= State::Running && (own.pods.len() < size || is_origin(own)));
-        remnants.map(|own| PodChange::Withdraw { job: own.id, reason: reason.into() }).collect()
+            .filter(|&other| other.state <= State::Running && (other.pods.len() < size || is_origin(other)));
+        remnants.map(|other| PodChange::Withdraw { job: other.id, reason: reason.into() }).collect()
     }
 
-    fn has_been_torn_too_long(&mut self, job: &PodJob) -> bool {
-        let is_stranded = |seat: &PodPlacement| {
-            seat.node.is_none() && self.cluster.pod(&seat.uid).is_some_and(Pod::is_waiting)
+    /// Whether the job has had a pod that lost its node, and is still waiting for another, for longer than
+    /// the timeout. While it has such a pod, this schedules another review.
+    fn is_partly_bound_too_long(&mut self, job: &PodJob) -> bool {
+        let is_stranded = |placement: &PodPlacement| {
+            placement.node.is_none() && self.cluster.pod(&placement.uid).is_some_and(Pod::is_waiting)
         };
-        let (is_torn, Some(own)) = (job.pods.iter().any(is_stranded), self.active.jobs.get_mut(&job.id))
-        else {
+        let is_partly_bound = job.pods.iter().any(is_stranded);
+        let Some(tracked) = self.active.jobs.get_mut(&job.id) else { return false };
+        if !is_partly_bound {
+            tracked.partly_bound_since = None;
             return false;
-        };
-        own.torn = own.torn.or(Some(self.now)).filter(|_| is_torn);
-        let Some(since) = own.torn else { return false };
-        self.active.look_again(job.id, self.now + RETRY);
-        self.now >= since + TORN_PATIENCE
+        }
+        let since = *tracked.partly_bound_since.get_or_insert(self.now);
+        self.active.review_later(job.id, self.now + RETRY);
+        self.now >= since + PARTLY_BOUND_TIMEOUT
     }
 }

@@ -1,4 +1,7 @@
-//! Keeps the ledger's nodes, budgets and foreign pods as Kubernetes has them.
+//! Keeps the ledger's nodes, disruption budgets and foreign pods equal to those in Kubernetes.
+//!
+//! Each review compares an object's fingerprint with the one that the ledger has, and returns a change only
+//! if they differ.
 
 use std::collections::BTreeMap;
 
@@ -12,54 +15,62 @@ use crate::read::{Pod, fingerprint};
 impl Bridge {
     pub(super) fn review_host(&mut self, name: &String) -> Option<PodChange> {
         let host = self.cluster.hosts.get(name);
-        restamp(&mut self.active.fingerprints.hosts, name, host.map(|host| host.fingerprint))?;
-        self.active.mark(self.cluster.occupants.of(name).cloned().map(Topic::Resident));
+        if !update_fingerprint(&mut self.active.fingerprints.hosts, name, host.map(|host| host.fingerprint)) {
+            return None;
+        }
+        // The ledger takes foreign pods only on nodes that it knows, so review the node's pods too.
+        self.active.mark_stale(self.cluster.pods_by_node.of(name).cloned().map(Topic::ForeignPod));
         Some(PodChange::Host(name.clone(), host.cloned()))
     }
 
     pub(super) fn review_budget(&mut self, name: &str) -> Option<PodChange> {
         let budget = self.cluster.budgets.get(name);
-        restamp(&mut self.active.fingerprints.budgets, name, budget.map(|budget| budget.fingerprint))?;
+        let new = budget.map(|budget| budget.fingerprint);
+        if !update_fingerprint(&mut self.active.fingerprints.budgets, name, new) {
+            return None;
+        }
         Some(PodChange::Budget(name.into(), budget.cloned()))
     }
 
-    pub(super) fn review_resident(&mut self, uid: &str) -> Option<PodChange> {
-        let resident = self.cluster.pod(uid).and_then(|pod| self.as_resident(pod));
-        restamp(
-            &mut self.active.fingerprints.foreign_pods,
-            uid,
-            resident.as_ref().map(|own| own.fingerprint),
-        )?;
-        Some(PodChange::Resident(uid.into(), resident))
+    pub(super) fn review_foreign_pod(&mut self, uid: &str) -> Option<PodChange> {
+        let foreign_pod = self.cluster.pod(uid).and_then(|pod| self.as_foreign_pod(pod));
+        let new = foreign_pod.as_ref().map(|pod| pod.fingerprint);
+        if !update_fingerprint(&mut self.active.fingerprints.foreign_pods, uid, new) {
+            return None;
+        }
+        Some(PodChange::Resident(uid.into(), foreign_pod))
     }
 
-    fn as_resident(&self, pod: &Pod) -> Option<ForeignPod> {
-        let node = pod.home().filter(|node| self.active.fingerprints.hosts.contains_key(*node))?;
-        let is_as_granted = self.active.seat(&pod.id.uid).is_some_and(|(job, seat)| {
+    /// The pod as foreign use. `None` if it uses no node that the ledger knows, or if a grant covers it as it
+    /// is now.
+    fn as_foreign_pod(&self, pod: &Pod) -> Option<ForeignPod> {
+        let node = pod.occupied_node().filter(|node| self.active.fingerprints.hosts.contains_key(*node))?;
+        let is_as_granted = self.active.placement_of(&pod.id.uid).is_some_and(|(job, placement)| {
             job.state > State::Pending
-                && seat.node.as_ref() == Some(node)
-                && seat.fingerprints[0] == fingerprint(&pod.info)
+                && placement.node.as_ref() == Some(node)
+                && placement.fingerprints[0] == fingerprint(&pod.info)
         });
-        let traits = pod.info.clone();
-        let is_static = pod.is_static;
-        (!is_as_granted).then(|| ForeignPod {
-            fingerprint: fingerprint((node, is_static, &traits)),
+        if is_as_granted {
+            return None;
+        }
+        Some(ForeignPod {
+            fingerprint: fingerprint((node, pod.is_static, &pod.info)),
             node: node.clone(),
-            is_static,
-            info: traits,
+            is_static: pod.is_static,
+            info: pod.info.clone(),
         })
     }
 }
 
-/// `None` if nothing changes.
-fn restamp(
+/// Stores an object's fingerprint, or removes it if `new` is `None`. Returns whether that changed anything.
+fn update_fingerprint(
     fingerprints: &mut BTreeMap<String, Fingerprint>,
     key: &str,
     new: Option<Fingerprint>,
-) -> Option<()> {
+) -> bool {
     let old = match new {
         Some(new) => fingerprints.insert(key.into(), new),
         None => fingerprints.remove(key),
     };
-    (old != new).then_some(())
+    old != new
 }

@@ -1,7 +1,8 @@
-//! Stamps: the digests by which a bridge tells that the ledger has an object as it is now.
+//! Fingerprints: the hashes by which a bridge tells whether the ledger has the current version of an object.
 //!
-//! The ledger stores them, so they never change. Rust's `Hash` promises nothing of the kind, so each type says here which
-//! bytes it gives. A new field may give bytes only when it is set.
+//! The ledger stores fingerprints, so the way that they are computed must never change. Rust's `Hash` makes
+//! no such promise, so this file spells out the bytes that each type contributes, and their order. A new
+//! field may contribute bytes only when it is set.
 
 use std::collections::BTreeMap;
 use std::hash::Hasher;
@@ -23,6 +24,7 @@ pub(crate) fn fingerprint(value: impl Fingerprinted) -> Fingerprint {
     hasher.finish()
 }
 
+/// A value that can be written to the hasher as a fixed sequence of bytes.
 pub(crate) trait Fingerprinted {
     fn write(&self, hasher: &mut SipHasher13);
 }
@@ -37,7 +39,8 @@ macro_rules! numbers {
     )*};
 }
 
-/// A struct gives its fields in the order that is written here. One that is left out does not compile.
+/// Implements `Fingerprinted` for structs, which write their fields in the order that is listed. Leaving a
+/// field out is a compile error.
 macro_rules! structs {
     ($($type:ident { $($field:ident),* })*) => {$(
         impl Fingerprinted for $type {
@@ -62,7 +65,7 @@ structs! {
     SpreadRule { topology, pods, max_skew, min_domains, honours_affinity, honours_taints }
     DisruptionBudget { namespace, pods, allowed, fingerprint }
     Requirement { key, operator }
-    SchedulingSpec { group, group_size, queue, priority, may_preempt, grace, created, constraints, hindrance }
+    SchedulingSpec { group, group_size, queue, priority, may_preempt, grace, created, constraints, unschedulable }
 }
 
 impl Fingerprinted for Selector {
@@ -88,7 +91,7 @@ impl Fingerprinted for Unschedulable {
     fn write(&self, hasher: &mut SipHasher13) {
         match self {
             Self::Gated => 0_u64.write(hasher),
-            Self::Flaw(why) => (1_u64, why).write(hasher),
+            Self::Invalid(why) => (1_u64, why).write(hasher),
         }
     }
 }
@@ -120,7 +123,7 @@ impl Fingerprinted for usize {
 impl Fingerprinted for String {
     fn write(&self, hasher: &mut SipHasher13) {
         hasher.write(self.as_bytes());
-        // No text has this byte, so it marks the end.
+        // UTF-8 never contains this byte, so it marks the end of the string.
         0xff_u8.write(hasher);
     }
 }

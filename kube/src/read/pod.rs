@@ -1,4 +1,4 @@
-//! A pod, whoever schedules it.
+//! Reduces a Kubernetes pod to what placement depends on, whichever scheduler it names.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,14 +11,19 @@ use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::api::core::v1::{PodSpec, PodStatus};
 use kube::api::ObjectMeta;
 
-use super::selectors::Doubts;
+use super::selectors::SelectorReader;
 use super::{created, quantity, requests};
 
+/// The label that names a pod's PodGroup.
 const GROUP: &str = "scheduling.x-k8s.io/pod-group";
+/// The label that gives the size of a pod's group, if there is no PodGroup object.
 pub(crate) const GROUP_SIZE: &str = "fluence.group-size";
+/// The annotation that asks for an amount of the rack's SSD.
 const SSD: &str = "berth/ssd";
+/// The annotation that names the berth queue for the pod's job.
 const QUEUE: &str = "berth/queue";
 
+/// What identifies a pod in a request to Kubernetes.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct PodRef {
     pub(crate) uid: String,
@@ -26,73 +31,91 @@ pub(crate) struct PodRef {
     pub(crate) name: String,
 }
 
+/// A pod as the bridge sees it.
 #[derive(Clone, Debug)]
 pub(crate) struct Pod {
     pub(crate) id: PodRef,
+    /// The pod's `resourceVersion`.
     pub(crate) version: String,
+    /// The node that the pod is bound to.
     pub(crate) node: Option<String>,
-    /// Once it has ended.
-    pub(crate) fate: Option<PodOutcome>,
+    /// How the pod ended; `None` if it has not ended.
+    pub(crate) outcome: Option<PodOutcome>,
+    /// Whether it is a static pod, which its node's kubelet owns.
     pub(crate) is_static: bool,
     pub(crate) info: Arc<PodInfo>,
-    /// What its status says of why it waits.
-    pub(crate) notice: Notice,
-    /// If it names this scheduler.
-    pub(crate) own: Option<SchedulingSpec>,
+    /// What the pod's status says now about why it is waiting.
+    pub(crate) pending_status: PendingStatus,
+    /// What berth needs in order to schedule the pod; `None` if the pod names another scheduler.
+    pub(crate) scheduling: Option<SchedulingSpec>,
 }
 
+/// The part of a pod's status that says why the pod is waiting.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Notice {
+pub(crate) struct PendingStatus {
+    /// The message of the `PodScheduled` condition; empty if that condition is not `False`.
     pub(crate) message: String,
+    /// The pod's `nominatedNodeName`: the node that is being freed for it.
     pub(crate) nominated: Option<String>,
 }
 
+/// The facts about a pod that only its own scheduler needs.
 #[derive(Clone, Debug)]
 pub(crate) struct SchedulingSpec {
+    /// The name of the pod's PodGroup.
     pub(crate) group: Option<String>,
+    /// The size that the pod's label gives its group. A PodGroup object takes precedence.
     pub(crate) group_size: Option<usize>,
     pub(crate) queue: Option<String>,
     pub(crate) priority: i32,
     pub(crate) may_preempt: bool,
+    /// The pod's termination grace period.
     pub(crate) grace: Duration,
     pub(crate) created: Timestamp,
     pub(crate) constraints: Arc<PodConstraints>,
-    pub(crate) hindrance: Option<Unschedulable>,
+    /// Why the pod cannot be scheduled as it is; `None` if it can.
+    pub(crate) unschedulable: Option<Unschedulable>,
 }
 
+/// Why a pod cannot be submitted, whatever room there is.
 #[derive(Clone, Debug)]
 pub(crate) enum Unschedulable {
-    /// The API server says so itself.
+    /// The pod has scheduling gates. The API server itself reports that in the pod's status.
     Gated,
-    Flaw(String),
+    /// The pod has an invalid setting, or needs something that berth does not implement. The text is for its
+    /// status.
+    Invalid(String),
 }
 
 impl Pod {
-    /// Whether it wants a node.
+    /// Whether the pod is alive and has no node yet.
     pub(crate) fn is_waiting(&self) -> bool {
         self.node.is_none() && self.is_alive()
     }
 
+    /// Whether the pod has neither ended nor begun to terminate.
     pub(crate) fn is_alive(&self) -> bool {
-        self.fate.is_none() && !self.info.is_terminating
+        self.outcome.is_none() && !self.info.is_terminating
     }
 
-    /// The node on which it takes room.
-    pub(crate) fn home(&self) -> Option<&String> {
-        self.node.as_ref().filter(|_| self.fate.is_none())
+    /// The node whose resources the pod is using; `None` if it is unbound or has ended.
+    pub(crate) fn occupied_node(&self) -> Option<&String> {
+        if self.outcome.is_none() { self.node.as_ref() } else { None }
     }
 }
 
+/// Reduces a Kubernetes pod. `scheduler` is the name that this bridge schedules for.
 pub(crate) fn pod(core::Pod { metadata, spec, status }: core::Pod, scheduler: &str) -> Pod {
     let spec = spec.unwrap_or_default();
     let status = status.unwrap_or_default();
-    let mut doubts = Doubts::default();
+    let mut reader = SelectorReader::default();
     let namespace = metadata.namespace.clone().unwrap_or_default();
     let labels = metadata.labels.clone().unwrap_or_default();
-    let apart = spec.affinity.as_ref().and_then(|own| own.pod_anti_affinity.as_ref());
-    let apart = apart.and_then(|own| own.required_during_scheduling_ignored_during_execution.as_ref());
-    let traits = PodInfo {
-        avoid: doubts.peers(apart, &namespace),
+    let anti_affinity = spec.affinity.as_ref().and_then(|affinity| affinity.pod_anti_affinity.as_ref());
+    let anti_affinity = anti_affinity
+        .and_then(|affinity| affinity.required_during_scheduling_ignored_during_execution.as_ref());
+    let info = PodInfo {
+        avoid: reader.peers(anti_affinity, &namespace),
         namespace: namespace.clone(),
         namespace_labels: Labels::new(),
         labels,
@@ -102,12 +125,12 @@ pub(crate) fn pod(core::Pod { metadata, spec, status }: core::Pod, scheduler: &s
     };
     let outcome = match status.phase.as_deref() {
         Some("Succeeded") => Some(PodOutcome::Succeeded),
-        Some("Failed") => Some(if traits.is_terminating { PodOutcome::Deleted } else { PodOutcome::Failed }),
+        Some("Failed") => Some(if info.is_terminating { PodOutcome::Deleted } else { PodOutcome::Failed }),
         _ => None,
     };
+    let is_ours = spec.scheduler_name.as_deref() == Some(scheduler);
     Pod {
-        own: (spec.scheduler_name.as_deref() == Some(scheduler))
-            .then(|| own(&metadata, &spec, &traits, doubts)),
+        scheduling: if is_ours { Some(scheduling_spec(&metadata, &spec, &info, reader)) } else { None },
         is_static: metadata.owner_references.iter().flatten().any(|owner| owner.kind == "Node"),
         id: PodRef {
             uid: metadata.uid.unwrap_or_default(),
@@ -116,59 +139,72 @@ pub(crate) fn pod(core::Pod { metadata, spec, status }: core::Pod, scheduler: &s
         },
         version: metadata.resource_version.unwrap_or_default(),
         node: spec.node_name.filter(|name| !name.is_empty()),
-        fate: outcome,
-        info: Arc::new(traits),
-        notice: notice(status),
+        outcome,
+        info: Arc::new(info),
+        pending_status: pending_status(status),
     }
 }
 
-fn notice(status: PodStatus) -> Notice {
+fn pending_status(status: PodStatus) -> PendingStatus {
     let mut conditions = status.conditions.into_iter().flatten();
-    let unscheduled = conditions.find(|own| own.type_ == "PodScheduled" && own.status == "False");
-    Notice {
-        message: unscheduled.and_then(|own| own.message).unwrap_or_default(),
+    let unscheduled =
+        conditions.find(|condition| condition.type_ == "PodScheduled" && condition.status == "False");
+    PendingStatus {
+        message: unscheduled.and_then(|condition| condition.message).unwrap_or_default(),
         nominated: status.nominated_node_name.filter(|name| !name.is_empty()),
     }
 }
 
+/// The host ports of a pod's containers and sidecars.
 fn ports(spec: &PodSpec) -> Vec<Port> {
-    let sidecars = spec.init_containers.iter().flatten().filter(|own| requests::is_sidecar(own));
-    let all = spec.containers.iter().chain(sidecars).flat_map(|own| own.ports.iter().flatten());
-    let port = |own: &core::ContainerPort| {
+    let sidecars = spec.init_containers.iter().flatten().filter(|container| requests::is_sidecar(container));
+    let all = spec.containers.iter().chain(sidecars).flat_map(|container| container.ports.iter().flatten());
+    let host_port = |port: &core::ContainerPort| {
         Some(Port {
-            number: own.host_port.filter(|&number| number > 0)?,
-            protocol: own.protocol.clone().unwrap_or_else(|| "TCP".into()),
-            address: own.host_ip.clone().filter(|address| !["", "0.0.0.0"].contains(&&**address)),
+            number: port.host_port.filter(|&number| number > 0)?,
+            protocol: port.protocol.clone().unwrap_or_else(|| "TCP".into()),
+            address: port.host_ip.clone().filter(|address| !["", "0.0.0.0"].contains(&&**address)),
         })
     };
-    all.filter_map(port).collect()
+    all.filter_map(host_port).collect()
 }
 
-fn own(metadata: &ObjectMeta, spec: &PodSpec, traits: &PodInfo, mut doubts: Doubts) -> SchedulingSpec {
+/// Reads what is needed to schedule a pod. `reader` has already read the pod's anti-affinity, and noted
+/// anything unsupported in it.
+fn scheduling_spec(
+    metadata: &ObjectMeta,
+    spec: &PodSpec,
+    info: &PodInfo,
+    mut reader: SelectorReader,
+) -> SchedulingSpec {
     let annotation = |key| metadata.annotations.as_ref()?.get(key);
     let ssd = annotation(SSD).map_or(Ok(0), |text| {
         let size = quantity::parse(text.trim(), 0).or_else(|| parse_size(text).ok());
         size.ok_or_else(|| format!("the annotation {SSD} must be a size such as 100Gi"))
     });
-    let group_size = traits.labels.get(GROUP_SIZE).map(|text| {
+    let group_size = info.labels.get(GROUP_SIZE).map(|text| {
         let size = text.parse().ok().filter(|&size| size > 0);
         size.ok_or_else(|| format!("the label {GROUP_SIZE} must be a number from 1"))
     });
-    let near = spec.affinity.as_ref().and_then(|own| own.pod_affinity.as_ref());
-    let near = near.and_then(|own| own.required_during_scheduling_ignored_during_execution.as_ref());
-    let demands = PodConstraints {
-        nodes: doubts.nodes(spec),
+    let near = spec.affinity.as_ref().and_then(|affinity| affinity.pod_affinity.as_ref());
+    let near =
+        near.and_then(|affinity| affinity.required_during_scheduling_ignored_during_execution.as_ref());
+    let constraints = PodConstraints {
+        nodes: reader.nodes(spec),
         tolerations: spec.tolerations.iter().flatten().filter_map(toleration).collect(),
-        near: doubts.peers(near, &traits.namespace),
-        spread: doubts.spread(spec, &traits.labels),
+        near: reader.peers(near, &info.namespace),
+        spread: reader.spread(spec, &info.labels),
         ssd: ssd.clone().unwrap_or(0),
     };
-    let lacking = Vec::from_iter(doubts.0.into_iter().chain(claims(spec)));
-    let flaw = (!lacking.is_empty()).then(|| format!("berth does not implement {}", lacking.join(", or ")));
-    let flaw = flaw.or(ssd.err()).or(group_size.clone().and_then(Result::err));
+    let lacking = Vec::from_iter(reader.unsupported.into_iter().chain(claims(spec)));
+    let problem = if lacking.is_empty() {
+        ssd.err().or(group_size.clone().and_then(Result::err))
+    } else {
+        Some(format!("berth does not implement {}", lacking.join(", or ")))
+    };
     let is_gated = spec.scheduling_gates.as_ref().is_some_and(|gates| !gates.is_empty());
     SchedulingSpec {
-        group: traits.labels.get(GROUP).filter(|name| !name.is_empty()).cloned(),
+        group: info.labels.get(GROUP).filter(|name| !name.is_empty()).cloned(),
         group_size: group_size.and_then(Result::ok),
         queue: annotation(QUEUE).cloned(),
         priority: spec.priority.unwrap_or(0),
@@ -177,39 +213,46 @@ fn own(metadata: &ObjectMeta, spec: &PodSpec, traits: &PodInfo, mut doubts: Doub
             spec.termination_grace_period_seconds.unwrap_or(30).clamp(0, i32::MAX.into()) as u64,
         ),
         created: created(metadata),
-        constraints: Arc::new(demands),
-        hindrance: if is_gated { Some(Unschedulable::Gated) } else { flaw.map(Unschedulable::Flaw) },
+        constraints: Arc::new(constraints),
+        unschedulable: if is_gated {
+            Some(Unschedulable::Gated)
+        } else {
+            problem.map(Unschedulable::Invalid)
+        },
     }
 }
 
-/// One with an unknown operator tolerates nothing.
-fn toleration(own: &core::Toleration) -> Option<Toleration> {
+/// Reads a toleration. One with an unknown operator gives `None`, and so tolerates nothing.
+fn toleration(toleration: &core::Toleration) -> Option<Toleration> {
     let given = |text: &Option<String>| text.clone().filter(|text| !text.is_empty());
-    let value = match own.operator.as_deref().unwrap_or_default() {
+    let value = match toleration.operator.as_deref().unwrap_or_default() {
         "Exists" => None,
-        "" | "Equal" => Some(own.value.clone().unwrap_or_default()),
+        "" | "Equal" => Some(toleration.value.clone().unwrap_or_default()),
         _ => return None,
     };
-    Some(Toleration { key: given(&own.key), value, effect: given(&own.effect) })
+    Some(Toleration { key: given(&toleration.key), value, effect: given(&toleration.effect) })
 }
 
-/// Devices and disks that only some nodes can have.
+/// Describes the pod's volumes and resource claims that only some nodes can provide. berth does not implement
+/// those.
 fn claims(spec: &PodSpec) -> impl Iterator<Item = String> {
-    let volumes = spec.volumes.iter().flatten().filter_map(|own| {
+    let volumes = spec.volumes.iter().flatten().filter_map(|volume| {
         let kinds = [
-            ("persistentVolumeClaim", own.persistent_volume_claim.is_some()),
-            ("ephemeral", own.ephemeral.is_some()),
-            ("awsElasticBlockStore", own.aws_elastic_block_store.is_some()),
-            ("azureDisk", own.azure_disk.is_some()),
-            ("cinder", own.cinder.is_some()),
-            ("gcePersistentDisk", own.gce_persistent_disk.is_some()),
-            ("iscsi", own.iscsi.is_some()),
-            ("portworxVolume", own.portworx_volume.is_some()),
-            ("rbd", own.rbd.is_some()),
-            ("vsphereVolume", own.vsphere_volume.is_some()),
+            ("persistentVolumeClaim", volume.persistent_volume_claim.is_some()),
+            ("ephemeral", volume.ephemeral.is_some()),
+            ("awsElasticBlockStore", volume.aws_elastic_block_store.is_some()),
+            ("azureDisk", volume.azure_disk.is_some()),
+            ("cinder", volume.cinder.is_some()),
+            ("gcePersistentDisk", volume.gce_persistent_disk.is_some()),
+            ("iscsi", volume.iscsi.is_some()),
+            ("portworxVolume", volume.portworx_volume.is_some()),
+            ("rbd", volume.rbd.is_some()),
+            ("vsphereVolume", volume.vsphere_volume.is_some()),
         ];
-        let (kind, _) = kinds.into_iter().find(|(_, is_it)| *is_it)?;
-        Some(format!("{kind} volumes (`{}`)", own.name))
+        let (kind, _) = kinds.into_iter().find(|(_, is_set)| *is_set)?;
+        Some(format!("{kind} volumes (`{}`)", volume.name))
     });
-    volumes.chain(spec.resource_claims.iter().flatten().map(|own| format!("resourceClaims (`{}`)", own.name)))
+    volumes.chain(
+        spec.resource_claims.iter().flatten().map(|claim| format!("resourceClaims (`{}`)", claim.name)),
+    )
 }

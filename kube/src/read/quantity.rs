@@ -1,13 +1,16 @@
-//! Kubernetes's quantities, such as `250m`, `1.5Gi` and `2e3`.
+//! Parses Kubernetes quantities, such as `250m`, `1.5Gi` and `2e3`.
 
-/// In units of `10^-decimals`, rounded up, and no more than a `u64` holds.
+/// Parses a quantity into units of `10^-decimals`, so 3 decimals turn CPUs into millicores. The result is
+/// rounded up, and saturates at `u64::MAX`. `None` if the text is malformed or negative, or has too many
+/// digits.
 pub(super) fn parse(text: &str, decimals: i32) -> Option<u64> {
     let text = text.strip_prefix('+').unwrap_or(text);
-    let (number, suffix) =
-        text.split_at(text.find(|c: char| c != '.' && !c.is_ascii_digit()).unwrap_or(text.len()));
+    let suffix_start = text.find(|c: char| c != '.' && !c.is_ascii_digit()).unwrap_or(text.len());
+    let (number, suffix) = text.split_at(suffix_start);
     let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
     let digits: u128 = format!("{whole}{fraction}").parse().ok()?;
-    let position = |suffixes: &[&str]| suffixes.iter().position(|own| *own == suffix).map(|at| at as i32);
+    let position = |suffixes: &[&str]| suffixes.iter().position(|known| *known == suffix).map(|at| at as i32);
+    // The suffix multiplies the number by 2^twos and by 10^tens.
     let (twos, tens) = if let Some(power) = position(&["", "Ki", "Mi", "Gi", "Ti", "Pi", "Ei"]) {
         (10 * power, 0)
     } else if let Some(power) = position(&["n", "u", "m", "", "k", "M", "G", "T", "P", "E"]) {

@@ -1,4 +1,4 @@
-//! What a pod requests, as the kubelet adds it up.
+//! Adds up a pod's resource requests in the same way as the kubelet.
 
 use std::collections::BTreeMap;
 
@@ -8,7 +8,8 @@ use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 
 use super::quantity;
 
-/// The API server lets no malformed quantity in, so one that cannot be read has too many digits.
+/// Reads a Kubernetes resource list. The API server accepts no malformed quantity, so one that cannot be
+/// parsed has too many digits, and counts as `u64::MAX`.
 pub(super) fn amounts(list: Option<&BTreeMap<String, Quantity>>) -> PodRequests {
     let amount = |(name, Quantity(text)): (&String, &Quantity)| {
         (name.clone(), quantity::parse(text, if name == "cpu" { 3 } else { 0 }).unwrap_or(u64::MAX))
@@ -17,27 +18,35 @@ pub(super) fn amounts(list: Option<&BTreeMap<String, Quantity>>) -> PodRequests 
 }
 
 fn requests(resources: Option<&ResourceRequirements>) -> PodRequests {
-    amounts(resources.and_then(|own| own.requests.as_ref()))
+    amounts(resources.and_then(|resources| resources.requests.as_ref()))
 }
 
+/// Combines `other` into `into`, resource by resource.
 fn merge(into: &mut PodRequests, other: &PodRequests, how: fn(u64, u64) -> u64) {
     for (name, &amount) in other {
-        into.entry(name.clone()).and_modify(|own| *own = how(*own, amount)).or_insert(amount);
+        into.entry(name.clone()).and_modify(|total| *total = how(*total, amount)).or_insert(amount);
     }
 }
 
+/// Whether an init container is a sidecar, which keeps running beside the main containers.
 pub(super) fn is_sidecar(container: &Container) -> bool {
     container.restart_policy.as_deref() == Some("Always")
 }
 
+/// The most of each resource that a pod needs at any moment of its life, plus its overhead and one of the
+/// node's `pods`.
+///
+/// Init containers run one at a time, each beside the sidecars that started before it. Then the main
+/// containers run beside all the sidecars. A request at the level of the pod replaces the sum for that
+/// resource.
 pub(super) fn of_pod(spec: &PodSpec, status: &PodStatus) -> PodRequests {
-    // During a resize it may hold the old amounts or the new.
+    // During a resize a container may be using the old amounts or the new, so count the larger.
     let largest = |container: &Container| {
         let mut needs = requests(container.resources.as_ref());
         let statuses = status.container_statuses.iter().chain(&status.init_container_statuses).flatten();
-        for own in statuses.filter(|own| own.name == container.name) {
-            merge(&mut needs, &requests(own.resources.as_ref()), u64::max);
-            merge(&mut needs, &amounts(own.allocated_resources.as_ref()), u64::max);
+        for container_status in statuses.filter(|container_status| container_status.name == container.name) {
+            merge(&mut needs, &requests(container_status.resources.as_ref()), u64::max);
+            merge(&mut needs, &amounts(container_status.allocated_resources.as_ref()), u64::max);
         }
         needs
     };
@@ -51,8 +60,8 @@ pub(super) fn of_pod(spec: &PodSpec, status: &PodStatus) -> PodRequests {
             running = needs;
         }
     }
-    for own in spec.containers.iter() {
-        merge(&mut running, &largest(own), u64::saturating_add);
+    for container in spec.containers.iter() {
+        merge(&mut running, &largest(container), u64::saturating_add);
     }
     merge(&mut peak, &running, u64::max);
     peak.extend(requests(spec.resources.as_ref()));

@@ -1,4 +1,5 @@
-//! The ledger stores stamps. If they changed, running pods would count twice and waiting pods would get new jobs.
+//! Tests that fingerprints never change. The ledger stores them, so after a change running pods would be
+//! counted twice, and waiting pods would get new jobs.
 
 use super::*;
 
@@ -13,13 +14,14 @@ fn expressions() -> Value {
     ])
 }
 
-/// A pod that has a value for all that is stamped.
+/// A pod that has a value in every field that goes into a fingerprint.
 fn full_pod(name: &str) -> Value {
     let required = "requiredDuringSchedulingIgnoredDuringExecution";
     let selector = json!({"matchLabels": {"app": "é"}, "matchExpressions": expressions()});
     let peers = json!([{"topologyKey": "zone", "labelSelector": selector, "namespaces": ["y", "z"]}]);
     let fields = json!([{"key": "metadata.name", "operator": "In", "values": ["n0"]}]);
-    let terms = json!({"nodeSelectorTerms": [{"matchExpressions": expressions(), "matchFields": fields}]});
+    let node_selector =
+        json!({"nodeSelectorTerms": [{"matchExpressions": expressions(), "matchFields": fields}]});
     let ports =
         json!([{"containerPort": 1, "hostPort": 80}, {"containerPort": 2, "hostPort": 81, "hostIP": "::1"}]);
     json!({
@@ -38,7 +40,7 @@ fn full_pod(name: &str) -> Value {
             "containers": [{"name": "main", "ports": ports, "resources": {"requests": {"cpu": "1", "memory": "2Gi"}}}],
             "tolerations": [{"key": "k", "value": "v", "effect": "NoSchedule"}, {"operator": "Exists"}],
             "affinity": {
-                "nodeAffinity": {required: terms},
+                "nodeAffinity": {required: node_selector},
                 "podAffinity": {required: peers},
                 "podAntiAffinity": {required: peers},
             },
@@ -54,7 +56,7 @@ fn full_pod(name: &str) -> Value {
 }
 
 #[test]
-fn the_stamps_of_nodes_and_budgets_never_change() {
+fn the_fingerprints_of_nodes_and_budgets_never_change() {
     let node = json!({
         "metadata": {"labels": {"rack": "r1", "zone": "z"}},
         "spec": {"unschedulable": true, "taints": [{"key": "k", "value": "v", "effect": "NoExecute"}]},
@@ -74,8 +76,8 @@ fn the_stamps_of_nodes_and_budgets_never_change() {
 }
 
 #[test]
-fn the_stamps_of_pods_never_change() {
-    let mut stage = Stage::new(1);
+fn the_fingerprints_of_pods_never_change() {
+    let mut world = World::new(1);
     let mut gated = full_pod("gated");
     gated["spec"]["schedulingGates"] = json!([{"name": "gate"}]);
     let mut flawed = full_pod("flawed");
@@ -86,10 +88,10 @@ fn the_stamps_of_pods_never_change() {
     for (name, pod) in
         [("full", full_pod("full")), ("gated", gated), ("flawed", flawed), ("foreign", foreign)]
     {
-        stage.edit(name, |object| *object = pod);
+        world.edit(name, |object| *object = pod);
     }
-    stage.add_own("plain", 1, 0);
-    let stamps_of = |name| stage.bridge.stamps_of(stage.bridge.cluster.pod(name).unwrap());
+    world.add_lone_pod("plain", 1, 0);
+    let fingerprints_of = |name| world.bridge.fingerprints_of(world.bridge.cluster.pod(name).unwrap());
     let recorded = [
         ("full", [8004483394108656338, 11728333485535329043]),
         ("gated", [8004483394108656338, 7449297391829852358]),
@@ -98,8 +100,8 @@ fn the_stamps_of_pods_never_change() {
         ("plain", [8517048265878288498, 16953974749519747858]),
     ];
     for (name, fingerprints) in recorded {
-        assert_eq!(stamps_of(name), fingerprints, "{name}");
+        assert_eq!(fingerprints_of(name), fingerprints, "{name}");
     }
-    stage.talk(2);
-    assert_eq!(stage.ledger.job_updates(None).all.unwrap().foreign_pods["foreign"], 9956928231690846397);
+    world.sync(2);
+    assert_eq!(world.ledger.job_updates(None).all.unwrap().foreign_pods["foreign"], 9956928231690846397);
 }

@@ -1,4 +1,5 @@
-//! The bridge with a real ledger and scheduler. The test plays Kubernetes, and so can stage each race.
+//! Tests the bridge with a real ledger and scheduler. The tests play the part of Kubernetes, so they can set
+//! up each race exactly.
 
 mod fingerprints;
 
@@ -17,17 +18,20 @@ use super::*;
 use crate::read;
 use crate::watch::{Update, WatchEvent};
 
-struct Stage {
+/// A bridge, a ledger with its scheduler, and a stand-in for Kubernetes.
+struct World {
     bridge: Bridge,
     ledger: Ledger,
     local: Local,
+    /// The pods that exist in Kubernetes, by name. A pod's UID is its name.
     objects: BTreeMap<String, Value>,
     nodes: usize,
     log: Vec<Entry>,
 }
 
-impl Drop for Stage {
-    /// Writes its log for `tests/formats`, if that is being recorded.
+impl Drop for World {
+    /// Writes the ledger's log to the folder that `BERTH_LOGS` names, if it is set. `tests/formats` replays
+    /// such logs.
     fn drop(&mut self) {
         let Some(folder) = std::env::var_os("BERTH_LOGS") else { return };
         let test = std::thread::current().name().unwrap_or_default().replace("::", "-");
@@ -40,16 +44,17 @@ fn entry(command: Command) -> Entry {
     Entry { at: Timestamp(1), request: None, command }
 }
 
+/// A bridge whose watches have all delivered their first list.
 fn new_bridge(now: Instant) -> Bridge {
     let mut bridge = Bridge::new(&Options::new("berth".into(), "rack".into(), Uid(1)), now);
     for kind in Kind::ALL {
-        bridge.see(WatchEvent::Listed(kind));
+        bridge.handle_watch_event(WatchEvent::Listed(kind));
     }
     bridge
 }
 
-impl Stage {
-    /// Each node has four processors.
+impl World {
+    /// A cluster of nodes `n0`, `n1` and so on, each with four CPUs.
     fn new(nodes: usize) -> Self {
         let nothing = Uniform { racks: 0, nodes: 0, cores: 1, gpus: 0, memory: 0, ssd: 0 };
         let install = entry(Command::Install(Inventory::parse(nothing.to_toml().as_bytes()).unwrap()));
@@ -57,19 +62,20 @@ impl Stage {
         ledger.apply(1, &install).0.unwrap();
         let local = Local::new(&ledger, Plugins::default()).unwrap();
         let bridge = new_bridge(Instant::now());
-        let mut stage = Self { bridge, ledger, local, objects: BTreeMap::new(), nodes, log: vec![install] };
-        stage.replace_bridge();
-        stage
+        let mut world = Self { bridge, ledger, local, objects: BTreeMap::new(), nodes, log: vec![install] };
+        world.replace_bridge();
+        world
     }
 
-    /// The new one sees only what exists now, and the leader has only a snapshot.
+    /// Replaces the bridge with a new one, which sees only the objects that exist now. The ledger is also
+    /// restored from a snapshot.
     fn replace_bridge(&mut self) {
         self.ledger = Ledger::restore(self.ledger.records()).unwrap();
         self.local = Local::new(&self.ledger, Plugins::default()).unwrap();
         self.bridge = new_bridge(self.bridge.now);
         let node = json!({"status": {"allocatable": {"cpu": "4", "pods": "9"}}});
         let host = |number| (format!("n{number}"), read::host(from_value(node.clone()).unwrap(), "rack"));
-        self.bridge.see(WatchEvent::Nodes(Update::All((0..self.nodes).map(host).collect())));
+        self.bridge.handle_watch_event(WatchEvent::Nodes(Update::All((0..self.nodes).map(host).collect())));
         for name in self.objects.clone().keys() {
             self.edit(name, |_| {});
         }
@@ -84,11 +90,12 @@ impl Stage {
         response
     }
 
+    /// Creates or changes a pod, and delivers its watch event.
     fn edit(&mut self, name: &str, edit: impl FnOnce(&mut Value)) {
         let object = self.objects.entry(name.into()).or_default();
         edit(object);
         let pod = read::pod(from_value(object.clone()).unwrap(), "berth");
-        self.bridge.see(WatchEvent::Pods(Update::One(name.into(), Some(pod.into()))));
+        self.bridge.handle_watch_event(WatchEvent::Pods(Update::One(name.into(), Some(pod.into()))));
     }
 
     fn add(&mut self, name: &str, cpu: u32, labels: Value, mut spec: Value) {
@@ -97,32 +104,35 @@ impl Stage {
         self.edit(name, |pod| *pod = json!({"metadata": metadata, "spec": spec}));
     }
 
-    fn add_own(&mut self, name: &str, cpu: u32, priority: i32) {
+    /// Adds a lone pod that names this scheduler.
+    fn add_lone_pod(&mut self, name: &str, cpu: u32, priority: i32) {
         self.add(name, cpu, json!({"app": name}), json!({"schedulerName": "berth", "priority": priority}));
     }
 
-    /// Pods of group `g` that each fill a node.
-    fn add_members(&mut self, numbers: std::ops::Range<usize>, size: usize) {
+    /// Adds pods `g0`, `g1` and so on to the PodGroup `g` of this size. Each pod fills a node.
+    fn add_group_pods(&mut self, numbers: std::ops::Range<usize>, size: usize) {
         let labels = json!({"scheduling.x-k8s.io/pod-group": "g", "fluence.group-size": size.to_string()});
-        numbers.for_each(|number| {
-            self.add(&format!("g{number}"), 4, labels.clone(), json!({"schedulerName": "berth"}))
-        });
+        for number in numbers {
+            self.add(&format!("g{number}"), 4, labels.clone(), json!({"schedulerName": "berth"}));
+        }
     }
 
-    fn intrude(&mut self, node: &str) {
+    /// Adds a one-CPU pod that something else has bound to a node.
+    fn add_foreign_pod(&mut self, node: &str) {
         self.add(&format!("on-{node}"), 1, json!({}), json!({"nodeName": node}));
     }
 
     fn delete(&mut self, name: &str) {
         self.objects.remove(name);
-        self.bridge.see(WatchEvent::Pods(Update::One(name.into(), None)));
+        self.bridge.handle_watch_event(WatchEvent::Pods(Update::One(name.into(), None)));
     }
 
-    /// The bridge and the ledger talk for some ticks, while Kubernetes is asked nothing.
-    fn talk(&mut self, ticks: u32) {
+    /// Runs the bridge's calls to the ledger, and the scheduler, for some ticks. No request is sent to
+    /// Kubernetes.
+    fn sync(&mut self, ticks: u32) {
         for _ in 0..ticks {
             self.bridge.set_time(self.bridge.now + TICK);
-            let Some(BridgeSync { dispatch, since, explain }) = self.bridge.confer() else { continue };
+            let Some(BridgeSync { dispatch, since, explain }) = self.bridge.next_sync() else { continue };
             let Ok(Reply::Dispatched { refused }) = self.commit(Command::Dispatch(dispatch)) else {
                 panic!()
             };
@@ -142,7 +152,8 @@ impl Stage {
         }
     }
 
-    fn obey(&mut self, request: ApiRequest) {
+    /// Carries out a request as Kubernetes would, and tells the bridge that it succeeded.
+    fn carry_out(&mut self, request: ApiRequest) {
         let mut found = Vec::new();
         match &request {
             ApiRequest::Bind { pod, node } => self.edit(&pod.name, |pod| {
@@ -150,11 +161,13 @@ impl Stage {
             }),
             ApiRequest::Evict(pod, _) => self
                 .edit(&pod.name, |pod| pod["metadata"]["deletionTimestamp"] = json!("2030-01-01T00:00:00Z")),
-            ApiRequest::Tell { pod, notice, .. } => self.edit(&pod.name, |pod| {
-                let condition = json!({"type": "PodScheduled", "status": "False", "message": notice.message});
-                pod["status"] = json!({"conditions": [condition], "nominatedNodeName": notice.nominated});
+            ApiRequest::UpdateStatus { pod, pending_status, .. } => self.edit(&pod.name, |pod| {
+                let condition =
+                    json!({"type": "PodScheduled", "status": "False", "message": pending_status.message});
+                pod["status"] =
+                    json!({"conditions": [condition], "nominatedNodeName": pending_status.nominated});
             }),
-            ApiRequest::Survey { node, .. } => {
+            ApiRequest::ListPodsOnNode { node, .. } => {
                 found.extend(
                     self.objects
                         .iter()
@@ -162,30 +175,37 @@ impl Stage {
                         .map(|(uid, _)| uid.clone()),
                 );
             }
-            ApiRequest::LookUp(pod) => found.extend(self.objects.get(&pod.name).map(|_| pod.uid.clone())),
-            ApiRequest::Announce { .. } => {}
+            ApiRequest::LookUp(pod) => {
+                if self.objects.contains_key(&pod.name) {
+                    found.push(pod.uid.clone());
+                }
+            }
+            ApiRequest::RecordScheduled { .. } => {}
         }
-        self.bridge.learn(request, Ok(found));
+        self.bridge.handle_outcome(request, Ok(found));
     }
 
+    /// Runs everything for some ticks, including the requests to Kubernetes.
     fn run(&mut self, ticks: u32) {
         for _ in 0..ticks {
-            self.talk(1);
-            while let Some(request) = self.bridge.next_act() {
-                self.obey(request);
+            self.sync(1);
+            while let Some(request) = self.bridge.next_request() {
+                self.carry_out(request);
             }
         }
     }
 
+    /// Runs until the next Binding, and returns it without carrying it out.
     fn next_binding(&mut self) -> ApiRequest {
-        self.talk(4);
-        std::iter::from_fn(|| self.bridge.next_act())
+        self.sync(4);
+        std::iter::from_fn(|| self.bridge.next_request())
             .find(|request| matches!(request, ApiRequest::Bind { .. }))
             .unwrap()
     }
 
-    /// Such as `a@n0 b@n1! c`, where `b` is terminating and `c` is not bound.
-    fn picture(&self) -> String {
+    /// Describes the pods, such as `a@n0 b@n1! c`, where `a` is bound to `n0`, `b` is terminating and `c` is
+    /// not bound.
+    fn summary(&self) -> String {
         let each = self.objects.iter().map(|(name, pod)| {
             let node = pod["spec"]["nodeName"].as_str().map_or_else(String::new, |node| format!("@{node}"));
             format!("{name}{node}{}", if pod["metadata"]["deletionTimestamp"].is_null() { "" } else { "!" })
@@ -193,6 +213,7 @@ impl Stage {
         Vec::from_iter(each).join(" ")
     }
 
+    /// The state of every job, in order of id.
     fn states(&self) -> Vec<State> {
         (1..).map_while(|id| Some(self.ledger.job(JobId(id)).ok()?.state)).collect()
     }
@@ -200,186 +221,187 @@ impl Stage {
 
 #[test]
 fn room_that_is_taken_between_grant_and_binding_has_the_whole_group_planned_again() {
-    for (taken, picture) in [("n0", "g0@n1 g1@n2 on-n0@n0"), ("n1", "g0@n0 g1@n2 on-n1@n1")] {
-        let mut stage = Stage::new(3);
-        stage.add_members(0..2, 2);
-        stage.talk(4);
-        assert_eq!(stage.states(), [State::Running]);
-        stage.intrude(taken);
-        assert_eq!(stage.bridge.next_act(), None);
-        stage.run(10);
-        assert_eq!((&*stage.picture(), stage.states()), (picture, vec![State::Finished, State::Running]));
+    for (taken, summary) in [("n0", "g0@n1 g1@n2 on-n0@n0"), ("n1", "g0@n0 g1@n2 on-n1@n1")] {
+        let mut world = World::new(3);
+        world.add_group_pods(0..2, 2);
+        world.sync(4);
+        assert_eq!(world.states(), [State::Running]);
+        world.add_foreign_pod(taken);
+        assert_eq!(world.bridge.next_request(), None);
+        world.run(10);
+        assert_eq!((&*world.summary(), world.states()), (summary, vec![State::Finished, State::Running]));
     }
 }
 
 #[test]
 fn a_group_that_loses_room_midway_is_finished_elsewhere_or_else_undone() {
-    for (nodes, picture) in [(3, "g0@n0 g1@n2 on-n1@n1"), (2, "g0@n0! g1 on-n1@n1")] {
-        let mut stage = Stage::new(nodes);
-        stage.add_members(0..2, 2);
-        let first = stage.next_binding();
-        stage.obey(first);
-        stage.intrude("n1");
-        stage.replace_bridge();
-        stage.run(100);
-        assert!(!stage.picture().contains('!'));
-        stage.run(250);
-        assert_eq!(stage.picture(), picture);
+    for (nodes, summary) in [(3, "g0@n0 g1@n2 on-n1@n1"), (2, "g0@n0! g1 on-n1@n1")] {
+        let mut world = World::new(nodes);
+        world.add_group_pods(0..2, 2);
+        let first = world.next_binding();
+        world.carry_out(first);
+        world.add_foreign_pod("n1");
+        world.replace_bridge();
+        world.run(100);
+        assert!(!world.summary().contains('!'));
+        world.run(250);
+        assert_eq!(world.summary(), summary);
     }
 }
 
 #[test]
 fn a_group_that_was_finished_elsewhere_is_preempted_whole() {
-    let mut stage = Stage::new(3);
-    stage.add_members(0..2, 2);
-    let first = stage.next_binding();
-    stage.obey(first);
-    stage.intrude("n1");
-    stage.run(20);
-    assert_eq!(stage.picture(), "g0@n0 g1@n2 on-n1@n1");
-    let term = json!({"matchFields": [{"key": "metadata.name", "operator": "In", "values": ["n2"]}]});
-    let nodes = json!({"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}});
+    let mut world = World::new(3);
+    world.add_group_pods(0..2, 2);
+    let first = world.next_binding();
+    world.carry_out(first);
+    world.add_foreign_pod("n1");
+    world.run(20);
+    assert_eq!(world.summary(), "g0@n0 g1@n2 on-n1@n1");
+    let by_name = json!({"matchFields": [{"key": "metadata.name", "operator": "In", "values": ["n2"]}]});
+    let nodes = json!({"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [by_name]}});
     let spec = json!({"schedulerName": "berth", "priority": 1, "affinity": {"nodeAffinity": nodes}});
-    stage.add("urgent", 4, json!({}), spec);
-    stage.run(20);
-    assert_eq!(stage.picture(), "g0@n0! g1@n2! on-n1@n1 urgent");
+    world.add("urgent", 4, json!({}), spec);
+    world.run(20);
+    assert_eq!(world.summary(), "g0@n0! g1@n2! on-n1@n1 urgent");
 }
 
 #[test]
-fn a_new_bridge_releases_pods_that_went_meanwhile_but_not_those_that_it_has_yet_to_see() {
-    let mut stage = Stage::new(2);
+fn a_new_bridge_releases_deleted_pods_but_not_pods_that_its_watch_has_yet_to_see() {
+    let mut world = World::new(2);
     for name in ["gone", "unseen"] {
-        stage.add_own(name, 1, 0);
+        world.add_lone_pod(name, 1, 0);
     }
-    stage.run(5);
-    stage.objects.remove("gone");
-    let unseen = stage.objects.remove("unseen").unwrap();
-    stage.replace_bridge();
-    stage.objects.insert("unseen".into(), unseen);
-    stage.run(30);
-    assert_eq!(stage.states(), [State::Finished, State::Running]);
+    world.run(5);
+    world.objects.remove("gone");
+    let unseen = world.objects.remove("unseen").unwrap();
+    world.replace_bridge();
+    world.objects.insert("unseen".into(), unseen);
+    world.run(30);
+    assert_eq!(world.states(), [State::Finished, State::Running]);
 }
 
 #[test]
 fn a_binding_is_tried_again_unless_it_is_refused_or_the_pod_is_bound_elsewhere() {
     for failure in [Failure::Throttled(RETRY), Failure::Unsure(String::new()), Failure::Conflict] {
-        let mut stage = Stage::new(1);
-        stage.add_own("a", 1, 0);
-        let request = stage.next_binding();
-        stage.bridge.learn(request, Err(failure));
-        stage.run(15);
-        assert_eq!((&*stage.picture(), stage.states()), ("a@n0", vec![State::Running]));
+        let mut world = World::new(1);
+        world.add_lone_pod("a", 1, 0);
+        let request = world.next_binding();
+        world.bridge.handle_outcome(request, Err(failure));
+        world.run(15);
+        assert_eq!((&*world.summary(), world.states()), ("a@n0", vec![State::Running]));
     }
-    let mut stage = Stage::new(2);
+    let mut world = World::new(2);
     for name in ["a", "b"] {
-        stage.add_own(name, 1, 0);
+        world.add_lone_pod(name, 1, 0);
     }
-    let [a, b] = [(); 2].map(|()| stage.next_binding());
-    stage.bridge.learn(a, Err(Failure::Conflict));
-    stage.bridge.learn(b, Err(Failure::Refused("no".into())));
-    stage.edit("a", |pod| pod["spec"]["nodeName"] = json!("n1"));
-    stage.run(15);
-    assert_eq!(stage.states(), [State::Finished; 2]);
-    assert_eq!(Vec::from_iter(stage.ledger.job_updates(None).all.unwrap().foreign_pods.into_keys()), ["a"]);
-    assert_eq!(stage.objects["b"]["status"]["conditions"][0]["message"], "Kubernetes refused to bind b: no");
+    let [a, b] = [(); 2].map(|()| world.next_binding());
+    world.bridge.handle_outcome(a, Err(Failure::Conflict));
+    world.bridge.handle_outcome(b, Err(Failure::Refused("no".into())));
+    world.edit("a", |pod| pod["spec"]["nodeName"] = json!("n1"));
+    world.run(15);
+    assert_eq!(world.states(), [State::Finished; 2]);
+    assert_eq!(Vec::from_iter(world.ledger.job_updates(None).all.unwrap().foreign_pods.into_keys()), ["a"]);
+    assert_eq!(world.objects["b"]["status"]["conditions"][0]["message"], "Kubernetes refused to bind b: no");
 }
 
 #[test]
 fn contested_room_is_bound_only_once_the_watch_has_caught_up() {
-    let mut stage = Stage::new(2);
-    stage.add("rival", 1, json!({}), json!({}));
-    stage.add_own("a", 4, 0);
-    stage.objects.get_mut("rival").unwrap()["spec"]["nodeName"] = json!("n0");
-    stage.run(100);
-    assert_eq!(stage.picture(), "a rival@n0");
-    stage.edit("rival", |_| {});
-    stage.run(10);
-    assert_eq!(stage.picture(), "a@n1 rival@n0");
+    let mut world = World::new(2);
+    world.add("rival", 1, json!({}), json!({}));
+    world.add_lone_pod("a", 4, 0);
+    world.objects.get_mut("rival").unwrap()["spec"]["nodeName"] = json!("n0");
+    world.run(100);
+    assert_eq!(world.summary(), "a rival@n0");
+    world.edit("rival", |_| {});
+    world.run(10);
+    assert_eq!(world.summary(), "a@n1 rival@n0");
 }
 
 #[test]
-fn a_bridge_that_is_blind_or_out_of_touch_binds_nothing_and_a_deposed_one_changes_nothing() {
-    let mut stage = Stage::new(1);
-    stage.add_own("a", 1, 0);
-    stage.talk(4);
-    stage.bridge.see(WatchEvent::Listing(Kind::Pods));
-    assert!(stage.bridge.next_act().is_none() && stage.bridge.confer().is_none());
-    stage.bridge.see(WatchEvent::Listed(Kind::Pods));
+fn a_bridge_without_current_watches_or_a_lease_binds_nothing_and_a_replaced_one_changes_nothing() {
+    let mut world = World::new(1);
+    world.add_lone_pod("a", 1, 0);
+    world.sync(4);
+    world.bridge.handle_watch_event(WatchEvent::Listing(Kind::Pods));
+    assert!(world.bridge.next_request().is_none() && world.bridge.next_sync().is_none());
+    world.bridge.handle_watch_event(WatchEvent::Listed(Kind::Pods));
     for _ in 0..13 {
-        stage.bridge.set_time(stage.bridge.now + TICK);
+        world.bridge.set_time(world.bridge.now + TICK);
     }
-    assert_eq!(stage.bridge.next_act(), None);
-    stage.delete("a");
-    let late = stage.bridge.confer().unwrap().dispatch;
-    stage.replace_bridge();
-    assert!(!late.changes.is_empty() && stage.commit(Command::Dispatch(late)).is_err());
+    assert_eq!(world.bridge.next_request(), None);
+    world.delete("a");
+    let late = world.bridge.next_sync().unwrap().dispatch;
+    world.replace_bridge();
+    assert!(!late.changes.is_empty() && world.commit(Command::Dispatch(late)).is_err());
 }
 
 #[test]
-fn members_beyond_a_groups_size_go_singly_and_its_name_can_be_used_again() {
-    let mut stage = Stage::new(3);
-    stage.add_members(0..4, 2);
-    stage.run(10);
-    assert_eq!(stage.picture(), "g0@n0 g1@n1 g2@n2 g3");
-    stage.add_own("urgent", 4, 1);
-    stage.run(10);
-    assert_eq!(stage.picture(), "g0@n0 g1@n1 g2@n2! g3 urgent");
-    for name in stage.objects.clone().keys() {
-        stage.delete(name);
+fn pods_beyond_a_groups_size_are_placed_singly_and_its_name_can_be_used_again() {
+    let mut world = World::new(3);
+    world.add_group_pods(0..4, 2);
+    world.run(10);
+    assert_eq!(world.summary(), "g0@n0 g1@n1 g2@n2 g3");
+    world.add_lone_pod("urgent", 4, 1);
+    world.run(10);
+    assert_eq!(world.summary(), "g0@n0 g1@n1 g2@n2! g3 urgent");
+    for name in world.objects.clone().keys() {
+        world.delete(name);
     }
-    stage.add_members(4..5, 2);
-    stage.run(10);
-    assert_eq!(stage.picture(), "g4");
-    stage.add_members(5..6, 2);
-    stage.run(10);
-    assert_eq!(stage.picture(), "g4@n0 g5@n1");
+    world.add_group_pods(4..5, 2);
+    world.run(10);
+    assert_eq!(world.summary(), "g4");
+    world.add_group_pods(5..6, 2);
+    world.run(10);
+    assert_eq!(world.summary(), "g4@n0 g5@n1");
 }
 
 #[test]
-fn a_member_that_outlasts_its_group_in_the_queue_starts_with_the_next() {
-    let mut stage = Stage::new(2);
-    stage.add_members(0..3, 2);
-    stage.run(10);
+fn a_queued_pod_that_outlasts_its_group_starts_with_the_groups_next_pods() {
+    let mut world = World::new(2);
+    world.add_group_pods(0..3, 2);
+    world.run(10);
     for node in ["n0", "n1"] {
-        stage.intrude(node);
+        world.add_foreign_pod(node);
     }
     for name in ["g0", "g1"] {
-        stage.delete(name);
+        world.delete(name);
     }
-    stage.add_members(3..4, 2);
-    stage.run(10);
-    stage.delete("on-n0");
-    stage.run(10);
-    assert_eq!(stage.picture(), "g2 g3 on-n1@n1");
-    stage.delete("on-n1");
-    stage.run(10);
-    assert_eq!(stage.picture(), "g2@n0 g3@n1");
+    world.add_group_pods(3..4, 2);
+    world.run(10);
+    world.delete("on-n0");
+    world.run(10);
+    assert_eq!(world.summary(), "g2 g3 on-n1@n1");
+    world.delete("on-n1");
+    world.run(10);
+    assert_eq!(world.summary(), "g2@n0 g3@n1");
 }
 
 #[test]
-fn preemption_spares_budgets_and_equals_and_keeps_the_nominated_room() {
-    let mut stage = Stage::new(3);
+fn preemption_respects_budgets_and_priorities_and_keeps_the_nominated_room() {
+    let mut world = World::new(3);
     for (name, priority) in [("a", 0), ("b", 1), ("c", 5)] {
-        stage.add_own(name, 4, priority);
-        stage.run(5);
+        world.add_lone_pod(name, 4, priority);
+        world.run(5);
     }
     let budget = json!({"metadata": {"namespace": "x"}, "spec": {"selector": {"matchLabels": {"app": "a"}}}});
-    stage
-        .bridge
-        .see(WatchEvent::Budgets(Update::One("x/a".into(), Some(read::budget(from_value(budget).unwrap())))));
-    stage.add(
+    world.bridge.handle_watch_event(WatchEvent::Budgets(Update::One(
+        "x/a".into(),
+        Some(read::budget(from_value(budget).unwrap())),
+    )));
+    world.add(
         "meek",
         4,
         json!({}),
         json!({"schedulerName": "berth", "priority": 4, "preemptionPolicy": "Never"}),
     );
-    stage.run(10);
-    stage.add_own("urgent", 3, 2);
-    stage.run(20);
-    stage.replace_bridge();
-    stage.run(20);
-    assert_eq!(stage.picture(), "a@n0 b@n1! c@n2 meek urgent");
-    stage.delete("b");
-    stage.run(10);
-    assert_eq!(stage.picture(), "a@n0 c@n2 meek urgent@n1");
+    world.run(10);
+    world.add_lone_pod("urgent", 3, 2);
+    world.run(20);
+    world.replace_bridge();
+    world.run(20);
+    assert_eq!(world.summary(), "a@n0 b@n1! c@n2 meek urgent");
+    world.delete("b");
+    world.run(10);
+    assert_eq!(world.summary(), "a@n0 c@n2 meek urgent@n1");
 }
