@@ -1,50 +1,55 @@
 //! Leases, which keep two attempts of one job from running at once.
 //!
-//! A node that hears no leader cannot tell whether it is cut off or all servers are down. So an attempt that may run
-//! again elsewhere runs only while it has a lease. A leader renews that, and so do the witnesses while they hear no
-//! leader either. `docs/promises.md` says what this assumes.
+//! A node that cannot reach a leader does not know whether it is cut off or all servers are down. An attempt
+//! that may be requeued elsewhere therefore runs only while it has a lease. A leader renews the lease. So do
+//! the witnesses, a few agents that the ledger names, while they cannot reach a leader either.
+//! `docs/promises.md` lists the assumptions.
 
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-/// How long a node may be silent before it is lost, unless the config says otherwise.
+/// The default of `nodes.grace`: how long a node may be silent before it is declared lost.
 pub const USUAL_GRACE: Duration = Duration::from_secs(300);
 
-/// Covers the time that a freeze takes.
-const LEAST_MARGIN: Duration = Duration::from_millis(500);
+/// The fixed part of the leader's safety margin. It covers the time that a node takes to freeze the tasks.
+const MIN_MARGIN: Duration = Duration::from_millis(500);
 
-/// A time on a node's own clock, which counts from its boot and through any suspension.
+/// A time on a node's own clock, which counts from the node's boot and keeps counting while it is suspended.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Uptime(pub Duration);
 
-/// A reason to go on, with the time at which the node sent the call that brought it.
+/// Permission to extend a node's leases. It carries the time at which the node sent the call that obtained
+/// it, because a lease counts from the sending and not from the reply.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Renewal {
-    /// A leader with a quorum has heard the node, and does not count it as lost.
+    /// A leader with a quorum has received the node's heartbeat, and does not count the node as lost.
     Leader(Uptime),
-    /// More than half of the witnesses hear no leader.
+    /// More than half of the witnesses cannot reach a leader either.
     Witnesses(Uptime),
 }
 
 /// One attempt's right to run on one node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Lease {
+    /// How long each renewal lasts.
     grace: Duration,
+    /// When the lease runs out.
     until: Uptime,
 }
 
-/// The agents that a node asks when it hears no leader.
+/// The agents that a node asks to renew its leases when it cannot reach a leader.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Witnesses {
-    /// Of the shortest lease on the node.
+    /// The duration of the shortest lease on the node that gets this list.
     pub grace: Duration,
-    /// Each one's node and, unless that is down, its address. A node without leases is given none.
+    /// Each witness's node name and its address, which is `None` while that node is down. The list is empty
+    /// for a node that has no leases.
     pub members: Vec<(String, Option<String>)>,
 }
 
 impl Lease {
-    /// One that has yet to be renewed for the first time.
+    /// Makes a lease that is not valid until a leader first renews it.
     pub fn new(grace: Duration) -> Self {
         Self { grace, until: Uptime::default() }
     }
@@ -57,7 +62,8 @@ impl Lease {
         now < self.until
     }
 
-    /// Witnesses cannot revive a lease that has run out, since a successor may have started meanwhile.
+    /// Extends the lease to `grace` after the renewal was requested. Only a leader can revive a lease that
+    /// has run out, because the job's next attempt may have started elsewhere in the meantime.
     pub fn renew(&mut self, renewal: Renewal, now: Uptime) {
         let sent = match renewal {
             Renewal::Leader(sent) => sent,
@@ -69,23 +75,27 @@ impl Lease {
 }
 
 impl Witnesses {
-    /// Whether so many of them are enough to renew a lease.
+    /// Whether `count` witnesses are more than half of the set, and so enough to renew a lease.
     pub fn is_majority(&self, count: usize) -> bool {
         2 * count > self.members.len()
     }
 }
 
-/// How long the leader must see no renewal before it is sure that a lease has run out.
+/// Adds a safety margin to `grace`. The result is how long the leader must see no renewal before it can be
+/// sure that a lease has run out.
 ///
-/// It allows for clocks whose rates differ by 1%, and for a deposed leader that answers for `raft_lease` longer.
+/// The margin allows for clocks whose rates differ by 1%, and for a deposed leader that keeps answering for
+/// `raft_lease`.
 pub fn with_margin(grace: Duration, raft_lease: Duration) -> Duration {
-    grace.saturating_add(grace / 100).saturating_add(raft_lease).saturating_add(LEAST_MARGIN)
+    grace.saturating_add(grace / 100).saturating_add(raft_lease).saturating_add(MIN_MARGIN)
 }
 
-/// Whether a lease has run out, given three things that all end at one moment.
+/// Whether the leader can be sure that a node's lease has run out. All durations end at the same moment.
 ///
-/// `wait` is the grace with its margin. `silence` is the time since a leader last renewed the node's leases. `sets` has,
-/// for each set of witnesses that the node may know, the time since each member last helped to renew any lease.
+/// - `wait` is the grace period with its margin, from [`with_margin`].
+/// - `silence` is the time since a leader last renewed the node's leases.
+/// - `sets` has a list for each set of witnesses that the node may know. The list gives the time since each
+///   witness last helped to renew any lease.
 pub fn has_expired(wait: Duration, silence: Duration, sets: &[Vec<Duration>]) -> bool {
     let has_no_majority = |set: &Vec<Duration>| {
         let refusing = set.iter().filter(|&&since| since >= wait).count();

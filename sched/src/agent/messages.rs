@@ -1,4 +1,5 @@
-//! What passes between the ledger and an agent. Reports are stored in the log.
+//! The messages between the ledger and an agent: [`Orders`] go to the agent, and a [`Report`] comes back. The
+//! Raft log stores reports, so a new field in one needs a marker from [`crate::version`].
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -14,45 +15,53 @@ use crate::job::{
 };
 use crate::version::{ShownSince, Since, Version};
 
-/// Tells one agent from another that has the same node's name.
+/// Distinguishes an agent from other agents that use the same node name.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Identity {
-    /// Its data directory, which has its records of attempts. One process at a time can use that.
+    /// Identifies the agent's data directory, which has its records of attempts. Only one process at a time
+    /// can use a data directory.
     pub disk: Uuid,
-    /// Its host, since that last booted.
+    /// Identifies the agent's host since that host last booted.
     pub boot: Uuid,
+    /// Identifies the agent's process.
     pub process: Uuid,
     /// Whether no agent with this data directory has been admitted yet, in any format version.
     pub is_new: bool,
 }
 
-/// Everything that a node should be doing, as of one log index.
+/// The whole desired state of a node, as of one log index.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Orders {
+    /// The log index of the ledger that these orders were made from.
     pub index: u64,
-    /// Where the ledger thinks the agent listens; `None` if it thinks the node is down.
+    /// The agent's address as the ledger knows it, or `None` if the ledger counts the node as down.
     pub(crate) address: Option<String>,
+    /// One order for each attempt on the node. The agent stops any attempt that is not listed.
     #[serde(with = "dedup")]
     pub(crate) attempts: Vec<Order>,
-    /// Whether some launches were left for the agent to ask for next.
+    /// Whether some launch details were left out to limit the size, so that the agent should ask again.
     pub partial: bool,
+    /// The SSD shares that this node is to tear down.
     pub(crate) teardowns: Vec<Teardown>,
-    /// The cluster's.
+    /// The cluster's format version.
     #[serde(with = "ShownSince::<2>")]
     pub(crate) version: Version,
     #[serde(with = "ShownSince::<2>")]
     pub witnesses: Witnesses,
 }
 
+/// What a node should do about one attempt.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Order {
     pub(crate) attempt: Attempt,
     pub(crate) desired: DesiredState,
     pub(crate) controls: RuntimeControls,
-    /// From SIGTERM to SIGKILL, if not the agent's usual time.
+    /// The time from SIGTERM to SIGKILL, or `None` for the agent's default.
     pub(crate) grace: Option<Duration>,
+    /// The details for starting the attempt. `None` if the agent already has them, if the attempt is to stop,
+    /// or if the orders are partial.
     pub(crate) launch: Option<Box<Launch>>,
-    /// Why it is to stop, if this node is to write that in its log.
+    /// Why the attempt is to stop. Only one node gets the reason, and writes it in the job's output.
     #[serde(with = "ShownSince::<2>")]
     pub(crate) reason: Option<String>,
 }
@@ -67,73 +76,92 @@ impl HasSpec for Order {
     }
 }
 
-/// What may change while an attempt runs.
+/// The settings of an attempt that may change while it runs.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RuntimeControls {
+    /// The time limit, or `None` for no limit.
     pub limit: Option<Duration>,
-    /// All that it has been sent so far, so that each arrives once however often this does.
+    /// Every signal that has been sent to the attempt so far. Because the list only grows, each signal is
+    /// delivered once, however often the orders are repeated.
     pub signals: Vec<(Signal, SignalTarget)>,
-    /// If it has several nodes, where the first one's agent listens. Their MPI barriers meet there.
+    /// The address of the agent on the job's first node, where the job's MPI barriers meet. `None` for a job
+    /// on one node, and while the first node is down.
     pub barrier_address: Option<String>,
-    /// Whether some node's tasks have all ended, and so will come to no barrier.
+    /// Whether all tasks on some node have ended, so that they will never reach another MPI barrier.
     #[serde(with = "ShownSince::<2>")]
     pub has_ended_node: bool,
 }
 
+/// How far a node should take an attempt. For a given attempt, it only ever moves to a later variant.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) enum DesiredState {
+    /// Set up the SSD share and run the prolog, then wait for the job's other nodes.
     Prepare,
+    /// Start the tasks, because every node has prepared.
     Run,
+    /// Kill any tasks, and clean up.
     Stop,
 }
 
-/// One node's part of an attempt.
+/// Everything that one node needs to start its part of an attempt.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Launch {
     pub user: Uid,
     pub element: Option<Element>,
     pub spec: Arc<Spec>,
     pub environment: Arc<Environment>,
+    /// All of the job's nodes, as a hostlist.
     pub nodelist: String,
-    /// This node's position among the job's, and how many nodes and tasks it has in all.
+    /// This node's position among the job's nodes, from 0.
     pub node_index: u32,
+    /// The number of nodes in the whole job.
     pub nodes: u32,
+    /// The number of tasks in the whole job.
     pub tasks: u32,
-    /// With no other node to wait for, it cleans up as soon as its tasks end.
+    /// Whether this is the job's only node. It then cleans up as soon as its tasks end, without waiting for
+    /// orders.
     pub(crate) alone: bool,
+    /// The ranks that run on this node.
     pub ranks: Vec<Ranks>,
     pub resources: NodeResources,
+    /// The job's SSD share in this node's rack, if it has one.
     pub ssd: Option<Ssd>,
-    /// How long its lease lasts, if it has one.
+    /// How long the attempt's lease lasts after each renewal, or `None` if it needs no lease.
     #[serde(with = "Since::<2>")]
     pub lease: Option<Duration>,
 }
 
-/// What an attempt holds of one node.
+/// The cores, GPUs and memory that an attempt is granted on one node.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NodeResources {
     pub cores: Units,
     pub gpus: Units,
-    /// In bytes. Zero is no limit.
+    /// The memory limit in bytes. Zero means no limit.
     pub memory: u64,
 }
 
+/// Which of a node's cores, or which of its GPUs, an attempt is granted.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Units {
-    /// Positions from 0, among as many as the inventory gives the node.
+    /// The positions of the granted units, counting from 0.
     pub held: Vec<u32>,
+    /// How many such units the inventory gives the node. Every position is below this number.
     pub of: u32,
-    /// The inventory's id for each position.
+    /// The inventory's id of the unit at each position, granted or not.
     #[serde(with = "ShownSince::<2>")]
     pub ids: Vec<i64>,
 }
 
 impl Units {
-    /// The same with each unit at the position of its id, unless the ids do not tell the units apart.
+    /// Renumbers the units so that each unit's position is its inventory id. Returns `None` if the ids are
+    /// missing, negative, too large or not distinct.
     pub fn by_id(&self) -> Option<Self> {
         let ids: Vec<u32> = self.ids.iter().map(|&id| id.try_into().ok()).collect::<Option<_>>()?;
         let distinct = BTreeSet::from_iter(ids.iter().copied());
-        let of = distinct.last().filter(|_| distinct.len() == ids.len())?.checked_add(1)?;
+        if distinct.len() != ids.len() {
+            return None;
+        }
+        let of = distinct.last()?.checked_add(1)?;
         let mut held: Vec<u32> =
             self.held.iter().map(|&position| ids.get(position as usize).copied()).collect::<Option<_>>()?;
         held.sort_unstable();
@@ -142,93 +170,109 @@ impl Units {
 }
 
 impl Progress {
+    /// Whether the attempt's processes on this node are gone.
     pub fn has_ended(&self) -> bool {
         self.stage >= Stage::Ended
     }
 }
 
 impl Launch {
-    /// Roughly its size in a message.
+    /// Roughly how many bytes this launch takes in a message.
     pub(crate) fn weight(&self) -> usize {
         let words =
             self.spec.tasks.iter().flat_map(|task| &task.command).chain([&self.spec.cwd, &self.nodelist]);
         let variables = self.environment.iter().map(|(name, value)| name.len() + value.len());
-        words.map(String::len).chain(variables).map(|bytes| bytes + 2).sum::<usize>()
-            + self.environment.script.len()
-            + 1024
+        let text_bytes: usize = words.map(String::len).chain(variables).map(|bytes| bytes + 2).sum();
+        text_bytes + self.environment.script.len() + 1024
     }
 }
 
+/// An attempt's SSD share in one rack, as a node of that rack sees it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ssd {
-    /// The job's whole share in this rack.
+    /// The size of the whole share, which all of the job's nodes in the rack use together.
     pub bytes: u64,
-    /// Whether this is the node that sets it up.
+    /// Whether this node is the one that sets up the SSD share.
     pub is_setup_node: bool,
 }
 
+/// An order to remove an attempt's SSD share from the storage of the node's rack.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Teardown {
     pub attempt: Attempt,
+    /// The size of the SSD share.
     pub bytes: u64,
-    /// Lost nodes that may still be writing to the share.
+    /// The names of lost nodes that may still be writing to the SSD share.
     pub suspects: Vec<String>,
 }
 
-/// An agent's news. Each item states where things stand, so repeating it is harmless.
+/// What an agent sends to the ledger. Each item is a current state and not a change, so repeating a report is
+/// harmless.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Report {
     pub(crate) attempts: Vec<(Attempt, Progress)>,
     pub(crate) teardowns: Vec<(Attempt, TornDown)>,
+    /// Set when the ledger counts the node as down, and the agent asks to be counted as up.
     pub(crate) join: Option<Join>,
 }
 
+/// How far an attempt has got on one node.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Progress {
     pub(crate) stage: Stage,
+    /// The highest exit code of the node's tasks, once they have ended.
     pub(crate) exit_code: Option<i32>,
     pub(crate) used: Option<ResourceUse>,
+    /// Set if this node wants the whole job to end.
     pub(crate) abort: Option<Abort>,
-    /// Why this node should take no more work.
+    /// An error that makes this node unfit for more work. The ledger drains the node with this reason.
     pub(crate) node_error: Option<String>,
-    /// Whether that fault kept the tasks from starting, through no doing of the job's.
+    /// Whether `node_error` kept the tasks from starting and the job was not to blame. The job is then
+    /// requeued.
     pub(crate) is_blameless: bool,
 }
 
+/// The stages that an attempt goes through on one node, in order.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) enum Stage {
+    /// The node has not finished preparing the attempt.
     #[default]
     Assigned,
+    /// The SSD share and the prolog are done. The tasks are waiting to start, or are running.
     Prepared,
-    /// Its processes are gone.
+    /// The attempt's processes are gone.
     Ended,
+    /// Cleanup is over, so the ledger can release the node.
     Cleaned,
 }
 
+/// The result of tearing down an SSD share.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum TornDown {
+    /// The directory is removed. The ledger frees the SSD only if no lost node may still be writing to it.
     Removed,
-    /// Removed, and the site's hook has cut off even lost nodes.
+    /// The directory is removed, and the site's teardown hook has cut off access, even for lost nodes.
     Revoked,
     Failed(String),
 }
 
-/// The agent runs nothing but what the ledger listed at index `seen`.
+/// An agent's request to have its node counted as up. It promises that the node runs nothing but the attempts
+/// that the ledger listed at log index `seen`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Join {
     pub(crate) seen: u64,
     pub(crate) address: String,
-    /// Why cleaning up after the rest failed, if it did.
+    /// The error, if cleaning up an attempt that the ledger no longer lists has failed.
     pub(crate) node_error: Option<String>,
 }
 
-/// What an agent really has, for an audit.
+/// What really exists on an agent's node, which an audit compares with the ledger.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Inspection {
     pub attempts: Vec<Attempt>,
-    /// The directories on its rack's storage; `None` if it has none.
+    /// The attempts that have a directory on the rack's storage, or `None` if the node has no such storage.
     pub shares: Option<Vec<Attempt>>,
-    /// From its [`Identity`].
+    /// The `process` field of the agent's [`Identity`].
     #[serde(with = "ShownSince::<2>")]
     pub process: Option<Uuid>,
 }

@@ -1,4 +1,8 @@
-//! An agent's decisions. The daemon feeds it orders and results, and carries out its effects.
+//! The decisions of a node's agent, as a state machine without I/O.
+//!
+//! The agent daemon passes each [`Input`] to [`Agent::handle`], carries out the [`Effect`]s that come back,
+//! and sends [`Agent::report`] to the ledger. `messages.rs` has the orders and reports, and [`lease`] has the
+//! rules that keep two attempts of a job from running at once.
 
 pub mod lease;
 mod messages;
@@ -14,117 +18,147 @@ pub use self::messages::{
 use crate::job::{Abort, Attempt, Cause, ResourceUse};
 use crate::version::Version;
 
+/// The state machine of one node's agent. It moves each attempt toward the state that the ledger's orders ask
+/// for.
 #[derive(Debug)]
 pub struct Agent {
+    /// The address at which this agent listens.
     address: String,
-    /// Whether the site's teardown hook cuts lost nodes off from a share.
+    /// Whether the site's teardown hook cuts lost nodes off from an SSD share.
     revokes: bool,
-    /// Orders from before this log index are stale.
+    /// The log index of the newest orders. Orders with a lower index are stale, and are ignored.
     index: u64,
-    /// The cluster's. The agent reports and records nothing that needs a later one.
+    /// The cluster's format version. The agent reports and records nothing that needs a later version.
     version: Version,
-    /// Whether it is about to exit, and so takes on no more attempts.
+    /// Whether the daemon is about to exit, in which case the agent takes on no new attempts.
     is_closing: bool,
+    /// Whether the latest orders show that the ledger knows this agent's address. It is `None` before the
+    /// first orders, and between a committed request to join and the next orders.
     joined: Option<bool>,
-    /// A failed cleanup of something that the ledger had dropped, to report on joining.
+    /// The error from cleaning up an attempt that the ledger had dropped. It is reported with the next join.
     node_error: Option<String>,
-    attempts: BTreeMap<Attempt, Local>,
+    attempts: BTreeMap<Attempt, AttemptState>,
     teardowns: BTreeMap<Attempt, TeardownState>,
 }
 
+/// What the agent knows about one attempt on its node.
 #[derive(Debug)]
-struct Local {
+struct AttemptState {
     desired: DesiredState,
+    /// Whether this is the job's only node.
     alone: bool,
-    /// The last that was passed on.
+    /// The runtime controls that the daemon was last given.
     controls: Option<RuntimeControls>,
+    /// How the latest orders say to stop the attempt.
     stop: Stop,
-    /// Whether the ledger still lists it.
+    /// Whether the latest orders still list the attempt.
     listed: bool,
-    /// Whether an earlier agent began to prepare it, and this one has yet to be given its launch.
+    /// Whether an earlier agent began to prepare the attempt, and this agent has yet to receive its launch
+    /// details.
     lacks_launch: bool,
-    /// Whether an effect is under way, and whether it has been told to stop.
+    /// Whether a `Prepare`, `Start` or `Clean` effect is under way.
     busy: bool,
+    /// Whether the `Stop` effect has been issued, which happens at most once.
     stopping: bool,
     progress: Progress,
+    /// The last progress that the ledger is known to have committed.
     acknowledged: Progress,
 }
 
+/// What the agent knows about the teardown of one SSD share.
 #[derive(Debug)]
 struct TeardownState {
     order: Teardown,
-    /// `None` while it runs.
+    /// The result of the teardown, or `None` while it is running.
     result: Option<TornDown>,
+    /// Whether the ledger has committed `result`.
     acknowledged: bool,
 }
 
 /// How to stop an attempt.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Stop {
-    /// From SIGTERM to SIGKILL, if not the agent's usual time.
+    /// The time from SIGTERM to SIGKILL, or `None` for the agent's default.
     pub grace: Option<Duration>,
-    /// What its log is to say.
+    /// The reason to write in the job's output, if any.
     pub reason: Option<String>,
 }
 
-/// Work for the daemon. `Prepare`, `Start`, `Clean` and `TearDown` each end in one [`Input`].
+/// Work for the agent daemon. When it finishes a `Prepare`, `Start`, `Clean` or `TearDown`, the daemon
+/// answers with one [`Input`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Effect {
-    /// Record the attempt on disk, then set up its share and run the prolog. After a restart this may come again.
+    /// Record the attempt on disk, then set up its SSD share and run the prolog. This may be repeated after
+    /// the agent restarts.
     Prepare(Attempt, Box<Launch>),
-    /// Start the tasks, or after a restart take them over.
+    /// Start the tasks or, after the agent has restarted, take over the tasks that are already running.
     Start(Attempt),
     /// Cut short the `Prepare` or `Start` that is under way.
     Stop(Attempt, Stop),
+    /// Apply a new time limit, signals or barrier state to the attempt.
     Control(Attempt, RuntimeControls),
-    /// Record this progress, which a restart must not lose, then run the epilog.
+    /// Record this progress on disk, so that a restart cannot lose it, then run the epilog.
     Clean(Attempt, Progress),
+    /// Record this progress on disk.
     Record(Attempt, Progress),
+    /// Delete the attempt's record, because the ledger no longer lists the attempt.
     Forget(Attempt),
+    /// Remove an SSD share from the rack's storage.
     TearDown(Teardown),
 }
 
+/// An event that the agent daemon passes to [`Agent::handle`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Input {
     Orders(Orders),
+    /// An [`Effect::Prepare`] has finished.
     Prepared(Attempt, Result<(), Failure>),
-    /// The job must end, for a cause found here. Its tasks may still be running.
+    /// The job must end, for a cause that was found on this node. Its tasks may still be running.
     Abort(Attempt, Abort),
-    /// Every task is gone. This is their highest exit code, if there were any.
+    /// Every task on this node is gone. The exit code is the highest of the tasks', or `None` if there were
+    /// none.
     Ended(Attempt, Option<i32>, Option<ResourceUse>),
+    /// An [`Effect::Clean`] has finished. An error drains the node.
     Cleaned(Attempt, Result<(), String>),
     TornDown(Attempt, TornDown),
-    /// This report is committed.
+    /// The ledger has committed this report.
     Acknowledged(Report),
-    /// Time to try failed teardowns again.
+    /// It is time to try failed teardowns again.
     Retry,
     /// The daemon is about to exit.
     Close,
 }
 
+/// Why an attempt could not be prepared. The variant decides whether the job or the node is blamed.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Failure {
+    /// An [`Effect::Stop`] cut the preparation short.
     Stopped,
+    /// The job cannot run, for example because its user or directory is missing. The job fails.
     Job(String),
-    /// The next job would fail here too, but this one may be the cause.
+    /// The prolog failed. The node is drained, because the next job would fail too. The job also fails,
+    /// because it may be the cause.
     Prolog(String),
-    /// The node cannot start any job, so this one runs elsewhere.
+    /// The node cannot start any job. The node is drained, and the job is requeued to run elsewhere.
     Launch(String),
 }
 
 /// Whether an earlier agent handed an attempt's tasks to a supervisor.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Started {
-    /// The attempt is prepared again.
+    /// The tasks were not started, so the attempt is prepared again.
     #[default]
     No,
+    /// The tasks were started, so the new agent takes them over.
     Yes,
-    /// Its record does not say. It is taken over if a supervisor has it, and is never started.
+    /// The attempt's record does not say. The attempt is taken over if a supervisor has it, and is never
+    /// started.
     Unknown,
 }
 
 impl Agent {
-    /// `index` must be a fresh one from the leader: it keeps a lagging server from reviving finished work.
+    /// Makes an agent with no attempts. `index` must be a log index that has just come from the leader, so
+    /// that older orders from a lagging server cannot revive finished work.
     pub fn new(address: String, revokes: bool, index: u64, version: Version) -> Self {
         Self {
             address,
@@ -139,23 +173,26 @@ impl Agent {
         }
     }
 
-    /// Takes over an attempt that an earlier agent recorded.
+    /// Takes over an attempt that an earlier agent recorded on disk. Returns an [`Effect::Start`] if the
+    /// attempt's tasks may still be running.
     pub fn recover(&mut self, attempt: Attempt, progress: Progress, started: Started) -> Option<Effect> {
-        let mut local = Local { progress, ..Local::new(DesiredState::Prepare, false) };
-        if !local.progress.has_ended() {
-            // The job's other nodes start on the word that this one is prepared, so that word must be sure.
-            local.progress.stage = if started == Started::Yes { Stage::Prepared } else { Stage::Assigned };
-            local.lacks_launch = started == Started::No;
-            local.busy = !local.lacks_launch;
+        let mut state = AttemptState { progress, ..AttemptState::new(DesiredState::Prepare, false) };
+        if !state.progress.has_ended() {
+            // The job's other nodes start their tasks once this node reports `Prepared`, so report that stage
+            // only if it is certain.
+            state.progress.stage = if started == Started::Yes { Stage::Prepared } else { Stage::Assigned };
+            state.lacks_launch = started == Started::No;
+            state.busy = !state.lacks_launch;
         }
-        let take_over = local.busy.then_some(Effect::Start(attempt));
-        self.attempts.insert(attempt, local);
+        let take_over = if state.busy { Some(Effect::Start(attempt)) } else { None };
+        self.attempts.insert(attempt, state);
         take_over
     }
 
-    /// The attempts that it needs no launch for.
+    /// The attempts whose launch details the agent does not need, so that the ledger can leave them out of
+    /// orders.
     pub fn attempts(&self) -> Vec<Attempt> {
-        let known = self.attempts.iter().filter(|(_, local)| !local.lacks_launch);
+        let known = self.attempts.iter().filter(|(_, state)| !state.lacks_launch);
         known.map(|(&attempt, _)| attempt).collect()
     }
 
@@ -163,125 +200,174 @@ impl Agent {
         self.version
     }
 
-    /// Whether it has been told to close, and can exit now at no cost to any job.
+    /// Whether the agent has received [`Input::Close`], and can exit without harming any job.
     ///
-    /// Until the cluster is upgraded, the next agent may be of the first release. That one gives up an attempt whose
-    /// tasks have not started.
+    /// Until the cluster is upgraded, the next agent may be of the first release, which gives up any attempt
+    /// whose tasks have not started. In format version 1, the agent therefore waits until all such tasks have
+    /// started.
     pub fn may_exit(&self) -> bool {
-        self.is_closing && (self.version > Version::FIRST || !self.attempts.values().any(Local::is_starting))
+        self.is_closing
+            && (self.version > Version::FIRST || !self.attempts.values().any(AttemptState::is_starting))
     }
 
+    /// Applies one input, and returns the work that the daemon must do as a result, in order.
     pub fn handle(&mut self, input: Input) -> Vec<Effect> {
         let mut effects = Vec::new();
         match input {
             Input::Orders(orders) if orders.index < self.index => {}
-            Input::Orders(orders) => self.obey(orders, &mut effects),
+            Input::Orders(orders) => self.apply_orders(orders, &mut effects),
             Input::Prepared(attempt, result) => self.finish(attempt, |progress| progress.prepared(result)),
             Input::Abort(attempt, abort) => {
-                if let Some(local) = self.attempts.get_mut(&attempt) {
-                    local.progress.abort.get_or_insert(abort);
+                if let Some(state) = self.attempts.get_mut(&attempt) {
+                    state.progress.abort.get_or_insert(abort);
                 }
             }
             Input::Ended(attempt, code, used) => {
                 self.finish(attempt, |progress| {
-                    (progress.stage, progress.exit_code, progress.used) = (Stage::Ended, code, used)
+                    progress.stage = Stage::Ended;
+                    progress.exit_code = code;
+                    progress.used = used;
                 });
-                let waiting = self.attempts.get(&attempt).filter(|local| !local.may_clean());
-                effects.extend(waiting.map(|local| Effect::Record(attempt, local.progress.clone())));
+                // `Clean` records the progress too, so a separate record is needed only if cleanup must wait.
+                if let Some(state) = self.attempts.get(&attempt)
+                    && !state.may_clean()
+                {
+                    effects.push(Effect::Record(attempt, state.progress.clone()));
+                }
             }
             Input::Cleaned(attempt, result) => {
                 self.finish(attempt, |progress| {
                     progress.stage = Stage::Cleaned;
                     progress.node_error = progress.node_error.take().or(result.err());
                 });
-                effects.extend(
-                    self.attempts.get(&attempt).map(|local| Effect::Record(attempt, local.progress.clone())),
-                );
+                if let Some(state) = self.attempts.get(&attempt) {
+                    effects.push(Effect::Record(attempt, state.progress.clone()));
+                }
             }
             Input::TornDown(attempt, result) => {
-                _ = self.teardowns.entry(attempt).and_modify(|chore| chore.result = Some(result))
+                if let Some(teardown) = self.teardowns.get_mut(&attempt) {
+                    teardown.result = Some(result);
+                }
             }
             Input::Acknowledged(report) => self.acknowledge(report),
             Input::Retry => {
-                for chore in self.teardowns.values_mut().filter(|chore| chore.has_failed()) {
-                    effects.push(chore.restart());
+                for teardown in self.teardowns.values_mut().filter(|teardown| teardown.has_failed()) {
+                    effects.push(teardown.restart());
                 }
             }
             Input::Close => self.is_closing = true,
         }
-        self.attempts.retain(|&attempt, local| {
-            // A restore may even have lowered the version.
-            if let Some(abort) = &mut local.progress.abort {
-                abort.limit_to(self.version);
-            }
-            let effect = local.next(attempt);
-            let keep = !matches!(effect, Some(Effect::Forget(_)));
-            if !keep
-                && local.progress.node_error != local.acknowledged.node_error
-                && self.joined != Some(true)
-            {
-                self.node_error =
-                    local.progress.node_error.take().map(|fault| format!("job {}: {fault}", attempt.job));
-            }
-            effects.extend(effect);
-            keep
-        });
+        self.advance_attempts(&mut effects);
         effects
     }
 
+    /// Issues the next effect of each attempt that has one, and drops the attempts that are over.
+    fn advance_attempts(&mut self, effects: &mut Vec<Effect>) {
+        self.attempts.retain(|&attempt, state| {
+            // This is done after every input, because a restore from a backup can lower the version.
+            if let Some(abort) = &mut state.progress.abort {
+                abort.limit_to(self.version);
+            }
+            let Some(effect) = state.next_effect(attempt) else { return true };
+            let is_forgotten = matches!(effect, Effect::Forget(_));
+            if is_forgotten
+                && state.progress.node_error != state.acknowledged.node_error
+                && self.joined != Some(true)
+            {
+                let error = state.progress.node_error.take();
+                self.node_error = error.map(|error| format!("job {}: {error}", attempt.job));
+            }
+            effects.push(effect);
+            !is_forgotten
+        });
+    }
+
+    /// Notes that an attempt's current effect has finished, and lets `edit` record the result.
     fn finish(&mut self, attempt: Attempt, edit: impl FnOnce(&mut Progress)) {
-        if let Some(local) = self.attempts.get_mut(&attempt) {
-            local.busy = false;
-            edit(&mut local.progress);
+        if let Some(state) = self.attempts.get_mut(&attempt) {
+            state.busy = false;
+            edit(&mut state.progress);
         }
     }
 
-    fn obey(&mut self, orders: Orders, effects: &mut Vec<Effect>) {
+    /// Replaces the node's desired state with `orders`.
+    fn apply_orders(&mut self, orders: Orders, effects: &mut Vec<Effect>) {
         let was_joined = self.joined;
         self.index = orders.index;
         self.version = orders.version;
         self.joined = Some(orders.address.as_ref() == Some(&self.address));
-        self.node_error.take_if(|_| self.joined == Some(true));
-        for local in self.attempts.values_mut() {
-            local.listed = false;
+        if self.joined == Some(true) {
+            self.node_error = None;
         }
-        for Order { attempt, desired: goal, controls, grace, launch, reason } in orders.attempts {
-            let is_due = |local: &Local| local.lacks_launch && launch.is_some();
-            let is_resumed = self.attempts.get(&attempt).is_some_and(is_due);
-            if is_resumed {
-                self.attempts.remove(&attempt);
+        for state in self.attempts.values_mut() {
+            state.listed = false;
+        }
+        for order in orders.attempts {
+            self.apply_order(order, effects);
+        }
+        self.apply_teardowns(orders.teardowns, effects);
+        // A ledger that does not know this agent may have been restored from a backup, and have lost the
+        // agent's earlier reports. Send them all again.
+        if self.joined == Some(false) && was_joined != Some(false) {
+            for state in self.attempts.values_mut().filter(|state| state.listed) {
+                state.acknowledged = Progress::default();
             }
-            match (self.attempts.get_mut(&attempt), launch) {
-                (Some(local), _) => {
-                    local.listed = true;
-                    local.desired = local.desired.max(goal);
-                    local.stop = Stop { grace, reason };
-                    effects.extend(local.steer(attempt, controls));
-                }
-                // It ended before it began here, so there is nothing to clean up.
-                (None, _) if goal == DesiredState::Stop => {
-                    let progress = Progress { stage: Stage::Cleaned, ..Progress::default() };
-                    self.attempts.insert(attempt, Local { progress, ..Local::new(goal, false) });
-                }
-                (None, Some(launch)) if is_resumed || !self.is_closing => {
-                    let mut local = Local { busy: true, ..Local::new(goal, launch.alone) };
-                    local.controls =
-                        Some(RuntimeControls { limit: launch.spec.limit, ..RuntimeControls::default() });
-                    effects.push(Effect::Prepare(attempt, launch));
-                    effects.extend(local.steer(attempt, controls));
-                    self.attempts.insert(attempt, local);
-                }
-                (None, _) => {}
+            for teardown in self.teardowns.values_mut() {
+                teardown.acknowledged = false;
             }
         }
-        let ordered = |attempt: &Attempt| orders.teardowns.iter().any(|order| order.attempt == *attempt);
-        self.teardowns.retain(|attempt, chore| ordered(attempt) || chore.result.is_none());
-        for order in orders.teardowns.into_iter().filter(|order| order.suspects.is_empty() || self.revokes) {
+    }
+
+    /// Updates the attempt that `order` is for, or begins to prepare it if it is new to this agent.
+    fn apply_order(&mut self, order: Order, effects: &mut Vec<Effect>) {
+        let Order { attempt, desired, controls, grace, launch, reason } = order;
+        // An attempt that an earlier agent left half prepared starts over once its launch details arrive.
+        let is_resumed =
+            launch.is_some() && self.attempts.get(&attempt).is_some_and(|state| state.lacks_launch);
+        if is_resumed {
+            self.attempts.remove(&attempt);
+        }
+        match (self.attempts.get_mut(&attempt), launch) {
+            (Some(state), _) => {
+                state.listed = true;
+                state.desired = state.desired.max(desired);
+                state.stop = Stop { grace, reason };
+                state.update_controls(attempt, controls, effects);
+            }
+            // The attempt ended before this node began to prepare it, so there is nothing to clean up.
+            (None, _) if desired == DesiredState::Stop => {
+                let progress = Progress { stage: Stage::Cleaned, ..Progress::default() };
+                self.attempts.insert(attempt, AttemptState { progress, ..AttemptState::new(desired, false) });
+            }
+            (None, Some(launch)) if is_resumed || !self.is_closing => {
+                let mut state = AttemptState { busy: true, ..AttemptState::new(desired, launch.alone) };
+                state.controls =
+                    Some(RuntimeControls { limit: launch.spec.limit, ..RuntimeControls::default() });
+                effects.push(Effect::Prepare(attempt, launch));
+                state.update_controls(attempt, controls, effects);
+                self.attempts.insert(attempt, state);
+            }
+            (None, _) => {}
+        }
+    }
+
+    /// Starts the teardowns in `orders` that are new, and forgets finished teardowns that are no longer
+    /// ordered.
+    fn apply_teardowns(&mut self, orders: Vec<Teardown>, effects: &mut Vec<Effect>) {
+        let is_ordered = |attempt: &Attempt| orders.iter().any(|order| order.attempt == *attempt);
+        self.teardowns.retain(|attempt, teardown| is_ordered(attempt) || teardown.result.is_none());
+        for order in orders {
+            // While a lost node may be writing to the SSD share, only a hook that cuts the node off can help.
+            if !order.suspects.is_empty() && !self.revokes {
+                continue;
+            }
             match self.teardowns.get_mut(&order.attempt) {
-                Some(chore) => {
-                    // A change, such as a lost node's return, is worth another try at once.
-                    if std::mem::replace(&mut chore.order, order) != chore.order && chore.has_failed() {
-                        effects.push(chore.restart());
+                Some(teardown) => {
+                    let has_changed = teardown.order != order;
+                    teardown.order = order;
+                    // A changed order, such as after a lost node's return, is worth another try at once.
+                    if has_changed && teardown.has_failed() {
+                        effects.push(teardown.restart());
                     }
                 }
                 None => {
@@ -291,45 +377,47 @@ impl Agent {
                 }
             }
         }
-        // A ledger that does not know this agent may be a restored one, which has forgotten what it was told.
-        if self.joined == Some(false) && was_joined != Some(false) {
-            let listed = self.attempts.values_mut().filter(|local| local.listed);
-            listed.for_each(|local| local.acknowledged = Progress::default());
-            for chore in self.teardowns.values_mut() {
-                chore.acknowledged = false;
-            }
-        }
     }
 
-    /// What the ledger has yet to hear, if anything. Send it until it is acknowledged.
+    /// Returns everything that the ledger has not yet acknowledged, or `None` if there is nothing. The daemon
+    /// must keep sending the report until it can pass it back as [`Input::Acknowledged`].
     pub fn report(&self) -> Option<Report> {
-        let news = self.attempts.iter().filter(|(_, local)| local.listed && local.has_news());
-        let chores = self.teardowns.iter().filter(|(_, chore)| !chore.acknowledged);
-        let clean = self.attempts.values().all(|local| local.listed);
-        let report = Report {
-            attempts: news.map(|(&attempt, local)| (attempt, local.progress.clone())).collect(),
-            teardowns: chores
-                .filter_map(|(&attempt, chore)| Some((attempt, chore.result.clone()?)))
-                .collect(),
-            join: (self.joined == Some(false) && clean).then(|| Join {
+        let mut report = Report::default();
+        for (&attempt, state) in &self.attempts {
+            if state.listed && state.has_unreported_progress() {
+                report.attempts.push((attempt, state.progress.clone()));
+            }
+        }
+        for (&attempt, teardown) in &self.teardowns {
+            if !teardown.acknowledged
+                && let Some(result) = &teardown.result
+            {
+                report.teardowns.push((attempt, result.clone()));
+            }
+        }
+        // The node may join only once it has cleaned up every attempt that the ledger has dropped.
+        if self.joined == Some(false) && self.attempts.values().all(|state| state.listed) {
+            report.join = Some(Join {
                 seen: self.index,
                 address: self.address.clone(),
                 node_error: self.node_error.clone(),
-            }),
-        };
-        (report != Report::default()).then_some(report)
+            });
+        }
+        if report == Report::default() { None } else { Some(report) }
     }
 
     fn acknowledge(&mut self, report: Report) {
         for (attempt, progress) in report.attempts {
-            self.attempts.entry(attempt).and_modify(|local| local.acknowledged = progress);
+            if let Some(state) = self.attempts.get_mut(&attempt) {
+                state.acknowledged = progress;
+            }
         }
         for (attempt, result) in report.teardowns {
-            self.teardowns
-                .entry(attempt)
-                .and_modify(|chore| chore.acknowledged = chore.result == Some(result));
+            if let Some(teardown) = self.teardowns.get_mut(&attempt) {
+                teardown.acknowledged = teardown.result == Some(result);
+            }
         }
-        // Whether the join was accepted shows in the next orders.
+        // The next orders show whether the ledger accepted the join, so do not ask again until they arrive.
         if report.join.is_some_and(|join| join.seen == self.index) {
             self.joined = None;
         }
@@ -337,11 +425,12 @@ impl Agent {
 }
 
 impl Progress {
-    /// Of an attempt that has ended without a result.
+    /// The progress of an attempt that was aborted, and has ended without an exit code.
     pub fn aborted(abort: Abort) -> Self {
         Self { stage: Stage::Ended, abort: Some(abort), ..Self::default() }
     }
 
+    /// Records the result of an [`Effect::Prepare`].
     fn prepared(&mut self, result: Result<(), Failure>) {
         self.stage = if result.is_ok() { Stage::Prepared } else { Stage::Ended };
         let abort = match &result {
@@ -357,10 +446,10 @@ impl Progress {
     }
 }
 
-impl Local {
-    fn new(goal: DesiredState, alone: bool) -> Self {
+impl AttemptState {
+    fn new(desired: DesiredState, alone: bool) -> Self {
         Self {
-            desired: goal,
+            desired,
             alone,
             controls: None,
             stop: Stop::default(),
@@ -373,12 +462,16 @@ impl Local {
         }
     }
 
-    fn steer(&mut self, attempt: Attempt, controls: RuntimeControls) -> Option<Effect> {
-        let is_news = self.controls.replace(controls.clone()).as_ref() != Some(&controls);
-        (is_news && self.progress.stage < Stage::Ended).then_some(Effect::Control(attempt, controls))
+    /// Stores `controls`, and passes them to the daemon if they have changed and the attempt has not ended.
+    fn update_controls(&mut self, attempt: Attempt, controls: RuntimeControls, effects: &mut Vec<Effect>) {
+        let has_changed = self.controls.as_ref() != Some(&controls);
+        if has_changed && self.progress.stage < Stage::Ended {
+            effects.push(Effect::Control(attempt, controls.clone()));
+        }
+        self.controls = Some(controls);
     }
 
-    /// Whether its tasks have yet to be handed to the supervisor.
+    /// Whether the attempt's tasks have yet to be handed to the supervisor.
     fn is_starting(&self) -> bool {
         match self.progress.stage {
             Stage::Assigned => true,
@@ -391,27 +484,37 @@ impl Local {
         self.desired == DesiredState::Stop || !self.listed || self.progress.abort.is_some()
     }
 
+    /// The grace period and the reason for a `Stop` effect. A reason found on this node comes before the
+    /// ledger's.
     fn how_to_stop(&self) -> Stop {
-        let own = self.progress.abort.as_ref().map(|abort| abort.reason.clone());
-        let lost = (!self.listed).then(|| "the cluster has given this node up as lost".to_owned());
-        Stop { grace: self.stop.grace, reason: own.or_else(|| self.stop.reason.clone()).or(lost) }
+        let abort_reason = self.progress.abort.as_ref().map(|abort| abort.reason.clone());
+        let mut reason = abort_reason.or_else(|| self.stop.reason.clone());
+        if reason.is_none() && !self.listed {
+            reason = Some("the cluster has given this node up as lost".to_owned());
+        }
+        Stop { grace: self.stop.grace, reason }
     }
 
+    /// Whether the epilog may run once the tasks have ended. A job on several nodes waits for the order to
+    /// stop.
     fn may_clean(&self) -> bool {
         self.must_stop() || self.alone
     }
 
-    fn has_news(&self) -> bool {
-        // Nobody waits to hear that a lone node has prepared.
+    fn has_unreported_progress(&self) -> bool {
+        // A job's only node does not report `Prepared`, because no other node is waiting for it.
         let quiet = self.alone && self.progress.stage == Stage::Prepared && self.progress.abort.is_none();
         self.progress != self.acknowledged && !quiet
     }
 
-    fn next(&mut self, attempt: Attempt) -> Option<Effect> {
+    /// Returns the next effect that moves the attempt toward its desired state, or `None` if it must wait.
+    fn next_effect(&mut self, attempt: Attempt) -> Option<Effect> {
         if self.busy {
-            let stop = self.progress.stage < Stage::Ended && self.must_stop() && !self.stopping;
-            self.stopping |= stop;
-            return stop.then(|| Effect::Stop(attempt, self.how_to_stop()));
+            if self.progress.stage < Stage::Ended && self.must_stop() && !self.stopping {
+                self.stopping = true;
+                return Some(Effect::Stop(attempt, self.how_to_stop()));
+            }
+            return None;
         }
         if self.progress.stage < Stage::Ended && self.must_stop() {
             self.progress.stage = Stage::Ended;
@@ -434,7 +537,8 @@ impl TeardownState {
     }
 
     fn restart(&mut self) -> Effect {
-        (self.result, self.acknowledged) = (None, false);
+        self.result = None;
+        self.acknowledged = false;
         Effect::TearDown(self.order.clone())
     }
 }

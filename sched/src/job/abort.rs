@@ -1,4 +1,4 @@
-//! Why a node ends a job before its tasks do.
+//! Aborts: the reasons for which a node ends a job before the job's tasks have exited.
 
 use std::fmt;
 
@@ -7,33 +7,36 @@ use serde::{Deserialize, Serialize};
 use super::Outcome;
 use crate::version::{Since, Version};
 
-/// How a node's reason begins in format version 1, which has no [`Cause`]. It never changes.
+/// The prefix that marks an out-of-memory reason. Format version 1 has no [`Cause`] and is recognized by this
+/// text, so the text must never change.
 const OUT_OF_MEMORY: &str = "out of memory: ";
 
-/// A node's reason to end a whole job.
+/// A node's request to end a whole job, on all of the job's nodes.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Abort {
     pub outcome: Outcome,
+    /// An explanation for people. The ledger stores it after the name of the reporting node.
     pub reason: String,
+    /// The kind of failure, for programs. It is `None` if no [`Cause`] applies, and in format version 1.
     #[serde(with = "Since::<2>")]
     pub cause: Option<Cause>,
 }
 
-/// Why a job failed, if not by its own exit code.
+/// Why a job failed, when the failure is not just a task's exit code.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Cause {
     OutOfMemory,
-    /// Its tasks could not be started, as for want of a program, a directory or an SSD share.
+    /// The tasks could not be started, for example because a program, a directory or an SSD share is missing.
     LaunchFailed,
     PrologFailed,
-    /// An MPI rank aborted, or left the others waiting.
+    /// An MPI rank aborted, or exited while the other ranks waited for it.
     RankLeft,
-    /// Its node could not decode what it had recorded of the job.
+    /// A node could not decode the record of the attempt that it had written to disk.
     RecordUnreadable,
-    /// It kept more in its SSD share than it was granted.
+    /// The job stored more in its SSD share than it was granted.
     SsdFull,
-    /// Its output could not be written whole.
+    /// Part of the job's output could not be written.
     OutputFailed,
 }
 
@@ -50,7 +53,7 @@ impl Abort {
         Self::failed(Cause::OutOfMemory, format!("{OUT_OF_MEMORY}{detail}"))
     }
 
-    /// Drops what a version cannot hold.
+    /// Clears the fields that the format version `version` cannot store.
     pub fn limit_to(&mut self, version: Version) {
         if version < Version(2) {
             self.cause = None;
@@ -69,13 +72,14 @@ impl Cause {
         Self::OutputFailed,
     ];
 
-    /// The cause of a job that ended in format version 1. Its reason is a node's name and then that node's words.
+    /// Recovers the cause of a job that ended in format version 1, which stores only the text `NODE: REASON`.
+    /// Only running out of memory can be recognized; anything else gives `None`.
     ///
-    /// No user's text can stand at the start of those words.
+    /// A user cannot fake the cause, because the node's reason never starts with text that a user wrote.
     pub fn in_first_version(outcome: Option<Outcome>, reason: Option<&str>) -> Option<Self> {
-        let (_node, words) = reason?.split_once(": ")?;
-        let is_out_of_memory = outcome == Some(Outcome::Failed) && words.starts_with(OUT_OF_MEMORY);
-        is_out_of_memory.then_some(Self::OutOfMemory)
+        let (_node, node_reason) = reason?.split_once(": ")?;
+        let is_out_of_memory = outcome == Some(Outcome::Failed) && node_reason.starts_with(OUT_OF_MEMORY);
+        if is_out_of_memory { Some(Self::OutOfMemory) } else { None }
     }
 }
 

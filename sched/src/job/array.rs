@@ -1,39 +1,45 @@
-//! The indices of a job array.
+//! The indices of a job array: parsing `--array`, and converting between an element's index and its position.
 
 use serde::{Deserialize, Serialize};
 
 const MAX_ELEMENTS: u64 = 100_000_000;
-const MAX_RUNS: usize = 10_000;
+const MAX_RANGES: usize = 10_000;
 
-/// Such as `0-99:2,200%10`: runs with an optional step, and how many elements may run at once.
+/// The indices of a job array, parsed from text such as `0-99:2,200%10`. The text has ranges, each with an
+/// optional increment after `:`, and then an optional throttle after `%`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Indices {
-    /// In order, and apart.
-    runs: Vec<IndexRange>,
+    /// The ranges in ascending order. They do not overlap.
+    ranges: Vec<IndexRange>,
+    /// The most elements that may run at once, or `None` for no limit.
     pub(crate) throttle: Option<u32>,
 }
 
+/// The indices from `first` to `last` inclusive, `increment` apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 struct IndexRange {
     first: u32,
     last: u32,
-    step: u32,
-    /// How many elements the runs before it have.
+    increment: u32,
+    /// The total number of elements in all earlier ranges.
     before: u64,
 }
 
 impl IndexRange {
+    /// Parses `N`, `FIRST-LAST` or `FIRST-LAST:INCREMENT`. Returns `None` if the text is malformed.
     fn parse(text: &str) -> Option<Self> {
-        let (range, step) = text.split_once(':').unwrap_or((text, "1"));
-        let (first, last) = range.split_once('-').unwrap_or((range, range));
-        let [first, last, step] = [first, last, step].map(|number| number.trim().parse::<u32>().ok());
-        let first = first?;
-        let step = step.filter(|&step| step > 0)?;
-        Some(Self { first, last: first + last?.checked_sub(first)? / step * step, step, before: 0 })
+        let (bounds, increment) = text.split_once(':').unwrap_or((text, "1"));
+        let (first, last) = bounds.split_once('-').unwrap_or((bounds, bounds));
+        let parse = |number: &str| number.trim().parse::<u32>().ok();
+        let first = parse(first)?;
+        let increment = parse(increment).filter(|&increment| increment > 0)?;
+        // Round the end down to an index that the range contains: `1-8:3` ends at 7.
+        let count = parse(last)?.checked_sub(first)? / increment;
+        Some(Self { first, last: first + count * increment, increment, before: 0 })
     }
 
     fn len(self) -> u64 {
-        u64::from((self.last - self.first) / self.step) + 1
+        u64::from((self.last - self.first) / self.increment) + 1
     }
 }
 
@@ -44,44 +50,46 @@ impl std::str::FromStr for Indices {
         let malformed =
             || format!("`{text}` is not an array; write it like 0-99, 1,5,7-9, 0-99:2 or 0-99%10");
         let (list, throttle) = match text.split_once('%') {
-            Some((list, most)) => {
-                (list, Some(most.trim().parse().ok().filter(|&most| most > 0).ok_or_else(malformed)?))
+            Some((list, throttle)) => {
+                let throttle = throttle.trim().parse().ok().filter(|&throttle| throttle > 0);
+                (list, Some(throttle.ok_or_else(malformed)?))
             }
             None => (text, None),
         };
-        let mut runs: Vec<IndexRange> =
+        let mut ranges: Vec<IndexRange> =
             list.split(',').map(IndexRange::parse).collect::<Option<_>>().ok_or_else(malformed)?;
-        runs.sort_unstable();
-        if let Some(pair) = runs.windows(2).find(|pair| pair[0].last >= pair[1].first) {
+        ranges.sort_unstable();
+        if let Some(pair) = ranges.windows(2).find(|pair| pair[0].last >= pair[1].first) {
             return Err(format!("the array's ranges overlap at {}; name each index once", pair[1].first));
         }
         let mut count = 0;
-        for run in &mut runs {
-            run.before = count;
-            count += run.len();
+        for range in &mut ranges {
+            range.before = count;
+            count += range.len();
         }
-        if count > MAX_ELEMENTS || runs.len() > MAX_RUNS {
-            return Err(format!("an array may have {MAX_ELEMENTS} elements, in {MAX_RUNS} ranges"));
+        if count > MAX_ELEMENTS || ranges.len() > MAX_RANGES {
+            return Err(format!("an array may have {MAX_ELEMENTS} elements, in {MAX_RANGES} ranges"));
         }
-        Ok(Self { runs, throttle })
+        Ok(Self { ranges, throttle })
     }
 }
 
 impl Indices {
     pub(crate) fn len(&self) -> u64 {
-        self.runs.last().map_or(0, |run| run.before + run.len())
+        self.ranges.last().map_or(0, |range| range.before + range.len())
     }
 
-    /// The index of the element at a position from 0.
+    /// Returns the index of the element at `position`, counting from 0. The position must be below `len()`.
     pub(crate) fn at(&self, position: u64) -> u32 {
-        let run = self.runs[self.runs.partition_point(|run| run.before <= position) - 1];
-        run.first + (position - run.before) as u32 * run.step
+        let range = self.ranges[self.ranges.partition_point(|range| range.before <= position) - 1];
+        range.first + (position - range.before) as u32 * range.increment
     }
 
+    /// Returns the position, counting from 0, of the element with `index`, or `None` if the array lacks it.
     pub(crate) fn position(&self, index: u32) -> Option<u64> {
-        let run = self.runs.get(self.runs.partition_point(|run| run.last < index))?;
-        let offset = index.checked_sub(run.first).filter(|offset| offset % run.step == 0)?;
-        Some(run.before + u64::from(offset / run.step))
+        let range = self.ranges.get(self.ranges.partition_point(|range| range.last < index))?;
+        let offset = index.checked_sub(range.first).filter(|offset| offset % range.increment == 0)?;
+        Some(range.before + u64::from(offset / range.increment))
     }
 }
 

@@ -1,4 +1,5 @@
-//! What a job waits for before it joins the queue, and how jobs name one another.
+//! What a job waits for before it joins the queue (a hold, dependencies, a begin time), and [`JobRef`], by
+//! which users name jobs.
 
 use std::fmt;
 
@@ -8,31 +9,39 @@ use super::JobId;
 use crate::text::spelling;
 use crate::time::Timestamp;
 
-/// A job or a whole array, as `7`, or one element, as `7_3`.
+/// A job as a user names it: `7` is a job or a whole array, and `7_3` is the element of array 7 with index 3.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct JobRef {
     pub id: JobId,
     pub index: Option<u32>,
 }
 
+/// The options of a submission that decide when the job joins the queue, and whether it is an array.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Conditions {
+    /// Whether the job is submitted in the held state.
     pub hold: bool,
     pub dependencies: Dependencies,
+    /// The earliest time at which the job may start.
     pub begin: Option<Timestamp>,
-    /// The text of its [`Indices`](super::Indices).
+    /// The array's [`Indices`](super::Indices) as text, or `None` if the job is not an array.
     pub array: Option<String>,
 }
 
-/// Such as `afterok:3:4,afterany:7_1`. All must be met.
+/// A job's dependencies, parsed from text such as `afterok:3:4,afterany:7_1`. All of them must be met.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Dependencies(pub Vec<(DependencyKind, JobRef)>);
 
+/// What another job must have done for a dependency on it to be met.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum DependencyKind {
+    /// `after`: the other job has started. For an array, every element has.
     Start,
+    /// `afterok`: the other job has finished with the outcome `completed`.
     Success,
+    /// `afternotok`: the other job has finished with any outcome but `completed`.
     Failure,
+    /// `afterany`: the other job has finished, whatever its outcome.
     End,
 }
 
@@ -54,12 +63,13 @@ impl std::str::FromStr for Dependencies {
         let mut all = Vec::new();
         for clause in text.split(',') {
             let (name, jobs) = clause.split_once(':').ok_or("write it like afterok:7 or afterany:7:8")?;
-            let known =
+            let position =
                 DependencyKind::NAMES.iter().position(|known| known.eq_ignore_ascii_case(name.trim()));
-            let after = DependencyKind::ALL
-                [known.ok_or_else(|| spelling::unknown("dependency", name, &DependencyKind::NAMES))?];
+            let position =
+                position.ok_or_else(|| spelling::unknown("dependency", name, &DependencyKind::NAMES))?;
+            let kind = DependencyKind::ALL[position];
             for job in jobs.split(':') {
-                all.push((after, job.trim().parse()?));
+                all.push((kind, job.trim().parse()?));
             }
         }
         Ok(Self(all))

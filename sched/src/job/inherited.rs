@@ -1,18 +1,20 @@
-//! What a job's processes take over from the command that submitted it, beyond its variables.
+//! What a job's processes inherit from the command that submitted the job, besides environment variables.
 
 use serde::{Deserialize, Serialize};
 
+/// The Unix group and the resource limits of the process that submitted a job.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Inherited {
-    /// Its current group. A node uses it only if the user is a member there.
+    /// The submitter's current Unix group id. A node uses it only if the user belongs to that group there.
     pub group: Option<u32>,
-    /// Its soft limits. `None` is unlimited.
+    /// The submitter's soft resource limits. A value of `None` means unlimited.
     pub limits: Vec<(Rlimit, Option<u64>)>,
 }
 
-/// The limits of `ulimit` that a job inherits, by name, since their numbers differ between architectures.
+/// A resource limit (`ulimit`) that a job inherits. Limits are sent by name, because their numbers differ
+/// between architectures.
 ///
-/// The one on locked memory is the node's own, because a login host's would break RDMA.
+/// The limit on locked memory is left out, so jobs get the node's: a login host's limit would break RDMA.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Rlimit {
     AddressSpace,
@@ -39,7 +41,7 @@ impl Rlimit {
         Self::StackSize,
     ];
 
-    /// Its option of the shell's `ulimit`.
+    /// The option of the shell's `ulimit` command that sets this limit.
     pub fn option(self) -> &'static str {
         match self {
             Self::AddressSpace => "-v",

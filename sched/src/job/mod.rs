@@ -1,4 +1,20 @@
-//! Jobs: what was submitted, and what became of it.
+//! The types that describe a job: what was submitted, and what became of it.
+//!
+//! This file has the ids ([`JobId`], [`Attempt`]), the submitted [`Spec`] and [`Environment`], and a job's
+//! [`State`] and [`Outcome`]. The record that joins them is `ledger::Job`.
+//!
+//! | File | Contents |
+//! | --- | --- |
+//! | `conditions.rs` | holds, dependencies, begin times, and job names such as `7_3` |
+//! | `array.rs` | the indices of a job array |
+//! | `placement_rules.rs` | labels, `--near`, `--avoid` and `--spread` |
+//! | `inherited.rs` | the submitter's Unix group and resource limits |
+//! | `queued.rs` | a pending job, as the queue manager and the allocator see it |
+//! | `reason.rs` | why a job has not started |
+//! | `ranks.rs` | which task ranks run on which node |
+//! | `signal.rs` | signals, and which processes get them |
+//! | `abort.rs` | why a node ended a job early |
+//! | `dedup.rs` | storing equal specs and environments once |
 
 mod abort;
 mod array;
@@ -32,6 +48,7 @@ use crate::pods::Gang;
 use crate::request::{Request, Task};
 use crate::version::Since;
 
+/// The id of a job, an array or an array element. The ledger gives out ids in ascending order, from 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct JobId(pub u64);
 
@@ -39,14 +56,15 @@ pub struct JobId(pub u64);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Uid(pub u32);
 
-/// One run of a job, counted from 1. A requeued job gets a new one, so stale news cannot touch it.
+/// One execution of a job, numbered from 1 and written `JOB.NUMBER`. A requeued job gets a new attempt, so
+/// late reports about the previous attempt cannot affect it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Attempt {
     pub job: JobId,
     pub number: u32,
 }
 
-/// Where a job stands in its array. It has an id of its own too.
+/// The array that a job is an element of, and the job's index in it. An element also has its own [`JobId`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Element {
     pub array: JobId,
@@ -82,21 +100,25 @@ impl std::str::FromStr for Attempt {
     }
 }
 
+/// Where a job is in its life. The variants are in order, so `state <= State::Pending` means "not started".
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum State {
+    /// The job cannot start until someone releases it.
     Held,
-    /// For other jobs, or for its begin time.
+    /// The job waits for its dependencies, for its begin time, or for its previous attempt to stop.
     Waiting,
+    /// The job is in the queue, and may start once resources are found for it.
     Pending,
+    /// The job has been granted resources.
     Running,
-    /// Its processes are gone or being killed, but it still holds resources.
+    /// The job's processes are gone or are being killed, but some of its resources are not yet released.
     Completing,
-    /// It holds nothing.
+    /// The job has ended, and all of its resources are released.
     Finished,
 }
 
-/// Why a job ended. The first cause wins.
+/// How a job ended. The first outcome that is recorded for an attempt stays, whatever happens during cleanup.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Outcome {
@@ -130,99 +152,124 @@ impl fmt::Display for Outcome {
     }
 }
 
+/// What a job asks for and what it runs. Jobs with equal specs usually point to one copy.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Spec {
     pub name: String,
+    /// The resources that the job asks for.
     pub request: Arc<Request>,
+    /// The time limit, or `None` if the job may run for ever.
     pub limit: Option<Duration>,
+    /// A signal to send some time before the time limit.
     pub warning: Option<TimeLimitSignal>,
+    /// The job's priority as its user or an admin set it, from 0 to 31. A higher urgency starts first.
     pub urgency: u8,
-    /// Empty for the default one, until the job is admitted.
+    /// The name of the job's queue. Before admission it may be empty, which means the default queue.
     pub queue: String,
-    /// What it would hold on the empty machine. Limits and shares judge it by this until it starts.
+    /// The amounts that the job would be granted on an empty machine. Limits and fair share use this estimate
+    /// until the job starts.
     pub size: Amounts,
     pub placement_rules: PlacementRules,
-    /// Whether to run it again if it is preempted, or one of its nodes is lost.
+    /// Whether to run the job again if it is preempted, or if one of its nodes is lost.
     pub requeue: bool,
     pub tasks: Vec<Task>,
+    /// The working directory of the job's tasks.
     pub cwd: String,
     pub output: Output,
-    /// A file for standard error alone, and whether files keep what they had.
+    /// The pattern of a separate file for standard error. With `None`, standard error follows `output`.
     pub error: Option<String>,
+    /// Whether output files keep their earlier contents instead of being truncated.
     pub append: bool,
     pub kind: JobKind,
-    /// Whether its tasks get Slurm's variables too.
+    /// Whether the job's tasks get Slurm's environment variables as well as berth's.
     pub speaks_slurm: bool,
-    /// Whether an attached client feeds the standard input of its first task.
+    /// Whether an attached client feeds the standard input of the job's first task.
     pub has_input: bool,
     #[serde(with = "Since::<2>")]
     pub comment: Option<String>,
-    /// Whether its client keeps saying that it is there. The job ends once that has been silent for the grace.
+    /// Whether the job's client sends heartbeats. If so, the job is canceled once the client has been silent
+    /// for the whole grace period.
     #[serde(with = "Since::<2>")]
     pub needs_client: bool,
 }
 
-/// What runs in a job unasked, and so what its end is.
+/// What berth starts when a job is granted, which also decides when the job ends.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum JobKind {
+    /// The agents start the spec's tasks, and the job ends when all of them have exited.
     #[default]
     Tasks,
-    /// Once, on its first node, with the rest of its first task's command as arguments.
+    /// A batch script runs once, on the job's first node, and the job ends when the script exits. The
+    /// script's arguments are the rest of the first task's command.
     Script { interpreter: Vec<String> },
-    /// Nothing. Its client runs steps in it, and ends it.
+    /// Nothing is started. The submitting client runs job steps in the allocation, and then ends the job.
     Client,
-    /// Nothing, and no agent hears of it. An outside orchestrator releases it by this key.
+    /// Nothing is started, and no agent gets orders for the job. An outside orchestrator releases it by
+    /// `key`.
     Allocation {
         key: String,
-        /// Tells a retry from another request that reuses the key.
+        /// A hash of the request, which distinguishes a retry from a different request that reuses the key.
         digest: [u8; 16],
     },
-    /// Kubernetes runs them, and the bridge tells when each has ended.
+    /// Kubernetes runs the job's pods, and the bridge reports when each pod has ended.
     Pods(Arc<Gang>),
 }
 
+/// Where the standard output and standard error of a job's tasks go.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Output {
-    /// Each node's agent keeps it, as one stream.
+    /// Each node's agent keeps standard output and standard error together, as one stream.
     #[default]
     Merged,
-    /// The same, with standard error apart, for an attached client.
+    /// Each node's agent keeps standard output and standard error as separate streams, for an attached
+    /// client.
     Split,
-    /// Every task appends to this file.
+    /// Every task appends to the file with this pattern. See [`expand_path`].
     File(String),
 }
 
 impl Output {
-    /// The pattern of a file that a user names from a job's directory. It is absolute, unless that directory has a `%`,
-    /// which would then pass for a field.
+    /// Turns the output path that a user gave into a file pattern, for a job whose working directory is
+    /// `dir`.
+    ///
+    /// The pattern is absolute, unless `dir` contains a `%`, which would be mistaken for a field such as
+    /// `%j`. Paths such as `/dev/stdout` are refused, because they would name the agent's files.
     pub fn path_from(dir: &str, path: &str) -> Result<String, String> {
-        match ["/dev/std", "/dev/fd/", "/proc/self/"].iter().any(|prefix| path.starts_with(prefix)) {
-            true => Err(format!("{path} would be the agent's own; leave it out, and berth keeps the output")),
-            false if dir.contains('%') => Ok(path.to_owned()),
-            false => Ok(std::path::Path::new(dir).join(path).display().to_string()),
+        if ["/dev/std", "/dev/fd/", "/proc/self/"].iter().any(|prefix| path.starts_with(prefix)) {
+            return Err(format!("{path} would be the agent's own; leave it out, and berth keeps the output"));
         }
+        if dir.contains('%') {
+            return Ok(path.to_owned());
+        }
+        Ok(std::path::Path::new(dir).join(path).display().to_string())
     }
 
+    /// The pattern of the output file, or `None` if the agents keep the output.
     pub fn pattern(&self) -> Option<&str> {
         if let Self::File(pattern) = self { Some(pattern) } else { None }
     }
 }
 
-/// Fills in `%j` with a job's id, `%A` with its array's and `%a` with its index.
+/// Expands an output file's pattern: `%j` is the job's id, `%A` its array's id and `%a` its array index. A
+/// job outside any array counts as index 0 of itself.
 pub fn expand_path(pattern: &str, job: JobId, element: Option<Element>) -> String {
     let Element { array, index } = element.unwrap_or(Element { array: job, index: 0 });
     let fields = [("%j", job.0), ("%A", array.0), ("%a", index.into())];
-    fields
-        .into_iter()
-        .fold(pattern.to_owned(), |path, (field, value)| path.replace(field, &value.to_string()))
+    let mut path = pattern.to_owned();
+    for (field, value) in fields {
+        path = path.replace(field, &value.to_string());
+    }
+    path
 }
 
-/// The bulky part of a job, which the ledger stores once however many jobs have it.
+/// A job's environment variables, batch script and process settings. This is the largest part of a job, so
+/// the ledger stores it once for all jobs that have an equal one.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Environment {
-    /// `NAME=value` entries, each ended by a zero byte. Neither part need be UTF-8.
+    /// `NAME=value` entries, each ended by a zero byte. Names and values need not be UTF-8.
     #[serde(with = "serde_bytes")]
     variables: Vec<u8>,
+    /// The contents of the batch script. It is empty if the job has none.
     #[serde(with = "serde_bytes")]
     pub script: Vec<u8>,
     pub umask: Option<u32>,
@@ -231,14 +278,17 @@ pub struct Environment {
 }
 
 impl Environment {
+    /// The size of the variables and the script, in bytes.
     pub(crate) fn bytes(&self) -> usize {
         self.variables.len() + self.script.len()
     }
 
+    /// Appends an environment variable.
     pub fn push(&mut self, name: &[u8], value: &[u8]) {
         self.variables.extend([name, b"=", value, b"\0"].into_iter().flatten());
     }
 
+    /// The name and the value of each environment variable.
     pub fn iter(&self) -> impl Iterator<Item = (&[u8], &[u8])> {
         self.variables.split(|&byte| byte == 0).filter_map(|entry| {
             let (name, rest) = entry.split_at(entry.iter().position(|&byte| byte == b'=')?);
@@ -247,26 +297,28 @@ impl Environment {
     }
 }
 
-/// What an attempt's processes used: on one node, or on all together.
+/// The memory and CPU time that an attempt's processes used, on one node or on all of its nodes together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ResourceUse {
-    /// In bytes, on the node where it was highest.
+    /// The peak memory use in bytes, on the node where it was highest. `None` if it was not measured.
     pub peak_memory: Option<u64>,
     pub cpu: Duration,
 }
 
 impl ResourceUse {
+    /// Combines the use of two nodes: the higher memory peak, and the sum of the CPU times.
     pub(crate) fn and(self, other: Self) -> Self {
         Self { peak_memory: self.peak_memory.max(other.peak_memory), cpu: self.cpu.saturating_add(other.cpu) }
     }
 }
 
 impl Spec {
-    /// The default, and the most that a user may ask for unless the queue says otherwise.
+    /// The default urgency. It is also the highest that a user may ask for, unless the queue sets another
+    /// limit.
     pub const URGENCY: u8 = 16;
     pub(crate) const MAX_URGENCY: u8 = 31;
 
-    /// Roughly what its user's words take in memory.
+    /// Roughly how many bytes of memory the user's text takes: commands, name, paths and comment.
     pub(crate) fn text_bytes(&self) -> usize {
         let words = self.tasks.iter().flat_map(|task| &task.command);
         let texts = words.chain([&self.name, &self.cwd]).chain(&self.comment).chain(&self.error);
@@ -274,23 +326,26 @@ impl Spec {
         texts.map(|text| size_of::<String>() + text.len()).sum::<usize>() + output
     }
 
-    /// Whether it has no processes of berth's.
+    /// Whether something other than berth's agents runs the job: an outside orchestrator, or Kubernetes.
     pub fn is_external(&self) -> bool {
         matches!(self.kind, JobKind::Allocation { .. } | JobKind::Pods(_))
     }
 
+    /// The key of an allocation without processes, or `None` for any other kind of job.
     pub fn key(&self) -> Option<&str> {
         if let JobKind::Allocation { key, .. } = &self.kind { Some(key) } else { None }
     }
 
+    /// The pods of a Kubernetes job, or `None` for any other kind of job.
     pub fn gang(&self) -> Option<&Gang> {
         if let JobKind::Pods(gang) = &self.kind { Some(gang) } else { None }
     }
 
+    /// Checks that the urgency and the placement rules are valid.
     pub(crate) fn check(&self) -> Result<(), String> {
-        match self.urgency {
-            ..=Self::MAX_URGENCY => self.placement_rules.check(),
-            _ => Err(format!("urgency goes from 0 to {}", Self::MAX_URGENCY)),
+        if self.urgency > Self::MAX_URGENCY {
+            return Err(format!("urgency goes from 0 to {}", Self::MAX_URGENCY));
         }
+        self.placement_rules.check()
     }
 }

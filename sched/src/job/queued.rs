@@ -17,11 +17,13 @@ pub struct QueuedJob {
     pub(crate) user: Uid,
     pub(crate) spec: Arc<Spec>,
     pub(crate) submitted: Timestamp,
-    /// The array that it is, or is an element of.
+    /// The id of the array that this entry stands for or is an element of. `None` for a job outside any
+    /// array.
     pub(crate) array: Option<JobId>,
 }
 
 impl QueuedJob {
+    /// The lane of the queue that the job waits in, with the same user's jobs that need about the same.
     pub(crate) fn lane(&self) -> Lane {
         let Spec { queue, size, placement_rules, request, .. } = &*self.spec;
         let mut constraint = DefaultHasher::new();
@@ -35,6 +37,7 @@ impl QueuedJob {
         }
     }
 
+    /// The job's position within its lane: the most urgent first, then by submission time, then by id.
     pub(crate) fn place(&self) -> SortKey {
         (Reverse(self.spec.urgency), self.submitted, self.attempt.job)
     }

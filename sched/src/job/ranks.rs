@@ -1,4 +1,4 @@
-//! A job's tasks, and which ranks run on which node.
+//! Numbers a job's tasks with ranks, and decides which ranks run on which node.
 
 use serde::{Deserialize, Serialize};
 
@@ -8,17 +8,19 @@ use crate::request::{MAX_TASKS_PER_NODE, TaskSlots};
 
 const MAX_TASKS: u64 = 1 << 24;
 
-/// Consecutive ranks of one task on one node.
+/// A range of consecutive ranks that run the same task on one node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ranks {
-    /// An index into [`Spec::tasks`].
+    /// The task that these ranks run, as an index into [`Spec::tasks`].
     pub task: u32,
     pub first: u32,
     pub count: u32,
 }
 
 impl Spec {
-    /// Numbers the tasks and deals them out over the seats that a match found.
+    /// Distributes the job's tasks over the slots that the matcher found, and numbers them from 0. Returns
+    /// the ranks with the node that each range runs on, which is an empty list for a job that agents do not
+    /// run.
     pub(crate) fn lay_out(&self, task_slots: &[TaskSlots]) -> Result<Vec<(VertexId, Ranks)>, String> {
         let mut layout = Vec::new();
         if self.is_external() {
@@ -26,22 +28,27 @@ impl Spec {
         }
         let mut next = 0;
         for (index, task) in (0..).zip(&self.tasks) {
-            let label = |seat: &TaskSlots| self.request.parts.get(usize::from(seat.part))?.slot.as_ref();
-            let own: Vec<&TaskSlots> =
-                task_slots.iter().filter(|seat| seat.count > 0 && label(seat) == Some(&task.slot)).collect();
-            if own.is_empty() {
+            let label = |slots: &TaskSlots| self.request.parts.get(usize::from(slots.part))?.slot.as_ref();
+            let matching: Vec<&TaskSlots> = task_slots
+                .iter()
+                .filter(|slots| slots.count > 0 && label(slots) == Some(&task.slot))
+                .collect();
+            if matching.is_empty() {
                 return Err(format!(
                     "tasks have nowhere to run: the job needs a slot `{}` on a node",
                     task.slot
                 ));
             }
-            for (seat, count) in own.iter().zip(task.count.spread(&own)).filter(|(_, count)| *count > 0) {
+            for (slots, count) in matching.iter().zip(task.count.spread(&matching)) {
+                if count == 0 {
+                    continue;
+                }
                 if count > MAX_TASKS_PER_NODE || next + count > MAX_TASKS {
                     return Err(format!(
                         "a job may have {MAX_TASKS} tasks, and {MAX_TASKS_PER_NODE} on one node"
                     ));
                 }
-                layout.push((seat.node, Ranks { task: index, first: next as u32, count: count as u32 }));
+                layout.push((slots.node, Ranks { task: index, first: next as u32, count: count as u32 }));
                 next += count;
             }
         }

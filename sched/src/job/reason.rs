@@ -1,36 +1,41 @@
-//! Why a job has not started.
+//! Pending reasons: why a job has not started.
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-/// The text is for people, and the code for programs.
+/// Why a job has not started. The code is for programs, and the text is for people.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Reason {
     pub code: ReasonCode,
     pub text: String,
 }
 
+/// The kinds of [`Reason`]. Their names appear in JSON output.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum ReasonCode {
     Held,
     BeginTime,
+    /// The job waits for other jobs to start or end.
     Dependency,
+    /// The job depends on something that can no longer happen, so submitting it would get it canceled.
     DependencyNeverSatisfied,
-    /// Its queue is stopped, or its queue or its array has reached a limit.
+    /// The job's queue is stopped, or its queue or its array has reached a limit.
     Limit,
+    /// The resources that the job needs are in use by other jobs.
     Resources,
-    /// An earlier job comes first.
+    /// A job that is ahead in the queue must start first.
     Priority,
-    /// It waits for its victims to stop and clean up.
+    /// The job waits for the jobs that it preempts to stop and clean up.
     Preempting,
-    /// It needs resources that are down, drained, quarantined or in foreign use.
+    /// The job needs resources that are down, drained, quarantined or in foreign use.
     Unavailable,
+    /// The job would run into an advance reservation.
     Reservation,
-    /// Too few nodes suit its rules of placement.
+    /// Too few nodes satisfy the job's placement rules.
     Placement,
-    /// Its last attempt may still run on a lost node.
+    /// The job's previous attempt may still be running on a lost node.
     LastAttempt,
 }
 
@@ -50,6 +55,7 @@ impl ReasonCode {
         Self::LastAttempt,
     ];
 
+    /// Makes a [`Reason`] from this code and a text for people.
     pub(crate) fn with(self, text: impl Into<String>) -> Reason {
         Reason { code: self, text: text.into() }
     }

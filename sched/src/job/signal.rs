@@ -1,4 +1,4 @@
-//! Signals by name, so that a client and a node need not agree on their numbers.
+//! Unix signals for jobs. They are sent by name, so a client and a node need not agree on their numbers.
 
 use std::fmt;
 use std::time::Duration;
@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::text::spelling;
 use crate::text::units::parse_duration;
 
-/// Stored: add variants at the end.
+/// A signal that can be sent to a job. The log stores it, so add new variants at the end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Signal {
     Hup,
@@ -28,7 +28,8 @@ pub enum Signal {
     Winch,
 }
 
-/// With their numbers on most Linux machines, which people also use.
+/// Each signal with its name and its number on most Linux machines, since users also give signals by number.
+/// The rows must be in the order of the variants of [`Signal`].
 const SIGNALS: [(Signal, &str, u8); 15] = [
     (Signal::Hup, "HUP", 1),
     (Signal::Int, "INT", 2),
@@ -47,22 +48,25 @@ const SIGNALS: [(Signal, &str, u8); 15] = [
     (Signal::Winch, "WINCH", 28),
 ];
 
-/// Which processes of a batch job a signal is for. In other jobs, every task gets it.
+/// Which processes of a batch job get a signal. In a job without a batch script, every task gets it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum SignalTarget {
-    /// On each node its steps, or if there are none, the script with its children.
+    /// On each node, the job steps that run there. If there are none, the batch script and its children.
     Busy,
+    /// Only the job steps.
     Steps,
-    /// The script's own process.
+    /// Only the batch script's own process.
     Script,
+    /// The job steps and the batch script's own process.
     Both,
 }
 
-/// A signal some time before the time limit, as in `USR2@90s` or `script:USR2@90s`.
+/// A signal that warns a job some time before its time limit, written as `USR2@90s` or `script:USR2@90s`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct TimeLimitSignal {
     pub signal: Signal,
     pub audience: SignalTarget,
+    /// How long before the time limit the signal is sent.
     pub before: Duration,
 }
 
@@ -90,16 +94,17 @@ impl std::str::FromStr for TimeLimitSignal {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let (audience, text) = match text.split_once(':') {
+        let (target, text) = match text.split_once(':') {
             Some(("steps", rest)) => (SignalTarget::Steps, rest),
             Some(("script", rest)) => (SignalTarget::Script, rest),
             _ => (SignalTarget::Busy, text),
         };
         let (signal, before) = text.split_once('@').unwrap_or((text, "1m"));
-        // Slurm reads a bare number here as seconds, and berth everywhere else as minutes.
+        // A bare number is ambiguous: Slurm reads it here as seconds, and berth reads it everywhere else as
+        // minutes.
         if before.trim().parse::<f64>().is_ok() {
             return Err(format!("give the time a unit, as in {signal}@{before}s"));
         }
-        Ok(Self { signal: signal.parse()?, audience, before: parse_duration(before)? })
+        Ok(Self { signal: signal.parse()?, audience: target, before: parse_duration(before)? })
     }
 }

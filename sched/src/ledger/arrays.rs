@@ -1,7 +1,8 @@
-//! Job arrays. One record stands for every element that has yet to start, so an array's size costs nothing.
+//! Job arrays. One record stands for all elements that have yet to start, so a large array costs no more than
+//! a small one.
 //!
-//! The elements' ids follow the array's own. An element is born, as an ordinary job, when it is
-//! granted or when a command names it alone.
+//! The elements have the ids that follow the array's own id. As in Slurm, an element is split off into an
+//! ordinary job record when it is granted, or when a command names it individually.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -12,58 +13,68 @@ use serde::{Deserialize, Serialize};
 use super::{Job, Ledger, Refusal, StateChange, Subject};
 use crate::job::{Element, Indices, JobId, JobRef, Outcome, State};
 
+/// The part of a job record that only an array has.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Array {
     indices: Indices,
-    /// Runs of ids, from the first to the last.
+    /// The ids of the elements that have no record of their own, as a map from each range's first id to its
+    /// last.
     unstarted: BTreeMap<JobId, JobId>,
-    /// Of the born elements: those not finished, those that hold resources, and those that ever have.
+    /// How many elements have been split off and have not finished.
     pub active: u64,
+    /// How many elements have resources or a pending grant. The throttle limits this number.
     pub running: u64,
+    /// How many elements have ever started.
     pub(super) started: u64,
-    /// The first outcome of an element that did not complete.
+    /// The outcome of the first element that finished without completing. It becomes the array's outcome.
     failure: Option<Outcome>,
 }
 
 impl Array {
     pub(super) fn new(id: JobId, indices: Indices) -> Self {
-        let unborn = [(JobId(id.0 + 1), JobId(id.0 + indices.len()))].into();
-        Self { indices, unstarted: unborn, active: 0, running: 0, started: 0, failure: None }
+        let unstarted = [(JobId(id.0 + 1), JobId(id.0 + indices.len()))].into();
+        Self { indices, unstarted, active: 0, running: 0, started: 0, failure: None }
     }
 
+    /// The total number of elements.
     pub fn size(&self) -> u64 {
         self.indices.len()
     }
 
+    /// The most elements that may run at once, or `None` for no limit.
     pub fn throttle(&self) -> Option<u32> {
         self.indices.throttle
     }
 
+    /// The number of elements that have no record of their own.
     pub fn unborn_count(&self) -> u64 {
         self.unstarted.iter().map(|(first, last)| last.0 - first.0 + 1).sum()
     }
 
-    /// How many more elements may start now.
+    /// How many more elements the throttle allows to start now.
     pub(crate) fn slots(&self) -> usize {
-        self.throttle().map_or(usize::MAX, |most| u64::from(most).saturating_sub(self.running) as usize)
+        self.throttle()
+            .map_or(usize::MAX, |throttle| u64::from(throttle).saturating_sub(self.running) as usize)
     }
 
+    /// The ids of the elements that have no record of their own, in order, starting after `after` if it is
+    /// given.
     pub(crate) fn unstarted(&self, after: Option<JobId>) -> impl Iterator<Item = JobId> {
         let from = after.map_or(0, |after| after.0.saturating_add(1));
         self.unstarted.iter().flat_map(move |(first, last)| (first.0.max(from)..=last.0).map(JobId))
     }
 
-    fn run_of(&self, id: JobId) -> Option<(JobId, JobId)> {
-        self.unstarted
-            .range(..=id)
-            .next_back()
-            .map(|(&first, &last)| (first, last))
-            .filter(|&(_, last)| id <= last)
+    /// The range in `unstarted` that contains `id`, or `None` if that element has been split off or does not
+    /// exist.
+    fn unstarted_range_of(&self, id: JobId) -> Option<(JobId, JobId)> {
+        let (&first, &last) = self.unstarted.range(..=id).next_back()?;
+        if id <= last { Some((first, last)) } else { None }
     }
 }
 
 impl Job {
-    /// An array runs while any of its elements does.
+    /// The state that users see. It differs from `state` only for an array, which is shown as running while
+    /// any element runs, and as pending while it only waits for elements that were split off.
     pub fn shown_state(&self) -> State {
         match &self.array {
             Some(array) if array.running > 0 => State::Running,
@@ -72,20 +83,29 @@ impl Job {
         }
     }
 
-    /// Its own id, and its elements' if it is an array.
+    /// The job's id and, if the job is an array, the ids of all its elements.
     pub(super) fn ids(&self) -> RangeInclusive<JobId> {
         self.id..=JobId(self.id.0 + self.array.as_ref().map_or(0, |array| array.size()))
     }
 
-    /// One of an array's unborn elements.
-    pub(super) fn unstarted(&self, id: JobId) -> Option<Self> {
-        let array = self.array.as_ref().filter(|array| array.run_of(id).is_some())?;
+    /// Builds the record that element `id` of this array would have if it were split off now. Returns `None`
+    /// if this job is not an array, or if the element is not among those without a record.
+    pub(super) fn unstarted_element(&self, id: JobId) -> Option<Self> {
+        let array = self.array.as_ref().filter(|array| array.unstarted_range_of(id).is_some())?;
         let element = Some(Element { array: self.id, index: array.indices.at(id.0 - self.id.0 - 1) });
         let job = Self::new(id, self.user, self.spec.clone(), self.environment, self.submitted);
         Some(if self.state < State::Completing {
-            let awaits = self.awaits.clone();
-            Self { element, state: self.state, awaits, begin: self.begin, imposed: self.imposed, ..job }
+            let dependencies = self.dependencies.clone();
+            Self {
+                element,
+                state: self.state,
+                dependencies,
+                begin: self.begin,
+                admin_overrides: self.admin_overrides,
+                ..job
+            }
         } else {
+            // The array was canceled before this element started.
             let outcome = Some(Outcome::Canceled);
             let ended = self.events.last().map(|(at, _)| *at);
             Self { element, state: State::Finished, outcome, reason: self.reason.clone(), ended, ..job }
@@ -94,18 +114,21 @@ impl Job {
 }
 
 impl Ledger {
-    /// The array that an id is an element of.
+    /// The array whose elements include `id`, if there is one.
     pub(crate) fn array_of(&self, id: JobId) -> Option<&Job> {
         self.job(*self.arrays.range(..id).next_back()?).ok().filter(|array| array.ids().contains(&id))
     }
 
-    /// A job or an array, or an element as it would be if it were born now.
+    /// Looks up any job, array or array element. For an element without a record, it builds a temporary one.
     pub fn find(&self, id: JobId) -> Result<Cow<'_, Job>, Refusal> {
-        self.job(id).map(Cow::Borrowed).or_else(|unknown| {
-            self.array_of(id).and_then(|array| array.unstarted(id)).map(Cow::Owned).ok_or(unknown)
-        })
+        if let Ok(job) = self.job(id) {
+            return Ok(Cow::Borrowed(job));
+        }
+        let element = self.array_of(id).and_then(|array| array.unstarted_element(id));
+        element.map(Cow::Owned).ok_or(Refusal::UnknownJob(id))
     }
 
+    /// Converts a name such as `7` or `7_3` to the id of that job or array element.
     pub fn resolve(&self, JobRef { id, index }: JobRef) -> Result<JobId, Refusal> {
         let job = self.find(id)?;
         let Some(index) = index else { return Ok(id) };
@@ -114,16 +137,21 @@ impl Ledger {
         self.find(JobId(id.0 + 1 + position)).map(|element| element.id)
     }
 
+    /// The array of `element`, if the element is given and its array is active.
     pub(super) fn array_mut(&mut self, element: Option<Element>) -> Option<&mut Array> {
         self.active.get_mut(&element?.array)?.array.as_deref_mut()
     }
 
-    /// Gives an element a record of its own, unless it has one or can never start.
-    pub(super) fn bear(&mut self, id: JobId) {
+    /// Gives an array element a record of its own. It does nothing if `id` already has a record, or if the
+    /// element's array was canceled.
+    pub(super) fn split_element(&mut self, id: JobId) {
         let Ok(Cow::Owned(job)) = self.find(id) else { return };
-        let (Some(element), true) = (job.element, job.state < State::Finished) else { return };
+        let Some(element) = job.element else { return };
+        if job.state == State::Finished {
+            return;
+        }
         let Some(array) = self.array_mut(job.element) else { return };
-        let Some((first, last)) = array.run_of(id) else { return };
+        let Some((first, last)) = array.unstarted_range_of(id) else { return };
         array.unstarted.remove(&first);
         let sides = [(first, JobId(id.0 - 1)), (JobId(id.0 + 1), last)];
         array.unstarted.extend(sides.into_iter().filter(|(first, last)| first <= last));
@@ -136,31 +164,36 @@ impl Ledger {
         }
     }
 
-    /// No more of its elements will be born.
+    /// Marks an array as having no more elements to split off, because none are left or because it was
+    /// canceled. The array finishes once the elements that were split off have finished.
     pub(super) fn close_array(&mut self, id: JobId, outcome: Outcome, reason: Option<String>) {
         let Some(job) = self.active.get_mut(&id).filter(|job| job.state < State::Completing) else { return };
         let ids = job.ids();
         let text = reason.as_ref().map(|reason| format!("{outcome}: {reason}"));
-        (job.state, job.outcome, job.reason) = (State::Completing, Some(outcome), reason);
-        for text in text.iter() {
+        job.state = State::Completing;
+        job.outcome = Some(outcome);
+        job.reason = reason;
+        if let Some(text) = text {
             self.event_log.record(Subject::Job(id), text.clone());
+            job.events.push((self.now, text));
         }
-        job.events.extend(text.map(|text| (self.now, text)));
-        self.events.extend([StateChange::Dequeued(id), StateChange::Job(id)]);
-        self.job_updates.push(ids);
+        self.changes.extend([StateChange::Dequeued(id), StateChange::Job(id)]);
+        self.dependency_triggers.push(ids);
         self.finish_array_if_done(id);
     }
 
+    /// Updates an array when the first attempt of one of its elements starts.
     pub(super) fn element_started(&mut self, element: Element) {
         let Some(job) = self.active.get_mut(&element.array) else { return };
         job.started.get_or_insert(self.now);
-        for array in job.array.iter_mut() {
+        if let Some(array) = &mut job.array {
             array.started += 1;
         }
-        self.job_updates.push(job.id..=job.id);
+        self.dependency_triggers.push(job.id..=job.id);
     }
 
-    /// An array ends with the highest exit code of its elements, and completes only if they all do.
+    /// Updates an array when one of its elements finishes. An array ends with the highest exit code of its
+    /// elements, and its outcome is `completed` only if that of every element is.
     pub(super) fn element_finished(
         &mut self,
         element: Element,

@@ -1,4 +1,6 @@
-//! Checks the promises against the records, apart from the code that keeps them.
+//! Checks the ledger's invariants, such as that nothing is booked twice or leaked. The checks work from the
+//! records alone, and are separate from the code that maintains the invariants, so that they can catch its
+//! bugs.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,62 +13,73 @@ use crate::matcher::{Change, ResourceState};
 use crate::policy::RunningTotals;
 
 impl Ledger {
-    /// Every broken promise within this ledger.
+    /// Returns a description of each invariant that this ledger violates. An empty list means that it is
+    /// consistent.
     pub fn audit(&self) -> Vec<String> {
-        let Ok(machine) = self.resource_state() else { return Vec::new() };
-        let mut found = self.double_bookings(machine.graph());
-        found.extend(self.loose_ends());
-        found.extend(self.miscounts());
-        found.extend(self.misseated());
+        let Ok(resource_state) = self.resource_state() else { return Vec::new() };
+        let mut found = self.audit_double_bookings(resource_state.graph());
+        found.extend(self.audit_jobs());
+        found.extend(self.audit_ssd_shares());
+        found.extend(self.audit_totals());
+        found.extend(self.audit_pod_nodes());
         found.extend(self.audit_leases());
-        let mut rebuilt = ResourceState::new(machine.graph().clone());
+        // Rebuild the resource state from the records, and compare it with the one that commands have
+        // updated.
+        let mut rebuilt = ResourceState::new(resource_state.graph().clone());
         for (&vertex, _) in self.nodes.iter().filter(|(id, node)| !self.takes_work(**id, node)) {
             rebuilt.apply(&Change::Marked { what: ResourceUnits { vertex, units: 1 }, down: true });
         }
         for (_, resources, interval) in self.bookings() {
             rebuilt.apply(&Change::Booked(resources.to_vec(), interval))
         }
-        for (expected, actual) in rebuilt.shards.iter().zip(&machine.shards) {
-            found.extend(expected.contents().differences(&actual.contents(), machine.graph()));
+        for (expected, actual) in rebuilt.shards.iter().zip(&resource_state.shards) {
+            found.extend(expected.contents().differences(&actual.contents(), resource_state.graph()));
         }
         found
     }
 
-    fn double_bookings(&self, graph: &Graph) -> Vec<String> {
+    /// Finds resources that are booked beyond their capacity, or that lie inside another owner's exclusive
+    /// vertex.
+    fn audit_double_bookings(&self, graph: &Graph) -> Vec<String> {
         let name = |owner: Owner| match owner {
-            Owner::Job(job) | Owner::Claim(job) => format!("job {job}"),
+            Owner::Job(job) | Owner::PendingGrant(job) => format!("job {job}"),
             Owner::Quarantine => "quarantine".into(),
             Owner::Foreign => "foreign use".into(),
         };
-        let mut holders = BTreeMap::<VertexId, Vec<(Owner, u64)>>::new();
-        for (owner, resources, _) in self.bookings().filter(|(owner, ..)| !matches!(owner, Owner::Claim(_))) {
-            for units in resources {
-                holders.entry(units.vertex).or_default().push((owner, units.units));
+        let mut by_vertex = BTreeMap::<VertexId, Vec<(Owner, u64)>>::new();
+        for (owner, resources, _) in self.bookings() {
+            // A pending grant overlaps its victims' resources on purpose.
+            if matches!(owner, Owner::PendingGrant(_)) {
+                continue;
+            }
+            for resource in resources {
+                by_vertex.entry(resource.vertex).or_default().push((owner, resource.units));
             }
         }
         let mut found = Vec::new();
-        for (&vertex, shares) in &holders {
-            let sum = shares.iter().map(|(_, share)| u128::from(graph[vertex].amount(*share))).sum::<u128>();
-            let union = shares.iter().fold(0, |union, (_, share)| union | share);
-            let room = graph[vertex].amount(if graph[vertex].sharing == Sharing::Pool {
-                graph[vertex].size
-            } else {
-                union
-            });
-            if sum > room.into() {
-                let names: Vec<_> = shares.iter().map(|(job, _)| name(*job)).collect();
-                found.push(format!("{} is held twice, by {}", graph.path(vertex), names.join(" and ")));
+        for (&id, bookings) in &by_vertex {
+            let vertex = &graph[id];
+            let booked: u128 = bookings.iter().map(|(_, units)| u128::from(vertex.amount(*units))).sum();
+            // A pool must not exceed its size. Other vertices are bitmaps, in which no bit may be booked
+            // twice.
+            let union = bookings.iter().fold(0, |union, (_, units)| union | units);
+            let capacity = vertex.amount(if vertex.sharing == Sharing::Pool { vertex.size } else { union });
+            if booked > capacity.into() {
+                let names: Vec<_> = bookings.iter().map(|(owner, _)| name(*owner)).collect();
+                found.push(format!("{} is held twice, by {}", graph.path(id), names.join(" and ")));
             }
-            let owners =
-                graph.ancestors(vertex).skip(1).flat_map(|above| holders.get(&above).into_iter().flatten());
-            for (owner, _) in owners {
-                // A job's own share may be quarantined while it still holds the rack around it.
-                for (job, _) in shares.iter().filter(|(job, _)| *job != Owner::Quarantine && job != owner) {
+            let bookings_above =
+                graph.ancestors(id).skip(1).filter_map(|above| by_vertex.get(&above)).flatten();
+            for (outer, _) in bookings_above {
+                // A job's SSD share may be quarantined while the job still has the whole rack around it.
+                for (inner, _) in
+                    bookings.iter().filter(|(inner, _)| *inner != Owner::Quarantine && inner != outer)
+                {
                     found.push(format!(
                         "{} holds {} inside what {} has to itself",
-                        name(*job),
-                        graph.path(vertex),
-                        name(*owner)
+                        name(*inner),
+                        graph.path(id),
+                        name(*outer)
                     ));
                 }
             }
@@ -74,51 +87,60 @@ impl Ledger {
         found
     }
 
-    /// Limits and throttles are only as good as the counts that they are checked against.
-    fn miscounts(&self) -> Vec<String> {
-        let mut load = RunningTotals::default();
+    /// Recounts the running totals and each array's elements, because limits and throttles rely on those
+    /// counts.
+    fn audit_totals(&self) -> Vec<String> {
+        let mut totals = RunningTotals::default();
         let mut arrays = BTreeMap::<JobId, (u64, u64)>::new();
         for job in self.active.values() {
-            if let Some(size) = job.counted() {
-                load.add(&job.spec.queue, job.user, size);
+            if let Some(size) = job.size_for_limits() {
+                totals.add(&job.spec.queue, job.user, size);
             }
             if let Some(element) = job.element {
                 let (active, running) = arrays.entry(element.array).or_default();
-                (*active, *running) = (*active + 1, *running + u64::from(job.counted().is_some()));
+                *active += 1;
+                *running += u64::from(job.size_for_limits().is_some());
             }
         }
-        let is_wrong = |job: &&Job| {
-            let counted = arrays.get(&job.id).copied().unwrap_or_default();
-            job.array.as_ref().is_some_and(|array| (array.active, array.running) != counted)
-        };
-        let wrong = self
-            .active
-            .values()
-            .filter(is_wrong)
-            .map(|job| format!("array {} miscounts its elements", job.id));
-        wrong
-            .chain((load != self.running_totals).then(|| "the queues' use is not that of their jobs".into()))
-            .collect()
+        let mut found = Vec::new();
+        for job in self.active.values() {
+            let recounted = arrays.get(&job.id).copied().unwrap_or_default();
+            if let Some(array) = &job.array
+                && (array.active, array.running) != recounted
+            {
+                found.push(format!("array {} miscounts its elements", job.id));
+            }
+        }
+        if totals != self.running_totals {
+            found.push("the queues' use is not that of their jobs".into());
+        }
+        found
     }
 
-    fn loose_ends(&self) -> Vec<String> {
+    /// Finds jobs whose state contradicts the rest of their record, or the records of their nodes.
+    fn audit_jobs(&self) -> Vec<String> {
         let mut found = Vec::new();
         let mut expected = BTreeSet::new();
         for job in self.active.values().chain(self.finished_jobs(None)) {
-            let holding = matches!(job.state, State::Running | State::Completing) && job.array.is_none();
-            if holding != job.active.is_some() || job.outcome.is_some() != (job.state >= State::Completing) {
+            let needs_resources =
+                matches!(job.state, State::Running | State::Completing) && job.array.is_none();
+            if needs_resources != job.active.is_some()
+                || job.outcome.is_some() != (job.state >= State::Completing)
+            {
                 found.push(format!(
                     "job {} is {}, which its holdings or its outcome contradict",
                     job.id, job.state
                 ));
             }
-            if job.imposed.hold && !matches!(job.state, State::Held | State::Completing | State::Finished) {
+            if job.admin_overrides.hold
+                && !matches!(job.state, State::Held | State::Completing | State::Finished)
+            {
                 found.push(format!("job {} is {}, though an admin holds it", job.id, job.state));
             }
-            if holding
+            if needs_resources
                 && (job.spec.key().is_none() || job.state == State::Completing)
                 && job.held_nodes().next().is_none()
-                && !self.shares_of(job.attempt()).any(|(_, share)| share.is_the_jobs())
+                && !self.ssd_shares_of(job.attempt()).any(|(_, share)| share.belongs_to_job())
             {
                 found.push(format!("job {} is {} but waits for nothing", job.id, job.state));
             }
@@ -133,14 +155,22 @@ impl Ledger {
                 self.name(*node)
             ));
         }
+        found
+    }
+
+    /// Finds leaked SSD shares: those whose attempt has finished, and those that no live node is tearing
+    /// down.
+    fn audit_ssd_shares(&self) -> Vec<String> {
+        let mut found = Vec::new();
         for (id, share) in &self.ssd_shares {
-            let live = self
-                .active
-                .get(&id.attempt.job)
-                .is_some_and(|job| job.attempt() == id.attempt && job.active.is_some());
-            let keeper = share.setup_node.and_then(|keeper| self.nodes.get(&keeper));
-            let tended = keeper.is_some_and(|node| node.is_up() && node.teardowns.contains(&id.attempt));
-            if (share.is_the_jobs() && !live) || (share.state == SsdShareState::TearingDown && !tended) {
+            let job = self.active.get(&id.attempt.job);
+            let is_live = job.is_some_and(|job| job.attempt() == id.attempt && job.active.is_some());
+            let setup_node = share.setup_node.and_then(|node| self.nodes.get(&node));
+            let has_teardown =
+                setup_node.is_some_and(|node| node.is_up() && node.teardowns.contains(&id.attempt));
+            if (share.belongs_to_job() && !is_live)
+                || (share.state == SsdShareState::TearingDown && !has_teardown)
+            {
                 found.push(format!(
                     "the SSD share of job {} on {} has leaked",
                     id.attempt.job,
@@ -151,7 +181,8 @@ impl Ledger {
         found
     }
 
-    /// Where what an agent really runs differs from this ledger. Work in flight differs for a moment.
+    /// Describes each difference between what a node's agent really has and what the ledger lists for the
+    /// node. An attempt that is just starting or ending can differ for a moment.
     pub fn audit_node(&self, id: VertexId, seen: &Inspection) -> Vec<String> {
         let Some(node) = self.nodes.get(&id) else { return Vec::new() };
         let name = self.name(id);
@@ -176,17 +207,18 @@ impl Ledger {
             }
             let in_use = job(attempt)
                 .is_some_and(|job| job.state == State::Running && stage(job) >= Some(Stage::Prepared));
-            let keeps = self
-                .share_id(attempt, id)
-                .and_then(|share| self.ssd_shares.get(&share))
-                .is_some_and(|share| share.setup_node == Some(id));
-            if in_use && keeps && seen.shares.as_ref().is_some_and(|shares| !shares.contains(&attempt)) {
+            let share = self.ssd_share_id(attempt, id).and_then(|share| self.ssd_shares.get(&share));
+            let is_setup_node = share.is_some_and(|share| share.setup_node == Some(id));
+            if in_use
+                && is_setup_node
+                && seen.shares.as_ref().is_some_and(|shares| !shares.contains(&attempt))
+            {
                 found.push(format!("the SSD directory of job {} is missing on {name}", attempt.job));
             }
         }
         for &attempt in seen.shares.iter().flatten() {
             if let Some(share) =
-                self.share_id(attempt, id).filter(|share| !self.ssd_shares.contains_key(share))
+                self.ssd_share_id(attempt, id).filter(|share| !self.ssd_shares.contains_key(share))
             {
                 found.push(format!(
                     "{} has an SSD directory `{attempt}` that no job holds",

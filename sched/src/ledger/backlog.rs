@@ -1,4 +1,5 @@
-//! What each user's active jobs take of a server's memory. It is derived, and lets the leader refuse too much.
+//! Estimates how much of a server's memory each user's active jobs take, so that the leader can refuse
+//! submissions beyond a limit. The estimates are derived from the job records.
 
 use std::collections::BTreeMap;
 
@@ -6,21 +7,25 @@ use super::records::EnvironmentId;
 use super::{Job, Ledger};
 use crate::job::Uid;
 
-/// What the ledger's indexes take for one open dependency.
+/// Roughly how many bytes the ledger's indexes take for one open dependency.
 const DEPENDENCY_BYTES: u64 = 96;
 
+/// The size of one user's active jobs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Backlog {
-    /// An array counts as one, and so does each element that has a record of its own.
+    /// The number of job records. An array counts as one, and so does each element that has a record of its
+    /// own.
     pub jobs: u64,
-    /// Of their commands, dependencies, scripts and environments. Equal environments count once.
+    /// The bytes of the jobs' commands, dependencies, scripts and environments. Equal environments count
+    /// once.
     pub bytes: u64,
 }
 
+/// The [`Backlog`] of every user who has active jobs.
 #[derive(Debug, Default)]
 pub(super) struct Backlogs {
     by_user: BTreeMap<Uid, Backlog>,
-    /// How many of a user's jobs have each environment.
+    /// How many of a user's active jobs have each environment.
     environments: BTreeMap<(Uid, EnvironmentId), u64>,
 }
 
@@ -33,7 +38,7 @@ impl Backlogs {
         }
         *sharing += 1;
         backlog.jobs += 1;
-        backlog.bytes += own_bytes(job);
+        backlog.bytes += job_bytes(job);
     }
 
     pub(super) fn remove(&mut self, job: &Job, environment_bytes: u64) {
@@ -42,7 +47,7 @@ impl Backlogs {
         let Some(backlog) = self.by_user.get_mut(&job.user) else { return };
         *sharing -= 1;
         backlog.jobs -= 1;
-        backlog.bytes = backlog.bytes.saturating_sub(own_bytes(job));
+        backlog.bytes = backlog.bytes.saturating_sub(job_bytes(job));
         if *sharing == 0 {
             backlog.bytes = backlog.bytes.saturating_sub(environment_bytes);
             self.environments.remove(&key);
@@ -52,6 +57,7 @@ impl Backlogs {
         }
     }
 
+    /// Subtracts the size of one dependency, when it has been met.
     pub(super) fn remove_dependency(&mut self, user: Uid) {
         if let Some(backlog) = self.by_user.get_mut(&user) {
             backlog.bytes = backlog.bytes.saturating_sub(DEPENDENCY_BYTES);
@@ -59,10 +65,11 @@ impl Backlogs {
     }
 }
 
-fn own_bytes(job: &Job) -> u64 {
+/// The bytes that a job takes apart from its environment. An array element's spec is counted with its array.
+fn job_bytes(job: &Job) -> u64 {
     let shares_spec = job.element.is_some();
     let spec = if shares_spec { 0 } else { job.spec.text_bytes() as u64 };
-    spec + DEPENDENCY_BYTES * job.awaits.len() as u64
+    spec + DEPENDENCY_BYTES * job.dependencies.len() as u64
 }
 
 impl Ledger {
@@ -70,7 +77,7 @@ impl Ledger {
         self.backlogs.by_user.get(&user).copied().unwrap_or_default()
     }
 
-    /// Of all users together.
+    /// The estimated bytes of all users' active jobs together.
     pub fn backlog_bytes(&self) -> u64 {
         self.backlogs.by_user.values().map(|backlog| backlog.bytes).sum()
     }

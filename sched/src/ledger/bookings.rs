@@ -1,50 +1,49 @@
-//! What the records say is booked, and for whom. The machine is rebuilt from this, and audited against it.
+//! Lists what the records say is booked, and for whom. The resource state is rebuilt from this list after a
+//! snapshot or a change of the graph, and the audit compares the two.
 
 use super::{Job, Ledger};
 use crate::graph::ResourceUnits;
 use crate::job::JobId;
 use crate::time::{Interval, Timestamp};
 
-/// Nobody knows when it ends, so no plan may count on that.
-pub(super) const FOR_GOOD: Interval = Interval { start: None, end: Timestamp::NEVER };
+/// The period of a booking whose end nobody knows, so that no backfill plan counts on those resources.
+pub(super) const INDEFINITELY: Interval = Interval { start: None, end: Timestamp::NEVER };
 
-/// Whom something is booked for.
+/// Whom or what resources are booked for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Owner {
     Job(JobId),
-    /// A preemptor, which does not hold it yet.
-    Claim(JobId),
+    /// A preemptor's pending grant, which reserves resources that the job does not have yet.
+    PendingGrant(JobId),
     Quarantine,
     Foreign,
 }
 
 impl Ledger {
-    /// Everything that is booked, by the records alone.
+    /// Every booking, taken from the records alone and not from the resource state.
     pub(super) fn bookings(&self) -> impl Iterator<Item = (Owner, &[ResourceUnits], Interval)> {
         let jobs = self.active.values().flat_map(|job| {
             let pending_grant = job.pending_grant.iter().map(|pending_grant| {
-                (Owner::Claim(job.id), &*pending_grant.grant.resources, pending_grant.interval)
+                (Owner::PendingGrant(job.id), &*pending_grant.grant.resources, pending_grant.interval)
             });
-            job.own_holds()
+            job.resources_without_ssd()
                 .map(|(resources, interval)| (Owner::Job(job.id), resources, interval))
                 .chain(pending_grant)
         });
         let shares = self.ssd_shares.iter().map(|(id, share)| {
-            let is_held = share.is_the_jobs() && self.active.get(&id.attempt.job).is_some();
-            (
-                if is_held { Owner::Job(id.attempt.job) } else { Owner::Quarantine },
-                &*share.resources,
-                share.interval,
-            )
+            let is_in_use = share.belongs_to_job() && self.active.get(&id.attempt.job).is_some();
+            let owner = if is_in_use { Owner::Job(id.attempt.job) } else { Owner::Quarantine };
+            (owner, &*share.resources, share.interval)
         });
-        let taken = self.nodes.values().filter(|node| !node.taken.is_empty());
-        jobs.chain(shares).chain(taken.map(|node| (Owner::Foreign, &*node.taken, FOR_GOOD)))
+        let nodes = self.nodes.values().filter(|node| !node.foreign_booked.is_empty());
+        let foreign = nodes.map(|node| (Owner::Foreign, &*node.foreign_booked, INDEFINITELY));
+        jobs.chain(shares).chain(foreign)
     }
 
-    /// All that a job holds now, in no order.
-    pub(super) fn holds_of<'a>(&'a self, job: &'a Job) -> impl Iterator<Item = ResourceUnits> {
-        let shares = self.shares_of(job.attempt()).filter(|(_, share)| share.is_the_jobs());
-        job.own_holds()
+    /// All resources that a job has now, including its SSD shares, in no particular order.
+    pub(super) fn resources_of<'a>(&'a self, job: &'a Job) -> impl Iterator<Item = ResourceUnits> {
+        let shares = self.ssd_shares_of(job.attempt()).filter(|(_, share)| share.belongs_to_job());
+        job.resources_without_ssd()
             .flat_map(|(resources, _)| resources)
             .chain(shares.flat_map(|(_, share)| &share.resources))
             .copied()
@@ -52,14 +51,16 @@ impl Ledger {
 }
 
 impl Job {
-    /// What it holds, less its SSD shares.
-    pub(super) fn own_holds(&self) -> impl Iterator<Item = (&[ResourceUnits], Interval)> {
-        self.active.iter().flat_map(|run| {
-            run.nodes
+    /// The resources that the job has now, apart from its SSD shares, with the period for which they are
+    /// booked.
+    pub(super) fn resources_without_ssd(&self) -> impl Iterator<Item = (&[ResourceUnits], Interval)> {
+        self.active.iter().flat_map(|active| {
+            active
+                .nodes
                 .values()
-                .map(|member| &*member.resources)
-                .chain([&*run.brokerless])
-                .map(|resources| (resources, run.interval))
+                .map(|allocation| &*allocation.resources)
+                .chain([&*active.outside_nodes])
+                .map(|resources| (resources, active.interval))
         })
     }
 }

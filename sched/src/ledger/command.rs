@@ -1,4 +1,8 @@
-//! What the log holds. These types are stored, so whatever is new in them needs a marker from [`crate::version`].
+//! The commands that the Raft log stores, and the replies to them.
+//!
+//! These types are stored, so never remove or reorder a field or a variant, and mark each new one as
+//! [`crate::version`] describes. The comment of the [`ledger`](super) module lists the steps for adding a
+//! command.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,17 +20,20 @@ use crate::request::TaskSlots;
 use crate::time::Timestamp;
 use crate::version::{InItself, NewIn, Version};
 
+/// One command in the log, with the time and the request that it belongs to.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Entry {
-    /// The proposer's clock.
+    /// The time on the clock of the server that proposed the entry.
     pub at: Timestamp,
-    /// Set if a retry must get the first answer.
+    /// Identifies the client's request, so that a retry gets the first reply instead of being applied again.
+    /// With `None`, a repeated entry is applied again.
     pub request: Option<RequestKey>,
     pub command: Command,
 }
 
 impl Entry {
-    /// What a user's text makes of its size.
+    /// Roughly how many bytes of this entry are a submitted job's text and environment. Zero for other
+    /// commands.
     pub fn submitted_bytes(&self) -> u64 {
         let Command::Submit { spec, environment, .. } = &self.command else { return 0 };
         (spec.text_bytes() + environment.bytes()) as u64
@@ -44,100 +51,119 @@ impl HasSpec for Entry {
     }
 }
 
+/// Identifies a client's request across retries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RequestKey {
     pub user: Uid,
+    /// The request id, which the client chooses.
     pub id: Uuid,
-    /// Tells a retry from another request that reuses the id.
+    /// A hash of the request, which distinguishes a retry from a different request that reuses the id.
     pub digest: [u8; 16],
 }
 
+/// A change to the ledger.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Command {
-    /// Describes the machine, once.
+    /// Sets the cluster's resources. It is refused if the cluster already has an inventory.
     Install(Inventory),
+    /// Adds a job or a job array.
     Submit {
         user: Uid,
-        /// As [`Admission::admit`](crate::allocator::Admission::admit) completed it.
+        /// The spec as [`Admission::admit`](crate::allocator::Admission::admit) completed it.
         spec: Arc<Spec>,
         conditions: Conditions,
         environment: Arc<Environment>,
     },
-    /// Each grant is taken or refused whole.
+    /// Starts jobs on the resources that the allocator chose. Each grant is accepted or refused as a whole,
+    /// independently of the other grants.
     Grant(Vec<Grant>),
+    /// Cancels, holds, releases, requeues, updates, signals or ends jobs on behalf of a user.
     Control {
         user: Uid,
         jobs: Selection,
         verb: JobAction,
     },
+    /// An agent's report on its node's attempts and teardowns.
     Report {
         node: String,
         report: Report,
     },
+    /// Declares silent nodes lost, which ends the attempts on them.
     NodesLost(Vec<String>),
+    /// Stops new jobs from starting on the nodes. Running jobs continue.
     Drain {
         nodes: Vec<String>,
         reason: String,
     },
     Undrain(Vec<String>),
-    /// An admin vouches that nothing uses a job's quarantined shares any more.
+    /// Frees a job's quarantined SSD shares, because the admin `user` confirms that nothing uses them any
+    /// more.
     FreeQuarantined {
         user: Uid,
         job: JobId,
     },
-    /// Forgets old request ids, and finished jobs that are old or beyond a count.
+    /// Forgets old request ids, and finished jobs that are old or exceed the count `keep_jobs`.
     Expire {
         requests_before: Timestamp,
         jobs_before: Timestamp,
         keep_jobs: u64,
     },
-    /// Changes nothing. It names a point at which replicas compare their states.
+    /// Changes nothing. It marks a log index at which the servers compare their ledgers.
     Checkpoint,
-    /// Adds whatever this has that the machine lacks.
+    /// Adds the resources of this inventory that the cluster does not have yet.
     Attach(Inventory),
-    /// Removes idle resources, by path or node name.
+    /// Removes idle resources, given by path or by node name.
     Remove(Vec<String>),
+    /// Stops running jobs, and reserves their resources for another job.
     Preempt(Preemption),
-    /// Lets whatever is due by the entry's time happen.
+    /// Does whatever is due by the entry's time, such as releasing jobs whose begin time has come.
     Tick,
-    /// Keys and values, as in a config.
+    /// Changes scheduler settings. Each pair is a key and a value, as written in the config file.
     Configure(Vec<(String, String)>),
+    /// Creates, changes or removes a queue.
     EditQueue {
         name: String,
         edit: QueueEdit,
     },
+    /// Creates an advance reservation.
     Reserve(Reservation<String>),
+    /// Removes the advance reservation with this name.
     Unreserve(String),
-    /// `amounts` is like `core=2,memory=4G`.
+    /// Records use of a node that berth did not place, replacing any record with the same `key`. `amounts` is
+    /// text such as `core=2,memory=4G`.
     AddForeign {
         key: String,
         node: String,
         is_static: bool,
         amounts: String,
     },
+    /// Removes the foreign use with this key, if there is any.
     RemoveForeign(String),
     Members(MemberChange),
-    /// The directories that a node found on its rack's storage after a restore.
+    /// Reports the SSD directories that `node` found on its rack's storage after a restore from a backup.
     Sweep {
         node: String,
         found: Vec<Attempt>,
     },
-    /// Frees some nodes of an allocation without processes, or all of it.
+    /// Frees the listed nodes of an allocation without processes, or the whole allocation if `nodes` is
+    /// `None`.
     Release {
         user: Uid,
         key: String,
         nodes: Option<Vec<String>>,
     },
-    /// Lets another Kubernetes bridge speak.
+    /// Makes `new` the one Kubernetes bridge whose updates are accepted, if `old` is still the current
+    /// bridge.
     ElectBridge {
         old: Option<Uuid>,
         new: Uuid,
     },
+    /// Applies the Kubernetes bridge's changes to nodes and pods.
     Dispatch(BridgeUpdate),
     Tokens(TokenChange),
-    /// Raises the cluster's format version, which never falls.
+    /// Raises the cluster's format version. A version that is not higher than the current one is ignored.
     Upgrade(#[serde(with = "InItself")] Version),
-    /// As `Control`, but from an admin, whose decisions the job's user cannot undo.
+    /// Like `Control`, but from an admin. The job's user cannot undo an admin's hold or update.
     AdminControl {
         #[serde(with = "NewIn::<2>")]
         user: Uid,
@@ -146,25 +172,29 @@ pub enum Command {
     },
     Nodes(#[serde(with = "NewIn::<2>")] NodeChange),
     Leases(#[serde(with = "NewIn::<2>")] LeaseChange),
-    /// The clients that lead these jobs have been silent for the whole grace.
+    /// Cancels these jobs, because their clients have sent no heartbeat for the whole grace period.
     ClientsLost(#[serde(with = "NewIn::<2>")] Vec<JobId>),
 }
 
+/// What a [`Command::Control`] does to each selected job.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum JobAction {
     Cancel,
     Hold,
+    /// Lifts a hold.
     Release,
+    /// Stops the current attempt, and puts the job back in the queue.
     Requeue,
     Update(Update),
     Signal(Signal, SignalTarget),
-    /// The client that leads a job is done with it, with this exit code.
+    /// Ends a job that its client drives, with this exit code.
     End(i32),
 }
 
-/// What is `None` stays as it is.
+/// Changes to a job's spec. A field that is `None` leaves that part of the spec unchanged.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Update {
+    /// The new time limit. `Some(None)` removes the limit.
     pub limit: Option<Option<Duration>>,
     pub urgency: Option<u8>,
     pub queue: Option<String>,
@@ -177,38 +207,42 @@ pub struct Preemption {
     pub(crate) victims: Vec<Attempt>,
 }
 
+/// The allocator's decision to start an attempt on specific resources.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Grant {
     pub attempt: Attempt,
     pub resources: Vec<ResourceUnits>,
+    /// The slots for tasks on each node. For a job of pods, there is one entry for each pod, in order.
     pub(crate) task_slots: Vec<TaskSlots>,
 }
 
+/// The jobs that a [`Command::Control`] applies to.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Selection {
-    /// The user's own active jobs.
+    /// All active jobs of the user who sent the command.
     All,
     These(Vec<JobRef>),
 }
 
+/// The result of a command that succeeded.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Reply {
     Done,
     Submitted(JobId),
-    /// The grants that were refused, each with the reason.
+    /// The reply to `Grant` and `Preempt`. It lists the grants that were refused, each with the reason.
     Granted {
         refused: Vec<(Attempt, String)>,
     },
-    /// The id for a new server or token.
+    /// The id of a new server or API token.
     Numbered(u64),
     Released(Released),
-    /// The changes that were refused, by position, each with the reason.
+    /// The reply to a bridge update. It lists the position of each refused change, with the reason.
     Dispatched {
         refused: Vec<(u32, String)>,
     },
 }
 
-/// Why a command changed nothing.
+/// Why the ledger refused a command. A refused command changes nothing.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 pub enum Refusal {
     #[error("the cluster has no inventory yet; set `resources` in the servers' config")]
@@ -235,4 +269,5 @@ impl From<String> for Refusal {
     }
 }
 
+/// What the proposer of a command gets back.
 pub type Response = Result<Reply, Refusal>;

@@ -1,4 +1,4 @@
-//! What users do to their jobs: cancel, hold, release, requeue, update and signal.
+//! What users and admins do to jobs: cancel, hold, release, requeue, update and signal.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -10,63 +10,68 @@ use crate::text::units::format_duration;
 use crate::time::StartTime;
 use crate::version::Version;
 
+/// The most signals that one attempt can be sent. The ledger keeps them all, and sends the list in every
+/// order.
 const MAX_SIGNALS: usize = 10_000;
 
-/// Who has asked. Format version 1 does not tell an admin from a user.
+/// Who sent a control command. In format version 1, an admin's commands also arrive as `User`.
 #[derive(Clone, Copy)]
-pub(super) enum By {
+pub(super) enum Caller {
     User(Uid),
     Admin(Uid),
 }
 
 impl Ledger {
-    /// It changes every job or none. Of an array, or of all jobs, it passes over those that are past it.
+    /// Applies an action to the selected jobs. If it is refused, no job is changed. When a whole array or all
+    /// of a user's jobs are selected, the jobs that the action does not apply to are skipped.
     pub(super) fn control(
         &mut self,
-        caller: By,
+        caller: Caller,
         jobs: &Selection,
         action: &JobAction,
     ) -> Result<(), Refusal> {
-        let (By::User(user) | By::Admin(user)) = caller;
-        let is_bound = matches!(caller, By::User(_)) && self.version >= Version(2);
+        let (Caller::User(user) | Caller::Admin(user)) = caller;
+        // From format version 2, a user is restricted by what admins have decided and by the queues' limits.
+        let is_restricted = matches!(caller, Caller::User(_)) && self.version >= Version(2);
         let mut ids = self.select(user, jobs, action)?;
-        if is_bound && *action == JobAction::Release {
-            self.pass_over_admins_holds(jobs, &mut ids)?;
+        if is_restricted && *action == JobAction::Release {
+            self.skip_admin_holds(jobs, &mut ids)?;
         }
         let specs = match action {
-            JobAction::Update(update) => self.updated(&ids, update, is_bound)?,
+            JobAction::Update(update) => self.updated_specs(&ids, update, is_restricted)?,
             _ => Vec::new(),
         };
         let by = format!("by user {}", user.0);
         let mut specs = specs.into_iter();
         for id in ids {
-            self.bear(id);
-            if let (By::Admin(_), Some(job)) = (caller, self.active.get_mut(&id)) {
-                job.imposed.record(action);
+            self.split_element(id);
+            if let (Caller::Admin(_), Some(job)) = (caller, self.active.get_mut(&id)) {
+                job.admin_overrides.record(action);
             }
             match action {
                 JobAction::Cancel => self.cancel(id, format!("canceled {by}")),
                 JobAction::Hold => self.set_held(id, true, format!("held {by}")),
                 JobAction::Release => self.set_held(id, false, format!("released {by}")),
                 JobAction::Requeue => self.requeue(id, format!("requeued {by}")),
-                JobAction::Signal(signal, audience) => {
-                    self.signal(id, (*signal, *audience), format!("sent {signal} {by}"))
+                JobAction::Signal(signal, target) => {
+                    self.signal(id, (*signal, *target), format!("sent {signal} {by}"))
                 }
                 JobAction::End(code) => self.end(id, *code),
                 JobAction::Update(update) => {
                     if let Some(spec) = specs.next() {
                         self.replace_spec(id, spec);
                     }
-                    self.note(id, format!("updated {by}: {}", update.describe()));
+                    self.add_job_event(id, format!("updated {by}: {}", update.describe()));
                 }
             }
         }
         Ok(())
     }
 
-    /// Only an admin lifts an admin's hold. Naming such a job is refused.
-    fn pass_over_admins_holds(&self, jobs: &Selection, ids: &mut Vec<JobId>) -> Result<(), String> {
-        let is_held = |id: &JobId| self.find(*id).is_ok_and(|job| job.imposed.hold);
+    /// Removes from `ids` the jobs that an admin has held, since only an admin may release them. It returns
+    /// an error if the user named such a job explicitly.
+    fn skip_admin_holds(&self, jobs: &Selection, ids: &mut Vec<JobId>) -> Result<(), String> {
+        let is_held = |id: &JobId| self.find(*id).is_ok_and(|job| job.admin_overrides.hold);
         if let Selection::These(names) = jobs
             && let Some(name) = names.iter().find(|&&name| self.resolve(name).is_ok_and(|id| is_held(&id)))
         {
@@ -76,18 +81,14 @@ impl Ledger {
         Ok(())
     }
 
-    /// The jobs that a command is for, each array before its elements.
+    /// Returns the ids of the selected jobs that `action` applies to, in ascending order, so that an array
+    /// comes before its elements. Naming a job or an array in which the action applies to nothing is refused.
     pub fn select(&self, user: Uid, jobs: &Selection, action: &JobAction) -> Result<Vec<JobId>, Refusal> {
         let applies = |job: &&Job| action.objection(job).is_none();
         let names = match jobs {
             Selection::All => {
-                return Ok(self
-                    .active
-                    .values()
-                    .filter(|job| job.user == user)
-                    .filter(applies)
-                    .map(|job| job.id)
-                    .collect());
+                let users_jobs = self.active.values().filter(|job| job.user == user);
+                return Ok(users_jobs.filter(applies).map(|job| job.id).collect());
             }
             Selection::These(names) if names.is_empty() => {
                 return Err(Refusal::Invalid("no job was named".into()));
@@ -97,12 +98,15 @@ impl Ledger {
         let mut ids = Vec::new();
         for &name in names {
             let job = self.find(self.resolve(name)?)?;
-            let count = ids.len();
-            match job.array {
-                Some(_) => ids.extend(self.active.range(job.ids()).filter(applies).map(|job| job.id)),
-                None => ids.extend(applies(&&*job).then_some(job.id)),
+            let count_before = ids.len();
+            if job.array.is_some() {
+                ids.extend(self.active.range(job.ids()).filter(applies).map(|job| job.id));
+            } else if action.objection(&job).is_none() {
+                ids.push(job.id);
             }
-            if let Some(why) = action.objection(&job).filter(|_| ids.len() == count) {
+            if ids.len() == count_before
+                && let Some(why) = action.objection(&job)
+            {
                 return Err(format!("job {name} is {}; {why}", job.shown_state()).into());
             }
         }
@@ -111,11 +115,12 @@ impl Ledger {
         Ok(ids)
     }
 
-    /// The jobs that end if their client falls silent.
+    /// The active jobs that are canceled if their client stops sending heartbeats.
     pub fn jobs_with_clients(&self) -> &BTreeSet<JobId> {
         &self.with_clients
     }
 
+    /// Cancels each of `jobs` that still depends on its client's heartbeats.
     pub(super) fn lose_clients(&mut self, jobs: &[JobId]) {
         for &id in jobs {
             if self.with_clients.contains(&id) {
@@ -128,40 +133,46 @@ impl Ledger {
         self.stop(id, reason, RequeuePolicy::Never);
     }
 
-    pub(super) fn stop(&mut self, id: JobId, reason: String, again: RequeuePolicy) {
-        self.drop_claim(id);
+    /// Ends a job with the outcome `canceled`, unless it has an outcome already. A job without resources
+    /// finishes at once. For an array, this cancels only the elements that have no record of their own.
+    pub(super) fn stop(&mut self, id: JobId, reason: String, requeue_policy: RequeuePolicy) {
+        self.drop_pending_grant(id);
         let Some(job) = self.active.get_mut(&id) else { return };
         if job.array.is_some() {
             return self.close_array(id, Outcome::Canceled, Some(reason));
         }
-        job.again = again;
+        job.requeue_policy = requeue_policy;
         let attempt = job.attempt();
         let unstarted = job.active.is_none();
         self.set_outcome(attempt, Outcome::Canceled, Some(reason));
         if unstarted {
-            self.events.push(StateChange::Dequeued(id));
+            self.changes.push(StateChange::Dequeued(id));
             self.finish(id);
         }
-        self.vacate(attempt);
+        self.free_allocation(attempt);
     }
 
+    /// Holds or releases a job that has not started. If that changes its state, `text` is added to its
+    /// events.
     pub(super) fn set_held(&mut self, id: JobId, held: bool, text: String) {
         let changes = |job: &&mut Job| job.state <= State::Pending && (job.state == State::Held) != held;
         if let Some(job) = self.active.get_mut(&id).filter(changes) {
             job.state = if held { State::Held } else { State::Pending };
             self.update_pending(id);
-            self.note(id, text);
+            self.add_job_event(id, text);
         }
     }
 
+    /// Stops a job's current attempt, so that the job runs again. It does nothing if the job has not started.
     fn requeue(&mut self, id: JobId, reason: String) {
         if let Some(job) = self.active.get_mut(&id).filter(|job| job.active.is_some()) {
-            job.again = RequeuePolicy::Once;
+            job.requeue_policy = RequeuePolicy::Once;
             let attempt = job.attempt();
             self.set_outcome(attempt, Outcome::Canceled, Some(reason));
         }
     }
 
+    /// Ends a running job on its client's request, with the client's exit code.
     fn end(&mut self, id: JobId, code: i32) {
         if let Some(job) = self.active.get_mut(&id).filter(|job| job.state == State::Running) {
             job.exit_code = Some(code);
@@ -170,38 +181,47 @@ impl Ledger {
         }
     }
 
+    /// Adds a signal to a job's current attempt, and sends its nodes new orders.
     fn signal(&mut self, id: JobId, signal: (Signal, SignalTarget), text: String) {
         let Some(attempt) = self.active.get(&id).map(Job::attempt) else { return };
-        if let Some(run) = self.run(attempt) {
-            run.signals.push(signal);
+        if let Some(active) = self.active_attempt_mut(attempt) {
+            active.signals.push(signal);
         }
-        self.touch_members(attempt);
-        self.note(id, text);
+        self.notify_agents(attempt);
+        self.add_job_event(id, text);
     }
 
-    /// Each job's spec after an update, if all of them may have it.
-    fn updated(&self, ids: &[JobId], update: &Update, is_bound: bool) -> Result<Vec<Arc<Spec>>, Refusal> {
+    /// Returns the updated spec of each job in `ids`, in the same order, or an error if any job may not be
+    /// updated.
+    fn updated_specs(
+        &self,
+        ids: &[JobId],
+        update: &Update,
+        is_restricted: bool,
+    ) -> Result<Vec<Arc<Spec>>, Refusal> {
         let jobs = ids.iter().map(|&id| self.find(id)).collect::<Result<Vec<_>, _>>()?;
         let mut specs: Vec<Arc<Spec>> = Vec::new();
         for job in &jobs {
             let blame = |why| format!("job {}: {why}", self.name_of(job.id));
-            let mut spec = self.vet_update(job, update.apply(&job.spec), update).map_err(blame)?;
-            if is_bound {
-                self.bound_update(job, &mut spec, update).map_err(blame)?;
+            let mut spec = self.validate_update(job, update.apply(&job.spec), update).map_err(blame)?;
+            if is_restricted {
+                self.restrict_update(job, &mut spec, update).map_err(blame)?;
             }
-            // An array's elements go on sharing theirs.
+            // Reuse the previous spec if it is equal, so that the elements of an array keep pointing to one
+            // copy.
             let shared = specs.last().filter(|last| ***last == spec).cloned();
             specs.push(shared.unwrap_or_else(|| Arc::new(spec)));
         }
-        if is_bound {
-            self.check_extension(&Vec::from_iter(
-                jobs.iter().zip(&specs).map(|(job, spec)| (&**job, &**spec)),
-            ))?;
+        if is_restricted {
+            let changes = Vec::from_iter(jobs.iter().zip(&specs).map(|(job, spec)| (&**job, &**spec)));
+            self.check_extension(&changes)?;
         }
         Ok(specs)
     }
 
-    fn vet_update(&self, job: &Job, mut spec: Spec, update: &Update) -> Result<Spec, String> {
+    /// Checks a job's updated spec against its queue's rules and the advance reservations. Returns the spec,
+    /// with the new queue's defaults filled in if the job changes queue.
+    fn validate_update(&self, job: &Job, mut spec: Spec, update: &Update) -> Result<Spec, String> {
         spec.check()?;
         if update.queue.is_some() {
             self.queues.fill_in(&mut spec)?;
@@ -209,37 +229,37 @@ impl Ledger {
         } else if update.limit.is_some() {
             self.queues.check_time(&spec)?;
         }
-        if let Some((run, started)) = job.active.as_ref().zip(job.started)
-            && started.after(spec.limit) > run.interval.end
+        if let Some((active, started)) = job.active.as_ref().zip(job.started)
+            && started.after(spec.limit) > active.interval.end
         {
-            self.check_reservations(
-                job.user,
-                job.held_nodes(),
-                StartTime::Now { until: started.after(spec.limit) },
-            )?;
+            let until = started.after(spec.limit);
+            self.check_reservations(job.user, job.held_nodes(), StartTime::Now { until })?;
         }
         Ok(spec)
     }
 
+    /// Gives a job a new spec. A running job is rebooked until its new time limit.
     fn replace_spec(&mut self, id: JobId, spec: Arc<Spec>) {
-        self.drop_claim(id);
+        self.drop_pending_grant(id);
         let Some(job) = self.active.get_mut(&id) else { return };
         let old = std::mem::replace(&mut job.spec, spec.clone());
         let attempt = job.attempt();
-        if let Some(started) = job.started.filter(|_| job.active.is_some()) {
-            self.holding.remove(&(old.urgency, id));
-            self.holding.insert((spec.urgency, id));
+        if job.active.is_some()
+            && let Some(started) = job.started
+        {
+            self.allocated.remove(&(old.urgency, id));
+            self.allocated.insert((spec.urgency, id));
             self.move_end(attempt, started.after(spec.limit));
-            self.touch_members(attempt);
+            self.notify_agents(attempt);
         }
         self.update_pending(id);
-        // Whatever a pass has found out about it may no longer hold.
-        self.events.push(StateChange::Rules);
+        // What earlier scheduling passes concluded about the job may no longer be true.
+        self.changes.push(StateChange::Rules);
     }
 }
 
 impl JobAction {
-    /// Why it is too late to do this to a job.
+    /// Why this action cannot be applied to `job`, or `None` if it can.
     fn objection(&self, job: &Job) -> Option<&'static str> {
         match self {
             Self::Requeue | Self::Signal(..) if job.spec.is_external() => {
@@ -249,13 +269,14 @@ impl JobAction {
             Self::Hold if job.state > State::Pending => Some("only a job that has not started can be held"),
             Self::Release if job.state > State::Pending => Some("it is not held"),
             Self::Requeue if job.state > State::Running => Some("submit it again"),
-            // An array's record stays in step with its elements.
+            // This uses the shown state, so that an array's record is updated for as long as its elements can
+            // be.
             Self::Update(_) if job.shown_state() > State::Running => Some("there is nothing left to change"),
             Self::Update(Update { queue: Some(_), .. }) if job.state > State::Pending => {
                 Some("only a job that has not started can change its queue")
             }
             Self::End(_) if job.spec.kind != JobKind::Client => Some("it ends with its own tasks"),
-            Self::Signal(..) => match job.active.as_ref().map(|run| run.signals.len()) {
+            Self::Signal(..) => match job.active.as_ref().map(|active| active.signals.len()) {
                 None => Some("it has no processes to signal"),
                 Some(MAX_SIGNALS..) => Some("it has had as many signals as an attempt may; cancel it"),
                 Some(_) => None,
@@ -266,6 +287,7 @@ impl JobAction {
 }
 
 impl Update {
+    /// Returns `spec` with this update applied.
     pub fn apply(&self, spec: &Spec) -> Spec {
         Spec {
             limit: self.limit.unwrap_or(spec.limit),
@@ -275,6 +297,7 @@ impl Update {
         }
     }
 
+    /// The changes as text, for the job's events.
     fn describe(&self) -> String {
         let limit =
             self.limit.map(|limit| format!("time limit {}", limit.map_or("none".into(), format_duration)));

@@ -1,4 +1,4 @@
-//! Environments, stored once however many active jobs use them.
+//! The environments of the active jobs. Each is stored once, however many jobs have it.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -6,28 +6,33 @@ use std::sync::Arc;
 use super::records::EnvironmentId;
 use crate::job::Environment;
 
+/// A reference-counted set of environments.
 #[derive(Debug, Default)]
 pub(super) struct Environments {
-    /// With the number of jobs that use each.
+    /// Each environment, with the number of active jobs that use it.
     by_id: BTreeMap<EnvironmentId, (Arc<Environment>, u64)>,
     by_content: BTreeMap<Arc<Environment>, EnvironmentId>,
 }
 
 impl Environments {
-    /// Stores an environment under `fresh` unless it is known, and returns its id.
+    /// Returns the id of an environment. A new one is stored under the id `fresh`, with no references yet.
     pub(super) fn intern(&mut self, environment: &Arc<Environment>, fresh: EnvironmentId) -> EnvironmentId {
         let id = *self.by_content.entry(environment.clone()).or_insert(fresh);
         self.by_id.entry(id).or_insert_with(|| (environment.clone(), 0));
         id
     }
 
-    pub(super) fn hold(&mut self, id: EnvironmentId) {
-        self.by_id.entry(id).and_modify(|(_, users)| *users += 1);
+    /// Adds a reference to an environment.
+    pub(super) fn acquire(&mut self, id: EnvironmentId) {
+        if let Some((_, references)) = self.by_id.get_mut(&id) {
+            *references += 1;
+        }
     }
 
+    /// Drops a reference to an environment, and deletes the environment if that was the last.
     pub(super) fn release(&mut self, id: EnvironmentId) {
         match self.by_id.get_mut(&id) {
-            Some((_, users @ 2..)) => *users -= 1,
+            Some((_, references @ 2..)) => *references -= 1,
             Some((environment, _)) => {
                 self.by_content.remove(environment);
                 self.by_id.remove(&id);

@@ -1,6 +1,7 @@
-//! What has happened lately, for people and programs that follow the cluster.
+//! The cluster's recent events, for people and programs that follow what happens.
 //!
-//! It follows from the log, so every replica numbers it alike. Snapshots leave it out.
+//! Events are derived while the Raft log is applied, so every server gives them the same ids. Snapshots leave
+//! them out.
 
 use std::borrow::Cow;
 use std::collections::VecDeque;
@@ -13,16 +14,20 @@ use crate::job::{JobId, Outcome, State, Uid};
 use crate::policy::QueueEdit;
 use crate::time::Timestamp;
 
-pub(super) const KEPT: usize = 100_000;
+/// How many events are kept. The oldest event is dropped to make room for a new one.
+pub(super) const MAX_KEPT: usize = 100_000;
+/// An event's text is cut off after this many bytes.
 const MAX_TEXT: usize = 256;
 
-/// As `12.3`, one of the happenings of a log index. As `12`, the end of them.
+/// A place in the event log, which is also an event's id. `12.3` is event number 3, counting from 0, of Raft
+/// log index 12. A plain `12` is the place after all events of that index.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Position {
     index: u64,
     part: u32,
 }
 
+/// What an event is about. Nodes, queues and reservations are given by name, and foreign use by key.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Subject {
     Job(JobId),
@@ -33,28 +38,31 @@ pub enum Subject {
     Cluster,
 }
 
+/// One event in the [`EventLog`].
 #[derive(Debug, PartialEq, Eq)]
 pub struct ClusterEvent {
     pub position: Position,
     pub at: Timestamp,
     pub subject: Subject,
     pub text: Cow<'static, str>,
-    /// Its job, as the whole command left it.
+    /// For an event about a job: the job's user, state and outcome after the whole command was applied.
     pub job: Option<(Uid, State, Option<Outcome>)>,
-    /// Who asked for the command, if anyone did.
+    /// The user whose request caused the event, or `None` if the command had no request key.
     pub by: Option<Uid>,
 }
 
+/// The most recent events, oldest first.
 #[derive(Debug, Default)]
 pub struct EventLog {
     kept: VecDeque<ClusterEvent>,
-    /// All that came after this is kept.
-    min_index: Position,
-    /// Of the command that is being applied.
+    /// Every event after this position is still in `kept`.
+    kept_after: Position,
+    /// The events of the command that is being applied, which have no position yet.
     fresh: Vec<(Subject, Cow<'static, str>)>,
 }
 
 impl Position {
+    /// The position after all events of a Raft log index.
     pub fn end_of(index: u64) -> Self {
         Self { index, part: u32::MAX }
     }
@@ -82,20 +90,26 @@ impl std::str::FromStr for Position {
 }
 
 impl EventLog {
+    /// Makes an empty log for a ledger whose events up to log index `index` are unknown.
     pub(super) fn starting_after(index: u64) -> Self {
-        Self { min_index: Position::end_of(index), ..Self::default() }
+        Self { kept_after: Position::end_of(index), ..Self::default() }
     }
 
+    /// The earliest position from which [`EventLog::after`] can list events without a gap.
     pub fn min_index(&self) -> Position {
-        self.min_index
+        self.kept_after
     }
 
-    /// `None` if some of it is not kept.
+    /// The events after `position`, or `None` if some of them are no longer kept.
     pub fn after(&self, position: Position) -> Option<impl ExactSizeIterator<Item = &ClusterEvent>> {
+        if position < self.kept_after {
+            return None;
+        }
         let first = self.kept.partition_point(|event| event.position <= position);
-        (position >= self.min_index).then(|| self.kept.range(first..))
+        Some(self.kept.range(first..))
     }
 
+    /// Adds an event to those of the command that is being applied.
     pub(super) fn record(&mut self, subject: Subject, text: impl Into<Cow<'static, str>>) {
         let mut text = text.into();
         if text.len() > MAX_TEXT {
@@ -104,8 +118,9 @@ impl EventLog {
         self.fresh.push((subject, text));
     }
 
-    /// Jobs and nodes change in many ways, and so tell of themselves.
-    pub(super) fn tell_of(&mut self, command: &Command) {
+    /// Records the event of a command that has a single, fixed effect. Events about jobs and nodes are
+    /// recorded where they happen instead, because many commands can cause them.
+    pub(super) fn record_command(&mut self, command: &Command) {
         let (subject, text) = match command {
             Command::Install(_) | Command::Attach(_) => (Subject::Cluster, "resources added"),
             Command::Remove(_) => (Subject::Cluster, "resources removed"),
@@ -129,10 +144,10 @@ impl EventLog {
     }
 
     fn keep(&mut self, event: ClusterEvent) {
-        if self.kept.len() == KEPT
+        if self.kept.len() == MAX_KEPT
             && let Some(oldest) = self.kept.pop_front()
         {
-            self.min_index = oldest.position;
+            self.kept_after = oldest.position;
         }
         self.kept.push_back(event);
     }
@@ -143,13 +158,18 @@ impl Ledger {
         &self.event_log
     }
 
-    /// Numbers what a command has told of.
-    pub(super) fn write_journal(&mut self, by: Option<Uid>) {
+    /// Gives the current command's events their positions, and moves them into the log. `by` is the user who
+    /// sent the command.
+    pub(super) fn publish_events(&mut self, by: Option<Uid>) {
         for (subject, text) in std::mem::take(&mut self.event_log.fresh) {
-            let job = if let Subject::Job(id) = subject { self.job(id).ok() } else { None };
+            let job = match subject {
+                Subject::Job(id) => self.job(id).ok(),
+                _ => None,
+            };
             let job = job.map(|job| {
                 let state = job.shown_state();
-                (job.user, state, job.outcome.filter(|_| state > State::Running))
+                let outcome = if state > State::Running { job.outcome } else { None };
+                (job.user, state, outcome)
             });
             let position = self.event_log.next_position(self.index);
             self.event_log.keep(ClusterEvent { position, at: self.now, subject, text, job, by });

@@ -1,61 +1,72 @@
-//! A ledger restored from an old copy, and how it comes to agree with agents that have gone on since.
+//! Restoring a ledger from a backup. The restored ledger begins a new incarnation, and must come to agree
+//! with agents that have kept running since the backup was made.
 
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::bookings::FOR_GOOD;
+use super::bookings::INDEFINITELY;
 use super::{EventLog, Job, Ledger, Refusal, SsdShare, SsdShareId, SsdShareState};
 use crate::agent::{Progress, Stage};
 use crate::graph::VertexId;
 use crate::job::{Attempt, JobId, Outcome, State};
 use crate::time::Timestamp;
 
-/// Scripts read job ids as JSON numbers, which are exact up to twice this.
+/// The highest job id that a restore may start from. Scripts read ids as JSON numbers, which are exact only
+/// up to twice this value.
 const MAX_FIRST_JOB: u64 = 1 << 52;
 
-/// The last restore, and what is still in doubt after it.
+/// The last restore from a backup, and what the ledger has not yet confirmed since then.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Incarnation {
+    /// When the restore happened.
     since: Timestamp,
-    /// An agent that has seen only earlier orders knows nothing of the restore.
+    /// The log index at which the incarnation began. An agent whose orders are older knows nothing of the
+    /// restore.
     pub(super) index: u64,
-    /// Nodes that count as up, but may still run what the ledger never heard of.
-    pub(super) unheard: BTreeSet<VertexId>,
-    /// Racks whose storage may have such jobs' directories.
+    /// The nodes that were up in the backup and have not joined since. They may still run jobs that the
+    /// restored ledger does not know.
+    pub(super) unconfirmed: BTreeSet<VertexId>,
+    /// The racks whose storage has not been checked for the SSD directories of jobs that the backup lacks.
     unswept: BTreeSet<VertexId>,
-    /// Attempts that may have ended since the copy was made, and so are never launched.
+    /// The attempts that were active in the backup. They may have ended since, so they are never launched
+    /// again.
     pub(super) inherited: BTreeSet<Attempt>,
 }
 
 /// An admin's choices for a restore.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Restore {
-    /// In place of the time in microseconds.
+    /// The next job id to give out. With `None`, it is the current time in microseconds.
     pub next_job: Option<JobId>,
-    /// Whether jobs that had not started may start, although they may have run since.
+    /// Whether jobs that were waiting in the backup may start, although they may have run since. If not, they
+    /// are held.
     pub run_pending: bool,
 }
 
+/// A summary of a restore, for the admin.
 #[derive(Debug)]
 pub struct Restored {
     pub next_job: JobId,
+    /// The jobs that were held because they may have run since the backup.
     pub held: Vec<JobId>,
-    /// How many jobs held resources.
+    /// How many jobs had resources in the backup, counting only jobs that agents run.
     pub running: usize,
 }
 
 impl Ledger {
-    /// When the cluster was last restored; zero if it never was.
+    /// When the cluster was last restored from a backup, or zero if it never was.
     pub fn incarnation(&self) -> Timestamp {
         self.incarnation.since
     }
 
-    /// Makes an old copy the start of a new incarnation.
+    /// Makes this ledger, loaded from a backup, the start of a new incarnation. Server ids up to
+    /// `last_server` will not be given out again.
     ///
-    /// Nothing here tells how far job ids and log indexes had got, nor whether this copy was restored before.
-    /// So both go on from the time in microseconds, which they cannot have outrun.
+    /// The backup does not show how far job ids and log indexes got after it was made, nor whether it has
+    /// been restored before. Both therefore continue from the current time in microseconds, which they cannot
+    /// have overtaken.
     pub fn reincarnate(
         &mut self,
         now: Timestamp,
@@ -71,44 +82,49 @@ impl Ledger {
         if !(self.last_job + 1..=MAX_FIRST_JOB).contains(&next_job.0) {
             return Err(format!("the next job id must be between {} and {MAX_FIRST_JOB}", self.last_job + 1));
         }
-        (self.index, self.last_job, self.now) = (fresh, next_job.0 - 1, self.now.max(now));
+        self.index = fresh;
+        self.last_job = next_job.0 - 1;
+        self.now = self.now.max(now);
         self.revocations.skip_to(fresh, last_server);
-        // Any of them may have been revoked since.
+        // Any API token in the backup may have been revoked since, so none can be trusted.
         self.tokens.revoke_all();
         let running = self.active.values().filter(|job| job.active.is_some() && !job.spec.is_external());
         self.incarnation = Incarnation {
             since: now,
             index: fresh,
-            unheard: self.nodes.iter().filter(|(_, node)| node.is_up()).map(|(&id, _)| id).collect(),
+            unconfirmed: self.nodes.iter().filter(|(_, node)| node.is_up()).map(|(&id, _)| id).collect(),
             unswept: self.nodes.keys().filter_map(|&node| graph.rack_of(node)).collect(),
             inherited: running.map(Job::attempt).collect(),
         };
         for id in Vec::from_iter(self.nodes.keys().copied()) {
-            self.touch(id, |_| true);
-            self.mark(id);
+            self.notify_agent(id);
+            self.update_availability(id);
         }
-        // Kubernetes knows which pods have run.
-        let is_due = |job: &&Job| {
+        // Jobs of pods need no hold, because Kubernetes knows which pods have already run.
+        let needs_hold = |job: &&Job| {
             matches!(job.state, State::Waiting | State::Pending)
                 && !choices.run_pending
                 && job.spec.gang().is_none()
         };
-        let held: Vec<_> = self.active.values().filter(is_due).map(|job| job.id).collect();
-        for &id in held.iter() {
-            self.hold_in_doubt(id);
+        let held: Vec<_> = self.active.values().filter(needs_hold).map(|job| job.id).collect();
+        for &id in &held {
+            self.hold_after_restore(id);
         }
         self.settle();
-        self.reset_journal();
-        self.events.clear();
+        self.reset_changed_gangs();
+        self.changes.clear();
         self.event_log = EventLog::starting_after(fresh);
         Ok(Restored { next_job, held, running: self.incarnation.inherited.len() })
     }
 
-    pub(super) fn hold_in_doubt(&mut self, id: JobId) {
+    /// Holds a job that may have run between the backup and the restore, so that it does not run twice.
+    pub(super) fn hold_after_restore(&mut self, id: JobId) {
         self.set_held(id, true, "held by a restore, because it may have run already".into());
     }
 
-    /// An agent that is told to stop an attempt which it does not have reports it clean, and nothing else.
+    /// Ends an attempt from the backup as `node-lost` if a node no longer has it. An agent that is ordered to
+    /// stop an unknown attempt reports the stage `Cleaned` and nothing else, which is how this case is
+    /// recognized.
     pub(super) fn end_if_forgotten(&mut self, node: VertexId, attempt: Attempt, progress: &Progress) {
         let is_blank = *progress == Progress { stage: Stage::Cleaned, ..Progress::default() };
         if is_blank && self.incarnation.inherited.contains(&attempt) {
@@ -118,45 +134,49 @@ impl Ledger {
         }
     }
 
-    /// A node has joined. An attempt that all its nodes still run is an ordinary one again.
-    pub(super) fn receive_report(&mut self, id: VertexId) {
-        if !self.incarnation.unheard.remove(&id) {
+    /// Notes that a node has joined since the restore. A running attempt from the backup becomes an ordinary
+    /// attempt once all of its nodes have joined.
+    pub(super) fn confirm_after_restore(&mut self, id: VertexId) {
+        if !self.incarnation.unconfirmed.remove(&id) {
             return;
         }
-        self.touch(id, |_| true);
-        let Incarnation { unheard, inherited, .. } = &mut self.incarnation;
-        let jobs = self.nodes.get(&id).into_iter().flat_map(|node| &node.attempts);
-        for job in jobs.filter_map(|attempt| self.active.get(&attempt.job)) {
-            if job.state == State::Running && job.held_nodes().all(|node| !unheard.contains(&node)) {
+        self.notify_agent(id);
+        let Incarnation { unconfirmed, inherited, .. } = &mut self.incarnation;
+        let Some(node) = self.nodes.get(&id) else { return };
+        for job in node.attempts.iter().filter_map(|attempt| self.active.get(&attempt.job)) {
+            if job.state == State::Running && job.held_nodes().all(|node| !unconfirmed.contains(&node)) {
                 inherited.remove(&job.attempt());
             }
         }
     }
 
-    /// Whether a node's agent has joined this incarnation, and is not lost.
+    /// Whether a node is up, and its agent has joined since the last restore.
     pub fn has_joined(&self, id: VertexId) -> bool {
-        self.nodes.get(&id).is_some_and(|node| node.is_up()) && !self.incarnation.unheard.contains(&id)
+        self.nodes.get(&id).is_some_and(|node| node.is_up()) && !self.incarnation.unconfirmed.contains(&id)
     }
 
-    /// For each rack whose storage has yet to be looked at, the name and address of a node that could look.
+    /// For each rack whose storage has not been checked since the restore, the name and the address of a node
+    /// that can check it. Racks in which no node has joined are left out.
     pub fn sweepers(&self) -> Vec<(String, String)> {
-        let (Ok(graph), false) = (self.graph(), self.incarnation.unswept.is_empty()) else {
+        if self.incarnation.unswept.is_empty() {
             return Vec::new();
-        };
+        }
+        let Ok(graph) = self.graph() else { return Vec::new() };
         let joined = self.nodes.keys().copied().filter(|&id| self.has_joined(id));
         let by_rack: BTreeMap<_, _> = joined.filter_map(|id| Some((graph.rack_of(id)?, id))).collect();
         let nodes = self.incarnation.unswept.iter().filter_map(|rack| by_rack.get(rack));
         nodes.filter_map(|&id| Some((self.name(id), self.nodes.get(&id)?.address.clone()?))).collect()
     }
 
-    /// Quarantines the directories on a node's rack that no job holds, until the whole rack has joined.
+    /// Takes the SSD directories that `node` found on its rack's storage after a restore, and quarantines
+    /// those that the ledger does not know. They are torn down once every node of the rack has joined.
     pub(super) fn sweep(&mut self, node: VertexId, found: &[Attempt]) -> Result<(), Refusal> {
         let graph = self.graph()?.clone();
         let Some(rack) = graph.rack_of(node).filter(|rack| self.incarnation.unswept.remove(rack)) else {
             return Ok(());
         };
-        let near = self.nodes.keys().copied().filter(|&id| graph.rack_of(id) == Some(rack));
-        let suspects: BTreeSet<_> = near.filter(|&id| !self.has_joined(id)).collect();
+        let rack_nodes = self.nodes.keys().copied().filter(|&id| graph.rack_of(id) == Some(rack));
+        let suspects: BTreeSet<_> = rack_nodes.filter(|&id| !self.has_joined(id)).collect();
         for &attempt in found {
             if let Entry::Vacant(stray) = self.ssd_shares.entry(SsdShareId { attempt, rack }) {
                 let state = SsdShareState::Quarantined("it was left by a job from before a restore".into());
@@ -164,28 +184,29 @@ impl Ledger {
                 stray.insert(SsdShare {
                     state,
                     resources: Vec::new(),
-                    interval: FOR_GOOD,
+                    interval: INDEFINITELY,
                     setup_node: None,
                     suspects,
                 });
-                self.pass_over(attempt);
+                self.skip_attempt(attempt);
             }
         }
-        self.review_shares_near(node);
+        self.review_rack_ssd_shares(node);
         Ok(())
     }
 
-    /// An attempt is known to have started, so its job's next one needs another number.
-    fn pass_over(&mut self, Attempt { job: id, number }: Attempt) {
-        self.bear(id);
+    /// Moves a waiting job past an attempt that started after the backup, so that no attempt number is used
+    /// twice.
+    fn skip_attempt(&mut self, Attempt { job: id, number }: Attempt) {
+        self.split_element(id);
         let waits =
             |job: &&mut Job| job.state <= State::Pending && job.array.is_none() && job.attempt <= number;
         let Some(job) = self.active.get_mut(&id).filter(waits) else { return };
         let is_first = std::mem::replace(&mut job.attempt, number.saturating_add(1)) == 1;
-        if let Some(element) = job.element.filter(|_| is_first) {
+        if is_first && let Some(element) = job.element {
             self.element_started(element);
         }
-        self.note(id, format!("attempt {number} was started before the restore"));
+        self.add_job_event(id, format!("attempt {number} was started before the restore"));
         self.update_pending(id);
     }
 }

@@ -1,4 +1,5 @@
-//! The ledger's side of [leases](crate::agent::lease): who the witnesses are, and which jobs wait for a lease to run out.
+//! The ledger's side of [leases](crate::agent::lease): which nodes are the witnesses, and which jobs wait for
+//! a previous attempt's lease to run out.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -13,38 +14,45 @@ use crate::graph::VertexId;
 use crate::job::{Attempt, JobId, Spec};
 use crate::version::Version;
 
-const MOST_WITNESSES: usize = 5;
+const MAX_WITNESSES: usize = 5;
 
+/// The cluster's lease duration and its witnesses.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Leases {
-    /// Of the attempts that start from now on.
+    /// The lease duration that new attempts get.
     grace: Duration,
-    /// Each set of witnesses that some node may still know, oldest first.
+    /// Each set of witnesses that some node may still know, oldest first. The last one is the current set.
     sets: Vec<Vec<VertexId>>,
-    /// The log index at which the last was named.
+    /// The log index at which the current set was named.
     named_at: u64,
 }
 
+/// A change to the lease settings, or to what is known about leases.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum LeaseChange {
+    /// Sets the lease duration for attempts that start from now on.
     SetGrace(Duration),
+    /// Makes these nodes the current set of witnesses.
     NameWitnesses(Vec<VertexId>),
-    /// Every node with a lease knows the witnesses that were named at this log index.
+    /// Drops the older sets, because every node with a lease knows the set that was named at this log index.
+    /// It is ignored if a newer set has been named since.
     ForgetOlderWitnesses(u64),
-    /// These attempts' leases have run out on these nodes.
+    /// The leader is sure that each of these attempts' leases has run out on the given node.
     Expired(Vec<(Attempt, VertexId)>),
 }
 
-/// An attempt that may still run on a lost node. Its job's next attempt waits for it.
+/// An attempt that may still be running on a lost node. The job's next attempt waits until it has surely
+/// stopped.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CutOff {
     pub attempt: Attempt,
     pub node: VertexId,
-    /// The data directory of the agent that has it.
+    /// The id of the data directory of the agent that has the attempt, if that agent is known.
     pub disk: Option<Uuid>,
-    /// `None` if it has no lease. Then only its node or an admin can tell that it has stopped.
+    /// The duration of the attempt's lease. `None` if it has no lease, in which case only the node's return
+    /// or an admin can confirm that the attempt has stopped.
     pub grace: Option<Duration>,
-    /// The sets that its node may know.
+    /// The sets of witnesses that the lost node may know.
     pub witnesses: Vec<Vec<VertexId>>,
 }
 
@@ -55,24 +63,28 @@ impl Default for Leases {
 }
 
 impl Leases {
+    /// The current set of witnesses, which is empty until one has been named.
     fn witnesses(&self) -> &[VertexId] {
         self.sets.last().map_or(&[], Vec::as_slice)
     }
 
+    /// The nodes of every set of witnesses. A node may appear more than once.
     pub(super) fn nodes(&self) -> Vec<VertexId> {
         self.sets.concat()
     }
 }
 
 impl Ledger {
+    /// The lease duration that new attempts get.
     pub fn grace(&self) -> Duration {
         self.leases.grace
     }
 
-    /// How long a new attempt's lease lasts, if it needs one.
+    /// The lease duration for a new attempt of this spec, or `None` if it needs no lease. Only jobs that
+    /// agents run and that ask to be requeued need one.
     pub(super) fn lease_for(&self, spec: &Spec) -> Option<Duration> {
         let is_needed = self.version >= Version(2) && spec.requeue && !spec.is_external();
-        is_needed.then_some(self.leases.grace)
+        if is_needed { Some(self.leases.grace) } else { None }
     }
 
     fn shortest_lease(&self, node: &Node) -> Option<Duration> {
@@ -86,40 +98,46 @@ impl Ledger {
         nodes.map(|(&id, _)| id)
     }
 
-    /// A node that has been lost has no attempts, and so never learns of a later set.
+    /// The witnesses to put in a node's orders. A node without leases gets none. A lost node has no attempts,
+    /// so it never learns of a set that is named later.
     pub(super) fn witnesses_for(&self, node: &Node) -> Witnesses {
         let Some(grace) = self.shortest_lease(node) else { return Witnesses::default() };
-        let member = |id: &VertexId| (self.name(*id), self.nodes.get(id).and_then(|own| own.address.clone()));
-        Witnesses { grace, members: self.leases.witnesses().iter().map(member).collect() }
+        let witness =
+            |id: &VertexId| (self.name(*id), self.nodes.get(id).and_then(|node| node.address.clone()));
+        Witnesses { grace, members: self.leases.witnesses().iter().map(witness).collect() }
     }
 
-    /// While there is an older set of witnesses: the log index at which the newest was named.
+    /// The log index at which the current witnesses were named, or `None` if no older set is still on record.
     pub fn witnesses_changed_at(&self) -> Option<u64> {
-        (self.leases.sets.len() > 1).then_some(self.leases.named_at)
+        if self.leases.sets.len() > 1 { Some(self.leases.named_at) } else { None }
     }
 
-    /// A better set of witnesses than the present one, if there is any.
+    /// Chooses a set of witnesses among the nodes that are up, spread over the racks and keeping current
+    /// witnesses where it can. Returns `None` if the choice is the current set, or if no node is up.
     pub fn better_witnesses(&self) -> Option<Vec<VertexId>> {
         let graph = self.graph().ok()?;
-        let present = self.leases.witnesses();
-        let up = self.nodes.keys().filter(|id| !present.contains(id));
+        let current = self.leases.witnesses();
+        let others = self.nodes.keys().filter(|id| !current.contains(id));
         let mut by_rack = BTreeMap::<_, Vec<VertexId>>::new();
-        for &id in present.iter().chain(up).filter(|&&id| self.has_joined(id)) {
-            let members = by_rack.entry(graph.rack_of(id)).or_default();
-            if members.len() < MOST_WITNESSES {
-                members.push(id);
+        for &id in current.iter().chain(others).filter(|&&id| self.has_joined(id)) {
+            let candidates = by_rack.entry(graph.rack_of(id)).or_default();
+            if candidates.len() < MAX_WITNESSES {
+                candidates.push(id);
             }
         }
+        // Take one candidate from each rack in turn, starting with the racks that have a current witness.
         let mut racks = Vec::from_iter(by_rack.into_values());
-        racks.sort_by_key(|members| !present.contains(&members[0]));
-        let turns = (0..MOST_WITNESSES).flat_map(|turn| racks.iter().filter_map(move |own| own.get(turn)));
-        let mut chosen = Vec::from_iter(turns.take(MOST_WITNESSES).copied());
-        // Half of them must outlast the loss of either rack.
+        racks.sort_by_key(|candidates| !current.contains(&candidates[0]));
+        let in_turns = (0..MAX_WITNESSES)
+            .flat_map(|turn| racks.iter().filter_map(move |candidates| candidates.get(turn)));
+        let mut chosen = Vec::from_iter(in_turns.take(MAX_WITNESSES).copied());
+        // With two racks, keep the number even, so that half of the witnesses survive the loss of either
+        // rack.
         if racks.len() == 2 && chosen.len() % 2 == 1 {
             chosen.pop();
         }
         chosen.sort_unstable();
-        (!chosen.is_empty() && chosen != present).then_some(chosen)
+        if chosen.is_empty() || chosen == current { None } else { Some(chosen) }
     }
 
     pub(super) fn change_leases(&mut self, change: &LeaseChange) -> Result<(), Refusal> {
@@ -131,7 +149,7 @@ impl Ledger {
                 }
                 self.leases.sets.push(nodes.clone());
                 self.leases.named_at = self.index;
-                self.tell_of_witnesses();
+                self.send_witnesses();
             }
             LeaseChange::ForgetOlderWitnesses(named_at) => {
                 if *named_at == self.leases.named_at {
@@ -141,67 +159,73 @@ impl Ledger {
             }
             LeaseChange::Expired(leases) => {
                 for &(attempt, node) in leases {
-                    self.end_cut_offs(attempt.job, |own| own.attempt == attempt && own.node == node);
+                    self.end_cut_offs(attempt.job, |cut_off| {
+                        cut_off.attempt == attempt && cut_off.node == node
+                    });
                 }
             }
         }
         Ok(())
     }
 
-    /// Passes on a node's new address, if it is a witness.
+    /// If `node` is a witness, sends its new address to every node that has a lease.
     pub(super) fn note_new_address(&mut self, node: VertexId) {
         if self.leases.witnesses().contains(&node) {
-            self.tell_of_witnesses();
+            self.send_witnesses();
         }
     }
 
-    fn tell_of_witnesses(&mut self) {
+    /// Announces new orders, which carry the witnesses, for every node that has a lease.
+    fn send_witnesses(&mut self) {
         for node in Vec::from_iter(self.nodes_with_leases()) {
-            self.touch(node, |_| true);
+            self.notify_agent(node);
         }
     }
 
-    /// Notes that an attempt's tasks may run on, on a node that is being lost.
+    /// Records that an attempt's tasks may keep running on a node that is being declared lost. Nothing is
+    /// recorded if the tasks were never ordered to start there, or have already ended.
     pub(super) fn cut_off(&mut self, attempt: Attempt, node: VertexId) {
         if self.version < Version(2) {
             return;
         }
-        let disk = self.nodes.get(&node).and_then(|own| own.agent).map(|agent| agent.disk);
+        let disk = self.nodes.get(&node).and_then(|node| node.agent).map(|agent| agent.disk);
         let witnesses = self.leases.sets.clone();
-        let Some(job) = self.current(attempt) else { return };
-        let Some(run) = &job.active else { return };
-        let has_ended = run.nodes.get(&node).is_none_or(|member| member.stage >= Stage::Ended);
-        if run.launched && !has_ended {
-            job.cut_offs.push(CutOff { attempt, node, disk, grace: run.lease, witnesses });
+        let Some(job) = self.current_job_mut(attempt) else { return };
+        let Some(active) = &job.active else { return };
+        let has_ended = active.nodes.get(&node).is_none_or(|allocation| allocation.stage >= Stage::Ended);
+        if active.launched && !has_ended {
+            job.cut_offs.push(CutOff { attempt, node, disk, grace: active.lease, witnesses });
             self.cut_off_jobs.insert(attempt.job);
         }
     }
 
-    /// Those that some job waits for.
+    /// The cut-off attempts that a requeued job is waiting for. Jobs that still have resources are left out.
     pub fn cut_offs(&self) -> impl Iterator<Item = &CutOff> {
         let jobs = self.cut_off_jobs.iter().filter_map(|id| self.active.get(id));
         jobs.filter(|job| job.active.is_none()).flat_map(|job| &job.cut_offs)
     }
 
-    /// Nothing of these attempts runs any more.
+    /// Drops every cut-off attempt for which `has_ended` is true, because nothing of it runs any more.
     pub(super) fn end_all_cut_offs(&mut self, has_ended: impl Fn(&CutOff) -> bool) {
         for id in self.cut_off_jobs.clone() {
             self.end_cut_offs(id, &has_ended);
         }
     }
 
+    /// Drops one job's cut-off attempts for which `has_ended` is true. The job stops waiting once none is
+    /// left.
     fn end_cut_offs(&mut self, id: JobId, has_ended: impl Fn(&CutOff) -> bool) {
         let Some(job) = self.active.get_mut(&id) else { return };
-        job.cut_offs.retain(|own| !has_ended(own));
+        job.cut_offs.retain(|cut_off| !has_ended(cut_off));
         if job.cut_offs.is_empty() && self.cut_off_jobs.remove(&id) {
             self.update_pending(id);
         }
     }
 
-    /// Why a job waits for its last attempt.
+    /// The pending reason of a job that waits for its previous attempt to stop.
     pub(super) fn describe_cut_offs(&self, job: &Job) -> String {
-        let nodes = Vec::from_iter(job.cut_offs.iter().map(|own| own.node));
-        let has_leases = job.cut_offs.iter().all(|own| own.grace.is_some());
+        let nodes = Vec::from_iter(job.cut_offs.iter().map(|cut_off| cut_off.node));
+        let has_leases = job.cut_offs.iter().all(|cut_off| cut_off.grace.is_some());
         let lease = if has_leases { "its lease runs out, " } else { "" };
         format!(
             "its last attempt may still run on {}; it waits until {lease}the node is back, \
@@ -210,14 +234,15 @@ impl Ledger {
         )
     }
 
-    /// The jobs that could run beside their own last attempt.
+    /// Finds jobs that could run at the same time as their previous attempt, and checks the index of waiting
+    /// jobs.
     pub(super) fn audit_leases(&self) -> Vec<String> {
         let mut found = Vec::new();
         let mut waiting = BTreeSet::new();
         for job in self.active.values().filter(|job| !job.cut_offs.is_empty()) {
             waiting.insert(job.id);
-            let is_granted = job.is_in_line() || job.counted().is_some();
-            if is_granted && job.cut_offs.iter().any(|own| own.attempt != job.attempt()) {
+            let is_granted = job.is_in_line() || job.size_for_limits().is_some();
+            if is_granted && job.cut_offs.iter().any(|cut_off| cut_off.attempt != job.attempt()) {
                 found.push(format!("job {} may start while its last attempt still runs", job.id));
             }
         }

@@ -1,23 +1,92 @@
-//! The replicated state: a pure function from a state and a command to a state and events.
+//! The ledger: the cluster's replicated state machine.
 //!
-//! Every replica runs this on the same log, so it reads no clock and iterates no hash map. Bad
-//! input gets a refusal: a panic here would recur on every replica and every replay.
+//! Raft delivers the same [`Entry`]s to every server, and each server passes them to [`Ledger::apply`]. All
+//! servers must reach the same state, so this code reads no clock and never iterates over a hash map. Bad
+//! input gets a [`Refusal`], because a panic would recur on every server and on every replay of the log.
+//!
+//! # What is where
+//!
+//! Most files add methods to [`Ledger`]. Start with `command.rs`, `records.rs` and `apply.rs`.
+//!
+//! | File | Contents |
+//! | --- | --- |
+//! | **Core** | |
+//! | `command.rs` | the commands in the log, and their replies |
+//! | `records.rs` | the records of jobs, nodes and SSD shares |
+//! | `apply.rs` | applying an entry: the dispatch on each command, ticks and expiry |
+//! | `snapshot.rs` | writing the ledger as a snapshot, and reading it back |
+//! | `audit.rs` | checks of the ledger's invariants |
+//! | `retry_cache.rs` | the replies to recent requests, for retries |
+//! | `upgrade.rs` | the cluster's format version |
+//! | `incarnation.rs` | restoring from a backup while the agents keep running |
+//! | **Jobs** | |
+//! | `pending.rs` | submission, and the states before a job starts |
+//! | `dependencies.rs` | jobs that wait for other jobs |
+//! | `arrays.rs` | job arrays |
+//! | `attempts.rs` | grants, the agents' progress, release and requeueing |
+//! | `pending_grants.rs` | preemption |
+//! | `control.rs` | cancel, hold, release, requeue, update and signal |
+//! | `admin_overrides.rs` | an admin's changes to a job, which its user cannot undo |
+//! | `allocations.rs` | allocations without processes, for outside orchestrators |
+//! | `table.rs`, `environments.rs` | how jobs and their environments are stored in memory |
+//! | **Nodes and resources** | |
+//! | `nodes.rs` | nodes joining, being lost and being drained |
+//! | `orders.rs` | the orders for each node's agent |
+//! | `leases.rs` | witnesses, and attempts that may still run on a lost node |
+//! | `ssd_shares.rs` | SSD shares, their teardown and quarantine |
+//! | `resize.rs` | installing, adding and removing resources |
+//! | `reservations.rs` | advance reservations |
+//! | `foreign.rs` | use of nodes that berth did not place |
+//! | `bookings.rs` | everything that the records say is booked |
+//! | `bridge/` | Kubernetes nodes and pods |
+//! | **Access** | |
+//! | `revocations.rs` | removed members, and which certificates are valid |
+//! | `tokens.rs` | the tokens of the HTTP API |
+//! | **Queries and accounting** | |
+//! | `listing.rs` | pages of jobs |
+//! | `pending_reasons.rs` | why a job has not started |
+//! | `event_log.rs` | recent events, for `berth events` |
+//! | `usage.rs`, `user_usage.rs` | current use of each resource, and past use by each user |
+//! | `backlog.rs` | the memory that each user's jobs take on a server |
+//!
+//! # Adding a command
+//!
+//! 1. In `command.rs`, add a variant at the end of [`Command`], and mark its field with the format version
+//!    that introduces it: `SetQos(#[serde(with = "NewIn::<2>")] Qos)`. Put typed values in it, not text to
+//!    parse.
+//! 2. In `apply.rs`, add an arm to `execute`, which calls a method in the file for that subject. Check first
+//!    and change afterwards, because a refused command must change nothing. Push a [`StateChange`] for
+//!    anything that the actors must know about.
+//! 3. If the command has new state, add a field to [`Ledger`]. In `snapshot.rs`, add a marked variant at the
+//!    end of `Item`, and handle it in `records`, `restore_item` and `Item::vertices`.
+//! 4. In `audit.rs`, check the invariants of the new state. Add a test in `tests/`.
+//! 5. Propose the command from a handler in `node/server/src/handlers/`. The handler's call is defined in
+//!    `net/src/api/`.
+//! 6. Have the simulation's users send the command, in `chaos/sim/model/user.rs`.
+//!
+//! # Changing a command
+//!
+//! Servers of different releases apply the same log. Guard any change to a released command's effect with a
+//! check such as `self.version >= Version(2)`, and keep the old branch. That includes bug fixes, stored
+//! wording and the order of events. `cargo test -p berth-formats --test replay` checks this against recorded
+//! logs, and `docs/contributing.md` has the full rules.
 
+mod admin_overrides;
 mod allocations;
+mod apply;
 mod arrays;
+mod attempts;
 mod audit;
-mod awaits;
 mod backlog;
 mod bookings;
 mod bridge;
 mod command;
 mod control;
+mod dependencies;
 mod environments;
 mod event_log;
 mod foreign;
-mod imposed;
 mod incarnation;
-mod jobs;
 mod leases;
 mod listing;
 mod nodes;
@@ -43,10 +112,10 @@ mod user_usage;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
-use std::time::Duration;
 
 use self::allocations::Allocations;
 pub use self::allocations::Released;
+pub use self::apply::CLOCK_STEP;
 pub use self::arrays::Array;
 pub use self::backlog::Backlog;
 use self::backlog::Backlogs;
@@ -55,7 +124,6 @@ pub use self::bridge::{BridgeUpdate, Fingerprints, JobUpdates, PodChange, PodJob
 pub use self::command::{
     Command, Entry, Grant, JobAction, Preemption, Refusal, Reply, RequestKey, Response, Selection, Update,
 };
-use self::control::By;
 use self::environments::Environments;
 pub use self::event_log::{ClusterEvent, EventLog, Position, Subject};
 pub use self::foreign::Foreign;
@@ -69,42 +137,49 @@ use self::pending_grants::Blocked;
 pub(crate) use self::pending_grants::{AllocatedJob, AllocationPhase};
 pub use self::records::{Job, Node, SsdShare, SsdShareId, SsdShareState};
 pub use self::reservations::Reservation;
-use self::retry_cache::{Answer, RetryCache};
+use self::retry_cache::RetryCache;
 pub use self::revocations::{MemberChange, Revocations};
 pub use self::snapshot::Record;
-use self::table::Table;
+use self::table::JobTable;
 pub use self::tokens::{ApiToken, ApiTokens, TokenChange, TokenHash};
 pub use self::user_usage::UserUsage;
 use crate::graph::{Graph, ResourceUnits, VertexId};
 use crate::job::dedup::Specs;
-use crate::job::{JobId, JobKind, QueuedJob, Uid};
+use crate::job::{JobId, QueuedJob, Uid};
 use crate::matcher::{Change, ResourceState};
-use crate::policy::{QueueEdit, Queues, RunningTotals, Settings};
+use crate::policy::{Queues, RunningTotals, Settings};
 use crate::time::{Interval, Timestamp};
 use crate::version::Version;
 
-/// An entry that is this much older than the last shows that a clock has been set back.
-pub const CLOCK_STEP: Duration = Duration::from_secs(60);
-
+/// The state of the cluster: its resources, nodes, jobs, queues and members. Only [`Ledger::apply`] changes
+/// it, apart from a restore.
 #[derive(Debug, Default)]
 pub struct Ledger {
-    /// The log index and the time of the last entry.
+    /// The log index of the last entry that was applied.
     index: u64,
+    /// The ledger's time, which comes from the entries.
     now: Timestamp,
-    /// The cluster's format version. What a command does depends on this, and never on the release that applies it.
+    /// The cluster's format version. What a command does depends on this version, and never on the release of
+    /// the server that applies it.
     version: Version,
+    /// The highest job id that has been given out.
     last_job: u64,
+    /// The resource graph and what is booked in it. `None` until an inventory is installed.
     resource_state: Option<ResourceState>,
-    active: Table,
-    finished: Table,
+    /// The jobs that have not finished.
+    active: JobTable,
+    /// The finished jobs that have not yet expired.
+    finished: JobTable,
     environments: Environments,
     nodes: BTreeMap<VertexId, Node>,
     ssd_shares: BTreeMap<SsdShareId, SsdShare>,
     retry_cache: RetryCache,
     settings: Settings,
     queues: Arc<Queues>,
+    /// The accumulated use of resources, by queue name and then by user.
     user_usage: BTreeMap<String, BTreeMap<Uid, UserUsage>>,
     reservations: BTreeMap<String, Arc<Reservation>>,
+    /// The use of nodes that berth did not place, by its key.
     foreign: BTreeMap<String, Foreign>,
     revocations: Revocations,
     incarnation: Incarnation,
@@ -112,284 +187,112 @@ pub struct Ledger {
     tokens: ApiTokens,
     leases: Leases,
 
-    // The rest is derived, and left out of snapshots.
+    // The fields below are left out of snapshots. They are derived from the fields above, or are temporary.
     specs: Specs,
     allocations: Allocations,
-    /// The finished jobs, oldest first.
+    /// The end time and the id of each finished job, oldest first.
     history: BTreeSet<(Option<Timestamp>, JobId)>,
+    /// The ids of all job arrays, active or finished.
     arrays: BTreeSet<JobId>,
-    /// Each awaited job with each job that awaits it.
+    /// A pair for each open dependency: the job that is waited for, then the job that waits.
     dependents: BTreeSet<(JobId, JobId)>,
+    /// The begin time and the id of each job whose begin time has not come.
     begins: BTreeSet<(Timestamp, JobId)>,
-    /// The running and completing jobs by urgency, and the preemptors that wait for their victims.
-    holding: BTreeSet<(u8, JobId)>,
+    /// The urgency and the id of each running or completing job that has resources.
+    allocated: BTreeSet<(u8, JobId)>,
+    /// The jobs that are preempting other jobs, and wait for those victims to leave.
     pending_grants: BTreeSet<JobId>,
+    /// For jobs in `pending_grants`, a resource that was still in use at the last check.
     blocked: BTreeMap<JobId, Blocked>,
-    /// The completing jobs that still hold resources.
+    /// The completing jobs that still have resources.
     stopping: BTreeSet<JobId>,
-    /// The jobs that have an attempt on a lost node.
+    /// The jobs that have an attempt which may still be running on a lost node.
     cut_off_jobs: BTreeSet<JobId>,
     backlogs: Backlogs,
-    /// The active jobs that end if their client falls silent.
+    /// The active jobs that are canceled if their client stops sending heartbeats.
     with_clients: BTreeSet<JobId>,
+    /// The resources that count toward the limits of each queue and user.
     running_totals: RunningTotals,
+    /// The nodes that have more foreign use than their jobs leave room for.
     overcommitted: BTreeSet<VertexId>,
-    /// The jobs that have started or finished in this entry.
-    job_updates: Vec<RangeInclusive<JobId>>,
-    events: Vec<StateChange>,
+    /// The ids of the jobs that have started or finished during the current entry. The jobs that depend on
+    /// them have yet to be checked.
+    dependency_triggers: Vec<RangeInclusive<JobId>>,
+    /// What the current entry has changed so far. `apply` returns the list and empties it.
+    changes: Vec<StateChange>,
     event_log: EventLog,
 }
 
-/// What an entry changed, for those who keep state derived from the ledger.
+/// A change that an entry made to the ledger. The actors use these changes to update state that they derive
+/// from it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum StateChange {
-    /// The machine has a new graph.
+    /// The resource graph was replaced, so anything derived from the old graph must be rebuilt.
     Installed,
-    /// Settings, queues or reservations have changed.
+    /// Something has changed that affects which jobs may start, such as a setting, a queue or a reservation.
     Rules,
-    /// It replaces any ticket that the job has.
+    /// The job is in the queue. This entry replaces any earlier entry for the job.
     Queued(QueuedJob),
+    /// The job is not in the queue. It may not have been there before either.
     Dequeued(JobId),
+    /// Resources were booked, released, or marked up or down.
     Resources(Change),
-    /// The job's state moved.
+    /// The job's state or its resources have changed.
     Job(JobId),
-    /// The node has new orders.
+    /// The node has new orders for its agent.
     Orders(VertexId),
-    /// The bridge has spoken, so pods may suit other nodes.
+    /// The Kubernetes bridge has sent an update, so pending pods may fit on other nodes than before.
     Pods,
 }
 
 impl Ledger {
-    /// For a replay: with no fair shares, and a depth that no cluster may have.
+    /// Makes a ledger for replaying a trace. Fair share is off, and `depth` may be beyond what a real
+    /// cluster's settings allow.
     pub(crate) fn simulated(depth: usize) -> Self {
         let mut ledger = Self::default();
-        (ledger.settings.depth, ledger.settings.fair_share) = (depth, Default::default());
+        ledger.settings.depth = depth;
+        ledger.settings.fair_share = Default::default();
         ledger
     }
 
-    /// The entries of one log record share its index.
-    pub fn apply(&mut self, index: u64, entry: &Entry) -> (Response, Vec<StateChange>) {
-        self.advance(index);
-        self.set_time(entry.at);
-        if let Some(first) = entry.request.and_then(|key| self.recall(key)) {
-            return (first, Vec::new());
-        }
-        let response = self.execute(&entry.command);
-        if response.is_ok() {
-            self.event_log.tell_of(&entry.command);
-            self.settle();
-        }
-        self.write_journal(entry.request.map(|key| key.user));
-        // A refusal changed nothing, so its retry may as well be judged afresh.
-        if let (Some(key), Ok(reply)) = (entry.request, &response) {
-            self.retry_cache.remember(Answer { key, at: self.now, reply: reply.clone() });
-        }
-        (response, std::mem::take(&mut self.events))
-    }
-
-    /// Time does not go back for the small differences between servers' clocks, but does once a wrong one is set right.
-    fn set_time(&mut self, at: Timestamp) {
-        if at >= self.now {
-            self.now = at;
-        } else if self.version >= Version(2) && at < self.now.before(CLOCK_STEP) {
-            self.now = at;
-            self.set_accounts_back();
+    /// Applies a change to the resource state, and passes it on to the actors.
+    fn change_resources(&mut self, change: Change) {
+        if let Some(resource_state) = &mut self.resource_state {
+            resource_state.apply(&change);
+            self.changes.push(StateChange::Resources(change));
         }
     }
 
-    /// Passes over a log entry that holds no command.
-    pub fn advance(&mut self, index: u64) {
-        self.index = index;
-    }
-
-    /// The answer to a request that was carried out before.
-    pub fn recall(&self, key: RequestKey) -> Option<Response> {
-        self.retry_cache.recall(key)
-    }
-
-    fn execute(&mut self, command: &Command) -> Response {
-        match command {
-            Command::Install(inventory) => self.install(inventory)?,
-            Command::Submit { user, spec, conditions, environment } => {
-                if let JobKind::Allocation { key, digest } = &spec.kind
-                    && let Some(earlier) = self.earlier_allocation(*user, key, *digest)?
-                {
-                    return Ok(Reply::Submitted(earlier));
-                }
-                let spec = self.specs.intern(spec);
-                return self.submit(self.draft(*user, &spec, conditions)?, environment);
-            }
-            Command::Grant(grants) => {
-                let refused =
-                    grants.iter().filter_map(|grant| Some((grant.attempt, self.grant(grant).err()?)));
-                return Ok(Reply::Granted { refused: refused.collect() });
-            }
-            Command::Control { user, jobs, verb: action } => self.control(By::User(*user), jobs, action)?,
-            Command::AdminControl { user, jobs, verb: action } => {
-                self.control(By::Admin(*user), jobs, action)?
-            }
-            Command::Nodes(change) => self.change_nodes(change)?,
-            Command::ClientsLost(jobs) => self.lose_clients(jobs),
-            Command::Leases(change) => self.change_leases(change)?,
-            Command::Report { node, report } => self.report(self.node_id(node)?, report),
-            Command::NodesLost(names) => self.node_ids(names)?.into_iter().for_each(|node| self.lose(node)),
-            Command::Drain { nodes, reason } => {
-                for node in self.node_ids(nodes)? {
-                    self.set_drained(node, Some(reason.clone()));
-                }
-            }
-            Command::Undrain(nodes) => {
-                self.node_ids(nodes)?.into_iter().for_each(|node| self.set_drained(node, None))
-            }
-            Command::FreeQuarantined { user, job } => self.free_quarantined(*user, *job)?,
-            Command::Expire { requests_before, jobs_before, keep_jobs } => {
-                self.expire(*requests_before, *jobs_before, *keep_jobs);
-            }
-            Command::Checkpoint => {}
-            Command::Attach(inventory) => self.attach(inventory)?,
-            Command::Remove(names) => self.remove(names)?,
-            Command::Preempt(preemption) => {
-                let refused = self.preempt(preemption).err().map(|why| (preemption.grant.attempt, why));
-                return Ok(Reply::Granted { refused: refused.into_iter().collect() });
-            }
-            Command::Tick => self.tick(),
-            Command::Configure(changes) => {
-                self.settings = self.settings.clone().with(changes)?;
-                self.events.push(StateChange::Rules);
-            }
-            Command::EditQueue { name, edit } => self.edit_queue(name, edit)?,
-            Command::Reserve(reservation) => self.reserve(reservation)?,
-            Command::Unreserve(name) => {
-                self.reservation(name)?;
-                self.drop_reservations(|own| own.name == *name);
-            }
-            Command::AddForeign { key, node, is_static, amounts } => {
-                self.check_is_no_pod(key)?;
-                self.add_foreign(key, node, *is_static, amounts)?;
-            }
-            Command::RemoveForeign(key) => {
-                self.check_is_no_pod(key)?;
-                self.remove_foreign(key);
-            }
-            Command::Members(change) => return self.change_members(change),
-            Command::Sweep { node, found } => self.sweep(self.node_id(node)?, found)?,
-            Command::Release { user, key, nodes } => {
-                return self.release_allocation(*user, key, nodes.as_deref()).map(Reply::Released);
-            }
-            Command::ElectBridge { old, new } => self.elect_bridge(*old, *new),
-            Command::Dispatch(update) => return self.dispatch(update),
-            Command::Tokens(change) => return self.change_tokens(change),
-            Command::Upgrade(version) => self.upgrade(*version),
-        }
-        Ok(Reply::Done)
-    }
-
-    /// What follows from any command: foreign use, and then preemptors, take what came free, and dependents hear.
-    fn settle(&mut self) {
-        if self.events.iter().any(|event| matches!(event, StateChange::Resources(_) | StateChange::Installed))
-        {
-            for node in self.overcommitted.clone() {
-                self.fit_foreign(node);
-            }
-            self.review_claims();
-        }
-        self.resolve_dependencies();
-        self.keep_journal();
-    }
-
-    fn tick(&mut self) {
-        let now = self.now;
-        self.drop_reservations(|own| own.until <= now);
-        self.let_begin();
-        self.end_overdue_allocations();
-        self.review_claims();
-    }
-
-    /// The next time at which a `Tick` would change something.
-    pub fn next_due(&self) -> Option<Timestamp> {
-        let claims = self
-            .pending_grants
-            .iter()
-            .filter_map(|id| Some(self.active.get(id)?.pending_grant.as_ref()?.deadline));
-        let reservations = self.reservations().map(|own| own.until);
-        let limits = self.allocation_ends().map(|(end, _)| end).filter(|&end| end < Timestamp::SOME_DAY);
-        self.begins
-            .first()
-            .map(|(begin, _)| *begin)
-            .into_iter()
-            .chain(claims)
-            .chain(reservations)
-            .chain(limits)
-            .min()
-    }
-
-    fn edit_queue(&mut self, name: &str, edit: &QueueEdit) -> Result<(), Refusal> {
-        let mut queues = Queues::clone(&self.queues);
-        queues.edit(self.graph()?, self.version, name, edit)?;
-        if *edit == QueueEdit::Remove
-            && let Some(job) = self.active.values().find(|job| job.spec.queue == name)
-        {
-            return Err(format!(
-                "job {} is still in queue `{name}`; disable it and wait, or move its jobs",
-                job.id
-            )
-            .into());
-        }
-        self.queues = Arc::new(queues);
-        self.events.push(StateChange::Rules);
-        Ok(())
-    }
-
-    fn expire(&mut self, requests_before: Timestamp, jobs_before: Timestamp, keep_jobs: u64) {
-        self.retry_cache.forget_before(requests_before);
-        while let Some(&(ended, id)) = self.history.first()
-            && (ended < Some(jobs_before) || self.history.len() as u64 > keep_jobs)
-        {
-            self.history.pop_first();
-            self.finished.remove(&id).inspect(|job| self.allocations.forget(job));
-            self.arrays.remove(&id);
-        }
-    }
-
-    /// Whether an `Expire` with these arguments would forget anything.
-    pub fn has_expired(&self, requests_before: Timestamp, jobs_before: Timestamp, keep_jobs: u64) -> bool {
-        self.history.len() as u64 > keep_jobs
-            || self.history.first().is_some_and(|(ended, _)| *ended < Some(jobs_before))
-            || self.retry_cache.has_any_before(requests_before)
-    }
-
-    fn change(&mut self, change: Change) {
-        if let Some(machine) = &mut self.resource_state {
-            machine.apply(&change);
-            self.events.push(StateChange::Resources(change));
-        }
-    }
-
+    /// Frees resources that were booked for `interval`.
     fn release(&mut self, resources: Vec<ResourceUnits>, interval: Interval) {
         if !resources.is_empty() {
-            self.change(Change::Released(resources, interval));
+            self.change_resources(Change::Released(resources, interval));
         }
     }
 
+    /// The log index of the last entry that was applied.
     pub fn index(&self) -> u64 {
         self.index
     }
 
+    /// The ledger's time, which comes from the entries and never from this server's clock.
     pub fn now(&self) -> Timestamp {
         self.now
     }
 
-    /// How many ids have been given out, how many records are active, and how many of those hold resources.
+    /// Returns three counts: the highest job id given out, the active job records, and the jobs that have
+    /// resources.
     pub fn counts(&self) -> [u64; 3] {
-        [self.last_job, self.active.len() as u64, self.holding.len() as u64]
+        [self.last_job, self.active.len() as u64, self.allocated.len() as u64]
     }
 
-    /// How many waits for other jobs or for a time there are. One command may end them all.
+    /// The number of open dependencies and future begin times. One command may resolve them all, so this
+    /// number indicates how long applying a command can take.
     pub fn waits(&self) -> usize {
         self.dependents.len() + self.begins.len()
     }
 
-    /// Active and finished.
+    /// The number of job records, both active and finished.
     pub fn records_of_jobs(&self) -> u64 {
         (self.active.len() + self.finished.len()) as u64
     }
@@ -414,19 +317,23 @@ impl Ledger {
         self.resource_state().map(ResourceState::graph)
     }
 
+    /// The name of a vertex, such as `node3`. It is empty before an inventory is installed.
     fn name(&self, vertex: VertexId) -> String {
         self.graph().map(|graph| graph[vertex].name()).unwrap_or_default()
     }
 
+    /// Returns the record of an active or finished job. An array element that has not started may have no
+    /// record; use [`Ledger::find`] to include those.
     pub fn job(&self, id: JobId) -> Result<&Job, Refusal> {
         self.active.get(&id).or_else(|| self.finished.get(&id)).ok_or(Refusal::UnknownJob(id))
     }
 
-    /// In order of id, from the one after `after`.
+    /// The jobs that have not finished, in order of id, starting after the id `after` if it is given.
     pub fn active_jobs(&self, after: Option<JobId>) -> impl Iterator<Item = &Job> {
         self.active.after(after)
     }
 
+    /// The finished jobs that have not expired, in order of id, starting after the id `after` if it is given.
     pub fn finished_jobs(&self, after: Option<JobId>) -> impl Iterator<Item = &Job> {
         self.finished.after(after)
     }
@@ -439,6 +346,7 @@ impl Ledger {
         self.graph()?.node(name).ok_or_else(|| Refusal::UnknownNode(name.to_owned()))
     }
 
+    /// Looks up nodes by name. An empty list, or any unknown name, is refused.
     fn node_ids(&self, names: &[String]) -> Result<Vec<VertexId>, Refusal> {
         if names.is_empty() {
             return Err(Refusal::Invalid("no node was named; give a hostlist such as node[0-3]".into()));

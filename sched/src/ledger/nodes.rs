@@ -1,4 +1,4 @@
-//! Nodes coming, going and being drained.
+//! The life of a node: its agent is admitted and joins, and the node may become suspect, lost or drained.
 
 use serde::{Deserialize, Serialize};
 
@@ -9,43 +9,54 @@ use crate::job::Outcome;
 use crate::matcher::Change;
 use crate::version::Version;
 
+/// A change to the status of nodes, which are given by name.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum NodeChange {
-    /// Makes an agent the only one that gets a node's orders.
+    /// Makes an agent the only one that may fetch the node's orders.
     Admit(String, Identity),
-    /// These nodes are silent, or no longer.
+    /// Marks nodes as silent but not yet lost (`true`), or as answering again (`false`).
     SetSuspect(Vec<String>, bool),
-    /// An admin vouches that nothing runs on these nodes any more.
+    /// An admin confirms that nothing runs on these nodes any more, so requeued jobs need not wait for them.
     Dead(Vec<String>),
-    /// How a node's hardware falls short of the inventory, if it does.
+    /// Drains a node whose hardware is less than the inventory lists, with a description of what is missing.
+    /// `None` lifts such a drain. A drain for another reason is left as it is.
     Shortfall(String, Option<String>),
 }
 
 impl Ledger {
-    /// Edits a node, and tells its agent if the edit says that it changed something.
-    pub(super) fn touch(&mut self, id: VertexId, edit: impl FnOnce(&mut Node) -> bool) {
+    /// Edits a node's record. `edit` returns whether it changed the node's orders, in which case they are
+    /// announced with [`StateChange::Orders`], at most once for each log index.
+    pub(super) fn edit_node(&mut self, id: VertexId, edit: impl FnOnce(&mut Node) -> bool) {
         let Some(node) = self.nodes.get_mut(&id) else { return };
-        if edit(node) && std::mem::replace(&mut node.version, self.index) != self.index {
-            self.events.push(StateChange::Orders(id));
+        if edit(node) && node.version != self.index {
+            node.version = self.index;
+            self.changes.push(StateChange::Orders(id));
         }
     }
 
-    /// Makes the machine agree with a node's record on whether it takes work.
-    pub(super) fn mark(&mut self, id: VertexId) {
-        let (Some(machine), Some(node)) = (&self.resource_state, self.nodes.get(&id)) else { return };
-        let down = !self.takes_work(id, node) || machine.graph()[id].down != 0;
-        if down != (machine.down(id) != 0) {
-            self.change(Change::Marked { what: ResourceUnits { vertex: id, units: 1 }, down });
+    /// Announces new orders for a node, after a change that is not in the node's own record.
+    pub(super) fn notify_agent(&mut self, id: VertexId) {
+        self.edit_node(id, |_| true);
+    }
+
+    /// Marks a node up or down in the resource state, according to whether it may be granted new work.
+    pub(super) fn update_availability(&mut self, id: VertexId) {
+        let (Some(resource_state), Some(node)) = (&self.resource_state, self.nodes.get(&id)) else { return };
+        let down = !self.takes_work(id, node) || resource_state.graph()[id].down != 0;
+        if down != (resource_state.down(id) != 0) {
+            self.change_resources(Change::Marked { what: ResourceUnits { vertex: id, units: 1 }, down });
         }
     }
 
-    /// Whether something is there to run what a node is granted.
-    pub(super) fn is_attended(&self, id: VertexId) -> bool {
+    /// Whether anything is there to run work on a node: an agent that has joined, or Kubernetes.
+    pub(super) fn has_runner(&self, id: VertexId) -> bool {
         self.has_joined(id) || self.host(id).is_some()
     }
 
+    /// Whether a node may be granted new work: something runs its jobs, and it is neither drained nor
+    /// suspect.
     pub(super) fn takes_work(&self, id: VertexId, node: &Node) -> bool {
-        self.is_attended(id) && node.drained.is_none() && !node.is_suspect
+        self.has_runner(id) && node.drained.is_none() && !node.is_suspect
     }
 
     pub(super) fn change_nodes(&mut self, change: &NodeChange) -> Result<(), Refusal> {
@@ -59,8 +70,8 @@ impl Ledger {
             NodeChange::Dead(names) => {
                 for id in self.node_ids(names)? {
                     self.event_log.record(Subject::Node(self.name(id)), "declared dead");
-                    self.lose(id);
-                    self.end_all_cut_offs(|own| own.node == id);
+                    self.lose_node(id);
+                    self.end_all_cut_offs(|cut_off| cut_off.node == id);
                 }
             }
             NodeChange::Shortfall(name, reason) => {
@@ -74,11 +85,13 @@ impl Ledger {
         Ok(())
     }
 
-    /// Refuses an agent that has no records of the node's jobs, since it would start them a second time.
+    /// Refuses an agent with a different data directory while the node has jobs. Such an agent has no records
+    /// of those jobs, and would start them a second time.
     pub fn check_admission(&self, id: VertexId, agent: Identity) -> Result<(), Refusal> {
         let Some(node) = self.nodes.get(&id) else { return Ok(()) };
         let has_jobs = node.attempts.iter().any(|&attempt| !self.is_external(attempt));
-        // Just after an upgrade, the ledger does not know the node's agent yet.
+        // Just after an upgrade the ledger has no agent on record, and relies on whether the data directory
+        // is new.
         let is_another = node.agent.map_or(agent.is_new, |old| old.disk != agent.disk);
         if has_jobs && is_another {
             let name = self.name(id);
@@ -93,13 +106,14 @@ impl Ledger {
     fn admit(&mut self, id: VertexId, agent: Identity) -> Result<(), Refusal> {
         self.check_admission(id, agent)?;
         let old = self.nodes.get(&id).and_then(|node| node.agent);
-        // An agent with other records may run what the ledger has dropped, so it must join afresh.
+        // An agent with a different data directory may run jobs that the ledger has dropped, so it must join
+        // again.
         if old.is_some_and(|old| old.disk != agent.disk) {
-            self.lose(id);
+            self.lose_node(id);
             let index = self.index;
             self.nodes.entry(id).and_modify(|node| node.lost_at = Some(index));
         }
-        self.touch(id, |node| node.agent.replace(agent) != Some(agent));
+        self.edit_node(id, |node| node.agent.replace(agent) != Some(agent));
         Ok(())
     }
 
@@ -107,18 +121,20 @@ impl Ledger {
         let Some(node) = self.nodes.get_mut(&id).filter(|node| node.is_up()) else { return };
         if std::mem::replace(&mut node.is_suspect, is_suspect) != is_suspect {
             self.event_log.record(Subject::Node(self.name(id)), if is_suspect { "suspect" } else { "up" });
-            self.mark(id);
+            self.update_availability(id);
         }
     }
 
-    /// The reason of an earlier drain stays, since it may be an admin's.
-    pub(super) fn drain_for_fault(&mut self, id: VertexId, reason: String) {
+    /// Drains a node because its agent reported an error. From format version 2, an earlier drain keeps its
+    /// reason, since an admin may have written it. A drain for missing hardware is overwritten.
+    pub(super) fn drain_for_error(&mut self, id: VertexId, reason: String) {
         let has_reason = self.nodes.get(&id).is_some_and(|node| node.drained.is_some() && !node.is_short);
         if !has_reason || self.version < Version(2) {
             self.set_drained(id, Some(reason));
         }
     }
 
+    /// Drains a node with a reason, or undrains it if the reason is `None`.
     pub(super) fn set_drained(&mut self, id: VertexId, reason: Option<String>) {
         if self.nodes.get(&id).is_some_and(|node| node.drained != reason) {
             let text = reason.as_ref().map_or("undrained".into(), |reason| format!("drained: {reason}"));
@@ -128,13 +144,14 @@ impl Ledger {
             node.drained = reason;
             node.is_short = false;
         }
-        self.mark(id);
+        self.update_availability(id);
     }
 
-    pub(super) fn report(&mut self, node: VertexId, report: &Report) {
+    /// Applies an agent's report: progress of attempts, results of teardowns, and a request to join.
+    pub(super) fn apply_report(&mut self, node: VertexId, report: &Report) {
         for (attempt, progress) in &report.attempts {
             self.end_if_forgotten(node, *attempt, progress);
-            self.progress(node, *attempt, progress);
+            self.apply_progress(node, *attempt, progress);
         }
         for (attempt, result) in &report.teardowns {
             self.torn_down(node, *attempt, result);
@@ -144,9 +161,14 @@ impl Ledger {
         }
     }
 
+    /// Counts a node as up at its agent's address. The request is ignored for a Kubernetes node.
     fn join(&mut self, id: VertexId, join: &Join) {
-        let Some(node) = self.nodes.get(&id).filter(|_| self.host(id).is_none()) else { return };
-        // An agent that has not yet heard of its own loss may still be running what the ledger dropped.
+        if self.host(id).is_some() {
+            return;
+        }
+        let Some(node) = self.nodes.get(&id) else { return };
+        // An agent whose orders predate its node's loss, or a restore, may still run jobs that the ledger has
+        // dropped.
         if join.seen < node.lost_at.unwrap_or(0).max(self.incarnation.index) {
             return;
         }
@@ -155,47 +177,48 @@ impl Ledger {
         if !node.is_up() {
             self.event_log.record(Subject::Node(self.name(id)), "up");
         }
-        // The other nodes of its jobs need its new address.
+        // The other nodes of this node's jobs may need its new address for MPI barriers.
         for attempt in node.attempts.clone() {
-            self.touch_members(attempt);
+            self.notify_agents(attempt);
         }
-        self.touch(id, |node| node.address.replace(join.address.clone()).as_ref() != Some(&join.address));
+        self.edit_node(id, |node| node.address.replace(join.address.clone()).as_ref() != Some(&join.address));
         if has_moved {
             self.note_new_address(id);
         }
-        self.receive_report(id);
+        self.confirm_after_restore(id);
         match &join.node_error {
-            Some(fault) => self.drain_for_fault(id, fault.clone()),
-            None => self.mark(id),
+            Some(error) => self.drain_for_error(id, error.clone()),
+            None => self.update_availability(id),
         }
         self.clear_suspect(id);
-        self.end_all_cut_offs(|own| own.node == id && own.disk.is_none_or(|own| Some(own) == disk));
+        self.end_all_cut_offs(|cut_off| {
+            cut_off.node == id && (cut_off.disk.is_none() || cut_off.disk == disk)
+        });
     }
 
-    pub(super) fn lose(&mut self, id: VertexId) {
+    /// Declares a node lost: marks it down, ends the attempts that its agent runs, and releases it from them.
+    /// It does nothing if the node is already down.
+    pub(super) fn lose_node(&mut self, id: VertexId) {
         let Some(node) = self.nodes.get(&id).filter(|node| node.is_up()) else { return };
-        let own = node.attempts.iter().copied().filter(|&attempt| !self.is_external(attempt));
-        let attempts = Vec::from_iter(own);
+        let attempts =
+            Vec::from_iter(node.attempts.iter().copied().filter(|&attempt| !self.is_external(attempt)));
         let index = self.index;
-        self.touch(id, |node| {
+        self.edit_node(id, |node| {
             node.address = None;
             node.lost_at = Some(index);
             node.is_suspect = false;
             true
         });
         self.event_log.record(Subject::Node(self.name(id)), "down");
-        self.incarnation.unheard.remove(&id);
-        self.mark(id);
+        self.incarnation.unconfirmed.remove(&id);
+        self.update_availability(id);
         for attempt in attempts {
-            self.set_outcome(
-                attempt,
-                Outcome::NodeLost,
-                Some(format!("{} stopped answering", self.name(id))),
-            );
+            let reason = format!("{} stopped answering", self.name(id));
+            self.set_outcome(attempt, Outcome::NodeLost, Some(reason));
             self.cut_off(attempt, id);
             self.add_suspect(attempt, id);
-            self.release_member(attempt, id);
+            self.release_node(attempt, id);
         }
-        self.review_shares_near(id);
+        self.review_rack_ssd_shares(id);
     }
 }

@@ -1,21 +1,18 @@
-//! Before a job starts: submitted, held, waiting for other jobs or a time, and pending.
+//! A job before it starts: how it is submitted, and how it moves between held, waiting and pending.
 
 use std::borrow::Cow;
 use std::sync::Arc;
 
 use super::{Array, Job, Ledger, Refusal, Reply, Response, StateChange, Subject};
-use crate::job::{
-    Attempt, Conditions, DependencyKind, Environment, Indices, JobId, JobRef, Outcome, QueuedJob, Spec,
-    State, Uid,
-};
+use crate::job::{Attempt, Conditions, Environment, Indices, JobId, JobRef, QueuedJob, Spec, State, Uid};
 
 const MAX_ACTIVE_JOBS: usize = 2_000_000;
 const MAX_DEPENDENCIES: usize = 10_000;
 
 impl Ledger {
-    /// The record that a submission would make.
+    /// Checks a submission, and returns the record that it would create, without changing the ledger.
     pub fn draft(&self, user: Uid, spec: &Arc<Spec>, conditions: &Conditions) -> Result<Job, Refusal> {
-        let Conditions { hold: units, dependencies, begin, array } = conditions;
+        let Conditions { hold, dependencies, begin, array } = conditions;
         if self.active.len() >= MAX_ACTIVE_JOBS {
             return Err(Refusal::QueueFull(self.active.len() as u64));
         }
@@ -28,28 +25,33 @@ impl Ledger {
         self.queues.accept(self.graph()?, user, spec)?;
         let id = JobId(self.last_job + 1);
         let array = array.as_deref().map(str::parse::<Indices>).transpose()?;
-        let mut awaits = Vec::new();
-        for &(after, name) in &dependencies.0 {
+        let mut open = Vec::new();
+        for &(kind, name) in &dependencies.0 {
             let other = self.resolve(name)?;
-            if self.is_met(after, other) != Some(true) {
-                awaits.push((after, other));
+            if self.is_met(kind, other) != Some(true) {
+                open.push((kind, other));
             }
         }
         let mut job = Job {
             array: array.map(|indices| Box::new(Array::new(id, indices))),
-            awaits: awaits.into_iter().collect(),
+            dependencies: open.into_iter().collect(),
             begin: begin.filter(|&begin| begin > self.now),
             ..Job::new(id, user, spec.clone(), 0, self.now)
         };
-        job.state = if *units { State::Held } else { job.unheld_state() };
+        job.state = if *hold { State::Held } else { job.unheld_state() };
         Ok(job)
     }
 
+    /// Adds the job that [`Ledger::draft`] has made, and gives out its id and its elements' ids.
     pub(super) fn submit(&mut self, draft: Job, environment: &Arc<Environment>) -> Response {
         let id = draft.id;
         let environment = self.environments.intern(environment, draft.id.0);
-        let doomed = draft.awaits.iter().find(|&(after, other)| self.is_met(after, other) == Some(false));
-        self.job_updates.extend(doomed.map(|(_, other)| other..=other));
+        // If a dependency can never be met, have it checked at the end of this entry, which cancels the job.
+        let unmeetable =
+            draft.dependencies.iter().find(|&(kind, other)| self.is_met(kind, other) == Some(false));
+        if let Some((_, other)) = unmeetable {
+            self.dependency_triggers.push(other..=other);
+        }
         self.last_job = draft.ids().end().0;
         self.insert_job(Job { environment, ..draft });
         self.event_log.record(Subject::Job(id), "submitted");
@@ -57,22 +59,30 @@ impl Ledger {
         Ok(Reply::Submitted(id))
     }
 
-    /// Adds an active job, and all that is derived from one that has not started.
+    /// Adds a job to the active table and to the derived indexes, except those that are only for jobs with
+    /// resources.
     pub(super) fn insert_job(&mut self, job: Job) {
-        self.environments.hold(job.environment);
-        self.dependents.extend(job.awaits.iter().map(|(_, other)| (other, job.id)));
+        self.environments.acquire(job.environment);
+        self.dependents.extend(job.dependencies.iter().map(|(_, other)| (other, job.id)));
         self.backlogs.add(&job, self.environment_bytes(&job));
-        self.begins.extend(job.begin.map(|begin| (begin, job.id)));
-        self.arrays.extend(job.array.is_some().then_some(job.id));
-        self.with_clients.extend(job.spec.needs_client.then_some(job.id));
+        if let Some(begin) = job.begin {
+            self.begins.insert((begin, job.id));
+        }
+        if job.array.is_some() {
+            self.arrays.insert(job.id);
+        }
+        if job.spec.needs_client {
+            self.with_clients.insert(job.id);
+        }
         self.allocations.insert_job(&job);
-        self.enrol_gang(&job);
+        self.index_gang(&job);
         self.active.insert(job);
     }
 
-    /// Brings the state of a job that has not started up to date, and tells the queue.
+    /// Recomputes whether a job that has not started is waiting or pending, and tells the queue manager
+    /// whether it is in the queue. Any pending grant of the job is dropped.
     pub(super) fn update_pending(&mut self, id: JobId) {
-        self.drop_claim(id);
+        self.drop_pending_grant(id);
         let Some(job) = self.active.get_mut(&id).filter(|job| job.state <= State::Pending) else { return };
         if (job.state, job.unheld_state()) == (State::Waiting, State::Pending) {
             self.event_log.record(Subject::Job(id), "stopped waiting");
@@ -80,67 +90,15 @@ impl Ledger {
         if job.state != State::Held {
             job.state = job.unheld_state();
         }
-        self.events.push(if job.is_in_line() {
+        self.changes.push(if job.is_in_line() {
             StateChange::Queued(job.queued_job())
         } else {
             StateChange::Dequeued(id)
         });
     }
 
-    /// Whether a dependency is met. `None` while that is open.
-    pub(super) fn is_met(&self, after: DependencyKind, other: JobId) -> Option<bool> {
-        let job = self.find(other).ok()?;
-        let finished = job.state == State::Finished;
-        let began = job.started.is_some() || job.attempt > 1;
-        let completed = job.outcome == Some(Outcome::Completed);
-        match after {
-            DependencyKind::Start
-                if began && job.array.as_ref().is_none_or(|array| array.started == array.size()) =>
-            {
-                Some(true)
-            }
-            DependencyKind::Start => finished.then_some(false),
-            DependencyKind::Success => finished.then_some(completed),
-            DependencyKind::Failure => finished.then_some(!completed),
-            DependencyKind::End => finished.then_some(true),
-        }
-    }
-
-    /// Tells the jobs that wait for those in `news`. A cancel makes more news, so a chain needs no recursion.
-    pub(super) fn resolve_dependencies(&mut self) {
-        while let Some(ids) = self.job_updates.pop() {
-            let pairs = self.dependents.range((*ids.start(), JobId(0))..=(*ids.end(), JobId(u64::MAX)));
-            for (other, id) in pairs.copied().collect::<Vec<_>>() {
-                self.review_dependency(id, other);
-            }
-        }
-    }
-
-    fn review_dependency(&mut self, id: JobId, other: JobId) {
-        // An array that was canceled stays active until its last element has finished.
-        let Some(job) = self.active.get(&id).filter(|job| job.state <= State::Pending) else { return };
-        let fate = |(position, after)| (position, after, self.is_met(after, other));
-        let fates = Vec::from_iter(job.awaits.on(other).into_iter().map(fate));
-        if let Some((_, after, _)) = fates.iter().find(|(.., met)| *met == Some(false)) {
-            let name = self.name_of(other);
-            let ending = self.find(other).ok().and_then(|job| job.outcome);
-            let ending = ending.map_or("ended".into(), |outcome| format!("ended as {outcome}"));
-            return self
-                .cancel(id, format!("its dependency {after}:{name} can never be met: job {name} {ending}"));
-        }
-        if fates.iter().all(|(.., met)| met.is_some()) {
-            self.dependents.remove(&(other, id));
-        }
-        let Some(job) = self.active.get_mut(&id) else { return };
-        for (position, ..) in fates.into_iter().filter(|(.., met)| met.is_some()) {
-            job.awaits.remove(position);
-            self.backlogs.remove_dependency(job.user);
-        }
-        self.update_pending(id);
-    }
-
-    /// Lets in the jobs whose time has come.
-    pub(super) fn let_begin(&mut self) {
+    /// Clears the begin time of each job whose begin time has come, so that the job can join the queue.
+    pub(super) fn pass_begin_times(&mut self) {
         while let Some(&(_, id)) = self.begins.first().filter(|(begin, _)| *begin <= self.now) {
             self.begins.pop_first();
             if let Some(job) = self.active.get_mut(&id) {
@@ -150,41 +108,48 @@ impl Ledger {
         }
     }
 
-    /// How people name a job.
+    /// The name by which users know a job: `7_3` for an array element, and otherwise its id.
     pub(crate) fn name_of(&self, id: JobId) -> JobRef {
         let element = self.find(id).ok().and_then(|job| job.element);
         element.map_or(id.into(), |element| JobRef { id: element.array, index: Some(element.index) })
     }
 
-    /// An attempt's job, if it could be granted now.
+    /// The job of `attempt` if that attempt could be granted now: the job is in the queue, and is not an
+    /// array's own record.
     pub(super) fn grantable(&self, attempt: Attempt) -> Option<Cow<'_, Job>> {
         let job = self.find(attempt.job).ok();
         job.filter(|job| job.is_in_line() && job.attempt() == attempt && job.array.is_none())
     }
 
+    /// The queue entry for `attempt`, or `None` if the attempt could not be granted now.
     pub(crate) fn queued_job(&self, attempt: Attempt) -> Option<QueuedJob> {
         self.grantable(attempt).map(|job| job.queued_job())
     }
 }
 
 impl Job {
+    /// The state that this job has when it is not held: waiting if anything keeps it out of the queue, or
+    /// else pending.
     fn unheld_state(&self) -> State {
-        let is_free = self.awaits.is_empty() && self.begin.is_none() && self.cut_offs.is_empty();
+        let is_free = self.dependencies.is_empty() && self.begin.is_none() && self.cut_offs.is_empty();
         if is_free { State::Pending } else { State::Waiting }
     }
 
+    /// Whether the job is in the queue: it is pending, and has no pending grant.
     pub(crate) fn is_in_line(&self) -> bool {
         self.state == State::Pending && self.pending_grant.is_none()
     }
 
-    pub(super) fn ticket_array(&self) -> Option<JobId> {
-        self.element.map(|element| element.array).or(self.array.is_some().then_some(self.id))
+    /// The id of the array that this record is, or is an element of. `None` for a job outside any array.
+    pub(super) fn array_id(&self) -> Option<JobId> {
+        if self.array.is_some() { Some(self.id) } else { self.element.map(|element| element.array) }
     }
 
+    /// The job as the queue manager and the allocator see it.
     pub fn queued_job(&self) -> QueuedJob {
         let attempt = self.attempt();
         let spec = self.spec.clone();
-        let array = self.ticket_array();
+        let array = self.array_id();
         QueuedJob { attempt, user: self.user, spec, submitted: self.submitted, array }
     }
 }

@@ -1,4 +1,5 @@
-//! Preemption. The victims stop, and what they free is kept for the preemptor, which starts as soon as it is all there.
+//! Preemption. The victims are told to stop, and the preemptor gets a pending grant, which reserves their
+//! resources. The ledger starts the preemptor in the entry that frees the last of those resources.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -14,67 +15,85 @@ use crate::policy::Settings;
 use crate::time::{Interval, StartTime, Timestamp};
 use crate::version::Version;
 
-/// A grant that must wait. It is booked as a reservation, which no other grant may overlap.
+/// A grant that waits for other jobs to leave. Its resources are booked as a reservation, which no other
+/// grant may overlap.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct PendingGrant {
     pub(super) grant: Grant,
+    /// The period of the reservation: from the preemption until the job's time limit after the deadline.
     pub(super) interval: Interval,
     pub(super) size: Amounts,
     pub(super) victims: Vec<Attempt>,
-    /// Those that must have left even though they hold nothing of its grant.
+    /// Attempts that must finish first although they use none of the granted resources, because placement
+    /// rules keep them apart from the preemptor.
     pub(super) neighbours: Vec<Attempt>,
-    /// When to give up, and plan again without the jobs that have not left.
+    /// When to give up waiting, so that the allocator can plan again without counting on the jobs that have
+    /// not left.
     pub(super) deadline: Timestamp,
 }
 
-/// Why a claim had to wait when it was last looked at. While that stands, nothing else needs a look.
+/// Why a pending grant had to wait at its last check. While this reason still applies, the full check is
+/// skipped.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Blocked {
-    /// One of its holds that another job has.
-    hold: ResourceUnits,
-    /// The machine's at the time.
+    /// One of the granted resources that another job was still using.
+    resource: ResourceUnits,
+    /// The value of `ResourceState::losses` at that check. If it changes, some resources have become
+    /// unavailable.
     losses: u64,
 }
 
-/// Only what is held is in the way of this period, and no reservation is.
+/// A period that overlaps no reservation, so only resources that are in use or unavailable right now block
+/// it.
 const THIS_INSTANT: StartTime = StartTime::Now { until: Timestamp(0) };
 
-/// A job that holds resources, as a trial or a plugin sees it.
+/// A job that has resources or a pending grant, as preemption trials and plugins see it.
 #[derive(Clone, Debug)]
 pub(crate) struct AllocatedJob {
     pub(crate) queued: QueuedJob,
     pub(crate) phase: AllocationPhase,
     pub(crate) started: Option<Timestamp>,
+    /// The period for which the resources are booked.
     pub(crate) interval: Interval,
-    /// Tidy.
+    /// The job's resources, normalized by `Graph::normalize`.
     pub(crate) resources: Vec<ResourceUnits>,
     pub(crate) size: Amounts,
 }
 
+/// Whether an [`AllocatedJob`] is about to start, running or stopping.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum AllocationPhase {
-    Claiming,
+    /// The job has a pending grant, and waits for its victims to leave.
+    Preempting,
     Running,
-    /// Since this time.
+    /// The job has been completing since this time.
     Stopping(Timestamp),
 }
 
 impl AllocatedJob {
-    /// A job that has been stopping for too long is not counted on any more.
+    /// Whether the job is stopping and its resources can be expected soon. That is no longer so once the job
+    /// has been stopping for longer than its grace period plus `preempt_wait`.
     pub(crate) fn is_leaving(&self, settings: &Settings, now: Timestamp) -> bool {
-        matches!(self.phase, AllocationPhase::Stopping(since) if now < since.after(Some(settings.patience_with(&self.queued.spec))))
+        let AllocationPhase::Stopping(since) = self.phase else { return false };
+        let timeout = settings.patience_with(&self.queued.spec);
+        now < since.after(Some(timeout))
     }
 }
 
 impl Ledger {
+    /// Every job that has resources or a pending grant.
     pub(crate) fn holders(&self) -> impl Iterator<Item = AllocatedJob> {
-        let ids = self.holding.iter().map(|(_, id)| id).chain(&self.pending_grants);
+        let ids = self.allocated.iter().map(|(_, id)| id).chain(&self.pending_grants);
         ids.filter_map(|id| self.holder(self.active.get(id)?))
     }
 
-    /// Some holders: all that stop or preempt, and all on the first nodes that have the least important jobs.
+    /// Returns a sample of the allocated jobs, for a preemption trial that need not look at the whole
+    /// machine.
+    ///
+    /// It takes running jobs, least urgent and then newest first, until they cover `nodes` nodes for which
+    /// `suits` is true. The sample is every job on those nodes, and every job that is stopping or preempting.
     pub(crate) fn sample_holders(&self, nodes: usize, suits: impl Fn(VertexId) -> bool) -> Vec<AllocatedJob> {
-        let of_urgency = |urgency| self.holding.range((urgency, JobId(0))..=(urgency, JobId(u64::MAX)));
+        let of_urgency = |urgency| self.allocated.range((urgency, JobId(0))..=(urgency, JobId(u64::MAX)));
         let youngest_first = (0..=Spec::MAX_URGENCY).flat_map(|urgency| of_urgency(urgency).rev());
         let jobs = youngest_first.filter_map(|(_, id)| self.active.get(id));
         let mut chosen = BTreeSet::new();
@@ -90,24 +109,23 @@ impl Ledger {
         ids.iter().filter_map(|id| self.holder(self.active.get(id)?)).collect()
     }
 
+    /// Describes a job's resources or pending grant. Returns `None` if the job has neither.
     pub(crate) fn holder(&self, job: &Job) -> Option<AllocatedJob> {
-        let (standing, interval, size, mut resources) = match (&job.active, &job.pending_grant) {
-            (Some(run), _) => {
-                let standing = run.stopped.map_or(AllocationPhase::Running, AllocationPhase::Stopping);
-                (standing, run.interval, &run.size, self.holds_of(job).collect())
+        let (phase, interval, size, mut resources) = match (&job.active, &job.pending_grant) {
+            (Some(active), _) => {
+                let phase = active.stopped.map_or(AllocationPhase::Running, AllocationPhase::Stopping);
+                (phase, active.interval, &active.size, self.resources_of(job).collect())
             }
-            (None, Some(pending_grant)) => (
-                AllocationPhase::Claiming,
-                pending_grant.interval,
-                &pending_grant.size,
-                pending_grant.grant.resources.clone(),
-            ),
+            (None, Some(pending_grant)) => {
+                let PendingGrant { grant, interval, size, .. } = &**pending_grant;
+                (AllocationPhase::Preempting, *interval, size, grant.resources.clone())
+            }
             (None, None) => return None,
         };
         self.graph().ok()?.normalize(&mut resources);
         Some(AllocatedJob {
             queued: job.queued_job(),
-            phase: standing,
+            phase,
             started: job.started,
             interval,
             resources,
@@ -115,56 +133,64 @@ impl Ledger {
         })
     }
 
+    /// The lowest urgency among the jobs that have resources, or `None` if there are no such jobs.
     pub(crate) fn lowest_urgency(&self) -> Option<u8> {
-        self.holding.first().map(|(urgency, _)| *urgency)
+        self.allocated.first().map(|(urgency, _)| *urgency)
     }
 
-    /// Evicts nobody unless the whole grant fits once the victims, and the jobs that are stopping, are gone.
+    /// Stops the victims, and gives the preemptor a pending grant. No job is stopped unless the whole grant
+    /// fits once the victims, and the jobs that are already stopping, are gone.
     pub(super) fn preempt(&mut self, Preemption { grant, victims }: &Preemption) -> Result<(), String> {
-        let mut machine = self.resource_state().map_err(|refusal| refusal.to_string())?.clone();
-        let doomed = BTreeSet::from_iter(victims);
-        let mut found = 0;
-        let mut load = self.running_totals.clone();
+        // Check the grant on a copy of the state from which those jobs have been removed.
+        let mut resource_state = self.resource_state().map_err(|refusal| refusal.to_string())?.clone();
+        let mut totals = self.running_totals.clone();
+        let victim_set = BTreeSet::from_iter(victims);
+        let mut running_victims = 0;
         let mut leaving = Vec::new();
         let ids = victims.iter().map(|victim| &victim.job).chain(&self.stopping);
         let jobs = ids.filter_map(|id| self.active.get(id));
-        for job in BTreeMap::from_iter(jobs.map(|job| ((job.spec.urgency, job.id), job))).into_values() {
-            let is_victim = doomed.contains(&job.attempt());
-            found += usize::from(is_victim && job.state == State::Running);
-            let Some(holder) =
-                (is_victim || job.state == State::Completing).then(|| self.holder(job)).flatten()
-            else {
+        let by_urgency = BTreeMap::from_iter(jobs.map(|job| ((job.spec.urgency, job.id), job)));
+        for job in by_urgency.into_values() {
+            let is_victim = victim_set.contains(&job.attempt());
+            if is_victim && job.state == State::Running {
+                running_victims += 1;
+            }
+            if !is_victim && job.state != State::Completing {
                 continue;
-            };
-            machine.release(&holder.resources, holder.interval);
-            load.remove(&job.spec.queue, job.user, &holder.size);
-            leaving.extend((is_victim || holder.is_leaving(&self.settings, self.now)).then_some(holder));
+            }
+            let Some(allocated) = self.holder(job) else { continue };
+            resource_state.release(&allocated.resources, allocated.interval);
+            totals.remove(&job.spec.queue, job.user, &allocated.size);
+            if is_victim || allocated.is_leaving(&self.settings, self.now) {
+                leaving.push(allocated);
+            }
         }
         let is_pods = self.active.get(&grant.attempt.job).is_some_and(|job| job.spec.gang().is_some());
-        if !(self.settings.preempt || is_pods) || found != victims.len() {
+        if !(self.settings.preempt || is_pods) || running_victims != victims.len() {
             return Err("preemption is off, or a victim is not running".into());
         }
         let id = grant.attempt.job;
-        let size = self.validate_grant(grant, &machine, &load)?.size;
+        let size = self.validate_grant(grant, &resource_state, &totals)?.size;
         let neighbours = self.neighbours(grant, &leaving);
 
-        self.bear(id);
+        self.split_element(id);
         let name = self.name_of(id);
         let now = self.now;
         let grace = self.settings.preempt_grace;
         for &victim in victims {
-            if let Some(run) = self.run(victim) {
-                run.grace = Some(grace);
+            if let Some(active) = self.active_attempt_mut(victim) {
+                active.grace = Some(grace);
             }
             self.set_outcome(victim, Outcome::Preempted, Some(format!("preempted by job {name}")));
-            // No signal reaches an allocation without processes, so it has the grace to be released in.
+            // An allocation without processes gets no signal, so its orchestrator has the grace period to
+            // release it.
             let has_grace =
                 self.version >= Version(2) && self.job(victim.job).is_ok_and(|job| job.spec.key().is_some());
             self.move_end(victim, if has_grace { now.after(Some(grace)) } else { now });
         }
         let specs = victims.iter().filter_map(|victim| Some(&self.active.get(&victim.job)?.spec));
-        let patience = specs.map(|spec| self.settings.patience_with(spec)).max();
-        let deadline = now.after(patience.or(Some(self.settings.patience())));
+        let timeout = specs.map(|spec| self.settings.patience_with(spec)).max();
+        let deadline = now.after(timeout.or(Some(self.settings.patience())));
         let Some(job) = self.active.get_mut(&id) else { return Ok(()) };
         let interval = Interval { start: Some(now), end: deadline.after(job.spec.limit) };
         let grant = grant.clone();
@@ -179,109 +205,126 @@ impl Ledger {
             deadline,
         }));
         self.pending_grants.insert(id);
-        self.count(id, &size, true);
-        self.change(booking);
-        self.events.push(StateChange::Dequeued(id));
-        // The job's events store this wording.
+        self.count_toward_limits(id, &size, true);
+        self.change_resources(booking);
+        self.changes.push(StateChange::Dequeued(id));
+        // The pending reason is stored in the job's events, so its wording must be the same in every release.
         if let Some(text) = self.job(id).ok().and_then(|job| Some(self.obstacle(job)?.text)) {
-            self.note(id, text);
+            self.add_job_event(id, text);
         }
         Ok(())
     }
 
-    /// Those of some jobs that a grant's `--avoid`, or their own, may keep it from sharing a rack with.
+    /// Returns the attempts among `leaving` that must finish before `grant` starts, because of placement
+    /// rules. These are jobs in the same racks where either side has an `--avoid` for the other, or gangs
+    /// where either side has rules about other pods.
     fn neighbours(&self, grant: &Grant, leaving: &[AllocatedJob]) -> Vec<Attempt> {
         let (Ok(graph), Ok(job)) = (self.graph(), self.find(grant.attempt.job)) else { return Vec::new() };
         if let Some(ours) = job.spec.gang() {
-            let matters = |theirs: &Gang| ours.minds_others() || theirs.minds_others();
-            let clashing = leaving.iter().filter(|other| other.queued.spec.gang().is_some_and(matters));
+            let may_clash = |theirs: &Gang| ours.minds_others() || theirs.minds_others();
+            let clashing = leaving.iter().filter(|other| other.queued.spec.gang().is_some_and(may_clash));
             return clashing.map(|other| other.queued.attempt).collect();
         }
         let racks = |resources: &[ResourceUnits]| {
-            BTreeSet::from_iter(
-                graph.nodes_of(resources.iter().copied()).into_iter().map(|node| Site::of(graph, node).rack),
-            )
+            let nodes = graph.nodes_of(resources.iter().copied());
+            BTreeSet::from_iter(nodes.into_iter().map(|node| Site::of(graph, node).rack))
         };
-        let ours = racks(&grant.resources);
-        let shares_labels =
-            |other: &&AllocatedJob| self.version < Version(2) || other.queued.user == job.user;
-        let clashing = leaving
-            .iter()
-            .filter(shares_labels)
-            .filter(|other| job.spec.placement_rules.clash(&other.queued.spec.placement_rules));
-        clashing
-            .filter(|other| !ours.is_disjoint(&racks(&other.resources)))
-            .map(|other| other.queued.attempt)
-            .collect()
+        let granted_racks = racks(&grant.resources);
+        let mut neighbours = Vec::new();
+        for other in leaving {
+            // From format version 2, labels apply only among the jobs of one user.
+            let sees_labels = self.version < Version(2) || other.queued.user == job.user;
+            if sees_labels
+                && job.spec.placement_rules.clash(&other.queued.spec.placement_rules)
+                && !granted_racks.is_disjoint(&racks(&other.resources))
+            {
+                neighbours.push(other.queued.attempt);
+            }
+        }
+        neighbours
     }
 
-    /// The caller tells the queue.
-    pub(super) fn drop_claim(&mut self, id: JobId) -> Option<Grant> {
+    /// Removes a job's pending grant and its reservation, and returns the grant, or `None` if the job has
+    /// none. The caller must tell the queue manager if the job returns to the queue.
+    pub(super) fn drop_pending_grant(&mut self, id: JobId) -> Option<Grant> {
         let pending_grant = self.active.get_mut(&id)?.pending_grant.take()?;
         self.pending_grants.remove(&id);
         self.blocked.remove(&id);
-        self.count(id, &pending_grant.size, false);
+        self.count_toward_limits(id, &pending_grant.size, false);
         self.release(pending_grant.grant.resources.clone(), pending_grant.interval);
         Some(pending_grant.grant)
     }
 
-    /// Starts each preemptor whose way is clear, and gives up on those whose way will not be.
-    pub(super) fn review_claims(&mut self) {
+    /// Starts each preemptor whose resources are free. A preemptor that can no longer expect them loses its
+    /// pending grant, and returns to the queue.
+    pub(super) fn review_pending_grants(&mut self) {
         for id in self.pending_grants.clone() {
-            let verdict = match self.prospect(id) {
-                Some(Prospect::Clear) => self.drop_claim(id).map_or(Ok(()), |grant| self.grant(&grant)),
-                Some(Prospect::Hopeless(why)) => Err(why.to_owned()),
-                None => continue,
+            let result = match self.check_pending_grant(id) {
+                GrantCheck::Waiting => continue,
+                GrantCheck::Ready => self.drop_pending_grant(id).map_or(Ok(()), |grant| self.grant(&grant)),
+                GrantCheck::Failed(why) => Err(why.to_owned()),
             };
-            if let Err(why) = verdict {
-                self.note(id, format!("gave up on the resources that were kept for it: {why}"));
+            if let Err(why) = result {
+                self.add_job_event(id, format!("gave up on the resources that were kept for it: {why}"));
                 self.update_pending(id);
             }
         }
     }
 
-    /// `None` while it is worth waiting.
-    fn prospect(&mut self, id: JobId) -> Option<Prospect> {
-        let job = self.active.get(&id)?;
-        let machine = self.resource_state.as_mut()?;
-        let PendingGrant { grant, interval, size, neighbours, deadline, .. } =
-            job.pending_grant.as_deref()?;
-        let is_held = |machine: &ResourceState, units: ResourceUnits| {
-            machine.obstacle(&[units], THIS_INSTANT).is_some()
+    /// Decides whether a job's pending grant can start, must go on waiting, or should be given up.
+    fn check_pending_grant(&mut self, id: JobId) -> GrantCheck {
+        let Some(job) = self.active.get(&id) else { return GrantCheck::Waiting };
+        let Some(resource_state) = &mut self.resource_state else { return GrantCheck::Waiting };
+        let Some(pending_grant) = job.pending_grant.as_deref() else { return GrantCheck::Waiting };
+        let PendingGrant { grant, interval, size, neighbours, deadline, .. } = pending_grant;
+        let is_busy = |resource_state: &ResourceState, resource: ResourceUnits| {
+            resource_state.obstacle(&[resource], THIS_INSTANT).is_some()
         };
-        let stands = |known: &Blocked| known.losses == machine.losses && is_held(machine, known.hold);
-        if self.now < *deadline && self.blocked.get(&id).is_some_and(stands) {
-            return None;
+        let still_applies = |blocked: &Blocked| {
+            blocked.losses == resource_state.losses && is_busy(resource_state, blocked.resource)
+        };
+        if self.now < *deadline && self.blocked.get(&id).is_some_and(still_applies) {
+            return GrantCheck::Waiting;
         }
-        // Victims tend to leave in order, so by the time that the middle one has, half of them have.
-        let held = Vec::from_iter(grant.resources.iter().copied().filter(|&units| is_held(machine, units)));
-        if let Some(&units) = held.get(held.len() / 2) {
-            self.blocked.insert(id, Blocked { hold: units, losses: machine.losses });
+        // Watch the middle one of the busy resources. Victims tend to leave in order, so about half of them
+        // have left by the next full check.
+        let busy = Vec::from_iter(
+            grant.resources.iter().copied().filter(|&resource| is_busy(resource_state, resource)),
+        );
+        if let Some(&resource) = busy.get(busy.len() / 2) {
+            self.blocked.insert(id, Blocked { resource, losses: resource_state.losses });
         }
-        machine.release(&grant.resources, *interval);
-        let [now, ever] = [
-            StartTime::Now { until: self.now.after(job.spec.limit) },
-            StartTime::later(Timestamp::SOME_DAY, None),
-        ]
-        .map(|when| machine.obstacle(&grant.resources, when).is_none());
-        machine.book(&grant.resources, *interval);
+        // Lift the grant's own reservation during the check, or it would block itself.
+        resource_state.release(&grant.resources, *interval);
+        let fits = |when| resource_state.obstacle(&grant.resources, when).is_none();
+        let fits_now = fits(StartTime::Now { until: self.now.after(job.spec.limit) });
+        let fits_some_day = fits(StartTime::later(Timestamp::SOME_DAY, None));
+        resource_state.book(&grant.resources, *interval);
         let is_within_limits = || {
-            let mut load = self.running_totals.clone();
-            load.remove(&job.spec.queue, job.user, size);
-            load.reached(&self.queues, (&job.spec.queue, job.user), size).is_none()
+            let mut totals = self.running_totals.clone();
+            totals.remove(&job.spec.queue, job.user, size);
+            totals.reached(&self.queues, (&job.spec.queue, job.user), size).is_none()
         };
         let has_left =
             |other: &Attempt| self.active.get(&other.job).is_none_or(|job| job.attempt() != *other);
-        if now && neighbours.iter().all(has_left) && is_within_limits() {
-            return Some(Prospect::Clear);
+        if fits_now && neighbours.iter().all(has_left) && is_within_limits() {
+            GrantCheck::Ready
+        } else if !fits_some_day {
+            GrantCheck::Failed("some are unavailable")
+        } else if *deadline <= self.now {
+            GrantCheck::Failed("the jobs in its way have not left")
+        } else {
+            GrantCheck::Waiting
         }
-        let ends =
-            [(!ever, "some are unavailable"), (*deadline <= self.now, "the jobs in its way have not left")];
-        ends.into_iter().find(|(resources, _)| *resources).map(|(_, why)| Prospect::Hopeless(why))
     }
 }
 
-enum Prospect {
-    Clear,
-    Hopeless(&'static str),
+/// The result of checking a pending grant.
+enum GrantCheck {
+    /// Something is still in the way, and is worth waiting for.
+    Waiting,
+    /// The job can start.
+    Ready,
+    /// The grant should be given up. The job's events store this reason.
+    Failed(&'static str),
 }

@@ -1,4 +1,5 @@
-//! What keeps a job from starting, as far as the ledger alone can tell.
+//! Why a job has not started, as far as the ledger alone can tell: holds, dependencies, limits and
+//! preemption. Reasons that need a search for resources come from the allocator.
 
 use std::collections::BTreeMap;
 
@@ -9,25 +10,30 @@ use crate::policy::{RunningTotals, ancestors};
 use crate::time::Timestamp;
 
 impl Ledger {
+    /// The job's array if its throttle lets no more elements start, and otherwise `None`.
     fn throttled(&self, job: &Job) -> Option<&Array> {
-        self.job(job.ticket_array()?).ok()?.array.as_deref().filter(|array| array.slots() == 0)
+        self.job(job.array_id()?).ok()?.array.as_deref().filter(|array| array.slots() == 0)
     }
 
-    /// The limit that keeps a job of this size from starting now, if one does.
-    pub(super) fn limit(&self, job: &Job, size: &Amounts, load: &RunningTotals) -> Option<String> {
+    /// Describes the array throttle or queue limit that keeps a job of this size from starting, given the
+    /// running totals. `None` if no limit does.
+    pub(super) fn limit_reached(&self, job: &Job, size: &Amounts, totals: &RunningTotals) -> Option<String> {
         match self.throttled(job) {
             Some(array) => Some(format!("over a limit: its array may run {} at once", array.running)),
-            None => load.obstacle(self.graph().ok()?, &self.queues, (&job.spec.queue, job.user), size),
+            None => totals.obstacle(self.graph().ok()?, &self.queues, (&job.spec.queue, job.user), size),
         }
     }
 
-    /// Whether a user's job in a queue is within the limits, or may preempt its way there.
+    /// Whether a job of this size, for the given queue and user, is within the limits or could get within
+    /// them by preempting. If not, the allocator need not consider it.
     pub(crate) fn is_worth_a_look(&self, job: (&str, Uid), size: &Amounts) -> bool {
         self.graph().is_ok_and(|graph| self.running_totals.obstacle(graph, &self.queues, job, size).is_none())
             || (self.settings.preempt && self.running_totals.may_reclaim(&self.queues, job, size))
     }
 
-    /// When the jobs under a queue's limit, or under one user's there, are planned to have freed an amount.
+    /// The planned time by which the running jobs under `queue` will have freed `amount` of a resource type.
+    /// If `user` is given, only that user's jobs count. Returns [`Timestamp::SOME_DAY`] if they never free
+    /// that much.
     pub(crate) fn frees_by(
         &self,
         queue: &str,
@@ -38,12 +44,12 @@ impl Ledger {
         let counts = |job: &&Job| {
             user.is_none_or(|user| user == job.user) && ancestors(&job.spec.queue).any(|name| name == queue)
         };
-        let runs = self.holding_jobs().filter(counts).filter_map(|job| job.active.as_deref());
-        let mut ends = Vec::from_iter(runs.map(|run| (run.interval.end, run.size.get(kind))));
+        let attempts = self.holding_jobs().filter(counts).filter_map(|job| job.active.as_deref());
+        let mut ends = Vec::from_iter(attempts.map(|active| (active.interval.end, active.size.get(kind))));
         ends.sort_unstable();
         let mut freed = 0;
-        for (end, held) in ends {
-            freed += held;
+        for (end, size) in ends {
+            freed += size;
             if freed >= amount {
                 return end;
             }
@@ -51,19 +57,19 @@ impl Ledger {
         Timestamp::SOME_DAY
     }
 
-    /// When a job could start if there were room, unless that depends on a person, a limit or another job.
+    /// The time from which a job could start if there were room, which is zero if it has no begin time.
+    /// `None` if the job has started, or waits for a person, a limit or another job.
     pub fn eligible_from(&self, job: &Job) -> Option<Timestamp> {
-        let is_due = matches!(job.state, State::Waiting | State::Pending)
-            && job.awaits.is_empty()
-            && job.cut_offs.is_empty();
-        (is_due
+        let is_eligible = matches!(job.state, State::Waiting | State::Pending)
+            && job.dependencies.is_empty()
+            && job.cut_offs.is_empty()
             && job.pending_grant.is_none()
             && self.throttled(job).is_none()
-            && self.is_worth_a_look((&job.spec.queue, job.user), &job.spec.size))
-        .then_some(job.begin.unwrap_or_default())
+            && self.is_worth_a_look((&job.spec.queue, job.user), &job.spec.size);
+        if is_eligible { Some(job.begin.unwrap_or_default()) } else { None }
     }
 
-    /// How many jobs have yet to start in each queue and those in it.
+    /// How many jobs have yet to start in each queue, including the queues nested in it.
     pub fn waiting_by_queue(&self) -> BTreeMap<&str, u64> {
         let mut counts = BTreeMap::new();
         for job in self.active.values().filter(|job| job.state <= State::Pending) {
@@ -75,12 +81,13 @@ impl Ledger {
         counts
     }
 
-    /// The running jobs that count against a limit that holds a job back.
+    /// The running and completing jobs that count toward the limit which keeps `job` from starting, in order
+    /// of id. The list is empty if no limit is reached.
     pub fn rivals(&self, job: &Job) -> Vec<JobId> {
-        let others = self.holding.iter().filter_map(|(_, id)| self.active.get(id));
+        let others = self.allocated.iter().filter_map(|(_, id)| self.active.get(id));
         let reached = self.running_totals.reached(&self.queues, (&job.spec.queue, job.user), &job.spec.size);
         let counts = |other: &&Job| match reached {
-            _ if self.throttled(job).is_some() => other.ticket_array() == job.ticket_array(),
+            _ if self.throttled(job).is_some() => other.array_id() == job.array_id(),
             Some((queue, user)) => {
                 ancestors(&other.spec.queue).any(|name| name == queue)
                     && user.is_none_or(|user| user == other.user)
@@ -92,31 +99,34 @@ impl Ledger {
         ids
     }
 
-    /// Why a job waits, if the ledger alone can tell.
+    /// Why a job has not started. `None` if it has started, or if only the allocator can tell.
     pub fn obstacle(&self, job: &Job) -> Option<Reason> {
         let reason = match (job.state, &job.pending_grant) {
-            (State::Held, _) if job.imposed.hold => {
+            (State::Held, _) if job.admin_overrides.hold => {
                 ReasonCode::Held.with("held by an admin, who can let it run with `berth release`")
             }
             (State::Held, _) => ReasonCode::Held.with("held; `berth release` lets it run"),
             (State::Waiting, _) if !job.cut_offs.is_empty() => {
                 ReasonCode::LastAttempt.with(self.describe_cut_offs(job))
             }
-            (State::Waiting, _) if job.awaits.is_empty() => {
+            (State::Waiting, _) if job.dependencies.is_empty() => {
                 ReasonCode::BeginTime.with("waiting for its begin time")
             }
-            // Only a draft can be in this state.
+            // This arises only for a draft. A submitted job with such a dependency is canceled at once.
             (State::Waiting, _)
                 if job.id.0 > self.last_job
-                    && job.awaits.iter().any(|(after, other)| self.is_met(after, other) == Some(false)) =>
+                    && job
+                        .dependencies
+                        .iter()
+                        .any(|(kind, other)| self.is_met(kind, other) == Some(false)) =>
             {
                 ReasonCode::DependencyNeverSatisfied
                     .with("it would be canceled: a dependency can never be met")
             }
             (State::Waiting, _) => {
                 let names =
-                    job.awaits.iter().map(|(after, other)| format!("{after}:{}", self.name_of(other)));
-                ReasonCode::Dependency.with(format!("waiting for {}", list(names, job.awaits.len())))
+                    job.dependencies.iter().map(|(kind, other)| format!("{kind}:{}", self.name_of(other)));
+                ReasonCode::Dependency.with(format!("waiting for {}", list(names, job.dependencies.len())))
             }
             (State::Pending, Some(pending_grant)) if pending_grant.victims.is_empty() => {
                 ReasonCode::Preempting.with("waiting for jobs to clean up")
@@ -127,7 +137,7 @@ impl Ledger {
                     .with(format!("preempting job {}", list(names, pending_grant.victims.len())))
             }
             (State::Pending, None) => {
-                ReasonCode::Limit.with(self.limit(job, &job.spec.size, &self.running_totals)?)
+                ReasonCode::Limit.with(self.limit_reached(job, &job.spec.size, &self.running_totals)?)
             }
             _ => return None,
         };
@@ -135,9 +145,9 @@ impl Ledger {
     }
 }
 
-/// The first few of so many names.
+/// Joins the first few of `count` names with commas, and says how many more there are.
 fn list(names: impl Iterator<Item = String>, count: usize) -> String {
-    const MOST: usize = 8;
-    let first = Vec::from_iter(names.take(MOST)).join(", ");
-    if count > MOST { format!("{first} and {} more", count - MOST) } else { first }
+    const MAX_NAMES: usize = 8;
+    let first = Vec::from_iter(names.take(MAX_NAMES)).join(", ");
+    if count > MAX_NAMES { format!("{first} and {} more", count - MAX_NAMES) } else { first }
 }

@@ -1,4 +1,5 @@
-//! What the ledger knows about each job, node and SSD share. Snapshots store these types.
+//! The ledger's records of jobs, nodes and SSD shares. Snapshots store these types, so a new field needs a
+//! marker from [`crate::version`].
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -6,8 +7,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::awaits::Awaits;
-use super::imposed::Imposed;
+use super::admin_overrides::AdminOverrides;
+use super::dependencies::OpenDependencies;
 use super::pending_grants::PendingGrant;
 use super::{Array, CutOff};
 use crate::agent::{Identity, Stage};
@@ -18,152 +19,188 @@ use crate::job::{
 use crate::time::{Interval, Timestamp};
 use crate::version::Since;
 
+/// The record of a job, of a job array, or of one element of an array.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Job {
     pub id: JobId,
     pub user: Uid,
-    /// A snapshot stores it apart, once for all the jobs that share it.
+    /// What was submitted. A snapshot stores the spec in a separate record, once for all jobs that have it.
     #[serde(skip)]
     pub spec: Arc<Spec>,
     pub(super) environment: EnvironmentId,
     pub state: State,
+    /// How the job ended. It is set when the job becomes completing.
     pub outcome: Option<Outcome>,
-    /// The highest among its tasks, with 128 + N for signal N.
+    /// The highest exit code among the job's tasks. A task that was killed by signal N counts as 128 + N.
     pub exit_code: Option<i32>,
     pub used: Option<ResourceUse>,
+    /// An explanation of the outcome, for people.
     pub reason: Option<String>,
+    /// The number of the current attempt, from 1.
     pub(super) attempt: u32,
-    pub(super) again: RequeuePolicy,
-    /// How many of its attempts have lost a node.
+    pub(super) requeue_policy: RequeuePolicy,
+    /// How many of the job's attempts have ended with the loss of a node.
     pub(super) losses: u8,
-    /// The dependencies that are still open, and a begin time that has not come.
-    pub(super) awaits: Awaits,
+    /// The dependencies that have not been met yet.
+    pub(super) dependencies: OpenDependencies,
+    /// The time before which the job may not start. It is cleared once that time has come.
     pub begin: Option<Timestamp>,
-    /// Set on an array's own record, whose state is that of its unborn elements.
+    /// Set if this is the record of an array. `state` is then the state of the elements that have no record
+    /// yet.
     pub array: Option<Box<Array>>,
+    /// Set if this job is an element of an array.
     pub element: Option<Element>,
+    /// Set while the job waits for the victims of its preemption to leave.
     pub(super) pending_grant: Option<Box<PendingGrant>>,
-    /// The nodes of its latest attempt, released ones too.
+    /// The nodes of the latest attempt, including nodes that have been released.
     pub nodes: Vec<VertexId>,
-    /// All that its latest attempt was granted.
+    /// All resources that the latest attempt was granted, including those that have been released.
     pub granted: Vec<ResourceUnits>,
     pub submitted: Timestamp,
     pub started: Option<Timestamp>,
     pub ended: Option<Timestamp>,
+    /// The job's history for people, oldest first. Only the first 100 events are kept.
     pub events: Vec<(Timestamp, String)>,
+    /// Set from the grant until the last of the attempt's resources is released.
     pub(super) active: Option<Box<ActiveAttempt>>,
+    /// The cause of failure that a node reported. Read it through [`Job::cause`], which also covers format
+    /// version 1.
     #[serde(with = "Since::<2>")]
     pub(super) cause: Option<Cause>,
     #[serde(with = "Since::<2>")]
-    pub(super) imposed: Imposed,
+    pub(super) admin_overrides: AdminOverrides,
+    /// The attempts of this job that may still be running on lost nodes.
     #[serde(with = "Since::<2>")]
     pub(super) cut_offs: Vec<CutOff>,
-    /// How many slots its latest attempt was granted.
+    /// How many task slots the latest attempt was granted. It is zero in format version 1.
     #[serde(with = "Since::<2>")]
     pub slots: u32,
 }
 
-/// Whether a job runs again once this attempt has ended.
+/// Whether a job is requeued once its current attempt has ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) enum RequeuePolicy {
-    /// If it asked to, and was preempted or lost a node.
+    /// Requeue only if the spec asks for it, and the attempt was preempted or lost a node.
     AsAsked,
+    /// Requeue whatever the outcome, because someone asked for it or a node could not launch the job.
     Once,
+    /// Do not requeue, because the job was canceled.
     Never,
 }
 
+/// The key of a stored environment. It is the id of the job that first brought the environment.
 pub(super) type EnvironmentId = u64;
 
-/// What a running or completing job still holds, less its SSD shares.
+/// The state of a running or completing attempt, with the resources that it still has. Its SSD shares have
+/// separate records.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct ActiveAttempt {
+    /// The period for which the attempt's resources are booked.
     pub(super) interval: Interval,
-    /// The nodes that are not released yet.
+    /// The nodes that have not been released yet.
     pub(super) nodes: BTreeMap<VertexId, NodeAllocation>,
-    /// What belongs to no node.
-    pub(super) brokerless: Vec<ResourceUnits>,
-    /// Whether every node has prepared, so that tasks may start.
+    /// The granted resources that belong to no node, such as licences. They are released last.
+    pub(super) outside_nodes: Vec<ResourceUnits>,
+    /// Whether every node has prepared, so that the tasks may start.
     pub(super) launched: bool,
-    /// All that it was granted, which counts against its limits until it has finished.
+    /// The amounts of everything granted. They count toward limits in full until the attempt has finished.
     pub(super) size: Amounts,
-    /// When it began to complete, and how long its tasks have after SIGTERM if not the agent's usual time.
+    /// When the job became completing, or `None` while it is running.
     pub(super) stopped: Option<Timestamp>,
+    /// The time from SIGTERM to SIGKILL, or `None` for the agent's default.
     pub(super) grace: Option<Duration>,
+    /// Every signal that has been sent to the attempt, in order.
     pub(super) signals: Vec<(Signal, SignalTarget)>,
+    /// The number of tasks on all nodes together.
     pub(super) tasks: u32,
-    /// Derived. Every node's orders have it, and making it for each would take the square of their number.
+    /// The attempt's nodes as a hostlist. It is cached because every node's orders contain it, and building
+    /// it for each node would take quadratic time.
     #[serde(skip)]
     pub(super) nodelist: String,
-    /// How long its lease lasts, if it has one.
+    /// How long the attempt's lease lasts after each renewal, or `None` if it needs no lease.
     #[serde(with = "Since::<2>")]
     pub(super) lease: Option<Duration>,
-    /// Whether the tasks of some node have ended while others run on.
+    /// Whether the tasks on some node have ended while tasks on other nodes are still running.
     #[serde(with = "Since::<2>")]
     pub(super) has_ended_node: bool,
 }
 
+/// One node's part of an active attempt.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct NodeAllocation {
+    /// The furthest stage that the node's agent has reported.
     pub(super) stage: Stage,
     pub(super) resources: Vec<ResourceUnits>,
     pub(super) ranks: Vec<Ranks>,
 }
 
+/// The record of a compute node.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Node {
-    /// Where its agent listens. `None` while it is down, as it is until the agent first reports.
+    /// The address of the node's agent. It is `None` while the node is down, which it is until its agent
+    /// first joins.
     pub address: Option<String>,
-    /// The log index at which it was last declared lost.
+    /// The log index at which the node was last declared lost.
     pub lost_at: Option<u64>,
+    /// The reason for which the node is drained, or `None` if it is not drained.
     pub drained: Option<String>,
-    /// The log index at which its orders last changed.
+    /// The log index at which the node's orders last changed.
     pub(super) version: u64,
+    /// The attempts that have not yet released this node.
     pub(super) attempts: BTreeSet<Attempt>,
-    /// The shares that it is to tear down.
+    /// The attempts whose SSD share in this rack the node is to tear down.
     pub(super) teardowns: BTreeSet<Attempt>,
-    /// Its foreign use in all, and what is booked for as much of that as there is room for.
+    /// The total foreign use of the node, whether or not there is room for it.
     pub foreign: Amounts,
-    pub(super) taken: Vec<ResourceUnits>,
-    /// The one agent that gets its orders.
+    /// The resources that are booked for foreign use: as much of `foreign` as the node's jobs leave room for.
+    pub(super) foreign_booked: Vec<ResourceUnits>,
+    /// The one agent that may fetch the node's orders, or `None` if no agent has been admitted.
     #[serde(with = "Since::<2>")]
     pub agent: Option<Identity>,
-    /// Whether it is silent but not yet lost. It then gets no new work.
+    /// Whether the node is silent but not yet lost. It keeps its jobs, but gets no new ones.
     #[serde(with = "Since::<2>")]
     pub is_suspect: bool,
-    /// Whether it is drained only because its agent found less than the inventory says.
+    /// Whether the node is drained only because its agent found less hardware than the inventory lists.
     #[serde(with = "Since::<2>")]
     pub is_short: bool,
 }
 
+/// Identifies an SSD share. An attempt has at most one in each rack.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct SsdShareId {
     pub attempt: Attempt,
     pub rack: VertexId,
 }
 
-/// One attempt's directory on one rack's storage, and the SSD behind it.
+/// One attempt's directory on one rack's storage, and the SSD capacity that is booked for it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SsdShare {
     pub state: SsdShareState,
     pub resources: Vec<ResourceUnits>,
+    /// The period for which `resources` are booked.
     pub(super) interval: Interval,
-    /// The node that sets it up, and later the one that tears it down.
+    /// The node that sets up the directory, and later the node that tears it down. `None` if the teardown is
+    /// due and no node is available for it.
     pub(super) setup_node: Option<VertexId>,
-    /// Lost nodes that may still be writing to it.
+    /// Lost nodes that may still be writing to the directory.
     pub(super) suspects: BTreeSet<VertexId>,
 }
 
+/// Where an SSD share is in its life. Its record is deleted once its directory has been removed.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum SsdShareState {
     InUse,
+    /// The job has released all of its nodes, and waits for an agent to remove the directory.
     TearingDown,
-    /// It has left its job, and counts as unavailable for this reason.
+    /// The share could not be torn down safely, for this reason. Its job no longer waits for it, and its SSD
+    /// capacity counts as unavailable.
     Quarantined(String),
-    /// An admin freed the SSD. Only the directory may be left to remove.
+    /// An admin has freed the SSD capacity from quarantine. Only the directory may be left to remove.
     Freed,
 }
 
 impl Job {
+    /// Makes the record of a pending job on its first attempt.
     pub(super) fn new(
         id: JobId,
         user: Uid,
@@ -182,9 +219,9 @@ impl Job {
             used: None,
             reason: None,
             attempt: 1,
-            again: RequeuePolicy::AsAsked,
+            requeue_policy: RequeuePolicy::AsAsked,
             losses: 0,
-            awaits: Awaits::default(),
+            dependencies: OpenDependencies::default(),
             begin: None,
             array: None,
             element: None,
@@ -198,56 +235,58 @@ impl Job {
             events: Vec::new(),
             active: None,
             cause: None,
-            imposed: Imposed::default(),
+            admin_overrides: AdminOverrides::default(),
             cut_offs: Vec::new(),
         }
     }
 
+    /// The job's current attempt, which may not have started yet.
     pub fn attempt(&self) -> Attempt {
         Attempt { job: self.id, number: self.attempt }
     }
 
-    /// Why it failed, if not by its own exit code.
+    /// Why the job failed, or `None` if it did not fail or only a task's exit code made it fail.
     pub fn cause(&self) -> Option<Cause> {
         self.cause.or_else(|| Cause::in_first_version(self.outcome, self.reason.as_deref()))
     }
 
-    /// The nodes that are kept for it while its victims stop, those victims, and when they were told to.
+    /// Describes the job's preemption while it waits for its victims to leave: the nodes that are reserved
+    /// for it, the victims, and when they were told to stop. `None` if the job is not preempting.
     pub fn claimed(&self, graph: &Graph) -> Option<(Vec<VertexId>, Vec<JobId>, Timestamp)> {
         let PendingGrant { grant, victims, interval, .. } = self.pending_grant.as_deref()?;
-        Some((
-            graph.nodes_of(grant.resources.iter().copied()),
-            victims.iter().map(|victim| victim.job).collect(),
-            interval.start?,
-        ))
+        let nodes = graph.nodes_of(grant.resources.iter().copied());
+        let victims = victims.iter().map(|victim| victim.job).collect();
+        Some((nodes, victims, interval.start?))
     }
 
-    /// What counts against its limits.
-    pub(super) fn counted(&self) -> Option<&Amounts> {
-        self.active
-            .as_ref()
-            .map(|run| &run.size)
-            .or(self.pending_grant.as_ref().map(|pending_grant| &pending_grant.size))
+    /// The amounts that the job counts toward limits, or `None` if it has neither resources nor a pending
+    /// grant.
+    pub(super) fn size_for_limits(&self) -> Option<&Amounts> {
+        match (&self.active, &self.pending_grant) {
+            (Some(active), _) => Some(&active.size),
+            (None, Some(pending_grant)) => Some(&pending_grant.size),
+            (None, None) => None,
+        }
     }
 
-    /// What its latest attempt was granted, or else what it is expected to need.
+    /// The amounts that the latest attempt was granted or, before any grant, the estimate in the spec.
     pub fn size(&self, graph: &Graph) -> Amounts {
-        match self.counted() {
+        match self.size_for_limits() {
             Some(size) => size.clone(),
             None if self.granted.is_empty() => self.spec.size.clone(),
             None => Amounts::of(graph, &self.granted),
         }
     }
 
-    /// How many tasks it has room for on each of its nodes, while it runs.
+    /// The number of task ranks on each node that the job has not yet released.
     pub fn slots(&self) -> Vec<u32> {
-        let members = self.active.iter().flat_map(|run| run.nodes.values());
-        members.map(|member| member.ranks.iter().map(|ranks| ranks.count).sum()).collect()
+        let allocations = self.active.iter().flat_map(|active| active.nodes.values());
+        allocations.map(|allocation| allocation.ranks.iter().map(|ranks| ranks.count).sum()).collect()
     }
 
-    /// The nodes that it has yet to release.
+    /// The nodes that the job has been granted and has not yet released.
     pub fn held_nodes(&self) -> impl Iterator<Item = VertexId> {
-        self.active.iter().flat_map(|run| run.nodes.keys().copied())
+        self.active.iter().flat_map(|active| active.nodes.keys().copied())
     }
 }
 
@@ -260,14 +299,15 @@ impl Node {
         &self.attempts
     }
 
+    /// The log index at which the node's orders last changed.
     pub fn version(&self) -> u64 {
         self.version
     }
 }
 
 impl SsdShare {
-    /// Whether its job still holds it.
-    pub(super) fn is_the_jobs(&self) -> bool {
+    /// Whether the SSD share still counts as its job's, which it does until it is quarantined.
+    pub(super) fn belongs_to_job(&self) -> bool {
         matches!(self.state, SsdShareState::InUse | SsdShareState::TearingDown)
     }
 }

@@ -1,4 +1,4 @@
-//! Advance reservations: nodes set aside for a period, for some users or for nobody.
+//! Advance reservations: nodes that are set aside for a period, either for some users or for maintenance.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -13,21 +13,21 @@ use crate::time::{StartTime, Timestamp};
 const MAX_RESERVATIONS: usize = 1024;
 const MAX_NAME: usize = 255;
 
-/// Its nodes are names in a command, and tidy holds in the ledger.
+/// An advance reservation. In a command its nodes are names, and in the ledger they are normalized resources.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Reservation<Node = ResourceUnits> {
     pub name: String,
     pub nodes: Vec<Node>,
     pub from: Timestamp,
-    /// [`Timestamp::NEVER`] if it lasts until it is removed.
+    /// When the reservation ends, or [`Timestamp::NEVER`] if it lasts until it is removed.
     pub until: Timestamp,
-    /// None for maintenance.
+    /// The users whose jobs may use the nodes. It is empty for maintenance.
     pub users: BTreeSet<Uid>,
     pub reason: String,
 }
 
 impl Reservation {
-    /// Whether it keeps a user's job off its nodes for a period.
+    /// Whether this reservation keeps a job of `user` off its nodes during the period `when`.
     pub(crate) fn bars(&self, user: Uid, when: StartTime) -> bool {
         let overlaps = match when {
             StartTime::Now { until } => self.from < until,
@@ -49,47 +49,56 @@ impl Ledger {
         self.reservations.get(name).map(Arc::as_ref).ok_or_else(unknown)
     }
 
-    /// Jobs that are on its nodes already run on.
-    pub(super) fn reserve(&mut self, wish: &Reservation<String>) -> Result<(), Refusal> {
-        let Reservation { name, nodes, from, until, users, reason } = wish.clone();
+    /// Creates an advance reservation. Jobs that are already on its nodes keep running.
+    pub(super) fn reserve(&mut self, requested: &Reservation<String>) -> Result<(), Refusal> {
+        let Reservation { name, nodes, from, until, users, reason } = requested.clone();
         let graph = self.graph()?;
         let mut nodes = self.node_ids(&nodes)?.into_iter().map(|node| graph.all_of(node)).collect();
         graph.normalize(&mut nodes);
-        let rules = [
-            ((1..=MAX_NAME).contains(&name.len()), format!("a reservation's name has 1 to {MAX_NAME} bytes")),
-            (!self.reservations.contains_key(&name), format!("reservation `{name}` exists; remove it first")),
-            (
-                self.reservations.len() < MAX_RESERVATIONS,
-                format!("there may be {MAX_RESERVATIONS} reservations"),
-            ),
-            (from.max(self.now) < until, "a reservation must end after it starts, and in the future".into()),
-        ];
-        if let Some((_, rule)) = rules.into_iter().find(|(resources, _)| !resources) {
-            return Err(rule.into());
+        if !(1..=MAX_NAME).contains(&name.len()) {
+            return Err(format!("a reservation's name has 1 to {MAX_NAME} bytes").into());
+        }
+        if self.reservations.contains_key(&name) {
+            return Err(format!("reservation `{name}` exists; remove it first").into());
+        }
+        if self.reservations.len() >= MAX_RESERVATIONS {
+            return Err(format!("there may be {MAX_RESERVATIONS} reservations").into());
+        }
+        if until <= from.max(self.now) {
+            return Err(Refusal::Invalid("a reservation must end after it starts, and in the future".into()));
         }
         self.reservations
             .insert(name.clone(), Arc::new(Reservation { name, nodes, from, until, users, reason }));
-        self.events.push(StateChange::Rules);
+        self.changes.push(StateChange::Rules);
         Ok(())
     }
 
+    /// Removes every reservation for which `is_over` is true.
     pub(super) fn drop_reservations(&mut self, is_over: impl Fn(&Reservation) -> bool) {
-        if self.reservations.extract_if(.., |_, own| is_over(own)).count() > 0 {
-            self.events.push(StateChange::Rules);
+        let count_before = self.reservations.len();
+        self.reservations.retain(|_, reservation| !is_over(reservation));
+        if self.reservations.len() < count_before {
+            self.changes.push(StateChange::Rules);
         }
     }
 
+    /// Returns an error if a reservation keeps a job of `user` off any of `nodes` during the period `when`.
     pub(super) fn check_reservations(
         &self,
         user: Uid,
         nodes: impl Iterator<Item = VertexId>,
         when: StartTime,
     ) -> Result<(), String> {
-        let mut barring = self.reservations().filter(|own| own.bars(user, when)).peekable();
-        let nodes: BTreeSet<_> = nodes.take(if barring.peek().is_some() { usize::MAX } else { 0 }).collect();
-        match barring.find(|own| own.nodes.iter().any(|units| nodes.contains(&units.vertex))) {
-            Some(own) => Err(format!("it would run into reservation `{}`", own.name)),
-            None => Ok(()),
+        let mut blocking = self.reservations().filter(|reservation| reservation.bars(user, when)).peekable();
+        if blocking.peek().is_none() {
+            return Ok(());
         }
+        let nodes: BTreeSet<_> = nodes.collect();
+        for reservation in blocking {
+            if reservation.nodes.iter().any(|resource| nodes.contains(&resource.vertex)) {
+                return Err(format!("it would run into reservation `{}`", reservation.name));
+            }
+        }
+        Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! Growing and shrinking the machine while jobs run on it.
+//! Installs the cluster's resource graph, and grows or shrinks it while jobs are running.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -10,6 +10,7 @@ use crate::matcher::ResourceState;
 use crate::version::Version;
 
 impl Ledger {
+    /// Sets the cluster's first inventory. It is refused if there already is one.
     pub(super) fn install(&mut self, inventory: &Inventory) -> Result<(), Refusal> {
         if self.resource_state.is_some() {
             return Err(Refusal::Invalid("the cluster already has an inventory".into()));
@@ -17,6 +18,8 @@ impl Ledger {
         self.replace_graph(Graph::new(inventory.clone())?)
     }
 
+    /// Adds the resources of `addition` that the graph lacks. From format version 2, existing nodes also get
+    /// the properties that `addition` gives them.
     pub(super) fn attach(&mut self, addition: &Inventory) -> Result<(), Refusal> {
         let addition = Graph::new(addition.clone())?;
         let mut graph = self.graph()?.attach(&addition)?;
@@ -26,7 +29,8 @@ impl Ledger {
         self.replace_graph(graph)
     }
 
-    /// Removes resources by path or by node name, but none that anything still holds.
+    /// Removes resources by path or by node name. It is refused if a job or a quarantined SSD share has any
+    /// of them, or if a removed node may still be writing to an SSD share.
     pub(super) fn remove(&mut self, names: &[String]) -> Result<(), Refusal> {
         let graph = self.graph()?;
         let find = |name: &String| {
@@ -40,14 +44,14 @@ impl Ledger {
         };
         let what: Vec<ResourceUnits> = names.iter().map(find).collect::<Result<_, _>>()?;
         let smaller = graph.remove(&what)?;
-        let lost = |units: &&ResourceUnits| {
-            smaller[units.vertex].without(units.units, smaller[units.vertex].everything()) != 0
+        let is_removed = |resource: &&ResourceUnits| {
+            let vertex = &smaller[resource.vertex];
+            vertex.without(resource.units, vertex.everything()) != 0
         };
-        for (owner, units) in
-            self.bookings().filter_map(|(owner, resources, _)| Some((owner, resources.iter().find(lost)?)))
-        {
+        for (owner, resources, _) in self.bookings() {
+            let Some(units) = resources.iter().find(is_removed) else { continue };
             let advice = match owner {
-                Owner::Job(job) | Owner::Claim(job) => {
+                Owner::Job(job) | Owner::PendingGrant(job) => {
                     format!("job {job} holds it; drain its nodes and wait, or cancel the job")
                 }
                 Owner::Quarantine => "it is quarantined; see `berth quarantine list`".into(),
@@ -65,10 +69,12 @@ impl Ledger {
                 )));
             }
         }
-        self.reset_journal();
+        self.reset_changed_gangs();
         self.replace_graph(smaller)
     }
 
+    /// Switches to a new graph, updates every record that depends on the graph, and rebuilds the resource
+    /// state. Vertices keep their ids from one graph to the next, so grants stay valid.
     pub(super) fn replace_graph(&mut self, graph: Graph) -> Result<(), Refusal> {
         graph.check_node_names()?;
         let graph = Arc::new(graph);
@@ -76,16 +82,17 @@ impl Ledger {
         let removed: Vec<_> =
             self.nodes.extract_if(.., |id, _| !nodes.contains(id)).map(|(id, _)| id).collect();
         for &id in &nodes {
-            // The version makes an agent that was removed notice that it is back.
+            // Starting at the current index makes the agent of a node that was removed notice that the node
+            // is back.
             self.nodes.entry(id).or_insert(Node { version: self.index, ..Node::default() });
         }
-        // Shards may have been renumbered, and holds are kept in their order.
-        for &id in self.holding.iter().map(|(_, id)| id).chain(&self.pending_grants) {
+        // Lists of resources are sorted by shard, and the new graph may number its shards differently.
+        for &id in self.allocated.iter().map(|(_, id)| id).chain(&self.pending_grants) {
             let Some(job) = self.active.get_mut(&id) else { continue };
-            for run in job.active.iter_mut() {
-                graph.normalize(&mut run.brokerless);
+            if let Some(active) = &mut job.active {
+                graph.normalize(&mut active.outside_nodes);
             }
-            for pending_grant in job.pending_grant.iter_mut() {
+            if let Some(pending_grant) = &mut job.pending_grant {
                 graph.normalize(&mut pending_grant.grant.resources);
             }
         }
@@ -97,25 +104,26 @@ impl Ledger {
         self.forget_hosts(&graph);
         self.overcommitted.clear();
         for node in self.nodes.values_mut() {
-            node.taken.clear();
+            node.foreign_booked.clear();
         }
         self.ssd_shares.retain(|id, _| graph[id.rack].everything() != 0);
-        let mut machine = ResourceState::new(graph);
+        let mut resource_state = ResourceState::new(graph);
         for (_, resources, interval) in self.bookings() {
-            machine.book(resources, interval);
+            resource_state.book(resources, interval);
         }
-        self.resource_state = Some(machine);
+        self.resource_state = Some(resource_state);
         for node in nodes {
-            self.mark(node);
+            self.update_availability(node);
             self.fit_foreign(node);
         }
-        // Listeners start afresh from the new machine, so the marks are no news to them.
-        self.events.retain(|event| !matches!(event, StateChange::Resources(_)));
-        self.events.push(StateChange::Installed);
+        // On `Installed` the actors rebuild from the new resource state, which already includes these
+        // changes.
+        self.changes.retain(|event| !matches!(event, StateChange::Resources(_)));
+        self.changes.push(StateChange::Installed);
         self.blocked.clear();
         for node in removed {
-            self.review_shares_near(node);
-            self.end_all_cut_offs(|own| own.node == node);
+            self.review_rack_ssd_shares(node);
+            self.end_all_cut_offs(|cut_off| cut_off.node == node);
         }
         Ok(())
     }

@@ -1,4 +1,5 @@
-//! The ledger as a list of records. Whatever can be derived is left out, and derived again.
+//! Snapshots: the ledger as a list of records. State that can be derived is left out, and is rebuilt on
+//! loading.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -22,13 +23,14 @@ use crate::policy::{Queues, Settings};
 use crate::time::Timestamp;
 use crate::version::{InItself, NewIn, Version};
 
-/// Part of the format.
+/// How many specs a snapshot numbers before it starts again from 0. This is part of the stored format.
 pub(super) const NUMBERED_SPECS: usize = 4096;
 
-/// One piece of a snapshot.
+/// One record of a snapshot.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Record(Item);
 
+/// The contents of a [`Record`]. Add new variants at the end, with a marker from [`crate::version`].
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 enum Item {
     Counters {
@@ -40,60 +42,76 @@ enum Item {
     Node(VertexId, Node),
     Environment(EnvironmentId, Arc<Environment>),
     Job(Arc<Job>),
-    Share(SsdShareId, SsdShare),
+    SsdShare(SsdShareId, SsdShare),
+    /// An entry of the retry cache.
     Request(RequestKey, Timestamp, Response),
-    /// Of the jobs that follow.
+    /// The spec of the jobs that follow, up to the next `Spec` or `SpecAgain`.
     Spec(Arc<Spec>),
-    Rules(Settings, Arc<Queues>),
-    Account(String, Uid, UserUsage),
+    Settings(Settings, Arc<Queues>),
+    /// What a user has used in the queue with this name.
+    UserUsage(String, Uid, UserUsage),
     Reservation(Arc<Reservation>),
     Foreign(String, Foreign),
-    Members(Revocations),
+    Revocations(Revocations),
     Incarnation(Incarnation),
-    /// An earlier `Spec`, by position. Positions start again after every [`NUMBERED_SPECS`] of them.
+    /// Makes an earlier `Spec`, given by its position, the spec of the jobs that follow. Positions start
+    /// again from 0 after every [`NUMBERED_SPECS`] specs.
     SpecAgain(u16),
-    Territory(KubeState),
-    Resident(String, ForeignPod),
-    Seating(JobId, PodNodes),
+    KubeState(KubeState),
+    ForeignPod(String, ForeignPod),
+    PodNodes(JobId, PodNodes),
     Tokens(ApiTokens),
-    /// Absent in the first.
+    /// The cluster's format version. A snapshot in format version 1 has no such record.
     Version(#[serde(with = "InItself")] Version),
     Leases(#[serde(with = "NewIn::<2>")] Leases),
 }
 
-/// The specs that a snapshot has had so far. They count by content, so that every replica writes the same bytes.
+/// The specs that have been written to a snapshot so far. Specs are compared by content and not by address,
+/// so that every server writes the same bytes.
 #[derive(Default)]
-struct Written {
+struct SpecWriter {
     positions: HashMap<Arc<Spec>, u16>,
-    /// A shortcut. It holds each spec, so that no other can get its address.
+    /// A cache of `positions` by address, which avoids hashing a spec. It keeps each spec alive, so that no
+    /// other spec can get the same address.
     by_address: HashMap<usize, (Arc<Spec>, u16)>,
+    /// The position of the spec of the last job written.
     current: Option<u16>,
 }
 
-impl Written {
-    /// What must come before a job that has this spec.
-    fn mention(&mut self, spec: &Arc<Spec>) -> Option<Item> {
+impl SpecWriter {
+    /// Returns the record that must come before a job with this spec, or `None` if the previous job had the
+    /// same spec.
+    fn record_for(&mut self, spec: &Arc<Spec>) -> Option<Item> {
         let address = Arc::as_ptr(spec).addr();
         let seen = self.by_address.get(&address).map(|(_, position)| position);
         if let Some(&position) = seen.or_else(|| self.positions.get(spec)) {
             self.by_address.entry(address).or_insert_with(|| (spec.clone(), position));
-            return (self.current.replace(position) != Some(position)).then_some(Item::SpecAgain(position));
+            if self.current == Some(position) {
+                return None;
+            }
+            self.current = Some(position);
+            return Some(Item::SpecAgain(position));
         }
         if self.positions.len() == NUMBERED_SPECS {
             *self = Self::default();
         }
-        self.positions.insert(spec.clone(), *self.current.insert(self.positions.len() as u16));
+        let position = self.positions.len() as u16;
+        self.positions.insert(spec.clone(), position);
+        self.current = Some(position);
         Some(Item::Spec(spec.clone()))
     }
 }
 
+/// The specs that have been read from a snapshot so far.
 #[derive(Default)]
-struct Read {
+struct SpecReader {
+    /// The specs by position, for [`Item::SpecAgain`].
     known: Vec<Arc<Spec>>,
+    /// The spec of the jobs that come next.
     current: Arc<Spec>,
 }
 
-impl Read {
+impl SpecReader {
     fn add(&mut self, spec: Arc<Spec>) {
         if self.known.len() == NUMBERED_SPECS {
             self.known.clear();
@@ -104,63 +122,94 @@ impl Read {
 }
 
 impl Ledger {
-    /// It copies little and borrows nothing, so most of the work can be done away from the ledger.
+    /// Returns the ledger as the records of a snapshot. The iterator does not borrow the ledger and copies
+    /// only a pointer for each job, so another thread can encode it while the ledger applies more entries.
     pub fn records(&self) -> impl Iterator<Item = Record> + Send + Sync + use<> {
         let jobs = Vec::from_iter(self.active.shared().chain(self.finished.shared()));
-        let mut written = Written::default();
-        let with_spec = move |job: Arc<Job>| written.mention(&job.spec).into_iter().chain([Item::Job(job)]);
-        let accounts = self.user_usage.iter().flat_map(|(queue, users)| {
-            users.iter().map(|(&user, account)| Item::Account(queue.clone(), user, account.clone()))
-        });
-        let before_jobs =
-            std::iter::once(Item::Counters { index: self.index, now: self.now, last_job: self.last_job })
-                .chain([
-                    Item::Rules(self.settings.clone(), self.queues.clone()),
-                    Item::Members(self.revocations.clone()),
-                ])
-                .chain((self.version > Version::FIRST).then_some(Item::Version(self.version)))
-                .chain((self.incarnation.index > 0).then(|| Item::Incarnation(self.incarnation.clone())))
-                .chain((!self.tokens.is_unused()).then(|| Item::Tokens(self.tokens.clone())))
-                .chain(self.graph().map(|graph| Item::Inventory(graph.inventory().clone())))
-                .chain((self.leases != Leases::default()).then(|| Item::Leases(self.leases.clone())))
-                .chain(self.bridge().map(|_| Item::Territory(self.kubernetes.territory.clone())))
-                .chain(
-                    self.kubernetes
-                        .foreign_pods
-                        .iter()
-                        .map(|(uid, own)| Item::Resident(uid.clone(), own.clone())),
-                )
-                .chain(
-                    self.kubernetes.seatings.iter().map(|(&id, seating)| Item::Seating(id, seating.clone())),
-                )
-                .chain(self.nodes.iter().map(|(&id, node)| Item::Node(id, node.clone())))
-                .chain(
-                    self.environments
-                        .iter()
-                        .map(|(id, environment)| Item::Environment(id, environment.clone())),
-                );
-        let after_jobs = accounts
-            .chain(self.reservations().cloned().map(Item::Reservation))
-            .chain(self.foreign.iter().map(|(key, foreign)| Item::Foreign(key.clone(), foreign.clone())))
-            .chain(self.ssd_shares.iter().map(|(&id, share)| Item::Share(id, share.clone())));
-        let request = |Answer { key, at, reply }| Item::Request(key, at, Ok(reply));
-        Vec::from_iter(before_jobs)
+        let mut specs = SpecWriter::default();
+        let with_spec = move |job: Arc<Job>| {
+            let spec = specs.record_for(&job.spec);
+            [spec, Some(Item::Job(job))].into_iter().flatten()
+        };
+        let answers = Vec::from_iter(self.retry_cache.iter().cloned());
+        let requests = answers.into_iter().map(|Answer { key, at, reply }| Item::Request(key, at, Ok(reply)));
+        self.items_before_jobs()
             .into_iter()
             .chain(jobs.into_iter().flat_map(with_spec))
-            .chain(Vec::from_iter(after_jobs))
-            .chain(Vec::from_iter(self.retry_cache.iter().cloned()).into_iter().map(request))
+            .chain(self.items_after_jobs())
+            .chain(requests)
             .map(Record)
     }
 
+    /// The records that a snapshot has before its jobs. Their order is part of the stored format.
+    fn items_before_jobs(&self) -> Vec<Item> {
+        let mut items = vec![
+            Item::Counters { index: self.index, now: self.now, last_job: self.last_job },
+            Item::Settings(self.settings.clone(), self.queues.clone()),
+            Item::Revocations(self.revocations.clone()),
+        ];
+        if self.version > Version::FIRST {
+            items.push(Item::Version(self.version));
+        }
+        if self.incarnation.index > 0 {
+            items.push(Item::Incarnation(self.incarnation.clone()));
+        }
+        if !self.tokens.is_unused() {
+            items.push(Item::Tokens(self.tokens.clone()));
+        }
+        if let Ok(graph) = self.graph() {
+            items.push(Item::Inventory(graph.inventory().clone()));
+        }
+        if self.leases != Leases::default() {
+            items.push(Item::Leases(self.leases.clone()));
+        }
+        if self.bridge().is_some() {
+            items.push(Item::KubeState(self.kubernetes.state.clone()));
+        }
+        for (uid, foreign_pod) in &self.kubernetes.foreign_pods {
+            items.push(Item::ForeignPod(uid.clone(), foreign_pod.clone()));
+        }
+        for (&id, pod_nodes) in &self.kubernetes.pod_nodes {
+            items.push(Item::PodNodes(id, pod_nodes.clone()));
+        }
+        for (&id, node) in &self.nodes {
+            items.push(Item::Node(id, node.clone()));
+        }
+        for (id, environment) in self.environments.iter() {
+            items.push(Item::Environment(id, environment.clone()));
+        }
+        items
+    }
+
+    /// The records that a snapshot has between its jobs and the retry cache. Their order is part of the
+    /// stored format.
+    fn items_after_jobs(&self) -> Vec<Item> {
+        let mut items = Vec::new();
+        for (queue, users) in &self.user_usage {
+            for (&user, usage) in users {
+                items.push(Item::UserUsage(queue.clone(), user, usage.clone()));
+            }
+        }
+        for reservation in self.reservations() {
+            items.push(Item::Reservation(reservation.clone()));
+        }
+        for (key, foreign) in &self.foreign {
+            items.push(Item::Foreign(key.clone(), foreign.clone()));
+        }
+        for (&id, share) in &self.ssd_shares {
+            items.push(Item::SsdShare(id, share.clone()));
+        }
+        items
+    }
+
+    /// Builds a ledger from the records of a snapshot, in the order in which [`Ledger::records`] gave them,
+    /// and rebuilds the derived state.
     pub fn restore(records: impl IntoIterator<Item = Record>) -> Result<Self, String> {
         let mut ledger = Self::default();
-        let mut specs = Read::default();
+        let mut specs = SpecReader::default();
         for Record(item) in records {
-            if !item
-                .vertices()
-                .into_iter()
-                .all(|vertex| ledger.graph().is_ok_and(|graph| graph.contains(vertex)))
-            {
+            let is_known = |vertex| ledger.graph().is_ok_and(|graph| graph.contains(vertex));
+            if !item.vertices().into_iter().all(is_known) {
                 return Err("a record names a resource that the inventory lacks".into());
             }
             ledger.restore_item(item, &mut specs)?;
@@ -170,25 +219,27 @@ impl Ledger {
             .map(|(_, resources, interval)| Change::Booked(resources.to_vec(), interval))
             .collect();
         for booking in bookings {
-            ledger.change(booking);
+            ledger.change_resources(booking);
         }
         ledger.overcommitted =
             ledger.nodes.keys().copied().filter(|&node| !ledger.overcommit(node).is_empty()).collect();
-        ledger.reset_journal();
-        ledger.events.clear();
+        ledger.reset_changed_gangs();
+        ledger.changes.clear();
         ledger.event_log = EventLog::starting_after(ledger.index);
         Ok(ledger)
     }
 
-    fn restore_item(&mut self, item: Item, specs: &mut Read) -> Result<(), String> {
+    fn restore_item(&mut self, item: Item, specs: &mut SpecReader) -> Result<(), String> {
         match item {
             Item::Counters { index, now, last_job } => {
-                (self.index, self.now, self.last_job) = (index, now, last_job)
+                self.index = index;
+                self.now = now;
+                self.last_job = last_job;
             }
             Item::Inventory(inventory) => self.install(&inventory).map_err(|refusal| refusal.to_string())?,
             Item::Node(id, node) => {
                 self.nodes.insert(id, node);
-                self.mark(id);
+                self.update_availability(id);
             }
             Item::Environment(id, environment) => _ = self.environments.intern(&environment, id),
             Item::Incarnation(incarnation) => self.incarnation = incarnation,
@@ -199,43 +250,61 @@ impl Ledger {
             Item::Job(job) => {
                 self.restore_job(Job { spec: specs.current.clone(), ..Arc::unwrap_or_clone(job) })
             }
-            Item::Rules(settings, queues) => (self.settings, self.queues) = (settings, queues),
-            Item::Account(queue, user, account) => {
-                _ = self.user_usage.entry(queue).or_default().insert(user, account)
+            Item::Settings(settings, queues) => {
+                self.settings = settings;
+                self.queues = queues;
             }
-            Item::Reservation(own) => _ = self.reservations.insert(own.name.clone(), own),
+            Item::UserUsage(queue, user, usage) => {
+                self.user_usage.entry(queue).or_default().insert(user, usage);
+            }
+            Item::Reservation(reservation) => {
+                self.reservations.insert(reservation.name.clone(), reservation);
+            }
             Item::Foreign(key, foreign) => _ = self.foreign.insert(key, foreign),
-            Item::Territory(territory) => self.kubernetes.territory = territory,
-            Item::Resident(uid, foreign_pod) => _ = self.kubernetes.foreign_pods.insert(uid, foreign_pod),
-            Item::Seating(id, seating) => _ = self.kubernetes.seatings.insert(id, seating),
+            Item::KubeState(state) => self.kubernetes.state = state,
+            Item::ForeignPod(uid, foreign_pod) => _ = self.kubernetes.foreign_pods.insert(uid, foreign_pod),
+            Item::PodNodes(id, pod_nodes) => _ = self.kubernetes.pod_nodes.insert(id, pod_nodes),
             Item::Tokens(tokens) => self.tokens = tokens,
             Item::Version(version) => self.version = version,
             Item::Leases(leases) => self.leases = leases,
-            Item::Members(members) => self.revocations = members,
-            Item::Share(id, share) => _ = self.ssd_shares.insert(id, share),
+            Item::Revocations(revocations) => self.revocations = revocations,
+            Item::SsdShare(id, share) => _ = self.ssd_shares.insert(id, share),
             Item::Request(key, at, response) => {
-                response.into_iter().for_each(|reply| self.retry_cache.remember(Answer { key, at, reply }))
+                if let Ok(reply) = response {
+                    self.retry_cache.remember(Answer { key, at, reply });
+                }
             }
         }
         Ok(())
     }
 
+    /// Stores a job from a snapshot, and adds it to the derived indexes.
     fn restore_job(&mut self, mut job: Job) {
-        for run in job.active.iter_mut() {
-            run.nodelist = self.nodelist(&job.nodes);
+        if let Some(active) = &mut job.active {
+            active.nodelist = self.nodelist(&job.nodes);
         }
         if job.state == State::Finished {
             self.history.insert((job.ended, job.id));
-            self.arrays.extend(job.array.is_some().then_some(job.id));
+            if job.array.is_some() {
+                self.arrays.insert(job.id);
+            }
             self.allocations.insert_job(&job);
             self.finished.insert(job);
             return;
         }
-        self.holding.extend(job.active.is_some().then_some((job.spec.urgency, job.id)));
-        self.stopping.extend((job.active.is_some() && job.state == State::Completing).then_some(job.id));
-        self.cut_off_jobs.extend((!job.cut_offs.is_empty()).then_some(job.id));
-        self.pending_grants.extend(job.pending_grant.is_some().then_some(job.id));
-        if let Some(size) = job.counted() {
+        if job.active.is_some() {
+            self.allocated.insert((job.spec.urgency, job.id));
+            if job.state == State::Completing {
+                self.stopping.insert(job.id);
+            }
+        }
+        if !job.cut_offs.is_empty() {
+            self.cut_off_jobs.insert(job.id);
+        }
+        if job.pending_grant.is_some() {
+            self.pending_grants.insert(job.id);
+        }
+        if let Some(size) = job.size_for_limits() {
             self.running_totals.add(&job.spec.queue, job.user, size);
         }
         self.insert_job(job);
@@ -243,30 +312,42 @@ impl Ledger {
 }
 
 impl Item {
+    /// Every vertex of the resource graph that this record refers to. Loading checks that they exist, so that
+    /// a damaged snapshot gives an error and not a panic.
     fn vertices(&self) -> Vec<VertexId> {
         let of = |resources: &[ResourceUnits]| resources.iter().map(|units| units.vertex).collect::<Vec<_>>();
         match self {
-            Self::Node(id, node) => [of(&node.taken), vec![*id]].concat(),
+            Self::Node(id, node) => [of(&node.foreign_booked), vec![*id]].concat(),
             Self::Reservation(reservation) => of(&reservation.nodes),
             Self::Leases(leases) => leases.nodes(),
             Self::Foreign(_, foreign) => vec![foreign.node],
-            Self::Territory(territory) => territory.nodes().collect(),
-            Self::Seating(_, seating) => seating.iter().flatten().copied().collect(),
-            Self::Job(job) => job
-                .own_holds()
-                .flat_map(|(resources, _)| of(resources))
-                .chain(of(&job.granted))
-                .chain(job.pending_grant.iter().flat_map(|pending_grant| of(&pending_grant.grant.resources)))
-                .chain(job.held_nodes())
-                .chain(job.cut_offs.iter().flat_map(|own| [own.witnesses.concat(), vec![own.node]].concat()))
-                .chain(job.nodes.clone())
-                .collect(),
-            Self::Share(id, share) => of(&share.resources)
-                .into_iter()
-                .chain([id.rack])
-                .chain(share.setup_node)
-                .chain(share.suspects.clone())
-                .collect(),
+            Self::KubeState(state) => state.nodes().collect(),
+            Self::PodNodes(_, pod_nodes) => pod_nodes.iter().flatten().copied().collect(),
+            Self::Job(job) => {
+                let mut vertices = of(&job.granted);
+                vertices.extend(&job.nodes);
+                vertices.extend(job.held_nodes());
+                for (resources, _) in job.resources_without_ssd() {
+                    vertices.extend(of(resources));
+                }
+                if let Some(pending_grant) = &job.pending_grant {
+                    vertices.extend(of(&pending_grant.grant.resources));
+                }
+                for cut_off in &job.cut_offs {
+                    vertices.push(cut_off.node);
+                    vertices.extend(cut_off.witnesses.iter().flatten());
+                }
+                vertices
+            }
+            Self::SsdShare(id, share) => {
+                let mut vertices = of(&share.resources);
+                vertices.push(id.rack);
+                vertices.extend(&share.suspects);
+                if let Some(node) = share.setup_node {
+                    vertices.push(node);
+                }
+                vertices
+            }
             Self::Counters { .. }
             | Self::Inventory(_)
             | Self::Incarnation(_)
@@ -274,12 +355,12 @@ impl Item {
             | Self::Request(..)
             | Self::Spec(_)
             | Self::SpecAgain(_)
-            | Self::Resident(..)
-            | Self::Rules(..)
-            | Self::Members(_)
+            | Self::ForeignPod(..)
+            | Self::Settings(..)
+            | Self::Revocations(_)
             | Self::Tokens(_)
             | Self::Version(_)
-            | Self::Account(..) => Vec::new(),
+            | Self::UserUsage(..) => Vec::new(),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Jobs by id. Each is copied on write, so a snapshot costs the ledger one pointer for each.
+//! A table of job records by id.
 
 use std::collections::BTreeMap;
 use std::ops::{Bound, RangeBounds};
@@ -7,10 +7,12 @@ use std::sync::Arc;
 use super::Job;
 use crate::job::JobId;
 
+/// Job records by id. Each record is copied on write, so taking a snapshot copies only a pointer for each
+/// job.
 #[derive(Debug, Default)]
-pub(super) struct Table(BTreeMap<JobId, Arc<Job>>);
+pub(super) struct JobTable(BTreeMap<JobId, Arc<Job>>);
 
-impl Table {
+impl JobTable {
     pub(super) fn len(&self) -> usize {
         self.0.len()
     }
@@ -19,6 +21,7 @@ impl Table {
         self.0.get(id).map(Arc::as_ref)
     }
 
+    /// Returns a job for changing. The record is copied first if a snapshot still refers to it.
     pub(super) fn get_mut(&mut self, id: &JobId) -> Option<&mut Job> {
         self.0.get_mut(id).map(Arc::make_mut)
     }
@@ -35,6 +38,7 @@ impl Table {
         self.0.range(ids).map(|(_, job)| &**job)
     }
 
+    /// The jobs whose id is above `id`, in order. With `None`, all jobs.
     pub(super) fn after(&self, id: Option<JobId>) -> impl Iterator<Item = &Job> {
         self.range((id.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded))
     }
@@ -43,6 +47,7 @@ impl Table {
         self.range(..)
     }
 
+    /// A new pointer to each record, in order of id, for a snapshot.
     pub(super) fn shared(&self) -> impl Iterator<Item = Arc<Job>> {
         self.0.values().cloned()
     }

@@ -1,4 +1,4 @@
-//! The tokens of the HTTP API. Only their hashes are kept, so that neither a log nor a backup gives one away.
+//! The tokens of the HTTP API. Only their hashes are stored, so neither the log nor a backup reveals a token.
 
 use std::collections::BTreeMap;
 
@@ -9,37 +9,41 @@ use crate::job::Uid;
 use crate::time::Timestamp;
 use crate::version::{NewIn, Since};
 
-const MOST_PER_USER: usize = 100;
-/// Admins may go beyond it, so that users cannot lock them out.
-const MOST: usize = 50_000;
+const MAX_PER_USER: usize = 100;
+/// The most unexpired API tokens in the cluster. Admin tokens may exceed it, so that users cannot lock admins
+/// out.
+const MAX_TOKENS: usize = 50_000;
 const MAX_NAME: usize = 64;
 
+/// The hash of an API token's secret text, by which the token is looked up.
 pub type TokenHash = [u8; 16];
 
-/// Stored.
+/// What the ledger stores about one API token.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ApiToken {
     pub name: String,
-    /// An admin's jobs need a user too.
+    /// The user whom requests with this token act as. An admin token has one too, to own the jobs that it
+    /// submits.
     pub user: Uid,
     pub is_admin: bool,
     pub created: Timestamp,
     pub expires: Timestamp,
-    /// The name in the certificate of the admin who made it, if one did.
+    /// The name in the certificate of the admin who made the token, or `None` if no admin's certificate did.
     #[serde(with = "Since::<2>")]
     pub maker: Option<String>,
 }
 
-/// Stored: add variants at the end.
+/// A change to the API tokens. The log stores it, so add new variants at the end.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum TokenChange {
     Create(TokenHash, ApiToken),
-    /// An admin asks as nobody in particular.
+    /// Deletes a token. `caller` is the user who asks, or `None` for an admin, who may revoke any token.
     Revoke {
         id: u64,
         caller: Option<Uid>,
     },
-    /// Sets when one that has not expired will.
+    /// Sets a new expiry time for a token that has not expired. `caller` is the user who asks, or `None` for
+    /// an admin.
     Renew {
         #[serde(with = "NewIn::<2>")]
         id: u64,
@@ -48,31 +52,35 @@ pub enum TokenChange {
     },
 }
 
-/// Stored.
+/// All API tokens of the cluster. Snapshots store this type.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ApiTokens {
+    /// The highest token id that has been given out.
     last_id: u64,
+    /// Each token with its id. Expired tokens stay until the next token is created.
     by_hash: BTreeMap<TokenHash, (u64, ApiToken)>,
 }
 
 impl ApiToken {
-    /// Whether someone may see and revoke it.
+    /// Whether `caller` may see, renew and revoke this token. An admin, given as `None`, may for any token. A
+    /// user may only for their own tokens that are not admin tokens.
     pub fn is_in_reach_of(&self, caller: Option<Uid>) -> bool {
         caller.is_none_or(|caller| caller == self.user && !self.is_admin)
     }
 }
 
 impl ApiTokens {
-    /// Unless it has expired.
+    /// The token with this hash, or `None` if there is none or it has expired.
     pub fn find(&self, hash: &TokenHash, now: Timestamp) -> Option<&ApiToken> {
         self.by_hash.get(hash).map(|(_, token)| token).filter(|token| now < token.expires)
     }
 
-    /// Those that have not expired, with their ids.
+    /// The tokens that have not expired, each with its id.
     pub fn live(&self, now: Timestamp) -> impl Iterator<Item = &(u64, ApiToken)> {
         self.by_hash.values().filter(move |(_, token)| now < token.expires)
     }
 
+    /// Whether no token has ever been created, so that a snapshot needs no record of tokens.
     pub(super) fn is_unused(&self) -> bool {
         self.last_id == 0
     }
@@ -91,10 +99,10 @@ impl ApiTokens {
             Err(format!("a token's name may have {MAX_NAME} bytes"))
         } else if self.by_hash.contains_key(hash) {
             Err("that token exists already".into())
-        } else if self.live(now).filter(is_alike).count() >= MOST_PER_USER {
-            Err(format!("user {} has {MOST_PER_USER} tokens; revoke one first", new.user.0))
-        } else if !new.is_admin && self.live(now).count() >= MOST {
-            Err(format!("the cluster has {MOST} tokens; ask an admin to revoke some"))
+        } else if self.live(now).filter(is_alike).count() >= MAX_PER_USER {
+            Err(format!("user {} has {MAX_PER_USER} tokens; revoke one first", new.user.0))
+        } else if !new.is_admin && self.live(now).count() >= MAX_TOKENS {
+            Err(format!("the cluster has {MAX_TOKENS} tokens; ask an admin to revoke some"))
         } else {
             Ok(())
         }
@@ -119,14 +127,16 @@ impl Ledger {
             }
             TokenChange::Renew { id, caller, expires } => {
                 let mut live = tokens.by_hash.values_mut().filter(|(_, token)| now < token.expires);
-                let found = live.find(|(own, token)| *own == id && token.is_in_reach_of(caller));
+                let found = live.find(|(token_id, token)| *token_id == id && token.is_in_reach_of(caller));
                 let (_, token) = found.ok_or_else(|| no_such_token(id))?;
                 token.expires = expires;
                 Ok(Reply::Done)
             }
             TokenChange::Revoke { id, caller } => {
                 let count = tokens.by_hash.len();
-                tokens.by_hash.retain(|_, (own, token)| *own != id || !token.is_in_reach_of(caller));
+                tokens
+                    .by_hash
+                    .retain(|_, (token_id, token)| *token_id != id || !token.is_in_reach_of(caller));
                 if tokens.by_hash.len() < count { Ok(Reply::Done) } else { Err(no_such_token(id).into()) }
             }
         }

@@ -1,23 +1,25 @@
-//! The cluster's format version.
+//! The cluster's format version, and what raising it does.
 
 use super::{Ledger, Subject};
 use crate::version::Version;
 
 impl Ledger {
+    /// The cluster's format version, which decides what commands do and what may be stored.
     pub fn version(&self) -> Version {
         self.version
     }
 
-    /// A version that needs the existing state in another form converts it here.
+    /// Raises the format version, and ignores a version that is not higher. If a new version needs the
+    /// existing state in another form, convert the state here.
     pub(super) fn upgrade(&mut self, version: Version) {
         if version <= self.version {
             return;
         }
         self.version = version;
         self.event_log.record(Subject::Cluster, format!("upgraded to format version {version}"));
-        // Agents learn the version from their orders.
+        // Agents learn the version from their orders, so every node gets new orders.
         for node in Vec::from_iter(self.nodes.keys().copied()) {
-            self.touch(node, |_| true);
+            self.notify_agent(node);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Accounts for every resource: capacity = free + allocated + foreign + unavailable.
+//! The current use of every resource, such that capacity = free + allocated + foreign + unavailable.
 
 use std::collections::BTreeMap;
 
@@ -7,7 +7,8 @@ use super::{Job, Ledger, Refusal};
 use crate::graph::{Amounts, ResourceType, ResourceUnits, Sharing, Usage, VertexId};
 
 impl Ledger {
-    /// The use of each kind of leaf, and of nodes, in each rack, and under `None` outside the racks.
+    /// The use of nodes and of each type of leaf resource, by rack and type. Resources outside any rack are
+    /// under the key `None`.
     pub fn usage(&self) -> Result<BTreeMap<(Option<VertexId>, ResourceType), Usage>, Refusal> {
         let graph = self.graph()?;
         let by_vertex = self.usage_by_vertex()?;
@@ -26,53 +27,61 @@ impl Ledger {
         Ok(usage)
     }
 
-    /// A node counts as allocated while any job is on it, and otherwise as foreign while anything else is.
+    /// The use of each vertex, indexed by vertex id. A node counts as allocated while any job is on it, and
+    /// otherwise as foreign while it has any foreign use.
     pub fn usage_by_vertex(&self) -> Result<Vec<Usage>, Refusal> {
-        let machine = self.resource_state()?;
-        let graph = machine.graph();
-        let [mut held, mut taken, mut barred] = [(); 3].map(|()| vec![0; graph.vertices().len()]);
+        let resource_state = self.resource_state()?;
+        let graph = resource_state.graph();
+        // The units of each vertex that jobs have, that foreign use has, and that nobody can be granted.
+        let mut job_units = vec![0; graph.vertices().len()];
+        let mut foreign_units = job_units.clone();
+        let mut blocked_units = job_units.clone();
         for id in graph.present() {
-            barred[id.index()] = machine.down(id);
+            blocked_units[id.index()] = resource_state.down(id);
         }
         for (owner, resources, _) in self.bookings() {
-            let shares = match owner {
-                Owner::Job(_) => &mut held,
-                Owner::Foreign => &mut taken,
-                Owner::Claim(_) | Owner::Quarantine => &mut barred,
+            let booked = match owner {
+                Owner::Job(_) => &mut job_units,
+                Owner::Foreign => &mut foreign_units,
+                Owner::PendingGrant(_) | Owner::Quarantine => &mut blocked_units,
             };
-            for &ResourceUnits { vertex, units: share } in resources {
-                shares[vertex.index()] = graph[vertex].with(shares[vertex.index()], share);
+            for &ResourceUnits { vertex, units } in resources {
+                booked[vertex.index()] = graph[vertex].with(booked[vertex.index()], units);
             }
         }
-        let mut usage = vec![Usage::default(); held.len()];
+        let mut usage = vec![Usage::default(); job_units.len()];
         for id in graph.present() {
             let vertex = &graph[id];
             let at = id.index();
-            // Nobody else can use what lies beneath an exclusive or unavailable vertex.
-            for shares in [&mut held, &mut barred] {
-                if vertex.parent.is_some_and(|parent| shares[parent.index()] != 0) {
-                    shares[at] = vertex.everything();
+            // Everything beneath an exclusively allocated or unavailable vertex counts the same as that
+            // vertex.
+            for units in [&mut job_units, &mut blocked_units] {
+                if vertex.parent.is_some_and(|parent| units[parent.index()] != 0) {
+                    units[at] = vertex.everything();
                 }
             }
             let node = self.nodes.get(&id);
-            let used = if node.is_some_and(|node| !node.attempts.is_empty()) { 1 } else { held[at] };
+            let has_jobs = node.is_some_and(|node| !node.attempts.is_empty());
+            let has_foreign_use = node.is_some_and(|node| !node.foreign_booked.is_empty());
+            let by_jobs = if has_jobs { 1 } else { job_units[at] };
+            let by_foreign = if has_foreign_use { 1 & !by_jobs } else { foreign_units[at] };
             let total = vertex.amount(vertex.everything());
-            let allocated = vertex.amount(used).min(total);
-            let taken = if node.is_some_and(|node| !node.taken.is_empty()) { 1 & !used } else { taken[at] };
-            let foreign = vertex.amount(taken).min(total - allocated);
+            let allocated = vertex.amount(by_jobs).min(total);
+            let foreign = vertex.amount(by_foreign).min(total - allocated);
             let unavailable = match vertex.sharing {
-                Sharing::Pool => barred[at].min(total - allocated - foreign),
-                _ => vertex.amount(barred[at] & !used & !taken & vertex.everything()),
+                Sharing::Pool => blocked_units[at].min(total - allocated - foreign),
+                _ => vertex.amount(blocked_units[at] & !by_jobs & !by_foreign & vertex.everything()),
             };
             usage[at] = Usage { total, allocated, foreign, unavailable, overcommit: 0 };
         }
         Ok(usage)
     }
 
-    /// The amount of each kind of leaf that a job holds now.
+    /// The amount of each type of leaf resource that a job has now.
     pub fn holdings(&self, job: &Job) -> Amounts {
-        let (Ok(graph), mut amounts) = (self.graph(), Amounts::default()) else { return Amounts::default() };
-        for units in self.holds_of(job).filter(|units| graph[units.vertex].sharing != Sharing::Branch) {
+        let mut amounts = Amounts::default();
+        let Ok(graph) = self.graph() else { return amounts };
+        for units in self.resources_of(job).filter(|units| graph[units.vertex].sharing != Sharing::Branch) {
             amounts.put(graph[units.vertex].kind, graph[units.vertex].amount(units.units));
         }
         amounts

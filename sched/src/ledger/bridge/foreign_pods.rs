@@ -1,11 +1,13 @@
-//! Pods that others placed, and what berth's own have grown by. Both are foreign use, under the pod's UID.
+//! Pods that use resources which berth did not grant: pods that another scheduler placed, and berth's pods
+//! that have grown beyond their grant. Both are recorded as foreign use, with the pod's UID as the key.
 
 use crate::graph::VertexId;
 use crate::ledger::{Foreign, Ledger, Refusal};
 use crate::pods::{ForeignPod, Pod};
 
 impl Ledger {
-    pub(super) fn set_resident(
+    /// Stores the foreign pod with this UID, or removes it if `foreign_pod` is `None`.
+    pub(super) fn set_foreign_pod(
         &mut self,
         uid: &str,
         foreign_pod: Option<&ForeignPod>,
@@ -13,10 +15,12 @@ impl Ledger {
         match foreign_pod {
             Some(foreign_pod) => {
                 self.check_foreign_key(uid)?;
-                self.host(self.node_id(&foreign_pod.node)?)
-                    .ok_or_else(|| Refusal::UnknownNode(foreign_pod.node.clone()))?;
+                let node = self.node_id(&foreign_pod.node)?;
+                if self.host(node).is_none() {
+                    return Err(Refusal::UnknownNode(foreign_pod.node.clone()));
+                }
                 self.kubernetes.foreign_pods.insert(uid.to_owned(), foreign_pod.clone());
-                self.count_resident(uid);
+                self.count_foreign_pod(uid);
             }
             None if self.kubernetes.foreign_pods.remove(uid).is_some() => self.remove_foreign(uid),
             None => {}
@@ -24,15 +28,17 @@ impl Ledger {
         Ok(())
     }
 
-    /// Records what a pod uses beyond any grant that it has on its node.
-    pub(super) fn count_resident(&mut self, uid: &str) {
+    /// Records as foreign use whatever a pod requests beyond the grant, if any, that it has on its node.
+    pub(super) fn count_foreign_pod(&mut self, uid: &str) {
         let (Ok(graph), Some(foreign_pod)) = (self.graph(), self.kubernetes.foreign_pods.get(uid)) else {
             return;
         };
         let Some(node) = graph.node(&foreign_pod.node) else { return };
         let mut amounts = graph.pod_amounts(&foreign_pod.info.requests).0;
         let granted = self.granted_pod(uid, node);
-        granted.inspect(|pod| amounts.subtract(&graph.pod_amounts(&pod.info.requests).0));
+        if let Some(pod) = granted {
+            amounts.subtract(&graph.pod_amounts(&pod.info.requests).0);
+        }
         if granted.is_some() && amounts.is_empty() {
             self.remove_foreign(uid)
         } else {
@@ -40,9 +46,13 @@ impl Ledger {
         }
     }
 
+    /// The pod with this UID as its job was submitted with it, if the pod is granted `node` and has not
+    /// released it.
     fn granted_pod(&self, uid: &str, node: VertexId) -> Option<&Pod> {
         let &(job, position) = self.kubernetes.owners.get(uid)?;
-        self.kubernetes.seatings.get(&job)?.get(position).filter(|seat| **seat == Some(node))?;
+        if *self.kubernetes.pod_nodes.get(&job)?.get(position)? != Some(node) {
+            return None;
+        }
         self.active.get(&job)?.spec.gang()?.pods.get(position)
     }
 
@@ -50,14 +60,15 @@ impl Ledger {
         self.kubernetes.foreign_pods.get(uid)
     }
 
-    /// The pods that are in no job's grant, with their nodes.
+    /// The foreign pods that have no grant on their node, each with that node.
     pub(crate) fn strangers(&self) -> impl Iterator<Item = (&ForeignPod, VertexId)> {
         self.kubernetes.foreign_pods.iter().filter_map(|(uid, foreign_pod)| {
             let node = self.node_id(&foreign_pod.node).ok()?;
-            self.granted_pod(uid, node).is_none().then_some((foreign_pod, node))
+            if self.granted_pod(uid, node).is_none() { Some((foreign_pod, node)) } else { None }
         })
     }
 
+    /// Refuses a key of foreign use that is a pod's UID, because only the bridge may change those records.
     pub(in crate::ledger) fn check_is_no_pod(&self, key: &str) -> Result<(), Refusal> {
         match self.resident(key) {
             Some(_) => Err(format!("`{key}` is a pod; change or delete it in Kubernetes").into()),

@@ -1,4 +1,5 @@
-//! A job of pods: submitted, granted whole, and released a pod at a time.
+//! Gangs, the jobs that consist of Kubernetes pods. A gang is granted as a whole, and released one pod at a
+//! time.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -11,10 +12,14 @@ use crate::matcher::Change;
 use crate::pods::{Gang, Pod};
 
 impl Ledger {
+    /// Submits a job for a gang of pods. It does nothing if one of the pods is already in an active job.
     pub(super) fn submit_gang(&mut self, user: Uid, gang: &Gang, queue: Option<&str>) -> Result<(), Refusal> {
         let uids = BTreeSet::from_iter(gang.pods.iter().map(|pod| &pod.uid));
-        let name = gang.name().filter(|_| uids.len() == gang.pods.len() && uids.len() <= Gang::MAX_PODS);
-        let name = name.ok_or_else(|| format!("a group has 1 to {} different pods", Gang::MAX_PODS))?;
+        let is_valid = uids.len() == gang.pods.len() && uids.len() <= Gang::MAX_PODS;
+        let name = match gang.name() {
+            Some(name) if is_valid => name,
+            _ => return Err(format!("a group has 1 to {} different pods", Gang::MAX_PODS).into()),
+        };
         if uids.iter().any(|uid| self.kubernetes.owners.contains_key(*uid)) {
             return Ok(());
         }
@@ -24,53 +29,60 @@ impl Ledger {
             size.add(&graph.pod_amounts(&pod.info.requests).0);
             size.add(&graph.pod_amounts(&[("ssd".into(), pod.constraints.ssd)].into()).0);
         }
-        let lead = JobKind::Pods(Arc::new(gang.clone()));
+        let kind = JobKind::Pods(Arc::new(gang.clone()));
         let queue = queue.unwrap_or_default().to_owned();
-        let mut spec = Spec { name, queue, size, kind: lead, urgency: Spec::URGENCY, ..Spec::default() };
+        let mut spec = Spec { name, queue, size, kind, urgency: Spec::URGENCY, ..Spec::default() };
         self.queues.fill_in(&mut spec)?;
         let mut draft = self.draft(user, &Arc::new(spec), &Conditions::default())?;
-        // Kubernetes decides how long a pod lives.
+        // Kubernetes decides how long a pod lives, so the queue's default time limit does not apply.
         Arc::make_mut(&mut draft.spec).limit = None;
         self.submit(draft, &Arc::default()).map(drop)
     }
 
-    /// Derives what follows from an active job, and from its seating if it has one.
-    pub(in crate::ledger) fn enrol_gang(&mut self, job: &Job) {
+    /// Adds an active job to the indexes of gangs and pods, leaving out pods that have been released. It does
+    /// nothing for a job that is not a gang.
+    pub(in crate::ledger) fn index_gang(&mut self, job: &Job) {
         let Some(gang) = job.spec.gang() else { return };
-        let seating = self.kubernetes.seatings.get(&job.id);
-        let open = |(position, _): &(usize, &Pod)| seating.is_none_or(|own| own.get(*position) > Some(&None));
-        let owned = gang.pods.iter().enumerate().filter(open);
-        self.kubernetes.owners.extend(owned.map(|(position, pod)| (pod.uid.clone(), (job.id, position))));
+        let pod_nodes = self.kubernetes.pod_nodes.get(&job.id);
+        for (position, pod) in gang.pods.iter().enumerate() {
+            let is_released = pod_nodes.is_some_and(|nodes| !matches!(nodes.get(position), Some(Some(_))));
+            if !is_released {
+                self.kubernetes.owners.insert(pod.uid.clone(), (job.id, position));
+            }
+        }
         self.kubernetes.jobs.insert(job.id);
     }
 
-    pub(in crate::ledger) fn retire_gang(&mut self, job: &Job) {
+    /// Removes a gang from the indexes of gangs and pods, and forgets its pods' nodes, when its attempt has
+    /// finished.
+    pub(in crate::ledger) fn unindex_gang(&mut self, job: &Job) {
         let Some(gang) = job.spec.gang() else { return };
         for pod in &gang.pods {
             if self.kubernetes.owners.get(&pod.uid).is_some_and(|(owner, _)| *owner == job.id) {
                 self.kubernetes.owners.remove(&pod.uid);
             }
         }
-        self.kubernetes.seatings.remove(&job.id);
+        self.kubernetes.pod_nodes.remove(&job.id);
         self.kubernetes.jobs.remove(&job.id);
     }
 
-    /// Checks that pods, and only pods, get Kubernetes nodes, and there exactly what they need.
-    pub(in crate::ledger) fn vet_seating(
+    /// Checks that a grant gives Kubernetes nodes to pods and to nothing else, and that on each node it gives
+    /// exactly what the pods there request.
+    pub(in crate::ledger) fn validate_pod_nodes(
         &self,
         spec: &Spec,
         grant: &Grant,
-        members: &BTreeMap<VertexId, NodeAllocation>,
+        allocations: &BTreeMap<VertexId, NodeAllocation>,
     ) -> Result<(), String> {
-        if members.keys().any(|&node| self.host(node).is_some() != spec.gang().is_some()) {
+        if allocations.keys().any(|&node| self.host(node).is_some() != spec.gang().is_some()) {
             return Err("only pods run on Kubernetes nodes, and only there".into());
         }
         let (Some(gang), Ok(graph)) = (spec.gang(), self.graph()) else { return Ok(()) };
         let mut wanted = BTreeMap::<VertexId, Amounts>::new();
-        for (pod, seat) in gang.pods.iter().zip(&grant.task_slots) {
-            wanted.entry(seat.node).or_default().add(&graph.pod_amounts(&pod.info.requests).0);
+        for (pod, slots) in gang.pods.iter().zip(&grant.task_slots) {
+            wanted.entry(slots.node).or_default().add(&graph.pod_amounts(&pod.info.requests).0);
         }
-        let granted = members.iter().map(|(node, member)| (node, Ok(member.resources.clone())));
+        let granted = allocations.iter().map(|(node, allocation)| (node, Ok(allocation.resources.clone())));
         let is_exact =
             wanted.iter().map(|(node, amounts)| (node, graph.pod_holds(*node, amounts))).eq(granted);
         if is_exact && grant.task_slots.len() == gang.pods.len() {
@@ -80,111 +92,122 @@ impl Ledger {
         }
     }
 
-    pub(in crate::ledger) fn seat_gang(&mut self, grant: &Grant) {
+    /// Stores the node that a grant gives each pod. It does nothing for a job that is not a gang.
+    pub(in crate::ledger) fn record_pod_nodes(&mut self, grant: &Grant) {
         if self.kubernetes.jobs.contains(&grant.attempt.job) {
-            let seating = grant.task_slots.iter().map(|seat| Some(seat.node)).collect();
-            self.kubernetes.seatings.insert(grant.attempt.job, seating);
+            let pod_nodes = grant.task_slots.iter().map(|slots| Some(slots.node)).collect();
+            self.kubernetes.pod_nodes.insert(grant.attempt.job, pod_nodes);
         }
     }
 
-    /// The node of each of a job's pods: granted, or else kept for it while its victims stop.
+    /// The node of each of a job's pods, which is `None` once the pod has been released. While the job waits
+    /// for the victims of its preemption, these are the nodes reserved for it. The list is empty if the job
+    /// has no nodes.
     pub(crate) fn seating(&self, job: &Job) -> Vec<Option<VertexId>> {
-        let claimed = || {
-            job.pending_grant
-                .iter()
-                .flat_map(|pending_grant| &pending_grant.grant.task_slots)
-                .map(|seat| Some(seat.node))
-                .collect()
-        };
-        self.kubernetes.seatings.get(&job.id).cloned().unwrap_or_else(claimed)
+        if let Some(pod_nodes) = self.kubernetes.pod_nodes.get(&job.id) {
+            return pod_nodes.clone();
+        }
+        let Some(pending_grant) = &job.pending_grant else { return Vec::new() };
+        pending_grant.grant.task_slots.iter().map(|slots| Some(slots.node)).collect()
     }
 
-    /// The active jobs of pods.
+    /// Every active job that consists of pods, with its gang.
     pub(crate) fn gangs(&self) -> impl Iterator<Item = (&Job, &Gang)> {
         let jobs = self.kubernetes.jobs.iter().filter_map(|id| self.active.get(id));
         jobs.filter_map(|job| Some((job, job.spec.gang()?)))
     }
 
-    /// What belongs to no node goes with the last pod.
+    /// Frees the resources of the pod at `position` in job `id`, unless they are free already. Resources that
+    /// belong to no node are freed with the last pod.
     pub(super) fn release_pod(&mut self, id: JobId, position: usize, outcome: PodOutcome) {
-        let (Ok(graph), Some(job)) = (self.graph().cloned(), self.active.get(&id)) else { return };
+        let Ok(graph) = self.graph().cloned() else { return };
+        let Some(job) = self.active.get(&id) else { return };
         let attempt = job.attempt();
         let spec = job.spec.clone();
-        let (Some(gang), Some(seating)) = (spec.gang(), self.kubernetes.seatings.get_mut(&id)) else {
-            return;
-        };
-        let Some((pod, node)) = gang.pods.get(position).zip(seating.get_mut(position).and_then(Option::take))
-        else {
-            return;
-        };
-        let is_last = seating.iter().all(Option::is_none);
-        let is_last_there = !seating.contains(&Some(node));
+        let Some(gang) = spec.gang() else { return };
+        let Some(pod_nodes) = self.kubernetes.pod_nodes.get_mut(&id) else { return };
+        let Some(node) = pod_nodes.get_mut(position).and_then(Option::take) else { return };
+        let Some(pod) = gang.pods.get(position) else { return };
+        let is_last = pod_nodes.iter().all(Option::is_none);
+        let is_last_there = !pod_nodes.contains(&Some(node));
         self.kubernetes.owners.remove(&pod.uid);
-        self.record_fate(id, pod, outcome, is_last);
+        self.record_pod_outcome(id, pod, outcome, is_last);
         if is_last_there {
-            self.release_member(attempt, node);
-        } else if let Some(run) = self.run(attempt)
-            && let Some(member) = run.nodes.get_mut(&node)
+            self.release_node(attempt, node);
+        } else if let Some(active) = self.active_attempt_mut(attempt)
+            && let Some(allocation) = active.nodes.get_mut(&node)
         {
-            let rest = without(&graph, node, &member.resources, pod);
-            let interval = run.interval;
-            let before = std::mem::replace(&mut member.resources, rest.clone());
+            let rest = without_pod(&graph, node, &allocation.resources, pod);
+            let interval = active.interval;
+            let before = std::mem::replace(&mut allocation.resources, rest.clone());
             self.release(before, interval);
-            self.change(Change::Booked(rest, interval));
+            self.change_resources(Change::Booked(rest, interval));
         }
-        self.count_resident(&pod.uid);
-        self.events.push(StateChange::Job(id));
+        self.count_foreign_pod(&pod.uid);
+        self.changes.push(StateChange::Job(id));
     }
 
-    /// The job runs on until its last pod has ended. It has failed if any did.
-    fn record_fate(&mut self, id: JobId, pod: &Pod, fate: PodOutcome, is_last: bool) {
-        let (outcome, what) = match fate {
+    /// Records how one pod ended. The job gets its outcome with its last pod, and has failed if any pod
+    /// failed.
+    fn record_pod_outcome(&mut self, id: JobId, pod: &Pod, pod_outcome: PodOutcome, is_last: bool) {
+        let (outcome, what) = match pod_outcome {
             PodOutcome::Succeeded => (Outcome::Completed, "succeeded"),
             PodOutcome::Failed => (Outcome::Failed, "failed"),
             PodOutcome::Deleted => (Outcome::Canceled, "was deleted"),
             PodOutcome::Unplaced => (Outcome::Canceled, "was not bound to the node that it was granted"),
             PodOutcome::NodeGone => (Outcome::NodeLost, "lost its node"),
         };
-        let (Some(job), text) = (self.active.get_mut(&id), format!("pod {} {what}", pod.name)) else {
-            return;
-        };
-        if matches!(fate, PodOutcome::Succeeded | PodOutcome::Failed) {
-            job.exit_code = job.exit_code.max(Some((fate == PodOutcome::Failed).into()));
+        let Some(job) = self.active.get_mut(&id) else { return };
+        let text = format!("pod {} {what}", pod.name);
+        if matches!(pod_outcome, PodOutcome::Succeeded | PodOutcome::Failed) {
+            job.exit_code = job.exit_code.max(Some((pod_outcome == PodOutcome::Failed).into()));
         }
         let attempt = job.attempt();
         let outcome = if job.exit_code == Some(1) { Outcome::Failed } else { outcome };
         if is_last && job.outcome.is_none() {
-            self.set_outcome(attempt, outcome, (fate != PodOutcome::Succeeded).then_some(text))
+            let reason = if pod_outcome == PodOutcome::Succeeded { None } else { Some(text) };
+            self.set_outcome(attempt, outcome, reason)
         } else {
-            self.note(id, text)
+            self.add_job_event(id, text)
         }
     }
 
+    /// Cancels a gang on the bridge's request. Unlike a user's cancel, this leaves `PodJob::is_canceled`
+    /// false.
     pub(super) fn withdraw_gang(&mut self, id: JobId, reason: &str) {
-        let is_live = |job: &&Job| job.spec.gang().is_some() && job.state <= State::Running;
-        if self.active.get(&id).filter(is_live).is_some() {
+        let is_live = |job: &Job| job.spec.gang().is_some() && job.state <= State::Running;
+        if self.active.get(&id).is_some_and(is_live) {
             self.stop(id, reason.to_owned(), RequeuePolicy::AsAsked);
         }
     }
 
-    /// Where the seatings and the grants disagree.
-    pub(in crate::ledger) fn misseated(&self) -> impl Iterator<Item = String> {
-        let is_wrong = |(job, _): &(&Job, &Gang)| {
-            let seated = self.kubernetes.seatings.get(&job.id).into_iter().flatten().flatten();
-            !BTreeSet::from_iter(seated.copied()).into_iter().eq(job.held_nodes())
-        };
-        self.gangs()
-            .filter(is_wrong)
-            .map(|(job, _)| format!("job {} holds other nodes than its pods are on", job.id))
+    /// Finds gangs whose allocated nodes differ from the nodes of their pods.
+    pub(in crate::ledger) fn audit_pod_nodes(&self) -> Vec<String> {
+        let mut found = Vec::new();
+        for (job, _) in self.gangs() {
+            let mut nodes = BTreeSet::new();
+            if let Some(pod_nodes) = self.kubernetes.pod_nodes.get(&job.id) {
+                nodes.extend(pod_nodes.iter().flatten().copied());
+            }
+            if !job.held_nodes().eq(nodes) {
+                found.push(format!("job {} holds other nodes than its pods are on", job.id));
+            }
+        }
+        found
     }
 }
 
-/// Some holds on a node, less one pod's.
-fn without(graph: &Graph, node: VertexId, resources: &[ResourceUnits], pod: &Pod) -> Vec<ResourceUnits> {
-    let own = graph.pod_holds(node, &graph.pod_amounts(&pod.info.requests).0).unwrap_or_default();
-    let share = |vertex| own.iter().find(|units| units.vertex == vertex).map_or(0, |units| units.units);
-    let rest = resources
-        .iter()
-        .map(|units| ResourceUnits { units: units.units.saturating_sub(share(units.vertex)), ..*units });
-    rest.filter(|units| units.units > 0).collect()
+/// Subtracts what `pod` requests from a job's `resources` on `node`.
+fn without_pod(graph: &Graph, node: VertexId, resources: &[ResourceUnits], pod: &Pod) -> Vec<ResourceUnits> {
+    let amounts = graph.pod_amounts(&pod.info.requests).0;
+    let pod_resources = graph.pod_holds(node, &amounts).unwrap_or_default();
+    let mut remaining = Vec::new();
+    for &ResourceUnits { vertex, units } in resources {
+        let of_pod = pod_resources.iter().find(|resource| resource.vertex == vertex);
+        let units = units.saturating_sub(of_pod.map_or(0, |resource| resource.units));
+        if units > 0 {
+            remaining.push(ResourceUnits { vertex, units });
+        }
+    }
+    remaining
 }

@@ -1,4 +1,5 @@
-//! What the ledger tells the bridge: the jobs that have changed since it last asked, or everything.
+//! What the ledger sends to the Kubernetes bridge: the gangs that have changed since the bridge last asked,
+//! or the whole state if the bridge is too far behind.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
@@ -9,25 +10,31 @@ use crate::ledger::records::RequeuePolicy;
 use crate::ledger::{Job, Ledger, StateChange};
 use crate::pods::Fingerprint;
 
-/// A bridge that is further behind is told everything.
-const KEPT: usize = 1 << 16;
+/// How many changes to gangs are remembered. A bridge that is further behind gets the whole state.
+const MAX_KEPT: usize = 1 << 16;
 
-/// The jobs of pods that have changed, each with a log index.
+/// A list of recent changes to gangs. It is not stored in snapshots.
 #[derive(Debug, Default)]
 pub(super) struct ChangedJobs {
+    /// The log index and the job of each change, oldest first.
     entries: VecDeque<(u64, JobId)>,
-    /// It has every change after this index.
+    /// `entries` has every change after this log index.
     min_index: u64,
 }
 
+/// The ledger's answer to a bridge that asks what has changed.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct JobUpdates {
+    /// The log index that this answer reflects. The bridge passes it with its next request.
     pub index: u64,
-    /// Set if `jobs` has all the active ones, and not only those that have changed.
+    /// Set if this is the whole state, in which case `jobs` has all active gangs and not only the changed
+    /// ones.
     pub all: Option<Fingerprints>,
     pub jobs: Vec<PodJob>,
 }
 
+/// A fingerprint of each Kubernetes object that the ledger has, so that the bridge can send only those that
+/// differ.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Fingerprints {
     pub hosts: BTreeMap<String, Fingerprint>,
@@ -35,6 +42,7 @@ pub struct Fingerprints {
     pub budgets: BTreeMap<String, Fingerprint>,
 }
 
+/// A gang's job, as the bridge sees it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct PodJob {
     pub id: JobId,
@@ -43,63 +51,77 @@ pub struct PodJob {
     pub state: State,
     pub outcome: Option<Outcome>,
     pub reason: Option<String>,
-    /// Whether someone canceled it, other than the bridge.
+    /// Whether someone other than the bridge canceled the job.
     pub is_canceled: bool,
     pub pods: Vec<PodPlacement>,
 }
 
+/// One pod of a [`PodJob`], and where it is placed.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct PodPlacement {
     pub uid: String,
     pub name: String,
+    /// The fingerprints that the pod was submitted with.
     pub fingerprints: [Fingerprint; 2],
-    /// Until it is released, the node that it is granted. Before the grant, one that is nominated.
+    /// The node that the pod is granted, or is nominated for while its job preempts others. `None` before
+    /// that, and once the pod has been released.
     pub node: Option<String>,
 }
 
 impl Ledger {
-    /// Records the jobs of pods that this entry has changed.
-    pub(in crate::ledger) fn keep_journal(&mut self) {
+    /// Remembers which gangs the current entry has changed. It does nothing unless the cluster has a bridge.
+    pub(in crate::ledger) fn record_changed_gangs(&mut self) {
         if self.bridge().is_none() {
             return;
         }
-        let changed = self.events.iter().filter_map(|event| match event {
+        let changed = self.changes.iter().filter_map(|event| match event {
             StateChange::Job(id) | StateChange::Dequeued(id) => Some(*id),
             StateChange::Queued(queued) => Some(queued.attempt.job),
             _ => None,
         });
         let changed: BTreeSet<_> =
             changed.filter(|id| self.job(*id).is_ok_and(|job| job.spec.gang().is_some())).collect();
-        let ChangedJobs { entries, min_index: floor } = &mut self.kubernetes.changed_jobs;
+        let ChangedJobs { entries, min_index } = &mut self.kubernetes.changed_jobs;
         entries.extend(changed.into_iter().map(|id| (self.index, id)));
-        for (index, _) in entries.drain(..entries.len().saturating_sub(KEPT)) {
-            *floor = index;
+        for (index, _) in entries.drain(..entries.len().saturating_sub(MAX_KEPT)) {
+            *min_index = index;
         }
     }
 
-    /// Has the bridge told everything again, after a change that the journal does not show.
-    pub(in crate::ledger) fn reset_journal(&mut self) {
+    /// Makes the bridge fetch the whole state again, after a change that the list of changed gangs cannot
+    /// show.
+    pub(in crate::ledger) fn reset_changed_gangs(&mut self) {
         self.kubernetes.changed_jobs = ChangedJobs { entries: VecDeque::new(), min_index: self.index };
     }
 
+    /// Whether [`Ledger::job_updates`] has anything for a bridge that is up to date as of log index `since`.
     pub fn has_news(&self, since: Option<u64>) -> bool {
-        let ChangedJobs { entries, min_index: floor } = &self.kubernetes.changed_jobs;
-        since < Some(entries.back().map_or(*floor, |(index, _)| *index))
+        let ChangedJobs { entries, min_index } = &self.kubernetes.changed_jobs;
+        since < Some(entries.back().map_or(*min_index, |(index, _)| *index))
     }
 
+    /// The gangs that have changed after log index `since`. It returns the whole state if `since` is `None`,
+    /// or if the changes since then are no longer all known.
     pub fn job_updates(&self, since: Option<u64>) -> JobUpdates {
-        let ChangedJobs { entries, min_index: floor } = &self.kubernetes.changed_jobs;
-        let recent = entries.iter().rev().take_while(|(index, _)| Some(*index) > since);
-        let changed = BTreeSet::from_iter(recent.map(|(_, id)| *id)).into_iter().map(|id| self.job(id).ok());
-        // One that has already expired from history cannot be told of.
-        let changed = (since >= Some(*floor)).then(|| changed.collect::<Option<Vec<_>>>()).flatten();
-        let all = changed.is_none().then(|| self.fingerprints());
-        let jobs = changed.unwrap_or_else(|| self.gangs().map(|(job, _)| job).collect());
+        let (jobs, all) = match self.gangs_changed_since(since) {
+            Some(changed) => (changed, None),
+            None => (self.gangs().map(|(job, _)| job).collect(), Some(self.fingerprints())),
+        };
         JobUpdates {
             index: self.index,
             all,
             jobs: jobs.into_iter().filter_map(|job| self.pod_job(job)).collect(),
         }
+    }
+
+    /// The gangs that have changed after log index `since`, or `None` if the list would be incomplete: the
+    /// changes are no longer remembered, or a changed job has expired from the history.
+    fn gangs_changed_since(&self, since: Option<u64>) -> Option<Vec<&Job>> {
+        let ChangedJobs { entries, min_index } = &self.kubernetes.changed_jobs;
+        let since = since.filter(|since| since >= min_index)?;
+        let recent = entries.iter().rev().take_while(|(index, _)| *index > since);
+        let ids = BTreeSet::from_iter(recent.map(|(_, id)| *id));
+        ids.into_iter().map(|id| self.job(id).ok()).collect()
     }
 
     fn fingerprints(&self) -> Fingerprints {
@@ -109,7 +131,7 @@ impl Ledger {
                 .kubernetes
                 .foreign_pods
                 .iter()
-                .map(|(uid, own)| (uid.clone(), own.fingerprint))
+                .map(|(uid, pod)| (uid.clone(), pod.fingerprint))
                 .collect(),
             budgets: self.budgets().iter().map(|(key, budget)| (key.clone(), budget.fingerprint)).collect(),
         }
@@ -131,7 +153,7 @@ impl Ledger {
             state: job.state,
             outcome: job.outcome,
             reason: job.reason.clone(),
-            is_canceled: job.again == RequeuePolicy::Never,
+            is_canceled: job.requeue_policy == RequeuePolicy::Never,
             pods: pods.collect(),
         })
     }

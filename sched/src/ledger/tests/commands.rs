@@ -1,11 +1,13 @@
-//! The commands that the other tests and the simulation seldom commit. Their logs are recorded with each release.
+//! Tests of retries, of refusals, and of the commands that other tests and the simulation seldom commit.
+//! Their logs are recorded with each release, so that the replay test covers every command.
 
 use super::*;
 use crate::job::JobKind;
 
+/// Submits and grants an allocation of two nodes without processes.
 fn allocate(world: &mut World, key: &str, minutes: Option<u64>) -> JobId {
-    let lead = JobKind::Allocation { key: key.into(), digest: [0; 16] };
-    let job = world.submit_with(&nodes(2), minutes, |spec| spec.kind = lead);
+    let kind = JobKind::Allocation { key: key.into(), digest: [0; 16] };
+    let job = world.submit_with(&nodes(2), minutes, |spec| spec.kind = kind);
     world.launch();
     job
 }
@@ -41,8 +43,8 @@ fn removed_members_are_not_admitted_and_their_jobs_end() {
     world.cut_off.insert("node1".into());
     world.commit(Command::Members(MemberChange::Expel("node1".into()))).unwrap();
     world.run_all();
-    let members = world.ledger.revocations();
-    assert!(!members.admits_server(2) && !members.admits_agent("node1", 0));
+    let revocations = world.ledger.revocations();
+    assert!(!revocations.admits_server(2) && !revocations.admits_agent("node1", 0));
     assert_eq!(ending(&world, job), (State::Finished, Some(Outcome::NodeLost)));
 }
 
@@ -83,4 +85,70 @@ fn a_reservation_is_removed_once() {
     world.commit(Command::Unreserve("work".into())).unwrap_err();
     world.launch();
     assert_eq!(world.job(job).state, State::Running);
+}
+
+#[test]
+fn a_retry_gets_the_first_answer_until_its_id_expires() {
+    let mut world = World::new(uniform(1, 1));
+    let command = Command::Submit {
+        user: Uid(1),
+        spec: admitted(&world),
+        conditions: Conditions::default(),
+        environment: Arc::default(),
+    };
+    let key = RequestKey { user: Uid(1), id: Uuid::from_u128(7), digest: [1; 16] };
+    let send = |world: &mut World, key| {
+        world.commit_entry(Entry { at: world.now, request: Some(key), command: command.clone() })
+    };
+    assert_eq!(send(&mut world, key), Ok(Reply::Submitted(JobId(1))));
+    world.fail_over();
+    assert_eq!(send(&mut world, key), Ok(Reply::Submitted(JobId(1))));
+    assert_eq!(send(&mut world, RequestKey { digest: [2; 16], ..key }), Err(Refusal::RequestReused(key.id)));
+    assert_eq!(send(&mut world, RequestKey { user: Uid(2), ..key }), Ok(Reply::Submitted(JobId(2))));
+    world.run_all();
+    world
+        .commit(Command::Expire { requests_before: Timestamp(1), jobs_before: Timestamp(0), keep_jobs: 1 })
+        .unwrap();
+    assert_eq!(send(&mut world, key), Ok(Reply::Submitted(JobId(3))));
+    assert_eq!(world.ledger.finished_jobs(None).map(|job| job.id).collect::<Vec<_>>(), [JobId(2)]);
+}
+
+#[test]
+fn a_command_that_names_nothing_or_something_unknown_changes_nothing() {
+    let mut world = World::new(uniform(1, 1));
+    let job = world.submit(&nodes(1), None);
+    let before: Vec<_> = world.ledger.records().skip(1).collect();
+    let cancel =
+        |ids| Command::Control { user: Uid(1), jobs: Selection::These(ids), verb: JobAction::Cancel };
+    let drain = |nodes| Command::Drain { nodes, reason: String::new() };
+    for command in [
+        cancel(vec![]),
+        cancel(vec![job.into(), JobId(9).into()]),
+        drain(vec![]),
+        drain(vec!["node0".into(), "nope".into()]),
+    ] {
+        assert!(world.commit(command).is_err());
+    }
+    assert!(world.ledger.records().skip(1).eq(before));
+}
+
+#[test]
+fn a_removed_member_stays_out_across_a_snapshot_and_no_server_id_comes_twice() {
+    let mut world = World::new(uniform(2, 4));
+    let job = world.submit(&nodes(4), None);
+    world.launch();
+    world.cut_off.insert("node1".into());
+    world.commit(Command::Members(MemberChange::Expel("node1".into()))).unwrap();
+    world.commit(Command::Members(MemberChange::Retire(7))).unwrap();
+    world.fail_over();
+    let members = world.ledger.revocations();
+    assert_eq!(
+        [("node1", 0), ("node1", 1), ("node2", 0)].map(|(name, epoch)| members.admits_agent(name, epoch)),
+        [false, true, true]
+    );
+    assert_eq!([7, 1].map(|id| members.admits_server(id)), [false, true]);
+    assert_eq!([1, 2].map(|epoch| members.admits_new_server(epoch)), [false, true]);
+    assert_eq!(world.job(job).outcome, Some(Outcome::NodeLost));
+    let ids = [3, 3, 20].map(|above| world.commit(Command::Members(MemberChange::Number(above))).unwrap());
+    assert_eq!(ids, [8, 9, 21].map(Reply::Numbered));
 }

@@ -1,4 +1,4 @@
-//! Holds, dependencies, arrays and updates.
+//! Tests of holds, begin times, dependencies, requeueing, updates and job arrays.
 
 use std::time::Duration;
 
@@ -6,14 +6,17 @@ use super::*;
 use crate::agent::RuntimeControls;
 use crate::job::JobRef;
 
+/// Submits a one-node job with the given conditions.
 fn submit_if(world: &mut World, conditions: Conditions) -> JobId {
     world.submit_as(1, spec(&world.graph, &nodes(1), None), conditions).unwrap()
 }
 
+/// Submits a one-node job with dependencies such as `afterok:1`.
 fn after(world: &mut World, dependencies: &str) -> JobId {
     submit_if(world, Conditions { dependencies: dependencies.parse().unwrap(), ..Conditions::default() })
 }
 
+/// Submits an array of one-node jobs.
 fn array(world: &mut World, indices: &str) -> JobId {
     submit_if(world, Conditions { array: Some(indices.into()), ..Conditions::default() })
 }
@@ -22,9 +25,12 @@ fn name(text: &str) -> JobRef {
     text.parse().unwrap()
 }
 
+/// Makes the task of a running job fail, and lets the cluster react.
 fn fail(world: &mut World, job: JobId) {
-    let task =
-        world.busy.iter().position(|(_, effect)| matches!(effect, Effect::Start(own) if own.job == job));
+    let task = world
+        .busy
+        .iter()
+        .position(|(_, effect)| matches!(effect, Effect::Start(attempt) if attempt.job == job));
     world.complete(task.unwrap(), false);
     world.launch();
 }
@@ -88,8 +94,8 @@ fn a_long_chain_is_canceled_without_recursion() {
 #[test]
 fn a_begin_time_and_a_hold_must_both_pass() {
     let mut world = World::new(uniform(1, 1));
-    let jobs = [false, true].map(|units| {
-        submit_if(&mut world, Conditions { hold: units, begin: Some(minute(10)), ..Conditions::default() })
+    let jobs = [false, true].map(|hold| {
+        submit_if(&mut world, Conditions { hold, begin: Some(minute(10)), ..Conditions::default() })
     });
     world.pass_minutes(9);
     world.launch();

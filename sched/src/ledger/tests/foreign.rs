@@ -1,3 +1,5 @@
+//! Tests of foreign use: how it is counted, and how it competes with jobs for a node.
+
 use super::*;
 
 fn add(world: &mut World, key: &str, node: &str, amounts: &str) -> Response {
@@ -9,7 +11,7 @@ fn add(world: &mut World, key: &str, node: &str, amounts: &str) -> Response {
     })
 }
 
-/// Free, allocated, foreign and overcommitted.
+/// The free, allocated, foreign and overcommitted amounts of a resource type, in that order.
 fn pool(world: &World, kind: &str) -> [u64; 4] {
     let usage = world.usage(kind);
     [usage.free(), usage.allocated, usage.foreign, usage.overcommit]

@@ -1,4 +1,5 @@
-//! Random histories with faults in them.
+//! A property test that runs random histories of commands and faults, and checks that nothing is booked twice
+//! or leaked.
 
 use proptest::prelude::*;
 use proptest::sample::Index;
@@ -6,30 +7,38 @@ use proptest::sample::Index;
 use super::*;
 use crate::job::{Dependencies, DependencyKind, PlacementRules};
 
+/// One action in a random history. An `Index` picks a job, a node, an effect or a log entry.
 #[derive(Clone, Debug)]
-enum Step {
+enum HistoryAction {
     Submit(SampleRequest, Box<Extras>),
     Control(Index, JobAction),
-    /// Up to some cores of a node, under one of a few keys.
+    /// Records foreign use of a node: one of a few keys, the node, and a number of cores.
     Foreign(u8, Index, u8),
+    /// Reserves a node for maintenance, starting in this many minutes.
     Reserve(Index, u64),
     Wait(u64),
     Schedule,
-    /// Commits a plan only after other commands have got in first.
+    /// Makes a scheduling pass but keeps its commands until the next `PlanLate`, so that they are stale when
+    /// committed.
     PlanLate,
+    /// Lets one agent exchange reports and orders with the ledger.
     Talk(Index),
+    /// Finishes one effect that an agent has under way, with success or with failure.
     Complete(Index, bool),
     Cancel(Index),
     Lose(Index),
     Reconnect,
     Drain(Index),
+    /// Frees a job's quarantined SSD shares.
     Free(Index),
+    /// Commits an earlier log entry again.
     Repeat(Index),
     FailOver,
-    /// Removes something, if it can, and puts it back.
+    /// Removes a vertex from the graph, if that is allowed, and adds it back.
     Replace(Index),
 }
 
+/// The options of a random submission, besides its resource request.
 #[derive(Clone, Debug)]
 struct Extras {
     requeue: bool,
@@ -53,21 +62,21 @@ fn any_extras() -> impl Strategy<Value = Box<Extras>> {
         ]),
         any::<Index>(),
     );
-    let turn = (weighted(0.2, select(vec!["0-2", "1-4%2"])), weighted(0.2, after));
+    let conditions = (weighted(0.2, select(vec!["0-2", "1-4%2"])), weighted(0.2, after));
     (
         any::<bool>(),
         15..18u8,
         weighted(0.6, 1..30u64),
         select(vec!["default", "a", "a.b"]),
         any_wishes(),
-        turn,
+        conditions,
     )
         .prop_map(|(requeue, urgency, minutes, queue, placement_rules, (array, after))| {
             Box::new(Extras { requeue, urgency, minutes, queue, placement_rules, array, after })
         })
 }
 
-fn any_verb() -> impl Strategy<Value = JobAction> {
+fn any_action() -> impl Strategy<Value = JobAction> {
     let limit = |minutes: u64| Update {
         limit: Some(Some(std::time::Duration::from_secs(60 * minutes))),
         ..Update::default()
@@ -77,81 +86,83 @@ fn any_verb() -> impl Strategy<Value = JobAction> {
     prop::sample::select([&[JobAction::Hold, JobAction::Release, JobAction::Requeue][..], &updates].concat())
 }
 
-fn any_step() -> impl Strategy<Value = Step> {
+fn any_history_action() -> impl Strategy<Value = HistoryAction> {
     let index = any::<Index>;
     prop_oneof![
-        4 => (any_request(), any_extras()).prop_map(|(wish, extras)| Step::Submit(wish, extras)),
-        2 => (index(), any_verb()).prop_map(|(which, action)| Step::Control(which, action)),
-        1 => (0..3u8, index(), 0..6u8).prop_map(|(key, node, cores)| Step::Foreign(key, node, cores)),
-        1 => (index(), 0..20u64).prop_map(|(node, minutes)| Step::Reserve(node, minutes)),
-        1 => (1..10u64).prop_map(Step::Wait),
-        4 => Just(Step::Schedule),
-        1 => Just(Step::PlanLate),
-        14 => index().prop_map(Step::Talk),
-        12 => (index(), prop::bool::weighted(0.85)).prop_map(|(which, well)| Step::Complete(which, well)),
-        1 => index().prop_map(Step::Cancel),
-        1 => index().prop_map(Step::Lose),
-        1 => Just(Step::Reconnect),
-        1 => index().prop_map(Step::Drain),
-        1 => index().prop_map(Step::Free),
-        3 => index().prop_map(Step::Repeat),
-        1 => Just(Step::FailOver),
-        1 => index().prop_map(Step::Replace),
+        4 => (any_request(), any_extras()).prop_map(|(request, extras)| HistoryAction::Submit(request, extras)),
+        2 => (index(), any_action()).prop_map(|(which, action)| HistoryAction::Control(which, action)),
+        1 => (0..3u8, index(), 0..6u8).prop_map(|(key, node, cores)| HistoryAction::Foreign(key, node, cores)),
+        1 => (index(), 0..20u64).prop_map(|(node, minutes)| HistoryAction::Reserve(node, minutes)),
+        1 => (1..10u64).prop_map(HistoryAction::Wait),
+        4 => Just(HistoryAction::Schedule),
+        1 => Just(HistoryAction::PlanLate),
+        14 => index().prop_map(HistoryAction::Talk),
+        12 => (index(), prop::bool::weighted(0.85)).prop_map(|(which, well)| HistoryAction::Complete(which, well)),
+        1 => index().prop_map(HistoryAction::Cancel),
+        1 => index().prop_map(HistoryAction::Lose),
+        1 => Just(HistoryAction::Reconnect),
+        1 => index().prop_map(HistoryAction::Drain),
+        1 => index().prop_map(HistoryAction::Free),
+        3 => index().prop_map(HistoryAction::Repeat),
+        1 => Just(HistoryAction::FailOver),
+        1 => index().prop_map(HistoryAction::Replace),
     ]
 }
 
-fn take_step(world: &mut World, late: &mut Vec<Command>, step: Step) {
+fn perform(world: &mut World, late: &mut Vec<Command>, action: HistoryAction) {
     let nodes: Vec<String> = world.agents.keys().take(8).cloned().collect();
     let job = |which: Index| JobId(1 + which.index(world.ledger.last_job as usize + 1) as u64);
-    match step {
-        Step::Submit(wish, extras) => {
+    match action {
+        HistoryAction::Submit(request, extras) => {
             let Extras { requeue, urgency, minutes, queue, placement_rules, array, after } = *extras;
             let dependencies =
                 Dependencies(Vec::from_iter(after.map(|(after, which)| (after, job(which).into()))));
             let conditions =
                 Conditions { dependencies, array: array.map(str::to_owned), ..Conditions::default() };
-            let Some(spec) = wish.spec(&world.graph, minutes) else { return };
+            let Some(spec) = request.spec(&world.graph, minutes) else { return };
             _ = world.submit_as(
                 urgency.into(),
                 Spec { requeue, urgency, queue: queue.into(), placement_rules, ..spec },
                 conditions,
             );
         }
-        Step::Control(which, action) => _ = world.control(job(which), action),
-        Step::Foreign(key, node, cores) => {
+        HistoryAction::Control(which, action) => _ = world.control(job(which), action),
+        HistoryAction::Foreign(key, node, cores) => {
             let key = key.to_string();
             let node = node.get(&nodes).clone();
             let amounts = format!("core={cores}");
             _ = world.commit(Command::AddForeign { key, node, is_static: false, amounts });
         }
-        Step::Reserve(node, minutes) => {
+        HistoryAction::Reserve(node, minutes) => {
             let name = world.ledger.index().to_string();
             world
                 .commit(maintenance(&name, node.get::<String>(&nodes), world.now.0 / 60_000 + minutes, 5))
                 .unwrap();
         }
-        Step::Wait(minutes) => world.pass_minutes(minutes),
-        Step::Schedule => _ = world.schedule(),
-        Step::PlanLate => {
+        HistoryAction::Wait(minutes) => world.pass_minutes(minutes),
+        HistoryAction::Schedule => _ = world.schedule(),
+        HistoryAction::PlanLate => {
             for stale in std::mem::replace(late, world.plan().take_commands().collect()) {
                 world.commit(stale).unwrap();
             }
             world.fail_over();
         }
-        Step::Talk(which) => _ = world.talk(which.get::<String>(&nodes)),
-        Step::Complete(_, _) if world.busy.is_empty() => {}
-        Step::Complete(which, well) => world.complete(which.index(world.busy.len()), well),
-        Step::Cancel(which) => _ = world.commit(cancel(job(which))),
-        Step::Lose(which) => lose(world, which.get::<String>(&nodes)),
-        Step::Reconnect => world.cut_off.clear(),
-        Step::Drain(which) => {
+        HistoryAction::Talk(which) => _ = world.talk(which.get::<String>(&nodes)),
+        HistoryAction::Complete(_, _) if world.busy.is_empty() => {}
+        HistoryAction::Complete(which, well) => world.complete(which.index(world.busy.len()), well),
+        HistoryAction::Cancel(which) => _ = world.commit(cancel(job(which))),
+        HistoryAction::Lose(which) => lose(world, which.get::<String>(&nodes)),
+        HistoryAction::Reconnect => world.cut_off.clear(),
+        HistoryAction::Drain(which) => {
             _ = world.commit(Command::Drain { nodes: vec![which.get(&nodes).clone()], reason: String::new() })
         }
-        Step::Free(which) => _ = world.commit(Command::FreeQuarantined { user: Uid(0), job: job(which) }),
-        Step::Repeat(which) if matches!(which.get(&world.log).command, Command::Remove(_)) => {}
-        Step::Repeat(which) => _ = world.commit_entry(which.get(&world.log).clone()),
-        Step::FailOver => world.fail_over(),
-        Step::Replace(which) => {
+        HistoryAction::Free(which) => {
+            _ = world.commit(Command::FreeQuarantined { user: Uid(0), job: job(which) })
+        }
+        HistoryAction::Repeat(which) if matches!(which.get(&world.log).command, Command::Remove(_)) => {}
+        HistoryAction::Repeat(which) => _ = world.commit_entry(which.get(&world.log).clone()),
+        HistoryAction::FailOver => world.fail_over(),
+        HistoryAction::Replace(which) => {
             let graph = world.graph.clone();
             let busy = world.busy.clone();
             let vertex = *which.get(&graph.present().collect::<Vec<_>>());
@@ -168,23 +179,31 @@ fn take_step(world: &mut World, late: &mut Vec<Command>, step: Step) {
 proptest! {
     #![proptest_config(seeded(200))]
 
-    /// `World` audits the ledger after every entry, and refuses to start an attempt twice.
+    /// `World` audits the ledger after every entry, and fails the test if an attempt starts twice on a node.
     #[test]
-    fn no_history_double_books_or_leaks(inventory in any_small_inventory(), policy in any_queue_policy(), steps in prop::collection::vec(any_step(), 0..250)) {
-        let (mut world, mut late) = (World::new(inventory), Vec::new());
+    fn no_history_double_books_or_leaks(inventory in any_small_inventory(), policy in any_queue_policy(), actions in prop::collection::vec(any_history_action(), 0..250)) {
+        let mut world = World::new(inventory);
+        let mut late = Vec::new();
         world.configure(&format!("policy={policy} reservation_depth=2 preempt=true"));
         world.edit_queue("a", "guaranteed=core=4 max-jobs=3").and(world.edit_queue("a.b", "max-jobs-per-user=1")).unwrap();
         let totals = |world: &World| world.graph.kinds().map(|kind| world.usage(world.graph.kind_name(kind))).collect::<Vec<_>>();
         let idle = totals(&world);
-        steps.into_iter().for_each(|step| take_step(&mut world, &mut late, step));
+        for action in actions {
+            perform(&mut world, &mut late, action);
+        }
 
-        // Once the faults stop, every job must finish and every count return.
+        // Once the faults stop, every job must finish, and the use of every resource must return to its idle
+        // value.
         let nodes: Vec<String> = world.agents.keys().cloned().collect();
         world.cut_off.clear();
         world.settle(|_, _| true);
         world.commit(Command::Undrain(nodes.clone())).unwrap();
-        nodes.iter().for_each(|node| world.tell(node, Input::Retry));
-        (0..3).for_each(|key: u8| _ = world.commit(Command::RemoveForeign(key.to_string())));
+        for node in &nodes {
+            world.tell(node, Input::Retry);
+        }
+        for key in 0..3u8 {
+            _ = world.commit(Command::RemoveForeign(key.to_string()));
+        }
         world.commit(Command::Configure(pairs("preempt=false"))).unwrap();
         for user in 15..18 {
             world.commit(Command::Control { user: Uid(user), jobs: Selection::All, verb: JobAction::Release }).unwrap();
@@ -196,7 +215,9 @@ proptest! {
         prop_assert!(world.agents.values().all(|agent| agent.attempts().is_empty()));
 
         let mut replica = Ledger::default();
-        (1..).zip(&world.log).for_each(|(index, entry)| _ = replica.apply(index, entry));
+        for (index, entry) in (1..).zip(&world.log) {
+            _ = replica.apply(index, entry);
+        }
         prop_assert!(replica.records().eq(world.ledger.records()), "a replay from the start differs");
     }
 }

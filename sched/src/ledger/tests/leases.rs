@@ -1,10 +1,12 @@
-//! Nothing runs twice: one agent for each node, and no attempt beside one that was cut off.
+//! Tests that nothing runs twice: a node has only one agent, and a requeued job waits while its previous
+//! attempt may still run on a lost node.
 
 use std::time::Duration;
 
 use super::*;
 use crate::agent::Identity;
 
+/// Returns a cluster and a job that lost `node0`, was requeued, and waits for its previous attempt to stop.
 fn requeued_after_loss() -> (World, JobId) {
     let mut world = World::new(uniform(1, 2));
     let job = world.submit_with(&nodes(1), None, |spec| spec.requeue = true);

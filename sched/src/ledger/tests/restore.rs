@@ -1,3 +1,5 @@
+//! Tests of restoring a ledger from a backup while the agents keep running.
+
 use super::*;
 
 const NOW: Timestamp = Timestamp(1_800_000_000_000);
@@ -10,7 +12,7 @@ fn back_up(world: &World) -> Vec<Record> {
     world.ledger.records().collect()
 }
 
-/// The agents stay as they are.
+/// Replaces the ledger with one restored from `backup` at time `now`. The agents keep their state.
 fn restore(world: &mut World, backup: &[Record], now: Timestamp) -> Restored {
     world.ledger = Ledger::restore(backup.to_vec()).unwrap();
     let restored = world.ledger.reincarnate(now, 3, Restore::default()).unwrap();
@@ -39,14 +41,14 @@ fn a_restore_adopts_what_still_runs_stops_what_it_never_knew_and_starts_nothing_
     assert_eq!((restored.held, restored.running), (vec![pending], 3));
     world.talk_all();
     assert_eq!(world.usage("core").free(), 0, "every node still runs a job that the ledger lacks");
-    // The world fails any attempt that starts twice on a node.
+    // `World` fails the test if any attempt starts twice on a node.
     world.launch();
     assert!(world.agents.values().flat_map(Agent::attempts).all(|attempt| attempt.job == lasting));
     assert_eq!(ending(&world, brief), (State::Finished, Some(Outcome::NodeLost)));
     assert_eq!([repeatable, pending].map(|job| world.job(job).state), [State::Held; 2]);
     assert_eq!(world.ledger.job(unknown), Err(Refusal::UnknownJob(unknown)));
 
-    // Once its nodes have vouched for it, it is requeued like any other.
+    // Once all its nodes have joined, a job from the backup is requeued like any other job, and is not held.
     world.control(lasting, JobAction::Requeue).unwrap();
     world.run_all();
     assert_eq!((world.job(lasting).attempt, world.job(lasting).outcome), (2, Some(Outcome::Completed)));
@@ -54,7 +56,7 @@ fn a_restore_adopts_what_still_runs_stops_what_it_never_knew_and_starts_nothing_
 }
 
 #[test]
-fn agents_repeat_to_a_restored_ledger_what_only_the_lost_one_heard() {
+fn agents_repeat_to_a_restored_ledger_the_reports_that_the_backup_lacks() {
     let mut world = World::new(uniform(1, 2));
     let job = world.submit(&nodes(2), None);
     world.launch();

@@ -1,14 +1,18 @@
-//! What keeps a large ledger small, and its listings short.
+//! Tests of what keeps a large ledger small in memory, and its listings short.
 
 use super::*;
-use crate::ledger::retry_cache::MOST_PER_USER;
+use crate::ledger::retry_cache::MAX_PER_USER;
 use crate::ledger::snapshot::NUMBERED_SPECS;
 
-/// Without the audit after each, which would take the square of their number.
+/// Submits jobs directly to the ledger. `World` would audit after each one, which takes quadratic time.
 fn submit_all(ledger: &mut Ledger, jobs: impl Iterator<Item = (u32, Spec)>) {
     for (user, spec) in jobs {
-        let (conditions, environment) = Default::default();
-        let command = Command::Submit { user: Uid(user), spec: Arc::new(spec), conditions, environment };
+        let command = Command::Submit {
+            user: Uid(user),
+            spec: Arc::new(spec),
+            conditions: Conditions::default(),
+            environment: Arc::default(),
+        };
         ledger.apply(ledger.index() + 1, &Entry { at: Timestamp(0), request: None, command }).0.unwrap();
     }
 }
@@ -18,20 +22,20 @@ fn a_flood_of_requests_forgets_only_that_users_oldest() {
     let mut ledger = Ledger::default();
     let key =
         |user, id: usize| RequestKey { user: Uid(user), id: Uuid::from_u128(id as u128), digest: [0; 16] };
-    for key in [key(2, 0)].into_iter().chain((0..MOST_PER_USER + 2).rev().map(|id| key(1, id))) {
+    for key in [key(2, 0)].into_iter().chain((0..MAX_PER_USER + 2).rev().map(|id| key(1, id))) {
         ledger.apply(1, &Entry { at: Timestamp(0), request: Some(key), command: Command::Tick }).0.unwrap();
     }
     let mut restored = Ledger::restore(ledger.records()).unwrap();
     for ledger in [&mut ledger, &mut restored] {
         let entry = Entry { at: Timestamp(0), request: Some(key(1, usize::MAX)), command: Command::Tick };
         ledger.apply(2, &entry).0.unwrap();
-        let asked = [key(2, 0), key(1, 0), key(1, MOST_PER_USER - 2), key(1, MOST_PER_USER - 1)];
+        let asked = [key(2, 0), key(1, 0), key(1, MAX_PER_USER - 2), key(1, MAX_PER_USER - 1)];
         assert_eq!(asked.map(|key| ledger.recall(key).is_some()), [true, true, true, false]);
     }
 }
 
 #[test]
-fn like_jobs_share_a_spec_and_a_snapshot_keeps_every_one() {
+fn equal_jobs_point_to_one_spec_and_a_snapshot_keeps_every_spec() {
     let mut world = World::new(uniform(1, 1));
     let usual = admitted(&world);
     let named = |name: usize| (1, Spec { name: name.to_string(), ..Spec::clone(&usual) });

@@ -1,3 +1,5 @@
+//! Tests of API tokens: who may revoke them, and how many a user may have.
+
 use super::*;
 
 fn create(world: &mut World, hash: u8, is_admin: bool, expires: Timestamp) -> Response {
@@ -33,7 +35,9 @@ fn only_its_owner_or_an_admin_revokes_a_token_and_no_snapshot_or_restore_brings_
 fn a_user_has_a_hundred_tokens_at_most_and_expired_ones_do_not_count() {
     let mut world = World::new(uniform(1, 1));
     let soon = world.ledger.now().after(Some(std::time::Duration::from_secs(60)));
-    (0..100).for_each(|hash| _ = create(&mut world, hash, false, soon).unwrap());
+    for hash in 0..100 {
+        create(&mut world, hash, false, soon).unwrap();
+    }
     let refusal = create(&mut world, 100, false, Timestamp::NEVER).unwrap_err();
     assert_eq!(refusal.to_string(), "user 1 has 100 tokens; revoke one first");
     world.pass_minutes(2);

@@ -1,3 +1,5 @@
+//! Tests of raising the format version, and of replacing an agent while it has attempts.
+
 use super::*;
 use crate::agent::Started;
 use crate::job::{Abort, Cause};
@@ -9,7 +11,8 @@ fn in_first_version(nodes: u32) -> World {
     world
 }
 
-/// Runs a job that its node ends, and returns the cause that is stored and the one that is shown.
+/// Runs a job that its node aborts. Returns the cause in the job's record, and the cause that users are
+/// shown.
 fn causes(world: &mut World, abort: Abort) -> [Option<Cause>; 2] {
     let job = world.submit(&nodes(1), None);
     world.launch();
@@ -46,7 +49,7 @@ fn a_cause_is_stored_only_after_the_upgrade_and_is_never_taken_from_a_users_text
     assert_eq!(causes(&mut world, launch()), [Some(Cause::LaunchFailed); 2]);
 }
 
-/// Replaces the agent of `node0` while it prepares an attempt.
+/// Replaces the agent of `node0` with a new one while it is preparing the job's attempt.
 fn restart_in_the_prolog(world: &mut World, job: JobId, started: Started) {
     world.run(|node, _| node != "node0");
     world.busy.clear();
@@ -67,7 +70,7 @@ fn an_attempt_that_had_not_started_goes_on_under_the_next_agent() {
 }
 
 #[test]
-fn one_whose_record_is_lost_lets_no_other_node_start() {
+fn an_attempt_whose_record_is_lost_lets_no_other_node_start() {
     let mut world = World::new(uniform(1, 2));
     let job = world.submit(&nodes(2), None);
     restart_in_the_prolog(&mut world, job, Started::Unknown);
@@ -76,7 +79,7 @@ fn one_whose_record_is_lost_lets_no_other_node_start() {
 }
 
 #[test]
-fn one_that_was_canceled_meanwhile_is_cleaned_up() {
+fn an_attempt_that_was_canceled_during_an_agents_restart_is_cleaned_up() {
     let mut world = World::new(uniform(1, 2));
     let job = world.submit(&nodes(2), None);
     restart_in_the_prolog(&mut world, job, Started::No);

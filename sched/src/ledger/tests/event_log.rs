@@ -1,3 +1,5 @@
+//! Tests of the cluster's event log: the order of events, and reading from any position.
+
 use super::*;
 
 fn after(world: &World, position: Position) -> Option<Vec<&ClusterEvent>> {
@@ -9,7 +11,7 @@ fn end(world: &World) -> Position {
 }
 
 #[test]
-fn a_jobs_life_is_told_in_order_and_can_be_read_from_any_point() {
+fn a_jobs_events_are_in_order_and_can_be_read_from_any_position() {
     let mut world = World::new(uniform(1, 1));
     let start = end(&world);
     let job = world.submit(&nodes(1), None);
@@ -18,7 +20,8 @@ fn a_jobs_life_is_told_in_order_and_can_be_read_from_any_point() {
     world.commit(Command::Undrain(vec!["node9".into()])).unwrap_err();
 
     let all = after(&world, start).unwrap();
-    let told = Vec::from_iter(all.iter().map(|own| (&own.subject, &*own.text, own.job.map(|job| job.1))));
+    let events =
+        Vec::from_iter(all.iter().map(|event| (&event.subject, &*event.text, event.job.map(|job| job.1))));
     let job = &Subject::Job(job);
     let node = &Subject::Node("node0".into());
     let expected = [
@@ -28,7 +31,7 @@ fn a_jobs_life_is_told_in_order_and_can_be_read_from_any_point() {
         (job, "node-lost: node0 stopped answering", Some(State::Finished)),
         (job, "finished", Some(State::Finished)),
     ];
-    assert_eq!(told, expected);
+    assert_eq!(events, expected);
     for (count, event) in all.iter().enumerate() {
         let written = event.position.to_string();
         assert_eq!(after(&world, written.parse().unwrap()).unwrap(), all[count + 1..]);
@@ -36,7 +39,7 @@ fn a_jobs_life_is_told_in_order_and_can_be_read_from_any_point() {
 }
 
 #[test]
-fn what_is_not_kept_is_never_passed_over() {
+fn reading_from_before_the_oldest_kept_event_fails_instead_of_skipping_events() {
     let mut world = World::new(uniform(1, 1));
     let start = end(&world);
     world.submit(&nodes(1), None);
@@ -45,9 +48,9 @@ fn what_is_not_kept_is_never_passed_over() {
 
     let start = end(&world);
     let index = world.ledger.index() + 1;
-    for told in 0..=crate::ledger::event_log::KEPT {
-        assert!(world.ledger.event_log().after(start).is_some_and(|rest| rest.len() == told));
-        let command = Command::Drain { nodes: vec!["node0".into()], reason: format!("{told}{:é<200}", "") };
+    for count in 0..=crate::ledger::event_log::MAX_KEPT {
+        assert!(world.ledger.event_log().after(start).is_some_and(|rest| rest.len() == count));
+        let command = Command::Drain { nodes: vec!["node0".into()], reason: format!("{count}{:é<200}", "") };
         world.ledger.apply(index, &Entry { at: minute(1), request: None, command }).0.unwrap();
     }
     assert_eq!(after(&world, start), None);

@@ -1,4 +1,4 @@
-//! What an admin has decided about a job, and so what its user may still change.
+//! Admin overrides: the changes that an admin has made to a job, which limit what the job's user may change.
 
 use std::time::Duration;
 
@@ -8,16 +8,21 @@ use super::{Job, JobAction, Ledger, Update};
 use crate::job::{Spec, State};
 use crate::text::units::format_duration;
 
+/// What admins have set on one job.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Imposed {
+pub(super) struct AdminOverrides {
+    /// Whether an admin has held the job, so that only an admin can release it.
     pub(super) hold: bool,
-    /// The most that its user may ask for.
+    /// The urgency that an admin set, which is the highest that the user may ask for.
     urgency: Option<u8>,
+    /// The time limit that an admin set, which is the longest that the user may ask for.
     limit: Option<Duration>,
+    /// Whether an admin has chosen the job's queue, so that the user may not move the job.
     queue: bool,
 }
 
-impl Imposed {
+impl AdminOverrides {
+    /// Notes what an admin's action decides about the job.
     pub(super) fn record(&mut self, action: &JobAction) {
         match action {
             JobAction::Hold => self.hold = true,
@@ -33,29 +38,35 @@ impl Imposed {
 }
 
 impl Job {
+    /// Whether an admin has set the job's urgency.
     pub fn has_admins_urgency(&self) -> bool {
-        self.imposed.urgency.is_some()
+        self.admin_overrides.urgency.is_some()
     }
 }
 
+/// Whether time limit `one` is longer than `other`, where `None` means no limit.
 fn is_longer(one: Option<Duration>, other: Option<Duration>) -> bool {
     one.unwrap_or(Duration::MAX) > other.unwrap_or(Duration::MAX)
 }
 
 impl Ledger {
-    /// Holds a user's update to the admin's decisions and to the queue's highest urgency.
-    pub(super) fn bound_update(&self, job: &Job, spec: &mut Spec, update: &Update) -> Result<(), String> {
-        let imposed = job.imposed;
-        if imposed.queue && spec.queue != job.spec.queue {
+    /// Refuses a user's update if it goes against an admin's override, or asks for more than the queue's
+    /// highest urgency. If the job changes queue, the urgency in `spec` is lowered to the highest that is
+    /// allowed.
+    pub(super) fn restrict_update(&self, job: &Job, spec: &mut Spec, update: &Update) -> Result<(), String> {
+        let admin_overrides = job.admin_overrides;
+        if admin_overrides.queue && spec.queue != job.spec.queue {
             return Err(format!("an admin has put it in queue `{}`, and it stays there", job.spec.queue));
         }
-        if let Some(most) = imposed.limit.filter(|&most| is_longer(spec.limit, Some(most))) {
-            let most = format_duration(most);
-            return Err(format!("an admin has set its time limit, so you cannot raise it above {most}"));
+        if let Some(longest) = admin_overrides.limit
+            && is_longer(spec.limit, Some(longest))
+        {
+            let longest = format_duration(longest);
+            return Err(format!("an admin has set its time limit, so you cannot raise it above {longest}"));
         }
-        let highest = imposed.urgency.unwrap_or_else(|| self.queues.highest_urgency(&spec.queue));
+        let highest = admin_overrides.urgency.unwrap_or_else(|| self.queues.highest_urgency(&spec.queue));
         if update.urgency.is_some_and(|urgency| urgency > highest) {
-            return Err(match imposed.urgency {
+            return Err(match admin_overrides.urgency {
                 Some(_) => format!("an admin has set its urgency, so you cannot raise it above {highest}"),
                 None => self.queues.describe_highest_urgency(&spec.queue),
             });
@@ -66,13 +77,14 @@ impl Ledger {
         Ok(())
     }
 
-    /// Waiting jobs were planned around the limits of the running ones.
+    /// Refuses to extend a running job's time limit while another job is pending, because backfill planned
+    /// around the old limit. Pending elements of the same array do not count. Each item of `jobs` is a job
+    /// and its updated spec.
     pub(super) fn check_extension(&self, jobs: &[(&Job, &Spec)]) -> Result<(), String> {
         let is_extended =
             |(job, spec): &&(&Job, &Spec)| job.active.is_some() && is_longer(spec.limit, job.spec.limit);
         let Some((job, _)) = jobs.iter().find(is_extended) else { return Ok(()) };
-        let is_other =
-            |other: &Job| other.ticket_array().is_none() || other.ticket_array() != job.ticket_array();
+        let is_other = |other: &Job| other.array_id().is_none() || other.array_id() != job.array_id();
         match self.active.values().find(|other| other.state == State::Pending && is_other(other)) {
             Some(other) => Err(format!(
                 "job {}: a longer time limit could delay job {}, which waits; ask an admin",

@@ -1,4 +1,5 @@
-//! Launches and clean-ups that go wrong, and restarts in the midst of them.
+//! Tests of launches and cleanups that fail, of server restarts in the middle of them, and of resources
+//! marked down.
 
 use super::*;
 use crate::agent::Failure;
@@ -57,7 +58,7 @@ fn seven_nodes_return_at_once_and_the_one_that_never_confirms_is_drained() {
     world.run(|node, _| node != "node5");
     assert_eq!((world.job(job).state, world.usage("core").free()), (State::Completing, 28));
 
-    // This is what its agent says once `jobs.kill_timeout` has passed.
+    // An agent reports these results once `jobs.kill_timeout` has passed and a process is still there.
     let attempt = world.job(job).attempt();
     world.tell("node5", Input::Ended(attempt, None, None));
     world.tell("node5", Input::Cleaned(attempt, Err("still there".into())));
@@ -67,7 +68,8 @@ fn seven_nodes_return_at_once_and_the_one_that_never_confirms_is_drained() {
     assert_eq!(ending(&world, job), (State::Finished, Some(Outcome::Canceled)));
 }
 
-/// Two racks with a node and an SSD each. `marks` adds to the metadata of vertices, by name.
+/// An inventory of two racks, each with a node and an SSD. `marks` adds JGF metadata to the vertices that it
+/// names.
 fn marked(marks: &[(&str, serde_json::Value)]) -> Inventory {
     let mut jgf = Jgf::default();
     let cluster = jgf.add(None, "cluster", 0, 1);
@@ -76,7 +78,7 @@ fn marked(marks: &[(&str, serde_json::Value)]) -> Inventory {
         let [ssd, node] = [("ssd", 40), ("node", 1)].map(|(kind, size)| jgf.add(Some(rack), kind, id, size));
         jgf.add_many(node, "core", 4, 1);
         for (vertex, name) in [(ssd, format!("ssd{id}")), (node, format!("node{id}"))] {
-            for (_, more) in marks.iter().filter(|(own, _)| *own == name) {
+            for (_, more) in marks.iter().filter(|(marked, _)| *marked == name) {
                 jgf.annotate(vertex, more);
             }
         }

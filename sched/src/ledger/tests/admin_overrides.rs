@@ -1,4 +1,5 @@
-//! An admin's decisions stand, and a user's do not go over other users' heads.
+//! Tests that users cannot undo an admin's decisions or get ahead of other users, and of the backlog count
+//! and a clock that is set back.
 
 use std::time::Duration;
 

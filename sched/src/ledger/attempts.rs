@@ -1,0 +1,397 @@
+//! The life of an attempt: it is granted, its nodes report progress, it gets an outcome, and its resources
+//! are released node by node. The job is then requeued or finished.
+
+use std::collections::BTreeMap;
+
+use super::records::{ActiveAttempt, NodeAllocation, RequeuePolicy};
+use super::{Grant, Job, Ledger, SsdShareId, StateChange, Subject};
+use crate::agent::{Progress, Stage};
+use crate::graph::{Amounts, Graph, ResourceUnits, VertexId};
+use crate::job::{Abort, Attempt, JobId, JobKind, Outcome, ResourceUse, State};
+use crate::matcher::{Change, ResourceState};
+use crate::policy::RunningTotals;
+use crate::text::hostlist;
+use crate::time::{Interval, StartTime, Timestamp};
+use crate::version::Version;
+
+/// A job is not requeued once this many of its attempts have lost a node, because the job is probably what
+/// kills them.
+const MAX_LOSSES: u8 = 10;
+/// The most events that a job's record keeps. Later events go only to the cluster's event log.
+const MAX_EVENTS: usize = 100;
+
+impl Ledger {
+    /// Adds an event to a job's history and to the cluster's event log.
+    pub(super) fn add_job_event(&mut self, id: JobId, text: String) {
+        self.event_log.record(Subject::Job(id), text.clone());
+        let job = self.active.get_mut(&id).or_else(|| self.finished.get_mut(&id));
+        if let Some(job) = job.filter(|job| job.events.len() < MAX_EVENTS) {
+            job.events.push((self.now, text));
+        }
+    }
+
+    /// Returns the active job that `attempt` belongs to, or `None` if `attempt` is not the job's current
+    /// attempt.
+    pub(super) fn current_job_mut(&mut self, attempt: Attempt) -> Option<&mut Job> {
+        self.active.get_mut(&attempt.job).filter(|job| job.attempt == attempt.number)
+    }
+
+    /// Returns the state of `attempt`, or `None` if it has not started or has released all of its resources.
+    pub(super) fn active_attempt_mut(&mut self, attempt: Attempt) -> Option<&mut ActiveAttempt> {
+        self.current_job_mut(attempt)?.active.as_deref_mut()
+    }
+
+    /// Whether `attempt` belongs to an active job that agents do not run: an allocation without processes, or
+    /// pods.
+    pub(super) fn is_external(&self, attempt: Attempt) -> bool {
+        self.active.get(&attempt.job).is_some_and(|job| job.spec.is_external())
+    }
+
+    /// Checks a grant against the given resource state and running totals, and returns the attempt that it
+    /// would start. The check is needed because the allocator may have decided on a view that is now out of
+    /// date.
+    pub(super) fn validate_grant(
+        &self,
+        grant: &Grant,
+        resource_state: &ResourceState,
+        totals: &RunningTotals,
+    ) -> Result<ActiveAttempt, String> {
+        let job = self.grantable(grant.attempt).ok_or("it is not pending")?;
+        let graph = resource_state.graph();
+        let interval = Interval::held_until(self.now.after(job.spec.limit));
+        resource_state.check(&grant.resources, StartTime::Now { until: interval.end })?;
+        let (mut allocations, outside_nodes) = by_node(graph, &grant.resources);
+        let size = Amounts::of(graph, &grant.resources);
+        self.check_reservations(
+            job.user,
+            allocations.keys().copied(),
+            StartTime::Now { until: interval.end },
+        )?;
+        if let Some(why) = self.limit_reached(&job, &size, totals) {
+            return Err(why);
+        }
+        self.validate_pod_nodes(&job.spec, grant, &allocations)?;
+        for (node, ranks) in job.spec.lay_out(&grant.task_slots)? {
+            let allocation =
+                allocations.get_mut(&node).ok_or("it has tasks on a node that it does not hold")?;
+            allocation.ranks.push(ranks);
+        }
+        let tasks =
+            allocations.values().flat_map(|allocation| &allocation.ranks).map(|ranks| ranks.count).sum();
+        Ok(ActiveAttempt {
+            interval,
+            // A job's only node has no other nodes to wait for, so it may start its tasks once it has
+            // prepared.
+            launched: allocations.len() == 1,
+            nodes: allocations,
+            outside_nodes,
+            size,
+            stopped: None,
+            grace: None,
+            signals: Vec::new(),
+            tasks,
+            nodelist: String::new(),
+            lease: self.lease_for(&job.spec),
+            has_ended_node: false,
+        })
+    }
+
+    /// Starts an attempt: books its resources, and gives its nodes new orders. An error changes nothing.
+    pub(super) fn grant(&mut self, grant: &Grant) -> Result<(), String> {
+        let resource_state = self.resource_state().map_err(|refusal| refusal.to_string())?;
+        let mut active = self.validate_grant(grant, resource_state, &self.running_totals)?;
+        let graph = resource_state.graph().clone();
+        let attempt @ Attempt { job: id, number } = grant.attempt;
+        self.split_element(id);
+        self.change_resources(Change::Booked(grant.resources.clone(), active.interval));
+        let nodes: Vec<VertexId> = active.nodes.keys().copied().collect();
+        // Only agents make SSD directories, so a job that they do not run gets no SSD share.
+        if self.active.get(&id).is_some_and(|job| !job.spec.is_external()) {
+            active.outside_nodes =
+                self.create_ssd_shares(&graph, attempt, &nodes, active.outside_nodes, active.interval);
+        }
+        self.record_pod_nodes(grant);
+        for &node in &nodes {
+            self.edit_node(node, |node| node.attempts.insert(attempt));
+        }
+        active.nodelist = self.nodelist(&nodes);
+        self.add_job_event(id, format!("attempt {number} granted {}", active.nodelist));
+        self.count_toward_limits(id, &active.size, true);
+        self.charge(id, &active.size, true);
+        let counts_slots = self.version() >= Version(2);
+        let Some(job) = self.active.get_mut(&id) else { return Ok(()) };
+        job.granted.clone_from(&grant.resources);
+        if counts_slots {
+            job.slots = grant.task_slots.iter().map(|slots| slots.count).fold(0, u32::saturating_add);
+        }
+        job.state = State::Running;
+        job.nodes = nodes;
+        job.started = Some(self.now);
+        job.active = Some(Box::new(active));
+        self.allocated.insert((job.spec.urgency, id));
+        self.allocations.insert_job(job);
+        self.changes.extend([StateChange::Dequeued(id), StateChange::Job(id)]);
+        self.dependency_triggers.push(id..=id);
+        if number == 1
+            && let Some(element) = job.element
+        {
+            self.element_started(element);
+        }
+        Ok(())
+    }
+
+    /// Adds a job's `size` to the totals that the limits of its queues and its array are checked against. If
+    /// `is_added` is false, it subtracts the size instead.
+    pub(super) fn count_toward_limits(&mut self, id: JobId, size: &Amounts, is_added: bool) {
+        let Some(job) = self.active.get(&id) else { return };
+        if is_added {
+            self.running_totals.add(&job.spec.queue, job.user, size);
+        } else {
+            self.running_totals.remove(&job.spec.queue, job.user, size);
+        }
+        if let Some(array) = self.array_mut(job.element) {
+            array.running = array.running.saturating_add_signed(if is_added { 1 } else { -1 });
+        }
+    }
+
+    /// The names of `nodes` as a hostlist, such as `node[0-3]`.
+    pub(super) fn nodelist(&self, nodes: &[VertexId]) -> String {
+        hostlist::compress(&nodes.iter().map(|&node| self.name(node)).collect::<Vec<_>>())
+    }
+
+    /// Rebooks all of an attempt's resources, including its SSD shares, so that they are planned to be free
+    /// at `end`.
+    pub(super) fn move_end(&mut self, attempt: Attempt, end: Timestamp) {
+        let Some(job) = self.active.get(&attempt.job) else { return };
+        let Some(allocated) = self.holder(job) else { return };
+        let interval = Interval::held_until(end);
+        self.release(allocated.resources.clone(), allocated.interval);
+        self.change_resources(Change::Booked(allocated.resources, interval));
+        if let Some(active) = self.active_attempt_mut(attempt) {
+            active.interval = interval;
+        }
+        let shares = self.ssd_shares.range_mut(SsdShareId { attempt, rack: VertexId::ROOT }..);
+        for (_, share) in shares.take_while(|(id, _)| id.attempt == attempt) {
+            if share.belongs_to_job() {
+                share.interval = interval;
+            }
+        }
+    }
+
+    /// Gives an attempt its outcome, makes the job completing, and orders its nodes to stop. It does nothing
+    /// if the attempt already has an outcome, so the first cause wins.
+    pub(super) fn set_outcome(&mut self, attempt: Attempt, outcome: Outcome, reason: Option<String>) {
+        let now = self.now;
+        let Some(job) = self.current_job_mut(attempt).filter(|job| job.outcome.is_none()) else { return };
+        if let Some(active) = &mut job.active {
+            active.stopped = Some(now);
+        }
+        let text = match &reason {
+            Some(reason) => format!("{outcome}: {reason}"),
+            None => outcome.to_string(),
+        };
+        job.state = State::Completing;
+        job.outcome = Some(outcome);
+        job.reason = reason;
+        if job.active.is_some() {
+            self.stopping.insert(attempt.job);
+        }
+        self.add_job_event(attempt.job, text);
+        self.notify_agents(attempt);
+        self.changes.push(StateChange::Job(attempt.job));
+    }
+
+    /// Announces new orders for every node that `attempt` has not yet released.
+    pub(super) fn notify_agents(&mut self, attempt: Attempt) {
+        let Some(job) = self.current_job_mut(attempt) else { return };
+        let nodes: Vec<VertexId> = job.held_nodes().collect();
+        for node in nodes {
+            self.notify_agent(node);
+        }
+    }
+
+    /// Applies one node's report of its progress with an attempt. A repeated report, or a report about an
+    /// earlier attempt, changes nothing.
+    pub(super) fn apply_progress(&mut self, node: VertexId, attempt: Attempt, progress: &Progress) {
+        if self.is_external(attempt) {
+            return;
+        }
+        let Some(allocation) =
+            self.active_attempt_mut(attempt).and_then(|active| active.nodes.get_mut(&node))
+        else {
+            return;
+        };
+        let has_just_ended = allocation.stage < Stage::Ended && progress.has_ended();
+        allocation.stage = allocation.stage.max(progress.stage);
+        if let Some(job) = self.current_job_mut(attempt) {
+            // A node's use is added only once, although later reports repeat it.
+            if has_just_ended && let Some(used) = progress.used {
+                job.used = Some(job.used.map_or(used, |total| ResourceUse::and(total, used)));
+            }
+            if progress.is_blameless && job.outcome.is_none() {
+                job.requeue_policy = RequeuePolicy::Once;
+            }
+        }
+        if let Some(Abort { outcome, reason, cause }) = &progress.abort {
+            if let Some(job) = self.current_job_mut(attempt).filter(|job| job.outcome.is_none()) {
+                job.cause = *cause;
+            }
+            self.set_outcome(attempt, *outcome, Some(format!("{}: {reason}", self.name(node))));
+        }
+        let announces_ended_nodes = self.version >= Version(2);
+        let Some(job) = self.current_job_mut(attempt) else { return };
+        job.exit_code = job.exit_code.max(progress.exit_code);
+        let running = job.state == State::Running;
+        let failed = job.exit_code.is_some_and(|code| code != 0);
+        let ends_script = matches!(job.spec.kind, JobKind::Script { .. })
+            && job.nodes.first() == Some(&node)
+            && progress.has_ended();
+        let Some(active) = job.active.as_deref_mut() else { return };
+        // Nodes tend to report in order, so checking from the last node finds a straggler soonest.
+        let all_reached = |stage| active.nodes.values().rev().all(|allocation| allocation.stage >= stage);
+        if running && (ends_script || all_reached(Stage::Ended)) {
+            self.set_outcome(attempt, if failed { Outcome::Failed } else { Outcome::Completed }, None);
+        } else if running && !active.launched && all_reached(Stage::Prepared) {
+            active.launched = true;
+            self.notify_agents(attempt);
+        } else if running && announces_ended_nodes && progress.has_ended() && !active.has_ended_node {
+            // Tell the other nodes, because their tasks may be waiting for this node's tasks at an MPI
+            // barrier.
+            active.has_ended_node = true;
+            self.notify_agents(attempt);
+        }
+        if progress.stage == Stage::Cleaned {
+            if let Some(error) = &progress.node_error {
+                self.add_job_event(attempt.job, format!("{} drained: {error}", self.name(node)));
+                self.drain_for_error(node, format!("job {}: {error}", attempt.job));
+            }
+            // Normally the attempt has an outcome by now, and this does nothing. An agent cleans up a job
+            // that is still running only if the agent disagrees with the ledger.
+            let reason = format!("{} left the job early", self.name(node));
+            self.set_outcome(attempt, Outcome::NodeLost, Some(reason));
+            self.release_node(attempt, node);
+        }
+    }
+
+    /// Frees an attempt's resources on one node. After the last node, it starts the teardown of the SSD
+    /// shares.
+    pub(super) fn release_node(&mut self, attempt: Attempt, node: VertexId) {
+        let Some(active) = self.active_attempt_mut(attempt) else { return };
+        let Some(allocation) = active.nodes.remove(&node) else { return };
+        let interval = active.interval;
+        let is_last = active.nodes.is_empty();
+        self.release(allocation.resources, interval);
+        self.edit_node(node, |node| node.attempts.remove(&attempt));
+        if is_last {
+            self.tear_down_ssd_shares(attempt);
+            self.finish_if_released(attempt);
+        }
+    }
+
+    /// Finishes an attempt if it has no nodes and no SSD shares left, and frees its resources outside any
+    /// node.
+    pub(super) fn finish_if_released(&mut self, attempt: Attempt) {
+        if self.ssd_shares_of(attempt).any(|(_, share)| share.belongs_to_job()) {
+            return;
+        }
+        let Some(job) = self.current_job_mut(attempt) else { return };
+        let Some(active) = job.active.take_if(|active| active.nodes.is_empty()) else { return };
+        self.release(active.outside_nodes, active.interval);
+        self.count_toward_limits(attempt.job, &active.size, false);
+        self.charge(attempt.job, &active.size, false);
+        self.finish(attempt.job);
+    }
+
+    /// Ends the current attempt of a job that has no resources left. The job is either requeued with a new
+    /// attempt, or moved to the finished jobs.
+    pub(super) fn finish(&mut self, id: JobId) {
+        let Some(mut job) = self.active.remove(&id) else { return };
+        self.allocated.remove(&(job.spec.urgency, id));
+        self.stopping.remove(&id);
+        self.unindex_gang(&job);
+        self.changes.push(StateChange::Job(id));
+        if job.outcome == Some(Outcome::NodeLost) && job.losses < MAX_LOSSES {
+            job.losses += 1;
+        }
+        let was_interrupted = matches!(job.outcome, Some(Outcome::NodeLost | Outcome::Preempted));
+        let runs_again = match job.requeue_policy {
+            RequeuePolicy::AsAsked => {
+                job.spec.requeue && was_interrupted && job.losses < MAX_LOSSES && job.array.is_none()
+            }
+            RequeuePolicy::Once => true,
+            RequeuePolicy::Never => false,
+        };
+        let is_from_backup = self.incarnation.inherited.remove(&job.attempt());
+        if runs_again {
+            self.queue_next_attempt(job);
+            if is_from_backup {
+                self.hold_after_restore(id);
+            }
+        } else {
+            self.move_to_finished(job);
+        }
+    }
+
+    /// Makes a job active again with its next attempt. `job` has been taken out of the active table.
+    fn queue_next_attempt(&mut self, job: Job) {
+        let Job { id, attempt, losses, element, events, admin_overrides, cut_offs, .. } = job;
+        let fresh = Job::new(id, job.user, job.spec, job.environment, job.submitted);
+        self.active.insert(Job {
+            attempt: attempt + 1,
+            losses,
+            element,
+            events,
+            admin_overrides,
+            cut_offs,
+            ..fresh
+        });
+        self.update_pending(id);
+        self.add_job_event(id, format!("requeued as attempt {}", attempt + 1));
+    }
+
+    /// Stores a job as finished, and removes it from the indexes of active jobs. `job` has been taken out of
+    /// the active table.
+    fn move_to_finished(&mut self, mut job: Job) {
+        let id = job.id;
+        job.state = State::Finished;
+        // A job never ends before it started, even if the clock has been set back since then.
+        job.ended = job.started.max(Some(self.now));
+        self.with_clients.remove(&id);
+        job.cut_offs.clear();
+        self.cut_off_jobs.remove(&id);
+        self.backlogs.remove(&job, self.environment_bytes(&job));
+        for (_, other) in std::mem::take(&mut job.dependencies).iter() {
+            self.dependents.remove(&(other, id));
+        }
+        if let Some(begin) = job.begin.take() {
+            self.begins.remove(&(begin, id));
+        }
+        self.environments.release(job.environment);
+        self.history.insert((job.ended, id));
+        self.event_log.record(Subject::Job(id), "finished");
+        self.dependency_triggers.push(id..=id);
+        let element = job.element;
+        let outcome = job.outcome;
+        let exit_code = job.exit_code;
+        self.finished.insert(job);
+        if let Some(element) = element {
+            self.element_finished(element, outcome, exit_code);
+        }
+    }
+}
+
+/// Splits granted resources into each node's part, and the resources that belong to no node.
+fn by_node(
+    graph: &Graph,
+    resources: &[ResourceUnits],
+) -> (BTreeMap<VertexId, NodeAllocation>, Vec<ResourceUnits>) {
+    let mut allocations = BTreeMap::<VertexId, NodeAllocation>::new();
+    let mut outside_nodes = Vec::new();
+    for &units in resources {
+        match graph.node_of(units.vertex) {
+            Some(node) => allocations.entry(node).or_default().resources.push(units),
+            None => outside_nodes.push(units),
+        }
+    }
+    (allocations, outside_nodes)
+}
