@@ -33,7 +33,9 @@ impl Ledger {
         self.publish_events(entry.request.map(|key| key.user));
         // Refusals are not cached: a refused command changed nothing, so a retry can safely be executed
         // again.
-        if let (Some(key), Ok(reply)) = (entry.request, &response) {
+        if let Some(key) = entry.request
+            && let Ok(reply) = &response
+        {
             self.retry_cache.remember(Answer { key, at: self.now, reply: reply.clone() });
         }
         (response, std::mem::take(&mut self.changes))

@@ -7,7 +7,7 @@ use super::records::{ActiveAttempt, NodeAllocation, RequeuePolicy};
 use super::{Grant, Job, Ledger, SsdShareId, StateChange, Subject};
 use crate::agent::{Progress, Stage};
 use crate::graph::{Amounts, Graph, ResourceUnits, VertexId};
-use crate::job::{Abort, Attempt, JobId, JobKind, Outcome, ResourceUse, State};
+use crate::job::{Abort, Attempt, JobId, JobKind, Outcome, State};
 use crate::matcher::{Change, ResourceState};
 use crate::policy::RunningTotals;
 use crate::text::hostlist;
@@ -226,7 +226,7 @@ impl Ledger {
         if let Some(job) = self.current_job_mut(attempt) {
             // A node's use is added only once, although later reports repeat it.
             if has_just_ended && let Some(used) = progress.used {
-                job.used = Some(job.used.map_or(used, |total| ResourceUse::and(total, used)));
+                job.used = Some(job.used.map_or(used, |total| total.and(used)));
             }
             if progress.is_blameless && job.outcome.is_none() {
                 job.requeue_policy = RequeuePolicy::Once;

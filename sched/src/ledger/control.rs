@@ -45,7 +45,9 @@ impl Ledger {
         let mut specs = specs.into_iter();
         for id in ids {
             self.split_element(id);
-            if let (Caller::Admin(_), Some(job)) = (caller, self.active.get_mut(&id)) {
+            if matches!(caller, Caller::Admin(_))
+                && let Some(job) = self.active.get_mut(&id)
+            {
                 job.admin_overrides.record(action);
             }
             match action {

@@ -35,7 +35,8 @@ impl Ledger {
 
     /// The part of a node's foreign use that its jobs leave no room for. It is empty if all of it is booked.
     pub fn overcommit(&self, id: VertexId) -> Amounts {
-        let (Ok(graph), Some(node)) = (self.graph(), self.nodes.get(&id)) else { return Amounts::default() };
+        let Ok(graph) = self.graph() else { return Amounts::default() };
+        let Some(node) = self.nodes.get(&id) else { return Amounts::default() };
         let mut excess = node.foreign.clone();
         excess.subtract(&Amounts::of(graph, &node.foreign_booked));
         excess
@@ -98,9 +99,8 @@ impl Ledger {
     /// Books as much of a node's foreign use as its jobs leave room for, so that the matcher does not grant
     /// it.
     pub(super) fn fit_foreign(&mut self, id: VertexId) {
-        let (Some(resource_state), Some(node)) = (&self.resource_state, self.nodes.get_mut(&id)) else {
-            return;
-        };
+        let Some(resource_state) = &self.resource_state else { return };
+        let Some(node) = self.nodes.get_mut(&id) else { return };
         let foreign_booked = free_resources(resource_state, id, node.foreign.clone());
         if foreign_booked != node.foreign_booked {
             let old = std::mem::replace(&mut node.foreign_booked, foreign_booked.clone());

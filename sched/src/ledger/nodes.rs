@@ -41,7 +41,8 @@ impl Ledger {
 
     /// Marks a node up or down in the resource state, according to whether it may be granted new work.
     pub(super) fn update_availability(&mut self, id: VertexId) {
-        let (Some(resource_state), Some(node)) = (&self.resource_state, self.nodes.get(&id)) else { return };
+        let Some(resource_state) = &self.resource_state else { return };
+        let Some(node) = self.nodes.get(&id) else { return };
         let down = !self.takes_work(id, node) || resource_state.graph()[id].down != 0;
         if down != (resource_state.down(id) != 0) {
             self.change_resources(Change::Marked { what: ResourceUnits { vertex: id, units: 1 }, down });

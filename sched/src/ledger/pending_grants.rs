@@ -219,7 +219,8 @@ impl Ledger {
     /// rules. These are jobs in the same racks where either side has an `--avoid` for the other, or gangs
     /// where either side has rules about other pods.
     fn neighbours(&self, grant: &Grant, leaving: &[AllocatedJob]) -> Vec<Attempt> {
-        let (Ok(graph), Ok(job)) = (self.graph(), self.find(grant.attempt.job)) else { return Vec::new() };
+        let Ok(graph) = self.graph() else { return Vec::new() };
+        let Ok(job) = self.find(grant.attempt.job) else { return Vec::new() };
         if let Some(ours) = job.spec.gang() {
             let may_clash = |theirs: &Gang| ours.minds_others() || theirs.minds_others();
             let clashing = leaving.iter().filter(|other| other.queued.spec.gang().is_some_and(may_clash));

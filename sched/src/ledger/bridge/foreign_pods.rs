@@ -30,9 +30,8 @@ impl Ledger {
 
     /// Records as foreign use whatever a pod requests beyond the grant, if any, that it has on its node.
     pub(super) fn count_foreign_pod(&mut self, uid: &str) {
-        let (Ok(graph), Some(foreign_pod)) = (self.graph(), self.kubernetes.foreign_pods.get(uid)) else {
-            return;
-        };
+        let Ok(graph) = self.graph() else { return };
+        let Some(foreign_pod) = self.kubernetes.foreign_pods.get(uid) else { return };
         let Some(node) = graph.node(&foreign_pod.node) else { return };
         let mut amounts = graph.pod_amounts(&foreign_pod.info.requests).0;
         let granted = self.granted_pod(uid, node);

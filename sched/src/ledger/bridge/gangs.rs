@@ -77,7 +77,8 @@ impl Ledger {
         if allocations.keys().any(|&node| self.host(node).is_some() != spec.gang().is_some()) {
             return Err("only pods run on Kubernetes nodes, and only there".into());
         }
-        let (Some(gang), Ok(graph)) = (spec.gang(), self.graph()) else { return Ok(()) };
+        let Some(gang) = spec.gang() else { return Ok(()) };
+        let Ok(graph) = self.graph() else { return Ok(()) };
         let mut wanted = BTreeMap::<VertexId, Amounts>::new();
         for (pod, slots) in gang.pods.iter().zip(&grant.task_slots) {
             wanted.entry(slots.node).or_default().add(&graph.pod_amounts(&pod.info.requests).0);

@@ -141,13 +141,13 @@ fn a_removed_member_stays_out_across_a_snapshot_and_no_server_id_comes_twice() {
     world.commit(Command::Members(MemberChange::Expel("node1".into()))).unwrap();
     world.commit(Command::Members(MemberChange::Retire(7))).unwrap();
     world.fail_over();
-    let members = world.ledger.revocations();
+    let revocations = world.ledger.revocations();
     assert_eq!(
-        [("node1", 0), ("node1", 1), ("node2", 0)].map(|(name, epoch)| members.admits_agent(name, epoch)),
+        [("node1", 0), ("node1", 1), ("node2", 0)].map(|(name, epoch)| revocations.admits_agent(name, epoch)),
         [false, true, true]
     );
-    assert_eq!([7, 1].map(|id| members.admits_server(id)), [false, true]);
-    assert_eq!([1, 2].map(|epoch| members.admits_new_server(epoch)), [false, true]);
+    assert_eq!([7, 1].map(|id| revocations.admits_server(id)), [false, true]);
+    assert_eq!([1, 2].map(|epoch| revocations.admits_new_server(epoch)), [false, true]);
     assert_eq!(world.job(job).outcome, Some(Outcome::NodeLost));
     let ids = [3, 3, 20].map(|above| world.commit(Command::Members(MemberChange::Number(above))).unwrap());
     assert_eq!(ids, [8, 9, 21].map(Reply::Numbered));

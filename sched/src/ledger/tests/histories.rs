@@ -97,7 +97,7 @@ fn any_history_action() -> impl Strategy<Value = HistoryAction> {
         4 => Just(HistoryAction::Schedule),
         1 => Just(HistoryAction::PlanLate),
         14 => index().prop_map(HistoryAction::Talk),
-        12 => (index(), prop::bool::weighted(0.85)).prop_map(|(which, well)| HistoryAction::Complete(which, well)),
+        12 => (index(), prop::bool::weighted(0.85)).prop_map(|(which, succeeds)| HistoryAction::Complete(which, succeeds)),
         1 => index().prop_map(HistoryAction::Cancel),
         1 => index().prop_map(HistoryAction::Lose),
         1 => Just(HistoryAction::Reconnect),
@@ -126,7 +126,7 @@ fn perform(world: &mut World, late: &mut Vec<Command>, action: HistoryAction) {
                 conditions,
             );
         }
-        HistoryAction::Control(which, action) => _ = world.control(job(which), action),
+        HistoryAction::Control(which, job_action) => _ = world.control(job(which), job_action),
         HistoryAction::Foreign(key, node, cores) => {
             let key = key.to_string();
             let node = node.get(&nodes).clone();
@@ -149,7 +149,7 @@ fn perform(world: &mut World, late: &mut Vec<Command>, action: HistoryAction) {
         }
         HistoryAction::Talk(which) => _ = world.talk(which.get::<String>(&nodes)),
         HistoryAction::Complete(_, _) if world.busy.is_empty() => {}
-        HistoryAction::Complete(which, well) => world.complete(which.index(world.busy.len()), well),
+        HistoryAction::Complete(which, succeeds) => world.complete(which.index(world.busy.len()), succeeds),
         HistoryAction::Cancel(which) => _ = world.commit(cancel(job(which))),
         HistoryAction::Lose(which) => lose(world, which.get::<String>(&nodes)),
         HistoryAction::Reconnect => world.cut_off.clear(),
@@ -181,12 +181,19 @@ proptest! {
 
     /// `World` audits the ledger after every entry, and fails the test if an attempt starts twice on a node.
     #[test]
-    fn no_history_double_books_or_leaks(inventory in any_small_inventory(), policy in any_queue_policy(), actions in prop::collection::vec(any_history_action(), 0..250)) {
+    fn no_history_double_books_or_leaks(
+        inventory in any_small_inventory(),
+        policy in any_queue_policy(),
+        actions in prop::collection::vec(any_history_action(), 0..250),
+    ) {
         let mut world = World::new(inventory);
         let mut late = Vec::new();
         world.configure(&format!("policy={policy} reservation_depth=2 preempt=true"));
-        world.edit_queue("a", "guaranteed=core=4 max-jobs=3").and(world.edit_queue("a.b", "max-jobs-per-user=1")).unwrap();
-        let totals = |world: &World| world.graph.kinds().map(|kind| world.usage(world.graph.kind_name(kind))).collect::<Vec<_>>();
+        world.edit_queue("a", "guaranteed=core=4 max-jobs=3").unwrap();
+        world.edit_queue("a.b", "max-jobs-per-user=1").unwrap();
+        let totals = |world: &World| {
+            Vec::from_iter(world.graph.kinds().map(|kind| world.usage(world.graph.kind_name(kind))))
+        };
         let idle = totals(&world);
         for action in actions {
             perform(&mut world, &mut late, action);
@@ -206,11 +213,13 @@ proptest! {
         }
         world.commit(Command::Configure(pairs("preempt=false"))).unwrap();
         for user in 15..18 {
-            world.commit(Command::Control { user: Uid(user), jobs: Selection::All, verb: JobAction::Release }).unwrap();
+            let release = Command::Control { user: Uid(user), jobs: Selection::All, verb: JobAction::Release };
+            world.commit(release).unwrap();
         }
         world.pass_minutes(60);
         world.run_all();
-        prop_assert_eq!(world.standings(&Vec::from_iter(world.ledger.active_jobs(None).map(|job| job.id))), [""; 0]);
+        let unfinished = Vec::from_iter(world.ledger.active_jobs(None).map(|job| job.id));
+        prop_assert_eq!(world.standings(&unfinished), [""; 0]);
         prop_assert_eq!((totals(&world), world.ledger.ssd_shares().len()), (idle, 0));
         prop_assert!(world.agents.values().all(|agent| agent.attempts().is_empty()));
 
