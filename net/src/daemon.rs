@@ -18,7 +18,7 @@ pub struct DaemonContext {
 }
 
 impl DaemonContext {
-    /// Where to listen: as configured, or else at `default`.
+    /// The address to listen on: the config's `listen`, or else `default`.
     pub fn listen_address(&self, default: &str) -> Result<SocketAddr> {
         resolve(self.config.listen.as_deref().unwrap_or(default))
     }
@@ -29,10 +29,12 @@ impl DaemonContext {
 #[error("{0:#}")]
 pub struct PermanentError(anyhow::Error);
 
+/// Wraps an error in a [`PermanentError`].
 pub fn permanent(error: impl Into<anyhow::Error>) -> anyhow::Error {
     PermanentError(error.into()).into()
 }
 
+/// Resolves a `HOST:PORT` to listen on. If the host has both kinds of address, IPv4 is preferred.
 pub fn resolve(address: &str) -> Result<SocketAddr> {
     let found = address.to_socket_addrs().with_context(|| format!("cannot listen on `{address}`"))?;
     found.min_by_key(SocketAddr::is_ipv6).with_context(|| format!("`{address}` has no address"))

@@ -1,12 +1,15 @@
-//! Work such as a sync, of which one run serves all who asked before it began.
+//! Lets many callers share one run of some work, such as a disk sync or a check of the quorum.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use tokio::sync::Mutex;
 
+/// Runs some work one call at a time. A run serves every caller who asked before it began, so the callers who
+/// arrive during one run all share the next.
 pub struct SharedRun<T> {
+    /// How many calls to [`Self::join`] there have been.
     asked: AtomicU64,
-    /// How many of those have been served, and what the last run gave.
+    /// How many of those calls the last run served, and its result. The lock is held while the work runs.
     served: Mutex<Option<(u64, T)>>,
 }
 
@@ -17,24 +20,29 @@ impl<T> Default for SharedRun<T> {
 }
 
 impl<T: Clone> SharedRun<T> {
-    /// Returns the result of a run that began after this call did.
-    pub async fn join(&self, run: impl Future<Output = T>) -> T {
-        let ticket = self.asked.fetch_add(1, Ordering::SeqCst);
+    /// Returns the result of a run that began after this call did. `work` is run only if no other caller's
+    /// run qualifies.
+    pub async fn join(&self, work: impl Future<Output = T>) -> T {
+        let position = self.asked.fetch_add(1, Ordering::SeqCst);
         let mut served = self.served.lock().await;
-        if let Some((_, result)) = served.as_ref().filter(|(count, _)| *count > ticket) {
+        if let Some((count, result)) = &*served
+            && *count > position
+        {
             return result.clone();
         }
         let asked = self.asked.load(Ordering::SeqCst);
-        served.insert((asked, run.await)).1.clone()
+        let result = work.await;
+        *served = Some((asked, result.clone()));
+        result
     }
 }
 
 #[tokio::test]
-async fn those_who_ask_during_a_run_share_the_next() {
-    let turns = SharedRun::default();
+async fn callers_who_ask_during_a_run_share_the_next_run() {
+    let shared = SharedRun::default();
     let runs = AtomicU64::new(0);
     let ask = |_| {
-        turns.join(async {
+        shared.join(async {
             tokio::task::yield_now().await;
             runs.fetch_add(1, Ordering::SeqCst)
         })

@@ -1,4 +1,4 @@
-//! Back-pressure on users' writes. Grants and agents' reports never wait behind more than this lets in.
+//! Back-pressure on users' writes. It bounds how much work can queue in front of grants and agents' reports.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -9,19 +9,26 @@ use tokio::sync::{OwnedMutexGuard, OwnedSemaphorePermit, Semaphore, SemaphorePer
 
 use crate::{RpcError, lock};
 
-const MOST_AT_ONCE: usize = 4096;
-/// How many bytes of one user's submissions may be under way. Every other write waits for the log entry that has them.
-const MOST_BYTES_AT_ONCE: usize = 512 << 10;
+/// The most writes that may be under way at once, from all callers together.
+const MAX_WRITES_AT_ONCE: usize = 4096;
+/// The most bytes of one user's submissions that may be under way at once. A large log entry delays every
+/// other write.
+const MAX_BYTES_AT_ONCE: usize = 512 << 10;
 
-/// How far ahead of their rate a user may get.
+/// A user may make this much time's worth of writes in one burst before the rate limit applies.
 const BURST: Duration = Duration::from_secs(10);
 
+/// The leader's limits on writes and forecasts. In its methods, a `caller` of `None` is an admin.
 pub struct Throttle {
+    /// How many writes a second each user may make.
     rate: u64,
+    /// Has one permit for each write that may be under way.
     under_way: Semaphore,
-    /// When each user's writes so far would have been done at the rate.
+    /// For each user, the time at which their writes so far would be done if they had come at exactly `rate`.
     busy_until: Mutex<BTreeMap<Uid, Instant>>,
+    /// For each user, one permit for each byte of submissions that may be under way.
     submissions: Mutex<BTreeMap<Uid, Arc<Semaphore>>>,
+    /// For each caller, a lock that is held while a forecast is worked out.
     forecasts: Mutex<BTreeMap<Option<Uid>, Arc<tokio::sync::Mutex<()>>>>,
 }
 
@@ -29,33 +36,36 @@ impl Throttle {
     pub fn new(rate: u64) -> Self {
         Self {
             rate,
-            under_way: Semaphore::new(MOST_AT_ONCE),
+            under_way: Semaphore::new(MAX_WRITES_AT_ONCE),
             busy_until: Mutex::default(),
             submissions: Mutex::default(),
             forecasts: Mutex::default(),
         }
     }
 
-    /// Waits until a user has no other forecast under way, so that users take turns at them.
+    /// Waits until the caller has no other forecast under way, so that one user cannot crowd out the
+    /// forecasts of others. Keep the guard until the forecast is done.
     pub async fn enter_forecast(&self, caller: Option<Uid>) -> OwnedMutexGuard<()> {
-        let own = lock(&self.forecasts).entry(caller).or_default().clone();
-        own.lock_owned().await
+        let callers_lock = lock(&self.forecasts).entry(caller).or_default().clone();
+        callers_lock.lock_owned().await
     }
 
-    /// Waits until a user's other submissions leave room for one of this size. A large one goes alone.
+    /// Waits until the user's other submissions leave room for one of this size. A submission above the limit
+    /// waits until it is the user's only one. Keep the permit until the submission is answered.
     pub async fn enter_submission(&self, user: Uid, bytes: usize) -> Option<OwnedSemaphorePermit> {
-        let new = || Arc::new(Semaphore::new(MOST_BYTES_AT_ONCE));
-        let own = lock(&self.submissions).entry(user).or_insert_with(new).clone();
-        own.acquire_many_owned(bytes.min(MOST_BYTES_AT_ONCE) as u32).await.ok()
+        let new = || Arc::new(Semaphore::new(MAX_BYTES_AT_ONCE));
+        let allowance = lock(&self.submissions).entry(user).or_insert_with(new).clone();
+        allowance.acquire_many_owned(bytes.min(MAX_BYTES_AT_ONCE) as u32).await.ok()
     }
 
-    /// Keep the permit until the write is answered. An admin has no rate.
+    /// Admits one write, or fails with [`RpcError::Busy`]. Keep the permit until the write is answered. An
+    /// admin has no rate limit, but counts toward the writes under way.
     pub fn enter(&self, caller: Option<Uid>, now: Instant) -> Result<SemaphorePermit<'_>, RpcError> {
-        let crowded = |_| RpcError::Busy(format!("the leader has {MOST_AT_ONCE} requests under way"));
+        let crowded = |_| RpcError::Busy(format!("the leader has {MAX_WRITES_AT_ONCE} requests under way"));
         let permit = self.under_way.try_acquire().map_err(crowded)?;
         let Some(user) = caller else { return Ok(permit) };
-        let mut all = lock(&self.busy_until);
-        let until = all.entry(user).or_insert(now);
+        let mut busy_until = lock(&self.busy_until);
+        let until = busy_until.entry(user).or_insert(now);
         if *until >= now + BURST {
             let user = user.0;
             let rate = self.rate;
@@ -75,7 +85,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_user_gets_a_burst_and_then_the_rate_and_holds_nobody_else_up() {
+    fn a_user_gets_a_burst_and_then_the_rate_and_delays_nobody_else() {
         let throttle = Throttle::new(4);
         let start = Instant::now();
         let taken = |user, now| (0..1000).take_while(|_| throttle.enter(user, now).is_ok()).count();
@@ -99,7 +109,7 @@ mod tests {
         let throttle = Throttle::new(1);
         let now = Instant::now();
         let mut permits = Vec::from_iter(std::iter::from_fn(|| throttle.enter(None, now).ok()));
-        assert_eq!(permits.len(), MOST_AT_ONCE);
+        assert_eq!(permits.len(), MAX_WRITES_AT_ONCE);
         permits.pop();
         assert!(throttle.enter(None, now).is_ok());
     }

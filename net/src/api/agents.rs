@@ -12,7 +12,8 @@ use uuid::Uuid;
 use crate::Role::{Agent, Login, Server, Simulator};
 use crate::call;
 
-/// A starting agent asks the leader for a log index that all its past orders precede, and to be its node's one agent.
+/// An agent's first call: it asks the leader to admit it as its node's only agent. The reply also gives a log
+/// index that is later than all the orders that the node has had before.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Hello {
     pub node: String,
@@ -20,53 +21,67 @@ pub struct Hello {
     pub identity: Identity,
 }
 
+/// The leader's reply to a [`Hello`] from an agent that it admits.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Welcome {
+    /// The agent ignores orders from before this log index, so that a lagging server cannot revive finished
+    /// work.
     pub min_index: u64,
-    /// As in [`Watched`].
+    /// The first heartbeat interval; see [`Watched::poll_timeout`].
     pub poll_timeout: Duration,
-    /// The cluster's.
+    /// The cluster's format version.
     #[serde(with = "ShownSince::<2>")]
     pub version: Version,
 }
 
 call!(Hello, "hello" -> Welcome, by role if call => role.speaks_for(&call.node));
 
-/// An agent waits at any server for new orders. This is also its heartbeat.
+/// An agent's long poll for new orders, at any server. Each call is also the agent's heartbeat.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Watch {
     pub node: String,
-    /// Orders from before this log index are of no use.
+    /// The agent wants no orders from before this log index.
     pub min_index: u64,
-    /// Whether the agent has the orders as of `floor`, and so wants only changes.
+    /// Whether the agent has all of its orders as of `min_index`. If so, the server replies early only when
+    /// they change.
     pub current: bool,
+    /// The attempts that the agent already knows of.
     pub known: Vec<Attempt>,
-    /// How long the server may wait for a change.
+    /// How long the server may wait for new orders before it replies without any.
     pub poll_timeout: Duration,
-    /// From the agent's [`Identity`].
+    /// The id of the agent's process, from its [`Identity`]. It must be the process that the leader has
+    /// admitted.
     #[serde(with = "ShownSince::<2>")]
     pub process: Uuid,
+    /// When the agent sent this call, by its node's clock. It comes back in [`Watched::confirmed`].
     #[serde(with = "ShownSince::<2>")]
     pub sent: Uptime,
 }
 
+/// A server's reply to a [`Watch`].
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Watched {
+    /// The node's desired state, or `None` if that has not changed.
     pub orders: Option<Orders>,
-    /// The `hold` to ask for next. A larger cluster sends heartbeats less often.
+    /// The `poll_timeout` for the next [`Watch`], and so the heartbeat interval. It is longer in a larger
+    /// cluster.
     pub poll_timeout: Duration,
-    /// It rises when the servers change.
+    /// A number that rises whenever a server joins or leaves, so that the agent knows when to fetch their
+    /// addresses.
     pub membership_version: u64,
-    /// When the agent sent the last heartbeat that a leader with a quorum has taken. Leases count from then.
+    /// When the agent sent the latest heartbeat that a leader with a quorum has received, if there is one.
+    /// The node's leases count from that time.
     #[serde(with = "ShownSince::<2>")]
     pub confirmed: Option<Uptime>,
 }
 
 call!(Watch, "watch" -> Watched, by role if call => role.speaks_for(&call.node));
 
-/// Asks a witness whether it has heard no leader for this long. If so, it has helped to renew a lease.
+/// Asks a witness, which is an agent, whether it has had no word from a leader for `silence`. A reply of
+/// `true` counts toward the majority that renews the caller's leases.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct AskWitness {
+    /// The witness's node.
     #[serde(with = "NewIn::<2>")]
     pub node: String,
     pub silence: Duration,
@@ -74,33 +89,38 @@ pub struct AskWitness {
 
 call!(AskWitness, "ask-witness" -> bool, by Agent(_) | Simulator);
 
-/// Asks a witness for how long it has surely helped to renew no lease.
+/// Asks a witness how much time has surely passed since it last helped to renew any lease. The leader needs
+/// this to tell that a lost node's leases have run out.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ShowWitness {
+    /// The witness's node.
     #[serde(with = "NewIn::<2>")]
     pub node: String,
 }
 
 call!(ShowWitness, "witness" -> Duration, by Server(_));
 
-/// Asks any server whether a node's agent listens at an address, before a user's call is relayed there.
+/// Asks any server whether some node's agent listens at this address. The relay checks this before it
+/// forwards a user's call there.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct IsAgent(#[serde(with = "NewIn::<2>")] pub String);
 
 call!(IsAgent, "is-agent" -> bool, by Agent(_) | Login(_) | Simulator);
 
-/// The leader tells an agent that it has orders as of this index, in case the server that it waits at has died.
+/// The leader's notice to an agent that it has new orders, in case the server that the agent polls has died.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct WakeAgent {
     pub node: String,
+    /// The log index as of which the new orders exist.
     pub index: u64,
-    /// The leader's address.
+    /// The leader's address, to which the agent moves if its own server does not deliver the orders.
     pub leader: String,
 }
 
 call!(WakeAgent, "nudge" -> (), by Server(_));
 
-/// An agent's news, to any server. The reply means that it is committed.
+/// Sends an agent's report on its attempts to any server, which forwards it to the leader. A reply means that
+/// the report is committed.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct SendReport {
     pub node: String,
@@ -109,6 +129,7 @@ pub struct SendReport {
 
 call!(SendReport, "tell" -> (), by role if call => role.speaks_for(&call.node));
 
+/// Asks a node's agent what it really has: its attempts, and the SSD shares on its rack's storage.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Inspect {
     pub node: String,

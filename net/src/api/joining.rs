@@ -1,4 +1,4 @@
-//! Tokens, and the calls by which members join, renew their certificates and are removed.
+//! Join tokens, and the calls by which members join the cluster, renew their certificates and are removed.
 
 use std::fmt;
 use std::time::Duration;
@@ -16,11 +16,13 @@ use crate::config::ServerAddress;
 use crate::transport::codec::Format;
 use crate::{Authority, Certificate, Credentials, Invitation, PublicKey, ServerId, Uids, call};
 
-const TOKEN: Format = Format::new("token");
+const TOKEN_FORMAT: Format = Format::new("token");
 const DAMAGED: &str = "the token is cut short or damaged; copy all that `berth cluster token` prints";
+/// The start of every join token's text, which goes on in base64.
 const PREFIX: &str = "berth-";
 
-/// A short-lived certificate, so that even joining is mutual TLS. It pins the authority.
+/// What a new server or agent needs in order to join: the servers' addresses, and a short-lived certificate
+/// with its key. Even joining thus uses mutual TLS, and the joiner trusts only this cluster's authority.
 #[derive(Clone)]
 pub struct JoinToken {
     pub credentials: Credentials,
@@ -28,7 +30,7 @@ pub struct JoinToken {
 }
 
 impl JoinToken {
-    /// One or more, as a file has them. Each may be broken over several lines.
+    /// Parses one or more tokens, as a token file has them. Each token may be broken over several lines.
     pub fn parse_all(text: &str) -> Result<Vec<Self>, String> {
         let text: String = text.trim_start_matches('\u{feff}').split_whitespace().collect();
         let bodies = text.strip_prefix(PREFIX).ok_or(DAMAGED)?.split(PREFIX);
@@ -40,8 +42,8 @@ impl fmt::Display for JoinToken {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Credentials { key, certificate, authorities, .. } = &self.credentials;
         let servers = Vec::from_iter(self.servers.iter().map(|server| (server.id, &server.address)));
-        let bytes =
-            TOKEN.encode_lowest(&(key, certificate, &authorities[0], servers)).map_err(|_| fmt::Error)?;
+        let contents = (key, certificate, &authorities[0], servers);
+        let bytes = TOKEN_FORMAT.encode_lowest(&contents).map_err(|_| fmt::Error)?;
         write!(f, "{PREFIX}{}", URL_SAFE_NO_PAD.encode(bytes))
     }
 }
@@ -50,11 +52,11 @@ impl std::str::FromStr for JoinToken {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        // A terminal or a mail program may have folded it.
+        // A terminal or a mail program may have broken the token over several lines.
         let text: String = text.trim_start_matches('\u{feff}').split_whitespace().collect();
         let bytes = text.strip_prefix(PREFIX).and_then(|text| URL_SAFE_NO_PAD.decode(text).ok());
         let bytes = bytes.ok_or(DAMAGED)?;
-        let (format, body) = TOKEN.open(&bytes).map_err(|error| error.to_string())?;
+        let (format, body) = TOKEN_FORMAT.open(&bytes).map_err(|error| error.to_string())?;
         let (key, certificate, authority, servers): (_, _, _, Vec<_>) =
             format.last(body).map_err(|_| DAMAGED)?;
         Ok(Self {
@@ -64,63 +66,69 @@ impl std::str::FromStr for JoinToken {
     }
 }
 
-/// The reply is a token.
+/// Asks the leader for a [`JoinToken`]. The reply is the token's text.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Invite {
     pub invitation: Invitation,
+    /// The users on whose behalf the invited agents may relay calls.
     pub uids: Uids,
+    /// How long the token can be used.
     pub lifetime: Duration,
 }
 
 call!(Invite, "invite" -> String, by Admin);
 
+/// Exchanges a join token for a member's certificate. The caller connects with the token's certificate.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Join {
+    /// The request id, so that a retry by a new server gets the same server id.
     pub id: Uuid,
+    /// The public key that the new certificate is for.
     pub key: PublicKey,
     pub joiner: Joiner,
 }
 
+/// What kind of member asks to join.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Joiner {
     Server {
+        /// The `HOST:PORT` at which the other members will reach the server.
         address: String,
     },
-    /// The rack and the hardware are for a node that the inventory lacks.
-    Agent {
-        name: String,
-        rack: Option<String>,
-        hardware: Hardware,
-    },
+    /// An agent, of a compute node or a login node. `rack` and `hardware` are used to add a compute node that
+    /// the inventory does not list yet.
+    Agent { name: String, rack: Option<String>, hardware: Hardware },
 }
 
+/// The new member's certificate, and what it needs in order to trust the other members.
 #[derive(Serialize, Deserialize)]
 pub struct JoinReply {
     pub certificate: Certificate,
-    /// For a server, which issues certificates when it leads.
+    /// The authority with its private key. Only a server gets it, because servers issue certificates.
     pub authority: Option<Authority>,
-    /// Those to trust, newest first.
+    /// The certificates of the authorities to trust, newest first.
     #[serde(with = "ShownSince::<2>")]
     pub authorities: Vec<Certificate>,
 }
 
 call!(Join, "join" -> JoinReply, by Invited(_));
 
-/// Asks any server for a certificate like the caller's, but newer.
+/// Asks any server for a new certificate for this key, with the caller's identity and a later expiry.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Renew(pub PublicKey);
 
+/// A certificate that a server has just issued.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Issued {
     pub certificate: Certificate,
-    /// Those to trust, newest first.
+    /// The certificates of the authorities to trust, newest first.
     #[serde(with = "ShownSince::<2>")]
     pub authorities: Vec<Certificate>,
 }
 
 call!(Renew, "renew" -> Issued, by Admin | Agent(_) | Login(_));
 
-/// Asks for an admin's certificate with a name, by which it can be revoked.
+/// Asks for a certificate for a named admin. The certificate can later be revoked by that name.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct IssueAdmin {
     #[serde(with = "NewIn::<2>")]
@@ -130,13 +138,14 @@ pub struct IssueAdmin {
 
 call!(IssueAdmin, "issue-admin" -> Issued, by Admin);
 
-/// Gives the authority a new key, unless it has one already whose predecessor is not retired.
+/// Gives the cluster a new authority, with a new key. Nothing changes if an earlier replacement is
+/// unfinished, which is so until [`RetireAuthorities`].
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ReplaceAuthority(#[serde(with = "NewIn::<2>")] pub ());
 
 call!(ReplaceAuthority, "replace-authority" -> (), by Admin);
 
-/// Stops trusting the authority's old keys.
+/// Makes the cluster stop trusting every authority but its newest.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct RetireAuthorities {
     /// Whether to go ahead although some servers or nodes are not known to have new certificates.
@@ -148,19 +157,21 @@ pub struct RetireAuthorities {
 
 call!(RetireAuthorities, "retire-authorities" -> (), by Admin);
 
-/// One server asks another for the key of an authority. Keys stay out of the log, and so out of backups.
+/// Asks another server for the private key of the authority with this certificate. The reply is `None` if
+/// that server lacks the key. Keys travel this way so that they stay out of the log and out of backups.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ShareAuthority(#[serde(with = "NewIn::<2>")] pub Certificate);
 
 call!(ShareAuthority, "share-authority" -> Option<Authority>, by Server(_));
 
-/// Asks a server or an agent which authority has signed the certificate that it shows.
+/// Asks a server or an agent for the certificate of the authority that signed its current certificate.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ShowIssuer(#[serde(with = "NewIn::<2>")] pub ());
 
 call!(ShowIssuer, "issuer" -> Certificate, by Server(_));
 
-/// A starting agent says what its machine has.
+/// Sends the hardware that a starting agent has found. The leader drains a node that has less than the
+/// inventory says.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ReportHardware {
     pub node: String,
@@ -169,7 +180,8 @@ pub struct ReportHardware {
 
 call!(ReportHardware, "declare" -> (), by Agent(node) if call => *node == call.node);
 
-/// Adds a server that has its certificate to the group: first as a learner, and once it has caught up as a voter.
+/// Adds a server that has its certificate to the Raft membership: first as a learner, and as a voter once it
+/// has caught up. An admin may make this call, and so may that server itself.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct AddServer(pub ServerAddress);
 
@@ -182,27 +194,31 @@ impl crate::Call for AddServer {
     }
 }
 
-/// Removes a member, and locks it out.
+/// Removes a member from the cluster, and revokes its certificates.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct RemoveMember {
+    /// The request id, by which the ledger recognizes a retry.
     pub id: Uuid,
     pub member: MemberRef,
 }
 
+/// Names the member that [`RemoveMember`] removes.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum MemberRef {
     Server(ServerId),
+    /// The agent of the node or login host with this name.
     Agent(String),
-    /// Every certificate that has been issued under this name so far.
+    /// Every admin certificate that has been issued under this name so far.
     Admin(#[serde(with = "NewIn::<2>")] String),
 }
 
 call!(RemoveMember, "expel" -> (), by Admin);
 
-/// Asks any server who is in the cluster, as far as it knows.
+/// Asks any server for its [`Roster`], which may lag behind the leader's.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ShowRoster;
 
+/// The cluster's servers, and the record of which certificates no longer count.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Roster {
     pub servers: Vec<ServerAddress>,

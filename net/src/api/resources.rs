@@ -7,29 +7,34 @@ use super::view;
 use crate::Role::{Admin, Simulator, User};
 use crate::call;
 
+/// Asks for the cluster's resource graph, written as text in the given format.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Draw(pub Drawing);
 
 call!(Draw, "draw" -> String, by Admin | User(_));
 
+/// Asks how much of each type of resource is free or in use, in the whole cluster and in each rack.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ListResources;
 
 call!(ListResources, "resources" -> view::Resources, by Admin | User(_));
 
+/// Asks for every node, with its state and its jobs.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ListNodes;
 
 call!(ListNodes, "nodes" -> Vec<view::Node>, by Admin | Simulator | User(_));
 
+/// Asks for the SSD shares that are in quarantine.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ListQuarantine;
 
 call!(ListQuarantine, "quarantine" -> Vec<view::Quarantined>, by Admin | User(_));
 
-/// One page in order of key. An empty page is the last.
+/// Lists one page of foreign use, in order of key. An empty page is the last.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ListForeign {
+    /// The last key of the previous page, or `None` for the first page.
     pub after: Option<String>,
 }
 

@@ -8,14 +8,17 @@ use uuid::Uuid;
 use crate::Role::{Admin, User};
 use crate::call;
 
-/// Asks an agent for a piece of the output that it keeps. An empty reply means no more for now.
+/// Asks an agent for a chunk of the output that it keeps for an attempt. An empty reply means that there is
+/// no more yet.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ReadOutput {
     pub attempt: Attempt,
     pub stream: Stream,
+    /// How many bytes of the stream the caller already has.
     pub offset: u64,
 }
 
+/// A task's standard output or standard error.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Stream {
     Out,
@@ -24,70 +27,82 @@ pub enum Stream {
 
 call!(ReadOutput, "output" -> serde_bytes::ByteBuf, by Admin | User(_));
 
-/// Asks an agent about one step of an attempt on its node. Every kind is safe to repeat, but for a signal.
-/// The nil step stands for the job's own tasks, and takes only input.
+/// Sends a request about one job step to the agent of one of the job's nodes. Every request but a signal is
+/// safe to repeat.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct StepCall {
     pub attempt: Attempt,
+    /// The step's id, which its client chooses. The nil id stands for the job's own tasks, and accepts only
+    /// [`StepRequest::Write`].
     pub step: Uuid,
     pub request: StepRequest,
 }
 
+/// What a client asks of a job step on one node.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum StepRequest {
+    /// Start the step's tasks on this node.
     Begin(StepSpec),
-    /// Waits a while for output beyond this many chunks.
-    Read {
-        after: u64,
-    },
-    /// To the task of rank 0. No bytes end its input.
+    /// Fetch the output that follows the first `after` chunks, waiting a short while if there is none. The
+    /// chunks up to `after` are discarded.
+    Read { after: u64 },
+    /// Write to the standard input of the task of rank 0. `offset` is how many bytes it has accepted so far,
+    /// and empty `bytes` close its input.
     Write {
         offset: u64,
         #[serde(with = "serde_bytes")]
         bytes: Vec<u8>,
     },
+    /// Send a signal to the step's tasks.
     Signal(Signal),
+    /// Change the size of the step's terminal.
     Resize(Window),
-    /// Another node's tasks have all ended, and so will come to no barrier.
+    /// All of the step's tasks on another node have ended, so no further MPI barrier can complete.
     NodeEnded(#[serde(with = "NewIn::<2>")] ()),
 }
 
-/// The size of a terminal.
+/// The size of a terminal, in characters.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Window {
     pub rows: u16,
     pub columns: u16,
 }
 
+/// What one node needs in order to start its tasks of a job step.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct StepSpec {
     pub command: Vec<String>,
     pub environment: Environment,
     pub cwd: String,
-    /// This node's tasks, and how many there are on all nodes.
+    /// The rank of this node's first task.
     pub first_rank: u32,
+    /// How many tasks run on this node.
     pub count: u32,
+    /// How many tasks run on all nodes together.
     pub tasks: u32,
-    /// For the task of rank 0.
+    /// If set, the task of rank 0 runs in a pseudo-terminal of this size.
     pub terminal: Option<Window>,
     #[serde(with = "ShownSince::<2>")]
     pub inherited: Inherited,
 }
 
+/// An agent's reply to a [`StepRequest`].
 #[derive(Debug, Serialize, Deserialize)]
 pub enum StepReply {
+    /// The request has been carried out, and there is nothing to return.
     Done,
-    /// With the highest exit code, once no more output will come.
-    Output {
-        chunks: Vec<Chunk>,
-        exit_code: Option<i32>,
-    },
-    /// A task has left the others waiting for it, so the whole step must end.
+    /// The reply to `Read`. `exit_code` is the highest among this node's tasks, and is set once no more
+    /// output will come.
+    Output { chunks: Vec<Chunk>, exit_code: Option<i32> },
+    /// A task has ended while other tasks wait for it, so the whole step must end. The text says what
+    /// happened.
     Broken(String),
-    /// How much input has been taken in all; `None` if no more will be.
+    /// The reply to `Write`: how many bytes of input have been accepted in all, or `None` if the input is
+    /// closed.
     Taken(Option<u64>),
 }
 
+/// Some bytes of one task's output.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Chunk {
     pub rank: u32,
@@ -98,22 +113,28 @@ pub struct Chunk {
 
 call!(StepCall, "step" -> StepReply, by Admin | User(_));
 
-/// One node's tasks have all reached an MPI barrier.
+/// One node's contribution to an MPI barrier, once all of its tasks have reached the barrier.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Barrier {
-    /// Names the job's own tasks, or a step's.
+    /// Which set of tasks is meant: the job's own, or those of one step.
     pub gang: Uuid,
+    /// The number of this barrier among the gang's barriers.
     pub round: u32,
+    /// The rank of this node's first task.
     pub first_rank: u32,
-    /// How many tasks are here, and on all nodes.
+    /// How many tasks run on this node.
     pub tasks: u32,
+    /// How many tasks run on all nodes together.
     pub size: u32,
+    /// The keys and values that this node's tasks have published since the last barrier.
     pub values: Vec<(String, String)>,
 }
 
-/// An agent brings a fence to its job's first node. The reply has every node's values.
+/// Sends one node's contribution to a barrier to the agent of the job's first node. The reply comes when all
+/// nodes have arrived, and has the values of all of them.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct JoinBarrier {
+    /// The caller's node.
     pub node: String,
     pub attempt: Attempt,
     pub barrier: Barrier,

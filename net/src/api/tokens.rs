@@ -1,4 +1,5 @@
-//! The tokens of the HTTP API, and the calls about them. No call carries more than a token's hash.
+//! API tokens, which authenticate HTTP requests, and the calls that manage them. Calls carry only a token's
+//! hash, never its secret text.
 
 use std::time::Duration;
 
@@ -13,48 +14,57 @@ use crate::Role::{Admin, Server, User};
 use crate::call;
 use crate::transport::codec;
 
-/// Of an admin's token that names none, and of a renewal.
+/// The default lifetime of an admin's API token and of a renewal: one year.
 pub const USUAL_LIFETIME: Duration = Duration::from_secs(365 * 86_400);
 
-/// Lets people and scanners know a token when they see one.
+/// The start of every API token, so that people and secret scanners can recognize one.
 const PREFIX: &str = "berth_";
 
-/// It has 244 random bits, so a plain hash hides it.
+/// Makes a new API token, and returns its text and its hash. The text has 244 random bits, so an unsalted
+/// hash is enough to protect it.
 pub fn generate() -> (String, TokenHash) {
     let token = format!("{PREFIX}{}{}", Uuid::new_v4().simple(), Uuid::new_v4().simple());
     let hash = codec::digest(token.as_bytes());
     (token, hash)
 }
 
-/// `None` if it cannot be a token.
+/// Returns the hash of an API token, or `None` if the text lacks the prefix and so cannot be one.
 pub fn hash(token: &str) -> Option<TokenHash> {
     token.starts_with(PREFIX).then(|| codec::digest(token.as_bytes()))
 }
 
-/// The reply is its id.
+/// Registers an API token that the caller has generated. The reply is the token's id.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct CreateToken {
     pub hash: TokenHash,
     pub name: String,
+    /// The user that the token acts as.
     pub user: Uid,
+    /// Whether the token has an admin's rights. Only an admin may ask for that.
     pub is_admin: bool,
+    /// How long the token lasts. With `None`, an admin's token lasts for a year and a user's token never
+    /// expires.
     pub lifetime: Option<Duration>,
 }
 
 call!(CreateToken, "create-token" -> u64, by Admin | User(_));
 
+/// Revokes an API token.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct RevokeToken {
+    /// The request id, by which the ledger recognizes a retry.
     pub id: Uuid,
     pub user: Uid,
+    /// The id of the token to revoke.
     pub token: u64,
 }
 
 call!(RevokeToken, "revoke-token" -> (), by Admin | User(_));
 
-/// Makes a token last for this long from now.
+/// Makes an API token expire after `lifetime`, counted from now.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct RenewToken {
+    /// The id of the token to renew.
     #[serde(with = "NewIn::<2>")]
     pub token: u64,
     pub lifetime: Duration,
@@ -62,13 +72,14 @@ pub struct RenewToken {
 
 call!(RenewToken, "renew-token" -> (), by Admin | User(_));
 
-/// A user's own, or for an admin all.
+/// Lists the API tokens that have not expired: a user's own, or for an admin everyone's.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ListTokens;
 
 call!(ListTokens, "tokens" -> Vec<view::Token>, by Admin | User(_));
 
-/// A server asks the leader, since its own ledger may not have heard of a revocation.
+/// Looks up an API token by its hash. The reply is `None` unless the token is valid. A server asks the
+/// leader, because its own ledger may not have applied a revocation yet.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct CheckToken(pub TokenHash);
 

@@ -1,4 +1,5 @@
-//! The agent's line to the cluster: one server at a time, and the next when that one fails it.
+//! An agent's connection to the cluster. The agent talks to one server at a time, which need not be the
+//! leader, and moves to the next server when a call fails.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -8,116 +9,148 @@ use berth_sched::job::Attempt;
 use tokio::sync::{mpsc, watch};
 use tokio::time::sleep;
 
-use crate::api::agents::{Hello, SendReport, WakeAgent, Watch, Welcome};
+use super::{KnownServers, Leases};
+use crate::api::agents::{Hello, SendReport, WakeAgent, Watch, Watched, Welcome};
 use crate::config::{Config, ServerAddress};
 use crate::transport::codec;
-use crate::{Call, Dialer, KnownServers, Leases, Peer, RpcError, lock};
+use crate::{Call, Dialer, Peer, RpcError, lock};
 
-/// How much later than promised a server may answer before it is taken for dead.
-const SLACK: Duration = Duration::from_millis(250);
-/// How long its server has to bring orders that the leader says there are.
-const NUDGED_SLACK: Duration = Duration::from_millis(20);
+/// The least time by which a server's reply may be late before the agent moves to another server.
+const MIN_SLACK: Duration = Duration::from_millis(250);
+/// How long the current server has to deliver orders once the leader has said that there are some.
+const WAKE_SLACK: Duration = Duration::from_millis(20);
+/// The timeout of a report, and the longest timeout of any other call but a heartbeat.
 const CALL_TIMEOUT: Duration = Duration::from_secs(5);
+/// The pause before the first retry. Each later pause is twice as long.
 const FIRST_PAUSE: Duration = Duration::from_millis(5);
-const LONGEST_PAUSE: Duration = Duration::from_millis(100);
+/// The longest pause between retries, unless a quarter of the heartbeat interval is longer.
+const MAX_PAUSE: Duration = Duration::from_millis(100);
 
-/// How long an agent that may not be its node's yet waits before it asks again.
+/// How long an agent that the leader has not admitted waits before it asks again.
 const ADMISSION_PAUSE: Duration = Duration::from_secs(1);
 
+/// Sends one agent's heartbeats and reports to the cluster, and receives its orders.
 pub struct AgentLink {
     node: String,
     servers: Mutex<Vec<Peer>>,
+    /// The position in `servers` of the server in use, modulo their number.
     current: watch::Sender<usize>,
-    /// The time between heartbeats. It grows with the cluster, and so do patience and pauses: thousands of agents
-    /// that gave up and retried quickly would keep the servers too busy to answer any.
-    pace: Mutex<Duration>,
+    /// The time between heartbeats, as the servers have set it. It grows with the cluster, and timeouts and
+    /// pauses grow with it: thousands of agents that gave up and retried quickly would keep the servers too
+    /// busy to answer any.
+    heartbeat_interval: Mutex<Duration>,
+    /// The config's `nodes.grace`: how long the node may be silent before it counts as lost.
     grace: Duration,
-    /// With the leader's address.
-    nudged: watch::Sender<(u64, String)>,
-    group: watch::Sender<u64>,
+    last_wake: watch::Sender<Wake>,
+    /// The latest [`Watched::membership_version`].
+    membership_version: watch::Sender<u64>,
     inputs: mpsc::UnboundedSender<Input>,
 }
 
+/// What the leader said in a [`WakeAgent`] call.
+#[derive(Default)]
+struct Wake {
+    /// The log index as of which the agent has new orders.
+    index: u64,
+    leader_address: String,
+}
+
 impl AgentLink {
-    /// Orders and acknowledgements go to `inputs`.
+    /// Makes the link of a node's agent. Orders, and acknowledgements of reports, are sent to `inputs`.
     pub fn new(
         dialer: &dyn Dialer,
         config: &Config,
         node: &str,
         inputs: mpsc::UnboundedSender<Input>,
     ) -> Self {
-        let servers: Vec<Peer> =
-            KnownServers::of(config).get().iter().map(|server| dialer.server(&server.address)).collect();
-        let servers = Mutex::new(servers);
-        let current = watch::Sender::new(0);
-        let (pace, nudged, group) = Default::default();
-        Self {
+        let known = KnownServers::of(config).get();
+        let servers = known.iter().map(|server| dialer.server(&server.address)).collect();
+        let link = Self {
             node: node.to_owned(),
-            servers,
-            current,
-            pace,
+            servers: Mutex::new(servers),
+            current: watch::Sender::new(0),
+            heartbeat_interval: Mutex::default(),
             grace: config.nodes.grace,
-            nudged,
-            group,
+            last_wake: watch::Sender::default(),
+            membership_version: watch::Sender::new(0),
             inputs,
-        }
-        .placed_by(node)
+        };
+        link.placed_by(node)
     }
 
-    /// Agents spread themselves over the servers by a name.
+    /// Chooses the first server by a hash of `name`, so that agents spread evenly over the servers. By
+    /// default the name is the node's.
     pub fn placed_by(self, name: &str) -> Self {
-        self.current.send_replace(u128::from_le_bytes(codec::digest(name.as_bytes())) as u32 as usize);
+        let hash = u128::from_le_bytes(codec::digest(name.as_bytes()));
+        self.current.send_replace(hash as u32 as usize);
         self
     }
 
-    fn send_report(&self, input: Input) {
-        // It fails only while the agent exits.
+    fn send_input(&self, input: Input) {
+        // Sending fails only while the agent is exiting.
         let _ = self.inputs.send(input);
     }
 
-    /// Changes once a heartbeat's answer shows that the servers have.
+    /// A receiver whose value changes when the reply to a heartbeat shows that a server has joined or left.
     pub fn group(&self) -> watch::Receiver<u64> {
-        self.group.subscribe()
+        self.membership_version.subscribe()
     }
 
-    /// Follows a change of the group.
-    pub fn redial(&self, dialer: &dyn Dialer, members: &[ServerAddress]) {
+    /// Replaces the list of servers, keeping the connections to those that remain. An empty list is ignored.
+    pub fn redial(&self, dialer: &dyn Dialer, addresses: &[ServerAddress]) {
         let mut servers = lock(&self.servers);
         let peer = |ServerAddress { address, .. }: &ServerAddress| {
             let known = servers.iter().find(|peer| peer.address() == address).cloned();
             known.unwrap_or_else(|| dialer.server(address))
         };
-        if !members.is_empty() {
-            *servers = members.iter().map(peer).collect();
+        if !addresses.is_empty() {
+            *servers = addresses.iter().map(peer).collect();
         }
     }
 
-    fn server(&self) -> Peer {
+    fn current_server(&self) -> Peer {
         let servers = lock(&self.servers);
         servers[*self.current.borrow() % servers.len()].clone()
     }
 
-    fn count(&self) -> u32 {
+    fn server_count(&self) -> u32 {
         lock(&self.servers).len() as u32
     }
 
-    fn move_on(&self) {
+    fn move_to_next_server(&self) {
         self.current.send_modify(|current| *current = current.wrapping_add(1));
     }
 
-    /// Waits for a leader to admit this agent and name a fresh log index. Fails only if the cluster refuses it.
+    /// Moves to the server that last woke this agent, which is known to be alive, or to the next server if
+    /// that one is not in the list.
+    fn move_to_leader(&self) {
+        let is_leader = |server: &Peer| server.address() == self.last_wake.borrow().leader_address;
+        let position = lock(&self.servers).iter().position(is_leader);
+        match position {
+            Some(position) => _ = self.current.send_replace(position),
+            None => self.move_to_next_server(),
+        }
+    }
+
+    /// Sends [`Hello`] until a leader admits this agent. Fails only if the cluster refuses the agent for
+    /// good.
     pub async fn hello(&self, identity: Identity) -> Result<Welcome, RpcError> {
         let call = Hello { node: self.node.clone(), identity };
         let mut has_warned = false;
         loop {
             match self.call(&call).await {
+                Ok(welcome) => {
+                    *lock(&self.heartbeat_interval) = welcome.poll_timeout;
+                    return Ok(welcome);
+                }
                 Err(RpcError::NotAdmitted(why)) => {
-                    if !std::mem::replace(&mut has_warned, true) {
+                    if !has_warned {
                         tracing::warn!("{why}");
+                        has_warned = true;
                     }
                     sleep(ADMISSION_PAUSE).await;
                 }
-                reply => return reply.inspect(|welcome| *lock(&self.pace) = welcome.poll_timeout),
+                Err(refusal) => return Err(refusal),
             }
         }
     }
@@ -127,50 +160,65 @@ impl AgentLink {
         lock(&self.servers).iter().any(|server| server.address() == address)
     }
 
+    /// Takes the leader's notice of new orders. Unless the current server delivers them promptly,
+    /// [`Self::watch`] moves to the leader.
     pub fn nudge(&self, WakeAgent { index, leader, .. }: WakeAgent) {
-        self.nudged.send_replace((index, leader));
+        self.last_wake.send_replace(Wake { index, leader_address: leader });
     }
 
-    /// Large messages on a busy network need longer, so patience grows with each round of failures. But one
-    /// lost call must not use up the node's grace.
+    /// How late a server's reply may be, after `failures` failed calls in a row.
+    ///
+    /// Large messages on a busy network need longer, so the slack grows each time that every server has
+    /// failed. It stops growing at a quarter of the grace, so that one lost call cannot make the node count
+    /// as lost.
     fn slack(&self, failures: u32) -> Duration {
-        let least = SLACK.max(*lock(&self.pace) / 4);
-        (least * (1 + failures / self.count()).min(20)).min(self.grace / 4).max(least)
+        let least = MIN_SLACK.max(*lock(&self.heartbeat_interval) / 4);
+        let factor = (1 + failures / self.server_count()).min(20);
+        (least * factor).min(self.grace / 4).max(least)
     }
 
-    /// How long a call that a server must pass on to the leader may take, within the same bound.
-    fn patience(&self, failures: u32) -> Duration {
+    /// The timeout of a call that the server may have to forward to the leader. It is four times the slack,
+    /// but is also bounded by a quarter of the grace.
+    fn call_timeout(&self, failures: u32) -> Duration {
         let slack = self.slack(failures);
         (4 * slack).min(CALL_TIMEOUT).min(slack.max(self.grace / 4))
     }
 
+    /// Sleeps for `pause`, and returns the longer pause to use after the next failure.
     async fn back_off(&self, pause: Duration) -> Duration {
         sleep(pause).await;
-        let pace = *lock(&self.pace);
-        (2 * pause).max(pace / 32).min(LONGEST_PAUSE.max(pace / 4))
+        let interval = *lock(&self.heartbeat_interval);
+        (2 * pause).max(interval / 32).min(MAX_PAUSE.max(interval / 4))
     }
 
-    /// Tries each server in turn until one answers.
+    /// Tries each server in turn, again and again, until one replies or refuses the call.
     pub async fn call<C: Call>(&self, call: &C) -> Result<C::Reply, RpcError> {
         let mut pause = FIRST_PAUSE;
-        let mut strangers = 0;
+        let mut untrusted_in_a_row = 0;
         let mut failures = 0u32;
         loop {
-            match self.server().call(call, self.patience(failures)).await {
-                Err(RpcError::NotLeader | RpcError::Unavailable(_) | RpcError::Busy(_)) => strangers = 0,
-                // The host of a former server may have gone to another cluster.
-                Err(RpcError::Untrusted(_)) if strangers < self.count() => strangers += 1,
+            match self.current_server().call(call, self.call_timeout(failures)).await {
+                Err(RpcError::NotLeader | RpcError::Unavailable(_) | RpcError::Busy(_)) => {
+                    untrusted_in_a_row = 0
+                }
+                // The host of a former server may have joined another cluster, so this is final only if every
+                // server says it.
+                Err(RpcError::Untrusted(_)) if untrusted_in_a_row < self.server_count() => {
+                    untrusted_in_a_row += 1
+                }
                 reply => return reply,
             }
             failures = failures.saturating_add(1);
-            self.move_on();
+            self.move_to_next_server();
             pause = self.back_off(pause).await;
         }
     }
 
-    /// Fetches orders until another agent has taken this one's place. Each call is also a heartbeat.
+    /// Polls for orders, with each call serving as a heartbeat too. Returns only when the cluster refuses
+    /// this agent for good, as when another agent has taken its place.
     ///
-    /// The agent must set `attempts` after each input.
+    /// The agent must set `attempts` after it has handled each input. The next poll waits for that, so that
+    /// it lists the attempts that the last orders started.
     pub async fn watch(
         self: Arc<Self>,
         identity: Identity,
@@ -189,49 +237,55 @@ impl AgentLink {
         };
         let mut failures = 0;
         let mut pause = FIRST_PAUSE;
-        let mut nudged = self.nudged.subscribe();
+        let mut wakes = self.last_wake.subscribe();
         loop {
             call.known.clone_from(&attempts.borrow());
             call.sent = leases.now();
-            let server = self.server();
-            let is_deaf = async {
-                while nudged.changed().await.is_ok() && nudged.borrow().0 <= call.min_index {}
-                sleep(NUDGED_SLACK).await;
+            let server = self.current_server();
+            let orders_are_overdue = async {
+                while wakes.changed().await.is_ok() && wakes.borrow().index <= call.min_index {}
+                sleep(WAKE_SLACK).await;
             };
             let reply = tokio::select! {
                 biased;
                 reply = server.call(&call, call.poll_timeout + self.slack(failures)) => reply,
-                () = is_deaf => {
-                    // The next server in turn might be the dead one.
-                    let leader = lock(&self.servers).iter().position(|own| own.address() == nudged.borrow().1);
-                    leader.map_or_else(|| self.move_on(), |leader| _ = self.current.send_replace(leader));
-                    // The orders are there already, so silence need not be borne for a whole heartbeat.
+                () = orders_are_overdue => {
+                    self.move_to_leader();
+                    // The orders exist already, so the next call need not wait for them, and can time out
+                    // sooner.
                     call.poll_timeout = Duration::ZERO;
                     continue;
                 }
             };
             match reply {
-                Ok(watched) => {
-                    if failures > self.count() {
-                        tracing::info!(server = self.server().address(), "in touch with the cluster again");
+                Ok(Watched { orders, poll_timeout, membership_version, confirmed }) => {
+                    if failures > self.server_count() {
+                        let server = self.current_server();
+                        tracing::info!(server = server.address(), "in touch with the cluster again");
                     }
-                    (failures, pause, call.poll_timeout) = (0, FIRST_PAUSE, watched.poll_timeout);
-                    *lock(&self.pace) = watched.poll_timeout;
-                    self.group.send_if_modified(|own| {
-                        std::mem::replace(own, watched.membership_version) != watched.membership_version
+                    failures = 0;
+                    pause = FIRST_PAUSE;
+                    call.poll_timeout = poll_timeout;
+                    *lock(&self.heartbeat_interval) = poll_timeout;
+                    self.membership_version.send_if_modified(|known| {
+                        let has_changed = *known != membership_version;
+                        *known = membership_version;
+                        has_changed
                     });
-                    if let Some(sent) = watched.confirmed {
+                    if let Some(sent) = confirmed {
                         leases.confirm(sent);
                     }
-                    if let Some(orders) = watched.orders {
-                        leases.follow(&orders.witnesses);
-                        (call.min_index, call.current) = (call.min_index.max(orders.index), !orders.partial);
+                    if let Some(orders) = orders {
+                        leases.set_witnesses(&orders.witnesses);
+                        call.min_index = call.min_index.max(orders.index);
+                        call.current = !orders.partial;
                         attempts.mark_unchanged();
-                        self.send_report(Input::Orders(orders));
+                        self.send_input(Input::Orders(orders));
                         let _ = attempts.changed().await;
                     }
                 }
-                // The cluster has been upgraded or restored, or has admitted another agent.
+                // The cluster has been upgraded or restored, or has admitted another agent, so ask to be
+                // admitted again.
                 Err(RpcError::NotAdmitted(_)) => {
                     match self.hello(Identity { is_new: false, ..identity }).await {
                         Ok(welcome) => {
@@ -242,41 +296,42 @@ impl AgentLink {
                     }
                 }
                 Err(error) => {
-                    if failures == self.count() {
+                    if failures == self.server_count() {
                         tracing::warn!(%error, "no server can reach a leader; jobs run on, and their results are kept");
                     }
-                    (failures, call.poll_timeout) = (failures.saturating_add(1), Duration::ZERO);
-                    self.move_on();
+                    failures = failures.saturating_add(1);
+                    call.poll_timeout = Duration::ZERO;
+                    self.move_to_next_server();
                     pause = self.back_off(pause).await;
                 }
             }
         }
     }
 
-    /// Sends the latest report until it is acknowledged, for ever.
+    /// Sends the latest report in `reports` until it is acknowledged, and then waits for the next. Returns
+    /// only when the sender of `reports` is dropped.
     pub async fn report(self: Arc<Self>, mut reports: watch::Receiver<Option<Report>>) {
         let mut moved = self.current.subscribe();
         let mut pause = FIRST_PAUSE;
         loop {
-            let Some(report) = reports.wait_for(Option::is_some).await.ok().and_then(|report| report.clone())
-            else {
-                return;
-            };
+            let latest = reports.wait_for(Option::is_some).await.ok().and_then(|report| report.clone());
+            let Some(report) = latest else { return };
             let call = SendReport { node: self.node.clone(), report };
             moved.mark_unchanged();
-            let server = self.server();
-            let sent = tokio::select! {
+            let server = self.current_server();
+            let is_acknowledged = tokio::select! {
                 reply = server.call(&call, CALL_TIMEOUT) => reply.is_ok(),
+                // Another call has given up on this server, so do not wait for it here either.
                 _ = moved.changed() => false,
             };
-            if !sent {
+            if !is_acknowledged {
                 pause = self.back_off(pause).await;
                 continue;
             }
             pause = FIRST_PAUSE;
             reports.mark_unchanged();
-            self.send_report(Input::Acknowledged(call.report));
-            // The report is out of date until the acknowledgement has been taken in.
+            self.send_input(Input::Acknowledged(call.report));
+            // `reports` still has the old report until the agent has handled the acknowledgement.
             let _ = reports.changed().await;
         }
     }
@@ -289,5 +344,5 @@ async fn after_a_long_outage_one_lost_call_does_not_use_up_the_grace() {
     let nowhere = super::relay::Relayed::new("".into());
     let link = AgentLink::new(&nowhere, &config, "node0", mpsc::unbounded_channel().0);
     assert_eq!([0, 1, 1000].map(|failures| link.slack(failures).as_millis()), [250, 500, 750]);
-    assert_eq!([0, 1000].map(|failures| link.patience(failures).as_millis()), [750, 750]);
+    assert_eq!([0, 1000].map(|failures| link.call_timeout(failures).as_millis()), [750, 750]);
 }

@@ -1,4 +1,14 @@
-//! Calls the leader, whichever server that is, through elections and restarts.
+//! The calling side of the API. This file has the [`Client`], which finds the leader and retries calls
+//! through elections and restarts.
+//!
+//! | File | Holds |
+//! | --- | --- |
+//! | `known_servers` | the list of servers, kept up to date as they join and leave |
+//! | `status` | `berth status`, which asks every server |
+//! | `agent_link` | an agent's heartbeats, orders and reports, which go to any server |
+//! | `leases` | an agent's renewal of its node's leases, and its part as a witness |
+//! | `relay/` | how users, who have no certificate, call through their host's agent |
+//! | [`renewal`] | how a daemon keeps its certificate fresh |
 
 mod agent_link;
 mod known_servers;
@@ -21,43 +31,69 @@ pub use self::agent_link::AgentLink;
 pub use self::known_servers::KnownServers;
 pub use self::leases::{LeaseHolder, Leases};
 use self::relay::Relayed;
+#[cfg(test)]
 pub(crate) use self::relay::Target;
 pub use self::relay::{Directory, Relay, short_socket_path};
+use crate::api::joining::JoinToken;
 use crate::api::servers::{Probe, ProbeReply};
 use crate::config::{Config, ServerAddress};
 use crate::{Call, Credentials, Dialer, Endpoint, Peer, Role, RpcError, ServerId, lock};
 
-/// How long a command waits for a leader.
-const PATIENCE: Duration = Duration::from_secs(10);
-/// Longer than a server holds any call.
+/// How long [`Client::call`] keeps trying before it gives up.
+const RETRY_TIMEOUT: Duration = Duration::from_secs(10);
+/// The timeout of one try of a call. It is longer than any server makes a call wait.
 const CALL_TIMEOUT: Duration = Duration::from_secs(15);
+/// How long a probe may take, beyond the time for which the server may delay its reply.
 const PROBE_TIMEOUT: Duration = Duration::from_millis(500);
-/// A killed leader sends nothing, so a call this slow starts a search for its successor.
-const SUSPICION: Duration = Duration::from_millis(100);
+/// A call that takes this long starts a search for a new leader, because a killed leader sends no error.
+const SUSPECT_AFTER: Duration = Duration::from_millis(100);
+/// The pause before the first retry. Each later pause is half as long again, up to [`MAX_PAUSE`].
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
-const LONGEST_PAUSE: Duration = Duration::from_millis(500);
+const MAX_PAUSE: Duration = Duration::from_millis(500);
 
+/// Makes calls to the leader, whichever server that is. Clones share their connections, and what they know of
+/// the leader.
 #[derive(Clone)]
 pub struct Client {
     dialer: Arc<dyn Dialer>,
     servers: KnownServers,
-    seen: Arc<Mutex<Seen>>,
-    /// With its term.
-    leader: watch::Sender<Option<(ServerId, u64)>>,
-    /// One call looks for a leader on behalf of all.
-    search: Arc<[tokio::sync::Mutex<()>; 2]>,
+    contacts: Arc<Mutex<Contacts>>,
+    /// The server that last said that it leads, or `None` if a search is needed.
+    leader: watch::Sender<Option<Leader>>,
+    searches: Arc<Searches>,
+    /// Whether a call is retried after [`RpcError::Busy`], rather than failed.
     waits_while_busy: bool,
 }
 
+/// A server that has said that it leads, and the term in which it did.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Leader {
+    id: ServerId,
+    term: u64,
+}
+
+/// Locks that let one call search for a leader on behalf of all the others.
+///
+/// A search for a successor would never accept the old leader, so a search for any leader must not wait
+/// behind it. Each kind therefore has its own lock.
 #[derive(Default)]
-struct Seen {
+struct Searches {
+    for_any: tokio::sync::Mutex<()>,
+    for_successor: tokio::sync::Mutex<()>,
+}
+
+/// What a client keeps about the servers that it has called.
+#[derive(Default)]
+struct Contacts {
+    /// The connection to each server, by its address.
     peers: BTreeMap<String, Peer>,
-    /// What each server last said or did, to explain a failure.
-    servers: BTreeMap<ServerId, RpcError>,
+    /// The last error from each server, with which a call that gives up explains why.
+    errors: BTreeMap<ServerId, RpcError>,
 }
 
 impl Client {
-    /// With the admin's certificate if it can read that, and otherwise as a user, through the local agent.
+    /// Makes the client of a command. It connects directly if it can read an admin's credentials, or if the
+    /// config names no `socket`. Otherwise it calls as a user, through the local agent.
     pub fn new(config: &Config) -> io::Result<Self> {
         match (Credentials::load(&config.credentials), &config.socket) {
             (Ok(credentials), socket) if socket.is_none() || *credentials.role() == Role::Admin => {
@@ -74,21 +110,31 @@ impl Client {
         }
     }
 
+    /// Makes a client that calls the servers in a config through `dialer`.
     pub fn over(dialer: impl Dialer + 'static, config: &Config) -> Self {
         Self::among(dialer, KnownServers::of(config))
     }
 
+    /// Makes a client that calls the servers in a shared list through `dialer`.
     pub fn among(dialer: impl Dialer + 'static, servers: KnownServers) -> Self {
-        let (seen, leader, search) = Default::default();
-        Self { dialer: Arc::new(dialer), servers, seen, leader, search, waits_while_busy: true }
+        Self {
+            dialer: Arc::new(dialer),
+            servers,
+            contacts: Arc::default(),
+            leader: watch::Sender::new(None),
+            searches: Arc::default(),
+            waits_while_busy: true,
+        }
     }
 
-    /// One that passes "slow down" on to its own caller at once.
+    /// Makes this client return [`RpcError::Busy`] at once rather than retry, so that its own caller is the
+    /// one to slow down.
     pub fn passing_on_busy(self) -> Self {
         Self { waits_while_busy: false, ..self }
     }
 
-    pub fn invited(token: &crate::api::joining::JoinToken) -> io::Result<Self> {
+    /// Makes a client that connects with a join token's certificate, to the servers that the token lists.
+    pub fn invited(token: &JoinToken) -> io::Result<Self> {
         Ok(Self::among(Endpoint::outgoing(&token.credentials)?, KnownServers::new(token.servers.clone())))
     }
 
@@ -100,50 +146,56 @@ impl Client {
         &*self.dialer
     }
 
-    fn seen(&self) -> std::sync::MutexGuard<'_, Seen> {
-        lock(&self.seen)
-    }
-
+    /// The peer for a server, which is made on first use and then kept.
     fn dial(&self, ServerAddress { address, .. }: &ServerAddress) -> Peer {
-        let known = self.seen().peers.get(address).cloned();
-        known.unwrap_or_else(|| {
-            self.seen().peers.entry(address.clone()).or_insert(self.dialer.server(address)).clone()
-        })
+        if let Some(known) = lock(&self.contacts).peers.get(address) {
+            return known.clone();
+        }
+        let peer = self.dialer.server(address);
+        lock(&self.contacts).peers.entry(address.clone()).or_insert(peer).clone()
     }
 
     fn peers(&self) -> BTreeMap<ServerId, Peer> {
         self.servers.list.borrow().iter().map(|server| (server.id, self.dial(server))).collect()
     }
 
+    /// The peer for a server, or `None` if that server is no longer in the list.
+    fn peer(&self, id: ServerId) -> Option<Peer> {
+        self.servers.list.borrow().iter().find(|server| server.id == id).map(|server| self.dial(server))
+    }
+
+    /// Probes one server, and updates the list of servers from its reply.
     async fn probe(&self, peer: &Peer, probe: &Probe) -> Result<ProbeReply, RpcError> {
-        let status = peer.call(probe, Probe::POLL_TIMEOUT + PROBE_TIMEOUT).await?;
-        if status.leads {
-            self.servers.replace(status.servers.clone())
+        let reply = peer.call(probe, Probe::POLL_TIMEOUT + PROBE_TIMEOUT).await?;
+        if reply.leads {
+            self.servers.replace(reply.servers.clone());
         } else {
-            self.servers.add(&status.servers)
+            self.servers.add(&reply.servers);
         }
-        Ok(status)
+        Ok(reply)
     }
 
-    /// Retries until the leader answers or patience runs out. The call must be safe to repeat.
+    /// Calls the leader, and retries for up to ten seconds unless the error is final. The call must be safe
+    /// to repeat.
     pub async fn call<C: Call>(&self, call: &C) -> Result<C::Reply, RpcError> {
-        timeout(PATIENCE, self.call_patiently(call)).await.unwrap_or_else(|_| Err(self.no_leader()))
+        timeout(RETRY_TIMEOUT, self.call_patiently(call)).await.unwrap_or_else(|_| Err(self.no_leader()))
     }
 
-    /// The same, for as long as it takes.
+    /// Calls the leader, and retries until there is a reply or a final error, however long that takes. The
+    /// call must be safe to repeat.
     pub async fn call_patiently<C: Call>(&self, call: &C) -> Result<C::Reply, RpcError> {
         let mut pause = FIRST_PAUSE;
         loop {
             let known = *self.leader.borrow();
-            let (id, term) = match known {
+            let leader = match known {
                 Some(leader) => leader,
                 None => self.await_leader(None).await?,
             };
-            let listed = self.servers.list.borrow().iter().find(|own| own.id == id).map(|own| self.dial(own));
-            let answer = async { listed.ok_or(RpcError::NotLeader)?.call(call, CALL_TIMEOUT).await };
+            let peer = self.peer(leader.id);
+            let answer = async { peer.ok_or(RpcError::NotLeader)?.call(call, CALL_TIMEOUT).await };
             let successor = async {
-                sleep(SUSPICION).await;
-                if self.await_leader(Some((id, term))).await.is_err() {
+                sleep(SUSPECT_AFTER).await;
+                if self.await_leader(Some(leader)).await.is_err() {
                     std::future::pending().await
                 }
             };
@@ -158,106 +210,124 @@ impl Client {
                 () = successor => continue,
             };
             if !matches!(error, RpcError::Busy(_)) {
-                self.leader.send_if_modified(|known| known.take_if(|known| *known == (id, term)).is_some());
+                // Forget this leader, unless another call has found a new one meanwhile.
+                self.leader.send_if_modified(|known| known.take_if(|known| *known == leader).is_some());
             }
-            self.seen().servers.insert(id, error);
+            lock(&self.contacts).errors.insert(leader.id, error);
             sleep(pause).await;
-            pause = longer(pause);
+            pause = (pause * 3 / 2).min(MAX_PAUSE);
         }
     }
 
-    /// Returns once this call or another has found any leader, or one that has deposed `old`.
-    async fn await_leader(&self, old: Option<(ServerId, u64)>) -> Result<(ServerId, u64), RpcError> {
+    /// Waits until this call or another has found a leader. If `old` is given, it must be one that has
+    /// deposed `old`.
+    async fn await_leader(&self, old: Option<Leader>) -> Result<Leader, RpcError> {
         let mut known = self.leader.subscribe();
-        let found = async { *known.wait_for(|known| known.is_some() && *known != old).await.ok()? };
-        // A search for a successor would never find the old leader, so a search for any does not wait for one.
+        let found_by_another =
+            async { *known.wait_for(|known| known.is_some() && *known != old).await.ok()? };
         let search = async {
-            let _turn = self.search[usize::from(old.is_some())].lock().await;
+            let searches = &self.searches;
+            let search_lock = if old.is_some() { &searches.for_successor } else { &searches.for_any };
+            let _searching = search_lock.lock().await;
             self.find_leader(old).await
         };
-        tokio::select! {
+        let leader = tokio::select! {
             biased;
-            Some(leader) = found => Ok(leader),
-            found = search => found.inspect(|&leader| _ = self.leader.send_replace(Some(leader))),
-        }
+            Some(leader) = found_by_another => return Ok(leader),
+            found = search => found?,
+        };
+        self.leader.send_replace(Some(leader));
+        Ok(leader)
     }
 
-    /// Waits for a server to say that it leads: any, or one that has deposed `old`.
-    async fn find_leader(&self, old: Option<(ServerId, u64)>) -> Result<(ServerId, u64), RpcError> {
-        let mut news = self.servers.list.subscribe();
+    /// Probes every server but `old`, including any that are added to the list meanwhile, until one says that
+    /// it leads. Fails only if all of them give final errors.
+    async fn find_leader(&self, old: Option<Leader>) -> Result<Leader, RpcError> {
+        let mut list = self.servers.list.subscribe();
         let mut refusal = RpcError::NotLeader;
-        let mut watched = Vec::from_iter(old.map(|(old, _)| old));
-        let mut watches = FuturesUnordered::new();
+        let mut probed = Vec::new();
+        let mut probes = FuturesUnordered::new();
         loop {
             for (id, peer) in self.peers() {
-                if !watched.contains(&id) {
-                    watched.push(id);
-                    watches.push(async move { self.await_claim(id, &peer, old).await });
+                let is_old = old.is_some_and(|old| old.id == id);
+                if !is_old && !probed.contains(&id) {
+                    probed.push(id);
+                    probes.push(async move { self.probe_until_it_leads(id, &peer, old).await });
                 }
             }
             tokio::select! {
                 biased;
-                claim = watches.next() => match claim {
+                result = probes.next() => match result {
                     Some(Ok(leader)) => return Ok(leader),
                     Some(Err(error)) => refusal = error,
                     None => return Err(refusal),
                 },
-                _ = news.changed() => {}
+                _ = list.changed() => {}
             }
         }
     }
 
-    async fn await_claim(
+    /// Probes one server again and again, until it says that it leads and has deposed `old`, or gives a final
+    /// error.
+    async fn probe_until_it_leads(
         &self,
         id: ServerId,
         peer: &Peer,
-        old: Option<(ServerId, u64)>,
-    ) -> Result<(ServerId, u64), RpcError> {
-        // openraft lets a higher id take over within a term.
-        let after = old.map_or(0, |(old, term)| if id > old { term.saturating_sub(1) } else { term });
+        old: Option<Leader>,
+    ) -> Result<Leader, RpcError> {
+        let after_term = match old {
+            None => 0,
+            // openraft lets a server with a higher id take over within the same term.
+            Some(old) if id > old.id => old.term.saturating_sub(1),
+            Some(old) => old.term,
+        };
         loop {
-            // The server answers as soon as it leads, so an election is noticed without polling.
-            let error = match self.probe(peer, &Probe { await_term_after: Some(after) }).await {
-                Ok(status) if status.leads && status.term > after => return Ok((id, status.term)),
+            // The server delays its reply until it leads, so this loop notices an election at once.
+            let error = match self.probe(peer, &Probe { await_term_after: Some(after_term) }).await {
+                Ok(reply) if reply.leads && reply.term > after_term => {
+                    return Ok(Leader { id, term: reply.term });
+                }
                 Ok(_) => RpcError::NotLeader,
                 Err(error) => error,
             };
-            self.seen().servers.insert(id, error.clone());
+            lock(&self.contacts).errors.insert(id, error.clone());
             match error {
                 _ if error.is_final() => return Err(error),
                 RpcError::NotLeader => {}
-                _ => sleep(SUSPICION).await,
+                _ => sleep(SUSPECT_AFTER).await,
             }
         }
     }
 
+    /// The error for a call that has run out of time. It blames the local agent or a busy leader if either is
+    /// the cause, and otherwise says how each server last answered.
     fn no_leader(&self) -> RpcError {
         let servers = self.peers();
-        let seen = self.seen();
-        let leaders = self.leader.borrow().and_then(|(id, _)| seen.servers.get(&id));
-        let busy = leaders.filter(|error| matches!(error, RpcError::Busy(_)));
-        if let Some(error) = seen.servers.values().find(|error| is_local(error)).or(busy) {
+        let contacts = lock(&self.contacts);
+        if let Some(error) = contacts.errors.values().find(|error| is_local(error)) {
             return error.clone();
         }
-        let account = |id: &ServerId| match seen.servers.get(id) {
+        if let Some(leader) = *self.leader.borrow()
+            && let Some(busy @ RpcError::Busy(_)) = contacts.errors.get(&leader.id)
+        {
+            return busy.clone();
+        }
+        let describe = |id: &ServerId| match contacts.errors.get(id) {
             Some(RpcError::NotLeader) => format!("server {id} is up but does not lead"),
             Some(error) => format!("server {id}: {error}"),
             None => format!("server {id} has not answered"),
         };
-        let accounts: Vec<String> = servers.keys().map(account).collect();
-        let seconds = PATIENCE.as_secs();
+        let descriptions: Vec<String> = servers.keys().map(describe).collect();
+        let seconds = RETRY_TIMEOUT.as_secs();
         let quorum = servers.len() / 2 + 1;
         RpcError::Unavailable(format!(
             "no leader answered within {seconds} seconds ({}); a quorum of {quorum} must be running: see `berth status`",
-            accounts.join("; ")
+            descriptions.join("; ")
         ))
     }
 }
 
+/// Whether an error arose on the caller's own host, before the call could go to any server.
 fn is_local(error: &RpcError) -> bool {
     matches!(error, RpcError::NoAgent(_))
-}
-
-fn longer(pause: Duration) -> Duration {
-    (pause * 3 / 2).min(LONGEST_PAUSE)
 }

@@ -1,4 +1,5 @@
-//! Renews a daemon's certificate when it starts, every day, and sooner if it is short-lived or the authority changes.
+//! Renews a daemon's certificate: when the daemon starts, then daily, and sooner if the certificate is
+//! short-lived or the cluster's authority changes.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -11,32 +12,39 @@ use tokio::time::{sleep, timeout};
 use crate::api::joining::Issued;
 use crate::{CertIdentity, Certificate, Credentials, Endpoint, PublicKey, RpcError};
 
-const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
-const LONGEST_PAUSE: Duration = Duration::from_secs(86_400);
+/// The bounds of the pause between renewals, which is otherwise a third of the certificate's remaining life.
+const MIN_PAUSE: Duration = Duration::from_secs(1);
+const MAX_PAUSE: Duration = Duration::from_secs(86_400);
 
-/// Between renewals that have not brought the cluster's authorities, as from a server that is behind.
-const LONGEST_RETRY: Duration = Duration::from_secs(60);
+/// The longest pause after a renewal that has not brought the cluster's current authorities, as happens when
+/// the issuing server is behind.
+const MAX_RETRY_PAUSE: Duration = Duration::from_secs(60);
 
-/// Empty until the first authority has been replaced.
-pub fn authorities_of(members: &Revocations) -> Vec<Certificate> {
-    members.authorities().iter().cloned().map(Certificate).collect()
+/// The certificates of the authorities that the ledger trusts, newest first. The list is empty until the
+/// first authority has been replaced.
+pub fn authorities_of(revocations: &Revocations) -> Vec<Certificate> {
+    revocations.authorities().iter().cloned().map(Certificate).collect()
 }
 
-/// `authorities` tells from `news` which ones the cluster trusts.
+/// Runs for ever, renewing `credentials`, saving them at `path` and installing them in `endpoint`.
 ///
-/// The first renewal also revives a server that was down past its certificate's end.
+/// `issue` obtains a new certificate. `cluster` has what the daemon knows of the cluster, and `authorities`
+/// reads the trusted authorities from that; a change among them causes a renewal.
+///
+/// A certificate that has an expiry is renewed at once, which also revives a server that was down past that
+/// expiry.
 pub async fn keep_fresh<I, F, T>(
     mut credentials: Credentials,
     path: PathBuf,
     endpoint: Endpoint,
     issue: I,
-    mut news: watch::Receiver<T>,
+    mut cluster: watch::Receiver<T>,
     authorities: fn(&T) -> Vec<Certificate>,
 ) where
     I: Fn(CertIdentity, PublicKey) -> F,
     F: Future<Output = Result<Issued, RpcError>>,
 {
-    let mut retry = SHORTEST_PAUSE;
+    let mut retry_pause = MIN_PAUSE;
     let mut is_due = credentials.identity().expires.is_some();
     loop {
         if is_due {
@@ -46,20 +54,22 @@ pub async fn keep_fresh<I, F, T>(
             }
         }
         is_due = true;
-        let is_outdated = |news: &T| {
-            let trusted = authorities(news);
+        let is_outdated = |cluster: &T| {
+            let trusted = authorities(cluster);
             !trusted.is_empty() && trusted != credentials.authorities()
         };
-        if is_outdated(&news.borrow()) {
-            sleep(retry).await;
-            retry = LONGEST_RETRY.min(2 * retry);
+        if is_outdated(&cluster.borrow()) {
+            sleep(retry_pause).await;
+            retry_pause = MAX_RETRY_PAUSE.min(2 * retry_pause);
             continue;
         }
-        retry = SHORTEST_PAUSE;
-        let left = credentials.identity().time_left();
-        let pause = left.map_or(Duration::MAX, |left| (left / 3).clamp(SHORTEST_PAUSE, LONGEST_PAUSE));
+        retry_pause = MIN_PAUSE;
+        let pause = match credentials.identity().time_left() {
+            Some(left) => (left / 3).clamp(MIN_PAUSE, MAX_PAUSE),
+            None => Duration::MAX,
+        };
         let changed = async {
-            if news.wait_for(is_outdated).await.is_err() {
+            if cluster.wait_for(is_outdated).await.is_err() {
                 std::future::pending().await
             }
         };
@@ -67,6 +77,7 @@ pub async fn keep_fresh<I, F, T>(
     }
 }
 
+/// Gets a new certificate for the same key and starts to use it. A failure to save it is only logged.
 async fn renew<F: Future<Output = Result<Issued, RpcError>>>(
     old: &Credentials,
     endpoint: &Endpoint,

@@ -1,4 +1,7 @@
-//! The config file. Servers, agents and clients share one format, and each reads the keys it needs.
+//! The config file. Servers, agents and clients share one format, and each reads the keys that it needs.
+//!
+//! This file has the keys, their defaults and their checks. `setting` has the overrides from `--set` and from
+//! the environment. `docs/reference.md` describes every key for users.
 
 mod setting;
 
@@ -15,37 +18,44 @@ use serde::{Deserialize, Serialize};
 pub use self::setting::Setting;
 use crate::ServerId;
 
-/// Where an agent listens unless it is on loopback, so that a firewall can name the port.
+/// The default port of an agent that other hosts must reach. It is fixed so that a firewall rule can name it.
 pub const AGENT_PORT: u16 = 7463;
 
+/// The contents of a config file. Once it is parsed, relative paths start from the file's directory.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Config {
-    /// The certificate in this file also says who the process is: which server, or which node's agent.
+    /// The PEM file with this process's key and certificate. The certificate also says who the process is:
+    /// which server, or which node's agent.
     pub credentials: PathBuf,
-    /// The key with which a server issues and renews certificates.
+    /// The PEM file with the authority's key, with which a server issues and renews certificates.
     pub authority: Option<PathBuf>,
-    /// Where an agent answers users, who have no certificate.
+    /// The Unix socket at which an agent takes calls from local users, who have no certificate.
     pub socket: Option<PathBuf>,
+    /// The servers to contact first. Servers without data that find themselves in this list found a cluster
+    /// together.
     pub servers: Vec<ServerAddress>,
-    /// Keeps the list of servers as it changes.
+    /// A file in which the process keeps the list of servers up to date as servers join and leave.
     pub known_servers: Option<PathBuf>,
-    /// How others reach a server that `servers` does not list, or an agent's host.
+    /// The address at which others reach an agent's host, or a server that `servers` does not list.
     pub address: Option<String>,
-    /// A server's log and snapshots, or an agent's records and output.
+    /// The directory for a server's log and snapshot, or for an agent's records and job output.
     pub data_dir: Option<PathBuf>,
     pub pid_file: Option<PathBuf>,
-    /// By default a server listens on its address in `servers`, and an agent on a free loopback port, or with an
-    /// `address` beyond loopback on [`AGENT_PORT`].
+    /// The address to listen on. By default a server uses its address in `servers`. An agent uses a free
+    /// loopback port, or [`AGENT_PORT`] if its `address` is not on loopback.
     pub listen: Option<String>,
-    /// The graph file, which the first leader puts in the ledger.
+    /// The resource graph file, which a new cluster's first leader installs in the ledger.
     pub resources: Option<PathBuf>,
-    /// Where an agent's rack-local storage is mounted.
+    /// Where the rack's SSD storage is mounted on an agent's host.
     pub ssd_dir: Option<PathBuf>,
-    /// The cgroup, from the root of the hierarchy, for an agent's jobs. By default they go beneath the agent's own.
+    /// The cgroup beneath which an agent makes its jobs' cgroups, as a path from the root of the hierarchy.
+    /// The default is the agent's own cgroup.
     pub job_cgroup: Option<String>,
+    /// The keys and values of the `[queue]` section; see [`Self::settings`].
     #[serde(default, deserialize_with = "Settings::queue_table")]
     queue: Vec<(String, String)>,
+    /// The keys and values of the `[match]` section; see [`Self::settings`].
     #[serde(default, rename = "match", deserialize_with = "Settings::match_table")]
     matching: Vec<(String, String)>,
     #[serde(default)]
@@ -62,6 +72,7 @@ pub struct Config {
     pub http: Http,
 }
 
+/// A server's id, and the `HOST:PORT` at which members reach it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ServerAddress {
@@ -70,38 +81,44 @@ pub struct ServerAddress {
     pub address: String,
 }
 
-/// A file may quote it, which a message cannot.
+/// Reads a server id. A config file may write the number in quotes, but a binary message always has a plain
+/// integer.
 fn id<'de, D: serde::Deserializer<'de>>(from: D) -> Result<ServerId, D::Error> {
     if from.is_human_readable() { units::whole(from) } else { ServerId::deserialize(from) }
 }
 
+/// Whether an address has the form `HOST:PORT`.
 pub fn has_port(address: &str) -> bool {
     address.rsplit_once(':').is_some_and(|(host, port)| !host.is_empty() && port.parse::<u16>().is_ok())
 }
 
+/// The `[nodes]` section.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Nodes {
-    /// How long a node may be silent before it is lost.
+    /// How long a node may be silent before it counts as lost.
     #[serde(deserialize_with = "units::duration")]
     pub grace: Duration,
-    /// Whether an agent has its node drained if its machine has less than the inventory says.
+    /// Whether an agent has its node drained if the node has less hardware than the inventory says.
     pub check_hardware: bool,
-    /// The device file of each GPU, in place of those that the agent finds.
+    /// The device file of each GPU, in order. With `None`, the agent finds the devices itself.
     pub gpu_devices: Option<Vec<PathBuf>>,
 }
 
+/// The `[certificates]` section.
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Certificates {
-    /// Of those that a server issues to members, and so how long an agent may be away.
+    /// How long the certificates that a server issues to members last. An agent that is away for longer
+    /// cannot renew its certificate.
     #[serde(deserialize_with = "units::duration")]
     pub lifetime: Duration,
-    /// Of an admin's, which the command line renews.
+    /// How long an admin's certificate lasts. The command line renews it when it is used.
     #[serde(deserialize_with = "units::duration")]
     pub admin_lifetime: Duration,
 }
 
+/// The `[jobs]` section.
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Jobs {
@@ -111,62 +128,81 @@ pub struct Jobs {
     /// How long processes may outlast SIGKILL before their node is drained.
     #[serde(deserialize_with = "units::duration")]
     pub kill_timeout: Duration,
-    /// How long a finished job and its output are kept, and how many such jobs at most.
+    /// How long a finished job and its output are kept.
     #[serde(deserialize_with = "units::duration")]
     pub keep_for: Duration,
+    /// The most finished jobs that are kept.
     #[serde(deserialize_with = "units::whole")]
     pub keep: u64,
-    /// Submissions and other writes a second from one user, who may save up ten seconds' worth.
+    /// How many submissions and other writes one user may make each second. A burst of ten seconds' worth is
+    /// allowed.
     #[serde(deserialize_with = "units::whole")]
     pub user_rate: u64,
-    /// How many jobs that have not finished one user may have, and how many bytes those may take on a server.
+    /// The most unfinished jobs that one user may have.
     #[serde(deserialize_with = "units::whole")]
     pub user_jobs: u64,
+    /// The most bytes that the commands, scripts and environments of one user's unfinished jobs may take
+    /// together.
     #[serde(deserialize_with = "units::size")]
     pub user_bytes: u64,
-    /// Whether an agent confines jobs where it can, and to how many processes and threads on its node.
+    /// Whether an agent confines jobs in cgroups, where its host allows that.
     pub cgroups: bool,
+    /// The most processes and threads that a confined job may have on one node.
     #[serde(deserialize_with = "units::whole")]
     pub max_processes: u64,
 }
 
+/// The `[hooks]` section: programs that an agent runs around each job.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Hooks {
+    /// Runs on each of a job's nodes before any task starts.
     pub prolog: Option<PathBuf>,
+    /// Runs on each of a job's nodes after the job's tasks are gone.
     pub epilog: Option<PathBuf>,
+    /// Prepares a job's SSD share. It runs on the job's first node in each rack, before the prolog.
     pub ssd_setup: Option<PathBuf>,
+    /// Cleans up a job's SSD share. It runs on any live node of the rack, once every node is released.
     pub ssd_teardown: Option<PathBuf>,
-    /// Whether a successful `ssd_teardown` means that even a lost node can no longer write to the share.
+    /// Whether a successful `ssd_teardown` means that even a lost node can no longer write to the SSD share.
     pub ssd_teardown_revokes: bool,
+    /// How long a hook may run before it is killed and counts as failed.
     #[serde(deserialize_with = "units::duration")]
     pub timeout: Duration,
 }
 
+/// The `[raft]` section.
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Raft {
-    /// Elections start after three to five of these pass in silence, once the leader's lease is over.
+    /// The interval between the leader's heartbeats. A follower starts an election after three to five
+    /// intervals of silence, counted from the end of the leader's lease.
     #[serde(deserialize_with = "units::duration")]
     pub heartbeat: Duration,
-    /// Log entries between snapshots, and commands too while the ledger is small.
+    /// The most log entries between two snapshots. While the ledger is small, this many commands cause a
+    /// snapshot too.
     #[serde(deserialize_with = "units::whole")]
     pub snapshot_every: u64,
 }
 
+/// The `[http]` section, for a server's HTTP API.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Http {
-    /// `HOST:PORT`, or [`Self::OFF`]. By default a server takes its own port's number on loopback.
+    /// The `HOST:PORT` to listen on, or [`Self::OFF`]. The default is loopback, with the same port number as
+    /// the server's QUIC port.
     pub listen: Option<String>,
-    /// PEM files. With them it speaks TLS.
+    /// The PEM file with the TLS certificate. With this and `key`, the server speaks HTTPS.
     pub certificate: Option<PathBuf>,
+    /// The PEM file with the private key for `certificate`.
     pub key: Option<PathBuf>,
-    /// Without those, it makes a certificate at each start.
+    /// Whether a server without `certificate` and `key` makes a self-signed certificate each time that it
+    /// starts.
     pub self_signed: bool,
 }
 
 impl Http {
+    /// The value of `http.listen` that turns the HTTP API off.
     pub const OFF: &str = "off";
 }
 
@@ -200,12 +236,11 @@ impl Default for Jobs {
 
 impl Default for Hooks {
     fn default() -> Self {
-        let (prolog, epilog, ssd_setup, ssd_teardown) = Default::default();
         Self {
-            prolog,
-            epilog,
-            ssd_setup,
-            ssd_teardown,
+            prolog: None,
+            epilog: None,
+            ssd_setup: None,
+            ssd_teardown: None,
             ssd_teardown_revokes: false,
             timeout: Duration::from_secs(600),
         }
@@ -219,11 +254,12 @@ impl Default for Raft {
 }
 
 impl Config {
+    /// Reads a config file, with any overrides from the environment.
     pub fn load(path: &Path) -> io::Result<Self> {
         Self::load_with(path, &[])
     }
 
-    /// The environment overrides the file, and `flags` override both.
+    /// Reads a config file. Settings in the environment override the file, and `flags` override both.
     pub fn load_with(path: &Path, flags: &[Setting]) -> io::Result<Self> {
         let problem = |why: &dyn std::fmt::Display| io::Error::other(format!("{}: {why}", path.display()));
         let bytes = std::fs::read(path).map_err(|error| problem(&error))?;
@@ -231,48 +267,59 @@ impl Config {
         let text = text::decode(&bytes).map_err(|error| problem(&error))?;
         let base = file.parent().unwrap_or(&file);
         let variables = Setting::of_environment().map_err(io::Error::other)?;
-        let alone = Self::parse(&text, base).map_err(|error| problem(&error));
+        let file_alone = Self::parse(&text, base).map_err(|error| problem(&error));
         if variables.is_empty() && flags.is_empty() {
-            return alone;
+            return file_alone;
         }
         let mut table = text::from_toml(&text).map_err(|error| problem(&error))?;
         for setting in variables.iter().chain(flags) {
             setting.apply(&mut table);
         }
-        // Only the file's own error knows the line.
+        // If the file is wrong by itself, report that error, because only its line number refers to the file.
         Self::parse(&table.to_string(), base)
-            .map_err(|error| alone.err().unwrap_or_else(|| problem(&error.message)))
+            .map_err(|error| file_alone.err().unwrap_or_else(|| problem(&error.message)))
     }
 
-    /// Relative paths are taken from `base`.
+    /// Parses and checks a config. Relative paths in it are taken to start from the directory `base`.
     pub fn parse(text: &str, base: &Path) -> Result<Self, ParseError> {
         let mut config: Self = text::from_toml(text)?;
         config.check().map_err(str::to_owned)?;
-        let Hooks { prolog, epilog, ssd_setup, ssd_teardown, .. } = &mut config.hooks;
-        let own = [&mut config.data_dir, &mut config.pid_file, &mut config.resources, &mut config.ssd_dir];
-        for path in own
-            .into_iter()
-            .chain([&mut config.authority, &mut config.socket, &mut config.known_servers])
-            .chain([prolog, epilog, ssd_setup, ssd_teardown])
-            .chain([&mut config.http.certificate, &mut config.http.key])
-            .flatten()
-            .chain([&mut config.credentials])
-        {
+        config.credentials = base.join(&config.credentials);
+        let optional_paths = [
+            &mut config.authority,
+            &mut config.socket,
+            &mut config.known_servers,
+            &mut config.data_dir,
+            &mut config.pid_file,
+            &mut config.resources,
+            &mut config.ssd_dir,
+            &mut config.hooks.prolog,
+            &mut config.hooks.epilog,
+            &mut config.hooks.ssd_setup,
+            &mut config.hooks.ssd_teardown,
+            &mut config.http.certificate,
+            &mut config.http.key,
+        ];
+        for path in optional_paths.into_iter().flatten() {
             *path = base.join(&path);
         }
         Ok(config)
     }
 
-    /// A file that says that these credentials' server has held the log. It is kept apart from the data.
+    /// The path of a marker file which says that the server with these credentials has had a log. It lies
+    /// beside the credentials, not in the data directory, so that a server can tell when it has lost its
+    /// data.
     pub fn used_mark(&self) -> PathBuf {
         self.credentials.with_extension("used")
     }
 
-    /// The `queue` and `match` keys, which the first leader puts in the ledger.
+    /// The keys and values of the `[queue]` and `[match]` sections, which a new cluster's first leader puts
+    /// in the ledger.
     pub fn settings(&self) -> Vec<(String, String)> {
         [&*self.queue, &self.matching].concat()
     }
 
+    /// Checks the values of the keys, and returns the message of the first rule that is broken.
     fn check(&self) -> Result<(), &'static str> {
         let ids: std::collections::BTreeSet<_> = self.servers.iter().map(|server| server.id).collect();
         let heartbeats = Duration::from_millis(10)..=Duration::from_secs(10);
@@ -309,6 +356,11 @@ impl Config {
             ),
             (self.raft.snapshot_every > 0, "`raft.snapshot_every` must be at least 1"),
         ];
-        rules.into_iter().find(|(holds, _)| !holds).map_or(Ok(()), |(_, rule)| Err(rule))
+        for (is_met, message) in rules {
+            if !is_met {
+                return Err(message);
+            }
+        }
+        Ok(())
     }
 }

@@ -1,6 +1,10 @@
+//! Tests of the transport, with real QUIC endpoints on loopback. `versions` tests calls between releases,
+//! `formats` checks that encodings never change, and `config` tests the config file.
+
+mod config;
+mod formats;
 mod versions;
 
-use std::path::Path;
 use std::time::Duration;
 
 use berth_sched::agent::Report;
@@ -10,40 +14,46 @@ use tempfile::TempDir;
 use super::*;
 use crate::api::agents::SendReport;
 use crate::api::resources::ListResources;
-use crate::config::Config;
 use crate::transport::WIRE;
 use crate::transport::codec::MAX_FRAME;
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 
+/// A call that only servers may make, whose reply is its own text.
 #[derive(Serialize, Deserialize)]
 struct Echo(String);
 
 call!(Echo, "echo" -> String, by Role::Server(_));
 
-struct Site(Authority, TempDir);
+/// A cluster's certificate authority, from which tests make servers and callers.
+struct Site {
+    authority: Authority,
+    dir: TempDir,
+}
 
 impl Site {
     fn new() -> Self {
-        Self(Authority::generate().unwrap(), TempDir::new().unwrap())
+        Self { authority: Authority::generate().unwrap(), dir: TempDir::new().unwrap() }
     }
 
     fn credentials(&self, role: Role) -> Credentials {
-        let path = self.1.path().join("issued.pem");
-        self.0.issue(&role, &path).unwrap();
+        let path = self.dir.path().join("issued.pem");
+        self.authority.issue(&role, &path).unwrap();
         Credentials::load(&path).unwrap()
     }
 
-    /// Returns the address.
+    /// Starts a listener with this role's certificate on a free port, and returns its address.
     fn serve(&self, role: Role) -> String {
         serve_at(&self.credentials(role), "127.0.0.1:0")
     }
 
+    /// A peer that calls the server at `address` with this role's certificate.
     fn caller(&self, role: Role, address: &str) -> Peer {
         Endpoint::outgoing(&self.credentials(role)).unwrap().server(address)
     }
 }
 
+/// Starts a listener that answers `Echo` and `SendReport`, and returns its address.
 fn serve_at(credentials: &Credentials, address: &str) -> String {
     let endpoint = Endpoint::listen(credentials, address.parse().unwrap()).unwrap();
     let address = endpoint.address().unwrap().to_string();
@@ -57,6 +67,7 @@ fn serve_at(credentials: &Credentials, address: &str) -> String {
     address
 }
 
+/// Makes a call that must fail with a final error, and returns the error's text.
 async fn refusal<C: Call>(peer: &Peer, call: C) -> String {
     match peer.call(&call, TIMEOUT).await.err() {
         Some(error) if error.is_final() => error.to_string(),
@@ -84,8 +95,8 @@ fn a_restarted_server_resets_each_of_its_many_old_connections() {
         serve_at(&credentials, &address);
         futures_util::future::join_all(peers.iter().map(|peer| peer.call(&echo, TIMEOUT))).await
     });
-    let faults = replies.into_iter().filter_map(Result::err).map(|error| error.to_string());
-    assert_eq!(faults.filter(|error| error.ends_with("timed out")).count(), 0);
+    let errors = replies.into_iter().filter_map(Result::err).map(|error| error.to_string());
+    assert_eq!(errors.filter(|error| error.ends_with("timed out")).count(), 0);
 }
 
 #[tokio::test]
@@ -131,9 +142,10 @@ async fn a_peer_without_this_clusters_certificate_is_refused() {
     let site = Site::new();
     let address = site.serve(Role::Server(1));
     let anonymous = Endpoint::anonymous(&site.credentials(Role::Admin)).server(&address);
-    let stranger = Site::new().caller(Role::Server(1), &address);
-    let duped = site.caller(Role::Server(1), &site.serve(Role::Agent("node0".into())));
-    for peer in [anonymous, stranger, duped] {
+    let from_another_cluster = Site::new().caller(Role::Server(1), &address);
+    let to_an_agent_posing_as_a_server =
+        site.caller(Role::Server(1), &site.serve(Role::Agent("node0".into())));
+    for peer in [anonymous, from_another_cluster, to_an_agent_posing_as_a_server] {
         let why = refusal(&peer, Echo(String::new())).await;
         assert!(why.contains("use `credentials` that this cluster issued"), "{why}");
     }
@@ -153,7 +165,7 @@ async fn bad_frames_are_refused_and_the_server_carries_on() {
     ];
     for (frame, expected) in frames {
         let reply: Result<String, RpcError> =
-            WIRE.decode(&peer.line.exchange(&frame).await.unwrap()).unwrap();
+            WIRE.decode(&peer.transport.exchange(&frame).await.unwrap()).unwrap();
         assert!(matches!(&reply, Err(RpcError::Refused(why)) if why.contains(expected)), "{reply:?}");
     }
     assert!(refusal(&peer, ListResources).await.contains("unknown method"));
@@ -161,34 +173,12 @@ async fn bad_frames_are_refused_and_the_server_carries_on() {
     assert_eq!(peer.call(&Echo("hi".into()), TIMEOUT).await, Ok("hi".into()));
 }
 
-#[test]
-fn a_config_resolves_its_paths_and_names_its_mistakes() {
-    let parse = |more: &str| {
-        let text = format!("credentials = 'a.pem'\nservers = [{{ id = 1, address = 'head:7000' }}]\n{more}");
-        Config::parse(&text, Path::new("/etc/berth"))
-    };
-    let config = parse("queue.depth = '5'\nnodes.grace = 2\nhooks.epilog = '/bin/true'").unwrap();
-    assert_eq!(
-        (config.settings(), config.nodes.grace),
-        (vec![("queue.depth".into(), "5".into())], Duration::from_secs(120))
-    );
-    assert_eq!(
-        (config.credentials, config.hooks.epilog),
-        ("/etc/berth/a.pem".into(), Some("/bin/true".into()))
-    );
-    let typo = parse("[queue]\npolcy = 'easy'").unwrap_err().to_string();
-    assert_eq!(typo, "line 4, column 9: unknown key `queue.polcy`; did you mean `queue.policy`?");
-    assert_eq!(
-        parse("queue.depth = 0").unwrap_err().to_string(),
-        "line 3, column 15: `queue.depth` must be between 1 and 100000"
-    );
-}
-
 #[tokio::test(flavor = "multi_thread")]
 async fn a_flood_of_large_calls_is_told_to_slow_down_and_small_ones_get_through() {
+    /// A call that the server leaves unanswered until the test drops the sender that it is given.
     #[derive(Serialize, Deserialize)]
-    struct Hold(serde_bytes::ByteBuf);
-    call!(Hold, "hold" -> (), by _);
+    struct Stall(serde_bytes::ByteBuf);
+    call!(Stall, "hold" -> (), by _);
 
     let site = Site::new();
     let (arrived, mut arrivals) = tokio::sync::mpsc::unbounded_channel();
@@ -198,40 +188,40 @@ async fn a_flood_of_large_calls_is_told_to_slow_down_and_small_ones_get_through(
     tokio::spawn(endpoint.serve(move |incoming: Incoming| {
         let arrived = arrived.clone();
         let (release, released) = tokio::sync::oneshot::channel::<()>();
-        incoming.answer(async move |Hold(_)| {
+        incoming.answer(async move |Stall(_)| {
             arrived.send(release).unwrap();
             released.await.or(Ok(()))
         })
     }));
-    let mut hold = async |bytes| {
+    let mut stall = async |bytes| {
         let peer = peer.clone();
-        let call = tokio::spawn(async move { peer.call(&Hold(vec![0; bytes].into()), 4 * TIMEOUT).await });
+        let call = tokio::spawn(async move { peer.call(&Stall(vec![0; bytes].into()), 4 * TIMEOUT).await });
         tokio::select! {
             release = arrivals.recv() => Ok(release),
             reply = call => Err(reply.unwrap().unwrap_err()),
         }
     };
-    let mut held = Vec::new();
+    let mut stalled = Vec::new();
     let refusal = loop {
-        match hold(MAX_FRAME / 2).await {
-            Ok(release) if held.len() < 16 => held.push(release),
+        match stall(MAX_FRAME / 2).await {
+            Ok(release) if stalled.len() < 16 => stalled.push(release),
             other => break other.unwrap_err(),
         }
     };
     assert_eq!(refusal.to_string(), "too many large requests are under way; slow down");
-    assert!(held.len() >= 8 && hold(1000).await.is_ok());
+    assert!(stalled.len() >= 8 && stall(1000).await.is_ok());
 }
 
 #[tokio::test]
 async fn only_servers_are_answered_on_the_listeners_own_threads() {
     let others = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
     let site = Site::new();
-    let own = tokio::runtime::Handle::current().id();
+    let listener_runtime = tokio::runtime::Handle::current().id();
     let credentials = site.credentials(Role::Server(1));
     let endpoint = Endpoint::listen(&credentials, "127.0.0.1:0".parse().unwrap()).unwrap();
     let address = endpoint.address().unwrap().to_string();
     tokio::spawn(endpoint.serve_apart(others.handle().clone(), move |_| async move {
-        let place = if tokio::runtime::Handle::current().id() == own { "here" } else { "apart" };
+        let place = if tokio::runtime::Handle::current().id() == listener_runtime { "here" } else { "apart" };
         super::EncodedReply::refusal(&[], RpcError::Refused(place.into()))
     }));
     for (role, place) in

@@ -1,4 +1,4 @@
-//! Calls between releases, and the markers that make them possible.
+//! Tests of calls between different releases, and of the version markers on fields that make them possible.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -14,22 +14,25 @@ use crate::{CertIdentity, Incoming, Peer, Role, RpcError, Transport, call, lock}
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 
+/// A call whose second field was added in version 2. Version 1 can express only its default.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 struct Question(u8, #[serde(with = "Since::<2>")] Option<u8>);
 
+/// A reply whose second field was added in version 2, and is dropped for an older caller.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 struct Answer(u8, #[serde(with = "ShownSince::<2>")] u8);
 
 call!(Question, "question" -> Answer, by _);
 
-/// A peer that knows no version after one, and notes the version of each frame that it gets.
-struct Release {
+/// A mock peer that knows no format version after `newest`.
+struct MockPeer {
     newest: Version,
+    /// The version of each frame that the peer has received.
     seen: Arc<Mutex<Vec<u8>>>,
     answer: fn() -> Result<Answer, RpcError>,
 }
 
-impl Transport for Release {
+impl Transport for MockPeer {
     fn exchange<'a>(&'a self, frame: &'a [u8]) -> BoxFuture<'a, Result<Vec<u8>, RpcError>> {
         lock(&self.seen).push(frame[0]);
         Box::pin(async move {
@@ -42,13 +45,15 @@ impl Transport for Release {
     }
 }
 
+/// Calls a peer whose newest version is `newest`. Returns the reply, and the version of each frame that was
+/// sent.
 async fn ask(
     newest: u8,
     question: Question,
     answer: fn() -> Result<Answer, RpcError>,
 ) -> (Result<Answer, RpcError>, Vec<u8>) {
     let seen = Arc::default();
-    let peer = Peer::new("peer", Release { newest: Version(newest), seen: Arc::clone(&seen), answer });
+    let peer = Peer::new("peer", MockPeer { newest: Version(newest), seen: Arc::clone(&seen), answer });
     let reply = peer.call(&question, TIMEOUT).await;
     (reply, lock(&seen).clone())
 }
@@ -98,15 +103,15 @@ async fn a_refusal_is_not_repeated_and_a_removal_keeps_its_type_in_every_version
 
 #[test]
 fn the_words_that_the_first_release_acts_on_never_change() {
-    let words = |error: RpcError| error.written_in(Version::FIRST);
+    let in_first_version = |error: RpcError| error.written_in(Version::FIRST);
     let removed = "a has been removed from the cluster; it can come back only with a new token";
-    assert_eq!(words(RpcError::Removed("a".into())), RpcError::Refused(removed.into()));
+    assert_eq!(in_first_version(RpcError::Removed("a".into())), RpcError::Refused(removed.into()));
     let untrusted = "a; use `credentials` that this cluster issued";
-    assert_eq!(words(RpcError::Untrusted("a".into())), RpcError::Refused(untrusted.into()));
+    assert_eq!(in_first_version(RpcError::Untrusted("a".into())), RpcError::Refused(untrusted.into()));
 }
 
 #[test]
-fn a_users_call_has_its_own_version_whatever_the_relays() {
+fn a_relayed_call_keeps_the_users_format_version() {
     let identity = CertIdentity { uids: "7".parse().unwrap(), ..Role::Login("a".into()).into() };
     for version in [Version::FIRST, Version::NEWEST] {
         let frame = wrap_for_user(Uid(7), &encode_call(&Question(0, None), version).unwrap()).unwrap();

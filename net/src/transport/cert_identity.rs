@@ -1,4 +1,4 @@
-//! What a certificate says of its holder. It is written there as one URI.
+//! The role and identity that a certificate states. They are written in the certificate as one URI.
 
 use std::fmt;
 use std::str::FromStr;
@@ -11,23 +11,26 @@ use serde::{Deserialize, Serialize};
 
 use crate::ServerId;
 
+/// What kind of caller a call comes from. Each call declares the roles that may make it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Role {
     Server(ServerId),
-    /// With the name of its node.
+    /// The agent of the compute node with this name.
     Agent(String),
-    /// The agent of a host that has users, but no resources.
+    /// The agent of the login host with this name. Such a host has users, but no resources.
     Login(String),
-    /// Plays the agent of every node, in a local cluster.
+    /// A process that plays the agent of every node, in a local test cluster.
     Simulator,
     Admin,
-    /// The holder of a token, who may only join.
+    /// The bearer of a join token, who may do nothing but join.
     Invited(Invitation),
-    /// No certificate has this: an agent has vouched for one call.
+    /// A user, whose call an agent has relayed or a server has made on their behalf. No certificate has this
+    /// role.
     User(Uid),
 }
 
-/// What a token lets its holder become. Agents are named by a hostlist.
+/// What a join token lets its bearer become. An `Agent` or a `Login` has a hostlist of the names that it may
+/// take.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Invitation {
     Server,
@@ -35,19 +38,22 @@ pub enum Invitation {
     Login(String),
 }
 
-/// The users that an agent may vouch for, as an idset.
+/// The users whose calls an agent may relay, as an idset such as `1000-1999`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Uids(String);
 
+/// Everything that a certificate says about its owner.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CertIdentity {
     pub role: Role,
     pub uids: Uids,
-    /// Of the ledger's members, when its holder joined.
+    /// The ledger's revocation epoch when the owner joined. Each removal of a member starts a new epoch, so
+    /// this tells whether the certificate is older than a removal.
     pub epoch: u64,
-    /// In Unix seconds.
+    /// When the certificate expires, in Unix seconds, or `None` if it never does.
     pub expires: Option<u64>,
-    /// An admin's name, or the serial number of a server's token. The first release ignores it, and gives none.
+    /// An admin's name, or the serial number of a server's join token. It is empty in any other certificate,
+    /// and in those from release 0.1, which ignores it.
     pub label: String,
 }
 
@@ -66,11 +72,12 @@ impl fmt::Display for Role {
 }
 
 impl Role {
+    /// Whether this role may act as the agent of a node.
     pub(crate) fn speaks_for(&self, node: &str) -> bool {
-        matches!(self, Self::Agent(own) if own == node) || *self == Self::Simulator
+        matches!(self, Self::Agent(name) if name == node) || *self == Self::Simulator
     }
 
-    /// An agent's name, with or without resources.
+    /// The name of the compute node or login host, if this is the role of an agent.
     pub fn host(&self) -> Option<&str> {
         if let Self::Agent(name) | Self::Login(name) = self { Some(name) } else { None }
     }
@@ -86,7 +93,8 @@ impl Uids {
     }
 
     pub(crate) fn contains(&self, user: Uid) -> bool {
-        idset::ranges(&self.0).is_ok_and(|ranges| ranges.iter().any(|range| range.contains(&user.0.into())))
+        let Ok(ranges) = idset::ranges(&self.0) else { return false };
+        ranges.iter().any(|range| range.contains(&user.0.into()))
     }
 }
 
@@ -99,13 +107,14 @@ impl FromStr for Uids {
 }
 
 impl From<Role> for CertIdentity {
-    /// One that lasts for good, and vouches for nobody.
+    /// An identity that never expires, and may relay no user's calls.
     fn from(role: Role) -> Self {
         Self { role, uids: Uids::default(), epoch: 0, expires: None, label: String::new() }
     }
 }
 
-/// By the system's clock, which TLS goes by too.
+/// The time since the Unix epoch by the system's clock. TLS goes by that clock too, so this ignores any skew
+/// that a drill adds.
 fn unix_time() -> Duration {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
 }
@@ -114,15 +123,19 @@ impl CertIdentity {
     /// The name of the admin who founds a cluster.
     pub const FIRST_ADMIN: &str = "admin";
 
+    /// The name by which an admin's certificate can be revoked. One without a label belongs to the first
+    /// admin.
     pub fn admin_name(&self) -> &str {
         if self.label.is_empty() { Self::FIRST_ADMIN } else { &self.label }
     }
 
+    /// This identity, set to expire `lifetime` from now, rounded up to the next second.
     pub fn lasting(self, lifetime: Duration) -> Self {
-        Self { expires: Some(unix_time().saturating_add(lifetime).as_secs().saturating_add(1)), ..self }
+        let end = unix_time().saturating_add(lifetime);
+        Self { expires: Some(end.as_secs().saturating_add(1)), ..self }
     }
 
-    /// `None` if it never expires.
+    /// How long the certificate remains valid, or `None` if it never expires.
     pub fn time_left(&self) -> Option<Duration> {
         Some(Duration::from_secs(self.expires?).saturating_sub(unix_time()))
     }
@@ -131,7 +144,8 @@ impl CertIdentity {
         self.time_left().is_some_and(|left| left.is_zero())
     }
 
-    /// The name comes last, so that nothing in it can pass for another field.
+    /// Writes the identity as `berth:KIND/EPOCH/EXPIRES/UIDS/NAME`, with 0 for no expiry. The name comes
+    /// last, so that a slash in it cannot pass for the start of another field.
     pub(crate) fn uri(&self) -> String {
         let (kind, name) = match &self.role {
             Role::Server(id) => ("server", id.to_string()),
@@ -149,6 +163,7 @@ impl CertIdentity {
         format!("berth:{kind}/{}/{expires}/{uids}/{name}", self.epoch)
     }
 
+    /// Reads what [`Self::uri`] writes. Returns `None` for any other URI.
     pub(crate) fn from_uri(uri: &str) -> Option<Self> {
         let fields = Vec::from_iter(uri.strip_prefix("berth:")?.splitn(5, '/'));
         let [kind, epoch, expires, uids, name] = fields[..] else { return None };
@@ -169,6 +184,8 @@ impl CertIdentity {
         Some(Self { role, uids: Uids(uids.into()), epoch: epoch.parse().ok()?, expires, label })
     }
 
+    /// Reads the identity in a certificate. Returns `None` if it has none, as with an authority's
+    /// certificate.
     pub(crate) fn of(certificate: &CertificateDer<'_>) -> Option<Self> {
         webpki::EndEntityCert::try_from(certificate).ok()?.valid_uri_names().find_map(Self::from_uri)
     }

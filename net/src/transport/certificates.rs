@@ -1,45 +1,44 @@
-//! Keys and certificates: one authority per cluster, and a badge in each certificate that it signs.
+//! Keys and certificates. Each cluster has one certificate authority, which signs a [`CertIdentity`] into
+//! every member's certificate.
 
-use std::fs::File;
-use std::io::Write;
-use std::os::unix::fs::OpenOptionsExt;
+use std::io;
 use std::path::Path;
 use std::time::Duration;
-use std::{fs, io};
 
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD;
 use berth_sched::version::Since;
 use rcgen::{
     BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
     PublicKeyData, SanType,
 };
-use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::codec;
-use crate::{CertIdentity, Role};
+use super::{CertIdentity, Role, codec, pem_file};
 
-/// The TLS names that callers expect. Only certificates of that role carry them.
+/// The TLS name that a caller expects of a server. Only servers' certificates carry it, so that no other
+/// member can pose as a server.
 pub(crate) const SERVER_NAME: &str = "server.berth";
+/// The TLS name that a caller expects of an agent. Only the certificates of agents carry it.
 pub(crate) const AGENT_NAME: &str = "agent.berth";
-/// Its handshakes are several times as fast as those of the default, P-384.
+/// The signature algorithm of every key. P-256 handshakes are several times as fast as those of the default,
+/// P-384.
 const ALGORITHM: &rcgen::SignatureAlgorithm = &rcgen::PKCS_ECDSA_P256_SHA256;
-/// How a later authority's certificate names its cluster.
+/// The start of the URI by which the certificate of every authority after the first names its cluster.
 const CLUSTER_URI: &str = "berth-cluster:";
 
-/// The year 4000.
+/// The expiry of a certificate that should never expire: the year 4000, in Unix seconds.
 const END_OF_TIME: u64 = 64_060_588_800;
 
 /// A private key, in PKCS #8.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Key(Vec<u8>);
+pub struct Key(pub(super) Vec<u8>);
 
+/// The raw bytes of a public key, which a member sends in order to have a certificate made for it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct PublicKey(Vec<u8>);
 
+/// An X.509 certificate, in DER.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Certificate(pub Vec<u8>);
 
@@ -76,7 +75,8 @@ impl Certificate {
         self.0.clone().into()
     }
 
-    /// Of an authority's. A cluster is named after its first authority, and later ones repeat that name.
+    /// The id of the cluster that this authority's certificate belongs to. The id is the digest of the first
+    /// authority's certificate, and later authorities repeat it in a URI.
     fn cluster(&self) -> Uuid {
         let der = self.der();
         let named = webpki::EndEntityCert::try_from(&der).ok().and_then(|parsed| {
@@ -86,17 +86,18 @@ impl Certificate {
     }
 }
 
-/// A cluster's certificate authority.
+/// A cluster's certificate authority, with its private key.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Authority {
     key: Key,
     certificate: Certificate,
-    /// Those before it that are still trusted, newest first.
+    /// The certificates of earlier authorities that are still trusted, newest first.
     #[serde(with = "Since::<2>")]
     older: Vec<Certificate>,
 }
 
 impl Authority {
+    /// Makes the first authority of a new cluster.
     pub fn generate() -> io::Result<Self> {
         let key = Key::generate()?;
         let pair = key.pair()?;
@@ -104,16 +105,17 @@ impl Authority {
         Ok(Self { key, certificate: Certificate(certificate.der().to_vec()), older: Vec::new() })
     }
 
-    /// One with a new key. This one signs its certificate, so that members who know only this one trust it too.
+    /// Makes an authority with a new key to replace this one. This authority signs its successor's
+    /// certificate, so that members who know only this authority trust the successor too.
     pub fn successor(&self) -> io::Result<Self> {
-        let own = self.key.pair()?;
+        let old_pair = self.key.pair()?;
+        let issuer = Issuer::new(Self::params(&old_pair), &old_pair);
         let key = Key::generate()?;
         let pair = key.pair()?;
         let mut params = Self::params(&pair);
         let cluster = format!("{CLUSTER_URI}{}", self.certificate.cluster());
         params.subject_alt_names.push(SanType::URI(cluster.try_into().map_err(io::Error::other)?));
-        let signed =
-            params.signed_by(&pair, &Issuer::new(Self::params(&own), &own)).map_err(io::Error::other)?;
+        let signed = params.signed_by(&pair, &issuer).map_err(io::Error::other)?;
         Ok(Self { key, certificate: Certificate(signed.der().to_vec()), older: self.trusted() })
     }
 
@@ -121,17 +123,18 @@ impl Authority {
         &self.certificate
     }
 
-    /// Its own certificate, and then the older ones.
+    /// The certificates that members should trust: this authority's, and then those of the older authorities.
     pub fn trusted(&self) -> Vec<Certificate> {
         [std::slice::from_ref(&self.certificate), &self.older].concat()
     }
 
-    /// The same, trusting only these older ones.
+    /// A copy of this authority with another list of older authorities to trust.
     pub fn with_older(&self, older: Vec<Certificate>) -> Self {
         Self { older, ..self.clone() }
     }
 
-    /// Its name follows from its key, so loading it needs no certificate parser.
+    /// The parameters of an authority's certificate. The authority's name is derived from its key, so that a
+    /// loaded authority can sign without parsing its own certificate.
     fn params(key: &KeyPair) -> CertificateParams {
         let mut params = CertificateParams::default();
         let name = Uuid::from_bytes(codec::digest(key.public_key_raw()));
@@ -141,37 +144,39 @@ impl Authority {
     }
 
     pub fn save(&self, path: &Path) -> io::Result<()> {
-        save(path, &self.key, &self.trusted())
+        pem_file::save(path, &self.key, &self.trusted())
     }
 
     pub fn load(path: &Path) -> io::Result<Self> {
         let read = || {
-            let (key, certificate, older) = load(path)?;
+            let (key, certificate, older) = pem_file::load(path)?;
             if CertIdentity::of(&certificate.der()).is_some() {
                 return Err(io::Error::other("it holds a member's certificate"));
             }
             Ok(Self { key, certificate, older })
         };
-        read().map_err(|why| blame(path, why, "authority"))
+        read().map_err(|why| with_advice(path, why, "authority"))
     }
 
-    /// Writes a private file with a new key, and a certificate for it that never expires.
+    /// Writes a credentials file for a role, with a new key and a certificate that never expires.
     pub fn issue(&self, role: &Role, path: &Path) -> io::Result<()> {
         self.credentials(&role.clone().into())?.save(path)
     }
 
+    /// Makes a new key, and a certificate for it with this identity.
     pub fn credentials(&self, identity: &CertIdentity) -> io::Result<Credentials> {
         let key = Key::generate()?;
         Credentials::new(self.sign(identity, &key.public()?)?, key, self.trusted())
     }
 
+    /// Makes a certificate that binds an identity to a public key.
     pub fn sign(&self, identity: &CertIdentity, key: &PublicKey) -> io::Result<Certificate> {
         let name = match identity.role {
             Role::Server(_) => Some(SERVER_NAME.to_owned()),
             Role::Agent(_) | Role::Simulator => Some(AGENT_NAME.to_owned()),
             _ => None,
         };
-        let own = self.key.pair()?;
+        let pair = self.key.pair()?;
         let sign = || {
             let mut params = CertificateParams::new(Vec::from_iter(name))?;
             params.distinguished_name.push(DnType::CommonName, identity.role.to_string());
@@ -180,18 +185,19 @@ impl Authority {
                 vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
             let expires = identity.expires.unwrap_or(END_OF_TIME).min(END_OF_TIME);
             params.not_after = rcgen::date_time_ymd(1970, 1, 1) + Duration::from_secs(expires);
-            params.signed_by(key, &Issuer::new(Self::params(&own), &own))
+            params.signed_by(key, &Issuer::new(Self::params(&pair), &pair))
         };
         Ok(Certificate(sign().map_err(io::Error::other)?.der().to_vec()))
     }
 }
 
-/// A key, its certificate, and the authorities to trust.
+/// What a process needs for mutual TLS: its key, its certificate, and the authorities that it trusts.
 #[derive(Clone)]
 pub struct Credentials {
     pub(crate) key: Key,
     pub(crate) certificate: Certificate,
-    /// Newest first, and never empty. The first has signed the certificate.
+    /// The certificates of the trusted authorities, newest first. The list is never empty, and its first
+    /// authority has signed `certificate`.
     pub(crate) authorities: Vec<Certificate>,
     identity: CertIdentity,
 }
@@ -207,29 +213,29 @@ impl Credentials {
     }
 
     pub fn load(path: &Path) -> io::Result<Self> {
-        load(path)
+        pem_file::load(path)
             .and_then(|(key, certificate, authorities)| Self::new(certificate, key, authorities))
-            .map_err(|why| blame(path, why, "credentials"))
+            .map_err(|why| with_advice(path, why, "credentials"))
     }
 
     pub fn save(&self, path: &Path) -> io::Result<()> {
-        save(path, &self.key, &[std::slice::from_ref(&self.certificate), &self.authorities].concat())
+        let certificates = [std::slice::from_ref(&self.certificate), &self.authorities].concat();
+        pem_file::save(path, &self.key, &certificates)
     }
 
-    /// Others from the same cluster. A server of the first release names no authorities, since they never change.
+    /// New credentials for the same cluster. If `authorities` is empty, the current ones are kept: a server
+    /// of release 0.1 sends none, because its authority never changes.
     pub fn with(
         &self,
         key: Key,
         certificate: Certificate,
         authorities: Vec<Certificate>,
     ) -> io::Result<Self> {
-        Self::new(
-            certificate,
-            key,
-            if authorities.is_empty() { self.authorities.clone() } else { authorities },
-        )
+        let authorities = if authorities.is_empty() { self.authorities.clone() } else { authorities };
+        Self::new(certificate, key, authorities)
     }
 
+    /// These credentials, without any authority but the one that signed their certificate.
     pub fn trusting_only_its_issuer(mut self) -> Self {
         self.authorities.truncate(1);
         self
@@ -239,7 +245,8 @@ impl Credentials {
         &self.authorities
     }
 
-    /// What it shows a peer: its certificate, and each authority's that an older one has signed.
+    /// The chain to show to a peer: this certificate, and then those of all the authorities but the oldest. A
+    /// peer that trusts only an older authority can follow the chain to it.
     pub(crate) fn chain(&self) -> Vec<CertificateDer<'static>> {
         let signed = &self.authorities[..self.authorities.len() - 1];
         [&self.certificate].into_iter().chain(signed).map(Certificate::der).collect()
@@ -257,49 +264,14 @@ impl Credentials {
         &self.identity.role
     }
 
-    /// Names the cluster, by its authority.
+    /// The id of the cluster that issued these credentials.
     pub fn cluster(&self) -> Uuid {
         self.authorities[0].cluster()
     }
 }
 
-fn blame(path: &Path, why: io::Error, key: &str) -> io::Error {
-    let advice = format!("point `{key}` at a file issued for this cluster");
+/// Adds the file's path to an error, and advice to correct the config key that names the file.
+fn with_advice(path: &Path, why: io::Error, config_key: &str) -> io::Error {
+    let advice = format!("point `{config_key}` at a file issued for this cluster");
     io::Error::new(why.kind(), format!("{}: {why}; {advice}", path.display()))
-}
-
-/// A file's key, its first certificate and the others.
-fn load(path: &Path) -> io::Result<(Key, Certificate, Vec<Certificate>)> {
-    let pem = fs::read(path)?;
-    let key =
-        PrivatePkcs8KeyDer::from_pem_slice(&pem).map_err(|_| io::Error::other("it holds no private key"))?;
-    let mut found = CertificateDer::pem_slice_iter(&pem).flatten().map(|der| Certificate(der.to_vec()));
-    let first = found.next().ok_or_else(|| io::Error::other("it holds no certificate"))?;
-    Ok((Key(key.secret_pkcs8_der().to_vec()), first, found.collect()))
-}
-
-fn save(path: &Path, key: &Key, certificates: &[Certificate]) -> io::Result<()> {
-    let block = |(label, der): (&str, &Vec<u8>)| {
-        let lines: String = der.chunks(48).map(|line| STANDARD.encode(line) + "\n").collect();
-        format!("-----BEGIN {label}-----\n{lines}-----END {label}-----\n")
-    };
-    let blocks = certificates.iter().map(|certificate| ("CERTIFICATE", &certificate.0));
-    let pem: String = [("PRIVATE KEY", &key.0)].into_iter().chain(blocks).map(block).collect();
-    replace_file(path, &pem, 0o600)
-}
-
-/// A crash leaves the old contents or the new. The mode holds whatever the umask is.
-pub fn replace_file(path: &Path, contents: &str, mode: u32) -> io::Result<()> {
-    let draft = path.with_added_extension(Uuid::new_v4().simple().to_string());
-    let write = || {
-        let mut file = File::options().write(true).create_new(true).mode(mode).open(&draft)?;
-        file.set_permissions(std::os::unix::fs::PermissionsExt::from_mode(mode))?;
-        file.write_all(contents.as_bytes())?;
-        file.sync_all()?;
-        fs::rename(&draft, path)
-    };
-    write().map_err(|error| {
-        let _ = fs::remove_file(&draft);
-        io::Error::new(error.kind(), format!("cannot write {}: {error}", path.display()))
-    })
 }

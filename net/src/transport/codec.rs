@@ -1,35 +1,46 @@
-//! The one place that knows bincode. Everything encoded starts with its format version.
+//! How messages and stored data are encoded. This is the only module that uses bincode.
+//!
+//! Everything encoded starts with one byte, its format version. Fields and variants are marked with the
+//! version that added them (see `berth_sched::version`), so one set of types can read and write every
+//! version.
 
 use berth_sched::version::Version;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-/// The most bytes in one message, in either direction.
+/// The most bytes in one call or one reply.
 pub const MAX_FRAME: usize = 32 << 20;
 
-/// Without a limit, nine bytes can claim enough memory to abort the process. It counts integers at
-/// their decoded width, so it leaves room for a whole frame of them.
+/// bincode's settings. Without a limit on memory, nine bytes of input could claim enough to abort the
+/// process. The limit counts integers at their decoded width, so it is 16 times a frame, to leave room for a
+/// whole frame of them.
 const CONFIG: bincode::config::Configuration<
     bincode::config::LittleEndian,
     bincode::config::Varint,
     bincode::config::Limit<{ 16 * MAX_FRAME }>,
 > = bincode::config::standard().with_limit();
 
-/// A kind of encoded data. It is written in one version, and read in that or any earlier one.
+/// A kind of encoded data, at one format version. It writes that version, and reads that version or any
+/// earlier one.
 #[derive(Clone, Copy, Debug)]
 pub struct Format {
+    /// What error messages call this kind of data, such as `snapshot`.
     name: &'static str,
     version: Version,
 }
 
+/// Why a value could not be encoded or decoded.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum CodecError {
+    /// The data was written by a later release.
     #[error(
         "the {name} has format version {found}, and this berth knows none after {known}; use a newer release"
     )]
     Version { name: &'static str, found: Version, known: Version },
+    /// The value uses a field or a variant that the version being written does not have.
     #[error("the {name} needs format version {needed}")]
     NeedsVersion { name: &'static str, needed: Version },
+    /// The bytes are not what any release would have written.
     #[error("the {name} is malformed: {why}")]
     Malformed { name: &'static str, why: String },
 }
@@ -37,7 +48,7 @@ pub enum CodecError {
 impl From<CodecError> for std::io::Error {
     fn from(error: CodecError) -> Self {
         match error {
-            // Data from another release is not damaged, and must not be treated so.
+            // Data from another release is not damaged. `InvalidData` would make a server try to repair it.
             CodecError::Version { .. } | CodecError::NeedsVersion { .. } => {
                 Self::new(std::io::ErrorKind::Unsupported, error)
             }
@@ -47,11 +58,12 @@ impl From<CodecError> for std::io::Error {
 }
 
 impl Format {
-    /// In the newest version.
+    /// A format at the newest version. `name` is what error messages call the data.
     pub const fn new(name: &'static str) -> Self {
         Self { name, version: Version::NEWEST }
     }
 
+    /// The same kind of data at another version.
     pub const fn at(self, version: Version) -> Self {
         Self { version, ..self }
     }
@@ -60,29 +72,33 @@ impl Format {
         self.version
     }
 
+    /// Encodes the version byte, and then the value.
     pub fn encode(self, value: &impl Serialize) -> Result<Vec<u8>, CodecError> {
-        // Most values are short, and growing from one byte would take six allocations.
+        // Most values are short, and growing the buffer from one byte would take six allocations.
         let mut bytes = Vec::with_capacity(256);
         bytes.push(self.version.0);
         self.append(&mut bytes, value)?;
         Ok(bytes)
     }
 
-    /// Encodes a value in the lowest version that holds it, so that it has the bytes that older releases gave it.
+    /// Encodes a value in the lowest version that can express it, so that it gets the same bytes as from an
+    /// older release.
     pub fn encode_lowest(self, value: &impl Serialize) -> Result<Vec<u8>, CodecError> {
         self.in_lowest(|format| format.encode(value))
     }
 
-    /// The lowest version that holds a value, and how many bytes it takes there.
+    /// Returns the lowest version that can express a value, and the value's encoded size in bytes in that
+    /// version.
     pub fn measure(self, value: &impl Serialize) -> Result<(Version, usize), CodecError> {
         self.in_lowest(|format| Ok((format.version, format.write(&mut std::io::sink(), value)?)))
     }
 
-    /// How many bytes a value takes, at least.
+    /// A value's encoded size in bytes, in the lowest version that can express it.
     pub fn size(self, value: &impl Serialize) -> Result<usize, CodecError> {
         self.measure(value).map(|(_, bytes)| bytes)
     }
 
+    /// Runs `encode` at the first version, and again at any later version that it turns out to need.
     fn in_lowest<T>(self, encode: impl Fn(Self) -> Result<T, CodecError>) -> Result<T, CodecError> {
         let mut version = Version::FIRST;
         loop {
@@ -93,7 +109,7 @@ impl Format {
         }
     }
 
-    /// Adds another value to encoded data.
+    /// Appends another value to encoded data, without a version byte.
     pub fn append(self, bytes: &mut Vec<u8>, value: &impl Serialize) -> Result<(), CodecError> {
         self.write(bytes, value).map(drop)
     }
@@ -106,12 +122,13 @@ impl Format {
         }
     }
 
+    /// Decodes a version byte and exactly one value.
     pub fn decode<T: DeserializeOwned>(self, bytes: &[u8]) -> Result<T, CodecError> {
         let (format, values) = self.open(bytes)?;
         format.last(values)
     }
 
-    /// Reads the version. It returns the format at that version, and the values that follow.
+    /// Reads the version byte. Returns the format at that version, and the bytes that follow.
     pub fn open(self, bytes: &[u8]) -> Result<(Self, &[u8]), CodecError> {
         let (&first, values) = bytes.split_first().ok_or_else(|| self.malformed("it is empty"))?;
         let found = Version(first);
@@ -124,7 +141,7 @@ impl Format {
         Ok((self.at(found), values))
     }
 
-    /// Takes one value off the front.
+    /// Decodes one value, and advances `bytes` past it.
     pub fn next<T: DeserializeOwned>(self, bytes: &mut &[u8]) -> Result<T, CodecError> {
         let (decoded, _) = self.version.scope(|| bincode::serde::decode_from_slice(bytes, CONFIG));
         let (value, used) = decoded.map_err(|error| self.malformed(error))?;
@@ -132,13 +149,14 @@ impl Format {
         Ok(value)
     }
 
-    /// Takes the only value left. bincode alone would ignore trailing bytes.
+    /// Decodes one value that must fill all of `bytes`. bincode alone would ignore trailing bytes.
     pub fn last<T: DeserializeOwned>(self, mut bytes: &[u8]) -> Result<T, CodecError> {
         let value = self.next(&mut bytes)?;
         if bytes.is_empty() { Ok(value) } else { Err(self.malformed("it has trailing bytes")) }
     }
 
-    /// Takes a version and a value off the front, as [`with_checksum`] left them.
+    /// Decodes a version byte, a value and the checksum that [`with_checksum`] added, and advances `bytes`
+    /// past them.
     pub fn next_checked<T: DeserializeOwned>(self, bytes: &mut &[u8]) -> Result<T, CodecError> {
         let (format, mut rest) = self.open(bytes)?;
         let value = format.next(&mut rest)?;
@@ -155,7 +173,7 @@ impl Format {
     }
 }
 
-/// Adds a CRC-32 to one encoded value, unless it is in the first version, which has none.
+/// Appends a CRC-32 to one encoded value, unless the value is in format version 1, which has no checksum.
 pub fn with_checksum(mut bytes: Vec<u8>) -> Vec<u8> {
     if bytes.first() > Some(&Version::FIRST.0) {
         bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
@@ -163,7 +181,7 @@ pub fn with_checksum(mut bytes: Vec<u8>) -> Vec<u8> {
     bytes
 }
 
-/// The first half of SHA-256, of whatever is written to it.
+/// Computes a 128-bit digest, the first half of SHA-256, of all the bytes that are written to it.
 pub struct Digest(ring::digest::Context);
 
 impl Default for Digest {
@@ -190,6 +208,7 @@ impl std::io::Write for Digest {
     }
 }
 
+/// The [`Digest`] of some bytes.
 pub fn digest(bytes: &[u8]) -> [u8; 16] {
     let mut digest = Digest::default();
     digest.0.update(bytes);

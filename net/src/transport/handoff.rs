@@ -1,6 +1,8 @@
-//! Lets a connection go to other threads once its handshake has shown whose it is.
+//! Moves an accepted connection to another tokio runtime, once its handshake has shown who the caller is.
 //!
-//! quinn starts a connection's task as it accepts it, and never hands that task out.
+//! quinn spawns a connection's task as it accepts the connection, and never hands that task out. So the
+//! endpoint is given a custom quinn runtime, [`Movable`], which wraps the task so that it can be spawned
+//! again elsewhere.
 
 use std::cell::Cell;
 use std::io;
@@ -15,21 +17,24 @@ use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 
 thread_local! {
-    /// For the connection that this thread is accepting.
+    /// Passes the receiver of the new runtime from [`accept`] to [`Movable::spawn`], which quinn calls on the
+    /// same thread.
     static DESTINATION: Cell<Option<oneshot::Receiver<Handle>>> = const { Cell::new(None) };
 }
 
-/// The connection stays where it is unless a runtime is sent.
+/// Accepts a connection. Sending a runtime's handle on the returned channel moves the connection's task to
+/// that runtime. If the sender is dropped, the task stays where it is.
 pub(crate) fn accept(
     incoming: quinn::Incoming,
 ) -> Result<(Connecting, oneshot::Sender<Handle>), ConnectionError> {
-    let (mover, destination) = oneshot::channel();
+    let (move_to, destination) = oneshot::channel();
     DESTINATION.set(Some(destination));
     let connecting = incoming.accept();
     DESTINATION.set(None);
-    Ok((connecting?, mover))
+    Ok((connecting?, move_to))
 }
 
+/// quinn's tokio runtime, except that a task spawned within [`accept`] can be moved later.
 #[derive(Debug)]
 pub(crate) struct Movable;
 

@@ -1,4 +1,5 @@
-//! One remote process, whatever carries the calls to it.
+//! Making calls to one remote process, whether they travel over QUIC, through the local agent, or within a
+//! simulation.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,50 +7,52 @@ use std::time::Duration;
 use berth_sched::version::Version;
 use futures_util::future::BoxFuture;
 
-use super::{WIRE, encode_call};
-use crate::{Call, RpcError};
+use super::{Call, RpcError, WIRE, encode_call};
 
-/// Carries one encoded call, and brings back its encoded reply.
+/// A way to send one encoded call to a certain peer, and to receive its encoded reply.
 pub trait Transport: Send + Sync {
     fn exchange<'a>(&'a self, frame: &'a [u8]) -> BoxFuture<'a, Result<Vec<u8>, RpcError>>;
 }
 
-/// Reaches servers and agents by their addresses.
+/// Makes a [`Peer`] for the server or the agent at an address. Nothing connects until the first call.
 pub trait Dialer: Send + Sync {
     fn server(&self, address: &str) -> Peer;
 
     fn agent(&self, address: &str) -> Peer;
 
-    /// Tells every peer that this end is gone, so that none waits for a timeout.
+    /// Tells every peer that this process is going away, so that none waits for a timeout.
     fn close(&self) {}
 }
 
+/// A remote server or agent, on which calls can be made. Clones share one connection.
 #[derive(Clone)]
 pub struct Peer {
     address: Arc<str>,
-    pub(crate) line: Arc<dyn Transport>,
+    pub(crate) transport: Arc<dyn Transport>,
 }
 
 impl Peer {
-    pub fn new(address: &str, line: impl Transport + 'static) -> Self {
-        Self { address: address.into(), line: Arc::new(line) }
+    pub fn new(address: &str, transport: impl Transport + 'static) -> Self {
+        Self { address: address.into(), transport: Arc::new(transport) }
     }
 
     pub fn address(&self) -> &str {
         &self.address
     }
 
+    /// Makes a call, with no retry after a failure. No reply within `timeout` is [`RpcError::Unavailable`].
     pub async fn call<C: Call>(&self, call: &C, timeout: Duration) -> Result<C::Reply, RpcError> {
         let reply = tokio::time::timeout(timeout, self.call_in_any_version(call)).await;
-        reply.unwrap_or_else(|_| Err(silent(&self.address)))
+        reply.unwrap_or_else(|_| Err(no_answer(&self.address)))
     }
 
-    /// An older peer refuses a version that it does not know before it runs anything, and does so in its own version.
-    /// The call is then repeated in that one. Nothing is remembered, since the peer may be replaced at any time.
+    /// Sends a call in the newest format version. An older peer refuses that before it runs anything, with a
+    /// reply in its own version, and the call is then repeated in that version. The peer's version is not
+    /// remembered, because the peer may be upgraded at any time.
     async fn call_in_any_version<C: Call>(&self, call: &C) -> Result<C::Reply, RpcError> {
         let mut version = Version::NEWEST;
         loop {
-            let frame = self.line.exchange(&encode_call(call, version)?).await?;
+            let frame = self.transport.exchange(&encode_call(call, version)?).await?;
             let (format, body) = WIRE.open(&frame)?;
             match format.last::<Result<C::Reply, RpcError>>(body)? {
                 Err(RpcError::Refused(_)) if format.version() < version => version = format.version(),
@@ -59,6 +62,7 @@ impl Peer {
     }
 }
 
-pub(crate) fn silent(address: &str) -> RpcError {
+/// The error for a peer that has not answered in time.
+pub(crate) fn no_answer(address: &str) -> RpcError {
     RpcError::Unavailable(format!("{address} does not answer"))
 }

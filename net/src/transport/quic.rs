@@ -1,4 +1,4 @@
-//! A QUIC connection to one peer, made on demand and replaced when it dies.
+//! The calling side of QUIC: one connection to one peer, made on demand and replaced when it dies.
 
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -8,39 +8,50 @@ use futures_util::future::{BoxFuture, Shared};
 use quinn::{Connection, ConnectionError};
 
 use super::codec::MAX_FRAME;
-use super::silent;
-use crate::{Endpoint, Peer, RpcError, Transport, lock};
+use super::{Endpoint, Peer, RpcError, Transport, no_answer};
+use crate::lock;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
-/// A killed peer sends nothing, and QUIC's retries back off. A new connection finds its successor sooner.
+/// A connection on which nothing has arrived for this long is replaced. A killed peer sends nothing, and
+/// QUIC's retransmissions back off, so a new connection reaches the restarted peer sooner than the old one
+/// would fail.
 const MAX_SILENCE: Duration = Duration::from_secs(2);
 
+/// The [`Transport`] that sends each call on a QUIC stream of its own.
 pub(crate) struct Quic(Arc<Inner>);
 
+/// The part of a [`Quic`] that its handshake task shares.
 struct Inner {
     endpoint: Endpoint,
     address: String,
+    /// The name that the peer's certificate must carry, which says whether it is a server or an agent.
     tls_name: &'static str,
+    /// `None` until the first call.
     link: Mutex<Option<Link>>,
 }
 
-pub(super) struct Link {
+/// A connection that is open, or whose handshake is under way.
+struct Link {
     connection: Shared<BoxFuture<'static, Result<Connection, RpcError>>>,
-    /// How many packets had arrived when a call last found that number changed, and when that was.
-    heard: (u64, Instant),
+    /// How many packets had arrived on the connection when a call last looked.
+    packets_received: u64,
+    /// When a call last found that more packets had arrived.
+    last_active: Instant,
 }
 
 impl Link {
+    /// Whether the connection is worth using for another call. A handshake that is under way counts as alive.
     fn is_alive(&mut self) -> bool {
         match self.connection.clone().now_or_never() {
             None => true,
             Some(Err(_)) => false,
             Some(Ok(connection)) => {
                 let packets = connection.stats().udp_rx.datagrams;
-                if packets != self.heard.0 {
-                    self.heard = (packets, Instant::now());
+                if packets != self.packets_received {
+                    self.packets_received = packets;
+                    self.last_active = Instant::now();
                 }
-                connection.close_reason().is_none() && self.heard.1.elapsed() < MAX_SILENCE
+                connection.close_reason().is_none() && self.last_active.elapsed() < MAX_SILENCE
             }
         }
     }
@@ -62,36 +73,39 @@ impl Quic {
         let connection = self.connection().await?;
         let exchange = async {
             let (mut send, mut receive) = connection.open_bi().await?;
-            // A peer that refuses a frame stops reading it, and says why in its reply.
+            // A peer that refuses a frame stops reading it, which fails this write. Its reply still says why.
             let _ = send.write_all(frame).await;
             drop(send);
             Ok::<_, Box<dyn std::error::Error + Send + Sync>>(receive.read_to_end(MAX_FRAME).await?)
         };
-        // A refused client certificate shows only now, as the reason why the connection closed.
+        // If the peer has refused our certificate, that shows only here, as the reason why the connection
+        // closed.
         exchange.await.map_err(|error| match connection.close_reason() {
             Some(reason) => self.0.closed(&reason),
             None => self.0.unavailable(error),
         })
     }
 
+    /// The current connection, or a new one if there is none that is alive.
     fn connection(&self) -> Shared<BoxFuture<'static, Result<Connection, RpcError>>> {
         let mut link = lock(&self.0.link);
         link.take_if(|link| !link.is_alive());
         let link = link.get_or_insert_with(|| {
-            // On its own task, a handshake outlives callers whose deadlines are shorter than it is.
+            // The handshake runs on its own task, so that it goes on even if its first caller times out.
             let task = self.0.endpoint.runtime.spawn(self.0.clone().connect());
             let connection =
                 task.map(|joined| joined.unwrap_or_else(|error| Err(RpcError::unavailable(error))));
-            Link { connection: connection.boxed().shared(), heard: (0, Instant::now()) }
+            Link { connection: connection.boxed().shared(), packets_received: 0, last_active: Instant::now() }
         });
         link.connection.clone()
     }
 }
 
 impl Inner {
+    /// Resolves the peer's address, preferring IPv4, and connects to it.
     async fn connect(self: Arc<Self>) -> Result<Connection, RpcError> {
         let connect = async {
-            let has_v6 = self.endpoint.address().is_ok_and(|own| own.is_ipv6());
+            let has_v6 = self.endpoint.address().is_ok_and(|local| local.is_ipv6());
             let found =
                 tokio::net::lookup_host(&self.address).await.map_err(|error| self.unavailable(error))?;
             let address =
@@ -101,13 +115,15 @@ impl Inner {
             let connecting = connecting.map_err(|error| self.unavailable(error))?;
             connecting.await.map_err(|error| self.closed(&error))
         };
-        tokio::time::timeout(CONNECT_TIMEOUT, connect).await.unwrap_or_else(|_| Err(silent(&self.address)))
+        let connected = tokio::time::timeout(CONNECT_TIMEOUT, connect).await;
+        connected.unwrap_or_else(|_| Err(no_answer(&self.address)))
     }
 
     fn unavailable(&self, why: impl std::fmt::Display) -> RpcError {
         RpcError::Unavailable(format!("{}: {why}", self.address))
     }
 
+    /// The error for a connection that has closed: final if TLS refused it, and otherwise worth a retry.
     fn closed(&self, error: &ConnectionError) -> RpcError {
         if !is_untrusted(error) {
             return self.unavailable(error);
@@ -116,7 +132,7 @@ impl Inner {
     }
 }
 
-/// Whether TLS itself refused. QUIC gives its alerts the codes 0x100 to 0x1ff.
+/// Whether a connection failed with a TLS alert. QUIC gives those the error codes 0x100 to 0x1ff.
 pub(crate) fn is_untrusted(error: &ConnectionError) -> bool {
     let code = match error {
         ConnectionError::TransportError(error) => error.code,

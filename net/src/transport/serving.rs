@@ -1,4 +1,4 @@
-//! Accepts connections, and hands each call on them to a handler.
+//! The answering side of QUIC: accepts connections, and hands each call on them to a handler.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,11 +10,13 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::codec::MAX_FRAME;
 use super::quic::is_untrusted;
-use super::{handoff, too_large};
-use crate::{CertIdentity, EncodedReply, Endpoint, Incoming, Role, RpcError};
+use super::{CertIdentity, EncodedReply, Endpoint, Incoming, Role, RpcError, handoff, too_large};
 
-/// What all the calls being answered may take together, beyond a little each. Servers' own calls do not count.
+/// The most bytes that the frames of all the calls being answered may take together. Calls from servers do
+/// not count toward it.
 const CALL_BUDGET: usize = 256 << 20;
+/// This many bytes of each frame do not count toward [`CALL_BUDGET`], so that small calls get through a flood
+/// of large ones.
 const FREE_BYTES: usize = 16 << 10;
 
 impl Endpoint {
@@ -27,7 +29,9 @@ impl Endpoint {
         self.serve_apart(Handle::current(), handler).await;
     }
 
-    /// The same, but only handshakes and servers' connections stay on this runtime, so no crowd can delay those.
+    /// Answers calls like [`Self::serve`], but moves every connection that is not from a server to the
+    /// runtime `others`. Only handshakes and servers' connections stay on this runtime, so that a crowd of
+    /// clients cannot delay Raft.
     pub async fn serve_apart<H, F>(self, others: Handle, handler: H)
     where
         H: Fn(Incoming) -> F + Clone + Send + 'static,
@@ -38,23 +42,23 @@ impl Endpoint {
             let handler = handler.clone();
             let budget = budget.clone();
             let others = others.clone();
-            let retired = self.retirement();
+            let retired = self.authority_retired();
             tokio::spawn(async move {
                 let from = incoming.remote_address();
-                let shake_hands = async {
-                    let (connecting, mover) = handoff::accept(incoming)?;
-                    connecting.await.map(|connection| (badge_of(&connection), connection, mover))
+                let handshake = async {
+                    let (connecting, move_to) = handoff::accept(incoming)?;
+                    connecting.await.map(|connection| (peer_identity(&connection), connection, move_to))
                 };
-                match shake_hands.await {
+                match handshake.await {
                     Ok((None, connection, _)) => {
                         connection.close(1u32.into(), b"the certificate names no berth role")
                     }
                     Ok((Some(identity @ CertIdentity { role: Role::Server(_), .. }), connection, _)) => {
                         serve_connection(connection, identity, None, retired, handler).await
                     }
-                    Ok((Some(identity), connection, mover)) => {
+                    Ok((Some(identity), connection, move_to)) => {
                         others.spawn(serve_connection(connection, identity, Some(budget), retired, handler));
-                        let _ = mover.send(others);
+                        let _ = move_to.send(others);
                     }
                     Err(error) if is_untrusted(&error) => {
                         tracing::warn!(%from, %error, "refused a peer")
@@ -62,13 +66,13 @@ impl Endpoint {
                     Err(error) => tracing::debug!(%from, %error, "a handshake failed"),
                 }
             });
-            // A crowd of handshakes takes turns with the connections that are there, such as Raft's.
+            // Yielding makes a crowd of new handshakes take turns with the open connections, such as Raft's.
             tokio::task::yield_now().await;
         }
     }
 
-    /// Waits until the oldest authority that it trusts now is trusted no more.
-    fn retirement(&self) -> impl Future<Output = ()> + use<> {
+    /// Returns a future that completes when the oldest authority that is trusted now is no longer trusted.
+    fn authority_retired(&self) -> impl Future<Output = ()> + use<> {
         let mut authorities = self.authorities.subscribe();
         let oldest = authorities.borrow().last().cloned();
         async move {
@@ -79,10 +83,14 @@ impl Endpoint {
     }
 }
 
-fn badge_of(connection: &Connection) -> Option<CertIdentity> {
-    CertIdentity::of(connection.peer_identity()?.downcast::<Vec<CertificateDer>>().ok()?.first()?)
+/// The identity in the certificate that the peer has shown, or `None` if that names no berth role.
+fn peer_identity(connection: &Connection) -> Option<CertIdentity> {
+    let chain = connection.peer_identity()?.downcast::<Vec<CertificateDer>>().ok()?;
+    CertIdentity::of(chain.first()?)
 }
 
+/// Answers each call on a connection in a task of its own, until the connection closes, the caller's
+/// certificate expires, or `retired` completes. With no `budget`, the caller's frames are not counted.
 async fn serve_connection<H, F>(
     connection: Connection,
     identity: CertIdentity,
@@ -100,7 +108,8 @@ async fn serve_connection<H, F>(
             tokio::spawn(serve_call(identity.clone(), streams, budget.clone(), handler.clone()));
         }
     };
-    // TLS looks at a certificate only once. A caller that has renewed its own just connects again.
+    // TLS checks a certificate only during the handshake, so its expiry is enforced here. A caller that has
+    // renewed its certificate simply connects again.
     let has_expired = async { time_left.is_zero() || tokio::time::timeout(time_left, serve).await.is_err() };
     tokio::select! {
         has_expired = has_expired => {
@@ -112,6 +121,7 @@ async fn serve_connection<H, F>(
     }
 }
 
+/// Reads one call from a stream, and writes its reply.
 async fn serve_call<F>(
     caller: CertIdentity,
     (mut send, receive): (SendStream, RecvStream),
@@ -126,11 +136,12 @@ async fn serve_call<F>(
         Ok(incoming) => handler(incoming).await,
         Err(refusal) => refusal,
     };
-    // A caller that has gone will ask again.
+    // If the write fails, the caller has gone, and it will retry if it still wants the answer.
     let _ = send.write_all(&reply.0).await;
 }
 
-/// `None` if the caller has gone.
+/// Reads a whole frame, and adds the permits that it takes from `budget` to `charges`. Returns `None` if the
+/// caller has gone, and an error reply if the frame is too large or the budget is used up.
 async fn read_frame(
     mut receive: RecvStream,
     budget: Option<Arc<Semaphore>>,
@@ -143,8 +154,11 @@ async fn read_frame(
         if frame.len() > MAX_FRAME {
             return Some(Err(EncodedReply::refusal(&frame, too_large())));
         }
-        if let Some(budget) = budget.as_ref().filter(|_| frame.capacity() > paid) {
-            let more = frame.capacity() - std::mem::replace(&mut paid, frame.capacity());
+        if let Some(budget) = &budget
+            && frame.capacity() > paid
+        {
+            let more = frame.capacity() - paid;
+            paid = frame.capacity();
             match budget.clone().try_acquire_many_owned(more as u32) {
                 Ok(charge) => charges.push(charge),
                 Err(_) => {

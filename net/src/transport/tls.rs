@@ -1,4 +1,4 @@
-//! How QUIC and mutual TLS are set up, on both ends of a connection.
+//! The settings of QUIC and of mutual TLS, for both ends of a connection.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,13 +7,14 @@ use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
 use rustls::client::WantsClientCert;
 use rustls::server::WebPkiClientVerifier;
 
-use crate::Credentials;
+use super::Credentials;
 
+/// The protocol name that both ends must offer in ALPN.
 const PROTOCOL: &[u8] = b"berth";
-/// Calls in flight on one connection. More wait their turn, which bounds the mailboxes behind them.
+/// The most calls in flight on one connection. Further calls wait, which also bounds the actors' mailboxes.
 const MAX_CALLS: u32 = 1024;
 
-/// quinn's defaults suit the internet; these suit one machine room.
+/// QUIC's settings. quinn's defaults suit the internet, whereas these suit one machine room.
 fn transport() -> Arc<quinn::TransportConfig> {
     let mut config = quinn::TransportConfig::default();
     config
@@ -21,7 +22,8 @@ fn transport() -> Arc<quinn::TransportConfig> {
         .max_concurrent_uni_streams(0u32.into())
         .max_idle_timeout(Some(quinn::VarInt::from_u32(10_000).into()))
         .keep_alive_interval(Some(Duration::from_secs(3)))
-        // Its probes would outnumber a command's own packets, for a sixth more in each.
+        // MTU discovery is off: its probes would outnumber a short command's own packets, and gain only a
+        // sixth more bytes in each packet.
         .mtu_discovery_config(None)
         .initial_rtt(Duration::from_millis(10));
     Arc::new(config)
@@ -31,12 +33,13 @@ type TlsError = Box<dyn std::error::Error + Send + Sync>;
 
 #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but builds with only a C compiler")]
 fn crypto() -> Arc<rustls::crypto::CryptoProvider> {
-    // By default P-384 comes first, with which a handshake takes several times as long.
+    // The default list starts with P-384, with which a handshake takes several times as long.
     let kx_groups = vec![rustls::crypto::ring::kx_group::X25519];
     Arc::new(rustls::crypto::CryptoProvider { kx_groups, ..rustls::crypto::ring::default_provider() })
 }
 
-fn trusting(
+/// Starts the TLS settings of a caller that trusts the authorities in `credentials`.
+fn client_builder(
     credentials: &Credentials,
 ) -> Result<rustls::ConfigBuilder<rustls::ClientConfig, WantsClientCert>, TlsError> {
     let tls = rustls::ClientConfig::builder_with_provider(crypto()).with_safe_default_protocol_versions()?;
@@ -51,6 +54,7 @@ fn roots(credentials: &Credentials) -> Result<Arc<rustls::RootCertStore>, TlsErr
     Ok(Arc::new(roots))
 }
 
+/// The settings for accepting connections. Every caller must show a certificate from a trusted authority.
 pub(crate) fn server_config(credentials: &Credentials) -> Result<quinn::ServerConfig, TlsError> {
     let mut tls = rustls::ServerConfig::builder_with_provider(crypto())
         .with_safe_default_protocol_versions()?
@@ -59,17 +63,17 @@ pub(crate) fn server_config(credentials: &Credentials) -> Result<quinn::ServerCo
         )
         .with_single_cert(credentials.chain(), credentials.key.der().into())?;
     tls.alpn_protocols = vec![PROTOCOL.to_vec()];
-    // A command connects once, and has nowhere to keep one.
+    // Session tickets would be wasted, because a command connects once and has nowhere to keep one.
     tls.send_tls13_tickets = 0;
     let mut config = quinn::ServerConfig::with_crypto(Arc::new(QuicServerConfig::try_from(tls)?));
     config.transport_config(transport());
     Ok(config)
 }
 
+/// The settings for making connections, with the certificate in `credentials`.
 pub(crate) fn client_config(credentials: &Credentials) -> Result<quinn::ClientConfig, TlsError> {
-    quic_client(
-        trusting(credentials)?.with_client_auth_cert(credentials.chain(), credentials.key.der().into())?,
-    )
+    let key = credentials.key.der().into();
+    quic_client(client_builder(credentials)?.with_client_auth_cert(credentials.chain(), key)?)
 }
 
 fn quic_client(mut tls: rustls::ClientConfig) -> Result<quinn::ClientConfig, TlsError> {
@@ -79,7 +83,8 @@ fn quic_client(mut tls: rustls::ClientConfig) -> Result<quinn::ClientConfig, Tls
     Ok(config)
 }
 
+/// The settings of a caller that shows no certificate.
 #[cfg(test)]
 pub(crate) fn anonymous_config(credentials: &Credentials) -> quinn::ClientConfig {
-    quic_client(trusting(credentials).unwrap().with_no_client_auth()).unwrap()
+    quic_client(client_builder(credentials).unwrap().with_no_client_auth()).unwrap()
 }

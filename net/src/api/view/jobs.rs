@@ -8,13 +8,16 @@ use utoipa::{PartialSchema, ToSchema};
 
 use super::{Amounts, Number};
 
-/// These stand for the ledger's types in schemas.
+/// Stands for [`State`] in OpenAPI schemas, because `berth-sched` does not depend on utoipa.
 pub(crate) enum JobState {}
 
+/// Stands for [`Outcome`] in OpenAPI schemas.
 pub(crate) enum JobOutcome {}
 
+/// Stands for [`Cause`] in OpenAPI schemas.
 enum JobCause {}
 
+/// Stands for [`ReasonCode`] in OpenAPI schemas.
 enum JobReasonCode {}
 
 impl ToSchema for JobState {}
@@ -49,158 +52,205 @@ impl PartialSchema for JobReasonCode {
     }
 }
 
+/// The schema of a string that is one of these words.
 fn one_of(words: impl IntoIterator<Item = String>) -> RefOr<Schema> {
     ObjectBuilder::new().schema_type(Type::String).enum_values(Some(words)).into()
 }
 
-/// Times are in Unix seconds.
+/// A job, a job array, or one element of an array. Times are in Unix seconds.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Job {
     #[schema(value_type = u64)]
     pub id: JobId,
     pub name: String,
+    /// The uid of the job's owner.
     pub user: u32,
     #[schema(value_type = JobState)]
     pub state: State,
+    /// How the job ended, or null if that is not decided yet.
     #[schema(value_type = Option<JobOutcome>)]
     pub outcome: Option<Outcome>,
+    /// The highest exit code among the job's tasks, or null if none is known.
     pub exit_code: Option<i32>,
+    /// The number of the job's latest attempt, counted from 1. It rises each time that a requeued job runs
+    /// again.
     pub attempt: u32,
+    /// The names of the nodes that the job was granted.
     pub nodes: Vec<String>,
-    /// Why it waits, or why it ended.
+    /// Why the job waits, or why it ended, in words.
     pub reason: Option<String>,
+    /// The job's priority, from 0 to 31. More urgent jobs are scheduled first.
     pub urgency: u8,
-    /// In seconds.
+    /// The time limit in seconds, or null if there is none.
     pub time_limit: Option<Number>,
+    /// When the job was submitted.
     pub submitted: Number,
+    /// When the job started, or null if it has not.
     pub started: Option<Number>,
+    /// When the job finished, or null if it has not.
     pub ended: Option<Number>,
-    /// What it holds now.
+    /// The resources that the job has now, by type. Memory and SSD are in GiB.
     #[schema(inline)]
     pub resources: Amounts,
-    /// The nodes that it has yet to release.
+    /// The names of the nodes that the job has yet to release.
     pub held_nodes: Vec<String>,
+    /// The program and arguments of the job's first task. Other users see only the program.
     pub command: Vec<String>,
+    /// The working directory of the job's tasks.
     pub cwd: String,
-    /// The file that `--output` named.
+    /// The path of the file that `--output` named, or null if the agents keep the output. It is also null for
+    /// a whole array.
     pub output: Option<String>,
-    /// Where there are cgroups, once its tasks have ended: in GiB on its fullest node, and in seconds over all.
+    /// The peak memory use on the job's fullest node, in GiB. It is known once the tasks have ended, on nodes
+    /// with cgroups.
     pub peak_memory: Option<Number>,
+    /// The CPU time of the job's tasks on all nodes, in seconds. It is known once the tasks have ended, on
+    /// nodes with cgroups.
     pub cpu_time: Option<Number>,
     pub queue: String,
+    /// The job's labels, which the placement rules of other jobs can name.
     pub labels: Vec<String>,
-    /// What it was granted, or else is expected to need.
+    /// The resources that the job was granted, or before that is expected to need, by type. Memory and SSD
+    /// are in GiB.
     #[schema(inline)]
     pub size: Amounts,
-    /// A begin time that has not come, and the start that `hybrid` or `conservative` has promised it.
+    /// The earliest time at which the job may start, if that time has not come yet.
     pub begin: Option<Number>,
+    /// The start time that the `hybrid` or `conservative` policy has reserved for the waiting job.
     pub promised_start: Option<Number>,
-    /// For an element, its array and its index there.
+    /// For an element of an array, the id of the array.
     #[schema(value_type = Option<u64>)]
     pub array_id: Option<JobId>,
+    /// For an element of an array, its index in the array.
     pub array_index: Option<u32>,
-    /// For a whole array.
+    /// The counts of an array's elements. It is set for a whole array, and for an element that stands for all
+    /// the unstarted ones in a folded listing.
     pub array: Option<Array>,
-    /// For an allocation without processes, its key.
+    /// For an allocation without processes, the key that its owner chose.
     pub key: Option<String>,
-    /// For a job of Kubernetes pods, their names.
+    /// For a job of Kubernetes pods, the names of the pods.
     pub pods: Vec<String>,
+    /// Free text that the job's owner has attached to it.
     #[serde(with = "ShownSince::<2>")]
     pub comment: Option<String>,
-    /// Why it waits, for programs. The wording of `reason` may change.
+    /// Why the job waits, as a code for programs. Use this rather than `reason`, whose wording may change.
     #[serde(with = "ShownSince::<2>")]
     #[schema(value_type = Option<JobReasonCode>)]
     pub reason_code: Option<ReasonCode>,
-    /// Why it failed, if not by its own exit code.
+    /// Why the job failed, if it was for any reason but its own exit code.
     #[serde(with = "ShownSince::<2>")]
     #[schema(value_type = Option<JobCause>)]
     pub cause: Option<Cause>,
 }
 
 impl Job {
-    /// Whether something other than berth runs it, and ends it.
+    /// Whether the job's processes are started and ended outside berth, by an orchestrator or by Kubernetes.
     pub fn is_external(&self) -> bool {
         self.key.is_some() || !self.pods.is_empty()
     }
 
-    /// A server of the first release gives no `cause`.
+    /// Whether the job failed for lack of memory. A server of release 0.1 sends no `cause`, so this falls
+    /// back on the wording of `reason`.
     pub fn ran_out_of_memory(&self) -> bool {
         let cause = self.cause.or_else(|| Cause::in_first_version(self.outcome, self.reason.as_deref()));
         cause == Some(Cause::OutOfMemory)
     }
 
-    /// How people name it.
+    /// How a user refers to the job: by its id, or for an array element by the array's id and its index.
     pub fn name_in_commands(&self) -> JobRef {
         JobRef { id: self.array_id.unwrap_or(self.id), index: self.array_index }
     }
 }
 
-/// Counts of elements. Their ids follow the array's own.
+/// The counts of a job array's elements. The elements' job ids directly follow the array's id.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Array {
+    /// How many elements the array has.
     pub size: u64,
+    /// The most elements that may run at once, or null if there is no such limit.
     pub throttle: Option<u32>,
-    /// Those that never had a record of their own: they wait together, or were canceled together.
+    /// How many elements have no job record of their own, because they still wait together or were canceled
+    /// together.
     pub unstarted: u64,
+    /// How many elements are running.
     pub running: u64,
+    /// How many elements have finished.
     pub finished: u64,
 }
 
-/// What holds a job back, and when and where it should start.
+/// Why a job waits, and when and where it is expected to start.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Forecast {
     #[schema(value_type = JobState)]
     pub state: State,
-    /// `None` if nothing holds it back.
+    /// Why the job waits, in words, or null if nothing keeps it from starting.
     pub reason: Option<String>,
+    /// The types of resource of which too little is free.
     pub shortages: Vec<Shortage>,
-    /// The running jobs in its way, and the waiting jobs that will have its resources first.
+    /// The ids of the running jobs that have the resources that this job needs.
     #[schema(value_type = Vec<u64>)]
     pub blocked_by: Vec<JobId>,
+    /// The ids of the waiting jobs that will get those resources first.
     #[schema(value_type = Vec<u64>)]
     pub ahead: Vec<JobId>,
+    /// The ids of the jobs that would be preempted for this job.
     #[schema(value_type = Vec<u64>)]
     pub victims: Vec<JobId>,
-    /// If every job runs to its limit.
+    /// When the job would start if every job ran to its time limit, in Unix seconds. It is null if no such
+    /// time is known.
     pub start: Option<Number>,
-    /// Whether so many jobs are ahead that some were left out of that estimate.
+    /// Whether `start` is only a lower bound, because so many jobs are ahead that some were left out of the
+    /// estimate.
     pub start_is_earliest: bool,
+    /// The names of the nodes that the job would get.
     pub nodes: Vec<String>,
+    /// The resources that the job would get, by type. Memory and SSD are in GiB.
     #[schema(inline)]
     pub resources: Amounts,
-    /// What holds it back, for programs.
+    /// Why the job waits, as a code for programs. Use this rather than `reason`, whose wording may change.
     #[serde(with = "ShownSince::<2>")]
     #[schema(value_type = Option<JobReasonCode>)]
     pub reason_code: Option<ReasonCode>,
 }
 
+/// A type of resource of which the cluster has too little free for a job. Memory and SSD are in GiB.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Shortage {
+    /// The type of resource, such as `core`.
     #[serde(rename = "type")]
     pub kind: String,
+    /// How much the job needs.
     pub needed: Number,
+    /// How much is free in the whole cluster.
     pub free: Number,
 }
 
+/// A job with its history, and with what a client needs in order to read its output and run steps in it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct JobDetail {
     pub job: Job,
     pub events: Vec<JobEvent>,
-    /// For each of its nodes, where the agent listens; `None` while the node is down.
+    /// For each of the job's nodes, the address at which its agent listens, or `None` while the node is down.
     pub agents: Vec<Option<String>>,
-    /// While it runs, how many tasks it has room for on each.
+    /// For each of the job's nodes, how many tasks the job has room for there. It is empty unless the job has
+    /// resources.
     pub slots: Vec<u32>,
 }
 
+/// One entry in a job's history.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct JobEvent {
+    /// When it happened, in Unix seconds.
     pub time: Number,
+    /// What happened, in words.
     pub event: String,
 }
 
+/// A job, with its history.
 #[derive(Clone, Debug, Serialize, ToSchema)]
 pub struct JobWithEvents {
     #[serde(flatten)]
     pub job: Job,
+    /// What has happened to the job, oldest first.
     pub events: Vec<JobEvent>,
 }

@@ -1,4 +1,9 @@
-//! What clients are shown. These are also the JSON that `--json` prints, so keys are never removed.
+//! The types that replies show to users: `jobs`, `queues`, `resources`, and in `cluster` the servers, events
+//! and API tokens.
+//!
+//! These types are also the JSON that `--json` prints and that the HTTP API returns, so a field is never
+//! removed or renamed. The doc comments of a type that derives `ToSchema` become its OpenAPI description, so
+//! they are written for users.
 
 mod cluster;
 mod jobs;
@@ -16,7 +21,7 @@ pub(crate) use self::jobs::{JobOutcome, JobState};
 pub use self::queues::{Queue, Reservation, UserUsage};
 pub use self::resources::{Foreign, ForeignKind, Node, NodeState, Pool, Quarantined, Rack, Resources};
 
-/// A number that JSON shows without a fraction when it has none.
+/// A number. It is written without a decimal point if it is whole.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, ToSchema)]
 pub struct Number(pub f64);
 
@@ -30,5 +35,5 @@ impl Serialize for Number {
     }
 }
 
-/// By type of resource; memory and SSD in GiB.
+/// An amount for each type of resource, by the type's name. Memory and SSD are in GiB.
 pub type Amounts = BTreeMap<String, Number>;

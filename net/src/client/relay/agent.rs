@@ -1,4 +1,5 @@
-//! The agent's end, which bounds what each user may cost it.
+//! The agent's end of the relay. It forwards users' calls, and bounds the memory that each user can make the
+//! agent spend.
 
 use std::collections::BTreeMap;
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
@@ -12,45 +13,54 @@ use futures_util::future::BoxFuture;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::task::JoinSet;
+use tokio::time::timeout;
 
-use super::{read_body, read_head, write};
-use crate::client::Target;
+use super::{Target, read_body, read_head, short_socket_path, write_message};
 use crate::transport::codec::MAX_FRAME;
-use crate::transport::{PREFIX, silent, wrap_for_user};
-use crate::{Dialer, EncodedReply, Peer, RpcError, lock, short_socket_path};
+use crate::transport::{RELAY_HEADER, no_answer, wrap_for_user};
+use crate::{Dialer, EncodedReply, Peer, RpcError, lock};
 
-/// Longer than any caller waits.
+/// The timeout of a forwarded call. It is longer than any caller waits.
 const CALL_TIMEOUT: Duration = Duration::from_secs(20);
-/// What one user may cost the agent at once. Each call and each connection counts for a least amount.
+/// One user's allowance: the most bytes that their connections, calls and unread replies may take at once.
 const USER_BYTES: usize = 4 * MAX_FRAME;
+/// The least that a call counts toward its user's allowance.
 const CALL_BYTES: u32 = 16 << 10;
+/// What a connection counts toward its user's allowance.
 const CONNECTION_BYTES: u32 = 64 << 10;
+/// The most bytes in the address of a call's target.
 const MAX_ADDRESS: usize = 300;
+/// The cache of peers is emptied when it has this many.
 const MAX_PEERS: usize = 16_384;
 
-/// Knows where the cluster's members are. A user could otherwise have the agent send packets anywhere.
+/// Tells the relay which addresses belong to the cluster's members. Without this check, a user could make the
+/// agent send packets to any address.
 pub trait Directory: Send + Sync {
     fn is_server(&self, address: &str) -> bool;
 
     fn is_agent<'a>(&'a self, address: &'a str) -> BoxFuture<'a, bool>;
 }
 
+/// Takes local users' calls on a Unix socket, and forwards them to servers and agents.
 pub struct Relay {
     dialer: Box<dyn Dialer>,
     directory: Box<dyn Directory>,
-    /// An agent that is not root could run no other user's jobs.
-    only: Option<Uid>,
+    /// If set, calls from any other user are refused. An agent that is not root sets this to its own uid,
+    /// because it could run no other user's jobs.
+    only_user: Option<Uid>,
     peers: Mutex<BTreeMap<Target, Peer>>,
+    /// For each user, a semaphore with one permit for each byte of [`USER_BYTES`].
     allowances: Mutex<BTreeMap<Uid, Arc<Semaphore>>>,
 }
 
 impl Relay {
-    /// Answers at `path` until the future is dropped.
+    /// Binds a socket at `path` that every user may connect to, replacing any stale one. The returned future
+    /// serves calls until it is dropped. With `only_user`, it serves no other user.
     pub fn listen<D: Dialer + 'static, M: Directory + 'static>(
         path: &Path,
         dialer: D,
         directory: M,
-        only: Option<Uid>,
+        only_user: Option<Uid>,
     ) -> io::Result<impl Future<Output = ()> + use<D, M>> {
         let (_dir, short) = short_socket_path(path)?;
         if std::os::unix::net::UnixStream::connect(&short).is_ok() {
@@ -64,7 +74,7 @@ impl Relay {
         let relay = Arc::new(Self {
             dialer: Box::new(dialer),
             directory: Box::new(directory),
-            only,
+            only_user,
             peers: Mutex::default(),
             allowances: Mutex::default(),
         });
@@ -72,46 +82,69 @@ impl Relay {
             loop {
                 match listener.accept().await {
                     Ok((stream, _)) => _ = tokio::spawn(relay.clone().serve(stream)),
-                    // It is out of descriptors, for now.
+                    // The process has run out of file descriptors, so wait for some to be closed.
                     Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
                 }
             }
         })
     }
 
+    /// Serves one connection until it closes, with a task for each call. Reading pauses while the user's
+    /// allowance is used up.
     async fn serve(self: Arc<Self>, stream: UnixStream) -> io::Result<()> {
         let user = Uid(stream.peer_cred()?.uid());
         let allowance =
             lock(&self.allowances).entry(user).or_insert_with(|| Semaphore::new(USER_BYTES).into()).clone();
-        let _connection = allowance.try_acquire_many(CONNECTION_BYTES).map_err(io::Error::other)?;
+        let _connection_charge = allowance.try_acquire_many(CONNECTION_BYTES).map_err(io::Error::other)?;
         let (mut from, to) = stream.into_split();
         let mut calls = JoinSet::new();
         let to = Arc::new(tokio::sync::Mutex::new(to));
         loop {
             let (number, length) = read_head(&mut from).await?;
-            let cost = allowance.clone().acquire_many_owned(length.max(CALL_BYTES)).await;
+            let call_charge = allowance.clone().acquire_many_owned(length.max(CALL_BYTES)).await;
             let body = read_body(&mut from, length).await?;
             let relay = self.clone();
             let to = to.clone();
             let allowance = allowance.clone();
+            // Free the tasks of the calls that have finished.
             while calls.try_join_next().is_some() {}
             calls.spawn(async move {
-                let (reply, more) = match split_header(&body) {
-                    Ok((target, frame)) => {
-                        let charged = relay
-                            .forward(user, target, frame)
-                            .await
-                            .and_then(|reply| charge(allowance, reply));
-                        charged.unwrap_or_else(|error| (EncodedReply::refusal(frame, error).0, None))
-                    }
-                    Err(error) => (EncodedReply::refusal(&[], error).0, None),
-                };
-                let _ = (write(&mut *to.lock().await, number, &reply).await, cost, more);
+                let (reply, reply_charge) = relay.answer(user, &body, allowance).await;
+                let _ = write_message(&mut *to.lock().await, number, &reply).await;
+                drop(call_charge);
+                drop(reply_charge);
             });
         }
     }
 
-    /// A refusal is not final, since the caller may know of a change sooner or later than the agent does.
+    /// Returns the reply to one call, and the part of the user's allowance that the reply takes until it has
+    /// been written.
+    async fn answer(
+        &self,
+        user: Uid,
+        body: &[u8],
+        allowance: Arc<Semaphore>,
+    ) -> (Vec<u8>, Option<OwnedSemaphorePermit>) {
+        let (target, frame) = match split_header(body) {
+            Ok(parts) => parts,
+            Err(error) => return (EncodedReply::refusal(&[], error).0, None),
+        };
+        let reply = match self.forward(user, target, frame).await {
+            Ok(reply) => reply,
+            Err(error) => return (EncodedReply::refusal(frame, error).0, None),
+        };
+        let extra_bytes = (reply.len() as u32).saturating_sub(CALL_BYTES);
+        match allowance.try_acquire_many_owned(extra_bytes) {
+            Ok(charge) => (reply, Some(charge)),
+            Err(_) => {
+                let error = RpcError::unavailable("too many replies are unread; slow down");
+                (EncodedReply::refusal(frame, error).0, None)
+            }
+        }
+    }
+
+    /// Fails unless the target is a member of the cluster. The error is not final, because the caller may
+    /// learn of a new or removed member sooner or later than the agent does.
     async fn check_member(&self, target: &Target) -> Result<(), RpcError> {
         let is_known = lock(&self.peers).contains_key(target);
         let (address, is_member) = match target {
@@ -124,51 +157,43 @@ impl Relay {
         Ok(())
     }
 
+    /// Checks a user's call, sends it to its target with the user's uid, and returns the encoded reply.
     async fn forward(&self, user: Uid, target: Target, frame: &[u8]) -> Result<Vec<u8>, RpcError> {
-        if let Some(own) = self.only.filter(|&own| own != user) {
-            let own = own.0;
+        if let Some(Uid(only_user)) = self.only_user
+            && only_user != user.0
+        {
             return Err(RpcError::Refused(format!(
-                "this host's agent runs as user {own}, and serves no other"
+                "this host's agent runs as user {only_user}, and serves no other"
             )));
         }
-        if matches!(&target, Target::Server(address) | Target::Agent(address) if address.len() > MAX_ADDRESS)
-        {
+        let (Target::Server(address) | Target::Agent(address)) = &target;
+        if address.len() > MAX_ADDRESS {
             return Err(RpcError::Refused(format!("an address may have {MAX_ADDRESS} bytes")));
         }
-        tokio::time::timeout(CALL_TIMEOUT, self.check_member(&target))
-            .await
-            .map_err(RpcError::unavailable)??;
-        let peer = {
-            let mut peers = lock(&self.peers);
-            if peers.len() >= MAX_PEERS {
-                peers.clear();
-            }
-            let dial = |target: &Target| match target {
-                Target::Server(address) => self.dialer.server(address),
-                Target::Agent(address) => self.dialer.agent(address),
-            };
-            peers.entry(target).or_insert_with_key(dial).clone()
+        timeout(CALL_TIMEOUT, self.check_member(&target)).await.map_err(RpcError::unavailable)??;
+        let peer = self.peer(target);
+        let wrapped = wrap_for_user(user, frame)?;
+        let reply = timeout(CALL_TIMEOUT, peer.transport.exchange(&wrapped)).await;
+        reply.unwrap_or_else(|_| Err(no_answer(peer.address())))
+    }
+
+    /// The peer for a target, which is made on first use and then shared by all users.
+    fn peer(&self, target: Target) -> Peer {
+        let mut peers = lock(&self.peers);
+        if peers.len() >= MAX_PEERS {
+            peers.clear();
+        }
+        let dial = |target: &Target| match target {
+            Target::Server(address) => self.dialer.server(address),
+            Target::Agent(address) => self.dialer.agent(address),
         };
-        let reply =
-            tokio::time::timeout(CALL_TIMEOUT, peer.line.exchange(&wrap_for_user(user, frame)?)).await;
-        reply.unwrap_or_else(|_| Err(silent(peer.address())))
+        peers.entry(target).or_insert_with_key(dial).clone()
     }
 }
 
-/// Where a call is to go, and the call.
+/// Splits the body of a user's message into its target and the frame to forward.
 fn split_header(body: &[u8]) -> Result<(Target, &[u8]), RpcError> {
-    let (_, mut frame) = PREFIX.open(body)?;
-    let target = PREFIX.next(&mut frame)?;
+    let (_, mut frame) = RELAY_HEADER.open(body)?;
+    let target = RELAY_HEADER.next(&mut frame)?;
     Ok((target, frame))
-}
-
-/// A reply counts against its user's allowance too, until it has been read.
-fn charge(
-    allowance: Arc<Semaphore>,
-    reply: Vec<u8>,
-) -> Result<(Vec<u8>, Option<OwnedSemaphorePermit>), RpcError> {
-    match allowance.try_acquire_many_owned((reply.len() as u32).saturating_sub(CALL_BYTES)) {
-        Ok(more) => Ok((reply, Some(more))),
-        Err(_) => Err(RpcError::unavailable("too many replies are unread; slow down")),
-    }
 }

@@ -1,10 +1,12 @@
-//! Every call that this crate declares, and its other encoded types, against the recordings of each release.
+//! Checks that the encoding of every call that this crate declares, and of its other encoded types, still
+//! matches what each release recorded in `tests/data/formats`.
 
 use berth_sched::job::Uid;
 
 use crate::{Call, CertIdentity, Certificate, Invitation, Key, OnBehalf, Role, RpcError, Uids};
 
-/// `berth_formats` links another build of this crate, whose `Call` is not this one.
+/// The types of a call and of its reply. `berth_formats` cannot take a `Call` itself, because it links
+/// another build of this crate, whose trait is a different one.
 fn call<C: Call>() -> [berth_formats::Root; 2] {
     berth_formats::Root::call::<C, C::Reply>(C::METHOD)
 }
