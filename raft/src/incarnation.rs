@@ -1,4 +1,5 @@
-//! After a restore: keeping the servers of the old incarnation out, and clearing up after its jobs.
+//! What follows a restore or a recovery, each of which starts a new incarnation of the cluster. The servers
+//! of the old incarnation are kept out, and the SSD directories that its jobs have left are found.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -15,29 +16,34 @@ use crate::Replica;
 use crate::replica::QUORUM_TIMEOUT;
 use crate::state_machine::blocking;
 
+/// The pause between tries to sweep the racks' storage.
 const SWEEP_PERIOD: Duration = Duration::from_millis(500);
 
-/// The one that this server's data belongs to. A later one has a greater number.
+/// The incarnation of the cluster that this server's data belongs to.
 pub(crate) struct Incarnation {
-    own: AtomicU64,
+    /// It is 0 in a cluster that has never been restored, and greater for each later incarnation.
+    number: AtomicU64,
+    /// Notified when this server meets a later incarnation, and so must stop.
     pub(crate) superseded: Notify,
 }
 
 impl Incarnation {
     pub(crate) fn of(ledger: &Ledger) -> Self {
-        Self { own: AtomicU64::new(ledger.incarnation().0), superseded: Notify::new() }
+        Self { number: AtomicU64::new(ledger.incarnation().0), superseded: Notify::new() }
     }
 
     fn number(&self) -> u64 {
-        self.own.load(Ordering::SeqCst)
+        self.number.load(Ordering::SeqCst)
     }
 
+    /// Adds this incarnation's number to one of Raft's calls.
     pub(crate) fn stamp<C>(&self, call: C) -> Stamped<C> {
         Stamped(self.number(), call)
     }
 }
 
-/// One of Raft's calls, with its sender's incarnation. A server of a later one replies `None`.
+/// One of Raft's calls, with the number of its sender's incarnation. A server of a later incarnation replies
+/// `None`.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Stamped<C>(u64, C);
 
@@ -51,7 +57,9 @@ impl<C: Call> Call for Stamped<C> {
 }
 
 impl Replica {
-    /// Terms and indexes mean nothing across a restore, so Raft hears only its own incarnation.
+    /// Answers a [`Stamped`] call, but runs the handler only for a caller of the same incarnation, because
+    /// terms and indexes mean nothing across a restore. A server with an empty log adopts a later
+    /// incarnation; any other stops when it meets one.
     pub(crate) async fn answer_peer<C: Call, F>(
         &self,
         call: Incoming,
@@ -70,13 +78,14 @@ impl Replica {
                     incarnation.superseded.notify_one();
                     return Err(RpcError::unavailable("its data is from before a restore"));
                 }
-                incarnation.own.fetch_max(theirs, Ordering::SeqCst);
+                incarnation.number.fetch_max(theirs, Ordering::SeqCst);
             }
             handler(call).await.map(Some)
         };
         call.answer(answer).await
     }
 
+    /// Waits until this server meets a later incarnation, and returns the reason to stop.
     pub(crate) async fn notice_restore(&self) -> String {
         self.shared.incarnation.superseded.notified().await;
         format!(
@@ -86,7 +95,9 @@ impl Replica {
         )
     }
 
-    /// Jobs that the ledger never heard of have left directories on the racks' storage, which only agents can see.
+    /// Runs for ever. While this server leads a restored cluster, it asks one agent in each unswept rack
+    /// which SSD directories exist, and commits the answer. Jobs that the restored ledger does not know may
+    /// have left directories there, which only agents can see.
     pub(crate) async fn sweep_racks(&self) -> String {
         let sweep = async |(node, address): (String, String)| {
             let seen =
@@ -95,7 +106,7 @@ impl Replica {
         };
         loop {
             self.wait_for(|status| status.leads && self.shared.incarnation.number() > 0).await;
-            // What fails is tried again.
+            // Errors are ignored, because a rack that is still unswept is tried again in the next round.
             join_all(blocking(|| self.read(Ledger::sweepers)).into_iter().map(sweep)).await;
             sleep(SWEEP_PERIOD).await;
         }

@@ -1,4 +1,4 @@
-//! openraft's log storage.
+//! Raft's log and vote: openraft's storage traits, implemented on a [`Disk`].
 
 use std::io;
 use std::ops::{Bound, Range, RangeBounds};
@@ -9,24 +9,31 @@ use openraft::storage::{IOFlushed, RaftLogStorage};
 use openraft::{LogState, RaftLogReader};
 use serde::de::DeserializeOwned;
 
-use crate::disk::{Disk, Edit, about, damage};
+use crate::disk::{Disk, Edit, about, damage, encoding};
 use crate::stored::{Position, StoredVote};
 use crate::{LogEntry, LogId, Types, Vote, stored};
 
+/// The name of the setting that stores the vote.
 const VOTE: &str = "vote";
+/// The name of the setting that stores the id of the last purged entry.
 const PURGED: &str = "purged";
-/// openraft caps a message by entries alone. With this, it also fits a frame.
+/// Roughly the most bytes of entries in one AppendEntries call. openraft limits a call only by its number of
+/// entries, which would not ensure that it fits a frame.
 const MAX_APPEND_BYTES: usize = 1 << 20;
 
+/// A handle to the log. Clones refer to the same log.
 #[derive(Clone)]
 pub(crate) struct Log {
     disk: Arc<dyn Disk>,
-    /// Entries before this index are purged, though they may still be on disk.
+    /// The first index that is not purged. Earlier entries may still be on the disk, but are never read.
     first: Arc<AtomicU64>,
 }
 
 impl Log {
-    /// Reads every record, so that damage is found now. The snapshot holds the entries before `needed`.
+    /// Opens the log and reads every record, so that any damage is found at once.
+    ///
+    /// `needed` is the first index that the snapshot lacks, and it is an error if that entry has been purged.
+    /// Pass `u64::MAX` to check the log alone.
     pub(crate) fn open(disk: Arc<dyn Disk>, needed: u64) -> io::Result<Self> {
         let log = Self { disk, first: Arc::default() };
         let first = log.setting::<Position>(PURGED)?.map_or(0, |purged| purged.index + 1);
@@ -39,24 +46,27 @@ impl Log {
         Ok(log)
     }
 
-    /// The vote and the index after the last entry. It reads no record, so it works while some are damaged.
+    /// Returns the vote, and the index after the last entry. This reads no entry, so it works even if some
+    /// are damaged.
     pub(crate) fn head(disk: &Arc<dyn Disk>) -> io::Result<(Option<Vote>, u64)> {
         let log = Self { disk: disk.clone(), first: Arc::default() };
         Ok((log.setting::<StoredVote>(VOTE)?.map(Vote::from), disk.end()?))
     }
 
-    /// Replaces a log by one that has a vote, and no entry after a snapshot's last. It blocks.
+    /// Replaces the log by an empty one that has this vote, and that goes on after `last`, the snapshot's
+    /// last entry. This blocks.
     pub(crate) fn replace(disk: &dyn Disk, vote: Option<Vote>, last: Option<LogId>) -> io::Result<()> {
         let mut edits = Vec::new();
         if let Some(vote) = vote {
-            edits.push(Edit::Set(VOTE, stored::encode(&StoredVote::from(&vote))?));
+            edits.push(Edit::Set(VOTE, encoding::encode(&StoredVote::from(&vote))?));
         }
         if let Some(last) = last {
-            edits.push(Edit::Set(PURGED, stored::encode(&Position::from(last))?));
+            edits.push(Edit::Set(PURGED, encoding::encode(&Position::from(last))?));
         }
         disk.replace_log(edits)
     }
 
+    /// Checks that the vote and every entry from index `next` on can be read, with none missing.
     fn check(&self, mut next: u64) -> io::Result<()> {
         self.setting::<StoredVote>(VOTE)?;
         let end = self.disk.end()?;
@@ -73,7 +83,7 @@ impl Log {
     }
 
     fn setting<T: DeserializeOwned>(&self, name: &str) -> io::Result<Option<T>> {
-        let decode = |bytes: Vec<u8>| stored::decode(&bytes).map_err(|error| about(name)(error.into()));
+        let decode = |bytes: Vec<u8>| encoding::decode(&bytes).map_err(|error| about(name)(error.into()));
         self.disk.setting(name)?.map(decode).transpose()
     }
 
@@ -85,7 +95,8 @@ impl Log {
     fn read(&self, range: Range<u64>, max_bytes: usize) -> io::Result<Vec<LogEntry>> {
         let mut records =
             self.disk.read(range.start.max(self.first.load(Ordering::SeqCst))..range.end, max_bytes)?;
-        // A purge that began meanwhile may have taken some of a record's chunks.
+        // A purge that began during the read may have removed some of a record's chunks, so drop purged
+        // records.
         records.retain(|(index, _)| *index >= self.first.load(Ordering::SeqCst));
         let decode = |(index, record): (u64, Vec<u8>)| {
             stored::decode_entry(&record).map_err(|error| about(format!("entry {index}"))(error.into()))
@@ -134,7 +145,7 @@ impl RaftLogStorage<Types> for Log {
     }
 
     async fn save_vote(&mut self, vote: &Vote) -> io::Result<()> {
-        self.disk.write(Edit::Set(VOTE, stored::encode(&StoredVote::from(vote))?))?;
+        self.disk.write(Edit::Set(VOTE, encoding::encode(&StoredVote::from(vote))?))?;
         self.disk.synced().await
     }
 
@@ -155,7 +166,7 @@ impl RaftLogStorage<Types> for Log {
     }
 
     async fn purge(&mut self, last: LogId) -> io::Result<()> {
-        self.disk.write(Edit::Set(PURGED, stored::encode(&Position::from(last))?))?;
+        self.disk.write(Edit::Set(PURGED, encoding::encode(&Position::from(last))?))?;
         self.disk.synced().await?;
         self.drop_before(last.index + 1);
         Ok(())

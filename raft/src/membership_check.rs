@@ -1,4 +1,5 @@
-//! What a server can learn of itself only by asking the leader: that it was removed, or has lost its log.
+//! Two things that a server can learn about itself only by asking the leader: that it has been removed, and
+//! that it has lost part of its log.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -12,17 +13,19 @@ use crate::messages::{GetMemberStatus, MemberStatus};
 use crate::replica::QUORUM_TIMEOUT;
 use crate::{Replica, Types};
 
-const ROLL_CALL: Duration = Duration::from_secs(2);
+/// The pause between two rounds of asking.
+const CHECK_PERIOD: Duration = Duration::from_secs(2);
 
 impl Replica {
-    /// A leader sends nothing more to a server that it has removed, so that server has to ask.
+    /// Waits until this server learns that it has been removed, and returns the reason to stop. A leader
+    /// sends nothing more to a server that it has removed, so each follower has to ask from time to time.
     pub(crate) async fn notice_removal(&self) -> String {
         self.wait_for(|status| status.votes).await;
         loop {
-            sleep(ROLL_CALL).await;
+            sleep(CHECK_PERIOD).await;
             let status = self.status();
-            let is_out = |place: &MemberStatus| !place.is_member && place.term >= status.term;
-            if !status.leads && self.ask_around().await.iter().any(is_out) {
+            let is_removed = |answer: &MemberStatus| !answer.is_member && answer.term >= status.term;
+            if !status.leads && self.ask_leaders().await.iter().any(is_removed) {
                 return format!(
                     "server {} is no longer in the group; it may join again under a new id",
                     self.id
@@ -31,8 +34,8 @@ impl Replica {
         }
     }
 
-    /// What any server that leads knows of this one.
-    async fn ask_around(&self) -> Vec<MemberStatus> {
+    /// Asks every other server about this one, and returns the answers of those that say that they lead.
+    async fn ask_leaders(&self) -> Vec<MemberStatus> {
         let founders = self.starter.founders.iter().map(|(&id, node)| (id, node.addr.clone()));
         let mut others: BTreeMap<_, _> = founders.chain(self.addresses()).collect();
         others.remove(&self.id);
@@ -43,25 +46,28 @@ impl Replica {
         join_all(others.into_values().map(ask)).await.into_iter().flatten().collect()
     }
 
-    pub(crate) fn locate(&self, id: ServerId) -> Option<MemberStatus> {
+    /// Answers [`GetMemberStatus`]. Returns `None` unless this server leads.
+    pub(crate) fn member_status(&self, id: ServerId) -> Option<MemberStatus> {
         let status = self.status();
         let is_member = self.members().contains(&id);
         status.leads.then(|| MemberStatus { term: status.term, is_member, confirmed: self.confirmed(id) })
     }
 
-    /// Whether this server's log lacks entries that it has confirmed, because its data is gone or is an old copy.
-    /// openraft would leave it so, silently. It returns once a leader has answered.
+    /// Whether this server's log lacks entries that it has confirmed to the leader, because its data is gone
+    /// or is an old copy. openraft would neither repair nor report that. This waits until a leader answers,
+    /// or until this server leads.
     pub async fn has_lost_its_log(&self) -> bool {
         while !self.status().leads {
-            if let Some(place) = self.ask_around().await.into_iter().max_by_key(|place| place.term) {
-                let own = |state: &RaftState<Types>| {
+            if let Some(answer) = self.ask_leaders().await.into_iter().max_by_key(|answer| answer.term) {
+                let term_and_last_index = |state: &RaftState<Types>| {
                     (state.vote_ref().leader_id().term, state.log_ids.last().map(|id| id.index))
                 };
-                // Only the leader of a later term may have cut confirmed entries off.
-                let is_short = |(term, last)| term <= place.term && last < place.confirmed;
-                return self.raft().with_raft_state(own).await.is_ok_and(is_short);
+                // A shorter log is no loss if this server is in a later term, whose leader may have truncated
+                // it.
+                let is_short = |(term, last)| term <= answer.term && last < answer.confirmed;
+                return self.raft().with_raft_state(term_and_last_index).await.is_ok_and(is_short);
             }
-            sleep(ROLL_CALL).await;
+            sleep(CHECK_PERIOD).await;
         }
         false
     }

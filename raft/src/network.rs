@@ -1,4 +1,4 @@
-//! The sending side of Raft's calls.
+//! Sends Raft's calls: openraft's network traits, implemented on `berth-net`.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -24,12 +24,15 @@ use crate::snapshot::SnapshotData;
 use crate::state_machine::Shared;
 use crate::{Metrics, Snapshot, Types, Vote};
 
-/// openraft would allow one heartbeat, which a single slow fsync exceeds.
+/// The timeout of AppendEntries. openraft would allow only one heartbeat interval, which a single slow fsync
+/// exceeds.
 const APPEND_TIMEOUT: Duration = Duration::from_secs(2);
+/// The timeout of one chunk of a snapshot. The reply to the last chunk waits until the snapshot is installed.
 const CHUNK_TIMEOUT: Duration = Duration::from_secs(60);
+/// The size of the chunks in which snapshots and backups are sent.
 const CHUNK_BYTES: u64 = 1 << 20;
 
-/// One connection to each other server, shared by Raft and the actors.
+/// Keeps one connection to each other server, which Raft and the actors share.
 #[derive(Clone)]
 pub(crate) struct Peers {
     dialer: Arc<dyn Dialer>,
@@ -41,22 +44,26 @@ impl Peers {
         Self { dialer: Arc::new(dialer), known: Arc::default() }
     }
 
+    /// The peer for the server at an address, which is made on first use and then kept.
     pub(crate) fn get(&self, address: &str) -> Peer {
         lock(&self.known).entry(address.to_owned()).or_insert_with(|| self.dialer.server(address)).clone()
     }
 
+    /// A new peer for the agent at an address.
     pub(crate) fn agent(&self, address: &str) -> Peer {
         self.dialer.agent(address)
     }
 }
 
-/// Raft's own view of the group, once it runs.
-pub(crate) type Progress = Arc<OnceLock<WatchReceiverOf<Types, Metrics>>>;
+/// Gives the network access to Raft's metrics. It is filled in once Raft has started, which is after the
+/// network has been made.
+pub(crate) type MetricsSlot = Arc<OnceLock<WatchReceiverOf<Types, Metrics>>>;
 
+/// Makes a [`Link`] for each server that openraft wants to call.
 pub(crate) struct Links {
     pub(crate) peers: Peers,
     pub(crate) shared: Arc<Shared>,
-    pub(crate) progress: Progress,
+    pub(crate) metrics: MetricsSlot,
 }
 
 impl RaftNetworkFactory<Types> for Links {
@@ -67,20 +74,22 @@ impl RaftNetworkFactory<Types> for Links {
             to,
             peer: self.peers.get(&node.addr),
             shared: self.shared.clone(),
-            progress: self.progress.clone(),
+            metrics: self.metrics.clone(),
         }
     }
 }
 
+/// Sends Raft's calls to one other server.
 pub(crate) struct Link {
     to: ServerId,
     peer: Peer,
     shared: Arc<Shared>,
-    progress: Progress,
+    metrics: MetricsSlot,
 }
 
-/// A piece of a file, and whether it is the last.
-pub(crate) async fn piece(
+/// Reads up to [`CHUNK_BYTES`] of a file from an offset. Returns the bytes, and whether they are the file's
+/// last.
+pub(crate) async fn read_chunk(
     disk: &Arc<dyn Disk>,
     file: Arc<dyn Blob>,
     offset: u64,
@@ -94,14 +103,20 @@ pub(crate) async fn piece(
 }
 
 impl Link {
+    /// Makes a call, stamped with this server's incarnation. If the peer belongs to a later incarnation, this
+    /// server is told to stop.
     async fn send<C: Call>(&self, call: C, timeout: Duration) -> Result<C::Reply, Unreachable<Types>> {
-        let reply = self.peer.call(&self.shared.incarnation.stamp(call), timeout).await;
-        reply.map_err(|error| Unreachable::new(&error))?.ok_or_else(|| {
-            self.shared.incarnation.superseded.notify_one();
-            Unreachable::new(&RpcError::unavailable("it has been restored"))
-        })
+        match self.peer.call(&self.shared.incarnation.stamp(call), timeout).await {
+            Ok(Some(reply)) => Ok(reply),
+            Ok(None) => {
+                self.shared.incarnation.superseded.notify_one();
+                Err(Unreachable::new(&RpcError::unavailable("it has been restored")))
+            }
+            Err(error) => Err(Unreachable::new(&error)),
+        }
     }
 
+    /// Sends a snapshot file in chunks, and returns the follower's response to the last.
     async fn send_snapshot(
         &self,
         vote: Vote,
@@ -109,8 +124,8 @@ impl Link {
     ) -> Result<SnapshotResponse<Types>, Unreachable<Types>> {
         let mut offset = 0;
         let failure = loop {
-            let (bytes, last) = match piece(&self.shared.shelf.disk, file.clone(), offset).await {
-                Ok(piece) => piece,
+            let (bytes, last) = match read_chunk(&self.shared.snapshots.disk, file.clone(), offset).await {
+                Ok(chunk) => chunk,
                 Err(error) => break Unreachable::new(&error),
             };
             match self.send(Chunk { vote, offset, bytes, last }, CHUNK_TIMEOUT).await {
@@ -121,17 +136,20 @@ impl Link {
                 Err(failure) => return Err(failure),
             }
         };
-        // A follower checks a snapshot once it has all of it, so this server's own file may be at fault.
+        // The file could not be read, or the follower failed at the last chunk, which is when it checks the
+        // snapshot. Either way this server's own file may be damaged.
         self.shared.verify_snapshot().await;
         Err(failure)
     }
 }
 
-fn canvass(request: VoteRequest<Types>, binding: bool) -> RequestVote {
+/// Converts openraft's request. `binding` is `false` for a pre-vote.
+fn request_vote(request: VoteRequest<Types>, binding: bool) -> RequestVote {
     let VoteRequest { vote, last_log_id, leadership_transfer_from } = request;
     RequestVote { vote, last_log_id, leadership_transfer: leadership_transfer_from.is_some(), binding }
 }
 
+/// The result of one of Raft's calls, as openraft expects it.
 type Sent<T> = Result<T, RPCError<Types>>;
 
 impl RaftNetworkV2<Types> for Link {
@@ -144,24 +162,27 @@ impl RaftNetworkV2<Types> for Link {
     ) -> Sent<AppendResult<Types>> {
         let previous = request.prev_log_id;
         let last = request.last_log_id();
-        let known = |link: &Self| confirmed(&link.progress.get()?.borrow_watched(), link.to);
+        let last_confirmed = |link: &Self| confirmed(&link.metrics.get()?.borrow_watched(), link.to);
         match self.send(Append(request), APPEND_TIMEOUT).await? {
             Appended::Success => Ok(Ok(last)),
             Appended::PartialSuccess(accepted) => Ok(Ok(accepted)),
             Appended::HigherVote(vote) => Ok(Err(AppendError::HigherVote(vote))),
-            Appended::Conflict => match previous.filter(|previous| Some(previous.index) > known(self)) {
-                Some(log_id) => Ok(Err(AppendError::Conflict { log_id, hint: None })),
-                // openraft asserts that this never happens. The server learns of it by the roll call, and stops.
-                None => {
-                    Err(Unreachable::new(&RpcError::unavailable("it has lost entries that it confirmed"))
-                        .into())
+            Appended::Conflict => {
+                match previous.filter(|previous| Some(previous.index) > last_confirmed(self)) {
+                    Some(log_id) => Ok(Err(AppendError::Conflict { log_id, hint: None })),
+                    // The follower lacks an entry that it has confirmed, and openraft asserts that this never
+                    // happens. The follower learns of its loss by its membership check, and stops.
+                    None => {
+                        Err(Unreachable::new(&RpcError::unavailable("it has lost entries that it confirmed"))
+                            .into())
+                    }
                 }
-            },
+            }
         }
     }
 
     async fn vote(&mut self, request: VoteRequest<Types>, option: RPCOption) -> Sent<VoteResponse<Types>> {
-        Ok(self.send(canvass(request, true), option.hard_ttl()).await?)
+        Ok(self.send(request_vote(request, true), option.hard_ttl()).await?)
     }
 
     async fn pre_vote(
@@ -169,7 +190,7 @@ impl RaftNetworkV2<Types> for Link {
         request: VoteRequest<Types>,
         option: RPCOption,
     ) -> Sent<VoteResponse<Types>> {
-        Ok(self.send(canvass(request, false), option.hard_ttl()).await?)
+        Ok(self.send(request_vote(request, false), option.hard_ttl()).await?)
     }
 
     async fn transfer_leader(

@@ -1,4 +1,5 @@
-//! Group commit: the commands that arrive while the last are being committed go into one log entry.
+//! Proposes commands, with group commit: one log entry is under way at a time, and the commands that arrive
+//! meanwhile share the next entry.
 
 use std::fmt;
 use std::time::Duration;
@@ -13,86 +14,109 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep, timeout};
 
+use crate::disk::encoding;
 use crate::replica::{QUORUM_TIMEOUT, no_quorum};
-use crate::{Replica, Types, stored};
+use crate::{Replica, Types};
 
-/// Leaves room in a frame for the entries that travel with it.
+/// The most bytes in one command. Half a frame leaves room for the other entries of the same AppendEntries
+/// call.
 const MAX_COMMAND_BYTES: usize = MAX_FRAME / 2;
-/// These bound how long one log entry keeps readers from the ledger. A larger command travels alone.
+/// The most commands in one log entry. This bounds how long applying an entry keeps readers from the ledger.
 const MAX_COMMANDS: usize = 1024;
+/// The most bytes of commands in one log entry, except that a larger command gets an entry to itself.
 const MAX_BYTES: usize = 4 << 20;
+/// If some commands are queued after a commit, but fewer than this many, the proposer waits a little for
+/// more.
 const WORTH_A_SYNC: usize = 64;
-const LONGEST_LINGER: Duration = Duration::from_millis(8);
+/// The longest that the proposer waits for more commands.
+const MAX_LINGER: Duration = Duration::from_millis(8);
 
 /// The commands of one log entry.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Proposal(#[serde(with = "dedup")] pub(crate) Vec<Entry>);
 
 impl fmt::Display for Proposal {
-    /// Leaves out the commands, which may hold a user's environment.
+    /// Shows only the number of commands, because they may contain a user's environment.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} commands", self.0.len())
     }
 }
 
-/// The queue of these is unbounded, but each has a caller that waits, and callers are bounded.
-pub(crate) struct Waiting {
+/// A command that waits for its log entry. The queue of these has no bound of its own, but each has a caller
+/// who waits, and the number of callers is bounded.
+pub(crate) struct QueuedCommand {
     entry: Entry,
+    /// The command's encoded size.
     bytes: usize,
-    /// It was decided under this leadership, and is not proposed under another.
+    /// The leader and term in which the command was decided. It is never proposed in another term.
     leader: CommittedLeaderIdOf<Types>,
-    caller: oneshot::Sender<Result<(u64, Reply), RpcError>>,
+    /// Takes the index of the command's log entry, and the ledger's reply.
+    reply_tx: oneshot::Sender<Result<(u64, Reply), RpcError>>,
 }
 
 impl Replica {
-    /// Commits a command if this server leads. After an `Unavailable`, it may yet take effect.
+    /// Commits a command if this server leads, and returns the ledger's reply. After
+    /// [`RpcError::Unavailable`], the command may still take effect. With a `request` key, the ledger answers
+    /// a repeat with the first reply.
     pub async fn propose(&self, request: Option<RequestKey>, command: Command) -> Result<Reply, RpcError> {
         self.propose_at(request, command).await.map(|(_, reply)| reply)
     }
 
-    /// The same, with the entry's log index.
+    /// Commits a command like [`Self::propose`], and also returns the index of its log entry.
     pub async fn propose_at(
         &self,
         request: Option<RequestKey>,
         command: Command,
     ) -> Result<(u64, Reply), RpcError> {
-        let leader =
-            self.raft().as_leader().ok().filter(|_| self.status().leads).ok_or(RpcError::NotLeader)?;
+        let leader = match self.raft().as_leader() {
+            Ok(leader) if self.status().leads => leader.to_committed_leader_id(),
+            _ => return Err(RpcError::NotLeader),
+        };
         let entry = Entry { at: berth_net::now(), request, command };
-        let (version, bytes) = stored::measure(&entry)?;
-        // This keeps all that is new out of the log until every server can apply it.
+        let (version, bytes) = encoding::measure(&entry)?;
+        // A command that needs a later format version stays out of the log until every server can apply it.
         if !matches!(entry.command, Command::Upgrade(_)) {
             self.require(version).await?;
         }
-        let (caller, outcome) = oneshot::channel();
         if bytes > MAX_COMMAND_BYTES {
-            let most = MAX_COMMAND_BYTES >> 20;
-            return Err(RpcError::Refused(format!("the request is larger than the limit of {most} MiB")));
+            let limit = MAX_COMMAND_BYTES >> 20;
+            return Err(RpcError::Refused(format!("the request is larger than the limit of {limit} MiB")));
         }
-        let waiting = Waiting { entry, bytes, leader: leader.to_committed_leader_id(), caller };
-        self.proposals.send(waiting).map_err(|_| RpcError::NotLeader)?;
-        timeout(QUORUM_TIMEOUT, outcome).await.map_err(|_| no_quorum())?.map_err(|_| RpcError::NotLeader)?
+        let (reply_tx, reply_rx) = oneshot::channel();
+        let queued = QueuedCommand { entry, bytes, leader, reply_tx };
+        self.proposals.send(queued).map_err(|_| RpcError::NotLeader)?;
+        let reply = timeout(QUORUM_TIMEOUT, reply_rx).await.map_err(|_| no_quorum())?;
+        reply.map_err(|_| RpcError::NotLeader)?
     }
 
-    /// One entry at a time. Each costs every server a sync, so they should be few.
-    pub(crate) async fn gather(&self, mut queue: mpsc::UnboundedReceiver<Waiting>) {
-        let mut next = None;
-        while let Some(first) = if next.is_some() { next } else { queue.recv().await } {
-            let batch;
-            (batch, next) = fill(first, &mut queue);
+    /// Commits the queued commands in batches, one log entry at a time, until the queue is closed. Each entry
+    /// costs every server a sync, so there should be few of them.
+    pub(crate) async fn run_proposer(&self, mut queue: mpsc::UnboundedReceiver<QueuedCommand>) {
+        let mut left_over = None;
+        loop {
+            if left_over.is_none() {
+                left_over = queue.recv().await;
+            }
+            let Some(first) = left_over else { return };
+            let (batch, next) = fill_batch(first, &mut queue);
+            left_over = next;
             let began = Instant::now();
-            self.write(batch).await;
-            // Under a steady trickle, fuller entries save more than the wait costs. A lone command never waits.
+            self.commit_batch(batch).await;
+            // When commands come in a steady trickle, fuller entries save more than this wait costs. A lone
+            // command finds the queue empty here, and so never waits.
             if (1..WORTH_A_SYNC).contains(&queue.len()) {
-                sleep(began.elapsed().min(LONGEST_LINGER)).await;
+                sleep(began.elapsed().min(MAX_LINGER)).await;
             }
         }
     }
 
-    async fn write(&self, mut batch: Vec<Waiting>) {
-        batch.retain(|waiting| !waiting.caller.is_closed());
+    /// Commits one log entry, and sends each caller its own reply. Commands whose callers have given up are
+    /// left out.
+    async fn commit_batch(&self, mut batch: Vec<QueuedCommand>) {
+        batch.retain(|queued| !queued.reply_tx.is_closed());
         let Some(leader) = batch.first().map(|first| first.leader) else { return };
-        let (entries, callers): (_, Vec<_>) = batch.into_iter().map(|own| (own.entry, own.caller)).unzip();
+        let (entries, callers): (_, Vec<_>) =
+            batch.into_iter().map(|queued| (queued.entry, queued.reply_tx)).unzip();
         let raft = self.raft();
         let (responder, outcome) = ProgressResponder::complete_only();
         let write = async {
@@ -102,18 +126,26 @@ impl Replica {
         };
         match timeout(QUORUM_TIMEOUT, write).await.unwrap_or_else(|_| Err(no_quorum())) {
             Ok(written) => {
+                let index = written.log_id.index;
                 for (caller, response) in callers.into_iter().zip(written.data) {
-                    let _ =
-                        caller.send(response.map(|reply| (written.log_id.index, reply)).map_err(Into::into));
+                    let _ = caller.send(response.map(|reply| (index, reply)).map_err(RpcError::from));
                 }
             }
-            Err(error) => callers.into_iter().for_each(|caller| _ = caller.send(Err(error.clone()))),
+            Err(error) => {
+                for caller in callers {
+                    let _ = caller.send(Err(error.clone()));
+                }
+            }
         }
     }
 }
 
-/// What can go in one entry with the first, and the one that could not.
-fn fill(first: Waiting, queue: &mut mpsc::UnboundedReceiver<Waiting>) -> (Vec<Waiting>, Option<Waiting>) {
+/// Takes the queued commands that can share a log entry with `first`. Returns that batch, and the command
+/// that was taken from the queue but did not fit, if any.
+fn fill_batch(
+    first: QueuedCommand,
+    queue: &mut mpsc::UnboundedReceiver<QueuedCommand>,
+) -> (Vec<QueuedCommand>, Option<QueuedCommand>) {
     let mut bytes = first.bytes;
     let mut batch = vec![first];
     while let Ok(next) = queue.try_recv() {

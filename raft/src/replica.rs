@@ -1,4 +1,4 @@
-//! One server's copy of the ledger, and its way to change it.
+//! The [`Replica`], with its methods for reading the ledger and for watching this server's state in Raft.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -13,43 +13,56 @@ use tokio::time::timeout;
 
 use crate::backup::Copies;
 use crate::disk::Disk;
+use crate::health::Health;
 use crate::inbox::Arriving;
 use crate::network::Peers;
-use crate::proposer::Waiting;
-use crate::restart::Health;
+use crate::proposer::QueuedCommand;
 use crate::start::Starter;
 use crate::state_machine::Shared;
 use crate::{Checkpoint, Metrics, Raft, Subscription};
 
-/// A leader that has lost its quorum leaves writes and reads hanging.
+/// How long a write or a read waits for a quorum. Without a timeout, it would hang on a leader that has lost
+/// its quorum.
 pub(crate) const QUORUM_TIMEOUT: Duration = Duration::from_secs(3);
 
+/// One server's copy of the ledger, and the Raft instance that keeps it up to date. Clones are handles to the
+/// same replica.
 #[derive(Clone)]
 pub struct Replica {
     pub(crate) id: ServerId,
-    /// Replaced when a failed disk works again.
+    /// The current Raft instance. It is replaced by a new one when a failed disk works again.
     pub(crate) running: watch::Sender<Raft>,
     pub(crate) health: watch::Sender<Health>,
-    pub(crate) standings: watch::Sender<RaftStatus>,
+    /// The latest [`RaftStatus`], sent only when it changes.
+    pub(crate) status_tx: watch::Sender<RaftStatus>,
     pub(crate) starter: Arc<Starter>,
     pub(crate) shared: Arc<Shared>,
     pub(crate) peers: Peers,
-    pub(crate) confirmations: Arc<SharedRun<bool>>,
-    pub(crate) proposals: mpsc::UnboundedSender<Waiting>,
+    /// Lets concurrent reads share one check that a quorum still follows this leader.
+    pub(crate) quorum_checks: Arc<SharedRun<bool>>,
+    /// The queue of commands that wait for a log entry.
+    pub(crate) proposals: mpsc::UnboundedSender<QueuedCommand>,
+    /// The snapshot that the leader is sending to this server, if any.
     pub(crate) arriving: Arc<Mutex<Option<Arriving>>>,
+    /// The backups, and the copies for repairs, that this server is handing out.
     pub(crate) copies: Arc<Mutex<Copies>>,
+    /// The leader's lease, which equals the longest election timeout.
     pub(crate) lease: Duration,
-    /// Lower than this build's only where a simulation plays an older release.
+    /// The newest format version that this server knows. It is lower than this build's only when a simulation
+    /// plays an older release.
     pub(crate) newest_version: Version,
 }
 
-/// This server's place in the group.
+/// This server's state in Raft.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct RaftStatus {
     pub term: u64,
+    /// The leader, as far as this server knows. A follower that is cut off goes on naming the last leader
+    /// that it had.
     pub leader: Option<ServerId>,
-    /// Whether it leads and a quorum has answered it lately.
+    /// Whether this server is the leader, and a quorum has answered it within the last lease.
     pub leads: bool,
+    /// Whether this server is a voter, rather than a learner.
     pub votes: bool,
 }
 
@@ -58,7 +71,8 @@ impl Replica {
         self.id
     }
 
-    /// For how long after its last word from a quorum a leader still takes itself for one.
+    /// The leader's lease: for how long after the last answer from a quorum a leader still counts itself as
+    /// one.
     pub fn lease(&self) -> Duration {
         self.lease
     }
@@ -68,33 +82,39 @@ impl Replica {
     }
 
     pub(crate) fn disk(&self) -> Arc<dyn Disk> {
-        self.shared.shelf.disk.clone()
+        self.shared.snapshots.disk.clone()
     }
 
-    /// Returns, on the leader only, once its ledger holds every write acknowledged before the call.
+    /// Waits until this server's ledger has every write that was acknowledged before the call, so that a
+    /// following read is linearizable. This is Raft's read index, and it fails on any server but the leader.
     pub async fn catch_up(&self) -> Result<(), RpcError> {
-        let confirm = async { self.raft().ensure_linearizable(ReadPolicy::ReadIndex).await.is_ok() };
-        let confirmed = timeout(QUORUM_TIMEOUT, self.confirmations.join(confirm)).await;
-        confirmed.map_err(|_| no_quorum())?.then_some(()).ok_or(RpcError::NotLeader)
+        let check = async { self.raft().ensure_linearizable(ReadPolicy::ReadIndex).await.is_ok() };
+        match timeout(QUORUM_TIMEOUT, self.quorum_checks.join(check)).await {
+            Ok(true) => Ok(()),
+            Ok(false) => Err(RpcError::NotLeader),
+            Err(_) => Err(no_quorum()),
+        }
     }
 
-    /// Reads this server's copy, which may lag. Applying waits meanwhile, so be brief.
+    /// Reads this server's ledger, which may lag behind the leader's. No entry can be applied meanwhile, so
+    /// `read` should be brief.
     pub fn read<T>(&self, read: impl FnOnce(&Ledger) -> T) -> T {
         read(&self.shared.read().ledger)
     }
 
-    /// Reads the ledger's members, without waiting for the ledger.
+    /// Reads a copy of the ledger's revocations. This never waits for the ledger's lock, so Raft's threads
+    /// may call it.
     pub fn read_revocations<T>(&self, read: impl FnOnce(&Revocations) -> T) -> T {
-        read(&lock(&self.shared.members))
+        read(&lock(&self.shared.revocations))
     }
 
-    /// Reads, and returns a feed that starts exactly where the read ended.
+    /// Reads the ledger, and subscribes to its updates from exactly the state that was read.
     pub fn follow<T>(&self, read: impl FnOnce(&Ledger) -> T) -> (T, Subscription) {
         let state = self.shared.read();
-        (read(&state.ledger), state.feed())
+        (read(&state.ledger), state.subscribe())
     }
 
-    /// The last log index applied.
+    /// A receiver of the last log index that this server has applied.
     pub fn applied(&self) -> watch::Receiver<u64> {
         self.shared.applied.subscribe()
     }
@@ -103,22 +123,22 @@ impl Replica {
         *self.shared.applied.borrow()
     }
 
-    /// Waits for this server to apply an index.
-    pub async fn reach(&self, index: u64, patience: Duration) -> Result<(), RpcError> {
-        let reached = timeout(patience, self.applied().wait_for(|&applied| applied >= index)).await.is_ok();
-        reached
-            .then_some(())
-            .ok_or_else(|| RpcError::unavailable(format!("server {} is behind the log", self.id)))
+    /// Waits until this server has applied the log up to `index`, or fails after `timeout`.
+    pub async fn reach(&self, index: u64, timeout: Duration) -> Result<(), RpcError> {
+        let mut applied = self.applied();
+        let reached = applied.wait_for(|&applied| applied >= index);
+        if tokio::time::timeout(timeout, reached).await.is_err() {
+            return Err(RpcError::unavailable(format!("server {} is behind the log", self.id)));
+        }
+        Ok(())
     }
 
-    /// What this replica found when it applied the checkpoint at an index, if it remembers.
+    /// What this server recorded when it applied the `Checkpoint` command at a log index. It is `None` if
+    /// that is no longer kept, or if the server passed that index by installing a snapshot.
     pub fn checkpoint(&self, index: u64) -> Option<Checkpoint> {
-        self.shared
-            .read()
-            .checkpoints
-            .iter()
-            .find(|(at, _)| *at == index)
-            .map(|(_, checkpoint)| checkpoint.clone())
+        let state = self.shared.read();
+        let (_, checkpoint) = state.checkpoints.iter().find(|(at, _)| *at == index)?;
+        Some(checkpoint.clone())
     }
 
     pub(crate) fn metrics<T>(&self, read: impl FnOnce(&Metrics) -> T) -> T {
@@ -128,42 +148,48 @@ impl Replica {
     pub fn status(&self) -> RaftStatus {
         self.metrics(|metrics| {
             let mut voters = metrics.membership_config.voter_ids();
-            let alone = metrics.membership_config.voter_ids().count() == 1;
-            let backed = alone || metrics.last_quorum_acked.is_some_and(|at| at.elapsed() < self.lease);
-            let runs = metrics.running_state.is_ok();
+            let is_alone = metrics.membership_config.voter_ids().count() == 1;
+            let has_quorum =
+                is_alone || metrics.last_quorum_acked.is_some_and(|at| at.elapsed() < self.lease);
+            let is_running = metrics.running_state.is_ok();
             RaftStatus {
                 term: metrics.current_term,
-                leader: metrics.current_leader.filter(|_| runs),
-                leads: runs && metrics.state == ServerState::Leader && backed,
+                leader: if is_running { metrics.current_leader } else { None },
+                leads: is_running && metrics.state == ServerState::Leader && has_quorum,
                 votes: voters.any(|id| id == self.id),
             }
         })
     }
 
-    /// Whether it leads, or has heard from a leader lately. Without a quorum, [`RaftStatus::leader`] stays the last one.
+    /// Whether this server leads, or has had a message from a leader lately. [`RaftStatus::leader`] cannot
+    /// tell that, because it keeps naming the last leader when the quorum is lost.
     pub async fn is_in_touch(&self) -> bool {
-        let own = self.status();
+        let status = self.status();
         let raft = self.raft();
-        if own.leader.is_none_or(|leader| leader == self.id) {
-            return own.leads;
+        if status.leader.is_none_or(|leader| leader == self.id) {
+            return status.leads;
         }
-        let heard = timeout(QUORUM_TIMEOUT, raft.with_raft_state(|state| state.vote_last_modified())).await;
-        matches!(heard, Ok(Ok(Some(at))) if at.elapsed() < QUORUM_TIMEOUT.max(self.lease))
+        let last_contact =
+            timeout(QUORUM_TIMEOUT, raft.with_raft_state(|state| state.vote_last_modified())).await;
+        matches!(last_contact, Ok(Ok(Some(at))) if at.elapsed() < QUORUM_TIMEOUT.max(self.lease))
     }
 
-    /// For other threads than Raft's. [`Self::wait_for`] would wake them at each of its ticks and messages.
+    /// A receiver that wakes only when the status changes. Use it outside Raft's threads, where
+    /// [`Self::wait_for`] would wake a thread at each of Raft's ticks and messages.
     pub fn standings(&self) -> watch::Receiver<RaftStatus> {
-        self.standings.subscribe()
+        self.status_tx.subscribe()
     }
 
-    /// Waits until the group is not what it was at the call, and this server has a vote in it.
+    /// Returns a future that completes once the membership differs from what it is at this call, and this
+    /// server is a voter in it.
     pub fn regrouped(&self) -> impl Future<Output = RaftStatus> {
-        let group = || self.metrics(|metrics| *metrics.membership_config.log_id());
-        let old = group();
-        self.wait_for(move |own| own.votes && group() != old)
+        let membership_id = || self.metrics(|metrics| *metrics.membership_config.log_id());
+        let old = membership_id();
+        self.wait_for(move |status| status.votes && membership_id() != old)
     }
 
-    /// Waits until this server's standing satisfies a condition.
+    /// Waits until this server's status meets a condition, and returns that status. The condition is tested
+    /// whenever Raft's metrics change, so it may look at those too.
     pub async fn wait_for(&self, condition: impl Fn(RaftStatus) -> bool) -> RaftStatus {
         let mut running = self.running.subscribe();
         loop {

@@ -1,4 +1,5 @@
-//! Making a stopped server the only member of a new incarnation, from a backup or from its own data.
+//! Restores a cluster from a backup, or recovers it from one surviving server's data. Either way, a stopped
+//! server becomes the only member of a new incarnation.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -21,23 +22,27 @@ use crate::proposer::Proposal;
 use crate::snapshot::{Contents, SnapshotStore};
 use crate::{LogId, Members, SnapshotMeta, Vote, snapshot};
 
-/// What a new incarnation would start from. Nothing is changed until it is planted.
+/// The ledger that a new incarnation would start from, and the server that would start it. The server's log
+/// and snapshot are not changed until [`Self::install`].
 pub struct RestorePlan {
-    home: Home,
+    data_dir: DataDir,
+    /// The address at which the server will be reached.
     address: String,
-    /// Open only if it was there before: a server tells by a missing log that it has lost its data.
+    /// The open data directory, if it had a log. One without a log is left unopened, because opening it would
+    /// create a log, and a server tells from a missing log that it has lost its data.
     disk: Option<Arc<dyn Disk>>,
     meta: SnapshotMeta,
     ledger: Ledger,
 }
 
-struct Home {
+/// A server's data directory that has not been opened yet.
+struct DataDir {
     id: ServerId,
     cluster: Uuid,
     dir: PathBuf,
 }
 
-impl Home {
+impl DataDir {
     fn new(id: ServerId, dir: &Path, config: &Config) -> io::Result<Self> {
         Ok(Self { id, cluster: Credentials::load(&config.credentials)?.cluster(), dir: dir.into() })
     }
@@ -47,9 +52,10 @@ impl Home {
     }
 
     fn open_if_it_has_a_log(&self) -> io::Result<Option<Arc<dyn Disk>>> {
-        crate::has_log(&self.dir).then(|| self.open()).transpose()
+        if crate::has_log(&self.dir) { self.open().map(Some) } else { Ok(None) }
     }
 
+    /// The path of the snapshot file, if there is one.
     fn snapshot(&self) -> Option<PathBuf> {
         Some(self.dir.join("snapshot")).filter(|path| path.exists())
     }
@@ -60,24 +66,25 @@ impl Home {
 }
 
 impl RestorePlan {
-    /// For a server whose data directory is empty.
+    /// Plans a restore from a backup. The server's data directory must have no snapshot and no log entries.
     pub fn from_backup(id: ServerId, dir: &Path, config: &Config, backup: impl Read) -> io::Result<Self> {
         let (meta, ledger) = snapshot::read(backup)?;
-        let home = Home::new(id, dir, config)?;
-        let disk = home.open_if_it_has_a_log()?;
-        if home.snapshot().is_some() || disk.as_ref().map_or(Ok(0), |disk| disk.end())? > 0 {
-            return Err(home.refuse("holds a server's data; move it away first"));
+        let data_dir = DataDir::new(id, dir, config)?;
+        let disk = data_dir.open_if_it_has_a_log()?;
+        if data_dir.snapshot().is_some() || disk.as_ref().map_or(Ok(0), |disk| disk.end())? > 0 {
+            return Err(data_dir.refuse("holds a server's data; move it away first"));
         }
-        Ok(Self { home, address: address(id, config, &meta)?, disk, meta, ledger })
+        Ok(Self { data_dir, address: address(id, config, &meta)?, disk, meta, ledger })
     }
 
-    /// From a server's snapshot and its whole log. Any entry there may have been acknowledged.
+    /// Plans a recovery from a surviving server's snapshot and its whole log. Every entry is applied, even
+    /// one not known to be committed, because any of them may have been acknowledged.
     pub async fn from_survivor(id: ServerId, dir: &Path, config: &Config) -> io::Result<Self> {
-        let home = Home::new(id, dir, config)?;
-        let Some(disk) = home.open_if_it_has_a_log()? else {
-            let path = home.snapshot().ok_or_else(|| home.refuse("holds no ledger to recover"))?;
+        let data_dir = DataDir::new(id, dir, config)?;
+        let Some(disk) = data_dir.open_if_it_has_a_log()? else {
+            let path = data_dir.snapshot().ok_or_else(|| data_dir.refuse("holds no ledger to recover"))?;
             let (meta, ledger) = File::open(&path).and_then(snapshot::read).map_err(about(path))?;
-            return Ok(Self { home, address: address(id, config, &meta)?, disk: None, meta, ledger });
+            return Ok(Self { data_dir, address: address(id, config, &meta)?, disk: None, meta, ledger });
         };
         let (mut meta, mut ledger) = SnapshotStore::new(disk.clone()).load()?;
         let mut log = Log::open(disk.clone(), snapshot::next_index(&meta))?;
@@ -88,33 +95,38 @@ impl RestorePlan {
                 meta.last_log_id = Some(entry.log_id);
                 match entry.payload {
                     EntryPayload::Normal(Proposal(entries)) => {
-                        entries.iter().for_each(|own| _ = ledger.apply(entry.log_id.index, own))
+                        for command in &entries {
+                            let _ = ledger.apply(entry.log_id.index, command);
+                        }
                     }
                     EntryPayload::Membership(members) => meta.last_membership = Members::new(None, members),
                     EntryPayload::Blank => {}
                 }
             }
         }
-        Ok(Self { home, address: address(id, config, &meta)?, disk: Some(disk), meta, ledger })
+        Ok(Self { data_dir, address: address(id, config, &meta)?, disk: Some(disk), meta, ledger })
     }
 
     pub fn ledger(&self) -> &Ledger {
         &self.ledger
     }
 
-    /// The term and index of a survivor's last entry. The greatest is the best to recover from.
+    /// The term and index of the last entry. Among several survivors, the one with the greatest pair is the
+    /// best to recover from.
     pub fn position(&self) -> (u64, u64) {
         self.meta.last_log_id.map_or((0, 0), |last| (last.leader_id.term, last.index))
     }
 
-    /// The servers of the group that it was taken from.
+    /// The ids and addresses of the servers in the old incarnation.
     pub fn members(&self) -> impl Iterator<Item = (ServerId, &str)> {
         self.meta.last_membership.nodes().map(|(&id, node)| (id, &*node.addr))
     }
 
-    /// The snapshot's rename is the one step that counts, and openraft then drops the log that it covers.
+    /// Writes the new incarnation to the data directory, as a snapshot in a new term with this server as the
+    /// only voter. The rename of that snapshot is the one step that takes effect, and openraft later drops
+    /// the log that it covers.
     pub async fn install(mut self, choices: Restore) -> io::Result<Restored> {
-        let id = self.home.id;
+        let id = self.data_dir.id;
         let (last_term, _) = self.position();
         if !self.ledger.revocations().admits_server(id) {
             return Err(io::Error::other(format!("server {id} had been removed; use another")));
@@ -123,7 +135,7 @@ impl RestorePlan {
         let restored =
             self.ledger.reincarnate(berth_net::now(), last_server, choices).map_err(io::Error::other)?;
 
-        let disk = self.disk.map_or_else(|| self.home.open(), Ok)?;
+        let disk = self.disk.map_or_else(|| self.data_dir.open(), Ok)?;
         let mut log = Log::open(disk.clone(), u64::MAX)?;
         let term = log.read_vote().await?.map_or(0, |vote| vote.leader_id.term).max(last_term) + 1;
         log.save_vote(&Vote::new(term, id)).await?;
@@ -136,6 +148,7 @@ impl RestorePlan {
     }
 }
 
+/// The address of a server: from the config's `servers`, or else its `address`, or else the old membership.
 fn address(id: ServerId, config: &Config, meta: &SnapshotMeta) -> io::Result<String> {
     let listed = config.servers.iter().find(|server| server.id == id).map(|server| server.address.clone());
     let known =

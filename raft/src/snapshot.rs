@@ -1,4 +1,8 @@
-//! A snapshot: a version, a header and the ledger's records, in blocks that are checked one by one.
+//! The snapshot file's format, and the store that keeps the latest snapshot.
+//!
+//! A snapshot is a format version byte, followed by blocks. The first block has the header, the next have the
+//! ledger's records, and an empty block ends the file. Each block is its length, its bytes, and a CRC-32 of
+//! all the blocks so far.
 
 use std::io;
 use std::io::{ErrorKind, Read, Write};
@@ -16,20 +20,23 @@ use crate::stored::{Position, StoredMembership};
 use crate::{LogId, Members, Snapshot, SnapshotMeta};
 
 const SNAPSHOT: Format = Format::new("snapshot");
-/// A block ends with the first record that brings it to this size.
+/// The target size of a block, in bytes. A block ends with the first record that brings it to this size.
 const BLOCK: usize = 256 << 10;
 const VERSION_DAMAGED: &str = "the format version at offset 0 is damaged";
 
+/// Raft's part of a snapshot.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Header {
+    /// The last log entry that the snapshot covers.
     last: Option<Position>,
+    /// The log entry that set `members`.
     members_since: Option<Position>,
     members: StoredMembership,
 }
 
-/// A copy of a ledger, so that entries can be applied while it is encoded and written.
+/// A cheap copy of a ledger's records. Entries can go on being applied while the copy is encoded and written.
 pub(crate) struct Contents {
-    /// The cluster's, in which it is written.
+    /// The cluster's format version, in which the snapshot is written.
     version: Version,
     records: Box<dyn Iterator<Item = Record> + Send + Sync>,
 }
@@ -40,7 +47,7 @@ impl Contents {
     }
 }
 
-/// A block is its length, its bytes and a checksum of every block so far. An empty one is the last.
+/// Writes a whole snapshot.
 pub(crate) fn write(mut file: impl Write, meta: &SnapshotMeta, contents: Contents) -> io::Result<()> {
     let format = SNAPSHOT.at(contents.version);
     let header = Header {
@@ -72,14 +79,20 @@ pub(crate) fn write(mut file: impl Write, meta: &SnapshotMeta, contents: Content
     }
 }
 
+/// Reads a snapshot block by block, and verifies each block's checksum.
 struct Blocks<R> {
     file: R,
+    /// The format version that the file is in.
     format: Format,
+    /// How many bytes have been read, for error messages.
     offset: u64,
+    /// The checksum of all the blocks so far.
     sum: crc32fast::Hasher,
 }
 
 impl<R: Read> Blocks<R> {
+    /// Reads the version and the header. Returns the header's contents, and a reader at the first block of
+    /// records.
     fn open(file: R) -> io::Result<(SnapshotMeta, Self)> {
         let mut blocks = Self { file, format: SNAPSHOT, offset: 0, sum: crc32fast::Hasher::new() };
         blocks.format = match &blocks.take(1)?[..] {
@@ -91,7 +104,8 @@ impl<R: Read> Blocks<R> {
         Ok((SnapshotMeta { last_log_id: header.last.map(LogId::from), last_membership }, blocks))
     }
 
-    /// Fewer at the end of the file. A damaged length claims no more memory than the file has bytes.
+    /// Reads `count` bytes, or fewer at the end of the file. The buffer grows as it is filled, so a damaged
+    /// length cannot claim more memory than the file has bytes.
     fn take(&mut self, count: u32) -> io::Result<Vec<u8>> {
         let mut bytes = Vec::new();
         self.offset += self.file.by_ref().take(count.into()).read_to_end(&mut bytes)? as u64;
@@ -110,10 +124,15 @@ impl<R: Read> Blocks<R> {
         Ok(block)
     }
 
+    /// Decodes the values in the next block. There are none in the block that ends the file.
     fn next<T: DeserializeOwned>(&mut self) -> io::Result<Vec<T>> {
         let block = self.next_block()?;
         let mut rest = &block[..];
-        std::iter::from_fn(|| (!rest.is_empty()).then(|| Ok(self.format.next(&mut rest)?))).collect()
+        let mut values = Vec::new();
+        while !rest.is_empty() {
+            values.push(self.format.next(&mut rest)?);
+        }
+        Ok(values)
     }
 }
 
@@ -122,25 +141,37 @@ pub(crate) fn next_index(meta: &SnapshotMeta) -> u64 {
     meta.last_log_id.map_or(0, |last| last.index + 1)
 }
 
+/// Reads only a snapshot's header.
 pub(crate) fn read_meta(file: impl Read) -> io::Result<SnapshotMeta> {
     Ok(Blocks::open(file)?.0)
 }
 
+/// Reads a whole snapshot, and rebuilds its ledger.
 pub(crate) fn read(file: impl Read) -> io::Result<(SnapshotMeta, Ledger)> {
     let (meta, mut blocks) = Blocks::open(file)?;
     let mut failure = None;
-    let next = || blocks.next().map_err(|error| failure = Some(error)).ok().filter(|block| !block.is_empty());
-    let ledger = Ledger::restore(std::iter::from_fn(next).flatten());
-    failure.map_or(Ok(()), Err)?;
+    let next_records = || match blocks.next() {
+        Ok(records) if records.is_empty() => None,
+        Ok(records) => Some(records),
+        Err(error) => {
+            failure = Some(error);
+            None
+        }
+    };
+    let ledger = Ledger::restore(std::iter::from_fn(next_records).flatten());
+    if let Some(error) = failure {
+        return Err(error);
+    }
     let ledger = ledger.map_err(|why| SNAPSHOT.malformed(why))?;
-    // No checksum covers the first byte.
+    // No checksum covers the version byte, so compare it with the version that the ledger itself records.
     if ledger.version() != blocks.format.version() {
         return Err(damage(VERSION_DAMAGED));
     }
     Ok((meta, ledger))
 }
 
-/// A snapshot that names an unknown version, and is whole in a known one, is damaged and not from a later release.
+/// Reads this server's own snapshot. If its first byte names an unknown version but the rest is valid in a
+/// known one, the error says that the byte is damaged, and not that a later release wrote the file.
 fn read_own(file: &Arc<dyn Blob>) -> io::Result<(SnapshotMeta, Ledger)> {
     let is_whole_in = |version: u8| read([version].chain(file.at(1))).is_ok();
     match read(file.at(0)) {
@@ -154,7 +185,8 @@ fn read_own(file: &Arc<dyn Blob>) -> io::Result<(SnapshotMeta, Ledger)> {
     }
 }
 
-/// Checks every block, and decodes only the first with records. It returns what the snapshot covers.
+/// Verifies every block's checksum, and returns the header's contents. Only the first block of records is
+/// decoded.
 fn verify(file: impl Read) -> io::Result<SnapshotMeta> {
     let (meta, mut blocks) = Blocks::open(file)?;
     blocks.next::<Record>()?;
@@ -164,16 +196,18 @@ fn verify(file: impl Read) -> io::Result<SnapshotMeta> {
 
 /// A snapshot's data, as openraft passes it around.
 pub(crate) enum SnapshotData {
+    /// This server's current snapshot file.
     Kept(Arc<dyn Blob>),
-    /// A draft from the leader, and the ledger that it proved to hold.
+    /// A draft that has arrived from the leader, with the ledger that was read from it in checking it.
     Arrived(Arc<dyn Blob>, Box<Ledger>),
 }
 
-/// Where the latest snapshot is kept.
+/// Keeps the latest snapshot on a disk. Its methods block.
 #[derive(Clone)]
 pub(crate) struct SnapshotStore {
     pub(crate) disk: Arc<dyn Disk>,
-    /// What the file covers. A slow build must not overwrite a later snapshot from the leader.
+    /// The last log entry that the current snapshot covers. It keeps a slow local snapshot from overwriting a
+    /// later one from the leader.
     covers: Arc<Mutex<Option<LogId>>>,
 }
 
@@ -182,11 +216,14 @@ impl SnapshotStore {
         Self { disk, covers: Arc::default() }
     }
 
+    /// Applies `read` to the snapshot file, and adds the file's path to any error. Returns `None` if there is
+    /// no snapshot.
     fn open<T>(&self, read: impl FnOnce(Arc<dyn Blob>) -> io::Result<T>) -> io::Result<Option<T>> {
         let opened = self.disk.snapshot().and_then(|file| file.map(read).transpose());
         opened.map_err(about(self.disk.path().join("snapshot")))
     }
 
+    /// Reads the snapshot. If there is none, this returns an empty ledger.
     pub(crate) fn load(&self) -> io::Result<(SnapshotMeta, Ledger)> {
         let (meta, ledger) = self.open(|file| read_own(&file))?.unwrap_or_default();
         let mut covers = lock(&self.covers);
@@ -194,11 +231,12 @@ impl SnapshotStore {
         Ok((meta, ledger))
     }
 
+    /// Opens the snapshot, and reads only its header.
     pub(crate) fn current(&self) -> io::Result<Option<Snapshot>> {
         self.open(|file| Ok(Snapshot { meta: read_meta(file.at(0))?, snapshot: SnapshotData::Kept(file) }))
     }
 
-    /// Fails unless the file is whole, and is there if one has been kept.
+    /// Fails if the snapshot file is damaged, or if it is missing or older than one that this store has had.
     pub(crate) fn verify(&self) -> io::Result<()> {
         let kept = *lock(&self.covers);
         let found = self.open(|file| verify(file.at(0)))?.unwrap_or_default();
@@ -208,6 +246,7 @@ impl SnapshotStore {
         Ok(())
     }
 
+    /// Writes a snapshot, and makes it the current one unless a later one is there already.
     pub(crate) fn save(&self, meta: SnapshotMeta, contents: Contents) -> io::Result<Snapshot> {
         let draft = self.disk.draft()?;
         write(draft.at(0), &meta, contents)?;
@@ -215,6 +254,7 @@ impl SnapshotStore {
         Ok(Snapshot { meta, snapshot: SnapshotData::Kept(draft) })
     }
 
+    /// Makes a snapshot that openraft has accepted the current one, and returns its ledger.
     pub(crate) fn install(&self, meta: &SnapshotMeta, data: SnapshotData) -> io::Result<Ledger> {
         match data {
             SnapshotData::Arrived(draft, ledger) => self.keep(meta, &*draft).map(|()| *ledger),
@@ -225,6 +265,7 @@ impl SnapshotStore {
         }
     }
 
+    /// Makes a draft the current snapshot, unless the current one covers more of the log.
     pub(crate) fn keep(&self, meta: &SnapshotMeta, draft: &dyn Blob) -> io::Result<()> {
         let mut covers = lock(&self.covers);
         if *covers <= meta.last_log_id {

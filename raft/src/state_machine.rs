@@ -1,4 +1,4 @@
-//! Applies committed entries to the ledger.
+//! Raft's state machine: applies committed entries to the ledger, and builds and installs snapshots.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::io;
@@ -17,6 +17,7 @@ use serde::{Deserialize, Serialize};
 use tokio::runtime::{Handle, RuntimeFlavor};
 use tokio::sync::{Notify, watch};
 
+use crate::compaction::SnapshotTrigger;
 use crate::disk::Disk;
 use crate::incarnation::Incarnation;
 use crate::proposer::Proposal;
@@ -24,51 +25,34 @@ use crate::snapshot::{Contents, SnapshotData, SnapshotStore};
 use crate::subscription::Subscriptions;
 use crate::{LogEntry, LogId, Members, Snapshot, SnapshotMeta, Subscription, Types, Update, snapshot};
 
+/// How many of the latest checkpoints are kept for audits.
 const CHECKPOINTS_KEPT: usize = 16;
-/// An entry that weighs no more is applied on the thread of Raft, since handing it over would take longer.
-const BRIEF: usize = 256;
+/// A log entry with no more than this [`weight`] is applied on Raft's own thread, because handing that
+/// thread's tasks to another would take longer than the work.
+const MAX_INLINE_WEIGHT: usize = 256;
 
-/// What the state machine shares with the rest of its server. It outlives a Raft whose disk fails.
+/// What the state machine shares with the rest of its server. It outlives a Raft instance whose disk fails.
 pub(crate) struct Shared {
     state: RwLock<State>,
+    /// The last log index that has been applied.
     pub(crate) applied: watch::Sender<u64>,
-    /// These two are copies, for Raft's threads, which never wait for the ledger.
-    pub(crate) members: Mutex<ledger::Revocations>,
+    /// A copy of the ledger's revocations, for Raft's threads, which must never wait for the ledger's lock.
+    pub(crate) revocations: Mutex<ledger::Revocations>,
+    /// A copy of the ledger's format version, for the same threads.
     pub(crate) version: Mutex<Version>,
-    pub(crate) tally: watch::Sender<SnapshotTrigger>,
-    pub(crate) shelf: SnapshotStore,
+    pub(crate) snapshot_trigger: watch::Sender<SnapshotTrigger>,
+    pub(crate) snapshots: SnapshotStore,
     pub(crate) incarnation: Incarnation,
-    /// Rung if applying an entry panics, which openraft would not notice.
+    /// Notified if applying an entry panics, which openraft would not notice.
     pub(crate) panicked: Notify,
-    witness: Option<ApplyObserver>,
+    observer: Option<ApplyObserver>,
 }
 
+/// A callback with which the simulation checks each command as it is applied.
 pub(crate) type ApplyObserver = Arc<dyn Fn(Applied<'_>) + Send + Sync>;
 
-/// How much that users have submitted the log may hold beyond the snapshot, and again behind it.
-pub(crate) const LOG_BYTES: u64 = 64 << 20;
-
-/// The commands applied since this process began, how many of those a snapshot covers, and the jobs that one would hold.
-#[derive(Default)]
-pub(crate) struct SnapshotTrigger {
-    pub(crate) commands: u64,
-    saved: u64,
-    jobs: u64,
-    /// The same three in bytes of what users have submitted.
-    pub(crate) bytes: u64,
-    saved_bytes: u64,
-    held_bytes: u64,
-}
-
-impl SnapshotTrigger {
-    /// A larger ledger waits longer, so that snapshots cost each command the same.
-    pub(crate) fn is_snapshot_due(&self, least: u64) -> bool {
-        self.commands - self.saved >= least.max(2 * self.jobs)
-            || self.bytes - self.saved_bytes >= LOG_BYTES.max(2 * self.held_bytes)
-    }
-}
-
-/// Does work that may take long, or wait for the ledger, while another thread takes over this one's tasks.
+/// Does work that may take long or wait for the ledger, while another thread takes over this thread's tasks.
+/// On a runtime with one thread, as in the simulation, it just does the work.
 pub(crate) fn blocking<T>(work: impl FnOnce() -> T) -> T {
     match Handle::current().runtime_flavor() {
         RuntimeFlavor::MultiThread => tokio::task::block_in_place(work),
@@ -76,62 +60,71 @@ pub(crate) fn blocking<T>(work: impl FnOnce() -> T) -> T {
     }
 }
 
-/// Roughly, how long a command takes to apply.
+/// A rough measure of how long a command takes to apply. Any command whose cost is not known counts as too
+/// heavy to apply inline.
 fn weight(entry: &Entry) -> usize {
     match &entry.command {
         Command::Submit { .. } | Command::Report { .. } => 1,
         Command::Grant(grants) => grants.iter().map(|grant| grant.resources.len()).sum(),
-        _ => BRIEF + 1,
+        _ => MAX_INLINE_WEIGHT + 1,
     }
 }
 
-/// A command that has just been applied, before anyone is told.
+/// A command that has just been applied, as an observer sees it before the caller or any subscriber does.
 pub struct Applied<'a> {
+    /// The index of the command's log entry.
     pub index: u64,
-    /// Its position among the commands of its log entry.
+    /// The command's position among those of its log entry.
     pub part: usize,
+    /// The term of the command's log entry.
     pub term: u64,
-    /// `None` for Raft's own entries.
+    /// The command, or `None` for a log entry of Raft's own, such as a change of membership.
     pub entry: Option<&'a Entry>,
-    /// As of this entry. There are two sets during a change.
+    /// The voters as of this log entry. There are two sets during joint consensus.
     pub voters: &'a [BTreeSet<ServerId>],
     pub response: &'a Response,
     pub events: &'a [StateChange],
+    /// The ledger just after the command.
     pub ledger: &'a Ledger,
 }
 
+/// The ledger, and what must change under the same lock.
 pub(crate) struct State {
     pub(crate) ledger: Ledger,
-    /// The last entry that the ledger has, and the group as of that one.
+    /// The last log entry that the ledger has applied, and the membership as of that entry.
     meta: SnapshotMeta,
+    /// The latest checkpoints with their log indexes, newest first.
     pub(crate) checkpoints: VecDeque<(u64, Checkpoint)>,
-    /// Replaced along with the ledger, which closes every feed.
-    feeds: Subscriptions,
+    /// When a snapshot replaces the ledger, this is replaced too, which ends every subscription.
+    subscriptions: Subscriptions,
 }
 
-/// A replica's account of itself at one log index.
+/// What a server found when it applied a `Checkpoint` command. An audit compares these between servers.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Checkpoint {
+    /// A digest of the whole ledger.
     pub digest: [u8; 16],
+    /// The inconsistencies that the ledger's own audit found.
     pub problems: Vec<String>,
 }
 
 impl Shared {
+    /// Starts from the snapshot on `disk`, or from an empty ledger if there is none.
     pub(crate) fn load(disk: Arc<dyn Disk>, observer: Option<ApplyObserver>) -> io::Result<Self> {
         let snapshots = SnapshotStore::new(disk);
         let (meta, ledger) = snapshots.load()?;
         let applied = watch::Sender::new(ledger.index());
         let incarnation = Incarnation::of(&ledger);
         Ok(Self {
-            members: Mutex::new(ledger.revocations().clone()),
+            revocations: Mutex::new(ledger.revocations().clone()),
             version: Mutex::new(ledger.version()),
-            tally: watch::Sender::default(),
+            snapshot_trigger: watch::Sender::default(),
             state: RwLock::new(State::new(meta, ledger)),
             applied,
-            shelf: snapshots,
+            snapshots,
             incarnation,
             panicked: Notify::new(),
-            witness: observer,
+            observer,
         })
     }
 
@@ -143,27 +136,29 @@ impl Shared {
         self.state.write().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// All that it takes to write a snapshot of the ledger as it is now.
+    /// Copies all that is needed to write a snapshot of the ledger as it is at this moment.
     pub(crate) fn copy(&self) -> (SnapshotMeta, Contents) {
         let state = self.read();
         (state.meta.clone(), Contents::of(&state.ledger))
     }
 
+    /// Refreshes the copies of the revocations and the format version that Raft's threads read.
     fn update_copies(&self, ledger: &Ledger) {
-        lock(&self.members).clone_from(ledger.revocations());
+        lock(&self.revocations).clone_from(ledger.revocations());
         *lock(&self.version) = ledger.version();
     }
 }
 
 impl State {
     fn new(meta: SnapshotMeta, ledger: Ledger) -> Self {
-        Self { ledger, meta, checkpoints: VecDeque::new(), feeds: Subscriptions::new() }
+        Self { ledger, meta, checkpoints: VecDeque::new(), subscriptions: Subscriptions::new() }
     }
 
-    pub(crate) fn feed(&self) -> Subscription {
-        self.feeds.open()
+    pub(crate) fn subscribe(&self) -> Subscription {
+        self.subscriptions.open()
     }
 
+    /// Applies one command. With `None`, for a log entry of Raft's own, it only advances the ledger's index.
     fn apply(&mut self, index: u64, entry: Option<&Entry>) -> io::Result<(Response, Vec<StateChange>)> {
         let Some(entry) = entry else {
             self.ledger.advance(index);
@@ -181,38 +176,46 @@ impl State {
     }
 }
 
-/// The ledger lives in memory. After a restart it is the last snapshot plus the log.
+/// One Raft instance's view of the ledger. The ledger lives in memory; after a restart it is rebuilt from the
+/// last snapshot and the log.
 pub(crate) struct StateMachine {
     shared: Arc<Shared>,
+    /// The last log entry that this Raft instance has applied, and the membership as of that entry.
     meta: SnapshotMeta,
 }
 
 impl StateMachine {
-    /// Starts from the snapshot. The ledger may be further on, and then it waits there for the log.
+    /// Starts at the snapshot on the disk. If Raft is restarting after a disk failure, the ledger in memory
+    /// may be further on, and then skips the entries that it has already. If a repair has brought a later
+    /// snapshot, the ledger is loaded from that.
     pub(crate) fn open(shared: Arc<Shared>) -> io::Result<Self> {
-        let meta = shared.shelf.current()?.map(|snapshot| snapshot.meta).unwrap_or_default();
+        let meta = shared.snapshots.current()?.map(|snapshot| snapshot.meta).unwrap_or_default();
         let machine = Self { shared, meta };
         if machine.next_index() > machine.shared.read().ledger.index() + 1 {
-            machine.adopt(machine.shared.shelf.load()?.1);
+            machine.adopt(machine.shared.snapshots.load()?.1);
         }
         Ok(machine)
     }
 
+    /// The first log index that this Raft instance has not applied.
     pub(crate) fn next_index(&self) -> u64 {
         snapshot::next_index(&self.meta)
     }
 
+    /// Replaces the ledger by one from a snapshot, unless the current ledger is further on.
     fn adopt(&self, ledger: Ledger) {
         let mut state = self.shared.write();
         let index = ledger.index();
         if index >= state.ledger.index() {
             self.shared.update_copies(&ledger);
+            // The old ledger is freed only at the end of this block, after the lock has been released.
             let _old = std::mem::replace(&mut *state, State::new(self.meta.clone(), ledger));
             drop(state);
             self.shared.applied.send_replace(index);
         }
     }
 
+    /// Applies one log entry, and returns a response for each of its commands.
     fn apply_one(&mut self, LogEntry { log_id, payload }: LogEntry) -> io::Result<Vec<Response>> {
         self.meta.last_log_id = Some(log_id);
         let entries = match payload {
@@ -224,12 +227,15 @@ impl StateMachine {
             }
         };
         let weight: usize = entries.iter().map(weight).sum();
-        match self.shared.state.try_write().ok().filter(|state| weight + state.ledger.waits() <= BRIEF) {
-            Some(state) => self.apply_all(state, log_id, &entries),
-            None => blocking(|| self.apply_all(self.shared.write(), log_id, &entries)),
+        if let Ok(state) = self.shared.state.try_write()
+            && weight + state.ledger.waits() <= MAX_INLINE_WEIGHT
+        {
+            return self.apply_all(state, log_id, &entries);
         }
+        blocking(|| self.apply_all(self.shared.write(), log_id, &entries))
     }
 
+    /// Applies the commands of one log entry under one lock, and then tells the subscribers.
     fn apply_all(
         &self,
         mut state: RwLockWriteGuard<'_, State>,
@@ -239,18 +245,25 @@ impl StateMachine {
         let index = log_id.index;
         let mut responses = Vec::new();
         let mut update = Update { index, events: Vec::new() };
+        // After Raft has restarted, it replays entries that the ledger has applied already.
         if index <= state.ledger.index() && state.ledger.index() > 0 {
             return Ok(responses);
         }
-        for (part, entry) in (0..entries.len().max(1)).map(|part| (part, entries.get(part))) {
+        // An entry of Raft's own has no commands, but still takes one round to advance the ledger's index.
+        for part in 0..entries.len().max(1) {
+            let entry = entries.get(part);
             let (response, mut events) = state.apply(index, entry)?;
-            if let Some(observer) = &self.shared.witness {
-                let term = log_id.leader_id.term;
-                let voters = self.meta.last_membership.get_joint_config();
-                let response = &response;
-                let events = &events;
-                let ledger = &state.ledger;
-                observer(Applied { index, part, term, entry, voters, response, events, ledger });
+            if let Some(observer) = &self.shared.observer {
+                observer(Applied {
+                    index,
+                    part,
+                    term: log_id.leader_id.term,
+                    entry,
+                    voters: self.meta.last_membership.get_joint_config(),
+                    response: &response,
+                    events: &events,
+                    ledger: &state.ledger,
+                });
             }
             if entry.is_some_and(|entry| matches!(entry.command, Command::Members(_) | Command::Upgrade(_))) {
                 self.shared.update_copies(&state.ledger);
@@ -262,17 +275,12 @@ impl StateMachine {
         if state.meta.last_membership.log_id() != self.meta.last_membership.log_id() {
             state.meta.last_membership = self.meta.last_membership.clone();
         }
-        state.feeds.send(update);
+        state.subscriptions.send(update);
         let jobs = state.ledger.records_of_jobs();
-        let held_bytes = state.ledger.backlog_bytes();
+        let backlog_bytes = state.ledger.backlog_bytes();
         drop(state);
         self.shared.applied.send_replace(index);
-        self.shared.tally.send_modify(|tally| {
-            tally.commands += entries.len() as u64;
-            tally.jobs = jobs;
-            tally.bytes += entries.iter().map(Entry::submitted_bytes).sum::<u64>();
-            tally.held_bytes = held_bytes;
-        });
+        self.shared.snapshot_trigger.send_modify(|trigger| trigger.count(entries, jobs, backlog_bytes));
         Ok(responses)
     }
 }
@@ -303,41 +311,41 @@ impl RaftStateMachine<Types> for StateMachine {
     }
 
     async fn try_create_snapshot_builder(&mut self, force: bool) -> Option<Builder> {
-        let in_step = *self.shared.applied.borrow() < self.next_index();
-        if in_step || force { Some(self.get_snapshot_builder().await) } else { None }
+        // While a restarted Raft replays the log, the ledger is ahead of `meta`, and a snapshot would be
+        // mislabelled.
+        let has_replayed = *self.shared.applied.borrow() < self.next_index();
+        if has_replayed || force { Some(self.get_snapshot_builder().await) } else { None }
     }
 
     async fn get_snapshot_builder(&mut self) -> Builder {
         let contents = Some(blocking(|| Contents::of(&self.shared.read().ledger)));
-        self.shared.tally.send_modify(|tally| {
-            tally.saved = tally.commands;
-            tally.saved_bytes = tally.bytes;
-        });
-        Builder { meta: self.meta.clone(), contents, shelf: self.shared.shelf.clone() }
+        self.shared.snapshot_trigger.send_modify(SnapshotTrigger::note_snapshot);
+        Builder { meta: self.meta.clone(), contents, snapshots: self.shared.snapshots.clone() }
     }
 
     async fn install_snapshot(&mut self, meta: &SnapshotMeta, data: SnapshotData) -> io::Result<()> {
         self.meta = meta.clone();
-        let snapshots = self.shared.shelf.clone();
+        let snapshots = self.shared.snapshots.clone();
         let meta = meta.clone();
-        let ledger = self.shared.shelf.disk.offload(move || snapshots.install(&meta, data)).await?;
+        let ledger = self.shared.snapshots.disk.offload(move || snapshots.install(&meta, data)).await?;
         blocking(|| self.adopt(ledger));
         Ok(())
     }
 
     async fn get_current_snapshot(&mut self) -> io::Result<Option<Snapshot>> {
-        if !matches!(self.shared.shelf.current(), Ok(Some(_))) {
+        if !matches!(self.shared.snapshots.current(), Ok(Some(_))) {
             self.shared.verify_snapshot().await;
         }
-        self.shared.shelf.current()
+        self.shared.snapshots.current()
     }
 }
 
+/// Writes one snapshot, from a copy of the ledger that was taken when the builder was made.
 pub(crate) struct Builder {
     meta: SnapshotMeta,
-    /// `None` once it has been written.
+    /// The copy of the ledger, or `None` once it has been written.
     contents: Option<Contents>,
-    shelf: SnapshotStore,
+    snapshots: SnapshotStore,
 }
 
 impl RaftSnapshotBuilder<Types> for Builder {
@@ -347,7 +355,7 @@ impl RaftSnapshotBuilder<Types> for Builder {
         let contents =
             self.contents.take().ok_or_else(|| io::Error::other("the snapshot is built already"))?;
         let meta = self.meta.clone();
-        let snapshots = self.shelf.clone();
-        self.shelf.disk.offload(move || snapshots.save(meta, contents)).await
+        let snapshots = self.snapshots.clone();
+        self.snapshots.disk.offload(move || snapshots.save(meta, contents)).await
     }
 }

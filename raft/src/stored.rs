@@ -1,50 +1,23 @@
-//! Raft's records as they are stored: berth's own types, so that openraft's may change.
+//! Raft's entries, vote and membership as they are stored. These are berth's own types, so that a change in
+//! openraft's types does not change the data on disk.
 
 use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 
 use berth_net::ServerId;
-use berth_net::codec::{CodecError, Format};
+use berth_net::codec::CodecError;
 use berth_sched::ledger;
-use berth_sched::version::Version;
 use openraft::vote::RaftLeaderId;
 use openraft::{BasicNode, EntryPayload, Membership};
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::disk::encoding::{RECORD, decode, encode};
 use crate::proposer::Proposal;
 use crate::{LogEntry, LogId, Types, Vote};
 
 type LeaderId = openraft::type_config::alias::LeaderIdOf<Types>;
 
-const RECORD: Format = Format::new("log record");
-
-/// Appends a checksum.
-fn seal(mut bytes: Vec<u8>) -> Vec<u8> {
-    bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
-    bytes
-}
-
-/// Checks and removes the checksum.
-fn unseal(format: Format, bytes: &[u8]) -> Result<&[u8], CodecError> {
-    let whole =
-        bytes.split_last_chunk().filter(|(body, sum)| crc32fast::hash(body) == u32::from_le_bytes(**sum));
-    whole.map(|(body, _)| body).ok_or_else(|| format.malformed("its checksum is wrong"))
-}
-
-/// A record has the lowest version that holds it, so that an older release can read all but what needs a newer one.
-pub(crate) fn encode(value: &impl Serialize) -> Result<Vec<u8>, CodecError> {
-    RECORD.encode_lowest(value).map(seal)
-}
-
-pub(crate) fn measure(value: &impl Serialize) -> Result<(Version, usize), CodecError> {
-    RECORD.measure(value)
-}
-
-pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, CodecError> {
-    RECORD.decode(unseal(RECORD, bytes)?)
-}
-
+/// The id of a log entry: its index, and the term and leader in which it was written.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct Position {
     term: u64,
@@ -64,10 +37,12 @@ impl From<Position> for LogId {
     }
 }
 
+/// A server's vote: its current term, and the server that it has voted for or follows.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct StoredVote {
     term: u64,
     leader: ServerId,
+    /// Whether a quorum is known to have granted this vote, so that `leader` really leads.
     committed: bool,
 }
 
@@ -78,15 +53,17 @@ impl From<&Vote> for StoredVote {
 }
 
 impl From<StoredVote> for Vote {
-    fn from(ballot: StoredVote) -> Self {
-        Self { leader_id: LeaderId::new(ballot.term, ballot.leader), committed: ballot.committed }
+    fn from(vote: StoredVote) -> Self {
+        Self { leader_id: LeaderId::new(vote.term, vote.leader), committed: vote.committed }
     }
 }
 
+/// The servers of a cluster.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct StoredMembership {
-    /// Two sets during a change of membership.
+    /// The ids of the voters. There are two sets during joint consensus.
     voters: Vec<BTreeSet<ServerId>>,
+    /// The address of every server. Those that are not voters are learners.
     addresses: BTreeMap<ServerId, String>,
 }
 
@@ -100,21 +77,26 @@ impl From<&Membership<ServerId, BasicNode>> for StoredMembership {
 impl TryFrom<StoredMembership> for Membership<ServerId, BasicNode> {
     type Error = CodecError;
 
-    fn try_from(group: StoredMembership) -> Result<Self, CodecError> {
-        if group.voters.is_empty() {
+    fn try_from(membership: StoredMembership) -> Result<Self, CodecError> {
+        if membership.voters.is_empty() {
             return Ok(Self::default());
         }
         let nodes: BTreeMap<_, _> =
-            group.addresses.into_iter().map(|(id, addr)| (id, BasicNode { addr })).collect();
-        Self::new(group.voters, nodes).map_err(|error| RECORD.malformed(error))
+            membership.addresses.into_iter().map(|(id, addr)| (id, BasicNode { addr })).collect();
+        Self::new(membership.voters, nodes).map_err(|error| RECORD.malformed(error))
     }
 }
 
+/// The contents of a log entry.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Payload<'a> {
+    /// The empty entry that a new leader appends.
     Blank,
+    /// A single command.
     One(Cow<'a, ledger::Entry>),
+    /// A change of membership.
     Members(StoredMembership),
+    /// A batch of commands, which stores each spec and environment only once.
     Several(Cow<'a, Proposal>),
 }
 
@@ -136,7 +118,7 @@ pub(crate) fn decode_entry(bytes: &[u8]) -> Result<LogEntry, CodecError> {
         Payload::Blank => EntryPayload::Blank,
         Payload::One(entry) => EntryPayload::Normal(Proposal(vec![entry.into_owned()])),
         Payload::Several(proposal) => EntryPayload::Normal(proposal.into_owned()),
-        Payload::Members(group) => EntryPayload::Membership(group.try_into()?),
+        Payload::Members(membership) => EntryPayload::Membership(membership.try_into()?),
     };
     Ok(LogEntry { log_id: position.into(), payload })
 }

@@ -1,4 +1,14 @@
-//! A server's data directory.
+//! A server's data directory, as a [`Disk`].
+//!
+//! | Name | Holds |
+//! | --- | --- |
+//! | `owner` | the server and the cluster that the data belongs to |
+//! | `log/` | sled's files, with the log's records |
+//! | `synced` | how many writes to the log have been synced |
+//! | `snapshot` | the latest snapshot |
+//! | `draft-*` | temporary files, which are deleted at the next start |
+//! | `damaged/` | the last damaged log and snapshot that a repair replaced |
+//! | `repairing` | nothing; it exists while the log is being replaced |
 
 use std::fs::File;
 use std::io::Read;
@@ -15,22 +25,29 @@ use uuid::Uuid;
 use super::records::Records;
 use super::{Blob, Disk, Edit, Record, Synced, about, damage, is_damage, segments};
 
-/// With less room than this beside a second snapshot, a server that came back would fail again at once.
+/// After a disk failure, the log is reopened only if there is room for a second snapshot and this many more
+/// bytes. With less, the server would fail again at once.
 const HEADROOM: u64 = 4 << 20;
+/// The start of the name of every temporary file.
 const DRAFT: &str = "draft-";
-/// In a server's data directory, it holds the last damaged log and snapshot that were replaced.
+/// The subdirectory of a server's data directory that keeps the last damaged log and snapshot that were
+/// replaced.
 pub const DAMAGED: &str = "damaged";
-/// While this file is there, the log is being replaced and may lack its vote.
+/// A marker file that exists while the log is being replaced. A log beside it may lack its vote, and so
+/// counts as damaged.
 const REPAIRING: &str = "repairing";
 
+/// An open data directory. sled's lock keeps a second process from opening its log.
 pub(crate) struct Directory {
     path: PathBuf,
-    /// `None` while it is closed after a failure.
+    /// The open log. It is `None` if the log is damaged, or is closed after a failure.
     records: Mutex<Option<Arc<Records>>>,
-    /// Why the log could not be opened, if it is damaged. It can then only be replaced.
+    /// Why the log could not be opened, if it is damaged. Such a log can only be replaced.
     log_damage: Mutex<Option<String>>,
+    /// How many drafts have been made, which gives each its name.
     drafts: AtomicU64,
-    /// Found before sled opens the log, because sled erases whatever follows.
+    /// The offset of the first unreadable message in sled's file, for error messages. It is found before sled
+    /// opens the file, because sled erases whatever follows.
     first_break: AtomicU64,
 }
 
@@ -39,16 +56,17 @@ impl Directory {
         path.join("log/db").exists() || path.join(REPAIRING).exists()
     }
 
-    /// Opens it for one server of one cluster, and marks it as theirs if it is nobody's.
+    /// Opens the directory for one server of one cluster. It fails if the `owner` file names another, and
+    /// writes that file if there is none.
     pub(crate) fn claim(path: &Path, server: ServerId, cluster: Uuid) -> io::Result<Self> {
         let file = path.join("owner");
-        let own = format!("server {server} of cluster {cluster}");
+        let expected = format!("server {server} of cluster {cluster}");
         match fs::read(&file) {
-            Ok(owner) if owner.trim_ascii() == own.as_bytes() => {}
+            Ok(owner) if owner.trim_ascii() == expected.as_bytes() => {}
             Ok(owner) => {
                 let owner = String::from_utf8_lossy(owner.trim_ascii());
                 return Err(io::Error::other(format!(
-                    "{} says that the data belongs to {owner:.80}, but the credentials are for {own}; \
+                    "{} says that the data belongs to {owner:.80}, but the credentials are for {expected}; \
                      correct `data_dir` or `credentials`",
                     file.display()
                 )));
@@ -56,7 +74,7 @@ impl Directory {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
                 let draft = path.join(format!("{DRAFT}owner"));
                 fs::create_dir_all(path)?;
-                fs::write(&draft, own + "\n")?;
+                fs::write(&draft, expected + "\n")?;
                 File::open(&draft)?.sync_data()?;
                 fs::rename(draft, file)?;
             }
@@ -65,9 +83,16 @@ impl Directory {
         Self::open(path)
     }
 
+    /// Opens or creates the directory without checking its owner, and deletes any drafts that a crash has
+    /// left.
     pub(crate) fn open(path: &Path) -> io::Result<Self> {
-        let (records, log_damage, drafts, first_break) = Default::default();
-        let directory = Self { path: path.into(), records, log_damage, drafts, first_break };
+        let directory = Self {
+            path: path.into(),
+            records: Mutex::default(),
+            log_damage: Mutex::default(),
+            drafts: AtomicU64::new(0),
+            first_break: AtomicU64::new(0),
+        };
         fs::create_dir_all(path)?;
         directory.open_log()?;
         for entry in path.read_dir()?.flatten() {
@@ -78,7 +103,8 @@ impl Directory {
         Ok(directory)
     }
 
-    /// Damage is no failure here. It shows at each use of the log.
+    /// Opens the log. Damage is not an error here, because a repair needs the open directory; each later use
+    /// of the log reports it instead.
     fn open_log(&self) -> io::Result<()> {
         let opened = if self.path.join(REPAIRING).exists() {
             Err(about(self.path.join("log"))(damage("its repair was cut short")))
@@ -100,10 +126,15 @@ impl Directory {
         Ok(())
     }
 
+    /// The open log, or else the reason why it is not open.
     fn records(&self) -> io::Result<Arc<Records>> {
-        let closed =
-            || lock(&self.log_damage).as_ref().map_or_else(|| io::Error::other("the log is closed"), damage);
-        lock(&self.records).clone().ok_or_else(closed)
+        if let Some(records) = &*lock(&self.records) {
+            return Ok(records.clone());
+        }
+        match &*lock(&self.log_damage) {
+            Some(why) => Err(damage(why)),
+            None => Err(io::Error::other("the log is closed")),
+        }
     }
 
     fn close_log(&self) {
@@ -111,11 +142,12 @@ impl Directory {
         drop(closing);
     }
 
+    /// Syncs the directory itself, so that files' creations, renames and removals survive a power cut.
     fn sync_names(&self) -> io::Result<()> {
         File::open(&self.path)?.sync_all()
     }
 
-    /// Moves a file or a directory into [`DAMAGED`], if it is there.
+    /// Moves a file or a directory into [`DAMAGED`], if it exists, replacing any earlier one there.
     fn set_aside(&self, name: &str) -> io::Result<()> {
         let from = self.path.join(name);
         let to = self.path.join(DAMAGED).join(name);
@@ -129,12 +161,13 @@ impl Directory {
         fs::rename(from, to)
     }
 
-    fn new_draft(&self) -> io::Result<Arc<Sheet>> {
+    fn new_draft(&self) -> io::Result<Arc<SnapshotFile>> {
         let path = self.path.join(format!("{DRAFT}{}", self.drafts.fetch_add(1, Ordering::Relaxed)));
         let file = File::options().read(true).write(true).create_new(true).open(&path)?;
-        Ok(Arc::new(Sheet { file, draft: Some(path) }))
+        Ok(Arc::new(SnapshotFile { file, draft: Some(path) }))
     }
 
+    /// Fails unless a file of the snapshot's size plus [`HEADROOM`] can be written and synced.
     fn check_room(&self) -> io::Result<()> {
         let snapshot = self.path.join("snapshot").metadata().map_or(0, |snapshot| snapshot.len());
         let probe = self.new_draft()?;
@@ -187,7 +220,7 @@ impl Disk for Directory {
 
     fn snapshot(&self) -> io::Result<Option<Arc<dyn Blob>>> {
         match File::open(self.path.join("snapshot")) {
-            Ok(file) => Ok(Some(Arc::new(Sheet { file, draft: None }))),
+            Ok(file) => Ok(Some(Arc::new(SnapshotFile { file, draft: None }))),
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
             Err(error) => Err(error),
         }
@@ -221,7 +254,8 @@ impl Disk for Directory {
         self.sync_names()
     }
 
-    /// It links the file, since a snapshot must stay in place until the next one is whole.
+    /// This makes a hard link rather than moving the file, because a snapshot must stay in place until the
+    /// next one is complete.
     fn set_snapshot_aside(&self) {
         let to = self.path.join(DAMAGED).join("snapshot");
         let _ = fs::create_dir_all(self.path.join(DAMAGED));
@@ -234,12 +268,14 @@ impl Disk for Directory {
     }
 }
 
-struct Sheet {
+/// An open snapshot, or a draft of one.
+struct SnapshotFile {
     file: File,
+    /// The temporary path of a draft. It is `None` for a snapshot that was opened in place.
     draft: Option<PathBuf>,
 }
 
-impl Blob for Sheet {
+impl Blob for SnapshotFile {
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
         self.file.read_at(buffer, offset)
     }
@@ -256,9 +292,11 @@ impl Blob for Sheet {
     }
 }
 
-impl Drop for Sheet {
+impl Drop for SnapshotFile {
     fn drop(&mut self) {
-        // One that was kept has left this name.
-        let _ = self.draft.as_ref().map(fs::remove_file);
+        // A draft that was kept has been renamed, so there is nothing at this path to remove.
+        if let Some(draft) = &self.draft {
+            let _ = fs::remove_file(draft);
+        }
     }
 }

@@ -1,49 +1,61 @@
-//! A disk in memory, on tokio's clock. It outlives the servers that use it, and can be slow, fail, lose power or be damaged.
+//! A disk in memory, for tests and the simulation. It runs on tokio's clock, and outlives the servers that
+//! use it. It can be made slow, fail, lose power or be damaged.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use berth_net::{ServerId, lock};
-use berth_sched::ledger::Entry;
+use berth_net::lock;
 use berth_sched::version::Version;
-use openraft::EntryPayload;
 
 use super::{Blob, Disk, Edit, Record, Synced};
-use crate::proposer::Proposal;
-use crate::{LogEntry, stored};
 
+/// A handle to a disk in memory. Clones refer to the same disk.
 #[derive(Clone, Default)]
-pub struct ModelDisk(Arc<Mutex<Platter>>);
+pub struct ModelDisk(Arc<Mutex<ModelState>>);
 
+/// Everything on a [`ModelDisk`], and the faults that are set on it.
 #[derive(Default)]
-struct Platter {
+struct ModelState {
+    /// The log as reads see it, with every write so far.
     visible: Contents,
+    /// The log as it would be after a power cut that lost every unsynced write.
     durable: Contents,
-    /// What `visible` has beyond `durable`, and the syncs that wait among it, by number.
+    /// The edits that are not durable yet and the syncs that wait for them, in order, each with a serial
+    /// number.
     queue: VecDeque<(u64, Pending)>,
+    /// The last serial number that was given out in `queue`.
     queued: u64,
     snapshot: Option<Arc<Mutex<Vec<u8>>>>,
+    /// How long each sync and each piece of blocking work takes.
     delay: Duration,
+    /// Whether syncs and writes of snapshots are made to fail.
     failing: bool,
-    /// From a failed sync until it is reopened.
+    /// Whether a sync has failed since the disk was last reopened. While so, every write to the log fails.
     broken: bool,
     watcher: Option<Arc<Watcher>>,
 }
 
-struct Watcher {
-    logged: Box<dyn Fn(&Entry) + Send + Sync>,
-    keeping: Box<dyn Fn() + Send + Sync>,
+/// Callbacks with which a simulation injects a fault at an exact moment.
+pub(crate) struct Watcher {
+    /// Called with each record once it has been appended, and before it is synced.
+    pub(crate) on_append: RecordCallback,
+    /// Called just before a draft becomes the snapshot.
+    pub(crate) on_keep: Box<dyn Fn() + Send + Sync>,
 }
 
+type RecordCallback = Box<dyn Fn(&[u8]) + Send + Sync>;
+
+/// An edit that is not durable yet, or a sync that has not completed.
 enum Pending {
     Edit(Edit),
     Sync(Synced),
 }
 
+/// A log: its records by index, and its settings by name.
 #[derive(Clone, Default)]
 struct Contents {
     records: BTreeMap<u64, Vec<u8>>,
@@ -60,7 +72,8 @@ impl Contents {
     }
 }
 
-impl Platter {
+impl ModelState {
+    /// Queues an edit or a sync, and returns its serial number.
     fn push(&mut self, pending: Pending) -> u64 {
         self.queued += 1;
         self.queue.push_back((self.queued, pending));
@@ -74,9 +87,10 @@ impl Platter {
         })
     }
 
+    /// The log after a power cut that spares the first `spared` unsynced writes.
     fn surviving(&self, spared: usize) -> Contents {
-        // A log is read up to its first gap, so nothing behind a failed write counts.
         let mut contents = self.durable.clone();
+        // A real log is read only up to its first gap, so no write that follows a failed one survives.
         let spared = if self.broken { 0 } else { spared };
         for edit in self.unsynced().take(spared) {
             contents.apply(edit.clone());
@@ -85,135 +99,110 @@ impl Platter {
     }
 }
 
+/// Returns the error of a full disk if `failing` is true.
 fn fails_if(failing: bool) -> io::Result<()> {
     if failing { Err(io::ErrorKind::StorageFull.into()) } else { Ok(()) }
 }
 
 impl ModelDisk {
-    /// How long each sync, and each piece of work on a snapshot, takes from now on.
+    /// Sets how long each sync, and each piece of work on a snapshot, takes from here on.
     pub fn set_delay(&self, delay: Duration) {
         lock(&self.0).delay = delay;
     }
 
-    /// While it is set, syncs and writes of snapshots fail.
+    /// Makes syncs and writes of snapshots fail, or lets them work again.
     pub fn set_failing(&self, failing: bool) {
         lock(&self.0).failing = failing;
     }
 
-    /// How many writes a power cut could lose now.
+    /// How many writes are not durable yet, and so could be lost in a power cut.
     pub fn unsynced(&self) -> usize {
         lock(&self.0).unsynced().count()
     }
 
-    /// Loses the unsynced writes, but for the first `spared` of them. The server must be gone.
+    /// Loses the unsynced writes, except for the first `spared` of them. The server that used the disk must
+    /// have stopped.
     pub fn cut_power(&self, spared: usize) {
-        let platter = &mut *lock(&self.0);
-        platter.durable = platter.surviving(spared);
-        platter.queue.clear();
-        (platter.visible, platter.broken) = (platter.durable.clone(), false);
+        let state = &mut *lock(&self.0);
+        state.durable = state.surviving(spared);
+        state.queue.clear();
+        state.visible = state.durable.clone();
+        state.broken = false;
     }
 
-    /// What [`Self::cut_power`] would leave, as another disk, which the server that uses this one cannot touch.
+    /// Returns what [`Self::cut_power`] would leave, as a new disk. A server that still uses this disk cannot
+    /// change the new one.
     pub fn after_power_cut(&self, spared: usize) -> Self {
-        let platter = lock(&self.0);
-        let durable = platter.surviving(spared);
+        let state = lock(&self.0);
+        let durable = state.surviving(spared);
         let visible = durable.clone();
-        let snapshot = platter.snapshot.clone();
-        Self(Arc::new(Mutex::new(Platter { visible, durable, snapshot, ..Platter::default() })))
+        let snapshot = state.snapshot.clone();
+        Self(Arc::new(Mutex::new(ModelState { visible, durable, snapshot, ..ModelState::default() })))
     }
 
-    /// Changes the snapshot's last byte, or one in its header. Tells whether there is a snapshot.
+    /// Changes one byte of the snapshot: in its header, or else its last. Returns `false` if there is no
+    /// snapshot.
     pub fn damage_snapshot(&self, in_header: bool) -> bool {
-        let mut platter = lock(&self.0);
-        let Some(mut bytes) = platter.snapshot.as_ref().map(|bytes| lock(bytes).clone()) else {
+        let mut state = lock(&self.0);
+        let Some(mut bytes) = state.snapshot.as_ref().map(|bytes| lock(bytes).clone()) else {
             return false;
         };
         let position = if in_header { 6 } else { bytes.len() - 1 };
         bytes[position] = bytes[position].wrapping_add(1);
-        platter.snapshot = Some(Arc::new(Mutex::new(bytes)));
+        state.snapshot = Some(Arc::new(Mutex::new(bytes)));
         true
     }
 
-    /// Changes a byte of the last synced entry. Tells whether there is one.
+    /// Changes one byte of the last synced record. Returns `false` if there is no such record.
     pub fn damage_log(&self) -> bool {
-        let Platter { visible, durable, .. } = &mut *lock(&self.0);
+        let ModelState { visible, durable, .. } = &mut *lock(&self.0);
         let Some((&index, record)) = durable.records.iter_mut().next_back() else { return false };
         record[1] = record[1].wrapping_add(1);
-        visible.records.entry(index).and_modify(|own| own.clone_from(record));
+        visible.records.entry(index).and_modify(|seen| seen.clone_from(record));
         true
     }
 
-    /// Whether the snapshot and every synced entry can be read.
-    pub fn is_whole(&self) -> bool {
-        let snapshot = self.snapshot().ok().flatten();
-        snapshot.is_none_or(|file| crate::snapshot::read(file.at(0)).is_ok())
-            && lock(&self.0).durable.records.values().all(|record| stored::decode_entry(record).is_ok())
-    }
-
-    /// The latest format version among the snapshot and the entries.
+    /// The highest format version among the snapshot and the log's records.
     pub fn newest_version(&self) -> Version {
-        let platter = lock(&self.0);
-        let logged = platter.visible.records.values().map(|record| record[0]);
-        let kept = platter.snapshot.as_ref().map(|bytes| lock(bytes)[0]);
+        let state = lock(&self.0);
+        let logged = state.visible.records.values().map(|record| record[0]);
+        let kept = state.snapshot.as_ref().map(|bytes| lock(bytes)[0]);
         logged.chain(kept).max().map(Version).unwrap_or_default()
     }
 
-    /// Calls back when a ledger entry is written but not yet synced, and when a snapshot is about to be kept.
-    pub fn watch(
-        &self,
-        logged: impl Fn(&Entry) + Send + Sync + 'static,
-        keeping: impl Fn() + Send + Sync + 'static,
-    ) {
-        lock(&self.0).watcher =
-            Some(Arc::new(Watcher { logged: Box::new(logged), keeping: Box::new(keeping) }));
+    pub(crate) fn set_watcher(&self, watcher: Watcher) {
+        lock(&self.0).watcher = Some(Arc::new(watcher));
     }
 
     fn watcher(&self) -> Option<Arc<Watcher>> {
         lock(&self.0).watcher.clone()
     }
 
-    /// Whether the entry at an index, from a term, would survive a power cut, in the log or the snapshot.
-    /// What has been damaged since counts as holding it.
-    pub fn holds(&self, index: u64, term: u64) -> bool {
-        let logged = lock(&self.0).durable.records.get(&index).map(|at| stored::decode_entry(at));
-        let is_logged = match logged {
-            None => false,
-            Some(Ok(entry)) => entry.log_id.leader_id.term == term,
-            Some(Err(_)) => true,
-        };
-        let covers = |file: Arc<dyn Blob>| match crate::snapshot::read_meta(file.at(0)) {
-            Ok(meta) => crate::snapshot::next_index(&meta) > index,
-            Err(_) => true,
-        };
-        is_logged || self.snapshot().ok().flatten().is_some_and(covers)
+    /// Reads the records that would survive a power cut, by index.
+    pub(crate) fn read_durable<T>(&self, read: impl FnOnce(&BTreeMap<u64, Vec<u8>>) -> T) -> T {
+        read(&lock(&self.0).durable.records)
     }
 
-    /// The voters that each entry after an index names, whether or not it is synced or committed.
-    pub fn voters_after(&self, index: u64) -> Vec<BTreeSet<ServerId>> {
-        let mut voters = Vec::new();
-        for (_, record) in lock(&self.0).visible.records.range(index + 1..) {
-            if let Ok(LogEntry { payload: EntryPayload::Membership(group), .. }) =
-                stored::decode_entry(record)
-            {
-                voters.extend(group.get_joint_config().last().cloned());
-            }
-        }
-        voters
+    /// Reads all the records that have been written, synced or not, by index.
+    pub(crate) fn read_visible<T>(&self, read: impl FnOnce(&BTreeMap<u64, Vec<u8>>) -> T) -> T {
+        read(&lock(&self.0).visible.records)
     }
 
+    /// Completes the sync with this serial number: makes the edits before it durable, unless the disk fails,
+    /// and tells the callers who wait.
     fn finish_sync(&self, number: u64) {
-        let mut platter = lock(&self.0);
+        let mut state = lock(&self.0);
         let mut waiting = Vec::new();
-        platter.broken |= platter.failing;
-        while let Some((_, pending)) = platter.queue.pop_front_if(|(queued, _)| *queued <= number) {
+        state.broken |= state.failing;
+        while let Some((_, pending)) = state.queue.pop_front_if(|(queued, _)| *queued <= number) {
             match pending {
-                Pending::Edit(_) if platter.broken => {}
-                Pending::Edit(edit) => platter.durable.apply(edit),
+                Pending::Edit(_) if state.broken => {}
+                Pending::Edit(edit) => state.durable.apply(edit),
                 Pending::Sync(then) => waiting.push(then),
             }
         }
-        let broken = platter.broken;
-        drop(platter);
+        let broken = state.broken;
+        drop(state);
         for then in waiting {
             then(fails_if(broken));
         }
@@ -226,18 +215,16 @@ impl Disk for ModelDisk {
     }
 
     fn write(&self, edit: Edit) -> io::Result<()> {
-        let mut platter = lock(&self.0);
-        fails_if(platter.broken)?;
-        platter.visible.apply(edit.clone());
-        platter.push(Pending::Edit(edit.clone()));
-        drop(platter);
-        if let (Some(watcher), Edit::Append(records)) = (self.watcher(), edit) {
+        let mut state = lock(&self.0);
+        fails_if(state.broken)?;
+        state.visible.apply(edit.clone());
+        state.push(Pending::Edit(edit.clone()));
+        drop(state);
+        if let Some(watcher) = self.watcher()
+            && let Edit::Append(records) = edit
+        {
             for (_, record) in records {
-                if let Ok(LogEntry { payload: EntryPayload::Normal(Proposal(entries)), .. }) =
-                    stored::decode_entry(&record)
-                {
-                    entries.iter().for_each(&watcher.logged);
-                }
+                (watcher.on_append)(&record);
             }
         }
         Ok(())
@@ -254,14 +241,17 @@ impl Disk for ModelDisk {
     }
 
     fn read(&self, range: Range<u64>, max_bytes: usize) -> io::Result<Vec<Record>> {
-        let platter = lock(&self.0);
+        let state = lock(&self.0);
+        let mut records = Vec::new();
         let mut bytes = 0;
-        let records = platter.visible.records.range(range.start..range.end.max(range.start));
-        let fitting = records.take_while(|(_, record)| {
+        for (&index, record) in state.visible.records.range(range.start..range.end.max(range.start)) {
+            if bytes > max_bytes {
+                break;
+            }
             bytes += record.len();
-            bytes - record.len() <= max_bytes
-        });
-        Ok(fitting.map(|(&index, record)| (index, record.clone())).collect())
+            records.push((index, record.clone()));
+        }
+        Ok(records)
     }
 
     fn end(&self) -> io::Result<u64> {
@@ -269,7 +259,7 @@ impl Disk for ModelDisk {
     }
 
     fn purge(&self, before: u64) {
-        let Platter { visible, durable, .. } = &mut *lock(&self.0);
+        let ModelState { visible, durable, .. } = &mut *lock(&self.0);
         for contents in [visible, durable] {
             contents.records = contents.records.split_off(&before);
         }
@@ -277,11 +267,11 @@ impl Disk for ModelDisk {
 
     fn snapshot(&self) -> io::Result<Option<Arc<dyn Blob>>> {
         let bytes = lock(&self.0).snapshot.clone();
-        Ok(bytes.map(|bytes| Arc::new(Sheet { disk: self.clone(), bytes }) as _))
+        Ok(bytes.map(|bytes| Arc::new(ModelFile { disk: self.clone(), bytes }) as _))
     }
 
     fn draft(&self) -> io::Result<Arc<dyn Blob>> {
-        Ok(Arc::new(Sheet { disk: self.clone(), bytes: Arc::default() }))
+        Ok(Arc::new(ModelFile { disk: self.clone(), bytes: Arc::default() }))
     }
 
     fn reopen(&self) -> io::Result<()> {
@@ -291,13 +281,13 @@ impl Disk for ModelDisk {
     }
 
     fn replace_log(&self, edits: Vec<Edit>) -> io::Result<()> {
-        let mut platter = lock(&self.0);
-        fails_if(platter.failing)?;
-        platter.durable = Contents::default();
+        let mut state = lock(&self.0);
+        fails_if(state.failing)?;
+        state.durable = Contents::default();
         for edit in edits {
-            platter.durable.apply(edit);
+            state.durable.apply(edit);
         }
-        drop(platter);
+        drop(state);
         self.cut_power(0);
         Ok(())
     }
@@ -311,14 +301,17 @@ impl Disk for ModelDisk {
     }
 }
 
-struct Sheet {
+/// A snapshot or a draft on a [`ModelDisk`].
+struct ModelFile {
     disk: ModelDisk,
     bytes: Arc<Mutex<Vec<u8>>>,
 }
 
-impl Blob for Sheet {
+impl Blob for ModelFile {
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
-        io::Read::read(&mut lock(&self.bytes).get(offset as usize..).unwrap_or_default(), buffer)
+        let bytes = lock(&self.bytes);
+        let mut rest = bytes.get(offset as usize..).unwrap_or_default();
+        io::Read::read(&mut rest, buffer)
     }
 
     fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
@@ -330,9 +323,13 @@ impl Blob for Sheet {
     }
 
     fn keep(&self) -> io::Result<()> {
-        self.disk.watcher().inspect(|watcher| (watcher.keeping)());
-        let mut platter = lock(&self.disk.0);
-        fails_if(platter.failing).map(|()| platter.snapshot = Some(self.bytes.clone()))
+        if let Some(watcher) = self.disk.watcher() {
+            (watcher.on_keep)();
+        }
+        let mut state = lock(&self.disk.0);
+        fails_if(state.failing)?;
+        state.snapshot = Some(self.bytes.clone());
+        Ok(())
     }
 }
 
@@ -349,7 +346,7 @@ mod tests {
         }
         assert_eq!(disk.after_power_cut(2).end().unwrap(), 2);
         disk.set_failing(true);
-        // The first write is number 1, and its sync number 2.
+        // The first write has serial number 1, and its sync has number 2.
         disk.finish_sync(2);
         assert_eq!((disk.unsynced(), disk.after_power_cut(1).end().unwrap()), (1, 0));
     }

@@ -1,4 +1,4 @@
-//! Repairs by a server whose Raft is not running, from a copy of another's ledger.
+//! Repairs by a server whose Raft is not running, from a copy of a peer's ledger.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -19,18 +19,20 @@ use crate::network::Peers;
 use crate::snapshot::SnapshotStore;
 use crate::{LogId, SnapshotMeta, Vote, snapshot};
 
-/// Longer than a leader takes to hear from the others and to commit an entry.
+/// The timeout of a call to a peer. It is longer than a leader needs to collect the other servers' votes and
+/// commit an entry.
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// What a damaged server needs in order to repair itself from its peers.
 pub(crate) struct Repair {
     pub(crate) id: ServerId,
-    pub(crate) shelf: SnapshotStore,
+    pub(crate) snapshots: SnapshotStore,
     pub(crate) peers: Peers,
-    /// The addresses of the servers that it knows of.
+    /// The address of each server that this one knows of, which may include itself.
     pub(crate) servers: BTreeMap<ServerId, String>,
 }
 
-/// A peer's ledger, which has been read through, and that peer's vote.
+/// A copy of a peer's ledger that has been fetched and verified, with that peer's vote.
 struct Fetched {
     draft: Arc<dyn Blob>,
     meta: SnapshotMeta,
@@ -47,10 +49,11 @@ impl Repair {
     }
 
     fn disk(&self) -> &Arc<dyn Disk> {
-        &self.shelf.disk
+        &self.snapshots.disk
     }
 
-    /// Tries each peer once. A log that is whole stays, and any other is replaced.
+    /// Tries each peer once, until one repair succeeds. If the log is undamaged, only the snapshot is
+    /// replaced; otherwise both are.
     pub(crate) async fn try_peers(&self) -> io::Result<()> {
         let disk = self.disk().clone();
         let log = match self.disk().offload(move || Log::open(disk, u64::MAX)).await {
@@ -77,20 +80,22 @@ impl Repair {
         Err(io::Error::other(failures.join("; ")))
     }
 
-    /// Any copy will do that reaches to where the log begins. A crash after any step leaves a log that is right.
+    /// Replaces the snapshot, and keeps the log. Any peer's copy will do if it covers all the entries that
+    /// this log has purged. The steps are ordered so that a crash after any of them leaves a correct log.
     async fn replace_snapshot(&self, peer: &Peer, mut log: Log) -> io::Result<()> {
         let fetched = self.fetch(peer, false).await?;
         let purged = log.get_log_state().await?.last_purged_log_id;
         let reaches = |last: &LogId| purged.is_none_or(|purged| last.index >= purged.index);
         let last =
             fetched.meta.last_log_id.filter(reaches).ok_or_else(|| io::Error::other("it is behind"))?;
-        let own = log.try_get_log_entries(last.index..=last.index).await?;
-        // The copy's entry is committed, so one that differs from it never was, and nor is any after that.
-        if own.first().is_some_and(|entry| entry.log_id != last) {
+        let logged = log.try_get_log_entries(last.index..=last.index).await?;
+        // The copy's last entry is committed. If this log has another entry at that index, then neither that
+        // entry nor any after it was ever committed.
+        if logged.first().is_some_and(|entry| entry.log_id != last) {
             self.disk().write(Edit::Truncate(last.index))?;
         }
         log.purge(last).await?;
-        let snapshots = self.shelf.clone();
+        let snapshots = self.snapshots.clone();
         let keep = move || {
             snapshots.disk.set_snapshot_aside();
             snapshots.keep(&fetched.meta, &*fetched.draft)
@@ -98,9 +103,10 @@ impl Repair {
         self.disk().offload(keep).await
     }
 
+    /// Replaces the snapshot by the leader's copy, and the log by an empty one with the leader's vote.
     async fn replace_log(&self, peer: &Peer) -> io::Result<()> {
         let Fetched { draft, meta, vote } = self.fetch(peer, true).await?;
-        let snapshots = self.shelf.clone();
+        let snapshots = self.snapshots.clone();
         let replace = move || {
             snapshots.keep(&meta, &*draft)?;
             Log::replace(&*snapshots.disk, Some(vote), meta.last_log_id)
@@ -108,6 +114,7 @@ impl Repair {
         self.disk().offload(replace).await
     }
 
+    /// Fetches a copy of a peer's ledger into a draft, and checks that it can be read.
     async fn fetch(&self, peer: &Peer, has_lost_its_log: bool) -> io::Result<Fetched> {
         let id = self.copy_id();
         let begin = BeginCopy { id, caller: self.id, has_lost_its_log };
@@ -130,12 +137,14 @@ impl Repair {
         Ok(Fetched { draft, meta, vote })
     }
 
-    /// No earlier repair has used it. It takes no chance, so that a simulation can repeat it.
+    /// An id for a copy that no earlier repair has used. It is not random, so that a simulation can repeat
+    /// it.
     fn copy_id(&self) -> Uuid {
         Uuid::from_u64_pair(self.id, berth_net::now().0)
     }
 }
 
+/// Converts a peer's error. `NeedsUpgrade` here means that the peer's release does not have the repair calls.
 fn explain(error: RpcError) -> io::Error {
     match error {
         RpcError::NeedsUpgrade(_) => {

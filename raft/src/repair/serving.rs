@@ -1,4 +1,4 @@
-//! The side of the server that gives its ledger to a damaged one.
+//! The helping side of a repair: a server that gives a copy of its ledger to a damaged one.
 
 use berth_net::RpcError;
 use berth_sched::ledger::Command;
@@ -9,9 +9,13 @@ use crate::replica::QUORUM_TIMEOUT;
 use crate::{Replica, Vote};
 
 impl Replica {
-    /// A server that has lost its log takes the vote in the reply for its own. That is safe if no other server has a
-    /// later one, since each vote that it gave went to one of them. It must also get back every entry that it has
-    /// confirmed, committed or not. Committing one more entry, which it cannot confirm, brings them all into the copy.
+    /// Answers [`BeginCopy`]: starts a copy of the ledger, and returns this server's vote.
+    ///
+    /// A caller that has lost its log adopts that vote as its own. This is safe only if no other server has a
+    /// later vote, because every vote that the caller ever gave went to one of them.
+    ///
+    /// Such a caller must also get back every entry that it has confirmed, committed or not. So the leader
+    /// first commits one more entry, without the caller's help, which brings all those entries into the copy.
     pub(crate) async fn begin_copy_for_repair(&self, call: BeginCopy) -> Result<Vote, RpcError> {
         let mut others = self.members();
         if !others.contains(&call.caller) {

@@ -1,4 +1,4 @@
-//! Servers in this process, joined by plain calls.
+//! A cluster of replicas in this process, whose calls to each other are plain function calls.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
@@ -12,17 +12,21 @@ use tokio::time::{sleep, timeout};
 
 use super::*;
 
+/// The network between the replicas of a test.
 #[derive(Default)]
 pub(super) struct Wires {
     running: BTreeMap<ServerId, Replica>,
+    /// The servers whose calls all fail, in both directions.
     pub(super) cut_off: BTreeSet<ServerId>,
-    /// The last frame of each length, by method.
+    /// Samples of the frames that were sent: the last for each method and each length modulo 64.
     pub(super) frames: BTreeMap<(String, usize), Vec<u8>>,
 }
 
+/// One server's way to call another.
 #[derive(Clone)]
 struct Wire {
     wires: Arc<Mutex<Wires>>,
+    /// The ids of the calling server and of the called one.
     ends: [ServerId; 2],
 }
 
@@ -44,23 +48,23 @@ impl Transport for Wire {
             let callee = {
                 let mut wires = lock(&self.wires);
                 wires.frames.insert((incoming.method().into(), frame.len() % 64), frame.into());
-                let is_whole = self.ends.iter().all(|end| !wires.cut_off.contains(end));
-                wires.running.get(&self.ends[1]).filter(|_| is_whole).cloned()
+                let is_connected = self.ends.iter().all(|end| !wires.cut_off.contains(end));
+                if is_connected { wires.running.get(&self.ends[1]).cloned() } else { None }
             };
             Ok(callee.ok_or_else(|| RpcError::unavailable("no answer"))?.answer(incoming).await.0)
         })
     }
 }
 
-/// Each server starts only when asked.
-pub(super) struct Group {
+/// A cluster of servers numbered from 1. Each server runs only once the test has started it.
+pub(super) struct TestCluster {
     dir: TempDir,
     authority: Authority,
     pub(super) config: Config,
     pub(super) wires: Arc<Mutex<Wires>>,
 }
 
-impl Group {
+impl TestCluster {
     pub(super) fn new(servers: ServerId) -> Self {
         let dir = TempDir::new().unwrap();
         let authority = Authority::generate().unwrap();
@@ -74,6 +78,7 @@ impl Group {
         self.dir.path().join(id.to_string())
     }
 
+    /// The config of one server, with new credentials for it.
     pub(super) fn config_of(&self, id: ServerId) -> Config {
         let mut config = self.config.clone();
         config.credentials = self.dir(id).with_extension("pem");
@@ -85,6 +90,7 @@ impl Group {
         Wire { wires: self.wires.clone(), ends: [id, 0] }
     }
 
+    /// Makes a replica reachable by the other servers.
     fn plug_in(&self, replica: Replica) -> Replica {
         lock(&self.wires).running.insert(replica.id(), replica.clone());
         replica
@@ -94,14 +100,17 @@ impl Group {
         Replica::open(id, dir, &self.config_of(id), self.wire(id)).await.map(|replica| self.plug_in(replica))
     }
 
+    /// Starts a server on real files.
     pub(super) async fn start(&self, id: ServerId) -> Replica {
         self.try_start(id, &self.dir(id)).await.unwrap()
     }
 
+    /// Starts a server on a modelled disk.
     pub(super) async fn start_on(&self, id: ServerId, disk: &ModelDisk) -> Replica {
         self.start_watched(id, disk, |_| {}).await
     }
 
+    /// Starts a server on a modelled disk, and calls `observer` for each command that it applies.
     pub(super) async fn start_watched(
         &self,
         id: ServerId,
@@ -121,7 +130,8 @@ impl Group {
         started.await.map(|replica| self.plug_in(replica))
     }
 
-    /// Takes a server away at once, and returns what its disk would have after a power cut.
+    /// Takes a server off the network at once and stops it. Returns its disk as a power cut would have left
+    /// it.
     pub(super) async fn crash(&self, id: ServerId, disk: &ModelDisk) -> ModelDisk {
         let replica = lock(&self.wires).running.remove(&id).unwrap();
         let left = disk.after_power_cut(0);
@@ -135,7 +145,8 @@ impl Group {
         lock(&self.wires).running[&id].clone()
     }
 
-    /// Returns once its directory is free, which it is only if the test keeps no handle.
+    /// Shuts a server down, and waits until its directory is free. That happens only if the test keeps no
+    /// handle to the replica.
     pub(super) async fn stop(&self, id: ServerId) {
         let replica = lock(&self.wires).running.remove(&id).unwrap();
         replica.shut_down().await;
@@ -143,17 +154,20 @@ impl Group {
         until(|| is_free(&self.dir(id))).await;
     }
 
+    /// Waits until some running server leads, and returns its id.
     pub(super) async fn leader(&self) -> ServerId {
         let mut leader = None;
         until(|| {
-            leader = lock(&self.wires).running.values().find(|own| own.status().leads).map(Replica::id);
+            leader =
+                lock(&self.wires).running.values().find(|replica| replica.status().leads).map(Replica::id);
             leader.is_some()
         })
         .await;
         leader.unwrap()
     }
 
-    /// Retries on each server in turn, as a client would. Returns the entry's index too.
+    /// Commits a command with this request id, retrying at whichever server leads, as a client would. Returns
+    /// the log index and the reply.
     pub(super) async fn commit(&self, request: u128, command: Command) -> (u64, Reply) {
         let key = RequestKey { user: Uid(1), id: uuid::Uuid::from_u128(request), digest: [0; 16] };
         let retry = async {
@@ -166,33 +180,36 @@ impl Group {
                 }
             }
         };
-        timeout(PATIENCE, retry).await.unwrap()
+        timeout(TIMEOUT, retry).await.unwrap()
     }
 
-    /// Every running server reaches one point with the same ledger. Returns how many jobs it has.
+    /// Waits until every running server has caught up and has the same ledger. Returns the number of active
+    /// jobs in it.
     pub(super) async fn agreed_jobs(&self) -> usize {
         let replicas = Vec::from_iter(lock(&self.wires).running.values().cloned());
         let (index, _) = self.commit(uuid::Uuid::new_v4().as_u128(), Command::Tick).await;
         let records = |replica: &Replica| replica.read(|ledger| Vec::from_iter(ledger.records()));
-        let is_same =
-            |own: &Replica| *own.applied().borrow() >= index && records(own) == records(&replicas[0]);
+        let is_same = |replica: &Replica| {
+            *replica.applied().borrow() >= index && records(replica) == records(&replicas[0])
+        };
         until(|| replicas.iter().all(is_same)).await;
         replicas[0].read(|ledger| ledger.active_jobs(None).count())
     }
 }
 
-impl Drop for Group {
-    /// The replicas and the wires hold each other.
+impl Drop for TestCluster {
+    /// The replicas and the network refer to each other, so neither would be freed without this.
     fn drop(&mut self) {
         lock(&self.wires).running.clear();
     }
 }
 
+/// Polls a condition until it is true, and panics if that takes longer than `TIMEOUT`.
 pub(super) async fn until(mut condition: impl FnMut() -> bool) {
-    let holds = async {
+    let poll = async {
         while !condition() {
             sleep(Duration::from_millis(10)).await;
         }
     };
-    timeout(PATIENCE, holds).await.unwrap()
+    timeout(TIMEOUT, poll).await.unwrap()
 }

@@ -1,14 +1,14 @@
-//! Real files, cut short and overwritten.
+//! Tests with real files that have been cut short, overwritten or deleted.
 
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::PathBuf;
 
-use super::group::Group;
+use super::cluster::TestCluster;
 use super::growth::Site;
 use super::*;
 
-/// A data directory's contents.
+/// The contents of each file in a data directory, by its relative path.
 type Files = BTreeMap<PathBuf, Vec<u8>>;
 
 fn files(dir: &Path) -> Files {
@@ -17,6 +17,7 @@ fn files(dir: &Path) -> Files {
     files.map(|path| (path.strip_prefix(dir).unwrap().into(), fs::read(path).unwrap())).collect()
 }
 
+/// Makes a data directory with these files, but with other contents for sled's main file, `log/db`.
 fn with_db(files: &Files, db: &[u8]) -> TempDir {
     let dir = TempDir::new().unwrap();
     fs::create_dir_all(dir.path().join("log/blobs")).unwrap();
@@ -27,16 +28,19 @@ fn with_db(files: &Files, db: &[u8]) -> TempDir {
     dir
 }
 
+/// The contents of sled's main file.
 fn db(files: &Files) -> &[u8] {
     &files[Path::new("log/db")]
 }
 
+/// All of a log's entries, encoded so that they can be compared.
 async fn entries(mut log: Log) -> Vec<Vec<u8>> {
     let entries = log.try_get_log_entries(..).await.unwrap();
     entries.iter().map(|entry| stored::encode_entry(entry).unwrap()).collect()
 }
 
-/// The files once all but the last entry are synced, and the log's file once that is too.
+/// Writes a log of these commands. Returns all the files as they were before the last entry was written, and
+/// sled's main file as it was afterwards.
 async fn last_write(commands: &[Command]) -> (Files, Vec<u8>) {
     let dir = TempDir::new().unwrap();
     let mut log = reopen(dir.path());
@@ -48,7 +52,8 @@ async fn last_write(commands: &[Command]) -> (Files, Vec<u8>) {
     (before, db(&files(dir.path())).into())
 }
 
-/// What a crash may leave of a write: its start, with the rest missing or still zero.
+/// Returns versions of a file in which a crash has torn the write from `before` to `after`, at about `count`
+/// places. In each, the rest of the write is either missing or zero.
 fn tears(before: &[u8], after: &[u8], count: usize) -> Vec<Vec<u8>> {
     let written = |bytes: &[u8]| bytes.iter().rposition(|&byte| byte != 0).unwrap();
     let from = written(before) + 1;
@@ -99,7 +104,7 @@ async fn a_first_start_cut_short_within_sleds_settings_does_not_stop_the_next() 
 }
 
 #[tokio::test]
-async fn a_crash_within_a_grant_leaves_its_job_running_with_all_it_holds_or_pending_with_nothing() {
+async fn a_crash_within_a_grant_leaves_its_job_running_with_all_its_resources_or_pending_with_none() {
     let mut site = Site::new();
     site.submit(1);
     site.grant();
@@ -122,7 +127,7 @@ async fn a_crash_within_a_grant_leaves_its_job_running_with_all_it_holds_or_pend
 async fn a_zeroed_block_is_refused_by_file_and_offset_unless_nothing_in_it_is_needed() {
     const BLOCK: usize = 4096;
     let dir = TempDir::new().unwrap();
-    // sled reads what an earlier process wrote in another way than what the last one did.
+    // Write the log in two sessions, because sled reads the last session's pages differently from older ones.
     for range in [0..200, 200..500] {
         let mut log = reopen(dir.path());
         for index in range {
@@ -146,7 +151,7 @@ async fn a_zeroed_block_is_refused_by_file_and_offset_unless_nothing_in_it_is_ne
                 let text = error.to_string();
                 let rest = text.split_once("log/db: it is damaged or cut short at offset ").expect(&text).1;
                 let offset: usize = rest.split(':').next().unwrap().parse().unwrap();
-                // It names the start of the page that the block cuts into.
+                // The reported offset is the start of the page that the zeroed block cuts into.
                 assert!((start.saturating_sub(64 << 10)..start + BLOCK).contains(&offset), "{start}: {text}");
                 assert!(try_reopen(dir.path()).is_err(), "a second start must not get further");
                 refusals += 1;
@@ -156,46 +161,46 @@ async fn a_zeroed_block_is_refused_by_file_and_offset_unless_nothing_in_it_is_ne
     assert!(refusals > 10, "{refusals}");
 }
 
-/// A lone server that has stopped, with a snapshot.
-async fn compacted() -> Group {
-    let group = Group::new(1);
-    group.start(1).await;
-    group.commit(0, install()).await;
-    while group.replica(1).metrics(|metrics| metrics.purged.is_none()) {
-        group.commit(uuid::Uuid::new_v4().as_u128(), submit(1)).await;
+/// A cluster whose only server has taken a snapshot, purged its log, and stopped.
+async fn compacted() -> TestCluster {
+    let cluster = TestCluster::new(1);
+    cluster.start(1).await;
+    cluster.commit(0, install()).await;
+    while cluster.replica(1).metrics(|metrics| metrics.purged.is_none()) {
+        cluster.commit(uuid::Uuid::new_v4().as_u128(), submit(1)).await;
     }
-    group.stop(1).await;
-    group
+    cluster.stop(1).await;
+    cluster
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn looking_at_a_server_without_its_log_does_not_give_it_one() {
-    let group = compacted().await;
-    let dir = group.dir(1);
-    let config = group.config_of(1);
+    let cluster = compacted().await;
+    let dir = cluster.dir(1);
+    let config = cluster.config_of(1);
     fs::remove_dir_all(dir.join("log")).unwrap();
     fs::remove_file(dir.join("synced")).unwrap();
     let backup = fs::File::open(dir.join("snapshot")).unwrap();
     let refusal = RestorePlan::from_backup(1, &dir, &config, backup).err().unwrap().to_string();
     assert!(refusal.contains("holds a server's data"), "{refusal}");
-    let seed = RestorePlan::from_survivor(1, &dir, &config).await.unwrap();
-    let jobs = seed.ledger().active_jobs(None).count();
+    let plan = RestorePlan::from_survivor(1, &dir, &config).await.unwrap();
+    let jobs = plan.ledger().active_jobs(None).count();
     assert!(jobs > 0 && !has_log(&dir));
 
-    seed.install(Default::default()).await.unwrap();
-    super::group::until(|| is_free(&dir)).await;
-    group.start(1).await;
-    assert_eq!(group.agreed_jobs().await, jobs);
+    plan.install(Default::default()).await.unwrap();
+    super::cluster::until(|| is_free(&dir)).await;
+    cluster.start(1).await;
+    assert_eq!(cluster.agreed_jobs().await, jobs);
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_missing_snapshot_or_log_is_refused_by_name() {
-    let group = compacted().await;
-    let whole = files(&group.dir(1));
+    let cluster = compacted().await;
+    let whole = files(&cluster.dir(1));
     for name in ["snapshot", "log/db"] {
         let dir = with_db(&whole, db(&whole));
         fs::remove_file(dir.path().join(name)).unwrap();
-        let refusal = group.try_start(1, dir.path()).await.err().unwrap().to_string();
+        let refusal = cluster.try_start(1, dir.path()).await.err().unwrap().to_string();
         assert!(
             refusal.contains(&format!("{name}: ")) && refusal.contains("this is the only copy"),
             "{refusal}"
@@ -205,11 +210,11 @@ async fn a_missing_snapshot_or_log_is_refused_by_name() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_snapshot_whose_first_byte_is_damaged_is_not_taken_for_a_later_releases() {
-    let group = compacted().await;
-    let path = group.dir(1).join("snapshot");
+    let cluster = compacted().await;
+    let path = cluster.dir(1).join("snapshot");
     let mut bytes = fs::read(&path).unwrap();
     bytes[0] ^= 0x55;
     fs::write(&path, bytes).unwrap();
-    let refusal = group.try_start(1, &group.dir(1)).await.err().unwrap().to_string();
+    let refusal = cluster.try_start(1, &cluster.dir(1)).await.err().unwrap().to_string();
     assert!(refusal.contains("the format version at offset 0 is damaged"), "{refusal}");
 }

@@ -1,4 +1,5 @@
-//! What a server stores, and what servers say to each other, against the recordings of each release.
+//! Checks that the encoding of what a server stores, and of the calls between servers, still matches what
+//! each release recorded in `tests/data/formats`.
 
 use berth_formats::Root;
 use berth_net::Call;

@@ -1,16 +1,16 @@
-//! A new group's first moments.
+//! Tests of a new cluster's first election.
 
 use openraft::raft::AppendEntriesRequest;
 
-use super::group::Group;
+use super::cluster::TestCluster;
 use crate::messages::{Append, Appended};
 use crate::{LogId, ModelDisk, Vote};
 
 #[tokio::test(start_paused = true)]
 async fn founders_elect_another_leader_if_the_first_dies_before_it_has_sent_an_entry() {
-    let group = Group::new(3);
+    let cluster = TestCluster::new(3);
     for id in [1, 2] {
-        let founder = group.start_on(id, &ModelDisk::default()).await;
+        let founder = cluster.start_on(id, &ModelDisk::default()).await;
         let request = AppendEntriesRequest {
             vote: Vote::new_committed(2, 3),
             prev_log_id: Some(LogId::new(*Vote::new(0, 3).leader_id(), 0)),
@@ -19,5 +19,5 @@ async fn founders_elect_another_leader_if_the_first_dies_before_it_has_sent_an_e
         };
         assert!(matches!(founder.append(Append(request)).await, Ok(Appended::Conflict)));
     }
-    assert_ne!(group.leader().await, 3);
+    assert_ne!(cluster.leader().await, 3);
 }

@@ -1,4 +1,4 @@
-//! How much of the disk a server takes as jobs come and go.
+//! Tests that a server's disk use stays bounded as jobs come and go.
 
 use std::os::unix::fs::MetadataExt;
 
@@ -9,17 +9,20 @@ use berth_sched::plugin::Plugins;
 use berth_sched::sim::Local;
 use futures_util::future::join_all;
 
-use super::group::Group;
+use super::cluster::TestCluster;
 use super::*;
 
 const CORES: usize = 50;
 
-/// Writes the log of a node that runs jobs.
+/// A ledger, a scheduler and the agent of one node, without Raft. Running jobs on it yields realistic
+/// commands for a test to propose.
 pub(super) struct Site {
     ledger: Ledger,
     local: Local,
     agent: Agent,
+    /// The command that submits one job.
     job: Command,
+    /// The commands that have been applied so far.
     pub(super) log: Vec<Command>,
 }
 
@@ -58,14 +61,16 @@ impl Site {
         }
     }
 
+    /// Runs one scheduling pass, and applies its grants.
     pub(super) fn grant(&mut self) {
-        let mut verdicts = self.local.pass(&self.ledger, Timestamp(0)).unwrap();
-        for command in verdicts.take_commands() {
+        let mut decisions = self.local.pass(&self.ledger, Timestamp(0)).unwrap();
+        for command in decisions.take_commands() {
             self.commit(command);
         }
     }
 
-    /// Until the agent has nothing more to say. Every step of every job succeeds at once.
+    /// Lets the agent follow its orders until it has nothing more to report. Every job starts, ends and is
+    /// cleaned up at once, with success.
     fn run(&mut self) {
         loop {
             let orders = self.ledger.orders(self.ledger.node_id("node0").unwrap(), &self.agent.attempts());
@@ -85,22 +90,23 @@ impl Site {
     }
 }
 
+/// The bytes of disk that a file or a directory tree takes.
 fn used(path: &Path) -> u64 {
     let within = path.read_dir().into_iter().flatten().flatten().map(|entry| used(&entry.path()));
     within.sum::<u64>() + path.metadata().map_or(0, |file| 512 * file.blocks())
 }
 
-/// The log, the history and the request ids keep their default proportions to a million jobs.
-/// `BERTH_JOBS=1000000` runs that many.
+/// The log, the job history and the request ids are scaled down, so that they keep the proportions that the
+/// defaults have to a million jobs. Set `BERTH_JOBS=1000000` to run that many.
 #[tokio::test(flavor = "multi_thread")]
 async fn disk_use_levels_off_as_jobs_come_and_go() {
     let jobs: u64 = std::env::var("BERTH_JOBS").map_or(5000, |jobs| jobs.parse().unwrap());
-    let mut group = Group::new(1);
+    let mut cluster = TestCluster::new(1);
     let mut site = Site::new();
-    group.config.raft.snapshot_every = jobs / 50;
-    let replica = group.start(1).await;
+    cluster.config.raft.snapshot_every = jobs / 50;
+    let replica = cluster.start(1).await;
     let mut peaks = Vec::new();
-    group.leader().await;
+    cluster.leader().await;
     let mut requests_before = Timestamp(0);
     let mut next_before = Timestamp(0);
     for _ in 0..20 {
@@ -113,13 +119,12 @@ async fn disk_use_levels_off_as_jobs_come_and_go() {
             let commit =
                 |command| replica.propose(matches!(command, Command::Submit { .. }).then(key), command);
             for batch in site.log.chunk_by(|a, b| std::mem::discriminant(a) == std::mem::discriminant(b)) {
-                join_all(batch.iter().cloned().map(commit))
-                    .await
-                    .into_iter()
-                    .for_each(|reply| _ = reply.unwrap());
+                for reply in join_all(batch.iter().cloned().map(commit)).await {
+                    reply.unwrap();
+                }
             }
             site.log.clear();
-            peak = peak.max(used(&group.dir(1)));
+            peak = peak.max(used(&cluster.dir(1)));
         }
         site.commit(Command::Expire { requests_before, jobs_before: Timestamp(0), keep_jobs: jobs / 10 });
         requests_before = std::mem::replace(&mut next_before, berth_net::now());
@@ -128,16 +133,16 @@ async fn disk_use_levels_off_as_jobs_come_and_go() {
     println!("the most KiB in each twentieth of {jobs} jobs: {peaks:?}");
     let last = replica.read(|ledger| ledger.finished_jobs(None).last().map(|job| (job.id.0, job.exit_code)));
     assert_eq!(last, Some((jobs, Some(0))));
-    // Growth without a bound would double it.
+    // If disk use grew without a bound, the peak of the second half would be twice that of the first.
     assert!(peaks[10..].iter().max().unwrap() * 2 < peaks[..10].iter().max().unwrap() * 3, "{peaks:?}");
 }
 
 #[tokio::test]
 async fn a_log_of_few_large_entries_is_purged() {
-    let mut group = Group::new(1);
-    group.config.raft.snapshot_every = 4000;
-    let replica = group.start(1).await;
-    group.leader().await;
+    let mut cluster = TestCluster::new(1);
+    cluster.config.raft.snapshot_every = 4000;
+    let replica = cluster.start(1).await;
+    cluster.leader().await;
     while replica.metrics(|metrics| metrics.purged.is_none()) {
         join_all((0..1000).map(|_| replica.propose(None, Command::Tick))).await;
         assert!(replica.last_applied() < 1000, "a quarter of `snapshot_every` entries were kept");

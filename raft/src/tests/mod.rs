@@ -1,8 +1,11 @@
+//! The crate's tests. This file has the commands and logs that they share, and the tests of the stored
+//! formats. `cluster` runs several replicas in one process for the other files.
+
+mod cluster;
 mod damage;
 mod faults;
 mod formats;
 mod founding;
-mod group;
 mod growth;
 mod repair;
 mod version;
@@ -28,8 +31,10 @@ use crate::disk::Directory;
 use crate::log::Log;
 use crate::state_machine::{Shared, StateMachine};
 
-const PATIENCE: Duration = Duration::from_secs(60);
+/// How long a test waits for something that must happen.
+const TIMEOUT: Duration = Duration::from_secs(60);
 
+/// Makes an empty log and state machine for each case of openraft's storage suite.
 struct Fresh;
 
 impl StoreBuilder<Types, Log, StateMachine, TempDir> for Fresh {
@@ -47,11 +52,13 @@ async fn the_store_passes_openrafts_suite() {
     Runtime::scope(0, Suite::test_all(Fresh)).await.unwrap();
 }
 
+/// The command that installs a machine of one small node.
 fn install() -> Command {
     let machine = Uniform { racks: 1, nodes: 1, cores: 2, gpus: 0, memory: 0, ssd: 1 << 30 };
     Command::Install(Inventory::parse(machine.to_toml().as_bytes()).unwrap())
 }
 
+/// A command that submits a job with an environment of about this many bytes.
 fn submit(environment_bytes: usize) -> Command {
     let Command::Install(inventory) = install() else { unreachable!() };
     let flags = Flags::default();
@@ -76,11 +83,13 @@ fn submit(environment_bytes: usize) -> Command {
     }
 }
 
+/// A log entry with one command, in term 1.
 fn entry(index: u64, command: Command) -> LogEntry {
     let proposal = Proposal(vec![Entry { at: Timestamp(index), request: None, command }]);
     LogEntry { log_id: LogId::new(RaftLeaderId::new(1, 1), index), payload: EntryPayload::Normal(proposal) }
 }
 
+/// A log entry at index 3 with a batch of commands.
 fn several(commands: impl IntoIterator<Item = Command>) -> LogEntry {
     let entries = commands.into_iter().map(|command| Entry { at: Timestamp(3), request: None, command });
     LogEntry { payload: EntryPayload::Normal(Proposal(entries.collect())), ..entry(3, Command::Tick) }
@@ -97,13 +106,15 @@ fn an_entry_stores_a_shared_environment_once() {
     assert!(entries.into_iter().map(|entry| entry.command).eq(commands()));
 }
 
-/// The last owner's threads let go of sled's lock a moment after it is dropped.
+/// Whether sled's lock on a data directory is free. The last owner's threads release it a moment after the
+/// log is dropped.
 fn is_free(dir: &Path) -> bool {
     std::fs::File::open(dir.join("log/db")).map_or(true, |file| file.try_lock().is_ok())
 }
 
+/// Opens the log in a data directory, once its last owner has released it.
 fn try_reopen(dir: &Path) -> std::io::Result<Log> {
-    let deadline = std::time::Instant::now() + PATIENCE;
+    let deadline = std::time::Instant::now() + TIMEOUT;
     while !is_free(dir) && std::time::Instant::now() < deadline {
         std::thread::sleep(Duration::from_millis(1));
     }
@@ -140,7 +151,8 @@ fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
-/// `golden.hex` has the bytes of format version 1, with their checksums and framing.
+/// `golden.hex` has log entries and a snapshot as format version 1 writes them, with their checksums and
+/// framing.
 #[test]
 fn stored_bytes_do_not_change() {
     let mut ledger = Ledger::default();

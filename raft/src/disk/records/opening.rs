@@ -1,4 +1,5 @@
-//! Opening and closing sled, which panics at damage and at a failed sync, and trips over its own drafts.
+//! Opens and closes sled safely. sled panics on damaged data and on a failed sync, and refuses to open if a
+//! crash has cut one of its own temporary files short.
 
 use std::cell::Cell;
 use std::fs::File;
@@ -7,14 +8,16 @@ use std::path::Path;
 use std::sync::Once;
 use std::{fs, io, panic};
 
-use super::plain;
+use super::to_io_error;
 use crate::disk::damage;
 
+/// The size of sled's page cache.
 const CACHE_BYTES: u64 = 64 << 20;
 
+/// An open sled database that does not panic when it is dropped.
 pub(super) type Db = Guarded<sled::Db>;
 
-/// Reads every page too, since a page is checked only when it is read.
+/// Opens sled, and reads every page once, because sled checks a page only when it reads it.
 pub(super) fn open(dir: &Path) -> io::Result<Db> {
     remove_unfinished(dir)?;
     let config = sled::Config::new().path(dir).cache_capacity(CACHE_BYTES).flush_every_ms(None);
@@ -22,35 +25,37 @@ pub(super) fn open(dir: &Path) -> io::Result<Db> {
         let db = Guarded(Some(config.open()?));
         db.iter().keys().try_for_each(|key| key.map(drop)).map(|()| db)
     };
-    unless_it_panics(open)?.map_err(plain)
+    unless_it_panics(open)?.map_err(to_io_error)
 }
 
-/// sled writes two files as it opens. If a crash or a full disk cuts one short, it calls that damage ever after.
+/// Removes the files that sled had not finished writing when it last opened: its settings, and a draft of its
+/// page table. If a crash or a full disk has cut one short, sled would report damage at every later start.
 fn remove_unfinished(dir: &Path) -> io::Result<()> {
     let db = match File::open(dir.join("db")) {
-        // Its settings come before its log.
+        // sled writes its settings before it creates `db`, so without `db` they may be incomplete.
         Err(error) if error.kind() == io::ErrorKind::NotFound => {
             let settings = dir.join("conf");
             return if settings.exists() { fs::remove_file(settings) } else { Ok(()) };
         }
         opened => opened?,
     };
-    // Another process may be writing them, and sled will say so.
+    // If another process has the lock, it may be writing these files. sled will then report the lock itself.
     if db.try_lock().is_err() {
         return Ok(());
     }
     for entry in dir.read_dir()? {
         let path = entry?.path();
-        // It means to pass over drafts of its page table, but looks for them by another name.
+        // sled means to ignore the drafts of its page table, but looks for them under another name.
         if path.extension().is_some_and(|extension| extension == "generating") {
             fs::remove_file(path)?;
         }
     }
-    // A child that is being forked would hold the lock past the file's closing.
+    // Unlock explicitly, because a child that is being forked would keep the lock after the file is closed.
     db.unlock()
 }
 
-/// sled syncs as it closes, and panics if it cannot. Nothing that was acknowledged depends on that sync.
+/// Catches any panic from dropping a value. sled syncs as it closes, and panics if it cannot, but nothing
+/// that was acknowledged depends on that sync.
 pub(super) struct Guarded<T>(Option<T>);
 
 impl<T> std::ops::Deref for Guarded<T> {
@@ -67,7 +72,8 @@ impl<T> Drop for Guarded<T> {
     }
 }
 
-/// The caller reports the error, so the panic prints nothing.
+/// Runs `work`, and turns a panic into an error. The panic's message is not printed, because the caller
+/// reports the error.
 fn unless_it_panics<T>(work: impl FnOnce() -> T) -> io::Result<T> {
     thread_local!(static IS_CAUGHT: Cell<bool> = const { Cell::new(false) });
     static HOOK: Once = Once::new();
@@ -83,7 +89,8 @@ fn unless_it_panics<T>(work: impl FnOnce() -> T) -> io::Result<T> {
     let result = panic::catch_unwind(AssertUnwindSafe(work));
     IS_CAUGHT.set(outer);
     result.map_err(|panic| match panic.downcast_ref::<String>().and_then(|text| text.split_once("Os {")) {
-        // A failed system call says nothing of the data, and must not send an admin to erase it.
+        // A failed system call does not mean that the data is damaged, and must not lead an admin to erase
+        // it.
         Some((_, cause)) => io::Error::other(format!("a system call of sled's failed: {{{cause}")),
         None => damage("sled cannot make sense of it"),
     })
@@ -93,7 +100,7 @@ fn unless_it_panics<T>(work: impl FnOnce() -> T) -> io::Result<T> {
 mod tests {
     use super::*;
 
-    /// What sled is on a full disk.
+    /// Panics when it is dropped, as sled does on a full disk.
     struct Unsyncable<'a>(&'a Cell<bool>);
 
     impl Drop for Unsyncable<'_> {
