@@ -1,5 +1,6 @@
 //! Builders and generators that the tests share.
 
+mod scenario;
 mod world;
 
 use std::sync::Arc;

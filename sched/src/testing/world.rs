@@ -277,19 +277,25 @@ impl World {
         self.ledger.job(id).unwrap()
     }
 
-    /// Where each job runs, or why it waits, or how it ended.
+    /// Why a job has not started, from the ledger or else from the last pass. `None` if neither has a reason.
+    pub(crate) fn pending_reason(&self, job: &Job) -> Option<String> {
+        if let Some(reason) = self.ledger.obstacle(job) {
+            return Some(reason.text);
+        }
+        self.local.queue.reason(&self.ledger, job.id).map(|reason| reason.to_string())
+    }
+
+    /// For each job: its outcome if it has ended, or why it waits, or else the nodes that it runs on.
     pub(crate) fn standings(&self, jobs: &[JobId]) -> Vec<String> {
-        let standing = |&id: &JobId| {
+        let status = |&id: &JobId| {
             let job = self.ledger.find(id).unwrap();
-            let pending_reasons = || self.local.queue.reason(&self.ledger, id).map(|wait| wait.to_string());
-            let nodes = || {
-                hostlist::compress(&job.nodes.iter().map(|&node| self.graph[node].name()).collect::<Vec<_>>())
-            };
-            let ended = job.outcome.map(|outcome| outcome.to_string());
-            let obstacle = self.ledger.obstacle(&job).map(|reason| reason.text);
-            ended.or(obstacle).or_else(pending_reasons).unwrap_or_else(nodes)
+            if let Some(outcome) = job.outcome {
+                return outcome.to_string();
+            }
+            let nodes = Vec::from_iter(job.nodes.iter().map(|&node| self.graph[node].name()));
+            self.pending_reason(&job).unwrap_or_else(|| hostlist::compress(&nodes))
         };
-        jobs.iter().map(standing).collect()
+        jobs.iter().map(status).collect()
     }
 
     pub(crate) fn forecast(&mut self, job: &Job) -> Forecast {
