@@ -1,4 +1,8 @@
-//! A shard's side of a pass: answer questions, and book tentatively so that later answers are right.
+//! A rack shard: answers the allocator's placement queries about one rack.
+//!
+//! The shard keeps a copy of the ledger's state for its rack. During a pass it also books tentatively what
+//! the allocator has placed, so that later answers leave those resources out. The allocator's side of this
+//! protocol is in `allocator/remote.rs`.
 
 use std::sync::Arc;
 
@@ -12,67 +16,76 @@ use crate::matcher::{
 use crate::request::Request;
 use crate::time::{Interval, StartTime, Timestamp};
 
-/// What the allocator wants of one rack in one exchange.
+/// The queries and tentative bookings that the allocator sends to one rack shard in one round trip.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct RackRequest {
-    /// How many of this pass's tentative bookings still stand.
+    /// How many of this pass's tentative bookings to keep. The shard undoes any later ones before it runs
+    /// `ops`.
     keep: usize,
+    /// The job requests that `ops` refer to, each listed once.
     requests: Vec<Arc<Request>>,
     pub(super) ops: Vec<RackOp>,
 }
 
+/// One operation of a [`RackRequest`]. Operations run in order, and each gets one [`Answer`].
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) enum RackOp {
+    /// Asks for the rack's candidates for one query.
     Ask(QueryOp),
-    /// Books the holds, and the first `amount` of what each question would be offered.
-    Book {
-        interval: Interval,
-        resources: Vec<ResourceUnits>,
-        takes: Vec<(QueryOp, u64)>,
-    },
+    /// Books `resources` tentatively. For each query in `takes`, it also books that amount of the query's
+    /// best candidates.
+    Book { interval: Interval, resources: Vec<ResourceUnits>, takes: Vec<(QueryOp, u64)> },
 }
 
+/// A query about one job request.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct QueryOp {
-    /// An index into the script's requests.
+    /// A position in [`RackRequest::requests`].
     request: usize,
-    question: RackQuery,
+    query: RackQuery,
 }
 
-/// One answer per step of a script.
+/// A shard's reply to a [`RackRequest`]: one answer for each operation, in order.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Answers(pub(super) Vec<Answer>);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) enum Answer {
-    Offers(Vec<Candidate>),
+    /// The reply to [`RackOp::Ask`].
+    Candidates(Vec<Candidate>),
+    /// The reply to [`RackOp::Book`]: what was booked, which is empty if it did not fit, and the rack's free
+    /// counts afterwards.
     Booked { resources: Vec<ResourceUnits>, free: FreeCounts },
 }
 
 impl RackRequest {
+    /// An empty request that keeps the shard's first `keep` tentative bookings.
     pub(super) fn keeping(keep: usize) -> Self {
         Self { keep, requests: Vec::new(), ops: Vec::new() }
     }
 
-    pub(super) fn ask(&mut self, shape: &Shape, question: &RackQuery) -> QueryOp {
+    /// Builds a query about `shape`, and adds the shape's job request to the list if it is new.
+    pub(super) fn ask(&mut self, shape: &Shape, query: &RackQuery) -> QueryOp {
         let known = self.requests.iter().position(|request| Arc::ptr_eq(request, &shape.request));
         let request = known.unwrap_or_else(|| {
             self.requests.push(shape.request.clone());
             self.requests.len() - 1
         });
-        QueryOp { request, question: question.clone() }
+        QueryOp { request, query: query.clone() }
     }
 
-    /// To be compiled, in this order, for [`Rack::run`].
+    /// The job requests that the queries are about. Compile them, in this order, into the shapes for
+    /// [`Rack::run`].
     pub fn requests(&self) -> &[Arc<Request>] {
         &self.requests
     }
 }
 
-/// A copy of one of the ledger's shards, with an undo log.
+/// A copy of one of the ledger's shards, with tentative bookings that can be undone.
 #[derive(Debug)]
 pub struct Rack {
     shard: Shard,
+    /// The tentative bookings, oldest first.
     tentative: Vec<(Vec<ResourceUnits>, Interval)>,
 }
 
@@ -87,42 +100,48 @@ impl Rack {
         }
     }
 
-    /// Follows the ledger. Whatever was tentative has by now been committed or given up.
+    /// Applies a committed change from the ledger. It first undoes all tentative bookings, which by then have
+    /// been committed or abandoned.
     pub fn apply(&mut self, change: &Change) {
         self.undo_to(0);
         self.shard.apply(change);
     }
 
-    /// The committed state.
+    /// Undoes all tentative bookings, and returns the committed state.
     pub fn contents(&mut self) -> Contents {
         self.undo_to(0);
         self.shard.contents()
     }
 
-    pub fn run(&mut self, script: RackRequest, shapes: &[Arc<Shape>]) -> Result<Answers, String> {
-        if script.keep > self.tentative.len() {
+    /// Carries out a request. `shapes` are its [`RackRequest::requests`], compiled. Fails if the request is
+    /// malformed, or counts on tentative bookings that this shard does not have.
+    pub fn run(&mut self, request: RackRequest, shapes: &[Arc<Shape>]) -> Result<Answers, String> {
+        if request.keep > self.tentative.len() {
             return Err("the shard was rebuilt during the pass".into());
         }
-        self.undo_to(script.keep);
-        let answers = script.ops.into_iter().map(|step| match step {
-            RackOp::Ask(ask) => self.offers(ask, shapes).map(Answer::Offers),
+        self.undo_to(request.keep);
+        let answers = request.ops.into_iter().map(|op| match op {
+            RackOp::Ask(ask) => self.candidates(ask, shapes).map(Answer::Candidates),
             RackOp::Book { interval, resources, takes } => self.book(interval, resources, takes, shapes),
         });
         answers.collect::<Option<_>>().map(Answers).ok_or_else(|| "the script is malformed".into())
     }
 
-    fn offers(&self, ask: QueryOp, shapes: &[Arc<Shape>]) -> Option<Vec<Candidate>> {
+    /// Answers one query. Returns `None` if it names a shape, a part or a resource that this shard does not
+    /// have.
+    fn candidates(&self, ask: QueryOp, shapes: &[Arc<Shape>]) -> Option<Vec<Candidate>> {
         let shape = shapes.get(ask.request)?;
         let is_known = |part: u16| usize::from(part) < shape.levels.len();
-        let sound = ask.question.avoid.iter().all(|&units| self.shard.owns(units))
-            && match ask.question.goal {
+        let is_valid = ask.query.avoid.iter().all(|&units| self.shard.owns(units))
+            && match ask.query.goal {
                 Goal::Instances { part, .. } => is_known(part),
                 Goal::At { vertex, part, .. } => is_known(part) && self.shard.has(vertex),
                 Goal::Everything => true,
             };
-        sound.then(|| matcher::answer(&self.shard, shape, ask.question))
+        if is_valid { Some(matcher::answer(&self.shard, shape, ask.query)) } else { None }
     }
 
+    /// Carries out a [`RackOp::Book`]. Returns `None` if the operation is malformed.
     fn book(
         &mut self,
         interval: Interval,
@@ -134,8 +153,8 @@ impl Rack {
         let mut taken = Candidate::default();
         for (ask, amount) in takes {
             let mut best = Best::new(amount);
-            for offer in self.offers(ask, shapes)? {
-                best.push(offer);
+            for candidate in self.candidates(ask, shapes)? {
+                best.push(candidate);
             }
             best.deal(&graph, amount, &mut taken);
         }
@@ -144,11 +163,10 @@ impl Rack {
             return None;
         }
         graph.normalize(&mut resources);
-        // A booking that rests on wrong guesses may not fit. The allocator will see that and undo it.
-        if !resources
-            .iter()
-            .all(|&units| self.shard.has_room(units, StartTime::Now { until: Timestamp::NEVER }))
-        {
+        // A booking that is based on wrong guesses may not fit. It then books nothing, and the allocator
+        // undoes it.
+        let from_now_on = StartTime::Now { until: Timestamp::NEVER };
+        if !resources.iter().all(|&units| self.shard.has_room(units, from_now_on)) {
             resources.clear();
         }
         self.shard.book(&resources, interval);

@@ -10,38 +10,43 @@ use crate::graph::{Graph, ResourceUnits};
 use crate::ledger::Reservation;
 use crate::time::{StartTime, Timestamp};
 
+/// Every advance reservation in the ledger when the pass began.
 #[derive(Clone, Debug)]
 pub(super) struct AdvanceReservations {
     pub(super) graph: Arc<Graph>,
     pub(super) all: Arc<[Arc<Reservation>]>,
 }
 
-/// Some of the reservations, by position.
+/// The reservations that block a job, as positions in [`AdvanceReservations::all`].
 pub(super) type Blocking = SmallVec<[usize; 2]>;
 
 impl AdvanceReservations {
-    pub(super) fn barring(&self, job: &PassJob, when: StartTime) -> Blocking {
+    /// The reservations that overlap the period `when` and do not list the job's user.
+    pub(super) fn blocking(&self, job: &PassJob, when: StartTime) -> Blocking {
         (0..self.all.len()).filter(|&position| self.all[position].bars(job.queued.user, when)).collect()
     }
 
-    /// Tidy holds on all that a job must keep off in a period: reserved nodes, what plugins bar, and `more`.
-    pub(super) fn fence<'a>(
+    /// All the resources that a job must keep off during `when`, normalized: reserved nodes, the nodes that
+    /// plugins reject, and `more`, which must be normalized itself.
+    pub(super) fn excluded<'a>(
         &'a self,
         job: &'a PassJob,
         when: StartTime,
         more: &'a [ResourceUnits],
     ) -> Cow<'a, [ResourceUnits]> {
-        let reserved = self.barring(job, when).into_iter().map(|position| &*self.all[position].nodes);
-        let mut lists = reserved.chain([&*job.barred, more]).filter(|list| !list.is_empty());
-        let mut fence = Cow::Borrowed(lists.next().unwrap_or_default());
-        lists.for_each(|list| fence.to_mut().extend(list));
-        if let Cow::Owned(resources) = &mut fence {
+        let reserved = self.blocking(job, when).into_iter().map(|position| &*self.all[position].nodes);
+        let mut lists = reserved.chain([&*job.rejected_nodes, more]).filter(|list| !list.is_empty());
+        let mut excluded = Cow::Borrowed(lists.next().unwrap_or_default());
+        for list in lists {
+            excluded.to_mut().extend(list);
+        }
+        if let Cow::Owned(resources) = &mut excluded {
             self.graph.normalize(resources);
         }
-        fence
+        excluded
     }
 
     pub(super) fn ends(&self) -> impl Iterator<Item = Timestamp> {
-        self.all.iter().map(|window| window.until)
+        self.all.iter().map(|reservation| reservation.until)
     }
 }

@@ -1,4 +1,7 @@
-//! `fcfs` and `easy`: what may start behind the first job that has to wait.
+//! The `fcfs` and `easy` policies: which jobs may start behind the first job that has to wait.
+//!
+//! That job is called the head. Under `fcfs` no job passes it. Under `easy` a later job may start if the head
+//! can still start as early. Nothing here outlasts a pass.
 
 use std::sync::Arc;
 
@@ -11,50 +14,60 @@ use crate::policy::QueuePolicy;
 use crate::queue::PendingReason;
 use crate::time::{StartTime, Timestamp};
 
+/// The state of `fcfs` or `easy` during one pass.
 #[derive(Debug, Default)]
 pub(super) struct Backfill {
-    /// The first job that is waiting for room.
+    /// The first job in this pass that had to wait for resources.
     head: Option<PassJob>,
-    /// Worked out only once some later job could start.
-    reservation: Option<Reservation>,
-    /// Requests that have failed. A pass only fills the machine, so they would fail again.
+    /// The head's earliest start. It is computed only once a later job could start, or looks for victims.
+    reservation: Option<HeadReservation>,
+    /// The requests that could not start in this pass. A pass only uses resources up, so the same request
+    /// would fail again.
     failed: Vec<Failure>,
 }
 
-/// EASY reserves a time. The resources are only a witness that the head job fits then.
+/// The earliest time at which the head can start. `easy` protects this time, and not particular resources.
 #[derive(Debug)]
-struct Reservation {
-    at: Timestamp,
-    witness: Vec<ResourceUnits>,
+struct HeadReservation {
+    /// [`Timestamp::SOME_DAY`] if the start is unknown, as it is behind a job without a time limit.
+    start: Timestamp,
+    /// One placement that shows that the head fits at `start`. It moves to make room for a backfilled job.
+    resources: Vec<ResourceUnits>,
 }
 
+/// A request that could not start, with the advance reservations that were in its way.
 #[derive(Debug)]
 struct Failure {
     shape: Arc<Shape>,
-    barring: Blocking,
-    wait: PendingReason,
+    blocking: Blocking,
+    reason: PendingReason,
 }
 
-impl Reservation {
+impl HeadReservation {
+    /// Finds the head's earliest start, trying each time at which a job or an advance reservation ends.
     fn new(state: &PassState, head: &PassJob) -> Self {
-        let from = |start| StartTime::later(start, head.limit());
-        let place = |start| Some((start, state.place(head, from(start), &[])?));
-        // While the same advance reservations are in the way, what fits at one time fits at every later one.
-        let alike =
-            |a: &_, b: &_| state.windows.barring(head, from(*a)) == state.windows.barring(head, from(*b));
-        let first = |starts: &[Timestamp]| {
-            let (&likeliest, rest) = starts.split_first()?;
-            place(likeliest)
-                .or_else(|| place(*rest.get(rest.partition_point(|&start| place(start).is_none()))?))
+        let period = |start| StartTime::later(start, head.limit());
+        let place = |start| Some((start, state.place(head, period(start), &[])?));
+        let blocking = |start: &Timestamp| state.advance_reservations.blocking(head, period(*start));
+        // While the same advance reservations are in the way, a job that fits at one time fits at every later
+        // time. So a binary search finds the first, after a try at the earliest, which usually fits.
+        let first_fit = |starts: &[Timestamp]| {
+            let (&earliest, later) = starts.split_first()?;
+            place(earliest).or_else(|| {
+                let position = later.partition_point(|&start| place(start).is_none());
+                place(*later.get(position)?)
+            })
         };
-        let starts = state.machine.possible_starts(&head.shape, state.ends(), head.limit());
-        let found = starts.chunk_by(alike).find_map(first).or_else(|| place(Timestamp::SOME_DAY));
-        let (at, witness) = found.unwrap_or((Timestamp::SOME_DAY, Placement::default()));
-        Self { at, witness: witness.resources }
+        let starts = state.resource_state.possible_starts(&head.shape, state.ends(), head.limit());
+        let found = starts.chunk_by(|a, b| blocking(a) == blocking(b)).find_map(first_fit);
+        let found = found.or_else(|| place(Timestamp::SOME_DAY));
+        let (start, placement) = found.unwrap_or((Timestamp::SOME_DAY, Placement::default()));
+        Self { start, resources: placement.resources }
     }
 
+    /// Whether a job that ends at `end` may still be running when the head is due to start.
     fn is_outlasted_by(&self, end: Timestamp) -> bool {
-        end > self.at || end == Timestamp::SOME_DAY
+        end > self.start || end == Timestamp::SOME_DAY
     }
 }
 
@@ -63,6 +76,8 @@ impl Backfill {
         self.head.is_some()
     }
 
+    /// Returns a placement on which a job may start now, or the reason why it must wait. The first job that
+    /// must wait becomes the head.
     pub(super) fn decide(
         &mut self,
         state: &PassState,
@@ -72,23 +87,25 @@ impl Backfill {
         if let (QueuePolicy::Fcfs, Some(head)) = (state.settings.policy, &self.head) {
             return Err(PendingReason::Behind(head.id()));
         }
-        let barring = state.windows.barring(job, job.starting(state.now));
+        let blocking = state.advance_reservations.blocking(job, job.starting(state.now));
         let end = state.now.after(job.limit());
-        let outlasts = self.reservation.as_ref().is_some_and(|own| own.is_outlasted_by(end));
+        let outlasts = self.reservation.as_ref().is_some_and(|reservation| reservation.is_outlasted_by(end));
         let applies = |known: &&Failure| {
             Arc::ptr_eq(&known.shape, &job.shape)
-                && known.barring == barring
-                && (outlasts || known.wait == PendingReason::Resources)
+                && known.blocking == blocking
+                && (outlasts || known.reason == PendingReason::Resources)
         };
         if let Some(known) = self.failed.iter().find(applies) {
-            return Err(known.wait.clone());
+            return Err(known.reason.clone());
         }
         let placement = self.place(state, plugins, job).inspect_err(|reason| {
             self.head.get_or_insert_with(|| job.clone());
-            let failure = Failure { shape: job.shape.clone(), barring, wait: reason.clone() };
-            self.failed.extend(job.barred.is_empty().then_some(failure));
+            // If plugins rejected nodes for this job, another job of the same shape might still fit.
+            if job.rejected_nodes.is_empty() {
+                self.failed.push(Failure { shape: job.shape.clone(), blocking, reason: reason.clone() });
+            }
         })?;
-        // It must leave the first job room under their limits too.
+        // A job that outlasts the reservation must also leave the head room under the limits that bind both.
         match (&self.head, &self.reservation) {
             (Some(head), Some(reservation))
                 if reservation.is_outlasted_by(end)
@@ -100,6 +117,7 @@ impl Backfill {
         }
     }
 
+    /// Finds resources that are free now, and whose use would not delay the head.
     fn place(
         &mut self,
         state: &PassState,
@@ -108,30 +126,32 @@ impl Backfill {
     ) -> Result<Placement, PendingReason> {
         let placement = plugins.place(state, job, &[]).ok_or(PendingReason::Resources)?;
         let Some(head) = &self.head else { return Ok(placement) };
-        let reservation = self.reservation.get_or_insert_with(|| Reservation::new(state, head));
+        let reservation = self.reservation.get_or_insert_with(|| HeadReservation::new(state, head));
         if !reservation.is_outlasted_by(state.now.after(job.limit())) {
             return Ok(placement);
         }
-        // With no known start the witness must stay put, or endless jobs could keep it from draining.
-        if reservation.at < Timestamp::SOME_DAY
+        // Try to move the head's placement out of this job's way. If the head's start is unknown, its
+        // placement must stay put, or jobs without time limits could keep every placement busy for ever.
+        if reservation.start < Timestamp::SOME_DAY
             && let Some(elsewhere) =
-                state.place(head, StartTime::later(reservation.at, head.limit()), &placement.resources)
+                state.place(head, StartTime::later(reservation.start, head.limit()), &placement.resources)
         {
-            reservation.witness = elsewhere.resources;
+            reservation.resources = elsewhere.resources;
             return Ok(placement);
         }
-        plugins.place(state, job, &reservation.witness).ok_or(PendingReason::WouldDelay(head.id()))
+        plugins.place(state, job, &reservation.resources).ok_or(PendingReason::WouldDelay(head.id()))
     }
 
-    /// What a job that would run until `end` must leave to the first waiting job.
-    pub(super) fn spoken_for(
+    /// The resources that a job which would run until `end` must leave free for the head. Empty if there is
+    /// no head, if the job is the head, or if it ends in time.
+    pub(super) fn reserved_for_head(
         &mut self,
         state: &PassState,
         job: &PassJob,
         end: Timestamp,
     ) -> &[ResourceUnits] {
         let Some(head) = self.head.as_ref().filter(|head| head.id() != job.id()) else { return &[] };
-        let reservation = self.reservation.get_or_insert_with(|| Reservation::new(state, head));
-        if reservation.is_outlasted_by(end) { &reservation.witness } else { &[] }
+        let reservation = self.reservation.get_or_insert_with(|| HeadReservation::new(state, head));
+        if reservation.is_outlasted_by(end) { &reservation.resources } else { &[] }
     }
 }

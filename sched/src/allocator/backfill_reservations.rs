@@ -1,7 +1,8 @@
-//! `hybrid` and `conservative`: waiting jobs are promised a time and resources.
+//! The `hybrid` and `conservative` policies: a waiting job gets a backfill reservation, which is a start time
+//! and resources that later jobs must keep off.
 //!
-//! Promises last from pass to pass and only move forward. Planning afresh would break them: a job that
-//! moves into a new gap can take the place of one that was promised an earlier start than its own.
+//! Reservations last from pass to pass, and a pass tries only to make each one earlier. Planning afresh could
+//! break them: a job that moves into a new gap can take the place of a job that had an earlier reservation.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -17,172 +18,227 @@ use crate::policy::QueuePolicy;
 use crate::queue::PendingReason;
 use crate::time::{Interval, StartTime, Timestamp};
 
-/// A job whose start is unknown is booked from here, where only jobs without a limit meet it.
+/// A job whose start is unknown is booked from this time. Only jobs without a time limit overlap such a
+/// booking.
 const HORIZON: Timestamp = Timestamp(Timestamp::SOME_DAY.0 - 1);
 
+/// The backfill reservations of all waiting jobs.
 #[derive(Clone, Debug, Default)]
 pub(super) struct BackfillReservations {
-    /// In a pass, each is booked on the scene's machine.
-    made: BTreeMap<JobId, BackfillReservation>,
-    /// The urgency of each job in the last pass.
-    seen: BTreeMap<JobId, u8>,
-    /// The machine's gains and the advance reservations in that pass.
-    room: (u64, Arc<[Arc<Reservation>]>),
-    /// Whether a gap may have opened before this job's turn, and whether one has in this pass.
-    loosened: bool,
-    moved: bool,
-    /// How many more this pass may make.
-    left: usize,
+    /// During a pass, each of these reservations is also booked in [`PassState::resource_state`].
+    by_job: BTreeMap<JobId, BackfillReservation>,
+    /// The urgency that each job had in the last pass, for noticing new jobs and changed urgencies.
+    last_urgencies: BTreeMap<JobId, u8>,
+    /// [`PassState::gains`] and the advance reservations in the last pass. A change may have opened a gap.
+    last_room: (u64, Arc<[Arc<Reservation>]>),
+    /// Whether a gap may have opened before the current job's turn. If not, its reservation needs no new
+    /// search.
+    may_have_gap: bool,
+    /// Whether this pass has moved or ended a reservation, leaving a gap that an earlier job may fit.
+    has_moved: bool,
+    /// How many more jobs may have a reservation in this pass.
+    depth_left: usize,
 }
 
+/// The start time and the resources that are kept for one waiting job.
 #[derive(Clone, Debug)]
 pub(super) struct BackfillReservation {
     pub(super) placement: Placement,
+    /// [`HORIZON`] if the start is unknown.
     start: Timestamp,
+    /// The job's shape and time limit when the reservation was made. A change to either voids the
+    /// reservation.
     shape: Arc<Shape>,
     limit: Option<Duration>,
 }
 
 impl BackfillReservation {
-    /// The earliest that a job fits in a range of times, or else the resources that it must wait for.
+    /// Finds the earliest future time, from `from` and before `before`, at which a job fits.
+    ///
+    /// If there is none and `before` is unbounded, the reservation has an unknown start, and names the
+    /// resources that the job must wait for. Returns `None` if the job does not fit then either.
     pub(super) fn find(state: &PassState, job: &PassJob, from: Timestamp, before: Timestamp) -> Option<Self> {
         let limit = job.limit();
-        let shape = job.shape.clone();
+        let place = |start| state.place(job, StartTime::later(start, limit), &[]);
+        let reserve = |placement, start| Self { placement, start, shape: job.shape.clone(), limit };
         let mut starts = state.ends();
         starts.retain(|&start| from < start && start < before);
-        starts.splice(..0, (state.now < from && from < before).then_some(from));
-        let at = |start| Some((state.place(job, StartTime::later(start, limit), &[])?, start));
-        let some_day = || Some((at(Timestamp::SOME_DAY)?.0, HORIZON));
-        let found = state.machine.possible_starts(&shape, starts, limit).into_iter().find_map(at);
-        let (placement, start) = found.or_else(|| (before > HORIZON).then(some_day)?)?;
-        Some(Self { placement, start, shape, limit })
+        if state.now < from && from < before {
+            starts.insert(0, from);
+        }
+        for start in state.resource_state.possible_starts(&job.shape, starts, limit) {
+            if let Some(placement) = place(start) {
+                return Some(reserve(placement, start));
+            }
+        }
+        if before <= HORIZON {
+            return None;
+        }
+        Some(reserve(place(Timestamp::SOME_DAY)?, HORIZON))
     }
 
+    /// The reserved start time, or `None` if it is unknown.
     pub(super) fn start(&self) -> Option<Timestamp> {
-        (self.start < HORIZON).then_some(self.start)
+        if self.start < HORIZON { Some(self.start) } else { None }
     }
 
     pub(super) fn interval(&self) -> Interval {
         Interval { start: Some(self.start), end: self.start.after(self.limit) }
     }
 
-    /// The first time at which its resources are free. A late job pushes those behind it back, in their order.
+    /// The first time, no earlier than the reserved start or now, at which the reserved resources are free.
+    /// This is how a job that overruns pushes back the reservations behind it. `None` if no such time is
+    /// known.
     fn slide(&self, state: &PassState) -> Option<Timestamp> {
         let from = self.start.max(state.now);
-        let later = state.machine.ends.range(from..).map(|(&end, _)| end).take_while(|&end| end < HORIZON);
+        let later =
+            state.resource_state.ends.range(from..).map(|(&end, _)| end).take_while(|&end| end < HORIZON);
         std::iter::once(from).chain(later).find(|&start| self.is_free_at(state, start))
     }
 
+    /// Whether no advance reservation or plugin keeps the job off the reserved nodes.
+    fn is_allowed(&self, state: &PassState, job: &PassJob) -> bool {
+        let excluded =
+            state.advance_reservations.excluded(job, StartTime::later(self.start, self.limit), &[]);
+        !touches(state.graph(), &self.placement.resources, &excluded)
+    }
+
     fn is_free_at(&self, state: &PassState, start: Timestamp) -> bool {
-        state.machine.obstacle(&self.placement.resources, StartTime::later(start, self.limit)).is_none()
+        state
+            .resource_state
+            .obstacle(&self.placement.resources, StartTime::later(start, self.limit))
+            .is_none()
     }
 }
 
 impl BackfillReservations {
     pub(super) fn is_empty(&self) -> bool {
-        self.made.is_empty()
+        self.by_job.is_empty()
     }
 
     pub(super) fn get(&self, job: JobId) -> Option<&BackfillReservation> {
-        self.made.get(&job)
+        self.by_job.get(&job)
     }
 
-    /// When the next one falls due, or now if one has left a gap that an earlier job may fit.
-    pub(super) fn wake(&self, now: Timestamp) -> Option<Timestamp> {
-        let due = self.made.values().filter_map(BackfillReservation::start).filter(|&start| start > now);
-        due.chain(self.moved.then_some(now)).min()
+    /// When the next pass is needed: now if this pass has left a gap, and otherwise at the next reserved
+    /// start. `None` if no reservation has a known start in the future.
+    pub(super) fn next_pass_at(&self, now: Timestamp) -> Option<Timestamp> {
+        if self.has_moved {
+            return Some(now);
+        }
+        self.by_job.values().filter_map(BackfillReservation::start).filter(|&start| start > now).min()
     }
 
-    /// Books those that still stand. A job that has become more urgent than others voids theirs.
+    /// At the start of a pass, books the reservations from the last pass that are still valid.
+    ///
+    /// A job loses its reservation if the job has changed, if its start was unknown, or if a more urgent job
+    /// has appeared ahead of it.
     pub(super) fn resume(&mut self, state: &mut PassState, jobs: &[PassJob]) {
-        self.left = match state.settings.policy {
-            QueuePolicy::Fcfs | QueuePolicy::Easy => return *self = Self::default(),
+        self.depth_left = match state.settings.policy {
+            QueuePolicy::Fcfs | QueuePolicy::Easy => {
+                *self = Self::default();
+                return;
+            }
             QueuePolicy::Hybrid => state.settings.reservation_depth,
             QueuePolicy::Conservative => usize::MAX,
         };
-        let mut old = std::mem::take(&mut self.made);
+        let mut old = std::mem::take(&mut self.by_job);
+        let old_count = old.len();
         let mut kept = Vec::new();
-        let mut newest = 0;
-        let count = old.len();
+        let mut highest_new_urgency = 0;
         for job in jobs {
             let urgency = job.queued.spec.urgency;
-            let is_known = self.seen.get(&job.id()) == Some(&urgency);
-            newest = if is_known { newest } else { newest.max(urgency) };
-            let stands = |reservation: &BackfillReservation| {
-                let is_same =
-                    reservation.limit == job.limit() && reservation.shape.request == job.shape.request;
-                is_same && is_known && urgency >= newest && reservation.start < HORIZON
-            };
-            kept.extend(old.remove(&job.id()).filter(stands).map(|reservation| (job.id(), reservation)));
+            if self.last_urgencies.get(&job.id()) != Some(&urgency) {
+                highest_new_urgency = highest_new_urgency.max(urgency);
+                continue;
+            }
+            let Some(reservation) = old.remove(&job.id()) else { continue };
+            let is_same = reservation.limit == job.limit() && reservation.shape.request == job.shape.request;
+            if is_same && urgency >= highest_new_urgency && reservation.start < HORIZON {
+                kept.push((job.id(), reservation));
+            }
         }
-        self.seen = jobs.iter().map(|job| (job.id(), job.queued.spec.urgency)).collect();
-        let room = (state.gains, state.windows.all.clone());
-        self.loosened =
-            std::mem::take(&mut self.moved) || std::mem::replace(&mut self.room, room) != self.room;
+        self.last_urgencies = jobs.iter().map(|job| (job.id(), job.queued.spec.urgency)).collect();
+        let room = (state.gains, state.advance_reservations.all.clone());
+        if std::mem::take(&mut self.has_moved) {
+            self.may_have_gap = true;
+        } else {
+            self.may_have_gap = room != self.last_room;
+            self.last_room = room;
+        }
         kept.sort_by_key(|(_, reservation)| reservation.start);
         for (job, reservation) in kept {
             if let Some(start) = reservation.slide(state) {
-                self.loosened |= start != reservation.start;
-                self.make(state, job, BackfillReservation { start, ..reservation });
+                self.may_have_gap |= start != reservation.start;
+                self.book(state, job, BackfillReservation { start, ..reservation });
             }
         }
-        self.loosened |= self.made.len() < count;
+        self.may_have_gap |= self.by_job.len() < old_count;
     }
 
-    pub(super) fn make(&mut self, state: &mut PassState, job: JobId, reservation: BackfillReservation) {
-        state.machine.book(&reservation.placement.resources, reservation.interval());
-        self.made.insert(job, reservation);
+    pub(super) fn book(&mut self, state: &mut PassState, job: JobId, reservation: BackfillReservation) {
+        state.resource_state.book(&reservation.placement.resources, reservation.interval());
+        self.by_job.insert(job, reservation);
     }
 
+    /// Removes a job's reservation, if it has one, and releases its booking.
     pub(super) fn withdraw(&mut self, state: &mut PassState, job: JobId) -> Option<BackfillReservation> {
-        self.made.remove(&job).inspect(|reservation| {
-            state.machine.release(&reservation.placement.resources, reservation.interval())
-        })
+        let reservation = self.by_job.remove(&job)?;
+        state.resource_state.release(&reservation.placement.resources, reservation.interval());
+        Some(reservation)
     }
 
-    /// Starts a job if that breaks no promise, and otherwise promises it the earliest time that does not.
+    /// Returns a placement on which a job can start now without overlapping another job's reservation.
+    /// Otherwise returns why the job waits, and reserves its earliest start if the reservation depth allows.
     pub(super) fn decide(
         &mut self,
         state: &mut PassState,
         plugins: &mut PassPlugins<'_>,
         job: &PassJob,
     ) -> Result<Placement, PendingReason> {
-        let is_clear = |reservation: &&BackfillReservation| {
-            let fence = state.windows.fence(job, StartTime::later(reservation.start, reservation.limit), &[]);
-            !touches(state.graph(), &reservation.placement.resources, &fence)
-        };
-        let standing = self.made.get(&job.id()).filter(is_clear).map(|reservation| reservation.start);
-        if let Some(start) = standing.filter(|&start| start > state.now && !self.loosened && self.left > 0) {
-            self.left -= 1;
+        let valid = self.by_job.get(&job.id()).filter(|reservation| reservation.is_allowed(state, job));
+        let valid_start = valid.map(|reservation| reservation.start);
+        if let Some(start) = valid_start
+            && start > state.now
+            && !self.may_have_gap
+            && self.depth_left > 0
+        {
+            self.depth_left -= 1;
             return Err(PendingReason::Promised(start));
         }
         let old = self.withdraw(state, job.id());
-        let was = old.as_ref().map(|reservation| reservation.start);
-        let when = job.starting(state.now);
-        // It gives way to a job ahead of it whose start is unknown, or each would wait for the other.
-        let old = old.filter(|old| standing.is_some() && old.is_free_at(state, old.start));
-        let before = old.as_ref().map_or(Timestamp::NEVER, |old| old.start);
-        let as_promised = || {
-            let due = old.as_ref().filter(|reservation| reservation.start <= state.now)?;
-            state.machine.obstacle(&due.placement.resources, when).is_none().then(|| due.placement.clone())
-        };
-        let placement = plugins.place(state, job, &[]).or_else(as_promised);
-        let reservation = (placement.is_none() && self.left > 0)
-            .then(|| BackfillReservation::find(state, job, state.now, before).or(old))
-            .flatten();
-        if was.is_some() && was != reservation.as_ref().map(|reservation| reservation.start) {
-            (self.loosened, self.moved) = (true, true);
+        let old_start = old.as_ref().map(|old| old.start);
+        // The old reservation is dropped if an earlier job with an unknown start has since been booked on its
+        // resources. Otherwise each of the two jobs would wait for the other.
+        let old = old.filter(|old| valid_start.is_some() && old.is_free_at(state, old.start));
+
+        let mut placement = plugins.place(state, job, &[]);
+        if placement.is_none()
+            && let Some(old) = &old
+            && old.start <= state.now
+            && state.resource_state.obstacle(&old.placement.resources, job.starting(state.now)).is_none()
+        {
+            placement = Some(old.placement.clone());
+        }
+        let mut reservation = None;
+        if placement.is_none() && self.depth_left > 0 {
+            let before = old.as_ref().map_or(Timestamp::NEVER, |old| old.start);
+            reservation = BackfillReservation::find(state, job, state.now, before).or(old);
+        }
+        if old_start.is_some() && old_start != reservation.as_ref().map(|reservation| reservation.start) {
+            self.may_have_gap = true;
+            self.has_moved = true;
         }
         let Some(reservation) = reservation else { return placement.ok_or(PendingReason::Resources) };
         let reason = reservation.start().map_or(PendingReason::Resources, PendingReason::Promised);
-        self.left -= 1;
-        self.loosened |= reservation.start().is_none();
-        self.make(state, job.id(), reservation);
+        self.depth_left -= 1;
+        self.may_have_gap |= reservation.start().is_none();
+        self.book(state, job.id(), reservation);
         Err(reason)
     }
 }
 
-/// Whether any hold lies on one of some nodes, which are tidy.
+/// Whether any of `resources` lies on one of `nodes`, which must be normalized.
 fn touches(graph: &Graph, resources: &[ResourceUnits], nodes: &[ResourceUnits]) -> bool {
     let is_among =
         |node| graph.in_shard(nodes, graph.shard_of(node)).iter().any(|units| units.vertex == node);

@@ -3,19 +3,26 @@
 use crate::ledger::{Command, Grant, Preemption};
 use crate::queue::PendingReasons;
 
-/// The output of one pass.
+/// The jobs that one pass starts or evicts, and why the other jobs wait.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Decisions {
     pub(crate) grants: Vec<Grant>,
-    /// It ends the pass, because later jobs must plan around it.
+    /// A pass ends at its first preemption, because later jobs must be planned around the result.
     pub(crate) preemption: Option<Preemption>,
     pub pending_reasons: PendingReasons,
 }
 
 impl Decisions {
-    /// What to commit, in order.
+    /// Removes the grants and the preemption, and returns them as ledger commands in the order to commit
+    /// them.
     pub fn take_commands(&mut self) -> impl Iterator<Item = Command> + use<> {
-        let grants = Some(std::mem::take(&mut self.grants)).filter(|grants| !grants.is_empty());
-        grants.map(Command::Grant).into_iter().chain(self.preemption.take().map(Command::Preempt))
+        let mut commands = Vec::new();
+        if !self.grants.is_empty() {
+            commands.push(Command::Grant(std::mem::take(&mut self.grants)));
+        }
+        if let Some(preemption) = self.preemption.take() {
+            commands.push(Command::Preempt(preemption));
+        }
+        commands.into_iter()
     }
 }

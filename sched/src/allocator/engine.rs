@@ -3,37 +3,40 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::advance_reservations::Blocking;
 use super::backfill_reservations::BackfillReservations;
 use super::budgets::Budgets;
+use super::feasibility::FeasibilityCache;
 use super::pass_state::{PassJob, PassState};
 use super::pods::PodState;
-use super::preemption_budget::PreemptionBudget;
+use super::preempt::PreemptionBudget;
 use super::remote::NoFitCache;
 use super::{Clock, Pass};
 use crate::graph::{Graph, ResourceUnits};
 use crate::job::QueuedJob;
-use crate::ledger::{Ledger, Refusal, Reservation};
-use crate::matcher::{MatchPolicy, Shape, Shapes};
+use crate::ledger::{Ledger, Refusal};
+use crate::matcher::Shapes;
 use crate::plugin::Plugins;
-use crate::queue::{PassJobs, PendingReason};
-use crate::time::{StartTime, Timestamp};
+use crate::queue::PassJobs;
+use crate::time::Timestamp;
 
-/// Nothing here is needed after a failover, though promises are then made afresh.
+/// Sets up scheduling passes, and keeps caches between them. None of this state is replicated: after a
+/// failover a new allocator starts empty, and makes backfill reservations afresh.
 #[derive(Default)]
 pub struct Allocator {
     plugins: Plugins,
     clock: Option<Clock>,
+    /// Compiled requests, with the graph that they were compiled for.
     shapes: Option<(Arc<Graph>, Shapes)>,
     pub(super) caches: Caches,
 }
 
+/// The state that one pass hands on to the next.
 #[derive(Default)]
 pub(super) struct Caches {
-    pub(super) dry: NoFitCache,
+    pub(super) no_fit: NoFitCache,
     pub(super) feasibility: FeasibilityCache,
-    pub(super) promises: BackfillReservations,
-    pub(super) trials: PreemptionBudget,
+    pub(super) backfill_reservations: BackfillReservations,
+    pub(super) preemption_budget: PreemptionBudget,
     pub(super) budgets: Budgets,
 }
 
@@ -42,12 +45,13 @@ impl Allocator {
         Self { plugins, ..Self::default() }
     }
 
-    /// One whose passes spend only a few milliseconds on any one user's jobs that cannot start.
+    /// Gives the allocator a clock. Its passes then spend only a few milliseconds on any one user's jobs that
+    /// cannot start.
     pub fn with_clock(self, clock: Clock) -> Self {
         Self { clock: Some(clock), ..self }
     }
 
-    /// Starts a pass. It copies what it needs, so the ledger is free again afterwards.
+    /// Sets up a pass over `pass_jobs`. The pass copies what it needs, and does not borrow the ledger.
     pub fn begin_pass(
         &mut self,
         ledger: &Ledger,
@@ -55,27 +59,28 @@ impl Allocator {
         now: Timestamp,
     ) -> Result<Pass, Refusal> {
         let began = self.clock.map(|clock| clock());
-        let tickets = pass_jobs.jobs.iter().filter_map(|&attempt| ledger.queued_job(attempt));
-        let (gangs, tickets): (Vec<_>, Vec<_>) = tickets.partition(|queued| queued.spec.gang().is_some());
+        let queued_jobs = pass_jobs.jobs.iter().filter_map(|&attempt| ledger.queued_job(attempt));
+        let (gangs, batch_jobs): (Vec<_>, Vec<_>) =
+            queued_jobs.partition(|queued| queued.spec.gang().is_some());
         let mut state = self.state(ledger, now)?;
         let may_preempt = |queued: &QueuedJob| {
             let spec = &queued.spec;
             ledger.lowest_urgency().is_some_and(|lowest| {
                 lowest < spec.urgency
-                    || state.running_totals.owed(&state.queues, &spec.queue, &spec.size).next().is_some()
+                    || state.running_totals.is_within_guarantee(&state.queues, &spec.queue, &spec.size)
             })
         };
-        let jobs = self.compile(&state, tickets);
+        let jobs = self.compile(&state, batch_jobs);
         let mut compiled = jobs.iter().flatten();
         let concerns_plugins = compiled.clone().any(|job| self.plugins.concern(&job.queued.spec));
         let preemptor = compiled.find(|job| state.settings.preempt && may_preempt(&job.queued));
-        self.caches.trials.need_all_holders &= preemptor.is_some();
-        if concerns_plugins || self.caches.trials.need_all_holders {
-            state.survey(ledger);
+        self.caches.preemption_budget.needs_all_jobs &= preemptor.is_some();
+        if concerns_plugins || self.caches.preemption_budget.needs_all_jobs {
+            state.load_all_jobs(ledger);
         } else if let Some(job) = preemptor {
-            state.sample(ledger, job);
+            state.load_sample(ledger, job);
         }
-        let pod_state = PodState::survey(ledger, state.graph(), &gangs);
+        let pod_state = PodState::of(ledger, state.graph(), &gangs);
         self.caches.budgets.begin_pass(self.clock, began, state.index);
         let mut pass = Pass::new(state, jobs, std::mem::take(&mut self.caches)).with_pods(pod_state, gangs);
         let in_depth = ledger.settings().depth.saturating_sub(pass_jobs.held_back.len());
@@ -84,91 +89,58 @@ impl Allocator {
         Ok(pass)
     }
 
-    /// Another that has made the same promises, so that a forecast holds this one up no longer than that takes.
+    /// Returns a separate allocator with the same plugins and backfill reservations. A forecast runs on the
+    /// copy, so that it does not hold up real passes.
     pub fn fork(&self) -> Self {
-        let memory = Caches { promises: self.caches.promises.clone(), ..Caches::default() };
+        let caches =
+            Caches { backfill_reservations: self.caches.backfill_reservations.clone(), ..Caches::default() };
         let shapes = self.shapes.as_ref().map(|(graph, _)| (graph.clone(), Shapes::new(graph.clone())));
-        Self { plugins: self.plugins.clone(), clock: None, shapes, caches: memory }
+        Self { plugins: self.plugins.clone(), clock: None, shapes, caches }
     }
 
+    /// Copies the ledger's state for a pass. The pass's time is never earlier than the ledger's.
     pub(super) fn state(&self, ledger: &Ledger, now: Timestamp) -> Result<PassState, Refusal> {
         PassState::of(ledger, self.plugins.clone(), now.max(ledger.now()))
     }
 
-    /// A request that the machine's graph no longer allows comes back as it was.
+    /// Compiles each job's request into a shape. A job whose request does not suit the current graph comes
+    /// back as an `Err`. A change of graph clears all the caches.
     pub(super) fn compile(
         &mut self,
         state: &PassState,
-        tickets: Vec<QueuedJob>,
+        queued_jobs: Vec<QueuedJob>,
     ) -> Vec<Result<PassJob, QueuedJob>> {
         if self.shapes.take_if(|(graph, _)| !Arc::ptr_eq(graph, state.graph())).is_some() {
             self.caches = Caches::default();
         }
         let (_, shapes) =
             self.shapes.get_or_insert_with(|| (state.graph().clone(), Shapes::new(state.graph().clone())));
-        // Like jobs share their spec, and its address is far cheaper to look up than a request.
+        // Identical jobs share one spec, and its address is far cheaper to look up than a request.
         let mut seen = BTreeMap::new();
-        let barred = Arc::<[ResourceUnits]>::default();
+        let rejected_nodes = Arc::<[ResourceUnits]>::default();
         let compile = |queued: QueuedJob| {
-            let fresh = || (queued.spec.clone(), shapes.get(&state.queues.request(&queued.spec)).ok());
-            match seen.entry(Arc::as_ptr(&queued.spec).addr()).or_insert_with(fresh).1.clone() {
-                Some(shape) => Ok(PassJob { queued, shape, barred: barred.clone() }),
+            // The entry keeps the spec alive, so that no other spec can get its address.
+            let (_, shape) = seen.entry(Arc::as_ptr(&queued.spec).addr()).or_insert_with(|| {
+                let request = state.queues.request(&queued.spec);
+                (queued.spec.clone(), shapes.get(&request).ok())
+            });
+            match shape.clone() {
+                Some(shape) => Ok(PassJob { queued, shape, rejected_nodes: rejected_nodes.clone() }),
                 None => Err(queued),
             }
         };
-        tickets.into_iter().map(compile).collect()
+        queued_jobs.into_iter().map(compile).collect()
     }
 
-    /// Takes back what a plan learned. Call it before proposing, so that the ledger has its racks to itself again.
+    /// Ends a pass and takes back its caches. Call this before proposing the pass's decisions: the ledger's
+    /// shards are copied on write for as long as a pass shares them.
     pub fn learn(&mut self, pass: Pass) {
-        self.caches = pass.into_memory();
+        self.caches = pass.into_caches();
     }
 
-    /// Some of the last plan's grants were not committed, so racks that it found full may not be.
+    /// Forgets which racks were full. Call this if some grants of the last pass were not committed, since the
+    /// pass counted their resources as taken.
     pub fn invalidate(&mut self) {
-        self.caches.dry = NoFitCache::default();
-    }
-}
-
-/// Tells a job that waits for other jobs to end from one that would wait even then.
-#[derive(Default)]
-pub(super) struct FeasibilityCache {
-    /// The machine's losses, and the advance reservations, that `known` holds for.
-    basis: (u64, Arc<[Arc<Reservation>]>),
-    /// By the address of the shape, which the value keeps from being reused.
-    known: BTreeMap<(usize, Blocking), Arc<Shape>>,
-}
-
-impl FeasibilityCache {
-    const CAPACITY: usize = 4096;
-
-    pub(super) fn refresh(&mut self, state: &PassState) {
-        let basis = (state.machine.losses, state.windows.all.clone());
-        if std::mem::replace(&mut self.basis, basis) != self.basis || self.known.len() > Self::CAPACITY {
-            self.known.clear();
-        }
-    }
-
-    /// The job's own reason not to start, if it has one.
-    pub(super) fn reason(&mut self, state: &PassState, job: &PassJob) -> Option<PendingReason> {
-        let when = job.starting(state.now);
-        let key = (Arc::as_ptr(&job.shape).addr(), state.windows.barring(job, when));
-        if job.barred.is_empty() && self.known.contains_key(&key) {
-            return None;
-        }
-        let some_day = StartTime::later(Timestamp::SOME_DAY, None);
-        let fits = |avoid: &[_]| {
-            state.machine.place_avoiding(&job.shape, MatchPolicy::FIRST, some_day, avoid).is_some()
-        };
-        if fits(&state.windows.fence(job, when, &[])) {
-            self.known.insert(key, job.shape.clone());
-            return None;
-        }
-        let windows = || key.1.iter().map(|&position| &state.windows.all[position]);
-        Some(match windows().find(|window| !fits(&window.nodes)).or(windows().next()) {
-            _ if !job.barred.is_empty() => PendingReason::Plugin(state.runner(job).objection(&job.barred)),
-            Some(window) if fits(&[]) => PendingReason::Reserved(window.name.clone()),
-            _ => PendingReason::Unavailable,
-        })
+        self.caches.no_fit = NoFitCache::default();
     }
 }

@@ -1,4 +1,8 @@
-//! What would become of one job: a real pass on a copy of the machine, and then a plan for all ahead of it.
+//! Forecasts when and where one job would start, for `berth why` and dry runs.
+//!
+//! A forecast first runs a real pass on a copy of the cluster's state. If the job does not start in that
+//! pass, the forecast reserves resources for each waiting job ahead of it, and then finds the job's earliest
+//! start.
 
 use std::collections::BTreeSet;
 
@@ -16,27 +20,34 @@ use crate::policy::QueuePolicy;
 use crate::queue::{PassJobs, PendingReason, queued_id_of};
 use crate::time::Timestamp;
 
-/// Past this many waiting jobs, or past its budget, a forecast's start is only a lower bound.
+/// A forecast plans at most this many waiting jobs ahead of its job. If it leaves any out, the start that it
+/// gives is only a lower bound.
 const MAX_PLANNED: usize = 256;
 
+/// What is expected to happen to one pending job.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Forecast {
-    /// `None` if it would start now, or as soon as its victims are gone.
+    /// Why the job waits. `None` if it would start now or as soon as its victims are gone, or if it has a
+    /// begin time in the future.
     pub wait: Option<PendingReason>,
-    /// If every job runs to its limit. `None` if that leaves it open.
+    /// When the job would start if every job ran to its time limit. `None` if that is unknown.
     pub start: Option<Timestamp>,
-    /// Whether some jobs ahead of it were left out of the plan.
+    /// Whether `start` is only a lower bound, because some jobs ahead were not planned.
     pub is_earliest: bool,
+    /// The nodes that the job would get.
     pub nodes: Vec<VertexId>,
+    /// The amounts that the job would get.
     pub size: Amounts,
+    /// The jobs that it would preempt.
     pub victims: Vec<JobId>,
     pub shortages: Vec<Shortage>,
-    /// The jobs that hold those resources now, and those that will have them first.
+    /// The jobs that are now using the resources that this job would get.
     pub holders: Vec<JobId>,
+    /// The pending jobs that would use those resources before this job.
     pub ahead: Vec<JobId>,
 }
 
-/// In the graph's steps, over the whole machine.
+/// A resource type of which the whole cluster has less free than a job needs. Amounts are in base units.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Shortage {
     pub kind: ResourceType,
@@ -45,7 +56,7 @@ pub struct Shortage {
 }
 
 impl Allocator {
-    /// Sets up a pass over the jobs `ahead` and then one more, for [`Pass::forecast`].
+    /// Sets up a pass over the jobs `ahead` and then `job`. Call [`Pass::forecast`] on the result.
     pub fn dry_run(
         &mut self,
         ledger: &Ledger,
@@ -55,26 +66,30 @@ impl Allocator {
     ) -> Result<Pass, Refusal> {
         let mut state = self.state(ledger, now)?;
         if job.spec.gang().is_some() {
-            let pod_state = PodState::survey(ledger, state.graph(), std::slice::from_ref(&job));
+            let pod_state = PodState::of(ledger, state.graph(), std::slice::from_ref(&job));
             return Ok(Pass::new(state, Vec::new(), Caches::default()).with_pods(pod_state, vec![job]));
         }
-        state.survey(ledger);
+        state.load_all_jobs(ledger);
         let held_back = ahead.held_back.iter().find(|(id, _)| queued_id_of(ledger, job.attempt.job) == *id);
         let held_back = held_back.map(|(_, reason)| reason.clone());
-        let tickets = ahead.jobs.iter().filter_map(|&attempt| ledger.queued_job(attempt)).chain([job]);
-        let jobs = self.compile(&state, tickets.collect());
-        let mut pass =
-            Pass::new(state, jobs, Caches { promises: self.caches.promises.clone(), ..Caches::default() });
-        pass.is_rehearsal = true;
+        let queued_jobs = ahead.jobs.iter().filter_map(|&attempt| ledger.queued_job(attempt)).chain([job]);
+        let jobs = self.compile(&state, queued_jobs.collect());
+        let mut pass = Pass::new(
+            state,
+            jobs,
+            Caches { backfill_reservations: self.caches.backfill_reservations.clone(), ..Caches::default() },
+        );
+        pass.is_dry_run = true;
         pass.held_back = held_back;
         Ok(pass)
     }
 }
 
 impl Pass {
-    /// For the last job of a rehearsal, which cannot start before `begin`.
+    /// Finishes a pass from [`Allocator::dry_run`], and returns the forecast for its last job, `id`, which
+    /// cannot start before `begin`.
     ///
-    /// Once `is_over_budget` says so, it plans no more of the jobs ahead.
+    /// Once `is_over_budget` returns true, no more of the jobs ahead are planned.
     pub fn forecast(mut self, id: JobId, begin: Timestamp, is_over_budget: impl Fn() -> bool) -> Forecast {
         if let Some(reason) = self.held_back.take() {
             return Forecast { wait: Some(reason), ..Forecast::default() };
@@ -87,93 +102,88 @@ impl Pass {
             return Forecast { wait: Some(PendingReason::Unavailable), ..Forecast::default() };
         }
         let shortages = job.as_ref().map(|job| shortages(&self.state, job)).unwrap_or_default();
-        self.jobs.truncate(self.jobs.len().saturating_sub((begin > now).into()));
+        if begin > now {
+            // The job must not start in this pass, so it is only planned afterwards.
+            self.jobs.pop();
+        }
         let ahead = self.jobs.len();
         self.advance();
-        let at = |resources: &[ResourceUnits], start| {
+        let forecast_at = |resources: &[ResourceUnits], start| {
             let nodes = graph.nodes_of(resources.iter().copied());
             let size = Amounts::of(&graph, resources);
             Forecast { start, nodes, size, ..Forecast::default() }
         };
         if let Some(grant) = self.decisions.grants.iter().find(|grant| grant.attempt.job == id) {
-            return at(&grant.resources, Some(now));
+            return forecast_at(&grant.resources, Some(now));
         }
-        if let Some(preemption) = self.decisions.preemption.as_ref().filter(|own| own.grant.attempt.job == id)
+        if let Some(preemption) = &self.decisions.preemption
+            && preemption.grant.attempt.job == id
         {
             let victims = preemption.victims.iter().map(|victim| victim.job).collect();
             let start = now.after(Some(self.state.settings.preempt_grace));
-            return Forecast { victims, shortages, ..at(&preemption.grant.resources, Some(start)) };
+            return Forecast { victims, shortages, ..forecast_at(&preemption.grant.resources, Some(start)) };
         }
-        let reason = self
-            .decisions
-            .pending_reasons
-            .reasons
-            .iter()
-            .find(|(job, _)| *job == id)
-            .map(|(_, reason)| reason.clone());
+        let reasons = &self.decisions.pending_reasons.reasons;
+        let reason = reasons.iter().find(|(job, _)| *job == id).map(|(_, reason)| reason.clone());
         let Some(mut job) = job else { return Forecast { wait: reason, ..Forecast::default() } };
-        job.barred = self.state.runner(&job).barred().into();
-        let plannable = !matches!(
-            reason,
-            Some(PendingReason::Limit(_) | PendingReason::Unavailable | PendingReason::Plugin(_))
-        );
-        let (reservation, is_complete) =
-            if plannable { self.plan_up_to(&job, begin, is_over_budget) } else { (None, true) };
+        job.rejected_nodes = self.state.runner(&job).barred().into();
+        if let Some(PendingReason::Limit(_) | PendingReason::Unavailable | PendingReason::Plugin(_)) = reason
+        {
+            return Forecast { wait: reason, ..Forecast::default() };
+        }
+        let (reservation, is_complete) = self.plan_up_to(&job, begin, is_over_budget);
         let Some(reservation) = reservation else { return Forecast { wait: reason, ..Forecast::default() } };
 
         let wanted = Footprint::new(&graph, &reservation.placement.resources);
-        let holders = self.state.holders.iter().map(|holder| (holder.queued.attempt.job, &*holder.resources));
+        let running = self.state.allocated_jobs.iter().map(|job| (job.queued.attempt.job, &*job.resources));
         let starting = self.decisions.grants.iter().map(|grant| (grant.attempt.job, &*grant.resources));
         let before = |job: &PassJob| {
-            let own = self
-                .promises
-                .get(job.id())
-                .filter(|own| own.interval().start <= reservation.interval().start)?;
-            Some((job.id(), &*own.placement.resources))
+            let other = self.backfill_reservations.get(job.id())?;
+            if other.interval().start > reservation.interval().start {
+                return None;
+            }
+            Some((job.id(), &*other.placement.resources))
         };
         let planned = self.jobs.iter().filter(|job| job.id() != id).filter_map(before);
         Forecast {
             wait: reason,
             is_earliest: !is_complete || ahead > self.state.settings.depth,
             shortages,
-            holders: wanted.met_by(holders),
-            ahead: wanted.met_by(starting.chain(planned)),
-            ..at(&reservation.placement.resources, reservation.start())
+            holders: wanted.overlapping_jobs(running),
+            ahead: wanted.overlapping_jobs(starting.chain(planned)),
+            ..forecast_at(&reservation.placement.resources, reservation.start())
         }
     }
 
-    /// Gives the waiting jobs, and then this one, the earliest place left. Tells whether it got through them all.
+    /// Reserves the earliest start for each waiting job ahead of `job`, and then finds the earliest start for
+    /// `job`. The bool says whether every job ahead was planned.
     fn plan_up_to(
         &mut self,
         job: &PassJob,
         begin: Timestamp,
         is_over_budget: impl Fn() -> bool,
     ) -> (Option<BackfillReservation>, bool) {
-        if let Some(reservation) = self.promises.get(job.id()) {
+        if let Some(reservation) = self.backfill_reservations.get(job.id()) {
             return (Some(reservation.clone()), true);
         }
         self.state.catch_up();
-        let in_line = |reason: &PendingReason| {
+        let lacks_room = |reason: &PendingReason| {
             matches!(
                 reason,
                 PendingReason::Resources | PendingReason::Behind(_) | PendingReason::WouldDelay(_)
             )
         };
-        let pending_reasons = self
-            .decisions
-            .pending_reasons
-            .reasons
-            .iter()
-            .filter(|(id, reason)| *id != job.id() && in_line(reason));
-        let (waiting, mut from): (BTreeSet<JobId>, _) =
-            (pending_reasons.map(|(id, _)| *id).collect(), self.state.now);
+        let reasons = &self.decisions.pending_reasons.reasons;
+        let others = reasons.iter().filter(|(id, reason)| *id != job.id() && lacks_room(reason));
+        let waiting: BTreeSet<JobId> = others.map(|(id, _)| *id).collect();
+        let mut from = self.state.now;
         let mut planned = 0;
         for other in self.jobs.iter().filter(|other| waiting.contains(&other.id())) {
             if planned == MAX_PLANNED || is_over_budget() {
                 break;
             }
             planned += 1;
-            self.promises.withdraw(&mut self.state, other.id());
+            self.backfill_reservations.withdraw(&mut self.state, other.id());
             let Some(reservation) = BackfillReservation::find(&self.state, other, from, Timestamp::NEVER)
             else {
                 continue;
@@ -181,16 +191,15 @@ impl Pass {
             if self.state.settings.policy == QueuePolicy::Fcfs {
                 from = reservation.start().unwrap_or(Timestamp::SOME_DAY);
             }
-            self.promises.make(&mut self.state, other.id(), reservation);
+            self.backfill_reservations.book(&mut self.state, other.id(), reservation);
         }
-        (
-            BackfillReservation::find(&self.state, job, from.max(begin), Timestamp::NEVER),
-            planned == waiting.len(),
-        )
+        let reservation = BackfillReservation::find(&self.state, job, from.max(begin), Timestamp::NEVER);
+        (reservation, planned == waiting.len())
     }
 }
 
-/// The kinds of which less is free now than the job needs, wherever that is.
+/// The resource types of which the whole cluster has less free now than the job needs. For a request with
+/// alternatives, only the first counts.
 fn shortages(state: &PassState, PassJob { shape, .. }: &PassJob) -> Vec<Shortage> {
     let mut needs = Amounts::default();
     for level in shape.variants.iter().take(1).flatten().map(|&root| shape.level(root)) {
@@ -199,17 +208,18 @@ fn shortages(state: &PassState, PassJob { shape, .. }: &PassJob) -> Vec<Shortage
             needs.put(kind, need.saturating_mul(instances));
         }
     }
-    let free =
-        |kind: ResourceType| state.machine.shards.iter().map(|shard| shard.summary()[kind.index()]).sum();
+    let free = |kind: ResourceType| {
+        state.resource_state.shards.iter().map(|shard| shard.summary()[kind.index()]).sum()
+    };
     let all = needs.iter().map(|(kind, needed)| Shortage { kind, needed, free: free(kind) });
     all.filter(|shortage| shortage.free < shortage.needed).collect()
 }
 
-/// Some holds, for asking who is in their way.
+/// The resources of one placement, indexed for finding the jobs that overlap it.
 struct Footprint<'a> {
     graph: &'a Graph,
     resources: &'a [ResourceUnits],
-    /// Every branch that they lie in.
+    /// Every ancestor of those resources, such as their nodes and racks.
     above: BTreeSet<VertexId>,
 }
 
@@ -222,18 +232,21 @@ impl<'a> Footprint<'a> {
         }
     }
 
-    fn met_by<'b>(&self, jobs: impl Iterator<Item = (JobId, &'b [ResourceUnits])>) -> Vec<JobId> {
-        let share = |vertex| {
+    /// The ids of the `jobs` that have any of these resources, or an ancestor or descendant of one, in order.
+    fn overlapping_jobs<'b>(&self, jobs: impl Iterator<Item = (JobId, &'b [ResourceUnits])>) -> Vec<JobId> {
+        let units_of = |vertex| {
             let near = self.graph.in_shard(self.resources, self.graph.shard_of(vertex));
             near.iter().find(|units| units.vertex == vertex).map_or(0, |units| units.units)
         };
-        let meets = |&ResourceUnits { vertex, units: theirs }: &ResourceUnits| {
-            share(vertex) & if self.graph[vertex].sharing == Sharing::Pool { u64::MAX } else { theirs } != 0
+        let overlaps = |&ResourceUnits { vertex, units }: &ResourceUnits| {
+            // A pool's units are an amount rather than a bitmap, so any two parts of one pool compete.
+            let mask = if self.graph[vertex].sharing == Sharing::Pool { u64::MAX } else { units };
+            units_of(vertex) & mask != 0
                 || self.above.contains(&vertex)
-                || self.graph.ancestors(vertex).skip(1).any(|above| share(above) != 0)
+                || self.graph.ancestors(vertex).skip(1).any(|above| units_of(above) != 0)
         };
         let met: BTreeSet<_> =
-            jobs.filter(|(_, resources)| resources.iter().any(meets)).map(|(job, _)| job).collect();
+            jobs.filter(|(_, resources)| resources.iter().any(overlaps)).map(|(job, _)| job).collect();
         met.into_iter().collect()
     }
 }

@@ -1,7 +1,8 @@
-//! One pass in progress: a state machine that is told the racks' answers.
+//! The main loop of a scheduling pass: a state machine that sends requests to the rack shards and takes in
+//! their answers.
 //!
-//! The shards place jobs until one has to wait. What needs the whole machine at every step (backfill,
-//! promises, plugins and preemption) is worked out on the scene's copy of it.
+//! The shards place jobs until one job has to wait. Backfill, plugins and preemption need the whole cluster
+//! at every step, so they work on the pass's own copy of it, in [`PassState`].
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -9,12 +10,13 @@ use std::sync::Arc;
 use super::backfill::Backfill;
 use super::backfill_reservations::BackfillReservations;
 use super::budgets::Budgets;
-use super::engine::{Caches, FeasibilityCache};
+use super::engine::Caches;
+use super::feasibility::FeasibilityCache;
 use super::pass_state::{PassJob, PassState};
-use super::plugins::{Basis, PassPlugins};
+use super::plugins::{PassPlugins, PluginInputs};
 use super::pods::PodState;
-use super::preemption_budget::PreemptionBudget;
-use super::remote::Remote;
+use super::preempt::PreemptionBudget;
+use super::remote::RemoteRacks;
 use super::{Decisions, preempt};
 use crate::graph::{Amounts, ShardId};
 use crate::job::{JobId, QueuedJob};
@@ -26,95 +28,124 @@ use crate::queue::PendingReason;
 use crate::rack::{Answers, RackRequest};
 use crate::time::Timestamp;
 
-/// How many jobs to run ahead on guesses. More wastes work whenever a guess is wrong.
+/// How many jobs to place on guessed answers, so that their queries share one round trip. A larger number
+/// wastes more work whenever a guess is wrong.
 const LOOKAHEAD: usize = 64;
-/// A pass stops once its grants have this many holds, which bounds the size of their log entry.
+/// After this many round trips for one job, the pass stops guessing and queries every rack that might suit
+/// it.
+const MAX_GUESSED_ROUND_TRIPS: u32 = 2;
+/// A pass stops once its grants have this many `ResourceUnits` entries, which bounds the size of their log
+/// entry.
 const MAX_GRANTED_UNITS: usize = 1 << 16;
 
+/// One scheduling pass in progress.
+///
+/// Call [`Self::advance`], send the requests that it returns, and give each reply to [`Self::absorb`]. Repeat
+/// until `advance` returns no requests, then call [`Self::take_decisions`].
 pub struct Pass {
     pub(super) state: PassState,
-    pub(super) promises: BackfillReservations,
+    pub(super) backfill_reservations: BackfillReservations,
+    /// The jobs to decide about, in queue order, without the jobs of pods.
     pub(super) jobs: Vec<PassJob>,
     pub(super) decisions: Decisions,
-    /// Set for a forecast, which asks no shard, and in which only the last job may preempt.
-    pub(super) is_rehearsal: bool,
+    /// Whether this pass is for a forecast. It then asks no shard, and only its last job may preempt.
+    pub(super) is_dry_run: bool,
     /// In a forecast, the queue manager's reason not to start the last job.
     pub(super) held_back: Option<PendingReason>,
-    /// The first job that waits for room, with any start that it is promised.
-    first: Option<(QueuedJob, Timestamp)>,
-    /// Waiting jobs with labels or `--avoid`, one of each kind.
-    apart: Vec<PassJob>,
-    /// The jobs beyond `queue.depth`. The round has left out some that come before them.
+    /// The first job that waits for resources, with its reserved start or else [`Timestamp::SOME_DAY`].
+    first_waiting: Option<(QueuedJob, Timestamp)>,
+    /// The waiting jobs that have labels or `--avoid`: one for each user, shape and set of placement rules.
+    waiting_with_labels: Vec<PassJob>,
+    /// The jobs beyond `queue.depth`. The queue manager may have left out jobs that come before them.
     pub(super) past_depth: BTreeSet<JobId>,
     feasibility: FeasibilityCache,
     backfill: Backfill,
-    /// What lies above the racks, with this pass's grants.
+    /// The shard of the resources above the racks, with this pass's grants booked.
     trunk: Arc<Shard>,
-    racks: Remote,
-    /// The first job without a final decision, once the pass has begun, and how many exchanges it has taken.
+    racks: RemoteRacks,
+    /// The position in `jobs` of the first job without a final decision. `None` until the pass has begun.
     next: Option<usize>,
-    exchanges: u32,
-    resources: usize,
-    trials: PreemptionBudget,
+    /// How many round trips to the shards the job at `next` has needed so far.
+    round_trips: u32,
+    /// The number of `ResourceUnits` entries in this pass's grants.
+    granted_units: usize,
+    preemption_budget: PreemptionBudget,
     budgets: Budgets,
-    /// The last job that plugins kept waiting, and how many had been granted then. Its like need no second look.
-    objection: Option<(PassJob, usize, PendingReason)>,
-    /// The jobs of pods, until their turn has come.
+    last_rejection: Option<PluginRejection>,
+    /// The jobs of Kubernetes pods, which are placed last. `None` if there are none, or once that is done.
     pub(super) pods: Option<(PodState, Vec<QueuedJob>)>,
 }
 
+/// A job for which the plugins left too few nodes. An identical job gets the same reason without a search, as
+/// long as the pass has made no grant since.
+struct PluginRejection {
+    job: PassJob,
+    /// How many grants the pass had made.
+    grants: usize,
+    reason: PendingReason,
+}
+
 impl Pass {
-    pub(super) fn new(state: PassState, compiled: Vec<Result<PassJob, QueuedJob>>, memory: Caches) -> Self {
-        let Caches { dry, feasibility, promises, trials, budgets } = memory;
+    /// A job that is an `Err` in `compiled` gets the pending reason `Unavailable` at once.
+    pub(super) fn new(state: PassState, compiled: Vec<Result<PassJob, QueuedJob>>, caches: Caches) -> Self {
+        let Caches { no_fit, feasibility, backfill_reservations, preemption_budget, budgets } = caches;
         let mut decisions = Decisions::default();
-        let mut unfit = |queued: QueuedJob| {
-            decisions.pending_reasons.reasons.push((queued.attempt.job, PendingReason::Unavailable))
-        };
-        let jobs = compiled.into_iter().filter_map(|job| job.map_err(&mut unfit).ok());
-        let jobs = jobs.collect();
-        let trunk = state.machine.shards[0].clone();
-        let racks = Remote::new(&state.machine, dry);
-        let (is_rehearsal, backfill, next, exchanges, resources, objection) = Default::default();
+        let mut jobs = Vec::with_capacity(compiled.len());
+        for job in compiled {
+            match job {
+                Ok(job) => jobs.push(job),
+                Err(queued) => {
+                    decisions.pending_reasons.reasons.push((queued.attempt.job, PendingReason::Unavailable))
+                }
+            }
+        }
+        let trunk = state.resource_state.shards[0].clone();
+        let racks = RemoteRacks::new(&state.resource_state, no_fit);
         Self {
             state,
-            promises,
+            backfill_reservations,
             jobs,
             decisions,
-            is_rehearsal,
+            is_dry_run: false,
             held_back: None,
-            first: None,
-            apart: Vec::new(),
+            first_waiting: None,
+            waiting_with_labels: Vec::new(),
             past_depth: BTreeSet::new(),
             feasibility,
-            backfill,
+            backfill: Backfill::default(),
             trunk,
             racks,
-            next,
-            exchanges,
-            resources,
-            trials,
+            next: None,
+            round_trips: 0,
+            granted_units: 0,
+            preemption_budget,
             budgets,
-            objection,
+            last_rejection: None,
             pods: None,
         }
     }
 
-    pub(super) fn with_pods(self, pod_state: PodState, jobs: Vec<QueuedJob>) -> Self {
-        Self { pods: (!jobs.is_empty()).then_some((pod_state, jobs)), ..self }
+    pub(super) fn with_pods(mut self, pod_state: PodState, jobs: Vec<QueuedJob>) -> Self {
+        if !jobs.is_empty() {
+            self.pods = Some((pod_state, jobs));
+        }
+        self
     }
 
-    pub(super) fn into_memory(self) -> Caches {
+    pub(super) fn into_caches(self) -> Caches {
         Caches {
-            dry: self.racks.into_dry(),
+            no_fit: self.racks.into_no_fit_cache(),
             feasibility: self.feasibility,
-            promises: self.promises,
-            trials: self.trials,
+            backfill_reservations: self.backfill_reservations,
+            preemption_budget: self.preemption_budget,
             budgets: self.budgets,
         }
     }
 
-    fn begin(&mut self) -> usize {
-        self.trials.begin_pass(&self.state);
+    /// Drops the jobs that no running job's end would let start, and books the last pass's backfill
+    /// reservations.
+    fn begin(&mut self) {
+        self.preemption_budget.begin_pass(&self.state);
         self.feasibility.refresh(&self.state);
         self.jobs.retain(|job| match self.feasibility.reason(&self.state, job) {
             Some(reason) => {
@@ -123,55 +154,63 @@ impl Pass {
             }
             None => true,
         });
-        self.promises.resume(&mut self.state, &self.jobs);
-        0
+        self.backfill_reservations.resume(&mut self.state, &self.jobs);
     }
 
-    /// Decides all that the answers so far allow, and returns what to ask next: nothing, once done.
+    /// Decides about as many jobs as the answers so far allow. Returns the requests to send to the shards
+    /// next, which are none once the pass is done.
     pub fn advance(&mut self) -> Vec<(ShardId, RackRequest)> {
-        let mut next = self.next.unwrap_or_else(|| self.begin());
-        // Guesses that keep missing would find the racks one by one. Expecting nothing asks them all.
-        self.racks.rewind(self.exchanges >= 2);
-        let basis = Basis::of(&self.state);
-        let mut plugins = PassPlugins::new(&basis);
+        if self.next.is_none() {
+            self.begin();
+        }
+        let mut next = self.next.unwrap_or(0);
+        // Wrong guesses would reach the racks one round trip at a time. Guessing that no rack has room
+        // queries all of them at once.
+        self.racks.rewind(self.round_trips >= MAX_GUESSED_ROUND_TRIPS);
+        let inputs = PluginInputs::of(&self.state);
+        let mut plugins = PassPlugins::new(&inputs);
         while next < self.jobs.len() && !self.is_over(next) {
-            let Some(verdict) = self.decide(&mut plugins, next) else {
-                (self.next, self.exchanges) = (Some(next), self.exchanges + 1);
-                return self.racks.scripts();
+            let Some(decision) = self.decide(&mut plugins, next) else {
+                self.next = Some(next);
+                self.round_trips += 1;
+                return self.racks.requests();
             };
-            self.carry_out(&mut plugins, next, verdict);
-            (next, self.exchanges) = (next + 1, 0);
+            self.carry_out(&mut plugins, next, decision);
+            next += 1;
+            self.round_trips = 0;
         }
+        self.next = Some(next);
         if let Some((pod_state, jobs)) = self.pods.take() {
-            pod_state.decide(
-                &mut self.state,
-                &jobs,
-                &mut self.decisions,
-                MAX_GRANTED_UNITS.saturating_sub(self.resources),
-            );
+            let max_units = MAX_GRANTED_UNITS.saturating_sub(self.granted_units);
+            pod_state.decide(&mut self.state, &jobs, &mut self.decisions, max_units);
         }
+        let now = self.state.now;
         let is_unfinished =
-            self.trials.are_unfinished(&self.state) || self.budgets.are_unfinished(self.state.index);
-        let again = is_unfinished.then_some(self.state.now);
-        (self.next, self.decisions.pending_reasons.wake) =
-            (Some(next), again.or_else(|| self.promises.wake(self.state.now)));
+            self.preemption_budget.is_unfinished(&self.state) || self.budgets.is_unfinished(self.state.index);
+        self.decisions.pending_reasons.wake =
+            if is_unfinished { Some(now) } else { self.backfill_reservations.next_pass_at(now) };
         Vec::new()
     }
 
-    /// Whether what it has decided must be committed before any more is. That commit causes the next pass.
+    /// Whether the pass must end before the job at position `next`, so that its decisions so far can be
+    /// committed. That commit triggers the next pass.
     fn is_over(&self, next: usize) -> bool {
-        // Until some job waits for room, the first in line may be one that the round has left out.
-        let would_overtake = self.first.is_none() && self.past_depth.contains(&self.jobs[next].id());
+        // Until some job waits for resources, a job beyond `queue.depth` could overtake an earlier job that
+        // the queue manager left out of this pass.
+        let would_overtake = self.first_waiting.is_none() && self.past_depth.contains(&self.jobs[next].id());
         let should_end = !self.decisions.grants.is_empty() && (would_overtake || self.budgets.is_pass_over());
-        self.resources >= MAX_GRANTED_UNITS || self.decisions.preemption.is_some() || should_end
+        self.granted_units >= MAX_GRANTED_UNITS || self.decisions.preemption.is_some() || should_end
     }
 
+    /// Whether the rack shards can place a job. They know nothing of backfill or plugins, so they can only if
+    /// no earlier job is waiting and no plugin applies.
     fn is_for_shards(&self, job: &PassJob) -> bool {
-        let is_first_in_line = !self.backfill.has_head() && self.promises.is_empty();
-        is_first_in_line && !self.is_rehearsal && !self.state.plugins.concern(&job.queued.spec)
+        let nobody_waits = !self.backfill.has_head() && self.backfill_reservations.is_empty();
+        nobody_waits && !self.is_dry_run && !self.state.plugins.concern(&job.queued.spec)
     }
 
-    /// `None` if it rests on guesses.
+    /// Returns a placement for the job at `position`, or the reason why it waits. Returns `None` if the
+    /// result depends on guessed answers, so that the shards must be asked first.
     fn decide(
         &mut self,
         plugins: &mut PassPlugins<'_>,
@@ -181,7 +220,7 @@ impl Pass {
         if let Some(limit) = self.state.limit(&job.queued, &job.queued.spec.size) {
             return Some(Err(limit));
         }
-        if let Some(reason) = self.budgets.skip(job, self.first.is_some()) {
+        if let Some(reason) = self.budgets.skip(job, self.first_waiting.is_some()) {
             return Some(Err(reason));
         }
         let began = self.budgets.now();
@@ -195,15 +234,16 @@ impl Pass {
                 None => {}
             }
         }
-        let verdict = self.decide_here(plugins, position);
-        match &verdict {
+        let decision = self.decide_locally(plugins, position);
+        match &decision {
             Ok(_) => self.budgets.charge_placement(began),
             Err(reason) => self.budgets.charge(&self.jobs[position], began, reason),
         }
-        Some(verdict)
+        Some(decision)
     }
 
-    fn decide_here(
+    /// Decides about a job on the pass's own copy of the cluster, without the shards.
+    fn decide_locally(
         &mut self,
         plugins: &mut PassPlugins<'_>,
         position: usize,
@@ -212,22 +252,26 @@ impl Pass {
         let state = &mut self.state;
         state.catch_up();
         if state.plugins.concern(&job.queued.spec) {
-            let is_alike = |(other, grants, _): &&(PassJob, usize, PendingReason)| {
-                *grants == self.decisions.grants.len()
-                    && Arc::ptr_eq(&other.shape, &job.shape)
-                    && other.queued.spec == job.queued.spec
-                    && other.queued.user == job.queued.user
-            };
-            self.objection.as_ref().filter(is_alike).map_or(Ok(()), |(.., reason)| Err(reason.clone()))?;
-            job.barred = plugins.of(state, job).barred().into();
+            if let Some(last) = &self.last_rejection
+                && last.grants == self.decisions.grants.len()
+                && Arc::ptr_eq(&last.job.shape, &job.shape)
+                && last.job.queued.spec == job.queued.spec
+                && last.job.queued.user == job.queued.user
+            {
+                return Err(last.reason.clone());
+            }
+            job.rejected_nodes = plugins.of(state, job).barred().into();
             if let Some(reason) = self.feasibility.reason(state, job) {
-                self.objection = Some((job.clone(), self.decisions.grants.len(), reason.clone()));
+                let grants = self.decisions.grants.len();
+                self.last_rejection =
+                    Some(PluginRejection { job: job.clone(), grants, reason: reason.clone() });
                 return Err(reason);
             }
         }
         self.apply_policy(plugins, position)
     }
 
+    /// Places a job as the backfill policy, `queue.policy`, allows.
     fn apply_policy(
         &mut self,
         plugins: &mut PassPlugins<'_>,
@@ -238,10 +282,11 @@ impl Pass {
         match state.settings.policy {
             QueuePolicy::Fcfs | QueuePolicy::Easy => self.backfill.decide(state, plugins, job),
             QueuePolicy::Hybrid | QueuePolicy::Conservative => {
-                let placement = self.promises.decide(state, plugins, job)?;
+                let placement = self.backfill_reservations.decide(state, plugins, job)?;
                 let end = state.now.after(job.limit());
-                // It must leave the first job room under their limits too.
-                match &self.first {
+                // A job that would still run at the first waiting job's start must leave that job room under
+                // the limits that bind both.
+                match &self.first_waiting {
                     Some((first, start))
                         if (end > *start || end == Timestamp::SOME_DAY)
                             && state.running_totals.is_short_for_both(&state.queues, first, &job.queued) =>
@@ -254,8 +299,9 @@ impl Pass {
         }
     }
 
-    /// Refuses a placement that would keep an earlier job of its user's off nodes by `--avoid`, which could starve it.
-    fn check_apart(&self, position: usize, placement: Placement) -> Result<Placement, PendingReason> {
+    /// Refuses a placement if `--avoid` would then keep an earlier waiting job of the same user off one of
+    /// its nodes. A stream of such placements could starve the earlier job.
+    fn check_avoid(&self, position: usize, placement: Placement) -> Result<Placement, PendingReason> {
         let queued = &self.jobs[position].queued;
         let graph = self.state.graph();
         let is_delayed = |earlier: &&PassJob| {
@@ -264,90 +310,106 @@ impl Pass {
                 && earlier.queued.spec.placement_rules.clash(&queued.spec.placement_rules)
                 && nodes.any(|node| earlier.shape.allows(node))
         };
-        match self.apart.iter().find(is_delayed) {
+        match self.waiting_with_labels.iter().find(is_delayed) {
             Some(earlier) => Err(PendingReason::WouldDelay(earlier.id())),
             None => Ok(placement),
         }
     }
 
-    /// Notes a job that later ones must not delay.
+    /// Records a waiting job if later jobs must take care not to delay it.
     fn note_waiting(&mut self, position: usize, reason: &PendingReason) {
         let job = &self.jobs[position];
         let placement_rules = &job.queued.spec.placement_rules;
         let lacks_room = matches!(reason, PendingReason::Resources | PendingReason::Promised(_));
-        if lacks_room && self.first.is_none() {
-            self.first = Some((job.queued.clone(), reason.start().unwrap_or(Timestamp::SOME_DAY)));
+        if lacks_room && self.first_waiting.is_none() {
+            self.first_waiting = Some((job.queued.clone(), reason.start().unwrap_or(Timestamp::SOME_DAY)));
         }
-        // One with `--near` may be waiting for the very job that comes after it.
-        let is_kept_apart = matches!(reason, PendingReason::Plugin(_)) && placement_rules.near.is_empty();
+        // A job with `--near` may be waiting for a later job to start, so it must not block later jobs.
+        let is_rejected = matches!(reason, PendingReason::Plugin(_)) && placement_rules.near.is_empty();
         let can_clash = !placement_rules.avoid.is_empty() || !placement_rules.labels.is_empty();
         let is_alike = |other: &PassJob| {
             other.queued.user == job.queued.user
                 && Arc::ptr_eq(&other.shape, &job.shape)
                 && other.queued.spec.placement_rules == *placement_rules
         };
-        if (lacks_room || is_kept_apart) && can_clash && !self.apart.iter().any(is_alike) {
-            self.apart.push(job.clone());
+        if (lacks_room || is_rejected) && can_clash && !self.waiting_with_labels.iter().any(is_alike) {
+            self.waiting_with_labels.push(job.clone());
         }
     }
 
-    /// Plays the next jobs on guesses, only to find out which questions they will raise.
+    /// Places the next jobs on guessed answers, only to find out which queries they will need. `guess` is the
+    /// guessed placement of the job at `position`.
     fn run_ahead(&mut self, position: usize, mut guess: Option<Placement>) {
         let mut trunk = self.trunk.clone();
-        let most = if self.exchanges < 2 { LOOKAHEAD } else { 0 };
-        for [job, next] in self.jobs[position..].array_windows().take(most) {
-            let Some(placement) = guess.filter(|_| self.is_for_shards(next)) else { return };
+        let max_jobs = if self.round_trips < MAX_GUESSED_ROUND_TRIPS { LOOKAHEAD } else { 0 };
+        for [job, next] in self.jobs[position..].array_windows().take(max_jobs) {
+            let Some(placement) = guess else { return };
+            if !self.is_for_shards(next) {
+                return;
+            }
             book(&self.state, &mut trunk, &mut self.racks, job, &placement);
             guess = ask(&self.state, &trunk, &mut self.racks, next);
         }
     }
 
-    /// A placement with its size. On an uneven or partly full machine, that can be more than was expected.
+    /// Returns a placement with its size, or the limit that this size would exceed. On an uneven or partly
+    /// full cluster, a job can come out larger than it did at admission.
     fn measure(&self, position: usize, placement: Placement) -> Result<(Placement, Amounts), PendingReason> {
         let size = Amounts::of(self.state.graph(), &placement.resources);
-        self.state.limit(&self.jobs[position].queued, &size).map_or(Ok((placement, size)), Err)
+        match self.state.limit(&self.jobs[position].queued, &size) {
+            Some(limit) => Err(limit),
+            None => Ok((placement, size)),
+        }
     }
 
-    /// Tries again on idle nodes alone, as on the empty machine that the job was measured on.
-    fn pack(&mut self, plugins: &mut PassPlugins<'_>, position: usize) -> Option<(Placement, Amounts)> {
+    /// Retries a job that came out too large for a limit, using only idle nodes. Those are like the nodes of
+    /// the empty cluster on which admission measured the job.
+    fn retry_on_idle_nodes(
+        &mut self,
+        plugins: &mut PassPlugins<'_>,
+        position: usize,
+    ) -> Option<(Placement, Amounts)> {
         self.state.catch_up();
         let state = &self.state;
         let job = &mut self.jobs[position];
         let graph = state.graph();
         let when = job.starting(state.now);
-        let busy = graph.nodes().filter(|&node| !state.machine.shard_of(node).is_idle(node, when));
-        let mut barred = busy.map(|node| graph.all_of(node)).chain(job.barred.iter().copied()).collect();
-        graph.normalize(&mut barred);
-        job.barred = barred.into();
+        let busy = graph.nodes().filter(|&node| !state.resource_state.shard_of(node).is_idle(node, when));
+        let mut rejected_nodes =
+            busy.map(|node| graph.all_of(node)).chain(job.rejected_nodes.iter().copied()).collect();
+        graph.normalize(&mut rejected_nodes);
+        job.rejected_nodes = rejected_nodes.into();
         state.place(job, when, &[])?;
         self.apply_policy(plugins, position).and_then(|placement| self.measure(position, placement)).ok()
     }
 
+    /// Makes a decision final: grants the placement if the last checks allow it, or else records why the job
+    /// waits and tries preemption.
     fn carry_out(
         &mut self,
         plugins: &mut PassPlugins<'_>,
         position: usize,
-        verdict: Result<Placement, PendingReason>,
+        decision: Result<Placement, PendingReason>,
     ) {
-        let verdict = verdict.and_then(|placement| self.check_apart(position, placement));
-        let sized = verdict.and_then(|placement| {
-            self.measure(position, placement).or_else(|limit| self.pack(plugins, position).ok_or(limit))
+        let decision = decision.and_then(|placement| self.check_avoid(position, placement));
+        let sized = decision.and_then(|placement| {
+            self.measure(position, placement)
+                .or_else(|limit| self.retry_on_idle_nodes(plugins, position).ok_or(limit))
         });
         let job = &self.jobs[position];
         match sized {
             Ok((placement, size)) => {
                 book(&self.state, &mut self.trunk, &mut self.racks, job, &placement);
                 self.state.grant(&job.queued, &placement.resources, &size);
-                self.resources += placement.resources.len();
+                self.granted_units += placement.resources.len();
                 let attempt = job.queued.attempt;
                 let resources = placement.resources;
-                let seats = placement.task_slots;
-                self.decisions.grants.push(Grant { attempt, resources, task_slots: seats });
+                self.decisions.grants.push(Grant { attempt, resources, task_slots: placement.task_slots });
             }
             Err(reason) => {
                 self.decisions.pending_reasons.reasons.push((job.id(), reason.clone()));
                 self.note_waiting(position, &reason);
-                let may_try = !self.is_rehearsal || position + 1 == self.jobs.len();
+                let may_try = !self.is_dry_run || position + 1 == self.jobs.len();
                 if may_try && self.state.settings.preempt {
                     self.look_for_victims(position, &reason);
                 }
@@ -356,6 +418,7 @@ impl Pass {
         self.racks.settle();
     }
 
+    /// Runs a preemption trial for a waiting job, if eviction could help it and the pass has a trial left.
     fn look_for_victims(&mut self, position: usize, reason: &PendingReason) {
         let job @ PassJob { queued: QueuedJob { user, spec, .. }, .. } = &self.jobs[position];
         let state = &mut self.state;
@@ -365,36 +428,37 @@ impl Pass {
             }
             other => !matches!(other, PendingReason::Behind(_)),
         };
-        let has_holders = state.is_sample || !state.holders.is_empty();
-        if !could_help || !has_holders || !self.trials.admit(job) {
+        let has_running_jobs = state.is_sample || !state.allocated_jobs.is_empty();
+        if !could_help || !has_running_jobs || !self.preemption_budget.admit(job) {
             return;
         }
         state.catch_up();
-        let reservation = self.promises.withdraw(state, job.id());
-        let spoken_for = self.backfill.spoken_for(state, job, preempt::latest_end(state, job));
-        self.decisions.preemption = preempt::choose(state, job, spoken_for);
+        let reservation = self.backfill_reservations.withdraw(state, job.id());
+        let reserved_for_head = self.backfill.reserved_for_head(state, job, preempt::latest_end(state, job));
+        self.decisions.preemption = preempt::choose(state, job, reserved_for_head);
         match self.decisions.preemption {
-            Some(_) => self.trials.need_all_holders = false,
-            None if state.is_sample => self.trials.repeat_with_all_holders(),
+            Some(_) => self.preemption_budget.needs_all_jobs = false,
+            None if state.is_sample => self.preemption_budget.repeat_with_all_jobs(),
             None => {}
         }
         if let Some(reservation) = reservation {
-            self.promises.make(state, job.id(), reservation);
+            self.backfill_reservations.book(state, job.id(), reservation);
         }
     }
 
-    /// Takes in a rack's answers to the script that [`Self::advance`] gave it.
+    /// Takes in a shard's answers to the request that [`Self::advance`] returned for it.
     pub fn absorb(&mut self, shard: ShardId, answers: Answers) -> Result<(), String> {
         self.racks.absorb(shard, answers).ok_or_else(|| "a shard's answers do not match its questions".into())
     }
 
-    /// The final decisions so far. They stand even if the plan is abandoned.
+    /// Takes the final decisions so far. They are valid even if the rest of the pass is abandoned.
     pub fn take_decisions(&mut self) -> Decisions {
         std::mem::take(&mut self.decisions)
     }
 }
 
-fn ask(state: &PassState, trunk: &Shard, racks: &mut Remote, job: &PassJob) -> Option<Placement> {
+/// Places a job to start now, from the shards' answers, or from guesses where an answer is missing.
+fn ask(state: &PassState, trunk: &Shard, racks: &mut RemoteRacks, job: &PassJob) -> Option<Placement> {
     let when = job.starting(state.now);
     matcher::place(
         trunk,
@@ -402,15 +466,22 @@ fn ask(state: &PassState, trunk: &Shard, racks: &mut Remote, job: &PassJob) -> O
         &job.shape,
         state.settings.matching,
         when,
-        &state.windows.fence(job, when, &[]),
+        &state.advance_reservations.excluded(job, when, &[]),
     )
 }
 
-fn book(state: &PassState, trunk: &mut Arc<Shard>, racks: &mut Remote, job: &PassJob, placement: &Placement) {
-    let own = state.graph().in_shard(&placement.resources, ShardId::TRUNK);
+/// Books a placement tentatively, in the trunk and in the racks' histories, so that later jobs avoid it.
+fn book(
+    state: &PassState,
+    trunk: &mut Arc<Shard>,
+    racks: &mut RemoteRacks,
+    job: &PassJob,
+    placement: &Placement,
+) {
+    let in_trunk = state.graph().in_shard(&placement.resources, ShardId::TRUNK);
     let interval = state.interval(&job.queued);
-    if !own.is_empty() {
-        Arc::make_mut(trunk).book(own, interval);
+    if !in_trunk.is_empty() {
+        Arc::make_mut(trunk).book(in_trunk, interval);
     }
     racks.book(placement, interval);
 }

@@ -1,4 +1,5 @@
-//! What a pass knows of the ledger. It is a copy, so whatever a pass tries leaves no trace.
+//! A pass's copy of the ledger's state. The pass can book and release resources in it without affecting the
+//! ledger.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,19 +15,21 @@ use crate::queue::PendingReason;
 use crate::time::{Interval, StartTime, Timestamp};
 use crate::version::Version;
 
-/// A job that has outlived its limit, or is still cleaning up, is planned to end this soon.
+/// A job that has passed its time limit, or is still cleaning up after it, is planned to end this long from
+/// now.
 const SOON: Duration = Duration::from_secs(1);
 
-/// How many nodes a preemptor compares at first, beyond four times its own.
+/// The first search for victims looks at this many nodes, plus four for each node that the preemptor needs.
 const SAMPLED_NODES: usize = 64;
 
-/// A job in a pass.
+/// A pending job, with its request compiled for the matcher.
 #[derive(Clone, Debug)]
 pub(super) struct PassJob {
     pub(super) queued: QueuedJob,
     pub(super) shape: Arc<Shape>,
-    /// The nodes that plugins keep it from, once its turn has come.
-    pub(super) barred: Arc<[ResourceUnits]>,
+    /// The nodes that plugins do not let this job use. Empty until the pass reaches the job. A retry on idle
+    /// nodes adds the busy nodes.
+    pub(super) rejected_nodes: Arc<[ResourceUnits]>,
 }
 
 impl PassJob {
@@ -34,15 +37,18 @@ impl PassJob {
         self.queued.attempt.job
     }
 
+    /// The job's time limit.
     pub(super) fn limit(&self) -> Option<Duration> {
         self.queued.spec.limit
     }
 
+    /// The period for which the job needs resources if it starts at `now`.
     pub(super) fn starting(&self, now: Timestamp) -> StartTime {
         StartTime::Now { until: now.after(self.limit()) }
     }
 }
 
+/// Everything that a pass knows about the cluster.
 pub(super) struct PassState {
     pub(super) now: Timestamp,
     /// The ledger's log index.
@@ -50,40 +56,47 @@ pub(super) struct PassState {
     pub(super) settings: Settings,
     pub(super) queues: Arc<Queues>,
     pub(super) running_totals: RunningTotals,
-    pub(super) windows: AdvanceReservations,
+    pub(super) advance_reservations: AdvanceReservations,
     pub(super) plugins: Plugins,
-    /// It lacks this pass's grants until [`Self::catch_up`], which most passes never need.
-    pub(super) machine: ResourceState,
+    /// What is booked on each resource. It lacks this pass's grants until [`Self::catch_up`] is called, which
+    /// most passes never need.
+    pub(super) resource_state: ResourceState,
+    /// The grants of this pass that are not booked in `resource_state` yet.
     unbooked: Vec<(Vec<ResourceUnits>, Interval)>,
-    /// The machine's, in all, before this pass.
+    /// How often any shard had gained free resources when the pass began. If it is the same as in an earlier
+    /// pass, nothing has come free since.
     pub(super) gains: u64,
-    /// The jobs that hold resources, if this pass has a use for them. The allocations are theirs.
-    pub(super) holders: Vec<AllocatedJob>,
+    /// The jobs that have resources. Empty unless plugins, preemption or a forecast need them.
+    pub(super) allocated_jobs: Vec<AllocatedJob>,
+    /// The jobs of `allocated_jobs` as plugins see them, in the same order.
     pub(super) allocations: Arc<[Allocation]>,
-    /// Whether those are only some of them, which is enough for most preemptions.
+    /// Whether `allocated_jobs` is only a sample of those jobs, which is enough for most preemptions.
     pub(super) is_sample: bool,
-    /// In this pass.
+    /// The jobs that this pass has granted resources, as plugins see them.
     pub(super) granted: Vec<Allocation>,
+    /// The cluster's format version.
     pub(super) version: Version,
-    /// Nodes where whatever comes free goes to foreign use.
+    /// The nodes that foreign use overcommits. Preemption skips them, since whatever it freed there would go
+    /// to the foreign use.
     pub(super) overcommitted: Vec<ResourceUnits>,
 }
 
 impl PassState {
-    pub(super) fn new(machine: ResourceState, settings: Settings, now: Timestamp) -> Self {
-        let windows = AdvanceReservations { graph: machine.graph().clone(), all: Arc::default() };
+    pub(super) fn new(resource_state: ResourceState, settings: Settings, now: Timestamp) -> Self {
+        let advance_reservations =
+            AdvanceReservations { graph: resource_state.graph().clone(), all: Arc::default() };
         Self {
             now,
             index: 0,
-            gains: machine.gains.iter().sum(),
+            gains: resource_state.gains.iter().sum(),
             settings,
             queues: Arc::default(),
             running_totals: RunningTotals::default(),
-            windows,
+            advance_reservations,
             plugins: Plugins::default(),
-            machine,
+            resource_state,
             unbooked: Vec::new(),
-            holders: Vec::new(),
+            allocated_jobs: Vec::new(),
             allocations: Arc::default(),
             is_sample: false,
             granted: Vec::new(),
@@ -94,7 +107,7 @@ impl PassState {
 
     pub(super) fn of(ledger: &Ledger, plugins: Plugins, now: Timestamp) -> Result<Self, Refusal> {
         let mut state = Self::new(ledger.resource_state()?.clone(), ledger.settings().clone(), now);
-        state.windows.all = ledger.reservations().cloned().collect();
+        state.advance_reservations.all = ledger.reservations().cloned().collect();
         Ok(Self {
             queues: ledger.queues().clone(),
             running_totals: ledger.running_totals().clone(),
@@ -105,47 +118,55 @@ impl PassState {
         })
     }
 
-    /// Takes in every job that holds resources. It costs their number, so only plugins and trials ask for it.
-    pub(super) fn survey(&mut self, ledger: &Ledger) {
-        self.take_in(ledger, ledger.holders().collect());
+    /// Loads every job that has resources. The cost grows with their number, so only plugins, preemption and
+    /// forecasts ask for this.
+    pub(super) fn load_all_jobs(&mut self, ledger: &Ledger) {
+        self.set_allocated_jobs(ledger, ledger.holders().collect());
     }
 
-    /// Takes in only the jobs on some nodes that suit a preemptor, so that the other running jobs cost it nothing.
-    pub(super) fn sample(&mut self, ledger: &Ledger, job: &PassJob) {
-        let own = self.graph().kind("node").map_or(0, |kind| job.queued.spec.size.get(kind) as usize);
-        let nodes = SAMPLED_NODES.saturating_add(own.saturating_mul(4));
+    /// Loads only the jobs on a sample of the nodes that suit the preemptor `job`, so that the cost of a
+    /// preemption does not grow with the cluster. On a small cluster it loads every job.
+    pub(super) fn load_sample(&mut self, ledger: &Ledger, job: &PassJob) {
+        let job_nodes = self.graph().kind("node").map_or(0, |kind| job.queued.spec.size.get(kind) as usize);
+        let nodes = SAMPLED_NODES.saturating_add(job_nodes.saturating_mul(4));
         if nodes >= ledger.nodes().len() {
-            return self.survey(ledger);
+            return self.load_all_jobs(ledger);
         }
         self.is_sample = true;
-        self.take_in(ledger, ledger.sample_holders(nodes, |node| job.shape.allows(node)));
+        self.set_allocated_jobs(ledger, ledger.sample_holders(nodes, |node| job.shape.allows(node)));
     }
 
-    fn take_in(&mut self, ledger: &Ledger, holders: Vec<AllocatedJob>) {
+    fn set_allocated_jobs(&mut self, ledger: &Ledger, allocated_jobs: Vec<AllocatedJob>) {
         let graph = self.graph().clone();
-        self.holders = holders;
-        self.allocations =
-            self.holders.iter().map(|holder| allocation(&graph, &holder.queued, &holder.resources)).collect();
+        self.allocated_jobs = allocated_jobs;
+        self.allocations = self
+            .allocated_jobs
+            .iter()
+            .map(|allocated| allocation(&graph, &allocated.queued, &allocated.resources))
+            .collect();
         self.overcommitted = ledger.overcommitted().map(|node| graph.all_of(node)).collect();
     }
 
     pub(super) fn graph(&self) -> &Arc<Graph> {
-        self.machine.graph()
+        self.resource_state.graph()
     }
 
-    /// The future times at which something ends, in order.
+    /// The known future times at which a booking or an advance reservation ends, in order. A waiting job can
+    /// first fit only at one of these.
     pub(super) fn ends(&self) -> Vec<Timestamp> {
         let soon = self.now.after(Some(SOON));
-        let ends = self.machine.ends.keys().map(|&end| if end <= self.now { soon } else { end });
-        let mut ends: Vec<_> = ends.chain(self.windows.ends().filter(|&end| end > self.now)).collect();
+        let ends = self.resource_state.ends.keys().map(|&end| if end <= self.now { soon } else { end });
+        let mut ends: Vec<_> =
+            ends.chain(self.advance_reservations.ends().filter(|&end| end > self.now)).collect();
         ends.retain(|&end| end < Timestamp::SOME_DAY);
         ends.sort();
         ends
     }
 
+    /// Prepares the plugins for one job, with the running jobs and this pass's grants.
     pub(super) fn runner(&self, job: &PassJob) -> PluginRunner<'_> {
-        let own = allocation(self.graph(), &job.queued, &[]);
-        let mut runner = PluginRunner::new(&self.plugins, self.graph(), own, &self.allocations);
+        let candidate = allocation(self.graph(), &job.queued, &[]);
+        let mut runner = PluginRunner::new(&self.plugins, self.graph(), candidate, &self.allocations);
         if runner.has_plugins() {
             for granted in self.granted.iter().cloned() {
                 runner.push(granted);
@@ -154,13 +175,14 @@ impl PassState {
         runner
     }
 
-    /// Places a job on the copy of the machine, off its fence.
+    /// Places a job on the pass's copy of the cluster, keeping off `avoid`, reserved nodes and the nodes that
+    /// plugins reject.
     pub(super) fn place(&self, job: &PassJob, when: StartTime, avoid: &[ResourceUnits]) -> Option<Placement> {
-        let avoid = self.windows.fence(job, when, avoid);
-        self.machine.place_avoiding(&job.shape, self.settings.matching, when, &avoid)
+        let avoid = self.advance_reservations.excluded(job, when, avoid);
+        self.resource_state.place_avoiding(&job.shape, self.settings.matching, when, &avoid)
     }
 
-    /// The limit that a job of this size would pass.
+    /// The pending reason if a queue's rule keeps a job of this size from starting now, or else `None`.
     pub(super) fn limit(
         &self,
         QueuedJob { user, spec, .. }: &QueuedJob,
@@ -171,23 +193,27 @@ impl PassState {
             .map(PendingReason::Limit)
     }
 
+    /// The period for which a job's resources are booked if it starts now.
     pub(super) fn interval(&self, queued: &QueuedJob) -> Interval {
         Interval::held_until(self.now.after(queued.spec.limit))
     }
 
+    /// Records a grant, so that later jobs in this pass see its resources and its use of limits.
     pub(super) fn grant(&mut self, queued: &QueuedJob, resources: &[ResourceUnits], size: &Amounts) {
         self.running_totals.add(&queued.spec.queue, queued.user, size);
-        self.granted.push(allocation(self.machine.graph(), queued, resources));
+        self.granted.push(allocation(self.resource_state.graph(), queued, resources));
         self.unbooked.push((resources.to_vec(), self.interval(queued)));
     }
 
+    /// Books this pass's grants in `resource_state`. Call it before placing a job there.
     pub(super) fn catch_up(&mut self) {
         for (resources, interval) in self.unbooked.drain(..) {
-            self.machine.book(&resources, interval);
+            self.resource_state.book(&resources, interval);
         }
     }
 }
 
+/// Describes a job on `resources` in the form that plugins take.
 pub(super) fn allocation(graph: &Graph, queued: &QueuedJob, resources: &[ResourceUnits]) -> Allocation {
     let sites = graph.nodes_of(resources.iter().copied()).into_iter().map(|node| Site::of(graph, node));
     let family = queued.array.unwrap_or(queued.attempt.job);

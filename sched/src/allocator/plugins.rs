@@ -1,4 +1,4 @@
-//! The plugins' views of the jobs in one pass.
+//! Runs the filter and score plugins for the jobs of one pass.
 
 use std::sync::Arc;
 
@@ -7,21 +7,23 @@ use crate::graph::{Graph, ResourceUnits};
 use crate::matcher::Placement;
 use crate::plugin::{Allocation, PluginRunner, Plugins};
 
-/// What a [`PassPlugins`] borrows. It is apart from the scene, which a pass changes.
-pub(super) struct Basis {
+/// The data that [`PassPlugins`] borrows. It is separate from [`PassState`], so that the pass can change that
+/// meanwhile.
+pub(super) struct PluginInputs {
     plugins: Plugins,
     graph: Arc<Graph>,
     running: Arc<[Allocation]>,
 }
 
-/// Keeps the last job's view for the next that is like it, since making one costs a look at every running job.
+/// Keeps the last job's [`PluginRunner`] for the next job that can use the same plugin state. Making a new
+/// runner takes a look at every running job.
 pub(super) struct PassPlugins<'a> {
-    basis: &'a Basis,
-    /// With how many of the pass's grants it has taken in.
+    inputs: &'a PluginInputs,
+    /// The last job's runner, and how many of this pass's grants that runner has seen.
     last: Option<(PluginRunner<'a>, usize)>,
 }
 
-impl Basis {
+impl PluginInputs {
     pub(super) fn of(state: &PassState) -> Self {
         Self {
             plugins: state.plugins.clone(),
@@ -32,16 +34,17 @@ impl Basis {
 }
 
 impl<'a> PassPlugins<'a> {
-    pub(super) fn new(basis: &'a Basis) -> Self {
-        Self { basis, last: None }
+    pub(super) fn new(inputs: &'a PluginInputs) -> Self {
+        Self { inputs, last: None }
     }
 
+    /// Returns a runner for `job` that has seen all of this pass's grants.
     pub(super) fn of(&mut self, state: &PassState, job: &PassJob) -> &mut PluginRunner<'a> {
-        let Basis { plugins, graph, running } = self.basis;
-        let own = allocation(graph, &job.queued, &[]);
-        self.last.take_if(|(runner, _)| !runner.switch_to(plugins, &own));
+        let PluginInputs { plugins, graph, running } = self.inputs;
+        let candidate = allocation(graph, &job.queued, &[]);
+        self.last.take_if(|(runner, _)| !runner.switch_to(plugins, &candidate));
         let (runner, seen) =
-            self.last.get_or_insert_with(|| (PluginRunner::new(plugins, graph, own, running), 0));
+            self.last.get_or_insert_with(|| (PluginRunner::new(plugins, graph, candidate, running), 0));
         for granted in &state.granted[*seen..] {
             runner.push(granted.clone());
         }
@@ -49,7 +52,7 @@ impl<'a> PassPlugins<'a> {
         runner
     }
 
-    /// Places a job to start now, where the plugins' scores are highest.
+    /// Places a job to start now, keeping off `avoid`, on the nodes that the plugins score highest.
     pub(super) fn place(
         &mut self,
         state: &PassState,
@@ -61,10 +64,13 @@ impl<'a> PassPlugins<'a> {
         if !state.plugins.concern(&job.queued.spec) {
             return Some(any);
         }
-        let fence = state.windows.fence(job, when, avoid);
+        let excluded = state.advance_reservations.excluded(job, when, avoid);
         let runner = self.of(state, job);
         let picks = runner.picks();
-        let best = state.machine.place_scored(&job.shape, state.settings.matching, when, &fence, runner);
+        let best =
+            state.resource_state.place_scored(&job.shape, state.settings.matching, when, &excluded, runner);
+        // The search has told the plugins about the nodes that it picked. Undo that, since the runner is
+        // reused.
         while runner.picks() > picks {
             runner.pop();
         }

@@ -1,8 +1,9 @@
-//! Racks behind the network, made to look local for jobs that would start now.
+//! Lets the matcher use the rack shards behind the network as if they were local, for jobs that would start
+//! now.
 //!
-//! A question that has no answer yet is noted and answered with a guess from the rack's summary, so
-//! one exchange carries the questions of many jobs. The pass then runs again on the real answers.
-//! Only decisions that met no guess count, so a bad guess costs time and never changes a result.
+//! A query that has no answer yet is recorded, and answered with a guess from the rack's free counts. So one
+//! round trip carries the queries of many jobs. The pass then places those jobs again with the real answers.
+//! Only a decision that used no guess is final, so a bad guess costs time and never changes a result.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -13,60 +14,75 @@ use crate::rack::{Answer, Answers, RackOp, RackRequest};
 use crate::request::PartId;
 use crate::time::{Interval, StartTime};
 
+/// What one pass has asked, learned and tentatively booked in each rack.
 #[derive(Debug)]
-pub(super) struct Remote {
+pub(super) struct RemoteRacks {
     graph: Arc<Graph>,
+    /// Each shard's free counts when the pass began.
     summaries: Vec<FreeCounts>,
+    /// How often each shard had gained free resources when the pass began.
     gains: Vec<u64>,
-    dry: NoFitCache,
-    lines: BTreeMap<ShardId, RackHistory>,
-    /// The lines that have moved since the last final decision.
+    no_fit: NoFitCache,
+    /// A history for each rack that this pass has queried or booked.
+    histories: BTreeMap<ShardId, RackHistory>,
+    /// The racks with bookings since the last final decision.
     moved: Vec<ShardId>,
-    /// The questions that were guessed at in this run.
-    tickets: Vec<(ShardId, Ask)>,
-    survey: bool,
+    /// The queries that got a guess since the last [`Self::rewind`]. A guessed pick names its query by
+    /// position in this list.
+    guessed: Vec<(ShardId, ShapeQuery)>,
+    /// Whether every guess is "no candidates", which makes the matcher query all the racks.
+    guess_nothing: bool,
 }
 
+/// A query to one rack, with the shape that it is about.
 #[derive(Clone, Debug)]
-struct Ask {
+struct ShapeQuery {
     shape: Arc<Shape>,
-    question: RackQuery,
+    query: RackQuery,
 }
 
-/// The states that this pass takes one rack through.
+/// The series of states that this pass's tentative bookings take one rack through.
 #[derive(Debug)]
 struct RackHistory {
+    /// The first stage is the committed state. Each later stage adds one booking.
     stages: Vec<Stage>,
-    /// The last stage that final decisions lead to, that this run has reached, and that the rack has.
+    /// The position of the last stage that comes from final decisions alone.
     settled: usize,
+    /// The position of the stage that the matcher sees now.
     cursor: usize,
+    /// The position of the last stage that the rack shard itself has booked.
     reached: usize,
 }
 
+/// One state of a rack, and the queries that were made in that state.
 #[derive(Debug, Default)]
 struct Stage {
-    /// What led here from the stage before.
+    /// The booking that led here from the previous stage. `None` for the first stage.
     booking: Option<Booking>,
     free: FreeCounts,
-    asks: Vec<(Ask, Option<Vec<Candidate>>)>,
+    /// Each query with its answer, which is `None` until the shard has replied.
+    queries: Vec<(ShapeQuery, Option<Vec<Candidate>>)>,
 }
 
+/// One job's tentative booking in one rack.
 #[derive(Debug)]
 struct Booking {
     interval: Interval,
     resources: Vec<ResourceUnits>,
-    /// Amounts to take from answers not yet seen. The rack turns them into holds.
-    takes: Vec<(Ask, u64)>,
+    /// Amounts to take from answers that have not arrived yet. The shard turns them into resources.
+    takes: Vec<(ShapeQuery, u64)>,
 }
 
-/// Racks known to have nothing for a part of a shape, each with its count of gains at the time.
+/// The racks that are known to have no room for a part of a shape. It lasts from pass to pass, and is keyed
+/// by the shape's address and the part.
 #[derive(Debug, Default)]
 pub(super) struct NoFitCache(HashMap<(usize, PartId), NoFitRacks>);
 
 #[derive(Debug)]
 struct NoFitRacks {
-    /// Keeps the shape's address, which is the key, from being reused.
+    /// Keeps the shape alive, so that no other shape can get its address.
     _shape: Arc<Shape>,
+    /// Each rack's count of gains when it had no room. The entry is stale once that count has changed.
     gains: BTreeMap<ShardId, u64>,
 }
 
@@ -86,58 +102,63 @@ impl NoFitCache {
     }
 }
 
-impl Remote {
-    pub(super) fn new(machine: &ResourceState, dry: NoFitCache) -> Self {
+impl RemoteRacks {
+    pub(super) fn new(resource_state: &ResourceState, no_fit: NoFitCache) -> Self {
         Self {
-            graph: machine.graph().clone(),
-            summaries: machine.shards.iter().map(|shard| shard.summary().into()).collect(),
-            gains: machine.gains.clone(),
-            dry,
-            lines: BTreeMap::new(),
+            graph: resource_state.graph().clone(),
+            summaries: resource_state.shards.iter().map(|shard| shard.summary().into()).collect(),
+            gains: resource_state.gains.clone(),
+            no_fit,
+            histories: BTreeMap::new(),
             moved: Vec::new(),
-            tickets: Vec::new(),
-            survey: false,
+            guessed: Vec::new(),
+            guess_nothing: false,
         }
     }
 
-    pub(super) fn into_dry(self) -> NoFitCache {
-        self.dry
+    pub(super) fn into_no_fit_cache(self) -> NoFitCache {
+        self.no_fit
     }
 
     pub(super) fn has_guessed(&self) -> bool {
-        !self.tickets.is_empty()
+        !self.guessed.is_empty()
     }
 
-    /// Starts a run from the last final decision. In a survey, every guess is "nothing".
-    pub(super) fn rewind(&mut self, survey: bool) {
+    /// Returns every rack to its state after the last final decision. With `guess_nothing`, every guess until
+    /// the next final decision is "no candidates".
+    pub(super) fn rewind(&mut self, guess_nothing: bool) {
         for shard in std::mem::take(&mut self.moved) {
-            let line = self.line(shard);
-            line.cursor = line.settled;
+            let history = self.history(shard);
+            history.cursor = history.settled;
         }
-        self.tickets.clear();
-        self.survey = survey;
+        self.guessed.clear();
+        self.guess_nothing = guess_nothing;
     }
 
-    /// Makes the run so far final.
+    /// Makes all the bookings so far final.
     pub(super) fn settle(&mut self) {
         for shard in std::mem::take(&mut self.moved) {
-            let line = self.line(shard);
-            line.settled = line.cursor;
+            let history = self.history(shard);
+            history.settled = history.cursor;
         }
-        self.survey = false;
+        self.guess_nothing = false;
     }
 
-    fn line(&mut self, shard: ShardId) -> &mut RackHistory {
-        self.lines.entry(shard).or_insert_with(|| {
+    fn history(&mut self, shard: ShardId) -> &mut RackHistory {
+        self.histories.entry(shard).or_insert_with(|| {
             let first = Stage { free: self.summaries[shard.index()].clone(), ..Stage::default() };
             RackHistory { stages: vec![first], settled: 0, cursor: 0, reached: 0 }
         })
     }
 
     fn free(&self, shard: ShardId) -> &[u64] {
-        self.lines.get(&shard).map_or(&self.summaries[shard.index()], |line| &line.stages[line.cursor].free)
+        self.histories
+            .get(&shard)
+            .map_or(&self.summaries[shard.index()], |history| &history.stages[history.cursor].free)
     }
 
+    /// Books a placement tentatively, which moves each of its racks on by one stage. If the same booking was
+    /// made there before the last rewind, that stage is reused with its answers.
     pub(super) fn book(&mut self, placement: &Placement, interval: Interval) {
         let mut bookings = BTreeMap::<ShardId, Booking>::new();
         let empty = || Booking { interval, resources: Vec::new(), takes: Vec::new() };
@@ -147,32 +168,33 @@ impl Remote {
             bookings.insert(shard, Booking { resources: resources.to_vec(), ..empty() });
         }
         let mut amounts = BTreeMap::<u32, u64>::new();
-        for &(queued, amount) in &placement.guesses {
-            *amounts.entry(queued).or_default() += amount;
+        for &(position, amount) in &placement.guesses {
+            *amounts.entry(position).or_default() += amount;
         }
-        for ((shard, ask), amount) in
-            amounts.into_iter().map(|(queued, amount)| (&self.tickets[queued as usize], amount))
-        {
+        for (position, amount) in amounts {
+            let (shard, ask) = &self.guessed[position as usize];
             bookings.entry(*shard).or_insert_with(empty).takes.push((ask.clone(), amount));
         }
         for (shard, booking) in bookings {
             let free = booking.leaves(&self.graph, self.free(shard));
             self.moved.push(shard);
-            let line = self.line(shard);
-            let done = line.stages.get(line.cursor + 1).and_then(|stage| stage.booking.as_ref());
-            if !done.is_some_and(|done| {
-                booking.takes.is_empty() && (done.interval, &done.resources) == (interval, &booking.resources)
-            }) {
-                line.drop_future();
-                line.stages.push(Stage { booking: Some(booking), free, asks: Vec::new() });
+            let history = self.history(shard);
+            let next = history.stages.get(history.cursor + 1).and_then(|stage| stage.booking.as_ref());
+            let is_foreseen = next.is_some_and(|next| {
+                booking.takes.is_empty() && next.interval == interval && next.resources == booking.resources
+            });
+            if !is_foreseen {
+                history.drop_future();
+                history.stages.push(Stage { booking: Some(booking), free, queries: Vec::new() });
             }
-            line.cursor += 1;
+            history.cursor += 1;
         }
     }
 
-    fn guess(&self, shard: ShardId, ask: &Ask) -> Option<Candidate> {
+    /// An optimistic answer to a query, from the rack's free counts alone. `None` means no candidates.
+    fn guess(&self, shard: ShardId, ask: &ShapeQuery) -> Option<Candidate> {
         let region = self.graph.region(shard);
-        let RackQuery { goal, policy, .. } = ask.question;
+        let RackQuery { goal, policy, .. } = ask.query;
         let (amount, score) = match goal {
             Goal::Everything | Goal::At { .. } => (1, 0),
             Goal::Instances { part, want } => {
@@ -181,75 +203,93 @@ impl Remote {
                 (want.min(ask.shape.most_instances(part, self.free(shard), &region.totals)), score)
             }
         };
-        let pick = Pick::Guess { ticket: self.tickets.len() as u32, amount };
-        (amount > 0 && !self.survey).then(|| Candidate::divisible(score, amount, pick))
+        if amount == 0 || self.guess_nothing {
+            return None;
+        }
+        let pick = Pick::Guess { ticket: self.guessed.len() as u32, amount };
+        Some(Candidate::divisible(score, amount, pick))
     }
 
-    /// What each rack must do to answer the open questions.
-    pub(super) fn scripts(&self) -> Vec<(ShardId, RackRequest)> {
-        let open = self.lines.iter().filter(|(_, line)| line.has_open_asks());
-        let request = |line: &RackHistory| {
-            let mut request = RackRequest::keeping(line.reached);
-            for (number, stage) in line.stages.iter().enumerate().skip(line.reached) {
-                if let Some(booking) = stage.booking.as_ref().filter(|_| number > line.reached) {
+    /// A request for each rack that has unanswered queries: the bookings that it has not made yet, and those
+    /// queries, in order.
+    pub(super) fn requests(&self) -> Vec<(ShardId, RackRequest)> {
+        let open = self.histories.iter().filter(|(_, history)| history.has_open_queries());
+        let request = |history: &RackHistory| {
+            let mut request = RackRequest::keeping(history.reached);
+            for (number, stage) in history.stages.iter().enumerate().skip(history.reached) {
+                if number > history.reached
+                    && let Some(booking) = &stage.booking
+                {
                     let takes = booking
                         .takes
                         .iter()
-                        .map(|(ask, amount)| (request.ask(&ask.shape, &ask.question), *amount));
-                    let step = RackOp::Book {
+                        .map(|(ask, amount)| (request.ask(&ask.shape, &ask.query), *amount));
+                    let op = RackOp::Book {
                         interval: booking.interval,
                         resources: booking.resources.clone(),
                         takes: takes.collect(),
                     };
-                    request.ops.push(step);
+                    request.ops.push(op);
                 }
-                for (ask, _) in stage.asks.iter().filter(|(_, offers)| offers.is_none()) {
-                    let step = RackOp::Ask(request.ask(&ask.shape, &ask.question));
-                    request.ops.push(step);
+                for (ask, _) in stage.queries.iter().filter(|(_, candidates)| candidates.is_none()) {
+                    let op = RackOp::Ask(request.ask(&ask.shape, &ask.query));
+                    request.ops.push(op);
                 }
             }
             request
         };
-        open.map(|(&shard, line)| (shard, request(line))).collect()
+        open.map(|(&shard, history)| (shard, request(history))).collect()
     }
 
-    /// Fills in what [`Self::scripts`] left open. `None` if the answers do not fit it.
+    /// Stores a shard's answers to the request from [`Self::requests`]. Returns `None` if the answers do not
+    /// match that request.
     pub(super) fn absorb(&mut self, shard: ShardId, answers: Answers) -> Option<()> {
         let graph = &self.graph;
-        let line = self.lines.get_mut(&shard)?;
+        let history = self.histories.get_mut(&shard)?;
         let mut answers = answers.0.into_iter();
-        for (number, stage) in line.stages.iter_mut().enumerate().skip(line.reached) {
-            if let Some(booking) = stage.booking.as_mut().filter(|_| number > line.reached) {
+        for (number, stage) in history.stages.iter_mut().enumerate().skip(history.reached) {
+            if number > history.reached
+                && let Some(booking) = &mut stage.booking
+            {
                 let Answer::Booked { resources, free } = answers.next()? else { return None };
-                (booking.resources, booking.takes) = (resources, Vec::new());
-                stage.free = Some(free).filter(|free| free.len() == stage.free.len())?;
+                booking.resources = resources;
+                booking.takes = Vec::new();
+                if free.len() != stage.free.len() {
+                    return None;
+                }
+                stage.free = free;
             }
-            for (_, slot) in stage.asks.iter_mut().filter(|(_, offers)| offers.is_none()) {
-                let Answer::Offers(offers) = answers.next()? else { return None };
-                *slot = Some(
-                    Some(offers).filter(|offers| offers.iter().all(|offer| offer.is_from(graph, shard)))?,
-                );
+            for (_, answer) in stage.queries.iter_mut().filter(|(_, answer)| answer.is_none()) {
+                let Answer::Candidates(candidates) = answers.next()? else { return None };
+                if !candidates.iter().all(|candidate| candidate.is_from(graph, shard)) {
+                    return None;
+                }
+                *answer = Some(candidates);
             }
         }
-        line.reached = line.stages.len() - 1;
+        history.reached = history.stages.len() - 1;
         Some(())
     }
 }
 
 impl RackHistory {
-    /// The run has left the path that was foreseen: the rack must undo its way back to here.
+    /// Drops the stages after the cursor, because the pass has turned out differently from its guesses. The
+    /// next request makes the shard undo their bookings.
     fn drop_future(&mut self) {
         self.stages.truncate(self.cursor + 1);
         self.reached = self.reached.min(self.cursor);
     }
 
-    fn has_open_asks(&self) -> bool {
-        self.stages[self.reached..].iter().any(|stage| stage.asks.iter().any(|(_, offers)| offers.is_none()))
+    fn has_open_queries(&self) -> bool {
+        self.stages[self.reached..]
+            .iter()
+            .any(|stage| stage.queries.iter().any(|(_, candidates)| candidates.is_none()))
     }
 }
 
 impl Booking {
-    /// What stays free after it: an upper bound if it has no takes, and otherwise an estimate.
+    /// The rack's free counts after this booking: an upper bound if it has no `takes`, and otherwise an
+    /// estimate.
     fn leaves(&self, graph: &Graph, free: &[u64]) -> FreeCounts {
         let mut free = FreeCounts::from_slice(free);
         let mut take = |kind: usize, amount: u64| free[kind] = free[kind].saturating_sub(amount);
@@ -257,7 +297,7 @@ impl Booking {
             take(graph[units.vertex].kind.index(), graph[units.vertex].amount(units.units));
         }
         for (ask, amount) in &self.takes {
-            let Goal::Instances { part, .. } = ask.question.goal else { continue };
+            let Goal::Instances { part, .. } = ask.query.goal else { continue };
             for (kind, need) in &ask.shape.level(part).needs {
                 take(kind.index(), need.saturating_mul(*amount));
             }
@@ -266,35 +306,40 @@ impl Booking {
     }
 }
 
-impl Racks for Remote {
+impl Racks for RemoteRacks {
     fn may_offer(&self, shard: ShardId, shape: &Arc<Shape>, part: PartId, _: StartTime) -> bool {
-        let was_dry = || self.dry.0.get(&NoFitCache::key(shape, part))?.gains.get(&shard);
-        shape.level(part).may_fit(self.free(shard)) && was_dry() != Some(&self.gains[shard.index()])
+        let gains_when_full = || self.no_fit.0.get(&NoFitCache::key(shape, part))?.gains.get(&shard);
+        shape.level(part).may_fit(self.free(shard)) && gains_when_full() != Some(&self.gains[shard.index()])
     }
 
-    fn offers(&mut self, shard: ShardId, shape: &Arc<Shape>, question: RackQuery) -> Vec<Candidate> {
-        let ask = Ask { shape: shape.clone(), question };
-        let line = self.line(shard);
-        let same = |known: &Ask| Arc::ptr_eq(&known.shape, shape) && known.question == ask.question;
-        match line.stages[line.cursor].asks.iter().find(|(known, _)| same(known)) {
-            Some((_, Some(offers))) => {
-                let offers = offers.clone();
-                // Greedy choices among overlapping parts can succeed with less where they failed with more.
-                if let RackQuery { goal: Goal::Instances { part, .. }, avoid, .. } = &ask.question
-                    && (offers.is_empty() && avoid.is_empty() && !shape.overlapping && !self.has_guessed())
+    fn offers(&mut self, shard: ShardId, shape: &Arc<Shape>, query: RackQuery) -> Vec<Candidate> {
+        let ask = ShapeQuery { shape: shape.clone(), query };
+        let history = self.history(shard);
+        let same = |known: &ShapeQuery| Arc::ptr_eq(&known.shape, shape) && known.query == ask.query;
+        match history.stages[history.cursor].queries.iter().find(|(known, _)| same(known)) {
+            Some((_, Some(candidates))) => {
+                let candidates = candidates.clone();
+                // Cache an empty answer only if it must stay empty as the rack fills. That is not so for a
+                // shape with overlapping parts, where greedy choices can succeed with fewer resources after
+                // failing with more.
+                if let RackQuery { goal: Goal::Instances { part, .. }, avoid, .. } = &ask.query
+                    && (candidates.is_empty()
+                        && avoid.is_empty()
+                        && !shape.overlapping
+                        && !self.has_guessed())
                 {
-                    self.dry.insert(shape, *part, shard, self.gains[shard.index()]);
+                    self.no_fit.insert(shape, *part, shard, self.gains[shard.index()]);
                 }
-                return offers;
+                return candidates;
             }
             Some((_, None)) => {}
             None => {
-                line.drop_future();
-                line.stages[line.cursor].asks.push((ask.clone(), None));
+                history.drop_future();
+                history.stages[history.cursor].queries.push((ask.clone(), None));
             }
         }
         let guess = self.guess(shard, &ask);
-        self.tickets.push((shard, ask));
-        guess.into_iter().collect()
+        self.guessed.push((shard, ask));
+        Vec::from_iter(guess)
     }
 }

@@ -1,4 +1,5 @@
-//! Named queues: who may submit to each, where its jobs run, and how much they may hold.
+//! Named queues: who may submit to each, where its jobs run, and how much they may use. A queue is like a
+//! Slurm partition.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -15,47 +16,60 @@ use crate::text::units::{format_duration, parse_duration};
 use crate::version::{Since, Version};
 
 const MAX_QUEUES: usize = 4096;
+/// The longest name of a queue, in bytes.
 const MAX_NAME: usize = 255;
 
-/// A tree by name: `lab.ml` lies in `lab`, whose rules bind its jobs too.
+/// All the queues. Their names form a tree: `lab.ml` lies in `lab`, and the rules of `lab` bind its jobs too.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Queues {
     pub rules: BTreeMap<String, QueueConfig>,
-    /// For jobs that name none.
+    /// The queue for jobs that name none.
     pub default: String,
 }
 
+/// The rules of one queue, as `berth queue set` gives them. A `None` or an empty amount sets no rule.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct QueueConfig {
-    /// A stopped queue starts no job, and a disabled one accepts none.
+    /// A stopped queue starts no jobs.
     pub stopped: bool,
+    /// A disabled queue accepts no new jobs.
     pub disabled: bool,
-    /// With the text that it was read from.
+    /// The constraint that the nodes of the queue's jobs must meet, with the text that it was parsed from.
     pub requires: Option<(String, Constraint)>,
-    /// `None` lets everyone submit.
+    /// The users who may submit. `None` lets everyone submit.
     pub users: Option<BTreeSet<Uid>>,
+    /// The time limit of a job that gives none.
     pub default_time: Option<Duration>,
+    /// The urgency of a job that gives none.
     pub default_urgency: Option<u8>,
+    /// The longest time limit that a job may have.
     pub max_time: Option<Duration>,
+    /// The most that one job may use.
     pub max_per_job: Amounts,
-    /// Its part of its parent's fair share, against its siblings' weights. `None` counts as 1.
+    /// The queue's fair share, relative to the weights of its sibling queues. `None` counts as 1.
     pub weight: Option<u32>,
+    /// The queue's jobs go first, and may preempt, as long as they fit within these amounts together.
     pub guaranteed: Amounts,
-    /// For all its running jobs together, and for each user's.
+    /// The limit on all of the queue's running jobs together.
     pub max: Limit,
+    /// The limit on each user's running jobs in the queue.
     pub max_per_user: Limit,
-    /// The most that a user may ask for.
+    /// The highest urgency that a user may ask for.
     #[serde(with = "Since::<2>")]
     pub max_urgency: Option<u8>,
 }
 
+/// A bound on a set of running jobs.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Limit {
+    /// How many jobs may run at once. `None` allows any number.
     pub jobs: Option<u64>,
+    /// How much the jobs may use together. A resource type that is not listed is unbounded.
     pub amounts: Amounts,
 }
 
-/// Keys and values are those of `berth queue set`. The value `none` clears a rule.
+/// A change to one queue. The keys and values are the flags of `berth queue set`, and the value `none` clears
+/// a rule.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum QueueEdit {
     Create(Vec<(String, String)>),
@@ -64,7 +78,7 @@ pub enum QueueEdit {
 }
 
 impl QueueEdit {
-    /// The first format version that knows all its keys.
+    /// The oldest format version that knows every key of this edit.
     pub fn version(&self) -> Version {
         let (Self::Create(changes) | Self::Set(changes)) = self else { return Version::FIRST };
         if changes.iter().any(|(key, _)| key == "max-urgency") { Version(2) } else { Version::FIRST }
@@ -77,16 +91,23 @@ impl Default for Queues {
     }
 }
 
-/// A queue's name, then its ancestors'.
+/// A queue's own name, and then the names of the queues that enclose it: `a.b.c`, `a.b`, `a`.
 pub(crate) fn ancestors(name: &str) -> impl Iterator<Item = &str> {
     std::iter::successors(Some(name), |name| parent(name))
 }
 
+/// Whether `queue` is `outer`, or lies inside it.
+pub(crate) fn is_within(queue: &str, outer: &str) -> bool {
+    ancestors(queue).any(|name| name == outer)
+}
+
+/// The name of the queue that directly encloses this queue. `None` for a top-level queue.
 pub(crate) fn parent(name: &str) -> Option<&str> {
     Some(name.rsplit_once('.')?.0)
 }
 
 impl Queues {
+    /// A queue's rules. The error is a message for the user, which suggests a similar name if there is one.
     pub(crate) fn get(&self, name: &str) -> Result<&QueueConfig, String> {
         self.rules.get(name).ok_or_else(|| {
             let guess = spelling::meant(name, &Vec::from_iter(self.rules.keys().map(String::as_str)));
@@ -96,7 +117,8 @@ impl Queues {
         })
     }
 
-    /// Every queue whose rules bind the jobs of this one, from the innermost.
+    /// The queue `name` and every queue that encloses it, innermost first. The rules of all of them bind its
+    /// jobs.
     pub(crate) fn over<'a>(&'a self, name: &'a str) -> impl Iterator<Item = (&'a str, &'a QueueConfig)> {
         ancestors(name).filter_map(|name| Some((name, self.rules.get(name)?)))
     }
@@ -105,72 +127,79 @@ impl Queues {
         if queue.is_empty() { &self.default } else { queue }
     }
 
+    /// The lowest `max_urgency` of a queue and the queues that enclose it, if any of them sets one.
     fn max_urgency(&self, queue: &str) -> Option<u8> {
-        self.over(self.name_or_default(queue)).filter_map(|(_, rules)| rules.max_urgency).min()
+        self.over(self.name_or_default(queue)).filter_map(|(_, config)| config.max_urgency).min()
     }
 
+    /// The urgency of a job in `queue` that gives none. An empty name means the default queue.
     pub fn default_urgency(&self, queue: &str) -> u8 {
-        let named = self.over(self.name_or_default(queue)).find_map(|(_, rules)| rules.default_urgency);
+        let named = self.over(self.name_or_default(queue)).find_map(|(_, config)| config.default_urgency);
         named.unwrap_or(Spec::URGENCY).min(self.max_urgency(queue).unwrap_or(u8::MAX))
     }
 
-    /// The most that a user may ask for in a queue.
+    /// The highest urgency that a user may ask for in a queue.
     pub fn highest_urgency(&self, queue: &str) -> u8 {
         self.max_urgency(queue).unwrap_or_else(|| self.default_urgency(queue).max(Spec::URGENCY))
     }
 
+    /// The message for a user who has asked for more than [`Self::highest_urgency`].
     pub fn describe_highest_urgency(&self, queue: &str) -> String {
         let highest = self.highest_urgency(queue);
         let queue = self.name_or_default(queue);
         format!("an urgency above {highest} needs the admin's certificate in queue `{queue}`")
     }
 
-    /// Gives a job the queue and the time limit that it did not name.
+    /// Gives a job the default queue if it names none. If it has no time limit, it gets the queue's default
+    /// time or maximum time, whichever is shorter.
     pub(crate) fn fill_in(&self, spec: &mut Spec) -> Result<(), String> {
         if spec.queue.is_empty() {
             spec.queue.clone_from(&self.default);
         }
         self.get(&spec.queue)?;
-        let over = || self.over(&spec.queue).map(|(_, rules)| rules);
-        let usual = over().find_map(|rules| rules.default_time);
-        spec.limit = spec.limit.or_else(|| over().filter_map(|rules| rules.max_time).chain(usual).min());
+        if spec.limit.is_none() {
+            let configs = || self.over(&spec.queue).map(|(_, config)| config);
+            let default_time = configs().find_map(|config| config.default_time);
+            let max_time = configs().filter_map(|config| config.max_time).min();
+            spec.limit = [default_time, max_time].into_iter().flatten().min();
+        }
         Ok(())
     }
 
-    /// What a job asks for, kept to its queue's nodes.
+    /// A job's request, with the node constraints of its queues added.
     pub(crate) fn request(&self, spec: &Spec) -> Arc<Request> {
         let mut request = spec.request.clone();
-        for (_, constraint) in self.over(&spec.queue).filter_map(|(_, rules)| rules.requires.as_ref()) {
+        for (_, constraint) in self.over(&spec.queue).filter_map(|(_, config)| config.requires.as_ref()) {
             Arc::make_mut(&mut request).constrain(constraint);
         }
         request
     }
 
-    /// The nodes that a queue is kept to, if it is.
+    /// The nodes that a queue's jobs may use. `None` if neither it nor an enclosing queue restricts them.
     pub fn nodes(&self, graph: &Graph, name: &str) -> Option<Vec<VertexId>> {
         let mut all = Request::default();
-        for (_, constraint) in self.over(name).filter_map(|(_, rules)| rules.requires.as_ref()) {
+        for (_, constraint) in self.over(name).filter_map(|(_, config)| config.requires.as_ref()) {
             all.constrain(constraint);
         }
-        (all != Request::default()).then(|| all.nodes(graph))
+        if all == Request::default() { None } else { Some(all.nodes(graph)) }
     }
 
-    /// Whether a job may enter its queue.
+    /// Checks that a job may enter its queue. The error is a message for the user.
     pub(crate) fn accept(&self, graph: &Graph, user: Uid, spec: &Spec) -> Result<(), String> {
         self.get(&spec.queue)?;
-        for (name, rules) in self.over(&spec.queue) {
-            if rules.disabled {
+        for (name, config) in self.over(&spec.queue) {
+            if config.disabled {
                 return Err(format!("queue `{name}` is disabled, and accepts no jobs"));
             }
-            if rules.users.as_ref().is_some_and(|users| !users.contains(&user)) {
+            if config.users.as_ref().is_some_and(|users| !users.contains(&user)) {
                 return Err(format!("user {} may not submit to queue `{name}`; ask an admin", user.0));
             }
-            for limit in [&rules.max_per_job, &rules.max_per_user.amounts, &rules.max.amounts] {
-                if let Some((kind, most)) = limit.passed_by(&Amounts::default(), &spec.size) {
+            for limit in [&config.max_per_job, &config.max_per_user.amounts, &config.max.amounts] {
+                if let Some((kind, max)) = limit.passed_by(&Amounts::default(), &spec.size) {
                     let need = graph.describe(kind, spec.size.get(kind));
-                    let most = graph.quantity(kind, most);
+                    let max = graph.quantity(kind, max);
                     return Err(format!(
-                        "the job needs {need}, but queue `{name}` allows {most}; ask for less"
+                        "the job needs {need}, but queue `{name}` allows {max}; ask for less"
                     ));
                 }
             }
@@ -178,16 +207,20 @@ impl Queues {
         self.check_time(spec)
     }
 
+    /// Checks a job's time limit against the maximum time of its queues. Having no time limit exceeds any
+    /// maximum.
     pub(crate) fn check_time(&self, spec: &Spec) -> Result<(), String> {
-        let limits = self.over(&spec.queue).filter_map(|(name, rules)| Some((rules.max_time?, name)));
-        match limits.min().filter(|(most, _)| spec.limit.is_none_or(|limit| limit > *most)) {
-            Some((most, name)) => {
-                Err(format!("queue `{name}` allows a time limit of {}; ask for less", format_duration(most)))
+        let limits = self.over(&spec.queue).filter_map(|(name, config)| Some((config.max_time?, name)));
+        match limits.min().filter(|(max, _)| spec.limit.is_none_or(|limit| limit > *max)) {
+            Some((max, name)) => {
+                Err(format!("queue `{name}` allows a time limit of {}; ask for less", format_duration(max)))
             }
             None => Ok(()),
         }
     }
 
+    /// Creates, changes or removes a queue. An error can leave `self` partly changed, so the caller edits a
+    /// copy.
     pub(crate) fn edit(
         &mut self,
         graph: &Graph,
@@ -195,21 +228,31 @@ impl Queues {
         name: &str,
         edit: &QueueEdit,
     ) -> Result<(), String> {
-        let (mut rules, changes) = match edit {
-            QueueEdit::Create(changes) => self.check_new(name).map(|()| (QueueConfig::default(), changes))?,
+        let (mut config, changes) = match edit {
+            QueueEdit::Create(changes) => {
+                self.check_new(name)?;
+                (QueueConfig::default(), changes)
+            }
             QueueEdit::Set(changes) => (self.get(name)?.clone(), changes),
             QueueEdit::Remove => return self.remove(name),
         };
         for (key, value) in changes {
             match &**key {
                 "default" => name.clone_into(&mut self.default),
-                _ => rules.set(graph, version, key, value.trim()).map_err(|why| format!("--{key}: {why}"))?,
+                _ => {
+                    config.set(graph, version, key, value.trim()).map_err(|why| format!("--{key}: {why}"))?
+                }
             }
         }
-        self.rules.insert(name.to_owned(), rules);
-        ancestors(name).try_for_each(|name| self.check_shares(graph, name))
+        self.rules.insert(name.to_owned(), config);
+        for name in ancestors(name) {
+            self.check_guarantees(graph, name)?;
+        }
+        Ok(())
     }
 
+    /// Checks that a new queue's name is well formed and unused, that its parent exists, and that there is
+    /// room for another queue.
     fn check_new(&self, name: &str) -> Result<(), String> {
         let is_word = |word: &str| {
             word.starts_with(|c: char| c.is_ascii_alphanumeric())
@@ -226,31 +269,39 @@ impl Queues {
         if self.rules.len() >= MAX_QUEUES {
             return Err(format!("a cluster may have {MAX_QUEUES} queues"));
         }
-        parent(name).map_or(Ok(()), |parent| self.get(parent).map(drop))
+        if let Some(parent) = parent(name) {
+            self.get(parent)?;
+        }
+        Ok(())
     }
 
     fn children<'a>(&'a self, name: &'a str) -> impl Iterator<Item = (&'a String, &'a QueueConfig)> {
         self.rules.iter().filter(move |(child, _)| parent(child) == Some(name))
     }
 
-    /// A guarantee that a maximum, or the parent's guarantee, contradicts could never be kept.
-    fn check_shares(&self, graph: &Graph, name: &str) -> Result<(), String> {
-        let rules = self.get(name)?;
+    /// Checks that a queue's guarantees can be kept. Its own must fit within its maximum. Those of the queues
+    /// directly inside it must together fit within both its guarantee and its maximum.
+    fn check_guarantees(&self, graph: &Graph, name: &str) -> Result<(), String> {
+        let config = self.get(name)?;
         let none = Amounts::default();
-        let mut promised = Amounts::default();
-        if let Some((kind, most)) = rules.max.amounts.passed_by(&none, &rules.guaranteed) {
+        let mut of_children = Amounts::default();
+        if let Some((kind, max)) = config.max.amounts.passed_by(&none, &config.guaranteed) {
             return Err(format!(
                 "queue `{name}` is guaranteed more than its maximum, {}",
-                graph.describe(kind, most)
+                graph.describe(kind, max)
             ));
         }
         for (_, child) in self.children(name) {
-            promised.add(&child.guaranteed);
+            of_children.add(&child.guaranteed);
         }
-        match rules.guaranteed.passed_by(&none, &promised).or(rules.max.amounts.passed_by(&none, &promised)) {
-            Some((kind, most)) => Err(format!(
+        match config
+            .guaranteed
+            .passed_by(&none, &of_children)
+            .or(config.max.amounts.passed_by(&none, &of_children))
+        {
+            Some((kind, max)) => Err(format!(
                 "the queues in `{name}` are guaranteed more than its own {}",
-                graph.describe(kind, most)
+                graph.describe(kind, max)
             )),
             None => Ok(()),
         }
@@ -270,13 +321,14 @@ impl Queues {
 }
 
 impl QueueConfig {
-    /// One user's, or everyone's.
-    pub(crate) fn cap(&self, user: Option<Uid>) -> &Limit {
+    /// The limit on each user's jobs if `user` is `Some`, and otherwise the limit on the whole queue.
+    pub(crate) fn limit(&self, user: Option<Uid>) -> &Limit {
         if user.is_some() { &self.max_per_user } else { &self.max }
     }
 
+    /// Parses and sets one rule. A key that is newer than the cluster's format `version` is unknown.
     fn set(&mut self, graph: &Graph, version: Version, key: &str, value: &str) -> Result<(), String> {
-        let given = Some(value).filter(|value| !value.eq_ignore_ascii_case("none"));
+        let given = if value.eq_ignore_ascii_case("none") { None } else { Some(value) };
         let amounts = || Amounts::parse(graph, given.unwrap_or_default());
         let time = || given.map(parse_duration).transpose().map(|time| time.filter(|time| !time.is_zero()));
         let number = |text: &str, range: std::ops::RangeInclusive<u32>| {

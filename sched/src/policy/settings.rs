@@ -1,4 +1,5 @@
-//! How the cluster schedules. The ledger keeps these; a config only gives their first values.
+//! The cluster-wide scheduling settings, which `berth queue config` shows and changes. The ledger stores
+//! them. The servers' config file gives only a new cluster's first values.
 
 use std::fmt;
 use std::time::Duration;
@@ -13,17 +14,19 @@ use crate::text::units::{Scalar, format_duration, parse_duration};
 
 const MAX_DEPTH: usize = 100_000;
 
+/// The backfill policy: when a later job may start ahead of a job that is waiting for resources.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum QueuePolicy {
-    /// Nothing passes a job that is waiting for room.
+    /// First come, first served: no job passes a job that is waiting for resources.
     Fcfs,
     /// A later job may start if the first waiting job can still start as early, on any resources.
     #[default]
     Easy,
-    /// The first few waiting jobs are promised a time and resources.
+    /// The first `queue.reservation_depth` waiting jobs get a backfill reservation: a start time and
+    /// resources that later jobs must keep off.
     Hybrid,
-    /// All of them are.
+    /// Every waiting job within `queue.depth` gets a backfill reservation.
     Conservative,
 }
 
@@ -48,20 +51,27 @@ impl std::str::FromStr for QueuePolicy {
     }
 }
 
+/// The current value of each setting. [`Self::entries`] gives their keys.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Settings {
     pub(crate) policy: QueuePolicy,
-    /// How many pending jobs one pass looks at, and how many of them `hybrid` makes promises to.
+    /// How many pending jobs one pass takes in strict order.
     pub(crate) depth: usize,
+    /// How many waiting jobs get a backfill reservation under `hybrid`.
     pub(crate) reservation_depth: usize,
-    /// The most that recent use can put a job back by, and how fast that use is forgotten.
+    /// The longest fair-share delay. Zero turns fair share off.
     pub(crate) fair_share: Duration,
+    /// The time in which the weight of past use halves, for fair share.
     pub(crate) half_life: Duration,
+    /// Whether batch jobs may evict other jobs.
     pub(crate) preempt: bool,
-    /// From a victim's SIGTERM to its SIGKILL, and from then until the preemptor gives up on it.
+    /// The time from a victim's SIGTERM to its SIGKILL.
     pub preempt_grace: Duration,
+    /// How long after the grace period a preemptor still waits for a victim to leave.
     pub(crate) preempt_wait: Duration,
+    /// Which of the free resources the matcher prefers.
     pub(crate) matching: matcher::MatchPolicy,
+    /// `matching` as the admin wrote it, for display.
     matching_name: String,
 }
 
@@ -83,7 +93,7 @@ impl Default for Settings {
 }
 
 impl Settings {
-    /// Each key, as in a config, with its value.
+    /// Each setting's key, as a config file spells it, with its current value.
     pub fn entries(&self) -> [(&'static str, String); 9] {
         [
             ("queue.policy", self.policy.to_string()),
@@ -98,18 +108,22 @@ impl Settings {
         ]
     }
 
+    /// Returns these settings with `changes` applied, or a message about the first invalid change.
     pub fn with(mut self, changes: &[(String, String)]) -> Result<Self, String> {
-        changes.iter().try_for_each(|(key, value)| self.set(key.trim(), value.trim())).map(|()| self)
+        for (key, value) in changes {
+            self.set(key.trim(), value.trim())?;
+        }
+        Ok(self)
     }
 
-    /// `queue.` may be left off a key.
+    /// Parses and sets one setting. A key without a dot gets the prefix `queue.`.
     fn set(&mut self, key: &str, value: &str) -> Result<(), String> {
         let key = if key.contains('.') { key.to_owned() } else { format!("queue.{key}") };
         let depth = || {
             let depth = value.parse().ok().filter(|depth| (1..=MAX_DEPTH).contains(depth));
             depth.ok_or_else(|| format!("`{key}` must be between 1 and {MAX_DEPTH}"))
         };
-        let some_time = || match parse_duration(value)? {
+        let nonzero_duration = || match parse_duration(value)? {
             Duration::ZERO => Err(format!("`{key}` must be more than zero")),
             time => Ok(time),
         };
@@ -118,37 +132,44 @@ impl Settings {
             "queue.depth" => self.depth = depth()?,
             "queue.reservation_depth" => self.reservation_depth = depth()?,
             "queue.fair_share" => self.fair_share = parse_duration(value)?,
-            "queue.half_life" => self.half_life = some_time()?,
+            "queue.half_life" => self.half_life = nonzero_duration()?,
             "queue.preempt" => self.preempt = flag(value)?,
             "queue.preempt_grace" => self.preempt_grace = parse_duration(value)?,
-            "queue.preempt_wait" => self.preempt_wait = some_time()?,
-            "match.policy" => (self.matching, self.matching_name) = (value.parse()?, value.to_owned()),
+            "queue.preempt_wait" => self.preempt_wait = nonzero_duration()?,
+            "match.policy" => {
+                self.matching = value.parse()?;
+                self.matching_name = value.to_owned();
+            }
             _ => return Err(spelling::unknown("key", &key, &self.entries().map(|(key, _)| key))),
         }
         Ok(())
     }
 
-    /// How long after a job is told to stop its resources can be counted on.
+    /// How long a preemptor waits for a batch job to leave, from when that job is told to stop.
     pub(crate) fn patience(&self) -> Duration {
         self.preempt_grace.saturating_add(self.preempt_wait)
     }
 
-    /// The same for one job. Pods bring their own grace.
+    /// How long a preemptor waits for `job` to leave, from when it is told to stop. A job of pods has its own
+    /// grace period.
     pub(crate) fn patience_with(&self, job: &Spec) -> Duration {
         job.gang().map_or(self.preempt_grace, |gang| gang.grace).saturating_add(self.preempt_wait)
     }
 
-    /// For `#[serde(deserialize_with)]`: a config's `[queue]` table, as changes to the defaults.
+    /// For `#[serde(deserialize_with)]`: reads a config file's `[queue]` table as a list of changes to the
+    /// defaults.
     pub fn queue_table<'de, D: Deserializer<'de>>(table: D) -> Result<Vec<(String, String)>, D::Error> {
         table.deserialize_map(Checked("queue".into()))
     }
 
-    /// The same for `[match]`.
+    /// For `#[serde(deserialize_with)]`: reads a config file's `[match]` table as a list of changes to the
+    /// defaults.
     pub fn match_table<'de, D: Deserializer<'de>>(table: D) -> Result<Vec<(String, String)>, D::Error> {
         table.deserialize_map(Checked("match".into()))
     }
 }
 
+/// Parses a boolean that is written as `true`, `yes`, `on`, `false`, `no` or `off`, in any case.
 pub(super) fn flag(text: &str) -> Result<bool, String> {
     match &*text.to_ascii_lowercase() {
         "true" | "yes" | "on" => Ok(true),
@@ -157,7 +178,8 @@ pub(super) fn flag(text: &str) -> Result<bool, String> {
     }
 }
 
-/// Reads the table or the value of this name, checking as it goes, so that a mistake keeps its line.
+/// Deserializes the config table, or the single setting, that has this name. It checks each value as it reads
+/// it, so that an error points to the value's line in the file.
 struct Checked(String);
 
 impl<'de> de::Visitor<'de> for Checked {

@@ -1,7 +1,16 @@
-//! Whose turn it is: the order of the queue, and one scheduling pass over it.
+//! The queue manager: keeps the pending jobs in order, and remembers why each job waits.
 //!
-//! The queue manager keeps a [`Queue`] and hands a [`PassJobs`] to the [`Allocator`], which plans it
-//! by sending [`Script`]s to each [`Rack`].
+//! [`Queue`] follows the ledger, and picks the [`PassJobs`] for each scheduling pass. The
+//! [allocator](crate::allocator) places what it can, and returns [`PendingReasons`] for the other jobs. The
+//! named queues that admins configure are in [`crate::policy`].
+//!
+//! | File | Subject |
+//! | --- | --- |
+//! | `order` | [`Queue`]: the pending jobs, grouped into lanes |
+//! | `walk` | merging the lanes into the jobs of one pass, and applying the queues' limits |
+//! | `fair` | fair-share delays |
+//! | `pod_order` | the separate order of Kubernetes pods |
+//! | `pending_reason` | the reasons why a job waits |
 
 mod fair;
 mod order;
@@ -18,11 +27,13 @@ pub(crate) use self::walk::queued_id_of;
 use crate::job::{Attempt, JobId};
 use crate::version::ShownSince;
 
-/// The jobs of one pass, in order.
+/// The jobs that the queue manager hands to the allocator for one pass.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PassJobs {
+    /// The jobs to try, in order.
     pub(crate) jobs: Vec<Attempt>,
-    /// Those that may not start, for a reason that the queue manager has found.
+    /// The jobs that must not start in this pass, because they would delay an earlier job that waits for room
+    /// under a limit. Each comes with its pending reason.
     #[serde(with = "ShownSince::<2>")]
     pub(crate) held_back: Vec<(JobId, PendingReason)>,
 }

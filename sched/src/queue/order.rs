@@ -1,4 +1,4 @@
-//! The pending jobs, and why each waits.
+//! The queue manager's state: the pending jobs, grouped into lanes, and why each job waits.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -14,32 +14,40 @@ use crate::ledger::{Job, Ledger, StateChange};
 use crate::matcher::Change;
 use crate::time::Timestamp;
 
-/// One user's jobs that need about the same, and so mostly wait for the same reason.
+/// The key of a lane: one user's jobs in one queue that need about the same resources. Such jobs mostly wait
+/// for the same reason, so a pass can skip a whole lane, or limit how many jobs it takes from one.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Lane {
     pub(crate) queue: String,
     pub(crate) user: Uid,
-    /// The logarithm of each amount. Exact sizes would give a varied backlog a lane for each job.
+    /// The logarithm of the amount of each resource type. With exact amounts, jobs of varied sizes would each
+    /// have a lane of their own.
     pub(crate) scale: SmallVec<[(ResourceType, u32); 4]>,
-    /// A hash of the constraint on its nodes.
+    /// A hash of the jobs' node constraint.
     pub(crate) constraint: u64,
     pub(crate) placement_rules: PlacementRules,
 }
 
+/// The order within a lane: higher urgency first, then earlier submission, then lower id.
 pub(crate) type SortKey = (Reverse<u8>, Timestamp, JobId);
 
-/// Derived from the ledger, and rebuilt from it after a failover.
+/// The pending jobs. This state is derived from the ledger, and rebuilt from it after a failover.
 #[derive(Debug, Default)]
 pub struct Queue {
+    /// Every pending batch job. An array's unstarted elements have one entry together.
     pub(super) jobs: BTreeMap<JobId, QueuedJob>,
+    /// The jobs of `jobs` that are not in `blocked`, by lane.
     pub(super) lanes: BTreeMap<Lane, BTreeSet<SortKey>>,
-    /// The jobs that no other job's end would let start. They leave their lanes until the machine or the rules change.
-    set_aside: BTreeMap<JobId, PendingReason>,
-    is_recall_due: bool,
-    /// Whether the last pass set any aside, and so made room for others to be looked at.
-    has_set_aside: bool,
+    /// The jobs that could not start even if every running job ended. Passes skip them until resources or
+    /// rules change, so they do not count toward `queue.depth`.
+    blocked: BTreeMap<JobId, PendingReason>,
+    /// Whether resources or rules have changed, so that the blocked jobs must go back into their lanes.
+    is_unblock_due: bool,
+    /// Whether the last pass blocked any job, and so made room within `queue.depth` for later jobs.
+    has_newly_blocked: bool,
+    /// Why each job of the last pass did not start.
     reasons: BTreeMap<JobId, PendingReason>,
-    /// The last job within the depth, if the last round left some out.
+    /// The last job within `queue.depth` in the last pass. `None` if that pass had no jobs beyond the depth.
     last_in_depth: Option<JobId>,
     pods: PodOrder,
 }
@@ -68,22 +76,23 @@ impl Queue {
             self.leave_lane(&queued);
         }
         self.reasons.remove(&job);
-        self.set_aside.remove(&job);
+        self.blocked.remove(&job);
     }
 
     fn leave_lane(&mut self, queued: &QueuedJob) {
         let lane = queued.lane();
-        let Some(places) = self.lanes.get_mut(&lane) else { return };
-        places.remove(&queued.place());
-        if places.is_empty() {
+        let Some(keys) = self.lanes.get_mut(&lane) else { return };
+        keys.remove(&queued.place());
+        if keys.is_empty() {
             self.lanes.remove(&lane);
         }
     }
 
-    fn put_aside(&mut self, job: JobId, reason: PendingReason) {
+    /// Takes a job out of its lane, so that passes skip it until [`Self::unblock_all`].
+    fn block(&mut self, job: JobId, reason: PendingReason) {
         if let Some(queued) = self.jobs.get(&job).cloned() {
             self.leave_lane(&queued);
-            self.set_aside.insert(job, reason);
+            self.blocked.insert(job, reason);
         }
     }
 
@@ -92,7 +101,7 @@ impl Queue {
         self.jobs.len() + self.pods.len()
     }
 
-    /// Follows the ledger, and tells whether another pass could now decide differently.
+    /// Applies one change from the ledger. Returns whether a new pass could decide differently from the last.
     pub fn apply(&mut self, event: &StateChange) -> bool {
         if matches!(
             event,
@@ -107,10 +116,11 @@ impl Queue {
             StateChange::Resources(Change::Marked { down: false, .. })
             | StateChange::Installed
             | StateChange::Rules => {
-                self.is_recall_due = true;
+                self.is_unblock_due = true;
             }
             StateChange::Resources(Change::Released(_, interval)) => {
-                self.is_recall_due |= interval.end == Timestamp::NEVER
+                // A booking with no end is a quarantined SSD share or foreign use, which can block a job.
+                self.is_unblock_due |= interval.end == Timestamp::NEVER
             }
             StateChange::Resources(_) => {}
             StateChange::Job(_) | StateChange::Orders(_) => return false,
@@ -118,36 +128,37 @@ impl Queue {
         true
     }
 
-    /// Has the next round take a fresh look at the jobs that were set aside.
+    /// Makes the next pass try the blocked jobs and all the waiting pods again.
     pub fn reconsider(&mut self) {
-        self.is_recall_due = true;
-        self.has_set_aside = false;
+        self.is_unblock_due = true;
+        self.has_newly_blocked = false;
         self.pods.reconsider();
     }
 
-    fn recall(&mut self) {
-        for (job, reason) in std::mem::take(&mut self.set_aside) {
+    fn unblock_all(&mut self) {
+        for (job, reason) in std::mem::take(&mut self.blocked) {
             let Some(queued) = self.jobs.get(&job) else { continue };
             self.lanes.entry(queued.lane()).or_default().insert(queued.place());
             self.reasons.insert(job, reason);
         }
     }
 
-    /// The jobs for the next pass.
+    /// Picks the jobs for the next pass: batch jobs in queue order, and then jobs of pods.
     pub fn jobs_for_pass(&mut self, ledger: &Ledger, now: Timestamp) -> PassJobs {
-        // Recalling them too soon could hide the jobs behind them for ever.
-        let has_set_aside = std::mem::take(&mut self.has_set_aside);
-        if !has_set_aside && std::mem::take(&mut self.is_recall_due) {
-            self.recall();
+        // After a pass that blocked jobs, first give the jobs behind those a pass. If blocked jobs came back
+        // at once, they could fill `queue.depth` for ever.
+        let has_newly_blocked = std::mem::take(&mut self.has_newly_blocked);
+        if !has_newly_blocked && std::mem::take(&mut self.is_unblock_due) {
+            self.unblock_all();
         }
-        let Walk { jobs_for_pass: mut pass_jobs, too_large, last_in_depth } =
-            Walk::of(self, ledger, now, None);
+        let Walk { mut pass_jobs, too_large, last_in_depth } = Walk::of(self, ledger, now, None);
         self.last_in_depth = last_in_depth;
         for (job, reason) in too_large {
-            self.put_aside(job, reason);
+            self.block(job, reason);
         }
-        // Nothing lies behind them, and no pass follows an empty round to recall them.
-        if has_set_aside && pass_jobs.is_empty() {
+        // No job is waiting behind the blocked jobs. An empty result causes no further pass, so go again now,
+        // to unblock the jobs if that is due.
+        if has_newly_blocked && pass_jobs.is_empty() {
             return self.jobs_for_pass(ledger, now);
         }
         pass_jobs.jobs.extend(self.pods.jobs_for_pass(ledger.settings().depth));
@@ -157,53 +168,65 @@ impl Queue {
         pass_jobs
     }
 
-    /// The jobs that would be looked at before one, which need not have been submitted.
+    /// The jobs that a pass would try before `queued`, for a forecast. `queued` need not have been submitted.
     pub fn ahead_of(&mut self, ledger: &Ledger, queued: &QueuedJob, now: Timestamp) -> PassJobs {
         if queued.spec.gang().is_some() {
             return PassJobs::default();
         }
-        let is_guest = self.lanes.entry(queued.lane()).or_default().insert(queued.place());
-        let pass_jobs = Walk::of(self, ledger, now, Some(queued)).jobs_for_pass;
-        if is_guest {
+        let is_temporary = self.lanes.entry(queued.lane()).or_default().insert(queued.place());
+        let pass_jobs = Walk::of(self, ledger, now, Some(queued)).pass_jobs;
+        if is_temporary {
             self.leave_lane(queued);
         }
         pass_jobs
     }
 
-    /// Takes in a pass's reasons, and tells whether to run another at once.
+    /// Records the pending reasons from a pass, and blocks the jobs that need unavailable or reserved
+    /// resources. Returns whether another pass is needed at once.
     pub fn note(&mut self, ledger: &Ledger, pending_reasons: PendingReasons) -> bool {
         self.reasons.clear();
         for (job, reason) in pending_reasons.reasons {
-            let Some((job, reason)) = self.pods.note(job, reason) else { continue };
+            if self.pods.contains(job) {
+                self.pods.note(job, reason);
+                continue;
+            }
             let id = queued_id_of(ledger, job);
-            // An array's first element speaks for the rest.
+            // An array takes the reason of its first unstarted element.
             if !self.jobs.contains_key(&id) || self.reasons.contains_key(&id) {
                 continue;
             }
             if let PendingReason::Unavailable | PendingReason::Reserved(_) = reason {
-                self.put_aside(id, reason);
-                self.has_set_aside = true;
+                self.block(id, reason);
+                self.has_newly_blocked = true;
             } else {
                 self.reasons.insert(id, reason);
             }
         }
-        self.has_set_aside || (self.is_recall_due && !self.set_aside.is_empty()) || self.pods.wants_a_pass()
+        self.has_newly_blocked
+            || (self.is_unblock_due && !self.blocked.is_empty())
+            || self.pods.wants_a_pass()
     }
 
-    /// Why a job, or an array, did not start in the last pass.
+    /// Why a job or an array did not start in the last pass. `None` if no reason is known, as for a job that
+    /// is not pending.
     pub fn reason(&self, ledger: &Ledger, job: JobId) -> Option<PendingReason> {
         let job = queued_id_of(ledger, job);
-        let known = self.reasons.get(&job).or(self.set_aside.get(&job)).or_else(|| self.pods.reason(job));
-        known.cloned().or_else(|| self.unseen_reason(job))
+        let known = self.reasons.get(&job).or(self.blocked.get(&job)).or_else(|| self.pods.reason(job));
+        known.cloned().or_else(|| self.untried_reason(job))
     }
 
-    /// For a job that the pass did not get to. Labels that keep the first of its lane from every node do so to it too.
-    fn unseen_reason(&self, job: JobId) -> Option<PendingReason> {
+    /// The reason for a job that the last pass did not reach. If a plugin rejects the first job of its lane,
+    /// the same placement rules reject this job too. Otherwise it waits behind the first job of its lane, or
+    /// behind the last job within `queue.depth`.
+    fn untried_reason(&self, job: JobId) -> Option<PendingReason> {
         let queued = self.jobs.get(&job)?;
         let (_, _, first) = self.lanes.get(&queued.lane())?.first()?;
         if let Some(reason @ PendingReason::Plugin(_)) = self.reasons.get(first) {
             return Some(reason.clone());
         }
-        [*first].into_iter().chain(self.last_in_depth).find(|&other| other != job).map(PendingReason::Behind)
+        if *first != job {
+            return Some(PendingReason::Behind(*first));
+        }
+        self.last_in_depth.filter(|&last| last != job).map(PendingReason::Behind)
     }
 }

@@ -7,36 +7,42 @@ use serde::{Deserialize, Serialize};
 use crate::job::{JobId, ReasonCode};
 use crate::time::Timestamp;
 
-/// What a pass tells the queue manager.
+/// What a pass reports to the queue manager: why each job did not start, and when to run the next pass.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PendingReasons {
     pub(crate) reasons: Vec<(JobId, PendingReason)>,
-    /// When promises or trials need another pass, even if nothing happens until then.
+    /// When another pass is needed even if nothing else happens: a backfill reservation falls due then, or
+    /// this pass left work unfinished. `None` if no such pass is needed.
     pub wake: Option<Timestamp>,
 }
 
 impl PendingReasons {
-    pub(crate) fn promises(&self) -> impl Iterator<Item = (JobId, Timestamp)> {
+    /// The jobs that have a backfill reservation, each with its reserved start.
+    pub(crate) fn reserved_starts(&self) -> impl Iterator<Item = (JobId, Timestamp)> {
         self.reasons.iter().filter_map(|(job, reason)| Some((*job, reason.start()?)))
     }
 }
 
-/// Why a job did not start.
+/// Why a job did not start in a pass. A job with `Unavailable` or any later variant blocks no other job.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum PendingReason {
+    /// Too few resources are free.
     Resources,
-    /// The same, with a start that later jobs will not delay.
+    /// Too few resources are free, and the job has a backfill reservation to start at this time.
     Promised(Timestamp),
+    /// The job was not tried, because this earlier job is waiting.
     Behind(JobId),
+    /// Starting the job would delay this earlier job.
     WouldDelay(JobId),
-    /// This and the rest are the job's own reasons, with which it holds nobody up.
+    /// The job needs resources that are down, drained, quarantined or in foreign use.
     Unavailable,
+    /// A rule of the job's queue keeps it from starting. The text is the whole message for the user.
     Limit(String),
-    /// By name.
+    /// The job would overlap the advance reservation of this name.
     Reserved(String),
-    /// With the rule.
+    /// A plugin leaves the job too few nodes. The text names the placement rule.
     Plugin(String),
-    /// With why no node suits some pod.
+    /// No node suits one of the job's pods. The text says why.
     Pods(String),
 }
 
@@ -52,6 +58,7 @@ impl PendingReason {
         }
     }
 
+    /// The start time of the job's backfill reservation, if it has one.
     pub fn start(&self) -> Option<Timestamp> {
         if let Self::Promised(start) = self { Some(*start) } else { None }
     }

@@ -1,4 +1,8 @@
-//! Choosing the jobs of one pass. The lanes are merged by urgency, then guarantee, then age less fair-share delay.
+//! Chooses the jobs of one pass by merging the lanes, and leaves out the jobs that a limit keeps from
+//! starting.
+//!
+//! More urgent jobs go first. Among equally urgent jobs, those within their queue's guarantee go first. The
+//! rest of the order is by submission time plus fair-share delay.
 
 use std::cell::OnceCell;
 use std::cmp::Reverse;
@@ -8,67 +12,80 @@ use super::{Lane, PassJobs, PendingReason, Queue, SortKey, fair};
 use crate::graph::ResourceType;
 use crate::job::{Attempt, JobId, QueuedJob, Uid};
 use crate::ledger::Ledger;
-use crate::policy::{RunningTotals, ancestors};
+use crate::policy::{RunningTotals, is_within};
 use crate::time::Timestamp;
 
-/// What one walk through the queue found.
+/// The result of one walk through the pending jobs.
 #[derive(Default)]
 pub(super) struct Walk {
-    pub(super) jobs_for_pass: PassJobs,
-    /// The jobs that a limit would hold back even if nothing ran.
+    pub(super) pass_jobs: PassJobs,
+    /// The jobs that would exceed a limit even if nothing else ran.
     pub(super) too_large: Vec<(JobId, PendingReason)>,
-    /// The last job within the depth, if there are more.
+    /// The last job within `queue.depth`. `None` if the walk found no jobs beyond the depth.
     pub(super) last_in_depth: Option<JobId>,
 }
 
-/// How a job stands with the limits of its queues.
-enum QueueUse<'a> {
+/// Whether the limits of a job's queues let it start.
+enum LimitCheck<'a> {
+    /// The job is within its limits, or may preempt other jobs to get there.
     Within,
-    /// Its queue is stopped, or runs as many jobs as it may. So its whole lane waits.
+    /// The job's queue is stopped, or runs as many jobs as it may. The job's whole lane must wait.
     Stopped,
+    /// The job would exceed a limit even if nothing else ran. The text is the message for the user.
     TooLarge(String),
-    Over(First<'a>),
+    /// The job must wait for running jobs to free room under a limit.
+    Over(LimitWaiter<'a>),
 }
 
-/// The first job that waits for room under one limit. Later jobs may not delay it, or small ones would starve it.
-struct First<'a> {
+/// The first job that waits for room under one limit. Later jobs may not delay it, or a stream of small jobs
+/// would starve it.
+struct LimitWaiter<'a> {
     job: JobId,
+    /// The queue that has the limit.
     queue: &'a str,
+    /// The job's user if the limit is per user, or `None` if it is for the whole queue.
     user: Option<Uid>,
     kind: ResourceType,
-    /// How much of that kind must come free.
+    /// How much of the resource type must come free under the limit, in base units.
     lacks: u64,
-    /// When that is planned to happen. It costs a look at every running job, and is seldom needed.
+    /// When that much is planned to be free. It is computed on demand, since that reads every running job and
+    /// is seldom needed.
     start: OnceCell<Timestamp>,
 }
 
+/// A job's place in the merged order, lowest first: its urgency, whether it is beyond its queue's guarantee,
+/// its submission time plus fair-share delay in milliseconds, and its id.
 type Rank = (Reverse<u8>, bool, u64, JobId);
 
+/// The state of a walk in progress.
 struct Walker<'a> {
     queue: &'a Queue,
     ledger: &'a Ledger,
     now: Timestamp,
-    /// The job to stop at, for a forecast.
+    /// For a forecast, the job at which the walk stops.
     stop: Option<&'a QueuedJob>,
-    /// The ledger's, with the jobs so far that their queues' guarantees cover.
-    load: RunningTotals,
+    /// The ledger's running totals, plus the jobs that this walk has taken within a guarantee. So a guarantee
+    /// lets only as many jobs go first as fit within it.
+    running_totals: RunningTotals,
+    /// The fair-share delay of each queue and user, in milliseconds.
     delays: BTreeMap<(&'a str, Uid), u64>,
-    firsts: Vec<First<'a>>,
+    limit_waiters: Vec<LimitWaiter<'a>>,
     /// How many more elements of each array may start.
     slots: BTreeMap<JobId, usize>,
     walk: Walk,
 }
 
 impl Walk {
+    /// Walks the pending jobs in order. With `stop`, it collects only the jobs ahead of that job.
     pub(super) fn of(queue: &Queue, ledger: &Ledger, now: Timestamp, stop: Option<&QueuedJob>) -> Self {
         let mut walker = Walker {
             queue,
             ledger,
             now,
             stop,
-            load: ledger.running_totals().clone(),
+            running_totals: ledger.running_totals().clone(),
             delays: BTreeMap::new(),
-            firsts: Vec::new(),
+            limit_waiters: Vec::new(),
             slots: BTreeMap::new(),
             walk: Self::default(),
         };
@@ -85,39 +102,46 @@ impl<'a> Walker<'a> {
     fn rank(&self, queued: &QueuedJob) -> Rank {
         let spec = &queued.spec;
         let delay = self.delays.get(&(&*spec.queue, queued.user)).copied().unwrap_or(0);
-        let is_owed = self.load.owed(self.ledger.queues(), &spec.queue, &spec.size).next().is_some();
-        (Reverse(spec.urgency), !is_owed, queued.submitted.0.saturating_add(delay), queued.attempt.job)
+        let is_guaranteed =
+            self.running_totals.is_within_guarantee(self.ledger.queues(), &spec.queue, &spec.size);
+        (Reverse(spec.urgency), !is_guaranteed, queued.submitted.0.saturating_add(delay), queued.attempt.job)
     }
 
+    /// How many jobs count toward `queue.depth` so far.
     fn looked_at(&self) -> usize {
-        self.walk.jobs_for_pass.jobs.len() + self.walk.jobs_for_pass.held_back.len()
+        self.walk.pass_jobs.jobs.len() + self.walk.pass_jobs.held_back.len()
     }
 
-    /// Takes `queue.depth` jobs. Past those, each lane gets its part of as many again, so that jobs which wait for
-    /// one resource do not hide those that need another.
+    /// Takes the first `queue.depth` jobs in order. Beyond those, about as many again are divided among the
+    /// lanes and users, so that jobs which wait for one resource do not hide jobs which need another.
     fn merge(&mut self) {
         let depth = self.ledger.settings().depth;
-        let is_open = |places: &BTreeSet<SortKey>| {
-            let first = places.first().and_then(|place| self.job_at(place));
-            first.is_some_and(|queued| !matches!(self.standing(queued), QueueUse::Stopped))
+        let is_open = |keys: &BTreeSet<SortKey>| {
+            let first = keys.first().and_then(|key| self.job_at(key));
+            first.is_some_and(|queued| !matches!(self.check_limits(queued), LimitCheck::Stopped))
         };
-        let open = self.queue.lanes.iter().filter(|(_, places)| is_open(places));
-        let mut lanes = Vec::from_iter(open.map(|(lane, places)| (lane, places.iter().peekable(), 0)));
+        let open = self.queue.lanes.iter().filter(|(_, keys)| is_open(keys));
+        // Each open lane, with its remaining jobs and the number of jobs taken from it.
+        let mut lanes = Vec::from_iter(open.map(|(lane, keys)| (lane, keys.iter().peekable(), 0)));
         let contenders = lanes.iter().map(|(Lane { queue, user, .. }, ..)| (&**queue, *user)).collect();
         self.delays = fair::delays(self.ledger, &contenders, self.now);
         let per_lane = (depth / lanes.len().max(1)).max(1);
         let per_user = depth.div_ceil(contenders.len().max(1));
         let mut past_depth = BTreeMap::<(&str, Uid), usize>::new();
 
+        // The next job of each lane, as its rank and the lane's position in `lanes`.
         let mut heads = BinaryHeap::new();
-        for (number, (_, places, _)) in lanes.iter_mut().enumerate() {
-            let first = places.peek().and_then(|place| self.job_at(place));
-            heads.extend(first.map(|queued| Reverse((self.rank(queued), number))));
+        for (number, (_, keys, _)) in lanes.iter_mut().enumerate() {
+            let first = keys.peek().and_then(|key| self.job_at(key));
+            if let Some(queued) = first {
+                heads.push(Reverse((self.rank(queued), number)));
+            }
         }
         while let Some(Reverse((rank, number))) = heads.pop() {
-            let (lane, places, taken) = &mut lanes[number];
-            let Some(queued) = places.peek().and_then(|place| self.job_at(place)) else { continue };
-            // The jobs before it may have used up the guarantee that it was ranked by.
+            let (lane, keys, taken) = &mut lanes[number];
+            let Some(queued) = keys.peek().and_then(|key| self.job_at(key)) else { continue };
+            // Jobs taken since this job was ranked may have used up its queue's guarantee. If so, rank it
+            // again.
             if self.rank(queued) != rank {
                 heads.push(Reverse((self.rank(queued), number)));
                 continue;
@@ -129,7 +153,7 @@ impl<'a> Walker<'a> {
                 if self.stop.is_some() {
                     return;
                 }
-                let last = self.walk.jobs_for_pass.jobs.last().map(|last| last.job);
+                let last = self.walk.pass_jobs.jobs.last().map(|last| last.job);
                 self.walk.last_in_depth = self.walk.last_in_depth.or(last);
                 let used = past_depth.entry((&lane.queue, lane.user)).or_default();
                 room = per_lane.saturating_sub(*taken).min(per_user.saturating_sub(*used));
@@ -149,50 +173,54 @@ impl<'a> Walker<'a> {
                 *used += count;
             }
             let (_, is_beyond_guarantee, ..) = rank;
-            for _ in (0..count).take_while(|_| !is_beyond_guarantee) {
-                self.load.add(&lane.queue, lane.user, &queued.spec.size);
+            if !is_beyond_guarantee {
+                for _ in 0..count {
+                    self.running_totals.add(&lane.queue, lane.user, &queued.spec.size);
+                }
             }
-            places.next();
-            let next = places.peek().and_then(|place| self.job_at(place)).filter(|_| lane_goes_on);
-            heads.extend(next.map(|queued| Reverse((self.rank(queued), number))));
+            keys.next();
+            if lane_goes_on && let Some(next) = keys.peek().and_then(|key| self.job_at(key)) {
+                heads.push(Reverse((self.rank(next), number)));
+            }
         }
     }
 
-    /// Adds up to so many of a ticket's attempts to the round. Tells whether later jobs of its lane need a look.
-    fn take(&mut self, queued: &'a QueuedJob, most: usize) -> bool {
+    /// Adds a job to the pass if its limits allow, or up to `max_jobs` elements if it is an array. Returns
+    /// whether the later jobs of its lane could start too.
+    fn take(&mut self, queued: &'a QueuedJob, max_jobs: usize) -> bool {
         let id = queued.attempt.job;
         let array = queued.array.and_then(|id| Some((id, self.ledger.job(id).ok()?.array.as_deref()?)));
         let slots = array.map_or(1, |(id, array)| *self.slots.entry(id).or_insert_with(|| array.slots()));
         if slots == 0 {
             return true;
         }
-        match self.standing(queued) {
-            QueueUse::Within => {}
-            QueueUse::Stopped => return false,
-            QueueUse::TooLarge(why) => {
+        match self.check_limits(queued) {
+            LimitCheck::Within => {}
+            LimitCheck::Stopped => return false,
+            LimitCheck::TooLarge(why) => {
                 self.walk.too_large.push((id, PendingReason::Limit(why)));
                 return true;
             }
-            QueueUse::Over(first) => {
-                let key = |own: &First<'a>| (own.queue, own.user, own.kind);
-                if !self.firsts.iter().any(|known| key(known) == key(&first)) {
-                    self.firsts.push(first);
+            LimitCheck::Over(waiter) => {
+                let limit_of = |waiter: &LimitWaiter<'a>| (waiter.queue, waiter.user, waiter.kind);
+                if !self.limit_waiters.iter().any(|known| limit_of(known) == limit_of(&waiter)) {
+                    self.limit_waiters.push(waiter);
                 }
                 return false;
             }
         }
-        if let Some(first) = self.firsts.iter().find(|first| self.would_delay(queued, first)) {
-            self.walk.jobs_for_pass.held_back.push((id, PendingReason::WouldDelay(first.job)));
+        if let Some(waiter) = self.limit_waiters.iter().find(|waiter| self.would_delay(queued, waiter)) {
+            self.walk.pass_jobs.held_back.push((id, PendingReason::WouldDelay(waiter.job)));
             return true;
         }
         let stop = self.stop.map(|stop| stop.attempt.job);
-        let jobs = &mut self.walk.jobs_for_pass.jobs;
+        let jobs = &mut self.walk.pass_jobs.jobs;
         let before = jobs.len();
         match array {
             _ if stop == Some(id) => {}
-            Some((own, array)) if own == id => {
+            Some((array_id, array)) if array_id == id => {
                 let elements = array.unstarted(None).take_while(|&job| Some(job) != stop);
-                jobs.extend(elements.take(most.min(slots)).map(|job| Attempt { job, number: 1 }));
+                jobs.extend(elements.take(max_jobs.min(slots)).map(|job| Attempt { job, number: 1 }));
             }
             _ => jobs.push(queued.attempt),
         }
@@ -202,48 +230,62 @@ impl<'a> Walker<'a> {
         true
     }
 
-    fn standing(&self, queued: &'a QueuedJob) -> QueueUse<'a> {
+    fn check_limits(&self, queued: &'a QueuedJob) -> LimitCheck<'a> {
         let ledger = self.ledger;
         let size = &queued.spec.size;
         let job = (&*queued.spec.queue, queued.user);
         if ledger.is_worth_a_look(job, size) {
-            return QueueUse::Within;
+            return LimitCheck::Within;
         }
         let queues = ledger.queues();
-        let is_stopped = queues.over(job.0).any(|(_, rules)| rules.stopped);
-        let Some(graph) = ledger.graph().ok().filter(|_| !is_stopped) else { return QueueUse::Stopped };
-        let mut first: Option<First<'a>> = None;
+        if queues.over(job.0).any(|(_, config)| config.stopped) {
+            return LimitCheck::Stopped;
+        }
+        let Ok(graph) = ledger.graph() else { return LimitCheck::Stopped };
+        let mut waiter: Option<LimitWaiter<'a>> = None;
         for (queue, user) in ledger.running_totals().all_reached(queues, job, size) {
-            let Ok(cap) = queues.get(queue).map(|rules| rules.cap(user)) else { continue };
-            let tally = ledger.running_totals().tally(queue, user);
-            if cap.jobs.is_some_and(|most| tally.jobs >= most) {
-                return QueueUse::Stopped;
+            let Ok(limit) = queues.get(queue).map(|config| config.limit(user)) else { continue };
+            let totals = ledger.running_totals().tally(queue, user);
+            if limit.is_at_max_jobs(&totals) {
+                return LimitCheck::Stopped;
             }
-            let Some((kind, most)) = cap.amounts.passed_by(&tally.amounts, size) else { continue };
-            // A job that its own user's limit holds back keeps no other user's waiting.
-            if first.as_ref().is_none_or(|first| first.user.is_none() && user.is_some()) {
-                let lacks = tally.amounts.get(kind).saturating_add(size.get(kind)) - most;
-                first =
-                    Some(First { job: queued.attempt.job, queue, user, kind, lacks, start: OnceCell::new() });
+            let Some((kind, max)) = limit.amounts.passed_by(&totals.amounts, size) else { continue };
+            // Prefer a per-user limit, so that a job at its own user's limit blocks no other user's jobs.
+            if waiter.as_ref().is_none_or(|waiter| waiter.user.is_none() && user.is_some()) {
+                let lacks = totals.amounts.get(kind).saturating_add(size.get(kind)) - max;
+                waiter = Some(LimitWaiter {
+                    job: queued.attempt.job,
+                    queue,
+                    user,
+                    kind,
+                    lacks,
+                    start: OnceCell::new(),
+                });
             }
         }
         match RunningTotals::default().obstacle(graph, queues, job, size) {
-            Some(why) => QueueUse::TooLarge(why),
-            None => first.map_or(QueueUse::Stopped, QueueUse::Over),
+            Some(why) => LimitCheck::TooLarge(why),
+            None => waiter.map_or(LimitCheck::Stopped, LimitCheck::Over),
         }
     }
 
-    fn would_delay(&self, queued: &QueuedJob, first: &First<'_>) -> bool {
+    /// Whether `queued` counts against the limit that `waiter` is at, and could still be running when
+    /// `waiter` is due to start.
+    fn would_delay(&self, queued: &QueuedJob, waiter: &LimitWaiter<'_>) -> bool {
         let spec = &queued.spec;
-        let counts = first.user.is_none_or(|user| user == queued.user)
-            && spec.size.get(first.kind) > 0
-            && ancestors(&spec.queue).any(|name| name == first.queue);
-        let start = || self.ledger.frees_by(first.queue, first.user, first.kind, first.lacks);
-        counts && (spec.limit.is_none() || self.now.after(spec.limit) > *first.start.get_or_init(start))
+        let counts = waiter.user.is_none_or(|user| user == queued.user)
+            && spec.size.get(waiter.kind) > 0
+            && is_within(&spec.queue, waiter.queue);
+        let start = || self.ledger.frees_by(waiter.queue, waiter.user, waiter.kind, waiter.lacks);
+        counts && (spec.limit.is_none() || self.now.after(spec.limit) > *waiter.start.get_or_init(start))
     }
 }
 
-/// An unborn element goes by its array's.
+/// The id under which the queue manager knows a job. An array element that has no record of its own yet goes
+/// by its array's id.
 pub(crate) fn queued_id_of(ledger: &Ledger, job: JobId) -> JobId {
-    ledger.array_of(job).filter(|_| ledger.job(job).is_err()).map_or(job, |array| array.id)
+    match ledger.array_of(job) {
+        Some(array) if ledger.job(job).is_err() => array.id,
+        _ => job,
+    }
 }

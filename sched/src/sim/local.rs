@@ -1,4 +1,5 @@
-//! The queue manager, the allocator and the shards of one ledger, joined by plain calls.
+//! The whole scheduler without actors: the queue manager, the allocator and the rack shards, joined by plain
+//! calls.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -12,7 +13,7 @@ use crate::queue::Queue;
 use crate::rack::Rack;
 use crate::time::Timestamp;
 
-/// What a cluster's actors wrap, for a simulation or a benchmark.
+/// The scheduler state that a real cluster's actors keep, in one place, for replays, benchmarks and tests.
 pub struct Local {
     pub(crate) queue: Queue,
     pub(crate) allocator: Allocator,
@@ -28,16 +29,17 @@ impl Local {
         })
     }
 
-    /// Takes in the events of one entry.
+    /// Applies the state changes that one ledger entry has caused.
     pub fn follow(&mut self, ledger: &Ledger, events: &[StateChange]) {
         for event in events {
             self.queue.apply(event);
         }
-        // The entry's changes may name resources that the old shards do not have.
-        if let Some(machine) =
-            ledger.resource_state().ok().filter(|_| events.contains(&StateChange::Installed))
+        // If the graph has changed, rebuild the shards: the entry's changes may name resources that the old
+        // shards lack.
+        if events.contains(&StateChange::Installed)
+            && let Ok(resource_state) = ledger.resource_state()
         {
-            self.shards = Shards::new(machine);
+            self.shards = Shards::new(resource_state);
             return;
         }
         for event in events {
@@ -47,7 +49,7 @@ impl Local {
         }
     }
 
-    /// The caller commits the verdicts' commands.
+    /// Runs one scheduling pass. The caller must commit the commands from [`Decisions::take_commands`].
     pub fn pass(&mut self, ledger: &Ledger, now: Timestamp) -> Result<Decisions, String> {
         let pass_jobs = self.queue.jobs_for_pass(ledger, now);
         if pass_jobs.is_empty() {
@@ -61,24 +63,28 @@ impl Local {
     }
 }
 
-/// Copies of the shards, which a plan reaches only through scripts.
+/// Every rack shard. A pass reaches them only through rack requests, as it would over the network.
 pub(crate) struct Shards {
     graph: Arc<Graph>,
     racks: BTreeMap<ShardId, Rack>,
     shapes: Shapes,
-    pub(crate) exchanges: usize,
+    /// How many batches of requests the shards have answered. Tests use it as a measure of work.
+    pub(crate) round_trips: usize,
 }
 
 impl Shards {
-    pub(crate) fn new(machine: &ResourceState) -> Self {
-        let graph = machine.graph().clone();
-        let racks = graph.shards().map(|shard| (shard, Rack::new(machine.shard(shard).clone()))).collect();
-        Self { racks, shapes: Shapes::new(graph.clone()), graph, exchanges: 0 }
+    pub(crate) fn new(resource_state: &ResourceState) -> Self {
+        let graph = resource_state.graph().clone();
+        let racks =
+            graph.shards().map(|shard| (shard, Rack::new(resource_state.shard(shard).clone()))).collect();
+        Self { racks, shapes: Shapes::new(graph.clone()), graph, round_trips: 0 }
     }
 
     pub(crate) fn apply(&mut self, change: &Change) {
         for shard in change.shards(&self.graph) {
-            self.racks.entry(shard).and_modify(|rack| rack.apply(change));
+            if let Some(rack) = self.racks.get_mut(&shard) {
+                rack.apply(change);
+            }
         }
     }
 
@@ -87,16 +93,17 @@ impl Shards {
         self.racks.values_mut().map(Rack::contents).collect()
     }
 
+    /// Answers a pass's requests until the pass is done, and returns its decisions.
     pub(crate) fn carry_out(&mut self, pass: &mut Pass) -> Result<Decisions, String> {
         while let requests = pass.advance()
             && !requests.is_empty()
         {
-            self.exchanges += 1;
-            for (shard, script) in requests {
-                let shapes = script.requests().iter().map(|request| self.shapes.get(request));
+            self.round_trips += 1;
+            for (shard, request) in requests {
+                let shapes = request.requests().iter().map(|request| self.shapes.get(request));
                 let shapes: Vec<_> = shapes.collect::<Result<_, _>>()?;
                 let rack = self.racks.get_mut(&shard).ok_or("a script is for a shard that is not here")?;
-                pass.absorb(shard, rack.run(script, &shapes)?)?;
+                pass.absorb(shard, rack.run(request, &shapes)?)?;
             }
         }
         Ok(pass.take_decisions())

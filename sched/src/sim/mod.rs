@@ -1,4 +1,8 @@
-//! Replays a trace through the real queue, allocator, shards and ledger, on a virtual clock.
+//! Replays a workload trace for `berth sim`, through the real queue manager, allocator, rack shards and
+//! ledger, on a virtual clock.
+//!
+//! `local` joins those parts by plain calls. This file submits the trace's jobs, and reports for the agents
+//! when each job ends.
 
 mod local;
 #[cfg(test)]
@@ -24,45 +28,49 @@ use crate::policy::QueuePolicy;
 use crate::request::Flags;
 use crate::time::{StartTime, Timestamp};
 
-/// Under `fcfs` nothing behind a waiting job matters, so short rounds give the same schedule sooner.
+/// The queue depth of a replay under `fcfs`. No job behind a waiting job can start, so short passes give the
+/// same schedule sooner.
 const FCFS_DEPTH: usize = 8;
-/// Shorter jobs count as this long in a slowdown, in milliseconds.
+/// In milliseconds. A job that runs for less counts as running this long in its bounded slowdown.
 const SLOWDOWN_BOUND: f64 = 10_000.0;
 
-/// A machine on which a job's size is its number of cores.
+/// The cluster that a trace is replayed on. A job's size in the trace is its number of cores.
 pub struct Bench {
     inventory: Inventory,
-    /// Whether each node has one core, so that a job can take whole ones.
+    /// Whether each node has one core, so that jobs ask for whole nodes.
     is_flat: bool,
+    /// The number of cores on the nodes that are up.
     pub cores: u64,
 }
 
 impl Bench {
+    /// A cluster of one-core nodes, without racks.
     pub fn flat(nodes: u32) -> Result<Self, String> {
-        let machine = Uniform { racks: 0, nodes, cores: 1, gpus: 0, memory: 0, ssd: 0 }.to_toml();
-        let inventory = Inventory::parse(machine.as_bytes()).map_err(|error| error.message)?;
+        let toml = Uniform { racks: 0, nodes, cores: 1, gpus: 0, memory: 0, ssd: 0 }.to_toml();
+        let inventory = Inventory::parse(toml.as_bytes()).map_err(|error| error.message)?;
         Ok(Self { inventory, is_flat: true, cores: nodes.into() })
     }
 
-    /// A job may have its cores anywhere on it.
+    /// The cluster that `graph` describes. A job's cores may be on any of its nodes.
     pub fn of(graph: Graph) -> Self {
         let inventory = graph.inventory().clone();
-        let machine = ResourceState::new(Arc::new(graph));
-        let graph = machine.graph();
-        let cores = |node| Some(machine.shard_of(node).free_beneath(node)[graph.kind("core")?.index()]);
+        let resource_state = ResourceState::new(Arc::new(graph));
+        let graph = resource_state.graph();
+        let cores =
+            |node| Some(resource_state.shard_of(node).free_beneath(node)[graph.kind("core")?.index()]);
         let is_up = |&node: &VertexId| {
-            machine.obstacle(&[graph.all_of(node)], StartTime::later(Timestamp(0), None)).is_none()
+            resource_state.obstacle(&[graph.all_of(node)], StartTime::later(Timestamp(0), None)).is_none()
         };
         Self { inventory, is_flat: false, cores: graph.nodes().filter(is_up).filter_map(cores).sum() }
     }
 }
 
-/// One job of a replay. Times are in milliseconds.
+/// One job of a trace, and when the replay started it. Times are in milliseconds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ReplayedJob {
     pub row: Row,
     pub start: u64,
-    /// The start that it was first promised, if it was promised one.
+    /// The start of the job's first backfill reservation, if it ever had one.
     pub promised: Option<u64>,
 }
 
@@ -75,21 +83,26 @@ impl ReplayedJob {
         self.start + self.row.run
     }
 
+    /// The job's wait plus run time, divided by its run time or by 10 seconds if that is longer. It is at
+    /// least 1.
     pub fn bounded_slowdown(&self) -> f64 {
         ((self.wait() + self.row.run) as f64 / (self.row.run as f64).max(SLOWDOWN_BOUND)).max(1.0)
     }
 }
 
+/// The state of a replay in progress.
 struct Cluster {
     ledger: Ledger,
     local: Local,
     now: Timestamp,
-    /// When a promise falls due.
+    /// When the allocator wants its next pass, as for a backfill reservation that falls due.
     wake: Option<Timestamp>,
+    /// When each running job will end.
     ends: BTreeSet<(Timestamp, Attempt)>,
 }
 
-/// Rows must be in order of submission, and fit the machine. `progress` hears how many jobs have started.
+/// Replays `rows`, and returns each job's start, in the same order. The rows must be in order of submission,
+/// and must fit the cluster. `progress` receives the number of jobs that have started so far.
 pub fn replay(
     rows: &[Row],
     bench: &Bench,
@@ -98,8 +111,8 @@ pub fn replay(
     mut progress: impl FnMut(usize),
 ) -> Result<Vec<ReplayedJob>, String> {
     let mut cluster = Cluster::start(bench, policy, settings)?;
-    let empty = Admission::new(cluster.ledger.graph().map_err(|why| why.to_string())?.clone());
-    let mut runs: Vec<ReplayedJob> =
+    let admission = Admission::new(cluster.ledger.graph().map_err(|why| why.to_string())?.clone());
+    let mut jobs: Vec<ReplayedJob> =
         rows.iter().map(|&row| ReplayedJob { row, start: 0, promised: None }).collect();
     let mut arrivals = rows.iter().peekable();
     let mut specs = BTreeMap::new();
@@ -111,28 +124,29 @@ pub fn replay(
         cluster.now = next.ok_or("some jobs can never start on this machine")?;
         cluster.end_jobs()?;
         while let Some(row) = arrivals.next_if(|row| row.submit <= cluster.now.0) {
-            let usual =
-                specs.entry(row.size).or_insert_with(|| spec(&empty, &cluster.ledger, bench, row.size));
-            let spec = Arc::new(Spec { limit: Some(Duration::from_millis(row.limit)), ..usual.clone()? });
+            let template =
+                specs.entry(row.size).or_insert_with(|| spec(&admission, &cluster.ledger, bench, row.size));
+            let spec = Arc::new(Spec { limit: Some(Duration::from_millis(row.limit)), ..template.clone()? });
             let conditions = Conditions::default();
             let environment = Arc::default();
             cluster.commit(Command::Submit { user: row.user, spec, conditions, environment })?;
         }
-        started += cluster.schedule(&mut runs)?;
+        started += cluster.schedule(&mut jobs)?;
         progress(started);
     }
-    Ok(runs)
+    Ok(jobs)
 }
 
-fn spec(empty: &Admission, ledger: &Ledger, bench: &Bench, size: u32) -> Result<Spec, String> {
+/// The admitted spec of a job of `size` cores, without a time limit.
+fn spec(admission: &Admission, ledger: &Ledger, bench: &Bench, size: u32) -> Result<Spec, String> {
     let flags = if bench.is_flat {
         Flags { nodes: Some(size), exclusive: true, ..Flags::default() }
     } else {
         Flags { tasks: Some(size), ..Flags::default() }
     };
-    let request = Arc::new(flags.request(empty.graph())?);
+    let request = Arc::new(flags.request(admission.graph())?);
     let tasks = vec![flags.task(vec!["job".into()])];
-    empty.admit(Spec { request, tasks, urgency: Spec::URGENCY, ..Spec::default() }, ledger.queues())
+    admission.admit(Spec { request, tasks, urgency: Spec::URGENCY, ..Spec::default() }, ledger.queues())
 }
 
 impl Cluster {
@@ -147,9 +161,11 @@ impl Cluster {
         cluster.commit(Command::Configure([settings, &[("policy".into(), policy.to_string())]].concat()))?;
         let join = Some(Join { seen: 0, address: "simulated".into(), node_error: None });
         let nodes: Vec<VertexId> = cluster.ledger.nodes().keys().copied().collect();
-        cluster.report(&nodes, Report { join, ..Report::default() }).map(|()| cluster)
+        cluster.report(&nodes, Report { join, ..Report::default() })?;
+        Ok(cluster)
     }
 
+    /// Applies a command to the ledger. Fails if the ledger refuses the command or any of its grants.
     fn commit(&mut self, command: Command) -> Result<(), String> {
         let entry = Entry { at: self.now, request: None, command };
         let (response, events) = self.ledger.apply(self.ledger.index() + 1, &entry);
@@ -160,14 +176,17 @@ impl Cluster {
         }
     }
 
-    /// Says the same for each of some nodes. The last speaks first, so that the ledger need not look past the first.
+    /// Commits the same agent report for each of `nodes`. It goes from the last node to the first, so that
+    /// the ledger's search for a node that has not reported stops at the first.
     fn report(&mut self, nodes: &[VertexId], report: Report) -> Result<(), String> {
         let graph = self.ledger.graph().map_err(|why| why.to_string())?.clone();
-        nodes.iter().rev().try_for_each(|&node| {
-            self.commit(Command::Report { node: graph[node].name(), report: report.clone() })
-        })
+        for &node in nodes.iter().rev() {
+            self.commit(Command::Report { node: graph[node].name(), report: report.clone() })?;
+        }
+        Ok(())
     }
 
+    /// Ends the jobs whose run time is over, and removes them from the ledger.
     fn end_jobs(&mut self) -> Result<(), String> {
         while let Some(&(_, attempt)) = self.ends.first().filter(|(end, _)| *end <= self.now) {
             self.ends.pop_first();
@@ -181,32 +200,33 @@ impl Cluster {
         Ok(())
     }
 
-    /// One pass, in as many rounds as it takes. Returns how many jobs it started.
-    fn schedule(&mut self, runs: &mut [ReplayedJob]) -> Result<usize, String> {
-        // Ids count from 1, in order of submission.
+    /// Runs passes until no more jobs can start at this time. Returns how many jobs started.
+    fn schedule(&mut self, jobs: &mut [ReplayedJob]) -> Result<usize, String> {
+        // Job ids count from 1, in order of submission.
         let position = |job: JobId| job.0 as usize - 1;
         let mut started = 0;
         loop {
             let mut decisions = self.local.pass(&self.ledger, self.now)?;
             for Attempt { job, number } in decisions.grants.iter().map(|grant| grant.attempt) {
-                runs[position(job)].start = self.now.0;
-                self.ends.insert((Timestamp(runs[position(job)].end()), Attempt { job, number }));
+                jobs[position(job)].start = self.now.0;
+                self.ends.insert((Timestamp(jobs[position(job)].end()), Attempt { job, number }));
             }
-            for (job, start) in decisions.pending_reasons.promises() {
-                runs[position(job)].promised.get_or_insert(start.0);
+            for (job, start) in decisions.pending_reasons.reserved_starts() {
+                jobs[position(job)].promised.get_or_insert(start.0);
             }
             let granted = decisions.grants.len();
             let waiting = decisions.pending_reasons.reasons.len();
-            (started, self.wake) = (started + granted, decisions.pending_reasons.wake);
+            started += granted;
+            self.wake = decisions.pending_reasons.wake;
             for command in decisions.take_commands() {
                 self.commit(command)?;
             }
             let is_cut_short =
                 granted > 0 && (waiting == 0 || self.ledger.settings().policy != QueuePolicy::Fcfs);
             let pending = self.local.queue.pending();
-            if !(self.local.queue.note(&self.ledger, decisions.pending_reasons)
-                || (is_cut_short && waiting < pending))
-            {
+            let needs_another_pass = self.local.queue.note(&self.ledger, decisions.pending_reasons);
+            let has_untried_jobs = is_cut_short && waiting < pending;
+            if !needs_another_pass && !has_untried_jobs {
                 return Ok(started);
             }
         }

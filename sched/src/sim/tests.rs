@@ -1,3 +1,5 @@
+//! Tests of trace replay, and of reading and writing traces in the Standard Workload Format.
+
 use proptest::prelude::*;
 
 use super::*;
@@ -6,6 +8,7 @@ use crate::formats::swf::{Past, Trace};
 use crate::job::Uid;
 use crate::testing::*;
 
+/// A trace for four processors. Jobs 1 to 4 can be replayed, and the other four rows must be skipped.
 const TRACE: &str = "; MaxProcs: 4\n\
     3 0 -1 50 1 -1 -1 -1 90 -1 1 7\n\
     1 0 -1 999 3 -1 -1 3 60 -1 1 7\n\
@@ -16,6 +19,7 @@ const TRACE: &str = "; MaxProcs: 4\n\
     7 -1 -1 10 1 -1 -1 1 45\n\
     8 5 -1 -1 1 -1 -1 1 -1\n";
 
+/// Replays a trace, and returns each job's number and its start in seconds.
 fn starts(text: &[u8], policy: QueuePolicy, exact: bool) -> Vec<(i64, u64)> {
     let trace = Trace::parse(text).unwrap();
     let bench = Bench::flat(trace.processors.unwrap()).unwrap();
@@ -29,14 +33,14 @@ fn starts(text: &[u8], policy: QueuePolicy, exact: bool) -> Vec<(i64, u64)> {
 }
 
 #[test]
-fn a_trace_is_replayed_by_the_rules() {
+fn a_trace_is_replayed_under_fcfs_and_easy_with_requested_or_exact_time_limits() {
     assert_eq!(starts(TRACE.as_bytes(), QueuePolicy::Fcfs, false), [(1, 0), (2, 60), (3, 90), (4, 90)]);
     assert_eq!(starts(TRACE.as_bytes(), QueuePolicy::Easy, false), [(1, 0), (2, 60), (3, 90), (4, 5)]);
     assert_eq!(starts(TRACE.as_bytes(), QueuePolicy::Easy, true), [(1, 0), (2, 60), (3, 0), (4, 90)]);
 }
 
 #[test]
-fn a_row_that_asks_for_no_time_asks_for_the_time_that_it_took() {
+fn a_row_without_a_time_limit_gets_its_run_time_as_the_limit() {
     let trace =
         Trace::parse(b"1 0 -1 100 4 -1 -1 -1 -1\n2 0 -1 50 4 -1 -1 -1 0\n3 0 -1 5 4 -1 -1 -1 9").unwrap();
     let (rows, skipped) = trace.rows(4, false);
@@ -86,6 +90,7 @@ fn an_exported_history_can_be_replayed() {
     );
 }
 
+/// Up to 59 jobs of 1 to 8 cores, in order of submission.
 fn any_rows() -> impl Strategy<Value = Vec<Row>> {
     prop::collection::vec((0..200u64, 1..=8u32, 1..60u64, 1..60u64), 1..60).prop_map(|mut jobs| {
         jobs.sort_by_key(|job| job.0);
@@ -107,9 +112,10 @@ proptest! {
         }
     }
 
-    /// Passes happen only at events here, so this also checks the wake-ups for promises that fall due between them.
+    /// A replay runs passes only when something happens. So this also checks that the allocator asks for a
+    /// pass when a backfill reservation falls due between other events.
     #[test]
-    fn a_replay_keeps_its_promises_and_never_overfills_the_machine(rows in any_rows(), policy in any_queue_policy()) {
+    fn a_replay_keeps_backfill_reservations_and_never_overfills_the_cluster(rows in any_rows(), policy in any_queue_policy()) {
         let runs = replay(&rows, &Bench::flat(8).unwrap(), policy, &pairs("reservation_depth=3"), drop).unwrap();
         for run in &runs {
             let busy = runs.iter().filter(|other| (other.start..other.end()).contains(&run.start));

@@ -1,11 +1,14 @@
-//! A whole cluster in memory: the real ledger, allocator, racks and agents, with the I/O left to the test.
+//! A whole cluster in memory, for tests: the real ledger, queue manager, allocator, rack shards and agents.
+//!
+//! There is no I/O. A test decides when time passes, when each agent syncs with the ledger, and when and how
+//! each of the agents' effects finishes. The ledger's audit runs after every entry.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use crate::agent::{Agent, Effect, Input, TornDown};
-use crate::allocator::{Decisions, Forecast};
+use crate::allocator::{Admission, Decisions, Forecast};
 use crate::graph::{Graph, Inventory, Usage};
 use crate::job::{Attempt, Conditions, JobId, JobRef, Spec, Uid};
 use crate::ledger::{Command, Entry, Job, JobAction, Ledger, Reply, Response, Selection, StateChange};
@@ -17,39 +20,43 @@ use crate::text::hostlist;
 use crate::time::Timestamp;
 use crate::version::Version;
 
-/// Keys and values, from `key=value key=value`.
+/// Splits text such as `key=value key=value` into keys and values.
 pub(crate) fn pairs(text: &str) -> Vec<(String, String)> {
     let pairs = text.split_whitespace().map(|pair| pair.split_once('=').unwrap());
     pairs.map(|(key, value)| (key.into(), value.into())).collect()
 }
 
+/// A cluster with one server, and an agent for each node.
 pub(crate) struct World {
     pub(crate) ledger: Ledger,
     pub(crate) graph: Arc<Graph>,
     pub(crate) now: Timestamp,
     pub(crate) local: Local,
     pub(crate) agents: BTreeMap<String, Agent>,
-    /// Effects that have begun, and end when the test says.
+    /// The effects that agents have begun, each with its node. An effect finishes when the test completes it.
     pub(crate) busy: Vec<(String, Effect)>,
-    /// Agents that can neither hear nor be heard.
+    /// The nodes whose agents can neither receive orders nor send reports.
     pub(crate) cut_off: BTreeSet<String>,
+    /// Every attempt whose tasks have started, with the node. No attempt may start twice on a node.
     pub(crate) started: BTreeSet<(String, Attempt)>,
+    /// Every entry that has been applied to the ledger.
     pub(crate) log: Vec<Entry>,
 }
 
 impl World {
+    /// A cluster whose agents have all joined.
     pub(crate) fn new(inventory: Inventory) -> Self {
         let mut world = Self::unattended(inventory);
         world.talk_all();
         world
     }
 
-    /// Before any agent has reported.
+    /// A cluster in which no agent has reported yet, so every node is down.
     pub(crate) fn unattended(inventory: Inventory) -> Self {
         Self::in_version(Version::NEWEST, inventory)
     }
 
-    /// Before any agent has reported.
+    /// A cluster of the given format version, in which no agent has reported yet.
     pub(crate) fn in_version(version: Version, inventory: Inventory) -> Self {
         let mut ledger = Ledger::default();
         let commands = [Command::Upgrade(version), Command::Install(inventory)];
@@ -63,11 +70,21 @@ impl World {
             .map(|node| (graph[node].name(), Agent::new(graph[node].name(), false, 0, version)))
             .collect();
         let local = Local::new(&ledger, Plugins::default()).unwrap();
-        let (now, busy, cut_off, started) = Default::default();
-        Self { ledger, graph, now, local, agents, busy, cut_off, started, log }
+        Self {
+            ledger,
+            graph,
+            now: Timestamp(0),
+            local,
+            agents,
+            busy: Vec::new(),
+            cut_off: BTreeSet::new(),
+            started: BTreeSet::new(),
+            log,
+        }
     }
 
-    /// Applies an entry, and audits the result.
+    /// Applies an entry to the ledger and the scheduler, and panics if the ledger's audit then finds a
+    /// problem.
     pub(crate) fn commit_entry(&mut self, entry: Entry) -> Response {
         let (response, events) = self.ledger.apply(self.ledger.index() + 1, &entry);
         self.log.push(entry);
@@ -89,7 +106,7 @@ impl World {
         self.commit_entry(Entry { at: self.now, request: None, command })
     }
 
-    /// A new leader, on a server that has only a snapshot.
+    /// Replaces the leader with a server that has only a snapshot. Checks that the snapshot has lost nothing.
     pub(crate) fn fail_over(&mut self) {
         let restored = Ledger::restore(self.ledger.records()).unwrap();
         assert!(restored.records().eq(self.ledger.records()));
@@ -98,6 +115,8 @@ impl World {
         self.ledger = restored;
     }
 
+    /// Advances the clock, and commits a tick if something in the ledger has fallen due. It runs no
+    /// scheduling pass.
     pub(crate) fn pass_minutes(&mut self, minutes: u64) {
         self.now = self.now.after(Some(Duration::from_secs(60 * minutes)));
         if self.ledger.next_due().is_some_and(|due| due <= self.now) {
@@ -105,11 +124,12 @@ impl World {
         }
     }
 
+    /// Changes scheduling settings, given as `key=value key=value`.
     pub(crate) fn configure(&mut self, changes: &str) {
         self.commit(Command::Configure(pairs(changes))).unwrap();
     }
 
-    /// Creates the queue if need be.
+    /// Sets a queue's rules, given as `key=value key=value`. It creates the queue if that does not exist.
     pub(crate) fn edit_queue(&mut self, name: &str, rules: &str) -> Result<(), String> {
         let edit =
             if self.ledger.queues().rules.contains_key(name) { QueueEdit::Set } else { QueueEdit::Create };
@@ -122,37 +142,39 @@ impl World {
         self.commit(command).map(drop).map_err(|why| why.to_string())
     }
 
+    /// Acts on a job as user 1.
     pub(crate) fn control(&mut self, job: impl Into<JobRef>, verb: JobAction) -> Result<(), String> {
         let command = Command::Control { user: Uid(1), jobs: Selection::These(vec![job.into()]), verb };
         self.commit(command).map(drop).map_err(|why| why.to_string())
     }
 
+    /// Admits and submits a job. The error is the message that the user would get.
     pub(crate) fn submit_as(
         &mut self,
         user: u32,
         spec: Spec,
         conditions: Conditions,
     ) -> Result<JobId, String> {
-        let spec = Arc::new(
-            crate::allocator::Admission::new(self.ledger.graph().unwrap().clone())
-                .admit(spec, self.ledger.queues())?,
-        );
-        match self.commit(Command::Submit { user: Uid(user), spec, conditions, environment: Arc::default() })
-        {
+        let admission = Admission::new(self.ledger.graph().unwrap().clone());
+        let spec = Arc::new(admission.admit(spec, self.ledger.queues())?);
+        let submit = Command::Submit { user: Uid(user), spec, conditions, environment: Arc::default() };
+        match self.commit(submit) {
             Ok(Reply::Submitted(id)) => Ok(id),
             other => Err(other.unwrap_err().to_string()),
         }
     }
 
+    /// Submits a job as user 1. Returns `None` if the job is refused.
     pub(crate) fn submit_spec(&mut self, spec: Spec) -> Option<JobId> {
         self.submit_as(1, spec, Conditions::default()).ok()
     }
 
+    /// Submits a job as user 1, with a time limit in minutes.
     pub(crate) fn submit(&mut self, flags: &Flags, minutes: Option<u64>) -> JobId {
         self.submit_spec(super::spec(&self.graph, flags, minutes)).unwrap()
     }
 
-    /// Submits a job whose spec has been edited.
+    /// Does as [`Self::submit`], but lets `edit` change the spec first.
     pub(crate) fn submit_with(
         &mut self,
         flags: &Flags,
@@ -164,11 +186,12 @@ impl World {
         self.submit_as(1, spec, Conditions::default()).unwrap()
     }
 
+    /// Runs one pass, and returns its decisions without committing them.
     pub(crate) fn plan(&mut self) -> Decisions {
         self.local.pass(&self.ledger, self.now).unwrap()
     }
 
-    /// One pass. Tells whether another could decide something new.
+    /// Runs one pass and commits its decisions. Returns whether another pass could decide something new.
     pub(crate) fn schedule(&mut self) -> bool {
         let mut decisions = self.plan();
         let index = self.ledger.index();
@@ -181,6 +204,7 @@ impl World {
             || self.ledger.index() > index
     }
 
+    /// Gives a node's agent one input, and adds the effects that take time to `busy`.
     pub(crate) fn tell(&mut self, node: &str, input: Input) {
         for effect in self.agents.get_mut(node).unwrap().handle(input) {
             match effect {
@@ -194,13 +218,15 @@ impl World {
         }
     }
 
+    /// Gives a node's agent its current orders from the ledger.
     pub(crate) fn fetch_orders(&mut self, node: &str) {
         let orders =
             self.ledger.orders(self.graph.node(node).unwrap(), &self.agents[node].attempts()).unwrap();
         self.tell(node, Input::Orders(orders));
     }
 
-    /// One round between an agent and the ledger. Tells whether the agent had news.
+    /// Gives a node's agent its orders, and commits its report. Returns whether the agent had anything to
+    /// report. It does nothing for a node that is cut off.
     pub(crate) fn talk(&mut self, node: &str) -> bool {
         if self.cut_off.contains(node) {
             return false;
@@ -212,20 +238,22 @@ impl World {
         true
     }
 
+    /// Syncs every agent with the ledger until no agent has anything to report.
     pub(crate) fn talk_all(&mut self) {
         let nodes: Vec<String> = self.agents.keys().cloned().collect();
         while nodes.iter().filter(|node| self.talk(node)).count() > 0 {}
     }
 
-    /// Ends one effect, well or badly.
-    pub(crate) fn complete(&mut self, position: usize, well: bool) {
+    /// Finishes the effect at `position` in `busy`, with success or with failure. Finishing a `Stop` ends the
+    /// job's tasks on that node with exit code 1.
+    pub(crate) fn complete(&mut self, position: usize, succeeds: bool) {
         let (node, effect) = self.busy.remove(position);
-        let result = if well { Ok(()) } else { Err("it broke".to_owned()) };
+        let result = if succeeds { Ok(()) } else { Err("it broke".to_owned()) };
         let input = match effect {
             Effect::Prepare(attempt, _) => {
                 Input::Prepared(attempt, result.map_err(crate::agent::Failure::Job))
             }
-            Effect::Start(attempt) => Input::Ended(attempt, Some((!well).into()), None),
+            Effect::Start(attempt) => Input::Ended(attempt, Some((!succeeds).into()), None),
             Effect::Clean(attempt, _) => Input::Cleaned(attempt, result),
             Effect::TearDown(order) => {
                 Input::TornDown(order.attempt, result.map_or_else(TornDown::Failed, |()| TornDown::Removed))
@@ -233,14 +261,18 @@ impl World {
             Effect::Stop(attempt, _) => {
                 let running =
                     self.busy.iter().position(|busy| *busy == (node.clone(), Effect::Start(attempt)));
-                return running.into_iter().for_each(|position| self.complete(position, false));
+                if let Some(position) = running {
+                    self.complete(position, false);
+                }
+                return;
             }
             Effect::Control(..) | Effect::Record(..) | Effect::Forget(_) => unreachable!(),
         };
         self.tell(&node, input);
     }
 
-    /// Talks, and ends every effect that `ends` picks, until nothing more happens.
+    /// Syncs the agents, and finishes with success every effect that `ends` selects, until nothing more
+    /// happens. It runs no scheduling pass.
     pub(crate) fn settle(&mut self, ends: impl Fn(&str, &Effect) -> bool) {
         self.talk_all();
         while let Some(position) = self.busy.iter().position(|(node, effect)| ends(node, effect)) {
@@ -249,7 +281,7 @@ impl World {
         }
     }
 
-    /// The same, with scheduling passes in between.
+    /// Alternates [`Self::settle`] and scheduling passes until nothing more happens.
     pub(crate) fn run(&mut self, ends: impl Fn(&str, &Effect) -> bool) {
         loop {
             self.settle(&ends);
@@ -259,16 +291,18 @@ impl World {
         }
     }
 
-    /// Runs everything but the tasks, which stay running.
+    /// Schedules and starts every job that can start, and finishes every effect except the tasks, which keep
+    /// running.
     pub(crate) fn launch(&mut self) {
         self.run(|_, effect| !matches!(effect, Effect::Start(_)));
     }
 
+    /// Runs every job that can start to its end.
     pub(crate) fn run_all(&mut self) {
         self.run(|_, _| true);
     }
 
-    /// Ends one job's tasks, and leaves the others running.
+    /// Lets one job's tasks exit with code 0, and otherwise does as [`Self::launch`].
     pub(crate) fn end(&mut self, job: JobId) {
         self.run(|_, effect| !matches!(effect, Effect::Start(attempt) if attempt.job != job));
     }
@@ -298,6 +332,7 @@ impl World {
         jobs.iter().map(status).collect()
     }
 
+    /// Forecasts a pending job's start, with no bound on the time that the forecast takes.
     pub(crate) fn forecast(&mut self, job: &Job) -> Forecast {
         let Local { queue, allocator, .. } = &mut self.local;
         let ahead = queue.ahead_of(&self.ledger, &job.queued_job(), self.now);
@@ -305,7 +340,7 @@ impl World {
         pass.forecast(job.id, self.ledger.eligible_from(job).unwrap(), || false)
     }
 
-    /// The use of a kind over the whole machine, in its own units.
+    /// The whole cluster's use of the resource type `name`, in that type's own unit, such as GiB for SSD.
     pub(crate) fn usage(&self, name: &str) -> Usage {
         let kind = self.graph.kind(name).unwrap();
         let mut sum = Usage::default();
@@ -324,7 +359,7 @@ impl World {
 }
 
 impl Drop for World {
-    /// Writes its log for `tests/formats`, if that is being recorded.
+    /// If `BERTH_LOGS` names a folder, writes the ledger's log there, for `tests/formats` to record.
     fn drop(&mut self) {
         let Some(folder) = std::env::var_os("BERTH_LOGS") else { return };
         let test = std::thread::current().name().unwrap_or_default().replace("::", "-");

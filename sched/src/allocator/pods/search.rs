@@ -1,7 +1,8 @@
 //! Finds a node for each pod of a job.
 //!
-//! A pod is some amounts of one node's pools, so there is no tree to search. But pods differ and bind one
-//! another, so it takes the hardest first, gives each the lowest node that suits, and backs up a little.
+//! A pod takes amounts from one node's pools, so there is no tree to search. But the pods of a job can
+//! differ, and can constrain one another. So the search takes the hardest pod first, gives each pod the first
+//! node that suits it, and backtracks for a bounded time.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -18,50 +19,57 @@ use crate::pods::{Gang, Host, Pod, Taint};
 use crate::request::TaskSlots;
 use crate::time::{StartTime, Timestamp};
 
-/// Bin packing is hard. These bound how many nodes it looks at again after a dead end, and from other first nodes.
-const BACKING_UP: usize = 20_000;
-const STARTING_OVER: usize = 1_000_000;
+/// How many more nodes the search may check by backtracking after its first dead end. Bin packing is hard, so
+/// the search can miss a placement that exists.
+const MAX_BACKTRACKING_CHECKS: usize = 20_000;
+/// After this many node checks, the search stops restarting from other topology domains.
+const MAX_RESTART_CHECKS: usize = 1_000_000;
+/// The period for which a pod needs its resources: from now, with no known end.
 const FROM_NOW_ON: StartTime = StartTime::Now { until: Timestamp::SOME_DAY };
 
-/// In the order of search, each pod's position among the nodes, and its holds.
+/// A placement: for each pod, in the order of the search, its node's position in [`Search::nodes`] and its
+/// resources.
 pub(super) type Found = Vec<(usize, Vec<ResourceUnits>)>;
 
-/// The nodes that pods may take, by position.
+/// The nodes that a search may use, as positions in [`Search::nodes`].
 #[derive(Clone, Copy)]
 pub(super) enum Among<'a> {
     Any,
-    /// Only the first pod is bound.
+    /// The first pod must take one of these nodes. The other pods may take any.
     First(&'a [usize]),
-    /// One for each pod.
+    /// Each pod must take the node at its own position in this list.
     Exactly(&'a [usize]),
 }
 
+/// The search for one job's nodes, with its own copies of the cluster's and the plugins' state.
 pub(super) struct Search<'a> {
     pub(super) state: &'a PassState,
     pub(super) pod_state: &'a PodState,
     pub(super) queued: &'a QueuedJob,
     pub(super) gang: &'a Gang,
-    pub(super) nodes: Vec<Spot<'a>>,
-    machine: ResourceState,
-    classes: Vec<Class<'a>>,
-    /// Each pod's position in its job, and its class.
+    /// Every Kubernetes node, sorted by id.
+    pub(super) nodes: Vec<SearchNode<'a>>,
+    resource_state: ResourceState,
+    classes: Vec<PodClass<'a>>,
+    /// The pods in the order of the search: each pod's position in its job, and its position in `classes`.
     order: Vec<(usize, usize)>,
-    /// How many nodes it has looked at.
-    looks: usize,
+    /// How many times the search has checked a node for a pod.
+    checks: usize,
 }
 
-pub(super) struct Spot<'a> {
+/// A Kubernetes node, as one job's search sees it.
+pub(super) struct SearchNode<'a> {
     pub(super) id: VertexId,
     host: &'a Host,
-    /// What keeps the whole job off it.
-    pub(super) bar: Option<&'static str>,
+    /// Why no pod of the job may use this node, such as "reserved". `None` if they may.
+    pub(super) exclusion: Option<&'static str>,
 }
 
-/// Pods that differ only in name.
-struct Class<'a> {
+/// The pods of a job that differ only in name. They share their needs and their plugin state.
+struct PodClass<'a> {
     pod: &'a Pod,
     needs: Amounts,
-    /// A resource that no node has.
+    /// The name of a resource that the pods request and no node has.
     unknown: Option<&'a str>,
     runner: PluginRunner<'a>,
 }
@@ -87,13 +95,15 @@ impl<'a> Search<'a> {
         let mut known = HashMap::new();
         let mut class_of = |pod: &'a Pod| {
             *known.entry((&pod.info, &pod.constraints)).or_insert_with(|| {
-                let traits = pod.info.clone();
-                let demands = pod.constraints.clone();
-                let hosts = pod_state.hosts.clone();
+                let pod_to_place = PodToPlace {
+                    info: pod.info.clone(),
+                    constraints: pod.constraints.clone(),
+                    hosts: pod_state.hosts.clone(),
+                };
                 let mut job = Allocation::new(queued.attempt.job, queued.spec.clone(), Vec::new());
-                job.pod_to_place = Some(Arc::new(PodToPlace { info: traits, constraints: demands, hosts }));
+                job.pod_to_place = Some(Arc::new(pod_to_place));
                 let (needs, unknown) = graph.pod_amounts(&pod.info.requests);
-                classes.push(Class {
+                classes.push(PodClass {
                     pod,
                     needs,
                     unknown,
@@ -103,38 +113,44 @@ impl<'a> Search<'a> {
             })
         };
         let mut order: Vec<_> = gang.pods.iter().map(&mut class_of).enumerate().collect();
-        order.sort_by_cached_key(|&(_, class)| (classes[class].ease(graph), class));
-        let nodes = spots(state, pod_state, queued);
-        let machine = state.machine.clone();
-        Self { state, pod_state, queued, gang, nodes, machine, classes, order, looks: 0 }
+        order.sort_by_cached_key(|&(_, class)| (classes[class].sort_key(graph), class));
+        let nodes = search_nodes(state, pod_state, queued);
+        let resource_state = state.resource_state.clone();
+        Self { state, pod_state, queued, gang, nodes, resource_state, classes, order, checks: 0 }
     }
 
-    /// Its best effort, or else why the first try failed.
+    /// Finds a placement, with backtracking and restarts. The error describes the first dead end, for users.
     pub(super) fn place(&mut self) -> Result<Found, String> {
         let mut reason = String::new();
-        let found = self.run(Among::Any, BACKING_UP, Some(&mut reason));
-        found.or_else(|| self.start_over()).ok_or(reason)
+        let found = self.run(Among::Any, MAX_BACKTRACKING_CHECKS, Some(&mut reason));
+        found.or_else(|| self.try_each_domain()).ok_or(reason)
     }
 
-    /// The first pod chooses where those that must be near it go, so it tries each domain.
-    fn start_over(&mut self) -> Option<Found> {
-        let peers = self
-            .gang
-            .pods
-            .iter()
-            .find_map(|pod| pod.constraints.near.first())
-            .filter(|_| self.order.len() > 1)?;
-        let mut domains = BTreeMap::<_, Vec<_>>::new();
-        let most = self.looks + STARTING_OVER;
-        for (position, spot) in self.nodes.iter().enumerate() {
-            domains.entry(spot.host.labels.get(&peers.topology)).or_default().push(position);
+    /// For a job with pod affinity, repeats the search with the first pod in each topology domain in turn.
+    /// The first pod's domain decides where the pods that must be near it can go.
+    fn try_each_domain(&mut self) -> Option<Found> {
+        if self.order.len() < 2 {
+            return None;
         }
-        domains
-            .values()
-            .find_map(|nodes| (self.looks < most).then(|| self.run(Among::First(nodes), 0, None))?)
+        let peers = self.gang.pods.iter().find_map(|pod| pod.constraints.near.first())?;
+        let mut domains = BTreeMap::<_, Vec<_>>::new();
+        for (position, node) in self.nodes.iter().enumerate() {
+            domains.entry(node.host.labels.get(&peers.topology)).or_default().push(position);
+        }
+        let max_checks = self.checks + MAX_RESTART_CHECKS;
+        for nodes in domains.values() {
+            if self.checks >= max_checks {
+                break;
+            }
+            if let Some(found) = self.run(Among::First(nodes), 0, None) {
+                return Some(found);
+            }
+        }
+        None
     }
 
-    /// Leaves everything as it was. After a dead end it looks at up to `effort` more nodes.
+    /// Searches once, and leaves nothing booked. After the first dead end it backtracks for up to `effort`
+    /// more node checks. If `reason` is given, it receives a description of that dead end.
     pub(super) fn run(
         &mut self,
         among: Among<'_>,
@@ -143,12 +159,13 @@ impl<'a> Search<'a> {
     ) -> Option<Found> {
         let mut found = Found::new();
         let mut from = 0;
-        let mut most = None;
+        let mut max_checks = None;
         while let Some(&(_, class)) = self.order.get(found.len()) {
             if let Some((position, resources)) = self.next_node(class, among, found.len(), from) {
-                self.seat(class, position, &resources);
+                self.book_pod(class, position, &resources);
                 found.push((position, resources));
-                // What did not suit a pod will not suit its like, unless where the others are matters.
+                // The nodes that did not suit this pod will not suit an identical pod either, unless it has
+                // rules about other pods.
                 let is_alike = self.order.get(found.len()).is_some_and(|(_, next)| *next == class);
                 from = if is_alike && !self.classes[class].pod.minds_others() { position } else { 0 };
                 continue;
@@ -157,19 +174,21 @@ impl<'a> Search<'a> {
                 *reason = self.explain(found.len());
             }
             let is_hopeless = self.classes.len() == 1 && !self.classes[0].pod.minds_others();
-            if is_hopeless || self.looks >= *most.get_or_insert(self.looks + effort) {
+            if is_hopeless || self.checks >= *max_checks.get_or_insert(self.checks + effort) {
                 break;
             }
             let Some((position, resources)) = found.pop() else { break };
-            self.unseat(&resources);
+            self.unbook_pod(&resources);
             from = position + 1;
         }
         for (_, resources) in found.iter().rev() {
-            self.unseat(resources);
+            self.unbook_pod(resources);
         }
         (found.len() == self.order.len()).then_some(found)
     }
 
+    /// The first node, from position `from`, that suits the pod at position `turn` in the search's order.
+    /// Returns the node's position and the resources that the pod would get.
     fn next_node(
         &mut self,
         class: usize,
@@ -182,95 +201,103 @@ impl<'a> Search<'a> {
             Among::Exactly(nodes) => (nodes.get(turn..=turn)?, 0..0),
             _ => (&[][..], from..self.nodes.len()),
         };
-        listed.iter().copied().filter(|&position| position >= from).chain(all).find_map(|position| {
-            self.looks += 1;
-            // Most nodes are passed over for being full, which is the cheapest thing to see.
-            self.shortage(class, self.nodes[position].id)
-                .is_none()
-                .then(|| Some((position, self.fit(class, position).ok()?)))?
-        })
-    }
-
-    fn shortage(&self, class: usize, node: VertexId) -> Option<ResourceType> {
-        let free = self.machine.shard_of(node).free_beneath(node);
-        self.classes[class].needs.iter().find(|(kind, need)| free[kind.index()] < *need).map(|(kind, _)| kind)
-    }
-
-    fn fit(&mut self, class: usize, position: usize) -> Result<Vec<ResourceUnits>, Mismatch<'a>> {
-        let &Spot { id, host, bar } = &self.nodes[position];
-        let graph = self.state.graph();
-        let Class { pod: Pod { constraints: demands, .. }, ref needs, unknown, .. } = self.classes[class];
-        let unselected = || {
-            (!demands.selects(|| graph[id].name(), host))
-                .then_some("not matching its node selector or affinity")
-        };
-        let flaw = (bar.map(Mismatch::Plain))
-            .or_else(|| demands.repelled_by(host).map(Mismatch::Taint))
-            .or_else(|| unselected().map(Mismatch::Plain))
-            .or(unknown.map(Mismatch::Unknown));
-        flaw.map_or(Ok(()), Err)?;
-        let mut resources = graph.pod_holds(id, needs).map_err(Mismatch::Short)?;
-        match self.machine.obstacle(&resources, FROM_NOW_ON) {
-            Some(_)
-                if graph
-                    .ancestors(id)
-                    .any(|above| self.machine.shard_of(above).available(above, FROM_NOW_ON) == 0) =>
+        for position in listed.iter().copied().filter(|&position| position >= from).chain(all) {
+            self.checks += 1;
+            // Most nodes that do not suit are simply full, and that is the cheapest check.
+            if self.has_enough_free(class, self.nodes[position].id)
+                && let Ok(resources) = self.fit(class, position)
             {
+                return Some((position, resources));
+            }
+        }
+        None
+    }
+
+    fn has_enough_free(&self, class: usize, node: VertexId) -> bool {
+        let free = self.resource_state.shard_of(node).free_beneath(node);
+        self.classes[class].needs.iter().all(|(kind, need)| free[kind.index()] >= need)
+    }
+
+    /// The resources that a pod of `class` would get on the node at `position`, or why that node does not
+    /// suit.
+    fn fit(&mut self, class: usize, position: usize) -> Result<Vec<ResourceUnits>, Mismatch<'a>> {
+        let &SearchNode { id, host, exclusion } = &self.nodes[position];
+        let graph = self.state.graph();
+        let PodClass { pod: Pod { constraints, .. }, ref needs, unknown, .. } = self.classes[class];
+        if let Some(why) = exclusion {
+            return Err(Mismatch::Plain(why));
+        }
+        if let Some(taint) = constraints.repelled_by(host) {
+            return Err(Mismatch::Taint(taint));
+        }
+        if !constraints.selects(|| graph[id].name(), host) {
+            return Err(Mismatch::Plain("not matching its node selector or affinity"));
+        }
+        if let Some(name) = unknown {
+            return Err(Mismatch::Unknown(name));
+        }
+        let mut resources = graph.pod_holds(id, needs).map_err(Mismatch::Short)?;
+        if let Some(pool) = self.resource_state.obstacle(&resources, FROM_NOW_ON) {
+            let is_unavailable =
+                |vertex| self.resource_state.shard_of(vertex).available(vertex, FROM_NOW_ON) == 0;
+            if graph.ancestors(id).any(is_unavailable) {
                 return Err(Mismatch::Plain("drained or unavailable"));
             }
-            Some(pool) => return Err(Mismatch::Short(graph[pool].kind)),
-            None => {}
+            return Err(Mismatch::Short(graph[pool].kind));
         }
-        if demands.ssd > 0 {
-            let ssd = graph.is_in_its_rack(id, host).then(|| self.rack_ssd(id, demands.ssd)).flatten();
+        if constraints.ssd > 0 {
+            let ssd = if graph.is_in_its_rack(id, host) { self.rack_ssd(id, constraints.ssd) } else { None };
             resources.extend(ssd.ok_or(Mismatch::Plain("short of SSD in the rack"))?);
             graph.normalize(&mut resources);
         }
         if self.classes[class].runner.allows(id) { Ok(resources) } else { Err(Mismatch::Plugin) }
     }
 
+    /// Picks `bytes` of free SSD in a node's rack. Returns `None` if the rack has too little.
     fn rack_ssd(&self, node: VertexId, bytes: u64) -> Option<Vec<ResourceUnits>> {
         let graph = self.state.graph();
         let kind = graph.kind("ssd")?;
         let rack = graph.rack_of(node)?;
         let mut wanted = bytes.div_ceil(graph.step_bytes(kind)?);
         let mut resources = Vec::new();
-        for &vertex in graph
-            .children(rack)
-            .iter()
-            .filter(|&&id| graph[id].kind == kind && graph[id].sharing != Sharing::Branch)
-        {
-            let share =
-                graph[vertex].portion(self.machine.shard_of(vertex).available(vertex, FROM_NOW_ON), wanted);
-            resources.extend((share != 0).then_some(ResourceUnits { vertex, units: share }));
-            wanted = wanted.saturating_sub(graph[vertex].amount(share));
+        let is_ssd =
+            |&vertex: &VertexId| graph[vertex].kind == kind && graph[vertex].sharing != Sharing::Branch;
+        for vertex in graph.children(rack).iter().copied().filter(is_ssd) {
+            let available = self.resource_state.shard_of(vertex).available(vertex, FROM_NOW_ON);
+            let units = graph[vertex].portion(available, wanted);
+            if units != 0 {
+                resources.push(ResourceUnits { vertex, units });
+            }
+            wanted = wanted.saturating_sub(graph[vertex].amount(units));
         }
-        (wanted == 0).then_some(resources)
+        if wanted == 0 { Some(resources) } else { None }
     }
 
-    fn seat(&mut self, class: usize, position: usize, resources: &[ResourceUnits]) {
+    /// Books one pod on the node at `position`, and shows it to the plugins.
+    fn book_pod(&mut self, class: usize, position: usize, resources: &[ResourceUnits]) {
         let job = (self.queued.attempt.job, &self.queued.spec);
-        let traits = &self.classes[class].pod.info;
-        let pick = allocation(self.state.graph(), job, traits, self.nodes[position].id);
+        let info = &self.classes[class].pod.info;
+        let pick = allocation(self.state.graph(), job, info, self.nodes[position].id);
         for class in self.classes.iter_mut() {
             class.runner.push(pick.clone());
         }
-        self.machine.book(resources, self.state.interval(self.queued));
+        self.resource_state.book(resources, self.state.interval(self.queued));
     }
 
-    fn unseat(&mut self, resources: &[ResourceUnits]) {
+    /// Undoes the latest [`Self::book_pod`].
+    fn unbook_pod(&mut self, resources: &[ResourceUnits]) {
         for class in self.classes.iter_mut() {
             class.runner.pop();
         }
-        self.machine.release(resources, self.state.interval(self.queued));
+        self.resource_state.release(resources, self.state.interval(self.queued));
     }
 
-    /// Takes a job away, or puts it back.
-    pub(super) fn set_present(&mut self, PodVictim { holder, pods, .. }: &PodVictim, present: bool) {
+    /// Puts a running job back into the search's copies of the cluster and the plugins' state, or removes it.
+    pub(super) fn set_present(&mut self, PodVictim { allocated, pods, .. }: &PodVictim, present: bool) {
         if present {
-            self.machine.book(&holder.resources, holder.interval)
+            self.resource_state.book(&allocated.resources, allocated.interval)
         } else {
-            self.machine.release(&holder.resources, holder.interval)
+            self.resource_state.release(&allocated.resources, allocated.interval)
         }
         for class in &mut self.classes {
             for position in pods.clone() {
@@ -282,19 +309,16 @@ impl<'a> Search<'a> {
     pub(super) fn grant(&self, found: &Found) -> Grant {
         let mut resources = found.iter().flat_map(|(_, resources)| resources).copied().collect();
         self.state.graph().normalize(&mut resources);
-        let seats = self.order.iter().zip(found);
-        let mut seats: Vec<_> = seats
-            .map(|(&(pod, _), (position, _))| TaskSlots {
-                node: self.nodes[*position].id,
-                part: pod as u16,
-                count: 1,
-            })
-            .collect();
-        seats.sort_by_key(|seat| seat.part);
-        Grant { attempt: self.queued.attempt, resources, task_slots: seats }
+        let mut task_slots = Vec::new();
+        for (&(pod, _), &(position, _)) in self.order.iter().zip(found) {
+            task_slots.push(TaskSlots { node: self.nodes[position].id, part: pod as u16, count: 1 });
+        }
+        task_slots.sort_by_key(|slots| slots.part);
+        Grant { attempt: self.queued.attempt, resources, task_slots }
     }
 
-    /// Counts the nodes that each cause keeps from the pod whose turn it is.
+    /// Says, for users, why no node suits the pod at position `turn` in the search's order: how many nodes
+    /// each of the six commonest causes rules out.
     fn explain(&mut self, turn: usize) -> String {
         let (pod, class) = self.order[turn];
         let graph = self.state.graph();
@@ -330,33 +354,44 @@ impl<'a> Search<'a> {
     }
 }
 
-impl Class<'_> {
-    /// Less goes first: those that need no other pod, those that only some nodes suit, and the large.
-    fn ease(&self, graph: &Graph) -> (bool, bool, Reverse<u128>) {
-        let Pod { info: traits, constraints: demands, .. } = self.pod;
+impl PodClass<'_> {
+    /// The key by which pods are sorted for the search. First come the pods that need no other pod nearby,
+    /// then those with a node selector or node affinity, then those that need the largest fraction of any
+    /// resource type.
+    fn sort_key(&self, graph: &Graph) -> (bool, bool, Reverse<u128>) {
+        let Pod { info, constraints, .. } = self.pod;
         let totals = graph.totals(VertexId::ROOT);
-        let share = |(kind, need): (ResourceType, u64)| {
+        let fraction = |(kind, need): (ResourceType, u64)| {
             (u128::from(need) << 32) / u128::from(totals[kind.index()].max(1))
         };
-        let needs_others = !demands.near.iter().all(|peers| peers.include(traits));
-        (needs_others, demands.nodes.is_none(), Reverse(self.needs.iter().map(share).max().unwrap_or(0)))
+        let needs_others = !constraints.near.iter().all(|peers| peers.include(info));
+        (
+            needs_others,
+            constraints.nodes.is_none(),
+            Reverse(self.needs.iter().map(fraction).max().unwrap_or(0)),
+        )
     }
 }
 
-fn spots<'a>(
+/// Lists the Kubernetes nodes for one job, and marks those that are outside its queue or reserved for others.
+fn search_nodes<'a>(
     state: &PassState,
     pod_state: &'a PodState,
     QueuedJob { user, spec, .. }: &QueuedJob,
-) -> Vec<Spot<'a>> {
-    let barring = state.windows.all.iter().filter(|window| window.bars(*user, FROM_NOW_ON));
-    let reserved = BTreeSet::from_iter(barring.flat_map(|window| &window.nodes).map(|units| units.vertex));
+) -> Vec<SearchNode<'a>> {
+    let blocking =
+        state.advance_reservations.all.iter().filter(|reservation| reservation.bars(*user, FROM_NOW_ON));
+    let reserved =
+        BTreeSet::from_iter(blocking.flat_map(|reservation| &reservation.nodes).map(|units| units.vertex));
     let allowed = state.queues.nodes(state.graph(), &spec.queue).map(BTreeSet::from_iter);
-    let bar = |id| {
+    let exclusion = |id| {
         if allowed.as_ref().is_some_and(|allowed| !allowed.contains(id)) {
             Some("outside its queue")
+        } else if reserved.contains(id) {
+            Some("reserved")
         } else {
-            reserved.contains(id).then_some("reserved")
+            None
         }
     };
-    pod_state.hosts.iter().map(|(id, host)| Spot { id: *id, host, bar: bar(id) }).collect()
+    pod_state.hosts.iter().map(|(id, host)| SearchNode { id: *id, host, exclusion: exclusion(id) }).collect()
 }

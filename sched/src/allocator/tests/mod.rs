@@ -1,8 +1,13 @@
+//! Tests of the scheduler as a whole, mostly on a [`World`].
+//!
+//! Examples of scheduling rules belong in `sched/tests/scenarios/`. The tests here are property tests, and
+//! examples that need loops, a stale decision, a fake clock or the scheduler's internal state.
+
 mod backfill;
-mod neighbours;
+mod isolation;
 mod preemption;
+mod queues;
 mod sharding;
-mod shares;
 
 use std::sync::Arc;
 
@@ -17,17 +22,19 @@ use crate::request::Flags;
 use crate::testing::*;
 use crate::text::units::GIB;
 
+/// An idle cluster with this backfill policy.
 fn under(policy: QueuePolicy, inventory: Inventory) -> World {
     let mut world = World::new(inventory);
     world.configure(&format!("policy={policy}"));
     world
 }
 
+/// A request for this many cores on one node.
 fn cores(cores: u32) -> Flags {
     Flags { cores, ..nodes(1) }
 }
 
-/// Ends those of some jobs that have reached their limits.
+/// Ends each of `jobs` that is running and has reached its time limit.
 fn end_overdue(world: &mut World, jobs: &[JobId]) {
     for &id in jobs {
         let job = world.job(id);

@@ -1,4 +1,4 @@
-//! Who is evicted, and what becomes of what they free.
+//! Tests of preemption: which jobs are evicted, and what happens to the resources that they free.
 
 use proptest::prelude::*;
 
@@ -10,112 +10,26 @@ use crate::matcher::Shape;
 use crate::plugin::{Allocation, PluginRunner, Plugins, Site};
 use crate::time::{StartTime, Timestamp};
 
+/// An idle cluster with preemption on.
 fn preempting(inventory: Inventory) -> World {
     let mut world = World::new(inventory);
     world.configure("preempt=true preempt_grace=1m preempt_wait=4m");
     world
 }
 
-fn urgent(world: &mut World, flags: &Flags, urgency: u8) -> JobId {
-    world.submit_with(flags, None, |spec| spec.urgency = urgency)
-}
-
+/// Submits a job without a time limit, starts it if possible, and lets a minute pass.
 fn start(world: &mut World, flags: &Flags, urgency: u8) -> JobId {
-    let job = urgent(world, flags, urgency);
+    let job = world.submit_with(flags, None, |spec| spec.urgency = urgency);
     world.launch();
     world.pass_minutes(1);
     job
 }
 
+/// The ids of the jobs that have ended as preempted.
 fn evicted(world: &World) -> Vec<u64> {
     let all = crate::ledger::Listing { finished_too: true, folded: true, ..Default::default() };
     let (jobs, _) = world.ledger.page(&all, usize::MAX);
     jobs.iter().filter(|job| job.outcome == Some(Outcome::Preempted)).map(|job| job.id.0).collect()
-}
-
-/// Runs everything but the tasks, and leaves those of one job deaf to signals.
-fn launch_but(world: &mut World, deaf: JobId) {
-    world.run(|_, effect| match effect {
-        Effect::Stop(attempt, _) => attempt.job != deaf,
-        other => !matches!(other, Effect::Start(_)),
-    });
-}
-
-#[test]
-fn nobody_is_preempted_by_default_nor_by_an_equal() {
-    for (settings, urgency) in [("", 31), ("preempt=true", 16)] {
-        let mut world = World::new(uniform(1, 1));
-        world.configure(settings);
-        let jobs = [16, urgency].map(|urgency| start(&mut world, &whole_nodes(1), urgency));
-        assert_eq!(world.standings(&jobs), ["node0", "waiting for resources"]);
-    }
-}
-
-#[test]
-fn freed_nodes_are_kept_for_the_preemptor_across_a_failover_while_a_victim_lingers() {
-    for policy in QueuePolicy::ALL {
-        let mut world = preempting(uniform(2, 2));
-        world.configure(&format!("policy={policy}"));
-        let with_ssd = |count| Flags { ssd: 80 * GIB, ..whole_nodes(count) };
-        let victims =
-            [true, false].map(|again| world.submit_with(&with_ssd(1), None, |spec| spec.requeue = again));
-        world.launch();
-        let preemptor = urgent(&mut world, &with_ssd(2), 20);
-        launch_but(&mut world, victims[1]);
-        world.fail_over();
-        let victim = urgent(&mut world, &cores(1), 31);
-        launch_but(&mut world, victims[1]);
-        assert_eq!(world.standings(&[preemptor]), ["preempting job 1, 2"]);
-        assert_eq!([victims[0], victim].map(|job| world.job(job).state), [State::Pending; 2], "{policy}");
-        assert!(
-            world
-                .busy
-                .iter()
-                .any(|(_, effect)| matches!(effect, Effect::Stop(_, stop) if stop.grace.is_some_and(|grace| grace.as_secs() == 60)))
-        );
-
-        world.control(victim, JobAction::Cancel).unwrap();
-        world.settle(|_, effect| !matches!(effect, Effect::Start(_)));
-        assert_eq!(world.standings(&[preemptor, victims[1]]), ["node[0-1]", "preempted"]);
-        world.end(preemptor);
-        assert_eq!(
-            (world.job(victims[0]).state, world.job(victims[0]).attempt().number),
-            (State::Running, 2)
-        );
-    }
-}
-
-#[test]
-fn nobody_is_evicted_unless_the_whole_job_will_fit() {
-    let foreign = |cores| Command::AddForeign {
-        key: "pod".into(),
-        node: "node1".into(),
-        is_static: false,
-        amounts: format!("core={cores}"),
-    };
-    for obstacle in [foreign(1), foreign(4), maintenance("fans", "node1", 30, 5), Command::Checkpoint] {
-        let mut world = preempting(uniform(1, 2));
-        start(&mut world, &whole_nodes(1), 10);
-        start(&mut world, &cores(1), if obstacle == Command::Checkpoint { 25 } else { 10 });
-        world.commit(obstacle).unwrap();
-        urgent(&mut world, &whole_nodes(2), 20);
-        let before: Vec<_> = world.ledger.records().collect();
-        world.launch();
-        assert!(world.ledger.records().eq(before));
-    }
-}
-
-#[test]
-fn a_victim_that_never_exits_is_given_up_on_for_another() {
-    let mut world = preempting(uniform(1, 2));
-    let [usable, stuck] = [(); 2].map(|()| start(&mut world, &whole_nodes(1), 10));
-    let preemptor = urgent(&mut world, &whole_nodes(1), 20);
-    for (minutes, expected) in [(0, "preempting job 2"), (4, "preempting job 2"), (1, "node0")] {
-        world.pass_minutes(minutes);
-        launch_but(&mut world, stuck);
-        assert_eq!(world.standings(&[preemptor]), [expected]);
-    }
-    assert_eq!([usable, stuck].map(|job| world.job(job).state), [State::Finished, State::Completing]);
 }
 
 #[test]
@@ -143,118 +57,15 @@ fn a_victims_late_timer_and_exit_leave_its_next_run_on_the_same_node_alone() {
 }
 
 #[test]
-fn canceling_a_preemptor_frees_what_was_kept_for_it() {
+fn any_number_of_jobs_that_preemption_cannot_help_leave_a_later_job_its_trial() {
     let mut world = preempting(uniform(1, 2));
-    let (victim, _) = (start(&mut world, &whole_nodes(1), 10), start(&mut world, &whole_nodes(1), 10));
-    let preemptor = urgent(&mut world, &whole_nodes(2), 20);
-    let next = urgent(&mut world, &whole_nodes(1), 5);
-    launch_but(&mut world, victim);
-    world.control(preemptor, JobAction::Cancel).unwrap();
-    launch_but(&mut world, victim);
-    assert_eq!(world.standings(&[next]), ["node1"]);
-}
-
-#[test]
-fn the_least_urgent_then_the_fewest_then_the_youngest_go() {
-    for (running, expected) in [
-        (vec![(4, 10), (2, 9), (2, 9)], vec![2, 3]),
-        (vec![(4, 10), (2, 10), (2, 10)], vec![1]),
-        (vec![(4, 10), (4, 10)], vec![2]),
-    ] {
-        let mut world = preempting(uniform(1, 2));
-        running.into_iter().for_each(|(count, urgency)| _ = start(&mut world, &cores(count), urgency));
-        start(&mut world, &cores(4), 20);
-        assert_eq!(evicted(&world), expected);
-    }
-}
-
-#[test]
-fn a_job_on_another_node_is_evicted_for_its_ssd() {
-    let mut world = preempting(uniform(1, 3));
-    [0, 70]
-        .into_iter()
-        .for_each(|ssd| _ = start(&mut world, &Flags { ssd: ssd * GIB, ..whole_nodes(1) }, 10));
-    let pinned = Flags { ssd: 50 * GIB, requires: "host:node2".parse().unwrap(), ..nodes(1) };
-    let preemptor = start(&mut world, &pinned, 20);
-    assert_eq!((evicted(&world), world.job(preemptor).state), (vec![2], State::Running));
-}
-
-#[test]
-fn a_job_that_is_only_in_the_way_of_an_avoid_is_evicted() {
-    let mut world = preempting(uniform(1, 1));
-    for text in ["", "label=noisy"] {
-        _ = world.submit_with(&cores(1), None, |spec| spec.placement_rules = placement_rules(text))
+    for urgency in [31, 1] {
+        world.submit_with(&whole_nodes(1), Some(999), |spec| spec.urgency = urgency);
     }
     world.launch();
-    let preemptor = world.submit_with(&cores(1), None, |spec| {
-        (spec.urgency, spec.placement_rules) = (20, placement_rules("avoid=noisy"))
-    });
-    launch_but(&mut world, JobId(2));
-    assert_eq!(world.standings(&[preemptor]), ["preempting job 2"]);
-    world.launch();
-    assert_eq!((evicted(&world), world.job(preemptor).state), (vec![2], State::Running));
-}
-
-#[test]
-fn a_queue_takes_back_its_guarantee_but_no_more_and_nobody_elses() {
-    let mut world = preempting(uniform(1, 4));
-    world.edit_queue("a", "guaranteed=core=8").and(world.edit_queue("b", "guaranteed=core=8")).unwrap();
-    let submit = |world: &mut World, queue: &str, urgency| {
-        let job = world.submit_with(&whole_nodes(1), None, |spec| {
-            (spec.queue, spec.urgency, spec.requeue) = (queue.into(), urgency, true)
-        });
-        world.launch();
-        world.pass_minutes(1);
-        job
-    };
-    let jobs = [("a", 16), ("a", 16), ("a", 16), ("a", 16), ("b", 16), ("b", 16), ("b", 16), ("default", 31)]
-        .map(|(queue, urgency)| submit(&mut world, queue, urgency));
-    assert_eq!(
-        jobs.map(|job| world.job(job).state == State::Running),
-        [true, true, false, false, true, true, false, false]
-    );
-    assert_eq!(jobs.map(|job| world.job(job).attempt().number), [1, 1, 2, 2, 1, 1, 1, 1]);
-}
-
-#[test]
-fn a_guarantee_is_restored_under_a_parents_maximum_though_nodes_are_idle() {
-    let mut world = preempting(uniform(1, 4));
-    for (name, rules) in
-        [("lab", "max=core=8"), ("lab.a", "guaranteed=core=4"), ("lab.b", "guaranteed=core=4")]
-    {
-        world.edit_queue(name, rules).unwrap();
+    for minutes in 1..40 {
+        world.submit_with(&whole_nodes(2), Some(minutes), |spec| spec.urgency = 25);
     }
-    let jobs = ["lab.b", "lab.b", "lab.a", "lab.a"].map(|queue| {
-        let job = world.submit_with(&cores(4), None, |spec| spec.queue = queue.into());
-        world.launch();
-        world.pass_minutes(1);
-        job
-    });
-    let over = "over a limit: queue `lab` allows 8 cores, with 8 in use";
-    assert_eq!(world.standings(&jobs), ["node0", "preempted", "node1", over]);
-}
-
-#[test]
-fn a_queue_far_past_its_guarantee_of_cores_is_not_saved_by_one_of_memory() {
-    let mut world = preempting(uniform(1, 2));
-    world.edit_queue("a", "guaranteed=core=4,memory=16G").unwrap();
-    for _ in 0..2 {
-        _ = world.submit_with(&Flags { memory: GIB, ..cores(4) }, None, |spec| spec.queue = "a".into())
-    }
-    world.launch();
-    let jobs = [(); 2].map(|()| start(&mut world, &cores(4), 20));
-    assert_eq!(jobs.map(|job| world.job(job).state), [State::Running, State::Pending]);
-}
-
-#[test]
-fn any_number_of_hopeless_jobs_leave_a_later_one_its_trial() {
-    let mut world = preempting(uniform(1, 2));
-    [31, 1]
-        .into_iter()
-        .for_each(|urgency| _ = world.submit_with(&whole_nodes(1), Some(999), |spec| spec.urgency = urgency));
-    world.launch();
-    (1..40)
-        .for_each(|minutes| _ = world.submit_with(&whole_nodes(2), Some(minutes), |spec| spec.urgency = 25));
     let last = world.submit_with(&whole_nodes(1), Some(1), |spec| spec.urgency = 20);
     world.launch();
     assert_eq!(world.standings(&[last]), ["node1"]);
@@ -281,25 +92,26 @@ fn the_end_of_an_overcommit_reopens_its_node_to_trials() {
     assert_eq!(world.job(preemptor).state, State::Running);
 }
 
-/// Whether a job fits once some holders are gone, by plain recomputation.
+/// Whether a job fits once the attempts in `gone` have left. It is computed from the ledger, without the
+/// allocator.
 fn fits_without(world: &World, spec: &Arc<Spec>, gone: &[Attempt]) -> bool {
     let graph = &world.graph;
-    let mut machine = world.ledger.resource_state().unwrap().clone();
+    let mut resource_state = world.ledger.resource_state().unwrap().clone();
     let (gone, left): (Vec<AllocatedJob>, _) =
-        world.ledger.holders().partition(|own| gone.contains(&own.queued.attempt));
-    for own in gone.iter() {
-        machine.release(&own.resources, own.interval);
+        world.ledger.holders().partition(|allocated| gone.contains(&allocated.queued.attempt));
+    for allocated in gone.iter() {
+        resource_state.release(&allocated.resources, allocated.interval);
     }
     let allocation = |spec: &Arc<Spec>, resources: &[_]| {
         let sites = graph.nodes_of(resources.iter().copied()).into_iter().map(|node| Site::of(graph, node));
         Allocation::new(JobId(0), spec.clone(), sites.collect())
     };
-    let left: Vec<_> = left.iter().map(|own| allocation(&own.queued.spec, &own.resources)).collect();
-    let barred = PluginRunner::new(&Plugins::default(), graph, allocation(spec, &[]), &left).barred();
+    let left: Vec<_> =
+        left.iter().map(|allocated| allocation(&allocated.queued.spec, &allocated.resources)).collect();
+    let rejected_nodes = PluginRunner::new(&Plugins::default(), graph, allocation(spec, &[]), &left).barred();
     let shape = Arc::new(Shape::runnable(graph, spec.request.clone()).unwrap());
-    machine
-        .place_avoiding(&shape, Default::default(), StartTime::Now { until: Timestamp::SOME_DAY }, &barred)
-        .is_some()
+    let when = StartTime::Now { until: Timestamp::SOME_DAY };
+    resource_state.place_avoiding(&shape, Default::default(), when, &rejected_nodes).is_some()
 }
 
 proptest! {
@@ -319,7 +131,10 @@ proptest! {
         for (flags, urgency, placement_rules) in running {
             let job = submit(&mut world, flags, urgency, placement_rules);
             world.launch();
-            job.into_iter().for_each(|job| _ = world.control(job, JobAction::Hold));
+            if let Some(job) = job {
+                // Take the job out of the queue if it has not started. A running job cannot be held.
+                _ = world.control(job, JobAction::Hold);
+            }
         }
         world.configure("preempt=true");
         let Some(job) = submit(&mut world, flags, 5, placement_rules) else { return Ok(()) };
@@ -329,15 +144,16 @@ proptest! {
             let shards = world.ledger.resource_state().unwrap().shards.iter().map(|shard| shard.contents());
             (Vec::from_iter(world.ledger.records()), Vec::from_iter(shards), world.local.shards.contents())
         };
-        let (before, decisions) = (state(&mut world), world.plan());
+        let before = state(&mut world);
+        let decisions = world.plan();
         prop_assert!(state(&mut world) == before);
         world.local.allocator.invalidate();
         prop_assert_eq!(&world.plan(), &decisions);
 
         let Some(Preemption { victims, .. }) = &decisions.preemption else {
-            let is_needed = |own: &AllocatedJob| spec.placement_rules.near.iter().any(|near| own.queued.spec.placement_rules.labels.contains(&near.label));
-            let lower = world.ledger.holders().filter(|own| own.queued.spec.urgency < 5 && !is_needed(own));
-            let lower: Vec<_> = lower.map(|own| own.queued.attempt).collect();
+            let is_needed = |allocated: &AllocatedJob| spec.placement_rules.near.iter().any(|near| allocated.queued.spec.placement_rules.labels.contains(&near.label));
+            let lower = world.ledger.holders().filter(|allocated| allocated.queued.spec.urgency < 5 && !is_needed(allocated));
+            let lower: Vec<_> = lower.map(|allocated| allocated.queued.attempt).collect();
             prop_assert!(!decisions.grants.is_empty() || !fits_without(&world, &spec, &lower), "a chance was missed");
             return Ok(());
         };

@@ -1,4 +1,4 @@
-//! Sharding is invisible.
+//! Tests that dividing the graph into rack shards changes no decision.
 
 use proptest::prelude::*;
 
@@ -10,38 +10,44 @@ use crate::matcher::{Change, ResourceState};
 use crate::sim::Shards;
 use crate::time::{Interval, StartTime, Timestamp};
 
+/// One event of a random history.
 #[derive(Clone, Debug)]
-enum Step {
+enum Event {
     Submit(SampleRequest, Option<u64>),
     End(prop::sample::Index),
+    /// Marks a node down if it is up, and up if it is down.
     Flip(prop::sample::Index),
     Wait(u64),
     Pass,
 }
 
-fn any_step() -> impl Strategy<Value = Step> {
+fn any_event() -> impl Strategy<Value = Event> {
     prop_oneof![
-        6 => (any_request(), prop::option::weighted(0.8, 1..60u64)).prop_map(|(wish, minutes)| Step::Submit(wish, minutes)),
-        2 => any::<prop::sample::Index>().prop_map(Step::End),
-        1 => any::<prop::sample::Index>().prop_map(Step::Flip),
-        1 => (1..30u64).prop_map(Step::Wait),
-        2 => Just(Step::Pass),
+        6 => (any_request(), prop::option::weighted(0.8, 1..60u64)).prop_map(|(request, minutes)| Event::Submit(request, minutes)),
+        2 => any::<prop::sample::Index>().prop_map(Event::End),
+        1 => any::<prop::sample::Index>().prop_map(Event::Flip),
+        1 => (1..30u64).prop_map(Event::Wait),
+        2 => Just(Event::Pass),
     ]
 }
 
-/// A machine with its allocator, given holds in any order.
-struct Side(ResourceState, Shards, Allocator);
+/// A scheduler without a ledger or a queue manager. The test compares a sharded one with an unsharded one.
+struct Scheduler {
+    resource_state: ResourceState,
+    shards: Shards,
+    allocator: Allocator,
+}
 
-impl Side {
+impl Scheduler {
     fn new(graph: Graph) -> Self {
-        let machine = ResourceState::new(Arc::new(graph));
-        let shards = Shards::new(&machine);
-        Self(machine, shards, Allocator::default())
+        let resource_state = ResourceState::new(Arc::new(graph));
+        let shards = Shards::new(&resource_state);
+        Self { resource_state, shards, allocator: Allocator::default() }
     }
 
     fn pass(&mut self, settings: &Settings, jobs: &[QueuedJob], now: Timestamp) -> Decisions {
-        let Self(machine, shards, allocator) = self;
-        let state = PassState::new(machine.clone(), settings.clone(), now);
+        let Self { resource_state, shards, allocator } = self;
+        let state = PassState::new(resource_state.clone(), settings.clone(), now);
         let jobs = allocator.compile(&state, jobs.to_vec());
         let mut pass = Pass::new(state, jobs, std::mem::take(&mut allocator.caches));
         let decisions = shards.carry_out(&mut pass).unwrap();
@@ -49,12 +55,13 @@ impl Side {
         decisions
     }
 
+    /// Applies a change whose resources may be in any order, since each graph has its own normal order.
     fn apply(&mut self, mut change: Change) {
         if let Change::Booked(resources, _) | Change::Released(resources, _) = &mut change {
-            self.0.graph().normalize(resources);
+            self.resource_state.graph().normalize(resources);
         }
-        self.0.apply(&change);
-        self.1.apply(&change);
+        self.resource_state.apply(&change);
+        self.shards.apply(&change);
     }
 }
 
@@ -64,48 +71,64 @@ proptest! {
     #[test]
     fn sharded_placement_equals_unsharded_placement(
         inventory in any_inventory(),
-        steps in prop::collection::vec(any_step(), 1..60),
+        events in prop::collection::vec(any_event(), 1..60),
         policy in prop_oneof![any_queue_policy(), Just(QueuePolicy::Easy)],
         matching in any_policy(),
     ) {
-        let mut sides = [Graph::new(inventory.clone()), Graph::unsharded(inventory)].map(|graph| Side::new(graph.unwrap()));
-        let graph = sides[0].0.graph().clone();
-        let (mut pending, mut running, mut now) = (Vec::<QueuedJob>::new(), Vec::<(Vec<ResourceUnits>, Interval)>::new(), Timestamp(0));
-        for (number, step) in (1..).zip(steps.into_iter().chain([Step::Pass])) {
-            let mut changes = Vec::new();
-            match step {
-                Step::Submit(wish, minutes) => pending.extend(wish.spec(&graph, minutes).map(|spec| {
-                    QueuedJob { attempt: Attempt { job: JobId(number), number: 1 }, user: Uid(1), spec: Arc::new(spec), submitted: now, array: None }
-                })),
-                Step::End(_) if running.is_empty() => {}
-                Step::End(which) => {
-                    let (holds, term) = running.remove(which.index(running.len()));
-                    changes.push(Change::Released(holds, term));
+        let graphs = [Graph::new(inventory.clone()), Graph::unsharded(inventory)];
+        let mut schedulers = graphs.map(|graph| Scheduler::new(graph.unwrap()));
+        let graph = schedulers[0].resource_state.graph().clone();
+        let mut pending = Vec::<QueuedJob>::new();
+        let mut running = Vec::<(Vec<ResourceUnits>, Interval)>::new();
+        let mut now = Timestamp(0);
+        let apply = |schedulers: &mut [Scheduler; 2], change: Change| {
+            for scheduler in schedulers {
+                scheduler.apply(change.clone());
+            }
+        };
+        for (number, event) in (1..).zip(events.into_iter().chain([Event::Pass])) {
+            match event {
+                Event::Submit(request, minutes) => {
+                    if let Some(spec) = request.spec(&graph, minutes) {
+                        let attempt = Attempt { job: JobId(number), number: 1 };
+                        let spec = Arc::new(spec);
+                        pending.push(QueuedJob { attempt, user: Uid(1), spec, submitted: now, array: None });
+                    }
                 }
-                Step::Flip(which) => {
+                Event::End(_) if running.is_empty() => {}
+                Event::End(which) => {
+                    let (resources, interval) = running.remove(which.index(running.len()));
+                    apply(&mut schedulers, Change::Released(resources, interval));
+                }
+                Event::Flip(which) => {
                     let vertex = *which.get(graph.hosts());
-                    changes.push(Change::Marked { what: ResourceUnits { vertex, units: 1 }, down: sides[0].0.down(vertex) == 0 });
+                    let down = schedulers[0].resource_state.down(vertex) == 0;
+                    apply(&mut schedulers, Change::Marked { what: ResourceUnits { vertex, units: 1 }, down });
                 }
-                Step::Wait(minutes) => now.0 += 60_000 * minutes,
-                Step::Pass => {
+                Event::Wait(minutes) => now.0 += 60_000 * minutes,
+                Event::Pass => {
                     let mut settings = Settings::default();
-                    (settings.policy, settings.matching, settings.reservation_depth) = (policy, matching, 2);
-                    let [sharded, mut whole] = sides.each_mut().map(|side| side.pass(&settings, &pending, now));
-                    whole.grants.iter_mut().for_each(|grant| graph.normalize(&mut grant.resources));
-                    prop_assert_eq!(&sharded, &whole);
+                    settings.policy = policy;
+                    settings.matching = matching;
+                    settings.reservation_depth = 2;
+                    let [sharded, mut unsharded] =
+                        schedulers.each_mut().map(|scheduler| scheduler.pass(&settings, &pending, now));
+                    for grant in &mut unsharded.grants {
+                        graph.normalize(&mut grant.resources);
+                    }
+                    prop_assert_eq!(&sharded, &unsharded);
                     for grant in sharded.grants {
-                        let job = pending.remove(pending.iter().position(|job| job.attempt == grant.attempt).unwrap());
-                        let term = Interval::held_until(now.after(job.spec.limit));
-                        prop_assert_eq!(sides[0].0.check(&grant.resources, StartTime::Now { until: term.end }), Ok(()));
-                        sides.iter_mut().for_each(|side| side.apply(Change::Booked(grant.resources.clone(), term)));
-                        running.push((grant.resources, term));
+                        let position = pending.iter().position(|job| job.attempt == grant.attempt).unwrap();
+                        let job = pending.remove(position);
+                        let interval = Interval::held_until(now.after(job.spec.limit));
+                        let when = StartTime::Now { until: interval.end };
+                        prop_assert_eq!(schedulers[0].resource_state.check(&grant.resources, when), Ok(()));
+                        apply(&mut schedulers, Change::Booked(grant.resources.clone(), interval));
+                        running.push((grant.resources, interval));
                     }
                 }
             }
-            for change in changes {
-                sides.iter_mut().for_each(|side| side.apply(change.clone()));
-            }
         }
-        prop_assert_eq!(sides[1].1.exchanges, 0);
+        prop_assert_eq!(schedulers[1].shards.round_trips, 0);
     }
 }

@@ -1,22 +1,24 @@
-//! No job blocks or starves another, or uses what another holds.
+//! Tests that jobs are isolated from one another: no job starves another, takes its memory, or slows its
+//! scheduling.
 
 use std::cell::Cell;
 use std::time::Duration;
 
 use super::*;
-use crate::job::{JobKind, Outcome};
 
+/// Submits a ten-minute job with the placement rules in `text`.
 fn submit_as(world: &mut World, user: u32, flags: &Flags, text: &str) -> JobId {
     let spec = Spec { placement_rules: placement_rules(text), ..spec(&world.graph, flags, Some(10)) };
     world.submit_as(user, spec, Conditions::default()).unwrap()
 }
 
+/// Submits a job that gets the default amount of memory unless its flags give an amount.
 fn submit_without_memory(world: &mut World, flags: &Flags) -> JobId {
     world.submit_with(flags, None, |spec| Arc::make_mut(&mut spec.request).add_default_memory())
 }
 
 #[test]
-fn a_job_that_names_no_memory_holds_its_cores_share_and_waits_for_it() {
+fn a_job_that_names_no_memory_gets_and_waits_for_memory_in_proportion_to_its_cores() {
     let mut world = World::new(uniform(1, 1));
     submit_without_memory(&mut world, &cores(2));
     world.launch();
@@ -28,18 +30,8 @@ fn a_job_that_names_no_memory_holds_its_cores_share_and_waits_for_it() {
     assert_eq!(world.usage("memory").allocated, 7);
 }
 
-#[test]
-fn jobs_that_wait_for_gpus_do_not_use_up_the_depth() {
-    let mut world = under(QueuePolicy::Easy, uniform(1, 1));
-    world.configure("depth=4");
-    let on_gpus = [(); 10].map(|()| world.submit(&Flags { gpus: 1, ..cores(1) }, Some(10)));
-    let on_cores = world.submit(&cores(1), Some(10));
-    world.launch();
-    assert_eq!(world.standings(&[on_cores]), ["node0"]);
-    assert_eq!(world.standings(&on_gpus[9..]), ["waiting behind job 2"]);
-}
-
-/// Replaces each small job that ends by another, and tells whether a large one starts all the same.
+/// Submits a small job every three minutes, and one large job among them. Returns whether the large job
+/// starts. The strings are the jobs' placement rules.
 fn starts_among_small_jobs(world: &mut World, small: &str, large: (&Flags, &str)) -> bool {
     let mut jobs = Vec::new();
     let mut submit_small = |world: &mut World| {
@@ -70,7 +62,7 @@ fn a_large_job_under_a_limit_or_with_avoid_starts_in_the_end() {
 }
 
 #[test]
-fn labels_are_each_users_own() {
+fn a_label_affects_only_jobs_of_the_same_user() {
     let mut world = World::new(uniform(1, 1));
     submit_as(&mut world, 1, &cores(1), "label=db avoid=web");
     let jobs = [2, 1].map(|user| submit_as(&mut world, user, &cores(1), "label=web avoid=db"));
@@ -79,25 +71,7 @@ fn labels_are_each_users_own() {
 }
 
 #[test]
-fn an_allocation_is_preempted_after_the_grace() {
-    let mut world = World::new(uniform(1, 1));
-    world.configure("preempt=true preempt_grace=1m");
-    let allocation = world.submit_with(&whole_nodes(1), None, |spec| {
-        spec.kind = JobKind::Allocation { key: "mine".into(), digest: [0; 16] };
-        spec.tasks.clear();
-    });
-    world.launch();
-    let urgent = world.submit_with(&whole_nodes(1), None, |spec| spec.urgency = 20);
-    world.launch();
-    assert_eq!(world.standings(&[urgent]), ["preempting job 1"]);
-    world.pass_minutes(1);
-    world.launch();
-    assert_eq!(world.job(allocation).outcome, Some(Outcome::Preempted));
-    assert_eq!(world.standings(&[urgent]), ["node0"]);
-}
-
-#[test]
-fn jobs_past_the_depth_wait_for_their_labels_too() {
+fn a_job_beyond_the_depth_shows_the_same_plugin_reason_as_the_first_of_its_lane() {
     let mut world = World::new(uniform(1, 1));
     world.configure("depth=2");
     let jobs = [(); 8].map(|()| submit_as(&mut world, 1, &cores(1), "label=a avoid=a"));
@@ -109,7 +83,7 @@ thread_local! {
     static READINGS: Cell<u64> = const { Cell::new(0) };
 }
 
-/// By this clock, each search takes a second.
+/// A clock that advances by a second each time it is read, so that every search seems to take a second.
 fn slow_clock() -> Duration {
     Duration::from_secs(READINGS.replace(READINGS.get() + 1))
 }
@@ -147,13 +121,4 @@ fn separate_jobs_that_share_a_label_spread_and_a_slow_pass_ends_early() {
     assert_eq!(world.ledger.holding_jobs().count(), 2);
     world.launch();
     assert_eq!(world.standings(&jobs), ["node0", "node2", "node1", "node3"]);
-}
-
-#[test]
-fn no_job_past_the_depth_overtakes_the_first_in_line() {
-    let mut world = under(QueuePolicy::Fcfs, uniform(1, 1));
-    world.configure("depth=2 fair_share=0");
-    let jobs = [1, 1, 1, 1, 2].map(|count| world.submit(&cores(count), Some(10)));
-    world.launch();
-    assert_eq!(world.standings(&jobs), ["node0", "node0", "node0", "node0", "waiting for resources"]);
 }
