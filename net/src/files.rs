@@ -23,7 +23,8 @@ fn write_and_rename(path: &Path, contents: &str, mode: u32) -> io::Result<()> {
     file.write_all(contents.as_bytes())?;
     file.sync_all()?;
     draft.persist(path)?;
-    Ok(())
+    // The new name survives a power cut only once its directory is synced. `dir` is empty for a bare file name.
+    File::open(Path::new(".").join(dir))?.sync_all()
 }
 
 #[cfg(test)]

@@ -21,7 +21,6 @@ mod walk;
 use serde::{Deserialize, Serialize};
 
 pub use self::order::Queue;
-pub(crate) use self::order::{Lane, SortKey};
 pub use self::pending_reason::{PendingReason, PendingReasons};
 pub(crate) use self::walk::queued_id_of;
 use crate::job::{Attempt, JobId};

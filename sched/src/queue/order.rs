@@ -1,7 +1,9 @@
 //! The queue manager's state: the pending jobs, grouped into lanes, and why each job waits.
 
+use crate::job::Spec;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
+use std::hash::{DefaultHasher, Hash, Hasher};
 
 use smallvec::SmallVec;
 
@@ -17,19 +19,40 @@ use crate::time::Timestamp;
 /// The key of a lane: one user's jobs in one queue that need about the same resources. Such jobs mostly wait
 /// for the same reason, so a pass can skip a whole lane, or limit how many jobs it takes from one.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Lane {
-    pub(crate) queue: String,
-    pub(crate) user: Uid,
+pub(super) struct Lane {
+    pub(super) queue: String,
+    pub(super) user: Uid,
     /// The logarithm of the amount of each resource type. With exact amounts, jobs of varied sizes would each
     /// have a lane of their own.
-    pub(crate) scale: SmallVec<[(ResourceType, u32); 4]>,
+    scale: SmallVec<[(ResourceType, u32); 4]>,
     /// A hash of the jobs' node constraint.
-    pub(crate) constraint: u64,
-    pub(crate) placement_rules: PlacementRules,
+    constraint: u64,
+    placement_rules: PlacementRules,
 }
 
 /// The order within a lane: higher urgency first, then earlier submission, then lower id.
-pub(crate) type SortKey = (Reverse<u8>, Timestamp, JobId);
+pub(super) type SortKey = (Reverse<u8>, Timestamp, JobId);
+
+impl QueuedJob {
+    /// The lane of the queue that the job waits in, with the same user's jobs that need about the same.
+    pub(super) fn lane(&self) -> Lane {
+        let Spec { queue, size, placement_rules, request, .. } = &*self.spec;
+        let mut constraint = DefaultHasher::new();
+        request.constraint.hash(&mut constraint);
+        Lane {
+            queue: queue.clone(),
+            user: self.user,
+            scale: size.iter().map(|(kind, amount)| (kind, amount.max(1).ilog2())).collect(),
+            constraint: constraint.finish(),
+            placement_rules: placement_rules.clone(),
+        }
+    }
+
+    /// The job's position within its lane: the most urgent first, then by submission time, then by id.
+    pub(super) fn place(&self) -> SortKey {
+        (Reverse(self.spec.urgency), self.submitted, self.attempt.job)
+    }
+}
 
 /// The pending jobs. This state is derived from the ledger, and rebuilt from it after a failover.
 #[derive(Debug, Default)]

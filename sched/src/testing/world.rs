@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use crate::agent::{Agent, Effect, Input, TornDown};
@@ -363,7 +364,10 @@ impl Drop for World {
     fn drop(&mut self) {
         let Some(folder) = std::env::var_os("BERTH_LOGS") else { return };
         let test = std::thread::current().name().unwrap_or_default().replace("::", "-");
-        let path = std::path::Path::new(&folder).join(format!("{test}-{}.json", self.log.len()));
+        // One test may make many worlds, as the test of the scenarios does.
+        static WORLDS: AtomicUsize = AtomicUsize::new(0);
+        let number = WORLDS.fetch_add(1, Ordering::Relaxed);
+        let path = std::path::Path::new(&folder).join(format!("{test}-{number}.json"));
         let entries = Vec::from_iter((1_u64..).zip(&self.log));
         std::fs::write(path, serde_json::to_vec(&entries).unwrap()).unwrap();
     }

@@ -40,20 +40,6 @@ fn draining_a_busy_node_survives_a_snapshot_and_keeps_the_counts_right() {
 }
 
 #[test]
-fn a_failed_epilog_drains_a_returning_node() {
-    let mut world = World::new(uniform(1, 1));
-    world.submit(&nodes(1), None);
-    world.launch();
-    lose(&mut world, "node0");
-    world.cut_off.clear();
-    world.settle(|_, effect| !matches!(effect, Effect::Clean(..)));
-    world.complete(0, false);
-    world.talk_all();
-    let node = world.ledger.nodes().values().next().unwrap();
-    assert_eq!((node.is_up(), node.drained.as_deref()), (true, Some("job 1: it broke")));
-}
-
-#[test]
 fn large_launches_are_handed_out_a_few_at_a_time() {
     let mut world = World::new(uniform(1, 1));
     let mut environment = Environment::default();

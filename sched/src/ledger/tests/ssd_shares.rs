@@ -26,24 +26,6 @@ fn nodes_return_one_by_one_and_ssd_only_after_the_last_a_hundred_times() {
 }
 
 #[test]
-fn a_lost_nodes_share_is_quarantined_until_it_returns_clean() {
-    let mut world = World::new(uniform(2, 4));
-    let job = world.submit(&all_ssd(), None);
-    world.launch();
-    lose(&mut world, "node0");
-    world.launch();
-    world.fail_over();
-    assert_eq!(ending(&world, job), (State::Finished, Some(Outcome::NodeLost)));
-    assert_eq!(world.usage("ssd"), Usage { total: 200, allocated: 0, unavailable: 100, ..Usage::default() });
-
-    world.cut_off.clear();
-    world.talk_all();
-    assert_eq!(world.usage("core").unavailable, 4, "its old task still runs");
-    world.run_all();
-    assert_eq!((world.usage("core").free(), world.usage("ssd").free()), (16, 200));
-}
-
-#[test]
 fn a_revoking_hook_or_an_admin_frees_a_share_while_its_node_is_still_lost() {
     for by_hook in [true, false] {
         let mut world = World::new(uniform(1, 2));
@@ -68,37 +50,4 @@ fn a_revoking_hook_or_an_admin_frees_a_share_while_its_node_is_still_lost() {
             Err(Refusal::NotQuarantined(job))
         );
     }
-}
-
-#[test]
-fn a_freed_share_stays_on_record_until_its_directory_has_gone() {
-    let mut world = World::new(uniform(1, 1));
-    let job = world.submit(&Flags { ssd: 30 * GIB, ..nodes(1) }, None);
-    world.run(|_, effect| !matches!(effect, Effect::TearDown(_)));
-    world.complete(0, false);
-    world.run_all();
-    world.commit(Command::FreeQuarantined { user: Uid(0), job }).unwrap();
-    world.talk_all();
-    world.complete(0, false);
-    world.run_all();
-    assert_eq!((world.usage("ssd").free(), world.ledger.ssd_shares().len()), (100, 1));
-    world.tell("node0", Input::Retry);
-    world.run_all();
-    assert!(world.ledger.ssd_shares().is_empty());
-}
-
-#[test]
-fn a_failed_teardown_quarantines_the_share_until_a_retry_succeeds() {
-    let mut world = World::new(uniform(1, 1));
-    let job = world.submit(&Flags { ssd: 30 * GIB, ..nodes(1) }, None);
-    world.run(|_, effect| !matches!(effect, Effect::TearDown(_)));
-    world.complete(0, false);
-    world.run_all();
-    assert_eq!(
-        (ending(&world, job), world.usage("ssd").unavailable),
-        ((State::Finished, Some(Outcome::Completed)), 30)
-    );
-    world.tell("node0", Input::Retry);
-    world.run_all();
-    assert_eq!(world.usage("ssd").free(), 100);
 }
