@@ -1,41 +1,49 @@
-//! Format versions, and the markers that say in which version a field or a variant is new.
+//! Format versions, which let servers and agents of different releases share a cluster, and the serde markers
+//! that say in which version a field or a variant was added.
 //!
-//! bincode writes no names or counts, so a struct without its newer fields has exactly the bytes of an older release.
-//! The codec says which version it reads or writes through [`Version::scope`]. JSON is never in a scope, and so has
-//! every field. `docs/contributing.md` has the recipe for using the markers.
+//! bincode writes no field names or field counts, so a struct written without its newer fields has exactly
+//! the bytes that an older release would write. The codec sets the version to read or write with
+//! [`Version::scope`], and the markers consult it. JSON is never written within such a scope, so it has every
+//! field. `docs/contributing.md` explains how to use the markers.
 
 use std::cell::Cell;
 use std::fmt;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 
-/// A version of all that berth stores and sends, and of what its commands do.
+/// A format version. It fixes the encoding of everything that berth stores or sends, and the meaning of the
+/// commands in the Raft log.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Version(pub u8);
 
 thread_local! {
+    /// The version that this thread is encoding or decoding.
     static CURRENT: Cell<Version> = const { Cell::new(Version::NEWEST) };
-    /// Set by a marker that fails. bincode keeps no more of an error than its text.
+    /// The version that a marker needed when it failed. It is passed this way because bincode keeps only the
+    /// text of a serde error.
     static NEEDED: Cell<Option<Version>> = const { Cell::new(None) };
 }
 
 impl Version {
     pub const FIRST: Self = Self(1);
-    /// The one that this build prefers. It reads and writes every earlier one too.
+    /// The newest version that this build knows. The build also reads and writes every earlier version.
     pub const NEWEST: Self = Self(2);
 
-    /// Encodes or decodes in this version. It also returns the later version that a marker needed, if one did.
+    /// Runs `work`, which encodes or decodes something, in this version. Returns the result of `work` and, if
+    /// a marker failed because it needs a later version, that version.
     pub fn scope<T>(self, work: impl FnOnce() -> T) -> (T, Option<Self>) {
-        let _outer = Outer(CURRENT.replace(self));
+        let _restore = RestoreVersion(CURRENT.replace(self));
         NEEDED.set(None);
         let result = work();
         (result, NEEDED.take())
     }
 
+    /// Whether the version being encoded or decoded is this one or a later one.
     fn is_in_scope(self) -> bool {
         CURRENT.get() >= self
     }
 
+    /// Fails, and records this version as needed, if an earlier version is being encoded or decoded.
     fn require(self) -> Result<(), String> {
         if self.is_in_scope() {
             return Ok(());
@@ -57,18 +65,20 @@ impl fmt::Display for Version {
     }
 }
 
-/// Puts a scope's outer version back, even after a panic.
-struct Outer(Version);
+/// A guard that restores the thread's previous version when [`Version::scope`] ends, even by a panic.
+struct RestoreVersion(Version);
 
-impl Drop for Outer {
+impl Drop for RestoreVersion {
     fn drop(&mut self) {
         CURRENT.set(self.0);
     }
 }
 
-/// Marks a field that is new in version `N`. Its default must mean what earlier versions did.
+/// Marks a field that was added in version `N`, as `#[serde(with = "Since::<N>")]`. The field's default value
+/// must mean the behaviour of earlier versions.
 ///
-/// An earlier version reads it as the default, and fails to write any other value.
+/// Decoding an earlier version gives the default. Encoding an earlier version fails unless the field has its
+/// default value, so no information is lost silently.
 pub struct Since<const N: u8>;
 
 impl<const N: u8> Since<N> {
@@ -93,9 +103,10 @@ impl<const N: u8> Since<N> {
     }
 }
 
-/// Marks a field that is new in version `N`, and that an older peer can do without. It is never for stored types.
+/// Marks a field that was added in version `N`, and that an older peer can do without. Never use it in a type
+/// that is stored, because it loses information.
 ///
-/// An earlier version reads it as the default, and drops its value in writing.
+/// Decoding an earlier version gives the default. Encoding an earlier version drops the value.
 pub struct ShownSince<const N: u8>;
 
 impl<const N: u8> ShownSince<N> {
@@ -116,7 +127,8 @@ impl<const N: u8> ShownSince<N> {
     }
 }
 
-/// Marks the field of a variant or a call that is new in version `N`. An earlier version fails to read or write it.
+/// Marks the field of an enum variant or a call that was added in version `N`. Encoding or decoding it in an
+/// earlier version fails.
 pub struct NewIn<const N: u8>;
 
 impl<const N: u8> NewIn<N> {
@@ -131,8 +143,8 @@ impl<const N: u8> NewIn<N> {
     }
 }
 
-/// Marks the cluster's version where it is stored. It is written in no earlier version than itself, so that a release
-/// which does not know that version cannot apply the log any further.
+/// Marks the field that stores the cluster's format version. The value `N` can be encoded and decoded only in
+/// version `N` or later, so a release that does not know `N` cannot apply the log past that entry.
 pub(crate) struct InItself;
 
 impl InItself {

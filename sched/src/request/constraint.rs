@@ -1,4 +1,4 @@
-//! Which nodes a job may use (Flux RFC 31).
+//! Constraints, which say which nodes a job may use (Flux RFC 31), and their evaluation against a graph.
 
 use serde::{Deserialize, Serialize};
 
@@ -6,39 +6,49 @@ use crate::graph::{Graph, VertexId};
 use crate::text::hostlist::{Hostlist, MAX_NAMES};
 use crate::text::idset;
 
-const MAX_TERMS: usize = 1024;
+const MAX_OPS: usize = 1024;
 
-/// An expression in postfix order. Empty means any node.
+/// A boolean expression over a node's properties, name and rank. It is stored in postfix order, as operations
+/// for a stack machine. An empty constraint allows every node.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Constraint(Vec<ConstraintOp>);
 
+/// One operation of a [`Constraint`]. Each leaves one set of hosts on the stack.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) enum ConstraintOp {
+    /// Pushes the hosts that have this property.
     Property(String),
+    /// Pushes the hosts that this hostlist names.
     Hosts(String),
+    /// Pushes the hosts whose ranks are in this idset.
     Ranks(String),
+    /// Replaces the top set with its complement.
     Not,
-    /// Joins this many values from the stack.
+    /// Replaces this many sets with their intersection. `All(0)` is every host.
     All(u32),
+    /// Replaces this many sets with their union.
     Any(u32),
 }
 
-/// Checks terms as they are read, so that a mistake is found where it was written.
+/// Builds a [`Constraint`], checking the limits after each operation so that a parser can say where in its
+/// text a limit was passed.
 #[derive(Default)]
 pub(crate) struct ConstraintBuilder {
-    terms: Vec<ConstraintOp>,
+    ops: Vec<ConstraintOp>,
+    /// How many names the hostlists so far expand to.
     names: u64,
 }
 
 impl ConstraintBuilder {
-    pub(crate) fn push(&mut self, interval: ConstraintOp) -> Result<(), String> {
-        if !matches!(interval, ConstraintOp::All(1) | ConstraintOp::Any(1)) {
-            self.terms.push(interval);
+    /// Appends an operation. `All(1)` and `Any(1)` change nothing, and are left out.
+    pub(crate) fn push(&mut self, op: ConstraintOp) -> Result<(), String> {
+        if !matches!(op, ConstraintOp::All(1) | ConstraintOp::Any(1)) {
+            self.ops.push(op);
         }
-        within_limits(self.terms.len(), self.names)
+        within_limits(self.ops.len(), self.names)
     }
 
-    /// A leading `^` asks for nodes without it.
+    /// Appends a test for a property. A leading `^` asks for the nodes that lack the property.
     pub(crate) fn property(&mut self, property: &str) -> Result<(), String> {
         let name = property.strip_prefix('^').unwrap_or(property);
         if name.is_empty() {
@@ -51,20 +61,21 @@ impl ConstraintBuilder {
         if name == property { Ok(()) } else { self.push(ConstraintOp::Not) }
     }
 
+    /// Checks a hostlist, and counts its names toward the limit. The caller appends the operation.
     pub(crate) fn count_hosts(&mut self, list: &str) -> Result<(), String> {
         self.names += Hostlist::parse(list)?.names;
-        within_limits(self.terms.len(), self.names)
+        within_limits(self.ops.len(), self.names)
     }
 
     pub(crate) fn finish(self) -> Constraint {
-        // `{}` allows everything, and need not cost a set of hosts.
-        Constraint(if self.terms == [ConstraintOp::All(0)] { Vec::new() } else { self.terms })
+        // A jobspec's `{}` allows every node. Stored as the empty constraint, it needs no set of hosts.
+        Constraint(if self.ops == [ConstraintOp::All(0)] { Vec::new() } else { self.ops })
     }
 }
 
-fn within_limits(terms: usize, names: u64) -> Result<(), String> {
-    if terms > MAX_TERMS {
-        return Err(format!("a constraint may have {MAX_TERMS} terms"));
+fn within_limits(ops: usize, names: u64) -> Result<(), String> {
+    if ops > MAX_OPS {
+        return Err(format!("a constraint may have {MAX_OPS} terms"));
     }
     if names > MAX_NAMES {
         return Err(format!("a constraint may name {MAX_NAMES} hosts"));
@@ -72,11 +83,13 @@ fn within_limits(terms: usize, names: u64) -> Result<(), String> {
     Ok(())
 }
 
-/// One bit per vertex. Only the bits of hosts mean anything.
+/// A set of hosts, as a bitmap with one bit for each vertex of the graph. The bits of vertices that are not
+/// hosts may have any value.
 #[derive(Clone, Debug)]
 pub(crate) struct HostSet(Vec<u64>);
 
 impl HostSet {
+    /// Makes the set of all hosts if `full`, and otherwise the empty set.
     pub(crate) fn new(graph: &Graph, full: bool) -> Self {
         Self(vec![if full { u64::MAX } else { 0 }; graph.vertices().len().div_ceil(64)])
     }
@@ -97,13 +110,18 @@ impl HostSet {
         self.0[host.index() / 64] &= !(1 << (host.index() % 64));
     }
 
+    /// The hosts in the set, in order of vertex id.
     pub(crate) fn iter(&self, graph: &Graph) -> impl Iterator<Item = VertexId> {
-        let bits = |(word, &bits): (u32, &u64)| {
+        let set_bits = |(word, &bits): (u32, &u64)| {
+            // Each item is the word with one more of its lowest set bits cleared.
             let rest = std::iter::successors(Some(bits), |bits| Some(bits & bits.wrapping_sub(1)))
                 .take_while(|&bits| bits != 0);
             rest.map(move |bits| VertexId(64 * word + bits.trailing_zeros()))
         };
-        (0..).zip(&self.0).flat_map(bits).filter(|&id| graph.contains(id) && graph.link(id).host == Some(id))
+        (0..)
+            .zip(&self.0)
+            .flat_map(set_bits)
+            .filter(|&id| graph.contains(id) && graph.link(id).host == Some(id))
     }
 
     pub(crate) fn contains(&self, host: VertexId) -> bool {
@@ -116,15 +134,19 @@ impl Constraint {
         self.0.is_empty()
     }
 
+    /// Narrows this constraint to the nodes that also meet `other`.
     pub(crate) fn and(&mut self, other: &Self) {
-        let both = (!self.is_empty() && !other.is_empty()).then_some(ConstraintOp::All(2));
-        self.0.extend(other.0.iter().cloned().chain(both));
+        let has_both = !self.is_empty() && !other.is_empty();
+        self.0.extend_from_slice(&other.0);
+        if has_both {
+            self.0.push(ConstraintOp::All(2));
+        }
     }
 
-    /// A property that it names and no node has.
+    /// The first property that the constraint names and that no host of the graph has, if any.
     pub(crate) fn unknown_property(&self, graph: &Graph) -> Option<&str> {
         let has = |host: VertexId, name: &str| graph[host].has_property(name);
-        self.0.iter().find_map(|interval| match interval {
+        self.0.iter().find_map(|op| match op {
             ConstraintOp::Property(name) if !graph.hosts().iter().any(|&host| has(host, name)) => {
                 Some(&**name)
             }
@@ -132,14 +154,15 @@ impl Constraint {
         })
     }
 
-    /// Checks everything again, because a constraint also arrives over the network.
+    /// Evaluates the constraint to the set of hosts that meet it. The limits and the syntax are checked again
+    /// here, because a constraint may arrive over the network without passing through a parser.
     pub(crate) fn hosts(&self, graph: &Graph) -> Result<HostSet, String> {
         within_limits(self.0.len(), 0)?;
         let malformed = || "the constraint is malformed".to_owned();
         let mut stack = Vec::<HostSet>::new();
         let mut names = 0;
-        for interval in &self.0 {
-            let set = match interval {
+        for op in &self.0 {
+            let set = match op {
                 ConstraintOp::Property(name) => {
                     let has = |host: &VertexId| graph[*host].has_property(name);
                     HostSet::of(graph, graph.hosts().iter().copied().filter(has))
@@ -149,7 +172,11 @@ impl Constraint {
                     let mut set = HostSet::new(graph, false);
                     names += list.names;
                     within_limits(0, names)?;
-                    list.for_each(|name| graph.hosts_named(name).iter().for_each(|&host| set.insert(host)));
+                    list.for_each_name(|name| {
+                        for &host in graph.hosts_named(name) {
+                            set.insert(host);
+                        }
+                    });
                     set
                 }
                 ConstraintOp::Ranks(set) => HostSet::of(
@@ -157,10 +184,11 @@ impl Constraint {
                     idset::ranges(set)?.into_iter().flat_map(|ranks| graph.hosts_ranked(ranks)),
                 ),
                 ConstraintOp::Not => {
-                    HostSet(stack.pop().ok_or_else(malformed)?.0.into_iter().map(|word| !word).collect())
+                    let HostSet(words) = stack.pop().ok_or_else(malformed)?;
+                    HostSet(words.into_iter().map(|word| !word).collect())
                 }
                 ConstraintOp::All(count) | ConstraintOp::Any(count) => {
-                    let all = matches!(interval, ConstraintOp::All(_));
+                    let all = matches!(op, ConstraintOp::All(_));
                     let first = stack.len().checked_sub(*count as usize).ok_or_else(malformed)?;
                     let join = |mut joined: HostSet, operand: HostSet| {
                         for (word, other) in joined.0.iter_mut().zip(operand.0) {

@@ -1,37 +1,43 @@
-//! How many of a resource are acceptable.
+//! Counts: how many of a resource a job accepts, as one number, a range or a list.
 
 use serde::{Deserialize, Serialize};
 
 use crate::text::idset;
 
-const MAX_RUNS: usize = 1024;
+/// The most numbers and ranges that a list of counts may have.
+const MAX_RANGES: usize = 1024;
 
+/// The acceptable amounts of a resource: `min`, and the amounts that `increment` leads to, up to `max`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct Count {
     pub(crate) min: u64,
+    /// `u64::MAX` means that there is no upper limit.
     pub(crate) max: u64,
-    pub(crate) step: Increment,
+    pub(crate) increment: Increment,
 }
 
-/// Leads from one acceptable count to the next.
+/// The rule that leads from one acceptable count to the next.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) enum Increment {
     Add(u64),
     Multiply(u64),
     Power(u32),
-    /// An idset: rising runs from `min` to `max`. The stride within a run is 1 until units change.
+    /// The counts are listed, as in `4,9-12,16`. `ranges` has the first and last count of each range, in
+    /// rising order. `stride` is the distance between counts within a range: 1, unless the count was
+    /// converted to another unit.
     Listed {
-        runs: Vec<(u64, u64)>,
+        ranges: Vec<(u64, u64)>,
         stride: u64,
     },
 }
 
 impl Increment {
+    /// Makes the increment for a jobspec's `operator` and `operand`.
     pub(crate) fn new(operator: &str, operand: u64) -> Result<Self, String> {
         match operator {
             "+" => Ok(Self::Add(operand)),
             "*" => Ok(Self::Multiply(operand)),
-            // Any larger power overflows just the same.
+            // An exponent above `u32::MAX` overflows just as `u32::MAX` does, so clamping changes nothing.
             "^" => Ok(Self::Power(operand.try_into().unwrap_or(u32::MAX))),
             _ => Err(format!("`operator` must be `+`, `*` or `^`, not `{operator}`")),
         }
@@ -40,15 +46,15 @@ impl Increment {
 
 impl Count {
     pub(crate) fn exactly(count: u64) -> Self {
-        Self { min: count, max: count, step: Increment::Add(1) }
+        Self { min: count, max: count, increment: Increment::Add(1) }
     }
 
     /// Reads an idset (RFC 22) such as `4,9,16` or a range (RFC 45) such as `2-64:2:*` or `8+`.
     pub(crate) fn parse(text: &str) -> Result<Self, String> {
         let inner = idset::unbracketed(text);
         if inner.contains(',') {
-            let runs = idset::ranges(text)?.into_iter().map(|run| run.into_inner()).collect();
-            return Self::listed(runs, 1).check();
+            let ranges = idset::ranges(text)?.into_iter().map(|range| range.into_inner()).collect();
+            return Self::listed(ranges, 1).check();
         }
         let number = |digits| {
             idset::id(digits).ok_or_else(|| {
@@ -63,21 +69,22 @@ impl Count {
             (None, None) => return Self::exactly(number(inner)?).check(),
         };
         let operand = fields.next().map_or(Ok(1), number)?;
-        Self { min, max, step: Increment::new(fields.next().unwrap_or("+"), operand)? }.check()
+        Self { min, max, increment: Increment::new(fields.next().unwrap_or("+"), operand)? }.check()
     }
 
-    fn listed(runs: Vec<(u64, u64)>, stride: u64) -> Self {
-        let min = runs.first().map_or(0, |run| run.0);
-        let max = runs.last().map_or(0, |run| run.1);
-        Self { min, max, step: Increment::Listed { runs, stride } }
+    fn listed(ranges: Vec<(u64, u64)>, stride: u64) -> Self {
+        let min = ranges.first().map_or(0, |range| range.0);
+        let max = ranges.last().map_or(0, |range| range.1);
+        Self { min, max, increment: Increment::Listed { ranges, stride } }
     }
 
     pub(crate) fn is_fixed(&self) -> bool {
         self.min == self.max
     }
 
+    /// Returns the count unchanged if it is valid, and otherwise says which rule it breaks.
     pub(crate) fn check(self) -> Result<Self, String> {
-        match self.step {
+        match self.increment {
             _ if self.min == 0 => Err("a count must be at least 1".into()),
             _ if self.max < self.min => Err(format!("`max` is {}, less than `min`, {}", self.max, self.min)),
             Increment::Add(0) => Err("`operand` must be at least 1".into()),
@@ -85,55 +92,58 @@ impl Count {
                 Err("`operand` must be at least 2 with `*` or `^`".into())
             }
             Increment::Power(_) if self.min < 2 => Err("`min` must be at least 2 with `^`".into()),
-            Increment::Listed { ref runs, .. } if runs.len() > MAX_RUNS => {
-                Err(format!("a count may list {MAX_RUNS} numbers and ranges"))
+            Increment::Listed { ref ranges, .. } if ranges.len() > MAX_RANGES => {
+                Err(format!("a count may list {MAX_RANGES} numbers and ranges"))
             }
-            Increment::Listed { ref runs, stride } => {
-                let bounds = runs.iter().flat_map(|&(low, high)| [low, high]);
-                let ends = (bounds.clone().next(), bounds.clone().next_back());
-                let sound = stride > 0 && ends == (Some(self.min), Some(self.max)) && bounds.is_sorted();
-                if sound { Ok(self) } else { Err("the list of counts is malformed".into()) }
+            Increment::Listed { ref ranges, stride } => {
+                let bounds = ranges.iter().flat_map(|&(low, high)| [low, high]);
+                let has_right_ends =
+                    bounds.clone().next() == Some(self.min) && bounds.clone().next_back() == Some(self.max);
+                let is_valid = stride > 0 && has_right_ends && bounds.is_sorted();
+                if is_valid { Ok(self) } else { Err("the list of counts is malformed".into()) }
             }
             _ => Ok(self),
         }
     }
 
-    /// The same count in another unit.
+    /// Returns this count in another unit. `convert` converts one amount.
     pub(crate) fn converted(&self, convert: impl Fn(u64) -> u64) -> Self {
-        let step = match &self.step {
+        let increment = match &self.increment {
             Increment::Add(operand) => Increment::Add(convert(*operand)),
-            Increment::Listed { runs, stride } => Increment::Listed {
-                runs: runs.iter().map(|&(low, high)| (convert(low), convert(high))).collect(),
+            Increment::Listed { ranges, stride } => Increment::Listed {
+                ranges: ranges.iter().map(|&(low, high)| (convert(low), convert(high))).collect(),
                 stride: convert(*stride),
             },
-            step if convert(self.min) == self.min && convert(self.max) == self.max => step.clone(),
-            // The square of 2 GiB is 4 GiB, not 2048² MiB, so the rungs are converted one by one.
+            increment if convert(self.min) == self.min && convert(self.max) == self.max => increment.clone(),
+            // Powers depend on the unit: the square of 2 GiB is 4 GiB, not 2048² MiB. So each acceptable
+            // count is converted, and the results are listed.
             _ => {
-                return Self::listed(self.rungs(self.max).map(convert).map(|rung| (rung, rung)).collect(), 1);
+                let counts = self.series(self.max).map(convert);
+                return Self::listed(counts.map(|count| (count, count)).collect(), 1);
             }
         };
-        Self { min: convert(self.min), max: convert(self.max), step }
+        Self { min: convert(self.min), max: convert(self.max), increment }
     }
 
-    /// The largest acceptable count that `available` covers.
+    /// The largest acceptable count that is at most `available`, or `None` if `available` is below `min`.
     pub(crate) fn largest_within(&self, available: u64) -> Option<u64> {
         let limit = available.min(self.max);
         let spare = limit.checked_sub(self.min)?;
-        match &self.step {
+        match &self.increment {
             Increment::Add(1) => Some(limit),
             Increment::Add(operand) => Some(limit - spare % operand),
-            Increment::Multiply(_) | Increment::Power(_) => self.rungs(limit).last(),
-            Increment::Listed { runs, stride } => {
-                let &(low, high) = runs[..runs.partition_point(|run| run.0 <= limit)].last()?;
+            Increment::Multiply(_) | Increment::Power(_) => self.series(limit).last(),
+            Increment::Listed { ranges, stride } => {
+                let &(low, high) = ranges[..ranges.partition_point(|range| range.0 <= limit)].last()?;
                 Some(if high <= limit { high } else { limit - (limit - low) % stride })
             }
         }
     }
 
-    /// The counts of a `*` or `^` range, of which there are at most 64.
-    fn rungs(&self, limit: u64) -> impl Iterator<Item = u64> {
+    /// The acceptable counts of a `*` or `^` range, from `min` up to `limit`. There are at most 64.
+    fn series(&self, limit: u64) -> impl Iterator<Item = u64> {
         std::iter::successors(Some(self.min), move |count| {
-            let next = match self.step {
+            let next = match self.increment {
                 Increment::Multiply(operand) => count.checked_mul(operand),
                 Increment::Power(operand) => count.checked_pow(operand),
                 Increment::Add(_) | Increment::Listed { .. } => None,
@@ -150,14 +160,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_range_takes_the_largest_count_on_its_ladder() {
-        let largest = |step, available| Count { min: 2, max: 100, step }.largest_within(available);
+    fn a_range_takes_its_largest_count_that_is_available() {
+        let largest = |increment, available| Count { min: 2, max: 100, increment }.largest_within(available);
         assert_eq!(largest(Increment::Add(3), 10), Some(8));
         assert_eq!(largest(Increment::Multiply(2), 500), Some(64));
         assert_eq!(largest(Increment::Power(2), 99), Some(16));
         assert_eq!(largest(Increment::Add(1), 1), None);
     }
 
+    /// Every acceptable count up to `limit`.
     fn accepted(count: &Count, limit: u64) -> Vec<u64> {
         (0..=limit).filter(|&n| count.largest_within(n) == Some(n)).collect()
     }

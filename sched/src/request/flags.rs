@@ -1,37 +1,52 @@
-//! The command line's way to ask for resources.
+//! Turns Slurm-style resource flags, such as `-N 2 -n 8 --mem 4G`, into a [`Request`].
 
 use serde::{Deserialize, Serialize};
 
 use super::{Bundle, Constraint, Count, Part, PartId, PartKind, Request, Task, TaskCount};
 use crate::graph::Graph;
 
-const SEAT: &str = "task";
+/// The name of the slot in which the tasks of a job that was described by flags run.
+const TASK_SLOT: &str = "task";
 
-/// `-N`, `-n`, `-c` and the rest. Sizes are in bytes, and zero means none.
+/// The resource flags of a submission, such as `-N`, `-n` and `-c`. Sizes are in bytes, and an amount of zero
+/// asks for none of that resource.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Flags {
     pub nodes: Option<u32>,
     pub tasks: Option<u32>,
-    /// Per task; at least one is taken.
+    /// Cores for each task. Zero is taken as one.
     pub cores: u32,
+    /// GPUs for each task.
     pub gpus: u32,
+    /// Memory for each task.
     pub task_memory: u64,
-    /// Per node.
+    /// GPUs for each node.
     pub node_gpus: u32,
+    /// Memory for each node.
     pub memory: u64,
+    /// SSD space for each node, from that node's rack.
     pub ssd: u64,
+    /// Whether the job takes its nodes whole.
     pub exclusive: bool,
     pub same_rack: bool,
     pub requires: Constraint,
 }
 
 impl Flags {
+    /// The task entry that runs `command` in the slots of [`Self::request`].
     pub fn task(&self, command: Vec<String>) -> Task {
-        Task { command, slot: SEAT.into(), count: self.tasks.map_or(TaskCount::PerSlot(1), TaskCount::Total) }
+        Task {
+            command,
+            slot: TASK_SLOT.into(),
+            count: self.tasks.map_or(TaskCount::PerSlot(1), TaskCount::Total),
+        }
     }
 
+    /// Builds the request. From the top, its levels are a rack (with `same_rack`), a bundle of one node and
+    /// its SSD space (with `ssd`), the nodes (unless tasks may go anywhere), and a slot for each task.
     pub fn request(&self, graph: &Graph) -> Result<Request, String> {
         let mut request = Request { constraint: self.requires.clone(), ..Request::default() };
+        // Every part but the SSD space may lie any number of levels below its parent.
         let mut add =
             |part: Part| request.push(Part { deep: part.kind != resource("ssd"), ..part }).map(Some);
         let mut parent = None;
@@ -44,7 +59,8 @@ impl Flags {
             tasks = tasks.div_ceil(nodes.max(1));
             if self.ssd > 0 {
                 let pair = Part::new(parent, PartKind::Bundle(Bundle::InRack), Count::exactly(nodes));
-                (parent, nodes) = (add(pair)?, 1);
+                parent = add(pair)?;
+                nodes = 1;
                 add(bytes(parent, "ssd", self.ssd))?;
             }
             let node = Part::new(parent, resource("node"), Count::exactly(nodes));
@@ -57,24 +73,25 @@ impl Flags {
                 add(Part { exclusive: Some(true), ..gpus })?;
             }
         }
-        let seats = Part::new(parent, PartKind::Bundle(Bundle::OnNode), Count::exactly(tasks));
-        let seats = add(Part { slot: Some(SEAT.into()), ..seats })?;
+        let slots = Part::new(parent, PartKind::Bundle(Bundle::OnNode), Count::exactly(tasks));
+        let slots = add(Part { slot: Some(TASK_SLOT.into()), ..slots })?;
         for (kind, count) in self.per_task() {
-            add(Part::new(seats, resource(kind), Count::exactly(count)))?;
+            add(Part::new(slots, resource(kind), Count::exactly(count)))?;
         }
         if self.task_memory > 0 {
-            add(bytes(seats, "memory", self.task_memory))?;
+            add(bytes(slots, "memory", self.task_memory))?;
         }
         Ok(request)
     }
 
+    /// The cores and GPUs that one task needs, as pairs of type and count. Zero counts are left out.
     fn per_task(&self) -> impl Iterator<Item = (&str, u64)> {
         [("core", self.cores.max(1).into()), ("gpu", self.gpus.into())]
             .into_iter()
             .filter(|&(_, count)| count > 0)
     }
 
-    /// `None` lets tasks land wherever there is room.
+    /// How many nodes to ask for. `None` means that the tasks may be spread over any number of nodes.
     fn node_count(&self, graph: &Graph) -> Result<Option<u64>, String> {
         match (self.nodes, self.tasks) {
             (Some(nodes), Some(tasks)) if tasks < nodes => {
@@ -82,26 +99,34 @@ impl Flags {
             }
             (Some(nodes), _) => Ok(Some(nodes.into())),
             (None, None | Some(1)) => Ok(Some(1)),
-            // An amount per node needs a node count: take the fewest nodes that could hold the tasks.
+            // An amount for each node needs a number of nodes, so take the fewest that could fit the tasks.
             (None, Some(tasks))
                 if self.memory > 0 || self.node_gpus > 0 || self.ssd > 0 || self.exclusive =>
             {
-                let allowed = self.requires.hosts(graph)?;
-                let seats = |node| {
-                    let has = |kind| graph.kind(kind).map_or(0, |kind| graph.totals(node)[kind.index()]);
-                    self.per_task().map(|(kind, count)| has(kind) / count).min().unwrap_or(0)
-                };
-                let mut sizes: Vec<u64> =
-                    graph.nodes().filter(|&node| allowed.contains(node)).map(seats).collect();
-                sizes.sort_unstable_by(|a, b| b.cmp(a));
-                let tasks = u64::from(tasks);
-                let fewest =
-                    (1u64..).zip(&sizes).find(|(nodes, smallest)| nodes.saturating_mul(**smallest) >= tasks);
-                let too_many = || tasks.div_ceil(sizes.first().map_or(1, |&largest| largest.max(1)));
-                Ok(Some(fewest.map_or_else(too_many, |(nodes, _)| nodes)))
+                self.fewest_nodes(graph, tasks.into()).map(Some)
             }
             (None, Some(_)) => Ok(None),
         }
+    }
+
+    /// The fewest allowed nodes that fit `tasks` with the same number of slots on each. If no number of the
+    /// graph's nodes is enough, this returns how many copies of the largest node would be.
+    fn fewest_nodes(&self, graph: &Graph, tasks: u64) -> Result<u64, String> {
+        let allowed = self.requires.hosts(graph)?;
+        let slots_on = |node| {
+            let total = |kind| graph.kind(kind).map_or(0, |kind| graph.totals(node)[kind.index()]);
+            self.per_task().map(|(kind, count)| total(kind) / count).min().unwrap_or(0)
+        };
+        let mut capacities: Vec<u64> =
+            graph.nodes().filter(|&node| allowed.contains(node)).map(slots_on).collect();
+        capacities.sort_unstable_by(|a, b| b.cmp(a));
+        for (nodes, &smallest) in (1u64..).zip(&capacities) {
+            if nodes.saturating_mul(smallest) >= tasks {
+                return Ok(nodes);
+            }
+        }
+        let largest = capacities.first().copied().unwrap_or(0);
+        Ok(tasks.div_ceil(largest.max(1)))
     }
 }
 
@@ -109,6 +134,7 @@ fn resource(kind: &str) -> PartKind {
     PartKind::Resource(kind.to_owned())
 }
 
+/// A part that asks for a number of bytes of a resource, for this job alone.
 fn bytes(parent: Option<PartId>, kind: &str, bytes: u64) -> Part {
     Part {
         unit: Some("B".into()),

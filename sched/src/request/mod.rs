@@ -1,4 +1,10 @@
-//! What a job asks for: as stored ([`Request`]), and as compiled for one graph ([`Shape`]).
+//! What a job asks for, in a form that does not depend on any one graph. The matcher compiles a [`Request`]
+//! into a [`Shape`](crate::matcher::Shape) for the graph that it searches.
+//!
+//! This file has the tree of wanted resources. `count.rs` has the amounts, and `tasks.rs` the tasks that run
+//! in the tree's slots. `constraint.rs` says which nodes may be used, and `requires.rs` parses a constraint
+//! from `--requires`. `flags.rs` builds a request from flags such as `-N`; [`crate::formats::jobspec`] builds
+//! one from a file.
 
 pub(crate) mod constraint;
 mod count;
@@ -17,68 +23,83 @@ pub(crate) use self::tasks::{MAX_TASKS_PER_NODE, TaskCount, TaskSlots};
 use crate::graph::{Graph, VertexId};
 use crate::version::Since;
 
-/// A tree of wanted resources, flattened because bincode cannot bound recursion.
+/// The most parts that a request may have.
+pub(super) const MAX_PARTS: usize = 128;
+
+/// The resources that a job asks for, and the nodes that it may use. The tree of resources is stored as a
+/// flat list, because bincode cannot limit the depth of recursion when it decodes.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Request {
-    /// Parents come before their children.
+    /// The entries of the tree. A parent comes before its children.
     pub(crate) parts: Vec<Part>,
     pub(crate) constraint: Constraint,
-    /// Whether each core comes with its part of its node's memory.
+    /// Whether the job also gets memory in proportion to its cores: each core's fraction of its node's
+    /// memory.
     #[serde(with = "Since::<2>")]
     pub(crate) memory_per_core: bool,
 }
 
-/// The position of a part in its request.
+/// The index of a part in [`Request::parts`].
 pub(crate) type PartId = u16;
 
+/// One entry in a request's tree of resources, such as "4 cores" or "2 slots".
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct Part {
+    /// `None` for a part at the top of the tree.
     pub(crate) parent: Option<PartId>,
     pub(crate) kind: PartKind,
+    /// How many are wanted within each instance of the parent.
     pub(crate) count: Count,
+    /// The unit of `count`, such as `GB`. `None` means the graph's unit for this type.
     pub(crate) unit: Option<String>,
-    /// `None` inherits: exclusive under a slot, shared elsewhere.
+    /// Whether the job must have the resource to itself. `None` means exclusive under a slot, and shared
+    /// elsewhere.
     pub(crate) exclusive: Option<bool>,
-    /// Whether levels may lie between it and its parent.
+    /// Whether other levels of the graph, such as sockets, may lie between this part's vertex and its
+    /// parent's.
     pub(crate) deep: bool,
-    /// Set if tasks run here; they refer to the part by this name.
+    /// If tasks run in this part, the name by which [`Task::slot`] refers to it.
     pub(crate) slot: Option<String>,
+    /// The jobspec's `label`, which is shown when a match is printed as JGF.
     pub(crate) label: Option<String>,
 }
 
+/// What a [`Part`] asks for.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) enum PartKind {
+    /// Vertices of the type with this name, such as `node` or `core`.
     Resource(String),
     Bundle(Bundle),
 }
 
-/// A bundle of resources that is not itself a vertex. Its members all come from beneath one.
+/// A part that only ties its child parts together, and matches no vertex itself. All the resources of one
+/// instance come from beneath one vertex.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) enum Bundle {
-    /// RFC 14's slot: its members are direct children of one vertex.
+    /// A jobspec's `slot` (Flux RFC 14). Its resources are direct children of one vertex.
     Slot,
-    /// One task's worth, from anywhere in one node.
+    /// The resources of one task, taken from anywhere within one node.
     OnNode,
-    /// A node, which may be shared, with storage from its own rack.
+    /// A node, which may be shared, together with storage from that node's rack.
     InRack,
-    /// An `xor_slot`: of such siblings, a job gets exactly one.
+    /// A jobspec's `xor_slot`. Siblings of this kind are alternatives, and a job gets exactly one of them.
     Either,
 }
 
 impl Part {
-    pub(crate) fn new(parent: Option<PartId>, what: PartKind, count: Count) -> Self {
-        Self { parent, kind: what, count, unit: None, exclusive: None, deep: false, slot: None, label: None }
+    pub(crate) fn new(parent: Option<PartId>, kind: PartKind, count: Count) -> Self {
+        Self { parent, kind, count, unit: None, exclusive: None, deep: false, slot: None, label: None }
     }
 }
 
 impl Request {
-    /// The nodes that meet its constraint.
+    /// The nodes that meet the request's constraint. An invalid constraint gives no nodes.
     pub(crate) fn nodes(&self, graph: &Graph) -> Vec<VertexId> {
-        let allowed = self.constraint.hosts(graph);
-        graph.nodes().filter(|&node| allowed.as_ref().is_ok_and(|allowed| allowed.contains(node))).collect()
+        let Ok(allowed) = self.constraint.hosts(graph) else { return Vec::new() };
+        graph.nodes().filter(|&node| allowed.contains(node)).collect()
     }
 
-    /// Has each core come with its part of its node's memory, unless the request names some memory itself.
+    /// Gives the job memory in proportion to its cores, unless the request already asks for memory.
     pub fn add_default_memory(&mut self) {
         let is_memory = |part: &Part| matches!(&part.kind, PartKind::Resource(kind) if kind == "memory");
         self.memory_per_core = !self.parts.iter().any(is_memory);
@@ -88,18 +109,17 @@ impl Request {
         self.memory_per_core
     }
 
-    /// Keeps it to the nodes that also meet another constraint.
+    /// Narrows the request to the nodes that also meet another constraint.
     pub fn constrain(&mut self, to: &Constraint) {
         self.constraint.and(to);
     }
 
+    /// Appends a part and returns its id. Fails if the request already has [`MAX_PARTS`].
     pub(crate) fn push(&mut self, part: Part) -> Result<PartId, String> {
         if self.parts.len() == MAX_PARTS {
-            return Err(format!("a request may have {} resource entries", MAX_PARTS));
+            return Err(format!("a request may have {MAX_PARTS} resource entries"));
         }
         self.parts.push(part);
         Ok(self.parts.len() as PartId - 1)
     }
 }
-
-pub(super) const MAX_PARTS: usize = 128;

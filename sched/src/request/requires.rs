@@ -1,4 +1,5 @@
-//! Constraints as typed after `--requires` (Flux RFC 35): `host:node[0-3] and not (gpu or rank:7)`.
+//! Parses the constraint syntax of `--requires` (Flux RFC 35), as in `host:node[0-3] and not (gpu or
+//! rank:7)`.
 
 use super::Constraint;
 use super::constraint::{ConstraintBuilder, ConstraintOp};
@@ -11,17 +12,15 @@ impl std::str::FromStr for Constraint {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let mut parser = Parser { text, at: 0, builder: ConstraintBuilder::default() };
-        let read = parser.any(0).and_then(|()| match parser.rest() {
-            "" => Ok(()),
-            _ => Err(SyntaxError::new(parser.at, "`)` closes nothing")),
-        });
-        read.map_err(|mistake| mistake.in_text(text).to_string())?;
+        parser.whole_text().map_err(|error| error.in_text(text).to_string())?;
         Ok(parser.builder.finish())
     }
 }
 
+/// A recursive-descent parser that appends operations to `builder` in postfix order.
 struct Parser<'a> {
     text: &'a str,
+    /// The byte offset of the first unread character.
     at: usize,
     builder: ConstraintBuilder,
 }
@@ -31,15 +30,16 @@ fn ends_word(c: char) -> bool {
 }
 
 impl<'a> Parser<'a> {
-    /// Moves to the next token.
+    /// Skips whitespace, and returns the text that is still unread.
     fn rest(&mut self) -> &'a str {
         let rest = self.text[self.at..].trim_start();
         self.at = self.text.len() - rest.len();
         rest
     }
 
-    /// The length of the next token, if it is one of these. `not-ready` and `order` are not keywords.
-    fn sees(&mut self, spellings: &[&str]) -> Option<usize> {
+    /// If the next token is one of `spellings`, returns its length without consuming it. A keyword must be a
+    /// whole word, so `not-ready` and `order` are not `not` and `or`.
+    fn peek(&mut self, spellings: &[&str]) -> Option<usize> {
         let rest = self.rest();
         let whole = |after: &str| after.chars().next().is_none_or(|c| ends_word(c) || "'\"".contains(c));
         let found = spellings.iter().find(|spelling| {
@@ -49,44 +49,59 @@ impl<'a> Parser<'a> {
         found.map(|spelling| spelling.len())
     }
 
+    /// Consumes the next token if it is one of `spellings`, and returns whether it was.
     fn eat(&mut self, spellings: &[&str]) -> bool {
-        self.sees(spellings).inspect(|length| self.at += length).is_some()
+        let Some(length) = self.peek(spellings) else { return false };
+        self.at += length;
+        true
     }
 
-    fn push(&mut self, interval: ConstraintOp) -> Result<(), SyntaxError> {
-        self.builder.push(interval).map_err(|why| SyntaxError::new(self.at, why))
+    fn push(&mut self, op: ConstraintOp) -> Result<(), SyntaxError> {
+        self.builder.push(op).map_err(|why| SyntaxError::new(self.at, why))
     }
 
-    fn any(&mut self, depth: usize) -> Result<(), SyntaxError> {
-        self.all(depth)?;
+    /// Parses one expression, and checks that nothing follows it.
+    fn whole_text(&mut self) -> Result<(), SyntaxError> {
+        self.disjunction(0)?;
+        if !self.rest().is_empty() {
+            return Err(SyntaxError::new(self.at, "`)` closes nothing"));
+        }
+        Ok(())
+    }
+
+    /// Parses operands joined by `or`, which binds least tightly.
+    fn disjunction(&mut self, depth: usize) -> Result<(), SyntaxError> {
+        self.conjunction(depth)?;
         let mut count = 1;
         while self.eat(&["||", "|", "or"]) {
-            self.all(depth)?;
+            self.conjunction(depth)?;
             count += 1;
         }
         self.push(ConstraintOp::Any(count))
     }
 
-    fn all(&mut self, depth: usize) -> Result<(), SyntaxError> {
-        self.one(depth)?;
+    /// Parses operands joined by `and`, or merely written one after another.
+    fn conjunction(&mut self, depth: usize) -> Result<(), SyntaxError> {
+        self.operand(depth)?;
         let mut count = 1;
         while self.eat(&["&&", "&", "and"])
-            || !(self.rest().is_empty() || self.sees(&[")", "|", "or"]).is_some())
+            || !(self.rest().is_empty() || self.peek(&[")", "|", "or"]).is_some())
         {
-            self.one(depth)?;
+            self.operand(depth)?;
             count += 1;
         }
         self.push(ConstraintOp::All(count))
     }
 
-    fn one(&mut self, depth: usize) -> Result<(), SyntaxError> {
+    /// Parses a test, a negation or an expression in parentheses.
+    fn operand(&mut self, depth: usize) -> Result<(), SyntaxError> {
         self.rest();
         let start = self.at;
         if depth > MAX_DEPTH {
             return Err(SyntaxError::too_deep(start));
         }
         if self.eat(&["("]) {
-            self.any(depth + 1)?;
+            self.disjunction(depth + 1)?;
             return if self.eat(&[")"]) {
                 Ok(())
             } else {
@@ -94,28 +109,29 @@ impl<'a> Parser<'a> {
             };
         }
         if self.eat(&["not"]) {
-            self.one(depth + 1)?;
+            self.operand(depth + 1)?;
         } else if !self.eat(&["-"]) {
-            return self.term();
-        } else if self.sees(&["("]).is_some() {
+            return self.test();
+        } else if self.peek(&["("]).is_some() {
             return Err(SyntaxError::new(start, "`-` negates one term; write `not (...)`"));
         } else {
-            self.term()?;
+            self.test()?;
         }
         self.push(ConstraintOp::Not)
     }
 
-    fn term(&mut self) -> Result<(), SyntaxError> {
-        if self.rest().is_empty() || self.sees(&[")", "|", "&", "-", "or", "and", "not"]).is_some() {
+    /// Parses one test, such as `gpu`, `host:node1` or `rank:0-3`.
+    fn test(&mut self) -> Result<(), SyntaxError> {
+        if self.rest().is_empty() || self.peek(&[")", "|", "&", "-", "or", "and", "not"]).is_some() {
             return Err(SyntaxError::new(self.at, "expected a property, `host:LIST` or `rank:IDS`"));
         }
         let start = self.at;
         let word = self.word()?;
         let (operator, operand) = word.split_once(':').unwrap_or(("properties", &word));
-        self.apply(operator, operand).map_err(|why| SyntaxError::new(start, why))
+        self.push_test(operator, operand).map_err(|why| SyntaxError::new(start, why))
     }
 
-    /// Reads up to a space or a sign that is outside quotes, and drops the quotes.
+    /// Reads a word, which ends at whitespace or one of `()|&` outside quotes. The quotes are dropped.
     fn word(&mut self) -> Result<String, SyntaxError> {
         let mut word = String::new();
         while let Some(c) = self.text[self.at..].chars().next().filter(|&c| !ends_word(c)) {
@@ -133,8 +149,9 @@ impl<'a> Parser<'a> {
         Ok(word)
     }
 
-    fn apply(&mut self, operator: &str, operand: &str) -> Result<(), String> {
-        let interval = match operator {
+    /// Appends the operations for the test `operator:operand`.
+    fn push_test(&mut self, operator: &str, operand: &str) -> Result<(), String> {
+        let op = match operator {
             _ if !OPERATORS.contains(&operator) => {
                 return Err(spelling::unknown("operator", operator, &OPERATORS));
             }
@@ -145,9 +162,15 @@ impl<'a> Parser<'a> {
                 }
                 ConstraintOp::All(operand.split(',').count() as u32)
             }
-            "rank" | "ranks" => idset::ranges(operand).map(|_| ConstraintOp::Ranks(operand.to_owned()))?,
-            _ => self.builder.count_hosts(operand).map(|()| ConstraintOp::Hosts(operand.to_owned()))?,
+            "rank" | "ranks" => {
+                idset::ranges(operand)?;
+                ConstraintOp::Ranks(operand.to_owned())
+            }
+            _ => {
+                self.builder.count_hosts(operand)?;
+                ConstraintOp::Hosts(operand.to_owned())
+            }
         };
-        self.builder.push(interval)
+        self.builder.push(op)
     }
 }

@@ -7,45 +7,51 @@ use crate::graph::VertexId;
 
 pub(crate) const MAX_TASKS_PER_NODE: u64 = 1 << 14;
 
+/// One entry in a job's list of tasks: a command, where it runs, and how many copies of it run.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Task {
     pub command: Vec<String>,
-    /// The part of the request that it runs on.
+    /// The name of the slot that the tasks run in. It matches `Part::slot` of one or more parts of the
+    /// request.
     pub(crate) slot: String,
     pub(crate) count: TaskCount,
 }
 
+/// How many copies of a task's command run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) enum TaskCount {
+    /// This many in each slot.
     PerSlot(u32),
+    /// This many in the whole job, spread over the slots.
     Total(u32),
 }
 
 impl TaskCount {
-    /// How many tasks each node gets. A total is dealt in turn, so that no node is left without.
-    pub(crate) fn spread(self, seats: &[&TaskSlots]) -> Vec<u64> {
-        let capacity: u64 = seats.iter().map(|seat| u64::from(seat.count)).sum();
-        let (each, mut rest) = match self {
-            Self::PerSlot(each) => (u64::from(each), 0),
-            Self::Total(total) => (u64::from(total) / capacity, u64::from(total) % capacity),
+    /// How many tasks run on each entry of `slots`. A total is first divided evenly among all slots. The
+    /// remainder is dealt to the entries in turn, so that every node gets a task before any gets a second.
+    pub(crate) fn spread(self, slots: &[&TaskSlots]) -> Vec<u64> {
+        let total_slots: u64 = slots.iter().map(|entry| u64::from(entry.count)).sum();
+        let (per_slot, mut remainder) = match self {
+            Self::PerSlot(per_slot) => (u64::from(per_slot), 0),
+            Self::Total(total) => (u64::from(total) / total_slots, u64::from(total) % total_slots),
         };
-        let mut counts: Vec<u64> = seats.iter().map(|seat| u64::from(seat.count) * each).collect();
-        for turn in 0..MAX_TASKS_PER_NODE as u32 + 1 {
-            for (count, _) in
-                counts.iter_mut().zip(seats).filter(|(_, seat)| seat.count > turn).take(rest as usize)
-            {
-                *count += 1;
-                rest -= 1;
-            }
-            if rest == 0 {
-                break;
+        let mut counts: Vec<u64> = slots.iter().map(|entry| u64::from(entry.count) * per_slot).collect();
+        for turn in 0..=MAX_TASKS_PER_NODE as u32 {
+            for (count, entry) in counts.iter_mut().zip(slots) {
+                if remainder == 0 {
+                    return counts;
+                }
+                if entry.count > turn {
+                    *count += 1;
+                    remainder -= 1;
+                }
             }
         }
         counts
     }
 }
 
-/// How many instances of a part that runs tasks lie on one node.
+/// The number of slots that a job has on one node, for one part of its request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct TaskSlots {
     pub(crate) node: VertexId,

@@ -1,29 +1,34 @@
-//! Lists of names written as `node[0-3,7]` (Flux RFC 29).
+//! Hostlists: lists of names written as `node[0-3,7]`, as in Slurm and Flux (RFC 29).
 
 use std::fmt::Write;
 use std::ops::RangeInclusive;
 
 use super::idset;
 
+/// The most names that one hostlist may expand to.
 pub(crate) const MAX_NAMES: u64 = 1 << 20;
-const MAX_NAME: usize = 255;
+const MAX_NAME_LENGTH: usize = 255;
 
+/// Expands a hostlist into its names, in the order written. Repeated names are kept.
 pub fn expand(list: &str) -> Result<Vec<String>, String> {
     let mut names = Vec::new();
-    Hostlist::parse(list)?.for_each(|name| names.push(name.to_owned()));
+    Hostlist::parse(list)?.for_each_name(|name| names.push(name.to_owned()));
     Ok(names)
 }
 
-/// A list that is checked and counted, but not yet expanded.
+/// A hostlist that has been checked and counted, but not expanded, so that a huge list costs no memory.
 pub(crate) struct Hostlist<'a> {
     patterns: Vec<Pattern<'a>>,
+    /// How many names the list expands to.
     pub(crate) names: u64,
 }
 
+/// One comma-separated item of a hostlist, such as `node[08-10]-ib`.
 struct Pattern<'a> {
     prefix: &'a str,
-    /// Empty for a plain name.
+    /// The numbers between the brackets. Empty for a name without brackets.
     ids: Vec<RangeInclusive<u64>>,
+    /// The number of digits to which ids are padded with zeros, or 0 for no padding.
     width: usize,
     suffix: &'a str,
 }
@@ -39,7 +44,7 @@ impl<'a> Hostlist<'a> {
         for expression in list.split(separates).map(str::trim).filter(|text| !text.is_empty()) {
             let bad = |why| format!("bad hostlist `{expression}`: {why}");
             let pattern = Pattern::parse(expression).map_err(bad)?;
-            hostlist.names = hostlist.names.saturating_add(pattern.names());
+            hostlist.names = hostlist.names.saturating_add(pattern.count_names());
             if hostlist.names > MAX_NAMES {
                 return Err(bad(format!("a list may have {MAX_NAMES} names")));
             }
@@ -48,7 +53,8 @@ impl<'a> Hostlist<'a> {
         Ok(hostlist)
     }
 
-    pub(crate) fn for_each(&self, mut visit: impl FnMut(&str)) {
+    /// Calls `visit` with each name, in the order written.
+    pub(crate) fn for_each_name(&self, mut visit: impl FnMut(&str)) {
         let mut name = String::new();
         for Pattern { prefix, ids, width, suffix } in &self.patterns {
             if ids.is_empty() {
@@ -67,81 +73,95 @@ impl<'a> Pattern<'a> {
     fn parse(expression: &'a str) -> Result<Self, String> {
         let mut pattern = Self { prefix: expression, ids: Vec::new(), width: 0, suffix: "" };
         if let Some((prefix, rest)) = expression.split_once('[') {
-            let (ids, suffix) = rest.split_once(']').ok_or("`[` is never closed")?;
-            // Unlike an idset's, these ids may be padded, repeated and in any order.
-            let padded = |id: &str| id.starts_with(|c: char| c.is_ascii_digit()).then(|| id.parse().ok())?;
-            let range = |item: &str| {
-                idset::range(item.trim(), padded)
-                    .ok_or_else(|| format!("`{item}` is neither a number nor a rising range such as 0-3"))
-            };
-            let first = ids.split([',', '-']).next().unwrap_or_default().trim();
-            let width = if first.starts_with('0') { first.len() } else { 0 };
-            pattern =
-                Self { prefix, ids: ids.split(',').map(range).collect::<Result<_, _>>()?, width, suffix };
+            let (inside, suffix) = rest.split_once(']').ok_or("`[` is never closed")?;
+            let mut ids = Vec::new();
+            for item in inside.split(',') {
+                let range = idset::range(item.trim(), padded_id)
+                    .ok_or_else(|| format!("`{item}` is neither a number nor a rising range such as 0-3"))?;
+                ids.push(range);
+            }
+            let first = inside.split([',', '-']).next().unwrap_or_default().trim();
+            pattern = Self { prefix, ids, width: padded_width(first), suffix };
         }
         let mut affixes = pattern.prefix.chars().chain(pattern.suffix.chars());
         if let Some(c) = affixes.find(|&c| !c.is_ascii_graphic() || matches!(c, '[' | ']')) {
             return Err(format!("unexpected {c:?}; write names like node[0-3,7]"));
         }
         let digits = pattern.ids.iter().map(|ids| ids.end().checked_ilog10().unwrap_or(0) as usize + 1).max();
-        if pattern.prefix.len() + digits.unwrap_or(0).max(pattern.width) + pattern.suffix.len() > MAX_NAME {
-            return Err(format!("a name may have {MAX_NAME} characters"));
+        if pattern.prefix.len() + digits.unwrap_or(0).max(pattern.width) + pattern.suffix.len()
+            > MAX_NAME_LENGTH
+        {
+            return Err(format!("a name may have {MAX_NAME_LENGTH} characters"));
         }
         Ok(pattern)
     }
 
-    fn names(&self) -> u64 {
+    fn count_names(&self) -> u64 {
         let sizes = self.ids.iter().map(|ids| (ids.end() - ids.start()).saturating_add(1));
         sizes.fold(0, u64::saturating_add).max(1)
     }
 }
 
-/// The shortest list, among those that keep the order, that expands to these names.
+/// Parses an id of a hostlist. Unlike an id of an idset, it may have leading zeros.
+fn padded_id(digits: &str) -> Option<u64> {
+    if digits.starts_with(|c: char| c.is_ascii_digit()) { digits.parse().ok() } else { None }
+}
+
+/// The width to which a pattern pads its ids, given the digits of its first id. 0 means no padding.
+fn padded_width(digits: &str) -> usize {
+    if digits.starts_with('0') { digits.len() } else { 0 }
+}
+
+/// Writes names as a hostlist, keeping their order. Neighbours with the same prefix share one pair of
+/// brackets.
 pub fn compress<S: AsRef<str>>(names: &[S]) -> String {
-    let mut groups: Vec<Group<'_>> = Vec::new();
+    let mut patterns: Vec<Bracketed<'_>> = Vec::new();
     for name in names.iter().map(AsRef::as_ref) {
         let prefix = name.trim_end_matches(|c: char| c.is_ascii_digit());
         let digits = &name[prefix.len()..];
         let id = digits.parse::<u64>().ok();
-        match (groups.last_mut(), id) {
-            (Some(group), Some(id)) if group.takes(prefix, digits, id) => group.push(id),
+        match (patterns.last_mut(), id) {
+            (Some(pattern), Some(id)) if pattern.can_include(prefix, digits, id) => pattern.push(id),
             _ => {
-                let width = if digits.starts_with('0') { digits.len() } else { 0 };
-                groups.push(Group { name, prefix, width, runs: id.map(|id| (id, id)).into_iter().collect() });
+                let ranges = id.map_or(Vec::new(), |id| vec![(id, id)]);
+                patterns.push(Bracketed { name, prefix, width: padded_width(digits), ranges });
             }
         }
     }
-    groups.iter().map(Group::render).collect::<Vec<_>>().join(",")
+    patterns.iter().map(Bracketed::render).collect::<Vec<_>>().join(",")
 }
 
-struct Group<'a> {
+/// Neighbouring names that [`compress`] writes as one pattern, such as `node[0-3,7]`.
+struct Bracketed<'a> {
     name: &'a str,
     prefix: &'a str,
     width: usize,
-    runs: Vec<(u64, u64)>,
+    /// The first and last id of each range. Empty if the name does not end in a number.
+    ranges: Vec<(u64, u64)>,
 }
 
-impl Group<'_> {
-    fn takes(&self, prefix: &str, digits: &str, id: u64) -> bool {
-        !self.runs.is_empty()
+impl Bracketed<'_> {
+    /// Whether a name with this prefix and these digits can be written as part of this pattern.
+    fn can_include(&self, prefix: &str, digits: &str, id: u64) -> bool {
+        !self.ranges.is_empty()
             && self.prefix == prefix
             && format!("{id:0width$}", width = self.width) == digits
     }
 
     fn push(&mut self, id: u64) {
-        match self.runs.last_mut() {
+        match self.ranges.last_mut() {
             Some((_, last)) if last.checked_add(1) == Some(id) => *last = id,
-            _ => self.runs.push((id, id)),
+            _ => self.ranges.push((id, id)),
         }
     }
 
     fn render(&self) -> String {
-        if self.runs.len() <= 1 && self.runs.iter().all(|(first, last)| first == last) {
+        if self.ranges.len() <= 1 && self.ranges.iter().all(|(first, last)| first == last) {
             return self.name.to_owned();
         }
         let mut text = self.prefix.to_owned();
         let width = self.width;
-        for (index, (first, last)) in self.runs.iter().enumerate() {
+        for (index, (first, last)) in self.ranges.iter().enumerate() {
             let _ = write!(text, "{}{first:0width$}", if index == 0 { '[' } else { ',' });
             if first != last {
                 let _ = write!(text, "-{last:0width$}");

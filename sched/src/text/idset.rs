@@ -1,9 +1,10 @@
-//! Sets of integers written as `0-3,7` (Flux RFC 22).
+//! Idsets: sets of integers written as `0-3,7` (Flux RFC 22).
 
 use std::fmt::Write;
 use std::ops::RangeInclusive;
 
-/// The ranges of an idset, as written. They are never expanded, so their size does not matter.
+/// Parses an idset into its ranges, which must rise. The ranges are not expanded, so a huge one costs no
+/// memory.
 pub fn ranges(text: &str) -> Result<Vec<RangeInclusive<u64>>, String> {
     let inner = unbracketed(text);
     let mut ranges: Vec<RangeInclusive<u64>> = Vec::new();
@@ -14,7 +15,9 @@ pub fn ranges(text: &str) -> Result<Vec<RangeInclusive<u64>>, String> {
         let range = range(item, id).ok_or_else(|| {
             format!("`{item}` is neither a number nor a rising range; write ids like 0-3,7, without padding")
         })?;
-        if let Some(before) = ranges.last().map(RangeInclusive::end).filter(|&end| end >= range.start()) {
+        if let Some(before) = ranges.last().map(RangeInclusive::end)
+            && before >= range.start()
+        {
             return Err(format!("`{item}` follows {before}; list ids in rising order, each once"));
         }
         ranges.push(range);
@@ -27,7 +30,7 @@ pub fn compress(ids: impl IntoIterator<Item = u64>) -> String {
     compress_ranges(ids.into_iter().map(|id| id..=id))
 }
 
-/// The union of ranges that are sorted by their starts.
+/// Writes ranges, which must be sorted by their starts, as an idset. Ranges that touch or overlap are merged.
 pub(crate) fn compress_ranges(ranges: impl IntoIterator<Item = RangeInclusive<u64>>) -> String {
     let mut ranges = ranges.into_iter().map(RangeInclusive::into_inner).peekable();
     let mut text = String::new();
@@ -43,23 +46,28 @@ pub(crate) fn compress_ranges(ranges: impl IntoIterator<Item = RangeInclusive<u6
     text
 }
 
+/// Trims the text, and removes the optional square brackets around an idset or a count.
 pub(crate) fn unbracketed(text: &str) -> &str {
     let text = text.trim();
     text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text)
 }
 
-/// A decimal number with no sign and no leading zeros.
+/// Parses a decimal number that has no sign and no leading zeros.
 pub(crate) fn id(text: &str) -> Option<u64> {
-    matches!(text.as_bytes(), [b'0'] | [b'1'..=b'9', ..]).then(|| text.parse().ok())?
+    match text.as_bytes() {
+        [b'0'] | [b'1'..=b'9', ..] => text.parse().ok(),
+        _ => None,
+    }
 }
 
-/// `7` or `0-3`.
+/// Parses `7` or `0-3`, reading each number with `id`. Returns `None` for anything else, or if the range
+/// falls.
 pub(super) fn range(text: &str, id: fn(&str) -> Option<u64>) -> Option<RangeInclusive<u64>> {
     let (low, high) = match text.split_once('-') {
         Some((low, high)) => (id(low)?, id(high)?),
         None => id(text).map(|id| (id, id))?,
     };
-    (low <= high).then_some(low..=high)
+    if low <= high { Some(low..=high) } else { None }
 }
 
 #[cfg(test)]

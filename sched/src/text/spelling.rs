@@ -1,21 +1,29 @@
-//! Guesses which word a misspelt one was meant to be.
+//! "Did you mean" suggestions for misspelt keys and names.
 
-/// The closest known word, if it is close enough that a slip is likelier than another word.
+/// The known word that `word` is most likely a misspelling of, or `None` if no known word is close enough.
+/// Case is ignored, and swapping two neighbouring letters counts as one edit.
 pub(crate) fn meant<'a>(word: &str, known: &[&'a str]) -> Option<&'a str> {
-    let allowed = |known: &str| match known.len() {
-        // `cmd` is no slip for `cwd`, but `cdw` and `cwds` are.
-        ..4 => {
-            usize::from(word.trim_end_matches('s').chars().all(|c| known.contains(c.to_ascii_lowercase())))
+    let word = word.to_ascii_lowercase();
+    let length = word.chars().count();
+    let mut closest = None;
+    let mut fewest_edits = usize::MAX;
+    for &candidate in known {
+        let allowed = allowed_edits(&word, candidate);
+        // The word may be megabytes long, so compare the lengths before computing the distance.
+        if length.abs_diff(candidate.chars().count()) > allowed {
+            continue;
         }
-        4..8 => 1,
-        _ => 2,
-    };
-    let close =
-        |edits, known: &str| edits <= allowed(known) && within(edits, word.as_bytes(), known.as_bytes());
-    (0..=2).find_map(|edits| known.iter().copied().find(|known| close(edits, known)))
+        let edits = strsim::osa_distance(&word, &candidate.to_ascii_lowercase());
+        if edits <= allowed && edits < fewest_edits {
+            closest = Some(candidate);
+            fewest_edits = edits;
+        }
+    }
+    closest
 }
 
-/// Says that a word is not known, and what to write instead.
+/// The error message for an unknown word. It suggests the closest known word, or else lists them all.
+/// `what` names the kind of word, such as "field".
 pub(crate) fn unknown(what: &str, word: &str, known: &[&str]) -> String {
     match meant(word, known) {
         Some(meant) => format!("unknown {what} `{word}`; did you mean `{meant}`?"),
@@ -23,15 +31,28 @@ pub(crate) fn unknown(what: &str, word: &str, known: &[&str]) -> String {
     }
 }
 
-/// Whether `edits` turn one word into the other. A swap of neighbours is one edit, and case is free.
-fn within(edits: usize, a: &[u8], b: &[u8]) -> bool {
-    let same = a.iter().zip(b).take_while(|(a, b)| a.eq_ignore_ascii_case(b)).count();
-    let a = &a[same..];
-    let b = &b[same..];
-    if a.is_empty() || b.is_empty() || edits == 0 || a.len().abs_diff(b.len()) > edits {
-        return a.len().max(b.len()) <= edits;
+/// How many edits away from `candidate` a lower-case word may be, and still count as a misspelling of it.
+fn allowed_edits(word: &str, candidate: &str) -> usize {
+    match candidate.len() {
+        // One edit often turns a short word into another real word, so a misspelling must use the same
+        // letters, apart from a final `s`. `cdw` and `cwds` are misspellings of `cwd`, but `cmd` is not.
+        ..4 => usize::from(word.trim_end_matches('s').chars().all(|c| candidate.contains(c))),
+        4..8 => 1,
+        _ => 2,
     }
-    let swapped = matches!((a, b), ([p, q, ..], [r, s, ..]) if [*p, *q].eq_ignore_ascii_case(&[*s, *r]));
-    let skipping = |(i, j)| within(edits - 1, &a[i..], &b[j..]);
-    [(1, 1), (1, 0), (0, 1)].into_iter().any(skipping) || (swapped && skipping((2, 2)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_close_words_are_suggested() {
+        let meant = |word| meant(word, &["cores", "count", "memory", "id"]);
+        assert_eq!(
+            ["cuont", "core", "MEMORY", "ids"].map(meant),
+            ["count", "cores", "memory", "id"].map(Some)
+        );
+        assert_eq!(["colour", "", "x"].map(meant), [None; 3]);
+    }
 }

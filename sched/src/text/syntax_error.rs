@@ -2,10 +2,12 @@
 
 use super::ParseError;
 
-/// Also bounds the recursion of everything that builds, walks or drops a tree.
+/// How deep a jobspec, a shape or a constraint may nest. The limit also bounds the recursion of all code that
+/// builds, walks or drops the parsed tree.
 pub(crate) const MAX_DEPTH: usize = 128;
 
-/// What is wrong, at a byte offset. Lines are counted only if it is shown.
+/// An error at a byte offset in some text. It is cheaper to make than a [`ParseError`], because lines are not
+/// counted until [`Self::in_text`] is called.
 #[derive(Debug)]
 pub(crate) struct SyntaxError {
     at: usize,
@@ -21,12 +23,14 @@ impl SyntaxError {
         Self::new(at, format!("nesting may be {MAX_DEPTH} levels deep"))
     }
 
+    /// Turns the byte offset into a line and a column of `text`, and shortens a very long message.
     pub(crate) fn in_text(self, text: &str) -> ParseError {
-        // A message quotes the input, which can be megabytes long.
-        const KEPT: usize = 160;
+        // A message may quote megabytes of input, so only this many bytes at each end of a long one are kept.
+        const KEPT_BYTES: usize = 160;
         let mut message = self.message;
-        if message.len() > 3 * KEPT {
-            let middle = message.floor_char_boundary(KEPT)..message.floor_char_boundary(message.len() - KEPT);
+        if message.len() > 3 * KEPT_BYTES {
+            let middle = message.floor_char_boundary(KEPT_BYTES)
+                ..message.floor_char_boundary(message.len() - KEPT_BYTES);
             message.replace_range(middle, "...");
         }
         ParseError::at_offset(text, self.at, message)

@@ -1,4 +1,4 @@
-//! Sizes and durations as people type them.
+//! Parses and prints sizes, such as `10G`, and durations, such as `1:30:00`, for flags and for files.
 
 use std::time::Duration;
 
@@ -7,17 +7,21 @@ use serde::{Deserialize, Deserializer, de};
 pub const MIB: u64 = 1 << 20;
 pub const GIB: u64 = 1 << 30;
 
-/// A hundred years: far beyond any real limit, and far from any overflow.
+/// The longest duration, a hundred years. It is above any real time limit, and far too small to overflow.
 const MAX_SECONDS: f64 = 100.0 * 365.0 * 86_400.0;
 
-/// The bytes in one `G`, `GB` or `GiB`: units are binary and case-blind.
+/// The number of bytes in a unit such as `G`, `GB` or `GiB`, or `None` if the text is not a unit. All units
+/// are powers of 1024, and case does not matter.
 pub(crate) fn unit_bytes(unit: &str) -> Option<u64> {
     let unit = unit.to_ascii_lowercase();
     if unit == "b" {
         return Some(1);
     }
     let power = "kmgtp".find(unit.chars().next()?)?;
-    matches!(&unit[1..], "" | "b" | "i" | "ib").then_some(1 << (10 * (power + 1)))
+    match &unit[1..] {
+        "" | "b" | "i" | "ib" => Some(1 << (10 * (power + 1))),
+        _ => None,
+    }
 }
 
 /// Parses `512M`, `10GiB` or `1.5T` into bytes.
@@ -36,6 +40,7 @@ pub fn parse_size(text: &str) -> Result<u64, String> {
     Ok(bytes as u64)
 }
 
+/// Prints bytes in the largest binary unit that fits, with at most two decimals, as in `1.5 GiB`.
 pub fn format_size(bytes: u64) -> String {
     let power = (bytes.max(1).ilog2() / 10).min(5);
     let number = (bytes as f64 / (1u64 << (10 * power)) as f64 * 100.0).round() / 100.0;
@@ -51,14 +56,17 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
     seconds_to_duration(seconds)
 }
 
+/// Checks the range of a number of seconds, and rounds it to milliseconds. A positive number gives at least 1
+/// ms.
 pub(crate) fn seconds_to_duration(seconds: f64) -> Result<Duration, String> {
     if !(0.0..=MAX_SECONDS).contains(&seconds) {
         return Err(format!("a duration must be between zero and 100 years, not {seconds} seconds"));
     }
-    Ok(Duration::from_millis((seconds * 1000.0).round() as u64)
-        .max(Duration::from_millis((seconds > 0.0).into())))
+    let millis = (seconds * 1000.0).round() as u64;
+    Ok(Duration::from_millis(if seconds > 0.0 { millis.max(1) } else { 0 }))
 }
 
+/// Parses a number with a unit, such as `90s` or `1.5h`, into seconds. A bare number is minutes.
 fn unit_seconds(text: &str) -> Option<f64> {
     let (number, unit) = split_number(text);
     let unit = match unit.to_ascii_lowercase().as_str() {
@@ -72,7 +80,7 @@ fn unit_seconds(text: &str) -> Option<f64> {
     Some(number? * unit)
 }
 
-/// Slurm's forms: the fields start at hours after `days-`, and otherwise end at seconds.
+/// Parses Slurm's time formats into seconds: `MM:SS`, `HH:MM:SS`, `D-HH`, `D-HH:MM` and `D-HH:MM:SS`.
 fn clock_seconds(text: &str) -> Option<f64> {
     let (days, clock) = text.split_once('-').map_or((None, text), |(days, clock)| (Some(days), clock));
     let number = |field: &str| field.parse::<u32>().ok().map(f64::from);
@@ -85,6 +93,7 @@ fn clock_seconds(text: &str) -> Option<f64> {
     Some(days * 86_400.0 + fields.iter().zip(units).map(|(field, unit)| field * unit).sum::<f64>())
 }
 
+/// Prints a duration as `12.5s` below a minute, as `H:MM:SS` below a day, and otherwise as `D-HH:MM:SS`.
 pub fn format_duration(duration: Duration) -> String {
     match duration.as_secs() {
         0..60 => format!("{}s", (duration.as_secs_f64() * 10.0).round() / 10.0),
@@ -93,14 +102,15 @@ pub fn format_duration(duration: Duration) -> String {
     }
 }
 
+/// Splits text such as `1.5 GiB` into its leading number, if that is valid, and the unit after it.
 fn split_number(text: &str) -> (Option<f64>, &str) {
     let text = text.trim();
-    let (number, unit) =
-        text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
+    let number_end = text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len());
+    let (number, unit) = text.split_at(number_end);
     (number.parse().ok(), unit.trim())
 }
 
-/// Any scalar in a file, as text: people quote numbers, and leave the quotes off strings.
+/// A string, number or boolean from a file, kept as text. It lets users write a value with or without quotes.
 #[derive(Clone, Debug)]
 pub(crate) struct Scalar(pub(crate) String);
 
@@ -140,17 +150,17 @@ impl de::Visitor<'_> for ScalarVisitor {
     }
 }
 
-/// For `#[serde(deserialize_with)]`: a duration as on the command line.
+/// Reads a duration as [`parse_duration`] does. For use with `#[serde(deserialize_with)]`.
 pub fn duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
     parse_duration(&Scalar::deserialize(deserializer)?.0).map_err(de::Error::custom)
 }
 
-/// For `#[serde(deserialize_with)]`: a size as on the command line, in bytes.
+/// Reads a size in bytes as [`parse_size`] does. For use with `#[serde(deserialize_with)]`.
 pub fn size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u64, D::Error> {
     parse_size(&Scalar::deserialize(deserializer)?.0).map_err(de::Error::custom)
 }
 
-/// For `#[serde(deserialize_with)]`: a whole number, quoted or not.
+/// Reads a whole number, with or without quotes. For use with `#[serde(deserialize_with)]`.
 pub fn whole<'de, D: Deserializer<'de>, T: TryFrom<u64>>(deserializer: D) -> Result<T, D::Error> {
     let Scalar(text) = Scalar::deserialize(deserializer)?;
     let number = text.trim().parse::<u64>().ok().and_then(|number| number.try_into().ok());

@@ -1,4 +1,5 @@
-//! Resources and edges in any order, kept compactly until they can be put in tree order.
+//! Builds an [`Inventory`] from resources and edges that arrive in any order. The JGF, GRUG and hwloc readers
+//! use it. Resources are stored compactly until all edges are known, because a graph may have millions.
 
 use std::collections::{BTreeMap, HashSet};
 use std::rc::Rc;
@@ -7,106 +8,130 @@ use super::{MAX_RESOURCES, too_many_resources};
 use crate::graph::{Inventory, MAX_DEPTH, NewVertex, VertexId};
 
 const NO_PARENT: u32 = u32::MAX;
+/// The most cross edges. A cross edge gives a resource a second parent, beside its parent in the tree.
 const MAX_CROSS_EDGES: usize = 1 << 22;
-/// The bytes of text in all distinct traits.
-const MAX_TEXT: usize = 1 << 30;
+/// The most bytes of text that all distinct [`VertexInfo`] values may have together.
+const MAX_TEXT_BYTES: usize = 1 << 30;
 
-/// All of a resource but its id and rank. Millions of resources share a handful of these.
+/// Everything about a resource except its id and its rank. Millions of resources share a handful of these
+/// values.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(super) struct VertexInfo {
+    /// The resource's type, such as `core`.
     pub(super) kind: String,
-    /// The name, less the id if `numbered`.
+    /// The resource's name, without the id at its end if `numbered`.
     pub(super) stem: String,
+    /// Whether the name is `stem` followed by the id.
     pub(super) numbered: bool,
+    /// The last segment of the resource's path, if that differs from its name.
     pub(super) segment: Option<String>,
     pub(super) size: u64,
-    /// Not an empty string for none: comparing those is slow, as `memcmp` probes their dangling pointers.
+    /// `None` if there is no unit. An empty string would be slower to compare, because `memcmp` probes its
+    /// dangling pointer.
     pub(super) unit: Option<String>,
     pub(super) down: bool,
     pub(super) properties: Vec<(String, String)>,
-    /// Its containment path, when the tree is another subsystem's.
+    /// The resource's containment path, if the tree being built is that of another subsystem.
     pub(super) alias: Option<String>,
-    /// It must be in the tree. The first such resource without a parent is the root.
+    /// Whether it is an error if the tree does not reach this resource. The first required resource that has
+    /// no parent becomes the root.
     pub(super) required: bool,
 }
 
-/// Resources that were added in a row and differ only in their rising ids.
+/// Resources that were added one after another, and differ only in ids that rise by one.
 struct Span {
+    /// The position of the first resource.
     first: u32,
     count: u32,
+    /// The id of the first resource.
     id: i64,
     rank: i64,
     info: Rc<VertexInfo>,
 }
 
-/// Part of a span that goes into the inventory at once: sibling leaves, or any one resource.
+/// A part of a [`Span`] that is added to the inventory in one call: either sibling leaves, or a single
+/// resource.
 struct Piece {
+    /// The position of the parent, or [`NO_PARENT`].
     parent: u32,
+    /// The position of the first resource.
     first: u32,
     count: u32,
+    /// The index of the span in [`GraphBuilder::spans`].
     span: u32,
 }
 
+/// What the edges say about one resource.
 #[derive(Clone, Copy, Default, PartialEq)]
 struct Role {
     has_children: bool,
-    /// It is at either end of a cross edge.
+    /// Whether the resource is at either end of a cross edge.
     crossed: bool,
 }
 
-/// Resources are known by their positions, in the order of adding.
+/// Collects resources and edges. A resource is identified by its position: the number of resources added
+/// before it.
 #[derive(Default)]
 pub(super) struct GraphBuilder {
+    /// Each distinct `VertexInfo`, stored once.
     info: HashSet<Rc<VertexInfo>>,
-    text: usize,
+    /// The bytes of text in `info`, counted toward [`MAX_TEXT_BYTES`].
+    text_bytes: usize,
     spans: Vec<Span>,
+    /// The position of each resource's parent in the tree, or [`NO_PARENT`].
     parents: Vec<u32>,
+    /// Edges beyond the tree, as the positions of a parent and a child.
     cross_edges: Vec<(u32, u32)>,
 }
 
-/// What is wrong, and with the resource at which position.
+/// An error message, after the position of the resource at fault if there is one. The reader turns that
+/// position into a line and a column.
 pub(super) struct GraphError(pub(super) Option<u32>, pub(super) String);
 
 impl GraphBuilder {
+    /// How many resources have been added.
     pub(super) fn len(&self) -> u32 {
         self.spans.last().map_or(0, |span| span.first + span.count)
     }
 
-    /// Adds `count` resources with rising ids, and returns the position of the first.
-    pub(super) fn add(&mut self, traits: &VertexInfo, id: i64, rank: i64, count: u32) -> Result<u32, String> {
+    /// Adds `count` resources whose ids rise by one from `id`, and returns the position of the first.
+    pub(super) fn add(&mut self, info: &VertexInfo, id: i64, rank: i64, count: u32) -> Result<u32, String> {
         let first = self.len();
         if count > MAX_RESOURCES - first {
             return Err(too_many_resources());
         }
         if let Some(last) = self.spans.last_mut()
-            && (last.id.checked_add(last.count.into()), last.rank) == (Some(id), rank)
-            && *last.info == *traits
+            && last.id.checked_add(last.count.into()) == Some(id)
+            && last.rank == rank
+            && *last.info == *info
         {
             last.count += count;
         } else {
-            let traits = self.intern(traits)?;
-            self.spans.push(Span { first, count, id, rank, info: traits });
+            let info = self.intern(info)?;
+            self.spans.push(Span { first, count, id, rank, info });
         }
         Ok(first)
     }
 
-    fn intern(&mut self, traits: &VertexInfo) -> Result<Rc<VertexInfo>, String> {
-        if let Some(known) = self.info.get(traits) {
+    /// Returns the shared copy of `info`, and makes one if there is none.
+    fn intern(&mut self, info: &VertexInfo) -> Result<Rc<VertexInfo>, String> {
+        if let Some(known) = self.info.get(info) {
             return Ok(known.clone());
         }
-        let properties = traits.properties.iter().flat_map(|(key, value)| [key, value]);
-        let texts = [&traits.kind, &traits.stem].into_iter().chain(properties);
-        let texts = texts.chain(&traits.unit).chain(&traits.segment).chain(&traits.alias);
-        self.text += texts.map(|text| size_of::<String>() + text.len()).sum::<usize>();
-        if self.text > MAX_TEXT {
-            return Err(format!("a graph's names and properties may take {} MiB", MAX_TEXT >> 20));
+        let properties = info.properties.iter().flat_map(|(key, value)| [key, value]);
+        let texts = [&info.kind, &info.stem].into_iter().chain(properties);
+        let texts = texts.chain(&info.unit).chain(&info.segment).chain(&info.alias);
+        self.text_bytes += texts.map(|text| size_of::<String>() + text.len()).sum::<usize>();
+        if self.text_bytes > MAX_TEXT_BYTES {
+            return Err(format!("a graph's names and properties may take {} MiB", MAX_TEXT_BYTES >> 20));
         }
-        let traits = Rc::new(traits.clone());
-        self.info.insert(traits.clone());
-        Ok(traits)
+        let info = Rc::new(info.clone());
+        self.info.insert(info.clone());
+        Ok(info)
     }
 
-    /// The first edge to a child puts it in the tree; any others are cross edges.
+    /// Adds an edge between two positions. The first edge to a child puts it in the tree, and edges to it
+    /// from other parents are cross edges.
     pub(super) fn link(&mut self, parent: u32, child: u32) -> Result<(), String> {
         if self.parents.len() <= child as usize {
             self.parents.resize(child as usize + 1, NO_PARENT);
@@ -124,7 +149,8 @@ impl GraphBuilder {
         self.parents.get(child as usize).is_some_and(|&parent| parent != NO_PARENT)
     }
 
-    /// Lays out the tree depth first. `subsystem` is only for messages.
+    /// Builds the inventory, in depth-first order from the root. Resources that the root does not reach are
+    /// left out, or are an error if they are `required`. `subsystem` is used only in error messages.
     pub(super) fn inventory(mut self, subsystem: &str) -> Result<Inventory, GraphError> {
         self.parents.resize(self.len() as usize, NO_PARENT);
         let roles = self.roles();
@@ -139,35 +165,46 @@ impl GraphBuilder {
         let mut inventory = Inventory::default();
         inventory.vertices.reserve(pieces.len());
         let mut reached = vec![false; pieces.len()];
+        // The vertex of each resource that is at an end of a cross edge, by position.
         let mut crossed = BTreeMap::new();
         let mut may_join = true;
-        let mut stack: Vec<_> = root.map(|root| (root, None, 0)).into_iter().collect();
+        let mut stack = Vec::new();
+        if let Some(root) = root {
+            stack.push((root, None, 0));
+        }
         while let Some((index, parent, depth)) = stack.pop() {
             let piece = &pieces[index];
             let role = roles[piece.first as usize];
             let alias = &self.span(piece).info.alias;
             if depth == MAX_DEPTH {
-                return Err(self.flaw(piece, &format!("is more than {MAX_DEPTH} levels deep")));
+                return Err(self.error_about(piece, &format!("is more than {MAX_DEPTH} levels deep")));
             }
+            // A leaf with a cross edge or an alias needs a vertex to itself, so it may not share a bitmap
+            // with the leaves before or after it.
             let alone = role.crossed || alias.is_some();
             let vertex = self.push(&mut inventory, parent, piece, role, may_join && !alone)?;
-            (reached[index], may_join) = (true, !alone);
-            inventory.aliases.extend(alias.clone().map(|alias| (vertex, alias)));
-            crossed.extend(role.crossed.then_some((piece.first, vertex)));
+            reached[index] = true;
+            may_join = !alone;
+            if let Some(alias) = alias {
+                inventory.aliases.push((vertex, alias.clone()));
+            }
+            if role.crossed {
+                crossed.insert(piece.first, vertex);
+            }
             if role.has_children {
                 stack.extend(children(piece.first).rev().map(|child| (child, Some(vertex), depth + 1)));
             }
         }
-        let lost = (0..pieces.len()).filter(|piece| !reached[*piece] && required(piece));
-        match (root, lost.map(|piece| &pieces[piece]).min_by_key(|piece| piece.first)) {
+        let unreached = (0..pieces.len()).filter(|piece| !reached[*piece] && required(piece));
+        match (root, unreached.map(|piece| &pieces[piece]).min_by_key(|piece| piece.first)) {
             (None, None) => {
                 return Err(GraphError(None, format!("the graph has no `{subsystem}` subsystem")));
             }
             (None, Some(piece)) => {
-                return Err(self.flaw(piece, "has no root above it: the edges form a loop"));
+                return Err(self.error_about(piece, "has no root above it: the edges form a loop"));
             }
             (_, Some(piece)) => {
-                return Err(self.flaw(piece, "cannot be reached: no edges lead to it from the root"));
+                return Err(self.error_about(piece, "cannot be reached: no edges lead to it from the root"));
             }
             (_, None) => {}
         }
@@ -176,8 +213,7 @@ impl GraphBuilder {
         inventory.cross_edges.sort_unstable();
         inventory.cross_edges.dedup();
         check_cross_edges(&inventory).map_err(|vertex| {
-            let position =
-                crossed.iter().find_map(|(position, found)| (*found == vertex).then_some(*position));
+            let position = crossed.iter().find(|(_, found)| **found == vertex).map(|(position, _)| *position);
             let name = inventory.vertices[vertex.index()].name();
             GraphError(position, format!("the edges to {name} form a loop, or more than {MAX_DEPTH} levels"))
         })?;
@@ -185,6 +221,7 @@ impl GraphBuilder {
         Ok(inventory)
     }
 
+    /// The role of each resource, by position.
     fn roles(&self) -> Vec<Role> {
         let mut roles = vec![Role::default(); self.parents.len()];
         for &parent in self.parents.iter().filter(|&&parent| parent != NO_PARENT) {
@@ -197,20 +234,21 @@ impl GraphBuilder {
         roles
     }
 
-    /// Sorted by parent, and then by type so that leaves form runs however a file interleaves them.
+    /// Splits the spans into pieces. They are sorted by parent and then by type, so that leaves of one type
+    /// can share a bitmap vertex however the file interleaves them.
     fn pieces(&self, roles: &[Role]) -> Vec<Piece> {
         let mut pieces = Vec::<Piece>::with_capacity(self.spans.len());
-        for (span, Span { first, count, info: traits, .. }) in (0..).zip(&self.spans) {
-            let mut open = false;
+        for (span, Span { first, count, info, .. }) in (0..).zip(&self.spans) {
+            let mut may_extend = false;
             for position in *first..first + count {
                 let parent = self.parents[position as usize];
-                let plain = roles[position as usize] == Role::default() && traits.alias.is_none();
+                let plain = roles[position as usize] == Role::default() && info.alias.is_none();
                 match pieces.last_mut() {
-                    Some(last) if open && plain && last.parent == parent => last.count += 1,
+                    Some(last) if may_extend && plain && last.parent == parent => last.count += 1,
                     _ => pieces.push(Piece { parent, first: position, count: 1, span }),
                 }
-                // Each resource that could be the root needs a piece of its own.
-                open = plain && (parent != NO_PARENT || !traits.required);
+                // A resource that could be the root must be alone in its piece.
+                may_extend = plain && (parent != NO_PARENT || !info.required);
             }
         }
         let kind = |piece: &Piece| (&self.span(piece).info.kind, piece.first);
@@ -222,11 +260,14 @@ impl GraphBuilder {
         &self.spans[piece.span as usize]
     }
 
+    /// The id of the first resource of a piece.
     fn id(&self, piece: &Piece) -> i64 {
         let span = self.span(piece);
         span.id.saturating_add((piece.first - span.first).into())
     }
 
+    /// Adds a piece to the inventory, and returns its last vertex. With `may_join`, its leaves may go into
+    /// the bitmap of the vertex before them.
     fn push(
         &self,
         inventory: &mut Inventory,
@@ -235,33 +276,36 @@ impl GraphBuilder {
         role: Role,
         may_join: bool,
     ) -> Result<VertexId, GraphError> {
-        let Span { rank, info: traits, .. } = self.span(piece);
-        let draft = NewVertex {
-            kind: (&traits.kind).into(),
-            segment: traits.segment.as_ref().map(Into::into),
+        let Span { rank, info, .. } = self.span(piece);
+        let vertex = NewVertex {
+            kind: (&info.kind).into(),
+            segment: info.segment.as_ref().map(Into::into),
             id: self.id(piece),
             rank: *rank,
-            size: traits.size,
-            unit: traits.unit.as_deref().unwrap_or_default().into(),
+            size: info.size,
+            unit: info.unit.as_deref().unwrap_or_default().into(),
             has_children: role.has_children,
-            down: traits.down,
-            properties: traits.properties.clone(),
+            down: info.down,
+            properties: info.properties.clone(),
             ..NewVertex::default()
         };
-        let pushed =
-            inventory.push_many(parent, &draft, (&traits.stem, traits.numbered), piece.count, may_join);
+        let pushed = inventory.push_many(parent, &vertex, (&info.stem, info.numbered), piece.count, may_join);
         pushed.map_err(|why| GraphError(Some(piece.first), why))
     }
 
-    fn flaw(&self, piece: &Piece, problem: &str) -> GraphError {
-        let traits = &self.span(piece).info;
-        let number = if traits.numbered { self.id(piece).to_string() } else { String::new() };
-        GraphError(Some(piece.first), format!("{}{number} {problem}", traits.stem))
+    /// An error whose message is the name of a piece's first resource, followed by `problem`.
+    fn error_about(&self, piece: &Piece, problem: &str) -> GraphError {
+        let info = &self.span(piece).info;
+        let number = if info.numbered { self.id(piece).to_string() } else { String::new() };
+        GraphError(Some(piece.first), format!("{}{number} {problem}", info.stem))
     }
 }
 
-/// Finds a child of a cross edge that is, or is above, a vertex too far down. Any loop leads to one.
+/// Checks that no path from the root, through tree edges and cross edges, passes the depth limit. A loop
+/// always passes it. The error is the child of the last cross edge on such a path.
 fn check_cross_edges(inventory: &Inventory) -> Result<(), VertexId> {
+    // For each vertex, the length of the longest path to it so far, and the child of that path's last cross
+    // edge.
     let mut depths = vec![(0, VertexId::ROOT); inventory.vertices.len()];
     let mut changed = !inventory.cross_edges.is_empty();
     while std::mem::take(&mut changed) {
@@ -275,7 +319,8 @@ fn check_cross_edges(inventory: &Inventory) -> Result<(), VertexId> {
                 if depth + 1 == MAX_DEPTH {
                     return Err(blamed);
                 }
-                (depths[child.index()], changed) = ((depth + 1, blamed), true);
+                depths[child.index()] = (depth + 1, blamed);
+                changed = true;
             }
         }
     }

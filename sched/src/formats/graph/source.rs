@@ -1,101 +1,49 @@
-//! A file as a stream of UTF-8, however it was saved.
+//! The text of a graph file as a stream, with a look at its start to tell the format.
 
 use std::io;
-use std::io::{Chain, Cursor, Read};
+use std::io::Read;
 
-use flate2::read::MultiGzDecoder;
+use crate::text;
+use crate::text::{ParseError, Peeked};
 
-use crate::text::{BAD_UTF16, Encoding, GZIP_MAGIC};
+/// How many bytes at the start of a file are searched for the character that tells its format.
+const HEAD_BYTES: usize = 1 << 16;
+/// The most bytes that an XML or TOML file may have. Unlike JSON, these formats are parsed in memory.
+const MAX_IN_MEMORY: usize = 32 << 20;
 
-/// How much is looked at to tell the format, and converted from UTF-16 at a time.
-const BLOCK: u64 = 1 << 16;
-/// For XML and TOML, which describe a machine briefly and are parsed in memory.
-const MAX_WHOLE: usize = 32 << 20;
-
-/// A stream whose first bytes can be looked at before they are read.
-pub(super) struct Source<'a>(Chain<Cursor<Vec<u8>>, Box<dyn Read + 'a>>);
+/// A graph file as a stream of bytes that should be UTF-8, already unpacked from gzip or converted from
+/// UTF-16.
+pub(super) struct Source<'a>(Peeked<Box<dyn Read + 'a>>);
 
 impl<'a> Source<'a> {
-    pub(super) fn open(input: &'a mut dyn Read) -> Result<Self, String> {
-        let mut source = Self::new(input)?;
-        if source.head().starts_with(&GZIP_MAGIC) {
-            source = Self::new(Gzip(MultiGzDecoder::new(source.0)))?;
-        }
-        let (encoding, rest) = Encoding::of(source.head());
-        let mark = source.head().len() - rest.len();
-        source.0.get_mut().0.set_position(mark as u64);
-        match encoding {
-            Encoding::Utf8 => Ok(source),
-            Encoding::Utf16(unit) => Self::new(Utf16 { input: source.0, unit, ready: Cursor::default() }),
-        }
+    pub(super) fn open(input: &'a mut dyn Read) -> Result<Self, ParseError> {
+        // Gzip needs no limit here, because each format's reader limits the bytes that it takes.
+        let decoded: Box<dyn Read> = Box::new(text::utf8_reader(input, u64::MAX)?);
+        let peeked = Peeked::new(decoded, HEAD_BYTES).map_err(|error| error.to_string())?;
+        Ok(Self(peeked))
     }
 
-    fn new(mut input: impl Read + 'a) -> Result<Self, String> {
-        let mut head = Vec::new();
-        input.by_ref().take(BLOCK).read_to_end(&mut head).map_err(|error| error.to_string())?;
-        Ok(Self(Cursor::new(head).chain(Box::new(input))))
+    /// The first byte that is neither whitespace nor in a `#` comment, or `None` if the first [`HEAD_BYTES`]
+    /// have no such byte.
+    pub(super) fn first_significant_byte(&self) -> Option<u8> {
+        let lines = self.0.head().split(|&byte| byte == b'\n');
+        lines.filter_map(|line| line.trim_ascii_start().first().copied()).find(|&byte| byte != b'#')
     }
 
-    fn head(&self) -> &[u8] {
-        let head = self.0.get_ref().0;
-        &head.get_ref()[head.position() as usize..]
-    }
-
-    /// The first byte that is neither blank nor in a `#` comment.
-    pub(super) fn first_sign(&self) -> Option<u8> {
-        let lines = self.head().split(|&byte| byte == b'\n');
-        lines.filter_map(|line| line.trim_ascii_start().first().copied()).find(|&sign| sign != b'#')
-    }
-
-    pub(super) fn whole(self) -> Result<Vec<u8>, String> {
+    /// Reads the whole file into memory, for the XML and TOML parsers.
+    pub(super) fn into_string(self) -> Result<String, ParseError> {
         let mut bytes = Vec::new();
-        self.0.take(MAX_WHOLE as u64 + 1).read_to_end(&mut bytes).map_err(|error| error.to_string())?;
-        if bytes.len() > MAX_WHOLE {
-            return Err(format!(
-                "the file is larger than the limit of {} MiB for XML and TOML",
-                MAX_WHOLE >> 20
-            ));
+        self.0.take(MAX_IN_MEMORY as u64 + 1).read_to_end(&mut bytes).map_err(|error| error.to_string())?;
+        if bytes.len() > MAX_IN_MEMORY {
+            let limit = MAX_IN_MEMORY >> 20;
+            return Err(format!("the file is larger than the limit of {limit} MiB for XML and TOML").into());
         }
-        Ok(bytes)
+        text::check_utf8(bytes)
     }
 }
 
 impl Read for Source<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.0.read(buffer)
-    }
-}
-
-/// Says in its errors that the trouble is with gzip.
-struct Gzip<R>(MultiGzDecoder<R>);
-
-impl<R: Read> Read for Gzip<R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let explain =
-            |error: io::Error| io::Error::new(error.kind(), format!("cannot unpack the gzip data: {error}"));
-        self.0.read(buffer).map_err(explain)
-    }
-}
-
-struct Utf16<R> {
-    input: R,
-    unit: fn([u8; 2]) -> u16,
-    ready: Cursor<Vec<u8>>,
-}
-
-impl<R: Read> Read for Utf16<R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        if self.ready.position() == self.ready.get_ref().len() as u64 {
-            let mut block = Vec::new();
-            self.input.by_ref().take(BLOCK).read_to_end(&mut block)?;
-            // Keep the halves of a surrogate pair together.
-            if block.last_chunk().is_some_and(|&last| (0xd800..0xdc00).contains(&(self.unit)(last))) {
-                self.input.by_ref().take(2).read_to_end(&mut block)?;
-            }
-            let units = block.as_chunks().0.iter().copied().map(self.unit);
-            let text: Result<String, _> = char::decode_utf16(units).collect();
-            self.ready = Cursor::new(text.map_err(|_| io::Error::other(BAD_UTF16))?.into_bytes());
-        }
-        self.ready.read(buffer)
     }
 }

@@ -1,44 +1,49 @@
-//! What the XML formats share: a guarded parser, and mistakes that know their place.
+//! Parses an XML graph file within limits, and passes it to the GRUG or the hwloc reader according to its
+//! root element.
 
 use roxmltree::{Document, ParsingOptions};
 
-use super::xml_elements::mistake;
+use super::xml_elements::error_at;
 use super::{Format, ReadOptions, grug, hint, hwloc};
 use crate::graph::Inventory;
 use crate::text::ParseError;
 
-/// The parser's time grows with the square of each of these.
+/// The most attributes on one element. The parser's time grows with the square of their number.
 const MAX_ATTRIBUTES: usize = 256;
+/// The most namespace declarations in a file. The parser's time grows with the square of their number.
 const MAX_NAMESPACES: usize = 64;
+/// The most XML nodes, such as elements and texts, in a file.
 const MAX_NODES: u32 = 1 << 21;
 
-pub(super) fn read(text: &str, reading: &ReadOptions) -> Result<Inventory, ParseError> {
-    let text = without_remarks(text);
-    guard(&text)?;
-    // hwloc names a DTD. It is never fetched.
-    let options = ParsingOptions { allow_dtd: true, nodes_limit: MAX_NODES, ..ParsingOptions::default() };
-    let document = Document::parse_with_options(&text, options).map_err(|error| explain(&text, &error))?;
+pub(super) fn read(text: &str, options: &ReadOptions) -> Result<Inventory, ParseError> {
+    let text = without_comments(text);
+    check_limits(&text)?;
+    // hwloc files name a DTD, so one must be allowed. The parser never fetches it.
+    let parsing = ParsingOptions { allow_dtd: true, nodes_limit: MAX_NODES, ..ParsingOptions::default() };
+    let document = Document::parse_with_options(&text, parsing).map_err(|error| explain(&text, &error))?;
     let root = document.root_element();
     match root.tag_name().name() {
         "graphml" => {
-            reading.ensure_among(&[Format::Grug], "GRUG")?;
-            grug::read(root, reading.tree())
+            options.ensure_among(&[Format::Grug], "GRUG")?;
+            grug::read(root, options.subsystem_name())
         }
         "topology" => {
-            reading.ensure_among(&[Format::Hwloc], "hwloc XML")?;
-            reading.ensure_containment()?;
-            hwloc::read(root, reading)
+            options.ensure_among(&[Format::Hwloc], "hwloc XML")?;
+            options.ensure_containment()?;
+            hwloc::read(root, options)
         }
         other => {
             let hint = hint(other, ["graphml", "topology"]);
-            Err(mistake(root, format!("<{other}> is neither GRUG's <graphml> nor hwloc's <topology>{hint}")))
+            Err(error_at(root, format!("<{other}> is neither GRUG's <graphml> nor hwloc's <topology>{hint}")))
         }
     }
 }
 
-/// Blanks out comments and declarations, keeping every position. Strict XML forbids `--` in a comment
-/// and anything before the declaration, but Fluxion accepts both, and the encoding is already settled.
-fn without_remarks(text: &str) -> String {
+/// Replaces comments and `<?…?>` declarations with spaces, keeping the line and column of everything else.
+///
+/// Strict XML forbids `--` in a comment and any text before the declaration, but Fluxion accepts both. The
+/// declaration is not needed, because the text has already been decoded.
+fn without_comments(text: &str) -> String {
     let mut plain = String::with_capacity(text.len());
     let mut rest = text;
     while let Some(start) = rest.find('<') {
@@ -57,7 +62,8 @@ fn without_remarks(text: &str) -> String {
     plain + rest
 }
 
-fn guard(text: &str) -> Result<(), ParseError> {
+/// Refuses text that could make the parser take too much time or memory.
+fn check_limits(text: &str) -> Result<(), ParseError> {
     if let Some(offset) = text.find("<!ENTITY") {
         return Err(ParseError::at_offset(text, offset, "entities are not supported; write their text out"));
     }
@@ -77,6 +83,7 @@ fn guard(text: &str) -> Result<(), ParseError> {
     Ok(())
 }
 
+/// Words the parser's error for a user.
 fn explain(text: &str, error: &roxmltree::Error) -> ParseError {
     use roxmltree::Error::{NodesLimitReached, UnclosedRootNode, UnexpectedEndOfStream};
     match error {

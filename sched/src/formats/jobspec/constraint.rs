@@ -1,4 +1,4 @@
-//! A jobspec's `constraints`, in the JSON form of Flux RFC 31.
+//! Reads a jobspec's `constraints`, which are nested objects of operators (Flux RFC 31).
 
 use super::tree::Node;
 use crate::request::Constraint;
@@ -11,7 +11,7 @@ pub(super) fn read(node: &Node<'_>) -> Result<Constraint, SyntaxError> {
     Ok(builder.finish())
 }
 
-/// Reads the RFC's JSON form. Several operators in one object must all hold.
+/// Reads one constraint object. If it has several operators, a node must meet them all.
 fn read_object(builder: &mut ConstraintBuilder, node: &Node<'_>) -> Result<(), SyntaxError> {
     let operators = ["properties", "hostlist", "ranks", "and", "or", "not"];
     let mut operands = 0;
@@ -24,18 +24,25 @@ fn read_object(builder: &mut ConstraintBuilder, node: &Node<'_>) -> Result<(), S
     node.locate(builder.push(ConstraintOp::All(operands)))
 }
 
+/// Reads one operator and its list of values, and appends the operations for it to `builder`.
 fn read_operator(builder: &mut ConstraintBuilder, name: &str, node: &Node<'_>) -> Result<(), SyntaxError> {
     let values = node.list(name)?;
     let count = values.len() as u32;
-    let interval = match name {
+    let op = match name {
         "properties" => {
-            values.iter().try_for_each(|value| value.locate(builder.property(value.text(name)?)))?;
+            for value in values {
+                value.locate(builder.property(value.text(name)?))?;
+            }
             ConstraintOp::All(count)
         }
-        // However many lists or sets there are, they make one term.
+        // The hostlists are joined into one operation, so a long list of them counts once toward the limit.
         "hostlist" => {
-            values.iter().try_for_each(|value| value.locate(builder.count_hosts(value.text(name)?)))?;
-            let lists: Vec<_> = values.iter().map(|value| value.text(name)).collect::<Result<_, _>>()?;
+            let mut lists = Vec::new();
+            for value in values {
+                let list = value.text(name)?;
+                value.locate(builder.count_hosts(list))?;
+                lists.push(list);
+            }
             ConstraintOp::Hosts(lists.join(","))
         }
         "ranks" => {
@@ -47,13 +54,13 @@ fn read_operator(builder: &mut ConstraintBuilder, name: &str, node: &Node<'_>) -
             ConstraintOp::Ranks(idset::compress_ranges(ranges))
         }
         _ => {
-            for value in values.iter() {
+            for value in values {
                 read_object(builder, value)?;
             }
-            // The RFC makes an empty `or` true, like an empty `and`.
+            // RFC 31 makes an empty `or` true, like an empty `and`.
             if name == "or" && count > 0 { ConstraintOp::Any(count) } else { ConstraintOp::All(count) }
         }
     };
-    node.locate(builder.push(interval))?;
+    node.locate(builder.push(op))?;
     if name == "not" { node.locate(builder.push(ConstraintOp::Not)) } else { Ok(()) }
 }

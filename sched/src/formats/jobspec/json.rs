@@ -1,164 +1,131 @@
-//! JSON, with comments and trailing commas. Not `serde_json`, which has neither and keeps no positions.
+//! Parses a JSON jobspec, which may have comments and trailing commas, into a tree of [`Node`]s.
+//!
+//! `json-strip-comments` blanks out the comments and trailing commas, and `jsonc-parser`, which does not know
+//! `#` comments, parses the result. Both keep byte offsets, which `serde_json` does not.
 
 use std::borrow::Cow;
 
-use super::tree::{Budget, Entry, Value};
-use super::{Node, yaml};
+use jsonc_parser::ast::{self, ObjectPropName};
+use jsonc_parser::common::Ranged;
+use jsonc_parser::errors::{ParseError, ParseErrorKind};
+use jsonc_parser::tokens::Token;
+use jsonc_parser::{CollectOptions, ParseOptions, ParseStringErrorKind, Scanner, ScannerOptions};
+
+use super::tree::{Budget, Entry, Node, Value};
 use crate::text::SyntaxError;
 
-/// Reads JSON, or else YAML.
-pub(super) fn parse_or_yaml(text: &str) -> Result<Node<'_>, SyntaxError> {
-    let mut parser = Parser { text, at: 0, budget: Budget::default(), slashes: false };
-    parser.skip()?;
-    if !text[parser.at..].starts_with('{') {
-        return yaml::parse(text);
+/// Turns off the JSON5 extensions that could hide a typing error. Numbers stay text until a reader needs
+/// their value, so forms such as `1.` and `0x10` are let through and judged there.
+const OPTIONS: ParseOptions = ParseOptions {
+    allow_comments: false,
+    allow_trailing_commas: false,
+    allow_loose_object_property_names: false,
+    allow_missing_commas: false,
+    allow_single_quoted_strings: false,
+    allow_extended_string_escapes: false,
+    allow_unary_plus_numbers: false,
+    allow_non_finite_numbers: false,
+    allow_hexadecimal_numbers: true,
+    allow_bare_decimal_point_numbers: true,
+};
+
+/// If the text is JSON, returns a copy with spaces in place of its comments and trailing commas, so that byte
+/// offsets are unchanged. Text is JSON if its first character outside comments is `{`.
+pub(super) fn without_comments(text: &str) -> Option<String> {
+    // The library ends a line comment only at LF, but lines may also end in CR alone.
+    let mut stripped = text.replace('\r', "\n");
+    if json_strip_comments::strip(&mut stripped).is_err() {
+        // The library blanked a `/` that starts no comment, and stopped there without giving the position.
+        // Put that `/` back, for the parser to report.
+        let was_blanked = |(old, new): (u8, u8)| old == b'/' && new == b' ';
+        let at = text.bytes().zip(stripped.bytes()).rposition(was_blanked)?;
+        stripped.replace_range(at..=at, "/");
     }
-    let quoted_keys = text[parser.at + 1..].trim_start().starts_with('"');
-    match parser.document() {
-        // YAML would take such comments for values.
-        Err(mistake) if parser.slashes => Err(mistake),
-        // YAML's flow style also starts with a brace.
-        Err(mistake) => yaml::parse(text).map_err(|other| if quoted_keys { mistake } else { other }),
-        document => document,
-    }
+    if stripped.trim_ascii_start().starts_with('{') { Some(stripped) } else { None }
 }
 
-/// Reads the string whose opening quote is at `at`, and moves past it.
+/// Parses the text that [`without_comments`] returned.
+pub(super) fn parse(text: &str) -> Result<Node<'_>, SyntaxError> {
+    let parsed = jsonc_parser::parse_to_ast(text, &CollectOptions::default(), &OPTIONS);
+    let root = parsed.map_err(|error| explain(&error, text, 0))?.value;
+    let root = root.ok_or_else(|| SyntaxError::new(0, "the jobspec is empty"))?;
+    convert(root, 1, &mut Budget::default())
+}
+
+/// Reads the JSON string whose opening quote is at byte `at`, and moves `at` past the closing quote.
 pub(super) fn string<'a>(text: &'a str, at: &mut usize) -> Result<Cow<'a, str>, SyntaxError> {
-    let start = *at;
-    let bytes = text.as_bytes();
-    let mut end = start + 1;
-    let mut escaped = false;
-    loop {
-        match bytes.get(end) {
-            Some(b'"') => break,
-            Some(b'\\') => (end, escaped) = (end + 2, true),
-            None | Some(b'\n') => return Err(SyntaxError::new(start, "`\"` is never closed")),
-            Some(_) => end += 1,
-        }
-    }
-    *at = end + 1;
-    if !escaped {
-        return Ok(Cow::Borrowed(&text[start + 1..end]));
-    }
-    serde_json::from_str(&text[start..=end].replace('\t', "\\t"))
-        .map(Cow::Owned)
-        .map_err(|_| SyntaxError::new(start, r"this string has a bad escape; write a backslash as `\\`"))
+    let options = ScannerOptions { allow_extended_string_escapes: false, ..ScannerOptions::default() };
+    let mut scanner = Scanner::new(&text[*at..], &options);
+    let token = scanner.scan().map_err(|error| explain(&error, text, *at))?;
+    let Some(Token::String(string)) = token else {
+        return Err(SyntaxError::new(*at, "expected a string in double quotes"));
+    };
+    *at += scanner.token_end();
+    Ok(string)
 }
 
-struct Parser<'a> {
-    text: &'a str,
-    at: usize,
-    budget: Budget,
-    /// Whether there was a `//` or `/* */` comment.
-    slashes: bool,
+/// Converts the library's tree into the tree that YAML also gives, and enforces the limits on size and depth.
+fn convert<'a>(json: ast::Value<'a>, depth: usize, budget: &mut Budget) -> Result<Node<'a>, SyntaxError> {
+    let at = json.start();
+    budget.admit(at, depth)?;
+    let value = match json {
+        ast::Value::StringLit(string) => Value::Quoted(string.value),
+        ast::Value::NumberLit(number) => Value::Plain(number.value.into()),
+        ast::Value::BooleanLit(boolean) => Value::Plain(if boolean.value { "true" } else { "false" }.into()),
+        ast::Value::NullKeyword(_) => Value::Plain("null".into()),
+        ast::Value::Array(array) => {
+            let mut items = Vec::with_capacity(array.elements.len());
+            for element in array.elements {
+                items.push(convert(element, depth + 1, budget)?);
+            }
+            Value::List(items)
+        }
+        ast::Value::Object(object) => {
+            let mut entries = Vec::with_capacity(object.properties.len());
+            for property in object.properties {
+                let at = property.name.start();
+                let key = match property.name {
+                    ObjectPropName::String(string) => string.value,
+                    ObjectPropName::Word(word) => word.value.into(),
+                };
+                entries.push(Entry { at, key, node: convert(property.value, depth + 1, budget)? });
+            }
+            Value::Map(entries)
+        }
+    };
+    Ok(Node { at, value })
 }
 
-impl<'a> Parser<'a> {
-    fn document(&mut self) -> Result<Node<'a>, SyntaxError> {
-        let node = self.node(1)?;
-        match self.skip()? {
-            None => Ok(node),
-            Some(_) => Err(SyntaxError::new(self.at, "there is more after the jobspec's closing `}`")),
-        }
-    }
-
-    /// Moves past spaces and comments, to the byte that it returns.
-    #[inline]
-    fn skip(&mut self) -> Result<Option<u8>, SyntaxError> {
-        loop {
-            match self.text.as_bytes().get(self.at) {
-                Some(b' ' | b'\t' | b'\n' | b'\r') => self.at += 1,
-                Some(b'#' | b'/') if self.skip_comment()? => {}
-                next => return Ok(next.copied()),
+/// Words the library's error for a user. The library was given `text` from byte `start` on.
+fn explain(error: &ParseError, text: &str, start: usize) -> SyntaxError {
+    let mut at = start + error.range().start;
+    let message = match error.kind() {
+        ParseErrorKind::NestingDepthExceeded => return SyntaxError::too_deep(at),
+        ParseErrorKind::UnterminatedArray => "`[` is never closed",
+        ParseErrorKind::UnterminatedObject => "`{` is never closed",
+        ParseErrorKind::String(ParseStringErrorKind::UnterminatedStringLiteral) => "`\"` is never closed",
+        ParseErrorKind::String(ParseStringErrorKind::UnexpectedControlCharacter) => {
+            if text[at..].starts_with('\n') {
+                "`\"` is never closed"
+            } else {
+                r"a string cannot contain a control character; write a tab as `\t`"
             }
         }
-    }
-
-    /// Tells whether there was one.
-    #[cold]
-    fn skip_comment(&mut self) -> Result<bool, SyntaxError> {
-        match &self.text.as_bytes()[self.at..] {
-            rest @ ([b'#', ..] | [b'/', b'/', ..]) => {
-                self.slashes |= rest[0] == b'/';
-                self.at += rest.iter().take_while(|byte| !matches!(byte, b'\n' | b'\r')).count();
-            }
-            [b'/', b'*', ..] => {
-                self.slashes = true;
-                let length = self.text[self.at + 2..].find("*/");
-                self.at += length.ok_or_else(|| SyntaxError::new(self.at, "`/*` is never closed"))? + 4;
-            }
-            _ => return Ok(false),
+        ParseErrorKind::String(_) => r"this string has a bad escape; write a backslash as `\\`",
+        ParseErrorKind::MultipleRootJsonValues => "there is more after the jobspec's closing `}`",
+        ParseErrorKind::ExpectedColonAfterObjectKey => "expected `:`",
+        ParseErrorKind::ExpectedComma => {
+            // The library points at the end of the previous value. Point at what was found instead.
+            at = text.len() - text[at..].trim_start().len();
+            "expected `,` or a closing bracket"
         }
-        Ok(true)
-    }
-
-    /// The next byte inside the bracket at `open`.
-    #[inline]
-    fn inside(&mut self, open: usize) -> Result<u8, SyntaxError> {
-        let next = self.skip()?;
-        next.ok_or_else(|| SyntaxError::new(open, format!("`{}` is never closed", &self.text[open..=open])))
-    }
-
-    fn node(&mut self, depth: usize) -> Result<Node<'a>, SyntaxError> {
-        let at = self.at;
-        self.budget.admit(at, depth)?;
-        let value = match self.text.as_bytes().get(at) {
-            Some(b'"') => Value::Quoted(string(self.text, &mut self.at)?),
-            Some(b'[') => Value::List(self.items(b']', |parser| parser.node(depth + 1))?),
-            Some(b'{') => Value::Map(self.items(b'}', |parser| parser.entry(at, depth + 1))?),
-            _ => Value::Plain(self.literal()?.into()),
-        };
-        Ok(Node { at, value })
-    }
-
-    fn items<T>(
-        &mut self,
-        close: u8,
-        mut item: impl FnMut(&mut Self) -> Result<T, SyntaxError>,
-    ) -> Result<Vec<T>, SyntaxError> {
-        let open = self.at;
-        let mut items = Vec::new();
-        self.at += 1;
-        while self.inside(open)? != close {
-            items.push(item(self)?);
-            match self.inside(open)? {
-                b',' => self.at += 1,
-                next if next == close => break,
-                _ => {
-                    return Err(SyntaxError::new(
-                        self.at,
-                        format!("expected `,` or `{}`", char::from(close)),
-                    ));
-                }
-            }
+        ParseErrorKind::ExpectedStringObjectProperty => {
+            "expected a key in double quotes; if this is YAML, put a line with `---` before the first `{`"
         }
-        self.at += 1;
-        Ok(items)
-    }
-
-    fn entry(&mut self, open: usize, depth: usize) -> Result<Entry<'a>, SyntaxError> {
-        let at = self.at;
-        if self.inside(open)? != b'"' {
-            return Err(SyntaxError::new(at, "expected a key in double quotes"));
+        ParseErrorKind::UnexpectedWord | ParseErrorKind::SingleQuotedStringsNotAllowed => {
+            "expected a value; a string needs double quotes"
         }
-        let key = string(self.text, &mut self.at)?;
-        if self.inside(open)? != b':' {
-            return Err(SyntaxError::new(self.at, "expected `:`"));
-        }
-        self.at += 1;
-        self.inside(open)?;
-        Ok(Entry { at, key, node: self.node(depth)? })
-    }
-
-    fn literal(&mut self) -> Result<&'a str, SyntaxError> {
-        let rest = &self.text[self.at..];
-        let part = |byte: &u8| byte.is_ascii_alphanumeric() || matches!(byte, b'+' | b'-' | b'.');
-        let word = &rest[..rest.bytes().take_while(part).count()];
-        if !matches!(word.as_bytes(), b"true" | b"false" | b"null" | [b'0'..=b'9' | b'-', ..]) {
-            return Err(SyntaxError::new(self.at, "expected a value; a string needs double quotes"));
-        }
-        self.at += word.len();
-        Ok(word)
-    }
+        other => return SyntaxError::new(at, format!("bad JSON: {}", other.to_string().to_lowercase())),
+    };
+    SyntaxError::new(at, message)
 }

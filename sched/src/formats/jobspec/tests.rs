@@ -1,3 +1,5 @@
+//! Tests of reading jobspecs, shapes and constraints: what they mean, and which errors they give.
+
 use std::time::Duration;
 
 use serde_json::{Value, json};
@@ -32,6 +34,7 @@ attributes:
     constraints: {properties: [fast]}
 ";
 
+/// The same jobspec as [`YAML`], with every liberty that berth allows in JSON.
 pub(super) const JSON: &str = r#"// A comment.
 {	"version": "1", /* quoted */
 	"resources": [{"type": "node", "count": "2-8:2:*", "exclusive": "True", "with": [
@@ -57,17 +60,22 @@ fn assert_starts(text: &str, start: &str) {
     assert!(text.starts_with(start), "{text}");
 }
 
-/// Each part as `parent>what=min`, with `!` or `?` if it is exclusive or shared, and `@seat`.
+/// Describes each part as `parent>kind=min`, followed by `!` if it is exclusive, `?` if it is shared, and
+/// `@slot` if tasks run in it.
 fn outline(jobspec: &Jobspec) -> String {
     let part = |part: &Part| {
-        let what = match &part.kind {
+        let kind = match &part.kind {
             PartKind::Resource(kind) => kind.clone(),
-            PartKind::Bundle(group) => format!("{group:?}"),
+            PartKind::Bundle(bundle) => format!("{bundle:?}"),
         };
         let parent = part.parent.map(|parent| format!("{parent}>")).unwrap_or_default();
         let exclusive = part.exclusive.map_or("", |exclusive| if exclusive { "!" } else { "?" });
-        let seat = part.slot.as_ref().map(|seat| format!("@{seat}")).unwrap_or_default();
-        format!("{parent}{what}={}{}{exclusive}{seat}", part.count.min, part.unit.as_deref().unwrap_or(""))
+        let slot_name = part.slot.as_ref().map(|slot_name| format!("@{slot_name}")).unwrap_or_default();
+        format!(
+            "{parent}{kind}={}{}{exclusive}{slot_name}",
+            part.count.min,
+            part.unit.as_deref().unwrap_or("")
+        )
     };
     jobspec.request.parts.iter().map(part).collect::<Vec<_>>().join(" ")
 }
@@ -93,10 +101,12 @@ fn files_as_people_save_them_read_like_clean_ones() {
         .replace("attributes:", "attributes:\n  user: [&usual {duration: 1000., cwd: /tmp}] # reused")
         .replace("duration: 1000\n", "<<: *usual\n");
     let flow = JSON.split_once('\n').unwrap().1.replace("/* quoted */", "").replace("\"version\"", "version");
-    for text in [YAML, JSON, &merged, &flow, &format!("# note\n---\n{YAML}---\n")] {
+    let flow = format!("---\n{flow}");
+    let classic_mac = JSON.replace('\n', "\r");
+    for text in [YAML, JSON, &merged, &flow, &classic_mac, &format!("# note\n---\n{YAML}---\n")] {
         let windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
-        let wide: Vec<u8> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
-        for bytes in [text.as_bytes(), windows.as_bytes(), &wide] {
+        let utf16: Vec<u8> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        for bytes in [text.as_bytes(), windows.as_bytes(), &utf16] {
             assert_eq!(format!("{:?}", Jobspec::parse(bytes).unwrap()), clean, "{text}");
         }
     }
@@ -104,17 +114,17 @@ fn files_as_people_save_them_read_like_clean_ones() {
 
 #[test]
 fn alternatives_may_share_a_label() {
-    for (kind, group) in [("slot", "Slot"), ("xor_slot", "Either")] {
+    for (kind, bundle) in [("slot", "Slot"), ("xor_slot", "Either")] {
         let slot = |inside| testing::want(kind, 1, &[testing::want(inside, 2, &[])]);
         let jobspec = testing::jobspec(&[slot("core"), slot("gpu")], 0);
-        assert_eq!(outline(&jobspec), format!("{group}=1@task 0>core=2 {group}=1@task 2>gpu=2"));
+        assert_eq!(outline(&jobspec), format!("{bundle}=1@task 0>core=2 {bundle}=1@task 2>gpu=2"));
     }
     let per_resource = parse(&YAML.replace("total: 5", "per_resource: {type: memory, count: 2}"));
     assert_eq!(outline(&per_resource), "node=2! 0>Slot=3 1>memory=4GB@work/memory");
 }
 
 #[test]
-fn a_mistake_is_shown_where_it_is() {
+fn an_error_is_shown_where_it_is() {
     let cases = [
         ("count: 3", "cuont: 3", "line 8, column 9: unknown field `cuont`; did you mean `count`?"),
         ("duration", "durration", "line 18, column 5: unknown field `durration`; did you mean `duration`?"),
@@ -141,13 +151,35 @@ fn a_mistake_is_shown_where_it_is() {
     let typo = "version: 1\nresources:\n  - type: node\n    cuont: 1\n";
     assert_starts(&refusal(typo), "line 4, column 5: unknown field `cuont`");
     assert_eq!(refusal("{\"version\": 1,\n \"resources\": ["), "line 2, column 15: `[` is never closed");
-    assert_eq!(refusal("{\"version\": 1\n \"tasks\": []}"), "line 2, column 2: expected `,` or `}`");
+    assert_eq!(
+        refusal("{\"version\": 1\n \"tasks\": []}"),
+        "line 2, column 2: expected `,` or a closing bracket"
+    );
     assert_starts(&refusal(&JSON.replace("label", "lable")), "line 4, column 34: unknown field `lable`");
     assert_eq!(refusal("# nothing\n"), "line 1, column 1: the jobspec is empty");
 }
 
 #[test]
-fn what_cannot_run_still_matches() {
+fn a_json_syntax_error_is_shown_where_it_is() {
+    let cases = [
+        ("{version: 1}", "line 1, column 2: expected a key in double quotes; if this is YAML, put a line"),
+        ("# é\n/* é\n é */ {\"a\": b}", "line 3, column 13: expected a value; a string needs double quotes"),
+        ("{\"a\": 'b'}", "line 1, column 7: expected a value; a string needs double quotes"),
+        ("{\"a\" 1}", "line 1, column 6: expected `:`"),
+        ("{/**/ \"a\": 1 /, \"b\": \"/\"}", "line 1, column 14: bad JSON: unexpected token"),
+        ("{\"a\": \"C:\\work\"}", "line 1, column 10: this string has a bad escape"),
+        ("{\"a\": \"b,\n \"c\": 1}", "line 1, column 10: `\"` is never closed"),
+        ("{\"a\": \"b\tc\"}", "line 1, column 9: a string cannot contain a control character"),
+        ("{\"a\": 1 /* b}", "line 1, column 1: `{` is never closed"),
+        ("{}\n{}", "line 2, column 1: there is more after"),
+    ];
+    for (text, message) in cases {
+        assert_starts(&refusal(text), message);
+    }
+}
+
+#[test]
+fn a_jobspec_that_cannot_run_still_matches() {
     let cases = [
         (
             "cwd: /scratch",
@@ -175,16 +207,16 @@ fn what_cannot_run_still_matches() {
 
 #[test]
 fn a_task_may_have_its_own_variables() {
-    let own = "{total: 5}\n    attributes: {environment: {LEVEL: null, MODE: a b}}";
+    let with_variables = "{total: 5}\n    attributes: {environment: {LEVEL: null, MODE: a b}}";
     let run = |tasks: &str| {
         let text = YAML.replace("{total: 5}", tasks).replace("job: {name: é}", "");
         Jobspec::parse_to_run(text.as_bytes(), &["bin/other".into()]).unwrap().0
     };
-    let alone = run(own);
+    let alone = run(with_variables);
     assert_eq!(alone.tasks[0].command, ["bin/other"]);
     assert_eq!((&alone.environment["LEVEL"], alone.environment["MODE"].as_deref()), (&None, Some("a b")));
 
-    let two = run(&format!("{own}\n  - {{command: [x], slot: work, count: {{per_slot: 1}}}}"));
+    let two = run(&format!("{with_variables}\n  - {{command: [x], slot: work, count: {{per_slot: 1}}}}"));
     assert_eq!(two.tasks[0].command, ["/usr/bin/env", "-u", "LEVEL", "--", "MODE=a b", "bin/other"]);
     assert_eq!(two.tasks[1].command, ["bin/other"]);
     assert_eq!((two.environment, two.name.as_deref()), (parse(YAML).environment, Some("other")));
@@ -197,6 +229,7 @@ fn limits_refuse_before_the_work_is_done() {
     let constraint = |text: &str| YAML.replace("properties: [fast]", text);
     let cases = [
         (format!("{{\"a\": {}", "[".repeat(100_000)), "nesting may be 128"),
+        (format!("{{\"a\": {}{}}}", "[".repeat(128), "]".repeat(128)), "column 134: nesting may be 128"),
         ("[".repeat(100_000), "nesting may be 128"),
         ("- ".repeat(200), "nesting may be 128"),
         (format!("- &a0 x\n{deepening}"), "nesting may be 128"),
@@ -230,7 +263,7 @@ fn shapes_expand_to_resources() {
         assert_eq!(outline(&jobspec), parts);
         assert!(parts.contains(&format!("@{} ", jobspec.tasks[0].slot)));
     }
-    let mistakes = [
+    let errors = [
         ("", "1: expected a type"),
         ("node=2", "1: the shape has no slot"),
         ("slot", "1: slot `default` needs resources"),
@@ -242,13 +275,14 @@ fn shapes_expand_to_resources() {
         ("[slot{a}/core;slot/gpu]", "15: with several slots each needs a label"),
         ("slot/memory{unti:GB}", "13: unknown field `unti`; did you mean `unit`?"),
     ];
-    for (text, message) in mistakes {
+    for (text, message) in errors {
         let refusal = Jobspec::from_shape(text, Vec::new()).unwrap_err().to_string();
         assert_starts(&refusal, &format!("line 1, column {message}"));
     }
 }
 
-/// Nodes `n0` to `n3`, ranked alike: the odd ones have `odd`, and the last two have `top shelf`.
+/// A graph of nodes `n0` to `n3`, with ranks 0 to 3. `n1` and `n3` have the property `odd`, and `n2` and `n3`
+/// have `top shelf`.
 pub(super) fn four_nodes() -> Graph {
     let node = |id: usize| {
         let properties = [
@@ -271,6 +305,7 @@ pub(super) fn four_nodes() -> Graph {
     Graph::new(Inventory::parse(text.as_bytes()).unwrap()).unwrap()
 }
 
+/// The ranks of the nodes that meet a constraint, as one digit each.
 fn chosen(graph: &Graph, constraint: &Constraint) -> String {
     let hosts = constraint.hosts(graph).unwrap();
     let ranks = (0..4).filter(|&rank| graph.hosts_ranked(rank..=rank).any(|host| hosts.contains(host)));
@@ -315,7 +350,7 @@ fn typed_constraints_choose_nodes() {
     for (text, ranks) in cases {
         assert_eq!(chosen(&graph, &text.parse().unwrap()), ranks, "{text}");
     }
-    let mistakes = [
+    let errors = [
         ("(a", "1: `(` is never closed"),
         ("a)", "2: `)` closes nothing"),
         ("a 'b", "3: `'` is never closed"),
@@ -326,7 +361,7 @@ fn typed_constraints_choose_nodes() {
         ("rank:", "1: `rank:` needs a value"),
         ("a!", "1: `a!` is not a valid property"),
     ];
-    for (text, message) in mistakes {
+    for (text, message) in errors {
         assert_starts(&text.parse::<Constraint>().unwrap_err(), &format!("line 1, column {message}"));
     }
 }

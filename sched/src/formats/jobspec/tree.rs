@@ -1,6 +1,8 @@
-//! A document as written, with the place of every value, so that any later check can point at one.
+//! The tree that YAML, JSON and shapes are parsed into. Each value has its byte offset, so that a later check
+//! can point at it in an error.
 //!
-//! Scalars stay text until a reader says what it wants: `"4"` is a count, and `1.10` an argument.
+//! Scalars stay text until a reader asks for a type. That lets `"4"` be a count, and keeps an argument `1.10`
+//! from becoming `1.1`.
 
 use std::borrow::Cow;
 
@@ -8,13 +10,14 @@ use crate::text::{MAX_DEPTH, SyntaxError, spelling};
 
 const MAX_VALUES: usize = 1_000_000;
 
-/// Holds a document to the limits on size and nesting while it is read.
+/// Counts the values of a document while it is parsed, to enforce the limits on size and nesting.
 #[derive(Default)]
 pub(super) struct Budget {
     values: usize,
 }
 
 impl Budget {
+    /// Counts one value, at byte offset `at` and nested `depth` deep. Fails if that passes a limit.
     pub(super) fn admit(&mut self, at: usize, depth: usize) -> Result<(), SyntaxError> {
         self.values += 1;
         if self.values > MAX_VALUES {
@@ -24,21 +27,23 @@ impl Budget {
     }
 }
 
+/// A value, and the byte offset at which it starts in the text.
 #[derive(Clone, Debug)]
-pub(crate) struct Node<'a> {
+pub(super) struct Node<'a> {
     pub(super) at: usize,
     pub(super) value: Value<'a>,
 }
 
 #[derive(Clone, Debug)]
 pub(super) enum Value<'a> {
-    /// Written without quotes, so it may spell null.
+    /// A scalar without quotes. Only such a scalar can mean null.
     Plain(Cow<'a, str>),
     Quoted(Cow<'a, str>),
     List(Vec<Node<'a>>),
     Map(Vec<Entry<'a>>),
 }
 
+/// One key of a mapping with its value. `at` is the byte offset of the key.
 #[derive(Clone, Debug)]
 pub(super) struct Entry<'a> {
     pub(super) at: usize,
@@ -47,47 +52,53 @@ pub(super) struct Entry<'a> {
 }
 
 impl Entry<'_> {
-    pub(super) fn mistake(&self, message: impl Into<String>) -> SyntaxError {
+    pub(super) fn error(&self, message: impl Into<String>) -> SyntaxError {
         SyntaxError::new(self.at, message)
     }
 
+    /// The error for a key that its mapping already has.
     pub(super) fn repeated(&self) -> SyntaxError {
-        self.mistake(format!("`{}` is given twice; keep one", self.key))
+        self.error(format!("`{}` is given twice; keep one", self.key))
     }
 }
 
-/// A key that a mapping may have.
+/// The result of looking up one expected key in a mapping.
 #[derive(Clone, Copy)]
 pub(super) struct Field<'t> {
     pub(super) name: &'static str,
+    /// The key's value, or `None` if the mapping lacks the key.
     pub(super) node: Option<&'t Node<'t>>,
-    owner: &'t Node<'t>,
+    /// The mapping itself, where the error for a missing key points.
+    mapping: &'t Node<'t>,
 }
 
 impl<'t> Field<'t> {
     pub(super) fn required(self) -> Result<&'t Node<'t>, SyntaxError> {
-        self.node.ok_or_else(|| self.owner.mistake(format!("missing field `{}`", self.name)))
+        self.node.ok_or_else(|| self.mapping.error(format!("missing field `{}`", self.name)))
     }
 
-    /// Null counts as left out.
+    /// The value, or `None` if the key is missing or its value is null.
     pub(super) fn given(self) -> Option<&'t Node<'t>> {
         self.node.filter(|node| !node.is_null())
     }
 
+    /// The value as a string, or `None` if the key is missing or its value is null.
     pub(super) fn text(self) -> Result<Option<&'t str>, SyntaxError> {
         self.given().map(|node| node.text(self.name)).transpose()
     }
 }
 
 impl<'t> Node<'t> {
-    pub(super) fn mistake(&self, message: impl Into<String>) -> SyntaxError {
+    pub(super) fn error(&self, message: impl Into<String>) -> SyntaxError {
         SyntaxError::new(self.at, message)
     }
 
+    /// Gives an error message the position of this value.
     pub(super) fn locate<T>(&self, result: Result<T, String>) -> Result<T, SyntaxError> {
-        result.map_err(|why| self.mistake(why))
+        result.map_err(|why| self.error(why))
     }
 
+    /// The error for a value of the wrong type: "`name` must be `wanted`, not" what was found.
     pub(super) fn expected(&self, name: &str, wanted: &str) -> SyntaxError {
         let found = match &self.value {
             _ if self.is_null() => "empty".into(),
@@ -95,15 +106,16 @@ impl<'t> Node<'t> {
             Value::List(_) => "a list".into(),
             Value::Map(_) => "a mapping".into(),
         };
-        // A name is a key, or a phrase such as "a task".
+        // A key is quoted in the message, but a phrase such as "a task" is not.
         let quote = if name.contains(' ') { "" } else { "`" };
-        self.mistake(format!("{quote}{name}{quote} must be {wanted}, not {found}"))
+        self.error(format!("{quote}{name}{quote} must be {wanted}, not {found}"))
     }
 
     pub(super) fn is_null(&self) -> bool {
         matches!(&self.value, Value::Plain(text) if matches!(&**text, "" | "~" | "null" | "Null" | "NULL"))
     }
 
+    /// The text of a scalar, or `None` for a list, a mapping or a value that was left out.
     pub(super) fn scalar(&self) -> Option<&str> {
         match &self.value {
             Value::Plain(text) if text.is_empty() => None,
@@ -119,13 +131,17 @@ impl<'t> Node<'t> {
     pub(super) fn boolean(&self, name: &str) -> Result<bool, SyntaxError> {
         let text = self.scalar().unwrap_or_default().trim();
         let among = |words: [&str; 3]| words.iter().any(|word| text.eq_ignore_ascii_case(word));
-        match (among(["true", "yes", "on"]), among(["false", "no", "off"])) {
-            (false, false) => Err(self.expected(name, "`true` or `false`")),
-            (value, _) => Ok(value),
+        if among(["true", "yes", "on"]) {
+            Ok(true)
+        } else if among(["false", "no", "off"]) {
+            Ok(false)
+        } else {
+            Err(self.expected(name, "`true` or `false`"))
         }
     }
 
-    /// Also reads `4.0` and `1e3`, but not `010`, which is 8 to some YAML readers and 10 to others.
+    /// The value as a whole number, if it is one. This accepts `4.0` and `1e3`, but not `010`, which is 8 to
+    /// some YAML readers and 10 to others.
     pub(super) fn as_whole(&self) -> Option<u64> {
         let text = self.scalar()?.trim();
         if matches!(text.as_bytes(), [b'0', b'0'..=b'9', ..]) {
@@ -154,38 +170,42 @@ impl<'t> Node<'t> {
         }
     }
 
-    /// The fields of a mapping that may have no others.
+    /// Looks up `keys` in this mapping, and fails if it has any other key. `name` names the mapping in
+    /// errors.
     pub(super) fn fields<const N: usize>(
         &'t self,
         name: &str,
         keys: [&'static str; N],
     ) -> Result<[Field<'t>; N], SyntaxError> {
-        self.sort(name, keys, |entry| Err(entry.mistake(spelling::unknown("field", &entry.key, &keys))))
+        self.look_up(name, keys, |entry| Err(entry.error(spelling::unknown("field", &entry.key, &keys))))
     }
 
-    /// The fields of a mapping whose other keys go to `other`, unless they look like slips.
+    /// Looks up `keys` in this mapping, and passes each other entry to `other`. A key that looks like a
+    /// misspelling of one of `keys` is still an error.
     pub(super) fn open_fields<const N: usize>(
         &'t self,
         name: &str,
         keys: [&'static str; N],
         mut other: impl FnMut(&Entry<'t>),
     ) -> Result<[Field<'t>; N], SyntaxError> {
-        self.sort(name, keys, |entry| {
+        self.look_up(name, keys, |entry| {
             if spelling::meant(&entry.key, &keys).is_some() {
-                return Err(entry.mistake(spelling::unknown("field", &entry.key, &keys)));
+                return Err(entry.error(spelling::unknown("field", &entry.key, &keys)));
             }
             other(entry);
             Ok(())
         })
     }
 
-    fn sort<const N: usize>(
+    /// Looks up `keys` in this mapping, calls `other` for each other entry, and fails if one of `keys` is
+    /// repeated.
+    fn look_up<const N: usize>(
         &'t self,
         name: &str,
         keys: [&'static str; N],
         mut other: impl FnMut(&Entry<'t>) -> Result<(), SyntaxError>,
     ) -> Result<[Field<'t>; N], SyntaxError> {
-        let mut fields = keys.map(|name| Field { name, node: None, owner: self });
+        let mut fields = keys.map(|name| Field { name, node: None, mapping: self });
         for entry in self.entries(name)? {
             match fields.iter_mut().find(|field| field.name == entry.key) {
                 Some(Field { node: Some(_), .. }) => return Err(entry.repeated()),

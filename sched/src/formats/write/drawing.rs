@@ -1,4 +1,4 @@
-//! A whole machine and its use, for people: as an indented tree, or for Graphviz.
+//! Draws a whole graph and its usage for people to read, as an indented tree or in Graphviz's DOT language.
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
@@ -7,33 +7,37 @@ use serde::{Deserialize, Serialize};
 
 use crate::graph::{Graph, ResourceType, Sharing, Usage, VertexId};
 
+/// How a graph is drawn.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Drawing {
     Tree,
     Dot,
 }
 
-/// A branch, or all of a branch's leaves of one kind.
+/// One line of a tree, or one shape in DOT. It stands for a branch, or for all of a branch's leaves of one
+/// type.
 struct Item {
+    /// The item's id in DOT.
     key: String,
     label: String,
+    /// The branch's vertex, or `None` if the item sums up leaves.
     branch: Option<VertexId>,
 }
 
 impl Drawing {
-    /// `usage` has an entry for every vertex.
+    /// Draws the graph. `usage` must have an entry for every vertex, indexed by vertex id.
     pub fn draw(self, graph: &Graph, usage: &[Usage]) -> String {
-        let sheet = Sheet { graph, usage };
+        let drawer = Drawer { graph, usage };
         let mut out = String::new();
-        let root = sheet.branch(VertexId::ROOT);
+        let root = drawer.branch(VertexId::ROOT);
         match self {
             Self::Tree => {
                 out += &format!("{}\n", root.label);
-                sheet.tree(&root, "", &mut out);
+                drawer.tree(&root, "", &mut out);
             }
             Self::Dot => {
                 out += "digraph resources {\n  rankdir=LR;\n  node [shape=box];\n";
-                sheet.dot(&root, &mut out);
+                drawer.dot(&root, &mut out);
                 out += "}\n";
             }
         }
@@ -41,30 +45,35 @@ impl Drawing {
     }
 }
 
-struct Sheet<'a> {
+/// The graph and the usage that are being drawn.
+struct Drawer<'a> {
     graph: &'a Graph,
     usage: &'a [Usage],
 }
 
-impl Sheet<'_> {
+impl Drawer<'_> {
     fn branch(&self, id: VertexId) -> Item {
         let vertex = &self.graph[id];
         let usage = self.usage[id.index()];
         let mut label = vertex.name();
         let kind = self.graph.kind_name(vertex.kind);
-        let notes = [
-            (!label.starts_with(kind), kind),
-            (usage.allocated > 0, "in use"),
-            (usage.unavailable > 0, "unavailable"),
-        ];
-        let notes: Vec<&str> =
-            notes.into_iter().filter_map(|(applies, note)| applies.then_some(note)).collect();
+        let mut notes = Vec::new();
+        if !label.starts_with(kind) {
+            notes.push(kind);
+        }
+        if usage.allocated > 0 {
+            notes.push("in use");
+        }
+        if usage.unavailable > 0 {
+            notes.push("unavailable");
+        }
         if !notes.is_empty() {
             label += &format!(" ({})", notes.join(", "));
         }
         Item { key: format!("v{}", id.index()), label: label.escape_debug().to_string(), branch: Some(id) }
     }
 
+    /// The items below `item`: first one total for each type of leaf, then each child branch.
     fn children(&self, item: &Item) -> Vec<Item> {
         let graph = self.graph;
         let mut leaves = BTreeMap::<ResourceType, Usage>::new();
@@ -87,6 +96,7 @@ impl Sheet<'_> {
         leaves.chain(branches).collect()
     }
 
+    /// Appends the lines for the descendants of `item`. `indent` starts each of them.
     fn tree(&self, item: &Item, indent: &str, out: &mut String) {
         let children = self.children(item);
         for (position, child) in children.iter().enumerate() {
@@ -97,6 +107,7 @@ impl Sheet<'_> {
         }
     }
 
+    /// Appends the DOT statements for `item` and its descendants.
     fn dot(&self, item: &Item, out: &mut String) {
         let shape = if item.branch.is_some() { "" } else { ", shape=ellipse" };
         let _ = writeln!(out, "  {} [label=\"{}\"{shape}];", item.key, item.label);

@@ -1,4 +1,5 @@
-//! The `jgf` format. Its shorthand leaves out whatever lies inside an exclusive vertex.
+//! Writes Fluxion's `jgf` and `jgf_shorthand` formats. The shorthand leaves out everything inside a vertex
+//! that the job has exclusively.
 
 use std::collections::BTreeSet;
 
@@ -7,11 +8,13 @@ use serde_json::{Map, Value, json};
 use super::View;
 use crate::graph::{Graph, ResourceUnits, VertexId};
 
-/// A vertex's members need ids of their own, and 64 is the most that it has.
-fn key(vertex: VertexId, member: u32) -> String {
-    (64 * vertex.index() + member as usize).to_string()
+/// The JGF id of one leaf of a vertex. A bitmap vertex has up to 64 leaves, so each vertex gets 64 ids.
+fn jgf_id(vertex: VertexId, leaf: u32) -> String {
+    (64 * vertex.index() + leaf as usize).to_string()
 }
 
+/// The JGF document for `entries`, with a JGF node for each branch, each pool and each chosen leaf of a
+/// bitmap.
 pub(super) fn document(
     view: &View<'_>,
     entries: &[ResourceUnits],
@@ -30,17 +33,17 @@ pub(super) fn document(
             shortened = true;
             continue;
         }
-        for member in vertex.members(entry.units.max(1)) {
-            let id = key(entry.vertex, member);
+        for leaf in vertex.members(entry.units.max(1)) {
+            let id = jgf_id(entry.vertex, leaf);
             if let Some(parent) = parent {
-                let mut edge = json!({ "source": key(parent, 0), "target": id });
+                let mut edge = json!({ "source": jgf_id(parent, 0), "target": id });
                 if subsystem != "containment" {
                     edge["metadata"] = json!({ "subsystem": subsystem });
                 }
                 edges.push(edge);
             }
-            let mut metadata = metadata(view.graph, entry, member, subsystem);
-            if let Some(label) = view.labels.get(&(entry.vertex, member)) {
+            let mut metadata = metadata(view.graph, entry, leaf, subsystem);
+            if let Some(label) = view.labels.get(&(entry.vertex, leaf)) {
                 metadata["ephemeral"] = json!({ "label": label });
             }
             nodes.push(json!({ "id": id, "metadata": metadata }));
@@ -53,34 +56,37 @@ pub(super) fn document(
     document
 }
 
-/// Leaves out what a reader would assume.
-fn metadata(graph: &Graph, entry: ResourceUnits, member: u32, subsystem: &str) -> Value {
+/// The `metadata` of one JGF node. Most keys are left out when they have the value that a reader assumes.
+fn metadata(graph: &Graph, entry: ResourceUnits, leaf: u32, subsystem: &str) -> Value {
     let vertex = &graph[entry.vertex];
-    let kind = graph[entry.vertex].kind;
-    let mut paths = json!({ subsystem: graph.member_path(entry.vertex, member) });
+    let kind = vertex.kind;
+    let mut paths = json!({ subsystem: graph.member_path(entry.vertex, leaf) });
     if let Some(path) = graph.alias(entry.vertex) {
         paths["containment"] = path.into();
     }
-    let id = vertex.id.saturating_add(member.into());
+    let id = vertex.id.saturating_add(leaf.into());
     let mut metadata =
         json!({ "type": graph.kind_name(kind), "id": id, "rank": vertex.rank, "paths": paths });
-    match vertex.name_parts(member) {
+    match vertex.name_parts(leaf) {
         (stem, Some(_)) if stem == graph.kind_name(kind) => {}
         (stem, Some(_)) => metadata["basename"] = stem.into(),
         (name, None) => metadata["name"] = name.into(),
     }
-    // JGF has only whole sizes.
-    let size = super::member_amount(graph, entry).ceil() as u64;
-    let properties: Map<_, _> =
-        vertex.properties.iter().map(|(name, value)| (name.clone(), value.as_str().into())).collect();
-    let optional: [(_, Value, _); 4] = [
-        ("exclusive", true.into(), entry.units != 0),
-        ("size", size.into(), size != 1),
-        ("unit", graph.unit(kind).into(), !graph.unit(kind).is_empty()),
-        ("properties", properties.into(), !vertex.properties.is_empty()),
-    ];
-    for (name, value, _) in optional.into_iter().filter(|(.., wanted)| *wanted) {
-        metadata[name] = value;
+    // JGF sizes are whole numbers, so part of a unit is rounded up.
+    let size = super::printed_amount(graph, entry).ceil() as u64;
+    if entry.units != 0 {
+        metadata["exclusive"] = true.into();
+    }
+    if size != 1 {
+        metadata["size"] = size.into();
+    }
+    if !graph.unit(kind).is_empty() {
+        metadata["unit"] = graph.unit(kind).into();
+    }
+    if !vertex.properties.is_empty() {
+        let properties: Map<_, _> =
+            vertex.properties.iter().map(|(name, value)| (name.clone(), value.as_str().into())).collect();
+        metadata["properties"] = properties.into();
     }
     metadata
 }

@@ -1,4 +1,7 @@
-//! Resources as text: Fluxion's output formats, and drawings of a whole machine.
+//! Writes sets of resources in Fluxion's output formats, and draws whole graphs.
+//!
+//! [`Writer`] puts the resources in order, and then `tree.rs` writes `simple` and `pretty_simple`, `jgf.rs`
+//! writes JGF, and `rv1.rs` writes Flux's R. `drawing.rs` draws a whole graph with its usage.
 
 mod drawing;
 mod jgf;
@@ -11,11 +14,12 @@ use std::io;
 use std::io::Write;
 
 pub use self::drawing::Drawing;
-use crate::graph::{Graph, ResourceUnits, VertexId};
+use crate::graph::{Graph, ResourceUnits, Sharing, VertexId};
 use crate::matcher::{Note, Placement};
 use crate::request::Request;
 use crate::time::Interval;
 
+/// One of Fluxion's output formats, which it calls match formats.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Format {
     #[default]
@@ -30,6 +34,7 @@ pub enum Format {
 }
 
 impl Format {
+    /// Each format with the name that users give for it.
     pub const NAMES: [(&str, Self); 8] = [
         ("simple", Self::Simple),
         ("pretty_simple", Self::PrettySimple),
@@ -42,26 +47,28 @@ impl Format {
     ];
 }
 
-/// Writes sets of resources in one format. It keeps its buffers from one to the next.
+/// Writes sets of resources in one format. It reuses its buffers, so keep one writer for many sets.
 #[derive(Debug, Default)]
 pub struct Writer {
     format: Format,
-    /// The subsystem that the graph is of, if not containment.
+    /// The subsystem whose tree the graph is, such as `power`. `None` means containment.
     subsystem: Option<String>,
-    /// How many slots a job was granted, or zero.
+    /// How many slots the job was granted, for R's `nslots`. Zero leaves that key out.
     slots: u32,
-    /// The holds, and with a share of zero the vertices that they lie in; children first.
+    /// What is to be written, with children before their parents: the resources, and their ancestors with
+    /// `units` of zero.
     entries: Vec<ResourceUnits>,
-    /// The last hold met and the vertices around it, outermost first.
-    around: Vec<ResourceUnits>,
+    /// Scratch space for [`Self::order`]: the path from the root to the resource that it visited last.
+    path: Vec<ResourceUnits>,
     lines: tree::Lines,
 }
 
-/// The graph as one match saw it.
+/// The graph as one match saw it, with the match's labels and its choice of parents.
 struct View<'a> {
     graph: &'a Graph,
-    /// Second parents, where the match went through them.
+    /// For each vertex that the match reached through a second parent, that parent.
     parents: BTreeMap<VertexId, VertexId>,
+    /// The jobspec's label for each labelled resource, by vertex and by position in the vertex's bitmap.
     labels: BTreeMap<(VertexId, u32), &'a str>,
 }
 
@@ -83,7 +90,8 @@ impl<'a> View<'a> {
         }
     }
 
-    /// Bounded, since second parents could lead in a circle.
+    /// The vertex, then its ancestors from the nearest. The length is limited because second parents could
+    /// form a loop.
     fn ancestors(&self, vertex: VertexId) -> impl Iterator<Item = VertexId> {
         std::iter::successors(Some(vertex), |&vertex| self.parent(vertex)).take(u8::MAX.into())
     }
@@ -94,6 +102,7 @@ impl Writer {
         Self { format, subsystem, ..Self::default() }
     }
 
+    /// A writer for the resources of a job that was granted this many slots.
     pub fn for_job(format: Format, slots: u32) -> Self {
         Self { format, slots, ..Self::default() }
     }
@@ -102,7 +111,7 @@ impl Writer {
         self.subsystem.as_deref().unwrap_or("containment")
     }
 
-    /// Appends the holds and the vertices that they lie in. Nothing is written for no holds.
+    /// Appends the resources and their ancestors to `out`. If there are no resources, it appends nothing.
     pub fn write(
         &mut self,
         graph: &Graph,
@@ -111,10 +120,11 @@ impl Writer {
         out: &mut Vec<u8>,
     ) {
         // Writing to memory cannot fail.
-        let _ = self.write_seen(&View::new(graph), resources, interval, out);
+        let _ = self.write_view(&View::new(graph), resources, interval, out);
     }
 
-    /// The same for what `find` found. There an exclusive vertex does not stand for its contents, so none are left out.
+    /// Writes the result of a `find` command. A shorthand format is written in full, because in such a result
+    /// an exclusive vertex does not imply that everything inside it was found.
     pub(crate) fn write_found(&mut self, graph: &Graph, found: &[ResourceUnits], out: &mut Vec<u8>) {
         let format = match self.format {
             Format::JgfShorthand => Format::Jgf,
@@ -124,7 +134,8 @@ impl Writer {
         Self::new(format, self.subsystem.clone()).write(graph, found, None, out);
     }
 
-    /// The same, with the labels of a request and the second parents that its match went through.
+    /// Writes the result of a match, with the request's labels and the second parents that the match went
+    /// through.
     pub(crate) fn write_match(
         &mut self,
         graph: &Graph,
@@ -138,19 +149,16 @@ impl Writer {
             match note {
                 Note::Via { vertex, parent } => _ = view.parents.insert(vertex, parent),
                 Note::Label { vertex, member, part } => {
-                    view.labels.extend(
-                        request.parts[usize::from(part)]
-                            .label
-                            .as_deref()
-                            .map(|label| ((vertex, member.into()), label)),
-                    );
+                    if let Some(label) = &request.parts[usize::from(part)].label {
+                        view.labels.insert((vertex, member.into()), label);
+                    }
                 }
             }
         }
-        self.write_seen(&view, &found.resources, Some(interval), out)
+        self.write_view(&view, &found.resources, Some(interval), out)
     }
 
-    fn write_seen(
+    fn write_view(
         &mut self,
         view: &View<'_>,
         resources: &[ResourceUnits],
@@ -158,69 +166,74 @@ impl Writer {
         out: &mut impl Write,
     ) -> io::Result<()> {
         self.order(view, resources);
-        let graph = view.graph;
         let entries = &self.entries;
+        if entries.is_empty() {
+            return Ok(());
+        }
         let jgf = |shorthand| jgf::document(view, entries, self.subsystem(), shorthand);
         let value = match self.format {
-            _ if entries.is_empty() => return Ok(()),
             Format::Simple | Format::PrettySimple => {
                 return self.lines.write(view, entries, self.format == Format::PrettySimple, out);
             }
-            Format::Jgf | Format::JgfShorthand => Some(jgf(self.format == Format::JgfShorthand)),
-            Format::Rlite => rv1::Execution::of(graph, entries).map(rv1::Execution::into_rlite),
-            Format::Rv1 | Format::Rv1Nosched | Format::Rv1Shorthand => rv1::Execution::of(graph, entries)
-                .map(|execution| {
-                    let scheduling =
-                        (self.format != Format::Rv1Nosched).then(|| jgf(self.format == Format::Rv1Shorthand));
-                    execution.into_document(interval, self.slots, scheduling)
-                }),
+            Format::Jgf | Format::JgfShorthand => jgf(self.format == Format::JgfShorthand),
+            Format::Rlite | Format::Rv1 | Format::Rv1Nosched | Format::Rv1Shorthand => {
+                let Some(execution) = rv1::Execution::of(view.graph, entries) else { return Ok(()) };
+                match self.format {
+                    Format::Rlite => execution.into_rlite(),
+                    Format::Rv1Nosched => execution.into_document(interval, self.slots, None),
+                    _ => {
+                        let scheduling = jgf(self.format == Format::Rv1Shorthand);
+                        execution.into_document(interval, self.slots, Some(scheduling))
+                    }
+                }
+            }
         };
-        let Some(value) = value else { return Ok(()) };
         serde_json::to_writer(&mut *out, &value)?;
         writeln!(out)
     }
 
+    /// Fills `entries` with the resources and their ancestors, each once, with children before their parents.
     fn order(&mut self, view: &View<'_>, resources: &[ResourceUnits]) {
-        let Self { entries, around, .. } = self;
+        let Self { entries, path, .. } = self;
         entries.clear();
-        // A vertex is entered once the holds have left it, which mostly leaves nothing to sort.
+        // An ancestor is appended when the first resource outside it is reached. Resources usually arrive in
+        // tree order, so this leaves little for the sort below to do.
         for &units in resources {
-            let position = |vertex| around.iter().rposition(|open| open.vertex == vertex);
-            let known =
+            let position = |vertex| path.iter().rposition(|open| open.vertex == vertex);
+            let shared_depth =
                 view.ancestors(units.vertex).skip(1).find_map(position).map_or(0, |nearest| nearest + 1);
-            entries.extend(around.drain(known..).rev());
-            let nearest = around.last().map(|open| open.vertex);
-            around.push(units);
+            entries.extend(path.drain(shared_depth..).rev());
+            let nearest = path.last().map(|open| open.vertex);
+            path.push(units);
             if view.parent(units.vertex) != nearest {
                 let fresh = view.ancestors(units.vertex).skip(1).take_while(|&above| Some(above) != nearest);
-                around.extend(fresh.map(|vertex| ResourceUnits { vertex, units: 0 }));
-                around[known..].reverse();
+                path.extend(fresh.map(|vertex| ResourceUnits { vertex, units: 0 }));
+                path[shared_depth..].reverse();
             }
         }
-        entries.extend(around.drain(..).rev());
+        entries.extend(path.drain(..).rev());
         let key = |vertex| (view.graph.link(vertex).postorder, vertex);
         if view.parents.is_empty() {
             entries.sort_by_key(|entry| (key(entry.vertex), Reverse(entry.units)));
         } else {
-            let last = (u32::MAX, VertexId::ROOT);
-            let path = |vertex| {
-                view.ancestors(vertex)
-                    .map(key)
-                    .collect::<Vec<_>>()
-                    .into_iter()
-                    .rev()
-                    .chain([last])
-                    .collect::<Vec<_>>()
+            // The graph's postorder does not apply under second parents, so sort by the whole path from the
+            // root. Ending each path with the largest key puts a parent after its children.
+            let path_from_root = |vertex| {
+                let mut keys: Vec<_> = view.ancestors(vertex).map(key).collect();
+                keys.reverse();
+                keys.push((u32::MAX, VertexId::ROOT));
+                keys
             };
-            entries.sort_by_cached_key(|entry| (path(entry.vertex), Reverse(entry.units)));
+            entries.sort_by_cached_key(|entry| (path_from_root(entry.vertex), Reverse(entry.units)));
         }
         entries.dedup_by_key(|entry| entry.vertex);
     }
 }
 
-/// The amount to show for each member of an entry, in the graph's own unit.
-fn member_amount(graph: &Graph, entry: ResourceUnits) -> f64 {
+/// The amount to print for an entry, in the graph's unit for its type: the amount taken from a pool, or else
+/// the size of one leaf or branch.
+fn printed_amount(graph: &Graph, entry: ResourceUnits) -> f64 {
     let vertex = &graph[entry.vertex];
-    let steps = if vertex.sharing == crate::graph::Sharing::Pool { entry.units } else { vertex.size };
-    steps as f64 / graph.steps_per_unit(vertex.kind) as f64
+    let base_units = if vertex.sharing == Sharing::Pool { entry.units } else { vertex.size };
+    base_units as f64 / graph.steps_per_unit(vertex.kind) as f64
 }

@@ -1,4 +1,4 @@
-//! Flux's R, version 1 (RFC 20): cores and GPUs by rank.
+//! Writes Flux's R, version 1 (RFC 20), which lists the cores and GPUs of each rank.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -8,51 +8,53 @@ use crate::graph::{Graph, ResourceUnits, VertexId};
 use crate::text::{hostlist, idset};
 use crate::time::{Interval, Timestamp};
 
+/// The contents of the `execution` key of an R document.
 pub(super) struct Execution {
-    /// Ranks with the same children share an entry.
+    /// The entries of `R_lite`. Ranks that have the same core and GPU ids share an entry.
     entries: Vec<Value>,
     nodelist: String,
+    /// The ranks that have each property, as an idset.
     properties: BTreeMap<String, String>,
 }
 
 impl Execution {
-    /// `None` if no node has a core or GPU among the entries.
+    /// Collects the cores and GPUs among `entries` by host. Returns `None` if no host has any.
     pub(super) fn of(graph: &Graph, entries: &[ResourceUnits]) -> Option<Self> {
         let mut hosts = BTreeMap::<(i64, VertexId), BTreeMap<&str, BTreeSet<u64>>>::new();
         for entry in entries {
             let vertex = &graph[entry.vertex];
-            let kind = graph.kind_name(graph[entry.vertex].kind);
-            if let Some(host) = graph.link(entry.vertex).host.filter(|_| ["core", "gpu"].contains(&kind)) {
+            let kind = graph.kind_name(vertex.kind);
+            if let Some(host) = graph.link(entry.vertex).host
+                && matches!(kind, "core" | "gpu")
+            {
                 let ids = vertex
                     .members(entry.units.max(1))
-                    .filter_map(|member| u64::try_from(vertex.id).ok()?.checked_add(member.into()));
+                    .filter_map(|leaf| u64::try_from(vertex.id).ok()?.checked_add(leaf.into()));
                 hosts.entry((graph[host].rank, host)).or_default().entry(kind).or_default().extend(ids);
             }
         }
-        let mut alike = BTreeMap::<_, Vec<i64>>::new();
+        if hosts.is_empty() {
+            return None;
+        }
+        let mut ranks_by_children = BTreeMap::<_, Vec<i64>>::new();
         let mut properties = BTreeMap::<String, Vec<i64>>::new();
         for (&(rank, host), children) in &hosts {
             let children: BTreeMap<_, _> =
                 children.iter().map(|(kind, ids)| (*kind, idset::compress(ids.iter().copied()))).collect();
-            alike.entry(children).or_default().push(rank);
+            ranks_by_children.entry(children).or_default().push(rank);
             for (name, value) in &graph[host].properties {
-                properties
-                    .entry(if value.is_empty() { name.clone() } else { format!("{name}={value}") })
-                    .or_default()
-                    .push(rank);
+                let property = if value.is_empty() { name.clone() } else { format!("{name}={value}") };
+                properties.entry(property).or_default().push(rank);
             }
         }
-        let mut alike: Vec<_> = alike.into_iter().collect();
-        alike.sort_by_key(|(_, ranks)| ranks[0]);
-        (!hosts.is_empty()).then(|| Self {
-            entries: alike
-                .into_iter()
-                .map(|(children, of)| json!({ "rank": ranks(of), "children": children }))
-                .collect(),
-            nodelist: hostlist::compress(
-                &hosts.keys().map(|&(_, host)| graph[host].name()).collect::<Vec<_>>(),
-            ),
-            properties: properties.into_iter().map(|(name, of)| (name, ranks(of))).collect(),
+        let mut ranks_by_children: Vec<_> = ranks_by_children.into_iter().collect();
+        ranks_by_children.sort_by_key(|(_, ranks)| ranks[0]);
+        let entry = |(children, ranks)| json!({ "rank": rank_idset(ranks), "children": children });
+        let names: Vec<_> = hosts.keys().map(|&(_, host)| graph[host].name()).collect();
+        Some(Self {
+            entries: ranks_by_children.into_iter().map(entry).collect(),
+            nodelist: hostlist::compress(&names),
+            properties: properties.into_iter().map(|(name, ranks)| (name, rank_idset(ranks))).collect(),
         })
     }
 
@@ -60,7 +62,8 @@ impl Execution {
         self.entries.into()
     }
 
-    /// An allocation has a term. `slots` is zero if it is not known.
+    /// Makes the whole R document. `interval` is given only for an allocation or a reservation. `slots` is
+    /// zero if it is unknown, and `scheduling` is the JGF to include, if any.
     pub(super) fn into_document(
         mut self,
         interval: Option<Interval>,
@@ -68,10 +71,11 @@ impl Execution {
         scheduling: Option<Value>,
     ) -> Value {
         if interval.is_some() {
-            // The RFC keeps these within the instance that has them.
+            // RFC 20 says that properties starting with `+` are local to an instance, and are not passed to
+            // its jobs.
             self.properties.retain(|name, _| !name.starts_with('+'));
         }
-        // The RFC writes "no limit" as zero.
+        // RFC 20 writes a time that is unset or unlimited as zero.
         let seconds = |time: Option<Timestamp>| {
             time.filter(|&time| time < Timestamp::SOME_DAY).map_or(0, |time| time.0 / 1000)
         };
@@ -95,11 +99,9 @@ impl Execution {
     }
 }
 
-/// Sorted ranks as an idset. Nodes without one are all written as -1.
-fn ranks(mut sorted: Vec<i64>) -> String {
-    sorted.dedup();
-    match idset::compress(sorted.into_iter().filter_map(|rank| rank.try_into().ok())) {
-        none if none.is_empty() => "-1".into(),
-        some => some,
-    }
+/// Writes sorted ranks as an idset. Nodes that have no rank are left out, and if none has a rank the result
+/// is `-1`.
+fn rank_idset(sorted: Vec<i64>) -> String {
+    let idset = idset::compress(sorted.into_iter().filter_map(|rank| rank.try_into().ok()));
+    if idset.is_empty() { "-1".into() } else { idset }
 }

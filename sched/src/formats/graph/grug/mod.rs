@@ -1,4 +1,7 @@
-//! GRUG: a recipe, in GraphML, that generates a graph.
+//! Reads GRUG, Fluxion's format for generating a graph from a short recipe written in GraphML.
+//!
+//! `recipe.rs` parses the file into templates and generators. `plan.rs` works out which resources they make,
+//! and checks the limits. This file then adds those resources to a [`GraphBuilder`].
 
 mod plan;
 mod recipe;
@@ -8,34 +11,40 @@ use roxmltree::Node;
 use self::plan::{Batch, Plan};
 use super::CONTAINMENT;
 use super::builder::{GraphBuilder, GraphError, VertexInfo};
-use super::xml_elements::mistake;
+use super::xml_elements::error_at;
 use crate::graph::Inventory;
 use crate::text::ParseError;
 
 pub(super) fn read<'a>(graphml: Node<'a, 'a>, subsystem: &str) -> Result<Inventory, ParseError> {
-    let moulds = recipe::read(graphml)?;
-    if !moulds.iter().any(|template| template.root && template.subsystem == subsystem) {
+    let templates = recipe::read(graphml)?;
+    if !templates.iter().any(|template| template.root && template.subsystem == subsystem) {
         let message =
             format!("the graph has no `{subsystem}` subsystem: none of its nodes has `root` set to 1");
-        return Err(mistake(graphml, message));
+        return Err(error_at(graphml, message));
     }
-    let plan = Plan::new(&moulds)?;
+    let plan = Plan::new(&templates)?;
     let blame = |GraphError(position, message)| {
-        mistake(position.map_or(graphml, |position| plan.batch(position).mould.element), message)
+        error_at(position.map_or(graphml, |position| plan.batch(position).template.element), message)
     };
     generate(&plan, subsystem).map_err(blame)
 }
 
+/// Builds the tree of one subsystem from a plan.
 fn generate(plan: &Plan<'_>, subsystem: &str) -> Result<Inventory, GraphError> {
     let mut builder = GraphBuilder::default();
-    let made =
-        plan.batches.iter().filter(|batch| batch.edges == subsystem).flat_map(|batch| {
-            batch.positions.clone().filter_map(|child| Some((batch.parent(child)?, child)))
-        });
-    let joined = plan.joins.get(subsystem).into_iter().flatten().copied();
-    made.chain(joined).try_for_each(|(parent, child)| {
-        builder.link(parent, child).map_err(|why| GraphError(Some(child), why))
-    })?;
+    let mut link = |parent, child| builder.link(parent, child).map_err(|why| GraphError(Some(child), why));
+    for batch in plan.batches.iter().filter(|batch| batch.edge_subsystem == subsystem) {
+        for child in batch.positions.clone() {
+            if let Some(parent) = batch.parent(child) {
+                link(parent, child)?;
+            }
+        }
+    }
+    if let Some(joins) = plan.joins.get(subsystem) {
+        for &(parent, child) in joins {
+            link(parent, child)?;
+        }
+    }
     for batch in &plan.batches {
         add(&mut builder, plan, batch, subsystem)
             .map_err(|why| GraphError(Some(batch.positions.start), why))?;
@@ -43,40 +52,43 @@ fn generate(plan: &Plan<'_>, subsystem: &str) -> Result<Inventory, GraphError> {
     builder.inventory(subsystem)
 }
 
+/// Adds the resources of one batch to the builder, which must already have all the edges.
 fn add(
     builder: &mut GraphBuilder,
     plan: &Plan<'_>,
     batch: &Batch<'_>,
     subsystem: &str,
 ) -> Result<(), String> {
-    let template = batch.mould;
-    let mut traits = VertexInfo {
+    let template = batch.template;
+    let mut info = VertexInfo {
         kind: template.kind.into(),
         stem: template.basename.into(),
         size: template.size,
-        unit: (!template.unit.is_empty()).then(|| template.unit.into()),
+        unit: if template.unit.is_empty() { None } else { Some(template.unit.into()) },
         required: batch.sources.is_none() && template.subsystem == subsystem,
         ..VertexInfo::default()
     };
     let may_alias =
         subsystem != CONTAINMENT && batch.positions.clone().any(|child| builder.has_parent(child));
+    // Siblings that differ only in consecutive ids are added in one call.
     let count = if batch.is_regular() && !may_alias { batch.scale } else { 1 };
     for position in batch.positions.clone().step_by(count as usize) {
         let id = batch.id(position);
-        traits.numbered = id != -1;
-        traits.alias = (may_alias && builder.has_parent(position)).then(|| path(plan, position)).flatten();
-        builder.add(&traits, id, batch.rank(position), count)?;
+        info.numbered = id != -1;
+        info.alias = if may_alias && builder.has_parent(position) { path(plan, position) } else { None };
+        builder.add(&info, id, batch.rank(position), count)?;
     }
     Ok(())
 }
 
-/// The containment path of a resource, if it has one.
+/// The containment path of the resource at this position, or `None` if it is not in the containment
+/// subsystem.
 fn path(plan: &Plan<'_>, position: u32) -> Option<String> {
-    let segments = plan.lineage(position, CONTAINMENT).map(|position| {
+    let segments = plan.ancestors(position, CONTAINMENT).map(|position| {
         let batch = plan.batch(position);
         match batch.id(position) {
-            -1 => format!("/{}", batch.mould.basename),
-            id => format!("/{}{id}", batch.mould.basename),
+            -1 => format!("/{}", batch.template.basename),
+            id => format!("/{}{id}", batch.template.basename),
         }
     });
     segments.reduce(|below, above| above + &below)

@@ -1,8 +1,9 @@
-//! hwloc's sets of processors and of memory.
+//! hwloc's bitmaps, such as `cpuset` and `nodeset`, which are sets of processors or of NUMA nodes.
 
 use roxmltree::Node;
 
-/// Reads `0x0000000f,,0x00000001`: words of 32 bits, highest first. `None` for an endless set too.
+/// Reads an attribute such as `0x0000000f,,0x00000001`, which lists 32-bit words from the highest. Returns
+/// `None` if the attribute is missing or malformed, or is an infinite set (`0xf...f`).
 pub(super) fn bitmap(element: Node<'_, '_>, attribute: &str) -> Option<Bitmap> {
     let word = |word: &str| match word.trim().trim_start_matches("0x") {
         "" => Some(0),
@@ -13,6 +14,8 @@ pub(super) fn bitmap(element: Node<'_, '_>, attribute: &str) -> Option<Bitmap> {
     Some(Bitmap(words))
 }
 
+/// A set of indexes, as 32-bit words from the lowest. It has no trailing zero words, so equal sets compare
+/// equal.
 #[derive(PartialEq)]
 pub(super) struct Bitmap(Vec<u32>);
 
@@ -22,10 +25,11 @@ impl Bitmap {
             .is_ok_and(|bit| self.0.get(bit / 32).is_some_and(|word| word >> (bit % 32) & 1 == 1))
     }
 
-    pub(super) fn meets(&self, other: &Self) -> bool {
+    pub(super) fn intersects(&self, other: &Self) -> bool {
         self.0.iter().zip(&other.0).any(|(a, b)| a & b != 0)
     }
 
+    /// The lowest index in the set, or `None` if the set is empty.
     pub(super) fn first(&self) -> Option<usize> {
         let word = self.0.iter().position(|&word| word != 0)?;
         Some(word * 32 + self.0[word].trailing_zeros() as usize)

@@ -1,8 +1,8 @@
-//! The disks and GPUs among the devices of an hwloc file.
+//! Finds the disks and GPUs among the operating system's devices in an hwloc file.
 
 use std::collections::BTreeMap;
 
-use super::plain;
+use super::named_by_type;
 use super::topology::{Device, Object, Topology, Type, info};
 use crate::formats::graph::builder::VertexInfo;
 use crate::formats::graph::{host_number, whole_number};
@@ -11,7 +11,8 @@ fn name<'a>(object: &Object<'a>) -> &'a str {
     object.element.attribute("name").unwrap_or_default()
 }
 
-/// What a device is to Fluxion, which takes each driver's entry for a GPU.
+/// The resource that Fluxion makes of a device, with its id, or `None` if Fluxion ignores the device. A card
+/// that several drivers list becomes several GPUs.
 pub(super) fn resource(topology: &Topology<'_>, object: &Object<'_>) -> Option<(VertexInfo, i64)> {
     let name = name(object);
     match topology.device(object.element)? {
@@ -20,19 +21,22 @@ pub(super) fn resource(topology: &Topology<'_>, object: &Object<'_>) -> Option<(
             let size = u64::try_from(kilobytes).ok()? / 1_000_000;
             let device = info(object.element, "LinuxDeviceID").unwrap_or("-1");
             let properties = vec![("LinuxDeviceID".into(), device.into())];
-            Some((VertexInfo { size, properties, ..plain("storage") }, object.index))
+            Some((VertexInfo { size, properties, ..named_by_type("storage") }, object.index))
         }
         Device::Display if !name.starts_with("rsmi") => None,
         Device::Display | Device::Coprocessor => {
-            // The number in `cuda1`, `rsmi1` or `opencl0d1` is the one that a job's runtime knows.
+            // Take the id from a name such as `cuda1`, `rsmi1` or `opencl0d1`, because a job's GPU runtime
+            // uses that number.
             let named = ["cuda", "rsmi", "opencl"].iter().any(|driver| name.starts_with(driver));
-            Some((plain("gpu"), host_number(name).filter(|_| named).unwrap_or(object.index)))
+            let id = if named { host_number(name) } else { None };
+            Some((named_by_type("gpu"), id.unwrap_or(object.index)))
         }
         Device::Dma => None,
     }
 }
 
-/// Numbers the cards by PCI address, as an agent does. The key is the XML id of the one device that stands for each.
+/// Numbers the GPU cards in order of PCI address, as an agent does. The result maps the XML node id of each
+/// card's first device to the card's number.
 pub(super) fn number_cards(topology: &Topology<'_>) -> BTreeMap<u32, i64> {
     let mut cards = BTreeMap::new();
     for object in topology.objects.iter().filter(|object| object.kind == Type::Device) {
@@ -44,7 +48,7 @@ pub(super) fn number_cards(topology: &Topology<'_>) -> BTreeMap<u32, i64> {
         let id = object.element.id().get();
         let address = object.element.parent_element().and_then(|slot| slot.attribute("pci_busid"));
         if computes {
-            // A device outside any slot is a card by itself.
+            // A device with no PCI address counts as a separate card, keyed by its XML node id.
             cards.entry(address.ok_or(id)).or_insert(id);
         }
     }

@@ -1,4 +1,5 @@
-//! The ids by which edges name vertices: any strings, but nearly always small numbers.
+//! The ids by which JGF edges refer to vertices, and the table from each id to its vertex. An id may be any
+//! string, but is nearly always a small number, so numbers are looked up in an array.
 
 use std::collections::HashMap;
 
@@ -6,42 +7,52 @@ use crate::formats::graph::json::Json;
 use crate::formats::graph::{MAX_RESOURCES, json, too_many_resources};
 use crate::text::ParseError;
 
-/// Keys from here up stand for interned text.
+/// A [`Key`] below this value is the id's own number. Keys from this value up stand for ids that are other
+/// text.
 const FIRST_NAME: u32 = 1 << 31;
 const MAX_NAME_BYTES: usize = 2 << 30;
+/// Marks an entry of a table that no vertex has defined.
 const UNDEFINED: u32 = u32::MAX;
-/// How far a number may run ahead of the count of vertices and still get a place in the table.
+/// A numeric id goes in the array if it is below this plus twice the number of vertices so far. Larger ids go
+/// in a hash map, so that one huge id cannot make the array huge.
 const SLACK: usize = 1 << 20;
 
+/// A vertex id in four bytes.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct Key(u32);
 
 impl Key {
+    /// The id as a number, or `None` if the id is stored as text.
     pub(super) fn number(self) -> Option<u32> {
         (self.0 < FIRST_NAME).then_some(self.0)
     }
 }
 
+/// Maps each vertex id to the position of its vertex in the graph builder.
 #[derive(Default)]
 pub(super) struct Keys {
+    /// The key of each id that is stored as text.
     names: HashMap<Box<[u8]>, Key>,
     name_bytes: usize,
-    /// Positions by number, by interned name, and for the numbers too large for a table.
+    /// The position for each small numeric id, indexed by the number.
     numbered: Vec<u32>,
+    /// The position for each text id, indexed by its key minus [`FIRST_NAME`].
     named: Vec<u32>,
+    /// The position for each numeric id that is too large for `numbered`.
     sparse: HashMap<Key, u32>,
 }
 
 impl Keys {
+    /// Reads a vertex id, which need not be defined yet.
     #[inline(always)]
     pub(super) fn read(&mut self, json: &mut Json<'_>) -> Result<Key, ParseError> {
-        json.usual_number().map_or_else(|| self.read_any(json), |number| Ok(Key(number)))
+        json.fast_number().map_or_else(|| self.read_any(json), |number| Ok(Key(number)))
     }
 
     fn read_any(&mut self, json: &mut Json<'_>) -> Result<Key, ParseError> {
         let text = json.scalar()?;
         match json::digits(text) {
-            // "07" and "7" are different ids.
+            // An id with a leading zero is stored as text, because "07" and "7" are different ids.
             Some(number) if number < FIRST_NAME.into() && (text[0] != b'0' || text.len() == 1) => {
                 Ok(Key(number as u32))
             }
@@ -66,7 +77,8 @@ impl Keys {
         Ok(key)
     }
 
-    /// False if the key is taken.
+    /// Records the position of the vertex that has this id. Returns false if another vertex already has the
+    /// id.
     pub(super) fn define(&mut self, key: Key, position: u32) -> bool {
         if self.position(key).is_some() {
             return false;
@@ -91,6 +103,7 @@ impl Keys {
         listed.filter(|&&position| position != UNDEFINED).or_else(|| self.sparse.get(&key)).copied()
     }
 
+    /// The id as the file has it, for an error message. A long id is cut short.
     pub(super) fn show(&self, key: Key) -> String {
         let name = self.names.iter().find(|(_, known)| **known == key);
         name.map_or_else(|| key.0.to_string(), |(name, _)| format!("{:.80}", String::from_utf8_lossy(name)))

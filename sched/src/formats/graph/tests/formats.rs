@@ -1,9 +1,9 @@
-//! Each format gives the vertices that it describes.
+//! Tests that a file of each format gives the vertices that it describes.
 
 use super::*;
 
 #[test]
-fn jgf_fills_in_defaults_and_forms_runs() {
+fn jgf_fills_in_defaults_and_packs_leaves_into_bitmaps() {
     let expected = [
         "/lab0 cluster:0",
         "/lab0/n07 node:7 rank=3 site=Zürich 🏔",
@@ -26,7 +26,7 @@ fn jgf_gives_the_tree_of_another_subsystem() {
 
 #[test]
 fn jgf_may_list_keys_in_any_order_and_use_any_ids() {
-    // serde_json sorts keys, which puts the edges first.
+    // `serde_json` sorts keys, which puts `edges` before `nodes`.
     let sorted = serde_json::from_str::<serde_json::Value>(JGF).unwrap();
     assert_eq!(parse(&format!("{sorted:#}")), parse(JGF));
     let renamed =
@@ -136,7 +136,7 @@ fn grug_associations_within_containment_are_cross_edges() {
 }
 
 #[test]
-fn hwloc_1_loses_barred_cores_and_levels_that_add_nothing() {
+fn hwloc_1_drops_disallowed_cores_and_redundant_levels() {
     let expected = [
         "/cluster0 cluster:0",
         "/cluster0/box12 node:12 rank=0",

@@ -1,10 +1,11 @@
-//! However a file is damaged, it is read as a sound graph or refused.
+//! Property tests: a damaged graph file gives either a valid graph or an error, and never a panic.
 
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 
 use super::*;
 
+/// Replacements for a word of a file: boundary values, punctuation and names that mean something to a reader.
 const WORDS: [&str; 24] = [
     "",
     "0",
@@ -32,11 +33,13 @@ const WORDS: [&str; 24] = [
     "containment",
 ];
 
+/// One random edit to a file.
 #[derive(Clone, Debug)]
 enum Damage {
     Byte(Index, u8),
     Cut(Index),
-    /// These keep the syntax whole more often, and so reach further.
+    /// This edit and those below it often leave the syntax valid, so they test the checks that come after
+    /// parsing.
     Word(Index, &'static str),
     SwapWords(Index, Index),
     DropLine(Index),
@@ -77,11 +80,12 @@ fn apply(bytes: Vec<u8>, damage: &Damage) -> Vec<u8> {
     parts.concat()
 }
 
-fn survive(sample: impl Into<Vec<u8>>, damage: &[Damage]) {
+/// Damages a sample, and asserts that the inventory makes a valid graph if the reader accepts it.
+fn assert_valid_or_refused(sample: impl Into<Vec<u8>>, damage: &[Damage]) {
     let bytes = damage.iter().fold(sample.into(), apply);
     for options in [ReadOptions::default(), power()] {
         if let Ok(inventory) = Inventory::read(&bytes[..], &options) {
-            // Only the graph adds up sizes.
+            // Readers do not add up sizes, so `Graph::new` may still find a total that is out of range.
             assert!(Graph::new(inventory).err().is_none_or(|why| why.ends_with("out of range")));
         }
     }
@@ -92,33 +96,33 @@ proptest! {
 
     #[test]
     fn jgf(damage in damage()) {
-        survive(JGF, &damage);
+        assert_valid_or_refused(JGF, &damage);
     }
 
     #[test]
     fn rv1(damage in damage()) {
-        survive(RV1, &damage);
+        assert_valid_or_refused(RV1, &damage);
     }
 
     #[test]
     fn grug(damage in damage()) {
-        survive(GRUG, &damage);
+        assert_valid_or_refused(GRUG, &damage);
     }
 
     #[test]
     fn hwloc(sample in select(&[HWLOC_1, HWLOC_2][..]), damage in damage()) {
-        survive(sample, &damage);
+        assert_valid_or_refused(sample, &damage);
     }
 
     #[test]
     fn toml(damage in damage()) {
-        survive(TOML, &damage);
+        assert_valid_or_refused(TOML, &damage);
     }
 
     #[test]
-    fn packed_and_wide(packed: bool, damage in damage()) {
-        let wide: Vec<u8> = JGF.encode_utf16().flat_map(u16::to_le_bytes).collect();
-        survive(if packed { gzip(&wide) } else { wide }, &damage);
+    fn gzip_and_utf16(packed: bool, damage in damage()) {
+        let wide: Vec<u8> = format!("\u{feff}{JGF}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+        assert_valid_or_refused(if packed { gzip(&wide) } else { wide }, &damage);
     }
 
     #[test]

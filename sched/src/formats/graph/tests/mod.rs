@@ -1,9 +1,9 @@
-//! Samples of each format, and a way to see what they were read as.
+//! Tests of the graph readers. This file has a sample of each format, and the functions that the tests share.
 
+mod encodings;
+mod errors;
 mod formats;
 mod fuzz;
-mod mistakes;
-mod saved;
 
 use std::io::Read;
 
@@ -103,10 +103,12 @@ fn read(text: &str, options: &ReadOptions) -> Inventory {
     Inventory::read(text.as_bytes(), options).unwrap()
 }
 
+/// Options that read the `power` subsystem.
 fn power() -> ReadOptions {
     ReadOptions { subsystem: Some("power".into()), ..ReadOptions::default() }
 }
 
+/// Options that accept only this format.
 fn only(format: Format) -> ReadOptions {
     ReadOptions { format: Some(format), ..ReadOptions::default() }
 }
@@ -117,19 +119,27 @@ fn gzip(bytes: &[u8]) -> Vec<u8> {
     packed
 }
 
-/// A line for each vertex: its path, type and id, then whatever is not the default.
+/// Describes each vertex in one line: its path, type and id, then each detail that is not the default.
 fn outline(inventory: Inventory) -> Vec<String> {
     let graph = Graph::new(inventory).unwrap();
     let line = |id| {
         let vertex = &graph[id];
         let inventory = graph.inventory();
-        let members = vertex.everything().count_ones();
+        let leaves = vertex.everything().count_ones();
         let unit = &inventory.kinds[vertex.kind.index()].unit;
         let mut words = vec![graph.path(id), format!("{}:{}", graph.kind_name(vertex.kind), vertex.id)];
-        words.extend((members > 1).then(|| format!("x{members}")));
-        words.extend((vertex.rank != -1).then(|| format!("rank={}", vertex.rank)));
-        words.extend((vertex.size != 1).then(|| format!("size={}{unit}", vertex.size)));
-        words.extend((vertex.down != 0).then(|| format!("down={:b}", vertex.down)));
+        if leaves > 1 {
+            words.push(format!("x{leaves}"));
+        }
+        if vertex.rank != -1 {
+            words.push(format!("rank={}", vertex.rank));
+        }
+        if vertex.size != 1 {
+            words.push(format!("size={}{unit}", vertex.size));
+        }
+        if vertex.down != 0 {
+            words.push(format!("down={:b}", vertex.down));
+        }
         words.extend(vertex.properties.iter().map(|(key, value)| format!("{key}={value}")));
         words.extend(
             inventory.aliases.iter().filter(|alias| alias.0 == id).map(|alias| format!("aka {}", alias.1)),

@@ -1,11 +1,12 @@
-//! Files as people save them read the same as clean ones.
+//! Tests that line ends, encodings, gzip, comments and spellings of numbers do not change the graph that a
+//! file gives.
 
 use super::*;
 
-/// Hands over a byte at a time, so that every token is split.
-struct Trickle<'a>(&'a [u8]);
+/// A reader that returns one byte at a time, so that every token is split between reads.
+struct OneByteAtATime<'a>(&'a [u8]);
 
-impl Read for Trickle<'_> {
+impl Read for OneByteAtATime<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> std::io::Result<usize> {
         Read::take(&mut self.0, 1).read(buffer)
     }
@@ -16,19 +17,27 @@ fn utf16(text: &str, bytes: fn(u16) -> [u8; 2]) -> Vec<u8> {
 }
 
 #[test]
-fn marks_line_ends_encodings_and_gzip_change_nothing() {
+fn byte_order_marks_line_ends_utf16_and_gzip_change_nothing() {
     for text in [JGF, RV1, GRUG, HWLOC_1, HWLOC_2, TOML] {
         let windows = format!("\u{feff}\r\n{}", text.replace('\n', "\r\n"));
         let forms = [
             utf16(&windows, u16::to_le_bytes),
             utf16(&windows, u16::to_be_bytes),
-            utf16(text, u16::to_le_bytes),
             gzip(text.as_bytes()),
             gzip(&utf16(&windows, u16::to_le_bytes)),
             windows.into_bytes(),
         ];
         for bytes in forms {
             assert_eq!(Inventory::parse(&bytes).unwrap(), parse(text));
+        }
+    }
+}
+
+#[test]
+fn utf16_without_a_byte_order_mark_is_refused() {
+    for text in [JGF, RV1, GRUG, HWLOC_1, HWLOC_2, TOML] {
+        for bytes in [utf16(text, u16::to_le_bytes), utf16(text, u16::to_be_bytes)] {
+            assert!(Inventory::parse(&bytes).unwrap_err().message.contains("no UTF-16 byte order mark"));
         }
     }
 }
@@ -54,9 +63,12 @@ fn comments_escapes_and_loose_numbers_change_nothing() {
 fn a_token_or_a_character_may_straddle_a_block() {
     let start = JGF.find('🏔').unwrap();
     let padded = format!("{{{}{}", " ".repeat(1 << 16), &JGF[1..]);
-    assert_eq!(Inventory::read(Trickle(padded.as_bytes()), &ReadOptions::default()).unwrap(), parse(JGF));
+    assert_eq!(
+        Inventory::read(OneByteAtATime(padded.as_bytes()), &ReadOptions::default()).unwrap(),
+        parse(JGF)
+    );
     for shift in 0..4 {
-        let padded = " ".repeat((1 << 15) - start + shift - 2) + JGF;
+        let padded = format!("\u{feff}{}{JGF}", " ".repeat((1 << 15) - start + shift - 2));
         assert_eq!(Inventory::parse(&utf16(&padded, u16::to_be_bytes)).unwrap(), parse(JGF));
     }
 }

@@ -1,4 +1,4 @@
-//! A refusal says what is wrong and where.
+//! Tests that the error for a bad graph file says what is wrong, and where.
 
 use super::*;
 
@@ -6,7 +6,8 @@ fn refusal(bytes: impl AsRef<[u8]>, options: &ReadOptions) -> String {
     Inventory::read(bytes.as_ref(), options).unwrap_err().to_string()
 }
 
-/// Each case spoils `text` by one replacement, and gives how the refusal starts.
+/// Checks cases of `(good, bad, expected)`: with its first `good` replaced by `bad`, `text` must give an
+/// error that starts with `expected`.
 fn check(text: &str, cases: &[(&str, &str, &str)]) {
     for (good, bad, expected) in cases {
         let found = refusal(text.replacen(good, bad, 1), &ReadOptions::default());
@@ -15,7 +16,7 @@ fn check(text: &str, cases: &[(&str, &str, &str)]) {
 }
 
 #[test]
-fn jgf_mistakes() {
+fn jgf_errors() {
     let deep = format!("{{\"x\": {}", "[".repeat(1000));
     check(
         JGF,
@@ -41,7 +42,7 @@ fn jgf_mistakes() {
 }
 
 #[test]
-fn rv1_mistakes() {
+fn rv1_errors() {
     check(
         RV1,
         &[
@@ -60,7 +61,7 @@ fn rv1_mistakes() {
 }
 
 #[test]
-fn grug_mistakes() {
+fn grug_errors() {
     check(
         GRUG,
         &[
@@ -93,7 +94,7 @@ fn grug_mistakes() {
 }
 
 #[test]
-fn hwloc_and_toml_mistakes() {
+fn hwloc_and_toml_errors() {
     let deep = format!("{}{}</topology>", "<object type='Group'>".repeat(50_000), "</object>".repeat(50_000));
     let wide: String = (0..300).map(|n| format!(" a{n}='1'")).collect();
     assert!(refusal(format!("<topology>{deep}"), &ReadOptions::default()).ends_with("may have 64 levels"));

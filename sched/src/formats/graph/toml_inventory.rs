@@ -1,0 +1,241 @@
+//! Reads berth's own inventory format, which lists racks and nodes in TOML.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::Deserialize;
+use toml::Spanned;
+
+use crate::graph::{Inventory, NewVertex, VertexId};
+use crate::text;
+use crate::text::units::{MIB, Scalar};
+use crate::text::{ParseError, hostlist, units};
+
+/// The most names of racks and nodes, counted together.
+const MAX_NAMES: usize = 1 << 20;
+/// Types that have a meaning in berth, and so may not be keys of a `resources` table.
+const RESERVED_TYPES: [&str; 10] =
+    ["cluster", "rack", "chassis", "node", "storage_node", "slot", "core", "gpu", "memory", "ssd"];
+/// The most cores and devices on all nodes together.
+const MAX_DEVICES: u64 = 1 << 26;
+
+/// The top level of an inventory file.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct File {
+    name: Option<String>,
+    #[serde(default)]
+    rack: Vec<RackTable>,
+    /// Nodes that are in no rack.
+    #[serde(default)]
+    nodes: Vec<NodesTable>,
+    #[serde(default)]
+    resources: Pools,
+}
+
+/// Divisible resources that belong to no node, by type. A value is a count, as in `licence = 10`, or a size,
+/// as in `scratch = "2P"`.
+type Pools = BTreeMap<String, Spanned<Scalar>>;
+
+/// A `[[rack]]` table.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct RackTable {
+    /// A hostlist. If it names several racks, each gets the same `ssd` and `resources`, and the nodes are
+    /// divided evenly among them, in order.
+    name: Spanned<String>,
+    /// The SSD space of each rack, in bytes.
+    #[serde(default, deserialize_with = "units::size")]
+    ssd: u64,
+    #[serde(default)]
+    resources: Pools,
+    #[serde(default)]
+    nodes: Vec<NodesTable>,
+}
+
+/// A `[[nodes]]` or `[[rack.nodes]]` table, which describes identical nodes.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct NodesTable {
+    names: Spanned<String>,
+    #[serde(deserialize_with = "units::whole")]
+    cores: u32,
+    #[serde(default, deserialize_with = "units::whole")]
+    gpus: u32,
+    /// The memory of each node, in bytes.
+    #[serde(default, deserialize_with = "units::size")]
+    memory: u64,
+    /// How many devices of other types each node has, such as `fpga = 2`.
+    #[serde(default)]
+    resources: BTreeMap<String, u32>,
+    #[serde(default)]
+    properties: Vec<String>,
+}
+
+/// A cluster of identical nodes, divided evenly and in order among identical racks. `nodes` is the total.
+/// `cores`, `gpus` and `memory` are for each node, and `ssd` is for each rack. Sizes are in bytes.
+#[derive(Clone, Copy, Debug)]
+pub struct Uniform {
+    pub racks: u32,
+    pub nodes: u32,
+    pub cores: u32,
+    pub gpus: u32,
+    pub memory: u64,
+    pub ssd: u64,
+}
+
+impl Uniform {
+    /// The text of an inventory file that describes this cluster.
+    pub fn to_toml(self) -> String {
+        let Self { racks, nodes, cores, gpus, memory, ssd } = self;
+        let names = |stem: &str, count: u32| match count {
+            0 => String::new(),
+            _ => format!("{stem}[0-{}]", count - 1),
+        };
+        let memory = memory.div_ceil(MIB);
+        let ssd = ssd.div_ceil(MIB);
+        let head = match racks {
+            0 => "[[nodes]]".to_owned(),
+            _ => format!("[[rack]]\nname = \"{}\"\nssd = \"{ssd}M\"\n\n[[rack.nodes]]", names("rack", racks)),
+        };
+        let nodes = names("node", nodes);
+        format!("{head}\nnames = \"{nodes}\"\ncores = {cores}\ngpus = {gpus}\nmemory = \"{memory}M\"\n")
+    }
+}
+
+pub(super) fn parse(text: &str) -> Result<Inventory, ParseError> {
+    let file: File = text::from_toml(text)?;
+    if file.rack.is_empty() && file.nodes.is_empty() && file.resources.is_empty() {
+        return Err("the inventory is empty; add a [[rack]] with [[rack.nodes]]".to_owned().into());
+    }
+    let mut builder = Builder { text, ..Builder::default() };
+    let cluster = NewVertex::branch("cluster", file.name.unwrap_or_else(|| "cluster0".into()), 0);
+    let root = builder.inventory.push(None, cluster)?;
+    builder.add_pools(root, &file.resources)?;
+    for rack in &file.rack {
+        builder.add_racks(root, rack)?;
+    }
+    for table in &file.nodes {
+        for name in builder.expand_new_names(&table.names)? {
+            builder.add_node(root, name, table)?;
+        }
+    }
+    Ok(builder.inventory)
+}
+
+/// Adds the tables of a file to an inventory.
+#[derive(Default)]
+struct Builder<'a> {
+    text: &'a str,
+    inventory: Inventory,
+    /// The names of the racks and nodes so far.
+    names: BTreeSet<String>,
+    /// How many racks have been added, which is the id of the next rack.
+    racks: i64,
+    /// How many nodes have been added, which is the id and the rank of the next node.
+    nodes: i64,
+    /// How many cores and devices have been added.
+    units: u64,
+}
+
+impl Builder<'_> {
+    fn error(&self, at: &Spanned<String>, message: impl Into<String>) -> ParseError {
+        ParseError::at_offset(self.text, at.span().start, message)
+    }
+
+    /// Expands a hostlist, and fails if any of its names is already in use.
+    fn expand_new_names(&mut self, list: &Spanned<String>) -> Result<Vec<String>, ParseError> {
+        let names = hostlist::expand(list.get_ref()).map_err(|why| self.error(list, why))?;
+        for name in &names {
+            if !self.names.insert(name.clone()) {
+                return Err(self.error(list, format!("`{name}` is listed twice; give each its own name")));
+            }
+        }
+        if self.names.len() > MAX_NAMES {
+            return Err(self.error(list, format!("an inventory may have {MAX_NAMES} racks and nodes")));
+        }
+        Ok(names)
+    }
+
+    fn add_racks(&mut self, root: VertexId, rack: &RackTable) -> Result<(), ParseError> {
+        let names = self.expand_new_names(&rack.name)?;
+        if names.is_empty() {
+            return Err(self.error(&rack.name, "a rack needs a name"));
+        }
+        let node_names: Vec<_> =
+            rack.nodes.iter().map(|table| self.expand_new_names(&table.names)).collect::<Result<_, _>>()?;
+        for (position, name) in names.iter().enumerate() {
+            let vertex =
+                self.inventory.push(Some(root), NewVertex::branch("rack", name.clone(), self.racks))?;
+            self.racks += 1;
+            self.add_pool(vertex, "ssd", rack.ssd, -1)?;
+            self.add_pools(vertex, &rack.resources)?;
+            for (table, nodes) in rack.nodes.iter().zip(&node_names) {
+                let first_node = |position: usize| (position * nodes.len()).div_ceil(names.len());
+                for name in &nodes[first_node(position)..first_node(position + 1)] {
+                    self.add_node(vertex, name.clone(), table)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn add_node(&mut self, parent: VertexId, name: String, table: &NodesTable) -> Result<(), ParseError> {
+        let rank = self.nodes;
+        self.nodes += 1;
+        let properties = table.properties.iter().map(|property| (property.clone(), String::new())).collect();
+        let node = NewVertex { rank, properties, ..NewVertex::branch("node", name, rank) };
+        let node = self.inventory.push(Some(parent), node)?;
+        if let Some(kind) = RESERVED_TYPES.iter().find(|kind| table.resources.contains_key(**kind)) {
+            return Err(self.error(&table.names, format!("`{kind}` cannot be listed under `resources`")));
+        }
+        let others = table.resources.iter().map(|(kind, count)| (kind.as_str(), *count));
+        for (kind, count) in [("core", table.cores), ("gpu", table.gpus)].into_iter().chain(others) {
+            self.units += u64::from(count);
+            if self.units > MAX_DEVICES {
+                let message = format!("an inventory may have {MAX_DEVICES} cores and devices");
+                return Err(self.error(&table.names, message));
+            }
+            for id in 0..count.into() {
+                let leaf = NewVertex { kind: kind.into(), id, rank, size: 1, ..NewVertex::default() };
+                self.inventory.push(Some(node), leaf)?;
+            }
+        }
+        self.add_pool(node, "memory", table.memory, rank)
+    }
+
+    /// Adds the pools of a `resources` table. A plain number is a count, and anything else must be a size.
+    fn add_pools(&mut self, parent: VertexId, pools: &Pools) -> Result<(), ParseError> {
+        for (kind, amount) in pools {
+            let error = |why: String| ParseError::at_offset(self.text, amount.span().start, why);
+            if RESERVED_TYPES.contains(&&**kind) {
+                return Err(error(format!("`{kind}` cannot be listed under `resources`")));
+            }
+            match amount.get_ref().0.parse::<u32>() {
+                Ok(0) => {}
+                Ok(size) => {
+                    let pool = NewVertex {
+                        kind: kind.into(),
+                        rank: -1,
+                        size: size.into(),
+                        divisible: Some(1),
+                        ..NewVertex::default()
+                    };
+                    self.inventory.push(Some(parent), pool)?;
+                }
+                Err(_) => {
+                    let bytes = units::parse_size(&amount.get_ref().0).map_err(error)?;
+                    self.add_pool(parent, kind, bytes, -1)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Adds a pool that is measured in bytes, unless its size is zero.
+    fn add_pool(&mut self, parent: VertexId, kind: &str, bytes: u64, rank: i64) -> Result<(), ParseError> {
+        if bytes > 0 {
+            self.inventory.push(Some(parent), NewVertex::pool_of_bytes(kind, bytes, rank))?;
+        }
+        Ok(())
+    }
+}
