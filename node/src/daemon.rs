@@ -11,6 +11,7 @@ use anyhow::{Context, Result, bail, ensure};
 use berth_net::Credentials;
 use berth_net::config::{Config, Setting};
 use berth_net::daemon::{DaemonContext, permanent};
+use procfs::process::Process;
 use rustix::process::{Resource, Rlimit, Signal, geteuid, getrlimit, setrlimit};
 use tokio::signal::unix;
 use tokio::signal::unix::SignalKind;
@@ -18,22 +19,26 @@ use tokio::sync::watch;
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 
-/// A process that was just killed, or one that is only looking, lets go of a lock within this time.
-const LOCK_PATIENCE: Duration = Duration::from_secs(1);
+/// How long to wait for a file lock. A process that was just killed, or that is only testing the lock,
+/// releases it within this time.
+const LOCK_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// How long an agent that is told to stop waits for the attempts that it has prepared to start.
 const AGENT_STOP_TIMEOUT: Duration = Duration::from_secs(8);
 
-/// The exit status for a [`Lasting`] error. It is `EX_CONFIG`, and systemd is told not to restart after it.
-pub(crate) const LASTING_STATUS: u8 = 78;
+/// The exit status after a [`berth_net::daemon::PermanentError`]. It is `EX_CONFIG`, after which berth's
+/// systemd units do not restart the daemon.
+pub(crate) const PERMANENT_ERROR_STATUS: u8 = 78;
 
+/// This process as a server or an agent, with its config and credentials loaded.
 pub(crate) struct Daemon {
     pub(crate) context: DaemonContext,
+    /// The locks on the data directory and the pid file, which last until the process exits.
     _locks: Vec<File>,
 }
 
 impl Daemon {
-    /// Takes the data directory for this process alone, and writes the pid file.
+    /// Loads the config and credentials, locks the data directory, writes the pid file, and starts logging.
     pub(crate) fn start(path: &Path, flags: &[Setting]) -> Result<Self> {
         let config = Config::load_with(path, flags).map_err(permanent)?;
         let credentials = Credentials::load(&config.credentials).map_err(permanent)?;
@@ -61,7 +66,8 @@ impl Daemon {
         let runtimes = berth_server::Runtimes::new()?;
         let result = runtimes.block_on(async {
             let mut signals = StopSignals::listen()?;
-            // By default, a limit on file sizes kills the process. With a handler, the write fails as on a full disk.
+            // By default, exceeding the limit on file size kills the process. With a handler, the write fails
+            // as it would on a full disk.
             let _too_large = unix::signal(SignalKind::from_raw(Signal::XFSZ.as_raw()))?;
             let stop = async {
                 signals.next().await;
@@ -72,7 +78,8 @@ impl Daemon {
         result
     }
 
-    /// Runs an agent until it fails or a signal stops it. Its jobs go on, unless the cluster has given them up.
+    /// Runs an agent until it fails or a signal stops it. Its jobs keep running, unless the cluster has
+    /// removed the node or given it another agent.
     pub(crate) fn run_agent(&self) -> Result<()> {
         allow_many_files();
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
@@ -82,7 +89,8 @@ impl Daemon {
             let stop = watch::Sender::new(());
             let stop_on_signal = async {
                 signals.next().await;
-                // The channel has a receiver once the agent takes on attempts. A second signal ends the wait.
+                // `stop` has a receiver only once the agent is running attempts. Before that, it can exit at
+                // once. A second signal also ends the wait.
                 if stop.send(()).is_ok() {
                     let _ = tokio::time::timeout(AGENT_STOP_TIMEOUT, signals.next()).await;
                 }
@@ -92,7 +100,8 @@ impl Daemon {
                 () = stop_on_signal => Ok(()),
             }
         });
-        // Dropping the workers kills their hooks, but not their jobs. A stuck disk must not hold up the exit.
+        // Shutting down drops the attempts' workers, which kills their hooks but not their jobs. The timeout
+        // keeps a hung disk from delaying the exit.
         runtime.shutdown_timeout(Duration::from_secs(1));
         if result.as_ref().is_err_and(berth_agent::daemon::is_dismissal) {
             self.reap_jobs()?;
@@ -101,17 +110,24 @@ impl Daemon {
         result
     }
 
-    /// Kills the jobs of an agent that has gone for good.
+    /// Kills the jobs of an agent that will not be started again.
     pub(crate) fn reap_jobs(&self) -> Result<()> {
         block_on(berth_agent::daemon::reap(&self.context))
     }
 }
 
-/// Its parents stay open to all, since they may also hold what users need.
+/// Creates a data directory that only this user can enter, or restricts an existing one to this user if it is
+/// empty or already berth's.
+///
+/// Its parent directories stay open to all, since they may contain files that users need.
 fn make_private_dir(dir: &Path) -> Result<()> {
-    let made = dir.parent().map_or(Ok(()), std::fs::create_dir_all);
-    made.and_then(|()| DirBuilder::new().recursive(true).mode(0o700).create(dir))
-        .with_context(|| format!("cannot create {}", dir.display()))?;
+    let create = || {
+        if let Some(parent) = dir.parent() {
+            std::fs::create_dir_all(parent)?;
+        }
+        DirBuilder::new().recursive(true).mode(0o700).create(dir)
+    };
+    create().with_context(|| format!("cannot create {}", dir.display()))?;
     let found = dir.metadata()?;
     let name = dir.display();
     ensure!(
@@ -120,7 +136,7 @@ fn make_private_dir(dir: &Path) -> Result<()> {
         found.uid()
     );
     if found.mode() & 0o077 != 0 {
-        let is_ours = ["log", "snapshot", "attempts"].iter().any(|own| dir.join(own).exists())
+        let is_ours = ["log", "snapshot", "attempts"].iter().any(|entry| dir.join(entry).exists())
             || dir.read_dir()?.flatten().all(|entry| entry.file_name() == "lost+found");
         ensure!(
             is_ours && found.mode() & 0o1000 == 0,
@@ -132,18 +148,21 @@ fn make_private_dir(dir: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Each task and each user's command takes a few, and the usual 1,024 would not do for a large node.
+/// Raises the soft limit on open files. Each task and each user's command needs a few, so the usual 1,024 is
+/// too low for a large node.
 fn allow_many_files() {
     const WANTED: u64 = 1 << 16;
     let files = getrlimit(Resource::Nofile);
     let wanted = files.maximum.unwrap_or(WANTED).min(WANTED);
-    let _ =
-        setrlimit(Resource::Nofile, Rlimit { current: files.current.map(|own| own.max(wanted)), ..files });
+    let current = files.current.map(|current| current.max(wanted));
+    let _ = setrlimit(Resource::Nofile, Rlimit { current, ..files });
 }
 
+/// Takes an exclusive lock on a file that was just opened from `path`. The lock lasts until the file is
+/// closed.
 fn lock(file: io::Result<File>, path: &Path) -> Result<File> {
     let file = file.with_context(|| format!("cannot open {}", path.display()))?;
-    let deadline = Instant::now() + LOCK_PATIENCE;
+    let deadline = Instant::now() + LOCK_TIMEOUT;
     while file.try_lock().is_err() {
         if Instant::now() > deadline {
             bail!("another berth process is using {}; stop it first", path.display());
@@ -153,9 +172,10 @@ fn lock(file: io::Result<File>, path: &Path) -> Result<File> {
     Ok(file)
 }
 
-/// What is asked goes on top of the usual. A level alone is for berth's own lines.
+/// Parses `BERTH_LOG`, whose entries override the default levels. A level without a target applies to berth's
+/// own messages.
 fn log_levels(asked: &str) -> Result<Targets> {
-    // openraft reports each missed heartbeat as an error; berth says what matters once.
+    // openraft logs every missed heartbeat as an error. berth logs the events that matter itself, once each.
     let mut targets: Targets = "warn,berth=info,openraft=off,kube=off".parse()?;
     for part in asked.split(',').map(str::trim).filter(|part| !part.is_empty()) {
         let (target, level) = part.split_once('=').unwrap_or(("berth", part));
@@ -169,30 +189,37 @@ fn log_levels(asked: &str) -> Result<Targets> {
 
 pub(crate) fn start_logging() -> Result<()> {
     let targets = log_levels(&std::env::var("BERTH_LOG").unwrap_or_default())?;
-    let lines = tracing_subscriber::fmt::layer().with_writer(io::stderr).log_internal_errors(false);
-    let lines = match std::env::var("BERTH_LOG_FORMAT").unwrap_or_default().to_lowercase().as_str() {
-        "" | "plain" => lines.with_target(!io::stderr().is_terminal()).boxed(),
-        "json" => lines.json().flatten_event(true).with_span_list(false).boxed(),
+    let layer = tracing_subscriber::fmt::layer().with_writer(io::stderr).log_internal_errors(false);
+    let layer = match std::env::var("BERTH_LOG_FORMAT").unwrap_or_default().to_lowercase().as_str() {
+        "" | "plain" => layer.with_target(!io::stderr().is_terminal()).boxed(),
+        "json" => layer.json().flatten_event(true).with_span_list(false).boxed(),
         other => bail!("BERTH_LOG_FORMAT is `{other}`, and should be `plain` or `json`"),
     };
-    Ok(tracing_subscriber::registry().with(lines).with(targets).try_init()?)
+    Ok(tracing_subscriber::registry().with(layer).with(targets).try_init()?)
 }
 
-/// Tells systemd, if that is listening. It does not wait for the cluster, which may be waiting for this daemon.
+/// Tells systemd that the daemon is ready, if systemd started it. This happens before the daemon has reached
+/// the cluster, which may need this daemon in order to form.
 fn announce_readiness() {
     if let Err(error) = sd_notify::notify(&[sd_notify::NotifyState::Ready]) {
         tracing::warn!(%error, "cannot tell systemd that this daemon is ready");
     }
 }
 
-/// The signals that ask a process to stop.
-pub(crate) struct StopSignals([unix::Signal; 2], Option<unix::Signal>);
+/// Handlers for the signals that ask a process to stop.
+pub(crate) struct StopSignals {
+    interrupt: unix::Signal,
+    terminate: unix::Signal,
+    /// `None` if the process ignores SIGHUP, as under `nohup`.
+    hangup: Option<unix::Signal>,
+}
 
 impl StopSignals {
     pub(crate) fn listen() -> io::Result<Self> {
-        let listen = unix::signal;
-        let hangup = (!is_ignored(libc::SIGHUP)).then(|| listen(SignalKind::hangup())).transpose()?;
-        Ok(Self([listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?], hangup))
+        let hangup = if is_ignored(libc::SIGHUP) { None } else { Some(unix::signal(SignalKind::hangup())?) };
+        let interrupt = unix::signal(SignalKind::interrupt())?;
+        let terminate = unix::signal(SignalKind::terminate())?;
+        Ok(Self { interrupt, terminate, hangup })
     }
 
     /// Fails if a signal comes before the work is done.
@@ -203,8 +230,9 @@ impl StopSignals {
         }
     }
 
+    /// Waits for the next of these signals.
     pub(crate) async fn next(&mut self) -> Signal {
-        let Self([interrupt, terminate], hangup) = self;
+        let Self { interrupt, terminate, hangup } = self;
         tokio::select! {
             _ = interrupt.recv() => Signal::INT,
             _ = terminate.recv() => Signal::TERM,
@@ -213,22 +241,26 @@ impl StopSignals {
     }
 }
 
+/// Whether this process ignores a signal.
 fn is_ignored(signal: i32) -> bool {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let mask =
-        status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
-    mask.is_some_and(|mask| mask >> (signal - 1) & 1 == 1)
+    let status = Process::myself().and_then(|process| process.status());
+    // Bit N - 1 of the mask stands for signal N.
+    status.is_ok_and(|status| status.sigign & (1 << (signal - 1)) != 0)
 }
 
-/// Gives each signal that this process ignores a handler that does nothing. Its hooks then start with none ignored.
+/// Gives each signal that this process ignores a handler that does nothing. A child inherits the ignoring of
+/// a signal but not a handler, so the agent's hooks then start with the default actions.
 fn handle_ignored_signals() {
-    // A terminal would send a process in the background these again for ever.
-    let is_safe = |signal: &i32| ![libc::SIGTTIN, libc::SIGTTOU].contains(signal);
-    for signal in (1..=libc::SIGSYS).filter(is_safe).filter(|&signal| is_ignored(signal)) {
-        let _ = unix::signal(SignalKind::from_raw(signal));
+    for signal in 1..=libc::SIGSYS {
+        // With a handler for these two, a background process that uses its terminal would get them for ever.
+        let must_stay_ignored = [libc::SIGTTIN, libc::SIGTTOU].contains(&signal);
+        if !must_stay_ignored && is_ignored(signal) {
+            let _ = unix::signal(SignalKind::from_raw(signal));
+        }
     }
 }
 
+/// Runs `work` on a new single-threaded runtime, and returns without waiting for background tasks.
 pub(crate) fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(work);

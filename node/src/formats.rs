@@ -1,4 +1,5 @@
-//! What agents and supervisors store and say, against the recordings of each release.
+//! Tests that the types which agents and supervisors store and send, and the server's `ShowCheckpoint` call,
+//! still encode as each release recorded them in `tests/data/formats`.
 
 use berth_agent::supervisor::wire::{Control, FirstMessage, Ready, Status};
 use berth_formats::Root;

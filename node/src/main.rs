@@ -1,4 +1,4 @@
-//! The `berth` binary: the command line, which also starts the server and the agent.
+//! The `berth` binary. `cli/` has every command, and `daemon.rs` turns the process into a server or an agent.
 
 mod cli;
 mod daemon;
@@ -8,20 +8,21 @@ mod formats;
 use std::io::ErrorKind;
 use std::process::ExitCode;
 
-/// With the C library's allocator, a busy server spent a fifth of its time there.
-/// Its `no_thp` feature must stay off: jobs would inherit that, and get no huge pages.
+/// mimalloc, because a busy server spends a fifth of its time allocating with the C library's allocator.
+///
+/// The crate's `no_thp` feature must stay off: jobs would inherit that setting, and get no huge pages.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> ExitCode {
     cli::run().unwrap_or_else(|error| {
-        // A reader such as `head` has seen enough.
+        // A broken pipe means that a reader such as `head` has read all it wants, which is not a failure.
         if error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) {
             return ExitCode::SUCCESS;
         }
         cli::say(format_args!("{error:#}"));
         if error.is::<berth_net::daemon::PermanentError>() {
-            daemon::LASTING_STATUS.into()
+            daemon::PERMANENT_ERROR_STATUS.into()
         } else {
             ExitCode::FAILURE
         }

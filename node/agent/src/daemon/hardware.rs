@@ -1,4 +1,5 @@
-//! What this machine has, and what a job's slice of its node means on it.
+//! Detects this host's CPUs, memory and GPUs, and translates the resources that a job was granted into actual
+//! CPU numbers and GPU devices.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -14,22 +15,28 @@ use super::gpus;
 use super::gpus::Gpus;
 use crate::supervisor::Limits;
 
+/// The hardware of the host that this process runs on.
 pub struct LocalHardware {
-    /// The CPUs that the agent may use, a physical core at a time, and socket by socket.
+    /// For each physical core, the numbers of its CPUs (hardware threads) that the agent may use. The cores
+    /// are ordered by socket.
     cores: Vec<Vec<u64>>,
     sockets: u64,
-    /// From the config.
+    /// The GPUs' device files, if the config lists them. With `None`, the GPUs are detected.
     gpu_devices: Option<Vec<PathBuf>>,
-    /// As last found.
+    /// The GPUs that the latest search found.
     gpus: Mutex<Gpus>,
 }
 
+/// The first number in one of a CPU's topology files, which may contain a list such as `0,64` or `0-1`.
 fn topology(cpu: u64, file: &str) -> Option<u64> {
     let list = fs::read_to_string(format!("/sys/devices/system/cpu/cpu{cpu}/topology/{file}")).ok()?;
     list.trim().split([',', '-']).next()?.parse().ok()
 }
 
-/// Takes each CPU with its socket and the first CPU of its core. Many machines number their sockets' CPUs in turn.
+/// Groups CPUs into cores, ordered by socket. Each item is a CPU's number, its socket, and the first CPU of
+/// its core.
+///
+/// CPU numbers alone would not do, because many hosts alternate them between sockets.
 fn by_core(cpus: impl Iterator<Item = (u64, Option<u64>, u64)>) -> Vec<Vec<u64>> {
     let mut cores = BTreeMap::<_, Vec<u64>>::new();
     for (cpu, socket, core) in cpus {
@@ -38,17 +45,20 @@ fn by_core(cpus: impl Iterator<Item = (u64, Option<u64>, u64)>) -> Vec<Vec<u64>>
     cores.into_values().collect()
 }
 
-/// The units by the inventory's ids, if a machine with so many has those. Otherwise they go by position.
+/// Chooses how a grant's cores or GPUs map to a host that has `count` of them: by the inventory's ids if
+/// those all fit below `count`, and otherwise by their position in the node.
 fn by_id_within(units: &Units, count: u32) -> Units {
     units.by_id().filter(|by_id| by_id.of <= count).unwrap_or_else(|| units.clone())
 }
 
-/// Where the agent has found no GPUs, it has only the inventory's word for them.
-fn own_gpus(found: &Gpus, slice: &NodeResources) -> Units {
-    by_id_within(&slice.gpus, if found.count() == 0 { u32::MAX } else { found.count() })
+/// The GPUs of a grant, numbered for this host. If no GPUs were found here, the inventory's ids are trusted.
+fn granted_gpus(found: &Gpus, resources: &NodeResources) -> Units {
+    let count = if found.count() == 0 { u32::MAX } else { found.count() };
+    by_id_within(&resources.gpus, count)
 }
 
 impl LocalHardware {
+    /// Reads the CPU topology. GPUs are looked for later, by [`Self::hardware`].
     pub fn find(gpu_devices: Option<Vec<PathBuf>>) -> Self {
         let allowed = sched_getaffinity(None).unwrap_or_default();
         let cpus = (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).map(|cpu| cpu as u64);
@@ -60,13 +70,17 @@ impl LocalHardware {
         Self { cores: by_core(places.into_iter()), sockets, gpu_devices, gpus: Mutex::default() }
     }
 
+    /// Looks for GPUs again, and remembers the result.
     fn find_gpus(&self) -> Gpus {
-        let found = self.gpu_devices.as_deref().map_or_else(|| Gpus::find(Path::new("/")), Gpus::named);
+        let found = match &self.gpu_devices {
+            Some(files) => Gpus::from_files(files),
+            None => Gpus::find(Path::new("/")),
+        };
         lock(&self.gpus).clone_from(&found);
         found
     }
 
-    /// It looks for GPUs afresh.
+    /// The host's totals, as reported to the cluster. Each call looks for GPUs again.
     pub fn hardware(&self) -> Hardware {
         let system = rustix::system::sysinfo();
         Hardware {
@@ -82,43 +96,61 @@ impl LocalHardware {
         gpus::has_mig_instances(Path::new("/"))
     }
 
-    /// The machine's GPUs, and which of them a slice has. It looks again if some may have appeared.
-    fn gpus_of(&self, slice: &NodeResources) -> (Gpus, Units) {
+    /// The host's GPUs, and which of them a job was granted. It searches again if the inventory has more GPUs
+    /// than were found, since their driver may have loaded late.
+    fn gpus_of(&self, resources: &NodeResources) -> (Gpus, Units) {
         let mut gpus = lock(&self.gpus).clone();
-        if gpus.count() < slice.gpus.by_id().map_or(slice.gpus.of, |by_id| by_id.of) {
+        if gpus.count() < resources.gpus.by_id().map_or(resources.gpus.of, |by_id| by_id.of) {
             gpus = self.find_gpus();
         }
-        let own = own_gpus(&gpus, slice);
-        (gpus, own)
+        let granted = granted_gpus(&gpus, resources);
+        (gpus, granted)
     }
 
-    /// The inventory may count cores or threads. A node with more than there are is invented, and gets no such limit.
-    fn cpus_of(&self, slice: &NodeResources) -> Option<Vec<u64>> {
-        let mut units = self.cores.clone();
-        if slice.cores.of as usize > units.len() {
-            units = self.cores.iter().flatten().map(|&cpu| vec![cpu]).collect();
+    /// The CPUs that a job may run on, or `None` for no limit.
+    ///
+    /// The inventory may count physical cores or hardware threads. If it gives the node more cores than the
+    /// host has threads, the node is a made-up one, and its jobs get no limit.
+    fn cpus_of(&self, resources: &NodeResources) -> Option<Vec<u64>> {
+        let counts_threads = resources.cores.of as usize > self.cores.len();
+        let units: Vec<Vec<u64>> = if counts_threads {
+            self.cores.iter().flatten().map(|&cpu| vec![cpu]).collect()
+        } else {
+            self.cores.clone()
+        };
+        let cores = by_id_within(&resources.cores, units.len() as u32);
+        let granted = cores.held.iter().filter_map(|&core| units.get(core as usize));
+        let cpus = BTreeSet::from_iter(granted.flatten().copied());
+        if cores.of as usize > units.len() || cpus.is_empty() {
+            return None;
         }
-        let cores = by_id_within(&slice.cores, units.len() as u32);
-        let held = cores.held.iter().filter_map(|&core| units.get(core as usize));
-        let cpus = BTreeSet::from_iter(held.flatten().copied());
-        (cores.of as usize <= units.len() && !cpus.is_empty()).then(|| cpus.into_iter().collect())
+        Some(cpus.into_iter().collect())
     }
 
-    pub(super) fn limits(&self, slice: &NodeResources, processes: u64) -> Limits {
-        let (gpus, own) = self.gpus_of(slice);
+    /// The cgroup limits for a job that was granted `resources` and may have this many processes.
+    pub(super) fn limits(&self, resources: &NodeResources, processes: u64) -> Limits {
+        let (gpus, granted) = self.gpus_of(resources);
         Limits {
-            cpus: self.cpus_of(slice),
-            memory: (slice.memory > 0).then_some(slice.memory),
+            cpus: self.cpus_of(resources),
+            memory: if resources.memory > 0 { Some(resources.memory) } else { None },
             processes,
-            barred: if own.of > 0 { gpus.barred(&own.held) } else { Vec::new() },
+            denied_devices: if granted.of > 0 { gpus.denied_devices(&granted.held) } else { Vec::new() },
         }
     }
 
-    /// On a node with GPUs, a job sees only its own, which may be none.
-    pub(super) fn gpu_variables(&self, slice: &NodeResources, is_fenced: bool) -> Vec<(String, String)> {
+    /// The variables that show a job only its own GPUs, which may be none. Empty if the inventory gives the
+    /// node no GPUs.
+    pub(super) fn gpu_variables(
+        &self,
+        resources: &NodeResources,
+        are_others_denied: bool,
+    ) -> Vec<(String, String)> {
         let gpus = lock(&self.gpus).clone();
-        let own = own_gpus(&gpus, slice);
-        let variables = gpus.variables(&own.held, is_fenced).into_iter().filter(|_| own.of > 0);
+        let granted = granted_gpus(&gpus, resources);
+        if granted.of == 0 {
+            return Vec::new();
+        }
+        let variables = gpus.variables(&granted.held, are_others_denied).into_iter();
         variables.map(|(name, value)| (name.to_owned(), value)).collect()
     }
 }
@@ -134,35 +166,34 @@ mod tests {
     }
 
     #[test]
-    fn gpus_that_appear_after_the_agent_has_started_are_barred() {
+    fn gpus_that_appear_after_the_agent_has_started_are_denied_to_other_jobs() {
         let dir = tempfile::tempdir().unwrap();
         let files = ["null", "zero"].map(|name| dir.path().join(name));
-        let machine = LocalHardware::find(Some(files.to_vec()));
-        assert_eq!(machine.hardware().gpus, 0);
+        let host = LocalHardware::find(Some(files.to_vec()));
+        assert_eq!(host.hardware().gpus, 0);
         for file in &files {
             std::os::unix::fs::symlink(Path::new("/dev").join(file.file_name().unwrap()), file).unwrap();
         }
-        let slice = NodeResources {
+        let resources = NodeResources {
             gpus: Units { held: vec![0], of: 2, ids: Vec::new() },
             ..NodeResources::default()
         };
-        assert_eq!(machine.limits(&slice, 1).barred, [rustix::fs::makedev(1, 5)]);
+        assert_eq!(host.limits(&resources, 1).denied_devices, [rustix::fs::makedev(1, 5)]);
     }
 
     #[test]
     fn a_job_gets_the_cores_and_gpus_that_its_ids_name() {
         let cores = vec![vec![0], vec![1]];
-        let machine =
-            LocalHardware { cores, sockets: 1, gpu_devices: Some(Vec::new()), gpus: Mutex::default() };
-        let mut slice = NodeResources {
+        let host = LocalHardware { cores, sockets: 1, gpu_devices: Some(Vec::new()), gpus: Mutex::default() };
+        let mut resources = NodeResources {
             cores: Units { held: vec![0], of: 1, ids: vec![1] },
             gpus: Units { held: vec![0], of: 2, ids: vec![2, 3] },
             memory: 0,
         };
-        assert_eq!(machine.limits(&slice, 1).cpus, Some(vec![1]));
-        assert_eq!(machine.gpu_variables(&slice, false)[0].1, "2");
-        // These are numbered through the whole cluster.
-        slice.cores.ids = vec![40];
-        assert_eq!(machine.limits(&slice, 1).cpus, Some(vec![0]));
+        assert_eq!(host.limits(&resources, 1).cpus, Some(vec![1]));
+        assert_eq!(host.gpu_variables(&resources, false)[0].1, "2");
+        // An id beyond the host's cores, as when ids run through the whole cluster, makes the position count.
+        resources.cores.ids = vec![40];
+        assert_eq!(host.limits(&resources, 1).cpus, Some(vec![0]));
     }
 }

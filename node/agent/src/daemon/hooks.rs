@@ -1,4 +1,6 @@
-//! The site's programs. They may run privileged, so nothing of the submitter's reaches them.
+//! Runs the site's hooks: the prolog, the epilog, and the programs that set up and tear down SSD shares.
+//!
+//! A hook may run as root, so it gets nothing from the submitter's environment.
 
 use std::fs::File;
 use std::io;
@@ -15,28 +17,31 @@ use super::AgentContext;
 use crate::supervisor::{ProcessGroup, ProcessGroupId};
 
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
-/// How much of a failed hook's output goes into the reason.
+/// How many bytes from the end of a failed hook's output go into the error message.
 const TAIL_BYTES: u64 = 400;
 
-/// The `BERTH_*` variables.
+/// The names and values of the `BERTH_*` environment variables.
 pub(super) type Variables = Vec<(String, String)>;
 
+/// The variables that every hook gets, followed by `more`. Each name in `more` is given the prefix `BERTH_`.
 pub(super) fn variables(
-    node: &AgentContext,
+    context: &AgentContext,
     attempt: Attempt,
     more: impl IntoIterator<Item = (&'static str, String)>,
 ) -> Variables {
-    let own = [
+    let common = [
         ("JOB_ID", attempt.job.to_string()),
         ("ATTEMPT", attempt.number.to_string()),
-        ("NODE", node.name.clone()),
+        ("NODE", context.name.clone()),
     ];
-    own.into_iter().chain(more).map(|(name, value)| (format!("BERTH_{name}"), value)).collect()
+    common.into_iter().chain(more).map(|(name, value)| (format!("BERTH_{name}"), value)).collect()
 }
 
+/// A hook that is running.
 pub(super) struct Hook {
     name: &'static str,
-    group: ProcessGroup,
+    process_group: ProcessGroup,
+    /// A temporary file that receives the hook's standard output and standard error.
     output: File,
     timeout: Duration,
     kill_timeout: Duration,
@@ -44,13 +49,13 @@ pub(super) struct Hook {
 
 impl Hook {
     pub(super) fn start(
-        node: &AgentContext,
+        context: &AgentContext,
         name: &'static str,
         program: &Path,
         variables: &Variables,
     ) -> Result<Self, String> {
         let start = || -> io::Result<_> {
-            let output = node.kept.scratch()?;
+            let output = context.kept_output.scratch()?;
             let mut command = Command::new(program);
             command
                 .env_clear()
@@ -61,25 +66,28 @@ impl Hook {
             command.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output.try_clone()?);
             Ok(Self {
                 name,
-                group: ProcessGroup::spawn(&mut command)?,
+                process_group: ProcessGroup::spawn(&mut command)?,
                 output,
-                timeout: node.config.hooks.timeout,
-                kill_timeout: node.config.jobs.kill_timeout,
+                timeout: context.config.hooks.timeout,
+                kill_timeout: context.config.jobs.kill_timeout,
             })
         };
         start().map_err(|error| format!("cannot run the {name} hook {}: {error}", program.display()))
     }
 
-    pub(super) fn mark(&self) -> Option<ProcessGroupId> {
-        self.group.mark()
+    pub(super) fn process_group_id(&self) -> Option<ProcessGroupId> {
+        self.process_group.id()
     }
 
-    /// Waits for it, unless `stop` comes first. A hook that does not succeed is killed with its children.
+    /// Waits for the hook to end, unless its timeout or `stop` comes first.
+    ///
+    /// A hook that succeeds may leave background processes running. Any other is killed with its children,
+    /// and the error includes the end of its output.
     pub(super) async fn finish(mut self, stop: impl Future<Output = ()>) -> Result<(), String> {
-        let what = tokio::select! {
-            code = self.group.wait() => match code {
+        let failure = tokio::select! {
+            code = self.process_group.wait() => match code {
                 0 => {
-                    self.group.let_go();
+                    self.process_group.detach();
                     return Ok(());
                 }
                 code => format!("exited with {code}"),
@@ -87,13 +95,15 @@ impl Hook {
             () = tokio::time::sleep(self.timeout) => format!("did not end within {}", format_duration(self.timeout)),
             () = stop => "was stopped".into(),
         };
-        // One that is stuck in the kernel has failed all the same.
-        let _ = tokio::time::timeout(self.kill_timeout, self.group.finish()).await;
-        let said = tail(self.output).unwrap_or_default();
-        Err(format!("the {} hook {what}{}{said}", self.name, if said.is_empty() { "" } else { ": " }))
+        // Do not wait for ever for a hook that hangs in the kernel: it has failed either way.
+        let _ = tokio::time::timeout(self.kill_timeout, self.process_group.finish()).await;
+        let output = tail(self.output).unwrap_or_default();
+        let separator = if output.is_empty() { "" } else { ": " };
+        Err(format!("the {} hook {failure}{separator}{output}", self.name))
     }
 }
 
+/// The end of a hook's output, with its lines joined into one.
 fn tail(mut output: File) -> io::Result<String> {
     let mut bytes = Vec::new();
     output.seek(SeekFrom::Start(output.metadata()?.len().saturating_sub(TAIL_BYTES)))?;

@@ -1,4 +1,7 @@
-//! The leases of this node's attempts. The supervisors hold them, so that they run out even if the agent dies.
+//! The agent's part in the [leases](berth_sched::agent::lease) of this node's attempts.
+//!
+//! A running attempt's lease is kept by its supervisor, so that it expires even if the agent dies. The agent
+//! keeps the leases of attempts that have not started, forwards renewals, and stores the list of witnesses.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -16,17 +19,22 @@ use crate::supervisor::uptime;
 
 const WITNESSES: Format = Format::new("list of witnesses");
 
+/// Receives the renewals that `berth_net::Leases` obtains from the leader or from witnesses.
 pub(super) struct NodeLeases {
+    /// The file that stores the list of witnesses for the next agent.
     path: PathBuf,
-    /// The leases of the attempts that this agent has prepared. One may wait long for its other nodes to start.
+    /// The leases of the attempts that are prepared but not started. They need renewing too, because an
+    /// attempt may wait long for its other nodes.
     prepared: Mutex<BTreeMap<Attempt, Lease>>,
-    /// The last renewal, which the supervisors have yet to be sent.
+    /// The latest renewal. `watchdog::renew_leases` forwards each change to the supervisors.
     pub(super) renewal: watch::Sender<Option<Renewal>>,
-    /// Whether the node has any lease, so that most nodes send their supervisors nothing.
+    /// Whether any attempt on this node has a lease. Most nodes have none, and forward no renewals.
     has_leases: AtomicBool,
 }
 
 impl NodeLeases {
+    /// Also returns the witnesses that an earlier agent stored in `dir`, or an empty list if none can be
+    /// read.
     pub(super) fn open(dir: &Path) -> (Self, Witnesses) {
         let path = dir.join("witnesses");
         let stored = std::fs::read(&path).ok().and_then(|bytes| WITNESSES.decode(&bytes).ok());
@@ -35,6 +43,7 @@ impl NodeLeases {
         (Self { path, prepared: Mutex::default(), renewal: watch::Sender::new(None), has_leases }, stored)
     }
 
+    /// Creates the lease of an attempt that is being prepared, starting from the `last` renewal by a leader.
     pub(super) fn begin(&self, attempt: Attempt, grace: Duration, last: Option<Renewal>) {
         let mut lease = Lease::new(grace);
         if let Some(renewal) = last {
@@ -43,7 +52,7 @@ impl NodeLeases {
         lock(&self.prepared).insert(attempt, lease);
     }
 
-    /// From now on its supervisor has it.
+    /// Removes an attempt's lease, to hand it to the supervisor or to discard it.
     pub(super) fn take(&self, attempt: Attempt) -> Option<Lease> {
         lock(&self.prepared).remove(&attempt)
     }
@@ -65,7 +74,7 @@ impl LeaseHolder for NodeLeases {
 
     fn store(&self, witnesses: &Witnesses) {
         self.has_leases.store(!witnesses.grace.is_zero(), Ordering::Relaxed);
-        // A write that fails leaves nothing that can be decoded, and so no older witnesses.
+        // Remove the old list first, so that a failed write cannot leave outdated witnesses behind.
         let _ = std::fs::remove_file(&self.path);
         if let Ok(bytes) = WITNESSES.encode(witnesses) {
             let _ = std::fs::write(&self.path, bytes);

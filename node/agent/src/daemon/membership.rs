@@ -1,4 +1,5 @@
-//! What every agent does, with or without resources: serve its host's users, and stay a member.
+//! The work of every agent, on compute nodes and login hosts alike: relaying the calls of the host's users,
+//! renewing its certificate, and following the cluster's lists of servers and revoked members.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -15,13 +16,14 @@ use berth_sched::ledger::Revocations;
 use futures_util::future::BoxFuture;
 use tokio::sync::watch;
 
-/// The longest that an agent takes to hear of a removal or a revocation.
-const LONGEST_BETWEEN_ROSTERS: Duration = Duration::from_secs(30);
+/// The longest time between requests for the roster, and so the longest that an agent takes to learn of a
+/// removal or a revocation.
+const MAX_ROSTER_PERIOD: Duration = Duration::from_secs(30);
 
-/// The members that a user's call may be relayed to.
+/// Tells the relay which addresses belong to the cluster. It forwards a user's call only to those addresses.
 struct Cluster {
     link: Arc<AgentLink>,
-    /// The agent's config may name a server otherwise than the cluster does.
+    /// The servers in the agent's config, whose addresses may be written differently from the cluster's.
     configured: Vec<ServerAddress>,
 }
 
@@ -31,22 +33,25 @@ impl Directory for Cluster {
     }
 
     fn is_agent<'a>(&'a self, address: &'a str) -> BoxFuture<'a, bool> {
-        // A server of the first release cannot be asked, and refuses.
+        // A server of the first release does not know this call and refuses it, so an error counts as yes.
         Box::pin(async { self.link.call(&IsAgent(address.to_owned())).await.unwrap_or(true) })
     }
 }
 
-/// Returns only if the cluster refuses this agent.
-pub(super) async fn keep(
+/// Starts the relay, and then keeps the certificate and the roster up to date. It returns only if the relay
+/// cannot listen or the cluster refuses this agent.
+pub(super) async fn maintain(
     daemon: &DaemonContext,
     endpoint: &Endpoint,
     link: &Arc<AgentLink>,
-    members: &watch::Sender<Revocations>,
+    revocations: &watch::Sender<Revocations>,
 ) -> Result<Infallible> {
     if let Some(path) = &daemon.config.socket {
-        let own = Some(rustix::process::geteuid()).filter(|own| !own.is_root()).map(|own| Uid(own.as_raw()));
+        // An agent that is not root serves only its own user.
+        let uid = rustix::process::geteuid();
+        let only_user = if uid.is_root() { None } else { Some(Uid(uid.as_raw())) };
         let cluster = Cluster { link: link.clone(), configured: daemon.config.servers.clone() };
-        let relay = Relay::listen(path, endpoint.clone(), cluster, own);
+        let relay = Relay::listen(path, endpoint.clone(), cluster, only_user);
         tokio::spawn(relay.with_context(|| format!("cannot listen on {}", path.display()))?);
     }
     let issue = |_, key| async { link.call(&Renew(key)).await };
@@ -55,7 +60,7 @@ pub(super) async fn keep(
         daemon.config.credentials.clone(),
         endpoint.clone(),
         issue,
-        members.subscribe(),
+        revocations.subscribe(),
         renewal::authorities_of,
     );
     let renewal = async {
@@ -63,23 +68,26 @@ pub(super) async fn keep(
         std::future::pending().await
     };
     let known = KnownServers::of(&daemon.config);
-    let roll_call = async {
+    let follow_roster = async {
         loop {
-            let mut group = link.group();
+            let mut servers_changed = link.group();
             let Roster { servers, revocations: latest } = link.call(&ShowRoster).await?;
             link.redial(endpoint, &servers);
             known.replace(servers);
-            // The next server that it asks may be further behind.
-            members.send_if_modified(|own| {
-                own.epoch() < latest.epoch() && std::mem::replace(own, latest) != *own
+            revocations.send_if_modified(|current| {
+                // This reply may come from a server that lags behind the one that answered last time.
+                let is_newer = current.epoch() < latest.epoch();
+                if is_newer {
+                    *current = latest;
+                }
+                is_newer
             });
-            let _ =
-                tokio::time::timeout(daemon.config.nodes.grace.min(LONGEST_BETWEEN_ROSTERS), group.changed())
-                    .await;
+            let period = daemon.config.nodes.grace.min(MAX_ROSTER_PERIOD);
+            let _ = tokio::time::timeout(period, servers_changed.changed()).await;
         }
     };
     tokio::select! {
         never = renewal => never,
-        refused = roll_call => refused,
+        refused = follow_roster => refused,
     }
 }

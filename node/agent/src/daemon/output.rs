@@ -1,4 +1,5 @@
-//! Makes the files that an attempt's tasks will write to, before any of them starts.
+//! Creates the files that an attempt's tasks will write to, before any task starts. The supervisor fills
+//! them.
 
 use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
@@ -12,9 +13,12 @@ use super::AgentContext;
 use crate::supervisor::Owner;
 use crate::supervisor::wire::Destination;
 
-/// Returns where standard output and standard error go. It may block.
+/// Checks the job's working directory, creates its output files, and returns where standard output and
+/// standard error go. It may block on the file system.
+///
+/// `is_repeated` says that an earlier agent has already begun to prepare this attempt.
 pub(super) fn prepare(
-    node: &AgentContext,
+    context: &AgentContext,
     attempt: Attempt,
     launch: &Launch,
     owner: &Owner,
@@ -24,9 +28,9 @@ pub(super) fn prepare(
     let cwd = Path::new(&launch.spec.cwd);
     let cannot_open = |path: &Path, error| format!("cannot open {}: {error}", path.display());
     let kept = |stream| {
-        let path = node.kept.path(attempt, stream);
+        let path = context.kept_output.path(attempt, stream);
         let made = File::options().create(true).append(true).mode(0o600).open(&path);
-        made.and_then(|file| owner.give(&file))
+        made.and_then(|file| owner.chown(&file))
             .map_err(|error| Failure::Launch(cannot_open(&path, error)))?;
         Ok(Destination::Kept(path))
     };
@@ -37,13 +41,15 @@ pub(super) fn prepare(
         }
         let file = owner.append_to(&path, launch.environment.umask);
         let file = file.map_err(|error| Failure::Job(cannot_open(&path, error)))?;
-        // The elements of an array that share a file must not empty it for one another.
-        let is_own = launch.element.is_none() || pattern.contains("%j") || pattern.contains("%a");
-        // No task starts before every node is past this point for the first time.
+        // Array elements that write to the same file must not erase one another's output.
+        let is_only_for_this_job =
+            launch.element.is_none() || pattern.contains("%j") || pattern.contains("%a");
+        // No task starts until every node has been prepared once. When a preparation is repeated, the tasks
+        // on other nodes may already be writing.
         let may_be_in_use = is_repeated && spec.kind == JobKind::Tasks && launch.nodes > 1;
-        // A device cannot be truncated, and need not be.
-        if attempt.number == 1 && is_own && !spec.append && !may_be_in_use {
-            let _ = owner.act(|| file.set_len(0));
+        if attempt.number == 1 && is_only_for_this_job && !spec.append && !may_be_in_use {
+            // An error is ignored, because a device cannot be truncated and need not be.
+            let _ = owner.run_as(|| file.set_len(0));
         }
         Ok(Destination::Named(path))
     };
@@ -51,7 +57,10 @@ pub(super) fn prepare(
         return Ok([Destination::Nowhere, Destination::Nowhere]);
     }
     owner.check_directory(&spec.cwd).map_err(Failure::Job)?;
-    let stdout = spec.output.pattern().map_or_else(|| kept(Stream::Out), named)?;
+    let stdout = match spec.output.pattern() {
+        Some(pattern) => named(pattern)?,
+        None => kept(Stream::Out)?,
+    };
     let stderr = match (&spec.error, &spec.output) {
         (Some(pattern), _) => named(pattern)?,
         (None, Output::Split) => kept(Stream::Err)?,

@@ -1,4 +1,5 @@
-//! What an agent keeps on disk of an attempt, for the next agent.
+//! The record that an agent keeps on disk for each attempt, so that the next agent can take the attempt over
+//! or clean it up.
 
 use std::path::Path;
 use std::time::Duration;
@@ -8,7 +9,7 @@ use berth_net::codec;
 use berth_net::codec::{CodecError, Format};
 use berth_sched::agent::{Progress, Started};
 use berth_sched::version::Since;
-use futures_util::future::{OptionFuture, join_all};
+use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 
 use super::hooks::Variables;
@@ -17,48 +18,64 @@ use crate::supervisor::{ProcessGroupId, ProcessTracker};
 
 const RECORD: Format = Format::new("attempt record");
 
-/// Only its existence is synced. So after a reboot, any attempt that has one may have started.
+/// The saved state of one attempt on this node.
+///
+/// Only the file's existence is synced to disk, not its contents. After a reboot, any attempt that has a
+/// record may therefore have started, whatever the record says.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Record {
+    /// The `BERTH_*` variables, which the epilog needs.
     pub(super) variables: Variables,
     pub(super) progress: Progress,
-    pub(super) groups: Vec<ProcessGroupId>,
+    /// The process groups of the hook or the tasks that are running.
+    pub(super) process_groups: Vec<ProcessGroupId>,
+    /// `None` before the attempt is prepared, and after its processes are gone.
     pub(super) tracker: Option<ProcessTracker>,
-    /// Whether its tasks may have been handed to the supervisor.
+    /// Whether the tasks may have been handed to the supervisor.
     pub(super) is_supervised: bool,
-    /// Whether some of its processes have outlasted SIGKILL.
+    /// Whether any of the attempt's processes has survived SIGKILL.
     pub(super) is_stuck: bool,
+    /// The supervisor that has, or will get, the tasks.
     #[serde(with = "Since::<2>")]
     pub(super) supervisor: SupervisorId,
 }
 
-/// What an agent found in the file of an earlier one.
+/// What an agent learned, at its start, from a record that an earlier agent wrote.
 pub(super) struct Found {
-    /// Why some of it could not be decoded. Such a file is left as it is.
+    /// Why part of the file could not be decoded, or `None` if all of it could. An unreadable file is never
+    /// written to.
     pub(super) unreadable: Option<String>,
     pub(super) is_from_earlier_boot: bool,
     pub(super) started: Started,
 }
 
 impl Record {
-    /// Kills every process that it names.
+    /// Kills every process that the record names, and removes the attempt's cgroup and script.
+    ///
+    /// It sets `is_stuck` if any process is still there after `timeout`.
     pub(super) async fn kill(&mut self, timeout: Duration) {
-        let groups = std::mem::take(&mut self.groups);
+        let process_groups = std::mem::take(&mut self.process_groups);
         let tracker = self.tracker.take();
         let kill = async {
-            join_all(groups.iter().map(ProcessGroupId::kill)).await;
-            OptionFuture::from(tracker.as_ref().map(ProcessTracker::empty)).await;
+            join_all(process_groups.iter().map(ProcessGroupId::kill)).await;
+            if let Some(tracker) = &tracker {
+                tracker.kill_all().await;
+            }
         };
         self.is_stuck |= tokio::time::timeout(timeout, kill).await.is_err();
-        OptionFuture::from(tracker.as_ref().map(ProcessTracker::remove)).await;
+        if let Some(tracker) = &tracker {
+            tracker.remove().await;
+        }
     }
 
-    /// It has the lowest version that holds it, so that an agent can be rolled back until the cluster is upgraded.
+    /// Encodes the record in the lowest format version that can represent it, so that the agent can be rolled
+    /// back until the cluster is upgraded.
     pub(super) fn encode(&self) -> Result<Vec<u8>, CodecError> {
         RECORD.encode_lowest(self).map(codec::with_checksum)
     }
 
-    /// A file has every state that was saved, and the last whole one counts. It also says why any more is unreadable.
+    /// Reads a file to which every saved state was appended. Returns the last state that can be decoded, if
+    /// any, and the reason if the rest of the file cannot be.
     pub(super) fn load(path: &Path) -> io::Result<(Option<Self>, Option<String>)> {
         let bytes = fs::read(path)?;
         let mut rest = &bytes[..];

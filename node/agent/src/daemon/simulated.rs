@@ -1,4 +1,5 @@
-//! Every node's agent in one process. Each has the real logic and the real protocol, but starts nothing.
+//! Simulates the agents of all nodes in one process, for trying large clusters on one host. Each simulated
+//! agent runs the real state machine and speaks the real protocol, but starts no process.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::{Arc, Mutex};
@@ -23,18 +24,24 @@ use uuid::Uuid;
 
 use crate::supervisor::uptime;
 
-const MACHINE_POLL: Duration = Duration::from_millis(500);
-/// One process cannot make every rack's handshake at once, as real hosts would.
-const STARTING_AT_ONCE: usize = 512;
+/// How often to ask whether the cluster has new nodes.
+const NODE_POLL: Duration = Duration::from_millis(500);
+/// The most agents that may be joining the cluster at once. One process cannot make every rack's TLS
+/// handshake at the same time, as real hosts would.
+const MAX_STARTING: usize = 512;
+/// The exit code of a process that SIGTERM has ended.
 const TERMINATED: i32 = 128 + 15;
 
-/// What a rack's agents share: a connection to each server that they use, and storage.
+/// What the simulated agents of one rack have in common.
 struct Rack {
     endpoint: Endpoint,
+    /// One connection to each server, by address, which all of the rack's agents use.
     servers: Mutex<BTreeMap<String, Peer>>,
+    /// The attempts that have an SSD share on the rack's storage.
     shares: Mutex<BTreeSet<Attempt>>,
 }
 
+/// The part of a simulated agent that incoming calls need.
 struct Node {
     rack: Arc<Rack>,
     link: Arc<AgentLink>,
@@ -43,7 +50,7 @@ struct Node {
     attempts: watch::Sender<Vec<Attempt>>,
 }
 
-/// Nothing runs on a simulated node, so no lease can run out on one.
+/// Ignores renewals. No process runs on a simulated node, so there is nothing to freeze when a lease expires.
 struct NoLeases;
 
 impl LeaseHolder for NoLeases {
@@ -56,6 +63,7 @@ impl LeaseHolder for NoLeases {
     fn store(&self, _: &Witnesses) {}
 }
 
+/// The simulated agents, by node name.
 type Nodes = Arc<Mutex<BTreeMap<String, Arc<Node>>>>;
 
 impl Dialer for Rack {
@@ -68,6 +76,7 @@ impl Dialer for Rack {
     }
 }
 
+/// Starts a simulated agent for each of the cluster's nodes, and for each node that is added later.
 pub(super) async fn serve(daemon: &DaemonContext) -> Result<()> {
     let endpoint = Endpoint::listen(&daemon.credentials, daemon.listen_address("127.0.0.1:0")?)?;
     let address = endpoint.address()?.to_string();
@@ -76,18 +85,23 @@ pub(super) async fn serve(daemon: &DaemonContext) -> Result<()> {
     tokio::spawn(endpoint.clone().serve(move |incoming| answer(answering.clone(), incoming)));
     let client = Client::over(endpoint.clone(), &daemon.config);
     let mut racks = BTreeMap::new();
-    let mut machine = None;
+    let mut known_size = None;
     let identity = Identity { process: Uuid::new_v4(), ..Identity::default() };
-    let starting = Arc::new(Semaphore::new(STARTING_AT_ONCE));
+    let starting = Arc::new(Semaphore::new(MAX_STARTING));
     loop {
-        let now = Some(client.call_patiently(&CountJobs).await?.machine);
-        if std::mem::replace(&mut machine, now) == now {
-            tokio::time::sleep(MACHINE_POLL).await;
+        // Listing the nodes is slow, so it is done only when the counts of vertices or nodes have changed.
+        let size = Some(client.call_patiently(&CountJobs).await?.machine);
+        if size == known_size {
+            tokio::time::sleep(NODE_POLL).await;
             continue;
         }
+        known_size = size;
         for listed in client.call_patiently(&ListNodes).await? {
             let name = listed.name;
-            let place = listed.rack.unwrap_or_default();
+            if lock(&nodes).contains_key(&name) {
+                continue;
+            }
+            let rack_name = listed.rack.unwrap_or_default();
             let new_rack = || {
                 Arc::new(Rack {
                     endpoint: endpoint.clone(),
@@ -95,26 +109,23 @@ pub(super) async fn serve(daemon: &DaemonContext) -> Result<()> {
                     shares: Mutex::default(),
                 })
             };
-            let rack: &Arc<Rack> = racks.entry(place.clone()).or_insert_with(new_rack);
-            lock(&nodes).entry(name).or_insert_with_key(|name| {
-                let inputs = mpsc::unbounded_channel();
-                let link =
-                    AgentLink::new(&**rack, &daemon.config, name, inputs.0.clone()).placed_by(&place).into();
-                let leases = Arc::new(Leases::new(name, Arc::new(NoLeases), Witnesses::default()));
-                let node = Arc::new(Node {
-                    rack: rack.clone(),
-                    link,
-                    identity,
-                    leases,
-                    attempts: watch::Sender::default(),
-                });
-                tokio::spawn(play(node.clone(), address.clone(), starting.clone(), inputs));
-                node
+            let rack: &Arc<Rack> = racks.entry(rack_name.clone()).or_insert_with(new_rack);
+            let (inputs, received) = mpsc::unbounded_channel();
+            let link = AgentLink::new(&**rack, &daemon.config, &name, inputs.clone()).placed_by(&rack_name);
+            let node = Arc::new(Node {
+                rack: rack.clone(),
+                link: Arc::new(link),
+                identity,
+                leases: Arc::new(Leases::new(&name, Arc::new(NoLeases), Witnesses::default())),
+                attempts: watch::Sender::default(),
             });
+            lock(&nodes).insert(name, node.clone());
+            tokio::spawn(run_agent(node, address.clone(), starting.clone(), inputs, received));
         }
     }
 }
 
+/// Answers a call to any of the simulated agents, which all listen on one address.
 async fn answer(nodes: Nodes, incoming: Incoming) -> berth_net::EncodedReply {
     let find =
         |node| lock(&nodes).get(&node).cloned().ok_or_else(|| RpcError::unavailable("it has not started"));
@@ -130,9 +141,8 @@ async fn answer(nodes: Nodes, incoming: Incoming) -> berth_net::EncodedReply {
     match incoming.method() {
         Inspect::METHOD => incoming.answer(inspect).await,
         WakeAgent::METHOD => {
-            incoming
-                .answer(async |call: WakeAgent| find(call.node.clone()).map(|own| own.link.nudge(call)))
-                .await
+            let wake = async |call: WakeAgent| find(call.node.clone()).map(|node| node.link.nudge(call));
+            incoming.answer(wake).await
         }
         ShowWitness::METHOD => {
             incoming.answer(async |call: ShowWitness| find(call.node.clone())?.leases.show(&call)).await
@@ -147,11 +157,16 @@ async fn answer(nodes: Nodes, incoming: Incoming) -> berth_net::EncodedReply {
     }
 }
 
-type Channel = (mpsc::UnboundedSender<Input>, mpsc::UnboundedReceiver<Input>);
-
-async fn play(node: Arc<Node>, address: String, starting: Arc<Semaphore>, (inputs, mut received): Channel) {
+/// The event loop of one simulated agent.
+async fn run_agent(
+    node: Arc<Node>,
+    address: String,
+    starting: Arc<Semaphore>,
+    inputs: mpsc::UnboundedSender<Input>,
+    mut received: mpsc::UnboundedReceiver<Input>,
+) {
     let link = node.link.clone();
-    let mut turn = starting.acquire().await.ok();
+    let mut starting_permit = starting.acquire().await.ok();
     let Ok(Welcome { min_index, version, .. }) = link.hello(node.identity).await else { return };
     let mut agent = Agent::new(address, false, min_index, version);
     let reports = watch::Sender::new(None);
@@ -162,37 +177,42 @@ async fn play(node: Arc<Node>, address: String, starting: Arc<Semaphore>, (input
         node.attempts.subscribe(),
     ));
     tokio::spawn(link.report(reports.subscribe()));
-    let mut stage = Stage { rack: node.rack.clone(), inputs, tasks: BTreeMap::new() };
+    let mut worker = SimulatedWorker { rack: node.rack.clone(), inputs, tasks: BTreeMap::new() };
     while let Some(input) = received.recv().await {
         let mut due = VecDeque::from([input]);
         while let Some(input) = due.pop_front().or_else(|| received.try_recv().ok()) {
             if let Input::Ended(attempt, ..) = input
-                && stage.tasks.remove(&attempt).is_none()
+                && worker.tasks.remove(&attempt).is_none()
             {
-                // Its timer and a stop have crossed.
+                // The task's timer and a stop have both ended it, and this is the second of the two.
                 continue;
             }
-            due.extend(agent.handle(input).into_iter().filter_map(|effect| stage.perform(effect)));
+            due.extend(agent.handle(input).into_iter().filter_map(|effect| worker.perform(effect)));
         }
         node.attempts.send_replace(agent.attempts());
         reports.send_replace(agent.report());
-        turn.take_if(|_| reports.borrow().is_none());
+        // Once the agent has nothing left to report, it has joined, and another may start.
+        if starting_permit.is_some() && reports.borrow().is_none() {
+            starting_permit = None;
+        }
     }
 }
 
-struct Stage {
+/// Carries out one simulated agent's effects, with timers in place of processes.
+struct SimulatedWorker {
     rack: Arc<Rack>,
     inputs: mpsc::UnboundedSender<Input>,
     tasks: BTreeMap<Attempt, Task>,
 }
 
+/// An attempt's simulated work on one node.
 struct Task {
-    /// `None` until it is stopped.
-    lasts: Option<Duration>,
+    /// How long the task takes, or `None` if it runs until it is stopped.
+    duration: Option<Duration>,
     exit_code: i32,
     limit: Option<Duration>,
     has_started: bool,
-    /// Dropping it stops the clock.
+    /// The timer that ends the task. Dropping the set cancels it.
     timer: JoinSet<()>,
 }
 
@@ -200,7 +220,7 @@ impl Task {
     /// `sleep SECONDS` takes that long, `false` fails, and any other command succeeds at once.
     fn of(Launch { spec, node_index, .. }: &Launch) -> Self {
         let words = spec.tasks.first().map_or(&[][..], |task| &task.command);
-        let (lasts, exit_code) = match words.first().and_then(|program| program.rsplit('/').next()) {
+        let (duration, exit_code) = match words.first().and_then(|program| program.rsplit('/').next()) {
             _ if spec.kind == JobKind::Client || (spec.kind != JobKind::Tasks && *node_index > 0) => {
                 (None, 0)
             }
@@ -209,22 +229,25 @@ impl Task {
             }
             program => (Some(Duration::ZERO), i32::from(program == Some("false"))),
         };
-        Self { lasts, exit_code, limit: spec.limit, has_started: false, timer: JoinSet::new() }
+        Self { duration, exit_code, limit: spec.limit, has_started: false, timer: JoinSet::new() }
     }
 }
 
-impl Stage {
+impl SimulatedWorker {
+    /// Carries out an effect, and returns its outcome if that is known at once.
     fn perform(&mut self, effect: Effect) -> Option<Input> {
         match effect {
             Effect::Prepare(attempt, launch) => {
-                lock(&self.rack.shares).extend(launch.ssd.filter(|ssd| ssd.is_setup_node).map(|_| attempt));
+                if launch.ssd.is_some_and(|ssd| ssd.is_setup_node) {
+                    lock(&self.rack.shares).insert(attempt);
+                }
                 self.tasks.insert(attempt, Task::of(&launch));
                 Some(Input::Prepared(attempt, Ok(())))
             }
             Effect::Start(attempt) => self.start(attempt),
             Effect::Stop(attempt, _) => {
                 let has_started = self.tasks.get(&attempt)?.has_started;
-                has_started.then_some(Input::Ended(attempt, Some(TERMINATED), None))
+                if has_started { Some(Input::Ended(attempt, Some(TERMINATED), None)) } else { None }
             }
             Effect::Clean(attempt, _) => {
                 self.tasks.remove(&attempt);
@@ -238,16 +261,19 @@ impl Stage {
         }
     }
 
+    /// Sets a timer for the task's end or its time limit, whichever is first. Returns the input instead if it
+    /// is due at once.
     fn start(&mut self, attempt: Attempt) -> Option<Input> {
         let task = self.tasks.get_mut(&attempt)?;
         let inputs = self.inputs.clone();
         task.has_started = true;
-        let ended = task.lasts.map(|lasts| (lasts, Input::Ended(attempt, Some(task.exit_code), None)));
+        let ended =
+            task.duration.map(|duration| (duration, Input::Ended(attempt, Some(task.exit_code), None)));
         let timed_out = task.limit.map(|limit| {
             let why = format!("the time limit of {} has passed", format_duration(limit));
             (limit, Input::Abort(attempt, Abort::new(Outcome::Timeout, why)))
         });
-        let (after, input) = ended.into_iter().chain(timed_out).min_by_key(|(after, _)| *after)?;
+        let (after, input) = [ended, timed_out].into_iter().flatten().min_by_key(|(after, _)| *after)?;
         if after.is_zero() {
             return Some(input);
         }

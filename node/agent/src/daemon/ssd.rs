@@ -1,4 +1,5 @@
-//! A job's directory on the rack's storage. Any agent of the rack may repeat either step.
+//! A job's SSD share: a directory on the storage that all nodes of a rack can reach. This file creates,
+//! measures and removes it. Any agent of the rack may safely repeat the creation or the removal.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::ErrorKind;
@@ -9,21 +10,25 @@ use std::{fs, io};
 use berth_sched::agent::{Teardown, TornDown};
 use berth_sched::job::Attempt;
 use berth_sched::text::hostlist;
+use procfs::process::{FDTarget, Process};
 use rustix::process::Pid;
 
 use super::hooks::Hook;
 use super::{AgentContext, hooks};
 use crate::supervisor::Owner;
 
-/// The unit of `st_blocks`.
+/// The size in bytes of the blocks that `st_blocks` counts.
 const STAT_BLOCK: u64 = 512;
 
+/// The directory of one attempt's SSD share.
 pub(super) struct SsdDir(PathBuf);
 
-/// A user could plant a link where root is about to write.
+/// If this process is root, checks that only root can write to the `ssd_dir`. Otherwise a user could put a
+/// symbolic link where root is about to write.
 pub fn check_storage(storage: &Path) -> Result<(), String> {
-    let is_open = |dir: fs::Metadata| dir.mode() & 0o002 != 0 || (dir.mode() & 0o020 != 0 && dir.gid() != 0);
-    if rustix::process::geteuid().is_root() && storage.metadata().is_ok_and(is_open) {
+    let users_can_write =
+        |dir: fs::Metadata| dir.mode() & 0o002 != 0 || (dir.mode() & 0o020 != 0 && dir.gid() != 0);
+    if rustix::process::geteuid().is_root() && storage.metadata().is_ok_and(users_can_write) {
         return Err(format!(
             "users can write to {}; only root may, since it is the `ssd_dir`",
             storage.display()
@@ -33,35 +38,42 @@ pub fn check_storage(storage: &Path) -> Result<(), String> {
 }
 
 impl SsdDir {
-    pub(super) fn of(node: &AgentContext, attempt: Attempt) -> Result<Self, String> {
-        let storage = node.config.ssd_dir.as_ref().ok_or("the agent's config has no `ssd_dir`")?;
+    pub(super) fn of(context: &AgentContext, attempt: Attempt) -> Result<Self, String> {
+        let storage = context.config.ssd_dir.as_ref().ok_or("the agent's config has no `ssd_dir`")?;
         check_storage(storage)?;
         Ok(Self(storage.join(attempt.to_string())))
     }
 
+    /// The variables, without their `BERTH_`, that give hooks and tasks the directory and its size.
     pub(super) fn variables(&self, bytes: u64) -> [(&'static str, String); 2] {
         [("SSD", self.0.display().to_string()), ("SSD_BYTES", bytes.to_string())]
     }
 
-    /// The bytes of its files that have no name any more, and that these processes keep open. It may block.
-    pub(super) fn unlinked(&self, processes: &[Pid]) -> u64 {
+    /// The bytes taken by files that were deleted from the directory, but that these processes keep open.
+    /// It may block on the file system.
+    pub(super) fn unlinked_bytes(&self, processes: &[Pid]) -> u64 {
         let Ok(dir) = self.0.canonicalize() else { return 0 };
-        let mut files = BTreeMap::new();
+        let mut bytes_by_inode = BTreeMap::new();
         for pid in processes {
-            for open in fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten() {
-                if fs::read_link(open.path()).is_ok_and(|target| target.starts_with(&dir))
-                    && let Ok(file) = fs::metadata(open.path())
+            let Ok(descriptors) = Process::new(pid.as_raw_pid()).and_then(|process| process.fd()) else {
+                continue;
+            };
+            for descriptor in descriptors.flatten() {
+                // A deleted file can be reached only through the descriptor's link.
+                if matches!(&descriptor.target, FDTarget::Path(path) if path.starts_with(&dir))
+                    && let Ok(file) = fs::metadata(format!("/proc/{pid}/fd/{}", descriptor.fd))
                     && file.nlink() == 0
                 {
-                    files.insert(file.ino(), file.blocks() * STAT_BLOCK);
+                    bytes_by_inode.insert(file.ino(), file.blocks() * STAT_BLOCK);
                 }
             }
         }
-        files.values().sum()
+        bytes_by_inode.values().sum()
     }
 
-    /// The bytes of storage that its named files take. It may block.
-    pub(super) fn used(&self) -> u64 {
+    /// The bytes of storage taken by everything in the directory. A file with several hard links counts once.
+    /// It may block on the file system.
+    pub(super) fn used_bytes(&self) -> u64 {
         let mut used = 0;
         let mut linked = BTreeSet::new();
         let mut pending = vec![self.0.clone()];
@@ -79,11 +91,13 @@ impl SsdDir {
         used
     }
 
-    /// Left by a teardown that did not wait for a lost node, whose setup may still come.
+    /// The file that marks this SSD share as torn down. A teardown that did not wait for a lost node leaves
+    /// it, because that node might still try to set the share up.
     fn tombstone(&self) -> PathBuf {
         self.0.with_added_extension("gone")
     }
 
+    /// Fails if the SSD share has been torn down, and so must not be created again.
     pub(super) fn check_not_gone(&self) -> Result<(), String> {
         if self.tombstone().exists() {
             Err(format!("{} has been torn down already", self.0.display()))
@@ -94,53 +108,58 @@ impl SsdDir {
 
     /// Makes the directory, unless a hook has, and gives it to the job's user.
     pub(super) fn create(&self, owner: &Owner) -> Result<(), String> {
-        // The hook may have taken long enough for this node to be given up.
+        // Check again: the setup hook may have run for so long that the cluster has declared this node lost.
         self.check_not_gone()?;
-        match fs::DirBuilder::new().mode(0o700).create(&self.0) {
-            Err(error) if !self.0.is_dir() => Err(format!("cannot create {}: {error}", self.0.display())),
-            _ => fs::File::options()
-                .read(true)
-                .custom_flags(libc::O_NOFOLLOW | libc::O_DIRECTORY)
-                .open(&self.0)
-                .and_then(|dir| owner.give(&dir))
-                .map_err(|error| format!("cannot hand over {}: {error}", self.0.display())),
+        if let Err(error) = fs::DirBuilder::new().mode(0o700).create(&self.0)
+            && !self.0.is_dir()
+        {
+            return Err(format!("cannot create {}: {error}", self.0.display()));
         }
+        let flags = libc::O_NOFOLLOW | libc::O_DIRECTORY;
+        let opened = fs::File::options().read(true).custom_flags(flags).open(&self.0);
+        opened
+            .and_then(|dir| owner.chown(&dir))
+            .map_err(|error| format!("cannot hand over {}: {error}", self.0.display()))
     }
 }
 
-pub(super) async fn tear_down(node: &AgentContext, order: &Teardown) -> TornDown {
+/// Runs the `ssd_teardown` hook, if there is one, and then removes an SSD share's directory.
+pub(super) async fn tear_down(context: &AgentContext, order: &Teardown) -> TornDown {
     let remove = async {
-        let share = SsdDir::of(node, order.attempt)?;
-        let failed = |error: io::Error| format!("cannot remove {}: {error}", share.0.display());
-        // A share that an admin freed has no bytes left, and may have had lost nodes too.
+        let ssd_dir = SsdDir::of(context, order.attempt)?;
+        let failed = |error: io::Error| format!("cannot remove {}: {error}", ssd_dir.0.display());
+        // The size is 0 for an SSD share that an admin has freed by force. Such a share may have had lost
+        // nodes too.
         if !order.suspects.is_empty() || order.bytes == 0 {
-            fs::write(share.tombstone(), "").map_err(failed)?;
+            fs::write(ssd_dir.tombstone(), "").map_err(failed)?;
         }
-        if let Some(program) = &node.config.hooks.ssd_teardown {
-            let more = share
+        if let Some(program) = &context.config.hooks.ssd_teardown {
+            let more = ssd_dir
                 .variables(order.bytes)
                 .into_iter()
                 .chain([("LOST_NODES", hostlist::compress(&order.suspects))]);
-            let variables = hooks::variables(node, order.attempt, more);
-            let hook = Hook::start(node, "ssd_teardown", program, &variables)?;
-            // The note only lets a restarted agent stop this run before it starts another.
-            let _ = node.spool.note_teardown(order.attempt, hook.mark());
+            let variables = hooks::variables(context, order.attempt, more);
+            let hook = Hook::start(context, "ssd_teardown", program, &variables)?;
+            // A failure to record the hook is ignored. The record only lets a restarted agent kill this hook
+            // before it starts another.
+            let _ = context.spool.note_teardown(order.attempt, hook.process_group_id());
             let result = hook.finish(std::future::pending()).await;
-            let _ = node.spool.note_teardown(order.attempt, None);
-            // An admin who has freed a share may have cleared it away by hand.
-            if order.bytes > 0 || share.0.symlink_metadata().is_ok() {
+            let _ = context.spool.note_teardown(order.attempt, None);
+            // An admin who has freed an SSD share may have removed its directory by hand, and a failure of
+            // the hook is then ignored.
+            if order.bytes > 0 || ssd_dir.0.symlink_metadata().is_ok() {
                 result?;
             }
         }
-        let path = share.0.clone();
+        let path = ssd_dir.0.clone();
         let removed = tokio::time::timeout(
-            node.config.hooks.timeout,
+            context.config.hooks.timeout,
             tokio::task::spawn_blocking(move || remove(&path)),
         );
         removed.await.map_err(io::Error::from).and_then(|joined| joined?).map_err(failed)
     };
     match remove.await {
-        Ok(()) if node.config.hooks.ssd_teardown_revokes => TornDown::Revoked,
+        Ok(()) if context.config.hooks.ssd_teardown_revokes => TornDown::Revoked,
         Ok(()) => TornDown::Removed,
         Err(why) => {
             tracing::warn!(job = %order.attempt.job, why, "SSD teardown failed");
@@ -149,12 +168,14 @@ pub(super) async fn tear_down(node: &AgentContext, order: &Teardown) -> TornDown
     }
 }
 
-/// `remove_dir_all` follows no symlink.
+/// Removes a directory tree, or a file in its place. It follows no symbolic link, and succeeds if nothing is
+/// there.
 fn remove(path: &Path) -> io::Result<()> {
     match fs::remove_dir_all(path).map_err(|error| (error.kind(), error)) {
         Err((ErrorKind::NotFound, _)) => Ok(()),
         Err((ErrorKind::NotADirectory, _)) => fs::remove_file(path),
-        // Root is never denied, so only a directory's own user gets here.
+        // An agent that is not root runs only its own user's jobs, so it owns the directories and can unlock
+        // them.
         Err((ErrorKind::PermissionDenied, _)) if !rustix::process::geteuid().is_root() => {
             unlock(path)?;
             fs::remove_dir_all(path)
@@ -163,7 +184,8 @@ fn remove(path: &Path) -> io::Result<()> {
     }
 }
 
-/// Jobs leave read-only directories behind, as Go's module cache does.
+/// Makes every directory under `root` writable. Jobs can leave read-only directories behind, as Go's module
+/// cache does.
 fn unlock(root: &Path) -> io::Result<()> {
     let mut pending = vec![root.to_owned()];
     while let Some(path) = pending.pop() {

@@ -1,4 +1,5 @@
-//! What an agent looks after between orders: its supervisors, its disk, its jobs' SSD shares and its hardware.
+//! The agent's periodic background work: it checks its supervisors, its disk, its jobs' SSD shares and its
+//! hardware, and forwards lease renewals.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -17,102 +18,110 @@ use super::AgentContext;
 use super::ssd::SsdDir;
 use crate::supervisor::ProcessTracker;
 
+/// The pause between checks of the supervisors, and the time allowed for forwarding a renewal.
 const SUPERVISOR_PERIOD: Duration = Duration::from_secs(1);
 const DISK_PERIOD: Duration = Duration::from_secs(10);
-const OUTPUT_SWEEP: Duration = Duration::from_secs(3600);
+/// How often to remove output that is older than `jobs.keep_for`.
+const OUTPUT_SWEEP_PERIOD: Duration = Duration::from_secs(3600);
 const HARDWARE_PERIOD: Duration = Duration::from_secs(10);
 
-/// A share is measured this often, or more seldom if that would take over a twentieth of the time.
+/// The least pause between measurements of an SSD share.
 const SSD_PERIOD: Duration = Duration::from_secs(2);
-const SSD_REST: u32 = 20;
+/// The pause is also at least this many times as long as the last measurement took.
+const SSD_PAUSE_FACTOR: u32 = 20;
 
-/// Passes each renewal of the node's leases on to its supervisors.
-pub(super) async fn renew_leases(node: Arc<AgentContext>) {
-    let mut renewals = node.holder.renewal.subscribe();
+/// Forwards each renewal of the node's leases to its supervisors.
+pub(super) async fn renew_leases(context: Arc<AgentContext>) {
+    let mut renewals = context.lease_holder.renewal.subscribe();
     while renewals.changed().await.is_ok() {
         let Some(renewal) = *renewals.borrow_and_update() else { continue };
-        let supervisors = node.supervisors.all();
-        let sent = supervisors.iter().map(|id| node.supervisors.renew(id, renewal));
+        let supervisors = context.supervisors.all();
+        let sent = supervisors.iter().map(|id| context.supervisors.renew(id, renewal));
         let _ = timeout(SUPERVISOR_PERIOD, join_all(sent)).await;
     }
 }
 
-/// Kills a supervisor that has not answered for `jobs.kill_timeout`. Its jobs could otherwise never end.
-pub(super) async fn watch_supervisors(node: Arc<AgentContext>) {
-    let mut attempts = node.attempts.subscribe();
+/// Kills any supervisor that does not answer within `jobs.kill_timeout`, or ten seconds if that is longer.
+/// Its jobs could otherwise never end.
+pub(super) async fn watch_supervisors(context: Arc<AgentContext>) {
+    let mut attempts = context.attempts.subscribe();
     while attempts.wait_for(|attempts| !attempts.is_empty()).await.is_ok() {
         sleep(SUPERVISOR_PERIOD).await;
-        for id in node.supervisors.all() {
-            node.supervisors.kill_if_frozen(&id, node.config.jobs.kill_timeout).await;
+        for id in context.supervisors.all() {
+            context.supervisors.kill_if_frozen(&id, context.config.jobs.kill_timeout).await;
         }
     }
 }
 
-/// Removes the output of forgotten jobs, and more if the disk is getting full.
-pub(super) async fn watch_disk(node: Arc<AgentContext>) {
+/// Removes old job output, and newer output too if the disk is nearly full.
+pub(super) async fn watch_disk(context: Arc<AgentContext>) {
     let mut next_sweep = Instant::now();
     loop {
         let is_sweep_due = Instant::now() >= next_sweep;
         if is_sweep_due {
-            next_sweep += OUTPUT_SWEEP;
+            next_sweep += OUTPUT_SWEEP_PERIOD;
         }
-        let node = node.clone();
+        let context = context.clone();
         let tidy = move || {
             if is_sweep_due {
-                node.kept.sweep(node.config.jobs.keep_for);
+                context.kept_output.sweep(context.config.jobs.keep_for);
             }
-            node.kept.make_room();
+            context.kept_output.make_room();
         };
         let _ = spawn_blocking(tidy).await;
         sleep(DISK_PERIOD).await;
     }
 }
 
-/// Stops a job that keeps more in its share than it was granted.
+/// Aborts an attempt that stores more than `granted` bytes in its SSD share.
 ///
-/// Every node can see the named files, so only the share's keeper goes through them unless another has unlinked ones.
-pub(super) async fn watch_share(
-    node: Arc<AgentContext>,
+/// All the job's nodes see the same directory, so normally only the setup node measures it. Files that are
+/// deleted but still open show only on the node that has them open, so such a node measures the directory
+/// too.
+pub(super) async fn watch_ssd_share(
+    context: Arc<AgentContext>,
     attempt: Attempt,
     granted: u64,
     tracker: ProcessTracker,
-    is_keeper: bool,
+    is_setup_node: bool,
 ) {
-    let Ok(share) = SsdDir::of(&node, attempt).map(Arc::new) else { return };
+    let Ok(ssd_dir) = SsdDir::of(&context, attempt).map(Arc::new) else { return };
     let mut pause = SSD_PERIOD;
     loop {
         sleep(pause).await;
         let began = Instant::now();
-        let measured = share.clone();
+        let measured = ssd_dir.clone();
         let processes = tracker.processes().await;
         let measure = move || {
-            let unlinked = measured.unlinked(&processes);
-            if is_keeper || unlinked > 0 { unlinked + measured.used() } else { 0 }
+            let unlinked = measured.unlinked_bytes(&processes);
+            if is_setup_node || unlinked > 0 { unlinked + measured.used_bytes() } else { 0 }
         };
         let Ok(used) = spawn_blocking(measure).await else { return };
-        // Directories and partly filled blocks take room too, which no user can foresee exactly.
+        // Allow 1% or 1 MiB more, whichever is larger. Directories and partly filled blocks take room that a
+        // user cannot predict exactly.
         if used > granted.saturating_add(MIB.max(granted / 100)) {
             let used = format_size(used.div_ceil(MIB) * MIB);
             let why = format!("it has {used} in its SSD share of {}; ask for more", format_size(granted));
-            return node.send(Input::Abort(attempt, Abort::failed(Cause::SsdFull, why)));
+            return context.send(Input::Abort(attempt, Abort::failed(Cause::SsdFull, why)));
         }
-        pause = SSD_PERIOD.max(began.elapsed() * SSD_REST);
+        pause = SSD_PERIOD.max(began.elapsed() * SSD_PAUSE_FACTOR);
     }
 }
 
-pub(super) async fn declare(node: &AgentContext, hardware: Hardware) -> Result<(), RpcError> {
-    let client = Client::over(node.endpoint.clone(), &node.config);
-    client.call_patiently(&ReportHardware { node: node.name.clone(), hardware }).await
+/// Tells the cluster which hardware this host has.
+pub(super) async fn report_hardware(context: &AgentContext, hardware: Hardware) -> Result<(), RpcError> {
+    let client = Client::over(context.endpoint.clone(), &context.config);
+    client.call_patiently(&ReportHardware { node: context.name.clone(), hardware }).await
 }
 
-/// Tells the cluster of GPUs that appear or vanish, as when their driver loads late.
-pub(super) async fn watch_hardware(node: Arc<AgentContext>, mut declared: Hardware) {
+/// Reports the hardware again whenever the number of GPUs changes, as when their driver loads late.
+pub(super) async fn watch_hardware(context: Arc<AgentContext>, mut reported: Hardware) {
     loop {
         sleep(HARDWARE_PERIOD).await;
-        let looking = node.clone();
-        let Ok(found) = spawn_blocking(move || looking.machine.hardware()).await else { return };
-        if found.gpus != declared.gpus && declare(&node, found).await.is_ok() {
-            declared = found;
+        let looking = context.clone();
+        let Ok(found) = spawn_blocking(move || looking.local_hardware.hardware()).await else { return };
+        if found.gpus != reported.gpus && report_hardware(&context, found).await.is_ok() {
+            reported = found;
         }
     }
 }

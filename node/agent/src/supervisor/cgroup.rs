@@ -1,4 +1,7 @@
-//! A job's cgroup: a directory in each version 1 hierarchy that is of use, or one in version 2.
+//! The cgroups that limit, measure, freeze and kill a job's processes.
+//!
+//! Under cgroup version 1, a job's cgroup is a directory in each controller's hierarchy. Under version 2, the
+//! "unified" hierarchy, it is a single directory.
 
 use std::fs::File;
 use std::io::{ErrorKind, Write};
@@ -9,82 +12,116 @@ use std::{fs, io};
 
 use berth_sched::job::ResourceUse;
 use berth_sched::text::idset;
+use procfs::ProcessCGroups;
+use procfs::process::{MountInfo, MountInfos, Process};
 use rustix::fs::{major, minor};
 use rustix::process::{Pid, Signal, kill_process};
 use serde::{Deserialize, Serialize};
 
 use super::devices;
 
-/// In version 1, the first that is there tells a job's processes. Only some jobs need the last three.
+/// The version 1 controllers that berth uses. The first available one lists a job's processes, so it must be
+/// one of the first three, which every job gets. Only some jobs need the last three.
 const CONTROLLERS: [&str; 6] = ["pids", "memory", "cpuacct", "cpuset", "devices", "freezer"];
+/// The version 2 controllers that berth enables for jobs.
 const UNIFIED_CONTROLLERS: [&str; 3] = ["pids", "memory", "cpuset"];
-/// Version 2 gives controllers only to the children of a cgroup without processes, so an agent that
-/// finds itself in one of this name, as systemd's `DelegateSubgroup` makes it, uses the parent.
-const OWN_LEAF: &str = "agent";
-/// In `job_cgroup`, the leaf for the supervisors and for whatever keeps that cgroup in being.
+/// The name of the leaf cgroup that systemd's `DelegateSubgroup` puts the agent in. Version 2 gives
+/// controllers only to the children of a cgroup without processes, so an agent in this leaf creates its jobs'
+/// cgroups in the leaf's parent.
+const AGENT_LEAF: &str = "agent";
+/// The leaf beneath the configured `job_cgroup` that contains the supervisors, and any process that was in
+/// `job_cgroup` itself to keep it from being removed.
 const SUPERVISOR_LEAF: &str = "supervisor";
 
+/// The pause between tries to empty or remove a cgroup.
 const POLL: Duration = Duration::from_millis(2);
-/// The kernel may hold on to a cgroup for a moment after its last process.
+/// How often to try to remove a cgroup. The kernel may refuse for a moment after its last process has ended.
 const REMOVAL_TRIES: u32 = 500;
 
-/// The cgroups beneath which this process may make more.
+/// The parent cgroup, in each hierarchy, beneath which this process may create cgroups for jobs.
 #[derive(Debug, Default)]
 pub struct Hierarchies(Cgroup);
 
+/// The directories of one cgroup. Its methods work under either version.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Cgroup {
+    /// One directory for each hierarchy. Empty if the node has no usable cgroups.
     dirs: Vec<PathBuf>,
-    /// In version 1, each controller with its position in `dirs`.
+    /// Under version 1, each controller's name and the index of its directory in `dirs`. Controllers that are
+    /// mounted together have the same directory.
     controllers: Vec<(String, usize)>,
+    /// Whether this is a version 2 cgroup.
     is_unified: bool,
 }
 
+/// What a job's cgroup allows it to use.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Limits {
+    /// The CPUs that the job may run on, or `None` for all.
     pub(crate) cpus: Option<Vec<u64>>,
+    /// The memory limit in bytes, or `None` for no limit.
     pub(crate) memory: Option<u64>,
+    /// The largest number of processes and threads.
     pub(crate) processes: u64,
-    /// Character devices, by number.
-    pub(crate) barred: Vec<u64>,
+    /// The device numbers of the character devices that the job may not open: the GPUs it was not granted.
+    pub(crate) denied_devices: Vec<u64>,
 }
 
 impl Hierarchies {
-    /// Beneath `named`, which is a path from the root of the hierarchy, or else beneath this process's own cgroup.
-    pub fn find(named: Option<&str>) -> io::Result<Self> {
-        let own = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-        let mounts = fs::read_to_string("/proc/self/mountinfo").unwrap_or_default();
-        let own_dir = |controller| locate(own_path(&own, controller)?, &mounts, controller);
-        let named_dir = |controller| locate(named?, &mounts, controller).filter(|dir| dir.is_dir());
-        // systemd makes a unit's cgroup only in the version 1 hierarchies that it manages.
+    /// Finds where this process may create cgroups. It prefers version 1 if the controllers are there.
+    ///
+    /// The parent is `job_cgroup`, a path from the root of the hierarchy, or this process's cgroup if that
+    /// is `None`.
+    pub fn find(job_cgroup: Option<&str>) -> io::Result<Self> {
+        let cgroups = Process::myself().and_then(|process| process.cgroups()).ok();
+        let mounts = Process::myself().and_then(|process| process.mountinfo()).ok();
+        let current_dir = |hierarchy: Hierarchy| {
+            let path = hierarchy.path_in(cgroups.as_ref()?)?;
+            hierarchy.locate(path, mounts.as_ref()?)
+        };
+        let configured_dir = |hierarchy: Hierarchy| {
+            let dir = hierarchy.locate(job_cgroup?, mounts.as_ref()?);
+            dir.filter(|dir| dir.is_dir())
+        };
+
+        // systemd creates a unit's cgroup only in the version 1 hierarchies that it manages. In the other
+        // hierarchies, this process's cgroup is the parent.
         let usable = |controller| {
-            let dir = named_dir(controller).or_else(|| own_dir(controller));
+            let hierarchy = Hierarchy::Version1(controller);
+            let dir = configured_dir(hierarchy).or_else(|| current_dir(hierarchy));
             Some((controller, dir.filter(|dir| is_writable(dir))?))
         };
-        let split = Cgroup::split(CONTROLLERS.into_iter().filter_map(usable));
-        if split.controllers.first().is_some_and(|(first, _)| CONTROLLERS[..3].contains(&first.as_str())) {
-            return Ok(Self(split));
+        let version_1 = Cgroup::version_1(CONTROLLERS.into_iter().filter_map(usable));
+        if let Some((first, _)) = version_1.controllers.first()
+            && CONTROLLERS[..3].contains(&first.as_str())
+        {
+            return Ok(Self(version_1));
         }
-        let base = match named {
+
+        let parent = match job_cgroup {
             Some(name) => {
                 let missing =
                     || io::Error::other(format!("there is no cgroup {name}, which `job_cgroup` names"));
-                let dir = named_dir("").ok_or_else(missing)?;
-                vacate(&dir)?;
+                let dir = configured_dir(Hierarchy::Unified).ok_or_else(missing)?;
+                move_processes_to_leaf(&dir)?;
                 Some(dir)
             }
-            None => own_dir("").map(|own| if own.ends_with(OWN_LEAF) { own.join("..") } else { own }),
+            None => match current_dir(Hierarchy::Unified) {
+                Some(dir) if dir.ends_with(AGENT_LEAF) => Some(dir.join("..")),
+                dir => dir,
+            },
         };
-        let dirs = Vec::from_iter(base.filter(|dir| is_writable(dir)));
+        let dirs = Vec::from_iter(parent.filter(|dir| is_writable(dir)));
         Ok(Self(Cgroup { dirs, controllers: Vec::new(), is_unified: true }))
     }
 
-    /// Takes a new supervisor out of the agent's cgroup, if the jobs have one of their own.
+    /// Moves a new supervisor out of the agent's cgroup, into the supervisors' leaf of `job_cgroup`. Does
+    /// nothing if there is no such leaf.
     pub(crate) fn adopt_supervisor(&self, pid: u32) -> io::Result<()> {
         self.0.write(&format!("{SUPERVISOR_LEAF}/cgroup.procs"), pid)
     }
 
-    /// Under version 2, passes the controllers on to the jobs' cgroups.
+    /// Under version 2, makes the controllers available to the jobs' cgroups.
     pub(crate) fn enable_controllers(&self) {
         if self.can_enable() {
             for controller in UNIFIED_CONTROLLERS {
@@ -93,54 +130,61 @@ impl Hierarchies {
         }
     }
 
-    /// Any but the root would become a threaded cgroup if it had processes, and its children could then hold none.
+    /// Whether controllers can safely be enabled for the children of a version 2 parent: it is the root,
+    /// which has no `cgroup.type`, or it has no processes. Any other parent would become a threaded cgroup,
+    /// whose children can contain no processes.
     fn can_enable(&self) -> bool {
         let read = |file| self.0.read(file).unwrap_or_default();
         self.0.is_unified && (read("cgroup.type").is_empty() || read("cgroup.procs").is_empty())
     }
 
-    /// What cannot be limited here.
+    /// The names of the controllers whose limits cannot be enforced on this node.
     pub fn lacking(&self, has_gpus: bool) -> Vec<&'static str> {
-        let enabled = self
-            .0
-            .read(if self.can_enable() { "cgroup.controllers" } else { "cgroup.subtree_control" })
-            .unwrap_or_default();
-        let has = |controller: &&str| {
-            if self.0.is_unified {
-                enabled.split_whitespace().any(|name| name == *controller)
+        let file = if self.can_enable() { "cgroup.controllers" } else { "cgroup.subtree_control" };
+        let enabled = self.0.read(file).unwrap_or_default();
+        let mut missing = Vec::new();
+        for controller in ["memory", "cpuset", "pids"] {
+            let is_available = if self.0.is_unified {
+                enabled.split_whitespace().any(|name| name == controller)
             } else {
                 self.0.dir_of(controller).is_some()
+            };
+            if !is_available {
+                missing.push(controller);
             }
-        };
-        ["memory", "cpuset", "pids"]
-            .into_iter()
-            .filter(|controller| !has(controller))
-            .chain((has_gpus && !self.0.can_bar()).then_some("devices"))
-            .collect()
+        }
+        if has_gpus && !self.0.can_deny_devices() {
+            missing.push("devices");
+        }
+        missing
     }
 
+    /// Whether jobs can be given cgroups at all.
     pub fn are_any(&self) -> bool {
         self.0.is_real()
     }
 
+    /// Chooses the directories of a job's cgroup, without creating them.
     pub(super) fn child(&self, name: &str, limits: &Limits, may_freeze: bool) -> Cgroup {
         let Cgroup { dirs, controllers, is_unified } = &self.0;
         if *is_unified {
             return Cgroup { dirs: dirs.iter().map(|dir| dir.join(name)).collect(), ..self.0.clone() };
         }
-        // A cgroup is dear to make, so a job gets only those that it needs, or that come with another controller.
-        let is_idle = |(own, dir): &&(String, usize)| {
-            let is_needless = match own.as_str() {
-                "cpuset" => limits.cpus.is_none(),
-                "devices" => limits.barred.is_empty(),
-                "freezer" => !may_freeze,
-                _ => false,
+        // Creating a cgroup is slow, so a job gets no directory for a controller that it does not need,
+        // unless that controller is mounted together with another.
+        let mut used = Vec::new();
+        for (controller, index) in controllers {
+            let is_needed = match controller.as_str() {
+                "cpuset" => limits.cpus.is_some(),
+                "devices" => !limits.denied_devices.is_empty(),
+                "freezer" => may_freeze,
+                _ => true,
             };
-            is_needless && controllers.iter().filter(|other| other.1 == *dir).count() == 1
-        };
-        Cgroup::split(
-            controllers.iter().filter(|own| !is_idle(own)).map(|(own, dir)| (&**own, dirs[*dir].join(name))),
-        )
+            if is_needed || controllers.iter().filter(|(_, other)| other == index).count() > 1 {
+                used.push((controller.as_str(), dirs[*index].join(name)));
+            }
+        }
+        Cgroup::version_1(used.into_iter())
     }
 }
 
@@ -148,23 +192,25 @@ fn is_writable(dir: &Path) -> bool {
     rustix::fs::access(dir, rustix::fs::Access::WRITE_OK).is_ok()
 }
 
-/// Moves a version 2 cgroup's processes to a leaf, since it could otherwise give its children no controllers.
-fn vacate(dir: &Path) -> io::Result<()> {
+/// Moves a version 2 cgroup's processes to the supervisors' leaf. A cgroup with processes cannot give
+/// controllers to its children.
+fn move_processes_to_leaf(dir: &Path) -> io::Result<()> {
     let leaf = dir.join(SUPERVISOR_LEAF);
     fs::create_dir_all(&leaf)?;
     for pid in fs::read_to_string(dir.join("cgroup.procs"))?.lines() {
-        // It may have ended.
+        // The write fails if the process has ended meanwhile.
         let _ = fs::write(leaf.join("cgroup.procs"), pid);
     }
     Ok(())
 }
 
-/// A cgroup and all beneath it, each before its parent. A job may make some, as a container runtime does.
+/// Lists a cgroup and all cgroups beneath it, children before parents. A job may create nested cgroups, as a
+/// container runtime does.
 fn subtree(root: &Path) -> Vec<PathBuf> {
     let mut dirs = vec![root.to_owned()];
     let mut next = 0;
     while let Some(dir) = dirs.get(next) {
-        // A directory has two links, and one more for each directory in it.
+        // A directory has two links, plus one for each subdirectory, so a leaf need not be read.
         if dir.metadata().is_ok_and(|found| found.nlink() > 2) {
             let entries = fs::read_dir(dir).into_iter().flatten().flatten();
             let children = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
@@ -176,54 +222,78 @@ fn subtree(root: &Path) -> Vec<PathBuf> {
     dirs
 }
 
-/// This process's cgroup for a version 1 controller, or for version 2 if that is empty.
-fn own_path<'a>(own: &'a str, controller: &str) -> Option<&'a str> {
-    let mut entries = own.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
-    entries.find(|(list, _)| list.split(',').any(|name| name == controller)).map(|(_, path)| path)
+/// One of the kernel's trees of cgroups.
+#[derive(Clone, Copy)]
+enum Hierarchy {
+    /// The version 1 hierarchy of the named controller.
+    Version1(&'static str),
+    /// The only version 2 hierarchy.
+    Unified,
 }
 
-/// The directory of a cgroup, for the same.
-fn locate(path: &str, mounts: &str, controller: &str) -> Option<PathBuf> {
-    let names = |list: &str| list.split(',').any(|name| name == controller);
-    mounts.lines().find_map(|line| {
-        let (place, kind) = line.split_once(" - ")?;
-        let (place, kind): (Vec<_>, Vec<_>) = (place.split(' ').collect(), kind.split(' ').collect());
-        let is_it = matches!(kind[..], ["cgroup2", ..] if controller.is_empty())
-            || matches!(kind[..], ["cgroup", _, options] if names(options));
-        let within = Path::new(path).strip_prefix(place.get(3).filter(|_| is_it)?).ok()?;
-        Some(Path::new(place.get(4)?).join(within))
-    })
+impl Hierarchy {
+    /// Picks this hierarchy's entry from a process's cgroups, and returns its path from the root.
+    fn path_in(self, cgroups: &ProcessCGroups) -> Option<&str> {
+        let entry = cgroups.0.iter().find(|cgroup| match self {
+            Self::Version1(controller) => cgroup.controllers.iter().any(|name| name == controller),
+            Self::Unified => cgroup.controllers.is_empty(),
+        })?;
+        Some(&entry.pathname)
+    }
+
+    /// The directory of the cgroup at `path` in this hierarchy, or `None` if no mount contains it.
+    fn locate(self, path: &str, mounts: &MountInfos) -> Option<PathBuf> {
+        mounts.0.iter().filter(|mount| self.is_mounted_by(mount)).find_map(|mount| {
+            let within_mount = Path::new(path).strip_prefix(&mount.root).ok()?;
+            Some(mount.mount_point.join(within_mount))
+        })
+    }
+
+    fn is_mounted_by(self, mount: &MountInfo) -> bool {
+        match self {
+            Self::Version1(controller) => {
+                mount.fs_type == "cgroup" && mount.super_options.contains_key(controller)
+            }
+            Self::Unified => mount.fs_type == "cgroup2",
+        }
+    }
 }
 
 impl Cgroup {
+    /// Whether this cgroup has any directory. On a node without usable cgroups it has none.
     pub(super) fn is_real(&self) -> bool {
         !self.dirs.is_empty()
     }
 
-    /// In version 1, from each controller's directory.
-    fn split<'a>(controllers: impl Iterator<Item = (&'a str, PathBuf)>) -> Self {
-        let mut split = Self::default();
+    /// Builds a version 1 cgroup from each controller's name and directory.
+    fn version_1<'a>(controllers: impl Iterator<Item = (&'a str, PathBuf)>) -> Self {
+        let mut cgroup = Self::default();
         for (controller, dir) in controllers {
-            let position = split.dirs.iter().position(|known| *known == dir);
-            split.controllers.push((controller.into(), position.unwrap_or(split.dirs.len())));
-            split.dirs.extend(position.is_none().then_some(dir));
+            let index = cgroup.dirs.iter().position(|known| *known == dir);
+            cgroup.controllers.push((controller.into(), index.unwrap_or(cgroup.dirs.len())));
+            if index.is_none() {
+                cgroup.dirs.push(dir);
+            }
         }
-        split
+        cgroup
     }
 
-    /// Of a controller, or of a file, whose name starts with its controller's.
+    /// The directory for a controller such as `memory`, or for one of its files such as `memory.max`.
     fn dir_of(&self, name: &str) -> Option<&PathBuf> {
-        match name.split('.').next()? {
-            controller if self.is_unified || controller == "cgroup" => self.dirs.first(),
-            controller => self.dirs.get(self.controllers.iter().find(|(own, _)| own == controller)?.1),
+        let controller = name.split('.').next()?;
+        if self.is_unified || controller == "cgroup" {
+            return self.dirs.first();
         }
+        let (_, index) = self.controllers.iter().find(|(known, _)| known == controller)?;
+        self.dirs.get(*index)
     }
 
     fn read(&self, file: &str) -> Option<String> {
         fs::read_to_string(self.dir_of(file)?.join(file)).ok()
     }
 
-    /// A file that is not there belongs to the other version, or to a controller that is not here.
+    /// Writes a value to a control file. A missing file is no error: it belongs to the other cgroup version,
+    /// or to a controller that this node lacks.
     fn write(&self, file: &str, value: impl ToString) -> io::Result<()> {
         let Some(path) = self.dir_of(file).map(|dir| dir.join(file)) else { return Ok(()) };
         let opened = File::options().write(true).open(&path);
@@ -235,35 +305,48 @@ impl Cgroup {
         }
     }
 
-    /// The number in a file, after a key if there is one.
-    fn number(&self, file: &str, key: &str) -> Option<u64> {
+    /// Reads the number that follows `key` at the start of a line. The key is empty for a file with only a
+    /// number.
+    fn read_number(&self, file: &str, key: &str) -> Option<u64> {
         self.read(file)?.lines().find_map(|line| line.strip_prefix(key)?.trim().parse().ok())
     }
 
-    fn can_bar(&self) -> bool {
+    fn can_deny_devices(&self) -> bool {
         rustix::process::geteuid().is_root() && self.dir_of("devices").is_some()
     }
 
-    /// Keeps it from some devices, if it can, and tells whether it did.
-    pub(crate) fn deny_devices(&self, barred: &[u64]) -> io::Result<bool> {
-        let deny =
-            |&device: &u64| self.write("devices.deny", format!("c {}:{} rwm", major(device), minor(device)));
-        match self.is_unified {
-            _ if barred.is_empty() || !self.can_bar() => return Ok(false),
-            true => self.dirs.iter().try_for_each(|dir| devices::deny_devices(dir, barred))?,
-            false => barred.iter().try_for_each(deny)?,
+    /// Forbids this cgroup's processes to open these character devices.
+    ///
+    /// Returns false if the list is empty, or if this node cannot deny devices.
+    pub(crate) fn deny_devices(&self, denied: &[u64]) -> io::Result<bool> {
+        if denied.is_empty() || !self.can_deny_devices() {
+            return Ok(false);
+        }
+        if self.is_unified {
+            for dir in &self.dirs {
+                devices::deny_devices(dir, denied)?;
+            }
+        } else {
+            for &device in denied {
+                self.write("devices.deny", format!("c {}:{} rwm", major(device), minor(device)))?;
+            }
         }
         Ok(true)
     }
 
+    /// Creates the directories, and sets the limits on CPUs, memory and processes.
     pub(crate) fn create(&self, Limits { cpus, memory, processes, .. }: &Limits) -> io::Result<()> {
-        self.dirs.iter().try_for_each(fs::create_dir_all)?;
-        // In version 1 a new cpuset is empty, and takes no process.
-        for file in ["cpuset.mems", "cpuset.cpus"].into_iter().filter(|_| !self.is_unified) {
-            let inherited =
-                self.dir_of(file).and_then(|dir| fs::read_to_string(dir.with_file_name(file)).ok());
-            if let Some(value) = inherited {
-                self.write(file, value)?;
+        for dir in &self.dirs {
+            fs::create_dir_all(dir)?;
+        }
+        // Under version 1 a new cpuset is empty and accepts no process, so it gets its parent's values.
+        if !self.is_unified {
+            for file in ["cpuset.mems", "cpuset.cpus"] {
+                if let Some(dir) = self.dir_of(file)
+                    && let Ok(parent_value) = fs::read_to_string(dir.with_file_name(file))
+                {
+                    self.write(file, parent_value)?;
+                }
             }
         }
         if let Some(cpus) = cpus {
@@ -279,35 +362,36 @@ impl Cgroup {
         self.write("pids.max", processes)
     }
 
-    /// The files by which a process joins it.
-    pub(super) fn doors(&self) -> io::Result<Vec<File>> {
-        // Moving one thread, which is all that a new process has, takes no machine-wide lock.
+    /// Opens the files, one in each directory, to which a process writes `0` to join this cgroup.
+    pub(super) fn open_join_files(&self) -> io::Result<Vec<File>> {
+        // Version 1's `tasks` moves a single thread, which avoids a lock on the whole host. A new process has
+        // only one thread.
         let file = if self.is_unified { "cgroup.procs" } else { "tasks" };
-        let doors = self.dirs.iter().map(|dir| File::options().write(true).open(dir.join(file)));
-        doors.collect::<io::Result<_>>().map_err(io::Error::other)
+        let opened = self.dirs.iter().map(|dir| File::options().write(true).open(dir.join(file)));
+        opened.collect::<io::Result<_>>().map_err(io::Error::other)
     }
 
-    /// Whether some of its directories have gone, as when systemd removes the empty cgroups of a unit that stops.
+    /// Whether any of this cgroup's directories has gone. systemd removes the empty cgroups of a unit that
+    /// stops.
     pub(super) fn is_missing(&self) -> bool {
         !self.dirs.iter().all(|dir| dir.exists())
     }
 
-    /// Those in it, and in any cgroup beneath it.
+    /// The processes in this cgroup, and in any cgroup beneath it.
     pub(super) fn processes(&self) -> Vec<Pid> {
-        let dirs = self.dirs.first().map(|root| subtree(root)).unwrap_or_default();
-        let lists =
-            Vec::from_iter(dirs.iter().filter_map(|dir| fs::read_to_string(dir.join("cgroup.procs")).ok()));
-        lists
-            .iter()
-            .flat_map(|list| list.lines())
-            .filter_map(|pid| Pid::from_raw(pid.parse().ok()?))
-            .collect()
+        let Some(root) = self.dirs.first() else { return Vec::new() };
+        let mut pids = Vec::new();
+        for dir in subtree(root) {
+            let Ok(list) = fs::read_to_string(dir.join("cgroup.procs")) else { continue };
+            pids.extend(list.lines().filter_map(|pid| Pid::from_raw(pid.parse().ok()?)));
+        }
+        pids
     }
 
-    /// Returns once it has no processes.
+    /// Kills every process in this cgroup, and returns once none is left.
     pub(super) async fn kill(&self) {
         while let pids @ [_, ..] = &self.processes()[..] {
-            // Either of these keeps forks from outrunning the signals.
+            // Either of these two writes keeps a job from forking faster than its processes are killed.
             let _ = self.write("pids.max", 0);
             let _ = self.write("cgroup.kill", 1);
             for &pid in pids {
@@ -319,7 +403,7 @@ impl Cgroup {
         }
     }
 
-    /// Freezes or thaws it, and tells whether it could.
+    /// Freezes or thaws this cgroup's processes. Returns false if there is no freezer, or if the write fails.
     pub(super) fn set_frozen(&self, is_frozen: bool) -> bool {
         let (file, value) = match (self.is_unified, is_frozen) {
             (true, true) => ("cgroup.freeze", "1"),
@@ -330,38 +414,38 @@ impl Cgroup {
         self.read(file).is_some() && self.write(file, value).is_ok()
     }
 
-    /// Whether the kernel has killed one of its processes for want of memory, here or on the whole node.
+    /// Whether the kernel's out-of-memory killer has killed a process in this cgroup, either because the
+    /// cgroup reached its limit or because the whole node ran out.
     pub(super) fn has_oom_kills(&self) -> bool {
         let file = if self.is_unified { "memory.events" } else { "memory.oom_control" };
-        self.number(file, "oom_kill ") > Some(0)
+        self.read_number(file, "oom_kill ") > Some(0)
     }
 
     pub(super) fn has_reached_memory_limit(&self) -> bool {
         let counts = [("memory.events", "oom "), ("memory.failcnt", ""), ("memory.memsw.failcnt", "")];
-        if counts.into_iter().any(|(file, key)| self.number(file, key) > Some(0)) {
+        if counts.into_iter().any(|(file, key)| self.read_number(file, key) > Some(0)) {
             return true;
         }
-        // Some kernels count no failure against the limit on memory and swap together.
-        let peak = self.number("memory.max_usage_in_bytes", "");
-        peak.zip(self.number("memory.limit_in_bytes", ""))
-            .is_some_and(|(peak, limit)| peak >= limit / 100 * 99)
+        // Some kernels count no failure against the combined limit on memory and swap, so a peak within 1%
+        // of the limit also counts.
+        let peak = self.read_number("memory.max_usage_in_bytes", "");
+        let limit = self.read_number("memory.limit_in_bytes", "");
+        peak.zip(limit).is_some_and(|(peak, limit)| peak >= limit / 100 * 99)
     }
 
+    /// The peak memory and the CPU time of this cgroup, or `None` if its CPU time is not measured.
     pub(super) fn used(&self) -> Option<ResourceUse> {
-        let (peak_memory, cpu) = if self.is_unified {
-            (
-                self.number("memory.peak", ""),
-                self.number("cpu.stat", "usage_usec ").map(Duration::from_micros),
-            )
+        let peak_file = if self.is_unified { "memory.peak" } else { "memory.max_usage_in_bytes" };
+        let peak_memory = self.read_number(peak_file, "");
+        let cpu = if self.is_unified {
+            Duration::from_micros(self.read_number("cpu.stat", "usage_usec ")?)
         } else {
-            (
-                self.number("memory.max_usage_in_bytes", ""),
-                self.number("cpuacct.usage", "").map(Duration::from_nanos),
-            )
+            Duration::from_nanos(self.read_number("cpuacct.usage", "")?)
         };
-        Some(ResourceUse { peak_memory, cpu: cpu? })
+        Some(ResourceUse { peak_memory, cpu })
     }
 
+    /// Removes this cgroup and any beneath it. It gives up on each directory after about a second.
     pub(super) async fn remove(&self) {
         for root in &self.dirs {
             for _ in 0..REMOVAL_TRIES {
@@ -374,5 +458,27 @@ impl Cgroup {
                 tokio::time::sleep(POLL).await;
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use procfs::FromRead;
+
+    use super::*;
+
+    #[test]
+    fn a_process_is_found_in_hierarchies_of_both_versions() {
+        let cgroups = "3:cpu,cpuacct:/pod/agent\n1:name=systemd:/other\n0::/berth.service\n";
+        let mounts = "\
+            30 25 0:26 /elsewhere /mnt/cpu rw - cgroup cgroup rw,cpu,cpuacct\n\
+            31 25 0:26 /pod /sys/fs/cgroup/cpu,cpuacct rw shared:9 - cgroup cgroup rw,cpu,cpuacct\n\
+            32 25 0:27 / /sys/fs/cgroup/unified rw - cgroup2 none rw,nsdelegate\n";
+        let cgroups = ProcessCGroups::from_read(cgroups.as_bytes()).unwrap();
+        let mounts = MountInfos::from_read(mounts.as_bytes()).unwrap();
+        let dir = |hierarchy: Hierarchy| hierarchy.locate(hierarchy.path_in(&cgroups)?, &mounts);
+        assert_eq!(dir(Hierarchy::Version1("cpuacct")), Some("/sys/fs/cgroup/cpu,cpuacct/agent".into()));
+        assert_eq!(dir(Hierarchy::Unified), Some("/sys/fs/cgroup/unified/berth.service".into()));
+        assert_eq!(dir(Hierarchy::Version1("memory")), None);
     }
 }

@@ -1,7 +1,10 @@
-//! Carries the output of an attempt's tasks to its files.
+//! Copies the output of an attempt's tasks to its files.
 //!
-//! Tasks write to pipes. With the file itself, `> /dev/stdout` would empty it, several tasks would tear one another's
-//! lines, and one job could fill the agent's disk.
+//! Tasks write to pipes, which the supervisor reads. If tasks had the file itself, `> /dev/stdout` would
+//! empty it, several tasks would break up one another's lines, and one job could fill the agent's disk.
+//!
+//! A file is either named by the user, or "kept": stored in the agent's directory for `berth logs`. Only kept
+//! files have a limit on their size.
 
 use std::collections::VecDeque;
 use std::fs::File;
@@ -21,63 +24,76 @@ use tokio::task::{JoinSet, spawn_blocking};
 use super::wire::{Destination, LaunchSpec};
 use super::{Owner, pipes};
 
+/// The buffer space to reserve for each read from a pipe.
 const READ_BYTES: usize = 64 << 10;
 
-/// A longer line is passed on in parts.
-const LONGEST_LINE: usize = 1 << 20;
+/// When several tasks write to one file, a line of more bytes than this is written in parts.
+const MAX_LINE: usize = 1 << 20;
 
-/// Only a process that has escaped its job can write more than this once the job's are dead.
-const LAST_BYTES: usize = 2 << 20;
+/// The most bytes to read from a pipe after the job's processes are dead. Only a process that has escaped
+/// from the job can write more than this.
+const MAX_FINAL_BYTES: usize = 2 << 20;
 
-/// A kept file may have this much, and no more than half of what it leaves free.
-const MOST_KEPT: u64 = 10 * GIB;
+/// The largest size of a kept file. It may also be no larger than half of the disk's free space.
+const MAX_KEPT: u64 = 10 * GIB;
 
-/// It grows beyond its first bytes only while the disk has this much free. Its last bytes are kept too.
-const LEAST_FREE: u64 = 32 * MIB;
+/// A kept file grows beyond [`ALWAYS_KEPT`] bytes only while the disk has this many bytes free.
+const MIN_FREE: u64 = 32 * MIB;
+/// How many bytes at the start, and at the end, of a kept file are stored however full the disk is.
 const ALWAYS_KEPT: usize = 64 << 10;
 
-/// One file of output.
-struct Sink {
+/// An open file that receives standard output, standard error or both.
+struct OutputFile {
     file: File,
     path: PathBuf,
-    /// For a file that the user has named. Writing as that user makes quotas count.
+    /// The user to write as, so that disk quotas apply. `None` for a kept file, which the supervisor writes
+    /// as itself.
     owner: Option<Owner>,
-    /// Whether a client takes it for the job's whole output, so that leaving some out would be a wrong result.
+    /// Whether an attached client treats this file as the job's whole output. Leaving part out would then
+    /// give a wrong result, so the job fails instead.
     is_attached: bool,
-    state: Mutex<State>,
+    state: Mutex<WriteState>,
 }
 
+/// How much has been written to an [`OutputFile`].
 #[derive(Default)]
-struct State {
+struct WriteState {
     written: u64,
+    /// Whether the last byte written was not a newline.
     is_mid_line: bool,
-    /// Once a kept file has no more room: how much has come since, and the last of that.
-    cut: Option<(u64, VecDeque<u8>)>,
+    /// Set once a kept file has no more room: the number of bytes received since, and the last
+    /// [`ALWAYS_KEPT`] of those bytes.
+    overflow: Option<(u64, VecDeque<u8>)>,
 }
 
+/// An attempt's output files on this node, and the background work that fills them.
 pub(super) struct Outputs {
-    /// For standard output and standard error, which may be the same.
-    sinks: [Option<Arc<Sink>>; 2],
-    /// Whether other tasks write there too, so that only whole lines may be passed on.
+    /// The files for standard output and standard error, which may be the same file. `None` discards the
+    /// stream.
+    files: [Option<Arc<OutputFile>>; 2],
+    /// Whether the job has several tasks. Only whole lines are then written, so that their output does not
+    /// mix.
     is_shared: bool,
     pumps: Mutex<JoinSet<()>>,
-    is_over: watch::Sender<bool>,
+    /// Becomes true when the tasks are dead, which tells each [`Pump`] to finish.
+    tasks_ended: watch::Sender<bool>,
+    /// Why some output could not be written. `None` while all is well.
     failure: watch::Sender<Option<String>>,
 }
 
-impl Sink {
-    /// It may block.
-    fn open(plan: &LaunchSpec, destination: &Destination) -> io::Result<Option<Arc<Self>>> {
+impl OutputFile {
+    /// Opens a destination, or returns `None` if its output is discarded. It may block on the file system.
+    fn open(launch_spec: &LaunchSpec, destination: &Destination) -> io::Result<Option<Arc<Self>>> {
         let (path, opened, owner) = match destination {
             Destination::Nowhere => return Ok(None),
             Destination::Kept(path) => (path, File::options().append(true).open(path), None),
             Destination::Named(path) => {
-                let opened = plan.owner.append_to(path, plan.launch.environment.umask);
-                (path, opened, Some(plan.owner.clone()))
+                let opened = launch_spec.owner.append_to(path, launch_spec.launch.environment.umask);
+                (path, opened, Some(launch_spec.owner.clone()))
             }
         };
         let file = opened.map_err(|error| io::Error::other(format!("{}: {error}", path.display())))?;
-        let is_attached = plan.launch.spec.output == Output::Split;
+        let is_attached = launch_spec.launch.spec.output == Output::Split;
         Ok(Some(Arc::new(Self { file, path: path.clone(), owner, is_attached, state: Mutex::default() })))
     }
 
@@ -85,41 +101,47 @@ impl Sink {
         self.file.metadata().is_ok_and(|file| file.is_file())
     }
 
+    /// Whether a kept file may grow to `size` bytes.
     fn has_room(&self, size: u64) -> bool {
         if size <= ALWAYS_KEPT as u64 {
             return true;
         }
         let free = rustix::fs::fstatvfs(&self.file).map(|disk| disk.f_bavail.saturating_mul(disk.f_frsize));
-        size <= MOST_KEPT && free.is_ok_and(|free| free >= LEAST_FREE && size <= free / 2)
+        size <= MAX_KEPT && free.is_ok_and(|free| free >= MIN_FREE && size <= free / 2)
     }
 
-    fn write(&self, state: &mut State, bytes: &[u8]) -> io::Result<()> {
+    fn write(&self, state: &mut WriteState, bytes: &[u8]) -> io::Result<()> {
         let write = || (&self.file).write_all(bytes);
-        self.owner.as_ref().map_or_else(write, |owner| owner.act(write))?;
+        match &self.owner {
+            Some(owner) => owner.run_as(write)?,
+            None => write()?,
+        }
         state.written += bytes.len() as u64;
         state.is_mid_line = bytes.last().map_or(state.is_mid_line, |&last| last != b'\n');
         Ok(())
     }
 
-    fn write_note(&self, state: &mut State, text: &str) -> io::Result<()> {
+    /// Writes a message from berth on a line of its own.
+    fn write_note(&self, state: &mut WriteState, text: &str) -> io::Result<()> {
         let start = if state.is_mid_line { "\n" } else { "" };
         self.write(state, format!("{start}berth: {text}\n").as_bytes())
     }
 
-    /// It may block.
+    /// Appends task output, or remembers only its end if a kept file has no more room. An error is the reason
+    /// to fail the job. It may block on the file system.
     fn append(&self, bytes: &[u8]) -> Result<(), String> {
         let state = &mut *lock(&self.state);
         let is_kept = self.owner.is_none();
-        if is_kept && state.cut.is_none() && !self.has_room(state.written + bytes.len() as u64) {
+        if is_kept && state.overflow.is_none() && !self.has_room(state.written + bytes.len() as u64) {
             let size = format_size(state.written / MIB * MIB);
             let why = format!("this node can keep no more than {size} of its output");
             if self.is_attached {
                 return Err(format!("{why}; use --pipe or --output"));
             }
             let _ = self.write_note(state, &format!("{why}, so only its end will follow; use --output"));
-            state.cut = Some((0, VecDeque::new()));
+            state.overflow = Some((0, VecDeque::new()));
         }
-        if let Some((count, tail)) = &mut state.cut {
+        if let Some((count, tail)) = &mut state.overflow {
             *count += bytes.len() as u64;
             tail.extend(bytes);
             tail.drain(..tail.len().saturating_sub(ALWAYS_KEPT));
@@ -128,10 +150,11 @@ impl Sink {
         self.write(state, bytes).map_err(|error| format!("cannot write {}: {error}", self.path.display()))
     }
 
-    /// Adds the end of what was cut, and then a line of berth's own. It may block.
+    /// Writes the remembered end of any output that did not fit, and then `text` as a message from berth. It
+    /// may block on the file system.
     fn note(&self, text: Option<&str>) {
         let state = &mut *lock(&self.state);
-        if let Some((count, mut tail)) = state.cut.take() {
+        if let Some((count, mut tail)) = state.overflow.take() {
             let _ = self.write_note(state, &format!("{} bytes are left out here", count - tail.len() as u64));
             let _ = self.write(state, tail.make_contiguous());
         }
@@ -142,83 +165,95 @@ impl Sink {
 }
 
 impl Outputs {
-    pub(super) async fn open(plan: Arc<LaunchSpec>) -> io::Result<Self> {
-        let is_shared = plan.launch.tasks > 1 && plan.launch.spec.kind == JobKind::Tasks;
-        let is_named = plan.output.iter().any(|own| matches!(own, Destination::Named(_)));
+    /// Opens the attempt's files. A file that the user named may be on a file system that hangs, so it is
+    /// opened on another thread.
+    pub(super) async fn open(launch_spec: Arc<LaunchSpec>) -> io::Result<Self> {
+        let is_shared = launch_spec.launch.tasks > 1 && launch_spec.launch.spec.kind == JobKind::Tasks;
+        let is_named =
+            launch_spec.output.iter().any(|destination| matches!(destination, Destination::Named(_)));
         let open = move || {
-            let [stdout, stderr] = &plan.output;
-            let first = Sink::open(&plan, stdout)?;
-            let second = if stderr == stdout { first.clone() } else { Sink::open(&plan, stderr)? };
+            let [stdout, stderr] = &launch_spec.output;
+            let first = OutputFile::open(&launch_spec, stdout)?;
+            let second =
+                if stderr == stdout { first.clone() } else { OutputFile::open(&launch_spec, stderr)? };
             io::Result::Ok([first, second])
         };
-        let sinks = if is_named { spawn_blocking(open).await?? } else { open()? };
-        let is_over = watch::Sender::new(false);
-        Ok(Self { sinks, is_shared, pumps: Mutex::default(), is_over, failure: watch::Sender::new(None) })
+        let files = if is_named { spawn_blocking(open).await?? } else { open()? };
+        let tasks_ended = watch::Sender::new(false);
+        Ok(Self { files, is_shared, pumps: Mutex::default(), tasks_ended, failure: watch::Sender::new(None) })
     }
 
-    /// One task's standard output and standard error.
+    /// Returns the descriptors for one task's standard output and standard error, and starts copying from
+    /// them.
     pub(super) fn streams(&self, owner: &Owner) -> io::Result<[OwnedFd; 2]> {
-        let [stdout, stderr] = &self.sinks;
+        let [stdout, stderr] = &self.files;
         let first = self.stream(stdout.as_ref(), owner)?;
         let is_same = stdout.as_ref().map(Arc::as_ptr) == stderr.as_ref().map(Arc::as_ptr);
         let second = if is_same { first.try_clone()? } else { self.stream(stderr.as_ref(), owner)? };
         Ok([first, second])
     }
 
-    fn stream(&self, sink: Option<&Arc<Sink>>, owner: &Owner) -> io::Result<OwnedFd> {
-        let Some(sink) = sink else { return pipes::nowhere() };
-        // A FIFO or a terminal has a reader of its own.
-        if !sink.is_regular() {
-            return sink.file.try_clone().map(OwnedFd::from);
+    fn stream(&self, output_file: Option<&Arc<OutputFile>>, owner: &Owner) -> io::Result<OwnedFd> {
+        let Some(output_file) = output_file else { return pipes::dev_null() };
+        // A task writes directly to a FIFO, a terminal or any other file that is not a regular file.
+        if !output_file.is_regular() {
+            return output_file.file.try_clone().map(OwnedFd::from);
         }
-        let (ours, theirs) = pipes::output(owner)?;
-        let pump = Pump { sink: sink.clone(), is_shared: self.is_shared, failure: self.failure.clone() };
-        lock(&self.pumps).spawn(pump.run(ours, self.is_over.subscribe()));
-        Ok(theirs)
+        let (supervisor_end, task_end) = pipes::output(owner)?;
+        let pump = Pump {
+            output_file: output_file.clone(),
+            is_shared: self.is_shared,
+            failure: self.failure.clone(),
+        };
+        lock(&self.pumps).spawn(pump.run(supervisor_end, self.tasks_ended.subscribe()));
+        Ok(task_end)
     }
 
-    /// Waits until some output could not be written, and says why.
-    pub(super) async fn failed(&self) -> String {
+    /// Waits until some output could not be written, and returns the reason.
+    pub(super) async fn wait_for_failure(&self) -> String {
         let mut failure = self.failure.subscribe();
         let found = failure.wait_for(Option::is_some).await.ok().and_then(|why| why.clone());
         found.unwrap_or_default()
     }
 
-    /// Writes a line of berth's own where standard error goes.
+    /// Writes a message from berth to the file for standard error, if that is a regular file.
     pub(super) async fn note(&self, text: String) {
-        if let Some(sink) = self.sinks[1].clone().filter(|sink| sink.is_regular()) {
-            let _ = spawn_blocking(move || sink.note(Some(&text))).await;
+        if let Some(output_file) = self.files[1].clone().filter(|output_file| output_file.is_regular()) {
+            let _ = spawn_blocking(move || output_file.note(Some(&text))).await;
         }
     }
 
-    /// Once the tasks are dead: writes what is left, and says why if some output was lost.
+    /// Writes the remaining output, once the tasks are dead. Returns the reason if some output was lost.
     pub(super) async fn finish(&self) -> Option<String> {
-        self.is_over.send_replace(true);
+        self.tasks_ended.send_replace(true);
         let pumps = std::mem::take(&mut *lock(&self.pumps));
         pumps.join_all().await;
-        for sink in self.sinks.iter().flatten().filter(|sink| lock(&sink.state).cut.is_some()) {
-            let sink = Arc::clone(sink);
-            let _ = spawn_blocking(move || sink.note(None)).await;
+        for output_file in
+            self.files.iter().flatten().filter(|output_file| lock(&output_file.state).overflow.is_some())
+        {
+            let output_file = Arc::clone(output_file);
+            let _ = spawn_blocking(move || output_file.note(None)).await;
         }
         self.failure.borrow().clone()
     }
 }
 
-/// Copies one pipe to a file.
+/// Copies from one task's pipe to an output file.
 struct Pump {
-    sink: Arc<Sink>,
+    output_file: Arc<OutputFile>,
+    /// Whether to write only whole lines, because other tasks write to the same file.
     is_shared: bool,
     failure: watch::Sender<Option<String>>,
 }
 
 impl Pump {
-    async fn run(self, pipe: Receiver, mut is_over: watch::Receiver<bool>) {
+    async fn run(self, pipe: Receiver, mut tasks_ended: watch::Receiver<bool>) {
         let mut pending = Vec::new();
         loop {
-            // Most tasks are silent for most of the time, and need no buffer then.
+            // Wait before reserving a buffer, because most tasks are silent for most of the time.
             tokio::select! {
                 biased;
-                _ = is_over.wait_for(|&is_over| is_over) => break,
+                _ = tasks_ended.wait_for(|&tasks_ended| tasks_ended) => break,
                 _ = pipe.readable() => {}
             }
             pending.reserve(READ_BYTES);
@@ -227,17 +262,17 @@ impl Pump {
                 Ok(0) | Err(_) => break,
                 Ok(_) => {}
             }
-            let mut whole = pending.len();
-            if self.is_shared && whole < LONGEST_LINE {
-                whole = pending.iter().rposition(|&byte| byte == b'\n').map_or(0, |last| last + 1);
+            let mut ready_len = pending.len();
+            if self.is_shared && ready_len < MAX_LINE {
+                ready_len = pending.iter().rposition(|&byte| byte == b'\n').map_or(0, |last| last + 1);
             }
-            let rest = pending.split_off(whole);
+            let rest = pending.split_off(ready_len);
             self.append(std::mem::replace(&mut pending, rest)).await;
         }
-        // This does not wait for the runtime to learn that the pipe is readable.
-        let most = pending.len() + LAST_BYTES;
+        // Drain the pipe with direct reads, because tokio may not have noticed yet that it is readable.
+        let max_len = pending.len() + MAX_FINAL_BYTES;
         let mut chunk = vec![0; 4096];
-        while pending.len() < most
+        while pending.len() < max_len
             && let Ok(count @ 1..) = rustix::io::read(&pipe, &mut chunk[..])
         {
             pending.extend_from_slice(&chunk[..count]);
@@ -249,8 +284,8 @@ impl Pump {
         if bytes.is_empty() || self.failure.borrow().is_some() {
             return;
         }
-        let sink = self.sink.clone();
-        if let Ok(Err(why)) = spawn_blocking(move || sink.append(&bytes)).await {
+        let output_file = self.output_file.clone();
+        if let Ok(Err(why)) = spawn_blocking(move || output_file.append(&bytes)).await {
             self.failure.send_replace(Some(why));
         }
     }

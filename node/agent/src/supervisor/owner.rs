@@ -1,4 +1,5 @@
-//! The user that a job runs as. A root agent touches a user's paths only with that user's rights.
+//! The user that a job runs as. An agent that runs as root opens a user's paths only with that user's
+//! permissions, so that a job cannot reach files that its user could not.
 
 use std::ffi::CString;
 use std::fs::{File, Permissions};
@@ -17,12 +18,14 @@ use rustix::process::{getegid, geteuid};
 use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 use serde::{Deserialize, Serialize};
 
-pub(super) const USUAL_UMASK: u32 = 0o022;
+/// The umask of a job whose submitter sent none.
+pub(super) const DEFAULT_UMASK: u32 = 0o022;
 
-/// `None` if it is the agent's own user.
+/// The user and groups of a job. It contains `None` if they are the agent's, so that nothing needs to change.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Owner(Option<UnixUser>);
 
+/// A user's id, primary group and supplementary groups, in a form that can be sent to the supervisor.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 struct UnixUser {
     uid: u32,
@@ -30,11 +33,13 @@ struct UnixUser {
     groups: Vec<u32>,
 }
 
-/// An account, ready for use where nothing may be allocated.
-pub(super) struct Ids(rustix::fs::Uid, Gid, Vec<Gid>);
+/// A user's id, primary group and supplementary groups, already in the types that system calls take. A new
+/// process can therefore switch to them before `exec`, where it may not allocate.
+pub(super) struct UserIds(rustix::fs::Uid, Gid, Vec<Gid>);
 
-impl Ids {
-    /// For good. It is meant for a new process, which has only this thread.
+impl UserIds {
+    /// Switches the calling thread to this user permanently. It is meant for a new process, which has only
+    /// one thread.
     pub(super) fn assume(&self) -> rustix::io::Result<()> {
         let Self(uid, gid, groups) = self;
         set_thread_groups(groups)?;
@@ -44,50 +49,63 @@ impl Ids {
 }
 
 impl Owner {
-    /// Unless the job needs another user, or a group that only root could give it.
-    pub(crate) fn own(user: Uid, group: Option<u32>) -> Option<Self> {
-        let changes_group = geteuid().is_root() && group.is_some_and(|group| group != getegid().as_raw());
-        (user.0 == geteuid().as_raw() && !changes_group).then_some(Self(None))
+    /// The owner for a job that can run with the agent's user and group.
+    ///
+    /// Returns `None` if the job belongs to another user, or if the agent is root and the job asks for
+    /// another group. The caller must then use [`Self::look_up`].
+    pub(crate) fn same_as_agent(user: Uid, gid: Option<u32>) -> Option<Self> {
+        let changes_gid = geteuid().is_root() && gid.is_some_and(|gid| gid != getegid().as_raw());
+        if user.0 == geteuid().as_raw() && !changes_gid { Some(Self(None)) } else { None }
     }
 
-    pub(super) fn group(&self) -> u32 {
-        self.0.as_ref().map_or_else(|| getegid().as_raw(), |account| account.gid)
+    /// The primary group that the job's tasks run with.
+    pub(super) fn gid(&self) -> u32 {
+        self.0.as_ref().map_or_else(|| getegid().as_raw(), |user| user.gid)
     }
 
-    /// It may block, on a directory service.
-    pub(crate) fn other(Uid(uid): Uid, group: Option<u32>) -> Result<Self, Failure> {
+    /// Looks up a user and their groups on this node. It may block on a directory service such as LDAP.
+    ///
+    /// The primary group is `requested_gid` if the user belongs to that group, and otherwise their default.
+    pub(crate) fn look_up(Uid(uid): Uid, requested_gid: Option<u32>) -> Result<Self, Failure> {
         if !geteuid().is_root() {
-            let own = geteuid().as_raw();
+            let agent_uid = geteuid().as_raw();
             return Err(Failure::Job(format!(
-                "its agent runs as user {own}, and so runs no job of user {uid}"
+                "its agent runs as user {agent_uid}, and so runs no job of user {uid}"
             )));
         }
         let failed = |error| Failure::Launch(format!("cannot look up user {uid}: {error}"));
-        // To the kernel, the highest uid means "no change".
+        // The kernel takes the highest uid or gid to mean "no change", which would leave the job running as
+        // root.
         let user = User::from_uid(uid.into())
             .map_err(failed)?
             .filter(|user| uid != u32::MAX && user.gid.as_raw() != u32::MAX);
         let user = user.ok_or_else(|| Failure::Job(format!("user {uid} has no account here")))?;
         let groups = getgrouplist(&CString::new(user.name).unwrap_or_default(), user.gid).map_err(failed)?;
         let groups: Vec<u32> = groups.into_iter().map(|group| group.as_raw()).collect();
-        // The submitter's word is no proof of membership.
-        let allowed = group.filter(|&group| groups.contains(&group) || (uid == 0 && group != u32::MAX));
+        // A submitter could claim any group, so this node checks the membership. Root may have any group.
+        let allowed = requested_gid.filter(|&gid| groups.contains(&gid) || (uid == 0 && gid != u32::MAX));
         Ok(Self(Some(UnixUser { uid, gid: allowed.unwrap_or(user.gid.as_raw()), groups })))
     }
 
-    pub(super) fn ids(&self) -> Option<Ids> {
+    /// The ids to switch to, or `None` if the job runs as the agent's user.
+    pub(super) fn ids(&self) -> Option<UserIds> {
         let UnixUser { uid, gid, groups } = self.0.as_ref()?;
         let groups = groups.iter().copied().map(Gid::from_raw).collect();
-        Some(Ids(rustix::fs::Uid::from_raw(*uid), Gid::from_raw(*gid), groups))
+        Some(UserIds(rustix::fs::Uid::from_raw(*uid), Gid::from_raw(*gid), groups))
     }
 
-    pub(crate) fn give(&self, file: impl AsFd) -> io::Result<()> {
-        self.ids().map_or(Ok(()), |Ids(uid, gid, _)| Ok(rustix::fs::fchown(file, Some(uid), Some(gid))?))
+    /// Makes the job's user the owner of an open file.
+    pub(crate) fn chown(&self, file: impl AsFd) -> io::Result<()> {
+        if let Some(UserIds(uid, gid, _)) = self.ids() {
+            rustix::fs::fchown(file, Some(uid), Some(gid))?;
+        }
+        Ok(())
     }
 
-    /// Works on a thread that has the user's rights. Its real uid stays root, or the user could signal it.
-    pub(crate) fn act<T: Send>(&self, work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
-        let Some(Ids(uid, gid, groups)) = self.ids() else { return work() };
+    /// Runs `work` with the user's permissions, on a temporary thread if the user is not the agent's. The
+    /// thread's real uid stays root, because the user could otherwise send it signals.
+    pub(crate) fn run_as<T: Send>(&self, work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
+        let Some(UserIds(uid, gid, groups)) = self.ids() else { return work() };
         let as_user = || {
             set_thread_groups(&groups)?;
             set_thread_res_gid(None, gid, None)?;
@@ -100,10 +118,11 @@ impl Owner {
         })
     }
 
-    /// Opens or makes a file as the user would. A FIFO that nobody reads is an error, not a wait.
+    /// Opens or creates a file for appending, with the user's permissions. A FIFO without a reader gives an
+    /// error instead of blocking.
     pub(crate) fn append_to(&self, path: &Path, umask: Option<u32>) -> io::Result<File> {
-        let mode = 0o666 & !umask.unwrap_or(USUAL_UMASK);
-        self.act(|| {
+        let mode = 0o666 & !umask.unwrap_or(DEFAULT_UMASK);
+        self.run_as(|| {
             let open = |flags| {
                 let flags = flags
                     | OFlags::WRONLY
@@ -111,7 +130,8 @@ impl Owner {
                     | OFlags::NONBLOCK
                     | OFlags::NOCTTY
                     | OFlags::CLOEXEC;
-                // Such a link as /dev/stderr would lead to a file of the agent's.
+                // Refuse links through `/proc`, such as `/dev/stderr`, which would lead to this process's
+                // files.
                 match openat2(CWD, path, flags, Mode::from_raw_mode(mode), ResolveFlags::NO_MAGICLINKS) {
                     Err(Errno::NOSYS) => rustix::fs::open(path, flags, Mode::from_raw_mode(mode)),
                     opened => opened,
@@ -120,7 +140,8 @@ impl Owner {
             };
             let file = match open(OFlags::CREATE | OFlags::EXCL) {
                 Err(Errno::EXIST) => open(OFlags::CREATE)?,
-                // This process's own umask has had its say too.
+                // This process's umask has reduced the mode of the new file, so set the mode that the user's
+                // umask gives.
                 made => made.inspect(|file| _ = file.set_permissions(Permissions::from_mode(mode)))?,
             };
             rustix::io::ioctl_fionbio(&file, false)?;
@@ -128,8 +149,9 @@ impl Owner {
         })
     }
 
+    /// Checks that the user can enter a directory. The error is a message for the user.
     pub(crate) fn check_directory(&self, path: &str) -> Result<(), String> {
-        let entered = self.act(|| {
+        let entered = self.run_as(|| {
             Ok(rustix::fs::accessat(CWD, Path::new(path).join("."), Access::EXEC_OK, AtFlags::EACCESS)?)
         });
         entered.map_err(|error| match error.kind() {

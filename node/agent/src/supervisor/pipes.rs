@@ -1,4 +1,5 @@
-//! The pipes and terminals that join a task to a client. They belong to its user, who may reopen /dev/stdout.
+//! The pipes and terminals for a task's standard streams. The task's user is made their owner, so that the
+//! task can reopen `/dev/stdout`.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -14,43 +15,47 @@ use tokio::sync::Mutex;
 
 use super::Owner;
 
-/// How long a client's call waits for something to happen.
-pub(super) const HOLD: Duration = Duration::from_secs(1);
-/// Ctrl-D twice, since the first only ends a line that has begun.
+/// How long a client's call to read or write waits for progress before it is answered anyway.
+pub(super) const POLL_TIMEOUT: Duration = Duration::from_secs(1);
+/// What ends the input of a terminal: Ctrl-D twice, since the first only flushes a line that has begun.
 const END_OF_INPUT: &[u8] = b"\x04\x04";
 
-/// The supervisor's end, and the task's.
+/// Creates a pipe for a task's standard input. Returns the supervisor's end and the task's end.
 pub(super) fn input(owner: &Owner) -> io::Result<(Sender, OwnedFd)> {
-    let (theirs, ours) = pipe_with(PipeFlags::CLOEXEC)?;
-    owner.give(&theirs)?;
-    Ok((Sender::from_owned_fd(ours)?, theirs))
+    let (task_end, supervisor_end) = pipe_with(PipeFlags::CLOEXEC)?;
+    owner.chown(&task_end)?;
+    Ok((Sender::from_owned_fd(supervisor_end)?, task_end))
 }
 
-pub(super) fn nowhere() -> io::Result<OwnedFd> {
+/// Opens `/dev/null`, for a stream that is not used.
+pub(super) fn dev_null() -> io::Result<OwnedFd> {
     std::fs::File::options().read(true).write(true).open("/dev/null").map(Into::into)
 }
 
+/// Creates a pipe for a task's output. Returns the supervisor's end and the task's end.
 pub(super) fn output(owner: &Owner) -> io::Result<(Receiver, OwnedFd)> {
-    let (ours, theirs) = pipe_with(PipeFlags::CLOEXEC)?;
-    owner.give(&theirs)?;
-    Ok((Receiver::from_owned_fd(ours)?, theirs))
+    let (supervisor_end, task_end) = pipe_with(PipeFlags::CLOEXEC)?;
+    owner.chown(&task_end)?;
+    Ok((Receiver::from_owned_fd(supervisor_end)?, task_end))
 }
 
+/// The supervisor's end of a pseudo-terminal, for an interactive step.
 pub(super) struct Terminal(OwnedFd);
 
 impl Terminal {
-    /// With the task's end.
+    /// Creates a terminal of the given size. Returns the supervisor's end and the task's end.
     pub(super) fn open(owner: &Owner, window: Window) -> io::Result<(Self, OwnedFd)> {
         let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
-        let ours = Self(openpt(flags)?);
-        unlockpt(&ours.0)?;
-        rustix::io::ioctl_fionbio(&ours.0, true)?;
-        let theirs = ioctl_tiocgptpeer(&ours.0, flags)?;
-        owner.give(&theirs)?;
-        ours.resize(window);
-        Ok((ours, theirs))
+        let supervisor_end = Self(openpt(flags)?);
+        unlockpt(&supervisor_end.0)?;
+        rustix::io::ioctl_fionbio(&supervisor_end.0, true)?;
+        let task_end = ioctl_tiocgptpeer(&supervisor_end.0, flags)?;
+        owner.chown(&task_end)?;
+        supervisor_end.resize(window);
+        Ok((supervisor_end, task_end))
     }
 
+    /// Returns a handle that writes the task's keyboard input, and a handle that reads its screen output.
     pub(super) fn ends(&self) -> io::Result<(Sender, Receiver)> {
         let keys = self.0.try_clone()?;
         let screen = self.0.try_clone()?;
@@ -62,28 +67,45 @@ impl Terminal {
     }
 }
 
-/// The first task's standard input, with how much it has been given.
+/// Writes a client's input to the standard input of the task with rank 0.
 #[derive(Default)]
-pub(super) struct Feed(Mutex<(u64, Option<Sender>)>);
+pub(super) struct TaskInput(Mutex<InputState>);
 
-impl Feed {
-    pub(super) async fn attach(&self, end: Option<Sender>) {
-        self.0.lock().await.1 = end;
+#[derive(Default)]
+struct InputState {
+    /// The number of bytes written to the task so far.
+    written: u64,
+    /// `None` if the task has no input pipe or terminal, or if its input has been closed.
+    pipe: Option<Sender>,
+}
+
+impl TaskInput {
+    /// Sets the pipe or terminal to write to. `None` closes the current one.
+    pub(super) async fn attach(&self, pipe: Option<Sender>) {
+        self.0.lock().await.pipe = pipe;
     }
 
-    /// Only bytes that come next are taken, so a call is safe to repeat. No bytes end the input.
+    /// Writes `bytes`, which start at `offset` in the whole input. Empty `bytes` close the input.
+    ///
+    /// Nothing is written unless `offset` is the number of bytes written so far, so a call is safe to repeat.
+    /// The reply has the new number, or `None` if the input is closed.
     pub(super) async fn write(&self, offset: u64, bytes: &[u8]) -> StepReply {
-        let (taken, end) = &mut *self.0.lock().await;
-        if let Some(mut end) = end.take_if(|_| bytes.is_empty()).filter(|end| rustix::termios::isatty(end)) {
-            let _ = tokio::time::timeout(HOLD, end.write(END_OF_INPUT)).await;
+        let InputState { written, pipe } = &mut *self.0.lock().await;
+        if bytes.is_empty()
+            && let Some(mut closing) = pipe.take()
+            && rustix::termios::isatty(&closing)
+        {
+            let _ = tokio::time::timeout(POLL_TIMEOUT, closing.write(END_OF_INPUT)).await;
         }
-        if let Some(open) = end.as_mut().filter(|_| offset == *taken) {
-            match tokio::time::timeout(HOLD, open.write(bytes)).await {
-                Ok(Ok(count)) => *taken += count as u64,
-                Ok(Err(_)) => *end = None,
+        if offset == *written
+            && let Some(open) = pipe
+        {
+            match tokio::time::timeout(POLL_TIMEOUT, open.write(bytes)).await {
+                Ok(Ok(count)) => *written += count as u64,
+                Ok(Err(_)) => *pipe = None,
                 Err(_) => {}
             }
         }
-        StepReply::Taken(end.is_some().then_some(*taken))
+        StepReply::Taken(if pipe.is_some() { Some(*written) } else { None })
     }
 }

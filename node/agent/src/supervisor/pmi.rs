@@ -1,4 +1,7 @@
-//! PMI-1, by which an MPI program's tasks find one another (Flux RFC 13).
+//! A server for PMI-1, the protocol by which the ranks of an MPI program find one another (Flux RFC 13).
+//!
+//! Each task inherits a socket. It puts its addresses in a key-value store, waits at a barrier, and then gets
+//! the addresses of the other ranks. At each barrier, the agents exchange the new values between nodes.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -15,116 +18,138 @@ use uuid::Uuid;
 
 use super::ProcessGroup;
 use super::spawn::Spawn;
-use super::tasks::Place;
+use super::variables::TaskRank;
 use super::wire::Status;
 
-const DESERTED: &str = "ended without MPI_Finalize";
+const NO_FINALIZE: &str = "ended without MPI_Finalize";
 
-/// A node may end just after a barrier whose end has yet to arrive here.
-const BARRIER_PATIENCE: Duration = Duration::from_secs(5);
+/// How long ranks wait at a barrier after another node's tasks have ended. That node may have passed the
+/// barrier and ended before the barrier's result arrived here.
+const BARRIER_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// The most bytes to read as one request.
 const MAX_LINE: u64 = 4096;
-/// How many values each task may put, on average. It bounds what a job can make its supervisor store.
+/// How many values each task may put, on average. This bounds the memory that a job can make its supervisor
+/// use.
 const VALUES_PER_TASK: usize = 64;
 
-/// The tasks of a job, or of one step, on this node.
+/// The PMI state of one MPI program on this node: either a job's tasks, or the tasks of one step.
 pub(super) struct PmiGroup {
+    /// The same on every node of the program. Messages between nodes call it `gang`.
     id: Uuid,
-    /// The ranks that are here, and how many there are in all.
+    /// The ranks that run on this node.
     ranks: Vec<u32>,
+    /// The number of ranks on all nodes.
     pub(super) size: u32,
-    board: watch::Sender<KeyValueStore>,
+    store: watch::Sender<KeyValueStore>,
 }
 
+/// The values that ranks have put, and the progress of the local ranks through their barriers.
 #[derive(Default)]
 struct KeyValueStore {
     values: BTreeMap<String, String>,
-    /// What has been put here since the last barrier, and how many tasks have reached the next.
-    fresh: Vec<(String, String)>,
+    /// The values that local ranks have put since the last barrier, which other nodes have yet to receive.
+    unshared: Vec<(String, String)>,
+    /// The number of local ranks that wait at the current barrier.
     arrived: usize,
+    /// The number of barriers that have been passed.
     round: u32,
-    /// The ranks that have begun to use PMI and not finished.
+    /// The local ranks that have sent `init` but not `finalize`.
     active: BTreeSet<u32>,
-    /// The first rank here to have ended, and whether all of another node's have.
-    ended: Option<u32>,
+    /// The first local rank that closed its socket, which normally means that it has ended.
+    ended_rank: Option<u32>,
+    /// Whether all the tasks of some other node have ended.
     has_ended_node: bool,
 }
 
-/// The last barrier that each gang has passed on all its nodes, with everyone's values.
-pub(super) type Passed = BTreeMap<Uuid, (u32, Vec<(String, String)>)>;
+/// For each [`PmiGroup`] id, the round of a barrier that all nodes have reached, and the values from all
+/// nodes. The group removes its entry when it has taken the values.
+pub(super) type PassedBarriers = BTreeMap<Uuid, (u32, Vec<(String, String)>)>;
 
-/// Starts a task, and returns the socket that it may speak PMI on.
-pub(super) async fn spawn(mut birth: Spawn, place: Place) -> io::Result<(ProcessGroup, UnixStream)> {
-    let (ours, theirs) = net::UnixStream::pair()?;
-    let numbers = [("FD", theirs.as_raw_fd() as u32), ("RANK", place.rank), ("SIZE", place.tasks)];
-    birth
-        .variables
-        .extend(numbers.map(|(name, number)| (format!("PMI_{name}").into(), number.to_string().into())));
-    ours.set_nonblocking(true)?;
-    // It returns only after exec, and the program may be on a file system that hangs.
-    let group =
-        tokio::task::spawn_blocking(move || birth.give(theirs.into()).map(ProcessGroup::led_by)).await??;
-    Ok((group, UnixStream::from_std(ours)?))
+/// Starts a task with a PMI socket, and returns its process group and the supervisor's end of the socket.
+pub(super) async fn spawn(mut spawn: Spawn, rank: TaskRank) -> io::Result<(ProcessGroup, UnixStream)> {
+    let (supervisor_end, task_end) = net::UnixStream::pair()?;
+    for (name, number) in [("FD", task_end.as_raw_fd() as u32), ("RANK", rank.global), ("SIZE", rank.tasks)] {
+        spawn.variables.push((format!("PMI_{name}").into(), number.to_string().into()));
+    }
+    supervisor_end.set_nonblocking(true)?;
+    // `start` returns only after exec, and the program may be on a file system that hangs.
+    let start = move || spawn.start(task_end.into()).map(ProcessGroup::led_by);
+    let process_group = tokio::task::spawn_blocking(start).await??;
+    Ok((process_group, UnixStream::from_std(supervisor_end)?))
 }
 
 impl PmiGroup {
     pub(super) fn new(id: Uuid, ranks: impl Iterator<Item = u32>, size: u32) -> Self {
-        Self { id, ranks: ranks.collect(), size, board: watch::Sender::default() }
+        Self { id, ranks: ranks.collect(), size, store: watch::Sender::default() }
     }
 
-    /// Once every task here has ended: how one left the others to wait for ever, if one did.
-    pub(super) fn desertion(&self) -> Option<String> {
-        self.board.borrow().active.first().map(|rank| format!("MPI rank {rank} {DESERTED}"))
+    /// Call this after all local tasks have ended. If a rank ended without `MPI_Finalize`, which can leave
+    /// the other ranks waiting for ever, it returns a message that names the rank.
+    pub(super) fn missing_finalize(&self) -> Option<String> {
+        self.store.borrow().active.first().map(|rank| format!("MPI rank {rank} {NO_FINALIZE}"))
     }
 
-    /// Answers the tasks. It returns only if one has left the others to wait for ever, and says how.
+    /// Answers the tasks' requests. It returns only if the MPI program cannot go on, as when a rank aborts or
+    /// ends early, and gives the reason. `sockets` has one socket for each local rank, in order.
     pub(super) async fn serve(
         &self,
         sockets: Vec<UnixStream>,
         status: &watch::Sender<Status>,
-        passed: &watch::Sender<Passed>,
+        passed: &watch::Sender<PassedBarriers>,
     ) -> String {
         let tasks = self.ranks.iter().zip(sockets).map(async |(rank, socket)| {
-            self.converse(*rank, socket).await.map_err(|how| format!("MPI rank {rank} {how}"))
+            self.serve_rank(*rank, socket).await.map_err(|reason| format!("MPI rank {rank} {reason}"))
         });
         tokio::select! {
-            Err(how) = try_join_all(tasks) => how,
-            how = self.stuck_at_barrier() => how,
-            never = self.hold_barriers(status, passed) => never,
+            Err(reason) = try_join_all(tasks) => reason,
+            reason = self.wait_until_stuck() => reason,
+            never = self.run_barriers(status, passed) => never,
         }
     }
 
-    /// Another node's tasks have all ended.
+    /// Records that all tasks of another node have ended, and so will reach no more barriers.
     pub(super) fn note_ended_node(&self) {
-        self.board.send_modify(|board| board.has_ended_node = true);
+        self.store.send_modify(|store| store.has_ended_node = true);
     }
 
-    /// Waits until some task is at a barrier that a rank which has ended will never reach.
-    async fn stuck_at_barrier(&self) -> String {
-        let mut boards = self.board.subscribe();
+    /// Waits until a local rank is at a barrier that an ended rank will never reach, and returns the reason.
+    async fn wait_until_stuck(&self) -> String {
+        let mut store = self.store.subscribe();
+        let may_be_stuck =
+            |store: &KeyValueStore| store.arrived > 0 && (store.ended_rank.is_some() || store.has_ended_node);
         loop {
-            let _ =
-                boards.wait_for(|own| own.arrived > 0 && (own.ended.is_some() || own.has_ended_node)).await;
-            let round = boards.borrow().round;
-            if let Some(rank) = boards.borrow().ended {
+            let _ = store.wait_for(may_be_stuck).await;
+            let round = store.borrow().round;
+            if let Some(rank) = store.borrow().ended_rank {
                 return format!("MPI rank {rank} ended while others wait for it at a barrier");
             }
-            let passed = tokio::time::timeout(BARRIER_PATIENCE, boards.wait_for(|own| own.round > round));
+            let passed = tokio::time::timeout(BARRIER_TIMEOUT, store.wait_for(|store| store.round > round));
             if passed.await.is_err() {
                 return "another node's MPI ranks ended while these wait for them at a barrier".into();
             }
         }
     }
 
-    /// Once all the tasks here are at a barrier, the agent takes their values to the other nodes and brings theirs back.
-    async fn hold_barriers<T>(&self, status: &watch::Sender<Status>, passed: &watch::Sender<Passed>) -> T {
-        let board = &self.board;
+    /// Completes one barrier after another, and never returns.
+    ///
+    /// When all local ranks have arrived and there are ranks on other nodes, the barrier is published in
+    /// `status`. The agent then exchanges values with the other nodes, and the result arrives in `passed`.
+    async fn run_barriers<T>(
+        &self,
+        status: &watch::Sender<Status>,
+        passed: &watch::Sender<PassedBarriers>,
+    ) -> T {
+        let store = &self.store;
         let gang = self.id;
         let tasks = self.ranks.len() as u32;
         let size = self.size;
-        for round in (0..).take_while(|_| tasks > 0) {
-            let _ = board.subscribe().wait_for(|board| board.arrived == self.ranks.len()).await;
-            let mut values = board.borrow().fresh.clone();
+        if tasks == 0 {
+            return std::future::pending().await;
+        }
+        for round in 0.. {
+            let _ = store.subscribe().wait_for(|store| store.arrived == self.ranks.len()).await;
+            let mut values = store.borrow().unshared.clone();
             if tasks < size {
                 let barrier = Barrier {
                     gang,
@@ -134,41 +159,47 @@ impl PmiGroup {
                     size,
                     values: std::mem::take(&mut values),
                 };
-                status.send_modify(|status| status.fences.push(barrier));
-                let _ = passed
-                    .subscribe()
-                    .wait_for(|passed| passed.get(&gang).is_some_and(|(own, _)| *own == round))
-                    .await;
+                status.send_modify(|status| status.barriers.push(barrier));
+                let is_passed = |passed: &PassedBarriers| {
+                    passed.get(&gang).is_some_and(|(passed_round, _)| *passed_round == round)
+                };
+                let _ = passed.subscribe().wait_for(is_passed).await;
                 passed.send_modify(|passed| values = passed.remove(&gang).unwrap_or_default().1);
-                status.send_modify(|status| status.fences.retain(|barrier| barrier.gang != gang));
+                status.send_modify(|status| status.barriers.retain(|barrier| barrier.gang != gang));
             }
-            board.send_modify(|board| {
-                board.values.extend(values);
-                (board.fresh, board.arrived, board.round) = (Vec::new(), 0, round + 1);
+            store.send_modify(|store| {
+                store.values.extend(values);
+                store.unshared = Vec::new();
+                store.arrived = 0;
+                store.round = round + 1;
             });
         }
         std::future::pending().await
     }
 
-    async fn converse(&self, rank: u32, socket: UnixStream) -> Result<(), String> {
+    /// Answers one rank until it closes its socket. An error says what the rank did to break the MPI program.
+    async fn serve_rank(&self, rank: u32, socket: UnixStream) -> Result<(), String> {
         let mut socket = BufReader::new(socket);
-        let board = &self.board;
+        let store = &self.store;
         loop {
             let mut line = String::new();
             if (&mut socket).take(MAX_LINE).read_line(&mut line).await.unwrap_or(0) == 0 {
-                board.send_modify(|board| board.ended = board.ended.or(Some(rank)));
-                return if board.borrow().active.contains(&rank) { Err(DESERTED.into()) } else { Ok(()) };
+                store.send_modify(|store| store.ended_rank = store.ended_rank.or(Some(rank)));
+                return if store.borrow().active.contains(&rank) { Err(NO_FINALIZE.into()) } else { Ok(()) };
             }
-            // A value is the rest of its line, spaces and all.
+            // A request is a line of `name=text` fields. The `value` field comes last, and may contain
+            // spaces.
             let line = line.trim_end_matches('\n');
             let (head, value) = line.split_once(" value=").unwrap_or((line, ""));
-            let field = |name| {
-                head.split_whitespace().find_map(|pair| pair.split_once('=').filter(|(key, _)| *key == name))
+            let field = |wanted| {
+                let mut fields = head.split_whitespace().filter_map(|pair| pair.split_once('='));
+                fields.find(|(name, _)| *name == wanted).map_or("", |(_, text)| text)
             };
-            let [command, key] = ["cmd", "key"].map(|name| field(name).map_or("", |(_, value)| value));
-            board.send_if_modified(|board| match command {
-                "init" => board.active.insert(rank),
-                "finalize" => board.active.remove(&rank),
+            let command = field("cmd");
+            let key = field("key");
+            store.send_if_modified(|store| match command {
+                "init" => store.active.insert(rank),
+                "finalize" => store.active.remove(&rank),
                 _ => false,
             });
             let reply = match command {
@@ -177,15 +208,15 @@ impl PmiGroup {
                 "get_appnum" => "appnum rc=0 appnum=0".into(),
                 "get_universe_size" => format!("universe_size rc=0 size={}", self.size),
                 "get_my_kvsname" => format!("my_kvsname rc=0 kvsname={}", self.id.simple()),
-                "get" => match board.borrow().values.get(key) {
+                "get" => match store.borrow().values.get(key) {
                     Some(value) => format!("get_result rc=0 value={value}"),
                     None => "get_result rc=-1 msg=no_such_key".into(),
                 },
                 "put" => format!("put_result rc={}", if self.put(key, value) { 0 } else { -1 }),
                 "barrier_in" => {
-                    let round = board.borrow().round;
-                    board.send_modify(|board| board.arrived += 1);
-                    let _ = board.subscribe().wait_for(|board| board.round > round).await;
+                    let round = store.borrow().round;
+                    store.send_modify(|store| store.arrived += 1);
+                    let _ = store.subscribe().wait_for(|store| store.round > round).await;
                     "barrier_out rc=0".into()
                 }
                 "finalize" => "finalize_ack rc=0".into(),
@@ -196,13 +227,14 @@ impl PmiGroup {
         }
     }
 
+    /// Stores a value. Returns false if the program has already put as many values as it may.
     fn put(&self, key: &str, value: &str) -> bool {
-        self.board.send_if_modified(|board| {
-            let has_room = board.fresh.len() < VALUES_PER_TASK * self.ranks.len()
-                && board.values.len() < VALUES_PER_TASK * self.size as usize;
+        self.store.send_if_modified(|store| {
+            let has_room = store.unshared.len() < VALUES_PER_TASK * self.ranks.len()
+                && store.values.len() < VALUES_PER_TASK * self.size as usize;
             if has_room {
-                board.values.insert(key.to_owned(), value.to_owned());
-                board.fresh.push((key.to_owned(), value.to_owned()));
+                store.values.insert(key.to_owned(), value.to_owned());
+                store.unshared.push((key.to_owned(), value.to_owned()));
             }
             has_room
         })

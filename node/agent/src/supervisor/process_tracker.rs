@@ -1,4 +1,5 @@
-//! How to find every process of an attempt, including those that have left their process groups.
+//! Finds every process of an attempt, including processes that have left their process groups. It corresponds
+//! to Slurm's `proctrack` plugins.
 
 use std::fs::File;
 use std::io::Write;
@@ -12,23 +13,27 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::cgroup::Cgroup;
-use super::process::{kill_tagged, tagged};
+use super::process::{find_by_variable, kill_by_variable};
 use super::{Hierarchies, Limits, Owner, ProcessGroupId};
 
+/// The environment variable that marks an attempt's processes.
 const TAG: &str = "BERTH_TAG";
 
-/// A cgroup where there can be one, and otherwise a mark in the environment, which a process can shed.
+/// Tracks an attempt's processes by their cgroup. On a node without cgroups it uses a variable in their
+/// environment instead, which a process can escape by clearing.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct ProcessTracker {
+    /// The value of `BERTH_TAG` for this attempt.
     tag: Uuid,
     pub(crate) cgroup: Cgroup,
-    /// Where a batch script goes. Its user cannot look into the agent's directory, and others
-    /// cannot foresee this name.
+    /// The temporary file for the job's batch script. It is outside the agent's directory, which the job's
+    /// user cannot enter. Its name is random, so that other users cannot create it first.
     pub(super) script: PathBuf,
 }
 
 impl ProcessTracker {
-    /// Nothing is created yet, so that it can be recorded first.
+    /// Chooses the names of the cgroup and the script. It creates nothing, so that the agent can record the
+    /// names first and clean up after a crash.
     pub(crate) fn new(
         hierarchies: &Hierarchies,
         job: impl std::fmt::Display,
@@ -43,28 +48,32 @@ impl ProcessTracker {
         Self { tag, cgroup: hierarchies.child(&name, limits, may_freeze), script }
     }
 
+    /// The name and value of the environment variable that every task of the attempt must be given.
     pub(super) fn variable(&self) -> (String, String) {
         (TAG.into(), self.tag.to_string())
     }
 
+    /// Writes the batch script to its file, which only the job's user can read.
     pub(crate) fn store_script(&self, script: &[u8], owner: &Owner) -> io::Result<()> {
         let mut file = File::options().write(true).create_new(true).mode(0o400).open(&self.script)?;
-        file.write_all(script).and_then(|()| owner.give(&file))
+        file.write_all(script).and_then(|()| owner.chown(&file))
     }
 
+    /// Removes the script and the cgroup.
     pub(crate) async fn remove(&self) {
         let _ = fs::remove_file(&self.script);
         self.cgroup.remove().await;
     }
 
-    /// Freezes or thaws every process in it, and in these groups. Without a freezer it uses signals.
-    pub(super) async fn set_frozen(&self, groups: &[ProcessGroupId], is_frozen: bool) {
+    /// Freezes or thaws all of the attempt's processes. Without a cgroup freezer, it sends SIGSTOP or SIGCONT
+    /// to `process_groups` and to every tracked process.
+    pub(super) async fn set_frozen(&self, process_groups: &[ProcessGroupId], is_frozen: bool) {
         if self.cgroup.set_frozen(is_frozen) {
             return;
         }
         let signal = if is_frozen { job::Signal::Stop } else { job::Signal::Cont };
-        for group in groups.iter() {
-            group.signal(signal);
+        for process_group in process_groups {
+            process_group.signal(signal);
         }
         for pid in self.processes().await {
             let _ = kill_process(pid, if is_frozen { Signal::STOP } else { Signal::CONT });
@@ -72,15 +81,19 @@ impl ProcessTracker {
     }
 
     pub(crate) async fn processes(&self) -> Vec<Pid> {
-        if self.cgroup.is_real() { self.cgroup.processes() } else { tagged(self.tag()).await }
+        if self.cgroup.is_real() {
+            self.cgroup.processes()
+        } else {
+            find_by_variable(TAG, self.tag.to_string()).await
+        }
     }
 
-    fn tag(&self) -> String {
-        format!("{TAG}={}", self.tag)
-    }
-
-    /// Returns once every process in it is dead.
-    pub(crate) async fn empty(&self) {
-        if self.cgroup.is_real() { self.cgroup.kill().await } else { kill_tagged(self.tag()).await }
+    /// Kills all of the attempt's processes, and returns once they are dead.
+    pub(crate) async fn kill_all(&self) {
+        if self.cgroup.is_real() {
+            self.cgroup.kill().await
+        } else {
+            kill_by_variable(TAG, self.tag.to_string()).await
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! The limits of `ulimit`, as a job inherits them from the command that submitted it.
+//! The resource limits of `ulimit`, which a job inherits from the command that submitted it.
 
 use berth_sched::job::{Inherited, Rlimit};
 use rustix::process;
@@ -18,32 +18,41 @@ fn resource(limit: Rlimit) -> Resource {
     }
 }
 
-/// What a job that this process submits inherits from it.
+/// This process's primary group and soft limits, which a job that it submits inherits.
 pub fn own_inheritance() -> Inherited {
     let limits = Rlimit::ALL.map(|limit| (limit, getrlimit(resource(limit)).current));
     Inherited { group: Some(getegid().as_raw()), limits: limits.into() }
 }
 
+/// Whether a soft limit exceeds a hard limit. `None` means unlimited.
 fn is_above(soft: Option<u64>, hard: Option<u64>) -> bool {
     soft.unwrap_or(u64::MAX) > hard.unwrap_or(u64::MAX)
 }
 
-/// What a task must set. A user could claim any limit, so this node's hard ones stay.
+/// The limits that a new task must set, because the submitter's differ from this process's.
+///
+/// A submitter could claim any limit, so each is capped at this node's hard limit.
 pub(super) fn to_set(inherited: &Inherited) -> Vec<(Resource, process::Rlimit)> {
-    let change = |&(limit, soft): &(Rlimit, Option<u64>)| {
-        let own = getrlimit(resource(limit));
-        let current = if is_above(soft, own.maximum) { own.maximum } else { soft };
-        (current != own.current).then_some((resource(limit), process::Rlimit { current, ..own }))
-    };
-    inherited.limits.iter().filter_map(change).collect()
+    let mut changes = Vec::new();
+    for &(limit, soft) in &inherited.limits {
+        let local = getrlimit(resource(limit));
+        let current = if is_above(soft, local.maximum) { local.maximum } else { soft };
+        if current != local.current {
+            changes.push((resource(limit), process::Rlimit { current, ..local }));
+        }
+    }
+    changes
 }
 
-/// The options of `ulimit` whose limits a task cannot have here.
+/// The `ulimit` options, such as `-n`, whose inherited value exceeds this node's hard limit.
 ///
-/// The one on processes is left out, since the kernel sets it from each host's memory.
+/// The limit on processes is left out: the kernel derives it from each host's memory, so it often differs.
 pub(super) fn lowered(inherited: &Inherited) -> Vec<&'static str> {
-    let is_lowered = |&&(limit, soft): &&(Rlimit, Option<u64>)| {
-        limit != Rlimit::Processes && is_above(soft, getrlimit(resource(limit)).maximum)
-    };
-    inherited.limits.iter().filter(is_lowered).map(|(limit, _)| limit.option()).collect()
+    let mut options = Vec::new();
+    for &(limit, soft) in &inherited.limits {
+        if limit != Rlimit::Processes && is_above(soft, getrlimit(resource(limit)).maximum) {
+            options.push(limit.option());
+        }
+    }
+    options
 }

@@ -1,7 +1,9 @@
-//! Starts a task's process. Before exec, it joins its cgroup, becomes its user, and goes to its directory.
+//! Starts a task's process. Before `exec`, the child joins the job's cgroup, switches to the job's user, and
+//! enters the working directory.
 //!
-//! The standard library would fork for that, which costs more than a short task does. Here the process borrows
-//! this one's memory until exec, as with `posix_spawn`, so all that it needs is made beforehand.
+//! The standard library would `fork` to do that, which takes longer than a short task runs. Here the child
+//! uses the supervisor's memory until `exec`, as with `posix_spawn`. It may therefore neither allocate nor
+//! lock, and everything that it needs is prepared beforehand.
 
 #![expect(unsafe_code, reason = "no safe call acts between clone and exec without a fork")]
 
@@ -19,30 +21,36 @@ use rustix::io::{Errno, FdFlags, fcntl_setfd};
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{Pid, Resource, Rlimit, WaitOptions, setrlimit, waitpid};
 
-use super::owner::{Ids, USUAL_UMASK};
+use super::owner::{DEFAULT_UMASK, UserIds};
 
+/// The size of the stack that the child uses until `exec`.
 const STACK_BYTES: usize = 64 << 10;
-const USUAL_PATH: &[u8] = b"/bin:/usr/bin";
+/// Where to look for a program if the task's environment has no `PATH`.
+const DEFAULT_PATH: &[u8] = b"/bin:/usr/bin";
 const SHELL: &CStr = c"/bin/sh";
 
-/// The signals that this process ignores, which exec would pass on, as under `nohup`. It also has those whose handlers
-/// must not run on borrowed memory.
-static SIGNALS: LazyLock<Vec<c_int>> = LazyLock::new(|| {
+/// The signals that a child resets to their default action. These are the signals that this process ignores,
+/// as under `nohup`, since `exec` would keep them ignored. They also include the signals whose handlers must
+/// not run in the child while it uses this process's memory.
+static SIGNALS_TO_RESET: LazyLock<Vec<c_int>> = LazyLock::new(|| {
     let mut signals = vec![libc::SIGSEGV, libc::SIGBUS, libc::SIGCHLD];
     signals.extend((1..=libc::SIGRTMAX()).filter(|&signal| is_ignored(signal)));
     signals
 });
 
 fn is_ignored(signal: c_int) -> bool {
-    // SAFETY: all zeroes is a valid action, and with no new one the call only fills that in.
+    // SAFETY: all zeroes is a valid `sigaction`. With a null new action, the call only writes the current one
+    // there.
     unsafe {
         let mut action: libc::sigaction = std::mem::zeroed();
         libc::sigaction(signal, ptr::null(), &mut action) == 0 && action.sa_sigaction == libc::SIG_IGN
     }
 }
 
-/// Keeps from tasks every descriptor that this process inherited, as from the shell that started its agent.
+/// Keeps tasks from getting the descriptors that this process inherited, as from the shell that started the
+/// agent.
 pub(super) fn close_inherited_on_exec() -> io::Result<()> {
+    // `procfs` would silently skip a descriptor whose link it cannot read, and tasks would then inherit it.
     for entry in std::fs::read_dir("/proc/self/fd")? {
         let number = entry?.file_name().to_str().and_then(|name| name.parse::<c_int>().ok());
         if let Some(number) = number.filter(|&number| number > libc::STDERR_FILENO) {
@@ -53,6 +61,7 @@ pub(super) fn close_inherited_on_exec() -> io::Result<()> {
     Ok(())
 }
 
+/// An empty or a full set of signals, given `sigemptyset` or `sigfillset`.
 fn signal_set(fill: unsafe extern "C" fn(*mut libc::sigset_t) -> c_int) -> libc::sigset_t {
     // SAFETY: all zeroes is a valid set, and both functions that are passed only write to it.
     unsafe {
@@ -62,7 +71,7 @@ fn signal_set(fill: unsafe extern "C" fn(*mut libc::sigset_t) -> c_int) -> libc:
     }
 }
 
-/// Sets which signals this thread blocks, and returns which it did.
+/// Sets the signals that this thread blocks, and returns the previous set.
 fn set_blocked(set: &libc::sigset_t) -> libc::sigset_t {
     let mut old = signal_set(libc::sigemptyset);
     // SAFETY: both sets are valid.
@@ -70,70 +79,81 @@ fn set_blocked(set: &libc::sigset_t) -> libc::sigset_t {
     old
 }
 
+/// Everything that is needed to start one task's process.
 pub(super) struct Spawn {
+    /// The program and its arguments.
     pub(super) words: Vec<String>,
-    /// Of two with one name, the later counts.
+    /// The names and values of the environment. If a name appears twice, the later value is used.
     pub(super) variables: Vec<(Vec<u8>, Vec<u8>)>,
-    /// Its standard input, output and error.
+    /// The task's standard input, output and error.
     pub(super) streams: [OwnedFd; 3],
-    /// Writing to one moves the writer into a cgroup, so not even its first child is missed.
-    pub(super) doors: Vec<File>,
-    pub(super) user: Option<Ids>,
+    /// The files that the child writes to in order to join the job's cgroup. It joins before `exec`, so every
+    /// process that it starts is in the cgroup too.
+    pub(super) cgroup_files: Vec<File>,
+    /// The user to switch to, or `None` to stay the supervisor's user.
+    pub(super) user: Option<UserIds>,
     pub(super) umask: Option<u32>,
     pub(super) limits: Vec<(Resource, Rlimit)>,
     pub(super) cwd: CString,
-    /// Whether its standard input is a terminal for it to control.
+    /// Whether standard input is a terminal that should become the task's controlling terminal.
     pub(super) has_terminal: bool,
 }
 
-/// What the new process sees.
+/// What the child reads between `clone` and `exec`.
 struct ChildSetup<'a> {
-    birth: &'a Spawn,
+    spawn: &'a Spawn,
+    /// A descriptor, beside the standard streams, that stays open across `exec`.
     inherited: &'a OwnedFd,
-    /// Those that must get their default action back.
+    /// The signals to reset to their default action.
     signals: &'a [c_int],
-    /// Where its program may be.
+    /// The paths at which to try the program, in order.
     paths: &'a [CString],
-    /// The shell, and then its words. Both lists end in a null pointer.
+    /// `/bin/sh`, then the program and its arguments, then a null pointer. The first entry is used only for a
+    /// script without a `#!` line.
     arguments: &'a [Cell<*const c_char>],
+    /// The `NAME=value` entries, then a null pointer.
     environment: &'a [*const c_char],
-    /// Takes the number of the error, if there is one.
+    /// A pipe to which the child writes its `errno` if it cannot start the program.
     failure: OwnedFd,
 }
 
 impl Spawn {
-    /// Returns after exec. Only this process gets `inherited`, whatever other threads start meanwhile.
-    pub(super) fn give(self, inherited: OwnedFd) -> io::Result<Pid> {
+    /// Starts the process, and returns its pid once it has called `exec`.
+    ///
+    /// The descriptor `inherited` stays open in this child alone, whatever other threads start meanwhile.
+    pub(super) fn start(self, inherited: OwnedFd) -> io::Result<Pid> {
         let variables =
             BTreeMap::from_iter(self.variables.iter().map(|(name, value)| (&name[..], &value[..])));
-        let paths = paths(self.words.first(), variables.get(&b"PATH"[..]).map_or(USUAL_PATH, |path| path))?;
+        let search_path = variables.get(&b"PATH"[..]).map_or(DEFAULT_PATH, |path| path);
+        let paths = program_paths(self.words.first(), search_path)?;
         let words = c_strings(self.words.iter().map(|word| word.clone().into_bytes()))?;
         let entries = c_strings(variables.iter().map(|(name, value)| [name, &b"="[..], value].concat()))?;
         let arguments = [SHELL].into_iter().chain(words.iter().map(CString::as_c_str)).map(CStr::as_ptr);
-        let (verdict, failure) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
-        let newborn = ChildSetup {
-            birth: &self,
+        let (errno_reader, failure) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
+        let setup = ChildSetup {
+            spawn: &self,
             inherited: &inherited,
-            signals: &SIGNALS,
+            signals: &SIGNALS_TO_RESET,
             paths: &paths,
             arguments: &Vec::from_iter(arguments.chain([ptr::null()]).map(Cell::new)),
             environment: &Vec::from_iter(entries.iter().map(|entry| entry.as_ptr()).chain([ptr::null()])),
             failure,
         };
         let mut stack = Box::<[u128]>::new_uninit_slice(STACK_BYTES / size_of::<u128>());
-        let memory = if self.user.is_some() && !is_undumpable_as_user() { 0 } else { libc::CLONE_VM };
+        let share_memory = if self.user.is_some() && !is_undumpable_as_user() { 0 } else { libc::CLONE_VM };
         let top = stack.as_mut_ptr_range().end;
-        let flags = memory | libc::CLONE_VFORK | libc::SIGCHLD;
-        // No handler of this process may run on its memory in the new one.
+        let flags = share_memory | libc::CLONE_VFORK | libc::SIGCHLD;
+        // Block all signals, so that none of this process's handlers runs in the child, on the shared memory.
         let blocked = set_blocked(&signal_set(libc::sigfillset));
-        // SAFETY: this thread sleeps until the process has called exec or ended, so the stack and `newborn` are
-        // that one's alone. It makes only system calls, and so neither allocates nor locks.
-        let id = unsafe { libc::clone(live, top.cast(), flags, ptr::from_ref(&newborn).cast_mut().cast()) };
+        // SAFETY: this thread sleeps until the child has called `exec` or ended, so only the child uses
+        // `stack` and `setup`. The child makes only system calls, and so neither allocates nor locks.
+        let id =
+            unsafe { libc::clone(child_main, top.cast(), flags, ptr::from_ref(&setup).cast_mut().cast()) };
         let id = Pid::from_raw(id.max(0)).ok_or_else(io::Error::last_os_error);
         set_blocked(&blocked);
         let id = id?;
         let mut number = [0; 4];
-        if rustix::io::read(verdict, &mut number) != Ok(number.len()) {
+        if rustix::io::read(errno_reader, &mut number) != Ok(number.len()) {
             return Ok(id);
         }
         let _ = waitpid(Some(id), WaitOptions::empty());
@@ -141,8 +161,11 @@ impl Spawn {
     }
 }
 
-/// Otherwise a process that has become a user's gets a copy of root's memory. The user could trace it, or make it
-/// dump core, which before Linux 5.16 kills all who share that memory.
+/// Whether the kernel forbids tracing and core dumps of a process that has changed its user.
+///
+/// If it does not, a child that switches user gets a copy of the supervisor's memory instead of sharing it.
+/// The user could otherwise trace the child, or make it dump core, which before Linux 5.16 kills every
+/// process that shares the memory.
 fn is_undumpable_as_user() -> bool {
     std::fs::read("/proc/sys/fs/suid_dumpable").is_ok_and(|setting| setting == b"0\n")
 }
@@ -151,27 +174,40 @@ fn c_strings(texts: impl Iterator<Item = Vec<u8>>) -> io::Result<Vec<CString>> {
     Ok(texts.map(CString::new).collect::<Result<_, _>>()?)
 }
 
-/// As a shell would search. An empty directory name is the current one.
-fn paths(program: Option<&String>, search: &[u8]) -> io::Result<Vec<CString>> {
+/// The paths at which a shell would look for `program`. An empty entry in `search_path` is the current
+/// directory, and a program with a slash in its name is not searched for.
+fn program_paths(program: Option<&String>, search_path: &[u8]) -> io::Result<Vec<CString>> {
     let program = program.filter(|program| !program.is_empty()).ok_or(io::ErrorKind::NotFound)?.as_bytes();
-    let dirs = if program.contains(&b'/') { b"" } else { search }.split(|&byte| byte == b':');
+    let search_path = if program.contains(&b'/') { b"" } else { search_path };
+    let dirs = search_path.split(|&byte| byte == b':');
     c_strings(dirs.map(|dir| [dir, if dir.is_empty() { b"" } else { b"/" }, program].concat()))
 }
 
-extern "C" fn live(newborn: *mut c_void) -> c_int {
-    // SAFETY: it is the one that `give` passed, which outlives this.
-    let newborn = unsafe { &*newborn.cast::<ChildSetup<'_>>() };
-    let Err(failure) = newborn.settle().and_then(|()| newborn.exec());
-    let _ = rustix::io::write(&newborn.failure, &failure.raw_os_error().to_ne_bytes());
+/// What the child runs after `clone`. It returns only if the program could not be started.
+extern "C" fn child_main(setup: *mut c_void) -> c_int {
+    // SAFETY: the pointer is to the `ChildSetup` in `Spawn::start`, which waits until this child is done with
+    // it.
+    let setup = unsafe { &*setup.cast::<ChildSetup<'_>>() };
+    let Err(failure) = setup.prepare().and_then(|()| setup.exec());
+    let _ = rustix::io::write(&setup.failure, &failure.raw_os_error().to_ne_bytes());
     1
 }
 
 impl ChildSetup<'_> {
-    fn settle(&self) -> Result<(), Errno> {
-        let Spawn { streams: [input, output, errors], doors, user, umask, limits, cwd, has_terminal, .. } =
-            self.birth;
+    /// Sets up the child's signals, streams, cgroup, process group, user, limits and directory.
+    fn prepare(&self) -> Result<(), Errno> {
+        let Spawn {
+            streams: [input, output, errors],
+            cgroup_files,
+            user,
+            umask,
+            limits,
+            cwd,
+            has_terminal,
+            ..
+        } = self.spawn;
         for &signal in self.signals {
-            // SAFETY: the default action runs no code, and this process has its own table of them.
+            // SAFETY: the default action runs no code, and the child has its own table of signal actions.
             unsafe { libc::signal(signal, libc::SIG_DFL) };
         }
         set_blocked(&signal_set(libc::sigemptyset));
@@ -179,8 +215,8 @@ impl ChildSetup<'_> {
         rustix::stdio::dup2_stdout(output)?;
         rustix::stdio::dup2_stderr(errors)?;
         fcntl_setfd(self.inherited, FdFlags::empty())?;
-        for door in doors.iter() {
-            rustix::io::write(door, b"0").map(drop)?;
+        for file in cgroup_files {
+            rustix::io::write(file, b"0")?;
         }
         if *has_terminal {
             rustix::process::setsid()?;
@@ -188,15 +224,18 @@ impl ChildSetup<'_> {
         } else {
             rustix::process::setpgid(None, None)?;
         }
-        user.iter().try_for_each(Ids::assume)?;
-        for &(resource, limit) in limits.iter() {
+        if let Some(user) = user {
+            user.assume()?;
+        }
+        for &(resource, limit) in limits {
             setrlimit(resource, limit)?;
         }
-        rustix::process::umask(Mode::from_raw_mode(umask.unwrap_or(USUAL_UMASK) & 0o777));
+        rustix::process::umask(Mode::from_raw_mode(umask.unwrap_or(DEFAULT_UMASK) & 0o777));
         rustix::process::chdir(&**cwd)
     }
 
-    /// As `execvp`, which would search this process's own `PATH`.
+    /// Runs the program as `execvp` would. That function cannot be used, because it searches the supervisor's
+    /// `PATH` and not the task's.
     fn exec(&self) -> Result<Infallible, Errno> {
         let exec = |path: &CStr, arguments: &[Cell<*const c_char>]| {
             // SAFETY: a `Cell` is laid out as its contents, and both lists are of C strings and end in null.

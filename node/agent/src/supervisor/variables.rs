@@ -1,10 +1,20 @@
-//! The variables that tell a task where it is.
+//! The environment variables that tell a task about its job and its rank, under berth's names and Slurm's.
 
 use berth_sched::agent::Launch;
 
-use super::tasks::Place;
+/// A task's position among the tasks of its job or step.
+#[derive(Clone, Copy)]
+pub(super) struct TaskRank {
+    /// The rank among the tasks on all nodes.
+    pub(super) global: u32,
+    /// The rank among the tasks on this node.
+    pub(super) local: u32,
+    /// The number of tasks on all nodes.
+    pub(super) tasks: u32,
+}
 
-/// A job that submits a job must not pass these on.
+/// Variables that are removed from the submitter's environment. Not every job sets them, so a job that was
+/// submitted from another job would otherwise see that job's values.
 pub(super) const NOT_INHERITED: [&str; 6] = [
     "BERTH_SSD",
     "BERTH_SSD_BYTES",
@@ -14,11 +24,12 @@ pub(super) const NOT_INHERITED: [&str; 6] = [
     "SLURM_ARRAY_TASK_ID",
 ];
 
-/// On a node with GPUs, the submitter's would hide the job's own, or name another's.
+/// Variables that are removed from the submitter's environment on a node with GPUs. The submitter's values
+/// could hide this job's GPUs, or name another job's.
 pub(super) const GPU_FILTERS: [&str; 4] =
     ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"];
 
-/// Slurm's names for berth's variables.
+/// Each of berth's variables without its `BERTH_`, and Slurm's names for it without their `SLURM_`.
 const SLURM: [(&str, &[&str]); 11] = [
     ("JOB_ID", &["JOB_ID", "JOBID"]),
     ("NODELIST", &["JOB_NODELIST", "NODELIST"]),
@@ -33,27 +44,28 @@ const SLURM: [(&str, &[&str]); 11] = [
     ("QUEUE", &["JOB_PARTITION"]),
 ];
 
-/// Adds a task's own to those of its job on this node.
-pub(super) fn of_task(launch: &Launch, of_job: &[(String, String)], place: Place) -> Vec<(String, String)> {
-    let numbers = [
-        ("TASK_RANK", place.rank),
-        ("LOCAL_RANK", place.local_rank),
-        ("TASK_COUNT", place.tasks),
-        ("NODE_INDEX", launch.node_index),
-        ("NODE_COUNT", launch.nodes),
+/// All of berth's variables for one task: `of_job`, which the job's tasks on this node have in common, then
+/// the task's own, then Slurm's names if the job asks for them.
+pub(super) fn of_task(launch: &Launch, of_job: &[(String, String)], rank: TaskRank) -> Vec<(String, String)> {
+    let of_task = [
+        ("TASK_RANK", rank.global.to_string()),
+        ("LOCAL_RANK", rank.local.to_string()),
+        ("TASK_COUNT", rank.tasks.to_string()),
+        ("NODE_INDEX", launch.node_index.to_string()),
+        ("NODE_COUNT", launch.nodes.to_string()),
+        ("JOB_NAME", launch.spec.name.replace('\0', "")),
+        ("QUEUE", launch.spec.queue.clone()),
     ];
-    let words = [("JOB_NAME", launch.spec.name.replace('\0', "")), ("QUEUE", launch.spec.queue.clone())];
-    let own = numbers.map(|(name, number)| (name, number.to_string())).into_iter().chain(words);
-    let mut all: Vec<_> =
-        of_job.iter().cloned().chain(own.map(|(name, value)| (format!("BERTH_{name}"), value))).collect();
-    for (ours, theirs) in SLURM.into_iter().filter(|_| launch.spec.speaks_slurm) {
-        let known = all
-            .iter()
-            .find(|(name, _)| name.strip_prefix("BERTH_") == Some(ours))
-            .map(|(_, value)| value.clone());
-        all.extend(
-            known.iter().flat_map(|value| theirs.iter().map(|name| (format!("SLURM_{name}"), value.clone()))),
-        );
+    let of_task = of_task.map(|(name, value)| (format!("BERTH_{name}"), value));
+    let mut variables: Vec<_> = of_job.iter().cloned().chain(of_task).collect();
+    if launch.spec.speaks_slurm {
+        for (berth_name, slurm_names) in SLURM {
+            let found = variables.iter().find(|(name, _)| name.strip_prefix("BERTH_") == Some(berth_name));
+            let Some(value) = found.map(|(_, value)| value.clone()) else { continue };
+            for name in slurm_names {
+                variables.push((format!("SLURM_{name}"), value.clone()));
+            }
+        }
     }
-    all
+    variables
 }

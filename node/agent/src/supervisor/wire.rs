@@ -1,6 +1,8 @@
-//! What passes between an agent and its supervisor: one connection for each attempt.
+//! The messages between an agent and its supervisor, which go over a Unix socket.
 //!
-//! After the opening, each message is a whole state, so a new agent needs no history.
+//! The supervisor sends [`Ready`] on each connection, and the agent answers with a [`FirstMessage`]. Each
+//! attempt has one lasting connection, on which the agent sends [`Control`] and the supervisor sends
+//! [`Status`]. Each of those carries the whole state and not a change, so a new agent needs no history.
 
 use std::io;
 use std::path::PathBuf;
@@ -19,85 +21,100 @@ use uuid::Uuid;
 
 use super::{Limits, Owner, ProcessGroupId, ProcessTracker};
 
-/// A supervisor outlives an upgrade of its agent, so all that is said of an attempt has the version that it began in.
+/// The encoding of these messages. A supervisor outlives an upgrade of its agent, so every message about an
+/// attempt uses the format version that the attempt began in.
 pub(crate) const FORMAT: Format = Format::new("supervisor's message");
+/// The most bytes that are read as one message.
 const MAX_MESSAGE: u32 = 64 << 20;
 
-/// The supervisor's first message. Until it has come, the supervisor may be about to exit. It has the first version.
+/// The supervisor's greeting on a new connection, always in the first format version. Until it arrives, the
+/// supervisor may be about to exit.
 #[derive(Serialize, Deserialize)]
 pub struct Ready;
 
-/// The agent's first message. Its version is that of all the rest.
+/// The agent's first message on a connection. All later messages on the connection use its format version.
 #[derive(Serialize, Deserialize)]
 pub enum FirstMessage {
-    /// Without a plan, it takes the attempt over.
+    /// Starts an attempt's tasks. Without a [`LaunchSpec`], it takes over an attempt that is already running.
     Attach(Attempt, Option<Box<LaunchSpec>>),
-    /// A call from a user or an admin. The one reply is its result, or none if the attempt is not running here.
+    /// A client's call about a step, with the user who made it, or `None` for an admin. The single reply is
+    /// the call's result, or `None` if the attempt is not running here.
     Step(StepCall, Option<Uid>),
-    /// Every node has reached this barrier, and these are their values. There is no reply.
-    Pass { attempt: Attempt, gang: Uuid, round: u32, values: Vec<(String, String)> },
-    /// For every lease that it holds. There is no reply.
+    /// Every node has reached this MPI barrier, and `values` has what all their ranks put. There is no reply.
+    BarrierPassed { attempt: Attempt, gang: Uuid, round: u32, values: Vec<(String, String)> },
+    /// Renews the lease of every attempt that the supervisor has. There is no reply.
     Renew(#[serde(with = "NewIn::<2>")] Renewal),
 }
 
+/// Everything that the supervisor needs to run one attempt's tasks on this node.
 #[derive(Serialize, Deserialize)]
 pub struct LaunchSpec {
     pub(crate) attempt: Attempt,
     pub(crate) launch: Launch,
     pub(crate) owner: Owner,
+    /// The environment variables that all of the job's tasks on this node get.
     pub(crate) variables: Vec<(String, String)>,
-    /// Standard output and standard error.
+    /// Where standard output and standard error go.
     pub(crate) output: [Destination; 2],
     pub(crate) tracker: ProcessTracker,
+    /// The default time from SIGTERM to SIGKILL.
     pub(crate) kill_wait: Duration,
+    /// How long to wait for processes to die after SIGKILL, and for the last output to be written.
     pub(crate) kill_timeout: Duration,
-    /// Where to leave the last [`Status`], for an agent that is not there to hear it.
+    /// The file in which to leave the last [`Status`] if no agent confirms that it has recorded that status.
     pub(crate) result: PathBuf,
-    /// Those of its cgroup, in case that has to be made again.
+    /// The limits of the attempt's cgroup, in case the cgroup is removed and has to be created again.
     #[serde(with = "Since::<2>")]
     pub(crate) limits: Option<Limits>,
+    /// `None` if the attempt may run without a lease.
     #[serde(with = "Since::<2>")]
     pub(crate) lease: Option<Lease>,
 }
 
+/// Where one of a task's output streams goes.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Destination {
     Nowhere,
-    /// In the agent's own directory.
+    /// A file in the agent's directory, which is kept for `berth logs`.
     Kept(PathBuf),
-    /// By the user, with whose rights it must be opened.
+    /// A file that the user named. It must be opened with that user's permissions.
     Named(PathBuf),
 }
 
-/// From the agent.
+/// What the agent wants of a running attempt.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Control {
-    /// `None` leaves it as it is.
+    /// The time limit, signals and other settings that can change. `None` keeps the previous settings.
     pub(crate) controls: Option<RuntimeControls>,
-    /// With the time from SIGTERM to SIGKILL, if not the usual.
+    /// `Some` if the tasks must stop. The inner value is the time from SIGTERM to SIGKILL, or `None` for
+    /// `kill_wait`.
     pub(crate) stop: Option<Option<Duration>>,
-    /// The last [`Status`] is in the attempt's record, so it needs no file of its own.
+    /// Whether the agent has saved the attempt's end in its record, so that the supervisor need not write a
+    /// result file.
     pub(crate) has_recorded: bool,
-    /// Why it is to stop, for its log.
+    /// Why the tasks must stop. It is written at the end of the job's output.
     #[serde(with = "ShownSince::<2>")]
     pub(crate) reason: Option<String>,
 }
 
-/// From the supervisor.
+/// What the supervisor reports about an attempt.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Status {
-    pub(crate) groups: Vec<ProcessGroupId>,
-    /// The barriers at which its tasks wait for other nodes.
-    pub(crate) fences: Vec<Barrier>,
+    /// The process groups of the attempt's tasks, so that the agent can kill them if the supervisor dies.
+    pub(crate) process_groups: Vec<ProcessGroupId>,
+    /// The MPI barriers at which this node's tasks wait for other nodes.
+    pub(crate) barriers: Vec<Barrier>,
+    /// Why the supervisor itself is ending the attempt, such as its time limit or a lack of memory.
     pub(crate) abort: Option<Abort>,
-    /// Once every process is gone: the highest exit code, and what they used.
+    /// Set once every process is gone: the highest exit code, if any task ran, and the resources used, if
+    /// they were measured.
     pub(crate) ended: Option<(Option<i32>, Option<ResourceUse>)>,
-    /// Whether it has given up on processes that outlast SIGKILL.
+    /// Whether the supervisor has given up waiting for processes that survive SIGKILL.
     pub(crate) is_stuck: bool,
 }
 
 impl Status {
-    /// Without what a version cannot hold.
+    /// A copy without anything that format `version` cannot encode.
     pub(super) fn limited_to(&self, version: Version) -> Self {
         let mut status = self.clone();
         if let Some(abort) = &mut status.abort {
@@ -107,6 +124,7 @@ impl Status {
     }
 }
 
+/// Sends a message, preceded by its length in four big-endian bytes.
 pub(crate) async fn send(
     to: &mut (impl AsyncWrite + Unpin),
     version: Version,
@@ -120,6 +138,7 @@ pub(crate) async fn receive<T: DeserializeOwned>(from: &mut (impl AsyncRead + Un
     receive_with_version(from).await.map(|(_, message)| message)
 }
 
+/// Receives a message, and also returns the format version that it was encoded in.
 pub(super) async fn receive_with_version<T: DeserializeOwned>(
     from: &mut (impl AsyncRead + Unpin),
 ) -> io::Result<(Version, T)> {

@@ -14,11 +14,10 @@ pub(super) fn take(ledger: &Ledger) -> JobCounts {
 }
 
 pub(crate) fn cost() -> ProcessStats {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let kib = |key: &str| {
-        status.lines().find_map(|line| line.strip_prefix(key)?.strip_suffix("kB")?.trim().parse::<u64>().ok())
-    };
-    let [memory, peak_memory] = ["VmRSS:", "VmHWM:"].map(|key| kib(key).unwrap_or(0) << 10);
+    let status = procfs::process::Process::myself().and_then(|process| process.status()).ok();
+    // The kernel gives these sizes in KiB.
+    let memory = status.as_ref().and_then(|status| status.vmrss).unwrap_or(0) << 10;
+    let peak_memory = status.as_ref().and_then(|status| status.vmhwm).unwrap_or(0) << 10;
     ProcessStats {
         memory,
         peak_memory,

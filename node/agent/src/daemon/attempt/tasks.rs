@@ -1,4 +1,5 @@
-//! An attempt's tasks, as its agent sees them through a supervisor.
+//! Hands an attempt's tasks to a supervisor, or takes them over from an earlier agent, and follows their
+//! status until they end.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -8,103 +9,127 @@ use berth_sched::agent::Input;
 use berth_sched::job::{Abort, Cause, Outcome};
 use tokio::task::JoinSet;
 
-use super::Running;
+use super::AttemptRunner;
 use crate::daemon::spool::report_unreadable;
 use crate::daemon::supervisor_client::Connection;
 use crate::daemon::{barriers, supervisor_client};
 use crate::supervisor::wire::{FirstMessage, LaunchSpec, Status};
 
-impl Running {
-    /// Starts the tasks, or takes over those that an earlier agent started. Returns once every process is gone.
+impl AttemptRunner {
+    /// Starts the tasks, or takes over the tasks that an earlier agent started. Returns `Input::Ended` once
+    /// every process is gone.
     pub(super) async fn run_tasks(&mut self) -> Input {
-        let heard = match self.prepared.take() {
-            Some((connection, mut plan)) => {
-                plan.lease = self.node.holder.take(self.attempt);
+        let attached = match self.prepared.take() {
+            Some((connection, mut launch_spec)) => {
+                launch_spec.lease = self.context.lease_holder.take(self.attempt);
                 self.record.is_supervised = true;
-                // Otherwise the next agent would start the tasks a second time.
+                // If this is not saved, an agent that restarts would start the tasks a second time.
                 if !self.save() {
                     return self.give_up(Abort::failed(Cause::LaunchFailed, "cannot record the job")).await;
                 }
-                self.attach(connection, Some(Box::new(plan))).await
+                self.attach(connection, Some(Box::new(launch_spec))).await
             }
             None => self.take_over().await,
         };
-        let last = match heard {
-            Err(error) if !is_undecodable(&error) => self.left_result(),
-            heard => heard.map(Some),
+        // A supervisor that has gone, or that no longer has the attempt, may have left the result in a file.
+        let last = match attached {
+            Err(error) if !is_undecodable(&error) => self.read_result_file(),
+            attached => attached.map(Some),
         };
         let last = match last {
             Ok(Some(last)) => last,
-            Ok(None) => return self.give_up(self.loss(self.unreadable())).await,
-            Err(error) => return self.give_up(self.loss(Some(&error.to_string()))).await,
+            Ok(None) => return self.give_up(self.lost_result(self.unreadable())).await,
+            Err(error) => return self.give_up(self.lost_result(Some(&error.to_string()))).await,
         };
-        self.record.groups.clear();
+        self.record.process_groups.clear();
         self.record.tracker = None;
         self.record.is_stuck = last.is_stuck;
         if let Some(abort) = last.abort {
-            self.node.send(Input::Abort(self.attempt, abort));
+            self.context.send(Input::Abort(self.attempt, abort));
         }
         let (code, used) = last.ended.unwrap_or_default();
         Input::Ended(self.attempt, code, used)
     }
 
-    /// A record that is not whole may not name its supervisor, so then each is asked.
+    /// Finds the supervisor that has the attempt, and attaches to it.
     async fn take_over(&mut self) -> io::Result<Status> {
-        let mut candidates = self.node.supervisors.all();
-        if self.record.is_supervised {
-            candidates = vec![self.record.supervisor.clone()];
-        }
+        // A damaged record may not name the supervisor, so every supervisor is then asked.
+        let candidates = if self.record.is_supervised {
+            vec![self.record.supervisor.clone()]
+        } else {
+            self.context.supervisors.all()
+        };
         for id in candidates {
-            let Ok(connection) = self.node.supervisors.connect(&id).await else { continue };
+            let Ok(connection) = self.context.supervisors.connect(&id).await else { continue };
             self.record.supervisor = id;
             match self.attach(connection, None).await {
                 Err(error) if !is_undecodable(&error) => {}
-                heard => return heard,
+                attached => return attached,
             }
         }
         Err(ErrorKind::NotFound.into())
     }
 
-    /// Returns the last status. It fails if the supervisor does not have the attempt, or goes.
-    async fn attach(&mut self, connection: Connection, plan: Option<Box<LaunchSpec>>) -> io::Result<Status> {
-        let node = self.node.clone();
+    /// Follows the tasks through a supervisor, and returns their last status. A `launch_spec` starts them
+    /// first.
+    ///
+    /// It fails if the supervisor does not have the attempt, or exits.
+    async fn attach(
+        &mut self,
+        connection: Connection,
+        launch_spec: Option<Box<LaunchSpec>>,
+    ) -> io::Result<Status> {
+        let context = self.context.clone();
         let attempt = self.attempt;
         let control = self.control.clone();
-        node.supervisors.set_host(attempt, self.record.supervisor.clone());
+        context.supervisors.set_supervisor_of(attempt, self.record.supervisor.clone());
         if let Some(nodelist) = self.variable("BERTH_NODELIST") {
-            node.barriers.open(attempt, &node.name, nodelist);
+            context.barriers.open(attempt, &context.name, nodelist);
         }
-        // Dropping a set cancels its relay.
+        // A relay for each MPI barrier that the tasks wait at, by gang and round. Dropping a `JoinSet`
+        // cancels its relay.
         let mut relays = BTreeMap::<_, JoinSet<()>>::new();
-        let hear = |status: &Status| {
+        let on_status = |status: &Status| {
             if let Some(abort) = &status.abort {
-                node.send(Input::Abort(attempt, abort.clone()));
+                context.send(Input::Abort(attempt, abort.clone()));
             }
-            relays.retain(|&key, _| status.fences.iter().any(|barrier| (barrier.gang, barrier.round) == key));
-            for barrier in &status.fences {
-                let relay = || barriers::relay(node.clone(), attempt, barrier.clone(), self.control.clone());
+            relays
+                .retain(|&key, _| status.barriers.iter().any(|barrier| (barrier.gang, barrier.round) == key));
+            for barrier in &status.barriers {
+                let relay =
+                    || barriers::relay(context.clone(), attempt, barrier.clone(), self.control.clone());
                 relays.entry((barrier.gang, barrier.round)).or_insert_with(|| JoinSet::from_iter([relay()]));
             }
-            if self.record.groups.len() != status.groups.len() {
-                self.record.groups.clone_from(&status.groups);
+            if self.record.process_groups.len() != status.process_groups.len() {
+                self.record.process_groups.clone_from(&status.process_groups);
                 self.save();
             }
         };
-        let (last, receipt) =
-            supervisor_client::attach(connection, FirstMessage::Attach(attempt, plan), control, hear).await?;
-        self.receipt = Some(receipt);
+        let (last, result_ack) = supervisor_client::attach(
+            connection,
+            FirstMessage::Attach(attempt, launch_spec),
+            control,
+            on_status,
+        )
+        .await?;
+        self.result_ack = Some(result_ack);
         Ok(last)
     }
 
-    fn left_result(&self) -> io::Result<Option<Status>> {
-        let spool = &self.node.spool;
+    /// The last status, if the supervisor has left it in a file.
+    fn read_result_file(&self) -> io::Result<Option<Status>> {
+        let spool = &self.context.spool;
         let report =
             |error: &io::Error| report_unreadable(&spool.result_path(self.attempt), &error.to_string());
         spool.result(self.attempt).inspect_err(report)
     }
 
-    /// Why its tasks' end is not known. A power cut may leave anything in a file, and has ended the tasks.
-    fn loss(&self, unreadable: Option<&str>) -> Abort {
+    /// The abort to report when the tasks' result cannot be found. `unreadable` says why a file or message
+    /// could not be decoded.
+    ///
+    /// After a reboot the node counts as lost even if a file is unreadable, since a power cut can leave
+    /// anything in a file and has certainly ended the tasks.
+    fn lost_result(&self, unreadable: Option<&str>) -> Abort {
         let has_rebooted = self.found.as_ref().is_some_and(|found| found.is_from_earlier_boot);
         match unreadable {
             Some(why) if !has_rebooted => {
@@ -114,13 +139,15 @@ impl Running {
         }
     }
 
+    /// Kills whatever is left of the attempt, and ends it with `abort` and no exit code.
     async fn give_up(&mut self, abort: Abort) -> Input {
-        self.record.kill(self.node.config.jobs.kill_timeout).await;
-        self.node.send(Input::Abort(self.attempt, abort));
+        self.record.kill(self.context.config.jobs.kill_timeout).await;
+        self.context.send(Input::Abort(self.attempt, abort));
         Input::Ended(self.attempt, None, None)
     }
 }
 
+/// Whether an error means that data was damaged or is in an unknown format version, rather than missing.
 fn is_undecodable(error: &io::Error) -> bool {
     matches!(error.kind(), ErrorKind::InvalidData | ErrorKind::Unsupported)
 }
