@@ -13,14 +13,18 @@ use toml::Table;
 
 use crate::Daemon;
 
+/// The file name of the admin's config.
 pub(crate) const CLIENT_CONFIG: &str = "berth.toml";
+/// The name of the daemon that simulates every node's agent.
 pub(crate) const SIMULATOR: &str = "simulated-agents";
 const INVENTORY: &str = "resources";
 const AUTHORITY: &str = "tls/authority.key";
-const OWN_FILES: [&str; 3] = [INVENTORY, "ssd", "tls"];
-/// Each agent is a process.
+/// The entries of the cluster's directory that belong to no daemon. No node may have one of these names.
+const CLUSTER_FILES: [&str; 3] = [INVENTORY, "ssd", "tls"];
+/// The most nodes of a cluster that is not simulated, where each node's agent is a process.
 const MAX_AGENTS: usize = 1024;
-/// Below the ports that the kernel hands out, so that none is taken while its server is down.
+/// The ports for servers. They are below the range that the kernel assigns automatically, so that a server's
+/// port is not taken while it is down.
 const PORTS: std::ops::Range<u128> = 10_000..30_000;
 
 /// What a new local cluster is made of.
@@ -29,12 +33,14 @@ pub struct ClusterSpec {
     pub servers: u64,
     /// The contents of a graph file.
     pub resources: Vec<u8>,
+    /// Config settings for every daemon.
     pub settings: Vec<Setting>,
-    /// Whether one process plays every node's agent.
+    /// Whether one process simulates every node's agent, in which case no task really runs.
     pub is_simulated: bool,
 }
 
-/// Creates the cluster in `dir`, or applies the settings to the one that is there.
+/// Creates the cluster's files in `dir` unless they exist, applies the spec's settings to every daemon, and
+/// returns the admin's config.
 pub(crate) fn prepare(dir: &Path, spec: &ClusterSpec) -> Result<Config> {
     if let Some(setting) = spec.settings.iter().find(|setting| !setting.is_shared()) {
         bail!("{setting} cannot hold for every daemon; set only keys like SECTION.KEY=VALUE here");
@@ -43,10 +49,13 @@ pub(crate) fn prepare(dir: &Path, spec: &ClusterSpec) -> Result<Config> {
         create(dir, spec).with_context(|| format!("cannot set up a cluster in {}", dir.display()))?;
     }
     let config = Config::load(&dir.join(CLIENT_CONFIG))?;
-    for daemon in daemons(dir).iter().filter(|_| !spec.settings.is_empty()) {
+    if spec.settings.is_empty() {
+        return Ok(config);
+    }
+    for daemon in daemons(dir) {
         let path = daemon.file(dir, "toml");
         let mut table = read_table(&path)?;
-        for setting in spec.settings.iter() {
+        for setting in &spec.settings {
             setting.apply(&mut table);
         }
         Config::parse(&table.to_string(), dir).map_err(|error| anyhow!(error.message))?;
@@ -73,14 +82,17 @@ pub(crate) fn daemons(dir: &Path) -> Vec<Daemon> {
     daemons
 }
 
+/// Writes the files of a new cluster. It first checks that their names are free.
 fn create(dir: &Path, spec: &ClusterSpec) -> Result<()> {
     let graph = Graph::new(Inventory::parse(&spec.resources)?).map_err(anyhow::Error::msg)?;
     graph.check_node_names().map_err(anyhow::Error::msg)?;
-    let nodes: Vec<_> = graph
-        .nodes()
-        .filter(|_| !spec.is_simulated)
-        .map(|node| (graph[node].name(), graph.rack_of(node).map(|rack| graph[rack].name())))
-        .collect();
+    // The name and the rack of each node that gets an agent process.
+    let mut nodes = Vec::new();
+    if !spec.is_simulated {
+        for node in graph.nodes() {
+            nodes.push((graph[node].name(), graph.rack_of(node).map(|rack| graph[rack].name())));
+        }
+    }
     ensure!(
         nodes.len() <= MAX_AGENTS,
         "{} nodes would need as many agent processes; the limit is {MAX_AGENTS}, or use --simulated",
@@ -90,9 +102,9 @@ fn create(dir: &Path, spec: &ClusterSpec) -> Result<()> {
         .map(Daemon::Server)
         .chain(nodes.iter().map(|(name, _)| Daemon::Agent(name.clone())));
     for daemon in daemons {
-        check_room(dir, &daemon)?;
+        check_name_is_free(dir, &daemon)?;
     }
-    for name in OWN_FILES.iter() {
+    for name in CLUSTER_FILES {
         check_absent(&dir.join(name))?;
     }
 
@@ -112,26 +124,28 @@ fn create(dir: &Path, spec: &ClusterSpec) -> Result<()> {
         config.insert("authority".into(), AUTHORITY.into());
         write_config(dir, &authority, Role::Server(id), config)?;
     }
-    for (name, rack) in nodes.iter() {
+    for (name, rack) in &nodes {
         add_node(dir, name, rack.as_deref())?;
     }
     if spec.is_simulated {
         check_absent(&Daemon::Agent(SIMULATOR.into()).file(dir, "toml"))?;
         write_config(dir, &authority, Role::Simulator, common.clone())?;
     }
-    // Other users of this machine cannot read the admin's key, and call through an agent.
-    common.extend(nodes.first().map(|(name, _)| ("socket".into(), format!("{name}.sock").into())));
-    // Last, because its presence marks a complete cluster.
+    // Other users of this host cannot read the admin's key, so they call through the first agent's socket.
+    if let Some((name, _)) = nodes.first() {
+        common.insert("socket".into(), format!("{name}.sock").into());
+    }
+    // The admin's config is written last, because its presence marks a complete cluster.
     write_config(dir, &authority, Role::Admin, common)
 }
 
 /// Writes a node's certificate and config, with the settings that the servers have.
 pub(crate) fn add_node(dir: &Path, name: &str, rack: Option<&str>) -> Result<()> {
-    check_room(dir, &Daemon::Agent(name.to_owned()))?;
+    check_name_is_free(dir, &Daemon::Agent(name.to_owned()))?;
     let mut config = read_table(&Daemon::Server(1).file(dir, "toml"))?;
     config.retain(|key, _| !["resources", "authority", "listen"].contains(&key));
     config.insert("socket".into(), format!("{name}.sock").into());
-    // Its nodes are invented.
+    // The nodes of a local cluster are made up, so their hardware need not match this host's.
     "nodes.check_hardware=false".parse::<Setting>().map_err(anyhow::Error::msg)?.apply(&mut config);
     if let Some(rack) = rack {
         let plain = |c: char| if c.is_ascii_alphanumeric() || c == '-' { c } else { '_' };
@@ -142,6 +156,7 @@ pub(crate) fn add_node(dir: &Path, name: &str, rack: Option<&str>) -> Result<()>
     write_config(dir, &Authority::load(&dir.join(AUTHORITY))?, Role::Agent(name.to_owned()), config)
 }
 
+/// Issues a certificate for `role`, and writes it together with a config that refers to it.
 fn write_config(dir: &Path, authority: &Authority, role: Role, mut config: Table) -> Result<()> {
     let name = match &role {
         Role::Server(id) => Daemon::Server(*id).to_string(),
@@ -156,20 +171,23 @@ fn write_config(dir: &Path, authority: &Authority, role: Role, mut config: Table
             ("pid_file".into(), format!("{name}.pid").into()),
         ]);
     }
-    let badge = CertIdentity { uids: Uids::everyone(), ..role.into() };
-    authority.credentials(&badge)?.save(&dir.join(format!("tls/{name}.pem")))?;
+    let identity = CertIdentity { uids: Uids::everyone(), ..role.into() };
+    authority.credentials(&identity)?.save(&dir.join(format!("tls/{name}.pem")))?;
     Ok(fs::write(dir.join(format!("{name}.toml")), config.to_string())?)
 }
 
-fn check_room(dir: &Path, daemon: &Daemon) -> Result<()> {
+/// Checks that a new daemon's name is not reserved, and that none of its files exists.
+fn check_name_is_free(dir: &Path, daemon: &Daemon) -> Result<()> {
     if let Daemon::Agent(name) = daemon {
-        let taken = OWN_FILES.contains(&&**name)
+        let taken = CLUSTER_FILES.contains(&&**name)
             || ["berth", SIMULATOR].contains(&&**name)
             || name.starts_with("server-");
         ensure!(!taken, "a local cluster uses the name `{name}` for its own files; rename that node");
     }
-    let files = ["toml", "pid", "log", "sock"].map(|extension| daemon.file(dir, extension));
-    files.iter().chain([&dir.join(daemon.to_string())]).try_for_each(|path| check_absent(path))
+    for extension in ["toml", "pid", "log", "sock"] {
+        check_absent(&daemon.file(dir, extension))?;
+    }
+    check_absent(&dir.join(daemon.to_string()))
 }
 
 fn check_absent(path: &Path) -> Result<()> {
@@ -177,6 +195,7 @@ fn check_absent(path: &Path) -> Result<()> {
     Ok(())
 }
 
+/// Binds a random port in [`PORTS`]. The port stays reserved until the socket is dropped.
 fn free_port() -> Result<UdpSocket> {
     for _ in 0..100 {
         let port = PORTS.start + uuid::Uuid::new_v4().as_u128() % (PORTS.end - PORTS.start);

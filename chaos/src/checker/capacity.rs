@@ -1,4 +1,5 @@
-//! Adds up what the tasks that were alive together had asked for.
+//! Checks that no resource was given out twice, by adding up the requests of the tasks that were alive at the
+//! same time.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -7,57 +8,78 @@ use berth_sched::formats::graph::Uniform;
 use berth_sched::request::Flags;
 use berth_sched::text::units::format_size;
 
-use super::journal::Run;
+use super::journal::TaskHistory;
 use super::{Check, History};
 
-type Task<'a> = (&'a Run, &'a Flags);
+/// A task as the journal shows it, with the resources that its job asked for.
+type Task<'a> = (&'a TaskHistory, &'a Flags);
 
 impl History {
+    /// Goes through the tasks in the order in which they started, and compares each with the tasks that were
+    /// alive at that moment.
     pub(crate) fn check_capacity(&self, machine: Uniform) -> Check {
-        let of_job = |id, flags| self.journal.of(id).map(move |run| (run, flags));
-        let mut tasks: Vec<Task> =
-            self.jobs().flat_map(|(id, request, _)| of_job(id, &request.order.flags)).collect();
-        tasks.sort_by_key(|(run, _)| run.first);
+        let mut tasks = Vec::<Task>::new();
+        for (id, request, _) in self.jobs() {
+            tasks.extend(self.journal.of(id).map(|task| (task, &request.drill_job.flags)));
+        }
+        tasks.sort_by_key(|(task, _)| task.first_line);
         let mut alive = Vec::<Task>::new();
         let mut violations = Vec::new();
-        for task @ (run, _) in tasks {
-            alive.retain(|(other, _)| other.last > run.first);
-            alive.push(task);
+        for (task, flags) in tasks {
+            alive.retain(|(other, _)| other.last_line > task.first_line);
+            alive.push((task, flags));
             let problems =
-                on_node(task, &alive, machine).into_iter().chain(on_storage(task, &alive, machine));
-            violations
-                .extend(problems.map(|what| format!("attempt {} on {}: {what}", run.attempt, run.node)));
+                [node_problem((task, flags), &alive, machine), ssd_problem((task, flags), &alive, machine)];
+            for problem in problems.into_iter().flatten() {
+                violations.push(format!("attempt {} on {}: {problem}", task.attempt, task.node));
+            }
         }
         Check { promise: "no core, GPU, node or SSD was held twice at one time", violations }
     }
 }
 
-fn on_node((run, flags): Task, alive: &[Task], machine: Uniform) -> Option<String> {
-    let here = || alive.iter().filter(|(other, _)| other.node == run.node);
-    let cores: u32 = here().map(|(_, flags)| flags.cores.max(1)).sum();
+/// How a task that has just started conflicts with the `alive` tasks on its node, if it does.
+fn node_problem((task, flags): Task, alive: &[Task], machine: Uniform) -> Option<String> {
+    let on_node = alive.iter().filter(|(other, _)| other.node == task.node);
+    let cores: u32 = on_node.clone().map(|(_, flags)| flags.cores.max(1)).sum();
     if cores > machine.cores {
         return Some(format!("tasks had {cores} cores, of {}", machine.cores));
     }
-    here().filter(|(other, _)| other.attempt != run.attempt).find_map(|(other, others)| {
-        let gpu = run.gpus.iter().find(|gpu| other.gpus.contains(gpu)).map(|gpu| format!("GPU {gpu}"));
-        let node = (flags.exclusive || others.exclusive).then(|| "an exclusive node".into());
-        Some(format!("it shared {} with attempt {}", node.or(gpu)?, other.attempt))
-    })
+    for (other, other_flags) in on_node.filter(|(other, _)| other.attempt != task.attempt) {
+        if flags.exclusive || other_flags.exclusive {
+            return Some(format!("it shared an exclusive node with attempt {}", other.attempt));
+        }
+        if let Some(gpu) = task.gpus.iter().find(|gpu| other.gpus.contains(gpu)) {
+            return Some(format!("it shared GPU {gpu} with attempt {}", other.attempt));
+        }
+    }
+    None
 }
 
-fn on_storage((run, flags): Task, alive: &[Task], machine: Uniform) -> Option<String> {
-    let Some(share) = run.share.as_deref().filter(|_| !run.lost_its_share) else {
-        return (flags.ssd > 0).then(|| "it was without its SSD share".into());
+/// What is wrong with a task's SSD share, given the `alive` tasks, if anything is.
+fn ssd_problem((task, flags): Task, alive: &[Task], machine: Uniform) -> Option<String> {
+    let ssd_dir = match &task.ssd_dir {
+        Some(ssd_dir) if !task.lost_its_ssd => ssd_dir,
+        _ if flags.ssd > 0 => return Some("it was without its SSD share".into()),
+        _ => return None,
     };
-    let near =
-        alive.iter().filter(|(other, _)| other.share.as_deref().and_then(Path::parent) == share.parent());
-    let is_intruder = |other: &Run| other.share == run.share && other.attempt != run.attempt;
-    if let Some((other, _)) = near.clone().find(|(other, _)| is_intruder(other)) {
-        return Some(format!("it shared {} with attempt {}", share.display(), other.attempt));
+    let in_rack =
+        alive.iter().filter(|(other, _)| other.ssd_dir.as_deref().and_then(Path::parent) == ssd_dir.parent());
+    for (other, _) in in_rack.clone() {
+        if other.ssd_dir == task.ssd_dir && other.attempt != task.attempt {
+            return Some(format!("it shared {} with attempt {}", ssd_dir.display(), other.attempt));
+        }
     }
-    // SSD is asked for by the node, not by the task.
-    let by_node: BTreeMap<_, _> = near.map(|(run, flags)| ((run.attempt, &run.node), flags.ssd)).collect();
-    let held: u64 = by_node.values().sum();
-    (held > machine.ssd)
-        .then(|| format!("jobs had {} of the rack's {} of SSD", format_size(held), format_size(machine.ssd)))
+    // A job asks for SSD space for each node, so several tasks on one node count once.
+    let by_node: BTreeMap<_, _> =
+        in_rack.map(|(task, flags)| ((task.attempt, &task.node), flags.ssd)).collect();
+    let used: u64 = by_node.values().sum();
+    if used > machine.ssd {
+        return Some(format!(
+            "jobs had {} of the rack's {} of SSD",
+            format_size(used),
+            format_size(machine.ssd)
+        ));
+    }
+    None
 }

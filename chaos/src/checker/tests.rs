@@ -1,4 +1,4 @@
-//! Each test spoils a sound history in one way, and expects exactly that complaint.
+//! Tests of the checker. Each test spoils a correct history in one way, and expects exactly that violation.
 
 use berth_net::api::view::{Audit, Number, Pool, Resources};
 use berth_sched::formats::graph::Uniform;
@@ -9,7 +9,8 @@ use super::*;
 
 const MACHINE: Uniform = Uniform { racks: 1, nodes: 2, cores: 4, gpus: 2, memory: GIB, ssd: 100 * GIB };
 
-/// Job 1 runs on both nodes. Job 2 runs beside it on `a`, and together they fill its cores and the SSD.
+/// A correct journal. Job 1 runs on nodes `a` and `b`, and job 2 runs on `a` at the same time. Together they
+/// use all of that node's cores and all of the rack's SSD.
 const JOURNAL: &str = "\
 start 1.1 a 0 0 /ssd/1.1
 start 1.1 b 1 0 /ssd/1.1
@@ -20,6 +21,7 @@ end 1.1 a 0 0 /ssd/1.1
 end 1.1 b 1 0 /ssd/1.1
 ";
 
+/// The requests and the ledger that go with [`JOURNAL`], combined with the given journal.
 fn history(journal: &str) -> History {
     let mut history = History::default();
     for line in journal.lines() {
@@ -28,19 +30,26 @@ fn history(journal: &str) -> History {
     for (id, nodes, ssd, outcome, exit_code) in
         [(1, &["a", "b"][..], 30, Outcome::Completed, 0), (2, &["a"], 40, Outcome::Failed, 7)]
     {
-        let (id, name) = (JobId(id), format!("drill-{id}"));
+        let id = JobId(id);
+        let name = format!("drill-{id}");
         let flags = Flags { nodes: Some(nodes.len() as u32), cores: 2, ssd: ssd * GIB, ..Flags::default() };
-        let order = Order { flags, exit_code, ..Order::default() };
-        let request =
-            Request { name: name.clone(), order, answers: vec![id, id], refusal: None, canceled: false };
+        let drill_job = DrillJob { flags, exit_code, ..DrillJob::default() };
+        let request = RequestHistory {
+            name: name.clone(),
+            drill_job,
+            answers: vec![id, id],
+            refusal: None,
+            canceled: false,
+        };
         let state = State::Finished;
         let outcome = Some(outcome);
         let exit_code = Some(exit_code);
         let nodes = nodes.iter().map(ToString::to_string).collect();
         history.requests.push(request);
-        history
-            .ledger
-            .insert(id, Record { name, state, outcome, exit_code, attempt: 1, nodes, holds_any: false });
+        history.ledger.insert(
+            id,
+            LedgerJob { name, state, outcome, exit_code, attempt: 1, nodes, has_resources: false },
+        );
     }
     history
 }
@@ -49,52 +58,62 @@ fn violations(checks: impl IntoIterator<Item = Check>) -> Vec<String> {
     checks.into_iter().flat_map(|check| check.violations).collect()
 }
 
-fn judge(journal: &str, spoil: impl FnOnce(&mut History)) -> Vec<String> {
+/// The violations in a history with this journal, after `spoil` has changed that history.
+fn violations_after(journal: &str, spoil: impl FnOnce(&mut History)) -> Vec<String> {
     let mut history = history(journal);
     spoil(&mut history);
     violations(history.checks().into_iter().chain([history.check_capacity(MACHINE)]))
 }
 
-fn written(journal: &str) -> Vec<String> {
-    judge(journal, |_| {})
+/// The violations if the tasks had written this journal.
+fn with_journal(journal: &str) -> Vec<String> {
+    violations_after(journal, |_| {})
 }
 
-/// Spoils what was asked for as job 2, or what the ledger says of it.
-fn second(spoil: impl FnOnce(&mut Request, &mut Record)) -> Vec<String> {
-    judge(JOURNAL, |history| spoil(&mut history.requests[1], history.ledger.get_mut(&JobId(2)).unwrap()))
+/// The violations after `spoil` has changed job 2's request, or what the ledger says about job 2.
+fn with_job_2(spoil: impl FnOnce(&mut RequestHistory, &mut LedgerJob)) -> Vec<String> {
+    violations_after(JOURNAL, |history| {
+        spoil(&mut history.requests[1], history.ledger.get_mut(&JobId(2)).unwrap())
+    })
 }
 
 #[test]
 fn a_sound_history_passes() {
-    assert_eq!(written(JOURNAL), [""; 0]);
+    assert_eq!(with_journal(JOURNAL), [""; 0]);
 }
 
 #[test]
 fn an_acknowledged_job_that_is_lost_or_stuck_is_caught() {
-    assert_eq!(judge(JOURNAL, |history| _ = history.ledger.pop_last()), ["job 2 is not in the ledger"]);
-    assert_eq!(second(|_, job| job.name = "other".into()), ["job 2 was drill-2, and is now other"]);
-    assert_eq!(second(|_, job| job.state = State::Completing), ["job 2 is still completing"]);
-    assert_eq!(second(|_, job| job.holds_any = true), ["job 2 has finished, but holds resources"]);
-    assert_eq!(second(|request, _| request.refusal = Some("no".into())), ["drill-2 was refused: no"]);
+    assert_eq!(
+        violations_after(JOURNAL, |history| _ = history.ledger.pop_last()),
+        ["job 2 is not in the ledger"]
+    );
+    assert_eq!(with_job_2(|_, job| job.name = "other".into()), ["job 2 was drill-2, and is now other"]);
+    assert_eq!(with_job_2(|_, job| job.state = State::Completing), ["job 2 is still completing"]);
+    assert_eq!(with_job_2(|_, job| job.has_resources = true), ["job 2 has finished, but holds resources"]);
+    assert_eq!(with_job_2(|request, _| request.refusal = Some("no".into())), ["drill-2 was refused: no"]);
 }
 
 #[test]
 fn a_retry_that_makes_a_second_job_is_caught() {
-    assert_eq!(second(|request, _| request.answers.push(JobId(3))), ["drill-2 became job 2, and then job 3"]);
-    let unheard =
+    assert_eq!(
+        with_job_2(|request, _| request.answers.push(JobId(3))),
+        ["drill-2 became job 2, and then job 3"]
+    );
+    let add_unknown_job =
         |history: &mut History| _ = history.ledger.insert(JobId(3), history.ledger[&JobId(2)].clone());
-    assert_eq!(judge(JOURNAL, unheard), ["no client was told of job 3"]);
-    assert_eq!(written(&format!("{JOURNAL}start 3.1 a 0 - -")), ["no client was told of job 3"]);
+    assert_eq!(violations_after(JOURNAL, add_unknown_job), ["no client was told of job 3"]);
+    assert_eq!(with_journal(&format!("{JOURNAL}start 3.1 a 0 - -")), ["no client was told of job 3"]);
 }
 
 #[test]
 fn a_task_that_starts_twice_is_caught() {
     assert_eq!(
-        written(&format!("{JOURNAL}start 2.1 a 0 1 /ssd/2.1")),
+        with_journal(&format!("{JOURNAL}start 2.1 a 0 1 /ssd/2.1")),
         ["task 0 of attempt 2.1 started 2 times"]
     );
     assert_eq!(
-        written(&format!("{JOURNAL}start 1.1 b 0 0 /ssd/1.1")),
+        with_journal(&format!("{JOURNAL}start 1.1 b 0 0 /ssd/1.1")),
         ["task 0 of attempt 1.1 started 2 times"]
     );
 }
@@ -102,10 +121,10 @@ fn a_task_that_starts_twice_is_caught() {
 #[test]
 fn a_second_attempt_needs_a_requeue_and_a_lost_node() {
     let journal = format!("{JOURNAL}start 2.2 a 0 1 /ssd/2.2\nend 2.2 a 0 1 /ssd/2.2");
-    let again = |requeue, losable: &[&str], attempt| {
-        judge(&journal, |history| {
-            history.requests[1].order.requeue = requeue;
-            history.losable = losable.iter().map(ToString::to_string).collect();
+    let again = |requeue, losable_nodes: &[&str], attempt| {
+        violations_after(&journal, |history| {
+            history.requests[1].drill_job.requeue = requeue;
+            history.losable_nodes = losable_nodes.iter().map(ToString::to_string).collect();
             history.ledger.get_mut(&JobId(2)).unwrap().attempt = attempt;
         })
     };
@@ -117,70 +136,80 @@ fn a_second_attempt_needs_a_requeue_and_a_lost_node() {
 
 #[test]
 fn a_job_that_ran_elsewhere_or_in_part_is_caught() {
-    assert_eq!(second(|_, job| job.nodes = vec!["b".into()]), ["job 2 ran on a, and was granted `b`"]);
-    assert_eq!(second(|request, _| request.order.hold = true), ["job 2 ran although it was held"]);
+    assert_eq!(with_job_2(|_, job| job.nodes = vec!["b".into()]), ["job 2 ran on a, and was granted `b`"]);
+    assert_eq!(with_job_2(|request, _| request.drill_job.hold = true), ["job 2 ran although it was held"]);
     let cut_short = JOURNAL.replace("end 1.1 b", "alive 1.1 b");
-    assert_eq!(written(&cut_short), ["job 1 had 2 tasks on a,b, and 1 ended on 2 nodes"]);
-    assert_eq!(written(&format!("{JOURNAL}start 2.")), ["a task wrote `start 2.`"]);
+    assert_eq!(with_journal(&cut_short), ["job 1 had 2 tasks on a,b, and 1 ended on 2 nodes"]);
+    assert_eq!(with_journal(&format!("{JOURNAL}start 2.")), ["a task wrote `start 2.`"]);
 }
 
 #[test]
 fn a_false_outcome_or_exit_code_is_caught() {
     let complaint =
         |outcome, code| [format!("job 2 was to exit with 7, and is {outcome} with exit code {code}")];
-    assert_eq!(second(|_, job| job.exit_code = Some(1)), complaint(Outcome::Failed, 1));
+    assert_eq!(with_job_2(|_, job| job.exit_code = Some(1)), complaint(Outcome::Failed, 1));
     for outcome in [Outcome::Completed, Outcome::Canceled, Outcome::NodeLost, Outcome::Timeout] {
-        assert_eq!(second(|_, job| job.outcome = Some(outcome)), complaint(outcome, 7));
+        assert_eq!(with_job_2(|_, job| job.outcome = Some(outcome)), complaint(outcome, 7));
     }
-    assert_eq!(
-        second(|request, job| (request.canceled, job.outcome) = (true, Some(Outcome::Canceled))),
-        [""; 0]
-    );
+    let cancel = |request: &mut RequestHistory, job: &mut LedgerJob| {
+        request.canceled = true;
+        job.outcome = Some(Outcome::Canceled);
+    };
+    assert_eq!(with_job_2(cancel), [""; 0]);
     let lost_with = |node: &str| {
-        judge(JOURNAL, |history| {
-            history.losable.insert(node.into());
+        violations_after(JOURNAL, |history| {
+            history.losable_nodes.insert(node.into());
             history.ledger.get_mut(&JobId(2)).unwrap().outcome = Some(Outcome::NodeLost);
         })
     };
-    assert_eq!((lost_with("a"), lost_with("b")), (vec![], complaint(Outcome::NodeLost, 7).to_vec()));
+    assert_eq!(lost_with("a"), [""; 0]);
+    assert_eq!(lost_with("b"), complaint(Outcome::NodeLost, 7));
 }
 
 #[test]
-fn anything_held_twice_is_caught() {
+fn a_resource_that_is_given_out_twice_is_caught() {
     let complaint = |what| [format!("attempt 2.1 on a: {what}")];
-    assert_eq!(second(|request, _| request.order.flags.cores = 3), complaint("tasks had 5 cores, of 4"));
     assert_eq!(
-        second(|request, _| request.order.flags.exclusive = true),
+        with_job_2(|request, _| request.drill_job.flags.cores = 3),
+        complaint("tasks had 5 cores, of 4")
+    );
+    assert_eq!(
+        with_job_2(|request, _| request.drill_job.flags.exclusive = true),
         complaint("it shared an exclusive node with attempt 1.1")
     );
     assert_eq!(
-        second(|request, _| request.order.flags.ssd += GIB),
+        with_job_2(|request, _| request.drill_job.flags.ssd += GIB),
         complaint("jobs had 101 GiB of the rack's 100 GiB of SSD")
     );
-    assert_eq!(written(&JOURNAL.replace("a 0 1", "a 0 0,1")), complaint("it shared GPU 0 with attempt 1.1"));
     assert_eq!(
-        written(&JOURNAL.replace("/ssd/2.1", "/ssd/1.1")),
+        with_journal(&JOURNAL.replace("a 0 1", "a 0 0,1")),
+        complaint("it shared GPU 0 with attempt 1.1")
+    );
+    assert_eq!(
+        with_journal(&JOURNAL.replace("/ssd/2.1", "/ssd/1.1")),
         complaint("it shared /ssd/1.1 with attempt 1.1")
     );
 }
 
 #[test]
-fn what_is_held_in_turn_is_not_held_twice() {
+fn a_resource_that_jobs_use_in_turn_is_not_given_out_twice() {
     let (first, then): (Vec<_>, Vec<_>) = JOURNAL.lines().partition(|line| line.contains("1.1"));
     let whole = Flags { cores: 4, exclusive: true, ssd: 100 * GIB, ..Flags::default() };
     assert_eq!(
-        judge(&[first, then].concat().join("\n"), |history| history.requests[1].order.flags = whole),
+        violations_after(&[first, then].concat().join("\n"), |history| history.requests[1].drill_job.flags =
+            whole),
         [""; 0]
     );
 }
 
 #[test]
-fn a_share_that_is_missing_or_taken_away_is_caught() {
+fn an_ssd_share_that_is_missing_or_taken_away_is_caught() {
     let complaint = ["attempt 2.1 on a: it was without its SSD share"];
-    assert_eq!(written(&JOURNAL.replace("/ssd/2.1", "-")), complaint);
-    assert_eq!(written(&JOURNAL.replace("end 2.1", "no-share 2.1 a 0 1 /ssd/2.1\nend 2.1")), complaint);
+    assert_eq!(with_journal(&JOURNAL.replace("/ssd/2.1", "-")), complaint);
+    assert_eq!(with_journal(&JOURNAL.replace("end 2.1", "no-share 2.1 a 0 1 /ssd/2.1\nend 2.1")), complaint);
 }
 
+/// Resource counts with an SSD pool of 100, of which this much is allocated.
 fn ssd(allocated: f64) -> Resources {
     let [total, free, allocated, none] = [100.0, 100.0 - allocated, allocated, 0.0].map(Number);
     let pool =
@@ -192,14 +221,14 @@ fn ssd(allocated: f64) -> Resources {
 fn a_leak_is_caught() {
     let left = |spoil: fn(&mut Leftovers)| {
         let mut leftovers =
-            Leftovers { before: ssd(0.0), after: ssd(0.0), shares: vec![], processes: vec![] };
+            Leftovers { before: ssd(0.0), after: ssd(0.0), ssd_dirs: vec![], processes: vec![] };
         spoil(&mut leftovers);
         violations(leftovers.checks())
     };
     assert_eq!(left(|_| {}), [""; 0]);
     assert_eq!(left(|left| left.after = ssd(30.0)), ["ssd: of 100, 30 allocated and 0 unavailable"]);
     assert_eq!(left(|left| left.after.totals.clear()), ["a pool has gone, or a rack's counts differ"]);
-    assert_eq!(left(|left| left.shares.push("/ssd/1.1".into())), ["/ssd/1.1"]);
+    assert_eq!(left(|left| left.ssd_dirs.push("/ssd/1.1".into())), ["/ssd/1.1"]);
     assert_eq!(left(|left| left.processes.push("process 7 (sh)".into())), ["process 7 (sh)"]);
 }
 

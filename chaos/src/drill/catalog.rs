@@ -1,21 +1,23 @@
-//! The list of drills.
+//! The list of drills. To add a drill, write its function in `faults/` and add a row here.
 
 use super::Drill;
 use super::definition::Need;
 use super::faults::{host, mix, nodes, partitions, servers, upgrade};
 
+// What a drill's conclusion calls the time without service, as in "takeover took 300 ms".
 const TAKEOVER: &str = "takeover";
 const RECOVERY: &str = "recovery";
 const WRITE: &str = "the slowest write";
 
+/// Defines `DRILLS`. Each row has a name, a fault function, a name for the outage, the needs, and a summary.
 macro_rules! drills {
     ($($name:literal, $fault:path, $gap:ident, [$($need:ident),*], $summary:literal;)*) => {
-        /// The first is the default.
+        /// Every drill that runs on a local cluster. The first is the default.
         pub const DRILLS: &[Drill] = &[$(Drill {
             name: $name,
             summary: $summary,
-            fault: |stage, witness| Box::pin($fault(stage, witness)),
-            gap: $gap,
+            fault: |cluster, canary| Box::pin($fault(cluster, canary)),
+            outage_name: $gap,
             needs: &[$(Need::$need),*],
         }),*];
     };

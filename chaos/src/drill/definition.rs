@@ -1,4 +1,4 @@
-//! What a drill consists of: a name, a fault, and what it needs of its cluster.
+//! What a drill consists of: a name, a fault, and what it needs from its cluster.
 
 use anyhow::Result;
 use futures_util::future::LocalBoxFuture;
@@ -6,29 +6,32 @@ use futures_util::future::LocalBoxFuture;
 use super::canary::CanaryJob;
 use super::cluster::DrillCluster;
 
-/// Strikes once, shows that this took effect, and repairs it.
+/// A function that injects a fault once, shows that the fault took effect, and repairs it.
 type Fault = for<'a> fn(&'a DrillCluster<'a>, &'a CanaryJob) -> LocalBoxFuture<'a, Result<()>>;
 
+/// One entry in the list of drills.
 pub struct Drill {
     pub name: &'static str,
     pub summary: &'static str,
     pub(super) fault: Fault,
-    /// What its verdict calls the time without service.
-    pub(super) gap: &'static str,
+    /// What the drill's conclusion calls the time without service, such as "takeover".
+    pub(super) outage_name: &'static str,
     pub(super) needs: &'static [Need],
 }
 
+/// Something that a drill's cluster must be set up with.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Need {
-    /// One that can drop packets.
+    /// A network that can drop packets.
     Network,
-    /// So many that a server which was away catches up from one.
+    /// Frequent Raft snapshots, so that a server which was away catches up from a snapshot.
     Snapshots,
-    /// So short that nodes are lost within the drill. On a starved machine, any node may be.
+    /// A `nodes.grace` so short that nodes are declared lost within the drill. On a busy host, this can
+    /// happen to any node.
     ShortGrace,
-    /// One that hangs when told to, with a short timeout.
+    /// An SSD teardown hook that can be made to hang, and a short timeout for hooks.
     TeardownHook,
-    /// Every daemon starts from it.
+    /// Every daemon starts from the binary of an earlier release.
     OlderRelease,
 }
 

@@ -1,4 +1,5 @@
-//! One drill from start to verdict, on a cluster of its own.
+//! Runs one drill on a new local cluster: sets the cluster up, injects the fault in each round, and runs the
+//! checker.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -19,26 +20,32 @@ use super::definition::Need;
 use super::timeline::Timeline;
 use super::workload::Workload;
 use super::{Drill, Options, Report, until_true, within};
-use crate::checker::{History, Leftovers, Record};
+use crate::checker::{History, LedgerJob, Leftovers};
 use crate::network::Firewall;
 use crate::{checker, processes};
 
-/// Dropping it waits for the thread.
+/// Waits for a thread to end when it is dropped.
 struct Joined(Option<JoinHandle<()>>);
 
 impl Drop for Joined {
     fn drop(&mut self) {
-        let _ = self.0.take().map(JoinHandle::join);
+        if let Some(thread) = self.0.take() {
+            let _ = thread.join();
+        }
     }
 }
 
 impl Drill {
-    /// Fails only if the drill cannot be set up. If the future is dropped, its cluster is stopped first.
+    /// Runs the drill. A drill that fails still gives a report, so an error means that it could not be set
+    /// up.
+    ///
+    /// Dropping the future stops the drill's cluster, and blocks until that is done.
     pub async fn run(&'static self, options: Options) -> Result<Report> {
-        // Declared first, so that it is dropped once the thread can see that nobody waits for it.
+        // Declared before `report` so that it is dropped after it. The thread stops when `report` is dropped,
+        // and only then can it be joined.
         let mut thread = Joined(None);
         let (mut done, report) = oneshot::channel();
-        // A network namespace belongs to a thread.
+        // The drill gets a thread of its own, because it may move that thread into a new network namespace.
         thread.0 = Some(thread::Builder::new().name(self.name.into()).spawn(move || {
             let report = self.run_here(&options, done.closed());
             let _ = done.send(report);
@@ -48,98 +55,112 @@ impl Drill {
 
     fn run_here(&self, options: &Options, stop: impl Future<Output = ()>) -> Result<Report> {
         let timeline = Timeline::new(
-            Report::new(self.name, self.summary, self.gap, Some(options.seed)),
+            Report::new(self.name, self.summary, self.outage_name, Some(options.seed)),
             options.listener,
         );
         let firewall = self.firewall(options, &timeline)?;
-        // The clients and the relay go on while this thread waits for a process.
+        // One worker thread keeps the clients and the relay running while this thread blocks on a process.
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
         let dir = tempfile::Builder::new()
             .prefix("berth-drill-")
             .tempdir()
             .context("cannot make a directory for the drill")?;
-        let played = runtime.block_on(async {
+        let result = runtime.block_on(async {
             tokio::select! {
-                played = self.set_up_and_play(dir.path(), options, firewall, &timeline) => played,
+                result = self.set_up_and_drill(dir.path(), options, firewall, &timeline) => result,
                 () = stop => anyhow::bail!("interrupted"),
             }
         })?;
-        let mut report = timeline.close(played);
-        report.kept = (!report.passed).then(|| dir.keep().display().to_string());
+        let mut report = timeline.close(result);
+        if !report.passed {
+            report.kept = Some(dir.keep().display().to_string());
+        }
         Ok(report)
     }
 
+    /// Moves this thread into a network namespace with a firewall, if the drill needs to drop packets and
+    /// this host allows that. With `None`, such a drill uses the relay.
     fn firewall(&self, options: &Options, timeline: &Timeline) -> Result<Option<Firewall>> {
         if options.relay || !self.needs.contains(&Need::Network) {
             return Ok(None);
         }
-        let trial = Firewall::try_out().inspect_err(|why| timeline.note(format!("using the relay: {why:#}")));
-        trial.is_ok().then(Firewall::enter_namespace).transpose()
+        if let Err(why) = Firewall::try_out() {
+            timeline.note(format!("using the relay: {why:#}"));
+            return Ok(None);
+        }
+        Firewall::enter_namespace().map(Some)
     }
 
-    async fn set_up_and_play(
+    /// An outer error means that the cluster could not be set up. An inner error means that the drill began,
+    /// and failed.
+    async fn set_up_and_drill(
         &self,
         dir: &Path,
         options: &Options,
         firewall: Option<Firewall>,
         timeline: &Timeline,
     ) -> Result<Result<()>> {
-        let stage = DrillCluster::set_up(dir, self.needs, options, firewall, timeline).await?;
-        let idle = within("the ledger can be read", stage.client().call_patiently(&ListResources)).await?;
-        let mut workload = Workload::start(&stage.submitter);
-        workload.add_users(&stage.submitter, &mut stage.rng());
-        Ok(async {
+        let cluster = DrillCluster::set_up(dir, self.needs, options, firewall, timeline).await?;
+        let idle = within("the ledger can be read", cluster.client().call_patiently(&ListResources)).await?;
+        let mut workload = Workload::start(&cluster.submitter);
+        workload.add_users(&cluster.submitter, &mut cluster.rng());
+        let drill = async {
             for round in 1..=options.rounds {
                 if options.rounds > 1 {
                     timeline.note(format!("round {round} of {}", options.rounds));
                 }
-                self.round(&stage, &workload).await?;
+                self.round(&cluster, &workload).await?;
             }
-            // The checker says best what became of a job that is stuck or gone.
+            // Run the checker even if a client has failed, because it explains best what became of a job.
             let finished = workload.finish().await;
-            finished.and(judge(&stage, idle).await)
-        }
-        .await)
+            let checked = run_checker(&cluster, idle).await;
+            finished.and(checked)
+        };
+        Ok(drill.await)
     }
 
-    /// One fault, with a job that runs from before it to after.
-    async fn round(&self, stage: &DrillCluster<'_>, workload: &Workload) -> Result<()> {
-        let canary = stage.start_witness().await?;
-        let strike = async {
-            (self.fault)(stage, &canary).await?;
-            stage.await_whole().await
+    /// Injects and repairs the fault once, with a canary job that starts before it and is dismissed after it.
+    async fn round(&self, cluster: &DrillCluster<'_>, workload: &Workload) -> Result<()> {
+        let canary = cluster.start_canary().await?;
+        let inject_and_repair = async {
+            (self.fault)(cluster, &canary).await?;
+            cluster.await_healthy().await
         };
-        stage.timeline.measure(workload, strike).await?;
-        stage.dismiss(&canary)?;
+        cluster.timeline.measure(workload, inject_and_repair).await?;
+        cluster.dismiss(&canary)?;
         let id = canary.id;
         let job =
-            within(&format!("job {id} has finished"), stage.submitter.see_through(&canary.ticket)).await?;
+            within(&format!("job {id} has finished"), cluster.submitter.run_to_end(&canary.request)).await?;
         let outcome = job.outcome.context("a finished job has no outcome")?;
-        let story = match (outcome, job.exit_code) {
+        let message = match (outcome, job.exit_code) {
             (Outcome::Failed, Some(code)) => {
                 format!("job {id} has finished, with its own exit code of {code}")
             }
             _ => format!("job {id} ended as {outcome}"),
         };
-        ensure!(outcome == Outcome::Failed || self.needs.contains(&Need::ShortGrace), story);
-        stage.timeline.seen(story);
+        ensure!(outcome == Outcome::Failed || self.needs.contains(&Need::ShortGrace), message);
+        cluster.timeline.seen(message);
         Ok(())
     }
 }
 
-async fn judge(stage: &DrillCluster<'_>, idle: Resources) -> Result<()> {
-    // A quarantined share outlasts its job, and a busy server may miss an audit. What lasts is reported below.
-    let counts = async || within("the counts are read", stage.client().call_patiently(&ListResources)).await;
+/// Gathers the facts from a cluster whose clients have finished, and runs the checker. `idle` has the
+/// resource counts from before the first job.
+async fn run_checker(cluster: &DrillCluster<'_>, idle: Resources) -> Result<()> {
+    // Give the cluster time to settle: an SSD share can stay in quarantine after its job, and a busy server
+    // can miss an audit. A timeout is ignored here, because the checks report whatever is still wrong.
+    let counts =
+        async || within("the counts are read", cluster.client().call_patiently(&ListResources)).await;
     let _ = until_true("all is released", async || Ok(counts().await? == idle)).await;
     let after = counts().await?;
-    let storage = fs::read_dir(stage.cluster.dir().join("ssd"))?.flatten();
-    let shares = storage.flat_map(|rack| fs::read_dir(rack.path())).flatten().flatten();
-    let shares = shares.map(|share| share.path()).filter(|share| share.is_dir()).collect();
-    let processes = processes::working_in(&stage.work).map(processes::describe).collect();
-    let leftovers = Leftovers { before: idle, after, shares, processes };
+    let storage = fs::read_dir(cluster.local.dir().join("ssd"))?.flatten();
+    let ssd_dirs = storage.flat_map(|rack| fs::read_dir(rack.path())).flatten().flatten();
+    let ssd_dirs = ssd_dirs.map(|entry| entry.path()).filter(|entry| entry.is_dir()).collect();
+    let processes = processes::working_in(&cluster.work).map(processes::describe).collect();
+    let leftovers = Leftovers { before: idle, after, ssd_dirs, processes };
     let mut audit = None;
     let _ = until_true("every daemon is audited", async || {
-        let audit = audit.insert(stage.client().call_patiently(&Audit).await?);
+        let audit = audit.insert(cluster.client().call_patiently(&Audit).await?);
         Ok(audit.skipped.is_empty() || !audit.mismatches.is_empty())
     })
     .await;
@@ -148,19 +169,23 @@ async fn judge(stage: &DrillCluster<'_>, idle: Resources) -> Result<()> {
     let mut ledger = BTreeMap::new();
     let mut list = ListJobs(Listing { finished_too: true, ..Listing::default() });
     until_true("the jobs are listed", async || {
-        let page = stage.client().call_patiently(&list).await?;
-        ledger.extend(page.jobs.into_iter().map(Record::of));
+        let page = cluster.client().call_patiently(&list).await?;
+        ledger.extend(page.jobs.into_iter().map(LedgerJob::of));
         list.0.after = page.next;
         Ok(page.next.is_none())
     })
     .await?;
-    let journal = std::mem::take(&mut *stage.journal()?);
-    let history =
-        History { requests: stage.submitter.requests(), journal, ledger, losable: stage.losable.take() };
-    stage.timeline.note(format!("checked {}; {}", history.size(), checker::audited(&audit)));
-    stage.timeline.judge(history.checks());
-    stage.timeline.judge([history.check_capacity(MACHINE)]);
-    stage.timeline.judge(leftovers.checks());
-    stage.timeline.judge([checker::audit(&audit, true)]);
+    let journal = std::mem::take(&mut *cluster.journal()?);
+    let history = History {
+        requests: cluster.submitter.requests(),
+        journal,
+        ledger,
+        losable_nodes: cluster.losable_nodes.take(),
+    };
+    cluster.timeline.note(format!("checked {}; {}", history.summary(), checker::audited(&audit)));
+    cluster.timeline.add_checks(history.checks());
+    cluster.timeline.add_checks([history.check_capacity(MACHINE)]);
+    cluster.timeline.add_checks(leftovers.checks());
+    cluster.timeline.add_checks([checker::audit(&audit, true)]);
     Ok(())
 }

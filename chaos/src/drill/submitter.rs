@@ -1,4 +1,5 @@
-//! Every job of a drill is submitted here, so that the checker knows all that its clients were told.
+//! Submits a drill's jobs, and remembers each request and every answer to it, so that the checker knows all
+//! that clients were told.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -12,27 +13,30 @@ use berth_sched::job::{Environment, JobId, State, Uid};
 use berth_sched::ledger::{JobAction, Selection};
 use uuid::Uuid;
 
-use crate::checker::{Order, Request};
+use crate::checker::{DrillJob, RequestHistory};
 
-/// In its tasks' directory.
+/// The name of the journal's file, in the tasks' working directory.
 pub(super) const JOURNAL: &str = "journal";
-/// More beats than a time limit has room for.
-pub(super) const UNTIL_TOLD: u32 = u32::MAX >> 1;
+/// A number of ticks so large that a task runs until it is told to end.
+pub(super) const UNTIL_DISMISSED: u32 = u32::MAX >> 1;
 
+/// A client that records its submissions. Its clones add to the same record.
 #[derive(Clone)]
 pub(super) struct Submitter {
     pub(super) client: Client,
-    /// What its jobs have in common.
+    /// The settings that all of the drill's jobs have in common.
     template: Arc<Submission>,
-    /// Where tasks write; with none, it is their standard output.
+    /// The file that tasks append their journal lines to. With `None`, they write to standard output.
     journal: Option<&'static str>,
-    requests: Arc<Mutex<Vec<Request>>>,
-    unanswered: Arc<Mutex<BTreeMap<usize, SubmittedJob>>>,
+    requests: Arc<Mutex<Vec<RequestHistory>>>,
+    /// The requests that were sent but not answered, by their index in `requests`.
+    unanswered: Arc<Mutex<BTreeMap<usize, SubmitRequest>>>,
 }
 
-/// A request, to be sent any number of times.
+/// A submission with a fixed request id. However often it is sent, the cluster must make only one job.
 #[derive(Clone)]
-pub(super) struct SubmittedJob {
+pub(super) struct SubmitRequest {
+    /// The position of this request's history in `Submitter::requests`.
     index: usize,
     pub(super) call: Submit,
 }
@@ -48,11 +52,11 @@ impl Submitter {
         }
     }
 
-    /// A job whose tasks last for this many tenths of a second.
-    pub(super) fn ticket(&self, order: Order, beats: u32) -> SubmittedJob {
-        let beats = beats.to_string();
-        let exit_code = order.exit_code.to_string();
-        let command = ["sh", "-c", include_str!("task.sh"), "sh", &beats, &exit_code];
+    /// Creates and records a request, without sending it. Its tasks run for `ticks` tenths of a second.
+    pub(super) fn new_request(&self, drill_job: DrillJob, ticks: u32) -> SubmitRequest {
+        let ticks = ticks.to_string();
+        let exit_code = drill_job.exit_code.to_string();
+        let command = ["sh", "-c", include_str!("task.sh"), "sh", &ticks, &exit_code];
         let command = command.into_iter().chain(self.journal).map(str::to_owned).collect();
         let mut environment = Environment::default();
         let path = std::env::var_os("PATH").unwrap_or_else(|| "/usr/bin:/bin".into());
@@ -60,20 +64,20 @@ impl Submitter {
         let mut requests = lock(&self.requests);
         let job = Submission {
             name: format!("{}-{}", self.template.name, requests.len()),
-            resources: Resources::Flags(order.flags.clone()),
-            tasks: vec![order.flags.task(command)],
-            requeue: order.requeue,
-            hold: order.hold,
+            resources: Resources::Flags(drill_job.flags.clone()),
+            tasks: vec![drill_job.flags.task(command)],
+            requeue: drill_job.requeue,
+            hold: drill_job.hold,
             ..(*self.template).clone()
         };
-        requests.push(Request {
+        requests.push(RequestHistory {
             name: job.name.clone(),
-            order,
+            drill_job,
             answers: vec![],
             refusal: None,
             canceled: false,
         });
-        SubmittedJob {
+        SubmitRequest {
             index: requests.len() - 1,
             call: Submit {
                 id: Uuid::new_v4(),
@@ -85,39 +89,40 @@ impl Submitter {
         }
     }
 
-    /// Tries until there is an answer.
-    pub(super) async fn send(&self, ticket: &SubmittedJob) -> Result<JobId, RpcError> {
-        lock(&self.unanswered).insert(ticket.index, ticket.clone());
-        let answer = self.client.call_patiently(&ticket.call).await;
-        lock(&self.unanswered).remove(&ticket.index);
-        let request = &mut lock(&self.requests)[ticket.index];
+    /// Sends a request, retrying until the cluster accepts or refuses it, and records the answer.
+    pub(super) async fn send(&self, request: &SubmitRequest) -> Result<JobId, RpcError> {
+        lock(&self.unanswered).insert(request.index, request.clone());
+        let answer = self.client.call_patiently(&request.call).await;
+        lock(&self.unanswered).remove(&request.index);
+        let history = &mut lock(&self.requests)[request.index];
         match &answer {
-            Ok(id) => request.answers.push(*id),
-            Err(refusal) => request.refusal = Some(refusal.to_string()),
+            Ok(id) => history.answers.push(*id),
+            Err(refusal) => history.refusal = Some(refusal.to_string()),
         }
         answer
     }
 
-    /// Notes the answer to a request that a command has made in the desk's place.
-    pub(super) fn note_answer(&self, ticket: &SubmittedJob, id: JobId) {
-        lock(&self.requests)[ticket.index].answers.push(id);
+    /// Records the job id for a request that a `berth` command submitted instead of this submitter.
+    pub(super) fn note_answer(&self, request: &SubmitRequest, id: JobId) {
+        lock(&self.requests)[request.index].answers.push(id);
     }
 
-    /// Sends it, and stops listening after a while, as a client that crashes does.
-    pub(super) async fn send_and_leave(&self, ticket: &SubmittedJob, after: Duration) {
-        let _ = tokio::time::timeout(after, self.send(ticket)).await;
+    /// Sends a request, but gives up on the answer after a time, as a client that crashes would.
+    pub(super) async fn send_and_abandon(&self, request: &SubmitRequest, after: Duration) {
+        let _ = tokio::time::timeout(after, self.send(request)).await;
     }
 
-    pub(super) async fn cancel(&self, ticket: &SubmittedJob, id: JobId) -> Result<(), RpcError> {
-        lock(&self.requests)[ticket.index].canceled = true;
+    pub(super) async fn cancel(&self, request: &SubmitRequest, id: JobId) -> Result<(), RpcError> {
+        lock(&self.requests)[request.index].canceled = true;
         self.control(id, JobAction::Cancel).await
     }
 
-    /// Cancels its own jobs, and no other. An unanswered request is sent again, to learn its job.
+    /// Cancels every job that this submitter made, and no other. An unanswered request is first sent again,
+    /// to learn its job's id.
     pub(super) async fn cancel_all(&self) {
         let unanswered = std::mem::take(&mut *lock(&self.unanswered));
-        for ticket in unanswered.values() {
-            let _ = self.send(ticket).await;
+        for request in unanswered.values() {
+            let _ = self.send(request).await;
         }
         for id in self.requests().into_iter().flat_map(|request| request.answers) {
             let _ = self.control(id, JobAction::Cancel).await;
@@ -129,8 +134,8 @@ impl Submitter {
         self.client.call_patiently(&Control { id: Uuid::new_v4(), user: user(), action }).await
     }
 
-    /// The job, once it is in this state or a later one.
-    pub(super) async fn job(&self, id: JobId, state: State) -> Result<Job, RpcError> {
+    /// Waits until a job is in `state` or a later state, and returns the job.
+    pub(super) async fn await_job(&self, id: JobId, state: State) -> Result<Job, RpcError> {
         loop {
             let job =
                 self.client.call_patiently(&ShowJob { id: id.into(), awaiting: Some(state) }).await?.job;
@@ -141,12 +146,12 @@ impl Submitter {
     }
 
     /// Sends a request, and returns its job once that has finished.
-    pub(super) async fn see_through(&self, ticket: &SubmittedJob) -> Result<Job, RpcError> {
-        self.job(self.send(ticket).await?, State::Finished).await
+    pub(super) async fn run_to_end(&self, request: &SubmitRequest) -> Result<Job, RpcError> {
+        self.await_job(self.send(request).await?, State::Finished).await
     }
 
-    /// What was asked and answered so far.
-    pub(super) fn requests(&self) -> Vec<Request> {
+    /// The history of every request so far, for the checker.
+    pub(super) fn requests(&self) -> Vec<RequestHistory> {
         lock(&self.requests).clone()
     }
 }

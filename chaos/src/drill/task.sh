@@ -1,7 +1,8 @@
-# A drill's task. It says who and where it is when it starts, ten times a second, and at its end.
-# It ends after $1 such beats, or on SIGUSR1, or once a file go-JOB appears, and exits with $2.
-beats=$1
-trap 'beats=0' USR1
+# The task of every drill job. It writes a journal line when it starts, ten times a second, and at its end,
+# to the file $3 or else to standard output. It ends after $1 such ticks, or on SIGUSR1, or once a file
+# go-JOB appears, and exits with $2.
+ticks=$1
+trap 'ticks=0' USR1
 exec 2> /dev/null
 [ -z "$3" ] || exec >> "$3"
 say() {
@@ -10,7 +11,7 @@ say() {
 }
 [ -z "$BERTH_SSD" ] || true > "$BERTH_SSD/$BERTH_TASK_RANK"
 say start
-while [ $((beats -= 1)) -ge 0 ] && [ ! -e "go-$BERTH_JOB_ID" ]; do
+while [ $((ticks -= 1)) -ge 0 ] && [ ! -e "go-$BERTH_JOB_ID" ]; do
   sleep 0.1
   say alive
 done

@@ -1,4 +1,4 @@
-//! What happened when, told as it happens.
+//! Records a drill's events as they happen, measures the time without service, and builds the report.
 
 use std::cell::RefCell;
 use std::ops::Range;
@@ -6,16 +6,18 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::report::{Event, Kind, Outage};
+use super::report::{Event, EventKind, Outage};
 use super::workload::Workload;
 use super::{Listener, Report};
 use crate::checker::Check;
 
+/// A report that is being written. Each event also goes to the listener at once.
 pub(super) struct Timeline {
     began: Instant,
     listener: Listener,
     report: RefCell<Report>,
-    /// In a drill whose other steps are planned, when its one leader was killed and when the next was seen.
+    /// From the moment when the leader was killed until the next leader was seen. Only the upgrade drill sets
+    /// it, since its other restarts are planned and must be quicker.
     takeover: RefCell<Option<Range<Instant>>>,
 }
 
@@ -24,39 +26,41 @@ impl Timeline {
         Self { began: Instant::now(), listener, report: RefCell::new(report), takeover: RefCell::default() }
     }
 
-    /// In seconds, to the millisecond.
+    /// The seconds from the drill's start until `at`, to the millisecond.
     fn time(&self, at: Instant) -> f64 {
         (at - self.began).as_millis() as f64 / 1000.0
     }
 
-    fn add(&self, kind: Kind, text: String) {
+    fn add(&self, kind: EventKind, text: String) {
         let event = Event { time: self.time(Instant::now()), kind, text };
         (self.listener)(&event);
         self.report.borrow_mut().timeline.push(event);
     }
 
     pub(super) fn fault(&self, text: impl Into<String>) {
-        self.add(Kind::Fault, text.into());
+        self.add(EventKind::Fault, text.into());
     }
 
-    /// Something that was observed, and shows that a fault took effect or that the cluster coped.
+    /// Records an observation which shows that a fault took effect, or that the cluster coped.
     pub(super) fn seen(&self, text: impl Into<String>) {
-        self.add(Kind::Seen, text.into());
+        self.add(EventKind::Seen, text.into());
     }
 
     pub(super) fn repair(&self, text: impl Into<String>) {
-        self.add(Kind::Repair, text.into());
+        self.add(EventKind::Repair, text.into());
     }
 
     pub(super) fn note(&self, text: impl Into<String>) {
-        self.add(Kind::Note, text.into());
+        self.add(EventKind::Note, text.into());
     }
 
-    /// Marks the takeover that no other gap in the round's service may be longer than.
+    /// Marks the time of a takeover. No other gap between writes in this round may be longer than the
+    /// takeover's.
     pub(super) fn mark_takeover(&self, span: Range<Instant>) {
         self.takeover.replace(Some(span));
     }
 
+    /// Adds the check that no gap between `writes` was longer than the longest gap that overlaps `span`.
     fn compare_with_takeover(&self, writes: &[Instant], span: &Range<Instant>) {
         let mut takeover = Duration::ZERO;
         let mut longest_other = Duration::ZERO;
@@ -69,11 +73,12 @@ impl Timeline {
         let other = longest_other.as_millis();
         let figures = format!("the takeover took {takeover} ms, and the slowest other write {other} ms");
         self.note(&figures);
-        let violations = Vec::from_iter((other > takeover).then_some(figures));
-        self.judge([Check { promise: "no write waited longer than the takeover", violations }]);
+        let violations = if other > takeover { vec![figures] } else { Vec::new() };
+        self.add_checks([Check { promise: "no write waited longer than the takeover", violations }]);
     }
 
-    /// Runs one round of a fault, and finds the longest gap between the probe's writes from before it to after.
+    /// Runs one round of a fault, and records its outage: the longest gap between the probe's writes, from
+    /// just before the round until just after it.
     pub(super) async fn measure(
         &self,
         workload: &Workload,
@@ -97,15 +102,19 @@ impl Timeline {
         Ok(())
     }
 
-    pub(super) fn judge(&self, checks: impl IntoIterator<Item = Check>) {
+    pub(super) fn add_checks(&self, checks: impl IntoIterator<Item = Check>) {
         self.report.borrow_mut().checks.extend(checks);
     }
 
-    /// `played` tells whether the drill got to its end.
-    pub(super) fn close(self, played: Result<()>) -> Report {
+    /// Completes the report. `result` is an error if the drill did not get to its end, which counts as a
+    /// failed check.
+    pub(super) fn close(self, result: Result<()>) -> Report {
         let seconds = self.time(Instant::now());
         let mut report = self.report.into_inner();
-        let violations = played.err().iter().map(|error| format!("{error:#}")).collect();
+        let violations = match result {
+            Ok(()) => Vec::new(),
+            Err(error) => vec![format!("{error:#}")],
+        };
         let promise = "each fault took effect, and the cluster came through it";
         report.checks.insert(0, Check { promise, violations });
         report.seconds = seconds;

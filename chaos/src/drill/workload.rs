@@ -1,4 +1,5 @@
-//! The clients that keep a cluster busy through a drill. Each waits for its answers, so a slow machine gets less work.
+//! The clients that keep a cluster busy during a drill: a probe that measures outages, and users who run
+//! random jobs. Each client waits for its answers, so a slow host gets less work.
 
 use std::time::{Duration, Instant};
 
@@ -12,23 +13,26 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
-use super::submitter::{SubmittedJob, Submitter};
+use super::submitter::{SubmitRequest, Submitter};
 use super::within;
-use crate::checker::Order;
+use crate::checker::DrillJob;
 
-/// Enough that some always wait for others' resources.
+/// The number of simulated users. It is high enough that some jobs are always waiting for resources.
 const USERS: usize = 5;
+/// The probe's pause after each write.
 const BETWEEN_WRITES: Duration = Duration::from_millis(20);
 
+/// The running clients. Dropping it stops them.
 pub(super) struct Workload {
     clients: JoinSet<Result<(), RpcError>>,
+    /// Becomes true when the clients should start no more jobs.
     closing: watch::Sender<bool>,
     /// When each of the probe's writes was acknowledged.
     writes: watch::Receiver<Vec<Instant>>,
 }
 
 impl Workload {
-    /// Starts the probe, which measures service: it submits a held job, cancels it, and so on.
+    /// Starts the probe, which measures service by submitting a held job, canceling it, and so on.
     pub(super) fn start(submitter: &Submitter) -> Self {
         let closing = watch::Sender::new(false);
         let (written, writes) = watch::channel(Vec::new());
@@ -45,7 +49,7 @@ impl Workload {
         }
     }
 
-    /// Returns when the probe's next write was acknowledged.
+    /// Waits until another write of the probe is acknowledged, and returns the time of that.
     pub(super) async fn next_write(&self) -> Result<Instant> {
         let mut writes = self.writes.clone();
         let now = Instant::now();
@@ -57,7 +61,7 @@ impl Workload {
         self.writes.borrow()
     }
 
-    /// Lets each client finish with the job that it has.
+    /// Tells the clients to stop, and waits until each has finished with its current job.
     pub(super) async fn finish(&mut self) -> Result<()> {
         self.closing.send_replace(true);
         let finished = async {
@@ -70,6 +74,7 @@ impl Workload {
     }
 }
 
+/// Submits and cancels held jobs until `closing`, and adds the time of each acknowledgement to `written`.
 async fn probe(
     submitter: Submitter,
     written: watch::Sender<Vec<Instant>>,
@@ -80,31 +85,34 @@ async fn probe(
         sleep(BETWEEN_WRITES).await;
     };
     while !*closing.borrow() {
-        let ticket = submitter.ticket(Order { hold: true, ..Order::default() }, 0);
-        let id = submitter.send(&ticket).await?;
+        let request = submitter.new_request(DrillJob { hold: true, ..DrillJob::default() }, 0);
+        let id = submitter.send(&request).await?;
         note().await;
         // A refusal means that the job is gone, which the checker will report.
-        let _ = submitter.cancel(&ticket, id).await;
+        let _ = submitter.cancel(&request, id).await;
         note().await;
     }
     Ok(())
 }
 
+/// Runs one random job after another. Now and then it abandons a submission and retries, cancels a job, or
+/// sends an old request again.
 async fn user(submitter: Submitter, mut rng: Rng, closing: watch::Receiver<bool>) -> Result<(), RpcError> {
-    let mut past = Vec::<SubmittedJob>::new();
+    let mut past = Vec::<SubmitRequest>::new();
     while !*closing.borrow() {
-        let ticket = submitter.ticket(order(&mut rng), rng.u32(0..6));
+        let request = submitter.new_request(random_job(&mut rng), rng.u32(0..6));
         if rng.u8(..4) == 0 {
-            submitter.send_and_leave(&ticket, Duration::from_millis(rng.u64(..4))).await;
+            submitter.send_and_abandon(&request, Duration::from_millis(rng.u64(..4))).await;
         }
-        let id = submitter.send(&ticket).await?;
+        let id = submitter.send(&request).await?;
         if rng.u8(..6) == 0 {
             sleep(Duration::from_millis(rng.u64(..300))).await;
-            submitter.cancel(&ticket, id).await?;
+            submitter.cancel(&request, id).await?;
         }
-        submitter.job(id, State::Finished).await?;
-        past.push(ticket);
-        // By now the cluster may have another leader, or have restarted.
+        submitter.await_job(id, State::Finished).await?;
+        past.push(request);
+        // An old request must get its old job id, although the cluster may have a new leader or have
+        // restarted since.
         if rng.u8(..3) == 0 {
             submitter.send(&past[rng.usize(..past.len())]).await?;
         }
@@ -112,8 +120,8 @@ async fn user(submitter: Submitter, mut rng: Rng, closing: watch::Receiver<bool>
     Ok(())
 }
 
-/// Any of these fits beside a drill's own long job.
-fn order(rng: &mut Rng) -> Order {
+/// A random job. Any such job fits in the cluster beside the canary.
+fn random_job(rng: &mut Rng) -> DrillJob {
     let nodes = rng.u32(1..=4);
     let tasks_per_node = if rng.u8(..4) == 0 { 2 } else { 1 };
     let flags = Flags {
@@ -126,5 +134,5 @@ fn order(rng: &mut Rng) -> Order {
         same_rack: rng.u8(..4) == 0 && nodes <= 2,
         ..Flags::default()
     };
-    Order { flags, exit_code: [0, 0, 0, 3][rng.usize(..4)], requeue: rng.u8(..3) == 0, hold: false }
+    DrillJob { flags, exit_code: [0, 0, 0, 3][rng.usize(..4)], requeue: rng.u8(..3) == 0, hold: false }
 }

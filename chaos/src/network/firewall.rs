@@ -1,4 +1,4 @@
-//! nftables, in a network namespace of the calling thread's own. The host's rules are never touched.
+//! Drops packets with nftables, in a private network namespace. The host's own rules are never touched.
 
 use std::marker::PhantomData;
 use std::net::SocketAddr;
@@ -8,28 +8,32 @@ use std::thread;
 use anyhow::{Context, Result, anyhow, ensure};
 use rustix::thread::UnshareFlags;
 
-use super::Damage;
+use super::NetworkFault;
 
-/// Packets are dropped on arrival, because a sender is told of those that are dropped on the way out.
+/// Creates the table, the counter and the chain. Packets are dropped on arrival, because a sender gets an
+/// error for a packet that is dropped on its way out.
 const TABLE: &str = "add table ip drill; add counter ip drill dropped; \
                      add chain ip drill arrival { type filter hook input priority 0; }";
 
-/// It cannot leave the thread that made it, so every `nft` that it starts is in the namespace.
+/// Proof that this thread is in a private network namespace. It cannot be sent to another thread, so every
+/// `nft` that it starts runs in that namespace.
 pub(crate) struct Firewall(PhantomData<*const ()>);
 
 impl Firewall {
-    /// Says why there can be none here. There is no way back out of a namespace, so a spare thread tries.
+    /// Tests whether a firewall can be set up on this host, and otherwise says why not. It uses a temporary
+    /// thread, because the thread stays in the namespace.
     pub(crate) fn try_out() -> Result<()> {
         let anywhere = SocketAddr::from(([127, 0, 0, 1], 1));
         let trial = move || {
             let firewall = Self::enter_namespace()?;
-            firewall.set(&Damage { cuts: vec![(anywhere, anywhere)], loss: 1 })?;
+            firewall.set(&NetworkFault { cuts: vec![(anywhere, anywhere)], loss: 1 })?;
             firewall.dropped().map(drop)
         };
         thread::spawn(trial).join().map_err(|_| anyhow!("the trial failed"))?
     }
 
-    /// Moves this thread to a new namespace for good. What it starts from now on is there too.
+    /// Moves this thread permanently into a new network namespace. The threads and processes that it starts
+    /// afterwards are in that namespace too.
     pub(crate) fn enter_namespace() -> Result<Self> {
         #[expect(deprecated, reason = "only unsharing the file table is unsound")]
         rustix::thread::unshare(UnshareFlags::NEWNET).context("a network namespace needs root")?;
@@ -38,18 +42,22 @@ impl Firewall {
         Ok(Self(PhantomData))
     }
 
-    pub(super) fn set(&self, Damage { cuts, loss }: &Damage<SocketAddr>) -> Result<()> {
+    /// Replaces all rules with the rules for this fault.
+    pub(super) fn set(&self, NetworkFault { cuts, loss }: &NetworkFault<SocketAddr>) -> Result<()> {
         let end = |side: char, address: &SocketAddr| match address.port() {
             0 => format!("ip {side}addr {}", address.ip()),
             port => format!("ip {side}addr {} udp {side}port {port}", address.ip()),
         };
-        let cuts = cuts.iter().map(|(from, to)| format!("{} {}", end('s', from), end('d', to)));
-        let loss = (*loss > 0).then(|| format!("numgen random mod 100 < {loss}"));
-        let rules: String = cuts
-            .chain(loss)
-            .map(|test| format!("; add rule ip drill arrival {test} counter name dropped drop"))
-            .collect();
-        run("nft", &[&format!("flush chain ip drill arrival{rules}")]).map(drop)
+        let mut matches =
+            Vec::from_iter(cuts.iter().map(|(from, to)| format!("{} {}", end('s', from), end('d', to))));
+        if *loss > 0 {
+            matches.push(format!("numgen random mod 100 < {loss}"));
+        }
+        let mut script = "flush chain ip drill arrival".to_owned();
+        for expression in matches {
+            script += &format!("; add rule ip drill arrival {expression} counter name dropped drop");
+        }
+        run("nft", &[&script]).map(drop)
     }
 
     pub(super) fn dropped(&self) -> Result<u64> {
@@ -59,6 +67,7 @@ impl Firewall {
     }
 }
 
+/// Runs a program that must succeed, and returns its standard output.
 fn run(program: &str, arguments: &[&str]) -> Result<String> {
     let output = Command::new(program).args(arguments).stdin(Stdio::null()).output();
     let output = output.with_context(|| format!("cannot run `{program}`"))?;

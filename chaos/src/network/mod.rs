@@ -1,4 +1,7 @@
 //! A network for a local cluster that drops packets on demand.
+//!
+//! `firewall.rs` does that with nftables, which needs root. `relay.rs` does it without privileges, by
+//! forwarding the servers' traffic through this process.
 
 mod firewall;
 mod relay;
@@ -12,23 +15,23 @@ pub(crate) use self::firewall::Firewall;
 use self::relay::Relay;
 use crate::{Daemon, LocalCluster};
 
-/// Which packets to drop.
+/// Which packets to drop. `End` identifies a sender or a receiver: a daemon, or its address.
 #[derive(Clone, Debug)]
-pub(crate) struct Damage<End = Daemon> {
-    /// All that go from the first to the second.
+pub(crate) struct NetworkFault<End = Daemon> {
+    /// For each pair, every packet from the first to the second is dropped.
     pub(crate) cuts: Vec<(End, End)>,
-    /// And this many in a hundred of the rest.
+    /// The percentage of all other packets to drop at random.
     pub(crate) loss: u8,
 }
 
-impl<End> Default for Damage<End> {
+impl<End> Default for NetworkFault<End> {
     fn default() -> Self {
         Self { cuts: Vec::new(), loss: 0 }
     }
 }
 
-impl Damage {
-    /// Cuts a daemon off from others, both ways.
+impl NetworkFault {
+    /// Cuts a daemon off from each of `others`, in both directions.
     pub(crate) fn isolating(daemon: &Daemon, others: impl IntoIterator<Item = Daemon>) -> Self {
         let both_ways = |other: Daemon| [(daemon.clone(), other.clone()), (other, daemon.clone())];
         Self {
@@ -38,65 +41,69 @@ impl Damage {
     }
 }
 
-enum Means {
+/// The mechanism that drops the packets.
+enum Backend {
     Relay(Relay),
     Firewall(Firewall),
 }
 
 pub(crate) struct Network {
-    means: Means,
-    /// Where each daemon listens, which is also where it calls from. Port 0 stands for any.
+    backend: Backend,
+    /// The address that each daemon listens on, which is also the source of its calls. Port 0 stands for any
+    /// port.
     addresses: BTreeMap<Daemon, SocketAddr>,
 }
 
 impl Network {
-    /// Wires up a cluster that has not started. Without a firewall, all calls to its servers go through a relay.
+    /// Gives each daemon of a cluster that has not started an address by which its packets can be recognized.
+    /// Without a firewall, all calls to the servers go through a relay.
     pub(crate) async fn wire(cluster: &LocalCluster, firewall: Option<Firewall>, seed: u64) -> Result<Self> {
-        let mut means = firewall.map_or_else(|| Means::Relay(Relay::new(seed)), Means::Firewall);
+        let mut backend = firewall.map_or_else(|| Backend::Relay(Relay::new(seed)), Backend::Firewall);
         let mut addresses = BTreeMap::new();
         for (number, daemon) in (2..).zip(cluster.daemons()) {
-            let mut own = SocketAddr::from((Ipv4Addr::new(127, 0, 0, number), 0));
+            let mut address = SocketAddr::from((Ipv4Addr::new(127, 0, 0, number), 0));
             if let Daemon::Server(id) = daemon {
-                let member = cluster.config().servers.iter().find(|member| member.id == id);
-                let public: SocketAddr = member.context("a server is not in the config")?.address.parse()?;
-                match &mut means {
-                    Means::Firewall(_) => own = public,
-                    // While the relay has the public port, no other cluster picks that number.
-                    Means::Relay(relay) => {
-                        own.set_port(public.port());
-                        relay.forward(public, own).await.context("cannot start the relay")?;
+                let server = cluster.config().servers.iter().find(|server| server.id == id);
+                let public: SocketAddr = server.context("a server is not in the config")?.address.parse()?;
+                match &mut backend {
+                    Backend::Firewall(_) => address = public,
+                    // The server uses the same port number on its private address. No other cluster picks
+                    // that number while the relay is bound to it.
+                    Backend::Relay(relay) => {
+                        address.set_port(public.port());
+                        relay.forward(public, address).await.context("cannot start the relay")?;
                     }
                 }
             }
-            cluster.set_listen(&daemon, own)?;
-            addresses.insert(daemon, own);
+            cluster.set_listen(&daemon, address)?;
+            addresses.insert(daemon, address);
         }
-        Ok(Self { means, addresses })
+        Ok(Self { backend, addresses })
     }
 
     pub(crate) fn name(&self) -> &'static str {
-        match self.means {
-            Means::Relay(_) => "a UDP relay",
-            Means::Firewall(_) => "nftables in a network namespace",
+        match self.backend {
+            Backend::Relay(_) => "a UDP relay",
+            Backend::Firewall(_) => "nftables in a network namespace",
         }
     }
 
-    /// Replaces whatever damage there was.
-    pub(crate) fn set(&self, Damage { cuts, loss }: &Damage) -> Result<()> {
+    /// Replaces the current fault. The default value heals the network.
+    pub(crate) fn set(&self, NetworkFault { cuts, loss }: &NetworkFault) -> Result<()> {
         let cuts = cuts.iter().map(|(from, to)| (self.addresses[from], self.addresses[to])).collect();
-        let damage = Damage { cuts, loss: *loss };
-        match &self.means {
-            Means::Relay(relay) => relay.set(damage),
-            Means::Firewall(firewall) => firewall.set(&damage)?,
+        let network_fault = NetworkFault { cuts, loss: *loss };
+        match &self.backend {
+            Backend::Relay(relay) => relay.set(network_fault),
+            Backend::Firewall(firewall) => firewall.set(&network_fault)?,
         }
         Ok(())
     }
 
-    /// How many packets it has dropped in all.
+    /// The number of packets that have been dropped since the network was set up.
     pub(crate) fn dropped(&self) -> Result<u64> {
-        match &self.means {
-            Means::Relay(relay) => Ok(relay.dropped()),
-            Means::Firewall(firewall) => firewall.dropped(),
+        match &self.backend {
+            Backend::Relay(relay) => Ok(relay.dropped()),
+            Backend::Firewall(firewall) => firewall.dropped(),
         }
     }
 }

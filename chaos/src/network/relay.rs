@@ -1,4 +1,5 @@
-//! Stands at the servers' public addresses, and passes on the datagrams that it is not told to drop.
+//! A UDP relay that listens at the servers' public addresses, and forwards every datagram that it has not
+//! been told to drop.
 
 use std::collections::HashMap;
 use std::io;
@@ -12,102 +13,113 @@ use tokio::net::UdpSocket;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
-use super::Damage;
+use super::NetworkFault;
 
 const MAX_DATAGRAM: usize = 1 << 16;
-/// Longer than a QUIC connection survives in silence.
-const IDLE: Duration = Duration::from_secs(30);
+/// How long a caller's socket stays open without a reply. It is longer than a silent QUIC connection
+/// survives.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 
+/// Dropping it stops all forwarding.
 pub(super) struct Relay {
-    gate: Gate,
+    filter: PacketFilter,
     tasks: JoinSet<()>,
 }
 
+/// Decides which datagrams to drop. Its clones use the same state.
 #[derive(Clone)]
-struct Gate(Arc<Mutex<Policy>>);
+struct PacketFilter(Arc<Mutex<FilterState>>);
 
-struct Policy {
-    damage: Damage<SocketAddr>,
+struct FilterState {
+    network_fault: NetworkFault<SocketAddr>,
     rng: Rng,
     dropped: u64,
 }
 
 impl Relay {
     pub(super) fn new(seed: u64) -> Self {
-        let policy = Policy { damage: Damage::default(), rng: Rng::with_seed(seed), dropped: 0 };
-        Self { gate: Gate(Arc::new(Mutex::new(policy))), tasks: JoinSet::new() }
+        let state =
+            FilterState { network_fault: NetworkFault::default(), rng: Rng::with_seed(seed), dropped: 0 };
+        Self { filter: PacketFilter(Arc::new(Mutex::new(state))), tasks: JoinSet::new() }
     }
 
+    /// Starts to forward between the `public` address and the address that a server really listens on.
     pub(super) async fn forward(&mut self, public: SocketAddr, server: SocketAddr) -> io::Result<()> {
-        let front = Arc::new(UdpSocket::bind(public).await?);
-        self.tasks.spawn(Route { front, server, gate: self.gate.clone() }.carry_calls());
+        let public_socket = Arc::new(UdpSocket::bind(public).await?);
+        self.tasks.spawn(Route { public_socket, server, filter: self.filter.clone() }.forward_calls());
         Ok(())
     }
 
-    pub(super) fn set(&self, damage: Damage<SocketAddr>) {
-        self.gate.policy().damage = damage;
+    pub(super) fn set(&self, network_fault: NetworkFault<SocketAddr>) {
+        self.filter.state().network_fault = network_fault;
     }
 
     pub(super) fn dropped(&self) -> u64 {
-        self.gate.policy().dropped
+        self.filter.state().dropped
     }
 }
 
-impl Gate {
-    fn policy(&self) -> MutexGuard<'_, Policy> {
+impl PacketFilter {
+    fn state(&self) -> MutexGuard<'_, FilterState> {
         lock(&self.0)
     }
 
+    /// Whether to forward a datagram. If not, it is counted as dropped.
     fn passes(&self, from: SocketAddr, to: SocketAddr) -> bool {
-        let Policy { damage, rng, dropped } = &mut *self.policy();
+        let FilterState { network_fault, rng, dropped } = &mut *self.state();
         let covers = |end: SocketAddr, seen: SocketAddr| {
             end.ip() == seen.ip() && [0, seen.port()].contains(&end.port())
         };
-        let is_cut = damage.cuts.iter().any(|&(source, target)| covers(source, from) && covers(target, to));
-        let drops = is_cut || rng.u8(..100) < damage.loss;
+        let is_cut =
+            network_fault.cuts.iter().any(|&(source, target)| covers(source, from) && covers(target, to));
+        let drops = is_cut || rng.u8(..100) < network_fault.loss;
         *dropped += u64::from(drops);
         !drops
     }
 }
 
-/// The way to one server. A datagram that cannot be sent is one more that the network lost.
+/// The forwarding for one server. Errors in sending are ignored, and count as ordinary packet loss.
 #[derive(Clone)]
 struct Route {
-    front: Arc<UdpSocket>,
+    /// The socket at the server's public address.
+    public_socket: Arc<UdpSocket>,
     server: SocketAddr,
-    gate: Gate,
+    filter: PacketFilter,
 }
 
 impl Route {
-    /// Each caller gets a socket of its own towards the server, by which its replies are told apart.
-    async fn carry_calls(self) {
-        let mut backs = HashMap::<SocketAddr, Weak<UdpSocket>>::new();
+    /// Forwards callers' datagrams to the server. Each caller gets its own socket towards the server, so that
+    /// the server's replies can be returned to the right caller.
+    async fn forward_calls(self) {
+        let mut caller_sockets = HashMap::<SocketAddr, Weak<UdpSocket>>::new();
         let mut replies = JoinSet::new();
         let mut buffer = vec![0; MAX_DATAGRAM];
-        while let Ok((length, caller)) = self.front.recv_from(&mut buffer).await {
-            if !self.gate.passes(caller, self.server) {
+        while let Ok((length, caller)) = self.public_socket.recv_from(&mut buffer).await {
+            if !self.filter.passes(caller, self.server) {
                 continue;
             }
-            let back = match backs.get(&caller).and_then(Weak::upgrade) {
-                Some(back) => back,
+            let caller_socket = match caller_sockets.get(&caller).and_then(Weak::upgrade) {
+                Some(caller_socket) => caller_socket,
                 None => {
-                    let Ok(back) = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0)).await.map(Arc::new) else {
+                    let Ok(caller_socket) = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0)).await.map(Arc::new)
+                    else {
                         continue;
                     };
-                    backs.insert(caller, Arc::downgrade(&back));
-                    replies.spawn(self.clone().carry_replies(back.clone(), caller));
-                    back
+                    caller_sockets.insert(caller, Arc::downgrade(&caller_socket));
+                    replies.spawn(self.clone().forward_replies(caller_socket.clone(), caller));
+                    caller_socket
                 }
             };
-            let _ = back.send_to(&buffer[..length], self.server).await;
+            let _ = caller_socket.send_to(&buffer[..length], self.server).await;
         }
     }
 
-    async fn carry_replies(self, back: Arc<UdpSocket>, caller: SocketAddr) {
+    /// Forwards the server's replies to one caller, until there has been none for [`IDLE_TIMEOUT`].
+    async fn forward_replies(self, caller_socket: Arc<UdpSocket>, caller: SocketAddr) {
         let mut buffer = vec![0; MAX_DATAGRAM];
-        while let Ok(Ok((length, from))) = timeout(IDLE, back.recv_from(&mut buffer)).await {
-            if from == self.server && self.gate.passes(from, caller) {
-                let _ = self.front.send_to(&buffer[..length], caller).await;
+        while let Ok(Ok((length, from))) = timeout(IDLE_TIMEOUT, caller_socket.recv_from(&mut buffer)).await {
+            if from == self.server && self.filter.passes(from, caller) {
+                let _ = self.public_socket.send_to(&buffer[..length], caller).await;
             }
         }
     }

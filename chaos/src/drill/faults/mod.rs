@@ -1,4 +1,11 @@
-//! The faults, and the levers that they pull. A lever returns once the kernel shows that it has worked.
+//! The faults, with one function for each drill in `catalog.rs`.
+//!
+//! `servers.rs` kills and freezes servers, and `nodes.rs` does so to agents, nodes and racks. `partitions.rs`
+//! drops packets, `host.rs` breaks clocks and disks, `mix.rs` overlaps random faults, and `upgrade/` replaces
+//! every daemon with a new release.
+//!
+//! This file has the basic operations that they are built from. An operation that kills or freezes a process
+//! returns only once the kernel shows that it has worked.
 
 pub(super) mod host;
 pub(super) mod mix;
@@ -17,17 +24,22 @@ use super::cluster::DrillCluster;
 use super::until_true;
 use crate::{Daemon, processes};
 
-const SKEW_FILE: &str = "BERTH_CLOCK_SKEW_FILE";
+/// The environment variable that names a file with the number of milliseconds to add to a daemon's wall
+/// clock.
+const SKEW_FILE_VARIABLE: &str = "BERTH_CLOCK_SKEW_FILE";
 
 impl DrillCluster<'_> {
     fn skew_file(&self, daemon: &Daemon) -> PathBuf {
-        daemon.file(self.cluster.dir(), "skew")
+        daemon.file(self.local.dir(), "skew")
     }
 
+    /// Starts a daemon, from the older release if it is one of `older_daemons`.
     pub(super) fn start(&self, daemon: &Daemon) -> Result<()> {
-        let older = self.older_program.as_deref().filter(|_| self.older.borrow().contains(daemon));
-        let program = older.unwrap_or(self.cluster.program());
-        self.cluster.spawn_from(program, daemon, &[(SKEW_FILE, &self.skew_file(daemon))])
+        let program = match &self.older_program {
+            Some(program) if self.older_daemons.borrow().contains(daemon) => program,
+            _ => self.local.program(),
+        };
+        self.local.spawn_from(program, daemon, &[(SKEW_FILE_VARIABLE, &self.skew_file(daemon))])
     }
 
     fn restart(&self, daemon: &Daemon) -> Result<()> {
@@ -37,35 +49,38 @@ impl DrillCluster<'_> {
     }
 
     fn signal(&self, daemon: &Daemon, signal: Signal) -> Result<()> {
-        Ok(kill_process(self.cluster.running(daemon)?, signal)?)
+        Ok(kill_process(self.local.running(daemon)?, signal)?)
     }
 
-    /// They all get the signal before any is waited for.
+    /// Sends a signal to all these daemons, and only then waits for each to exit.
     async fn stop(&self, daemons: &[Daemon], signal: Signal) -> Result<()> {
-        let pids = daemons.iter().map(|daemon| self.cluster.running(daemon)).collect::<Result<Vec<_>>>()?;
-        for daemon in daemons.iter() {
+        let pids = daemons.iter().map(|daemon| self.local.running(daemon)).collect::<Result<Vec<_>>>()?;
+        for daemon in daemons {
             self.signal(daemon, signal)?;
         }
         for (daemon, pid) in daemons.iter().zip(pids) {
-            // A job does not survive an agent that is killed at the very moment of handing its tasks over.
+            // A job is lost if its agent is killed at the very moment of handing the tasks to the supervisor.
             if let (Daemon::Agent(node), Signal::KILL) = (daemon, signal) {
-                self.losable.borrow_mut().insert(node.clone());
+                self.losable_nodes.borrow_mut().insert(node.clone());
             }
-            // It lets go of its pid file before its port, which its successor needs.
+            // Wait for the process itself. A daemon unlocks its pid file before it closes its port, which its
+            // successor needs.
             until_true(&format!("{daemon} has exited"), async || Ok(test_kill_process(pid).is_err())).await?;
         }
         Ok(())
     }
 
+    /// Kills a daemon. `role` describes it in the timeline, as in "the leader".
     async fn kill(&self, daemon: &Daemon, role: &str) -> Result<()> {
         self.timeline.fault(format!("SIGKILL to {daemon}, {role}"));
         self.stop(std::slice::from_ref(daemon), Signal::KILL).await
     }
 
+    /// Stops a daemon with SIGSTOP. `role` describes it in the timeline.
     async fn freeze(&self, daemon: &Daemon, role: &str) -> Result<()> {
         self.timeline.fault(format!("SIGSTOP to {daemon}, {role}"));
         self.signal(daemon, Signal::STOP)?;
-        let is_frozen = async || Ok(processes::is_stopped(self.cluster.running(daemon)?));
+        let is_frozen = async || Ok(processes::is_stopped(self.local.running(daemon)?));
         until_true(&format!("{daemon} is frozen"), is_frozen).await
     }
 
@@ -74,9 +89,16 @@ impl DrillCluster<'_> {
         self.signal(daemon, Signal::CONT)
     }
 
+    /// The processes of the drill's jobs on one node.
     fn tasks_on(&self, node: &str) -> impl Iterator<Item = Pid> {
         processes::working_in(&self.work)
-            .filter(|&pid| processes::has_variable(pid, "BERTH_NODE", node.as_bytes()))
+            .filter(|&pid| processes::has_variable(pid, "BERTH_NODE", node.as_ref()))
+    }
+
+    /// The processes that have an agent's environment: the agent itself, and its supervisors. They are
+    /// recognized by the path of the agent's skew file, which is unique.
+    fn agent_and_supervisors(&self, agent: &Daemon) -> Vec<Pid> {
+        processes::with_variable(SKEW_FILE_VARIABLE, self.skew_file(agent).as_os_str()).collect()
     }
 
     /// Kills a node's agent, its supervisor and its tasks.
@@ -84,11 +106,12 @@ impl DrillCluster<'_> {
         self.timeline.fault(format!("SIGKILL to every process of {node}"));
         let agent = Daemon::Agent(node.to_owned());
         self.stop(std::slice::from_ref(&agent), Signal::KILL).await?;
-        // A supervisor has its agent's environment, in which this file's name is unique.
-        let mark = self.skew_file(&agent);
         until_true(&format!("{node} has no processes"), async || {
-            let left = processes::with_variable(SKEW_FILE, &mark).chain(self.tasks_on(node));
-            Ok(left.filter(|&pid| kill_process(pid, Signal::KILL).is_ok()).count() == 0)
+            let mut has_killed = false;
+            for pid in self.agent_and_supervisors(&agent).into_iter().chain(self.tasks_on(node)) {
+                has_killed |= kill_process(pid, Signal::KILL).is_ok();
+            }
+            Ok(!has_killed)
         })
         .await
     }
@@ -100,11 +123,12 @@ impl DrillCluster<'_> {
         Ok(fs::rename(draft, self.skew_file(daemon))?)
     }
 
-    /// Without room, every write of the daemon to any file fails. Unlike a mount, this needs no privilege.
+    /// Simulates a full disk, or ends that. Without room, the daemon's limit on file size is 0, so its every
+    /// write to a file fails. Unlike mounting a small file system, this needs no privileges.
     fn set_disk(&self, daemon: &Daemon, has_room: bool) -> Result<()> {
         let usual = getrlimit(Resource::Fsize);
         let limit = if has_room { usual } else { Rlimit { current: Some(0), ..usual } };
-        prlimit(Some(self.cluster.running(daemon)?), Resource::Fsize, limit)?;
+        prlimit(Some(self.local.running(daemon)?), Resource::Fsize, limit)?;
         Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! Servers that die, freeze and restart.
+//! Faults of servers: they are killed, frozen and restarted.
 
 use anyhow::{Result, bail, ensure};
 use berth_net::api::view::{ServerRole, Status};
@@ -6,56 +6,62 @@ use berth_net::{RpcError, ServerId};
 use rustix::process::Signal;
 
 use crate::Daemon;
-use crate::checker::Order;
+use crate::checker::DrillJob;
 use crate::drill::canary::CanaryJob;
 use crate::drill::cluster::{DrillCluster, SERVERS, SNAPSHOT_EVERY, servers};
 use crate::drill::{until_true, within};
 
-pub(in crate::drill) async fn leader_kill(stage: &DrillCluster<'_>, _: &CanaryJob) -> Result<()> {
-    let leader = stage.leader().await?;
-    stage.kill(&Daemon::Server(leader), "the leader").await?;
-    stage.await_successor(leader).await?;
-    stage.run_job(None).await?;
-    stage.restart(&Daemon::Server(leader))
+/// Kills the leader. Another server must take over, and run a new job.
+pub(in crate::drill) async fn leader_kill(cluster: &DrillCluster<'_>, _: &CanaryJob) -> Result<()> {
+    let leader = cluster.leader().await?;
+    cluster.kill(&Daemon::Server(leader), "the leader").await?;
+    cluster.await_successor(leader).await?;
+    cluster.run_job(None).await?;
+    cluster.restart(&Daemon::Server(leader))
 }
 
-pub(in crate::drill) async fn leader_pause(stage: &DrillCluster<'_>, _: &CanaryJob) -> Result<()> {
-    let leader = stage.leader().await?;
-    stage.freeze(&Daemon::Server(leader), "the leader").await?;
-    stage.await_successor(leader).await?;
-    stage.run_job(None).await?;
-    stage.thaw(&Daemon::Server(leader))?;
-    stage.run_job(None).await
+/// Freezes the leader until another server has taken over. Jobs must still run after the old leader wakes.
+pub(in crate::drill) async fn leader_pause(cluster: &DrillCluster<'_>, _: &CanaryJob) -> Result<()> {
+    let leader = cluster.leader().await?;
+    cluster.freeze(&Daemon::Server(leader), "the leader").await?;
+    cluster.await_successor(leader).await?;
+    cluster.run_job(None).await?;
+    cluster.thaw(&Daemon::Server(leader))?;
+    cluster.run_job(None).await
 }
 
-async fn follower(stage: &DrillCluster<'_>) -> Result<ServerId> {
-    let leader = stage.leader().await?;
+/// A server that is not the leader, chosen at random.
+async fn follower(cluster: &DrillCluster<'_>) -> Result<ServerId> {
+    let leader = cluster.leader().await?;
     let followers: Vec<_> = SERVERS.into_iter().filter(|&id| id != leader).collect();
-    Ok(followers[stage.rng().usize(..followers.len())])
+    Ok(followers[cluster.rng().usize(..followers.len())])
 }
 
-pub(in crate::drill) async fn follower_kill(stage: &DrillCluster<'_>, _: &CanaryJob) -> Result<()> {
-    let follower = follower(stage).await?;
-    stage.kill(&Daemon::Server(follower), "a follower").await?;
+/// Kills a follower, and restarts it once it is two snapshots behind.
+pub(in crate::drill) async fn follower_kill(cluster: &DrillCluster<'_>, _: &CanaryJob) -> Result<()> {
+    let follower = follower(cluster).await?;
+    cluster.kill(&Daemon::Server(follower), "a follower").await?;
     let is_missed = |status: &Status| {
         status.servers.iter().any(|server| server.id == follower && server.role == ServerRole::Unreachable)
     };
     let applied = |status: &Status| status.servers.iter().filter_map(|server| server.applied).max();
-    let from = stage.status("it is missed", |status| applied(status).filter(|_| is_missed(status))).await?;
-    stage.run_job(None).await?;
+    let applied_once_missed = |status: &Status| if is_missed(status) { applied(status) } else { None };
+    let from = cluster.find_in_status("it is missed", applied_once_missed).await?;
+    cluster.run_job(None).await?;
     let is_far = |&index: &u64| index > from + 2 * SNAPSHOT_EVERY;
-    let to = stage.status("the log has moved on", |status| applied(status).filter(is_far)).await?;
-    stage.timeline.seen(format!("it is unreachable, and {} entries and two snapshots behind", to - from));
-    stage.restart(&Daemon::Server(follower))
+    let to = cluster.find_in_status("the log has moved on", |status| applied(status).filter(is_far)).await?;
+    cluster.timeline.seen(format!("it is unreachable, and {} entries and two snapshots behind", to - from));
+    cluster.restart(&Daemon::Server(follower))
 }
 
-pub(in crate::drill) async fn shard_host_kill(stage: &DrillCluster<'_>, _: &CanaryJob) -> Result<()> {
-    let host = follower(stage).await?;
+/// Kills a follower that hosts a rack's shard. The shard must move, and a job must be placed on that rack.
+pub(in crate::drill) async fn shard_host_kill(cluster: &DrillCluster<'_>, _: &CanaryJob) -> Result<()> {
+    let host = follower(cluster).await?;
     let first_shard =
         |status: &Status| status.servers.iter().find(|server| server.id == host)?.shards.first().cloned();
-    let rack = stage.status(&format!("server {host} hosts a shard"), first_shard).await?;
-    stage.kill(&Daemon::Server(host), &format!("the host of {rack}'s shard")).await?;
-    stage.run_job(stage.nodes.iter().find(|node| node.rack.as_ref() == Some(&rack))).await?;
+    let rack = cluster.find_in_status(&format!("server {host} hosts a shard"), first_shard).await?;
+    cluster.kill(&Daemon::Server(host), &format!("the host of {rack}'s shard")).await?;
+    cluster.run_job(cluster.nodes.iter().find(|node| node.rack.as_ref() == Some(&rack))).await?;
     let new_host = |status: &Status| {
         status
             .servers
@@ -63,65 +69,67 @@ pub(in crate::drill) async fn shard_host_kill(stage: &DrillCluster<'_>, _: &Cana
             .find(|server| server.id != host && server.shards.contains(&rack))
             .map(|server| server.id)
     };
-    let new_host = stage.status(&format!("{rack}'s shard has moved"), new_host).await?;
-    stage.timeline.seen(format!("{rack}'s shard is now on server {new_host}"));
-    stage.restart(&Daemon::Server(host))
+    let new_host = cluster.find_in_status(&format!("{rack}'s shard has moved"), new_host).await?;
+    cluster.timeline.seen(format!("{rack}'s shard is now on server {new_host}"));
+    cluster.restart(&Daemon::Server(host))
 }
 
-pub(in crate::drill) async fn majority_loss(stage: &DrillCluster<'_>, canary: &CanaryJob) -> Result<()> {
-    let survivor = if stage.rng().bool() { stage.leader().await? } else { follower(stage).await? };
+/// Kills two of the three servers. Writes must fail while jobs keep running, and service must return with a
+/// second server.
+pub(in crate::drill) async fn majority_loss(cluster: &DrillCluster<'_>, canary: &CanaryJob) -> Result<()> {
+    let survivor = if cluster.rng().bool() { cluster.leader().await? } else { follower(cluster).await? };
     let victims: Vec<_> =
         servers().into_iter().filter(|server| *server != Daemon::Server(survivor)).collect();
-    stage.timeline.fault(format!("SIGKILL to every server but {survivor}"));
-    stage.stop(&victims, Signal::KILL).await?;
-    let ticket = stage.urgent(Order::default(), 0);
-    match within("a write fails", async { anyhow::Ok(stage.client().call(&ticket.call).await) }).await? {
-        Err(RpcError::Unavailable(why)) => stage.timeline.seen(format!("a write failed: {why}")),
-        Err(fault) => bail!("a write failed for the wrong reason: {fault}"),
+    cluster.timeline.fault(format!("SIGKILL to every server but {survivor}"));
+    cluster.stop(&victims, Signal::KILL).await?;
+    let request = cluster.urgent_request(DrillJob::default(), 0);
+    match within("a write fails", async { anyhow::Ok(cluster.client().call(&request.call).await) }).await? {
+        Err(RpcError::Unavailable(why)) => cluster.timeline.seen(format!("a write failed: {why}")),
+        Err(error) => bail!("a write failed for the wrong reason: {error}"),
         Ok(id) => bail!("job {id} was acknowledged without a quorum"),
     }
-    ensure!(stage.client().status().await?.leader.is_none(), "a server leads without a quorum");
-    end_unwatched(stage, canary).await?;
-    stage.restart(&victims[0])?;
-    // The write that failed may have been logged, and its retry must make one job either way.
-    let job = within("the write is retried", stage.submitter.see_through(&ticket)).await?;
-    stage.timeline.seen(format!("with two servers, the same write became job {}, which has run", job.id));
-    stage.restart(&victims[1])
+    ensure!(cluster.client().status().await?.leader.is_none(), "a server leads without a quorum");
+    end_unwatched(cluster, canary).await?;
+    cluster.restart(&victims[0])?;
+    // The write that failed may still have reached the log. Its retry must make exactly one job either way.
+    let job = within("the write is retried", cluster.submitter.run_to_end(&request)).await?;
+    cluster.timeline.seen(format!("with two servers, the same write became job {}, which has run", job.id));
+    cluster.restart(&victims[1])
 }
 
-pub(in crate::drill) async fn full_restart(stage: &DrillCluster<'_>, canary: &CanaryJob) -> Result<()> {
-    let mut all = stage.cluster.daemons();
-    stage.timeline.fault("SIGKILL to every server and agent");
-    stage.stop(&all, Signal::KILL).await?;
-    end_unwatched(stage, canary).await?;
-    stage.rng().shuffle(&mut all);
-    for daemon in all.iter() {
-        stage.start(daemon)?;
+/// Kills every server and agent, lets the canary end meanwhile, and restarts them in a random order.
+pub(in crate::drill) async fn full_restart(cluster: &DrillCluster<'_>, canary: &CanaryJob) -> Result<()> {
+    let mut all = cluster.local.daemons();
+    cluster.timeline.fault("SIGKILL to every server and agent");
+    cluster.stop(&all, Signal::KILL).await?;
+    end_unwatched(cluster, canary).await?;
+    cluster.rng().shuffle(&mut all);
+    for daemon in &all {
+        cluster.start(daemon)?;
     }
-    stage.timeline.repair("started them all again, in no order");
-    stage.run_job(None).await
+    cluster.timeline.repair("started them all again, in no order");
+    cluster.run_job(None).await
 }
 
-/// Lets a job end while there is nobody to tell.
-async fn end_unwatched(stage: &DrillCluster<'_>, canary: &CanaryJob) -> Result<()> {
-    stage.dismiss(canary)?;
-    until_true("its tasks end", async || Ok(stage.journal()?.of(canary.id).all(|run| run.ended))).await?;
-    stage.timeline.seen(format!("job {} ran on, and its tasks have ended", canary.id));
+/// Lets the canary's tasks end while the cluster is unable to record that.
+async fn end_unwatched(cluster: &DrillCluster<'_>, canary: &CanaryJob) -> Result<()> {
+    cluster.dismiss(canary)?;
+    until_true("its tasks end", async || Ok(cluster.journal()?.of(canary.id).all(|task| task.ended))).await?;
+    cluster.timeline.seen(format!("job {} ran on, and its tasks have ended", canary.id));
     Ok(())
 }
 
-pub(in crate::drill) async fn rolling_restart(stage: &DrillCluster<'_>, _: &CanaryJob) -> Result<()> {
+/// Stops and restarts each server in turn, and runs a job while each is away.
+pub(in crate::drill) async fn rolling_restart(cluster: &DrillCluster<'_>, _: &CanaryJob) -> Result<()> {
     for id in SERVERS {
         let server = Daemon::Server(id);
-        let leads = stage.leader().await? == id;
-        stage
-            .timeline
-            .fault(format!("SIGTERM to {server}, {}", if leads { "the leader" } else { "a follower" }));
-        stage.stop(std::slice::from_ref(&server), Signal::TERM).await?;
-        stage.await_successor(id).await?;
-        stage.run_job(None).await?;
-        stage.restart(&server)?;
-        stage.await_servers().await?;
+        let role = if cluster.leader().await? == id { "the leader" } else { "a follower" };
+        cluster.timeline.fault(format!("SIGTERM to {server}, {role}"));
+        cluster.stop(std::slice::from_ref(&server), Signal::TERM).await?;
+        cluster.await_successor(id).await?;
+        cluster.run_job(None).await?;
+        cluster.restart(&server)?;
+        cluster.await_servers().await?;
     }
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! The commands that users and admins type during an upgrade, from either release.
+//! Runs the `berth` commands that users and admins would type during an upgrade, from either release.
 
 use std::path::Path;
 use std::process::{Output, Stdio};
@@ -8,12 +8,13 @@ use berth_sched::job::{JobId, State};
 use tokio::process::{Child, Command};
 
 use super::Release;
-use crate::checker::Order;
+use crate::checker::DrillJob;
 use crate::drill::canary::CanaryJob;
 use crate::drill::cluster::DrillCluster;
 use crate::drill::{until_true, within};
 
-/// Each task says when it begins, and when it has seen the file that ends it.
+/// The script of a long step. Each task adds a line to the file `steps` when it begins, and prints a line and
+/// ends once the file `go-step` exists.
 const STEP: &str = r#"echo "began $BERTH_NODE" >> steps; until [ -e go-step ]; do sleep 0.1; done; echo "ended $BERTH_NODE""#;
 const SLURM_SCRIPT: &str = "#!/bin/sh\n#SBATCH --comment=tagged\ntrue\n";
 
@@ -25,14 +26,15 @@ impl DrillCluster<'_> {
     pub(super) fn program(&self, release: Release) -> Result<&Path> {
         match release {
             Release::Old => self.older_program.as_deref().context("this drill needs --from"),
-            Release::New => Ok(self.cluster.program()),
+            Release::New => Ok(self.local.program()),
         }
     }
 
+    /// A `berth` command of the given release, set up to run as the cluster's admin.
     pub(super) fn command(&self, release: Release, words: &[&str]) -> Result<Command> {
         let mut command = Command::new(self.program(release)?);
         command.args(words).current_dir(&self.work).kill_on_drop(true);
-        command.env("BERTH_CONFIG", self.cluster.config_path()).env_remove("BERTH_JOB_ID");
+        command.env("BERTH_CONFIG", self.local.config_path()).env_remove("BERTH_JOB_ID");
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
         Ok(command)
     }
@@ -41,13 +43,14 @@ impl DrillCluster<'_> {
         within(&format!("`berth {}` ends", words.join(" ")), self.command(release, words)?.output()).await
     }
 
-    /// Returns what it prints.
+    /// Runs a command that must succeed, and returns its standard output.
     pub(super) async fn expect_success(&self, release: Release, words: &[&str]) -> Result<String> {
         let output = self.output(release, words).await?;
         ensure!(output.status.success(), "`berth {}` failed: {}", words.join(" "), text(&output.stderr));
         Ok(text(&output.stdout))
     }
 
+    /// Runs a command of the new release that must fail, with `cause` in its error message.
     pub(super) async fn expect_refusal(&self, words: &[&str], cause: &str) -> Result<()> {
         let output = self.output(Release::New, words).await?;
         let message = text(&output.stderr);
@@ -58,38 +61,42 @@ impl DrillCluster<'_> {
         Ok(())
     }
 
-    /// Submits a held job by a command and cancels it. It returns the comment that the cluster kept.
+    /// Submits a held job with the `berth` subcommand `verb`, and cancels it. Returns the comment that the
+    /// cluster stored for the job.
     pub(super) async fn kept_comment(
         &self,
         release: Release,
         verb: &str,
         rest: &[&str],
     ) -> Result<Option<String>> {
-        let ticket = self.submitter.ticket(Order { hold: true, ..Order::default() }, 0);
-        let words = [&[verb, "--hold", "--name", &ticket.call.job.name], rest].concat();
+        let request = self.submitter.new_request(DrillJob { hold: true, ..DrillJob::default() }, 0);
+        let words = [&[verb, "--hold", "--name", &request.call.job.name], rest].concat();
         let printed = self.expect_success(release, &words).await?;
         let id: JobId = printed.parse().map_err(anyhow::Error::msg)?;
-        self.submitter.note_answer(&ticket, id);
-        within("a job is canceled", self.submitter.cancel(&ticket, id)).await?;
-        Ok(within("a job is shown", self.submitter.job(id, State::Finished)).await?.comment)
+        self.submitter.note_answer(&request, id);
+        within("a job is canceled", self.submitter.cancel(&request, id)).await?;
+        Ok(within("a job is shown", self.submitter.await_job(id, State::Finished)).await?.comment)
     }
 
-    /// The same for a script with Slurm's `--comment`.
+    /// Submits and cancels a batch script with `#SBATCH --comment`. Returns the comment that the cluster
+    /// stored for the job.
     pub(super) async fn kept_slurm_comment(&self, release: Release) -> Result<Option<String>> {
         std::fs::write(self.work.join("slurm-script"), SLURM_SCRIPT)?;
         self.kept_comment(release, "batch", &["slurm-script"]).await
     }
 
+    /// Starts a `berth run` that runs `script` as a step on both of the canary's nodes.
     fn step(&self, release: Release, canary: &CanaryJob, script: &str) -> Result<Child> {
         let mut command = self.command(release, &["run", "-N2", "sh", "-c", script])?;
         Ok(command.env("BERTH_JOB_ID", canary.id.to_string()).spawn()?)
     }
 
+    /// The number of tasks of the long step that have begun.
     fn step_beginnings(&self) -> usize {
         std::fs::read_to_string(self.work.join("steps")).unwrap_or_default().lines().count()
     }
 
-    /// Has the old release begin a step on each of the long job's nodes.
+    /// Begins the long step in the canary job, with the old release's `berth run`.
     pub(super) async fn begin_step(&self, canary: &CanaryJob) -> Result<Child> {
         let step = self.step(Release::Old, canary, STEP)?;
         until_true("a step begins", async || Ok(self.step_beginnings() >= canary.nodes.len())).await?;
@@ -97,7 +104,8 @@ impl DrillCluster<'_> {
         Ok(step)
     }
 
-    /// Ends that step, and has the new release run another in the same job.
+    /// Ends the long step, whose client is `first`, and runs another step in the same job with the new
+    /// release. Both must succeed on both nodes.
     pub(super) async fn end_step(&self, canary: &CanaryJob, first: Child) -> Result<()> {
         std::fs::write(self.work.join("go-step"), "")?;
         let second = self.step(Release::New, canary, r#"echo "ended $BERTH_NODE""#)?;
