@@ -1,4 +1,5 @@
-//! `berth drill`.
+//! `berth drill`: chooses drills, runs them and prints their reports. The drills themselves are in
+//! `chaos/src/drill`.
 
 use std::fs::File;
 use std::io;
@@ -34,7 +35,7 @@ pub(crate) struct Drill {
     /// List the drills
     #[arg(long, conflicts_with_all = ["names", "all", "from", "live", "report"])]
     list: bool,
-    /// Chooses the workload and the victims; random by default
+    /// Chooses the workload and the hosts that fail; random by default
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
     /// Repeat the fault this many times on one cluster
@@ -52,7 +53,7 @@ pub(crate) struct Drill {
     /// With --live: do not ask first
     #[arg(long, requires = "live")]
     yes: bool,
-    /// With --live: the queue for the canaries
+    /// With --live: the queue for the drill's canary jobs
     #[arg(long, requires = "live")]
     queue: Option<String>,
     /// Print JSON, and the timeline on standard error
@@ -70,7 +71,8 @@ impl Drill {
         }
         let cannot_write = |path: &Path| format!("cannot write {}", path.display());
         if let Some(path) = &self.report {
-            // Found out now, not minutes later. An old report stays until there is a new one.
+            // Check now that the report can be written, not after minutes of drills. Appending leaves an old
+            // report as it is until there is a new one.
             File::options().create(true).append(true).open(path).with_context(|| cannot_write(path))?;
         }
         let reports = match block_on(async {
@@ -83,8 +85,9 @@ impl Drill {
             std::fs::write(path, drill::page(&reports)).with_context(|| cannot_write(path))?;
         }
         let passed = reports.iter().all(|report| report.passed);
-        // A closed pipe must not turn a failure into a success.
-        let _ = self.sum_up(&reports, passed);
+        // Ignore an error in printing. `main` treats a closed pipe as success, which must not hide a failed
+        // drill.
+        let _ = self.print_summary(&reports, passed);
         Ok(success_if(passed))
     }
 
@@ -99,6 +102,8 @@ impl Drill {
         )?)
     }
 
+    /// Where the drill's timeline is printed as it happens. With `--json` that is standard error, which
+    /// leaves standard output to the JSON.
     fn listener(&self) -> Listener {
         if self.json { |line| _ = writeln!(io::stderr(), "{line}") } else { |line| _ = print::line(line) }
     }
@@ -121,6 +126,8 @@ impl Drill {
         Ok(drills)
     }
 
+    /// Runs the chosen drills on local clusters. The inner `Err` is the exit code after a signal has stopped
+    /// them.
     async fn run_local(&self) -> Result<Result<Vec<Report>, ExitCode>> {
         let drills = self.chosen()?;
         let find =
@@ -171,7 +178,7 @@ impl Drill {
         Ok(Ok(vec![report]))
     }
 
-    fn sum_up(&self, reports: &[Report], passed: bool) -> io::Result<()> {
+    fn print_summary(&self, reports: &[Report], passed: bool) -> io::Result<()> {
         let row = |report: &Report| {
             let longest = report.without_service.as_ref().map(|spread| format!("{} ms", spread.max));
             [

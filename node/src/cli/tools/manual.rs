@@ -8,7 +8,8 @@ use clap_complete::Shell;
 
 use crate::cli::common::print;
 
-/// Each goes with the command that it starts with.
+/// Example command lines, without the leading `berth`. Each is shown in the help of the command that it
+/// starts with.
 const EXAMPLES: &str = "\
 start -- berth run -N2 hostname
 start --agents 8 --racks 4 --gpus 2 --dir cluster
@@ -39,11 +40,12 @@ agent --join @token --rack rack0 --ssd-dir /mnt/rack-ssd
 completions bash
 manual /usr/local/share/man/man1";
 
-/// A command that has its own closing words keeps them.
+/// Adds the examples to each command's help, unless the command already has text of its own after its
+/// options.
 pub(crate) fn with_examples(berth: Command) -> Command {
     berth.mut_subcommands(|command| {
-        let own = EXAMPLES.lines().filter(|line| line.split(' ').next() == Some(command.get_name()));
-        match Vec::from_iter(own).join("\n  berth ") {
+        let examples = EXAMPLES.lines().filter(|line| line.split(' ').next() == Some(command.get_name()));
+        match Vec::from_iter(examples).join("\n  berth ") {
             lines if lines.is_empty() || command.get_after_help().is_some() => command,
             lines => command.after_help(format!("Examples:\n  berth {lines}")),
         }

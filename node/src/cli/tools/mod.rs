@@ -1,4 +1,5 @@
-//! The tools that need no cluster of the site's: queries, replays, benchmarks, drills and man pages.
+//! The commands that need no running cluster: `berth query`, `sim`, `bench`, `drill`, `manual` and
+//! `completions`.
 
 pub(crate) mod bench;
 pub(crate) mod drill;

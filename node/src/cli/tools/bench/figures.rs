@@ -1,4 +1,4 @@
-//! What one measurement found. This is also its JSON.
+//! The figures that one measure of `berth bench` found, as a table or as JSON.
 
 use std::io;
 use std::time::Duration;
@@ -9,20 +9,22 @@ use super::Measure;
 use crate::cli::common::print;
 use crate::cli::common::print::{or_blank, word};
 
+/// One measure's results. A field is `None` if it does not apply to that measure.
 #[derive(Serialize)]
 pub(super) struct Figures {
     pub(super) measure: Measure,
     pub(super) simulated: bool,
     pub(super) jobs: u64,
-    /// Jobs a second: from end to end, that as a multiple of what xargs managed, and only submitted.
+    /// `rate` is jobs finished per second, `against_xargs` is that rate divided by the rate of `xargs`, and
+    /// `submit_rate` is jobs submitted per second.
     pub(super) rate: Option<f64>,
     pub(super) against_xargs: Option<f64>,
     pub(super) submit_rate: Option<f64>,
-    /// Of one job in `idle`, one submission in `cycle`, and one takeover in `failover`.
+    /// The time of one job in `idle`, of one submission in `cycle`, and of one takeover in `failover`.
     pub(super) latency_ms: Option<Percentiles>,
-    /// Of the server that used most: at the end, and at its peak.
+    /// The memory of the server that used the most, at the end and at its peak.
     pub(super) memory_mib: Option<Memory>,
-    /// Of all servers together.
+    /// The processor time of all servers together, divided by the number of jobs.
     pub(super) server_cpu_us_per_job: Option<f64>,
     pub(super) elections: Option<u64>,
 }
@@ -43,19 +45,17 @@ pub(super) struct Memory {
 
 impl Figures {
     pub(super) fn new(measure: Measure, jobs: u64) -> Self {
-        let (rate, against_xargs, submit_rate, latency_ms, memory_mib, server_cpu_us_per_job, elections) =
-            Default::default();
         Self {
             measure,
             simulated: false,
             jobs,
-            rate,
-            against_xargs,
-            submit_rate,
-            latency_ms,
-            memory_mib,
-            server_cpu_us_per_job,
-            elections,
+            rate: None,
+            against_xargs: None,
+            submit_rate: None,
+            latency_ms: None,
+            memory_mib: None,
+            server_cpu_us_per_job: None,
+            elections: None,
         }
     }
 }

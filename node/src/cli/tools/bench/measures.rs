@@ -1,4 +1,4 @@
-//! The measurements. Each checks that its jobs really ran.
+//! The main measures of `berth bench`, and what all measures share. Each checks that its jobs really ran.
 
 use std::cell::{Cell, RefCell};
 use std::process::Stdio;
@@ -28,12 +28,14 @@ use super::{Measure, Sizes, workload};
 use crate::cli::common::client::control;
 use crate::cli::jobs::list;
 
-/// Submissions under way at once.
+/// How many submissions are under way at once.
 const SUBMITTERS: usize = 512;
 pub(super) const POLL: Duration = Duration::from_millis(10);
 const COST_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long a measure waits without any progress before it fails.
 pub(super) const STALL: Duration = Duration::from_secs(60);
 
+/// The baseline: how many processes a second `xargs` starts, with no scheduler.
 pub(super) async fn xargs(count: u64) -> Result<Figures> {
     let cores = std::thread::available_parallelism()?;
     let began = Instant::now();
@@ -55,7 +57,8 @@ pub(super) fn per_second(count: u64, since: Instant) -> f64 {
     count as f64 / since.elapsed().as_secs_f64()
 }
 
-pub(super) struct Run<'a> {
+/// Runs measures against one cluster. `local` is `None` for a site's own cluster.
+pub(super) struct Benchmark<'a> {
     pub(super) client: Client,
     pub(super) local: Option<&'a LocalCluster>,
     pub(super) bar: &'a ProgressBar,
@@ -63,13 +66,13 @@ pub(super) struct Run<'a> {
     pub(super) queue: Option<String>,
 }
 
-/// The servers at one moment.
-pub(super) struct Reading {
+/// The Raft term and each server's use of memory and processor time, at one moment.
+pub(super) struct ServerStats {
     term: u64,
-    costs: Vec<ProcessStats>,
+    stats: Vec<ProcessStats>,
 }
 
-impl Run<'_> {
+impl Benchmark<'_> {
     pub(super) async fn measure(&self, measure: Measure) -> Result<Figures> {
         match measure {
             Measure::Xargs => xargs(self.sizes.jobs).await,
@@ -82,35 +85,40 @@ impl Run<'_> {
         }
     }
 
-    pub(super) fn stage(&self, what: &'static str, length: u64) {
+    /// Starts the progress bar afresh, with a label and a length.
+    pub(super) fn start_progress(&self, what: &'static str, length: u64) {
         self.bar.set_message(what);
         self.bar.set_length(length);
         self.bar.set_position(0);
     }
 
-    pub(super) async fn read(&self) -> Result<Reading> {
+    pub(super) async fn read(&self) -> Result<ServerStats> {
         let status = self.client.status().await?;
         let peers =
             Vec::from_iter(status.servers.iter().map(|server| self.client.dialer().server(&server.address)));
-        let costs = join_all(peers.iter().map(|peer| peer.call(&ShowProcessStats, COST_TIMEOUT))).await;
-        Ok(Reading { term: status.term.unwrap_or(0), costs: costs.into_iter().flatten().collect() })
+        let stats = join_all(peers.iter().map(|peer| peer.call(&ShowProcessStats, COST_TIMEOUT))).await;
+        Ok(ServerStats { term: status.term.unwrap_or(0), stats: stats.into_iter().flatten().collect() })
     }
 
-    /// With what the servers have used since an earlier reading.
-    pub(super) async fn figures(&self, measure: Measure, jobs: u64, before: Reading) -> Result<Figures> {
+    /// The figures that every measure has: what the servers have used, and how many elections there were,
+    /// since `before`.
+    pub(super) async fn figures(&self, measure: Measure, jobs: u64, before: ServerStats) -> Result<Figures> {
         let after = self.read().await?;
-        let cpu = |reading: &Reading| reading.costs.iter().map(|cost| cost.cpu).sum::<Duration>();
-        let most = |of: fn(&ProcessStats) -> u64| after.costs.iter().map(of).max().unwrap_or(0) >> 20;
+        let cpu = |reading: &ServerStats| reading.stats.iter().map(|process| process.cpu).sum::<Duration>();
+        let largest = |of: fn(&ProcessStats) -> u64| after.stats.iter().map(of).max().unwrap_or(0) >> 20;
         let spent = cpu(&after).saturating_sub(cpu(&before)).as_secs_f64() * 1e6;
         Ok(Figures {
-            memory_mib: Some(Memory { last: most(|cost| cost.memory), peak: most(|cost| cost.peak_memory) }),
+            memory_mib: Some(Memory {
+                last: most(|process| process.memory),
+                peak: most(|process| process.peak_memory),
+            }),
             server_cpu_us_per_job: (jobs > 0 && measure != Measure::Failover).then(|| spent / jobs as f64),
             elections: Some(after.term.saturating_sub(before.term)),
             ..Figures::new(measure, jobs)
         })
     }
 
-    pub(super) fn trivial(&self) -> Submit {
+    pub(super) fn trivial_job(&self) -> Submit {
         workload::job(Flags::default(), &["/bin/true"], self.queue.as_deref())
     }
 
@@ -118,6 +126,7 @@ impl Run<'_> {
         Ok(self.client.call_patiently(&Submit { id: Uuid::new_v4(), ..call.clone() }).await?)
     }
 
+    /// Waits for a job to finish, and fails unless it completed.
     pub(super) async fn complete(&self, id: JobId) -> Result<()> {
         let job = list::finished(&self.client, id.into()).await?;
         ensure!(
@@ -128,19 +137,21 @@ impl Run<'_> {
         Ok(())
     }
 
-    pub(super) async fn census(&self) -> Result<JobCounts> {
+    pub(super) async fn count_jobs(&self) -> Result<JobCounts> {
         Ok(self.client.call_patiently(&CountJobs).await?)
     }
 
-    pub(super) async fn await_holding(&self, jobs: u64) -> Result<()> {
-        self.stage("starting", jobs);
-        let mut most = 0;
+    /// Waits until this many jobs have resources.
+    pub(super) async fn await_allocated(&self, jobs: u64) -> Result<()> {
+        self.start_progress("starting", jobs);
+        let mut largest = 0;
         let mut since = Instant::now();
-        while let holding = self.census().await?.holding
+        while let holding = self.count_jobs().await?.holding
             && holding < jobs
         {
-            if holding > most {
-                (most, since) = (holding, Instant::now());
+            if holding > largest {
+                largest = holding;
+                since = Instant::now();
             }
             ensure!(since.elapsed() < STALL, "only {holding} of {jobs} jobs have started");
             self.bar.set_position(holding);
@@ -151,9 +162,9 @@ impl Run<'_> {
 
     async fn idle(&self) -> Result<Figures> {
         let count = 20 * u64::from(self.sizes.rounds);
-        let call = self.trivial();
+        let call = self.trivial_job();
         let mut times = Vec::new();
-        self.stage("running jobs", count);
+        self.start_progress("running jobs", count);
         let before = self.read().await?;
         for _ in self.bar.wrap_iter(0..count) {
             let began = Instant::now();
@@ -168,9 +179,9 @@ impl Run<'_> {
 
     async fn array(&self) -> Result<Figures> {
         let count = self.sizes.jobs;
-        let mut call = self.trivial();
+        let mut call = self.trivial_job();
         call.job.array = Some(format!("1-{count}"));
-        self.stage("running elements", count);
+        self.start_progress("running elements", count);
         let before = self.read().await?;
         let began = Instant::now();
         let id = self.submit(&call).await?;
@@ -189,9 +200,9 @@ impl Run<'_> {
         Ok(Figures { rate, ..self.figures(Measure::Array, count, before).await? })
     }
 
-    /// Submits so many jobs, going round the calls, and returns the rate.
+    /// Submits `count` jobs, taking the calls in rotation, and returns how many were submitted per second.
     pub(super) async fn fill(&self, calls: &[Submit], count: u64) -> Result<f64> {
-        self.stage("submitting", count);
+        self.start_progress("submitting", count);
         let began = Instant::now();
         let calls = stream::iter(calls.iter().cycle().take(count as usize));
         let submitted = calls.map(|call| self.submit(call)).buffer_unordered(SUBMITTERS);
@@ -209,7 +220,8 @@ impl Run<'_> {
         control(&self.client, Action::EditQueue("default".into(), edit)).await
     }
 
-    /// Submits a job for each that finishes. On a site's own cluster, others' jobs count too.
+    /// Keeps a constant backlog, by submitting a job for each one that finishes. On a site's own cluster,
+    /// other users' jobs count as finished too.
     async fn cycle(&self) -> Result<Figures> {
         let mix = workload::mix(&self.client, self.queue.as_deref()).await?;
         let backlog = self.sizes.pending.max(1);
@@ -221,7 +233,7 @@ impl Run<'_> {
         if is_ours {
             self.set_started(true).await?;
         }
-        self.stage("seconds", self.sizes.duration.as_secs());
+        self.start_progress("seconds", self.sizes.duration.as_secs());
         let room = Semaphore::new(0);
         let times = RefCell::new(Vec::new());
         let last = Cell::new(JobId(0));
@@ -236,14 +248,14 @@ impl Run<'_> {
             stream::iter(mix.iter().cycle()).map(submit).buffer_unordered(SUBMITTERS).try_collect::<()>();
         let finished = |counts: JobCounts| counts.submitted - counts.active;
         let before = self.read().await?;
-        let first = finished(self.census().await?);
+        let first = finished(self.count_jobs().await?);
         let began = Instant::now();
         let count = async {
             let mut done = 0;
             while began.elapsed() < self.sizes.duration || times.borrow().is_empty() {
                 ensure!(done > 0 || began.elapsed() < STALL, "no job has finished; see `berth why`");
                 sleep(POLL).await;
-                let more = finished(self.census().await?).saturating_sub(first + done);
+                let more = finished(self.count_jobs().await?).saturating_sub(first + done);
                 room.add_permits(more as usize);
                 done += more;
                 self.bar.set_position(began.elapsed().as_secs());
@@ -260,15 +272,14 @@ impl Run<'_> {
         Ok(Figures { rate, submit_rate, latency_ms: Percentiles::of(times.take()), ..figures })
     }
 
-    /// A rate of jobs that fail would mean nothing.
+    /// Fails if a benchmark job after this id did not complete, since a rate of failing jobs would mean
+    /// nothing.
     async fn check_outcomes(&self, after: JobId) -> Result<()> {
         let listing = Listing { finished_too: true, after: Some(after), ..list::active() };
         let page = self.client.call(&ListJobs(listing)).await?;
-        match page
-            .jobs
-            .iter()
-            .find(|job| job.name == "bench" && job.outcome.is_some_and(|own| own != Outcome::Completed))
-        {
+        match page.jobs.iter().find(|job| {
+            job.name == "bench" && job.outcome.is_some_and(|outcome| outcome != Outcome::Completed)
+        }) {
             Some(job) => {
                 bail!("job {} did not complete: {}", job.id, job.reason.as_deref().unwrap_or_default())
             }
@@ -276,7 +287,8 @@ impl Run<'_> {
         }
     }
 
-    /// Fills nodes with jobs that do not end, and the queue with less urgent ones that need some of those nodes.
+    /// Fills `--running` nodes with jobs that do not end, and queues `--pending` less urgent jobs that need
+    /// some of those nodes.
     async fn occupy(&self) -> Result<()> {
         let nodes = self.client.call(&ListNodes).await?.len() as u32;
         let running = self.sizes.running;
@@ -287,36 +299,38 @@ impl Run<'_> {
         let mut long = workload::job(workload::whole_nodes(1), &["sleep", "86400"], None);
         long.job.limit = Some(Duration::from_secs(2 * 86_400));
         self.fill(std::slice::from_ref(&long), running.into()).await?;
-        self.await_holding(running.into()).await?;
+        self.await_allocated(running.into()).await?;
         let mut wide = workload::job(workload::whole_nodes(nodes - running + 1), &["sleep", "86400"], None);
-        (wide.job.urgency, wide.job.limit) = (Some(1), long.job.limit);
+        wide.job.urgency = Some(1);
+        wide.job.limit = long.job.limit;
         self.fill(&[wide], self.sizes.pending).await.map(drop)
     }
 
     async fn failover(&self) -> Result<Figures> {
         let cluster = self.local.context("no local cluster")?;
-        let call = self.trivial();
+        let call = self.trivial_job();
         let mut times = Vec::new();
         self.occupy().await?;
-        self.stage("killing leaders", self.sizes.rounds.into());
+        self.start_progress("killing leaders", self.sizes.rounds.into());
         let before = self.read().await?;
         for _ in self.bar.wrap_iter(0..self.sizes.rounds) {
             self.complete(self.submit(&call).await?).await?;
-            let leader = Daemon::Server(self.await_calm().await?);
+            let leader = Daemon::Server(self.await_settled_servers().await?);
             let began = Instant::now();
             cluster.kill(&leader)?;
-            // That it has been granted would not show that its agent has heard.
+            // Time the job until it has finished. A grant alone would not show that its agent has found the
+            // new leader.
             self.complete(self.submit(&call).await?).await?;
             times.push(began.elapsed());
             cluster.spawn(&leader)?;
         }
-        self.await_calm().await?;
+        self.await_settled_servers().await?;
         let figures = self.figures(Measure::Failover, times.len() as u64, before).await?;
         Ok(Figures { latency_ms: Percentiles::of(times), ..figures })
     }
 
-    /// Waits until every server has caught up and has its shards, and returns the leader.
-    async fn await_calm(&self) -> Result<u64> {
+    /// Waits until every server has applied the same log and hosts its shards, and returns the leader's id.
+    async fn await_settled_servers(&self) -> Result<u64> {
         let began = Instant::now();
         loop {
             let status = self.client.status().await?;

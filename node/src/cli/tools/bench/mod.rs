@@ -1,4 +1,8 @@
-//! `berth bench`: how fast a cluster is, beside what its machine can do without one.
+//! `berth bench`: measures how fast a cluster is, beside how fast the same host starts processes without a
+//! scheduler.
+//!
+//! `measures` and `strain` take the measurements, `workload` makes their jobs, and `figures` prints the
+//! results.
 
 mod figures;
 mod measures;
@@ -18,7 +22,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 
 use self::figures::Figures;
-use self::measures::Run;
+use self::measures::Benchmark;
 use crate::cli::common::{Format, print};
 use crate::cli::setup::start::Machine;
 use crate::daemon::{StopSignals, block_on};
@@ -28,12 +32,12 @@ use crate::daemon::{StopSignals, block_on};
 #[command(after_help = "Examples:\n  berth bench --cores 16\n  \
     berth bench cycle --simulated --agents 11264 --racks 704 --cores 64 --gpus 4 --pending 1000000")]
 pub(crate) struct Bench {
-    /// What to measure [default: those of the first five that the cluster allows]
+    /// What to measure [default: xargs, idle, array, cycle and, if the cluster allows it, failover]
     measures: Vec<Measure>,
     /// Use the configured cluster. It runs real /bin/true jobs there, and kills nothing
     #[arg(long, conflicts_with_all = ["Machine", "simulated", "servers", "settings"])]
     live: bool,
-    /// The queue for its jobs
+    /// With --live: the queue for the benchmark's jobs
     #[arg(long, value_name = "NAME", requires = "live")]
     queue: Option<String>,
     /// Number of servers
@@ -67,7 +71,7 @@ struct Sizes {
     /// How long `cycle` and `planning` last, once their backlog is there
     #[arg(long, default_value = "10s", value_parser = parse_duration)]
     duration: Duration,
-    /// Leaders to kill in `failover`; `idle` runs twenty jobs for each
+    /// How many leaders to kill in `failover`; `idle` runs twenty times as many jobs
     #[arg(long, default_value_t = 5, value_parser = value_parser!(u32).range(1..=1000))]
     rounds: u32,
 }
@@ -108,10 +112,11 @@ impl Bench {
                 Measure::value_variants().iter().copied().filter(|measure| !straining.contains(measure));
             self.measures = all.filter(|&measure| may_kill || measure != Measure::Failover).collect();
         }
-        let site = self
-            .live
-            .then(|| config.context("--live needs a cluster; name one with --config or BERTH_CONFIG"));
-        let site = site.transpose()?.map(Config::load).transpose()?;
+        let mut site = None;
+        if self.live {
+            let path = config.context("--live needs a cluster; name one with --config or BERTH_CONFIG")?;
+            site = Some(Config::load(path)?);
+        }
         let all = block_on(async { StopSignals::listen()?.unless_stopped(self.measure_all(site)).await? })?;
         Ok(if self.format.json { print::json(&all) } else { figures::table(&all) }?)
     }
@@ -134,7 +139,7 @@ impl Bench {
             bar.finish_and_clear();
             let baseline =
                 all.iter().find(|other| other.measure == Measure::Xargs).and_then(|xargs| xargs.rate);
-            figures.against_xargs = figures.rate.zip(baseline).map(|(own, xargs)| own / xargs);
+            figures.against_xargs = figures.rate.zip(baseline).map(|(rate, xargs)| rate / xargs);
             all.push(figures);
         }
         Ok(all)
@@ -155,7 +160,7 @@ impl Bench {
         local: Option<&LocalCluster>,
         bar: &ProgressBar,
     ) -> Result<Figures> {
-        let run = Run { client, local, bar, sizes: self.sizes, queue: self.queue.clone() };
+        let run = Benchmark { client, local, bar, sizes: self.sizes, queue: self.queue.clone() };
         let figures = run.measure(measure).await.with_context(|| print::word(measure))?;
         Ok(Figures { simulated: self.simulated, ..figures })
     }

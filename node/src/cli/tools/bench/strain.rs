@@ -1,4 +1,5 @@
-//! How promptly a cluster answers while it has something large to do. These need a cluster to themselves.
+//! The measures of how promptly a cluster answers while it has something large to do. They need a cluster to
+//! themselves.
 
 use std::time::{Duration, Instant};
 
@@ -11,11 +12,11 @@ use berth_sched::request::Flags;
 use tokio::time::sleep;
 
 use super::figures::{Figures, Percentiles};
-use super::measures::{POLL, Run, STALL, per_second};
+use super::measures::{Benchmark, POLL, STALL, per_second};
 use super::{Measure, workload};
 use crate::cli::common::client::control;
 
-impl Run<'_> {
+impl Benchmark<'_> {
     /// Pins a job to each node, cancels them all, and meanwhile runs one short job after another.
     pub(super) async fn pinned(&self) -> Result<Figures> {
         let mut calls = Vec::new();
@@ -26,16 +27,16 @@ impl Run<'_> {
         let before = self.read().await?;
         let count = calls.len() as u64;
         let submit_rate = Some(self.fill(&calls, count).await?);
-        self.await_holding(count).await?;
-        self.stage("canceling", count);
+        self.await_allocated(count).await?;
+        self.start_progress("canceling", count);
         let began = Instant::now();
         let mut times = Vec::new();
         control(&self.client, Action::Jobs(Selection::All, JobAction::Cancel)).await?;
         loop {
             let submitted = Instant::now();
-            self.complete(self.submit(&self.trivial()).await?).await?;
+            self.complete(self.submit(&self.trivial_job()).await?).await?;
             times.push(submitted.elapsed());
-            match self.census().await?.active {
+            match self.count_jobs().await?.active {
                 0 => break,
                 left => ensure!(began.elapsed() < STALL, "{left} canceled jobs have not finished"),
             }
@@ -45,12 +46,13 @@ impl Run<'_> {
         Ok(Figures { rate, submit_rate, latency_ms, ..self.figures(Measure::Pinned, count, before).await? })
     }
 
-    /// Has every one of many wide jobs promised its nodes, and meanwhile submits more and lists the resources.
+    /// Queues many wide jobs under the policy `conservative`, which plans a start for each. Meanwhile it
+    /// times a submission and a listing of resources, over and over.
     pub(super) async fn planning(&self) -> Result<Figures> {
         let nodes = self.client.call(&ListNodes).await?.len() as u32;
-        let wide = |(share, minutes): (u32, u64)| {
+        let wide = |(weight, minutes): (u32, u64)| {
             let mut call =
-                workload::job(workload::whole_nodes(nodes.div_ceil(share)), &["sleep", "86400"], None);
+                workload::job(workload::whole_nodes(nodes.div_ceil(weight)), &["sleep", "86400"], None);
             call.job.limit = Some(Duration::from_secs(60 * minutes));
             call
         };
@@ -61,7 +63,7 @@ impl Run<'_> {
         control(&self.client, Action::Configure(vec![("queue.policy".into(), "conservative".into())]))
             .await?;
         self.fill(&calls, self.sizes.pending).await?;
-        self.stage("seconds", self.sizes.duration.as_secs());
+        self.start_progress("seconds", self.sizes.duration.as_secs());
         let began = Instant::now();
         while times.is_empty() || began.elapsed() < self.sizes.duration {
             let asked = Instant::now();

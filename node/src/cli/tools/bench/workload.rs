@@ -13,7 +13,7 @@ use uuid::Uuid;
 use crate::cli::common::client::user;
 use crate::cli::jobs::submit::environment;
 
-/// As `berth submit` would make it, with this process's whole environment.
+/// A submission as `berth submit` would make it, with this process's whole environment.
 pub(super) fn job(flags: Flags, command: &[&str], queue: Option<&str>) -> Submit {
     let job = Submission {
         name: "bench".into(),
@@ -37,7 +37,8 @@ pub(super) fn whole_nodes(count: u32) -> Flags {
     Flags { nodes: Some(count), exclusive: true, ..Flags::default() }
 }
 
-/// A hundred jobs to go round and round. Shapes that this cluster could never run are left out.
+/// A mix of a hundred jobs of various sizes, to be submitted in rotation. Sizes that this cluster could never
+/// run are left out.
 pub(super) async fn mix(client: &Client, queue: Option<&str>) -> Result<Vec<Submit>> {
     let on = |nodes| Flags { nodes: Some(nodes), ..Flags::default() };
     let shapes = [
@@ -50,12 +51,12 @@ pub(super) async fn mix(client: &Client, queue: Option<&str>) -> Result<Vec<Subm
     ];
     let mut all = Vec::new();
     let mut refusal = String::new();
-    for (share, flags) in shapes {
+    for (weight, flags) in shapes {
         let mut call = job(flags, &["/bin/true"], queue);
         call.job.limit = Some(Duration::from_secs(600));
         match client.call(&DryRun { user: call.user, job: call.job.clone() }).await {
-            // Each shape is spread evenly over the round.
-            Ok(_) => all.extend((0..share).map(|turn| ((2 * turn + 1) * 1000 / share, call.clone()))),
+            // The sort key spreads the jobs of each size evenly over the hundred.
+            Ok(_) => all.extend((0..weight).map(|turn| ((2 * turn + 1) * 1000 / weight, call.clone()))),
             Err(RpcError::Refused(why)) => refusal = why,
             Err(error) => return Err(error.into()),
         }

@@ -1,4 +1,5 @@
-//! The commands of `berth query`. Scripts parse the answers, so their wording is Fluxion's.
+//! The commands of `berth query`. Their answers are worded exactly as Fluxion's are, because scripts parse
+//! them.
 
 use std::io;
 use std::io::Write;
@@ -35,9 +36,10 @@ remove PATH true                     remove RANKS false
 help|h                               quit|q
 ";
 
+/// Carries out the commands of one run of `berth query`.
 pub(super) struct Shell {
     session: Session,
-    reading: ReadOptions,
+    read_options: ReadOptions,
     jobspecs: JobspecCache,
     out: Printer,
 }
@@ -46,6 +48,7 @@ fn number(word: &str) -> Result<u64> {
     word.parse().map_err(|_| anyhow!("`{word}` is not a whole number"))
 }
 
+/// Reads a file that lists resources, for `partial-cancel` or `update`.
 fn listing(format: &str, file: &str) -> Result<Listing> {
     let bytes = read_file(Path::new(file), MAX_GRAPH_MIB)?;
     match format {
@@ -57,16 +60,17 @@ fn listing(format: &str, file: &str) -> Result<Listing> {
 }
 
 impl Shell {
-    pub(super) fn new(session: Session, reading: ReadOptions, out: Printer) -> Self {
+    pub(super) fn new(session: Session, read_options: ReadOptions, out: Printer) -> Self {
         Self {
             session,
-            reading: ReadOptions { format: None, ..reading },
+            read_options: ReadOptions { format: None, ..read_options },
             jobspecs: JobspecCache::default(),
             out,
         }
     }
 
-    /// Answers are written in bulk, but always before waiting for more input.
+    /// Call this before waiting for more input. Answers are buffered, and this starts writing them, since the
+    /// other side may be waiting for them.
     pub(super) fn await_input(&mut self) -> io::Result<()> {
         self.jobspecs.next_turn();
         self.out.start()
@@ -76,19 +80,19 @@ impl Shell {
         self.out.flush()
     }
 
-    fn complain(&mut self, message: impl std::fmt::Display) -> io::Result<()> {
+    fn print_error(&mut self, message: impl std::fmt::Display) -> io::Result<()> {
         self.flush()?;
         writeln!(io::stderr(), "{message:#}")
     }
 
-    /// Carries out one line, and tells whether to go on.
-    pub(super) fn obey(&mut self, line: &str) -> io::Result<bool> {
+    /// Carries out one line of input. Returns false if it was `quit`.
+    pub(super) fn run_line(&mut self, line: &str) -> io::Result<bool> {
         let words: Vec<&str> = line_reader::words(line).collect();
         if let ["quit" | "q"] = words[..] {
             return Ok(false);
         }
         if let Err(error) = self.execute(&words) {
-            self.complain(format_args!("ERROR: {error:#}"))?;
+            self.print_error(format_args!("ERROR: {error:#}"))?;
         }
         Ok(true)
     }
@@ -164,7 +168,7 @@ impl Shell {
             },
             ["set-property" | "attach" | "remove", ..] => self.change_graph(words)?,
             ["help" | "h"] => out.write_all(HELP.as_bytes())?,
-            _ => return Err(senseless(words)),
+            _ => return Err(unknown_command(words)),
         }
         Ok(())
     }
@@ -185,16 +189,16 @@ impl Shell {
                 }
             }
             ["attach", file] => session
-                .attach(read_inventory(Path::new(file), &self.reading)?)
+                .attach(read_inventory(Path::new(file), &self.read_options)?)
                 .map_err(|why| anyhow!("{file}: {why}"))?,
             ["remove", path, "true"] => session.remove_path(path).map_err(Error::msg)?,
             ["remove", ranks, "false"] => session.remove_ranks(ranks).map_err(Error::msg)?,
-            _ => return Err(senseless(words)),
+            _ => return Err(unknown_command(words)),
         }
         Ok(())
     }
 
-    /// Tells whether the jobspec matched.
+    /// Carries out a `match` command in the way that `how` names. Returns whether the jobspec matched.
     fn find_match(&mut self, how: &str, file: &str) -> Result<bool> {
         let (later_too, keep, explain) = match how {
             "allocate" => (false, true, false),
@@ -204,31 +208,35 @@ impl Shell {
             "without_allocating_future" => (true, false, true),
             _ => bail!("cannot match by `{how}`; `help` lists the ways"),
         };
-        let wish = match self.jobspecs.get(&mut self.session, file)? {
-            Ok(wish) => wish,
-            Err(mistake) => {
+        let jobspec = match self.jobspecs.get(&mut self.session, file)? {
+            Ok(jobspec) => jobspec,
+            Err(error) => {
                 match how {
                     "satisfiability" => self.verdict(false)?,
                     _ => self.report(self.session.rejection(), keep, false)?,
                 }
-                bail!("{file}: {mistake}");
+                bail!("{file}: {error}");
             }
         };
-        let answer = (how != "satisfiability")
-            .then(|| self.session.place(&wish, Mode { later_too, keep }, &mut self.out))
-            .transpose()?;
-        let never = answer
-            .is_none_or(|answer| explain && answer.start.is_none())
-            .then(|| self.session.satisfiable(&wish).err())
-            .flatten();
+        let mut answer = None;
+        if how != "satisfiability" {
+            answer = Some(self.session.place(&jobspec, Mode { later_too, keep }, &mut self.out)?);
+        }
+        // Why the request can never fit, if it cannot and this way of matching asks.
+        let mut never = None;
+        if answer.is_none_or(|answer| explain && answer.start.is_none()) {
+            never = self.session.satisfiable(&jobspec).err();
+        }
         match answer {
-            Some(answer) => {
-                self.report(answer, keep, never.is_some() && !(later_too && self.session.lacks_nodes(&wish)))?
-            }
+            Some(answer) => self.report(
+                answer,
+                keep,
+                never.is_some() && !(later_too && self.session.lacks_nodes(&jobspec)),
+            )?,
             None => self.verdict(never.is_none())?,
         }
-        for why in never.iter() {
-            self.complain(format_args!("{file}: {why}"))?;
+        if let Some(why) = &never {
+            self.print_error(format_args!("{file}: {why}"))?;
         }
         Ok(answer.map_or(never.is_none(), |answer| answer.start.is_some()))
     }
@@ -238,6 +246,8 @@ impl Shell {
         writeln!(self.out, "{BANNER}\nINFO: {verdict} request\n{BANNER}")
     }
 
+    /// Prints the answer to a match. `kept` says whether its resources were booked, and `never` that the
+    /// request is unsatisfiable.
     fn report(&mut self, Answer { job, start }: Answer, kept: bool, never: bool) -> io::Result<()> {
         let out = &mut self.out;
         let state = |otherwise| if kept { otherwise } else { "MATCHED" };
@@ -267,6 +277,6 @@ fn seconds(time: Timestamp) -> u64 {
     time.0.div_ceil(1000)
 }
 
-fn senseless(words: &[&str]) -> Error {
+fn unknown_command(words: &[&str]) -> Error {
     anyhow!("cannot make sense of `{}`; `help` lists the commands", words.join(" "))
 }

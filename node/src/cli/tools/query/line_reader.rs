@@ -1,4 +1,4 @@
-//! Cuts input into lines, and lines into words.
+//! Splits the input of `berth query` into lines, and lines into words.
 
 use std::io;
 use std::io::{BufRead, BufReader, Read};
@@ -7,7 +7,7 @@ const INPUT_BYTES: usize = 1 << 16;
 
 pub(super) struct LineReader<R> {
     input: BufReader<R>,
-    /// What has come since the last line's end.
+    /// The bytes that have arrived since the end of the last complete line.
     pending: Vec<u8>,
 }
 
@@ -16,7 +16,8 @@ impl<R: Read> LineReader<R> {
         Self { input: BufReader::with_capacity(INPUT_BYTES, input), pending: Vec::new() }
     }
 
-    /// Waits for more input, and gives the lines that it completes. A CR ends a line too, and becomes an LF.
+    /// Waits for more input, and returns the lines that are now complete, or `None` at the end of the input.
+    /// A CR ends a line too, and is replaced by an LF.
     pub(super) fn next_lines(&mut self) -> io::Result<Option<String>> {
         let old = self.pending.len();
         let fresh = self.input.fill_buf()?;
@@ -31,7 +32,7 @@ impl<R: Read> LineReader<R> {
     }
 }
 
-/// The words before any `#` comment. One in single or double quotes may have spaces in it.
+/// The words of a line, up to any `#` comment. A word in single or double quotes may contain spaces.
 pub(super) fn words(line: &str) -> impl Iterator<Item = &str> {
     let mut rest = line.trim_start_matches('\u{feff}');
     std::iter::from_fn(move || {

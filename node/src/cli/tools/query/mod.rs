@@ -39,10 +39,10 @@ const FORMATS: [(&str, Format); 7] = [
 #[derive(Args)]
 #[command(after_help = format!("Commands, from standard input:\n{HELP}"), args_override_self = true)]
 pub(crate) struct Query {
-    /// The graph
+    /// The graph file to load
     #[arg(short = 'L', long, value_name = "FILE")]
     load_file: PathBuf,
-    /// The graph's format [default: told from its content]
+    /// The graph's format [default: recognised from its content]
     #[arg(short = 'f', long, value_name = "FORMAT", value_parser = named(&FORMATS))]
     load_format: Option<Format>,
     /// Keep only these types of an hwloc graph
@@ -58,13 +58,13 @@ pub(crate) struct Query {
     /// How to print resources
     #[arg(short = 'F', long, value_name = "FORMAT", default_value = "simple", value_parser = named(&write::Format::NAMES))]
     match_format: write::Format,
-    /// With `flexible`, all sibling slots are alternatives
+    /// With `flexible`, sibling slots in a jobspec are alternatives to one another
     #[arg(short = 'T', long, value_name = "NAME", default_value = "simple", value_parser = ["simple", "flexible"])]
     traverser_policy: String,
     /// Ignored: berth always prunes by every type
     #[arg(short = 'p', long, value_name = "FILTERS")]
     prune_filters: Option<String>,
-    /// Ignored: a hint at the graph's size
+    /// Ignored: berth needs no hint of the graph's size
     #[arg(short = 'r', long, value_name = "COUNT")]
     reserve_vtx_vec: Option<u64>,
     /// No prompt and no line editing
@@ -78,30 +78,32 @@ pub(crate) struct Query {
 impl Query {
     pub(crate) fn run(self) -> Result<()> {
         let subsystem = self.match_subsystems.eq_ignore_ascii_case("PA").then(|| "power".to_owned());
-        let reading = ReadOptions {
+        let read_options = ReadOptions {
             format: self.load_format,
             subsystem: subsystem.clone(),
             allowlist: self.load_allowlist,
             is_for_cluster: false,
         };
-        let graph = read_graph(&self.load_file, &reading)?;
+        let graph = read_graph(&self.load_file, &read_options)?;
         let writer = Writer::new(self.match_format, subsystem);
         let mut session = Session::new(graph, self.match_policy, self.traverser_policy == "flexible", writer);
         if self.match_subsystems.eq_ignore_ascii_case("C+PA") {
-            // Fluxion's policies match nothing in the second subsystem of a pair either.
+            // Requests may name the power subsystem's types, but nothing is matched there. Fluxion's policies
+            // also match nothing in the second subsystem of a pair.
             session.know_kinds_of(&read_graph(
                 &self.load_file,
-                &ReadOptions { subsystem: Some("power".into()), ..reading.clone() },
+                &ReadOptions { subsystem: Some("power".into()), ..read_options.clone() },
             )?);
         }
         let out = match &self.test_output {
             Some(path) => File::create(path).with_context(|| format!("cannot write {}", path.display()))?,
-            // Unlike `Stdout`, it does not look for the end of each line.
+            // Write to the file descriptor directly. `Stdout` would scan every answer for line ends, to flush
+            // each line.
             None => File::from(io::stdout().as_fd().try_clone_to_owned()?),
         };
-        let mut shell = Shell::new(session, reading, Printer::new(out)?);
+        let mut shell = Shell::new(session, read_options, Printer::new(out)?);
         if !self.disable_prompt && io::stdin().is_terminal() {
-            converse(&mut shell)
+            run_interactive(&mut shell)
         } else {
             run_script(&mut shell)
         }?;
@@ -109,14 +111,14 @@ impl Query {
     }
 }
 
-fn converse(shell: &mut Shell) -> Result<()> {
+fn run_interactive(shell: &mut Shell) -> Result<()> {
     let mut editor = rustyline::DefaultEditor::new()?;
     crate::cli::say("`help` lists the commands");
     loop {
         match editor.readline("berth-query> ") {
             Ok(line) => {
                 editor.add_history_entry(&line)?;
-                if !shell.obey(&line)? {
+                if !shell.run_line(&line)? {
                     return Ok(());
                 }
                 shell.await_input()?;
@@ -133,7 +135,7 @@ fn run_script(shell: &mut Shell) -> Result<()> {
     let mut script = LineReader::new(io::stdin().lock());
     while let Some(lines) = script.next_lines()? {
         for line in lines.lines() {
-            if !shell.obey(line)? {
+            if !shell.run_line(line)? {
                 return Ok(());
             }
         }

@@ -1,4 +1,5 @@
-//! Writes answers on a thread of its own, so that matching goes on while a reader takes them in.
+//! Writes the answers of `berth query` on a thread of its own, so that matching goes on while the reader
+//! takes them in.
 
 use std::fs::File;
 use std::io;
@@ -6,11 +7,12 @@ use std::io::Write;
 use std::sync::mpsc::{Receiver, Sender};
 use std::sync::{Arc, mpsc};
 
-/// The most that an unprivileged process may ask for by default.
+/// The size to give an output pipe. It is the most that Linux allows an unprivileged process by default.
 const PIPE_BYTES: usize = 1 << 20;
-/// An answer can run to many megabytes. In pieces, it stays in the processor's cache.
+/// Answers are handed to the writing thread in pieces of this size. An answer can have many megabytes, and a
+/// piece stays in the processor's cache.
 const PIECE_BYTES: usize = 1 << 18;
-/// Bounds the memory that a slow reader ties up.
+/// The most pieces that may wait to be written. It bounds the memory that a slow reader can tie up.
 const IN_FLIGHT: usize = 8;
 
 pub(super) struct Printer {
@@ -19,13 +21,13 @@ pub(super) struct Printer {
     emptied: Receiver<io::Result<Vec<u8>>>,
     in_flight: usize,
     spare: Vec<Vec<u8>>,
-    /// Once a piece is lost, every later flush fails too.
+    /// The error with which writing a piece failed. Every later flush fails with it too.
     failure: Option<Arc<io::Error>>,
 }
 
 impl Printer {
     pub(super) fn new(mut file: File) -> io::Result<Self> {
-        // It fails for anything but a pipe.
+        // Enlarge the pipe. If the output is not a pipe this fails, which does no harm.
         let _ = rustix::pipe::fcntl_setpipe_size(&file, PIPE_BYTES);
         let (full, to_write) = mpsc::channel::<Vec<u8>>();
         let (written, emptied) = mpsc::channel();
@@ -35,7 +37,7 @@ impl Printer {
         Ok(Self { piece: Vec::new(), full, emptied, in_flight: 0, spare: Vec::new(), failure: None })
     }
 
-    /// Starts writing all that it has been given.
+    /// Hands the buffered output to the writing thread, without waiting for it to be written.
     pub(super) fn start(&mut self) -> io::Result<()> {
         if self.piece.is_empty() {
             return Ok(());
@@ -47,7 +49,8 @@ impl Printer {
         Ok(())
     }
 
-    /// Takes back the pieces that are written, and waits until no more than `in_flight` are not.
+    /// Takes back the buffers of the pieces that have been written, and waits until at most `in_flight`
+    /// pieces are still unwritten.
     fn collect(&mut self, in_flight: usize) -> io::Result<()> {
         while let Some(written) =
             if self.in_flight > in_flight { self.emptied.recv().ok() } else { self.emptied.try_recv().ok() }

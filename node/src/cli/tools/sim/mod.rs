@@ -1,4 +1,5 @@
-//! `berth sim`: a job log, replayed under one policy or several.
+//! `berth sim`: replays a job log under one queue policy or several, and prints the waits and the
+//! utilisation. The replay itself is in `sched/src/sim`.
 
 mod plot;
 mod report;
@@ -62,7 +63,7 @@ fn setting(text: &str) -> Result<(String, String), String> {
     Settings::default().with(std::slice::from_ref(&pair)).map(|_| pair)
 }
 
-/// One policy's schedule. Times are in seconds.
+/// The result of the replay under one policy. Times are in seconds.
 #[derive(Serialize)]
 struct Outcome {
     policy: QueuePolicy,
@@ -74,10 +75,10 @@ struct Outcome {
     p95_wait: f64,
     max_wait: f64,
     mean_bounded_slowdown: f64,
-    /// From the first submission to the last end.
+    /// The time from the first submission until the last job ended.
     makespan: f64,
     utilisation: f64,
-    /// In order of submission.
+    /// The replayed jobs, in order of submission.
     #[serde(skip)]
     runs: Vec<ReplayedJob>,
 }
@@ -93,7 +94,7 @@ const COLUMNS: [&str; 7] = [
 ];
 
 impl Outcome {
-    /// There must be some runs.
+    /// Sums up a replay. `runs` must not be empty.
     fn new(policy: QueuePolicy, runs: Vec<ReplayedJob>, skipped: usize, processors: u64) -> Self {
         let mut waits: Vec<u64> = runs.iter().map(ReplayedJob::wait).collect();
         waits.sort_unstable();
@@ -154,7 +155,8 @@ impl Sim {
         );
         let name = self.trace.display().to_string();
         let trace = Trace::parse(&read_file(&self.trace, MAX_TRACE_MIB)?).with_context(|| name.clone())?;
-        // A long replay should not end in a mistyped path, nor in the loss of its own input.
+        // Check the output files first, so that a long replay neither ends in a mistyped path nor overwrites
+        // its own input.
         for path in self.starts.iter().chain(&self.report) {
             let is_input = |input: &PathBuf| {
                 path.canonicalize().is_ok_and(|path| input.canonicalize().ok() == Some(path))

@@ -1,10 +1,10 @@
-//! Plots as inline SVG. Their colours come from the page's style sheet.
+//! Draws the plots of `berth sim`'s report as inline SVG. Their colours come from the page's style sheet.
 
 use std::fmt::Write;
 
 const WIDTH: f64 = 960.0;
 const HEIGHT: f64 = 270.0;
-/// The margins that hold the axes' labels.
+/// The margins around the plotted area, which hold the axes' labels.
 const LEFT: f64 = 64.0;
 const RIGHT: f64 = 24.0;
 const TOP: f64 = 10.0;
@@ -17,7 +17,7 @@ pub(super) struct Axis {
 }
 
 impl Axis {
-    /// With up to eight ticks at round multiples of a unit.
+    /// An axis with up to eight ticks, at round multiples of `unit`.
     pub(super) fn linear(from: f64, to: f64, unit: f64, suffix: &str) -> Self {
         let to = to.max(from + f64::EPSILON * from.max(1.0));
         let rough = (to - from) / unit / 8.0;
@@ -34,7 +34,8 @@ impl Axis {
         }
     }
 
-    /// In seconds, labelled in the unit that suits the span.
+    /// A time axis. `from` and `to` are in seconds, and the labels are in days, hours, minutes or seconds,
+    /// whichever suits the span.
     pub(super) fn time(from: f64, to: f64) -> Self {
         let units = [(86_400.0, " d"), (3600.0, " h"), (60.0, " min")];
         let (unit, suffix) =
@@ -42,6 +43,7 @@ impl Axis {
         Self::linear(from, to, unit, suffix)
     }
 
+    /// How far along the axis a value lies, from 0 to 1.
     fn part(&self, value: f64) -> f64 {
         ((value - self.from) / (self.to - self.from)).clamp(0.0, 1.0)
     }
@@ -71,7 +73,7 @@ impl Plot {
         let _ = writeln!(self.marks, r#"<polyline class="{class}" points="{}"/>"#, points.join(" "));
     }
 
-    /// Rectangles, each between two corners, with one tooltip.
+    /// Draws rectangles, each given by two opposite corners, that share one tooltip.
     pub(super) fn boxes(&mut self, class: &str, tip: &str, corners: impl Iterator<Item = [(f64, f64); 2]>) {
         let outline = |corners: [(f64, f64); 2]| {
             let [(left, bottom), (right, top)] = corners.map(|corner| self.at(corner));

@@ -1,4 +1,4 @@
-//! A replay as one HTML page, with no scripts and nothing to fetch.
+//! The report of `berth sim`: one HTML page, with no scripts and nothing to fetch.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,10 +7,11 @@ use berth_sched::sim::ReplayedJob;
 use super::plot::{Axis, Plot};
 use super::{COLUMNS, Outcome};
 
+/// How many points each line plot has.
 const STEPS: usize = 160;
-/// The schedule plots show the period in which this many jobs arrive fastest.
+/// The plots of the schedule show only the shortest period in which this many jobs arrive.
 const SHOWN_JOBS: usize = 400;
-/// Where the colours of the schedule change, in seconds of waiting.
+/// The colour classes of jobs in the schedule: the wait in seconds below which each applies, and its label.
 const WAIT_CLASSES: [(f64, &str); 4] = [
     (60.0, "under a minute"),
     (3600.0, "under an hour"),
@@ -19,15 +20,18 @@ const WAIT_CLASSES: [(f64, &str); 4] = [
 ];
 
 pub(super) fn page(title: &str, outcomes: &[Outcome]) -> String {
-    let title = title.replace('&', "&amp;").replace('<', "&lt;");
+    let title = html_escape::encode_text_minimal(title);
     let cells = |tag: &str, cells: [String; 7]| {
         format!("<tr>{}</tr>", cells.map(|cell| format!("<{tag}>{cell}</{tag}>")).concat())
     };
     let header = cells("th", COLUMNS.map(str::to_lowercase));
     let rows: String = outcomes.iter().map(|outcome| cells("td", outcome.cells())).collect();
     let key = |class: String, name: &str| format!(r#"<span class="{class}"><i></i>{name}</span>"#);
-    let policies: String =
-        outcomes.iter().map(|own| own.policy.to_string()).map(|name| key(name.clone(), &name)).collect();
+    let policies: String = outcomes
+        .iter()
+        .map(|outcome| outcome.policy.to_string())
+        .map(|name| key(name.clone(), &name))
+        .collect();
     let waits: String = (0..)
         .zip(WAIT_CLASSES)
         .map(|(class, (_, name)): (u8, _)| key(format!("wait{class}"), name))
@@ -52,7 +56,7 @@ pub(super) fn page(title: &str, outcomes: &[Outcome]) -> String {
     )
 }
 
-/// Seconds from the first submission.
+/// A time of the replay, in seconds since the first submission.
 fn since_first(runs: &[ReplayedJob], time: u64) -> f64 {
     (time - runs[0].row.submit) as f64 / 1000.0
 }
@@ -126,7 +130,8 @@ fn wait_distribution(outcomes: &[Outcome]) -> String {
     plot.svg("Share of jobs that waited at most a given time")
 }
 
-/// `None` if the whole replay can be shown. Otherwise it is at least as long as most of those jobs take.
+/// The start and end of the period that the schedule plots show, or `None` if there are so few jobs that they
+/// show everything. The period is lengthened if need be, so that most of its jobs would fit in it.
 fn busiest_period(runs: &[ReplayedJob]) -> Option<(u64, u64)> {
     let length = |jobs: &&[ReplayedJob]| jobs[SHOWN_JOBS].row.submit - jobs[0].row.submit;
     let jobs = runs.windows(SHOWN_JOBS + 1).min_by_key(length)?;
@@ -134,7 +139,8 @@ fn busiest_period(runs: &[ReplayedJob]) -> Option<(u64, u64)> {
     Some((jobs[0].row.submit, jobs[0].row.submit + length(&jobs).max(work / 40)))
 }
 
-/// Each job is drawn on the lowest processors that are free at its start, whichever it was given.
+/// Plots which processors each job had when. A job is drawn on the lowest processors that are free at its
+/// start, whichever ones it really got.
 fn schedule(
     Outcome { policy, runs, processors, makespan, .. }: &Outcome,
     period: Option<(u64, u64)>,
@@ -144,7 +150,8 @@ fn schedule(
     let mut plot = Plot::new(x, Axis::linear(0.0, *processors as f64, 1.0, ""));
     let mut shown: Vec<&ReplayedJob> = runs.iter().filter(|run| run.start < to && run.end() > from).collect();
     shown.sort_by_key(|run| run.start);
-    // Ranges of processors: the free ones by their first, and the taken ones by when they come free.
+    // Ranges of processors. `free` maps the first processor of each free range to its end, and `taken` has
+    // each used range, ordered by when it comes free.
     let mut free = BTreeMap::from([(0, *processors)]);
     let mut taken = BTreeSet::<(u64, u64, u64)>::new();
     for run in shown {
@@ -154,9 +161,13 @@ fn schedule(
         }
         let mut wanted = u64::from(run.row.size);
         let mut ranges = Vec::<(u64, u64)>::new();
-        while let Some((first, end)) = (wanted > 0).then(|| free.pop_first()).flatten() {
+        while wanted > 0
+            && let Some((first, end)) = free.pop_first()
+        {
             let cut = end.min(first + wanted);
-            free.extend((cut < end).then_some((cut, end)));
+            if cut < end {
+                free.insert(cut, end);
+            }
             wanted -= cut - first;
             match ranges.last_mut().filter(|(_, end)| *end == first) {
                 Some((_, end)) => *end = cut,
