@@ -206,6 +206,34 @@ fn every_mistake_gets_a_problem_with_a_fitting_status() {
 }
 
 #[test]
+fn a_jobs_mistakes_name_json_keys_and_the_command_lines_own_options_are_refused() {
+    let cluster = Cluster::simulated(1, &[]);
+    let api = admin(&cluster, 1);
+    let jobspec = json!({
+        "version": 1, "tasks": [{"command": ["true"], "slot": "s", "count": {"per_slot": 1}}],
+        "resources": [{"type": "slot", "label": "s", "count": 1, "with": [{"type": "core", "count": 1}]}],
+        "attributes": {"system": {"duration": 60}},
+    });
+    cluster.write("jobspec.json", jobspec.to_string());
+    cluster.sh("berth submit --dry-run --jobspec jobspec.json").ok();
+    for (mut body, status, detail) in [
+        (json!({"mem_per_task": "lots"}), 422, "`mem_per_task`: "),
+        (json!({"labels": ["a b"]}), 422, "`labels`: "),
+        (json!({"array": "some"}), 422, "`array`: "),
+        (json!({"gpus": 1, "gpus_per_node": 1}), 422, "only one of `gpus` and `gpus_per_node`"),
+        (json!({"dependency": ["afterok:1"]}), 400, "dependency: invalid type"),
+        (json!({"dry_run": true}), 400, "unknown field `dry_run`"),
+        (json!({"export": "ALL"}), 400, "unknown field `export`"),
+        // A string is the jobspec's text, even if it is also the path of a good jobspec on the server.
+        (json!({"jobspec": cluster.path("jobspec.json")}), 422, "`jobspec`: "),
+    ] {
+        body["command"] = json!(["true"]);
+        api.send("POST /v1/jobs", body).problem(status, detail);
+    }
+    assert_eq!(cluster.json("jobs -a"), json!([]));
+}
+
+#[test]
 fn a_users_token_has_that_users_rights_rate_and_allowance() {
     let cluster = Cluster::simulated(1, &["jobs.user_rate=1"]);
     let [alice, bob] =

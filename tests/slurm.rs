@@ -130,6 +130,57 @@ fn what_slurm_would_accept_and_then_mishandle_is_refused_with_the_cause() {
     }
 }
 
+#[test]
+fn an_error_names_the_flag_as_it_was_typed() {
+    let cluster = cluster();
+    for (command, code, message) in [
+        ("sbatch -c0 --wrap true", 1, "-c: give at least 1"),
+        ("sbatch -Hc 0 --wrap true", 1, "-c: give at least 1"),
+        ("srun --cpus-per-task=0 sh -c true", 1, "--cpus-per-task: give at least 1"),
+        ("sbatch -c many --wrap true", 2, "invalid value 'many' for '-c'"),
+        ("sbatch --tasks-per-node 0 --wrap true", 2, "invalid value '0' for '--tasks-per-node'"),
+        ("sbatch -N1 -n3 --ntasks-per-node=2 --wrap true", 1, "-n is more than -N times --ntasks-per-node"),
+        ("sbatch -t soon --wrap true", 1, "-t: `soon` is not a duration"),
+        ("sbatch -C fast -x 'node[1' --wrap true", 1, "-x: "),
+        ("sbatch -o /dev/stdout --wrap true", 1, "-o: /dev/stdout would be the agent's own"),
+        ("srun --gpus-per-task=1 -G1 true", 1, "--gpus-per-task cannot be used with -G"),
+        ("srun --pty -l true", 1, "--pty cannot be used with -l"),
+        ("srun srun -p other true", 1, "cannot have -p;"),
+        ("berth submit --cores 0 true", 2, "'--cores <CORES>'"),
+        ("berth submit --error /dev/stderr true", 1, "--error: /dev/stderr would be the agent's own"),
+    ] {
+        slurm(&cluster, command).failed(code, message);
+    }
+}
+
+#[test]
+fn an_error_in_a_script_names_its_line() {
+    let cluster = cluster();
+    for (lines, command, message) in [
+        ("#SBATCH -J a\n#SBATCH -t soon", "sbatch", "job, line 3: -t: `soon` is not a duration"),
+        ("#SBATCH -c0", "berth batch", "job, line 2: -c: give at least 1"),
+        ("#SBATCH -c many", "sbatch", "job, line 2: invalid value 'many' for '-c'"),
+        ("#SBATCH --gres=fpga:1", "sbatch", "job, line 2: --gres=fpga:1 is not supported"),
+        ("#SBATCH -N1\n#SBATCH --ntasks-per-node=2", "sbatch -n3", "times --ntasks-per-node (job, line 3)"),
+        ("#BERTH --time soon", "berth batch", "job, line 2: invalid value 'soon' for '--time <DURATION>'"),
+        ("#BERTH --hold\n#BERTH -o /dev/stdout", "berth batch", "job, line 3: -o: /dev/stdout would be"),
+        ("#BERTH --jobspec absent", "berth batch", "job, line 2: cannot read absent"),
+        ("#SBATCH -c2", "berth batch --shape slot/core", "--shape cannot be used with -c (job, line 2)"),
+        (
+            "#BERTH -g1\n#BERTH --gpus-per-node 1",
+            "berth batch",
+            "-g (job, line 2) cannot be used with --gpus-per-node (job, line 3)",
+        ),
+        // An option that the command line has replaced is not blamed on the script.
+        ("#SBATCH -t 5", "sbatch --time soon", "berth: --time: `soon`"),
+        ("#BERTH -o out", "berth batch --output /dev/stdout", "berth: --output: /dev/stdout"),
+    ] {
+        cluster.write("job", format!("#!/bin/sh\n{lines}\ntrue\n"));
+        slurm(&cluster, &format!("{command} job")).failed(1, message);
+    }
+    assert_eq!(cluster.json("jobs -a"), json!([]));
+}
+
 /// Each client's work says when it has begun, and goes on once the leader is dead.
 fn survives_the_leader(command: &str, answer: &str) {
     let cluster = cluster();

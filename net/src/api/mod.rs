@@ -39,6 +39,7 @@ pub mod bridge;
 pub mod cluster;
 pub mod control;
 pub mod events;
+pub mod job_options;
 pub mod jobs;
 pub mod joining;
 pub mod overview;

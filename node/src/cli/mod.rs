@@ -7,6 +7,7 @@ mod setup;
 mod slurm;
 mod tools;
 
+use berth_net::api::job_options::JobOptions;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -94,14 +95,14 @@ enum Command {
 #[derive(Subcommand)]
 enum ClientCommand {
     /// Queue a job and print its id
-    Submit(Box<submit::JobOptions>),
+    Submit(Box<JobOptions>),
     /// Run a job, show its output and exit with its status; inside a job, run a step in it
-    Run(Box<submit::JobOptions>),
+    Run(Box<JobOptions>),
     /// Queue a script to run once on the job's first node, with the options of its #BERTH and #SBATCH lines
-    Batch(Box<submit::JobOptions>),
+    Batch(Box<JobOptions>),
     /// Hold resources while a shell, or a command, runs here
     #[command(mut_arg("command", |command| command.required_unless_present(clap::builder::Resettable::Reset)))]
-    Alloc(Box<submit::JobOptions>),
+    Alloc(Box<JobOptions>),
     /// List the active jobs
     Jobs(list::List),
     /// Show one job, with its resources and events
@@ -202,12 +203,11 @@ fn command() -> clap::Command {
 }
 
 pub(crate) fn run() -> Result<ExitCode> {
-    if !Slurm::is_called() {
+    let Some(command) = Slurm::parse_if_called() else {
         let mut command = command();
         let parsed = Cli::from_arg_matches_mut(&mut command.get_matches_mut());
         return parsed.unwrap_or_else(|error| error.format(&mut command).exit()).run();
-    }
-    let command = Slurm::parse();
+    };
     let named = std::env::var_os("BERTH_CONFIG").map(PathBuf::from);
     with_client(config_path(named.as_deref())?, async |client| command.run(client).await)
 }
@@ -262,7 +262,7 @@ impl ClientCommand {
             Self::Wait(which) => return list::wait(client, which).await,
             Self::Audit(format) => return cluster::audit(client, format).await,
             Self::Status(format) => return cluster::status(client, format).await,
-            Self::Submit(options) => options.submit(client).await?,
+            Self::Submit(options) => submit::run(client, *options).await?,
             Self::Batch(options) => batch::run(client, *options).await?,
             Self::Jobs(list) => list.run(client).await?,
             Self::Show(show) => show.run(client).await?,

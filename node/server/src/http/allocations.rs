@@ -4,6 +4,7 @@ use axum::extract::{Path, Query};
 use axum::http::StatusCode;
 use axum::{Extension, Json};
 use berth_net::api::allocations::{ListAllocations, Match, Matched, Mode, Release, ShowAllocation};
+use berth_net::api::job_options::JobOptions;
 use berth_net::api::view::Job;
 use berth_sched::job::Uid;
 use berth_sched::ledger::Released;
@@ -15,7 +16,7 @@ use utoipa_axum::routes;
 
 use super::caller::Caller;
 use super::input::{Object, optional};
-use super::job_request::{Described, JobRequest};
+use super::job_request::RequestedJob;
 use super::machine::Key;
 use super::paging::{Page, Paging};
 use super::problem::{Problem, Result};
@@ -86,14 +87,14 @@ async fn list_allocations(
 /// Take resources without processes; the same key gets the same allocation
 ///
 /// The body needs no `command`, and only what bears on placement counts.
-#[utoipa::path(put, path = "/v1/allocations/{key}", params(Key, Matching), request_body = JobRequest, responses((status = 200, body = Matched)))]
+#[utoipa::path(put, path = "/v1/allocations/{key}", params(Key, Matching), request_body = JobOptions, responses((status = 200, body = Matched)))]
 async fn match_allocation(
     Extension(caller): Extension<Caller>,
     Path(Key { key }): Path<Key>,
     Query(Matching { mode }): Query<Matching>,
-    Object(request): Object<JobRequest>,
+    Object(options): Object<JobOptions>,
 ) -> Result<Json<Matched>> {
-    let Described { user, job, .. } = request.read_without_processes()?;
+    let RequestedJob { user, job, .. } = RequestedJob::parse(options.without_processes())?;
     let call = Match { user: user.unwrap_or(caller.user), key, mode: mode.unwrap_or_default(), job };
     caller.call(call).await.map(Json).map_err(Problem::of_body)
 }

@@ -5,6 +5,7 @@ use axum::http::StatusCode;
 use axum::http::header::{HeaderName, LOCATION};
 use axum::{Extension, Json};
 use berth_net::api::control::Action;
+use berth_net::api::job_options::JobOptions;
 use berth_net::api::jobs::{DryRun, ListJobs, ShowJob, Submit, Why};
 use berth_net::api::view::{Forecast, Job, JobDetail, JobWithEvents};
 use berth_sched::job::{JobRef, SignalTarget, State, Uid};
@@ -18,7 +19,7 @@ use utoipa_axum::routes;
 
 use super::caller::Caller;
 use super::input::{Object, each, of, optional};
-use super::job_request::{Described, JobRequest};
+use super::job_request::RequestedJob;
 use super::paging::{Page, Paging};
 use super::problem::{Problem, Result};
 
@@ -133,12 +134,12 @@ async fn list_jobs(
 }
 
 /// Queue a job
-#[utoipa::path(post, path = "/v1/jobs", request_body = JobRequest, responses((status = 201, body = Submitted)))]
+#[utoipa::path(post, path = "/v1/jobs", request_body = JobOptions, responses((status = 201, body = Submitted)))]
 async fn submit_job(
     Extension(caller): Extension<Caller>,
-    Object(request): Object<JobRequest>,
+    Object(options): Object<JobOptions>,
 ) -> Result<(StatusCode, [(HeaderName, String); 1], Json<Submitted>)> {
-    let Described { user, job, environment, warnings } = request.read()?;
+    let RequestedJob { user, job, environment, warnings } = RequestedJob::parse(options)?;
     let call = Submit {
         id: caller.request,
         user: user.unwrap_or(caller.user),
@@ -151,12 +152,12 @@ async fn submit_job(
 }
 
 /// Say where and when a job would start, without queueing it
-#[utoipa::path(post, path = "/v1/dry-run", request_body = JobRequest, responses((status = 200, body = Forecast)))]
+#[utoipa::path(post, path = "/v1/dry-run", request_body = JobOptions, responses((status = 200, body = Forecast)))]
 async fn try_job(
     Extension(caller): Extension<Caller>,
-    Object(request): Object<JobRequest>,
+    Object(options): Object<JobOptions>,
 ) -> Result<Json<Forecast>> {
-    let Described { user, job, .. } = request.read()?;
+    let RequestedJob { user, job, .. } = RequestedJob::parse(options)?;
     caller.call(DryRun { user: user.unwrap_or(caller.user), job }).await.map(Json).map_err(Problem::of_body)
 }
 

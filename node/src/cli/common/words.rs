@@ -55,22 +55,3 @@ impl Hosts {
         lists.into_iter().flat_map(|list| list.0).collect()
     }
 }
-
-/// The list of `--export`. A comma ends a value, so a word after one must be a name, or that value would be cut short.
-pub(crate) fn export(list: &str) -> Result<String, String> {
-    let is_name = |item: &str| {
-        ["all", "none"].contains(&&*item.to_ascii_lowercase()) || std::env::var_os(item).is_some()
-    };
-    let items = Vec::from_iter(list.split(',').filter(|item| !item.is_empty()));
-    for (before, item) in items.iter().zip(items.iter().skip(1)) {
-        if let Some((name, _)) = before.split_once('=')
-            && !item.contains('=')
-            && !is_name(item)
-        {
-            return Err(format!(
-                "`{item}` is no variable here, and a value cannot have a comma; set {name} in your shell, and name only it"
-            ));
-        }
-    }
-    Ok(list.to_owned())
-}

@@ -1,22 +1,22 @@
 //! `berth allocation`: resources without processes, for an outside orchestrator.
 
+use std::path::Path;
 use std::process::ExitCode;
-use std::time::Duration;
 
 use anyhow::{Context, Result};
 use berth_net::api::allocations::{ListAllocations, Match, Matched, Mode, Release, ShowAllocation, Verdict};
+use berth_net::api::job_options::{JobOptions, RESOURCES};
 use berth_net::api::jobs::Submission;
 use berth_net::api::view::Job;
 use berth_net::{Client, RpcError};
 use berth_sched::job::Uid;
 use berth_sched::ledger::Released;
 use berth_sched::text::hostlist;
-use berth_sched::text::units::parse_duration;
-use clap::{Args, Subcommand, value_parser};
+use clap::{ArgGroup, ArgMatches, Args, Command, FromArgMatches, Subcommand};
 use serde_json::json;
 use uuid::Uuid;
 
-use super::submit::RequestOptions;
+use super::submit::parse_job;
 use super::why;
 use crate::cli::common::client::user;
 use crate::cli::common::print::{amounts, or_blank, word};
@@ -65,16 +65,48 @@ pub(crate) struct MatchOptions {
     #[arg(long)]
     test: bool,
     #[command(flatten)]
-    request: RequestOptions,
-    /// Release it after this long [default: never]
-    #[arg(short, long, value_name = "DURATION", value_parser = parse_duration)]
-    time: Option<Duration>,
-    /// The queue [default: the cluster's default one]
-    #[arg(short, long, value_name = "NAME")]
-    queue: Option<String>,
-    /// A more urgent one goes first [default: the queue's, or 16]
-    #[arg(long, value_name = "0-31", value_parser = value_parser!(u8).range(0..=31))]
-    urgency: Option<u8>,
+    job: AllocationOptions,
+}
+
+/// The job options that `berth allocation match` takes: the resources, a time limit, a queue and an urgency.
+struct AllocationOptions(JobOptions);
+
+impl Args for AllocationOptions {
+    fn augment_args(mut command: Command) -> Command {
+        let resource_flags = JobOptions::resource_flags();
+        // With no display order of their own, the flags take their places after those of `command`.
+        let job = JobOptions::augment_args(Command::new("job").next_display_order(None));
+        command = command.group(ArgGroup::new(RESOURCES).multiple(true));
+        for flag in job.get_arguments().cloned() {
+            command = match flag.get_id().as_str() {
+                "time" => {
+                    command.arg(flag.visible_alias(None).help("Release it after this long [default: never]"))
+                }
+                "jobspec" | "shape" | "queue" | "urgency" => command.arg(flag),
+                _ if resource_flags.contains(flag.get_id()) => command.arg(flag),
+                // `JobOptions` looks up every flag's id, and clap panics on an id that it does not know. An empty
+                // group makes the id known, without adding a flag.
+                _ => command.group(ArgGroup::new(flag.get_id())),
+            };
+        }
+        command
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Self::augment_args(command)
+    }
+}
+
+impl FromArgMatches for AllocationOptions {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let mut options = Self(JobOptions::for_command_line());
+        options.update_from_arg_matches(matches)?;
+        Ok(options)
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        self.0.update_from_arg_matches(matches)
+    }
 }
 
 impl Which {
@@ -102,11 +134,10 @@ impl AllocationCommand {
 
 impl MatchOptions {
     async fn run(self, client: &Client) -> Result<ExitCode> {
-        // Nothing runs, but a jobspec's reader wants a command.
-        let (resources, jobspec) = self.request.read(&["true".into()])?;
-        let limit = self.time.or(jobspec.limit).filter(|limit| !limit.is_zero());
-        let queue = self.queue.or(jobspec.queue);
-        let job = Submission { resources, limit, queue, urgency: self.urgency, ..Submission::default() };
+        // Nothing runs, so the directory does not matter.
+        let parsed = parse_job(self.job.0.without_processes(), Path::new("/"))?;
+        let Submission { resources, limit, queue, urgency, .. } = parsed.job;
+        let job = Submission { resources, limit, queue, urgency, ..Submission::default() };
         let mode = match (self.test, self.reserve) {
             (true, _) => Mode::Test,
             (_, true) => Mode::Reserve,

@@ -15,14 +15,14 @@ use berth_sched::ledger::{JobAction, Selection};
 use berth_sched::text::hostlist;
 use uuid::Uuid;
 
-use super::job_call::JobCall;
-use super::step::{enclosing_job, feed};
-use super::submit::JobOptions;
+use super::step::{Step, enclosing_job, feed};
+use super::submit::{self, JobCall, pipe_option};
 use super::{list, logs};
 use crate::cli::common::client::user;
 use crate::cli::common::{exit_code, input};
 use crate::cli::say;
 use crate::daemon::StopSignals;
+use berth_net::api::job_options::JobOptions;
 
 const LAST_CHANCE: Duration = Duration::from_secs(1);
 
@@ -67,23 +67,26 @@ async fn submit(client: &Client, call: &JobCall, signals: &mut StopSignals) -> R
 }
 
 pub(crate) async fn run(client: &Client, options: JobOptions) -> Result<ExitCode> {
-    if options.dry_run {
-        return options.submit(client).await.map(|()| ExitCode::SUCCESS);
+    if options.client.dry_run {
+        return submit::run(client, options).await.map(|()| ExitCode::SUCCESS);
     }
     let mut signals = StopSignals::listen()?;
     if let Some(job) = enclosing_job() {
-        options.check_is_step()?;
-        return options.step()?.run(client, job, &mut signals).await.map(exit_code);
+        Step::check_options(&options)?;
+        return Step::from_options(&options)?.run(client, job, &mut signals).await.map(exit_code);
     }
-    if !options.is_piped() {
-        return follow(client, options.into_call(Output::Split)?, signals).await;
+    if pipe_option(&options).is_none() {
+        return follow(client, JobCall::new(options)?, signals).await;
     }
-    let step = options.step()?;
+    let step = Step::from_options(&options)?;
     hold(client, options, &mut signals, async |job, signals| step.run(client, job.id, signals).await).await
 }
 
 /// Runs a job whose nodes keep its output.
 async fn follow(client: &Client, mut call: JobCall, mut signals: StopSignals) -> Result<ExitCode> {
+    if call.submit.job.output == Output::Merged {
+        call.submit.job.output = Output::Split;
+    }
     call.submit.job.has_input = input::is_open();
     // Its first task could otherwise wait for input for ever.
     call.submit.job.needs_client = call.submit.job.has_input;
@@ -130,8 +133,8 @@ pub(crate) async fn alloc(client: &Client, mut options: JobOptions) -> Result<Ex
     if options.command.is_empty() {
         options.command.push(std::env::var("SHELL").unwrap_or_else(|_| "/bin/sh".into()));
     }
-    if options.dry_run {
-        return options.submit(client).await.map(|()| ExitCode::SUCCESS);
+    if options.client.dry_run {
+        return submit::run(client, options).await.map(|()| ExitCode::SUCCESS);
     }
     let command = options.command.clone();
     let shell = async |job: &Job, signals: &mut StopSignals| {
@@ -163,7 +166,7 @@ async fn hold(
     signals: &mut StopSignals,
     work: impl AsyncFnOnce(&Job, &mut StopSignals) -> Result<i32>,
 ) -> Result<ExitCode> {
-    let mut call = options.into_call(Output::Merged)?;
+    let mut call = JobCall::new(options)?;
     let job = &mut call.submit.job;
     (job.kind, job.output, job.error, job.requeue) = (JobKind::Client, Output::Merged, None, false);
     job.needs_client = true;

@@ -11,7 +11,7 @@ use berth_sched::text::units::GIB;
 use uuid::Uuid;
 
 use crate::cli::common::client::user;
-use crate::cli::jobs::submit::environment;
+use crate::cli::jobs::environment::environment;
 
 /// A submission as `berth submit` would make it, with this process's whole environment.
 pub(super) fn job(flags: Flags, command: &[&str], queue: Option<&str>) -> Submit {

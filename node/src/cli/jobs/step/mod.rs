@@ -1,5 +1,7 @@
 //! Running tasks in a job's allocation, attached. Once they are placed, only their agents are needed.
 
+mod options;
+
 use std::convert::Infallible;
 use std::ops::Range;
 use std::time::Duration;

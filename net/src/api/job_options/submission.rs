@@ -1,0 +1,259 @@
+//! Checking a job's options, and turning them into the `Submission` that a server takes.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use berth_sched::formats::jobspec::Jobspec;
+use berth_sched::job::{Dependencies, Indices, Output, PlacementRules, Uid, parse_label};
+use berth_sched::request::Flags;
+use berth_sched::text::units::{parse_duration, parse_size};
+
+use super::values::check_export;
+use super::{JobOptions, JobspecSource, OptionError};
+use crate::api::jobs::{Resources, Submission};
+use crate::api::time_spec::parse_time;
+
+type Result<T, E = OptionError> = std::result::Result<T, E>;
+
+/// What a job's options amount to.
+#[derive(Debug)]
+pub struct ParsedJob {
+    pub job: Submission,
+    /// The user to run as. `None` means the caller.
+    pub user: Option<Uid>,
+    /// The variables of the jobspec and of the `environment` key. A value of `None` unsets its variable.
+    pub variables: BTreeMap<String, Option<String>>,
+    /// A message for each part of the jobspec that will have no effect.
+    pub warnings: Vec<String>,
+}
+
+impl JobOptions {
+    /// Parses the options, and fills in what they leave open from the jobspec, if there is one.
+    ///
+    /// `current_dir` is the submitter's directory, which a relative `cwd` starts from. An HTTP request has
+    /// none, so its `cwd` must be absolute.
+    pub fn into_submission(self, current_dir: Option<&Path>) -> Result<ParsedJob> {
+        let (resources, jobspec, warnings) = self.resources()?;
+        let mut job = self.parse_settings()?;
+        job.resources = resources;
+        job.name = self.name.clone().unwrap_or_else(|| jobspec.job_name());
+        // A time limit of zero means none, and so also cancels the jobspec's.
+        job.limit = job.limit.or(jobspec.limit).filter(|limit| !limit.is_zero());
+        job.queue = job.queue.or(jobspec.queue);
+        job.tasks = jobspec.tasks;
+        job.cwd = self.directory(current_dir, jobspec.cwd.as_deref())?;
+        let in_cwd = |path: &str| Output::path_from(&job.cwd, path);
+        job.output = self.parse("output", &self.output, in_cwd)?.map_or(Output::Merged, Output::File);
+        job.error = self.parse("error", &self.error, in_cwd)?;
+
+        let mut variables = jobspec.environment;
+        for (name, value) in self.environment {
+            variables.insert(name, Some(value));
+        }
+        Ok(ParsedJob { job, user: self.user.map(Uid), variables, warnings })
+    }
+
+    /// Adapts the options to an allocation without processes, which needs neither a command nor a name.
+    pub fn without_processes(self) -> Self {
+        // The jobspec reader requires a command. The server names a nameless allocation after its key.
+        Self { command: vec!["true".into()], name: Some(self.name.unwrap_or_default()), ..self }
+    }
+
+    /// Refuses bad values, and options that exclude each other, in options that may still be incomplete.
+    /// The jobspec, the shape and the paths are left for `into_submission`.
+    pub fn check(&self) -> Result<()> {
+        self.flags()?;
+        self.parse_settings()?;
+        Ok(())
+    }
+
+    /// The directory in which the job's tasks start. `default` applies if the options name none.
+    pub fn directory(&self, current_dir: Option<&Path>, default: Option<&str>) -> Result<String> {
+        let named = self.cwd.as_deref().or(default);
+        let Some(current_dir) = current_dir else {
+            let path = named.unwrap_or("/");
+            if !path.starts_with('/') {
+                return Err(OptionError(format!("{} must be an absolute path", self.names.name("cwd"))));
+            }
+            return Ok(path.to_owned());
+        };
+        let path = match named {
+            Some(named) if !named.is_empty() => current_dir.join(named),
+            _ => current_dir.to_owned(),
+        };
+        let path = path.into_os_string().into_string();
+        path.map_err(|path| OptionError(format!("{path:?} is not UTF-8; submit from another directory")))
+    }
+
+    /// The parts of the submission that need neither the jobspec nor the job's directory.
+    fn parse_settings(&self) -> Result<Submission> {
+        self.parse("array", &self.array, str::parse::<Indices>)?;
+        self.parse("export", &self.client.export, check_export)?;
+        let dependencies = self.parse_each("dependency", &self.dependency, str::parse::<Dependencies>)?;
+        let comment = self.comment.as_ref().or(self.client.slurm_comment.as_ref());
+        Ok(Submission {
+            limit: self.parse("time", &self.time, parse_duration)?,
+            warning: self.parse("signal", &self.signal, str::parse)?,
+            urgency: self.urgency,
+            requeue: self.requeue,
+            append: self.append,
+            speaks_slurm: self.client.slurm,
+            queue: self.queue.clone(),
+            placement_rules: PlacementRules {
+                labels: self.parse_each("labels", &self.labels, parse_label)?,
+                spread: self.spread,
+                near: self.parse_each("near", &self.near, str::parse)?,
+                avoid: self.parse_each("avoid", &self.avoid, str::parse)?,
+            },
+            hold: self.hold,
+            dependencies: Dependencies(dependencies.into_iter().flat_map(|list| list.0).collect()),
+            begin: self.parse("begin", &self.begin, parse_time)?,
+            array: self.array.clone(),
+            reservation: self.reservation.clone(),
+            comment: comment.filter(|comment| !comment.is_empty()).cloned(),
+            ..Submission::default()
+        })
+    }
+
+    /// Returns the resources that the job asks for, a jobspec with its tasks and defaults, and any warnings.
+    fn resources(&self) -> Result<(Resources, Jobspec, Vec<String>)> {
+        let flags = self.flags()?;
+        if self.command.is_empty() && self.jobspec.is_none() {
+            return Err(OptionError("give a `command` or a `jobspec`".into()));
+        }
+        self.check_one_request(&flags)?;
+        let command = self.command.clone();
+        let (mut jobspec, warnings) = if let Some(source) = &self.jobspec {
+            self.parse_jobspec(source)?
+        } else if let Some(shape) = &self.shape {
+            let jobspec = Jobspec::from_shape(shape, command);
+            (jobspec.map_err(|why| self.names.invalid("shape", why))?, Vec::new())
+        } else {
+            let jobspec = Jobspec { tasks: vec![flags.task(command)], ..Jobspec::default() };
+            return Ok((Resources::Flags(flags), jobspec, Vec::new()));
+        };
+        let request = std::mem::take(&mut jobspec.request);
+        Ok((Resources::Request(request), jobspec, warnings))
+    }
+
+    /// Returns the jobspec and its warnings. Both errors and warnings name its file, if it has one.
+    fn parse_jobspec(&self, source: &JobspecSource) -> Result<(Jobspec, Vec<String>)> {
+        let in_file = |message: String| match &source.path {
+            Some(path) => format!("{}: {message}", path.display()),
+            None => message,
+        };
+        match Jobspec::parse_to_run(&source.bytes, &self.command) {
+            Ok((jobspec, warnings)) => {
+                Ok((jobspec, warnings.iter().map(|warning| in_file(warning.to_string())).collect()))
+            }
+            Err(why) if source.path.is_some() => {
+                Err(self.names.error_at("jobspec", in_file(why.to_string())))
+            }
+            Err(why) => Err(self.names.invalid("jobspec", why)),
+        }
+    }
+
+    /// The resources that options such as `nodes` and `mem` ask for.
+    fn flags(&self) -> Result<Flags> {
+        self.check_counts()?;
+        self.check_conflicts()?;
+        let size = |key, text| self.parse(key, text, parse_size);
+        // 0 and 1 both ask for one core. Servers recognize a retry by a stored digest of the submission, so
+        // the command line and the HTTP API must each keep sending the same default.
+        let cores = self.cores.unwrap_or(if self.names.are_flags() { 1 } else { 0 });
+        let memory_of_cores = self.slurm_mem_per_cpu.map(|bytes| bytes.saturating_mul(cores.into()));
+        Ok(Flags {
+            nodes: self.nodes,
+            tasks: self.tasks,
+            cores,
+            gpus: self.gpus.unwrap_or(0),
+            task_memory: size("mem_per_task", &self.mem_per_task)?.or(memory_of_cores).unwrap_or(0),
+            node_gpus: self.gpus_per_node.unwrap_or(0),
+            memory: size("mem", &self.mem)?.unwrap_or(0),
+            ssd: size("ssd", &self.ssd)?.unwrap_or(0),
+            exclusive: self.exclusive,
+            same_rack: self.same_rack,
+            requires: self.parse("requires", &self.requires, str::parse)?.unwrap_or_default(),
+        })
+    }
+
+    fn check_counts(&self) -> Result<()> {
+        let counts = [("nodes", self.nodes), ("tasks", self.tasks), ("cores", self.cores)];
+        match counts.into_iter().find(|(_, count)| *count == Some(0)) {
+            None => Ok(()),
+            Some((key, _)) if self.names.are_flags() => Err(self.names.invalid(key, "give at least 1")),
+            Some(_) => Err(OptionError("`nodes`, `tasks` and `cores` start at 1".into())),
+        }
+    }
+
+    /// Refuses options that exclude each other. clap does so only within one command line.
+    fn check_conflicts(&self) -> Result<()> {
+        let mem = ("mem", self.mem.is_some());
+        let mem_per_task = ("mem_per_task", self.mem_per_task.is_some());
+        let mem_per_cpu = ("slurm_mem_per_cpu", self.slurm_mem_per_cpu.is_some());
+        let pty = ("pty", self.client.pty);
+        let pairs = [
+            (("gpus", self.gpus.is_some()), ("gpus_per_node", self.gpus_per_node.is_some())),
+            (mem, mem_per_task),
+            (mem, mem_per_cpu),
+            (mem_per_task, mem_per_cpu),
+            (("spread", self.spread), ("same_rack", self.same_rack)),
+            (pty, ("rank_lines", self.client.rank_lines)),
+            (pty, ("output", self.output.is_some())),
+            (pty, ("error", self.error.is_some())),
+        ];
+        for ((first, has_first), (second, has_second)) in pairs {
+            if has_first && has_second {
+                return Err(self.names.conflict(first, second));
+            }
+        }
+        Ok(())
+    }
+
+    /// Refuses more than one of the three ways to ask for resources: a jobspec, a shape, and `flags`.
+    fn check_one_request(&self, flags: &Flags) -> Result<()> {
+        let key = match (&self.jobspec, &self.shape) {
+            (None, None) => return Ok(()),
+            (Some(_), _) => "jobspec",
+            (None, Some(_)) => "shape",
+        };
+        let has_both = self.jobspec.is_some() && self.shape.is_some();
+        if !self.names.are_flags() {
+            if has_both || *flags != Flags::default() {
+                return Err(OptionError(
+                    "give only one of `jobspec`, `shape`, and keys such as `nodes`".into(),
+                ));
+            }
+            return Ok(());
+        }
+        if has_both {
+            return Err(self.names.conflict("jobspec", "shape"));
+        }
+        // clap has checked each command line and script line alone. Options that were merged from several
+        // have all their flags in `names`.
+        match Self::resource_flags().iter().find(|id| self.names.get(id.as_str()).is_some()) {
+            Some(flag) => Err(self.names.conflict(key, flag.as_str())),
+            None => Ok(()),
+        }
+    }
+
+    /// Parses an option's text, if it was given. An error names the option.
+    fn parse<T>(
+        &self,
+        key: &str,
+        text: &Option<String>,
+        parse: impl Fn(&str) -> Result<T, String>,
+    ) -> Result<Option<T>> {
+        text.as_deref().map(parse).transpose().map_err(|why| self.names.invalid(key, why))
+    }
+
+    /// Parses each value of an option that is a list. An error names the option.
+    fn parse_each<T>(
+        &self,
+        key: &str,
+        texts: &[String],
+        parse: impl Fn(&str) -> Result<T, String>,
+    ) -> Result<Vec<T>> {
+        texts.iter().map(|text| parse(text).map_err(|why| self.names.invalid(key, why))).collect()
+    }
+}
