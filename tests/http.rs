@@ -1,4 +1,4 @@
-//! The HTTP API, its tokens, and the event stream.
+//! Tests of the HTTP API against real servers: its routes and errors, API tokens, the event stream, and TLS.
 
 pub(crate) mod client;
 
@@ -11,23 +11,28 @@ use tokio_rustls::rustls;
 use self::client::Api;
 use crate::harness::*;
 
+/// Creates an API token with these options of `berth token create`, and returns it.
 fn token(cluster: &Cluster, options: &str) -> String {
     cluster.sh(&format!("berth token create {options}")).ok().trim_end().to_owned()
 }
 
+/// A client of one server's API, with a new admin's token.
 fn admin(cluster: &Cluster, server: u64) -> Api {
     Api::of(cluster, server).holding(&token(cluster, "--admin"))
 }
 
+/// The ids of the leader and of one follower, in a cluster of three servers.
 fn leader_and_follower(cluster: &Cluster) -> (u64, u64) {
     let leader = cluster.json("status")["leader"].as_u64().unwrap();
     (leader, leader % 3 + 1)
 }
 
+/// The body of a job that is held, and so stays in the queue.
 fn held() -> Value {
     json!({"command": ["true"], "hold": true})
 }
 
+/// A JSON array of each item's value for `key`.
 fn column(items: &[Value], key: &str) -> Value {
     items.iter().map(|item| item[key].clone()).collect()
 }
@@ -154,7 +159,8 @@ fn every_listing_is_paged_and_jobs_are_filtered() {
 fn every_mistake_gets_a_problem_with_a_fitting_status() {
     let cluster = Cluster::simulated(1, &[]);
     let api = admin(&cluster, 1);
-    // It takes its time to be closed, so it starts first.
+    // The server closes a connection with an unfinished request only after a timeout, so this one starts
+    // first.
     let mut slow = api.connect();
     slow.write_all(b"GET /v1/status HTTP/1.1\r\nAuthor").unwrap();
     api.submit(held());
@@ -206,7 +212,7 @@ fn every_mistake_gets_a_problem_with_a_fitting_status() {
 }
 
 #[test]
-fn a_jobs_mistakes_name_json_keys_and_the_command_lines_own_options_are_refused() {
+fn job_errors_name_json_keys_and_options_for_the_command_line_only_are_refused() {
     let cluster = Cluster::simulated(1, &[]);
     let api = admin(&cluster, 1);
     let jobspec = json!({
@@ -234,7 +240,7 @@ fn a_jobs_mistakes_name_json_keys_and_the_command_lines_own_options_are_refused(
 }
 
 #[test]
-fn a_users_token_has_that_users_rights_rate_and_allowance() {
+fn a_users_token_has_that_users_permissions_rate_limit_and_limit_on_open_requests() {
     let cluster = Cluster::simulated(1, &["jobs.user_rate=1"]);
     let [alice, bob] =
         [7, 8].map(|uid| Api::of(&cluster, 1).holding(&token(&cluster, &format!("--user {uid}"))));
@@ -292,7 +298,7 @@ fn no_operation_answers_without_a_token_or_with_a_wrong_revoked_or_expired_one()
     assert!(requests.len() > 20);
     let wrong = [&*revoked, &expired, &revoked[..40], "secret"].map(|token| api.holding(token));
     for (request, api) in
-        requests.iter().flat_map(|own| wrong.iter().chain([&api]).map(move |api| (own, api)))
+        requests.iter().flat_map(|request| wrong.iter().chain([&api]).map(move |api| (request, api)))
     {
         let answer = api.send(request, held());
         answer.problem(401, "berth token create");
@@ -308,8 +314,8 @@ fn a_user_makes_sees_and_revokes_only_their_own_tokens() {
     let dir = cluster.local.dir().display();
     cluster.sh(&format!("sed 's,tls/berth.pem,none,' {dir}/berth.toml > {dir}/user.toml")).ok();
     let user = |line: &str| cluster.sh(&format!("berth --config {dir}/user.toml token {line}"));
-    let own = Api::of(&cluster, 1).holding(user("create --name laptop --expires 1d").ok().trim_end());
-    own.ask("POST /v1/nodes/node0/drain").problem(403, "admin");
+    let users_api = Api::of(&cluster, 1).holding(user("create --name laptop --expires 1d").ok().trim_end());
+    users_api.ask("POST /v1/nodes/node0/drain").problem(403, "admin");
     user("create --admin").failed(1, "needs the admin's certificate");
     user("create --user 4242").failed(1, "cannot act as user 4242");
     for line in ["revoke 1", "revoke 2"] {
@@ -318,7 +324,7 @@ fn a_user_makes_sees_and_revokes_only_their_own_tokens() {
     let listed = user("list").ok();
     assert!(listed.lines().count() == 2 && listed.contains("laptop"), "{listed}");
     user("revoke 3").ok();
-    own.ask("GET /v1/jobs").problem(401, "revoked");
+    users_api.ask("GET /v1/jobs").problem(401, "revoked");
     assert_eq!(column(cluster.json("token list").as_array().unwrap(), "admin"), json!([true, false]));
     assert_eq!(cluster.sh(&format!("grep -rlF -D skip -e {} -e {} {dir}", secrets[0], secrets[1])).code, 1);
 }
@@ -367,7 +373,7 @@ fn tokens_and_revocations_outlast_a_snapshot_and_older_events_are_said_to_be_gon
     let server = Daemon::Server(1);
     cluster.sh("berth token revoke 1").ok();
     let snapshot = || std::fs::read(cluster.local.dir().join("server-1/snapshot")).ok();
-    // The second was begun after the revocation.
+    // The first new snapshot may have been begun before the revocation, but the second cannot have been.
     for _ in 0..2 {
         let old = snapshot();
         until("there is a new snapshot", || api.submit(held()) > 0 && snapshot() != old);
@@ -380,7 +386,7 @@ fn tokens_and_revocations_outlast_a_snapshot_and_older_events_are_said_to_be_gon
 }
 
 #[test]
-fn it_speaks_tls_and_will_not_start_beyond_loopback_without_it() {
+fn the_api_speaks_tls_and_will_not_start_beyond_loopback_without_it() {
     let shell = Shell::new();
     let made = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
     shell.write("certificate", made.cert.pem());

@@ -1,13 +1,16 @@
-//! Slurm's commands, and the real clients that call them.
+//! Tests of Slurm's commands as berth provides them: their options, their output and their errors. The
+//! ignored tests run real programs that were written for Slurm: submitit, Dask and Snakemake.
 
 use crate::harness::*;
 
+/// A cluster with Slurm's commands in `bin`. They are installed twice, to check that a second install works.
 fn cluster() -> Cluster {
     let cluster = Cluster::start(&[]);
     cluster.sh("berth slurm install bin && berth slurm install bin").ok();
     cluster
 }
 
+/// Runs a shell command with Slurm's commands on its `PATH`.
 fn slurm(cluster: &Cluster, line: &str) -> Ran {
     cluster.sh(&format!("PATH=$PWD/bin:$PATH; {line}"))
 }
@@ -50,7 +53,7 @@ fn sbatch_and_srun_place_tasks_and_name_files_as_slurm_does() {
 }
 
 #[test]
-fn a_comment_is_kept_and_shown_as_text_and_a_state_never_comes_from_a_reasons_words() {
+fn comments_are_kept_and_escaped_and_a_reasons_text_does_not_decide_the_state() {
     let cluster = cluster();
     slurm(&cluster, "sbatch -H --comment='-a b/#1' --wrap true && sbatch -H --wrap true").ok();
     assert_eq!(slurm(&cluster, "squeue -o %k,%A").ok(), "COMMENT,JOBID\n-a b/#1,1\n(null),2\n");
@@ -71,7 +74,7 @@ fn a_comment_is_kept_and_shown_as_text_and_a_state_never_comes_from_a_reasons_wo
 }
 
 #[test]
-fn listings_and_control_answer_in_slurms_words() {
+fn listings_and_control_commands_use_slurms_formats() {
     let cluster = cluster();
     cluster.sh("berth queue create gpu --requires host:node[2-3] --max-time 1h").ok();
     slurm(&cluster, "sbatch -J a --wrap 'sleep 600' && sbatch -J b -H -p gpu --wrap 'exit 3'").ok();
@@ -94,7 +97,7 @@ fn listings_and_control_answer_in_slurms_words() {
 }
 
 #[test]
-fn the_last_choice_of_gpus_wins_and_a_filter_never_widens_a_cancel() {
+fn the_last_gpu_option_wins_and_scancel_with_a_filter_cancels_only_the_named_ids() {
     let cluster = cluster();
     assert_eq!(
         slurm(
@@ -113,7 +116,7 @@ fn the_last_choice_of_gpus_wins_and_a_filter_never_widens_a_cancel() {
 }
 
 #[test]
-fn what_slurm_would_accept_and_then_mishandle_is_refused_with_the_cause() {
+fn impossible_jobs_and_unsupported_options_are_refused_with_the_cause() {
     let cluster = cluster();
     cluster.write("job", "#!/bin/sh\n#SBATCH --sockets-per-node=2\n");
     for (command, code, cause) in [
@@ -181,8 +184,9 @@ fn an_error_in_a_script_names_its_line() {
     assert_eq!(cluster.json("jobs -a"), json!([]));
 }
 
-/// Each client's work says when it has begun, and goes on once the leader is dead.
-fn survives_the_leader(command: &str, answer: &str) {
+/// Runs a Slurm client, kills the leader in the middle of its work, and checks that it still prints `answer`.
+/// The client's jobs create the file `begun` when they start, and then wait for the file `go`.
+fn survives_a_failover(command: &str, answer: &str) {
     let cluster = cluster();
     let mut client =
         cluster.command(&format!("PATH=$PWD/bin:$PATH; {command} > answer 2> errors")).spawn().unwrap();
@@ -198,20 +202,20 @@ fn survives_the_leader(command: &str, answer: &str) {
 #[test]
 #[ignore = "it needs the Python packages of tests/clients/requirements.txt"]
 fn submitit_maps_over_an_array() {
-    survives_the_leader("timeout 300 python3 $REPO/tests/clients/with_submitit.py", "[0, 1, 4, 9, 16, 25]");
+    survives_a_failover("timeout 300 python3 $REPO/tests/clients/with_submitit.py", "[0, 1, 4, 9, 16, 25]");
 }
 
 #[test]
 #[ignore = "it needs the Python packages of tests/clients/requirements.txt"]
 fn dask_scales_up_and_computes() {
-    survives_the_leader("timeout 300 python3 $REPO/tests/clients/with_dask.py", "3 workers: 328350");
+    survives_a_failover("timeout 300 python3 $REPO/tests/clients/with_dask.py", "3 workers: 328350");
 }
 
 #[test]
 #[ignore = "it needs the Python packages of tests/clients/requirements.txt"]
 fn snakemake_runs_a_workflow() {
     let options = "--executor slurm --jobs 2 --slurm-init-seconds-before-status-checks 1 --seconds-between-status-checks 1";
-    survives_the_leader(
+    survives_a_failover(
         &format!("cp $REPO/tests/clients/Snakefile . && (timeout 300 snakemake {options} >&2 && cat total)"),
         "13",
     );

@@ -1,4 +1,15 @@
-//! The command line.
+//! The command line. This file lists berth's commands, and passes each to the folder that carries it out.
+//!
+//! | Folder    | Holds                                                         | May import          |
+//! | --------- | ------------------------------------------------------------- | ------------------- |
+//! | `common/` | printing, parsing values, and reaching the cluster            | no other            |
+//! | `jobs/`   | submitting, running, listing and controlling jobs             | common              |
+//! | `admin/`  | showing and changing a running cluster's nodes and queues     | common, jobs        |
+//! | `setup/`  | founding a cluster, its members and backups, and `doctor`     | common, jobs        |
+//! | `slurm/`  | Slurm's commands, such as `sbatch` and `squeue`               | common, jobs        |
+//! | `tools/`  | `query`, `sim`, `bench`, `drill`, and the man pages           | common, jobs, setup |
+//!
+//! No folder imports this file. A doc comment on a command or a flag is its `--help` text.
 
 mod admin;
 mod common;
@@ -8,26 +19,30 @@ mod slurm;
 mod tools;
 
 use berth_net::api::job_options::JobOptions;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use berth_agent::supervisor;
 use berth_net::Client;
 use berth_sched::ledger::JobAction;
 use berth_server::http;
-use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
-use rustix::process::{Signal, getppid};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use rustix::process::getppid;
 
-use self::admin::{cluster, events, foreign, queue, reservation, resources, token, top, usage};
+use self::admin::{
+    audit, dashboard, events, foreign, node, quarantine, queue, reservation, resources, status, token, top,
+    usage,
+};
 use self::common::client::{config_path, with_client};
 pub(crate) use self::common::print::say;
 use self::common::{Format, print};
-use self::jobs::{allocation, attached, batch, control, list, logs, submit, why};
-use self::setup::{daemon_files, doctor, joining, kube, members, start};
+use self::jobs::{allocation, attached, batch, control, list, logs, show, submit, wait, why};
+use self::setup::daemon_options::DaemonOptions;
+use self::setup::{cluster, doctor, joining, kube, start};
 use self::slurm::Slurm;
 use self::tools::{bench, drill, manual, query, sim};
-use crate::daemon::{Daemon, block_on};
+use crate::daemon::block_on;
 
 /// A highly available batch scheduler for HPC and AI clusters
 #[derive(Parser)]
@@ -52,10 +67,11 @@ enum Command {
     Client(ClientCommand),
     /// Set up a cluster, add and remove its members, and back it up
     #[command(subcommand)]
-    Cluster(members::ClusterCommand),
+    Cluster(cluster::ClusterCommand),
     Drill(drill::Drill),
     Bench(bench::Bench),
-    /// Check this host's configs, certificates, disks and cgroups, and the cluster; say how to fix what is wrong
+    /// Check this host's configs, certificates, disks and cgroups, and the cluster; say how to fix what is
+    /// wrong
     Doctor(Format),
     /// Match jobspecs against a graph without a cluster, as Fluxion's resource-query does
     Query(query::Query),
@@ -82,16 +98,17 @@ enum Command {
         options: DaemonOptions,
         #[command(flatten)]
         node: joining::NodeOptions,
-        /// Only kill what a dead agent left running
+        /// Only kill the tasks that a dead agent left running
         #[arg(long, hide = true)]
         reap: bool,
     },
     Kube(kube::Kube),
-    /// Be the parent of a node's tasks; its agent starts this
+    /// Run the supervisor, which is the parent of a node's tasks; only an agent starts this
     #[command(hide = true)]
     Supervisor,
 }
 
+/// The commands that only make calls to a running cluster.
 #[derive(Subcommand)]
 enum ClientCommand {
     /// Queue a job and print its id
@@ -100,13 +117,13 @@ enum ClientCommand {
     Run(Box<JobOptions>),
     /// Queue a script to run once on the job's first node, with the options of its #BERTH and #SBATCH lines
     Batch(Box<JobOptions>),
-    /// Hold resources while a shell, or a command, runs here
+    /// Allocate resources while a shell, or a command, runs here
     #[command(mut_arg("command", |command| command.required_unless_present(clap::builder::Resettable::Reset)))]
     Alloc(Box<JobOptions>),
     /// List the active jobs
     Jobs(list::List),
     /// Show one job, with its resources and events
-    Show(list::Show),
+    Show(show::Show),
     /// Print a job's output
     Logs(logs::Logs),
     /// Wait until jobs have finished and their resources are free
@@ -123,7 +140,7 @@ enum ClientCommand {
     Requeue(control::Which),
     /// Change jobs' time limit, urgency or queue
     Update(control::Update),
-    /// Say what holds a job back, and when it should start
+    /// Say why a job waits, and when it should start
     Why(why::Why),
     /// Show what each user has used in each queue
     Usage(usage::Usage),
@@ -133,7 +150,7 @@ enum ClientCommand {
     /// Set nodes aside for maintenance or for some users
     #[command(subcommand)]
     Reservation(reservation::ReservationCommand),
-    /// Hold resources without processes, for an outside orchestrator
+    /// Allocate resources without processes, for an outside orchestrator
     #[command(subcommand)]
     Allocation(allocation::AllocationCommand),
     /// Record use of nodes that berth did not place
@@ -145,7 +162,7 @@ enum ClientCommand {
     #[command(subcommand)]
     Token(token::TokenCommand),
     /// Print a link to the dashboard, with a token that lasts twelve hours
-    Dashboard(token::Dashboard),
+    Dashboard(dashboard::Dashboard),
     /// Watch the cluster in this terminal; q quits
     Top(top::Top),
     /// Show the servers, the leader and the shards
@@ -154,54 +171,20 @@ enum ClientCommand {
     Resources(resources::Resources),
     /// List, drain and undrain nodes
     #[command(subcommand)]
-    Node(cluster::NodeCommand),
+    Node(node::NodeCommand),
     /// List and free SSD shares that could not be torn down
     #[command(subcommand)]
-    Quarantine(cluster::QuarantineCommand),
+    Quarantine(quarantine::QuarantineCommand),
     /// Compare every server's ledger, every shard and what the agents really run
     Audit(Format),
 }
 
-#[derive(Args)]
-struct DaemonOptions {
-    #[command(flatten)]
-    joining: joining::Joining,
-    /// Stop when the parent process ends
-    #[arg(long, hide = true)]
-    end_with_parent: bool,
-}
-
-impl DaemonOptions {
-    /// A server has no `node`.
-    fn start(&self, named: Option<&Path>, node: Option<&joining::NodeOptions>) -> Result<Daemon> {
-        rustix::process::set_parent_process_death_signal(self.end_with_parent.then_some(Signal::TERM))?;
-        let own = Path::new(daemon_files::SYSTEM_DIR).join(if node.is_some() {
-            "agent.toml"
-        } else {
-            "server.toml"
-        });
-        let config = config_path(named.or((own.exists() || self.joining.is_asked()).then_some(&own)))?;
-        if self.joining.is_asked() {
-            self.joining.run(config, node)?;
-            if self.joining.join_only {
-                std::process::exit(0);
-            }
-            // Every user of the host can read a daemon's arguments, so it starts afresh without the token.
-            let mut again = std::process::Command::new(std::env::current_exe()?);
-            again.arg(if node.is_some() { "agent" } else { "server" }).arg("--config").arg(config);
-            again.args(self.joining.settings().iter().map(|setting| format!("--set={setting}")));
-            let again =
-                again.args(self.end_with_parent.then_some("--end-with-parent")).env_remove("BERTH_JOIN");
-            return Err(std::os::unix::process::CommandExt::exec(again)).context("cannot start the daemon");
-        }
-        Daemon::start(config, self.joining.settings())
-    }
-}
-
+/// The definition of the whole command line, with the examples in its help.
 fn command() -> clap::Command {
     manual::with_examples(Cli::command())
 }
 
+/// Parses this process's arguments, as berth's or as one of Slurm's commands, and runs the command.
 pub(crate) fn run() -> Result<ExitCode> {
     let Some(command) = Slurm::parse_if_called() else {
         let mut command = command();
@@ -219,7 +202,8 @@ impl Cli {
         match self.command {
             Command::Start(start) => return block_on(start.run()),
             Command::Client(command) => {
-                // Zeroing huge pages is a tenth of a short command's time. The shell of `alloc` would inherit this.
+                // Zeroing huge pages takes a tenth of a short command's time, so they are turned off. `alloc`
+                // keeps them, because its shell would inherit the setting.
                 if !matches!(command, ClientCommand::Alloc(_)) {
                     let _ = rustix::thread::disable_transparent_huge_pages(true);
                 }
@@ -242,7 +226,7 @@ impl Cli {
                 let parent = getppid();
                 let daemon = options.start(named, Some(&node))?;
                 daemon.run_agent()?;
-                // A local cluster that was killed outright cannot stop its jobs itself.
+                // If `berth start` was killed outright, it cannot stop its jobs, so the orphaned agent does.
                 if options.end_with_parent && getppid() != parent {
                     daemon.reap_jobs()?;
                 }
@@ -259,9 +243,9 @@ impl ClientCommand {
             Self::Run(options) => return attached::run(client, *options).await,
             Self::Alloc(options) => return attached::alloc(client, *options).await,
             Self::Allocation(command) => return command.run(client).await,
-            Self::Wait(which) => return list::wait(client, which).await,
-            Self::Audit(format) => return cluster::audit(client, format).await,
-            Self::Status(format) => return cluster::status(client, format).await,
+            Self::Wait(which) => return wait::run(client, which).await,
+            Self::Audit(format) => return audit::run(client, format).await,
+            Self::Status(format) => return status::run(client, format).await,
             Self::Submit(options) => submit::run(client, *options).await?,
             Self::Batch(options) => batch::run(client, *options).await?,
             Self::Jobs(list) => list.run(client).await?,

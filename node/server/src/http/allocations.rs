@@ -1,4 +1,4 @@
-//! The routes under `/v1/allocations`.
+//! The routes under `/v1/allocations`: resources without processes, for an outside orchestrator.
 
 use axum::extract::{Path, Query};
 use axum::http::StatusCode;
@@ -15,7 +15,7 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use super::caller::Caller;
-use super::input::{Object, optional};
+use super::input::{Object, parse_optional};
 use super::job_request::RequestedJob;
 use super::machine::Key;
 use super::paging::{Page, Paging};
@@ -32,8 +32,9 @@ pub(super) fn routes() -> OpenApiRouter {
 #[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
-struct Matching {
-    /// By default `allocate`.
+struct MatchQuery {
+    /// Whether to take the resources now, to wait for them in the queue, or only to test; by default
+    /// `allocate`.
     #[param(inline)]
     mode: Option<Mode>,
 }
@@ -42,15 +43,16 @@ struct Matching {
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 struct Owner {
-    /// The uid whose allocation it is; by default the token's.
+    /// The uid that owns the allocation; by default the token's.
     user: Option<u32>,
 }
 
 #[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
-struct Part {
-    /// Only these nodes, as a hostlist. What belongs to no node goes with the last.
+struct ReleaseQuery {
+    /// Release only these nodes, given as a hostlist. Resources that belong to no node are released with the
+    /// last one.
     nodes: Option<String>,
     #[param(ignore)]
     user: Option<u32>,
@@ -73,30 +75,31 @@ async fn list_allocations(
     Extension(caller): Extension<Caller>,
     Query(paging): Query<Paging>,
 ) -> Result<Json<Page<Job>>> {
-    let after = optional("after", paging.after.as_ref(), |text| {
-        let place =
+    let after = parse_optional("after", paging.after.as_ref(), |text| {
+        let position =
             text.split_once(':').and_then(|(user, key)| Some((Uid(user.parse().ok()?), key.to_owned())));
-        place.ok_or("give the `next` of the page before")
+        position.ok_or("give the `next` of the page before")
     })?;
-    let place = |job: &Job| format!("{}:{}", job.user, job.key.as_deref().unwrap_or_default());
+    let position = |job: &Job| format!("{}:{}", job.user, job.key.as_deref().unwrap_or_default());
     let page = caller.call(ListAllocations { after }).await?;
-    let beyond = page.get(PAGE - 1).map(place);
-    paging.cut(page, beyond, place).map(Json)
+    let beyond = page.get(PAGE - 1).map(position);
+    paging.cut(page, beyond, position).map(Json)
 }
 
 /// Take resources without processes; the same key gets the same allocation
 ///
-/// The body needs no `command`, and only what bears on placement counts.
-#[utoipa::path(put, path = "/v1/allocations/{key}", params(Key, Matching), request_body = JobOptions, responses((status = 200, body = Matched)))]
+/// The body needs no `command`. Apart from the keys that ask for resources, only `time`, `queue`, `urgency`,
+/// `begin`, `reservation`, `labels`, `spread`, `near`, `avoid`, `name`, `comment` and `user` have an effect.
+#[utoipa::path(put, path = "/v1/allocations/{key}", params(Key, MatchQuery), request_body = JobOptions, responses((status = 200, body = Matched)))]
 async fn match_allocation(
     Extension(caller): Extension<Caller>,
     Path(Key { key }): Path<Key>,
-    Query(Matching { mode }): Query<Matching>,
+    Query(MatchQuery { mode }): Query<MatchQuery>,
     Object(options): Object<JobOptions>,
 ) -> Result<Json<Matched>> {
     let RequestedJob { user, job, .. } = RequestedJob::parse(options.without_processes())?;
     let call = Match { user: user.unwrap_or(caller.user), key, mode: mode.unwrap_or_default(), job };
-    caller.call(call).await.map(Json).map_err(Problem::of_body)
+    caller.call(call).await.map(Json).map_err(Problem::not_found_as_invalid)
 }
 
 /// Show one allocation
@@ -110,14 +113,14 @@ async fn show_allocation(
     job.map(Json).ok_or_else(|| unknown(&key))
 }
 
-/// Give some nodes back, or everything; its record stays
-#[utoipa::path(post, path = "/v1/allocations/{key}/release", params(Key, Owner, Part), responses((status = 200, body = Freed)))]
+/// Release some of an allocation's nodes, or all of it; its record stays
+#[utoipa::path(post, path = "/v1/allocations/{key}/release", params(Key, Owner, ReleaseQuery), responses((status = 200, body = Freed)))]
 async fn release_allocation(
     Extension(caller): Extension<Caller>,
     Path(Key { key }): Path<Key>,
-    Query(Part { nodes, user }): Query<Part>,
+    Query(ReleaseQuery { nodes, user }): Query<ReleaseQuery>,
 ) -> Result<Json<Freed>> {
-    let nodes = optional("nodes", nodes, hostlist::expand)?;
+    let nodes = parse_optional("nodes", nodes, hostlist::expand)?;
     let user = user.map_or(caller.user, Uid);
     match caller.call(Release { id: caller.request, user, key: key.clone(), nodes }).await? {
         Released::NoSuchAllocation => Err(unknown(&key)),

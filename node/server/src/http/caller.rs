@@ -1,4 +1,5 @@
-//! Whose token a request has, and the calls that are made for them.
+//! Authentication: checks each request's API token, limits how many requests a user has open, and makes calls
+//! to the leader on that user's behalf.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -23,50 +24,57 @@ use super::listener::MAX_CONNECTIONS;
 use super::problem::{Problem, Result};
 
 pub(super) const IDEMPOTENCY_KEY: &str = "Idempotency-Key";
-/// Requests and streams at once. Admins count as one user.
-const MOST_PER_USER: usize = 128;
-/// Leaves connections for other requests.
-const MOST_STREAMS: usize = MAX_CONNECTIONS / 2;
-/// The routes that are of most use without a quorum, and how long they wait for one.
+/// How many requests and streams one user may have open at this server. All admins count as one user.
+const MAX_OPEN_PER_USER: usize = 128;
+/// How many event streams may be open at this server. The limit leaves connections for other requests.
+const MAX_STREAMS: usize = MAX_CONNECTIONS / 2;
+/// This route and `/metrics` are most useful when there is no quorum, so they must not depend on a leader.
 const STATUS: &str = "/v1/status";
 pub(super) const METRICS: &str = "/metrics";
-const STATUS_PATIENCE: Duration = Duration::from_secs(1);
+/// How long those two routes wait for a leader to check their token, before this server checks it alone.
+const LEADER_TIMEOUT: Duration = Duration::from_secs(1);
 
+/// What all requests to one server share: the means to check tokens, and the limits on open requests.
 pub(super) struct Authenticator {
     client: Client,
     replica: Replica,
-    allowances: Mutex<BTreeMap<Option<Uid>, Arc<Semaphore>>>,
+    /// Each user's permits for open requests. The key `None` is for all admins.
+    permits_by_user: Mutex<BTreeMap<Option<Uid>, Arc<Semaphore>>>,
+    /// The permits for open event streams.
     streams: Arc<Semaphore>,
 }
 
-/// Until its last copy is dropped, it counts against its user's allowance.
+/// The authenticated sender of a request. The request counts toward its user's limit until the last clone of
+/// this is dropped.
 #[derive(Clone)]
 pub(super) struct Caller {
-    gate: Arc<Authenticator>,
+    authenticator: Arc<Authenticator>,
     hash: TokenHash,
-    /// `None` for an admin.
-    caller: Option<Uid>,
+    /// The user whose permissions apply to the calls, or `None` for an admin.
+    acting_as: Option<Uid>,
+    /// The token's user, who owns the jobs that it submits unless the request names another.
     pub(super) user: Uid,
-    /// Makes a write safe to repeat.
+    /// The id that the ledger recognizes a repeated write by. It comes from the `Idempotency-Key` header.
     pub(super) request: Uuid,
-    _place: Arc<OwnedSemaphorePermit>,
+    _permit: Arc<OwnedSemaphorePermit>,
 }
 
-pub(super) async fn admit(
-    State(gate): State<Arc<Authenticator>>,
+/// The middleware that checks a request's token, and gives the route a `Caller`.
+pub(super) async fn authenticate(
+    State(authenticator): State<Arc<Authenticator>>,
     mut request: Request,
     next: Next,
 ) -> Result<Response> {
     let hash = token_hash(request.headers())?;
     let token = match request.uri().path() {
-        STATUS | METRICS => gate.check_even_alone(hash).await?,
-        _ => gate.check(hash).await?,
+        STATUS | METRICS => authenticator.check_without_quorum(hash).await?,
+        _ => authenticator.check(hash).await?,
     };
     let user = token.user;
-    let acting_as = (!token.is_admin).then_some(token.user);
-    let _place = Arc::new(gate.enter(acting_as)?);
+    let acting_as = if token.is_admin { None } else { Some(user) };
+    let _permit = Arc::new(authenticator.enter(acting_as)?);
     let id = request_id(request.headers());
-    let caller = Caller { gate, hash, caller: acting_as, user, request: id, _place };
+    let caller = Caller { authenticator, hash, acting_as, user, request: id, _permit };
     request.extensions_mut().insert(caller.clone());
     let method = request.method().clone();
     let uri = request.uri().clone();
@@ -75,6 +83,7 @@ pub(super) async fn admit(
     Ok(response)
 }
 
+/// The hash of the bearer token in the `Authorization` header.
 fn token_hash(headers: &HeaderMap) -> Result<TokenHash> {
     let given = headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
     let (_, token) = given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).ok_or_else(|| {
@@ -89,6 +98,7 @@ fn wrong_token() -> Problem {
     Problem::new(StatusCode::UNAUTHORIZED, why)
 }
 
+/// An id derived from the request's `Idempotency-Key`, or a random one if it has none.
 fn request_id(headers: &HeaderMap) -> Uuid {
     let key = headers.get(IDEMPOTENCY_KEY).filter(|key| !key.is_empty());
     key.map_or_else(Uuid::new_v4, |key| Uuid::from_bytes(codec::digest(key.as_bytes())))
@@ -96,53 +106,59 @@ fn request_id(headers: &HeaderMap) -> Uuid {
 
 impl Authenticator {
     pub(super) fn new(client: Client, replica: Replica) -> Arc<Self> {
-        let allowances = Mutex::default();
-        let streams = Arc::new(Semaphore::new(MOST_STREAMS));
-        Arc::new(Self { client: client.passing_on_busy(), replica, allowances, streams })
+        let permits_by_user = Mutex::default();
+        let streams = Arc::new(Semaphore::new(MAX_STREAMS));
+        Arc::new(Self { client: client.passing_on_busy(), replica, permits_by_user, streams })
     }
 
+    /// Asks the leader about a token, so that a revocation takes effect on every server at once.
     async fn check(&self, hash: TokenHash) -> Result<ApiToken> {
         self.client.call(&CheckToken(hash)).await.map_err(RpcError::unavailable)?.ok_or_else(wrong_token)
     }
 
-    /// If no leader answers, it goes by this server's own ledger.
-    async fn check_even_alone(&self, hash: TokenHash) -> Result<ApiToken> {
-        tokio::time::timeout(STATUS_PATIENCE, self.check(hash)).await.unwrap_or_else(|_| {
-            let own = self.replica.read(|ledger| ledger.tokens().find(&hash, berth_net::now()).cloned());
-            own.ok_or_else(wrong_token)
+    /// Asks the leader about a token, and if none answers in time, looks it up in this server's own ledger.
+    async fn check_without_quorum(&self, hash: TokenHash) -> Result<ApiToken> {
+        tokio::time::timeout(LEADER_TIMEOUT, self.check(hash)).await.unwrap_or_else(|_| {
+            let token = self.replica.read(|ledger| ledger.tokens().find(&hash, berth_net::now()).cloned());
+            token.ok_or_else(wrong_token)
         })
     }
 
+    /// Takes one of a user's permits for an open request, or refuses if all are in use.
     fn enter(&self, caller: Option<Uid>) -> Result<OwnedSemaphorePermit, RpcError> {
-        let mut all = berth_net::lock(&self.allowances);
-        let own = all.entry(caller).or_insert_with(|| Semaphore::new(MOST_PER_USER).into()).clone();
-        let crowded =
-            |_| RpcError::Busy(format!("you have {MOST_PER_USER} requests and streams open at this server"));
-        own.try_acquire_owned().map_err(crowded)
+        let mut all = berth_net::lock(&self.permits_by_user);
+        let permits = all.entry(caller).or_insert_with(|| Semaphore::new(MAX_OPEN_PER_USER).into()).clone();
+        let busy = |_| {
+            RpcError::Busy(format!("you have {MAX_OPEN_PER_USER} requests and streams open at this server"))
+        };
+        permits.try_acquire_owned().map_err(busy)
     }
 }
 
 impl Caller {
+    /// Makes a call to the leader with the caller's permissions.
     pub(super) async fn call<C: Call>(&self, call: C) -> Result<C::Reply> {
-        Ok(self.gate.client.call(&OnBehalf::of(self.caller, call)).await?)
+        Ok(self.authenticator.client.call(&OnBehalf::of(self.acting_as, call)).await?)
     }
 
+    /// Carries out an action as the caller, and returns the status for a success without a body.
     pub(super) async fn control(&self, action: Action) -> Result<StatusCode> {
         self.call(Control { id: self.request, user: self.user, action }).await?;
         Ok(StatusCode::NO_CONTENT)
     }
 
     pub(super) async fn status(&self) -> Result<view::Status> {
-        Ok(self.gate.client.status().await?)
+        Ok(self.authenticator.client.status().await?)
     }
 
+    /// Checks that the token is still valid, for a stream that outlasts the first check.
     pub(super) async fn check_again(&self) -> Result<()> {
-        self.gate.check(self.hash).await.map(drop)
+        self.authenticator.check(self.hash).await.map(drop)
     }
 
-    /// Keep the permit while the stream is open.
+    /// Takes a permit for an event stream, or refuses if all are in use. Keep it while the stream is open.
     pub(super) fn open_stream(&self) -> Result<OwnedSemaphorePermit, RpcError> {
-        let crowded = |_| RpcError::Busy(format!("this server has {MOST_STREAMS} streams open"));
-        self.gate.streams.clone().try_acquire_owned().map_err(crowded)
+        let busy = |_| RpcError::Busy(format!("this server has {MAX_STREAMS} streams open"));
+        self.authenticator.streams.clone().try_acquire_owned().map_err(busy)
     }
 }

@@ -1,4 +1,5 @@
-//! The dashboard's files. They hold no data: the page asks the API, with its user's token.
+//! Serves the dashboard's files, which are compiled into the server. They contain no data about the cluster:
+//! the page gets that from the API, with its user's token.
 
 use axum::Router;
 use axum::extract::Request;
@@ -9,6 +10,7 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 
 const SCRIPT: &str = "text/javascript; charset=utf-8";
+/// Each file's path, content type and text.
 const FILES: [(&str, &str, &str); 8] = [
     ("/", "text/html; charset=utf-8", include_str!("dashboard/index.html")),
     ("/dashboard/style.css", "text/css; charset=utf-8", include_str!("dashboard/style.css")),
@@ -19,15 +21,16 @@ const FILES: [(&str, &str, &str); 8] = [
     ("/dashboard/jobs.js", SCRIPT, include_str!("dashboard/jobs.js")),
     ("/dashboard/timeline.js", SCRIPT, include_str!("dashboard/timeline.js")),
 ];
-/// Only its own scripts run. It may call the other servers, for when its own has died.
-const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src data:; connect-src *; \
+/// The page's content security policy. Only the dashboard's own scripts may run. They may connect anywhere,
+/// so that the page can move to another server when its own has died.
+const SECURITY_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src data:; connect-src *; \
                       form-action 'none'; base-uri 'none'; frame-ancestors 'none'";
 
 pub(super) fn files() -> Router {
     FILES.into_iter().fold(Router::new(), |router, (path, kind, text)| {
         let headers = [
             (CONTENT_TYPE, kind),
-            (CONTENT_SECURITY_POLICY, POLICY),
+            (CONTENT_SECURITY_POLICY, SECURITY_POLICY),
             (X_CONTENT_TYPE_OPTIONS, "nosniff"),
             (CACHE_CONTROL, "no-cache"),
         ];
@@ -35,8 +38,9 @@ pub(super) fn files() -> Router {
     })
 }
 
-/// A browser sends no token of its own accord, so a page from elsewhere gains nothing by this.
-pub(super) async fn allow_other_servers_pages(request: Request, next: Next) -> Response {
+/// The middleware that allows cross-origin requests (CORS), so that a dashboard loaded from one server can
+/// call the others. Other sites gain nothing by it, because a browser never sends a bearer token unasked.
+pub(super) async fn allow_cross_origin(request: Request, next: Next) -> Response {
     let is_preflight =
         request.method() == Method::OPTIONS && request.headers().contains_key(ACCESS_CONTROL_REQUEST_METHOD);
     let allowed = [

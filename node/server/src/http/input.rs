@@ -1,4 +1,4 @@
-//! Reads bodies, and the words in requests.
+//! Parses what a request sends: its JSON body, and the text values in its body, query and path.
 
 use std::fmt::Display;
 use std::time::Duration;
@@ -12,10 +12,12 @@ use serde_json::Value;
 
 use super::problem::{Problem, Result};
 
+/// The most bytes that a request's body may have.
 pub(super) const MAX_BODY: usize = 2 << 20;
 const BODY_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// A JSON object, whatever the content type says, since `curl -d` calls it a form. No body is an empty one.
+/// Extracts a body that is a JSON object. The content type is ignored, because `curl -d` labels its data as a
+/// form. An empty body counts as `{}`.
 pub(super) struct Object<T>(pub(super) T);
 
 impl<T: DeserializeOwned> FromRequest<()> for Object<T> {
@@ -24,7 +26,7 @@ impl<T: DeserializeOwned> FromRequest<()> for Object<T> {
     async fn from_request(request: Request, (): &()) -> Result<Self> {
         let mut body = read(request).await?;
         if let Ok(mut value) = serde_json::from_slice(&body)
-            && make_whole(&mut value)
+            && whole_floats_to_integers(&mut value)
         {
             body = value.to_string().into();
         }
@@ -33,14 +35,25 @@ impl<T: DeserializeOwned> FromRequest<()> for Object<T> {
     }
 }
 
-/// To JSON Schema, `2.0` is an integer. Tells whether there was one like that.
-fn make_whole(value: &mut Value) -> bool {
+/// Turns an object's whole floats, such as `2.0`, into integers, and returns whether there were any. JSON
+/// Schema counts them as integers, but serde would refuse them.
+fn whole_floats_to_integers(value: &mut Value) -> bool {
     let Some(object) = value.as_object_mut() else { return false };
-    let whole =
-        |value: &Value| value.as_f64().filter(|own| value.is_f64() && own.fract() == 0.0 && own.abs() < 1e15);
-    object.values_mut().filter_map(|value| whole(value).map(|own| *value = (own as i64).into())).count() > 0
+    let mut has_changed = false;
+    for value in object.values_mut() {
+        if value.is_f64()
+            && let Some(number) = value.as_f64()
+            && number.fract() == 0.0
+            && number.abs() < 1e15
+        {
+            *value = (number as i64).into();
+            has_changed = true;
+        }
+    }
+    has_changed
 }
 
+/// Reads a body within the limits of time and size, and checks that it starts as an object does.
 async fn read(request: Request) -> Result<Bytes> {
     let late = |_| {
         let why = format!("the body did not arrive within {} seconds", BODY_TIMEOUT.as_secs());
@@ -56,28 +69,30 @@ async fn read(request: Request) -> Result<Bytes> {
     match bytes.trim_ascii_start() {
         [] => Ok(Bytes::from_static(b"{}")),
         [b'{', ..] => Ok(bytes),
-        // serde would take an array for the fields in order.
+        // serde would accept an array, and read its items as the struct's fields in order.
         _ => Err(Problem::new(StatusCode::BAD_REQUEST, "the body must be a JSON object")),
     }
 }
 
-/// Says which key a mistake is in.
-pub(super) fn of<T, E: Display>(key: &str, parsed: Result<T, E>) -> Result<T> {
+/// Turns a parser's error into a 422 problem that names the key of the bad value.
+pub(super) fn with_key<T, E: Display>(key: &str, parsed: Result<T, E>) -> Result<T> {
     parsed.map_err(|why| Problem::invalid(format!("`{key}`: {why}")))
 }
 
-pub(super) fn optional<T, E: Display>(
+/// Parses a key's value if it was given. An error names the key.
+pub(super) fn parse_optional<T, E: Display>(
     key: &str,
     text: Option<impl AsRef<str>>,
     parse: impl FnOnce(&str) -> Result<T, E>,
 ) -> Result<Option<T>> {
-    of(key, text.map(|text| parse(text.as_ref())).transpose())
+    with_key(key, text.map(|text| parse(text.as_ref())).transpose())
 }
 
-pub(super) fn each<T, E: Display>(
+/// Parses each of a key's values. An error names the key.
+pub(super) fn parse_each<T, E: Display>(
     key: &str,
     texts: impl IntoIterator<Item: AsRef<str>>,
     parse: impl Fn(&str) -> Result<T, E>,
 ) -> Result<Vec<T>> {
-    texts.into_iter().map(|text| of(key, parse(text.as_ref()))).collect()
+    texts.into_iter().map(|text| with_key(key, parse(text.as_ref()))).collect()
 }

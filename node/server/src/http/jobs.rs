@@ -1,4 +1,4 @@
-//! The routes under `/v1/jobs`.
+//! The routes under `/v1/jobs`, and `/v1/dry-run`: submitting, listing, showing and controlling jobs.
 
 use axum::extract::{Path, Query};
 use axum::http::StatusCode;
@@ -18,7 +18,7 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use super::caller::Caller;
-use super::input::{Object, each, of, optional};
+use super::input::{Object, parse_each, parse_optional, with_key};
 use super::job_request::RequestedJob;
 use super::paging::{Page, Paging};
 use super::problem::{Problem, Result};
@@ -40,16 +40,16 @@ pub(super) fn routes() -> OpenApiRouter {
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 struct Filters {
-    /// Finished jobs too.
+    /// Whether to list finished jobs too.
     all: Option<bool>,
     /// Only jobs in these states, with commas between them.
     #[param(example = "pending,running")]
     state: Option<String>,
-    /// Only those of these uids, likewise.
+    /// Only the jobs of these uids, with commas between them.
     user: Option<String>,
-    /// Only those in these queues, likewise.
+    /// Only jobs in these queues, with commas between them.
     queue: Option<String>,
-    /// Only those with this name.
+    /// Only jobs with this name.
     name: Option<String>,
     #[param(ignore)]
     after: Option<String>,
@@ -59,7 +59,7 @@ struct Filters {
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Path)]
-struct Named {
+struct JobPath {
     /// A job, a whole array, or an element such as `7_3`.
     #[param(pattern = "^[0-9]{1,16}(_[0-9]{1,9})?$", example = "1")]
     id: String,
@@ -68,11 +68,11 @@ struct Named {
 #[derive(Serialize, ToSchema)]
 struct Submitted {
     id: u64,
-    /// Of what in its jobspec has no effect.
+    /// A message for each part of the jobspec that has no effect.
     warnings: Vec<String>,
 }
 
-/// What is left out stays as it is.
+/// Changes to a job. Whatever is left out stays as it is.
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 struct JobChanges {
@@ -86,26 +86,28 @@ struct JobChanges {
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 struct JobSignal {
-    /// A name or a number; by default `TERM`.
+    /// The signal's name or number; by default `TERM`.
     signal: Option<String>,
     /// In a batch job, signal only the script's own process.
     #[serde(default)]
     script: bool,
 }
 
+/// The items of a query parameter that is a list with commas.
 fn items(list: &Option<String>) -> impl Iterator<Item = &str> {
     list.iter().flat_map(|list| list.split(','))
 }
 
-impl Named {
+impl JobPath {
     fn job(&self) -> Result<JobRef> {
         self.id.parse().map_err(|why| Problem::new(StatusCode::NOT_FOUND, why))
     }
 
-    /// What the ledger refuses here, it refuses for the state that the job is in.
+    /// Carries out an action on the job. The ledger refuses these actions only because of the job's state, so
+    /// a refusal is a 409 and not a 422.
     async fn control(&self, caller: &Caller, action: JobAction) -> Result<StatusCode> {
         let done = caller.control(Action::Jobs(Selection::These(vec![self.job()?]), action)).await;
-        done.map_err(|problem| problem.recast(StatusCode::UNPROCESSABLE_ENTITY, StatusCode::CONFLICT))
+        done.map_err(|problem| problem.replace_status(StatusCode::UNPROCESSABLE_ENTITY, StatusCode::CONFLICT))
     }
 }
 
@@ -117,12 +119,12 @@ async fn list_jobs(
 ) -> Result<Json<Page<Job>>> {
     let Filters { all, state, user, queue, name, after, limit } = filters;
     let states =
-        each("state", items(&state), |word| State::deserialize(StrDeserializer::<Error>::new(word)))?;
+        parse_each("state", items(&state), |word| State::deserialize(StrDeserializer::<Error>::new(word)))?;
     let listing = Listing {
         finished_too: all == Some(true) || states.contains(&State::Finished),
-        after: optional("after", after.as_ref(), str::parse)?,
-        users: each("user", items(&user), |uid| uid.parse().map(Uid))?,
-        names: name.into_iter().collect(),
+        after: parse_optional("after", after.as_ref(), str::parse)?,
+        users: parse_each("user", items(&user), |uid| uid.parse().map(Uid))?,
+        names: Vec::from_iter(name),
         queues: items(&queue).map(str::to_owned).collect(),
         states,
         ..Listing::default()
@@ -147,7 +149,7 @@ async fn submit_job(
         environment,
         inherited: Default::default(),
     };
-    let id = caller.call(call).await.map_err(Problem::of_body)?.0;
+    let id = caller.call(call).await.map_err(Problem::not_found_as_invalid)?.0;
     Ok((StatusCode::CREATED, [(LOCATION, format!("/v1/jobs/{id}"))], Json(Submitted { id, warnings })))
 }
 
@@ -158,79 +160,81 @@ async fn try_job(
     Object(options): Object<JobOptions>,
 ) -> Result<Json<Forecast>> {
     let RequestedJob { user, job, .. } = RequestedJob::parse(options)?;
-    caller.call(DryRun { user: user.unwrap_or(caller.user), job }).await.map(Json).map_err(Problem::of_body)
+    caller
+        .call(DryRun { user: user.unwrap_or(caller.user), job })
+        .await
+        .map(Json)
+        .map_err(Problem::not_found_as_invalid)
 }
 
 /// Show a job with its events
-#[utoipa::path(get, path = "/v1/jobs/{id}", params(Named), responses((status = 200, body = JobWithEvents)))]
+#[utoipa::path(get, path = "/v1/jobs/{id}", params(JobPath), responses((status = 200, body = JobWithEvents)))]
 async fn show_job(
     Extension(caller): Extension<Caller>,
-    Path(named): Path<Named>,
+    Path(path): Path<JobPath>,
 ) -> Result<Json<JobWithEvents>> {
-    let JobDetail { job, events, .. } = caller.call(ShowJob { id: named.job()?, awaiting: None }).await?;
+    let JobDetail { job, events, .. } = caller.call(ShowJob { id: path.job()?, awaiting: None }).await?;
     Ok(Json(JobWithEvents { job, events }))
 }
 
-/// Say what holds a job back, and when it should start
-#[utoipa::path(get, path = "/v1/jobs/{id}/why", params(Named), responses((status = 200, body = Forecast)))]
+/// Say why a job waits, and when it should start
+#[utoipa::path(get, path = "/v1/jobs/{id}/why", params(JobPath), responses((status = 200, body = Forecast)))]
 async fn explain_job(
     Extension(caller): Extension<Caller>,
-    Path(named): Path<Named>,
+    Path(path): Path<JobPath>,
 ) -> Result<Json<Forecast>> {
-    caller.call(Why(named.job()?)).await.map(Json)
+    caller.call(Why(path.job()?)).await.map(Json)
 }
 
 /// Change a job's time limit, urgency or queue
-#[utoipa::path(patch, path = "/v1/jobs/{id}", params(Named), request_body = JobChanges, responses((status = 204)))]
+#[utoipa::path(patch, path = "/v1/jobs/{id}", params(JobPath), request_body = JobChanges, responses((status = 204)))]
 async fn update_job(
     Extension(caller): Extension<Caller>,
-    Path(named): Path<Named>,
+    Path(path): Path<JobPath>,
     Object(JobChanges { time, urgency, queue }): Object<JobChanges>,
 ) -> Result<StatusCode> {
-    let limit = optional("time", time, parse_duration)?.map(|time| Some(time).filter(|time| !time.is_zero()));
+    // The outer `None` leaves the limit as it is, and the inner `None` removes it.
+    let limit =
+        parse_optional("time", time, parse_duration)?.map(|time| Some(time).filter(|time| !time.is_zero()));
     let update = Update { limit, urgency, queue };
     if update == Update::default() {
         return Err(Problem::invalid("give a `time`, an `urgency` or a `queue`"));
     }
-    caller.control(Action::Jobs(Selection::These(vec![named.job()?]), JobAction::Update(update))).await
+    caller.control(Action::Jobs(Selection::These(vec![path.job()?]), JobAction::Update(update))).await
 }
 
-/// Cancel a job; one that has ended stays as it is
-#[utoipa::path(post, path = "/v1/jobs/{id}/cancel", params(Named), responses((status = 204)))]
-async fn cancel_job(Extension(caller): Extension<Caller>, Path(named): Path<Named>) -> Result<StatusCode> {
-    named.control(&caller, JobAction::Cancel).await
+/// Cancel a job; a job that has ended stays as it is
+#[utoipa::path(post, path = "/v1/jobs/{id}/cancel", params(JobPath), responses((status = 204)))]
+async fn cancel_job(Extension(caller): Extension<Caller>, Path(path): Path<JobPath>) -> Result<StatusCode> {
+    path.control(&caller, JobAction::Cancel).await
 }
 
 /// Keep a job from starting
-#[utoipa::path(post, path = "/v1/jobs/{id}/hold", params(Named), responses((status = 204)))]
-async fn hold_job(Extension(caller): Extension<Caller>, Path(named): Path<Named>) -> Result<StatusCode> {
-    named.control(&caller, JobAction::Hold).await
+#[utoipa::path(post, path = "/v1/jobs/{id}/hold", params(JobPath), responses((status = 204)))]
+async fn hold_job(Extension(caller): Extension<Caller>, Path(path): Path<JobPath>) -> Result<StatusCode> {
+    path.control(&caller, JobAction::Hold).await
 }
 
 /// Let a held job start
-#[utoipa::path(post, path = "/v1/jobs/{id}/release", params(Named), responses((status = 204)))]
-async fn release_job(Extension(caller): Extension<Caller>, Path(named): Path<Named>) -> Result<StatusCode> {
-    named.control(&caller, JobAction::Release).await
+#[utoipa::path(post, path = "/v1/jobs/{id}/release", params(JobPath), responses((status = 204)))]
+async fn release_job(Extension(caller): Extension<Caller>, Path(path): Path<JobPath>) -> Result<StatusCode> {
+    path.control(&caller, JobAction::Release).await
 }
 
 /// Stop a running job, and queue it again
-#[utoipa::path(post, path = "/v1/jobs/{id}/requeue", params(Named), responses((status = 204)))]
-async fn requeue_job(Extension(caller): Extension<Caller>, Path(named): Path<Named>) -> Result<StatusCode> {
-    named.control(&caller, JobAction::Requeue).await
+#[utoipa::path(post, path = "/v1/jobs/{id}/requeue", params(JobPath), responses((status = 204)))]
+async fn requeue_job(Extension(caller): Extension<Caller>, Path(path): Path<JobPath>) -> Result<StatusCode> {
+    path.control(&caller, JobAction::Requeue).await
 }
 
 /// Send a signal to a job's tasks
-#[utoipa::path(post, path = "/v1/jobs/{id}/kill", params(Named), request_body = JobSignal, responses((status = 204)))]
+#[utoipa::path(post, path = "/v1/jobs/{id}/kill", params(JobPath), request_body = JobSignal, responses((status = 204)))]
 async fn signal_job(
     Extension(caller): Extension<Caller>,
-    Path(named): Path<Named>,
+    Path(path): Path<JobPath>,
     Object(JobSignal { signal, script }): Object<JobSignal>,
 ) -> Result<StatusCode> {
-    let signal = of("signal", signal.as_deref().unwrap_or("TERM").parse())?;
-    named
-        .control(
-            &caller,
-            JobAction::Signal(signal, if script { SignalTarget::Script } else { SignalTarget::Busy }),
-        )
-        .await
+    let signal = with_key("signal", signal.as_deref().unwrap_or("TERM").parse())?;
+    let target = if script { SignalTarget::Script } else { SignalTarget::Busy };
+    path.control(&caller, JobAction::Signal(signal, target)).await
 }

@@ -1,4 +1,4 @@
-//! The TCP listener, its TLS, and what a connection may cost.
+//! The TCP listener of the HTTP API: its address, its TLS, and its limits on connections.
 
 use std::io;
 use std::io::ErrorKind;
@@ -23,27 +23,33 @@ use tokio_rustls::rustls::ServerConfig;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
-/// More wait in the kernel's queue.
+/// How many connections are served at once. Any more wait in the kernel's backlog.
 pub(super) const MAX_CONNECTIONS: usize = 1024;
+/// The most bytes that a request's head may have.
 const MAX_HEAD: usize = 64 << 10;
-/// For a TLS handshake, and for each request's head, which also ends an idle connection.
+/// The timeout for a TLS handshake, and for each request's head. The latter also closes idle connections.
 const HEAD_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a client may leave an answer unread.
 const WRITE_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long a finished connection is drained before it is closed.
 const LINGER: Duration = Duration::from_secs(1);
 
+/// A bound socket for the HTTP API.
 pub struct Listener {
     socket: TcpListener,
     tls: Option<TlsAcceptor>,
+    /// The URL at which clients reach this server, which `berth status` shows.
     pub(crate) url: String,
 }
 
+/// A connection, with or without TLS.
 trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 
 impl<S: AsyncRead + AsyncWrite + Send + Unpin> Stream for S {}
 
 impl Listener {
-    /// For a server that others know by `address`, and that has `port` for QUIC. `None` if HTTP is off.
+    /// Binds the socket of a server that others reach at `address`. `port` is the server's QUIC port, whose
+    /// number HTTP takes on loopback unless `http.listen` is set. Returns `None` if HTTP is off.
     pub(crate) fn bind(config: &Http, address: &str, port: u16) -> Result<Option<Self>> {
         let Some((named, tls)) = prepare(config, address)? else { return Ok(None) };
         let socket = match named {
@@ -59,27 +65,32 @@ impl Listener {
         Ok(Some(Self { socket, tls, url }))
     }
 
-    /// Finds what [`Self::bind`] would, short of taking the port.
+    /// Finds the mistakes in a config that [`Self::bind`] would find, without taking the port.
     pub fn check(config: &Http) -> Result<()> {
         prepare(config, "localhost").map(drop)
     }
 
     pub(crate) async fn serve(self, router: Router) -> io::Result<()> {
         let socket = tokio::net::TcpListener::from_std(self.socket)?;
-        let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+        let permits = Arc::new(Semaphore::new(MAX_CONNECTIONS));
         loop {
-            let place = room.clone().acquire_owned().await;
+            let permit = permits.clone().acquire_owned().await;
             let Ok((stream, _)) = socket.accept().await else {
-                // It is out of descriptors, for now.
+                // The process has probably run out of file descriptors, so wait for some to be closed.
                 tokio::time::sleep(Duration::from_millis(100)).await;
                 continue;
             };
-            let conversation = converse(stream, self.tls.clone(), router.clone());
-            tokio::spawn(async move { _ = (conversation.await, place) });
+            let connection = serve_connection(stream, self.tls.clone(), router.clone());
+            tokio::spawn(async move {
+                let _ = connection.await;
+                drop(permit);
+            });
         }
     }
 }
 
+/// Checks the config, and loads its TLS. Returns `None` if HTTP is off, and otherwise the address in
+/// `http.listen` and the TLS acceptor, each only if it is configured.
 fn prepare(config: &Http, address: &str) -> Result<Option<(Option<SocketAddr>, Option<TlsAcceptor>)>> {
     let tls = match (&config.certificate, &config.key) {
         _ if config.listen.as_deref() == Some(Http::OFF) => return Ok(None),
@@ -97,7 +108,8 @@ fn prepare(config: &Http, address: &str) -> Result<Option<(Option<SocketAddr>, O
     Ok(Some((Some(named), tls)))
 }
 
-/// Servers on one host differ in their ports already. Nobody asked for this one, so it never stops a server.
+/// Binds `port` on loopback. Servers on one host have different QUIC ports, so they do not collide here.
+/// Nobody asked for this port, so if it cannot be had the server takes any free one instead of failing.
 fn bind_default(port: u16) -> io::Result<TcpListener> {
     TcpListener::bind((Ipv4Addr::LOCALHOST, port)).or_else(|error| {
         if !matches!(error.kind(), ErrorKind::AddrInUse | ErrorKind::PermissionDenied) {
@@ -131,7 +143,8 @@ fn acceptor(chain: Vec<CertificateDer<'static>>, key: PrivateKeyDer<'static>) ->
     Ok(Arc::new(config).into())
 }
 
-async fn converse(mut socket: TcpStream, tls: Option<TlsAcceptor>, router: Router) -> io::Result<()> {
+/// Serves the requests of one connection, until it closes or times out.
+async fn serve_connection(mut socket: TcpStream, tls: Option<TlsAcceptor>, router: Router) -> io::Result<()> {
     socket.set_nodelay(true)?;
     socket2::SockRef::from(&socket).set_tcp_user_timeout(Some(WRITE_TIMEOUT))?;
     let stream: Box<dyn Stream + '_> = match tls {
@@ -145,6 +158,7 @@ async fn converse(mut socket: TcpStream, tls: Option<TlsAcceptor>, router: Route
         .serve_connection(TokioIo::new(stream), TowerToHyperService::new(router))
         .await
         .map_err(io::Error::other)?;
-    // Closing on a body that is still coming would reset the connection, and could lose the refusal.
+    // Closing while a request's body is still arriving would reset the connection, and the client could lose
+    // the response that refuses it. So the rest is read and discarded first.
     timeout(LINGER, tokio::io::copy(&mut socket, &mut tokio::io::sink())).await?.map(drop)
 }

@@ -17,7 +17,7 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use super::caller::Caller;
-use super::input::{Object, of};
+use super::input::{Object, with_key};
 use super::paging::{Page, Paging};
 use super::problem::{Problem, Result};
 use crate::handlers::PAGE;
@@ -37,10 +37,10 @@ pub(super) fn routes() -> OpenApiRouter {
 
 #[derive(Serialize, ToSchema)]
 struct ResourcePage {
-    /// Of the whole machine, on every page.
+    /// The totals of the whole machine, which every page repeats.
     totals: BTreeMap<String, Pool>,
     racks: Vec<Rack>,
-    /// The `after` of the next page of racks, or null on the last.
+    /// The value to pass as `after` for the next page of racks, or null on the last page.
     next: Option<String>,
 }
 
@@ -48,7 +48,7 @@ struct ResourcePage {
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 struct NodeFilter {
-    /// Only those of this rack; if it is empty, those of none.
+    /// Only the nodes of this rack. An empty name selects the nodes that are in no rack.
     rack: Option<String>,
     #[param(ignore)]
     after: Option<String>,
@@ -67,13 +67,14 @@ struct Hosts {
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 struct Drain {
+    /// Why the nodes are drained, to be shown with them.
     reason: Option<String>,
 }
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Path)]
 pub(super) struct Key {
-    /// Of the caller's choosing. Write a `/` in it as `%2F`.
+    /// A name of the caller's choice. Write a `/` in it as `%2F`.
     #[param(example = "first")]
     pub(super) key: String,
 }
@@ -82,8 +83,9 @@ pub(super) struct Key {
 #[serde(deny_unknown_fields)]
 #[schema(examples(json!({"node": "node0", "resources": "core=2,memory=4G"})))]
 struct ForeignUse {
+    /// The node whose resources are in use.
     node: String,
-    /// Such as `core=2,memory=4G`.
+    /// The amounts in use, such as `core=2,memory=4G`.
     resources: String,
     kind: Option<ForeignKind>,
 }
@@ -130,7 +132,7 @@ async fn drain_nodes(
     Object(Drain { reason }): Object<Drain>,
 ) -> Result<StatusCode> {
     let reason = reason.unwrap_or_else(|| "drained by an admin".into());
-    caller.control(Action::Drain { nodes: of("nodes", hostlist::expand(&nodes))?, reason }).await
+    caller.control(Action::Drain { nodes: with_key("nodes", hostlist::expand(&nodes))?, reason }).await
 }
 
 /// Let drained nodes take work again (admin)
@@ -139,7 +141,7 @@ async fn undrain_nodes(
     Extension(caller): Extension<Caller>,
     Path(Hosts { nodes }): Path<Hosts>,
 ) -> Result<StatusCode> {
-    caller.control(Action::Undrain(of("nodes", hostlist::expand(&nodes))?)).await
+    caller.control(Action::Undrain(with_key("nodes", hostlist::expand(&nodes))?)).await
 }
 
 /// List the queues, with their limits and use
@@ -162,7 +164,7 @@ async fn list_foreign(
     paging.cut(page, beyond, |foreign| foreign.key.clone()).map(Json)
 }
 
-/// Record use of a node; a known key is replaced (admin)
+/// Record foreign use of a node; a record with the same key is replaced (admin)
 #[utoipa::path(put, path = "/v1/foreign/{key}", params(Key), request_body = ForeignUse, responses((status = 204)))]
 async fn add_foreign(
     Extension(caller): Extension<Caller>,
@@ -170,10 +172,13 @@ async fn add_foreign(
     Object(ForeignUse { node, resources: amounts, kind }): Object<ForeignUse>,
 ) -> Result<StatusCode> {
     let is_static = matches!(kind, Some(ForeignKind::Static));
-    caller.control(Action::AddForeign { key, node, is_static, amounts }).await.map_err(Problem::of_body)
+    caller
+        .control(Action::AddForeign { key, node, is_static, amounts })
+        .await
+        .map_err(Problem::not_found_as_invalid)
 }
 
-/// Forget some use; an unknown key is no error (admin)
+/// Remove a record of foreign use; an unknown key is no error (admin)
 #[utoipa::path(delete, path = "/v1/foreign/{key}", params(Key), responses((status = 204)))]
 async fn remove_foreign(
     Extension(caller): Extension<Caller>,

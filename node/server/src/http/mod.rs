@@ -1,4 +1,11 @@
-//! The HTTP API. A route makes the calls that the command line makes, on behalf of its token's holder.
+//! The HTTP API. Any server serves it. A route makes the same calls to the leader as the command line does, on
+//! behalf of the user whose token the request has.
+//!
+//! - `listener.rs` accepts connections, and `caller.rs` checks each request's token.
+//! - The routes are in `jobs.rs`, `allocations.rs`, `machine.rs` and `events.rs`. `monitoring.rs` has the
+//!   metrics and health probes, and `dashboard.rs` serves the files in `dashboard/`.
+//! - `input.rs` and `job_request.rs` parse requests. `paging.rs` and `problem.rs` shape listings and errors.
+//! - `openapi.rs` completes the OpenAPI document. The doc comments of routes and their types are its text.
 
 mod allocations;
 mod caller;
@@ -26,21 +33,26 @@ use self::caller::Authenticator;
 pub use self::listener::Listener;
 pub use self::openapi::document;
 
+/// The routes under `/v1`, with their OpenAPI descriptions.
 fn routes() -> OpenApiRouter {
     [jobs::routes(), allocations::routes(), machine::routes(), events::routes()]
         .into_iter()
         .fold(openapi::routes(), OpenApiRouter::merge)
 }
 
-/// The gate covers unknown paths and methods too. What is outside it tells nothing of jobs or nodes.
+/// Everything that a server serves over HTTP. Only the dashboard's files and the health probes need no token,
+/// and they reveal nothing about jobs or nodes. Even an unknown path or method needs one.
 pub(crate) fn router(client: Client, replica: Replica, credentials: PathBuf) -> Router {
     let guarded = Router::from(routes())
         .merge(monitoring::metrics(replica.clone(), credentials))
         .layer(DefaultBodyLimit::max(input::MAX_BODY))
-        .layer(middleware::from_fn_with_state(Authenticator::new(client, replica.clone()), caller::admit));
+        .layer(middleware::from_fn_with_state(
+            Authenticator::new(client, replica.clone()),
+            caller::authenticate,
+        ));
     dashboard::files()
         .merge(monitoring::probes(replica))
         .fallback_service(guarded)
-        .layer(middleware::map_response(problem::ensure))
-        .layer(middleware::from_fn(dashboard::allow_other_servers_pages))
+        .layer(middleware::map_response(problem::replace_plain_errors))
+        .layer(middleware::from_fn(dashboard::allow_cross_origin))
 }

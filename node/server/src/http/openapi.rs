@@ -17,6 +17,7 @@ use super::problem::{MEDIA_TYPE, Problem};
     info(title = "berth", description = "A highly available batch scheduler for HPC and AI clusters"),
     components(schemas(Problem, berth_net::api::view::Event))
 )]
+/// The parts of the document that belong to no route.
 struct Base;
 
 pub(super) fn routes() -> OpenApiRouter {
@@ -29,6 +30,7 @@ async fn show_openapi() -> Json<&'static Value> {
     Json(document())
 }
 
+/// The whole OpenAPI document. It is built on first use.
 pub fn document() -> &'static Value {
     static DOCUMENT: LazyLock<Value> = LazyLock::new(|| {
         let mut document = json!(super::routes().into_openapi());
@@ -42,23 +44,26 @@ pub fn document() -> &'static Value {
                 complete(path, method, operation, &schemas);
             }
         }
-        widen(&mut document);
+        widen_u32(&mut document);
         document
     });
     &DOCUMENT
 }
 
+/// The keys and values of a JSON object, or nothing for any other value.
 fn entries(object: &mut Value) -> impl Iterator<Item = (&String, &mut Value)> {
     object.as_object_mut().into_iter().flatten()
 }
 
+/// Adds to an operation what the routes have in common: descriptions of responses, the problems that it can
+/// answer with, whether its body is required, the `Idempotency-Key` header, and a tag.
 fn complete(path: &str, method: &str, operation: &mut Value, schemas: &Value) {
     let writes = method != "get";
     let has_body = operation.get("requestBody").is_some();
     for (status, response) in entries(&mut operation["responses"]) {
         if response["description"].as_str().is_none_or(str::is_empty) {
             response["description"] =
-                json!(status.parse::<StatusCode>().ok().and_then(|own| own.canonical_reason()));
+                json!(status.parse::<StatusCode>().ok().and_then(|status| status.canonical_reason()));
         }
     }
     let problems = [
@@ -84,7 +89,7 @@ fn complete(path: &str, method: &str, operation: &mut Value, schemas: &Value) {
         body["required"] =
             json!(schema.rsplit('/').next().is_some_and(|name| schemas[name]["required"].is_array()));
     }
-    // A dry run changes nothing, and a match has its own key.
+    // Two writes take no idempotency key: a dry run changes nothing, and an allocation has its own key.
     if writes && !matches!((method, path), ("post", "/v1/dry-run") | ("put", "/v1/allocations/{key}")) {
         let description =
             "Any text. For a day, a retry with the same key gets the first answer, on any server.";
@@ -96,13 +101,23 @@ fn complete(path: &str, method: &str, operation: &mut Value, schemas: &Value) {
     operation["tags"] = json!([path.split(['/', '.']).nth(2)]);
 }
 
-/// utoipa calls a `u32` an `int32`, which has no room for the upper half of the uids.
-fn widen(value: &mut Value) {
+/// Gives every `u32` in the document the format `int64`, with its true maximum. utoipa calls a `u32` an
+/// `int32`, which has no room for the upper half of the uids.
+fn widen_u32(value: &mut Value) {
     if value["format"] == "int32" && value["minimum"].is_number() && value["maximum"].is_null() {
-        (value["format"], value["maximum"]) = ("int64".into(), u32::MAX.into());
+        value["format"] = "int64".into();
+        value["maximum"] = u32::MAX.into();
     }
     match value {
-        Value::Array(items) => items.iter_mut().for_each(widen),
-        object => entries(object).for_each(|(_, value)| widen(value)),
+        Value::Array(items) => {
+            for item in items {
+                widen_u32(item);
+            }
+        }
+        object => {
+            for (_, member) in entries(object) {
+                widen_u32(member);
+            }
+        }
     }
 }

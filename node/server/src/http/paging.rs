@@ -1,4 +1,4 @@
-//! Listings, a page at a time.
+//! Splits listings into pages, with the query parameters `after` and `limit`.
 
 use axum::http::StatusCode;
 use serde::{Deserialize, Serialize};
@@ -7,12 +7,13 @@ use utoipa::{IntoParams, ToSchema};
 use super::problem::{Problem, Result};
 use crate::handlers::PAGE;
 
-/// For a listing that has no filters.
+/// The query of a listing that has no filters. A listing with filters repeats these two fields in its own
+/// query, because unknown parameters are refused.
 #[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub(super) struct Paging {
-    /// The `next` of the page before.
+    /// The `next` value of the previous page. Leave it out for the first page.
     pub(super) after: Option<String>,
     /// The most items that the page may have.
     #[param(minimum = 1, maximum = 1000, default = 1000)]
@@ -22,12 +23,14 @@ pub(super) struct Paging {
 #[derive(Serialize, ToSchema)]
 pub(super) struct Page<T> {
     pub(super) items: Vec<T>,
-    /// The `after` of the next page, or null on the last. Even an empty page may have one.
+    /// The value to pass as `after` for the next page, or null on the last page. Even an empty page may have
+    /// a next.
     pub(super) next: Option<String>,
 }
 
 impl Paging {
-    /// Cuts what a call returned down to the limit. `beyond` is where that call's own next page starts.
+    /// Makes a page of the items that a call returned, cut down to the limit. `beyond` is where that call's
+    /// own next page starts, if it has one. `key` gives the `after` value that continues from an item.
     pub(super) fn cut<T>(
         &self,
         mut items: Vec<T>,
@@ -43,7 +46,8 @@ impl Paging {
         Ok(Page { items, next })
     }
 
-    /// For a call that returns everything. Shorter names come first, so that node9 precedes node10.
+    /// Makes a page from a call that returns all items at once. They are ordered by name, with shorter names
+    /// first, so that node9 precedes node10.
     pub(super) fn by_name<T>(&self, mut all: Vec<T>, name: fn(&T) -> String) -> Result<Page<T>> {
         let rank = |name: String| (name.len(), name);
         let after = self.after.clone().map(rank);

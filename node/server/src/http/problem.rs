@@ -1,4 +1,5 @@
-//! Errors, as the problem details of RFC 9457.
+//! The errors of the HTTP API, as the "problem details" of RFC 9457, and the status that each kind of error
+//! gets.
 
 use axum::Json;
 use axum::http::header::{ALLOW, CONNECTION, CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
@@ -9,16 +10,18 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 pub(super) const MEDIA_TYPE: &str = "application/problem+json";
-/// A refusal may quote its request.
+/// The most bytes in a problem's `detail`. There is a limit because a refusal may quote a large request.
 const MAX_DETAIL: usize = 4096;
 
 pub(super) type Result<T, E = Problem> = std::result::Result<T, E>;
 
+/// An error, in the form of RFC 9457.
 #[derive(Debug, Serialize, ToSchema)]
 pub(super) struct Problem {
     /// Always `about:blank`: the status says which kind of problem it is.
     #[serde(rename = "type")]
     kind: &'static str,
+    /// The name of the HTTP status.
     title: &'static str,
     status: u16,
     /// What is wrong, and what to do.
@@ -33,19 +36,20 @@ impl Problem {
         Self { kind: "about:blank", title, status: status.as_u16(), detail }
     }
 
-    /// It fits the schema, but makes no sense.
+    /// A 422 problem, for a request that fits its schema but makes no sense.
     pub(super) fn invalid(detail: impl ToString) -> Self {
         Self::new(StatusCode::UNPROCESSABLE_ENTITY, detail)
     }
 
-    /// For a route on which a status would mislead.
-    pub(super) fn recast(self, from: StatusCode, to: StatusCode) -> Self {
+    /// Replaces the status `from` with `to`, for a route on which `from` would mislead.
+    pub(super) fn replace_status(self, from: StatusCode, to: StatusCode) -> Self {
         if self.status == from.as_u16() { Self::new(to, self.detail) } else { self }
     }
 
-    /// For a route on which only the body can name something unknown.
-    pub(super) fn of_body(self) -> Self {
-        self.recast(StatusCode::NOT_FOUND, StatusCode::UNPROCESSABLE_ENTITY)
+    /// Turns a 404 into a 422, for a route on which only the body can name something unknown. A 404 there
+    /// would suggest that the path is wrong.
+    pub(super) fn not_found_as_invalid(self) -> Self {
+        self.replace_status(StatusCode::NOT_FOUND, StatusCode::UNPROCESSABLE_ENTITY)
     }
 }
 
@@ -61,7 +65,7 @@ impl From<RpcError> for Problem {
             RpcError::NotLeader | RpcError::Unavailable(_) | RpcError::NotAdmitted(_) => {
                 StatusCode::SERVICE_UNAVAILABLE
             }
-            // These are about this server, so another may do better.
+            // These errors concern only this server, so the client may do better at another.
             RpcError::Removed(_) | RpcError::Untrusted(_) | RpcError::NoAgent(_) => {
                 StatusCode::SERVICE_UNAVAILABLE
             }
@@ -73,21 +77,22 @@ impl From<RpcError> for Problem {
 impl IntoResponse for Problem {
     fn into_response(self) -> Response {
         let status = StatusCode::from_u16(self.status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
-        let more: &[_] = match status {
-            // A stranger keeps no connection.
+        let extra_headers: &[_] = match status {
+            // A client without a valid token may not keep one of the server's connections.
             StatusCode::UNAUTHORIZED => &[(WWW_AUTHENTICATE, "Bearer"), (CONNECTION, "close")],
             StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => &[(RETRY_AFTER, "1")],
             _ => &[],
         };
         let mut response = (status, [(CONTENT_TYPE, MEDIA_TYPE)], Json(self)).into_response();
-        let headers = more.iter().map(|(name, value)| (name.clone(), HeaderValue::from_static(value)));
+        let headers =
+            extra_headers.iter().map(|(name, value)| (name.clone(), HeaderValue::from_static(value)));
         response.headers_mut().extend(headers);
         response
     }
 }
 
-/// Makes problems of axum's own refusals, which are plain text or empty.
-pub(super) async fn ensure(response: Response) -> Response {
+/// The middleware that turns axum's own error responses, which are plain text or empty, into problems.
+pub(super) async fn replace_plain_errors(response: Response) -> Response {
     let status = response.status();
     let kind = response.headers().get(CONTENT_TYPE);
     if status.is_success() || kind.is_some_and(|kind| kind == MEDIA_TYPE) {
@@ -101,6 +106,8 @@ pub(super) async fn ensure(response: Response) -> Response {
         _ => String::from_utf8_lossy(&text),
     };
     let mut problem = Problem::new(status, detail).into_response();
-    problem.headers_mut().extend(allowed.map(|methods| (ALLOW, methods)));
+    if let Some(methods) = allowed {
+        problem.headers_mut().append(ALLOW, methods);
+    }
     problem
 }

@@ -1,4 +1,4 @@
-//! `berth events`.
+//! `berth events`: prints the cluster's event log, and can follow it.
 
 use anyhow::Result;
 use berth_net::api::events::{EventPage, ListEvents, Start};
@@ -7,16 +7,15 @@ use berth_net::{Client, RpcError};
 use berth_sched::ledger::Position;
 use clap::Args;
 
-use crate::cli::common::print::{PagedJson, PagedTable, local_time, or_blank, plain, word};
+use crate::cli::common::print::{PagedJson, PagedTable, local_time, or_blank, plain, say, word};
 use crate::cli::common::{Format, print, words};
-use crate::cli::say;
 
 #[derive(Args)]
 pub(crate) struct Events {
-    /// Go on as more happens, through failovers; with --json, each line is one object
+    /// Keep printing new events, even through failovers; with --json, each line is one object
     #[arg(short, long)]
     follow: bool,
-    /// Start after the event with this id [default: with the oldest that is kept]
+    /// Start after the event with this id [default: with the oldest event that is kept]
     #[arg(long, value_name = "ID")]
     after: Option<Position>,
     #[command(flatten)]
@@ -31,7 +30,11 @@ impl Events {
         loop {
             let page = self.page(client, start).await?;
             match (self.follow, self.format.json) {
-                (true, _) => page.events.iter().try_for_each(|event| self.print_line(event))?,
+                (true, _) => {
+                    for event in &page.events {
+                        self.print_line(event)?;
+                    }
+                }
                 (false, true) => json.print(&page.events)?,
                 (false, false) => table.print(page.events.iter().map(row).collect())?,
             }
@@ -42,7 +45,8 @@ impl Events {
         }
     }
 
-    /// A busy cluster drops its oldest events while they are being read. That is an error only after `--after`.
+    /// Fetches one page of events. A busy cluster may drop its oldest events while they are being read. This
+    /// then skips to the oldest event that is kept, unless the user chose a position with `--after`.
     async fn page(&self, client: &Client, start: Start) -> Result<EventPage, RpcError> {
         let fetch = async |start| {
             let call = ListEvents { start, waits: self.follow };
@@ -69,8 +73,10 @@ impl Events {
 
 fn row(event: &Event) -> [String; 4] {
     let subject = format!("{} {}{}", word(event.kind), or_blank(event.job), or_blank(event.name.as_ref()));
-    // A job's events name its owner instead.
-    let author = event.user.filter(|_| event.job.is_none());
-    let by = or_blank(author.map(|user| format!(" (by {})", words::user_name(user))));
+    // The user of a job's event is the job's owner, who may not have caused the event, so it gets no "by".
+    let by = match (event.user, event.job) {
+        (Some(user), None) => format!(" (by {})", words::user_name(user)),
+        _ => String::new(),
+    };
     [local_time(event.time), event.id.clone(), subject.trim_end().to_owned(), format!("{}{by}", event.event)]
 }

@@ -1,4 +1,4 @@
-//! `berth foreign`: use of nodes that berth did not place.
+//! `berth foreign`: records foreign use, which is use of a node's resources by work that berth did not place.
 
 use anyhow::Result;
 use berth_net::Client;
@@ -9,38 +9,40 @@ use berth_sched::text::units::parse_size;
 use clap::{Args, Subcommand};
 
 use crate::cli::common::client::control;
-use crate::cli::common::print::{amounts, word};
+use crate::cli::common::print::{amounts, say, word};
 use crate::cli::common::{Format, print};
-use crate::cli::say;
 
 #[derive(Subcommand)]
 pub(crate) enum ForeignCommand {
-    /// Record use of a node; a known key is replaced
+    /// Record foreign use of a node; a record with the same key is replaced
     #[command(visible_alias = "resize")]
-    Add(Use),
-    /// Forget some use; an unknown key is no error
+    Add(ForeignUse),
+    /// Remove a record of foreign use; an unknown key is no error
     Remove { key: String },
-    /// Show each use, and what its node has no room for
+    /// Show each record, and by how much its node is overcommitted
     List(Format),
 }
 
 #[derive(Args)]
-pub(crate) struct Use {
+pub(crate) struct ForeignUse {
+    /// A name of your choice for this record
     key: String,
+    /// The node whose resources are in use
     #[arg(long)]
     node: String,
-    /// A fraction counts as a whole core
+    /// Cores in use; a fraction counts as a whole core
     #[arg(long, value_name = "N")]
     cores: Option<f64>,
+    /// GPUs in use
     #[arg(long, value_name = "N")]
     gpus: Option<u32>,
-    /// Such as 512M or 10G
+    /// Memory in use, such as 512M or 10G
     #[arg(long, visible_alias = "memory", value_name = "SIZE", value_parser = parse_size)]
     mem: Option<u64>,
-    /// Anything else in the node, as in fpga=1
+    /// Any other resources of the node that are in use, as in fpga=1
     #[arg(long, value_name = "AMOUNTS")]
     resources: Option<String>,
-    /// `static` if it belongs to the node itself, as a static pod does
+    /// `static` if the use belongs to the node itself, as a static pod does
     #[arg(long, visible_alias = "type", default_value = "default", value_parser = ["default", "static"])]
     kind: String,
     /// The same as --kind static
@@ -58,7 +60,7 @@ impl ForeignCommand {
     }
 }
 
-impl Use {
+impl ForeignUse {
     async fn add(self, client: &Client) -> Result<()> {
         let parts = [
             self.cores.filter(|&cores| cores != 0.0).map(|cores| format!("core={cores}")),
@@ -89,9 +91,16 @@ async fn list(client: &Client, format: Format) -> Result<()> {
     if format.json {
         return Ok(print::json(&all)?);
     }
+    // Shorter names come first, so that node9 precedes node10.
     all.sort_by(|a, b| (a.node.len(), &a.node).cmp(&(b.node.len(), &b.node)));
-    let rows = all
-        .into_iter()
-        .map(|own| [own.node, own.key, word(own.kind), amounts(&own.resources), amounts(&own.overcommit)]);
+    let rows = all.into_iter().map(|foreign| {
+        [
+            foreign.node,
+            foreign.key,
+            word(foreign.kind),
+            amounts(&foreign.resources),
+            amounts(&foreign.overcommit),
+        ]
+    });
     Ok(print::table(["NODE", "KEY", "KIND", "RESOURCES", "NODE OVERCOMMIT"], rows)?)
 }

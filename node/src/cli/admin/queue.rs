@@ -1,4 +1,6 @@
-//! `berth queue`: named queues, and the settings that hold for all of them.
+//! `berth queue`: named queues and their limits, and the scheduling settings that apply to all of them.
+
+use std::collections::BTreeMap;
 
 use anyhow::Result;
 use berth_net::Client;
@@ -14,7 +16,7 @@ use crate::cli::common::{Format, print, words};
 
 #[derive(Subcommand)]
 pub(crate) enum QueueCommand {
-    /// Show each queue's state, use and shares
+    /// Show each queue's state, use and limits
     List(Format),
     /// Show all of one queue's rules
     Show {
@@ -22,23 +24,23 @@ pub(crate) enum QueueCommand {
         #[command(flatten)]
         format: Format,
     },
-    /// Add a queue; `lab.ml` lies in `lab`, whose rules bind it too
+    /// Add a queue; `lab.ml` is a child of `lab`, and the parent's rules apply to it too
     #[command(visible_alias = "add")]
-    Create(Box<Rules>),
-    /// Change a queue's rules; the value `none` clears one
+    Create(Box<QueueRules>),
+    /// Change a queue's rules; the value `none` clears a rule
     #[command(visible_alias = "update")]
-    Set(Box<Rules>),
+    Set(Box<QueueRules>),
     /// Remove an empty queue
     #[command(visible_alias = "delete")]
     Remove { name: String },
     /// Let queues start jobs again
-    Start(Names),
-    /// Start no more jobs from queues; they still accept them
-    Stop(Names),
+    Start(QueueNames),
+    /// Start no more jobs from queues; the queues still accept new jobs
+    Stop(QueueNames),
     /// Let queues accept jobs again
-    Enable(Names),
-    /// Accept no more jobs in queues; those in them still run
-    Disable(Names),
+    Enable(QueueNames),
+    /// Accept no more jobs in queues; the jobs already in them still run
+    Disable(QueueNames),
     /// Show or change how the cluster schedules, as in `policy=conservative preempt=true`
     Config {
         #[arg(value_name = "KEY=VALUE", value_parser = words::pair, conflicts_with = "json")]
@@ -48,9 +50,10 @@ pub(crate) enum QueueCommand {
     },
 }
 
+/// The queues that a command acts on.
 #[derive(Args)]
 #[group(required = true, multiple = false)]
-pub(crate) struct Names {
+pub(crate) struct QueueNames {
     #[arg(value_name = "NAME")]
     names: Vec<String>,
     /// Every queue
@@ -58,55 +61,58 @@ pub(crate) struct Names {
     all: bool,
 }
 
-/// The ledger reads the values, because only it knows the machine's kinds of resource.
+/// A queue's name and the rules to set on it. The values stay text for the ledger to parse, because only the
+/// ledger knows the machine's resource types.
 #[derive(Args)]
 #[command(after_help = "AMOUNTS are like core=64,gpu=8,memory=1T,node=4.")]
-pub(crate) struct Rules {
+pub(crate) struct QueueRules {
     name: String,
     /// Send jobs that name no queue here
     #[arg(long)]
     default: bool,
-    /// Use only such nodes, as in `host:node[0-3]` or `gpu and not old`
+    /// Use only nodes that match this, as in `host:node[0-3]` or `gpu and not old`
     #[arg(long, value_name = "CONSTRAINT", allow_hyphen_values = true)]
     requires: Option<String>,
     /// Accept jobs only from these users
     #[arg(long, value_name = "USER,...", value_parser = uids)]
     users: Option<String>,
-    /// For jobs that give no time limit
+    /// The time limit of jobs that give none
     #[arg(long, value_name = "DURATION")]
     default_time: Option<String>,
-    /// For jobs that give no urgency
+    /// The urgency of jobs that give none
     #[arg(long, value_name = "0-31")]
     default_urgency: Option<String>,
-    /// The highest urgency that a user may ask for [default: 16, or its default urgency if that is higher]
+    /// The highest urgency that a user may ask for [default: 16, or the queue's default urgency if that is
+    /// higher]
     #[arg(long, value_name = "0-31")]
     max_urgency: Option<String>,
-    /// The longest time limit
+    /// The longest time limit that a job may have
     #[arg(long, value_name = "DURATION")]
     max_time: Option<String>,
-    /// The largest job
+    /// The most resources that one job may have
     #[arg(long, value_name = "AMOUNTS")]
     max_per_job: Option<String>,
-    /// Its jobs go first until they hold this much, and may preempt to get it
+    /// The queue's jobs go first until they have this much, and may preempt others to get it
     #[arg(long, value_name = "AMOUNTS")]
     guaranteed: Option<String>,
-    /// The most that its jobs may hold together
+    /// The most resources that the queue's jobs may have together
     #[arg(long, value_name = "AMOUNTS")]
     max: Option<String>,
     /// The most jobs that may run at once
     #[arg(long, value_name = "N")]
     max_jobs: Option<String>,
-    /// The most that one user's jobs may hold together
+    /// The most resources that one user's jobs may have together
     #[arg(long, value_name = "AMOUNTS")]
     max_per_user: Option<String>,
     /// The most jobs that one user may run at once
     #[arg(long, value_name = "N")]
     max_jobs_per_user: Option<String>,
-    /// Its fair share, against its siblings' weights [default: 1]
+    /// The queue's fair share, relative to the weights of its sibling queues [default: 1]
     #[arg(long, value_name = "N")]
     weight: Option<String>,
 }
 
+/// Replaces the user names in a list with uids, as this host knows them. `none` is kept, to clear the rule.
 fn uids(list: &str) -> Result<String, String> {
     if list.eq_ignore_ascii_case("none") {
         return Ok(list.to_owned());
@@ -115,7 +121,8 @@ fn uids(list: &str) -> Result<String, String> {
     Ok(uids.collect::<Result<Vec<_>, _>>()?.join(","))
 }
 
-impl Rules {
+impl QueueRules {
+    /// The action that creates or changes the queue, with only the rules that were given.
     fn into_action(self, edit: fn(Vec<(String, String)>) -> QueueEdit) -> Action {
         let given = [
             ("default", self.default.then(String::new)),
@@ -138,7 +145,8 @@ impl Rules {
     }
 }
 
-impl Names {
+impl QueueNames {
+    /// Turns a rule such as `stopped` on or off in each of the queues.
     async fn switch(self, client: &Client, key: &str, on: bool) -> Result<()> {
         let names = if self.all {
             client.call(&ListQueues).await?.into_iter().map(|queue| queue.name).collect()
@@ -146,8 +154,8 @@ impl Names {
             self.names
         };
         for name in names {
-            control(client, Action::EditQueue(name, QueueEdit::Set(vec![(key.into(), on.to_string())])))
-                .await?;
+            let edit = QueueEdit::Set(vec![(key.into(), on.to_string())]);
+            control(client, Action::EditQueue(name, edit)).await?;
         }
         Ok(())
     }
@@ -165,10 +173,11 @@ impl QueueCommand {
             Self::Disable(names) => names.switch(client, "disabled", true).await,
             Self::Config { changes, format } if changes.is_empty() => {
                 let settings = client.call(&ShowSettings).await?;
-                Ok(match format.json {
-                    true => print::json(&std::collections::BTreeMap::from_iter(settings)),
-                    false => print::table(["KEY", "VALUE"], settings.into_iter().map(<[_; 2]>::from)),
-                }?)
+                if format.json {
+                    return Ok(print::json(&BTreeMap::from_iter(settings))?);
+                }
+                let rows = settings.into_iter().map(|(key, value)| [key, value]);
+                Ok(print::table(["KEY", "VALUE"], rows)?)
             }
             Self::Config { changes, .. } => control(client, Action::Configure(changes)).await,
             Self::List(format) => {
@@ -186,11 +195,22 @@ impl QueueCommand {
     }
 }
 
+/// A queue's state in words, such as `open, default` or `disabled, stopped`.
 fn state(queue: &Queue) -> String {
-    let words =
-        [(!queue.enabled, "disabled"), (!queue.started, "stopped"), (queue.enabled && queue.started, "open")];
-    let words = words.into_iter().chain([(queue.default, "default")]);
-    words.filter_map(|(holds, word)| holds.then_some(word)).collect::<Vec<_>>().join(", ")
+    let mut words = Vec::new();
+    if !queue.enabled {
+        words.push("disabled");
+    }
+    if !queue.started {
+        words.push("stopped");
+    }
+    if words.is_empty() {
+        words.push("open");
+    }
+    if queue.default {
+        words.push("default");
+    }
+    words.join(", ")
 }
 
 fn list(queues: Vec<Queue>) -> std::io::Result<()> {

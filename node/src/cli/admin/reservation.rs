@@ -1,4 +1,4 @@
-//! `berth reservation`: nodes set aside for a period.
+//! `berth reservation`: advance reservations, which set nodes aside for a period.
 
 use std::time::Duration;
 
@@ -13,10 +13,9 @@ use berth_sched::text::units::parse_duration;
 use clap::Subcommand;
 
 use crate::cli::common::client::control;
-use crate::cli::common::print::{joined, local_second};
+use crate::cli::common::print::{joined, local_second, say};
 use crate::cli::common::words::Hosts;
 use crate::cli::common::{Format, print, words};
-use crate::cli::say;
 
 #[derive(Subcommand)]
 pub(crate) enum ReservationCommand {
@@ -26,18 +25,19 @@ pub(crate) enum ReservationCommand {
     #[command(visible_alias = "add")]
     Create {
         name: String,
+        /// The nodes to reserve
         #[arg(long, value_name = "HOSTLIST")]
         nodes: Hosts,
-        /// Such as +2h, 18:00 or 2030-01-31T18:00
+        /// When the reservation starts, such as +2h, 18:00 or 2030-01-31T18:00
         #[arg(long, value_name = "TIME", default_value = "now", value_parser = parse_time)]
         start: TimeSpec,
-        /// How long it lasts [default: until it is removed]
+        /// How long the reservation lasts [default: until it is removed]
         #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
         duration: Option<Duration>,
-        /// When it ends
+        /// When the reservation ends
         #[arg(long, value_name = "TIME", conflicts_with = "duration", value_parser = parse_time)]
         end: Option<TimeSpec>,
-        /// Whose jobs may use the nodes
+        /// The users whose jobs may use the nodes
         #[arg(long, value_name = "USER,...", value_delimiter = ',', value_parser = words::user)]
         users: Vec<Uid>,
         /// Shown in `berth reservation list`
@@ -53,33 +53,36 @@ impl ReservationCommand {
     pub(crate) async fn run(self, client: &Client) -> Result<()> {
         match self {
             Self::Create { name, nodes: Hosts(nodes), start, duration, end, users, reason } => {
-                let wish = Reserve { name: name.clone(), nodes, start, duration, end, users, reason };
-                control(client, Action::Reserve(wish)).await?;
-                let made = client.call(&ListReservations).await?.into_iter().find(|own| own.name == name);
-                if let Some(jobs) = made.map(|own| own.overlapping_jobs).filter(|jobs| !jobs.is_empty()) {
-                    say(format_args!("these jobs may run into it, and are left alone: {}", joined(&jobs)));
+                let reserve = Reserve { name: name.clone(), nodes, start, duration, end, users, reason };
+                control(client, Action::Reserve(reserve)).await?;
+                let reservations = client.call(&ListReservations).await?;
+                if let Some(created) = reservations.iter().find(|reservation| reservation.name == name)
+                    && !created.overlapping_jobs.is_empty()
+                {
+                    let jobs = joined(&created.overlapping_jobs);
+                    say(format_args!("these jobs may run into it, and are left alone: {jobs}"));
                 }
                 Ok(())
             }
             Self::Remove { name } => control(client, Action::Unreserve(name)).await,
             Self::List(Format { json: true }) => Ok(print::json(&client.call(&ListReservations).await?)?),
             Self::List(_) => {
-                let rows = client.call(&ListReservations).await?.into_iter().map(|own| {
-                    let users = if own.users.is_empty() {
+                let rows = client.call(&ListReservations).await?.into_iter().map(|reservation| {
+                    let users = if reservation.users.is_empty() {
                         "maintenance".into()
                     } else {
-                        words::user_names(&own.users)
+                        words::user_names(&reservation.users)
                     };
-                    let start = local_second(own.start);
-                    let end = own.end.map_or("open".into(), local_second);
+                    let start = local_second(reservation.start);
+                    let end = reservation.end.map_or("open".into(), local_second);
                     [
-                        own.name,
-                        compress(&own.nodes),
+                        reservation.name,
+                        compress(&reservation.nodes),
                         start,
                         end,
                         users,
-                        joined(&own.overlapping_jobs),
-                        own.reason,
+                        joined(&reservation.overlapping_jobs),
+                        reservation.reason,
                     ]
                 });
                 Ok(print::table(

@@ -1,4 +1,4 @@
-//! `berth resources`: the machine as a table or a drawing, and changes to it.
+//! `berth resources`: shows the machine's resources as a table or a drawing, and adds and removes resources.
 
 use std::io::Write;
 use std::path::PathBuf;
@@ -36,9 +36,10 @@ pub(crate) struct Resources {
 
 #[derive(Subcommand)]
 enum Change {
-    /// Add whatever a graph file has that the machine lacks; resources are the same if their paths are
+    /// Add the resources of a graph file that the machine lacks; two resources are the same if they have the
+    /// same path
     Add { file: PathBuf },
-    /// Remove idle resources and all beneath them
+    /// Remove idle resources, and everything beneath them in the graph
     Remove {
         /// Paths or node names, such as /cluster0/rack1 or node[4-7]
         #[arg(value_name = "PATH|HOSTLIST", required = true)]
@@ -48,13 +49,16 @@ enum Change {
 
 impl Resources {
     pub(crate) async fn run(self, client: &Client) -> Result<()> {
-        match (self.change, self.drawing.or(self.tree.then_some(Drawing::Tree))) {
+        let drawing = if self.tree { Some(Drawing::Tree) } else { self.drawing };
+        match (self.change, drawing) {
             (Some(Change::Add { file }), _) => {
-                control(client, Action::Attach(read_cluster_graph(&file)?.inventory().clone())).await
+                let inventory = read_cluster_graph(&file)?.inventory().clone();
+                control(client, Action::Attach(inventory)).await
             }
             (Some(Change::Remove { names }), _) => control(client, Action::Remove(Hosts::all(names))).await,
             (None, Some(drawing)) => {
-                Ok(std::io::stdout().write_all(client.call(&Draw(drawing)).await?.as_bytes())?)
+                let text = client.call(&Draw(drawing)).await?;
+                Ok(std::io::stdout().write_all(text.as_bytes())?)
             }
             (None, None) => list(client, self.format).await,
         }

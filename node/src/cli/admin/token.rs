@@ -1,8 +1,8 @@
-//! `berth token`: the tokens of the HTTP API.
+//! `berth token`: creates, lists, renews and revokes the API tokens that HTTP clients send.
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use berth_net::Client;
 use berth_net::api::tokens;
 use berth_net::api::tokens::{CreateToken, ListTokens, RenewToken, RevokeToken};
@@ -20,68 +20,40 @@ use crate::cli::common::{Format, print, words};
 pub(crate) enum TokenCommand {
     /// Make a token and print it; it cannot be shown again
     Create(Create),
-    /// Show your tokens, or to an admin all
+    /// Show your tokens; an admin sees everyone's
     List(Format),
     /// Make a token last longer
     Renew {
-        /// As `berth token list` shows it
+        /// The token's id, as `berth token list` shows it
         id: u64,
-        /// How long it works from now on [default: a year]
+        /// How long the token works from now on [default: a year]
         #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
         expires: Option<Duration>,
     },
     /// End a token at once, on every server
     Revoke {
-        /// As `berth token list` shows it
+        /// The token's id, as `berth token list` shows it
         id: u64,
     },
 }
 
 #[derive(Args)]
 pub(crate) struct Create {
-    /// Whom it acts as, by name or uid; only an admin may name another [default: you]
+    /// The user that the token acts as, by name or uid; only an admin may name another user [default: you]
     #[arg(short, long, value_parser = words::user)]
     user: Option<Uid>,
-    /// Give it an admin's rights
+    /// Give the token an admin's rights
     #[arg(long)]
     admin: bool,
-    /// How long it works, such as 12h or 90d [default: a year for an admin's, and otherwise until it is revoked]
+    /// How long the token works, such as 12h or 90d [default: a year for an admin's token, and otherwise
+    /// until it is revoked]
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     expires: Option<Duration>,
-    /// What it is for
+    /// A name that says what the token is for
     #[arg(long)]
     name: Option<String>,
     #[command(flatten)]
     format: Format,
-}
-
-#[derive(Args)]
-pub(crate) struct Dashboard {
-    /// Give the token an admin's rights
-    #[arg(long)]
-    admin: bool,
-}
-
-impl Dashboard {
-    /// A fragment is not sent to the server, so no proxy logs the token.
-    pub(crate) async fn run(self, client: &Client) -> Result<()> {
-        let url = client.status().await?.servers.into_iter().find_map(|server| server.url);
-        let url = url.context(
-            "no server answers HTTP; see `berth status`, and `http.listen` in the servers' configs",
-        )?;
-        let (token, hash) = tokens::generate();
-        let lifetime = Some(Duration::from_secs(12 * 3600));
-        client
-            .call(&CreateToken {
-                hash,
-                name: "dashboard".into(),
-                user: user(),
-                is_admin: self.admin,
-                lifetime,
-            })
-            .await?;
-        Ok(print::line(format_args!("{url}/#token={token}"))?)
-    }
 }
 
 impl TokenCommand {
@@ -107,14 +79,12 @@ impl Create {
         let (token, hash) = tokens::generate();
         let name = self.name.unwrap_or_default();
         let user = self.user.unwrap_or_else(user);
-        let id = client
-            .call(&CreateToken { hash, name, user, is_admin: self.admin, lifetime: self.expires })
-            .await?;
-        Ok(if self.format.json {
-            print::json(&json!({ "id": id, "token": token }))
-        } else {
-            print::line(token)
-        }?)
+        let call = CreateToken { hash, name, user, is_admin: self.admin, lifetime: self.expires };
+        let id = client.call(&call).await?;
+        if self.format.json {
+            return Ok(print::json(&json!({ "id": id, "token": token }))?);
+        }
+        Ok(print::line(token)?)
     }
 }
 
@@ -124,7 +94,8 @@ async fn list(client: &Client, format: Format) -> Result<()> {
         return Ok(print::json(&tokens)?);
     }
     let rows = tokens.into_iter().map(|token| {
-        let (user, rights) = (words::user_name(token.user), if token.admin { "admin" } else { "user" });
+        let user = words::user_name(token.user);
+        let rights = if token.admin { "admin" } else { "user" };
         let expires = token.expires.map_or("never".into(), local_second);
         [token.id.to_string(), token.name, user, rights.into(), local_second(token.created), expires]
     });

@@ -1,4 +1,4 @@
-//! `berth top`.
+//! `berth top`: a view of the servers, resources and jobs that keeps itself up to date in a terminal.
 
 use std::io;
 use std::io::{IsTerminal, Write};
@@ -17,22 +17,23 @@ use crate::cli::common::print::{duration, number, or_blank, plain, word};
 use crate::cli::common::{Format, print, words};
 use crate::daemon::StopSignals;
 
-const BAR: usize = 30;
-const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
+/// The width of a resource's bar, in characters.
+const BAR_WIDTH: usize = 30;
+const MIN_INTERVAL: Duration = Duration::from_millis(100);
 
 #[derive(Args)]
 pub(crate) struct Top {
-    /// The time between two pictures
+    /// The time between two updates
     #[arg(long, value_name = "DURATION", default_value = "1s", value_parser = parse_duration)]
     interval: Duration,
-    /// Print one picture and exit, as when the output is no terminal
+    /// Print the view once and exit, as happens when the output is not a terminal
     #[arg(long)]
     once: bool,
     #[command(flatten)]
     format: Format,
 }
 
-/// The terminal's second screen, until this is dropped.
+/// Keeps the terminal on its alternate screen, in raw mode and with the cursor hidden, until it is dropped.
 struct Screen(#[expect(dead_code, reason = "it is kept to be dropped")] Option<RawMode>);
 
 impl Drop for Screen {
@@ -46,10 +47,11 @@ impl Screen {
         write!(io::stdout(), "\x1b[?1049h\x1b[?25l").map(|()| Self(RawMode::enter()))
     }
 
-    /// It writes over the last picture, which does not flicker.
-    fn show(&self, picture: &str) -> io::Result<()> {
+    /// Draws a frame, cut to the terminal's size. It overwrites the last frame without clearing the screen
+    /// first, which would flicker.
+    fn show(&self, frame: &str) -> io::Result<()> {
         let (rows, columns) = Term::stdout().size();
-        let lines = picture
+        let lines = frame
             .lines()
             .take(rows.into())
             .map(|line| console::truncate_str(line, usize::from(columns).saturating_sub(1), ""));
@@ -66,11 +68,7 @@ impl Top {
         if self.once || !io::stdout().is_terminal() {
             let overview = client.call(&ShowOverview).await?;
             let status = client.status().await?;
-            return Ok(print::line(format_args!(
-                "{}\n{}",
-                servers(&status),
-                picture(&overview, usize::MAX)
-            ))?);
+            return Ok(print::line(format_args!("{}\n{}", servers(&status), frame(&overview, usize::MAX)))?);
         }
         let mut signals = StopSignals::listen()?;
         let screen = Screen::enter()?;
@@ -81,27 +79,28 @@ impl Top {
         }
     }
 
-    /// Without a leader, the last picture stays.
+    /// Redraws the screen at each interval. While there is no leader, the last frame stays, marked as out of
+    /// date.
     async fn follow(&self, client: &Client, screen: &Screen) -> Result<()> {
-        let mut last = String::new();
+        let mut last_frame = String::new();
         loop {
             let asked = tokio::time::timeout(Duration::from_secs(2), client.call(&ShowOverview));
             let (status, overview) = tokio::join!(client.status(), asked);
             let note = if matches!(overview, Ok(Ok(_))) { "" } else { " (out of date)" };
             if let Ok(Ok(overview)) = overview {
-                last = picture(&overview, usize::from(Term::stdout().size().0));
+                last_frame = frame(&overview, usize::from(Term::stdout().size().0));
             }
-            screen.show(&format!("{}{note}\n{last}", servers(&status?)))?;
-            tokio::time::sleep(self.interval.max(SHORTEST_INTERVAL)).await;
+            screen.show(&format!("{}{note}\n{last_frame}", servers(&status?)))?;
+            tokio::time::sleep(self.interval.max(MIN_INTERVAL)).await;
         }
     }
 }
 
-/// q, Ctrl-C or Ctrl-D.
+/// Returns when the user types q, Ctrl-C or Ctrl-D. If the input ends first, it never returns.
 async fn quit_key() {
     let mut input = Input::default();
     while input.fill().await {
-        if std::mem::take(&mut input.held).iter().any(|key| b"qQ\x03\x04".contains(key)) {
+        if std::mem::take(&mut input.buffer).iter().any(|key| b"qQ\x03\x04".contains(key)) {
             return;
         }
     }
@@ -113,16 +112,18 @@ fn servers(status: &Status) -> String {
     format!("servers  {}", Vec::from_iter(each).join(", "))
 }
 
+/// A bar that shows how much of a resource is allocated (`#`), in foreign use (`f`) and unavailable (`x`).
 fn bar(pool: &Pool) -> String {
     let parts = [('#', pool.allocated), ('f', pool.foreign), ('x', pool.unavailable)];
     let cells = parts.into_iter().flat_map(|(mark, part)| {
-        std::iter::repeat_n(mark, (BAR as f64 * part.0 / pool.total.0).ceil() as usize)
+        std::iter::repeat_n(mark, (BAR_WIDTH as f64 * part.0 / pool.total.0).ceil() as usize)
     });
-    format!("[{}]", String::from_iter(cells.chain(std::iter::repeat('.')).take(BAR)))
+    format!("[{}]", String::from_iter(cells.chain(std::iter::repeat('.')).take(BAR_WIDTH)))
 }
 
-/// Running and waiting jobs share the rows that there are.
-fn picture(overview: &Overview, rows: usize) -> String {
+/// The text of one frame, for a terminal with this many rows. Running jobs get half of the rows that are left
+/// for jobs, or more if few jobs wait.
+fn frame(overview: &Overview, rows: usize) -> String {
     let Counts { running, waiting, nodes, down, drained, quarantined } = overview.counts;
     let pools = overview.totals.iter().map(|(kind, pool)| {
         [
@@ -134,10 +135,10 @@ fn picture(overview: &Overview, rows: usize) -> String {
     let room = rows.saturating_sub(overview.totals.len() + 6);
     let shown = overview.running.iter().take((room / 2).max(room.saturating_sub(overview.waiting.len())));
     let row = |job: &JobSummary| {
-        let ran = job
-            .start
-            .filter(|_| !job.nodes.is_empty())
-            .map(|start| duration(Number((overview.now.0 - start.0).round())));
+        let run_time = match job.start {
+            Some(start) if !job.nodes.is_empty() => duration(Number((overview.now.0 - start.0).round())),
+            _ => String::new(),
+        };
         let name = console::truncate_str(&plain(&job.name), 32, "…").into_owned();
         let place = job.reason.clone().unwrap_or(job.nodes.clone());
         [
@@ -146,7 +147,7 @@ fn picture(overview: &Overview, rows: usize) -> String {
             words::user_name(job.user),
             job.queue.clone(),
             job.state.to_string(),
-            or_blank(ran),
+            run_time,
             place,
         ]
     };

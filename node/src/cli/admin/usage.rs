@@ -1,4 +1,4 @@
-//! `berth usage`: who has used what, and the history as a trace.
+//! `berth usage`: shows what each user has used in each queue, or exports the finished jobs as a trace.
 
 use std::collections::BTreeMap;
 use std::io::Write;
@@ -20,10 +20,10 @@ use crate::cli::jobs::list;
 
 #[derive(Args)]
 pub(crate) struct Usage {
-    /// Only this user's
+    /// Only this user's usage
     #[arg(long, value_parser = words::user)]
     user: Option<Uid>,
-    /// Only this queue's, and those in it
+    /// Only the usage of this queue, and of the queues within it
     #[arg(short, long, value_name = "NAME")]
     queue: Option<String>,
     /// `swf` prints the finished jobs in Standard Workload Format, for `berth sim`
@@ -34,6 +34,7 @@ pub(crate) struct Usage {
 }
 
 impl Usage {
+    /// Whether `--user` and `--queue` let this user's usage of this queue through.
     fn covers(&self, user: u32, queue: &str) -> bool {
         let lies_in = |outer: &String| {
             queue.strip_prefix(outer).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
@@ -45,15 +46,17 @@ impl Usage {
         if self.export.is_some() {
             return self.export(client).await;
         }
-        let mut accounts = client.call(&ListUsage).await?;
-        accounts.retain(|account| self.covers(account.user, &account.queue));
-        // A queue that has been removed keeps its accounts.
-        if let Some(name) = self.queue.as_ref().filter(|_| accounts.is_empty()) {
+        let mut usages = client.call(&ListUsage).await?;
+        usages.retain(|usage| self.covers(usage.user, &usage.queue));
+        // Usage outlasts its queue, so an unknown queue is an error only if it has no usage either.
+        if let Some(name) = &self.queue
+            && usages.is_empty()
+        {
             let is_known = client.call(&ListQueues).await?.iter().any(|queue| queue.name == *name);
             ensure!(is_known, "there is no queue `{name}`; `berth queue list` lists them");
         }
         if self.format.json {
-            return Ok(print::json(&accounts)?);
+            return Ok(print::json(&usages)?);
         }
         let mut names = BTreeMap::new();
         let row = |UserUsage { user, queue, runs, hours, held, recent }| {
@@ -72,21 +75,23 @@ impl Usage {
             ]
         };
         let header = ["USER", "QUEUE", "RUNS", "CORE HOURS", "GPU HOURS", "NODE HOURS", "RECENT", "HOLDS"];
-        Ok(print::table(header, accounts.into_iter().map(row))?)
+        Ok(print::table(header, usages.into_iter().map(row))?)
     }
 
+    /// Prints the finished jobs in the Standard Workload Format (SWF).
     async fn export(&self, client: &Client) -> Result<()> {
         let all = Listing { finished_too: true, ..list::active() };
         let jobs = list::list(all, async |page| client.call(page).await).await?;
         let history: Vec<_> =
-            jobs.iter().filter(|job| self.covers(job.user, &job.queue)).filter_map(past).collect();
+            jobs.iter().filter(|job| self.covers(job.user, &job.queue)).filter_map(swf_record).collect();
         let cores = client.call(&ListResources).await?.totals.get("core").map_or(0.0, |pool| pool.total.0);
         Ok(std::io::stdout().write_all(swf::write(&history, cores as u64).as_bytes())?)
     }
 }
 
-/// A job that ran. One without a limit counts as having asked for the time that it took.
-fn past(job: &Job) -> Option<Past<'_>> {
+/// A finished job as an SWF record, or `None` if it has not run to an end. A job without a time limit counts
+/// as having asked for the time that it took.
+fn swf_record(job: &Job) -> Option<Past<'_>> {
     let millis = |Number(seconds): Number| (seconds * 1000.0).round() as u64;
     let [submit, start, end] = [job.submitted, job.started?, job.ended?].map(millis);
     let run = end.saturating_sub(start);
@@ -99,6 +104,7 @@ fn past(job: &Job) -> Option<Past<'_>> {
         limit: job.time_limit.map_or(run, millis),
         size,
     };
+    // These are SWF's status codes.
     let status = match job.outcome? {
         Outcome::Completed => 1,
         Outcome::Canceled | Outcome::Preempted => 5,

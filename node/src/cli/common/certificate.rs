@@ -10,49 +10,52 @@ use berth_sched::text::units::format_duration;
 use rustix::fs::MetadataExt;
 use uuid::Uuid;
 
-use crate::cli::say;
+use super::print::say;
 
-/// How long a command that has done its own work waits for a renewal.
+/// How long a command that has finished its own work waits for its certificate to be renewed.
 const RENEWAL_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// A certificate that cannot be renewed is worth a warning from this long before its end.
+/// A failed renewal gets a warning only if the certificate expires within this time.
 const WARNING_TIME: Duration = Duration::from_secs(30 * 86_400);
 
-pub(crate) fn own_credentials(config: &Config) -> Result<Credentials> {
-    let own = Credentials::load(&config.credentials).context("this needs an admin's certificate")?;
+/// Loads the config's credentials, and fails unless they are an admin's.
+pub(crate) fn admin_credentials(config: &Config) -> Result<Credentials> {
+    let credentials = Credentials::load(&config.credentials).context("this needs an admin's certificate")?;
     ensure!(
-        *own.role() == Role::Admin,
+        *credentials.role() == Role::Admin,
         "this needs an admin's certificate, and {} is not one",
         config.credentials.display()
     );
-    Ok(own)
+    Ok(credentials)
 }
 
+/// Has the leader issue a new certificate for the admin's present key, and saves it.
 pub(crate) async fn renew(client: &Client, config: &Config) -> Result<()> {
-    let old = own_credentials(config)?;
+    let old = admin_credentials(config)?;
     let issued = client.call(&Renew(old.key().public()?)).await?;
-    let fresh = old.with(old.key().clone(), issued.certificate, issued.authorities)?;
-    replace_own(config, &fresh)
+    let renewed = old.with(old.key().clone(), issued.certificate, issued.authorities)?;
+    replace_credentials(config, &renewed)
 }
 
-/// The file keeps its owner and mode, since a site may have opened it to a group of admins.
-pub(crate) fn replace_own(config: &Config, fresh: &Credentials) -> Result<()> {
+/// Replaces the config's credentials file in one step. The file keeps its owner and mode, since a site may
+/// have opened it to a Unix group of admins.
+pub(crate) fn replace_credentials(config: &Config, renewed: &Credentials) -> Result<()> {
     let path = config.credentials.canonicalize()?;
     let old = path.metadata()?;
-    let draft = path.with_added_extension(Uuid::new_v4().simple().to_string());
-    fresh.save(&draft)?;
-    let replaced = std::os::unix::fs::chown(&draft, Some(old.uid()), Some(old.gid()))
-        .and_then(|()| std::fs::set_permissions(&draft, old.permissions()))
-        .and_then(|()| std::fs::rename(&draft, &path));
+    let temporary = path.with_added_extension(Uuid::new_v4().simple().to_string());
+    renewed.save(&temporary)?;
+    let replaced = std::os::unix::fs::chown(&temporary, Some(old.uid()), Some(old.gid()))
+        .and_then(|()| std::fs::set_permissions(&temporary, old.permissions()))
+        .and_then(|()| std::fs::rename(&temporary, &path));
     if replaced.is_err() {
-        let _ = std::fs::remove_file(&draft);
+        let _ = std::fs::remove_file(&temporary);
     }
     replaced.with_context(|| format!("cannot replace {}", path.display()))
 }
 
 /// Renews an admin's certificate once half of its life is over.
 pub(crate) async fn renew_if_due(client: &Client, config: &Config) {
-    let left = own_credentials(config).ok().and_then(|own| own.identity().time_left());
+    let left = admin_credentials(config).ok().and_then(|credentials| credentials.identity().time_left());
     let Some(left) = left.filter(|&left| left < config.certificates.admin_lifetime / 2) else { return };
     if let Ok(Err(error)) = tokio::time::timeout(RENEWAL_TIMEOUT, renew(client, config)).await
         && left < WARNING_TIME

@@ -9,7 +9,8 @@ use anyhow::{Context, Result, ensure};
 pub(crate) const MAX_GRAPH_MIB: u64 = 2048;
 pub(crate) const MAX_JOBSPEC_MIB: u64 = 16;
 
-/// Reads a file that a user named, and refuses one too large to be what they meant.
+/// Reads a file that a user named. A file over `max_mib` MiB is refused, since it cannot be what the user
+/// meant.
 pub(crate) fn read_file(path: &Path, max_mib: u64) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     let read = File::open(path).and_then(|file| {

@@ -1,4 +1,4 @@
-//! This process's standard input, on its way to a task, and its terminal when the task has one too.
+//! Reading this process's standard input to pass it on to a task, and controlling its terminal.
 
 use std::io;
 use std::io::Read;
@@ -10,37 +10,40 @@ use rustix::termios;
 use rustix::termios::{OptionalActions, Termios};
 use tokio::sync::mpsc;
 
-const PIECE_BYTES: usize = 64 << 10;
+/// The most bytes that one read of standard input takes.
+const CHUNK_BYTES: usize = 64 << 10;
+/// How often a process in the background checks whether it has been brought to the foreground.
 const BACKGROUND_POLL: Duration = Duration::from_millis(200);
 
-/// Nothing is read until it is asked for.
+/// This process's standard input. Nothing is read from it before the first call of `fill`.
 #[derive(Default)]
 pub(crate) struct Input {
-    pieces: Option<mpsc::Receiver<Vec<u8>>>,
-    /// Read, but not yet taken by a task.
-    pub(crate) held: Vec<u8>,
+    /// The chunks that the reading thread has read. `None` until that thread is started.
+    chunks: Option<mpsc::Receiver<Vec<u8>>>,
+    /// The bytes that have been read, and that the caller has not yet removed.
+    pub(crate) buffer: Vec<u8>,
 }
 
-/// Whether there could be anything to read.
+/// Whether there could be anything to read, which is so unless standard input is `/dev/null`.
 pub(crate) fn is_open() -> bool {
     let null = std::fs::metadata("/dev/null").map(|null| null.rdev()).ok();
-    let own = std::fs::metadata("/dev/stdin");
-    !own.is_ok_and(|own| own.file_type().is_char_device() && Some(own.rdev()) == null)
+    let stdin = std::fs::metadata("/dev/stdin");
+    !stdin.is_ok_and(|stdin| stdin.file_type().is_char_device() && Some(stdin.rdev()) == null)
 }
 
-/// A read of the terminal from the background would stop this process.
+/// Whether this process is in the background of its terminal, where reading the terminal would stop it.
 fn is_in_background() -> bool {
-    termios::tcgetpgrp(io::stdin()).is_ok_and(|group| group != rustix::process::getpgrp())
+    termios::tcgetpgrp(io::stdin()).is_ok_and(|foreground| foreground != rustix::process::getpgrp())
 }
 
 impl Input {
-    /// Waits until it holds something. False at the end.
+    /// Waits until `buffer` has some bytes. Returns false at the end of the input.
     pub(crate) async fn fill(&mut self) -> bool {
-        let pieces = self.pieces.get_or_insert_with(|| {
-            let (sender, pieces) = mpsc::channel(1);
-            // A thread of its own, because a read of standard input cannot be canceled.
+        let chunks = self.chunks.get_or_insert_with(|| {
+            let (sender, chunks) = mpsc::channel(1);
+            // The reading has its own thread, because a read of standard input cannot be canceled.
             std::thread::spawn(move || {
-                let mut buffer = vec![0; PIECE_BYTES];
+                let mut buffer = vec![0; CHUNK_BYTES];
                 loop {
                     while is_in_background() {
                         std::thread::sleep(BACKGROUND_POLL);
@@ -49,29 +52,32 @@ impl Input {
                     let Ok(()) = sender.blocking_send(buffer[..count].to_vec()) else { return };
                 }
             });
-            pieces
+            chunks
         });
-        if self.held.is_empty() {
-            self.held = pieces.recv().await.unwrap_or_default();
+        if self.buffer.is_empty() {
+            self.buffer = chunks.recv().await.unwrap_or_default();
         }
-        !self.held.is_empty()
+        !self.buffer.is_empty()
     }
 }
 
+/// The size of this process's terminal, or 24 rows of 80 columns if it has none.
 pub(crate) fn window() -> Window {
     let size = termios::tcgetwinsize(io::stdin()).ok().filter(|size| size.ws_row > 0);
     size.map_or(Window { rows: 24, columns: 80 }, |size| Window { rows: size.ws_row, columns: size.ws_col })
 }
 
-/// While it lives, every key goes to the task as it is typed, Ctrl-C too.
+/// Keeps the terminal in raw mode until it is dropped. In that mode every key is read as it is typed, and
+/// even Ctrl-C is only a key. The field is the mode to restore.
 pub(crate) struct RawMode(Termios);
 
 impl RawMode {
+    /// Returns `None` if standard input is not a terminal.
     pub(crate) fn enter() -> Option<Self> {
-        let usual = termios::tcgetattr(io::stdin()).ok()?;
-        let mut raw = usual.clone();
+        let original = termios::tcgetattr(io::stdin()).ok()?;
+        let mut raw = original.clone();
         raw.make_raw();
-        termios::tcsetattr(io::stdin(), OptionalActions::Now, &raw).ok().map(|()| Self(usual))
+        termios::tcsetattr(io::stdin(), OptionalActions::Now, &raw).ok().map(|()| Self(original))
     }
 }
 

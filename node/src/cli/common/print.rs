@@ -1,4 +1,4 @@
-//! Tables, JSON and messages.
+//! Printing: messages, tables and JSON, and the formats of numbers, amounts and times in them.
 
 use std::fmt::Display;
 use std::io;
@@ -12,11 +12,13 @@ use serde::Serialize;
 
 const COLUMN_GAP: u16 = 2;
 
-/// A line on standard error. If that is closed, there is nobody to tell.
+/// Prints a message for the user on standard error. A failed write is ignored, since it could not be
+/// reported.
 pub(crate) fn say(message: impl Display) {
     let _ = writeln!(io::stderr(), "berth: {}", plain(message));
 }
 
+/// Prints a line on standard output. Unlike `println!`, it returns an error if the pipe is closed.
 pub(crate) fn line(text: impl Display) -> io::Result<()> {
     writeln!(io::stdout(), "{text}")
 }
@@ -25,7 +27,8 @@ pub(crate) fn json(value: &impl Serialize) -> io::Result<()> {
     line(plain_json(&serde_json::to_string_pretty(value)?))
 }
 
-/// Escapes what JSON lets stand and a terminal acts on. Such a character can only be inside a string.
+/// Escapes the characters that JSON allows in a string but that a terminal would act on. Such characters
+/// occur only inside strings, so the result is the same JSON value.
 pub(crate) fn plain_json(json: &str) -> String {
     let mut plain = String::with_capacity(json.len());
     for character in json.chars() {
@@ -38,12 +41,12 @@ pub(crate) fn plain_json(json: &str) -> String {
     plain
 }
 
-/// A control character, or one that reorders the text around it.
+/// Whether a terminal would act on a character: a control character, or one that reorders the text around it.
 fn is_terminal_command(character: char) -> bool {
     character.is_control() || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
-/// An empty header is left out.
+/// Prints a table with aligned columns. A header of only empty strings is left out.
 pub(crate) fn table<const N: usize>(
     header: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,
@@ -51,6 +54,7 @@ pub(crate) fn table<const N: usize>(
     line(tabulate(header, rows))
 }
 
+/// The text that `table` would print.
 pub(crate) fn tabulate<const N: usize>(
     header: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,
@@ -65,14 +69,18 @@ fn build<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [Stri
         table.set_header(header);
     }
     table.add_rows(rows.into_iter().map(|row| row.map(plain)));
-    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, COLUMN_GAP)));
+    for column in table.column_iter_mut() {
+        column.set_padding((0, COLUMN_GAP));
+    }
     table
 }
 
-/// A table that is printed a page at a time, so that it is never in memory whole. Its columns only grow wider.
+/// A table that is printed a page at a time, so that it is never wholly in memory. A column may grow wider
+/// from one page to the next, but never narrower.
 pub(crate) struct PagedTable<const N: usize> {
-    /// Until it has been printed.
+    /// `None` once the header has been printed.
     header: Option<[&'static str; N]>,
+    /// The widest content of each column so far, in characters.
     widths: [u16; N],
 }
 
@@ -95,6 +103,7 @@ impl<const N: usize> PagedTable<N> {
         line(page.trim_fmt())
     }
 
+    /// Prints the header alone, if there were no rows.
     pub(crate) fn finish(self) -> io::Result<()> {
         self.header.map_or(Ok(()), |header| table(header, []))
     }
@@ -123,13 +132,14 @@ impl PagedJson {
     }
 }
 
-/// Names with their values, less those that have none.
+/// Prints names and their values in two columns, leaving out the names whose value is empty.
 pub(crate) fn facts<'a>(facts: impl IntoIterator<Item = (&'a str, String)>) -> io::Result<()> {
     let known = facts.into_iter().filter(|(_, value)| !value.is_empty());
     table(["", ""], known.map(|(name, value)| [name.to_owned(), value]))
 }
 
-/// Names and reasons come from users, and must not drive the reader's terminal.
+/// Escapes the characters that a terminal would act on. Names and reasons come from other users, and must not
+/// be able to control the reader's terminal.
 pub(crate) fn plain(text: impl Display) -> String {
     let escape =
         |c: char| if is_terminal_command(c) { c.escape_default().to_string() } else { c.to_string() };
@@ -140,19 +150,22 @@ pub(crate) fn or_blank(value: Option<impl Display>) -> String {
     value.map(|value| value.to_string()).unwrap_or_default()
 }
 
-/// The name that JSON gives a value.
+/// The name that an enum's variant has in JSON, so that tables and JSON use the same words.
 pub(crate) fn word(value: impl Serialize) -> String {
     or_blank(serde_json::to_value(value).ok().as_ref().and_then(|value| value.as_str()))
 }
 
+/// A number rounded to at most two decimal places.
 pub(crate) fn number(Number(value): Number) -> String {
     ((value * 100.0).round() / 100.0).to_string()
 }
 
+/// The items with commas between them.
 pub(crate) fn joined(items: &[impl ToString]) -> String {
     items.iter().map(ToString::to_string).collect::<Vec<_>>().join(",")
 }
 
+/// An amount of one resource type, such as `core 4` or `memory 16 GiB`.
 pub(crate) fn amount(kind: &str, amount: Number) -> String {
     let is_size = ["memory", "ssd", "ephemeral-storage"].contains(&kind) || kind.starts_with("hugepages-");
     format!("{kind} {}{}", number(amount), if is_size { " GiB" } else { "" })
@@ -166,10 +179,12 @@ pub(crate) fn duration(Number(seconds): Number) -> String {
     format_duration(Duration::try_from_secs_f64(seconds).unwrap_or_default())
 }
 
+/// A Unix time in the local time zone, to the millisecond.
 pub(crate) fn local_time(time: Number) -> String {
     local(time, "%F %T%.3f")
 }
 
+/// A Unix time in the local time zone, to the second.
 pub(crate) fn local_second(time: Number) -> String {
     local(time, "%F %T")
 }

@@ -1,10 +1,10 @@
-//! Where a step's output goes: to this process's own streams or to files, with each line's rank on request.
+//! Where a step's output goes: to this process's standard output and error, or to files.
 
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
 use std::io::Write;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -13,27 +13,35 @@ use berth_net::api::steps::{Chunk, Stream};
 use berth_net::api::view::Job;
 use berth_sched::job::{Element, expand_path};
 
-/// Several tasks' output is merged by line, unless a line is longer than this.
+/// The output of several tasks is interleaved in whole lines, unless a line has more bytes than this.
 const MAX_LINE: usize = 64 << 10;
 
+/// What the user asked to be done with a step's output.
 pub(crate) struct Sink {
-    /// What the paths are relative to.
+    /// The directory that `output` and `error` are relative to.
     pub(crate) dir: PathBuf,
-    /// Paths as for a job, with `%t` for the rank. Standard error follows standard output into its file.
+    /// The file for standard output, as a pattern like a job's, with `%t` for the task's rank. `None` means
+    /// this process's standard output.
     pub(crate) output: Option<String>,
+    /// The file for standard error. `None` means the `output` file, or else this process's standard error.
     pub(crate) error: Option<String>,
+    /// Whether to add to the files instead of emptying them first.
     pub(crate) append: bool,
+    /// Whether each line starts with its task's rank.
     pub(crate) labelled: bool,
 }
 
-pub(crate) struct Open {
+/// A `Sink` whose files are open.
+pub(crate) struct OpenSink {
     labelled: bool,
+    /// Whether only whole lines are written, so that the lines of different tasks do not mix.
     by_line: bool,
-    /// By rank and stream: where it goes, and the start of a line whose end has not come.
+    /// For each rank and stream: the file to write to, and the start of a line whose end has not arrived yet.
     streams: BTreeMap<(u32, Stream), (Arc<File>, Vec<u8>)>,
 }
 
-/// Takes what can be written now. By line, an unfinished one stays behind.
+/// Removes and returns the bytes that can be written now. With `by_line`, an unfinished last line stays in
+/// `partial`, unless it has reached `MAX_LINE` bytes.
 pub(crate) fn take_ready(partial: &mut Vec<u8>, by_line: bool) -> Vec<u8> {
     let lines = partial.iter().rposition(|&byte| byte == b'\n').map_or(0, |last| last + 1);
     let end = if by_line && partial.len() - lines < MAX_LINE { lines } else { partial.len() };
@@ -41,32 +49,34 @@ pub(crate) fn take_ready(partial: &mut Vec<u8>, by_line: bool) -> Vec<u8> {
 }
 
 impl Sink {
-    pub(crate) fn open(self, job: &Job, tasks: u32, has_terminal: bool) -> Result<Open> {
+    /// Opens the files of all of a step's tasks. Tasks and streams with the same path share one file.
+    pub(crate) fn open(self, job: &Job, tasks: u32, has_terminal: bool) -> Result<OpenSink> {
         let element = job.array_id.zip(job.array_index).map(|(array, index)| Element { array, index });
-        let own = |stream: std::os::fd::BorrowedFd<'_>| {
-            stream.try_clone_to_owned().map(|own| Arc::new(File::from(own)))
-        };
+        let duplicate =
+            |stream: BorrowedFd<'_>| stream.try_clone_to_owned().map(|fd| Arc::new(File::from(fd)));
         let mut files = BTreeMap::<PathBuf, Arc<File>>::new();
         let mut streams = BTreeMap::new();
-        for (stream, pattern, usual) in [
-            (Stream::Out, self.output.as_ref(), own(io::stdout().as_fd())?),
-            (Stream::Err, self.error.as_ref().or(self.output.as_ref()), own(io::stderr().as_fd())?),
+        for (stream, pattern, inherited) in [
+            (Stream::Out, self.output.as_ref(), duplicate(io::stdout().as_fd())?),
+            (Stream::Err, self.error.as_ref().or(self.output.as_ref()), duplicate(io::stderr().as_fd())?),
         ] {
             for rank in 0..tasks {
-                let file = match pattern
-                    .map(|path| expand_path(&path.replace("%t", &rank.to_string()), job.id, element))
-                    .map(|path| self.dir.join(path))
-                {
-                    Some(path) if files.contains_key(&path) => files[&path].clone(),
-                    Some(path) => files.entry(path.clone()).or_insert(Arc::new(self.create(&path)?)).clone(),
-                    None => usual.clone(),
+                let file = if let Some(pattern) = pattern {
+                    let pattern = pattern.replace("%t", &rank.to_string());
+                    let path = self.dir.join(expand_path(&pattern, job.id, element));
+                    if !files.contains_key(&path) {
+                        files.insert(path.clone(), Arc::new(self.create(&path)?));
+                    }
+                    files[&path].clone()
+                } else {
+                    inherited.clone()
                 };
                 streams.insert((rank, stream), (file, Vec::new()));
             }
         }
-        // A prompt ends in no line break.
+        // With a terminal, output is not held back until a line ends, because a prompt has no line break.
         let by_line = self.labelled || (tasks > 1 && !has_terminal);
-        Ok(Open { labelled: self.labelled, by_line, streams })
+        Ok(OpenSink { labelled: self.labelled, by_line, streams })
     }
 
     fn create(&self, path: &Path) -> Result<File> {
@@ -83,7 +93,8 @@ impl Sink {
     }
 }
 
-impl Open {
+impl OpenSink {
+    /// Writes a chunk of one task's output. An empty chunk flushes that stream's unfinished line.
     pub(crate) async fn write(&mut self, Chunk { rank, stream, bytes }: Chunk) -> Result<()> {
         let by_line = !bytes.is_empty() && self.by_line;
         let Some((file, partial)) = self.streams.get_mut(&(rank, stream)) else { return Ok(()) };
@@ -96,7 +107,7 @@ impl Open {
             text = text.split_inclusive(|&byte| byte == b'\n').flat_map(label).collect();
         }
         let file = file.clone();
-        // On another thread, so that a full pipe does not keep signals from being handled.
+        // The write happens on another thread, so that a full pipe does not keep signals from being handled.
         Ok(tokio::task::spawn_blocking(move || (&*file).write_all(&text)).await??)
     }
 

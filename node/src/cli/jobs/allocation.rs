@@ -19,35 +19,35 @@ use uuid::Uuid;
 use super::submit::parse_job;
 use super::why;
 use crate::cli::common::client::user;
-use crate::cli::common::print::{amounts, or_blank, word};
+use crate::cli::common::print::{amounts, or_blank, say, word};
 use crate::cli::common::{Format, print, success_if};
-use crate::cli::say;
 
 #[derive(Subcommand)]
 pub(crate) enum AllocationCommand {
     /// Take resources now, or exit 1 if they are busy; the same key gets the same allocation
     Match(Box<MatchOptions>),
-    /// Give some nodes back, or everything; exit 1 if there is no such allocation
+    /// Release some of an allocation's nodes, or all of it; exit 1 if there is no such allocation
     #[command(visible_alias = "cancel")]
     Release {
         #[command(flatten)]
         which: Which,
-        /// Only these nodes; what belongs to no node goes with the last
+        /// Release only these nodes; resources that belong to no node are released with the last one
         #[arg(long, value_name = "HOSTLIST")]
         nodes: Option<String>,
     },
     /// Show one allocation
     #[command(visible_alias = "show")]
     Info(Which),
-    /// Show those that have not been released
+    /// Show the allocations that have not been released
     List(Format),
 }
 
+/// The allocation that a command acts on.
 #[derive(Args)]
 pub(crate) struct Which {
-    /// A name of your choice for it
+    /// A name of your choice for the allocation
     key: String,
-    /// For an admin: whose it is [default: your own]
+    /// For an admin: the user who owns the allocation [default: you]
     #[arg(long, value_name = "UID")]
     user: Option<u32>,
     #[command(flatten)]
@@ -58,10 +58,10 @@ pub(crate) struct Which {
 pub(crate) struct MatchOptions {
     #[command(flatten)]
     which: Which,
-    /// If they are busy, wait for them in the queue
+    /// If the resources are busy, wait for them in the queue
     #[arg(long, conflicts_with = "test")]
     reserve: bool,
-    /// Only tell whether they are free now, and if not, when
+    /// Only say whether the resources are free now, and if not, when they will be
     #[arg(long)]
     test: bool,
     #[command(flatten)]
@@ -82,10 +82,14 @@ impl Args for AllocationOptions {
                 "time" => {
                     command.arg(flag.visible_alias(None).help("Release it after this long [default: never]"))
                 }
-                "jobspec" | "shape" | "queue" | "urgency" => command.arg(flag),
+                "urgency" => command
+                    .arg(flag.help("A more urgent allocation goes first [default: the queue's, or 16]")),
+                "jobspec" | "shape" | "queue" => command.arg(flag),
+                // The command has a `--json` of its own already.
+                "json" => command,
                 _ if resource_flags.contains(flag.get_id()) => command.arg(flag),
-                // `JobOptions` looks up every flag's id, and clap panics on an id that it does not know. An empty
-                // group makes the id known, without adding a flag.
+                // `JobOptions` looks up every flag's id, and clap panics on an id that it does not know. An
+                // empty group makes the id known, without adding a flag.
                 _ => command.group(ArgGroup::new(flag.get_id())),
             };
         }
@@ -152,17 +156,20 @@ impl MatchOptions {
             Matched { result, job: Some(job), forecast: None } => facts(Some(result), &job)?,
             Matched { result, job, forecast } => {
                 print::line(word(result))?;
-                forecast
-                    .map(|forecast| why::show(&or_blank(job.map(|job| job.id)), forecast, format))
-                    .transpose()?;
+                if let Some(forecast) = forecast {
+                    why::show(&or_blank(job.map(|job| job.id)), forecast, format)?;
+                }
             }
         }
         Ok(code)
     }
 }
 
+/// Prints the result of a match, if there was one, and then the allocation.
 fn facts(result: Option<Verdict>, job: &Job) -> std::io::Result<()> {
-    result.map(|result| print::line(word(result))).transpose()?;
+    if let Some(result) = result {
+        print::line(word(result))?;
+    }
     print::facts([
         ("key", or_blank(job.key.as_ref())),
         ("job", job.id.to_string()),
@@ -195,8 +202,8 @@ async fn release(client: &Client, which: Which, nodes: Option<String>) -> Result
 
 async fn list(client: &Client, format: Format) -> Result<()> {
     let mut all = Vec::<Job>::new();
-    let place = |job: &Job| Some((Uid(job.user), job.key.clone()?));
-    while let page = client.call(&ListAllocations { after: all.last().and_then(place) }).await?
+    let position = |job: &Job| Some((Uid(job.user), job.key.clone()?));
+    while let page = client.call(&ListAllocations { after: all.last().and_then(position) }).await?
         && !page.is_empty()
     {
         all.extend(page);
@@ -206,8 +213,8 @@ async fn list(client: &Client, format: Format) -> Result<()> {
     }
     let rows = all.into_iter().map(|job| {
         let nodes = hostlist::compress(&job.held_nodes);
-        let held = amounts(&job.resources);
-        [or_blank(job.key), job.user.to_string(), job.id.to_string(), job.state.to_string(), nodes, held]
+        let resources = amounts(&job.resources);
+        [or_blank(job.key), job.user.to_string(), job.id.to_string(), job.state.to_string(), nodes, resources]
     });
     Ok(print::table(["KEY", "USER", "JOB", "STATE", "NODES", "RESOURCES"], rows)?)
 }

@@ -1,4 +1,4 @@
-//! Jobs that a command stays with: `berth run` and `berth alloc`.
+//! `berth run` and `berth alloc`: the commands that stay attached to their job until it ends.
 
 use std::convert::Infallible;
 use std::process::ExitCode;
@@ -8,6 +8,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use berth_agent::supervisor::shell_code;
 use berth_net::Client;
 use berth_net::api::control::{Action, Control};
+use berth_net::api::job_options::JobOptions;
 use berth_net::api::jobs::{KeepAlive, ShowJob};
 use berth_net::api::view::Job;
 use berth_sched::job::{JobId, JobKind, Output, State};
@@ -17,19 +18,23 @@ use uuid::Uuid;
 
 use super::step::{Step, enclosing_job, feed};
 use super::submit::{self, JobCall, pipe_option};
-use super::{list, logs};
+use super::{logs, wait};
 use crate::cli::common::client::user;
+use crate::cli::common::print::say;
 use crate::cli::common::{exit_code, input};
-use crate::cli::say;
 use crate::daemon::StopSignals;
-use berth_net::api::job_options::JobOptions;
 
-const LAST_CHANCE: Duration = Duration::from_secs(1);
+/// How long a submission is still waited for after the user has interrupted it.
+const INTERRUPTED_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// Between calls to a cluster that refuses `KeepAlive`, as it does until it is upgraded.
+/// How long a command that has failed keeps trying to cancel its job.
+const CANCEL_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// The pause between calls if the cluster refuses `KeepAlive`, as it does until it is upgraded.
 const KEEP_ALIVE_RETRY: Duration = Duration::from_secs(5);
 
-/// Tells the leader that this client is still there, for ever. Without that, it ends the job after the grace.
+/// Keeps telling the leader that this client is still there. If these calls stop, the leader ends the job
+/// after the grace period.
 async fn keep_alive(client: Client, job: JobId) -> Infallible {
     loop {
         let pause = client.call_patiently(&KeepAlive(job)).await.unwrap_or(KEEP_ALIVE_RETRY);
@@ -37,24 +42,25 @@ async fn keep_alive(client: Client, job: JobId) -> Infallible {
     }
 }
 
-/// It keeps trying, or the job would be left running.
-async fn tell(client: &Client, job: JobId, verb: JobAction) -> Result<()> {
-    let action = Action::Jobs(Selection::These(vec![job.into()]), verb);
+/// Cancels or ends a job. This waits however long there is no leader, or the job would be left running.
+async fn control_job(client: &Client, job: JobId, action: JobAction) -> Result<()> {
+    let action = Action::Jobs(Selection::These(vec![job.into()]), action);
     Ok(client.call_patiently(&Control { id: Uuid::new_v4(), user: user(), action }).await?)
 }
 
-/// Also tells whether a signal came meanwhile.
+/// Submits an attached job. Returns its id, and whether a stop signal arrived in the meantime.
 async fn submit(client: &Client, call: &JobCall, signals: &mut StopSignals) -> Result<(JobId, bool)> {
     ensure!(
         call.submit.job.array.is_none(),
         "an array cannot run attached; submit it, then use `berth logs -f`"
     );
     let mut interrupted = false;
-    // After a signal the id is still worth a short wait, so that the job does not run unseen.
+    // After a signal the id is still worth a short wait, so that the job can be canceled and does not run
+    // unseen.
     let given_up = async {
         signals.next().await;
         interrupted = true;
-        tokio::time::sleep(LAST_CHANCE).await;
+        tokio::time::sleep(INTERRUPTED_TIMEOUT).await;
     };
     let id = tokio::select! {
         id = call.send(async |submit| client.call_patiently(submit).await) => id?,
@@ -66,6 +72,8 @@ async fn submit(client: &Client, call: &JobCall, signals: &mut StopSignals) -> R
     Ok((id, interrupted))
 }
 
+/// Runs a command as a step if this process is inside a job, and otherwise as a new job. Returns its exit
+/// status.
 pub(crate) async fn run(client: &Client, options: JobOptions) -> Result<ExitCode> {
     if options.client.dry_run {
         return submit::run(client, options).await.map(|()| ExitCode::SUCCESS);
@@ -79,24 +87,30 @@ pub(crate) async fn run(client: &Client, options: JobOptions) -> Result<ExitCode
         return follow(client, JobCall::new(options)?, signals).await;
     }
     let step = Step::from_options(&options)?;
-    hold(client, options, &mut signals, async |job, signals| step.run(client, job.id, signals).await).await
+    with_allocation(client, options, &mut signals, async |job, signals| {
+        step.run(client, job.id, signals).await
+    })
+    .await
 }
 
-/// Runs a job whose nodes keep its output.
+/// Submits a job whose nodes keep its output, prints that output as it comes, and feeds the job this
+/// process's standard input. A stop signal cancels the job.
 async fn follow(client: &Client, mut call: JobCall, mut signals: StopSignals) -> Result<ExitCode> {
+    // The nodes keep standard output and standard error apart, so that each reaches the same stream here.
     if call.submit.job.output == Output::Merged {
         call.submit.job.output = Output::Split;
     }
     call.submit.job.has_input = input::is_open();
-    // Its first task could otherwise wait for input for ever.
+    // A job that reads this process's input must end when this process does, or its first task could wait for
+    // ever.
     call.submit.job.needs_client = call.submit.job.has_input;
-    let (id, early) = submit(client, &call, &mut signals).await?;
+    let (id, was_interrupted) = submit(client, &call, &mut signals).await?;
     let attached = async {
         let job = match call.submit.job.output {
-            Output::File(_) => list::finished(client, id.into()).await?,
+            Output::File(_) => wait::finished(client, id.into()).await?,
             _ => logs::follow(client, id.into()).await?,
         };
-        anyhow::Ok(exit_code(list::status(&job)))
+        anyhow::Ok(exit_code(wait::exit_status(&job)))
     };
     let attached = async {
         tokio::select! {
@@ -105,11 +119,11 @@ async fn follow(client: &Client, mut call: JobCall, mut signals: StopSignals) ->
         }
     };
     let interrupted = async {
-        if !early {
+        if !was_interrupted {
             signals.next().await;
         }
         say(format_args!("canceling job {id}; signal again to leave without waiting"));
-        let canceled = async { tell(client, id, JobAction::Cancel).await.map_err(say) };
+        let canceled = async { control_job(client, id, JobAction::Cancel).await.map_err(say) };
         let second = async { exit_code(128 + signals.next().await.as_raw()) };
         tokio::pin!(second);
         tokio::select! {
@@ -121,14 +135,16 @@ async fn follow(client: &Client, mut call: JobCall, mut signals: StopSignals) ->
         code = interrupted => Ok(code),
         result = attached => {
             if result.is_err() {
-                // Nobody reads its output any more.
-                let _ = tokio::time::timeout(10 * LAST_CHANCE, tell(client, id, JobAction::Cancel)).await;
+                // The job is canceled, because nobody reads its output any more.
+                let _ = tokio::time::timeout(CANCEL_TIMEOUT, control_job(client, id, JobAction::Cancel)).await;
             }
             result
         }
     }
 }
 
+/// Allocates resources, and runs a command or a shell on this host until it exits. `berth run` inside it
+/// starts steps in the allocation.
 pub(crate) async fn alloc(client: &Client, mut options: JobOptions) -> Result<ExitCode> {
     if options.command.is_empty() {
         options.command.push(std::env::var("SHELL").unwrap_or_else(|_| "/bin/sh".into()));
@@ -151,16 +167,17 @@ pub(crate) async fn alloc(client: &Client, mut options: JobOptions) -> Result<Ex
         loop {
             tokio::select! {
                 status = child.wait() => return Ok(shell_code(status?)),
-                // Ctrl-C is for the shell.
+                // Ctrl-C is meant for the shell, so only another signal ends the allocation.
                 signal = signals.next() => if signal != rustix::process::Signal::INT { return Ok(128 + signal.as_raw()) },
             }
         }
     };
-    hold(client, options, &mut StopSignals::listen()?, shell).await
+    with_allocation(client, options, &mut StopSignals::listen()?, shell).await
 }
 
-/// Holds resources for as long as some work takes, and ends the job with its exit code.
-async fn hold(
+/// Submits a job that starts no tasks itself, does `work` once the job runs, and then ends the job with the
+/// work's exit code. The job is canceled if the work fails or a stop signal comes first.
+async fn with_allocation(
     client: &Client,
     options: JobOptions,
     signals: &mut StopSignals,
@@ -168,9 +185,12 @@ async fn hold(
 ) -> Result<ExitCode> {
     let mut call = JobCall::new(options)?;
     let job = &mut call.submit.job;
-    (job.kind, job.output, job.error, job.requeue) = (JobKind::Client, Output::Merged, None, false);
+    job.kind = JobKind::Client;
+    job.output = Output::Merged;
+    job.error = None;
+    job.requeue = false;
     job.needs_client = true;
-    let (id, early) = submit(client, &call, signals).await?;
+    let (id, was_interrupted) = submit(client, &call, signals).await?;
     let started = async {
         loop {
             let job =
@@ -181,8 +201,8 @@ async fn hold(
         }
     };
     let job = tokio::select! {
-        job = started, if !early => Some(job?),
-        _ = signals.next(), if !early => None,
+        job = started, if !was_interrupted => Some(job?),
+        _ = signals.next(), if !was_interrupted => None,
         else => None,
     };
     let result = match job.filter(|job| job.state == State::Running) {
@@ -191,10 +211,14 @@ async fn hold(
     };
     let action = if let Some(Ok(code)) = result { JobAction::End(code) } else { JobAction::Cancel };
     let ended = async {
-        tell(client, id, action).await?;
-        anyhow::Ok(list::finished(client, id.into()).await?)
+        control_job(client, id, action).await?;
+        anyhow::Ok(wait::finished(client, id.into()).await?)
     };
-    let left = || format!("job {id} may still hold its resources; see `berth jobs`");
-    let status = list::status(&signals.unless_stopped(ended).await.with_context(left)??);
-    result.transpose().map(|code| exit_code(code.filter(|&code| code != 0).unwrap_or(status)))
+    let warning = || format!("job {id} may still hold its resources; see `berth jobs`");
+    let finished = signals.unless_stopped(ended).await.with_context(warning)??;
+    let job_status = wait::exit_status(&finished);
+    match result.transpose()? {
+        None | Some(0) => Ok(exit_code(job_status)),
+        Some(code) => Ok(exit_code(code)),
+    }
 }

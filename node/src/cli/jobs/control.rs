@@ -1,4 +1,5 @@
-//! `berth cancel`, `hold`, `release`, `requeue`, `update` and `kill`.
+//! The commands that act on jobs that have been queued: `berth cancel`, `hold`, `release`, `requeue`,
+//! `update` and `kill`.
 
 use std::time::Duration;
 
@@ -13,6 +14,7 @@ use clap::{Args, value_parser};
 
 use crate::cli::common::client::control;
 
+/// The jobs that a command acts on.
 #[derive(Args)]
 #[group(required = true, multiple = false)]
 pub(crate) struct Which {
@@ -26,7 +28,7 @@ pub(crate) struct Which {
 
 #[derive(Args)]
 pub(crate) struct Kill {
-    /// A name or a number
+    /// The signal's name or number
     #[arg(short, long, default_value = "TERM")]
     signal: Signal,
     /// In a batch job, signal only the script's own process [default: its steps, or else the script]
@@ -44,6 +46,7 @@ pub(crate) struct Update {
     changes: Changes,
 }
 
+/// What `berth update` changes. At least one of these must be given.
 #[derive(Args)]
 #[group(required = true)]
 struct Changes {
@@ -60,31 +63,22 @@ struct Changes {
 
 impl Which {
     pub(crate) async fn run(self, client: &Client, action: JobAction) -> Result<()> {
-        control(
-            client,
-            Action::Jobs(if self.all { Selection::All } else { Selection::These(self.ids) }, action),
-        )
-        .await
+        let selection = if self.all { Selection::All } else { Selection::These(self.ids) };
+        control(client, Action::Jobs(selection, action)).await
     }
 }
 
 impl Kill {
     pub(crate) async fn run(self, client: &Client) -> Result<()> {
-        self.which
-            .run(
-                client,
-                JobAction::Signal(
-                    self.signal,
-                    if self.script { SignalTarget::Script } else { SignalTarget::Busy },
-                ),
-            )
-            .await
+        let target = if self.script { SignalTarget::Script } else { SignalTarget::Busy };
+        self.which.run(client, JobAction::Signal(self.signal, target)).await
     }
 }
 
 impl Update {
     pub(crate) async fn run(self, client: &Client) -> Result<()> {
         let Changes { time, urgency, queue } = self.changes;
+        // The outer `None` leaves the limit as it is, and the inner `None` removes it.
         let limit = time.map(|time| Some(time).filter(|time| !time.is_zero()));
         self.which.run(client, JobAction::Update(ledger::Update { limit, urgency, queue })).await
     }

@@ -1,28 +1,17 @@
-//! `berth jobs`, `show` and `wait`.
-
-use std::collections::VecDeque;
-use std::process::ExitCode;
+//! `berth jobs`, and the fetching of job listings that other commands share.
 
 use anyhow::Result;
-use berth_net::api::jobs::{JobPage, ListJobs, ShowGrant, ShowJob};
-use berth_net::api::view::{Job, JobDetail, JobWithEvents, Number};
+use berth_net::api::jobs::{JobPage, ListJobs};
+use berth_net::api::view::{Job, Number};
 use berth_net::{Client, RpcError};
-use berth_sched::formats::write;
-use berth_sched::job::{JobRef, Outcome, State, Uid};
+use berth_sched::job::{JobRef, State, Uid};
 use berth_sched::ledger::Listing;
 use berth_sched::text::hostlist::compress;
-use berth_sched::text::units::{GIB, format_size};
 use clap::Args;
-use futures_util::StreamExt;
-use futures_util::stream::FuturesUnordered;
 
-use super::control::Which;
-use crate::cli::common::print::{PagedJson, PagedTable, amounts, duration, local_second, or_blank};
+use crate::cli::common::print::{PagedJson, PagedTable, duration, or_blank};
 use crate::cli::common::words::named;
-use crate::cli::common::{Format, exit_code, print, success_if, words};
-use crate::cli::say;
-
-const WATCHED_AT_ONCE: usize = 32;
+use crate::cli::common::{Format, words};
 
 const STATES: [(&str, State); 6] = [
     ("held", State::Held),
@@ -33,6 +22,8 @@ const STATES: [(&str, State); 6] = [
     ("finished", State::Finished),
 ];
 
+/// The listing of all jobs that have not finished. It is folded: one element of an array stands for all the
+/// elements that have not started.
 pub(crate) fn active() -> Listing {
     Listing { folded: true, ..Listing::default() }
 }
@@ -51,24 +42,15 @@ pub(crate) struct List {
     /// Only jobs in these queues
     #[arg(long, value_delimiter = ',')]
     queue: Vec<String>,
-    /// Only jobs with this name; it may be given again
+    /// Only jobs with this name; repeat it for several names
     #[arg(long)]
     name: Vec<String>,
     #[command(flatten)]
     format: Format,
 }
 
-#[derive(Args)]
-pub(crate) struct Show {
-    id: JobRef,
-    /// Print only the resources that it was granted, in one of Fluxion's formats
-    #[arg(long = "format", value_name = "FORMAT", conflicts_with = "json", value_parser = named(&write::Format::NAMES))]
-    grant: Option<write::Format>,
-    #[command(flatten)]
-    format: Format,
-}
-
-/// Hands each page of a listing to `take`.
+/// Passes each page of a listing to `take`. `fetch` makes the call, and so decides how long to wait for a
+/// leader.
 pub(crate) async fn each_page(
     listing: Listing,
     fetch: impl AsyncFn(&ListJobs) -> Result<JobPage, RpcError>,
@@ -83,7 +65,7 @@ pub(crate) async fn each_page(
     }
 }
 
-/// Gathers every page.
+/// Fetches every page of a listing, and returns all the jobs.
 pub(crate) async fn list(
     listing: Listing,
     fetch: impl AsyncFn(&ListJobs) -> Result<JobPage, RpcError>,
@@ -111,6 +93,7 @@ fn row(job: &Job) -> [String; 9] {
     ]
 }
 
+/// A job's id, followed by the number of other unstarted array elements that its row stands for: `7_0 +99`.
 fn row_name(job: &Job) -> String {
     match job.array.as_ref().map_or(0, |array| array.unstarted.saturating_sub(1)) {
         0 => job.name_in_commands().to_string(),
@@ -118,6 +101,7 @@ fn row_name(job: &Job) -> String {
     }
 }
 
+/// How many seconds a job ran, or has run so far. `None` if it has not started.
 pub(crate) fn run_time(job: &Job) -> Option<Number> {
     let Number(end) = job.ended.unwrap_or(Number(berth_net::now().0 as f64 / 1000.0));
     Some(Number(end - job.started?.0))
@@ -147,113 +131,10 @@ impl List {
     }
 }
 
-impl Show {
-    pub(crate) async fn run(self, client: &Client) -> Result<()> {
-        if let Some(format) = self.grant {
-            return Ok(print::line(client.call(&ShowGrant(self.id, format)).await?.trim_end())?);
-        }
-        let JobDetail { job, events, .. } = client.call(&ShowJob { id: self.id, awaiting: None }).await?;
-        if self.format.json {
-            return Ok(print::json(&JobWithEvents { job, events })?);
-        }
-        let holding = if job.state == State::Completing { compress(&job.held_nodes) } else { String::new() };
-        let elements = job.array.as_ref().map(|array| {
-            let throttle = or_blank(array.throttle.map(|most| format!(", {most} at a time")));
-            format!("{}{throttle}; {} running, {} finished", array.size, array.running, array.finished)
-        });
-        print::facts([
-            ("job", job.id.to_string()),
-            ("element", or_blank(job.array_id.map(|_| job.name_in_commands()))),
-            ("elements", or_blank(elements)),
-            ("name", job.name.clone()),
-            ("comment", or_blank(job.comment.as_ref())),
-            ("queue", job.queue.clone()),
-            ("urgency", job.urgency.to_string()),
-            ("labels", job.labels.join(", ")),
-            ("state", job.state.to_string()),
-            ("outcome", or_blank(job.outcome)),
-            ("exit code", or_blank(job.exit_code)),
-            ("reason", or_blank(job.reason.as_ref())),
-            ("begin time", or_blank(job.begin.map(local_second))),
-            ("promised start", or_blank(job.promised_start.map(local_second))),
-            ("attempt", job.attempt.to_string()),
-            ("nodes", compress(&job.nodes)),
-            ("not released", holding),
-            ("holds", amounts(&job.resources)),
-            ("time", or_blank(run_time(&job).map(duration))),
-            ("time limit", or_blank(job.time_limit.map(duration))),
-            ("CPU time", or_blank(job.cpu_time.map(duration))),
-            (
-                "peak memory",
-                or_blank(job.peak_memory.map(|Number(gib)| format_size((gib * GIB as f64) as u64))),
-            ),
-            ("command", job.command.join(" ")),
-            ("directory", job.cwd),
-            ("output", or_blank(job.output)),
-        ])?;
-        print::line("")?;
-        Ok(print::table(
-            ["TIME", "EVENT"],
-            events.into_iter().map(|event| [print::local_time(event.time), event.event]),
-        )?)
-    }
-}
-
-pub(crate) async fn wait(client: &Client, Which { mut ids, all }: Which) -> Result<ExitCode> {
-    if all {
-        ids =
-            list(active(), async |page| client.call_patiently(page).await).await?.iter().map(whole).collect();
-    } else {
-        // A mistyped id is reported now, not after the jobs before it.
-        for &id in ids.iter().skip(1) {
-            client.call_patiently(&ShowJob { id, awaiting: None }).await?;
-        }
-    }
-    let highest = highest_status(client, ids.into()).await?;
-    Ok(if all { success_if(highest == 0) } else { exit_code(highest) })
-}
-
-/// Watches jobs side by side and in turn, since one that ends early may be forgotten before the others end.
-async fn highest_status(client: &Client, mut waiting: VecDeque<JobRef>) -> Result<i32> {
-    let watch =
-        async |id| (id, client.call_patiently(&ShowJob { id, awaiting: Some(State::Finished) }).await);
-    let mut watched = FuturesUnordered::new();
-    let mut highest = 0;
-    loop {
-        let room = waiting.len().min(WATCHED_AT_ONCE - watched.len());
-        watched.extend(waiting.drain(..room).map(&watch));
-        let Some((id, reply)) = watched.next().await else { return Ok(highest) };
-        let job = reply?.job;
-        if job.state == State::Finished {
-            highest = highest.max(status(&job));
-        } else {
-            waiting.push_back(id);
-        }
-    }
-}
-
-/// What a row of a folded listing stands for.
+/// The id of everything that a row of a folded listing stands for: the whole array, or else the one job.
 pub(crate) fn whole(job: &Job) -> JobRef {
-    job.array_id.filter(|_| job.array.is_some()).unwrap_or(job.id).into()
-}
-
-pub(crate) async fn finished(client: &Client, id: JobRef) -> Result<Job, RpcError> {
-    loop {
-        let job = client.call_patiently(&ShowJob { id, awaiting: Some(State::Finished) }).await?.job;
-        if job.state == State::Finished {
-            return Ok(job);
-        }
-    }
-}
-
-/// The job's own exit code, but never 0 unless it completed. Says why, if the code does not.
-pub(crate) fn status(job: &Job) -> i32 {
-    if let Some(reason) = &job.reason {
-        say(format_args!("job {} {}: {reason}", job.name_in_commands(), or_blank(job.outcome)));
-    }
-    match job.exit_code {
-        _ if job.outcome == Some(Outcome::Completed) => 0,
-        None | Some(0) => 1,
-        Some(code) => code,
+    match job.array_id {
+        Some(array_id) if job.array.is_some() => array_id.into(),
+        _ => job.id.into(),
     }
 }

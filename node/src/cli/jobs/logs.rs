@@ -1,4 +1,5 @@
-//! A job's output, fetched from the agents that keep it. It never passes through the log.
+//! `berth logs`: prints a job's output. The output comes from the agents of the job's nodes, or from the
+//! job's output file, and never passes through the Raft log.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
@@ -17,10 +18,11 @@ use berth_sched::text::hostlist;
 use clap::Args;
 use futures_util::future::join_all;
 
+use crate::cli::common::print::say;
 use crate::cli::common::sink::take_ready;
-use crate::cli::say;
 
-const POLL: Duration = Duration::from_millis(50);
+/// How often the output of a running job is fetched while it is followed.
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
 const AGENT_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Args)]
@@ -28,14 +30,15 @@ pub(crate) struct Logs {
     /// Keep printing until the job has finished
     #[arg(short, long)]
     follow: bool,
-    /// A job or an element; for a whole array, each element in turn
+    /// A job or an array element; for a whole array, the output of each element in turn
     id: JobRef,
 }
 
 impl Logs {
     pub(crate) async fn run(self, client: &Client) -> Result<()> {
-        let ask = ShowJob { id: self.id, awaiting: None };
-        let job = if self.follow { client.call_patiently(&ask).await } else { client.call(&ask).await }?.job;
+        let call = ShowJob { id: self.id, awaiting: None };
+        let job =
+            if self.follow { client.call_patiently(&call).await } else { client.call(&call).await }?.job;
         if job.array.is_none() {
             return if self.follow {
                 follow(client, self.id).await.map(drop)
@@ -43,6 +46,7 @@ impl Logs {
                 print(client, self.id).await
             };
         }
+        // The job is an array, and the ids of its elements follow its own.
         let last = job.id.0 + job.array.map_or(0, |array| array.size);
         let mut files = BTreeSet::new();
         let folded = !self.follow;
@@ -53,11 +57,16 @@ impl Logs {
             let page = client.call_patiently(&call).await?;
             call.0.after = page.next;
             for element in page.jobs {
-                match element.output.is_none_or(|file| files.insert(file)) {
-                    true if self.follow => follow(client, element.id.into()).await.map(drop)?,
-                    true => print(client, element.id.into()).await?,
-                    // Its output is in a file that it shares with an earlier one.
-                    false => {}
+                // Elements may share an output file, which is printed only once.
+                if let Some(file) = element.output
+                    && !files.insert(file)
+                {
+                    continue;
+                }
+                if self.follow {
+                    follow(client, element.id.into()).await?;
+                } else {
+                    print(client, element.id.into()).await?;
                 }
             }
         }
@@ -65,6 +74,7 @@ impl Logs {
     }
 }
 
+/// Prints a job's output so far. It is an error if some of the output cannot be fetched.
 async fn print(client: &Client, id: JobRef) -> Result<()> {
     let mut reader = Reader::default();
     reader.drain(client, &client.call(&ShowJob { id, awaiting: None }).await?).await?;
@@ -74,19 +84,20 @@ async fn print(client: &Client, id: JobRef) -> Result<()> {
     }
 }
 
-/// Prints a job's output until it has finished. Output keeps coming while there is no leader.
+/// Prints a job's output until the job has finished, and returns the job. Output keeps coming while there is
+/// no leader.
 pub(crate) async fn follow(client: &Client, id: JobRef) -> Result<Job> {
     let mut reader = Reader::default();
     let mut awaiting = State::Running;
     let mut detail: Option<JobDetail> = None;
     loop {
         let call = ShowJob { id, awaiting: Some(awaiting) };
-        let news = client.call_patiently(&call);
-        tokio::pin!(news);
+        let reply = client.call_patiently(&call);
+        tokio::pin!(reply);
         let latest = loop {
             tokio::select! {
-                latest = &mut news => break latest?,
-                () = tokio::time::sleep(POLL), if detail.is_some() => {}
+                latest = &mut reply => break latest?,
+                () = tokio::time::sleep(POLL_INTERVAL), if detail.is_some() => {}
             }
             if let Some(detail) = &detail {
                 reader.drain(client, detail).await?;
@@ -97,7 +108,9 @@ pub(crate) async fn follow(client: &Client, id: JobRef) -> Result<Job> {
             State::Held | State::Waiting | State::Pending => State::Running,
             State::Running | State::Completing => State::Finished,
             State::Finished => {
-                reader.finish().await?.into_iter().for_each(say);
+                if let Some(missing) = reader.finish().await? {
+                    say(missing);
+                }
                 return Ok(latest.job);
             }
         };
@@ -105,27 +118,33 @@ pub(crate) async fn follow(client: &Client, id: JobRef) -> Result<Job> {
     }
 }
 
+/// Prints a job's output, and remembers how much of it has been printed.
 #[derive(Default)]
 struct Reader {
     /// The attempt that `sources` belong to.
     attempt: Option<Attempt>,
+    /// Two sources for each of the job's nodes, in the order of the nodes: standard output, then standard
+    /// error.
     sources: Vec<Source>,
-    /// The file that `--output` named, once it exists.
+    /// The file that the job's `--output` named, once it has been opened.
     file: Option<File>,
 }
 
-/// One stream on one node.
+/// One output stream of a job on one node.
 struct Source {
     node: String,
+    /// `None` while the node is down.
     agent: Option<Peer>,
+    /// The call that fetches the next bytes. Its offset moves on as they are printed.
     call: ReadOutput,
-    /// The start of a line whose end has not come.
+    /// The start of a line whose end has not arrived yet.
     partial: Vec<u8>,
+    /// Whether the last fetch succeeded.
     reachable: bool,
 }
 
 impl Reader {
-    /// Prints all that there is so far.
+    /// Prints all the output that has appeared since the last call.
     async fn drain(&mut self, client: &Client, JobDetail { job, agents, .. }: &JobDetail) -> Result<()> {
         if job.nodes.is_empty() {
             return Ok(());
@@ -149,7 +168,7 @@ impl Reader {
             };
             self.sources = streams.map(source).collect();
         }
-        // Simulated nodes share an address.
+        // Simulated nodes share one address, so sources with the same address share a connection.
         let mut peers = BTreeMap::new();
         for (pair, address) in self.sources.chunks_mut(2).zip(agents) {
             if pair[0].agent.as_ref().map(Peer::address) != address.as_deref() {
@@ -181,11 +200,13 @@ impl Reader {
         Ok(())
     }
 
+    /// Prints what has been added to the job's output file, which this host must be able to read.
     async fn drain_file(&mut self, path: &str, job: &Job) -> Result<()> {
         let file = match &mut self.file {
             Some(file) => file,
             empty => {
-                // Until the job's agents have emptied it, the file is some earlier run's.
+                // A file that was last written before the job was submitted is left from an earlier job. This
+                // job's agents have yet to empty it.
                 let modified = std::fs::metadata(path)
                     .ok()
                     .and_then(|file| file.modified().ok()?.duration_since(UNIX_EPOCH).ok());
@@ -202,7 +223,8 @@ impl Reader {
         Ok(copy(file.try_clone()?, io::stdout()).await?)
     }
 
-    /// Prints unfinished lines, and says what is missing, if anything is.
+    /// Prints any unfinished lines. Returns a message that names the nodes whose output is missing, if there
+    /// are any.
     async fn finish(&mut self) -> io::Result<Option<String>> {
         for source in &mut self.sources {
             source.print(&[], false).await?;
@@ -210,9 +232,10 @@ impl Reader {
         let mut silent: Vec<&str> =
             self.sources.iter().filter(|source| !source.reachable).map(|source| &*source.node).collect();
         silent.dedup();
-        Ok((!silent.is_empty()).then(|| {
-            format!("output from {} is missing: no agent answers there", hostlist::compress(&silent))
-        }))
+        if silent.is_empty() {
+            return Ok(None);
+        }
+        Ok(Some(format!("output from {} is missing: no agent answers there", hostlist::compress(&silent))))
     }
 }
 
@@ -234,7 +257,7 @@ impl Source {
     }
 }
 
-/// On another thread, so that a full pipe does not keep signals from being handled.
+/// Copies and flushes on another thread, so that a full pipe does not keep signals from being handled.
 async fn copy(mut from: impl Read + Send + 'static, mut to: impl Write + Send + 'static) -> io::Result<()> {
     tokio::task::spawn_blocking(move || io::copy(&mut from, &mut to).and_then(|_| to.flush())).await?
 }

@@ -27,8 +27,8 @@ pub(super) struct Directive {
     pub(super) words: Vec<String>,
 }
 
-/// Replaces CRLF with LF, so that a script saved on Windows runs, whatever its code page. A script that is not
-/// text and has some bare LF is left alone, because it may have an archive on its end.
+/// Replaces CRLF with LF, so that a script saved on Windows runs, whatever its code page. A script that is
+/// not text and has some bare LF is left alone, because it may have an archive on its end.
 fn with_unix_line_ends(bytes: Vec<u8>) -> Vec<u8> {
     if let Ok(text) = text::decode(&bytes) {
         return text.replace("\r\n", "\n").into_bytes();

@@ -55,8 +55,8 @@ pub(super) fn pipe_option(options: &JobOptions) -> Option<&'static str> {
 /// A job that is ready to be sent to the leader.
 pub(crate) struct JobCall {
     pub(crate) submit: Submit,
-    /// Whether the comment came from Slurm's `--comment`. A cluster at format version 1 cannot store comments,
-    /// and such a job is then submitted without its comment instead of being refused.
+    /// Whether the comment came from Slurm's `--comment`. A cluster at format version 1 cannot store
+    /// comments, and such a job is then submitted without its comment instead of being refused.
     may_drop_comment: bool,
     /// How to print the forecast, if this is a dry run.
     dry_run: Option<Format>,

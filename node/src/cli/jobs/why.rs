@@ -1,4 +1,4 @@
-//! `berth why`, and what `--dry-run` prints.
+//! `berth why`, and the printing of forecasts, which `--dry-run` and `berth allocation match` use too.
 
 use anyhow::Result;
 use berth_net::api::view::{Forecast, Number, Shortage};
@@ -23,6 +23,7 @@ impl Why {
     }
 }
 
+/// Prints why a job waits, and when and where it should start. `job` is its id, or is empty for a dry run.
 pub(crate) fn show(job: &str, forecast: Forecast, format: Format) -> std::io::Result<()> {
     if format.json {
         return print::json(&forecast);
@@ -48,6 +49,7 @@ pub(crate) fn show(job: &str, forecast: Forecast, format: Format) -> std::io::Re
     ])
 }
 
+/// Names some jobs, and only counts those beyond the first 20.
 fn jobs(ids: &[impl ToString]) -> String {
     match ids.len() {
         0 => String::new(),
@@ -57,6 +59,7 @@ fn jobs(ids: &[impl ToString]) -> String {
     }
 }
 
+/// When the job started or should start, in words.
 fn start(forecast: &Forecast) -> String {
     let now = berth_net::now().0 as f64 / 1000.0;
     match forecast.start {

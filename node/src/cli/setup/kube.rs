@@ -1,4 +1,4 @@
-//! `berth kube`.
+//! `berth kube`: runs the bridge that schedules Kubernetes pods. The bridge itself is the `berth-kube` crate.
 
 use std::path::{Path, PathBuf};
 
@@ -35,7 +35,7 @@ pub(crate) struct Kube {
         default_value = "topology.kubernetes.io/rack"
     )]
     rack_label: String,
-    /// The SSD of each rack that berth does not know yet
+    /// The size of the SSD in each rack that berth does not know yet
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     rack_ssd: Option<u64>,
     /// The user that pods count against
@@ -53,8 +53,10 @@ impl Kube {
         let mut signals = StopSignals::listen()?;
         let Self { kubeconfig, context, scheduler_name, rack_label, rack_ssd, user, qps } = self;
         let mut options = berth_kube::Options::new(scheduler_name, rack_label, Uid(user));
-        (options.kubeconfig, options.context, options.rack_ssd, options.qps) =
-            (kubeconfig, context, rack_ssd.unwrap_or(0), qps);
+        options.kubeconfig = kubeconfig;
+        options.context = context;
+        options.rack_ssd = rack_ssd.unwrap_or(0);
+        options.qps = qps;
         tokio::select! {
             error = berth_kube::run(client, options) => Err(error.into()),
             _ = signals.next() => Ok(()),
@@ -62,19 +64,30 @@ impl Kube {
     }
 }
 
-/// The bridge runs for longer than an admin's certificate lasts, so it renews that as a daemon does its own.
+/// A client that renews an admin's certificate in the background, as a daemon renews its own. The bridge runs
+/// for longer than such a certificate lasts.
 fn renewing_client(config: &Config) -> Result<Client> {
     let plain = Client::new(config)?;
-    let own = Credentials::load(&config.credentials).ok().filter(|own| *own.role() == Role::Admin);
-    let Some(own) = own else { return Ok(plain) };
-    let endpoint = Endpoint::outgoing(&own)?;
+    let credentials =
+        Credentials::load(&config.credentials).ok().filter(|credentials| *credentials.role() == Role::Admin);
+    let Some(credentials) = credentials else { return Ok(plain) };
+    let endpoint = Endpoint::outgoing(&credentials)?;
     let client = Client::over(endpoint.clone(), config);
-    let asking = client.clone();
+    let renewer = client.clone();
     let issue = move |_, key| {
-        let client = asking.clone();
+        let client = renewer.clone();
         async move { client.call(&Renew(key)).await }
     };
-    let (_, no_news) = tokio::sync::watch::channel(Vec::new());
-    tokio::spawn(renewal::keep_fresh(own, config.credentials.clone(), endpoint, issue, no_news, Vec::clone));
+    // Unlike a daemon, the bridge is not told when the cluster's authorities change, so this channel stays
+    // silent.
+    let (_, authorities) = tokio::sync::watch::channel(Vec::new());
+    tokio::spawn(renewal::keep_fresh(
+        credentials,
+        config.credentials.clone(),
+        endpoint,
+        issue,
+        authorities,
+        Vec::clone,
+    ));
     Ok(client)
 }

@@ -1,41 +1,20 @@
-//! `berth cluster`: founding a cluster, and letting members in and out.
+//! `berth cluster token`, `add` and `remove`: letting servers and agents into the cluster, and taking them
+//! out.
 
-use std::path::Path;
-use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
 use berth_net::api::joining::{AddServer, Invite, MemberRef, RemoveMember};
 use berth_net::api::resources::ListNodes;
-use berth_net::config::{Config, ServerAddress};
+use berth_net::config::ServerAddress;
 use berth_net::{Client, Invitation, ServerId, Uids};
 use berth_sched::text::hostlist;
 use berth_sched::text::units::parse_duration;
 use clap::{Args, Subcommand, ValueEnum};
 use uuid::Uuid;
 
-use super::admins::{AdminCommand, AuthorityCommand};
-use super::joining::Init;
-use super::servers::ServersCommand;
-use crate::cli::common::client::{config_path, with_client};
 use crate::cli::common::print;
 use crate::cli::common::words::Hosts;
-use crate::daemon::block_on;
-
-#[derive(Subcommand)]
-pub(crate) enum ClusterCommand {
-    Init(Init),
-    /// Issue, renew and revoke admins' certificates
-    #[command(subcommand)]
-    Admin(AdminCommand),
-    /// Replace the key of the certificate authority while the cluster runs
-    #[command(subcommand)]
-    Authority(AuthorityCommand),
-    #[command(flatten)]
-    Member(MemberCommand),
-    #[command(flatten)]
-    Group(ServersCommand),
-}
 
 #[derive(Subcommand)]
 pub(crate) enum MemberCommand {
@@ -44,18 +23,18 @@ pub(crate) enum MemberCommand {
         after_help = "Examples:\n  berth cluster token server --count 2\n  berth cluster token agent 'node[0-63]'"
     )]
     Token(TokenOptions),
-    /// Give a vote to a server that has joined, once it has caught up; it also asks for that itself
+    /// Make a server that has joined a voter, once it has caught up; the server also asks for this itself
     Add {
         id: ServerId,
         #[arg(value_name = "HOST:PORT")]
         address: String,
     },
-    /// Take a server out of the group, or agents out of the cluster, and lock them out
+    /// Take a server or agents out of the cluster, and lock them out
     Remove {
         /// A server's id, or a hostlist of nodes
         #[arg(value_name = "ID|HOSTLIST")]
         members: Hosts,
-        /// They are login nodes, which the inventory does not list
+        /// The names are of login nodes, which the inventory does not list
         #[arg(long)]
         login: bool,
     },
@@ -63,14 +42,15 @@ pub(crate) enum MemberCommand {
 
 #[derive(Args)]
 pub(crate) struct TokenOptions {
+    /// What may join with the token
     kind: Kind,
     /// The names that agents may take
     #[arg(value_name = "HOSTLIST", required_if_eq_any = [("kind", "agent"), ("kind", "login")])]
     names: Option<Hosts>,
-    /// The users whom those agents may vouch for, as in 1000-59999 [default: all but root]
+    /// The users that those agents may make calls for, as in 1000-59999 [default: all but root]
     #[arg(long, value_name = "IDSET", requires = "names")]
     uids: Option<Uids>,
-    /// Print this many, for as many servers; each joins with the first in the file that is unused
+    /// Print this many tokens, for as many servers; a server joins with the first unused token in its file
     #[arg(long, value_name = "N", default_value_t = 1, conflicts_with = "names", value_parser = clap::value_parser!(u8).range(1..=16))]
     count: u8,
     /// How long the token lasts
@@ -82,30 +62,12 @@ pub(crate) struct TokenOptions {
 enum Kind {
     Server,
     Agent,
-    /// An agent with users, but no resources
+    /// An agent on a login node, which has users but no resources
     Login,
 }
 
-impl ClusterCommand {
-    pub(crate) fn run(self, config: Option<&Path>) -> Result<ExitCode> {
-        match self {
-            Self::Init(init) => init.run().map(|()| ExitCode::SUCCESS),
-            Self::Admin(command) => {
-                block_on(command.run(&Config::load(config_path(config)?)?)).map(|()| ExitCode::SUCCESS)
-            }
-            Self::Authority(command) => {
-                block_on(command.run(&Config::load(config_path(config)?)?)).map(|()| ExitCode::SUCCESS)
-            }
-            Self::Group(command) => command.run(config_path(config)?),
-            Self::Member(command) => with_client(config_path(config)?, async |client| {
-                command.run(client).await.map(|()| ExitCode::SUCCESS)
-            }),
-        }
-    }
-}
-
 impl MemberCommand {
-    async fn run(self, client: &Client) -> Result<()> {
+    pub(super) async fn run(self, client: &Client) -> Result<()> {
         match self {
             Self::Token(TokenOptions { kind, names, uids, count, expires }) => {
                 let invitation = match (kind, names.map(|names| hostlist::compress(&names.0))) {
@@ -123,7 +85,8 @@ impl MemberCommand {
             Self::Add { id, address } => client.call(&AddServer(ServerAddress { id, address })).await?,
             Self::Remove { members: Hosts(members), login } => {
                 let nodes = if login { Vec::new() } else { client.call(&ListNodes).await? };
-                // A slip of the hand must not pass for a removal.
+                // All names are checked before anything is removed, so that a mistyped one is not reported as
+                // a success.
                 let find = |name: String| match name.parse() {
                     Ok(id) if !login => Ok(MemberRef::Server(id)),
                     _ if login || nodes.iter().any(|node| node.name == name) => Ok(MemberRef::Agent(name)),

@@ -1,4 +1,4 @@
-//! `berth start`: a real cluster on this machine, for the length of one command.
+//! `berth start`: runs a real cluster on this host for as long as one command or shell takes.
 
 use std::ffi::OsString;
 use std::io::IsTerminal;
@@ -26,14 +26,16 @@ use tokio::time::{sleep, timeout};
 use crate::cli::common::client::control;
 use crate::cli::common::exit_code;
 use crate::cli::common::files::{MAX_GRAPH_MIB, read_file};
+use crate::cli::common::print::say;
 use crate::cli::jobs::list;
-use crate::cli::say;
 use crate::daemon::StopSignals;
 
-const QUORUM_PATIENCE: Duration = Duration::from_secs(30);
-/// How long canceled jobs, and an interrupted command, get to clean up.
+/// How long to wait for a leader to list the jobs, before giving up on them.
+const QUORUM_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long canceled jobs and an interrupted command get to clean up. It is also how long pending jobs that
+/// might still start are waited for, once the command has ended and nothing runs.
 const WIND_DOWN: Duration = Duration::from_secs(8);
-const POLL: Duration = Duration::from_millis(25);
+const POLL_INTERVAL: Duration = Duration::from_millis(25);
 
 #[derive(Args)]
 pub(crate) struct Start {
@@ -45,13 +47,14 @@ pub(crate) struct Start {
     /// Take the machine from a graph file (JGF, GRUG, R, hwloc or TOML) and start an agent for each node
     #[arg(long, value_name = "FILE", conflicts_with = "Machine")]
     resources: Option<PathBuf>,
-    /// Play all the agents in one process. They start nothing: `sleep N` takes N seconds, and other commands none
+    /// Simulate all the agents in one process. They start no tasks: `sleep N` takes N seconds, and any other
+    /// command takes no time
     #[arg(long)]
     simulated: bool,
     /// Override a config key, as in queue.policy=fcfs
     #[arg(long = "set", value_name = "KEY=VALUE")]
     settings: Vec<Setting>,
-    /// Keep the state here, and resume it if it is there
+    /// Keep the cluster's state in this directory, and resume from any state that is already there
     #[arg(long)]
     dir: Option<PathBuf>,
     /// What to run, with BERTH_CONFIG, BERTH_DIR and BERTH_URL set [default: your shell]
@@ -59,6 +62,7 @@ pub(crate) struct Start {
     command: Vec<OsString>,
 }
 
+/// The flags that describe a machine of identical nodes.
 #[derive(Args, Clone, Copy)]
 pub(crate) struct Machine {
     /// Number of nodes, each with an agent
@@ -101,7 +105,8 @@ impl Start {
         };
         let mut settings = Setting::of_environment().map_err(anyhow::Error::msg)?;
         settings.extend(self.settings);
-        // A cluster that resumes has its settings in the ledger, where its config no longer reaches.
+        // A resumed cluster takes these settings from its ledger and not from its config, so they are also
+        // sent to the leader.
         let changes: Vec<_> = settings.iter().filter_map(Setting::for_ledger).collect();
         let cluster_spec =
             ClusterSpec { servers: self.servers, resources, settings, is_simulated: self.simulated };
@@ -111,7 +116,7 @@ impl Start {
             ready = cluster.ready() => ready?,
             signal = signals.next() => return Ok(exit_code(128 + signal.as_raw())),
         };
-        let grow = async {
+        let start_added_nodes = async {
             let Err(error) = cluster.start_added_nodes(nodes).await;
             say(format_args!("added nodes get no agents any more: {error:#}"));
             std::future::pending().await
@@ -125,8 +130,7 @@ impl Start {
         let work = async {
             let code = shell_code(child.wait().await?);
             if code == 0 {
-                let left = settle(&client).await?;
-                for job in left.iter() {
+                for job in &settle(&client).await? {
                     say(format_args!(
                         "job {} is left {}: {}",
                         list::whole(job),
@@ -139,11 +143,12 @@ impl Start {
         };
         let code = tokio::select! {
             code = work => code?,
-            never = grow => never,
+            never = start_added_nodes => never,
             signal = signals.next() => {
                 if let Some(pid) = child.id().and_then(|id| Pid::from_raw(id as i32)) {
-                    // A terminal signals the command itself, but `kill` reaches only this process.
-                    if timeout(4 * POLL, child.wait()).await.is_err() {
+                    // Ctrl-C signals the command too, but `kill` signals only this process. So the signal is
+                    // passed on if the command does not end promptly.
+                    if timeout(4 * POLL_INTERVAL, child.wait()).await.is_err() {
                         let _ = kill_process(pid, signal);
                         let _ = timeout(WIND_DOWN, child.wait()).await;
                     }
@@ -161,6 +166,8 @@ impl Start {
     }
 }
 
+/// Starts the user's command, or a shell, with the cluster's variables set and this program on its `PATH` as
+/// `berth`.
 fn launch(cluster: &LocalCluster, url: Option<String>, command: &[OsString]) -> Result<Child> {
     let bin = cluster.dir().join(".bin");
     std::fs::create_dir_all(&bin)?;
@@ -187,7 +194,7 @@ fn launch(cluster: &LocalCluster, url: Option<String>, command: &[OsString]) -> 
         .env("BERTH_CONFIG", cluster.config_path())
         .env("BERTH_DIR", cluster.dir())
         .env("BERTH_URL", url.unwrap_or_default())
-        // A job of some outer cluster means nothing in this one.
+        // If this process runs inside a job of another cluster, that job's id means nothing in this one.
         .env_remove("BERTH_JOB_ID")
         .kill_on_drop(true)
         .spawn()
@@ -195,12 +202,11 @@ fn launch(cluster: &LocalCluster, url: Option<String>, command: &[OsString]) -> 
 }
 
 async fn active_jobs(client: &Client) -> Result<Vec<Job>> {
-    match timeout(QUORUM_PATIENCE, list::list(list::active(), async |page| client.call_patiently(page).await))
-        .await
-    {
-        // Pods and allocations end when their orchestrator says so.
+    let listing = list::list(list::active(), async |page| client.call_patiently(page).await);
+    match timeout(QUORUM_TIMEOUT, listing).await {
+        // Pods and allocations are left out, because they end only when their orchestrator says so.
         Ok(jobs) => Ok(jobs?.into_iter().filter(|job| !job.is_external()).collect()),
-        Err(_) => bail!("no quorum for {} seconds; giving up on the jobs", QUORUM_PATIENCE.as_secs()),
+        Err(_) => bail!("no quorum for {} seconds; giving up on the jobs", QUORUM_TIMEOUT.as_secs()),
     }
 }
 
@@ -212,16 +218,20 @@ async fn settle(client: &Client) -> Result<Vec<Job>> {
         if jobs.iter().any(|job| job.state > State::Pending) {
             last_activity = Instant::now();
         }
-        // A reason can be one pass out of date, and a job beyond the queue's depth has none.
+        // Jobs that all wait for something other than resources will not start, so a short wait is enough.
+        // There must be some wait, because a reason can be one pass out of date. A job beyond the queue's
+        // depth has no reason at all.
         let explained =
             jobs.iter().all(|job| job.reason_code.is_some_and(|code| code != ReasonCode::Resources));
-        if jobs.is_empty() || last_activity.elapsed() > if explained { 20 * POLL } else { WIND_DOWN } {
+        let max_idle = if explained { 20 * POLL_INTERVAL } else { WIND_DOWN };
+        if jobs.is_empty() || last_activity.elapsed() > max_idle {
             return Ok(jobs);
         }
-        sleep(POLL).await;
+        sleep(POLL_INTERVAL).await;
     }
 }
 
+/// Cancels every job, and waits until all have finished.
 async fn cancel_all(client: &Client) -> Result<()> {
     loop {
         let jobs = active_jobs(client).await?;
@@ -232,6 +242,6 @@ async fn cancel_all(client: &Client) -> Result<()> {
         if !live.is_empty() {
             control(client, Action::Jobs(Selection::These(live), JobAction::Cancel)).await?;
         }
-        sleep(POLL).await;
+        sleep(POLL_INTERVAL).await;
     }
 }

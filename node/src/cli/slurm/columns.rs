@@ -1,21 +1,23 @@
-//! The lines that `squeue`, `sacct` and `sinfo` print.
+//! Lays out the lines that `squeue`, `sacct` and `sinfo` print, following Slurm's format strings.
 
 use anyhow::{Context, Result};
 
 use crate::cli::common::print;
 use crate::cli::common::print::plain;
 
-/// One field of a line, and what comes before it.
+/// One field of a line, with the text that comes before it.
 pub(super) struct Column {
     pub(super) before: String,
+    /// The letter that names the field in a format string, as `T` does in `%T`.
     pub(super) letter: char,
-    /// Zero for as much as it takes. A value is never cut short.
+    /// The width to pad the value to, or zero for no padding. A value is never cut short.
     pub(super) width: usize,
+    /// Whether the value is aligned to the right.
     pub(super) is_right: bool,
 }
 
 impl Column {
-    /// Reads a format such as `%.18i|%T`, and returns what follows the last field too.
+    /// Parses a format such as `%.18i|%T`. Returns its columns, and the text that follows the last one.
     pub(super) fn parse(format: &str) -> Result<(Vec<Self>, String)> {
         let mut pieces = format.split('%');
         let mut before = pieces.next().unwrap_or_default().to_owned();
@@ -37,7 +39,7 @@ impl Column {
         Ok((columns, before))
     }
 
-    /// Refuses a letter that `known` has no header for.
+    /// The columns' headers. It is an error if `known` has no header for a column's letter.
     pub(super) fn headers(
         columns: &[Self],
         known: impl Fn(char) -> Option<&'static str>,
@@ -50,6 +52,7 @@ impl Column {
         columns.iter().map(header).collect()
     }
 
+    /// Prints one line, with a value for each column and then `after`.
     pub(super) fn line(
         columns: &[Self],
         after: &str,

@@ -1,16 +1,20 @@
 //! Slurm's commands. This program acts as one of them when it is started under that command's name, through
 //! the links that `berth slurm install` makes. They send the same calls as berth's own commands.
 //!
-//! - `sbatch.rs`, `srun.rs` and `scancel.rs` hold one command each. The options that `sbatch` and `srun` share
-//!   are in `jobs/slurm_options/`, because `berth batch` reads `#SBATCH` lines too.
-//! - `listing.rs` holds `squeue` and `sacct`, and `cluster.rs` holds `sinfo` and `scontrol`.
-//! - `columns.rs` lays out the tables of Slurm's format strings.
+//! Each command has a file of its name. The options that `sbatch` and `srun` share are in
+//! `jobs/slurm_options/`, because `berth batch` reads `#SBATCH` lines too. The listings choose jobs with
+//! `job_filter.rs`, get their values from `job_fields.rs`, and lay them out with `columns.rs`.
+//! This folder imports only `common/` and `jobs/`.
 
-mod cluster;
 mod columns;
-mod listing;
+mod job_fields;
+mod job_filter;
+mod sacct;
 mod sbatch;
 mod scancel;
+mod scontrol;
+mod sinfo;
+mod squeue;
 mod srun;
 
 use std::path::{Path, PathBuf};
@@ -23,6 +27,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 use super::jobs::slurm_options::SbatchOptions;
 use super::jobs::typed_flags;
 
+/// Slurm's commands. clap picks the variant by the name that the program was started under.
 #[derive(Parser)]
 #[command(multicall = true)]
 pub(crate) enum Slurm {
@@ -31,15 +36,15 @@ pub(crate) enum Slurm {
     /// Run tasks, in the enclosing job if there is one
     Srun(Box<srun::Srun>),
     /// List active jobs
-    Squeue(listing::Squeue),
+    Squeue(squeue::Squeue),
     /// List jobs, finished ones too
-    Sacct(listing::Sacct),
+    Sacct(sacct::Sacct),
     /// Cancel or signal jobs
     Scancel(scancel::Scancel),
     /// List queues and nodes
-    Sinfo(cluster::Sinfo),
+    Sinfo(sinfo::Sinfo),
     /// Show settings and jobs; hold, release and requeue
-    Scontrol(cluster::Scontrol),
+    Scontrol(scontrol::Scontrol),
 }
 
 #[derive(Subcommand)]

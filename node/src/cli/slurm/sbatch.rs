@@ -6,10 +6,10 @@ use anyhow::Result;
 use berth_net::Client;
 
 use crate::cli::common::{exit_code, print};
-use crate::cli::jobs::list;
 use crate::cli::jobs::script::Script;
 use crate::cli::jobs::slurm_options::SbatchOptions;
 use crate::cli::jobs::submit::JobCall;
+use crate::cli::jobs::wait;
 
 pub(super) async fn run(client: &Client, command_line: SbatchOptions) -> Result<ExitCode> {
     let (name, script) = match (&command_line.wrap, command_line.script.first()) {
@@ -18,7 +18,7 @@ pub(super) async fn run(client: &Client, command_line: SbatchOptions) -> Result<
         (None, None) => ("sbatch", Script::read("/dev/stdin")?),
     };
     let sbatch = SbatchOptions::from_script_and_command_line(&script)?;
-    let SbatchOptions { parsable, wait, .. } = sbatch;
+    let SbatchOptions { parsable, wait: waits, .. } = sbatch;
 
     let mut options = sbatch.defaults(name).merge(sbatch.into_job_options(name)?);
     options.command = vec![name.to_owned()];
@@ -28,9 +28,9 @@ pub(super) async fn run(client: &Client, command_line: SbatchOptions) -> Result<
 
     let id = call.queue(client).await?;
     print::line(if parsable { id.to_string() } else { format!("Submitted batch job {id}") })?;
-    if !wait {
+    if !waits {
         return Ok(ExitCode::SUCCESS);
     }
-    let job = list::finished(client, id.into()).await?;
-    Ok(exit_code(list::status(&job)))
+    let job = wait::finished(client, id.into()).await?;
+    Ok(exit_code(wait::exit_status(&job)))
 }

@@ -3,12 +3,12 @@
 use anyhow::Result;
 use berth_net::api::control::Action;
 use berth_net::api::jobs::ShowJob;
+use berth_net::api::view::Job;
 use berth_net::{Client, RpcError};
 use berth_sched::job::{JobRef, Signal, SignalTarget, State, Uid};
 use berth_sched::ledger::{JobAction, Listing, Selection};
 use clap::Args;
 
-use super::listing::is_named;
 use crate::cli::common::client::{control, user};
 use crate::cli::common::words;
 use crate::cli::jobs::list;
@@ -99,4 +99,10 @@ async fn is_unknown_or_over(client: &Client, id: JobRef) -> bool {
         Ok(detail) => detail.job.state >= State::Completing,
         Err(error) => matches!(error, RpcError::Refused(_)),
     }
+}
+
+/// Whether `name` refers to this job, or to the array that it is an element of.
+fn is_named(job: &Job, name: &JobRef) -> bool {
+    job.name_in_commands() == *name
+        || (name.index.is_none() && (job.id == name.id || job.array_id == Some(name.id)))
 }

@@ -1,14 +1,15 @@
-// The pages about jobs: the queue, with a form to submit one, and a page for each.
+// The pages about jobs: the queue, with a form to submit a job, and the page of a single job.
 
 import { get, post } from "./api.js";
 import { amount, amounts, badge, code, count, duration, facts, h, jobLink, moment, note, section, separated, table } from "./view.js";
 
-const MOST_NAMES = 64;
+const MAX_NAMES = 64;
 
 const stateOf = (job) => badge(job.outcome && job.state === "finished" ? job.outcome : job.state);
 const limitOf = (job) => (job.time_limit == null ? "none" : duration(job.time_limit));
+// Lists the first `MAX_NAMES` items, and counts the rest.
 const some = (all, show = (item) => item) =>
-  separated([...all.slice(0, MOST_NAMES).map((item) => show(item)), ...(all.length > MOST_NAMES ? [`and ${count(all.length - MOST_NAMES)} more`] : [])]);
+  separated([...all.slice(0, MAX_NAMES).map((item) => show(item)), ...(all.length > MAX_NAMES ? [`and ${count(all.length - MAX_NAMES)} more`] : [])]);
 
 function form() {
   const field = (label, input) => h("label", {}, label, h("input", { autocomplete: "off", ...input }));
@@ -24,7 +25,8 @@ function form() {
   );
 }
 
-// Each gets its form's fields, and says what it has done.
+// What the forms do, by their `data-action`. Each action gets its form's fields, and returns a notice to
+// show.
 export const actions = {
   async submit({ command, nodes, ...rest }) {
     const given = Object.fromEntries(Object.entries(rest).filter(([, value]) => value));
@@ -38,6 +40,8 @@ export const actions = {
   },
 };
 
+// A section with a table of jobs. `total` counts all such jobs, listed or not, and `none` is the text for no
+// jobs.
 function listing(title, jobs, total, columns, none) {
   const common = { Job: (job) => jobLink(job.id), Name: (job) => job.name, Uid: (job) => job.user, Queue: (job) => job.queue, State: stateOf };
   return section(
@@ -63,10 +67,11 @@ export const queuePage = {
   },
 };
 
-const WAITS = ["held", "waiting", "pending"];
+const WAITING_STATES = ["held", "waiting", "pending"];
 
+// The buttons for the actions that the job's state allows.
 function controls(job) {
-  const verbs = job.state === "finished" ? [] : job.state === "held" ? ["release", "cancel"] : WAITS.includes(job.state) ? ["hold", "cancel"] : ["cancel"];
+  const verbs = job.state === "finished" ? [] : job.state === "held" ? ["release", "cancel"] : WAITING_STATES.includes(job.state) ? ["hold", "cancel"] : ["cancel"];
   const button = (verb) => h("button", { id: verb, name: "verb", value: verb }, verb);
   return h("form", { "data-action": "control" }, h("input", { type: "hidden", name: "id", value: job.id }), verbs.map(button));
 }
@@ -91,7 +96,7 @@ export const jobPage = {
   title: (id) => `Job ${id}`,
   async load(id) {
     const job = await get(`jobs/${encodeURIComponent(id)}`);
-    return { job, why: WAITS.includes(job.state) && (await get(`jobs/${job.id}/why`)) };
+    return { job, why: WAITING_STATES.includes(job.state) && (await get(`jobs/${job.id}/why`)) };
   },
   draw({ detail }) {
     if (!detail) return null;
@@ -120,7 +125,7 @@ export const jobPage = {
       Started: moment(job.started),
       Ended: moment(job.ended),
     });
-    const events = table([...job.events.entries()], { Time: ([, own]) => moment(own.time), Event: ([, own]) => own.event }, { none: "None.", key: ([index]) => `event-${index}` });
+    const events = table([...job.events.entries()], { Time: ([, event]) => moment(event.time), Event: ([, event]) => event.event }, { none: "None.", key: ([index]) => `event-${index}` });
     return [controls(job), h("section", {}, all), why && forecast(why), section("Events", events)];
   },
 };

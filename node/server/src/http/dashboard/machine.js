@@ -1,18 +1,22 @@
-// The pages about the machine: the whole of it, and one rack.
+// The pages about the machine: the overview with its map of racks, and the page of a single rack.
 
 import { get } from "./api.js";
 import { amount, amounts, badge, code, count, h, jobLink, note, percent, section, separated, table } from "./view.js";
 
 const USES = ["allocated", "foreign", "unavailable"];
+// The CSS class for each letter that the overview uses for a node's state.
 const NODES = { i: "idle", b: "allocated", f: "foreign", d: "drained", x: "unavailable" };
+// Resource types are shown in this order, and any others after them.
 const KINDS = ["node", "core", "cpu", "gpu", "memory", "ssd"];
-const MOST_NAMED_RACKS = 48;
+// With more racks than this, the map is drawn densely and without their names.
+const MAX_NAMED_RACKS = 48;
 
 const rank = (kind) => (KINDS.includes(kind) ? KINDS.indexOf(kind) : KINDS.length);
 const byKind = (all) => Object.entries(all).sort(([a], [b]) => rank(a) - rank(b));
 const nameOf = (rack) => rack.name || "no rack";
 const sum = (numbers) => numbers.reduce((a, b) => a + b, 0);
 
+// A stacked bar. `fractions` has one fraction for each entry of `USES`.
 function bar(fractions, kind = "") {
   const part = (use, index) =>
     h("rect", { class: use, x: `${100 * sum(fractions.slice(0, index))}%`, width: `${100 * fractions[index]}%`, height: "100%" });
@@ -67,25 +71,26 @@ function totals({ counts, totals }) {
   );
 }
 
-// One path for each state keeps the largest machine to a few thousand elements.
+// Draws a square for each node of a rack. All the squares of one state form a single SVG path, which keeps
+// even the largest machine to a few thousand elements.
 function squares(letters) {
   const across = Math.max(4, Math.ceil(Math.sqrt(letters.length)));
   const paths = {};
-  [...letters].forEach((letter, index) => {
+  for (const [index, letter] of [...letters].entries()) {
     paths[letter] = `${paths[letter] ?? ""}M${5 * (index % across)} ${5 * Math.floor(index / across)}h4v4h-4z`;
-  });
+  }
   const viewBox = `0 0 ${5 * across - 1} ${Math.max(1, 5 * Math.ceil(letters.length / across) - 1)}`;
   return h("svg", { viewBox, "aria-hidden": true }, Object.entries(paths).map(([letter, d]) => h("path", { class: NODES[letter], d })));
 }
 
 function rackMap({ racks }) {
   if (!racks.length) return section("Racks", note("The machine has no nodes yet. `berth agent --join` adds one."));
-  const isDense = racks.length > MOST_NAMED_RACKS;
-  // The map is one stop for Tab, and the arrow keys move within it.
+  const isDense = racks.length > MAX_NAMED_RACKS;
+  // The whole map is one stop for the Tab key, and the arrow keys move between its racks.
   const current = racks.find((rack) => `rack-${rack.name}` === document.activeElement.id) ?? racks[0];
   const tile = (rack) => {
     const used = byKind(rack.used).filter(([kind]) => ["core", "cpu", "gpu", "ssd"].includes(kind));
-    const title = [nameOf(rack), ...used.map(([kind, [own, foreign]]) => `${kind} ${percent(own + foreign)}`)].join(", ");
+    const title = [nameOf(rack), ...used.map(([kind, [allocated, foreign]]) => `${kind} ${percent(allocated + foreign)}`)].join(", ");
     const bars = used.map(([kind, parts]) => (isDense ? kind === "ssd" && bar(parts, "ssd") : [h("small", {}, kind), bar(parts, kind)]));
     const link = { id: `rack-${rack.name}`, href: `#/rack/${encodeURIComponent(rack.name)}`, tabindex: rack === current ? 0 : -1 };
     return h("a", { ...link, title, "aria-label": title }, !isDense && h("b", {}, nameOf(rack)), squares(rack.nodes), h("div", {}, bars));
@@ -98,6 +103,7 @@ function rackMap({ racks }) {
   );
 }
 
+// Handles a key press: an arrow key moves the focus to the next rack in that direction.
 export function moveInRackMap(event) {
   const map = event.target.closest(".racks");
   if (!map) return;
@@ -107,13 +113,14 @@ export function moveInRackMap(event) {
   const next = tiles[tiles.indexOf(event.target) + step];
   if (!next || event.altKey) return;
   event.preventDefault();
-  [event.target.tabIndex, next.tabIndex] = [-1, 0];
+  event.target.tabIndex = -1;
+  next.tabIndex = 0;
   next.focus();
 }
 
 export const machinePage = {
   title: () => "Machine",
-  // The servers show even without a quorum, when nothing else can be read.
+  // The servers are shown even without a quorum, when the overview cannot be read.
   draw: ({ status, overview }) => [h("div", {}, overview && totals(overview)), status && servers(status), overview && rackMap(overview)],
 };
 

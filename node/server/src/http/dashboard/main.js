@@ -1,4 +1,7 @@
-// Chooses the page, keeps its data fresh, and carries out its forms.
+// The dashboard's entry point: chooses the page from the URL, keeps its data fresh, and submits its forms.
+//
+// `machine.js`, `jobs.js` and `timeline.js` have the pages, `api.js` makes the calls, and `view.js` builds
+// elements.
 
 import { get, learnServers, token } from "./api.js";
 import { actions, jobPage, queuePage } from "./jobs.js";
@@ -6,12 +9,16 @@ import { machinePage, moveInRackMap, rackPage } from "./machine.js";
 import { timelinePage } from "./timeline.js";
 import { badge, code, h, morph, note } from "./view.js";
 
+// A page has a `title`, a `draw` function that turns `state` into elements, and optionally a `load` function
+// that fetches `state.detail`.
 const PAGES = new Map(Object.entries({ machine: machinePage, queue: queuePage, timeline: timelinePage, rack: rackPage, job: jobPage }));
 
-// A page has a `title`, may `load` a detail of its own, and can `draw` this.
+// What the pages draw: the latest answers of the API, the error that keeps them from being fresh (`trouble`),
+// and the result of the last form (`notice`).
 const state = { status: null, overview: null, detail: null, trouble: null, notice: null };
 let route;
 
+// Shows the page that the URL names. A token in the URL is saved, and removed from the address bar.
 function navigate() {
   if (location.hash.startsWith("#token=")) {
     token.set(location.hash.slice("#token=".length));
@@ -34,8 +41,8 @@ function signIn() {
 
 function draw() {
   const { page, argument } = route;
-  const isIn = Boolean(token.get());
-  const title = isIn ? page.title(argument) : "Sign in";
+  const isSignedIn = Boolean(token.get());
+  const title = isSignedIn ? page.title(argument) : "Sign in";
   const link = (name) => h("a", { href: `#/${name}`, "aria-current": PAGES.get(name) === page && "page" }, PAGES.get(name).title());
   const leader = state.status?.leader;
   const header = [
@@ -49,10 +56,10 @@ function draw() {
     h("h1", { tabindex: -1 }, title),
     h("p", { id: "trouble", role: "alert" }, state.trouble),
     h("p", { id: "notice", role: "status" }, state.notice?.cloneNode(true)),
-    h("div", { id: isIn ? `${page.title("")}-page` : "door" }, isIn ? page.draw(state, argument) : signIn()),
+    h("div", { id: isSignedIn ? `${page.title("")}-page` : "door" }, isSignedIn ? page.draw(state, argument) : signIn()),
   );
   document.title = `${title} · berth`;
-  morph(document.getElementById("page"), h("div", { id: "page" }, h("header", {}, h("b", {}, "berth"), isIn && header), main));
+  morph(document.getElementById("page"), h("div", { id: "page" }, h("header", {}, h("b", {}, "berth"), isSignedIn && header), main));
 }
 
 function signOut() {
@@ -60,24 +67,28 @@ function signOut() {
   Object.assign(state, { status: null, overview: null, detail: null, trouble: null });
 }
 
-// Asks again each second, or less often of a slow server, and not at all from a hidden tab. Returns a way to ask now.
+// Calls `load` repeatedly, and passes each result to `accept` or `fail`. It pauses for a second, or up to
+// five if the server is slow, and stops while the tab is hidden. Returns a function that polls at once.
 function poll(load, accept, fail) {
   let timer;
   let latest = 0;
   return async function ask() {
     clearTimeout(timer);
-    const [turn, began] = [++latest, performance.now()];
+    const turn = ++latest;
+    const began = performance.now();
     if (!token.get() || document.hidden) return;
     const [answer] = await Promise.allSettled([load()]);
+    // A newer request has been made in the meantime, so this answer is out of date.
     if (turn !== latest) return;
     if (answer.reason?.status === 401) signOut();
-    answer.reason ? fail(answer.reason) : accept(answer.value);
+    if (answer.reason) fail(answer.reason);
+    else accept(answer.value);
     draw();
     timer = setTimeout(ask, Math.min(5000, Math.max(1000, 10 * (performance.now() - began))));
   };
 }
 
-// Apart, since the status comes even without a quorum.
+// The status is polled apart from the page's data, because it is available even without a quorum.
 const askStatus = poll(
   () => get("status"),
   (status) => learnServers((state.status = status).servers),
@@ -85,7 +96,8 @@ const askStatus = poll(
 );
 const askPage = poll(
   async () => {
-    const [{ page, argument }, overview] = [route, await get("overview")];
+    const { page, argument } = route;
+    const overview = await get("overview");
     return { overview, detail: await page.load?.(argument, overview) };
   },
   (answers) => Object.assign(state, answers, { trouble: null }),
@@ -97,6 +109,7 @@ function refresh() {
   askPage();
 }
 
+// Handles the submission of any form, by running the action that its `data-action` names.
 async function act(event) {
   event.preventDefault();
   const form = event.target;

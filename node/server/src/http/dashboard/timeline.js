@@ -1,19 +1,23 @@
-// The page that sets running jobs, promised starts and reservations against time.
+// The timeline page: running jobs, the planned starts of waiting jobs, and reservations, along a time axis.
 
 import { get } from "./api.js";
 import { count, duration, h, jobLink, moment, note, section } from "./view.js";
 
-const [MINUTE, HOUR, DAY] = [60, 3600, 86400];
-const STEPS = [10, 30, MINUTE, 5 * MINUTE, 15 * MINUTE, 30 * MINUTE, HOUR, 3 * HOUR, 6 * HOUR, 12 * HOUR, DAY, 2 * DAY];
-const MOST_STEPS = 10;
+const MINUTE = 60;
+const HOUR = 3600;
+const DAY = 86400;
+// The intervals between the axis's ticks to choose from, in seconds.
+const INTERVALS = [10, 30, MINUTE, 5 * MINUTE, 15 * MINUTE, 30 * MINUTE, HOUR, 3 * HOUR, 6 * HOUR, 12 * HOUR, DAY, 2 * DAY];
+const INTERVAL_COUNT = 10;
 
-// From at most two steps ago until the last known time, or as far as the largest step reaches.
+// Chooses the time axis. It starts two intervals before now, and reaches the last known time, or as far as
+// the largest interval allows. Returns its ticks, and `at`, which maps a time to a percentage of its width.
 function axis(now, spans) {
   const last = Math.max(now, ...spans.map(({ start, end }) => end ?? start));
   const first = Math.min(now, ...spans.map(({ start }) => start));
-  const step = STEPS.find((step) => last - now <= (MOST_STEPS - 2) * step && (last > now || now - first <= 2 * step)) ?? STEPS.at(-1);
-  const at = (time) => Math.min(100, Math.max(0, (100 * (2 + (time - now) / step)) / MOST_STEPS));
-  const ticks = Array.from({ length: MOST_STEPS - 1 }, (_, index) => (index - 1) * step);
+  const interval = INTERVALS.find((interval) => last - now <= (INTERVAL_COUNT - 2) * interval && (last > now || now - first <= 2 * interval)) ?? INTERVALS.at(-1);
+  const at = (time) => Math.min(100, Math.max(0, (100 * (2 + (time - now) / interval)) / INTERVAL_COUNT));
+  const ticks = Array.from({ length: INTERVAL_COUNT - 1 }, (_, index) => (index - 1) * interval);
   return { at, ticks: ticks.map((offset) => ({ offset, x: `${at(now + offset)}%` })) };
 }
 
@@ -23,7 +27,8 @@ function chart(now, spans) {
   const lines = () => ticks.map(({ offset, x }) => h("line", { class: offset ? null : "now", x1: x, x2: x, y2: "100%" }));
   const row = ({ id, label, kind, start, end }) => {
     const title = `${kind} from ${moment(start)}, ${end == null ? "with no limit" : `until ${moment(end)}`}`;
-    const [left, right] = [Math.min(at(start), 99.5), at(end ?? Infinity)];
+    const left = Math.min(at(start), 99.5);
+    const right = at(end ?? Infinity);
     const span = h("rect", { class: kind, x: `${left}%`, width: `${Math.max(0.5, right - left)}%`, y: "20%", height: "60%", rx: 3 });
     return h("div", { id, title }, h("span", {}, label), h("svg", { role: "img", "aria-label": title }, lines(), span));
   };
@@ -33,7 +38,8 @@ function chart(now, spans) {
 
 export const timelinePage = {
   title: () => "Timeline",
-  // Under `easy` only the first in line has a promise, which takes a forecast to learn.
+  // Under the `easy` policy, only the first pending job has a planned start, and that takes a forecast to
+  // learn.
   async load(_, { waiting }) {
     const first = waiting.find((job) => job.state === "pending");
     return first && first.start == null ? { ...first, start: (await get(`jobs/${first.id}/why`)).start } : null;

@@ -1,13 +1,15 @@
-// Building elements, and the words for amounts and times. Data only ever becomes text, never markup.
+// Builds the page's elements, and formats amounts and times. Data only ever becomes text, and never markup.
 
-const DRAWN = new Set(["svg", "rect", "path", "line", "text"]);
-// Control characters, and those that would reorder the text around them.
-const UNSEEN = /[\p{Cc}\p{Bidi_Control}]/gu;
+const SVG_TAGS = new Set(["svg", "rect", "path", "line", "text"]);
+// Control characters, and the characters that would reorder the text around them. They are shown escaped.
+const UNPRINTABLE = /[\p{Cc}\p{Bidi_Control}]/gu;
 
-const plain = (text) => String(text).replace(UNSEEN, (char) => `\\u{${char.codePointAt(0).toString(16)}}`);
+const plain = (text) => String(text).replace(UNPRINTABLE, (char) => `\\u{${char.codePointAt(0).toString(16)}}`);
 
+// Creates an element. Attributes and children that are null or false are left out, and children may be nested
+// arrays.
 export function h(tag, attributes = {}, ...children) {
-  const element = DRAWN.has(tag) ? document.createElementNS("http://www.w3.org/2000/svg", tag) : document.createElement(tag);
+  const element = SVG_TAGS.has(tag) ? document.createElementNS("http://www.w3.org/2000/svg", tag) : document.createElement(tag);
   for (const [name, value] of Object.entries(attributes)) {
     if (value != null && value !== false) element.setAttribute(name, value);
   }
@@ -17,7 +19,8 @@ export function h(tag, attributes = {}, ...children) {
   return element;
 }
 
-// Changes only what differs, so that focus, selection and typed text outlast an update.
+// Makes the element `old` look like `fresh`. It changes only what differs, so that focus, selection and typed
+// text outlast an update. Children with an id are matched by it, and the others by position.
 export function morph(old, fresh) {
   if (old.isEqualNode(fresh)) return;
   if (old.nodeName !== fresh.nodeName || old.id !== fresh.id) return old.replaceWith(fresh);
@@ -29,10 +32,10 @@ export function morph(old, fresh) {
   const present = new Map([...old.children].filter((child) => child.id).map((child) => [child.id, child]));
   let next = old.firstChild;
   for (const child of [...fresh.childNodes]) {
-    const own = child.id ? present.get(child.id) : next?.id ? null : next;
-    if (own && own === next) next = next.nextSibling;
-    else old.insertBefore(own ?? child, next);
-    if (own) morph(own, child);
+    const match = child.id ? present.get(child.id) : next?.id ? null : next;
+    if (match && match === next) next = next.nextSibling;
+    else old.insertBefore(match ?? child, next);
+    if (match) morph(match, child);
   }
   while (next) {
     const spare = next;
@@ -48,7 +51,8 @@ export const badge = (word) => h("span", { class: `badge ${word}` }, word);
 export const jobLink = (id, text = id) => h("a", { href: `#/job/${id}` }, text);
 export const separated = (items, separator = ", ") => items.flatMap((item, index) => (index ? [separator, item] : [item]));
 
-// `columns` maps each heading to what its cell shows of an item.
+// A table of items. `columns` maps each heading to a function that gives an item's cell, `key` gives a row's
+// id, and `none` is the text for no items.
 export function table(items, columns, { none, key }) {
   if (!items.length) return note(none);
   const row = (item) => h("tr", { id: key(item) }, Object.values(columns).map((cell) => h("td", {}, cell(item))));
@@ -56,7 +60,7 @@ export function table(items, columns, { none, key }) {
   return h("div", { class: "wide" }, h("table", {}, h("thead", {}, head), h("tbody", {}, items.map(row))));
 }
 
-// Those without a value are left out.
+// A list of names and values. The names without a value are left out.
 export function facts(all) {
   const known = Object.entries(all).filter(([, value]) => value != null && value !== false && value.length !== 0);
   return h("dl", {}, known.map(([name, value]) => [h("dt", {}, name), h("dd", {}, value)]));
@@ -65,6 +69,7 @@ export function facts(all) {
 export const count = (number) => number.toLocaleString("en", { maximumFractionDigits: 1 });
 export const percent = (fraction) => `${Math.ceil(100 * fraction - 1e-9)}%`;
 
+// Formats an amount of a resource type. Memory and SSD come in GiB, and are shown in a fitting unit.
 export function amount(kind, number) {
   if (kind !== "memory" && kind !== "ssd") return count(number);
   const power = Math.min(2, Math.max(-1, Math.floor(Math.log2(number || 1) / 10)));
@@ -73,6 +78,7 @@ export function amount(kind, number) {
 
 export const amounts = (all) => Object.entries(all).map(([kind, number]) => `${amount(kind, number)} ${kind}`).join(", ");
 
+// Formats a duration with its two largest units, as in `1h 30m`.
 export function duration(seconds) {
   let rest = Math.max(0, Math.round(seconds));
   const parts = Object.entries({ d: 86400, h: 3600, m: 60, s: 1 }).map(([unit, size]) => {
@@ -84,7 +90,7 @@ export function duration(seconds) {
   return first < 0 ? "0s" : parts.slice(first, first + 2).join(" ").trim();
 }
 
-// Swedish is the locale that writes ISO dates.
+// Formats a Unix time as a local date and time. The Swedish locale is used because it writes ISO dates.
 export function moment(seconds) {
   const date = new Date(1000 * seconds);
   return seconds == null ? null : isNaN(date) ? "never" : date.toLocaleString("sv");

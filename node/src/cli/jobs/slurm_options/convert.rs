@@ -67,8 +67,8 @@ impl SlurmOptions {
         } else {
             "gpus_per_node"
         };
-        // Each row has a field of `JobOptions`, and the fields of `SlurmOptions` that it comes from. The first
-        // of those that the user typed gives the name.
+        // Each row has a field of `JobOptions`, and the fields of `SlurmOptions` that it comes from. The
+        // first of those that the user typed gives the name.
         let sources: &[(&str, &[&str])] = &[
             ("nodes", &["nodes", "nodelist", "ntasks", "ntasks_per_node"]),
             ("tasks", &["ntasks", "ntasks_per_node"]),
@@ -120,8 +120,8 @@ impl SlurmOptions {
         Ok((Some(nodes), Some(tasks)))
     }
 
-    /// The number in `--nodes`, or else the length of `--nodelist`. Of a range such as `2-4`, the job gets the
-    /// smallest number.
+    /// The number in `--nodes`, or else the length of `--nodelist`. Of a range such as `2-4`, the job gets
+    /// the smallest number.
     fn node_count(&self) -> Result<Option<u32>> {
         let listed = self.nodelist.as_deref().map(hostlist::expand).transpose();
         let listed = listed.map_err(|why| self.names.invalid("nodelist", why))?;

@@ -2,10 +2,10 @@
 //!
 //! This file declares and parses the options. `convert.rs` turns them into berth's `JobOptions`.
 //!
-//! To add one of Slurm's options, add a field to `SlurmOptions`, and set the matching field of `JobOptions` in
-//! `convert.rs`. Then list the two fields in `job_option_names` there, so that errors name Slurm's flag. If
-//! berth has no matching option yet, see `net/src/api/job_options/mod.rs`. An option that is safe to ignore
-//! needs only a field in `IgnoredOptions`.
+//! To add one of Slurm's options, add a field to `SlurmOptions`, and set the matching field of `JobOptions`
+//! in `convert.rs`. Then list the two fields in `job_option_names` there, so that errors name Slurm's flag.
+//! If berth has no matching option yet, see `net/src/api/job_options/mod.rs`. An option that is safe to
+//! ignore needs only a field in `IgnoredOptions`.
 
 mod convert;
 

@@ -1,4 +1,4 @@
-//! The checks of this host's own files, disks and cgroups.
+//! The checks that `berth doctor` makes of this host's own files, disks and cgroups.
 
 use std::io;
 use std::io::Write;
@@ -19,19 +19,26 @@ use rustix::io::Errno;
 
 use super::Report;
 
+/// How many writes are timed to find the median time of a sync.
 const SYNCS: usize = 21;
 
-/// How a config reaches the cluster. An agent's socket comes last, since it may not speak for root.
+/// How a config reaches the cluster. The smaller variant is preferred for checking the servers, because an
+/// agent's socket may not be allowed to make calls for root.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Route {
+    /// It calls the servers with its own certificate.
     Direct,
+    /// It calls through the socket of this host's agent.
     Socket,
 }
 
-pub(super) fn is_anothers(config: &Config) -> bool {
+/// Whether this is the config of a daemon whose credentials the present user may not read.
+pub(super) fn is_another_users(config: &Config) -> bool {
     config.data_dir.is_some() && access(&config.credentials, Access::READ_OK) == Err(Errno::ACCESS)
 }
 
+/// Checks what one config names on this host. Returns how the config reaches the cluster, or `None` if its
+/// certificate is missing or has expired.
 pub(super) fn examine(config: &Config, report: &mut Report) -> Option<Route> {
     let credentials = match Credentials::load(&config.credentials) {
         Ok(credentials) => credentials,
@@ -57,18 +64,22 @@ pub(super) fn examine(config: &Config, report: &mut Report) -> Option<Route> {
         if let Some(Err(error)) = config.listen.as_deref().map(resolve) {
             report.fail("config", format_args!("{error:#}"), "write `listen` as HOST:PORT");
         }
-        kept_files(dir, report);
+        damaged_files(dir, report);
         match credentials.role() {
             Role::Server(_) => server(config, report),
             Role::Agent(_) => agent(config, report),
             _ => {}
         }
     }
+    if credentials.identity().has_expired() {
+        return None;
+    }
     let is_direct =
         config.data_dir.is_some() || config.socket.is_none() || *credentials.role() == Role::Admin;
-    (!credentials.identity().has_expired()).then_some(if is_direct { Route::Direct } else { Route::Socket })
+    Some(if is_direct { Route::Direct } else { Route::Socket })
 }
 
+/// Checks when the certificate expires, and that no file with a key is open to all users.
 fn certificate(config: &Config, credentials: &Credentials, report: &mut Report) {
     let identity = credentials.identity();
     let role = credentials.role();
@@ -102,7 +113,7 @@ fn certificate(config: &Config, credentials: &Credentials, report: &mut Report) 
     }
 }
 
-/// Every write waits for such a sync.
+/// Checks the data directory's free space and how long a sync takes there, since every write waits for one.
 fn disk(dir: &Path, heartbeat: Duration, report: &mut Report) {
     let dir = dir.ancestors().find(|dir| dir.exists()).unwrap_or(dir);
     let measure = || {
@@ -141,8 +152,9 @@ fn disk(dir: &Path, heartbeat: Duration, report: &mut Report) {
     }
 }
 
-/// An agent keeps what it could not decode, and a server what it had to repair.
-fn kept_files(dir: &Path, report: &mut Report) {
+/// Warns of damaged files that a daemon has set aside: those that an agent could not decode, and those that a
+/// server had to repair.
+fn damaged_files(dir: &Path, report: &mut Report) {
     for kept in [dir.join(UNREADABLE), dir.join(berth_raft::DAMAGED)] {
         if kept.read_dir().is_ok_and(|mut files| files.next().is_some()) {
             let detail = format!("{} has files that could not be read", kept.display());
@@ -155,6 +167,7 @@ fn kept_files(dir: &Path, report: &mut Report) {
     }
 }
 
+/// Checks a server's certificate authority, graph file and HTTP settings.
 fn server(config: &Config, report: &mut Report) {
     if let Some(Err(error)) = config.authority.as_deref().map(Authority::load) {
         report.fail("certificate", error, "copy the authority's file from another server");
@@ -171,6 +184,7 @@ fn server(config: &Config, report: &mut Report) {
     }
 }
 
+/// Checks an agent's hooks, cgroups and SSD directory.
 fn agent(config: &Config, report: &mut Report) {
     let hooks = &config.hooks;
     for hook in [&hooks.prolog, &hooks.epilog, &hooks.ssd_setup, &hooks.ssd_teardown].into_iter().flatten() {

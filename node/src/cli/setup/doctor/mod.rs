@@ -1,4 +1,8 @@
-//! `berth doctor`. It changes nothing, and is safe beside a running daemon.
+//! `berth doctor`: finds what is wrong with a host or its cluster, and says how to fix it. It changes
+//! nothing, and is safe to run beside a daemon.
+//!
+//! `host.rs` checks this host, and `cluster.rs` checks the servers. This file collects and prints the
+//! findings.
 
 mod cluster;
 mod host;
@@ -23,14 +27,18 @@ enum Verdict {
     Failed,
 }
 
+/// The result of one check. `--json` prints these fields.
 #[derive(Serialize)]
 struct Finding {
+    /// What was checked, such as `certificate`.
     check: &'static str,
     result: Verdict,
     detail: String,
+    /// What to do about a warning or a failure.
     fix: Option<String>,
 }
 
+/// The findings so far, in the order in which they were made.
 #[derive(Default)]
 struct Report(Vec<Finding>);
 
@@ -58,11 +66,14 @@ impl Report {
     }
 }
 
-/// With no config named, it checks all that this host has.
+/// Checks the named config, or else each config in `/etc/berth`, and then the cluster through one of them.
+/// The exit status is failure if any check failed; a warning does not count.
 pub(crate) async fn run(named: Option<&Path>, format: Format) -> Result<ExitCode> {
     let usual = [CLIENT_CONFIG, "server.toml", "agent.toml"].map(|name| Path::new(SYSTEM_DIR).join(name));
-    let paths: Vec<PathBuf> = named
-        .map_or_else(|| usual.into_iter().filter(|path| path.exists()).collect(), |path| vec![path.into()]);
+    let paths: Vec<PathBuf> = match named {
+        Some(path) => vec![path.into()],
+        None => usual.into_iter().filter(|path| path.exists()).collect(),
+    };
     let mut report = Report::default();
     let mut usable = Vec::new();
     if paths.is_empty() {
@@ -71,13 +82,15 @@ pub(crate) async fn run(named: Option<&Path>, format: Format) -> Result<ExitCode
     }
     for path in paths {
         match Config::load(&path) {
-            Ok(config) if named.is_none() && host::is_anothers(&config) => {
+            Ok(config) if named.is_none() && host::is_another_users(&config) => {
                 let detail = format!("{} is for a daemon of another user's", path.display());
                 report.warn("config", detail, "to check it too, run this as that user");
             }
             Ok(config) => {
                 report.ok("config", path.display());
-                usable.extend(host::examine(&config, &mut report).map(|route| (route, config)));
+                if let Some(route) = host::examine(&config, &mut report) {
+                    usable.push((route, config));
+                }
             }
             Err(error) => report.fail("config", error, "correct that; docs/reference.md lists every key"),
         }
@@ -87,11 +100,12 @@ pub(crate) async fn run(named: Option<&Path>, format: Format) -> Result<ExitCode
     }
     if format.json {
         print::json(&report.0)?;
-    }
-    for Finding { check, result, detail, fix } in report.0.iter().filter(|_| !format.json) {
-        print::line(format_args!("{:9}{check:13}{}", word(result), plain(detail)))?;
-        for fix in fix.iter() {
-            print::line(format_args!("{:22}to fix: {}", "", plain(fix)))?;
+    } else {
+        for Finding { check, result, detail, fix } in &report.0 {
+            print::line(format_args!("{:9}{check:13}{}", word(result), plain(detail)))?;
+            if let Some(fix) = fix {
+                print::line(format_args!("{:22}to fix: {}", "", plain(fix)))?;
+            }
         }
     }
     Ok(success_if(report.0.iter().all(|finding| finding.result != Verdict::Failed)))

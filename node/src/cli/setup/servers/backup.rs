@@ -1,4 +1,5 @@
-//! `berth cluster backup`, `restore` and `recover`.
+//! `berth cluster backup`, `restore` and `recover`: copying the ledger to a file, and starting a new
+//! incarnation of the cluster from such a file or from one surviving server.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -18,12 +19,13 @@ use futures_util::future::join_all;
 use uuid::Uuid;
 
 use crate::cli::common::print;
-use crate::cli::say;
+use crate::cli::common::print::say;
 use crate::daemon::{Daemon, StopSignals};
 
+/// The flags that `restore` and `recover` share.
 #[derive(Args)]
-pub(in crate::cli) struct Choices {
-    /// Let jobs that had not started run, although they may have run since
+pub(in crate::cli) struct RestoreOptions {
+    /// Let the jobs that had not started run, although they may have run since; by default they are held
     #[arg(long)]
     run_pending: bool,
     /// The next job's id, which must be above any that was ever given [default: the time in microseconds]
@@ -31,13 +33,15 @@ pub(in crate::cli) struct Choices {
     next_job_id: Option<u64>,
 }
 
-/// An older file of that name stays until the new one is whole, checked and synced.
+/// Downloads a copy of the ledger to `path`. An older file of that name stays until the new one is complete,
+/// checked and synced.
 pub(super) async fn back_up(client: &Client, path: &Path) -> Result<()> {
     let cannot_write = || format!("cannot write {}", path.display());
     ensure!(path.metadata().map_or(true, |old| old.is_file()), "{} is not a regular file", path.display());
     let dir: PathBuf = std::path::absolute(path)?.parent().with_context(cannot_write)?.into();
-    // Its mode is 0600, as jobs' environments need.
-    let mut draft = tempfile::NamedTempFile::with_prefix_in(".berth-", &dir).with_context(cannot_write)?;
+    // A temporary file has mode 0600, which a backup needs because it contains the jobs' environments.
+    let mut temporary =
+        tempfile::NamedTempFile::with_prefix_in(".berth-", &dir).with_context(cannot_write)?;
     let fetch = async {
         let mut call = Backup { id: Uuid::new_v4(), offset: 0 };
         loop {
@@ -45,11 +49,11 @@ pub(super) async fn back_up(client: &Client, path: &Path) -> Result<()> {
                 Piece::NotYet => {}
                 Piece::Gone => {
                     call = Backup { id: Uuid::new_v4(), offset: 0 };
-                    draft.as_file().set_len(0).and(draft.rewind()).with_context(cannot_write)?;
+                    temporary.as_file().set_len(0).and(temporary.rewind()).with_context(cannot_write)?;
                 }
                 Piece::Bytes(bytes) if bytes.is_empty() => return anyhow::Ok(call.offset),
                 Piece::Bytes(bytes) => {
-                    draft.write_all(&bytes).with_context(cannot_write)?;
+                    temporary.write_all(&bytes).with_context(cannot_write)?;
                     call.offset += bytes.len() as u64;
                 }
             }
@@ -57,9 +61,9 @@ pub(super) async fn back_up(client: &Client, path: &Path) -> Result<()> {
     };
     let bytes = StopSignals::listen()?.unless_stopped(fetch).await??;
     let ledger =
-        berth_raft::read_backup(BufReader::new(draft.reopen()?)).context("the backup came out wrong")?;
-    draft.as_file().sync_all().with_context(cannot_write)?;
-    draft.persist(path).map_err(|error| error.error).with_context(cannot_write)?;
+        berth_raft::read_backup(BufReader::new(temporary.reopen()?)).context("the backup came out wrong")?;
+    temporary.as_file().sync_all().with_context(cannot_write)?;
+    temporary.persist(path).map_err(|error| error.error).with_context(cannot_write)?;
     File::open(dir)?.sync_all().with_context(cannot_write)?;
     Ok(print::line(format!("{}: {}, in {bytes} bytes", path.display(), contents(&ledger)))?)
 }
@@ -70,31 +74,34 @@ fn contents(ledger: &Ledger) -> String {
     format!("{active} active and {finished} finished jobs")
 }
 
-pub(super) async fn restore(config: &Path, backup: &Path, choices: Choices) -> Result<()> {
+/// Starts a new incarnation from a backup file, on the server that `config` names.
+pub(super) async fn restore(config: &Path, backup: &Path, options: RestoreOptions) -> Result<()> {
     let file = File::open(backup).with_context(|| format!("cannot read {}", backup.display()))?;
     let (daemon, id) = take_over(config)?;
-    let seed =
+    let plan =
         RestorePlan::from_backup(id, &daemon.context.dir, &daemon.context.config, BufReader::new(file));
-    install(seed.with_context(|| format!("cannot restore {}", backup.display()))?, &daemon, id, choices).await
+    install(plan.with_context(|| format!("cannot restore {}", backup.display()))?, &daemon, id, options).await
 }
 
-pub(super) async fn recover(config: &Path, choices: Choices, is_confirmed: bool) -> Result<()> {
+/// Starts a new incarnation from a surviving server's own data. Unless `is_confirmed`, it only fails with a
+/// description of that data.
+pub(super) async fn recover(config: &Path, options: RestoreOptions, is_confirmed: bool) -> Result<()> {
     let (daemon, id) = take_over(config)?;
-    let seed = RestorePlan::from_survivor(id, &daemon.context.dir, &daemon.context.config)
+    let plan = RestorePlan::from_survivor(id, &daemon.context.dir, &daemon.context.config)
         .await
         .context("cannot recover")?;
-    let (term, index) = seed.position();
+    let (term, index) = plan.position();
     ensure!(
         is_confirmed,
         "server {id} has the log up to term {term}, entry {index}, with {}. Recover on the survivor with the \
          highest term, and then entry. Whatever only the others have is lost, and they can never come back \
          with their data; confirm with --yes",
-        contents(seed.ledger())
+        contents(plan.ledger())
     );
-    install(seed, &daemon, id, choices).await
+    install(plan, &daemon, id, options).await
 }
 
-/// Locks a stopped server's directory, as the server would.
+/// Locks a stopped server's data directory, as the server itself would, and returns the server's id too.
 fn take_over(config: &Path) -> Result<(Daemon, ServerId)> {
     let role = Credentials::load(&Config::load(config)?.credentials)?.role().clone();
     let Role::Server(id) = role else {
@@ -106,15 +113,16 @@ fn take_over(config: &Path) -> Result<(Daemon, ServerId)> {
     Ok((Daemon::start(config, &[])?, id))
 }
 
-async fn install(seed: RestorePlan, daemon: &Daemon, id: ServerId, choices: Choices) -> Result<()> {
+/// Makes this server the only member of the new incarnation, after checking that no old server is running.
+async fn install(plan: RestorePlan, daemon: &Daemon, id: ServerId, options: RestoreOptions) -> Result<()> {
     let endpoint = Endpoint::outgoing(&daemon.context.credentials)?;
     let known = KnownServers::of(&daemon.context.config).get();
     let listed = known.iter().map(|server| (server.id, &*server.address));
-    let servers: BTreeMap<_, _> = seed.members().chain(listed).map(|(id, address)| (address, id)).collect();
+    let servers: BTreeMap<_, _> = plan.members().chain(listed).map(|(id, address)| (address, id)).collect();
     let check_silent = async |(address, id): (&str, ServerId)| {
         let answer =
             endpoint.server(address).call(&Probe { await_term_after: None }, 3 * Probe::POLL_TIMEOUT).await;
-        // A refusal is an answer too: it is what a removed server gets.
+        // A refusal also shows that the server is running. It is the answer that a removed server gets.
         let is_silent =
             answer.is_err_and(|error| matches!(error, RpcError::Unavailable(_) | RpcError::Untrusted(_)));
         ensure!(is_silent, "server {id} is running at {address}; stop every server first");
@@ -122,8 +130,8 @@ async fn install(seed: RestorePlan, daemon: &Daemon, id: ServerId, choices: Choi
     };
     join_all(servers.into_iter().map(check_silent)).await.into_iter().collect::<Result<()>>()?;
 
-    let choices = Restore { next_job: choices.next_job_id.map(JobId), run_pending: choices.run_pending };
-    let restored = seed.install(choices).await.context("cannot start a new incarnation")?;
+    let restore = Restore { next_job: options.next_job_id.map(JobId), run_pending: options.run_pending };
+    let restored = plan.install(restore).await.context("cannot start a new incarnation")?;
     say(format_args!(
         "server {id} is now the only server: start it, and let others join it. Job ids go on from {}. \
          {} jobs were running, and go on if their nodes still have them. {} that had not started are held.",
@@ -131,5 +139,8 @@ async fn install(seed: RestorePlan, daemon: &Daemon, id: ServerId, choices: Choi
         restored.running,
         restored.held.len()
     ));
-    Ok(restored.held.iter().try_for_each(print::line)?)
+    for job in &restored.held {
+        print::line(job)?;
+    }
+    Ok(())
 }

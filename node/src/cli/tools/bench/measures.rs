@@ -26,7 +26,7 @@ use uuid::Uuid;
 use super::figures::{Figures, Memory, Percentiles};
 use super::{Measure, Sizes, workload};
 use crate::cli::common::client::control;
-use crate::cli::jobs::list;
+use crate::cli::jobs::{list, wait};
 
 /// How many submissions are under way at once.
 const SUBMITTERS: usize = 512;
@@ -128,7 +128,7 @@ impl Benchmark<'_> {
 
     /// Waits for a job to finish, and fails unless it completed.
     pub(super) async fn complete(&self, id: JobId) -> Result<()> {
-        let job = list::finished(&self.client, id.into()).await?;
+        let job = wait::finished(&self.client, id.into()).await?;
         ensure!(
             job.outcome == Some(Outcome::Completed),
             "job {id} did not complete: {}",

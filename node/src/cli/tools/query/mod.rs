@@ -113,7 +113,7 @@ impl Query {
 
 fn run_interactive(shell: &mut Shell) -> Result<()> {
     let mut editor = rustyline::DefaultEditor::new()?;
-    crate::cli::say("`help` lists the commands");
+    crate::cli::common::print::say("`help` lists the commands");
     loop {
         match editor.readline("berth-query> ") {
             Ok(line) => {

@@ -17,8 +17,8 @@ use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 
 use crate::cli::common::files::read_file;
+use crate::cli::common::print::say;
 use crate::cli::common::{Format, print, words};
-use crate::cli::say;
 
 const MAX_TRACE_MIB: u64 = 2048;
 const MAX_PROCESSORS: u32 = 1 << 20;

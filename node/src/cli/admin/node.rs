@@ -1,0 +1,67 @@
+//! `berth node`: lists, drains, undrains and removes nodes, and declares them dead.
+
+use anyhow::Result;
+use berth_net::Client;
+use berth_net::api::control::Action;
+use berth_net::api::resources::ListNodes;
+use clap::Subcommand;
+
+use crate::cli::common::client::control;
+use crate::cli::common::print::{amounts, joined, or_blank, word};
+use crate::cli::common::words::Hosts;
+use crate::cli::common::{Format, print};
+
+#[derive(Subcommand)]
+pub(crate) enum NodeCommand {
+    /// Show each node's state and jobs
+    List(Format),
+    /// Give nodes no new work; their jobs run on
+    Drain {
+        #[arg(value_name = "HOSTLIST", required = true)]
+        nodes: Vec<Hosts>,
+        /// Shown in `berth node list`
+        #[arg(long, default_value = "drained by an admin")]
+        reason: String,
+    },
+    /// Confirm that silent nodes are powered off, so that their jobs may run elsewhere at once
+    Dead {
+        #[arg(value_name = "HOSTLIST", required = true)]
+        nodes: Vec<Hosts>,
+    },
+    /// Take idle nodes out of the machine
+    Remove {
+        #[arg(value_name = "HOSTLIST", required = true)]
+        nodes: Vec<Hosts>,
+    },
+    /// Let drained nodes take work again
+    Undrain {
+        #[arg(value_name = "HOSTLIST", required = true)]
+        nodes: Vec<Hosts>,
+    },
+}
+
+impl NodeCommand {
+    pub(crate) async fn run(self, client: &Client) -> Result<()> {
+        let format = match self {
+            Self::Drain { nodes, reason } => {
+                return control(client, Action::Drain { nodes: Hosts::all(nodes), reason }).await;
+            }
+            Self::Dead { nodes } => return control(client, Action::DeclareDead(Hosts::all(nodes))).await,
+            Self::Undrain { nodes } => return control(client, Action::Undrain(Hosts::all(nodes))).await,
+            Self::Remove { nodes } => return control(client, Action::Remove(Hosts::all(nodes))).await,
+            Self::List(format) => format,
+        };
+        let nodes = client.call(&ListNodes).await?;
+        if format.json {
+            return Ok(print::json(&nodes)?);
+        }
+        let rows = nodes.into_iter().map(|node| {
+            let mut reason = node.reason;
+            if reason.is_none() && !node.overcommit.is_empty() {
+                reason = Some(format!("overcommitted by {}", amounts(&node.overcommit)));
+            }
+            [node.name, or_blank(node.rack), word(node.state), joined(&node.jobs), or_blank(reason)]
+        });
+        Ok(print::table(["NODE", "RACK", "STATE", "JOBS", "REASON"], rows)?)
+    }
+}

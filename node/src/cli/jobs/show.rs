@@ -1,0 +1,79 @@
+//! `berth show`: prints one job, with its events, or the resources that it was granted.
+
+use anyhow::Result;
+use berth_net::Client;
+use berth_net::api::jobs::{ShowGrant, ShowJob};
+use berth_net::api::view::{JobDetail, JobWithEvents, Number};
+use berth_sched::formats::write;
+use berth_sched::job::{JobRef, State};
+use berth_sched::text::hostlist::compress;
+use berth_sched::text::units::{GIB, format_size};
+use clap::Args;
+
+use super::list::run_time;
+use crate::cli::common::print::{amounts, duration, local_second, or_blank};
+use crate::cli::common::words::named;
+use crate::cli::common::{Format, print};
+
+#[derive(Args)]
+pub(crate) struct Show {
+    id: JobRef,
+    /// Print only the resources that the job was granted, in one of Fluxion's formats
+    #[arg(long = "format", value_name = "FORMAT", conflicts_with = "json", value_parser = named(&write::Format::NAMES))]
+    grant: Option<write::Format>,
+    #[command(flatten)]
+    format: Format,
+}
+
+impl Show {
+    pub(crate) async fn run(self, client: &Client) -> Result<()> {
+        if let Some(format) = self.grant {
+            return Ok(print::line(client.call(&ShowGrant(self.id, format)).await?.trim_end())?);
+        }
+        let JobDetail { job, events, .. } = client.call(&ShowJob { id: self.id, awaiting: None }).await?;
+        if self.format.json {
+            return Ok(print::json(&JobWithEvents { job, events })?);
+        }
+        let unreleased =
+            if job.state == State::Completing { compress(&job.held_nodes) } else { String::new() };
+        let elements = job.array.as_ref().map(|array| {
+            let throttle = or_blank(array.throttle.map(|limit| format!(", {limit} at a time")));
+            format!("{}{throttle}; {} running, {} finished", array.size, array.running, array.finished)
+        });
+        print::facts([
+            ("job", job.id.to_string()),
+            ("element", or_blank(job.array_id.map(|_| job.name_in_commands()))),
+            ("elements", or_blank(elements)),
+            ("name", job.name.clone()),
+            ("comment", or_blank(job.comment.as_ref())),
+            ("queue", job.queue.clone()),
+            ("urgency", job.urgency.to_string()),
+            ("labels", job.labels.join(", ")),
+            ("state", job.state.to_string()),
+            ("outcome", or_blank(job.outcome)),
+            ("exit code", or_blank(job.exit_code)),
+            ("reason", or_blank(job.reason.as_ref())),
+            ("begin time", or_blank(job.begin.map(local_second))),
+            ("promised start", or_blank(job.promised_start.map(local_second))),
+            ("attempt", job.attempt.to_string()),
+            ("nodes", compress(&job.nodes)),
+            ("not released", unreleased),
+            ("holds", amounts(&job.resources)),
+            ("time", or_blank(run_time(&job).map(duration))),
+            ("time limit", or_blank(job.time_limit.map(duration))),
+            ("CPU time", or_blank(job.cpu_time.map(duration))),
+            (
+                "peak memory",
+                or_blank(job.peak_memory.map(|Number(gib)| format_size((gib * GIB as f64) as u64))),
+            ),
+            ("command", job.command.join(" ")),
+            ("directory", job.cwd),
+            ("output", or_blank(job.output)),
+        ])?;
+        print::line("")?;
+        Ok(print::table(
+            ["TIME", "EVENT"],
+            events.into_iter().map(|event| [print::local_time(event.time), event.event]),
+        )?)
+    }
+}
