@@ -5,8 +5,8 @@ use super::{ClientOptions, JobOptions};
 impl JobOptions {
     /// Lays options of higher precedence over these, as a command line goes over a script.
     ///
-    /// This is [`extend`](Self::extend), except that a later option also replaces its alternatives: the options
-    /// that say the same thing in another way. So `--mem` replaces a script's `--mem-per-task`.
+    /// This is [`extend`](Self::extend), except that a later option also replaces its alternatives: the
+    /// options that say the same thing in another way. So `--mem` replaces a script's `--mem-per-task`.
     pub fn merge(mut self, later: Self) -> Self {
         let mut replaced = Vec::new();
         if later.mem.is_some() || later.mem_per_task.is_some() || later.slurm_mem_per_cpu.is_some() {
@@ -32,7 +32,8 @@ impl JobOptions {
     }
 
     /// Adds options of the same precedence, such as those of a script's next line. A later value replaces an
-    /// earlier one, a switch stays on, and lists are joined. Alternatives are both kept, for `check` to refuse.
+    /// earlier one, a switch stays on, and lists are joined. Alternatives are both kept, for `check` to
+    /// refuse.
     pub fn extend(self, later: Self) -> Self {
         Self {
             nodes: later.nodes.or(self.nodes),

@@ -51,7 +51,8 @@ pub const RESOURCES: &str = "resources";
 /// A job. The keys are the options of `berth submit`, and their values are written as they are there.
 #[derive(Args, Clone, Debug, Default, Deserialize, ToSchema)]
 // The struct is flat because serde cannot name the key of a mistake inside a flattened struct. Values such as
-// sizes stay text until `into_submission`, so that HTTP can tell a wrong JSON type (400) from a bad value (422).
+// sizes stay text until `into_submission`, so that HTTP can tell a wrong JSON type (400) from a bad value
+// (422).
 #[command(group(ArgGroup::new(RESOURCES).multiple(true)))]
 #[serde(default, deny_unknown_fields)]
 #[schema(as = JobRequest)]
@@ -121,7 +122,8 @@ pub struct JobOptions {
     /// The queue [default: the cluster's default one]
     #[arg(short, long, value_name = "NAME")]
     pub queue: Option<String>,
-    /// A more urgent job goes first; only an admin may go above 16 [default: the queue's, or 16]
+    /// A more urgent job goes first; only an admin may exceed the queue's maximum, usually 16 [default: the
+    /// queue's, or 16]
     #[arg(long, value_name = "0-31", value_parser = value_parser!(u8).range(0..=31))]
     #[schema(maximum = 31)]
     pub urgency: Option<u8>,

@@ -57,7 +57,8 @@ pub(super) fn optional_string_as_list<'de, D: Deserializer<'de>>(
 }
 
 /// Checks the list of `--export` for a value with a comma in it, as in `HOSTS=a,b`, which would be cut short.
-/// The item after `NAME=value` must therefore be another assignment, `ALL`, `NONE`, or a variable that is set.
+/// The item after `NAME=value` must therefore be another assignment, `ALL`, `NONE`, or a variable that is
+/// set.
 pub(super) fn check_export(list: &str) -> Result<(), String> {
     let is_name = |item: &str| {
         ["all", "none"].contains(&&*item.to_ascii_lowercase()) || std::env::var_os(item).is_some()

@@ -1,5 +1,5 @@
-//! The HTTP API. Any server serves it. A route makes the same calls to the leader as the command line does, on
-//! behalf of the user whose token the request has.
+//! The HTTP API. Any server serves it. A route makes the same calls to the leader as the command line does,
+//! on behalf of the user whose token the request has.
 //!
 //! - `listener.rs` accepts connections, and `caller.rs` checks each request's token.
 //! - The routes are in `jobs.rs`, `allocations.rs`, `machine.rs` and `events.rs`. `monitoring.rs` has the

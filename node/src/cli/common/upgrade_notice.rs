@@ -10,7 +10,10 @@ pub(crate) fn describe_outdated(servers: &[ServerId]) -> Vec<String> {
 
 /// If an upgrade is pending, returns a description of what it waits for, and the next step for the admin.
 pub(crate) fn pending(status: &Status) -> Option<(String, &'static str)> {
-    let current = status.format_version.filter(|_| status.upgrade_pending)?;
+    if !status.upgrade_pending {
+        return None;
+    }
+    let current = status.format_version?;
     let newest = status.servers.iter().filter_map(|server| server.newest_format_version).max()?;
     let mut obstacles = describe_outdated(&status.servers_before(newest));
     if let Some(nodes) = &status.outdated_nodes {
