@@ -1,10 +1,11 @@
 //! Forecasts for `berth why` and dry runs. Each runs on a thread of its own with a copy of the allocator, so
 //! that it holds up no scheduling pass.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use berth_net::{RpcError, lock};
 use berth_sched::allocator::Forecast;
+use tokio::time::Instant;
 
 use crate::Context;
 use crate::runtime::envelope::GetForecast;
@@ -26,6 +27,6 @@ impl Context {
             let began = Instant::now();
             Ok(pass.forecast(id, begin, || began.elapsed() > BUDGET))
         };
-        tokio::task::spawn_blocking(forecast).await.map_err(RpcError::unavailable)?
+        tokio::spawn(async { berth_raft::blocking(forecast) }).await.map_err(RpcError::unavailable)?
     }
 }

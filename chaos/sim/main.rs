@@ -1,8 +1,26 @@
-//! A whole cluster in one thread, on a virtual clock, network and disk. `docs/promises.md` says how to run it.
+//! The seeded simulation: a whole cluster in one thread, on a virtual clock, network and disk.
+//!
+//! A seed decides the cluster, its workload and its faults, and always replays in the same way. The servers are
+//! berth's own Raft, actors and handlers, and the simulated users send them the calls that the command line sends.
+//! `docs/promises.md` says what is checked, and how to run it.
+//!
+//! | Part | Holds |
+//! | --- | --- |
+//! | `run` | the script of one seed; **start here** |
+//! | `setup`, `world` | what a seed decides before it starts, and the state that all parts share |
+//! | `model/` | the servers, nodes, network, users and admins |
+//! | `faults/` | crashes, freezes, partitions and the other faults |
+//! | `checks/` | the promises, checked after every commit, every answer and every start of a task |
+//! | `trials` | attempts to starve a job, after the faults have stopped |
+//! | `scenes` | tests with a fixed order of faults |
+//! | `executor`, `dice`, `trace` | the virtual clock, the random numbers, and the record of what happened |
+//! | `campaign` | running many seeds, and summing them up |
+//! | `plants/` | patches that plant a bug, to show that a check can fail |
 
 mod campaign;
 mod checks;
 mod dice;
+mod executor;
 mod faults;
 mod model;
 mod run;
@@ -15,14 +33,19 @@ mod world;
 use self::campaign::Campaign;
 use self::faults::{Target, TriggerPoint};
 
-/// Short ones that between them reach all of [`coverage`], about twice.
+/// The seeds that every test run starts with. Between them they reach all of [`required_coverage`].
 const FIXED_SEEDS: [u64; 17] = [0, 7, 18, 39, 43, 47, 71, 84, 85, 94, 112, 119, 126, 129, 135, 136, 150];
-/// Any change to the code changes what a seed does, so a few more may be needed to reach everything.
+/// Any change to the code may send a seed another way. If the fixed seeds then miss some of the required coverage,
+/// these seeds are run, four at a time, until nothing is missing.
 const SPARE_SEEDS: std::ops::Range<u64> = 200..400;
 
-/// What the seeds must have done between them for their passing to mean anything.
-fn coverage() -> Vec<String> {
-    let ambushes = TriggerPoint::ALL.into_iter().flat_map(|step| Target::ALL.map(|target| target.at(step)));
+/// The names of the counts in [`trace`] that must not stay zero. Seeds that passed without reaching these cases would
+/// prove little.
+fn required_coverage() -> Vec<String> {
+    let mut names = Vec::new();
+    for point in TriggerPoint::ALL {
+        names.extend(Target::ALL.map(|target| target.count_name(point)));
+    }
     let others = [
         "messages delayed",
         "messages dropped",
@@ -62,8 +85,29 @@ fn coverage() -> Vec<String> {
         "large jobs started past a stream",
         "large jobs under a limit started past a stream",
         "jobs that avoid others started past a stream",
+        "reads of the log index",
+        "listings checked",
+        "jobs shown",
+        "forecasts",
+        "audits",
+        "servers frozen",
+        "leaders replaced while frozen",
+        "agents frozen",
+        "nodes lost while their agent was frozen",
+        "calls that waited for a frozen process",
+        "grants beside foreign use",
+        "commits with more foreign use than fits",
+        "grants that kept off a reservation",
+        "grants on nodes reserved for their user",
+        "grants that filled a queue's limit",
+        "grants that filled a user's limit",
     ];
-    ambushes.chain(others.map(String::from)).collect()
+    names.extend(others.map(String::from));
+    names
+}
+
+fn missed_coverage(campaign: &Campaign) -> Vec<String> {
+    required_coverage().into_iter().filter(|name| !campaign.has_counted(name)).collect()
 }
 
 #[test]
@@ -71,17 +115,16 @@ fn the_promises_hold() {
     let mut campaign = Campaign::default();
     if let Some(seeds) = campaign::chosen_seeds() {
         campaign.run(seeds);
-        return campaign.conclude();
+        return campaign.report();
     }
-    let missed = |campaign: &Campaign| Vec::from_iter(coverage().into_iter().filter(|it| !campaign.saw(it)));
     campaign.run(FIXED_SEEDS.into_iter());
     for first in SPARE_SEEDS.step_by(4) {
-        if !missed(&campaign).is_empty() && !campaign.has_failed() {
+        if !missed_coverage(&campaign).is_empty() && !campaign.has_failed() {
             campaign.run(first..first + 4);
         }
     }
-    campaign.conclude();
-    assert_eq!(missed(&campaign), [""; 0], "no seed got there");
+    campaign.report();
+    assert_eq!(missed_coverage(&campaign), [""; 0], "no seed got there");
 }
 
 #[test]

@@ -1,125 +1,115 @@
-//! One seed: a storm of faults under load, and then a calm in which everything must finish.
+//! The script of one seed. First comes the *storm*, in which users work and faults strike. Then comes the *calm*, in
+//! which no new faults come and all work must finish.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use berth_net::lock;
-use berth_sched::job::{State, Uid};
-use berth_sched::ledger::{Command, Job, JobAction, Ledger, Selection};
+use berth_sched::job::Uid;
 use berth_sched::version::Version;
 use futures_util::future::join_all;
-use tokio::runtime::{Builder, RngSeed};
 use tokio::time::{sleep, timeout};
 
 use crate::checks::Check;
-use crate::model::{User, operator, rollout};
+use crate::model::{Admin, USERS, User, change_membership, restrict_jobs, roll_out};
 use crate::setup::Setup;
-use crate::trace::Story;
+use crate::trace::SeedReport;
 use crate::world::World;
-use crate::{checks, dice, faults, trace, trials};
+use crate::{checks, dice, executor, faults, trace, trials};
 
-/// The work in hand takes a few seconds, a lost call up to ten, and a trial up to thirty.
-const PATIENCE: Duration = Duration::from_secs(120);
-const LOOK: Duration = Duration::from_millis(100);
-const USERS: u32 = 2;
+/// How long after the storm everything must have finished. The jobs left over take a few seconds, a lost call up to
+/// ten, and a trial up to thirty.
+const CALM_TIMEOUT: Duration = Duration::from_secs(120);
+/// How often the calm looks whether everything has finished.
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
-pub(crate) fn seed(seed: u64) -> Story {
-    play(seed, Setup::draw, live)
+/// Runs one seed from start to end.
+pub(crate) fn seed(seed: u64) -> SeedReport {
+    run_script(seed, Setup::draw, storm_and_calm)
 }
 
-/// Starts the servers and agents, and follows a script until it ends or a check fails.
-pub(crate) fn play<F: Future<Output = ()> + Send + 'static>(
+/// Starts the servers and agents, and runs a script until it ends or a check fails.
+pub(crate) fn run_script<F: Future<Output = ()> + Send + 'static>(
     seed: u64,
     setup: impl FnOnce() -> Setup,
     script: impl FnOnce(Arc<World>) -> F,
-) -> Story {
+) -> SeedReport {
     dice::seed(seed);
-    let choices = RngSeed::from_bytes(&seed.to_le_bytes());
-    let runtime = Builder::new_current_thread().enable_time().start_paused(true).rng_seed(choices).build();
-    runtime.unwrap().block_on(async {
-        let failed = trace::begin();
-        let world = Arc::new(World::new(setup()));
-        let clock = world.clone();
-        berth_net::simulate_clock(move || clock.wall_clock());
-        let started = world.clone();
-        let script = script(world.clone());
-        let whole = async move {
-            for founder in started.setup.config.servers.iter() {
-                started.add_server(founder.id);
-            }
-            for node in started.nodes.iter() {
-                node.start_agent(&started);
-            }
-            script.await;
-        };
-        tokio::select! {
-            biased;
-            _ = failed => {}
-            _ = tokio::spawn(whole) => {}
-        }
-        if let Some(folder) = std::env::var_os("BERTH_LOGS") {
-            let log = serde_json::to_vec(&lock(&world.checker).history.entries()).unwrap();
-            std::fs::write(format!("{}/seed-{seed}.json", folder.display()), log).unwrap();
-        }
-        // Each server holds on to the world.
-        drop(std::mem::take(&mut *lock(&world.servers)));
-        trace::add("virtual milliseconds", trace::millis());
-        trace::end()
-    })
+    executor::reset_clock();
+    trace::begin();
+    let world = Arc::new(World::new(setup()));
+    let clock = world.clone();
+    berth_net::simulate_clock(move || clock.wall_clock());
+    for founder in &world.setup.config.servers {
+        world.add_server(founder.id);
+    }
+    for node in &world.nodes {
+        node.start_agent(&world);
+    }
+    let script = world.environment.spawn(script(world.clone()));
+    executor::run_until(|| script.is_finished() || trace::has_failed());
+
+    if let Some(folder) = std::env::var_os("BERTH_LOGS") {
+        let log = serde_json::to_vec(&lock(&world.checker).history.entries()).unwrap();
+        std::fs::write(format!("{}/seed-{seed}.json", folder.display()), log).unwrap();
+    }
+    trace::add("virtual milliseconds", executor::now_millis());
+    let report = trace::end();
+    // The servers and agents refer back to the world, which would otherwise never be freed.
+    drop(std::mem::take(&mut *lock(&world.servers)));
+    for node in &world.nodes {
+        node.kill_agent();
+    }
+    report
 }
 
-async fn live(world: Arc<World>) {
-    let users = Vec::from_iter((1..=USERS).map(|uid| User::new(&world, Uid(uid))));
-    let mut working = Vec::from_iter(users.iter().map(|user| tokio::spawn(user.clone().work())));
-    working.push(tokio::spawn(operator(world.clone())));
-    working.push(tokio::spawn(rollout(world.clone())));
+async fn storm_and_calm(world: Arc<World>) {
+    let mut people = Vec::new();
+    for uid in USERS {
+        people.push(tokio::spawn(User::new(&world, uid).work()));
+    }
+    people.push(tokio::spawn(change_membership(world.clone())));
+    people.push(tokio::spawn(roll_out(world.clone())));
+    people.push(tokio::spawn(restrict_jobs(world.clone())));
 
     let _ = timeout(world.setup.storm, faults::storm(&world)).await;
-    world.calm_down();
+    world.end_storm();
+
+    let user = User::new(&world, Uid(1));
+    let admin = Admin::new(&world);
+    // What the calm is waiting for, which becomes the failure's message if it takes too long.
     let mut awaited = "a client has no answer".to_owned();
-    let finale = async {
-        join_all(working).await;
-        drain(&world, &users, &mut awaited).await;
+    let calm = async {
+        join_all(people).await;
+        await_idle(&world, &admin, &mut awaited).await;
         if lock(&world.checker).history.version >= Version(2) {
             awaited = "a trial has not ended".into();
-            trials::run_one(&world, &users[0]).await;
-            drain(&world, &users, &mut awaited).await;
+            trials::run_one(&world, &user).await;
+            await_idle(&world, &admin, &mut awaited).await;
         }
-        // Whatever the books say, this can run only if nothing is left anywhere.
+        // Whatever the ledger's records say, this job can run only if nothing has leaked anywhere.
         if dice::one_in(4) {
             awaited = "a job for the whole machine was not taken".into();
-            users[0].submit_whole_machine().await;
-            drain(&world, &users, &mut awaited).await;
+            user.submit_whole_machine().await;
+            await_idle(&world, &admin, &mut awaited).await;
         }
-        awaited = "the shards cannot be audited".into();
-        users[0].audit_shards().await;
+        awaited = "the cluster cannot be audited".into();
+        checks::on_final_audit(admin.audit().await);
+        // The audit commits a checkpoint, which every server must apply.
+        await_idle(&world, &admin, &mut awaited).await;
     };
-    match timeout(PATIENCE, finale).await {
+    match timeout(CALM_TIMEOUT, calm).await {
         Ok(()) => checks::at_the_end(&world),
-        Err(_) => trace::fail(Check::Progress, format!("{PATIENCE:?} after the last fault, {awaited}")),
+        Err(_) => trace::fail(Check::Progress, format!("{CALM_TIMEOUT:?} after the last fault, {awaited}")),
     }
 }
 
-/// Waits until nothing is left to do. It lifts holds and drains, which wait for people.
-async fn drain(world: &World, users: &[User], awaited: &mut String) {
-    let chores = |ledger: &Ledger| {
-        let mut drained = ledger.nodes().values().filter(|node| node.drained.is_some());
-        let undrain = |_| Command::Undrain(world.nodes.iter().map(|node| node.name.clone()).collect());
-        let release = |job: &Job| {
-            let jobs = Selection::These(vec![job.id.into()]);
-            if ledger.version() == Version::FIRST {
-                return Command::Control { user: job.user, jobs, verb: JobAction::Release };
-            }
-            Command::AdminControl { user: Uid(0), jobs, verb: JobAction::Release }
-        };
-        let held = ledger.active_jobs(None).filter(|job| job.state == State::Held);
-        Vec::from_iter(held.map(release).chain(drained.next().map(undrain)))
-    };
+/// Waits until the cluster has nothing left to do, and keeps `awaited` saying what is still unfinished. The admin
+/// meanwhile lifts whatever would never end by itself, such as a hold.
+async fn await_idle(world: &World, admin: &Admin, awaited: &mut String) {
     while let Some(unfinished) = checks::unfinished(world) {
         *awaited = unfinished;
-        for chore in world.leader().iter().flat_map(|leader| leader.read(chores)) {
-            users[0].ask(chore).await;
-        }
-        sleep(LOOK).await;
+        admin.lift_obstacles().await;
+        sleep(POLL_INTERVAL).await;
     }
 }

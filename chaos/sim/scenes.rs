@@ -1,29 +1,42 @@
-//! Faults in a set order, where the question is how soon the cluster recovers. Only a virtual clock can say.
+//! Tests with a fixed order of faults and calls. Most ask how soon the cluster recovers, which only a virtual
+//! clock can measure reliably. All the checks of the seeded runs apply here too.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use berth_net::api::control::{Action, Control};
 use berth_net::{ServerId, lock};
 use berth_sched::job::{JobId, Outcome, State, Uid};
 use berth_sched::ledger::{Command, JobAction, Ledger, Selection};
+use berth_sched::request::Flags;
+use berth_sched::time::Timestamp;
 use tokio::time::{sleep, timeout};
 
-use crate::model::{Host, User};
-use crate::run;
-use crate::setup::{Plan, Setup};
-use crate::trace::Story;
+use crate::model::{Caller, Host, User, submission};
+use crate::setup::{ReleasePlan, Setup};
+use crate::trace::SeedReport;
 use crate::world::World;
+use crate::{dice, run};
 
+/// The `nodes.grace` of every scene.
 const GRACE: Duration = Duration::from_secs(3);
-/// From an election until a silent node is lost: the grace, a survey and a commit.
-const BOUND: Duration = GRACE.saturating_add(Duration::from_secs(1));
+/// The longest time from an election until a silent node is declared lost: the grace, and a second for the
+/// leader to notice the silence and commit the loss.
+const LOSS_TIMEOUT: Duration = GRACE.saturating_add(Duration::from_secs(1));
 
-/// Plays a scene on a few clusters whose nodes are all up, with no faults but its own.
-fn play<F: Future<Output = ()> + Send + 'static>(scene: fn(Arc<World>) -> F) -> [Story; 4] {
+/// Plays a scene with four seeds, and requires each to pass. The scene begins once all nodes are up, and no
+/// fault comes but those that it injects.
+fn play<F: Future<Output = ()> + Send + 'static>(scene: fn(Arc<World>) -> F) -> [SeedReport; 4] {
     let setup = || {
-        let mut setup = Setup { faults: Vec::new(), harms_nodes: true, plan: Plan::Found, ..Setup::draw() };
-        (setup.config.nodes.grace, setup.outside.nodes.grace) = (GRACE, GRACE);
+        let mut setup = Setup {
+            faults: Vec::new(),
+            harms_nodes: true,
+            release_plan: ReleasePlan::Newest,
+            ..Setup::draw()
+        };
+        setup.config.nodes.grace = GRACE;
+        setup.client_config.nodes.grace = GRACE;
         setup
     };
     let script = |world: Arc<World>| async move {
@@ -35,24 +48,27 @@ fn play<F: Future<Output = ()> + Send + 'static>(scene: fn(Arc<World>) -> F) -> 
         timeout(20 * GRACE, whole).await.expect("the scene ends");
     };
     [0, 1, 2, 3].map(|seed| {
-        let story = run::play(seed, setup, script);
-        assert_eq!(story.failure, None, "seed {seed}");
-        story
+        let report = run::run_script(seed, setup, script);
+        assert_eq!(report.failure, None, "seed {seed}");
+        report
     })
 }
 
+/// Waits until a condition is true, looking every virtual millisecond.
 async fn until(condition: impl Fn() -> bool) {
     while !condition() {
         sleep(Duration::from_millis(1)).await;
     }
 }
 
+/// Waits until there is a leader whose ledger meets a condition.
 async fn until_ledger(world: &World, condition: impl Fn(&Ledger) -> bool) {
     until(|| world.leader().is_some_and(|leader| leader.read(&condition))).await;
 }
 
-/// Returns once there is a leader again. The dead stay away for longer than an election takes.
-async fn outlast(world: &Arc<World>, dead: Vec<ServerId>) {
+/// Crashes servers, and returns once there is a leader again. They restart only after longer than an election
+/// takes.
+async fn crash_until_new_leader(world: &Arc<World>, dead: Vec<ServerId>) {
     for id in dead {
         assert!(world.crash_server(id));
         world.after(2 * GRACE, move |world| world.start_server(id));
@@ -60,23 +76,29 @@ async fn outlast(world: &Arc<World>, dead: Vec<ServerId>) {
     until(|| world.leader().is_some()).await;
 }
 
+/// The call by which user 1 cancels a job.
+fn cancel_call(job: JobId) -> Control {
+    let action = Action::Jobs(Selection::These(vec![job.into()]), JobAction::Cancel);
+    Control { id: dice::uuid(), user: Uid(1), action }
+}
+
 #[test]
 fn a_new_leader_loses_no_healthy_node_and_a_dead_one_within_the_grace() {
-    let stories = play(|world| async move {
+    let reports = play(|world| async move {
         let leader = || vec![world.leader().unwrap().id()];
-        outlast(&world, leader()).await;
+        crash_until_new_leader(&world, leader()).await;
         sleep(3 * GRACE).await;
 
         let dead = &world.nodes[0];
         dead.kill_agent();
-        outlast(&world, leader()).await;
+        crash_until_new_leader(&world, leader()).await;
         let is_lost =
             |ledger: &Ledger| ledger.nodes().get(&dead.id).is_some_and(|node| node.lost_at.is_some());
         let noticed = until_ledger(&world, is_lost);
-        timeout(BOUND, noticed).await.expect("the dead node is lost in time");
+        timeout(LOSS_TIMEOUT, noticed).await.expect("the dead node is lost in time");
         sleep(2 * GRACE).await;
     });
-    assert_eq!(stories.map(|story| story.tally["nodes lost"]), [1; 4]);
+    assert_eq!(reports.map(|report| report.counts["nodes lost"]), [1; 4]);
 }
 
 #[test]
@@ -86,38 +108,85 @@ fn a_job_whose_nodes_lost_power_in_the_prolog_is_canceled_within_the_grace_of_a_
         let job = JobId(1);
         let cut = async {
             until(|| !lock(&world.ground_truth).records.is_empty()).await;
-            world.nodes.iter().for_each(|node| _ = node.cut_power(&world));
+            for node in &world.nodes {
+                node.cut_power(&world);
+            }
         };
         tokio::join!(user.submit_whole_machine(), cut);
         assert!(lock(&world.ground_truth).tasks.is_empty());
         let servers = lock(&world.servers).ids();
-        outlast(&world, servers).await;
+        crash_until_new_leader(&world, servers).await;
 
         let cancel = async {
-            let jobs = Selection::These(vec![job.into()]);
-            user.ask(Command::Control { user: Uid(1), jobs, verb: JobAction::Cancel }).await.unwrap();
+            Caller::user(&world, Uid(1)).write(&cancel_call(job)).await.unwrap();
             let ending = |ledger: &Ledger| ledger.job(job).ok().map(|job| (job.state, job.outcome));
             until_ledger(&world, |ledger| ending(ledger) == Some((State::Finished, Some(Outcome::Canceled))))
                 .await;
         };
-        timeout(BOUND, cancel).await.expect("the cancel finishes in time");
+        timeout(LOSS_TIMEOUT, cancel).await.expect("the cancel finishes in time");
     });
 }
 
 #[test]
 fn agents_leave_a_leader_that_is_cut_off_in_the_middle_of_losing_a_node() {
-    let stories = play(|world| async move {
+    let reports = play(|world| async move {
         let leader = world.leader().unwrap().id();
         let servers = lock(&world.servers).ids();
         let others = servers.into_iter().filter(|&id| id != leader).map(Host::Server);
         let others = BTreeSet::from_iter(others);
         world.nodes[0].kill_agent();
-        // The leader's next survey finds the node suspect, and proposes that.
+        // The leader is cut off just before it finds the node suspect, so it proposes that without a quorum.
         sleep(GRACE / 2 - Duration::from_millis(100)).await;
-        let own = BTreeSet::from([Host::Server(leader)]);
-        lock(&world.network).cut(own.clone(), others.clone(), 3 * GRACE);
-        lock(&world.network).cut(others, own, 3 * GRACE);
+        let isolated = BTreeSet::from([Host::Server(leader)]);
+        lock(&world.network).partition(isolated.clone(), others.clone(), 3 * GRACE);
+        lock(&world.network).partition(others, isolated, 3 * GRACE);
         sleep(4 * GRACE).await;
     });
-    assert_eq!(stories.map(|story| story.tally["nodes lost"]), [1; 4]);
+    assert_eq!(reports.map(|report| report.counts["nodes lost"]), [1; 4]);
+}
+
+#[test]
+fn servers_that_are_all_frozen_for_longer_than_the_grace_lose_no_node() {
+    let reports = play(|world| async move {
+        let servers = lock(&world.servers).ids();
+        for id in servers {
+            world.freeze_server(id, 2 * GRACE);
+        }
+        let index_before = lock(&world.checker).history.committed();
+        sleep(2 * GRACE - Duration::from_millis(1)).await;
+        assert_eq!(lock(&world.checker).history.committed(), index_before);
+        sleep(2 * GRACE).await;
+    });
+    assert_eq!(reports.map(|report| report.counts.contains_key("nodes lost")), [false; 4]);
+}
+
+#[test]
+fn the_node_of_a_frozen_agent_is_lost_within_the_grace_and_returns_when_the_agent_goes_on() {
+    let reports = play(|world| async move {
+        let frozen = &world.nodes[0];
+        let is_up = |ledger: &Ledger| ledger.nodes().get(&frozen.id).is_some_and(|node| node.is_up());
+        frozen.freeze_agent(2 * GRACE);
+        let lost = until_ledger(&world, |ledger| !is_up(ledger));
+        timeout(LOSS_TIMEOUT, lost).await.expect("the frozen node is lost in time");
+        until(|| !frozen.is_agent_frozen()).await;
+        timeout(GRACE, until_ledger(&world, is_up)).await.expect("the node returns in time");
+    });
+    assert_eq!(reports.map(|report| report.counts["nodes lost"]), [1; 4]);
+}
+
+#[test]
+fn the_retry_of_a_cancel_gets_the_first_answer_after_its_job_is_forgotten() {
+    play(|world| async move {
+        let job = User::new(&world, Uid(1)).submit_job(submission(Flags::default(), Some(60_000))).await;
+        let caller = Caller::user(&world, Uid(1));
+        let cancel = cancel_call(job);
+        caller.write(&cancel).await.unwrap();
+        until(|| lock(&world.checker).allocations.has_finished(job)).await;
+
+        let forget =
+            Command::Expire { requests_before: Timestamp(0), jobs_before: Timestamp(0), keep_jobs: 0 };
+        assert!(world.propose_directly(forget).await);
+        assert!(caller.write(&cancel_call(job)).await.is_err());
+        assert_eq!(caller.write(&cancel).await, Ok(()));
+    });
 }

@@ -1,4 +1,5 @@
-//! What a seed decides before it starts: the machine, the settings, and which kinds of fault there are.
+//! What a seed decides before it starts: the machine, the settings, the kinds of fault and restriction, and
+//! the releases.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -16,39 +17,52 @@ use crate::dice::{one_in, pick};
 use crate::faults::Fault;
 use crate::trace;
 
-/// How many servers may join after the founders.
-const SPARES: ServerId = 2;
+/// How many servers may join after the founders, which are the servers that start the cluster.
+const SPARE_SERVERS: ServerId = 2;
 
+/// The choices that stay fixed for a whole seed.
 pub(crate) struct Setup {
-    /// How long new faults and new work keep coming. Many short runs meet more cases than a few long ones.
+    /// How long new faults and new work keep coming. Many short seeds meet more cases than a few long ones.
     pub(crate) storm: Duration,
     pub(crate) machine: Uniform,
     pub(crate) graph: Arc<Graph>,
-    /// The servers', which lists the founders.
+    /// The servers' config, which lists only the founders.
     pub(crate) config: Config,
-    /// Agents' and clients', which lists the spares too.
-    pub(crate) outside: Config,
+    /// The agents' and clients' config, which also lists the servers that may join later.
+    pub(crate) client_config: Config,
     pub(crate) policy: QueuePolicy,
-    pub(crate) matching: matcher::MatchPolicy,
-    /// Leaving kinds out lets the others reach states that a full mix would always break up.
+    pub(crate) match_policy: matcher::MatchPolicy,
+    /// The kinds of fault that this seed has. With every kind in every seed, the faults would interrupt one
+    /// another, and some states would never be reached.
     pub(crate) faults: Vec<Fault>,
-    /// If not, only servers have faults, and then no job may be any the worse.
+    /// Whether nodes and agents may have faults. If only servers have them, no job may be lost or frozen.
     pub(crate) harms_nodes: bool,
-    pub(crate) plan: Plan,
+    /// The kinds of restriction that an admin sets during the storm.
+    pub(crate) restrictions: Vec<Restriction>,
+    pub(crate) release_plan: ReleasePlan,
 }
 
-/// Which releases a run has.
+/// Which releases the hosts have, and so which format versions the cluster goes through.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Plan {
-    /// The newest, from the start.
-    Found,
-    /// Hosts go from the first release to the newest, and the cluster stays at the first version.
-    Stay,
-    /// They all do, and then the cluster is upgraded.
+pub(crate) enum ReleasePlan {
+    /// Every host has the newest release, and the cluster starts at the newest format version.
+    Newest,
+    /// Hosts go from the first release to the newest, but the cluster stays at the first format version.
+    StayAtFirst,
+    /// Every host goes from the first release to the newest, and then the cluster is upgraded.
     Upgrade,
 }
 
+/// A way in which an admin limits where and when jobs may start.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Restriction {
+    QueueLimits,
+    Reservations,
+    ForeignUse,
+}
+
 impl Setup {
+    /// Makes all the choices at random.
     pub(crate) fn draw() -> Self {
         let storm = Duration::from_millis(if one_in(16) { 6000 } else { pick([1500, 1500, 2500]) });
         let founders = if one_in(6) { pick([1, 5]) } else { 3 };
@@ -62,48 +76,61 @@ impl Setup {
             QueuePolicy::Hybrid,
             QueuePolicy::Conservative,
         ]);
-        let matching = pick(["lonode", "hinode", "low", "high", "first"]);
+        let match_policy = pick(["lonode", "hinode", "low", "high", "first"]);
         let revokes = if one_in(3) { "ssd_teardown = 'hook', ssd_teardown_revokes = true" } else { "" };
         let settings = format!(
             "credentials = ''\nnodes.grace = '{}s'\njobs.keep = {}\nraft.snapshot_every = {}\n\
-             hooks = {{ {revokes} }}\nmatch.policy = '{matching}'\n\
+             hooks = {{ {revokes} }}\nmatch.policy = '{match_policy}'\n\
              queue = {{ policy = '{policy}', preempt = true, preempt_grace = '200ms', preempt_wait = '300ms' }}\n",
             if harms_nodes { 1 } else { 3 },
             pick([3, 1000]),
             pick([5, 15, 40, 10_000]),
         );
         let config = |servers| {
-            let member = |id| format!("[[servers]]\nid = {id}\naddress = '{}'\n", address(id));
-            Config::parse(&(settings.clone() + &String::from_iter((1..=servers).map(member))), Path::new(""))
+            let member = |id| format!("[[servers]]\nid = {id}\naddress = '{}'\n", server_address(id));
+            let members = String::from_iter((1..=servers).map(member));
+            Config::parse(&format!("{settings}{members}"), Path::new(""))
         };
 
         let is_chosen = |fault: &Fault| one_in(2) && (harms_nodes || !fault.harms_nodes());
         let faults = Vec::from_iter(Fault::ALL.into_iter().filter(is_chosen));
-        let plan = pick([Plan::Found, Plan::Found, Plan::Stay, Plan::Upgrade, Plan::Upgrade]);
-        let spares = if faults.contains(&Fault::Membership) { SPARES } else { 0 };
+        let release_plan = pick([
+            ReleasePlan::Newest,
+            ReleasePlan::Newest,
+            ReleasePlan::StayAtFirst,
+            ReleasePlan::Upgrade,
+            ReleasePlan::Upgrade,
+        ]);
+        let all_restrictions = [Restriction::QueueLimits, Restriction::Reservations, Restriction::ForeignUse];
+        let restrictions = Vec::from_iter(all_restrictions.into_iter().filter(|_| one_in(3)));
+        let spares = if faults.contains(&Fault::Membership) { SPARE_SERVERS } else { 0 };
         trace::event(format!(
-            "{founders} servers, {nodes} nodes and {storm:?} of {faults:?}, with the plan {plan:?} and\n{settings}"
+            "{founders} servers, {nodes} nodes and {storm:?} of {faults:?}, with {restrictions:?}, \
+             the plan {release_plan:?} and\n{settings}"
         ));
         Self {
             storm,
             machine,
             graph: Arc::new(Graph::new(Inventory::parse(machine.to_toml().as_bytes()).unwrap()).unwrap()),
             config: config(founders).unwrap(),
-            outside: config(founders + spares).unwrap(),
+            client_config: config(founders + spares).unwrap(),
             policy,
-            matching: matching.parse().unwrap(),
+            match_policy: match_policy.parse().unwrap(),
             faults,
             harms_nodes,
-            plan,
+            restrictions,
+            release_plan,
         }
     }
 
-    /// Whether no call that was answered can arrive again later, and the founders stay the only servers.
+    /// Whether every call arrives promptly and only once, and the founders stay the only servers.
     pub(crate) fn has_prompt_calls_and_fixed_members(&self) -> bool {
-        ![Fault::Repeats, Fault::Delays, Fault::Membership].iter().any(|fault| self.faults.contains(fault))
+        let ruled_out = [Fault::Repeats, Fault::Delays, Fault::ServerFreeze, Fault::Membership];
+        !ruled_out.iter().any(|fault| self.faults.contains(fault))
     }
 }
 
-pub(crate) fn address(server: ServerId) -> String {
+/// The address of a server on the simulated network.
+pub(crate) fn server_address(server: ServerId) -> String {
     format!("server:{server}")
 }

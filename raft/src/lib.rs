@@ -53,7 +53,7 @@ pub use self::disk::ModelDisk;
 use self::proposer::Proposal;
 pub use self::replica::{RaftStatus, Replica};
 pub use self::restore::RestorePlan;
-pub use self::state_machine::{Applied, Checkpoint};
+pub use self::state_machine::{Applied, Checkpoint, blocking};
 pub use self::subscription::{Subscription, Update};
 
 openraft::declare_raft_types!(Types: D = Proposal, R = Vec<Response>, AsyncRuntime = Runtime);

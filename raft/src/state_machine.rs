@@ -53,7 +53,7 @@ pub(crate) type ApplyObserver = Arc<dyn Fn(Applied<'_>) + Send + Sync>;
 
 /// Does work that may take long or wait for the ledger, while another thread takes over this thread's tasks.
 /// On a runtime with one thread, as in the simulation, it just does the work.
-pub(crate) fn blocking<T>(work: impl FnOnce() -> T) -> T {
+pub fn blocking<T>(work: impl FnOnce() -> T) -> T {
     match Handle::current().runtime_flavor() {
         RuntimeFlavor::MultiThread => tokio::task::block_in_place(work),
         _ => work(),

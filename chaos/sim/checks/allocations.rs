@@ -1,8 +1,10 @@
-//! Who holds what. It takes holds from the log's grants, and lets the ledger give them up only when it truly may.
+//! Tracks which attempt holds which resources, independently of the ledger. It takes the resources from the
+//! grants in the log, and lets the ledger release them only when that is really safe.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use berth_net::lock;
 use berth_raft::Applied;
 use berth_sched::graph::{Graph, ResourceUnits, VertexId};
 use berth_sched::job::{Attempt, JobId, State};
@@ -10,36 +12,40 @@ use berth_sched::ledger::{Command, Grant, Job, Ledger, Reply, SsdShareId, SsdSha
 use serde::Deserialize;
 
 use super::outcomes::Outcomes;
-use super::{Steps, require};
+use super::restrictions::{Quantities, quantities};
+use super::{Triggers, is_usable, require};
 use crate::faults::TriggerPoint;
 use crate::model::GroundTruth;
 use crate::setup::Setup;
 use crate::trace;
+use crate::world::World;
 
+/// What every attempt should hold, according to the committed log.
 pub(crate) struct ExpectedAllocations {
     pub(super) graph: Arc<Graph>,
-    /// Since which index each attempt that has yet to start has been pending.
+    /// For each pending attempt, the log index since which it has been pending.
     pub(super) pending: BTreeMap<Attempt, u64>,
-    /// Grants that wait for their victims.
-    claims: BTreeMap<Attempt, Grant>,
+    /// The grants of preemptors, which take effect once their victims have left.
+    pending_grants: BTreeMap<Attempt, Grant>,
     /// The nodes of every attempt that was ever granted.
     pub(super) granted: BTreeMap<Attempt, BTreeSet<VertexId>>,
-    /// What is still held on each node, by each attempt that has not finished.
+    /// For each attempt that has not finished, the resources that it still holds on each node.
     pub(super) held: BTreeMap<Attempt, BTreeMap<VertexId, Vec<ResourceUnits>>>,
-    pub(super) shares: BTreeMap<SsdShareId, (SsdShareState, Vec<ResourceUnits>)>,
-    /// The shares that an admin has vouched for, rightly or not.
-    pub(super) freed: BTreeSet<SsdShareId>,
+    /// The last known state of each SSD share, and the resources that it has booked.
+    pub(super) ssd_shares: BTreeMap<SsdShareId, (SsdShareState, Vec<ResourceUnits>)>,
+    /// The SSD shares that an admin has freed from quarantine, whether or not they were really unused.
+    pub(super) freed_by_admin: BTreeSet<SsdShareId>,
     pub(super) outcomes: Outcomes,
 }
 
-/// The ledger keeps these fields to itself, so they are read as the log has them.
+/// A copy of the ledger's `Preemption`, whose fields are private. It is filled in through serde.
 #[derive(Deserialize)]
 struct Preemption {
     grant: Grant,
     victims: Vec<Attempt>,
 }
 
-/// The grants of an entry that the ledger took.
+/// The grants in a command that the ledger accepted. It is empty for any other kind of command.
 pub(super) fn grants<'a>(applied: &Applied<'a>) -> Vec<&'a Grant> {
     match (applied.entry.map(|entry| &entry.command), applied.response) {
         (Some(Command::Grant(grants)), Ok(Reply::Granted { refused })) => grants
@@ -50,27 +56,49 @@ pub(super) fn grants<'a>(applied: &Applied<'a>) -> Vec<&'a Grant> {
     }
 }
 
+/// The preemption in a command, if it has one and the ledger accepted it.
 fn preemption(applied: &Applied<'_>) -> Option<Preemption> {
     let Command::Preempt(preemption) = &applied.entry?.command else { return None };
     let is_taken = matches!(applied.response, Ok(Reply::Granted { refused }) if refused.is_empty());
-    is_taken.then(|| serde_json::to_value(preemption).and_then(serde_json::from_value).unwrap())
+    if !is_taken {
+        return None;
+    }
+    Some(serde_json::to_value(preemption).and_then(serde_json::from_value).unwrap())
 }
 
+/// Whether a job has a grant in effect. The record of an array has none; its elements do.
 fn holds_resources(job: &&Job) -> bool {
     matches!(job.state, State::Running | State::Completing) && job.array.is_none()
 }
 
 impl ExpectedAllocations {
     pub(super) fn new(setup: &Setup) -> Self {
-        let (pending, claims, granted, held, shares, freed) = Default::default();
-        let graph = setup.graph.clone();
-        let outcomes = Outcomes::new(setup.harms_nodes);
-        Self { graph, pending, claims, granted, held, shares, freed, outcomes }
+        Self {
+            graph: setup.graph.clone(),
+            pending: BTreeMap::new(),
+            pending_grants: BTreeMap::new(),
+            granted: BTreeMap::new(),
+            held: BTreeMap::new(),
+            ssd_shares: BTreeMap::new(),
+            freed_by_admin: BTreeSet::new(),
+            outcomes: Outcomes::new(setup.harms_nodes),
+        }
     }
 
+    /// How much of each type of resource in a node no job holds. Foreign use is not subtracted.
+    pub(super) fn left_by_jobs(&self, node: VertexId) -> Quantities {
+        let mut left = quantities(&self.graph, &[ResourceUnits { vertex: node, units: 1 }]);
+        let held = Vec::from_iter(self.held.values().filter_map(|nodes| nodes.get(&node)).flatten().copied());
+        for (kind, amount) in quantities(&self.graph, &held) {
+            left.entry(kind).and_modify(|left| *left = left.saturating_sub(amount));
+        }
+        left
+    }
+
+    /// The jobs that have an SSD share in quarantine.
     pub(crate) fn quarantined(&self) -> impl Iterator<Item = JobId> {
         let shares =
-            self.shares.iter().filter(|(_, (state, _))| matches!(state, SsdShareState::Quarantined(_)));
+            self.ssd_shares.iter().filter(|(_, (state, _))| matches!(state, SsdShareState::Quarantined(_)));
         shares.map(|(id, _)| id.attempt.job)
     }
 
@@ -78,22 +106,38 @@ impl ExpectedAllocations {
         self.outcomes.finished.contains(&job)
     }
 
-    /// Since when an attempt has been pending. An array's elements wait as the array.
+    /// The log index since which a job's attempt has been pending, or `None` if it was not pending. An array
+    /// element that has never started counts as pending since its array was.
     pub(super) fn pending_since(&self, job: &Job) -> Option<u64> {
-        let array = job.element.filter(|_| job.attempt().number == 1).map(|element| element.array);
-        let as_array = || self.pending.get(&Attempt { job: array?, number: 1 });
-        self.pending.get(&job.attempt()).or_else(as_array).copied()
+        match (self.pending.get(&job.attempt()), job.element) {
+            (None, Some(element)) if job.attempt().number == 1 => {
+                self.pending.get(&Attempt { job: element.array, number: 1 }).copied()
+            }
+            (since, _) => since.copied(),
+        }
     }
 
-    pub(super) fn follow(&mut self, applied: &Applied<'_>, ground_truth: &GroundTruth) -> Steps {
+    /// Takes in a committed command, and checks what the ledger granted and released for it. It adds the
+    /// trigger points that the command has reached to `triggers`, and returns the attempts whose grants took
+    /// effect.
+    pub(super) fn follow(
+        &mut self,
+        applied: &Applied<'_>,
+        world: &World,
+        triggers: &mut Triggers,
+    ) -> Vec<Attempt> {
         let ledger = applied.ledger;
-        let mut steps = Steps::new();
+        let ground_truth = &*lock(&world.ground_truth);
         let lost = self.outcomes.note_command(applied, &self.held);
+        if lost.iter().any(|&node| world.node(node).is_agent_frozen()) {
+            trace::count("nodes lost while their agent was frozen");
+        }
+        let mut started = Vec::new();
         if let Some(Preemption { grant, victims }) = preemption(applied) {
             let node = victims.first().and_then(|victim| self.held.get(victim)?.keys().next().copied());
-            steps.push((TriggerPoint::Preemption, node));
+            triggers.push((TriggerPoint::Preemption, node));
             self.outcomes.note_victims(victims);
-            self.claims.insert(grant.attempt, grant);
+            self.pending_grants.insert(grant.attempt, grant);
         }
         let mut offered =
             BTreeMap::from_iter(grants(applied).into_iter().map(|grant| (grant.attempt, grant)));
@@ -102,24 +146,28 @@ impl ExpectedAllocations {
             if self.held.contains_key(&attempt) {
                 continue;
             }
-            match offered.remove(&attempt).cloned().or(self.claims.remove(&attempt)) {
-                Some(grant) => self.open(ledger, job, &grant.resources),
+            match offered.remove(&attempt).cloned().or(self.pending_grants.remove(&attempt)) {
+                Some(grant) => {
+                    self.add_grant(ledger, job, &grant.resources);
+                    started.push(attempt);
+                }
                 None => require!(OneRecord, false, "{attempt} runs, and no entry has granted it"),
             }
-            steps.push((TriggerPoint::Grant, job.nodes.first().copied()));
+            triggers.push((TriggerPoint::Grant, job.nodes.first().copied()));
         }
         require!(OneRecord, offered.is_empty(), "{:?} were granted, and did not start", offered.keys());
-        self.release_nodes(ledger, &lost, ground_truth, &mut steps);
-        self.release_shares(ledger, ground_truth, &mut steps);
-        self.outcomes.judge(applied, &self.granted, ground_truth);
+        self.release_nodes(ledger, &lost, ground_truth, triggers);
+        self.release_ssd_shares(ledger, ground_truth, triggers);
+        self.outcomes.check_jobs(applied, &self.granted, ground_truth);
 
         let pending = ledger.active_jobs(None).filter(|job| job.state == State::Pending);
         let since = |job: &Job| (job.attempt(), self.pending_since(job).unwrap_or(applied.index));
         self.pending = pending.map(since).collect();
-        steps
+        started
     }
 
-    fn open(&mut self, ledger: &Ledger, job: &Job, resources: &[ResourceUnits]) {
+    /// Records a grant that has taken effect, and checks that the job got all of it, once, on usable nodes.
+    fn add_grant(&mut self, ledger: &Ledger, job: &Job, resources: &[ResourceUnits]) {
         let attempt = job.attempt();
         let graph = &self.graph;
         trace::count("attempts granted");
@@ -135,14 +183,17 @@ impl ExpectedAllocations {
                 None => {
                     let id =
                         SsdShareId { attempt, rack: graph.rack_of(units.vertex).expect("SSDs are in racks") };
-                    self.shares.entry(id).or_insert((SsdShareState::InUse, Vec::new())).1.push(units);
+                    self.ssd_shares.entry(id).or_insert((SsdShareState::InUse, Vec::new())).1.push(units);
                 }
             }
         }
         for (id, node) in nodes.keys().map(|id| (id, &ledger.nodes()[id])) {
             let name = graph[*id].name();
-            let is_usable = node.is_up() && node.drained.is_none() && !node.is_suspect;
-            require!(HeldOnce, is_usable, "{attempt} was granted {name}, which is down, suspect or drained");
+            require!(
+                HeldOnce,
+                is_usable(node),
+                "{attempt} was granted {name}, which is down, suspect or drained"
+            );
             require!(OneRecord, node.attempts().contains(&attempt), "{attempt} lacks {name} of its grant");
         }
         let is_whole = job.held_nodes().eq(nodes.keys().copied()) && job.nodes.iter().eq(nodes.keys());
@@ -157,12 +208,14 @@ impl ExpectedAllocations {
         self.held.insert(attempt, nodes);
     }
 
+    /// Drops the nodes that the ledger has released. No task of the attempt may still run on such a node,
+    /// unless it is among the `lost` nodes.
     fn release_nodes(
         &mut self,
         ledger: &Ledger,
         lost: &[VertexId],
         ground_truth: &GroundTruth,
-        steps: &mut Steps,
+        triggers: &mut Triggers,
     ) {
         self.held.retain(|&attempt, nodes| {
             let job = ledger.job(attempt.job).ok().filter(|job| job.attempt() == attempt);
@@ -178,14 +231,18 @@ impl ExpectedAllocations {
                 let runs = ground_truth.tasks.get(&(node, attempt)).is_some_and(|task| task.end().is_none());
                 let name = self.graph[node].name();
                 require!(HeldOnce, !runs || lost.contains(&node), "{attempt} gave up {name}, and runs there");
-                steps.extend(kept.first().map(|&other| (TriggerPoint::PartialRelease, Some(other))));
+                if let Some(&other) = kept.first() {
+                    triggers.push((TriggerPoint::PartialRelease, Some(other)));
+                }
             }
             is_active
         });
     }
 
-    fn release_shares(&mut self, ledger: &Ledger, ground_truth: &GroundTruth, steps: &mut Steps) {
-        self.shares.retain(|id @ SsdShareId { attempt, .. }, (state, resources)| {
+    /// Follows the state of each SSD share. A share must be in use exactly as long as its attempt has a node,
+    /// and may be released only once its directory is gone.
+    fn release_ssd_shares(&mut self, ledger: &Ledger, ground_truth: &GroundTruth, triggers: &mut Triggers) {
+        self.ssd_shares.retain(|id @ SsdShareId { attempt, .. }, (state, resources)| {
             let now = ledger.ssd_shares().get(id).map(|share| &share.state);
             let nodes = self.held.get(attempt);
             let is_needed = nodes.is_some_and(|nodes| !nodes.is_empty());
@@ -198,7 +255,7 @@ impl ExpectedAllocations {
                 None => {
                     let is_there = ground_truth.directories.contains(id);
                     require!(NoLeak, !is_there, "the SSD of {attempt} was released with its directory on it");
-                    steps.push((TriggerPoint::Teardown, None));
+                    triggers.push((TriggerPoint::Teardown, None));
                 }
                 Some(SsdShareState::TearingDown) => {
                     require!(NoLeak, nodes.is_some(), "{attempt} has finished, and still holds SSD")
@@ -207,16 +264,19 @@ impl ExpectedAllocations {
                     trace::count("shares quarantined")
                 }
                 Some(SsdShareState::Freed) => {
-                    self.freed.insert(*id);
+                    self.freed_by_admin.insert(*id);
                     resources.clear();
                 }
                 Some(_) => {}
             }
-            now.inspect(|now| state.clone_from(now)).is_some()
+            if let Some(now) = now {
+                state.clone_from(now);
+            }
+            now.is_some()
         });
         require!(
             NoLeak,
-            self.shares.keys().eq(ledger.ssd_shares().keys()),
+            self.ssd_shares.keys().eq(ledger.ssd_shares().keys()),
             "the ledger has a share that no grant made"
         );
     }

@@ -1,4 +1,5 @@
-//! The one committed log: on a quorum's disks, the same on every replica, and what clients were told.
+//! Checks the committed log: each entry is on the disks of a quorum, has the same effect on every replica,
+//! and agrees with what clients were told.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -16,21 +17,28 @@ use super::require;
 use crate::model::Servers;
 use crate::trace;
 
-const RECORDS: Format = Format::new("snapshot");
+const SNAPSHOT_FORMAT: Format = Format::new("snapshot");
 
+/// The committed log, as the first server to apply each command saw it.
 #[derive(Default)]
 pub(crate) struct History {
-    /// The commands of each log entry.
+    /// The commands of each log entry, by log index. One entry may have several commands, which are its
+    /// parts.
     commits: Vec<Vec<Commit>>,
-    /// The entry that carried out each request.
+    /// The requests that have been carried out, by user and request id.
     requests: BTreeMap<(Uid, Uuid), Request>,
+    /// Every job id that a submission has been given.
     pub(super) submitted: BTreeSet<JobId>,
+    /// The voters as of the last entry. There are two sets during a change of membership.
     pub(super) voters: Vec<BTreeSet<ServerId>>,
+    /// The cluster's format version as of the last entry.
     pub(crate) version: Version,
-    /// Until it is, every disk must stay readable for the first release.
+    /// Whether the admin has asked for the upgrade. Until then, the first release must be able to read every
+    /// disk.
     pub(crate) is_upgrade_asked: bool,
 }
 
+/// One committed command, and its effects. `entry` is `None` for Raft's own entries.
 struct Commit {
     term: u64,
     entry: Option<Entry>,
@@ -38,6 +46,7 @@ struct Commit {
     events: Vec<StateChange>,
 }
 
+/// A request that has been carried out, with the log index and the reply of its first try.
 struct Request {
     key: RequestKey,
     index: u64,
@@ -45,12 +54,14 @@ struct Request {
 }
 
 impl Request {
+    /// What a later request with the same id must get: the first reply, or a refusal if its payload differs.
     fn answer_to(&self, retry: RequestKey) -> Response {
         if retry == self.key { Ok(self.reply.clone()) } else { Err(Refusal::RequestReused(retry.id)) }
     }
 }
 
 impl History {
+    /// The last log index that any server has applied.
     pub(crate) fn committed(&self) -> u64 {
         self.commits.len().saturating_sub(1) as u64
     }
@@ -64,11 +75,19 @@ impl History {
         entries
     }
 
-    pub(super) fn is_news(&self, applied: &Applied<'_>) -> bool {
+    /// Whether no server has applied this command before.
+    pub(super) fn is_new(&self, applied: &Applied<'_>) -> bool {
         self.commits.get(applied.index as usize).is_none_or(|parts| applied.part >= parts.len())
     }
 
-    /// Tells whether the entry changes the voters.
+    /// Whether a command repeats the id of a request that has been carried out. Ask before [`Self::commit`].
+    pub(super) fn is_retry(&self, applied: &Applied<'_>) -> bool {
+        let key = applied.entry.and_then(|entry| entry.request);
+        key.is_some_and(|key| self.requests.contains_key(&(key.user, key.id)))
+    }
+
+    /// Records a command that no server has applied before, and checks that it is next in order and durable.
+    /// Returns whether it changes the voters.
     pub(super) fn commit(&mut self, applied: &Applied<'_>, servers: &Servers) -> bool {
         let &Applied { index, part, term, entry, voters, response, events, .. } = applied;
         match entry.map(|entry| &entry.command) {
@@ -78,26 +97,30 @@ impl History {
             Some(command) => trace::commit(index, format_args!("{command:?}: {response:?}")),
         }
         trace::count("commits");
-        self.commits.extend((part == 0).then(Vec::new));
+        if part == 0 {
+            self.commits.push(Vec::new());
+        }
         trace::add("commands that shared an entry", u64::from(part > 0));
         let is_next = index + 1 == self.commits.len() as u64 && part == self.commits[index as usize].len();
         require!(Replicas, is_next, "entry {index} was applied out of turn");
-        // A change may be over before the entries from its middle commit, so the old voters prove nothing.
-        let group = voters.last().expect("there are voters");
-        let resources = |id: &&ServerId| servers.disk(**id).is_some_and(|disk| disk.holds(index, term));
+        // During a change of voters, an entry may commit after the change is over, and so without a quorum of the old
+        // voters. Only the new set is sure to have one.
+        let current = voters.last().expect("there are voters");
+        let has_synced = |id: &&ServerId| servers.disk(**id).is_some_and(|disk| disk.holds(index, term));
         let has_quorum =
-            |group: &BTreeSet<ServerId>| group.iter().filter(resources).count() > group.len() / 2;
-        // A change of one voter counts from when it is logged, so its quorum commits the entries before it too.
-        let next_groups = || {
+            |voters: &BTreeSet<ServerId>| voters.iter().filter(has_synced).count() > voters.len() / 2;
+        // Adding or removing one voter takes effect as soon as it is logged. A quorum of that next set of voters can
+        // therefore commit the entries before the change too.
+        let next_voters = || {
             let logged =
                 servers.ids().into_iter().filter_map(|id| Some(servers.disk(id)?.voters_after(index)));
-            logged.flatten().filter(|next| next.symmetric_difference(group).count() == 1)
+            logged.flatten().filter(|next| next.symmetric_difference(current).count() == 1)
         };
-        let is_safe = has_quorum(group) || next_groups().any(|next| has_quorum(&next));
-        require!(Durable, is_safe, "entry {index} was applied before a quorum of {group:?} had synced it");
+        let is_safe = has_quorum(current) || next_voters().any(|next| has_quorum(&next));
+        require!(Durable, is_safe, "entry {index} was applied before a quorum of {current:?} had synced it");
         self.check_version(applied, servers);
         if let Some(key) = entry.and_then(|entry| entry.request) {
-            self.request(key, applied);
+            self.check_request(key, applied);
         }
         let entry = entry.cloned();
         let response = response.clone();
@@ -106,10 +129,12 @@ impl History {
         std::mem::replace(&mut self.voters, voters.to_vec()) != voters && index > 0
     }
 
-    /// An entry needs no later version than the cluster has, and the cluster has none that a server cannot apply.
+    /// Requires an entry to need no later format version than the cluster has. Until the admin asks for the
+    /// upgrade, no disk may hold anything in a later version either, so that each server could be rolled
+    /// back.
     fn check_version(&mut self, applied: &Applied<'_>, servers: &Servers) {
         let version = applied.ledger.version();
-        let (needed, _) = RECORDS.measure(&applied.entry).unwrap();
+        let (needed, _) = SNAPSHOT_FORMAT.measure(&applied.entry).unwrap();
         require!(Versions, needed <= version, "entry {} needs version {needed}", applied.index);
         trace::count(format!("commits in version {needed}"));
         if std::mem::replace(&mut self.version, version) != version && applied.ledger.graph().is_ok() {
@@ -127,7 +152,9 @@ impl History {
         }
     }
 
-    fn request(&mut self, key: RequestKey, &Applied { index, response, events, .. }: &Applied<'_>) {
+    /// Records the first success of a request, and requires each repeat to get the first answer and change
+    /// nothing.
+    fn check_request(&mut self, key: RequestKey, &Applied { index, response, events, .. }: &Applied<'_>) {
         match (self.requests.get(&(key.user, key.id)), response) {
             (Some(first), _) => {
                 trace::count("retries that reached the log");
@@ -150,7 +177,9 @@ impl History {
         }
     }
 
-    pub(super) fn confirm(&self, server: ServerId, applied: &Applied<'_>) {
+    /// Requires a server to apply the same command as the first server that got to this index, with the same
+    /// effects.
+    pub(super) fn check_agreement(&self, server: ServerId, applied: &Applied<'_>) {
         let index = applied.index;
         let first = &self.commits[applied.index as usize][applied.part];
         let is_same = (first.term, first.entry.as_ref()) == (applied.term, applied.entry);
@@ -164,17 +193,24 @@ impl History {
         );
     }
 
-    /// `known` is what was committed before the client asked.
-    pub(crate) fn answered(&self, key: RequestKey, known: u64, answer: &Result<(u64, Reply), RpcError>) {
+    /// Checks the final answer to a write. `committed_before` is the last log index committed before the client asked.
+    ///
+    /// A success must be what a committed entry with the same request key gave. A refusal must not be the answer to a
+    /// request that had been carried out already.
+    pub(crate) fn check_answer(
+        &self,
+        key: RequestKey,
+        committed_before: u64,
+        answer: Result<Reply, &RpcError>,
+    ) {
         let first = self.requests.get(&(key.user, key.id));
         match answer {
-            Ok((index, reply)) => {
+            Ok(reply) => {
                 trace::count("writes acknowledged");
-                let mut parts = self.commits.get(*index as usize).into_iter().flatten();
                 require!(
                     Durable,
-                    parts.any(|commit| commit.entry.as_ref().is_some_and(|entry| entry.request == Some(key))),
-                    "{reply:?} was acknowledged, but entry {index} is not it"
+                    first.is_some(),
+                    "{reply:?} was acknowledged, but no committed entry has it"
                 );
                 let expected = first.map(|first| first.answer_to(key));
                 require!(
@@ -184,37 +220,46 @@ impl History {
                 );
             }
             Err(refusal) => {
-                let was_done = first.is_some_and(|first| first.key == key && first.index <= known);
+                let was_done = first.is_some_and(|first| first.key == key && first.index <= committed_before);
                 require!(Retries, !was_done, "the retry of a request that was carried out got: {refusal}");
             }
         }
     }
 
-    /// Holds a ledger to one that has seen the whole log and no snapshot.
-    pub(super) fn compare(&self, server: ServerId, ledger: &Ledger, last_part: usize) {
-        let mut whole = Ledger::default();
-        let index = ledger.index();
-        for (at, parts) in (0..=index).zip(&self.commits) {
-            whole.advance(at);
-            let applied = parts.iter().zip(0..).filter(|&(_, part)| at < index || part <= last_part);
-            applied.flat_map(|(commit, _)| &commit.entry).for_each(|entry| _ = whole.apply(at, entry));
+    /// Requires a server's ledger to equal one that has applied the log from the start, with no snapshot. Of
+    /// the ledger's last entry, only the commands up to position `last_part` are replayed.
+    pub(super) fn compare_with_replay(&self, server: ServerId, ledger: &Ledger, last_part: usize) {
+        let mut replayed = Ledger::default();
+        let last_index = ledger.index();
+        for (index, parts) in (0..=last_index).zip(&self.commits) {
+            replayed.advance(index);
+            for (part, commit) in parts.iter().enumerate() {
+                if let Some(entry) = &commit.entry
+                    && (index < last_index || part <= last_part)
+                {
+                    let _ = replayed.apply(index, entry);
+                }
+            }
         }
-        self.hold_to(&whole, ledger, &format!("server {server} differs from a replay of the log"));
+        self.require_equal(&replayed, ledger, &format!("server {server} differs from a replay of the log"));
     }
 
-    /// Servers restore too seldom to meet the states that pass quickly, such as a share with a lost node.
+    /// Requires a ledger to survive being written as a snapshot and restored. Servers restore too seldom to
+    /// meet the states that pass quickly, such as an SSD share with a lost node.
     pub(super) fn try_snapshot(&self, ledger: &Ledger) {
-        let stored = RECORDS.at(ledger.version()).encode(&Vec::from_iter(ledger.records())).unwrap();
-        let restored = Ledger::restore(RECORDS.decode::<Vec<Record>>(&stored).unwrap()).unwrap();
-        self.hold_to(ledger, &restored, "a snapshot would differ from its ledger");
+        let stored = SNAPSHOT_FORMAT.at(ledger.version()).encode(&Vec::from_iter(ledger.records())).unwrap();
+        let restored = Ledger::restore(SNAPSHOT_FORMAT.decode::<Vec<Record>>(&stored).unwrap()).unwrap();
+        self.require_equal(ledger, &restored, "a snapshot would differ from its ledger");
     }
 
-    fn hold_to(&self, whole: &Ledger, ledger: &Ledger, complaint: &str) {
+    /// Requires two ledgers to agree in all that can be read from them. `complaint` starts the failure's
+    /// message.
+    fn require_equal(&self, reference: &Ledger, ledger: &Ledger, complaint: &str) {
         let index = ledger.index();
-        // The records alone would not show a field that they leave out.
+        // Comparing only the snapshot records would miss any field that snapshots wrongly leave out.
         macro_rules! same {
             ($($what:literal: |$ledger:ident| $facet:expr;)*) => {$(
-                let [expected, found] = [whole, ledger].map(|$ledger| $facet);
+                let [expected, found] = [reference, ledger].map(|$ledger| $facet);
                 require!(
                     Replicas,
                     expected == found,

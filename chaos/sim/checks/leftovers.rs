@@ -1,52 +1,62 @@
-//! What must be true some time after the last fault.
+//! Checks that, once the faults have stopped, all work finishes and nothing is left behind.
 
 use berth_net::lock;
 use berth_sched::ledger::Ledger;
 use berth_sched::version::Version;
 
-use super::require;
-use crate::setup::Plan;
+use super::{is_usable, require};
+use crate::setup::ReleasePlan;
 use crate::world::World;
 
-/// Something that has yet to happen, if anything has.
+/// Describes one thing that has yet to happen, or returns `None` if the cluster is healthy and idle.
 pub(crate) fn unfinished(world: &World) -> Option<String> {
-    let Some(leader) = world.leader().filter(|leader| leader.status().leads) else {
+    let Some(leader) = world.leader().filter(|leader| lock(&world.servers).leads(leader.id())) else {
         return Some("there is no leader".into());
     };
     let history = &lock(&world.checker).history;
-    let ground_truth = lock(&world.ground_truth);
+    let [voters] = &history.voters[..] else {
+        return Some("the cluster is between two sets of voters".into());
+    };
+    if let Some(unfinished) = leader.read(unfinished_in_ledger) {
+        return Some(unfinished);
+    }
+    if let Some((_, attempt)) = lock(&world.ground_truth).records.keys().next() {
+        return Some(format!("an agent has a record of {attempt}"));
+    }
     let servers = lock(&world.servers);
-    let [voters] = &history.voters[..] else { return Some("the group is between two sets of voters".into()) };
-    let is_abreast = |id: &&_| {
-        servers.running().any(|own| own.id() == **id && own.read(Ledger::index) == history.committed())
-    };
-    let in_ledger = |ledger: &Ledger| {
-        let Ok(graph) = ledger.graph() else { return Some("there is no inventory".into()) };
-        let is_out =
-            |node: &berth_sched::ledger::Node| !node.is_up() || node.is_suspect || node.drained.is_some();
-        let node = ledger.nodes().iter().find(|(_, node)| is_out(node));
-        let job = ledger.active_jobs(None).max_by_key(|job| job.state);
-        (node.map(|(&id, _)| format!("{} is down or drained", graph[id].name())))
-            .or(job.map(|job| format!("{} is {}", job.attempt(), job.state)))
-            .or(ledger
-                .ssd_shares()
-                .iter()
-                .next()
-                .map(|(id, share)| format!("the SSD of {} is {:?}", id.attempt, share.state)))
-    };
-    (leader.read(in_ledger))
-        .or(ground_truth
-            .records
-            .keys()
-            .next()
-            .map(|(_, attempt)| format!("an agent has a record of {attempt}")))
-        .or(voters.iter().find(|id| !is_abreast(id)).map(|id| format!("server {id} is behind")))
+    for &id in voters {
+        let replica = servers.running().find(|replica| replica.id() == id);
+        if replica.is_none_or(|replica| replica.read(Ledger::index) != history.committed()) {
+            return Some(format!("server {id} is behind"));
+        }
+    }
+    None
 }
 
+fn unfinished_in_ledger(ledger: &Ledger) -> Option<String> {
+    let Ok(graph) = ledger.graph() else { return Some("there is no inventory".into()) };
+    if let Some((&id, _)) = ledger.nodes().iter().find(|(_, node)| !is_usable(node)) {
+        return Some(format!("{} is down or drained", graph[id].name()));
+    }
+    if let Some(job) = ledger.active_jobs(None).max_by_key(|job| job.state) {
+        return Some(format!("{} is {}", job.attempt(), job.state));
+    }
+    if let Some((id, share)) = ledger.ssd_shares().iter().next() {
+        return Some(format!("the SSD of {} is {:?}", id.attempt, share.state));
+    }
+    if let Some((key, _)) = ledger.foreign(None).next() {
+        return Some(format!("the foreign use `{key}` remains"));
+    }
+    ledger.reservations().next().map(|reservation| format!("the reservation `{}` remains", reservation.name))
+}
+
+/// The last checks of a seed: every submitted job has finished, no task or directory is left, the cluster has the
+/// planned format version, and every server's ledger equals a replay of the log.
 pub(crate) fn at_the_end(world: &World) {
     let checker = lock(&world.checker);
     let ground_truth = lock(&world.ground_truth);
-    let unfinished = Vec::from_iter(checker.history.submitted.difference(&checker.book.outcomes.finished));
+    let unfinished =
+        Vec::from_iter(checker.history.submitted.difference(&checker.allocations.outcomes.finished));
     require!(Durable, unfinished.is_empty(), "the jobs {unfinished:?} were submitted, and never finished");
     require!(
         NoLeak,
@@ -57,9 +67,10 @@ pub(crate) fn at_the_end(world: &World) {
     for (_, attempt, _) in ground_truth.running() {
         require!(NoLeak, false, "{attempt} is still running");
     }
-    let expected = if world.setup.plan == Plan::Stay { Version::FIRST } else { Version::NEWEST };
+    let expected =
+        if world.setup.release_plan == ReleasePlan::StayAtFirst { Version::FIRST } else { Version::NEWEST };
     require!(Versions, checker.history.version == expected, "the cluster is not at version {expected}");
     for replica in lock(&world.servers).running() {
-        replica.read(|ledger| checker.history.compare(replica.id(), ledger, usize::MAX));
+        replica.read(|ledger| checker.history.compare_with_replay(replica.id(), ledger, usize::MAX));
     }
 }

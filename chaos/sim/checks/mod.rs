@@ -1,13 +1,26 @@
-//! The promises, checked against the log, what clients were told and what really ran.
+//! The promises of `docs/promises.md`, checked against the log, against what clients were told, and against what
+//! really ran. The checks read the ledger's records, but work out for themselves what those records should say.
 //!
-//! They read the ledger's records, but work out for themselves what those should be.
+//! | File | Checks | When |
+//! | --- | --- | --- |
+//! | `history` | the log is durable, the same on every replica, and matches each answer | each apply and answer |
+//! | `reads` | reads are current, and audits find nothing | each answer |
+//! | `allocations` | resources are granted whole, and released only when that is safe | each commit |
+//! | `bookings` | the ledger's bookings and usage equal the sum of the grants | each commit |
+//! | `restrictions` | grants respect foreign use, reservations and queue limits | each grant |
+//! | `placement` | the rack shards place jobs as one search of the whole machine would | each grant |
+//! | `outcomes` | every attempt ends, or runs again, for a true cause | each commit |
+//! | `tasks` | agents start, stop and tear down only what the log allows | each such action |
+//! | `leftovers` | all work finishes, and nothing is left behind | after the storm |
 
 mod allocations;
+mod bookings;
 mod history;
 mod leftovers;
 mod outcomes;
 mod placement;
-mod pools;
+mod reads;
+mod restrictions;
 mod tasks;
 
 use std::fmt;
@@ -15,17 +28,23 @@ use std::fmt;
 use berth_net::{ServerId, lock};
 use berth_raft::Applied;
 use berth_sched::graph::VertexId;
+use berth_sched::ledger::Node;
 
 use self::allocations::ExpectedAllocations;
+use self::bookings::Bookings;
 use self::history::History;
 pub(crate) use self::leftovers::{at_the_end, unfinished};
 use self::placement::Placements;
-use self::pools::Pools;
-pub(crate) use self::tasks::{on_freeze, on_prepare, on_run, on_share_removal, on_start, on_stop};
+use self::reads::JobStates;
+pub(crate) use self::reads::{on_audit, on_end_of_events, on_final_audit};
+use self::restrictions::Restrictions;
+pub(crate) use self::tasks::{on_freeze, on_prepare, on_run, on_ssd_removal, on_start, on_stop};
 use crate::faults::TriggerPoint;
 use crate::setup::Setup;
+use crate::trace;
 use crate::world::World;
 
+/// What a failure has broken. The text of each starts with the number of its promise, if it has one.
 #[derive(Clone, Copy)]
 pub(crate) enum Check {
     Durable,
@@ -39,6 +58,9 @@ pub(crate) enum Check {
     Deposed,
     Outlives,
     Sharding,
+    ForeignUse,
+    Reservations,
+    Limits,
     Replicas,
     Versions,
     Progress,
@@ -60,6 +82,9 @@ impl fmt::Display for Check {
             Self::Deposed => "5: nobody obeys a deposed leader",
             Self::Outlives => "6: jobs do not need the servers",
             Self::Sharding => "7: sharding is invisible",
+            Self::ForeignUse => "no job is granted what is in foreign use",
+            Self::Reservations => "no job is granted nodes that are reserved for others",
+            Self::Limits => "no grant takes a queue or a user over a limit",
             Self::Replicas => "replicas agree",
             Self::Versions => "nothing is stored in a later version than the cluster's",
             Self::Progress => "progress once faults stop",
@@ -69,7 +94,7 @@ impl fmt::Display for Check {
     }
 }
 
-/// Fails the run unless a condition holds.
+/// Fails the seed, with a [`Check`] and a formatted message, unless a condition is true. It does not return early.
 macro_rules! require {
     ($check:ident, $condition:expr, $($why:tt)*) => {
         if !$condition {
@@ -79,50 +104,79 @@ macro_rules! require {
 }
 use require;
 
+/// All that the checks remember about the committed log.
 pub(crate) struct Checker {
     pub(crate) history: History,
-    pub(crate) book: ExpectedAllocations,
-    pools: Pools,
+    pub(crate) allocations: ExpectedAllocations,
+    pub(crate) job_states: JobStates,
+    bookings: Bookings,
+    restrictions: Restrictions,
     placements: Placements,
 }
 
-/// The steps that an entry is part of, each with a node that it concerns.
-type Steps = Vec<(TriggerPoint, Option<VertexId>)>;
+/// The trigger points that a command has reached, each with a node that it concerns, if there is one.
+type Triggers = Vec<(TriggerPoint, Option<VertexId>)>;
 
 impl Checker {
     pub(crate) fn new(setup: &Setup) -> Self {
         Self {
             history: History::default(),
-            book: ExpectedAllocations::new(setup),
-            pools: Pools::default(),
+            allocations: ExpectedAllocations::new(setup),
+            job_states: JobStates::default(),
+            bookings: Bookings::default(),
+            restrictions: Restrictions::new(setup.graph.clone()),
             placements: Placements::new(setup),
         }
     }
 }
 
-/// The first server to apply an entry shows that it is committed. The others must agree with it.
-pub(crate) fn on_apply(world: &World, server: ServerId, applied: &Applied<'_>, is_restored: bool) -> Steps {
-    let Checker { history, book, pools, placements } = &mut *lock(&world.checker);
-    let mut steps = Steps::new();
-    let is_news = history.is_news(applied);
-    if is_news {
-        steps.extend(
-            history.commit(applied, &lock(&world.servers)).then_some((TriggerPoint::Membership, None)),
-        );
+/// Checks a command that a server has just applied. `is_restored` says that the server's ledger has come from a
+/// snapshot since the command before.
+///
+/// The first server to apply a command shows that it is committed, and gets all the checks. Each later server must
+/// only agree with the first.
+pub(crate) fn on_apply(
+    world: &World,
+    server: ServerId,
+    applied: &Applied<'_>,
+    is_restored: bool,
+) -> Triggers {
+    let Checker { history, allocations, job_states, bookings, restrictions, placements } =
+        &mut *lock(&world.checker);
+    let mut triggers = Triggers::new();
+    let is_first_to_apply = history.is_new(applied);
+    let is_retry = history.is_retry(applied);
+    if is_first_to_apply {
+        let changes_voters = history.commit(applied, &lock(&world.servers));
+        if changes_voters {
+            triggers.push((TriggerPoint::Membership, None));
+        }
     } else {
-        history.confirm(server, applied);
+        history.check_agreement(server, applied);
     }
     if is_restored {
-        crate::trace::count("ledgers restored from a snapshot");
-        history.compare(server, applied.ledger, applied.part);
+        trace::count("ledgers restored from a snapshot");
+        history.compare_with_replay(server, applied.ledger, applied.part);
     }
-    if is_news && applied.ledger.graph().is_ok() {
-        placements.check(applied, book);
-        steps.extend(book.follow(applied, &lock(&world.ground_truth)));
-        pools.check(applied, book);
-        if applied.index.is_multiple_of(8) || book.quarantined().next().is_some() {
-            history.try_snapshot(applied.ledger);
-        }
+    if !is_first_to_apply || applied.ledger.graph().is_err() {
+        return triggers;
     }
-    steps
+    placements.check(applied, allocations);
+    if !is_retry {
+        restrictions.follow(applied);
+    }
+    for attempt in allocations.follow(applied, world, &mut triggers) {
+        restrictions.check_grant(applied.ledger, attempt, allocations);
+    }
+    bookings.check(applied, allocations, restrictions);
+    job_states.follow(applied);
+    if applied.index.is_multiple_of(8) || allocations.quarantined().next().is_some() {
+        history.try_snapshot(applied.ledger);
+    }
+    triggers
+}
+
+/// Whether a node may get new work: it is up, and neither suspect nor drained.
+fn is_usable(node: &Node) -> bool {
+    node.is_up() && !node.is_suspect && node.drained.is_none()
 }

@@ -1,4 +1,5 @@
-//! Every attempt ends for a true cause, with its true exit code, and runs again only for one.
+//! Checks that every attempt ends for a true cause and with its true exit code, and that a job gets another
+//! attempt only for a true cause.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -10,26 +11,29 @@ use berth_sched::version::Version;
 use uuid::Uuid;
 
 use super::require;
-use crate::model::{End, GroundTruth, Mishap};
+use crate::model::{GroundTruth, Mishap, TaskEnd};
 use crate::trace;
 
+/// The causes that the committed log has given for attempts to end, and how far each job has got.
 #[derive(Default)]
 pub(super) struct Outcomes {
+    /// False if only servers have faults, in which case no node may be declared lost.
     may_lose_nodes: bool,
-    /// What the log has done to attempts.
+    /// The attempts that had a node when it was declared lost or dead.
     lost: BTreeSet<Attempt>,
-    /// What a later attempt may run beside: it was lost in format version 1, or an admin called its node dead.
-    pub(super) unguarded: BTreeSet<(VertexId, Attempt)>,
-    /// Every attempt that has been lost with each node.
+    /// The tasks, by node and attempt, beside which a later attempt of the same job may run. Either their
+    /// node was lost in format version 1, which has no leases, or an admin has declared it dead.
+    pub(super) may_overlap: BTreeSet<(VertexId, Attempt)>,
+    /// For each node, every attempt that was on it when it was declared lost or dead.
     lost_with: BTreeMap<VertexId, Vec<Attempt>>,
-    /// The data directory of each node's agent.
+    /// The id of the data directory of each node's admitted agent.
     disks: BTreeMap<VertexId, Uuid>,
     pub(super) preempted: BTreeSet<Attempt>,
     canceled: BTreeSet<Attempt>,
     requeued: BTreeSet<Attempt>,
-    /// Those that the ledger has given an outcome.
-    pub(super) concluded: BTreeSet<Attempt>,
-    /// Each job's latest attempt, until it has finished.
+    /// The attempts that the ledger has given an outcome. Their tasks may still be running.
+    pub(super) have_outcome: BTreeSet<Attempt>,
+    /// The latest attempt of each job that has not finished.
     pub(super) active: BTreeMap<JobId, Attempt>,
     pub(super) finished: BTreeSet<JobId>,
 }
@@ -39,7 +43,8 @@ impl Outcomes {
         Self { may_lose_nodes, ..Self::default() }
     }
 
-    /// Returns the nodes that the entry declares lost.
+    /// Records the causes that a command gives for attempts to end. `held` has the nodes of each attempt
+    /// before the command. Returns the nodes that the command declares lost or dead.
     pub(super) fn note_command(
         &mut self,
         applied: &Applied<'_>,
@@ -65,7 +70,7 @@ impl Outcomes {
                 for node in names.iter().map(|name| ledger.node_id(name).unwrap()) {
                     trace::count("nodes declared dead");
                     self.lose(node, on_node(node));
-                    self.unguarded.extend(self.lost_with[&node].iter().map(|&attempt| (node, attempt)));
+                    self.may_overlap.extend(self.lost_with[&node].iter().map(|&attempt| (node, attempt)));
                     lost.push(node);
                 }
             }
@@ -75,6 +80,7 @@ impl Outcomes {
                 trace::count("changes of witnesses");
             }
             Some(Command::Leases(LeaseChange::Expired(_))) => trace::count("leases that ran out"),
+            // The commands below count only if they changed something, which a retry does not.
             _ if applied.events.is_empty() => {}
             Some(Command::ClientsLost(jobs)) => {
                 trace::count("clients lost");
@@ -90,7 +96,7 @@ impl Outcomes {
                     );
                     self.lose(node, on_node(node));
                     if ledger.version() == Version::FIRST {
-                        self.unguarded.extend(on_node(node).map(|attempt| (node, attempt)));
+                        self.may_overlap.extend(on_node(node).map(|attempt| (node, attempt)));
                     }
                     lost.push(node);
                 }
@@ -114,6 +120,7 @@ impl Outcomes {
         lost
     }
 
+    /// Records that these attempts were on a node when it was declared lost or dead.
     fn lose(&mut self, node: VertexId, attempts: impl Iterator<Item = Attempt>) {
         let with_node = self.lost_with.entry(node).or_default();
         with_node.extend(attempts);
@@ -125,31 +132,36 @@ impl Outcomes {
         self.preempted.extend(victims);
     }
 
-    pub(super) fn judge(
+    /// Checks every job whose attempt has just got its outcome or been followed by another, and that no job
+    /// vanishes or comes back after it has finished. `granted` has the nodes of every attempt that was ever
+    /// granted.
+    pub(super) fn check_jobs(
         &mut self,
         applied: &Applied<'_>,
         granted: &BTreeMap<Attempt, BTreeSet<VertexId>>,
         ground_truth: &GroundTruth,
     ) {
         let ledger = applied.ledger;
-        let mentioned = applied
-            .events
-            .iter()
-            .filter_map(|event| if let StateChange::Job(id) = event { Some(*id) } else { None });
-        let active = ledger.active_jobs(None).map(|job| job.id).chain(self.active.keys().copied());
-        for id in BTreeSet::from_iter(active.chain(mentioned)) {
-            let before = self.active.remove(&id);
+        let mut jobs = BTreeSet::from_iter(self.active.keys().copied());
+        jobs.extend(ledger.active_jobs(None).map(|job| job.id));
+        for event in applied.events {
+            if let StateChange::Job(id) = event {
+                jobs.insert(*id);
+            }
+        }
+        for id in jobs {
+            let last_attempt = self.active.remove(&id);
             let Ok(job) = ledger.job(id) else {
-                require!(Durable, before.is_none(), "job {id} has vanished without finishing");
+                require!(Durable, last_attempt.is_none(), "job {id} has vanished without finishing");
                 continue;
             };
             let attempt = job.attempt();
-            if let Some(last) = before.filter(|last| *last != attempt) {
-                self.concluded.insert(last);
-                self.judge_rerun(job, last, ground_truth);
+            if let Some(last) = last_attempt.filter(|last| *last != attempt) {
+                self.have_outcome.insert(last);
+                self.check_rerun(job, last, ground_truth);
             }
-            if job.outcome.is_some() && job.array.is_none() && self.concluded.insert(attempt) {
-                self.judge_end(job, granted.get(&attempt), ground_truth);
+            if job.outcome.is_some() && job.array.is_none() && self.have_outcome.insert(attempt) {
+                self.check_end(job, granted.get(&attempt), ground_truth);
             }
             if job.state != State::Finished {
                 require!(
@@ -165,11 +177,13 @@ impl Outcomes {
         }
     }
 
+    /// Whether one of the attempt's nodes was declared lost or dead, or lost power.
     fn was_cut_off(&self, attempt: Attempt, ground_truth: &GroundTruth) -> bool {
         self.lost.contains(&attempt) || ground_truth.mishaps.contains(&(attempt, Mishap::Interrupted))
     }
 
-    fn judge_rerun(&self, job: &Job, last: Attempt, ground_truth: &GroundTruth) {
+    /// Requires a true cause for the attempt `last` to have been followed by the job's current one.
+    fn check_rerun(&self, job: &Job, last: Attempt, ground_truth: &GroundTruth) {
         trace::count("attempts after the first");
         let has_cause = (job.spec.requeue
             && (self.was_cut_off(last, ground_truth) || self.preempted.contains(&last)))
@@ -179,7 +193,9 @@ impl Outcomes {
         require!(StartsOnce, has_cause && is_next, "{last} is followed by {} for no cause", job.attempt());
     }
 
-    fn judge_end(&self, job: &Job, nodes: Option<&BTreeSet<VertexId>>, ground_truth: &GroundTruth) {
+    /// Requires a job's outcome and exit code to match what happened to its tasks. `nodes` is `None` if the
+    /// attempt was never granted any.
+    fn check_end(&self, job: &Job, nodes: Option<&BTreeSet<VertexId>>, ground_truth: &GroundTruth) {
         let attempt = job.attempt();
         let outcome = job.outcome;
         let code = job.exit_code;
@@ -191,9 +207,13 @@ impl Outcomes {
             );
         };
         let ends = Vec::from_iter(nodes.iter().map(|&node| ground_truth.tasks.get(&(node, attempt))?.end()));
-        let exit = |end: &Option<End>| if let Some(End::Exited(code)) = end { Some(*code) } else { None };
-        let highest =
-            ends.iter().map(exit).collect::<Option<Vec<_>>>().and_then(|codes| codes.into_iter().max());
+        let exit_code = |end: &Option<TaskEnd>| match end {
+            Some(TaskEnd::Exited(code)) => Some(*code),
+            _ => None,
+        };
+        // Both are `None` unless every task exited by itself.
+        let codes: Option<Vec<i32>> = ends.iter().map(exit_code).collect();
+        let highest = codes.and_then(|codes| codes.into_iter().max());
         let had = |mishap| ground_truth.mishaps.contains(&(attempt, mishap));
         let is_true = match outcome {
             Some(Outcome::Completed) => highest == Some(0) && code == highest,

@@ -1,15 +1,15 @@
-//! What the shards chose is what one search of the whole machine would choose.
+//! Checks that the rack shards place each job exactly where one search of the whole machine would place it.
 //!
-//! Only under `fcfs`, and without labels, does a placement follow from the machine alone. The log does not say at which index a pass
-//! was planned, so any will do at which all its jobs were pending.
+//! A placement follows from the state of the resources alone only under `fcfs`, without placement rules and without
+//! reservations, so other grants are not checked. The log does not say at which index a pass was planned. Any state
+//! will therefore do in which all the jobs of that pass were pending.
 
 use std::collections::BTreeMap;
 
 use berth_raft::Applied;
 use berth_sched::job::PlacementRules;
 use berth_sched::ledger::{Command, Grant, Job};
-use berth_sched::matcher;
-use berth_sched::matcher::{ResourceState, Shapes};
+use berth_sched::matcher::{MatchPolicy, ResourceState, Shapes};
 use berth_sched::policy::QueuePolicy;
 use berth_sched::time::{Interval, StartTime, Timestamp};
 
@@ -19,57 +19,91 @@ use crate::setup::Setup;
 use crate::trace;
 
 pub(super) struct Placements {
-    is_on: bool,
-    matching: matcher::MatchPolicy,
+    is_fcfs: bool,
+    match_policy: MatchPolicy,
     shapes: Shapes,
-    /// After each entry, with the ledger's time. A pass goes by that if it is later than the clock's.
-    machines: BTreeMap<u64, (ResourceState, Timestamp)>,
+    /// What a pass would have seen after each log index.
+    states: BTreeMap<u64, LedgerState>,
+}
+
+struct LedgerState {
+    resources: ResourceState,
+    /// The ledger's time. A pass goes by this if it is later than the wall clock.
+    now: Timestamp,
+    has_reservations: bool,
 }
 
 impl Placements {
     pub(super) fn new(setup: &Setup) -> Self {
-        let is_on = setup.policy == QueuePolicy::Fcfs;
-        let shapes = Shapes::new(setup.graph.clone());
-        Self { is_on, matching: setup.matching, shapes, machines: BTreeMap::new() }
+        Self {
+            is_fcfs: setup.policy == QueuePolicy::Fcfs,
+            match_policy: setup.match_policy,
+            shapes: Shapes::new(setup.graph.clone()),
+            states: BTreeMap::new(),
+        }
     }
 
-    /// Before the book has taken the entry in.
-    pub(super) fn check(&mut self, applied: &Applied<'_>, book: &ExpectedAllocations) {
-        let (true, Ok(machine)) = (self.is_on, applied.ledger.resource_state()) else { return };
+    /// Checks a command's grants, and remembers the state after it. Call this before `allocations` takes the command
+    /// in, while it still has the granted jobs as pending.
+    pub(super) fn check(&mut self, applied: &Applied<'_>, allocations: &ExpectedAllocations) {
+        if !self.is_fcfs {
+            return;
+        }
+        let ledger = applied.ledger;
+        let Ok(resources) = ledger.resource_state() else { return };
         if let Some(Command::Grant(proposed)) = applied.entry.map(|entry| &entry.command)
             && grants(applied).len() == proposed.len()
-            && applied
-                .ledger
-                .active_jobs(None)
-                .all(|job| job.spec.placement_rules == PlacementRules::default())
+            && ledger.active_jobs(None).all(|job| job.spec.placement_rules == PlacementRules::default())
         {
-            let jobs = proposed
-                .iter()
-                .filter_map(|grant| Some((grant, applied.ledger.job(grant.attempt.job).ok()?)));
-            let jobs = Vec::from_iter(jobs);
-            let index = applied.index;
-            let since = jobs.iter().filter_map(|(_, job)| book.pending_since(job)).max().unwrap_or(0);
-            let mut machines = self.machines.range(since..).rev().map(|(_, machine)| machine);
-            let shapes = &mut self.shapes;
-            let now = applied.ledger.now();
-            let is_explained = machines.any(|(machine, then)| {
-                let now = now.max(*then);
-                let mut machine = machine.clone();
-                jobs.iter().all(|(grant, job): &(&Grant, &Job)| {
-                    let shape = shapes.get(&job.spec.request).unwrap();
-                    let until = now.after(job.spec.limit);
-                    let found = machine.place(&shape, self.matching, StartTime::Now { until });
-                    let same = found.filter(|found| found.resources == grant.resources);
-                    same.map(|found| machine.book(&found.resources, Interval::held_until(until))).is_some()
-                })
-            });
-            require!(
-                Sharding,
-                is_explained,
-                "no machine since entry {since} gives the placements of entry {index}"
-            );
-            trace::add("placements made again without shards", jobs.len() as u64);
+            self.check_pass(applied, proposed, allocations);
         }
-        self.machines.insert(applied.index, (machine.clone(), applied.ledger.now()));
+        let has_reservations = ledger.reservations().next().is_some();
+        let state = LedgerState { resources: resources.clone(), now: ledger.now(), has_reservations };
+        self.states.insert(applied.index, state);
     }
+
+    /// Requires some earlier state to give the grants of one pass.
+    fn check_pass(&mut self, applied: &Applied<'_>, grants: &[Grant], allocations: &ExpectedAllocations) {
+        let mut jobs = Vec::new();
+        for grant in grants {
+            if let Ok(job) = applied.ledger.job(grant.attempt.job) {
+                jobs.push((grant, job));
+            }
+        }
+        let since = jobs.iter().filter_map(|(_, job)| allocations.pending_since(job)).max().unwrap_or(0);
+        let mut may_have_seen_reservation = false;
+        for (_, state) in self.states.range(since..).rev() {
+            let now = applied.ledger.now().max(state.now);
+            if places_alike(&mut self.shapes, self.match_policy, state.resources.clone(), now, &jobs) {
+                return trace::add("placements made again without shards", jobs.len() as u64);
+            }
+            may_have_seen_reservation |= state.has_reservations;
+        }
+        require!(
+            Sharding,
+            may_have_seen_reservation,
+            "no machine since entry {since} gives the placements of entry {}",
+            applied.index
+        );
+    }
+}
+
+/// Whether placing the jobs on `resources`, one after another, gives each job exactly its grant.
+fn places_alike(
+    shapes: &mut Shapes,
+    match_policy: MatchPolicy,
+    mut resources: ResourceState,
+    now: Timestamp,
+    jobs: &[(&Grant, &Job)],
+) -> bool {
+    for (grant, job) in jobs {
+        let shape = shapes.get(&job.spec.request).unwrap();
+        let until = now.after(job.spec.limit);
+        let found = resources.place(&shape, match_policy, StartTime::Now { until });
+        if found.is_none_or(|found| found.resources != grant.resources) {
+            return false;
+        }
+        resources.book(&grant.resources, Interval::held_until(until));
+    }
+    true
 }

@@ -1,4 +1,5 @@
-//! What an agent is about to do to a node, held to the committed log and to what else runs there.
+//! Checks each thing that an agent or a supervisor is about to do on a node, against the committed log and
+//! against what else really runs.
 
 use berth_net::lock;
 use berth_sched::agent::{Launch, Started, Units};
@@ -11,11 +12,13 @@ use crate::model::Mishap;
 use crate::trace;
 use crate::world::World;
 
+/// An agent may prepare an attempt only if a committed grant puts it on that node, and it cannot have started
+/// there.
 pub(crate) fn on_prepare(world: &World, node: VertexId, attempt: Attempt) {
-    let book = &lock(&world.checker).book;
+    let allocations = &lock(&world.checker).allocations;
     let ground_truth = lock(&world.ground_truth);
     let name = world.setup.graph[node].name();
-    let is_granted = book.granted.get(&attempt).is_some_and(|nodes| nodes.contains(&node));
+    let is_granted = allocations.granted.get(&attempt).is_some_and(|nodes| nodes.contains(&node));
     require!(StartsOnce, is_granted, "{name} prepares {attempt}, which no committed entry puts there");
     let record = ground_truth.records.get(&(node, attempt));
     let may_have_started = ground_truth.tasks.contains_key(&(node, attempt))
@@ -24,11 +27,13 @@ pub(crate) fn on_prepare(world: &World, node: VertexId, attempt: Attempt) {
     trace::add("attempts prepared again by a new agent", u64::from(record.is_some()));
 }
 
+/// A task may start only once, on cores, GPUs and memory that no other task uses, and only after all the
+/// nodes and SSD shares of its attempt have been set up.
 pub(crate) fn on_start(world: &World, node: VertexId, attempt: Attempt, launch: &Launch) {
-    let book = &lock(&world.checker).book;
+    let allocations = &lock(&world.checker).allocations;
     let ground_truth = lock(&world.ground_truth);
     let graph = &world.setup.graph;
-    let slice = &launch.resources;
+    let resources = &launch.resources;
     let name = graph[node].name();
     trace::count("tasks started");
     require!(
@@ -37,26 +42,29 @@ pub(crate) fn on_start(world: &World, node: VertexId, attempt: Attempt, launch: 
         "{attempt} starts again on {name}"
     );
     let overlap = |a: &Units, b: &Units| a.held.iter().any(|unit| b.held.contains(unit));
-    let mut memory = slice.memory;
+    let mut memory = resources.memory;
     for (_, other, task) in ground_truth.running().filter(|(at, ..)| *at == node) {
-        memory += task.slice.memory;
-        let clashes = overlap(&slice.cores, &task.slice.cores) || overlap(&slice.gpus, &task.slice.gpus);
+        memory += task.resources.memory;
+        let clashes = overlap(&resources.cores, &task.resources.cores)
+            || overlap(&resources.gpus, &task.resources.gpus);
         let fits = memory <= world.setup.machine.memory;
         require!(HeldOnce, fits && !clashes, "{attempt} starts on what {other} is using on {name}");
     }
-    // A node that is cut off may start an attempt that is over.
-    if !book.outcomes.concluded.contains(&attempt) {
-        let mut shares = book.shares.keys().filter(|share| share.attempt == attempt);
+    // A node that is cut off may still start an attempt that has ended, whose other nodes have cleaned up
+    // already.
+    if !allocations.outcomes.have_outcome.contains(&attempt) {
+        let mut shares = allocations.ssd_shares.keys().filter(|share| share.attempt == attempt);
         let is_ready = shares.all(|share| ground_truth.directories.contains(share));
-        let nodes = book.granted.get(&attempt).into_iter().flatten();
+        let nodes = allocations.granted.get(&attempt).into_iter().flatten();
         let is_whole = nodes.copied().all(|node| ground_truth.records.contains_key(&(node, attempt)));
         require!(OneRecord, is_ready && is_whole, "{attempt} starts on {name} before all of it is set up");
     }
 }
 
-/// An attempt's tasks begin to run on a node, or are thawed there.
+/// Called when an attempt's tasks begin to run on a node, or are thawed there. No earlier attempt of the job
+/// may still be running, and no later one may ever have run.
 pub(crate) fn on_run(world: &World, node: VertexId, attempt: Attempt) {
-    let outcomes = &lock(&world.checker).book.outcomes;
+    let outcomes = &lock(&world.checker).allocations.outcomes;
     let mut ground_truth = lock(&world.ground_truth);
     let graph = &world.setup.graph;
     for (&(at, other), task) in &ground_truth.tasks {
@@ -70,7 +78,7 @@ pub(crate) fn on_run(world: &World, node: VertexId, attempt: Attempt) {
         };
         require!(
             NoOverlap,
-            !clashes || outcomes.unguarded.contains(&earlier),
+            !clashes || outcomes.may_overlap.contains(&earlier),
             "{attempt} runs on {} beside {other} on {}",
             graph[node].name(),
             graph[at].name()
@@ -86,6 +94,7 @@ pub(crate) fn on_run(world: &World, node: VertexId, attempt: Attempt) {
     }
 }
 
+/// A task's lease may run out only in a seed whose nodes have faults.
 pub(crate) fn on_freeze(world: &World, node: VertexId, attempt: Attempt) {
     trace::count("tasks frozen");
     let name = world.setup.graph[node].name();
@@ -96,26 +105,30 @@ pub(crate) fn on_freeze(world: &World, node: VertexId, attempt: Attempt) {
     );
 }
 
-/// Tells whether it is for a preemption.
+/// An agent may kill a task only if its attempt has a committed outcome or is out of time. Returns whether
+/// the attempt has been preempted.
 pub(crate) fn on_stop(world: &World, node: VertexId, attempt: Attempt) -> bool {
-    let outcomes = &lock(&world.checker).book.outcomes;
+    let outcomes = &lock(&world.checker).allocations.outcomes;
     let ground_truth = lock(&world.ground_truth);
-    let has_cause =
-        outcomes.concluded.contains(&attempt) || ground_truth.mishaps.contains(&(attempt, Mishap::TimedOut));
+    let has_cause = outcomes.have_outcome.contains(&attempt)
+        || ground_truth.mishaps.contains(&(attempt, Mishap::TimedOut));
     let name = world.setup.graph[node].name();
     require!(Deposed, has_cause, "{name} kills {attempt}, which the committed log has running");
     outcomes.preempted.contains(&attempt)
 }
 
-pub(crate) fn on_share_removal(world: &World, share: SsdShareId) {
-    let book = &lock(&world.checker).book;
+/// An SSD share may be removed only after its attempt has released every node. No task may still use it,
+/// unless the teardown hook cuts such tasks off or an admin has freed the share.
+pub(crate) fn on_ssd_removal(world: &World, share: SsdShareId) {
+    let allocations = &lock(&world.checker).allocations;
     let ground_truth = lock(&world.ground_truth);
     let graph = &world.setup.graph;
     let attempt = share.attempt;
-    let is_held = book.held.get(&attempt).is_some_and(|nodes| !nodes.is_empty());
+    let is_held = allocations.held.get(&attempt).is_some_and(|nodes| !nodes.is_empty());
     require!(NoLeak, !is_held, "the SSD of {attempt} is torn down before its last node is released");
     let is_used =
         ground_truth.running().any(|(node, of, _)| of == attempt && graph.rack_of(node) == Some(share.rack));
-    let is_fenced = world.setup.config.hooks.ssd_teardown_revokes || book.freed.contains(&share);
+    let is_fenced =
+        world.setup.config.hooks.ssd_teardown_revokes || allocations.freed_by_admin.contains(&share);
     require!(HeldOnce, !is_used || is_fenced, "the SSD of {attempt} is torn down under its tasks");
 }

@@ -1,4 +1,5 @@
-//! An agent's effects, in the order that the binary carries them out. Hooks and tasks are sleeps.
+//! Carries out an agent's effects, in the same order as the real daemon: preparing an attempt, running its
+//! tasks, cleaning up, and tearing down SSD shares. Hooks and tasks are only sleeps.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,74 +13,85 @@ use berth_sched::ledger::SsdShareId;
 use tokio::sync::{mpsc, watch};
 use tokio::time::sleep;
 
-use super::ground_truth::{Record, Task};
-use super::leases::{Holder, run_for, uptime};
-use super::process_run::ProcessRun;
-use super::{End, Mishap};
+use super::ground_truth::{AttemptRecord, Task};
+use super::leases::{NodeLeases, run_for, uptime};
+use super::{Mishap, TaskEnd};
 use crate::dice::{any_scale, millis, one_in, pick};
+use crate::executor::ProcessRun;
 use crate::faults::{Fault, TriggerPoint};
 use crate::world::World;
 use crate::{checks, trace};
 
+/// The exit code of a task that SIGTERM has ended.
+const KILLED_CODE: i32 = 143;
+
+/// What the tasks of one agent process share.
 #[derive(Clone)]
 pub(super) struct Daemon {
     pub(super) world: Arc<World>,
-    pub(super) life: ProcessRun,
+    pub(super) process: ProcessRun,
     pub(super) node: VertexId,
     pub(super) name: String,
+    /// Carries the result of each effect back to the agent's main task.
     pub(super) inputs: mpsc::UnboundedSender<Input>,
-    pub(super) holder: Arc<Holder>,
+    pub(super) node_leases: Arc<NodeLeases>,
     pub(super) leases: Arc<Leases>,
 }
 
 impl Daemon {
-    fn tell(&self, input: Input) {
+    fn send(&self, input: Input) {
         let _ = self.inputs.send(input);
     }
 
-    fn note(&self, attempt: Attempt, what: &str) {
+    fn log(&self, attempt: Attempt, what: &str) {
         trace::event(format!("{}: {attempt} {what}", self.name));
     }
 
-    fn reach(&self, step: TriggerPoint) {
-        self.world.reach(step, None, Some(self.node));
+    fn trigger(&self, point: TriggerPoint) {
+        self.world.trigger(point, None, Some(self.node));
     }
 
-    fn share(&self, attempt: Attempt) -> SsdShareId {
+    /// The SSD share that an attempt has in this node's rack.
+    fn ssd_share(&self, attempt: Attempt) -> SsdShareId {
         SsdShareId { attempt, rack: self.world.setup.graph.rack_of(self.node).expect("nodes are in racks") }
     }
 
-    fn has_bad_luck(&self) -> bool {
+    /// Decides at random whether [`Fault::Hooks`] strikes now.
+    fn draws_hook_fault(&self) -> bool {
         !self.world.is_calm() && self.world.setup.faults.contains(&Fault::Hooks) && one_in(15)
     }
 
+    /// Plays a hook, which takes a short time, or with a fault hangs for up to two seconds or fails.
     async fn hook(&self, name: &str) -> Result<(), String> {
-        sleep(if self.has_bad_luck() { any_scale(200..=2000) } else { any_scale(1..=60) }).await;
-        if self.has_bad_luck() { Err(format!("{name} failed")) } else { Ok(()) }
+        sleep(if self.draws_hook_fault() { any_scale(200..=2000) } else { any_scale(1..=60) }).await;
+        if self.draws_hook_fault() { Err(format!("{name} failed")) } else { Ok(()) }
     }
 
+    /// Removes the directory of an SSD share, and reports the result to the agent.
     pub(super) async fn tear_down(self, order: Teardown) {
-        let share = self.share(order.attempt);
-        self.note(order.attempt, "is being torn down");
-        self.reach(TriggerPoint::Teardown);
+        let share = self.ssd_share(order.attempt);
+        self.log(order.attempt, "is being torn down");
+        self.trigger(TriggerPoint::Teardown);
+        // Another node may yet try to set this share up, and the tombstone stops it.
         if !order.suspects.is_empty() || order.bytes == 0 {
             lock(&self.world.ground_truth).tombstones.insert(share);
         }
         let result = match self.hook("ssd_teardown").await {
             Err(why) => TornDown::Failed(why),
             Ok(()) => {
-                checks::on_share_removal(&self.world, share);
+                checks::on_ssd_removal(&self.world, share);
                 lock(&self.world.ground_truth).directories.remove(&share);
-                self.reach(TriggerPoint::Teardown);
+                self.trigger(TriggerPoint::Teardown);
                 sleep(millis(1..=3)).await;
                 let revokes = self.world.setup.config.hooks.ssd_teardown_revokes;
                 if revokes { TornDown::Revoked } else { TornDown::Removed }
             }
         };
-        self.tell(Input::TornDown(order.attempt, result));
+        self.send(Input::TornDown(order.attempt, result));
     }
 }
 
+/// A handle on the task that carries out one attempt's effects, in order.
 pub(super) struct Worker {
     effects: mpsc::UnboundedSender<Effect>,
     stop: watch::Sender<bool>,
@@ -89,10 +101,12 @@ impl Worker {
     pub(super) fn spawn(daemon: Daemon, attempt: Attempt) -> Self {
         let (effects, queue) = mpsc::unbounded_channel();
         let stop = watch::Sender::new(false);
-        daemon.life.clone().spawn(Running { daemon, attempt, stop: stop.clone(), launch: None }.work(queue));
+        let process = daemon.process.clone();
+        process.spawn(AttemptRunner { daemon, attempt, stop: stop.clone(), launch: None }.work(queue));
         Self { effects, stop }
     }
 
+    /// Queues an effect. A stop skips the queue, since it must interrupt the effect under way.
     pub(super) fn push(&self, effect: Effect) {
         match effect {
             Effect::Stop(..) => _ = self.stop.send_replace(true),
@@ -101,19 +115,21 @@ impl Worker {
     }
 }
 
-struct Running {
+/// The state of a [`Worker`]'s task.
+struct AttemptRunner {
     daemon: Daemon,
     attempt: Attempt,
     stop: watch::Sender<bool>,
-    /// From when it is prepared until it starts.
+    /// What to start, from when the attempt is prepared until it starts. It is `None` for an attempt that an
+    /// earlier agent started.
     launch: Option<Launch>,
 }
 
-async fn raised(flag: &watch::Sender<bool>) {
-    let _ = flag.subscribe().wait_for(|is_raised| *is_raised).await;
+async fn wait_until_true(flag: &watch::Sender<bool>) {
+    let _ = flag.subscribe().wait_for(|is_set| *is_set).await;
 }
 
-impl Running {
+impl AttemptRunner {
     async fn work(mut self, mut effects: mpsc::UnboundedReceiver<Effect>) {
         let attempt = self.attempt;
         while let Some(effect) = effects.recv().await {
@@ -125,90 +141,98 @@ impl Running {
                 }
                 Effect::Start(_) => self.run_tasks().await,
                 Effect::Clean(_, progress) => {
-                    self.daemon.note(attempt, "is being cleaned up");
-                    lock(&self.daemon.holder.prepared).remove(&attempt);
-                    self.save(|record| record.progress = progress);
+                    self.daemon.log(attempt, "is being cleaned up");
+                    lock(&self.daemon.node_leases.prepared).remove(&attempt);
+                    self.update_record(|record| record.progress = progress);
                     Input::Cleaned(attempt, self.daemon.hook("epilog").await)
                 }
                 Effect::Record(_, progress) => {
-                    self.save(|record| record.progress = progress);
+                    self.update_record(|record| record.progress = progress);
                     continue;
                 }
                 _ => continue,
             };
-            self.daemon.tell(input);
+            self.daemon.send(input);
         }
     }
 
-    fn save(&self, edit: impl FnOnce(&mut Record)) {
-        lock(&self.daemon.world.ground_truth).records.get_mut(&(self.daemon.node, self.attempt)).map(edit);
+    /// Changes the attempt's record on the node's disk, if it has one.
+    fn update_record(&self, edit: impl FnOnce(&mut AttemptRecord)) {
+        let mut ground_truth = lock(&self.daemon.world.ground_truth);
+        if let Some(record) = ground_truth.records.get_mut(&(self.daemon.node, self.attempt)) {
+            edit(record);
+        }
     }
 
-    fn blame(&self, mishap: Mishap) {
+    fn record_mishap(&self, mishap: Mishap) {
         lock(&self.daemon.world.ground_truth).mishaps.insert((self.attempt, mishap));
     }
 
+    /// Plays a hook, unless the attempt is stopped first. `failure` says whose failure a failed hook is.
     async fn hook(&self, name: &str, failure: fn(String) -> Failure) -> Result<(), Failure> {
         tokio::select! {
             biased;
-            () = raised(&self.stop) => Err(Failure::Stopped),
+            () = wait_until_true(&self.stop) => Err(Failure::Stopped),
             result = self.daemon.hook(name) => {
-                result.inspect_err(|_| self.blame(Mishap::HookFailed)).map_err(failure)
+                result.inspect_err(|_| self.record_mishap(Mishap::HookFailed)).map_err(failure)
             }
         }
     }
 
+    /// Records the attempt, sets up its SSD share if that is this node's duty, and runs the prolog.
     async fn prepare(&self, launch: &Launch) -> Result<(), Failure> {
         let daemon @ Daemon { world, node, .. } = &self.daemon;
         let attempt = self.attempt;
-        daemon.note(attempt, "is being prepared");
+        daemon.log(attempt, "is being prepared");
         checks::on_prepare(world, *node, attempt);
         if let Some(grace) = launch.lease {
             let mut lease = Lease::new(grace);
             if let Some(renewal) = daemon.leases.last_renewal() {
                 lease.renew(renewal, uptime());
             }
-            lock(&daemon.holder.prepared).insert(attempt, lease);
+            lock(&daemon.node_leases.prepared).insert(attempt, lease);
         }
-        daemon.reach(TriggerPoint::Launch);
+        daemon.trigger(TriggerPoint::Launch);
         sleep(millis(1..=3)).await;
-        lock(&world.ground_truth).records.insert((*node, attempt), Record::default());
-        if daemon.has_bad_luck() {
-            self.blame(Mishap::LaunchFailed);
+        lock(&world.ground_truth).records.insert((*node, attempt), AttemptRecord::default());
+        if daemon.draws_hook_fault() {
+            self.record_mishap(Mishap::LaunchFailed);
             return Err(Failure::Launch("cannot make the job's cgroup".into()));
         }
         if launch.ssd.is_some_and(|ssd| ssd.is_setup_node) {
             self.hook("ssd_setup", Failure::Job).await?;
             let mut ground_truth = lock(&world.ground_truth);
-            if ground_truth.tombstones.contains(&daemon.share(attempt)) {
+            if ground_truth.tombstones.contains(&daemon.ssd_share(attempt)) {
                 return Err(Failure::Job("its share has been torn down already".into()));
             }
-            ground_truth.directories.insert(daemon.share(attempt));
+            ground_truth.directories.insert(daemon.ssd_share(attempt));
         }
         self.hook("prolog", Failure::Prolog).await
     }
 
-    /// Starts the tasks, or takes over those that an earlier agent started.
+    /// Starts the tasks, or takes over the tasks that an earlier agent started, and waits until they end.
     async fn run_tasks(&mut self) -> Input {
         let launch = self.launch.take();
         let daemon @ Daemon { world, node, .. } = &self.daemon;
         let attempt = self.attempt;
         match launch {
             Some(launch) => {
-                self.save(|record| record.started = Started::Yes);
+                self.update_record(|record| record.started = Started::Yes);
                 self.start(launch);
             }
             None => trace::count("tasks taken over by a new agent"),
         }
-        let known = |task: &Task| (!task.is_forgotten).then(|| (task.stop.clone(), task.end.subscribe()));
-        let task = lock(&world.ground_truth).tasks.get(&(*node, attempt)).and_then(known);
+        let task = match lock(&world.ground_truth).tasks.get(&(*node, attempt)) {
+            Some(task) if !task.is_forgotten => Some((task.stop.clone(), task.end.subscribe())),
+            _ => None,
+        };
         let mut end = None;
         if let Some((stop, mut ended)) = task {
             let relay = async {
-                raised(&self.stop).await;
-                daemon.note(attempt, "is told to stop");
+                wait_until_true(&self.stop).await;
+                daemon.log(attempt, "is told to stop");
                 if checks::on_stop(world, *node, attempt) {
-                    daemon.reach(TriggerPoint::Preemption);
+                    daemon.trigger(TriggerPoint::Preemption);
                 }
                 stop.send_replace(true);
                 std::future::pending().await
@@ -219,12 +243,15 @@ impl Running {
                 never = relay => never,
             };
         }
-        let abort = |outcome, why: &str| daemon.tell(Input::Abort(attempt, Abort::new(outcome, why)));
-        let code = match end.unwrap_or(End::PowerCut) {
-            End::Exited(code) => Some(code),
-            End::Killed => Some(143),
-            End::TimedOut => Some(143).inspect(|_| abort(Outcome::Timeout, "its time is up")),
-            End::PowerCut => {
+        let abort = |outcome, why: &str| daemon.send(Input::Abort(attempt, Abort::new(outcome, why)));
+        let code = match end.unwrap_or(TaskEnd::PowerCut) {
+            TaskEnd::Exited(code) => Some(code),
+            TaskEnd::Killed => Some(KILLED_CODE),
+            TaskEnd::TimedOut => {
+                abort(Outcome::Timeout, "its time is up");
+                Some(KILLED_CODE)
+            }
+            TaskEnd::PowerCut => {
                 abort(Outcome::NodeLost, "it rebooted");
                 None
             }
@@ -232,30 +259,34 @@ impl Running {
         Input::Ended(attempt, code, None)
     }
 
-    /// How long its tasks work. A command may give that in milliseconds, for its first attempt.
-    fn span(&self, launch: &Launch) -> Duration {
-        let given = launch.spec.tasks[0].command.get(1).filter(|_| self.attempt.number == 1);
-        match given {
-            Some(millis) => Duration::from_millis(millis.parse().expect("it is a number")),
-            None if self.daemon.world.is_calm() => any_scale(4..=100),
-            // Long enough to outlast its lease.
-            None if launch.lease.is_some() && one_in(4) => millis(2000..=5000),
-            None => any_scale(60..=2000),
+    /// How long the attempt's tasks work. The command's argument, if it has one, gives the milliseconds for
+    /// the first attempt.
+    fn work_time(&self, launch: &Launch) -> Duration {
+        match launch.spec.tasks[0].command.get(1) {
+            Some(millis) if self.attempt.number == 1 => {
+                Duration::from_millis(millis.parse().expect("it is a number"))
+            }
+            _ if self.daemon.world.is_calm() => any_scale(4..=100),
+            // Some attempts work long enough for their lease to run out.
+            _ if launch.lease.is_some() && one_in(4) => millis(2000..=5000),
+            _ => any_scale(60..=2000),
         }
     }
 
+    /// Starts the attempt's task on this node, with a supervisor that ends it when it is done, out of time or
+    /// told to stop.
     fn start(&self, launch: Launch) {
         let daemon = self.daemon.clone();
         let attempt = self.attempt;
-        daemon.note(attempt, "starts");
+        daemon.log(attempt, "starts");
         checks::on_start(&daemon.world, daemon.node, attempt, &launch);
         let stop = watch::Sender::new(false);
         let end = watch::Sender::new(None);
-        let lease = watch::Sender::new(lock(&daemon.holder.prepared).remove(&attempt));
+        let lease = watch::Sender::new(lock(&daemon.node_leases.prepared).remove(&attempt));
         let leased = lease.subscribe();
-        let span = self.span(&launch);
+        let work_time = self.work_time(&launch);
         let task = Task {
-            slice: launch.resources,
+            resources: launch.resources,
             lease,
             has_run: false,
             stop: stop.clone(),
@@ -263,26 +294,26 @@ impl Running {
             is_forgotten: false,
         };
         lock(&daemon.world.ground_truth).tasks.insert((daemon.node, attempt), task);
-        daemon.reach(TriggerPoint::Launch);
-        let natural = match launch.spec.limit.filter(|limit| *limit < span) {
-            Some(limit) => (limit, End::TimedOut),
-            None => (span, End::Exited(pick([0, 0, 0, 0, 0, 0, 1, 2, 7]))),
+        daemon.trigger(TriggerPoint::Launch);
+        let (run_time, natural_end) = match launch.spec.limit.filter(|limit| *limit < work_time) {
+            Some(limit) => (limit, TaskEnd::TimedOut),
+            None => (work_time, TaskEnd::Exited(pick([0, 0, 0, 0, 0, 0, 1, 2, 7]))),
         };
-        // The supervisor is no part of the agent, and outlives it.
-        tokio::spawn(async move {
+        // The supervisor is a process of its own, which runs on when the agent is killed or frozen.
+        self.daemon.world.environment.spawn(async move {
             let killed = async {
-                raised(&stop).await;
+                wait_until_true(&stop).await;
                 sleep(any_scale(1..=600)).await;
             };
             let mut ended = end.subscribe();
             let how = tokio::select! {
                 biased;
                 _ = ended.wait_for(Option::is_some) => return,
-                () = killed => End::Killed,
-                () = run_for(&daemon.world, (daemon.node, attempt), leased, natural.0) => natural.1,
+                () = killed => TaskEnd::Killed,
+                () = run_for(&daemon.world, (daemon.node, attempt), leased, run_time) => natural_end,
             };
-            daemon.note(attempt, &format!("ends: {how:?}"));
-            if how == End::TimedOut {
+            daemon.log(attempt, &format!("ends: {how:?}"));
+            if how == TaskEnd::TimedOut {
                 lock(&daemon.world.ground_truth).mishaps.insert((attempt, Mishap::TimedOut));
             }
             if lock(&daemon.world.servers).running().next().is_none() {

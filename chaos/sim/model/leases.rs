@@ -1,4 +1,5 @@
-//! A node's leases: its agent passes renewals on, and its supervisor freezes the tasks whose lease has run out.
+//! A node's leases. The agent passes each renewal on to its tasks, and their supervisor freezes a task whose
+//! lease has run out.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -11,37 +12,45 @@ use berth_sched::job::Attempt;
 use tokio::sync::watch;
 use tokio::time::sleep;
 
+use crate::executor::now_millis;
 use crate::world::World;
 use crate::{checks, trace};
 
-/// Every node's clock has the same rate here.
+/// The reading of a node's monotonic clock. In the simulation, every node's clock reads the same.
 pub(super) fn uptime() -> Uptime {
-    Uptime(Duration::from_millis(trace::millis()))
+    Uptime(Duration::from_millis(now_millis()))
 }
 
-pub(super) struct Holder {
+/// Takes the renewals that one agent gets, and applies them to the attempts on its node.
+pub(super) struct NodeLeases {
     world: Arc<World>,
     node: VertexId,
-    /// The leases of the attempts that have yet to start.
+    /// The leases of the attempts that are being prepared. When an attempt starts, its lease moves to its
+    /// task.
     pub(super) prepared: Mutex<BTreeMap<Attempt, Lease>>,
 }
 
-impl Holder {
+impl NodeLeases {
     pub(super) fn new(world: &Arc<World>, node: VertexId) -> Self {
         Self { world: world.clone(), node, prepared: Mutex::default() }
     }
 }
 
-impl LeaseHolder for Holder {
+impl LeaseHolder for NodeLeases {
     fn now(&self) -> Uptime {
         uptime()
     }
 
     fn renew(&self, renewal: Renewal) {
-        let renew = |lease: &mut Lease| lease.renew(renewal, uptime());
-        lock(&self.prepared).values_mut().for_each(renew);
+        for lease in lock(&self.prepared).values_mut() {
+            lease.renew(renewal, uptime());
+        }
         for (.., task) in lock(&self.world.ground_truth).running().filter(|(node, ..)| *node == self.node) {
-            task.lease.send_modify(|lease| lease.iter_mut().for_each(renew));
+            task.lease.send_modify(|lease| {
+                if let Some(lease) = lease {
+                    lease.renew(renewal, uptime());
+                }
+            });
         }
         if let Renewal::Witnesses(_) = renewal {
             trace::count("renewals by witnesses");
@@ -53,28 +62,30 @@ impl LeaseHolder for Holder {
     }
 }
 
-/// Returns once a task has run for some time, which does not pass while it is frozen.
+/// Plays a task that works for `work_left`, and returns when it is done. While its lease has run out, the
+/// task is frozen and does no work.
 pub(super) async fn run_for(
     world: &World,
     (node, attempt): (VertexId, Attempt),
     mut lease: watch::Receiver<Option<Lease>>,
-    mut left: Duration,
+    mut work_left: Duration,
 ) {
     let name = world.setup.graph[node].name();
-    let time_to_run =
-        |lease: &Option<Lease>| lease.map_or(Duration::MAX, |own| own.until().0.saturating_sub(uptime().0));
+    let time_to_run = |lease: &Option<Lease>| {
+        lease.map_or(Duration::MAX, |lease| lease.until().0.saturating_sub(uptime().0))
+    };
     loop {
         let _ = lease.wait_for(|lease| !time_to_run(lease).is_zero()).await;
         checks::on_run(world, node, attempt);
         loop {
-            let span = time_to_run(&lease.borrow()).min(left);
+            let span = time_to_run(&lease.borrow()).min(work_left);
             if span.is_zero() {
                 break;
             }
             sleep(span).await;
-            left -= span;
+            work_left -= span;
         }
-        if left.is_zero() {
+        if work_left.is_zero() {
             return;
         }
         trace::event(format!("{name}: {attempt} is frozen"));

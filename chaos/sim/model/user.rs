@@ -1,180 +1,117 @@
-//! A user with admin rights, on the real client: submits, controls, reads, gives up and tries again.
+//! A user who submits, controls and lists jobs, and repeats earlier requests. Some of these calls go through an admin.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use berth_net::codec::Format;
-use berth_net::{Call, Client, RpcError, codec, lock};
-use berth_sched::allocator::Admission;
-use berth_sched::job::{Conditions, Dependencies, DependencyKind, Environment, JobId, Spec, Uid};
-use berth_sched::ledger::{
-    ApiToken, Command, JobAction, MemberChange, NodeChange, Reply, RequestKey, Selection, TokenChange,
-};
+use berth_net::api::control::{Action, Control};
+use berth_net::api::events::{ListEvents, Start};
+use berth_net::api::jobs::{ListJobs, Resources, ShowJob, Submission, Submit, Why};
+use berth_net::api::time_spec::TimeSpec;
+use berth_net::{RpcError, lock};
+use berth_sched::job::{Dependencies, DependencyKind, Environment, Inherited, JobId, Spec, Uid};
+use berth_sched::ledger::{JobAction, Listing, Selection};
 use berth_sched::request::Flags;
 use berth_sched::text::units::GIB;
-use tokio::time::{sleep, timeout};
-use uuid::Uuid;
+use tokio::task::JoinSet;
+use tokio::time::sleep;
 
-use super::Host;
-use super::front::{AuditShards, Read, Write};
-use super::network::Socket;
-use super::process_run::ProcessRun;
-use crate::checks::Check;
+use super::restrictions::{LIMITED_QUEUES, RESERVATION_NAMES};
+use super::{Admin, Caller};
 use crate::dice::{among, any_scale, millis, number, one_in, pick};
+use crate::setup::Restriction;
 use crate::world::{World, true_time};
-use crate::{dice, trace};
+use crate::{checks, dice, trace};
 
-const PAYLOAD: Format = Format::new("request");
+pub(crate) const USERS: [Uid; 2] = [Uid(1), Uid(2)];
 
-pub(super) fn client(world: &Arc<World>) -> Client {
-    Client::over(Socket::new(world, Host::Client, ProcessRun::default()), &world.setup.outside)
+/// A job with these resources. Its first attempt works for `work_millis`, or with `None` for a random time.
+pub(crate) fn submission(flags: Flags, work_millis: Option<u64>) -> Submission {
+    let mut command = vec!["work".to_owned()];
+    if let Some(millis) = work_millis {
+        command.push(millis.to_string());
+    }
+    Submission {
+        tasks: vec![flags.task(command)],
+        resources: Resources::Flags(flags),
+        ..Submission::default()
+    }
 }
 
-/// A job to submit.
-#[derive(Clone, Default)]
-pub(crate) struct NewJob {
-    pub(crate) flags: Flags,
-    pub(crate) spec: Spec,
-    /// How long its first attempt works, if not for a random time.
-    pub(crate) millis: Option<u64>,
-}
-
-#[derive(Clone)]
 pub(crate) struct User {
     world: Arc<World>,
     uid: Uid,
-    client: Client,
+    caller: Caller,
+    admin: Admin,
 }
 
 impl User {
     pub(crate) fn new(world: &Arc<World>, uid: Uid) -> Self {
-        Self { world: world.clone(), uid, client: client(world) }
+        Self { world: world.clone(), uid, caller: Caller::user(world, uid), admin: Admin::new(world) }
     }
 
-    /// Until the faults stop.
+    /// Makes one random call after another, until the storm is over.
     pub(crate) async fn work(self) {
-        let mut jobs = Vec::new();
-        let mut submissions = Vec::<Write>::new();
+        let mut submitted: Vec<(JobId, Submit)> = Vec::new();
+        let mut controls: Vec<Control> = Vec::new();
+        // An audit may take seconds, so the user goes on working beside it.
+        let mut audits = JoinSet::new();
         while !self.world.is_calm() {
             sleep(any_scale(16..=500)).await;
-            let recent = among(jobs.iter().rev().take(3).copied());
-            match (number(0..=19), recent, among(&submissions)) {
-                (0..=2, Some(job), _) => _ = self.ask(self.control(job)).await,
-                (3, ..) => _ = self.ask(self.maintenance()).await,
-                (4..=5, _, Some(old)) => _ = self.write(old).await,
-                (6, _, Some(Write(key, _))) => _ = self.write(&self.request(key.id, Command::Tick)).await,
-                (7..=9, ..) => self.read().await,
-                (10, ..) => self.audit_shards().await,
+            let recent = among(submitted.iter().rev().take(3));
+            let earlier = among(&submitted).map(|(_, call)| call);
+            match (number(0..=21), recent, earlier) {
+                (0..=2, Some(&(job, _)), _) => controls.push(self.control(job).await),
+                (3, ..) => self.admin.maintain().await,
+                (4..=5, _, Some(call)) => _ = self.submit(call).await,
+                (6, _, Some(call)) => self.reuse_request_id(call).await,
+                (7, ..) => self.read_log_index().await,
+                (8, Some((job, call)), _) if call.job.array.is_none() => self.show_job(*job).await,
+                (8..=9, ..) => self.list_jobs().await,
+                (10, ..) => {
+                    let admin = self.admin.clone();
+                    audits.spawn(async move { checks::on_audit(admin.audit().await) });
+                }
+                (11, Some(&(job, _)), _) => self.ask_why(job).await,
+                (12, ..) if let Some(call) = among(&controls) => self.send_control(call).await,
                 _ => {
-                    let Some(command) = self.submission(recent) else { continue };
-                    let write = self.request(dice::uuid(), command);
-                    if let Some(Reply::Submitted(job)) = self.write(&write).await {
-                        jobs.push(job);
-                        submissions.push(write);
+                    let call = self.submit_call(self.random_job(recent.map(|(job, _)| *job)));
+                    if let Ok(job) = self.submit(&call).await {
+                        submitted.push((job, call));
                     }
                 }
             }
         }
+        audits.join_all().await;
     }
 
-    fn request(&self, id: Uuid, command: Command) -> Write {
-        let digest = codec::digest(&PAYLOAD.encode_lowest(&command).unwrap());
-        Write(RequestKey { user: self.uid, id, digest }, command)
+    /// Submits a job that the cluster must accept.
+    pub(crate) async fn submit_job(&self, job: Submission) -> JobId {
+        self.submit(&self.submit_call(job)).await.expect("the job is accepted")
     }
 
-    /// Now and then as one who interrupts a command and types it again.
-    async fn call<C: Call>(&self, call: &C) -> Result<C::Reply, RpcError> {
-        if one_in(5)
-            && let Ok(reply) = timeout(any_scale(1..=30), self.client.call_patiently(call)).await
-        {
-            return reply;
-        }
-        self.client.call_patiently(call).await
+    /// Submits a job that needs every node and all of the SSD.
+    pub(crate) async fn submit_whole_machine(&self) {
+        let machine = self.world.setup.machine;
+        let ssd = machine.ssd * u64::from(machine.racks) / u64::from(machine.nodes);
+        let flags = Flags { nodes: Some(machine.nodes), ssd, exclusive: true, ..Flags::default() };
+        self.submit_job(submission(flags, None)).await;
     }
 
-    async fn write(&self, write: &Write) -> Option<Reply> {
-        let known = lock(&self.world.checker).history.committed();
-        let answer = self.call(write).await;
-        trace::event(format!("user {} is told {answer:?}", self.uid.0));
-        lock(&self.world.checker).history.answered(write.0, known, &answer);
-        answer.ok().map(|(_, reply)| reply)
+    fn submit_call(&self, job: Submission) -> Submit {
+        let mut environment = Environment::default();
+        environment.push(b"TASTE", pick([b"sweet", b"salty"]));
+        Submit { id: dice::uuid(), user: self.uid, job, environment, inherited: Inherited::default() }
     }
 
-    pub(crate) async fn ask(&self, command: Command) -> Option<Reply> {
-        self.write(&self.request(dice::uuid(), command)).await
+    /// Sends a submission. Only an admin may ask for more than the default urgency, so the admin sends those.
+    async fn submit(&self, call: &Submit) -> Result<JobId, RpcError> {
+        let needs_admin = call.job.urgency > Some(Spec::URGENCY);
+        let caller = if needs_admin { &self.admin.caller } else { &self.caller };
+        caller.write(call).await
     }
 
-    async fn read(&self) {
-        let known = lock(&self.world.checker).history.committed();
-        match self.call(&Read).await {
-            Ok(index) if index >= known => trace::count("reads"),
-            stale => trace::fail(Check::Deposed, format!("a read after entry {known} got {stale:?}")),
-        }
-    }
-
-    pub(crate) async fn audit_shards(&self) {
-        match self.call(&AuditShards).await {
-            Ok(differences) if differences.is_empty() => trace::count("audits of the shards"),
-            found => trace::fail(Check::Sharding, format!("the shards differ from the ledger: {found:?}")),
-        }
-    }
-
-    fn control(&self, job: JobId) -> Command {
-        let verb = pick([
-            JobAction::Cancel,
-            JobAction::Cancel,
-            JobAction::Requeue,
-            JobAction::Hold,
-            JobAction::Release,
-        ]);
-        let jobs = Selection::These(vec![job.into()]);
-        if one_in(3) {
-            return Command::AdminControl { user: Uid(0), jobs, verb };
-        }
-        Command::Control { user: self.uid, jobs, verb }
-    }
-
-    fn maintenance(&self) -> Command {
-        let mut nodes = Vec::from_iter(self.world.nodes.iter().map(|node| node.name.clone()));
-        let quarantined = among(lock(&self.world.checker).book.quarantined());
-        let name = among(nodes.clone()).expect("there are nodes");
-        match (number(0..=6), quarantined) {
-            (0..=1, Some(job)) => Command::FreeQuarantined { user: self.uid, job },
-            (0, _) => {
-                Command::Drain { nodes: among(nodes.drain(..)).into_iter().collect(), reason: "work".into() }
-            }
-            (4, _) if self.world.setup.harms_nodes => pick([
-                Command::Nodes(NodeChange::Dead(vec![name.clone()])),
-                Command::Nodes(NodeChange::Shortfall(name, one_in(2).then(|| "a GPU is missing".into()))),
-            ]),
-            (5, _) => self.change_of_trust(),
-            _ => Command::Undrain(nodes),
-        }
-    }
-
-    /// These matter to no job here, but every replica must agree on them.
-    fn change_of_trust(&self) -> Command {
-        let expires = true_time().after(Some(millis(0..=5000)));
-        let token = ApiToken {
-            name: String::new(),
-            user: self.uid,
-            is_admin: true,
-            created: true_time(),
-            expires,
-            maker: one_in(2).then(|| "ada".into()),
-        };
-        pick([
-            Command::Members(MemberChange::Record("a node joined".into())),
-            Command::Members(MemberChange::UseToken((number(0..=1).to_string(), dice::uuid()))),
-            Command::Members(MemberChange::NameAdmin("ada".into())),
-            Command::Members(MemberChange::RevokeAdmin("ada".into())),
-            Command::Members(MemberChange::Trust((number(0..=1), vec![vec![1], vec![2]]))),
-            Command::Tokens(TokenChange::Create(dice::uuid().into_bytes(), token)),
-            Command::Tokens(TokenChange::Renew { id: 1, caller: None, expires }),
-        ])
-    }
-
-    fn submission(&self, earlier: Option<JobId>) -> Option<Command> {
+    /// A job with random resources and options, which may depend on `earlier`. The cluster may refuse it.
+    fn random_job(&self, earlier: Option<JobId>) -> Submission {
         let flags = Flags {
             nodes: Some(pick([1, 1, 2, 2, 3])),
             cores: pick([1, 1, 2]),
@@ -184,54 +121,94 @@ impl User {
             exclusive: one_in(5),
             ..Flags::default()
         };
-        let spec = Spec {
-            limit: pick([None, Some(500), Some(3000), Some(60_000)]).map(Duration::from_millis),
-            urgency: pick([8, 16, 16, 24]),
-            requeue: one_in(2),
-            // It is refused before the upgrade.
-            comment: one_in(6).then(|| "new".into()),
-            ..Spec::default()
-        };
-        let after = |job: JobId| {
-            (pick([DependencyKind::Start, DependencyKind::Success, DependencyKind::End]), job.into())
-        };
-        let conditions = Conditions {
-            hold: one_in(20),
-            dependencies: Dependencies(earlier.filter(|_| one_in(8)).map(after).into_iter().collect()),
-            begin: one_in(12).then(|| true_time().after(Some(millis(0..=1000)))),
-            array: one_in(12).then(|| pick(["0-1", "1-3%2"]).into()),
-        };
-        self.submit(NewJob { flags, spec, millis: None }, conditions)
-    }
-
-    pub(crate) async fn submit_whole_machine(&self) {
-        let machine = self.world.setup.machine;
-        let ssd = machine.ssd * u64::from(machine.racks) / u64::from(machine.nodes);
-        let flags = Flags { nodes: Some(machine.nodes), ssd, exclusive: true, ..Flags::default() };
-        self.submit_job(NewJob { flags, ..NewJob::default() }).await;
-    }
-
-    pub(crate) async fn submit_job(&self, job: NewJob) -> JobId {
-        let command = self.submit(job, Conditions::default()).expect("it fits");
-        let Some(Reply::Submitted(job)) = self.ask(command).await else { panic!("a job was refused") };
+        let mut job = submission(flags, None);
+        job.limit = pick([None, Some(500), Some(3000), Some(60_000)]).map(Duration::from_millis);
+        job.urgency = Some(pick([8, 16, 16, 24]));
+        job.requeue = one_in(2);
+        job.hold = one_in(20);
+        // A comment needs format version 2, so it gets the job refused before the upgrade.
+        if one_in(6) {
+            job.comment = Some("new".into());
+        }
+        if let Some(earlier) = earlier
+            && one_in(8)
+        {
+            let kind = pick([DependencyKind::Start, DependencyKind::Success, DependencyKind::End]);
+            job.dependencies = Dependencies([(kind, earlier.into())].into_iter().collect());
+        }
+        if one_in(12) {
+            job.begin = Some(TimeSpec::At(true_time().after(Some(millis(0..=1000)))));
+        }
+        if one_in(12) {
+            job.array = Some(pick(["0-1", "1-3%2"]).into());
+        }
+        let restrictions = &self.world.setup.restrictions;
+        if restrictions.contains(&Restriction::QueueLimits) && !one_in(3) {
+            job.queue = Some(pick(LIMITED_QUEUES).into());
+        }
+        if restrictions.contains(&Restriction::Reservations) && one_in(8) {
+            job.reservation = Some(pick(RESERVATION_NAMES).into());
+        }
         job
     }
 
-    /// `None` if the job could never run.
-    fn submit(&self, NewJob { flags, spec, millis }: NewJob, conditions: Conditions) -> Option<Command> {
-        let graph = &self.world.setup.graph;
-        let request = Arc::new(flags.request(graph).ok()?);
-        let command = ["work".to_owned()].into_iter().chain(millis.map(|millis| millis.to_string()));
-        let tasks = vec![flags.task(command.collect())];
-        let queues = lock(&self.world.queues).clone();
-        let spec = Admission::new(graph.clone()).admit(Spec { request, tasks, ..spec }, &queues).ok()?;
-        let mut environment = Environment::default();
-        environment.push(b"TASTE", pick([b"sweet", b"salty"]));
-        Some(Command::Submit {
-            user: self.uid,
-            spec: spec.into(),
-            conditions,
-            environment: environment.into(),
-        })
+    /// Cancels, requeues, holds or releases a job, at times as the admin. Returns the call, so that it can be repeated.
+    async fn control(&self, job: JobId) -> Control {
+        let action = pick([
+            JobAction::Cancel,
+            JobAction::Cancel,
+            JobAction::Requeue,
+            JobAction::Hold,
+            JobAction::Release,
+        ]);
+        let call = Control {
+            id: dice::uuid(),
+            user: if one_in(3) { Uid(0) } else { self.uid },
+            action: Action::Jobs(Selection::These(vec![job.into()]), action),
+        };
+        self.send_control(&call).await;
+        call
+    }
+
+    async fn send_control(&self, call: &Control) {
+        let caller = if call.user == self.uid { &self.caller } else { &self.admin.caller };
+        let _ = caller.write(call).await;
+    }
+
+    /// Sends a different request with the id of an earlier submission, which must be refused.
+    async fn reuse_request_id(&self, earlier: &Submit) {
+        let call = Control { id: earlier.id, user: self.uid, action: Action::Undrain(Vec::new()) };
+        let _ = self.admin.caller.write(&call).await;
+    }
+
+    /// The last log index that any server has applied. A read that starts now must see at least that much.
+    fn committed(&self) -> u64 {
+        lock(&self.world.checker).history.committed()
+    }
+
+    /// Asks where the event log ends, which shows exactly how much of the Raft log the server has read.
+    async fn read_log_index(&self) {
+        let committed_before = self.committed();
+        let page = self.caller.call(&ListEvents { start: Start::Now, waits: false }).await;
+        checks::on_end_of_events(committed_before, page);
+    }
+
+    async fn list_jobs(&self) {
+        let committed_before = self.committed();
+        let page = self.caller.call(&ListJobs(Listing::default())).await;
+        lock(&self.world.checker).job_states.check_listing(committed_before, page);
+    }
+
+    async fn show_job(&self, job: JobId) {
+        let committed_before = self.committed();
+        let detail = self.caller.call(&ShowJob { id: job.into(), awaiting: None }).await;
+        lock(&self.world.checker).job_states.check_job(committed_before, job, detail);
+    }
+
+    /// Asks for a forecast. Its content is not checked, but it runs beside the scheduling passes and must disturb none.
+    async fn ask_why(&self, job: JobId) {
+        if self.caller.call(&Why(job.into())).await.is_ok() {
+            trace::count("forecasts");
+        }
     }
 }

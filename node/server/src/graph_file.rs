@@ -1,4 +1,4 @@
-//! Reading the graph file that a config or a user names.
+//! Reads the resource graph from the file that a config or a user names.
 
 use std::fs::File;
 use std::path::Path;
@@ -7,13 +7,15 @@ use anyhow::{Context, Result};
 use berth_sched::formats::graph::ReadOptions;
 use berth_sched::graph::{Graph, Inventory};
 
-pub fn read_inventory(path: &Path, reading: &ReadOptions) -> Result<Inventory> {
+/// Reads a graph file in any supported format, without building the graph. An error names the file.
+pub fn read_inventory(path: &Path, options: &ReadOptions) -> Result<Inventory> {
     let file = File::open(path).with_context(|| format!("cannot read {}", path.display()))?;
-    Inventory::read(file, reading).with_context(|| path.display().to_string())
+    Inventory::read(file, options).with_context(|| path.display().to_string())
 }
 
-pub fn read_graph(path: &Path, reading: &ReadOptions) -> Result<Graph> {
-    Graph::new(read_inventory(path, reading)?)
+/// Reads a graph file in any supported format, and builds the graph. An error names the file.
+pub fn read_graph(path: &Path, options: &ReadOptions) -> Result<Graph> {
+    Graph::new(read_inventory(path, options)?)
         .map_err(anyhow::Error::msg)
         .with_context(|| path.display().to_string())
 }

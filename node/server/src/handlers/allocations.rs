@@ -1,7 +1,7 @@
 //! Matching, releasing and showing allocations without processes.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use berth_net::RpcError;
 use berth_net::api::allocations::{ListAllocations, Match, Matched, Mode, Release, ShowAllocation, Verdict};
@@ -11,7 +11,7 @@ use berth_net::api::view;
 use berth_sched::job::{JobId, JobKind, State, Uid};
 use berth_sched::ledger::{Command, JobAction, Ledger, Refusal, Released, Reply, Selection};
 
-use super::clients::{request_digest, request_key};
+use super::common::{request_digest, request_key};
 use super::{PAGE, Server, views};
 
 /// How long a job that seemed to fit is given to be granted.
@@ -24,7 +24,7 @@ impl Server {
         Match { user, key, mode, job }: Match,
     ) -> Result<Matched, RpcError> {
         self.check_submission(caller, user, &job).await?;
-        let _turn = self.throttle.enter(caller, Instant::now())?;
+        let _permit = self.enter_throttle(caller)?;
         let Submission {
             name,
             resources,
@@ -114,7 +114,7 @@ impl Server {
         Release { id, user, key, nodes }: Release,
     ) -> Result<Released, RpcError> {
         check_user(caller, user)?;
-        let _turn = self.throttle.enter(caller, Instant::now())?;
+        let _permit = self.enter_throttle(caller)?;
         if self.read(|ledger| Ok(ledger.allocation(user, &key).is_none())).await? {
             return Ok(Released::NoSuchAllocation);
         }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use berth_net::Role::Server as ServerRole;
 use berth_net::api::agents::Inspect;
 use berth_net::api::view;
-use berth_net::{Dialer, Peer, RpcError, ServerId, call};
+use berth_net::{Peer, RpcError, ServerId, call};
 use berth_raft::Checkpoint;
 use berth_sched::graph::VertexId;
 use berth_sched::ledger::Command;
@@ -89,7 +89,7 @@ impl Server {
         // Simulated agents share an address.
         let mut peers = BTreeMap::new();
         let mut dial =
-            |address| peers.entry(address).or_insert_with_key(|at: &String| self.endpoint.agent(at)).clone();
+            |address| peers.entry(address).or_insert_with_key(|at: &String| self.dialer.agent(at)).clone();
         let agents: Vec<(VertexId, Option<Peer>)> = self.replica.read(|ledger| {
             let nodes = ledger.nodes().iter().filter(|(id, _)| ledger.host(**id).is_none());
             nodes.map(|(&id, node)| (id, node.address.clone().map(&mut dial))).collect()

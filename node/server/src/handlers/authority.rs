@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use berth_net::api::joining::{ReplaceAuthority, RetireAuthorities, ShareAuthority, ShowIssuer};
 use berth_net::renewal::authorities_of;
-use berth_net::{Authority, Certificate, Dialer, Peer, RpcError};
+use berth_net::{Authority, Certificate, Peer, RpcError};
 use berth_sched::ledger::{Command, Ledger, MemberChange, Node};
 use berth_sched::text::hostlist;
 use berth_sched::version::Version;
@@ -19,15 +19,15 @@ use tokio::sync::watch;
 use tokio::time::sleep;
 
 use super::Server;
-use super::members::refused;
+use super::common::refused;
 
 const PERIOD: Duration = Duration::from_millis(500);
 const CALL_TIMEOUT: Duration = Duration::from_secs(2);
 const CALLS_AT_ONCE: usize = 256;
 
-pub(crate) struct Issuer {
+pub struct Issuer {
     path: PathBuf,
-    pub(crate) authority: watch::Sender<Authority>,
+    authority: watch::Sender<Authority>,
     /// Held while a new key is being made.
     replacing: tokio::sync::Mutex<()>,
 }
@@ -36,6 +36,11 @@ impl Issuer {
     pub(crate) fn load(path: PathBuf) -> io::Result<Self> {
         let authority = watch::Sender::new(Authority::load(&path)?);
         Ok(Self { path, authority, replacing: tokio::sync::Mutex::default() })
+    }
+
+    /// Returns a receiver that sees each replacement of the authority.
+    pub(crate) fn subscribe(&self) -> watch::Receiver<Authority> {
+        self.authority.subscribe()
     }
 
     /// Where the leader keeps a new key until the ledger lists it.
@@ -161,7 +166,7 @@ impl Server {
             let graph = ledger.graph()?;
             let has_joined = |node: &Node| node.is_up() || node.lost_at.is_some();
             let nodes = ledger.nodes().iter().filter(|(_, node)| has_joined(node));
-            let peer = |node: &Node| node.address.as_ref().map(|address| self.endpoint.agent(address));
+            let peer = |node: &Node| node.address.as_ref().map(|address| self.dialer.agent(address));
             Ok(Vec::from_iter(nodes.map(|(&id, node)| (graph[id].name(), peer(node)))))
         };
         let nodes = unrenewed(self.read(agents).await?, newest).await;

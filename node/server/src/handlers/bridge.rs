@@ -1,21 +1,21 @@
 //! The leader's side of the Kubernetes bridge. Which bridge may speak is in the ledger; when it last did is here.
 
 use std::sync::Mutex;
-use std::time::Instant;
 
 use berth_net::api::bridge::{BridgeSync, BridgeSyncReply};
 use berth_net::{RpcError, lock};
 use berth_sched::job::JobId;
 use berth_sched::ledger::{Command, Ledger, Reply};
+use tokio::time::Instant;
 use uuid::Uuid;
 
 use super::Server;
 
 /// The term and the bridge, and when that was last heard. A new leader gives it a whole lease.
 #[derive(Default)]
-pub(crate) struct Lease(Mutex<Option<((u64, Uuid), Instant)>>);
+pub(super) struct BridgeLease(Mutex<Option<((u64, Uuid), Instant)>>);
 
-impl Lease {
+impl BridgeLease {
     /// Tells whether the holder's time is up.
     fn review(&self, holder: (u64, Uuid), is_heard: bool) -> bool {
         let mut last = lock(&self.0);
@@ -31,7 +31,8 @@ impl Server {
     ) -> Result<Option<BridgeSyncReply>, RpcError> {
         let caller = dispatch.bridge;
         let old = self.read(|ledger| ledger.graph().map(|_| ledger.bridge())).await?;
-        let has_lapsed = |holder| self.lease.review((self.replica.status().term, holder), holder == caller);
+        let has_lapsed =
+            |holder| self.bridge_lease.review((self.replica.status().term, holder), holder == caller);
         if old.is_none_or(has_lapsed) {
             self.replica.propose(None, Command::ElectBridge { old, new: caller }).await?;
         }

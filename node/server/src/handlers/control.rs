@@ -1,31 +1,41 @@
 //! The calls that change jobs, nodes, queues and reservations.
 
 use std::sync::Arc;
-use std::time::Instant;
 
 use berth_net::RpcError;
 use berth_net::api::control::{Action, Control, Reserve};
 use berth_net::api::permissions::{check_owner, check_urgency, check_user, needs_admin};
 use berth_sched::graph::Graph;
 use berth_sched::job::{Spec, Uid};
-use berth_sched::ledger::{Command, JobAction, Ledger, NodeChange, Refusal, Reservation, Selection, Update};
+use berth_sched::ledger::{
+    Command, JobAction, Ledger, NodeChange, Refusal, Reply, RequestKey, Reservation, Selection, Update,
+};
 use berth_sched::time::Timestamp;
 use berth_sched::version::Version;
 
 use super::Server;
-use super::clients::{MAX_TEXT, at_most, request_key};
+use super::common::{MAX_TEXT, check_size, request_key};
 
 impl Server {
-    pub(super) async fn control(
+    /// Carries out one action. `caller` is `None` for an admin; a user may only change their own jobs.
+    pub(super) async fn control(&self, caller: Option<Uid>, call: Control) -> Result<(), RpcError> {
+        let _permit = self.enter_throttle(caller)?;
+        check_user(caller, call.user)?;
+        let key = request_key(call.user, call.id, &call.action)?;
+        let outcome = self.propose_action(caller, key, call).await;
+        self.prefer_first_answer(key, outcome).map(drop)
+    }
+
+    /// Checks an action, turns it into a command, and commits that to the log.
+    async fn propose_action(
         &self,
         caller: Option<Uid>,
+        key: RequestKey,
         Control { id, user, action }: Control,
-    ) -> Result<(), RpcError> {
-        let _turn = self.throttle.enter(caller, Instant::now())?;
-        if let Some(caller) = caller {
-            self.check_action(caller, user, &action).await?;
+    ) -> Result<Reply, RpcError> {
+        if caller.is_some() {
+            self.check_users_action(user, &action).await?;
         }
-        let key = request_key(user, id, &action)?;
         let command = match action {
             Action::Jobs(jobs, verb) => {
                 tracing::debug!(request = %id, user = user.0, ?jobs, ?verb, "asked to change jobs");
@@ -40,7 +50,7 @@ impl Server {
                 }
             }
             Action::Drain { nodes, reason } => {
-                at_most("the reason", reason.len(), MAX_TEXT)?;
+                check_size("the reason", reason.len(), MAX_TEXT)?;
                 Command::Drain { nodes, reason }
             }
             Action::DeclareDead(nodes) => {
@@ -68,7 +78,7 @@ impl Server {
                 Command::EditQueue { name, edit }
             }
             Action::Reserve(Reserve { name, nodes, start, duration, end, users, reason }) => {
-                at_most("the reason", reason.len(), MAX_TEXT)?;
+                check_size("the reason", reason.len(), MAX_TEXT)?;
                 let now = berth_net::now();
                 let users = users.into_iter().collect();
                 let from = start.resolve(now);
@@ -88,7 +98,7 @@ impl Server {
             }
             Action::RemoveForeign(key) => Command::RemoveForeign(key),
         };
-        self.replica.propose(Some(key), command).await.map(drop)
+        self.replica.propose(Some(key), command).await
     }
 
     /// Refuses to move jobs to a queue whose nodes could never run them. The ledger does not match, so it cannot tell.
@@ -107,8 +117,8 @@ impl Server {
         specs.into_iter().try_for_each(admit).map_err(RpcError::Refused)
     }
 
-    async fn check_action(&self, caller: Uid, user: Uid, action: &Action) -> Result<(), RpcError> {
-        check_user(Some(caller), user)?;
+    /// Refuses what needs an admin: any action that is not on the user's own jobs, and too high an urgency.
+    async fn check_users_action(&self, user: Uid, action: &Action) -> Result<(), RpcError> {
         let Action::Jobs(jobs, verb) = action else { return Err(needs_admin(user)) };
         if let JobAction::Update(update @ Update { urgency: Some(_), .. }) = verb {
             self.read(|ledger| Ok(check_new_urgency(ledger, user, jobs, update))).await??;

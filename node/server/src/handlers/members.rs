@@ -17,17 +17,13 @@ use berth_sched::version::Version;
 use uuid::Uuid;
 
 use super::Server;
-use super::clients::{at_most, request_key};
+use super::common::{check_size, refused, request_key};
 
 /// Whose request ids these are.
 const ADMIN: Uid = Uid(0);
 const MAX_ADMIN_NAME: usize = 64;
 const MAX_ADDRESS: usize = 300;
 const MAX_TOKEN_LIFETIME: Duration = Duration::from_secs(366 * 86_400);
-
-pub(super) fn refused(why: impl ToString) -> RpcError {
-    RpcError::Refused(why.to_string())
-}
 
 fn check_admin_name(name: &str) -> Result<(), RpcError> {
     let is_plain = name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.@".contains(c));
@@ -38,7 +34,7 @@ fn check_admin_name(name: &str) -> Result<(), RpcError> {
 }
 
 impl Server {
-    pub(super) fn servers(&self) -> Vec<ServerAddress> {
+    pub(crate) fn servers(&self) -> Vec<ServerAddress> {
         self.replica.addresses().into_iter().map(|(id, address)| ServerAddress { id, address }).collect()
     }
 
@@ -122,7 +118,7 @@ impl Server {
     }
 
     async fn number(&self, token: &CertIdentity, call: &Join, address: &str) -> Result<u64, RpcError> {
-        at_most("a server's address", address.len(), MAX_ADDRESS)?;
+        check_size("a server's address", address.len(), MAX_ADDRESS)?;
         if !has_port(address) {
             return Err(refused("a server's address must be HOST:PORT"));
         }

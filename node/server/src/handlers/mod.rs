@@ -1,13 +1,39 @@
-//! A server: one replica of the ledger, its actors, and the calls that it answers.
+//! The handlers of the calls that a server answers.
+//!
+//! They open no socket and start no thread, so the seeded simulation runs them as they are. Most handlers check the
+//! caller's permissions, and then either read the ledger or propose a command to Raft.
+//!
+//! | File | Holds |
+//! | --- | --- |
+//! | `routes` | the checks on every caller, and the table that takes each call to its handler; **start here** |
+//! | `common` | what the handlers share: linearizable reads, request ids, the throttle and size limits |
+//! | `submit` | submitting a job, and keeping an attached job alive |
+//! | `forecasts` | dry runs, and `berth why` |
+//! | `control` | changes to jobs, nodes, queues, reservations and foreign use |
+//! | `allocations` | allocations without processes, which an outside program matches and releases |
+//! | `listings` | listing and showing jobs and nodes |
+//! | `events` | reading the event log |
+//! | `overview` | the summary for the dashboard, `berth top` and the metrics |
+//! | `stats` | what one server says about itself: its Raft status, job counts, memory and CPU time |
+//! | `views`, `queue_views`, `formatted` | functions that turn the ledger's records into what clients are shown |
+//! | `audit` | comparing the servers, the rack shards and the agents with the leader's ledger |
+//! | `members` | letting servers and agents join, renewing their certificates, and removing them |
+//! | `authority` | the certificate authority, and replacing its key |
+//! | `tokens` | the tokens of the HTTP API |
+//! | `bridge` | the leader's side of the Kubernetes bridge |
+//!
+//! Calls from agents and from other servers' actors are passed on to `berth_actors`, and Raft's to `berth_raft`.
 
 mod allocations;
 mod audit;
 mod authority;
-pub(crate) mod bridge;
-mod clients;
+mod bridge;
+mod common;
 mod control;
 mod events;
+mod forecasts;
 mod formatted;
+mod listings;
 mod members;
 pub(crate) mod overview;
 mod queue_views;
@@ -19,50 +45,68 @@ mod views;
 
 use std::sync::{Arc, Mutex};
 
-use anyhow::Result;
 use berth_actors::Actors;
-use berth_net::api::joining::AddServer;
-use berth_net::config::{Certificates, Jobs, ServerAddress};
-use berth_net::{Client, Endpoint, KnownServers, RpcError, Throttle};
+use berth_net::config::{Certificates, Config, Jobs};
+use berth_net::{Certificate, Dialer, Throttle};
 use berth_raft::Replica;
 use berth_sched::allocator::Admission;
 use tokio::runtime::Handle;
 
 pub use self::audit::ShowCheckpoint;
-pub(crate) use self::authority::Issuer;
-pub(crate) use self::clients::PAGE;
+pub use self::authority::Issuer;
+use self::bridge::BridgeLease;
+pub(crate) use self::common::PAGE;
 
-pub(crate) struct Server {
-    pub(crate) replica: Replica,
-    pub(crate) actors: Actors,
-    pub(crate) endpoint: Endpoint,
-    pub(crate) issuer: Option<Issuer>,
-    pub(crate) jobs: Jobs,
-    pub(crate) certificates: Certificates,
-    /// For the ledger's current graph.
-    pub(crate) admission: Mutex<Option<Arc<Admission>>>,
-    pub(crate) throttle: Throttle,
-    pub(crate) lease: bridge::Lease,
-    pub(crate) calls: Handle,
-    pub(crate) url: Option<String>,
+/// What start-up, or the simulation, must provide to make a [`Server`].
+pub struct ServerParts {
+    pub replica: Replica,
+    pub actors: Actors,
+    /// Makes the handlers' calls to agents.
+    pub dialer: Box<dyn Dialer>,
+    /// The certificate authority. With `None`, this server issues no certificates.
+    pub issuer: Option<Issuer>,
+    /// Returns the certificate of the authority that signed this server's current certificate.
+    pub signed_by: Box<dyn Fn() -> Certificate + Send + Sync>,
+    /// The runtime on which every call but Raft's is handled.
+    pub calls_runtime: Handle,
+    /// The URL of this server's HTTP API, or `None` if it serves none.
+    pub url: Option<String>,
+}
+
+/// The state that one server's handlers share. [`Server::answer`] handles a call. Most fields are described on
+/// [`ServerParts`].
+pub struct Server {
+    replica: Replica,
+    actors: Actors,
+    dialer: Box<dyn Dialer>,
+    issuer: Option<Issuer>,
+    signed_by: Box<dyn Fn() -> Certificate + Send + Sync>,
+    calls_runtime: Handle,
+    url: Option<String>,
+    jobs: Jobs,
+    certificates: Certificates,
+    /// Decides whether a job could ever run. It is built on first use, and again when the ledger's graph changes.
+    admission: Mutex<Option<Arc<Admission>>>,
+    throttle: Throttle,
+    bridge_lease: BridgeLease,
 }
 
 impl Server {
-    pub(crate) async fn follow_membership(self: Arc<Self>, known: KnownServers) {
-        loop {
-            let regrouped = self.replica.regrouped();
-            known.replace(self.servers());
-            regrouped.await;
-        }
-    }
-
-    /// A server that has joined asks for its vote itself. A founder has it within moments.
-    pub(crate) async fn become_voter(&self, own: ServerAddress, known: KnownServers) -> Result<(), RpcError> {
-        let client = Client::among(self.endpoint.clone(), known);
-        let seat = AddServer(own);
-        tokio::select! {
-            seated = client.call_patiently(&seat) => seated,
-            _ = self.replica.wait_for(|own| own.votes) => Ok(()),
+    pub fn new(config: &Config, parts: ServerParts) -> Self {
+        let ServerParts { replica, actors, dialer, issuer, signed_by, calls_runtime, url } = parts;
+        Self {
+            replica,
+            actors,
+            dialer,
+            issuer,
+            signed_by,
+            calls_runtime,
+            url,
+            jobs: config.jobs,
+            certificates: config.certificates,
+            admission: Mutex::default(),
+            throttle: Throttle::new(config.jobs.user_rate),
+            bridge_lease: BridgeLease::default(),
         }
     }
 }

@@ -26,7 +26,7 @@ use super::{PAGE, Server, ShowCheckpoint, formatted, queue_views, stats, views};
 
 impl Server {
     /// Raft is answered on the network's threads. Any other call may wait for the ledger, so it leaves them.
-    pub(crate) async fn answer(self: Arc<Self>, incoming: Incoming) -> EncodedReply {
+    pub async fn answer(self: Arc<Self>, incoming: Incoming) -> EncodedReply {
         if !Replica::is_membership_check(&incoming)
             && let Err(fault) =
                 self.replica.read_revocations(|all| permissions::check_member(all, incoming.identity()))
@@ -39,7 +39,7 @@ impl Server {
         if Replica::is_from_raft(&incoming) {
             return self.replica.answer(incoming).await;
         }
-        let calls = self.calls.clone();
+        let calls = self.calls_runtime.clone();
         let answer = async move {
             match self.check_node(&incoming).await {
                 // It is as large as the largest handler, and would be copied each time that this future moves.
@@ -110,7 +110,9 @@ impl Server {
                     })
                     .await
             }
-            CountJobs::METHOD => incoming.answer(async |CountJobs| Ok(self.replica.read(stats::take))).await,
+            CountJobs::METHOD => {
+                incoming.answer(async |CountJobs| Ok(self.replica.read(stats::job_counts))).await
+            }
             ShowProcessStats::METHOD => incoming.answer(async |ShowProcessStats| Ok(stats::cost())).await,
             Audit::METHOD => incoming.answer(|Audit| self.audit()).await,
             ShowCheckpoint::METHOD => incoming.answer(|call| self.show_checkpoint(call)).await,
@@ -145,7 +147,7 @@ impl Server {
             ReplaceAuthority::METHOD => incoming.answer(|call| self.replace_authority(call)).await,
             RetireAuthorities::METHOD => incoming.answer(|call| self.retire_authorities(call)).await,
             ShareAuthority::METHOD => incoming.answer(async |call| Ok(self.share_authority(&call))).await,
-            ShowIssuer::METHOD => incoming.answer(async |ShowIssuer(())| Ok(self.endpoint.issuer())).await,
+            ShowIssuer::METHOD => incoming.answer(async |ShowIssuer(())| Ok((self.signed_by)())).await,
             _ => self.actors.answer(incoming).await,
         }
     }

@@ -1,26 +1,23 @@
 //! Submitting a job, trying one out, and asking why one waits.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use berth_net::api::jobs::{DryRun, KeepAlive, Resources, Submission, Submit, Why};
+use berth_net::api::jobs::{KeepAlive, Resources, Submission, Submit};
 use berth_net::api::permissions::{check_owner, check_urgency, check_user};
-use berth_net::api::view;
 use berth_net::config::Jobs;
 use berth_net::{RefusalKind, RpcError, lock};
 use berth_sched::allocator::Admission;
 use berth_sched::graph::Graph;
-use berth_sched::job::{Conditions, JobId, JobKind, JobRef, Spec, Uid};
-use berth_sched::ledger::{Backlog, Command, Job, Ledger, Refusal, Reply, RequestKey, Response};
+use berth_sched::job::{Conditions, JobId, JobKind, Spec, Uid};
+use berth_sched::ledger::{Backlog, Command, Ledger, Refusal, Reply, RequestKey, Response};
 use berth_sched::policy::Queues;
 use berth_sched::text::hostlist;
 use berth_sched::text::units::format_size;
 use berth_sched::time::Timestamp;
 use berth_sched::version::Version;
-use futures_util::future::OptionFuture;
-use tokio::task::block_in_place;
 
-use super::clients::{MAX_TEXT, PAYLOAD, at_most, request_key};
+use super::common::{MAX_TEXT, PAYLOAD, check_size, request_key};
 use super::{Server, views};
 
 /// Bounds what one job adds to every listing and snapshot.
@@ -28,39 +25,48 @@ const MAX_JOB_BYTES: usize = 1 << 20;
 const MAX_ENVIRONMENT_BYTES: usize = 4 << 20;
 
 impl Server {
-    pub(super) async fn submit(
+    /// Submits a job, and returns its id. `caller` is `None` for an admin, who may submit for any user.
+    pub(super) async fn submit(&self, caller: Option<Uid>, call: Submit) -> Result<JobId, RpcError> {
+        check_user(caller, call.user)?;
+        let key = request_key(call.user, call.id, &call.job)?;
+        let outcome = self.propose_submission(caller, key, call).await;
+        let Reply::Submitted(job) = self.prefer_first_answer(key, outcome)? else {
+            return Err(Refusal::RequestReused(key.id).into());
+        };
+        tracing::debug!(request = %key.id, job = job.0, user = key.user.0, "submitted");
+        Ok(job)
+    }
+
+    /// Checks a submission, builds its spec, and commits it to the log.
+    async fn propose_submission(
         &self,
         caller: Option<Uid>,
-        Submit { id, user, mut job, mut environment, inherited }: Submit,
-    ) -> Result<JobId, RpcError> {
+        key: RequestKey,
+        Submit { user, mut job, mut environment, inherited, .. }: Submit,
+    ) -> Result<Reply, RpcError> {
         self.check_submission(caller, user, &job).await?;
         check_has_processes(&job)?;
-        let _turn = self.throttle.enter(caller, Instant::now())?;
+        let _permit = self.enter_throttle(caller)?;
         let environment_bytes = PAYLOAD.size(&environment)?;
-        at_most("the job's environment", environment_bytes, MAX_ENVIRONMENT_BYTES)?;
+        check_size("the job's environment", environment_bytes, MAX_ENVIRONMENT_BYTES)?;
         let bytes = environment_bytes + PAYLOAD.size(&job)?;
-        let _room = OptionFuture::from(caller.map(|user| self.throttle.enter_submission(user, bytes))).await;
-        let key = request_key(user, id, &job)?;
-        // A retry gets the first answer, even if the job would not be admitted any more.
-        let reply = match self.recall(key, &job)? {
-            Some(first) => first?,
-            None => {
-                environment.script = std::mem::take(&mut job.script);
-                at_most("the script", environment.script.len(), MAX_JOB_BYTES)?;
-                let (spec, conditions) = self.prepare(user, job).await?;
-                if self.replica.version() >= Version(2) {
-                    environment.inherited = inherited;
-                }
-                self.check_backlog(caller).await?;
-                let environment = Arc::new(environment);
-                self.replica
-                    .propose(Some(key), Command::Submit { user, spec, conditions, environment })
-                    .await?
-            }
+        let _bytes_permit = match caller {
+            Some(user) => self.throttle.enter_submission(user, bytes).await,
+            None => None,
         };
-        let Reply::Submitted(job) = reply else { return Err(Refusal::RequestReused(id).into()) };
-        tracing::debug!(request = %id, job = job.0, user = user.0, "submitted");
-        Ok(job)
+        // A retry gets the first answer, even if the job would not be admitted any more.
+        if let Some(first) = self.recall(key, &job)? {
+            return Ok(first?);
+        }
+        environment.script = std::mem::take(&mut job.script);
+        check_size("the script", environment.script.len(), MAX_JOB_BYTES)?;
+        let (spec, conditions) = self.prepare(user, job).await?;
+        if self.replica.version() >= Version(2) {
+            environment.inherited = inherited;
+        }
+        self.check_backlog(caller).await?;
+        let environment = Arc::new(environment);
+        self.replica.propose(Some(key), Command::Submit { user, spec, conditions, environment }).await
     }
 
     pub(super) async fn check_submission(
@@ -127,9 +133,9 @@ impl Server {
         user: Uid,
         job: Submission,
     ) -> Result<(Arc<Spec>, Conditions), RpcError> {
-        at_most("the job's name", job.name.len(), MAX_TEXT)?;
+        check_size("the job's name", job.name.len(), MAX_TEXT)?;
         let (version, bytes) = PAYLOAD.measure(&job)?;
-        at_most("the job's description", bytes, MAX_JOB_BYTES)?;
+        check_size("the job's description", bytes, MAX_JOB_BYTES)?;
         // A dry run proposes nothing, and must be refused as the job would be.
         self.replica.require(version).await?;
         if let Ok(prepared) = self.compile(user, job.clone()) {
@@ -206,45 +212,11 @@ impl Server {
             known.take_if(|known| !Arc::ptr_eq(known.graph(), &graph));
             known.get_or_insert_with(|| Arc::new(Admission::new(graph))).clone()
         };
-        admission.admit_by(spec, queues, |search| block_in_place(search))
-    }
-
-    pub(super) async fn dry_run(
-        &self,
-        caller: Option<Uid>,
-        DryRun { user, job }: DryRun,
-    ) -> Result<view::Forecast, RpcError> {
-        self.check_submission(caller, user, &job).await?;
-        check_has_processes(&job)?;
-        let _turn = self.throttle.enter(caller, Instant::now())?;
-        let (spec, conditions) = self.prepare(user, job).await?;
-        let _own = self.throttle.enter_forecast(caller).await;
-        self.forecast(self.read(|ledger| ledger.draft(user, &spec, &conditions)).await?).await
-    }
-
-    pub(super) async fn why(&self, caller: Option<Uid>, Why(job): Why) -> Result<view::Forecast, RpcError> {
-        let _turn = self.throttle.enter(caller, Instant::now())?;
-        let _own = self.throttle.enter_forecast(caller).await;
-        self.forecast_job(job).await
-    }
-
-    pub(super) async fn forecast_job(&self, job: JobRef) -> Result<view::Forecast, RpcError> {
-        self.forecast(
-            self.read(|ledger| ledger.find(ledger.resolve(job)?).map(|job| job.into_owned())).await?,
-        )
-        .await
-    }
-
-    pub(super) async fn forecast(&self, job: Job) -> Result<view::Forecast, RpcError> {
-        let forecast = match self.replica.read(|ledger| ledger.eligible_from(&job)) {
-            Some(begin) => Some(self.actors.forecast(job.queued_job(), begin).await?),
-            None => None,
-        };
-        Ok(self.replica.read(|ledger| views::forecast(ledger, &job, forecast))?)
+        admission.admit_by(spec, queues, |search| berth_raft::blocking(search))
     }
 }
 
-fn check_has_processes(job: &Submission) -> Result<(), RpcError> {
+pub(super) fn check_has_processes(job: &Submission) -> Result<(), RpcError> {
     match job.kind {
         JobKind::Allocation { .. } | JobKind::Pods(_) => {
             Err(RpcError::Refused("allocations and pods are not submitted as jobs".into()))

@@ -1,7 +1,5 @@
 //! Creating, listing, checking and revoking the tokens of the HTTP API.
 
-use std::time::Instant;
-
 use berth_net::RpcError;
 use berth_net::api::permissions::{check_user, needs_admin};
 use berth_net::api::tokens::{CheckToken, CreateToken, RenewToken, RevokeToken, USUAL_LIFETIME};
@@ -13,7 +11,7 @@ use berth_sched::version::Version;
 use uuid::Uuid;
 
 use super::Server;
-use super::clients::request_key;
+use super::common::request_key;
 use super::views::seconds;
 
 impl Server {
@@ -23,7 +21,7 @@ impl Server {
         admin: Option<String>,
         call: CreateToken,
     ) -> Result<u64, RpcError> {
-        let _turn = self.throttle.enter(caller, Instant::now())?;
+        let _permit = self.enter_throttle(caller)?;
         let key = request_key(call.user, Uuid::from_bytes(call.hash), &call)?;
         let CreateToken { hash, name, user, is_admin, lifetime } = call;
         let created = berth_net::now();
@@ -42,7 +40,7 @@ impl Server {
     }
 
     pub(super) async fn revoke_token(&self, caller: Option<Uid>, call: RevokeToken) -> Result<(), RpcError> {
-        let _turn = self.throttle.enter(caller, Instant::now())?;
+        let _permit = self.enter_throttle(caller)?;
         check_user(caller, call.user)?;
         let key = request_key(call.user, call.id, &call)?;
         let id = call.token;
@@ -50,7 +48,7 @@ impl Server {
     }
 
     pub(super) async fn renew_token(&self, caller: Option<Uid>, call: RenewToken) -> Result<(), RpcError> {
-        let _turn = self.throttle.enter(caller, Instant::now())?;
+        let _permit = self.enter_throttle(caller)?;
         let expires = berth_net::now().after(Some(call.lifetime));
         self.replica
             .propose(None, Command::Tokens(TokenChange::Renew { id: call.token, caller, expires }))
