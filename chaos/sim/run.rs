@@ -93,8 +93,10 @@ async fn storm_and_calm(world: Arc<World>) {
             user.submit_whole_machine().await;
             await_idle(&world, &admin, &mut awaited).await;
         }
-        awaited = "the cluster cannot be audited".into();
-        checks::on_final_audit(admin.audit().await);
+        awaited = "no audit has found the agents to agree with the ledger".into();
+        while !checks::on_audit(admin.audit().await) {
+            sleep(POLL_INTERVAL).await;
+        }
         // The audit commits a checkpoint, which every server must apply.
         await_idle(&world, &admin, &mut awaited).await;
     };

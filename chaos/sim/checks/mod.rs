@@ -36,7 +36,7 @@ use self::history::History;
 pub(crate) use self::leftovers::{at_the_end, unfinished};
 use self::placement::Placements;
 use self::reads::JobStates;
-pub(crate) use self::reads::{on_audit, on_end_of_events, on_final_audit};
+pub(crate) use self::reads::{on_audit, on_end_of_events};
 use self::restrictions::Restrictions;
 pub(crate) use self::tasks::{on_freeze, on_prepare, on_run, on_ssd_removal, on_start, on_stop};
 use crate::faults::TriggerPoint;

@@ -82,23 +82,17 @@ pub(crate) fn on_end_of_events(committed_before: u64, page: Result<EventPage, Rp
     }
 }
 
-/// Checks an audit during the storm. Agents may lag, but every shard and every replica must equal the ledger.
-pub(crate) fn on_audit(audit: Result<view::Audit, RpcError>) {
-    check_audit(audit, &[AFTER_FAULTS, LAGGING_AGENT].concat());
-}
-
-/// Checks the audit after all jobs have finished, when the agents must agree with the ledger too.
-pub(crate) fn on_final_audit(audit: Result<view::Audit, RpcError>) {
-    check_audit(audit, &AFTER_FAULTS);
-}
-
-/// Requires an audit to succeed, with no mismatch but those that contain one of the `tolerated` texts.
-fn check_audit(audit: Result<view::Audit, RpcError>, tolerated: &[&str]) {
+/// Requires an audit to succeed, and to find every shard and every replica equal to the leader's ledger. Returns whether
+/// the agents agree with that ledger too, which they must only once the cluster is idle.
+pub(crate) fn on_audit(audit: Result<view::Audit, RpcError>) -> bool {
     let mut mismatches = match audit {
         Ok(audit) => audit.mismatches,
         Err(error) => vec![error.to_string()],
     };
-    mismatches.retain(|mismatch| !tolerated.iter().any(|text| mismatch.contains(text)));
-    require!(Sharding, mismatches.is_empty(), "an audit finds {mismatches:?}");
+    let has_any = |mismatch: &str, texts: [&str; 2]| texts.iter().any(|text| mismatch.contains(text));
+    mismatches.retain(|mismatch| !has_any(mismatch, AFTER_FAULTS));
+    let do_only_agents_differ = mismatches.iter().all(|mismatch| has_any(mismatch, LAGGING_AGENT));
+    require!(Sharding, do_only_agents_differ, "an audit finds {mismatches:?}");
     trace::count("audits");
+    mismatches.is_empty()
 }

@@ -46,6 +46,10 @@ impl Admin {
         match (number(0..=6), quarantined) {
             (0..=1, Some(job)) => self.control(Action::FreeQuarantined(job)).await,
             (0, _) => self.control(Action::Drain { nodes: vec![node], reason: "work".into() }).await,
+            (2..=3, _) if harms_nodes && let Some(silent) = self.any_silent_node() => {
+                self.control(Action::DeclareDead(vec![silent])).await;
+            }
+            // This is refused unless the node happens to be silent.
             (4, _) if harms_nodes && one_in(2) => self.control(Action::DeclareDead(vec![node])).await,
             (4, _) if harms_nodes => {
                 // A real agent finds this out from its hardware, which is not modelled.
@@ -55,6 +59,15 @@ impl Admin {
             (5, _) => self.change_credentials().await,
             _ => self.control(Action::Undrain(all_nodes)).await,
         }
+    }
+
+    /// The name of a node that the leader has as suspect or down, if there is one.
+    fn any_silent_node(&self) -> Option<String> {
+        let id = self.world.leader()?.read(|ledger| {
+            let silent = ledger.nodes().iter().filter(|(_, node)| node.is_suspect || !node.is_up());
+            among(silent.map(|(&id, _)| id))
+        })?;
+        Some(self.world.node(id).name.clone())
     }
 
     /// Changes the tokens, the admins or the authorities. No job depends on them, but the replicas must agree on them.

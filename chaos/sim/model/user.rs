@@ -59,14 +59,15 @@ impl User {
             sleep(any_scale(16..=500)).await;
             let recent = among(submitted.iter().rev().take(3));
             let earlier = among(&submitted).map(|(_, call)| call);
-            match (number(0..=21), recent, earlier) {
+            match (number(0..=22), recent, earlier) {
                 (0..=2, Some(&(job, _)), _) => controls.push(self.control(job).await),
                 (3, ..) => self.admin.maintain().await,
                 (4..=5, _, Some(call)) => _ = self.submit(call).await,
                 (6, _, Some(call)) => self.reuse_request_id(call).await,
-                (7, ..) => self.read_log_index().await,
-                (8, Some((job, call)), _) if call.job.array.is_none() => self.show_job(*job).await,
-                (8..=9, ..) => self.list_jobs().await,
+                (7, Some((job, call)), _) if call.job.array.is_none() => {
+                    tokio::join!(self.read_log_index(), self.show_job(*job));
+                }
+                (7..=9, ..) => _ = tokio::join!(self.read_log_index(), self.list_jobs()),
                 (10, ..) => {
                     let admin = self.admin.clone();
                     audits.spawn(async move { checks::on_audit(admin.audit().await) });
