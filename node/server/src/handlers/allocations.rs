@@ -1,4 +1,5 @@
-//! Matching, releasing and showing allocations without processes.
+//! Allocations without processes: an outside program asks berth for resources, uses them by itself, and
+//! releases them. Each allocation is a job that its user names by a key.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,10 +15,12 @@ use berth_sched::ledger::{Command, JobAction, Ledger, Refusal, Released, Reply, 
 use super::common::{request_digest, request_key};
 use super::{PAGE, Server, views};
 
-/// How long a job that seemed to fit is given to be granted.
-const GRANT_PATIENCE: Duration = Duration::from_secs(5);
+/// How long a match waits for the grant of an allocation that its forecast says will fit.
+const GRANT_TIMEOUT: Duration = Duration::from_secs(5);
 
 impl Server {
+    /// Tests whether an allocation fits, makes it only if it fits now, or submits it to wait, as `mode` says.
+    /// A repeated call with the same key and request reports on the first call's allocation.
     pub(super) async fn match_now(
         &self,
         caller: Option<Uid>,
@@ -25,6 +28,7 @@ impl Server {
     ) -> Result<Matched, RpcError> {
         self.check_submission(caller, user, &job).await?;
         let _permit = self.enter_throttle(caller)?;
+        // An allocation has no processes, so the fields that describe them are dropped.
         let Submission {
             name,
             resources,
@@ -54,14 +58,14 @@ impl Server {
         if mode != Mode::Test
             && let Some(id) = self.read(|ledger| ledger.earlier_allocation(user, &key, digest)).await?
         {
-            return self.outcome(user, id, mode, mode == Mode::Allocate).await;
+            return self.match_result(user, id, mode, mode == Mode::Allocate).await;
         }
         job.kind = JobKind::Allocation { key, digest };
         let (spec, conditions) = self.prepare(user, job).await?;
-        let own_turn = self.throttle.enter_forecast(caller).await;
+        let forecast_turn = self.throttle.enter_forecast(caller).await;
         let draft = self.read(|ledger| ledger.draft(user, &spec, &conditions)).await?;
         let forecast = self.forecast(draft).await?;
-        drop(own_turn);
+        drop(forecast_turn);
         let fits = forecast.reason.is_none() && forecast.victims.is_empty();
         if mode == Mode::Test || (mode == Mode::Allocate && !fits) {
             let result = if fits { Verdict::Fits } else { Verdict::Busy };
@@ -72,24 +76,27 @@ impl Server {
         let Reply::Submitted(id) = self.replica.propose(None, submit).await? else {
             return Err(RpcError::unavailable("the ledger gave no job id"));
         };
-        self.outcome(user, id, mode, fits).await
+        self.match_result(user, id, mode, fits).await
     }
 
-    async fn outcome(
+    /// Reports what has become of a submitted allocation. With `expects_grant`, it first waits a while for
+    /// the grant. In [`Mode::Allocate`], it cancels an allocation that still waits.
+    async fn match_result(
         &self,
         user: Uid,
         id: JobId,
         mode: Mode,
-        is_expected: bool,
+        expects_grant: bool,
     ) -> Result<Matched, RpcError> {
-        let waits =
+        let is_waiting =
             || self.replica.read(|ledger| ledger.job(id).is_ok_and(|job| job.state <= State::Pending));
-        if is_expected {
-            self.actors.await_job(id, GRANT_PATIENCE, || !waits()).await;
+        if expects_grant {
+            self.actors.await_job(id, GRANT_TIMEOUT, || !is_waiting()).await;
         }
-        let forecast = if waits() { Some(self.forecast_job(id.into()).await?) } else { None };
+        let forecast = if is_waiting() { Some(self.forecast_job(id.into()).await?) } else { None };
         if mode == Mode::Allocate && forecast.is_some() {
-            // Another job took the room. Unlike a cancel, a hold is refused if the grant has come after all.
+            // Another job took the resources first. Hold before cancelling: unlike a cancel, a hold is
+            // refused if the grant has come after all.
             let control =
                 |action| Command::Control { user, jobs: Selection::These(vec![id.into()]), verb: action };
             match self.replica.propose(None, control(JobAction::Hold)).await {
@@ -108,6 +115,7 @@ impl Server {
         Ok(Matched { result, forecast: forecast.filter(|_| job.started.is_none()), job: Some(job) })
     }
 
+    /// Releases some nodes of an allocation, or all of it.
     pub(super) async fn release(
         &self,
         caller: Option<Uid>,
@@ -125,6 +133,7 @@ impl Server {
         }
     }
 
+    /// Returns `None` if the user has no allocation with this key.
     pub(super) async fn show_allocation(
         &self,
         ShowAllocation { user, key }: ShowAllocation,
@@ -136,6 +145,7 @@ impl Server {
         Ok(job)
     }
 
+    /// Lists one page of allocations.
     pub(super) async fn list_allocations(
         &self,
         ListAllocations { after }: ListAllocations,

@@ -1,6 +1,7 @@
-//! Compares the ledger on every live server, every shard, and what the agents really run.
+//! The audit, which compares the leader's ledger with every rack shard, with the ledger of every live server,
+//! and with what the agents really run.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use berth_net::Role::Server as ServerRole;
@@ -16,19 +17,24 @@ use serde::{Deserialize, Serialize};
 
 use super::Server;
 
-const CATCH_UP: Duration = Duration::from_secs(5);
+/// How long a server may take to apply the log up to the audit's checkpoint.
+const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(5);
 const AGENT_TIMEOUT: Duration = Duration::from_secs(1);
-const AGENTS_AT_ONCE: usize = 256;
-/// An agent is a moment behind or ahead of the ledger, so a mismatch counts only if it lasts this many looks.
-const LOOKS: usize = 8;
-const BETWEEN_LOOKS: Duration = Duration::from_millis(200);
+const MAX_AGENTS_AT_ONCE: usize = 256;
+/// An agent is always a moment behind or ahead of the ledger, so a mismatch counts only if this many
+/// inspections in a row find it.
+const MAX_INSPECTIONS: usize = 8;
+const INSPECTION_INTERVAL: Duration = Duration::from_millis(200);
 
+/// Asks a server what it found in its ledger when it applied the checkpoint at this log index.
 #[derive(Serialize, Deserialize)]
 pub struct ShowCheckpoint(u64);
 
 call!(ShowCheckpoint, "checkpoint" -> Checkpoint, by ServerRole(_));
 
 impl Server {
+    /// Audits the whole cluster. A server or agent that cannot be asked is listed as skipped, and is no
+    /// mismatch.
     pub(super) async fn audit(&self) -> Result<view::Audit, RpcError> {
         let mut audit = view::Audit { mismatches: self.actors.audit_shards().await?, ..Default::default() };
         audit.shards = self.replica.read(|ledger| ledger.graph().map(|graph| graph.shards().len()))?;
@@ -40,26 +46,29 @@ impl Server {
         Ok(audit)
     }
 
+    /// Waits for this server to apply the checkpoint at a log index, and returns the digest and problems
+    /// found there.
     pub(super) async fn show_checkpoint(
         &self,
         ShowCheckpoint(index): ShowCheckpoint,
     ) -> Result<Checkpoint, RpcError> {
         let behind = |_| RpcError::Refused("it answers, but has not kept up with the log".into());
-        self.replica.reach(index, CATCH_UP).await.map_err(behind)?;
+        self.replica.reach(index, CATCH_UP_TIMEOUT).await.map_err(behind)?;
         self.replica
             .checkpoint(index)
             .ok_or_else(|| RpcError::unavailable("it passed that point by snapshot"))
     }
 
-    /// Replicas run ahead of one another, so they compare their states at one logged point.
+    /// Compares the servers' ledgers. They apply the log at different speeds, so the leader commits a
+    /// checkpoint, and each server reports a digest of its ledger at that entry.
     async fn audit_servers(&self, audit: &mut view::Audit) -> Result<(), RpcError> {
-        // Followers may miss heartbeats while they work out the checkpoint.
+        // Ask who is live first, since followers may miss heartbeats while they compute the digest.
         let live = self.replica.live_members();
         let (index, _) = self.replica.propose_at(None, Command::Checkpoint).await?;
-        let own = self.show_checkpoint(ShowCheckpoint(index)).await?;
+        let leaders_checkpoint = self.show_checkpoint(ShowCheckpoint(index)).await?;
         let ask = async |id: ServerId| {
             if live.contains(&id) {
-                self.replica.peer(id)?.call(&ShowCheckpoint(index), CATCH_UP + AGENT_TIMEOUT).await
+                self.replica.peer(id)?.call(&ShowCheckpoint(index), CATCH_UP_TIMEOUT + AGENT_TIMEOUT).await
             } else {
                 Err(RpcError::unavailable("it does not answer"))
             }
@@ -74,7 +83,7 @@ impl Server {
                     audit
                         .mismatches
                         .extend(checkpoint.problems.iter().map(|problem| format!("server {id}: {problem}")));
-                    if checkpoint.digest != own.digest {
+                    if checkpoint.digest != leaders_checkpoint.digest {
                         audit.mismatches.push(format!(
                             "server {id}: its ledger differs from the leader's at log index {index}"
                         ));
@@ -85,8 +94,9 @@ impl Server {
         Ok(())
     }
 
+    /// Compares the ledger with what each agent runs. Kubernetes nodes have no agent, and are left out.
     async fn audit_agents(&self, audit: &mut view::Audit) {
-        // Simulated agents share an address.
+        // The simulated agents of a local cluster share an address, so each address is dialled only once.
         let mut peers = BTreeMap::new();
         let mut dial =
             |address| peers.entry(address).or_insert_with_key(|at: &String| self.dialer.agent(at)).clone();
@@ -95,10 +105,10 @@ impl Server {
             nodes.map(|(&id, node)| (id, node.address.clone().map(&mut dial))).collect()
         });
         drop(peers);
-        let looks =
+        let audits =
             agents.into_iter().map(|(id, peer)| async move { (id, self.audit_agent(id, peer).await) });
         let results: BTreeMap<_, _> =
-            futures_util::stream::iter(looks).buffer_unordered(AGENTS_AT_ONCE).collect().await;
+            futures_util::stream::iter(audits).buffer_unordered(MAX_AGENTS_AT_ONCE).collect().await;
         for (id, result) in results {
             match result {
                 Ok(mismatches) => {
@@ -114,26 +124,28 @@ impl Server {
                 }
             }
         }
-        // Each agent of a rack sees the same stray directory.
-        let mut seen = std::collections::BTreeSet::new();
+        // Every agent of a rack sees the same stray directory, which should be reported only once.
+        let mut seen = BTreeSet::new();
         audit.mismatches.retain(|mismatch| seen.insert(mismatch.clone()));
     }
 
+    /// Returns the lasting mismatches of one node, or an error if its agent cannot be asked. `peer` is `None`
+    /// for a node that is down.
     async fn audit_agent(&self, id: VertexId, peer: Option<Peer>) -> Result<Vec<String>, RpcError> {
         let peer = peer.ok_or_else(|| RpcError::unavailable("it is down"))?;
         let call =
             Inspect { node: self.replica.read(|ledger| ledger.graph().map(|graph| graph[id].name()))? };
-        let look = async || {
+        let inspect = async || {
             let seen = peer.call(&call, AGENT_TIMEOUT).await?;
             Ok::<_, RpcError>(self.replica.read(|ledger| ledger.audit_node(id, &seen)))
         };
-        let mut lasting = look().await?;
-        for _ in 1..LOOKS {
+        let mut lasting = inspect().await?;
+        for _ in 1..MAX_INSPECTIONS {
             if lasting.is_empty() {
                 break;
             }
-            tokio::time::sleep(BETWEEN_LOOKS).await;
-            let again = look().await?;
+            tokio::time::sleep(INSPECTION_INTERVAL).await;
+            let again = inspect().await?;
             lasting.retain(|mismatch| again.contains(mismatch));
         }
         Ok(lasting)

@@ -1,7 +1,9 @@
-//! This server's copy of the certificate authority, and how its key is replaced while the cluster runs.
+//! This server's copy of the certificate authority, and how the authority's key is replaced while the cluster
+//! runs.
 //!
-//! The ledger lists the trusted authorities' certificates. Servers get a new one's key from one another, and every
-//! member then renews its own certificate. Once all have, the admin retires the old key.
+//! The ledger lists the certificates of the trusted authorities, but never a key. The servers fetch a new key
+//! from one another, and every member then renews its own certificate. Once all have done so, the admin
+//! retires the old key.
 
 use std::io;
 use std::path::PathBuf;
@@ -21,14 +23,16 @@ use tokio::time::sleep;
 use super::Server;
 use super::common::refused;
 
-const PERIOD: Duration = Duration::from_millis(500);
+/// How often a server compares its authority with the authorities that the ledger lists.
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
 const CALL_TIMEOUT: Duration = Duration::from_secs(2);
-const CALLS_AT_ONCE: usize = 256;
+const MAX_CALLS_AT_ONCE: usize = 256;
 
+/// The authority with which this server signs certificates, and the file that stores it.
 pub struct Issuer {
     path: PathBuf,
     authority: watch::Sender<Authority>,
-    /// Held while a new key is being made.
+    /// Locked while a new key is being made or adopted.
     replacing: tokio::sync::Mutex<()>,
 }
 
@@ -43,17 +47,22 @@ impl Issuer {
         self.authority.subscribe()
     }
 
-    /// Where the leader keeps a new key until the ledger lists it.
+    /// The file in which the leader keeps a new key until the ledger lists its certificate.
     fn next_path(&self) -> PathBuf {
         self.path.with_added_extension("next")
     }
 
+    /// Returns the authority that has this certificate, if this server has its key, as the current or the
+    /// next one.
     fn find(&self, certificate: &Certificate) -> Option<Authority> {
-        let own = self.authority.borrow().clone();
-        let next = Authority::load(&self.next_path()).ok();
-        [own].into_iter().chain(next).find(|known| known.certificate() == certificate)
+        let current = self.authority.borrow().clone();
+        if current.certificate() == certificate {
+            return Some(current);
+        }
+        Authority::load(&self.next_path()).ok().filter(|next| next.certificate() == certificate)
     }
 
+    /// Stores an authority as the current one, and signs with it from now on.
     fn adopt(&self, authority: Authority) -> io::Result<()> {
         authority.save(&self.path)?;
         self.authority.send_replace(authority);
@@ -70,20 +79,24 @@ impl Server {
         self.issuer.as_ref().ok_or_else(missing)
     }
 
+    /// The current authority, or a refusal if this server issues no certificates.
     pub(super) fn authority(&self) -> Result<Authority, RpcError> {
         Ok(self.issuer()?.authority.borrow().clone())
     }
 
+    /// Gives another server the key of the authority with the wanted certificate, or `None` if this server
+    /// lacks it.
     pub(super) fn share_authority(&self, ShareAuthority(wanted): &ShareAuthority) -> Option<Authority> {
         self.issuer.as_ref()?.find(wanted)
     }
 
-    /// Keeps this server's authority as the ledger lists it, for ever.
+    /// Keeps this server's authority equal to the newest one that the ledger lists. It never returns, unless
+    /// the server issues no certificates.
     pub(crate) async fn follow_authorities(self: Arc<Self>) {
         let Some(issuer) = &self.issuer else { return };
         loop {
-            sleep(PERIOD).await;
-            let _turn = issuer.replacing.lock().await;
+            sleep(POLL_INTERVAL).await;
+            let _replacing = issuer.replacing.lock().await;
             let Some(authority) = self.listed_authority(issuer).await else { continue };
             if let Err(error) = issuer.adopt(authority) {
                 tracing::warn!(%error, "cannot store the authority's new key");
@@ -91,15 +104,20 @@ impl Server {
         }
     }
 
-    /// The authority that the ledger lists, if it is not this server's already and its key is to be had.
+    /// Returns the authority that this server should adopt. That is either a new one, with its key fetched
+    /// from a peer if need be, or the current one without the older authorities that have been retired.
+    /// `None` means that there is nothing to change, or that no server could supply the key.
     async fn listed_authority(&self, issuer: &Issuer) -> Option<Authority> {
         let listed = self.replica.read_revocations(authorities_of);
         let (newest, older) = listed.split_first()?;
-        let own = issuer.authority.borrow().clone();
-        let trusted = own.trusted();
-        // A ledger that is behind, or restored, must not bring an old key back.
-        if newest == own.certificate() {
-            return (listed.len() < trusted.len()).then(|| own.with_older(older.to_vec()));
+        let current = issuer.authority.borrow().clone();
+        let trusted = current.trusted();
+        // A ledger that is behind, or was restored from a backup, must not bring an old authority back.
+        if newest == current.certificate() {
+            if listed.len() < trusted.len() {
+                return Some(current.with_older(older.to_vec()));
+            }
+            return None;
         }
         if trusted.contains(newest) {
             return None;
@@ -114,25 +132,28 @@ impl Server {
         Some(found?.with_older(older.to_vec()))
     }
 
+    /// Makes a new key, and lists its certificate in the ledger ahead of the older ones, which stay trusted.
     pub(super) async fn replace_authority(&self, _: ReplaceAuthority) -> Result<(), RpcError> {
         self.replica.require(Version(2)).await?;
         let issuer = self.issuer()?;
-        let _turn = issuer.replacing.lock().await;
+        let _replacing = issuer.replacing.lock().await;
         let (epoch, listed) = self
             .read(|ledger| Ok((ledger.revocations().epoch(), authorities_of(ledger.revocations()))))
             .await?;
-        let own = self.authority()?;
-        // A retry finds the work done.
+        let current = self.authority()?;
+        // A replacement is under way already, perhaps from an earlier try of this call.
         if listed.len() > 1 && listed.first().is_some_and(|newest| issuer.find(newest).is_some()) {
             return Ok(());
         }
-        let next = own.successor().map_err(refused)?;
+        let next = current.successor().map_err(refused)?;
         next.save(&issuer.next_path()).map_err(refused)?;
-        // If the only server with the last new key was lost, some members may have certificates from that one.
-        let older = if listed.contains(own.certificate()) { listed } else { own.trusted() };
+        // The only server that had the last new key may have been lost. Some members may have certificates
+        // from that key, so it stays trusted too.
+        let older = if listed.contains(current.certificate()) { listed } else { current.trusted() };
         self.trust(epoch, [vec![next.certificate().clone()], older].concat()).await
     }
 
+    /// Stops trusting every authority but the newest. A trial makes the checks, and changes nothing.
     pub(super) async fn retire_authorities(&self, call: RetireAuthorities) -> Result<(), RpcError> {
         let (epoch, listed) = self
             .read(|ledger| Ok((ledger.revocations().epoch(), authorities_of(ledger.revocations()))))
@@ -150,6 +171,8 @@ impl Server {
         self.trust(epoch, vec![newest.clone()]).await
     }
 
+    /// Commits a new list of trusted authorities, newest first. The ledger refuses it if its members have
+    /// changed since `epoch` was read.
     async fn trust(&self, epoch: u64, authorities: Vec<Certificate>) -> Result<(), RpcError> {
         let certificates = authorities.into_iter().map(|certificate| certificate.0).collect();
         self.replica
@@ -171,7 +194,9 @@ impl Server {
         };
         let nodes = unrenewed(self.read(agents).await?, newest).await;
         let mut names = Vec::from_iter(servers.iter().map(|id| format!("server {id}")));
-        names.extend((!nodes.is_empty()).then(|| hostlist::compress(&nodes)));
+        if !nodes.is_empty() {
+            names.push(hostlist::compress(&nodes));
+        }
         if names.is_empty() {
             return Ok(());
         }
@@ -182,14 +207,14 @@ impl Server {
     }
 }
 
-/// The members that cannot be asked, or that show a certificate from another authority.
+/// Returns the members that cannot be asked, or whose certificate is from another authority than `newest`.
 async fn unrenewed<T: Send>(members: Vec<(T, Option<Peer>)>, newest: &Certificate) -> Vec<T> {
     let ask = |(member, peer): (T, Option<Peer>)| async move {
         let Some(peer) = peer else { return Some(member) };
         let issuer = peer.call(&ShowIssuer(()), CALL_TIMEOUT).await;
-        (issuer.as_ref() != Ok(newest)).then_some(member)
+        if issuer.as_ref() == Ok(newest) { None } else { Some(member) }
     };
     let calls = Vec::from_iter(members.into_iter().map(ask));
-    let answers: Vec<_> = futures_util::stream::iter(calls).buffered(CALLS_AT_ONCE).collect().await;
+    let answers: Vec<_> = futures_util::stream::iter(calls).buffered(MAX_CALLS_AT_ONCE).collect().await;
     answers.into_iter().flatten().collect()
 }

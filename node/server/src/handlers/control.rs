@@ -1,12 +1,10 @@
-//! The calls that change jobs, nodes, queues and reservations.
-
-use std::sync::Arc;
+//! The `Control` call, which changes jobs, nodes, queues, settings, reservations and foreign use.
 
 use berth_net::RpcError;
 use berth_net::api::control::{Action, Control, Reserve};
 use berth_net::api::permissions::{check_owner, check_urgency, check_user, needs_admin};
 use berth_sched::graph::Graph;
-use berth_sched::job::{Spec, Uid};
+use berth_sched::job::Uid;
 use berth_sched::ledger::{
     Command, JobAction, Ledger, NodeChange, Refusal, Reply, RequestKey, Reservation, Selection, Update,
 };
@@ -42,7 +40,8 @@ impl Server {
                 if self.replica.read(|ledger| ledger.recall(key)).is_none() {
                     self.check_move(user, &jobs, &verb).await?;
                 }
-                // A new leader may not have applied the upgrade yet.
+                // `AdminControl` needs format version 2. Read linearizably, since a new leader may not have
+                // applied the upgrade yet.
                 if caller.is_none() && self.read(|ledger| Ok(ledger.version())).await? >= Version(2) {
                     Command::AdminControl { user, jobs, verb }
                 } else {
@@ -101,7 +100,8 @@ impl Server {
         self.replica.propose(Some(key), command).await
     }
 
-    /// Refuses to move jobs to a queue whose nodes could never run them. The ledger does not match, so it cannot tell.
+    /// Refuses to move jobs to a queue whose nodes could never run them. The ledger cannot check that, since
+    /// it does not run the matcher.
     async fn check_move(&self, user: Uid, jobs: &Selection, action: &JobAction) -> Result<(), RpcError> {
         let JobAction::Update(update @ Update { queue: Some(_), .. }) = action else { return Ok(()) };
         let gather = |ledger: &Ledger| {
@@ -113,8 +113,10 @@ impl Server {
         };
         let (graph, queues, mut specs) = self.read(gather).await?;
         specs.dedup_by(|a, b| a.request == b.request);
-        let admit = |spec: Arc<Spec>| self.admit(graph.clone(), &queues, update.apply(&spec)).map(drop);
-        specs.into_iter().try_for_each(admit).map_err(RpcError::Refused)
+        for spec in specs {
+            self.admit(graph.clone(), &queues, update.apply(&spec)).map_err(RpcError::Refused)?;
+        }
+        Ok(())
     }
 
     /// Refuses what needs an admin: any action that is not on the user's own jobs, and too high an urgency.
@@ -124,17 +126,20 @@ impl Server {
             self.read(|ledger| Ok(check_new_urgency(ledger, user, jobs, update))).await??;
         }
         let Selection::These(names) = jobs else { return Ok(()) };
-        // A job's owner never changes, so this still holds when the command is applied.
+        // A job's owner never changes, so this check is still true when the command is applied.
         let check = |ledger: &Ledger| {
-            names
-                .iter()
-                .try_for_each(|&name| check_owner(name, ledger.find(ledger.resolve(name)?)?.user, Some(user)))
+            for &name in names {
+                let job = ledger.find(ledger.resolve(name)?)?;
+                check_owner(name, job.user, Some(user))?;
+            }
+            Ok(())
         };
         self.read(|ledger| Ok(check(ledger))).await?
     }
 }
 
-/// The ledger checks this too from format version 2, and also what an admin has set for each job.
+/// Refuses a user an urgency above the highest that a job's queue allows. It skips the jobs whose urgency an
+/// admin has set: the ledger checks those, and from format version 2 repeats this check too.
 fn check_new_urgency(ledger: &Ledger, user: Uid, jobs: &Selection, update: &Update) -> Result<(), RpcError> {
     for id in ledger.select(user, jobs, &JobAction::Update(update.clone())).unwrap_or_default() {
         let job = ledger.find(id)?;
@@ -145,7 +150,8 @@ fn check_new_urgency(ledger: &Ledger, user: Uid, jobs: &Selection, update: &Upda
     Ok(())
 }
 
-/// A node that answers is not dead, and a successor would run beside its jobs.
+/// Refuses to declare a node dead while its agent answers, since a job's next attempt would run beside the
+/// tasks there.
 fn check_silent(ledger: &Ledger, names: &[String]) -> Result<(), Refusal> {
     for name in names {
         let node = ledger.nodes().get(&ledger.node_id(name)?);

@@ -5,11 +5,12 @@ use berth_sched::job::JobRef;
 use berth_sched::ledger::{Ledger, Refusal};
 use berth_sched::time::Interval;
 
+/// Draws the whole machine, with the current use of each vertex.
 pub(super) fn draw(ledger: &Ledger, drawing: Drawing) -> Result<String, Refusal> {
     Ok(drawing.draw(ledger.graph()?, &ledger.usage_by_vertex()?))
 }
 
-/// What a job was last granted, whether or not it still has it.
+/// Writes the resources that a job was last granted, whether or not it still has them.
 pub(super) fn write_grant(ledger: &Ledger, job: JobRef, format: Format) -> Result<String, Refusal> {
     let id = ledger.resolve(job)?;
     let job = ledger.find(id)?;

@@ -1,4 +1,5 @@
-//! Letting servers and agents in, renewing their certificates, and removing them.
+//! The members of the cluster: letting servers, agents and admins in, renewing their certificates, and
+//! removing them.
 
 use std::time::Duration;
 
@@ -19,10 +20,12 @@ use uuid::Uuid;
 use super::Server;
 use super::common::{check_size, refused, request_key};
 
-/// Whose request ids these are.
+/// The user under whom the ledger remembers the request ids of joins and removals.
 const ADMIN: Uid = Uid(0);
 const MAX_ADMIN_NAME: usize = 64;
+/// The longest address of a server, in bytes.
 const MAX_ADDRESS: usize = 300;
+/// The longest that a join token may be valid.
 const MAX_TOKEN_LIFETIME: Duration = Duration::from_secs(366 * 86_400);
 
 fn check_admin_name(name: &str) -> Result<(), RpcError> {
@@ -34,10 +37,13 @@ fn check_admin_name(name: &str) -> Result<(), RpcError> {
 }
 
 impl Server {
+    /// The servers in Raft's membership, as far as this server knows.
     pub(crate) fn servers(&self) -> Vec<ServerAddress> {
         self.replica.addresses().into_iter().map(|(id, address)| ServerAddress { id, address }).collect()
     }
 
+    /// The servers and the revocations that this server knows of, without what the caller's format version
+    /// cannot hold.
     pub(super) fn roster(&self, version: Version) -> Roster {
         Roster {
             servers: self.servers(),
@@ -45,11 +51,13 @@ impl Server {
         }
     }
 
+    /// Whether the agent of some node that is up listens at this address.
     pub(super) fn is_agent(&self, address: &str) -> bool {
         self.replica
             .read(|ledger| ledger.nodes().values().any(|node| node.address.as_deref() == Some(address)))
     }
 
+    /// Makes a join token, with which a new server, agent or login node can get its certificate.
     pub(super) async fn invite(
         &self,
         Invite { invitation, uids, lifetime }: Invite,
@@ -68,27 +76,29 @@ impl Server {
         Ok(JoinToken { credentials, servers: self.servers() }.to_string())
     }
 
+    /// Signs a certificate for the holder of a join token. A new server also gets its id and the authority's
+    /// key, and an agent's node is added to the inventory if that lacks it.
     pub(super) async fn join(&self, token: CertIdentity, call: Join) -> Result<JoinReply, RpcError> {
         let authority = self.authority()?;
-        let members = self.read(|ledger| Ok(ledger.revocations().clone())).await?;
-        check_member(&members, &token)?;
+        let revocations = self.read(|ledger| Ok(ledger.revocations().clone())).await?;
+        check_member(&revocations, &token)?;
         let check_name = |names: &str, name: &String| match hostlist::expand(names).map_err(refused)? {
             all if !all.contains(name) => {
                 Err(refused(format!("this token is for {names}, not `{name}`; see --name")))
             }
-            _ if !members.admits_agent(name, token.epoch) => Err(stale_token(name)),
+            _ if !revocations.admits_agent(name, token.epoch) => Err(stale_token(name)),
             _ => Ok(name.clone()),
         };
         let role = match (&token.role, &call.joiner) {
             (Role::Invited(Invitation::Server), Joiner::Server { address }) => {
-                Role::Server(self.number(&token, &call, address).await?)
+                Role::Server(self.assign_server_id(&token, &call, address).await?)
             }
             (Role::Invited(Invitation::Login(names)), Joiner::Agent { name, .. }) => {
                 Role::Login(check_name(names, name)?)
             }
             (Role::Invited(Invitation::Agent(names)), Joiner::Agent { name, rack, hardware }) => {
                 let name = check_name(names, name)?;
-                self.list(&name, rack.as_deref(), hardware).await?;
+                self.add_node_if_unknown(&name, rack.as_deref(), hardware).await?;
                 Role::Agent(name)
             }
             _ => return Err(refused("this token is for another kind of member; see `berth cluster token`")),
@@ -99,17 +109,18 @@ impl Server {
         };
         self.change_members_if_upgraded(MemberChange::Record(who)).await?;
         let is_server = matches!(role, Role::Server(_));
-        let identity = CertIdentity { role, epoch: members.epoch(), label: String::new(), ..token };
+        let identity = CertIdentity { role, epoch: revocations.epoch(), label: String::new(), ..token };
         let certificate =
             authority.sign(&identity.lasting(self.certificates.lifetime), &call.key).map_err(refused)?;
         Ok(JoinReply {
             certificate,
             authorities: authority.trusted(),
-            authority: is_server.then_some(authority),
+            authority: if is_server { Some(authority) } else { None },
         })
     }
 
-    /// Format version 1 has no record of joins.
+    /// Commits a change that needs format version 2, or skips it in version 1, which keeps no record of joins
+    /// or of used tokens.
     async fn change_members_if_upgraded(&self, change: MemberChange) -> Result<(), RpcError> {
         if self.replica.version() >= Version(2) {
             self.replica.propose(None, Command::Members(change)).await?;
@@ -117,7 +128,13 @@ impl Server {
         Ok(())
     }
 
-    async fn number(&self, token: &CertIdentity, call: &Join, address: &str) -> Result<u64, RpcError> {
+    /// Spends a joining server's token, and returns an id that no server has had.
+    async fn assign_server_id(
+        &self,
+        token: &CertIdentity,
+        call: &Join,
+        address: &str,
+    ) -> Result<u64, RpcError> {
         check_size("a server's address", address.len(), MAX_ADDRESS)?;
         if !has_port(address) {
             return Err(refused("a server's address must be HOST:PORT"));
@@ -129,18 +146,25 @@ impl Server {
                 "server {id} is at {address}; first run `berth cluster remove {id}`"
             )));
         }
-        // A token of the first release has no serial number, and goes by its end.
+        // A token from the first release has no serial number in its label, so its expiry time tells it from
+        // others.
         let serial = format!("{}/{}", token.label, token.expires.unwrap_or(0));
         self.change_members_if_upgraded(MemberChange::UseToken((serial, call.id))).await?;
-        let command = Command::Members(MemberChange::Number(self.highest_id()));
+        let command = Command::Members(MemberChange::Number(self.highest_server_id()));
         match self.replica.propose(Some(request_key(ADMIN, call.id, call)?), command).await? {
             Reply::Numbered(id) => Ok(id),
             _ => Err(refused("that request id has been used")),
         }
     }
 
-    /// Adds a node that the inventory lacks, as its agent found it.
-    async fn list(&self, name: &str, rack: Option<&str>, hardware: &Hardware) -> Result<(), RpcError> {
+    /// Adds a node to the inventory, with the hardware that its agent found, unless the inventory has it
+    /// already.
+    async fn add_node_if_unknown(
+        &self,
+        name: &str,
+        rack: Option<&str>,
+        hardware: &Hardware,
+    ) -> Result<(), RpcError> {
         let graph = self.read(|ledger| ledger.graph().cloned()).await?;
         if graph.node(name).is_none() {
             let addition = hardware.as_node(&graph, rack, name).map_err(refused)?;
@@ -149,11 +173,14 @@ impl Server {
         Ok(())
     }
 
+    /// Issues a new certificate with the same identity as the caller's. Any server may do this, not only the
+    /// leader.
     pub(crate) fn renew(&self, identity: CertIdentity, Renew(key): Renew) -> Result<Issued, RpcError> {
         if identity.role != Role::Admin {
             return self.issue(&identity.lasting(self.certificates.lifetime), &key);
         }
-        // This server may not have heard of a revocation, but the epoch stays, and so the new one is revoked too.
+        // This server may not have heard that the admin is revoked. That is safe: the new certificate keeps the
+        // old one's epoch, so the revocation covers both.
         self.issue(&identity.lasting(self.certificates.admin_lifetime), &key)
     }
 
@@ -165,6 +192,7 @@ impl Server {
         })
     }
 
+    /// Issues an admin's certificate under a name, by which it can be revoked later.
     pub(super) async fn issue_admin(&self, IssueAdmin { name, key }: IssueAdmin) -> Result<Issued, RpcError> {
         check_admin_name(&name)?;
         let epoch = self.read(|ledger| Ok(ledger.revocations().epoch())).await?;
@@ -173,7 +201,8 @@ impl Server {
         self.issue(&identity.lasting(self.certificates.admin_lifetime), &key)
     }
 
-    /// An admin's own reason for draining the node stays.
+    /// Drains a node whose agent found less hardware than the inventory says. From format version 2, it also
+    /// undrains the node once the hardware is back. It never replaces a drain that an admin has set.
     pub(super) async fn report_hardware(
         &self,
         ReportHardware { node, hardware }: ReportHardware,
@@ -183,11 +212,16 @@ impl Server {
             let shortfall = hardware.shortfall(ledger.graph()?, id);
             let Some(known) = ledger.nodes().get(&id) else { return Ok(None) };
             if ledger.version() >= Version(2) {
-                let is_news = (known.is_short || known.drained.is_none()) && known.drained != shortfall;
-                return Ok(is_news.then(|| Command::Nodes(NodeChange::Shortfall(node.clone(), shortfall))));
+                let is_drained_by_admin = known.drained.is_some() && !known.is_short;
+                if is_drained_by_admin || known.drained == shortfall {
+                    return Ok(None);
+                }
+                return Ok(Some(Command::Nodes(NodeChange::Shortfall(node.clone(), shortfall))));
             }
-            let reason = shortfall.filter(|_| known.drained.is_none());
-            Ok(reason.map(|reason| Command::Drain { nodes: vec![node.clone()], reason }))
+            if known.drained.is_some() {
+                return Ok(None);
+            }
+            Ok(shortfall.map(|reason| Command::Drain { nodes: vec![node.clone()], reason }))
         };
         if let Some(command) = self.read(change).await? {
             self.replica.propose(None, command).await?;
@@ -195,22 +229,24 @@ impl Server {
         Ok(())
     }
 
+    /// Adds a server that has joined to Raft's membership, and makes it a voter once it has caught up.
     pub(super) async fn add_server(
         &self,
         AddServer(ServerAddress { id, address }): AddServer,
     ) -> Result<(), RpcError> {
-        let members = self.read(|ledger| Ok(ledger.revocations().clone())).await?;
-        check_member(&members, &Role::Server(id).into())?;
-        if !members.has_numbered(id) && !self.replica.members().contains(&id) {
+        let revocations = self.read(|ledger| Ok(ledger.revocations().clone())).await?;
+        check_member(&revocations, &Role::Server(id).into())?;
+        if !revocations.has_numbered(id) && !self.replica.members().contains(&id) {
             return Err(refused(format!("no server {id} has joined; start one with `berth server --join`")));
         }
         self.replica.add_server(id, &address).await
     }
 
-    fn highest_id(&self) -> ServerId {
+    fn highest_server_id(&self) -> ServerId {
         self.replica.members().into_iter().max().unwrap_or(0)
     }
 
+    /// Removes a server, an agent or an admin, so that its certificate no longer counts.
     pub(super) async fn remove_member(
         &self,
         RemoveMember { id, member }: RemoveMember,
@@ -233,15 +269,15 @@ impl Server {
             MemberRef::Server(server) => server,
         };
         if !self.read(|ledger| Ok(ledger.revocations().has_numbered(server))).await? {
-            if !(1..=self.highest_id()).contains(&server) {
+            if !(1..=self.highest_server_id()).contains(&server) {
                 return Err(refused(format!("there is no server {server}; `berth status` lists them")));
             }
-            // Its id must not be given out again, even if this goes no further.
+            // A founder's id is not in the ledger yet. It must never be given out, even if the removal stops here.
             change(None, MemberChange::Reserve(server)).await?;
         }
         self.replica.remove_server(server).await?;
         change(key, MemberChange::Retire(server)).await?;
-        // A learner may have asked for its seat again meanwhile.
+        // Until it was retired, the server may have asked to be added again.
         self.replica.remove_server(server).await
     }
 }

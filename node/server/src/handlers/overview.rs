@@ -1,4 +1,4 @@
-//! What the dashboard, `berth top` and the metrics show.
+//! The overview of the cluster that the dashboard, `berth top` and the metrics show.
 
 use std::collections::HashMap;
 
@@ -13,35 +13,45 @@ use berth_sched::text::hostlist;
 use super::views::seconds;
 use super::{Server, queue_views, views};
 
-const MOST_JOBS: usize = 200;
-const MOST_FINISHED: usize = 20;
-const MOST_TEXT: usize = 200;
+/// The overview lists at most this many running jobs, as many waiting jobs, and as many reservations.
+const MAX_LISTED: usize = 200;
+/// The overview lists at most this many of the jobs that finished last.
+const MAX_FINISHED: usize = 20;
+/// A job's name, reason or node list is cut after this many bytes.
+const MAX_TEXT_BYTES: usize = 200;
 
 impl Server {
+    /// The whole overview, with the queue manager's reason for each pending job that has none in the ledger.
     pub(super) async fn overview(&self) -> Result<Overview, RpcError> {
         let mut overview = self.read(|ledger| Ok(with_jobs(ledger, of_machine(ledger)?))).await?;
         let pending =
             overview.waiting.iter_mut().filter(|job| job.state == State::Pending && job.reason.is_none());
         let pending = Vec::from_iter(pending);
-        let waits = self.actors.reasons(pending.iter().map(|job| job.id).collect()).await.unwrap_or_default();
-        for (job, wait) in pending.into_iter().zip(waits).filter_map(|(job, wait)| Some((job, wait?))) {
-            (job.reason, job.start) = (Some(cut(&wait.to_string())), wait.start().map(seconds));
+        let reasons =
+            self.actors.reasons(pending.iter().map(|job| job.id).collect()).await.unwrap_or_default();
+        for (job, reason) in pending.into_iter().zip(reasons) {
+            if let Some(reason) = reason {
+                job.reason = Some(shorten(&reason.to_string()));
+                job.start = reason.start().map(seconds);
+            }
         }
         Ok(overview)
     }
 }
 
-fn cut(text: &str) -> String {
-    let end = text.floor_char_boundary(MOST_TEXT);
+/// Cuts a text to [`MAX_TEXT_BYTES`], and marks the cut with an ellipsis.
+fn shorten(text: &str) -> String {
+    let end = text.floor_char_boundary(MAX_TEXT_BYTES);
     format!("{}{}", &text[..end], if end < text.len() { "…" } else { "" })
 }
 
-/// It lists no jobs.
+/// The overview of nodes, resources, reservations and counts. Its lists of jobs are empty.
 pub(crate) fn of_machine(ledger: &Ledger) -> Result<Overview, Refusal> {
     let [.., running] = ledger.counts();
     let view::Resources { totals, racks } = views::resources(ledger)?;
     let quarantined = views::quarantine(ledger)?.len() as u64;
     let mut counts = Counts { running, waiting: ledger.waiting_count(), quarantined, ..Counts::default() };
+    // Each rack's nodes are shown as one letter each: down (x), drained, busy, in foreign use, or idle.
     let mut letters = HashMap::<_, String>::new();
     for node in views::nodes(ledger, &[])? {
         let letter = match node.state {
@@ -56,32 +66,32 @@ pub(crate) fn of_machine(ledger: &Ledger) -> Result<Overview, Refusal> {
         counts.drained += u64::from(letter == 'd');
         letters.entry(node.rack).or_default().push(letter);
     }
-    let loose = letters.remove(&None).map(|nodes| RackSummary { nodes, ..RackSummary::default() });
-    let glance = |view::Rack { name, totals }| RackSummary {
+    let outside_racks = letters.remove(&None).map(|nodes| RackSummary { nodes, ..RackSummary::default() });
+    let summarize = |view::Rack { name, totals }| RackSummary {
         nodes: letters.remove(&Some(name.clone())).unwrap_or_default(),
         used: totals.into_iter().map(|(kind, pool)| (kind, fractions(&pool))).collect(),
         name,
     };
-    let window = |own: view::Reservation| Window {
-        name: own.name,
-        nodes: own.nodes.len() as u64,
-        start: own.start,
-        end: own.end,
+    let window = |reservation: view::Reservation| Window {
+        name: reservation.name,
+        nodes: reservation.nodes.len() as u64,
+        start: reservation.start,
+        end: reservation.end,
     };
-    let (running, waiting, finished) = Default::default();
     Ok(Overview {
         now: seconds(berth_net::now()),
-        racks: racks.into_iter().map(glance).chain(loose).collect(),
-        reservations: queue_views::reservations(ledger)?.into_iter().take(MOST_JOBS).map(window).collect(),
+        racks: racks.into_iter().map(summarize).chain(outside_racks).collect(),
+        reservations: queue_views::reservations(ledger)?.into_iter().take(MAX_LISTED).map(window).collect(),
         counts,
         totals,
-        running,
-        waiting,
-        finished,
+        running: Vec::new(),
+        waiting: Vec::new(),
+        finished: Vec::new(),
     })
 }
 
-/// Rounded up, so that any use shows.
+/// The allocated, foreign and unavailable fractions of a pool. They are rounded up to a thousandth, so that
+/// any use shows.
 fn fractions(pool: &Pool) -> Vec<Number> {
     let fraction = |Number(part)| {
         Number(if part > 0.0 { (1000.0 * part / pool.total.0).ceil().min(1000.0) / 1000.0 } else { 0.0 })
@@ -89,18 +99,19 @@ fn fractions(pool: &Pool) -> Vec<Number> {
     [pool.allocated, pool.foreign, pool.unavailable].map(fraction).into()
 }
 
+/// Adds the running, waiting and recently finished jobs to an overview from [`of_machine`].
 fn with_jobs(ledger: &Ledger, machine: Overview) -> Overview {
-    let glance = |job: &Job| JobSummary {
+    let summarize = |job: &Job| JobSummary {
         id: job.id,
-        name: cut(&job.spec.name),
+        name: shorten(&job.spec.name),
         user: job.user.0,
         queue: job.spec.queue.clone(),
         state: job.shown_state(),
         outcome: job.outcome,
-        reason: job.reason.clone().or_else(|| Some(ledger.obstacle(job)?.text)).as_deref().map(cut),
+        reason: job.reason.clone().or_else(|| Some(ledger.obstacle(job)?.text)).as_deref().map(shorten),
         nodes: ledger.graph().map_or_else(
             |_| String::new(),
-            |graph| cut(&hostlist::compress(&views::names(graph, job.nodes.iter().copied()))),
+            |graph| shorten(&hostlist::compress(&views::names(graph, job.nodes.iter().copied()))),
         ),
         start: if job.state > State::Pending { job.started } else { job.begin }.map(seconds),
         ended: job.ended.map(seconds),
@@ -111,12 +122,12 @@ fn with_jobs(ledger: &Ledger, machine: Overview) -> Overview {
         states: vec![State::Held, State::Waiting, State::Pending],
         ..Listing::default()
     };
-    let mut running = Vec::from_iter(ledger.holding_jobs().take(MOST_JOBS).map(glance));
+    let mut running = Vec::from_iter(ledger.holding_jobs().take(MAX_LISTED).map(summarize));
     running.sort_by_key(|job| job.id);
     Overview {
         running,
-        waiting: ledger.page(&waiting, MOST_JOBS).0.iter().map(|job| glance(job)).collect(),
-        finished: ledger.latest_jobs().take(MOST_FINISHED).map(glance).collect(),
+        waiting: ledger.page(&waiting, MAX_LISTED).0.iter().map(|job| summarize(job)).collect(),
+        finished: ledger.latest_jobs().take(MAX_FINISHED).map(summarize).collect(),
         ..machine
     }
 }

@@ -1,4 +1,8 @@
-//! Who may call, and which handler each call goes to.
+//! The way in for every call: the checks that all callers must pass, and the table that takes each call to
+//! its handler.
+//!
+//! Which roles may make a call is declared with the call, in `berth_net::api`, and checked by
+//! `Incoming::answer`.
 
 use std::sync::Arc;
 
@@ -25,16 +29,21 @@ use tokio::runtime::Handle;
 use super::{PAGE, Server, ShowCheckpoint, formatted, queue_views, stats, views};
 
 impl Server {
-    /// Raft is answered on the network's threads. Any other call may wait for the ledger, so it leaves them.
+    /// Answers one call, from anyone.
+    ///
+    /// Raft's calls are answered on the calling thread, which is one of the network's. Any other call may
+    /// wait for the ledger's lock, so it moves to the runtime for calls.
     pub async fn answer(self: Arc<Self>, incoming: Incoming) -> EncodedReply {
+        // A removed member is refused, except that a removed server may still ask whether it is a member.
         if !Replica::is_membership_check(&incoming)
-            && let Err(fault) =
-                self.replica.read_revocations(|all| permissions::check_member(all, incoming.identity()))
+            && let Err(error) = self
+                .replica
+                .read_revocations(|revocations| permissions::check_member(revocations, incoming.identity()))
         {
-            return incoming.refuse(fault);
+            return incoming.refuse(error);
         }
-        if let Err(fault) = self.replica.check_caller(&incoming) {
-            return incoming.refuse(fault);
+        if let Err(error) = self.replica.check_caller(&incoming) {
+            return incoming.refuse(error);
         }
         if Replica::is_from_raft(&incoming) {
             return self.replica.answer(incoming).await;
@@ -42,9 +51,9 @@ impl Server {
         let calls = self.calls_runtime.clone();
         let answer = async move {
             match self.check_node(&incoming).await {
-                // It is as large as the largest handler, and would be copied each time that this future moves.
+                // The future of `route` is as large as the largest handler's. Boxed, it is not copied on each move.
                 Ok(()) => Box::pin(self.route(incoming)).await,
-                Err(fault) => incoming.refuse(fault),
+                Err(error) => incoming.refuse(error),
             }
         };
         if Handle::current().id() == calls.id() {
@@ -56,8 +65,8 @@ impl Server {
             .unwrap_or_else(|error| EncodedReply::refusal(&[], RpcError::unavailable(error)))
     }
 
-    /// The agent of a node that has left the inventory speaks for nobody. This server may be behind the one
-    /// that let a node in, so only the leader's refusal is final.
+    /// Refuses the agent of a node that is not in the inventory. This server may be behind the one that added
+    /// the node, so only an up-to-date leader gives a final refusal.
     async fn check_node(&self, incoming: &Incoming) -> Result<(), RpcError> {
         let Role::Agent(node) = &incoming.identity().role else { return Ok(()) };
         if incoming.method() == Probe::METHOD || self.replica.read(|ledger| ledger.node_id(node).is_ok()) {
@@ -66,7 +75,9 @@ impl Server {
         self.read(|ledger| ledger.node_id(node).map(drop)).await
     }
 
+    /// Passes a call to its handler. A call that is not listed here is for the actors or for Raft.
     async fn route(&self, incoming: Incoming) -> EncodedReply {
+        // `None` for every caller that is not a user, such as an admin.
         let caller = incoming.user();
         match incoming.method() {
             Probe::METHOD => incoming.answer(|call| self.probe(call)).await,
@@ -88,7 +99,7 @@ impl Server {
             ListQuarantine::METHOD => incoming.answer(|ListQuarantine| self.read(views::quarantine)).await,
             ListQueues::METHOD => incoming.answer(|ListQueues| self.read(queue_views::queues)).await,
             ShowSettings::METHOD => incoming.answer(|ShowSettings| self.read(queue_views::settings)).await,
-            ListUsage::METHOD => incoming.answer(|ListUsage| self.read(queue_views::accounts)).await,
+            ListUsage::METHOD => incoming.answer(|ListUsage| self.read(queue_views::usage_by_user)).await,
             ListReservations::METHOD => {
                 incoming.answer(|ListReservations| self.read(queue_views::reservations)).await
             }
@@ -119,7 +130,10 @@ impl Server {
             ListEvents::METHOD => incoming.answer(|call| self.list_events(call)).await,
             CreateToken::METHOD => {
                 let identity = incoming.identity();
-                let admin = (identity.role == Role::Admin).then(|| identity.admin_name().to_owned());
+                let admin = match identity.role {
+                    Role::Admin => Some(identity.admin_name().to_owned()),
+                    _ => None,
+                };
                 incoming.answer(|call| self.create_token(caller, admin, call)).await
             }
             RevokeToken::METHOD => incoming.answer(|call| self.revoke_token(caller, call)).await,

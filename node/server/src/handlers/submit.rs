@@ -1,4 +1,5 @@
-//! Submitting a job, trying one out, and asking why one waits.
+//! Submitting a job: checking its caller, building its spec, admitting it and committing it. The keep-alive
+//! of a job that needs its client is here too.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -20,7 +21,8 @@ use berth_sched::version::Version;
 use super::common::{MAX_TEXT, PAYLOAD, check_size, request_key};
 use super::{Server, views};
 
-/// Bounds what one job adds to every listing and snapshot.
+/// The limit on a job's description, and separately on its script. It bounds what one job adds to every
+/// listing and snapshot.
 const MAX_JOB_BYTES: usize = 1 << 20;
 const MAX_ENVIRONMENT_BYTES: usize = 4 << 20;
 
@@ -69,6 +71,7 @@ impl Server {
         self.replica.propose(Some(key), Command::Submit { user, spec, conditions, environment }).await
     }
 
+    /// Refuses a user who submits as another user, or who asks for more urgency than the queue allows.
     pub(super) async fn check_submission(
         &self,
         caller: Option<Uid>,
@@ -83,7 +86,8 @@ impl Server {
         check_urgency(&queues, job.queue.as_deref().unwrap_or_default(), job.urgency)
     }
 
-    /// Refuses a user whose jobs take as much of the servers' memory as one user's may. An admin has no such limit.
+    /// Refuses a user whose unfinished jobs have reached `jobs.user_jobs` or `jobs.user_bytes`, which limit
+    /// how much of the servers' memory one user can fill. An admin has no such limit.
     pub(super) async fn check_backlog(&self, caller: Option<Uid>) -> Result<(), RpcError> {
         let Some(user) = caller else { return Ok(()) };
         let Jobs { user_jobs, user_bytes, .. } = self.jobs;
@@ -91,13 +95,14 @@ impl Server {
         if !is_full(self.replica.read(|ledger| ledger.backlog(user))) {
             return Ok(());
         }
+        // This server's ledger may be behind, so catch up before refusing.
         let backlog = self.read(|ledger| Ok(ledger.backlog(user))).await?;
         let what = if backlog.jobs >= user_jobs {
             format!("has {} unfinished jobs, the most that `jobs.user_jobs` allows", backlog.jobs)
         } else {
-            let most = format_size(user_bytes);
+            let max_bytes = format_size(user_bytes);
             format!(
-                "has unfinished jobs whose scripts, commands and environments fill `jobs.user_bytes`, {most}"
+                "has unfinished jobs whose scripts, commands and environments fill `jobs.user_bytes`, {max_bytes}"
             )
         };
         if is_full(backlog) {
@@ -107,6 +112,7 @@ impl Server {
         Ok(())
     }
 
+    /// Notes that the client of a job is still there, and returns how soon it should call again.
     pub(super) async fn keep_alive(
         &self,
         caller: Option<Uid>,
@@ -116,7 +122,10 @@ impl Server {
         Ok(self.actors.hear_client(job))
     }
 
-    /// Slurm's `--comment` is dropped before an upgrade, so the first try of a retry may have lacked it.
+    /// Returns the ledger's answer to an earlier request with this id, or `None` if it knows of none.
+    ///
+    /// Clients drop Slurm's `--comment` while the cluster is not upgraded. The first try may therefore have
+    /// had no comment, although its retry has one.
     fn recall(&self, key: RequestKey, job: &Submission) -> Result<Option<Response>, RpcError> {
         let recall = |key| self.replica.read(|ledger| ledger.recall(key));
         match recall(key) {
@@ -127,7 +136,10 @@ impl Server {
         }
     }
 
-    /// A refusal may come from a ledger that is behind, so it counts only after catching up.
+    /// Checks a submission's size and format version, and builds its admitted spec and the conditions for its
+    /// start.
+    ///
+    /// A refusal may come from a ledger that is behind, so after one this catches up and tries once more.
     pub(super) async fn prepare(
         &self,
         user: Uid,
@@ -136,16 +148,19 @@ impl Server {
         check_size("the job's name", job.name.len(), MAX_TEXT)?;
         let (version, bytes) = PAYLOAD.measure(&job)?;
         check_size("the job's description", bytes, MAX_JOB_BYTES)?;
-        // A dry run proposes nothing, and must be refused as the job would be.
+        // Proposing would check the version too, but a dry run proposes nothing, and must be refused as the
+        // job would be.
         self.replica.require(version).await?;
-        if let Ok(prepared) = self.compile(user, job.clone()) {
+        if let Ok(prepared) = self.build_spec(user, job.clone()) {
             return Ok(prepared);
         }
         self.replica.catch_up().await?;
-        Ok(self.compile(user, job)?)
+        Ok(self.build_spec(user, job)?)
     }
 
-    fn compile(&self, user: Uid, job: Submission) -> Result<(Arc<Spec>, Conditions), Refusal> {
+    /// Turns a submission into an admitted spec, by the graph, queues and reservations in this server's
+    /// ledger.
+    fn build_spec(&self, user: Uid, job: Submission) -> Result<(Arc<Spec>, Conditions), Refusal> {
         let Submission {
             name,
             resources,
@@ -160,7 +175,8 @@ impl Server {
             ..
         } = job;
         let (graph, queues, reserved) = self.replica.read(|ledger| {
-            let reserved = job.reservation.as_deref().map(|name| reserved(ledger, name, user)).transpose()?;
+            let reserved =
+                job.reservation.as_deref().map(|name| reserved_nodes(ledger, name, user)).transpose()?;
             Ok::<_, Refusal>((ledger.graph()?.clone(), ledger.queues().clone(), reserved))
         })?;
         let mut request = match resources {
@@ -205,17 +221,21 @@ impl Server {
         Ok((Arc::new(self.admit(graph, &queues, spec)?), conditions))
     }
 
-    /// Admission may take a match. However long that is, it holds up neither the ledger nor other calls.
+    /// Completes a spec with its queue's defaults, and refuses it if it could never run.
+    ///
+    /// That may need a search of the graph. However long it takes, it holds up neither the ledger nor other
+    /// calls.
     pub(super) fn admit(&self, graph: Arc<Graph>, queues: &Queues, spec: Spec) -> Result<Spec, String> {
         let admission = {
-            let mut known = lock(&self.admission);
-            known.take_if(|known| !Arc::ptr_eq(known.graph(), &graph));
-            known.get_or_insert_with(|| Arc::new(Admission::new(graph))).clone()
+            let mut cached = lock(&self.admission);
+            cached.take_if(|cached| !Arc::ptr_eq(cached.graph(), &graph));
+            cached.get_or_insert_with(|| Arc::new(Admission::new(graph))).clone()
         };
         admission.admit_by(spec, queues, |search| berth_raft::blocking(search))
     }
 }
 
+/// Refuses an allocation or a group of pods, since each of those has a call of its own.
 pub(super) fn check_has_processes(job: &Submission) -> Result<(), RpcError> {
     match job.kind {
         JobKind::Allocation { .. } | JobKind::Pods(_) => {
@@ -225,8 +245,9 @@ pub(super) fn check_has_processes(job: &Submission) -> Result<(), RpcError> {
     }
 }
 
-/// The nodes and the start of a reservation that a user may use.
-fn reserved(ledger: &Ledger, name: &str, user: Uid) -> Result<(String, Timestamp), Refusal> {
+/// Returns the nodes of a reservation as a hostlist, and its start. It refuses a user who may not use the
+/// reservation.
+fn reserved_nodes(ledger: &Ledger, name: &str, user: Uid) -> Result<(String, Timestamp), Refusal> {
     let reservation = ledger.reservation(name)?;
     if !reservation.users.contains(&user) || reservation.nodes.is_empty() {
         return Err(format!("reservation `{name}` has no nodes for user {}", user.0).into());

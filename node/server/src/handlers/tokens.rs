@@ -1,4 +1,5 @@
-//! Creating, listing, checking and revoking the tokens of the HTTP API.
+//! Creating, renewing, listing, checking and revoking the tokens of the HTTP API. The servers see only a
+//! token's hash.
 
 use berth_net::RpcError;
 use berth_net::api::permissions::{check_user, needs_admin};
@@ -15,23 +16,25 @@ use super::common::request_key;
 use super::views::seconds;
 
 impl Server {
+    /// Records a new token, and returns its id. `admin_name` is the name in the caller's certificate, if that
+    /// is an admin's. Revoking that name later revokes the token too.
     pub(super) async fn create_token(
         &self,
         caller: Option<Uid>,
-        admin: Option<String>,
+        admin_name: Option<String>,
         call: CreateToken,
     ) -> Result<u64, RpcError> {
         let _permit = self.enter_throttle(caller)?;
         let key = request_key(call.user, Uuid::from_bytes(call.hash), &call)?;
         let CreateToken { hash, name, user, is_admin, lifetime } = call;
         let created = berth_net::now();
-        if let Some(caller) = caller.filter(|_| is_admin) {
+        if is_admin && let Some(caller) = caller {
             return Err(needs_admin(caller));
         }
         check_user(caller, user)?;
-        let lifetime = lifetime.or(is_admin.then_some(USUAL_LIFETIME));
+        let lifetime = if is_admin && lifetime.is_none() { Some(USUAL_LIFETIME) } else { lifetime };
         let is_upgraded = self.read(|ledger| Ok(ledger.version() >= Version(2))).await?;
-        let maker = admin.filter(|_| is_upgraded);
+        let maker = if is_upgraded { admin_name } else { None };
         let token = ApiToken { name, user, is_admin, created, expires: created.after(lifetime), maker };
         match self.replica.propose(Some(key), Command::Tokens(TokenChange::Create(hash, token))).await? {
             Reply::Numbered(id) => Ok(id),
@@ -47,6 +50,7 @@ impl Server {
         self.replica.propose(Some(key), Command::Tokens(TokenChange::Revoke { id, caller })).await.map(drop)
     }
 
+    /// Makes a token last for the given lifetime from now.
     pub(super) async fn renew_token(&self, caller: Option<Uid>, call: RenewToken) -> Result<(), RpcError> {
         let _permit = self.enter_throttle(caller)?;
         let expires = berth_net::now().after(Some(call.lifetime));
@@ -56,6 +60,7 @@ impl Server {
             .map(drop)
     }
 
+    /// Lists the tokens that have not expired: a user's own, or for an admin all.
     pub(super) async fn list_tokens(&self, caller: Option<Uid>) -> Result<Vec<view::Token>, RpcError> {
         let view = |(id, token): &(u64, ApiToken)| view::Token {
             id: *id,
@@ -63,7 +68,7 @@ impl Server {
             user: token.user.0,
             admin: token.is_admin,
             created: seconds(token.created),
-            expires: (token.expires < Timestamp::SOME_DAY).then(|| seconds(token.expires)),
+            expires: if token.expires < Timestamp::SOME_DAY { Some(seconds(token.expires)) } else { None },
         };
         let list = |ledger: &Ledger| {
             let live = ledger.tokens().live(berth_net::now());
@@ -74,6 +79,7 @@ impl Server {
         Ok(tokens)
     }
 
+    /// Returns the token with this hash, or `None` if it is unknown, revoked or expired.
     pub(super) async fn check_token(
         &self,
         CheckToken(hash): CheckToken,

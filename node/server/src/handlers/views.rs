@@ -1,4 +1,5 @@
-//! Turns the ledger's records into what clients are shown.
+//! Turns the ledger's jobs, nodes and resources into what clients are shown. The types are in
+//! `berth_net::api::view`.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -13,20 +14,23 @@ use berth_sched::pods::{Host, Taint};
 use berth_sched::text::units::GIB;
 use berth_sched::time::Timestamp;
 
+/// A time in seconds since the Unix epoch.
 pub(super) fn seconds(time: Timestamp) -> Number {
     Number(time.0 as f64 / 1000.0)
 }
 
-/// Anything measured in bytes is shown in GiB.
-pub(super) fn amount(graph: &Graph, kind: ResourceType, steps: u64) -> Number {
-    let whole = || steps as f64 / graph.steps_per_unit(kind) as f64;
-    Number(graph.step_bytes(kind).map_or_else(whole, |bytes| steps as f64 * (bytes as f64 / GIB as f64)))
+/// Converts an amount from the graph's base units to the units that clients are shown. Anything measured in
+/// bytes is shown in GiB.
+pub(super) fn amount(graph: &Graph, kind: ResourceType, base_units: u64) -> Number {
+    let whole = || base_units as f64 / graph.steps_per_unit(kind) as f64;
+    Number(graph.step_bytes(kind).map_or_else(whole, |bytes| base_units as f64 * (bytes as f64 / GIB as f64)))
 }
 
+/// Converts each amount as [`amount`] does, under the name of its resource type.
 pub(super) fn amounts(graph: &Graph, amounts: &Amounts) -> view::Amounts {
     amounts
         .iter()
-        .map(|(kind, steps)| (graph.kind_name(kind).to_owned(), amount(graph, kind, steps)))
+        .map(|(kind, base_units)| (graph.kind_name(kind).to_owned(), amount(graph, kind, base_units)))
         .collect()
 }
 
@@ -34,6 +38,7 @@ pub(super) fn names(graph: &Graph, nodes: impl IntoIterator<Item = VertexId>) ->
     nodes.into_iter().map(|node| graph[node].name()).collect()
 }
 
+/// The progress of an array's elements, or `None` if the job is not an array.
 pub(super) fn array(job: &Job) -> Option<view::Array> {
     let array = job.array.as_ref()?;
     let size = array.size();
@@ -43,23 +48,33 @@ pub(super) fn array(job: &Job) -> Option<view::Array> {
     Some(view::Array { size, throttle: array.throttle(), unstarted, running, finished })
 }
 
+/// One job, with the reason that the ledger has for its waiting. `Server::explain_waits` adds the scheduler's
+/// reasons.
 pub(super) fn job(ledger: &Ledger, job: &Job) -> Result<view::Job, Refusal> {
     let graph = ledger.graph()?;
     let spec = &job.spec;
-    let has_ended = job.array.is_none() || job.state == State::Finished;
+    // An array's outcome is not final until the whole array has finished.
+    let shows_outcome = job.array.is_none() || job.state == State::Finished;
+    let output = match spec.output.pattern() {
+        Some(pattern) if job.array.is_none() => {
+            let path = expand_path(pattern, job.id, job.element);
+            Some(Path::new(&spec.cwd).join(path).display().to_string())
+        }
+        _ => None,
+    };
     let obstacle = ledger.obstacle(job);
     Ok(view::Job {
         id: job.id,
         name: spec.name.clone(),
         user: job.user.0,
         state: job.shown_state(),
-        outcome: job.outcome.filter(|_| has_ended),
-        exit_code: job.exit_code.filter(|_| has_ended),
+        outcome: if shows_outcome { job.outcome } else { None },
+        exit_code: if shows_outcome { job.exit_code } else { None },
         attempt: job.attempt().number,
         nodes: names(graph, job.nodes.iter().copied()),
         reason_code: obstacle.as_ref().map(|reason| reason.code),
         reason: job.reason.clone().or(obstacle.map(|reason| reason.text)),
-        cause: job.cause().filter(|_| has_ended),
+        cause: if shows_outcome { job.cause() } else { None },
         comment: spec.comment.clone(),
         urgency: spec.urgency,
         time_limit: spec.limit.map(|limit| Number(limit.as_secs_f64())),
@@ -70,12 +85,7 @@ pub(super) fn job(ledger: &Ledger, job: &Job) -> Result<view::Job, Refusal> {
         held_nodes: names(graph, job.held_nodes()),
         command: spec.tasks.first().map(|task| task.command.clone()).unwrap_or_default(),
         cwd: spec.cwd.clone(),
-        output: spec
-            .output
-            .pattern()
-            .map(|path| expand_path(path, job.id, job.element))
-            .map(|path| Path::new(&spec.cwd).join(path).display().to_string())
-            .filter(|_| job.array.is_none()),
+        output,
         peak_memory: job
             .used
             .and_then(|used| used.peak_memory)
@@ -94,35 +104,25 @@ pub(super) fn job(ledger: &Ledger, job: &Job) -> Result<view::Job, Refusal> {
     })
 }
 
-/// Without the allocator's forecast, it tells what the ledger knows.
+/// Shows the allocator's forecast for a job. If `planned` is `None`, it shows what the ledger knows instead.
 pub(super) fn forecast(
     ledger: &Ledger,
     job: &Job,
     planned: Option<Forecast>,
 ) -> Result<view::Forecast, Refusal> {
     let graph = ledger.graph()?;
-    let Forecast { wait, start, is_earliest, nodes, size, victims, shortages, holders, ahead } = planned
-        .unwrap_or_else(|| {
-            let claimed = job.claimed(graph).map(|(nodes, victims, since)| {
-                (nodes, victims, Some(since.after(Some(ledger.settings().preempt_grace))))
-            });
-            let (nodes, victims, start) = claimed.unwrap_or_else(|| {
-                (job.nodes.clone(), Vec::new(), job.started.filter(|_| job.state > State::Pending))
-            });
-            let holders =
-                if job.state > State::Pending || !nodes.is_empty() { Vec::new() } else { ledger.rivals(job) };
-            Forecast { start, nodes, size: job.size(graph), victims, holders, ..Forecast::default() }
-        });
+    let Forecast { wait, start, is_earliest, nodes, size, victims, shortages, holders, ahead } =
+        planned.unwrap_or_else(|| forecast_from_ledger(ledger, graph, job));
     let shortage = |Shortage { kind, needed, free }| {
-        let [needed, free] = [needed, free].map(|steps| amount(graph, kind, steps));
+        let [needed, free] = [needed, free].map(|base_units| amount(graph, kind, base_units));
         view::Shortage { kind: graph.kind_name(kind).to_owned(), needed, free }
     };
-    let waits =
+    let pending_reason =
         ledger.obstacle(job).or(wait.map(|wait| Reason { code: wait.code(), text: wait.to_string() }));
     Ok(view::Forecast {
         state: if job.state > State::Pending { job.shown_state() } else { job.state },
-        reason_code: waits.as_ref().map(|reason| reason.code),
-        reason: job.reason.clone().or(waits.map(|reason| reason.text)),
+        reason_code: pending_reason.as_ref().map(|reason| reason.code),
+        reason: job.reason.clone().or(pending_reason.map(|reason| reason.text)),
         shortages: shortages.into_iter().map(shortage).collect(),
         blocked_by: holders,
         ahead,
@@ -134,6 +134,28 @@ pub(super) fn forecast(
     })
 }
 
+/// What the ledger alone can say of a job's start and nodes.
+fn forecast_from_ledger(ledger: &Ledger, graph: &Graph, job: &Job) -> Forecast {
+    let mut forecast = Forecast { size: job.size(graph), ..Forecast::default() };
+    let has_started = job.state > State::Pending;
+    if let Some((nodes, victims, since)) = job.claimed(graph) {
+        // The job has preempted others, and starts once their grace is over.
+        forecast.nodes = nodes;
+        forecast.victims = victims;
+        forecast.start = Some(since.after(Some(ledger.settings().preempt_grace)));
+    } else {
+        forecast.nodes = job.nodes.clone();
+        if has_started {
+            forecast.start = job.started;
+        }
+    }
+    if !has_started && forecast.nodes.is_empty() {
+        forecast.holders = ledger.rivals(job);
+    }
+    forecast
+}
+
+/// One job, with its events in order of time, and the address of the agent on each of its nodes.
 pub(super) fn job_detail(ledger: &Ledger, record: &Job) -> Result<view::JobDetail, Refusal> {
     let submitted = [(record.submitted, "submitted".to_owned())];
     let finished = record.ended.map(|at| (at, "finished".to_owned()));
@@ -150,12 +172,13 @@ pub(super) fn job_detail(ledger: &Ledger, record: &Job) -> Result<view::JobDetai
     })
 }
 
+/// The use of each type of resource, in the whole machine and in each rack.
 pub(super) fn resources(ledger: &Ledger) -> Result<view::Resources, Refusal> {
     let graph = ledger.graph()?;
     let pool = |kind: ResourceType, usage: Usage| {
         let [total, free, allocated, foreign, unavailable, overcommit] =
             [usage.total, usage.free(), usage.allocated, usage.foreign, usage.unavailable, usage.overcommit]
-                .map(|steps| amount(graph, kind, steps));
+                .map(|base_units| amount(graph, kind, base_units));
         let unit = graph.step_bytes(kind).map(|_| "GiB".to_owned());
         (
             graph.kind_name(kind).to_owned(),
@@ -167,7 +190,8 @@ pub(super) fn resources(ledger: &Ledger) -> Result<view::Resources, Refusal> {
     for ((rack, kind), usage) in ledger.usage()? {
         *totals.entry(kind).or_default() += usage;
         if let Some(rack) = rack {
-            racks.entry(rack).or_default().extend([pool(kind, usage)]);
+            let (name, pool) = pool(kind, usage);
+            racks.entry(rack).or_default().insert(name, pool);
         }
     }
     Ok(view::Resources {
@@ -179,7 +203,8 @@ pub(super) fn resources(ledger: &Ledger) -> Result<view::Resources, Refusal> {
     })
 }
 
-/// `suspects` is sorted.
+/// Every node, with its state and the reason for that. `suspects`, which must be sorted, are the silent nodes
+/// that the ledger does not mark, as in format version 1.
 pub(super) fn nodes(ledger: &Ledger, suspects: &[VertexId]) -> Result<Vec<view::Node>, Refusal> {
     let graph = ledger.graph()?;
     let nodes = ledger.nodes().iter().map(|(&id, node)| {
@@ -207,6 +232,7 @@ pub(super) fn nodes(ledger: &Ledger, suspects: &[VertexId]) -> Result<Vec<view::
     Ok(nodes.collect())
 }
 
+/// The state of a Kubernetes node, which follows from its taints, and the reason for that state.
 fn host_state(host: &Host, is_drained: bool) -> (NodeState, Option<&'static str>) {
     if host.has_taint(Taint::NOT_READY) || host.has_taint(Taint::UNREACHABLE) {
         (NodeState::Down, Some("not ready in Kubernetes"))
@@ -217,6 +243,7 @@ fn host_state(host: &Host, is_drained: bool) -> (NodeState, Option<&'static str>
     }
 }
 
+/// The SSD shares that are in quarantine.
 pub(super) fn quarantine(ledger: &Ledger) -> Result<Vec<view::Quarantined>, Refusal> {
     let graph = ledger.graph()?;
     let shares = ledger.ssd_shares().iter().filter_map(|(id, share)| {
