@@ -9,7 +9,8 @@ use berth_net::{codec, lock};
 
 use crate::trace::SeedReport;
 
-/// A campaign starts no more seeds after this many have failed, since further failures would only repeat them.
+/// A campaign starts no more seeds after this many have failed, since further failures would only repeat
+/// them.
 const MAX_FAILURES: usize = 10;
 
 /// The seeds that `BERTH_SIM_SEEDS` names, as `7` or `0..10000`, or `None` if it is not set.

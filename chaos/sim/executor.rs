@@ -1,10 +1,12 @@
 //! The virtual clock, and the loop that runs the simulated processes by it.
 //!
-//! Each process has a single-threaded tokio runtime of its own, whose clock is paused. For each virtual millisecond,
-//! [`run_until`] lets every process in turn run until all its tasks wait. To kill a process, it drops the runtime. To
-//! freeze a process, it skips the runtime, so that none of its tasks or timers runs, not even openraft's or ractor's.
+//! Each process has a single-threaded tokio runtime of its own, whose clock is paused. For each virtual
+//! millisecond, [`run_until`] lets every process in turn run until all its tasks wait. To kill a process, it
+//! drops the runtime. To freeze a process, it skips the runtime, so that none of its tasks or timers runs,
+//! not even openraft's or ractor's.
 //!
-//! Tokio's `Instant`s from different runtimes cannot be compared, so shared state uses [`now_millis`] instead.
+//! Tokio's `Instant`s from different runtimes cannot be compared, so shared state uses [`now_millis`]
+//! instead.
 
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
@@ -58,8 +60,8 @@ impl ProcessRun {
         process
     }
 
-    /// Kills the process. If one of its own tasks calls this, its other tasks may still run until the end of the
-    /// millisecond, so the network and the checks ignore a process that [`Self::is_killed`].
+    /// Kills the process. If one of its own tasks calls this, its other tasks may still run until the end of
+    /// the millisecond, so the network and the checks ignore a process that [`Self::is_killed`].
     pub(crate) fn kill(&self) {
         self.is_killed.send_replace(true);
     }
@@ -68,8 +70,8 @@ impl ProcessRun {
         *self.is_killed.borrow()
     }
 
-    /// Stops the process as SIGSTOP does, and continues it after `span`. Calls and replies to it wait meanwhile.
-    /// It then finds that its clock has jumped forward.
+    /// Stops the process as SIGSTOP does, and continues it after `span`. Calls and replies to it wait
+    /// meanwhile. It then finds that its clock has jumped forward.
     pub(crate) fn freeze(&self, span: Duration) {
         self.frozen_until.fetch_max(millis_after(span), Ordering::Relaxed);
     }
@@ -96,7 +98,8 @@ impl ProcessRun {
         &self,
         work: impl Future<Output = T> + Send + 'static,
     ) -> Option<T> {
-        // Tokio cancels a runtime's tasks in an order that no seed decides, so the kill itself must wake this task.
+        // Tokio cancels a runtime's tasks in an order that no seed decides, so the kill itself must wake this
+        // task.
         let mut is_killed = self.is_killed.subscribe();
         tokio::select! {
             biased;

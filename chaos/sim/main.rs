@@ -1,8 +1,8 @@
 //! The seeded simulation: a whole cluster in one thread, on a virtual clock, network and disk.
 //!
-//! A seed decides the cluster, its workload and its faults, and always replays in the same way. The servers are
-//! berth's own Raft, actors and handlers, and the simulated users send them the calls that the command line sends.
-//! `docs/promises.md` says what is checked, and how to run it.
+//! A seed decides the cluster, its workload and its faults, and always replays in the same way. The servers
+//! are berth's own Raft, actors and handlers, and the simulated users send them the calls that the command
+//! line sends. `docs/promises.md` says what is checked, and how to run it.
 //!
 //! | Part | Holds |
 //! | --- | --- |
@@ -13,7 +13,7 @@
 //! | `checks/` | the promises, checked after every commit, every answer and every start of a task |
 //! | `trials` | attempts to starve a job, after the faults have stopped |
 //! | `scenes` | tests with a fixed order of faults |
-//! | `executor`, `dice`, `trace` | the virtual clock, the random numbers, and the record of what happened |
+//! | `executor`, `dice`, `trace` | the virtual clock, the random numbers, and the record of a seed |
 //! | `campaign` | running many seeds, and summing them up |
 //! | `plants/` | patches that plant a bug, to show that a check can fail |
 
@@ -35,12 +35,12 @@ use self::faults::{Target, TriggerPoint};
 
 /// The seeds that every test run starts with. Between them they reach all of [`required_coverage`].
 const FIXED_SEEDS: [u64; 17] = [0, 7, 18, 39, 43, 47, 71, 84, 85, 94, 112, 119, 126, 129, 135, 136, 150];
-/// Any change to the code may send a seed another way. If the fixed seeds then miss some of the required coverage,
-/// these seeds are run, four at a time, until nothing is missing.
+/// Any change to the code may send a seed another way. If the fixed seeds then miss some of the required
+/// coverage, these seeds are run, four at a time, until nothing is missing.
 const SPARE_SEEDS: std::ops::Range<u64> = 200..400;
 
-/// The names of the counts in [`trace`] that must not stay zero. Seeds that passed without reaching these cases would
-/// prove little.
+/// The names of the counts in [`trace`] that must not stay zero. Seeds that passed without reaching these
+/// cases would prove little.
 fn required_coverage() -> Vec<String> {
     let mut names = Vec::new();
     for point in TriggerPoint::ALL {

@@ -1,5 +1,5 @@
-//! The script of one seed. First comes the *storm*, in which users work and faults strike. Then comes the *calm*, in
-//! which no new faults come and all work must finish.
+//! The script of one seed. First comes the *storm*, in which users work and faults strike. Then comes the
+//! *calm*, in which no new faults come and all work must finish.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,8 +17,8 @@ use crate::trace::SeedReport;
 use crate::world::World;
 use crate::{checks, dice, executor, faults, trace, trials};
 
-/// How long after the storm everything must have finished. The jobs left over take a few seconds, a lost call up to
-/// ten, and a trial up to thirty.
+/// How long after the storm everything must have finished. The jobs left over take a few seconds, a lost call
+/// up to ten, and a trial up to thirty.
 const CALM_TIMEOUT: Duration = Duration::from_secs(120);
 /// How often the calm looks whether everything has finished.
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
@@ -106,8 +106,8 @@ async fn storm_and_calm(world: Arc<World>) {
     }
 }
 
-/// Waits until the cluster has nothing left to do, and keeps `awaited` saying what is still unfinished. The admin
-/// meanwhile lifts whatever would never end by itself, such as a hold.
+/// Waits until the cluster has nothing left to do, and keeps `awaited` saying what is still unfinished. The
+/// admin meanwhile lifts whatever would never end by itself, such as a hold.
 async fn await_idle(world: &World, admin: &Admin, awaited: &mut String) {
     while let Some(unfinished) = checks::unfinished(world) {
         *awaited = unfinished;

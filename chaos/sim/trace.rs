@@ -1,6 +1,7 @@
 //! The record of one seed: a digest of everything that happened, named counts, and the first failure.
 //!
-//! The record is thread-local, since a seed has a thread to itself. `BERTH_SIM_TRACE` prints it as it is made.
+//! The record is thread-local, since a seed has a thread to itself. `BERTH_SIM_TRACE` prints it as it is
+//! made.
 
 use std::borrow::Cow;
 use std::cell::RefCell;

@@ -1,5 +1,5 @@
-//! The state that all parts of one seed share. They run on one thread; the locks are there only because tokio's tasks
-//! must be `Send`.
+//! The state that all parts of one seed share. They run on one thread; the locks are there only because
+//! tokio's tasks must be `Send`.
 
 use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
@@ -21,20 +21,21 @@ const START_TIME: Timestamp = Timestamp(1_800_000_000_000);
 
 pub(crate) struct World {
     pub(crate) setup: Setup,
-    /// Runs all that is neither a server nor an agent: people, faults, messages in flight and the jobs' tasks. It is
-    /// never killed or frozen.
+    /// Runs all that is neither a server nor an agent: people, faults, messages in flight and the jobs'
+    /// tasks. It is never killed or frozen.
     pub(crate) environment: ProcessRun,
     pub(crate) network: Mutex<Network>,
     pub(crate) servers: Mutex<Servers>,
     pub(crate) nodes: Vec<Node>,
-    /// The hosts that have the first release. Their processes run the current code, but refuse every later format
-    /// version.
+    /// The hosts that have the first release. Their processes run the current code, but refuse every later
+    /// format version.
     pub(crate) older_hosts: Mutex<BTreeSet<Host>>,
     pub(crate) ground_truth: Mutex<GroundTruth>,
     pub(crate) checker: Mutex<Checker>,
     /// The faults that still wait for their trigger.
     pub(crate) triggered_faults: Mutex<Vec<TriggeredFault>>,
-    /// How far the wall clock is ahead of the true time. Only a leader reads that clock, so all hosts share one.
+    /// How far the wall clock is ahead of the true time. Only a leader reads that clock, so all hosts share
+    /// one.
     pub(crate) skew_millis: AtomicI64,
     is_calm: AtomicBool,
 }

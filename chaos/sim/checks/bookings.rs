@@ -1,5 +1,5 @@
-//! Adds up the resources that jobs hold, and compares the sums with the machine's capacity, with the ledger's bookings,
-//! and with the usage that the ledger reports.
+//! Adds up the resources that jobs hold, and compares the sums with the machine's capacity, with the ledger's
+//! bookings, and with the usage that the ledger reports.
 
 use std::collections::BTreeMap;
 
@@ -16,8 +16,8 @@ use crate::trace;
 
 #[derive(Default)]
 pub(super) struct Bookings {
-    /// For each vertex, the sum of all the changes that the ledger has sent to the rack shards. The units of a vertex
-    /// are an amount or a bitmap, and bitmaps that do not overlap add up as amounts do.
+    /// For each vertex, the sum of all the changes that the ledger has sent to the rack shards. The units of
+    /// a vertex are an amount or a bitmap, and bitmaps that do not overlap add up as amounts do.
     booked: BTreeMap<VertexId, i128>,
 }
 
@@ -60,8 +60,8 @@ impl Bookings {
         }
     }
 
-    /// Requires each vertex to have exactly the units booked that are held. Only a node with foreign use may have more
-    /// booked. Returns those further units, which the ledger has booked for the foreign use.
+    /// Requires each vertex to have exactly the units booked that are held. Only a node with foreign use may
+    /// have more booked. Returns those further units, which the ledger has booked for the foreign use.
     fn check_booked(
         &self,
         graph: &Graph,
@@ -113,7 +113,8 @@ fn holders(allocations: &ExpectedAllocations) -> Holders {
     holders
 }
 
-/// Requires that no vertex is overfull, and that nobody holds anything inside a vertex that another holds as a whole.
+/// Requires that no vertex is overfull, and that nobody holds anything inside a vertex that another holds as
+/// a whole.
 fn check_overlaps(graph: &Graph, holders: &Holders) {
     for (&id, held) in holders {
         let sum: u64 = held.iter().map(|(_, units)| units).sum();
@@ -151,8 +152,8 @@ fn check_foreign_bookings(
     }
 }
 
-/// Requires the ledger to report the true total, allocated, foreign and unavailable amounts of each type of resource in
-/// each rack. What is left of the total is free.
+/// Requires the ledger to report the true total, allocated, foreign and unavailable amounts of each type of
+/// resource in each rack. What is left of the total is free.
 fn check_usage(graph: &Graph, ledger: &Ledger, holders: &Holders, foreign_bookings: &[ResourceUnits]) {
     let mut expected = BTreeMap::<_, Usage>::new();
     for id in graph.vertices().filter(|&id| graph[id].sharing != Sharing::Branch) {

@@ -103,14 +103,14 @@ impl History {
         trace::add("commands that shared an entry", u64::from(part > 0));
         let is_next = index + 1 == self.commits.len() as u64 && part == self.commits[index as usize].len();
         require!(Replicas, is_next, "entry {index} was applied out of turn");
-        // During a change of voters, an entry may commit after the change is over, and so without a quorum of the old
-        // voters. Only the new set is sure to have one.
+        // During a change of voters, an entry may commit after the change is over, and so without a quorum of
+        // the old voters. Only the new set is sure to have one.
         let current = voters.last().expect("there are voters");
         let has_synced = |id: &&ServerId| servers.disk(**id).is_some_and(|disk| disk.holds(index, term));
         let has_quorum =
             |voters: &BTreeSet<ServerId>| voters.iter().filter(has_synced).count() > voters.len() / 2;
-        // Adding or removing one voter takes effect as soon as it is logged. A quorum of that next set of voters can
-        // therefore commit the entries before the change too.
+        // Adding or removing one voter takes effect as soon as it is logged. A quorum of that next set of
+        // voters can therefore commit the entries before the change too.
         let next_voters = || {
             let logged =
                 servers.ids().into_iter().filter_map(|id| Some(servers.disk(id)?.voters_after(index)));
@@ -193,10 +193,11 @@ impl History {
         );
     }
 
-    /// Checks the final answer to a write. `committed_before` is the last log index committed before the client asked.
+    /// Checks the final answer to a write. `committed_before` is the last log index committed before the
+    /// client asked.
     ///
-    /// A success must be what a committed entry with the same request key gave. A refusal must not be the answer to a
-    /// request that had been carried out already.
+    /// A success must be what a committed entry with the same request key gave. A refusal must not be the
+    /// answer to a request that had been carried out already.
     pub(crate) fn check_answer(
         &self,
         key: RequestKey,

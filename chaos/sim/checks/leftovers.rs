@@ -50,8 +50,8 @@ fn unfinished_in_ledger(ledger: &Ledger) -> Option<String> {
     ledger.reservations().next().map(|reservation| format!("the reservation `{}` remains", reservation.name))
 }
 
-/// The last checks of a seed: every submitted job has finished, no task or directory is left, the cluster has the
-/// planned format version, and every server's ledger equals a replay of the log.
+/// The last checks of a seed: every submitted job has finished, no task or directory is left, the cluster has
+/// the planned format version, and every server's ledger equals a replay of the log.
 pub(crate) fn at_the_end(world: &World) {
     let checker = lock(&world.checker);
     let ground_truth = lock(&world.ground_truth);

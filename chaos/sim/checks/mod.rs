@@ -1,9 +1,10 @@
-//! The promises of `docs/promises.md`, checked against the log, against what clients were told, and against what
-//! really ran. The checks read the ledger's records, but work out for themselves what those records should say.
+//! The promises of `docs/promises.md`, checked against the log, against what clients were told, and against
+//! what really ran. The checks read the ledger's records, but work out for themselves what those records
+//! should say.
 //!
 //! | File | Checks | When |
 //! | --- | --- | --- |
-//! | `history` | the log is durable, the same on every replica, and matches each answer | each apply and answer |
+//! | `history` | the log is durable, and all replicas and answers agree with it | each apply and answer |
 //! | `reads` | reads are current, and audits find nothing | each answer |
 //! | `allocations` | resources are granted whole, and released only when that is safe | each commit |
 //! | `bookings` | the ledger's bookings and usage equal the sum of the grants | each commit |
@@ -94,7 +95,8 @@ impl fmt::Display for Check {
     }
 }
 
-/// Fails the seed, with a [`Check`] and a formatted message, unless a condition is true. It does not return early.
+/// Fails the seed, with a [`Check`] and a formatted message, unless a condition is true. It does not return
+/// early.
 macro_rules! require {
     ($check:ident, $condition:expr, $($why:tt)*) => {
         if !$condition {
@@ -130,11 +132,11 @@ impl Checker {
     }
 }
 
-/// Checks a command that a server has just applied. `is_restored` says that the server's ledger has come from a
-/// snapshot since the command before.
+/// Checks a command that a server has just applied. `is_restored` says that the server's ledger has come from
+/// a snapshot since the command before.
 ///
-/// The first server to apply a command shows that it is committed, and gets all the checks. Each later server must
-/// only agree with the first.
+/// The first server to apply a command shows that it is committed, and gets all the checks. Each later server
+/// must only agree with the first.
 pub(crate) fn on_apply(
     world: &World,
     server: ServerId,

@@ -1,8 +1,8 @@
 //! Checks that the rack shards place each job exactly where one search of the whole machine would place it.
 //!
-//! A placement follows from the state of the resources alone only under `fcfs`, without placement rules and without
-//! reservations, so other grants are not checked. The log does not say at which index a pass was planned. Any state
-//! will therefore do in which all the jobs of that pass were pending.
+//! A placement follows from the state of the resources alone only under `fcfs`, without placement rules and
+//! without reservations, so other grants are not checked. The log does not say at which index a pass was
+//! planned. Any state will therefore do in which all the jobs of that pass were pending.
 
 use std::collections::BTreeMap;
 
@@ -43,8 +43,8 @@ impl Placements {
         }
     }
 
-    /// Checks a command's grants, and remembers the state after it. Call this before `allocations` takes the command
-    /// in, while it still has the granted jobs as pending.
+    /// Checks a command's grants, and remembers the state after it. Call this before `allocations` takes the
+    /// command in, while it still has the granted jobs as pending.
     pub(super) fn check(&mut self, applied: &Applied<'_>, allocations: &ExpectedAllocations) {
         if !self.is_fcfs {
             return;

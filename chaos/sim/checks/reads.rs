@@ -1,5 +1,5 @@
-//! Checks what readers are told: no read may miss an entry that was committed before the read began, and an audit
-//! must find nothing wrong.
+//! Checks what readers are told: no read may miss an entry that was committed before the read began, and an
+//! audit must find nothing wrong.
 
 use std::collections::BTreeMap;
 
@@ -17,8 +17,8 @@ use crate::trace;
 /// More jobs than any seed has unfinished at once.
 const MAX_JOBS: usize = 1000;
 
-/// Words in an audit's mismatches that the end of any fault may leave behind: a server that is still catching up, or
-/// a restarted or cloned agent that has not been admitted.
+/// Words in an audit's mismatches that the end of any fault may leave behind: a server that is still catching
+/// up, or a restarted or cloned agent that has not been admitted.
 const AFTER_FAULTS: [&str; 2] = ["has not kept up with the log", "has a second agent"];
 /// Words in an audit's mismatches that say that an agent lags behind its orders, as it may while jobs run.
 const LAGGING_AGENT: [&str; 2] = ["which the ledger does not list there", "whose agent does not know it"];
@@ -58,7 +58,8 @@ impl JobStates {
         trace::count("listings checked");
     }
 
-    /// Requires a job, which is no array, to be shown as it was at one moment between the call and its answer.
+    /// Requires a job, which is no array, to be shown as it was at one moment between the call and its
+    /// answer.
     pub(crate) fn check_job(
         &self,
         committed_before: u64,
@@ -74,7 +75,8 @@ impl JobStates {
     }
 }
 
-/// Requires the end of the event log, which names the log index that the server read, to miss no earlier commit.
+/// Requires the end of the event log, which names the log index that the server read, to miss no earlier
+/// commit.
 pub(crate) fn on_end_of_events(committed_before: u64, page: Result<EventPage, RpcError>) {
     match page.map(|page| page.next) {
         Ok(end) if end >= Position::end_of(committed_before) => trace::count("reads of the log index"),
@@ -82,8 +84,8 @@ pub(crate) fn on_end_of_events(committed_before: u64, page: Result<EventPage, Rp
     }
 }
 
-/// Requires an audit to succeed, and to find every shard and every replica equal to the leader's ledger. Returns whether
-/// the agents agree with that ledger too, which they must only once the cluster is idle.
+/// Requires an audit to succeed, and to find every shard and every replica equal to the leader's ledger.
+/// Returns whether the agents agree with that ledger too, which they must only once the cluster is idle.
 pub(crate) fn on_audit(audit: Result<view::Audit, RpcError>) -> bool {
     let mut mismatches = match audit {
         Ok(audit) => audit.mismatches,

@@ -1,9 +1,9 @@
-//! Checks that no job is granted resources in foreign use, nodes that are reserved for others, or more than a limit of
-//! its queue allows.
+//! Checks that no job is granted resources in foreign use, nodes that are reserved for others, or more than a
+//! limit of its queue allows.
 //!
 //! The foreign use and the reservations are taken from the log's commands, and the resources in use from
-//! [`ExpectedAllocations`]. Only the limits themselves are read from the ledger. A restriction that comes after a grant
-//! does not stop the job, so each grant is checked once, when it takes effect.
+//! [`ExpectedAllocations`]. Only the limits themselves are read from the ledger. A restriction that comes
+//! after a grant does not stop the job, so each grant is checked once, when it takes effect.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -72,7 +72,8 @@ impl Restrictions {
         self.check_limits(ledger, job, allocations);
     }
 
-    /// On each of its nodes, an attempt must leave room for the foreign use of every type of resource that it takes.
+    /// On each of its nodes, an attempt must leave room for the foreign use of every type of resource that it
+    /// takes.
     fn check_foreign_use(&self, attempt: Attempt, allocations: &ExpectedAllocations) {
         let graph = &self.graph;
         for (&node, resources) in &allocations.held[&attempt] {
@@ -116,7 +117,8 @@ impl Restrictions {
         }
     }
 
-    /// A job must not take its queue, or a queue around that, over the limit for all users or for its own user.
+    /// A job must not take its queue, or a queue around that, over the limit for all users or for its own
+    /// user.
     fn check_limits(&self, ledger: &Ledger, job: &Job, allocations: &ExpectedAllocations) {
         for (queue, config) in &ledger.queues().rules {
             if !is_within(&job.spec.queue, queue) {
@@ -174,8 +176,8 @@ fn is_within(queue: &str, outer: &str) -> bool {
     queue.strip_prefix(outer).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
 }
 
-/// Adds up resources by type. A vertex that is held as a whole, such as an exclusive node, counts as all that is in it.
-/// A type of which there is nothing gets no entry.
+/// Adds up resources by type. A vertex that is held as a whole, such as an exclusive node, counts as all that
+/// is in it. A type of which there is nothing gets no entry.
 pub(super) fn quantities(graph: &Graph, resources: &[ResourceUnits]) -> Quantities {
     let mut total = Quantities::new();
     for id in graph.vertices().filter(|&id| graph[id].sharing != Sharing::Branch) {

@@ -134,8 +134,8 @@ impl World {
         if one_in(3) { self.setup.config.nodes.grace + millis(0..=700) } else { any_scale(4..=800) }
     }
 
-    /// How long a node is cut off or frozen: an [`Self::outage`], or at times long enough for a lease to run out and
-    /// for another attempt to start.
+    /// How long a node is cut off or frozen: an [`Self::outage`], or at times long enough for a lease to run
+    /// out and for another attempt to start.
     fn node_outage(&self) -> Duration {
         if one_in(3) { 2 * self.setup.config.nodes.grace + millis(0..=1500) } else { self.outage() }
     }
@@ -258,8 +258,8 @@ impl World {
         if one_in(3) { node.cut_power(self) } else { node.kill_agent() }
     }
 
-    /// Cuts a server off from the other servers. At times one of the others is cut off along with it, or still
-    /// reaches both sides. Agents and clients still reach every server.
+    /// Cuts a server off from the other servers. At times one of the others is cut off along with it, or
+    /// still reaches both sides. Agents and clients still reach every server.
     fn cut_off_server(&self, id: ServerId) {
         let mut others = BTreeSet::from_iter(self.server_ids().into_iter().map(Host::Server));
         others.remove(&Host::Server(id));
@@ -296,8 +296,8 @@ impl World {
         self.partition(nodes.iter().copied().map(Host::Node).collect(), others, span);
     }
 
-    /// Stops the messages between two sets of hosts, in one direction or both. QUIC gives up a connection that works
-    /// in only one direction, so a partition that outlasts its idle timeout is always in both.
+    /// Stops the messages between two sets of hosts, in one direction or both. QUIC gives up a connection
+    /// that works in only one direction, so a partition that outlasts its idle timeout is always in both.
     fn partition(&self, one: BTreeSet<Host>, other: BTreeSet<Host>, span: Duration) {
         let is_long = span > Duration::from_millis(IDLE_TIMEOUT_MILLIS);
         let mut directions = vec![(one.clone(), other.clone()), (other, one)];

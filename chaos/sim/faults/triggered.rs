@@ -98,8 +98,8 @@ pub(super) fn choose(world: &World) {
 }
 
 impl World {
-    /// Reports that a trigger point has been reached, with the server and the node that it concerns, where known. If a
-    /// fault waits for that point, it is injected at once or within 15 ms.
+    /// Reports that a trigger point has been reached, with the server and the node that it concerns, where
+    /// known. If a fault waits for that point, it is injected at once or within 15 ms.
     pub(crate) fn trigger(
         self: &Arc<Self>,
         point: TriggerPoint,
@@ -123,14 +123,15 @@ impl World {
         };
         match (one_in(2), server) {
             (true, Some(_)) => inject(self),
-            // The caller is an agent. A killed agent must not touch its node again, so let its millisecond end first.
+            // The caller is an agent. A killed agent must not touch its node again, so let its millisecond
+            // end first.
             (true, None) => self.after(Duration::ZERO, inject),
             (false, _) => self.after(any_scale(1..=15), inject),
         }
     }
 
-    /// Injects a fault at the given server or node, or else at the leader or at any node. Returns false if the process
-    /// to crash was down already.
+    /// Injects a fault at the given server or node, or else at the leader or at any node. Returns false if
+    /// the process to crash was down already.
     fn inject_triggered(
         self: &Arc<Self>,
         target: Target,

@@ -70,7 +70,8 @@ impl Admin {
         Some(self.world.node(id).name.clone())
     }
 
-    /// Changes the tokens, the admins or the authorities. No job depends on them, but the replicas must agree on them.
+    /// Changes the tokens, the admins or the authorities. No job depends on them, but the replicas must agree
+    /// on them.
     async fn change_credentials(&self) {
         let lifetime = millis(1..=5000);
         match number(0..=6) {
@@ -102,8 +103,8 @@ impl Admin {
         }
     }
 
-    /// Lifts everything that keeps jobs waiting and that only an admin can end: holds, drains, foreign use, and
-    /// reservations that have no end.
+    /// Lifts everything that keeps jobs waiting and that only an admin can end: holds, drains, foreign use,
+    /// and reservations that have no end.
     pub(crate) async fn lift_obstacles(&self) {
         let Some(leader) = self.world.leader() else { return };
         for action in leader.read(|ledger| self.actions_that_lift_obstacles(ledger)) {

@@ -1,5 +1,5 @@
-//! A person's command line: the real client, which finds the leader and retries. The answer to every write that has a
-//! request id is checked against the log.
+//! A person's command line: the real client, which finds the leader and retries. The answer to every write
+//! that has a request id is checked against the log.
 
 use std::sync::{Arc, Mutex};
 
@@ -96,8 +96,8 @@ impl Caller {
         Self { socket, client: Arc::new(Mutex::new(client)) }
     }
 
-    /// Makes a call until it has a final answer. Now and then it interrupts the call and makes it again, as an
-    /// impatient person would.
+    /// Makes a call until it has a final answer. Now and then it interrupts the call and makes it again, as
+    /// an impatient person would.
     pub(super) async fn call<C: Call>(&self, call: &C) -> Result<C::Reply, RpcError> {
         let client = lock(&self.client).clone();
         if one_in(5)

@@ -33,8 +33,8 @@ pub(crate) async fn change_membership(world: Arc<World>) {
         if choice < 2 && voters.len() > 2 {
             let id = among(voters.iter().copied()).expect("there are voters");
             voters.retain(|voter| *voter != id);
-            // An agent that has been cut off may know only the founders. A restart makes it read its config, which
-            // lists the new servers too.
+            // An agent that has been cut off may know only the founders. A restart makes it read its config,
+            // which lists the new servers too.
             if !voters.iter().any(|voter| founders.contains(voter)) {
                 for node in &world.nodes {
                     node.restart_agent(&world);
@@ -50,7 +50,8 @@ pub(crate) async fn change_membership(world: Arc<World>) {
 }
 
 async fn add(world: &Arc<World>, admin: &Caller, id: ServerId) {
-    // A real server gets its id from the `Join` call, which also signs a certificate. No seed could repeat that.
+    // A real server gets its id from the `Join` call, which also signs a certificate. No seed could repeat
+    // that.
     while !world.propose_directly(Command::Members(MemberChange::Reserve(id))).await {
         sleep(millis(20..=100)).await;
     }

@@ -1,9 +1,10 @@
-//! What stands in for processes, wires and people. The decisions inside the servers and agents are berth's own code.
+//! What stands in for processes, wires and people. The decisions inside the servers and agents are berth's
+//! own code.
 //!
 //! | File | Models |
 //! | --- | --- |
 //! | `server` | a server process: the real replica, actors and handlers on a modelled disk |
-//! | `agent`, `attempt`, `leases` | a node: its agent's daemon, the hooks and tasks of each attempt, and their leases |
+//! | `agent`, `attempt`, `leases` | a node: its agent, each attempt's hooks and tasks, and their leases |
 //! | `ground_truth` | what really runs on the nodes, and what is really on the racks' storage |
 //! | `network` | the messages between processes |
 //! | `caller` | a person's command line: the real client, with every answer passed to the checks |

@@ -123,8 +123,8 @@ impl Dialer for Socket {
     }
 }
 
-/// Returns the encoded refusal that a release gives to a frame in a version after its `newest_version`, or `None` if
-/// the release can read the frame.
+/// Returns the encoded refusal that a release gives to a frame in a version after its `newest_version`, or
+/// `None` if the release can read the frame.
 fn refuse_unknown_version(frame: &[u8], newest_version: Version) -> Option<Vec<u8>> {
     let format = Format::new("message").at(newest_version);
     let unknown = format.open(frame).err()?;
@@ -145,11 +145,13 @@ struct Connection {
 impl Transport for Connection {
     fn exchange<'a>(&'a self, frame: &'a [u8]) -> BoxFuture<'a, Result<Vec<u8>, RpcError>> {
         Box::pin(async move {
-            // The tasks of a killed process may run until the end of the millisecond, but nobody may hear them.
+            // The tasks of a killed process may run until the end of the millisecond, but nobody may hear
+            // them.
             if self.from.process.is_killed() {
                 return std::future::pending().await;
             }
-            // A process of an older release must call in its own version. This refusal makes its `Peer` do so.
+            // A process of an older release must call in its own version. This refusal makes its `Peer` do
+            // so.
             if let Some(refusal) = refuse_unknown_version(frame, self.from.newest_version) {
                 return Ok(refusal);
             }
@@ -166,7 +168,8 @@ impl Transport for Connection {
 }
 
 impl Connection {
-    /// Sends a call. The receiver fails if the call or its reply is lost, or if nobody listens at the address.
+    /// Sends a call. The receiver fails if the call or its reply is lost, or if nobody listens at the
+    /// address.
     fn send(&self, frame: &[u8]) -> oneshot::Receiver<ReplyInFlight> {
         let (reply_tx, reply_rx) = oneshot::channel();
         let world = &self.from.world;
@@ -212,7 +215,8 @@ impl Connection {
         Some(process.run(handlers.answer(incoming)).await?.0)
     }
 
-    /// Returns the agent's encoded reply, or `None` if no agent is at the address or it is killed before it answers.
+    /// Returns the agent's encoded reply, or `None` if no agent is at the address or it is killed before it
+    /// answers.
     async fn call_agent(&self, id: VertexId, frame: &[u8]) -> Option<Vec<u8>> {
         let listener = self.from.world.node(id).listener(&self.address)?;
         let process = listener.socket.process.clone();
@@ -222,8 +226,8 @@ impl Connection {
         }
     }
 
-    /// Records that a call has reached a process, and parses it. The error is the encoded refusal of a process whose
-    /// release does not know the call's format version.
+    /// Records that a call has reached a process, and parses it. The error is the encoded refusal of a
+    /// process whose release does not know the call's format version.
     fn receive(&self, frame: &[u8], receiver: &ProcessRun, newest: Version) -> Result<Incoming, Vec<u8>> {
         let identity = self.from.identity.clone();
         let incoming = Incoming::parse(identity, frame.to_vec()).expect("a frame as it was sent");

@@ -1,5 +1,5 @@
-//! An admin who restricts where and when jobs may start, during the storm: with queue limits, reservations and foreign
-//! use. `checks/restrictions.rs` checks that every grant respects them.
+//! An admin who restricts where and when jobs may start, during the storm: with queue limits, reservations
+//! and foreign use. `checks/restrictions.rs` checks that every grant respects them.
 
 use std::sync::Arc;
 
@@ -39,8 +39,8 @@ pub(crate) async fn restrict_jobs(world: Arc<World>) {
     }
 }
 
-/// Creates a queue with a limit on resources. That limit is never lowered, since a waiting job that was then too large
-/// for it would never start.
+/// Creates a queue with a limit on resources. That limit is never lowered, since a waiting job that was then
+/// too large for it would never start.
 fn create_queue(name: &str) -> Action {
     let (rule, amounts) = pick([
         ("max", "core=3"),
@@ -51,14 +51,16 @@ fn create_queue(name: &str) -> Action {
     Action::EditQueue(name.into(), QueueEdit::Create(vec![(rule.into(), amounts.into())]))
 }
 
-/// Sets or clears a limit on the number of running jobs. The new limit may be below the number that run already.
+/// Sets or clears a limit on the number of running jobs. The new limit may be below the number that run
+/// already.
 fn change_job_limit() -> Action {
     let rule = pick(["max-jobs", "max-jobs-per-user"]);
     let limit = pick(["1", "2", "none"]);
     Action::EditQueue(pick(LIMITED_QUEUES).into(), QueueEdit::Set(vec![(rule.into(), limit.into())]))
 }
 
-/// Removes a reservation, or reserves one or two nodes: for one user or for nobody, and with or without an end.
+/// Removes a reservation, or reserves one or two nodes: for one user or for nobody, and with or without an
+/// end.
 fn change_reservation(world: &World) -> Action {
     let name = pick(RESERVATION_NAMES).to_owned();
     if one_in(4) {

@@ -92,15 +92,16 @@ impl Servers {
 }
 
 impl World {
-    /// Of the running servers that believe they lead, the one with the highest term. It may have lost its quorum.
+    /// Of the running servers that believe they lead, the one with the highest term. It may have lost its
+    /// quorum.
     pub(crate) fn leader(&self) -> Option<Replica> {
         let servers = lock(&self.servers);
         let claimants = servers.running().filter(|replica| replica.status().leader == Some(replica.id()));
         claimants.max_by_key(|replica| replica.status().term).cloned()
     }
 
-    /// Proposes a command on the leader without any call, for the few commands whose handlers need what is not
-    /// modelled. Returns whether the command is known to have been carried out.
+    /// Proposes a command on the leader without any call, for the few commands whose handlers need what is
+    /// not modelled. Returns whether the command is known to have been carried out.
     pub(crate) async fn propose_directly(&self, command: Command) -> bool {
         let leader = self.leader().and_then(|leader| lock(&self.servers).serving(leader.id()));
         let Some(Serving { process, replica, .. }) = leader else { return false };
@@ -198,7 +199,8 @@ impl ServerProcess {
         world.after(RESTART_DELAY, move |world| world.start_server(id));
     }
 
-    /// Opens the replica, with observers for each entry that it logs or applies, and each snapshot that it stores.
+    /// Opens the replica, with observers for each entry that it logs or applies, and each snapshot that it
+    /// stores.
     async fn open(&self, disk: &ModelDisk) -> std::io::Result<Replica> {
         let logging = self.clone();
         let snapshotting = self.clone();
@@ -258,8 +260,8 @@ impl ServerProcess {
         }
     }
 
-    /// Called when this server has applied a command. `next_index` is the index that follows the last one that this
-    /// process applied, so any other index means that its ledger was restored from a snapshot.
+    /// Called when this server has applied a command. `next_index` is the index that follows the last one
+    /// that this process applied, so any other index means that its ledger was restored from a snapshot.
     fn on_apply(&self, applied: &Applied<'_>, next_index: &AtomicU64) {
         if self.socket.process.is_killed() {
             return;
@@ -272,7 +274,8 @@ impl ServerProcess {
     }
 }
 
-/// Whether a server failed to start because its disk is full, which it may. openraft passes on only the error's text.
+/// Whether a server failed to start because its disk is full, which it may. openraft passes on only the
+/// error's text.
 fn is_disk_full(why: &str) -> bool {
     why.contains(&std::io::ErrorKind::StorageFull.to_string())
 }

@@ -1,4 +1,5 @@
-//! A user who submits, controls and lists jobs, and repeats earlier requests. Some of these calls go through an admin.
+//! A user who submits, controls and lists jobs, and repeats earlier requests. Some of these calls go through
+//! an admin.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -153,7 +154,8 @@ impl User {
         job
     }
 
-    /// Cancels, requeues, holds or releases a job, at times as the admin. Returns the call, so that it can be repeated.
+    /// Cancels, requeues, holds or releases a job, at times as the admin. Returns the call, so that it can be
+    /// repeated.
     async fn control(&self, job: JobId) -> Control {
         let action = pick([
             JobAction::Cancel,
@@ -206,7 +208,8 @@ impl User {
         lock(&self.world.checker).job_states.check_job(committed_before, job, detail);
     }
 
-    /// Asks for a forecast. Its content is not checked, but it runs beside the scheduling passes and must disturb none.
+    /// Asks for a forecast. Its content is not checked, but it runs beside the scheduling passes and must
+    /// disturb none.
     async fn ask_why(&self, job: JobId) {
         if self.caller.call(&Why(job.into())).await.is_ok() {
             trace::count("forecasts");

@@ -1,6 +1,6 @@
 //! A berth server: one replica of the ledger, its actors, the calls that it answers, and the HTTP API.
 //!
-//! - `handlers/` answers the calls of clients, agents and other servers. It imports neither of the next two.
+//! - `handlers/` answers the calls of clients, agents and other servers. It does not import the next two.
 //! - `http/` serves the HTTP API and the dashboard, by making the same calls as the command line.
 //! - `start.rs` opens the data directory and the sockets, joins these parts, and runs them.
 //! - `graph_file.rs` reads a resource graph from a file, for start-up and for the command line.

@@ -18,12 +18,12 @@ use crate::graph_file::read_cluster_graph;
 use crate::handlers::{Issuer, Server, ServerParts};
 use crate::http;
 
-/// How long a server waits for its log to show it as a voter, once the leader has said that it is one. After that,
-/// the server concludes that it has lost its log.
+/// How long a server waits for its log to show it as a voter, once the leader has said that it is one. After
+/// that, the server concludes that it has lost its log.
 const VOTER_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// A server's three tokio runtimes. A thread that matches jobs, or waits for the ledger's lock, could delay Raft's
-/// heartbeats and cause an election, so Raft shares no thread with either kind of work.
+/// A server's three tokio runtimes. A thread that matches jobs, or waits for the ledger's lock, could delay
+/// Raft's heartbeats and cause an election, so Raft shares no thread with either kind of work.
 pub struct Runtimes {
     /// Runs QUIC and Raft.
     network: Runtime,
@@ -38,8 +38,8 @@ impl Runtimes {
         let runtime = |name, threads| {
             Builder::new_multi_thread().thread_name(name).worker_threads(threads).enable_all().build()
         };
-        // Idle threads still wake one another, so a runtime gets a thread for every two cores, and at most 8. The
-        // actors get twice as many, so that one long match stops no other actor.
+        // Idle threads still wake one another, so a runtime gets a thread for every two cores, and at most 8.
+        // The actors get twice as many, so that one long match stops no other actor.
         let half = std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2).min(8));
         Ok(Self {
             network: runtime("network", half)?,
@@ -72,7 +72,8 @@ pub async fn serve(
     let mut stop = std::pin::pin!(stop);
     let this_server = identify(daemon)?;
     let id = this_server.id;
-    // A founder that has lost its data may find no peer to tell it so, and would found its cluster a second time.
+    // A founder that has lost its data may find no peer to tell it so, and would found its cluster a second
+    // time.
     if config.used_mark().exists() && !berth_raft::has_log(&daemon.dir) {
         return Err(lost_log(daemon, id));
     }
@@ -84,7 +85,8 @@ pub async fn serve(
     let endpoint = Endpoint::listen(&daemon.credentials, daemon.listen_address(&this_server.address)?)?;
     let listener = http::Listener::bind(&config.http, &this_server.address, endpoint.address()?.port())?;
     let url = listener.as_ref().map(|listener| listener.url.clone());
-    // Opening may have to repair damaged data from a peer, which takes a while, so a stop signal interrupts it.
+    // Opening may have to repair damaged data from a peer, which takes a while, so a stop signal interrupts
+    // it.
     let opened = tokio::select! {
         opened = Replica::open(id, &daemon.dir, config, endpoint.clone()) => opened,
         () = &mut stop => return Ok(()),
@@ -144,8 +146,8 @@ pub async fn serve(
         {
             tracing::warn!(%error, "a loss of this server's data may go unnoticed");
         }
-        // Every Raft tick polls this future. As a task it runs on Raft's threads; awaited here, it would wake the
-        // main thread each time.
+        // Every Raft tick polls this future. As a task it runs on Raft's threads; awaited here, it would wake
+        // the main thread each time.
         tokio::spawn(follow_membership(server, replica.clone(), known_servers));
         std::future::pending().await
     };
@@ -185,8 +187,8 @@ fn lost_log(daemon: &DaemonContext, id: ServerId) -> anyhow::Error {
     ))
 }
 
-/// Asks the leader to make this server a voter, as a server that has just joined must. It returns early if the
-/// server gets its vote without that, as a founder does within moments.
+/// Asks the leader to make this server a voter, as a server that has just joined must. It returns early if
+/// the server gets its vote without that, as a founder does within moments.
 async fn ask_to_vote(client: &Client, replica: &Replica, this_server: ServerAddress) -> Result<(), RpcError> {
     let call = AddServer(this_server);
     tokio::select! {

@@ -29,29 +29,16 @@ impl Server {
         self.check_submission(caller, user, &job).await?;
         let _permit = self.enter_throttle(caller)?;
         // An allocation has no processes, so the fields that describe them are dropped.
-        let Submission {
-            name,
-            resources,
-            limit,
-            urgency,
-            queue,
-            placement_rules,
-            begin,
-            reservation,
-            comment,
-            ..
-        } = job;
-        let name = if name.is_empty() { key.clone() } else { name };
         let mut job = Submission {
-            name,
-            resources,
-            limit,
-            urgency,
-            queue,
-            placement_rules,
-            begin,
-            reservation,
-            comment,
+            name: if job.name.is_empty() { key.clone() } else { job.name },
+            resources: job.resources,
+            limit: job.limit,
+            urgency: job.urgency,
+            queue: job.queue,
+            placement_rules: job.placement_rules,
+            begin: job.begin,
+            reservation: job.reservation,
+            comment: job.comment,
             ..Submission::default()
         };
         let digest = request_digest(&(mode, &job))?;

@@ -1,5 +1,6 @@
-//! The leader's side of the Kubernetes bridge. Several bridges may run, but only one is active. The ledger says which
-//! one; the leader remembers when it last heard from that bridge, and lets another take over after a silence.
+//! The leader's side of the Kubernetes bridge. Several bridges may run, but only one is active. The ledger
+//! says which one; the leader remembers when it last heard from that bridge, and lets another take over after
+//! a silence.
 
 use std::sync::Mutex;
 
@@ -27,8 +28,8 @@ impl BridgeLease {
         *lock(&self.0) = Some(Renewal { term, bridge, at: Instant::now() });
     }
 
-    /// Whether the active bridge has been silent for a whole lease. In a new Raft term, or for a bridge that this
-    /// server has not heard from, the lease starts now.
+    /// Whether the active bridge has been silent for a whole lease. In a new Raft term, or for a bridge that
+    /// this server has not heard from, the lease starts now.
     fn has_expired(&self, term: u64, bridge: Uuid) -> bool {
         let mut last = lock(&self.0);
         last.take_if(|last| (last.term, last.bridge) != (term, bridge));

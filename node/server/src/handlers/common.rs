@@ -20,8 +20,8 @@ pub(crate) const PAGE: usize = 1000;
 
 /// Hashes a request's payload, so that the ledger can tell a retry from another request with the same id.
 ///
-/// The payload is encoded in the lowest format version that can hold it. A request that an older release could have
-/// made therefore has the same digest here, and its retry is recognized after an upgrade.
+/// The payload is encoded in the lowest format version that can hold it. A request that an older release
+/// could have made therefore has the same digest here, and its retry is recognized after an upgrade.
 pub(super) fn request_digest(payload: &impl Serialize) -> Result<[u8; 16], RpcError> {
     Ok(codec::digest(&PAYLOAD.encode_lowest(payload)?))
 }
@@ -46,10 +46,11 @@ pub(super) fn refused(why: impl ToString) -> RpcError {
 }
 
 impl Server {
-    /// Reads the ledger linearizably: only on the leader, and only once it has applied every acknowledged write.
+    /// Reads the ledger linearizably: only on the leader, and only once it has applied every acknowledged
+    /// write.
     ///
-    /// Until a new cluster has its inventory, this fails with an error that clients retry, because only then is the
-    /// cluster's first format version settled.
+    /// Until a new cluster has its inventory, this fails with an error that clients retry, because only then
+    /// is the cluster's first format version settled.
     pub(super) async fn read<T>(
         &self,
         view: impl FnOnce(&Ledger) -> Result<T, Refusal>,
@@ -61,17 +62,17 @@ impl Server {
         })?)
     }
 
-    /// Counts a request against its caller's rate, and against the limit on requests under way. Keep the permit
-    /// until the request is answered. `caller` is `None` for an admin, who has no rate.
+    /// Counts a request against its caller's rate, and against the limit on requests under way. Keep the
+    /// permit until the request is answered. `caller` is `None` for an admin, who has no rate.
     pub(super) fn enter_throttle(&self, caller: Option<Uid>) -> Result<SemaphorePermit<'_>, RpcError> {
         self.throttle.enter(caller, Instant::now().into_std())
     }
 
     /// Replaces a refusal with the ledger's first answer, if the same request has been carried out before.
     ///
-    /// A handler's checks may refuse a retry although its first try succeeded: the job may have been forgotten since,
-    /// or its reservation may have ended. Such checks refuse only after [`Self::read`] or another catch-up, so by then
-    /// this server's ledger remembers the first try.
+    /// A handler's checks may refuse a retry although its first try succeeded: the job may have been
+    /// forgotten since, or its reservation may have ended. Such checks refuse only after [`Self::read`] or
+    /// another catch-up, so by then this server's ledger remembers the first try.
     pub(super) fn prefer_first_answer(
         &self,
         key: RequestKey,

@@ -39,7 +39,8 @@ impl Server {
             for record in records {
                 let mut job = views::job(ledger, &record)?;
                 hide_arguments(&mut job, caller);
-                // An owned record is an array element that has not started. When folded, it stands for all such.
+                // An owned record is an array element that has not started. When folded, it stands for all
+                // such.
                 if listing.folded && matches!(record, Cow::Owned(_)) {
                     job.array = job.array_id.and_then(|id| views::array(ledger.job(id).ok()?));
                 }
@@ -87,8 +88,8 @@ impl Server {
 
     /// Fills in why each pending job waits, where the ledger gives no reason.
     ///
-    /// The reasons that a scheduling pass finds are not in the log, so they come from the queue manager. If that does
-    /// not answer, the jobs are shown without them.
+    /// The reasons that a scheduling pass finds are not in the log, so they come from the queue manager. If
+    /// that does not answer, the jobs are shown without them.
     pub(super) async fn explain_waits(&self, jobs: &mut [view::Job]) {
         let pending: Vec<_> =
             jobs.iter_mut().filter(|job| job.state == State::Pending && job.reason.is_none()).collect();

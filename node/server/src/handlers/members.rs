@@ -179,8 +179,8 @@ impl Server {
         if identity.role != Role::Admin {
             return self.issue(&identity.lasting(self.certificates.lifetime), &key);
         }
-        // This server may not have heard that the admin is revoked. That is safe: the new certificate keeps the
-        // old one's epoch, so the revocation covers both.
+        // This server may not have heard that the admin is revoked. That is safe: the new certificate keeps
+        // the old one's epoch, so the revocation covers both.
         self.issue(&identity.lasting(self.certificates.admin_lifetime), &key)
     }
 
@@ -272,7 +272,8 @@ impl Server {
             if !(1..=self.highest_server_id()).contains(&server) {
                 return Err(refused(format!("there is no server {server}; `berth status` lists them")));
             }
-            // A founder's id is not in the ledger yet. It must never be given out, even if the removal stops here.
+            // A founder's id is not in the ledger yet. It must never be given out, even if the removal stops
+            // here.
             change(None, MemberChange::Reserve(server)).await?;
         }
         self.replica.remove_server(server).await?;

@@ -1,11 +1,11 @@
 //! The handlers of the calls that a server answers.
 //!
-//! They open no socket and start no thread, so the seeded simulation runs them as they are. Most handlers check the
-//! caller's permissions, and then either read the ledger or propose a command to Raft.
+//! They open no socket and start no thread, so the seeded simulation runs them as they are. Most handlers
+//! check the caller's permissions, and then either read the ledger or propose a command to Raft.
 //!
 //! | File | Holds |
 //! | --- | --- |
-//! | `routes` | the checks on every caller, and the table that takes each call to its handler; **start here** |
+//! | `routes` | the checks on every caller, and the handler for each call; **start here** |
 //! | `common` | what the handlers share: linearizable reads, request ids, the throttle and size limits |
 //! | `submit` | submitting a job, and keeping an attached job alive |
 //! | `forecasts` | dry runs, and `berth why` |
@@ -15,14 +15,15 @@
 //! | `events` | reading the event log |
 //! | `overview` | the summary for the dashboard, `berth top` and the metrics |
 //! | `stats` | what one server says about itself: its Raft status, job counts, memory and CPU time |
-//! | `views`, `queue_views`, `formatted` | functions that turn the ledger's records into what clients are shown |
+//! | `views`, `queue_views`, `formatted` | turning the ledger's records into what clients are shown |
 //! | `audit` | comparing the servers, the rack shards and the agents with the leader's ledger |
 //! | `members` | letting servers and agents join, renewing their certificates, and removing them |
 //! | `authority` | the certificate authority, and replacing its key |
 //! | `tokens` | the tokens of the HTTP API |
 //! | `bridge` | the leader's side of the Kubernetes bridge |
 //!
-//! Calls from agents and from other servers' actors are passed on to `berth_actors`, and Raft's to `berth_raft`.
+//! Calls from agents and from other servers' actors are passed on to `berth_actors`, and Raft's to
+//! `berth_raft`.
 
 mod allocations;
 mod audit;
@@ -73,8 +74,8 @@ pub struct ServerParts {
     pub url: Option<String>,
 }
 
-/// The state that one server's handlers share. [`Server::answer`] handles a call. Most fields are described on
-/// [`ServerParts`].
+/// The state that one server's handlers share. [`Server::answer`] handles a call. Most fields are described
+/// on [`ServerParts`].
 pub struct Server {
     replica: Replica,
     actors: Actors,
@@ -85,7 +86,8 @@ pub struct Server {
     url: Option<String>,
     jobs: Jobs,
     certificates: Certificates,
-    /// Decides whether a job could ever run. It is built on first use, and again when the ledger's graph changes.
+    /// Decides whether a job could ever run. It is built on first use, and again when the ledger's graph
+    /// changes.
     admission: Mutex<Option<Arc<Admission>>>,
     throttle: Throttle,
     bridge_lease: BridgeLease,

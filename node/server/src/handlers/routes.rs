@@ -51,7 +51,8 @@ impl Server {
         let calls = self.calls_runtime.clone();
         let answer = async move {
             match self.check_node(&incoming).await {
-                // The future of `route` is as large as the largest handler's. Boxed, it is not copied on each move.
+                // The future of `route` is as large as the largest handler's. Boxed, it is not copied on each
+                // move.
                 Ok(()) => Box::pin(self.route(incoming)).await,
                 Err(error) => incoming.refuse(error),
             }

@@ -1,4 +1,5 @@
-//! What one server says about itself: its Raft status, its counts of jobs, and the memory and CPU time it uses.
+//! What one server says about itself: its Raft status, its counts of jobs, and the memory and CPU time it
+//! uses.
 
 use std::time::Duration;
 
@@ -42,7 +43,8 @@ impl Server {
 
 pub(super) fn job_counts(ledger: &Ledger) -> JobCounts {
     let [submitted, active, holding] = ledger.counts();
-    // Vertices are only ever added, so any change to the set of nodes changes one of the two numbers in `machine`.
+    // Vertices are only ever added, so any change to the set of nodes changes one of the two numbers in
+    // `machine`.
     let vertices = ledger.graph().map_or(0, |graph| graph.vertices().len());
     JobCounts { submitted, active, holding, machine: (vertices as u64, ledger.nodes().len() as u64) }
 }
