@@ -39,16 +39,17 @@ pub(crate) async fn restrict_jobs(world: Arc<World>) {
     }
 }
 
-/// Creates a queue with a limit on resources. That limit is never lowered, since a waiting job that was then
-/// too large for it would never start.
+/// Creates a queue with one limit. A limit on resources is never lowered afterwards, since a waiting job that
+/// was then too large for it would never start.
 fn create_queue(name: &str) -> Action {
-    let (rule, amounts) = pick([
+    let (rule, limit) = pick([
         ("max", "core=3"),
         ("max", "core=4,gpu=1"),
         ("max-per-user", "core=2"),
-        ("max-per-user", "core=4"),
+        ("max-per-user", "core=3"),
+        ("max-jobs-per-user", "1"),
     ]);
-    Action::EditQueue(name.into(), QueueEdit::Create(vec![(rule.into(), amounts.into())]))
+    Action::EditQueue(name.into(), QueueEdit::Create(vec![(rule.into(), limit.into())]))
 }
 
 /// Sets or clears a limit on the number of running jobs. The new limit may be below the number that run
