@@ -8,7 +8,7 @@ use std::time::Duration;
 use berth_net::api::control::{Action, Control};
 use berth_net::{ServerId, lock};
 use berth_sched::job::{JobId, Outcome, State, Uid};
-use berth_sched::ledger::{Command, JobAction, Ledger, Selection};
+use berth_sched::ledger::{Command, JobAction, Ledger, MemberChange, Selection};
 use berth_sched::request::Flags;
 use berth_sched::time::Timestamp;
 use tokio::time::{sleep, timeout};
@@ -188,5 +188,22 @@ fn the_retry_of_a_cancel_gets_the_first_answer_after_its_job_is_forgotten() {
         assert!(world.propose_directly(forget).await);
         assert!(caller.write(&cancel_call(job)).await.is_err());
         assert_eq!(caller.write(&cancel).await, Ok(()));
+    });
+}
+
+#[test]
+fn agents_outlive_the_removal_of_the_server_that_they_talk_to() {
+    play(|world| async move {
+        let leader = world.leader().unwrap().id();
+        let servers = lock(&world.servers).ids();
+        let Some(follower) = servers.into_iter().find(|&id| id != leader) else { return };
+        // This is the last step of a removal. The follower runs on, but the leader refuses all its calls.
+        assert!(world.propose_directly(Command::Members(MemberChange::Retire(follower))).await);
+        for node in &world.nodes {
+            node.kill_agent();
+            node.start_agent(&world);
+        }
+        User::new(&world, Uid(1)).submit_whole_machine().await;
+        until(|| lock(&world.checker).allocations.has_finished(JobId(1))).await;
     });
 }

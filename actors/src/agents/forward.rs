@@ -103,7 +103,12 @@ impl Context {
         }
         let peer = self.replica.peer(leader)?;
         tokio::select! {
-            reply = peer.call(&call, TIMEOUT) => reply,
+            reply = peer.call(&call, TIMEOUT) => match reply {
+                // It is this server that has been removed. An agent that got this error would take it for its
+                // own removal, and kill its jobs. It must try another server instead.
+                Err(removed @ RpcError::Removed(_)) => Err(RpcError::unavailable(removed)),
+                reply => reply,
+            },
             _ = known.wait_for(|known| *known != Some(leader)) => Err(RpcError::NotLeader),
         }
     }
