@@ -32,14 +32,18 @@ pub(crate) async fn change_membership(world: Arc<World>) {
         let choice = number(0..=3);
         if choice < 2 && voters.len() > 2 {
             let id = among(voters.iter().copied()).expect("there are voters");
-            voters.retain(|voter| *voter != id);
-            // An agent that has been cut off may know only the founders. A restart makes it read its config,
-            // which lists the new servers too.
-            if !voters.iter().any(|voter| founders.contains(voter)) {
+            let is_last_founder = voters.iter().all(|voter| *voter == id || !founders.contains(voter));
+            if is_last_founder {
+                // An agent that has been cut off may know only the founders. A restart makes it read its
+                // config, which lists the new servers too, but counts as a fault of its node.
+                if !world.setup.harms_nodes {
+                    continue;
+                }
                 for node in &world.nodes {
                     node.restart_agent(&world);
                 }
             }
+            voters.retain(|voter| *voter != id);
             let has_lost_its_disk = choice == 0;
             remove(&world, &admin, id, has_lost_its_disk).await;
         } else if let Some(id) = spares.next() {
