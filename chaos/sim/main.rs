@@ -34,10 +34,13 @@ use self::campaign::Campaign;
 use self::faults::{Target, TriggerPoint};
 
 /// The seeds that every test run starts with. Between them they reach all of [`required_coverage`].
-const FIXED_SEEDS: [u64; 17] = [0, 7, 18, 39, 43, 47, 71, 84, 85, 94, 112, 119, 126, 129, 135, 136, 150];
+const FIXED_SEEDS: [u64; 26] = [
+    85, 112, 126, 166, 171, 172, 173, 180, 205, 206, 207, 212, 217, 218, 219, 222, 226, 235, 242, 248, 249,
+    250, 252, 255, 329, 832,
+];
 /// Any change to the code may send a seed another way. If the fixed seeds then miss some of the required
 /// coverage, these seeds are run, four at a time, until nothing is missing.
-const SPARE_SEEDS: std::ops::Range<u64> = 200..400;
+const SPARE_SEEDS: std::ops::Range<u64> = 1000..1400;
 
 /// The names of the counts in [`trace`] that must not stay zero. Seeds that passed without reaching these
 /// cases would prove little.

@@ -28,6 +28,14 @@ const LOSS_TIMEOUT: Duration = GRACE.saturating_add(Duration::from_secs(1));
 /// Plays a scene with four seeds, and requires each to pass. The scene begins once all nodes are up, and no
 /// fault comes but those that it injects.
 fn play<F: Future<Output = ()> + Send + 'static>(scene: fn(Arc<World>) -> F) -> [SeedReport; 4] {
+    play_with(|_| {}, scene)
+}
+
+/// Plays a scene as [`play`] does, after `adjust` has changed each seed's setup.
+fn play_with<F: Future<Output = ()> + Send + 'static>(
+    adjust: fn(&mut Setup),
+    scene: fn(Arc<World>) -> F,
+) -> [SeedReport; 4] {
     let setup = || {
         let mut setup = Setup {
             faults: Vec::new(),
@@ -37,6 +45,7 @@ fn play<F: Future<Output = ()> + Send + 'static>(scene: fn(Arc<World>) -> F) -> 
         };
         setup.config.nodes.grace = GRACE;
         setup.client_config.nodes.grace = GRACE;
+        adjust(&mut setup);
         setup
     };
     let script = |world: Arc<World>| async move {
@@ -156,6 +165,24 @@ fn servers_that_are_all_frozen_for_longer_than_the_grace_lose_no_node() {
         sleep(2 * GRACE - Duration::from_millis(1)).await;
         assert_eq!(lock(&world.checker).history.committed(), index_before);
         sleep(2 * GRACE).await;
+    });
+    assert_eq!(reports.map(|report| report.counts.contains_key("nodes lost")), [false; 4]);
+}
+
+/// A lone server still leads when it goes on, so only its own clock can tell it that the nodes were not
+/// silent.
+#[test]
+fn a_lone_server_that_is_frozen_for_longer_than_the_grace_loses_no_node() {
+    let keep_one_server = |setup: &mut Setup| {
+        setup.config.servers.truncate(1);
+        setup.client_config.servers.truncate(1);
+    };
+    let reports = play_with(keep_one_server, |world| async move {
+        // The order in which its timers fire afterwards depends on the moment of the freeze.
+        for _ in 0..4 {
+            world.freeze_server(1, GRACE + Duration::from_millis(500));
+            sleep(GRACE + dice::millis(1000..=1500)).await;
+        }
     });
     assert_eq!(reports.map(|report| report.counts.contains_key("nodes lost")), [false; 4]);
 }
