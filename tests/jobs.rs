@@ -216,6 +216,10 @@ fn a_script_keeps_its_bytes_and_loses_only_the_line_ends_of_windows() {
     cluster.sh("berth wait $(berth batch windows) $(berth batch archive)").ok();
     assert_eq!(std::fs::read(cluster.path("result")).unwrap(), b"done\n");
     assert_eq!(std::fs::read(cluster.path("payload")).unwrap(), b"\xff\r\n");
+
+    let unmarked = "#!/bin/sh\n#BERTH -N2\ntrue\n".encode_utf16().flat_map(u16::to_le_bytes);
+    cluster.write("unmarked", Vec::from_iter(unmarked));
+    cluster.sh("berth batch unmarked").failed(1, "no UTF-16 byte order mark");
 }
 
 #[test]

@@ -30,6 +30,27 @@ fn probes_and_metrics_follow_the_cluster_and_answer_without_a_quorum() {
     let page = api.get("/metrics");
     assert_eq!(metric(&page, r#"berth_resources{type="ssd",state="allocated"}"#), 20.0);
     assert_eq!(metric(&page, "berth_jobs_submitted_total"), 2.0);
+    let declared = page.as_str().unwrap().lines().filter_map(|line| line.strip_prefix("# TYPE "));
+    let mut declared = Vec::from_iter(declared);
+    declared.sort_unstable();
+    let expected = [
+        "berth_build_info gauge",
+        "berth_format_version gauge",
+        "berth_jobs gauge",
+        "berth_jobs_submitted_total counter",
+        "berth_nodes gauge",
+        "berth_quarantined_shares gauge",
+        "berth_raft_applied_index gauge",
+        "berth_raft_term gauge",
+        "berth_resources gauge",
+        "berth_server_has_leader gauge",
+        "berth_server_in_trouble gauge",
+        "berth_server_is_leader gauge",
+        "berth_server_newest_format_version gauge",
+        "process_cpu_seconds_total counter",
+        "process_resident_memory_bytes gauge",
+    ];
+    assert_eq!(declared, expected);
     // Every metric that the alerting rules name must exist. The certificate's is skipped, because this
     // cluster's certificates do not expire.
     let words = include_str!("../deploy/prometheus/alerts.yaml")

@@ -8,7 +8,8 @@ use std::cell::OnceCell;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
 
-use super::{Lane, PassJobs, PendingReason, Queue, SortKey, fair};
+use super::order::{Lane, SortKey};
+use super::{PassJobs, PendingReason, Queue, fair};
 use crate::graph::ResourceType;
 use crate::job::{Attempt, JobId, QueuedJob, Uid};
 use crate::ledger::Ledger;

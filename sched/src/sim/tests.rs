@@ -50,7 +50,8 @@ fn a_row_without_a_time_limit_gets_its_run_time_as_the_limit() {
 
 #[test]
 fn a_trace_reads_the_same_however_it_was_saved() {
-    let wide = TRACE.replace('\n', "\r\n").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let windows = format!("\u{feff}{}", TRACE.replace('\n', "\r\n"));
+    let wide = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
     let others = [
         TRACE.replace('\n', "\r"),
         TRACE.replace(' ', "\t ").replace('\n', "\n\n"),

@@ -1,7 +1,6 @@
 //! Turns the bytes of a file into UTF-8 text. Every file reader goes through here, so all of them accept
 //! gzip, a byte order mark, and UTF-16 that starts with such a mark, as Windows saves it.
 
-use std::borrow::Cow;
 use std::io;
 use std::io::{Chain, Cursor, Read, Take};
 
@@ -18,8 +17,8 @@ const MAX_UNPACKED: u64 = 64 << 20;
 
 /// Decodes a whole file. Invalid UTF-8 is an error with a line and a column, while a damaged character in
 /// UTF-16 becomes U+FFFD. Gzip data may unpack to 64 MiB.
-pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, ParseError> {
-    decode_up_to(bytes, MAX_UNPACKED).map(Cow::Owned)
+pub fn decode(bytes: &[u8]) -> Result<String, ParseError> {
+    decode_up_to(bytes, MAX_UNPACKED)
 }
 
 /// Decodes a whole file as [`decode`] does, but lets gzip data unpack to `max_unpacked` bytes.

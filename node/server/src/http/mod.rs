@@ -2,8 +2,8 @@
 //! on behalf of the user whose token the request has.
 //!
 //! - `listener.rs` accepts connections, and `caller.rs` checks each request's token.
-//! - The routes are in `jobs.rs`, `allocations.rs`, `machine.rs` and `events.rs`. `monitoring.rs` has the
-//!   metrics and health probes, and `dashboard.rs` serves the files in `dashboard/`.
+//! - The routes are in `jobs.rs`, `allocations.rs`, `machine.rs` and `events.rs`. `metrics.rs` has the
+//!   metrics, `health.rs` has the health probes, and `dashboard.rs` serves the files in `dashboard/`.
 //! - `input.rs` and `job_request.rs` parse requests. `paging.rs` and `problem.rs` shape listings and errors.
 //! - `openapi.rs` completes the OpenAPI document. The doc comments of routes and their types are its text.
 
@@ -11,12 +11,13 @@ mod allocations;
 mod caller;
 mod dashboard;
 mod events;
+mod health;
 mod input;
 mod job_request;
 mod jobs;
 mod listener;
 mod machine;
-mod monitoring;
+mod metrics;
 mod openapi;
 mod paging;
 mod problem;
@@ -44,14 +45,14 @@ fn routes() -> OpenApiRouter {
 /// and they reveal nothing about jobs or nodes. Even an unknown path or method needs one.
 pub(crate) fn router(client: Client, replica: Replica, credentials: PathBuf) -> Router {
     let guarded = Router::from(routes())
-        .merge(monitoring::metrics(replica.clone(), credentials))
+        .merge(metrics::routes(replica.clone(), credentials))
         .layer(DefaultBodyLimit::max(input::MAX_BODY))
         .layer(middleware::from_fn_with_state(
             Authenticator::new(client, replica.clone()),
             caller::authenticate,
         ));
     dashboard::files()
-        .merge(monitoring::probes(replica))
+        .merge(health::routes(replica))
         .fallback_service(guarded)
         .layer(middleware::map_response(problem::replace_plain_errors))
         .layer(middleware::from_fn(dashboard::allow_cross_origin))

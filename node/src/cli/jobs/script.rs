@@ -61,6 +61,11 @@ impl Script {
             !bytes.starts_with(b"\x7fELF"),
             "{name} is a program, not a script; use `berth submit` for it"
         );
+        // UTF-16 without a byte order mark cannot be decoded, and its directives would be missed silently.
+        ensure!(
+            !bytes.iter().take(2).any(|&byte| byte == 0),
+            "{name} is not UTF-8 text, and has no UTF-16 byte order mark; save it as UTF-8"
+        );
         Ok(Self { name: name.to_owned(), bytes })
     }
 

@@ -124,7 +124,7 @@ fn merged(path: &Path, defaults: Vec<(&str, Value)>, keys: Table) -> Result<Stri
         new.entry(key).or_insert(value);
     }
     new.extend(keys);
-    Ok(if new == old { text.into_owned() } else { to_toml(new) })
+    Ok(if new == old { text } else { to_toml(new) })
 }
 
 /// Writes a config with `servers` as an inline array. With `[[servers]]` tables, a key that an admin added at

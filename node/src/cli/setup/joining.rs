@@ -66,7 +66,7 @@ impl Joining {
                 say(format_args!("there is no {path}, so it goes by {}", config.display()));
                 return Ok(());
             }
-            Some(path) => berth_sched::text::decode(&read_file(path.as_ref(), 1)?)?.into_owned(),
+            Some(path) => berth_sched::text::decode(&read_file(path.as_ref(), 1)?)?,
             None => given.clone(),
         };
         let tokens = JoinToken::parse_all(&listed).map_err(anyhow::Error::msg)?;

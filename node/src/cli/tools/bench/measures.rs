@@ -109,8 +109,8 @@ impl Benchmark<'_> {
         let spent = cpu(&after).saturating_sub(cpu(&before)).as_secs_f64() * 1e6;
         Ok(Figures {
             memory_mib: Some(Memory {
-                last: most(|process| process.memory),
-                peak: most(|process| process.peak_memory),
+                last: largest(|process| process.memory),
+                peak: largest(|process| process.peak_memory),
             }),
             server_cpu_us_per_job: (jobs > 0 && measure != Measure::Failover).then(|| spent / jobs as f64),
             elections: Some(after.term.saturating_sub(before.term)),

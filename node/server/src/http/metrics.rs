@@ -1,0 +1,140 @@
+//! The Prometheus metrics at `/metrics`. Each server answers from its own ledger, even without a quorum.
+//!
+//! # Adding a metric
+//!
+//! 1. Register it in [`register_server`] if it is about this server, or in [`register_cluster`] if it comes
+//!    from the ledger. The library adds `_total` to a counter's name, and a full stop to each help text.
+//! 2. Add its name to the test of the metrics in `tests/watching.rs`, and a row to `docs/monitoring.md`.
+//! 3. If an admin should be alerted by it, add a rule to `deploy/prometheus/alerts.yaml`.
+
+use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicU64;
+
+use axum::Router;
+use axum::http::StatusCode;
+use axum::http::header::CONTENT_TYPE;
+use axum::routing::get;
+use berth_net::Credentials;
+use berth_net::api::overview::Overview;
+use berth_raft::Replica;
+use prometheus_client::encoding::prometheus_text;
+use prometheus_client::metrics::counter::ConstCounter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
+use prometheus_client::registry::Registry;
+
+use super::caller::METRICS;
+use crate::handlers::{overview, stats};
+
+/// A gauge that has one value for each set of labels.
+type LabelledGauge = Family<Vec<(&'static str, String)>, Gauge<f64, AtomicU64>>;
+
+/// `credentials` is the file with this server's certificate, whose expiry is a metric.
+pub(super) fn routes(replica: Replica, credentials: PathBuf) -> Router {
+    let answer = async move || {
+        let mut registry = Registry::default();
+        register_server(&mut registry, &replica, &credentials).await;
+        register_cluster(&mut registry, &replica);
+        let mut page = String::new();
+        match prometheus_text::encode(&mut page, &registry) {
+            Ok(()) => Ok(([(CONTENT_TYPE, prometheus_text::CONTENT_TYPE)], page)),
+            Err(_) => Err(StatusCode::INTERNAL_SERVER_ERROR),
+        }
+    };
+    Router::new().route(METRICS, get(answer))
+}
+
+/// The metrics of this server's process, and of its part in Raft.
+async fn register_server(registry: &mut Registry, replica: &Replica, credentials: &Path) {
+    let status = replica.status();
+    let has_leader = replica.is_in_touch().await;
+    let process = stats::cost();
+    let mut gauge = |name, help, value: u64| registry.register(name, help, ConstGauge::new(value));
+    gauge(
+        "berth_server_is_leader",
+        "Whether this server leads, with a quorum behind it",
+        status.leads.into(),
+    );
+    gauge("berth_server_has_leader", "Whether this server is in touch with a leader", has_leader.into());
+    gauge(
+        "berth_server_in_trouble",
+        "Whether this server acknowledges nothing, as after a disk failure",
+        replica.trouble().is_some().into(),
+    );
+    gauge("berth_raft_term", "The Raft term, which rises with each election", status.term);
+    gauge(
+        "berth_raft_applied_index",
+        "The last log entry that this server has applied",
+        replica.last_applied(),
+    );
+    gauge("berth_format_version", "The cluster's format version", replica.version().0.into());
+    gauge(
+        "berth_server_newest_format_version",
+        "The newest format version that this server knows. An upgrade is pending while it is above the cluster's",
+        replica.newest_version().0.into(),
+    );
+    gauge("process_resident_memory_bytes", "This server's memory", process.memory);
+    if let Ok(credentials) = Credentials::load(credentials)
+        && let Some(expires) = credentials.identity().expires
+    {
+        gauge(
+            "berth_certificate_expiry_timestamp_seconds",
+            "When this server's certificate expires",
+            expires,
+        );
+    }
+    registry.register(
+        "process_cpu_seconds",
+        "This server's processor time",
+        ConstCounter::new(process.cpu.as_secs_f64()),
+    );
+
+    let release = LabelledGauge::default();
+    release.get_or_create(&vec![("version", env!("CARGO_PKG_VERSION").into())]).set(1.0);
+    registry.register("berth_build_info", "This server's release, as a label", release);
+}
+
+/// The metrics of jobs, nodes and resources. A cluster that has no inventory yet has none.
+fn register_cluster(registry: &mut Registry, replica: &Replica) {
+    let (overview, [submitted, ..]) = replica.read(|ledger| (overview::of_machine(ledger), ledger.counts()));
+    let Ok(Overview { counts, totals, .. }) = overview else { return };
+    registry.register(
+        "berth_jobs_submitted",
+        "The job ids that have been given out",
+        ConstCounter::new(submitted),
+    );
+    let jobs = by_state(&[("running", counts.running), ("waiting", counts.waiting)]);
+    registry.register("berth_jobs", "Jobs that have not finished", jobs);
+    let up = counts.nodes - counts.down - counts.drained;
+    let nodes = by_state(&[("up", up), ("drained", counts.drained), ("down", counts.down)]);
+    registry.register("berth_nodes", "Nodes", nodes);
+    registry.register(
+        "berth_quarantined_shares",
+        "SSD shares that could not be torn down",
+        ConstGauge::new(counts.quarantined),
+    );
+
+    let resources = LabelledGauge::default();
+    for (kind, pool) in totals {
+        let amounts = [
+            ("free", pool.free),
+            ("allocated", pool.allocated),
+            ("foreign", pool.foreign),
+            ("unavailable", pool.unavailable),
+            ("overcommit", pool.overcommit),
+        ];
+        for (state, amount) in amounts {
+            resources.get_or_create(&vec![("type", kind.clone()), ("state", state.into())]).set(amount.0);
+        }
+    }
+    registry.register("berth_resources", "Resources, with memory and storage in GiB", resources);
+}
+
+/// A gauge with a label `state`, and a count for each state.
+fn by_state(counts: &[(&str, u64)]) -> LabelledGauge {
+    let gauge = LabelledGauge::default();
+    for &(state, count) in counts {
+        gauge.get_or_create(&vec![("state", state.into())]).set(count as f64);
+    }
+    gauge
+}
