@@ -25,9 +25,9 @@ pub(super) async fn examine(config: &Config, report: &mut Report) {
     // For a daemon's config, this tries the daemon's own certificate. An ordinary client would use an agent's
     // socket instead, and so leave the certificate untested.
     let client = match Credentials::load(&config.credentials) {
-        Ok(credentials) if config.data_dir.is_some() => Endpoint::outgoing(&credentials)
-            .map(|endpoint| Client::over(endpoint, config))
-            .map_err(Into::into),
+        Ok(credentials) if config.data_dir.is_some() => {
+            Endpoint::outgoing(&credentials).map(|endpoint| Client::over(endpoint, config))
+        }
         _ => Client::new(config),
     };
     let client = match client {
