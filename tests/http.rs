@@ -103,6 +103,7 @@ fn allocations_are_matched_listed_and_released() {
     let matches = ["a%2Fb?mode=test", "a%2Fb", "a%2Fb", "c", "c?mode=reserve"]
         .map(|rest| result(&format!("PUT /v1/allocations/{rest}")));
     assert_eq!(matches, ["fits", "allocated", "allocated", "busy", "reserved"]);
+    api.send("PUT /v1/allocations/d", json!({"hold": true})).problem(422, "cannot have `hold`");
     assert_eq!(api.get("/v1/allocations/a%2Fb"), cluster.json("allocation info a/b"));
     assert_eq!(column(&api.pages("/v1/allocations?limit=1").concat(), "key"), json!(["a/b", "c"]));
     let stranger = Api::of(&cluster, 1).holding(&token(&cluster, "--user 4242"));

@@ -139,7 +139,7 @@ impl AllocatorActor {
 
         // If a server failed in the middle of the pass, the decisions made before that are still committed.
         let mut decisions = pass.take_decisions();
-        self.allocator.learn(pass);
+        self.allocator.end_pass(pass);
         *lock(&self.context.forecaster) = self.allocator.fork();
         self.caught_up = false;
         for command in decisions.take_commands() {
@@ -169,7 +169,7 @@ impl AllocatorActor {
             }
             for (shard, done) in self.exchange(pass_context, work).await? {
                 let Done::Ran(answers) = done else { return Err(misdelivered()) };
-                pass.absorb(shard, answers).map_err(RpcError::unavailable)?;
+                pass.receive(shard, answers).map_err(RpcError::unavailable)?;
             }
         }
     }

@@ -43,7 +43,7 @@ impl QueueManager {
                 }
             }
             None => {
-                (self.queue, self.subscription) = self.context.replica.follow(Queue::new);
+                (self.queue, self.subscription) = self.context.replica.read_and_subscribe(Queue::new);
                 self.stale = true;
             }
         }
@@ -85,7 +85,7 @@ impl Worker for QueueManager {
     const EAGER: bool = true;
 
     fn new(context: Arc<Context>, myself: ActorRef<Message>) -> Self {
-        let (queue, subscription) = context.replica.follow(Queue::new);
+        let (queue, subscription) = context.replica.read_and_subscribe(Queue::new);
         Self { context, myself, queue, subscription, stale: true, wake: None, is_in_pass: false, term: None }
     }
 

@@ -65,7 +65,7 @@ impl HostedShards {
             for (position, event) in update.events.iter().enumerate() {
                 let change = match event {
                     StateChange::Resources(change) => change,
-                    StateChange::Installed => return None,
+                    StateChange::GraphReplaced => return None,
                     _ => continue,
                 };
                 let is_news =
@@ -94,7 +94,7 @@ impl ShardHost {
             return Err(RpcError::unavailable("the batch belongs to an earlier pass"));
         }
         self.pass_id = batch.pass_id;
-        self.context.replica.reach(batch.index, CATCH_UP).await?;
+        self.context.replica.wait_until_applied(batch.index, CATCH_UP).await?;
         self.hosted.take_if(|hosted| hosted.advance(batch.index).is_none());
         let Some(hosted) = self.start_and_stop_shards(batch.assignment).await? else { return Ok(None) };
 
@@ -128,7 +128,7 @@ impl ShardHost {
         let hosted = match &mut self.hosted {
             Some(hosted) => hosted,
             empty => {
-                let (graph, subscription) = replica.follow(|ledger| ledger.graph().cloned());
+                let (graph, subscription) = replica.read_and_subscribe(|ledger| ledger.graph().cloned());
                 let graph = graph?;
                 let racks = BTreeMap::new();
                 empty.insert(HostedShards {

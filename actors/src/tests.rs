@@ -141,7 +141,7 @@ async fn every_message_travels_over_quic() {
     let queued = cluster.leader().await.0.replica.read(|ledger| ledger.job(waiting).unwrap().queued_job());
     let forecast =
         until(async || cluster.leader().await.forecast(queued.clone(), Timestamp(0)).await.ok()).await;
-    assert_eq!((forecast.start, forecast.holders), (None, vec![JobId(1)]));
+    assert_eq!((forecast.start, forecast.allocated_jobs), (None, vec![JobId(1)]));
     until(async || {
         cluster
             .leader()

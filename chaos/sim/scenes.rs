@@ -225,7 +225,7 @@ fn agents_outlive_the_removal_of_the_server_that_they_talk_to() {
         let servers = lock(&world.servers).ids();
         let Some(follower) = servers.into_iter().find(|&id| id != leader) else { return };
         // This is the last step of a removal. The follower runs on, but the leader refuses all its calls.
-        assert!(world.propose_directly(Command::Members(MemberChange::Retire(follower))).await);
+        assert!(world.propose_directly(Command::Members(MemberChange::RemoveServer(follower))).await);
         for node in &world.nodes {
             node.kill_agent();
             node.start_agent(&world);

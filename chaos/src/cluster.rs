@@ -274,12 +274,12 @@ impl LocalCluster {
             tokio::time::sleep(NODE_POLL).await;
             // Listing the nodes is slow, so it is done only when the counts of vertices or nodes have
             // changed.
-            let size = Some(client.call_patiently(&CountJobs).await?.machine);
+            let size = Some(client.call_without_timeout(&CountJobs).await?.machine);
             if size == known_size {
                 continue;
             }
             known_size = size;
-            let nodes = client.call_patiently(&ListNodes).await?;
+            let nodes = client.call_without_timeout(&ListNodes).await?;
             let old: BTreeSet<&str> = known.iter().map(|node| &*node.name).collect();
             let lacks_agent = |node: &&Node| self.pid(&Daemon::Agent(node.name.clone())).is_none();
             self.start_agents(nodes.iter().filter(|node| !old.contains(&*node.name)).filter(lacks_agent))?;

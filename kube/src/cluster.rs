@@ -147,8 +147,8 @@ impl Cluster {
             }
             take(&mut free, &other.info.requests);
         }
-        let is_allowed =
-            spec.constraints.repelled_by(host).is_none() && spec.constraints.selects(|| node.clone(), host);
+        let is_allowed = spec.constraints.untolerated_taint(host).is_none()
+            && spec.constraints.selects(|| node.clone(), host);
         if !is_allowed || !fits(&pod.info.requests, &free) {
             return Room::Lacking;
         }

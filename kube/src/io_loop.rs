@@ -46,7 +46,7 @@ pub async fn run(client: Client, options: Options) -> Error {
         }
         if let Some(sync) = bridge.next_sync() {
             let client = &client;
-            call = Some(async move { client.call_patiently(&sync).await }.boxed());
+            call = Some(async move { client.call_without_timeout(&sync).await }.boxed());
         }
         while requests.len() < MAX_REQUESTS
             && next_request_at <= Instant::now()

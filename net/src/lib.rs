@@ -27,7 +27,7 @@ mod transport;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use self::client::{
-    AgentLink, Client, Directory, KnownServers, LeaseHolder, Leases, Relay, renewal, short_socket_path,
+    AgentLink, Client, KnownServers, LeaseHolder, Leases, MemberDirectory, Relay, renewal, short_socket_path,
 };
 pub use self::clock::{now, simulate_clock};
 pub use self::files::replace_file;

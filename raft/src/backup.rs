@@ -7,7 +7,7 @@ use std::io::Read;
 use std::sync::Arc;
 use std::time::Duration;
 
-use berth_net::api::cluster::{Backup, Piece};
+use berth_net::api::cluster::{Backup, BackupChunk};
 use berth_net::{RpcError, lock};
 use berth_sched::ledger::Ledger;
 use futures_util::FutureExt;
@@ -44,7 +44,7 @@ pub fn read_backup(file: impl Read) -> io::Result<Ledger> {
 impl Replica {
     /// Answers an admin's [`Backup`] call. Only a leader that has caught up starts a copy, so the backup has
     /// every acknowledged write.
-    pub(crate) async fn back_up(&self, call: Backup) -> Result<Piece, RpcError> {
+    pub(crate) async fn back_up(&self, call: Backup) -> Result<BackupChunk, RpcError> {
         if call.offset == 0 {
             self.catch_up().await?;
             self.begin_copy(call.id)?;
@@ -54,15 +54,15 @@ impl Replica {
 
     /// Reads one chunk of a copy. The copy is deleted when its end is reached, or if it cannot be written or
     /// read.
-    pub(crate) async fn chunk_of_copy(&self, Backup { id, offset }: Backup) -> Result<Piece, RpcError> {
+    pub(crate) async fn chunk_of_copy(&self, Backup { id, offset }: Backup) -> Result<BackupChunk, RpcError> {
         let pending = match lock(&self.copies).get_mut(&id) {
             Some(copy) => {
                 copy.last_asked = Instant::now();
                 copy.file.clone()
             }
-            None => return Ok(Piece::Gone),
+            None => return Ok(BackupChunk::Gone),
         };
-        let Ok(file) = timeout(POLL_TIMEOUT, pending).await else { return Ok(Piece::NotYet) };
+        let Ok(file) = timeout(POLL_TIMEOUT, pending).await else { return Ok(BackupChunk::NotYet) };
         let read = async {
             read_chunk(&self.disk(), file?, offset).await.map_err(|error| self.backup_failed(&error))
         };
@@ -71,7 +71,7 @@ impl Replica {
         if !may_have_more {
             lock(&self.copies).remove(&id);
         }
-        bytes.map(Piece::Bytes)
+        bytes.map(BackupChunk::Bytes)
     }
 
     fn backup_failed(&self, error: &io::Error) -> RpcError {

@@ -102,7 +102,7 @@ impl Replica {
         let sweep = async |(node, address): (String, String)| {
             let seen =
                 self.peers.agent(&address).call(&Inspect { node: node.clone() }, QUORUM_TIMEOUT).await?;
-            self.propose(None, Command::Sweep { node, found: seen.shares.unwrap_or_default() }).await
+            self.propose(None, Command::Sweep { node, found: seen.ssd_shares.unwrap_or_default() }).await
         };
         loop {
             self.wait_for(|status| status.leads && self.shared.incarnation.number() > 0).await;

@@ -28,7 +28,7 @@ impl Replica {
     }
 
     /// The log index at which the membership last changed.
-    pub fn group_index(&self) -> u64 {
+    pub fn membership_index(&self) -> u64 {
         self.metrics(|metrics| metrics.membership_config.log_id().map_or(0, |id| id.index))
     }
 
@@ -144,7 +144,7 @@ impl Replica {
             return self.change_membership(&membership, ChangeMembers::AddVoterIds(BTreeSet::new())).await;
         }
         let committed = membership.log_id().map_or(0, |since| since.index);
-        self.reach(committed, QUORUM_TIMEOUT).await?;
+        self.wait_until_applied(committed, QUORUM_TIMEOUT).await?;
         Ok(membership)
     }
 

@@ -12,7 +12,7 @@ use crate::{LogEntry, ModelDisk, snapshot, stored};
 
 impl ModelDisk {
     /// Whether the snapshot, if there is one, and every synced entry can be read.
-    pub fn is_whole(&self) -> bool {
+    pub fn is_intact(&self) -> bool {
         if let Ok(Some(file)) = self.snapshot()
             && snapshot::read(file.at(0)).is_err()
         {
@@ -42,7 +42,7 @@ impl ModelDisk {
 
     /// Whether the entry with this index and term would survive a power cut, in the log or in the snapshot. A
     /// record or a snapshot that has been damaged since it was written counts as having the entry.
-    pub fn holds(&self, index: u64, term: u64) -> bool {
+    pub fn has_durable_entry(&self, index: u64, term: u64) -> bool {
         let logged =
             self.read_durable(|records| records.get(&index).map(|record| stored::decode_entry(record)));
         let is_logged = match logged {

@@ -109,7 +109,7 @@ impl Replica {
     }
 
     /// Reads the ledger, and subscribes to its updates from exactly the state that was read.
-    pub fn follow<T>(&self, read: impl FnOnce(&Ledger) -> T) -> (T, Subscription) {
+    pub fn read_and_subscribe<T>(&self, read: impl FnOnce(&Ledger) -> T) -> (T, Subscription) {
         let state = self.shared.read();
         (read(&state.ledger), state.subscribe())
     }
@@ -124,7 +124,7 @@ impl Replica {
     }
 
     /// Waits until this server has applied the log up to `index`, or fails after `timeout`.
-    pub async fn reach(&self, index: u64, timeout: Duration) -> Result<(), RpcError> {
+    pub async fn wait_until_applied(&self, index: u64, timeout: Duration) -> Result<(), RpcError> {
         let mut applied = self.applied();
         let reached = applied.wait_for(|&applied| applied >= index);
         if tokio::time::timeout(timeout, reached).await.is_err() {
@@ -176,13 +176,13 @@ impl Replica {
 
     /// A receiver that wakes only when the status changes. Use it outside Raft's threads, where
     /// [`Self::wait_for`] would wake a thread at each of Raft's ticks and messages.
-    pub fn standings(&self) -> watch::Receiver<RaftStatus> {
+    pub fn subscribe_status(&self) -> watch::Receiver<RaftStatus> {
         self.status_tx.subscribe()
     }
 
     /// Returns a future that completes once the membership differs from what it is at this call, and this
     /// server is a voter in it.
-    pub fn regrouped(&self) -> impl Future<Output = RaftStatus> {
+    pub fn membership_changed(&self) -> impl Future<Output = RaftStatus> {
         let membership_id = || self.metrics(|metrics| *metrics.membership_config.log_id());
         let old = membership_id();
         self.wait_for(move |status| status.votes && membership_id() != old)

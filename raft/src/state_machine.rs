@@ -228,7 +228,7 @@ impl StateMachine {
         };
         let weight: usize = entries.iter().map(weight).sum();
         if let Ok(state) = self.shared.state.try_write()
-            && weight + state.ledger.waits() <= MAX_INLINE_WEIGHT
+            && weight + state.ledger.open_wait_count() <= MAX_INLINE_WEIGHT
         {
             return self.apply_all(state, log_id, &entries);
         }
@@ -276,7 +276,7 @@ impl StateMachine {
             state.meta.last_membership = self.meta.last_membership.clone();
         }
         state.subscriptions.send(update);
-        let jobs = state.ledger.records_of_jobs();
+        let jobs = state.ledger.job_record_count();
         let backlog_bytes = state.ledger.backlog_bytes();
         drop(state);
         self.shared.applied.send_replace(index);

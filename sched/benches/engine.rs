@@ -37,7 +37,7 @@ fn whole(nodes: u32) -> Flags {
 fn life_cycle(criterion: &mut Criterion, name: &str, flags: &Flags) {
     let mut group = criterion.benchmark_group(name);
     let when = StartTime::Now { until: HOUR };
-    let interval = Interval::held_until(HOUR);
+    let interval = Interval::allocated_until(HOUR);
     for nodes in SIZES {
         let empty = machine(nodes);
         for name in ["first", "lonode", "high"] {
@@ -91,11 +91,11 @@ fn constrained_match(criterion: &mut Criterion) {
             bencher.iter(|| {
                 let jobs = [(); 100].map(|()| {
                     let found = machine.place(black_box(&shape), MatchPolicy::default(), when).unwrap();
-                    machine.book(&found.resources, Interval::held_until(HOUR));
+                    machine.book(&found.resources, Interval::allocated_until(HOUR));
                     found
                 });
                 for found in jobs.iter() {
-                    machine.release(&found.resources, Interval::held_until(HOUR));
+                    machine.release(&found.resources, Interval::allocated_until(HOUR));
                 }
             });
         });
@@ -108,7 +108,7 @@ fn reservation(criterion: &mut Criterion) {
     let policy = MatchPolicy::default();
     let all =
         machine.place(&shape(&machine, &whole(SIZES[0])), policy, StartTime::Now { until: HOUR }).unwrap();
-    machine.book(&all.resources, Interval::held_until(HOUR));
+    machine.book(&all.resources, Interval::allocated_until(HOUR));
     let minutes = |minutes: u32| Some(Duration::from_secs(60 * u64::from(minutes)));
     for job in 0..100 {
         let shape = shape(&machine, &whole(SIZES[0] >> (1 + job % 7)));

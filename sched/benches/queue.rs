@@ -13,7 +13,7 @@ use berth_sched::ledger::{Command, Entry, Ledger};
 use berth_sched::plugin::{Affinity, Allocation, Plugin, Plugins, Site};
 use berth_sched::policy::QueuePolicy;
 use berth_sched::request::Flags;
-use berth_sched::sim::{Bench, Local, replay};
+use berth_sched::sim::{Local, ReplayCluster, replay};
 use berth_sched::time::Timestamp;
 use criterion::{BenchmarkId, Criterion, SamplingMode, criterion_group, criterion_main};
 
@@ -95,7 +95,7 @@ fn busy_cluster() -> Ledger {
     for command in decisions.take_commands() {
         commit(&mut ledger, command);
     }
-    assert_eq!(ledger.running_totals().tally("default", None).jobs, u64::from(RUNNING));
+    assert_eq!(ledger.running_totals().totals("default", None).jobs, u64::from(RUNNING));
     ledger
 }
 
@@ -128,8 +128,8 @@ fn preemption(criterion: &mut Criterion) {
 fn trace(criterion: &mut Criterion) {
     let Some(path) = std::env::var_os("BERTH_TRACE") else { return };
     let trace = Trace::parse(&std::fs::read(path).unwrap()).unwrap();
-    let bench = Bench::flat(trace.processors.unwrap()).unwrap();
-    let (rows, _) = trace.rows(bench.cores, false);
+    let bench = ReplayCluster::flat(trace.processors.unwrap()).unwrap();
+    let (rows, _) = trace.jobs(bench.cores, false);
     let mut group = criterion.benchmark_group("replay");
     group.sample_size(10).sampling_mode(SamplingMode::Flat);
     for policy in QueuePolicy::ALL {

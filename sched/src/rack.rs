@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::graph::ResourceUnits;
 use crate::matcher;
 use crate::matcher::{
-    Best, Candidate, Change, Contents, FreeCounts, Goal, Placement, RackQuery, Shape, Shard,
+    BestCandidates, Candidate, Change, Contents, FreeCounts, Goal, Placement, RackQuery, Shape, Shard,
 };
 use crate::request::Request;
 use crate::time::{Interval, StartTime, Timestamp};
@@ -152,11 +152,11 @@ impl Rack {
         let graph = self.shard.graph().clone();
         let mut taken = Candidate::default();
         for (ask, amount) in takes {
-            let mut best = Best::new(amount);
+            let mut best = BestCandidates::new(amount);
             for candidate in self.candidates(ask, shapes)? {
                 best.push(candidate);
             }
-            best.deal(&graph, amount, &mut taken);
+            best.take_into(&graph, amount, &mut taken);
         }
         resources.extend(Placement::new(&graph, taken).resources);
         if !resources.iter().all(|&units| self.shard.owns(units)) {

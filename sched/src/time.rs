@@ -55,7 +55,7 @@ pub struct Interval {
 
 impl Interval {
     /// The interval of resources that are already allocated, and are planned to be free at `end`.
-    pub fn held_until(end: Timestamp) -> Self {
+    pub fn allocated_until(end: Timestamp) -> Self {
         Self { start: None, end }
     }
 }

@@ -145,9 +145,9 @@ impl<const N: u8> NewIn<N> {
 
 /// Marks the field that stores the cluster's format version. The value `N` can be encoded and decoded only in
 /// version `N` or later, so a release that does not know `N` cannot apply the log past that entry.
-pub(crate) struct InItself;
+pub(crate) struct ClusterVersionMarker;
 
-impl InItself {
+impl ClusterVersionMarker {
     pub(crate) fn serialize<S: Serializer>(version: &Version, to: S) -> Result<S::Ok, S::Error> {
         version.require().map_err(ser::Error::custom)?;
         NewIn::<2>::serialize(version, to)

@@ -11,7 +11,7 @@ use berth_net::api::bridge::BridgeSync;
 use berth_net::api::jobs::{ListJobs, ShowJob, Submission, Submit};
 use berth_net::api::queues::{ListQueues, ListReservations, ListUsage, ShowSettings};
 use berth_net::api::resources::{ListForeign, ListNodes, ListResources};
-use berth_net::api::tokens::ListTokens;
+use berth_net::api::tokens::ListApiTokens;
 use berth_net::config::Config;
 use berth_net::{Call, RpcError};
 use berth_sched::job::{Environment, JobId, Uid};
@@ -97,7 +97,7 @@ fn allocate(cluster: &Cluster) -> JobId {
 fn confer(cluster: &Cluster, changes: Vec<PodChange>) -> Value {
     let dispatch =
         BridgeUpdate { bridge: Uuid::from_u128(2), number: 1, user: Uid(1000), rack_ssd: 0, changes };
-    let briefing = call(cluster, &BridgeSync { dispatch, since: None, explain: Vec::new() }).unwrap();
+    let briefing = call(cluster, &BridgeSync { update: dispatch, since: None, explain: Vec::new() }).unwrap();
     assert_eq!(briefing.refused, []);
     json!({"stamps": briefing.job_updates.all, "jobs": briefing.job_updates.jobs})
 }
@@ -121,7 +121,7 @@ fn start_pods(cluster: &Cluster) {
     };
     let changes = vec![
         PodChange::Host("kube0".into(), Some(host)),
-        PodChange::Resident("u2".into(), Some(resident)),
+        PodChange::ForeignPod("u2".into(), Some(resident)),
         PodChange::Submit { gang: Gang { pods: vec![pod], ..Gang::default() }, queue: None },
     ];
     confer(cluster, changes);
@@ -145,7 +145,7 @@ fn describe(cluster: &Cluster) -> Value {
         "settings": call(cluster, &ShowSettings),
         "reservations": call(cluster, &ListReservations),
         "usage": call(cluster, &ListUsage),
-        "tokens": call(cluster, &ListTokens),
+        "tokens": call(cluster, &ListApiTokens),
         "foreign": call(cluster, &ListForeign { after: None }),
         "nodes": call(cluster, &ListNodes),
         "resources": call(cluster, &ListResources),

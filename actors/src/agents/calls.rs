@@ -60,7 +60,7 @@ impl Actors {
     /// Counts the call as a heartbeat, and waits until the node has new orders or the poll times out.
     async fn watch(&self, watch: Watch, version: Version) -> Result<Watched, RpcError> {
         let poll_timeout = watch.poll_timeout.min(MAX_POLL_TIMEOUT);
-        self.0.replica.reach(watch.min_index, MIN_POLL_TIMEOUT).await?;
+        self.0.replica.wait_until_applied(watch.min_index, MIN_POLL_TIMEOUT).await?;
         let (id, nodes) = self.0.replica.read(|ledger| {
             let id = ledger.node_id(&watch.node)?;
             check_admitted(ledger, id, watch.process).map(|()| (id, ledger.nodes().len()))
@@ -86,7 +86,7 @@ impl Actors {
         Ok(Watched {
             orders,
             poll_timeout: self.0.poll_timeout(nodes),
-            membership_version: self.0.replica.group_index(),
+            membership_version: self.0.replica.membership_index(),
             confirmed,
         })
     }

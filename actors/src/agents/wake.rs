@@ -51,7 +51,7 @@ impl AgentWaker {
         let before = self.live.replace(live.clone());
         let has_lost_a_server = before.is_none_or(|before| before.iter().any(|id| !live.contains(id)));
         if has_lost_a_server {
-            let (unheard, subscription) = context.replica.follow(|ledger| {
+            let (unheard, subscription) = context.replica.read_and_subscribe(|ledger| {
                 let is_slow = context.poll_timeout(ledger.nodes().len()) > MIN_POLL_TIMEOUT;
                 ledger.nodes().iter().filter(|(_, node)| is_slow && node.is_up()).map(|(&id, _)| id).collect()
             });

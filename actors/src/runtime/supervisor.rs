@@ -41,7 +41,7 @@ impl Actor for ActorSupervisor {
             };
             let mut leader = None;
             let mut term = None;
-            let mut standings = replica.standings();
+            let mut standings = replica.subscribe_status();
             while myself.cast(Leading(term)).is_ok()
                 && let Ok(now) =
                     standings.wait_for(|&status| view(status) != (leader, term)).await.map(|status| *status)

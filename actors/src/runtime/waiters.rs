@@ -54,10 +54,10 @@ impl Waiters {
     /// changes.
     pub(crate) async fn follow_ledger(&self, replica: &Replica) {
         let mut applied = replica.applied();
-        let ((), mut subscription) = replica.follow(|_| ());
+        let ((), mut subscription) = replica.read_and_subscribe(|_| ());
         while applied.changed().await.is_ok() {
             let Some(updates) = subscription.drain(u64::MAX) else {
-                ((), subscription) = replica.follow(|_| ());
+                ((), subscription) = replica.read_and_subscribe(|_| ());
                 self.0.iter().for_each(Notify::notify_waiters);
                 continue;
             };

@@ -196,7 +196,7 @@ impl ExpectedAllocations {
             );
             require!(OneRecord, node.attempts().contains(&attempt), "{attempt} lacks {name} of its grant");
         }
-        let is_whole = job.held_nodes().eq(nodes.keys().copied()) && job.nodes.iter().eq(nodes.keys());
+        let is_whole = job.allocated_nodes().eq(nodes.keys().copied()) && job.nodes.iter().eq(nodes.keys());
         require!(
             OneRecord,
             is_whole,
@@ -219,7 +219,7 @@ impl ExpectedAllocations {
     ) {
         self.held.retain(|&attempt, nodes| {
             let job = ledger.job(attempt.job).ok().filter(|job| job.attempt() == attempt);
-            let kept = BTreeSet::from_iter(job.iter().flat_map(|job| job.held_nodes()));
+            let kept = BTreeSet::from_iter(job.iter().flat_map(|job| job.allocated_nodes()));
             let is_active = job.filter(holds_resources).is_some();
             require!(NoLeak, is_active || kept.is_empty(), "{attempt} has finished, and holds {kept:?}");
             require!(

@@ -146,7 +146,7 @@ fn check_foreign_bookings(
                 booked == wanted.min(room),
                 "{} has {booked} of its {} booked for a foreign use of {wanted}, with room for {room}",
                 graph[node].name(),
-                graph.kind_name(kind)
+                graph.type_name(kind)
             );
         }
     }
@@ -180,7 +180,7 @@ fn check_usage(graph: &Graph, ledger: &Ledger, holders: &Holders, foreign_bookin
     }
     let reported = ledger.usage().expect("there is a machine");
     // The ledger also counts as unavailable whatever it keeps for a preemptor.
-    let has_pending_grants = ledger.active_jobs(None).any(|job| job.claimed(graph).is_some());
+    let has_pending_grants = ledger.active_jobs(None).any(|job| job.preemption(graph).is_some());
     for ((rack, kind), Usage { total, allocated, foreign, unavailable, .. }) in expected {
         let found = reported[&(rack, kind)];
         let max_unavailable =
@@ -191,7 +191,7 @@ fn check_usage(graph: &Graph, ledger: &Ledger, holders: &Holders, foreign_bookin
                 && (unavailable..=max_unavailable).contains(&found.unavailable),
             "a rack's {} counts as {found:?}, with {allocated} of {total} held, {foreign} in foreign use and \
              {unavailable} out of use",
-            graph.kind_name(kind)
+            graph.type_name(kind)
         );
     }
 }

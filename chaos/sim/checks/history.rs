@@ -106,7 +106,8 @@ impl History {
         // During a change of voters, an entry may commit after the change is over, and so without a quorum of
         // the old voters. Only the new set is sure to have one.
         let current = voters.last().expect("there are voters");
-        let has_synced = |id: &&ServerId| servers.disk(**id).is_some_and(|disk| disk.holds(index, term));
+        let has_synced =
+            |id: &&ServerId| servers.disk(**id).is_some_and(|disk| disk.has_durable_entry(index, term));
         let has_quorum =
             |voters: &BTreeSet<ServerId>| voters.iter().filter(has_synced).count() > voters.len() / 2;
         // Adding or removing one voter takes effect as soon as it is logged. A quorum of that next set of
@@ -279,7 +280,7 @@ impl History {
             "rules": |it| (it.settings(), it.queues(), it.running_totals());
             "leases": |it| (it.grace(), it.witnesses_changed_at(), Vec::from_iter(it.cut_offs()));
             "clients": |it| it.jobs_with_clients();
-            "accounts": |it| Vec::from_iter(it.accounts(it.now()));
+            "accounts": |it| Vec::from_iter(it.user_usages(it.now()));
             "orders": |it| Vec::from_iter(it.nodes().keys().map(|&node| it.orders(node, &[])));
             "bookings": |it| it.resource_state().map(|all| Vec::from_iter(all.graph().shards().map(|id| all.shard(id).contents())));
             "records": |it| Vec::from_iter(it.records());

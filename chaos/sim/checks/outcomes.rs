@@ -102,14 +102,14 @@ impl Outcomes {
                 }
             }
             Some(
-                Command::Control { jobs: Selection::These(named), verb, .. }
-                | Command::AdminControl { jobs: Selection::These(named), verb, .. },
+                Command::Control { jobs: Selection::These(named), action, .. }
+                | Command::AdminControl { jobs: Selection::These(named), action, .. },
             ) => {
                 let is_named = |attempt: &&Attempt| {
                     let array = ledger.job(attempt.job).ok().and_then(|job| Some(job.element?.array));
                     named.iter().any(|name| name.id == attempt.job || Some(name.id) == array)
                 };
-                match verb {
+                match action {
                     JobAction::Cancel => self.canceled.extend(held.keys().filter(is_named)),
                     JobAction::Requeue => self.requeued.extend(held.keys().filter(is_named)),
                     _ => {}

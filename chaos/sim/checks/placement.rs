@@ -103,7 +103,7 @@ fn places_alike(
         if found.is_none_or(|found| found.resources != grant.resources) {
             return false;
         }
-        resources.book(&grant.resources, Interval::held_until(until));
+        resources.book(&grant.resources, Interval::allocated_until(until));
     }
     true
 }

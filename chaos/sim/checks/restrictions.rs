@@ -91,7 +91,7 @@ impl Restrictions {
                     "{attempt} was granted {}, and leaves {} of its {} for a foreign use of {foreign}",
                     graph[node].name(),
                     left[&kind],
-                    graph.kind_name(kind)
+                    graph.type_name(kind)
                 );
             }
         }
@@ -120,7 +120,7 @@ impl Restrictions {
     /// A job must not take its queue, or a queue around that, over the limit for all users or for its own
     /// user.
     fn check_limits(&self, ledger: &Ledger, job: &Job, allocations: &ExpectedAllocations) {
-        for (queue, config) in &ledger.queues().rules {
+        for (queue, config) in &ledger.queues().configs {
             if !is_within(&job.spec.queue, queue) {
                 continue;
             }
@@ -201,9 +201,9 @@ fn parse_quantities(graph: &Graph, text: &str) -> Quantities {
     for item in text.split(',') {
         let (name, amount) = item.split_once('=').unwrap();
         let kind =
-            graph.vertices().map(|id| graph[id].kind).find(|&kind| graph.kind_name(kind) == name).unwrap();
+            graph.vertices().map(|id| graph[id].kind).find(|&kind| graph.type_name(kind) == name).unwrap();
         let amount = match amount.strip_suffix('G') {
-            Some(gib) => gib.parse::<u64>().unwrap() * GIB / graph.step_bytes(kind).unwrap(),
+            Some(gib) => gib.parse::<u64>().unwrap() * GIB / graph.base_unit_bytes(kind).unwrap(),
             None => amount.parse().unwrap(),
         };
         quantities.insert(kind, amount);

@@ -41,7 +41,7 @@ pub(crate) fn on_start(world: &World, node: VertexId, attempt: Attempt, launch: 
         !ground_truth.tasks.contains_key(&(node, attempt)),
         "{attempt} starts again on {name}"
     );
-    let overlap = |a: &Units, b: &Units| a.held.iter().any(|unit| b.held.contains(unit));
+    let overlap = |a: &Units, b: &Units| a.granted.iter().any(|unit| b.granted.contains(unit));
     let mut memory = resources.memory;
     for (_, other, task) in ground_truth.running().filter(|(at, ..)| *at == node) {
         memory += task.resources.memory;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use berth_net::api::control::{Action, Control};
 use berth_net::api::joining::{MemberRef, RemoveMember};
 use berth_net::api::servers::Audit;
-use berth_net::api::tokens::{CreateToken, RenewToken};
+use berth_net::api::tokens::{CreateApiToken, RenewApiToken};
 use berth_net::api::view;
 use berth_net::{RpcError, lock};
 use berth_sched::job::{State, Uid};
@@ -76,7 +76,7 @@ impl Admin {
         let lifetime = millis(1..=5000);
         match number(0..=6) {
             0 => {
-                let call = CreateToken {
+                let call = CreateApiToken {
                     hash: dice::uuid().into_bytes(),
                     name: String::new(),
                     user: Uid(0),
@@ -85,7 +85,7 @@ impl Admin {
                 };
                 let _ = self.caller.write(&call).await;
             }
-            1 => _ = self.caller.call(&RenewToken { token: 1, lifetime }).await,
+            1 => _ = self.caller.call(&RenewApiToken { token: 1, lifetime }).await,
             2 => {
                 let call = RemoveMember { id: dice::uuid(), member: MemberRef::Admin(ADMIN_NAME.into()) };
                 let _ = self.caller.write(&call).await;

@@ -59,12 +59,12 @@ impl Listener {
             ShowWitness::METHOD => incoming.answer(async |call| self.leases.show(&call)).await,
             Inspect::METHOD => {
                 let attempts = self.attempts.borrow().clone();
-                let seen = Inspection { attempts, shares: None, process: Some(self.identity.process) };
+                let seen = Inspection { attempts, ssd_shares: None, process: Some(self.identity.process) };
                 incoming.answer(async |_: Inspect| Ok(seen)).await
             }
             WakeAgent::METHOD => {
                 let wake = async |call| {
-                    self.link.nudge(call);
+                    self.link.wake(call);
                     Ok(())
                 };
                 incoming.answer(wake).await

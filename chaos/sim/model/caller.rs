@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use berth_net::api::control::Control;
 use berth_net::api::jobs::Submit;
 use berth_net::api::joining::RemoveMember;
-use berth_net::api::tokens::CreateToken;
+use berth_net::api::tokens::CreateApiToken;
 use berth_net::codec::Format;
 use berth_net::{Call, CertIdentity, Client, Role, RpcError, codec, lock};
 use berth_sched::job::{JobId, Uid};
@@ -56,7 +56,7 @@ impl Write for Control {
     }
 }
 
-impl Write for CreateToken {
+impl Write for CreateApiToken {
     fn key(&self) -> RequestKey {
         request_key(self.user, Uuid::from_bytes(self.hash), self)
     }
@@ -101,7 +101,7 @@ impl Caller {
     pub(super) async fn call<C: Call>(&self, call: &C) -> Result<C::Reply, RpcError> {
         let client = lock(&self.client).clone();
         if one_in(5)
-            && let Ok(answer) = timeout(any_scale(1..=30), client.call_patiently(call)).await
+            && let Ok(answer) = timeout(any_scale(1..=30), client.call_without_timeout(call)).await
         {
             return answer;
         }

@@ -66,7 +66,7 @@ impl Servers {
     /// Whether every server runs, has the inventory, and has no damage on its disk.
     pub(crate) fn are_healthy(&self) -> bool {
         let has_inventory = |serving: &Serving| serving.replica.read(|ledger| ledger.graph().is_ok());
-        self.0.values().all(|host| host.serving.as_ref().is_some_and(has_inventory) && host.disk.is_whole())
+        self.0.values().all(|host| host.serving.as_ref().is_some_and(has_inventory) && host.disk.is_intact())
     }
 
     /// The replicas of the servers that have started and not crashed. Frozen servers are among them.

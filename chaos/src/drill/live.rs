@@ -28,13 +28,13 @@ const TIME_LIMIT: Duration = Duration::from_secs(300);
 const CALL_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A drill that is ready to run on an existing cluster.
-pub struct Live {
+pub struct LiveDrill {
     submitter: Submitter,
     /// The server that was the leader when the drill was planned.
     pub leader: ServerId,
 }
 
-impl Live {
+impl LiveDrill {
     const NAME: &str = "live";
     const SUMMARY: &str = "hand over the lead of an existing cluster, under canary jobs";
 
@@ -170,7 +170,7 @@ impl Live {
                 history.ledger.insert(id, record);
             }
         }
-        let audit = within("the cluster is audited", submitter.client.call_patiently(&Audit)).await?;
+        let audit = within("the cluster is audited", submitter.client.call_without_timeout(&Audit)).await?;
         timeline.note(format!("checked {}; {}", history.summary(), checker::audited(&audit)));
         timeline.add_checks(history.checks());
         timeline.add_checks([checker::audit(&audit, false)]);

@@ -101,7 +101,8 @@ impl Drill {
         timeline: &Timeline,
     ) -> Result<Result<()>> {
         let cluster = DrillCluster::set_up(dir, self.needs, options, firewall, timeline).await?;
-        let idle = within("the ledger can be read", cluster.client().call_patiently(&ListResources)).await?;
+        let idle =
+            within("the ledger can be read", cluster.client().call_without_timeout(&ListResources)).await?;
         let mut workload = Workload::start(&cluster.submitter);
         workload.add_users(&cluster.submitter, &mut cluster.rng());
         let drill = async {
@@ -150,7 +151,7 @@ async fn run_checker(cluster: &DrillCluster<'_>, idle: Resources) -> Result<()> 
     // Give the cluster time to settle: an SSD share can stay in quarantine after its job, and a busy server
     // can miss an audit. A timeout is ignored here, because the checks report whatever is still wrong.
     let counts =
-        async || within("the counts are read", cluster.client().call_patiently(&ListResources)).await;
+        async || within("the counts are read", cluster.client().call_without_timeout(&ListResources)).await;
     let _ = until_true("all is released", async || Ok(counts().await? == idle)).await;
     let after = counts().await?;
     let storage = fs::read_dir(cluster.local.dir().join("ssd"))?.flatten();
@@ -160,7 +161,7 @@ async fn run_checker(cluster: &DrillCluster<'_>, idle: Resources) -> Result<()> 
     let leftovers = Leftovers { before: idle, after, ssd_dirs, processes };
     let mut audit = None;
     let _ = until_true("every daemon is audited", async || {
-        let audit = audit.insert(cluster.client().call_patiently(&Audit).await?);
+        let audit = audit.insert(cluster.client().call_without_timeout(&Audit).await?);
         Ok(audit.skipped.is_empty() || !audit.mismatches.is_empty())
     })
     .await;
@@ -169,7 +170,7 @@ async fn run_checker(cluster: &DrillCluster<'_>, idle: Resources) -> Result<()> 
     let mut ledger = BTreeMap::new();
     let mut list = ListJobs(Listing { finished_too: true, ..Listing::default() });
     until_true("the jobs are listed", async || {
-        let page = cluster.client().call_patiently(&list).await?;
+        let page = cluster.client().call_without_timeout(&list).await?;
         ledger.extend(page.jobs.into_iter().map(LedgerJob::of));
         list.0.after = page.next;
         Ok(page.next.is_none())

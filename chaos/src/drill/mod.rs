@@ -35,7 +35,7 @@ use berth_net::config::Setting;
 
 pub use self::catalog::DRILLS;
 pub use self::definition::Drill;
-pub use self::live::Live;
+pub use self::live::LiveDrill;
 pub use self::report::{Report, page};
 
 /// How long a drill waits for anything. Only a cluster that is stuck takes this long, however busy its host

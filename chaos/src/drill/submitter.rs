@@ -92,7 +92,7 @@ impl Submitter {
     /// Sends a request, retrying until the cluster accepts or refuses it, and records the answer.
     pub(super) async fn send(&self, request: &SubmitRequest) -> Result<JobId, RpcError> {
         lock(&self.unanswered).insert(request.index, request.clone());
-        let answer = self.client.call_patiently(&request.call).await;
+        let answer = self.client.call_without_timeout(&request.call).await;
         lock(&self.unanswered).remove(&request.index);
         let history = &mut lock(&self.requests)[request.index];
         match &answer {
@@ -129,16 +129,19 @@ impl Submitter {
         }
     }
 
-    pub(super) async fn control(&self, id: JobId, verb: JobAction) -> Result<(), RpcError> {
-        let action = Action::Jobs(Selection::These(vec![id.into()]), verb);
-        self.client.call_patiently(&Control { id: Uuid::new_v4(), user: user(), action }).await
+    pub(super) async fn control(&self, id: JobId, action: JobAction) -> Result<(), RpcError> {
+        let action = Action::Jobs(Selection::These(vec![id.into()]), action);
+        self.client.call_without_timeout(&Control { id: Uuid::new_v4(), user: user(), action }).await
     }
 
     /// Waits until a job is in `state` or a later state, and returns the job.
     pub(super) async fn await_job(&self, id: JobId, state: State) -> Result<Job, RpcError> {
         loop {
-            let job =
-                self.client.call_patiently(&ShowJob { id: id.into(), awaiting: Some(state) }).await?.job;
+            let job = self
+                .client
+                .call_without_timeout(&ShowJob { id: id.into(), awaiting: Some(state) })
+                .await?
+                .job;
             if job.state >= state {
                 return Ok(job);
             }

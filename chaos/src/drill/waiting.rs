@@ -62,7 +62,7 @@ impl DrillCluster<'_> {
 
     pub(super) async fn await_nodes(&self, names: &[&String], state: NodeState) -> Result<()> {
         until_true(&format!("{} is {state:?}", hostlist::compress(names)).to_lowercase(), async || {
-            let nodes = self.client().call_patiently(&ListNodes).await?;
+            let nodes = self.client().call_without_timeout(&ListNodes).await?;
             Ok(nodes.iter().all(|node| node.state == state || !names.contains(&&node.name)))
         })
         .await

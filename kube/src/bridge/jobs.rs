@@ -62,11 +62,8 @@ impl Bridge {
         }
         let unplaced = self.plan_bindings(&job, &unbound, is_whole && released.is_empty());
         released.extend(unplaced.into_iter().map(|position| (position, PodOutcome::Unplaced)));
-        let release = |(pod, outcome): (usize, PodOutcome)| PodChange::Release {
-            job: id,
-            pod: pod as u32,
-            fate: outcome,
-        };
+        let release =
+            |(pod, outcome): (usize, PodOutcome)| PodChange::Release { job: id, pod: pod as u32, outcome };
         released.into_iter().map(release).chain(self.withdraw_incomplete_group(&job)).collect()
     }
 

@@ -67,7 +67,7 @@ impl Bridge {
             rack_ssd: self.rack_ssd,
             changes,
         };
-        Some(BridgeSync { dispatch, since: self.active.last_sync.map(|(index, _)| index), explain })
+        Some(BridgeSync { update: dispatch, since: self.active.last_sync.map(|(index, _)| index), explain })
     }
 
     /// Reviews stale topics until there are none left or the call is full. Returns the topic of each change,

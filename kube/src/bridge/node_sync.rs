@@ -38,7 +38,7 @@ impl Bridge {
         if !update_fingerprint(&mut self.active.fingerprints.foreign_pods, uid, new) {
             return None;
         }
-        Some(PodChange::Resident(uid.into(), foreign_pod))
+        Some(PodChange::ForeignPod(uid.into(), foreign_pod))
     }
 
     /// The pod as foreign use. `None` if it uses no node that the ledger knows, or if a grant covers it as it

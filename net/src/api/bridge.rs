@@ -13,7 +13,7 @@ use crate::call;
 /// bridge the call is also its heartbeat, and for a standby bridge it is an attempt to take over.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct BridgeSync {
-    pub dispatch: BridgeUpdate,
+    pub update: BridgeUpdate,
     /// The log index of the last job updates that the bridge has received, or `None` if it has had none.
     pub since: Option<u64>,
     /// The waiting jobs for which the bridge wants to know why they wait.
@@ -22,7 +22,7 @@ pub struct BridgeSync {
 
 impl BridgeSync {
     /// How long the leader may wait for a job to change before it replies.
-    pub const HOLD: Duration = Duration::from_millis(200);
+    pub const POLL_TIMEOUT: Duration = Duration::from_millis(200);
     /// A standby may replace an active bridge that has been silent for this long.
     pub const LEASE: Duration = Duration::from_millis(1200);
 }

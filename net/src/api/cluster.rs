@@ -49,7 +49,7 @@ pub struct Backup {
 
 /// The reply to a [`Backup`] call.
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Piece {
+pub enum BackupChunk {
     /// The copy is still being written, so ask again.
     NotYet,
     /// This server has no copy with that id, so start again with another id.
@@ -58,4 +58,4 @@ pub enum Piece {
     Bytes(#[serde(with = "serde_bytes")] Vec<u8>),
 }
 
-call!(Backup, "backup" -> Piece, by Admin);
+call!(Backup, "backup" -> BackupChunk, by Admin);

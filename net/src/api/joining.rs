@@ -152,7 +152,7 @@ pub struct RetireAuthorities {
     #[serde(with = "NewIn::<2>")]
     pub force: bool,
     /// Whether only to check, so that the caller can renew its own certificate first.
-    pub is_trial: bool,
+    pub is_dry_run: bool,
 }
 
 call!(RetireAuthorities, "retire-authorities" -> (), by Admin);
@@ -160,9 +160,9 @@ call!(RetireAuthorities, "retire-authorities" -> (), by Admin);
 /// Asks another server for the private key of the authority with this certificate. The reply is `None` if
 /// that server lacks the key. Keys travel this way so that they stay out of the log and out of backups.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct ShareAuthority(#[serde(with = "NewIn::<2>")] pub Certificate);
+pub struct GetAuthority(#[serde(with = "NewIn::<2>")] pub Certificate);
 
-call!(ShareAuthority, "share-authority" -> Option<Authority>, by Server(_));
+call!(GetAuthority, "share-authority" -> Option<Authority>, by Server(_));
 
 /// Asks a server or an agent for the certificate of the authority that signed its current certificate.
 #[derive(Debug, Serialize, Deserialize)]

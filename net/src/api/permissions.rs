@@ -26,7 +26,7 @@ pub fn check_member(revocations: &Revocations, identity: &CertIdentity) -> Resul
         return Ok(());
     }
     match role {
-        Role::Invited(_) => Err(stale_token("a server")),
+        Role::Invited(_) => Err(stale_join_token("a server")),
         Role::Admin => {
             Err(RpcError::Refused(format!("the certificate of admin `{}` is revoked", identity.admin_name())))
         }
@@ -35,7 +35,7 @@ pub fn check_member(revocations: &Revocations, identity: &CertIdentity) -> Resul
 }
 
 /// The refusal of a join token that was issued before the member named by `removed` was removed.
-pub fn stale_token(removed: &str) -> RpcError {
+pub fn stale_join_token(removed: &str) -> RpcError {
     RpcError::Refused(format!("this token is older than the removal of {removed}; ask for a new one"))
 }
 

@@ -83,7 +83,7 @@ pub struct JobCounts {
     /// How many job records have not finished.
     pub active: u64,
     /// How many of the active jobs have resources.
-    pub holding: u64,
+    pub allocated: u64,
     /// The numbers of vertices and of nodes in the resource graph. The pair changes whenever the set of nodes
     /// does.
     pub machine: (u64, u64),

@@ -15,7 +15,7 @@ use crate::call;
 use crate::transport::codec;
 
 /// The default lifetime of an admin's API token and of a renewal: one year.
-pub const USUAL_LIFETIME: Duration = Duration::from_secs(365 * 86_400);
+pub const DEFAULT_LIFETIME: Duration = Duration::from_secs(365 * 86_400);
 
 /// The start of every API token, so that people and secret scanners can recognize one.
 const PREFIX: &str = "berth_";
@@ -35,7 +35,7 @@ pub fn hash(token: &str) -> Option<TokenHash> {
 
 /// Registers an API token that the caller has generated. The reply is the token's id.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct CreateToken {
+pub struct CreateApiToken {
     pub hash: TokenHash,
     pub name: String,
     /// The user that the token acts as.
@@ -47,11 +47,11 @@ pub struct CreateToken {
     pub lifetime: Option<Duration>,
 }
 
-call!(CreateToken, "create-token" -> u64, by Admin | User(_));
+call!(CreateApiToken, "create-token" -> u64, by Admin | User(_));
 
 /// Revokes an API token.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct RevokeToken {
+pub struct RevokeApiToken {
     /// The request id, by which the ledger recognizes a retry.
     pub id: Uuid,
     pub user: Uid,
@@ -59,28 +59,28 @@ pub struct RevokeToken {
     pub token: u64,
 }
 
-call!(RevokeToken, "revoke-token" -> (), by Admin | User(_));
+call!(RevokeApiToken, "revoke-token" -> (), by Admin | User(_));
 
 /// Makes an API token expire after `lifetime`, counted from now.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct RenewToken {
+pub struct RenewApiToken {
     /// The id of the token to renew.
     #[serde(with = "NewIn::<2>")]
     pub token: u64,
     pub lifetime: Duration,
 }
 
-call!(RenewToken, "renew-token" -> (), by Admin | User(_));
+call!(RenewApiToken, "renew-token" -> (), by Admin | User(_));
 
 /// Lists the API tokens that have not expired: a user's own, or for an admin everyone's.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct ListTokens;
+pub struct ListApiTokens;
 
-call!(ListTokens, "tokens" -> Vec<view::Token>, by Admin | User(_));
+call!(ListApiTokens, "tokens" -> Vec<view::Token>, by Admin | User(_));
 
 /// Looks up an API token by its hash. The reply is `None` unless the token is valid. A server asks the
 /// leader, because its own ledger may not have applied a revocation yet.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct CheckToken(pub TokenHash);
+pub struct CheckApiToken(pub TokenHash);
 
-call!(CheckToken, "check-token" -> Option<ApiToken>, by Server(_));
+call!(CheckApiToken, "check-token" -> Option<ApiToken>, by Server(_));

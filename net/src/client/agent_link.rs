@@ -75,12 +75,12 @@ impl AgentLink {
             membership_version: watch::Sender::new(0),
             inputs,
         };
-        link.placed_by(node)
+        link.spread_by(node)
     }
 
     /// Chooses the first server by a hash of `name`, so that agents spread evenly over the servers. By
     /// default the name is the node's.
-    pub fn placed_by(self, name: &str) -> Self {
+    pub fn spread_by(self, name: &str) -> Self {
         let hash = u128::from_le_bytes(codec::digest(name.as_bytes()));
         self.current.send_replace(hash as u32 as usize);
         self
@@ -92,7 +92,7 @@ impl AgentLink {
     }
 
     /// A receiver whose value changes when the reply to a heartbeat shows that a server has joined or left.
-    pub fn group(&self) -> watch::Receiver<u64> {
+    pub fn subscribe_membership(&self) -> watch::Receiver<u64> {
         self.membership_version.subscribe()
     }
 
@@ -162,7 +162,7 @@ impl AgentLink {
 
     /// Takes the leader's notice of new orders. Unless the current server delivers them promptly,
     /// [`Self::watch`] moves to the leader.
-    pub fn nudge(&self, WakeAgent { index, leader, .. }: WakeAgent) {
+    pub fn wake(&self, WakeAgent { index, leader, .. }: WakeAgent) {
         self.last_wake.send_replace(Wake { index, leader_address: leader });
     }
 

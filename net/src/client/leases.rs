@@ -136,7 +136,7 @@ impl Leases {
             tokio::select! {
                 biased;
                 _ = changes.changed() => {}
-                () = sleep(pause), if !witnesses.members.is_empty() => {}
+                () = sleep(pause), if !witnesses.nodes.is_empty() => {}
             }
         }
     }
@@ -153,7 +153,7 @@ impl Leases {
                 None => Ok(false),
             }
         };
-        let mut answers = FuturesUnordered::from_iter(witnesses.members.clone().into_iter().map(ask));
+        let mut answers = FuturesUnordered::from_iter(witnesses.nodes.clone().into_iter().map(ask));
         let mut agreeing = 0;
         while let Some(answer) = answers.next().await {
             if answer == Ok(true) {

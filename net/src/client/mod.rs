@@ -33,7 +33,7 @@ pub use self::leases::{LeaseHolder, Leases};
 use self::relay::Relayed;
 #[cfg(test)]
 pub(crate) use self::relay::Target;
-pub use self::relay::{Directory, Relay, short_socket_path};
+pub use self::relay::{MemberDirectory, Relay, short_socket_path};
 use crate::api::joining::JoinToken;
 use crate::api::servers::{Probe, ProbeReply};
 use crate::config::{Config, ServerAddress};
@@ -178,12 +178,14 @@ impl Client {
     /// Calls the leader, and retries for up to ten seconds unless the error is final. The call must be safe
     /// to repeat.
     pub async fn call<C: Call>(&self, call: &C) -> Result<C::Reply, RpcError> {
-        timeout(RETRY_TIMEOUT, self.call_patiently(call)).await.unwrap_or_else(|_| Err(self.no_leader()))
+        timeout(RETRY_TIMEOUT, self.call_without_timeout(call))
+            .await
+            .unwrap_or_else(|_| Err(self.no_leader()))
     }
 
     /// Calls the leader, and retries until there is a reply or a final error, however long that takes. The
     /// call must be safe to repeat.
-    pub async fn call_patiently<C: Call>(&self, call: &C) -> Result<C::Reply, RpcError> {
+    pub async fn call_without_timeout<C: Call>(&self, call: &C) -> Result<C::Reply, RpcError> {
         let mut pause = FIRST_PAUSE;
         loop {
             let known = *self.leader.borrow();

@@ -9,7 +9,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use berth_sched::agent::lease::USUAL_GRACE;
+use berth_sched::agent::lease::DEFAULT_GRACE;
 use berth_sched::policy::Settings;
 use berth_sched::text;
 use berth_sched::text::{ParseError, units};
@@ -208,7 +208,7 @@ impl Http {
 
 impl Default for Nodes {
     fn default() -> Self {
-        Self { grace: USUAL_GRACE, check_hardware: true, gpu_devices: None }
+        Self { grace: DEFAULT_GRACE, check_hardware: true, gpu_devices: None }
     }
 }
 

@@ -192,7 +192,7 @@ fn lost_log(daemon: &DaemonContext, id: ServerId) -> anyhow::Error {
 async fn ask_to_vote(client: &Client, replica: &Replica, this_server: ServerAddress) -> Result<(), RpcError> {
     let call = AddServer(this_server);
     tokio::select! {
-        added = client.call_patiently(&call) => added,
+        added = client.call_without_timeout(&call) => added,
         _ = replica.wait_for(|status| status.votes) => Ok(()),
     }
 }
@@ -200,7 +200,7 @@ async fn ask_to_vote(client: &Client, replica: &Replica, this_server: ServerAddr
 /// Keeps `known_servers` equal to Raft's membership. It never returns.
 async fn follow_membership(server: Arc<Server>, replica: Replica, known_servers: KnownServers) {
     loop {
-        let membership_changed = replica.regrouped();
+        let membership_changed = replica.membership_changed();
         known_servers.replace(server.servers());
         membership_changed.await;
     }

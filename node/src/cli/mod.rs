@@ -18,13 +18,13 @@ mod setup;
 mod slurm;
 mod tools;
 
-use berth_net::api::job_options::JobOptions;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
 use berth_agent::supervisor;
 use berth_net::Client;
+use berth_net::api::job_options::JobOptions;
 use berth_sched::ledger::JobAction;
 use berth_server::http;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};

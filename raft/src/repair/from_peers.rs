@@ -6,7 +6,7 @@ use std::io::Write;
 use std::sync::Arc;
 use std::time::Duration;
 
-use berth_net::api::cluster::{Backup, Piece};
+use berth_net::api::cluster::{Backup, BackupChunk};
 use berth_net::{Peer, RpcError, ServerId};
 use openraft::RaftLogReader;
 use openraft::storage::RaftLogStorage;
@@ -123,10 +123,10 @@ impl Repair {
         let mut offset = 0;
         loop {
             match peer.call(&FetchCopy(Backup { id, offset }), CALL_TIMEOUT).await.map_err(explain)? {
-                Piece::NotYet => {}
-                Piece::Gone => return Err(io::Error::other("it has dropped its copy")),
-                Piece::Bytes(bytes) if bytes.is_empty() => break,
-                Piece::Bytes(bytes) => {
+                BackupChunk::NotYet => {}
+                BackupChunk::Gone => return Err(io::Error::other("it has dropped its copy")),
+                BackupChunk::Bytes(bytes) if bytes.is_empty() => break,
+                BackupChunk::Bytes(bytes) => {
                     draft.at(offset).write_all(&bytes)?;
                     offset += bytes.len() as u64;
                 }

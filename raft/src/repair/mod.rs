@@ -10,7 +10,7 @@ mod from_peers;
 mod serving;
 
 use berth_net::Role::Server;
-use berth_net::api::cluster::{Backup, Piece};
+use berth_net::api::cluster::{Backup, BackupChunk};
 use berth_net::{ServerId, call};
 use berth_sched::version::NewIn;
 use serde::{Deserialize, Serialize};
@@ -39,5 +39,5 @@ pub(crate) struct FetchCopy(#[serde(with = "NewIn::<2>")] pub(crate) Backup);
 pub(crate) struct ShowVote(#[serde(with = "NewIn::<2>")] ());
 
 call!(BeginCopy, "raft.begin-copy" -> Vote, by Server(id) if call => *id == call.caller);
-call!(FetchCopy, "raft.fetch-copy" -> Piece, by Server(_));
+call!(FetchCopy, "raft.fetch-copy" -> BackupChunk, by Server(_));
 call!(ShowVote, "raft.show-vote" -> Vote, by Server(_));

@@ -1,7 +1,7 @@
 //! Tests of a cluster whose servers restart, are starved of CPU, are cut off, lose their disks and are
 //! restored.
 
-use berth_net::api::cluster::{Backup, Piece};
+use berth_net::api::cluster::{Backup, BackupChunk};
 use berth_net::{Call, Incoming, Role, RpcError, lock};
 use berth_sched::job::JobId;
 use berth_sched::ledger::{Reply, Restore};
@@ -205,9 +205,9 @@ pub(super) async fn backup_of(leader: &Replica) -> Vec<u8> {
     let mut backup = Vec::new();
     loop {
         match leader.back_up(Backup { id, offset: backup.len() as u64 }).await {
-            Ok(Piece::Bytes(bytes)) if bytes.is_empty() => return backup,
-            Ok(Piece::Bytes(bytes)) => backup.extend(bytes),
-            other => assert!(matches!(other, Ok(Piece::NotYet)), "{other:?}"),
+            Ok(BackupChunk::Bytes(bytes)) if bytes.is_empty() => return backup,
+            Ok(BackupChunk::Bytes(bytes)) => backup.extend(bytes),
+            other => assert!(matches!(other, Ok(BackupChunk::NotYet)), "{other:?}"),
         }
     }
 }
@@ -226,7 +226,7 @@ async fn a_backup_comes_in_chunks_and_leaves_nothing_on_the_server() {
     until(|| !cluster.dir(1).read_dir().unwrap().flatten().any(is_draft)).await;
 
     let ask = async |id, offset| leader.back_up(Backup { id: uuid::Uuid::from_u128(id), offset }).await;
-    assert!(matches!(ask(1, 7).await, Ok(Piece::Gone)));
+    assert!(matches!(ask(1, 7).await, Ok(BackupChunk::Gone)));
     assert!(ask(1, 0).await.is_ok() && ask(2, 0).await.is_ok());
     assert!(matches!(ask(3, 0).await, Err(RpcError::Refused(_))));
 }
@@ -355,7 +355,7 @@ async fn a_follower_stays_live_while_its_ledger_is_busy() {
     futures_util::future::join_all((1..=3).map(|id| cluster.start(id))).await;
     let (index, _) = cluster.commit(1, install()).await;
     let follower = cluster.replica(cluster.leader().await % 3 + 1);
-    follower.reach(index, TIMEOUT).await.unwrap();
+    follower.wait_until_applied(index, TIMEOUT).await.unwrap();
     let release = lock_ledger(&follower);
     cluster.commit(2, Command::Checkpoint).await;
     let (index, _) = cluster.commit(3, Command::Tick).await;
@@ -363,7 +363,7 @@ async fn a_follower_stays_live_while_its_ledger_is_busy() {
     until(|| leader.confirmed(follower.id()) >= Some(index) && leader.live_members().len() == 3).await;
     assert!(follower.last_applied() < index);
     drop(release);
-    follower.reach(index, TIMEOUT).await.unwrap();
+    follower.wait_until_applied(index, TIMEOUT).await.unwrap();
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]

@@ -36,7 +36,7 @@ async fn a_leader_writes_its_damaged_snapshot_again_for_a_follower_that_needs_it
         assert!(disks[leader as usize - 1].damage_snapshot(in_header));
         lock(&cluster.wires).cut_off.clear();
         assert!(cluster.agreed_jobs().await > 10);
-        assert!(disks[leader as usize - 1].is_whole());
+        assert!(disks[leader as usize - 1].is_intact());
     }
 }
 
@@ -69,7 +69,7 @@ async fn a_running_server_replaces_its_damaged_log() {
         disk.set_failing(false);
         until(|| cluster.replica(id).trouble().is_none()).await;
         assert_eq!(cluster.agreed_jobs().await, 1);
-        assert!(disk.is_whole());
+        assert!(disk.is_intact());
     }
 }
 
@@ -82,7 +82,7 @@ async fn a_damaged_snapshot_is_copied_from_a_peer_without_a_quorum() {
     assert!(disk.damage_snapshot(false));
     cluster.start_on(1, &disk).await;
     assert_eq!(cluster.agreed_jobs().await, jobs);
-    assert!(disk.is_whole());
+    assert!(disk.is_intact());
 }
 
 #[tokio::test(start_paused = true)]
@@ -99,12 +99,12 @@ async fn a_damaged_log_is_not_replaced_while_the_only_other_copy_of_an_entry_is_
     lock(&cluster.wires).cut_off.clear();
     assert!(disk.damage_log());
     let refusal = cluster.try_start_on(damaged, &disk, |_| {}).await.err().unwrap().to_string();
-    assert!(refusal.contains("no peer could repair it") && !disk.is_whole(), "{refusal}");
+    assert!(refusal.contains("no peer could repair it") && !disk.is_intact(), "{refusal}");
 
     cluster.start_on(leader, &leaders_disk).await;
     let repaired = cluster.start_on(damaged, &disk).await;
     assert_eq!(cluster.agreed_jobs().await, 1);
-    assert!(disk.is_whole() && !repaired.has_lost_its_log().await);
+    assert!(disk.is_intact() && !repaired.has_lost_its_log().await);
 }
 
 #[tokio::test(flavor = "multi_thread")]

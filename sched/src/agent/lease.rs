@@ -10,7 +10,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 /// The default of `nodes.grace`: how long a node may be silent before it is declared lost.
-pub const USUAL_GRACE: Duration = Duration::from_secs(300);
+pub const DEFAULT_GRACE: Duration = Duration::from_secs(300);
 
 /// The fixed part of the leader's safety margin. It covers the time that a node takes to freeze the tasks.
 const MIN_MARGIN: Duration = Duration::from_millis(500);
@@ -45,7 +45,7 @@ pub struct Witnesses {
     pub grace: Duration,
     /// Each witness's node name and its address, which is `None` while that node is down. The list is empty
     /// for a node that has no leases.
-    pub members: Vec<(String, Option<String>)>,
+    pub nodes: Vec<(String, Option<String>)>,
 }
 
 impl Lease {
@@ -77,7 +77,7 @@ impl Lease {
 impl Witnesses {
     /// Whether `count` witnesses are more than half of the set, and so enough to renew a lease.
     pub fn is_majority(&self, count: usize) -> bool {
-        2 * count > self.members.len()
+        2 * count > self.nodes.len()
     }
 }
 

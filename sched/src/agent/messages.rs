@@ -144,7 +144,7 @@ pub struct NodeResources {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Units {
     /// The positions of the granted units, counting from 0.
-    pub held: Vec<u32>,
+    pub granted: Vec<u32>,
     /// How many such units the inventory gives the node. Every position is below this number.
     pub of: u32,
     /// The inventory's id of the unit at each position, granted or not.
@@ -162,10 +162,13 @@ impl Units {
             return None;
         }
         let of = distinct.last()?.checked_add(1)?;
-        let mut held: Vec<u32> =
-            self.held.iter().map(|&position| ids.get(position as usize).copied()).collect::<Option<_>>()?;
+        let mut held: Vec<u32> = self
+            .granted
+            .iter()
+            .map(|&position| ids.get(position as usize).copied())
+            .collect::<Option<_>>()?;
         held.sort_unstable();
-        Some(Self { held, of, ids: Vec::new() })
+        Some(Self { granted: held, of, ids: Vec::new() })
     }
 }
 
@@ -271,7 +274,7 @@ pub(crate) struct Join {
 pub struct Inspection {
     pub attempts: Vec<Attempt>,
     /// The attempts that have a directory on the rack's storage, or `None` if the node has no such storage.
-    pub shares: Option<Vec<Attempt>>,
+    pub ssd_shares: Option<Vec<Attempt>>,
     /// The `process` field of the agent's [`Identity`].
     #[serde(with = "ShownSince::<2>")]
     pub process: Option<Uuid>,

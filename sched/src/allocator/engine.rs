@@ -134,7 +134,7 @@ impl Allocator {
 
     /// Ends a pass and takes back its caches. Call this before proposing the pass's decisions: the ledger's
     /// shards are copied on write for as long as a pass shares them.
-    pub fn learn(&mut self, pass: Pass) {
+    pub fn end_pass(&mut self, pass: Pass) {
         self.caches = pass.into_caches();
     }
 

@@ -52,7 +52,7 @@ impl FeasibilityCache {
             return None;
         }
         if !job.rejected_nodes.is_empty() {
-            return Some(PendingReason::Plugin(state.runner(job).objection(&job.rejected_nodes)));
+            return Some(PendingReason::Plugin(state.runner(job).blocking_rules(&job.rejected_nodes)));
         }
         // Name a reservation that alone keeps the job out, or else the first that overlaps its time.
         let blocking = || key.1.iter().map(|&position| &reservations.all[position]);

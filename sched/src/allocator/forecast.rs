@@ -29,11 +29,11 @@ const MAX_PLANNED: usize = 256;
 pub struct Forecast {
     /// Why the job waits. `None` if it would start now or as soon as its victims are gone, or if it has a
     /// begin time in the future.
-    pub wait: Option<PendingReason>,
+    pub reason: Option<PendingReason>,
     /// When the job would start if every job ran to its time limit. `None` if that is unknown.
     pub start: Option<Timestamp>,
     /// Whether `start` is only a lower bound, because some jobs ahead were not planned.
-    pub is_earliest: bool,
+    pub is_lower_bound: bool,
     /// The nodes that the job would get.
     pub nodes: Vec<VertexId>,
     /// The amounts that the job would get.
@@ -42,7 +42,7 @@ pub struct Forecast {
     pub victims: Vec<JobId>,
     pub shortages: Vec<Shortage>,
     /// The jobs that are now using the resources that this job would get.
-    pub holders: Vec<JobId>,
+    pub allocated_jobs: Vec<JobId>,
     /// The pending jobs that would use those resources before this job.
     pub ahead: Vec<JobId>,
 }
@@ -92,14 +92,14 @@ impl Pass {
     /// Once `is_over_budget` returns true, no more of the jobs ahead are planned.
     pub fn forecast(mut self, id: JobId, begin: Timestamp, is_over_budget: impl Fn() -> bool) -> Forecast {
         if let Some(reason) = self.held_back.take() {
-            return Forecast { wait: Some(reason), ..Forecast::default() };
+            return Forecast { reason: Some(reason), ..Forecast::default() };
         }
         let graph = self.state.graph().clone();
         let now = self.state.now;
         let job = self.jobs.last().filter(|job| job.id() == id).cloned();
         let is_pods = self.pods.is_some();
         if job.is_none() && !is_pods {
-            return Forecast { wait: Some(PendingReason::Unavailable), ..Forecast::default() };
+            return Forecast { reason: Some(PendingReason::Unavailable), ..Forecast::default() };
         }
         let shortages = job.as_ref().map(|job| shortages(&self.state, job)).unwrap_or_default();
         if begin > now {
@@ -125,14 +125,14 @@ impl Pass {
         }
         let reasons = &self.decisions.pending_reasons.reasons;
         let reason = reasons.iter().find(|(job, _)| *job == id).map(|(_, reason)| reason.clone());
-        let Some(mut job) = job else { return Forecast { wait: reason, ..Forecast::default() } };
-        job.rejected_nodes = self.state.runner(&job).barred().into();
+        let Some(mut job) = job else { return Forecast { reason, ..Forecast::default() } };
+        job.rejected_nodes = self.state.runner(&job).forbidden_nodes().into();
         if let Some(PendingReason::Limit(_) | PendingReason::Unavailable | PendingReason::Plugin(_)) = reason
         {
-            return Forecast { wait: reason, ..Forecast::default() };
+            return Forecast { reason, ..Forecast::default() };
         }
         let (reservation, is_complete) = self.plan_up_to(&job, begin, is_over_budget);
-        let Some(reservation) = reservation else { return Forecast { wait: reason, ..Forecast::default() } };
+        let Some(reservation) = reservation else { return Forecast { reason, ..Forecast::default() } };
 
         let wanted = Footprint::new(&graph, &reservation.placement.resources);
         let running = self.state.allocated_jobs.iter().map(|job| (job.queued.attempt.job, &*job.resources));
@@ -146,10 +146,10 @@ impl Pass {
         };
         let planned = self.jobs.iter().filter(|job| job.id() != id).filter_map(before);
         Forecast {
-            wait: reason,
-            is_earliest: !is_complete || ahead > self.state.settings.depth,
+            reason,
+            is_lower_bound: !is_complete || ahead > self.state.settings.depth,
             shortages,
-            holders: wanted.overlapping_jobs(running),
+            allocated_jobs: wanted.overlapping_jobs(running),
             ahead: wanted.overlapping_jobs(starting.chain(planned)),
             ..forecast_at(&reservation.placement.resources, reservation.start())
         }

@@ -260,7 +260,7 @@ impl Pass {
             {
                 return Err(last.reason.clone());
             }
-            job.rejected_nodes = plugins.of(state, job).barred().into();
+            job.rejected_nodes = plugins.of(state, job).forbidden_nodes().into();
             if let Some(reason) = self.feasibility.reason(state, job) {
                 let grants = self.decisions.grants.len();
                 self.last_rejection =
@@ -447,7 +447,7 @@ impl Pass {
     }
 
     /// Takes in a shard's answers to the request that [`Self::advance`] returned for it.
-    pub fn absorb(&mut self, shard: ShardId, answers: Answers) -> Result<(), String> {
+    pub fn receive(&mut self, shard: ShardId, answers: Answers) -> Result<(), String> {
         self.racks.absorb(shard, answers).ok_or_else(|| "a shard's answers do not match its questions".into())
     }
 

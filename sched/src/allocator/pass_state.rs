@@ -121,19 +121,20 @@ impl PassState {
     /// Loads every job that has resources. The cost grows with their number, so only plugins, preemption and
     /// forecasts ask for this.
     pub(super) fn load_all_jobs(&mut self, ledger: &Ledger) {
-        self.set_allocated_jobs(ledger, ledger.holders().collect());
+        self.set_allocated_jobs(ledger, ledger.allocated_jobs().collect());
     }
 
     /// Loads only the jobs on a sample of the nodes that suit the preemptor `job`, so that the cost of a
     /// preemption does not grow with the cluster. On a small cluster it loads every job.
     pub(super) fn load_sample(&mut self, ledger: &Ledger, job: &PassJob) {
-        let job_nodes = self.graph().kind("node").map_or(0, |kind| job.queued.spec.size.get(kind) as usize);
+        let job_nodes =
+            self.graph().type_named("node").map_or(0, |kind| job.queued.spec.size.get(kind) as usize);
         let nodes = SAMPLED_NODES.saturating_add(job_nodes.saturating_mul(4));
         if nodes >= ledger.nodes().len() {
             return self.load_all_jobs(ledger);
         }
         self.is_sample = true;
-        self.set_allocated_jobs(ledger, ledger.sample_holders(nodes, |node| job.shape.allows(node)));
+        self.set_allocated_jobs(ledger, ledger.sample_allocated_jobs(nodes, |node| job.shape.allows(node)));
     }
 
     fn set_allocated_jobs(&mut self, ledger: &Ledger, allocated_jobs: Vec<AllocatedJob>) {
@@ -195,7 +196,7 @@ impl PassState {
 
     /// The period for which a job's resources are booked if it starts now.
     pub(super) fn interval(&self, queued: &QueuedJob) -> Interval {
-        Interval::held_until(self.now.after(queued.spec.limit))
+        Interval::allocated_until(self.now.after(queued.spec.limit))
     }
 
     /// Records a grant, so that later jobs in this pass see its resources and its use of limits.

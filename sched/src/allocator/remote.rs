@@ -200,13 +200,13 @@ impl RemoteRacks {
             Goal::Instances { part, want } => {
                 let first = region.roots[if policy.prefers_high() { region.roots.len() - 1 } else { 0 }];
                 let score = policy.bound(&ask.shape.level(part).weights, self.graph.link(first));
-                (want.min(ask.shape.most_instances(part, self.free(shard), &region.totals)), score)
+                (want.min(ask.shape.estimate_instances(part, self.free(shard), &region.totals)), score)
             }
         };
         if amount == 0 || self.guess_nothing {
             return None;
         }
-        let pick = Pick::Guess { ticket: self.guessed.len() as u32, amount };
+        let pick = Pick::Guess { query_index: self.guessed.len() as u32, amount };
         Some(Candidate::divisible(score, amount, pick))
     }
 
@@ -312,7 +312,7 @@ impl Racks for RemoteRacks {
         shape.level(part).may_fit(self.free(shard)) && gains_when_full() != Some(&self.gains[shard.index()])
     }
 
-    fn offers(&mut self, shard: ShardId, shape: &Arc<Shape>, query: RackQuery) -> Vec<Candidate> {
+    fn candidates(&mut self, shard: ShardId, shape: &Arc<Shape>, query: RackQuery) -> Vec<Candidate> {
         let ask = ShapeQuery { shape: shape.clone(), query };
         let history = self.history(shard);
         let same = |known: &ShapeQuery| Arc::ptr_eq(&known.shape, shape) && known.query == ask.query;

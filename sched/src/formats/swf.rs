@@ -41,13 +41,13 @@ struct Record {
 
 /// A job that can be replayed. Times are in milliseconds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Row {
+pub struct TraceJob {
     pub job: i64,
     pub user: Uid,
     /// When the job was submitted.
     pub submit: u64,
     /// How long the job runs.
-    pub run: u64,
+    pub runtime: u64,
     /// The job's time limit.
     pub limit: u64,
     /// How many processors the job needs.
@@ -86,8 +86,8 @@ impl Trace {
     /// of jobs skipped. A job is skipped if it is too large, or has no size, run time or submit time.
     ///
     /// A run time is cut to the job's time limit. With `exact`, each job's limit is set to its run time.
-    pub fn rows(&self, processors: u64, exact: bool) -> (Vec<Row>, usize) {
-        let mut rows: Vec<Row> =
+    pub fn jobs(&self, processors: u64, exact: bool) -> (Vec<TraceJob>, usize) {
+        let mut rows: Vec<TraceJob> =
             self.records.iter().filter_map(|record| record.to_job(processors, exact)).collect();
         rows.sort_by_key(|row| (row.submit, row.job));
         let skipped = self.records.len() - rows.len();
@@ -106,7 +106,7 @@ fn header_number(comment: &str, name: &str) -> Option<u32> {
 
 impl Record {
     /// The job to replay for this row, or `None` if [`Trace::rows`] skips it.
-    fn to_job(self, processors: u64, exact: bool) -> Option<Row> {
+    fn to_job(self, processors: u64, exact: bool) -> Option<TraceJob> {
         let millis = |seconds: f64| (seconds * 1000.0).round() as u64;
         let limit = if self.limit > 0.0 { self.limit } else { self.runtime };
         let size = if self.requested > 0.0 { self.requested } else { self.allocated }.ceil();
@@ -115,11 +115,11 @@ impl Record {
         if size <= 0.0 || runtime == 0 || self.submit < 0.0 || is_too_large {
             return None;
         }
-        Some(Row {
+        Some(TraceJob {
             job: self.job as i64,
             user: Uid(self.user as u32),
             submit: millis(self.submit),
-            run: runtime,
+            runtime,
             limit: if exact { runtime } else { millis(limit) },
             size: size as u32,
         })
@@ -160,8 +160,8 @@ impl Record {
 
 /// A finished job of a berth cluster, to be written to a log.
 #[derive(Clone, Copy, Debug)]
-pub struct Past<'a> {
-    pub row: Row,
+pub struct FinishedJob<'a> {
+    pub row: TraceJob,
     /// How long the job waited before it started, in milliseconds.
     pub wait: u64,
     /// SWF's status code: 1 for completed, 0 for failed, 5 for canceled.
@@ -171,7 +171,7 @@ pub struct Past<'a> {
 
 /// Writes jobs as an SWF log. Times are whole seconds, and submit times count from the first submission. Run
 /// times and time limits are rounded up, to at least one second.
-pub fn write(jobs: &[Past<'_>], processors: u64) -> String {
+pub fn write(jobs: &[FinishedJob<'_>], processors: u64) -> String {
     let epoch = jobs.iter().map(|job| job.row.submit).min().unwrap_or(0) / 1000;
     let mut queues: Vec<&str> = jobs.iter().map(|job| job.queue).collect();
     queues.sort_unstable();
@@ -182,7 +182,13 @@ pub fn write(jobs: &[Past<'_>], processors: u64) -> String {
     for (number, name) in (1u32..).zip(&queues) {
         let _ = writeln!(text, "; Queue: {number} {name}");
     }
-    for &Past { row: Row { job, user: Uid(user), submit, run, limit, size }, wait, status, queue } in jobs {
+    for &FinishedJob {
+        row: TraceJob { job, user: Uid(user), submit, runtime: run, limit, size },
+        wait,
+        status,
+        queue,
+    } in jobs
+    {
         let runtime = run.div_ceil(1000).max(1);
         let limit = limit.div_ceil(1000).max(1);
         let submit = submit / 1000 - epoch;

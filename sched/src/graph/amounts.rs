@@ -21,7 +21,7 @@ impl Amounts {
         branches.sort_unstable();
         let mut amounts = Self::default();
         let mut nodes = Vec::new();
-        let node_type = graph.kind("node");
+        let node_type = graph.type_named("node");
         let is_counted = |kind: &ResourceType| !graph.facts(*kind).only_branches || Some(*kind) == node_type;
         for &ResourceUnits { vertex, units } in resources {
             // A vertex beneath a granted branch is counted in that branch's totals.
@@ -32,7 +32,7 @@ impl Amounts {
                 nodes.push(node);
             }
             if is_branch(&vertex) {
-                for kind in graph.kinds().filter(is_counted) {
+                for kind in graph.resource_types().filter(is_counted) {
                     amounts.put(kind, graph.totals(vertex)[kind.index()]);
                 }
             } else {
@@ -107,7 +107,7 @@ impl Amounts {
 
     /// Treats `self` as a limit, and finds a resource type in which `more` on top of `used` would exceed it.
     /// Returns the type and its limit.
-    pub(crate) fn passed_by(&self, used: &Self, more: &Self) -> Option<(ResourceType, u64)> {
+    pub(crate) fn exceeded_by(&self, used: &Self, more: &Self) -> Option<(ResourceType, u64)> {
         self.iter().find(|&(kind, limit)| more.get(kind) > limit.saturating_sub(used.get(kind)))
     }
 }
@@ -120,17 +120,21 @@ fn type_named(graph: &Graph, name: &str) -> Result<ResourceType, String> {
         "mem" => "memory",
         singular => singular,
     };
-    graph.kind(name).or_else(|| graph.kind(usual)).ok_or_else(|| {
-        spelling::unknown("resource", name, &Vec::from_iter(graph.kinds().map(|kind| graph.kind_name(kind))))
+    graph.type_named(name).or_else(|| graph.type_named(usual)).ok_or_else(|| {
+        spelling::unknown_word(
+            "resource",
+            name,
+            &Vec::from_iter(graph.resource_types().map(|kind| graph.type_name(kind))),
+        )
     })
 }
 
 /// Parses an amount of one resource type, rounding it up to whole base units.
 fn base_units(graph: &Graph, kind: ResourceType, text: &str) -> Result<u64, String> {
-    if let Some(base_unit_bytes) = graph.step_bytes(kind) {
+    if let Some(base_unit_bytes) = graph.base_unit_bytes(kind) {
         return Ok(units::parse_size(text)?.div_ceil(base_unit_bytes));
     }
     let count = text.parse::<f64>().ok().filter(|count| (0.0..1e15).contains(count));
-    let count = count.ok_or_else(|| format!("`{text}` is not a number of {}s", graph.kind_name(kind)))?;
-    Ok((count * graph.steps_per_unit(kind) as f64).ceil() as u64)
+    let count = count.ok_or_else(|| format!("`{text}` is not a number of {}s", graph.type_name(kind)))?;
+    Ok((count * graph.base_units_per_unit(kind) as f64).ceil() as u64)
 }

@@ -24,7 +24,7 @@ impl Graph {
             let mut gone = vertex.gone;
             let is_parent_old = parent.is_none_or(|parent| self.contains(parent));
             let may_exist = if is_parent_old { vertex.everything() } else { 0 };
-            for offset in vertex.members(may_exist) {
+            for offset in vertex.offsets(may_exist) {
                 let Some(known) = self.children_at(parent, &addition.segment(id, offset)).next() else {
                     continue;
                 };
@@ -34,7 +34,7 @@ impl Graph {
                 {
                     return Err(format!(
                         "{} is there already, with another type or size; remove it first",
-                        addition.member_path(id, offset)
+                        addition.path_at(id, offset)
                     ));
                 }
                 places[id.index()] = Some(known.vertex);
@@ -153,9 +153,9 @@ impl Inventory {
 
     /// Finds a resource type of another graph in this inventory by its name, and adds it if it is new.
     fn import_type(&mut self, other: &Graph, kind: ResourceType) -> Result<ResourceType, String> {
-        let info = &other.inventory.kinds[kind.index()];
-        let position = self.named(&info.name).map_or(self.kinds.len(), ResourceType::index);
-        match self.kinds.get(position) {
+        let info = &other.inventory.types[kind.index()];
+        let position = self.named(&info.name).map_or(self.types.len(), ResourceType::index);
+        match self.types.get(position) {
             Some(known) if known.base_units != info.base_units => {
                 return Err(format!(
                     "`{}` is divisible in one graph and whole in the other; use the same format",
@@ -165,7 +165,7 @@ impl Inventory {
             None if position == MAX_TYPES => {
                 return Err(format!("a graph may have {MAX_TYPES} resource types"));
             }
-            None => self.kinds.push(info.clone()),
+            None => self.types.push(info.clone()),
             Some(_) => {}
         }
         Ok(ResourceType(position as u8))

@@ -24,7 +24,7 @@ impl Hardware {
     /// Describes what this hardware lacks, compared with a node of the inventory; `None` if it lacks nothing.
     /// Listed cores are compared with threads, since an inventory may count threads as cores.
     pub fn shortfall(&self, graph: &Graph, node: VertexId) -> Option<String> {
-        let listed = |name| graph.kind(name).map_or(0, |kind| graph.totals(node)[kind.index()]);
+        let listed = |name| graph.type_named(name).map_or(0, |kind| graph.totals(node)[kind.index()]);
         let counts = [("socket", self.sockets), ("core", self.threads), ("gpu", self.gpus)];
         let mut lacks = Vec::new();
         for (kind, found) in counts {
@@ -32,7 +32,7 @@ impl Hardware {
                 lacks.push(format!("{found} of {} {kind}s", listed(kind)));
             }
         }
-        let base_unit_bytes = graph.kind("memory").and_then(|kind| graph.step_bytes(kind));
+        let base_unit_bytes = graph.type_named("memory").and_then(|kind| graph.base_unit_bytes(kind));
         let memory = listed("memory").saturating_mul(base_unit_bytes.unwrap_or(0));
         if self.memory < memory / 100 * MEMORY_PERCENT {
             lacks.push(format!(

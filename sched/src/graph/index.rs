@@ -40,7 +40,7 @@ impl Graph {
             by_name: BTreeMap::new(),
             by_rank: Vec::new(),
         };
-        graph.node_type = graph.kind(HOST_TYPES[0]);
+        graph.node_type = graph.type_named(HOST_TYPES[0]);
         graph.link_downwards();
         graph.sum_upwards();
         graph.order_children();
@@ -59,7 +59,7 @@ impl Graph {
     /// lists of hosts and branches, and the facts about each resource type.
     fn link_downwards(&mut self) {
         let named = |names: [&str; 2]| -> Vec<bool> {
-            self.inventory.kinds.iter().map(|kind| names.contains(&&*kind.name)).collect()
+            self.inventory.types.iter().map(|kind| names.contains(&&*kind.name)).collect()
         };
         let is_host = named(HOST_TYPES);
         let is_rack = named(RACK_TYPES);
@@ -175,7 +175,7 @@ impl Graph {
         for &branch in self.branches.iter().flatten() {
             for &child in self.children(branch) {
                 counts[self[child].kind.index()] +=
-                    self[child].members(self[child].everything()).count() as u64;
+                    self[child].offsets(self[child].everything()).count() as u64;
             }
             for (facts, count) in self.type_facts.iter_mut().zip(&mut counts) {
                 facts.max_siblings = facts.max_siblings.max(std::mem::take(count));
@@ -250,7 +250,7 @@ impl Graph {
             }
             self.links[parent.index()].child_types |= self[child].kind.bit();
             let kind = self[child].kind;
-            let resources = self[child].members(self[child].everything()).count();
+            let resources = self[child].offsets(self[child].everything()).count();
             self.type_facts[kind.index()].max_siblings += resources as u64;
             self.cross_children.entry(parent).or_default().push(child);
         }
@@ -328,7 +328,7 @@ impl TypeFacts {
     /// Updates the facts with one more vertex of the type.
     fn include(&mut self, vertex: &Vertex, in_host: bool) {
         let granule = if vertex.sharing == Sharing::Pool { 1 } else { vertex.size };
-        let last = vertex.members(vertex.everything()).last().unwrap_or(0);
+        let last = vertex.offsets(vertex.everything()).last().unwrap_or(0);
         self.only_in_hosts &= in_host;
         self.any_in_hosts |= in_host;
         self.only_branches &= vertex.sharing == Sharing::Branch;
@@ -343,7 +343,7 @@ impl TypeFacts {
 /// Checks that an inventory is a well-formed tree within the limits. Inventories also arrive from peers and
 /// from disk, so nothing in one is trusted.
 fn check(inventory: &Inventory) -> Result<(), String> {
-    let Inventory { kinds, vertices, .. } = inventory;
+    let Inventory { types: kinds, vertices, .. } = inventory;
     if vertices.is_empty() {
         return Err("the graph has no resources".into());
     }

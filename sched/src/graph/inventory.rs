@@ -17,7 +17,7 @@ pub(crate) const MAX_NAME: usize = 255;
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Inventory {
     /// The table of resource types, which a [`ResourceType`] indexes.
-    pub(crate) kinds: Vec<TypeInfo>,
+    pub(crate) types: Vec<TypeInfo>,
     /// The vertices, which a [`VertexId`] indexes. Parents come before their children.
     pub(crate) vertices: Vec<Vertex>,
     /// If this is the tree of a Flux subsystem other than containment: the containment path of each vertex
@@ -41,7 +41,7 @@ pub(crate) struct TypeInfo {
 
 impl TypeInfo {
     /// The bytes in one base unit; `None` if the type is not measured in bytes.
-    pub(crate) fn step_bytes(&self) -> Option<u64> {
+    pub(crate) fn base_unit_bytes(&self) -> Option<u64> {
         // Flux graphs often give memory and SSDs no unit, and mean GiB.
         let assumed = if matches!(&*self.name, "memory" | "ssd") { Some(units::GIB) } else { None };
         Some((units::unit_bytes(&self.unit).or(assumed)? / self.base_units).max(1))
@@ -128,13 +128,13 @@ impl Vertex {
             Sharing::Pool => units.min(amount),
             _ => {
                 let count = amount.div_ceil(self.size.max(1)).min(64) as usize;
-                self.members(units).take(count).fold(0, |portion, offset| portion | 1 << offset)
+                self.offsets(units).take(count).fold(0, |portion, offset| portion | 1 << offset)
             }
         }
     }
 
     /// The offset of each resource that `units` selects, in rising order. A pool has the single offset 0.
-    pub(crate) fn members(&self, units: u64) -> impl Iterator<Item = u32> + use<> {
+    pub(crate) fn offsets(&self, units: u64) -> impl Iterator<Item = u32> + use<> {
         let mut rest = if self.sharing == Sharing::Pool { units.min(1) } else { units };
         std::iter::from_fn(move || {
             let offset = (rest != 0).then(|| rest.trailing_zeros());
@@ -148,11 +148,11 @@ impl Vertex {
     }
 
     pub fn name(&self) -> String {
-        self.member_name(0)
+        self.name_at(0)
     }
 
     /// The name of the resource at an offset in this vertex, such as `core3`.
-    pub(crate) fn member_name(&self, offset: u32) -> String {
+    pub(crate) fn name_at(&self, offset: u32) -> String {
         match self.name_parts(offset) {
             (stem, Some(id)) => format!("{stem}{id}"),
             (stem, None) => stem.to_owned(),
@@ -228,7 +228,7 @@ pub(crate) fn split_name(name: &str, id: i64) -> (&str, bool) {
 impl Inventory {
     /// Looks a resource type up by its name.
     pub(crate) fn named(&self, name: &str) -> Option<ResourceType> {
-        self.kinds.iter().position(|kind| kind.name == name).map(|position| ResourceType(position as u8))
+        self.types.iter().position(|kind| kind.name == name).map(|position| ResourceType(position as u8))
     }
 
     /// Adds one resource, and returns its vertex. A leaf that continues the bitmap of the last vertex becomes
@@ -318,7 +318,7 @@ impl Inventory {
         if let Some(known) = self.named(&new_vertex.kind) {
             return Ok(known);
         }
-        if self.kinds.len() == MAX_TYPES {
+        if self.types.len() == MAX_TYPES {
             return Err(format!(
                 "a graph may have {MAX_TYPES} resource types; `{}` is one more",
                 new_vertex.kind
@@ -326,7 +326,7 @@ impl Inventory {
         }
         let name = new_vertex.kind.to_string();
         let unit = new_vertex.unit.to_string();
-        self.kinds.push(TypeInfo { name, unit, base_units: new_vertex.divisible.unwrap_or(1) });
-        Ok(ResourceType(self.kinds.len() as u8 - 1))
+        self.types.push(TypeInfo { name, unit, base_units: new_vertex.divisible.unwrap_or(1) });
+        Ok(ResourceType(self.types.len() as u8 - 1))
     }
 }

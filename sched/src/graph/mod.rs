@@ -269,7 +269,7 @@ impl Graph {
 
     /// The unit that a request for this type counts in, such as `GiB`. It is empty for a plain count.
     pub(crate) fn unit(&self, kind: ResourceType) -> &str {
-        &self.inventory.kinds[kind.index()].unit
+        &self.inventory.types[kind.index()].unit
     }
 
     pub(crate) fn link(&self, vertex: VertexId) -> &Link {
@@ -293,23 +293,23 @@ impl Graph {
         &self.totals[self.link(branch).row as usize * width..][..width]
     }
 
-    pub(crate) fn kinds(&self) -> impl ExactSizeIterator<Item = ResourceType> + use<> {
+    pub(crate) fn resource_types(&self) -> impl ExactSizeIterator<Item = ResourceType> + use<> {
         (0..self.type_facts.len() as u8).map(ResourceType)
     }
 
     /// Looks a resource type up by its name.
-    pub(crate) fn kind(&self, name: &str) -> Option<ResourceType> {
+    pub(crate) fn type_named(&self, name: &str) -> Option<ResourceType> {
         self.inventory.named(name)
     }
 
     /// The error message for a request that names a resource type which the graph does not have.
-    pub(crate) fn lacks(&self, name: &str) -> String {
-        let known: Vec<_> = self.kinds().map(|kind| self.kind_name(kind)).collect();
+    pub(crate) fn unknown_type_message(&self, name: &str) -> String {
+        let known: Vec<_> = self.resource_types().map(|kind| self.type_name(kind)).collect();
         format!("the machine has no `{name}`; ask only for what it has: {}", known.join(", "))
     }
 
-    pub fn kind_name(&self, kind: ResourceType) -> &str {
-        &self.inventory.kinds[kind.index()].name
+    pub fn type_name(&self, kind: ResourceType) -> &str {
+        &self.inventory.types[kind.index()].name
     }
 
     pub(crate) fn facts(&self, kind: ResourceType) -> TypeFacts {
@@ -318,22 +318,22 @@ impl Graph {
 
     /// How many base units make one of the units that requests count in: 1024 for a pool that is counted in
     /// GiB and granted by the MiB.
-    pub fn steps_per_unit(&self, kind: ResourceType) -> u64 {
-        self.inventory.kinds[kind.index()].base_units
+    pub fn base_units_per_unit(&self, kind: ResourceType) -> u64 {
+        self.inventory.types[kind.index()].base_units
     }
 
     /// The bytes in one base unit; `None` if the type is not measured in bytes.
-    pub fn step_bytes(&self, kind: ResourceType) -> Option<u64> {
-        self.inventory.kinds[kind.index()].step_bytes()
+    pub fn base_unit_bytes(&self, kind: ResourceType) -> Option<u64> {
+        self.inventory.types[kind.index()].base_unit_bytes()
     }
 
     /// Formats an amount with its resource type, for people: `4 cores`, `10 GiB of ssd`.
     pub(crate) fn describe(&self, kind: ResourceType, amount: u64) -> String {
-        let name = self.kind_name(kind);
+        let name = self.type_name(kind);
         let quantity = self.quantity(kind, amount);
-        if self.step_bytes(kind).is_some() || !self.unit(kind).is_empty() {
+        if self.base_unit_bytes(kind).is_some() || !self.unit(kind).is_empty() {
             format!("{quantity} of {name}")
-        } else if amount == self.steps_per_unit(kind) || name.ends_with('s') {
+        } else if amount == self.base_units_per_unit(kind) || name.ends_with('s') {
             format!("{quantity} {name}")
         } else {
             format!("{quantity} {name}s")
@@ -342,10 +342,10 @@ impl Graph {
 
     /// Formats an amount without the name of its resource type: `4`, `10 GiB`.
     pub(crate) fn quantity(&self, kind: ResourceType, amount: u64) -> String {
-        match self.step_bytes(kind) {
+        match self.base_unit_bytes(kind) {
             Some(bytes) => units::format_size(amount.saturating_mul(bytes)),
-            None if self.steps_per_unit(kind) > 1 => {
-                (amount as f64 / self.steps_per_unit(kind) as f64).to_string()
+            None if self.base_units_per_unit(kind) > 1 => {
+                (amount as f64 / self.base_units_per_unit(kind) as f64).to_string()
             }
             None => format!("{amount} {}", self.unit(kind)).trim_end().to_owned(),
         }
@@ -357,7 +357,7 @@ impl Graph {
     }
 
     /// The resource type of the outermost racks; `None` if the graph has no racks.
-    pub(crate) fn rack_kind(&self) -> Option<ResourceType> {
+    pub(crate) fn rack_type(&self) -> Option<ResourceType> {
         self.present().find_map(|vertex| self.link(vertex).rack).map(|rack| self[rack].kind)
     }
 

@@ -5,18 +5,18 @@ use super::{Graph, ResourceUnits, Sharing, VertexId};
 impl Graph {
     /// The path of a vertex, such as `/cluster0/rack0/node1`. A bitmap gives the path of its first leaf.
     pub fn path(&self, vertex: VertexId) -> String {
-        self.member_path(vertex, self[vertex].members(self[vertex].everything()).next().unwrap_or(0))
+        self.path_at(vertex, self[vertex].offsets(self[vertex].everything()).next().unwrap_or(0))
     }
 
     /// The path of the resource at an offset in a vertex.
-    pub(crate) fn member_path(&self, vertex: VertexId, offset: u32) -> String {
+    pub(crate) fn path_at(&self, vertex: VertexId, offset: u32) -> String {
         let parent = self[vertex].parent.map(|parent| self.path(parent)).unwrap_or_default();
         format!("{parent}/{}", self.segment(vertex, offset))
     }
 
     /// The last segment of the path of the resource at an offset in a vertex.
     pub(super) fn segment(&self, vertex: VertexId, offset: u32) -> String {
-        self[vertex].segment.as_deref().map_or_else(|| self[vertex].member_name(offset), str::to_owned)
+        self[vertex].segment.as_deref().map_or_else(|| self[vertex].name_at(offset), str::to_owned)
     }
 
     /// The children of `parent` that one segment of a path names, each with all of its units. With no parent,
@@ -51,7 +51,7 @@ impl Graph {
                 let number: i64 = segment.strip_prefix(&*vertex.stem)?.parse().ok()?;
                 let offset = u32::try_from(number.checked_sub(vertex.id)?).ok()?;
                 // A segment such as `core03` has the right number, but is not the name.
-                if vertex.member_name(offset) != segment {
+                if vertex.name_at(offset) != segment {
                     return None;
                 }
                 offset

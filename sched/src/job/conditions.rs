@@ -66,7 +66,7 @@ impl std::str::FromStr for Dependencies {
             let position =
                 DependencyKind::NAMES.iter().position(|known| known.eq_ignore_ascii_case(name.trim()));
             let position =
-                position.ok_or_else(|| spelling::unknown("dependency", name, &DependencyKind::NAMES))?;
+                position.ok_or_else(|| spelling::unknown_word("dependency", name, &DependencyKind::NAMES))?;
             let kind = DependencyKind::ALL[position];
             for job in jobs.split(':') {
                 all.push((kind, job.trim().parse()?));

@@ -65,7 +65,7 @@ pub enum SignalTarget {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct TimeLimitSignal {
     pub signal: Signal,
-    pub audience: SignalTarget,
+    pub target: SignalTarget,
     /// How long before the time limit the signal is sent.
     pub before: Duration,
 }
@@ -86,7 +86,7 @@ impl std::str::FromStr for Signal {
             SIGNALS.into_iter().find(|(_, name, number)| given == *name || given.parse() == Ok(*number));
         known
             .map(|(signal, ..)| signal)
-            .ok_or_else(|| spelling::unknown("signal", given, &SIGNALS.map(|(_, name, _)| name)))
+            .ok_or_else(|| spelling::unknown_word("signal", given, &SIGNALS.map(|(_, name, _)| name)))
     }
 }
 
@@ -105,6 +105,6 @@ impl std::str::FromStr for TimeLimitSignal {
         if before.trim().parse::<f64>().is_ok() {
             return Err(format!("give the time a unit, as in {signal}@{before}s"));
         }
-        Ok(Self { signal: signal.parse()?, audience: target, before: parse_duration(before)? })
+        Ok(Self { signal: signal.parse()?, target, before: parse_duration(before)? })
     }
 }

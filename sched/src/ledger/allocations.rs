@@ -113,7 +113,7 @@ impl Ledger {
                 named.insert(*node);
             }
         }
-        let unreleased = BTreeSet::from_iter(job.held_nodes());
+        let unreleased = BTreeSet::from_iter(job.allocated_nodes());
         let nodes = &named & &unreleased;
         match job.state {
             State::Finished => return Ok(Released::AlreadyReleased),
@@ -143,7 +143,8 @@ impl Ledger {
     /// its cleanup. It does nothing for any other kind of job.
     pub(super) fn free_allocation(&mut self, attempt: Attempt) {
         if self.allocations.running.remove(&attempt.job) {
-            let nodes = Vec::from_iter(self.current_job_mut(attempt).iter().flat_map(|job| job.held_nodes()));
+            let nodes =
+                Vec::from_iter(self.current_job_mut(attempt).iter().flat_map(|job| job.allocated_nodes()));
             for node in nodes {
                 self.release_node(attempt, node);
             }

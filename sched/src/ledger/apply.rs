@@ -86,10 +86,8 @@ impl Ledger {
                 }
                 return Ok(Reply::Granted { refused });
             }
-            Command::Control { user, jobs, verb: action } => {
-                self.control(Caller::User(*user), jobs, action)?
-            }
-            Command::AdminControl { user, jobs, verb: action } => {
+            Command::Control { user, jobs, action } => self.control(Caller::User(*user), jobs, action)?,
+            Command::AdminControl { user, jobs, action } => {
                 self.control(Caller::Admin(*user), jobs, action)?
             }
             Command::Nodes(change) => self.change_nodes(change)?,
@@ -128,7 +126,7 @@ impl Ledger {
             Command::Tick => self.tick(),
             Command::Configure(changes) => {
                 self.settings = self.settings.clone().with(changes)?;
-                self.changes.push(StateChange::Rules);
+                self.changes.push(StateChange::RulesChanged);
             }
             Command::EditQueue { name, edit } => self.edit_queue(name, edit)?,
             Command::Reserve(reservation) => self.reserve(reservation)?,
@@ -150,7 +148,7 @@ impl Ledger {
                 return self.release_allocation(*user, key, nodes.as_deref()).map(Reply::Released);
             }
             Command::ElectBridge { old, new } => self.elect_bridge(*old, *new),
-            Command::Dispatch(update) => return self.apply_bridge_update(update),
+            Command::BridgeUpdate(update) => return self.apply_bridge_update(update),
             Command::Tokens(change) => return self.change_tokens(change),
             Command::Upgrade(version) => self.upgrade(*version),
         }
@@ -162,7 +160,7 @@ impl Ledger {
     /// finished are checked.
     pub(super) fn settle(&mut self) {
         let is_resource_change =
-            |change: &StateChange| matches!(change, StateChange::Resources(_) | StateChange::Installed);
+            |change: &StateChange| matches!(change, StateChange::Resources(_) | StateChange::GraphReplaced);
         if self.changes.iter().any(is_resource_change) {
             for node in self.overcommitted.clone() {
                 self.fit_foreign(node);
@@ -209,7 +207,7 @@ impl Ledger {
             .into());
         }
         self.queues = Arc::new(queues);
-        self.changes.push(StateChange::Rules);
+        self.changes.push(StateChange::RulesChanged);
         Ok(())
     }
 

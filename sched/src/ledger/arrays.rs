@@ -47,12 +47,12 @@ impl Array {
     }
 
     /// The number of elements that have no record of their own.
-    pub fn unborn_count(&self) -> u64 {
+    pub fn unstarted_count(&self) -> u64 {
         self.unstarted.iter().map(|(first, last)| last.0 - first.0 + 1).sum()
     }
 
     /// How many more elements the throttle allows to start now.
-    pub(crate) fn slots(&self) -> usize {
+    pub(crate) fn throttle_room(&self) -> usize {
         self.throttle()
             .map_or(usize::MAX, |throttle| u64::from(throttle).saturating_sub(self.running) as usize)
     }

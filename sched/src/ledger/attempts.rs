@@ -58,7 +58,7 @@ impl Ledger {
     ) -> Result<ActiveAttempt, String> {
         let job = self.grantable(grant.attempt).ok_or("it is not pending")?;
         let graph = resource_state.graph();
-        let interval = Interval::held_until(self.now.after(job.spec.limit));
+        let interval = Interval::allocated_until(self.now.after(job.spec.limit));
         resource_state.check(&grant.resources, StartTime::Now { until: interval.end })?;
         let (mut allocations, outside_nodes) = by_node(graph, &grant.resources);
         let size = Amounts::of(graph, &grant.resources);
@@ -163,8 +163,8 @@ impl Ledger {
     /// at `end`.
     pub(super) fn move_end(&mut self, attempt: Attempt, end: Timestamp) {
         let Some(job) = self.active.get(&attempt.job) else { return };
-        let Some(allocated) = self.holder(job) else { return };
-        let interval = Interval::held_until(end);
+        let Some(allocated) = self.allocated_job(job) else { return };
+        let interval = Interval::allocated_until(end);
         self.release(allocated.resources.clone(), allocated.interval);
         self.change_resources(Change::Booked(allocated.resources, interval));
         if let Some(active) = self.active_attempt_mut(attempt) {
@@ -204,7 +204,7 @@ impl Ledger {
     /// Announces new orders for every node that `attempt` has not yet released.
     pub(super) fn notify_agents(&mut self, attempt: Attempt) {
         let Some(job) = self.current_job_mut(attempt) else { return };
-        let nodes: Vec<VertexId> = job.held_nodes().collect();
+        let nodes: Vec<VertexId> = job.allocated_nodes().collect();
         for node in nodes {
             self.notify_agent(node);
         }

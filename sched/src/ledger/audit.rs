@@ -139,12 +139,12 @@ impl Ledger {
             }
             if needs_resources
                 && (job.spec.key().is_none() || job.state == State::Completing)
-                && job.held_nodes().next().is_none()
+                && job.allocated_nodes().next().is_none()
                 && !self.ssd_shares_of(job.attempt()).any(|(_, share)| share.belongs_to_job())
             {
                 found.push(format!("job {} is {} but waits for nothing", job.id, job.state));
             }
-            expected.extend(job.held_nodes().map(|node| (node, job.attempt())));
+            expected.extend(job.allocated_nodes().map(|node| (node, job.attempt())));
         }
         let listed =
             self.nodes.iter().flat_map(|(&id, node)| node.attempts.iter().map(move |&attempt| (id, attempt)));
@@ -211,12 +211,12 @@ impl Ledger {
             let is_setup_node = share.is_some_and(|share| share.setup_node == Some(id));
             if in_use
                 && is_setup_node
-                && seen.shares.as_ref().is_some_and(|shares| !shares.contains(&attempt))
+                && seen.ssd_shares.as_ref().is_some_and(|shares| !shares.contains(&attempt))
             {
                 found.push(format!("the SSD directory of job {} is missing on {name}", attempt.job));
             }
         }
-        for &attempt in seen.shares.iter().flatten() {
+        for &attempt in seen.ssd_shares.iter().flatten() {
             if let Some(share) =
                 self.ssd_share_id(attempt, id).filter(|share| !self.ssd_shares.contains_key(share))
             {

@@ -18,7 +18,7 @@ use crate::job::{Attempt, Conditions, Environment, JobId, JobRef, Signal, Signal
 use crate::policy::QueueEdit;
 use crate::request::TaskSlots;
 use crate::time::Timestamp;
-use crate::version::{InItself, NewIn, Version};
+use crate::version::{ClusterVersionMarker, NewIn, Version};
 
 /// One command in the log, with the time and the request that it belongs to.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -81,7 +81,7 @@ pub enum Command {
     Control {
         user: Uid,
         jobs: Selection,
-        verb: JobAction,
+        action: JobAction,
     },
     /// An agent's report on its node's attempts and teardowns.
     Report {
@@ -159,16 +159,16 @@ pub enum Command {
         new: Uuid,
     },
     /// Applies the Kubernetes bridge's changes to nodes and pods.
-    Dispatch(BridgeUpdate),
+    BridgeUpdate(BridgeUpdate),
     Tokens(TokenChange),
     /// Raises the cluster's format version. A version that is not higher than the current one is ignored.
-    Upgrade(#[serde(with = "InItself")] Version),
+    Upgrade(#[serde(with = "ClusterVersionMarker")] Version),
     /// Like `Control`, but from an admin. The job's user cannot undo an admin's hold or update.
     AdminControl {
         #[serde(with = "NewIn::<2>")]
         user: Uid,
         jobs: Selection,
-        verb: JobAction,
+        action: JobAction,
     },
     Nodes(#[serde(with = "NewIn::<2>")] NodeChange),
     Leases(#[serde(with = "NewIn::<2>")] LeaseChange),
@@ -237,7 +237,7 @@ pub enum Reply {
     Numbered(u64),
     Released(Released),
     /// The reply to a bridge update. It lists the position of each refused change, with the reason.
-    Dispatched {
+    BridgeUpdated {
         refused: Vec<(u32, String)>,
     },
 }

@@ -235,7 +235,7 @@ impl Ledger {
             && started.after(spec.limit) > active.interval.end
         {
             let until = started.after(spec.limit);
-            self.check_reservations(job.user, job.held_nodes(), StartTime::Now { until })?;
+            self.check_reservations(job.user, job.allocated_nodes(), StartTime::Now { until })?;
         }
         Ok(spec)
     }
@@ -256,7 +256,7 @@ impl Ledger {
         }
         self.update_pending(id);
         // What earlier scheduling passes concluded about the job may no longer be true.
-        self.changes.push(StateChange::Rules);
+        self.changes.push(StateChange::RulesChanged);
     }
 }
 

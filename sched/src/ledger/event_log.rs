@@ -96,7 +96,7 @@ impl EventLog {
     }
 
     /// The earliest position from which [`EventLog::after`] can list events without a gap.
-    pub fn min_index(&self) -> Position {
+    pub fn kept_after(&self) -> Position {
         self.kept_after
     }
 

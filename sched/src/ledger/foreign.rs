@@ -60,7 +60,7 @@ impl Ledger {
         if let Some((kind, _)) = amounts.iter().find(is_outside_nodes) {
             return Err(format!(
                 "foreign use is of what nodes have in them, and `{}` is not",
-                graph.kind_name(kind)
+                graph.type_name(kind)
             )
             .into());
         }
@@ -114,7 +114,7 @@ impl Ledger {
         } else if self.overcommitted.remove(&id) {
             // Preemption trials skip overcommitted nodes, so announce the change even if nothing has come
             // free.
-            self.changes.push(StateChange::Rules);
+            self.changes.push(StateChange::RulesChanged);
         }
     }
 }

@@ -144,7 +144,7 @@ impl Ledger {
         let Incarnation { unconfirmed, inherited, .. } = &mut self.incarnation;
         let Some(node) = self.nodes.get(&id) else { return };
         for job in node.attempts.iter().filter_map(|attempt| self.active.get(&attempt.job)) {
-            if job.state == State::Running && job.held_nodes().all(|node| !unconfirmed.contains(&node)) {
+            if job.state == State::Running && job.allocated_nodes().all(|node| !unconfirmed.contains(&node)) {
                 inherited.remove(&job.attempt());
             }
         }

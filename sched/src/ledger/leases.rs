@@ -9,7 +9,7 @@ use uuid::Uuid;
 
 use super::{Job, Ledger, Node, Refusal};
 use crate::agent::Stage;
-use crate::agent::lease::{USUAL_GRACE, Witnesses};
+use crate::agent::lease::{DEFAULT_GRACE, Witnesses};
 use crate::graph::VertexId;
 use crate::job::{Attempt, JobId, Spec};
 use crate::version::Version;
@@ -58,7 +58,7 @@ pub struct CutOff {
 
 impl Default for Leases {
     fn default() -> Self {
-        Self { grace: USUAL_GRACE, sets: Vec::new(), named_at: 0 }
+        Self { grace: DEFAULT_GRACE, sets: Vec::new(), named_at: 0 }
     }
 }
 
@@ -104,7 +104,7 @@ impl Ledger {
         let Some(grace) = self.shortest_lease(node) else { return Witnesses::default() };
         let witness =
             |id: &VertexId| (self.name(*id), self.nodes.get(id).and_then(|node| node.address.clone()));
-        Witnesses { grace, members: self.leases.witnesses().iter().map(witness).collect() }
+        Witnesses { grace, nodes: self.leases.witnesses().iter().map(witness).collect() }
     }
 
     /// The log index at which the current witnesses were named, or `None` if no older set is still on record.
@@ -241,7 +241,7 @@ impl Ledger {
         let mut waiting = BTreeSet::new();
         for job in self.active.values().filter(|job| !job.cut_offs.is_empty()) {
             waiting.insert(job.id);
-            let is_granted = job.is_in_line() || job.size_for_limits().is_some();
+            let is_granted = job.is_queued() || job.size_for_limits().is_some();
             if is_granted && job.cut_offs.iter().any(|cut_off| cut_off.attempt != job.attempt()) {
                 found.push(format!("job {} may start while its last attempt still runs", job.id));
             }

@@ -58,7 +58,7 @@ impl Listing {
 
 impl Ledger {
     /// The running and completing jobs, the most urgent first.
-    pub fn holding_jobs(&self) -> impl Iterator<Item = &Job> {
+    pub fn running_jobs(&self) -> impl Iterator<Item = &Job> {
         self.allocated.iter().rev().filter_map(|(_, id)| self.active.get(id))
     }
 
@@ -69,7 +69,7 @@ impl Ledger {
             if job.state < State::Completing
                 && let Some(array) = &job.array
             {
-                count = count.saturating_add(array.unborn_count());
+                count = count.saturating_add(array.unstarted_count());
             }
             // The array's own record is not a job that will start.
             count -= 1;

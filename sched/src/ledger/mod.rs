@@ -228,9 +228,9 @@ pub struct Ledger {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum StateChange {
     /// The resource graph was replaced, so anything derived from the old graph must be rebuilt.
-    Installed,
+    GraphReplaced,
     /// Something has changed that affects which jobs may start, such as a setting, a queue or a reservation.
-    Rules,
+    RulesChanged,
     /// The job is in the queue. This entry replaces any earlier entry for the job.
     Queued(QueuedJob),
     /// The job is not in the queue. It may not have been there before either.
@@ -288,12 +288,12 @@ impl Ledger {
 
     /// The number of open dependencies and future begin times. One command may resolve them all, so this
     /// number indicates how long applying a command can take.
-    pub fn waits(&self) -> usize {
+    pub fn open_wait_count(&self) -> usize {
         self.dependents.len() + self.begins.len()
     }
 
     /// The number of job records, both active and finished.
-    pub fn records_of_jobs(&self) -> u64 {
+    pub fn job_record_count(&self) -> u64 {
         (self.active.len() + self.finished.len()) as u64
     }
 

@@ -32,7 +32,11 @@ impl Ledger {
         }
         let teardown = |&attempt: &Attempt| {
             let share = self.ssd_shares.get(&self.ssd_share_id(attempt, id)?)?;
-            Some(Teardown { attempt, bytes: self.bytes(share), suspects: self.suspect_names(share) })
+            Some(Teardown {
+                attempt,
+                bytes: self.ssd_share_bytes(share),
+                suspects: self.suspect_names(share),
+            })
         };
         Some(Orders {
             index: self.index,
@@ -71,7 +75,7 @@ impl Ledger {
             has_ended_node: active.has_ended_node,
         };
         // Only the first remaining node gets the reason, so that it appears once in the job's output.
-        let is_first = job.held_nodes().next() == Some(node);
+        let is_first = job.allocated_nodes().next() == Some(node);
         let reason = if is_first { job.reason.clone() } else { None };
         Some(Order { attempt, desired, controls, grace: active.grace, launch: None, reason })
     }
@@ -98,19 +102,21 @@ impl Ledger {
                 &allocation.resources,
                 job.spec.request.memory_per_core,
             ),
-            ssd: share
-                .map(|share| Ssd { bytes: self.bytes(share), is_setup_node: share.setup_node == Some(node) }),
+            ssd: share.map(|share| Ssd {
+                bytes: self.ssd_share_bytes(share),
+                is_setup_node: share.setup_node == Some(node),
+            }),
             lease: active.lease,
         })
     }
 
     /// The size of an SSD share, in bytes.
-    pub fn bytes(&self, share: &SsdShare) -> u64 {
+    pub fn ssd_share_bytes(&self, share: &SsdShare) -> u64 {
         let Ok(graph) = self.graph() else { return 0 };
         let mut total: u64 = 0;
         for resource in &share.resources {
             let vertex = &graph[resource.vertex];
-            let unit_bytes = graph.step_bytes(vertex.kind).unwrap_or(0);
+            let unit_bytes = graph.base_unit_bytes(vertex.kind).unwrap_or(0);
             total = total.saturating_add(vertex.amount(resource.units).saturating_mul(unit_bytes));
         }
         total
@@ -134,11 +140,12 @@ fn node_resources(
         let vertex = &graph[id];
         let is_covered = graph.ancestors(id).skip(1).any(|above| granted_of(above) != 0);
         let granted = if is_covered { vertex.everything() } else { granted_of(id) };
-        let units = match graph.kind_name(vertex.kind) {
+        let units = match graph.type_name(vertex.kind) {
             "core" => &mut result.cores,
             "gpu" => &mut result.gpus,
             "memory" => {
-                let bytes = vertex.amount(granted).saturating_mul(graph.step_bytes(vertex.kind).unwrap_or(0));
+                let bytes =
+                    vertex.amount(granted).saturating_mul(graph.base_unit_bytes(vertex.kind).unwrap_or(0));
                 result.memory = result.memory.saturating_add(bytes);
                 continue;
             }
@@ -146,7 +153,7 @@ fn node_resources(
         };
         // A core or GPU that was removed from the graph keeps its position, because the hardware is still
         // there.
-        units.held.extend(vertex.members(granted).map(|offset| units.of + offset));
+        units.granted.extend(vertex.offsets(granted).map(|offset| units.of + offset));
         let count = if let Sharing::Bitmap(count) = vertex.sharing { count.into() } else { 1 };
         units.of += count;
         units.ids.extend((0..count).map(|offset| vertex.id.saturating_add(offset.into())));
@@ -155,10 +162,11 @@ fn node_resources(
     // cores' part of the node's memory.
     if memory_per_core && result.memory == 0 && result.cores.of > 0 {
         let bytes = |kind| {
-            graph.totals(node)[ResourceType::index(kind)].saturating_mul(graph.step_bytes(kind).unwrap_or(0))
+            graph.totals(node)[ResourceType::index(kind)]
+                .saturating_mul(graph.base_unit_bytes(kind).unwrap_or(0))
         };
-        let per_core = graph.kind("memory").map_or(0, bytes) / u64::from(result.cores.of);
-        result.memory = per_core * result.cores.held.len() as u64;
+        let per_core = graph.type_named("memory").map_or(0, bytes) / u64::from(result.cores.of);
+        result.memory = per_core * result.cores.granted.len() as u64;
     }
     result
 }

@@ -90,7 +90,7 @@ impl Ledger {
         if job.state != State::Held {
             job.state = job.unheld_state();
         }
-        self.changes.push(if job.is_in_line() {
+        self.changes.push(if job.is_queued() {
             StateChange::Queued(job.queued_job())
         } else {
             StateChange::Dequeued(id)
@@ -118,7 +118,7 @@ impl Ledger {
     /// array's own record.
     pub(super) fn grantable(&self, attempt: Attempt) -> Option<Cow<'_, Job>> {
         let job = self.find(attempt.job).ok();
-        job.filter(|job| job.is_in_line() && job.attempt() == attempt && job.array.is_none())
+        job.filter(|job| job.is_queued() && job.attempt() == attempt && job.array.is_none())
     }
 
     /// The queue entry for `attempt`, or `None` if the attempt could not be granted now.
@@ -136,7 +136,7 @@ impl Job {
     }
 
     /// Whether the job is in the queue: it is pending, and has no pending grant.
-    pub(crate) fn is_in_line(&self) -> bool {
+    pub(crate) fn is_queued(&self) -> bool {
         self.state == State::Pending && self.pending_grant.is_none()
     }
 

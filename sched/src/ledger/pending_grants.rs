@@ -75,16 +75,16 @@ impl AllocatedJob {
     /// has been stopping for longer than its grace period plus `preempt_wait`.
     pub(crate) fn is_leaving(&self, settings: &Settings, now: Timestamp) -> bool {
         let AllocationPhase::Stopping(since) = self.phase else { return false };
-        let timeout = settings.patience_with(&self.queued.spec);
+        let timeout = settings.preempt_timeout_for(&self.queued.spec);
         now < since.after(Some(timeout))
     }
 }
 
 impl Ledger {
     /// Every job that has resources or a pending grant.
-    pub(crate) fn holders(&self) -> impl Iterator<Item = AllocatedJob> {
+    pub(crate) fn allocated_jobs(&self) -> impl Iterator<Item = AllocatedJob> {
         let ids = self.allocated.iter().map(|(_, id)| id).chain(&self.pending_grants);
-        ids.filter_map(|id| self.holder(self.active.get(id)?))
+        ids.filter_map(|id| self.allocated_job(self.active.get(id)?))
     }
 
     /// Returns a sample of the allocated jobs, for a preemption trial that need not look at the whole
@@ -92,13 +92,17 @@ impl Ledger {
     ///
     /// It takes running jobs, least urgent and then newest first, until they cover `nodes` nodes for which
     /// `suits` is true. The sample is every job on those nodes, and every job that is stopping or preempting.
-    pub(crate) fn sample_holders(&self, nodes: usize, suits: impl Fn(VertexId) -> bool) -> Vec<AllocatedJob> {
+    pub(crate) fn sample_allocated_jobs(
+        &self,
+        nodes: usize,
+        suits: impl Fn(VertexId) -> bool,
+    ) -> Vec<AllocatedJob> {
         let of_urgency = |urgency| self.allocated.range((urgency, JobId(0))..=(urgency, JobId(u64::MAX)));
         let youngest_first = (0..=Spec::MAX_URGENCY).flat_map(|urgency| of_urgency(urgency).rev());
         let jobs = youngest_first.filter_map(|(_, id)| self.active.get(id));
         let mut chosen = BTreeSet::new();
         for job in jobs.filter(|job| job.state == State::Running) {
-            chosen.extend(job.held_nodes().filter(|&node| suits(node)));
+            chosen.extend(job.allocated_nodes().filter(|&node| suits(node)));
             if chosen.len() >= nodes {
                 break;
             }
@@ -106,11 +110,11 @@ impl Ledger {
         let attempts = chosen.iter().filter_map(|id| self.nodes.get(id)).flat_map(|node| &node.attempts);
         let others = self.stopping.iter().chain(&self.pending_grants).copied();
         let ids = BTreeSet::from_iter(attempts.map(|attempt| attempt.job).chain(others));
-        ids.iter().filter_map(|id| self.holder(self.active.get(id)?)).collect()
+        ids.iter().filter_map(|id| self.allocated_job(self.active.get(id)?)).collect()
     }
 
     /// Describes a job's resources or pending grant. Returns `None` if the job has neither.
-    pub(crate) fn holder(&self, job: &Job) -> Option<AllocatedJob> {
+    pub(crate) fn allocated_job(&self, job: &Job) -> Option<AllocatedJob> {
         let (phase, interval, size, mut resources) = match (&job.active, &job.pending_grant) {
             (Some(active), _) => {
                 let phase = active.stopped.map_or(AllocationPhase::Running, AllocationPhase::Stopping);
@@ -158,7 +162,7 @@ impl Ledger {
             if !is_victim && job.state != State::Completing {
                 continue;
             }
-            let Some(allocated) = self.holder(job) else { continue };
+            let Some(allocated) = self.allocated_job(job) else { continue };
             resource_state.release(&allocated.resources, allocated.interval);
             totals.remove(&job.spec.queue, job.user, &allocated.size);
             if is_victim || allocated.is_leaving(&self.settings, self.now) {
@@ -189,8 +193,8 @@ impl Ledger {
             self.move_end(victim, if has_grace { now.after(Some(grace)) } else { now });
         }
         let specs = victims.iter().filter_map(|victim| Some(&self.active.get(&victim.job)?.spec));
-        let timeout = specs.map(|spec| self.settings.patience_with(spec)).max();
-        let deadline = now.after(timeout.or(Some(self.settings.patience())));
+        let timeout = specs.map(|spec| self.settings.preempt_timeout_for(spec)).max();
+        let deadline = now.after(timeout.or(Some(self.settings.preempt_timeout())));
         let Some(job) = self.active.get_mut(&id) else { return Ok(()) };
         let interval = Interval { start: Some(now), end: deadline.after(job.spec.limit) };
         let grant = grant.clone();
@@ -209,7 +213,7 @@ impl Ledger {
         self.change_resources(booking);
         self.changes.push(StateChange::Dequeued(id));
         // The pending reason is stored in the job's events, so its wording must be the same in every release.
-        if let Some(text) = self.job(id).ok().and_then(|job| Some(self.obstacle(job)?.text)) {
+        if let Some(text) = self.job(id).ok().and_then(|job| Some(self.pending_reason(job)?.text)) {
             self.add_job_event(id, text);
         }
         Ok(())
@@ -222,7 +226,7 @@ impl Ledger {
         let Ok(graph) = self.graph() else { return Vec::new() };
         let Ok(job) = self.find(grant.attempt.job) else { return Vec::new() };
         if let Some(ours) = job.spec.gang() {
-            let may_clash = |theirs: &Gang| ours.minds_others() || theirs.minds_others();
+            let may_clash = |theirs: &Gang| ours.depends_on_other_pods() || theirs.depends_on_other_pods();
             let clashing = leaving.iter().filter(|other| other.queued.spec.gang().is_some_and(may_clash));
             return clashing.map(|other| other.queued.attempt).collect();
         }

@@ -12,7 +12,7 @@ use crate::time::Timestamp;
 impl Ledger {
     /// The job's array if its throttle lets no more elements start, and otherwise `None`.
     fn throttled(&self, job: &Job) -> Option<&Array> {
-        self.job(job.array_id()?).ok()?.array.as_deref().filter(|array| array.slots() == 0)
+        self.job(job.array_id()?).ok()?.array.as_deref().filter(|array| array.throttle_room() == 0)
     }
 
     /// Describes the array throttle or queue limit that keeps a job of this size from starting, given the
@@ -26,7 +26,7 @@ impl Ledger {
 
     /// Whether a job of this size, for the given queue and user, is within the limits or could get within
     /// them by preempting. If not, the allocator need not consider it.
-    pub(crate) fn is_worth_a_look(&self, job: (&str, Uid), size: &Amounts) -> bool {
+    pub(crate) fn may_fit_limits(&self, job: (&str, Uid), size: &Amounts) -> bool {
         self.graph().is_ok_and(|graph| self.running_totals.obstacle(graph, &self.queues, job, size).is_none())
             || (self.settings.preempt && self.running_totals.may_reclaim(&self.queues, job, size))
     }
@@ -44,7 +44,7 @@ impl Ledger {
         let counts = |job: &&Job| {
             user.is_none_or(|user| user == job.user) && ancestors(&job.spec.queue).any(|name| name == queue)
         };
-        let attempts = self.holding_jobs().filter(counts).filter_map(|job| job.active.as_deref());
+        let attempts = self.running_jobs().filter(counts).filter_map(|job| job.active.as_deref());
         let mut ends = Vec::from_iter(attempts.map(|active| (active.interval.end, active.size.get(kind))));
         ends.sort_unstable();
         let mut freed = 0;
@@ -65,7 +65,7 @@ impl Ledger {
             && job.cut_offs.is_empty()
             && job.pending_grant.is_none()
             && self.throttled(job).is_none()
-            && self.is_worth_a_look((&job.spec.queue, job.user), &job.spec.size);
+            && self.may_fit_limits((&job.spec.queue, job.user), &job.spec.size);
         if is_eligible { Some(job.begin.unwrap_or_default()) } else { None }
     }
 
@@ -73,7 +73,7 @@ impl Ledger {
     pub fn waiting_by_queue(&self) -> BTreeMap<&str, u64> {
         let mut counts = BTreeMap::new();
         for job in self.active.values().filter(|job| job.state <= State::Pending) {
-            let count = job.array.as_ref().map_or(1, |array| array.unborn_count());
+            let count = job.array.as_ref().map_or(1, |array| array.unstarted_count());
             for name in ancestors(&job.spec.queue) {
                 *counts.entry(name).or_default() += count;
             }
@@ -83,7 +83,7 @@ impl Ledger {
 
     /// The running and completing jobs that count toward the limit which keeps `job` from starting, in order
     /// of id. The list is empty if no limit is reached.
-    pub fn rivals(&self, job: &Job) -> Vec<JobId> {
+    pub fn jobs_under_same_limit(&self, job: &Job) -> Vec<JobId> {
         let others = self.allocated.iter().filter_map(|(_, id)| self.active.get(id));
         let reached = self.running_totals.reached(&self.queues, (&job.spec.queue, job.user), &job.spec.size);
         let counts = |other: &&Job| match reached {
@@ -100,7 +100,7 @@ impl Ledger {
     }
 
     /// Why a job has not started. `None` if it has started, or if only the allocator can tell.
-    pub fn obstacle(&self, job: &Job) -> Option<Reason> {
+    pub fn pending_reason(&self, job: &Job) -> Option<Reason> {
         let reason = match (job.state, &job.pending_grant) {
             (State::Held, _) if job.admin_overrides.hold => {
                 ReasonCode::Held.with("held by an admin, who can let it run with `berth release`")

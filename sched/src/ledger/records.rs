@@ -252,7 +252,7 @@ impl Job {
 
     /// Describes the job's preemption while it waits for its victims to leave: the nodes that are reserved
     /// for it, the victims, and when they were told to stop. `None` if the job is not preempting.
-    pub fn claimed(&self, graph: &Graph) -> Option<(Vec<VertexId>, Vec<JobId>, Timestamp)> {
+    pub fn preemption(&self, graph: &Graph) -> Option<(Vec<VertexId>, Vec<JobId>, Timestamp)> {
         let PendingGrant { grant, victims, interval, .. } = self.pending_grant.as_deref()?;
         let nodes = graph.nodes_of(grant.resources.iter().copied());
         let victims = victims.iter().map(|victim| victim.job).collect();
@@ -285,7 +285,7 @@ impl Job {
     }
 
     /// The nodes that the job has been granted and has not yet released.
-    pub fn held_nodes(&self) -> impl Iterator<Item = VertexId> {
+    pub fn allocated_nodes(&self) -> impl Iterator<Item = VertexId> {
         self.active.iter().flat_map(|active| active.nodes.keys().copied())
     }
 }

@@ -69,7 +69,7 @@ impl Ledger {
         }
         self.reservations
             .insert(name.clone(), Arc::new(Reservation { name, nodes, from, until, users, reason }));
-        self.changes.push(StateChange::Rules);
+        self.changes.push(StateChange::RulesChanged);
         Ok(())
     }
 
@@ -78,7 +78,7 @@ impl Ledger {
         let count_before = self.reservations.len();
         self.reservations.retain(|_, reservation| !is_over(reservation));
         if self.reservations.len() < count_before {
-            self.changes.push(StateChange::Rules);
+            self.changes.push(StateChange::RulesChanged);
         }
     }
 

@@ -116,10 +116,10 @@ impl Ledger {
             self.update_availability(node);
             self.fit_foreign(node);
         }
-        // On `Installed` the actors rebuild from the new resource state, which already includes these
+        // On `GraphReplaced` the actors rebuild from the new resource state, which already includes these
         // changes.
         self.changes.retain(|event| !matches!(event, StateChange::Resources(_)));
-        self.changes.push(StateChange::Installed);
+        self.changes.push(StateChange::GraphReplaced);
         self.blocked.clear();
         for node in removed {
             self.review_rack_ssd_shares(node);

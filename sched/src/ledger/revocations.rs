@@ -48,9 +48,9 @@ pub struct Revocations {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum MemberChange {
     /// Removes the agent with this node name: its certificates stop being valid, and its node is lost.
-    Expel(String),
+    RemoveAgent(String),
     /// Removes the server with this id for good.
-    Retire(u64),
+    RemoveServer(u64),
     /// Gives out a server id that is above this number, and above every id given out before.
     Number(u64),
     /// Makes sure that no server id up to this number is given out.
@@ -136,7 +136,7 @@ impl Ledger {
     pub(super) fn change_members(&mut self, change: &MemberChange) -> Response {
         let revocations = &mut self.revocations;
         match *change {
-            MemberChange::Expel(ref name) => {
+            MemberChange::RemoveAgent(ref name) => {
                 revocations.epoch += 1;
                 revocations.expelled.insert(name.clone(), revocations.epoch);
                 let Ok(node) = self.node_id(name) else { return Ok(Reply::Done) };
@@ -146,12 +146,12 @@ impl Ledger {
                 }
                 self.lose_node(node);
             }
-            MemberChange::Retire(id) if revocations.retired.insert(id) => {
+            MemberChange::RemoveServer(id) if revocations.retired.insert(id) => {
                 revocations.epoch += 1;
                 revocations.last_retirement = revocations.epoch;
                 revocations.last_server = revocations.last_server.max(id);
             }
-            MemberChange::Retire(_) => {}
+            MemberChange::RemoveServer(_) => {}
             MemberChange::Reserve(id) => revocations.last_server = revocations.last_server.max(id),
             MemberChange::Number(above) => {
                 revocations.last_server = revocations.last_server.max(above).saturating_add(1);

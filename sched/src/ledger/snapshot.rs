@@ -21,7 +21,7 @@ use crate::matcher::Change;
 use crate::pods::ForeignPod;
 use crate::policy::{Queues, Settings};
 use crate::time::Timestamp;
-use crate::version::{InItself, NewIn, Version};
+use crate::version::{ClusterVersionMarker, NewIn, Version};
 
 /// How many specs a snapshot numbers before it starts again from 0. This is part of the stored format.
 pub(super) const NUMBERED_SPECS: usize = 4096;
@@ -62,7 +62,7 @@ enum Item {
     PodNodes(JobId, PodNodes),
     Tokens(ApiTokens),
     /// The cluster's format version. A snapshot in format version 1 has no such record.
-    Version(#[serde(with = "InItself")] Version),
+    Version(#[serde(with = "ClusterVersionMarker")] Version),
     Leases(#[serde(with = "NewIn::<2>")] Leases),
 }
 
@@ -326,7 +326,7 @@ impl Item {
             Self::Job(job) => {
                 let mut vertices = of(&job.granted);
                 vertices.extend(&job.nodes);
-                vertices.extend(job.held_nodes());
+                vertices.extend(job.allocated_nodes());
                 for (resources, _) in job.resources_without_ssd() {
                     vertices.extend(of(resources));
                 }

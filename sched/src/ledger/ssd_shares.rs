@@ -43,7 +43,7 @@ impl Ledger {
             nodes.iter().rev().map(|&node| (graph.rack_of(node), node)).collect();
         let mut remaining = Vec::new();
         for resource in resources {
-            let is_ssd = graph.kind_name(graph[resource.vertex].kind) == "ssd";
+            let is_ssd = graph.type_name(graph[resource.vertex].kind) == "ssd";
             if is_ssd
                 && let Some(rack) = graph.rack_of(resource.vertex)
                 && let Some(&setup_node) = first_nodes.get(&Some(rack))

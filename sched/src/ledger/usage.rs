@@ -78,7 +78,7 @@ impl Ledger {
     }
 
     /// The amount of each type of leaf resource that a job has now.
-    pub fn holdings(&self, job: &Job) -> Amounts {
+    pub fn allocated_amounts(&self, job: &Job) -> Amounts {
         let mut amounts = Amounts::default();
         let Ok(graph) = self.graph() else { return amounts };
         for units in self.resources_of(job).filter(|units| graph[units.vertex].sharing != Sharing::Branch) {

@@ -17,9 +17,9 @@ const WHOLE_MACHINE: f64 = (1u64 << 52) as f64;
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct UserUsage {
     /// How many of the user's attempts have started.
-    pub runs: u64,
+    pub attempts: u64,
     /// The amounts granted to the attempts that have not finished.
-    pub held: Amounts,
+    pub allocated: Amounts,
     /// The total use of each resource type, in its base units multiplied by milliseconds.
     pub used: BTreeMap<ResourceType, u128>,
     /// A decaying average of the user's dominant share: the largest fraction that the user has of any
@@ -39,13 +39,13 @@ impl UserUsage {
     fn advanced(&self, graph: &Graph, half_life: f64, now: Timestamp) -> Self {
         let mut usage = self.clone();
         let elapsed = now.0.saturating_sub(self.at.0);
-        for (kind, amount) in self.held.iter() {
+        for (kind, amount) in self.allocated.iter() {
             let used = usage.used.entry(kind).or_default();
             *used = used.saturating_add(u128::from(amount) * u128::from(elapsed));
         }
         // Only leaf resources count. Nodes may be shared, so being on a node does not show how much of it a
         // job uses.
-        let leaves = self.held.iter().filter(|(kind, _)| !graph.facts(*kind).only_branches);
+        let leaves = self.allocated.iter().filter(|(kind, _)| !graph.facts(*kind).only_branches);
         let fraction = |(kind, amount): (ResourceType, u64)| {
             amount as f64 / graph.totals(VertexId::ROOT)[kind.index()].max(amount) as f64
         };
@@ -76,7 +76,7 @@ impl Ledger {
     }
 
     /// The queue, the user and the usage as of `now`, for every user who has started a job in a queue.
-    pub fn accounts(&self, now: Timestamp) -> impl Iterator<Item = (&str, Uid, UserUsage)> {
+    pub fn user_usages(&self, now: Timestamp) -> impl Iterator<Item = (&str, Uid, UserUsage)> {
         let keys =
             self.user_usage.iter().flat_map(|(queue, users)| users.keys().map(move |&user| (&**queue, user)));
         keys.filter_map(move |(queue, user)| Some((queue, user, self.usage_at(queue, user, now)?)))
@@ -101,10 +101,10 @@ impl Ledger {
         let fresh = || UserUsage { at: self.now, ..UserUsage::default() };
         let mut usage = self.usage_at(&job.spec.queue, job.user, self.now).unwrap_or_else(fresh);
         if is_starting {
-            usage.held.add(size);
-            usage.runs += 1;
+            usage.allocated.add(size);
+            usage.attempts += 1;
         } else {
-            usage.held.subtract(size);
+            usage.allocated.subtract(size);
         }
         self.user_usage.entry(job.spec.queue.clone()).or_default().insert(job.user, usage);
     }

@@ -1,6 +1,6 @@
 //! Candidates for one level of a shape, and the list that keeps the best of them.
 //!
-//! A search pushes each candidate that it finds into a [`Best`] list, which stays sorted by score and drops
+//! A search pushes each candidate that it finds into a [`BestCandidates`] list, which stays sorted by score and drops
 //! what it cannot need. Suppose that the list wants 2 nodes and has the scores `[3, 7]`. A candidate that
 //! scores 5 makes it `[3, 5]`. From then on, the search can skip any subtree that cannot score below 5.
 
@@ -21,7 +21,7 @@ pub(crate) enum Pick {
     Note(Note),
     /// A placeholder for `amount` of the answer to a query that a remote shard has not answered yet.
     Guess {
-        ticket: u32,
+        query_index: u32,
         amount: u64,
     },
 }
@@ -104,7 +104,7 @@ impl Candidate {
 
 /// The best candidates found so far for one level. It keeps no more than it takes to reach `want`.
 #[derive(Debug)]
-pub(crate) struct Best {
+pub(crate) struct BestCandidates {
     /// The amount that the search is looking for.
     want: u64,
     /// The sum of the amounts of the candidates that have not been taken.
@@ -115,7 +115,7 @@ pub(crate) struct Best {
     taken: usize,
 }
 
-impl Best {
+impl BestCandidates {
     pub(crate) fn new(want: u64) -> Self {
         Self { want, amount: 0, candidates: Vec::new(), taken: 0 }
     }
@@ -177,7 +177,7 @@ impl Best {
 
     /// Takes the best remaining candidates until they make up `amount`, and appends their picks to `into`.
     /// Returns the sum of their scores. What is left of a divisible candidate stays for the next call.
-    pub(crate) fn deal(&mut self, graph: &Graph, mut amount: u64, into: &mut Candidate) -> Score {
+    pub(crate) fn take_into(&mut self, graph: &Graph, mut amount: u64, into: &mut Candidate) -> Score {
         let mut sum: Score = 0;
         while amount > 0
             && let Some(candidate) = self.candidates.get_mut(self.taken)

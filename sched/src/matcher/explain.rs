@@ -37,7 +37,7 @@ impl ResourceState {
         let mut next = 0;
         while let Some(&part) = parts.get(next) {
             let level = shape.level(part);
-            if level.target != Target::Bundle(Bundle::Either) {
+            if level.target != Target::Bundle(Bundle::XorSlot) {
                 parts.extend(&level.children);
             }
             next += 1;
@@ -63,7 +63,7 @@ impl ResourceState {
             if let Some((most, vertex)) = roomiest
                 && most < need
             {
-                let kind = graph.kind_name(graph[vertex].kind);
+                let kind = graph.type_name(graph[vertex].kind);
                 let name = graph[vertex].name();
                 let need = describe_count(graph, shape, part, need);
                 let most = describe_count(graph, shape, part, most);
@@ -123,7 +123,7 @@ fn describe_count(graph: &Graph, shape: &Shape, part: PartId, count: u64) -> Str
     match level.target {
         Target::Type(kind) => graph.describe(kind, count),
         Target::Bundle(Bundle::Slot) => format!("{count} slot{plural} of {}", describe_children()),
-        Target::Bundle(Bundle::Either) => {
+        Target::Bundle(Bundle::XorSlot) => {
             format!("{count} slot{plural} of any of its {} shapes", level.children.len())
         }
         Target::Bundle(Bundle::OnNode) => format!("{count} task{plural} of {}", describe_children()),

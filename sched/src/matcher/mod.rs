@@ -61,7 +61,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::candidate::{Best, Candidate, Pick};
+pub(crate) use self::candidate::{BestCandidates, Candidate, Pick};
 pub use self::policy::MatchPolicy;
 pub(crate) use self::policy::{Score, Weights};
 pub use self::resource_state::ResourceState;
@@ -80,7 +80,7 @@ use crate::time::StartTime;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Note {
     /// The resource at this offset in the vertex was matched by a part of the request that has a label.
-    Label { vertex: VertexId, member: u8, part: PartId },
+    Label { vertex: VertexId, offset: u8, part: PartId },
     /// The vertex was reached through `parent`, which is its second parent.
     Via { vertex: VertexId, parent: VertexId },
 }
@@ -126,11 +126,17 @@ pub(crate) trait Racks {
     fn may_offer(&self, shard: ShardId, shape: &Arc<Shape>, part: PartId, when: StartTime) -> bool;
 
     /// Asks a shard for candidates, which it returns best first.
-    fn offers(&mut self, shard: ShardId, shape: &Arc<Shape>, query: RackQuery) -> Vec<Candidate>;
+    fn candidates(&mut self, shard: ShardId, shape: &Arc<Shape>, query: RackQuery) -> Vec<Candidate>;
 
     /// The first shard in a range, or the last if `backwards`, that is not known to be too full for a level.
     /// `None` if every shard in the range is. This default skips no shard.
-    fn next_stocked(&self, shards: Range<u32>, backwards: bool, _: &Level, _: StartTime) -> Option<ShardId> {
+    fn next_with_free(
+        &self,
+        shards: Range<u32>,
+        backwards: bool,
+        _: &Level,
+        _: StartTime,
+    ) -> Option<ShardId> {
         if backwards { shards.last() } else { shards.min() }.map(ShardId)
     }
 }
@@ -140,11 +146,11 @@ impl Racks for &ResourceState {
         !matches!(when, StartTime::Now { .. }) || shape.level(part).may_fit(self.shard(shard).summary())
     }
 
-    fn offers(&mut self, shard: ShardId, shape: &Arc<Shape>, query: RackQuery) -> Vec<Candidate> {
+    fn candidates(&mut self, shard: ShardId, shape: &Arc<Shape>, query: RackQuery) -> Vec<Candidate> {
         answer(self.shard(shard), shape, query)
     }
 
-    fn next_stocked(
+    fn next_with_free(
         &self,
         shards: Range<u32>,
         backwards: bool,
@@ -179,7 +185,7 @@ impl Racks for NoRacks {
         false
     }
 
-    fn offers(&mut self, _: ShardId, _: &Arc<Shape>, _: RackQuery) -> Vec<Candidate> {
+    fn candidates(&mut self, _: ShardId, _: &Arc<Shape>, _: RackQuery) -> Vec<Candidate> {
         Vec::new()
     }
 }
@@ -193,7 +199,7 @@ pub(crate) fn answer(rack: &Shard, shape: &Arc<Shape>, query: RackQuery) -> Vec<
     let roots = &rack.graph().region(rack.id()).roots;
     match goal {
         Goal::Instances { part, want } | Goal::At { part, want, .. } => {
-            let mut best = Best::new(want);
+            let mut best = BestCandidates::new(want);
             match goal {
                 Goal::At { vertex, .. } => search.visit_via_cross_edge(vertex, part, &mut best),
                 _ => search.search_siblings(roots, part, &mut best),
@@ -245,7 +251,7 @@ impl Placement {
                 Pick::Units(units) => placement.resources.push(units),
                 Pick::TaskSlots(slots) => placement.task_slots.push(slots),
                 Pick::Note(note) => placement.notes.push(note),
-                Pick::Guess { ticket, amount } => placement.guesses.push((ticket, amount)),
+                Pick::Guess { query_index: ticket, amount } => placement.guesses.push((ticket, amount)),
             }
         }
         graph.normalize(&mut placement.resources);

@@ -62,9 +62,9 @@ impl Reference {
     /// Adds the resources of a vertex and of everything beneath it.
     fn copy(&mut self, graph: &Graph, id: VertexId, parent: Option<usize>) {
         let vertex = &graph[id];
-        for offset in vertex.members(vertex.everything()) {
-            let path = graph.member_path(id, offset);
-            let kind = graph.kind_name(vertex.kind).to_owned();
+        for offset in vertex.offsets(vertex.everything()) {
+            let path = graph.path_at(id, offset);
+            let kind = graph.type_name(vertex.kind).to_owned();
             let position = self.resources.len();
             let number = vertex.id + i64::from(offset);
             let size = vertex.size;
@@ -384,12 +384,12 @@ proptest! {
                     let limit = Some(Duration::from_secs(seconds));
                     let policy = policy.parse().unwrap();
                     let until = Timestamp(0).after(limit);
-                    let now = machine.place(&shape, policy, StartTime::Now { until }).map(|found| (found, Interval::held_until(until)));
+                    let now = machine.place(&shape, policy, StartTime::Now { until }).map(|found| (found, Interval::allocated_until(until)));
                     let later = || if reserve { machine.earliest(&shape, policy, Timestamp(0), limit) } else { None };
                     let found = now.or_else(later);
 
                     let paths = |resources: &[ResourceUnits]| -> BTreeSet<String> {
-                        resources.iter().flat_map(|entry| graph[entry.vertex].members(entry.units).map(|offset| graph.member_path(entry.vertex, offset))).collect()
+                        resources.iter().flat_map(|entry| graph[entry.vertex].offsets(entry.units).map(|offset| graph.path_at(entry.vertex, offset))).collect()
                     };
                     prop_assert_eq!(
                         found.as_ref().map(|(found, interval)| (paths(&found.resources), interval.start.map_or(0, |start| start.0 / 1000))),

@@ -32,7 +32,7 @@ impl ResourceState {
     pub fn new(graph: Arc<Graph>) -> Self {
         let ids = std::iter::once(ShardId::TRUNK).chain(graph.shards());
         let shards: Vec<_> = ids.map(|id| Arc::new(Shard::new(&graph, id))).collect();
-        let shards_with_free = vec![vec![0; shards.len().div_ceil(64)]; graph.kinds().len()];
+        let shards_with_free = vec![vec![0; shards.len().div_ceil(64)]; graph.resource_types().len()];
         let mut state = Self {
             graph,
             gains: vec![0; shards.len()],

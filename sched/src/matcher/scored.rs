@@ -8,7 +8,7 @@ use std::collections::BinaryHeap;
 use std::sync::Arc;
 
 use super::search::Search;
-use super::{Best, Candidate, MatchPolicy, Placement, ResourceState, Shape};
+use super::{BestCandidates, Candidate, MatchPolicy, Placement, ResourceState, Shape};
 use crate::graph::{Graph, ResourceUnits, ShardId, VertexId};
 use crate::time::StartTime;
 
@@ -44,7 +44,7 @@ impl ResourceState {
                 let supply = search.find_candidates(None, root, u64::MAX);
                 let amount = shape.level(root).count.largest_within(supply.amount())?;
                 let mut best = choose_greedily(graph, supply.into_candidates(), amount, scorer);
-                best.deal(graph, amount, &mut chosen);
+                best.take_into(graph, amount, &mut chosen);
                 search.record_taken(taken_len, &chosen);
             }
             search.extend_to_whole_nodes(&mut chosen);
@@ -62,14 +62,14 @@ fn choose_greedily(
     mut candidates: Vec<Candidate>,
     amount: u64,
     scorer: &mut impl NodeScorer,
-) -> Best {
+) -> BestCandidates {
     let nodes = |candidate: &Candidate| graph.nodes_of(candidate.resources());
     let mut ranked: BinaryHeap<_> = candidates
         .iter()
         .enumerate()
         .map(|(position, candidate)| (score(scorer, &nodes(candidate)), Reverse(position)))
         .collect();
-    let mut best = Best::new(amount);
+    let mut best = BestCandidates::new(amount);
     while !best.is_full()
         && let Some((old_score, Reverse(position))) = ranked.pop()
     {

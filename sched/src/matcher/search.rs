@@ -23,7 +23,8 @@ use smallvec::SmallVec;
 
 use super::memory::NodeMemory;
 use super::{
-    Best, Candidate, Goal, Level, MatchPolicy, Note, Pick, RackQuery, Racks, Score, Shape, Shard, Target,
+    BestCandidates, Candidate, Goal, Level, MatchPolicy, Note, Pick, RackQuery, Racks, Score, Shape, Shard,
+    Target,
 };
 use crate::graph::{Graph, ResourceUnits, ShardId, Sharing, VertexId};
 use crate::request::{Bundle, PartId, TaskSlots};
@@ -88,7 +89,7 @@ impl<'a, R: Racks> Search<'a, R> {
             let count = &self.level(part).count;
             let mut best = self.find_candidates(under, part, count.max);
             let Some(amount) = count.largest_within(best.amount()) else { return false };
-            best.deal(self.graph, amount, into);
+            best.take_into(self.graph, amount, into);
             self.record_taken(taken_len, into);
             true
         });
@@ -106,9 +107,14 @@ impl<'a, R: Racks> Search<'a, R> {
     }
 
     /// Finds the best instances of a level, up to the amount `want`, beneath a vertex or else anywhere.
-    pub(super) fn find_candidates(&mut self, under: Option<VertexId>, part: PartId, want: u64) -> Best {
+    pub(super) fn find_candidates(
+        &mut self,
+        under: Option<VertexId>,
+        part: PartId,
+        want: u64,
+    ) -> BestCandidates {
         let is_bundle = matches!(self.level(part).target, Target::Bundle(_));
-        let mut best = Best::new(if is_bundle { want.min(MAX_SLOTS) } else { want });
+        let mut best = BestCandidates::new(if is_bundle { want.min(MAX_SLOTS) } else { want });
         match under {
             Some(vertex) => self.search_beneath(vertex, part, &mut best),
             None => self.search_siblings(&[VertexId::ROOT], part, &mut best),
@@ -117,7 +123,7 @@ impl<'a, R: Racks> Search<'a, R> {
     }
 
     /// Adds to `best` the instances of a level that lie beneath a vertex.
-    fn search_beneath(&mut self, vertex: VertexId, part: PartId, best: &mut Best) {
+    fn search_beneath(&mut self, vertex: VertexId, part: PartId, best: &mut BestCandidates) {
         let level = self.level(part);
         if level.can_form_under(self.graph, vertex) {
             self.offer_bundles(vertex, part, best);
@@ -138,8 +144,14 @@ impl<'a, R: Racks> Search<'a, R> {
     }
 
     /// Adds to `best` the instances at `vertex`, reached by the cross edge from its second parent.
-    fn search_cross_edge(&mut self, parent: VertexId, vertex: VertexId, part: PartId, best: &mut Best) {
-        let mut found = Best::new(best.want());
+    fn search_cross_edge(
+        &mut self,
+        parent: VertexId,
+        vertex: VertexId,
+        part: PartId,
+        best: &mut BestCandidates,
+    ) {
+        let mut found = BestCandidates::new(best.want());
         match self.graph.shard_of(vertex) {
             shard if shard == self.shard.id() => self.visit_via_cross_edge(vertex, part, &mut found),
             shard if self.is_reachable(vertex) => {
@@ -154,7 +166,7 @@ impl<'a, R: Racks> Search<'a, R> {
     }
 
     /// Visits a vertex that the search has reached by a cross edge, and so without passing its ancestors.
-    pub(super) fn visit_via_cross_edge(&mut self, vertex: VertexId, part: PartId, best: &mut Best) {
+    pub(super) fn visit_via_cross_edge(&mut self, vertex: VertexId, part: PartId, best: &mut BestCandidates) {
         if self.is_reachable(vertex) {
             self.visit(vertex, part, best);
         }
@@ -171,7 +183,7 @@ impl<'a, R: Racks> Search<'a, R> {
 
     /// Adds to `best` the instances of a level at or beneath some siblings, in the policy's order. A sibling
     /// that is the root of another shard is searched by a query to that shard.
-    pub(super) fn search_siblings(&mut self, siblings: &[VertexId], part: PartId, best: &mut Best) {
+    pub(super) fn search_siblings(&mut self, siblings: &[VertexId], part: PartId, best: &mut BestCandidates) {
         let level = self.level(part);
         let backwards = self.policy.prefers_high();
         let mut rest = siblings;
@@ -190,7 +202,7 @@ impl<'a, R: Racks> Search<'a, R> {
             let ahead = if backwards { adjacent.start..shard.0 + 1 } else { shard.0..adjacent.end };
             let ahead = self.shape.narrow(part, ahead);
             let with_free =
-                ahead.and_then(|ahead| self.racks.next_stocked(ahead, backwards, level, self.when));
+                ahead.and_then(|ahead| self.racks.next_with_free(ahead, backwards, level, self.when));
             shard = with_free.unwrap_or(ShardId(if backwards { adjacent.start } else { adjacent.end - 1 }));
             // A shard answers for all of its roots at once, so the walk goes on after the last of them.
             let roots = &self.graph.region(shard).roots;
@@ -209,7 +221,7 @@ impl<'a, R: Racks> Search<'a, R> {
     }
 
     /// Adds a rack's best instances of a level to `best`, unless a cheap test shows that it has none.
-    fn search_rack(&mut self, shard: ShardId, part: PartId, best: &mut Best) {
+    fn search_rack(&mut self, shard: ShardId, part: PartId, best: &mut BestCandidates) {
         if self.shape.allows_shard(part, shard)
             && self.racks.may_offer(shard, self.shape, part, self.when)
             && self.level(part).may_fit(&self.graph.region(shard).totals)
@@ -223,13 +235,17 @@ impl<'a, R: Racks> Search<'a, R> {
     fn query_shard(&mut self, shard: ShardId, goal: Goal) -> Vec<Candidate> {
         let picked = self.taken.iter().filter(|units| self.graph.shard_of(units.vertex) == shard);
         let avoid = self.graph.in_shard(self.avoid, shard).iter().chain(picked).copied().collect();
-        self.racks.offers(shard, self.shape, RackQuery { goal, policy: self.policy, when: self.when, avoid })
+        self.racks.candidates(
+            shard,
+            self.shape,
+            RackQuery { goal, policy: self.policy, when: self.when, avoid },
+        )
     }
 
     /// Adds to `best` the instances of a level at or beneath one vertex of this shard. It is always inlined,
     /// because most vertices fail one of its tests, which costs less than a call.
     #[inline(always)]
-    fn visit(&mut self, id: VertexId, part: PartId, best: &mut Best) {
+    fn visit(&mut self, id: VertexId, part: PartId, best: &mut BestCandidates) {
         let vertex = &self.graph[id];
         let level = self.level(part);
         match level.target {
@@ -290,7 +306,7 @@ impl<'a, R: Racks> Search<'a, R> {
 
     /// Offers each free leaf of a bitmap as one candidate, or all that is free of a pool as one divisible
     /// candidate. It stops at the first leaf that `best` has no use for.
-    fn offer_leaves(&mut self, id: VertexId, part: PartId, best: &mut Best) {
+    fn offer_leaves(&mut self, id: VertexId, part: PartId, best: &mut BestCandidates) {
         let vertex = &self.graph[id];
         let level = self.level(part);
         let free = self.available(id);
@@ -321,7 +337,7 @@ impl<'a, R: Racks> Search<'a, R> {
 
     /// Offers a branch as one candidate, if it is usable and the level's children can be satisfied beneath
     /// it.
-    fn offer_branch(&mut self, id: VertexId, part: PartId, best: &mut Best) {
+    fn offer_branch(&mut self, id: VertexId, part: PartId, best: &mut BestCandidates) {
         let level = self.level(part);
         if (level.exclusive && !self.is_idle(id)) || !self.is_open(id) {
             return;
@@ -420,7 +436,7 @@ impl<'a, R: Racks> Search<'a, R> {
     /// If the level has a label to print, notes in the candidate which resource the level matched.
     fn add_label(&self, vertex: VertexId, offset: u32, level: &Level, candidate: &mut Candidate) {
         if level.labelled {
-            candidate.picks.push(Pick::Note(Note::Label { vertex, member: offset as u8, part: level.part }));
+            candidate.picks.push(Pick::Note(Note::Label { vertex, offset: offset as u8, part: level.part }));
         }
     }
 

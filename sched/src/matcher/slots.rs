@@ -12,7 +12,7 @@ use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use super::search::Search;
-use super::{Best, Candidate, Level, Racks, Target};
+use super::{BestCandidates, Candidate, Level, Racks, Target};
 use crate::graph::{ResourceType, VertexId};
 use crate::request::{Bundle, PartId};
 
@@ -44,9 +44,9 @@ impl Mixes {
 impl<R: Racks> Search<'_, R> {
     /// Adds to `best` the instances of a bundle that can be made beneath a vertex, but no more than `best`
     /// could still use.
-    pub(super) fn offer_bundles(&mut self, parent: VertexId, part: PartId, best: &mut Best) {
+    pub(super) fn offer_bundles(&mut self, parent: VertexId, part: PartId, best: &mut BestCandidates) {
         let level = self.level(part);
-        if level.target == Target::Bundle(Bundle::Either) {
+        if level.target == Target::Bundle(Bundle::XorSlot) {
             return self.offer_or_slots(parent, level, best);
         }
         let taken_len = self.taken.len();
@@ -70,7 +70,7 @@ impl<R: Racks> Search<'_, R> {
     }
 
     /// Adds to `best` the slots of the best mix of a level's or-slots beneath a vertex, one at a time.
-    fn offer_or_slots(&mut self, parent: VertexId, level: &Level, best: &mut Best) {
+    fn offer_or_slots(&mut self, parent: VertexId, level: &Level, best: &mut BestCandidates) {
         let taken_len = self.taken.len();
         for option in self.best_mix(parent, level) {
             if best.excludes(self.bound(parent, level)) {
@@ -107,7 +107,7 @@ impl<R: Racks> Search<'_, R> {
                 if filled == slots.len() {
                     slots.push(Candidate::new(0, 1));
                 }
-                let sum = supply.deal(self.graph, each, &mut slots[filled]);
+                let sum = supply.take_into(self.graph, each, &mut slots[filled]);
                 slots[filled].score = slots[filled].score.saturating_add(sum);
                 filled += 1;
             }

@@ -20,9 +20,9 @@ impl Racks for CountingRacks<'_> {
         self.machine.may_offer(shard, shape, part, when)
     }
 
-    fn offers(&mut self, shard: ShardId, shape: &Arc<Shape>, query: RackQuery) -> Vec<Candidate> {
+    fn candidates(&mut self, shard: ShardId, shape: &Arc<Shape>, query: RackQuery) -> Vec<Candidate> {
         self.queries += 1;
-        self.machine.offers(shard, shape, query)
+        self.machine.candidates(shard, shape, query)
     }
 }
 

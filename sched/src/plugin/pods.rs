@@ -264,7 +264,7 @@ impl DomainCounts for TopologySpread {
         let is_counted = |rule: &SpreadRule, node: VertexId, host: &Host| {
             constraints.spread.iter().all(|rule| host.labels.contains_key(&rule.topology))
                 && (!rule.honours_affinity || constraints.selects(|| graph[node].name(), host))
-                && (!rule.honours_taints || constraints.repelled_by(host).is_none())
+                && (!rule.honours_taints || constraints.untolerated_taint(host).is_none())
         };
         let empty_skew = |rule: &SpreadRule| {
             let mut skew = Skew::default();

@@ -200,7 +200,7 @@ impl<'a> PluginRunner<'a> {
     }
 
     /// The nodes that some plugin forbids to the job, as a normalized list of resources.
-    pub(crate) fn barred(&mut self) -> Vec<ResourceUnits> {
+    pub(crate) fn forbidden_nodes(&mut self) -> Vec<ResourceUnits> {
         let graph = self.graph;
         if !self.has_plugins() {
             return Vec::new();
@@ -212,7 +212,7 @@ impl<'a> PluginRunner<'a> {
     }
 
     /// Names the rules that forbid the job any of these nodes, for its pending reason.
-    pub(crate) fn objection(&mut self, barred: &[ResourceUnits]) -> String {
+    pub(crate) fn blocking_rules(&mut self, barred: &[ResourceUnits]) -> String {
         let graph = self.graph;
         let spec = self.job.spec.clone();
         let mut rules = Vec::new();

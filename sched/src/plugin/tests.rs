@@ -14,7 +14,7 @@ use crate::testing::*;
 fn place(world: &mut World, flags: &Flags, text: &str) -> String {
     let job = world.submit_with(flags, None, |spec| spec.placement_rules = placement_rules(text));
     world.launch();
-    world.standings(&[job]).remove(0)
+    world.statuses(&[job]).remove(0)
 }
 
 #[test]
@@ -32,7 +32,7 @@ fn spread_distributes_nodes_tasks_and_elements_over_the_racks_that_have_room() {
     let spec = Spec { placement_rules: placement_rules("spread="), ..spec(&world.graph, &nodes(1), None) };
     world.submit_as(1, spec, Conditions { array: Some("1-4".into()), ..Conditions::default() }).unwrap();
     world.schedule();
-    assert_eq!(world.standings(&[2, 3, 4, 5].map(JobId)), ["node0", "node2", "node1", "node3"]);
+    assert_eq!(world.statuses(&[2, 3, 4, 5].map(JobId)), ["node0", "node2", "node1", "node3"]);
 }
 
 #[test]
@@ -41,7 +41,7 @@ fn near_needs_the_rack_and_prefers_the_node() {
     let pinned = Flags { cores: 3, requires: "host:node3".parse().unwrap(), ..nodes(1) };
     assert_eq!(place(&mut world, &nodes(1), "near=db"), "too few nodes suit --near db");
     assert_eq!(place(&mut world, &pinned, "label=db"), "node3");
-    assert_eq!(world.standings(&[JobId(1)]), ["node3"]);
+    assert_eq!(world.statuses(&[JobId(1)]), ["node3"]);
     assert_eq!(place(&mut world, &nodes(1), "near=db"), "node2");
     assert_eq!(place(&mut world, &nodes(1), "near=node:db"), "waiting for resources");
     assert_eq!(place(&mut world, &nodes(1), "label=first near=first"), "node0");
@@ -54,11 +54,11 @@ fn avoid_applies_in_both_directions_and_within_one_pass() {
         world.submit_with(&nodes(1), None, |spec| spec.placement_rules = placement_rules("label=a avoid=a"))
     });
     world.schedule();
-    assert_eq!(world.standings(&jobs[..4]), ["node0", "node2", "node1", "node3"]);
+    assert_eq!(world.statuses(&jobs[..4]), ["node0", "node2", "node1", "node3"]);
     assert_eq!(place(&mut world, &nodes(1), "label=a"), "too few nodes suit other jobs' --avoid");
     assert_eq!(place(&mut world, &nodes(1), ""), "node0");
     world.end(jobs[1]);
-    assert_eq!(world.standings(&jobs[4..]), ["node2"]);
+    assert_eq!(world.statuses(&jobs[4..]), ["node2"]);
     assert_eq!(place(&mut world, &nodes(1), "avoid=rack:a"), "too few nodes suit --avoid rack:a");
 }
 
@@ -97,10 +97,10 @@ fn a_custom_plugin_without_an_updater_is_recomputed_in_preemption_trials() {
     world.configure("preempt=true");
     let jobs = [18, 16, 16].map(|urgency| world.submit_with(&nodes(1), None, |spec| spec.urgency = urgency));
     world.launch();
-    assert_eq!(world.standings(&jobs), ["node0", "node2", "too few nodes suit one job to a rack"]);
+    assert_eq!(world.statuses(&jobs), ["node0", "node2", "too few nodes suit one job to a rack"]);
     let urgent = world.submit_with(&nodes(1), None, |spec| spec.urgency = 20);
     world.launch();
-    assert_eq!(world.standings(&[jobs[0], jobs[1], urgent]), ["node0", "preempted", "node2"]);
+    assert_eq!(world.statuses(&[jobs[0], jobs[1], urgent]), ["node0", "preempted", "node2"]);
     assert_eq!(world.job(jobs[2]).state, State::Pending);
 }
 

@@ -185,7 +185,7 @@ impl Host {
 
 impl PodConstraints {
     /// The first of a node's taints that the pod does not tolerate, if there is one.
-    pub fn repelled_by<'a>(&self, host: &'a Host) -> Option<&'a Taint> {
+    pub fn untolerated_taint<'a>(&self, host: &'a Host) -> Option<&'a Taint> {
         let tolerates = |Toleration { key, value, effect }: &Toleration, taint: &Taint| {
             [(key, &taint.key), (value, &taint.value), (effect, &taint.effect)]
                 .iter()
@@ -238,7 +238,7 @@ impl PodInfo {
 impl Pod {
     /// Whether the pod has host ports, affinity, anti-affinity or spread constraints. If so, where it may go
     /// depends on other pods, and not only on free resources.
-    pub(crate) fn minds_others(&self) -> bool {
+    pub(crate) fn depends_on_other_pods(&self) -> bool {
         let PodInfo { ports, avoid, .. } = &*self.info;
         let PodConstraints { near, spread, .. } = &*self.constraints;
         !(ports.is_empty() && avoid.is_empty() && near.is_empty() && spread.is_empty())
@@ -249,8 +249,8 @@ impl Gang {
     pub(crate) const MAX_PODS: usize = 10_000;
 
     /// Whether any of the pods has a rule that depends on other pods.
-    pub(crate) fn minds_others(&self) -> bool {
-        self.pods.iter().any(Pod::minds_others)
+    pub(crate) fn depends_on_other_pods(&self) -> bool {
+        self.pods.iter().any(Pod::depends_on_other_pods)
     }
 
     /// The namespace and the name of the PodGroup, or else of the first pod, such as `default/trainer`.

@@ -25,7 +25,7 @@ impl Graph {
     /// A quick test that is false only if the graph has no Kubernetes node. Adding the first one adds the
     /// resource type `pods`.
     pub(crate) fn may_have_kubernetes_nodes(&self) -> bool {
-        self.kind("pods").is_some()
+        self.type_named("pods").is_some()
     }
 
     /// Converts a pod's requests to base units, rounded up. It also returns the name of a requested resource
@@ -44,7 +44,7 @@ impl Graph {
 
     /// The normalized resources that take these amounts from a node's pools. The error is a resource type for
     /// which the node has no pool.
-    pub(crate) fn pod_holds(
+    pub(crate) fn pod_resources(
         &self,
         node: VertexId,
         amounts: &Amounts,
@@ -175,7 +175,7 @@ impl Inventory {
     fn type_of(&self, resource: &str) -> Option<ResourceType> {
         let mut cores = ["cpu", "core"].into_iter().filter_map(|name| self.named(name));
         match resource {
-            "cpu" => cores.find(|kind| self.kinds[kind.index()].base_units == MILLI),
+            "cpu" => cores.find(|kind| self.types[kind.index()].base_units == MILLI),
             other => self.named(other),
         }
     }
@@ -184,12 +184,12 @@ impl Inventory {
     /// `core` to `cpu`, so that the two types can exist in one graph.
     pub(crate) fn make_way_for_cores(&mut self, addition: &Self) {
         let has_whole =
-            addition.named("core").is_some_and(|kind| addition.kinds[kind.index()].base_units == 1);
+            addition.named("core").is_some_and(|kind| addition.types[kind.index()].base_units == 1);
         if has_whole
             && self.named("cpu").is_none()
             && let Some(kind) = self.type_of("cpu")
         {
-            self.kinds[kind.index()].name = "cpu".into();
+            self.types[kind.index()].name = "cpu".into();
         }
     }
 
@@ -201,8 +201,8 @@ impl Inventory {
         amount: u64,
         divide: fn(u64, u64) -> u64,
     ) -> u64 {
-        let info = &self.kinds[kind.index()];
-        let base_units = match info.step_bytes() {
+        let info = &self.types[kind.index()];
+        let base_units = match info.base_unit_bytes() {
             Some(bytes) => divide(amount, bytes),
             None if resource == "cpu" => amount,
             None => amount.saturating_mul(info.base_units),
@@ -221,7 +221,7 @@ impl Inventory {
         let is_size =
             matches!(resource, "memory" | "ssd" | "ephemeral-storage") || resource.starts_with("hugepages-");
         let (kind, unit, base_units) = match (self.type_of(resource), resource) {
-            (Some(kind), _) => (&*self.kinds[kind.index()].name, "", 1),
+            (Some(kind), _) => (&*self.types[kind.index()].name, "", 1),
             (None, "cpu") => (if self.named("core").is_some() { "cpu" } else { "core" }, "", MILLI),
             (None, _) if is_size => (resource, "GiB", GIB / MIB),
             (None, _) => (resource, "", 1),
@@ -243,7 +243,7 @@ impl Inventory {
                 let is_new = self.named(&self.new_pool(resource).kind).is_none();
                 amount > 0
                     && is_new
-                    && self.kinds.len() < crate::graph::MAX_TYPES
+                    && self.types.len() < crate::graph::MAX_TYPES
                     && resource.len() <= MAX_NAME
             }
         }

@@ -50,7 +50,7 @@ impl RunningTotals {
     }
 
     /// The totals of one user in a queue, or of the whole queue if `user` is `None`.
-    pub fn tally(&self, queue: &str, user: Option<Uid>) -> Totals {
+    pub fn totals(&self, queue: &str, user: Option<Uid>) -> Totals {
         self.0.get(queue).and_then(|by_user| by_user.get(&user)).cloned().unwrap_or_default()
     }
 
@@ -73,7 +73,7 @@ impl RunningTotals {
         size: &Amounts,
     ) -> impl Iterator<Item = (&'a str, Option<Uid>)> {
         limits(queues, job)
-            .filter(|&(name, whose, limit)| limit.is_exceeded_by(&self.tally(name, whose), size))
+            .filter(|&(name, whose, limit)| limit.is_exceeded_by(&self.totals(name, whose), size))
             .map(|(name, whose, _)| (name, whose))
     }
 
@@ -82,7 +82,7 @@ impl RunningTotals {
         limits(queues, (&first.spec.queue, first.user)).any(|(name, whose, limit)| {
             let binds_later =
                 whose.is_none_or(|user| user == later.user) && is_within(&later.spec.queue, name);
-            let mut totals = self.tally(name, whose);
+            let mut totals = self.totals(name, whose);
             totals.jobs += 1;
             totals.amounts.add(&later.spec.size);
             binds_later && limit.is_exceeded_by(&totals, &first.spec.size)
@@ -102,7 +102,7 @@ impl RunningTotals {
             return Some(format!("queue `{name}` is stopped"));
         }
         for (name, config) in queues.over(job.0) {
-            if let Some((kind, max)) = config.max_per_job.passed_by(&Amounts::default(), size) {
+            if let Some((kind, max)) = config.max_per_job.exceeded_by(&Amounts::default(), size) {
                 return Some(format!(
                     "over a limit: queue `{name}` allows {} per job",
                     graph.describe(kind, max)
@@ -111,8 +111,8 @@ impl RunningTotals {
         }
         let (name, whose) = self.reached(queues, job, size)?;
         let limit = queues.get(name).ok()?.limit(whose);
-        let totals = self.tally(name, whose);
-        let (max, used) = match (limit.amounts.passed_by(&totals.amounts, size), limit.jobs.unwrap_or(0)) {
+        let totals = self.totals(name, whose);
+        let (max, used) = match (limit.amounts.exceeded_by(&totals.amounts, size), limit.jobs.unwrap_or(0)) {
             (Some((kind, max)), _) => {
                 (graph.describe(kind, max), graph.quantity(kind, totals.amounts.get(kind)))
             }
@@ -148,7 +148,7 @@ impl RunningTotals {
     ) -> impl Iterator<Item = &'a str> {
         let covered = queues.over(queue).filter(|(name, config)| {
             config.guaranteed.iter().any(|(kind, _)| size.get(kind) > 0)
-                && config.guaranteed.passed_by(&self.tally(name, None).amounts, size).is_none()
+                && config.guaranteed.exceeded_by(&self.totals(name, None).amounts, size).is_none()
         });
         covered.map(|(name, _)| name)
     }
@@ -162,7 +162,7 @@ impl Limit {
 
     /// Whether one more job of this size would exceed this limit.
     fn is_exceeded_by(&self, running: &Totals, size: &Amounts) -> bool {
-        self.is_at_max_jobs(running) || self.amounts.passed_by(&running.amounts, size).is_some()
+        self.is_at_max_jobs(running) || self.amounts.exceeded_by(&running.amounts, size).is_some()
     }
 }
 

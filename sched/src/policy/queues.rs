@@ -22,7 +22,7 @@ const MAX_NAME: usize = 255;
 /// All the queues. Their names form a tree: `lab.ml` lies in `lab`, and the rules of `lab` bind its jobs too.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Queues {
-    pub rules: BTreeMap<String, QueueConfig>,
+    pub configs: BTreeMap<String, QueueConfig>,
     /// The queue for jobs that name none.
     pub default: String,
 }
@@ -87,7 +87,7 @@ impl QueueEdit {
 
 impl Default for Queues {
     fn default() -> Self {
-        Self { rules: [("default".into(), QueueConfig::default())].into(), default: "default".into() }
+        Self { configs: [("default".into(), QueueConfig::default())].into(), default: "default".into() }
     }
 }
 
@@ -109,8 +109,8 @@ pub(crate) fn parent(name: &str) -> Option<&str> {
 impl Queues {
     /// A queue's rules. The error is a message for the user, which suggests a similar name if there is one.
     pub(crate) fn get(&self, name: &str) -> Result<&QueueConfig, String> {
-        self.rules.get(name).ok_or_else(|| {
-            let guess = spelling::meant(name, &Vec::from_iter(self.rules.keys().map(String::as_str)));
+        self.configs.get(name).ok_or_else(|| {
+            let guess = spelling::closest(name, &Vec::from_iter(self.configs.keys().map(String::as_str)));
             let advice = guess
                 .map_or("`berth queue list` lists them".into(), |name| format!("did you mean `{name}`?"));
             format!("there is no queue `{name}`; {advice}")
@@ -120,7 +120,7 @@ impl Queues {
     /// The queue `name` and every queue that encloses it, innermost first. The rules of all of them bind its
     /// jobs.
     pub(crate) fn over<'a>(&'a self, name: &'a str) -> impl Iterator<Item = (&'a str, &'a QueueConfig)> {
-        ancestors(name).filter_map(|name| Some((name, self.rules.get(name)?)))
+        ancestors(name).filter_map(|name| Some((name, self.configs.get(name)?)))
     }
 
     fn name_or_default<'a>(&'a self, queue: &'a str) -> &'a str {
@@ -195,7 +195,7 @@ impl Queues {
                 return Err(format!("user {} may not submit to queue `{name}`; ask an admin", user.0));
             }
             for limit in [&config.max_per_job, &config.max_per_user.amounts, &config.max.amounts] {
-                if let Some((kind, max)) = limit.passed_by(&Amounts::default(), &spec.size) {
+                if let Some((kind, max)) = limit.exceeded_by(&Amounts::default(), &spec.size) {
                     let need = graph.describe(kind, spec.size.get(kind));
                     let max = graph.quantity(kind, max);
                     return Err(format!(
@@ -244,7 +244,7 @@ impl Queues {
                 }
             }
         }
-        self.rules.insert(name.to_owned(), config);
+        self.configs.insert(name.to_owned(), config);
         for name in ancestors(name) {
             self.check_guarantees(graph, name)?;
         }
@@ -263,10 +263,10 @@ impl Queues {
                 "a queue's name has letters, digits, `-` and `_`, and a `.` after its parent's".into()
             );
         }
-        if self.rules.contains_key(name) {
+        if self.configs.contains_key(name) {
             return Err(format!("queue `{name}` exists; change it with `berth queue set`"));
         }
-        if self.rules.len() >= MAX_QUEUES {
+        if self.configs.len() >= MAX_QUEUES {
             return Err(format!("a cluster may have {MAX_QUEUES} queues"));
         }
         if let Some(parent) = parent(name) {
@@ -276,7 +276,7 @@ impl Queues {
     }
 
     fn children<'a>(&'a self, name: &'a str) -> impl Iterator<Item = (&'a String, &'a QueueConfig)> {
-        self.rules.iter().filter(move |(child, _)| parent(child) == Some(name))
+        self.configs.iter().filter(move |(child, _)| parent(child) == Some(name))
     }
 
     /// Checks that a queue's guarantees can be kept. Its own must fit within its maximum. Those of the queues
@@ -285,7 +285,7 @@ impl Queues {
         let config = self.get(name)?;
         let none = Amounts::default();
         let mut of_children = Amounts::default();
-        if let Some((kind, max)) = config.max.amounts.passed_by(&none, &config.guaranteed) {
+        if let Some((kind, max)) = config.max.amounts.exceeded_by(&none, &config.guaranteed) {
             return Err(format!(
                 "queue `{name}` is guaranteed more than its maximum, {}",
                 graph.describe(kind, max)
@@ -296,8 +296,8 @@ impl Queues {
         }
         match config
             .guaranteed
-            .passed_by(&none, &of_children)
-            .or(config.max.amounts.passed_by(&none, &of_children))
+            .exceeded_by(&none, &of_children)
+            .or(config.max.amounts.exceeded_by(&none, &of_children))
         {
             Some((kind, max)) => Err(format!(
                 "the queues in `{name}` are guaranteed more than its own {}",
@@ -315,7 +315,7 @@ impl Queues {
         if let Some((child, _)) = self.children(name).next() {
             return Err(format!("queue `{child}` lies in `{name}`; remove that first"));
         }
-        self.rules.remove(name);
+        self.configs.remove(name);
         Ok(())
     }
 }

@@ -46,7 +46,7 @@ impl std::str::FromStr for QueuePolicy {
     fn from_str(text: &str) -> Result<Self, String> {
         let names = Self::ALL.map(|policy| policy.to_string());
         let known = names.iter().position(|name| name.eq_ignore_ascii_case(text.trim()));
-        let unknown = || spelling::unknown("policy", text, &names.each_ref().map(String::as_str));
+        let unknown = || spelling::unknown_word("policy", text, &names.each_ref().map(String::as_str));
         known.map(|known| Self::ALL[known]).ok_or_else(unknown)
     }
 }
@@ -140,19 +140,19 @@ impl Settings {
                 self.matching = value.parse()?;
                 self.matching_name = value.to_owned();
             }
-            _ => return Err(spelling::unknown("key", &key, &self.entries().map(|(key, _)| key))),
+            _ => return Err(spelling::unknown_word("key", &key, &self.entries().map(|(key, _)| key))),
         }
         Ok(())
     }
 
     /// How long a preemptor waits for a batch job to leave, from when that job is told to stop.
-    pub(crate) fn patience(&self) -> Duration {
+    pub(crate) fn preempt_timeout(&self) -> Duration {
         self.preempt_grace.saturating_add(self.preempt_wait)
     }
 
     /// How long a preemptor waits for `job` to leave, from when it is told to stop. A job of pods has its own
     /// grace period.
-    pub(crate) fn patience_with(&self, job: &Spec) -> Duration {
+    pub(crate) fn preempt_timeout_for(&self, job: &Spec) -> Duration {
         job.gang().map_or(self.preempt_grace, |gang| gang.grace).saturating_add(self.preempt_wait)
     }
 

@@ -224,13 +224,13 @@ fn take_children(
     for (kind, text) in children {
         let ids = idset::ranges(text)?;
         let mut found = 0;
-        for &id in leaves.iter().filter(|&&id| graph.kind_name(graph[id].kind) == kind) {
+        for &id in leaves.iter().filter(|&&id| graph.type_name(graph[id].kind) == kind) {
             let vertex = &graph[id];
             let is_listed = |offset: &u32| {
                 u64::try_from(vertex.id).is_ok_and(|first| contains(&ids, first + u64::from(*offset)))
             };
             let bits = vertex
-                .members(vertex.everything())
+                .offsets(vertex.everything())
                 .filter(is_listed)
                 .fold(0u64, |units, offset| units | 1 << offset);
             let units = if vertex.sharing == Sharing::Pool && bits != 0 { vertex.everything() } else { bits };

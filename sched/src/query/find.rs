@@ -127,8 +127,8 @@ impl Session {
                 let names: BTreeSet<String> = hostlist::expand(value)?.into_iter().collect();
                 each(&|id| {
                     let named = graph[id]
-                        .members(graph[id].everything())
-                        .filter(|&offset| names.contains(&graph[id].member_name(offset)));
+                        .offsets(graph[id].everything())
+                        .filter(|&offset| names.contains(&graph[id].name_at(offset)));
                     named.fold(0, |all, offset| all | 1 << offset)
                 })
             }

@@ -100,8 +100,8 @@ impl Session {
     }
 
     /// Lets jobspecs name the resource types of another subsystem's graph.
-    pub fn know_kinds_of(&mut self, other: &Graph) {
-        self.other_types.extend(other.kinds().map(|kind| other.kind_name(kind).to_owned()));
+    pub fn allow_types_of(&mut self, other: &Graph) {
+        self.other_types.extend(other.resource_types().map(|kind| other.type_name(kind).to_owned()));
     }
 
     /// The answer to a jobspec that is not valid. It uses up no job id.
@@ -115,7 +115,7 @@ impl Session {
         /// The fewest nodes that some sibling levels need together.
         fn nodes(graph: &Graph, shape: &Shape, parts: &[u16]) -> u64 {
             let of_level = |level: &Level| match level.target {
-                Target::Type(kind) if graph.kind_name(kind) == "node" => level.count.min,
+                Target::Type(kind) if graph.type_name(kind) == "node" => level.count.min,
                 _ => level.count.min.saturating_mul(nodes(graph, shape, &level.children)),
             };
             parts.iter().map(|&part| of_level(shape.level(part))).fold(0, u64::saturating_add)
@@ -134,11 +134,11 @@ impl Session {
         self.apply_pending_properties()?;
         for part in &jobspec.request.parts {
             if let PartKind::Resource(name) = &part.kind
-                && self.machine.graph().kind(name).is_none()
+                && self.machine.graph().type_named(name).is_none()
                 && !COMMON_TYPES.contains(&&**name)
                 && !self.other_types.contains(name)
             {
-                return Err(self.machine.graph().lacks(name));
+                return Err(self.machine.graph().unknown_type_message(name));
             }
         }
         let shape = Shape::new(self.machine.graph(), Arc::new(jobspec.request), self.policy, self.flexible)?;
@@ -166,7 +166,7 @@ impl Session {
         let until = NOW.after(compiled.limit);
         let job = self.next_job;
         let found = match machine.place(&compiled.shape, self.policy, StartTime::Now { until }) {
-            Some(placement) => Some((placement, Interval::held_until(until))),
+            Some(placement) => Some((placement, Interval::allocated_until(until))),
             None if mode.later_too => machine.earliest(&compiled.shape, self.policy, NOW, compiled.limit),
             None => None,
         };
@@ -212,7 +212,7 @@ impl Session {
         let (interval, when) = if start > NOW {
             (Interval { start: Some(start), end }, StartTime::later(start, Some(limit)))
         } else {
-            (Interval::held_until(end), StartTime::Now { until: end })
+            (Interval::allocated_until(end), StartTime::Now { until: end })
         };
         let resources = listing.resources(self.machine.graph(), self.writer.subsystem());
         match resources.and_then(|resources| self.machine.check(&resources, when).map(|()| resources)) {

@@ -1,6 +1,5 @@
 //! The queue manager's state: the pending jobs, grouped into lanes, and why each job waits.
 
-use crate::job::Spec;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -11,7 +10,7 @@ use super::pod_order::PodOrder;
 use super::walk::Walk;
 use super::{PassJobs, PendingReason, PendingReasons, queued_id_of};
 use crate::graph::ResourceType;
-use crate::job::{JobId, PlacementRules, QueuedJob, Uid};
+use crate::job::{JobId, PlacementRules, QueuedJob, Spec, Uid};
 use crate::ledger::{Job, Ledger, StateChange};
 use crate::matcher::Change;
 use crate::time::Timestamp;
@@ -49,7 +48,7 @@ impl QueuedJob {
     }
 
     /// The job's position within its lane: the most urgent first, then by submission time, then by id.
-    pub(super) fn place(&self) -> SortKey {
+    pub(super) fn sort_key(&self) -> SortKey {
         (Reverse(self.spec.urgency), self.submitted, self.attempt.job)
     }
 }
@@ -78,7 +77,7 @@ pub struct Queue {
 impl Queue {
     pub fn new(ledger: &Ledger) -> Self {
         let mut queue = Self::default();
-        for queued in ledger.active_jobs(None).filter(|job| job.is_in_line()).map(Job::queued_job) {
+        for queued in ledger.active_jobs(None).filter(|job| job.is_queued()).map(Job::queued_job) {
             queue.insert(queued);
         }
         queue
@@ -89,7 +88,7 @@ impl Queue {
         if let Some(gang) = queued.spec.gang() {
             return self.pods.insert(queued.attempt, gang);
         }
-        self.lanes.entry(queued.lane()).or_default().insert(queued.place());
+        self.lanes.entry(queued.lane()).or_default().insert(queued.sort_key());
         self.jobs.insert(queued.attempt.job, queued);
     }
 
@@ -105,7 +104,7 @@ impl Queue {
     fn leave_lane(&mut self, queued: &QueuedJob) {
         let lane = queued.lane();
         let Some(keys) = self.lanes.get_mut(&lane) else { return };
-        keys.remove(&queued.place());
+        keys.remove(&queued.sort_key());
         if keys.is_empty() {
             self.lanes.remove(&lane);
         }
@@ -128,7 +127,10 @@ impl Queue {
     pub fn apply(&mut self, event: &StateChange) -> bool {
         if matches!(
             event,
-            StateChange::Resources(_) | StateChange::Installed | StateChange::Rules | StateChange::Pods
+            StateChange::Resources(_)
+                | StateChange::GraphReplaced
+                | StateChange::RulesChanged
+                | StateChange::Pods
         ) {
             self.pods.reconsider();
         }
@@ -137,8 +139,8 @@ impl Queue {
             StateChange::Queued(queued) => self.insert(queued.clone()),
             StateChange::Dequeued(job) => self.remove(*job),
             StateChange::Resources(Change::Marked { down: false, .. })
-            | StateChange::Installed
-            | StateChange::Rules => {
+            | StateChange::GraphReplaced
+            | StateChange::RulesChanged => {
                 self.is_unblock_due = true;
             }
             StateChange::Resources(Change::Released(_, interval)) => {
@@ -161,7 +163,7 @@ impl Queue {
     fn unblock_all(&mut self) {
         for (job, reason) in std::mem::take(&mut self.blocked) {
             let Some(queued) = self.jobs.get(&job) else { continue };
-            self.lanes.entry(queued.lane()).or_default().insert(queued.place());
+            self.lanes.entry(queued.lane()).or_default().insert(queued.sort_key());
             self.reasons.insert(job, reason);
         }
     }
@@ -196,7 +198,7 @@ impl Queue {
         if queued.spec.gang().is_some() {
             return PassJobs::default();
         }
-        let is_temporary = self.lanes.entry(queued.lane()).or_default().insert(queued.place());
+        let is_temporary = self.lanes.entry(queued.lane()).or_default().insert(queued.sort_key());
         let pass_jobs = Walk::of(self, ledger, now, Some(queued)).pass_jobs;
         if is_temporary {
             self.leave_lane(queued);

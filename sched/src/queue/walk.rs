@@ -191,7 +191,8 @@ impl<'a> Walker<'a> {
     fn take(&mut self, queued: &'a QueuedJob, max_jobs: usize) -> bool {
         let id = queued.attempt.job;
         let array = queued.array.and_then(|id| Some((id, self.ledger.job(id).ok()?.array.as_deref()?)));
-        let slots = array.map_or(1, |(id, array)| *self.slots.entry(id).or_insert_with(|| array.slots()));
+        let slots =
+            array.map_or(1, |(id, array)| *self.slots.entry(id).or_insert_with(|| array.throttle_room()));
         if slots == 0 {
             return true;
         }
@@ -235,7 +236,7 @@ impl<'a> Walker<'a> {
         let ledger = self.ledger;
         let size = &queued.spec.size;
         let job = (&*queued.spec.queue, queued.user);
-        if ledger.is_worth_a_look(job, size) {
+        if ledger.may_fit_limits(job, size) {
             return LimitCheck::Within;
         }
         let queues = ledger.queues();
@@ -246,11 +247,11 @@ impl<'a> Walker<'a> {
         let mut waiter: Option<LimitWaiter<'a>> = None;
         for (queue, user) in ledger.running_totals().all_reached(queues, job, size) {
             let Ok(limit) = queues.get(queue).map(|config| config.limit(user)) else { continue };
-            let totals = ledger.running_totals().tally(queue, user);
+            let totals = ledger.running_totals().totals(queue, user);
             if limit.is_at_max_jobs(&totals) {
                 return LimitCheck::Stopped;
             }
-            let Some((kind, max)) = limit.amounts.passed_by(&totals.amounts, size) else { continue };
+            let Some((kind, max)) = limit.amounts.exceeded_by(&totals.amounts, size) else { continue };
             // Prefer a per-user limit, so that a job at its own user's limit blocks no other user's jobs.
             if waiter.as_ref().is_none_or(|waiter| waiter.user.is_none() && user.is_some()) {
                 let lacks = totals.amounts.get(kind).saturating_add(size.get(kind)) - max;

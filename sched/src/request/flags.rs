@@ -51,8 +51,8 @@ impl Flags {
             |part: Part| request.push(Part { deep: part.kind != resource("ssd"), ..part }).map(Some);
         let mut parent = None;
         if self.same_rack {
-            let rack = graph.rack_kind().ok_or("--same-rack needs racks, and this machine has none")?;
-            parent = add(Part::new(None, resource(graph.kind_name(rack)), Count::exactly(1)))?;
+            let rack = graph.rack_type().ok_or("--same-rack needs racks, and this machine has none")?;
+            parent = add(Part::new(None, resource(graph.type_name(rack)), Count::exactly(1)))?;
         }
         let mut tasks = u64::from(self.tasks.or(self.nodes).unwrap_or(1));
         if let Some(mut nodes) = self.node_count(graph)? {
@@ -114,7 +114,7 @@ impl Flags {
     fn fewest_nodes(&self, graph: &Graph, tasks: u64) -> Result<u64, String> {
         let allowed = self.requires.hosts(graph)?;
         let slots_on = |node| {
-            let total = |kind| graph.kind(kind).map_or(0, |kind| graph.totals(node)[kind.index()]);
+            let total = |kind| graph.type_named(kind).map_or(0, |kind| graph.totals(node)[kind.index()]);
             self.per_task().map(|(kind, count)| total(kind) / count).min().unwrap_or(0)
         };
         let mut capacities: Vec<u64> =

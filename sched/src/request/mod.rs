@@ -83,7 +83,7 @@ pub(crate) enum Bundle {
     /// A node, which may be shared, together with storage from that node's rack.
     InRack,
     /// A jobspec's `xor_slot`. Siblings of this kind are alternatives, and a job gets exactly one of them.
-    Either,
+    XorSlot,
 }
 
 impl Part {

@@ -153,7 +153,7 @@ impl<'a> Parser<'a> {
     fn push_test(&mut self, operator: &str, operand: &str) -> Result<(), String> {
         let op = match operator {
             _ if !OPERATORS.contains(&operator) => {
-                return Err(spelling::unknown("operator", operator, &OPERATORS));
+                return Err(spelling::unknown_word("operator", operator, &OPERATORS));
             }
             _ if operand.is_empty() => return Err(format!("`{operator}:` needs a value")),
             "properties" => {

@@ -36,7 +36,7 @@ impl Local {
         }
         // If the graph has changed, rebuild the shards: the entry's changes may name resources that the old
         // shards lack.
-        if events.contains(&StateChange::Installed)
+        if events.contains(&StateChange::GraphReplaced)
             && let Ok(resource_state) = ledger.resource_state()
         {
             self.shards = Shards::new(resource_state);
@@ -58,7 +58,7 @@ impl Local {
         let mut pass =
             self.allocator.begin_pass(ledger, &pass_jobs, now).map_err(|refusal| refusal.to_string())?;
         let decisions = self.shards.carry_out(&mut pass)?;
-        self.allocator.learn(pass);
+        self.allocator.end_pass(pass);
         Ok(decisions)
     }
 }
@@ -103,7 +103,7 @@ impl Shards {
                 let shapes = request.requests().iter().map(|request| self.shapes.get(request));
                 let shapes: Vec<_> = shapes.collect::<Result<_, _>>()?;
                 let rack = self.racks.get_mut(&shard).ok_or("a script is for a shard that is not here")?;
-                pass.absorb(shard, rack.run(request, &shapes)?)?;
+                pass.receive(shard, rack.run(request, &shapes)?)?;
             }
         }
         Ok(pass.take_decisions())

@@ -18,7 +18,7 @@ pub(crate) use self::local::Shards;
 use crate::agent::{Join, Progress, Report, Stage};
 use crate::allocator::Admission;
 use crate::formats::graph::Uniform;
-use crate::formats::swf::Row;
+use crate::formats::swf::TraceJob;
 use crate::graph::{Graph, Inventory, VertexId};
 use crate::job::{Attempt, Conditions, JobId, Spec};
 use crate::ledger::{Command, Entry, Ledger, Reply};
@@ -35,7 +35,7 @@ const FCFS_DEPTH: usize = 8;
 const SLOWDOWN_BOUND: f64 = 10_000.0;
 
 /// The cluster that a trace is replayed on. A job's size in the trace is its number of cores.
-pub struct Bench {
+pub struct ReplayCluster {
     inventory: Inventory,
     /// Whether each node has one core, so that jobs ask for whole nodes.
     is_flat: bool,
@@ -43,7 +43,7 @@ pub struct Bench {
     pub cores: u64,
 }
 
-impl Bench {
+impl ReplayCluster {
     /// A cluster of one-core nodes, without racks.
     pub fn flat(nodes: u32) -> Result<Self, String> {
         let toml = Uniform { racks: 0, nodes, cores: 1, gpus: 0, memory: 0, ssd: 0 }.to_toml();
@@ -57,7 +57,7 @@ impl Bench {
         let resource_state = ResourceState::new(Arc::new(graph));
         let graph = resource_state.graph();
         let cores =
-            |node| Some(resource_state.shard_of(node).free_beneath(node)[graph.kind("core")?.index()]);
+            |node| Some(resource_state.shard_of(node).free_beneath(node)[graph.type_named("core")?.index()]);
         let is_up = |&node: &VertexId| {
             resource_state.obstacle(&[graph.all_of(node)], StartTime::later(Timestamp(0), None)).is_none()
         };
@@ -68,7 +68,7 @@ impl Bench {
 /// One job of a trace, and when the replay started it. Times are in milliseconds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ReplayedJob {
-    pub row: Row,
+    pub row: TraceJob,
     pub start: u64,
     /// The start of the job's first backfill reservation, if it ever had one.
     pub promised: Option<u64>,
@@ -80,13 +80,13 @@ impl ReplayedJob {
     }
 
     pub fn end(&self) -> u64 {
-        self.start + self.row.run
+        self.start + self.row.runtime
     }
 
     /// The job's wait plus run time, divided by its run time or by 10 seconds if that is longer. It is at
     /// least 1.
     pub fn bounded_slowdown(&self) -> f64 {
-        ((self.wait() + self.row.run) as f64 / (self.row.run as f64).max(SLOWDOWN_BOUND)).max(1.0)
+        ((self.wait() + self.row.runtime) as f64 / (self.row.runtime as f64).max(SLOWDOWN_BOUND)).max(1.0)
     }
 }
 
@@ -104,8 +104,8 @@ struct Cluster {
 /// Replays `rows`, and returns each job's start, in the same order. The rows must be in order of submission,
 /// and must fit the cluster. `progress` receives the number of jobs that have started so far.
 pub fn replay(
-    rows: &[Row],
-    bench: &Bench,
+    rows: &[TraceJob],
+    bench: &ReplayCluster,
     policy: QueuePolicy,
     settings: &[(String, String)],
     mut progress: impl FnMut(usize),
@@ -138,7 +138,7 @@ pub fn replay(
 }
 
 /// The admitted spec of a job of `size` cores, without a time limit.
-fn spec(admission: &Admission, ledger: &Ledger, bench: &Bench, size: u32) -> Result<Spec, String> {
+fn spec(admission: &Admission, ledger: &Ledger, bench: &ReplayCluster, size: u32) -> Result<Spec, String> {
     let flags = if bench.is_flat {
         Flags { nodes: Some(size), exclusive: true, ..Flags::default() }
     } else {
@@ -150,7 +150,11 @@ fn spec(admission: &Admission, ledger: &Ledger, bench: &Bench, size: u32) -> Res
 }
 
 impl Cluster {
-    fn start(bench: &Bench, policy: QueuePolicy, settings: &[(String, String)]) -> Result<Self, String> {
+    fn start(
+        bench: &ReplayCluster,
+        policy: QueuePolicy,
+        settings: &[(String, String)],
+    ) -> Result<Self, String> {
         let depth = if policy == QueuePolicy::Fcfs { FCFS_DEPTH } else { usize::MAX };
         let mut ledger = Ledger::simulated(depth);
         let install =

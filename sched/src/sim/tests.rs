@@ -4,7 +4,7 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::formats::swf;
-use crate::formats::swf::{Past, Trace};
+use crate::formats::swf::{FinishedJob, Trace};
 use crate::job::Uid;
 use crate::testing::*;
 
@@ -22,8 +22,8 @@ const TRACE: &str = "; MaxProcs: 4\n\
 /// Replays a trace, and returns each job's number and its start in seconds.
 fn starts(text: &[u8], policy: QueuePolicy, exact: bool) -> Vec<(i64, u64)> {
     let trace = Trace::parse(text).unwrap();
-    let bench = Bench::flat(trace.processors.unwrap()).unwrap();
-    let (rows, skipped) = trace.rows(bench.cores, exact);
+    let bench = ReplayCluster::flat(trace.processors.unwrap()).unwrap();
+    let (rows, skipped) = trace.jobs(bench.cores, exact);
     assert_eq!(skipped, 4);
     replay(&rows, &bench, policy, &[], drop)
         .unwrap()
@@ -43,7 +43,7 @@ fn a_trace_is_replayed_under_fcfs_and_easy_with_requested_or_exact_time_limits()
 fn a_row_without_a_time_limit_gets_its_run_time_as_the_limit() {
     let trace =
         Trace::parse(b"1 0 -1 100 4 -1 -1 -1 -1\n2 0 -1 50 4 -1 -1 -1 0\n3 0 -1 5 4 -1 -1 -1 9").unwrap();
-    let (rows, skipped) = trace.rows(4, false);
+    let (rows, skipped) = trace.jobs(4, false);
     assert_eq!(Vec::from_iter(rows.iter().map(|row| row.limit)), [100_000, 50_000, 9000]);
     assert_eq!((skipped, trace.without_limit()), (0, 2));
 }
@@ -81,23 +81,27 @@ fn a_malformed_row_is_reported_by_line() {
 
 #[test]
 fn an_exported_history_can_be_replayed() {
-    let row = |job, submit, run| Row { job, user: Uid(7), submit, run, limit: run, size: 2 };
-    let history =
-        [row(4, 5000, 20), row(9, 8000, 1500)].map(|row| Past { row, wait: 0, status: 1, queue: "default" });
+    let row = |job, submit, run| TraceJob { job, user: Uid(7), submit, runtime: run, limit: run, size: 2 };
+    let history = [row(4, 5000, 20), row(9, 8000, 1500)].map(|row| FinishedJob {
+        row,
+        wait: 0,
+        status: 1,
+        queue: "default",
+    });
     let trace = Trace::parse(swf::write(&history, 16).as_bytes()).unwrap();
     assert_eq!(
-        (trace.processors, trace.rows(16, false)),
+        (trace.processors, trace.jobs(16, false)),
         (Some(16), (vec![row(4, 0, 1000), row(9, 3000, 2000)], 0))
     );
 }
 
 /// Up to 59 jobs of 1 to 8 cores, in order of submission.
-fn any_rows() -> impl Strategy<Value = Vec<Row>> {
+fn any_rows() -> impl Strategy<Value = Vec<TraceJob>> {
     prop::collection::vec((0..200u64, 1..=8u32, 1..60u64, 1..60u64), 1..60).prop_map(|mut jobs| {
         jobs.sort_by_key(|job| job.0);
         let row = |(job, (submit, size, run, limit)): (i64, (u64, u32, u64, u64))| {
             let [submit, run, limit] = [submit, run.min(limit), limit].map(|seconds| 1000 * seconds);
-            Row { job, user: Uid(1), submit, run, limit, size }
+            TraceJob { job, user: Uid(1), submit, runtime: run, limit, size }
         };
         (1..).zip(jobs).map(row).collect()
     })
@@ -109,7 +113,7 @@ proptest! {
     #[test]
     fn no_bytes_make_the_reader_panic(text in "([0-9]{1,14}|-1|1e9|[ \t]{1,2}|[\r\n;é.x]|MaxProcs:){0,200}") {
         if let Ok(trace) = Trace::parse(text.as_bytes()) {
-            prop_assert!(trace.rows(100, false).0.iter().all(|row| row.run <= row.limit && (1..=100).contains(&row.size)));
+            prop_assert!(trace.jobs(100, false).0.iter().all(|row| row.runtime <= row.limit && (1..=100).contains(&row.size)));
         }
     }
 
@@ -117,7 +121,7 @@ proptest! {
     /// pass when a backfill reservation falls due between other events.
     #[test]
     fn a_replay_keeps_backfill_reservations_and_never_overfills_the_cluster(rows in any_rows(), policy in any_queue_policy()) {
-        let runs = replay(&rows, &Bench::flat(8).unwrap(), policy, &pairs("reservation_depth=3"), drop).unwrap();
+        let runs = replay(&rows, &ReplayCluster::flat(8).unwrap(), policy, &pairs("reservation_depth=3"), drop).unwrap();
         for run in &runs {
             let busy = runs.iter().filter(|other| (other.start..other.end()).contains(&run.start));
             prop_assert!(busy.map(|other| other.row.size).sum::<u32>() <= 8);
@@ -128,7 +132,7 @@ proptest! {
 
     #[test]
     fn cores_anywhere_on_racks_schedule_like_one_core_nodes(rows in any_rows(), policy in prop::sample::select(vec![QueuePolicy::Fcfs, QueuePolicy::Easy])) {
-        let [flat, racked] = [Bench::flat(8).unwrap(), Bench::of(Graph::new(uniform(2, 2)).unwrap())]
+        let [flat, racked] = [ReplayCluster::flat(8).unwrap(), ReplayCluster::of(Graph::new(uniform(2, 2)).unwrap())]
             .map(|bench| replay(&rows, &bench, policy, &[], drop).unwrap());
         prop_assert_eq!(flat, racked);
     }

@@ -148,7 +148,7 @@ pub(crate) fn any_request() -> impl Strategy<Value = SampleRequest> {
     prop_oneof![any_flags().prop_map(SampleRequest::Flags), any_jobspec().prop_map(SampleRequest::Jobspec)]
 }
 
-pub(crate) fn any_policy() -> impl Strategy<Value = crate::matcher::MatchPolicy> {
+pub(crate) fn any_match_policy() -> impl Strategy<Value = crate::matcher::MatchPolicy> {
     let names = ["first", "firstnodex", "low", "high", "lonode", "hinode", "lonodex", "hinodex", "variation"];
     prop::sample::select(names.to_vec()).prop_map(|name| name.parse().unwrap())
 }
@@ -158,7 +158,7 @@ pub(crate) fn any_queue_policy() -> impl Strategy<Value = crate::policy::QueuePo
 }
 
 /// Placement rules. None of them can keep a job waiting on an empty cluster.
-pub(crate) fn any_wishes() -> impl Strategy<Value = PlacementRules> {
+pub(crate) fn any_placement_rules() -> impl Strategy<Value = PlacementRules> {
     let texts =
         ["", "", "", "label=a", "label=b spread=", "avoid=a", "label=a avoid=rack:b", "label=b near=b"];
     prop::sample::select(texts.to_vec()).prop_map(placement_rules)

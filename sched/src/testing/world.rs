@@ -48,7 +48,7 @@ impl World {
     /// A cluster whose agents have all joined.
     pub(crate) fn new(inventory: Inventory) -> Self {
         let mut world = Self::unattended(inventory);
-        world.talk_all();
+        world.sync_all();
         world
     }
 
@@ -90,7 +90,7 @@ impl World {
         let (response, events) = self.ledger.apply(self.ledger.index() + 1, &entry);
         self.log.push(entry);
         self.local.follow(&self.ledger, &events);
-        if events.contains(&StateChange::Installed) {
+        if events.contains(&StateChange::GraphReplaced) {
             self.graph = self.ledger.graph().unwrap().clone();
             self.agents.retain(|name, _| self.graph.node(name).is_some());
             for name in self.graph.nodes().map(|node| self.graph[node].name()) {
@@ -133,19 +133,24 @@ impl World {
     /// Sets a queue's rules, given as `key=value key=value`. It creates the queue if that does not exist.
     pub(crate) fn edit_queue(&mut self, name: &str, rules: &str) -> Result<(), String> {
         let edit =
-            if self.ledger.queues().rules.contains_key(name) { QueueEdit::Set } else { QueueEdit::Create };
+            if self.ledger.queues().configs.contains_key(name) { QueueEdit::Set } else { QueueEdit::Create };
         let command = Command::EditQueue { name: name.into(), edit: edit(pairs(rules)) };
         self.commit(command).map(drop).map_err(|why| why.to_string())
     }
 
-    pub(crate) fn control_as_admin(&mut self, job: impl Into<JobRef>, verb: JobAction) -> Result<(), String> {
-        let command = Command::AdminControl { user: Uid(0), jobs: Selection::These(vec![job.into()]), verb };
+    pub(crate) fn control_as_admin(
+        &mut self,
+        job: impl Into<JobRef>,
+        action: JobAction,
+    ) -> Result<(), String> {
+        let command =
+            Command::AdminControl { user: Uid(0), jobs: Selection::These(vec![job.into()]), action };
         self.commit(command).map(drop).map_err(|why| why.to_string())
     }
 
     /// Acts on a job as user 1.
-    pub(crate) fn control(&mut self, job: impl Into<JobRef>, verb: JobAction) -> Result<(), String> {
-        let command = Command::Control { user: Uid(1), jobs: Selection::These(vec![job.into()]), verb };
+    pub(crate) fn control(&mut self, job: impl Into<JobRef>, action: JobAction) -> Result<(), String> {
+        let command = Command::Control { user: Uid(1), jobs: Selection::These(vec![job.into()]), action };
         self.commit(command).map(drop).map_err(|why| why.to_string())
     }
 
@@ -206,7 +211,7 @@ impl World {
     }
 
     /// Gives a node's agent one input, and adds the effects that take time to `busy`.
-    pub(crate) fn tell(&mut self, node: &str, input: Input) {
+    pub(crate) fn send(&mut self, node: &str, input: Input) {
         for effect in self.agents.get_mut(node).unwrap().handle(input) {
             match effect {
                 Effect::Start(attempt) => {
@@ -223,26 +228,26 @@ impl World {
     pub(crate) fn fetch_orders(&mut self, node: &str) {
         let orders =
             self.ledger.orders(self.graph.node(node).unwrap(), &self.agents[node].attempts()).unwrap();
-        self.tell(node, Input::Orders(orders));
+        self.send(node, Input::Orders(orders));
     }
 
     /// Gives a node's agent its orders, and commits its report. Returns whether the agent had anything to
     /// report. It does nothing for a node that is cut off.
-    pub(crate) fn talk(&mut self, node: &str) -> bool {
+    pub(crate) fn sync(&mut self, node: &str) -> bool {
         if self.cut_off.contains(node) {
             return false;
         }
         self.fetch_orders(node);
         let Some(report) = self.agents[node].report() else { return false };
         self.commit(Command::Report { node: node.into(), report: report.clone() }).unwrap();
-        self.tell(node, Input::Acknowledged(report));
+        self.send(node, Input::Acknowledged(report));
         true
     }
 
     /// Syncs every agent with the ledger until no agent has anything to report.
-    pub(crate) fn talk_all(&mut self) {
+    pub(crate) fn sync_all(&mut self) {
         let nodes: Vec<String> = self.agents.keys().cloned().collect();
-        while nodes.iter().filter(|node| self.talk(node)).count() > 0 {}
+        while nodes.iter().filter(|node| self.sync(node)).count() > 0 {}
     }
 
     /// Finishes the effect at `position` in `busy`, with success or with failure. Finishing a `Stop` ends the
@@ -269,16 +274,16 @@ impl World {
             }
             Effect::Control(..) | Effect::Record(..) | Effect::Forget(_) => unreachable!(),
         };
-        self.tell(&node, input);
+        self.send(&node, input);
     }
 
     /// Syncs the agents, and finishes with success every effect that `ends` selects, until nothing more
     /// happens. It runs no scheduling pass.
     pub(crate) fn settle(&mut self, ends: impl Fn(&str, &Effect) -> bool) {
-        self.talk_all();
+        self.sync_all();
         while let Some(position) = self.busy.iter().position(|(node, effect)| ends(node, effect)) {
             self.complete(position, true);
-            self.talk_all();
+            self.sync_all();
         }
     }
 
@@ -314,14 +319,14 @@ impl World {
 
     /// Why a job has not started, from the ledger or else from the last pass. `None` if neither has a reason.
     pub(crate) fn pending_reason(&self, job: &Job) -> Option<String> {
-        if let Some(reason) = self.ledger.obstacle(job) {
+        if let Some(reason) = self.ledger.pending_reason(job) {
             return Some(reason.text);
         }
         self.local.queue.reason(&self.ledger, job.id).map(|reason| reason.to_string())
     }
 
     /// For each job: its outcome if it has ended, or why it waits, or else the nodes that it runs on.
-    pub(crate) fn standings(&self, jobs: &[JobId]) -> Vec<String> {
+    pub(crate) fn statuses(&self, jobs: &[JobId]) -> Vec<String> {
         let status = |&id: &JobId| {
             let job = self.ledger.find(id).unwrap();
             if let Some(outcome) = job.outcome {
@@ -343,12 +348,12 @@ impl World {
 
     /// The whole cluster's use of the resource type `name`, in that type's own unit, such as GiB for SSD.
     pub(crate) fn usage(&self, name: &str) -> Usage {
-        let kind = self.graph.kind(name).unwrap();
+        let kind = self.graph.type_named(name).unwrap();
         let mut sum = Usage::default();
         for (_, usage) in self.ledger.usage().unwrap().into_iter().filter(|((_, of), _)| *of == kind) {
             sum += usage;
         }
-        let steps = self.graph.steps_per_unit(kind);
+        let steps = self.graph.base_units_per_unit(kind);
         Usage {
             total: sum.total / steps,
             allocated: sum.allocated / steps,

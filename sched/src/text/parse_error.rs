@@ -65,6 +65,6 @@ fn with_suggestion(message: &str) -> Option<String> {
     let (unknown, expected) = message.strip_prefix("unknown ")?.rsplit_once("`, expected ")?;
     let (_, word) = unknown.split_once('`')?;
     let known: Vec<&str> = expected.split('`').skip(1).step_by(2).collect();
-    let meant = spelling::meant(word, &known)?;
+    let meant = spelling::closest(word, &known)?;
     Some(format!("unknown {unknown}`; did you mean `{meant}`?"))
 }

@@ -2,7 +2,7 @@
 
 /// The known word that `word` is most likely a misspelling of, or `None` if no known word is close enough.
 /// Case is ignored, and swapping two neighbouring letters counts as one edit.
-pub(crate) fn meant<'a>(word: &str, known: &[&'a str]) -> Option<&'a str> {
+pub(crate) fn closest<'a>(word: &str, known: &[&'a str]) -> Option<&'a str> {
     let word = word.to_ascii_lowercase();
     let length = word.chars().count();
     let mut closest = None;
@@ -24,8 +24,8 @@ pub(crate) fn meant<'a>(word: &str, known: &[&'a str]) -> Option<&'a str> {
 
 /// The error message for an unknown word. It suggests the closest known word, or else lists them all.
 /// `what` names the kind of word, such as "field".
-pub(crate) fn unknown(what: &str, word: &str, known: &[&str]) -> String {
-    match meant(word, known) {
+pub(crate) fn unknown_word(what: &str, word: &str, known: &[&str]) -> String {
+    match closest(word, known) {
         Some(meant) => format!("unknown {what} `{word}`; did you mean `{meant}`?"),
         None => format!("unknown {what} `{word}`; expected one of `{}`", known.join("`, `")),
     }
@@ -48,7 +48,7 @@ mod tests {
 
     #[test]
     fn only_close_words_are_suggested() {
-        let meant = |word| meant(word, &["cores", "count", "memory", "id"]);
+        let meant = |word| closest(word, &["cores", "count", "memory", "id"]);
         assert_eq!(
             ["cuont", "core", "MEMORY", "ids"].map(meant),
             ["count", "cores", "memory", "id"].map(Some)

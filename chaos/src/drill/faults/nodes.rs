@@ -72,7 +72,8 @@ pub(in crate::drill) async fn hung_teardown(cluster: &DrillCluster<'_>, canary: 
     fs::write(&hang, "")?;
     cluster.dismiss(canary)?;
     until_true("its nodes are released", async || {
-        let job = cluster.client().call_patiently(&ShowJob { id: id.into(), awaiting: None }).await?.job;
+        let job =
+            cluster.client().call_without_timeout(&ShowJob { id: id.into(), awaiting: None }).await?.job;
         Ok(job.held_nodes.is_empty())
     })
     .await?;
@@ -110,7 +111,8 @@ fn ssd_dir_on(cluster: &DrillCluster<'_>, canary: &CanaryJob, node: &Node) -> Re
 
 /// The canary's SSD shares that are in quarantine.
 async fn quarantined(cluster: &DrillCluster<'_>, canary: &CanaryJob) -> Result<Vec<Quarantined>> {
-    let all = within("the quarantine is listed", cluster.client().call_patiently(&ListQuarantine)).await?;
+    let all =
+        within("the quarantine is listed", cluster.client().call_without_timeout(&ListQuarantine)).await?;
     Ok(all.into_iter().filter(|share| share.job == canary.id).collect())
 }
 

@@ -132,8 +132,10 @@ impl World {
     fn sync(&mut self, ticks: u32) {
         for _ in 0..ticks {
             self.bridge.set_time(self.bridge.now + TICK);
-            let Some(BridgeSync { dispatch, since, explain }) = self.bridge.next_sync() else { continue };
-            let Ok(Reply::Dispatched { refused }) = self.commit(Command::Dispatch(dispatch)) else {
+            let Some(BridgeSync { update: dispatch, since, explain }) = self.bridge.next_sync() else {
+                continue;
+            };
+            let Ok(Reply::BridgeUpdated { refused }) = self.commit(Command::BridgeUpdate(dispatch)) else {
                 panic!()
             };
             let mut decisions = self.local.pass(&self.ledger, Timestamp(1)).unwrap();
@@ -331,9 +333,9 @@ fn a_bridge_without_current_watches_or_a_lease_binds_nothing_and_a_replaced_one_
     }
     assert_eq!(world.bridge.next_request(), None);
     world.delete("a");
-    let late = world.bridge.next_sync().unwrap().dispatch;
+    let late = world.bridge.next_sync().unwrap().update;
     world.replace_bridge();
-    assert!(!late.changes.is_empty() && world.commit(Command::Dispatch(late)).is_err());
+    assert!(!late.changes.is_empty() && world.commit(Command::BridgeUpdate(late)).is_err());
 }
 
 #[test]

@@ -83,8 +83,7 @@ pub struct JobOptions {
     #[arg(conflicts_with = "mem")]
     pub mem_per_task: Option<String>,
     /// Bytes of memory per core, as Slurm's --mem-per-cpu gives them
-    #[arg(long, hide = true, group = RESOURCES, value_parser = parse_size)]
-    #[arg(conflicts_with_all = ["mem", "mem_per_task"])]
+    #[arg(skip)]
     #[serde(skip)]
     pub slurm_mem_per_cpu: Option<u64>,
     /// Memory per node, such as 512M or 10G [default: the node's memory per core, for each core]
@@ -207,7 +206,7 @@ pub struct JobOptions {
 #[derive(Args, Clone, Debug, Default)]
 pub struct ClientOptions {
     /// Slurm's --comment, which is dropped with a warning if the cluster cannot store comments yet
-    #[arg(long, hide = true)]
+    #[arg(skip)]
     pub slurm_comment: Option<String>,
     /// What the job gets of this environment, as in NONE, LANG,TZ or ALL,DEBUG=1 [default: ALL]
     #[arg(long, value_name = "LIST", value_parser = checked_by(check_export))]

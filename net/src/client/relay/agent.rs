@@ -35,7 +35,7 @@ const MAX_PEERS: usize = 16_384;
 
 /// Tells the relay which addresses belong to the cluster's members. Without this check, a user could make the
 /// agent send packets to any address.
-pub trait Directory: Send + Sync {
+pub trait MemberDirectory: Send + Sync {
     fn is_server(&self, address: &str) -> bool;
 
     fn is_agent<'a>(&'a self, address: &'a str) -> BoxFuture<'a, bool>;
@@ -44,7 +44,7 @@ pub trait Directory: Send + Sync {
 /// Takes local users' calls on a Unix socket, and forwards them to servers and agents.
 pub struct Relay {
     dialer: Box<dyn Dialer>,
-    directory: Box<dyn Directory>,
+    directory: Box<dyn MemberDirectory>,
     /// If set, calls from any other user are refused. An agent that is not root sets this to its own uid,
     /// because it could run no other user's jobs.
     only_user: Option<Uid>,
@@ -56,7 +56,7 @@ pub struct Relay {
 impl Relay {
     /// Binds a socket at `path` that every user may connect to, replacing any stale one. The returned future
     /// serves calls until it is dropped. With `only_user`, it serves no other user.
-    pub fn listen<D: Dialer + 'static, M: Directory + 'static>(
+    pub fn listen<D: Dialer + 'static, M: MemberDirectory + 'static>(
         path: &Path,
         dialer: D,
         directory: M,

@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 
-pub use self::agent::{Directory, Relay};
+pub use self::agent::{MemberDirectory, Relay};
 pub(crate) use self::user::Relayed;
 use crate::transport::codec::MAX_FRAME;
 use crate::transport::too_large;

@@ -32,7 +32,7 @@ impl AgentContext {
             Inspect::METHOD => incoming.answer(async |call| self.inspect(&call)).await,
             WakeAgent::METHOD => {
                 let wake = async |call: WakeAgent| {
-                    self.link.nudge(call);
+                    self.link.wake(call);
                     Ok(())
                 };
                 incoming.answer(wake).await
@@ -52,7 +52,7 @@ impl AgentContext {
         };
         Ok(Inspection {
             attempts: self.attempts.borrow().clone(),
-            shares,
+            ssd_shares: shares,
             process: Some(self.identity.process),
         })
     }

@@ -119,7 +119,7 @@ impl LocalHardware {
             self.cores.clone()
         };
         let cores = by_id_within(&resources.cores, units.len() as u32);
-        let granted = cores.held.iter().filter_map(|&core| units.get(core as usize));
+        let granted = cores.granted.iter().filter_map(|&core| units.get(core as usize));
         let cpus = BTreeSet::from_iter(granted.flatten().copied());
         if cores.of as usize > units.len() || cpus.is_empty() {
             return None;
@@ -134,7 +134,7 @@ impl LocalHardware {
             cpus: self.cpus_of(resources),
             memory: if resources.memory > 0 { Some(resources.memory) } else { None },
             processes,
-            denied_devices: if granted.of > 0 { gpus.denied_devices(&granted.held) } else { Vec::new() },
+            denied_devices: if granted.of > 0 { gpus.denied_devices(&granted.granted) } else { Vec::new() },
         }
     }
 
@@ -150,7 +150,7 @@ impl LocalHardware {
         if granted.of == 0 {
             return Vec::new();
         }
-        let variables = gpus.variables(&granted.held, are_others_denied).into_iter();
+        let variables = gpus.variables(&granted.granted, are_others_denied).into_iter();
         variables.map(|(name, value)| (name.to_owned(), value)).collect()
     }
 }
@@ -175,7 +175,7 @@ mod tests {
             std::os::unix::fs::symlink(Path::new("/dev").join(file.file_name().unwrap()), file).unwrap();
         }
         let resources = NodeResources {
-            gpus: Units { held: vec![0], of: 2, ids: Vec::new() },
+            gpus: Units { granted: vec![0], of: 2, ids: Vec::new() },
             ..NodeResources::default()
         };
         assert_eq!(host.limits(&resources, 1).denied_devices, [rustix::fs::makedev(1, 5)]);
@@ -186,8 +186,8 @@ mod tests {
         let cores = vec![vec![0], vec![1]];
         let host = LocalHardware { cores, sockets: 1, gpu_devices: Some(Vec::new()), gpus: Mutex::default() };
         let mut resources = NodeResources {
-            cores: Units { held: vec![0], of: 1, ids: vec![1] },
-            gpus: Units { held: vec![0], of: 2, ids: vec![2, 3] },
+            cores: Units { granted: vec![0], of: 1, ids: vec![1] },
+            gpus: Units { granted: vec![0], of: 2, ids: vec![2, 3] },
             memory: 0,
         };
         assert_eq!(host.limits(&resources, 1).cpus, Some(vec![1]));

@@ -10,7 +10,7 @@ use berth_net::api::agents::IsAgent;
 use berth_net::api::joining::{Renew, Roster, ShowRoster};
 use berth_net::config::ServerAddress;
 use berth_net::daemon::DaemonContext;
-use berth_net::{AgentLink, Directory, Endpoint, KnownServers, Relay, renewal};
+use berth_net::{AgentLink, Endpoint, KnownServers, MemberDirectory, Relay, renewal};
 use berth_sched::job::Uid;
 use berth_sched::ledger::Revocations;
 use futures_util::future::BoxFuture;
@@ -27,7 +27,7 @@ struct Cluster {
     configured: Vec<ServerAddress>,
 }
 
-impl Directory for Cluster {
+impl MemberDirectory for Cluster {
     fn is_server(&self, address: &str) -> bool {
         self.link.has_server(address) || self.configured.iter().any(|server| server.address == address)
     }
@@ -70,7 +70,7 @@ pub(super) async fn maintain(
     let known = KnownServers::of(&daemon.config);
     let follow_roster = async {
         loop {
-            let mut servers_changed = link.group();
+            let mut servers_changed = link.subscribe_membership();
             let Roster { servers, revocations: latest } = link.call(&ShowRoster).await?;
             link.redial(endpoint, &servers);
             known.replace(servers);

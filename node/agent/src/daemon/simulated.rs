@@ -90,13 +90,13 @@ pub(super) async fn serve(daemon: &DaemonContext) -> Result<()> {
     let starting = Arc::new(Semaphore::new(MAX_STARTING));
     loop {
         // Listing the nodes is slow, so it is done only when the counts of vertices or nodes have changed.
-        let size = Some(client.call_patiently(&CountJobs).await?.machine);
+        let size = Some(client.call_without_timeout(&CountJobs).await?.machine);
         if size == known_size {
             tokio::time::sleep(NODE_POLL).await;
             continue;
         }
         known_size = size;
-        for listed in client.call_patiently(&ListNodes).await? {
+        for listed in client.call_without_timeout(&ListNodes).await? {
             let name = listed.name;
             if lock(&nodes).contains_key(&name) {
                 continue;
@@ -111,7 +111,7 @@ pub(super) async fn serve(daemon: &DaemonContext) -> Result<()> {
             };
             let rack: &Arc<Rack> = racks.entry(rack_name.clone()).or_insert_with(new_rack);
             let (inputs, received) = mpsc::unbounded_channel();
-            let link = AgentLink::new(&**rack, &daemon.config, &name, inputs.clone()).placed_by(&rack_name);
+            let link = AgentLink::new(&**rack, &daemon.config, &name, inputs.clone()).spread_by(&rack_name);
             let node = Arc::new(Node {
                 rack: rack.clone(),
                 link: Arc::new(link),
@@ -134,14 +134,14 @@ async fn answer(nodes: Nodes, incoming: Incoming) -> berth_net::EncodedReply {
         let shares = lock(&node.rack.shares).iter().copied().collect();
         Ok(Inspection {
             attempts: node.attempts.borrow().clone(),
-            shares: Some(shares),
+            ssd_shares: Some(shares),
             process: Some(node.identity.process),
         })
     };
     match incoming.method() {
         Inspect::METHOD => incoming.answer(inspect).await,
         WakeAgent::METHOD => {
-            let wake = async |call: WakeAgent| find(call.node.clone()).map(|node| node.link.nudge(call));
+            let wake = async |call: WakeAgent| find(call.node.clone()).map(|node| node.link.wake(call));
             incoming.answer(wake).await
         }
         ShowWitness::METHOD => {

@@ -98,11 +98,11 @@ fn find_cgroups(config: &Config, has_gpus: bool) -> Result<Hierarchies> {
     if LocalHardware::has_mig_instances() {
         tracing::warn!("a GPU is split by MIG; berth grants whole GPUs, and counts it as one");
     }
-    if !found.are_any() {
+    if !found.has_cgroups() {
         tracing::warn!(
             "no cgroups: jobs are not held to their cores or memory, and a process that hides may outlive one"
         );
-    } else if let lacking @ [_, ..] = &found.lacking(has_gpus)[..] {
+    } else if let lacking @ [_, ..] = &found.missing_controllers(has_gpus)[..] {
         tracing::warn!("jobs have no {} limits, for want of those cgroup controllers", lacking.join(" or "));
     }
     Ok(found)

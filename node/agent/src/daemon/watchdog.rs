@@ -111,7 +111,7 @@ pub(super) async fn watch_ssd_share(
 /// Tells the cluster which hardware this host has.
 pub(super) async fn report_hardware(context: &AgentContext, hardware: Hardware) -> Result<(), RpcError> {
     let client = Client::over(context.endpoint.clone(), &context.config);
-    client.call_patiently(&ReportHardware { node: context.name.clone(), hardware }).await
+    client.call_without_timeout(&ReportHardware { node: context.name.clone(), hardware }).await
 }
 
 /// Reports the hardware again whenever the number of GPUs changes, as when their driver loads late.

@@ -139,7 +139,7 @@ impl Hierarchies {
     }
 
     /// The names of the controllers whose limits cannot be enforced on this node.
-    pub fn lacking(&self, has_gpus: bool) -> Vec<&'static str> {
+    pub fn missing_controllers(&self, has_gpus: bool) -> Vec<&'static str> {
         let file = if self.can_enable() { "cgroup.controllers" } else { "cgroup.subtree_control" };
         let enabled = self.0.read(file).unwrap_or_default();
         let mut missing = Vec::new();
@@ -160,7 +160,7 @@ impl Hierarchies {
     }
 
     /// Whether jobs can be given cgroups at all.
-    pub fn are_any(&self) -> bool {
+    pub fn has_cgroups(&self) -> bool {
         self.0.is_real()
     }
 

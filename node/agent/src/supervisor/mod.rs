@@ -40,5 +40,5 @@ pub(crate) use self::owner::Owner;
 pub use self::process::shell_code;
 pub(crate) use self::process::{BOOT_ID, ProcessGroup, ProcessGroupId};
 pub(crate) use self::process_tracker::ProcessTracker;
-pub use self::rlimits::own_inheritance;
+pub use self::rlimits::inherited_from_this_process;
 pub use self::serve::run;

@@ -19,7 +19,7 @@ fn resource(limit: Rlimit) -> Resource {
 }
 
 /// This process's primary group and soft limits, which a job that it submits inherits.
-pub fn own_inheritance() -> Inherited {
+pub fn inherited_from_this_process() -> Inherited {
     let limits = Rlimit::ALL.map(|limit| (limit, getrlimit(resource(limit)).current));
     Inherited { group: Some(getegid().as_raw()), limits: limits.into() }
 }

@@ -84,8 +84,7 @@ impl Server {
         if mode == Mode::Allocate && forecast.is_some() {
             // Another job took the resources first. Hold before cancelling: unlike a cancel, a hold is
             // refused if the grant has come after all.
-            let control =
-                |action| Command::Control { user, jobs: Selection::These(vec![id.into()]), verb: action };
+            let control = |action| Command::Control { user, jobs: Selection::These(vec![id.into()]), action };
             match self.replica.propose(None, control(JobAction::Hold)).await {
                 Ok(_) => _ = self.replica.propose(None, control(JobAction::Cancel)).await?,
                 Err(RpcError::Refused(_)) => {}

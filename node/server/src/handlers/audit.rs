@@ -53,7 +53,7 @@ impl Server {
         ShowCheckpoint(index): ShowCheckpoint,
     ) -> Result<Checkpoint, RpcError> {
         let behind = |_| RpcError::Refused("it answers, but has not kept up with the log".into());
-        self.replica.reach(index, CATCH_UP_TIMEOUT).await.map_err(behind)?;
+        self.replica.wait_until_applied(index, CATCH_UP_TIMEOUT).await.map_err(behind)?;
         self.replica
             .checkpoint(index)
             .ok_or_else(|| RpcError::unavailable("it passed that point by snapshot"))

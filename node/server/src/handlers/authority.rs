@@ -10,7 +10,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use berth_net::api::joining::{ReplaceAuthority, RetireAuthorities, ShareAuthority, ShowIssuer};
+use berth_net::api::joining::{GetAuthority, ReplaceAuthority, RetireAuthorities, ShowIssuer};
 use berth_net::renewal::authorities_of;
 use berth_net::{Authority, Certificate, Peer, RpcError};
 use berth_sched::ledger::{Command, Ledger, MemberChange, Node};
@@ -86,7 +86,7 @@ impl Server {
 
     /// Gives another server the key of the authority with the wanted certificate, or `None` if this server
     /// lacks it.
-    pub(super) fn share_authority(&self, ShareAuthority(wanted): &ShareAuthority) -> Option<Authority> {
+    pub(super) fn share_authority(&self, GetAuthority(wanted): &GetAuthority) -> Option<Authority> {
         self.issuer.as_ref()?.find(wanted)
     }
 
@@ -126,7 +126,7 @@ impl Server {
         for id in self.replica.members() {
             if found.is_none() {
                 let peer = self.replica.peer(id).ok()?;
-                found = peer.call(&ShareAuthority(newest.clone()), CALL_TIMEOUT).await.ok().flatten();
+                found = peer.call(&GetAuthority(newest.clone()), CALL_TIMEOUT).await.ok().flatten();
             }
         }
         Some(found?.with_older(older.to_vec()))
@@ -165,7 +165,7 @@ impl Server {
         if self.authority()?.certificate() != newest {
             return Err(RpcError::Busy("the leader does not have the new key yet".into()));
         }
-        if call.is_trial {
+        if call.is_dry_run {
             return Ok(());
         }
         self.trust(epoch, vec![newest.clone()]).await

@@ -45,7 +45,7 @@ impl Server {
     /// Returns `None` if the caller is not the active bridge, or must start afresh.
     pub(super) async fn sync_bridge(
         &self,
-        BridgeSync { dispatch, since, explain }: BridgeSync,
+        BridgeSync { update: dispatch, since, explain }: BridgeSync,
     ) -> Result<Option<BridgeSyncReply>, RpcError> {
         let caller = dispatch.bridge;
         let old = self.read(|ledger| ledger.graph().map(|_| ledger.bridge())).await?;
@@ -64,18 +64,19 @@ impl Server {
             return Ok(None);
         }
         if !dispatch.changes.is_empty() {
-            match self.replica.propose(None, Command::Dispatch(dispatch)).await {
-                Ok(Reply::Dispatched { refused: changes }) => refused = changes,
+            match self.replica.propose(None, Command::BridgeUpdate(dispatch)).await {
+                Ok(Reply::BridgeUpdated { refused: changes }) => refused = changes,
                 Err(RpcError::Refused(_)) | Ok(_) => return Ok(None),
                 Err(error) => return Err(error),
             }
         } else if explain.is_empty() {
             let mut applied = self.replica.applied();
             let updated = async {
-                while !self.replica.read(|ledger| ledger.has_news(since)) && applied.changed().await.is_ok() {
-                }
+                while !self.replica.read(|ledger| ledger.has_job_updates(since))
+                    && applied.changed().await.is_ok()
+                {}
             };
-            let _ = tokio::time::timeout(BridgeSync::HOLD, updated).await;
+            let _ = tokio::time::timeout(BridgeSync::POLL_TIMEOUT, updated).await;
         }
         let reasons = self.reasons(explain).await;
         let job_updates = self.replica.read(|ledger| ledger.job_updates(since));
@@ -95,7 +96,7 @@ impl Server {
         let pending_reasons = self.actors.reasons(jobs.clone()).await.unwrap_or_default();
         self.replica.read(|ledger| {
             let reason = |(id, pending_reason): (JobId, Option<_>)| {
-                let obstacle = ledger.obstacle(ledger.job(id).ok()?).map(|reason| reason.text);
+                let obstacle = ledger.pending_reason(ledger.job(id).ok()?).map(|reason| reason.text);
                 Some((id, obstacle.or(pending_reason.as_ref().map(ToString::to_string))?))
             };
             jobs.into_iter().zip(pending_reasons).filter_map(reason).collect()

@@ -35,17 +35,17 @@ impl Server {
             self.check_users_action(user, &action).await?;
         }
         let command = match action {
-            Action::Jobs(jobs, verb) => {
-                tracing::debug!(request = %id, user = user.0, ?jobs, ?verb, "asked to change jobs");
+            Action::Jobs(jobs, action) => {
+                tracing::debug!(request = %id, user = user.0, ?jobs, ?action, "asked to change jobs");
                 if self.replica.read(|ledger| ledger.recall(key)).is_none() {
-                    self.check_move(user, &jobs, &verb).await?;
+                    self.check_move(user, &jobs, &action).await?;
                 }
                 // `AdminControl` needs format version 2. Read linearizably, since a new leader may not have
                 // applied the upgrade yet.
                 if caller.is_none() && self.read(|ledger| Ok(ledger.version())).await? >= Version(2) {
-                    Command::AdminControl { user, jobs, verb }
+                    Command::AdminControl { user, jobs, action }
                 } else {
-                    Command::Control { user, jobs, verb }
+                    Command::Control { user, jobs, action }
                 }
             }
             Action::Drain { nodes, reason } => {
@@ -121,8 +121,8 @@ impl Server {
 
     /// Refuses what needs an admin: any action that is not on the user's own jobs, and too high an urgency.
     async fn check_users_action(&self, user: Uid, action: &Action) -> Result<(), RpcError> {
-        let Action::Jobs(jobs, verb) = action else { return Err(needs_admin(user)) };
-        if let JobAction::Update(update @ Update { urgency: Some(_), .. }) = verb {
+        let Action::Jobs(jobs, action) = action else { return Err(needs_admin(user)) };
+        if let JobAction::Update(update @ Update { urgency: Some(_), .. }) = action {
             self.read(|ledger| Ok(check_new_urgency(ledger, user, jobs, update))).await??;
         }
         let Selection::These(names) = jobs else { return Ok(()) };

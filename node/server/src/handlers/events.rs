@@ -35,7 +35,7 @@ impl Server {
 /// The events after `start`, up to a page of them. It refuses a position from which the events are not all
 /// kept.
 fn page(ledger: &Ledger, start: Start) -> Result<EventPage, RpcError> {
-    let oldest = ledger.event_log().min_index();
+    let oldest = ledger.event_log().kept_after();
     let end = Position::end_of(ledger.index());
     let after = match start {
         Start::Oldest => oldest,

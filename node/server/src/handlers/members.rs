@@ -7,7 +7,7 @@ use berth_net::api::joining::{
     AddServer, Invite, IssueAdmin, Issued, Join, JoinReply, JoinToken, Joiner, MemberRef, RemoveMember,
     Renew, ReportHardware, Roster,
 };
-use berth_net::api::permissions::{check_member, stale_token};
+use berth_net::api::permissions::{check_member, stale_join_token};
 use berth_net::config::{ServerAddress, has_port};
 use berth_net::{CertIdentity, Invitation, PublicKey, Role, RpcError, ServerId};
 use berth_sched::graph::Hardware;
@@ -86,7 +86,7 @@ impl Server {
             all if !all.contains(name) => {
                 Err(refused(format!("this token is for {names}, not `{name}`; see --name")))
             }
-            _ if !revocations.admits_agent(name, token.epoch) => Err(stale_token(name)),
+            _ if !revocations.admits_agent(name, token.epoch) => Err(stale_join_token(name)),
             _ => Ok(name.clone()),
         };
         let role = match (&token.role, &call.joiner) {
@@ -254,7 +254,7 @@ impl Server {
         let key = Some(request_key(ADMIN, id, &member)?);
         let change = async |key, change| self.replica.propose(key, Command::Members(change)).await.map(drop);
         let server = match member {
-            MemberRef::Agent(name) => return change(key, MemberChange::Expel(name)).await,
+            MemberRef::Agent(name) => return change(key, MemberChange::RemoveAgent(name)).await,
             MemberRef::Admin(name) => {
                 let mut known = self.read(|ledger| Ok(ledger.revocations().admins().clone())).await?;
                 known.insert(CertIdentity::FIRST_ADMIN.into());
@@ -277,7 +277,7 @@ impl Server {
             change(None, MemberChange::Reserve(server)).await?;
         }
         self.replica.remove_server(server).await?;
-        change(key, MemberChange::Retire(server)).await?;
+        change(key, MemberChange::RemoveServer(server)).await?;
         // Until it was retired, the server may have asked to be added again.
         self.replica.remove_server(server).await
     }

@@ -23,7 +23,7 @@ const MAX_TEXT_BYTES: usize = 200;
 impl Server {
     /// The whole overview, with the queue manager's reason for each pending job that has none in the ledger.
     pub(super) async fn overview(&self) -> Result<Overview, RpcError> {
-        let mut overview = self.read(|ledger| Ok(with_jobs(ledger, of_machine(ledger)?))).await?;
+        let mut overview = self.read(|ledger| Ok(with_jobs(ledger, without_jobs(ledger)?))).await?;
         let pending =
             overview.waiting.iter_mut().filter(|job| job.state == State::Pending && job.reason.is_none());
         let pending = Vec::from_iter(pending);
@@ -46,7 +46,7 @@ fn shorten(text: &str) -> String {
 }
 
 /// The overview of nodes, resources, reservations and counts. Its lists of jobs are empty.
-pub(crate) fn of_machine(ledger: &Ledger) -> Result<Overview, Refusal> {
+pub(crate) fn without_jobs(ledger: &Ledger) -> Result<Overview, Refusal> {
     let [.., running] = ledger.counts();
     let view::Resources { totals, racks } = views::resources(ledger)?;
     let quarantined = views::quarantine(ledger)?.len() as u64;
@@ -108,7 +108,7 @@ fn with_jobs(ledger: &Ledger, machine: Overview) -> Overview {
         queue: job.spec.queue.clone(),
         state: job.shown_state(),
         outcome: job.outcome,
-        reason: job.reason.clone().or_else(|| Some(ledger.obstacle(job)?.text)).as_deref().map(shorten),
+        reason: job.reason.clone().or_else(|| Some(ledger.pending_reason(job)?.text)).as_deref().map(shorten),
         nodes: ledger.graph().map_or_else(
             |_| String::new(),
             |graph| shorten(&hostlist::compress(&views::names(graph, job.nodes.iter().copied()))),
@@ -122,7 +122,7 @@ fn with_jobs(ledger: &Ledger, machine: Overview) -> Overview {
         states: vec![State::Held, State::Waiting, State::Pending],
         ..Listing::default()
     };
-    let mut running = Vec::from_iter(ledger.holding_jobs().take(MAX_LISTED).map(summarize));
+    let mut running = Vec::from_iter(ledger.running_jobs().take(MAX_LISTED).map(summarize));
     running.sort_by_key(|job| job.id);
     Overview {
         running,

@@ -21,8 +21,8 @@ pub(super) fn queues(ledger: &Ledger) -> Result<Vec<view::Queue>, Refusal> {
     let queues = ledger.queues();
     let waiting = ledger.waiting_by_queue();
     let time = |time: Option<Duration>| time.map(|time| Number(time.as_secs_f64()));
-    let views = queues.rules.iter().map(|(name, config)| {
-        let totals = ledger.running_totals().tally(name, None);
+    let views = queues.configs.iter().map(|(name, config)| {
+        let totals = ledger.running_totals().totals(name, None);
         view::Queue {
             name: name.clone(),
             default: *name == queues.default,
@@ -58,16 +58,16 @@ pub(super) fn settings(ledger: &Ledger) -> Result<Vec<(String, String)>, Refusal
 /// What each user has used in each queue, in resource-hours, and what they hold now.
 pub(super) fn usage_by_user(ledger: &Ledger) -> Result<Vec<view::UserUsage>, Refusal> {
     let graph = ledger.graph()?;
-    let views = ledger.accounts(berth_net::now()).map(|(queue, user, usage)| {
+    let views = ledger.user_usages(berth_net::now()).map(|(queue, user, usage)| {
         let hours = usage.used.iter().map(|(&kind, &used)| {
-            (graph.kind_name(kind).to_owned(), Number(amount(graph, kind, 1).0 * used as f64 / HOUR_MILLIS))
+            (graph.type_name(kind).to_owned(), Number(amount(graph, kind, 1).0 * used as f64 / HOUR_MILLIS))
         });
         view::UserUsage {
             user: user.0,
             queue: queue.to_owned(),
-            runs: usage.runs,
+            runs: usage.attempts,
             hours: hours.collect(),
-            held: amounts(graph, &usage.held),
+            held: amounts(graph, &usage.allocated),
             recent: Number(usage.recent()),
         }
     });

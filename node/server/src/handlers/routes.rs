@@ -13,15 +13,15 @@ use berth_net::api::control::*;
 use berth_net::api::events::ListEvents;
 use berth_net::api::jobs::*;
 use berth_net::api::joining::{
-    AddServer, Invite, IssueAdmin, Join, RemoveMember, Renew, ReplaceAuthority, ReportHardware,
-    RetireAuthorities, ShareAuthority, ShowIssuer, ShowRoster,
+    AddServer, GetAuthority, Invite, IssueAdmin, Join, RemoveMember, Renew, ReplaceAuthority, ReportHardware,
+    RetireAuthorities, ShowIssuer, ShowRoster,
 };
 use berth_net::api::overview::ShowOverview;
 use berth_net::api::permissions;
 use berth_net::api::queues::*;
 use berth_net::api::resources::*;
 use berth_net::api::servers::*;
-use berth_net::api::tokens::{CheckToken, CreateToken, ListTokens, RenewToken, RevokeToken};
+use berth_net::api::tokens::{CheckApiToken, CreateApiToken, ListApiTokens, RenewApiToken, RevokeApiToken};
 use berth_net::{Call, EncodedReply, Incoming, Role, RpcError};
 use berth_raft::Replica;
 use tokio::runtime::Handle;
@@ -125,11 +125,13 @@ impl Server {
             CountJobs::METHOD => {
                 incoming.answer(async |CountJobs| Ok(self.replica.read(stats::job_counts))).await
             }
-            ShowProcessStats::METHOD => incoming.answer(async |ShowProcessStats| Ok(stats::cost())).await,
+            ShowProcessStats::METHOD => {
+                incoming.answer(async |ShowProcessStats| Ok(stats::process_stats())).await
+            }
             Audit::METHOD => incoming.answer(|Audit| self.audit()).await,
             ShowCheckpoint::METHOD => incoming.answer(|call| self.show_checkpoint(call)).await,
             ListEvents::METHOD => incoming.answer(|call| self.list_events(call)).await,
-            CreateToken::METHOD => {
+            CreateApiToken::METHOD => {
                 let identity = incoming.identity();
                 let admin = match identity.role {
                     Role::Admin => Some(identity.admin_name().to_owned()),
@@ -137,10 +139,10 @@ impl Server {
                 };
                 incoming.answer(|call| self.create_token(caller, admin, call)).await
             }
-            RevokeToken::METHOD => incoming.answer(|call| self.revoke_token(caller, call)).await,
-            RenewToken::METHOD => incoming.answer(|call| self.renew_token(caller, call)).await,
-            ListTokens::METHOD => incoming.answer(|ListTokens| self.list_tokens(caller)).await,
-            CheckToken::METHOD => incoming.answer(|call| self.check_token(call)).await,
+            RevokeApiToken::METHOD => incoming.answer(|call| self.revoke_token(caller, call)).await,
+            RenewApiToken::METHOD => incoming.answer(|call| self.renew_token(caller, call)).await,
+            ListApiTokens::METHOD => incoming.answer(|ListApiTokens| self.list_tokens(caller)).await,
+            CheckApiToken::METHOD => incoming.answer(|call| self.check_token(call)).await,
             Invite::METHOD => incoming.answer(|call| self.invite(call)).await,
             Join::METHOD => {
                 let token = incoming.identity().clone();
@@ -161,7 +163,7 @@ impl Server {
             IssueAdmin::METHOD => incoming.answer(|call| self.issue_admin(call)).await,
             ReplaceAuthority::METHOD => incoming.answer(|call| self.replace_authority(call)).await,
             RetireAuthorities::METHOD => incoming.answer(|call| self.retire_authorities(call)).await,
-            ShareAuthority::METHOD => incoming.answer(async |call| Ok(self.share_authority(&call))).await,
+            GetAuthority::METHOD => incoming.answer(async |call| Ok(self.share_authority(&call))).await,
             ShowIssuer::METHOD => incoming.answer(async |ShowIssuer(())| Ok((self.signed_by)())).await,
             _ => self.actors.answer(incoming).await,
         }

@@ -46,11 +46,16 @@ pub(super) fn job_counts(ledger: &Ledger) -> JobCounts {
     // Vertices are only ever added, so any change to the set of nodes changes one of the two numbers in
     // `machine`.
     let vertices = ledger.graph().map_or(0, |graph| graph.vertices().len());
-    JobCounts { submitted, active, holding, machine: (vertices as u64, ledger.nodes().len() as u64) }
+    JobCounts {
+        submitted,
+        active,
+        allocated: holding,
+        machine: (vertices as u64, ledger.nodes().len() as u64),
+    }
 }
 
 /// The memory and CPU time that this process has used. A figure that cannot be read is 0.
-pub(crate) fn cost() -> ProcessStats {
+pub(crate) fn process_stats() -> ProcessStats {
     let status = procfs::process::Process::myself().and_then(|process| process.status()).ok();
     // The kernel gives these sizes in KiB.
     let memory = status.as_ref().and_then(|status| status.vmrss).unwrap_or(0) << 10;

@@ -3,7 +3,9 @@
 
 use berth_net::RpcError;
 use berth_net::api::permissions::{check_user, needs_admin};
-use berth_net::api::tokens::{CheckToken, CreateToken, RenewToken, RevokeToken, USUAL_LIFETIME};
+use berth_net::api::tokens::{
+    CheckApiToken, CreateApiToken, DEFAULT_LIFETIME, RenewApiToken, RevokeApiToken,
+};
 use berth_net::api::view;
 use berth_sched::job::Uid;
 use berth_sched::ledger::{ApiToken, Command, Ledger, Refusal, Reply, TokenChange};
@@ -22,17 +24,17 @@ impl Server {
         &self,
         caller: Option<Uid>,
         admin_name: Option<String>,
-        call: CreateToken,
+        call: CreateApiToken,
     ) -> Result<u64, RpcError> {
         let _permit = self.enter_throttle(caller)?;
         let key = request_key(call.user, Uuid::from_bytes(call.hash), &call)?;
-        let CreateToken { hash, name, user, is_admin, lifetime } = call;
+        let CreateApiToken { hash, name, user, is_admin, lifetime } = call;
         let created = berth_net::now();
         if is_admin && let Some(caller) = caller {
             return Err(needs_admin(caller));
         }
         check_user(caller, user)?;
-        let lifetime = if is_admin && lifetime.is_none() { Some(USUAL_LIFETIME) } else { lifetime };
+        let lifetime = if is_admin && lifetime.is_none() { Some(DEFAULT_LIFETIME) } else { lifetime };
         let is_upgraded = self.read(|ledger| Ok(ledger.version() >= Version(2))).await?;
         let maker = if is_upgraded { admin_name } else { None };
         let token = ApiToken { name, user, is_admin, created, expires: created.after(lifetime), maker };
@@ -42,7 +44,11 @@ impl Server {
         }
     }
 
-    pub(super) async fn revoke_token(&self, caller: Option<Uid>, call: RevokeToken) -> Result<(), RpcError> {
+    pub(super) async fn revoke_token(
+        &self,
+        caller: Option<Uid>,
+        call: RevokeApiToken,
+    ) -> Result<(), RpcError> {
         let _permit = self.enter_throttle(caller)?;
         check_user(caller, call.user)?;
         let key = request_key(call.user, call.id, &call)?;
@@ -51,7 +57,7 @@ impl Server {
     }
 
     /// Makes a token last for the given lifetime from now.
-    pub(super) async fn renew_token(&self, caller: Option<Uid>, call: RenewToken) -> Result<(), RpcError> {
+    pub(super) async fn renew_token(&self, caller: Option<Uid>, call: RenewApiToken) -> Result<(), RpcError> {
         let _permit = self.enter_throttle(caller)?;
         let expires = berth_net::now().after(Some(call.lifetime));
         self.replica
@@ -82,7 +88,7 @@ impl Server {
     /// Returns the token with this hash, or `None` if it is unknown, revoked or expired.
     pub(super) async fn check_token(
         &self,
-        CheckToken(hash): CheckToken,
+        CheckApiToken(hash): CheckApiToken,
     ) -> Result<Option<ApiToken>, RpcError> {
         self.read(|ledger| Ok(ledger.tokens().find(&hash, berth_net::now()).cloned())).await
     }

@@ -22,15 +22,19 @@ pub(super) fn seconds(time: Timestamp) -> Number {
 /// Converts an amount from the graph's base units to the units that clients are shown. Anything measured in
 /// bytes is shown in GiB.
 pub(super) fn amount(graph: &Graph, kind: ResourceType, base_units: u64) -> Number {
-    let whole = || base_units as f64 / graph.steps_per_unit(kind) as f64;
-    Number(graph.step_bytes(kind).map_or_else(whole, |bytes| base_units as f64 * (bytes as f64 / GIB as f64)))
+    let whole = || base_units as f64 / graph.base_units_per_unit(kind) as f64;
+    Number(
+        graph
+            .base_unit_bytes(kind)
+            .map_or_else(whole, |bytes| base_units as f64 * (bytes as f64 / GIB as f64)),
+    )
 }
 
 /// Converts each amount as [`amount`] does, under the name of its resource type.
 pub(super) fn amounts(graph: &Graph, amounts: &Amounts) -> view::Amounts {
     amounts
         .iter()
-        .map(|(kind, base_units)| (graph.kind_name(kind).to_owned(), amount(graph, kind, base_units)))
+        .map(|(kind, base_units)| (graph.type_name(kind).to_owned(), amount(graph, kind, base_units)))
         .collect()
 }
 
@@ -42,7 +46,7 @@ pub(super) fn names(graph: &Graph, nodes: impl IntoIterator<Item = VertexId>) ->
 pub(super) fn array(job: &Job) -> Option<view::Array> {
     let array = job.array.as_ref()?;
     let size = array.size();
-    let unstarted = array.unborn_count();
+    let unstarted = array.unstarted_count();
     let running = array.running;
     let finished = size - array.active - if job.state < State::Completing { unstarted } else { 0 };
     Some(view::Array { size, throttle: array.throttle(), unstarted, running, finished })
@@ -62,7 +66,7 @@ pub(super) fn job(ledger: &Ledger, job: &Job) -> Result<view::Job, Refusal> {
         }
         _ => None,
     };
-    let obstacle = ledger.obstacle(job);
+    let obstacle = ledger.pending_reason(job);
     Ok(view::Job {
         id: job.id,
         name: spec.name.clone(),
@@ -81,8 +85,8 @@ pub(super) fn job(ledger: &Ledger, job: &Job) -> Result<view::Job, Refusal> {
         submitted: seconds(job.submitted),
         started: job.started.map(seconds),
         ended: job.ended.map(seconds),
-        resources: amounts(graph, &ledger.holdings(job)),
-        held_nodes: names(graph, job.held_nodes()),
+        resources: amounts(graph, &ledger.allocated_amounts(job)),
+        held_nodes: names(graph, job.allocated_nodes()),
         command: spec.tasks.first().map(|task| task.command.clone()).unwrap_or_default(),
         cwd: spec.cwd.clone(),
         output,
@@ -111,14 +115,23 @@ pub(super) fn forecast(
     planned: Option<Forecast>,
 ) -> Result<view::Forecast, Refusal> {
     let graph = ledger.graph()?;
-    let Forecast { wait, start, is_earliest, nodes, size, victims, shortages, holders, ahead } =
-        planned.unwrap_or_else(|| forecast_from_ledger(ledger, graph, job));
+    let Forecast {
+        reason: wait,
+        start,
+        is_lower_bound: is_earliest,
+        nodes,
+        size,
+        victims,
+        shortages,
+        allocated_jobs: holders,
+        ahead,
+    } = planned.unwrap_or_else(|| forecast_from_ledger(ledger, graph, job));
     let shortage = |Shortage { kind, needed, free }| {
         let [needed, free] = [needed, free].map(|base_units| amount(graph, kind, base_units));
-        view::Shortage { kind: graph.kind_name(kind).to_owned(), needed, free }
+        view::Shortage { kind: graph.type_name(kind).to_owned(), needed, free }
     };
     let pending_reason =
-        ledger.obstacle(job).or(wait.map(|wait| Reason { code: wait.code(), text: wait.to_string() }));
+        ledger.pending_reason(job).or(wait.map(|wait| Reason { code: wait.code(), text: wait.to_string() }));
     Ok(view::Forecast {
         state: if job.state > State::Pending { job.shown_state() } else { job.state },
         reason_code: pending_reason.as_ref().map(|reason| reason.code),
@@ -138,7 +151,7 @@ pub(super) fn forecast(
 fn forecast_from_ledger(ledger: &Ledger, graph: &Graph, job: &Job) -> Forecast {
     let mut forecast = Forecast { size: job.size(graph), ..Forecast::default() };
     let has_started = job.state > State::Pending;
-    if let Some((nodes, victims, since)) = job.claimed(graph) {
+    if let Some((nodes, victims, since)) = job.preemption(graph) {
         // The job has preempted others, and starts once their grace is over.
         forecast.nodes = nodes;
         forecast.victims = victims;
@@ -150,7 +163,7 @@ fn forecast_from_ledger(ledger: &Ledger, graph: &Graph, job: &Job) -> Forecast {
         }
     }
     if !has_started && forecast.nodes.is_empty() {
-        forecast.holders = ledger.rivals(job);
+        forecast.allocated_jobs = ledger.jobs_under_same_limit(job);
     }
     forecast
 }
@@ -179,9 +192,9 @@ pub(super) fn resources(ledger: &Ledger) -> Result<view::Resources, Refusal> {
         let [total, free, allocated, foreign, unavailable, overcommit] =
             [usage.total, usage.free(), usage.allocated, usage.foreign, usage.unavailable, usage.overcommit]
                 .map(|base_units| amount(graph, kind, base_units));
-        let unit = graph.step_bytes(kind).map(|_| "GiB".to_owned());
+        let unit = graph.base_unit_bytes(kind).map(|_| "GiB".to_owned());
         (
-            graph.kind_name(kind).to_owned(),
+            graph.type_name(kind).to_owned(),
             view::Pool { total, free, allocated, foreign, unavailable, unit, overcommit },
         )
     };
@@ -249,7 +262,7 @@ pub(super) fn quarantine(ledger: &Ledger) -> Result<Vec<view::Quarantined>, Refu
     let shares = ledger.ssd_shares().iter().filter_map(|(id, share)| {
         let SsdShareState::Quarantined(reason) = &share.state else { return None };
         let rack = graph[id.rack].name();
-        let ssd = Number(ledger.bytes(share) as f64 / GIB as f64);
+        let ssd = Number(ledger.ssd_share_bytes(share) as f64 / GIB as f64);
         Some(view::Quarantined {
             job: id.attempt.job,
             attempt: id.attempt.number,

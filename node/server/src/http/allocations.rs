@@ -90,6 +90,7 @@ async fn list_allocations(
 ///
 /// The body needs no `command`. Apart from the keys that ask for resources, only `time`, `queue`, `urgency`,
 /// `begin`, `reservation`, `labels`, `spread`, `near`, `avoid`, `name`, `comment` and `user` have an effect.
+/// `hold`, `dependency`, `array` and `requeue` are refused.
 #[utoipa::path(put, path = "/v1/allocations/{key}", params(Key, MatchQuery), request_body = JobOptions, responses((status = 200, body = Matched)))]
 async fn match_allocation(
     Extension(caller): Extension<Caller>,
@@ -97,6 +98,15 @@ async fn match_allocation(
     Query(MatchQuery { mode }): Query<MatchQuery>,
     Object(options): Object<JobOptions>,
 ) -> Result<Json<Matched>> {
+    let unsupported = [
+        ("hold", options.hold),
+        ("dependency", !options.dependency.is_empty()),
+        ("array", options.array.is_some()),
+        ("requeue", options.requeue),
+    ];
+    if let Some((name, _)) = unsupported.iter().find(|(_, is_given)| *is_given) {
+        return Err(Problem::invalid(format!("an allocation cannot have `{name}`; leave it out")));
+    }
     let RequestedJob { user, job, .. } = RequestedJob::parse(options.without_processes())?;
     let call = Match { user: user.unwrap_or(caller.user), key, mode: mode.unwrap_or_default(), job };
     caller.call(call).await.map(Json).map_err(Problem::not_found_as_invalid)

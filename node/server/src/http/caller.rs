@@ -11,7 +11,7 @@ use axum::http::{HeaderMap, StatusCode};
 use axum::middleware::Next;
 use axum::response::Response;
 use berth_net::api::control::{Action, Control};
-use berth_net::api::tokens::CheckToken;
+use berth_net::api::tokens::CheckApiToken;
 use berth_net::api::{tokens, view};
 use berth_net::{Call, Client, OnBehalf, RpcError, codec};
 use berth_raft::Replica;
@@ -113,7 +113,7 @@ impl Authenticator {
 
     /// Asks the leader about a token, so that a revocation takes effect on every server at once.
     async fn check(&self, hash: TokenHash) -> Result<ApiToken> {
-        self.client.call(&CheckToken(hash)).await.map_err(RpcError::unavailable)?.ok_or_else(wrong_token)
+        self.client.call(&CheckApiToken(hash)).await.map_err(RpcError::unavailable)?.ok_or_else(wrong_token)
     }
 
     /// Asks the leader about a token, and if none answers in time, looks it up in this server's own ledger.

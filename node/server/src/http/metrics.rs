@@ -48,7 +48,7 @@ pub(super) fn routes(replica: Replica, credentials: PathBuf) -> Router {
 async fn register_server(registry: &mut Registry, replica: &Replica, credentials: &Path) {
     let status = replica.status();
     let has_leader = replica.is_in_touch().await;
-    let process = stats::cost();
+    let process = stats::process_stats();
     let mut gauge = |name, help, value: u64| registry.register(name, help, ConstGauge::new(value));
     gauge(
         "berth_server_is_leader",
@@ -96,7 +96,8 @@ async fn register_server(registry: &mut Registry, replica: &Replica, credentials
 
 /// The metrics of jobs, nodes and resources. A cluster that has no inventory yet has none.
 fn register_cluster(registry: &mut Registry, replica: &Replica) {
-    let (overview, [submitted, ..]) = replica.read(|ledger| (overview::of_machine(ledger), ledger.counts()));
+    let (overview, [submitted, ..]) =
+        replica.read(|ledger| (overview::without_jobs(ledger), ledger.counts()));
     let Ok(Overview { counts, totals, .. }) = overview else { return };
     registry.register(
         "berth_jobs_submitted",

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use berth_net::Client;
 use berth_net::api::tokens;
-use berth_net::api::tokens::CreateToken;
+use berth_net::api::tokens::CreateApiToken;
 use clap::Args;
 
 use crate::cli::common::client::user;
@@ -27,7 +27,7 @@ impl Dashboard {
         let (token, hash) = tokens::generate();
         let name = "dashboard".into();
         let lifetime = Some(Duration::from_secs(12 * 3600));
-        client.call(&CreateToken { hash, name, user: user(), is_admin: self.admin, lifetime }).await?;
+        client.call(&CreateApiToken { hash, name, user: user(), is_admin: self.admin, lifetime }).await?;
         // A browser does not send a URL's fragment to the server, so no proxy logs the token.
         Ok(print::line(format_args!("{url}/#token={token}"))?)
     }

@@ -50,7 +50,7 @@ impl Events {
     async fn page(&self, client: &Client, start: Start) -> Result<EventPage, RpcError> {
         let fetch = async |start| {
             let call = ListEvents { start, waits: self.follow };
-            if self.follow { client.call_patiently(&call).await } else { client.call(&call).await }
+            if self.follow { client.call_without_timeout(&call).await } else { client.call(&call).await }
         };
         match fetch(start).await {
             Err(RpcError::Refused(_)) if self.after.is_none() && matches!(start, Start::After(_)) => {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use berth_net::Client;
 use berth_net::api::tokens;
-use berth_net::api::tokens::{CreateToken, ListTokens, RenewToken, RevokeToken};
+use berth_net::api::tokens::{CreateApiToken, ListApiTokens, RenewApiToken, RevokeApiToken};
 use berth_sched::job::Uid;
 use berth_sched::text::units::parse_duration;
 use clap::{Args, Subcommand};
@@ -62,12 +62,12 @@ impl TokenCommand {
             Self::Create(create) => create.run(client).await,
             Self::List(format) => list(client, format).await,
             Self::Renew { id: token, expires } => {
-                let lifetime = expires.unwrap_or(tokens::USUAL_LIFETIME);
+                let lifetime = expires.unwrap_or(tokens::DEFAULT_LIFETIME);
                 ensure!(!lifetime.is_zero(), "--expires must be more than zero, or be left out");
-                Ok(client.call(&RenewToken { token, lifetime }).await?)
+                Ok(client.call(&RenewApiToken { token, lifetime }).await?)
             }
             Self::Revoke { id: token } => {
-                Ok(client.call(&RevokeToken { id: Uuid::new_v4(), user: user(), token }).await?)
+                Ok(client.call(&RevokeApiToken { id: Uuid::new_v4(), user: user(), token }).await?)
             }
         }
     }
@@ -79,7 +79,7 @@ impl Create {
         let (token, hash) = tokens::generate();
         let name = self.name.unwrap_or_default();
         let user = self.user.unwrap_or_else(user);
-        let call = CreateToken { hash, name, user, is_admin: self.admin, lifetime: self.expires };
+        let call = CreateApiToken { hash, name, user, is_admin: self.admin, lifetime: self.expires };
         let id = client.call(&call).await?;
         if self.format.json {
             return Ok(print::json(&json!({ "id": id, "token": token }))?);
@@ -89,7 +89,7 @@ impl Create {
 }
 
 async fn list(client: &Client, format: Format) -> Result<()> {
-    let tokens = client.call(&ListTokens).await?;
+    let tokens = client.call(&ListApiTokens).await?;
     if format.json {
         return Ok(print::json(&tokens)?);
     }

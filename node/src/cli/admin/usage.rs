@@ -9,7 +9,7 @@ use berth_net::api::queues::{ListQueues, ListUsage};
 use berth_net::api::resources::ListResources;
 use berth_net::api::view::{Job, Number, UserUsage};
 use berth_sched::formats::swf;
-use berth_sched::formats::swf::{Past, Row};
+use berth_sched::formats::swf::{FinishedJob, TraceJob};
 use berth_sched::job::{Outcome, Uid};
 use berth_sched::ledger::Listing;
 use clap::Args;
@@ -91,16 +91,16 @@ impl Usage {
 
 /// A finished job as an SWF record, or `None` if it has not run to an end. A job without a time limit counts
 /// as having asked for the time that it took.
-fn swf_record(job: &Job) -> Option<Past<'_>> {
+fn swf_record(job: &Job) -> Option<FinishedJob<'_>> {
     let millis = |Number(seconds): Number| (seconds * 1000.0).round() as u64;
     let [submit, start, end] = [job.submitted, job.started?, job.ended?].map(millis);
     let run = end.saturating_sub(start);
     let size = job.size.get("core").map_or(0, |cores| cores.0 as u32);
-    let row = Row {
+    let row = TraceJob {
         job: job.id.0 as i64,
         user: Uid(job.user),
         submit,
-        run,
+        runtime: run,
         limit: job.time_limit.map_or(run, millis),
         size,
     };
@@ -110,5 +110,5 @@ fn swf_record(job: &Job) -> Option<Past<'_>> {
         Outcome::Canceled | Outcome::Preempted => 5,
         _ => 0,
     };
-    Some(Past { row, wait: start.saturating_sub(submit), status, queue: &job.queue })
+    Some(FinishedJob { row, wait: start.saturating_sub(submit), status, queue: &job.queue })
 }

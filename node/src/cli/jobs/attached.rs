@@ -37,7 +37,7 @@ const KEEP_ALIVE_RETRY: Duration = Duration::from_secs(5);
 /// after the grace period.
 async fn keep_alive(client: Client, job: JobId) -> Infallible {
     loop {
-        let pause = client.call_patiently(&KeepAlive(job)).await.unwrap_or(KEEP_ALIVE_RETRY);
+        let pause = client.call_without_timeout(&KeepAlive(job)).await.unwrap_or(KEEP_ALIVE_RETRY);
         tokio::time::sleep(pause).await;
     }
 }
@@ -45,7 +45,7 @@ async fn keep_alive(client: Client, job: JobId) -> Infallible {
 /// Cancels or ends a job. This waits however long there is no leader, or the job would be left running.
 async fn control_job(client: &Client, job: JobId, action: JobAction) -> Result<()> {
     let action = Action::Jobs(Selection::These(vec![job.into()]), action);
-    Ok(client.call_patiently(&Control { id: Uuid::new_v4(), user: user(), action }).await?)
+    Ok(client.call_without_timeout(&Control { id: Uuid::new_v4(), user: user(), action }).await?)
 }
 
 /// Submits an attached job. Returns its id, and whether a stop signal arrived in the meantime.
@@ -63,7 +63,7 @@ async fn submit(client: &Client, call: &JobCall, signals: &mut StopSignals) -> R
         tokio::time::sleep(INTERRUPTED_TIMEOUT).await;
     };
     let id = tokio::select! {
-        id = call.send(async |submit| client.call_patiently(submit).await) => id?,
+        id = call.send(async |submit| client.call_without_timeout(submit).await) => id?,
         () = given_up => return Err(anyhow!("interrupted with no leader. {}", call.retry_advice())),
     };
     if call.submit.job.needs_client {
@@ -193,8 +193,10 @@ async fn with_allocation(
     let (id, was_interrupted) = submit(client, &call, signals).await?;
     let started = async {
         loop {
-            let job =
-                client.call_patiently(&ShowJob { id: id.into(), awaiting: Some(State::Running) }).await?.job;
+            let job = client
+                .call_without_timeout(&ShowJob { id: id.into(), awaiting: Some(State::Running) })
+                .await?
+                .job;
             if job.state >= State::Running {
                 return anyhow::Ok(job);
             }

@@ -38,7 +38,8 @@ impl Logs {
     pub(crate) async fn run(self, client: &Client) -> Result<()> {
         let call = ShowJob { id: self.id, awaiting: None };
         let job =
-            if self.follow { client.call_patiently(&call).await } else { client.call(&call).await }?.job;
+            if self.follow { client.call_without_timeout(&call).await } else { client.call(&call).await }?
+                .job;
         if job.array.is_none() {
             return if self.follow {
                 follow(client, self.id).await.map(drop)
@@ -54,7 +55,7 @@ impl Logs {
         let through = Some(JobId(last));
         let mut call = ListJobs(Listing { finished_too: true, folded, after, through, ..Listing::default() });
         while call.0.after.is_some() {
-            let page = client.call_patiently(&call).await?;
+            let page = client.call_without_timeout(&call).await?;
             call.0.after = page.next;
             for element in page.jobs {
                 // Elements may share an output file, which is printed only once.
@@ -92,7 +93,7 @@ pub(crate) async fn follow(client: &Client, id: JobRef) -> Result<Job> {
     let mut detail: Option<JobDetail> = None;
     loop {
         let call = ShowJob { id, awaiting: Some(awaiting) };
-        let reply = client.call_patiently(&call);
+        let reply = client.call_without_timeout(&call);
         tokio::pin!(reply);
         let latest = loop {
             tokio::select! {

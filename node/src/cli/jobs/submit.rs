@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
-use berth_agent::supervisor::own_inheritance;
+use berth_agent::supervisor::inherited_from_this_process;
 use berth_net::api::job_options::{JobOptions, ParsedJob};
 use berth_net::api::jobs::{DryRun, Submit};
 use berth_net::{Client, RpcError};
@@ -75,7 +75,7 @@ impl JobCall {
             user: user(),
             job,
             environment: environment(client.export.as_deref(), &variables),
-            inherited: own_inheritance(),
+            inherited: inherited_from_this_process(),
         };
         let dry_run = if client.dry_run { Some(Format { json: client.json }) } else { None };
         Ok(Self { submit, may_drop_comment, dry_run })

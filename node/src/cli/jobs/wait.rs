@@ -22,13 +22,13 @@ const MAX_WATCHED: usize = 32;
 /// Waits for the jobs, and exits with the highest of their statuses. With `--all`, any failure gives 1.
 pub(crate) async fn run(client: &Client, Which { mut ids, all }: Which) -> Result<ExitCode> {
     if all {
-        let jobs = list(active(), async |page| client.call_patiently(page).await).await?;
+        let jobs = list(active(), async |page| client.call_without_timeout(page).await).await?;
         ids = jobs.iter().map(whole).collect();
     } else {
         // Every id is looked up first, so that a mistyped one is reported without waiting for the jobs before
         // it.
         for &id in ids.iter().skip(1) {
-            client.call_patiently(&ShowJob { id, awaiting: None }).await?;
+            client.call_without_timeout(&ShowJob { id, awaiting: None }).await?;
         }
     }
     let highest = highest_status(client, ids.into()).await?;
@@ -40,7 +40,7 @@ pub(crate) async fn run(client: &Client, Which { mut ids, all }: Which) -> Resul
 /// end.
 async fn highest_status(client: &Client, mut waiting: VecDeque<JobRef>) -> Result<i32> {
     let watch =
-        async |id| (id, client.call_patiently(&ShowJob { id, awaiting: Some(State::Finished) }).await);
+        async |id| (id, client.call_without_timeout(&ShowJob { id, awaiting: Some(State::Finished) }).await);
     let mut watched = FuturesUnordered::new();
     let mut highest = 0;
     loop {
@@ -59,7 +59,7 @@ async fn highest_status(client: &Client, mut waiting: VecDeque<JobRef>) -> Resul
 /// Waits until a job has finished, however long there is no leader, and returns it.
 pub(crate) async fn finished(client: &Client, id: JobRef) -> Result<Job, RpcError> {
     loop {
-        let job = client.call_patiently(&ShowJob { id, awaiting: Some(State::Finished) }).await?.job;
+        let job = client.call_without_timeout(&ShowJob { id, awaiting: Some(State::Finished) }).await?.job;
         if job.state == State::Finished {
             return Ok(job);
         }

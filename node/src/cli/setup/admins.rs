@@ -78,9 +78,9 @@ impl AuthorityCommand {
         };
         // The trial fails until the leader has the new key. Once it passes, the renewal is sure to be signed
         // with that key, so this admin is not locked out when the old key is retired.
-        client.call(&RetireAuthorities { force, is_trial: true }).await?;
+        client.call(&RetireAuthorities { force, is_dry_run: true }).await?;
         renew(&client, config).await?;
-        Client::new(config)?.call(&RetireAuthorities { force, is_trial: false }).await?;
+        Client::new(config)?.call(&RetireAuthorities { force, is_dry_run: false }).await?;
         forget_old_authorities(config)
     }
 }

@@ -202,7 +202,7 @@ fn launch(cluster: &LocalCluster, url: Option<String>, command: &[OsString]) -> 
 }
 
 async fn active_jobs(client: &Client) -> Result<Vec<Job>> {
-    let listing = list::list(list::active(), async |page| client.call_patiently(page).await);
+    let listing = list::list(list::active(), async |page| client.call_without_timeout(page).await);
     match timeout(QUORUM_TIMEOUT, listing).await {
         // Pods and allocations are left out, because they end only when their orchestrator says so.
         Ok(jobs) => Ok(jobs?.into_iter().filter(|job| !job.is_external()).collect()),

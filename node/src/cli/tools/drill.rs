@@ -9,7 +9,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use berth_chaos::drill;
-use berth_chaos::drill::{DRILLS, Listener, Live, Options, Report};
+use berth_chaos::drill::{DRILLS, Listener, LiveDrill, Options, Report};
 use berth_net::Client;
 use berth_net::config::{Config, Setting};
 use clap::Args;
@@ -162,7 +162,7 @@ impl Drill {
     }
 
     async fn run_live(&self, config: &Path) -> Result<Result<Vec<Report>, ExitCode>> {
-        let live = Live::plan(Client::new(&Config::load(config)?)?, self.queue.clone()).await?;
+        let live = LiveDrill::plan(Client::new(&Config::load(config)?)?, self.queue.clone()).await?;
         if !self.yes {
             confirm(&live, config)?;
         }
@@ -197,7 +197,7 @@ impl Drill {
     }
 }
 
-fn confirm(Live { leader, .. }: &Live, config: &Path) -> Result<()> {
+fn confirm(LiveDrill { leader, .. }: &LiveDrill, config: &Path) -> Result<()> {
     let plan = format!(
         "this runs two canary jobs on the cluster of {}, and makes its leader, server {leader}, step down",
         config.display()

@@ -60,8 +60,9 @@ impl PodState {
         let hosts = ledger.hosts().clone();
         let budgets = ledger.budgets().clone();
         let no_spec = Arc::default();
-        let foreign =
-            ledger.strangers().map(|(pod, node)| allocation(graph, (JobId(0), &no_spec), &pod.info, node));
+        let foreign = ledger
+            .ungranted_pods()
+            .map(|(pod, node)| allocation(graph, (JobId(0), &no_spec), &pod.info, node));
         let pods = foreign.collect();
         let overcommitted = ledger.overcommitted().collect();
         let mut pod_state = Self { hosts, budgets, pods, possible_victims: Vec::new(), overcommitted };
@@ -70,8 +71,8 @@ impl PodState {
         let top = preemptors.map(|gang| gang.priority).max();
         for (job, gang) in ledger.gangs() {
             let first = pod_state.pods.len();
-            for (pod, node) in gang.pods.iter().zip(ledger.seating(job)) {
-                let info = ledger.resident(&pod.uid).map_or(&pod.info, |changed| &changed.info);
+            for (pod, node) in gang.pods.iter().zip(ledger.pod_nodes(job)) {
+                let info = ledger.foreign_pod(&pod.uid).map_or(&pod.info, |changed| &changed.info);
                 if let Some(node) = node {
                     pod_state.pods.push(allocation(graph, (job.id, &job.spec), info, node));
                 }
@@ -79,7 +80,7 @@ impl PodState {
             if job.state == State::Completing || (job.state == State::Running && Some(gang.priority) < top) {
                 let priority = gang.priority;
                 let pods = first..pod_state.pods.len();
-                if let Some(allocated) = ledger.holder(job) {
+                if let Some(allocated) = ledger.allocated_job(job) {
                     pod_state.possible_victims.push(PodVictim { allocated, priority, pods });
                 }
             }

@@ -115,7 +115,7 @@ fn retry_same_nodes(search: &mut Search<'_>, found: &Found) -> Option<Found> {
 fn cannot_interfere(search: &Search<'_>, found: &Found, victim: &PodVictim) -> bool {
     let mut theirs = search.pod_state.pods[victim.pods.clone()].iter().filter_map(|pod| pod.pod.as_ref());
     let is_shared = |vertex| victim.allocated.resources.iter().any(|units| units.vertex == vertex);
-    !search.gang.minds_others()
+    !search.gang.depends_on_other_pods()
         && theirs.all(|info| info.avoid.is_empty())
         && !found.iter().flat_map(|(_, resources)| resources).any(|units| is_shared(units.vertex))
 }

@@ -167,13 +167,14 @@ impl<'a> Search<'a> {
                 // The nodes that did not suit this pod will not suit an identical pod either, unless it has
                 // rules about other pods.
                 let is_alike = self.order.get(found.len()).is_some_and(|(_, next)| *next == class);
-                from = if is_alike && !self.classes[class].pod.minds_others() { position } else { 0 };
+                from =
+                    if is_alike && !self.classes[class].pod.depends_on_other_pods() { position } else { 0 };
                 continue;
             }
             if let Some(reason) = reason.take() {
                 *reason = self.explain(found.len());
             }
-            let is_hopeless = self.classes.len() == 1 && !self.classes[0].pod.minds_others();
+            let is_hopeless = self.classes.len() == 1 && !self.classes[0].pod.depends_on_other_pods();
             if is_hopeless || self.checks >= *max_checks.get_or_insert(self.checks + effort) {
                 break;
             }
@@ -227,7 +228,7 @@ impl<'a> Search<'a> {
         if let Some(why) = exclusion {
             return Err(Mismatch::Plain(why));
         }
-        if let Some(taint) = constraints.repelled_by(host) {
+        if let Some(taint) = constraints.untolerated_taint(host) {
             return Err(Mismatch::Taint(taint));
         }
         if !constraints.selects(|| graph[id].name(), host) {
@@ -236,7 +237,7 @@ impl<'a> Search<'a> {
         if let Some(name) = unknown {
             return Err(Mismatch::Unknown(name));
         }
-        let mut resources = graph.pod_holds(id, needs).map_err(Mismatch::Short)?;
+        let mut resources = graph.pod_resources(id, needs).map_err(Mismatch::Short)?;
         if let Some(pool) = self.resource_state.obstacle(&resources, FROM_NOW_ON) {
             let is_unavailable =
                 |vertex| self.resource_state.shard_of(vertex).available(vertex, FROM_NOW_ON) == 0;
@@ -256,9 +257,9 @@ impl<'a> Search<'a> {
     /// Picks `bytes` of free SSD in a node's rack. Returns `None` if the rack has too little.
     fn rack_ssd(&self, node: VertexId, bytes: u64) -> Option<Vec<ResourceUnits>> {
         let graph = self.state.graph();
-        let kind = graph.kind("ssd")?;
+        let kind = graph.type_named("ssd")?;
         let rack = graph.rack_of(node)?;
-        let mut wanted = bytes.div_ceil(graph.step_bytes(kind)?);
+        let mut wanted = bytes.div_ceil(graph.base_unit_bytes(kind)?);
         let mut resources = Vec::new();
         let is_ssd =
             |&vertex: &VertexId| graph[vertex].kind == kind && graph[vertex].sharing != Sharing::Branch;
@@ -329,11 +330,11 @@ impl<'a> Search<'a> {
                 Err(Mismatch::Plain(text)) => text.to_owned(),
                 Err(Mismatch::Taint(taint)) if taint.key == Taint::CORDON => "cordoned".to_owned(),
                 Err(Mismatch::Taint(taint)) => format!("with the untolerated taint {taint}"),
-                Err(Mismatch::Short(kind)) => format!("short of {}", graph.kind_name(kind)),
+                Err(Mismatch::Short(kind)) => format!("short of {}", graph.type_name(kind)),
                 Err(Mismatch::Unknown(name)) => format!("short of {name}"),
                 Err(Mismatch::Plugin) => {
                     let node = graph.all_of(self.nodes[position].id);
-                    format!("ruled out by {}", self.classes[class].runner.objection(&[node]))
+                    format!("ruled out by {}", self.classes[class].runner.blocking_rules(&[node]))
                 }
             };
             *causes.entry(cause).or_default() += 1;

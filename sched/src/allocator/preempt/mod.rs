@@ -21,7 +21,7 @@ use crate::time::Timestamp;
 
 /// The latest time at which a preemptor would end, if its victims take as long to leave as they may.
 pub(super) fn latest_end(state: &PassState, job: &PassJob) -> Timestamp {
-    state.now.after(Some(state.settings.patience())).after(job.limit())
+    state.now.after(Some(state.settings.preempt_timeout())).after(job.limit())
 }
 
 /// Chooses the least important victims whose eviction makes room for `job`, outside the resources in `avoid`.
@@ -48,7 +48,7 @@ pub(super) fn choose(state: &PassState, job: &PassJob, avoid: &[ResourceUnits]) 
     }
     // For a job of one node, also try each node alone. That can find less harmful victims than one trial over
     // the whole cluster.
-    if state.graph().kind("node").is_some_and(|kind| job.queued.spec.size.get(kind) == 1) {
+    if state.graph().type_named("node").is_some_and(|kind| job.queued.spec.size.get(kind) == 1) {
         let mut by_node = BTreeMap::<VertexId, Vec<usize>>::new();
         for &position in &candidates {
             for site in state.allocations[position].sites.iter() {

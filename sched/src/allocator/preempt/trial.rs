@@ -243,7 +243,7 @@ impl<'a> Trial<'a> {
         if self.unlikely.len() == self.avoid.len() {
             return None;
         }
-        self.unlikely = [&*self.avoid, &self.runner.barred()].concat();
+        self.unlikely = [&*self.avoid, &self.runner.forbidden_nodes()].concat();
         graph.normalize(&mut self.unlikely);
         place(&self.unlikely)
     }
@@ -284,11 +284,11 @@ impl Racks for OneRack<'_> {
         shard == self.1 && self.0.may_offer(shard, shape, part, when)
     }
 
-    fn offers(&mut self, shard: ShardId, shape: &Arc<Shape>, query: RackQuery) -> Vec<Candidate> {
-        self.0.offers(shard, shape, query)
+    fn candidates(&mut self, shard: ShardId, shape: &Arc<Shape>, query: RackQuery) -> Vec<Candidate> {
+        self.0.candidates(shard, shape, query)
     }
 
-    fn next_stocked(&self, shards: Range<u32>, _: bool, _: &Level, _: StartTime) -> Option<ShardId> {
+    fn next_with_free(&self, shards: Range<u32>, _: bool, _: &Level, _: StartTime) -> Option<ShardId> {
         if shards.contains(&self.1.0) { Some(self.1) } else { None }
     }
 }

@@ -61,7 +61,7 @@ impl<'a> VictimFilter<'a> {
         let victim = &self.state.allocated_jobs[position];
         subtract(totals, victim);
         self.guarantees(victim).all(|(name, guaranteed)| {
-            let left = totals.tally(name, None).amounts;
+            let left = totals.totals(name, None).amounts;
             guaranteed.iter().any(|(kind, amount)| victim.size.get(kind) > 0 && left.get(kind) >= amount)
         })
     }

@@ -49,7 +49,7 @@ fn the_longest_limit_does_not_wrap_around() {
     let behind = [world.submit(&whole_nodes(3), Some(5)), world.submit(&whole_nodes(1), Some(5))];
     world.schedule();
     assert_eq!(
-        world.standings(&[limits, behind].concat()),
+        world.statuses(&[limits, behind].concat()),
         ["node0", "node1", "waiting for resources", "node2"]
     );
 }
@@ -62,7 +62,7 @@ fn a_job_that_needs_a_drained_node_blocks_nobody_and_can_be_canceled() {
         let blocked = world.submit(&nodes(2), None);
         let other = world.submit(&whole_nodes(1), None);
         world.schedule();
-        assert_eq!(world.standings(&[blocked, other]), [&*PendingReason::Unavailable.to_string(), "node0"]);
+        assert_eq!(world.statuses(&[blocked, other]), [&*PendingReason::Unavailable.to_string(), "node0"]);
         world.control(blocked, JobAction::Cancel).unwrap();
         assert_eq!(
             (world.local.queue.pending(), world.local.queue.reason(&world.ledger, blocked)),
@@ -120,10 +120,10 @@ fn held_limited_and_unplaceable_jobs_do_not_count_toward_the_depth() {
         }
         let last = world.submit(&whole_nodes(2), None);
         world.launch();
-        assert_eq!(world.standings(&[last]), ["node[0-1]"], "{policy}");
+        assert_eq!(world.statuses(&[last]), ["node[0-1]"], "{policy}");
         world.commit(Command::Undrain(vec!["node2".into()])).unwrap();
         world.launch();
-        assert_eq!(world.standings(&blocked[3..]), ["node2", "waiting for resources"], "{policy}");
+        assert_eq!(world.statuses(&blocked[3..]), ["node2", "waiting for resources"], "{policy}");
     }
 }
 
@@ -162,7 +162,7 @@ fn the_ledger_refuses_a_stale_grant_that_runs_into_another_users_reservation() {
     assert_eq!(world.commit(Command::Grant(stale)), Ok(Reply::Granted { refused }));
     world.local.allocator.invalidate();
     world.launch();
-    assert_eq!(world.standings(&[other, named]), ["would run into reservation `course`", "node0"]);
+    assert_eq!(world.statuses(&[other, named]), ["would run into reservation `course`", "node0"]);
 }
 
 /// Random jobs. Each has a request, a time limit, a run time and a gap until the next job's arrival, all in
@@ -235,7 +235,7 @@ proptest! {
                 starts.find(|&start| resource_state.place(&shape, Default::default(), StartTime::later(start, spec.limit)).is_some())
             };
             let mut without = resource_state.clone();
-            for job in world.ledger.holders() {
+            for job in world.ledger.allocated_jobs() {
                 if job.queued.attempt.job > head && job.started == Some(world.now) {
                     without.release(&job.resources, job.interval);
                 }
@@ -282,7 +282,7 @@ proptest! {
             let next = running.iter().map(end).min().unwrap();
             world.pass_minutes(next - std::mem::replace(&mut minute, next));
             let ended = running.extract_if(.., |run| end(run) == next).map(|(job, _)| ids[job].into()).collect();
-            world.commit(Command::Control { user: Uid(1), jobs: Selection::These(ended), verb: JobAction::Cancel }).unwrap();
+            world.commit(Command::Control { user: Uid(1), jobs: Selection::These(ended), action: JobAction::Cancel }).unwrap();
             world.settle(|_, effect| !matches!(effect, crate::agent::Effect::Start(_)));
         }
     }

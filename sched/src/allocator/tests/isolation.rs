@@ -26,7 +26,7 @@ fn a_job_that_names_no_memory_gets_and_waits_for_memory_in_proportion_to_its_cor
     let greedy = submit_without_memory(&mut world, &Flags { memory: 3 * GIB, ..cores(1) });
     let last = submit_without_memory(&mut world, &cores(1));
     world.launch();
-    assert_eq!(world.standings(&[greedy, last]), ["node0", "waiting for resources"]);
+    assert_eq!(world.statuses(&[greedy, last]), ["node0", "waiting for resources"]);
     assert_eq!(world.usage("memory").allocated, 7);
 }
 
@@ -76,7 +76,7 @@ fn a_job_beyond_the_depth_shows_the_same_plugin_reason_as_the_first_of_its_lane(
     world.configure("depth=2");
     let jobs = [(); 8].map(|()| submit_as(&mut world, 1, &cores(1), "label=a avoid=a"));
     world.launch();
-    assert_eq!(world.standings(&jobs[7..]), world.standings(&jobs[1..2]));
+    assert_eq!(world.statuses(&jobs[7..]), world.statuses(&jobs[1..2]));
 }
 
 thread_local! {
@@ -104,11 +104,11 @@ fn a_pass_searches_for_only_a_few_of_one_users_costly_jobs_and_the_rest_take_tur
         world.launch();
         assert_eq!(world.job(small[0]).state, State::Running, "{policy}");
         assert!(
-            world.standings(&wide).iter().all(|reason| reason.starts_with("waiting for resources")),
+            world.statuses(&wide).iter().all(|reason| reason.starts_with("waiting for resources")),
             "{policy}"
         );
         world.run_all();
-        assert_eq!(world.standings(&wide), ["completed"; 40]);
+        assert_eq!(world.statuses(&wide), ["completed"; 40]);
     }
 }
 
@@ -118,7 +118,7 @@ fn separate_jobs_that_share_a_label_spread_and_a_slow_pass_ends_early() {
     world.local.allocator = Allocator::default().with_clock(slow_clock);
     let jobs = [(); 4].map(|()| submit_as(&mut world, 1, &cores(1), "label=a spread="));
     assert!(world.schedule());
-    assert_eq!(world.ledger.holding_jobs().count(), 2);
+    assert_eq!(world.ledger.running_jobs().count(), 2);
     world.launch();
-    assert_eq!(world.standings(&jobs), ["node0", "node2", "node1", "node3"]);
+    assert_eq!(world.statuses(&jobs), ["node0", "node2", "node1", "node3"]);
 }

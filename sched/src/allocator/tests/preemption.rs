@@ -44,16 +44,16 @@ fn a_victims_late_timer_and_exit_leave_its_next_run_on_the_same_node_alone() {
     let reports = world.log.clone();
     assert_eq!(second.number, 2);
 
-    world.tell("node0", Input::Abort(first, crate::job::Abort::new(Outcome::Timeout, "too long")));
-    world.tell("node0", Input::Ended(first, Some(137), None));
+    world.send("node0", Input::Abort(first, crate::job::Abort::new(Outcome::Timeout, "too long")));
+    world.send("node0", Input::Ended(first, Some(137), None));
     for entry in reports.into_iter().filter(|entry| matches!(entry.command, Command::Report { .. })) {
         world.commit(entry.command).unwrap();
     }
-    world.talk_all();
+    world.sync_all();
     assert_eq!(world.busy, [("node0".into(), Effect::Start(second))]);
     assert_eq!((world.job(victim).state, world.job(victim).exit_code), (State::Running, None));
     world.end(victim);
-    assert_eq!(world.standings(&[victim]), ["completed"]);
+    assert_eq!(world.statuses(&[victim]), ["completed"]);
 }
 
 #[test]
@@ -68,7 +68,7 @@ fn any_number_of_jobs_that_preemption_cannot_help_leave_a_later_job_its_trial() 
     }
     let last = world.submit_with(&whole_nodes(1), Some(1), |spec| spec.urgency = 20);
     world.launch();
-    assert_eq!(world.standings(&[last]), ["node1"]);
+    assert_eq!(world.statuses(&[last]), ["node1"]);
 }
 
 #[test]
@@ -98,7 +98,7 @@ fn fits_without(world: &World, spec: &Arc<Spec>, gone: &[Attempt]) -> bool {
     let graph = &world.graph;
     let mut resource_state = world.ledger.resource_state().unwrap().clone();
     let (gone, left): (Vec<AllocatedJob>, _) =
-        world.ledger.holders().partition(|allocated| gone.contains(&allocated.queued.attempt));
+        world.ledger.allocated_jobs().partition(|allocated| gone.contains(&allocated.queued.attempt));
     for allocated in gone.iter() {
         resource_state.release(&allocated.resources, allocated.interval);
     }
@@ -108,7 +108,8 @@ fn fits_without(world: &World, spec: &Arc<Spec>, gone: &[Attempt]) -> bool {
     };
     let left: Vec<_> =
         left.iter().map(|allocated| allocation(&allocated.queued.spec, &allocated.resources)).collect();
-    let rejected_nodes = PluginRunner::new(&Plugins::default(), graph, allocation(spec, &[]), &left).barred();
+    let rejected_nodes =
+        PluginRunner::new(&Plugins::default(), graph, allocation(spec, &[]), &left).forbidden_nodes();
     let shape = Arc::new(Shape::runnable(graph, spec.request.clone()).unwrap());
     let when = StartTime::Now { until: Timestamp::SOME_DAY };
     resource_state.place_avoiding(&shape, Default::default(), when, &rejected_nodes).is_some()
@@ -120,8 +121,8 @@ proptest! {
     #[test]
     fn a_trial_leaves_no_trace_and_no_victim_could_have_been_spared(
         inventory in any_small_inventory(),
-        running in prop::collection::vec((any_flags(), 0..6u8, any_wishes()), 5..40),
-        (flags, placement_rules) in (any_flags(), any_wishes()),
+        running in prop::collection::vec((any_flags(), 0..6u8, any_placement_rules()), 5..40),
+        (flags, placement_rules) in (any_flags(), any_placement_rules()),
     ) {
         let mut world = World::new(inventory);
         let submit = |world: &mut World, flags, urgency, placement_rules| {
@@ -152,7 +153,7 @@ proptest! {
 
         let Some(Preemption { victims, .. }) = &decisions.preemption else {
             let is_needed = |allocated: &AllocatedJob| spec.placement_rules.near.iter().any(|near| allocated.queued.spec.placement_rules.labels.contains(&near.label));
-            let lower = world.ledger.holders().filter(|allocated| allocated.queued.spec.urgency < 5 && !is_needed(allocated));
+            let lower = world.ledger.allocated_jobs().filter(|allocated| allocated.queued.spec.urgency < 5 && !is_needed(allocated));
             let lower: Vec<_> = lower.map(|allocated| allocated.queued.attempt).collect();
             prop_assert!(!decisions.grants.is_empty() || !fits_without(&world, &spec, &lower), "a chance was missed");
             return Ok(());

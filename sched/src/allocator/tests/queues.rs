@@ -34,15 +34,12 @@ fn jobs_above_a_lowered_limit_stay_on_record_in_whatever_order_their_agents_retu
                 Agent::new(format!("{node}:2"), false, world.ledger.index(), world.ledger.version());
             agent.recover(world.job(job).attempt(), Progress::default(), crate::agent::Started::Yes);
             world.agents.insert(node.clone(), agent);
-            assert!(world.talk(&node));
+            assert!(world.sync(&node));
         }
         let next = world.submit(&cores(1), None);
         world.launch();
-        assert_eq!(world.standings(&running), ["node0", "node1", "node2"]);
-        assert_eq!(
-            world.standings(&[next]),
-            ["over a limit: queue `default` allows 4 cores, with 12 in use"]
-        );
+        assert_eq!(world.statuses(&running), ["node0", "node1", "node2"]);
+        assert_eq!(world.statuses(&[next]), ["over a limit: queue `default` allows 4 cores, with 12 in use"]);
     }
 }
 
@@ -64,10 +61,10 @@ fn a_job_that_would_spread_past_a_node_limit_takes_idle_nodes_or_waits_without_b
             .unwrap();
         let last = world.submit(&cores(1), None);
         world.launch();
-        assert_eq!(world.standings(&[last]), ["node0"], "{rule}");
-        assert!(world.standings(&[array])[0].starts_with("over a limit: queue `one` allows 1 node"));
+        assert_eq!(world.statuses(&[last]), ["node0"], "{rule}");
+        assert!(world.statuses(&[array])[0].starts_with("over a limit: queue `one` allows 1 node"));
         world.end(blocker);
-        assert_eq!(world.standings(&[JobId(array.0 + 1)]), ["node2"], "{rule}");
+        assert_eq!(world.statuses(&[JobId(array.0 + 1)]), ["node2"], "{rule}");
     }
 }
 
@@ -82,10 +79,10 @@ fn busy_queues_share_the_cluster_by_weight() {
     world.launch();
     for _ in 1..40 {
         world.pass_minutes(10);
-        let running = world.ledger.holders().next().unwrap().queued.attempt.job;
+        let running = world.ledger.allocated_jobs().next().unwrap().queued.attempt.job;
         world.end(running);
     }
-    assert_eq!(arrays.map(|id| 99 - world.job(id).array.as_ref().unwrap().unborn_count()), [30, 10]);
+    assert_eq!(arrays.map(|id| 99 - world.job(id).array.as_ref().unwrap().unstarted_count()), [30, 10]);
 }
 
 #[test]
@@ -96,7 +93,10 @@ fn a_users_usage_adds_up_and_its_recent_part_decays() {
     world.launch();
     world.pass_minutes(60);
     world.end(job);
-    let (_, _, account) = world.ledger.accounts(minute(150)).next().unwrap();
-    assert_eq!((account.runs, account.used[&world.graph.kind("core").unwrap()]), (1, 2 * 3_600_000));
+    let (_, _, account) = world.ledger.user_usages(minute(150)).next().unwrap();
+    assert_eq!(
+        (account.attempts, account.used[&world.graph.type_named("core").unwrap()]),
+        (1, 2 * 3_600_000)
+    );
     assert!((account.recent() - 0.25 * 0.5f64.powf(1.5)).abs() < 1e-12, "{}", account.recent());
 }

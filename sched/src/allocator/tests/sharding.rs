@@ -51,7 +51,7 @@ impl Scheduler {
         let jobs = allocator.compile(&state, jobs.to_vec());
         let mut pass = Pass::new(state, jobs, std::mem::take(&mut allocator.caches));
         let decisions = shards.carry_out(&mut pass).unwrap();
-        allocator.learn(pass);
+        allocator.end_pass(pass);
         decisions
     }
 
@@ -73,7 +73,7 @@ proptest! {
         inventory in any_inventory(),
         events in prop::collection::vec(any_event(), 1..60),
         policy in prop_oneof![any_queue_policy(), Just(QueuePolicy::Easy)],
-        matching in any_policy(),
+        matching in any_match_policy(),
     ) {
         let graphs = [Graph::new(inventory.clone()), Graph::unsharded(inventory)];
         let mut schedulers = graphs.map(|graph| Scheduler::new(graph.unwrap()));
@@ -120,7 +120,7 @@ proptest! {
                     for grant in sharded.grants {
                         let position = pending.iter().position(|job| job.attempt == grant.attempt).unwrap();
                         let job = pending.remove(position);
-                        let interval = Interval::held_until(now.after(job.spec.limit));
+                        let interval = Interval::allocated_until(now.after(job.spec.limit));
                         let when = StartTime::Now { until: interval.end };
                         prop_assert_eq!(schedulers[0].resource_state.check(&grant.resources, when), Ok(()));
                         apply(&mut schedulers, Change::Booked(grant.resources.clone(), interval));

@@ -166,7 +166,7 @@ fn too_many_resources() -> String {
 /// "; did you mean `x`?" for the end of an error message, or an empty string if no known word is close to
 /// `word`.
 fn hint<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> String {
-    text::spelling::meant(word, &Vec::from_iter(known))
+    text::spelling::closest(word, &Vec::from_iter(known))
         .map(|meant| format!("; did you mean `{meant}`?"))
         .unwrap_or_default()
 }

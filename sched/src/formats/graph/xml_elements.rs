@@ -23,7 +23,7 @@ pub(super) fn required<'a>(node: Node<'a, 'a>, name: &str) -> Result<&'a str, Pa
         return Ok(value);
     }
     let mut names = node.attributes().map(|attribute| attribute.name());
-    let message = match names.find(|other| text::spelling::meant(other, &[name]).is_some()) {
+    let message = match names.find(|other| text::spelling::closest(other, &[name]).is_some()) {
         Some(misspelt) => format!("unknown attribute `{misspelt}`; did you mean `{name}`?"),
         None => format!("this <{}> has no `{name}`", node.tag_name().name()),
     };

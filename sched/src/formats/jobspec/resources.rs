@@ -24,7 +24,7 @@ pub(super) struct Resources<'t> {
 pub(super) fn slot_bundle(kind: &str) -> Option<Bundle> {
     match kind {
         "slot" => Some(Bundle::Slot),
-        "xor_slot" => Some(Bundle::Either),
+        "xor_slot" => Some(Bundle::XorSlot),
         _ => None,
     }
 }

@@ -177,7 +177,7 @@ impl<'t> Node<'t> {
         name: &str,
         keys: [&'static str; N],
     ) -> Result<[Field<'t>; N], SyntaxError> {
-        self.look_up(name, keys, |entry| Err(entry.error(spelling::unknown("field", &entry.key, &keys))))
+        self.look_up(name, keys, |entry| Err(entry.error(spelling::unknown_word("field", &entry.key, &keys))))
     }
 
     /// Looks up `keys` in this mapping, and passes each other entry to `other`. A key that looks like a
@@ -189,8 +189,8 @@ impl<'t> Node<'t> {
         mut other: impl FnMut(&Entry<'t>),
     ) -> Result<[Field<'t>; N], SyntaxError> {
         self.look_up(name, keys, |entry| {
-            if spelling::meant(&entry.key, &keys).is_some() {
-                return Err(entry.error(spelling::unknown("field", &entry.key, &keys)));
+            if spelling::closest(&entry.key, &keys).is_some() {
+                return Err(entry.error(spelling::unknown_word("field", &entry.key, &keys)));
             }
             other(entry);
             Ok(())

@@ -56,7 +56,7 @@ impl Drawer<'_> {
         let vertex = &self.graph[id];
         let usage = self.usage[id.index()];
         let mut label = vertex.name();
-        let kind = self.graph.kind_name(vertex.kind);
+        let kind = self.graph.type_name(vertex.kind);
         let mut notes = Vec::new();
         if !label.starts_with(kind) {
             notes.push(kind);

@@ -33,7 +33,7 @@ pub(super) fn document(
             shortened = true;
             continue;
         }
-        for leaf in vertex.members(entry.units.max(1)) {
+        for leaf in vertex.offsets(entry.units.max(1)) {
             let id = jgf_id(entry.vertex, leaf);
             if let Some(parent) = parent {
                 let mut edge = json!({ "source": jgf_id(parent, 0), "target": id });
@@ -60,15 +60,15 @@ pub(super) fn document(
 fn metadata(graph: &Graph, entry: ResourceUnits, leaf: u32, subsystem: &str) -> Value {
     let vertex = &graph[entry.vertex];
     let kind = vertex.kind;
-    let mut paths = json!({ subsystem: graph.member_path(entry.vertex, leaf) });
+    let mut paths = json!({ subsystem: graph.path_at(entry.vertex, leaf) });
     if let Some(path) = graph.alias(entry.vertex) {
         paths["containment"] = path.into();
     }
     let id = vertex.id.saturating_add(leaf.into());
     let mut metadata =
-        json!({ "type": graph.kind_name(kind), "id": id, "rank": vertex.rank, "paths": paths });
+        json!({ "type": graph.type_name(kind), "id": id, "rank": vertex.rank, "paths": paths });
     match vertex.name_parts(leaf) {
-        (stem, Some(_)) if stem == graph.kind_name(kind) => {}
+        (stem, Some(_)) if stem == graph.type_name(kind) => {}
         (stem, Some(_)) => metadata["basename"] = stem.into(),
         (name, None) => metadata["name"] = name.into(),
     }

@@ -148,7 +148,7 @@ impl Writer {
         for &note in &found.notes {
             match note {
                 Note::Via { vertex, parent } => _ = view.parents.insert(vertex, parent),
-                Note::Label { vertex, member, part } => {
+                Note::Label { vertex, offset: member, part } => {
                     if let Some(label) = &request.parts[usize::from(part)].label {
                         view.labels.insert((vertex, member.into()), label);
                     }
@@ -235,5 +235,5 @@ impl Writer {
 fn printed_amount(graph: &Graph, entry: ResourceUnits) -> f64 {
     let vertex = &graph[entry.vertex];
     let base_units = if vertex.sharing == Sharing::Pool { entry.units } else { vertex.size };
-    base_units as f64 / graph.steps_per_unit(vertex.kind) as f64
+    base_units as f64 / graph.base_units_per_unit(vertex.kind) as f64
 }

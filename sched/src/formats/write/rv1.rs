@@ -23,12 +23,12 @@ impl Execution {
         let mut hosts = BTreeMap::<(i64, VertexId), BTreeMap<&str, BTreeSet<u64>>>::new();
         for entry in entries {
             let vertex = &graph[entry.vertex];
-            let kind = graph.kind_name(vertex.kind);
+            let kind = graph.type_name(vertex.kind);
             if let Some(host) = graph.link(entry.vertex).host
                 && matches!(kind, "core" | "gpu")
             {
                 let ids = vertex
-                    .members(entry.units.max(1))
+                    .offsets(entry.units.max(1))
                     .filter_map(|leaf| u64::try_from(vertex.id).ok()?.checked_add(leaf.into()));
                 hosts.entry((graph[host].rank, host)).or_default().entry(kind).or_default().extend(ids);
             }

@@ -46,7 +46,7 @@ impl Lines {
         out: &mut impl Write,
     ) -> io::Result<()> {
         let graph = view.graph;
-        self.0.resize_with(graph.kinds().len(), CachedLines::default);
+        self.0.resize_with(graph.resource_types().len(), CachedLines::default);
         let mut rest = entries;
         while let Some(&entry) = if pretty { rest.split_off_last() } else { rest.split_off_first() } {
             let vertex = &graph[entry.vertex];
@@ -95,7 +95,7 @@ impl CachedLines {
     fn rebuild_text(&mut self, vertex: &Vertex, units: u64) {
         self.made_for = (vertex.name_parts(0).1, units);
         self.text.clear();
-        for leaf in vertex.members(units.max(1)) {
+        for leaf in vertex.offsets(units.max(1)) {
             self.text.extend_from_slice(&self.head);
             if let (_, Some(number)) = vertex.name_parts(leaf) {
                 self.text.extend_from_slice(itoa::Buffer::new().format(number).as_bytes());

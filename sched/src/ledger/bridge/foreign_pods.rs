@@ -55,12 +55,12 @@ impl Ledger {
         self.active.get(&job)?.spec.gang()?.pods.get(position)
     }
 
-    pub(crate) fn resident(&self, uid: &str) -> Option<&ForeignPod> {
+    pub(crate) fn foreign_pod(&self, uid: &str) -> Option<&ForeignPod> {
         self.kubernetes.foreign_pods.get(uid)
     }
 
     /// The foreign pods that have no grant on their node, each with that node.
-    pub(crate) fn strangers(&self) -> impl Iterator<Item = (&ForeignPod, VertexId)> {
+    pub(crate) fn ungranted_pods(&self) -> impl Iterator<Item = (&ForeignPod, VertexId)> {
         self.kubernetes.foreign_pods.iter().filter_map(|(uid, foreign_pod)| {
             let node = self.node_id(&foreign_pod.node).ok()?;
             if self.granted_pod(uid, node).is_none() { Some((foreign_pod, node)) } else { None }
@@ -69,7 +69,7 @@ impl Ledger {
 
     /// Refuses a key of foreign use that is a pod's UID, because only the bridge may change those records.
     pub(in crate::ledger) fn check_is_no_pod(&self, key: &str) -> Result<(), Refusal> {
-        match self.resident(key) {
+        match self.foreign_pod(key) {
             Some(_) => Err(format!("`{key}` is a pod; change or delete it in Kubernetes").into()),
             None => Ok(()),
         }

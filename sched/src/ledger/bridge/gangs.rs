@@ -85,7 +85,7 @@ impl Ledger {
         }
         let granted = allocations.iter().map(|(node, allocation)| (node, Ok(allocation.resources.clone())));
         let is_exact =
-            wanted.iter().map(|(node, amounts)| (node, graph.pod_holds(*node, amounts))).eq(granted);
+            wanted.iter().map(|(node, amounts)| (node, graph.pod_resources(*node, amounts))).eq(granted);
         if is_exact && grant.task_slots.len() == gang.pods.len() {
             Ok(())
         } else {
@@ -104,7 +104,7 @@ impl Ledger {
     /// The node of each of a job's pods, which is `None` once the pod has been released. While the job waits
     /// for the victims of its preemption, these are the nodes reserved for it. The list is empty if the job
     /// has no nodes.
-    pub(crate) fn seating(&self, job: &Job) -> Vec<Option<VertexId>> {
+    pub(crate) fn pod_nodes(&self, job: &Job) -> Vec<Option<VertexId>> {
         if let Some(pod_nodes) = self.kubernetes.pod_nodes.get(&job.id) {
             return pod_nodes.clone();
         }
@@ -190,7 +190,7 @@ impl Ledger {
             if let Some(pod_nodes) = self.kubernetes.pod_nodes.get(&job.id) {
                 nodes.extend(pod_nodes.iter().flatten().copied());
             }
-            if !job.held_nodes().eq(nodes) {
+            if !job.allocated_nodes().eq(nodes) {
                 found.push(format!("job {} holds other nodes than its pods are on", job.id));
             }
         }
@@ -201,7 +201,7 @@ impl Ledger {
 /// Subtracts what `pod` requests from a job's `resources` on `node`.
 fn without_pod(graph: &Graph, node: VertexId, resources: &[ResourceUnits], pod: &Pod) -> Vec<ResourceUnits> {
     let amounts = graph.pod_amounts(&pod.info.requests).0;
-    let pod_resources = graph.pod_holds(node, &amounts).unwrap_or_default();
+    let pod_resources = graph.pod_resources(node, &amounts).unwrap_or_default();
     let mut remaining = Vec::new();
     for &ResourceUnits { vertex, units } in resources {
         let of_pod = pod_resources.iter().find(|resource| resource.vertex == vertex);

@@ -79,7 +79,7 @@ impl Ledger {
     ) -> Result<(), Refusal> {
         let Some(new) = new else { return Ok(()) };
         new.check_node_names()?;
-        let has_new_kinds = new.kinds().len() > old.kinds().len();
+        let has_new_kinds = new.resource_types().len() > old.resource_types().len();
         for (former, node, host) in added {
             Arc::make_mut(&mut self.kubernetes.state.hosts).insert(node, host);
             let Some(former) = former else { continue };

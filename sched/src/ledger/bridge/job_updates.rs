@@ -95,7 +95,7 @@ impl Ledger {
     }
 
     /// Whether [`Ledger::job_updates`] has anything for a bridge that is up to date as of log index `since`.
-    pub fn has_news(&self, since: Option<u64>) -> bool {
+    pub fn has_job_updates(&self, since: Option<u64>) -> bool {
         let ChangedJobs { entries, min_index } = &self.kubernetes.changed_jobs;
         since < Some(entries.back().map_or(*min_index, |(index, _)| *index))
     }
@@ -139,7 +139,7 @@ impl Ledger {
 
     fn pod_job(&self, job: &Job) -> Option<PodJob> {
         let gang = job.spec.gang()?;
-        let nodes = self.seating(job).into_iter().chain(std::iter::repeat(None));
+        let nodes = self.pod_nodes(job).into_iter().chain(std::iter::repeat(None));
         let pods = gang.pods.iter().zip(nodes).map(|(pod, node)| PodPlacement {
             uid: pod.uid.clone(),
             name: pod.name.clone(),

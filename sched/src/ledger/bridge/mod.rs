@@ -47,13 +47,13 @@ pub enum PodChange {
     /// Adds, changes or removes the Kubernetes node with this name.
     Host(String, Option<Host>),
     /// Adds, changes or removes the foreign pod with this UID.
-    Resident(String, Option<ForeignPod>),
+    ForeignPod(String, Option<ForeignPod>),
     /// Adds, changes or removes the PodDisruptionBudget with this key.
     Budget(String, Option<DisruptionBudget>),
     /// Submits a job for a gang of pods. It does nothing if one of the pods is already in an active job.
     Submit { gang: Gang, queue: Option<String> },
     /// Frees the resources of one pod, which is given by its position in the job's gang.
-    Release { job: JobId, pod: u32, fate: PodOutcome },
+    Release { job: JobId, pod: u32, outcome: PodOutcome },
     /// Cancels a job. A job without a grant finishes at once, and a job with one when all its pods are
     /// released.
     Withdraw { job: JobId, reason: String },
@@ -153,7 +153,7 @@ impl Ledger {
         for (position, change) in (0..).zip(changes) {
             let result = match change {
                 PodChange::Host(..) => Ok(()),
-                PodChange::Resident(uid, foreign_pod) => self.set_foreign_pod(uid, foreign_pod.as_ref()),
+                PodChange::ForeignPod(uid, foreign_pod) => self.set_foreign_pod(uid, foreign_pod.as_ref()),
                 PodChange::Budget(key, budget) => {
                     let budgets = Arc::make_mut(&mut self.kubernetes.state.budgets);
                     match budget {
@@ -163,7 +163,7 @@ impl Ledger {
                     Ok(())
                 }
                 PodChange::Submit { gang, queue } => self.submit_gang(user, gang, queue.as_deref()),
-                &PodChange::Release { job, pod, fate: outcome } => {
+                &PodChange::Release { job, pod, outcome } => {
                     self.release_pod(job, pod as usize, outcome);
                     Ok(())
                 }
@@ -179,6 +179,6 @@ impl Ledger {
         // Released pods may have made way for changes to nodes that had to wait.
         self.change_hosts(&[], rack_ssd);
         self.changes.push(StateChange::Pods);
-        Ok(Reply::Dispatched { refused })
+        Ok(Reply::BridgeUpdated { refused })
     }
 }

@@ -9,7 +9,7 @@ fn an_agent_ignores_orders_from_a_lagging_server() {
     world.schedule();
     let old: Orders = world.ledger.orders(world.graph.node("node0").unwrap(), &[]).unwrap();
     world.run_all();
-    world.tell("node0", Input::Orders(old.clone()));
+    world.send("node0", Input::Orders(old.clone()));
     assert!(world.busy.is_empty());
     let mut restarted = Agent::new("restarted".into(), false, world.ledger.index(), world.ledger.version());
     assert_eq!(restarted.handle(Input::Orders(old)), []);

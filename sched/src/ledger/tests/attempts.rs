@@ -17,16 +17,16 @@ fn cleanup_never_overwrites_the_outcome() {
     let mut world = World::new(uniform(2, 4));
     let job = world.submit(&all_ssd(), None);
     world.launch();
-    world.tell(
+    world.send(
         "node2",
         Input::Abort(world.job(job).attempt(), crate::job::Abort::new(Outcome::Timeout, "too long")),
     );
-    world.talk_all();
+    world.sync_all();
     world.commit(cancel(job)).unwrap();
     lose(&mut world, "node0");
     while !world.busy.is_empty() {
         world.complete(0, false);
-        world.talk_all();
+        world.sync_all();
     }
     assert_eq!(ending(&world, job), (State::Finished, Some(Outcome::Timeout)));
     assert_eq!(world.job(job).reason.as_deref(), Some("node2: too long"));

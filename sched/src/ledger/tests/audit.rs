@@ -42,7 +42,7 @@ fn the_audit_compares_an_agent_with_the_ledger() {
     let audit = |attempt| {
         world.ledger.audit_node(
             node,
-            &Inspection { attempts: vec![attempt], shares: Some(vec![attempt]), process: None },
+            &Inspection { attempts: vec![attempt], ssd_shares: Some(vec![attempt]), process: None },
         )
     };
     assert_eq!(audit(real), [""; 0]);

@@ -29,7 +29,7 @@ fn an_allocation_ends_with_its_last_node_or_at_its_limit() {
         assert_eq!(world.commit(release), Ok(Reply::Released(found)));
     }
     world.pass_minutes(2);
-    assert_eq!(world.standings(&[released, overdue]), ["completed", "timeout"]);
+    assert_eq!(world.statuses(&[released, overdue]), ["completed", "timeout"]);
 }
 
 #[test]
@@ -39,9 +39,9 @@ fn removed_members_are_not_admitted_and_their_jobs_end() {
     world.launch();
     world.commit(Command::Members(MemberChange::Reserve(3))).unwrap();
     assert_eq!(world.commit(Command::Members(MemberChange::Number(1))), Ok(Reply::Numbered(4)));
-    world.commit(Command::Members(MemberChange::Retire(2))).unwrap();
+    world.commit(Command::Members(MemberChange::RemoveServer(2))).unwrap();
     world.cut_off.insert("node1".into());
-    world.commit(Command::Members(MemberChange::Expel("node1".into()))).unwrap();
+    world.commit(Command::Members(MemberChange::RemoveAgent("node1".into()))).unwrap();
     world.run_all();
     let revocations = world.ledger.revocations();
     assert!(!revocations.admits_server(2) && !revocations.admits_agent("node1", 0));
@@ -70,7 +70,7 @@ fn a_request_is_answered_once_until_it_expires_with_the_history() {
     world
         .commit(Command::Expire { requests_before: minute(1), jobs_before: minute(1), keep_jobs: 9 })
         .unwrap();
-    assert_eq!(world.ledger.records_of_jobs(), 0);
+    assert_eq!(world.ledger.job_record_count(), 0);
     assert_eq!(world.commit_entry(entry), Ok(Reply::Submitted(JobId(2))));
 }
 
@@ -119,7 +119,7 @@ fn a_command_that_names_nothing_or_something_unknown_changes_nothing() {
     let job = world.submit(&nodes(1), None);
     let before: Vec<_> = world.ledger.records().skip(1).collect();
     let cancel =
-        |ids| Command::Control { user: Uid(1), jobs: Selection::These(ids), verb: JobAction::Cancel };
+        |ids| Command::Control { user: Uid(1), jobs: Selection::These(ids), action: JobAction::Cancel };
     let drain = |nodes| Command::Drain { nodes, reason: String::new() };
     for command in [
         cancel(vec![]),
@@ -138,8 +138,8 @@ fn a_removed_member_stays_out_across_a_snapshot_and_no_server_id_comes_twice() {
     let job = world.submit(&nodes(4), None);
     world.launch();
     world.cut_off.insert("node1".into());
-    world.commit(Command::Members(MemberChange::Expel("node1".into()))).unwrap();
-    world.commit(Command::Members(MemberChange::Retire(7))).unwrap();
+    world.commit(Command::Members(MemberChange::RemoveAgent("node1".into()))).unwrap();
+    world.commit(Command::Members(MemberChange::RemoveServer(7))).unwrap();
     world.fail_over();
     let revocations = world.ledger.revocations();
     assert_eq!(

@@ -42,17 +42,17 @@ fn each_kind_of_dependency_starts_its_job_or_cancels_it_with_the_cause() {
         let first = submit_if(&mut world, Conditions { hold: true, ..Conditions::default() });
         let jobs = ["after:1", "afterok:1", "afternotok:1", "afterany:1"].map(|text| after(&mut world, text));
         world.launch();
-        assert_eq!(world.standings(&jobs[..1]), ["waiting for after:1"]);
+        assert_eq!(world.statuses(&jobs[..1]), ["waiting for after:1"]);
         world.control(first, JobAction::Release).unwrap();
         world.launch();
         world.fail_over();
-        assert_eq!(world.standings(&jobs[..2]), ["node0", "waiting for afterok:1"]);
+        assert_eq!(world.statuses(&jobs[..2]), ["node0", "waiting for afterok:1"]);
         if completes {
             world.end(first)
         } else {
             fail(&mut world, first)
         }
-        assert_eq!(world.standings(&jobs), ["node0", ok, not_ok, "node0"]);
+        assert_eq!(world.statuses(&jobs), ["node0", ok, not_ok, "node0"]);
     }
 }
 
@@ -123,7 +123,7 @@ fn a_requeued_job_runs_again_and_its_dependents_go_on_waiting() {
     assert_eq!(world.job(next).state, State::Waiting);
     world.control(job, JobAction::Requeue).and(world.control(job, JobAction::Cancel)).unwrap();
     world.launch();
-    assert_eq!(world.standings(&[job, next]), ["canceled", "node0"]);
+    assert_eq!(world.statuses(&[job, next]), ["canceled", "node0"]);
 }
 
 #[test]
@@ -133,7 +133,7 @@ fn an_update_moves_a_job_in_the_queue_and_a_running_jobs_end() {
     let jobs = [(&with_ssd, 10), (&whole_nodes(2), 10), (&with_ssd, 30)]
         .map(|(flags, minutes)| world.submit(flags, Some(minutes)));
     world.launch();
-    assert_eq!(world.standings(&jobs[2..]), ["would delay job 2"]);
+    assert_eq!(world.statuses(&jobs[2..]), ["would delay job 2"]);
     let limit = Some(Duration::from_secs(3600));
     world
         .control_as_admin(jobs[0], JobAction::Update(Update { limit: Some(limit), ..Update::default() }))
@@ -149,14 +149,14 @@ fn an_update_moves_a_job_in_the_queue_and_a_running_jobs_end() {
         )]
     );
     world.launch();
-    assert_eq!(world.standings(&jobs[2..]), ["node1"]);
+    assert_eq!(world.statuses(&jobs[2..]), ["node1"]);
 
     let late = world.submit(&whole_nodes(1), None);
     world
         .control_as_admin(late, JobAction::Update(Update { urgency: Some(17), ..Update::default() }))
         .unwrap();
     world.end(jobs[2]);
-    assert_eq!(world.standings(&[late]), ["node1"]);
+    assert_eq!(world.statuses(&[late]), ["node1"]);
     world.commit(maintenance("fans", "node0", 70, 5)).unwrap();
     let endless = JobAction::Update(Update { limit: Some(None), ..Update::default() });
     assert_eq!(world.control(jobs[0], endless).unwrap_err(), "job 1: it would run into reservation `fans`");
@@ -178,7 +178,7 @@ fn an_array_is_one_record_however_large_even_when_canceled() {
     );
     let last = world.ledger.resolve(name("1_100000000")).unwrap();
     assert_eq!(
-        (world.standings(&[last]), world.submit(&nodes(1), None)),
+        (world.statuses(&[last]), world.submit(&nodes(1), None)),
         (vec!["canceled".into()], JobId(last.0 + 1))
     );
 }
@@ -197,7 +197,7 @@ fn a_throttle_holds_across_failovers_and_blocks_nobody() {
         world.fail_over();
         world.end(JobId(element));
     }
-    assert_eq!(world.standings(&[id, all]), ["completed", "node0"]);
+    assert_eq!(world.statuses(&[id, all]), ["completed", "node0"]);
     assert_eq!(world.ledger.name_of(JobId(6)), name("1_8"));
 }
 
@@ -226,7 +226,7 @@ fn elements_can_be_named_alone_and_the_first_failure_decides_the_arrays_outcome(
     assert_eq!(world.control(name("1_9"), JobAction::Cancel).unwrap_err(), "job 1 has no array element 9");
     world.control(id, JobAction::Cancel).unwrap();
     world.launch();
-    assert_eq!(world.standings(&[id, one, never]), ["failed", "node0", "canceled"]);
+    assert_eq!(world.statuses(&[id, one, never]), ["failed", "node0", "canceled"]);
     assert_eq!(world.job(id).exit_code, Some(1));
 }
 
@@ -244,5 +244,5 @@ fn a_command_that_applies_to_no_element_is_refused_and_after_needs_them_all() {
     assert_eq!([1, 2, 3].map(|id| world.job(JobId(id)).spec.urgency), [3; 3]);
     world.control(large, JobAction::Cancel).unwrap();
     world.launch();
-    assert_eq!(world.standings(&[dependent]), ["canceled"]);
+    assert_eq!(world.statuses(&[dependent]), ["canceled"]);
 }

@@ -54,7 +54,7 @@ fn reading_from_before_the_oldest_kept_event_fails_instead_of_skipping_events() 
         world.ledger.apply(index, &Entry { at: minute(1), request: None, command }).0.unwrap();
     }
     assert_eq!(after(&world, start), None);
-    let kept = after(&world, world.ledger.event_log().min_index()).unwrap();
+    let kept = after(&world, world.ledger.event_log().kept_after()).unwrap();
     assert_eq!(kept[0].position.to_string(), format!("{index}.1"));
     assert!(kept.iter().all(|event| event.text.len() < 300));
 }

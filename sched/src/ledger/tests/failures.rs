@@ -21,7 +21,7 @@ fn after_a_restart_of_every_server_cleanup_waits_for_the_agents_and_then_happens
 
     world.cut_off.clear();
     world.run_all();
-    assert_eq!(world.standings(&jobs), ["completed", "canceled"]);
+    assert_eq!(world.statuses(&jobs), ["completed", "canceled"]);
     assert_eq!((world.ledger.usage(), world.ledger.ssd_shares().len()), (idle, 0));
 }
 
@@ -36,16 +36,16 @@ fn a_refused_launch_frees_its_cores_and_gpus_in_the_entry_that_fails_or_requeues
         world.run(|_, _| false);
         let held = |world: &World| ["core", "gpu"].map(|kind| world.usage(kind).allocated);
         world.busy.clear();
-        world.tell("node0", Input::Prepared(world.job(job).attempt(), Err(failure)));
-        world.talk_all();
+        world.send("node0", Input::Prepared(world.job(job).attempt(), Err(failure)));
+        world.sync_all();
         assert_eq!((world.job(job).state, held(&world)), (State::Completing, [1, 1]));
         world.complete(0, true);
-        world.talk("node0");
+        world.sync("node0");
         assert_eq!((world.job(job).state, held(&world)), (state, [0, 0]));
 
         world.launch();
         let expected = if state == State::Pending { "node1" } else { "failed" };
-        assert_eq!((world.standings(&[job]), world.job(job).losses), (vec![expected.into()], 0));
+        assert_eq!((world.statuses(&[job]), world.job(job).losses), (vec![expected.into()], 0));
     }
 }
 
@@ -60,9 +60,9 @@ fn seven_nodes_return_at_once_and_the_one_that_never_confirms_is_drained() {
 
     // An agent reports these results once `jobs.kill_timeout` has passed and a process is still there.
     let attempt = world.job(job).attempt();
-    world.tell("node5", Input::Ended(attempt, None, None));
-    world.tell("node5", Input::Cleaned(attempt, Err("still there".into())));
-    world.talk_all();
+    world.send("node5", Input::Ended(attempt, None, None));
+    world.send("node5", Input::Cleaned(attempt, Err("still there".into())));
+    world.sync_all();
     let stuck = &world.ledger.nodes()[&world.graph.node("node5").unwrap()];
     assert_eq!((stuck.drained.as_deref(), world.usage("core").free()), (Some("job 1: still there"), 28));
     assert_eq!(ending(&world, job), (State::Finished, Some(Outcome::Canceled)));
@@ -101,7 +101,7 @@ fn no_job_goes_to_an_excluded_node_or_to_one_whose_agent_has_never_reported() {
     }
     world.cut_off.clear();
     world.launch();
-    assert_eq!(world.standings(&jobs), ["node1", "waiting for resources"]);
+    assert_eq!(world.statuses(&jobs), ["node1", "waiting for resources"]);
 }
 
 #[test]
@@ -115,5 +115,5 @@ fn ssds_that_are_marked_down_and_the_properties_of_nodes_survive_a_snapshot() {
     let jobs = [Flags { ssd: GIB, ..nodes(1) }, needing("suspect"), needing("not suspect")]
         .map(|flags| world.submit(&flags, None));
     world.launch();
-    assert_eq!(world.standings(&jobs), ["node1", "node0", "node1"]);
+    assert_eq!(world.statuses(&jobs), ["node1", "node0", "node1"]);
 }

@@ -28,9 +28,14 @@ fn foreign_use_is_counted_once_resized_by_key_and_planned_around() {
     let jobs =
         [whole_nodes(2), Flags { cores: 2, ..nodes(1) }, nodes(1)].map(|flags| world.submit(&flags, None));
     world.launch();
-    assert_eq!(world.standings(&jobs[1..]), ["node1", "node0"]);
+    assert_eq!(world.statuses(&jobs[1..]), ["node1", "node0"]);
     assert_eq!(
-        world.ledger.running_totals().tally("default", None).amounts.get(world.graph.kind("core").unwrap()),
+        world
+            .ledger
+            .running_totals()
+            .totals("default", None)
+            .amounts
+            .get(world.graph.type_named("core").unwrap()),
         3
     );
     for _ in 0..2 {

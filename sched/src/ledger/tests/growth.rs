@@ -22,7 +22,7 @@ fn joined_nodes_pack_whatever_their_names_and_keep_memory_for_the_system() {
     }
     let job = world.submit(&Flags { tasks: Some(2), ..Flags::default() }, None);
     world.launch();
-    assert_eq!(world.standings(&[job]), ["node0"]);
+    assert_eq!(world.statuses(&[job]), ["node0"]);
     assert_eq!(world.usage("memory").total, 3 * 97);
 }
 
@@ -33,7 +33,7 @@ fn an_addition_gives_its_properties_to_a_node_that_is_there() {
     world.commit(Command::Attach(addition)).unwrap();
     let job = world.submit(&Flags { requires: "a100".parse().unwrap(), ..nodes(2) }, None);
     world.launch();
-    assert_eq!(world.standings(&[job]), ["node[1-2]"]);
+    assert_eq!(world.statuses(&[job]), ["node[1-2]"]);
 }
 
 #[test]

@@ -68,7 +68,7 @@ fn any_extras() -> impl Strategy<Value = Box<Extras>> {
         15..18u8,
         weighted(0.6, 1..30u64),
         select(vec!["default", "a", "a.b"]),
-        any_wishes(),
+        any_placement_rules(),
         conditions,
     )
         .prop_map(|(requeue, urgency, minutes, queue, placement_rules, (array, after))| {
@@ -147,7 +147,7 @@ fn perform(world: &mut World, late: &mut Vec<Command>, action: HistoryAction) {
             }
             world.fail_over();
         }
-        HistoryAction::Talk(which) => _ = world.talk(which.get::<String>(&nodes)),
+        HistoryAction::Talk(which) => _ = world.sync(which.get::<String>(&nodes)),
         HistoryAction::Complete(_, _) if world.busy.is_empty() => {}
         HistoryAction::Complete(which, succeeds) => world.complete(which.index(world.busy.len()), succeeds),
         HistoryAction::Cancel(which) => _ = world.commit(cancel(job(which))),
@@ -192,7 +192,7 @@ proptest! {
         world.edit_queue("a", "guaranteed=core=4 max-jobs=3").unwrap();
         world.edit_queue("a.b", "max-jobs-per-user=1").unwrap();
         let totals = |world: &World| {
-            Vec::from_iter(world.graph.kinds().map(|kind| world.usage(world.graph.kind_name(kind))))
+            Vec::from_iter(world.graph.resource_types().map(|kind| world.usage(world.graph.type_name(kind))))
         };
         let idle = totals(&world);
         for action in actions {
@@ -206,20 +206,20 @@ proptest! {
         world.settle(|_, _| true);
         world.commit(Command::Undrain(nodes.clone())).unwrap();
         for node in &nodes {
-            world.tell(node, Input::Retry);
+            world.send(node, Input::Retry);
         }
         for key in 0..3u8 {
             _ = world.commit(Command::RemoveForeign(key.to_string()));
         }
         world.commit(Command::Configure(pairs("preempt=false"))).unwrap();
         for user in 15..18 {
-            let release = Command::Control { user: Uid(user), jobs: Selection::All, verb: JobAction::Release };
+            let release = Command::Control { user: Uid(user), jobs: Selection::All, action: JobAction::Release };
             world.commit(release).unwrap();
         }
         world.pass_minutes(60);
         world.run_all();
         let unfinished = Vec::from_iter(world.ledger.active_jobs(None).map(|job| job.id));
-        prop_assert_eq!(world.standings(&unfinished), [""; 0]);
+        prop_assert_eq!(world.statuses(&unfinished), [""; 0]);
         prop_assert_eq!((totals(&world), world.ledger.ssd_shares().len()), (idle, 0));
         prop_assert!(world.agents.values().all(|agent| agent.attempts().is_empty()));
 

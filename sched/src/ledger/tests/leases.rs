@@ -15,7 +15,7 @@ fn requeued_after_loss() -> (World, JobId) {
     world.launch();
     world.fail_over();
     world.launch();
-    assert!(world.standings(&[job])[0].starts_with("its last attempt may still run on node0"));
+    assert!(world.statuses(&[job])[0].starts_with("its last attempt may still run on node0"));
     (world, job)
 }
 
@@ -39,7 +39,7 @@ fn a_successor_waits_until_the_lease_has_run_out() {
     assert_eq!(cut_off.grace, Some(Duration::from_secs(300)));
     world.commit(Command::Leases(LeaseChange::Expired(vec![(cut_off.attempt, cut_off.node)]))).unwrap();
     world.launch();
-    assert_eq!(world.standings(&[job]), ["node1"]);
+    assert_eq!(world.statuses(&[job]), ["node1"]);
 }
 
 #[test]
@@ -108,5 +108,5 @@ fn only_a_job_that_needs_its_client_ends_with_it() {
     world.fail_over();
     world.commit(Command::ClientsLost(jobs.into())).unwrap();
     world.launch();
-    assert_eq!(world.standings(&jobs), ["canceled", "node0"]);
+    assert_eq!(world.statuses(&jobs), ["canceled", "node0"]);
 }

@@ -41,7 +41,7 @@ fn all_ssd() -> Flags {
 }
 
 fn cancel(job: JobId) -> Command {
-    Command::Control { user: Uid(1), jobs: Selection::These(vec![job.into()]), verb: JobAction::Cancel }
+    Command::Control { user: Uid(1), jobs: Selection::These(vec![job.into()]), action: JobAction::Cancel }
 }
 
 /// Cuts a node's agent off from the ledger, and declares the node lost.

@@ -39,7 +39,7 @@ fn a_restore_adopts_what_still_runs_stops_what_it_never_knew_and_starts_nothing_
 
     let restored = restore(&mut world, &backup, NOW);
     assert_eq!((restored.held, restored.running), (vec![pending], 3));
-    world.talk_all();
+    world.sync_all();
     assert_eq!(world.usage("core").free(), 0, "every node still runs a job that the ledger lacks");
     // `World` fails the test if any attempt starts twice on a node.
     world.launch();

@@ -15,7 +15,7 @@ fn nodes_return_one_by_one_and_ssd_only_after_the_last_a_hundred_times() {
                 ((State::Completing, Some(Outcome::Completed)), 200)
             );
             world.complete(round % world.busy.len(), true);
-            world.talk_all();
+            world.sync_all();
             assert_eq!(world.usage("core").allocated, left);
             world.fail_over();
         }
@@ -33,14 +33,14 @@ fn a_revoking_hook_or_an_admin_frees_a_share_while_its_node_is_still_lost() {
         let job = world.submit(&Flags { ssd: 50 * GIB, ..nodes(1) }, None);
         world.launch();
         lose(&mut world, "node0");
-        world.talk_all();
+        world.sync_all();
         assert_eq!(world.usage("ssd").unavailable, 50);
         if by_hook {
-            world.tell("node1", Input::TornDown(world.job(job).attempt(), crate::agent::TornDown::Revoked));
+            world.send("node1", Input::TornDown(world.job(job).attempt(), crate::agent::TornDown::Revoked));
         } else {
             world.commit(Command::FreeQuarantined { user: Uid(0), job }).unwrap();
         }
-        world.talk_all();
+        world.sync_all();
         assert_eq!(world.usage("ssd").free(), 100);
         let is_recorded =
             world.job(job).events.iter().any(|(_, text)| text.ends_with("quarantine by user 0"));

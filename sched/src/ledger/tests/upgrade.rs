@@ -7,7 +7,7 @@ use crate::version::Version;
 
 fn in_first_version(nodes: u32) -> World {
     let mut world = World::in_version(Version::FIRST, uniform(1, nodes));
-    world.talk_all();
+    world.sync_all();
     world
 }
 
@@ -16,7 +16,7 @@ fn in_first_version(nodes: u32) -> World {
 fn causes(world: &mut World, abort: Abort) -> [Option<Cause>; 2] {
     let job = world.submit(&nodes(1), None);
     world.launch();
-    world.tell("node0", Input::Abort(world.job(job).attempt(), abort));
+    world.send("node0", Input::Abort(world.job(job).attempt(), abort));
     world.run_all();
     world.fail_over();
     assert_eq!(ending(world, job), (State::Finished, Some(Outcome::Failed)));
@@ -33,7 +33,7 @@ fn the_version_only_rises_and_reaches_snapshots_and_idle_agents() {
         assert_eq!(world.ledger.version(), Version(2));
     }
     assert_eq!(world.ledger.nodes().values().next().unwrap().version(), upgraded_at);
-    world.talk_all();
+    world.sync_all();
     assert_eq!(world.agents["node0"].version(), Version(2));
 }
 
@@ -84,7 +84,7 @@ fn an_attempt_that_was_canceled_during_an_agents_restart_is_cleaned_up() {
     let job = world.submit(&nodes(2), None);
     restart_in_the_prolog(&mut world, job, Started::No);
     world.commit(cancel(job)).unwrap();
-    world.talk("node0");
+    world.sync("node0");
     assert!(matches!(world.busy[..], [(_, Effect::Clean(..))]), "{:?}", world.busy);
     world.run_all();
     assert_eq!(ending(&world, job), (State::Finished, Some(Outcome::Canceled)));
@@ -96,7 +96,7 @@ fn before_the_upgrade_an_agent_starts_what_it_has_taken_on_before_it_exits() {
     let mut world = in_first_version(1);
     world.submit(&nodes(1), None);
     world.run(|_, _| false);
-    world.tell("node0", Input::Close);
+    world.send("node0", Input::Close);
     assert!(!world.agents["node0"].may_exit());
     world.submit(&nodes(1), None);
     world.launch();

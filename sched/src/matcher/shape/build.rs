@@ -5,7 +5,7 @@
 //! - Among sibling **xor-slots**, the job gets exactly one. They are multiplied out, so `node -> {xor A, xor
 //!   B}` becomes the two variants `node -> A` and `node -> B`, which the matcher tries in order.
 //! - Sibling **or-slots** may be mixed. They become the children of one extra level, whose target is
-//!   `Bundle::Either`.
+//!   `Bundle::XorSlot`.
 
 use smallvec::SmallVec;
 
@@ -50,7 +50,7 @@ impl Builder<'_> {
             }
             let levels = self.part(id, exclusive)?;
             match part.kind {
-                PartKind::Bundle(Bundle::Either) => xor_slots.get_or_insert_default().extend(levels),
+                PartKind::Bundle(Bundle::XorSlot) => xor_slots.get_or_insert_default().extend(levels),
                 _ => choices.push((id, levels)),
             }
         }
@@ -91,7 +91,7 @@ impl Builder<'_> {
     fn clash(&self, a: PartId, b: PartId) -> bool {
         match [a, b].map(|id| &self.request.parts[usize::from(id)].kind) {
             [PartKind::Resource(one), PartKind::Resource(other)] => one == other,
-            [PartKind::Bundle(Bundle::Either), PartKind::Bundle(Bundle::Either)] => false,
+            [PartKind::Bundle(Bundle::XorSlot), PartKind::Bundle(Bundle::XorSlot)] => false,
             [PartKind::Bundle(_), PartKind::Bundle(_)] => {
                 !self.options.flexible && !self.are_alternatives(a, b)
             }
@@ -106,10 +106,12 @@ impl Builder<'_> {
         let part = &self.request.parts[usize::from(id)];
         let count = part.count.clone().check()?;
         let (target, count) = match &part.kind {
-            PartKind::Bundle(Bundle::Either) => (Target::Bundle(Bundle::Slot), count),
+            PartKind::Bundle(Bundle::XorSlot) => (Target::Bundle(Bundle::Slot), count),
             PartKind::Bundle(bundle) => (Target::Bundle(*bundle), count),
             PartKind::Resource(name) => {
-                let Some(kind) = graph.kind(name) else { return Ok(self.rule_out(graph.lacks(name))) };
+                let Some(kind) = graph.type_named(name) else {
+                    return Ok(self.rule_out(graph.unknown_type_message(name)));
+                };
                 if inherited && part.exclusive == Some(false) {
                     return Ok(self.rule_out(format!("`{name}` cannot be shared inside a slot or an exclusive resource; drop `exclusive: false`")));
                 }
@@ -145,7 +147,7 @@ impl Builder<'_> {
         let join = |set: Vec<PartId>| match set[..] {
             [_, .., last] => {
                 let Level { part, count, .. } = &self.levels[usize::from(last)];
-                let level = self.level(*part, Target::Bundle(Bundle::Either), count.clone(), set)?;
+                let level = self.level(*part, Target::Bundle(Bundle::XorSlot), count.clone(), set)?;
                 self.push(level)
             }
             _ => Ok(set[0]),
@@ -226,7 +228,7 @@ impl Builder<'_> {
                     level.needs.push((kind, 1));
                 }
             }
-            Target::Bundle(Bundle::Either) => {
+            Target::Bundle(Bundle::XorSlot) => {
                 level.in_hosts = children.iter().all(|option| option.in_hosts);
                 level.weights = Weights::of_any(children.iter().map(|option| &option.weights));
                 level.or_slot_child_types =
@@ -240,7 +242,7 @@ impl Builder<'_> {
                     Weights::of_all(children.iter().map(|child| (&child.weights, child.instances(graph))));
             }
         }
-        if level.target != Target::Bundle(Bundle::Either) {
+        if level.target != Target::Bundle(Bundle::XorSlot) {
             level.children_overlap = overlap(children.iter().copied());
             for child in children.iter() {
                 level.include(graph, child);
@@ -248,7 +250,7 @@ impl Builder<'_> {
         }
         // Slots that are made one at a time each repeat the search beneath their vertex, so nesting them
         // would multiply the work at every level.
-        let makes_slots_singly = level.target == Target::Bundle(Bundle::Either)
+        let makes_slots_singly = level.target == Target::Bundle(Bundle::XorSlot)
             || (level.children_overlap && matches!(level.target, Target::Bundle(_)));
         level.is_one_at_a_time = children.iter().any(|child| child.is_one_at_a_time);
         if makes_slots_singly && level.is_one_at_a_time {
@@ -321,9 +323,9 @@ fn too_many() -> String {
 /// Converts a count to base units, rounding up. The count is in the request's unit if that is a unit of bytes
 /// and the type is measured in bytes, and otherwise in the graph's unit.
 fn in_base_units(graph: &Graph, kind: ResourceType, count: &Count, unit: Option<&str>) -> Count {
-    let (times, over) = match (unit.and_then(units::unit_bytes), graph.step_bytes(kind)) {
+    let (times, over) = match (unit.and_then(units::unit_bytes), graph.base_unit_bytes(kind)) {
         (Some(unit_bytes), Some(base_unit_bytes)) => (unit_bytes, base_unit_bytes),
-        _ => (graph.steps_per_unit(kind), 1),
+        _ => (graph.base_units_per_unit(kind), 1),
     };
     let convert =
         |n: u64| (u128::from(n) * u128::from(times)).div_ceil(over.into()).try_into().unwrap_or(u64::MAX);

@@ -51,7 +51,7 @@ struct Allowed {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Target {
     Type(ResourceType),
-    /// In a level, `Bundle::Either` stands for or-slots: each instance is any one of the level's children.
+    /// In a level, `Bundle::XorSlot` stands for or-slots: each instance is any one of the level's children.
     Bundle(Bundle),
 }
 
@@ -141,7 +141,7 @@ impl Shape {
             flexible: false,
             as_fluxion: false,
             whole_nodes: false,
-            only_nodes: !names_storage_node && graph.kind("storage_node").is_some(),
+            only_nodes: !names_storage_node && graph.type_named("storage_node").is_some(),
             no_kubernetes_nodes: graph.may_have_kubernetes_nodes(),
         };
         Self::compile(graph, request, options)
@@ -166,11 +166,14 @@ impl Shape {
         let overlapping = variants.iter().any(|roots| roots.len() > 1)
             || levels
                 .iter()
-                .any(|level| level.children_overlap || level.target == Target::Bundle(Bundle::Either));
+                .any(|level| level.children_overlap || level.target == Target::Bundle(Bundle::XorSlot));
         let constrained = options.only_nodes || options.no_kubernetes_nodes || !request.constraint.is_empty();
         let allowed = if constrained { Some(Allowed::new(graph, &request, options)?) } else { None };
-        let memory_per_core =
-            if request.memory_per_core { graph.kind("core").zip(graph.kind("memory")) } else { None };
+        let memory_per_core = if request.memory_per_core {
+            graph.type_named("core").zip(graph.type_named("memory"))
+        } else {
+            None
+        };
         let mixes = Mixes::default();
         Ok(Self { request, levels, variants, obstacle, overlapping, memory_per_core, mixes, allowed })
     }
@@ -181,7 +184,7 @@ impl Shape {
 
     /// Estimates how many instances of a level a shard can offer, from its free and total amounts of each
     /// resource type.
-    pub(crate) fn most_instances(&self, part: PartId, free: &[u64], totals: &[u64]) -> u64 {
+    pub(crate) fn estimate_instances(&self, part: PartId, free: &[u64], totals: &[u64]) -> u64 {
         let level = self.level(part);
         // A shared resource is not used up, but each instance still needs a different one.
         let vertices = |level: &Level| match level.target {
@@ -250,7 +253,7 @@ impl Level {
         match self.target {
             Target::Type(_) => false,
             Target::Bundle(Bundle::Slot) => has_children,
-            Target::Bundle(Bundle::Either) => {
+            Target::Bundle(Bundle::XorSlot) => {
                 self.or_slot_child_types.iter().any(|types| types & !link.child_types == 0)
             }
             Target::Bundle(Bundle::OnNode) => link.host == Some(vertex) && graph.is_node(vertex),

@@ -132,13 +132,13 @@ impl Shard {
     /// The amount of each resource type that is free now in the whole shard. A branch counts only if nothing
     /// in it is allocated.
     pub(crate) fn summary(&self) -> &[u64] {
-        &self.free[..self.graph.kinds().len()]
+        &self.free[..self.graph.resource_types().len()]
     }
 
     /// The amount of each resource type that is free now beneath a branch.
     #[inline]
     pub(crate) fn free_beneath(&self, branch: VertexId) -> &[u64] {
-        &self.free[self.cell(branch).row as usize..][..self.graph.kinds().len()]
+        &self.free[self.cell(branch).row as usize..][..self.graph.resource_types().len()]
     }
 
     /// Calls `edit` on the cell of each resource, and updates the counts of the ancestors.
@@ -216,7 +216,7 @@ impl Shard {
         cell.reservations = cell.reservations.wrapping_add_signed(reservations_here);
         let (is_open, new_free) = cell.openness(vertex);
         if vertex.sharing == Sharing::Branch {
-            let row = &mut self.free[cell.row as usize..][..self.graph.kinds().len()];
+            let row = &mut self.free[cell.row as usize..][..self.graph.resource_types().len()];
             if is_from_children {
                 for &(kind, delta) in changes.amounts.iter() {
                     row[kind] = row[kind].wrapping_add(delta);

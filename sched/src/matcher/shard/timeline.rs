@@ -138,7 +138,7 @@ mod tests {
     fn timelines_that_are_edited_alike_share_a_list() {
         let mut timelines = vec![Timeline::default(); 3];
         for end in [1, 2] {
-            let interval = Interval::held_until(Timestamp(end));
+            let interval = Interval::allocated_until(Timestamp(end));
             let mut editor = Editor::new(|timeline: &mut Timeline, units| timeline.insert((interval, units)));
             for (timeline, units) in timelines.iter_mut().zip([1, 2, 1]) {
                 editor.apply(timeline, units);

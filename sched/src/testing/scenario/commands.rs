@@ -138,9 +138,9 @@ impl Cluster {
                 let filter = self.take_filter(args)?;
                 let position = self.world.busy.iter().position(|(node, effect)| filter.matches(node, effect));
                 self.world.complete(position.ok_or("no such action is hung")?, false);
-                self.world.talk_all();
+                self.world.sync_all();
             }
-            "retry" => self.world.tell(args.word("a node")?, Input::Retry),
+            "retry" => self.world.send(args.word("a node")?, Input::Retry),
             "lose" => {
                 let node = args.word("a node")?;
                 self.world.cut_off.insert(node.into());

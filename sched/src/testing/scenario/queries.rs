@@ -45,7 +45,7 @@ impl Cluster {
         if let Some(outcome) = job.outcome {
             text += &format!(" ({outcome})");
         }
-        let nodes = self.nodelist(job.held_nodes());
+        let nodes = self.nodelist(job.allocated_nodes());
         if !nodes.is_empty() {
             text += &format!(" on {nodes}");
         }
@@ -80,7 +80,7 @@ impl Cluster {
             Some(limit) => format!("time limit {}", format_duration(limit)),
             None => "no time limit".into(),
         };
-        let counted = self.world.ledger.rivals(job);
+        let counted = self.world.ledger.jobs_under_same_limit(job);
         if job.state == State::Pending && !counted.is_empty() {
             text += &format!(", at a limit that counts {}", self.names_of(&counted));
         }
@@ -96,10 +96,10 @@ impl Cluster {
 
         let mut lines = vec![format!("start: {}", forecast.start.map_or("unknown".into(), format_time))];
         for shortage in &forecast.shortages {
-            let name = self.world.graph.kind_name(shortage.kind);
+            let name = self.world.graph.type_name(shortage.kind);
             lines.push(format!("short of {name}: needs {}, {} free", shortage.needed, shortage.free));
         }
-        lines.push(format!("in use by: {}", self.names_of(&forecast.holders)));
+        lines.push(format!("in use by: {}", self.names_of(&forecast.allocated_jobs)));
         lines.push(format!("goes first: {}", self.names_of(&forecast.ahead)));
         lines
     }

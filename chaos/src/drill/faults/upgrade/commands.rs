@@ -66,11 +66,11 @@ impl DrillCluster<'_> {
     pub(super) async fn kept_comment(
         &self,
         release: Release,
-        verb: &str,
+        action: &str,
         rest: &[&str],
     ) -> Result<Option<String>> {
         let request = self.submitter.new_request(DrillJob { hold: true, ..DrillJob::default() }, 0);
-        let words = [&[verb, "--hold", "--name", &request.call.job.name], rest].concat();
+        let words = [&[action, "--hold", "--name", &request.call.job.name], rest].concat();
         let printed = self.expect_success(release, &words).await?;
         let id: JobId = printed.parse().map_err(anyhow::Error::msg)?;
         self.submitter.note_answer(&request, id);

@@ -193,7 +193,7 @@ impl DrillCluster<'_> {
 
     /// Makes a server the leader, and waits until all servers have caught up.
     async fn hand_over(&self, to: ServerId) -> Result<()> {
-        within(&format!("server {to} leads"), self.client().call_patiently(&StepDown::To(to))).await?;
+        within(&format!("server {to} leads"), self.client().call_without_timeout(&StepDown::To(to))).await?;
         self.await_servers().await
     }
 
@@ -237,7 +237,7 @@ impl DrillCluster<'_> {
     /// that it applied itself, so this shows that it caught up from a snapshot.
     async fn leader_lacks_events_after(&self, index: u64) -> Result<bool> {
         let missed = ListEvents { start: Start::After(Position::end_of(index)), waits: false };
-        let read = async { anyhow::Ok(self.client().call_patiently(&missed).await) };
+        let read = async { anyhow::Ok(self.client().call_without_timeout(&missed).await) };
         Ok(matches!(within("its events are read", read).await?, Err(RpcError::Refused(_))))
     }
 
@@ -261,7 +261,7 @@ impl DrillCluster<'_> {
         ensure!(state == State::Running, "job {} is {state}", canary.id);
         self.run_job(None).await?;
         let complete_audit = async || {
-            let audit = self.client().call_patiently(&Audit).await?;
+            let audit = self.client().call_without_timeout(&Audit).await?;
             Ok(if audit.skipped.is_empty() { Some(audit) } else { None })
         };
         let audit = until("every daemon is audited", complete_audit).await?;

@@ -142,7 +142,7 @@ impl Tasks {
                 () = tokio::time::sleep(due.saturating_sub(started.elapsed())), if limit.is_some() => {}
                 _ = control.changed() => continue,
             }
-            let Some(TimeLimitSignal { signal, audience, .. }) = warning.take() else {
+            let Some(TimeLimitSignal { signal, target: audience, .. }) = warning.take() else {
                 let limit = format_duration(limit.unwrap_or_default());
                 self.abort(Abort::new(Outcome::Timeout, format!("the time limit of {limit} has passed")));
                 return std::future::pending().await;

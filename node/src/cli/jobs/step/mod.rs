@@ -10,7 +10,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-use berth_agent::supervisor::own_inheritance;
+use berth_agent::supervisor::inherited_from_this_process;
 use berth_net::api::jobs::ShowJob;
 use berth_net::api::steps::{StepCall, StepReply, StepRequest, StepSpec};
 use berth_net::api::view::JobDetail;
@@ -76,7 +76,7 @@ impl Step {
     /// to the tasks, and a second kills them.
     pub(crate) async fn run(self, client: &Client, job: JobId, signals: &mut StopSignals) -> Result<i32> {
         let show = ShowJob { id: job.into(), awaiting: None };
-        let detail = signals.unless_stopped(client.call_patiently(&show)).await??;
+        let detail = signals.unless_stopped(client.call_without_timeout(&show)).await??;
         // A script on a node that was cut off may outlive its attempt, and must not start steps in the next
         // one.
         if enclosing_job() == Some(job)
@@ -120,7 +120,7 @@ impl Step {
                 count: end - start,
                 tasks,
                 terminal: has_terminal.then(input::window),
-                inherited: own_inheritance(),
+                inherited: inherited_from_this_process(),
             })
         };
         let has_part_ended = watch::Sender::new(false);
@@ -312,7 +312,7 @@ pub(crate) async fn feed(client: &Client, job: JobId) -> Result<Infallible> {
     let mut fed_attempt = 0;
     loop {
         let detail =
-            client.call_patiently(&ShowJob { id: job.into(), awaiting: Some(State::Running) }).await?;
+            client.call_without_timeout(&ShowJob { id: job.into(), awaiting: Some(State::Running) }).await?;
         match detail.slots.iter().position(|&tasks| tasks > 0) {
             Some(node) if detail.job.state == State::Running && detail.job.attempt > fed_attempt => {
                 fed_attempt = detail.job.attempt;

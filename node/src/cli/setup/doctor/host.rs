@@ -203,13 +203,15 @@ fn agent(config: &Config, report: &mut Report) {
         Ok(found) => found,
         Err(error) => return report.fail("cgroups", error, "make that cgroup, or correct `job_cgroup`"),
     };
-    match &found.lacking(has_gpus)[..] {
+    match &found.missing_controllers(has_gpus)[..] {
         _ if !config.jobs.cgroups => report.warn(
             "cgroups",
             "they are turned off, so jobs are not confined",
             "set `jobs.cgroups = true`",
         ),
-        _ if !found.are_any() => report.warn("cgroups", "an agent started from here could make none", fix),
+        _ if !found.has_cgroups() => {
+            report.warn("cgroups", "an agent started from here could make none", fix)
+        }
         [] => report.ok("cgroups", "memory, cores and processes can be limited"),
         lacking => report.warn(
             "cgroups",

@@ -7,7 +7,7 @@ use std::io::{BufReader, Seek, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use berth_net::api::cluster::{Backup, Piece};
+use berth_net::api::cluster::{Backup, BackupChunk};
 use berth_net::api::servers::Probe;
 use berth_net::config::Config;
 use berth_net::{Client, Credentials, Dialer, Endpoint, KnownServers, Role, RpcError, ServerId};
@@ -46,13 +46,13 @@ pub(super) async fn back_up(client: &Client, path: &Path) -> Result<()> {
         let mut call = Backup { id: Uuid::new_v4(), offset: 0 };
         loop {
             match client.call(&call).await? {
-                Piece::NotYet => {}
-                Piece::Gone => {
+                BackupChunk::NotYet => {}
+                BackupChunk::Gone => {
                     call = Backup { id: Uuid::new_v4(), offset: 0 };
                     temporary.as_file().set_len(0).and(temporary.rewind()).with_context(cannot_write)?;
                 }
-                Piece::Bytes(bytes) if bytes.is_empty() => return anyhow::Ok(call.offset),
-                Piece::Bytes(bytes) => {
+                BackupChunk::Bytes(bytes) if bytes.is_empty() => return anyhow::Ok(call.offset),
+                BackupChunk::Bytes(bytes) => {
                     temporary.write_all(&bytes).with_context(cannot_write)?;
                     call.offset += bytes.len() as u64;
                 }

@@ -17,7 +17,8 @@ const UPGRADE_TIMEOUT: Duration = Duration::from_secs(30);
 pub(super) async fn run(client: &Client) -> Result<()> {
     // If no server leads, this call fails with the reason, where the next would only time out.
     client.call(&WhoLeads).await?;
-    let Ok(reply) = tokio::time::timeout(UPGRADE_TIMEOUT, client.call_patiently(&Upgrade::default())).await
+    let Ok(reply) =
+        tokio::time::timeout(UPGRADE_TIMEOUT, client.call_without_timeout(&Upgrade::default())).await
     else {
         bail!("no leader has answered; `berth status` shows the format version, and this is safe to repeat");
     };

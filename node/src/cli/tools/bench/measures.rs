@@ -123,7 +123,7 @@ impl Benchmark<'_> {
     }
 
     pub(super) async fn submit(&self, call: &Submit) -> Result<JobId> {
-        Ok(self.client.call_patiently(&Submit { id: Uuid::new_v4(), ..call.clone() }).await?)
+        Ok(self.client.call_without_timeout(&Submit { id: Uuid::new_v4(), ..call.clone() }).await?)
     }
 
     /// Waits for a job to finish, and fails unless it completed.
@@ -138,7 +138,7 @@ impl Benchmark<'_> {
     }
 
     pub(super) async fn count_jobs(&self) -> Result<JobCounts> {
-        Ok(self.client.call_patiently(&CountJobs).await?)
+        Ok(self.client.call_without_timeout(&CountJobs).await?)
     }
 
     /// Waits until this many jobs have resources.
@@ -146,7 +146,7 @@ impl Benchmark<'_> {
         self.start_progress("starting", jobs);
         let mut largest = 0;
         let mut since = Instant::now();
-        while let holding = self.count_jobs().await?.holding
+        while let holding = self.count_jobs().await?.allocated
             && holding < jobs
         {
             if holding > largest {
@@ -188,7 +188,8 @@ impl Benchmark<'_> {
         let show = async {
             loop {
                 sleep(20 * POLL).await;
-                let detail = self.client.call_patiently(&ShowJob { id: id.into(), awaiting: None }).await?;
+                let detail =
+                    self.client.call_without_timeout(&ShowJob { id: id.into(), awaiting: None }).await?;
                 self.bar.set_position(detail.job.array.map_or(0, |array| array.finished));
             }
         };

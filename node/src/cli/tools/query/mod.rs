@@ -90,7 +90,7 @@ impl Query {
         if self.match_subsystems.eq_ignore_ascii_case("C+PA") {
             // Requests may name the power subsystem's types, but nothing is matched there. Fluxion's policies
             // also match nothing in the second subsystem of a pair.
-            session.know_kinds_of(&read_graph(
+            session.allow_types_of(&read_graph(
                 &self.load_file,
                 &ReadOptions { subsystem: Some("power".into()), ..read_options.clone() },
             )?);

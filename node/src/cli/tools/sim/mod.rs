@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use berth_sched::formats::swf::Trace;
 use berth_sched::policy::{QueuePolicy, Settings};
-use berth_sched::sim::{Bench, ReplayedJob, replay};
+use berth_sched::sim::{ReplayCluster, ReplayedJob, replay};
 use berth_server::graph_file::read_cluster_graph;
 use clap::{Args, value_parser};
 use indicatif::{ProgressBar, ProgressStyle};
@@ -113,7 +113,9 @@ impl Outcome {
             max_wait: wait_at(1.0),
             mean_bounded_slowdown: sum(ReplayedJob::bounded_slowdown) / runs.len() as f64,
             makespan: span / 1000.0,
-            utilisation: sum(|run| run.row.run as f64 * f64::from(run.row.size)) / span / processors as f64,
+            utilisation: sum(|run| run.row.runtime as f64 * f64::from(run.row.size))
+                / span
+                / processors as f64,
             runs,
         }
     }
@@ -169,14 +171,16 @@ impl Sim {
             written(path, std::fs::File::options().create(true).append(true).open(path).map(drop))?;
         }
         let bench = match (&self.resources, self.procs.or(trace.processors)) {
-            (Some(path), _) => Bench::of(read_cluster_graph(path)?),
-            (None, Some(nodes @ ..=MAX_PROCESSORS)) => Bench::flat(nodes).map_err(|why| anyhow!(why))?,
+            (Some(path), _) => ReplayCluster::of(read_cluster_graph(path)?),
+            (None, Some(nodes @ ..=MAX_PROCESSORS)) => {
+                ReplayCluster::flat(nodes).map_err(|why| anyhow!(why))?
+            }
             (None, Some(_)) => {
                 bail!("a replay may have {MAX_PROCESSORS} processors; give --procs or --resources")
             }
             (None, None) => bail!("{name} has no `; MaxProcs:` line; give --procs or --resources"),
         };
-        let (rows, skipped) = trace.rows(bench.cores, self.exact);
+        let (rows, skipped) = trace.jobs(bench.cores, self.exact);
         ensure!(
             !rows.is_empty(),
             "none of the {skipped} jobs in {name} can be replayed on {} processors",

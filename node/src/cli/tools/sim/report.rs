@@ -135,7 +135,7 @@ fn wait_distribution(outcomes: &[Outcome]) -> String {
 fn busiest_period(runs: &[ReplayedJob]) -> Option<(u64, u64)> {
     let length = |jobs: &&[ReplayedJob]| jobs[SHOWN_JOBS].row.submit - jobs[0].row.submit;
     let jobs = runs.windows(SHOWN_JOBS + 1).min_by_key(length)?;
-    let work: u64 = jobs.iter().map(|run| run.row.run).sum();
+    let work: u64 = jobs.iter().map(|run| run.row.runtime).sum();
     Some((jobs[0].row.submit, jobs[0].row.submit + length(&jobs).max(work / 40)))
 }
 

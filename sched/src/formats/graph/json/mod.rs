@@ -50,8 +50,10 @@ impl Object {
 
     /// If one of the object's unknown keys looks like a misspelling of `key`, returns an error that says so.
     pub(super) fn misspelling(&self, key: &str) -> Option<ParseError> {
-        let (at, unknown) =
-            self.unknown_keys.iter().find(|(_, unknown)| text::spelling::meant(unknown, &[key]).is_some())?;
+        let (at, unknown) = self
+            .unknown_keys
+            .iter()
+            .find(|(_, unknown)| text::spelling::closest(unknown, &[key]).is_some())?;
         Some(at.error(format!("unknown key `{unknown}`; did you mean `{key}`?")))
     }
 

@@ -126,8 +126,8 @@ fn outline(inventory: Inventory) -> Vec<String> {
         let vertex = &graph[id];
         let inventory = graph.inventory();
         let leaves = vertex.everything().count_ones();
-        let unit = &inventory.kinds[vertex.kind.index()].unit;
-        let mut words = vec![graph.path(id), format!("{}:{}", graph.kind_name(vertex.kind), vertex.id)];
+        let unit = &inventory.types[vertex.kind.index()].unit;
+        let mut words = vec![graph.path(id), format!("{}:{}", graph.type_name(vertex.kind), vertex.id)];
         if leaves > 1 {
             words.push(format!("x{leaves}"));
         }
