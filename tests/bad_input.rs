@@ -1,3 +1,5 @@
+//! Tests that bad options, files and configs get a clear error, and never a panic.
+
 use crate::harness::*;
 
 #[test]

@@ -16,17 +16,17 @@ pub(crate) use tempfile::TempDir;
 
 const PROGRAM: &str = env!("CARGO_BIN_EXE_berth");
 /// How long a test waits for a condition. It is so long that only a test which has hung reaches it.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(90);
+pub(crate) const WAIT_TIMEOUT: Duration = Duration::from_secs(90);
 /// How long one shell command may take. It may be a whole fuzzing run, which takes minutes on a slow or busy
 /// host.
-const LINE_PATIENCE: Duration = Duration::from_secs(300);
+const COMMAND_TIMEOUT: Duration = Duration::from_secs(300);
 
 pub(crate) const FOUR_NODES: Uniform =
     Uniform { racks: 2, nodes: 4, cores: 4, gpus: 1, memory: 8 * GIB, ssd: 100 * GIB };
 
 #[track_caller]
 pub(crate) fn until(what: &str, condition: impl FnMut() -> bool) {
-    assert!(holds_within(PATIENCE, condition), "gave up waiting until {what}");
+    assert!(holds_within(WAIT_TIMEOUT, condition), "gave up waiting until {what}");
 }
 
 fn holds_within(timeout: Duration, mut condition: impl FnMut() -> bool) -> bool {
@@ -97,7 +97,7 @@ impl Shell {
         let [out, err] = [(); 2].map(|()| tempfile::NamedTempFile::new().unwrap());
         let mut child =
             self.command(line).stdout(out.reopen().unwrap()).stderr(err.reopen().unwrap()).spawn().unwrap();
-        let has_ended = holds_within(LINE_PATIENCE, || child.try_wait().unwrap().is_some());
+        let has_ended = holds_within(COMMAND_TIMEOUT, || child.try_wait().unwrap().is_some());
         if !has_ended {
             child.kill().unwrap();
         }

@@ -27,10 +27,10 @@ const SCHED: Table = &[
     ("sim", "graph pods request job matcher formats policy plugin agent rack ledger queue allocator query"),
 ];
 
-/// Every module of `net` may also import the small helpers `clock`, `files`, `shared_run` and `throttle`.
+/// Every module of `net` may also import the small helpers `clock`, `files` and `shared_run`.
 const NET: Table = &[
-    ("transport clock files shared_run throttle", ""),
-    ("config", "transport"),
+    ("transport clock files shared_run", ""),
+    ("config throttle", "transport"),
     ("api daemon", "transport config"),
     ("client", "transport config api"),
 ];
@@ -51,7 +51,7 @@ const CLI: Table = &[
 fn no_folder_imports_against_its_table() {
     let mut forbidden = Vec::new();
     forbidden.extend(forbidden_imports("sched/src", "", SCHED, "text time version"));
-    forbidden.extend(forbidden_imports("net/src", "", NET, "clock files shared_run throttle"));
+    forbidden.extend(forbidden_imports("net/src", "", NET, "clock files shared_run"));
     forbidden.extend(forbidden_imports("node/server/src", "", SERVER, ""));
     forbidden.extend(forbidden_imports("node/agent/src", "", AGENT, ""));
     forbidden.extend(forbidden_imports("node/src", "cli", CLI, ""));

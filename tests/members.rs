@@ -25,7 +25,7 @@ fn call_as<C: Call>(site: &Site, member: &str, call: &C) -> Result<C::Reply, Rpc
     block_on(async {
         let server =
             Endpoint::outgoing(&credentials.unwrap()).unwrap().server(&config.unwrap().servers[0].address);
-        server.call(call, PATIENCE).await
+        server.call(call, WAIT_TIMEOUT).await
     })
 }
 
@@ -200,7 +200,7 @@ fn an_agents_certificate_cannot_vote_report_for_another_node_or_act_as_admin() {
     site.join_agent("node0", ANYONE, "");
     let agent = "node0/agent.pem";
     let id = uuid::Uuid::new_v4();
-    let seat = AddServer(berth_net::config::ServerAddress { id: 2, address: "127.0.0.1:1".into() });
+    let add_server = AddServer(berth_net::config::ServerAddress { id: 2, address: "127.0.0.1:1".into() });
     let refusals = [
         ("raft.vote", call_as(&site, agent, &Vote([0, 99, 2, 0, 0, 0, 1]))),
         ("tell", call_as(&site, agent, &SendReport { node: "node1".into(), report: Default::default() })),
@@ -217,11 +217,11 @@ fn an_agents_certificate_cannot_vote_report_for_another_node_or_act_as_admin() {
             call_as(
                 &site,
                 agent,
-                &Invite { invitation: Invitation::Server, uids: Uids::default(), lifetime: PATIENCE },
+                &Invite { invitation: Invitation::Server, uids: Uids::default(), lifetime: WAIT_TIMEOUT },
             )
             .map(drop),
         ),
-        ("seat", call_as(&site, agent, &seat)),
+        ("seat", call_as(&site, agent, &add_server)),
     ];
     for (method, refusal) in refusals {
         assert_eq!(

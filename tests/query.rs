@@ -1,3 +1,5 @@
+//! Tests of `berth query`, which matches jobspecs against a graph without a cluster.
+
 use crate::harness::*;
 
 fn query(shell: &Shell, commands: &str) -> Ran {

@@ -131,7 +131,7 @@ fn a_users_call_is_relayed_only_to_members() {
     block_on(async {
         let client = Client::new(&config).unwrap();
         for peer in [client.dialer().server(&address), client.dialer().agent(&address)] {
-            peer.call(&Probe { await_term_after: None }, PATIENCE).await.unwrap_err();
+            peer.call(&Probe { await_term_after: None }, WAIT_TIMEOUT).await.unwrap_err();
         }
     });
     stranger.set_nonblocking(true).unwrap();

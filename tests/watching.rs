@@ -146,7 +146,7 @@ fn a_daemon_announces_itself_takes_flags_over_variables_over_its_file_and_logs_i
     let cluster = Cluster::start_with(1, FOUR_NODES.to_toml(), &["http.listen=off"]);
     let server = Daemon::Server(1);
     let systemd = UnixDatagram::bind(cluster.path("notify")).unwrap();
-    systemd.set_read_timeout(Some(PATIENCE)).unwrap();
+    systemd.set_read_timeout(Some(WAIT_TIMEOUT)).unwrap();
     let restart = |variables: &str, flags: &str| {
         cluster.local.kill(&server).unwrap();
         let config = cluster.local.dir().join("server-1.toml");

@@ -83,7 +83,7 @@ impl Worker for Housekeeper {
         }
         for command in self.due_commands().await {
             if let Err(error) = self.context.replica.propose(None, command).await {
-                return tracing::warn!(%error, "a chore failed, and will be tried again");
+                return tracing::warn!(%error, "a housekeeping command failed, and will be tried again");
             }
         }
     }

@@ -40,7 +40,7 @@ impl Api {
 
     pub(crate) fn connect(&self) -> TcpStream {
         let socket = TcpStream::connect(&self.address).unwrap();
-        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.set_read_timeout(Some(WAIT_TIMEOUT)).unwrap();
         socket
     }
 
@@ -128,7 +128,7 @@ impl Iterator for Stream {
     fn next(&mut self) -> Option<Value> {
         let mut id = Value::Null;
         let mut data = None;
-        let deadline = std::time::Instant::now() + PATIENCE;
+        let deadline = std::time::Instant::now() + WAIT_TIMEOUT;
         loop {
             assert!(std::time::Instant::now() < deadline, "no event came");
             let line = self.0.by_ref().lines().next()?.unwrap();

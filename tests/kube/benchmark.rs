@@ -46,7 +46,7 @@ fn bindings<T>(plane: &Plane, count: usize, begin: impl AsyncFnOnce() -> T) -> (
         times
     };
     plane.block_on(async {
-        tokio::time::timeout(PATIENCE, async { tokio::join!(watch, begin()) }).await.unwrap()
+        tokio::time::timeout(WAIT_TIMEOUT, async { tokio::join!(watch, begin()) }).await.unwrap()
     })
 }
 

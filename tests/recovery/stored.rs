@@ -54,7 +54,14 @@ fn start() -> Cluster {
 fn try_call<C: Call>(cluster: &Cluster, call: &C) -> Result<C::Reply, RpcError> {
     let config = Config::load(&cluster.local.config_path()).unwrap();
     block_on(async {
-        cluster.local.client().unwrap().dialer().server(&config.servers[0].address).call(call, PATIENCE).await
+        cluster
+            .local
+            .client()
+            .unwrap()
+            .dialer()
+            .server(&config.servers[0].address)
+            .call(call, WAIT_TIMEOUT)
+            .await
     })
 }
 
@@ -94,38 +101,37 @@ fn allocate(cluster: &Cluster) -> JobId {
 }
 
 /// Sends changes as the Kubernetes bridge would, and returns everything that the ledger tells a new bridge.
-fn confer(cluster: &Cluster, changes: Vec<PodChange>) -> Value {
-    let dispatch =
+fn sync_bridge(cluster: &Cluster, changes: Vec<PodChange>) -> Value {
+    let update =
         BridgeUpdate { bridge: Uuid::from_u128(2), number: 1, user: Uid(1000), rack_ssd: 0, changes };
-    let briefing = call(cluster, &BridgeSync { update: dispatch, since: None, explain: Vec::new() }).unwrap();
-    assert_eq!(briefing.refused, []);
-    json!({"stamps": briefing.job_updates.all, "jobs": briefing.job_updates.jobs})
+    let reply = call(cluster, &BridgeSync { update, since: None, explain: Vec::new() }).unwrap();
+    assert_eq!(reply.refused, []);
+    // The recordings have the names that these fields had in the first release. The names are in no format.
+    let shown = json!({"stamps": reply.job_updates.all, "jobs": reply.job_updates.jobs}).to_string();
+    let shown =
+        shown.replace(r#""fingerprints":"#, r#""stamps":"#).replace(r#""foreign_pods":"#, r#""residents":"#);
+    serde_json::from_str(&shown).unwrap()
 }
 
 fn start_pods(cluster: &Cluster) {
     let capacity = [("cpu".into(), 4000), ("pods".into(), 9)].into();
     let host = Host { capacity, fingerprint: 11, ..Host::default() };
-    let traits = Arc::new(PodInfo {
+    let info = Arc::new(PodInfo {
         namespace: "x".into(),
         requests: [("cpu".into(), 1000)].into(),
         ..PodInfo::default()
     });
-    let resident =
-        ForeignPod { node: "kube0".into(), is_static: true, info: traits.clone(), fingerprint: 12 };
-    let pod = Pod {
-        uid: "u1".into(),
-        name: "trainer".into(),
-        info: traits,
-        fingerprints: [13, 14],
-        ..Pod::default()
-    };
+    let foreign_pod =
+        ForeignPod { node: "kube0".into(), is_static: true, info: info.clone(), fingerprint: 12 };
+    let pod =
+        Pod { uid: "u1".into(), name: "trainer".into(), info, fingerprints: [13, 14], ..Pod::default() };
     let changes = vec![
         PodChange::Host("kube0".into(), Some(host)),
-        PodChange::ForeignPod("u2".into(), Some(resident)),
+        PodChange::ForeignPod("u2".into(), Some(foreign_pod)),
         PodChange::Submit { gang: Gang { pods: vec![pod], ..Gang::default() }, queue: None },
     ];
-    confer(cluster, changes);
-    until("the pod runs", || confer(cluster, Vec::new())["jobs"][0]["state"] == "running");
+    sync_bridge(cluster, changes);
+    until("the pod runs", || sync_bridge(cluster, Vec::new())["jobs"][0]["state"] == "running");
 }
 
 /// Everything that the server shows of its ledger, and its answers to the retries of `submit` and `allocate`.
@@ -139,7 +145,7 @@ fn describe(cluster: &Cluster) -> Value {
     json!({
         "retries": retries,
         "jobs": jobs,
-        "pods": confer(cluster, Vec::new()),
+        "pods": sync_bridge(cluster, Vec::new()),
         "allocations": call(cluster, &ListAllocations { after: None }),
         "queues": call(cluster, &ListQueues),
         "settings": call(cluster, &ShowSettings),

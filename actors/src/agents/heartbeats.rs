@@ -17,7 +17,8 @@ use crate::runtime::envelope::{Confirmed, Heartbeats};
 pub(crate) const PERIOD: Duration = Duration::from_millis(100);
 const TIMEOUT: Duration = Duration::from_millis(300);
 /// How long a server may fail to reach a leader before it refuses heartbeats, so that its agents move to
-/// another server. It is longer than an election, so that an election moves none.
+/// another server. With the default `raft.heartbeat` an election takes about half as long, and so moves no
+/// agent. With one of over 100 ms, an election can outlast it.
 const MAX_CUT_OFF: Duration = Duration::from_secs(1);
 
 /// One `Watch` call of an agent, which is its heartbeat.

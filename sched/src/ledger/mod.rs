@@ -56,13 +56,18 @@
 //!    parse.
 //! 2. In `apply.rs`, add an arm to `execute`, which calls a method in the file for that subject. Check first
 //!    and change afterwards, because a refused command must change nothing. Push a [`StateChange`] for
-//!    anything that the actors must know about.
+//!    anything that the actors must know about. Record an event for `berth events`, in that method or in
+//!    `record_command`, in `event_log.rs`.
 //! 3. If the command has new state, add a field to [`Ledger`]. In `snapshot.rs`, add a marked variant at the
-//!    end of `Item`, and handle it in `records`, `restore_item` and `Item::vertices`.
+//!    end of `Item`, and handle it in `restore_item` and `Item::vertices`. Push it in `items_before_jobs` or
+//!    `items_after_jobs` only when the state is not its default, as for `Item::Leases`, or older versions'
+//!    snapshots cannot be written. Decide what a restore does to the state, in `incarnation.rs`.
 //! 4. In `audit.rs`, check the invariants of the new state. Add a test in `tests/`.
-//! 5. Propose the command from a handler in `node/server/src/handlers/`. The handler's call is defined in
-//!    `net/src/api/`.
-//! 6. Have the simulation's users send the command, in `chaos/sim/model/user.rs`.
+//! 5. Propose the command. An admin's command usually needs a marked `Action` in `net/src/api/control.rs`, an
+//!    arm in `node/server/src/handlers/control.rs`, and a subcommand in `node/src/cli/admin/`. A command that
+//!    the leader issues by itself is proposed in `actors/`.
+//! 6. Have the simulation send it, from `user.rs`, `admin.rs` or `restrictions.rs` in `chaos/sim/model/`, and
+//!    compare any new state in `require_equal`, in `chaos/sim/checks/history.rs`.
 //!
 //! # Changing a command
 //!

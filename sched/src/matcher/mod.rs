@@ -251,7 +251,7 @@ impl Placement {
                 Pick::Units(units) => placement.resources.push(units),
                 Pick::TaskSlots(slots) => placement.task_slots.push(slots),
                 Pick::Note(note) => placement.notes.push(note),
-                Pick::Guess { query_index: ticket, amount } => placement.guesses.push((ticket, amount)),
+                Pick::Guess { query_index, amount } => placement.guesses.push((query_index, amount)),
             }
         }
         graph.normalize(&mut placement.resources);

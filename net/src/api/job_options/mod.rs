@@ -15,9 +15,15 @@
 //! 4. In `net/src/api/jobs.rs`, add a field at the end of `Submission`, marked with `Since` and the format
 //!    version that introduces it. An amount of resources goes in `Flags`, in `sched/src/request/flags.rs`,
 //!    instead, and skips the next two steps.
-//! 5. In `node/server/src/handlers/submit.rs`, copy it into the `Spec` in `compile`. If it applies to an
-//!    allocation without processes, also keep it in `match_now`, in `handlers/allocations.rs`.
-//! 6. In `sched/src/job/mod.rs`, add a field at the end of `Spec`, marked in the same way.
+//! 5. In `node/server/src/handlers/submit.rs`, copy it into the `Spec` in `build_spec`. The compiler does not
+//!    ask for this. If it applies to an allocation without processes, also keep it in `match_now`, in
+//!    `handlers/allocations.rs`, and list it in the comment of `match_allocation`, in `http/allocations.rs`.
+//! 6. In `sched/src/job/mod.rs`, add a field at the end of `Spec`, marked in the same way. If it is free
+//!    text, count it in `Spec::text_bytes`, and in `text_bytes` in `handlers/listings.rs`.
+//! 7. To show it, add a field at the end of `Job` in `net/src/api/view/jobs.rs`, marked with `ShownSince`.
+//!    Fill it in `node/server/src/handlers/views.rs`, and print it in `node/src/cli/jobs/show.rs` and
+//!    `node/server/src/http/dashboard/jobs.js`.
+//! 8. Describe it in `docs/jobs.md`.
 //!
 //! If Slurm has the option too, see `node/src/cli/jobs/slurm_options/mod.rs`. If a job step cannot have it,
 //! refuse it in `node/src/cli/jobs/step/options.rs`.

@@ -153,7 +153,7 @@ async fn list_queues(
     paging.by_name(caller.call(ListQueues).await?, |queue| queue.name.clone()).map(Json)
 }
 
-/// List the use of nodes that berth did not place, in order of key
+/// List foreign use, which is the resources taken by work that berth did not place, in order of key
 #[utoipa::path(get, path = "/v1/foreign", params(Paging), responses((status = 200, body = Page<Foreign>)))]
 async fn list_foreign(
     Extension(caller): Extension<Caller>,

@@ -4,7 +4,7 @@
 //!
 //! 1. Register it in [`register_server`] if it is about this server, or in [`register_cluster`] if it comes
 //!    from the ledger. The library adds `_total` to a counter's name, and a full stop to each help text.
-//! 2. Add its name to the test of the metrics in `tests/watching.rs`, and a row to `docs/monitoring.md`.
+//! 2. Add its name and type to the sorted list in `tests/watching.rs`, and a row to `docs/monitoring.md`.
 //! 3. If an admin should be alerted by it, add a rule to `deploy/prometheus/alerts.yaml`.
 
 use std::path::{Path, PathBuf};

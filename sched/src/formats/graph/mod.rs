@@ -10,12 +10,14 @@
 //!
 //! 1. Write a module here with a function that returns an [`Inventory`] or a [`ParseError`]. If the format
 //!    lists parents before children, call `Inventory::push`, as `toml_inventory.rs` does. If resources and
-//!    edges come in any order, use the `GraphBuilder` of `builder.rs`, as `jgf/` does.
+//!    edges come in any order, use the `GraphBuilder` of `builder.rs`, as `jgf/` does. If the format has no
+//!    subsystems, call `ReadOptions::ensure_containment`.
 //! 2. In this file, add a variant to [`Format`], its name to `ReadOptions::ensure_among`, and an arm to
 //!    `read`. For JSON or XML, also add the variant to the list in `read_json` or `read_xml`.
 //! 3. Call the reader from the place that can recognize the format: `document.rs` for a top-level JSON key,
 //!    `xml.rs` for an XML root element, or `read` for any other syntax.
-//! 4. Add its name for `berth query -f` to the table in `node/src/cli/tools/query/mod.rs`.
+//! 4. Add its name for `berth query -f` to the table in `node/src/cli/tools/query/mod.rs`, and name it in
+//!    the help of `--resources`, in `node/src/cli/setup/start.rs`.
 //! 5. Add a sample to `tests/mod.rs`, use it in the other files of `tests/`, and describe the format in
 //!    `docs/graphs.md`.
 

@@ -6,6 +6,12 @@
 //! in `convert.rs`. Then list the two fields in `job_option_names` there, so that errors name Slurm's flag.
 //! If berth has no matching option yet, see `net/src/api/job_options/mod.rs`. An option that is safe to
 //! ignore needs only a field in `IgnoredOptions`.
+//!
+//! When an ignored option starts to take effect, scripts that have it must still run on a cluster that is not
+//! upgraded yet, so drop it there with a warning. `--comment` is the example: follow `slurm_comment` through
+//! `ClientOptions`, `JobCall` in `cli/jobs/submit.rs`, and `recall` in the server's `handlers/submit.rs`.
+//! Slurm's listings show a job's fields in `cli/slurm/job_fields.rs` and `cli/slurm/scontrol.rs`, and
+//! `docs/slurm.md` lists the options.
 
 mod convert;
 
