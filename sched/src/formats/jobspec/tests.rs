@@ -114,7 +114,7 @@ fn files_as_people_save_them_read_like_clean_ones() {
 
 #[test]
 fn alternatives_may_share_a_label() {
-    for (kind, bundle) in [("slot", "Slot"), ("xor_slot", "Either")] {
+    for (kind, bundle) in [("slot", "Slot"), ("xor_slot", "XorSlot")] {
         let slot = |inside| testing::want(kind, 1, &[testing::want(inside, 2, &[])]);
         let jobspec = testing::jobspec(&[slot("core"), slot("gpu")], 0);
         assert_eq!(outline(&jobspec), format!("{bundle}=1@task 0>core=2 {bundle}=1@task 2>gpu=2"));
@@ -256,7 +256,7 @@ fn shapes_expand_to_resources() {
         ("slot=2,5{a-b,+x}/node{-x}/memory=8{unit:GB}", "Slot=2!@a-b 0>node=1? 1>memory=8GB"),
         (r#"slot{"a/b"} / "odd;type"=2-8:2:*{"exclusive":false}"#, "Slot=1@a/b 0>odd;type=2?"),
         ("[slot{a}/core{};rack/slot{b}/gpu]", "Slot=1@a 0>core=1 rack=1 2>Slot=1@a 3>gpu=1"),
-        ("xor_slot{a}/node/slot{b}/core", "Either=1 0>node=1 1>Slot=1@b 2>core=1"),
+        ("xor_slot{a}/node/slot{b}/core", "XorSlot=1 0>node=1 1>Slot=1@b 2>core=1"),
     ];
     for (text, parts) in cases {
         let jobspec = Jobspec::from_shape(text, vec!["app".into()]).unwrap();
