@@ -206,8 +206,8 @@ impl Reader {
         let file = match &mut self.file {
             Some(file) => file,
             empty => {
-                // A file that was last written before the job was submitted is left from an earlier job. This
-                // job's agents have yet to empty it.
+                // A file that was last written before the job was submitted holds none of this job's output.
+                // Wait, because the job's agents may be about to empty it.
                 let modified = std::fs::metadata(path)
                     .ok()
                     .and_then(|file| file.modified().ok()?.duration_since(UNIX_EPOCH).ok());
