@@ -209,7 +209,9 @@ impl Trial<'_> {
         (if can_form_bundle { self.slots(at, part) } else { Vec::new() }).into_iter().chain(below).collect()
     }
 
-    /// The candidates for a part directly beneath the resource that its parent part matched.
+    /// The candidates for a part beneath the resource that its parent part matched. They are directly beneath
+    /// it, except that a bundle in a node that is taken whole may be at any depth, if the node's own children
+    /// cannot form it.
     fn beneath(&self, at: usize, part: usize) -> Vec<Choice> {
         if self.can_form_bundle(at, part) {
             return self.slots(at, part);

@@ -59,7 +59,8 @@ impl TryFrom<SlurmOptions> for JobOptions {
 impl SlurmOptions {
     /// For each field of `JobOptions`, the flag of Slurm's that set it, for later errors to name.
     fn job_option_names(&self) -> OptionNames {
-        // These three override each other, so more than one may have been typed.
+        // These three options override each other. Several may have been typed, but only the last one has a
+        // value, so errors must name that one.
         let gpu_option = if self.gres.is_some() {
             "gres"
         } else if self.gpus.is_some() {
