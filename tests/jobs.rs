@@ -220,6 +220,9 @@ fn a_script_keeps_its_bytes_and_loses_only_the_line_ends_of_windows() {
     let unmarked = "#!/bin/sh\n#BERTH -N2\ntrue\n".encode_utf16().flat_map(u16::to_le_bytes);
     cluster.write("unmarked", Vec::from_iter(unmarked));
     cluster.sh("berth batch unmarked").failed(1, "no UTF-16 byte order mark");
+    let utf32 = "\u{feff}#!/bin/sh\ntrue\n".chars().flat_map(|letter| u32::from(letter).to_le_bytes());
+    cluster.write("utf32", Vec::from_iter(utf32));
+    cluster.sh("berth batch utf32").failed(1, "is not UTF-8 text");
 }
 
 #[test]

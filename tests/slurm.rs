@@ -149,7 +149,10 @@ fn an_error_names_the_flag_as_it_was_typed() {
         ("srun --gpus-per-task=1 -G1 true", 1, "--gpus-per-task cannot be used with -G"),
         ("srun --pty -l true", 1, "--pty cannot be used with -l"),
         ("srun srun -p other true", 1, "cannot have -p;"),
-        ("berth submit --cores 0 true", 2, "'--cores <CORES>'"),
+        ("berth submit --cores-per-task 0 true", 2, "invalid value '0' for '--cores-per-task'"),
+        ("berth run -t soon true", 2, "invalid value 'soon' for '-t'"),
+        ("berth submit --shape slot/core -N2 true", 2, "'--shape' cannot be used with '-N'"),
+        ("sbatch --nodes=3 --ntasks=2 --wrap true", 1, "raise --ntasks or lower --nodes"),
         ("berth submit --error /dev/stderr true", 1, "--error: /dev/stderr would be the agent's own"),
     ] {
         slurm(&cluster, command).failed(code, message);
@@ -165,7 +168,17 @@ fn an_error_in_a_script_names_its_line() {
         ("#SBATCH -c many", "sbatch", "job, line 2: invalid value 'many' for '-c'"),
         ("#SBATCH --gres=fpga:1", "sbatch", "job, line 2: --gres=fpga:1 is not supported"),
         ("#SBATCH -N1\n#SBATCH --ntasks-per-node=2", "sbatch -n3", "times --ntasks-per-node (job, line 3)"),
-        ("#BERTH --time soon", "berth batch", "job, line 2: invalid value 'soon' for '--time <DURATION>'"),
+        ("#BERTH -t soon", "berth batch", "job, line 2: invalid value 'soon' for '-t'"),
+        (
+            "#BERTH --shape slot/core -N2",
+            "berth batch",
+            "job, line 2: the argument '--shape' cannot be used with '-N'",
+        ),
+        (
+            "#SBATCH --mem-per-cpu 1G",
+            "berth batch --shape slot/core",
+            "--shape cannot be used with --mem-per-cpu (job, line 2)",
+        ),
         ("#BERTH --hold\n#BERTH -o /dev/stdout", "berth batch", "job, line 3: -o: /dev/stdout would be"),
         ("#BERTH --jobspec absent", "berth batch", "job, line 2: cannot read absent"),
         ("#SBATCH -c2", "berth batch --shape slot/core", "--shape cannot be used with -c (job, line 2)"),

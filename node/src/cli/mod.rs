@@ -18,6 +18,7 @@ mod setup;
 mod slurm;
 mod tools;
 
+use self::jobs::typed_flags;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -188,7 +189,10 @@ fn command() -> clap::Command {
 pub(crate) fn run() -> Result<ExitCode> {
     let Some(command) = Slurm::parse_if_called() else {
         let mut command = command();
-        let parsed = Cli::from_arg_matches_mut(&mut command.get_matches_mut());
+        let matches = command.try_get_matches_from_mut(std::env::args_os());
+        let mut matches =
+            matches.unwrap_or_else(|error| typed_flags::respell_job_command(error, &command).exit());
+        let parsed = Cli::from_arg_matches_mut(&mut matches);
         return parsed.unwrap_or_else(|error| error.format(&mut command).exit()).run();
     };
     let named = std::env::var_os("BERTH_CONFIG").map(PathBuf::from);

@@ -33,6 +33,7 @@ impl JobOptions {
     /// `current_dir` is the submitter's directory, which a relative `cwd` starts from. An HTTP request has
     /// none, so its `cwd` must be absolute.
     pub fn into_submission(self, current_dir: Option<&Path>) -> Result<ParsedJob> {
+        self.check_tasks_cover_nodes()?;
         let (resources, jobspec, warnings) = self.resources()?;
         let mut job = self.parse_settings()?;
         job.resources = resources;
@@ -186,6 +187,19 @@ impl JobOptions {
         }
     }
 
+    /// Refuses a job that would have a node without a task.
+    fn check_tasks_cover_nodes(&self) -> Result<()> {
+        let (Some(nodes), Some(tasks @ 1..)) = (self.nodes, self.tasks) else { return Ok(()) };
+        if tasks >= nodes {
+            return Ok(());
+        }
+        let tasks_option = self.names.name_with_line("tasks");
+        let nodes_option = self.names.name_with_line("nodes");
+        Err(OptionError(format!(
+            "{tasks} tasks cannot cover {nodes} nodes; raise {tasks_option} or lower {nodes_option}"
+        )))
+    }
+
     /// Refuses options that exclude each other. clap does so only within one command line.
     fn check_conflicts(&self) -> Result<()> {
         let mem = ("mem", self.mem.is_some());
@@ -228,6 +242,10 @@ impl JobOptions {
         }
         if has_both {
             return Err(self.names.conflict("jobspec", "shape"));
+        }
+        // Slurm's --mem-per-cpu has no flag of berth's own, so it is not among the resource flags below.
+        if self.slurm_mem_per_cpu.is_some() {
+            return Err(self.names.conflict(key, "slurm_mem_per_cpu"));
         }
         // clap has checked each command line and script line alone. Options that were merged from several
         // have all their flags in `names`.

@@ -7,8 +7,8 @@
 //! 2. Add its name and type to the sorted list in `tests/watching.rs`, and a row to `docs/monitoring.md`.
 //! 3. If an admin should be alerted by it, add a rule to `deploy/prometheus/alerts.yaml`.
 
+use std::fmt;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::AtomicU64;
 
 use axum::Router;
 use axum::http::StatusCode;
@@ -17,17 +17,38 @@ use axum::routing::get;
 use berth_net::Credentials;
 use berth_net::api::overview::Overview;
 use berth_raft::Replica;
-use prometheus_client::encoding::prometheus_text;
+use prometheus_client::encoding::{EncodeMetric, MetricEncoder, prometheus_text};
+use prometheus_client::metrics::MetricType;
 use prometheus_client::metrics::counter::ConstCounter;
-use prometheus_client::metrics::family::Family;
-use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
+use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::registry::Registry;
 
 use super::caller::METRICS;
 use crate::handlers::{overview, stats};
 
-/// A gauge that has one value for each set of labels.
-type LabelledGauge = Family<Vec<(&'static str, String)>, Gauge<f64, AtomicU64>>;
+/// A gauge that has one value for each set of labels. The library's `Family` would print them in a different
+/// order each time.
+#[derive(Debug, Default)]
+struct LabelledGauge(Vec<(Vec<(&'static str, String)>, f64)>);
+
+impl EncodeMetric for LabelledGauge {
+    fn encode(&self, mut encoder: MetricEncoder) -> fmt::Result {
+        for (labels, value) in &self.0 {
+            let mut sample = encoder.encode_family(labels)?;
+            // A whole number is printed without `.0`.
+            if value.fract() == 0.0 {
+                sample.encode_gauge(&(*value as i64))?;
+            } else {
+                sample.encode_gauge(value)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn metric_type(&self) -> MetricType {
+        MetricType::Gauge
+    }
+}
 
 /// `credentials` is the file with this server's certificate, whose expiry is a metric.
 pub(super) fn routes(replica: Replica, credentials: PathBuf) -> Router {
@@ -89,8 +110,8 @@ async fn register_server(registry: &mut Registry, replica: &Replica, credentials
         ConstCounter::new(process.cpu.as_secs_f64()),
     );
 
-    let release = LabelledGauge::default();
-    release.get_or_create(&vec![("version", env!("CARGO_PKG_VERSION").into())]).set(1.0);
+    let mut release = LabelledGauge::default();
+    release.0.push((vec![("version", env!("CARGO_PKG_VERSION").into())], 1.0));
     registry.register("berth_build_info", "This server's release, as a label", release);
 }
 
@@ -115,7 +136,7 @@ fn register_cluster(registry: &mut Registry, replica: &Replica) {
         ConstGauge::new(counts.quarantined),
     );
 
-    let resources = LabelledGauge::default();
+    let mut resources = LabelledGauge::default();
     for (kind, pool) in totals {
         let amounts = [
             ("free", pool.free),
@@ -125,7 +146,7 @@ fn register_cluster(registry: &mut Registry, replica: &Replica) {
             ("overcommit", pool.overcommit),
         ];
         for (state, amount) in amounts {
-            resources.get_or_create(&vec![("type", kind.clone()), ("state", state.into())]).set(amount.0);
+            resources.0.push((vec![("type", kind.clone()), ("state", state.into())], amount.0));
         }
     }
     registry.register("berth_resources", "Resources, with memory and storage in GiB", resources);
@@ -133,9 +154,9 @@ fn register_cluster(registry: &mut Registry, replica: &Replica) {
 
 /// A gauge with a label `state`, and a count for each state.
 fn by_state(counts: &[(&str, u64)]) -> LabelledGauge {
-    let gauge = LabelledGauge::default();
+    let mut gauge = LabelledGauge::default();
     for &(state, count) in counts {
-        gauge.get_or_create(&vec![("state", state.into())]).set(count as f64);
+        gauge.0.push((vec![("state", state.into())], count as f64));
     }
     gauge
 }

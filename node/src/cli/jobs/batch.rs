@@ -15,7 +15,7 @@ use super::typed_flags;
 
 /// The options that one `#BERTH` line may have. If the line repeats an option, the last value wins.
 #[derive(Parser)]
-#[command(no_binary_name = true, args_override_self = true)]
+#[command(no_binary_name = true, args_override_self = true, disable_help_flag = true)]
 struct BerthLine {
     /// Accepted, as on the command line, but without effect: the cluster has been chosen by then.
     #[arg(long)]
@@ -59,7 +59,9 @@ fn berth_options(script: &Script) -> Result<JobOptions> {
 fn parse_berth_line(directive: &Directive) -> Result<JobOptions> {
     // The parser requires a command. Any word that lands before this stand-in was not an option.
     let words = directive.words.iter().map(String::as_str).chain(["--", "script"]);
-    let mut options = BerthLine::try_parse_from(words).map_err(typed_flags::without_usage)?.options;
+    let respell = |error| typed_flags::respell(error, &BerthLine::command(), &directive.words);
+    let parsed = BerthLine::try_parse_from(words).map_err(respell);
+    let mut options = parsed.map_err(typed_flags::without_usage)?.options;
     ensure!(options.command == ["script"], "`{}` is not an option", options.command[0]);
     options.names = typed_flags::names(&BerthLine::command(), &directive.words, Some(&directive.line));
     Ok(options)

@@ -61,9 +61,10 @@ impl Script {
             !bytes.starts_with(b"\x7fELF"),
             "{name} is a program, not a script; use `berth submit` for it"
         );
-        // UTF-16 without a byte order mark cannot be decoded, and its directives would be missed silently.
+        // UTF-32, and UTF-16 without a byte order mark, cannot be decoded, so their directives would be
+        // missed silently. Both have a zero among their first bytes.
         ensure!(
-            !bytes.iter().take(2).any(|&byte| byte == 0),
+            !bytes.iter().take(4).any(|&byte| byte == 0),
             "{name} is not UTF-8 text, and has no UTF-16 byte order mark; save it as UTF-8"
         );
         Ok(Self { name: name.to_owned(), bytes })

@@ -22,22 +22,52 @@ pub(crate) fn names(command: &Command, words: &[String], line: Option<&str>) -> 
     names
 }
 
-/// Makes one of clap's errors name its option as it is spelled in `words`, and not by its long form.
+/// Makes one of clap's errors name its options as they are spelled in `words`, and not by their long forms.
 pub(crate) fn respell(mut error: clap::Error, command: &Command, words: &[String]) -> clap::Error {
-    // clap describes the option as `--cpus-per-task <CPUS_PER_TASK>`.
-    let Some(ContextValue::String(described)) = error.get(ContextKind::InvalidArg) else { return error };
-    let long = described.trim_start_matches('-').split(' ').next();
-    let typed = scan(command, words).into_iter().rfind(|(option, _)| option.get_long() == long);
-    if let Some((_, flag)) = typed {
-        error.insert(ContextKind::InvalidArg, ContextValue::String(flag));
+    let typed = scan(command, words);
+    // clap describes an option as `--cpus-per-task <CPUS_PER_TASK>`.
+    let as_typed = |described: &String| {
+        let long = described.trim_start_matches('-').split(' ').next();
+        let (_, flag) = typed.iter().rfind(|(option, _)| option.get_long() == long)?;
+        Some(flag.clone())
+    };
+    for kind in [ContextKind::InvalidArg, ContextKind::PriorArg] {
+        // For a conflict with a group, clap lists the whole group. Only the flags that were typed are kept.
+        let flags = match error.get(kind) {
+            Some(ContextValue::String(described)) => Vec::from_iter(as_typed(described)),
+            Some(ContextValue::Strings(described)) if kind == ContextKind::PriorArg => {
+                described.iter().filter_map(as_typed).collect()
+            }
+            _ => Vec::new(),
+        };
+        match &flags[..] {
+            [] => {}
+            [flag] => _ = error.insert(kind, ContextValue::String(flag.clone())),
+            _ => _ = error.insert(kind, ContextValue::Strings(flags)),
+        }
     }
     error
 }
 
-/// The first line of one of clap's errors, which says what is wrong, without the usage that follows it.
+/// Applies [`respell`] to an error in the options of one of `berth`'s own commands that describe a job.
+pub(crate) fn respell_job_command(error: clap::Error, berth: &Command) -> clap::Error {
+    let words = command_line();
+    let Some(position) = words.iter().position(|word| berth.find_subcommand(word).is_some()) else {
+        return error;
+    };
+    match berth.find_subcommand(&words[position]) {
+        Some(command) if ["submit", "run", "batch", "alloc"].contains(&command.get_name()) => {
+            respell(error, command, &words[position + 1..])
+        }
+        _ => error,
+    }
+}
+
+/// The first paragraph of one of clap's errors, which says what is wrong, on one line and without the usage.
 pub(super) fn without_usage(error: clap::Error) -> anyhow::Error {
     let message = error.to_string();
-    anyhow!("{}", message.lines().next().unwrap_or_default().trim_start_matches("error: "))
+    let lines = Vec::from_iter(message.lines().map(str::trim).take_while(|line| !line.is_empty()));
+    anyhow!("{}", lines.join(" ").trim_start_matches("error: "))
 }
 
 /// Lists the options in `words`, each with its flag as typed. It stops at the first word that is no known
