@@ -34,12 +34,15 @@ const MAX_LINE: usize = 1 << 20;
 /// from the job can write more than this.
 const MAX_FINAL_BYTES: usize = 2 << 20;
 
-/// The largest size of a kept file. It may also be no larger than half of the disk's free space.
+/// The largest size of a kept file, which is the output that a node stores for `berth logs` when a job names
+/// no file of its own. It may also be no larger than half of the disk's free space.
 const MAX_KEPT: u64 = 10 * GIB;
 
-/// A kept file grows beyond [`ALWAYS_KEPT`] bytes only while the disk has this many bytes free.
+/// A file that is kept for `berth logs` grows beyond [`ALWAYS_KEPT`] bytes only while the disk has this many
+/// bytes free.
 const MIN_FREE: u64 = 32 * MIB;
-/// How many bytes at the start, and at the end, of a kept file are stored however full the disk is.
+/// How many bytes at the start, and at the end, of a file that is kept for `berth logs` are stored however
+/// full the disk is.
 const ALWAYS_KEPT: usize = 64 << 10;
 
 /// An open file that receives standard output, standard error or both.
@@ -61,8 +64,8 @@ struct WriteState {
     written: u64,
     /// Whether the last byte written was not a newline.
     is_mid_line: bool,
-    /// Set once a kept file has no more room: the number of bytes received since, and the last
-    /// [`ALWAYS_KEPT`] of those bytes.
+    /// Set once a file that is kept for `berth logs` reaches its size limit, or the disk is nearly full: the
+    /// number of bytes received since, and the last [`ALWAYS_KEPT`] of those bytes.
     overflow: Option<(u64, VecDeque<u8>)>,
 }
 
@@ -101,7 +104,7 @@ impl OutputFile {
         self.file.metadata().is_ok_and(|file| file.is_file())
     }
 
-    /// Whether a kept file may grow to `size` bytes.
+    /// Whether a file that is kept for `berth logs` may grow to `size` bytes.
     fn has_room(&self, size: u64) -> bool {
         if size <= ALWAYS_KEPT as u64 {
             return true;

@@ -153,7 +153,8 @@ impl Server {
         self.trust(epoch, [vec![next.certificate().clone()], older].concat()).await
     }
 
-    /// Stops trusting every authority but the newest. A trial makes the checks, and changes nothing.
+    /// Stops trusting every certificate authority but the newest. With `is_dry_run`, it makes the checks and
+    /// changes nothing.
     pub(super) async fn retire_authorities(&self, call: RetireAuthorities) -> Result<(), RpcError> {
         let (epoch, listed) = self
             .read(|ledger| Ok((ledger.revocations().epoch(), authorities_of(ledger.revocations()))))

@@ -81,7 +81,8 @@ impl JobCall {
         Ok(Self { submit, may_drop_comment, dry_run })
     }
 
-    /// Makes the call for a job that this process will not stay with, and so refuses the options for pipes.
+    /// Makes the call for a job that this process will not stay attached to. It refuses `--pipe`, `--pty` and
+    /// `--rank-lines`, except in a dry run.
     pub(super) fn detached(options: JobOptions) -> Result<Self> {
         if let Some(key) = pipe_option(&options) {
             let why = "--pipe, --pty and --rank-lines are for `berth run`";

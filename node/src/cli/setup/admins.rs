@@ -76,7 +76,7 @@ impl AuthorityCommand {
             say("the old key is trusted until `berth cluster authority retire`");
             return Ok(());
         };
-        // The trial fails until the leader has the new key. Once it passes, the renewal is sure to be signed
+        // The dry run fails until the leader has the new key. Once it passes, the renewal is sure to be signed
         // with that key, so this admin is not locked out when the old key is retired.
         client.call(&RetireAuthorities { force, is_dry_run: true }).await?;
         renew(&client, config).await?;
