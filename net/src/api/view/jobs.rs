@@ -72,8 +72,8 @@ pub struct Job {
     pub outcome: Option<Outcome>,
     /// The highest exit code among the job's tasks, or null if none is known.
     pub exit_code: Option<i32>,
-    /// The number of the job's latest attempt, counted from 1. It rises each time that a requeued job runs
-    /// again.
+    /// The number of the job's latest attempt, counted from 1. It rises each time that the job is requeued,
+    /// so a pending job shows the attempt that it is waiting to start.
     pub attempt: u32,
     /// The names of the nodes that the job was granted.
     pub nodes: Vec<String>,
