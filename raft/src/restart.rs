@@ -53,16 +53,26 @@ impl Replica {
     async fn repair(&self, head: Option<(Option<Vote>, u64)>) -> io::Result<()> {
         self.shared.verify_snapshot().await;
         let disk = self.disk();
-        match self.disk().offload(move || Log::open(disk, u64::MAX)).await {
-            Err(error) if is_damage(&error) => {}
-            opened => return opened.map(drop),
-        }
+        let is_log_damaged = match self.disk().offload(move || Log::open(disk, u64::MAX)).await {
+            Ok(_) => false,
+            Err(error) if is_damage(&error) => true,
+            Err(error) => return Err(error),
+        };
         let repair = Repair {
             id: self.id,
             snapshots: self.shared.snapshots.clone(),
             peers: self.peers.clone(),
             servers: self.addresses(),
         };
+        if !is_log_damaged {
+            // After a repair from a peer, the snapshot is ahead of the ledger in memory. If it is damaged
+            // before Raft has read it, only a peer can replace it.
+            let snapshots = self.shared.snapshots.clone();
+            return match self.disk().offload(move || snapshots.verify()).await {
+                Err(error) if is_damage(&error) => repair.try_peers().await,
+                verified => verified,
+            };
+        }
         // A lone server acknowledges an entry only once it has applied it, so its ledger has all that
         // matters.
         let has_all = |end| end <= self.last_applied() + 1 || !repair.has_peers();

@@ -74,6 +74,31 @@ async fn a_running_server_replaces_its_damaged_log() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_snapshot_that_is_damaged_just_after_a_repair_from_a_peer_is_copied_again() {
+    let (cluster, disks) = modelled(3).await;
+    cluster.agreed_jobs().await;
+    let id = cluster.leader().await;
+    let server = cluster.replica(id);
+    let disk = &disks[id as usize - 1];
+    // The server logs an entry that it never applies, so its memory cannot replace its log.
+    lock(&cluster.wires).cut_off.insert(id);
+    assert!(server.propose(None, Command::Tick).await.is_err());
+    until(|| !server.status().leads).await;
+    cluster.commit(1, submit(1)).await;
+    assert!(disk.damage_log());
+    disk.set_failing(true);
+    lock(&cluster.wires).cut_off.clear();
+    until(|| server.trouble().is_some()).await;
+    disk.set_failing(false);
+
+    until(|| disk.is_intact()).await;
+    assert!(server.trouble().is_some() && disk.damage_snapshot(false));
+    until(|| server.trouble().is_none()).await;
+    assert_eq!(cluster.agreed_jobs().await, 1);
+    assert!(disk.is_intact());
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_damaged_snapshot_is_copied_from_a_peer_without_a_quorum() {
     let (cluster, disks) = modelled(2).await;
     compact_past(&cluster, 10).await;

@@ -102,6 +102,9 @@ impl Ledger {
         let mut active = self.validate_grant(grant, resource_state, &self.running_totals)?;
         let graph = resource_state.graph().clone();
         let attempt @ Attempt { job: id, number } = grant.attempt;
+        if active.lease.is_some() {
+            self.name_first_witnesses();
+        }
         self.split_element(id);
         self.change_resources(Change::Booked(grant.resources.clone(), active.interval));
         let nodes: Vec<VertexId> = active.nodes.keys().copied().collect();

@@ -140,6 +140,17 @@ impl Ledger {
         if chosen.is_empty() || chosen == current { None } else { Some(chosen) }
     }
 
+    /// Names witnesses if there have never been any. The leader does that soon after the first nodes come up,
+    /// but a lease that was granted before then could not be renewed if the servers went down.
+    pub(super) fn name_first_witnesses(&mut self) {
+        if self.leases.sets.is_empty()
+            && let Some(witnesses) = self.better_witnesses()
+        {
+            self.leases.sets.push(witnesses);
+            self.leases.named_at = self.index;
+        }
+    }
+
     pub(super) fn change_leases(&mut self, change: &LeaseChange) -> Result<(), Refusal> {
         match change {
             LeaseChange::SetGrace(grace) => self.leases.grace = *grace,

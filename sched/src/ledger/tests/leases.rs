@@ -110,3 +110,12 @@ fn only_a_job_that_needs_its_client_ends_with_it() {
     world.launch();
     assert_eq!(world.statuses(&jobs), ["canceled", "node0"]);
 }
+
+#[test]
+fn the_first_lease_has_witnesses_before_the_leader_has_named_any() {
+    let mut world = World::new(uniform(2, 4));
+    let job = world.submit_with(&nodes(1), None, |spec| spec.requeue = true);
+    world.launch();
+    let node = &world.ledger.nodes()[&world.ledger.job(job).unwrap().nodes[0]];
+    assert_eq!(world.ledger.witnesses_for(node).nodes.len(), 4);
+}
