@@ -131,6 +131,7 @@ impl AllocatorActor {
             replica.catch_up().await?;
             self.allocator.invalidate();
         }
+        let began = Instant::now();
         let (index, mut pass) = replica.read(|ledger| {
             self.allocator.begin_pass(ledger, &pass_jobs, berth_net::now()).map(|pass| (ledger.index(), pass))
         })?;
@@ -141,6 +142,8 @@ impl AllocatorActor {
         let mut decisions = pass.take_decisions();
         self.allocator.end_pass(pass);
         *lock(&self.context.forecaster) = self.allocator.fork();
+        replica.measurements().pass.observe(began.elapsed(), 1);
+        let starts = decisions.starts();
         self.caught_up = false;
         // One job's refused amendment must not keep other jobs from starting.
         let mut amended = Ok(());
@@ -151,6 +154,9 @@ impl AllocatorActor {
                 self.commit(command).await?;
             }
         }
+        let mut measurements = replica.measurements();
+        measurements.placed_by_shards += decisions.placed_by_shards as u64;
+        measurements.placed_by_leader += (starts - decisions.placed_by_shards) as u64;
         amended?;
         self.caught_up = true;
         planned.map(|()| decisions.pending_reasons)

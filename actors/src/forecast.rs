@@ -24,8 +24,11 @@ impl Context {
         let forecast = move || {
             let id = job.attempt.job;
             let pass = replica.read(|ledger| allocator.dry_run(ledger, &ahead, job, berth_net::now()))?;
-            let began = Instant::now();
-            Ok(pass.forecast(id, begin, || began.elapsed() > BUDGET))
+            let start_timer = || {
+                let began = Instant::now();
+                move || began.elapsed() > BUDGET
+            };
+            Ok(pass.forecast(id, begin, start_timer))
         };
         tokio::spawn(async { berth_raft::blocking(forecast) }).await.map_err(RpcError::unavailable)?
     }

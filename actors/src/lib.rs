@@ -37,7 +37,7 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 use self::agents::heartbeats::HeartbeatBuffer;
-use self::agents::{Outbox, heartbeats};
+use self::agents::{DeadServers, Outbox, heartbeats};
 use self::runtime::envelope::{AuditShards, GetForecast, JobsAhead, Reasons, Suspects};
 use self::runtime::{ActorKind, Message, Topic, Waiters, supervisor};
 use self::shard_assignment::ShardAssignment;
@@ -67,6 +67,7 @@ struct Context {
     leading: watch::Sender<Option<u64>>,
     assignment: Mutex<ShardAssignment>,
     heartbeats: Mutex<HeartbeatBuffer>,
+    dead_servers: watch::Sender<DeadServers>,
     outbox: Outbox,
     waiters: Waiters,
     agent_versions: Mutex<AgentVersions>,
@@ -109,6 +110,7 @@ impl Actors {
             leading: watch::Sender::default(),
             assignment: Mutex::default(),
             heartbeats: Mutex::default(),
+            dead_servers: watch::Sender::default(),
             outbox: Outbox::default(),
             waiters: Waiters::default(),
             agent_versions: Mutex::default(),
@@ -121,10 +123,15 @@ impl Actors {
         Ok(Self(context))
     }
 
-    /// Passes heartbeats to the leader, and wakes the calls that wait for a job or a node to change. It never
-    /// returns. Run it on a runtime where matching cannot delay it.
+    /// Passes heartbeats to the leader, follows which servers have died, and wakes the calls that wait for a job or a
+    /// node to change. It never returns. Run it on a runtime where matching cannot delay it.
     pub async fn relay(self) {
-        tokio::join!(heartbeats::relay(&self.0), self.0.waiters.follow_ledger(&self.0.replica));
+        let context = &self.0;
+        tokio::join!(
+            heartbeats::relay(context),
+            context.follow_dead_servers(),
+            context.waiters.follow_ledger(&context.replica)
+        );
     }
 
     /// Waits until `condition` is true, checking it whenever the job changes. Returns false if the timeout

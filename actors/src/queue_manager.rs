@@ -12,6 +12,7 @@ use berth_sched::ledger::Ledger;
 use berth_sched::queue::{PendingReasons, Queue};
 use berth_sched::time::Timestamp;
 use ractor::ActorRef;
+use tokio::time::Instant;
 
 use crate::Context;
 use crate::runtime::envelope::{Envelope, JobsAhead, Reasons, Reply, Schedule, misdelivered};
@@ -26,6 +27,8 @@ pub(crate) struct QueueManager {
     subscription: Subscription,
     /// Whether anything that could start a job has changed since the last pass began.
     stale: bool,
+    /// When the first such change was applied, if one came from the ledger while this server led.
+    changed: Option<Instant>,
     /// When the next pass is due even if nothing changes, such as when a backfill reservation begins.
     wake: Option<Timestamp>,
     /// Whether a pass is under way. Only one runs at a time, so a burst of changes causes just one more.
@@ -39,8 +42,13 @@ impl QueueManager {
     fn follow(&mut self) {
         match self.subscription.drain(u64::MAX) {
             Some(updates) => {
-                for event in updates.iter().flat_map(|update| &update.events) {
-                    self.stale |= self.queue.apply(event);
+                for update in updates {
+                    for event in &update.events {
+                        self.stale |= self.queue.apply(event);
+                    }
+                    if self.stale {
+                        self.changed.get_or_insert(update.applied);
+                    }
                 }
             }
             None => {
@@ -57,12 +65,14 @@ impl QueueManager {
         let now = berth_net::now();
         if self.term.replace(term) != Some(term) {
             self.queue.reconsider();
+            self.changed = None;
             self.stale = true;
         }
         self.stale |= self.wake.take_if(|wake| *wake <= now).is_some();
         if self.is_in_pass || !std::mem::take(&mut self.stale) {
             return;
         }
+        let changed = self.changed.take().unwrap_or_else(Instant::now);
         let pass_jobs = self.context.replica.read(|ledger| self.queue.jobs_for_pass(ledger, now));
         if pass_jobs.is_empty() && !self.context.replica.read(Ledger::has_shortages) {
             return;
@@ -71,7 +81,14 @@ impl QueueManager {
         let myself = self.myself.clone();
         self.is_in_pass = true;
         tokio::spawn(async move {
+            let starts = || {
+                let measurements = context.replica.measurements();
+                measurements.placed_by_shards + measurements.placed_by_leader
+            };
+            let starts_before = starts();
             let pending_reasons = context.send_here(Schedule(pass_jobs)).await;
+            let started = (starts() - starts_before) as u32;
+            context.replica.measurements().start.observe(changed.elapsed(), started);
             if let Err(error) = &pending_reasons {
                 tracing::debug!(%error, "a pass will be repeated");
                 tokio::time::sleep(RETRY_DELAY).await;
@@ -87,7 +104,17 @@ impl Worker for QueueManager {
 
     fn new(context: Arc<Context>, myself: ActorRef<Message>) -> Self {
         let (queue, subscription) = context.replica.read_and_subscribe(Queue::new);
-        Self { context, myself, queue, subscription, stale: true, wake: None, is_in_pass: false, term: None }
+        Self {
+            context,
+            myself,
+            queue,
+            subscription,
+            stale: true,
+            changed: None,
+            wake: None,
+            is_in_pass: false,
+            term: None,
+        }
     }
 
     async fn tick(&mut self) {

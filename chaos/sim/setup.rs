@@ -70,13 +70,18 @@ impl Setup {
         let harms_nodes = !one_in(8);
         let (racks, nodes) = pick([(2, 4), (2, 4), (3, 3)]);
         let machine = Uniform { racks, nodes, cores: 2, gpus: 1, memory: 4 * GIB, ssd: 100 * GIB };
-        let policy = pick([
-            QueuePolicy::Fcfs,
-            QueuePolicy::Fcfs,
-            QueuePolicy::Easy,
-            QueuePolicy::Hybrid,
-            QueuePolicy::Conservative,
+        let release_plan = pick([
+            ReleasePlan::Newest,
+            ReleasePlan::Newest,
+            ReleasePlan::StayAtFirst,
+            ReleasePlan::Upgrade,
+            ReleasePlan::Upgrade,
         ]);
+        let policy = match pick([QueuePolicy::Fcfs, pick(QueuePolicy::ALL), pick(QueuePolicy::ALL)]) {
+            // The first format version cannot store this policy.
+            QueuePolicy::Adaptive if release_plan != ReleasePlan::Newest => QueuePolicy::Easy,
+            policy => policy,
+        };
         let match_policy = pick(["lonode", "hinode", "low", "high", "first"]);
         let revokes = if one_in(3) { "ssd_teardown = 'hook', ssd_teardown_revokes = true" } else { "" };
         let settings = format!(
@@ -95,13 +100,6 @@ impl Setup {
 
         let is_chosen = |fault: &Fault| one_in(2) && (harms_nodes || !fault.harms_nodes());
         let faults = Vec::from_iter(Fault::ALL.into_iter().filter(is_chosen));
-        let release_plan = pick([
-            ReleasePlan::Newest,
-            ReleasePlan::Newest,
-            ReleasePlan::StayAtFirst,
-            ReleasePlan::Upgrade,
-            ReleasePlan::Upgrade,
-        ]);
         let all_restrictions = [
             Restriction::QueueLimits,
             Restriction::Reservations,

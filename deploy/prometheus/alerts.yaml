@@ -43,6 +43,35 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "berth keeps electing leaders; `berth doctor` checks disks and the network."
+      - alert: BerthSlowSubmissions
+        expr: histogram_quantile(0.99, sum by (job, le) (rate(berth_submission_seconds_bucket[5m]))) > 1
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "One submission in a hundred takes over a second."
+      - alert: BerthSlowCommits
+        expr: histogram_quantile(0.99, sum by (job, le) (rate(berth_commit_seconds_bucket[5m]))) > 0.25
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "berth's log commits slowly; `berth doctor` checks disks and the network."
+      - alert: BerthSlowPasses
+        expr: histogram_quantile(0.99, sum by (job, le) (rate(berth_pass_seconds_bucket[5m]))) > 1
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "One scheduling pass in a hundred takes over a second; a smaller `queue.depth` shortens them."
+      - alert: BerthSlowStarts
+        expr: histogram_quantile(0.99, sum by (job, le) (rate(berth_start_seconds_bucket[5m]))) > 2
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "Free resources wait over two seconds for one job in a hundred."
+      - alert: BerthSlowTakeover
+        expr: sum by (job) (increase(berth_takeover_seconds_sum[15m])) > 5
+        labels: { severity: warning }
+        annotations:
+          summary: "berth was without a leader for over five seconds of the last quarter of an hour."
       - alert: BerthCertificateExpires
         expr: berth_certificate_expiry_timestamp_seconds - time() < 7 * 86400
         for: 1h

@@ -64,6 +64,7 @@ impl Replica {
         {
             return Ok(Appended::Conflict);
         }
+        *lock(&self.heard_leader) = Some(tokio::time::Instant::now());
         let last = request.last_log_id();
         let result = self.raft().append_entries(request).await.map_err(RpcError::unavailable)?;
         Ok(Appended::of(result, last))

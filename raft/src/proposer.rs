@@ -132,6 +132,7 @@ impl Replica {
         let Some(leader) = batch.first().map(|first| first.leader) else { return };
         let (entries, callers): (_, Vec<_>) =
             batch.into_iter().map(|queued| (queued.entry, queued.reply_tx)).unzip();
+        let began = Instant::now();
         let raft = self.raft();
         let (responder, outcome) = ProgressResponder::complete_only();
         let write = async {
@@ -141,6 +142,7 @@ impl Replica {
         };
         match timeout(QUORUM_TIMEOUT, write).await.unwrap_or_else(|_| Err(no_quorum())) {
             Ok(written) => {
+                self.measurements().commit.observe(began.elapsed(), 1);
                 let index = written.log_id.index;
                 for (caller, response) in callers.into_iter().zip(written.data) {
                     let _ = caller.send(response.map(|reply| (index, reply)).map_err(RpcError::from));

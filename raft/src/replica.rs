@@ -1,8 +1,9 @@
 //! The [`Replica`], with its methods for reading the ledger and for watching this server's state in Raft.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
+use berth_net::api::measurements::Measurements;
 use berth_net::{RpcError, ServerId, SharedRun, lock};
 use berth_sched::ledger::{Ledger, Revocations};
 use berth_sched::version::Version;
@@ -46,6 +47,9 @@ pub struct Replica {
     pub(crate) arriving: Arc<Mutex<Option<Arriving>>>,
     /// The backups, and the copies for repairs, that this server is handing out.
     pub(crate) copies: Arc<Mutex<Copies>>,
+    pub(crate) measurements: Arc<Mutex<Measurements>>,
+    /// When a leader last sent this server an AppendEntries call, unless this server has led since.
+    pub(crate) heard_leader: Arc<Mutex<Option<tokio::time::Instant>>>,
     /// The leader's lease, which equals the longest election timeout.
     pub(crate) lease: Duration,
     /// The newest format version that this server knows. It is lower than this build's only when a simulation
@@ -75,6 +79,20 @@ impl Replica {
     /// one.
     pub fn lease(&self) -> Duration {
         self.lease
+    }
+
+    /// What this server has measured of its own work.
+    pub fn measurements(&self) -> MutexGuard<'_, Measurements> {
+        lock(&self.measurements)
+    }
+
+    /// Call this when the server has been elected. It waits until the server has the whole log, and records how long
+    /// the cluster was without a leader.
+    pub async fn measure_takeover(self) {
+        let Some(heard) = lock(&self.heard_leader).take() else { return };
+        if self.catch_up().await.is_ok() {
+            self.measurements().takeover.observe(heard.elapsed(), 1);
+        }
     }
 
     pub(crate) fn raft(&self) -> Raft {

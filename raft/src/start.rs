@@ -222,6 +222,8 @@ impl Replica {
             quorum_checks: Arc::default(),
             arriving: Arc::default(),
             copies: Arc::default(),
+            measurements: Arc::default(),
+            heard_leader: Arc::default(),
             lease: config.raft.heartbeat * ELECTION.end,
             newest_version: parts.newest_version,
         };

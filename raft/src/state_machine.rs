@@ -244,7 +244,7 @@ impl StateMachine {
     ) -> io::Result<Vec<Response>> {
         let index = log_id.index;
         let mut responses = Vec::new();
-        let mut update = Update { index, events: Vec::new() };
+        let mut update = Update { index, applied: tokio::time::Instant::now(), events: Vec::new() };
         // After Raft has restarted, it replays entries that the ledger has applied already.
         if index <= state.ledger.index() && state.ledger.index() > 0 {
             return Ok(responses);

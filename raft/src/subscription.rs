@@ -5,6 +5,7 @@ use std::sync::Arc;
 use berth_sched::ledger::StateChange;
 use tokio::sync::broadcast;
 use tokio::sync::broadcast::error::TryRecvError;
+use tokio::time::Instant;
 
 /// How many updates are buffered. A subscriber that falls further behind must start again from the ledger.
 const CAPACITY: usize = 1 << 14;
@@ -13,6 +14,8 @@ const CAPACITY: usize = 1 << 14;
 #[derive(Debug)]
 pub struct Update {
     pub index: u64,
+    /// When this server began to apply the entry.
+    pub applied: Instant,
     pub events: Vec<StateChange>,
 }
 

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use berth_net::api::agents::{Hello, SendReport, Watch, Watched, Welcome};
+use berth_net::api::agents::{Hello, SendReport, StandBy, Watch, Watched, Welcome};
 use berth_net::api::cluster::Upgrade;
 use berth_net::{Call, EncodedReply, Incoming, RpcError, lock};
 use berth_sched::agent::Identity;
@@ -40,6 +40,7 @@ impl Actors {
             Envelope::METHOD => incoming.answer(|envelope| self.0.deliver(envelope)).await,
             Watch::METHOD => incoming.answer(|call| self.watch(call, version)).await,
             SendReport::METHOD => incoming.answer(|call| self.send_report(call)).await,
+            StandBy::METHOD => incoming.answer(|call| self.0.stand_by(call)).await,
             Hello::METHOD => incoming.answer(|call| self.hello(call)).await,
             Forward::METHOD => incoming.answer(|call| self.0.forwarded(call)).await,
             Upgrade::METHOD => incoming.answer(|_: Upgrade| self.0.upgrade()).await,

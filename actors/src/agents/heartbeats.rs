@@ -15,7 +15,7 @@ use crate::runtime::envelope::{Confirmed, Heartbeats};
 
 /// How often a server sends the heartbeats that it has gathered to the leader.
 pub(crate) const PERIOD: Duration = Duration::from_millis(100);
-const TIMEOUT: Duration = Duration::from_millis(300);
+pub(super) const TIMEOUT: Duration = Duration::from_millis(300);
 /// How long a server may fail to reach a leader before it refuses heartbeats, so that its agents move to
 /// another server. With the default `raft.heartbeat` an election takes about half as long, and so moves no
 /// agent. With one of over 100 ms, an election can outlast it.

@@ -16,7 +16,7 @@ use tokio::time::Instant;
 use super::leases::Leases;
 use super::wake::AgentWaker;
 use crate::Context;
-use crate::runtime::envelope::{Confirmed, Envelope, Heartbeats, Reply, misdelivered};
+use crate::runtime::envelope::{Confirmed, Envelope, Heartbeats, LiveServerIds, Reply, misdelivered};
 use crate::runtime::{Message, Worker};
 
 /// A gap between two ticks that is longer than this means that this server was stalled. The nodes are not
@@ -211,8 +211,13 @@ impl Worker for Liveness {
         match envelope {
             // A leader without a quorum may already be deposed. It refuses heartbeats so that agents look for
             // the new leader, which would otherwise take them for lost.
-            Envelope::Heartbeats(_) if !self.context.replica.status().leads => Err(RpcError::NotLeader),
+            Envelope::Heartbeats(_) | Envelope::LiveServers(_) if !self.context.replica.status().leads => {
+                Err(RpcError::NotLeader)
+            }
             Envelope::Heartbeats(heard) => Ok(Reply::Heartbeats(self.receive(heard))),
+            Envelope::LiveServers(_) => {
+                Ok(Reply::LiveServers(LiveServerIds(self.context.replica.live_members())))
+            }
             // From format version 2, the ledger records which nodes are suspect, and listings read them
             // there. A node is then shown as suspect only once it gets no new work.
             Envelope::Suspects(_) if self.context.replica.version() >= Version(2) => {

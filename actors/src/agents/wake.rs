@@ -1,15 +1,16 @@
 //! After a server has died, the leader calls the silent agents that have new orders, so that they fetch them
 //! from another server.
 //!
-//! A dead server closes no connection, so its agents would otherwise notice only at their next heartbeat. In
-//! a large cluster that takes seconds.
+//! A dead server closes no connection. Most of its agents learn of its death from their standby, but an agent that
+//! has just moved, or whose standby has died too, would otherwise notice only at its next heartbeat.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
 use std::time::Duration;
 
 use berth_net::api::agents::WakeAgent;
 use berth_net::{Peer, ServerId};
-use berth_raft::Subscription;
+use berth_raft::{Subscription, Update};
 use berth_sched::graph::VertexId;
 use berth_sched::ledger::{Ledger, StateChange};
 
@@ -19,6 +20,8 @@ use crate::Context;
 /// The most agents to wake after one server's death. Each call costs a TLS handshake, so any others are left
 /// to notice at their next heartbeat.
 const MAX_WOKEN: usize = 256;
+/// How long an agent has to fetch new orders by itself before it is woken.
+const PATIENCE: Duration = Duration::from_millis(500);
 const TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
@@ -33,6 +36,8 @@ struct Waking {
     /// The nodes that have sent no heartbeat since the server died.
     unheard: BTreeSet<VertexId>,
     subscription: Subscription,
+    /// The updates that are younger than [`PATIENCE`].
+    recent: VecDeque<Arc<Update>>,
     sent: usize,
     /// A connection for each address. Simulated agents share one address, and so one connection.
     agents: BTreeMap<String, Peer>,
@@ -55,7 +60,13 @@ impl AgentWaker {
                 let is_slow = context.poll_timeout(ledger.nodes().len()) > MIN_POLL_TIMEOUT;
                 ledger.nodes().iter().filter(|(_, node)| is_slow && node.is_up()).map(|(&id, _)| id).collect()
             });
-            self.waking = Some(Waking { unheard, subscription, sent: 0, agents: BTreeMap::new() });
+            self.waking = Some(Waking {
+                unheard,
+                subscription,
+                recent: VecDeque::new(),
+                sent: 0,
+                agents: BTreeMap::new(),
+            });
         }
         self.waking.take_if(|waking| waking.send(context).is_none());
     }
@@ -64,7 +75,8 @@ impl AgentWaker {
 impl Waking {
     /// Wakes the silent agents that have new orders. Returns `None` once no more agents are to be woken.
     fn send(&mut self, context: &Context) -> Option<()> {
-        for update in self.subscription.drain(u64::MAX)? {
+        self.recent.extend(self.subscription.drain(u64::MAX)?);
+        while let Some(update) = self.recent.pop_front_if(|update| update.applied.elapsed() >= PATIENCE) {
             for event in &update.events {
                 let &StateChange::Orders(id) = event else { continue };
                 let find = |ledger: &Ledger| {

@@ -12,7 +12,7 @@ use berth_sched::matcher::Contents;
 use berth_sched::queue::{PassJobs, PendingReason, PendingReasons};
 use berth_sched::rack::{Answers, RackRequest};
 use berth_sched::time::Timestamp;
-use berth_sched::version::{ShownSince, Since, Version};
+use berth_sched::version::{NewIn, ShownSince, Since, Version};
 use ractor::rpc::CallResult;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
@@ -78,6 +78,7 @@ actor_calls! {
     JobsAhead to QueueManager -> PassJobs;
     Heartbeats to Liveness -> Confirmed;
     Suspects to Liveness -> Vec<VertexId>;
+    LiveServers to Liveness -> LiveServerIds;
 }
 
 call!(Envelope, "actors" -> Reply, by Server(_));
@@ -169,6 +170,13 @@ pub(crate) struct Confirmed(#[serde(with = "ShownSince::<2>")] pub(crate) Vec<bo
 /// Asks the liveness actor which nodes are silent but not yet lost.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Suspects;
+
+/// Asks the liveness actor which servers answer the leader.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct LiveServers(#[serde(with = "NewIn::<2>")] pub(crate) ());
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct LiveServerIds(#[serde(with = "NewIn::<2>")] pub(crate) Vec<ServerId>);
 
 impl Context {
     /// Calls an actor on a server, which may be this one. The timeout applies only to another server.

@@ -67,6 +67,7 @@ impl Actor for ActorSupervisor {
         });
         if let Some(term) = now.0 {
             tracing::info!(term, "this server leads");
+            tokio::spawn(self.0.replica.clone().measure_takeover());
         }
         *state = now;
         self.start_missing_actors(&myself, state).await;

@@ -108,7 +108,25 @@ pub struct IsAgent(#[serde(with = "NewIn::<2>")] pub String);
 
 call!(IsAgent, "is-agent" -> bool, by Agent(_) | Login(_) | Simulator);
 
-/// The leader's notice to an agent that it has new orders, in case the server that the agent polls has died.
+/// An agent's long poll at a second server, its standby, which replies `true` if the server that the agent uses has
+/// died. The poll also keeps a connection open, so that the agent can then move without a handshake.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct StandBy {
+    #[serde(with = "NewIn::<2>")]
+    pub node: String,
+    /// The address of the server that the agent uses.
+    pub server: String,
+}
+
+impl StandBy {
+    /// How long the standby waits before it replies `false`.
+    pub const POLL_TIMEOUT: Duration = Duration::from_secs(30);
+}
+
+call!(StandBy, "stand-by" -> bool, by role if call => role.speaks_for(&call.node));
+
+/// The leader's notice to an agent that it has new orders, in case the server that the agent polls has died while
+/// the agent had no standby.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct WakeAgent {
     pub node: String,

@@ -13,7 +13,7 @@
 //! | [`overview`], [`events`] | the summary that the dashboard draws, and recent events |
 //! | [`agents`] | orders, reports, heartbeats and leases |
 //! | [`bridge`] | the Kubernetes bridge's one call |
-//! | [`servers`] | asking one server about itself, and the audit |
+//! | [`servers`], [`measurements`] | asking one server about itself, and the audit |
 //! | [`cluster`] | leadership transfer, upgrades and backups |
 //! | [`joining`] | join tokens, certificates, and adding or removing members |
 //! | [`tokens`] | API tokens for HTTP |
@@ -44,6 +44,7 @@ pub mod events;
 pub mod job_options;
 pub mod jobs;
 pub mod joining;
+pub mod measurements;
 pub mod overview;
 pub mod permissions;
 pub mod queues;

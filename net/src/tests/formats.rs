@@ -16,8 +16,8 @@ fn formats_match_the_recordings() {
     use berth_formats::Root;
 
     use crate::api::{
-        accounting, agents, allocations, bridge, cluster, control, events, jobs, joining, overview, queues,
-        resources, servers, steps, tokens,
+        accounting, agents, allocations, bridge, cluster, control, events, jobs, joining, measurements,
+        overview, queues, resources, servers, steps, tokens,
     };
 
     let calls = [
@@ -57,6 +57,8 @@ fn formats_match_the_recordings() {
         call::<servers::Probe>(),
         call::<steps::ReadOutput>(),
         call::<servers::ShowProcessStats>(),
+        call::<measurements::ShowMeasurements>(),
+        call::<agents::StandBy>(),
         call::<jobs::ShowGrant>(),
         call::<jobs::ShowJob>(),
         call::<queues::ShowSettings>(),

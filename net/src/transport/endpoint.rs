@@ -12,7 +12,7 @@ use tokio::sync::watch;
 use super::certificates::{AGENT_NAME, SERVER_NAME};
 use super::handoff::Movable;
 use super::quic::Quic;
-use super::tls::{client_config, server_config};
+use super::tls::{KeepAlive, client_config, server_config};
 use super::{Certificate, Credentials, Dialer, Peer, codec};
 use crate::lock;
 
@@ -112,11 +112,15 @@ fn bind(address: SocketAddr) -> io::Result<UdpSocket> {
 
 impl Dialer for Endpoint {
     fn server(&self, address: &str) -> Peer {
-        Quic::peer(self.clone(), address, SERVER_NAME)
+        Quic::peer(self.clone(), address, SERVER_NAME, KeepAlive::Packets)
+    }
+
+    fn polled_server(&self, address: &str) -> Peer {
+        Quic::peer(self.clone(), address, SERVER_NAME, KeepAlive::Polls)
     }
 
     fn agent(&self, address: &str) -> Peer {
-        Quic::peer(self.clone(), address, AGENT_NAME)
+        Quic::peer(self.clone(), address, AGENT_NAME, KeepAlive::Packets)
     }
 
     fn close(&self) {

@@ -18,6 +18,11 @@ pub trait Transport: Send + Sync {
 pub trait Dialer: Send + Sync {
     fn server(&self, address: &str) -> Peer;
 
+    /// A peer for a server at which the caller always has a long poll open, and so needs no keep-alive packets.
+    fn polled_server(&self, address: &str) -> Peer {
+        self.server(address)
+    }
+
     fn agent(&self, address: &str) -> Peer;
 
     /// Tells every peer that this process is going away, so that none waits for a timeout.

@@ -8,6 +8,7 @@ use futures_util::future::{BoxFuture, Shared};
 use quinn::{Connection, ConnectionError};
 
 use super::codec::MAX_FRAME;
+use super::tls::{KeepAlive, caller_transport};
 use super::{Endpoint, Peer, RpcError, Transport, no_answer};
 use crate::lock;
 
@@ -26,6 +27,7 @@ struct Inner {
     address: String,
     /// The name that the peer's certificate must carry, which says whether it is a server or an agent.
     tls_name: &'static str,
+    keep_alive: KeepAlive,
     /// `None` until the first call.
     link: Mutex<Option<Link>>,
 }
@@ -64,8 +66,14 @@ impl Transport for Quic {
 }
 
 impl Quic {
-    pub(crate) fn peer(endpoint: Endpoint, address: &str, tls_name: &'static str) -> Peer {
-        let inner = Inner { endpoint, address: address.to_owned(), tls_name, link: Mutex::new(None) };
+    pub(crate) fn peer(
+        endpoint: Endpoint,
+        address: &str,
+        tls_name: &'static str,
+        keep_alive: KeepAlive,
+    ) -> Peer {
+        let inner =
+            Inner { endpoint, address: address.to_owned(), tls_name, keep_alive, link: Mutex::new(None) };
         Peer::new(address, Self(Arc::new(inner)))
     }
 
@@ -111,7 +119,9 @@ impl Inner {
             let address =
                 found.filter(|address| has_v6 || address.is_ipv4()).min_by_key(|address| address.is_ipv6());
             let address = address.ok_or_else(|| self.unavailable("the name has no usable address"))?;
-            let connecting = self.endpoint.quic.connect_with(self.endpoint.tls(), address, self.tls_name);
+            let mut config = self.endpoint.tls();
+            config.transport_config(caller_transport(self.keep_alive));
+            let connecting = self.endpoint.quic.connect_with(config, address, self.tls_name);
             let connecting = connecting.map_err(|error| self.unavailable(error))?;
             connecting.await.map_err(|error| self.closed(&error))
         };

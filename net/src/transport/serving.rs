@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use quinn::{Connection, RecvStream, SendStream};
 use rustls::pki_types::CertificateDer;
 use tokio::runtime::Handle;
@@ -10,8 +11,11 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::codec::MAX_FRAME;
 use super::quic::is_untrusted;
+use super::tls::FIRST_CALLS;
 use super::{CertIdentity, EncodedReply, Endpoint, Incoming, Role, RpcError, handoff, too_large};
 
+/// The most calls in flight on one connection. Further calls wait, which also bounds the actors' mailboxes.
+const MAX_CALLS: u32 = 1024;
 /// The most bytes that the frames of all the calls being answered may take together. Calls from servers do
 /// not count toward it.
 const CALL_BUDGET: usize = 256 << 20;
@@ -104,8 +108,17 @@ async fn serve_connection<H, F>(
     let accepting = connection.clone();
     let time_left = identity.time_left().unwrap_or(Duration::MAX);
     let serve = async move {
+        // Each call holds a clone of this, so its count of references is the number of calls in flight.
+        let in_flight = Arc::new(());
+        let mut is_raised = false;
         while let Ok(streams) = accepting.accept_bi().await {
-            tokio::spawn(serve_call(identity.clone(), streams, budget.clone(), handler.clone()));
+            if !is_raised && Arc::strong_count(&in_flight) > FIRST_CALLS as usize / 2 {
+                accepting.set_max_concurrent_bi_streams(MAX_CALLS.into());
+                is_raised = true;
+            }
+            let call = serve_call(identity.clone(), streams, budget.clone(), handler.clone());
+            let counted = in_flight.clone();
+            tokio::spawn(call.map(|()| drop(counted)));
         }
     };
     // TLS checks a certificate only during the handshake, so its expiry is enforced here. A caller that has

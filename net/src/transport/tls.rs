@@ -11,21 +11,43 @@ use super::Credentials;
 
 /// The protocol name that both ends must offer in ALPN.
 const PROTOCOL: &[u8] = b"berth";
-/// The most calls in flight on one connection. Further calls wait, which also bounds the actors' mailboxes.
-const MAX_CALLS: u32 = 1024;
+/// How many calls a new connection may have in flight. quinn sets memory aside for each, so `serving.rs` raises the
+/// number only for a connection that needs more.
+pub(super) const FIRST_CALLS: u32 = 8;
+const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(3);
+/// A connection is closed after this many milliseconds of silence. Of its two ends' timeouts, the shorter applies.
+const IDLE_TIMEOUT: u32 = 10_000;
+const IDLE_TIMEOUT_WITH_POLLS: u32 = 60_000;
 
-/// QUIC's settings. quinn's defaults suit the internet, whereas these suit one machine room.
-fn transport() -> Arc<quinn::TransportConfig> {
+/// What keeps a caller's connection from timing out.
+#[derive(Clone, Copy)]
+pub(crate) enum KeepAlive {
+    Packets,
+    /// The caller's own long polls. With thousands of agents, keep-alive packets would outnumber all others.
+    Polls,
+}
+
+/// QUIC's settings for both ends. quinn's defaults suit the internet, whereas these suit one machine room.
+fn transport(calls: u32, idle_timeout: u32) -> quinn::TransportConfig {
     let mut config = quinn::TransportConfig::default();
     config
-        .max_concurrent_bidi_streams(MAX_CALLS.into())
+        .max_concurrent_bidi_streams(calls.into())
         .max_concurrent_uni_streams(0u32.into())
-        .max_idle_timeout(Some(quinn::VarInt::from_u32(10_000).into()))
-        .keep_alive_interval(Some(Duration::from_secs(3)))
+        .max_idle_timeout(Some(quinn::VarInt::from_u32(idle_timeout).into()))
         // MTU discovery is off: its probes would outnumber a short command's own packets, and gain only a
         // sixth more bytes in each packet.
         .mtu_discovery_config(None)
         .initial_rtt(Duration::from_millis(10));
+    config
+}
+
+/// QUIC's settings for the end that makes calls.
+pub(crate) fn caller_transport(keep_alive: KeepAlive) -> Arc<quinn::TransportConfig> {
+    if let KeepAlive::Polls = keep_alive {
+        return Arc::new(transport(0, IDLE_TIMEOUT_WITH_POLLS));
+    }
+    let mut config = transport(0, IDLE_TIMEOUT);
+    config.keep_alive_interval(Some(KEEP_ALIVE_INTERVAL));
     Arc::new(config)
 }
 
@@ -66,7 +88,7 @@ pub(crate) fn server_config(credentials: &Credentials) -> Result<quinn::ServerCo
     // Session tickets would be wasted, because a command connects once and has nowhere to keep one.
     tls.send_tls13_tickets = 0;
     let mut config = quinn::ServerConfig::with_crypto(Arc::new(QuicServerConfig::try_from(tls)?));
-    config.transport_config(transport());
+    config.transport_config(Arc::new(transport(FIRST_CALLS, IDLE_TIMEOUT_WITH_POLLS)));
     Ok(config)
 }
 
@@ -78,9 +100,7 @@ pub(crate) fn client_config(credentials: &Credentials) -> Result<quinn::ClientCo
 
 fn quic_client(mut tls: rustls::ClientConfig) -> Result<quinn::ClientConfig, TlsError> {
     tls.alpn_protocols = vec![PROTOCOL.to_vec()];
-    let mut config = quinn::ClientConfig::new(Arc::new(QuicClientConfig::try_from(tls)?));
-    config.transport_config(transport());
-    Ok(config)
+    Ok(quinn::ClientConfig::new(Arc::new(QuicClientConfig::try_from(tls)?)))
 }
 
 /// The settings of a caller that shows no certificate.

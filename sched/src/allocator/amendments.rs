@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::Pass;
-use super::backfill::HeadReservation;
+use super::head::HeadReservation;
 use super::pass_state::{PassJob, PassState, allocation};
 use crate::graph::{Amounts, ResourceUnits, VertexId};
 use crate::job::{QueuedJob, Spec};
@@ -176,7 +176,7 @@ impl Pass {
 
     /// Keeps this pass's jobs from delaying the nodes that a search could have soonest.
     fn reserve_nodes(&mut self, shortage: &mut Shortage, job: &PassJob) {
-        let HeadReservation { start, resources } = HeadReservation::new(&self.state, job);
+        let HeadReservation { start, resources } = self.backfill.cache.reserve(&self.state, job);
         let nodes = BTreeSet::from_iter(self.state.graph().nodes_of(resources.iter().copied()));
         shortage.excluded.extend(nodes);
         // If nobody knows when the nodes come free, any other job could delay them.

@@ -1,148 +1,196 @@
-//! The `fcfs` and `easy` policies: which jobs may start behind the first job that has to wait.
+//! The `fcfs`, `easy` and `adaptive` policies: which jobs may start behind the first job that has to wait.
 //!
-//! That job is called the head. Under `fcfs` no job passes it. Under `easy` a later job may start if the head
-//! can still start as early. Nothing here outlasts a pass.
+//! That job is called the head. Under `fcfs` no job passes it. Otherwise a later job may start if the head can
+//! still start as early.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::advance_reservations::Blocking;
+use super::head::{HeadReservation, Leftovers, place_later};
 use super::pass_state::{PassJob, PassState};
-use super::plugins::PassPlugins;
+use super::placer::{Placer, Unplaced};
 use crate::graph::ResourceUnits;
-use crate::matcher::{Placement, Shape};
+use crate::job::JobId;
+use crate::matcher::{Placement, PlannedReleases};
 use crate::policy::QueuePolicy;
 use crate::queue::PendingReason;
-use crate::time::{StartTime, Timestamp};
+use crate::time::Timestamp;
 
-/// The state of `fcfs` or `easy` during one pass.
+/// The state of these policies during one pass.
 #[derive(Debug, Default)]
 pub(super) struct Backfill {
     /// The first job in this pass that had to wait for resources.
     head: Option<PassJob>,
-    /// The head's earliest start. It is computed only once a later job could start, or looks for victims.
+    /// A time before which the head cannot start, by counts alone. It is computed once a later job could start.
+    not_before: Option<Timestamp>,
+    /// The head's earliest start. It is computed once a later job could start and would run past `not_before`.
     reservation: Option<HeadReservation>,
-    /// The requests that could not start in this pass. A pass only uses resources up, so the same request
-    /// would fail again.
-    failed: Vec<Failure>,
+    /// What the head leaves, with the number of grants that the pass had made when that was counted.
+    leftovers: Option<(usize, Leftovers)>,
+    /// The requests that could not start in this pass, by the address of their shape. A pass only uses resources
+    /// up, so the same request would fail again.
+    failed: BTreeMap<usize, Vec<Failure>>,
+    pub(super) cache: BackfillCache,
 }
 
-/// The earliest time at which the head can start. `easy` protects this time, and not particular resources.
-#[derive(Debug)]
-pub(super) struct HeadReservation {
-    /// [`Timestamp::SOME_DAY`] if the start is unknown, as it is behind a job without a time limit.
-    pub(super) start: Timestamp,
-    /// One placement that shows that the head fits at `start`. It moves to make room for a backfilled job.
-    pub(super) resources: Vec<ResourceUnits>,
+/// What one pass hands on to the next. It saves time, and changes no decision.
+#[derive(Debug, Default)]
+pub(super) struct BackfillCache {
+    pub(super) releases: PlannedReleases,
+    /// The last head whose start was computed, with that start.
+    last_start: Option<(JobId, Timestamp)>,
 }
 
 /// A request that could not start, with the advance reservations that were in its way.
 #[derive(Debug)]
 struct Failure {
-    shape: Arc<Shape>,
     blocking: Blocking,
     /// When the job would have ended.
     end: Timestamp,
     reason: PendingReason,
 }
 
-impl HeadReservation {
-    /// Finds the head's earliest start, trying each time at which a job or an advance reservation ends.
-    pub(super) fn new(state: &PassState, head: &PassJob) -> Self {
-        let period = |start| StartTime::later(start, head.limit());
-        let place = |start| Some((start, state.place(head, period(start), &[])?));
-        let blocking = |start: &Timestamp| state.advance_reservations.blocking(head, period(*start));
-        // While the same advance reservations are in the way, a job that fits at one time fits at every later
-        // time. So a binary search finds the first, after a try at the earliest, which usually fits.
-        let first_fit = |starts: &[Timestamp]| {
-            let (&earliest, later) = starts.split_first()?;
-            place(earliest).or_else(|| {
-                let position = later.partition_point(|&start| place(start).is_none());
-                place(*later.get(position)?)
-            })
-        };
-        let starts = state.resource_state.possible_starts(&head.shape, state.ends(), head.limit());
-        let found = starts.chunk_by(|a, b| blocking(a) == blocking(b)).find_map(first_fit);
-        let found = found.or_else(|| place(Timestamp::SOME_DAY));
-        let (start, placement) = found.unwrap_or((Timestamp::SOME_DAY, Placement::default()));
-        Self { start, resources: placement.resources }
-    }
-
-    /// Whether a job that ends at `end` may still be running when the head is due to start.
-    fn is_outlasted_by(&self, end: Timestamp) -> bool {
-        end > self.start || end == Timestamp::SOME_DAY
+impl BackfillCache {
+    pub(super) fn reserve(&mut self, state: &PassState, head: &PassJob) -> HeadReservation {
+        let last_start = self.last_start.filter(|(job, _)| *job == head.id());
+        let expected = last_start.map_or(state.now, |(_, start)| start);
+        let reservation = HeadReservation::new(state, &mut self.releases, head, expected);
+        self.last_start = Some((head.id(), reservation.start));
+        reservation
     }
 }
 
 impl Backfill {
+    pub(super) fn new(cache: BackfillCache) -> Self {
+        Self { cache, ..Self::default() }
+    }
+
     pub(super) fn has_head(&self) -> bool {
         self.head.is_some()
+    }
+
+    /// Whether a job is sure to end before the head can start, and is not known to lack room.
+    pub(super) fn is_worth_a_guess(&self, state: &PassState, job: &PassJob) -> bool {
+        let start = self.reservation.as_ref().map(|reservation| reservation.start).or(self.not_before);
+        let end = state.now.after(job.limit());
+        let ends_in_time = Some(end) <= start && end < Timestamp::SOME_DAY;
+        ends_in_time && state.may_fit_now(job) && self.known_failure(state, job).is_none()
     }
 
     /// Returns a placement on which a job may start now, or the reason why it must wait. The first job that
     /// must wait becomes the head.
     pub(super) fn decide(
         &mut self,
-        state: &PassState,
-        plugins: &mut PassPlugins<'_>,
+        state: &mut PassState,
+        placer: &mut Placer<'_, '_>,
         job: &PassJob,
-    ) -> Result<Placement, PendingReason> {
-        if let (QueuePolicy::Fcfs, Some(head)) = (state.settings.policy, &self.head) {
-            return Err(PendingReason::Behind(head.id()));
+    ) -> Result<Placement, Unplaced> {
+        if let Some(head) = &self.head {
+            if state.settings.policy == QueuePolicy::Fcfs {
+                return Err(PendingReason::Behind(head.id()).into());
+            }
+            state.catch_up();
+            if !state.may_fit_now(job) {
+                return Err(PendingReason::Resources.into());
+            }
         }
-        let blocking = state.advance_reservations.blocking(job, job.starting(state.now));
+        if let Some(reason) = self.known_failure(state, job) {
+            return Err(reason.into());
+        }
         let end = state.now.after(job.limit());
-        let outlasts = self.reservation.as_ref().is_some_and(|reservation| reservation.is_outlasted_by(end));
-        let applies = |known: &&Failure| {
-            Arc::ptr_eq(&known.shape, &job.shape)
-                && known.blocking == blocking
-                && (end >= known.end || !state.reserves_replacements)
-                && (outlasts || known.reason == PendingReason::Resources)
-        };
-        if let Some(known) = self.failed.iter().find(applies) {
-            return Err(known.reason.clone());
-        }
-        let placement = self.place(state, plugins, job).inspect_err(|reason| {
+        let placed = self.place(state, placer, job);
+        if let Err(Unplaced::Waits(reason)) = &placed {
             self.head.get_or_insert_with(|| job.clone());
             // If plugins rejected nodes for this job, another job of the same shape might still fit.
             if job.rejected_nodes.is_empty() {
-                self.failed.push(Failure { shape: job.shape.clone(), blocking, end, reason: reason.clone() });
+                let blocking = state.advance_reservations.blocking(job, job.starting(state.now));
+                let failure = Failure { blocking, end, reason: reason.clone() };
+                self.failed.entry(Arc::as_ptr(&job.shape).addr()).or_default().push(failure);
             }
-        })?;
+        }
+        let placement = placed?;
         // A job that outlasts the reservation must also leave the head room under the limits that bind both.
         match (&self.head, &self.reservation) {
             (Some(head), Some(reservation))
                 if reservation.is_outlasted_by(end)
                     && state.running_totals.is_short_for_both(&state.queues, &head.queued, &job.queued) =>
             {
-                Err(PendingReason::WouldDelay(head.id()))
+                Err(PendingReason::WouldDelay(head.id()).into())
             }
             _ => Ok(placement),
         }
+    }
+
+    /// The reason for which an earlier job of this pass failed, if this job must fail in the same way.
+    fn known_failure(&self, state: &PassState, job: &PassJob) -> Option<PendingReason> {
+        let failures = self.failed.get(&Arc::as_ptr(&job.shape).addr())?;
+        let blocking = state.advance_reservations.blocking(job, job.starting(state.now));
+        let end = state.now.after(job.limit());
+        let outlasts = self.reservation.as_ref().is_some_and(|reservation| reservation.is_outlasted_by(end));
+        let applies = |known: &&Failure| {
+            known.blocking == blocking
+                && (end >= known.end || !state.reserves_replacements)
+                && (outlasts || known.reason == PendingReason::Resources)
+        };
+        failures.iter().find(applies).map(|known| known.reason.clone())
+    }
+
+    /// Whether a job that ends at `end` may still be running when the head is due to start. If so, the head has a
+    /// reservation afterwards.
+    fn outlasts_head(&mut self, state: &PassState, end: Timestamp) -> bool {
+        let Self { head: Some(head), cache, .. } = self else { return false };
+        let not_before = *self.not_before.get_or_insert_with(|| {
+            cache.releases.update(&state.resource_state);
+            cache.releases.enough_from(&state.resource_state, &head.shape)
+        });
+        if end <= not_before && end < Timestamp::SOME_DAY {
+            return false;
+        }
+        self.reservation.get_or_insert_with(|| cache.reserve(state, head)).is_outlasted_by(end)
     }
 
     /// Finds resources that are free now, and whose use would not delay the head.
     fn place(
         &mut self,
         state: &PassState,
-        plugins: &mut PassPlugins<'_>,
+        placer: &mut Placer<'_, '_>,
         job: &PassJob,
-    ) -> Result<Placement, PendingReason> {
-        let placement = plugins.place(state, job, &[]).ok_or(PendingReason::Resources)?;
-        let Some(head) = &self.head else { return Ok(placement) };
-        let reservation = self.reservation.get_or_insert_with(|| HeadReservation::new(state, head));
-        if !reservation.is_outlasted_by(state.now.after(job.limit())) {
-            return Ok(placement);
+    ) -> Result<Placement, Unplaced> {
+        let outlasts = self.outlasts_head(state, state.now.after(job.limit()));
+        let (true, Some(head), Some(reservation)) = (outlasts, &self.head, &mut self.reservation) else {
+            return Ok(placer.place(state, job, &[])?.ok_or(PendingReason::Resources)?);
+        };
+        let would_delay = PendingReason::WouldDelay(head.id());
+        let releases = &mut self.cache.releases;
+        // If the head's start is unknown, its placement must stay put, or jobs without time limits could keep
+        // every placement busy for ever.
+        let may_move = reservation.start < Timestamp::SOME_DAY;
+
+        // While the cluster drains for a wide head, most jobs fit now and would delay it. Counts show that, which
+        // spares the shards those questions. A search on the pass's own copy is cheap, and tells the reasons apart.
+        let mut fixed_nodes = &[][..];
+        if may_move && matches!(placer, Placer::Shards(_)) {
+            let grants = state.granted.len();
+            self.leftovers.take_if(|(counted_at, _)| *counted_at != grants);
+            let (_, leftovers) =
+                self.leftovers.get_or_insert_with(|| (grants, reservation.leftovers(state, releases, head)));
+            if !job.shape.may_fit(&leftovers.at_start) || !job.shape.may_fit(&leftovers.now) {
+                return Err(would_delay.into());
+            }
+            fixed_nodes = &leftovers.fixed_nodes;
         }
-        // Try to move the head's placement out of this job's way. If the head's start is unknown, its
-        // placement must stay put, or jobs without time limits could keep every placement busy for ever.
-        if reservation.start < Timestamp::SOME_DAY
+        let Some(placement) = placer.place(state, job, fixed_nodes)? else {
+            return Err(if fixed_nodes.is_empty() { PendingReason::Resources } else { would_delay }.into());
+        };
+        if may_move
             && let Some(elsewhere) =
-                state.place(head, StartTime::later(reservation.start, head.limit()), &placement.resources)
+                place_later(state, releases, head, reservation.start, &placement.resources)
         {
             reservation.resources = elsewhere.resources;
             return Ok(placement);
         }
-        plugins.place(state, job, &reservation.resources).ok_or(PendingReason::WouldDelay(head.id()))
+        Ok(placer.place(state, job, &reservation.resources)?.ok_or(would_delay)?)
     }
 
     /// The resources that a job which would run until `end` must leave free for the head. Empty if there is
@@ -153,8 +201,10 @@ impl Backfill {
         job: &PassJob,
         end: Timestamp,
     ) -> &[ResourceUnits] {
-        let Some(head) = self.head.as_ref().filter(|head| head.id() != job.id()) else { return &[] };
-        let reservation = self.reservation.get_or_insert_with(|| HeadReservation::new(state, head));
-        if reservation.is_outlasted_by(end) { &reservation.resources } else { &[] }
+        let is_head = self.head.as_ref().is_some_and(|head| head.id() == job.id());
+        if is_head || !self.outlasts_head(state, end) {
+            return &[];
+        }
+        self.reservation.as_ref().map_or(&[], |reservation| &reservation.resources)
     }
 }

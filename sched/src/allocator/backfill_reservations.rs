@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::pass_state::{PassJob, PassState};
-use super::plugins::PassPlugins;
+use super::placer::{Placer, Unplaced};
 use crate::graph::{Graph, ResourceUnits};
 use crate::job::JobId;
 use crate::ledger::Reservation;
@@ -135,7 +135,7 @@ impl BackfillReservations {
     /// has appeared ahead of it.
     pub(super) fn resume(&mut self, state: &mut PassState, jobs: &[PassJob]) {
         self.depth_left = match state.settings.policy {
-            QueuePolicy::Fcfs | QueuePolicy::Easy => {
+            QueuePolicy::Fcfs | QueuePolicy::Easy | QueuePolicy::Adaptive => {
                 *self = Self::default();
                 return;
             }
@@ -193,9 +193,12 @@ impl BackfillReservations {
     pub(super) fn decide(
         &mut self,
         state: &mut PassState,
-        plugins: &mut PassPlugins<'_>,
+        placer: &mut Placer<'_, '_>,
         job: &PassJob,
-    ) -> Result<Placement, PendingReason> {
+    ) -> Result<Placement, Unplaced> {
+        if !self.is_empty() {
+            state.catch_up();
+        }
         let valid = self.by_job.get(&job.id()).filter(|reservation| reservation.is_allowed(state, job));
         let valid_start = valid.map(|reservation| reservation.start);
         if let Some(start) = valid_start
@@ -204,15 +207,26 @@ impl BackfillReservations {
             && self.depth_left > 0
         {
             self.depth_left -= 1;
-            return Err(PendingReason::Promised(start));
+            return Err(PendingReason::Promised(start).into());
         }
         let old = self.withdraw(state, job.id());
+        let mut placement = match placer.place(state, job, &[]) {
+            Ok(placement) => placement,
+            Err(needs_answers) => {
+                if let Some(old) = old {
+                    self.book(state, job.id(), old);
+                }
+                return Err(needs_answers);
+            }
+        };
+        if placement.is_none() {
+            state.catch_up();
+        }
         let old_start = old.as_ref().map(|old| old.start);
         // The old reservation is dropped if an earlier job with an unknown start has since been booked on its
         // resources. Otherwise each of the two jobs would wait for the other.
         let old = old.filter(|old| valid_start.is_some() && old.is_free_at(state, old.start));
 
-        let mut placement = plugins.place(state, job, &[]);
         if placement.is_none()
             && let Some(old) = &old
             && old.start <= state.now
@@ -229,12 +243,12 @@ impl BackfillReservations {
             self.may_have_gap = true;
             self.has_moved = true;
         }
-        let Some(reservation) = reservation else { return placement.ok_or(PendingReason::Resources) };
+        let Some(reservation) = reservation else { return Ok(placement.ok_or(PendingReason::Resources)?) };
         let reason = reservation.start().map_or(PendingReason::Resources, PendingReason::Promised);
         self.depth_left -= 1;
         self.may_have_gap |= reservation.start().is_none();
         self.book(state, job.id(), reservation);
-        Err(reason)
+        Err(reason.into())
     }
 }
 

@@ -9,12 +9,19 @@ pub struct Decisions {
     /// The nodes for running jobs that lack some.
     pub(crate) amendments: Vec<Amendment>,
     pub(crate) grants: Vec<Grant>,
+    /// How many of the grants have resources that the rack shards found. The pass itself found the others.
+    pub placed_by_shards: usize,
     /// A pass ends at its first preemption, because later jobs must be planned around the result.
     pub(crate) preemption: Option<Preemption>,
     pub pending_reasons: PendingReasons,
 }
 
 impl Decisions {
+    /// How many jobs the pass starts.
+    pub fn starts(&self) -> usize {
+        self.grants.len()
+    }
+
     /// Removes the amendments, the grants and the preemption, and returns them as ledger commands in the order to
     /// commit them.
     pub fn take_commands(&mut self) -> impl Iterator<Item = Command> + use<> {

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::amendments::Shortages;
+use super::backfill::BackfillCache;
 use super::backfill_reservations::BackfillReservations;
 use super::budgets::Budgets;
 use super::feasibility::FeasibilityCache;
@@ -35,6 +36,7 @@ pub struct Allocator {
 #[derive(Default)]
 pub(super) struct Caches {
     pub(super) no_fit: NoFitCache,
+    pub(super) backfill: BackfillCache,
     pub(super) feasibility: FeasibilityCache,
     pub(super) backfill_reservations: BackfillReservations,
     pub(super) preemption_budget: PreemptionBudget,
@@ -89,6 +91,7 @@ impl Allocator {
         self.caches.budgets.begin_pass(self.clock, began, state.index);
         let mut pass = Pass::new(state, jobs, std::mem::take(&mut self.caches)).with_pods(pod_state, gangs);
         pass.shortages = shortages;
+        pass.backfill_ranks = pass_jobs.backfill_ranks.iter().copied().collect();
         let in_depth = ledger.settings().depth.saturating_sub(pass_jobs.held_back.len());
         pass.past_depth = pass_jobs.jobs.iter().skip(in_depth).map(|attempt| attempt.job).collect();
         pass.decisions.pending_reasons.reasons.extend_from_slice(&pass_jobs.held_back);

@@ -5,6 +5,7 @@
 //! start.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
@@ -14,11 +15,12 @@ use super::pass_state::{PassJob, PassState};
 use super::pods::PodState;
 use super::{Allocator, Pass};
 use crate::graph::{Amounts, Graph, ResourceType, ResourceUnits, Sharing, VertexId};
-use crate::job::{JobId, QueuedJob};
+use crate::job::{JobId, QueuedJob, Spec};
 use crate::ledger::{Ledger, Refusal};
 use crate::policy::QueuePolicy;
 use crate::queue::{PassJobs, PendingReason, queued_id_of};
-use crate::time::Timestamp;
+use crate::time::{Interval, Timestamp};
+use crate::version::ShownSince;
 
 /// A forecast plans at most this many waiting jobs ahead of its job. If it leaves any out, the start that it
 /// gives is only a lower bound.
@@ -45,6 +47,9 @@ pub struct Forecast {
     pub allocated_jobs: Vec<JobId>,
     /// The pending jobs that would use those resources before this job.
     pub ahead: Vec<JobId>,
+    /// Under `adaptive`, when the job would start if every job took as long as such jobs of its user usually do.
+    #[serde(with = "ShownSince::<2>")]
+    pub likely_start: Option<Timestamp>,
 }
 
 /// A resource type of which the whole cluster has less free than a job needs. Amounts are in base units.
@@ -55,42 +60,95 @@ pub struct Shortage {
     pub free: u64,
 }
 
+/// The passes from which a forecast is made. It does not borrow the ledger.
+pub struct DryRun {
+    /// The pass in which every job runs to its time limit.
+    by_limits: Pass,
+    /// Under `adaptive`, the pass in which the other jobs run for their likely times.
+    by_likely_times: Option<Pass>,
+}
+
 impl Allocator {
-    /// Sets up a pass over the jobs `ahead` and then `job`. Call [`Pass::forecast`] on the result.
+    /// Sets up the passes over the jobs `ahead` and then `job`.
     pub fn dry_run(
         &mut self,
         ledger: &Ledger,
         ahead: &PassJobs,
         job: QueuedJob,
         now: Timestamp,
-    ) -> Result<Pass, Refusal> {
+    ) -> Result<DryRun, Refusal> {
         let mut state = self.state(ledger, now)?;
         if job.spec.gang().is_some() {
             let pod_state = PodState::of(ledger, state.graph(), std::slice::from_ref(&job));
-            return Ok(Pass::new(state, Vec::new(), Caches::default()).with_pods(pod_state, vec![job]));
+            let by_limits = Pass::new(state, Vec::new(), Caches::default()).with_pods(pod_state, vec![job]);
+            return Ok(DryRun { by_limits, by_likely_times: None });
         }
         state.load_all_jobs(ledger);
+        let mut jobs = Vec::from_iter(ahead.jobs.iter().filter_map(|&attempt| ledger.queued_job(attempt)));
         let held_back = ahead.held_back.iter().find(|(id, _)| queued_id_of(ledger, job.attempt.job) == *id);
-        let held_back = held_back.map(|(_, reason)| reason.clone());
-        let queued_jobs = ahead.jobs.iter().filter_map(|&attempt| ledger.queued_job(attempt)).chain([job]);
-        let jobs = self.compile(&state, queued_jobs.collect());
-        let mut pass = Pass::new(
-            state,
-            jobs,
-            Caches { backfill_reservations: self.caches.backfill_reservations.clone(), ..Caches::default() },
-        );
+        let mut by_limits = self.dry_pass(state, jobs.clone(), job.clone());
+        by_limits.held_back = held_back.map(|(_, reason)| reason.clone());
+        if ledger.settings().policy != QueuePolicy::Adaptive {
+            return Ok(DryRun { by_limits, by_likely_times: None });
+        }
+        for queued in &mut jobs {
+            let limit = ledger.likely_run_time(queued.user, &queued.spec);
+            queued.spec = Arc::new(Spec { limit, ..Spec::clone(&queued.spec) });
+        }
+        let mut state = self.state(ledger, now)?;
+        state.load_all_jobs(ledger);
+        plan_likely_ends(ledger, &mut state);
+        Ok(DryRun { by_limits, by_likely_times: Some(self.dry_pass(state, jobs, job)) })
+    }
+
+    fn dry_pass(&mut self, state: PassState, mut jobs: Vec<QueuedJob>, last: QueuedJob) -> Pass {
+        jobs.push(last);
+        let jobs = self.compile(&state, jobs);
+        let backfill_reservations = self.caches.backfill_reservations.clone();
+        let mut pass = Pass::new(state, jobs, Caches { backfill_reservations, ..Caches::default() });
         pass.is_dry_run = true;
-        pass.held_back = held_back;
-        Ok(pass)
+        pass
+    }
+}
+
+/// Books each running job until its likely end, in place of its time limit. A job that has run for longer than was
+/// likely is expected to run for as long again.
+fn plan_likely_ends(ledger: &Ledger, state: &mut PassState) {
+    for job in &mut state.allocated_jobs {
+        let Some(started) = job.started.filter(|_| job.interval.start.is_none()) else { continue };
+        let mut end = started.after(ledger.likely_run_time(job.queued.user, &job.queued.spec));
+        if end <= state.now {
+            end = state.now.after(Some(state.now.since(started)));
+        }
+        state.resource_state.release(&job.resources, job.interval);
+        job.interval = Interval::allocated_until(end.min(job.interval.end));
+        state.resource_state.book(&job.resources, job.interval);
+    }
+}
+
+impl DryRun {
+    /// Returns the forecast for the last job, `id`, which cannot start before `begin`.
+    ///
+    /// Each pass gets a timer from `start_timer`, and plans no more of the jobs ahead once that returns true.
+    pub fn forecast<T: Fn() -> bool>(
+        self,
+        id: JobId,
+        begin: Timestamp,
+        start_timer: impl Fn() -> T,
+    ) -> Forecast {
+        let mut forecast = self.by_limits.forecast(id, begin, start_timer());
+        // A job without nodes waits for something else than room, which no other job's early end gives it.
+        if let Some(pass) = self.by_likely_times.filter(|_| !forecast.nodes.is_empty()) {
+            let likely = pass.forecast(id, begin, start_timer());
+            forecast.likely_start = likely.start.into_iter().chain(forecast.start).min();
+        }
+        forecast
     }
 }
 
 impl Pass {
-    /// Finishes a pass from [`Allocator::dry_run`], and returns the forecast for its last job, `id`, which
-    /// cannot start before `begin`.
-    ///
-    /// Once `is_over_budget` returns true, no more of the jobs ahead are planned.
-    pub fn forecast(mut self, id: JobId, begin: Timestamp, is_over_budget: impl Fn() -> bool) -> Forecast {
+    /// Finishes a pass of a [`DryRun`], and returns the forecast for its last job.
+    fn forecast(mut self, id: JobId, begin: Timestamp, is_over_budget: impl Fn() -> bool) -> Forecast {
         if let Some(reason) = self.held_back.take() {
             return Forecast { reason: Some(reason), ..Forecast::default() };
         }
@@ -208,9 +266,7 @@ fn shortages(state: &PassState, PassJob { shape, .. }: &PassJob) -> Vec<Shortage
             needs.put(kind, need.saturating_mul(instances));
         }
     }
-    let free = |kind: ResourceType| {
-        state.resource_state.shards.iter().map(|shard| shard.summary()[kind.index()]).sum()
-    };
+    let free = |kind: ResourceType| state.resource_state.free()[kind.index()];
     let all = needs.iter().map(|(kind, needed)| Shortage { kind, needed, free: free(kind) });
     all.filter(|shortage| shortage.free < shortage.needed).collect()
 }

@@ -7,8 +7,8 @@
 //! | Files | Subject |
 //! | --- | --- |
 //! | `engine`, `pass`, `pass_state`, `decisions` | a pass: its set-up, main loop, input and output |
-//! | `remote` | batching the queries to the rack shards |
-//! | `backfill` | the `fcfs` and `easy` policies |
+//! | `placer`, `remote` | searching for what starts now, and batching the queries to the rack shards |
+//! | `backfill`, `head` | the `fcfs`, `easy` and `adaptive` policies |
 //! | `backfill_reservations` | the `hybrid` and `conservative` policies |
 //! | `advance_reservations` | nodes that an admin has reserved |
 //! | `amendments` | replacements, spares and further nodes for running jobs |
@@ -33,8 +33,10 @@ mod decisions;
 mod engine;
 mod feasibility;
 mod forecast;
+mod head;
 mod pass;
 mod pass_state;
+mod placer;
 mod plugins;
 mod pods;
 mod preempt;
@@ -47,6 +49,6 @@ pub use self::admission::Admission;
 pub use self::budgets::Clock;
 pub(crate) use self::decisions::Decisions;
 pub use self::engine::Allocator;
-pub use self::forecast::{Forecast, Shortage};
+pub use self::forecast::{DryRun, Forecast, Shortage};
 pub use self::pass::Pass;
 pub use self::queue_choice::QueueChoice;

@@ -1,11 +1,12 @@
 //! The main loop of a scheduling pass: a state machine that sends requests to the rack shards and takes in
 //! their answers.
 //!
-//! The shards place jobs until one job has to wait. Backfill, plugins and preemption need the whole cluster
-//! at every step, so they work on the pass's own copy of it, in [`PassState`].
+//! The shards search for the jobs that start now. Plans for later starts, plugins and preemption need the whole
+//! cluster at every step, so they work on the pass's own copy of it, in [`PassState`].
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::amendments::Shortages;
 use super::backfill::Backfill;
@@ -14,6 +15,7 @@ use super::budgets::Budgets;
 use super::engine::Caches;
 use super::feasibility::FeasibilityCache;
 use super::pass_state::{PassJob, PassState};
+use super::placer::{Placer, Unplaced, ask};
 use super::plugins::{PassPlugins, PluginInputs};
 use super::pods::PodState;
 use super::preempt::PreemptionBudget;
@@ -22,10 +24,9 @@ use super::{Decisions, preempt};
 use crate::graph::{Amounts, ShardId};
 use crate::job::{JobId, QueuedJob};
 use crate::ledger::Grant;
-use crate::matcher;
-use crate::matcher::{Placement, Shard};
+use crate::matcher::Placement;
 use crate::policy::QueuePolicy;
-use crate::queue::PendingReason;
+use crate::queue::{BackfillRank, PendingReason};
 use crate::rack::{Answers, RackRequest};
 use crate::time::Timestamp;
 
@@ -61,18 +62,21 @@ pub struct Pass {
     pub(super) past_depth: BTreeSet<JobId>,
     feasibility: FeasibilityCache,
     pub(super) backfill: Backfill,
+    /// Under `adaptive`, the order in which to try the jobs behind the head. Empty once they are in that order.
+    pub(super) backfill_ranks: BTreeMap<JobId, BackfillRank>,
     pub(super) shortages: Shortages,
     /// Whether the pass has booked resources that the rack shards know nothing of.
     pub(super) has_booked_locally: bool,
     /// The earliest time at which a job stops waiting for fewer switches.
     switch_wait_end: Option<Timestamp>,
-    /// The shard of the resources above the racks, with this pass's grants booked.
-    trunk: Arc<Shard>,
+
     racks: RemoteRacks,
     /// The position in `jobs` of the first job without a final decision. `None` until the pass has begun.
     next: Option<usize>,
     /// How many round trips to the shards the job at `next` has needed so far.
     round_trips: u32,
+    /// The clock's reading when the pass came to the job at `next`.
+    began: Option<Duration>,
     /// The number of `ResourceUnits` entries in this pass's grants.
     granted_units: usize,
     preemption_budget: PreemptionBudget,
@@ -94,7 +98,8 @@ struct PluginRejection {
 impl Pass {
     /// A job that is an `Err` in `compiled` gets the pending reason `Unavailable` at once.
     pub(super) fn new(state: PassState, compiled: Vec<Result<PassJob, QueuedJob>>, caches: Caches) -> Self {
-        let Caches { no_fit, feasibility, backfill_reservations, preemption_budget, budgets } = caches;
+        let Caches { no_fit, backfill, feasibility, backfill_reservations, preemption_budget, budgets } =
+            caches;
         let mut decisions = Decisions::default();
         let mut jobs = Vec::with_capacity(compiled.len());
         for job in compiled {
@@ -105,7 +110,7 @@ impl Pass {
                 }
             }
         }
-        let trunk = state.resource_state.shards[0].clone();
+
         let racks = RemoteRacks::new(&state.resource_state, no_fit);
         Self {
             state,
@@ -118,14 +123,15 @@ impl Pass {
             waiting_with_labels: Vec::new(),
             past_depth: BTreeSet::new(),
             feasibility,
-            backfill: Backfill::default(),
+            backfill: Backfill::new(backfill),
+            backfill_ranks: BTreeMap::new(),
             shortages: Shortages::default(),
             has_booked_locally: false,
             switch_wait_end: None,
-            trunk,
             racks,
             next: None,
             round_trips: 0,
+            began: None,
             granted_units: 0,
             preemption_budget,
             budgets,
@@ -144,6 +150,7 @@ impl Pass {
     pub(super) fn into_caches(self) -> Caches {
         Caches {
             no_fit: self.racks.into_no_fit_cache(),
+            backfill: self.backfill.cache,
             feasibility: self.feasibility,
             backfill_reservations: self.backfill_reservations,
             preemption_budget: self.preemption_budget,
@@ -188,6 +195,7 @@ impl Pass {
             self.carry_out(&mut plugins, next, decision);
             next += 1;
             self.round_trips = 0;
+            self.sort_for_backfill(next);
         }
         self.next = Some(next);
         if let Some((pod_state, jobs)) = self.pods.take() {
@@ -216,12 +224,22 @@ impl Pass {
         self.granted_units >= MAX_GRANTED_UNITS || self.decisions.preemption.is_some() || should_end
     }
 
-    /// Whether the rack shards can place a job. They know nothing of backfill, plugins or totals, so they can
-    /// only if no earlier job is waiting, no plugin applies, and every node of the job is alike.
+    /// Puts the jobs from position `next` on in the order of `backfill_ranks`, once there is a head.
+    fn sort_for_backfill(&mut self, next: usize) {
+        if self.backfill_ranks.is_empty() || !self.backfill.has_head() {
+            return;
+        }
+        let ranks = std::mem::take(&mut self.backfill_ranks);
+        self.jobs[next..].sort_by_cached_key(|job| ranks.get(&job.id()).copied());
+    }
+
+    /// Whether the rack shards can search for a job. They know nothing of plugins or totals, and nothing of the
+    /// nodes that this pass has given to running jobs. A query can tell them of the pass's reservations only if
+    /// those are not mixed with the ledger's.
     fn is_for_shards(&self, job: &PassJob) -> bool {
-        let nobody_waits = !self.backfill.has_head() && self.backfill_reservations.is_empty();
         let is_plain = !self.state.plugins.concern(&job.queued.spec) && job.shape.request.totals.is_none();
-        nobody_waits && is_plain && !self.is_dry_run && !self.has_booked_locally
+        let has_mixed_reservations = self.state.has_pending_grants && !self.backfill_reservations.is_empty();
+        is_plain && !has_mixed_reservations && !self.is_dry_run && !self.has_booked_locally
     }
 
     /// Returns a placement for the job at `position`, or the reason why it waits. Returns `None` if the
@@ -232,29 +250,37 @@ impl Pass {
         position: usize,
     ) -> Option<Result<Placement, PendingReason>> {
         let job = &self.jobs[position];
-        if let Some(limit) = self.state.limit(&job.queued, &job.queued.spec.size) {
-            return Some(Err(limit));
+        if self.round_trips == 0 {
+            if let Some(limit) = self.state.limit(&job.queued, &job.queued.spec.size) {
+                return Some(Err(limit));
+            }
+            if let Some(reason) = self.budgets.skip(job, self.first_waiting.is_some()) {
+                return Some(Err(reason));
+            }
+            self.began = self.budgets.now();
         }
-        if let Some(reason) = self.budgets.skip(job, self.first_waiting.is_some()) {
-            return Some(Err(reason));
-        }
-        let began = self.budgets.now();
-        if self.is_for_shards(job) {
-            match ask(&self.state, &self.trunk, &mut self.racks, job) {
-                guess if self.racks.has_guessed() => {
-                    self.run_ahead(position, guess);
-                    return None;
+        let is_for_shards = self.is_for_shards(job);
+        let placed = if is_for_shards {
+            self.apply_policy(None, position)
+        } else {
+            self.decide_locally(plugins, position)
+        };
+        match placed {
+            Ok(placement) => {
+                if !is_for_shards || self.first_waiting.is_some() {
+                    self.budgets.charge_placement(self.began);
                 }
-                Some(placement) => return Some(Ok(placement)),
-                None => {}
+                Some(Ok(placement))
+            }
+            Err(Unplaced::Waits(reason)) => {
+                self.budgets.charge(&self.jobs[position], self.began, &reason);
+                Some(Err(reason))
+            }
+            Err(Unplaced::NeedsAnswers(guess)) => {
+                self.run_ahead(position, guess.map(|guess| *guess));
+                None
             }
         }
-        let decision = self.decide_locally(plugins, position);
-        match &decision {
-            Ok(_) => self.budgets.charge_placement(began),
-            Err(reason) => self.budgets.charge(&self.jobs[position], began, reason),
-        }
-        Some(decision)
     }
 
     /// Decides about a job on the pass's own copy of the cluster, without the shards.
@@ -262,7 +288,7 @@ impl Pass {
         &mut self,
         plugins: &mut PassPlugins<'_>,
         position: usize,
-    ) -> Result<Placement, PendingReason> {
+    ) -> Result<Placement, Unplaced> {
         let job = &mut self.jobs[position];
         let state = &mut self.state;
         state.catch_up();
@@ -273,31 +299,35 @@ impl Pass {
                 && last.job.queued.spec == job.queued.spec
                 && last.job.queued.user == job.queued.user
             {
-                return Err(last.reason.clone());
+                return Err(last.reason.clone().into());
             }
             job.rejected_nodes = plugins.of(state, job).forbidden_nodes().into();
             if let Some(reason) = self.feasibility.reason(state, job) {
                 let grants = self.decisions.grants.len();
                 self.last_rejection =
                     Some(PluginRejection { job: job.clone(), grants, reason: reason.clone() });
-                return Err(reason);
+                return Err(reason.into());
             }
         }
-        self.apply_policy(plugins, position)
+        self.apply_policy(Some(plugins), position)
     }
 
-    /// Places a job as the backfill policy, `queue.policy`, allows.
+    /// Places a job as the backfill policy, `queue.policy`, allows. With `plugins`, it searches the pass's own copy
+    /// of the cluster, and otherwise it asks the shards.
     fn apply_policy(
         &mut self,
-        plugins: &mut PassPlugins<'_>,
+        plugins: Option<&mut PassPlugins<'_>>,
         position: usize,
-    ) -> Result<Placement, PendingReason> {
+    ) -> Result<Placement, Unplaced> {
         let job = &self.jobs[position];
         let state = &mut self.state;
+        let placer = &mut plugins.map_or(Placer::Shards(&mut self.racks), Placer::Local);
         match state.settings.policy {
-            QueuePolicy::Fcfs | QueuePolicy::Easy => self.backfill.decide(state, plugins, job),
+            QueuePolicy::Fcfs | QueuePolicy::Easy | QueuePolicy::Adaptive => {
+                self.backfill.decide(state, placer, job)
+            }
             QueuePolicy::Hybrid | QueuePolicy::Conservative => {
-                let placement = self.backfill_reservations.decide(state, plugins, job)?;
+                let placement = self.backfill_reservations.decide(state, placer, job)?;
                 let end = state.now.after(job.limit());
                 // A job that would still run at the first waiting job's start must leave that job room under
                 // the limits that bind both.
@@ -306,7 +336,7 @@ impl Pass {
                         if (end > *start || end == Timestamp::SOME_DAY)
                             && state.running_totals.is_short_for_both(&state.queues, first, &job.queued) =>
                     {
-                        Err(PendingReason::WouldDelay(first.attempt.job))
+                        Err(PendingReason::WouldDelay(first.attempt.job).into())
                     }
                     _ => Ok(placement),
                 }
@@ -369,15 +399,31 @@ impl Pass {
     /// Places the next jobs on guessed answers, only to find out which queries they will need. `guess` is the
     /// guessed placement of the job at `position`.
     fn run_ahead(&mut self, position: usize, mut guess: Option<Placement>) {
-        let mut trunk = self.trunk.clone();
-        let max_jobs = if self.round_trips < MAX_GUESSED_ROUND_TRIPS { LOOKAHEAD } else { 0 };
-        for [job, next] in self.jobs[position..].array_windows().take(max_jobs) {
-            let Some(placement) = guess else { return };
-            if !self.is_for_shards(next) {
+        if self.round_trips >= MAX_GUESSED_ROUND_TRIPS || !self.backfill_reservations.is_empty() {
+            return;
+        }
+        let state = &self.state;
+        let has_head = self.backfill.has_head();
+        let mut trunk = state.resource_state.shards[0].clone();
+        let mut job = &self.jobs[position];
+        let later = self.jobs[position + 1..].iter();
+        for next in
+            later.filter(|next| !has_head || self.backfill.is_worth_a_guess(state, next)).take(LOOKAHEAD)
+        {
+            // The first job that fails becomes the head, and nothing is known yet of what may pass it.
+            if !self.is_for_shards(next) || (guess.is_none() && !has_head) {
                 return;
             }
-            book(&self.state, &mut trunk, &mut self.racks, job, &placement);
-            guess = ask(&self.state, &trunk, &mut self.racks, next);
+            if let Some(placement) = guess {
+                let in_trunk = state.graph().in_shard(&placement.resources, ShardId::TRUNK);
+                let interval = state.interval(&job.queued);
+                if !in_trunk.is_empty() {
+                    Arc::make_mut(&mut trunk).book(in_trunk, interval);
+                }
+                self.racks.book(&placement, interval);
+            }
+            job = next;
+            guess = ask(state, &trunk, &mut self.racks, job, &[]);
         }
     }
 
@@ -412,7 +458,8 @@ impl Pass {
         graph.normalize(&mut rejected);
         job.rejected_nodes = rejected.into();
         state.place(job, when, &[])?;
-        self.apply_policy(plugins, position).and_then(|placement| self.measure(position, placement)).ok()
+        let placement = self.apply_policy(Some(plugins), position).ok()?;
+        self.measure(position, placement).ok()
     }
 
     /// Makes a decision final: grants the placement if the last checks allow it, or else records why the job
@@ -425,14 +472,18 @@ impl Pass {
     ) {
         let decision = decision.and_then(|placement| self.check_avoid(position, placement));
         let decision = decision.and_then(|placement| self.check_switches(position, placement));
+        let mut is_by_shards = self.is_for_shards(&self.jobs[position]);
         let sized = decision.and_then(|placement| {
-            self.measure(position, placement)
-                .or_else(|limit| self.retry_within_limits(plugins, position).ok_or(limit))
+            self.measure(position, placement).or_else(|limit| {
+                is_by_shards = false;
+                self.retry_within_limits(plugins, position).ok_or(limit)
+            })
         });
         let job = &self.jobs[position];
         match sized {
             Ok((placement, size)) => {
-                book(&self.state, &mut self.trunk, &mut self.racks, job, &placement);
+                self.racks.book(&placement, self.state.interval(&job.queued));
+                self.decisions.placed_by_shards += usize::from(is_by_shards);
                 self.state.grant(&job.queued, &placement.resources, &size);
                 self.granted_units += placement.resources.len();
                 let attempt = job.queued.attempt;
@@ -488,33 +539,4 @@ impl Pass {
     pub fn take_decisions(&mut self) -> Decisions {
         std::mem::take(&mut self.decisions)
     }
-}
-
-/// Places a job to start now, from the shards' answers, or from guesses where an answer is missing.
-fn ask(state: &PassState, trunk: &Shard, racks: &mut RemoteRacks, job: &PassJob) -> Option<Placement> {
-    let when = job.starting(state.now);
-    matcher::place(
-        trunk,
-        racks,
-        &job.shape,
-        state.settings.matching,
-        when,
-        &state.advance_reservations.excluded(job, when, &[]),
-    )
-}
-
-/// Books a placement tentatively, in the trunk and in the racks' histories, so that later jobs avoid it.
-fn book(
-    state: &PassState,
-    trunk: &mut Arc<Shard>,
-    racks: &mut RemoteRacks,
-    job: &PassJob,
-    placement: &Placement,
-) {
-    let in_trunk = state.graph().in_shard(&placement.resources, ShardId::TRUNK);
-    let interval = state.interval(&job.queued);
-    if !in_trunk.is_empty() {
-        Arc::make_mut(trunk).book(in_trunk, interval);
-    }
-    racks.book(placement, interval);
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::advance_reservations::AdvanceReservations;
-use crate::graph::{Amounts, Graph, ResourceUnits};
+use crate::graph::{Amounts, Graph, ResourceUnits, ShardId};
 use crate::job::{JobId, QueuedJob};
 use crate::ledger::{AllocatedJob, Ledger, Refusal};
 use crate::matcher::{Placement, ResourceState, Shape};
@@ -59,9 +59,11 @@ pub(super) struct PassState {
     pub(super) running_totals: RunningTotals,
     pub(super) advance_reservations: AdvanceReservations,
     pub(super) plugins: Plugins,
-    /// What is booked on each resource. It lacks this pass's grants until [`Self::catch_up`] is called, which
-    /// most passes never need.
+    /// What is booked on each resource. Its racks lack this pass's grants until [`Self::catch_up`] is called, which
+    /// a pass in which no job waits never needs.
     pub(super) resource_state: ResourceState,
+    /// Whether the ledger has reserved resources for a preemptor.
+    pub(super) has_pending_grants: bool,
     /// The grants of this pass that are not booked in `resource_state` yet.
     unbooked: Vec<(Vec<ResourceUnits>, Interval)>,
     /// How often any shard had gained free resources when the pass began. If it is the same as in an earlier
@@ -92,6 +94,7 @@ impl PassState {
             now,
             index: 0,
             gains: resource_state.gains.iter().sum(),
+            has_pending_grants: resource_state.has_reservations(),
             settings,
             queues: Arc::default(),
             running_totals: RunningTotals::default(),
@@ -159,13 +162,23 @@ impl PassState {
     /// The known future times at which a booking or an advance reservation ends, in order. A waiting job can
     /// first fit only at one of these.
     pub(super) fn ends(&self) -> Vec<Timestamp> {
-        let soon = self.now.after(Some(SOON));
+        let soon = self.soon();
         let ends = self.resource_state.ends.keys().map(|&end| if end <= self.now { soon } else { end });
         let mut ends: Vec<_> =
             ends.chain(self.advance_reservations.ends().filter(|&end| end > self.now)).collect();
         ends.retain(|&end| end < Timestamp::SOME_DAY);
         ends.sort();
         ends
+    }
+
+    /// When a job that has passed its time limit is planned to end.
+    pub(super) fn soon(&self) -> Timestamp {
+        self.now.after(Some(SOON))
+    }
+
+    /// Whether enough is free in all for a job to start now. It may be wrongly true, but is never wrongly false.
+    pub(super) fn may_fit_now(&self, job: &PassJob) -> bool {
+        self.resource_state.may_fit_now(&job.shape, self.now.after(job.limit()))
     }
 
     /// Prepares the plugins for one job, with the running jobs and this pass's grants.
@@ -207,7 +220,11 @@ impl PassState {
     pub(super) fn grant(&mut self, queued: &QueuedJob, resources: &[ResourceUnits], size: &Amounts) {
         self.running_totals.add((&queued.spec, queued.user), size);
         self.granted.push(allocation(self.resource_state.graph(), queued, resources));
-        self.unbooked.push((resources.to_vec(), self.interval(queued)));
+        // The trunk's resources come first in a normalized list.
+        let in_trunk = self.graph().in_shard(resources, ShardId::TRUNK);
+        let interval = self.interval(queued);
+        self.resource_state.book(in_trunk, interval);
+        self.unbooked.push((resources[in_trunk.len()..].to_vec(), interval));
     }
 
     /// Books this pass's grants in `resource_state`. Call it before placing a job there.

@@ -6,10 +6,13 @@
 //! Only a decision that used no guess is final, so a bad guess costs time and never changes a result.
 
 use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
 use std::sync::Arc;
 
 use crate::graph::{Graph, ResourceUnits, ShardId, Sharing};
-use crate::matcher::{Candidate, FreeCounts, Goal, Pick, Placement, RackQuery, Racks, ResourceState, Shape};
+use crate::matcher::{
+    Candidate, FreeCounts, Goal, Level, Pick, Placement, RackQuery, Racks, ResourceState, Shape,
+};
 use crate::rack::{Answer, Answers, RackOp, RackRequest};
 use crate::request::PartId;
 use crate::time::{Interval, StartTime};
@@ -17,11 +20,8 @@ use crate::time::{Interval, StartTime};
 /// What one pass has asked, learned and tentatively booked in each rack.
 #[derive(Debug)]
 pub(super) struct RemoteRacks {
-    graph: Arc<Graph>,
-    /// Each shard's free counts when the pass began.
-    summaries: Vec<FreeCounts>,
-    /// How often each shard had gained free resources when the pass began.
-    gains: Vec<u64>,
+    /// The ledger's bookings when the pass began.
+    committed: ResourceState,
     no_fit: NoFitCache,
     /// A history for each rack that this pass has queried or booked.
     histories: BTreeMap<ShardId, RackHistory>,
@@ -105,9 +105,7 @@ impl NoFitCache {
 impl RemoteRacks {
     pub(super) fn new(resource_state: &ResourceState, no_fit: NoFitCache) -> Self {
         Self {
-            graph: resource_state.graph().clone(),
-            summaries: resource_state.shards.iter().map(|shard| shard.summary().into()).collect(),
-            gains: resource_state.gains.clone(),
+            committed: resource_state.clone(),
             no_fit,
             histories: BTreeMap::new(),
             moved: Vec::new(),
@@ -146,15 +144,16 @@ impl RemoteRacks {
 
     fn history(&mut self, shard: ShardId) -> &mut RackHistory {
         self.histories.entry(shard).or_insert_with(|| {
-            let first = Stage { free: self.summaries[shard.index()].clone(), ..Stage::default() };
+            let first = Stage { free: self.committed.shard(shard).summary().into(), ..Stage::default() };
             RackHistory { stages: vec![first], settled: 0, cursor: 0, reached: 0 }
         })
     }
 
     fn free(&self, shard: ShardId) -> &[u64] {
-        self.histories
-            .get(&shard)
-            .map_or(&self.summaries[shard.index()], |history| &history.stages[history.cursor].free)
+        match self.histories.get(&shard) {
+            Some(history) => &history.stages[history.cursor].free,
+            None => self.committed.shard(shard).summary(),
+        }
     }
 
     /// Books a placement tentatively, which moves each of its racks on by one stage. If the same booking was
@@ -162,8 +161,11 @@ impl RemoteRacks {
     pub(super) fn book(&mut self, placement: &Placement, interval: Interval) {
         let mut bookings = BTreeMap::<ShardId, Booking>::new();
         let empty = || Booking { interval, resources: Vec::new(), takes: Vec::new() };
-        for (shard, resources) in
-            self.graph.by_shard(&placement.resources).filter(|(shard, _)| *shard != ShardId::TRUNK)
+        for (shard, resources) in self
+            .committed
+            .graph()
+            .by_shard(&placement.resources)
+            .filter(|(shard, _)| *shard != ShardId::TRUNK)
         {
             bookings.insert(shard, Booking { resources: resources.to_vec(), ..empty() });
         }
@@ -176,7 +178,7 @@ impl RemoteRacks {
             bookings.entry(*shard).or_insert_with(empty).takes.push((ask.clone(), amount));
         }
         for (shard, booking) in bookings {
-            let free = booking.leaves(&self.graph, self.free(shard));
+            let free = booking.leaves(self.committed.graph(), self.free(shard));
             self.moved.push(shard);
             let history = self.history(shard);
             let next = history.stages.get(history.cursor + 1).and_then(|stage| stage.booking.as_ref());
@@ -193,13 +195,14 @@ impl RemoteRacks {
 
     /// An optimistic answer to a query, from the rack's free counts alone. `None` means no candidates.
     fn guess(&self, shard: ShardId, ask: &ShapeQuery) -> Option<Candidate> {
-        let region = self.graph.region(shard);
+        let graph = self.committed.graph();
+        let region = graph.region(shard);
         let RackQuery { goal, policy, .. } = ask.query;
         let (amount, score) = match goal {
             Goal::Everything | Goal::At { .. } => (1, 0),
             Goal::Instances { part, want } => {
                 let first = region.roots[if policy.prefers_high() { region.roots.len() - 1 } else { 0 }];
-                let score = policy.bound(&ask.shape.level(part).weights, self.graph.link(first));
+                let score = policy.bound(&ask.shape.level(part).weights, graph.link(first));
                 (want.min(ask.shape.estimate_instances(part, self.free(shard), &region.totals)), score)
             }
         };
@@ -244,7 +247,7 @@ impl RemoteRacks {
     /// Stores a shard's answers to the request from [`Self::requests`]. Returns `None` if the answers do not
     /// match that request.
     pub(super) fn absorb(&mut self, shard: ShardId, answers: Answers) -> Option<()> {
-        let graph = &self.graph;
+        let graph = self.committed.graph();
         let history = self.histories.get_mut(&shard)?;
         let mut answers = answers.0.into_iter();
         for (number, stage) in history.stages.iter_mut().enumerate().skip(history.reached) {
@@ -309,7 +312,18 @@ impl Booking {
 impl Racks for RemoteRacks {
     fn may_offer(&self, shard: ShardId, shape: &Arc<Shape>, part: PartId, _: StartTime) -> bool {
         let gains_when_full = || self.no_fit.0.get(&NoFitCache::key(shape, part))?.gains.get(&shard);
-        shape.level(part).may_fit(self.free(shard)) && gains_when_full() != Some(&self.gains[shard.index()])
+        shape.level(part).may_fit(self.free(shard))
+            && gains_when_full() != Some(&self.committed.gains[shard.index()])
+    }
+
+    fn next_with_free(
+        &self,
+        shards: Range<u32>,
+        backwards: bool,
+        level: &Level,
+        when: StartTime,
+    ) -> Option<ShardId> {
+        (&self.committed).next_with_free(shards, backwards, level, when)
     }
 
     fn candidates(&mut self, shard: ShardId, shape: &Arc<Shape>, query: RackQuery) -> Vec<Candidate> {
@@ -328,7 +342,7 @@ impl Racks for RemoteRacks {
                         && !shape.overlapping
                         && !self.has_guessed())
                 {
-                    self.no_fit.insert(shape, *part, shard, self.gains[shard.index()]);
+                    self.no_fit.insert(shape, *part, shard, self.committed.gains[shard.index()]);
                 }
                 return candidates;
             }

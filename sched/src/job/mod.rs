@@ -361,6 +361,11 @@ impl Spec {
         texts.map(|text| size_of::<String>() + text.len()).sum::<usize>() + output
     }
 
+    /// The binary logarithm of the time limit in seconds, rounded down. `None` if the job has no limit.
+    pub(crate) fn limit_scale(&self) -> Option<u32> {
+        self.limit.map(|limit| limit.as_secs().max(1).ilog2())
+    }
+
     /// Whether something other than berth's agents runs the job: an outside orchestrator, or Kubernetes.
     pub fn is_external(&self) -> bool {
         matches!(self.kind, JobKind::Allocation { .. } | JobKind::Pods(_))

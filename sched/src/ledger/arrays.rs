@@ -113,32 +113,28 @@ impl Job {
     pub(super) fn unstarted_element(&self, id: JobId) -> Option<Self> {
         let array = self.array.as_ref().filter(|array| array.unstarted_range_of(id).is_some())?;
         let element = Some(Element { array: self.id, index: array.indices.at(id.0 - self.id.0 - 1) });
-        let job = Self::new(id, self.user, self.spec.clone(), self.environment, self.submitted);
-        Some(if self.state < State::Completing {
-            let dependencies = self.dependencies.clone();
-            Self {
-                element,
-                state: self.state,
-                dependencies,
-                begin: self.begin,
-                admin_overrides: self.admin_overrides,
-                dependency_rules: self.dependency_rules,
-                ..job
-            }
+        let mut job = Self::new(id, self.user, self.spec.clone(), self.environment, self.submitted);
+        job.element = element;
+        if self.state < State::Completing {
+            job.state = self.state;
+            job.dependencies = self.dependencies.clone();
+            job.begin = self.begin;
+            job.admin_overrides = self.admin_overrides;
+            job.dependency_rules = self.dependency_rules;
         } else {
             // The array was canceled before this element started.
-            let outcome = Some(Outcome::Canceled);
-            let ended = self.events.last().map(|(at, _)| *at);
-            Self {
-                element,
-                state: State::Finished,
-                outcome,
-                reason: self.reason.clone(),
-                ended,
-                canceled_by: self.canceled_by,
-                ..job
-            }
-        })
+            job.state = State::Finished;
+            job.outcome = Some(Outcome::Canceled);
+            job.reason = self.reason.clone();
+            job.ended = self.events.last().map(|(at, _)| *at);
+            job.canceled_by = self.canceled_by;
+        }
+        Some(job)
+    }
+
+    /// Whether this job is an array, and `id` is one of its elements that have no record of their own.
+    pub(super) fn has_unstarted_element(&self, id: JobId) -> bool {
+        self.array.as_ref().is_some_and(|array| array.unstarted_range_of(id).is_some())
     }
 }
 

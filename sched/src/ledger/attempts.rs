@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use super::records::{ActiveAttempt, NodeAllocation, RequeuePolicy};
+use super::records::{ActiveAttempt, Details, NodeAllocation, RequeuePolicy};
 use super::timeline::{AttemptTimes, YOUNG};
 use super::{Grant, Job, Ledger, StateChange, Subject};
 use crate::agent::{Progress, Stage};
@@ -171,10 +171,12 @@ impl Ledger {
         self.allocations.insert_job(job);
         self.changes.extend([StateChange::Dequeued(id), StateChange::Job(id)]);
         self.dependency_triggers.push(id..=id);
-        if number == 1
-            && let Some(element) = job.element
-        {
-            self.element_started(element);
+        let submitted = job.submitted;
+        if number == 1 {
+            if let Some(element) = job.element {
+                self.element_started(element);
+            }
+            self.record_wait(submitted);
         }
         self.describe_nodes(id);
         if is_launched {
@@ -431,6 +433,7 @@ impl Ledger {
         self.count_toward_limits(id, &active.size, false);
         self.charge(id, &active.size, false);
         self.spend(id, &active.size, active.times.charged, active.stopped.unwrap_or(now));
+        self.record_run_time(id, active.stopped.unwrap_or(now));
         self.finish(id, active.times.restarted);
     }
 
@@ -450,7 +453,7 @@ impl Ledger {
         if self.version >= Version(2) && job.asks_to_run_again() && is_given_up {
             let young = format_duration(YOUNG);
             let why = format!("given up, because {MAX_LOSSES} attempts in a row lost a node within {young}");
-            job.reason = Some(format!("{}; {why}", job.reason.unwrap_or_default()));
+            job.reason = Some(format!("{}; {why}", job.reason.take().unwrap_or_default()));
         }
         let is_from_backup = self.incarnation.inherited.remove(&job.attempt());
         self.record_attempt(&job, restarted, !runs_again);
@@ -467,26 +470,22 @@ impl Ledger {
 
     /// Makes a job active again with its next attempt. `job` has been taken out of the active table.
     fn queue_next_attempt(&mut self, job: Job) {
-        let Job { id, attempt, losses, element, events, admin_overrides, cut_offs, mut timeline, .. } = job;
+        let Job { id, attempt, .. } = job;
+        let Details {
+            outcome, reason, losses, element, events, admin_overrides, cut_offs, mut timeline, ..
+        } = job.details.into_inner();
         if let Some(timeline) = &mut timeline {
-            let cause = match job.outcome {
+            let cause = match outcome {
                 Some(Outcome::NodeLost) => StartCause::NodeLost,
                 Some(Outcome::Preempted) => StartCause::Preempted,
                 _ => StartCause::Requeued,
             };
-            timeline.cause = (cause, job.reason.unwrap_or_default());
+            timeline.cause = (cause, reason.unwrap_or_default());
         }
+        let kept =
+            Details { losses, element, events, admin_overrides, cut_offs, timeline, ..Details::default() };
         let fresh = Job::new(id, job.user, job.spec, job.environment, job.submitted);
-        self.active.insert(Job {
-            attempt: attempt + 1,
-            losses,
-            element,
-            events,
-            admin_overrides,
-            cut_offs,
-            timeline,
-            ..fresh
-        });
+        self.active.insert(Job { attempt: attempt + 1, details: kept.into(), ..fresh });
         self.update_pending(id);
         self.add_job_event(id, format!("requeued as attempt {}", attempt + 1));
     }

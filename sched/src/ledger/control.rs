@@ -54,7 +54,8 @@ impl Ledger {
             if matches!(caller, Caller::Admin(_))
                 && let Some(job) = self.active.get_mut(&id)
             {
-                job.admin_overrides.record(action, job.allocated_nodes().count() as u32);
+                let nodes = job.allocated_nodes().count() as u32;
+                job.admin_overrides.record(action, nodes);
             }
             match action {
                 JobAction::Cancel => {

@@ -253,7 +253,8 @@ impl Ledger {
         let Some(active) = &job.active else { return };
         let has_ended = active.nodes.get(&node).is_none_or(|allocation| allocation.stage >= Stage::Ended);
         if active.launched && !has_ended {
-            job.cut_offs.push(CutOff { attempt, node, disk, grace: active.lease, witnesses });
+            let grace = active.lease;
+            job.cut_offs.push(CutOff { attempt, node, disk, grace, witnesses });
             self.cut_off_jobs.insert(attempt.job);
         }
     }

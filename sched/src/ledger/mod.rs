@@ -32,7 +32,8 @@
 //! | `control.rs` | cancel, hold, release, requeue, update and signal |
 //! | `admin_overrides.rs` | an admin's changes to a job, which its user cannot undo |
 //! | `allocations.rs` | allocations without processes, for outside orchestrators |
-//! | `table.rs`, `environments.rs` | how jobs and their environments are stored in memory |
+//! | `stored_job.rs` | a job's record as snapshots store it |
+//! | `table.rs`, `job_details.rs`, `environments.rs` | how jobs and their environments are stored in memory |
 //! | **Nodes and resources** | |
 //! | `nodes.rs` | nodes joining, being lost and being drained |
 //! | `health.rs`, `faults.rs` | health checks and reboots, and each node's recent faults |
@@ -56,6 +57,7 @@
 //! | `pending_reasons.rs` | why a job has not started |
 //! | `event_log.rs` | recent events, for `berth events` |
 //! | `usage.rs`, `user_usage.rs` | current use of each resource, and past use by each user |
+//! | `run_times.rs` | how long each user's jobs really take, for the policy `adaptive` |
 //! | `backlog.rs` | the memory that each user's jobs take on a server |
 //!
 //! # Adding a command
@@ -106,6 +108,7 @@ mod faults;
 mod foreign;
 mod health;
 mod incarnation;
+mod job_details;
 mod leases;
 mod listing;
 mod mail;
@@ -122,10 +125,12 @@ mod resize;
 mod restarts;
 mod retry_cache;
 mod revocations;
+mod run_times;
 mod slurm_variables;
 mod snapshot;
 mod ssd_shares;
 mod staging;
+mod stored_job;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -171,10 +176,11 @@ use self::mail::Outbox;
 pub use self::nodes::NodeChange;
 use self::pending_grants::Blocked;
 pub(crate) use self::pending_grants::{AllocatedJob, AllocationPhase};
-pub use self::records::{Job, Node, SsdShare, SsdShareId, SsdShareState};
+pub use self::records::{Details, Job, Node, SsdShare, SsdShareId, SsdShareState};
 pub use self::reservations::Reservation;
 use self::retry_cache::RetryCache;
 pub use self::revocations::{MemberChange, Revocations};
+use self::run_times::RunTimes;
 pub use self::snapshot::Record;
 use self::table::JobTable;
 pub use self::timeline::AttemptSummary;
@@ -231,6 +237,7 @@ pub struct Ledger {
     unarchived: Unarchived,
     outbox: Outbox,
     volumes: Volumes,
+    run_times: RunTimes,
 
     // The fields below are left out of snapshots. They are derived from the fields above, or are temporary.
     specs: Specs,

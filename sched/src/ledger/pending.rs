@@ -25,15 +25,13 @@ impl Ledger {
         let id = JobId(self.last_job + 1);
         let array = array.as_deref().map(str::parse::<Indices>).transpose()?;
 
-        let mut job = Job {
-            array: array.map(|indices| Box::new(Array::new(id, indices))),
-
-            begin: begin.filter(|&begin| begin > self.now),
-            ..Job::new(id, user, spec.clone(), 0, self.now)
-        };
+        let mut job = Job::new(id, user, spec.clone(), 0, self.now);
+        job.array = array.map(|indices| Box::new(Array::new(id, indices)));
+        job.begin = begin.filter(|&begin| begin > self.now);
         self.check_room(user, spec, job.array.as_ref().map_or(1, |array| array.unstarted_count()), None)?;
         self.set_dependencies(&mut job, dependencies)?;
         job.state = if *hold { State::Held } else { job.unheld_state() };
+        job.details.shrink();
         Ok(job)
     }
 
@@ -135,7 +133,14 @@ impl Ledger {
 
     /// The queue entry for `attempt`, or `None` if the attempt could not be granted now.
     pub(crate) fn queued_job(&self, attempt: Attempt) -> Option<QueuedJob> {
-        self.grantable(attempt).map(|job| job.queued_job())
+        // An element without a record is like its array, and building a record for it would take far longer.
+        match self.array_of(attempt.job).filter(|array| array.has_unstarted_element(attempt.job)) {
+            Some(array) if array.state == State::Pending && attempt.number == 1 => {
+                Some(QueuedJob { attempt, ..array.queued_job() })
+            }
+            Some(_) => None,
+            None => self.grantable(attempt).map(|job| job.queued_job()),
+        }
     }
 }
 

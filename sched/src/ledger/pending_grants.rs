@@ -258,8 +258,8 @@ impl Ledger {
     /// Removes a job's pending grant and its reservation, and returns the grant, or `None` if the job has
     /// none. The caller must tell the queue manager if the job returns to the queue.
     pub(super) fn drop_pending_grant(&mut self, id: JobId) -> Option<Grant> {
+        self.pending_grants.take(&id)?;
         let pending_grant = self.active.get_mut(&id)?.pending_grant.take()?;
-        self.pending_grants.remove(&id);
         self.blocked.remove(&id);
         self.count_toward_limits(id, &pending_grant.size, false);
         self.release(pending_grant.grant.resources.clone(), pending_grant.interval);

@@ -1,5 +1,5 @@
 //! The ledger's records of jobs, nodes and SSD shares. Snapshots store these types, so a new field needs a
-//! marker from [`crate::version`].
+//! marker from [`crate::version`]. A job's field has its marker in `stored_job.rs`.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -9,9 +9,11 @@ use serde::{Deserialize, Serialize};
 
 use super::admin_overrides::AdminOverrides;
 use super::dependencies::DependencyRules;
+use super::job_details::OptionalDetails;
 use super::open_dependencies::OpenDependencies;
 use super::pending_grants::PendingGrant;
 use super::restarts::Restart;
+use super::stored_job::StoredJob;
 use super::timeline::{AttemptTimes, Timeline};
 use super::{Array, CutOff, Fault, Reboot};
 use crate::agent::{Identity, Stage};
@@ -24,16 +26,28 @@ use crate::job::{
 use crate::time::{Interval, Timestamp};
 use crate::version::{NewIn, Since};
 
-/// The record of a job, of a job array, or of one element of an array.
+/// The record of a job, of a job array, or of one element of an array. It dereferences to its [`Details`].
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "StoredJob", into = "StoredJob")]
 pub struct Job {
     pub id: JobId,
     pub user: Uid,
     /// What was submitted. A snapshot stores the spec in a separate record, once for all jobs that have it.
-    #[serde(skip)]
     pub spec: Arc<Spec>,
     pub(super) environment: EnvironmentId,
     pub state: State,
+    /// The number of the current attempt, from 1.
+    pub(super) attempt: u32,
+    pub submitted: Timestamp,
+    /// Set from the grant until the last of the attempt's resources is released.
+    pub(super) active: Option<Box<ActiveAttempt>>,
+    pub(super) details: OptionalDetails,
+}
+
+/// The fields of a job's record that a plain pending job leaves at their defaults. Such jobs may number millions, so
+/// these fields take no memory until one of them is changed.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Details {
     /// How the job ended. It is set when the job becomes completing.
     pub outcome: Option<Outcome>,
     /// The highest exit code among the job's tasks. A task that was killed by signal N counts as 128 + N.
@@ -41,8 +55,6 @@ pub struct Job {
     pub used: Option<ResourceUse>,
     /// An explanation of the outcome, for people.
     pub reason: Option<String>,
-    /// The number of the current attempt, from 1.
-    pub(super) attempt: u32,
     pub(super) requeue_policy: RequeuePolicy,
     /// How many of the job's attempts have ended with the loss of a node. From format version 2, an attempt that does
     /// not die young starts the count again.
@@ -62,41 +74,31 @@ pub struct Job {
     pub nodes: Vec<VertexId>,
     /// All resources that the latest attempt was granted, including those that have been released.
     pub granted: Vec<ResourceUnits>,
-    pub submitted: Timestamp,
     pub started: Option<Timestamp>,
     pub ended: Option<Timestamp>,
     /// The job's history for people, oldest first. Only the first 100 events are kept.
     pub events: Vec<(Timestamp, String)>,
-    /// Set from the grant until the last of the attempt's resources is released.
-    pub(super) active: Option<Box<ActiveAttempt>>,
     /// The cause of failure that a node reported. Read it through [`Job::cause`], which also covers format
     /// version 1.
-    #[serde(with = "Since::<2>")]
     pub(super) cause: Option<Cause>,
-    #[serde(with = "Since::<2>")]
     pub(super) admin_overrides: AdminOverrides,
     /// The attempts of this job that may still be running on lost nodes.
-    #[serde(with = "Since::<2>")]
     pub(super) cut_offs: Vec<CutOff>,
     /// How many task slots the latest attempt was granted. It is zero in format version 1.
-    #[serde(with = "Since::<2>")]
     pub slots: u32,
     /// The user who canceled the job, if one did.
-    #[serde(with = "Since::<2>")]
     pub canceled_by: Option<Uid>,
-    #[serde(with = "Since::<2>")]
     pub(super) dependency_rules: DependencyRules,
     /// The finished steps of the latest attempt, in order of number.
-    #[serde(with = "Since::<2>")]
     pub steps: Vec<StepRecord>,
-    #[serde(with = "Since::<2>")]
     pub(super) timeline: Option<Box<Timeline>>,
 }
 
 /// Whether a job is requeued once its current attempt has ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) enum RequeuePolicy {
     /// Requeue only if the spec asks for it, and the attempt was preempted or lost a node.
+    #[default]
     AsAsked,
     /// Requeue whatever the outcome, because someone asked for it or a node could not launch the job.
     Once,
@@ -278,33 +280,10 @@ impl Job {
             spec,
             environment,
             state: State::Pending,
-            outcome: None,
-            exit_code: None,
-            used: None,
-            reason: None,
             attempt: 1,
-            requeue_policy: RequeuePolicy::AsAsked,
-            losses: 0,
-            dependencies: OpenDependencies::default(),
-            begin: None,
-            array: None,
-            element: None,
-            pending_grant: None,
-            nodes: Vec::new(),
-            granted: Vec::new(),
-            slots: 0,
-            canceled_by: None,
-            dependency_rules: DependencyRules::default(),
-            steps: Vec::new(),
-            timeline: None,
             submitted,
-            started: None,
-            ended: None,
-            events: Vec::new(),
             active: None,
-            cause: None,
-            admin_overrides: AdminOverrides::default(),
-            cut_offs: Vec::new(),
+            details: OptionalDetails::default(),
         }
     }
 

@@ -372,8 +372,11 @@ impl Ledger {
         };
         let cause = restart.failure.as_ref().and_then(|failure| failure.cause);
         let exit_code = restart.failure.as_ref().and_then(|failure| failure.exit_code.or(job.exit_code));
-        let reason = Some(restart.reason.clone());
-        let ended = Job { outcome: Some(outcome), reason, cause, exit_code, ..job.clone() };
+        let mut ended = job.clone();
+        ended.outcome = Some(outcome);
+        ended.reason = Some(restart.reason.clone());
+        ended.cause = cause;
+        ended.exit_code = exit_code;
 
         job.add_to_timeline(&active, now);
         if active.ran(now) >= YOUNG {

@@ -12,6 +12,7 @@ use super::leases::Leases;
 use super::mail::Outbox;
 use super::records::EnvironmentId;
 use super::retry_cache::Answer;
+use super::run_times::RunTimes;
 use super::volumes::Volumes;
 use super::{
     AccountingRecord, ApiTokens, EventLog, Foreign, Job, Ledger, Node, RequestKey, Reservation, Response,
@@ -77,6 +78,7 @@ enum Item {
     Outbox(#[serde(with = "NewIn::<2>")] Outbox),
     /// It comes after the volumes' SSD shares.
     Volumes(#[serde(with = "NewIn::<2>")] Volumes),
+    RunTimes(#[serde(with = "NewIn::<2>")] RunTimes),
 }
 
 /// The specs that have been written to a snapshot so far. Specs are compared by content and not by address,
@@ -230,6 +232,9 @@ impl Ledger {
         if self.volumes != Volumes::default() {
             items.push(Item::Volumes(self.volumes.clone()));
         }
+        if self.run_times != RunTimes::default() {
+            items.push(Item::RunTimes(self.run_times.clone()));
+        }
         items
     }
 
@@ -295,6 +300,7 @@ impl Ledger {
             Item::Archived(number) => self.unarchived.archived = number,
             Item::Unarchived(record) => self.unarchived.restore(record),
             Item::Outbox(outbox) => self.outbox = outbox,
+            Item::RunTimes(run_times) => self.run_times = run_times,
             Item::Volumes(volumes) => {
                 for volume in volumes.by_name.values() {
                     self.running_totals.add_as(0, (&volume.spec(), volume.owner), &self.volume_size(volume));
@@ -324,8 +330,9 @@ impl Ledger {
 
     /// Stores a job from a snapshot, and adds it to the derived indexes.
     fn restore_job(&mut self, mut job: Job) {
-        if let Some(active) = &mut job.active {
+        if let Some(mut active) = job.active.take() {
             active.nodelist = self.nodelist(&job.nodes);
+            job.active = Some(active);
         }
         if job.state == State::Finished {
             self.history.insert((job.ended, job.id));
@@ -423,6 +430,7 @@ impl Item {
             | Self::Archived(_)
             | Self::Unarchived(_)
             | Self::Outbox(_)
+            | Self::RunTimes(_)
             | Self::UserUsage(..) => Vec::new(),
         }
     }

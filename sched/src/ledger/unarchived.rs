@@ -93,9 +93,14 @@ impl Ledger {
     /// Records a job whose attempt has just ended. `restarted` is when a restart began that attempt, if one did. Only
     /// the last record has the timeline.
     pub(super) fn record_attempt(&mut self, job: &Job, restarted: Option<Timestamp>, is_last: bool) {
-        let started = restarted.or(job.started);
-        let ended = job.ended.or(started.max(Some(self.now)));
-        let mut job = Job { state: State::Finished, started, ended, cut_offs: Vec::new(), ..job.clone() };
+        if self.version < Version(2) || self.is_replay {
+            return;
+        }
+        let mut job = job.clone();
+        job.state = State::Finished;
+        job.started = restarted.or(job.started);
+        job.ended = job.ended.or(job.started.max(Some(self.now)));
+        job.cut_offs.clear();
         job.timeline.take_if(|_| !is_last);
         self.add_record(AccountingRecord::Attempt { spec: job.spec.clone(), job: Arc::new(job), is_last });
     }

@@ -55,22 +55,26 @@ impl UserUsage {
             let used = usage.used.entry(kind).or_default();
             *used = used.saturating_add(u128::from(amount) * u128::from(elapsed));
         }
-        // Only leaf resources count. Nodes may be shared, so being on a node does not show how much of it a
-        // job uses.
-        let leaves = self.allocated.iter().filter(|(kind, _)| !graph.facts(*kind).only_branches);
-        let fraction = |(kind, amount): (ResourceType, u64)| {
-            amount as f64 / graph.totals(VertexId::ROOT)[kind.index()].max(amount) as f64
-        };
-        let current = WHOLE_MACHINE * leaves.map(fraction).fold(0.0, f64::max);
+        let current = WHOLE_MACHINE * dominant_share(graph, &self.allocated);
         let decay = halved(elapsed as f64 / half_life);
         usage.recent = (current + (self.recent as f64 - current) * decay) as u64;
         Self { at: self.at.max(now), ..usage }
     }
 }
 
+/// The largest fraction that some amounts are of any of the cluster's resource types. Only leaf resources count.
+/// Nodes may be shared, so being on a node does not show how much of it a job uses.
+pub(super) fn dominant_share(graph: &Graph, amounts: &Amounts) -> f64 {
+    let leaves = amounts.iter().filter(|(kind, _)| !graph.facts(*kind).only_branches);
+    let fraction = |(kind, amount): (ResourceType, u64)| {
+        amount as f64 / graph.totals(VertexId::ROOT)[kind.index()].max(amount) as f64
+    };
+    leaves.map(fraction).fold(0.0, f64::max)
+}
+
 /// Computes `2^-times` with a Taylor series. The standard library's `exp2` may give different results on
 /// different servers' platforms, whereas sums and products do not.
-fn halved(times: f64) -> f64 {
+pub(super) fn halved(times: f64) -> f64 {
     let whole = times.min(63.0) as u32;
     let power = -times.fract() * LN_2;
     let mut series = 1.0;

@@ -37,6 +37,7 @@
 //! | `memory.rs` | The default memory that comes with each core |
 //! | `totals/` | Jobs whose nodes differ in number, or in what they provide |
 //! | `earliest.rs` | The earliest time at which a shape fits |
+//! | `releases.rs` | Counts of what will be free at each time |
 //! | `scored.rs` | Choosing by the scores of plugins |
 //! | `explain.rs` | Why a request can never fit |
 //! | `reference.rs`, `tests.rs` | Tests, including a slow matcher to compare with |
@@ -48,6 +49,7 @@ mod memory;
 mod policy;
 #[cfg(test)]
 mod reference;
+mod releases;
 mod resource_state;
 mod scored;
 mod search;
@@ -66,13 +68,14 @@ use serde::{Deserialize, Serialize};
 pub(crate) use self::candidate::{BestCandidates, Candidate, Pick};
 pub use self::policy::MatchPolicy;
 pub(crate) use self::policy::{Score, Weights};
+pub(crate) use self::releases::PlannedReleases;
 pub use self::resource_state::ResourceState;
 pub(crate) use self::scored::NodeScorer;
 use self::search::Search;
 pub(crate) use self::shape::{Level, Target};
 pub use self::shape::{Shape, Shapes};
 pub use self::shard::{Change, Contents};
-pub(crate) use self::shard::{FreeCounts, Shard};
+pub(crate) use self::shard::{FreeCounts, Shard, add_counts};
 pub(crate) use self::slots::Mixes;
 use crate::graph::{Graph, ResourceUnits, ShardId, VertexId};
 use crate::request::{PartId, TaskSlots};

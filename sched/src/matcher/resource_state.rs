@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::sync::Arc;
 
-use super::{Change, MatchPolicy, Placement, Shape, Shard};
-use crate::graph::{Graph, ResourceUnits, ShardId, Sharing, VertexId};
+use super::shard::{add_counts, subtract_counts};
+use super::{Change, FreeCounts, MatchPolicy, Placement, Shape, Shard};
+use crate::graph::{Graph, ResourceType, ResourceUnits, ShardId, Sharing, VertexId};
 use crate::time::{Interval, StartTime, Timestamp};
 
 /// What is booked and what is down, in every shard of a graph.
@@ -22,7 +23,11 @@ pub struct ResourceState {
     /// How many times resources were marked down or booked for ever, so that no job's end will free them.
     pub(crate) losses: u64,
     /// The times at which bookings end, each with the number of booked vertices that it frees.
-    pub(crate) ends: BTreeMap<Timestamp, usize>,
+    pub(crate) ends: Arc<BTreeMap<Timestamp, usize>>,
+    /// The amount of each resource type that is free now in all the shards together.
+    free: FreeCounts,
+    /// How many bookings of a vertex start in the future.
+    reservations: usize,
     /// For each resource type, a bitmap of the shards that have some of that type free now. It lets a search
     /// skip full racks 64 at a time.
     pub(crate) shards_with_free: Vec<Vec<u64>>,
@@ -33,12 +38,18 @@ impl ResourceState {
         let ids = std::iter::once(ShardId::TRUNK).chain(graph.shards());
         let shards: Vec<_> = ids.map(|id| Arc::new(Shard::new(&graph, id))).collect();
         let shards_with_free = vec![vec![0; shards.len().div_ceil(64)]; graph.resource_types().len()];
+        let mut free = FreeCounts::from_elem(0, graph.resource_types().len());
+        for shard in &shards {
+            add_counts(&mut free, shard.summary());
+        }
         let mut state = Self {
             graph,
             gains: vec![0; shards.len()],
             losses: 0,
             shards,
-            ends: BTreeMap::new(),
+            ends: Arc::default(),
+            free,
+            reservations: 0,
             shards_with_free,
         };
         // An empty edit fills in the shard's bits of `shards_with_free`.
@@ -53,7 +64,9 @@ impl ResourceState {
         let shard = Arc::make_mut(&mut self.shards[id.index()]);
         let word = id.index() / 64;
         let bit = id.index() % 64;
+        subtract_counts(&mut self.free, shard.summary());
         edit(shard);
+        add_counts(&mut self.free, shard.summary());
         self.gains[id.index()] += u64::from(gains);
         for (bitmap, &free) in self.shards_with_free.iter_mut().zip(shard.summary()) {
             bitmap[word] = bitmap[word] & !(1 << bit) | u64::from(free > 0) << bit;
@@ -87,7 +100,10 @@ impl ResourceState {
         }
         self.losses += u64::from(interval.end == Timestamp::NEVER);
         if !resources.is_empty() {
-            *self.ends.entry(interval.end).or_default() += resources.len();
+            *Arc::make_mut(&mut self.ends).entry(interval.end).or_default() += resources.len();
+        }
+        if interval.start.is_some() {
+            self.reservations += resources.len();
         }
     }
 
@@ -96,7 +112,10 @@ impl ResourceState {
         for (shard, resources) in self.graph.clone().by_shard(resources) {
             self.edit(shard, true, |shard| shard.release(resources, interval));
         }
-        if let Entry::Occupied(mut count) = self.ends.entry(interval.end) {
+        if interval.start.is_some() {
+            self.reservations = self.reservations.saturating_sub(resources.len());
+        }
+        if let Entry::Occupied(mut count) = Arc::make_mut(&mut self.ends).entry(interval.end) {
             match count.get().saturating_sub(resources.len()) {
                 0 => _ = count.remove(),
                 left => *count.get_mut() = left,
@@ -113,6 +132,29 @@ impl ResourceState {
     /// The units of a vertex that are marked down. A mark on one of its ancestors does not count.
     pub(crate) fn down(&self, vertex: VertexId) -> u64 {
         self.shard_of(vertex).down(vertex)
+    }
+
+    /// The amount of each resource type that is free now in the whole cluster.
+    pub(crate) fn free(&self) -> &[u64] {
+        &self.free
+    }
+
+    /// Whether any booking starts in the future.
+    pub(crate) fn has_reservations(&self) -> bool {
+        self.reservations > 0
+    }
+
+    /// A test by counts alone of whether a shape could start now and run until `until`. It may be wrongly true,
+    /// but is never wrongly false.
+    pub(crate) fn may_fit_now(&self, shape: &Shape, until: Timestamp) -> bool {
+        let is_unreserved = |&(kind, need): &(ResourceType, u64)| {
+            let mut found = 0;
+            self.shards.iter().any(|shard| {
+                found += shard.unreserved(kind, until);
+                found >= need
+            })
+        };
+        shape.may_fit(&self.free) && (!self.has_reservations() || shape.needs.iter().all(is_unreserved))
     }
 
     /// Finds resources for a shape, without booking them; `None` if the shape does not fit.

@@ -5,13 +5,13 @@ use std::fmt;
 use std::time::Duration;
 
 use serde::de::{DeserializeSeed, Deserializer};
-use serde::{Deserialize, Serialize, de};
+use serde::{Deserialize, Serialize, Serializer, de};
 
 use crate::job::Spec;
 use crate::matcher;
 use crate::text::spelling;
 use crate::text::units::{Scalar, format_duration, parse_duration};
-use crate::version::{Since, Version};
+use crate::version::{NewIn, Since, Version};
 
 const MAX_DEPTH: usize = 100_000;
 const DEFAULT_REPLACE_WAIT: Duration = Duration::from_secs(30 * 60);
@@ -30,10 +30,45 @@ pub enum QueuePolicy {
     Hybrid,
     /// Every waiting job within `queue.depth` gets a backfill reservation.
     Conservative,
+    /// As `Easy`, but jobs that are likely to be short go first, until the others have waited long enough.
+    Adaptive,
+}
+
+/// A [`QueuePolicy`] as it is stored. A variant needs a field to carry its format version, and JSON would show that.
+#[derive(Serialize, Deserialize)]
+enum StoredPolicy {
+    Fcfs,
+    Easy,
+    Hybrid,
+    Conservative,
+    Adaptive(#[serde(with = "NewIn::<2>")] ()),
+}
+
+impl StoredPolicy {
+    fn write<S: Serializer>(policy: &QueuePolicy, to: S) -> Result<S::Ok, S::Error> {
+        let stored = match policy {
+            QueuePolicy::Fcfs => Self::Fcfs,
+            QueuePolicy::Easy => Self::Easy,
+            QueuePolicy::Hybrid => Self::Hybrid,
+            QueuePolicy::Conservative => Self::Conservative,
+            QueuePolicy::Adaptive => Self::Adaptive(()),
+        };
+        stored.serialize(to)
+    }
+
+    fn read<'de, D: Deserializer<'de>>(from: D) -> Result<QueuePolicy, D::Error> {
+        Ok(match Self::deserialize(from)? {
+            Self::Fcfs => QueuePolicy::Fcfs,
+            Self::Easy => QueuePolicy::Easy,
+            Self::Hybrid => QueuePolicy::Hybrid,
+            Self::Conservative => QueuePolicy::Conservative,
+            Self::Adaptive(()) => QueuePolicy::Adaptive,
+        })
+    }
 }
 
 impl QueuePolicy {
-    pub const ALL: [Self; 4] = [Self::Fcfs, Self::Easy, Self::Hybrid, Self::Conservative];
+    pub const ALL: [Self; 5] = [Self::Fcfs, Self::Easy, Self::Hybrid, Self::Conservative, Self::Adaptive];
 }
 
 impl fmt::Display for QueuePolicy {
@@ -56,6 +91,7 @@ impl std::str::FromStr for QueuePolicy {
 /// The current value of each setting. [`Self::entries`] gives their keys.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Settings {
+    #[serde(serialize_with = "StoredPolicy::write", deserialize_with = "StoredPolicy::read")]
     pub(crate) policy: QueuePolicy,
     /// How many pending jobs one pass takes in strict order.
     pub(crate) depth: usize,
@@ -162,6 +198,9 @@ impl Settings {
 
     /// Refuses settings that a cluster of this format version could not store.
     pub(crate) fn check_version(&self, version: Version) -> Result<(), String> {
+        if self.policy == QueuePolicy::Adaptive && version < Version(2) {
+            return Err("the policy `adaptive` needs format version 2; run `berth cluster upgrade`".into());
+        }
         if self.replace_wait.is_some() && version < Version(2) {
             return Err("`queue.replace_wait` needs format version 2; run `berth cluster upgrade`".into());
         }

@@ -8,15 +8,18 @@
 //! | --- | --- |
 //! | `order` | [`Queue`]: the pending jobs, grouped into lanes |
 //! | `walk` | merging the lanes into the jobs of one pass, and applying the queues' limits |
-//! | `fair` | fair-share delays |
+//! | `fair`, `adaptive` | the delays of fair share, and of the policy `adaptive` |
 //! | `pod_order` | the separate order of Kubernetes pods |
 //! | `pending_reason` | the reasons why a job waits |
 
+mod adaptive;
 mod fair;
 mod order;
 mod pending_reason;
 mod pod_order;
 mod walk;
+
+use std::cmp::Reverse;
 
 use serde::{Deserialize, Serialize};
 
@@ -36,7 +39,14 @@ pub struct PassJobs {
     /// under a limit. Each comes with its pending reason.
     #[serde(with = "ShownSince::<2>")]
     pub(crate) held_back: Vec<(JobId, PendingReason)>,
+    /// Under `adaptive`, each job's place among the jobs that are tried behind the head.
+    #[serde(with = "ShownSince::<2>")]
+    pub(crate) backfill_ranks: Vec<(JobId, BackfillRank)>,
 }
+
+/// A place in the order of backfill, lowest first: the job's urgency, whether it is beyond its queue's guarantee, and
+/// the sum of its delays in milliseconds.
+pub(crate) type BackfillRank = (Reverse<u8>, bool, u64);
 
 impl PassJobs {
     pub fn is_empty(&self) -> bool {

@@ -13,6 +13,7 @@ use crate::graph::ResourceType;
 use crate::job::{JobId, PlacementRules, QueuedJob, Spec, Uid};
 use crate::ledger::{Job, Ledger, StateChange};
 use crate::matcher::Change;
+use crate::policy::QueuePolicy;
 use crate::time::Timestamp;
 
 /// The key of a lane: one user's jobs with one queue, account and QOS that need about the same resources. Such
@@ -26,6 +27,9 @@ pub(super) struct Lane {
     /// The logarithm of the amount of each resource type. With exact amounts, jobs of varied sizes would each
     /// have a lane of their own.
     scale: SmallVec<[(ResourceType, u32); 4]>,
+    /// Under `adaptive`, the logarithm of the jobs' time limit. A lane is in order of submission, so a short job
+    /// could not otherwise pass its own user's long jobs.
+    limit_scale: Option<u32>,
     /// A hash of the jobs' node constraint.
     constraint: u64,
     placement_rules: PlacementRules,
@@ -36,7 +40,7 @@ pub(super) type SortKey = (Reverse<u8>, Timestamp, JobId);
 
 impl QueuedJob {
     /// The lane of the queue that the job waits in, with the same user's jobs that need about the same.
-    pub(super) fn lane(&self) -> Lane {
+    fn lane(&self, is_adaptive: bool) -> Lane {
         let Spec { queue, size, placement_rules, request, .. } = &*self.spec;
         let mut constraint = DefaultHasher::new();
         request.constraint.hash(&mut constraint);
@@ -47,6 +51,7 @@ impl QueuedJob {
             account: self.spec.account.clone().filter(|_| self.spec.billing.is_some()),
             qos: self.spec.qos.clone(),
             scale: size.iter().map(|(kind, amount)| (kind, amount.max(1).ilog2())).collect(),
+            limit_scale: self.spec.limit_scale().filter(|_| is_adaptive),
             constraint: constraint.finish(),
             placement_rules: placement_rules.clone(),
         }
@@ -76,12 +81,15 @@ pub struct Queue {
     reasons: BTreeMap<JobId, PendingReason>,
     /// The last job within `queue.depth` in the last pass. `None` if that pass had no jobs beyond the depth.
     last_in_depth: Option<JobId>,
+    /// Whether the lanes are divided as the policy `adaptive` needs.
+    is_adaptive: bool,
     pods: PodOrder,
 }
 
 impl Queue {
     pub fn new(ledger: &Ledger) -> Self {
         let mut queue = Self::default();
+        queue.follow_policy(ledger);
         for queued in ledger.active_jobs(None).filter(|job| job.is_queued()).map(Job::queued_job) {
             queue.insert(queued);
         }
@@ -93,7 +101,7 @@ impl Queue {
         if let Some(gang) = queued.spec.gang() {
             return self.pods.insert(queued.attempt, gang);
         }
-        self.lanes.entry(queued.lane()).or_default().insert(queued.sort_key());
+        self.lanes.entry(queued.lane(self.is_adaptive)).or_default().insert(queued.sort_key());
         self.jobs.insert(queued.attempt.job, queued);
     }
 
@@ -107,7 +115,7 @@ impl Queue {
     }
 
     fn leave_lane(&mut self, queued: &QueuedJob) {
-        let lane = queued.lane();
+        let lane = queued.lane(self.is_adaptive);
         let Some(keys) = self.lanes.get_mut(&lane) else { return };
         keys.remove(&queued.sort_key());
         if keys.is_empty() {
@@ -165,16 +173,29 @@ impl Queue {
         self.pods.reconsider();
     }
 
+    /// Sorts the jobs into new lanes if the policy has changed to or from `adaptive`.
+    fn follow_policy(&mut self, ledger: &Ledger) {
+        let is_adaptive = ledger.settings().policy == QueuePolicy::Adaptive;
+        if std::mem::replace(&mut self.is_adaptive, is_adaptive) == is_adaptive {
+            return;
+        }
+        self.lanes.clear();
+        for queued in self.jobs.values().filter(|queued| !self.blocked.contains_key(&queued.attempt.job)) {
+            self.lanes.entry(queued.lane(is_adaptive)).or_default().insert(queued.sort_key());
+        }
+    }
+
     fn unblock_all(&mut self) {
         for (job, reason) in std::mem::take(&mut self.blocked) {
             let Some(queued) = self.jobs.get(&job) else { continue };
-            self.lanes.entry(queued.lane()).or_default().insert(queued.sort_key());
+            self.lanes.entry(queued.lane(self.is_adaptive)).or_default().insert(queued.sort_key());
             self.reasons.insert(job, reason);
         }
     }
 
     /// Picks the jobs for the next pass: batch jobs in queue order, and then jobs of pods.
     pub fn jobs_for_pass(&mut self, ledger: &Ledger, now: Timestamp) -> PassJobs {
+        self.follow_policy(ledger);
         // After a pass that blocked jobs, first give the jobs behind those a pass. If blocked jobs came back
         // at once, they could fill `queue.depth` for ever.
         let has_newly_blocked = std::mem::take(&mut self.has_newly_blocked);
@@ -203,7 +224,9 @@ impl Queue {
         if queued.spec.gang().is_some() {
             return PassJobs::default();
         }
-        let is_temporary = self.lanes.entry(queued.lane()).or_default().insert(queued.sort_key());
+        self.follow_policy(ledger);
+        let is_temporary =
+            self.lanes.entry(queued.lane(self.is_adaptive)).or_default().insert(queued.sort_key());
         let pass_jobs = Walk::of(self, ledger, now, Some(queued)).pass_jobs;
         if is_temporary {
             self.leave_lane(queued);
@@ -250,7 +273,7 @@ impl Queue {
     /// behind the last job within `queue.depth`.
     fn untried_reason(&self, job: JobId) -> Option<PendingReason> {
         let queued = self.jobs.get(&job)?;
-        let (_, _, first) = self.lanes.get(&queued.lane())?.first()?;
+        let (_, _, first) = self.lanes.get(&queued.lane(self.is_adaptive))?.first()?;
         if let Some(reason @ PendingReason::Plugin(_)) = self.reasons.get(first) {
             return Some(reason.clone());
         }

@@ -2,7 +2,7 @@
 //! starting.
 //!
 //! More urgent jobs go first. Among equally urgent jobs, those within their queue's guarantee go first. The
-//! rest of the order is by submission time plus fair-share delay.
+//! rest of the order is by submission time plus the delays of fair share and of the policy `adaptive`.
 
 use std::cell::OnceCell;
 use std::cmp::Reverse;
@@ -10,11 +10,11 @@ use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
 
 use super::fair::Contender;
 use super::order::SortKey;
-use super::{PassJobs, PendingReason, Queue, fair};
+use super::{PassJobs, PendingReason, Queue, adaptive, fair};
 use crate::graph::ResourceType;
 use crate::job::{Attempt, JobId, QueuedJob, Uid};
 use crate::ledger::Ledger;
-use crate::policy::{LimitOwner, RunningTotals};
+use crate::policy::{LimitOwner, QueuePolicy, RunningTotals};
 use crate::time::Timestamp;
 
 /// The result of one walk through the pending jobs.
@@ -57,7 +57,7 @@ struct LimitWaiter<'a> {
 }
 
 /// A job's place in the merged order, lowest first: its urgency, whether it is beyond its queue's guarantee,
-/// its submission time plus fair-share delay in milliseconds, and its id.
+/// its submission time plus its delays in milliseconds, and its id.
 type Rank = (Reverse<u8>, bool, u64, JobId);
 
 /// The state of a walk in progress.
@@ -72,6 +72,8 @@ struct Walker<'a> {
     running_totals: RunningTotals,
     /// The fair-share delay of each contender, in milliseconds.
     delays: BTreeMap<Contender<'a>, u64>,
+    /// Under `adaptive`, the longest delay for a long run time, in milliseconds.
+    max_adaptive_delay: Option<u64>,
     limit_waiters: Vec<LimitWaiter<'a>>,
     /// How many more elements of each array may start.
     slots: BTreeMap<JobId, usize>,
@@ -81,7 +83,9 @@ struct Walker<'a> {
 impl Walk {
     /// Walks the pending jobs in order. With `stop`, it collects only the jobs ahead of that job.
     pub(super) fn of(queue: &Queue, ledger: &Ledger, now: Timestamp, stop: Option<&QueuedJob>) -> Self {
+        let is_adaptive = ledger.settings().policy == QueuePolicy::Adaptive;
         let mut walker = Walker {
+            max_adaptive_delay: is_adaptive.then(|| adaptive::max_delay(ledger, now)),
             queue,
             ledger,
             now,
@@ -102,9 +106,15 @@ impl<'a> Walker<'a> {
         self.stop.filter(|stop| stop.attempt.job == id).or_else(|| self.queue.jobs.get(&id))
     }
 
+    fn fair_share_delay(&self, queued: &QueuedJob) -> u64 {
+        self.delays.get(&Contender::of(&queued.spec, queued.user)).copied().unwrap_or(0)
+    }
+
     fn rank(&self, queued: &QueuedJob) -> Rank {
         let spec = &queued.spec;
-        let delay = self.delays.get(&Contender::of(spec, queued.user)).copied().unwrap_or(0);
+        let adaptive_delay =
+            self.max_adaptive_delay.map_or(0, |max| adaptive::delay(self.ledger, queued).min(max));
+        let delay = self.fair_share_delay(queued).saturating_add(adaptive_delay);
         let is_guaranteed =
             self.running_totals.is_within_guarantee(self.ledger.queues(), &spec.queue, &spec.size);
         (Reverse(spec.urgency), !is_guaranteed, queued.submitted.0.saturating_add(delay), queued.attempt.job)
@@ -172,7 +182,9 @@ impl<'a> Walker<'a> {
             if room == 0 {
                 continue;
             }
+            let first_new = self.walk.pass_jobs.jobs.len();
             let lane_goes_on = self.take(queued, room);
+            self.rank_for_backfill(queued, rank, first_new);
             if self.stop.is_some_and(|stop| queued_id_of(self.ledger, stop.attempt.job) == queued.attempt.job)
             {
                 return;
@@ -193,6 +205,23 @@ impl<'a> Walker<'a> {
                 heads.push(Reverse((self.rank(next), number)));
             }
         }
+    }
+
+    /// Under `adaptive`, gives a backfill rank to the pass's jobs from position `first` on, which are `queued` or
+    /// its elements.
+    fn rank_for_backfill(
+        &mut self,
+        queued: &QueuedJob,
+        (urgency, is_beyond_guarantee, ..): Rank,
+        first: usize,
+    ) {
+        if self.max_adaptive_delay.is_none() {
+            return;
+        }
+        let delay = self.fair_share_delay(queued).saturating_add(adaptive::delay(self.ledger, queued));
+        let PassJobs { jobs, backfill_ranks, .. } = &mut self.walk.pass_jobs;
+        backfill_ranks
+            .extend(jobs[first..].iter().map(|attempt| (attempt.job, (urgency, is_beyond_guarantee, delay))));
     }
 
     /// Adds a job to the pass if its limits allow, or up to `max_jobs` elements if it is an array. Returns

@@ -109,6 +109,18 @@ struct Cluster {
     ends: BTreeSet<(Timestamp, JobId)>,
     /// The jobs that a fault has interrupted, each with the work that it has left.
     stopped: BTreeMap<JobId, Duration>,
+    /// How many grants there have been, and for how many of them the rack shards found the resources.
+    grants: usize,
+    placed_by_shards: usize,
+}
+
+/// The result of a replay.
+#[derive(Debug, PartialEq)]
+pub struct Replay {
+    /// The jobs, in order of submission.
+    pub jobs: Vec<ReplayedJob>,
+    /// The fraction of the starts for which the rack shards found the resources.
+    pub placed_by_shards: f64,
 }
 
 /// A job's position in the trace. Job ids count from 1, in order of submission.
@@ -127,7 +139,7 @@ pub fn replay(
     settings: &[(String, String)],
     faults: Option<&Faults>,
     mut progress: impl FnMut(usize),
-) -> Result<Vec<ReplayedJob>, String> {
+) -> Result<Replay, String> {
     let mut cluster = Cluster::start(bench, policy, settings, faults.is_some())?;
     let admission = Admission::new(cluster.ledger.graph().map_err(|why| why.to_string())?.clone());
     let unstarted =
@@ -168,7 +180,7 @@ pub fn replay(
         cluster.resume_jobs(&mut jobs)?;
         progress(started);
     }
-    Ok(jobs)
+    Ok(Replay { jobs, placed_by_shards: cluster.placed_by_shards as f64 / cluster.grants.max(1) as f64 })
 }
 
 /// The admitted spec of a job of `size` cores, without a time limit.
@@ -220,8 +232,10 @@ impl Cluster {
             wake: None,
             ends: BTreeSet::new(),
             stopped: BTreeMap::new(),
+            grants: 0,
+            placed_by_shards: 0,
         };
-        if has_faults {
+        if has_faults || policy == QueuePolicy::Adaptive {
             cluster.commit(Command::Upgrade(Version::NEWEST))?;
         }
         cluster.commit(Command::Configure([settings, &[("policy".into(), policy.to_string())]].concat()))?;
@@ -297,6 +311,8 @@ impl Cluster {
             let granted = decisions.grants.len();
             let waiting = decisions.pending_reasons.reasons.len();
             started += first_grants.len();
+            self.grants += granted;
+            self.placed_by_shards += decisions.placed_by_shards;
             self.wake = decisions.pending_reasons.wake;
             for command in decisions.take_commands() {
                 self.commit(command)?;

@@ -27,6 +27,7 @@ fn starts(text: &[u8], policy: QueuePolicy, exact: bool) -> Vec<(i64, u64)> {
     assert_eq!(skipped, 4);
     replay(&rows, &bench, policy, &[], None, drop)
         .unwrap()
+        .jobs
         .iter()
         .map(|run| (run.row.job, run.start / 1000))
         .collect()
@@ -121,8 +122,7 @@ proptest! {
     /// pass when a backfill reservation falls due between other events.
     #[test]
     fn a_replay_keeps_backfill_reservations_and_never_overfills_the_cluster(rows in any_rows(), policy in any_queue_policy()) {
-        let runs = replay(&rows, &ReplayCluster::flat(8).unwrap(), policy, &pairs("reservation_depth=3"), None, drop).unwrap();
-        for run in &runs {
+        let runs = replay(&rows, &ReplayCluster::flat(8).unwrap(), policy, &pairs("reservation_depth=3"), None, drop).unwrap().jobs; for run in &runs {
             let busy = runs.iter().filter(|other| (other.start..other.end()).contains(&run.start));
             prop_assert!(busy.map(|other| other.row.size).sum::<u32>() <= 8);
             prop_assert!(run.promised.is_none_or(|promised| run.start <= promised), "{run:?}");
@@ -133,7 +133,6 @@ proptest! {
     #[test]
     fn cores_anywhere_on_racks_schedule_like_one_core_nodes(rows in any_rows(), policy in prop::sample::select(vec![QueuePolicy::Fcfs, QueuePolicy::Easy])) {
         let [flat, racked] = [ReplayCluster::flat(8).unwrap(), ReplayCluster::of(Graph::new(uniform(2, 2)).unwrap())]
-            .map(|bench| replay(&rows, &bench, policy, &[], None, drop).unwrap());
-        prop_assert_eq!(flat, racked);
+            .map(|bench| replay(&rows, &bench, policy, &[], None, drop).unwrap().jobs); prop_assert_eq!(flat, racked);
     }
 }

@@ -352,7 +352,7 @@ impl World {
         let Local { queue, allocator, .. } = &mut self.local;
         let ahead = queue.ahead_of(&self.ledger, &job.queued_job(), self.now);
         let pass = allocator.dry_run(&self.ledger, &ahead, job.queued_job(), self.now).unwrap();
-        pass.forecast(job.id, self.ledger.eligible_from(job).unwrap(), || false)
+        pass.forecast(job.id, self.ledger.eligible_from(job).unwrap(), || || false)
     }
 
     /// The whole cluster's use of the resource type `name`, in that type's own unit, such as GiB for SSD.

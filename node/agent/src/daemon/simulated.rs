@@ -1,5 +1,5 @@
 //! Simulates the agents of all nodes in one process, for trying large clusters on one host. Each simulated
-//! agent runs the real state machine and speaks the real protocol, but starts no process.
+//! agent runs the real state machine and speaks the real protocol over connections of its own, but starts no process.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::{Arc, Mutex};
@@ -11,9 +11,7 @@ use berth_net::api::resources::ListNodes;
 use berth_net::api::servers::CountJobs;
 use berth_net::api::steps::{ReadOutput, StepCall};
 use berth_net::daemon::DaemonContext;
-use berth_net::{
-    AgentLink, Call, Client, Dialer, Endpoint, Incoming, LeaseHolder, Leases, Peer, RpcError, lock,
-};
+use berth_net::{AgentLink, Call, Client, Endpoint, Incoming, LeaseHolder, Leases, RpcError, lock};
 use berth_sched::agent::lease::{Renewal, Uptime, Witnesses};
 use berth_sched::agent::{Agent, Effect, Identity, Input, Inspection, Launch, TornDown};
 use berth_sched::job::{Abort, Attempt, JobKind, Outcome};
@@ -26,9 +24,11 @@ use crate::supervisor::uptime;
 
 /// How often to ask whether the cluster has new nodes.
 const NODE_POLL: Duration = Duration::from_millis(500);
-/// The most agents that may be joining the cluster at once. One process cannot make every rack's TLS
+/// The most agents that may be joining the cluster at once. One process cannot make every agent's TLS
 /// handshake at the same time, as real hosts would.
-const MAX_STARTING: usize = 512;
+const MAX_STARTING: usize = 128;
+/// The agents' connections are spread over this many sockets, since one socket's buffer would overflow.
+const SOCKETS: usize = 64;
 /// How long the first node of a job that runs `break-node` works, before it fails.
 const BREAK_AFTER: Duration = Duration::from_secs(1);
 
@@ -36,10 +36,8 @@ const BREAK_AFTER: Duration = Duration::from_secs(1);
 const TERMINATED: i32 = 128 + 15;
 
 /// What the simulated agents of one rack have in common.
+#[derive(Default)]
 struct Rack {
-    endpoint: Endpoint,
-    /// One connection to each server, by address, which all of the rack's agents use.
-    servers: Mutex<BTreeMap<String, Peer>>,
     /// The attempts that have an SSD share on the rack's storage.
     shares: Mutex<BTreeSet<Attempt>>,
 }
@@ -69,16 +67,6 @@ impl LeaseHolder for NoLeases {
 /// The simulated agents, by node name.
 type Nodes = Arc<Mutex<BTreeMap<String, Arc<Node>>>>;
 
-impl Dialer for Rack {
-    fn server(&self, address: &str) -> Peer {
-        lock(&self.servers).entry(address.into()).or_insert_with(|| self.endpoint.server(address)).clone()
-    }
-
-    fn agent(&self, address: &str) -> Peer {
-        self.endpoint.agent(address)
-    }
-}
-
 /// Starts a simulated agent for each of the cluster's nodes, and for each node that is added later.
 pub(super) async fn serve(daemon: &DaemonContext) -> Result<()> {
     let endpoint = Endpoint::listen(&daemon.credentials, daemon.listen_address("127.0.0.1:0")?)?;
@@ -87,7 +75,8 @@ pub(super) async fn serve(daemon: &DaemonContext) -> Result<()> {
     let answering = nodes.clone();
     tokio::spawn(endpoint.clone().serve(move |incoming| answer(answering.clone(), incoming)));
     let client = Client::over(endpoint.clone(), &daemon.config);
-    let mut racks = BTreeMap::new();
+    let mut racks = BTreeMap::<_, Arc<Rack>>::new();
+    let mut sockets = Vec::new();
     let mut known_size = None;
     let identity = Identity { process: Uuid::new_v4(), ..Identity::default() };
     let starting = Arc::new(Semaphore::new(MAX_STARTING));
@@ -104,17 +93,13 @@ pub(super) async fn serve(daemon: &DaemonContext) -> Result<()> {
             if lock(&nodes).contains_key(&name) {
                 continue;
             }
-            let rack_name = listed.rack.unwrap_or_default();
-            let new_rack = || {
-                Arc::new(Rack {
-                    endpoint: endpoint.clone(),
-                    servers: Mutex::default(),
-                    shares: Mutex::default(),
-                })
-            };
-            let rack: &Arc<Rack> = racks.entry(rack_name.clone()).or_insert_with(new_rack);
+            let rack = racks.entry(listed.rack).or_default();
+            let socket = lock(&nodes).len() % SOCKETS;
+            if socket == sockets.len() {
+                sockets.push(Endpoint::listen(&daemon.credentials, (endpoint.address()?.ip(), 0).into())?);
+            }
             let (inputs, received) = mpsc::unbounded_channel();
-            let link = AgentLink::new(&**rack, &daemon.config, &name, inputs.clone()).spread_by(&rack_name);
+            let link = AgentLink::new(&sockets[socket], &daemon.config, &name, inputs.clone());
             let node = Arc::new(Node {
                 rack: rack.clone(),
                 link: Arc::new(link),

@@ -17,6 +17,7 @@ use berth_net::api::joining::{
     AddServer, GetAuthority, Invite, IssueAdmin, Join, RemoveMember, Renew, ReplaceAuthority, ReportHardware,
     RetireAuthorities, ShowIssuer, ShowRoster,
 };
+use berth_net::api::measurements::ShowMeasurements;
 use berth_net::api::overview::ShowOverview;
 use berth_net::api::permissions;
 use berth_net::api::queues::*;
@@ -143,6 +144,9 @@ impl Server {
             }
             CountJobs::METHOD => {
                 incoming.answer(async |CountJobs| Ok(self.replica.read(stats::job_counts))).await
+            }
+            ShowMeasurements::METHOD => {
+                incoming.answer(async |ShowMeasurements(())| Ok(self.replica.measurements().clone())).await
             }
             ShowProcessStats::METHOD => {
                 incoming.answer(async |ShowProcessStats| Ok(stats::process_stats())).await

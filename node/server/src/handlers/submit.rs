@@ -18,6 +18,7 @@ use berth_sched::text::hostlist;
 use berth_sched::text::units::format_size;
 use berth_sched::time::Timestamp;
 use berth_sched::version::Version;
+use tokio::time::Instant;
 
 use super::common::{MAX_TEXT, PAYLOAD, check_size, request_key};
 use super::{Server, host, views};
@@ -30,12 +31,14 @@ const MAX_ENVIRONMENT_BYTES: usize = 4 << 20;
 impl Server {
     /// Submits a job, and returns its id. `caller` is `None` for an admin, who may submit for any user.
     pub(super) async fn submit(&self, caller: Option<Uid>, call: Submit) -> Result<JobId, RpcError> {
+        let began = Instant::now();
         check_user(caller, call.user)?;
         let key = request_key(call.user, call.id, &call.job)?;
         let outcome = self.propose_submission(caller, key, call).await;
         let Reply::Submitted(job) = self.prefer_first_answer(key, outcome)? else {
             return Err(Refusal::RequestReused(key.id).into());
         };
+        self.replica.measurements().submission.observe(began.elapsed(), 1);
         tracing::debug!(request = %key.id, job = job.0, user = key.user.0, "submitted");
         Ok(job)
     }

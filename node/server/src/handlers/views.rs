@@ -193,6 +193,7 @@ pub(super) fn forecast(
         shortages,
         allocated_jobs: holders,
         ahead,
+        likely_start,
     } = planned.unwrap_or_else(|| forecast_from_ledger(ledger, graph, job));
     let shortage = |Shortage { kind, needed, free }| {
         let [needed, free] = [needed, free].map(|base_units| amount(graph, kind, base_units));
@@ -214,6 +215,7 @@ pub(super) fn forecast(
         victims,
         start: start.map(Number::seconds),
         start_is_earliest: is_earliest,
+        likely_start: likely_start.map(Number::seconds),
         nodes: names(graph, nodes),
         resources: amounts(graph, &size),
     })

@@ -5,7 +5,8 @@
 //! 1. Register it in [`register_server`] if it is about this server, or in [`register_cluster`] if it comes
 //!    from the ledger. The library adds `_total` to a counter's name, and a full stop to each help text.
 //! 2. Add its name and type to the sorted list in `tests/watching.rs`, and a row to `docs/monitoring.md`.
-//! 3. If an admin should be alerted by it, add a rule to `deploy/prometheus/alerts.yaml`.
+//! 3. If an admin should be alerted by it, add a rule to `deploy/prometheus/alerts.yaml`. The dashboard is in
+//!    `deploy/grafana/`.
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -15,9 +16,10 @@ use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
 use axum::routing::get;
 use berth_net::Credentials;
+use berth_net::api::measurements::{BUCKETS_PER_DOUBLING, Histogram, Measurements};
 use berth_net::api::overview::Overview;
 use berth_raft::Replica;
-use prometheus_client::encoding::{EncodeMetric, MetricEncoder, prometheus_text};
+use prometheus_client::encoding::{EncodeMetric, MetricEncoder, NoLabelSet, prometheus_text};
 use prometheus_client::metrics::MetricType;
 use prometheus_client::metrics::counter::ConstCounter;
 use prometheus_client::metrics::gauge::ConstGauge;
@@ -50,11 +52,52 @@ impl EncodeMetric for LabelledGauge {
     }
 }
 
+/// The counter of started jobs, by who searched for their resources.
+#[derive(Debug)]
+struct Placements([(&'static str, u64); 2]);
+
+impl EncodeMetric for Placements {
+    fn encode(&self, mut encoder: MetricEncoder) -> fmt::Result {
+        for (by, count) in self.0 {
+            encoder.encode_family(&[("by", by)])?.encode_counter::<NoLabelSet, _, u64>(&count, None)?;
+        }
+        Ok(())
+    }
+
+    fn metric_type(&self) -> MetricType {
+        MetricType::Counter
+    }
+}
+
+/// A histogram of times, with one bucket for each doubling.
+#[derive(Debug)]
+struct Seconds(Histogram);
+
+impl EncodeMetric for Seconds {
+    fn encode(&self, mut encoder: MetricEncoder) -> fmt::Result {
+        let mut buckets = Vec::new();
+        let mut merged = 0;
+        for (position, (bound, count)) in self.0.buckets().enumerate() {
+            merged += count;
+            if position % BUCKETS_PER_DOUBLING == 0 || bound.is_infinite() {
+                // The library writes the largest number as `+Inf`.
+                buckets.push((bound.min(f64::MAX), std::mem::take(&mut merged)));
+            }
+        }
+        encoder.encode_histogram::<NoLabelSet>(self.0.sum.as_secs_f64(), self.0.count(), &buckets, None)
+    }
+
+    fn metric_type(&self) -> MetricType {
+        MetricType::Histogram
+    }
+}
+
 /// `credentials` is the file with this server's certificate, whose expiry is a metric.
 pub(super) fn routes(replica: Replica, credentials: PathBuf) -> Router {
     let answer = async move || {
         let mut registry = Registry::default();
         register_server(&mut registry, &replica, &credentials).await;
+        register_measurements(&mut registry, replica.measurements().clone());
         register_cluster(&mut registry, &replica);
         let mut page = String::new();
         match prometheus_text::encode(&mut page, &registry) {
@@ -113,6 +156,41 @@ async fn register_server(registry: &mut Registry, replica: &Replica, credentials
     let mut release = LabelledGauge::default();
     release.0.push((vec![("version", env!("CARGO_PKG_VERSION").into())], 1.0));
     registry.register("berth_build_info", "This server's release, as a label", release);
+}
+
+/// What this server has measured of its own work.
+fn register_measurements(registry: &mut Registry, measurements: Measurements) {
+    let Measurements {
+        submission,
+        commit,
+        pass,
+        start,
+        takeover,
+        placed_by_shards,
+        placed_by_leader,
+        standbys,
+    } = measurements;
+    let histograms = [
+        ("berth_submission_seconds", "From the arrival of a submission until it is committed", submission),
+        ("berth_commit_seconds", "From proposing a log entry until it is applied", commit),
+        ("berth_pass_seconds", "The time of a scheduling pass", pass),
+        (
+            "berth_start_seconds",
+            "From a release or a submission until the grant that it allows is committed",
+            start,
+        ),
+        ("berth_takeover_seconds", "From the last message of a leader until this server leads", takeover),
+    ];
+    for (name, help, histogram) in histograms {
+        registry.register(name, help, Seconds(histogram));
+    }
+    let placements = Placements([("shard", placed_by_shards), ("leader", placed_by_leader)]);
+    registry.register("berth_placements", "Started jobs, by who searched for their resources", placements);
+    registry.register(
+        "berth_standbys",
+        "The agents for which this server stands by",
+        ConstGauge::new(standbys),
+    );
 }
 
 /// The metrics of jobs, nodes and resources. A cluster that has no inventory yet has none.

@@ -44,6 +44,7 @@ pub(crate) fn show(job: &str, forecast: Forecast, format: Format) -> std::io::Re
         ("after", jobs(&forecast.ahead)),
         ("preempts", jobs(&forecast.victims)),
         ("start", start(&forecast)),
+        ("likely start", likely_start(&forecast)),
         ("nodes", compress(&forecast.nodes)),
         ("resources", amounts(&forecast.resources)),
     ])
@@ -59,16 +60,25 @@ fn jobs(ids: &[impl ToString]) -> String {
     }
 }
 
+/// When a waiting job will probably start, in words. It is empty if the policy has no such estimate.
+fn likely_start(forecast: &Forecast) -> String {
+    let is_waiting = forecast.state <= State::Pending && forecast.reason.is_some();
+    or_blank(forecast.likely_start.filter(|_| is_waiting).map(|start| future_start(forecast, start)))
+}
+
+fn future_start(forecast: &Forecast, start: Number) -> String {
+    let now = berth_net::now().0 as f64 / 1000.0;
+    let wait = duration(Number((start.0 - now).round().max(0.0)));
+    let caveat = if forecast.start_is_earliest { " at the earliest" } else { "" };
+    format!("{}, in {wait}{caveat}", local_second(start))
+}
+
 /// When the job started or should start, in words.
 fn start(forecast: &Forecast) -> String {
-    let now = berth_net::now().0 as f64 / 1000.0;
     match forecast.start {
         Some(start) if forecast.state > State::Pending => local_second(start),
         Some(_) if forecast.reason.is_none() && forecast.victims.is_empty() => "now".into(),
-        Some(start) => {
-            let caveat = if forecast.start_is_earliest { " at the earliest" } else { "" };
-            format!("{}, in {}{caveat}", local_second(start), duration(Number((start.0 - now).round())))
-        }
+        Some(start) => future_start(forecast, start),
         None if forecast.state > State::Pending => String::new(),
         None if forecast.nodes.is_empty() => "unknown".into(),
         None => "unknown: a job in its way has no time limit".into(),

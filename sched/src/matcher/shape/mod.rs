@@ -5,7 +5,7 @@
 
 mod build;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -13,7 +13,7 @@ use smallvec::SmallVec;
 
 use self::build::Builder;
 use super::{MatchPolicy, Mixes, Weights};
-use crate::graph::{Graph, ResourceType, ShardId, VertexId};
+use crate::graph::{Amounts, Graph, ResourceType, ShardId, VertexId};
 use crate::request::{Bundle, Count, HostSet, MAX_PARTS, PartId, PartKind, Request};
 
 /// A request compiled for one graph: a tree of levels, with resource types resolved, counts in base units,
@@ -26,6 +26,9 @@ pub struct Shape {
     /// The top levels of each variant, in order of preference. A variant is one way to choose among the
     /// request's xor-slots, so most shapes have exactly one.
     pub(crate) variants: Vec<Vec<PartId>>,
+    /// The least amount of each resource type that a whole match takes exclusively. It is empty unless the
+    /// shape has exactly one variant.
+    pub(crate) needs: SmallVec<[(ResourceType, u64); 4]>,
     /// Why the request can match nothing, if `variants` is empty.
     pub(crate) obstacle: Option<String>,
     /// Whether two levels could want the same vertex. If so, a search must record its own picks as taken.
@@ -180,8 +183,18 @@ impl Shape {
         };
         let mixes = Mixes::default();
         let has_gpu_type = request.gpu_type().is_some();
+        let mut needs = Amounts::default();
+        if let [roots] = &variants[..] {
+            for level in roots.iter().map(|&root| &levels[usize::from(root)]) {
+                let (fewest_instances, _) = level.instances(graph);
+                for &(kind, need) in &level.needs {
+                    needs.put(kind, need.saturating_mul(fewest_instances));
+                }
+            }
+        }
         Ok(Self {
             request,
+            needs: needs.iter().collect(),
             levels,
             variants,
             obstacle,
@@ -209,6 +222,11 @@ impl Shape {
         let children = level.children.iter().filter_map(|&child| vertices(self.level(child)));
         let amounts = level.needs.iter().map(|(kind, need)| free[kind.index()] / need);
         amounts.chain(children).chain(vertices(level)).min().unwrap_or(1)
+    }
+
+    /// Whether these amounts, by resource type, are enough for a whole match.
+    pub(crate) fn may_fit(&self, free: &[u64]) -> bool {
+        self.needs.iter().all(|(kind, need)| free[kind.index()] >= *need)
     }
 
     /// Whether the job may use a host.
@@ -288,22 +306,43 @@ impl Level {
 pub struct Shapes {
     graph: Arc<Graph>,
     known: HashMap<Arc<Request>, Arc<Shape>>,
+    /// The same by a request's address, which is far cheaper to look up. Each entry keeps its request alive, so that
+    /// no other request can get that address.
+    by_address: BTreeMap<usize, (Arc<Request>, Arc<Shape>)>,
 }
 
 impl Shapes {
     const CAPACITY: usize = 4096;
 
     pub fn new(graph: Arc<Graph>) -> Self {
-        Self { graph, known: HashMap::new() }
+        Self { graph, known: HashMap::new(), by_address: BTreeMap::new() }
     }
 
     /// The shape of a request, compiled with [`Shape::runnable`] unless it is in the cache.
     pub fn get(&mut self, request: &Arc<Request>) -> Result<Arc<Shape>, String> {
+        let address = Arc::as_ptr(request).addr();
+        if let Some((_, shape)) = self.by_address.get(&address) {
+            return Ok(shape.clone());
+        }
+        // A request that nothing else points to was made for this call, and will not come again.
+        let may_come_again = Arc::strong_count(request) > 1;
+        let shape = self.get_by_content(request)?;
+        if self.by_address.len() == Self::CAPACITY {
+            self.by_address.clear();
+        }
+        if may_come_again {
+            self.by_address.insert(address, (request.clone(), shape.clone()));
+        }
+        Ok(shape)
+    }
+
+    fn get_by_content(&mut self, request: &Arc<Request>) -> Result<Arc<Shape>, String> {
         if let Some(shape) = self.known.get(request) {
             return Ok(shape.clone());
         }
         if self.known.len() == Self::CAPACITY {
             self.known.clear();
+            self.by_address.clear();
         }
         let shape = Arc::new(Shape::runnable(&self.graph, request.clone())?);
         self.known.insert(request.clone(), shape.clone());

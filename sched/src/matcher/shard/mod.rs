@@ -8,9 +8,11 @@
 //! shard's roots. For example, allocating 2 cores of an idle node takes 2 cores off the rows of the node, of
 //! its rack and of the whole shard. It also takes 1 node off the last two, since the node is no longer idle.
 //!
-//! `timeline.rs` has the lists of bookings, and `contents.rs` compares copies of a shard for audits.
+//! `timeline.rs` has the lists of bookings, `future.rs` counts what is free at other times than now, and
+//! `contents.rs` compares copies of a shard for audits.
 
 mod contents;
+mod future;
 mod timeline;
 
 use std::sync::Arc;
@@ -24,6 +26,19 @@ use crate::time::{Interval, StartTime, Timestamp};
 
 /// The free amount of every resource type, by the type's index.
 pub(crate) type FreeCounts = SmallVec<[u64; 8]>;
+
+pub(crate) fn add_counts(counts: &mut [u64], more: &[u64]) {
+    for (count, amount) in counts.iter_mut().zip(more) {
+        *count += amount;
+    }
+}
+
+/// Subtracts type by type, stopping at zero.
+pub(crate) fn subtract_counts(counts: &mut [u64], less: &[u64]) {
+    for (count, amount) in counts.iter_mut().zip(less) {
+        *count = count.saturating_sub(*amount);
+    }
+}
 
 /// The bookings, down marks and free counts of one shard of the graph.
 #[derive(Clone, Debug)]

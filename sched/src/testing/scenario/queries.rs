@@ -109,6 +109,7 @@ impl Cluster {
         assert!(self.world.ledger.records().eq(before), "a forecast has changed the ledger");
 
         let mut lines = vec![format!("start: {}", forecast.start.map_or("unknown".into(), format_time))];
+        lines.extend(forecast.likely_start.map(|time| format!("likely start: {}", format_time(time))));
         for shortage in &forecast.shortages {
             let name = self.world.graph.type_name(shortage.kind);
             lines.push(format!("short of {name}: needs {}, {} free", shortage.needed, shortage.free));

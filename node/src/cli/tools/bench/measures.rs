@@ -13,7 +13,7 @@ use berth_net::api::resources::ListNodes;
 use berth_net::api::servers::{CountJobs, JobCounts, ProcessStats, ShowProcessStats};
 use berth_sched::job::{JobId, Outcome};
 use berth_sched::ledger::Listing;
-use berth_sched::policy::RulesEdit;
+use berth_sched::policy::{QueuePolicy, RulesEdit};
 use berth_sched::request::Flags;
 use futures_util::future::join_all;
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -33,7 +33,7 @@ use crate::cli::jobs::{list, wait};
 /// How many submissions are under way at once.
 const SUBMITTERS: usize = 512;
 pub(super) const POLL: Duration = Duration::from_millis(10);
-const COST_TIMEOUT: Duration = Duration::from_secs(5);
+pub(super) const COST_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long a measure waits without any progress before it fails.
 pub(super) const STALL: Duration = Duration::from_secs(60);
 
@@ -75,8 +75,10 @@ pub(super) struct ServerStats {
 }
 
 impl Benchmark<'_> {
-    pub(super) async fn measure(&self, measure: Measure) -> Result<Figures> {
+    pub(super) async fn measure(&self, measure: Measure, policy: QueuePolicy) -> Result<Figures> {
         match measure {
+            Measure::Busy => self.busy(policy).await,
+            Measure::Orders => self.orders().await,
             Measure::Xargs => xargs(self.sizes.jobs).await,
             Measure::Idle => self.idle().await,
             Measure::Array => self.array().await,
@@ -219,7 +221,7 @@ impl Benchmark<'_> {
         Ok(per_second(count, began))
     }
 
-    async fn set_started(&self, started: bool) -> Result<()> {
+    pub(super) async fn set_started(&self, started: bool) -> Result<()> {
         let edit = RulesEdit::Set(vec![("stopped".into(), (!started).to_string())]);
         control(&self.client, Action::EditQueue("default".into(), edit)).await
     }
@@ -359,7 +361,7 @@ impl Benchmark<'_> {
     }
 
     /// Waits until every server has applied the same log and hosts its shards, and returns the leader's id.
-    async fn await_settled_servers(&self) -> Result<u64> {
+    pub(super) async fn await_settled_servers(&self) -> Result<u64> {
         let began = Instant::now();
         loop {
             let status = self.client.status().await?;

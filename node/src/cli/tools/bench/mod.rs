@@ -1,11 +1,13 @@
 //! `berth bench`: measures how fast a cluster is, beside how fast the same host starts processes without a
 //! scheduler.
 //!
-//! `measures` and `strain` take the measurements, `workload` makes their jobs, and `figures` prints the
-//! results.
+//! `measures`, `strain`, `busy` and `orders` take the measurements, `workload` makes their jobs, and `figures` prints
+//! the results.
 
+mod busy;
 mod figures;
 mod measures;
+mod orders;
 mod strain;
 mod workload;
 
@@ -16,6 +18,7 @@ use anyhow::{Context, Result, ensure};
 use berth_chaos::{ClusterSpec, LocalCluster};
 use berth_net::Client;
 use berth_net::config::{Config, Setting};
+use berth_sched::policy::QueuePolicy;
 use berth_sched::text::units::parse_duration;
 use clap::{Args, ValueEnum, value_parser};
 use indicatif::{ProgressBar, ProgressStyle};
@@ -51,6 +54,9 @@ pub(crate) struct Bench {
     /// Override a config key
     #[arg(long = "set", value_name = "KEY=VALUE")]
     settings: Vec<Setting>,
+    /// The policies under which `busy` runs, each on a cluster of its own [default: all]
+    #[arg(long = "policy", value_name = "POLICY,...", value_delimiter = ',')]
+    policies: Vec<QueuePolicy>,
     #[command(flatten)]
     sizes: Sizes,
     #[command(flatten)]
@@ -62,16 +68,16 @@ struct Sizes {
     /// Elements in the array, and processes that xargs starts
     #[arg(long, default_value_t = 5000, value_parser = value_parser!(u64).range(1..=10_000_000))]
     jobs: u64,
-    /// The backlog: jobs kept unfinished in `cycle`, and waiting in `failover` and `planning`
+    /// The backlog: jobs kept unfinished in `cycle`, and waiting in `failover`, `planning` and `busy`
     #[arg(long, default_value_t = 1000, value_parser = value_parser!(u64).range(..=1_900_000))]
     pending: u64,
-    /// Whole-node jobs that run throughout `failover`; the nodes of the job in `replace`
+    /// Whole-node jobs that run in `failover` and `orders`; the nodes of the job in `replace`
     #[arg(long, default_value_t = 0)]
     running: u32,
-    /// How long `cycle` and `planning` last, once their backlog is there
+    /// How long `cycle`, `planning` and `busy` last, once their backlog is there
     #[arg(long, default_value = "10s", value_parser = parse_duration)]
     duration: Duration,
-    /// How many leaders to kill in `failover`, and nodes to lose in `replace`; `idle` runs twenty times as many jobs
+    /// How many leaders to kill in `failover` and `orders`, and nodes to lose in `replace`; `idle` runs twenty times as many jobs
     #[arg(long, default_value_t = 5, value_parser = value_parser!(u32).range(1..=1000))]
     rounds: u32,
 }
@@ -95,11 +101,35 @@ enum Measure {
     Planning,
     /// From the loss of one of a job's nodes until the tasks of its next attempt have run on all of them
     Replace,
+    /// A full machine under a deep queue: from a release to the next start, the leader's cost, and utilisation
+    Busy,
+    /// From a kill of the leader until 99% of the agents with new orders have carried them out
+    Orders,
+}
+
+impl Measure {
+    const USUAL: [Self; 5] = [Self::Xargs, Self::Idle, Self::Array, Self::Cycle, Self::Failover];
 }
 
 impl Bench {
     pub(crate) fn run(mut self, config: Option<&Path>) -> Result<()> {
         let may_kill = !self.live && self.servers >= 3;
+        ensure!(
+            may_kill || !self.measures.contains(&Measure::Orders),
+            "`orders` needs a local cluster of three servers or more"
+        );
+        let has_busy = self.measures.contains(&Measure::Busy);
+        ensure!(
+            !has_busy || self.simulated,
+            "`busy` runs the jobs of made-up users, so it needs --simulated"
+        );
+        ensure!(
+            has_busy || self.policies.is_empty(),
+            "--policy is for `busy`; for the others, use --set queue.policy="
+        );
+        if self.policies.is_empty() {
+            self.policies = QueuePolicy::ALL.to_vec();
+        }
         ensure!(
             may_kill || !self.measures.contains(&Measure::Failover),
             "`failover` needs a local cluster of three servers or more; on your own, use `berth drill --live`"
@@ -114,11 +144,10 @@ impl Bench {
             "`replace` breaks nodes, so it needs --simulated, and --running for the size of its job"
         );
         if self.measures.is_empty() {
-            let all = Measure::value_variants()
-                .iter()
-                .copied()
-                .filter(|measure| !straining.contains(measure) && *measure != Measure::Replace);
-            self.measures = all.filter(|&measure| may_kill || measure != Measure::Failover).collect();
+            self.measures = Measure::USUAL
+                .into_iter()
+                .filter(|&measure| may_kill || measure != Measure::Failover)
+                .collect();
         }
         let mut site = None;
         if self.live {
@@ -132,21 +161,27 @@ impl Bench {
     async fn measure_all(&self, site: Option<Config>) -> Result<Vec<Figures>> {
         let style = ProgressStyle::with_template("{prefix}: {msg} {wide_bar} {pos}/{len}")?;
         let mut all = Vec::<Figures>::new();
+        let mut runs = Vec::new();
         for &measure in &self.measures {
+            let policies = if measure == Measure::Busy { &self.policies[..] } else { &self.policies[..1] };
+            runs.extend(policies.iter().map(|&policy| (measure, policy)));
+        }
+        for (measure, policy) in runs {
             let bar = ProgressBar::new(0).with_style(style.clone()).with_prefix(print::word(measure));
             let mut figures = match (measure, &site) {
                 (Measure::Xargs, _) => measures::xargs(self.sizes.jobs).await?,
-                (_, Some(site)) => self.measure(measure, Client::new(site)?, None, &bar).await?,
+                (_, Some(site)) => self.measure(measure, policy, Client::new(site)?, None, &bar).await?,
                 (_, None) => {
                     bar.set_message("starting a cluster");
                     let cluster = self.start()?;
                     cluster.ready().await?;
-                    self.measure(measure, cluster.client()?, Some(&cluster), &bar).await?
+                    self.measure(measure, policy, cluster.client()?, Some(&cluster), &bar).await?
                 }
             };
             bar.finish_and_clear();
             let baseline =
                 all.iter().find(|other| other.measure == Measure::Xargs).and_then(|xargs| xargs.rate);
+            let baseline = baseline.filter(|_| measure != Measure::Busy);
             figures.against_xargs = figures.rate.zip(baseline).map(|(rate, xargs)| rate / xargs);
             all.push(figures);
         }
@@ -164,12 +199,17 @@ impl Bench {
     async fn measure(
         &self,
         measure: Measure,
+        policy: QueuePolicy,
         client: Client,
         local: Option<&LocalCluster>,
         bar: &ProgressBar,
     ) -> Result<Figures> {
         let run = Benchmark { client, local, bar, sizes: self.sizes, queue: self.queue.clone() };
-        let figures = run.measure(measure).await.with_context(|| print::word(measure))?;
+        if local.is_some() {
+            // Agents that are still connecting would take processor time from the measure.
+            run.await_standbys(run.count_jobs().await?.machine.1).await?;
+        }
+        let figures = run.measure(measure, policy).await.with_context(|| print::word(measure))?;
         Ok(Figures { simulated: self.simulated, ..figures })
     }
 }

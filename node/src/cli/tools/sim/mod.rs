@@ -11,7 +11,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use berth_sched::formats::swf::Trace;
 use berth_sched::job::OnNodeLoss;
 use berth_sched::policy::{QueuePolicy, Settings};
-use berth_sched::sim::{Faults, ReplayCluster, ReplayedJob, parse_fault_log, replay};
+use berth_sched::sim::{Faults, Replay, ReplayCluster, ReplayedJob, parse_fault_log, replay};
 use berth_server::graph_file::read_cluster_graph;
 use clap::{Args, value_parser};
 use indicatif::{ProgressBar, ProgressStyle};
@@ -31,7 +31,7 @@ const MAX_PROCESSORS: u32 = 1 << 20;
 pub(crate) struct Sim {
     /// A job log in Standard Workload Format, gzipped or not
     trace: PathBuf,
-    /// fcfs, easy, hybrid or conservative; several are compared
+    /// fcfs, easy, hybrid, conservative or adaptive; several are compared
     #[arg(long = "policy", value_name = "POLICY,...", value_delimiter = ',', default_value = "easy")]
     policies: Vec<QueuePolicy>,
     /// The number of one-core nodes [default: the trace's MaxProcs]
@@ -94,6 +94,8 @@ struct Outcome {
     given_up: usize,
     /// For how long the other jobs waited for nodes after their interruptions, in all.
     time_lost: f64,
+    /// The fraction of the starts for which the rack shards found the resources.
+    placed_by_shards: f64,
     /// The replayed jobs, in order of submission.
     #[serde(skip)]
     runs: Vec<ReplayedJob>,
@@ -110,8 +112,9 @@ const COLUMNS: [&str; 7] = [
 ];
 
 impl Outcome {
-    /// Sums up a replay. `runs` must not be empty.
-    fn new(policy: QueuePolicy, runs: Vec<ReplayedJob>, skipped: usize, processors: u64) -> Self {
+    /// Sums up a replay, which must have some jobs.
+    fn new(policy: QueuePolicy, replay: Replay, skipped: usize, processors: u64) -> Self {
+        let Replay { jobs: runs, placed_by_shards } = replay;
         let mut waits: Vec<u64> = runs.iter().map(ReplayedJob::wait).collect();
         waits.sort_unstable();
         let wait_at =
@@ -121,6 +124,7 @@ impl Outcome {
         Self {
             policy,
             jobs: runs.len(),
+            placed_by_shards,
             skipped,
             processors,
             mean_wait: sum(|run| run.wait() as f64) / 1000.0 / runs.len() as f64,

@@ -1,6 +1,8 @@
 //! An agent's connection to the cluster. The agent talks to one server at a time, which need not be the
 //! leader, and moves to the next server when a call fails.
 
+mod standby;
+
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -32,6 +34,8 @@ const ADMISSION_PAUSE: Duration = Duration::from_secs(1);
 /// Sends one agent's heartbeats and reports to the cluster, and receives its orders.
 pub struct AgentLink {
     node: String,
+    /// A hash of the node's name, by which agents spread evenly over the servers and over time.
+    hash: u32,
     servers: Mutex<Vec<Peer>>,
     /// The position in `servers` of the server in use, modulo their number.
     current: watch::Sender<usize>,
@@ -47,12 +51,13 @@ pub struct AgentLink {
     inputs: mpsc::UnboundedSender<Input>,
 }
 
-/// What the leader said in a [`WakeAgent`] call.
+/// A notice that the current server may have died: a [`WakeAgent`] call, or the reply of the standby.
 #[derive(Default)]
 struct Wake {
     /// The log index as of which the agent has new orders.
     index: u64,
-    leader_address: String,
+    /// The address of the server that gave the notice.
+    address: String,
 }
 
 impl AgentLink {
@@ -64,26 +69,19 @@ impl AgentLink {
         inputs: mpsc::UnboundedSender<Input>,
     ) -> Self {
         let known = KnownServers::of(config).get();
-        let servers = known.iter().map(|server| dialer.server(&server.address)).collect();
-        let link = Self {
+        let servers = known.iter().map(|server| dialer.polled_server(&server.address)).collect();
+        let hash = u128::from_le_bytes(codec::digest(node.as_bytes())) as u32;
+        Self {
             node: node.to_owned(),
+            hash,
             servers: Mutex::new(servers),
-            current: watch::Sender::new(0),
+            current: watch::Sender::new(hash as usize),
             heartbeat_interval: Mutex::default(),
             grace: config.nodes.grace,
             last_wake: watch::Sender::default(),
             membership_version: watch::Sender::new(0),
             inputs,
-        };
-        link.spread_by(node)
-    }
-
-    /// Chooses the first server by a hash of `name`, so that agents spread evenly over the servers. By
-    /// default the name is the node's.
-    pub fn spread_by(self, name: &str) -> Self {
-        let hash = u128::from_le_bytes(codec::digest(name.as_bytes()));
-        self.current.send_replace(hash as u32 as usize);
-        self
+        }
     }
 
     fn send_input(&self, input: Input) {
@@ -101,7 +99,7 @@ impl AgentLink {
         let mut servers = lock(&self.servers);
         let peer = |ServerAddress { address, .. }: &ServerAddress| {
             let known = servers.iter().find(|peer| peer.address() == address).cloned();
-            known.unwrap_or_else(|| dialer.server(address))
+            known.unwrap_or_else(|| dialer.polled_server(address))
         };
         if !addresses.is_empty() {
             *servers = addresses.iter().map(peer).collect();
@@ -123,9 +121,9 @@ impl AgentLink {
 
     /// Moves to the server that last woke this agent, which is known to be alive, or to the next server if
     /// that one is not in the list.
-    fn move_to_leader(&self) {
-        let is_leader = |server: &Peer| server.address() == self.last_wake.borrow().leader_address;
-        let position = lock(&self.servers).iter().position(is_leader);
+    fn move_to_waker(&self) {
+        let is_waker = |server: &Peer| server.address() == self.last_wake.borrow().address;
+        let position = lock(&self.servers).iter().position(is_waker);
         match position {
             Some(position) => _ = self.current.send_replace(position),
             None => self.move_to_next_server(),
@@ -163,7 +161,7 @@ impl AgentLink {
     /// Takes the leader's notice of new orders. Unless the current server delivers them promptly,
     /// [`Self::watch`] moves to the leader.
     pub fn wake(&self, WakeAgent { index, leader, .. }: WakeAgent) {
-        self.last_wake.send_replace(Wake { index, leader_address: leader });
+        self.last_wake.send_replace(Wake { index, address: leader });
     }
 
     /// How late a server's reply may be, after `failures` failed calls in a row.
@@ -224,6 +222,20 @@ impl AgentLink {
         identity: Identity,
         leases: Arc<Leases>,
         min_index: u64,
+        attempts: watch::Receiver<Vec<Attempt>>,
+    ) -> RpcError {
+        tokio::select! {
+            biased;
+            refusal = self.poll_orders(identity, leases, min_index, attempts) => refusal,
+            never = self.keep_standby() => match never {},
+        }
+    }
+
+    async fn poll_orders(
+        &self,
+        identity: Identity,
+        leases: Arc<Leases>,
+        min_index: u64,
         mut attempts: watch::Receiver<Vec<Attempt>>,
     ) -> RpcError {
         let mut call = Watch {
@@ -250,9 +262,8 @@ impl AgentLink {
                 biased;
                 reply = server.call(&call, call.poll_timeout + self.slack(failures)) => reply,
                 () = orders_are_overdue => {
-                    self.move_to_leader();
-                    // The orders exist already, so the next call need not wait for them, and can time out
-                    // sooner.
+                    self.move_to_waker();
+                    // Any orders exist already, so the next call need not wait for them, and can time out sooner.
                     call.poll_timeout = Duration::ZERO;
                     continue;
                 }
@@ -341,7 +352,7 @@ impl AgentLink {
 async fn after_a_long_outage_one_lost_call_does_not_use_up_the_grace() {
     let config = "credentials = ''\nservers = [{ id = 1, address = 'a:1' }]\nnodes.grace = '3s'";
     let config = Config::parse(config, "".as_ref()).unwrap();
-    let nowhere = super::relay::Relayed::new("".into());
+    let nowhere = crate::client::relay::Relayed::new("".into());
     let link = AgentLink::new(&nowhere, &config, "node0", mpsc::unbounded_channel().0);
     assert_eq!([0, 1, 1000].map(|failures| link.slack(failures).as_millis()), [250, 500, 750]);
     assert_eq!([0, 1000].map(|failures| link.call_timeout(failures).as_millis()), [750, 750]);
