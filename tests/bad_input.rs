@@ -80,7 +80,11 @@ fn start_refuses_bad_files_and_settings() {
     let cases = [
         ("--resources twice.toml", 1, "twice.toml: line 2, column 9: `a2` is listed twice"),
         ("--resources loose.json", 1, "loose.json: line 1, column 79: this edge names vertex `7`"),
-        ("--set queue.policy=lifo", 2, "expected one of `fcfs`, `easy`, `hybrid`, `conservative`, `adaptive`"),
+        (
+            "--set queue.policy=lifo",
+            2,
+            "expected one of `fcfs`, `easy`, `hybrid`, `conservative`, `adaptive`",
+        ),
         ("--set queue.dpeth=1", 2, "unknown key `queue.dpeth`; did you mean `queue.depth`?"),
         ("--set hooks.prolog=absent", 2, "is not an executable file"),
         ("--servers 0", 2, "0 is not in 1..=9"),

@@ -44,7 +44,8 @@ fn every_measure_reports_its_figures() {
     assert_eq!([&strained[0]["jobs"], &strained[1]["jobs"]], [40, 9]);
     assert_eq!(shell.json("bench replace --simulated --servers 1 --running 3 --rounds 2")[0]["jobs"], 2);
 
-    let busy = shell.json("bench busy --simulated --servers 1 --agents 32 --racks 2 --pending 500 --duration 0.5s");
+    let busy =
+        shell.json("bench busy --simulated --servers 1 --agents 32 --racks 2 --pending 500 --duration 0.5s");
     let policies = Vec::from_iter(busy.as_array().unwrap().iter().map(|figures| &figures["policy"]));
     assert_eq!(policies, ["fcfs", "easy", "hybrid", "conservative", "adaptive"]);
     assert!(busy[1]["utilisation"].as_f64() > Some(0.0), "{busy}");
@@ -54,7 +55,6 @@ fn every_measure_reports_its_figures() {
     assert_eq!(cluster.json("jobs -a").as_array().unwrap().len(), 7);
     cluster.sh("berth bench failover --live").failed(1, "needs a local cluster");
 }
-
 
 #[test]
 fn agents_of_a_large_cluster_have_standbys_and_get_orders_after_the_leaders_death() {

@@ -36,13 +36,13 @@ fn probes_and_metrics_follow_the_cluster_and_answer_without_a_quorum() {
     let expected = [
         "berth_build_info gauge",
         "berth_commit_seconds histogram",
-"berth_format_version gauge",
+        "berth_format_version gauge",
         "berth_jobs gauge",
         "berth_jobs_submitted_total counter",
         "berth_nodes gauge",
         "berth_pass_seconds histogram",
         "berth_placements_total counter",
-"berth_quarantined_shares gauge",
+        "berth_quarantined_shares gauge",
         "berth_raft_applied_index gauge",
         "berth_raft_term gauge",
         "berth_resources gauge",
@@ -54,7 +54,7 @@ fn probes_and_metrics_follow_the_cluster_and_answer_without_a_quorum() {
         "berth_start_seconds histogram",
         "berth_submission_seconds histogram",
         "berth_takeover_seconds histogram",
-"process_cpu_seconds_total counter",
+        "process_cpu_seconds_total counter",
         "process_resident_memory_bytes gauge",
     ];
     assert_eq!(declared, expected);
@@ -62,7 +62,8 @@ fn probes_and_metrics_follow_the_cluster_and_answer_without_a_quorum() {
     // because this cluster's certificates do not expire.
     let files =
         [include_str!("../deploy/prometheus/alerts.yaml"), include_str!("../deploy/grafana/dashboard.json")];
-    let words = files.iter().flat_map(|file| file.split(|letter: char| !letter.is_alphanumeric() && letter != '_'));
+    let words =
+        files.iter().flat_map(|file| file.split(|letter: char| !letter.is_alphanumeric() && letter != '_'));
     for name in words.filter(|word| word.starts_with("berth_") && !word.contains("certificate")) {
         assert!(page.as_str().unwrap().contains(&format!("\n{name}")), "no metric is called {name}");
     }
@@ -72,7 +73,9 @@ fn probes_and_metrics_follow_the_cluster_and_answer_without_a_quorum() {
     assert_eq!(metric(&measured, r#"berth_submission_seconds_bucket{le="+Inf"}"#), 2.0);
     until("the start is counted", || {
         let measured = leader.get("/metrics");
-        ["berth_start_seconds_count", r#"berth_placements_total{by="shard"}"#].map(|name| metric(&measured, name)) == [1.0; 2]
+        ["berth_start_seconds_count", r#"berth_placements_total{by="shard"}"#]
+            .map(|name| metric(&measured, name))
+            == [1.0; 2]
     });
     open.ask("GET /metrics").expect(401);
     until("it is ready", || open.ask("GET /readyz").status == 200);

@@ -28,6 +28,22 @@ const HEARTBEATS_PER_GRACE: u32 = 6;
 impl Actors {
     /// Answers a call from an agent, or from another server's actors or Raft, or one that operates the group.
     pub async fn answer(&self, incoming: Incoming) -> EncodedReply {
+        match incoming.method() {
+            _ if Self::is_routine(&incoming) => self.answer_agent(incoming).await,
+            Envelope::METHOD => incoming.answer(|envelope| self.0.deliver(envelope)).await,
+            Forward::METHOD => incoming.answer(|call| self.0.forwarded(call)).await,
+            Upgrade::METHOD => incoming.answer(|_: Upgrade| self.0.upgrade()).await,
+            _ => self.0.replica.answer(incoming).await,
+        }
+    }
+
+    /// Whether a call is one of those that agents make all the time.
+    pub fn is_routine(incoming: &Incoming) -> bool {
+        [Hello::METHOD, Watch::METHOD, SendReport::METHOD, StandBy::METHOD].contains(&incoming.method())
+    }
+
+    /// Answers a call for which [`Self::is_routine`] is true.
+    pub async fn answer_agent(&self, incoming: Incoming) -> EncodedReply {
         let version = incoming.version();
         // An agent of an older release could not carry out its orders. Older clients, and agents that only
         // relay users' calls, are still served.
@@ -37,14 +53,11 @@ impl Actors {
             return incoming.refuse(error);
         }
         match incoming.method() {
-            Envelope::METHOD => incoming.answer(|envelope| self.0.deliver(envelope)).await,
             Watch::METHOD => incoming.answer(|call| self.watch(call, version)).await,
             SendReport::METHOD => incoming.answer(|call| self.send_report(call)).await,
             StandBy::METHOD => incoming.answer(|call| self.0.stand_by(call)).await,
             Hello::METHOD => incoming.answer(|call| self.hello(call)).await,
-            Forward::METHOD => incoming.answer(|call| self.0.forwarded(call)).await,
-            Upgrade::METHOD => incoming.answer(|_: Upgrade| self.0.upgrade()).await,
-            _ => self.0.replica.answer(incoming).await,
+            _ => incoming.unknown(),
         }
     }
 
@@ -64,7 +77,10 @@ impl Actors {
     /// Counts the call as a heartbeat, and waits until the node has new orders or the poll times out.
     async fn watch(&self, watch: Watch, version: Version) -> Result<Watched, RpcError> {
         let poll_timeout = watch.poll_timeout.min(MAX_POLL_TIMEOUT);
-        self.0.replica.wait_until_applied(watch.min_index, MIN_POLL_TIMEOUT).await?;
+        if self.0.replica.last_applied() < watch.min_index {
+            // Boxed, it takes no memory during the long wait below.
+            Box::pin(self.0.replica.wait_until_applied(watch.min_index, MIN_POLL_TIMEOUT)).await?;
+        }
         let (id, nodes) = self.0.replica.read(|ledger| {
             let id = ledger.node_id(&watch.node)?;
             check_admitted(ledger, id, watch.process).map(|()| (id, ledger.nodes().len()))

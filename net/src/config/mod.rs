@@ -6,6 +6,7 @@
 mod setting;
 
 use std::io;
+use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -110,6 +111,8 @@ pub struct Nodes {
     /// The time between two runs of `hooks.health`.
     #[serde(deserialize_with = "units::duration")]
     pub health_interval: Duration,
+    /// How many simulated agents share their connections.
+    pub simulated_per_connection: NonZeroUsize,
 }
 
 /// The `[certificates]` section.
@@ -241,6 +244,7 @@ impl Default for Nodes {
         Self {
             grace: DEFAULT_GRACE,
             check_hardware: true,
+            simulated_per_connection: NonZeroUsize::MIN,
             gpu_devices: None,
             health_interval: Duration::from_secs(300),
         }

@@ -133,6 +133,9 @@ impl Ledger {
 
     /// The queue entry for `attempt`, or `None` if the attempt could not be granted now.
     pub(crate) fn queued_job(&self, attempt: Attempt) -> Option<QueuedJob> {
+        if let Some(job) = self.active.get(&attempt.job).filter(|job| job.array.is_none()) {
+            return (job.is_queued() && job.attempt() == attempt).then(|| job.queued_job());
+        }
         // An element without a record is like its array, and building a record for it would take far longer.
         match self.array_of(attempt.job).filter(|array| array.has_unstarted_element(attempt.job)) {
             Some(array) if array.state == State::Pending && attempt.number == 1 => {

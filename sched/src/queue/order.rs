@@ -243,7 +243,7 @@ impl Queue {
                 self.pods.note(job, reason);
                 continue;
             }
-            let id = queued_id_of(ledger, job);
+            let id = if self.jobs.contains_key(&job) { job } else { queued_id_of(ledger, job) };
             // An array takes the reason of its first unstarted element.
             if !self.jobs.contains_key(&id) || self.reasons.contains_key(&id) {
                 continue;

@@ -333,8 +333,8 @@ impl<'a> Walker<'a> {
 /// The id under which the queue manager knows a job. An array element that has no record of its own yet goes
 /// by its array's id.
 pub(crate) fn queued_id_of(ledger: &Ledger, job: JobId) -> JobId {
-    match ledger.array_of(job) {
-        Some(array) if ledger.job(job).is_err() => array.id,
-        _ => job,
+    if ledger.job(job).is_ok() {
+        return job;
     }
+    ledger.array_of(job).map_or(job, |array| array.id)
 }

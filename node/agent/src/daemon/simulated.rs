@@ -11,7 +11,9 @@ use berth_net::api::resources::ListNodes;
 use berth_net::api::servers::CountJobs;
 use berth_net::api::steps::{ReadOutput, StepCall};
 use berth_net::daemon::DaemonContext;
-use berth_net::{AgentLink, Call, Client, Endpoint, Incoming, LeaseHolder, Leases, RpcError, lock};
+use berth_net::{
+    AgentLink, Call, Client, Dialer, Endpoint, Incoming, LeaseHolder, Leases, Peer, RpcError, lock,
+};
 use berth_sched::agent::lease::{Renewal, Uptime, Witnesses};
 use berth_sched::agent::{Agent, Effect, Identity, Input, Inspection, Launch, TornDown};
 use berth_sched::job::{Abort, Attempt, JobKind, Outcome};
@@ -64,6 +66,24 @@ impl LeaseHolder for NoLeases {
     fn store(&self, _: &Witnesses) {}
 }
 
+/// The connections of one simulated agent, or of all those that share them.
+struct Connections {
+    socket: Endpoint,
+    /// The servers by address.
+    servers: Mutex<BTreeMap<String, Peer>>,
+}
+
+impl Dialer for Connections {
+    fn server(&self, address: &str) -> Peer {
+        let mut servers = lock(&self.servers);
+        servers.entry(address.to_owned()).or_insert_with(|| self.socket.polled_server(address)).clone()
+    }
+
+    fn agent(&self, address: &str) -> Peer {
+        self.socket.agent(address)
+    }
+}
+
 /// The simulated agents, by node name.
 type Nodes = Arc<Mutex<BTreeMap<String, Arc<Node>>>>;
 
@@ -77,6 +97,8 @@ pub(super) async fn serve(daemon: &DaemonContext) -> Result<()> {
     let client = Client::over(endpoint.clone(), &daemon.config);
     let mut racks = BTreeMap::<_, Arc<Rack>>::new();
     let mut sockets = Vec::new();
+    let sharing = daemon.config.nodes.simulated_per_connection.get();
+    let mut last_connections = None;
     let mut known_size = None;
     let identity = Identity { process: Uuid::new_v4(), ..Identity::default() };
     let starting = Arc::new(Semaphore::new(MAX_STARTING));
@@ -94,12 +116,18 @@ pub(super) async fn serve(daemon: &DaemonContext) -> Result<()> {
                 continue;
             }
             let rack = racks.entry(listed.rack).or_default();
-            let socket = lock(&nodes).len() % SOCKETS;
+            let number = lock(&nodes).len();
+            let socket = number / sharing % SOCKETS;
             if socket == sockets.len() {
                 sockets.push(Endpoint::listen(&daemon.credentials, (endpoint.address()?.ip(), 0).into())?);
             }
             let (inputs, received) = mpsc::unbounded_channel();
-            let link = AgentLink::new(&sockets[socket], &daemon.config, &name, inputs.clone());
+            last_connections.take_if(|_| number % sharing == 0);
+            let connections = last_connections.get_or_insert_with(|| Connections {
+                socket: sockets[socket].clone(),
+                servers: Mutex::default(),
+            });
+            let link = AgentLink::new(connections, &daemon.config, &name, inputs.clone());
             let node = Arc::new(Node {
                 rack: rack.clone(),
                 link: Arc::new(link),

@@ -17,13 +17,14 @@ mod record;
 mod tests;
 mod usage;
 
+use std::collections::BTreeMap;
 use std::fs::OpenOptions;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use berth_net::api::accounting::RecordPage;
-use berth_net::api::view::{AdminAction, Number};
+use berth_net::api::view::{AdminAction, Job, Number};
 use berth_sched::time::Timestamp;
 use rusqlite::{Connection, ErrorCode, Transaction, params};
 
@@ -117,6 +118,7 @@ impl Archive {
         }
         let transaction = self.0.transaction()?;
         let mut daily_use = DailyUse::default();
+        let mut bounds = Bounds::default();
         for (number, record) in
             records.into_iter().filter(|(number, _)| (stored + 1..=through).contains(number))
         {
@@ -125,6 +127,7 @@ impl Archive {
                 Record::Attempt(attempt) => {
                     insert_attempt(&transaction, number, attempt, &detail)?;
                     daily_use.add(&attempt.job);
+                    bounds.add(&attempt.job);
                 }
                 Record::AdminAction(AdminAction { time, by, action }) => {
                     let insert = "INSERT INTO admin_actions VALUES (?, ?, ?, ?, ?)";
@@ -139,6 +142,7 @@ impl Archive {
             }
         }
         daily_use.store(&transaction)?;
+        bounds.store(&transaction)?;
         transaction.execute("UPDATE progress SET through = ?", [through])?;
         Ok(transaction.commit()?)
     }
@@ -238,18 +242,40 @@ fn insert_attempt(transaction: &Transaction<'_>, number: u64, attempt: &Attempt,
         peak_memory,
         detail,
     ])?;
-    let mut note_day = transaction.prepare_cached(
-        "INSERT INTO days VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET
-         lowest_ended = coalesce(min(lowest_ended, ?2), lowest_ended, ?2),
-         highest_submitted = coalesce(max(highest_submitted, ?3), highest_submitted, ?3)",
-    )?;
-    note_day.execute(params![day_of(ended), job.id.0, None::<u64>])?;
-    note_day.execute(params![day_of(job.submitted.0), None::<u64>, job.id.0])?;
-    if job.array.is_none() {
-        let seconds = ended - started.unwrap_or(ended);
-        transaction
-            .prepare_cached("UPDATE progress SET longest = ?1 WHERE longest < ?1")?
-            .execute([seconds])?;
-    }
     Ok(())
+}
+
+/// What some attempts add to the bounds by which queries narrow their search.
+#[derive(Default)]
+struct Bounds {
+    /// For each day, the lowest id of a job that ended on it, and the highest id of one that was submitted on it.
+    days: BTreeMap<i64, (Option<u64>, Option<u64>)>,
+    /// The longest run, in seconds.
+    longest: f64,
+}
+
+impl Bounds {
+    fn add(&mut self, job: &Job) {
+        let ended = job.ended.unwrap_or(job.submitted).0;
+        let (lowest, _) = self.days.entry(day_of(ended)).or_default();
+        *lowest = Some(job.id.0.min(lowest.unwrap_or(u64::MAX)));
+        let (_, highest) = self.days.entry(day_of(job.submitted.0)).or_default();
+        *highest = Some(job.id.0).max(*highest);
+        if let (Some(started), None) = (job.started, &job.array) {
+            self.longest = self.longest.max(ended - started.0);
+        }
+    }
+
+    fn store(self, transaction: &Transaction<'_>) -> Result<()> {
+        let mut note_day = transaction.prepare_cached(
+            "INSERT INTO days VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET
+                lowest_ended = coalesce(min(lowest_ended, ?2), lowest_ended, ?2),
+                highest_submitted = coalesce(max(highest_submitted, ?3), highest_submitted, ?3)",
+        )?;
+        for (day, (lowest, highest)) in self.days {
+            note_day.execute(params![day, lowest, highest])?;
+        }
+        transaction.execute("UPDATE progress SET longest = ?1 WHERE longest < ?1", [self.longest])?;
+        Ok(())
+    }
 }

@@ -29,6 +29,7 @@ use berth_raft::Replica;
 use tokio::runtime::Handle;
 
 use super::{PAGE, Server, ShowCheckpoint, account_views, formatted, queue_views, stats, views};
+use berth_actors::Actors;
 use berth_net::api::resources::ListVolumes;
 
 impl Server {
@@ -49,11 +50,13 @@ impl Server {
             return incoming.refuse(error);
         }
         if Replica::is_from_raft(&incoming) {
-            return self.replica.answer(incoming).await;
+            return Box::pin(self.replica.answer(incoming)).await;
         }
         let calls = self.calls_runtime.clone();
         let answer = async move {
             match self.check_node(&incoming).await {
+                // These are most of a large cluster's calls, and each agent has two of them open all the time.
+                Ok(()) if Actors::is_routine(&incoming) => self.actors.answer_agent(incoming).await,
                 // The future of `route` is as large as the largest handler's. Boxed, it is not copied on each
                 // move.
                 Ok(()) => match admin_name(&incoming) {
@@ -79,7 +82,7 @@ impl Server {
         if incoming.method() == Probe::METHOD || self.replica.read(|ledger| ledger.node_id(node).is_ok()) {
             return Ok(());
         }
-        self.read(|ledger| ledger.node_id(node).map(drop)).await
+        Box::pin(self.read(|ledger| ledger.node_id(node).map(drop))).await
     }
 
     /// Passes a call to its handler. A call that is not listed here is for the actors or for Raft.

@@ -65,8 +65,10 @@ fn draft(rng: &mut Rng, number: u32, nodes: u32, cores: u32) -> Draft {
     Draft { flags, nodes: f64::from(taken) / f64::from(cores), elements, time }
 }
 
-/// The submissions to make in rotation. Each user asks for between 1.2 and 6 times as long as their jobs take.
-fn submissions(nodes: u32, cores: u32) -> Vec<Submit> {
+/// The submissions that first fill the machine, and those to make in rotation after them. The first ones are partly
+/// done, as they would be at any moment of a busy day. Each user asks for between 1.2 and 6 times as long as their
+/// jobs take.
+fn submissions(nodes: u32, cores: u32) -> (Vec<Submit>, Vec<Submit>) {
     let mut rng = Rng::with_seed(1);
     let mut numbers = Vec::from_iter(0..USERS * JOBS_PER_USER);
     rng.shuffle(&mut numbers);
@@ -75,28 +77,38 @@ fn submissions(nodes: u32, cores: u32) -> Vec<Submit> {
     let node_time: f64 =
         drafts.iter().map(|draft| f64::from(draft.elements) * draft.nodes * draft.time).sum();
     let seconds_per_unit = f64::from(nodes) * runs / (ENDS_PER_SECOND * node_time);
-    let submission = |(number, Draft { flags, elements, time, .. }): (u32, Draft)| {
+    let submission = |number: u32, &Draft { ref flags, elements, time, .. }: &Draft, part_left: f64| {
         let user = Uid(FIRST_UID + number % USERS);
-        let seconds = time * seconds_per_unit;
-        let mut call = workload::job(flags, &["sleep", &format!("{seconds:.3}")], None);
+        let seconds = time * seconds_per_unit * part_left;
+        let mut call = workload::job(flags.clone(), &["sleep", &format!("{seconds:.3}")], None);
         call.user = user;
         call.job.limit = Some(Duration::from_secs_f64(1.0 + seconds * (1.2 + f64::from(user.0 % 5) * 1.2)));
         call.job.array = (elements > 1).then(|| format!("1-{elements}"));
         call
     };
-    (0..).zip(drafts).map(submission).collect()
+    let mut first = Vec::new();
+    let mut free_nodes = f64::from(nodes);
+    for (number, draft) in (0..).zip(drafts.iter().cycle()) {
+        if free_nodes <= 0.0 {
+            break;
+        }
+        free_nodes -= f64::from(draft.elements) * draft.nodes;
+        first.push(submission(number, draft, rng.f64()));
+    }
+    (first, (0..).zip(&drafts).map(|(number, draft)| submission(number, draft, 1.0)).collect())
 }
 
 impl Benchmark<'_> {
     pub(super) async fn busy(&self, policy: QueuePolicy) -> Result<Figures> {
         let nodes = self.client.call(&ListNodes).await?.len() as u32;
         let (cores, _) = self.cores().await?;
-        let calls = submissions(nodes, cores as u32 / nodes);
+        let (first_calls, calls) = submissions(nodes, cores as u32 / nodes);
         let max_per_user = ("max-per-user".into(), format!("core={}", (cores * USER_SHARE).ceil()));
         control(&self.client, Action::EditQueue("default".into(), RulesEdit::Set(vec![max_per_user])))
             .await?;
         control(&self.client, Action::Configure(vec![("queue.policy".into(), policy.to_string())])).await?;
         self.set_started(false).await?;
+        self.fill(&first_calls, first_calls.len() as u64).await?;
         let submit_rate = Some(self.fill(&calls, self.sizes.pending).await?);
         self.set_started(true).await?;
         sleep(WARM_UP.min(self.sizes.duration)).await;
