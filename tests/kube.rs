@@ -1,7 +1,11 @@
 //! Tests of `berth kube` against a real Kubernetes control plane. They need `etcd`, `kubectl`,
-//! `kube-apiserver` and `kube-scheduler` on the path.
+//! `kube-apiserver`, `kube-controller-manager` and `kube-scheduler` on the path.
 
+mod native;
+mod objects;
 mod plane;
+mod training;
+mod verdicts;
 
 use std::collections::BTreeMap;
 
@@ -48,6 +52,26 @@ impl Site {
 
     fn add(&self, pod: Value) {
         self.plane.create(PODS, pod);
+    }
+
+    /// Installs the definition of the scheduler plugins' PodGroups.
+    fn install_pod_groups(&self) {
+        let schema =
+            json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
+        let spec = json!({
+            "group": "scheduling.x-k8s.io", "scope": "Namespaced", "names": {"plural": "podgroups", "kind": "PodGroup"},
+            "versions": [{"name": "v1alpha1", "served": true, "storage": true, "schema": schema}],
+        });
+        let definition = json!({"metadata": {"name": "podgroups.scheduling.x-k8s.io"}, "spec": spec});
+        self.plane.create("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", definition);
+    }
+
+    fn add_pod_group(&self, name: &str, size: usize) {
+        let mut group = objects::named(name, json!({"minMember": size}));
+        group["apiVersion"] = json!("scheduling.x-k8s.io/v1alpha1");
+        group["kind"] = json!("PodGroup");
+        let path = "/apis/scheduling.x-k8s.io/v1alpha1/namespaces/default/podgroups";
+        until("there are PodGroups", || self.plane.try_create(path, &group).is_ok());
     }
 
     fn pod(&self, name: &str) -> Value {
@@ -121,6 +145,15 @@ impl Site {
         }
         assert!(self.cluster.sh("berth audit").ok().starts_with("clean"));
     }
+}
+
+/// Serves HTTP on loopback until the returned runtime is dropped, and returns the URL too.
+fn serve(routes: axum::Router) -> (String, tokio::runtime::Runtime) {
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
+    let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    runtime.spawn(axum::serve(listener, routes).into_future());
+    (url, runtime)
 }
 
 fn condition(pod: &Value, kind: &str) -> Value {
@@ -317,8 +350,8 @@ fn each_hard_requirement_is_kept_or_named_in_an_event() {
     add("typo", json!({"annotations": {"berth/ssd": "lots"}}));
     add("lost", json!({"annotations": {"berth/queue": "none"}}));
     add("gated", json!({"schedulingGates": [{"name": "later"}]}));
-    site.await_reason("disk", "berth does not implement persistentVolumeClaim volumes (`data`)");
-    site.await_reason("device", "berth does not implement resourceClaims (`gpu`)");
+    site.await_reason("disk", "its volume claim `default/data` does not exist");
+    site.await_reason("device", "its resource claim `default/gpu` does not exist");
     site.await_reason("typo", "must be a size");
     site.await_reason("lost", "`none`");
     assert_eq!((&site.pod("disk")["status"]["phase"], site.bound("").len()), (&json!("Pending"), 0));
@@ -386,19 +419,8 @@ fn nodes_and_pod_groups_are_followed_through_an_outage_of_the_api_server() {
         site.add(grouped(number));
     }
     site.await_reason("g0", "its group has no size");
-    let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
-    let spec = json!({
-        "group": "scheduling.x-k8s.io", "scope": "Namespaced", "names": {"plural": "podgroups", "kind": "PodGroup"},
-        "versions": [{"name": "v1alpha1", "served": true, "storage": true, "schema": schema}],
-    });
-    let definition = json!({"metadata": {"name": "podgroups.scheduling.x-k8s.io"}, "spec": spec});
-    site.plane.create("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", definition);
-    let group = json!({"apiVersion": "scheduling.x-k8s.io/v1alpha1", "kind": "PodGroup", "metadata": {"name": "g"}, "spec": {"minMember": 3}});
-    until("there are PodGroups", || {
-        site.plane
-            .try_create("/apis/scheduling.x-k8s.io/v1alpha1/namespaces/default/podgroups", &group)
-            .is_ok()
-    });
+    site.install_pod_groups();
+    site.add_pod_group("g", 3);
     site.await_reason("g0", "only 2 of its 3 pods fit");
 
     site.plane.api_server = None;
@@ -424,4 +446,24 @@ fn nodes_and_pod_groups_are_followed_through_an_outage_of_the_api_server() {
     until("the graph follows", || sorted(racks()) == [r#"["n1","r0"]"#, r#"["n2","r1"]"#, r#"["n3","r7"]"#]);
     site.await_total("core", "allocated", 8.0);
     site.clear();
+}
+
+#[test]
+#[ignore = "it needs a Kubernetes control plane"]
+fn a_local_cluster_starts_no_agents_for_the_nodes_of_kubernetes() {
+    let plane = Plane::start();
+    plane.add_nodes(0..2, 2, 4);
+    let script = format!(
+        "berth kube --kubeconfig {} & bridge=$!
+        until berth node list | grep -q n1; do sleep 0.1; done
+        berth resources add late.toml
+        berth run -w late true
+        kill $bridge
+        ls \"$(dirname \"$BERTH_CONFIG\")\"",
+        plane.kubeconfig()
+    );
+    plane.shell.write("late.toml", "[[nodes]]\nnames = 'late'\ncores = 1");
+    plane.shell.script("try", &script);
+    let files = plane.shell.sh("berth start --servers 1 --agents 0 --racks 0 -- ./try").ok();
+    assert!(files.contains("late.toml") && !files.contains("n0.toml"), "{files}");
 }

@@ -235,7 +235,7 @@ impl LocalCluster {
             let status = client.status().await?;
             let is_led = status.leader.is_some()
                 && status.servers.iter().all(|server| server.role != ServerRole::Unreachable);
-            let nodes = if is_led { client.call(&ListNodes).await? } else { Vec::new() };
+            let nodes = if is_led { with_agents(client.call(&ListNodes).await?) } else { Vec::new() };
             let agents = BTreeSet::from_iter(
                 nodes.iter().map(|node| simulator.clone().unwrap_or(Daemon::Agent(node.name.clone()))),
             );
@@ -279,7 +279,7 @@ impl LocalCluster {
                 continue;
             }
             known_size = size;
-            let nodes = client.call_without_timeout(&ListNodes).await?;
+            let nodes = with_agents(client.call_without_timeout(&ListNodes).await?);
             let old: BTreeSet<&str> = known.iter().map(|node| &*node.name).collect();
             let lacks_agent = |node: &&Node| self.pid(&Daemon::Agent(node.name.clone())).is_none();
             self.start_agents(nodes.iter().filter(|node| !old.contains(&*node.name)).filter(lacks_agent))?;
@@ -324,4 +324,10 @@ impl Drop for LocalCluster {
             }
         }
     }
+}
+
+/// Leaves out the nodes of Kubernetes, which have no agents.
+fn with_agents(mut nodes: Vec<Node>) -> Vec<Node> {
+    nodes.retain(|node| !node.is_kubernetes());
+    nodes
 }

@@ -14,6 +14,17 @@ rules:
   - { apiGroups: [""], resources: [nodes, namespaces], verbs: [list, watch] }
   - { apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch] }
   - { apiGroups: [scheduling.x-k8s.io], resources: [podgroups], verbs: [list, watch] }
+  - { apiGroups: [scheduling.k8s.io], resources: [podgroups, workloads], verbs: [list, watch] }
+  # It gives volumes to claims, and tells provisioners for which node to make one.
+  - { apiGroups: [""], resources: [persistentvolumes, persistentvolumeclaims], verbs: [list, watch, patch] }
+  - apiGroups: [storage.k8s.io]
+    resources: [storageclasses, csinodes, csidrivers, csistoragecapacities, volumeattachments]
+    verbs: [list, watch]
+  # It allocates devices to claims.
+  - { apiGroups: [resource.k8s.io], resources: [deviceclasses, resourceslices, resourceclaims], verbs: [list, watch] }
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaims, resourceclaims/status, resourceclaims/binding]
+    verbs: [patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -16,7 +16,9 @@ use kube::{Api, Client, Config, Error};
 use serde_json::{Value, json};
 
 use crate::Options;
+use crate::cluster::ObjectKey;
 use crate::read::{PendingStatus, PodRef};
+use crate::watch::Kind;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 /// The longest pause, in seconds, that the bridge accepts from a throttled reply.
@@ -28,18 +30,45 @@ const MAX_EVENT_MESSAGE: usize = 1024;
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum ApiRequest {
     /// Binds a pod to a node.
-    Bind { pod: PodRef, node: String },
+    Bind {
+        pod: PodRef,
+        node: String,
+    },
     /// Lists the pods on a node that have not finished, in case the watch is behind. `job` is the job that
     /// waits for the answer.
-    ListPodsOnNode { job: JobId, node: String },
+    ListPodsOnNode {
+        job: JobId,
+        node: String,
+    },
     /// Gets the UID of the pod that has this pod's name now, if there is one.
     LookUp(PodRef),
     /// Deletes a pod, and records an event that says why.
     Evict(PodRef, Eviction),
     /// Writes why a pod is waiting to its status, and records a `FailedScheduling` event.
-    UpdateStatus { pod: PodRef, version: String, pending_status: PendingStatus },
+    UpdateStatus {
+        pod: PodRef,
+        version: String,
+        pending_status: PendingStatus,
+    },
     /// Records a `Scheduled` event for a pod that has been bound.
-    RecordScheduled { pod: PodRef, node: String },
+    RecordScheduled {
+        pod: PodRef,
+        node: String,
+    },
+    Write(Box<Write>),
+}
+
+/// A change to a claim or a volume. It takes effect only if the object has not changed since the bridge saw it.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Write {
+    pub(crate) object: ObjectKey,
+    /// The `resourceVersion` that the bridge has seen.
+    pub(crate) version: String,
+    /// A merge patch for the object, and then one for its status. Either may be null.
+    pub(crate) patch: Value,
+    pub(crate) status: Value,
+    /// The devices that the change allocates.
+    pub(crate) devices: Vec<String>,
 }
 
 /// Why a pod is being deleted.
@@ -64,7 +93,8 @@ pub(crate) enum Failure {
     Unsure(String),
 }
 
-/// The result of a request: the UIDs of the pods that it found, which is an empty list for a write.
+/// The result of a request: the UIDs of the pods that it found, or the versions of an object that a [`Write`] has
+/// replaced. It is empty for any other request.
 pub(crate) type Outcome = Result<Vec<String>, Failure>;
 
 /// A connection to the Kubernetes API server.
@@ -133,6 +163,7 @@ impl Kubernetes {
                 self.post(pod, &format!("pods/{}/binding", pod.name), binding).await?;
             }
             ApiRequest::Evict(pod, eviction) => self.evict(pod, eviction).await?,
+            ApiRequest::Write(write) => return self.write(write).await,
             ApiRequest::UpdateStatus {
                 pod,
                 version,
@@ -150,6 +181,35 @@ impl Kubernetes {
             }
         }
         Ok(Vec::new())
+    }
+
+    async fn write(
+        &self,
+        Write { object: (kind, key), version, patch, status, .. }: &Write,
+    ) -> Result<Vec<String>, Error> {
+        let api = if *kind == Kind::ResourceClaims { "apis/resource.k8s.io/v1" } else { "api/v1" };
+        let (collection, name) = match key.split_once('/') {
+            Some((namespace, name)) => (format!("/{api}/namespaces/{namespace}/{}", kind.plural()), name),
+            None => (format!("/{api}/{}", kind.plural()), key.as_str()),
+        };
+        let mut replaced = Vec::new();
+        let mut version = version.clone();
+        for (name, patch) in [(name.to_owned(), patch), (format!("{name}/status"), status)] {
+            if patch.is_null() {
+                continue;
+            }
+            let mut patch = patch.clone();
+            patch["metadata"]["resourceVersion"] = version.as_str().into();
+            let request = Request::new(&collection).patch_metadata(
+                &name,
+                &PatchParams::default(),
+                &Patch::Merge(patch),
+            );
+            let written: Value = self.client.request(request.map_err(Error::BuildRequest)?).await?;
+            let new = written["metadata"]["resourceVersion"].as_str().unwrap_or_default().to_owned();
+            replaced.push(std::mem::replace(&mut version, new));
+        }
+        Ok(replaced)
     }
 
     async fn evict(&self, pod: &PodRef, Eviction { is_preemption, message }: &Eviction) -> Result<(), Error> {

@@ -7,10 +7,11 @@
 //! # The path of one pod
 //!
 //! 1. A watch sees a new pod that names this scheduler (`watch.rs`), and reduces it to what placement
-//!    depends on (`read/`). The bridge keeps the result in its view of Kubernetes (`cluster.rs`).
+//!    depends on (`read/`). The bridge keeps the result in its view of Kubernetes (`cluster/`).
 //! 2. Once the pod's PodGroup is complete, the bridge submits its pods as one job (`bridge/groups.rs`).
 //! 3. The ledger grants the job its nodes, and the bridge learns of it (`bridge/ledger_sync.rs`).
-//! 4. The bridge checks that each pod still fits (`bridge/binding.rs`), and sends its Binding (`api.rs`).
+//! 4. The bridge checks that each pod still fits (`bridge/binding.rs`), gives its claims their devices and volumes
+//!    (`bridge/claims.rs`), and sends its Binding (`api.rs`).
 //! 5. When the pod ends, the bridge releases its resources in the ledger (`bridge/jobs.rs`).
 //!
 //! `bridge/` makes every decision and does no I/O. `io_loop.rs` connects it to the network.
@@ -18,6 +19,7 @@
 mod api;
 mod bridge;
 mod cluster;
+mod expression;
 mod io_loop;
 mod read;
 mod watch;

@@ -2,6 +2,8 @@
 //! Bindings. Each run has a fresh control plane.
 
 #[allow(dead_code)]
+mod objects;
+#[allow(dead_code)]
 mod plane;
 
 use std::pin::pin;
@@ -13,6 +15,7 @@ use kube::api::{ListParams, PostParams, WatchParams};
 use kube::core::Request;
 
 use self::harness::*;
+use self::objects::{DEVICE_CLASSES, RESOURCE_CLAIMS, SLICES, gpu_claim_spec, gpu_class, gpu_slice, named};
 use self::plane::{PODS, Plane, Process, pod};
 
 #[allow(dead_code, unused_imports)]
@@ -50,11 +53,45 @@ fn bindings<T>(plane: &Plane, count: usize, begin: impl AsyncFnOnce() -> T) -> (
     })
 }
 
-fn backlog(scheduler: &str) -> Plane {
+/// A control plane with waiting pods. With `has_claims`, each pod claims one GPU.
+fn backlog(scheduler: &str, has_claims: bool) -> Plane {
     let plane = Plane::start();
     plane.add_nodes(0..NODES, 16, 8);
-    plane.create_all(PODS, (0..COUNT).map(|number| pod(&format!("p{number}"), scheduler, "1")));
+    if has_claims {
+        plane.create(DEVICE_CLASSES, gpu_class());
+        plane.create_all(SLICES, (0..NODES).map(|number| gpu_slice(&format!("n{number}"), 8)));
+        plane.create_all(
+            RESOURCE_CLAIMS,
+            (0..COUNT).map(|number| named(&format!("p{number}"), gpu_claim_spec(1))),
+        );
+    }
+    let waiting = |number| {
+        let name = format!("p{number}");
+        let mut pod = pod(&name, scheduler, "1");
+        if has_claims {
+            pod["spec"]["resourceClaims"] = json!([{"name": "gpu", "resourceClaimName": name}]);
+        }
+        pod
+    };
+    plane.create_all(PODS, (0..COUNT).map(waiting));
     plane
+}
+
+/// Starts berth's servers, and returns them with the command for a bridge.
+fn start_berth(plane: &Plane) -> (Cluster, String) {
+    let nothing = Uniform { nodes: 0, racks: 0, ..FOUR_NODES };
+    (
+        Cluster::start_with(3, nothing.to_toml(), &[]),
+        format!("berth kube --kubeconfig {}", plane.kubeconfig()),
+    )
+}
+
+/// The pods with claims that a scheduler binds in a second. The time is from the scheduler's start, because claims are
+/// written before the first Binding.
+fn rate_with_claims(plane: &Plane, start: impl Fn() -> Process) -> f64 {
+    let began = Instant::now();
+    let (times, _scheduler) = bindings(plane, COUNT, async || start());
+    COUNT as f64 / (times[COUNT - 1] - began).as_secs_f64()
 }
 
 fn rate(times: &[Instant]) -> f64 {
@@ -62,7 +99,7 @@ fn rate(times: &[Instant]) -> f64 {
 }
 
 fn ceiling() -> f64 {
-    let plane = backlog("none");
+    let plane = backlog("none", false);
     let bind = async |number: usize| {
         let binding = json!({"metadata": {"name": format!("p{number}")}, "target": {"name": format!("n{}", number % NODES)}});
         let request = Request::new(format!("{PODS}/p{number}/binding"))
@@ -95,13 +132,20 @@ fn contest(plane: &Plane, scheduler: &str, start: impl Fn() -> Process) -> (f64,
 fn main() {
     println!("pods a second: bare, kube-scheduler, berth, ratio; takeover: kube-scheduler, berth, ratio");
     for _ in 0..ROUNDS {
-        let plane = backlog("default-scheduler");
+        let plane = backlog("default-scheduler", true);
+        let theirs = rate_with_claims(&plane, || plane.start_kube_scheduler());
+        drop(plane);
+        let plane = backlog("berth", true);
+        let (cluster, line) = start_berth(&plane);
+        let ours = rate_with_claims(&plane, || Process::start(&cluster, "bridge.log", &line));
+        drop((cluster, plane));
+        println!("with claims: {theirs:.0} {ours:.0} {:.2}", ours / theirs);
+
+        let plane = backlog("default-scheduler", false);
         let theirs = contest(&plane, "default-scheduler", || plane.start_kube_scheduler());
         drop(plane);
-        let plane = backlog("berth");
-        let nothing = Uniform { nodes: 0, racks: 0, ..FOUR_NODES };
-        let cluster = Cluster::start_with(3, nothing.to_toml(), &[]);
-        let line = format!("berth kube --kubeconfig {}", plane.kubeconfig());
+        let plane = backlog("berth", false);
+        let (cluster, line) = start_berth(&plane);
         let ours = contest(&plane, "berth", || Process::start(&cluster, "bridge.log", &line));
         drop((cluster, plane));
         let faster = ours.0 / theirs.0;

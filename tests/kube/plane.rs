@@ -1,5 +1,5 @@
-//! A real etcd and kube-apiserver on loopback. There is no kubelet and there are no controllers, so the tests
-//! do their part.
+//! A real etcd and kube-apiserver on loopback. There is no kubelet, and controllers run only if a test starts them, so
+//! the tests do their part.
 
 use std::fs::File;
 use std::net::TcpListener;
@@ -128,6 +128,14 @@ impl Plane {
     pub(crate) fn start_kube_scheduler(&self) -> Process {
         let line = "kube-scheduler --kubeconfig kubeconfig --secure-port 0 --kube-api-qps 5000 --kube-api-burst 5000";
         Process::start(&self.shell, "scheduler.log", line)
+    }
+
+    /// Starts Kubernetes's controllers of Jobs, volumes and claims.
+    pub(crate) fn start_controllers(&self) -> Process {
+        let line = "kube-controller-manager --kubeconfig kubeconfig --secure-port 0 --leader-elect=false \
+            --kube-api-qps 5000 --kube-api-burst 5000 --pvclaimbinder-sync-period 1s --controllers \
+            job-controller,persistentvolume-binder-controller,ephemeral-volume-controller,resourceclaim-controller";
+        Process::start(&self.shell, "controllers.log", line)
     }
 
     pub(crate) fn client(&self) -> &kube::Client {

@@ -121,8 +121,13 @@ fn start_pods(cluster: &Cluster) {
         requests: [("cpu".into(), 1000)].into(),
         ..PodInfo::default()
     });
-    let foreign_pod =
-        ForeignPod { node: "kube0".into(), is_static: true, info: info.clone(), fingerprint: 12 };
+    let foreign_pod = ForeignPod {
+        node: "kube0".into(),
+        is_static: true,
+        info: info.clone(),
+        fingerprint: 12,
+        volumes: Vec::new(),
+    };
     let pod =
         Pod { uid: "u1".into(), name: "trainer".into(), info, fingerprints: [13, 14], ..Pod::default() };
     let changes = vec![

@@ -15,7 +15,7 @@ use berth_sched::ledger::{PodJob, PodPlacement};
 
 use super::{Bridge, RETRY, TICK, Topic};
 use crate::api::{ApiRequest, Failure, Outcome};
-use crate::cluster::{GroupKey, PodIndex, Room};
+use crate::cluster::{GroupKey, Index, Room};
 use crate::read::{Pod, PodRef};
 
 /// Contested room is left to other schedulers until they have shown no activity for this long.
@@ -29,7 +29,7 @@ pub(super) struct Bindings {
     /// The node of each pod's Binding, and the Binding's state.
     states: HashMap<String, (String, BindingState)>,
     /// The pods of `states` by node, so that a check of a node's room can count them.
-    by_node: PodIndex<String>,
+    by_node: Index<String>,
     /// The pods in the order in which to bind them. An entry whose state is no longer `Queued` is skipped.
     queue: VecDeque<String>,
 }
@@ -120,16 +120,40 @@ impl Bridge {
                 contested.insert(node);
             }
             self.active.bindings.set(&placement.uid, node, BindingState::Queued);
-            added.push(placement.uid.clone());
+            added.push((position, placement.uid.clone()));
         }
+        let positions = added.iter().map(|(position, _)| *position);
+        let mut progress = self.claim_progress(job, positions.clone());
+        if !progress.is_ready() && self.have_claims_timed_out(job) {
+            progress.lost =
+                positions.map(|position| (position, "its claims were not ready in time".into())).collect();
+        }
+        for (position, why) in &progress.lost {
+            if let Some(key) = self.cluster.pod(&job.pods[*position].uid).and_then(GroupKey::of) {
+                self.active.back_off(key, self.now + 2 * RETRY, Some(why.clone()));
+            }
+            lost.push(*position);
+        }
+        if !progress.lost.is_empty() {
+            self.forget_refusals();
+        }
+        let is_ready = progress.is_ready();
+        let mut may_bind = false;
         if !has_begun && !lost.is_empty() {
             lost = unbound.to_vec();
-        } else if self.may_bind_contested(job.id, contested) {
-            self.active.bindings.queue.extend(added);
-        } else {
-            for uid in added.iter() {
-                self.active.bindings.remove(uid);
+        } else if progress.lost.is_empty() && self.may_bind_contested(job.id, contested) {
+            self.advance_claims(job, progress);
+            may_bind = is_ready;
+        }
+        for (_, uid) in added {
+            if may_bind {
+                self.active.bindings.queue.push_back(uid);
+            } else {
+                self.active.bindings.remove(&uid);
             }
+        }
+        if may_bind || !lost.is_empty() {
+            self.forget_claims(job);
         }
         for placement in lost.iter().map(|&position| &job.pods[position]) {
             self.active.bindings.remove(&placement.uid);
@@ -218,7 +242,9 @@ impl Bridge {
             let is_granted = job.state == State::Running && placement.node.as_ref() == Some(&node);
             // The first Binding commits the whole job, so every pod must fit before it is sent.
             let at_stake = if self.has_begun(job) { std::slice::from_ref(placement) } else { &job.pods[..] };
-            if is_granted && at_stake.iter().all(|placement| self.can_bind(placement)) {
+            let position = self.active.owners.get(&uid).map(|&(_, position)| position);
+            let has_claims = self.claim_progress(job, position).is_ready();
+            if is_granted && has_claims && at_stake.iter().all(|placement| self.can_bind(placement)) {
                 self.active.bindings.set(&uid, &node, BindingState::Sent);
                 return Some(ApiRequest::Bind { pod: pod.id.clone(), node });
             }

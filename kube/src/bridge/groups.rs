@@ -9,7 +9,7 @@ use std::collections::BTreeSet;
 use berth_sched::job::{JobId, State};
 use berth_sched::ledger::PodChange;
 use berth_sched::pods;
-use berth_sched::pods::{Fingerprint, Gang};
+use berth_sched::pods::{Fingerprint, Gang, Mapping};
 
 use super::{Bridge, RETRY, Topic, ledger_sync};
 use crate::cluster::GroupKey;
@@ -76,6 +76,7 @@ impl Bridge {
         if self.active.backoff.get(key).is_some_and(|(until, _)| *until <= self.now) {
             self.active.backoff.remove(key);
         }
+        self.deallocate(key);
         let by_state = self.pods_by_state(key);
         let Division { to_submit, gang_size, why_waiting } = match self.active.backoff.get(key) {
             Some((_, reason)) => Division::none(reason.clone()),
@@ -113,6 +114,7 @@ impl Bridge {
                 (Some((_, State::Running)), _) => by_state.placed += 1,
                 _ if pod.node.is_some() => by_state.placed += 1,
                 (Some((id, _)), _) => by_state.queued.push(id),
+                (None, _) if self.abandoned_claims(pod).next().is_some() => {}
                 (None, None) => by_state.unsubmitted.push((pod, spec)),
                 (None, Some(Unschedulable::Invalid(why))) => by_state.invalid.push((pod, why)),
                 (None, Some(Unschedulable::Gated)) => {}
@@ -140,7 +142,8 @@ impl Bridge {
         [of_info, fingerprint((of_info, &pod.scheduling, self.size_for(pod)))]
     }
 
-    /// Builds the gang of some pods, and returns it with the first queue that one of them names.
+    /// Builds the gang of some pods, and returns it with the first queue that one of them names, or else the
+    /// first of their namespace's.
     fn gang(&self, key: &GroupKey, pods: &[(&Pod, &SchedulingSpec)]) -> (Gang, Option<String>) {
         let for_ledger = |(pod, spec): &(&Pod, &SchedulingSpec)| pods::Pod {
             uid: pod.id.uid.clone(),
@@ -148,10 +151,22 @@ impl Bridge {
             info: pod.info.clone(),
             constraints: spec.constraints.clone(),
             fingerprints: self.fingerprints_of(pod),
+            claims: spec.claims.clone(),
         };
         let all = || pods.iter().map(|(_, spec)| *spec);
         let group = if let GroupKey::Group(name) = key { self.cluster.groups.get(name) } else { None };
+        let namespace = all().find_map(|spec| spec.mapping.as_deref());
+        let mapping = namespace.map(|namespace| Mapping {
+            user: namespace.user,
+            account: all().find_map(|spec| spec.account.as_ref()).or(namespace.accounts.first()).cloned(),
+            deadline: all().map(|spec| spec.deadline).reduce(|one, other| Some(one?.max(other?))).flatten(),
+        });
+        let queue = all()
+            .find_map(|spec| spec.queue.as_ref())
+            .or(namespace.and_then(|namespace| namespace.queues.first()));
         let gang = Gang {
+            mapping,
+            same: all().find_map(|spec| spec.same.clone()),
             group: all().find_map(|spec| spec.group.clone()),
             // The gang gets the least that any of its pods is allowed, so that one pod cannot lend its
             // priority or its right to preempt to the others.
@@ -164,7 +179,7 @@ impl Bridge {
             grace: all().map(|spec| spec.grace).max().unwrap_or_default(),
             pods: pods.iter().map(for_ledger).collect(),
         };
-        (gang, all().find_map(|spec| spec.queue.clone()))
+        (gang, queue.cloned())
     }
 }
 

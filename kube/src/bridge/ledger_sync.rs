@@ -18,6 +18,8 @@ use crate::read::PendingStatus;
 /// The number of changes at which a call is full. Small calls let the first pods be bound while the rest are
 /// still being submitted.
 const MAX_CHANGES: usize = 500;
+/// About the most devices that are tested against a filter for one call, so that the bridge's lease does not run out.
+const MAX_EVALUATIONS: usize = 2000;
 /// The encoded size of its changes at which a call is full, in bytes.
 const MAX_BYTES: usize = 2 << 20;
 /// The most jobs whose pending reasons one call asks for.
@@ -75,14 +77,24 @@ impl Bridge {
     fn review(&mut self) -> (Vec<Topic>, Vec<PodChange>) {
         let mut all = Vec::new();
         let mut bytes = 0;
-        while all.len() < MAX_CHANGES
+        if std::mem::take(&mut self.cluster.has_new_filter) {
+            self.mark_slices();
+        }
+        self.cluster.devices.evaluations = 0;
+        while self.cluster.devices.evaluations < MAX_EVALUATIONS
+            && all.len() < MAX_CHANGES
             && bytes < MAX_BYTES
             && let Some(topic) = self.active.stale.pop_first()
         {
             let changes = match &topic {
                 Topic::Host(name) => Vec::from_iter(self.review_host(name)),
                 Topic::Budget(name) => Vec::from_iter(self.review_budget(name)),
-                Topic::ForeignPod(uid) => Vec::from_iter(self.review_foreign_pod(uid)),
+                Topic::ResourceSlice(name) => Vec::from_iter(self.review_resource_slice(name)),
+                Topic::Volume(name) => Vec::from_iter(self.review_volume(name)),
+                Topic::ForeignPod(uid) => [self.review_foreign_pod(uid), self.review_nominated_pod(uid)]
+                    .into_iter()
+                    .flatten()
+                    .collect(),
                 Topic::Job(id) => self.review_job(*id),
                 // Groups sort last, so only groups are left. They are reviewed together, to submit them by
                 // priority.
@@ -131,6 +143,10 @@ impl Bridge {
                 "this bridge is active"
             );
         }
+        if std::mem::replace(&mut self.cluster.version, job_updates.version) != job_updates.version {
+            self.resolve_pods(|_| true);
+            self.active.mark_stale(self.cluster.hosts.keys().cloned().map(Topic::Host));
+        }
         for (position, why) in refused {
             if let Some(topic) = topics.get(position as usize) {
                 self.handle_refusal(topic.clone(), why);
@@ -169,7 +185,7 @@ impl Bridge {
             }
             Topic::Host(name) => _ = fingerprints.hosts.remove(name),
             Topic::ForeignPod(uid) => _ = fingerprints.foreign_pods.remove(uid),
-            Topic::Budget(_) | Topic::Job(_) => {}
+            Topic::Budget(_) | Topic::ResourceSlice(_) | Topic::Volume(_) | Topic::Job(_) => {}
         }
         tracing::warn!(?topic, why, "berth refused a change");
         self.active.later.insert((again, topic));
@@ -192,7 +208,10 @@ impl Bridge {
             cluster.pods().keys().chain(fingerprints.foreign_pods.keys()).cloned().map(Topic::ForeignPod),
         );
         active.mark_stale(cluster.pods_by_group.keys().cloned().map(Topic::Group));
+        active.mark_stale(fingerprints.nominated_pods.keys().cloned().map(Topic::ForeignPod));
+        active.mark_stale(fingerprints.slices.keys().filter_map(|key| Topic::of_slice(key)));
         active.fingerprints = fingerprints;
+        self.mark_slices();
     }
 
     /// Stores the ledger's latest record of a job, and marks the job and its pods as stale.
@@ -229,6 +248,7 @@ impl Bridge {
                 contested: None,
                 node_listings: BTreeMap::new(),
                 partly_bound_since: None,
+                claims_since: None,
                 next_review: None,
             },
         };

@@ -9,14 +9,16 @@
 //! | --- | --- |
 //! | `watch_events.rs` | Applies watch events, and marks topics as stale |
 //! | `ledger_sync.rs` | Runs the reviews, sends their changes to the ledger, and handles its replies |
-//! | `node_sync.rs` | Reviews nodes, disruption budgets and foreign pods |
+//! | `node_sync.rs` | Reviews nodes, slices, disruption budgets and other schedulers' pods |
 //! | `groups.rs` | Reviews PodGroups and lone pods, and submits them as jobs |
 //! | `jobs.rs` | Reviews jobs, from the queue to the release of the last pod |
+//! | `claims.rs` | Gives the claims of granted pods their devices and volumes |
 //! | `binding.rs` | Binds granted pods |
 //! | `api_queue.rs` | Queues every other request to Kubernetes |
 
 mod api_queue;
 mod binding;
+mod claims;
 mod groups;
 mod jobs;
 mod ledger_sync;
@@ -35,6 +37,7 @@ use uuid::Uuid;
 
 use self::api_queue::ApiQueue;
 use self::binding::Bindings;
+use self::claims::Writes;
 use self::ledger_sync::Call;
 use crate::Options;
 use crate::api::{ApiRequest, Failure, Outcome};
@@ -98,6 +101,7 @@ struct ActiveState {
     /// When to ask next for the reasons of pending jobs, and the job id to go on from.
     next_explain: Option<(Instant, JobId)>,
     bindings: Bindings,
+    writes: Writes,
     api_queue: ApiQueue,
 }
 
@@ -109,7 +113,10 @@ enum Topic {
     Host(String),
     /// A PodDisruptionBudget, by its full name.
     Budget(String),
-    /// A pod that may count as foreign use, by its UID.
+    /// A ResourceSlice or a volume, by its name.
+    ResourceSlice(String),
+    Volume(String),
+    /// A pod that may count as foreign use, or be nominated for a node, by its UID.
     ForeignPod(String),
     Job(JobId),
     Group(GroupKey),
@@ -125,6 +132,8 @@ struct Job {
     node_listings: BTreeMap<String, bool>,
     /// When the job was first found with a pod that lost its node and is still waiting for another.
     partly_bound_since: Option<Instant>,
+    /// When the job was first found with claims that were not ready.
+    claims_since: Option<Instant>,
     /// The time of the job's entry in `ActiveState::later`, so that a new entry can replace it.
     next_review: Option<Instant>,
 }
@@ -137,7 +146,7 @@ impl Bridge {
             rack_ssd: options.rack_ssd,
             now,
             cluster: Cluster::default(),
-            unlisted: Kind::ALL.into(),
+            unlisted: Kind::all().collect(),
             watches_behind_until: now,
             last_other_activity: None,
             call: None,
@@ -173,7 +182,15 @@ impl Bridge {
         if self.now >= sent + BridgeSync::LEASE || self.are_watches_behind() {
             return None;
         }
-        self.next_queued_request().or_else(|| self.next_binding()).or_else(|| self.next_scheduled_event())
+        while let Some(request) = self.next_queued_request() {
+            match &request {
+                ApiRequest::Write(write) if self.is_overtaken(write) => {
+                    self.handle_outcome(request, Err(Failure::Conflict))
+                }
+                _ => return Some(request),
+            }
+        }
+        self.next_binding().or_else(|| self.next_scheduled_event())
     }
 
     /// Handles the result of a request to Kubernetes.
@@ -184,6 +201,7 @@ impl Bridge {
         match request {
             ApiRequest::Bind { pod, node } => self.handle_bind_outcome(pod, node, outcome),
             ApiRequest::ListPodsOnNode { job, node } => self.handle_node_listing(job, node, outcome),
+            ApiRequest::Write(write) => self.handle_write_outcome(*write, outcome),
             other => self.handle_queued_outcome(other, outcome),
         }
     }

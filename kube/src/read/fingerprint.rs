@@ -9,14 +9,16 @@ use std::hash::Hasher;
 use std::sync::Arc;
 use std::time::Duration;
 
+use berth_sched::job::Uid;
 use berth_sched::pods::{
-    DisruptionBudget, Fingerprint, Host, Operator, Peers, PodConstraints, PodInfo, Port, Requirement,
-    Selector, SpreadRule, Taint, Toleration,
+    AttachLimit, Claim, ClaimNeeds, Device, DeviceRequest, DeviceState, DisruptionBudget, Fingerprint, Host,
+    MatchAttribute, NodeRule, NodeSelector, Operator, Peers, PodClaims, PodConstraints, PodInfo, PodVolume,
+    Port, Preferences, Provisioning, Requirement, Selector, Slice, SpreadRule, Taint, Toleration,
 };
 use berth_sched::time::Timestamp;
 use siphasher::sip::SipHasher13;
 
-use super::{SchedulingSpec, Unschedulable};
+use super::{NamespaceMapping, SchedulingSpec, Unschedulable, VolumeKind};
 
 pub(crate) fn fingerprint(value: impl Fingerprinted) -> Fingerprint {
     let mut hasher = SipHasher13::new_with_keys(0, 0);
@@ -40,32 +42,79 @@ macro_rules! numbers {
 }
 
 /// Implements `Fingerprinted` for structs, which write their fields in the order that is listed. Leaving a
-/// field out is a compile error.
+/// field out is a compile error. The fields after a semicolon were added later, and each has a number that marks it.
 macro_rules! structs {
-    ($($type:ident { $($field:ident),* })*) => {$(
+    ($($type:ident { $($field:ident),* $(; $($number:literal: $added:ident),*)? })*) => {$(
         impl Fingerprinted for $type {
             fn write(&self, hasher: &mut SipHasher13) {
-                let Self { $($field),* } = self;
+                let Self { $($field,)* $($($added),*)? } = self;
                 $($field.write(hasher);)*
+                $($(write_if_set($number, $added, hasher);)*)?
             }
         }
     )*};
 }
 
+fn write_if_set<T: Fingerprinted + Default + PartialEq>(number: u8, value: &T, hasher: &mut SipHasher13) {
+    if *value != T::default() {
+        (number, value).write(hasher);
+    }
+}
+
 numbers!(u8, u32, u64, i32, i64);
 
 structs! {
-    Host { rack, labels, taints, capacity, fingerprint }
+    Host { rack, labels, taints, capacity, fingerprint; 1: soft_taints, 2: attach_limits, 3: counts_bytes }
     Taint { key, value, effect }
-    Toleration { key, value, effect }
-    PodInfo { namespace, namespace_labels, labels, requests, ports, avoid, is_terminating }
-    PodConstraints { nodes, tolerations, near, spread, ssd }
+    Toleration { key, value, effect; 1: comparison }
+    PodInfo { namespace, namespace_labels, labels, requests, ports, avoid, is_terminating; 1: counts_bytes }
+    PodConstraints { nodes, tolerations, near, spread, ssd; 1: preferences }
+    Preferences { nodes, peers, spread }
     Port { protocol, address, number }
     Peers { topology, pods, namespaces, namespace_labels }
     SpreadRule { topology, pods, max_skew, min_domains, honours_affinity, honours_taints }
     DisruptionBudget { namespace, pods, allowed, fingerprint }
     Requirement { key, operator }
-    SchedulingSpec { group, group_size, queue, priority, may_preempt, grace, created, constraints, unschedulable }
+    SchedulingSpec {
+        group, group_size, queue, priority, may_preempt, grace, created, constraints, unschedulable;
+        2: claims, 3: same, 4: account, 5: deadline, 6: mapping
+    }
+    NamespaceMapping { queues, accounts, user }
+    AttachLimit { count, attached }
+    PodClaims { rules, unallocated, volumes }
+    NodeRule { mismatch, nodes }
+    PodVolume { claim, driver, is_exclusive }
+    Claim { uid, needs }
+    ClaimNeeds { description, requests, match_attributes, provisioning }
+    DeviceRequest { filter, count, min_size }
+    MatchAttribute { attribute, requests }
+    Provisioning { nodes, is_shared }
+    Slice { nodes, devices, errors, fingerprint }
+    Device { id, size, filters, attributes, state }
+    VolumeKind { class, attributes_class, is_block, access_modes }
+}
+
+impl Fingerprinted for NodeSelector {
+    fn write(&self, hasher: &mut SipHasher13) {
+        self.0.write(hasher);
+    }
+}
+
+impl Fingerprinted for Uid {
+    fn write(&self, hasher: &mut SipHasher13) {
+        self.0.write(hasher);
+    }
+}
+
+impl Fingerprinted for DeviceState {
+    fn write(&self, hasher: &mut SipHasher13) {
+        match self {
+            Self::Free => 0_u64.write(hasher),
+            Self::Allocated => 1_u64.write(hasher),
+            Self::Foreign => 2_u64.write(hasher),
+            Self::Unsupported(feature) => (3_u64, feature).write(hasher),
+        }
+    }
 }
 
 impl Fingerprinted for Selector {

@@ -4,15 +4,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use berth_sched::ledger::PodOutcome;
-use berth_sched::pods::{Labels, PodConstraints, PodInfo, Port, Toleration};
+use berth_sched::pods::{Labels, Operator, PodClaims, PodConstraints, PodInfo, PodVolume, Port, Toleration};
 use berth_sched::text::units::parse_size;
 use berth_sched::time::Timestamp;
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::api::core::v1::{PodSpec, PodStatus};
-use kube::api::ObjectMeta;
+use kube::api::{DynamicObject, ObjectMeta};
+use serde::Deserialize;
+use serde_json::Value;
 
 use super::selectors::SelectorReader;
-use super::{created, quantity, requests};
+use super::{NamespaceMapping, NativeGroupName, created, quantity, requests};
+use crate::watch::full_name;
 
 /// The label that names a pod's PodGroup.
 const GROUP: &str = "scheduling.x-k8s.io/pod-group";
@@ -22,6 +25,10 @@ pub(crate) const GROUP_SIZE: &str = "fluence.group-size";
 const SSD: &str = "berth/ssd";
 /// The annotation that names the berth queue for the pod's job.
 const QUEUE: &str = "berth/queue";
+/// The annotation that names the account that pays for it.
+const ACCOUNT: &str = "berth/account";
+/// The annotation that asks for one rack, switch or label value for all of a group's nodes.
+const SAME: &str = "berth/same";
 
 /// What identifies a pod in a request to Kubernetes.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -48,6 +55,37 @@ pub(crate) struct Pod {
     pub(crate) pending_status: PendingStatus,
     /// What berth needs in order to schedule the pod; `None` if the pod names another scheduler.
     pub(crate) scheduling: Option<SchedulingSpec>,
+    pub(crate) volumes: Vec<PodVolume>,
+    pub(crate) declared: Arc<Declared>,
+}
+
+/// What a pod says by itself. `Cluster::resolve` combines it with the objects that it names, which gives
+/// [`Pod::scheduling`] and [`Pod::volumes`].
+#[derive(Debug)]
+pub(crate) struct Declared {
+    pub(crate) scheduling: Option<SchedulingSpec>,
+    pub(crate) priority: i32,
+    pub(crate) volume_claims: Vec<ClaimName>,
+    pub(crate) resource_claims: Vec<ClaimName>,
+    /// The error is the name of a field that berth does not implement.
+    pub(crate) native_group: Option<Result<NativeGroupName, String>>,
+}
+
+/// A pod's reference to a claim.
+#[derive(Debug)]
+pub(crate) struct ClaimName {
+    /// The name by which the pod's spec knows the volume or the claim.
+    pub(crate) in_pod: String,
+    /// The claim's full name. `None` until Kubernetes has made the claim from its template.
+    pub(crate) key: Option<String>,
+    /// Whether the claim comes from a template, so that it must belong to the pod.
+    pub(crate) is_generated: bool,
+}
+
+impl Declared {
+    pub(crate) fn has_claims(&self) -> bool {
+        !(self.volume_claims.is_empty() && self.resource_claims.is_empty())
+    }
 }
 
 /// The part of a pod's status that says why the pod is waiting.
@@ -75,6 +113,12 @@ pub(crate) struct SchedulingSpec {
     pub(crate) constraints: Arc<PodConstraints>,
     /// Why the pod cannot be scheduled as it is; `None` if it can.
     pub(crate) unschedulable: Option<Unschedulable>,
+    pub(crate) claims: Arc<PodClaims>,
+    pub(crate) same: Option<String>,
+    pub(crate) account: Option<String>,
+    /// The pod's `activeDeadlineSeconds`. It counts only in a mapped namespace.
+    pub(crate) deadline: Option<Duration>,
+    pub(crate) mapping: Option<Arc<NamespaceMapping>>,
 }
 
 /// Why a pod cannot be submitted, whatever room there is.
@@ -105,9 +149,13 @@ impl Pod {
 }
 
 /// Reduces a Kubernetes pod. `scheduler` is the name that this bridge schedules for.
-pub(crate) fn pod(core::Pod { metadata, spec, status }: core::Pod, scheduler: &str) -> Pod {
-    let spec = spec.unwrap_or_default();
-    let status = status.unwrap_or_default();
+///
+/// The pod comes as plain JSON, because some fields that matter exist only in some Kubernetes releases.
+pub(crate) fn pod(DynamicObject { metadata, data, .. }: DynamicObject, scheduler: &str) -> Pod {
+    let spec: PodSpec = typed(&data["spec"]);
+    let status: PodStatus = typed(&data["status"]);
+    let of_whole =
+        [&data["status"]["resources"]["requests"], &data["status"]["allocatedResources"]].map(typed);
     let mut reader = SelectorReader::default();
     let namespace = metadata.namespace.clone().unwrap_or_default();
     let labels = metadata.labels.clone().unwrap_or_default();
@@ -119,7 +167,8 @@ pub(crate) fn pod(core::Pod { metadata, spec, status }: core::Pod, scheduler: &s
         namespace: namespace.clone(),
         namespace_labels: Labels::new(),
         labels,
-        requests: requests::of_pod(&spec, &status),
+        requests: requests::of_pod(&spec, &status, of_whole),
+        counts_bytes: false,
         ports: ports(&spec),
         is_terminating: metadata.deletion_timestamp.is_some(),
     };
@@ -129,8 +178,17 @@ pub(crate) fn pod(core::Pod { metadata, spec, status }: core::Pod, scheduler: &s
         _ => None,
     };
     let is_ours = spec.scheduler_name.as_deref() == Some(scheduler);
+    let declared = Declared {
+        scheduling: is_ours.then(|| scheduling_spec(&metadata, &spec, &info, reader)),
+        priority: spec.priority.unwrap_or(0),
+        volume_claims: volume_claims(&metadata, &spec),
+        resource_claims: resource_claims(&namespace, &spec, &status),
+        native_group: NativeGroupName::of(&data["spec"]),
+    };
     Pod {
-        scheduling: if is_ours { Some(scheduling_spec(&metadata, &spec, &info, reader)) } else { None },
+        scheduling: None,
+        volumes: Vec::new(),
+        declared: Arc::new(declared),
         is_static: metadata.owner_references.iter().flatten().any(|owner| owner.kind == "Node"),
         id: PodRef {
             uid: metadata.uid.unwrap_or_default(),
@@ -143,6 +201,45 @@ pub(crate) fn pod(core::Pod { metadata, spec, status }: core::Pod, scheduler: &s
         info: Arc::new(info),
         pending_status: pending_status(status),
     }
+}
+
+/// Reads a part of a pod. The API server has checked its types, and a part that is missing has its default.
+fn typed<T: for<'de> Deserialize<'de> + Default>(part: &Value) -> T {
+    let parsed = Option::deserialize(part).inspect_err(|error| tracing::warn!(%error, "cannot read a pod"));
+    parsed.ok().flatten().unwrap_or_default()
+}
+
+fn volume_claims(metadata: &ObjectMeta, spec: &PodSpec) -> Vec<ClaimName> {
+    let claim = |volume: &core::Volume| {
+        let generated = volume
+            .ephemeral
+            .as_ref()
+            .map(|_| format!("{}-{}", metadata.name.as_deref().unwrap_or_default(), volume.name));
+        let is_generated = generated.is_some();
+        let name = generated.or_else(|| Some(volume.persistent_volume_claim.as_ref()?.claim_name.clone()))?;
+        Some(ClaimName {
+            in_pod: volume.name.clone(),
+            key: Some(full_name(metadata.namespace.as_deref(), &name)),
+            is_generated,
+        })
+    };
+    spec.volumes.iter().flatten().filter_map(claim).collect()
+}
+
+fn resource_claims(namespace: &str, spec: &PodSpec, status: &PodStatus) -> Vec<ClaimName> {
+    let claim = |claim: &core::PodResourceClaim| {
+        let generated =
+            status.resource_claim_statuses.iter().flatten().find(|generated| generated.name == claim.name);
+        let name = match (&claim.resource_claim_name, generated) {
+            (Some(name), _) => Some(name),
+            // An entry without a name says that no claim is needed.
+            (None, Some(generated)) => Some(generated.resource_claim_name.as_ref()?),
+            (None, None) => None,
+        };
+        let key = name.map(|name| full_name(Some(namespace), name));
+        Some(ClaimName { in_pod: claim.name.clone(), key, is_generated: claim.resource_claim_name.is_none() })
+    };
+    spec.resource_claims.iter().flatten().filter_map(claim).collect()
 }
 
 fn pending_status(status: PodStatus) -> PendingStatus {
@@ -193,20 +290,29 @@ fn scheduling_spec(
         nodes: reader.nodes(spec),
         tolerations: spec.tolerations.iter().flatten().filter_map(toleration).collect(),
         near: reader.peers(near, &info.namespace),
-        spread: reader.spread(spec, &info.labels),
+        spread: reader.spread(spec, &info.labels, false),
+        preferences: reader.preferences(spec, &info.namespace, &info.labels),
         ssd: ssd.clone().unwrap_or(0),
     };
-    let lacking = Vec::from_iter(reader.unsupported.into_iter().chain(claims(spec)));
+    let lacking = Vec::from_iter(reader.unsupported.into_iter().chain(inline_disks(spec)));
     let problem = if lacking.is_empty() {
         ssd.err().or(group_size.clone().and_then(Result::err))
     } else {
         Some(format!("berth does not implement {}", lacking.join(", or ")))
     };
+    let given = |key| annotation(key).map(|text| text.trim().to_owned()).filter(|text| !text.is_empty());
     let is_gated = spec.scheduling_gates.as_ref().is_some_and(|gates| !gates.is_empty());
     SchedulingSpec {
         group: info.labels.get(GROUP).filter(|name| !name.is_empty()).cloned(),
         group_size: group_size.and_then(Result::ok),
-        queue: annotation(QUEUE).cloned(),
+        queue: given(QUEUE),
+        account: given(ACCOUNT),
+        same: given(SAME),
+        deadline: spec
+            .active_deadline_seconds
+            .map(|seconds| Duration::from_secs(seconds.clamp(1, i32::MAX.into()) as u64)),
+        claims: Arc::default(),
+        mapping: None,
         priority: spec.priority.unwrap_or(0),
         may_preempt: spec.preemption_policy.as_deref() != Some("Never"),
         grace: Duration::from_secs(
@@ -225,21 +331,21 @@ fn scheduling_spec(
 /// Reads a toleration. One with an unknown operator gives `None`, and so tolerates nothing.
 fn toleration(toleration: &core::Toleration) -> Option<Toleration> {
     let given = |text: &Option<String>| text.clone().filter(|text| !text.is_empty());
-    let value = match toleration.operator.as_deref().unwrap_or_default() {
-        "Exists" => None,
-        "" | "Equal" => Some(toleration.value.clone().unwrap_or_default()),
+    let text = toleration.value.clone().unwrap_or_default();
+    let (value, comparison) = match toleration.operator.as_deref().unwrap_or_default() {
+        "Exists" => (None, None),
+        "" | "Equal" => (Some(text), None),
+        "Lt" => (None, Some(Operator::Below(text.parse().ok()?))),
+        "Gt" => (None, Some(Operator::Above(text.parse().ok()?))),
         _ => return None,
     };
-    Some(Toleration { key: given(&toleration.key), value, effect: given(&toleration.effect) })
+    Some(Toleration { key: given(&toleration.key), value, effect: given(&toleration.effect), comparison })
 }
 
-/// Describes the pod's volumes and resource claims that only some nodes can provide. berth does not implement
-/// those.
-fn claims(spec: &PodSpec) -> impl Iterator<Item = String> {
-    let volumes = spec.volumes.iter().flatten().filter_map(|volume| {
+/// Describes the disks that the pod names without a claim. berth does not implement those.
+fn inline_disks(spec: &PodSpec) -> impl Iterator<Item = String> {
+    spec.volumes.iter().flatten().filter_map(|volume| {
         let kinds = [
-            ("persistentVolumeClaim", volume.persistent_volume_claim.is_some()),
-            ("ephemeral", volume.ephemeral.is_some()),
             ("awsElasticBlockStore", volume.aws_elastic_block_store.is_some()),
             ("azureDisk", volume.azure_disk.is_some()),
             ("cinder", volume.cinder.is_some()),
@@ -251,8 +357,5 @@ fn claims(spec: &PodSpec) -> impl Iterator<Item = String> {
         ];
         let (kind, _) = kinds.into_iter().find(|(_, is_set)| *is_set)?;
         Some(format!("{kind} volumes (`{}`)", volume.name))
-    });
-    volumes.chain(
-        spec.resource_claims.iter().flatten().map(|claim| format!("resourceClaims (`{}`)", claim.name)),
-    )
+    })
 }

@@ -3,7 +3,7 @@
 /// Parses a quantity into units of `10^-decimals`, so 3 decimals turn CPUs into millicores. The result is
 /// rounded up, and saturates at `u64::MAX`. `None` if the text is malformed or negative, or has too many
 /// digits.
-pub(super) fn parse(text: &str, decimals: i32) -> Option<u64> {
+pub(crate) fn parse(text: &str, decimals: i32) -> Option<u64> {
     let text = text.strip_prefix('+').unwrap_or(text);
     let suffix_start = text.find(|c: char| c != '.' && !c.is_ascii_digit()).unwrap_or(text.len());
     let (number, suffix) = text.split_at(suffix_start);

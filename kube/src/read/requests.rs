@@ -38,17 +38,32 @@ pub(super) fn is_sidecar(container: &Container) -> bool {
 ///
 /// Init containers run one at a time, each beside the sidecars that started before it. Then the main
 /// containers run beside all the sidecars. A request at the level of the pod replaces the sum for that
-/// resource.
-pub(super) fn of_pod(spec: &PodSpec, status: &PodStatus) -> PodRequests {
-    // During a resize a container may be using the old amounts or the new, so count the larger.
-    let largest = |container: &Container| {
-        let mut needs = requests(container.resources.as_ref());
-        let statuses = status.container_statuses.iter().chain(&status.init_container_statuses).flatten();
-        for container_status in statuses.filter(|container_status| container_status.name == container.name) {
-            merge(&mut needs, &requests(container_status.resources.as_ref()), u64::max);
-            merge(&mut needs, &amounts(container_status.allocated_resources.as_ref()), u64::max);
-        }
+/// resource. `of_whole` has the lists of resources that the pod's status gives for the pod as a whole.
+pub(super) fn of_pod(
+    spec: &PodSpec,
+    status: &PodStatus,
+    of_whole: [Option<BTreeMap<String, Quantity>>; 2],
+) -> PodRequests {
+    let mut conditions = status.conditions.iter().flatten();
+    let is_infeasible = conditions.any(|condition| {
+        condition.type_ == "PodResizePending" && condition.reason.as_deref() == Some("Infeasible")
+    });
+    // During a resize the old amounts or the new may be in use, so count the larger. A resize that the kubelet has
+    // refused will never happen.
+    let with_status = |asked: PodRequests, [actual, allocated]: [Option<&BTreeMap<String, Quantity>>; 2]| {
+        let mut needs = if is_infeasible && actual.is_some() { PodRequests::new() } else { asked };
+        merge(&mut needs, &amounts(actual), u64::max);
+        merge(&mut needs, &amounts(allocated), u64::max);
         needs
+    };
+    let largest = |container: &Container| {
+        let mut statuses = status.container_statuses.iter().chain(&status.init_container_statuses).flatten();
+        let own = statuses.find(|container_status| container_status.name == container.name);
+        let actual = own.and_then(|own| own.resources.as_ref()?.requests.as_ref());
+        with_status(
+            requests(container.resources.as_ref()),
+            [actual, own.and_then(|own| own.allocated_resources.as_ref())],
+        )
     };
     let mut running = PodRequests::new();
     let mut peak = PodRequests::new();
@@ -64,7 +79,10 @@ pub(super) fn of_pod(spec: &PodSpec, status: &PodStatus) -> PodRequests {
         merge(&mut running, &largest(container), u64::saturating_add);
     }
     merge(&mut peak, &running, u64::max);
-    peak.extend(requests(spec.resources.as_ref()));
+    let asked = requests(spec.resources.as_ref());
+    let mut whole = with_status(asked.clone(), of_whole.each_ref().map(Option::as_ref));
+    whole.retain(|name, _| asked.contains_key(name));
+    peak.extend(whole);
     merge(&mut peak, &amounts(spec.overhead.as_ref()), u64::saturating_add);
     peak.retain(|_, amount| *amount > 0);
     peak.insert("pods".into(), 1);
@@ -76,7 +94,9 @@ mod tests {
     use serde_json::{Value, from_value, json};
 
     fn cpu(spec: Value, status: Value) -> u64 {
-        super::of_pod(&from_value(spec).unwrap(), &from_value(status).unwrap())["cpu"]
+        let of_whole = [&status["resources"]["requests"], &status["allocatedResources"]]
+            .map(|list| from_value(list.clone()).unwrap());
+        super::of_pod(&from_value(spec).unwrap(), &from_value(status).unwrap(), of_whole)["cpu"]
     }
 
     fn container(cpu: &str, policy: Option<&str>) -> Value {
@@ -97,5 +117,21 @@ mod tests {
         assert_eq!(cpu(spec(json!([])), shrinking), 6000);
         let whole = json!({ "containers": main, "resources": { "requests": { "cpu": "7" } }, "overhead": { "cpu": "1m" } });
         assert_eq!(cpu(whole, json!({})), 7001);
+    }
+
+    #[test]
+    fn a_refused_resize_counts_for_nothing() {
+        let has = json!({ "requests": { "cpu": "1" } });
+        let of_container = json!({ "containers": [container("100", None)] });
+        let of_pod = json!({ "containers": [], "resources": { "requests": { "cpu": "100" } } });
+        for (reason, millicores) in [("Infeasible", 1000), ("Deferred", 100_000)] {
+            let conditions = json!([{ "type": "PodResizePending", "status": "True", "reason": reason }]);
+            let status = json!({ "conditions": conditions, "containerStatuses": [{ "name": "100", "resources": has }] });
+            assert_eq!(cpu(of_container.clone(), status), millicores);
+            assert_eq!(
+                cpu(of_pod.clone(), json!({ "conditions": conditions, "resources": has })),
+                millicores
+            );
+        }
     }
 }

@@ -1,6 +1,9 @@
 //! Reads label selectors, node and pod affinity, and topology spread constraints.
 
-use berth_sched::pods::{Labels, Operator, Peers, Requirement, Selector, SpreadRule};
+use berth_sched::pods::{
+    Labels, NodeSelector, Operator, Peers, Preferences, Requirement, Selector, SpreadRule,
+};
+use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::api::core::v1::{
     NodeSelectorRequirement, PodAffinityTerm, PodSpec, TopologySpreadConstraint,
 };
@@ -55,16 +58,29 @@ impl SelectorReader {
 
     /// Reads the pod's node selector and required node affinity, in the form of `PodConstraints::nodes`. The
     /// node selector must always be met, so it is added to each alternative of the affinity.
-    pub(super) fn nodes(&mut self, spec: &PodSpec) -> Option<Vec<(Selector, Selector)>> {
+    pub(super) fn nodes(&mut self, spec: &PodSpec) -> Option<NodeSelector> {
         let plain = Selector::of(spec.node_selector.clone().unwrap_or_default());
         let affinity = spec.affinity.as_ref().and_then(|affinity| affinity.node_affinity.as_ref());
         let Some(required) = affinity
             .and_then(|affinity| affinity.required_during_scheduling_ignored_during_execution.as_ref())
         else {
-            return if plain.0.is_empty() { None } else { Some(vec![(plain, Selector::default())]) };
+            return if plain.0.is_empty() {
+                None
+            } else {
+                Some(NodeSelector(vec![(plain, Selector::default())]))
+            };
         };
+        let mut nodes = self.node_terms(required);
+        for (labels, _) in &mut nodes.0 {
+            labels.0.extend_from_slice(&plain.0);
+        }
+        Some(nodes)
+    }
+
+    /// Reads the alternatives of a node affinity.
+    pub(super) fn node_terms(&mut self, selector: &core::NodeSelector) -> NodeSelector {
         let mut alternatives = Vec::new();
-        for alternative in &required.node_selector_terms {
+        for alternative in &selector.node_selector_terms {
             let labels = self.of_node(&alternative.match_expressions);
             let names = self.of_node(&alternative.match_fields);
             for field in &names.0 {
@@ -74,10 +90,38 @@ impl SelectorReader {
             }
             // As in Kubernetes, an alternative without requirements matches no node.
             if !labels.0.is_empty() || !names.0.is_empty() {
-                alternatives.push((Selector([labels.0, plain.0.clone()].concat()), names));
+                alternatives.push((labels, names));
             }
         }
-        Some(alternatives)
+        NodeSelector(alternatives)
+    }
+
+    /// Reads what a pod only prefers. `labels` are the pod's.
+    pub(super) fn preferences(&mut self, spec: &PodSpec, namespace: &str, labels: &Labels) -> Preferences {
+        let core::Affinity { node_affinity, pod_affinity, pod_anti_affinity } =
+            spec.affinity.clone().unwrap_or_default();
+        let mut preferences =
+            Preferences { spread: self.spread(spec, labels, true), ..Preferences::default() };
+        for term in node_affinity
+            .and_then(|affinity| affinity.preferred_during_scheduling_ignored_during_execution)
+            .unwrap_or_default()
+        {
+            let nodes = self.node_terms(&core::NodeSelector { node_selector_terms: vec![term.preference] });
+            preferences.nodes.push((term.weight, nodes));
+        }
+        let near =
+            pod_affinity.and_then(|affinity| affinity.preferred_during_scheduling_ignored_during_execution);
+        let apart = pod_anti_affinity
+            .and_then(|affinity| affinity.preferred_during_scheduling_ignored_during_execution);
+        for (sign, terms) in [(1, near), (-1, apart)] {
+            for term in terms.unwrap_or_default() {
+                let peers = self.peers(Some(&vec![term.pod_affinity_term]), namespace);
+                preferences
+                    .peers
+                    .extend(peers.into_iter().map(|peers| (term.weight.saturating_mul(sign), peers)));
+            }
+        }
+        preferences
     }
 
     /// Reads the entries of a pod's affinity or anti-affinity. `namespace` is the pod's, and applies to an
@@ -98,9 +142,9 @@ impl SelectorReader {
         entries.into_iter().flatten().map(peers).collect()
     }
 
-    /// Reads the pod's mandatory topology spread constraints. `labels` are the pod's, and give the values for
-    /// `matchLabelKeys`.
-    pub(super) fn spread(&mut self, spec: &PodSpec, labels: &Labels) -> Vec<SpreadRule> {
+    /// Reads the pod's topology spread constraints that are only preferred, or else those that are mandatory.
+    /// `labels` are the pod's, and give the values for `matchLabelKeys`.
+    pub(super) fn spread(&mut self, spec: &PodSpec, labels: &Labels, is_preferred: bool) -> Vec<SpreadRule> {
         let rule = |constraint: &TopologySpreadConstraint| {
             let mut pods = self.labels(constraint.label_selector.as_ref());
             let keys = constraint.match_label_keys.iter().flatten();
@@ -116,6 +160,8 @@ impl SelectorReader {
             }
         };
         let all = spec.topology_spread_constraints.iter().flatten();
-        all.filter(|constraint| constraint.when_unsatisfiable != "ScheduleAnyway").map(rule).collect()
+        all.filter(|constraint| (constraint.when_unsatisfiable == "ScheduleAnyway") == is_preferred)
+            .map(rule)
+            .collect()
     }
 }

@@ -6,7 +6,7 @@
 mod setting;
 
 use std::io;
-use std::num::NonZeroUsize;
+
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -112,7 +112,8 @@ pub struct Nodes {
     #[serde(deserialize_with = "units::duration")]
     pub health_interval: Duration,
     /// How many simulated agents share their connections.
-    pub simulated_per_connection: NonZeroUsize,
+    #[serde(deserialize_with = "units::whole")]
+    pub simulated_per_connection: u64,
 }
 
 /// The `[certificates]` section.
@@ -244,7 +245,7 @@ impl Default for Nodes {
         Self {
             grace: DEFAULT_GRACE,
             check_hardware: true,
-            simulated_per_connection: NonZeroUsize::MIN,
+            simulated_per_connection: 1,
             gpu_devices: None,
             health_interval: Duration::from_secs(300),
         }
@@ -401,6 +402,7 @@ impl Config {
                 self.http.listen.as_ref().is_none_or(|listen| listen == Http::OFF || has_port(listen)),
                 "`http.listen` must be HOST:PORT, or \"off\"",
             ),
+            (self.nodes.simulated_per_connection > 0, "`nodes.simulated_per_connection` must be at least 1"),
             (self.raft.snapshot_every > 0, "`raft.snapshot_every` must be at least 1"),
         ];
         for (is_met, message) in rules {

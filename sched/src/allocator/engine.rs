@@ -9,7 +9,7 @@ use super::backfill_reservations::BackfillReservations;
 use super::budgets::Budgets;
 use super::feasibility::FeasibilityCache;
 use super::pass_state::{PassJob, PassState};
-use super::pods::PodState;
+use super::pods::{KeptNodes, PodState};
 use super::preempt::PreemptionBudget;
 use super::remote::NoFitCache;
 use super::{Clock, Pass};
@@ -41,6 +41,7 @@ pub(super) struct Caches {
     pub(super) backfill_reservations: BackfillReservations,
     pub(super) preemption_budget: PreemptionBudget,
     pub(super) budgets: Budgets,
+    pub(super) kept_nodes: KeptNodes,
 }
 
 impl Allocator {

@@ -17,7 +17,7 @@ use super::feasibility::FeasibilityCache;
 use super::pass_state::{PassJob, PassState};
 use super::placer::{Placer, Unplaced, ask};
 use super::plugins::{PassPlugins, PluginInputs};
-use super::pods::PodState;
+use super::pods::{KeptNodes, PodState};
 use super::preempt::PreemptionBudget;
 use super::remote::RemoteRacks;
 use super::{Decisions, preempt};
@@ -84,6 +84,7 @@ pub struct Pass {
     last_rejection: Option<PluginRejection>,
     /// The jobs of Kubernetes pods, which are placed last. `None` if there are none, or once that is done.
     pub(super) pods: Option<(PodState, Vec<QueuedJob>)>,
+    kept_nodes: KeptNodes,
 }
 
 /// A job for which the plugins left too few nodes. An identical job gets the same reason without a search, as
@@ -98,8 +99,15 @@ struct PluginRejection {
 impl Pass {
     /// A job that is an `Err` in `compiled` gets the pending reason `Unavailable` at once.
     pub(super) fn new(state: PassState, compiled: Vec<Result<PassJob, QueuedJob>>, caches: Caches) -> Self {
-        let Caches { no_fit, backfill, feasibility, backfill_reservations, preemption_budget, budgets } =
-            caches;
+        let Caches {
+            no_fit,
+            backfill,
+            feasibility,
+            backfill_reservations,
+            preemption_budget,
+            budgets,
+            kept_nodes,
+        } = caches;
         let mut decisions = Decisions::default();
         let mut jobs = Vec::with_capacity(compiled.len());
         for job in compiled {
@@ -137,6 +145,7 @@ impl Pass {
             budgets,
             last_rejection: None,
             pods: None,
+            kept_nodes,
         }
     }
 
@@ -155,6 +164,7 @@ impl Pass {
             backfill_reservations: self.backfill_reservations,
             preemption_budget: self.preemption_budget,
             budgets: self.budgets,
+            kept_nodes: self.kept_nodes,
         }
     }
 
@@ -200,7 +210,7 @@ impl Pass {
         self.next = Some(next);
         if let Some((pod_state, jobs)) = self.pods.take() {
             let max_units = MAX_GRANTED_UNITS.saturating_sub(self.granted_units);
-            pod_state.decide(&mut self.state, &jobs, &mut self.decisions, max_units);
+            pod_state.decide(&mut self.state, &jobs, &mut self.decisions, &mut self.kept_nodes, max_units);
         }
         if next == self.jobs.len() && self.decisions.preemption.is_none() {
             self.add_further_nodes();
@@ -488,7 +498,12 @@ impl Pass {
                 self.granted_units += placement.resources.len();
                 let attempt = job.queued.attempt;
                 let resources = placement.resources;
-                self.decisions.grants.push(Grant { attempt, resources, task_slots: placement.task_slots });
+                self.decisions.grants.push(Grant {
+                    attempt,
+                    resources,
+                    task_slots: placement.task_slots,
+                    claims: Vec::new(),
+                });
             }
             Err(reason) => {
                 self.decisions.pending_reasons.reasons.push((job.id(), reason.clone()));

@@ -152,16 +152,23 @@ impl Ledger {
         }
     }
 
-    /// The time limit of each running allocation without processes, as the time at which it is reached.
+    /// The time limit of each running allocation without processes, and of each gang that has one, as the time at which it is reached.
     pub(super) fn allocation_ends(&self) -> impl Iterator<Item = (Timestamp, Attempt)> {
         let jobs = self.allocations.running.iter().filter_map(|id| self.active.get(id));
-        jobs.filter_map(|job| Some((job.active.as_ref()?.interval.end, job.attempt())))
+        jobs.chain(self.timed_gangs())
+            .filter_map(|job| Some((job.active.as_ref()?.interval.end, job.attempt())))
     }
 
-    /// Ends the allocations without processes that have reached their time limit.
+    /// Ends the allocations without processes, and the gangs, that have reached their time limit.
     pub(super) fn end_overdue_allocations(&mut self) {
         for (_, attempt) in Vec::from_iter(self.allocation_ends().filter(|(end, _)| *end <= self.now)) {
-            let reason = "it was not released within its time limit".into();
+            let is_allocation = self.allocations.running.contains(&attempt.job);
+            let reason = if is_allocation {
+                "it was not released within its time limit"
+            } else {
+                "its time limit has passed"
+            }
+            .into();
             self.set_outcome(attempt, Outcome::Timeout, Some(reason));
             self.free_allocation(attempt);
         }

@@ -22,6 +22,7 @@ impl Ledger {
         found.extend(self.audit_ssd_shares());
         found.extend(self.audit_totals());
         found.extend(self.audit_pod_nodes());
+        found.extend(self.audit_claims());
         found.extend(self.audit_leases());
         found.extend(self.audit_restarts());
         found.extend(self.audit_volumes());

@@ -250,6 +250,9 @@ pub struct Grant {
     pub resources: Vec<ResourceUnits>,
     /// The slots for tasks on each node. For a job of pods, there is one entry for each pod, in order.
     pub(crate) task_slots: Vec<TaskSlots>,
+    /// For a job of pods, the devices and volumes for its claims, in the order of the claims' UIDs.
+    #[serde(with = "crate::version::Since::<2>")]
+    pub(crate) claims: Vec<crate::pods::ClaimGrant>,
 }
 
 /// The jobs that a [`Command::Control`] applies to.

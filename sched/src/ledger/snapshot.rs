@@ -21,7 +21,7 @@ use super::{
 use crate::graph::{Inventory, ResourceUnits, VertexId};
 use crate::job::{Environment, JobId, Spec, State, Uid};
 use crate::matcher::Change;
-use crate::pods::ForeignPod;
+use crate::pods::{ClaimGrant, ForeignPod, NominatedPod, Slice};
 use crate::policy::{Cost, Queues, Settings};
 use crate::time::Timestamp;
 use crate::version::{ClusterVersionMarker, NewIn, Version};
@@ -79,6 +79,10 @@ enum Item {
     /// It comes after the volumes' SSD shares.
     Volumes(#[serde(with = "NewIn::<2>")] Volumes),
     RunTimes(#[serde(with = "NewIn::<2>")] RunTimes),
+    Slice(#[serde(with = "NewIn::<2>")] String, Arc<Slice>),
+    NominatedPod(#[serde(with = "NewIn::<2>")] String, NominatedPod),
+    /// What a gang has been granted for its claims.
+    Claims(#[serde(with = "NewIn::<2>")] JobId, Vec<ClaimGrant>),
 }
 
 /// The specs that have been written to a snapshot so far. Specs are compared by content and not by address,
@@ -186,6 +190,15 @@ impl Ledger {
         }
         for (&id, pod_nodes) in &self.kubernetes.pod_nodes {
             items.push(Item::PodNodes(id, pod_nodes.clone()));
+        }
+        for (key, slice) in self.kubernetes.slices.iter() {
+            items.push(Item::Slice(key.clone(), slice.clone()));
+        }
+        for (uid, nominated) in &self.kubernetes.nominated_pods {
+            items.push(Item::NominatedPod(uid.clone(), nominated.clone()));
+        }
+        for (id, claims) in self.kubernetes.claims.iter() {
+            items.push(Item::Claims(id, claims.clone()));
         }
         for (&id, node) in &self.nodes {
             items.push(Item::Node(id, node.clone()));
@@ -314,6 +327,9 @@ impl Ledger {
             Item::KubeState(state) => self.kubernetes.state = state,
             Item::ForeignPod(uid, foreign_pod) => _ = self.kubernetes.foreign_pods.insert(uid, foreign_pod),
             Item::PodNodes(id, pod_nodes) => _ = self.kubernetes.pod_nodes.insert(id, pod_nodes),
+            Item::Slice(key, slice) => Arc::make_mut(&mut self.kubernetes.slices).set(&key, Some(slice)),
+            Item::NominatedPod(uid, nominated) => _ = self.kubernetes.nominated_pods.insert(uid, nominated),
+            Item::Claims(id, claims) => self.kubernetes.claims.insert(id, claims),
             Item::Tokens(tokens) => self.tokens = tokens,
             Item::Version(version) => self.version = version,
             Item::Leases(leases) => self.leases = leases,
@@ -421,6 +437,9 @@ impl Item {
             | Self::Spec(_)
             | Self::SpecAgain(_)
             | Self::ForeignPod(..)
+            | Self::Slice(..)
+            | Self::NominatedPod(..)
+            | Self::Claims(..)
             | Self::Settings(..)
             | Self::Revocations(_)
             | Self::Tokens(_)

@@ -288,11 +288,7 @@ impl DomainCounts for TopologySpread {
     fn count(&mut self, other: &PodInfo, node: VertexId, delta: i64) {
         let Self { pod_to_place, skews } = self;
         for (rule, skew) in pod_to_place.constraints.spread.iter().zip(skews) {
-            // As in kube-scheduler, an empty selector counts no pods.
-            if other.namespace == pod_to_place.info.namespace
-                && !other.is_terminating
-                && !rule.pods.0.is_empty()
-                && rule.pods.matches(&other.labels)
+            if rule.counts(&pod_to_place.info, other)
                 && skew.nodes.binary_search(&node).is_ok()
                 && let Some(domain) = pod_to_place.domain(node, &rule.topology)
                 && let Some(pods) = skew.pods.get_mut(domain)

@@ -1,10 +1,18 @@
 //! Kubernetes nodes and pods, reduced to what placement depends on. The Raft log stores these types.
 //!
-//! This file has the data types, `selector.rs` has label selectors, and `nodes.rs` puts Kubernetes nodes into
-//! the resource graph. The `berth-kube` crate builds these types from Kubernetes objects.
+//! The `berth-kube` crate builds these types from Kubernetes objects.
+//!
+//! | File | Contents |
+//! | --- | --- |
+//! | `mod.rs` | Nodes, pods and gangs |
+//! | `selector.rs` | Selectors of labels and of nodes |
+//! | `claims.rs`, `slices.rs` | Claims, and the devices and volumes that satisfy them |
+//! | `nodes.rs` | Putting Kubernetes nodes into the resource graph |
 
+mod claims;
 mod nodes;
 mod selector;
+mod slices;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -13,10 +21,18 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::claims::{
+    AttachLimit, Claim, ClaimGrant, ClaimNeeds, Device, DeviceRequest, DeviceState, MatchAttribute, NodeRule,
+    PodClaims, PodVolume, Provisioning, Slice,
+};
 pub(crate) use self::nodes::NodeEdits;
-pub use self::selector::{Labels, Operator, Requirement, Selector};
+pub use self::nodes::{PROPERTY as KUBERNETES_PROPERTY, has_partial_size};
+pub use self::selector::{Labels, NodeSelector, Operator, Requirement, Selector};
+pub(crate) use self::slices::Slices;
 use crate::graph::VertexId;
+use crate::job::Uid;
 use crate::time::Timestamp;
+use crate::version::Since;
 
 /// Amounts of resources by their Kubernetes names. `cpu` is in millicores, and sizes are in bytes.
 pub type PodRequests = BTreeMap<String, u64>;
@@ -37,6 +53,15 @@ pub struct Host {
     /// The node's allocatable resources.
     pub capacity: PodRequests,
     pub fingerprint: Fingerprint,
+    /// The `PreferNoSchedule` taints.
+    #[serde(with = "Since::<2>")]
+    pub soft_taints: Vec<Taint>,
+    /// The limits on attached volumes, by CSI driver.
+    #[serde(with = "Since::<2>")]
+    pub attach_limits: BTreeMap<String, AttachLimit>,
+    /// Whether the node's pools are rounded up to whole MiB, and not down. The search then checks the exact bytes.
+    #[serde(with = "Since::<2>")]
+    pub counts_bytes: bool,
 }
 
 /// A Kubernetes taint, which keeps the pods that do not tolerate it off a node.
@@ -53,6 +78,9 @@ pub struct Toleration {
     pub key: Option<String>,
     pub value: Option<String>,
     pub effect: Option<String>,
+    /// For the operators `Lt` and `Gt`, the test of the taint's value.
+    #[serde(with = "Since::<2>")]
+    pub comparison: Option<Operator>,
 }
 
 /// The facts about a pod that affect where other pods may go, whichever scheduler placed it.
@@ -67,20 +95,36 @@ pub struct PodInfo {
     /// The pod's required anti-affinity: the pods that it must not be placed with.
     pub avoid: Vec<Peers>,
     pub is_terminating: bool,
+    /// Whether the pod's sizes are booked rounded down to whole MiB, and not up. The search then checks the exact
+    /// bytes.
+    #[serde(with = "Since::<2>")]
+    pub counts_bytes: bool,
 }
 
 /// What a pod requires of its node, beyond the requests, ports and anti-affinity in [`PodInfo`].
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct PodConstraints {
-    /// The pod's node selector and required node affinity, as pairs of a selector on labels and a selector on
-    /// the node's name. A node must match one pair. `None` allows every node.
-    pub nodes: Option<Vec<(Selector, Selector)>>,
+    /// The pod's node selector and required node affinity. `None` allows every node.
+    pub nodes: Option<NodeSelector>,
     pub tolerations: Vec<Toleration>,
     /// The pod's required affinity: the pods that it must be placed with.
     pub near: Vec<Peers>,
     pub spread: Vec<SpreadRule>,
     /// The bytes of SSD that the pod needs from its node's rack.
     pub ssd: u64,
+    #[serde(with = "Since::<2>")]
+    pub preferences: Preferences,
+}
+
+/// What a pod would like of its node, but can do without.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Preferences {
+    /// The preferred node affinity, with its weights.
+    pub nodes: Vec<(i32, NodeSelector)>,
+    /// The preferred pod affinity with its weights, and the preferred anti-affinity with negative weights.
+    pub peers: Vec<(i32, Peers)>,
+    /// The topology spread constraints that are `ScheduleAnyway`.
+    pub spread: Vec<SpreadRule>,
 }
 
 /// A port that a pod opens on its node (a `hostPort`).
@@ -104,7 +148,7 @@ pub struct Peers {
     pub namespace_labels: Selector,
 }
 
-/// A topology spread constraint that is mandatory (`DoNotSchedule`).
+/// A topology spread constraint.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct SpreadRule {
     /// The topology key, a node label. The nodes that have one value for it form a domain.
@@ -127,6 +171,8 @@ pub struct Pod {
     pub constraints: Arc<PodConstraints>,
     /// Two hashes: of `info` alone, and of everything that the pod was submitted with.
     pub fingerprints: [Fingerprint; 2],
+    #[serde(with = "Since::<2>")]
+    pub claims: Arc<PodClaims>,
 }
 
 /// Pods of one namespace that are granted together or not at all, as one job. A pod outside any PodGroup is a
@@ -141,6 +187,29 @@ pub struct Gang {
     /// The longest termination grace period among the pods.
     pub grace: Duration,
     pub pods: Vec<Pod>,
+    /// What all the pods' nodes must have in common: `rack`, `switch`, or the value of the label with this name.
+    #[serde(with = "Since::<2>")]
+    pub same: Option<String>,
+    /// Set if an admin has mapped the namespace to queues, accounts or a user.
+    #[serde(with = "Since::<2>")]
+    pub mapping: Option<Mapping>,
+}
+
+/// How a gang from a mapped namespace is submitted. Such a gang has a time limit, as any other job would.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Mapping {
+    /// `None` for the bridge's own user.
+    pub user: Option<Uid>,
+    pub account: Option<String>,
+    /// The pods' `activeDeadlineSeconds`. With `None`, the job gets its queue's default time limit.
+    pub deadline: Option<Duration>,
+}
+
+/// A pod for which another scheduler is freeing a node. It keeps its room from pods of no higher priority.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NominatedPod {
+    pub priority: i32,
+    pub pod: ForeignPod,
 }
 
 /// A bound pod that counts as foreign use: berth did not grant it its node, or it has changed since the
@@ -152,6 +221,8 @@ pub struct ForeignPod {
     pub is_static: bool,
     pub info: Arc<PodInfo>,
     pub fingerprint: Fingerprint,
+    #[serde(with = "Since::<2>")]
+    pub volumes: Vec<PodVolume>,
 }
 
 /// A Kubernetes PodDisruptionBudget.
@@ -183,27 +254,47 @@ impl Host {
     }
 }
 
+impl Toleration {
+    fn tolerates(&self, taint: &Taint) -> bool {
+        let Self { key, value, effect, comparison } = self;
+        let fields = [(key, &taint.key), (value, &taint.value), (effect, &taint.effect)];
+        // Kubernetes compares only plain decimal numbers, so not `007` or `+7`.
+        let number = taint.value.parse::<i64>().ok().filter(|number| number.to_string() == taint.value);
+        let is_in_range = match comparison {
+            None => true,
+            Some(Operator::Above(bound)) => number.is_some_and(|number| number > *bound),
+            Some(Operator::Below(bound)) => number.is_some_and(|number| number < *bound),
+            Some(_) => false,
+        };
+        is_in_range
+            && fields.iter().all(|(wanted, actual)| wanted.as_ref().is_none_or(|wanted| wanted == *actual))
+    }
+}
+
 impl PodConstraints {
+    pub(crate) fn tolerates(&self, taint: &Taint) -> bool {
+        self.tolerations.iter().any(|toleration| toleration.tolerates(taint))
+    }
+
     /// The first of a node's taints that the pod does not tolerate, if there is one.
     pub fn untolerated_taint<'a>(&self, host: &'a Host) -> Option<&'a Taint> {
-        let tolerates = |Toleration { key, value, effect }: &Toleration, taint: &Taint| {
-            [(key, &taint.key), (value, &taint.value), (effect, &taint.effect)]
-                .iter()
-                .all(|(wanted, actual)| wanted.as_ref().is_none_or(|wanted| wanted == *actual))
-        };
-        host.taints
-            .iter()
-            .find(|taint| !self.tolerations.iter().any(|toleration| tolerates(toleration, taint)))
+        host.taints.iter().find(|taint| !self.tolerates(taint))
     }
 
     /// Whether a node meets the pod's node selector and node affinity. `name` gives the node's name, and is
     /// called only if a requirement asks about the name.
     pub fn selects(&self, name: impl Fn() -> String, host: &Host) -> bool {
-        let matches = |(labels, names): &(Selector, Selector)| {
-            labels.matches(&host.labels)
-                && names.0.iter().all(|requirement| requirement.is_met_by(Some(&name())))
-        };
-        self.nodes.as_ref().is_none_or(|alternatives| alternatives.iter().any(matches))
+        self.nodes.as_ref().is_none_or(|nodes| nodes.matches(name, host))
+    }
+}
+
+impl SpreadRule {
+    /// Whether the constraint of `pod` counts another pod. As in kube-scheduler, an empty selector counts none.
+    pub(crate) fn counts(&self, pod: &PodInfo, other: &PodInfo) -> bool {
+        other.namespace == pod.namespace
+            && !other.is_terminating
+            && !self.pods.0.is_empty()
+            && self.pods.matches(&other.labels)
     }
 }
 

@@ -3,19 +3,38 @@
 
 use std::collections::BTreeMap;
 
-use super::{Host, PodRequests};
+use super::{Host, PodInfo, PodRequests};
 use crate::graph::{
     Amounts, Graph, Inventory, MAX_NAME, NewVertex, ResourceType, ResourceUnits, Sharing, VertexId,
 };
 use crate::text::units::{GIB, MIB};
 
 /// The name and the value of the property that marks a Kubernetes node. Both are stored in the log.
-const PROPERTY: &str = "kubernetes";
+pub const PROPERTY: &str = "kubernetes";
 const PROPERTY_VALUE: &str = "outpost";
 /// The millicores in one core.
 const MILLI: u64 = 1000;
 /// The largest size of a pool, in base units. It keeps sums over the whole machine from overflowing.
 const MAX_POOL_SIZE: u64 = 1 << 40;
+
+/// Whether a Kubernetes resource is measured in bytes.
+fn is_size(resource: &str) -> bool {
+    matches!(resource, "memory" | "ssd" | "ephemeral-storage") || resource.starts_with("hugepages-")
+}
+
+/// Whether any of these amounts is a size that is not a whole number of MiB.
+pub fn has_partial_size(amounts: &PodRequests) -> bool {
+    amounts.iter().any(|(resource, amount)| is_size(resource) && amount % MIB != 0)
+}
+
+/// How bytes are rounded to base units.
+type Divide = fn(u64, u64) -> u64;
+
+impl Host {
+    fn rounding(&self) -> Divide {
+        if self.counts_bytes { u64::div_ceil } else { u64::div_euclid }
+    }
+}
 
 impl Graph {
     pub(crate) fn is_kubernetes_node(&self, node: VertexId) -> bool {
@@ -28,14 +47,43 @@ impl Graph {
         self.type_named("pods").is_some()
     }
 
-    /// Converts a pod's requests to base units, rounded up. It also returns the name of a requested resource
-    /// that no node has ever had, if there is one.
-    pub(crate) fn pod_amounts<'a>(&self, requests: &'a PodRequests) -> (Amounts, Option<&'a str>) {
+    /// Converts a pod's requests to base units. It also returns the name of a requested resource that no node has
+    /// ever had, if there is one.
+    pub(crate) fn pod_amounts<'a>(&self, info: &'a PodInfo) -> (Amounts, Option<&'a str>) {
+        self.amounts(&info.requests, if info.counts_bytes { u64::div_euclid } else { u64::div_ceil })
+    }
+
+    /// Converts bytes of SSD to base units, rounded up.
+    pub(crate) fn ssd_amounts(&self, bytes: u64) -> Amounts {
+        self.amounts(&[("ssd".into(), bytes)].into(), u64::div_ceil).0
+    }
+
+    /// The bytes of each size that a pod requests.
+    pub(crate) fn pod_sizes(&self, info: &PodInfo) -> impl Iterator<Item = (ResourceType, u64)> {
+        let sizes = info.requests.iter().filter(|(name, _)| is_size(name));
+        sizes.filter_map(|(name, &bytes)| Some((self.inventory.type_of(name)?, bytes)))
+    }
+
+    /// For each size that a pod requests, the bytes that it needs beyond what is booked for it.
+    pub(crate) fn unbooked_bytes(&self, info: &PodInfo) -> impl Iterator<Item = (ResourceType, u64)> {
+        let sizes = info.counts_bytes.then(|| self.pod_sizes(info)).into_iter().flatten();
+        sizes.filter_map(|(kind, bytes)| Some((kind, bytes % self.base_unit_bytes(kind)?)))
+    }
+
+    /// The bytes that are free of one of a node's sizes, if `available` base units of its pool are.
+    pub(crate) fn free_bytes(&self, host: &Host, kind: ResourceType, available: u64) -> Option<u64> {
+        let unit = self.base_unit_bytes(kind)?;
+        let capacity = host.capacity.get(self.type_name(kind)).filter(|_| host.counts_bytes);
+        let rounded_up_by = capacity.map_or(0, |capacity| (unit - capacity % unit) % unit);
+        Some(available.saturating_mul(unit).saturating_sub(rounded_up_by))
+    }
+
+    fn amounts<'a>(&self, requests: &'a PodRequests, divide: Divide) -> (Amounts, Option<&'a str>) {
         let mut amounts = Amounts::default();
         let mut unknown = None;
         for (name, &need) in requests.iter().filter(|(_, need)| **need > 0) {
             match self.inventory.type_of(name) {
-                Some(kind) => amounts.put(kind, self.inventory.base_units(kind, name, need, u64::div_ceil)),
+                Some(kind) => amounts.put(kind, self.inventory.base_units(kind, name, need, divide)),
                 None => unknown = Some(&**name),
             }
         }
@@ -59,7 +107,7 @@ impl Graph {
     }
 
     /// A node's pool of one resource type.
-    fn pool(&self, node: VertexId, kind: ResourceType) -> Option<VertexId> {
+    pub(crate) fn pool(&self, node: VertexId, kind: ResourceType) -> Option<VertexId> {
         let is_wanted = |id: &VertexId| (self[*id].kind, self[*id].sharing) == (kind, Sharing::Pool);
         self.children(node).iter().copied().find(is_wanted)
     }
@@ -116,7 +164,7 @@ impl<'a> NodeEdits<'a> {
         let node = inventory
             .push(Some(parent), NewVertex { rank, properties, ..NewVertex::branch("node", name, rank) })?;
         for (name, &amount) in host.capacity.iter() {
-            inventory.add_pool(node, name, amount);
+            inventory.add_pool(node, name, amount, host.rounding());
         }
         self.next = rank.saturating_add(1);
         Ok(node)
@@ -130,28 +178,31 @@ impl<'a> NodeEdits<'a> {
         let id = self.racks.len() as i64;
         let ssd = self.rack_ssd;
         let rack = self.edit().push(Some(VertexId::ROOT), NewVertex::branch("rack", name, id))?;
-        self.edit().add_pool(rack, "ssd", ssd);
+        self.edit().add_pool(rack, "ssd", ssd, u64::div_euclid);
         self.racks.insert(name.to_owned(), rack);
         Ok(rack)
     }
 
-    /// Resizes a node's pools to match `capacity`, but shrinks no pool below the amount of it that
+    /// Resizes a node's pools to match its capacity, but shrinks no pool below the amount of it that
     /// `allocated` gives. Returns whether every pool has reached its new size.
     pub(crate) fn resize(
         &mut self,
         node: VertexId,
-        capacity: &PodRequests,
+        host: &Host,
         allocated: impl Fn(VertexId) -> u64,
     ) -> bool {
         let graph = self.graph;
         let mut wanted = BTreeMap::new();
         let mut is_done = true;
-        for (name, &amount) in capacity {
+        let divide = host.rounding();
+        for (name, &amount) in &host.capacity {
             match graph.inventory.type_of(name).and_then(|kind| Some((kind, graph.pool(node, kind)?))) {
                 Some((kind, pool)) => {
-                    wanted.insert(pool, graph.inventory.pool_size(kind, name, amount));
+                    wanted.insert(pool, graph.inventory.pool_size(kind, name, amount, divide));
                 }
-                None if graph.inventory.would_add(name, amount) => self.edit().add_pool(node, name, amount),
+                None if graph.inventory.would_add(name, amount, divide) => {
+                    self.edit().add_pool(node, name, amount, divide)
+                }
                 None => {}
             }
         }
@@ -194,13 +245,7 @@ impl Inventory {
     }
 
     /// Converts an amount of a Kubernetes resource to base units. `divide` decides how bytes are rounded.
-    fn base_units(
-        &self,
-        kind: ResourceType,
-        resource: &str,
-        amount: u64,
-        divide: fn(u64, u64) -> u64,
-    ) -> u64 {
+    fn base_units(&self, kind: ResourceType, resource: &str, amount: u64, divide: Divide) -> u64 {
         let info = &self.types[kind.index()];
         let base_units = match info.base_unit_bytes() {
             Some(bytes) => divide(amount, bytes),
@@ -211,19 +256,17 @@ impl Inventory {
         base_units.min(MAX_POOL_SIZE + 1)
     }
 
-    /// The size of a pool with this capacity, in base units, rounded down.
-    fn pool_size(&self, kind: ResourceType, resource: &str, amount: u64) -> u64 {
-        self.base_units(kind, resource, amount, u64::div_euclid).min(MAX_POOL_SIZE)
+    /// The size of a pool with this capacity, in base units.
+    fn pool_size(&self, kind: ResourceType, resource: &str, amount: u64, divide: Divide) -> u64 {
+        self.base_units(kind, resource, amount, divide).min(MAX_POOL_SIZE)
     }
 
     /// Describes a pool of a Kubernetes resource, without its size.
     fn new_pool(&self, resource: &str) -> NewVertex<'static> {
-        let is_size =
-            matches!(resource, "memory" | "ssd" | "ephemeral-storage") || resource.starts_with("hugepages-");
         let (kind, unit, base_units) = match (self.type_of(resource), resource) {
             (Some(kind), _) => (&*self.types[kind.index()].name, "", 1),
             (None, "cpu") => (if self.named("core").is_some() { "cpu" } else { "core" }, "", MILLI),
-            (None, _) if is_size => (resource, "GiB", GIB / MIB),
+            (None, _) if is_size(resource) => (resource, "GiB", GIB / MIB),
             (None, _) => (resource, "", 1),
         };
         NewVertex {
@@ -236,9 +279,9 @@ impl Inventory {
 
     /// Whether `add_pool` would try to add a pool: the amount is not too small, and the resource type exists
     /// or can be added.
-    fn would_add(&self, resource: &str, amount: u64) -> bool {
+    fn would_add(&self, resource: &str, amount: u64, divide: Divide) -> bool {
         match self.type_of(resource) {
-            Some(kind) => self.pool_size(kind, resource, amount) > 0,
+            Some(kind) => self.pool_size(kind, resource, amount, divide) > 0,
             None => {
                 let is_new = self.named(&self.new_pool(resource).kind).is_none();
                 amount > 0
@@ -251,11 +294,11 @@ impl Inventory {
 
     /// Adds a pool of a Kubernetes resource beneath a vertex. A resource that would exceed the graph's limits
     /// is left out, so a pod that needs it waits.
-    fn add_pool(&mut self, parent: VertexId, resource: &str, amount: u64) {
+    fn add_pool(&mut self, parent: VertexId, resource: &str, amount: u64, divide: Divide) {
         let new_vertex = NewVertex { rank: self.vertices[parent.index()].rank, ..self.new_pool(resource) };
-        if self.would_add(resource, amount)
+        if self.would_add(resource, amount, divide)
             && let Ok(kind) = self.intern(&new_vertex)
-            && let size @ 1.. = self.pool_size(kind, resource, amount)
+            && let size @ 1.. = self.pool_size(kind, resource, amount, divide)
         {
             let _ = self.push(Some(parent), NewVertex { size, ..new_vertex });
         }

@@ -4,11 +4,18 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::Host;
+
 pub type Labels = BTreeMap<String, String>;
 
 /// A label selector. Labels must meet all of its requirements, so an empty selector matches everything.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Selector(pub Vec<Requirement>);
+
+/// A choice of nodes, as pairs of a selector on labels and a selector on the node's name. A node must match one pair.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct NodeSelector(pub Vec<(Selector, Selector)>);
 
 /// A condition on the value of one label.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -41,8 +48,23 @@ impl Selector {
         Self(labels.into_iter().map(exactly).collect())
     }
 
-    pub(crate) fn matches(&self, labels: &Labels) -> bool {
+    pub fn matches(&self, labels: &Labels) -> bool {
         self.0.iter().all(|requirement| requirement.is_met_by(labels.get(&requirement.key)))
+    }
+}
+
+impl NodeSelector {
+    /// A selector that matches only the node with this name.
+    pub fn named(name: &str) -> Self {
+        Self(vec![(Selector::default(), Selector::of([("metadata.name".to_owned(), name.to_owned())]))])
+    }
+
+    /// Whether a node is selected. `name` gives its name, and is called only if a requirement asks about that.
+    pub fn matches(&self, name: impl Fn() -> String, host: &Host) -> bool {
+        self.0.iter().any(|(labels, names)| {
+            labels.matches(&host.labels)
+                && names.0.iter().all(|requirement| requirement.is_met_by(Some(&name())))
+        })
     }
 }
 

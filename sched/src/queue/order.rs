@@ -98,8 +98,8 @@ impl Queue {
 
     fn insert(&mut self, queued: QueuedJob) {
         self.remove(queued.attempt.job);
-        if let Some(gang) = queued.spec.gang() {
-            return self.pods.insert(queued.attempt, gang);
+        if queued.spec.gang().is_some() {
+            return self.pods.insert(queued);
         }
         self.lanes.entry(queued.lane(self.is_adaptive)).or_default().insert(queued.sort_key());
         self.jobs.insert(queued.attempt.job, queued);
@@ -212,7 +212,7 @@ impl Queue {
         if has_newly_blocked && pass_jobs.is_empty() {
             return self.jobs_for_pass(ledger, now);
         }
-        pass_jobs.jobs.extend(self.pods.jobs_for_pass(ledger.settings().depth));
+        pass_jobs.jobs.extend(self.pods.jobs_for_pass(ledger, now));
         if pass_jobs.is_empty() {
             self.reasons.clear();
         }
@@ -238,6 +238,7 @@ impl Queue {
     /// resources. Returns whether another pass is needed at once.
     pub fn note(&mut self, ledger: &Ledger, pending_reasons: PendingReasons) -> bool {
         self.reasons.clear();
+        self.pods.note_first(&pending_reasons);
         for (job, reason) in pending_reasons.reasons {
             if self.pods.contains(job) {
                 self.pods.note(job, reason);

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::job::{JobId, ReasonCode};
 use crate::time::Timestamp;
+use crate::version::ShownSince;
 
 /// What a pass reports to the queue manager: why each job did not start, and when to run the next pass.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -14,6 +15,9 @@ pub struct PendingReasons {
     /// When another pass is needed even if nothing else happens: a backfill reservation falls due then, or
     /// this pass left work unfinished. `None` if no such pass is needed.
     pub wake: Option<Timestamp>,
+    /// The jobs of pods for which the pass kept room, on nodes or under a limit.
+    #[serde(with = "ShownSince::<2>")]
+    pub(crate) first_gangs: Vec<JobId>,
 }
 
 impl PendingReasons {

@@ -68,8 +68,9 @@ fn the_fingerprints_of_nodes_and_budgets_never_change() {
         "status": {"disruptionsAllowed": 2, "currentHealthy": 0, "desiredHealthy": 0, "expectedPods": 0},
     });
     let fingerprints = [
-        read::host(from_value(node).unwrap(), "rack").fingerprint,
-        read::host(from_value(json!({})).unwrap(), "rack").fingerprint,
+        read::host_for_ledger(&read::host(from_value(node).unwrap(), "rack"), Version::FIRST).fingerprint,
+        read::host_for_ledger(&read::host(from_value(json!({})).unwrap(), "rack"), Version::NEWEST)
+            .fingerprint,
         read::budget(from_value(budget).unwrap()).fingerprint,
     ];
     assert_eq!(fingerprints, [18066626216988159467, 9947701623212590258, 7537859059009853980]);

@@ -1,7 +1,9 @@
 //! Tests the bridge with a real ledger and scheduler. The tests play the part of Kubernetes, so they can set
 //! up each race exactly.
 
+mod claims;
 mod fingerprints;
+mod placement;
 
 use berth_net::api::bridge::BridgeSyncReply;
 use berth_sched::formats::graph::Uniform;
@@ -12,9 +14,11 @@ use berth_sched::plugin::Plugins;
 use berth_sched::queue::Queue;
 use berth_sched::sim::Local;
 use berth_sched::time::Timestamp;
+use berth_sched::version::Version;
 use serde_json::{Value, from_value, json};
 
 use super::*;
+use crate::cluster::ObjectKey;
 use crate::read;
 use crate::watch::{Update, WatchEvent};
 
@@ -25,7 +29,12 @@ struct World {
     local: Local,
     /// The pods that exist in Kubernetes, by name. A pod's UID is its name.
     objects: BTreeMap<String, Value>,
-    nodes: usize,
+    /// The other objects that exist there.
+    others: BTreeMap<ObjectKey, Value>,
+    /// The ledger's time.
+    now: Timestamp,
+    /// The last resource version that one of those has been given.
+    version: u64,
     log: Vec<Entry>,
 }
 
@@ -40,6 +49,21 @@ impl Drop for World {
     }
 }
 
+/// Applies a JSON merge patch.
+fn merge(object: &mut Value, patch: &Value) {
+    let Some(keys) = patch.as_object() else { return object.clone_from(patch) };
+    if !object.is_object() {
+        *object = json!({});
+    }
+    for (key, value) in keys {
+        if value.is_null() {
+            object.as_object_mut().unwrap().remove(key);
+        } else {
+            merge(&mut object[key], value);
+        }
+    }
+}
+
 fn entry(command: Command) -> Entry {
     Entry { admin: None, at: Timestamp(1), request: None, command }
 }
@@ -47,7 +71,7 @@ fn entry(command: Command) -> Entry {
 /// A bridge whose watches have all delivered their first list.
 fn new_bridge(now: Instant) -> Bridge {
     let mut bridge = Bridge::new(&Options::new("berth".into(), "rack".into(), Uid(1)), now);
-    for kind in Kind::ALL {
+    for kind in Kind::all() {
         bridge.handle_watch_event(WatchEvent::Listed(kind));
     }
     bridge
@@ -56,13 +80,36 @@ fn new_bridge(now: Instant) -> Bridge {
 impl World {
     /// A cluster of nodes `n0`, `n1` and so on, each with four CPUs.
     fn new(nodes: usize) -> Self {
+        let mut world = Self::of_first_version(nodes);
+        world.commit(Command::Upgrade(Version::NEWEST)).unwrap();
+        world
+    }
+
+    fn of_first_version(nodes: usize) -> Self {
         let nothing = Uniform { racks: 0, nodes: 0, cores: 1, gpus: 0, memory: 0, ssd: 0 };
         let install = entry(Command::Install(Inventory::parse(nothing.to_toml().as_bytes()).unwrap()));
         let mut ledger = Ledger::default();
         ledger.apply(1, &install).0.unwrap();
         let local = Local::new(&ledger, Plugins::default()).unwrap();
         let bridge = new_bridge(Instant::now());
-        let mut world = Self { bridge, ledger, local, objects: BTreeMap::new(), nodes, log: vec![install] };
+        let mut world = Self {
+            bridge,
+            ledger,
+            local,
+            objects: BTreeMap::new(),
+            others: BTreeMap::new(),
+            now: Timestamp(1),
+            version: 0,
+            log: vec![install],
+        };
+        world.set(Kind::Namespaces, "x", json!({}));
+        for number in 0..nodes {
+            world.set(
+                Kind::Nodes,
+                &format!("n{number}"),
+                json!({"status": {"allocatable": {"cpu": "4", "pods": "9"}}}),
+            );
+        }
         world.replace_bridge();
         world
     }
@@ -73,9 +120,9 @@ impl World {
         self.ledger = Ledger::restore(self.ledger.records()).unwrap();
         self.local = Local::new(&self.ledger, Plugins::default()).unwrap();
         self.bridge = new_bridge(self.bridge.now);
-        let node = json!({"status": {"allocatable": {"cpu": "4", "pods": "9"}}});
-        let host = |number| (format!("n{number}"), read::host(from_value(node.clone()).unwrap(), "rack"));
-        self.bridge.handle_watch_event(WatchEvent::Nodes(Update::All((0..self.nodes).map(host).collect())));
+        for key in self.others.clone().into_keys() {
+            self.deliver(key);
+        }
         for name in self.objects.clone().keys() {
             self.edit(name, |_| {});
         }
@@ -83,11 +130,56 @@ impl World {
     }
 
     fn commit(&mut self, command: Command) -> Response {
-        let entry = self.log.push_mut(entry(command));
+        let entry = self.log.push_mut(Entry { at: self.now, ..entry(command) });
         let (response, events) = self.ledger.apply(self.ledger.index() + 1, entry);
         self.local.follow(&self.ledger, &events);
         assert_eq!(self.ledger.audit(), [""; 0]);
         response
+    }
+
+    /// Creates an object other than a pod, or changes it by a merge patch, and delivers its watch event. Its UID comes
+    /// from its key.
+    fn set(&mut self, kind: Kind, key: &str, patch: Value) {
+        self.version += 1;
+        let (namespace, name) =
+            key.split_once('/').map_or((None, key), |(namespace, name)| (Some(namespace), name));
+        let uid = if kind == Kind::ResourceClaims { format!("devices of {key}") } else { key.to_owned() };
+        let metadata = json!({"name": name, "namespace": namespace, "uid": uid, "resourceVersion": self.version.to_string()});
+        let object = self.others.entry((kind, key.into())).or_default();
+        merge(object, &patch);
+        merge(object, &json!({"metadata": metadata}));
+        self.deliver((kind, key.into()));
+    }
+
+    fn get(&self, kind: Kind, key: &str) -> &Value {
+        &self.others[&(kind, key.to_owned())]
+    }
+
+    fn deliver(&mut self, (kind, key): ObjectKey) {
+        fn one<K: serde::de::DeserializeOwned, T>(
+            key: String,
+            object: Value,
+            read: impl Fn(K) -> T,
+        ) -> Update<T> {
+            Update::One(key, Some(read(from_value(object).unwrap())))
+        }
+        let object = self.get(kind, &key).clone();
+        self.bridge.handle_watch_event(match kind {
+            Kind::Nodes => WatchEvent::Nodes(one(key, object, |node| read::host(node, "rack"))),
+            Kind::Namespaces => WatchEvent::Namespaces(one(key, object["metadata"].clone(), read::namespace)),
+            Kind::VolumeClaims => WatchEvent::VolumeClaims(one(key, object, read::volume_claim)),
+            Kind::Volumes => WatchEvent::Volumes(one(key, object, read::volume)),
+            Kind::StorageClasses => WatchEvent::StorageClasses(one(key, object, read::storage_class)),
+            Kind::ResourceClaims => WatchEvent::ResourceClaims(one(key, object, read::resource_claim)),
+            Kind::ResourceSlices => WatchEvent::ResourceSlices(one(key, object, read::resource_slice)),
+            Kind::DeviceClasses => WatchEvent::DeviceClasses(one(key, object, read::device_class)),
+            _ => unreachable!("no test has {kind:?}"),
+        });
+    }
+
+    /// The reason that a waiting pod's status gives.
+    fn reason(&self, name: &str) -> &str {
+        self.objects[name]["status"]["conditions"][0]["message"].as_str().unwrap_or_default()
     }
 
     /// Creates or changes a pod, and delivers its watch event.
@@ -138,7 +230,7 @@ impl World {
             let Ok(Reply::BridgeUpdated { refused }) = self.commit(Command::BridgeUpdate(dispatch)) else {
                 panic!()
             };
-            let mut decisions = self.local.pass(&self.ledger, Timestamp(1)).unwrap();
+            let mut decisions = self.local.pass(&self.ledger, self.now).unwrap();
             for command in decisions.take_commands() {
                 assert_eq!(self.commit(command), Ok(Reply::Granted { refused: Vec::new() }));
             }
@@ -183,6 +275,18 @@ impl World {
                 }
             }
             ApiRequest::RecordScheduled { .. } => {}
+            ApiRequest::Write(write) => {
+                let (kind, key) = &write.object;
+                if self.get(*kind, key)["metadata"]["resourceVersion"] != write.version {
+                    return self.bridge.handle_outcome(request, Err(Failure::Conflict));
+                }
+                for patch in [&write.patch, &write.status].into_iter().filter(|patch| !patch.is_null()) {
+                    found.push(
+                        self.get(*kind, key)["metadata"]["resourceVersion"].as_str().unwrap().to_owned(),
+                    );
+                    self.set(*kind, key, patch.clone());
+                }
+            }
         }
         self.bridge.handle_outcome(request, Ok(found));
     }

@@ -104,6 +104,13 @@ pub struct Node {
     pub faults: Vec<Fault>,
 }
 
+impl Node {
+    /// Whether the Kubernetes bridge has added the node, so that it has no agent.
+    pub fn is_kubernetes(&self) -> bool {
+        self.properties.iter().any(|name| name == berth_sched::pods::KUBERNETES_PROPERTY)
+    }
+}
+
 /// A time when a node was lost, rebooted under its jobs, or failed its health check.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Fault {

@@ -97,7 +97,7 @@ pub(super) async fn serve(daemon: &DaemonContext) -> Result<()> {
     let client = Client::over(endpoint.clone(), &daemon.config);
     let mut racks = BTreeMap::<_, Arc<Rack>>::new();
     let mut sockets = Vec::new();
-    let sharing = daemon.config.nodes.simulated_per_connection.get();
+    let sharing = daemon.config.nodes.simulated_per_connection as usize;
     let mut last_connections = None;
     let mut known_size = None;
     let identity = Identity { process: Uuid::new_v4(), ..Identity::default() };
@@ -111,8 +111,8 @@ pub(super) async fn serve(daemon: &DaemonContext) -> Result<()> {
         }
         known_size = size;
         for listed in client.call_without_timeout(&ListNodes).await? {
-            let name = listed.name;
-            if lock(&nodes).contains_key(&name) {
+            let name = listed.name.clone();
+            if listed.is_kubernetes() || lock(&nodes).contains_key(&name) {
                 continue;
             }
             let rack = racks.entry(listed.rack).or_default();

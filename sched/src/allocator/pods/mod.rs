@@ -1,17 +1,31 @@
 //! The part of a pass that places Kubernetes pods. It comes after the batch jobs, and works on the pass's own
-//! copy of the cluster.
+//! copy of the cluster. A job of pods is a gang: all of its pods get a node, or none does.
 //!
-//! A job of pods is a gang: all of its pods get a node, or none does. `search` finds the nodes, and `preempt`
-//! chooses victims if there is no room.
+//! | File | Subject |
+//! | --- | --- |
+//! | `search` | finding a node for each pod |
+//! | `fit`, `devices` | whether one node suits one pod, and what the pod's claims get there |
+//! | `occupancy` | what pods use beside the resources of the graph |
+//! | `packing`, `scores` | choosing among the placements that fit |
+//! | `kept_room` | the room that is kept for the first job that waits |
+//! | `preempt` | choosing victims if there is no room |
 
+mod devices;
+mod fit;
+mod kept_room;
+mod occupancy;
+mod packing;
 mod preempt;
+mod scores;
 mod search;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use self::search::Search;
+pub(super) use self::kept_room::KeptNodes;
+use self::occupancy::{Occupancy, Occupant};
+use self::search::{FROM_NOW_ON, Search};
 use super::Decisions;
 use super::pass_state::PassState;
 use super::preempt::MAX_TRIALS_PER_PASS;
@@ -19,21 +33,42 @@ use crate::graph::{Amounts, Graph, VertexId};
 use crate::job::{JobId, QueuedJob, Spec, State};
 use crate::ledger::{AllocatedJob, Grant, Ledger};
 use crate::plugin::{Allocation, Site};
-use crate::pods::{DisruptionBudget, Gang, Hosts, PodInfo};
-use crate::queue::PendingReason;
+use crate::pods::{DisruptionBudget, ForeignPod, Gang, Hosts, PodInfo, Slices};
+use crate::queue::{Contender, PendingReason};
 
-/// What a pass knows about Kubernetes' nodes, pods and disruption budgets.
+/// What a pass knows about Kubernetes' nodes, pods, devices and disruption budgets.
 #[derive(Default)]
 pub(super) struct PodState {
     hosts: Arc<Hosts>,
     budgets: Arc<BTreeMap<String, DisruptionBudget>>,
-    /// Every pod that is bound, granted a node, or nominated for one.
+    slices: Arc<Slices>,
+    /// Every pod that is bound, granted a node, or waiting for its victims to leave one.
+    occupants: Vec<Occupant>,
+    /// The same pods in the form that plugins take.
     pods: Vec<Allocation>,
+    /// How many of the first of those pods are foreign.
+    foreign_pods: usize,
+    /// What those pods use. [`Self::decide`] takes it out, so that searches can change it.
+    occupancy: Occupancy,
+    /// The waiting pods for which each node keeps room.
+    nominees: BTreeMap<VertexId, Vec<Nominee>>,
+    /// The SSD that each rack keeps for the first waiting job.
+    kept_ssd: BTreeMap<VertexId, Amounts>,
+    /// By the name of each group that wants one rack or switch, a node that one of its pods has.
+    anchors: BTreeMap<String, VertexId>,
     /// The running jobs of pods that have a lower priority than some preemptor in this pass, and the jobs of
     /// pods that are already ending.
     possible_victims: Vec<PodVictim>,
     /// The nodes that foreign use overcommits, sorted. Whatever comes free on them goes to the foreign use.
     overcommitted: Vec<VertexId>,
+}
+
+/// A waiting pod that keeps its room on a node from the pods of no higher priority.
+struct Nominee {
+    priority: i32,
+    /// The first waiting job, or `None` if another scheduler has nominated the pod.
+    job: Option<JobId>,
+    occupant: Occupant,
 }
 
 /// A job of pods that preemption may evict, or whose end it may wait for.
@@ -51,41 +86,73 @@ fn allocation(graph: &Graph, job: (JobId, &Arc<Spec>), info: &Arc<PodInfo>, node
     allocation
 }
 
+fn foreign_occupant(pod: &ForeignPod, node: VertexId) -> Occupant {
+    Occupant { node, info: pod.info.clone(), volumes: pod.volumes.clone() }
+}
+
 impl PodState {
     /// Copies from the ledger what is needed to place `queued_jobs`. It copies nothing if there are none.
     pub(super) fn of(ledger: &Ledger, graph: &Graph, queued_jobs: &[QueuedJob]) -> Self {
         if queued_jobs.is_empty() {
             return Self::default();
         }
-        let hosts = ledger.hosts().clone();
-        let budgets = ledger.budgets().clone();
+        let mut pod_state = Self {
+            hosts: ledger.hosts().clone(),
+            budgets: ledger.budgets().clone(),
+            slices: ledger.slices().clone(),
+            overcommitted: ledger.overcommitted().collect(),
+            ..Self::default()
+        };
+        let mut occupancy = Occupancy::default();
         let no_spec = Arc::default();
-        let foreign = ledger
-            .ungranted_pods()
-            .map(|(pod, node)| allocation(graph, (JobId(0), &no_spec), &pod.info, node));
-        let pods = foreign.collect();
-        let overcommitted = ledger.overcommitted().collect();
-        let mut pod_state = Self { hosts, budgets, pods, possible_victims: Vec::new(), overcommitted };
+        for (pod, node) in ledger.ungranted_pods() {
+            pod_state.add_pod(graph, &mut occupancy, (JobId(0), &no_spec), foreign_occupant(pod, node));
+        }
+        pod_state.foreign_pods = pod_state.pods.len();
+        for (nominated, node) in ledger.nominated_pods() {
+            let nominee = Nominee {
+                priority: nominated.priority,
+                job: None,
+                occupant: foreign_occupant(&nominated.pod, node),
+            };
+            pod_state.nominees.entry(node).or_default().push(nominee);
+        }
+
         let preemptors =
             queued_jobs.iter().filter_map(|queued| queued.spec.gang()).filter(|gang| gang.may_preempt);
         let top = preemptors.map(|gang| gang.priority).max();
         for (job, gang) in ledger.gangs() {
             let first = pod_state.pods.len();
             for (pod, node) in gang.pods.iter().zip(ledger.pod_nodes(job)) {
-                let info = ledger.foreign_pod(&pod.uid).map_or(&pod.info, |changed| &changed.info);
-                if let Some(node) = node {
-                    pod_state.pods.push(allocation(graph, (job.id, &job.spec), info, node));
-                }
+                let Some(node) = node else { continue };
+                let info = ledger.foreign_pod(&pod.uid).map_or(&pod.info, |changed| &changed.info).clone();
+                let occupant = Occupant { node, info, volumes: pod.claims.volumes.clone() };
+                pod_state.add_pod(graph, &mut occupancy, (job.id, &job.spec), occupant);
             }
+            ledger.claims_of(job).iter().for_each(|claim| occupancy.add_claim(claim));
             if job.state == State::Completing || (job.state == State::Running && Some(gang.priority) < top) {
-                let priority = gang.priority;
                 let pods = first..pod_state.pods.len();
                 if let Some(allocated) = ledger.allocated_job(job) {
-                    pod_state.possible_victims.push(PodVictim { allocated, priority, pods });
+                    pod_state.possible_victims.push(PodVictim { allocated, priority: gang.priority, pods });
                 }
             }
         }
-        pod_state
+        Self { occupancy, ..pod_state }
+    }
+
+    fn add_pod(
+        &mut self,
+        graph: &Graph,
+        occupancy: &mut Occupancy,
+        job: (JobId, &Arc<Spec>),
+        occupant: Occupant,
+    ) {
+        if job.1.gang().is_some_and(|gang| gang.same.is_some() && gang.group.is_some()) {
+            self.anchors.insert(job.1.name.clone(), occupant.node);
+        }
+        occupancy.count_pod(graph, &occupant, 1);
+        self.pods.push(allocation(graph, job, &occupant.info, occupant.node));
+        self.occupants.push(occupant);
     }
 
     /// Decides about each job in order. It stops at the first preemption, after [`MAX_TRIALS_PER_PASS`]
@@ -96,76 +163,131 @@ impl PodState {
         state: &mut PassState,
         queued_jobs: &[QueuedJob],
         decisions: &mut Decisions,
+        kept_nodes: &mut KeptNodes,
         max_units: usize,
     ) {
+        let mut occupancy = std::mem::take(&mut self.occupancy);
         let mut trials = 0;
         let mut granted_units = 0;
         let mut last = None::<(&QueuedJob, PendingReason)>;
-        for (queued, gang) in queued_jobs.iter().filter_map(|queued| Some((queued, queued.spec.gang()?))) {
+        let mut first = FirstWaiting::default();
+        for job @ (queued, gang) in
+            queued_jobs.iter().filter_map(|queued| Some((queued, queued.spec.gang()?)))
+        {
             if granted_units >= max_units || trials == MAX_TRIALS_PER_PASS || decisions.preemption.is_some() {
-                return;
+                break;
             }
             state.catch_up();
-            let repeated =
-                last.take().filter(|(other, _)| are_alike(queued, other)).map(|(_, reason)| reason);
-            let decision = match repeated.or_else(|| state.limit(queued, &queued.spec.size)) {
-                Some(reason) => Err(reason),
-                None => {
-                    let mut search = Search::new(state, &self, queued, gang);
-                    match search.place() {
-                        Ok(found) => Ok(search.grant(&found)),
-                        Err(why) => {
-                            let mut others = self.possible_victims.iter();
-                            if gang.may_preempt && others.any(|victim| victim.priority < gang.priority) {
-                                trials += 1;
-                                decisions.preemption = preempt::choose(search);
-                            }
-                            Err(PendingReason::Pods(why))
-                        }
-                    }
+            let id = queued.attempt.job;
+            if let Some((_, reason)) = last.as_ref().filter(|(other, _)| are_alike(queued, other, &occupancy))
+            {
+                decisions.pending_reasons.reasons.push((id, reason.clone()));
+                continue;
+            }
+            let mut decision = first.check_limits(state, queued).and_then(|()| {
+                let mut search = Search::new(state, &self, &mut occupancy, job, FROM_NOW_ON);
+                let found = search.place();
+                let has_lower = || self.possible_victims.iter().any(|victim| victim.priority < gang.priority);
+                if found.is_err() && gang.may_preempt && has_lower() {
+                    trials += 1;
+                    decisions.preemption = preempt::choose(&mut search);
                 }
-            };
-            match decision.and_then(|grant| self.grant(state, queued, gang, grant)) {
+                Ok(search.grant(&found.map_err(PendingReason::Pods)?))
+            });
+            if let Ok(grant) = &decision
+                && let Err(limit) = self.grant(state, &mut occupancy, job, grant)
+            {
+                decision = Err(limit);
+            }
+            match decision {
                 Ok(grant) => {
                     granted_units += grant.resources.len();
                     decisions.grants.push(grant);
+                    last = None;
                 }
                 Err(reason) => {
-                    decisions.pending_reasons.reasons.push((queued.attempt.job, reason.clone()));
+                    let lacks_room =
+                        matches!(reason, PendingReason::Pods(_)) && decisions.preemption.is_none();
+                    if lacks_room
+                        && first.for_nodes.is_none()
+                        && self.keep_room(state, &mut occupancy, job, kept_nodes)
+                    {
+                        first.for_nodes = Some(queued);
+                    }
+                    decisions.pending_reasons.reasons.push((id, reason.clone()));
                     last = Some((queued, reason));
                 }
             }
         }
+        decisions.pending_reasons.first_gangs = first.all().map(|queued| queued.attempt.job).collect();
     }
 
     /// Records a grant so that later jobs see it, unless its actual size would exceed a queue's limit.
     fn grant(
         &mut self,
         state: &mut PassState,
-        queued: &QueuedJob,
-        gang: &Gang,
-        grant: Grant,
-    ) -> Result<Grant, PendingReason> {
+        occupancy: &mut Occupancy,
+        (queued, gang): (&QueuedJob, &Gang),
+        grant: &Grant,
+    ) -> Result<(), PendingReason> {
         let size = Amounts::of(state.graph(), &grant.resources);
         if let Some(limit) = state.limit(queued, &size) {
             return Err(limit);
         }
         state.grant(queued, &grant.resources, &size);
-        let job = (queued.attempt.job, &queued.spec);
         for (pod, slots) in gang.pods.iter().zip(&grant.task_slots) {
-            self.pods.push(allocation(state.graph(), job, &pod.info, slots.node));
+            let occupant =
+                Occupant { node: slots.node, info: pod.info.clone(), volumes: pod.claims.volumes.clone() };
+            self.add_pod(state.graph(), occupancy, (queued.attempt.job, &queued.spec), occupant);
         }
-        Ok(grant)
+        grant.claims.iter().for_each(|claim| occupancy.add_claim(claim));
+        Ok(())
+    }
+}
+
+/// The jobs of one pass for which later jobs must leave room.
+#[derive(Default)]
+struct FirstWaiting<'a> {
+    /// The first job that waits for room on nodes.
+    for_nodes: Option<&'a QueuedJob>,
+    /// For each queue, account and user, the first job that waits for room under a limit.
+    for_limits: BTreeMap<Contender<'a>, &'a QueuedJob>,
+}
+
+impl<'a> FirstWaiting<'a> {
+    fn all(&self) -> impl Iterator<Item = &'a QueuedJob> {
+        self.for_nodes.into_iter().chain(self.for_limits.values().copied())
+    }
+
+    /// Checks that a job is within its limits, and leaves room under them for the jobs that wait before it.
+    fn check_limits(&mut self, state: &PassState, queued: &'a QueuedJob) -> Result<(), PendingReason> {
+        let QueuedJob { spec, user, .. } = queued;
+        let totals = &state.running_totals;
+        if let Some(reason) = state.limit(queued, &spec.size) {
+            let is_at_limit = totals.reached(&state.queues, (spec, *user), &spec.size).is_some();
+            if is_at_limit
+                && totals.idle().obstacle(state.graph(), &state.queues, (spec, *user), &spec.size).is_none()
+            {
+                self.for_limits.entry(Contender::of(spec, *user)).or_insert(queued);
+            }
+            return Err(reason);
+        }
+        match self.all().find(|first| totals.is_short_for_both(&state.queues, first, queued)) {
+            Some(first) => Err(PendingReason::WouldDelay(first.attempt.job)),
+            None => Ok(()),
+        }
     }
 }
 
 /// Whether two jobs each have a single pod and would get the same decision, as the replicas of one template
 /// do.
-fn are_alike(one: &QueuedJob, other: &QueuedJob) -> bool {
+fn are_alike(one: &QueuedJob, other: &QueuedJob, occupancy: &Occupancy) -> bool {
     let [ours, theirs] = [one, other].map(|QueuedJob { user, spec, .. }| {
-        let Gang { priority, may_preempt, pods, .. } = spec.gang()?;
+        let Gang { priority, may_preempt, pods, same: None, .. } = spec.gang()? else { return None };
         let [pod] = &pods[..] else { return None };
-        Some((user, &spec.queue, priority, may_preempt, &pod.info, &pod.constraints))
+        let terms = (Contender::of(spec, *user), &spec.qos, spec.limit, priority, may_preempt);
+        Some((&pod.claims, (terms, &pod.info, &pod.constraints)))
+            .filter(|_| !occupancy.knows_any(&pod.claims))
     });
-    ours.is_some() && ours == theirs
+    ours.zip(theirs).is_some_and(|(ours, theirs)| ours.1 == theirs.1 && ours.0.is_like(theirs.0))
 }

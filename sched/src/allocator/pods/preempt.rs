@@ -12,13 +12,21 @@ use crate::time::Timestamp;
 
 /// Chooses the victims that make room for the job of `search`. Returns `None` unless the whole job then fits.
 /// There are no victims if the jobs that are already ending will free enough.
-pub(super) fn choose(mut search: Search<'_>) -> Option<Preemption> {
-    let Search { state, pod_state, gang, queued, .. } = search;
-    for victim in &pod_state.possible_victims {
-        if victim.allocated.is_leaving(&state.settings, state.now) {
-            search.set_present(victim, false);
-        }
-    }
+pub(super) fn choose(search: &mut Search<'_>) -> Option<Preemption> {
+    let Search { state, pod_state, .. } = *search;
+    let leaving = pod_state
+        .possible_victims
+        .iter()
+        .filter(|victim| victim.allocated.is_leaving(&state.settings, state.now));
+    leaving.clone().for_each(|victim| search.set_present(victim, false));
+    let preemption = choose_among_running(search);
+    leaving.for_each(|victim| search.set_present(victim, true));
+    preemption
+}
+
+/// Does as [`choose`], once the jobs that are already ending have been removed.
+fn choose_among_running(search: &mut Search<'_>) -> Option<Preemption> {
+    let Search { state, pod_state, gang, queued, .. } = *search;
     for node in &mut search.nodes {
         if pod_state.overcommitted.binary_search(&node.id).is_ok() {
             node.exclusion = Some("overcommitted");
@@ -27,7 +35,7 @@ pub(super) fn choose(mut search: Search<'_>) -> Option<Preemption> {
     let may_evict = |victim: &&PodVictim| {
         victim.allocated.phase == AllocationPhase::Running
             && victim.priority < gang.priority
-            && search.state.queues.is_preemptible(&victim.allocated.queued.spec, true)
+            && state.queues.is_preemptible(&victim.allocated.queued.spec, true)
     };
     let mut candidates: Vec<&PodVictim> = pod_state.possible_victims.iter().filter(may_evict).collect();
     candidates.sort_by_key(|victim| {
@@ -36,9 +44,9 @@ pub(super) fn choose(mut search: Search<'_>) -> Option<Preemption> {
 
     let mut outcome = search.run(Among::Any, 0, None).map(|found| (Vec::new(), found));
     if outcome.is_none() && gang.pods.len() == 1 {
-        outcome = best_node(&mut search, &candidates);
+        outcome = best_node(search, &candidates);
     }
-    let (victims, found) = outcome.or_else(|| trial(&mut search, &candidates, Among::Any))?;
+    let (victims, found) = outcome.or_else(|| trial(search, &candidates, Among::Any))?;
     let grant = search.grant(&found);
     if state.limit(queued, &Amounts::of(state.graph(), &grant.resources)).is_some() {
         return None;
@@ -74,7 +82,11 @@ fn trial<'a>(search: &mut Search<'a>, candidates: &[&'a PodVictim], among: Among
     for victim in candidates {
         search.set_present(victim, false);
     }
-    let first = if let Among::Any = among { search.place().ok() } else { search.run(among, 0, None) };
+    let first = if let Among::Any = among {
+        search.find(&Vec::from_iter(0..search.nodes.len())).ok()
+    } else {
+        search.run(among, 0, None)
+    };
     let Some(mut found) = first else {
         for victim in candidates {
             search.set_present(victim, true);
@@ -109,17 +121,17 @@ fn trial<'a>(search: &mut Search<'a>, candidates: &[&'a PodVictim], among: Among
 
 /// Tries to place each pod on the same node as in `found`.
 fn retry_same_nodes(search: &mut Search<'_>, found: &Found) -> Option<Found> {
-    search.run(Among::Exactly(&Vec::from_iter(found.iter().map(|(position, _)| *position))), 0, None)
+    search.run(Among::Exactly(&Vec::from_iter(found.iter().map(|pick| pick.position))), 0, None)
 }
 
 /// Whether putting `victim` back plainly leaves a placement valid: they use no vertex in common, and neither
-/// has a rule about other pods.
+/// has a rule about other pods. The victim must have no volumes either.
 fn cannot_interfere(search: &Search<'_>, found: &Found, victim: &PodVictim) -> bool {
-    let mut theirs = search.pod_state.pods[victim.pods.clone()].iter().filter_map(|pod| pod.pod.as_ref());
+    let mut theirs = search.pod_state.occupants[victim.pods.clone()].iter();
     let is_shared = |vertex| victim.allocated.resources.iter().any(|units| units.vertex == vertex);
     !search.gang.depends_on_other_pods()
-        && theirs.all(|info| info.avoid.is_empty())
-        && !found.iter().flat_map(|(_, resources)| resources).any(|units| is_shared(units.vertex))
+        && theirs.all(|pod| pod.info.avoid.is_empty() && pod.volumes.is_empty())
+        && !found.iter().flat_map(|pick| &pick.resources).any(|units| is_shared(units.vertex))
 }
 
 /// For each of `jobs`, how many of its pods would violate a disruption budget if the jobs were evicted in

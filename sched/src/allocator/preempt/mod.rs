@@ -77,6 +77,7 @@ pub(super) fn choose(state: &PassState, job: &PassJob, avoid: &[ResourceUnits]) 
     }
     Some(Preemption {
         grant: Grant {
+            claims: Vec::new(),
             attempt: job.queued.attempt,
             resources: placement.resources,
             task_slots: placement.task_slots,

@@ -3,7 +3,7 @@
 
 use crate::graph::VertexId;
 use crate::ledger::{Foreign, Ledger, Refusal};
-use crate::pods::{ForeignPod, Pod};
+use crate::pods::{ForeignPod, NominatedPod, Pod};
 
 impl Ledger {
     /// Stores the foreign pod with this UID, or removes it if `foreign_pod` is `None`.
@@ -33,10 +33,10 @@ impl Ledger {
         let Ok(graph) = self.graph() else { return };
         let Some(foreign_pod) = self.kubernetes.foreign_pods.get(uid) else { return };
         let Some(node) = graph.node(&foreign_pod.node) else { return };
-        let mut amounts = graph.pod_amounts(&foreign_pod.info.requests).0;
+        let mut amounts = graph.pod_amounts(&foreign_pod.info).0;
         let granted = self.granted_pod(uid, node);
         if let Some(pod) = granted {
-            amounts.subtract(&graph.pod_amounts(&pod.info.requests).0);
+            amounts.subtract(&graph.pod_amounts(&pod.info).0);
         }
         if granted.is_some() && amounts.is_empty() {
             self.remove_foreign(uid)
@@ -53,6 +53,20 @@ impl Ledger {
             return None;
         }
         self.active.get(&job)?.spec.gang()?.pods.get(position)
+    }
+
+    /// Stores the nominated pod with this UID, or removes it if `nominated` is `None`.
+    pub(super) fn set_nominated_pod(&mut self, uid: &str, nominated: Option<&NominatedPod>) {
+        match nominated {
+            Some(nominated) => self.kubernetes.nominated_pods.insert(uid.to_owned(), nominated.clone()),
+            None => self.kubernetes.nominated_pods.remove(uid),
+        };
+    }
+
+    /// The pods that other schedulers have nominated for a node that the ledger knows, each with that node.
+    pub(crate) fn nominated_pods(&self) -> impl Iterator<Item = (&NominatedPod, VertexId)> {
+        let all = self.kubernetes.nominated_pods.values();
+        all.filter_map(|nominated| Some((nominated, self.node_id(&nominated.pod.node).ok()?)))
     }
 
     pub(crate) fn foreign_pod(&self, uid: &str) -> Option<&ForeignPod> {

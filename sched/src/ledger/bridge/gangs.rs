@@ -9,7 +9,7 @@ use crate::job::{Conditions, JobId, JobKind, Outcome, Spec, State, Uid};
 use crate::ledger::records::{NodeAllocation, RequeuePolicy};
 use crate::ledger::{Grant, Job, Ledger, PodOutcome, Refusal, StateChange};
 use crate::matcher::Change;
-use crate::pods::{Gang, Pod};
+use crate::pods::{Gang, Mapping, Pod};
 
 impl Ledger {
     /// Submits a job for a gang of pods. It does nothing if one of the pods is already in an active job.
@@ -26,17 +26,23 @@ impl Ledger {
         let graph = self.graph()?;
         let mut size = Amounts::default();
         for pod in &gang.pods {
-            size.add(&graph.pod_amounts(&pod.info.requests).0);
-            size.add(&graph.pod_amounts(&[("ssd".into(), pod.constraints.ssd)].into()).0);
+            size.add(&graph.pod_amounts(&pod.info).0);
+            size.add(&graph.ssd_amounts(pod.constraints.ssd));
         }
         let kind = JobKind::Pods(Arc::new(gang.clone()));
         let queue = queue.unwrap_or_default().to_owned();
         let mut spec = Spec { name, queue, size, kind, urgency: Spec::URGENCY, ..Spec::default() };
+        let Mapping { user: mapped_user, account, deadline } = gang.mapping.clone().unwrap_or_default();
+        let user = mapped_user.unwrap_or(user);
+        spec.account = account;
+        spec.limit = deadline;
         self.queues.assign(user, &mut spec)?;
         self.queues.fill_in(graph, &mut spec)?;
         let mut draft = self.draft(user, &Arc::new(spec), &Conditions::default())?;
-        // Kubernetes decides how long a pod lives, so the queue's default time limit does not apply.
-        Arc::make_mut(&mut draft.spec).limit = None;
+        // Unless an admin has mapped the namespace, Kubernetes alone decides how long a pod lives.
+        if gang.mapping.is_none() {
+            Arc::make_mut(&mut draft.spec).limit = None;
+        }
         self.check_room(user, &draft.spec, 1, None)?;
         self.submit(draft, &Arc::default()).map(drop)
     }
@@ -53,6 +59,9 @@ impl Ledger {
             }
         }
         self.kubernetes.jobs.insert(job.id);
+        if job.spec.limit.is_some() {
+            self.kubernetes.timed_jobs.insert(job.id);
+        }
     }
 
     /// Removes a gang from the indexes of gangs and pods, and forgets its pods' nodes, when its attempt has
@@ -65,7 +74,15 @@ impl Ledger {
             }
         }
         self.kubernetes.pod_nodes.remove(&job.id);
+        self.kubernetes.claims.release(job.id, |_| true);
+        self.kubernetes.timed_jobs.remove(&job.id);
         self.kubernetes.jobs.remove(&job.id);
+    }
+
+    /// The running gangs that have a time limit. One that reaches it stops, and the bridge then deletes its pods.
+    pub(in crate::ledger) fn timed_gangs(&self) -> impl Iterator<Item = &Job> {
+        let jobs = self.kubernetes.timed_jobs.iter().filter_map(|id| self.active.get(id));
+        jobs.filter(|job| job.state == State::Running)
     }
 
     /// Checks that a grant gives Kubernetes nodes to pods and to nothing else, and that on each node it gives
@@ -80,10 +97,11 @@ impl Ledger {
             return Err("only pods run on Kubernetes nodes, and only there".into());
         }
         let Some(gang) = spec.gang() else { return Ok(()) };
+        self.validate_claims(gang, grant)?;
         let Ok(graph) = self.graph() else { return Ok(()) };
         let mut wanted = BTreeMap::<VertexId, Amounts>::new();
         for (pod, slots) in gang.pods.iter().zip(&grant.task_slots) {
-            wanted.entry(slots.node).or_default().add(&graph.pod_amounts(&pod.info.requests).0);
+            wanted.entry(slots.node).or_default().add(&graph.pod_amounts(&pod.info).0);
         }
         let granted = allocations.iter().map(|(node, allocation)| (node, Ok(allocation.resources.clone())));
         let is_exact =
@@ -95,11 +113,12 @@ impl Ledger {
         }
     }
 
-    /// Stores the node that a grant gives each pod. It does nothing for a job that is not a gang.
+    /// Stores the node that a grant gives each pod, and its claims. It does nothing for a job that is not a gang.
     pub(in crate::ledger) fn record_pod_nodes(&mut self, grant: &Grant) {
         if self.kubernetes.jobs.contains(&grant.attempt.job) {
             let pod_nodes = grant.task_slots.iter().map(|slots| Some(slots.node)).collect();
             self.kubernetes.pod_nodes.insert(grant.attempt.job, pod_nodes);
+            self.kubernetes.claims.insert(grant.attempt.job, grant.claims.clone());
         }
     }
 
@@ -134,6 +153,7 @@ impl Ledger {
         let is_last = pod_nodes.iter().all(Option::is_none);
         let is_last_there = !pod_nodes.contains(&Some(node));
         self.kubernetes.owners.remove(&pod.uid);
+        self.release_claims(id, gang, position);
         self.record_pod_outcome(id, pod, outcome, is_last);
         if is_last_there {
             self.release_node(attempt, node);
@@ -202,7 +222,7 @@ impl Ledger {
 
 /// Subtracts what `pod` requests from a job's `resources` on `node`.
 fn without_pod(graph: &Graph, node: VertexId, resources: &[ResourceUnits], pod: &Pod) -> Vec<ResourceUnits> {
-    let amounts = graph.pod_amounts(&pod.info.requests).0;
+    let amounts = graph.pod_amounts(&pod.info).0;
     let pod_resources = graph.pod_resources(node, &amounts).unwrap_or_default();
     let mut remaining = Vec::new();
     for &ResourceUnits { vertex, units } in resources {

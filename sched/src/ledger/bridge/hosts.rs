@@ -54,7 +54,7 @@ impl Ledger {
             {
                 edits.remove(node);
                 added.push((Some(node), new, host));
-            } else if !edits.resize(node, &host.capacity, |pool| self.booked_for_jobs(pool)) || !is_placed {
+            } else if !edits.resize(node, &host, |pool| self.booked_for_jobs(pool)) || !is_placed {
                 self.kubernetes.state.outdated_nodes.insert(node);
             }
         }

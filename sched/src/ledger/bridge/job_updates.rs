@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 use crate::job::{JobId, Outcome, State};
 use crate::ledger::records::RequeuePolicy;
 use crate::ledger::{Job, Ledger, StateChange};
-use crate::pods::Fingerprint;
+use crate::pods::{ClaimGrant, Fingerprint};
+use crate::version::{ShownSince, Version};
 
 /// How many changes to gangs are remembered. A bridge that is further behind gets the whole state.
 const MAX_KEPT: usize = 1 << 16;
@@ -31,6 +32,9 @@ pub struct JobUpdates {
     /// ones.
     pub all: Option<Fingerprints>,
     pub jobs: Vec<PodJob>,
+    /// The cluster's format version, which decides what the bridge may send.
+    #[serde(with = "ShownSince::<2>")]
+    pub version: Version,
 }
 
 /// A fingerprint of each Kubernetes object that the ledger has, so that the bridge can send only those that
@@ -40,6 +44,10 @@ pub struct Fingerprints {
     pub hosts: BTreeMap<String, Fingerprint>,
     pub foreign_pods: BTreeMap<String, Fingerprint>,
     pub budgets: BTreeMap<String, Fingerprint>,
+    #[serde(with = "ShownSince::<2>")]
+    pub slices: BTreeMap<String, Fingerprint>,
+    #[serde(with = "ShownSince::<2>")]
+    pub nominated_pods: BTreeMap<String, Fingerprint>,
 }
 
 /// A gang's job, as the bridge sees it.
@@ -54,6 +62,9 @@ pub struct PodJob {
     /// Whether someone other than the bridge canceled the job.
     pub is_canceled: bool,
     pub pods: Vec<PodPlacement>,
+    /// What the job has been granted for its claims, in the order of their UIDs.
+    #[serde(with = "ShownSince::<2>")]
+    pub claims: Vec<ClaimGrant>,
 }
 
 /// One pod of a [`PodJob`], and where it is placed.
@@ -109,6 +120,7 @@ impl Ledger {
         };
         JobUpdates {
             index: self.index,
+            version: self.version,
             all,
             jobs: jobs.into_iter().filter_map(|job| self.pod_job(job)).collect(),
         }
@@ -134,6 +146,13 @@ impl Ledger {
                 .map(|(uid, pod)| (uid.clone(), pod.fingerprint))
                 .collect(),
             budgets: self.budgets().iter().map(|(key, budget)| (key.clone(), budget.fingerprint)).collect(),
+            slices: self.slices().iter().map(|(key, slice)| (key.clone(), slice.fingerprint)).collect(),
+            nominated_pods: self
+                .kubernetes
+                .nominated_pods
+                .iter()
+                .map(|(uid, nominated)| (uid.clone(), nominated.pod.fingerprint))
+                .collect(),
         }
     }
 
@@ -155,6 +174,7 @@ impl Ledger {
             reason: job.reason.clone(),
             is_canceled: job.requeue_policy == RequeuePolicy::Never,
             pods: pods.collect(),
+            claims: self.claims_of(job).to_vec(),
         })
     }
 }

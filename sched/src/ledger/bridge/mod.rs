@@ -5,9 +5,11 @@
 //! | --- | --- |
 //! | `hosts.rs` | Kubernetes nodes in the resource graph |
 //! | `gangs.rs` | the jobs that consist of pods |
+//! | `claims.rs` | the devices and volumes that those jobs have been granted |
 //! | `foreign_pods.rs` | pods that use resources which berth did not grant |
 //! | `job_updates.rs` | what the ledger sends back to the bridge |
 
+mod claims;
 mod foreign_pods;
 mod gangs;
 mod hosts;
@@ -19,12 +21,14 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
+use self::claims::GrantedClaims;
 use self::job_updates::ChangedJobs;
 pub use self::job_updates::{Fingerprints, JobUpdates, PodJob, PodPlacement};
 use super::{Ledger, Refusal, Reply, Response, StateChange};
 use crate::graph::VertexId;
 use crate::job::{JobId, Uid};
-use crate::pods::{DisruptionBudget, ForeignPod, Gang, Host, Hosts};
+use crate::pods::{DisruptionBudget, ForeignPod, Gang, Host, Hosts, NominatedPod, Slice, Slices};
+use crate::version::NewIn;
 
 /// One batch of changes from the Kubernetes bridge. The log stores it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -57,6 +61,10 @@ pub enum PodChange {
     /// Cancels a job. A job without a grant finishes at once, and a job with one when all its pods are
     /// released.
     Withdraw { job: JobId, reason: String },
+    /// Adds, changes or removes the slice of devices with this key.
+    Slice(#[serde(with = "NewIn::<2>")] String, Option<Arc<Slice>>),
+    /// Adds, changes or removes the nominated pod with this UID.
+    NominatedPod(#[serde(with = "NewIn::<2>")] String, Option<NominatedPod>),
 }
 
 /// Why a pod no longer needs its grant.
@@ -93,10 +101,16 @@ pub(super) struct Kubernetes {
     /// The foreign pods by UID.
     pub(super) foreign_pods: BTreeMap<String, ForeignPod>,
     pub(super) pod_nodes: BTreeMap<JobId, PodNodes>,
+    pub(super) slices: Arc<Slices>,
+    /// The pods that other schedulers have nominated, by UID.
+    pub(super) nominated_pods: BTreeMap<String, NominatedPod>,
+    pub(super) claims: GrantedClaims,
 
     // The fields below are derived, and are left out of snapshots.
     /// The active jobs that are gangs.
     jobs: BTreeSet<JobId>,
+    /// Those of `jobs` that have a time limit.
+    timed_jobs: BTreeSet<JobId>,
     /// For each pod UID, the pod's job and its position in the gang, from submission until the pod is
     /// released.
     owners: BTreeMap<String, (JobId, usize)>,
@@ -165,6 +179,14 @@ impl Ledger {
                 PodChange::Submit { gang, queue } => self.submit_gang(user, gang, queue.as_deref()),
                 &PodChange::Release { job, pod, outcome } => {
                     self.release_pod(job, pod as usize, outcome);
+                    Ok(())
+                }
+                PodChange::Slice(key, slice) => {
+                    Arc::make_mut(&mut self.kubernetes.slices).set(key, slice.clone());
+                    Ok(())
+                }
+                PodChange::NominatedPod(uid, nominated) => {
+                    self.set_nominated_pod(uid, nominated.as_ref());
                     Ok(())
                 }
                 PodChange::Withdraw { job, reason } => {

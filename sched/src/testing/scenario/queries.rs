@@ -115,7 +115,7 @@ impl Cluster {
             lines.push(format!("short of {name}: needs {}, {} free", shortage.needed, shortage.free));
         }
         lines.push(format!("in use by: {}", self.names_of(&forecast.allocated_jobs)));
-        lines.push(format!("goes first: {}", self.names_of(&forecast.ahead)));
+        lines.push(format!("goes first: {}", self.names_of(&forecast.ahead)).trim_end().to_owned());
         lines
     }
 
