@@ -3,6 +3,7 @@
 //! Every write to a pod names the pod's UID or resource version, so it cannot affect a newer pod with the
 //! same name.
 
+use std::fmt;
 use std::time::Duration;
 
 use berth_sched::job::JobId;
@@ -59,7 +60,7 @@ pub(crate) enum ApiRequest {
 }
 
 /// A change to a claim or a volume. It takes effect only if the object has not changed since the bridge saw it.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, PartialEq)]
 pub(crate) struct Write {
     pub(crate) object: ObjectKey,
     /// The `resourceVersion` that the bridge has seen.
@@ -69,6 +70,13 @@ pub(crate) struct Write {
     pub(crate) status: Value,
     /// The devices that the change allocates.
     pub(crate) devices: Vec<String>,
+}
+
+/// Leaves the patches out of the log, since they have users' configuration for drivers.
+impl fmt::Debug for Write {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.object.0.plural(), self.object.1)
+    }
 }
 
 /// Why a pod is being deleted.
@@ -194,17 +202,20 @@ impl Kubernetes {
         };
         let mut replaced = Vec::new();
         let mut version = version.clone();
-        for (name, patch) in [(name.to_owned(), patch), (format!("{name}/status"), status)] {
+        let collection = Request::new(collection);
+        let how = PatchParams::default();
+        for (is_status, patch) in [(false, patch), (true, status)] {
             if patch.is_null() {
                 continue;
             }
             let mut patch = patch.clone();
             patch["metadata"]["resourceVersion"] = version.as_str().into();
-            let request = Request::new(&collection).patch_metadata(
-                &name,
-                &PatchParams::default(),
-                &Patch::Merge(patch),
-            );
+            let patch = Patch::Merge(patch);
+            let request = if is_status {
+                collection.patch_subresource("status", name, &how, &patch)
+            } else {
+                collection.patch_metadata(name, &how, &patch)
+            };
             let written: Value = self.client.request(request.map_err(Error::BuildRequest)?).await?;
             let new = written["metadata"]["resourceVersion"].as_str().unwrap_or_default().to_owned();
             replaced.push(std::mem::replace(&mut version, new));

@@ -432,6 +432,7 @@ fn a_pod_fits_on_the_same_nodes_as_with_kube_scheduler() {
     let seeds: u64 =
         std::env::var("BERTH_KUBE_SEEDS").map_or(CLUSTERS_IN_A_PLANE, |count| count.parse().unwrap());
     let mut differences = Vec::new();
+    let mut explained = 0;
     let mut by_size = [0; NODES_EACH + 1];
     for first in (0..seeds).step_by(CLUSTERS_IN_A_PLANE as usize) {
         let (site, probes) = plane_with(first..seeds.min(first + CLUSTERS_IN_A_PLANE));
@@ -442,6 +443,28 @@ fn a_pod_fits_on_the_same_nodes_as_with_kube_scheduler() {
                 [&ours, &theirs].map(|verdicts| verdicts.get(&cluster).cloned().unwrap_or_default());
             by_size[theirs.len()] += 1;
             for node in ours.symmetric_difference(&theirs) {
+                let is_there = |pod: &&Value| {
+                    pod["spec"]["nodeName"] == **node || pod["status"]["nominatedNodeName"] == **node
+                };
+                let there = Vec::from_iter(site.plane.list(PODS).iter().filter(is_there).cloned());
+                // kube-scheduler skips its check of affinity unless the pod or a bound one has any. It then misses the
+                // anti-affinity of a nominated pod, which berth keeps.
+                let is_avoiding_nominee =
+                    |pod: &Value| pod["spec"]["nodeName"].is_null() && pod["spec"]["affinity"].is_object();
+                if our_reasons[node].contains("kept for a nominated pod")
+                    && there.iter().any(is_avoiding_nominee)
+                {
+                    explained += 1;
+                    continue;
+                }
+                let probe = probes.iter().filter(|probe| probe["metadata"]["name"] == cluster);
+                for pod in probe.chain(&there) {
+                    println!(
+                        "{node}: {} {} {}",
+                        pod["metadata"]["labels"], pod["spec"], pod["status"]["nominatedNodeName"]
+                    );
+                }
+                println!("{node}: {}", site.plane.get(&format!("{NODES}/{node}"))["status"]["allocatable"]);
                 differences.push(format!(
                     "{node}: berth: {}\n  kube-scheduler: {theirs:?}, {their_reason}",
                     our_reasons[node]
@@ -449,7 +472,7 @@ fn a_pod_fits_on_the_same_nodes_as_with_kube_scheduler() {
             }
         }
     }
-    println!("clusters by the number of nodes that fit: {by_size:?}");
+    println!("clusters by the number of nodes that fit: {by_size:?}; explained differences: {explained}");
     assert!(differences.is_empty(), "{}", differences.join("\n"));
     assert!(by_size[0] > 0 && by_size[1..].iter().sum::<u64>() > seeds / 3, "{by_size:?}");
 }
