@@ -50,6 +50,8 @@ fn every_measure_reports_its_figures() {
     assert_eq!(policies, ["fcfs", "easy", "hybrid", "conservative", "adaptive"]);
     assert!(busy[1]["utilisation"].as_f64() > Some(0.0), "{busy}");
 
+    shell.sh("berth bench busy --simulated --rounds 3").failed(1, "none of these measures uses --rounds");
+
     let cluster = Cluster::start_with(1, FOUR_NODES.to_toml(), &[]);
     assert_eq!(cluster.json("bench array --live --jobs 7")[0]["jobs"], 7);
     assert_eq!(cluster.json("jobs -a").as_array().unwrap().len(), 7);

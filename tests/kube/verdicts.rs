@@ -1,6 +1,6 @@
 //! Compares berth with kube-scheduler on seeded random clusters: on which nodes does a pod fit?
 //!
-//! `BERTH_KUBE_SEEDS=500` tries that many clusters. Several share one control plane, each with nodes of its own, and one
+//! `BERTH_KUBE_SEEDS=0..500` chooses the clusters. Several share one control plane, each with nodes of its own, and one
 //! pod to place. Neither scheduler may change anything. kube-scheduler shows its nodes to an extender, which refuses
 //! them. berth's bridge may not write, and the nodes are offered to it one at a time, by draining the others.
 
@@ -429,13 +429,14 @@ fn ask_berth(site: &Site, probes: &[Value]) -> (Verdicts, BTreeMap<String, Strin
 #[test]
 #[ignore = "it needs a Kubernetes control plane"]
 fn a_pod_fits_on_the_same_nodes_as_with_kube_scheduler() {
-    let seeds: u64 =
-        std::env::var("BERTH_KUBE_SEEDS").map_or(CLUSTERS_IN_A_PLANE, |count| count.parse().unwrap());
+    let seeds = std::env::var("BERTH_KUBE_SEEDS").unwrap_or(format!("0..{CLUSTERS_IN_A_PLANE}"));
+    let (start, end) = seeds.split_once("..").unwrap();
+    let [start, end] = [start, end].map(|seed| seed.parse::<u64>().unwrap());
     let mut differences = Vec::new();
     let mut explained = 0;
     let mut by_size = [0; NODES_EACH + 1];
-    for first in (0..seeds).step_by(CLUSTERS_IN_A_PLANE as usize) {
-        let (site, probes) = plane_with(first..seeds.min(first + CLUSTERS_IN_A_PLANE));
+    for first in (start..end).step_by(CLUSTERS_IN_A_PLANE as usize) {
+        let (site, probes) = plane_with(first..end.min(first + CLUSTERS_IN_A_PLANE));
         let (theirs, their_reasons) = ask_kube_scheduler(&site.plane, &probes);
         let (ours, our_reasons) = ask_berth(&site, &probes);
         for (cluster, their_reason) in their_reasons {
@@ -451,9 +452,11 @@ fn a_pod_fits_on_the_same_nodes_as_with_kube_scheduler() {
                 // anti-affinity of a nominated pod, which berth keeps.
                 let is_avoiding_nominee =
                     |pod: &Value| pod["spec"]["nodeName"].is_null() && pod["spec"]["affinity"].is_object();
-                if our_reasons[node].contains("kept for a nominated pod")
-                    && there.iter().any(is_avoiding_nominee)
-                {
+                let is_kept = our_reasons[node].contains("kept for a nominated pod")
+                    && there.iter().any(is_avoiding_nominee);
+                // If all the devices of some other node do not match in an attribute, kube-scheduler gives up the pod.
+                let has_given_up = their_reason.contains("because a claim constraint would not be satisfied");
+                if is_kept || has_given_up {
                     explained += 1;
                     continue;
                 }
@@ -474,5 +477,5 @@ fn a_pod_fits_on_the_same_nodes_as_with_kube_scheduler() {
     }
     println!("clusters by the number of nodes that fit: {by_size:?}; explained differences: {explained}");
     assert!(differences.is_empty(), "{}", differences.join("\n"));
-    assert!(by_size[0] > 0 && by_size[1..].iter().sum::<u64>() > seeds / 3, "{by_size:?}");
+    assert!(by_size[0] > 0 && by_size[1..].iter().sum::<u64>() > (end - start) / 3, "{by_size:?}");
 }

@@ -152,9 +152,7 @@ impl Bridge {
                 self.active.bindings.remove(&uid);
             }
         }
-        if may_bind || !lost.is_empty() {
-            self.forget_claims(job);
-        }
+
         for placement in lost.iter().map(|&position| &job.pods[position]) {
             self.active.bindings.remove(&placement.uid);
             // Wait before submitting the pod again, so that a lasting disagreement with the ledger cannot

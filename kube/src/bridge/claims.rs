@@ -4,14 +4,14 @@
 //! is bound only once the watch shows its claims complete. By then the watch has also shown every earlier allocation
 //! by another scheduler.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::{Duration, Instant};
 
 use berth_sched::ledger::PodJob;
 use berth_sched::pods::ClaimGrant;
 use serde_json::{Value, json};
 
-use super::{Bridge, RETRY, Topic};
+use super::{Bridge, RETRY, Topic, pop_due};
 use crate::api::{ApiRequest, Failure, Outcome, Write};
 use crate::cluster::{FINALIZER, GroupKey, ObjectKey};
 use crate::read::{PendingStatus, Pod, ResourceClaim, SELECTED_NODE, VolumeClaim};
@@ -19,6 +19,8 @@ use crate::watch::Kind;
 
 /// How long a granted job waits for its claims before it gives its nodes up. kube-scheduler waits as long.
 const CLAIM_TIMEOUT: Duration = Duration::from_secs(600);
+/// For how long a claim avoids the nodes for which its volume could not be provisioned.
+const REJECTION_PERIOD: Duration = Duration::from_secs(300);
 /// The annotation that tells Kubernetes that no user chose a volume's claim.
 const BOUND_BY_CONTROLLER: &str = "pv.kubernetes.io/bound-by-controller";
 
@@ -26,9 +28,10 @@ const BOUND_BY_CONTROLLER: &str = "pv.kubernetes.io/bound-by-controller";
 #[derive(Default)]
 pub(super) struct Writes {
     states: HashMap<ObjectKey, WriteState>,
-    /// The UIDs of the volume claims that have been seen with a selected node, for a job that is still waiting for them.
-    provisioning: HashSet<String>,
 }
+
+/// When to forget the rejected nodes of each volume claim, which is given by its full name and its UID.
+pub(super) type Rejections = BTreeSet<(Instant, (String, String))>;
 
 enum WriteState {
     /// The write is queued or under way.
@@ -57,8 +60,6 @@ pub(super) struct ClaimProgress {
     writes: BTreeMap<ObjectKey, Write>,
     /// The UIDs of the pods that wait for something other than the bridge, each with words for its status.
     waiting: Vec<(String, String)>,
-    /// The UIDs of the claims that are being provisioned.
-    provisioning: Vec<String>,
 }
 
 impl ClaimProgress {
@@ -113,7 +114,6 @@ impl Bridge {
                 .filter(|claim| !claim.metadata.is_terminating && !claim.is_lost);
             let claim = claim.ok_or_else(|| format!("its volume claim `{key}` is gone"))?;
             steps.push(self.volume_step(key, claim, grant_for(job, &claim.metadata.uid))?);
-            progress.provisioning.extend(claim.selected_node.as_ref().map(|_| claim.metadata.uid.clone()));
         }
         for key in pod.declared.resource_claims.iter().filter_map(|name| name.key.as_ref()) {
             let claim = self.cluster.devices.claims.get(key).filter(|claim| !claim.metadata.is_terminating);
@@ -163,8 +163,11 @@ impl Bridge {
                     "waiting for a volume to be provisioned for its claim `{key}`"
                 )));
             }
-            // A provisioner takes the annotation away to ask for another choice.
-            if self.active.writes.provisioning.contains(&claim.metadata.uid) {
+            if storage
+                .rejected_nodes
+                .get(&claim.metadata.uid)
+                .is_some_and(|nodes| nodes.contains(&grant.node))
+            {
                 return Err(format!(
                     "no volume could be provisioned for its claim `{key}` on {}",
                     grant.node
@@ -238,7 +241,6 @@ impl Bridge {
 
     /// Sends the writes that a job's claims need, and tells the pods that wait for others why.
     pub(super) fn advance_claims(&mut self, job: &PodJob, progress: ClaimProgress) {
-        self.active.writes.provisioning.extend(progress.provisioning);
         for write in progress.writes.into_values() {
             if let Some(due) = self.send_write(write) {
                 self.active.review_later(job.id, due);
@@ -255,10 +257,22 @@ impl Bridge {
         }
     }
 
-    /// Forgets what has happened to a job's claims, once its pods have been bound or have given up their grants.
-    pub(super) fn forget_claims(&mut self, job: &PodJob) {
-        for grant in &job.claims {
-            self.active.writes.provisioning.remove(&grant.claim);
+    /// Notices when a provisioner takes a claim's selected node away, which asks for another choice. `new` is the
+    /// claim as it is about to be stored.
+    pub(super) fn note_rejection(&mut self, key: &str, new: Option<&VolumeClaim>) {
+        let storage = &mut self.cluster.storage;
+        let Some(new) = new.filter(|new| new.selected_node.is_none() && new.volume.is_none()) else { return };
+        let old = storage.claims.get(key).filter(|old| old.metadata.uid == new.metadata.uid);
+        let Some(node) = old.and_then(|old| old.selected_node.clone()) else { return };
+        storage.rejected_nodes.entry(new.metadata.uid.clone()).or_default().push(node);
+        self.rejections.insert((self.now + REJECTION_PERIOD, (key.to_owned(), new.metadata.uid.clone())));
+    }
+
+    /// Lets claims try the nodes again that a provisioner has rejected long enough ago.
+    pub(super) fn expire_rejections(&mut self) {
+        while let Some((key, uid)) = pop_due(&mut self.rejections, self.now) {
+            self.cluster.storage.rejected_nodes.remove(&uid);
+            self.update_users((Kind::VolumeClaims, key));
         }
     }
 

@@ -13,7 +13,9 @@ use berth_sched::pods::{Fingerprint, Gang, Mapping};
 
 use super::{Bridge, RETRY, Topic, ledger_sync};
 use crate::cluster::GroupKey;
-use crate::read::{GROUP_SIZE, PendingStatus, Pod, SchedulingSpec, Unschedulable, fingerprint};
+use crate::read::{
+    ACCOUNT, GROUP_SIZE, PendingStatus, Pod, QUEUE, SAME, SchedulingSpec, Unschedulable, fingerprint,
+};
 
 /// The largest size of one submitted gang, in encoded bytes. A gang must fit in one entry of the Raft log.
 const MAX_GANG_BYTES: usize = 8 << 20;
@@ -77,6 +79,7 @@ impl Bridge {
             self.active.backoff.remove(key);
         }
         self.deallocate(key);
+
         let by_state = self.pods_by_state(key);
         let Division { to_submit, gang_size, why_waiting } = match self.active.backoff.get(key) {
             Some((_, reason)) => Division::none(reason.clone()),
@@ -157,7 +160,7 @@ impl Bridge {
         let group = if let GroupKey::Group(name) = key { self.cluster.groups.get(name) } else { None };
         let namespace = all().find_map(|spec| spec.mapping.as_deref());
         let mapping = namespace.map(|namespace| Mapping {
-            user: namespace.user,
+            user: namespace.user.map(|user| user.0),
             account: all().find_map(|spec| spec.account.as_ref()).or(namespace.accounts.first()).cloned(),
             deadline: all().map(|spec| spec.deadline).reduce(|one, other| Some(one?.max(other?))).flatten(),
         });
@@ -214,6 +217,20 @@ impl PodsByState<'_> {
         }
     }
 
+    /// An annotation that applies to a whole group, and for which the unsubmitted pods have different values.
+    fn disagreement(&self) -> Option<&'static str> {
+        let differs = |value: fn(&SchedulingSpec) -> &Option<String>| {
+            BTreeSet::from_iter(self.unsubmitted.iter().filter_map(|(_, spec)| value(spec).as_ref())).len()
+                > 1
+        };
+        let all = [
+            (QUEUE, differs(|spec| &spec.queue)),
+            (ACCOUNT, differs(|spec| &spec.account)),
+            (SAME, differs(|spec| &spec.same)),
+        ];
+        all.into_iter().find(|(_, differs)| *differs).map(|(annotation, _)| annotation)
+    }
+
     /// Decides which of the unsubmitted pods to submit now.
     fn divide(&self) -> Division {
         let placed = self.placed;
@@ -223,6 +240,11 @@ impl PodsByState<'_> {
             let why = format!("its group has no size; create its PodGroup, or give the label {GROUP_SIZE}");
             return Division::none(Some(why));
         };
+        if let Some(annotation) = self.disagreement() {
+            return Division::none(Some(format!(
+                "the pods of its group have different values for {annotation}"
+            )));
+        }
         if placed >= size {
             return Division { to_submit: unsubmitted, gang_size: 1, why_waiting: None };
         }

@@ -13,7 +13,7 @@ use berth_sched::ledger::{BridgeUpdate, Fingerprints, PodChange, PodJob, PodOutc
 
 use super::{ActiveState, Bridge, Job, RETRY, TICK, Topic};
 use crate::cluster::GroupKey;
-use crate::read::PendingStatus;
+use crate::read::{PendingStatus, Pod};
 
 /// The number of changes at which a call is full. Small calls let the first pods be bound while the rest are
 /// still being submitted.
@@ -146,6 +146,10 @@ impl Bridge {
         if std::mem::replace(&mut self.cluster.version, job_updates.version) != job_updates.version {
             self.resolve_pods(|_| true);
             self.active.mark_stale(self.cluster.hosts.keys().cloned().map(Topic::Host));
+        }
+        if self.cluster.default_queue != job_updates.default_queue {
+            self.cluster.default_queue = job_updates.default_queue;
+            self.resolve_pods(Pod::is_waiting);
         }
         for (position, why) in refused {
             if let Some(topic) = topics.get(position as usize) {

@@ -37,7 +37,7 @@ use uuid::Uuid;
 
 use self::api_queue::ApiQueue;
 use self::binding::Bindings;
-use self::claims::Writes;
+use self::claims::{Rejections, Writes};
 use self::ledger_sync::Call;
 use crate::Options;
 use crate::api::{ApiRequest, Failure, Outcome};
@@ -65,6 +65,7 @@ pub(crate) struct Bridge {
     /// When another scheduler last had cause to bind a pod: one of its pods began or stopped waiting, or room
     /// was freed while one was waiting.
     last_other_activity: Option<Instant>,
+    rejections: Rejections,
     /// The call to the ledger that is in flight.
     call: Option<Call>,
     /// How many calls have been made to the ledger. It numbers each update.
@@ -149,6 +150,7 @@ impl Bridge {
             unlisted: Kind::all().collect(),
             watches_behind_until: now,
             last_other_activity: None,
+            rejections: Rejections::new(),
             call: None,
             calls: 0,
             standby_until: None,
@@ -164,6 +166,7 @@ impl Bridge {
             self.watches_behind_until = self.watches_behind_until.max(now + 3 * TICK);
         }
         self.now = now;
+        self.expire_rejections();
         while let Some(topic) = pop_due(&mut self.active.later, now) {
             self.active.stale.insert(topic);
         }

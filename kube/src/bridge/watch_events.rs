@@ -36,7 +36,11 @@ impl Bridge {
             WatchEvent::DeviceClasses(update) => apply(update, &mut cluster.devices.classes)
                 .for_each(|key| self.update_users((Kind::DeviceClasses, key))),
             WatchEvent::VolumeClaims(update) => {
-                for key in apply(update, &mut cluster.storage.claims) {
+                for (key, claim) in entries(update, &cluster.storage.claims) {
+                    self.note_rejection(&key, claim.as_ref());
+                    if apply(Update::One(key.clone(), claim), &mut self.cluster.storage.claims).len() == 0 {
+                        continue;
+                    }
                     let exists = self.cluster.storage.claims.contains_key(&key);
                     self.update_written((Kind::VolumeClaims, key), exists);
                 }
@@ -80,7 +84,7 @@ impl Bridge {
     }
 
     /// Stores the pods again that refer to an object which has changed.
-    fn update_users(&mut self, object: ObjectKey) {
+    pub(super) fn update_users(&mut self, object: ObjectKey) {
         for uid in Vec::from_iter(self.cluster.pods_by_reference.of(&object).cloned()) {
             self.update_pod(&uid, self.cluster.pods().get(&uid).cloned());
         }
@@ -116,6 +120,10 @@ impl Bridge {
 
     fn update_volumes(&mut self, update: Update<Volume>) {
         let storage = &mut self.cluster.storage;
+        // Attachments name their volumes, so a node's limits are complete only once the volumes have been listed.
+        let is_list = matches!(update, Update::All(_));
+        let attached_nodes =
+            if is_list { Vec::from_iter(storage.attachments_by_node.keys().cloned()) } else { Vec::new() };
         let claim = |volume: &Volume| Vec::from_iter(volume.claim.clone().map(|(key, _)| key));
         for (name, claims) in
             apply_indexed(update, &mut storage.volumes, &mut storage.volumes_by_claim, claim)
@@ -133,6 +141,7 @@ impl Bridge {
             let jobs = Vec::from_iter(takers.filter(has_it).map(|job| Topic::Job(job.record.id)));
             self.active.mark_stale(jobs.into_iter().chain([Topic::Volume(name)]));
         }
+        attached_nodes.into_iter().for_each(|node| self.update_host(node));
     }
 
     fn update_attachments(&mut self, update: Update<Attachment>) {

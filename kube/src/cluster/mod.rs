@@ -58,6 +58,8 @@ pub(crate) struct Cluster {
     pub(crate) absent: BTreeSet<Kind>,
     /// berth's format version, which decides what the ledger can be told.
     pub(crate) version: Version,
+    /// berth's queue for the jobs that name none.
+    pub(crate) default_queue: Option<String>,
     pods: HashMap<String, Box<Pod>>,
     /// What each pod was resolved with, by its UID.
     references: HashMap<String, References>,

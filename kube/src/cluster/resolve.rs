@@ -50,6 +50,12 @@ pub(crate) fn check_claim(
     name: &ClaimName,
     metadata: Option<&Metadata>,
 ) -> Result<(), String> {
+    if let (None, Some(template)) = (metadata, &name.template) {
+        return Err(format!(
+            "Kubernetes has not made its {what} `{}` from the template `{template}`",
+            name.in_pod
+        ));
+    }
     let problem = match metadata {
         None if name.is_generated => "has not been made from its template yet",
         None => "does not exist",
@@ -177,7 +183,7 @@ impl Cluster {
                 "its namespace may not use {what} `{name}`; an admin can add that to the namespace's {annotation}"
             ))
         };
-        if let Some(queue) = &spec.queue {
+        if let Some(queue) = spec.queue.as_ref().or(mapping.queues.first()).or(self.default_queue.as_ref()) {
             let is_in = |outer: &String| is_within(queue, outer);
             // A namespace that lists no queues may use those that no other namespace lists.
             let is_allowed = if mapping.queues.is_empty() {

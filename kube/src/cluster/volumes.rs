@@ -30,6 +30,8 @@ pub(crate) struct Storage {
     pub(crate) volumes: HashMap<String, Volume>,
     /// The volumes that name each claim.
     pub(crate) volumes_by_claim: Index<String>,
+    /// By a claim's UID, the nodes for which a provisioner has lately failed to make its volume.
+    pub(crate) rejected_nodes: HashMap<String, Vec<String>>,
     pub(crate) classes: HashMap<String, StorageClass>,
     /// For each node, how many volumes of each CSI driver it can attach.
     pub(crate) attach_limits: HashMap<String, BTreeMap<String, u32>>,
@@ -182,9 +184,15 @@ impl Cluster {
         let is_shared = claim.kind.access_modes.iter().any(|mode| mode.ends_with("Many"));
         let provisioning = class.provisioner.as_ref().map(|provisioner| {
             let mut nodes = Vec::from_iter(class.nodes.clone());
+            if let Some(rejected) = self.storage.rejected_nodes.get(&claim.metadata.uid) {
+                let is_other =
+                    Requirement { key: "metadata.name".into(), operator: Operator::NotIn(rejected.clone()) };
+                nodes.push(NodeSelector(vec![(Selector::default(), Selector(vec![is_other]))]));
+            }
             if let Some(node) = &claim.selected_node {
                 nodes.extend((!is_shared).then(|| NodeSelector::named(node)));
-            } else if references.get(Kind::CsiDrivers, &self.storage.drivers, provisioner) == Some(&true) {
+            }
+            if references.get(Kind::CsiDrivers, &self.storage.drivers, provisioner) == Some(&true) {
                 references.objects.insert((Kind::StorageCapacities, claim.kind.class.clone()));
                 let capacities = self
                     .storage
@@ -205,8 +213,10 @@ impl Cluster {
             let wanted = VolumeFilter { kind: claim.kind.clone(), selector: claim.selector.clone() };
             references.filters.insert(filter, Filter::Volumes(Arc::new(wanted)));
         }
+        let selected =
+            claim.selected_node.as_ref().map(|node| format!(", which is being provisioned for {node}"));
         ClaimNeeds {
-            description: format!("storage for its volume `{name}`"),
+            description: format!("storage for its volume `{name}`{}", selected.unwrap_or_default()),
             requests: vec![DeviceRequest { filter, count: Some(1), min_size: claim.size }],
             match_attributes: Vec::new(),
             provisioning,

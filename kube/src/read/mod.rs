@@ -39,7 +39,8 @@ pub(crate) use self::devices::{
 pub(crate) use self::fingerprint::fingerprint;
 pub(crate) use self::groups::{Group, NativeGroup, NativeGroupName, group, native_group, workload};
 pub(crate) use self::pod::{
-    ClaimName, GROUP_SIZE, PendingStatus, Pod, PodRef, SchedulingSpec, Unschedulable, pod,
+    ACCOUNT, ClaimName, GROUP_SIZE, PendingStatus, Pod, PodRef, QUEUE, SAME, SchedulingSpec, Unschedulable,
+    pod,
 };
 use self::selectors::SelectorReader;
 pub(crate) use self::volumes::{

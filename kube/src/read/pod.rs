@@ -24,11 +24,11 @@ pub(crate) const GROUP_SIZE: &str = "fluence.group-size";
 /// The annotation that asks for an amount of the rack's SSD.
 const SSD: &str = "berth/ssd";
 /// The annotation that names the berth queue for the pod's job.
-const QUEUE: &str = "berth/queue";
+pub(crate) const QUEUE: &str = "berth/queue";
 /// The annotation that names the account that pays for it.
-const ACCOUNT: &str = "berth/account";
+pub(crate) const ACCOUNT: &str = "berth/account";
 /// The annotation that asks for one rack, switch or label value for all of a group's nodes.
-const SAME: &str = "berth/same";
+pub(crate) const SAME: &str = "berth/same";
 
 /// What identifies a pod in a request to Kubernetes.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -78,6 +78,8 @@ pub(crate) struct ClaimName {
     pub(crate) in_pod: String,
     /// The claim's full name. `None` until Kubernetes has made the claim from its template.
     pub(crate) key: Option<String>,
+    /// The name of the ResourceClaimTemplate, if the claim comes from one.
+    pub(crate) template: Option<String>,
     /// Whether the claim comes from a template, so that it must belong to the pod.
     pub(crate) is_generated: bool,
 }
@@ -219,6 +221,7 @@ fn volume_claims(metadata: &ObjectMeta, spec: &PodSpec) -> Vec<ClaimName> {
         let name = generated.or_else(|| Some(volume.persistent_volume_claim.as_ref()?.claim_name.clone()))?;
         Some(ClaimName {
             in_pod: volume.name.clone(),
+            template: None,
             key: Some(full_name(metadata.namespace.as_deref(), &name)),
             is_generated,
         })
@@ -237,7 +240,12 @@ fn resource_claims(namespace: &str, spec: &PodSpec, status: &PodStatus) -> Vec<C
             (None, None) => None,
         };
         let key = name.map(|name| full_name(Some(namespace), name));
-        Some(ClaimName { in_pod: claim.name.clone(), key, is_generated: claim.resource_claim_name.is_none() })
+        Some(ClaimName {
+            in_pod: claim.name.clone(),
+            template: claim.resource_claim_template_name.clone(),
+            key,
+            is_generated: claim.resource_claim_name.is_none(),
+        })
     };
     spec.resource_claims.iter().flatten().filter_map(claim).collect()
 }
@@ -294,7 +302,11 @@ fn scheduling_spec(
         preferences: reader.preferences(spec, &info.namespace, &info.labels),
         ssd: ssd.clone().unwrap_or(0),
     };
-    let lacking = Vec::from_iter(reader.unsupported.into_iter().chain(inline_disks(spec)));
+    let annotations = metadata.annotations.iter().flat_map(|all| all.keys());
+    let unknown = annotations
+        .filter(|key| key.starts_with("berth/") && ![SSD, QUEUE, ACCOUNT, SAME].contains(&key.as_str()));
+    let unknown = unknown.map(|key| format!("the annotation {key}"));
+    let lacking = Vec::from_iter(reader.unsupported.into_iter().chain(inline_disks(spec)).chain(unknown));
     let problem = if lacking.is_empty() {
         ssd.err().or(group_size.clone().and_then(Result::err))
     } else {

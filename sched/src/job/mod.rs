@@ -68,7 +68,7 @@ use crate::version::Since;
 pub struct JobId(pub u64);
 
 /// A Unix user id.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Uid(pub u32);
 
 /// A Unix group id.

@@ -19,6 +19,7 @@ use crate::graph::{Inventory, ResourceUnits};
 use crate::job::Dependencies;
 use crate::job::dedup::HasSpec;
 use crate::job::{Attempt, Conditions, Environment, JobId, JobRef, Signal, SignalTarget, Spec, Uid};
+use crate::pods::ClaimGrant;
 use crate::policy::RulesEdit;
 use crate::request::TaskSlots;
 use crate::time::Timestamp;
@@ -251,8 +252,8 @@ pub struct Grant {
     /// The slots for tasks on each node. For a job of pods, there is one entry for each pod, in order.
     pub(crate) task_slots: Vec<TaskSlots>,
     /// For a job of pods, the devices and volumes for its claims, in the order of the claims' UIDs.
-    #[serde(with = "crate::version::Since::<2>")]
-    pub(crate) claims: Vec<crate::pods::ClaimGrant>,
+    #[serde(with = "Since::<2>")]
+    pub(crate) claims: Vec<ClaimGrant>,
 }
 
 /// The jobs that a [`Command::Control`] applies to.

@@ -315,6 +315,8 @@ impl Ledger {
         if let (Some(active), Some(started)) = (&job.active, job.started) {
             self.running_totals.remove((&old, job.user), &active.size);
             self.running_totals.add((&spec, job.user), &active.size);
+            let user = job.user;
+            self.note_new_limit(user, &old, &spec);
             self.allocated.remove(&(old.urgency, id));
             self.allocated.insert((spec.urgency, id));
             self.move_end(attempt, started.after(spec.limit));

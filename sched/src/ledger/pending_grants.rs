@@ -227,12 +227,16 @@ impl Ledger {
 
     /// Returns the attempts among `leaving` that must finish before `grant` starts, because of placement
     /// rules. These are jobs in the same racks where either side has an `--avoid` for the other, or gangs
-    /// where either side has rules about other pods.
+    /// where either side has rules about other pods, or both have volumes.
     fn neighbours(&self, grant: &Grant, leaving: &[AllocatedJob]) -> Vec<Attempt> {
         let Ok(graph) = self.graph() else { return Vec::new() };
         let Ok(job) = self.find(grant.attempt.job) else { return Vec::new() };
         if let Some(ours) = job.spec.gang() {
-            let may_clash = |theirs: &Gang| ours.depends_on_other_pods() || theirs.depends_on_other_pods();
+            let may_clash = |theirs: &Gang| {
+                ours.depends_on_other_pods()
+                    || theirs.depends_on_other_pods()
+                    || (ours.has_volumes() && theirs.has_volumes())
+            };
             let clashing = leaving.iter().filter(|other| other.queued.spec.gang().is_some_and(may_clash));
             return clashing.map(|other| other.queued.attempt).collect();
         }

@@ -15,6 +15,11 @@ use crate::version::Version;
 
 /// Shorter times count as this long, because a job's start and end take about as much.
 const SHORTEST: Duration = Duration::from_secs(10);
+/// What a job without a time limit is taken to ask for.
+const WITHOUT_LIMIT: Duration = Duration::from_secs(86_400);
+/// For a job to be taken for a tenth as long as its time limit, its class must have lately run for this part of that
+/// limit nine times over. So a few brief jobs are no cheap way to make a long one look short.
+const EVIDENCE: f64 = 0.01;
 /// The time after which a job counts half as much toward the likely run time of later jobs.
 const RUN_HALF_LIFE: Duration = Duration::from_secs(86_400);
 /// The time after which a wait counts half as much toward the longest recent wait.
@@ -57,9 +62,9 @@ impl JobClass {
     }
 }
 
-/// The time that a job's run time is compared with. For a job without a time limit any constant will do.
+/// The time that a job's run time is compared with.
 fn reference_time(spec: &Spec) -> Duration {
-    spec.limit.unwrap_or(SHORTEST).max(SHORTEST)
+    spec.limit.unwrap_or(WITHOUT_LIMIT).max(SHORTEST)
 }
 
 /// The binary logarithm of a time's milliseconds, in units of [`LOG_UNIT`]. It uses only products, because the
@@ -87,7 +92,9 @@ impl Ledger {
         let class = JobClass::of(self.graph().ok()?, user, spec);
         let Some(average) = self.run_times.by_class.get(&class) else { return spec.limit };
         let ratio = (f64::from(average.log_ratio) / LOG_UNIT).exp2();
-        let likely = Duration::try_from_secs_f64(reference_time(spec).as_secs_f64() * ratio).ok();
+        let reference = reference_time(spec).as_secs_f64();
+        let evidence = average.weight as f64 / 1000.0 / (EVIDENCE * reference);
+        let likely = Duration::try_from_secs_f64(reference * ratio.max(1.0 / (1.0 + evidence))).ok();
         likely.into_iter().chain(spec.limit).min()
     }
 
@@ -103,6 +110,16 @@ impl Ledger {
         let wait = self.now.since(submitted);
         if self.version >= Version(2) && wait > self.longest_recent_wait(self.now) {
             self.run_times.longest_wait = (wait, self.now);
+        }
+    }
+
+    /// Forgets what has been learned of a running job's class if the job moves to another. The job's run time would
+    /// otherwise escape the class that let it start early.
+    pub(super) fn note_new_limit(&mut self, user: Uid, old: &Spec, new: &Spec) {
+        let Ok(graph) = self.graph() else { return };
+        let class = JobClass::of(graph, user, old);
+        if class != JobClass::of(graph, user, new) {
+            self.run_times.by_class.remove(&class);
         }
     }
 

@@ -30,7 +30,7 @@ pub use self::nodes::{PROPERTY as KUBERNETES_PROPERTY, has_partial_size};
 pub use self::selector::{Labels, NodeSelector, Operator, Requirement, Selector};
 pub(crate) use self::slices::Slices;
 use crate::graph::VertexId;
-use crate::job::Uid;
+
 use crate::time::Timestamp;
 use crate::version::Since;
 
@@ -198,8 +198,8 @@ pub struct Gang {
 /// How a gang from a mapped namespace is submitted. Such a gang has a time limit, as any other job would.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Mapping {
-    /// `None` for the bridge's own user.
-    pub user: Option<Uid>,
+    /// The uid of the gang's owner. `None` for the bridge's own user.
+    pub user: Option<u32>,
     pub account: Option<String>,
     /// The pods' `activeDeadlineSeconds`. With `None`, the job gets its queue's default time limit.
     pub deadline: Option<Duration>,
@@ -342,6 +342,11 @@ impl Gang {
     /// Whether any of the pods has a rule that depends on other pods.
     pub(crate) fn depends_on_other_pods(&self) -> bool {
         self.pods.iter().any(Pod::depends_on_other_pods)
+    }
+
+    /// Whether any of the pods has a volume that limits which other pods can run.
+    pub(crate) fn has_volumes(&self) -> bool {
+        self.pods.iter().any(|pod| !pod.claims.volumes.is_empty())
     }
 
     /// The namespace and the name of the PodGroup, or else of the first pod, such as `default/trainer`.

@@ -259,9 +259,27 @@ fn a_provisioner_can_ask_for_another_node() {
     world.set(Kind::VolumeClaims, "x/a", json!({"metadata": {"annotations": null}}));
     world.run(5);
     assert_eq!((world.states(), world.devices("a")), (vec![State::Finished], vec![]));
-    world.add_foreign_pod("n0");
     world.settle();
-    assert_eq!((&*world.summary(), world.devices("a")), ("on-n0@n0 p@n1", vec!["n1/gpu0".into()]));
+    assert_eq!((&*world.summary(), world.devices("a")), ("p@n1", vec!["n1/gpu0".into()]));
+}
+
+#[test]
+fn a_preemptor_waits_until_its_victim_has_left_the_volume_that_only_one_pod_may_use() {
+    let mut world = World::with_devices(1);
+    let mut pod = json!({"spec": {"volumes": world.add_claims("a", "made", 1)["spec"]["volumes"]}});
+    world.set(Kind::VolumeClaims, "x/a", json!({"spec": {"accessModes": ["ReadWriteOncePod"]}}));
+    world.add_with("low", 1, pod.clone());
+    world.settle();
+    pod["spec"]["priority"] = json!(1);
+    world.add_with("high", 1, pod);
+    world.settle();
+    assert_eq!(
+        (&*world.summary(), world.states()),
+        ("high low@n0!", vec![State::Completing, State::Pending])
+    );
+    world.delete("low");
+    world.settle();
+    assert_eq!(world.summary(), "high@n0");
 }
 
 #[test]
@@ -275,6 +293,7 @@ fn devices_are_kept_for_the_first_waiting_group() {
     world.add_with("late", 1, late);
     world.settle();
     assert_eq!(world.summary(), "first@n0 g0 g1 late");
+    assert!(world.reason("late").ends_with("(2 with room kept for job 2)"), "{}", world.reason("late"));
     world.delete("first");
     world.run(20);
     world.settle();

@@ -199,6 +199,48 @@ fn a_namespace_may_use_only_its_own_queues_and_accounts() {
 }
 
 #[test]
+fn a_pod_cannot_get_around_queues_by_naming_none_or_a_second_or_by_growing() {
+    let mut world = World::new(3);
+    world.run(2);
+    world.edit_queue("lab", &[("max", "core=4")]);
+    world.set(Kind::Namespaces, "x", annotated("berth/queues", "lab,default"));
+    world.set(Kind::Namespaces, "y", json!({}));
+    world.add_with("silent", 1, json!({"metadata": {"namespace": "y"}}));
+    world.add_with("typo", 1, annotated("berth/queu", "lab"));
+    world.add_gang("g", 2, 1, |number| annotated("berth/queue", ["lab", "default"][number]));
+    world.add_with("grows", 1, json!({}));
+    world.run(10);
+    world.edit("grows", |pod| pod["spec"]["containers"][0]["resources"]["requests"]["cpu"] = json!("4"));
+    world.add_with("late", 1, json!({}));
+    world.run(20);
+    for (pod, words) in [
+        ("silent", "may not use queue `default`"),
+        ("typo", "the annotation berth/queu"),
+        ("g0", "different values for berth/queue"),
+        ("late", "with 4 in use"),
+    ] {
+        assert!(world.reason(pod).contains(words), "{pod}: {}", world.reason(pod));
+    }
+}
+
+#[test]
+fn preemption_leaves_another_queue_its_guarantee() {
+    let mut world = World::new(2);
+    world.run(2);
+    world.edit_queue("lab", &[("guaranteed", "core=4")]);
+    for name in ["a", "b"] {
+        world.add_with(name, 4, annotated("berth/queue", "lab"));
+    }
+    world.run(10);
+    world.add_gang("wide", 2, 4, |_| json!({"spec": {"priority": 1}}));
+    world.run(10);
+    assert_eq!(world.summary(), "a@n0 b@n1 wide0 wide1");
+    world.add_with("urgent", 4, json!({"spec": {"priority": 2}}));
+    world.run(10);
+    assert_eq!(world.summary(), "a@n0 b@n1! urgent wide0 wide1");
+}
+
+#[test]
 fn a_namespace_that_has_used_much_waits_for_one_that_has_not() {
     let mut world = World::new(1);
     for (namespace, user) in [("x", "1000"), ("y", "2000")] {

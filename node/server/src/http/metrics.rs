@@ -80,8 +80,7 @@ impl EncodeMetric for Seconds {
         for (position, (bound, count)) in self.0.buckets().enumerate() {
             merged += count;
             if position % BUCKETS_PER_DOUBLING == 0 || bound.is_infinite() {
-                // The library writes the largest number as `+Inf`.
-                buckets.push((bound.min(f64::MAX), std::mem::take(&mut merged)));
+                buckets.push((bound, std::mem::take(&mut merged)));
             }
         }
         encoder.encode_histogram::<NoLabelSet>(self.0.sum.as_secs_f64(), self.0.count(), &buckets, None)

@@ -3,7 +3,10 @@
 use std::collections::BTreeSet;
 
 use super::occupancy::Occupancy;
-use crate::pods::{Claim, ClaimGrant, Device, DeviceRequest, DeviceState, Host, PodClaims, Slice};
+use crate::job::JobId;
+use crate::pods::{
+    Claim, ClaimGrant, Device, DeviceRequest, DeviceState, Host, NodeSelector, PodClaims, Slice,
+};
 
 /// The most devices to try for one pod on one node. Requests that overlap make the choice hard, so it may miss one
 /// that exists.
@@ -12,6 +15,8 @@ const MAX_TRIES: usize = 10_000;
 /// Why a node cannot satisfy a claim.
 pub(super) enum Unmet<'a> {
     Short(&'a Claim),
+    /// Free devices that would suit are kept for this earlier job.
+    Kept(JobId),
     /// Devices that would suit have a feature that berth does not implement.
     Unsupported(&'a Claim, &'a str),
     /// A selector has failed, with this message.
@@ -87,7 +92,7 @@ impl<'a> Offer<'a, '_> {
     }
 
     fn may_provision(&self, claim: &Claim) -> bool {
-        let allows = |nodes: &crate::pods::NodeSelector| nodes.matches(|| self.name.to_owned(), self.host);
+        let allows = |nodes: &NodeSelector| nodes.matches(|| self.name.to_owned(), self.host);
         claim.needs.provisioning.as_ref().is_some_and(|provisioning| provisioning.nodes.iter().all(allows))
     }
 
@@ -121,6 +126,9 @@ impl<'a> Offer<'a, '_> {
             |device: &&Device| device.filters.contains(&request.filter) && device.size >= request.min_size;
         let suitable = Vec::from_iter(self.devices().filter(suits));
         let mut candidates = Vec::from_iter(suitable.iter().copied().filter(|device| self.is_free(device)));
+        let free = candidates.len();
+        let kept_for = candidates.iter().find_map(|device| self.occupancy.kept_for(&device.id));
+        candidates.retain(|device| self.occupancy.kept_for(&device.id).is_none());
         // The smallest volume that is large enough wastes the least.
         candidates.sort_by_key(|device| (device.state != DeviceState::Free, device.size));
         let count = request.count.map_or(suitable.len().max(1), |count| count as usize);
@@ -130,6 +138,9 @@ impl<'a> Offer<'a, '_> {
         }
         if candidates.len() >= count || may_provision {
             return Ok(Wanted { claim, request: position, count, candidates, may_provision });
+        }
+        if let Some(job) = kept_for.filter(|_| free >= count) {
+            return Err(Unmet::Kept(job));
         }
         let feature = suitable.iter().find_map(|device| match &device.state {
             DeviceState::Unsupported(feature) => Some(feature),

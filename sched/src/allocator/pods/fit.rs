@@ -18,6 +18,8 @@ pub(super) enum Mismatch<'a> {
     Unknown(&'a str),
     Plugin,
     Claim(Unmet<'a>),
+    /// The node lacks the rack, the switch or the label that the job's pods are to share.
+    NoDomain,
     /// The node is in another rack or switch than the job's other pods.
     OtherDomain,
     /// The room is kept for this earlier job or, with `None`, for a pod that another scheduler has nominated.
@@ -71,11 +73,11 @@ impl<'a> Search<'a> {
         if !pod.constraints.selects(|| graph[id].name(), host) {
             return Err(Mismatch::Plain("not matching its node selector or affinity"));
         }
-        if self.gang.same.is_some()
-            && (self.domain_of(id).is_none()
-                || self.domain_of(id) != self.domain_of(self.anchor.unwrap_or(id)))
-        {
-            return Err(Mismatch::OtherDomain);
+        if self.gang.same.is_some() {
+            let domain = self.domain_of(id).ok_or(Mismatch::NoDomain)?;
+            if self.anchor.is_some_and(|anchor| self.domain_of(anchor) != Some(domain)) {
+                return Err(Mismatch::OtherDomain);
+            }
         }
         if let Some(name) = self.classes[class].unknown {
             return Err(Mismatch::Unknown(name));
@@ -200,6 +202,7 @@ impl<'a> Search<'a> {
     fn cause(&mut self, turn: usize, position: usize) -> String {
         let graph = self.state.graph();
         let Err(mismatch) = self.fit(turn, position) else { return "already ruled out".to_owned() };
+        let same = self.gang.same.as_deref().unwrap_or_default();
         match mismatch {
             Mismatch::Plain(text) => text.to_owned(),
             Mismatch::Taint(taint) if taint.key == Taint::CORDON => "cordoned".to_owned(),
@@ -217,10 +220,11 @@ impl<'a> Search<'a> {
             Mismatch::Claim(Unmet::Error(claim, why)) => {
                 format!("where choosing {} fails: {why}", claim.needs.description)
             }
-            Mismatch::OtherDomain => {
-                format!("outside the one {} of its group", self.gang.same.as_deref().unwrap_or_default())
+            Mismatch::NoDomain => format!("without the `{same}` that its group must share"),
+            Mismatch::OtherDomain => format!("outside the one `{same}` of its group"),
+            Mismatch::Kept(Some(job)) | Mismatch::Claim(Unmet::Kept(job)) => {
+                format!("with room kept for job {job}")
             }
-            Mismatch::Kept(Some(job)) => format!("with room kept for job {job}"),
             Mismatch::Kept(None) => "with room kept for a nominated pod".to_owned(),
         }
     }

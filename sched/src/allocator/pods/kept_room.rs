@@ -59,7 +59,7 @@ impl PodState {
             }
         }
         for claim in &grant.claims {
-            occupancy.keep_devices(claim);
+            occupancy.keep_devices(id, claim);
         }
         true
     }

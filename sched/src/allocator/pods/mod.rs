@@ -50,6 +50,8 @@ pub(super) struct PodState {
     foreign_pods: usize,
     /// What those pods use. [`Self::decide`] takes it out, so that searches can change it.
     occupancy: Occupancy,
+    /// The jobs whose pods have been resized beyond their grants, each with its granted size and what it has on top.
+    growth: Vec<(QueuedJob, Amounts, Amounts)>,
     /// The waiting pods for which each node keeps room.
     nominees: BTreeMap<VertexId, Vec<Nominee>>,
     /// The SSD that each rack keeps for the first waiting job.
@@ -123,11 +125,21 @@ impl PodState {
         let top = preemptors.map(|gang| gang.priority).max();
         for (job, gang) in ledger.gangs() {
             let first = pod_state.pods.len();
+            let mut growth = Amounts::default();
             for (pod, node) in gang.pods.iter().zip(ledger.pod_nodes(job)) {
                 let Some(node) = node else { continue };
-                let info = ledger.foreign_pod(&pod.uid).map_or(&pod.info, |changed| &changed.info).clone();
+                let changed = ledger.foreign_pod(&pod.uid).map(|changed| &changed.info);
+                if let Some(changed) = changed {
+                    let mut more = graph.pod_amounts(changed).0;
+                    more.subtract(&graph.pod_amounts(&pod.info).0);
+                    growth.add(&more);
+                }
+                let info = changed.unwrap_or(&pod.info).clone();
                 let occupant = Occupant { node, info, volumes: pod.claims.volumes.clone() };
                 pod_state.add_pod(graph, &mut occupancy, (job.id, &job.spec), occupant);
+            }
+            if !growth.is_empty() {
+                pod_state.growth.push((job.queued_job(), job.size(graph), growth));
             }
             ledger.claims_of(job).iter().for_each(|claim| occupancy.add_claim(claim));
             if job.state == State::Completing || (job.state == State::Running && Some(gang.priority) < top) {
@@ -167,6 +179,11 @@ impl PodState {
         max_units: usize,
     ) {
         let mut occupancy = std::mem::take(&mut self.occupancy);
+        for (QueuedJob { spec, user, .. }, mut size, more) in std::mem::take(&mut self.growth) {
+            state.running_totals.remove((&spec, user), &size);
+            size.add(&more);
+            state.running_totals.add((&spec, user), &size);
+        }
         let mut trials = 0;
         let mut granted_units = 0;
         let mut last = None::<(&QueuedJob, PendingReason)>;

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use crate::graph::{Graph, ResourceType, VertexId};
+use crate::job::JobId;
 use crate::pods::{ClaimGrant, Host, PodClaims, PodInfo, PodVolume};
 
 /// A pod on a node.
@@ -25,8 +26,10 @@ pub(super) struct Occupancy {
     volume_users: BTreeMap<String, i64>,
     /// By UID, each claim that has a grant, and how many jobs or pods have added it.
     claims: BTreeMap<String, (ClaimGrant, i64)>,
-    /// The devices of `claims`, and those that are kept for a waiting job.
+    /// The devices of `claims`.
     devices: BTreeSet<String>,
+    /// The devices that are kept for the first waiting job, each with that job.
+    kept_devices: BTreeMap<String, JobId>,
 }
 
 /// Adds to a count, and removes it at zero.
@@ -66,8 +69,13 @@ impl Occupancy {
     }
 
     /// Keeps the devices that a waiting job's claim is to get from later jobs.
-    pub(super) fn keep_devices(&mut self, grant: &ClaimGrant) {
-        self.devices.extend(grant.devices.iter().map(|(_, device)| device.clone()));
+    pub(super) fn keep_devices(&mut self, job: JobId, grant: &ClaimGrant) {
+        self.kept_devices.extend(grant.devices.iter().map(|(_, device)| (device.clone(), job)));
+    }
+
+    /// The waiting job for which a device is kept.
+    pub(super) fn kept_for(&self, device: &str) -> Option<JobId> {
+        self.kept_devices.get(device).copied()
     }
 
     /// Undoes one [`Self::add_claim`].

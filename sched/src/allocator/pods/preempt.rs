@@ -6,8 +6,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::search::{Among, Found, Search};
 use super::{PodState, PodVictim};
+use crate::allocator::preempt::subtract;
 use crate::graph::Amounts;
-use crate::ledger::{AllocationPhase, Preemption};
+use crate::ledger::{AllocatedJob, AllocationPhase, Preemption};
+use crate::policy::{Queues, RunningTotals, Scope, is_within};
 use crate::time::Timestamp;
 
 /// Chooses the victims that make room for the job of `search`. Returns `None` unless the whole job then fits.
@@ -42,6 +44,16 @@ fn choose_among_running(search: &mut Search<'_>) -> Option<Preemption> {
         (Reverse(victim.priority), victim.allocated.started, victim.allocated.queued.attempt)
     });
 
+    // The least important jobs are the ones that a queue can spare beyond its guarantee.
+    let mut totals = state.running_totals.clone();
+    let leaving = pod_state
+        .possible_victims
+        .iter()
+        .filter(|victim| victim.allocated.is_leaving(&state.settings, state.now));
+    leaving.for_each(|victim| subtract(&mut totals, &victim.allocated));
+    candidates.reverse();
+    candidates.retain(|victim| can_spare(&state.queues, &mut totals, &victim.allocated, &queued.spec.queue));
+    candidates.reverse();
     let mut outcome = search.run(Among::Any, 0, None).map(|found| (Vec::new(), found));
     if outcome.is_none() && gang.pods.len() == 1 {
         outcome = best_node(search, &candidates);
@@ -53,6 +65,29 @@ fn choose_among_running(search: &mut Search<'_>) -> Option<Preemption> {
     }
     let victims = victims.iter().map(|victim| victim.allocated.queued.attempt).collect();
     Some(Preemption { grant, victims })
+}
+
+/// Whether each queue that a job is in would still have its guarantee without the job. If so, the job is subtracted
+/// from `totals`. The guarantee of a queue that also contains the preemptor's queue protects no job.
+fn can_spare(
+    queues: &Queues,
+    totals: &mut RunningTotals,
+    job: &AllocatedJob,
+    preemptors_queue: &str,
+) -> bool {
+    let keeps_guarantee = |name: &str, guaranteed: &Amounts| {
+        let used = totals.totals(Scope::Queue.named(name), None).amounts;
+        let mut at_stake = guaranteed.iter().filter(|(kind, _)| job.size.get(*kind) > 0).peekable();
+        at_stake.peek().is_none()
+            || at_stake.any(|(kind, amount)| used.get(kind).saturating_sub(job.size.get(kind)) >= amount)
+    };
+    let mut others =
+        queues.over(&job.queued.spec.queue).filter(|(name, _)| !is_within(preemptors_queue, name));
+    let can_spare = others.all(|(name, config)| keeps_guarantee(name, &config.guaranteed));
+    if can_spare {
+        subtract(totals, job);
+    }
+    can_spare
 }
 
 /// The victims of a successful trial, and where the preemptor's pods then go.

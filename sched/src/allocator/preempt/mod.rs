@@ -14,6 +14,7 @@ use std::collections::BTreeMap;
 pub(super) use self::budget::{MAX_TRIALS_PER_PASS, PreemptionBudget};
 use self::trial::{Outcome, Trial};
 use self::victim_filter::VictimFilter;
+pub(super) use self::victim_filter::subtract;
 use super::pass_state::{PassJob, PassState};
 use crate::graph::{Amounts, ResourceUnits, VertexId};
 use crate::ledger::{AllocatedJob, Grant, Preemption};

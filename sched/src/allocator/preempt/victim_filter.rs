@@ -106,6 +106,9 @@ impl<'a> VictimFilter<'a> {
 }
 
 /// Removes a job's resources from the totals of its queues.
-pub(super) fn subtract(totals: &mut RunningTotals, AllocatedJob { queued, size, .. }: &AllocatedJob) {
+pub(in crate::allocator) fn subtract(
+    totals: &mut RunningTotals,
+    AllocatedJob { queued, size, .. }: &AllocatedJob,
+) {
     totals.remove((&queued.spec, queued.user), size);
 }

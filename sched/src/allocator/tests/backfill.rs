@@ -26,7 +26,7 @@ fn the_hundredth_job_with_ssd_starts_with_no_more_work_than_the_first() {
 #[test]
 fn no_start_is_promised_behind_a_job_that_may_never_end() {
     for (policy, limit) in
-        QueuePolicy::ALL.into_iter().flat_map(|policy| [(policy, None), (policy, Some(u64::MAX / 60))])
+        in_order_of_submission().flat_map(|policy| [(policy, None), (policy, Some(u64::MAX / 60))])
     {
         let mut world = under(policy, uniform(1, 2));
         world.pass_minutes(1);
@@ -129,7 +129,7 @@ fn held_limited_and_unplaceable_jobs_do_not_count_toward_the_depth() {
 
 #[test]
 fn a_whole_machine_job_starts_when_the_limits_allow_though_small_jobs_keep_coming() {
-    for policy in QueuePolicy::ALL {
+    for policy in in_order_of_submission() {
         let mut world = under(policy, uniform(2, 4));
         let mut small = Vec::from_iter((1..=4).map(|turn| world.submit(&whole_nodes(1), Some(5 * turn))));
         world.launch();
@@ -286,4 +286,9 @@ proptest! {
             world.settle(|_, effect| !matches!(effect, crate::agent::Effect::Start(_)));
         }
     }
+}
+
+/// The policies under which a short job does not go before an earlier long one.
+fn in_order_of_submission() -> impl Iterator<Item = QueuePolicy> {
+    QueuePolicy::ALL.into_iter().filter(|policy| *policy != QueuePolicy::Adaptive)
 }

@@ -33,7 +33,7 @@ impl Ledger {
         let queue = queue.unwrap_or_default().to_owned();
         let mut spec = Spec { name, queue, size, kind, urgency: Spec::URGENCY, ..Spec::default() };
         let Mapping { user: mapped_user, account, deadline } = gang.mapping.clone().unwrap_or_default();
-        let user = mapped_user.unwrap_or(user);
+        let user = mapped_user.map_or(user, Uid);
         spec.account = account;
         spec.limit = deadline;
         self.queues.assign(user, &mut spec)?;

@@ -35,6 +35,9 @@ pub struct JobUpdates {
     /// The cluster's format version, which decides what the bridge may send.
     #[serde(with = "ShownSince::<2>")]
     pub version: Version,
+    /// The queue for the gangs that name none.
+    #[serde(with = "ShownSince::<2>")]
+    pub default_queue: Option<String>,
 }
 
 /// A fingerprint of each Kubernetes object that the ledger has, so that the bridge can send only those that
@@ -121,6 +124,7 @@ impl Ledger {
         JobUpdates {
             index: self.index,
             version: self.version,
+            default_queue: Some(self.queues.default.clone()),
             all,
             jobs: jobs.into_iter().filter_map(|job| self.pod_job(job)).collect(),
         }

@@ -110,7 +110,10 @@ fn whole(value: Option<f64>) -> String {
 pub(super) fn table(all: &[Figures]) -> io::Result<()> {
     let rows = all.iter().map(|figures| {
         [
-            word(figures.measure),
+            figures
+                .busy
+                .as_ref()
+                .map_or_else(|| word(figures.measure), |busy| format!("busy, {}", busy.policy)),
             figures.jobs.to_string(),
             whole(figures.rate),
             or_blank(figures.against_xargs.map(|ratio| format!("{ratio:.2}x"))),

@@ -14,7 +14,7 @@ mod workload;
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use berth_chaos::{ClusterSpec, LocalCluster};
 use berth_net::Client;
 use berth_net::config::{Config, Setting};
@@ -58,28 +58,64 @@ pub(crate) struct Bench {
     #[arg(long = "policy", value_name = "POLICY,...", value_delimiter = ',')]
     policies: Vec<QueuePolicy>,
     #[command(flatten)]
-    sizes: Sizes,
+    given: GivenSizes,
     #[command(flatten)]
     format: Format,
 }
 
 #[derive(Args, Clone, Copy)]
+struct GivenSizes {
+    /// Elements in the array, and processes that xargs starts [default: 5000]
+    #[arg(long, value_parser = value_parser!(u64).range(1..=10_000_000))]
+    jobs: Option<u64>,
+    /// The backlog: jobs kept unfinished in `cycle`, and waiting in `failover`, `planning` and `busy` [default: 1000]
+    #[arg(long, value_parser = value_parser!(u64).range(..=1_900_000))]
+    pending: Option<u64>,
+    /// Whole-node jobs that run in `failover` and `orders`; the nodes of the job in `replace` [default: 0]
+    #[arg(long)]
+    running: Option<u32>,
+    /// How long `cycle`, `planning` and `busy` last, once their backlog is there [default: 10s]
+    #[arg(long, value_parser = parse_duration)]
+    duration: Option<Duration>,
+    /// How many leaders to kill in `failover` and `orders`, and nodes to lose in `replace`; `idle` runs twenty times as many jobs [default: 5]
+    #[arg(long, value_parser = value_parser!(u32).range(1..=1000))]
+    rounds: Option<u32>,
+}
+
+/// The values of [`GivenSizes`], with the defaults filled in.
+#[derive(Clone, Copy)]
 struct Sizes {
-    /// Elements in the array, and processes that xargs starts
-    #[arg(long, default_value_t = 5000, value_parser = value_parser!(u64).range(1..=10_000_000))]
     jobs: u64,
-    /// The backlog: jobs kept unfinished in `cycle`, and waiting in `failover`, `planning` and `busy`
-    #[arg(long, default_value_t = 1000, value_parser = value_parser!(u64).range(..=1_900_000))]
     pending: u64,
-    /// Whole-node jobs that run in `failover` and `orders`; the nodes of the job in `replace`
-    #[arg(long, default_value_t = 0)]
     running: u32,
-    /// How long `cycle`, `planning` and `busy` last, once their backlog is there
-    #[arg(long, default_value = "10s", value_parser = parse_duration)]
     duration: Duration,
-    /// How many leaders to kill in `failover` and `orders`, and nodes to lose in `replace`; `idle` runs twenty times as many jobs
-    #[arg(long, default_value_t = 5, value_parser = value_parser!(u32).range(1..=1000))]
     rounds: u32,
+}
+
+impl GivenSizes {
+    fn or_defaults(self) -> Sizes {
+        Sizes {
+            jobs: self.jobs.unwrap_or(5000),
+            pending: self.pending.unwrap_or(1000),
+            running: self.running.unwrap_or(0),
+            duration: self.duration.unwrap_or(Duration::from_secs(10)),
+            rounds: self.rounds.unwrap_or(5),
+        }
+    }
+
+    /// An option that has been given although none of these measures uses it.
+    fn unused(self, measures: &[Measure]) -> Option<&'static str> {
+        use Measure::*;
+        let options: [(_, _, &[Measure]); 5] = [
+            ("--jobs", self.jobs.is_some(), &[Xargs, Array]),
+            ("--pending", self.pending.is_some(), &[Cycle, Failover, Planning, Busy]),
+            ("--running", self.running.is_some(), &[Failover, Replace, Orders]),
+            ("--duration", self.duration.is_some(), &[Cycle, Planning, Busy]),
+            ("--rounds", self.rounds.is_some(), &[Idle, Failover, Replace, Orders]),
+        ];
+        let is_unused = |users: &[Measure]| !users.iter().any(|user| measures.contains(user));
+        options.into_iter().find(|(_, is_given, users)| *is_given && is_unused(users)).map(|(name, ..)| name)
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, ValueEnum)]
@@ -101,9 +137,9 @@ enum Measure {
     Planning,
     /// From the loss of one of a job's nodes until the tasks of its next attempt have run on all of them
     Replace,
-    /// A full machine under a deep queue: from a release to the next start, the leader's cost, and utilisation
+    /// A full machine under a deep queue: from a release to the next start, the leader's cost, and utilisation. It needs --simulated
     Busy,
-    /// From a kill of the leader until 99% of the agents with new orders have carried them out
+    /// From a kill of the leader until 99% of the agents with new orders have carried them out. It needs --running
     Orders,
 }
 
@@ -127,6 +163,20 @@ impl Bench {
             has_busy || self.policies.is_empty(),
             "--policy is for `busy`; for the others, use --set queue.policy="
         );
+        ensure!(
+            !has_busy
+                || !self
+                    .settings
+                    .iter()
+                    .any(|setting| setting.for_ledger().is_some_and(|(key, _)| key == "queue.policy")),
+            "`busy` takes its policies from --policy, and not from --set queue.policy="
+        );
+        let sizes = self.given.or_defaults();
+        ensure!(
+            !has_busy || (sizes.pending > 0 && !sizes.duration.is_zero()),
+            "`busy` needs --pending and --duration above zero"
+        );
+        ensure!(self.live || self.queue.is_none(), "--queue is for --live");
         if self.policies.is_empty() {
             self.policies = QueuePolicy::ALL.to_vec();
         }
@@ -140,7 +190,7 @@ impl Bench {
             "`pinned` and `planning` take a whole cluster, so they run only on a local one"
         );
         ensure!(
-            !self.measures.contains(&Measure::Replace) || (self.simulated && self.sizes.running > 0),
+            !self.measures.contains(&Measure::Replace) || (self.simulated && sizes.running > 0),
             "`replace` breaks nodes, so it needs --simulated, and --running for the size of its job"
         );
         if self.measures.is_empty() {
@@ -148,6 +198,9 @@ impl Bench {
                 .into_iter()
                 .filter(|&measure| may_kill || measure != Measure::Failover)
                 .collect();
+        }
+        if let Some(option) = self.given.unused(&self.measures) {
+            bail!("none of these measures uses {option}");
         }
         let mut site = None;
         if self.live {
@@ -169,7 +222,7 @@ impl Bench {
         for (measure, policy) in runs {
             let bar = ProgressBar::new(0).with_style(style.clone()).with_prefix(print::word(measure));
             let mut figures = match (measure, &site) {
-                (Measure::Xargs, _) => measures::xargs(self.sizes.jobs).await?,
+                (Measure::Xargs, _) => measures::xargs(self.given.or_defaults().jobs).await?,
                 (_, Some(site)) => self.measure(measure, policy, Client::new(site)?, None, &bar).await?,
                 (_, None) => {
                     bar.set_message("starting a cluster");
@@ -204,7 +257,8 @@ impl Bench {
         local: Option<&LocalCluster>,
         bar: &ProgressBar,
     ) -> Result<Figures> {
-        let run = Benchmark { client, local, bar, sizes: self.sizes, queue: self.queue.clone() };
+        let run =
+            Benchmark { client, local, bar, sizes: self.given.or_defaults(), queue: self.queue.clone() };
         if local.is_some() {
             // Agents that are still connecting would take processor time from the measure.
             run.await_standbys(run.count_jobs().await?.machine.1).await?;
