@@ -4,8 +4,8 @@
 mod native;
 mod objects;
 mod plane;
-mod training;
 mod verdicts;
+mod workloads;
 
 use std::collections::BTreeMap;
 

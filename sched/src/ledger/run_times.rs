@@ -17,9 +17,11 @@ use crate::version::Version;
 const SHORTEST: Duration = Duration::from_secs(10);
 /// What a job without a time limit is taken to ask for.
 const WITHOUT_LIMIT: Duration = Duration::from_secs(86_400);
-/// For a job to be taken for a tenth as long as its time limit, its class must have lately run for this part of that
-/// limit nine times over. So a few brief jobs are no cheap way to make a long one look short.
-const EVIDENCE: f64 = 0.01;
+/// Each time that past jobs have run for this part of a job's time limit, they may divide its likely run time by one
+/// more. So brief jobs are no cheap way to make a long one look short.
+const EVIDENCE: f64 = 0.003;
+/// The weight of one millisecond of the whole machine.
+const WEIGHT_UNIT: f64 = 65_536.0;
 /// The time after which a job counts half as much toward the likely run time of later jobs.
 const RUN_HALF_LIFE: Duration = Duration::from_secs(86_400);
 /// The time after which a wait counts half as much toward the longest recent wait.
@@ -30,12 +32,13 @@ const LOG_UNIT: f64 = 65_536.0;
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct RunTimes {
     by_class: BTreeMap<JobClass, Average>,
+    /// The same for all of each user's jobs together.
+    by_user: BTreeMap<Uid, Average>,
     /// The longest recent wait of a job, and when that job started.
     longest_wait: (Duration, Timestamp),
 }
 
-/// One user's jobs whose sizes are within the same power of two, and whose time limits are too. Jobs teach nothing
-/// about other classes, so small or brief jobs cannot make a user's large or long ones look short.
+/// One user's jobs whose sizes are within the same power of two, and whose time limits are too.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 struct JobClass {
     user: Uid,
@@ -44,15 +47,38 @@ struct JobClass {
     limit: Option<u32>,
 }
 
-/// The mean logarithm of the ratio of a class's run times to its time limits. Each job counts by the time that it
-/// ran, so many jobs that end at once do not outweigh one long job.
+/// The mean logarithm of the ratio of some jobs' run times to their time limits. Each job counts by its size and the
+/// time that it ran, so many tiny jobs do not outweigh one real job.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 struct Average {
     /// In units of [`LOG_UNIT`], to the base 2.
     log_ratio: i32,
-    /// The decayed sum of the run times, in milliseconds, as of `at`.
+    /// The decayed sum of the jobs' weights, as of `at`.
     weight: u64,
     at: Timestamp,
+}
+
+impl Average {
+    fn ratio(&self) -> f64 {
+        (f64::from(self.log_ratio) / LOG_UNIT).exp2()
+    }
+
+    /// The most by which these jobs may divide the likely run time of a job that has this weight at its time limit.
+    fn max_divisor(&self, weight_at_limit: f64) -> f64 {
+        1.0 + self.weight as f64 / (EVIDENCE * weight_at_limit)
+    }
+
+    fn add(&mut self, log_ratio: f64, new_weight: f64, now: Timestamp) {
+        let old_weight = self.weight as f64 * halved(now.since(self.at).div_duration_f64(RUN_HALF_LIFE));
+        let weight = old_weight + new_weight;
+        let mean = (f64::from(self.log_ratio) * old_weight + log_ratio * new_weight) / weight;
+        *self = Self { log_ratio: mean.round() as i32, weight: weight as u64, at: now };
+    }
+}
+
+/// How much a job that runs for this long counts. It is never zero.
+fn weight(graph: &Graph, spec: &Spec, time: Duration) -> f64 {
+    (time.as_millis() as f64 * dominant_share(graph, &spec.size) * WEIGHT_UNIT).max(1.0)
 }
 
 impl JobClass {
@@ -86,15 +112,19 @@ fn log2(time: Duration) -> f64 {
 }
 
 impl Ledger {
-    /// How long a job is likely to run, which is never beyond its time limit. Until a job of its class has ended, it
-    /// is the limit. Applying a command must not depend on this, since it may differ between platforms.
+    /// How long a job is likely to run, which is never beyond its time limit. It goes by the jobs of its
+    /// class, as far as those are evidence enough to depart from all of its user's jobs. Applying a command must not
+    /// depend on this, since it may differ between platforms.
     pub(crate) fn likely_run_time(&self, user: Uid, spec: &Spec) -> Option<Duration> {
-        let class = JobClass::of(self.graph().ok()?, user, spec);
-        let Some(average) = self.run_times.by_class.get(&class) else { return spec.limit };
-        let ratio = (f64::from(average.log_ratio) / LOG_UNIT).exp2();
-        let reference = reference_time(spec).as_secs_f64();
-        let evidence = average.weight as f64 / 1000.0 / (EVIDENCE * reference);
-        let likely = Duration::try_from_secs_f64(reference * ratio.max(1.0 / (1.0 + evidence))).ok();
+        let graph = self.graph().ok()?;
+        let Some(of_user) = self.run_times.by_user.get(&user) else { return spec.limit };
+        let at_limit = weight(graph, spec, reference_time(spec));
+        let lowest = 1.0 / of_user.max_divisor(at_limit);
+        let usual = of_user.ratio().max(lowest);
+        let of_class = self.run_times.by_class.get(&JobClass::of(graph, user, spec));
+        let ratio = of_class
+            .map_or(usual, |class| class.ratio().max(usual / class.max_divisor(at_limit)).max(lowest));
+        let likely = Duration::try_from_secs_f64(reference_time(spec).as_secs_f64() * ratio).ok();
         likely.into_iter().chain(spec.limit).min()
     }
 
@@ -134,13 +164,9 @@ impl Ledger {
         let run_time = stopped.since(job.started.unwrap_or(stopped)).max(SHORTEST);
         let log_ratio = log2(run_time) - log2(reference_time(&job.spec));
         let class = JobClass::of(graph, job.user, &job.spec);
-        let average = self.run_times.by_class.entry(class).or_default();
-        let old_weight =
-            average.weight as f64 * halved(self.now.since(average.at).div_duration_f64(RUN_HALF_LIFE));
-        let new_weight = run_time.as_millis() as f64;
-        let weight = old_weight + new_weight;
-        let mean = (f64::from(average.log_ratio) * old_weight + log_ratio * new_weight) / weight;
-        *average = Average { log_ratio: mean.round() as i32, weight: weight as u64, at: self.now };
+        let weight = weight(graph, &job.spec, run_time);
+        self.run_times.by_user.entry(job.user).or_default().add(log_ratio, weight, self.now);
+        self.run_times.by_class.entry(class).or_default().add(log_ratio, weight, self.now);
     }
 }
 

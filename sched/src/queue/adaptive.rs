@@ -12,7 +12,7 @@ const DELAY_FACTOR: u32 = 10;
 /// The bounds of the longest delay. Between them it is the longest recent wait, so that the delay adds little to
 /// the worst wait of a cluster whose waits are short.
 const MAX_DELAY_AT_LEAST: Duration = Duration::from_secs(12 * 3600);
-const MAX_DELAY_AT_MOST: Duration = Duration::from_secs(48 * 3600);
+const MAX_DELAY_AT_MOST: Duration = Duration::from_secs(36 * 3600);
 
 /// The longest delay, in milliseconds.
 pub(super) fn max_delay(ledger: &Ledger, now: Timestamp) -> u64 {
