@@ -58,8 +58,8 @@ fn probes_and_metrics_follow_the_cluster_and_answer_without_a_quorum() {
         "process_resident_memory_bytes gauge",
     ];
     assert_eq!(declared, expected);
-    // Every metric that the alerting rules or the Grafana dashboard name must exist. The certificate's is skipped,
-    // because this cluster's certificates do not expire.
+    // Every metric that the alerting rules or the Grafana dashboard name must exist. The certificate's is
+    // skipped, because this cluster's certificates do not expire.
     let files =
         [include_str!("../deploy/prometheus/alerts.yaml"), include_str!("../deploy/grafana/dashboard.json")];
     let words =

@@ -123,8 +123,8 @@ impl Actors {
         Ok(Self(context))
     }
 
-    /// Passes heartbeats to the leader, follows which servers have died, and wakes the calls that wait for a job or a
-    /// node to change. It never returns. Run it on a runtime where matching cannot delay it.
+    /// Passes heartbeats to the leader, follows which servers have died, and wakes the calls that wait for a
+    /// job or a node to change. It never returns. Run it on a runtime where matching cannot delay it.
     pub async fn relay(self) {
         let context = &self.0;
         tokio::join!(

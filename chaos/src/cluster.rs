@@ -229,7 +229,8 @@ impl LocalCluster {
     /// starts an agent for any node that has no config yet.
     pub async fn ready(&self) -> Result<Vec<Node>> {
         let client = self.client()?;
-        let deadline = Instant::now() + START_TIMEOUT;
+        let mut deadline = Instant::now() + START_TIMEOUT;
+        let mut most_up = 0;
         let simulator = self.simulator();
         loop {
             let status = client.status().await?;
@@ -252,6 +253,12 @@ impl LocalCluster {
                 status.servers.iter().any(|server| !server.shards.is_empty()) || nodes.len() <= 1;
             if is_led && has_shards && nodes.iter().all(|node| node.state != NodeState::Down) {
                 return Ok(nodes);
+            }
+            // A very large cluster takes longer, so the time starts again whenever more nodes have come up.
+            let up = nodes.iter().filter(|node| node.state != NodeState::Down).count();
+            if up > most_up {
+                most_up = up;
+                deadline = Instant::now() + START_TIMEOUT;
             }
             if Instant::now() > deadline {
                 bail!("the cluster did not come up within {} seconds", START_TIMEOUT.as_secs());

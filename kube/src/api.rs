@@ -59,7 +59,8 @@ pub(crate) enum ApiRequest {
     Write(Box<Write>),
 }
 
-/// A change to a claim or a volume. It takes effect only if the object has not changed since the bridge saw it.
+/// A change to a claim or a volume. It takes effect only if the object has not changed since the bridge saw
+/// it.
 #[derive(Clone, PartialEq)]
 pub(crate) struct Write {
     pub(crate) object: ObjectKey,
@@ -101,8 +102,8 @@ pub(crate) enum Failure {
     Unsure(String),
 }
 
-/// The result of a request: the UIDs of the pods that it found, or the versions of an object that a [`Write`] has
-/// replaced. It is empty for any other request.
+/// The result of a request: the UIDs of the pods that it found, or the versions of an object that a [`Write`]
+/// has replaced. It is empty for any other request.
 pub(crate) type Outcome = Result<Vec<String>, Failure>;
 
 /// A connection to the Kubernetes API server.

@@ -1,4 +1,5 @@
-//! Evaluates the CEL expressions that select devices, with Kubernetes's functions for quantities and versions.
+//! Evaluates the CEL expressions that select devices, with Kubernetes's functions for quantities and
+//! versions.
 
 use std::any::Any;
 use std::cmp::Ordering;
@@ -162,8 +163,9 @@ impl Expression {
 
     /// Whether a device of this driver is selected.
     pub(crate) fn selects(&self, driver: &str, device: &DraDevice) -> Result<bool, String> {
-        // In Kubernetes, a domain in which the device has nothing is an empty map. The CEL library cannot give a map a
-        // default value, so each missing key is added as a domain, and the expression is evaluated again.
+        // In Kubernetes, a domain in which the device has nothing is an empty map. The CEL library cannot
+        // give a map a default value, so each missing key is added as a domain, and the expression is
+        // evaluated again.
         let mut empty = Vec::new();
         loop {
             match catch_unwind(AssertUnwindSafe(|| self.evaluate(driver, device, &empty))) {

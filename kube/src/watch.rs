@@ -34,8 +34,8 @@ const WATCH_TIMEOUT: u32 = 30;
 /// The API group of Kubernetes's own PodGroups and Workloads.
 const SCHEDULING: &str = "scheduling.k8s.io";
 
-/// The kinds of Kubernetes object that the bridge watches. Those from `Groups` on are optional: if the cluster lacks
-/// one or forbids reading it, only the pods that need it wait.
+/// The kinds of Kubernetes object that the bridge watches. Those from `Groups` on are optional: if the
+/// cluster lacks one or forbids reading it, only the pods that need it wait.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) enum Kind {
     Pods,
@@ -239,8 +239,8 @@ impl Watches {
     }
 }
 
-/// The resource with this plural name in [`SCHEDULING`], in the version that the API server prefers among those that
-/// have it.
+/// The resource with this plural name in [`SCHEDULING`], in the version that the API server prefers among
+/// those that have it.
 async fn discover(client: &Client, plural: &str) -> Option<ApiResource> {
     let group =
         client.list_api_groups().await.ok()?.groups.into_iter().find(|group| group.name == SCHEDULING)?;

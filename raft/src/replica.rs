@@ -86,8 +86,8 @@ impl Replica {
         lock(&self.measurements)
     }
 
-    /// Call this when the server has been elected. It waits until the server has the whole log, and records how long
-    /// the cluster was without a leader.
+    /// Call this when the server has been elected. It waits until the server has the whole log, and records
+    /// how long the cluster was without a leader.
     pub async fn measure_takeover(self) {
         let Some(heard) = lock(&self.heard_leader).take() else { return };
         if self.catch_up().await.is_ok() {

@@ -86,8 +86,8 @@ fn start_berth(plane: &Plane) -> (Cluster, String) {
     )
 }
 
-/// The pods with claims that a scheduler binds in a second. The time is from the scheduler's start, because claims are
-/// written before the first Binding.
+/// The pods with claims that a scheduler binds in a second. The time is from the scheduler's start, because
+/// claims are written before the first Binding.
 fn rate_with_claims(plane: &Plane, start: impl Fn() -> Process) -> f64 {
     let began = Instant::now();
     let (times, _scheduler) = bindings(plane, COUNT, async || start());

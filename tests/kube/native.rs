@@ -1,5 +1,5 @@
-//! Tests Kubernetes's own gangs, which need a newer API server than the other tests have. A small server stands in for
-//! it, with objects in the published form of each version.
+//! Tests Kubernetes's own gangs, which need a newer API server than the other tests have. A small server
+//! stands in for it, with objects in the published form of each version.
 
 use std::sync::{Arc, Mutex};
 
@@ -8,7 +8,8 @@ use axum::http::{Method, StatusCode, Uri};
 
 use super::*;
 
-/// Answers as an API server that has these objects, by the path of their collection, and that records Bindings.
+/// Answers as an API server that has these objects, by the path of their collection, and that records
+/// Bindings.
 async fn answer(
     objects: &Value,
     bound: &Mutex<Vec<String>>,
@@ -33,8 +34,8 @@ async fn answer(
     }
 }
 
-/// The objects of a cluster with three CPUs, whose groups are served in this version. Each pod needs one CPU. Both pods
-/// of the gang `pair` fit, only one of the gang `wide` would, and the pods of `loose` are no gang.
+/// The objects of a cluster with three CPUs, whose groups are served in this version. Each pod needs one CPU.
+/// Both pods of the gang `pair` fit, only one of the gang `wide` would, and the pods of `loose` are no gang.
 fn objects(version: &str) -> Value {
     let policies = [
         ("pair", json!({"gang": {"minCount": 2}})),

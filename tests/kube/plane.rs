@@ -1,5 +1,5 @@
-//! A real etcd and kube-apiserver on loopback. There is no kubelet, and controllers run only if a test starts them, so
-//! the tests do their part.
+//! A real etcd and kube-apiserver on loopback. There is no kubelet, and controllers run only if a test starts
+//! them, so the tests do their part.
 
 use std::fs::File;
 use std::net::TcpListener;

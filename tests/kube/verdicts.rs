@@ -1,8 +1,9 @@
 //! Compares berth with kube-scheduler on seeded random clusters: on which nodes does a pod fit?
 //!
-//! `BERTH_KUBE_SEEDS=0..500` chooses the clusters. Several share one control plane, each with nodes of its own, and one
-//! pod to place. Neither scheduler may change anything. kube-scheduler shows its nodes to an extender, which refuses
-//! them. berth's bridge may not write, and the nodes are offered to it one at a time, by draining the others.
+//! `BERTH_KUBE_SEEDS=0..500` chooses the clusters. Several share one control plane, each with nodes of its
+//! own, and one pod to place. Neither scheduler may change anything. kube-scheduler shows its nodes to an
+//! extender, which refuses them. berth's bridge may not write, and the nodes are offered to it one at a time,
+//! by draining the others.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
@@ -22,7 +23,8 @@ const REQUIRED: &str = "requiredDuringSchedulingIgnoredDuringExecution";
 /// The nodes on which the pod of each cluster fits, by the cluster's name.
 type Verdicts = BTreeMap<String, BTreeSet<String>>;
 
-/// The objects of some clusters, by the path under which to create them, and the merge patches to apply after that.
+/// The objects of some clusters, by the path under which to create them, and the merge patches to apply after
+/// that.
 #[derive(Default)]
 struct Objects {
     created: BTreeMap<&'static str, Vec<Value>>,
@@ -333,8 +335,8 @@ fn plane_with(seeds: std::ops::Range<u64>) -> (Site, Vec<Value>) {
     (site, objects.probes)
 }
 
-/// Waits until each pod to place has a `PodScheduled` condition, and returns their messages by the pods' names. The pods
-/// are then deleted.
+/// Waits until each pod to place has a `PodScheduled` condition, and returns their messages by the pods'
+/// names. The pods are then deleted.
 fn await_messages(plane: &Plane, count: usize) -> BTreeMap<String, String> {
     let mut messages = BTreeMap::new();
     until("each pod has been tried", || {
@@ -448,13 +450,14 @@ fn a_pod_fits_on_the_same_nodes_as_with_kube_scheduler() {
                     pod["spec"]["nodeName"] == **node || pod["status"]["nominatedNodeName"] == **node
                 };
                 let there = Vec::from_iter(site.plane.list(PODS).iter().filter(is_there).cloned());
-                // kube-scheduler skips its check of affinity unless the pod or a bound one has any. It then misses the
-                // anti-affinity of a nominated pod, which berth keeps.
+                // kube-scheduler skips its check of affinity unless the pod or a bound one has any. It then
+                // misses the anti-affinity of a nominated pod, which berth keeps.
                 let is_avoiding_nominee =
                     |pod: &Value| pod["spec"]["nodeName"].is_null() && pod["spec"]["affinity"].is_object();
                 let is_kept = our_reasons[node].contains("kept for a nominated pod")
                     && there.iter().any(is_avoiding_nominee);
-                // If all the devices of some other node do not match in an attribute, kube-scheduler gives up the pod.
+                // If all the devices of some other node do not match in an attribute, kube-scheduler gives up
+                // the pod.
                 let has_given_up = their_reason.contains("because a claim constraint would not be satisfied");
                 if is_kept || has_given_up {
                     explained += 1;

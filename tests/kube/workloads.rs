@@ -7,7 +7,8 @@ use super::*;
 
 const JOBS: &str = "/apis/batch/v1/namespaces/default/jobs";
 
-/// A site whose nodes each have four GPUs and some local volumes. Every claim of the class `made` gets a new volume.
+/// A site whose nodes each have four GPUs and some local volumes. Every claim of the class `made` gets a new
+/// volume.
 struct Lab {
     _controllers: Process,
     site: Site,
@@ -178,7 +179,8 @@ fn a_job_a_jobset_and_a_kubeflow_job_run_as_gangs_with_volumes_and_gpus() {
     lab.await_running("set", 6);
     lab.finish("set");
 
-    // Kubeflow's Trainer makes a JobSet, and a PodGroup with the size. Here all its pods share a new volume too.
+    // Kubeflow's Trainer makes a JobSet, and a PodGroup with the size. Here all its pods share a new volume
+    // too.
     lab.site.install_pod_groups();
     let mut shared = volume_claim_spec("made", 10);
     shared["accessModes"] = json!(["ReadWriteMany"]);
@@ -269,7 +271,8 @@ fn a_group_that_needs_the_whole_cluster_starts_under_a_stream_of_small_pods() {
     let site = Site::start(1, 4);
     let _bridge = site.bridge("");
     let mut made = 0;
-    // Each call adds two small pods, and ends the oldest that runs. So the cluster would never be empty by itself.
+    // Each call adds two small pods, and ends the oldest that runs. So the cluster would never be empty by
+    // itself.
     let mut ended = BTreeSet::new();
     let mut stream = |count| {
         site.plane.create_all(

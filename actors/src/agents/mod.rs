@@ -1,9 +1,9 @@
 //! The server's side of agents.
 //!
-//! `calls` answers agents on any server, and `standby` tells other servers' agents when those have died. `forward`
-//! and `heartbeats` pass what agents say on to the leader. There, `admission` allows one agent for each node,
-//! `liveness` notices silent nodes, `leases` decides when a cut-off attempt has surely stopped, and `wake` reaches
-//! the agents of a dead server that had no standby.
+//! `calls` answers agents on any server, and `standby` tells other servers' agents when those have died.
+//! `forward` and `heartbeats` pass what agents say on to the leader. There, `admission` allows one agent for
+//! each node, `liveness` notices silent nodes, `leases` decides when a cut-off attempt has surely stopped,
+//! and `wake` reaches the agents of a dead server that had no standby.
 
 mod admission;
 mod calls;

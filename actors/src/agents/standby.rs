@@ -29,8 +29,8 @@ impl Drop for OpenPoll<'_> {
 }
 
 impl Context {
-    /// Answers an agent's poll. Once the agent's server has died, an agent with new orders is told at once. The
-    /// others are told over a quarter of the heartbeat interval, so that they do not hold up those.
+    /// Answers an agent's poll. Once the agent's server has died, an agent with new orders is told at once.
+    /// The others are told over a quarter of the heartbeat interval, so that they do not hold up those.
     pub(crate) async fn stand_by(&self, StandBy { node, server }: StandBy) -> Result<bool, RpcError> {
         let (id, nodes) =
             self.replica.read(|ledger| ledger.node_id(&node).map(|id| (id, ledger.nodes().len())))?;

@@ -1,8 +1,8 @@
 //! After a server has died, the leader calls the silent agents that have new orders, so that they fetch them
 //! from another server.
 //!
-//! A dead server closes no connection. Most of its agents learn of its death from their standby, but an agent that
-//! has just moved, or whose standby has died too, would otherwise notice only at its next heartbeat.
+//! A dead server closes no connection. Most of its agents learn of its death from their standby, but an agent
+//! that has just moved, or whose standby has died too, would otherwise notice only at its next heartbeat.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;

@@ -1,8 +1,8 @@
 //! Gives the claims of granted pods their devices and volumes, before any of those pods is bound.
 //!
-//! Each step follows from the grant and from what the watches show, so another bridge can go on from any point. A pod
-//! is bound only once the watch shows its claims complete. By then the watch has also shown every earlier allocation
-//! by another scheduler.
+//! Each step follows from the grant and from what the watches show, so another bridge can go on from any
+//! point. A pod is bound only once the watch shows its claims complete. By then the watch has also shown
+//! every earlier allocation by another scheduler.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::{Duration, Instant};
@@ -231,7 +231,8 @@ impl Bridge {
         Ok(Step::Write(write))
     }
 
-    /// Whether a job has waited for its claims for too long. This schedules a review for when that will be so.
+    /// Whether a job has waited for its claims for too long. This schedules a review for when that will be
+    /// so.
     pub(super) fn have_claims_timed_out(&mut self, job: &PodJob) -> bool {
         let Some(tracked) = self.active.jobs.get_mut(&job.id) else { return false };
         let deadline = *tracked.claims_since.get_or_insert(self.now) + CLAIM_TIMEOUT;
@@ -257,8 +258,8 @@ impl Bridge {
         }
     }
 
-    /// Notices when a provisioner takes a claim's selected node away, which asks for another choice. `new` is the
-    /// claim as it is about to be stored.
+    /// Notices when a provisioner takes a claim's selected node away, which asks for another choice. `new` is
+    /// the claim as it is about to be stored.
     pub(super) fn note_rejection(&mut self, key: &str, new: Option<&VolumeClaim>) {
         let storage = &mut self.cluster.storage;
         let Some(new) = new.filter(|new| new.selected_node.is_none() && new.volume.is_none()) else { return };
@@ -281,7 +282,8 @@ impl Bridge {
         self.active.writes.states.retain(|_, state| !matches!(state, WriteState::Refused(_)));
     }
 
-    /// Queues a write unless it is under way or done. If it has just failed, returns the time at which to try again.
+    /// Queues a write unless it is under way or done. If it has just failed, returns the time at which to try
+    /// again.
     fn send_write(&mut self, write: Write) -> Option<Instant> {
         match self.active.writes.states.get(&write.object) {
             Some(WriteState::Sent) => {}
@@ -321,8 +323,8 @@ impl Bridge {
         }
     }
 
-    /// The resource claims of a pod that were allocated for grants which have since been given up. While they have their
-    /// devices, they would keep those from other pods, and tie this pod to their node.
+    /// The resource claims of a pod that were allocated for grants which have since been given up. While they
+    /// have their devices, they would keep those from other pods, and tie this pod to their node.
     pub(super) fn abandoned_claims<'a>(
         &'a self,
         pod: &'a Pod,

@@ -18,7 +18,8 @@ use crate::read::{PendingStatus, Pod};
 /// The number of changes at which a call is full. Small calls let the first pods be bound while the rest are
 /// still being submitted.
 const MAX_CHANGES: usize = 500;
-/// About the most devices that are tested against a filter for one call, so that the bridge's lease does not run out.
+/// About the most devices that are tested against a filter for one call, so that the bridge's lease does not
+/// run out.
 const MAX_EVALUATIONS: usize = 2000;
 /// The encoded size of its changes at which a call is full, in bytes.
 const MAX_BYTES: usize = 2 << 20;

@@ -1,4 +1,5 @@
-//! Keeps the ledger's nodes, slices, disruption budgets and other schedulers' pods equal to those in Kubernetes.
+//! Keeps the ledger's nodes, slices, disruption budgets and other schedulers' pods equal to those in
+//! Kubernetes.
 //!
 //! Each review compares an object's fingerprint with the one that the ledger has, and returns a change only
 //! if they differ.

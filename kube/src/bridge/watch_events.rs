@@ -75,7 +75,8 @@ impl Bridge {
         }
     }
 
-    /// Stores the pods for which `is_affected` is true again, because something that they are resolved with has changed.
+    /// Stores the pods for which `is_affected` is true again, because something that they are resolved with
+    /// has changed.
     pub(super) fn resolve_pods(&mut self, is_affected: impl Fn(&Pod) -> bool) {
         let pods = self.cluster.pods().values().filter(|pod| is_affected(pod));
         for pod in Vec::from_iter(pods.cloned()) {
@@ -120,7 +121,8 @@ impl Bridge {
 
     fn update_volumes(&mut self, update: Update<Volume>) {
         let storage = &mut self.cluster.storage;
-        // Attachments name their volumes, so a node's limits are complete only once the volumes have been listed.
+        // Attachments name their volumes, so a node's limits are complete only once the volumes have been
+        // listed.
         let is_list = matches!(update, Update::All(_));
         let attached_nodes =
             if is_list { Vec::from_iter(storage.attachments_by_node.keys().cloned()) } else { Vec::new() };
@@ -254,8 +256,8 @@ fn apply<T: PartialEq>(update: Update<T>, known: &mut HashMap<String, T>) -> std
     changed.into_iter()
 }
 
-/// Does as [`apply`], and keeps an index of the objects by `index_keys`. Returns the key of each object that has
-/// changed, with its old and its new index keys.
+/// Does as [`apply`], and keeps an index of the objects by `index_keys`. Returns the key of each object that
+/// has changed, with its old and its new index keys.
 fn apply_indexed<T: PartialEq>(
     update: Update<T>,
     known: &mut HashMap<String, T>,

@@ -1,4 +1,5 @@
-//! What a pod's resource claims need of its node, which devices could satisfy them, and how an allocation is written.
+//! What a pod's resource claims need of its node, which devices could satisfy them, and how an allocation is
+//! written.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, OnceLock};
@@ -15,8 +16,8 @@ use crate::expression::Expression;
 use crate::read::{DeviceClass, DraDevice, Pod, ResourceClaim, ResourceSlice, fingerprint};
 use crate::watch::Kind;
 
-/// The finalizer by which Kubernetes knows that a scheduler has allocated a claim, and that it must be deallocated
-/// once no pod uses it.
+/// The finalizer by which Kubernetes knows that a scheduler has allocated a claim, and that it must be
+/// deallocated once no pod uses it.
 pub(crate) const FINALIZER: &str = "resource.kubernetes.io/delete-protection";
 /// The most pods that Kubernetes lets use one claim.
 const MAX_CONSUMERS: usize = 256;
@@ -78,7 +79,8 @@ impl Devices {
         self.slices_by_pool.of(&device.rsplit_once('/').unwrap_or_default().0.to_owned())
     }
 
-    /// The `status.allocation` that gives a claim the devices of its grant. The error says what is gone or taken.
+    /// The `status.allocation` that gives a claim the devices of its grant. The error says what is gone or
+    /// taken.
     pub(crate) fn allocation(&self, claim: &ResourceClaim, grant: &ClaimGrant) -> Result<Value, String> {
         let spec = claim.spec.as_ref()?;
         let mut results = Vec::new();

@@ -23,7 +23,8 @@ pub(crate) use self::volumes::Storage;
 use crate::read::{Group, Namespace, NativeGroup, Pod};
 use crate::watch::{Kind, full_name};
 
-/// The most filters that are kept although no waiting pod has them. A filter that comes back need not be applied again.
+/// The most filters that are kept although no waiting pod has them. A filter that comes back need not be
+/// applied again.
 const MAX_UNUSED_FILTERS: usize = 32;
 
 /// An object's kind and its [`full_name`].
@@ -198,9 +199,9 @@ impl Cluster {
         }
     }
 
-    /// Whether a node has room for a pod, beside the pods that are on the node, those that are nominated for it, and the
-    /// `incoming` pods that are about to be bound to it. It also checks taints, node affinity, host ports,
-    /// anti-affinity and volumes on that node.
+    /// Whether a node has room for a pod, beside the pods that are on the node, those that are nominated for
+    /// it, and the `incoming` pods that are about to be bound to it. It also checks taints, node affinity,
+    /// host ports, anti-affinity and volumes on that node.
     pub(crate) fn room(&self, pod: &Pod, node: &String, incoming: &Index<String>) -> Room {
         let Some((host, spec)) = self.hosts.get(node).zip(pod.scheduling.as_ref()) else {
             return Room::Lacking;
@@ -246,7 +247,8 @@ impl Cluster {
         Room::Enough
     }
 
-    /// The node that another scheduler is freeing for one of its pods. The first format version cannot record that.
+    /// The node that another scheduler is freeing for one of its pods. The first format version cannot record
+    /// that.
     pub(crate) fn nominated_node<'a>(&self, pod: &'a Pod) -> Option<&'a String> {
         let is_recorded = self.version >= Version(2) && pod.scheduling.is_none() && pod.is_waiting();
         pod.pending_status.nominated.as_ref().filter(|_| is_recorded)

@@ -204,7 +204,8 @@ impl Cluster {
     }
 }
 
-/// Leaves out of a pod what the first format version cannot store, or refuses the pod if it cannot do without that.
+/// Leaves out of a pod what the first format version cannot store, or refuses the pod if it cannot do without
+/// that.
 fn fit_first_version(pod: &Pod, spec: &mut SchedulingSpec) -> Result<(), String> {
     let compares = spec.constraints.tolerations.iter().any(|toleration| toleration.comparison.is_some());
     if compares || spec.constraints.preferences != Preferences::default() {

@@ -241,8 +241,8 @@ impl Cluster {
         Some(Slice { nodes: volume.nodes.clone(), devices: vec![device], ..Slice::default() })
     }
 
-    /// Whether a pod's volumes are within a node's attach limits beside those of `others`, and no bound pod uses one of
-    /// them that only one pod may use.
+    /// Whether a pod's volumes are within a node's attach limits beside those of `others`, and no bound pod
+    /// uses one of them that only one pod may use.
     pub(super) fn may_attach(&self, pod: &Pod, host: &Host, others: &[&Pod]) -> bool {
         let in_use = |driver: &str| {
             let volumes = others.iter().flat_map(|other| &other.volumes);

@@ -1,7 +1,7 @@
 //! Reads the objects of dynamic resource allocation (`resource.k8s.io/v1`).
 //!
-//! They are read as plain JSON, because typed structs would drop the fields of later Kubernetes releases in silence.
-//! Here a field that berth does not know makes its request or its device unsupported, by name.
+//! They are read as plain JSON, because typed structs would drop the fields of later Kubernetes releases in
+//! silence. Here a field that berth does not know makes its request or its device unsupported, by name.
 
 use std::collections::BTreeMap;
 

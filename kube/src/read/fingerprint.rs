@@ -42,7 +42,8 @@ macro_rules! numbers {
 }
 
 /// Implements `Fingerprinted` for structs, which write their fields in the order that is listed. Leaving a
-/// field out is a compile error. The fields after a semicolon were added later, and each has a number that marks it.
+/// field out is a compile error. The fields after a semicolon were added later, and each has a number that
+/// marks it.
 macro_rules! structs {
     ($($type:ident { $($field:ident),* $(; $($number:literal: $added:ident),*)? })*) => {$(
         impl Fingerprinted for $type {

@@ -1,5 +1,5 @@
-//! Reads the objects that make pods a gang: the PodGroups of the scheduler plugins (`scheduling.x-k8s.io`), and
-//! Kubernetes's own Workloads and PodGroups (`scheduling.k8s.io`).
+//! Reads the objects that make pods a gang: the PodGroups of the scheduler plugins (`scheduling.x-k8s.io`),
+//! and Kubernetes's own Workloads and PodGroups (`scheduling.k8s.io`).
 
 use std::collections::BTreeMap;
 

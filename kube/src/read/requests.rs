@@ -48,8 +48,8 @@ pub(super) fn of_pod(
     let is_infeasible = conditions.any(|condition| {
         condition.type_ == "PodResizePending" && condition.reason.as_deref() == Some("Infeasible")
     });
-    // During a resize the old amounts or the new may be in use, so count the larger. A resize that the kubelet has
-    // refused will never happen.
+    // During a resize the old amounts or the new may be in use, so count the larger. A resize that the
+    // kubelet has refused will never happen.
     let with_status = |asked: PodRequests, [actual, allocated]: [Option<&BTreeMap<String, Quantity>>; 2]| {
         let mut needs = if is_infeasible && actual.is_some() { PodRequests::new() } else { asked };
         merge(&mut needs, &amounts(actual), u64::max);

@@ -192,7 +192,8 @@ pub(crate) fn attach_limits(node: storage::CSINode) -> BTreeMap<String, u32> {
     node.spec.drivers.into_iter().filter_map(limit).collect()
 }
 
-/// Whether a CSI driver publishes its capacity, so that volumes may be provisioned only where there is enough.
+/// Whether a CSI driver publishes its capacity, so that volumes may be provisioned only where there is
+/// enough.
 pub(crate) fn publishes_capacity(driver: storage::CSIDriver) -> bool {
     driver.spec.storage_capacity == Some(true)
 }

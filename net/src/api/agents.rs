@@ -108,8 +108,8 @@ pub struct IsAgent(#[serde(with = "NewIn::<2>")] pub String);
 
 call!(IsAgent, "is-agent" -> bool, by Agent(_) | Login(_) | Simulator);
 
-/// An agent's long poll at a second server, its standby, which replies `true` if the server that the agent uses has
-/// died. The poll also keeps a connection open, so that the agent can then move without a handshake.
+/// An agent's long poll at a second server, its standby, which replies `true` if the server that the agent
+/// uses has died. The poll also keeps a connection open, so that the agent can then move without a handshake.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct StandBy {
     #[serde(with = "NewIn::<2>")]
@@ -125,8 +125,8 @@ impl StandBy {
 
 call!(StandBy, "stand-by" -> bool, by role if call => role.speaks_for(&call.node));
 
-/// The leader's notice to an agent that it has new orders, in case the server that the agent polls has died while
-/// the agent had no standby.
+/// The leader's notice to an agent that it has new orders, in case the server that the agent polls has died
+/// while the agent had no standby.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct WakeAgent {
     pub node: String,

@@ -31,8 +31,8 @@ pub struct Measurements {
     pub commit: Histogram,
     /// One scheduling pass, without committing its decisions.
     pub pass: Histogram,
-    /// For each job that starts: from the first change that its pass took in, such as a release, until its grant
-    /// is committed.
+    /// For each job that starts: from the first change that its pass took in, such as a release, until its
+    /// grant is committed.
     pub start: Histogram,
     /// From the last message of the previous leader until this server has a quorum and the whole log.
     pub takeover: Histogram,
@@ -79,7 +79,8 @@ impl Histogram {
         Self { counts: counts.collect(), sum: self.sum.saturating_sub(earlier.sum) }
     }
 
-    /// A time in seconds that this percentage of the counted times did not exceed. `None` if nothing is counted.
+    /// A time in seconds that this percentage of the counted times did not exceed. `None` if nothing is
+    /// counted.
     pub fn percentile(&self, percent: u64) -> Option<f64> {
         let wanted = (self.count() * percent).div_ceil(100).max(1);
         let mut seen = 0;

@@ -18,7 +18,8 @@ pub trait Transport: Send + Sync {
 pub trait Dialer: Send + Sync {
     fn server(&self, address: &str) -> Peer;
 
-    /// A peer for a server at which the caller always has a long poll open, and so needs no keep-alive packets.
+    /// A peer for a server at which the caller always has a long poll open, and so needs no keep-alive
+    /// packets.
     fn polled_server(&self, address: &str) -> Peer {
         self.server(address)
     }

@@ -11,11 +11,12 @@ use super::Credentials;
 
 /// The protocol name that both ends must offer in ALPN.
 const PROTOCOL: &[u8] = b"berth";
-/// How many calls a new connection may have in flight. quinn sets memory aside for each, so `serving.rs` raises the
-/// number only for a connection that needs more.
+/// How many calls a new connection may have in flight. quinn sets memory aside for each, so `serving.rs`
+/// raises the number only for a connection that needs more.
 pub(super) const FIRST_CALLS: u32 = 8;
 const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(3);
-/// A connection is closed after this many milliseconds of silence. Of its two ends' timeouts, the shorter applies.
+/// A connection is closed after this many milliseconds of silence. Of its two ends' timeouts, the shorter
+/// applies.
 const IDLE_TIMEOUT: u32 = 10_000;
 const IDLE_TIMEOUT_WITH_POLLS: u32 = 60_000;
 

@@ -1,7 +1,7 @@
 //! The `fcfs`, `easy` and `adaptive` policies: which jobs may start behind the first job that has to wait.
 //!
-//! That job is called the head. Under `fcfs` no job passes it. Otherwise a later job may start if the head can
-//! still start as early.
+//! That job is called the head. Under `fcfs` no job passes it. Otherwise a later job may start if the head
+//! can still start as early.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -22,14 +22,16 @@ use crate::time::Timestamp;
 pub(super) struct Backfill {
     /// The first job in this pass that had to wait for resources.
     head: Option<PassJob>,
-    /// A time before which the head cannot start, by counts alone. It is computed once a later job could start.
+    /// A time before which the head cannot start, by counts alone. It is computed once a later job could
+    /// start.
     not_before: Option<Timestamp>,
-    /// The head's earliest start. It is computed once a later job could start and would run past `not_before`.
+    /// The head's earliest start. It is computed once a later job could start and would run past
+    /// `not_before`.
     reservation: Option<HeadReservation>,
     /// What the head leaves, with the number of grants that the pass had made when that was counted.
     leftovers: Option<(usize, Leftovers)>,
-    /// The requests that could not start in this pass, by the address of their shape. A pass only uses resources
-    /// up, so the same request would fail again.
+    /// The requests that could not start in this pass, by the address of their shape. A pass only uses
+    /// resources up, so the same request would fail again.
     failed: BTreeMap<usize, Vec<Failure>>,
     pub(super) cache: BackfillCache,
 }
@@ -136,8 +138,8 @@ impl Backfill {
         failures.iter().find(applies).map(|known| known.reason.clone())
     }
 
-    /// Whether a job that ends at `end` may still be running when the head is due to start. If so, the head has a
-    /// reservation afterwards.
+    /// Whether a job that ends at `end` may still be running when the head is due to start. If so, the head
+    /// has a reservation afterwards.
     fn outlasts_head(&mut self, state: &PassState, end: Timestamp) -> bool {
         let Self { head: Some(head), cache, .. } = self else { return false };
         let not_before = *self.not_before.get_or_insert_with(|| {
@@ -167,8 +169,9 @@ impl Backfill {
         // every placement busy for ever.
         let may_move = reservation.start < Timestamp::SOME_DAY;
 
-        // While the cluster drains for a wide head, most jobs fit now and would delay it. Counts show that, which
-        // spares the shards those questions. A search on the pass's own copy is cheap, and tells the reasons apart.
+        // While the cluster drains for a wide head, most jobs fit now and would delay it. Counts show that,
+        // which spares the shards those questions. A search on the pass's own copy is cheap, and tells the
+        // reasons apart.
         let mut fixed_nodes = &[][..];
         if may_move && matches!(placer, Placer::Shards(_)) {
             let grants = state.granted.len();

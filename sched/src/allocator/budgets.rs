@@ -20,8 +20,8 @@ const BUDGET_TIME: Duration = Duration::from_millis(8);
 /// change the order of the jobs.
 const MIN_JOBS: u32 = 4;
 
-/// A pass ends once it has spent this long on backfill, or on placing jobs without the rack shards. If twice the
-/// time that the pass took to set up is longer, that applies instead.
+/// A pass ends once it has spent this long on backfill, or on placing jobs without the rack shards. If twice
+/// the time that the pass took to set up is longer, that applies instead.
 const PLACING_TIME: Duration = Duration::from_millis(50);
 
 /// A monotonic clock: returns the time since any fixed moment.

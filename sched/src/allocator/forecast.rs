@@ -47,7 +47,8 @@ pub struct Forecast {
     pub allocated_jobs: Vec<JobId>,
     /// The pending jobs that would use those resources before this job.
     pub ahead: Vec<JobId>,
-    /// Under `adaptive`, when the job would start if every job took as long as such jobs of its user usually do.
+    /// Under `adaptive`, when the job would start if every job took as long as such jobs of its user usually
+    /// do.
     #[serde(with = "ShownSince::<2>")]
     pub likely_start: Option<Timestamp>,
 }
@@ -111,8 +112,8 @@ impl Allocator {
     }
 }
 
-/// Books each running job until its likely end, in place of its time limit. A job that has run for longer than was
-/// likely is expected to run for as long again.
+/// Books each running job until its likely end, in place of its time limit. A job that has run for longer
+/// than was likely is expected to run for as long again.
 fn plan_likely_ends(ledger: &Ledger, state: &mut PassState) {
     for job in &mut state.allocated_jobs {
         let Some(started) = job.started.filter(|_| job.interval.start.is_none()) else { continue };

@@ -5,7 +5,8 @@ use crate::graph::{ResourceUnits, ShardId};
 use crate::matcher::{FreeCounts, Placement, PlannedReleases, add_counts};
 use crate::time::{StartTime, Timestamp};
 
-/// The earliest time at which the head can start. The policy protects this time, and not particular resources.
+/// The earliest time at which the head can start. The policy protects this time, and not particular
+/// resources.
 #[derive(Debug)]
 pub(super) struct HeadReservation {
     /// [`Timestamp::SOME_DAY`] if the start is unknown, as it is behind a job without a time limit.
@@ -19,8 +20,8 @@ pub(super) struct HeadReservation {
 pub(super) struct Leftovers {
     /// The most of each resource type that is free at the head's start, beyond what the head needs.
     pub(super) at_start: FreeCounts,
-    /// The head's nodes, if it needs every node that is idle at its start, and so can move off none. Otherwise
-    /// this is empty.
+    /// The head's nodes, if it needs every node that is idle at its start, and so can move off none.
+    /// Otherwise this is empty.
     pub(super) fixed_nodes: Vec<ResourceUnits>,
     /// The most of each resource type that is free now outside `fixed_nodes`.
     pub(super) now: FreeCounts,
@@ -40,8 +41,8 @@ pub(super) fn place_later(
 }
 
 impl HeadReservation {
-    /// Finds the head's earliest start among the times at which a job or an advance reservation ends. The search
-    /// is quickest if that is close to `expected`.
+    /// Finds the head's earliest start among the times at which a job or an advance reservation ends. The
+    /// search is quickest if that is close to `expected`.
     pub(super) fn new(
         state: &PassState,
         releases: &mut PlannedReleases,
@@ -106,7 +107,8 @@ impl HeadReservation {
     }
 }
 
-/// The result of `place` at the first of `starts` at which it has one. It must have one at every later start too.
+/// The result of `place` at the first of `starts` at which it has one. It must have one at every later start
+/// too.
 ///
 /// The search goes outwards from `expected` in steps that double, and then bisects.
 fn first_fit<T>(

@@ -1,8 +1,8 @@
 //! The main loop of a scheduling pass: a state machine that sends requests to the rack shards and takes in
 //! their answers.
 //!
-//! The shards search for the jobs that start now. Plans for later starts, plugins and preemption need the whole
-//! cluster at every step, so they work on the pass's own copy of it, in [`PassState`].
+//! The shards search for the jobs that start now. Plans for later starts, plugins and preemption need the
+//! whole cluster at every step, so they work on the pass's own copy of it, in [`PassState`].
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -62,7 +62,8 @@ pub struct Pass {
     pub(super) past_depth: BTreeSet<JobId>,
     feasibility: FeasibilityCache,
     pub(super) backfill: Backfill,
-    /// Under `adaptive`, the order in which to try the jobs behind the head. Empty once they are in that order.
+    /// Under `adaptive`, the order in which to try the jobs behind the head. Empty once they are in that
+    /// order.
     pub(super) backfill_ranks: BTreeMap<JobId, BackfillRank>,
     pub(super) shortages: Shortages,
     /// Whether the pass has booked resources that the rack shards know nothing of.
@@ -243,9 +244,9 @@ impl Pass {
         self.jobs[next..].sort_by_cached_key(|job| ranks.get(&job.id()).copied());
     }
 
-    /// Whether the rack shards can search for a job. They know nothing of plugins or totals, and nothing of the
-    /// nodes that this pass has given to running jobs. A query can tell them of the pass's reservations only if
-    /// those are not mixed with the ledger's.
+    /// Whether the rack shards can search for a job. They know nothing of plugins or totals, and nothing of
+    /// the nodes that this pass has given to running jobs. A query can tell them of the pass's reservations
+    /// only if those are not mixed with the ledger's.
     fn is_for_shards(&self, job: &PassJob) -> bool {
         let is_plain = !self.state.plugins.concern(&job.queued.spec) && job.shape.request.totals.is_none();
         let has_mixed_reservations = self.state.has_pending_grants && !self.backfill_reservations.is_empty();
@@ -322,8 +323,8 @@ impl Pass {
         self.apply_policy(Some(plugins), position)
     }
 
-    /// Places a job as the backfill policy, `queue.policy`, allows. With `plugins`, it searches the pass's own copy
-    /// of the cluster, and otherwise it asks the shards.
+    /// Places a job as the backfill policy, `queue.policy`, allows. With `plugins`, it searches the pass's
+    /// own copy of the cluster, and otherwise it asks the shards.
     fn apply_policy(
         &mut self,
         plugins: Option<&mut PassPlugins<'_>>,

@@ -59,8 +59,8 @@ pub(super) struct PassState {
     pub(super) running_totals: RunningTotals,
     pub(super) advance_reservations: AdvanceReservations,
     pub(super) plugins: Plugins,
-    /// What is booked on each resource. Its racks lack this pass's grants until [`Self::catch_up`] is called, which
-    /// a pass in which no job waits never needs.
+    /// What is booked on each resource. Its racks lack this pass's grants until [`Self::catch_up`] is called,
+    /// which a pass in which no job waits never needs.
     pub(super) resource_state: ResourceState,
     /// Whether the ledger has reserved resources for a preemptor.
     pub(super) has_pending_grants: bool,
@@ -176,7 +176,8 @@ impl PassState {
         self.now.after(Some(SOON))
     }
 
-    /// Whether enough is free in all for a job to start now. It may be wrongly true, but is never wrongly false.
+    /// Whether enough is free in all for a job to start now. It may be wrongly true, but is never wrongly
+    /// false.
     pub(super) fn may_fit_now(&self, job: &PassJob) -> bool {
         self.resource_state.may_fit_now(&job.shape, self.now.after(job.limit()))
     }

@@ -1,5 +1,5 @@
-//! The search for resources on which a job can start now. The rack shards do it wherever they can, and otherwise
-//! the pass does it on its own copy of the cluster.
+//! The search for resources on which a job can start now. The rack shards do it wherever they can, and
+//! otherwise the pass does it on its own copy of the cluster.
 
 use std::ops::Range;
 use std::sync::Arc;

@@ -152,7 +152,8 @@ impl Ledger {
         }
     }
 
-    /// The time limit of each running allocation without processes, and of each gang that has one, as the time at which it is reached.
+    /// The time limit of each running allocation without processes, and of each gang that has one, as the
+    /// time at which it is reached.
     pub(super) fn allocation_ends(&self) -> impl Iterator<Item = (Timestamp, Attempt)> {
         let jobs = self.allocations.running.iter().filter_map(|id| self.active.get(id));
         jobs.chain(self.timed_gangs())

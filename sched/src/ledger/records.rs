@@ -44,8 +44,8 @@ pub struct Job {
     pub(super) details: OptionalDetails,
 }
 
-/// The fields of a job's record that a plain pending job leaves at their defaults. Such jobs may number millions, so
-/// these fields take no memory until one of them is changed.
+/// The fields of a job's record that a plain pending job leaves at their defaults. Such jobs may number
+/// millions, so these fields take no memory until one of them is changed.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Details {
     /// How the job ended. It is set when the job becomes completing.

@@ -1,5 +1,5 @@
-//! How long each user's jobs really take, and how long jobs have lately waited. The policy `adaptive` orders jobs
-//! by these. They are recorded under every policy, so that they are there when an admin switches to it.
+//! How long each user's jobs really take, and how long jobs have lately waited. The policy `adaptive` orders
+//! jobs by these. They are recorded under every policy, so that they are there when an admin switches to it.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -17,8 +17,8 @@ use crate::version::Version;
 const SHORTEST: Duration = Duration::from_secs(10);
 /// What a job without a time limit is taken to ask for.
 const WITHOUT_LIMIT: Duration = Duration::from_secs(86_400);
-/// Each time that past jobs have run for this part of a job's time limit, they may divide its likely run time by one
-/// more. So brief jobs are no cheap way to make a long one look short.
+/// Each time that past jobs have run for this part of a job's time limit, they may divide its likely run time
+/// by one more. So brief jobs are no cheap way to make a long one look short.
 const EVIDENCE: f64 = 0.003;
 /// The weight of one millisecond of the whole machine.
 const WEIGHT_UNIT: f64 = 65_536.0;
@@ -47,8 +47,8 @@ struct JobClass {
     limit: Option<u32>,
 }
 
-/// The mean logarithm of the ratio of some jobs' run times to their time limits. Each job counts by its size and the
-/// time that it ran, so many tiny jobs do not outweigh one real job.
+/// The mean logarithm of the ratio of some jobs' run times to their time limits. Each job counts by its size
+/// and the time that it ran, so many tiny jobs do not outweigh one real job.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 struct Average {
     /// In units of [`LOG_UNIT`], to the base 2.
@@ -63,7 +63,8 @@ impl Average {
         (f64::from(self.log_ratio) / LOG_UNIT).exp2()
     }
 
-    /// The most by which these jobs may divide the likely run time of a job that has this weight at its time limit.
+    /// The most by which these jobs may divide the likely run time of a job that has this weight at its time
+    /// limit.
     fn max_divisor(&self, weight_at_limit: f64) -> f64 {
         1.0 + self.weight as f64 / (EVIDENCE * weight_at_limit)
     }
@@ -93,8 +94,8 @@ fn reference_time(spec: &Spec) -> Duration {
     spec.limit.unwrap_or(WITHOUT_LIMIT).max(SHORTEST)
 }
 
-/// The binary logarithm of a time's milliseconds, in units of [`LOG_UNIT`]. It uses only products, because the
-/// standard library's `log2` may give different results on different servers' platforms.
+/// The binary logarithm of a time's milliseconds, in units of [`LOG_UNIT`]. It uses only products, because
+/// the standard library's `log2` may give different results on different servers' platforms.
 fn log2(time: Duration) -> f64 {
     let millis = time.as_millis().max(1);
     let mut log = LOG_UNIT * f64::from(millis.ilog2());
@@ -113,8 +114,8 @@ fn log2(time: Duration) -> f64 {
 
 impl Ledger {
     /// How long a job is likely to run, which is never beyond its time limit. It goes by the jobs of its
-    /// class, as far as those are evidence enough to depart from all of its user's jobs. Applying a command must not
-    /// depend on this, since it may differ between platforms.
+    /// class, as far as those are evidence enough to depart from all of its user's jobs. Applying a command
+    /// must not depend on this, since it may differ between platforms.
     pub(crate) fn likely_run_time(&self, user: Uid, spec: &Spec) -> Option<Duration> {
         let graph = self.graph().ok()?;
         let Some(of_user) = self.run_times.by_user.get(&user) else { return spec.limit };
@@ -143,8 +144,8 @@ impl Ledger {
         }
     }
 
-    /// Forgets what has been learned of a running job's class if the job moves to another. The job's run time would
-    /// otherwise escape the class that let it start early.
+    /// Forgets what has been learned of a running job's class if the job moves to another. The job's run time
+    /// would otherwise escape the class that let it start early.
     pub(super) fn note_new_limit(&mut self, user: Uid, old: &Spec, new: &Spec) {
         let Ok(graph) = self.graph() else { return };
         let class = JobClass::of(graph, user, old);

@@ -1,5 +1,5 @@
-//! A job's record as it is stored: all its fields in one fixed order. The spec is left out, because a snapshot stores
-//! it once for all the jobs that have it.
+//! A job's record as it is stored: all its fields in one fixed order. The spec is left out, because a
+//! snapshot stores it once for all the jobs that have it.
 
 use std::sync::Arc;
 

@@ -62,8 +62,8 @@ impl UserUsage {
     }
 }
 
-/// The largest fraction that some amounts are of any of the cluster's resource types. Only leaf resources count.
-/// Nodes may be shared, so being on a node does not show how much of it a job uses.
+/// The largest fraction that some amounts are of any of the cluster's resource types. Only leaf resources
+/// count. Nodes may be shared, so being on a node does not show how much of it a job uses.
 pub(super) fn dominant_share(graph: &Graph, amounts: &Amounts) -> f64 {
     let leaves = amounts.iter().filter(|(kind, _)| !graph.facts(*kind).only_branches);
     let fraction = |(kind, amount): (ResourceType, u64)| {

@@ -1,7 +1,7 @@
 //! How much of each resource type will be free at each time, if every running job ends at its time limit.
 //!
-//! The counts rule out most start times, and most racks, before any search. They are kept from pass to pass, and
-//! only the shards that have changed are counted again, so their cost does not grow with the cluster.
+//! The counts rule out most start times, and most racks, before any search. They are kept from pass to pass,
+//! and only the shards that have changed are counted again, so their cost does not grow with the cluster.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
@@ -99,8 +99,8 @@ impl PlannedReleases {
         free
     }
 
-    /// Does as [`ResourceState::place_avoiding`] for a later start, but skips the racks that will have too little
-    /// free. Nothing may have been released in `state` since the last [`Self::update`].
+    /// Does as [`ResourceState::place_avoiding`] for a later start, but skips the racks that will have too
+    /// little free. Nothing may have been released in `state` since the last [`Self::update`].
     pub(crate) fn place(
         &self,
         state: &ResourceState,

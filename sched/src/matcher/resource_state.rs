@@ -144,8 +144,8 @@ impl ResourceState {
         self.reservations > 0
     }
 
-    /// A test by counts alone of whether a shape could start now and run until `until`. It may be wrongly true,
-    /// but is never wrongly false.
+    /// A test by counts alone of whether a shape could start now and run until `until`. It may be wrongly
+    /// true, but is never wrongly false.
     pub(crate) fn may_fit_now(&self, shape: &Shape, until: Timestamp) -> bool {
         let is_unreserved = |&(kind, need): &(ResourceType, u64)| {
             let mut found = 0;

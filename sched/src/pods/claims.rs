@@ -1,8 +1,8 @@
 //! The claims of pods, and the devices that can satisfy them.
 //!
-//! A claim is a PersistentVolumeClaim or a ResourceClaim. A device is a device of dynamic resource allocation (DRA), or
-//! a PersistentVolume that is not bound yet. The bridge decides which devices suit which requests, so no server
-//! evaluates a user's expression.
+//! A claim is a PersistentVolumeClaim or a ResourceClaim. A device is a device of dynamic resource allocation
+//! (DRA), or a PersistentVolume that is not bound yet. The bridge decides which devices suit which requests,
+//! so no server evaluates a user's expression.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -142,8 +142,8 @@ pub struct ClaimGrant {
 }
 
 impl Host {
-    /// Whether attaching a pod's volumes would take the node over one of its limits. `in_use` gives the claims that
-    /// the node's other pods have of one driver.
+    /// Whether attaching a pod's volumes would take the node over one of its limits. `in_use` gives the
+    /// claims that the node's other pods have of one driver.
     pub fn exceeds_attach_limit<'a>(
         &'a self,
         volumes: &[PodVolume],

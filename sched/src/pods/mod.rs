@@ -59,7 +59,8 @@ pub struct Host {
     /// The limits on attached volumes, by CSI driver.
     #[serde(with = "Since::<2>")]
     pub attach_limits: BTreeMap<String, AttachLimit>,
-    /// Whether the node's pools are rounded up to whole MiB, and not down. The search then checks the exact bytes.
+    /// Whether the node's pools are rounded up to whole MiB, and not down. The search then checks the exact
+    /// bytes.
     #[serde(with = "Since::<2>")]
     pub counts_bytes: bool,
 }
@@ -95,8 +96,8 @@ pub struct PodInfo {
     /// The pod's required anti-affinity: the pods that it must not be placed with.
     pub avoid: Vec<Peers>,
     pub is_terminating: bool,
-    /// Whether the pod's sizes are booked rounded down to whole MiB, and not up. The search then checks the exact
-    /// bytes.
+    /// Whether the pod's sizes are booked rounded down to whole MiB, and not up. The search then checks the
+    /// exact bytes.
     #[serde(with = "Since::<2>")]
     pub counts_bytes: bool,
 }
@@ -187,7 +188,8 @@ pub struct Gang {
     /// The longest termination grace period among the pods.
     pub grace: Duration,
     pub pods: Vec<Pod>,
-    /// What all the pods' nodes must have in common: `rack`, `switch`, or the value of the label with this name.
+    /// What all the pods' nodes must have in common: `rack`, `switch`, or the value of the label with this
+    /// name.
     #[serde(with = "Since::<2>")]
     pub same: Option<String>,
     /// Set if an admin has mapped the namespace to queues, accounts or a user.
@@ -289,7 +291,8 @@ impl PodConstraints {
 }
 
 impl SpreadRule {
-    /// Whether the constraint of `pod` counts another pod. As in kube-scheduler, an empty selector counts none.
+    /// Whether the constraint of `pod` counts another pod. As in kube-scheduler, an empty selector counts
+    /// none.
     pub(crate) fn counts(&self, pod: &PodInfo, other: &PodInfo) -> bool {
         other.namespace == pod.namespace
             && !other.is_terminating

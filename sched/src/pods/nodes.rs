@@ -47,8 +47,8 @@ impl Graph {
         self.type_named("pods").is_some()
     }
 
-    /// Converts a pod's requests to base units. It also returns the name of a requested resource that no node has
-    /// ever had, if there is one.
+    /// Converts a pod's requests to base units. It also returns the name of a requested resource that no node
+    /// has ever had, if there is one.
     pub(crate) fn pod_amounts<'a>(&self, info: &'a PodInfo) -> (Amounts, Option<&'a str>) {
         self.amounts(&info.requests, if info.counts_bytes { u64::div_euclid } else { u64::div_ceil })
     }

@@ -12,7 +12,8 @@ pub type Labels = BTreeMap<String, String>;
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Selector(pub Vec<Requirement>);
 
-/// A choice of nodes, as pairs of a selector on labels and a selector on the node's name. A node must match one pair.
+/// A choice of nodes, as pairs of a selector on labels and a selector on the node's name. A node must match
+/// one pair.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct NodeSelector(pub Vec<(Selector, Selector)>);
@@ -59,7 +60,8 @@ impl NodeSelector {
         Self(vec![(Selector::default(), Selector::of([("metadata.name".to_owned(), name.to_owned())]))])
     }
 
-    /// Whether a node is selected. `name` gives its name, and is called only if a requirement asks about that.
+    /// Whether a node is selected. `name` gives its name, and is called only if a requirement asks about
+    /// that.
     pub fn matches(&self, name: impl Fn() -> String, host: &Host) -> bool {
         self.0.iter().any(|(labels, names)| {
             labels.matches(&host.labels)

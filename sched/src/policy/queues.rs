@@ -106,7 +106,8 @@ pub fn is_within(queue: &str, outer: &str) -> bool {
 
 /// The name of the queue that directly encloses this queue. `None` for a top-level queue.
 pub fn parent(name: &str) -> Option<&str> {
-    // Every check of a limit comes here, and for such short names this is several times as fast as `rsplit_once`.
+    // Every check of a limit comes here, and for such short names this is several times as fast as
+    // `rsplit_once`.
     Some(&name[..name.bytes().rposition(|byte| byte == b'.')?])
 }
 

@@ -34,7 +34,8 @@ pub enum QueuePolicy {
     Adaptive,
 }
 
-/// A [`QueuePolicy`] as it is stored. A variant needs a field to carry its format version, and JSON would show that.
+/// A [`QueuePolicy`] as it is stored. A variant needs a field to carry its format version, and JSON would
+/// show that.
 #[derive(Serialize, Deserialize)]
 enum StoredPolicy {
     Fcfs,

@@ -1,5 +1,5 @@
-//! The order under the policy `adaptive`: a job waits as if it had been submitted later, and the more so the longer
-//! it is likely to run. That delay is bounded, so every job comes first in the end.
+//! The order under the policy `adaptive`: a job waits as if it had been submitted later, and the more so the
+//! longer it is likely to run. That delay is bounded, so every job comes first in the end.
 
 use std::time::Duration;
 
@@ -9,8 +9,8 @@ use crate::time::Timestamp;
 
 /// A job is delayed by this many times its likely run time.
 const DELAY_FACTOR: u32 = 10;
-/// The bounds of the longest delay. Between them it is the longest recent wait, so that the delay adds little to
-/// the worst wait of a cluster whose waits are short.
+/// The bounds of the longest delay. Between them it is the longest recent wait, so that the delay adds little
+/// to the worst wait of a cluster whose waits are short.
 const MAX_DELAY_AT_LEAST: Duration = Duration::from_secs(12 * 3600);
 const MAX_DELAY_AT_MOST: Duration = Duration::from_secs(36 * 3600);
 

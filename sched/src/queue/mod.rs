@@ -44,8 +44,8 @@ pub struct PassJobs {
     pub(crate) backfill_ranks: Vec<(JobId, BackfillRank)>,
 }
 
-/// A place in the order of backfill, lowest first: the job's urgency, whether it is beyond its queue's guarantee, and
-/// the sum of its delays in milliseconds.
+/// A place in the order of backfill, lowest first: the job's urgency, whether it is beyond its queue's
+/// guarantee, and the sum of its delays in milliseconds.
 pub(crate) type BackfillRank = (Reverse<u8>, bool, u64);
 
 impl PassJobs {

@@ -27,8 +27,8 @@ pub(super) struct Lane {
     /// The logarithm of the amount of each resource type. With exact amounts, jobs of varied sizes would each
     /// have a lane of their own.
     scale: SmallVec<[(ResourceType, u32); 4]>,
-    /// Under `adaptive`, the logarithm of the jobs' time limit. A lane is in order of submission, so a short job
-    /// could not otherwise pass its own user's long jobs.
+    /// Under `adaptive`, the logarithm of the jobs' time limit. A lane is in order of submission, so a short
+    /// job could not otherwise pass its own user's long jobs.
     limit_scale: Option<u32>,
     /// A hash of the jobs' node constraint.
     constraint: u64,

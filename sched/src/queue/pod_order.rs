@@ -1,5 +1,5 @@
-//! The order of the pending jobs of Kubernetes pods. It is separate from the order of batch jobs, because pods use
-//! other nodes, and Kubernetes gives them their priorities.
+//! The order of the pending jobs of Kubernetes pods. It is separate from the order of batch jobs, because
+//! pods use other nodes, and Kubernetes gives them their priorities.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -13,7 +13,8 @@ use crate::time::Timestamp;
 /// How often the order follows the changes in fair share.
 const FAIR_SHARE_PERIOD: Duration = Duration::from_secs(1);
 
-/// Higher Kubernetes priority first, then the earlier sum of creation time and fair-share delay, in milliseconds.
+/// Higher Kubernetes priority first, then the earlier sum of creation time and fair-share delay, in
+/// milliseconds.
 type SortKey = (Reverse<i32>, u64, Attempt);
 
 /// A [`Contender`] that owns its names: a queue, an account and a user.
@@ -94,8 +95,8 @@ impl PodOrder {
         self.is_sweep_due = true;
     }
 
-    /// Sorts the jobs again by the present fair-share delays. That waits for the end of a sweep, so that the sweep
-    /// misses no job, unless a new owner has come.
+    /// Sorts the jobs again by the present fair-share delays. That waits for the end of a sweep, so that the
+    /// sweep misses no job, unless a new owner has come.
     fn follow_fair_share(&mut self, ledger: &Ledger, now: Timestamp) {
         let is_recent = |at: Timestamp| self.sweep.is_some() || now < at.after(Some(FAIR_SHARE_PERIOD));
         if self.delays_at.is_some_and(is_recent) {

@@ -207,8 +207,8 @@ impl<'a> Walker<'a> {
         }
     }
 
-    /// Under `adaptive`, gives a backfill rank to the pass's jobs from position `first` on, which are `queued` or
-    /// its elements.
+    /// Under `adaptive`, gives a backfill rank to the pass's jobs from position `first` on, which are
+    /// `queued` or its elements.
     fn rank_for_backfill(
         &mut self,
         queued: &QueuedJob,

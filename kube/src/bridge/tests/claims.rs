@@ -1,4 +1,5 @@
-//! Tests of volume claims and resource claims. The last is a seeded simulation with crashes and a rival scheduler.
+//! Tests of volume claims and resource claims. The last is a seeded simulation with crashes and a rival
+//! scheduler.
 
 use std::collections::BTreeSet;
 
@@ -7,7 +8,8 @@ use crate::cluster::FINALIZER;
 use crate::read::SELECTED_NODE;
 
 impl World {
-    /// A cluster in which each node has four GPUs on two NUMA nodes, and a local volume of 10 GiB and one of 20.
+    /// A cluster in which each node has four GPUs on two NUMA nodes, and a local volume of 10 GiB and one of
+    /// 20.
     fn with_devices(nodes: usize) -> Self {
         let mut world = Self::new(nodes);
         world.set(
@@ -51,8 +53,8 @@ impl World {
         self.set(Kind::Volumes, name, json!({"spec": spec, "status": {"phase": "Available"}}));
     }
 
-    /// Makes a volume claim of this class, and a resource claim for GPUs, both with this name. Returns the part of a pod
-    /// that names them.
+    /// Makes a volume claim of this class, and a resource claim for GPUs, both with this name. Returns the
+    /// part of a pod that names them.
     fn add_claims(&mut self, name: &str, class: &str, gpus: u32) -> Value {
         let spec = json!({"storageClassName": class, "accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "5Gi"}}});
         self.set(Kind::VolumeClaims, &format!("x/{name}"), json!({"spec": spec}));
@@ -300,7 +302,8 @@ fn devices_are_kept_for_the_first_waiting_group() {
     assert_eq!(world.summary(), "g0@n0 g1@n1 late");
 }
 
-/// Asserts that no two bound pods have one device, and that each bound pod's claims are on its node and reserved for it.
+/// Asserts that no two bound pods have one device, and that each bound pod's claims are on its node and
+/// reserved for it.
 fn check_bound_pods(world: &World) {
     let mut taken = BTreeSet::new();
     for (name, pod) in world.objects.iter().filter(|(_, pod)| pod["spec"]["resourceClaims"].is_array()) {

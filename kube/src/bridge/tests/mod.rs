@@ -137,8 +137,8 @@ impl World {
         response
     }
 
-    /// Creates an object other than a pod, or changes it by a merge patch, and delivers its watch event. Its UID comes
-    /// from its key.
+    /// Creates an object other than a pod, or changes it by a merge patch, and delivers its watch event. Its
+    /// UID comes from its key.
     fn set(&mut self, kind: Kind, key: &str, patch: Value) {
         self.version += 1;
         let (namespace, name) =

@@ -363,8 +363,8 @@ pub struct Forecast {
     #[serde(with = "ShownSince::<2>")]
     #[schema(value_type = Option<JobReasonCode>)]
     pub reason_code: Option<ReasonCode>,
-    /// When the job would start if every job took as long as such jobs of its user usually do, in Unix seconds. It
-    /// is null unless the policy is `adaptive` and such a time is known.
+    /// When the job would start if every job took as long as such jobs of its user usually do, in Unix
+    /// seconds. It is null unless the policy is `adaptive` and such a time is known.
     #[serde(with = "ShownSince::<2>")]
     pub likely_start: Option<Number>,
 }

@@ -263,7 +263,8 @@ impl AgentLink {
                 reply = server.call(&call, call.poll_timeout + self.slack(failures)) => reply,
                 () = orders_are_overdue => {
                     self.move_to_waker();
-                    // Any orders exist already, so the next call need not wait for them, and can time out sooner.
+                    // Any orders exist already, so the next call need not wait for them, and can time out
+                    // sooner.
                     call.poll_timeout = Duration::ZERO;
                     continue;
                 }

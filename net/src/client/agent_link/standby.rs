@@ -1,7 +1,8 @@
 //! An agent's standby: a second server that tells the agent when its own server has died.
 //!
-//! A dead server closes no connection, and in a large cluster an agent's next heartbeat is seconds away. If all of
-//! that server's agents then made new connections at once, the handshakes alone would take seconds more.
+//! A dead server closes no connection, and in a large cluster an agent's next heartbeat is seconds away. If
+//! all of that server's agents then made new connections at once, the handshakes alone would take seconds
+//! more.
 
 use std::convert::Infallible;
 use std::time::Duration;
@@ -28,7 +29,8 @@ impl AgentLink {
                 sleep(RECHECK).await;
                 continue;
             }
-            // Each agent waits for another part of the interval, so that the handshakes do not come all at once.
+            // Each agent waits for another part of the interval, so that the handshakes do not come all at
+            // once.
             sleep(interval.mul_f64(f64::from(self.hash >> 16) / 65_536.0)).await;
             moved.mark_unchanged();
             let standby = self.choose_standby(failures);

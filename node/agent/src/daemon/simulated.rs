@@ -1,5 +1,6 @@
 //! Simulates the agents of all nodes in one process, for trying large clusters on one host. Each simulated
-//! agent runs the real state machine and speaks the real protocol over connections of its own, but starts no process.
+//! agent runs the real state machine and speaks the real protocol over connections of its own, but starts no
+//! process.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::{Arc, Mutex};

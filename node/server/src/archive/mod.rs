@@ -248,7 +248,8 @@ fn insert_attempt(transaction: &Transaction<'_>, number: u64, attempt: &Attempt,
 /// What some attempts add to the bounds by which queries narrow their search.
 #[derive(Default)]
 struct Bounds {
-    /// For each day, the lowest id of a job that ended on it, and the highest id of one that was submitted on it.
+    /// For each day, the lowest id of a job that ended on it, and the highest id of one that was submitted on
+    /// it.
     days: BTreeMap<i64, (Option<u64>, Option<u64>)>,
     /// The longest run, in seconds.
     longest: f64,

@@ -40,8 +40,8 @@ pub struct Attempt {
     pub is_last: bool,
 }
 
-/// Writes only the keys that differ from those of a blank job, which saves about half the bytes. The values stay
-/// text, because building a tree of them costs more than all the rest of a short job's life on a server.
+/// Writes only the keys that differ from those of a blank job, which saves about half the bytes. The values
+/// stay text, because building a tree of them costs more than all the rest of a short job's life on a server.
 fn write_job<S: Serializer>(job: &Job, to: S) -> Result<S::Ok, S::Error> {
     let json = serde_json::to_string(job).map_err(ser::Error::custom)?;
     let keys: RawKeys<'_> = serde_json::from_str(&json).map_err(ser::Error::custom)?;

@@ -55,7 +55,8 @@ impl Server {
         let calls = self.calls_runtime.clone();
         let answer = async move {
             match self.check_node(&incoming).await {
-                // These are most of a large cluster's calls, and each agent has two of them open all the time.
+                // These are most of a large cluster's calls, and each agent has two of them open all the
+                // time.
                 Ok(()) if Actors::is_routine(&incoming) => self.actors.answer_agent(incoming).await,
                 // The future of `route` is as large as the largest handler's. Boxed, it is not copied on each
                 // move.

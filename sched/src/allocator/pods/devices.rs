@@ -8,8 +8,8 @@ use crate::pods::{
     Claim, ClaimGrant, Device, DeviceRequest, DeviceState, Host, NodeSelector, PodClaims, Slice,
 };
 
-/// The most devices to try for one pod on one node. Requests that overlap make the choice hard, so it may miss one
-/// that exists.
+/// The most devices to try for one pod on one node. Requests that overlap make the choice hard, so it may
+/// miss one that exists.
 const MAX_TRIES: usize = 10_000;
 
 /// Why a node cannot satisfy a claim.
@@ -162,8 +162,8 @@ fn has_enough_in_all(wanted: &[Wanted<'_>]) -> bool {
 }
 
 impl<'a> Choice<'a, '_> {
-    /// Chooses the rest of the devices. The request at `position` has `taken` so far, and may take further ones from
-    /// its candidate `from` on.
+    /// Chooses the rest of the devices. The request at `position` has `taken` so far, and may take further
+    /// ones from its candidate `from` on.
     fn satisfy(&mut self, position: usize, taken: usize, from: usize) -> bool {
         let Some(wanted) = self.wanted.get(position) else { return true };
         self.furthest = self.furthest.max(position);

@@ -27,8 +27,8 @@ pub(super) enum Mismatch<'a> {
 }
 
 impl<'a> Search<'a> {
-    /// What the pod at position `turn` in the search's order would get on the node at `position`, or why that node
-    /// does not suit. The pod must fit both with and without the pods for which the node keeps room.
+    /// What the pod at position `turn` in the search's order would get on the node at `position`, or why that
+    /// node does not suit. The pod must fit both with and without the pods for which the node keeps room.
     pub(super) fn fit(&mut self, turn: usize, position: usize) -> Result<Pick, Mismatch<'a>> {
         let pick = self.fit_beside(turn, position, &Amounts::default())?;
         let node = self.nodes[position].id;

@@ -1,6 +1,7 @@
 //! Keeps room for the first job of pods that waits, so that a stream of later pods cannot starve it.
 //!
-//! The job is placed as if berth's running pods had ended. Later pods may then use only what that placement leaves.
+//! The job is placed as if berth's running pods had ended. Later pods may then use only what that placement
+//! leaves.
 
 use std::collections::BTreeSet;
 
@@ -12,14 +13,14 @@ use crate::graph::VertexId;
 use crate::job::{JobId, QueuedJob};
 use crate::pods::Gang;
 
-/// The job for which the last pass kept room, and on which nodes. If the room moved from pass to pass, later pods
-/// would fill the nodes that it left, and the job might never start.
+/// The job for which the last pass kept room, and on which nodes. If the room moved from pass to pass, later
+/// pods would fill the nodes that it left, and the job might never start.
 #[derive(Debug, Default)]
 pub(in crate::allocator) struct KeptNodes(Option<(JobId, BTreeSet<VertexId>)>);
 
 impl PodState {
-    /// Keeps room for a job that does not fit now. Returns false if it would not fit even once berth's running pods
-    /// had ended.
+    /// Keeps room for a job that does not fit now. Returns false if it would not fit even once berth's
+    /// running pods had ended.
     pub(super) fn keep_room(
         &mut self,
         state: &PassState,

@@ -50,7 +50,8 @@ pub(super) struct PodState {
     foreign_pods: usize,
     /// What those pods use. [`Self::decide`] takes it out, so that searches can change it.
     occupancy: Occupancy,
-    /// The jobs whose pods have been resized beyond their grants, each with its granted size and what it has on top.
+    /// The jobs whose pods have been resized beyond their grants, each with its granted size and what it has
+    /// on top.
     growth: Vec<(QueuedJob, Amounts, Amounts)>,
     /// The waiting pods for which each node keeps room.
     nominees: BTreeMap<VertexId, Vec<Nominee>>,

@@ -1,5 +1,5 @@
-//! Chooses among the placements that a job could have: in one rack or switch if it asks for that, on the nodes that
-//! its pods prefer, and in as few racks as will hold it.
+//! Chooses among the placements that a job could have: in one rack or switch if it asks for that, on the
+//! nodes that its pods prefer, and in as few racks as will hold it.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -69,8 +69,9 @@ impl<'a> Search<'a> {
         found.or_else(|| self.try_each_domain(order)).ok_or(reason)
     }
 
-    /// Repeats the search in each domain in turn if the job wants only one. For a job with pod affinity, it repeats
-    /// the search with the first pod in each topology domain, since that decides where the other pods can go.
+    /// Repeats the search in each domain in turn if the job wants only one. For a job with pod affinity, it
+    /// repeats the search with the first pod in each topology domain, since that decides where the other pods
+    /// can go.
     fn try_each_domain(&mut self, order: &[usize]) -> Option<Found> {
         if self.gang.pods.len() < 2 {
             return None;
@@ -98,7 +99,8 @@ impl<'a> Search<'a> {
         None
     }
 
-    /// Puts first the nodes that the job's first pod prefers for their own sake. Equal nodes keep their order.
+    /// Puts first the nodes that the job's first pod prefers for their own sake. Equal nodes keep their
+    /// order.
     fn sort_by_preference(&self, order: &mut [usize]) {
         if let Some(scorer) = self.classes.iter().find_map(|class| class.scorer.as_ref()) {
             order.sort_by_key(|&position| Reverse(scorer.fixed(position)));

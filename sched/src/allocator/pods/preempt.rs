@@ -67,8 +67,9 @@ fn choose_among_running(search: &mut Search<'_>) -> Option<Preemption> {
     Some(Preemption { grant, victims })
 }
 
-/// Whether each queue that a job is in would still have its guarantee without the job. If so, the job is subtracted
-/// from `totals`. The guarantee of a queue that also contains the preemptor's queue protects no job.
+/// Whether each queue that a job is in would still have its guarantee without the job. If so, the job is
+/// subtracted from `totals`. The guarantee of a queue that also contains the preemptor's queue protects no
+/// job.
 fn can_spare(
     queues: &Queues,
     totals: &mut RunningTotals,

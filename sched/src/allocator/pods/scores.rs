@@ -12,10 +12,11 @@ const WEIGHTS: [f64; 4] = [3.0, 2.0, 2.0, 2.0];
 /// The state for scoring nodes for one class of pods.
 pub(super) struct Scorer<'a> {
     pod: &'a Pod,
-    /// For each node of the search: minus the number of soft taints that the pod does not tolerate, and the sum of
-    /// the weights of the node affinities that it meets.
+    /// For each node of the search: minus the number of soft taints that the pod does not tolerate, and the
+    /// sum of the weights of the node affinities that it meets.
     fixed: Vec<[i64; 2]>,
-    /// For each topology key and domain, the sum of the weights that the pods in it have by preferred affinity.
+    /// For each topology key and domain, the sum of the weights that the pods in it have by preferred
+    /// affinity.
     peers: BTreeMap<(&'a str, &'a str), i64>,
     /// For each spread constraint by position, and each domain, how many selected pods the domain has.
     spread: BTreeMap<(usize, &'a str), i64>,
@@ -68,7 +69,8 @@ impl<'a> Scorer<'a> {
         }
     }
 
-    /// Each part of a node's score. A node that lacks a label by which the pod is to spread has no score for that.
+    /// Each part of a node's score. A node that lacks a label by which the pod is to spread has no score for
+    /// that.
     fn parts(&self, position: usize, host: &'a Host) -> [Option<i64>; 4] {
         let preferences = &self.pod.constraints.preferences;
         let domain = |topology: &String| host.labels.get(topology).map(String::as_str);
@@ -86,8 +88,8 @@ impl<'a> Scorer<'a> {
         [Some(taints), Some(affinity), Some(peers), crowd.sum()]
     }
 
-    /// The index in `candidates` of the best node, which is the first of equals. Each part of the scores is scaled to
-    /// its range among the candidates.
+    /// The index in `candidates` of the best node, which is the first of equals. Each part of the scores is
+    /// scaled to its range among the candidates.
     pub(super) fn best(&self, candidates: impl Iterator<Item = (usize, &'a Host)>) -> Option<usize> {
         let all = Vec::from_iter(candidates.map(|(position, host)| self.parts(position, host)));
         let mut totals = vec![0.0; all.len()];

@@ -95,7 +95,8 @@ pub(super) struct SearchNode<'a> {
     pub(super) exclusion: Option<&'static str>,
 }
 
-/// The pods of a job that differ only in name and in their claims. They share their needs and their plugin state.
+/// The pods of a job that differ only in name and in their claims. They share their needs and their plugin
+/// state.
 pub(super) struct PodClass<'a> {
     pod: &'a Pod,
     pub(super) needs: Amounts,
@@ -157,7 +158,8 @@ impl<'a> Search<'a> {
         self.when == ONCE_IDLE
     }
 
-    /// Whether a node that does not suit the pod at position `turn` in the search's order cannot suit the next pod.
+    /// Whether a node that does not suit the pod at position `turn` in the search's order cannot suit the
+    /// next pod.
     fn is_like_next(&self, turn: usize) -> bool {
         let Some(&[(pod, class), (next, next_class)]) = self.order.get(turn..turn + 2) else { return false };
         let pod = &self.gang.pods[pod];
@@ -213,8 +215,8 @@ impl<'a> Search<'a> {
         (found.len() == self.order.len()).then_some(found)
     }
 
-    /// A pick for the pod at position `turn` in the search's order, with its index in the list of nodes that `among`
-    /// gives. The nodes before the index `from` are left out.
+    /// A pick for the pod at position `turn` in the search's order, with its index in the list of nodes that
+    /// `among` gives. The nodes before the index `from` are left out.
     fn next_node(&mut self, among: Among<'_>, turn: usize, from: usize) -> Option<(usize, Pick)> {
         let (_, class) = self.order[turn];
         let (listed, all) = match among {
@@ -266,7 +268,8 @@ impl<'a> Search<'a> {
         }
     }
 
-    /// Books the pick of the pod at position `turn` (`delta` is 1), or undoes the latest such booking (`delta` is -1).
+    /// Books the pick of the pod at position `turn` (`delta` is 1), or undoes the latest such booking
+    /// (`delta` is -1).
     fn book_pod(&mut self, turn: usize, pick: &Pick, delta: i64) {
         let graph = self.state.graph();
         let occupant = self.occupant(turn, pick);
@@ -291,8 +294,8 @@ impl<'a> Search<'a> {
         }
     }
 
-    /// Puts a running job back into the search's state, or removes it. Its devices stay taken either way, because
-    /// Kubernetes frees those only some time after the pods have gone.
+    /// Puts a running job back into the search's state, or removes it. Its devices stay taken either way,
+    /// because Kubernetes frees those only some time after the pods have gone.
     pub(super) fn set_present(&mut self, PodVictim { allocated, pods, .. }: &PodVictim, present: bool) {
         if present {
             self.resource_state.book(&allocated.resources, allocated.interval)

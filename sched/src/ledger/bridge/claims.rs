@@ -1,5 +1,5 @@
-//! The devices and volumes that gangs have been granted for their claims. A device stays with its claim until the
-//! last pod that has the claim is released.
+//! The devices and volumes that gangs have been granted for their claims. A device stays with its claim until
+//! the last pod that has the claim is released.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;

@@ -79,7 +79,8 @@ impl Ledger {
         self.kubernetes.jobs.remove(&job.id);
     }
 
-    /// The running gangs that have a time limit. One that reaches it stops, and the bridge then deletes its pods.
+    /// The running gangs that have a time limit. One that reaches it stops, and the bridge then deletes its
+    /// pods.
     pub(in crate::ledger) fn timed_gangs(&self) -> impl Iterator<Item = &Job> {
         let jobs = self.kubernetes.timed_jobs.iter().filter_map(|id| self.active.get(id));
         jobs.filter(|job| job.state == State::Running)
@@ -113,7 +114,8 @@ impl Ledger {
         }
     }
 
-    /// Stores the node that a grant gives each pod, and its claims. It does nothing for a job that is not a gang.
+    /// Stores the node that a grant gives each pod, and its claims. It does nothing for a job that is not a
+    /// gang.
     pub(in crate::ledger) fn record_pod_nodes(&mut self, grant: &Grant) {
         if self.kubernetes.jobs.contains(&grant.attempt.job) {
             let pod_nodes = grant.task_slots.iter().map(|slots| Some(slots.node)).collect();

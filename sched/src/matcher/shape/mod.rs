@@ -306,8 +306,8 @@ impl Level {
 pub struct Shapes {
     graph: Arc<Graph>,
     known: HashMap<Arc<Request>, Arc<Shape>>,
-    /// The same by a request's address, which is far cheaper to look up. Each entry keeps its request alive, so that
-    /// no other request can get that address.
+    /// The same by a request's address, which is far cheaper to look up. Each entry keeps its request alive,
+    /// so that no other request can get that address.
     by_address: BTreeMap<usize, (Arc<Request>, Arc<Shape>)>,
 }
 

@@ -1,5 +1,5 @@
-//! Counts of what a shard has free in the future, beside reservations, or outside some hosts. Each count may be
-//! too high but is never too low, so it can rule a job out without a search.
+//! Counts of what a shard has free in the future, beside reservations, or outside some hosts. Each count may
+//! be too high but is never too low, so it can rule a job out without a search.
 
 use super::{FreeCounts, Shard, subtract_counts};
 use crate::graph::{ResourceType, ResourceUnits, Sharing};
@@ -60,7 +60,8 @@ impl Shard {
     }
 
     /// The amounts that come free at each time if every allocation ends as planned, in order of time. What is
-    /// free now has the time zero. A branch comes free once nothing in it is allocated. Reservations are ignored.
+    /// free now has the time zero. A branch comes free once nothing in it is allocated. Reservations are
+    /// ignored.
     pub(crate) fn planned_releases(&self) -> Vec<(Timestamp, FreeCounts)> {
         let graph = &self.graph;
         let vertices = &graph.region(self.id).vertices;

@@ -1,7 +1,7 @@
 //! The measure `busy`: a full machine under a deep, mixed queue of many users.
 //!
-//! Run times grow with the machine, so that about as many jobs end in a second whatever its size. The costs for each
-//! start of two machines can then be compared.
+//! Run times grow with the machine, so that about as many jobs end in a second whatever its size. The costs
+//! for each start of two machines can then be compared.
 
 use std::time::{Duration, Instant};
 
@@ -46,8 +46,8 @@ struct Draft {
     time: f64,
 }
 
-/// Of a hundred jobs, 50 take part of a node, 10 are arrays of such jobs, 25 take a few whole nodes, and 15 take up
-/// to 64. One job in five hundred takes an eighth of the machine instead.
+/// Of a hundred jobs, 50 take part of a node, 10 are arrays of such jobs, 25 take a few whole nodes, and 15
+/// take up to 64. One job in five hundred takes an eighth of the machine instead.
 fn draft(rng: &mut Rng, number: u32, nodes: u32, cores: u32) -> Draft {
     let time = 8f64.powf(rng.f64());
     let width = match number % 100 {
@@ -65,9 +65,9 @@ fn draft(rng: &mut Rng, number: u32, nodes: u32, cores: u32) -> Draft {
     Draft { flags, nodes: f64::from(taken) / f64::from(cores), elements, time }
 }
 
-/// The submissions that first fill the machine, and those to make in rotation after them. The first ones are partly
-/// done, as they would be at any moment of a busy day. Each user asks for between 1.2 and 6 times as long as their
-/// jobs take.
+/// The submissions that first fill the machine, and those to make in rotation after them. The first ones are
+/// partly done, as they would be at any moment of a busy day. Each user asks for between 1.2 and 6 times as
+/// long as their jobs take.
 fn submissions(nodes: u32, cores: u32) -> (Vec<Submit>, Vec<Submit>) {
     let mut rng = Rng::with_seed(1);
     let mut numbers = Vec::from_iter(0..USERS * JOBS_PER_USER);

@@ -22,8 +22,8 @@ pub(super) struct Figures {
     pub(super) rate: Option<f64>,
     pub(super) against_xargs: Option<f64>,
     pub(super) submit_rate: Option<f64>,
-    /// The time of one job in `idle`, of one submission in `cycle`, of one takeover in `failover`, from a release to
-    /// a start in `busy`, and from the kill until 99% of the jobs have finished in `orders`.
+    /// The time of one job in `idle`, of one submission in `cycle`, of one takeover in `failover`, from a
+    /// release to a start in `busy`, and from the kill until 99% of the jobs have finished in `orders`.
     pub(super) latency_ms: Option<Percentiles>,
     /// The memory of the server that used the most, at the end and at its peak.
     pub(super) memory_mib: Option<Memory>,

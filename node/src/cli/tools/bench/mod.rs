@@ -1,8 +1,8 @@
 //! `berth bench`: measures how fast a cluster is, beside how fast the same host starts processes without a
 //! scheduler.
 //!
-//! `measures`, `strain`, `busy` and `orders` take the measurements, `workload` makes their jobs, and `figures` prints
-//! the results.
+//! `measures`, `strain`, `busy` and `orders` take the measurements, `workload` makes their jobs, and
+//! `figures` prints the results.
 
 mod busy;
 mod figures;
@@ -68,7 +68,8 @@ struct GivenSizes {
     /// Elements in the array, and processes that xargs starts [default: 5000]
     #[arg(long, value_parser = value_parser!(u64).range(1..=10_000_000))]
     jobs: Option<u64>,
-    /// The backlog: jobs kept unfinished in `cycle`, and waiting in `failover`, `planning` and `busy` [default: 1000]
+    /// The backlog: jobs kept unfinished in `cycle`, and waiting in `failover`, `planning` and `busy`
+    /// [default: 1000]
     #[arg(long, value_parser = value_parser!(u64).range(..=1_900_000))]
     pending: Option<u64>,
     /// Whole-node jobs that run in `failover` and `orders`; the nodes of the job in `replace` [default: 0]
@@ -77,7 +78,8 @@ struct GivenSizes {
     /// How long `cycle`, `planning` and `busy` last, once their backlog is there [default: 10s]
     #[arg(long, value_parser = parse_duration)]
     duration: Option<Duration>,
-    /// How many leaders to kill in `failover` and `orders`, and nodes to lose in `replace`; `idle` runs twenty times as many jobs [default: 5]
+    /// How many leaders to kill in `failover` and `orders`, and nodes to lose in `replace`; `idle` runs
+    /// twenty times as many jobs [default: 5]
     #[arg(long, value_parser = value_parser!(u32).range(1..=1000))]
     rounds: Option<u32>,
 }
@@ -137,9 +139,11 @@ enum Measure {
     Planning,
     /// From the loss of one of a job's nodes until the tasks of its next attempt have run on all of them
     Replace,
-    /// A full machine under a deep queue: from a release to the next start, the leader's cost, and utilisation. It needs --simulated
+    /// A full machine under a deep queue: from a release to the next start, the leader's cost, and
+    /// utilisation. It needs --simulated
     Busy,
-    /// From a kill of the leader until 99% of the agents with new orders have carried them out. It needs --running
+    /// From a kill of the leader until 99% of the agents with new orders have carried them out. It needs
+    /// --running
     Orders,
 }
 

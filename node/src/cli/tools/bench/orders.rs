@@ -19,8 +19,9 @@ use crate::cli::common::client::control;
 const NODES_WITHOUT_STANDBY: u64 = 500;
 
 impl Benchmark<'_> {
-    /// Runs one job on each of `--running` nodes, kills the leader, and cancels the jobs. The takeover lasts until
-    /// the cancel is committed. A job has finished only when its agent has had the order to stop, and has reported.
+    /// Runs one job on each of `--running` nodes, kills the leader, and cancels the jobs. The takeover lasts
+    /// until the cancel is committed. A job has finished only when its agent has had the order to stop, and
+    /// has reported.
     pub(super) async fn orders(&self) -> Result<Figures> {
         let cluster = self.local.context("no local cluster")?;
         let nodes = self.client.call(&ListNodes).await?.len() as u64;
