@@ -256,11 +256,11 @@ impl Cluster {
         }
     }
 
-    /// Commits the same agent report for each of `nodes`. It goes from the last node to the first, so that
-    /// the ledger's search for a node that has not reported stops at the first.
+    /// Commits the same agent report for each of `nodes`. It goes in order, because the ledger searches from
+    /// the last node for one that has not reported.
     fn report(&mut self, nodes: &[VertexId], report: Report) -> Result<(), String> {
         let graph = self.ledger.graph().map_err(|why| why.to_string())?.clone();
-        for &node in nodes.iter().rev() {
+        for &node in nodes {
             self.commit(Command::Report { node: graph[node].name(), report: report.clone() })?;
         }
         Ok(())
