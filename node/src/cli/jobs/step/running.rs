@@ -96,7 +96,8 @@ impl Step {
 
         let tasks = async {
             let parts = || running.nodes.iter().zip(&placement.nodes);
-            try_join_all(parts().map(|(node, (.., spec))| node.send(StepRequest::Begin(spec.clone()))))
+            let begin = |node, request| running.unless_lost(node, NodeAgent::send(node, request));
+            try_join_all(parts().map(|(node, (.., spec))| begin(node, StepRequest::Begin(spec.clone()))))
                 .await?;
             let reads_input = |ranks: &[u32]| {
                 placement.input != InputTo::None && ranks.iter().any(|&rank| placement.input.includes(rank))
@@ -244,13 +245,22 @@ impl Running<'_> {
         self.failed.notify_one();
     }
 
-    /// Follows one node until its tasks have ended or it is lost. Waiting for a lost node would hold up the job's
-    /// next attempt until this process was killed.
+    /// Follows one node until its tasks have ended or it is lost.
     async fn follow(&self, node: &NodeAgent<'_>) -> Result<()> {
+        self.unless_lost(node, self.pass_output(node)).await
+    }
+
+    /// Waits until some work with a node is done, or the node is lost. Waiting for a lost node would hold up
+    /// the job's next attempt until this process was killed.
+    async fn unless_lost<T>(
+        &self,
+        node: &NodeAgent<'_>,
+        work: impl Future<Output = Result<T>>,
+    ) -> Result<()> {
         let mut stopping = self.stopping.subscribe();
         let is_lost = |detail: &Option<JobDetail>| detail.as_ref().is_some_and(|detail| node.is_lost(detail));
         tokio::select! {
-            ended = self.pass_output(node) => return ended,
+            done = work => return done.map(drop),
             _ = stopping.wait_for(is_lost) => {}
         }
         let mut progress = self.progress.borrow_mut();
