@@ -72,7 +72,8 @@ impl Draw<'_> {
     }
 
     fn some_nodes(&mut self) -> Option<Value> {
-        let (node, zone) = (self.node(), self.zone());
+        let node = self.node();
+        let zone = self.zone();
         self.pick([
             None,
             Some(nodes_with(HOSTNAME, &node)),
@@ -251,7 +252,8 @@ impl Draw<'_> {
             in_use.extend(claims);
         }
         for _ in 0..self.rng.u32(..3) {
-            let (name, node) = (self.new_name(), self.node());
+            let name = self.new_name();
+            let node = self.node();
             let nominated = self.pod(&name, &[]);
             self.add(PODS, nominated);
             self.set_status(PODS, &name, json!({"nominatedNodeName": node}));

@@ -29,7 +29,7 @@ impl Actors {
     /// Answers a call from an agent, or from another server's actors or Raft, or one that operates the group.
     pub async fn answer(&self, incoming: Incoming) -> EncodedReply {
         match incoming.method() {
-            _ if Self::is_routine(&incoming) => self.answer_agent(incoming).await,
+            _ if Self::is_from_agent(&incoming) => self.answer_agent(incoming).await,
             Envelope::METHOD => incoming.answer(|envelope| self.0.deliver(envelope)).await,
             Forward::METHOD => incoming.answer(|call| self.0.forwarded(call)).await,
             Upgrade::METHOD => incoming.answer(|_: Upgrade| self.0.upgrade()).await,
@@ -37,12 +37,12 @@ impl Actors {
         }
     }
 
-    /// Whether a call is one of those that agents make all the time.
-    pub fn is_routine(incoming: &Incoming) -> bool {
+    /// Whether a call is a hello, a poll or a report of an agent.
+    pub fn is_from_agent(incoming: &Incoming) -> bool {
         [Hello::METHOD, Watch::METHOD, SendReport::METHOD, StandBy::METHOD].contains(&incoming.method())
     }
 
-    /// Answers a call for which [`Self::is_routine`] is true.
+    /// Answers a call for which [`Self::is_from_agent`] is true.
     pub async fn answer_agent(&self, incoming: Incoming) -> EncodedReply {
         let version = incoming.version();
         // An agent of an older release could not carry out its orders. Older clients, and agents that only

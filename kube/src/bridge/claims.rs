@@ -273,7 +273,7 @@ impl Bridge {
     pub(super) fn expire_rejections(&mut self) {
         while let Some((key, uid)) = pop_due(&mut self.rejections, self.now) {
             self.cluster.storage.rejected_nodes.remove(&uid);
-            self.update_users((Kind::VolumeClaims, key));
+            self.resolve_dependents((Kind::VolumeClaims, key));
         }
     }
 

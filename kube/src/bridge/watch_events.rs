@@ -26,15 +26,15 @@ impl Bridge {
                 apply(update, &mut cluster.storage.attach_limits).for_each(|node| self.update_host(node))
             }
             WatchEvent::NativeGroups(update) => apply(update, &mut cluster.native_groups)
-                .for_each(|key| self.update_users((Kind::NativeGroups, key))),
+                .for_each(|key| self.resolve_dependents((Kind::NativeGroups, key))),
             WatchEvent::Workloads(update) => apply(update, &mut cluster.workloads)
-                .for_each(|key| self.update_users((Kind::Workloads, key))),
+                .for_each(|key| self.resolve_dependents((Kind::Workloads, key))),
             WatchEvent::StorageClasses(update) => apply(update, &mut cluster.storage.classes)
-                .for_each(|key| self.update_users((Kind::StorageClasses, key))),
+                .for_each(|key| self.resolve_dependents((Kind::StorageClasses, key))),
             WatchEvent::CsiDrivers(update) => apply(update, &mut cluster.storage.drivers)
-                .for_each(|key| self.update_users((Kind::CsiDrivers, key))),
+                .for_each(|key| self.resolve_dependents((Kind::CsiDrivers, key))),
             WatchEvent::DeviceClasses(update) => apply(update, &mut cluster.devices.classes)
-                .for_each(|key| self.update_users((Kind::DeviceClasses, key))),
+                .for_each(|key| self.resolve_dependents((Kind::DeviceClasses, key))),
             WatchEvent::VolumeClaims(update) => {
                 for (key, claim) in entries(update, &cluster.storage.claims) {
                     self.note_rejection(&key, claim.as_ref());
@@ -85,18 +85,18 @@ impl Bridge {
     }
 
     /// Stores the pods again that refer to an object which has changed.
-    pub(super) fn update_users(&mut self, object: ObjectKey) {
+    pub(super) fn resolve_dependents(&mut self, object: ObjectKey) {
         for uid in Vec::from_iter(self.cluster.pods_by_reference.of(&object).cloned()) {
             self.update_pod(&uid, self.cluster.pods().get(&uid).cloned());
         }
     }
 
-    /// Does as [`Self::update_users`] for an object that the bridge may have written to.
+    /// Does as [`Self::resolve_dependents`] for an object that the bridge may have written to.
     fn update_written(&mut self, object: ObjectKey, exists: bool) {
         if !exists {
             self.active.writes.forget(&object);
         }
-        self.update_users(object);
+        self.resolve_dependents(object);
     }
 
     fn update_host(&mut self, node: String) {
@@ -130,7 +130,7 @@ impl Bridge {
         for (name, claims) in
             apply_indexed(update, &mut storage.volumes, &mut storage.volumes_by_claim, claim)
         {
-            claims.into_iter().for_each(|claim| self.update_users((Kind::VolumeClaims, claim)));
+            claims.into_iter().for_each(|claim| self.resolve_dependents((Kind::VolumeClaims, claim)));
             self.update_written(
                 (Kind::Volumes, name.clone()),
                 self.cluster.storage.volumes.contains_key(&name),
@@ -158,7 +158,7 @@ impl Bridge {
         let class = |capacity: &StorageCapacity| vec![capacity.class.clone()];
         let changed = apply_indexed(update, &mut storage.capacities, &mut storage.capacities_by_class, class);
         for class in HashSet::<_>::from_iter(changed.into_iter().flat_map(|(_, classes)| classes)) {
-            self.update_users((Kind::StorageCapacities, class));
+            self.resolve_dependents((Kind::StorageCapacities, class));
         }
     }
 

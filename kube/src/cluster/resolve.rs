@@ -44,7 +44,7 @@ impl References {
 }
 
 /// Checks that a claim exists and may be used by a pod. `what` is `volume claim` or `resource claim`.
-pub(crate) fn check_claim(
+pub(super) fn check_claim(
     what: &str,
     pod: &Pod,
     name: &ClaimName,
@@ -82,8 +82,7 @@ impl Cluster {
         } else {
             self.pod_volumes(pod, &mut references)
         };
-        pod.scheduling = pod.declared.scheduling.clone();
-        let Some(mut spec) = pod.scheduling.take() else { return references };
+        let Some(mut spec) = pod.declared.scheduling.clone() else { return references };
 
         let problems = [
             self.apply_native_group(pod, &mut spec, &mut references),

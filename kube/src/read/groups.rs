@@ -43,7 +43,8 @@ pub(crate) enum NativeGroupName {
 impl NativeGroupName {
     /// Reads the name from a pod's spec. The error is the name of a field that berth does not implement.
     pub(super) fn of(spec: &Value) -> Option<Result<Self, String>> {
-        let (group, workload) = (&spec["schedulingGroup"], &spec["workloadRef"]);
+        let group = &spec["schedulingGroup"];
+        let workload = &spec["workloadRef"];
         let (name, unknown) = if group.is_object() {
             (Self::PodGroup(text(&group["podGroupName"])), unknown_field(group, &["podGroupName"]))
         } else {

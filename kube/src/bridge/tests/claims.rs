@@ -345,7 +345,8 @@ fn crashes_and_rivals_at_any_step_leave_nothing_given_twice_and_nothing_leaked()
                 0 => world.replace_bridge(),
                 1 => world.run_controllers(),
                 2 if seed % 2 == 0 => {
-                    let (node, gpu) = (format!("n{}", rng.usize(..2)), rng.u32(..4));
+                    let node = format!("n{}", rng.usize(..2));
+                    let gpu = rng.u32(..4);
                     if world
                         .objects
                         .keys()

@@ -57,7 +57,7 @@ impl Server {
             match self.check_node(&incoming).await {
                 // These are most of a large cluster's calls, and each agent has two of them open all the
                 // time.
-                Ok(()) if Actors::is_routine(&incoming) => self.actors.answer_agent(incoming).await,
+                Ok(()) if Actors::is_from_agent(&incoming) => self.actors.answer_agent(incoming).await,
                 // The future of `route` is as large as the largest handler's. Boxed, it is not copied on each
                 // move.
                 Ok(()) => match admin_name(&incoming) {

@@ -11,6 +11,8 @@ use crate::pods::{
 /// The most devices to try for one pod on one node. Requests that overlap make the choice hard, so it may
 /// miss one that exists.
 const MAX_TRIES: usize = 10_000;
+/// The message for a claim that would exceed [`PodClaims::MAX_DEVICES`].
+const TOO_MANY_DEVICES: &str = "a claim can have 32 devices at most";
 
 /// Why a node cannot satisfy a claim.
 pub(super) enum Unmet<'a> {
@@ -82,7 +84,7 @@ impl<'a> Offer<'a, '_> {
         };
         let grants = Vec::from_iter(claims.iter().map(grant));
         match claims.iter().zip(&grants).find(|(_, grant)| grant.devices.len() > PodClaims::MAX_DEVICES) {
-            Some((claim, _)) => Err(Unmet::Error(claim, "a claim can have 32 devices at most")),
+            Some((claim, _)) => Err(Unmet::Error(claim, TOO_MANY_DEVICES)),
             None => Ok(grants),
         }
     }
@@ -134,7 +136,7 @@ impl<'a> Offer<'a, '_> {
         let count = request.count.map_or(suitable.len().max(1), |count| count as usize);
         let may_provision = self.may_provision(claim);
         if count > PodClaims::MAX_DEVICES {
-            return Err(Unmet::Error(claim, "a claim can have 32 devices at most"));
+            return Err(Unmet::Error(claim, TOO_MANY_DEVICES));
         }
         if candidates.len() >= count || may_provision {
             return Ok(Wanted { claim, request: position, count, candidates, may_provision });

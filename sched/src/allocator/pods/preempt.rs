@@ -16,18 +16,23 @@ use crate::time::Timestamp;
 /// There are no victims if the jobs that are already ending will free enough.
 pub(super) fn choose(search: &mut Search<'_>) -> Option<Preemption> {
     let Search { state, pod_state, .. } = *search;
-    let leaving = pod_state
-        .possible_victims
-        .iter()
-        .filter(|victim| victim.allocated.is_leaving(&state.settings, state.now));
-    leaving.clone().for_each(|victim| search.set_present(victim, false));
-    let preemption = choose_among_running(search);
-    leaving.for_each(|victim| search.set_present(victim, true));
+    let is_leaving = |victim: &&PodVictim| victim.allocated.is_leaving(&state.settings, state.now);
+    let leaving = Vec::from_iter(pod_state.possible_victims.iter().filter(is_leaving));
+    let mut totals = state.running_totals.clone();
+    for victim in &leaving {
+        search.set_present(victim, false);
+        subtract(&mut totals, &victim.allocated);
+    }
+    let preemption = choose_among_running(search, totals);
+    for victim in leaving {
+        search.set_present(victim, true);
+    }
     preemption
 }
 
-/// Does as [`choose`], once the jobs that are already ending have been removed.
-fn choose_among_running(search: &mut Search<'_>) -> Option<Preemption> {
+/// Does as [`choose`], once the jobs that are already ending have been removed from the search and from
+/// `totals`.
+fn choose_among_running(search: &mut Search<'_>, mut totals: RunningTotals) -> Option<Preemption> {
     let Search { state, pod_state, gang, queued, .. } = *search;
     for node in &mut search.nodes {
         if pod_state.overcommitted.binary_search(&node.id).is_ok() {
@@ -45,12 +50,6 @@ fn choose_among_running(search: &mut Search<'_>) -> Option<Preemption> {
     });
 
     // The least important jobs are the ones that a queue can spare beyond its guarantee.
-    let mut totals = state.running_totals.clone();
-    let leaving = pod_state
-        .possible_victims
-        .iter()
-        .filter(|victim| victim.allocated.is_leaving(&state.settings, state.now));
-    leaving.for_each(|victim| subtract(&mut totals, &victim.allocated));
     candidates.reverse();
     candidates.retain(|victim| can_spare(&state.queues, &mut totals, &victim.allocated, &queued.spec.queue));
     candidates.reverse();
